@@ -1,0 +1,51 @@
+"""Checks on single values that come from users or from their files. Each error names the value."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be an integer{_bounds(low, high)}, not {_shown(value)}")
+    return int(value)
+
+
+def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    if not _is_finite(value) or not low <= value <= high:  # type: ignore[operator]
+        raise ValueError(f"{name} must be a finite number{_bounds(low, high)}, not {_shown(value)}")
+    return float(value)  # type: ignore[arg-type]
+
+
+def positive(name: str, value: object, high: float = math.inf) -> float:
+    if not _is_finite(value) or not 0 < value <= high:  # type: ignore[operator]
+        limit = f" and at most {high}" if high < math.inf else ""
+        raise ValueError(f"{name} must be a finite number above 0{limit}, not {_shown(value)}")
+    return float(value)  # type: ignore[arg-type]
+
+
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {_shown(value)}")
+    return value
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} {_shown(value)} is not supported; Turnout supports {', '.join(choices)}")
+    return value
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and -math.inf < value < math.inf
+
+
+def _bounds(low: float, high: float) -> str:
+    if high < math.inf:
+        return f" from {low} to {high}"
+    return f" of at least {low}" if low > -math.inf else ""
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,108 @@
+"""The engine's settings, under vLLM's names."""
+
+import difflib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from turnout.config import checks
+
+DTYPES = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "float32": "float32",
+    "half": "float16",
+    "float": "float32",
+}
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
+
+# vLLM settings that are accepted where the value asks for what Turnout does anyway.
+_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "quantization": (None,),
+    "kv_cache_dtype": ("auto",),
+    "tokenizer_mode": ("auto",),
+    "enable_chunked_prefill": (True, None),
+    "trust_remote_code": (True, False),  # a checkpoint's code is never run
+    "disable_log_stats": (True, False),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """A setting of None is chosen from the model and the device."""
+
+    model: str
+    revision: str | None = None
+    load_format: str = "auto"
+    dtype: str = "auto"
+    device: str = "auto"
+    kernels: str | None = None
+    seed: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_logprobs: int = 20
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    block_size: int = 16
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    async_scheduling: bool | None = None
+    limit_mm_per_prompt: Mapping[str, int] = field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, int] = field(default_factory=dict)
+    allowed_local_media_path: str | None = None
+
+    @classmethod
+    def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> "EngineConfig":
+        """Read the arguments of `LLM`. Each is honoured or refused by name, and None means the default."""
+        known = [each.name for each in fields(cls)]
+        for name, value in arguments.items():
+            if name in _WITHOUT_EFFECT and value not in _WITHOUT_EFFECT[name]:
+                raise ValueError(f"{name}={value!r} is not supported; only {_WITHOUT_EFFECT[name][0]!r} is")
+            if name not in known and name not in _WITHOUT_EFFECT:
+                close = difflib.get_close_matches(name, known, n=1)
+                raise ValueError(
+                    f"{name} is not a setting of Turnout" + (f"; did you mean {close[0]}?" if close else "")
+                )
+        given = {name: value for name, value in {**arguments, "model": model}.items() if name in known}
+        plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+        if "dtype" in plain and plain["dtype"] is not None:
+            plain["dtype"] = str(plain["dtype"]).removeprefix("torch.")
+        if plain.get("device") is not None:
+            plain["device"] = str(plain["device"])
+        return cls(**{name: value for name, value in plain.items() if value is not None or name == "model"})
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str) or not self.model:
+            raise ValueError(f"model must be a folder or a name on the Hugging Face Hub, not {self.model!r}")
+        for name in ("revision", "kernels", "allowed_local_media_path"):
+            if not isinstance(getattr(self, name), str | None):
+                raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
+        checks.one_of("load_format", self.load_format, LOAD_FORMATS)
+        checks.one_of("dtype", self.dtype, DTYPES)
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name), 1)
+        if self.seed is not None:
+            checks.integer("seed", self.seed)
+        checks.integer("max_logprobs", self.max_logprobs, 0)
+        checks.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
+        if checks.integer("block_size", self.block_size, 1, 256).bit_count() != 1:
+            raise ValueError(f"block_size must be a power of two, not {self.block_size}")
+        checks.boolean("enable_prefix_caching", self.enable_prefix_caching)
+        checks.boolean("enforce_eager", self.enforce_eager)
+        if self.async_scheduling is not None:
+            checks.boolean("async_scheduling", self.async_scheduling)
+        _check_counts("limit_mm_per_prompt", self.limit_mm_per_prompt, ("image", "video", "audio"), low=0)
+        _check_counts("mm_processor_kwargs", self.mm_processor_kwargs, ("min_pixels", "max_pixels"), low=1)
+
+
+def _check_counts(name: str, counts: object, keys: Collection[str], low: int) -> None:
+    if not isinstance(counts, Mapping):
+        raise ValueError(f"{name} must be a dict, not {counts!r}")
+    for key, count in counts.items():
+        checks.integer(f"{name}[{checks.one_of(f'{name} key', key, keys)!r}]", count, low)

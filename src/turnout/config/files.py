@@ -1,0 +1,71 @@
+"""A model's files, in a local folder or on the Hugging Face Hub."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+WEIGHTS_INDEX = "model.safetensors.index.json"
+SINGLE_WEIGHTS = "model.safetensors"
+_DESCRIPTIONS = (
+    "*config.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    WEIGHTS_INDEX,
+)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Everything but the weights is in `folder`. A hub model's weights arrive when `weights` is called."""
+
+    name: str
+    folder: Path
+    on_hub: bool = False
+
+    @classmethod
+    def find(cls, model: str, revision: str | None = None) -> "ModelFiles":
+        path = Path(model).expanduser()
+        if path.is_dir():
+            return cls(model, path)
+        if path.exists():
+            raise ValueError(f"{model} is a file; give the folder that holds config.json")
+        if model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise ValueError(f"the model folder {model} does not exist")
+        return cls(model, _download(model, revision, _DESCRIPTIONS), on_hub=True)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, which is empty if the model has no such file."""
+        path = self.folder / name
+        if not path.is_file():
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise ValueError(f"cannot read {path}: {error}") from error
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} must hold a JSON object")
+        return content
+
+    def weights(self) -> list[Path]:
+        names = sorted(set(self.json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [SINGLE_WEIGHTS]
+        paths = [self.folder / name for name in names]
+        if self.on_hub and not all(path.is_file() for path in paths):
+            _download(self.name, self.folder.name, names)  # a snapshot's folder is named after its commit
+        for path in paths:
+            if not path.is_file():
+                raise ValueError(f"{self.name} has no {path.name}; Turnout reads weights in the safetensors format")
+        return paths
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's errors share no base class: they come from it, its HTTP client and the OS
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{name} is not a folder, and the Hugging Face Hub did not provide it: {cause}") from error

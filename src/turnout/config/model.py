@@ -1,0 +1,146 @@
+"""What a checkpoint's config files say about its model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from turnout.config import checks
+from turnout.config.files import ModelFiles
+from turnout.config.rope import RopeConfig, read_rope
+from turnout.config.vision import VisionConfig, read_vision
+
+
+@dataclass(frozen=True)
+class Family:
+    """What sets an architecture apart and is not written in its config."""
+
+    prefix: str = "model"  # of the decoder's tensor names
+    qk_norm: bool = False
+    qkv_bias: bool = False  # true if q, k and v have a bias whatever `attention_bias` says
+    vision: bool = False
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family(),
+    "Qwen2ForCausalLM": Family(qkv_bias=True),
+    "Qwen3ForCausalLM": Family(qk_norm=True),
+    "Qwen3VLForConditionalGeneration": Family("model.language_model", qk_norm=True, vision=True),
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    architecture: str
+    prefix: str
+    dtype: str | None  # the checkpoint's, if it says
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # for each layer, how many tokens it sees, itself included; None for all
+    max_length: int
+    norm_eps: float
+    rope: RopeConfig
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    tied_embeddings: bool
+    eos_token_ids: frozenset[int]
+    sampling_defaults: Mapping[str, Any]  # arguments of SamplingParams
+    vision: VisionConfig | None
+
+
+def read_model_config(files: ModelFiles) -> ModelConfig:
+    if not (files.folder / "config.json").is_file():
+        raise ValueError(f"{files.name} has no config.json")
+    config, generation = files.json("config.json"), files.json("generation_config.json")
+    try:
+        return _read(config, generation, files)
+    except ValueError as error:
+        raise ValueError(f"{files.name}: {error}") from error
+    except (AttributeError, TypeError) as error:  # such as a number where a list or an object belongs
+        raise ValueError(f"{files.name}: a config file holds a value of the wrong kind: {error}") from error
+
+
+def _read(config: Mapping[str, Any], generation: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
+    named = next(iter(config.get("architectures") or [config.get("model_type")]))
+    architecture = checks.one_of("architecture", named, FAMILIES)
+    family = FAMILIES[architecture]
+    text = {key: value for part in (config, config.get("text_config") or {}) for key, value in _given(part).items()}
+    if quantization := text.get("quantization_config"):
+        method = quantization.get("quant_method", "of an unnamed kind")
+        raise ValueError(f"quantization {method} is not supported; use a 16-bit or 32-bit checkpoint")
+    checks.one_of("hidden_act", text.get("hidden_act", "silu"), ["silu"])
+
+    def size(key: str, default: int | None = None) -> int:
+        return checks.integer(key, text.get(key, default), 1)
+
+    hidden_size, num_heads = size("hidden_size"), size("num_attention_heads")
+    num_kv_heads, head_dim = size("num_key_value_heads", num_heads), size("head_dim", hidden_size // num_heads)
+    if num_heads % num_kv_heads:
+        raise ValueError(f"num_attention_heads ({num_heads}) is no multiple of num_key_value_heads ({num_kv_heads})")
+    max_length = size("max_position_embeddings")
+    rope = read_rope(text, head_dim, max_length)
+    if rope.frequencies.type == "yarn":  # Qwen's instructions for long contexts add yarn and leave the length alone
+        max_length = max(max_length, int(rope.frequencies.original_length * rope.frequencies.factor))
+    if family.vision:
+        if not rope.sections:
+            raise ValueError(f"{architecture} needs mrope_section in its rope settings")
+        rope = replace(rope, interleaved=True)  # the architecture decides; transformers ignores mrope_interleaved
+    return ModelConfig(
+        architecture=architecture,
+        prefix=family.prefix,
+        dtype=text.get("dtype", text.get("torch_dtype")),
+        vocab_size=size("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=size("intermediate_size"),
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        windows=_read_windows(text, size("num_hidden_layers")),
+        max_length=max_length,
+        norm_eps=checks.positive("rms_norm_eps", text.get("rms_norm_eps", 1e-6)),
+        rope=rope,
+        qk_norm=family.qk_norm,
+        qkv_bias=family.qkv_bias or bool(text.get("attention_bias")),
+        output_bias=not family.qkv_bias and bool(text.get("attention_bias")),
+        mlp_bias=bool(text.get("mlp_bias")),
+        tied_embeddings=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+        eos_token_ids=_read_token_ids(text.get("eos_token_id")) | _read_token_ids(generation.get("eos_token_id")),
+        sampling_defaults=_read_sampling_defaults(_given(generation)),
+        vision=read_vision(config, files) if family.vision else None,
+    )
+
+
+def _given(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Config files write null for a value that is not set."""
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _read_windows(text: Mapping[str, Any], layers: int) -> tuple[int | None, ...]:
+    first_sliding = text.get("max_window_layers", 28) if text.get("use_sliding_window") else layers
+    kinds = ("full_attention", "sliding_attention")
+    types = text.get("layer_types") or [kinds[index >= first_sliding] for index in range(layers)]
+    if len(types) != layers:
+        raise ValueError(f"layer_types names {len(types)} layers, but num_hidden_layers is {layers}")
+    sliding = [checks.one_of("layer type", kind, kinds) == "sliding_attention" for kind in types]
+    window = checks.integer("sliding_window", text.get("sliding_window"), 1) if any(sliding) else None
+    return tuple(window if slides else None for slides in sliding)
+
+
+def _read_token_ids(value: object) -> frozenset[int]:
+    values = value if isinstance(value, list) else [] if value is None else [value]
+    return frozenset(checks.integer("eos_token_id", token, 0) for token in values)
+
+
+def _read_sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {name: generation[name] for name in names if name in generation}
+    if "max_new_tokens" in generation:
+        defaults["max_tokens"] = generation["max_new_tokens"]
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults

@@ -1,0 +1,1 @@
+"""From sampled tokens to what users read: text, stop strings and the output types."""
