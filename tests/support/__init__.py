@@ -1,0 +1,1 @@
+"""Tiny checkpoints, and transformers as the independent judge of what they should produce."""

@@ -1,0 +1,105 @@
+"""What transformers computes for a checkpoint. torchvision is never used.
+
+A prompt is one user turn with the images first. With `raw`, or as token ids, it skips the chat template and must
+hold one placeholder for each image.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Greedy:
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    margins: list[float]  # each winner's lead over the runner-up; near zero, rounding may pick either
+
+
+def picture(height: int, width: int, seed: int = 0) -> Image.Image:
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+class Oracle:
+    def __init__(self, path: Path | str, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
+        self.path = Path(path)
+        self.tokenizer = hf.AutoTokenizer.from_pretrained(path)
+        vision = hf.AutoConfig.from_pretrained(path).model_type == "qwen3_vl"
+        model_class = hf.Qwen3VLForConditionalGeneration if vision else hf.AutoModelForCausalLM
+        model, report = model_class.from_pretrained(
+            path, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        )
+        missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+        if missing or unused:
+            raise ValueError(f"{path}: missing tensors {missing}, unused {unused}")
+        model.generation_config = hf.GenerationConfig()  # no stop tokens and no repetition penalty
+        self.model = model.to(device).eval()
+
+    @torch.no_grad()
+    def greedy(
+        self, prompt: str | Sequence[int], images: Sequence[Image.Image] = (), count: int = 16, raw: bool = False
+    ) -> Greedy:
+        """Exactly `count` tokens: the end-of-sequence token does not stop it."""
+        inputs = self._inputs(prompt, images, raw)
+        output = self.model.generate(
+            **inputs, max_new_tokens=count, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
+        best = torch.cat(output.logits).float().log_softmax(-1).topk(2).values
+        ids = output.sequences[0].tolist()
+        return Greedy(ids[:-count], ids[-count:], best[:, 0].tolist(), (best[:, 0] - best[:, 1]).tolist())
+
+    @torch.no_grad()
+    def score(
+        self,
+        prompt: str | Sequence[int],
+        images: Sequence[Image.Image],
+        continuation_ids: Sequence[int],
+        raw: bool = False,
+    ) -> torch.Tensor:
+        """Log-probabilities, [prompt + continuation tokens, vocabulary]. Row i is for the token after token i."""
+        logits = self.model(**self._inputs(prompt, images, raw, continuation_ids), use_cache=False).logits
+        return logits[0].float().log_softmax(-1).cpu()
+
+    def _inputs(
+        self, prompt: str | Sequence[int], images: Sequence[Image.Image], raw: bool, continuation: Sequence[int] = ()
+    ) -> dict[str, Any]:
+        """The model's inputs as AutoProcessor would build them; that class cannot load without torchvision."""
+        ids = self._encode(prompt, len(images), raw) if isinstance(prompt, str) else list(prompt)
+        inputs: dict[str, Any] = {}
+        if images:
+            placeholder = self.model.config.image_token_id
+            if ids.count(placeholder) != len(images):
+                raise ValueError("the prompt needs exactly one image placeholder per image")
+            processor = hf.Qwen2VLImageProcessorPil.from_pretrained(self.path)
+            inputs.update(processor(images=list(images), return_tensors="pt"))
+            lengths = iter((inputs["image_grid_thw"].prod(-1) // processor.merge_size**2).tolist())
+            ids = [token for token in ids for _ in range(next(lengths) if token == placeholder else 1)]
+            # Without this, positions silently fall back to one dimension.
+            kinds = [int(token == placeholder) for token in ids] + [0] * len(continuation)
+            inputs["mm_token_type_ids"] = torch.tensor([kinds])
+        inputs["input_ids"] = torch.tensor([[*ids, *continuation]])
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        if hasattr(self.model.model, "rope_deltas"):  # the model keeps the last prompt's, and would apply it to this
+            self.model.model.rope_deltas = None
+        return {name: tensor.to(self.model.device) for name, tensor in inputs.items()}
+
+    def _encode(self, text: str, images: int, raw: bool) -> list[int]:
+        if not raw:
+            legacy = self.path / "chat_template.json"  # where the published multimodal checkpoints keep it
+            template = json.loads(legacy.read_text())["chat_template"] if legacy.exists() else None
+            content = [*[{"type": "image"}] * images, {"type": "text", "text": text}] if images else text
+            text = self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": content}],
+                chat_template=template,
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        return self.tokenizer.encode(text, add_special_tokens=raw)

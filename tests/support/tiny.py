@@ -1,0 +1,200 @@
+"""Tiny random checkpoints in each family's published format.
+
+Names and shapes are spelled out here, independent of transformers. So that bugs change the greedy tokens, attention
+is sharp, rope_theta is small (every frequency turns within a short prompt) and no norm or bias is neutral.
+Token ids 0..255 are the bytes; special tokens follow, with rows scaled down so that they lose the argmax.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+Json = dict[str, Any]
+ARCHITECTURES = dict(
+    llama="LlamaForCausalLM",
+    qwen2="Qwen2ForCausalLM",
+    qwen3="Qwen3ForCausalLM",
+    qwen3_vl="Qwen3VLForConditionalGeneration",
+)
+FAMILIES = tuple(ARCHITECTURES)
+VOCAB = 288  # larger than the tokenizer, as in the published Qwen checkpoints
+CHATML = ["endoftext", "im_start", "im_end"]
+QWEN = [*CHATML, "vision_start", "vision_end", "image_pad", "video_pad"]
+PAD, START, EOS, VISION_START, VISION_END, IMAGE, VIDEO = range(256, 263)
+
+
+class Weights:
+    """Random tensors by name. A linear layer maps unit variance to a standard deviation of `gain`."""
+
+    def __init__(self, seed: int) -> None:
+        self.rng = torch.Generator().manual_seed(seed)
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    def add(self, name: str, *shape: int, std: float, mean: float = 0.0) -> None:
+        # Uniform from integers: unlike randn, the bits do not depend on the CPU's vector units.
+        unit = torch.randint(-4096, 4097, shape, generator=self.rng).double() * (math.sqrt(3) / 4096)
+        self.tensors[name] = (unit * std + mean).bfloat16()
+
+    def linear(self, name: str, out: int, *inputs: int, bias: bool = False, gain: float = 1.0) -> None:
+        self.add(f"{name}.weight", out, *inputs, std=gain / math.sqrt(math.prod(inputs)))
+        if bias:
+            self.add(f"{name}.bias", out, std=0.2 * gain)
+
+    def norm(self, name: str, size: int, bias: bool = False, gain: float = 1.0) -> None:
+        self.add(f"{name}.weight", size, std=0.25 * gain, mean=gain)
+        if bias:
+            self.add(f"{name}.bias", size, std=0.2)
+
+    def vocabulary(self, name: str, rows: int, size: int, std: float) -> None:
+        self.add(f"{name}.weight", rows, size, std=std)
+        self.tensors[f"{name}.weight"][256:] /= 4
+
+
+def decoder_config(family: str) -> Json:
+    config: Json = dict(
+        vocab_size=VOCAB, intermediate_size=192, num_hidden_layers=4, hidden_act="silu",
+        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=8192, rms_norm_eps=1e-6,
+        rope_theta=10.0, rope_scaling=None, tie_word_embeddings=family in ("llama", "qwen3_vl"),
+        bos_token_id=START if family == "llama" else PAD, eos_token_id=EOS, use_cache=True,
+    )  # fmt: skip
+    if family == "llama":
+        config.update(hidden_size=192, num_attention_heads=6, rms_norm_eps=1e-5, attention_bias=False, mlp_bias=False)
+    elif family == "qwen2":
+        config.update(hidden_size=320, num_attention_heads=10)
+        # The published window is switched off too; this one is short enough to punish using it.
+        config.update(sliding_window=8, use_sliding_window=False, max_window_layers=2)
+    else:
+        mrope = dict(mrope_interleaved=True, mrope_section=[12, 10, 10], rope_type="default")
+        config.update(hidden_size=160, head_dim=64, rope_scaling=mrope if family == "qwen3_vl" else None)
+    return config
+
+
+def add_decoder(w: Weights, family: str, config: Json) -> None:
+    model = "model.language_model" if family == "qwen3_vl" else "model"
+    size, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim", size // heads)
+    kv_size = config["num_key_value_heads"] * head_dim
+    output_bias = family != "qwen2" and config.get("attention_bias", False)
+    qkv_bias = family == "qwen2" or output_bias
+    tied, sharp = config["tie_word_embeddings"], 1.5
+    w.vocabulary(f"{model}.embed_tokens", config["vocab_size"], size, std=0.25 if tied else 0.5)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"{model}.layers.{index}"
+        w.norm(f"{layer}.input_layernorm", size)
+        w.norm(f"{layer}.post_attention_layernorm", size)
+        w.linear(f"{layer}.self_attn.q_proj", heads * head_dim, size, bias=qkv_bias, gain=sharp)
+        w.linear(f"{layer}.self_attn.k_proj", kv_size, size, bias=qkv_bias, gain=sharp)
+        w.linear(f"{layer}.self_attn.v_proj", kv_size, size, bias=qkv_bias)
+        w.linear(f"{layer}.self_attn.o_proj", size, heads * head_dim, bias=output_bias)
+        if family in ("qwen3", "qwen3_vl"):
+            w.norm(f"{layer}.self_attn.q_norm", head_dim, gain=sharp)
+            w.norm(f"{layer}.self_attn.k_norm", head_dim, gain=sharp)
+        for part, shape in dict(gate=(inner, size), up=(inner, size), down=(size, inner)).items():
+            w.linear(f"{layer}.mlp.{part}_proj", *shape, bias=config.get("mlp_bias", False))
+    if tied:  # mixed signs, or the output head would favour repeating the input token
+        w.add(f"{model}.norm.weight", size, std=0.6)
+    else:
+        w.norm(f"{model}.norm", size)
+        w.vocabulary("lm_head", config["vocab_size"], size, std=2 / math.sqrt(size))
+
+
+def add_vision(w: Weights, root: str, out: int) -> Json:
+    size, inner, depth, taps = 64, 96, 5, [1, 2, 3]
+    w.linear(f"{root}.patch_embed.proj", size, 3, 2, 16, 16, bias=True, gain=2.0)
+    w.add(f"{root}.pos_embed.weight", 36, size, std=1.0)
+    for block in (f"{root}.blocks.{index}" for index in range(depth)):
+        w.norm(f"{block}.norm1", size, bias=True)
+        w.norm(f"{block}.norm2", size, bias=True)
+        w.linear(f"{block}.attn.qkv", 3 * size, size, bias=True, gain=1.3)
+        w.linear(f"{block}.attn.proj", size, size, bias=True, gain=0.5)
+        w.linear(f"{block}.mlp.linear_fc1", inner, size, bias=True)
+        w.linear(f"{block}.mlp.linear_fc2", size, inner, bias=True)
+    for name in ["merger", *(f"deepstack_merger_list.{index}" for index in range(len(taps)))]:
+        w.norm(f"{root}.{name}.norm", size if name == "merger" else 4 * size, bias=True)
+        w.linear(f"{root}.{name}.linear_fc1", 4 * size, 4 * size, bias=True)
+        w.linear(f"{root}.{name}.linear_fc2", out, 4 * size, bias=True)
+    return dict(
+        model_type="qwen3_vl", depth=depth, hidden_size=size, intermediate_size=inner, out_hidden_size=out,
+        num_heads=2, in_channels=3, hidden_act="gelu_pytorch_tanh", patch_size=16, spatial_merge_size=2,
+        temporal_patch_size=2, num_position_embeddings=36, deepstack_visual_indexes=taps,
+    )  # fmt: skip
+
+
+def add_model(family: str, w: Weights, config_changes: Json) -> Json:
+    """Make the weights and return config.json."""
+    text = decoder_config(family) | config_changes
+    add_decoder(w, family, text)
+    head: Json = dict(architectures=[ARCHITECTURES[family]], model_type=family)
+    if family != "qwen3_vl":
+        return dict(head, torch_dtype="bfloat16") | text
+    return dict(
+        head,
+        vision_start_token_id=VISION_START,
+        vision_end_token_id=VISION_END,
+        image_token_id=IMAGE,
+        video_token_id=VIDEO,
+        text_config=dict(model_type="qwen3_vl_text", dtype="bfloat16") | text,
+        vision_config=add_vision(w, "model.visual", text["hidden_size"]),
+        tie_word_embeddings=text["tie_word_embeddings"],
+    )
+
+
+def image_processor() -> Json:
+    return dict(
+        patch_size=16, temporal_patch_size=2, merge_size=2, image_mean=[0.5] * 3, image_std=[0.5] * 3,
+        size=dict(shortest_edge=4 * 32 * 32, longest_edge=64 * 32 * 32),
+        processor_class="Qwen3VLProcessor", image_processor_type="Qwen2VLImageProcessorFast",
+    )  # fmt: skip
+
+
+def write_tokenizer(family: str, out: Path) -> None:
+    """Write tokenizer.json, tokenizer_config.json and the chat template."""
+    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+    tokens = [f"<|{name}|>" for name in (CHATML if family == "llama" else QWEN)]
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(tokens)
+    config: Json = dict(tokenizer_class="PreTrainedTokenizerFast", pad_token=tokens[0], eos_token=tokens[2])
+    if family != "llama":
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.add_tokens(["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if "qwen3" in family else [])])
+        config.update(tokenizer_class="Qwen2Tokenizer", bos_token=None, unk_token=None)
+    tokenizer.save(str(out / "tokenizer.json"))
+    (out / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+
+    parts = {"text": "{{ part.text }}"}
+    if family == "qwen3_vl":
+        parts.update(image=tokens[3] + tokens[5] + tokens[4], video=tokens[3] + tokens[6] + tokens[4])
+    branches = "".join(f"{{% if part.type == '{kind}' %}}{text}{{% endif %}}" for kind, text in parts.items())
+    body = "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    body += branches + "{% endfor %}{% endif %}"
+    turn, reply = "<|im_start|>{{ m.role }}\n" + body + "<|im_end|>\n", "<|im_start|>assistant\n"
+    template = "{% for m in messages %}" + turn + "{% endfor %}{% if add_generation_prompt %}" + reply + "{% endif %}"
+    (out / "chat_template.jinja").write_text(template)
+
+
+def make_tiny(family: str, out: Path, seed: int = 0, **config_changes: Any) -> Path:
+    """Write a checkpoint into `out`. `config_changes` update the decoder's config before its weights are made."""
+    out.mkdir(parents=True, exist_ok=True)
+    w = Weights(seed)
+    files = dict(config=add_model(family, w, config_changes))
+    files["generation_config"] = dict(eos_token_id=[EOS, PAD], pad_token_id=PAD)
+    if family == "qwen3_vl":
+        files["preprocessor_config"] = image_processor()
+    write_tokenizer(family, out)
+    shards = ["model.safetensors"] if family == "llama" else [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    where = {name: shards[index % len(shards)] for index, name in enumerate(w.tensors)}  # layers span shards
+    for shard in shards:
+        save_file({name: t for name, t in w.tensors.items() if where[name] == shard}, out / shard, {"format": "pt"})
+    if len(shards) > 1:
+        metadata = dict(total_size=sum(tensor.nbytes for tensor in w.tensors.values()))
+        files["model.safetensors.index"] = dict(metadata=metadata, weight_map=where)
+    for name, content in files.items():
+        (out / f"{name}.json").write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    return out
