@@ -1,0 +1,133 @@
+"""Reading an image, in whatever form it was given, into upright sRGB pixels."""
+
+import io
+import os
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from turnout.prompts.colors import to_srgb
+
+MAX_PIXELS = 175_000_000  # just under where Pillow itself refuses
+MAX_ASPECT_RATIO = 200  # as in Qwen's own preprocessing
+# Pillow knows more formats, but few of them hold photos, and it hands some to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+_DELEGATED_FORMATS = ("EPS", "WMF", "IPTC")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class ImageSource:
+    """A PIL image, a path, a file's bytes or an array. Whatever is wrong with it is a ValueError that names it."""
+
+    def __init__(self, source: object, number: int) -> None:
+        self._source = source
+        path = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "filename", "")
+        self._name = f"image {number} ({str(path)[:200]!r})" if path else f"image {number}"
+
+    def size(self) -> tuple[int, int]:
+        """Width and height from the header alone. `decode` may swap them."""
+        with self._opened() as image:
+            return image.size
+
+    def decode(self) -> Image.Image:
+        """The result may be the caller's own image, so it must not be changed."""
+        with self._opened() as image:
+            image.load()  # first, because Pillow turns a TIFF upright as it loads
+            turn = _turn(image)
+            image = to_srgb(image)
+            return image if turn is None else image.transpose(turn)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        try:
+            with ExitStack() as files, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged EXIF, and sizes that are allowed
+                image = _open(self._source, files)
+                _check_size(*image.size)
+                yield image
+        except Image.DecompressionBombError as error:
+            raise ValueError(f"cannot use {self._name}: it has more than {MAX_PIXELS:,} pixels") from error
+        except Exception as error:  # decoders report damage with nearly every built-in exception
+            cause = " ".join(str(getattr(error, "strerror", None) or error).split()) or "it is damaged or closed"
+            raise ValueError(f"cannot use {self._name}: {cause}") from error
+
+
+def _open(source: object, files: ExitStack) -> Image.Image:
+    if isinstance(source, Image.Image):
+        if source.format in _DELEGATED_FORMATS:
+            raise ValueError(f"the {source.format} format is not supported")
+        return source
+    if isinstance(source, np.ndarray):
+        return _from_array(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _from_file(io.BytesIO(source))
+    if isinstance(source, str) and source.startswith(("http://", "https://")):
+        raise ValueError("Turnout does not download images; give a file, its bytes or a PIL image")
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        if not path.is_file():  # opening a pipe could wait for ever
+            raise ValueError("it is not a regular file" if path.exists() else "there is no such file")
+        return _from_file(files.enter_context(path.open("rb")))
+    raise ValueError(f"it must be a PIL image, a path, bytes or a uint8 array, not {type(source).__name__}")
+
+
+def _from_array(array: NDArray[Any]) -> Image.Image:
+    channels = array.shape[2] if array.ndim == 3 else 1
+    if array.dtype != np.uint8 or array.ndim not in (2, 3) or channels not in (1, 3, 4):
+        wanted = "uint8 [height, width] or [height, width, 1, 3 or 4 channels]"
+        raise ValueError(f"an array must be {wanted}, not {array.dtype} {list(array.shape)}")
+    _check_size(array.shape[1], array.shape[0])
+    return Image.fromarray(array.reshape(array.shape[:2]) if channels == 1 else array)
+
+
+def _from_file(file: IO[bytes]) -> Image.Image:
+    header = file.read(12)
+    if not header:
+        raise ValueError("it is empty")
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if header[4:8] != b"ftyp" or header[8:] not in _HEIF_BRANDS:
+            raise ValueError(f"it is damaged, or is none of {', '.join(_FORMATS)} and HEIC") from None
+    try:
+        import pillow_heif
+    except ImportError:
+        raise ValueError("HEIC needs an optional package: pip install pillow-heif") from None
+    pillow_heif.register_heif_opener()
+    try:
+        return Image.open(file, formats=["HEIF"])
+    except UnidentifiedImageError:
+        raise ValueError("it is a damaged HEIC file") from None
+
+
+def _check_size(width: int, height: int) -> None:
+    if not width or not height:
+        raise ValueError("it is empty")
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"at {width}x{height} it has more than {MAX_PIXELS:,} pixels")
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise ValueError(f"at {width}x{height} its aspect ratio is over {MAX_ASPECT_RATIO}")
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """ImageOps.exif_transpose copies even an upright image, and fails on EXIF that it cannot write back."""
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (OSError, SyntaxError, TypeError, ValueError, struct.error):  # the pixels are good whatever the EXIF is
+        return None

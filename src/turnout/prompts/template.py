@@ -1,0 +1,121 @@
+"""Chat templates: finding a model's, and running one in the Jinja dialect that they are written for."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from turnout.config.files import ModelFiles
+
+Message = dict[str, Any]
+
+
+def read_templates(files: ModelFiles) -> dict[str, str]:
+    """A model's templates by name. Most have one, which is named "default"."""
+    templates = {path.stem: _read(path) for path in sorted(files.folder.glob("additional_chat_templates/*.jinja"))}
+    if (path := files.folder / "chat_template.jinja").is_file():
+        return {**templates, "default": _read(path)}
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        match files.json(name).get("chat_template"):
+            case str(source):
+                return {**templates, "default": source}
+            case list(entries):
+                return {entry["name"]: entry["template"] for entry in entries} | templates
+            case dict(named):
+                return named | templates
+    return templates
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+
+
+class ChatTemplate:
+    """Runs in a sandbox, since a template is code that came with a download."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **special_tokens}
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        try:
+            return _compile(self._source).render({**self._defaults, **variables, "messages": messages})
+        except Exception as error:  # a template's expressions can raise whatever Python's can
+            raise ValueError(f"the chat template failed: {' '.join(str(error).split())[:500]}") from error
+
+    def render_unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Stop where the last message's text does, so that the model carries on with it."""
+        end, content = secrets.token_hex(16), messages[-1].get("content")
+        # The space shows whether the template trims the text.
+        if isinstance(content, str):
+            content = f"{content}{end} "
+        elif isinstance(content, list) and (texts := [i for i, part in enumerate(content) if "text" in part]):
+            content = list(content)
+            content[texts[-1]] = {**content[texts[-1]], "text": f"{content[texts[-1]]['text']}{end} "}
+        marked = [*messages[:-1], {**messages[-1], "content": content}]
+        text, found, after = self.render(marked, variables).rpartition(end)
+        if not found:
+            raise ValueError("continue_final_message needs a last message whose text the chat template shows")
+        return text if after.startswith(" ") else text.rstrip()
+
+    def shows(self, role: str, as_parts: bool) -> bool:
+        """Whether this role's content comes out right when it is a list of parts, or when it is a string."""
+        return _shows(self._source, tuple(self._defaults.items()), role, as_parts)
+
+
+@lru_cache(maxsize=256)
+def _shows(source: str, variables: tuple[tuple[str, Any], ...], role: str, as_parts: bool) -> bool:
+    text = "two\nlines"  # a template that merely prints the list escapes the newline
+    message: Message = {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text}
+    question: Message = {"role": "user", "content": "?"}
+    messages = {"user": [message], "system": [message, question]}.get(role, [question, message])
+    try:
+        return text in ChatTemplate(source, {}).render(messages, dict(variables))
+    except ValueError:
+        return False
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter is made for HTML: it sorts keys and escapes angle brackets."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    return environment.from_string(source)

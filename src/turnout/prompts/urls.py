@@ -1,0 +1,44 @@
+"""Image URLs in chat messages. Nothing here touches the network."""
+
+import base64
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
+
+
+def read_image_url(url: str, allowed_local_media_path: str | None) -> bytes | Path:
+    scheme = url[:8].partition(":")[0].lower()
+    if scheme == "data":
+        return _read_data(url)
+    if scheme == "file":
+        return _allowed_path(url, allowed_local_media_path)
+    if scheme in ("http", "https"):
+        raise ValueError("Turnout does not download images; send the image as a data: URL or a PIL image")
+    raise ValueError(f"an image URL must start with data: or file:, but this is {url[:60]!r}")
+
+
+def _read_data(url: str) -> bytes:
+    header, comma, body = url.partition(",")
+    if not comma or not header.lower().endswith(";base64"):
+        raise ValueError("a data: URL must have the form data:image/png;base64,...")
+    try:
+        # Encoders variously wrap lines, escape "+", leave out the padding and use the URL-safe alphabet.
+        digits = b"".join(unquote_to_bytes(body).split()).rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except ValueError as error:
+        raise ValueError(f"a data: URL holds invalid base64: {error}") from error
+
+
+def _allowed_path(url: str, allowed: str | None) -> Path:
+    if not allowed:
+        raise ValueError("file: URLs are refused unless allowed_local_media_path is set")
+    parts = urlsplit(url)
+    if parts.netloc not in ("", "localhost"):
+        raise ValueError(f"a file: URL must have the form file:///absolute/path, but this is {url[:200]!r}")
+    try:
+        path = Path(url2pathname(parts.path)).resolve()  # follows links and "..", which could lead outside
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"{url[:200]!r} is not a usable path") from error
+    if not path.is_relative_to(Path(allowed).expanduser().resolve()):
+        raise ValueError(f"{url[:200]!r} is outside allowed_local_media_path")
+    return path
