@@ -48,7 +48,7 @@ class Oracle:
         self, prompt: str | Sequence[int], images: Sequence[Image.Image] = (), count: int = 16, raw: bool = False
     ) -> Greedy:
         """Exactly `count` tokens: the end-of-sequence token does not stop it."""
-        inputs = self._inputs(prompt, images, raw)
+        inputs = self.inputs(prompt, images, raw)
         output = self.model.generate(
             **inputs, max_new_tokens=count, do_sample=False, output_logits=True, return_dict_in_generate=True
         )
@@ -65,11 +65,15 @@ class Oracle:
         raw: bool = False,
     ) -> torch.Tensor:
         """Log-probabilities, [prompt + continuation tokens, vocabulary]. Row i is for the token after token i."""
-        logits = self.model(**self._inputs(prompt, images, raw, continuation_ids), use_cache=False).logits
+        logits = self.model(**self.inputs(prompt, images, raw, continuation_ids), use_cache=False).logits
         return logits[0].float().log_softmax(-1).cpu()
 
-    def _inputs(
-        self, prompt: str | Sequence[int], images: Sequence[Image.Image], raw: bool, continuation: Sequence[int] = ()
+    def inputs(
+        self,
+        prompt: str | Sequence[int],
+        images: Sequence[Image.Image],
+        raw: bool = False,
+        continuation: Sequence[int] = (),
     ) -> dict[str, Any]:
         """The model's inputs as AutoProcessor would build them; that class cannot load without torchvision."""
         ids = self._encode(prompt, len(images), raw) if isinstance(prompt, str) else list(prompt)
