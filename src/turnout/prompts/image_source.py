@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from turnout.prompts.colors import to_srgb
 
@@ -64,7 +64,7 @@ class ImageSource:
         except Image.DecompressionBombError as error:
             raise ValueError(f"cannot use {self._name}: it has more than {MAX_PIXELS:,} pixels") from error
         except Exception as error:  # decoders report damage with nearly every built-in exception
-            cause = " ".join(str(getattr(error, "strerror", None) or error).split()) or "it is damaged or closed"
+            cause = " ".join(str(getattr(error, "strerror", None) or error).split()) or "it is damaged"
             raise ValueError(f"cannot use {self._name}: {cause}") from error
 
 
@@ -72,6 +72,8 @@ def _open(source: object, files: ExitStack) -> Image.Image:
     if isinstance(source, Image.Image):
         if source.format in _DELEGATED_FORMATS:
             raise ValueError(f"the {source.format} format is not supported")
+        if isinstance(source, ImageFile.ImageFile) and source.tile and source.fp is None:
+            raise ValueError("its file was closed before its pixels were read")
         return source
     if isinstance(source, np.ndarray):
         return _from_array(source)
