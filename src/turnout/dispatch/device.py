@@ -1,0 +1,124 @@
+"""The running side of a Platform: memory, transfers, graphs and clocks. Nothing else touches `torch.cuda`."""
+
+import gc
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from turnout.dispatch.platform import Platform, host_memory
+
+Arrays = Mapping[str, NDArray[Any]]
+_ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is aligned to less
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+
+class Device:
+    """The host. Work is done by the time a call returns."""
+
+    def __init__(self, platform: Platform) -> None:
+        self.platform = platform
+        self.torch = torch.device("cpu")
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Kernels are launched inside this context."""
+        return nullcontext()
+
+    def free_memory(self) -> int:
+        return host_memory()[0]
+
+    def upload(self, arrays: Arrays) -> dict[str, torch.Tensor]:
+        """Put arrays on the device without waiting for it. They must not be changed afterwards."""
+        return {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
+
+    def download(self, tensors: Mapping[str, torch.Tensor]) -> Callable[[], Arrays]:
+        """Start copying tensors to the host. The function returned waits for them, and for no later work."""
+        return lambda: {name: tensor.numpy() for name, tensor in tensors.items()}
+
+    def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
+        """Run `run` once, then record it. Graphs that `share` memory must not be replayed at the same time."""
+        raise ValueError(f"{self.platform.name} cannot capture graphs")
+
+    def seconds(self, run: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+
+class CudaDevice(Device):
+    """An NVIDIA or AMD GPU. Work is queued on its current stream."""
+
+    def __init__(self, platform: Platform) -> None:
+        self.platform = platform
+        self.torch = torch.device("cuda", platform.index)
+        self._capture_stream = torch.cuda.Stream(self.torch)
+
+    def current(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.torch)
+
+    def free_memory(self) -> int:
+        gc.collect()  # a dropped engine's tensors may wait in a cycle
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(self.torch)[0])
+
+    def upload(self, arrays: Arrays) -> dict[str, torch.Tensor]:
+        # One pinned buffer and one copy. PyTorch does not reuse the buffer until the copy has run.
+        starts = np.cumsum([0, *(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())]).tolist()
+        pinned = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=True)
+        staged = pinned.numpy()
+        for start, array in zip(starts, arrays.values(), strict=False):
+            staged[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        packed = pinned.to(self.torch, non_blocking=True)
+        return {
+            name: packed[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for start, (name, array) in zip(starts, arrays.items(), strict=False)
+        }
+
+    def download(self, tensors: Mapping[str, torch.Tensor]) -> Callable[[], Arrays]:
+        copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
+        done = torch.cuda.Event()
+        done.record()
+
+        def wait() -> Arrays:
+            done.synchronize()
+            return {name: tensor.numpy() for name, tensor in copies.items()}
+
+        return wait
+
+    def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        pool = share.pool() if isinstance(share, torch.cuda.CUDAGraph) else None
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._capture_stream):
+            run()  # compiles kernels and gives cuBLAS its workspace for this stream, which a capture cannot do
+            torch.cuda.synchronize()
+            gc.disable()  # collecting some other graph now would void the capture
+            try:
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    run()
+                finally:
+                    graph.capture_end()
+            finally:
+                if collecting:
+                    gc.enable()
+        return graph
+
+    def seconds(self, run: Callable[[], object]) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+
+def open_device(platform: Platform) -> Device:
+    return Device(platform) if platform.kind == "cpu" else CudaDevice(platform)

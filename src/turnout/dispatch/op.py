@@ -1,0 +1,32 @@
+"""An operation: what it computes, apart from who computes it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from turnout.dispatch.device import Device
+
+Spec = TypeVar("Spec")  # a frozen dataclass with everything that affects an op's result or the choice of kernel
+Function = Callable[..., Any]  # an op bound to a spec; its first argument has one row for each token
+
+
+class Cost(NamedTuple):
+    """The least that any kernel must move and compute."""
+
+    bytes: int
+    flops: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Op(Generic[Spec]):
+    name: str
+    reference: Callable[[Spec, Device], Function]  # plain PyTorch, for any device, in bounded memory
+    reference_capturable: bool = True  # false if it reads values on the host
+    sample: Callable[[Spec, int, torch.device], tuple[Any, ...]]  # realistic arguments for a number of tokens
+    cost: Callable[[Spec, int], Cost]  # of a call on such a sample
+    # Spec fields that ask for extra steps. A kernel that lacks one is built for the spec with all of them at
+    # their defaults, and `complete` adds the steps around it. The reference is always completed this way.
+    fusions: tuple[str, ...] = ()
+    complete: Callable[[Spec, Function], Function] = lambda spec, plain: plain

@@ -1,0 +1,141 @@
+"""The plan: for each spec and range of token counts, the kernel that runs and why the others do not."""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import ANY_COUNT, REFERENCE, Catalog, Kernel
+from turnout.dispatch.op import Function, Op
+from turnout.dispatch.overrides import Overrides
+from turnout.dispatch.platform import Platform
+
+
+class Need(NamedTuple):
+    """One use that a model makes of an op."""
+
+    op: Op[Any]
+    spec: Any
+    role: str  # for people, such as "qkv"
+    captured: bool = False  # it is part of the decode step, which runs in a graph
+
+
+class Rejection(NamedTuple):
+    provider: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    spec: Any
+    roles: tuple[str, ...]
+    captured: bool
+    tokens: range
+    kernel: Kernel
+    reason: str
+    rejected: tuple[Rejection, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    platform: Platform
+    choices: tuple[Choice, ...]
+
+    @property
+    def key(self) -> str:
+        """A hash of the choices and of what they run on. Anything compiled from a plan must be keyed on it."""
+        choices = [(each.kernel.op.name, each.spec, each.tokens, each.kernel.provider) for each in self.choices]
+        used = {"torch", *(name for each in self.choices for name in each.kernel.libraries)}
+        versions = [(name, self.platform.libraries.get(name)) for name in sorted(used)]
+        return hashlib.sha256(repr((self.platform.arch, versions, choices)).encode()).hexdigest()[:16]
+
+    @property
+    def uncapturable(self) -> list[str]:
+        """The kernels that keep the decode step out of a graph."""
+        kernels = (each.kernel for each in self.choices if each.captured and not each.kernel.capturable)
+        return sorted({f"{kernel.op.name}.{kernel.provider}" for kernel in kernels})
+
+    def bind(self, op: Op[Any], spec: Any, device: Device) -> Function:
+        """The function that a layer holds. All that is left to do when it is called is to look at the token count."""
+        choices = [each for each in self.choices if each.kernel.op is op and each.spec == spec]
+        if not choices:
+            raise LookupError(f"the plan has no {op.name} for {spec}")
+        functions = [_bind(each.kernel, spec, device) for each in choices]
+        if len(functions) == 1:
+            return functions[0]
+        stops = [each.tokens.stop for each in choices]
+
+        def by_range(first: torch.Tensor, *rest: Any) -> Any:
+            return functions[bisect.bisect_right(stops, first.shape[0])](first, *rest)
+
+        return by_range
+
+
+def make_plan(needs: Iterable[Need], platform: Platform, catalog: Catalog, overrides: Overrides) -> Plan:
+    uses: dict[tuple[Op[Any], Any], list[Need]] = {}
+    for need in needs:
+        uses.setdefault((need.op, need.spec), []).append(need)
+    choices = []
+    for (op, spec), alike in uses.items():
+        roles, captured = tuple(dict.fromkeys(need.role for need in alike)), any(need.captured for need in alike)
+        candidates = catalog.candidates(op, spec)
+        excluded = {kernel: exclusion(kernel, spec, platform, overrides) for kernel in candidates}
+        forced = overrides.forced.get(op.name)
+        if forced and all(excluded[kernel] for kernel in candidates if kernel.provider == forced):
+            reason = next(excluded[kernel] for kernel in candidates if kernel.provider == forced)
+            raise ValueError(f"kernels: {op.name}={forced} is not possible ({', '.join(roles)}): it {reason}")
+        for tokens in _ranges(kernel for kernel in candidates if not excluded[kernel]):
+            choices.append(Choice(spec, roles, captured, tokens, *_choose(excluded, tokens, forced)))
+    return Plan(platform, tuple(choices))
+
+
+def exclusion(kernel: Kernel, spec: Any, platform: Platform, overrides: Overrides) -> str | None:
+    """Why a kernel is out at every token count: it is not eligible, or not allowed."""
+    if objection := kernel.objection(spec, platform, overrides.forced.get(kernel.op.name) == kernel.provider):
+        return objection
+    return "banned by the kernels setting" if (kernel.op.name, kernel.provider) in overrides.banned else None
+
+
+def _ranges(kernels: Iterable[Kernel]) -> list[range]:
+    """Token counts, cut wherever a kernel's own range begins or ends."""
+    ends = sorted({end for kernel in kernels for end in (kernel.tokens.start, kernel.tokens.stop)})
+    return [range(start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def _choose(
+    excluded: dict[Kernel, str | None], tokens: range, forced: str | None
+) -> tuple[Kernel, str, tuple[Rejection, ...]]:
+    able = [kernel for kernel, reason in excluded.items() if not reason and tokens.start in kernel.tokens]
+    winner = next((kernel for kernel in able if kernel.provider == forced), able[0])
+    if winner.provider == forced:
+        won, lost = "forced by the kernels setting", f"the kernels setting forces {forced}"
+    else:
+        won = "no other kernel is left" if winner.provider == REFERENCE else "highest priority of those left"
+        lost = f"{winner.provider} has a higher priority"
+    rejected = tuple(
+        Rejection(kernel.provider, reason or (lost if kernel in able else f"handles {_describe(kernel.tokens)} tokens"))
+        for kernel, reason in excluded.items()
+        if kernel is not winner
+    )
+    return winner, won, rejected
+
+
+def _describe(tokens: range) -> str:
+    return f"{tokens.start} or more" if tokens.stop == ANY_COUNT.stop else f"{tokens.start} to {tokens.stop - 1}"
+
+
+def _bind(kernel: Kernel, spec: Any, device: Device) -> Function:
+    try:
+        return kernel.bind(spec, device)
+    except Exception as error:  # an installed library can still raise anything when it is imported
+        if not kernel.requires:
+            raise
+        raise RuntimeError(
+            f"{kernel.op.name}.{kernel.provider} cannot be loaded ({type(error).__name__}: {error}); "
+            f"repair {' and '.join(kernel.libraries)}, or run without it: --kernels=-{kernel.provider}"
+        ) from error
