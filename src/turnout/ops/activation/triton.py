@@ -1,0 +1,35 @@
+"""The gated activation in one Triton launch."""
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.op import Function
+from turnout.ops.activation.op import ACTIVATION, ActivationSpec
+from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, expect
+
+TILE = 1024  # with four warps, one 16-byte load of 16-bit values for each thread
+
+
+def build(spec: ActivationSpec, device: Device) -> Function:
+    from turnout.ops.activation.triton_code import activation_kernel
+
+    def activation(gate_up: torch.Tensor) -> torch.Tensor:
+        tokens = gate_up.shape[0]
+        expect("gate_up", gate_up, spec.dtype, tokens, 2 * spec.size, dense=2)
+        out = gate_up.new_empty(tokens, spec.size)
+        activation_kernel[(tokens * ceil_div(spec.size, TILE),)](gate_up, out, spec.size, TILE)
+        return out
+
+    return activation
+
+
+KERNEL = Kernel(
+    op=ACTIVATION,
+    provider="triton",
+    build=build,
+    platforms=GPUS,
+    requires=TRITON,
+    priority=10,
+    handles=dict(dtype=FLOATS, size=ANY),
+)

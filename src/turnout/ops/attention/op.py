@@ -1,0 +1,126 @@
+"""`attention(q, key_cache, value_cache, sequences, out)` writes each query's attention into `out`.
+
+q and out are [tokens, heads, head_dim], and the caches are [blocks, kv_heads, block_size, head_dim]. The queries
+are the last tokens of their sequences, whose keys and values are all in the cache already. Slots that no query
+may see can hold anything, NaN included.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.launch import ceil_div
+
+SAMPLE_CONTEXT = 1024  # tokens in each sequence of a decode sample
+_SCORES_AT_ONCE = 1 << 25
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    decode: bool = False  # every sequence has one query
+    window: int | None = None  # a query sees this many tokens, itself included
+
+
+class PagedSequences(NamedTuple):
+    """All tensors are int32. A decode sequence of length 0 is padding."""
+
+    block_table: torch.Tensor  # [sequences, width]
+    seq_lens: torch.Tensor  # [sequences], the queries included
+    cu_seqlens: torch.Tensor  # [sequences + 1]: where each sequence's queries begin
+    # The same lengths on the host. A kernel that reads them cannot be captured in a graph.
+    host_seq_lens: Sequence[int] = ()
+    host_query_lens: Sequence[int] = ()
+
+
+# q [kv_heads, group, queries, head_dim]; k and v [kv_heads, keys, head_dim]; visible [queries, keys], None for all.
+Dense = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+def by_sequence(spec: AttentionSpec, dense: Dense) -> Function:
+    """Paged attention out of dense attention: gather each sequence, and take its queries a bounded piece at a time."""
+
+    def first_key(query: int) -> int:
+        return max(query + 1 - spec.window, 0) if spec.window else 0
+
+    def attention(
+        q: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor, seqs: PagedSequences, out: torch.Tensor
+    ) -> None:
+        end = 0
+        for table, length, count in zip(seqs.block_table, seqs.host_seq_lens, seqs.host_query_lens, strict=True):
+            end += count
+            if not length:
+                continue
+            skipped = first_key(length - count) // spec.block_size
+            blocks, origin = table[skipped : ceil_div(length, spec.block_size)], skipped * spec.block_size
+            k, v = (cache.transpose(0, 1)[:, blocks].flatten(1, 2) for cache in (key_cache, value_cache))
+            piece = max(_SCORES_AT_ONCE // (spec.heads * k.shape[1]), 1)
+            for start in range(length - count, length, piece):
+                stop = min(start + piece, length)
+                rows, keys = slice(end - length + start, end - length + stop), range(first_key(start), stop)
+                visible = _visible(range(start, stop), keys, spec.window, q.device) if stop - start > 1 else None
+                seen = slice(keys.start - origin, keys.stop - origin)
+                grouped = q[rows].transpose(0, 1).unflatten(0, (spec.kv_heads, -1))
+                out[rows] = dense(grouped, k[:, seen], v[:, seen], visible).flatten(0, 1).transpose(0, 1)
+
+    return attention
+
+
+def _visible(queries: range, keys: range, window: int | None, device: torch.device) -> torch.Tensor:
+    query, key = (torch.arange(each.start, each.stop, device=device) for each in (queries, keys))
+    age = query[:, None] - key
+    return (age >= 0) & (age < window) if window else age >= 0
+
+
+def _reference(spec: AttentionSpec, device: Device) -> Function:
+    def dense(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor | None) -> torch.Tensor:
+        scores = torch.einsum("hgqd,hkd->hgqk", q.float(), k.float()) * spec.head_dim**-0.5
+        if visible is not None:
+            scores.masked_fill_(~visible, -torch.inf)
+        return torch.einsum("hgqk,hkd->hgqd", scores.softmax(-1), v.float())
+
+    return by_sequence(spec, dense)
+
+
+def sample_batch(
+    spec: AttentionSpec, query_lens: list[int], seq_lens: list[int], device: torch.device
+) -> tuple[Any, ...]:
+    """Random arguments for sequences of the given lengths, with their blocks scattered over the cache."""
+    qkv = torch.randn(sum(query_lens), spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=spec.dtype, device=device)
+    widths = [ceil_div(length, spec.block_size) for length in seq_lens]
+    shape = (1 + sum(widths), spec.kv_heads, spec.block_size, spec.head_dim)
+    blocks = 1 + torch.randperm(sum(widths), dtype=torch.int32, device=device)
+    sequences = PagedSequences(
+        torch.nn.utils.rnn.pad_sequence(list(blocks.split(widths)), batch_first=True),
+        blocks.new_tensor(seq_lens),
+        blocks.new_tensor([0, *itertools.accumulate(query_lens)]),
+        seq_lens,
+        query_lens,
+    )
+    q = qkv[:, : spec.heads]
+    return q, q.new_empty(shape).normal_(), q.new_empty(shape).normal_(), sequences, q.new_full(q.shape, torch.nan)
+
+
+def _sample(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    if spec.decode:
+        return sample_batch(spec, [1] * tokens, [SAMPLE_CONTEXT] * tokens, device)
+    return sample_batch(spec, [tokens], [tokens], device)
+
+
+def _cost(spec: AttentionSpec, tokens: int) -> Cost:
+    lengths = [SAMPLE_CONTEXT] * tokens if spec.decode else range(1, tokens + 1)
+    scores = sum(min(length, spec.window or length) for length in lengths)
+    vectors = 2 * tokens * spec.heads + 2 * (scores if spec.decode else tokens) * spec.kv_heads
+    return Cost(vectors * spec.head_dim * spec.dtype.itemsize, 4 * scores * spec.heads * spec.head_dim)
+
+
+ATTENTION = Op(name="attention", reference=_reference, reference_capturable=False, sample=_sample, cost=_cost)

@@ -1,0 +1,133 @@
+"""Paged attention in Triton: tiled for prompts, and split along the keys for decode."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.op import Function
+from turnout.dispatch.platform import Platform
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
+from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, power_of_two
+
+MAX_SPLITS = 64
+
+
+class Tiles(NamedTuple):
+    rows: int  # (query, head) pairs
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_tiles(spec: AttentionSpec, platform: Platform) -> Tiles:
+    """The fastest on an H100, shrunk until they fit this device's shared memory."""
+    tiles = Tiles(max(power_of_two(spec.heads // spec.kv_heads), 16), 64, 4, 3) if spec.decode else Tiles(128, 64, 8, 3)
+    if spec.dtype == torch.float32:  # uses no tensor cores, and large tiles of it take long to compile
+        tiles = Tiles(tiles.rows if spec.decode else 32, 32, 4, 2)
+    row_bytes = power_of_two(spec.head_dim) * spec.dtype.itemsize
+    while (
+        platform.shared_memory and (2 * tiles.rows + 2 * tiles.keys * tiles.stages) * row_bytes > platform.shared_memory
+    ):
+        if tiles.stages > 2:
+            tiles = tiles._replace(stages=2)
+        elif tiles.rows > tiles.keys and not spec.decode:
+            tiles = tiles._replace(rows=tiles.rows // 2, warps=4)
+        elif tiles.keys > 16:
+            tiles = tiles._replace(keys=tiles.keys // 2)
+        else:
+            return tiles._replace(stages=1)
+    return tiles
+
+
+def choose_splits(programs: int, platform: Platform) -> tuple[int, int]:
+    """The most parts that a sequence is split into, and the fewest keys in a part.
+
+    A small batch is split to fill the device. A large one fills it already, and splits only a sequence that is so
+    long that the others would wait for it. Neither number depends on a length, so a graph can hold them.
+    """
+    wanted = 2 * platform.processors // programs
+    return (min(wanted, MAX_SPLITS), 64) if wanted > 1 else (4, 2048)
+
+
+def build(spec: AttentionSpec, device: Device) -> Function:
+    from turnout.ops.attention import triton_code
+
+    tiles, group = choose_tiles(spec, device.platform), spec.heads // spec.kv_heads
+    width = max(power_of_two(spec.head_dim), 16)
+    constants: dict[str, Any] = dict(
+        S=triton_code.Shape(
+            kv_heads=spec.kv_heads,
+            group=group,
+            head_dim=spec.head_dim,
+            width=width,
+            block_size=spec.block_size,
+            window=spec.window or 0,
+            scale=spec.head_dim**-0.5 * math.log2(math.e),
+            rows=tiles.rows,
+            keys=tiles.keys,
+        ),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+
+    def prefill(
+        q: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor, seqs: PagedSequences, out: torch.Tensor
+    ) -> None:
+        count = _check(spec, q, key_cache, value_cache, seqs, out)
+        programs = (q.shape[0] * group // tiles.rows + count) * spec.kv_heads
+        triton_code.prefill_kernel[(programs,)](
+            q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, out,
+            q.stride(0), seqs.block_table.stride(0), count, **constants,
+        )  # fmt: skip
+
+    def decode(
+        q: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor, seqs: PagedSequences, out: torch.Tensor
+    ) -> None:
+        count = _check(spec, q, key_cache, value_cache, seqs, out)
+        splits, least = choose_splits(count * spec.kv_heads, device.platform)
+        parts = q.new_empty(count, spec.heads, splits, spec.head_dim, dtype=torch.float32)
+        log_sums = parts.new_empty(count, spec.heads, splits)
+        triton_code.decode_kernel[(count * spec.kv_heads, splits)](
+            q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, parts, log_sums, out,
+            q.stride(0), seqs.block_table.stride(0), splits, least, **constants,
+        )  # fmt: skip
+        triton_code.merge_kernel[(count * spec.heads,)](
+            parts, log_sums, seqs.seq_lens, out, splits, least, constants["S"], max(power_of_two(splits), 4)
+        )
+
+    return decode if spec.decode else prefill
+
+
+def _check(
+    spec: AttentionSpec,
+    q: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    seqs: PagedSequences,
+    out: torch.Tensor,
+) -> int:
+    count, width = seqs.block_table.shape
+    tokens = count if spec.decode else q.shape[0]
+    expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, dense=2)
+    expect("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, dense=3)
+    shape = (key_cache.shape[0], spec.kv_heads, spec.block_size, spec.head_dim)
+    expect("key_cache", key_cache, spec.dtype, *shape, dense=4)
+    expect("value_cache", value_cache, spec.dtype, *shape, dense=4)
+    expect("block_table", seqs.block_table, torch.int32, count, width)
+    expect("seq_lens", seqs.seq_lens, torch.int32, count)
+    expect("cu_seqlens", seqs.cu_seqlens, torch.int32, count + 1)
+    return count
+
+
+KERNEL = Kernel(
+    op=ATTENTION,
+    provider="triton",
+    build=build,
+    platforms=GPUS,
+    requires=TRITON,
+    priority=10,
+    handles=dict(dtype=FLOATS, heads=ANY, kv_heads=ANY, head_dim=range(1, 257), block_size=ANY, decode=ANY, window=ANY),
+)

@@ -1,0 +1,32 @@
+"""`embedding(token_ids, weight)` returns the rows of weight [vocab_size, size] that the ids name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.op import Cost, Function, Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingSpec:
+    dtype: torch.dtype
+    vocab_size: int
+    size: int
+
+
+def _reference(spec: EmbeddingSpec, device: Device) -> Function:
+    return torch.nn.functional.embedding
+
+
+def _sample(spec: EmbeddingSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    token_ids = torch.randint(spec.vocab_size, (tokens,), dtype=torch.int32, device=device)
+    return token_ids, torch.randn(spec.vocab_size, spec.size, dtype=spec.dtype, device=device)
+
+
+def _cost(spec: EmbeddingSpec, tokens: int) -> Cost:
+    return Cost(2 * tokens * spec.size * spec.dtype.itemsize)
+
+
+EMBEDDING = Op(name="embedding", reference=_reference, sample=_sample, cost=_cost)

@@ -1,0 +1,27 @@
+"""What the launchers of device kernels share."""
+
+import torch
+
+GPUS = ("cuda", "rocm")
+TRITON = ("triton>=3.6",)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def power_of_two(size: int) -> int:
+    """The least power of two that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def expect(name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int, dense: int = 1) -> None:
+    """Refuse a tensor that a kernel would misread. Its last `dense` dimensions must be contiguous."""
+    if tensor.dtype != dtype or tensor.shape != shape:
+        raise ValueError(f"{name} must be {dtype} {list(shape)}, not {tensor.dtype} {list(tensor.shape)}")
+    strides, step = tensor.stride(), 1
+    for axis in range(-1, -dense - 1, -1):
+        if strides[axis] != step and shape[axis] > 1:
+            raise ValueError(f"{name} must be contiguous in its last {dense} dimensions, but has strides {strides}")
+        step *= shape[axis]

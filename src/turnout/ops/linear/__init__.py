@@ -1,0 +1,1 @@
+"""A matrix product, with its bias, activation and residual."""

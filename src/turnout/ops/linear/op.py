@@ -1,0 +1,74 @@
+"""`linear(x, weight, bias=None, residual=None)` returns activation(x @ weight.T + bias) + residual.
+
+x is [tokens, inputs] and weight is [outputs, inputs].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import gelu
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.op import Cost, Function, Op
+
+_GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
+_WIDENED_VALUES = 1 << 24  # of the weight, at one time
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearSpec:
+    dtype: torch.dtype
+    outputs: int
+    inputs: int
+    bias: bool = False
+    activation: str | None = None  # fusion: "gelu" or "gelu_tanh"
+    residual: bool = False  # fusion
+
+
+def _reference(spec: LinearSpec, device: Device) -> Function:
+    rows = max(_WIDENED_VALUES // spec.inputs, 1)
+
+    def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None) -> Any:
+        wide, out = x.float(), x.new_empty(len(x), spec.outputs)
+        for start in range(0, spec.outputs, rows):
+            piece = slice(start, start + rows)
+            product = wide @ weight[piece].float().T
+            out[:, piece] = product if bias is None else product + bias[piece]
+        return out
+
+    return linear
+
+
+def _complete(spec: LinearSpec, plain: Function) -> Function:
+    def linear(
+        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+    ) -> Any:
+        out = plain(x, weight, bias)
+        if spec.activation:
+            out = gelu(out, approximate=_GELU_FORMS[spec.activation])
+        return out.add_(residual) if spec.residual else out
+
+    return linear
+
+
+def _sample(spec: LinearSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    x = torch.randn(tokens, spec.inputs, dtype=spec.dtype, device=device)
+    weight = x.new_empty(spec.outputs, spec.inputs).normal_(std=spec.inputs**-0.5)
+    bias = x.new_empty(spec.outputs).normal_() if spec.bias else None
+    return x, weight, bias, x.new_empty(tokens, spec.outputs).normal_() if spec.residual else None
+
+
+def _cost(spec: LinearSpec, tokens: int) -> Cost:
+    values = spec.outputs * spec.inputs + tokens * (spec.inputs + spec.outputs * (1 + spec.residual))
+    return Cost(values * spec.dtype.itemsize, 2 * tokens * spec.outputs * spec.inputs)
+
+
+LINEAR = Op(
+    name="linear",
+    reference=_reference,
+    sample=_sample,
+    cost=_cost,
+    fusions=("activation", "residual"),
+    complete=_complete,
+)

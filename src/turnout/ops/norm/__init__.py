@@ -1,0 +1,1 @@
+"""RMSNorm or LayerNorm, with the residual addition before it."""

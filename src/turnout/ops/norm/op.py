@@ -1,0 +1,54 @@
+"""`norm(x, weight, bias=None, residual=None)` returns x [tokens, size], normalised.
+
+Where the spec has a residual, x is first added to it in place, and that sum is what is normalised.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.op import Cost, Function, Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormSpec:
+    dtype: torch.dtype
+    size: int
+    eps: float
+    centered: bool = False  # LayerNorm, with a bias; otherwise RMSNorm
+    residual: bool = False  # fusion
+
+
+def _reference(spec: NormSpec, device: Device) -> Function:
+    def norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None) -> Any:
+        wide = x.float()
+        if spec.centered:
+            wide = wide - wide.mean(-1, keepdim=True)
+        scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + spec.eps) * weight
+        return (scaled if bias is None else scaled + bias).to(x.dtype)
+
+    return norm
+
+
+def _complete(spec: NormSpec, plain: Function) -> Function:
+    def norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor) -> Any:
+        return plain(residual.add_(x), weight, bias)
+
+    return norm
+
+
+def _sample(spec: NormSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=spec.dtype, device=device)
+
+    bias, residual = normal(spec.size) if spec.centered else None, normal(tokens, spec.size) if spec.residual else None
+    return normal(tokens, spec.size) + 0.5, 1 + 0.2 * normal(spec.size), bias, residual
+
+
+def _cost(spec: NormSpec, tokens: int) -> Cost:
+    return Cost((4 if spec.residual else 2) * tokens * spec.size * spec.dtype.itemsize)
+
+
+NORM = Op(name="norm", reference=_reference, sample=_sample, cost=_cost, fusions=("residual",), complete=_complete)

@@ -1,0 +1,134 @@
+"""`rope(q, k, positions, norm=None, write=None)` rotates q and k in place.
+
+q is [tokens, heads, head_dim] and k is [tokens, kv_heads, head_dim]; both may be views of one qkv buffer.
+positions is [tokens], or [axes, tokens] where the spec has sections.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.config.rope import Frequencies
+from turnout.dispatch.device import Device
+from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeSpec:
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int  # the rest of each head is not rotated
+    frequencies: Frequencies
+    sections: tuple[int, ...] = ()  # pairs per axis
+    interleaved: bool = False  # how sections are laid out
+    adjacent: bool = False  # pairs are (2i, 2i + 1), not (i, i + rotary_dim / 2)
+    norm_eps: float | None = None  # fusion: RMSNorm over each head of q and k first
+    cache_block: int | None = None  # fusion: then write k and v to a cache with blocks of this many tokens
+
+    def __post_init__(self) -> None:
+        if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
+            raise ValueError(f"rotary_dim must be even and within head_dim ({self.head_dim}), not {self.rotary_dim}")
+        if self.sections and sum(self.sections) != self.rotary_dim // 2:
+            raise ValueError(f"sections {self.sections} must add up to {self.rotary_dim // 2}")
+
+
+class HeadNorm(NamedTuple):
+    q_weight: torch.Tensor  # [head_dim]
+    k_weight: torch.Tensor
+
+
+class CacheWrite(NamedTuple):
+    v: torch.Tensor  # shaped like k
+    key_cache: torch.Tensor  # [blocks, kv_heads, cache_block, head_dim]
+    value_cache: torch.Tensor
+    # [tokens] int32: block * cache_block + offset. A negative slot is padding, which may be written to block 0.
+    slot_mapping: torch.Tensor
+
+
+def _reference(spec: RopeSpec, device: Device) -> Function:
+    half = spec.rotary_dim // 2
+    frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim).to(device.torch)
+    axes = torch.tensor(frequency_axes(spec.sections, spec.interleaved), dtype=torch.int64, device=device.torch)
+    first, second = slice(0, half), slice(half, 2 * half)
+    if spec.adjacent:
+        first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
+
+    def rope(q: torch.Tensor, k: torch.Tensor, positions: torch.Tensor, norm: None = None, write: None = None) -> None:
+        check_positions(spec, positions, len(q))
+        angles = (positions[:, None] if positions.ndim == 1 else positions[axes].T).float() * frequencies
+        cos, sin = (wave[:, None] * spec.frequencies.amplitude for wave in (angles.cos(), angles.sin()))
+        for heads in (q, k):
+            x, y = heads[..., first].float(), heads[..., second].float()
+            heads[..., first], heads[..., second] = x * cos - y * sin, y * cos + x * sin
+
+    return rope
+
+
+def check_positions(spec: RopeSpec, positions: torch.Tensor, tokens: int) -> None:
+    shapes = [(tokens,), (len(spec.sections), tokens)] if spec.sections else [(tokens,)]
+    if positions.shape not in shapes or positions.dtype not in (torch.int32, torch.int64):
+        allowed = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(
+            f"positions must be integers of shape {allowed}, not {positions.dtype} {list(positions.shape)}"
+        )
+
+
+def _complete(spec: RopeSpec, rotate: Function) -> Function:
+    def rope(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        positions: torch.Tensor,
+        norm: HeadNorm | None = None,
+        write: CacheWrite | None = None,
+    ) -> None:
+        if spec.norm_eps is not None:
+            assert norm is not None
+            for heads, weight in zip((q, k), norm, strict=True):
+                heads.copy_(torch.rms_norm(heads.float(), [spec.head_dim], weight.float(), spec.norm_eps))
+        rotate(q, k, positions)
+        if spec.cache_block is not None:
+            assert write is not None
+            slots = write.slot_mapping.clamp(min=0)
+            blocks, offsets = slots // spec.cache_block, slots % spec.cache_block
+            write.key_cache[blocks, :, offsets] = k
+            write.value_cache[blocks, :, offsets] = write.v
+
+    return rope
+
+
+def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    qkv = torch.randn(tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=spec.dtype, device=device)
+    q, k, v = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+    shape = (len(spec.sections), tokens) if spec.sections else (tokens,)
+    positions = torch.randint(8192, shape, dtype=torch.int32, device=device)
+    norm = write = None
+    if spec.norm_eps is not None:
+        norm = HeadNorm(*(1 + qkv.new_empty(spec.head_dim).normal_(std=0.2) for _ in range(2)))
+    if spec.cache_block is not None:
+        blocks = tokens // spec.cache_block + 1
+        caches = [qkv.new_zeros(1 + blocks, spec.kv_heads, spec.cache_block, spec.head_dim) for _ in range(2)]
+        slots = torch.randperm(blocks * spec.cache_block, dtype=torch.int32, device=device)[:tokens] + spec.cache_block
+        write = CacheWrite(v, caches[0], caches[1], slots)
+    return q, k, positions, norm, write
+
+
+def _cost(spec: RopeSpec, tokens: int) -> Cost:
+    touched = spec.rotary_dim if spec.norm_eps is None else spec.head_dim
+    values = 2 * (spec.heads + spec.kv_heads) * touched
+    if spec.cache_block is not None:
+        values += 3 * spec.kv_heads * spec.head_dim
+    return Cost(tokens * values * spec.dtype.itemsize)
+
+
+ROPE = Op(
+    name="rope",
+    reference=_reference,
+    sample=_sample,
+    cost=_cost,
+    fusions=("norm_eps", "cache_block"),
+    complete=_complete,
+)

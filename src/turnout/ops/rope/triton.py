@@ -1,0 +1,112 @@
+"""Rotary embedding, q/k norm and cache write in one Triton launch."""
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.op import Function
+from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, expect, power_of_two
+from turnout.ops.rope.frequencies import inverse_frequencies
+from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_positions
+
+# Measured on an H100.
+HEADS_PER_PROGRAM = 8
+WARPS = 2
+
+
+def build(spec: RopeSpec, device: Device) -> Function:
+    from turnout.ops.rope.triton_code import rope_kernel
+
+    frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim).to(device.torch)
+    tile = HEADS_PER_PROGRAM
+    tiles = ceil_div(spec.heads, tile) + ceil_div(spec.kv_heads, tile)
+    constants = dict(
+        HEADS=spec.heads,
+        KV_HEADS=spec.kv_heads,
+        HEAD_DIM=spec.head_dim,
+        ROTARY_DIM=spec.rotary_dim,
+        AMPLITUDE=spec.frequencies.amplitude,
+        INTERLEAVED=spec.interleaved,
+        ADJACENT=spec.adjacent,
+        NORM_EPS=spec.norm_eps,
+        CACHE_BLOCK=spec.cache_block,
+        TILE=tile,
+        PAIRS=power_of_two(spec.rotary_dim // 2),
+        REST=power_of_two(spec.head_dim - spec.rotary_dim),
+        WIDTH=power_of_two(spec.head_dim),
+        num_warps=WARPS,
+    )
+
+    def rope(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        positions: torch.Tensor,
+        norm: HeadNorm | None = None,
+        write: CacheWrite | None = None,
+    ) -> None:
+        _check(spec, q, k, positions, norm, write)
+        sections = spec.sections if positions.ndim == 2 else (spec.rotary_dim // 2,)
+        rope_kernel[(q.shape[0] * tiles,)](
+            q,
+            k,
+            positions,
+            frequencies,
+            *(norm or (None, None)),
+            *(write or (None, None, None, None)),
+            *q.stride()[:2],
+            *k.stride()[:2],
+            *(write.v.stride()[:2] if write else (0, 0)),
+            positions.stride(0),
+            positions.stride(-1),
+            SECTIONS=sections,
+            **constants,
+        )
+
+    return rope
+
+
+def _check(
+    spec: RopeSpec,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    positions: torch.Tensor,
+    norm: HeadNorm | None,
+    write: CacheWrite | None,
+) -> None:
+    tokens = q.shape[0]
+    expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim)
+    expect("k", k, spec.dtype, tokens, spec.kv_heads, spec.head_dim)
+    check_positions(spec, positions, tokens)
+    if (norm is None) != (spec.norm_eps is None) or (write is None) != (spec.cache_block is None):
+        raise ValueError("norm and write must be given exactly where the spec asks for them")
+    for weight in norm or ():
+        expect("a norm weight", weight, spec.dtype, spec.head_dim)
+    if write and spec.cache_block:
+        expect("v", write.v, spec.dtype, *k.shape)
+        expect("slot_mapping", write.slot_mapping, torch.int32, tokens)
+        shape = (write.key_cache.shape[0], spec.kv_heads, spec.cache_block, spec.head_dim)
+        expect("key_cache", write.key_cache, spec.dtype, *shape, dense=4)
+        expect("value_cache", write.value_cache, spec.dtype, *shape, dense=4)
+
+
+KERNEL = Kernel(
+    op=ROPE,
+    provider="triton",
+    build=build,
+    platforms=GPUS,
+    requires=TRITON,
+    priority=10,
+    handles=dict(
+        dtype=FLOATS,
+        heads=ANY,
+        kv_heads=ANY,
+        head_dim=ANY,
+        rotary_dim=ANY,
+        frequencies=ANY,
+        sections=ANY,
+        interleaved=ANY,
+        adjacent=ANY,
+        norm_eps=ANY,
+        cache_block=ANY,
+    ),
+)

@@ -1,0 +1,72 @@
+"""`sampling(logits, settings)` returns one int32 token for each row of logits [rows, vocab_size].
+
+After the temperature, min-p, top-k and top-p narrow the tokens in that order, each working on what the last one
+left. Tokens that tie with the last one kept are kept too. The draw then falls along the survivors in the order of
+their ids, so that all providers turn the same draw into the same token.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.op import Cost, Function, Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingSpec:
+    dtype: torch.dtype
+    vocab_size: int
+
+
+class RowSettings(NamedTuple):
+    """One value for each row; `top_k` is int32 and the others are float32."""
+
+    temperature: torch.Tensor  # 0 takes the first of the highest logits
+    top_k: torch.Tensor  # 0 keeps every token
+    top_p: torch.Tensor
+    min_p: torch.Tensor
+    draw: torch.Tensor  # uniform in [0, 1), from the request's own random stream
+
+
+def _reference(spec: SamplingSpec, device: Device) -> Function:
+    def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
+        tokens = logits.argmax(-1).int()
+        for row, (temperature, *rest) in enumerate(zip(*(each.tolist() for each in settings), strict=True)):
+            if temperature > 0 and logits[row, tokens[row]].isfinite():
+                tokens[row] = _draw(logits[row].double(), temperature, *rest)
+        return tokens
+
+    return sampling
+
+
+def _draw(
+    logits: torch.Tensor, temperature: float, top_k: int, top_p: float, min_p: float, draw: float
+) -> torch.Tensor:
+    weights = ((logits - logits.max()) / temperature).exp()
+    weights *= weights >= min_p
+    if 0 < top_k < len(logits):
+        weights *= logits >= logits.topk(top_k).values[-1]
+    if top_p < 1:
+        survivors = weights.nonzero()[:, 0]
+        ranked = survivors[logits[survivors].argsort(descending=True)]
+        mass = weights[ranked].cumsum(0)
+        weights *= logits >= logits[ranked[torch.searchsorted(mass, top_p * mass[-1])]]
+    mass = weights.cumsum(0)
+    return torch.searchsorted(mass, draw * mass[-1], right=True)
+
+
+def _sample(spec: SamplingSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    """Qwen3's recommended settings."""
+    logits = 3 * torch.randn(tokens, spec.vocab_size, dtype=spec.dtype, device=device)
+    temperature, top_p, min_p = (torch.full((tokens,), value, device=device) for value in (0.7, 0.8, 0.0))
+    top_k = torch.full((tokens,), 20, dtype=torch.int32, device=device)
+    return logits, RowSettings(temperature, top_k, top_p, min_p, torch.rand(tokens, device=device))
+
+
+def _cost(spec: SamplingSpec, tokens: int) -> Cost:
+    return Cost(tokens * spec.vocab_size * spec.dtype.itemsize)
+
+
+SAMPLING = Op(name="sampling", reference=_reference, reference_capturable=False, sample=_sample, cost=_cost)

@@ -1,0 +1,43 @@
+"""Greedy and filtered sampling in one Triton launch, with no sort."""
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.op import Function
+from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, power_of_two
+from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
+
+# Measured on an H100.
+TILE = 8192
+WARPS = 16
+
+
+def build(spec: SamplingSpec, device: Device) -> Function:
+    from turnout.ops.sampling.triton_code import sampling_kernel
+
+    tile = min(TILE, power_of_two(spec.vocab_size))
+    warps = min(max(tile // 256, 1), WARPS)
+
+    def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
+        rows = logits.shape[0]
+        expect("logits", logits, spec.dtype, rows, spec.vocab_size, dense=2)
+        for name, values in zip(settings._fields, settings, strict=True):
+            expect(name, values, torch.int32 if name == "top_k" else torch.float32, rows)
+        tokens = logits.new_empty(rows, dtype=torch.int32)
+        gaps, ids = torch.empty_like(logits, dtype=torch.float32), torch.empty_like(logits, dtype=torch.int32)
+        sampling_kernel[(rows,)](logits, *settings, gaps, ids, tokens, spec.vocab_size, tile, num_warps=warps)
+        return tokens
+
+    return sampling
+
+
+KERNEL = Kernel(
+    op=SAMPLING,
+    provider="triton",
+    build=build,
+    platforms=GPUS,
+    requires=TRITON,
+    priority=10,
+    handles=dict(dtype=FLOATS, vocab_size=ANY),
+)

@@ -1,0 +1,1 @@
+"""Attention in both directions within each run of patches."""
