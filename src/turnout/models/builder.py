@@ -1,0 +1,87 @@
+"""Where a model gets its ops and its weights from.
+
+A model is constructed twice. The first time, on the meta device, only lists what it needs, so the plan is made and
+the checkpoint is checked before any memory is taken. The second time it gets the planned kernels and real tensors.
+"""
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.dispatch.op import Function, Op
+from turnout.dispatch.plan import Need
+
+
+class Split(enum.Enum):
+    """The dimension of a weight [outputs, inputs] that ranks share out."""
+
+    NONE = None
+    OUTPUTS = 0
+    INPUTS = 1
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among those that share a model."""
+
+    rank: int = 0
+    count: int = 1
+    sum: Callable[[torch.Tensor], torch.Tensor] = lambda partial: partial
+
+    def share(self, size: int) -> slice:
+        if size % self.count:
+            raise ValueError(f"a size of {size} cannot be split over {self.count} ranks")
+        return slice(size // self.count * self.rank, size // self.count * (self.rank + 1))
+
+
+class Slot(NamedTuple):
+    """Where one tensor of the checkpoint goes."""
+
+    shape: tuple[int, ...]  # in the checkpoint
+    part: tuple[slice, ...]  # that this rank holds
+    destination: torch.Tensor
+
+
+@dataclass
+class Builder:
+    dtype: torch.dtype
+    block_size: int
+    device: torch.device = field(default_factory=lambda: torch.device("meta"))
+    bind: Callable[[Op[Any], Any], Function] | None = None  # None while needs are only listed
+    ranks: Ranks = field(default_factory=Ranks)
+    needs: list[Need] = field(default_factory=list)
+    slots: dict[str, Slot] = field(default_factory=dict)
+    _bound: dict[tuple[Op[Any], Any], Function] = field(default_factory=dict)
+
+    def op(self, op: Op[Any], spec: Any, role: str, captured: bool = False) -> Function:
+        self.needs.append(Need(op, spec, role, captured))
+        if self.bind and (op, spec) not in self._bound:
+            self._bound[op, spec] = self.bind(op, spec)
+        return self._bound.get((op, spec), _unplanned)
+
+    def weight(self, name: str, *shape: int) -> torch.Tensor:
+        return self.stacked({name: shape})
+
+    def stacked(self, shapes: Mapping[str, tuple[int, ...]], split: Split = Split.NONE) -> torch.Tensor:
+        """One tensor, still to be filled, that holds this rank's part of each named tensor, one below the other."""
+        parts = {name: [slice(0, size) for size in shape] for name, shape in shapes.items()}
+        if split.value is not None:
+            for name, part in parts.items():
+                part[split.value] = self.ranks.share(shapes[name][split.value])
+        sizes = [[each.stop - each.start for each in part] for part in parts.values()]
+        rows = [size[0] for size in sizes]
+        whole = torch.empty(sum(rows), *sizes[0][1:], dtype=self.dtype, device=self.device)
+        for name, destination in zip(shapes, whole.split(rows), strict=True):
+            self.slots[name] = Slot(shapes[name], tuple(parts[name]), destination)
+        return whole
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(slot.destination.nbytes for slot in self.slots.values())
+
+
+def _unplanned(*arguments: Any) -> Any:
+    raise RuntimeError("this model was built only to list its needs")

@@ -1,0 +1,73 @@
+"""Fills a model's weights, from safetensors files or at random."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from turnout.models.builder import Slot
+
+_FLOATS = ("BF16", "F16", "F32")
+logger = logging.getLogger(__name__)
+
+
+def check_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], skipped: tuple[str, ...]) -> None:
+    """Compare the files' headers with what the model needs. Tensors whose names start as in `skipped` may be spare."""
+    found: set[str] = set()
+    for path in files:
+        with _opened(path) as file:
+            names = set(file.keys())
+            for name in sorted(names & slots.keys()):
+                header, wanted = file.get_slice(name), list(slots[name].shape)
+                if header.get_dtype() not in _FLOATS:
+                    raise ValueError(f"{path}: tensor {name} is {header.get_dtype()}; quantization is not supported")
+                if header.get_shape() != wanted:
+                    raise ValueError(
+                        f"{path}: tensor {name} has shape {header.get_shape()}; the config implies {wanted}"
+                    )
+            found |= names
+    if missing := [name for name in slots if name not in found]:
+        raise ValueError(f"the checkpoint lacks the tensor {_some(missing)}")
+    spare = (name for name in found - slots.keys() if not name.startswith(skipped) and not name.endswith("inv_freq"))
+    if unused := sorted(spare):
+        logger.warning("the config gives no use to the checkpoint's tensor %s", _some(unused))
+
+
+def load_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], progress: Callable[[float], None]) -> None:
+    """Each tensor goes straight to its final place, so the host holds no more than one at a time."""
+    total, done = sum(slot.destination.nbytes for slot in slots.values()), 0
+    for path in files:
+        with _opened(path) as file:
+            for name in filter(slots.__contains__, file.offset_keys()):
+                slots[name].destination.copy_(file.get_slice(name)[slots[name].part])
+                done += slots[name].destination.nbytes
+                progress(done / total)
+
+
+def load_dummy(slots: Mapping[str, Slot], device: torch.device) -> None:
+    """Weights for benchmarks. Large embeddings keep tokens apart through the layers, as trained ones do."""
+    generator = torch.Generator(device).manual_seed(0)
+    for name, slot in slots.items():
+        if name.endswith("bias"):
+            slot.destination.zero_()
+        elif "norm" in name:
+            slot.destination.fill_(1)
+        else:
+            slot.destination.normal_(std=4 if "embed" in name else 0.01, generator=generator)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"cannot read {path} (is its download complete?): {error}") from error
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

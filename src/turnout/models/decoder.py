@@ -1,0 +1,119 @@
+"""The one decoder, for every family."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from turnout.config.model import ModelConfig
+from turnout.models.batch import Batch, LayerCache
+from turnout.models.builder import Builder, Split
+from turnout.models.layers import Linear, Norm
+from turnout.ops.activation.op import ACTIVATION, ActivationSpec
+from turnout.ops.attention.op import ATTENTION, AttentionSpec
+from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
+from turnout.ops.norm.op import NormSpec
+from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
+
+
+class Attention:
+    def __init__(self, builder: Builder, config: ModelConfig, name: str, window: int | None) -> None:
+        heads, kv_heads, head_dim = config.num_heads, config.num_kv_heads, config.head_dim
+        self.head_counts = [heads, kv_heads, kv_heads]
+        linear = partial(Linear, builder, captured=True)
+        qkv = {f"{name}.{part}_proj": count * head_dim for part, count in zip("qkv", self.head_counts, strict=True)}
+        self.qkv = linear("qkv", qkv, config.hidden_size, split=Split.OUTPUTS, bias=config.qkv_bias)
+        self.head_norm = None
+        if config.qk_norm:
+            self.head_norm = HeadNorm(*(builder.weight(f"{name}.{part}_norm.weight", head_dim) for part in "qk"))
+        rope = RopeSpec(
+            dtype=builder.dtype,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            rotary_dim=config.rope.rotary_dim,
+            frequencies=config.rope.frequencies,
+            sections=config.rope.sections,
+            interleaved=config.rope.interleaved,
+            norm_eps=config.norm_eps if config.qk_norm else None,
+            cache_block=builder.block_size,
+        )
+        self.rope = builder.op(ROPE, rope, "decoder", captured=True)
+        attention = AttentionSpec(
+            dtype=builder.dtype,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            block_size=builder.block_size,
+            window=window,
+        )
+        kind = "sliding " if window else ""
+        self.prefill = builder.op(ATTENTION, attention, f"{kind}prefill")
+        self.decode = builder.op(ATTENTION, replace(attention, decode=True), f"{kind}decode", captured=True)
+        output = {f"{name}.o_proj": config.hidden_size}
+        self.output = linear("attention output", output, heads * head_dim, split=Split.INPUTS, bias=config.output_bias)
+
+    def __call__(self, x: torch.Tensor, batch: Batch, cache: LayerCache) -> torch.Tensor:
+        group = batch.groups[cache.group]
+        q, k, v = self.qkv(x).unflatten(1, (sum(self.head_counts), -1)).split_with_sizes(self.head_counts, 1)
+        self.rope(q, k, batch.positions, self.head_norm, CacheWrite(v, cache.keys, cache.values, group.slot_mapping))
+        out, decodes = q.new_empty(q.shape), 0
+        if group.decode:
+            decodes = group.decode.seq_lens.shape[0]
+            self.decode(q[:decodes], cache.keys, cache.values, group.decode, out[:decodes])
+        if group.prefill:
+            self.prefill(q[decodes:], cache.keys, cache.values, group.prefill, out[decodes:])
+        return self.output(out.flatten(1))
+
+
+class GatedMlp:
+    def __init__(self, builder: Builder, config: ModelConfig, name: str) -> None:
+        size, inner = config.hidden_size, config.intermediate_size
+        linear = partial(Linear, builder, bias=config.mlp_bias, captured=True)
+        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self.gate_up = linear("gate and up", gate_up, size, split=Split.OUTPUTS)
+        self.activation = builder.op(ACTIVATION, ActivationSpec(dtype=builder.dtype, size=inner), "mlp", captured=True)
+        self.down = linear("down", {f"{name}.down_proj": size}, inner, split=Split.INPUTS)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down(self.activation(self.gate_up(x)))
+
+
+def _norm(builder: Builder, config: ModelConfig, name: str, residual: bool = True) -> Norm:
+    spec = NormSpec(dtype=builder.dtype, size=config.hidden_size, eps=config.norm_eps, residual=residual)
+    return Norm(builder, "decoder" if residual else "first layer", name, spec, captured=True)
+
+
+class Layer:
+    def __init__(self, builder: Builder, config: ModelConfig, index: int) -> None:
+        name = f"{config.prefix}.layers.{index}"
+        self.attention_norm = _norm(builder, config, f"{name}.input_layernorm", residual=index > 0)
+        self.attention = Attention(builder, config, f"{name}.self_attn", config.windows[index])
+        self.mlp_norm = _norm(builder, config, f"{name}.post_attention_layernorm")
+        self.mlp = GatedMlp(builder, config, f"{name}.mlp")
+
+
+class Decoder:
+    def __init__(self, builder: Builder, config: ModelConfig) -> None:
+        vocab, size, table = config.vocab_size, config.hidden_size, f"{config.prefix}.embed_tokens"
+        lookup = EmbeddingSpec(dtype=builder.dtype, vocab_size=vocab, size=size)
+        self.embed = builder.op(EMBEDDING, lookup, "tokens", captured=True)
+        self.layers = [Layer(builder, config, index) for index in range(len(config.windows))]
+        self.norm = _norm(builder, config, f"{config.prefix}.norm")
+        self.head = Linear(builder, "output head", {table if config.tied_embeddings else "lm_head": vocab}, size)
+        self.table = self.head.weight if config.tied_embeddings else builder.weight(f"{table}.weight", vocab, size)
+
+    def __call__(self, batch: Batch, caches: list[LayerCache]) -> torch.Tensor:
+        """The hidden states [tokens, hidden] that `head` turns into logits."""
+        residual, images = self.embed(batch.token_ids, self.table), batch.images
+        if images:
+            residual.index_copy_(0, images.rows, images.levels[0])
+        x = None  # a block's output, which the next norm adds to the residual
+        for depth, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
+            x = layer.attention_norm(residual) if x is None else layer.attention_norm(x, residual)
+            x = layer.attention(x, batch, cache)
+            x = layer.mlp(layer.mlp_norm(x, residual))
+            if images and depth < len(images.levels):
+                residual.index_add_(0, images.rows, images.levels[depth])
+        assert x is not None
+        return self.norm(x, residual)
