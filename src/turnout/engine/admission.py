@@ -1,0 +1,79 @@
+"""Turns a request into sequences, or refuses it before it can affect any other."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+from turnout.config.sampling import SamplingParams
+from turnout.engine.sequence import Sequence, TokenMask
+from turnout.prompts.prompt import Prompt
+
+
+@dataclass
+class Admission:
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    max_length: int  # the user's or the model's limit
+    cache_length: int  # the longest sequence that the KV cache holds, up to max_length
+    max_logprobs: int
+    seed: int | None  # of the seeds for requests that bring none
+
+    def __post_init__(self) -> None:
+        self._seeds = random.Random(None if self.seed is None else str(self.seed))
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+        length = len(prompt.token_ids)
+        if length + (params.max_tokens != 0) > self.max_length:
+            raise ValueError(
+                f"the prompt has {length} tokens, which leaves no room for a reply: max_model_len is {self.max_length}"
+            )
+        # A request with no limit of its own takes what there is. One that asks for more than that is refused.
+        wanted = min(length + (1 if params.max_tokens is None else params.max_tokens), self.max_length)
+        if wanted > self.cache_length:
+            raise ValueError(
+                f"the request needs {wanted} tokens ({length} of prompt and {wanted - length} of reply), but the KV "
+                f"cache holds {self.cache_length}; shorten it, or raise kv_cache_memory_bytes"
+            )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self.max_logprobs:
+                raise ValueError(f"{name} is {count}, more than the engine's max_logprobs of {self.max_logprobs}")
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            if (token := max(getattr(params, name) or [0])) >= self.vocab_size:
+                raise ValueError(f"{name} has the token id {token}, outside the vocabulary of {self.vocab_size}")
+        if params.min_tokens and params.allowed_token_ids and self._stops(params).issuperset(params.allowed_token_ids):
+            raise ValueError("min_tokens cannot be met: every one of allowed_token_ids is a stop token")
+
+    def sequences(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, token_mask: TokenMask | None
+    ) -> list[Sequence]:
+        self.check(prompt, params)
+        length = len(prompt.token_ids)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        reply = self.cache_length if params.max_tokens is None else params.max_tokens
+        if params.allowed_token_ids:
+            token_mask = self._only(params.allowed_token_ids, token_mask)
+        return [
+            Sequence(
+                request_id=request_id,
+                index=index,
+                prompt=prompt,
+                params=params,
+                max_length=min(length + reply, self.cache_length),
+                stop_token_ids=self._stops(params),
+                random=random.Random(f"{seed}/{index}"),
+                token_mask=token_mask,
+                tokens=list(prompt.token_ids),
+                length=length,
+                unscored=range(1, length if params.prompt_logprobs is not None and index == 0 else 1),
+            )
+            for index in range(params.n)
+        ]
+
+    def _stops(self, params: SamplingParams) -> frozenset[int]:
+        return frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_token_ids)
+
+    def _only(self, token_ids: list[int], other: TokenMask | None) -> TokenMask:
+        allowed = np.zeros(self.vocab_size, np.bool_)
+        allowed[token_ids] = True
+        return lambda output: allowed & other(output) if other else allowed

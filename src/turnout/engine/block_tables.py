@@ -1,0 +1,97 @@
+"""Gives sequences their blocks, reusing those of any prefix that was seen before."""
+
+import hashlib
+from array import array
+
+from turnout.engine.block_pool import NULL_BLOCK, BlockPool
+from turnout.engine.cache_layout import CacheLayout
+from turnout.engine.sequence import Sequence
+
+
+class BlockTables:
+    """A block counts as written once its step is scheduled, because the device runs steps in order, and within a
+    step each layer writes all its keys before it reads any. So `n` completions share their prompt from the start.
+    """
+
+    def __init__(self, layout: CacheLayout, blocks: int, prefix_caching: bool) -> None:
+        self.layout, self.pool, self.prefix_caching = layout, BlockPool(blocks), prefix_caching
+
+    def admit(self, seq: Sequence, spare: int) -> bool:
+        """Start `seq` on its longest cached prefix, if its known tokens fit with `spare` blocks left over."""
+        tables = self._cached_prefix(seq)
+        found = [block for table in tables for block in table if block != NULL_BLOCK]
+        needed = self.layout.peak_blocks(seq.length) - sum(not self.pool.is_idle(block) for block in found)
+        if needed + spare > self.pool.free:
+            return False
+        for block in found:
+            self.pool.share(block)
+        seq.block_tables, seq.published_blocks = tables, len(tables[0])
+        seq.computed = len(tables[0]) * self.layout.block_size
+        return True
+
+    def extend(self, seq: Sequence, count: int) -> bool:
+        """Make room for `count` more tokens, if there is any."""
+        for window, table in zip(self.layout.windows, seq.block_tables, strict=True):
+            if window:
+                self.publish(seq)
+                self._give_back(table, self.layout.first_block(window, seq.computed))
+        missing = self.layout.blocks(seq.computed + count) - len(seq.block_tables[0])
+        if missing > 0:
+            if missing * len(seq.block_tables) > self.pool.free:
+                return False
+            for table in seq.block_tables:
+                table.extend(self.pool.take() for _ in range(missing))
+        return True
+
+    def publish(self, seq: Sequence) -> None:
+        """Offer the blocks that have filled up to the prefix cache."""
+        full = min(seq.computed, len(seq.tokens)) // self.layout.block_size
+        if not self.prefix_caching or full <= seq.published_blocks:
+            return
+        hashes = self._hashes(seq, full)
+        for group, table in enumerate(seq.block_tables):
+            for index in range(seq.published_blocks, full):
+                self.pool.publish(table[index], (group, hashes[index]))
+        seq.published_blocks = full
+
+    def release(self, seq: Sequence) -> None:
+        self.publish(seq)
+        for table in seq.block_tables:
+            self._give_back(table, len(table))
+        seq.block_tables, seq.computed = [], 0
+
+    def _give_back(self, table: list[int], stop: int) -> None:
+        """Last first, so that a prefix is evicted from its end."""
+        for index in reversed(range(stop)):
+            if table[index] == NULL_BLOCK:
+                break
+            self.pool.release(table[index])
+            table[index] = NULL_BLOCK
+
+    def _cached_prefix(self, seq: Sequence) -> list[list[int]]:
+        # The cache holds no logits, so a token whose logits are wanted must be computed again.
+        usable = (seq.unscored.start if seq.unscored else seq.length) - 1 if self.prefix_caching else 0
+        count, size, windows = usable // self.layout.block_size, self.layout.block_size, self.layout.windows
+        hashes = self._hashes(seq, count)[:count]
+        found = [[self.pool.find((group, key)) or NULL_BLOCK for key in hashes] for group in range(len(windows))]
+        while True:  # each group needs every block that the next token sees
+            firsts = [self.layout.first_block(window, count * size) for window in windows]
+            seen = [table[first:count] for table, first in zip(found, firsts, strict=True)]
+            gaps = [
+                first + part.index(NULL_BLOCK) for part, first in zip(seen, firsts, strict=True) if NULL_BLOCK in part
+            ]
+            if not gaps:
+                return [[NULL_BLOCK] * first + part for part, first in zip(seen, firsts, strict=True)]
+            count = min(gaps)
+
+    def _hashes(self, seq: Sequence, count: int) -> list[bytes]:
+        """At least `count` hashes, each of a block's tokens and images and of all that came before."""
+        hashes, size = seq.block_hashes, self.layout.block_size
+        for start in range(len(hashes) * size, count * size, size):
+            digest = hashlib.sha256(hashes[-1] if hashes else b"")
+            digest.update(array("i", seq.tokens[start : start + size]))
+            for image in seq.prompt.images:
+                if start <= image.start < start + size:
+                    digest.update(image.digest + image.start.to_bytes(8))
+            hashes.append(digest.digest())
+        return hashes

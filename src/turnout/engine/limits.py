@@ -1,0 +1,119 @@
+"""Shares out the device's memory, and shrinks the limits that the user left open until they fit.
+
+Working memory is worked out from the model's sizes rather than measured, so a model that cannot fit is refused
+before its weights are downloaded.
+"""
+
+import logging
+from dataclasses import dataclass, replace
+
+from turnout.config.model import ModelConfig
+from turnout.config.vision import VisionConfig
+from turnout.engine.blueprint import Blueprint
+from turnout.engine.cache_layout import CacheLayout
+from turnout.engine.sampler import SCORED_AT_ONCE
+
+GIB = 1 << 30
+CPU_CACHE_BYTES = 4 * GIB  # unless one full context needs more; a CPU's memory is shared with everything else
+_FIXED_BYTES = GIB // 2  # graphs, compiled kernels, library workspaces, and the references' pieces
+_BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's candidates
+_SLACK = 1.25  # for the gaps that the allocator leaves
+_LEAST_PIXELS = 512 * 512  # below this, shrinking images is worse than refusing to start
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Limits:
+    layout: CacheLayout
+    blocks: int  # the null block included
+    max_seqs: int
+    max_length: int
+    cache_length: int  # the longest sequence that the cache holds, up to max_length
+    vision: VisionConfig | None
+    image_cache_tokens: int
+
+
+def fit_limits(blueprint: Blueprint, free: int) -> Limits:
+    config, model, platform = blueprint.config, blueprint.model, blueprint.plan.platform
+    on_cpu, itemsize, weights = platform.kind == "cpu", blueprint.survey.dtype.itemsize, blueprint.survey.weight_bytes
+    max_length = config.max_model_len or model.max_length
+    if max_length > model.max_length:
+        raise ValueError(f"max_model_len is {max_length}, but {config.model} was made for {model.max_length} tokens")
+    max_seqs = config.max_num_seqs or (64 if on_cpu else 256 if platform.memory > 20 * GIB else 128)
+    step_tokens = config.max_num_batched_tokens or (1024 if on_cpu else 8192 if platform.memory > 39 * GIB else 2048)
+    layout = CacheLayout.for_layers(model.windows, config.block_size, step_tokens)
+    block_bytes = layout.group_size * 2 * model.num_kv_heads * config.block_size * model.head_dim * itemsize
+
+    budget = free
+    if config.kv_cache_memory_bytes is None:  # the user's share of the device, or of what others have left of it
+        share = config.gpu_memory_utilization
+        budget = int(share * (platform.memory if share * platform.memory + _FIXED_BYTES <= free else free))
+    working = _step_bytes(model, step_tokens, max_seqs, itemsize)
+    vision, image_tokens = blueprint.vision, 0
+    if vision:
+        if "max_pixels" not in config.mm_processor_kwargs:
+            room = (budget - weights - working - (config.kv_cache_memory_bytes or 0)) // 3
+            vision = _fit_images(model, vision, max_length, step_tokens, itemsize, room)
+        image_tokens = _image_tokens(vision, max_length)
+        working += _image_bytes(model, vision, image_tokens, step_tokens, itemsize)
+
+    least = layout.peak_blocks(config.block_size) * block_bytes
+    cache = config.kv_cache_memory_bytes or max(budget - weights - working, least)
+    if weights + working + cache > budget:
+        raise ValueError(
+            f"{config.model} does not fit on {platform.name}: it needs {_gib(weights)} for weights, {_gib(working)} "
+            f"to work in and {'' if config.kv_cache_memory_bytes else 'more than '}{_gib(cache)} for the KV cache, "
+            f"but {_gib(budget)} is available"
+        )
+    if cache < least:
+        raise ValueError(f"kv_cache_memory_bytes is {cache}, but the smallest KV cache for this model takes {least}")
+    blocks = cache // block_bytes
+    if config.kv_cache_memory_bytes is None:
+        blocks = min(blocks, max_seqs * layout.peak_blocks(max_length))
+        if on_cpu:
+            blocks = min(blocks, max(CPU_CACHE_BYTES // block_bytes, layout.peak_blocks(max_length)))
+    blocks = min(blocks, (1 << 31) // config.block_size - 2)  # slots are int32
+    cache_length = layout.longest(blocks, max_length)
+    if cache_length < max_length:
+        message = "the context is limited to %d of %d tokens, which is what a KV cache of %s holds"
+        logger.warning(message, cache_length, max_length, _gib(blocks * block_bytes))
+    logger.info(
+        "memory: %s of weights, %s to work in, %s of KV cache", *map(_gib, (weights, working, blocks * block_bytes))
+    )
+    return Limits(layout, blocks + 1, max_seqs, max_length, cache_length, vision, max(image_tokens, step_tokens))
+
+
+def _step_bytes(model: ModelConfig, tokens: int, seqs: int, itemsize: int) -> int:
+    attention = (3 * model.num_heads + 2 * model.num_kv_heads) * model.head_dim
+    values = tokens * (4 * model.hidden_size + attention + 3 * model.intermediate_size)
+    logits = max(seqs * _BYTES_PER_LOGIT, SCORED_AT_ONCE * _BYTES_PER_LOGIT // 2) * model.vocab_size
+    return int(_SLACK * (values * itemsize + logits)) + _FIXED_BYTES
+
+
+def _image_tokens(vision: VisionConfig, max_length: int) -> int:
+    return min(max(vision.max_pixels // vision.token_side**2, 1), max_length)
+
+
+def _image_bytes(model: ModelConfig, vision: VisionConfig, tokens: int, step_tokens: int, itemsize: int) -> int:
+    """The tower's work on the largest image, the features that are kept, and their copies for one step."""
+    tower = tokens * vision.merge_size**2 * (2 * vision.intermediate_size + 8 * vision.hidden_size)
+    feature_tokens = tokens + max(tokens, step_tokens) + 2 * step_tokens
+    features = feature_tokens * (1 + len(vision.deepstack_blocks)) * model.hidden_size
+    return int(_SLACK * (tower + features) * itemsize)
+
+
+def _fit_images(
+    model: ModelConfig, vision: VisionConfig, max_length: int, step_tokens: int, itemsize: int, room: int
+) -> VisionConfig:
+    fitted = vision
+    while _image_bytes(
+        model, fitted, _image_tokens(fitted, max_length), step_tokens, itemsize
+    ) > room and fitted.max_pixels // 2 >= max(_LEAST_PIXELS, vision.min_pixels):
+        fitted = replace(fitted, max_pixels=fitted.max_pixels // 2)
+    if fitted != vision and room > 0:
+        logger.warning("to fit in memory, images are scaled to %d pixels, not %d", fitted.max_pixels, vision.max_pixels)
+    return fitted
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB // 10 else f"{size / (1 << 20):.2f} MiB"

@@ -1,0 +1,88 @@
+"""Chooses the tokens of each step, first come, first served. Plain Python, with no tensors."""
+
+from collections import deque
+from typing import NamedTuple
+
+from turnout.engine.block_tables import BlockTables
+from turnout.engine.sequence import Sequence
+
+
+class Work(NamedTuple):
+    """Tokens [start, stop) of one sequence."""
+
+    seq: Sequence
+    start: int
+    stop: int
+    samples: bool  # the last of them gives the next token
+    scored: range  # the prompt tokens that they give log-probabilities to
+
+
+class Scheduler:
+    """It advances a sequence when it schedules it, so it can plan a step before the last one's tokens are known."""
+
+    def __init__(self, tables: BlockTables, max_seqs: int) -> None:
+        self.tables = tables
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # the oldest first
+        self.preemptions = 0
+        self._free_seats = list(reversed(range(max_seqs)))
+
+    def schedule(self) -> list[Work]:
+        """The work of one step, with single tokens first."""
+        self._retire()
+        work: list[Work] = []
+        budget, preemptions = self.tables.layout.max_step_tokens, self.preemptions
+        # After a pre-emption there is no room to admit, and the victim's newest token may still be on the device.
+        while budget and (len(work) < len(self.running) or (self.preemptions == preemptions and self._admit())):
+            seq = self.running[len(work)]
+            count = min(seq.length - seq.computed, budget)
+            if self.tables.extend(seq, count):
+                work.append(self._advance(seq, count))
+                budget -= count
+            else:
+                self._preempt_newest()
+        return sorted(work, key=lambda each: each.stop - each.start > 1)
+
+    def _retire(self) -> None:
+        """Blocks are reused as soon as a sequence's last step is launched: later steps run after it."""
+        for seq in self.running:
+            if seq.finished or seq.all_scheduled:
+                self._unseat(seq)
+        self.running = [seq for seq in self.running if seq.block_tables]
+
+    def _admit(self) -> bool:
+        while self.waiting and self.waiting[0].finished:
+            self.waiting.popleft()
+        # A spare block for each running sequence keeps a newcomer from being pre-empted at once.
+        if not (self.waiting and self._free_seats and self.tables.admit(self.waiting[0], spare=len(self.running))):
+            return False
+        seq = self.waiting.popleft()
+        seq.seat, seq.counted = self._free_seats.pop(), False
+        if seq.cached_tokens is None:
+            seq.cached_tokens = seq.computed
+        self.running.append(seq)
+        return True
+
+    def _advance(self, seq: Sequence, count: int) -> Work:
+        start, seq.computed = seq.computed, seq.computed + count
+        self.tables.publish(seq)
+        scored = seq.unscored
+        if scored:
+            reached = max(seq.computed + 1 - scored.start, 0)
+            scored, seq.unscored = scored[:reached], scored[reached:]
+        caught_up = seq.computed == seq.length
+        samples = caught_up and seq.length < seq.max_length
+        seq.length += samples
+        seq.all_scheduled = caught_up and seq.length == seq.max_length
+        return Work(seq, start, seq.computed, samples, scored)
+
+    def _preempt_newest(self) -> None:
+        """It keeps its tokens, and computes again whatever the prefix cache has lost by the time it is back."""
+        seq = self.running.pop()
+        self._unseat(seq)
+        self.waiting.appendleft(seq)
+        self.preemptions += 1
+
+    def _unseat(self, seq: Sequence) -> None:
+        self.tables.release(seq)
+        self._free_seats.append(seq.seat)

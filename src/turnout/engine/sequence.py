@@ -1,0 +1,52 @@
+"""The state of one completion."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.config.sampling import SamplingParams
+from turnout.prompts.prompt import Prompt
+from turnout.replies.events import Scored
+
+TokenMask = Callable[[list[int]], NDArray[np.bool_]]  # from the output so far to the tokens that may come next
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Sequence:
+    request_id: str
+    index: int
+    prompt: Prompt
+    params: SamplingParams
+    max_length: int  # of prompt and output together
+    stop_token_ids: frozenset[int]
+    random: random.Random  # its own stream, so that the rest of the batch cannot change its draws
+    token_mask: TokenMask | None = None
+
+    tokens: list[int]  # the prompt, and the output that has reached the host
+    length: int  # `tokens`, and the output that is scheduled but has not
+    computed: int = 0  # tokens whose keys and values are in the cache, or will be before the next step runs
+    sampled_row: int = 0  # of its newest token, among those sampled in that step
+    all_scheduled: bool = False
+    finished: bool = False
+
+    unscored: range = range(0)  # prompt tokens whose log-probabilities are wanted and not yet scheduled
+    prompt_scores: list[Scored] = field(default_factory=list)
+    cached_tokens: int | None = None  # found in the prefix cache at its first admission
+
+    seat: int = 0  # its place among the running, and so its row of the penalty counts
+    counted: bool = False  # that row holds its tokens
+    block_tables: list[list[int]] = field(default_factory=list)  # for each cache group
+    block_hashes: list[bytes] = field(default_factory=list)
+    published_blocks: int = 0  # offered to the prefix cache
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt.token_ids)
+
+    @property
+    def penalised(self) -> bool:
+        params = self.params
+        return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)

@@ -1,0 +1,114 @@
+"""From a blueprint to an engine that is ready: weights, KV cache, graphs and compiled kernels."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+
+from turnout.config.sampling import SamplingParams
+from turnout.dispatch.device import Device
+from turnout.engine.admission import Admission
+from turnout.engine.block_tables import BlockTables
+from turnout.engine.blueprint import Blueprint, Parts, build_parts
+from turnout.engine.engine import Engine
+from turnout.engine.image_features import ImageEncoder
+from turnout.engine.limits import Limits
+from turnout.engine.runner import Runner
+from turnout.engine.sampler import Sampler
+from turnout.engine.scheduler import Scheduler
+from turnout.models import checkpoint
+from turnout.models.batch import LayerCache
+from turnout.models.builder import Builder
+from turnout.models.vision import PREFIX as VISION_PREFIX
+from turnout.prompts.prompt import ImageSpan, Prompt
+
+Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
+logger = logging.getLogger(__name__)
+
+
+@torch.inference_mode()
+def start_engine(
+    blueprint: Blueprint, device: Device, limits: Limits, admission: Admission, progress: Progress
+) -> Engine:
+    config, model, platform, layout = blueprint.config, blueprint.model, device.platform, limits.layout
+    axes = len(model.rope.sections) or 1
+    with device.current():
+        parts = _load(blueprint, device, progress)
+        runner = Runner(
+            device,
+            parts.decoder,
+            _allocate_cache(blueprint, device, limits),
+            ImageEncoder(parts.tower, device, limits.image_cache_tokens) if parts.tower else None,
+            Sampler(parts.decoder.head, parts.sampling, device, limits.max_seqs, model.vocab_size),
+            limits.max_seqs,
+        )
+        if platform.graphs and not config.enforce_eager:
+            if blocking := blueprint.plan.uncapturable:
+                logger.warning("decoding will be slow: %s cannot run in a graph", " and ".join(blocking))
+            else:
+                with _phase("Capturing graphs", progress) as report:
+                    runner.capture(axes, len(layout.windows), layout.blocks(limits.cache_length), report)
+
+    def new_scheduler() -> Scheduler:
+        return Scheduler(BlockTables(layout, limits.blocks, config.enable_prefix_caching), limits.max_seqs)
+
+    overlap = platform.asynchronous if config.async_scheduling is None else config.async_scheduling
+    engine = Engine(admission, new_scheduler, runner, axes, overlap)
+    if platform.asynchronous:
+        with _phase("Warming up", progress):
+            _warm_up(engine, limits)
+    return engine
+
+
+def _load(blueprint: Blueprint, device: Device, progress: Progress) -> Parts:
+    files, survey = [], blueprint.survey
+    if blueprint.config.load_format != "dummy":
+        with _phase("Finding weights", progress):
+            files = blueprint.files.weights()
+            checkpoint.check_checkpoint(
+                files, survey.slots, ("lm_head.", *(() if blueprint.vision else (VISION_PREFIX,)))
+            )
+    with _phase("Loading weights", progress) as report:
+        builder = Builder(survey.dtype, survey.block_size, device.torch, partial(blueprint.plan.bind, device=device))
+        parts = build_parts(builder, blueprint.model, blueprint.vision)
+        if files:
+            checkpoint.load_checkpoint(files, builder.slots, report)
+        else:
+            checkpoint.load_dummy(builder.slots, device.torch)
+    return parts
+
+
+def _allocate_cache(blueprint: Blueprint, device: Device, limits: Limits) -> list[LayerCache]:
+    """Left uninitialised: attention reads only what was written, and a CPU then commits only the pages in use."""
+    model, layout = blueprint.model, limits.layout
+    shape = (layout.group_size, 2, limits.blocks, model.num_kv_heads, layout.block_size, model.head_dim)
+    memory = torch.empty(shape, dtype=blueprint.survey.dtype, device=device.torch)
+    return [LayerCache(group, memory[place, 0], memory[place, 1]) for group, place in layout.places]
+
+
+def _warm_up(engine: Engine, limits: Limits) -> None:
+    """Take each path once, so that no user's request waits for a compiler."""
+    if limits.cache_length < 4:
+        return
+    prompt = Prompt([0, 0])
+    if limits.vision:
+        pixels = np.zeros((limits.vision.token_side, limits.vision.token_side, 3), np.uint8)
+        prompt = Prompt([0, 0], None, (ImageSpan(pixels, b"", 0, 1, 1),), np.zeros((3, 2), np.int32))
+    for penalty in (0, 1):
+        engine.add("warm-up", prompt, SamplingParams(max_tokens=2, seed=0, presence_penalty=penalty, logprobs=0))
+        while engine.busy:
+            engine.step()
+    engine.reset()
+
+
+@contextmanager
+def _phase(name: str, progress: Progress) -> Iterator[Callable[[float], None]]:
+    start = time.perf_counter()
+    progress(name, 0.0)
+    yield partial(progress, name)
+    progress(name, 1.0)
+    logger.info("%s took %.1f s", name.lower(), time.perf_counter() - start)
