@@ -1,1 +1,19 @@
-"""Turnout."""
+"""Turnout: an inference engine that takes vLLM's calls and explains its choice of kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from turnout.config.sampling import SamplingParams
+from turnout.prompts.inputs import TextPrompt, TokensPrompt
+from turnout.replies.outputs import CompletionOutput, Logprob, RequestOutput
+
+if TYPE_CHECKING:
+    from turnout.llm import LLM
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "TextPrompt", "TokensPrompt"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LLM":  # on first use, so that `turnout --help` does not wait for PyTorch
+        return importlib.import_module("turnout.llm").LLM
+    raise AttributeError(f"module 'turnout' has no attribute {name!r}")

@@ -1,0 +1,127 @@
+"""Times the kernels of each op in a plan."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.bench.timing import alternate, measure_ceilings, timer
+from turnout.config.rope import Frequencies
+from turnout.dispatch.device import open_device
+from turnout.dispatch.kernel import Catalog
+from turnout.dispatch.op import Function
+from turnout.dispatch.overrides import Overrides
+from turnout.dispatch.plan import Choice, Need, Plan, exclusion
+from turnout.dispatch.report import spec_as_json
+from turnout.ops.activation.op import ACTIVATION, ActivationSpec
+from turnout.ops.attention.op import ATTENTION, AttentionSpec
+from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
+from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.rope.op import ROPE, RopeSpec
+from turnout.ops.sampling.op import SAMPLING, SamplingSpec
+from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+
+# Calls rotate over inputs that together exceed any cache, up to a number that keeps a graph small.
+_ROTATED_BYTES, _MOST_INPUTS, _MOST_MEMORY = 256 << 20, 256, 2 << 30
+
+
+def standard_needs(dtype: torch.dtype) -> list[Need]:
+    """Each op at the sizes of Qwen3-VL-4B."""
+    heads: dict[str, Any] = dict(dtype=dtype, heads=32, kv_heads=8, head_dim=128)
+    rope = RopeSpec(**heads, rotary_dim=128, frequencies=Frequencies(5e6), sections=(24, 20, 20), interleaved=True)
+    attention = AttentionSpec(**heads, block_size=16)
+    return [
+        Need(ROPE, rope, "MRoPE"),
+        Need(ROPE, replace(rope, norm_eps=1e-6, cache_block=16), "MRoPE, norm, cache write"),
+        Need(ATTENTION, attention, "prefill"),
+        Need(ATTENTION, replace(attention, decode=True), "decode"),
+        Need(NORM, NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True), "decoder"),
+        Need(ACTIVATION, ActivationSpec(dtype=dtype, size=9728), "mlp"),
+        Need(LINEAR, LinearSpec(dtype=dtype, outputs=6144, inputs=2560), "qkv"),
+        Need(EMBEDDING, EmbeddingSpec(dtype=dtype, vocab_size=151936, size=2560), "tokens"),
+        Need(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=151936), "logits"),
+        Need(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=64), "vision"),
+    ]
+
+
+class Contender(NamedTuple):
+    name: str
+    make: Callable[[], Function]
+    capturable: bool
+
+
+class KernelBench:
+    def __init__(self, plan: Plan, catalog: Catalog, overrides: Overrides, compiled: bool) -> None:
+        self.plan, self.catalog, self.overrides, self.compiled = plan, catalog, overrides, compiled
+        self.device = open_device(plan.platform)
+        with self.device.current():
+            self.ceilings = measure_ceilings(self.device, plan.choices[0].spec.dtype)
+
+    @torch.no_grad()
+    def run(self, token_counts: list[int] | None, progress: Callable[[str, float], None]) -> list[dict[str, Any]]:
+        cases = [
+            (choice, tokens)
+            for choice in sorted(self.plan.choices, key=lambda choice: choice.kernel.op.name)
+            for tokens in token_counts or self._usual_counts(choice)
+            if tokens in choice.tokens
+        ]
+        results: list[dict[str, Any]] = []
+        with self.device.current():
+            for choice, tokens in cases:
+                progress(f"Timing {choice.kernel.op.name}", len(results) / len(cases))
+                results.append(self._measure(choice, tokens))
+        return results
+
+    def _usual_counts(self, choice: Choice) -> list[int]:
+        op, on_cpu = choice.kernel.op, self.plan.platform.kind == "cpu"
+        if op is SAMPLING or getattr(choice.spec, "decode", False):  # one token for each sequence
+            return [1, 16] if on_cpu else [1, 64]
+        if op in (ATTENTION, VISION_ATTENTION):
+            return [256] if on_cpu else [512, 4096]
+        return [1, 256] if on_cpu else [1, 64, 2048, 16384]
+
+    def _measure(self, choice: Choice, tokens: int) -> dict[str, Any]:
+        op, spec = choice.kernel.op, choice.spec
+        cost = op.cost(spec, tokens)
+        inputs = [op.sample(spec, tokens, self.device.torch)]
+        held = sum(each.nbytes for each in inputs[0] if isinstance(each, torch.Tensor))
+        distinct = min(_ROTATED_BYTES // cost.bytes + 2, _MOST_INPUTS, _MOST_MEMORY // held)
+        inputs += (op.sample(spec, tokens, self.device.torch) for _ in range(distinct - 1))
+        inputs *= max(min(_ROTATED_BYTES // cost.bytes, _MOST_INPUTS) // len(inputs), 1)
+
+        kernels: dict[str, dict[str, Any]] = {}
+        timers = {}
+        for name, make, capturable in self._contenders(choice, tokens):
+            note = "not in a graph" if self.plan.platform.graphs and not capturable else None
+            try:
+                function = make()
+                timers[name] = timer(self.device, [partial(function, *each) for each in inputs], capturable)
+            except Exception as error:  # such as no compiler, or no memory: the others are still worth timing
+                note = f"failed: {type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            kernels[name] = {"provider": name, "median_us": None, "spread": None, "note": note}
+        for name, timing in zip(timers, alternate(list(timers.values())), strict=True):
+            kernels[name] |= timing._asdict()
+        return {
+            "op": op.name,
+            "roles": list(choice.roles),
+            "spec": spec_as_json(spec),
+            "tokens": tokens,
+            "floor_us": self.ceilings.floor_us(cost),
+            "planned": choice.kernel.provider,
+            "kernels": list(kernels.values()),
+        }
+
+    def _contenders(self, choice: Choice, tokens: int) -> Iterator[Contender]:
+        spec = choice.spec
+        candidates = self.catalog.candidates(choice.kernel.op, spec)
+        for kernel in candidates:
+            if tokens in kernel.tokens and not exclusion(kernel, spec, self.plan.platform, self.overrides):
+                yield Contender(kernel.provider, partial(kernel.bind, spec, self.device), kernel.capturable)
+        if self.compiled:
+            reference = candidates[-1]
+            torch.compiler.reset()  # or it gives up on a function after a few shapes
+            compiled = torch.compile(reference.bind(spec, self.device), dynamic=False)
+            yield Contender("torch.compile", lambda: compiled, reference.capturable)

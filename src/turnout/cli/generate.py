@@ -1,0 +1,98 @@
+"""`turnout generate`: one prompt in, its reply streamed out."""
+
+import argparse
+import io
+import json
+import logging
+import sys
+import time
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from turnout.cli.engine_flags import add_engine_flags, engine_config
+from turnout.config.sampling import SamplingParams
+from turnout.replies.outputs import RequestOutput
+
+DEFAULT_MAX_TOKENS = 1024
+logger = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("--prompt", required=True, metavar="TEXT", help="the user's message")
+    add("--image", action="append", default=[], type=Path, metavar="FILE", help="put before the text; repeatable")
+    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add("--json", action="store_true", help="print one object with the text, token ids and log-probabilities")
+    add = parser.add_argument_group("sampling (defaults come from the model's generation config)").add_argument
+    add("--max-tokens", type=int, metavar="N", help=f"the longest reply (default {DEFAULT_MAX_TOKENS})")
+    add("--min-tokens", type=int, metavar="N", help="do not stop before this many tokens")
+    add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P")
+    add("--min-p", type=float, metavar="P", help="draw from tokens at least P times as likely as the likeliest")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens of the prompt and the reply")
+    add("--presence-penalty", type=float, metavar="X", help="taken from the logit of each token already in the reply")
+    add("--frequency-penalty", type=float, metavar="X", help="the same, for each time that it is there")
+    add("--seed", type=int, metavar="N", help="makes the reply repeatable")
+    add("--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable")
+    add("--ignore-eos", action="store_true", help="go on past the model's end-of-sequence token")
+    add_engine_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    given = {each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)}
+    given = {name: value for name, value in given.items() if value is not None}
+    SamplingParams(**{"max_tokens": None, **given})  # a bad value is refused before anything slow happens
+    config = engine_config(arguments, max_num_seqs=1)
+    if not arguments.prompt and not arguments.image:
+        raise ValueError("the prompt is empty")
+
+    from turnout.pipeline import Pipeline
+    from turnout.progress import progress_bar
+
+    pipeline = Pipeline(config)
+    if arguments.raw:
+        prompt = pipeline.prompts.raw(arguments.prompt, arguments.image)
+    else:
+        images = [{"type": "image", "image": path} for path in arguments.image]
+        content = [*images, {"type": "text", "text": arguments.prompt}] if images else arguments.prompt
+        prompt = pipeline.prompts.chat([{"role": "user", "content": content}])
+    defaults = {"max_tokens": DEFAULT_MAX_TOKENS, **pipeline.blueprint.model.sampling_defaults}
+    room = pipeline.limits.cache_length - len(prompt.token_ids)
+    defaults["max_tokens"] = max(min(defaults["max_tokens"], room), arguments.min_tokens or 1)
+    params = SamplingParams(**(defaults | given), logprobs=0 if arguments.json else None)
+    pipeline.admission.check(prompt, params)
+    with progress_bar(plain=not arguments.json) as progress:
+        pipeline.start(progress)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show a character must not lose the reply
+        sys.stdout.reconfigure(errors="backslashreplace")
+    start = time.perf_counter()
+    (output,) = pipeline.run([(prompt, params)], _ignore if arguments.json else _show)
+    print(json.dumps(_as_json(output)) if arguments.json else "")
+    reply = output.outputs[0]
+    logger.info("%d tokens in %.2f s", len(reply.token_ids), time.perf_counter() - start)
+    if reply.finish_reason == "length" and arguments.max_tokens is None and not arguments.json:
+        cure = "--max-tokens allows more" if len(reply.token_ids) < room else "the context is full"
+        logger.warning("the reply was cut off after %d tokens: %s", len(reply.token_ids), cure)
+
+
+def _show(output: RequestOutput, text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def _ignore(output: RequestOutput, text: str) -> None:
+    pass
+
+
+def _as_json(output: RequestOutput) -> dict[str, Any]:
+    reply = output.outputs[0]
+    return {
+        "text": reply.text,
+        "prompt_token_ids": output.prompt_token_ids,
+        "token_ids": reply.token_ids,
+        "logprobs": [step[token].logprob for step, token in zip(reply.logprobs or [], reply.token_ids, strict=True)],
+        "finish_reason": reply.finish_reason,
+    }

@@ -1,0 +1,114 @@
+"""The offline API, with vLLM's names."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Number
+from typing import Any
+
+from turnout.config.engine import EngineConfig
+from turnout.config.sampling import SamplingParams
+from turnout.pipeline import Pipeline, Request
+from turnout.progress import progress_bar
+from turnout.prompts.inputs import PromptType
+from turnout.prompts.prompt import Prompt
+from turnout.prompts.tokenizer import Tokenizer
+from turnout.replies.outputs import RequestOutput
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A model, loaded from a folder or from the Hugging Face Hub. docs/python.md lists the settings.
+
+    Bad input raises ValueError before any prompt of that call has run, and leaves the engine as it was.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._pipeline = Pipeline(EngineConfig.from_arguments(model, **settings))
+        with progress_bar() as progress:
+            self._pipeline.start(progress)
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continue one prompt or several, with one SamplingParams for all or one each. Outputs are in their order."""
+        return self._run(_batch(prompts, of=Number), self._pipeline.prompts.build, sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or several, through the model's chat template."""
+        build = partial(
+            self._pipeline.prompts.chat,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
+        return self._run(_batch(messages, of=Mapping) or [[]], build, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._pipeline.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation config recommends. It is used where a call gives no SamplingParams."""
+        return SamplingParams(**self._pipeline.blueprint.model.sampling_defaults)
+
+    def _run(
+        self, inputs: list[Any], build: Callable[[Any], Prompt], sampling_params: object, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        requests: list[Request] = []
+        for index, (given, params) in enumerate(zip(inputs, self._params(sampling_params, len(inputs)), strict=True)):
+            try:
+                requests.append((build(given), params.clone()))
+                self._pipeline.admission.check(*requests[-1])
+            except ValueError as error:
+                if len(inputs) == 1:
+                    raise
+                raise ValueError(f"prompt at index {index}: {error}") from error
+        with progress_bar(bool(use_tqdm)) as progress:
+            finished: set[str] = set()
+
+            def count(output: RequestOutput, text: str) -> None:
+                if output.finished:
+                    finished.add(output.request_id)
+                    progress("Generating", len(finished) / len(requests))
+
+            progress("Generating", 0)
+            return self._pipeline.run(requests, count)
+
+    def _params(self, given: object, count: int) -> Sequence[SamplingParams]:
+        if given is None:
+            given = self.get_default_sampling_params()
+        if isinstance(given, SamplingParams):
+            return [given] * count
+        if not isinstance(given, Sequence) or not all(isinstance(each, SamplingParams) for each in given):
+            raise ValueError("sampling_params must be a SamplingParams, a list of them or None")
+        if len(given) != count:
+            raise ValueError(f"there are {count} prompts but {len(given)} SamplingParams")
+        return given
+
+
+def _batch(given: object, of: type) -> list[Any]:
+    """One input or several, as a list. A list of items `of` this type is one input: token ids, or messages."""
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    items = list(given)
+    return [items] if items and isinstance(items[0], of) else items

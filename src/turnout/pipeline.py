@@ -1,0 +1,81 @@
+"""A request's whole way: prompts, engine, replies. The Python API and the commands are both thin layers on it."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+
+from turnout.config.engine import EngineConfig
+from turnout.config.sampling import SamplingParams
+from turnout.dispatch.device import open_device
+from turnout.engine.admission import Admission
+from turnout.engine.blueprint import make_blueprint
+from turnout.engine.engine import Engine
+from turnout.engine.limits import fit_limits
+from turnout.engine.startup import Progress, start_engine
+from turnout.prompts.builder import PromptBuilder
+from turnout.prompts.prompt import Prompt
+from turnout.prompts.tokenizer import Tokenizer
+from turnout.replies.outputs import RequestOutput
+from turnout.replies.reply import Reply
+
+Request = tuple[Prompt, SamplingParams]
+Listener = Callable[[RequestOutput, str], None]  # called at each token, with the text that is now safe to show
+
+
+class Pipeline:
+    """It can build and check requests before `start` has loaded the weights."""
+
+    engine: Engine
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.blueprint = make_blueprint(config)
+        model = self.blueprint.model
+        self.tokenizer = Tokenizer(self.blueprint.files)
+        self.device = open_device(self.blueprint.plan.platform)
+        with self.device.current():
+            self.limits = fit_limits(self.blueprint, self.device.free_memory())
+        self.prompts = PromptBuilder(
+            self.tokenizer,
+            vocab_size=model.vocab_size,
+            max_length=self.limits.max_length,
+            vision=self.limits.vision or model.vision,
+            max_images=config.limit_mm_per_prompt.get("image"),
+            allowed_local_media_path=config.allowed_local_media_path,
+        )
+        ends = model.eos_token_ids | {self.tokenizer.eos_token_id}
+        self.admission = Admission(
+            vocab_size=model.vocab_size,
+            eos_token_ids=frozenset(token for token in ends if token is not None and token < model.vocab_size),
+            max_length=self.limits.max_length,
+            cache_length=self.limits.cache_length,
+            max_logprobs=config.max_logprobs,
+            seed=config.seed,
+        )
+        self._request_ids = map(str, itertools.count())
+        self._turn = threading.Lock()
+
+    def start(self, progress: Progress) -> None:
+        self.engine = start_engine(self.blueprint, self.device, self.limits, self.admission, progress)
+
+    def run(self, requests: Sequence[Request], listener: Listener) -> list[RequestOutput]:
+        """Run requests to their end. Callers on other threads wait their turn."""
+        with self._turn:
+            try:
+                return self._run(requests, listener)
+            except BaseException:  # Ctrl-C too
+                self.engine.reset()
+                raise
+
+    def _run(self, requests: Sequence[Request], listener: Listener) -> list[RequestOutput]:
+        replies = {}
+        for (prompt, params), request_id in zip(requests, self._request_ids, strict=False):
+            self.engine.add(request_id, prompt, params)
+            replies[request_id] = Reply(request_id, prompt.text, prompt.token_ids, params, self.tokenizer.backend)
+        while self.engine.busy:
+            for event in self.engine.step():
+                reply = replies[event.request_id]
+                text = reply.add(event)
+                if reply.output.outputs[event.index].finished():  # the engine does not see stop strings
+                    self.engine.stop(event.request_id, event.index)
+                listener(reply.output, text)
+        return [reply.output for reply in replies.values()]

@@ -1,0 +1,33 @@
+"""A progress bar on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TimeElapsedColumn
+
+
+@contextmanager
+def progress_bar(shown: bool = True, plain: bool = False) -> Iterator[Callable[[str, float], None]]:
+    """Yields a function that takes a phase and the share of it that is done.
+
+    The bar is drawn on a terminal or in a notebook. Elsewhere, `plain` gives each phase one line instead.
+    """
+    console = Console(stderr=True)
+    drawn = shown and (console.is_terminal or console.is_jupyter)
+    columns = (SpinnerColumn(), "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("", total=1)
+
+    def report(phase: str, done: float) -> None:
+        if phase != bar.tasks[0].description:
+            bar.reset(task, description=phase)
+            if plain and not drawn:
+                console.out(f"{phase}...", highlight=False)
+        bar.update(task, completed=done)
+
+    if not drawn:
+        yield report
+        return
+    with bar:
+        yield report
