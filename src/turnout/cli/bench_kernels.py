@@ -63,7 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _rows(result: dict[str, Any]) -> list[list[str]]:
-    rows, floor = [], result["floor_us"]
+    rows: list[list[str]] = []
+    floor = result["floor_us"]
     for each in result["kernels"]:
         case = (
             [""] * 4 if rows else [result["op"], ", ".join(result["roles"]), f"{result['tokens']:,}", f"{floor:,.1f}"]

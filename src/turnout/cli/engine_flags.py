@@ -32,7 +32,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_config(arguments: argparse.Namespace, **settings: Any) -> EngineConfig:
-    given = {each.name: getattr(arguments, each.name, None) for each in fields(EngineConfig)}
+    given: dict[str, Any] = {each.name: getattr(arguments, each.name, None) for each in fields(EngineConfig)}
     return EngineConfig.from_arguments(**(given | settings))
 
 

@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given = {each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)}
+    given: dict[str, Any] = {each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)}
     given = {name: value for name, value in given.items() if value is not None}
     SamplingParams(**{"max_tokens": None, **given})  # a bad value is refused before anything slow happens
     config = engine_config(arguments, max_num_seqs=1)

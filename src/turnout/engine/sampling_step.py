@@ -48,7 +48,7 @@ def describe_sampling(work: list[Work], vocab_size: int) -> SamplingStep:
             sampled.append(seq)
             sample_from.append(end - 1)
     params = [seq.params for seq in sampled]
-    arrays = dict(
+    arrays: dict[str, NDArray[Any]] = dict(
         sample_from=_indices(sample_from),
         temperature=_floats([_temperature(each) for each in params]),
         top_k=np.array([each.top_k if 0 < each.top_k < vocab_size else 0 for each in params], np.int32),

@@ -104,4 +104,5 @@ class VisionTower:
     def _by_square(self, grid: torch.Tensor) -> torch.Tensor:
         """From [rows, columns, ...] to [patches, ...], with the patches of one token next to each other."""
         side = self.config.merge_size
-        return grid.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2).flatten(0, 3)
+        squares: torch.Tensor = grid.unflatten(1, (-1, side)).unflatten(0, (-1, side))
+        return squares.transpose(1, 2).flatten(0, 3)

@@ -1,10 +1,17 @@
 """What the launchers of device kernels share."""
 
+from typing import Any
+
 import torch
 
 GPUS = ("cuda", "rocm")
 TRITON = ("triton>=3.6",)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def options(warps: int = 4, **others: int) -> dict[str, Any]:
+    """Triton's launch options. Fused multiply-add is asked for because Triton 3.10 drops it as the default."""
+    return dict(num_warps=warps, enable_fp_fusion=True, **others)
 
 
 def power_of_two(size: int) -> int:

@@ -1,7 +1,7 @@
 """Paged attention in Triton: tiled for prompts, and split along the keys for decode."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
-from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, power_of_two
+from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, options, power_of_two
 
 MAX_SPLITS = 64
 
@@ -56,22 +56,18 @@ def build(spec: AttentionSpec, device: Device) -> Function:
     from turnout.ops.attention import triton_code
 
     tiles, group = choose_tiles(spec, device.platform), spec.heads // spec.kv_heads
-    width = max(power_of_two(spec.head_dim), 16)
-    constants: dict[str, Any] = dict(
-        S=triton_code.Shape(
-            kv_heads=spec.kv_heads,
-            group=group,
-            head_dim=spec.head_dim,
-            width=width,
-            block_size=spec.block_size,
-            window=spec.window or 0,
-            scale=spec.head_dim**-0.5 * math.log2(math.e),
-            rows=tiles.rows,
-            keys=tiles.keys,
-        ),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+    shape = triton_code.Shape(
+        kv_heads=spec.kv_heads,
+        group=group,
+        head_dim=spec.head_dim,
+        width=max(power_of_two(spec.head_dim), 16),
+        block_size=spec.block_size,
+        window=spec.window or 0,
+        scale=spec.head_dim**-0.5 * math.log2(math.e),
+        rows=tiles.rows,
+        keys=tiles.keys,
     )
+    launch = options(tiles.warps, num_stages=tiles.stages)
 
     def prefill(
         q: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor, seqs: PagedSequences, out: torch.Tensor
@@ -80,7 +76,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         programs = (q.shape[0] * group // tiles.rows + count) * spec.kv_heads
         triton_code.prefill_kernel[(programs,)](
             q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, out,
-            q.stride(0), seqs.block_table.stride(0), count, **constants,
+            q.stride(0), seqs.block_table.stride(0), count, shape, **launch,
         )  # fmt: skip
 
     def decode(
@@ -92,10 +88,10 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         log_sums = parts.new_empty(count, spec.heads, splits)
         triton_code.decode_kernel[(count * spec.kv_heads, splits)](
             q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, parts, log_sums, out,
-            q.stride(0), seqs.block_table.stride(0), splits, least, **constants,
+            q.stride(0), seqs.block_table.stride(0), splits, least, shape, **launch,
         )  # fmt: skip
         triton_code.merge_kernel[(count * spec.heads,)](
-            parts, log_sums, seqs.seq_lens, out, splits, least, constants["S"], max(power_of_two(splits), 4)
+            parts, log_sums, seqs.seq_lens, out, splits, least, shape, max(power_of_two(splits), 4), **options()
         )
 
     return decode if spec.decode else prefill

@@ -35,8 +35,8 @@ def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 @triton.jit
 def _begin(S: tl.constexpr) -> tl.tuple:
     """The weighted sum, the highest score and the sum of weights. A finite score keeps unseeing rows free of NaN."""
-    acc = tl.zeros([S.rows, S.width], tl.float32)
-    return acc, tl.full([S.rows], -1e30, tl.float32), tl.zeros([S.rows], tl.float32)
+    acc = tl.full([S.rows, S.width], 0, tl.float32)
+    return acc, tl.full([S.rows], -1e30, tl.float32), tl.full([S.rows], 0, tl.float32)
 
 
 @triton.jit

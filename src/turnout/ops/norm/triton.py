@@ -5,7 +5,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, power_of_two
+from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, options, power_of_two
 from turnout.ops.norm.op import NORM, NormSpec
 
 
@@ -13,7 +13,7 @@ def build(spec: NormSpec, device: Device) -> Function:
     from turnout.ops.norm.triton_code import norm_kernel
 
     width = power_of_two(spec.size)
-    warps = min(max(width // 512, 1), 16)
+    launch = options(warps=min(max(width // 512, 1), 16))
 
     def norm(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
@@ -28,7 +28,7 @@ def build(spec: NormSpec, device: Device) -> Function:
         if residual is not None:
             expect("residual", residual, spec.dtype, tokens, spec.size, dense=2)
         out = torch.empty_like(x)
-        norm_kernel[(tokens,)](x, weight, bias, residual, out, spec.size, spec.eps, width, num_warps=warps)
+        norm_kernel[(tokens,)](x, weight, bias, residual, out, spec.size, spec.eps, width, **launch)
         return out
 
     return norm

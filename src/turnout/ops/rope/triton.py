@@ -5,7 +5,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, expect, power_of_two
+from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, expect, options, power_of_two
 from turnout.ops.rope.frequencies import inverse_frequencies
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_positions
 
@@ -34,7 +34,7 @@ def build(spec: RopeSpec, device: Device) -> Function:
         PAIRS=power_of_two(spec.rotary_dim // 2),
         REST=power_of_two(spec.head_dim - spec.rotary_dim),
         WIDTH=power_of_two(spec.head_dim),
-        num_warps=WARPS,
+        **options(WARPS),
     )
 
     def rope(

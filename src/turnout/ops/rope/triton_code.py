@@ -80,7 +80,8 @@ def rope_kernel(
     if CACHE_BLOCK is not None:  # loaded now, so that these loads are in flight beside the others
         slot = tl.load(slot_mapping + token).to(tl.int64)
         dim = tl.arange(0, WIDTH)[None, :]
-        values = tl.load(v + token * v_stride + head * v_head_stride + dim, is_key & live & (dim < HEAD_DIM))
+        has_value = (head < tl.where(is_key, KV_HEADS, 0)) & (dim < HEAD_DIM)
+        values = tl.load(v + token * v_stride + head * v_head_stride + dim, has_value)
     if NORM_EPS is not None:
         weight = k_weight if is_key else q_weight
         x_weight = tl.load(weight + first, is_pair, 0.0).to(tl.float32)
@@ -104,7 +105,7 @@ def rope_kernel(
     tl.store(rows + second, y, live & is_pair)
 
     if CACHE_BLOCK is not None:
-        cached = is_key & (slot >= 0) & live
+        cached = head < tl.where(is_key & (slot >= 0), KV_HEADS, 0)
         place = ((slot // CACHE_BLOCK * KV_HEADS + head) * CACHE_BLOCK + slot % CACHE_BLOCK) * HEAD_DIM
         tl.store(key_cache + place + first, x, cached & is_pair)
         tl.store(key_cache + place + second, y, cached & is_pair)

@@ -5,7 +5,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, power_of_two
+from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, options, power_of_two
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
 
 # Measured on an H100.
@@ -17,7 +17,7 @@ def build(spec: SamplingSpec, device: Device) -> Function:
     from turnout.ops.sampling.triton_code import sampling_kernel
 
     tile = min(TILE, power_of_two(spec.vocab_size))
-    warps = min(max(tile // 256, 1), WARPS)
+    launch = options(warps=min(max(tile // 256, 1), WARPS))
 
     def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
         rows = logits.shape[0]
@@ -26,7 +26,7 @@ def build(spec: SamplingSpec, device: Device) -> Function:
             expect(name, values, torch.int32 if name == "top_k" else torch.float32, rows)
         tokens = logits.new_empty(rows, dtype=torch.int32)
         gaps, ids = torch.empty_like(logits, dtype=torch.float32), torch.empty_like(logits, dtype=torch.int32)
-        sampling_kernel[(rows,)](logits, *settings, gaps, ids, tokens, spec.vocab_size, tile, num_warps=warps)
+        sampling_kernel[(rows,)](logits, *settings, gaps, ids, tokens, spec.vocab_size, tile, **launch)
         return tokens
 
     return sampling

@@ -1,0 +1,70 @@
+"""Time work that differs from the standard workloads, with random weights.
+
+    python variations.py sampled MODEL_DIR       batch 64 with temperature, top-k and top-p, detokenized
+    python variations.py long MODEL_DIR          batch 1 after a prompt of 32,000 tokens
+    python variations.py small-card MODEL_DIR    default settings with 24 GiB free, and the largest image
+
+The last line printed is RESULT and a JSON object.
+"""
+
+import json
+import random
+import statistics
+import sys
+import time
+
+import numpy as np
+import torch
+
+from turnout import LLM, SamplingParams
+
+GIB = 1 << 30
+RANDOM = random.Random(0)
+
+
+def tokens(count):
+    return [RANDOM.randrange(1000, 100000) for _ in range(count)]
+
+
+def decode_ms(llm, batch, length, **settings):
+    def seconds(count):
+        prompts = [tokens(length) for _ in range(batch)]
+        start = time.perf_counter()
+        llm.generate(prompts, SamplingParams(max_tokens=count, ignore_eos=True, **settings), use_tqdm=False)
+        return time.perf_counter() - start
+
+    seconds(8)
+    return round(statistics.median(seconds(257) - seconds(1) for _ in range(3)) / 256 * 1e3, 3)
+
+
+def sampled(model):
+    llm = LLM(model, load_format="dummy", max_model_len=8192, enable_prefix_caching=False)
+    return {
+        "greedy_ms": decode_ms(llm, 64, 512, temperature=0, detokenize=False),
+        "sampled_ms": decode_ms(llm, 64, 512, temperature=0.7, top_k=20, top_p=0.8),
+    }
+
+
+def long(model):
+    llm = LLM(model, load_format="dummy", enable_prefix_caching=False)
+    return {"decode_ms": decode_ms(llm, 1, 32000, temperature=0, detokenize=False)}
+
+
+def small_card(model):
+    """The largest image arrives while a full batch samples with penalties and log-probabilities."""
+    free, total = torch.cuda.mem_get_info()
+    ballast = torch.empty(free - 24 * GIB + (total - free), dtype=torch.uint8, device="cuda")
+    llm = LLM(model, load_format="dummy")
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 4096, 4096, 3), dtype=np.uint8)
+    image = {"prompt": "<|vision_start|><|image_pad|><|vision_end|>" * 2, "multi_modal_data": {"image": list(pixels)}}
+    params = SamplingParams(max_tokens=16, top_p=0.9, repetition_penalty=1.1, logprobs=5, prompt_logprobs=1)
+    outputs = llm.generate([*(tokens(20) for _ in range(255)), image], params, use_tqdm=False)
+    return {
+        "image_prompt_tokens": len(outputs[-1].prompt_token_ids),
+        "peak_gib": round((torch.cuda.max_memory_reserved() - ballast.nbytes) / GIB, 1),
+    }
+
+
+if __name__ == "__main__":
+    variation = {"sampled": sampled, "long": long, "small-card": small_card}[sys.argv[1]]
+    print("RESULT", json.dumps({"variation": sys.argv[1], **variation(sys.argv[2])}))

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+import torch
+
+from tests.support.engines import PICTURES
+from tests.support.oracle import Oracle
+from tests.support.processes import run_python
+from turnout.cli import generate
+from turnout.cli.main import main
+
+GREEDY = ["--temperature", "0", "--max-tokens", "12", "--dtype", "float32", "--max-model-len", "256"]
+
+
+@pytest.fixture
+def turnout(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as leaving:
+            status = leaving.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(("images", "raw"), [(0, False), (0, True), (2, False)])
+def test_generate_gives_what_transformers_gives(turnout, tiny, tmp_path, images, raw):
+    flags = ["generate", tiny("qwen3_vl"), "--prompt", "-What is this?", *GREEDY, *["--raw"] * raw]
+    for number, image in enumerate(PICTURES[:images]):
+        image.save(tmp_path / f"{number}.png")
+        flags += ["--image", tmp_path / f"{number}.png"]
+    expected = Oracle(tiny("qwen3_vl")).greedy("-What is this?", PICTURES[:images], 12, raw)
+    status, out, _ = turnout(*flags, "--json")
+    text = bytes(expected.token_ids).decode(errors="replace")
+    assert (status, json.loads(out)) == (
+        0,
+        dict(
+            text=text,
+            prompt_token_ids=expected.prompt_token_ids,
+            token_ids=expected.token_ids,
+            logprobs=pytest.approx(expected.logprobs, abs=1e-4),
+            finish_reason="length",
+        ),
+    )
+    status, out, err = turnout(*flags)
+    assert (status, out) == (0, text + "\n")
+    assert "Loading weights" in err
+
+
+def test_generate_streams_and_says_when_its_default_limit_cut_the_reply(turnout, tiny, monkeypatch):
+    pieces = []
+    monkeypatch.setattr(generate, "DEFAULT_MAX_TOKENS", 9)
+    monkeypatch.setattr(generate, "_show", lambda output, text: pieces.append(output.finished))
+    _, _, err = turnout("generate", tiny("llama"), "--prompt", "Hi", "--ignore-eos")
+    assert pieces == [False] * 8 + [True]
+    assert "cut off after 9 tokens: --max-tokens allows more" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prompt", ""], "the prompt is empty"),
+        (["--prompt", "x" * 9000], "max_model_len is 8192"),
+        (["--prompt", "Hi", "--image", "absent.jpg"], "absent.jpg"),
+        (["--prompt", "Hi", "--image", __file__], "test_commands.py"),
+        (["--prompt", "Hi", "--temperature", "nan"], "temperature must be"),
+        (["--prompt", "Hi", "--top-k", "many"], "--top-k"),
+        (["--prompt", "Hi", "--kernels", "-flash"], "'flash' is not a known provider"),
+        (["--prompt", "Hi", "--kv-cache-memory-bytes", str(1 << 50)], "does not fit"),
+        (["--prompt", "Hi", "--mm-processor-kwargs", "{"], "is not JSON"),
+        ([], "--prompt"),
+    ],
+)
+def test_bad_input_gets_one_line_before_anything_is_loaded(turnout, tiny, flags, message):
+    status, out, err = turnout("generate", tiny("qwen3_vl"), *flags)
+    assert (bool(status), out, err.count("\n")) == (True, "", 1)
+    assert err.startswith("turnout: error: ")
+    assert message in err
+
+
+def test_generate_works_without_triton_or_transformers(tiny):
+    script = "import sys; sys.modules.update(triton=None, transformers=None); import turnout.__main__"
+    done = run_python("-c", script, "generate", tiny("qwen3"), "--prompt", "Hi", "--json", *GREEDY)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["token_ids"] == Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids
+    assert ("cannot run in a graph" in done.stderr) == torch.cuda.is_available()
+
+
+def test_explain_needs_only_the_config(turnout, tiny, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny("qwen3_vl") / "config.json").read_bytes())
+    status, out, _ = turnout("explain", tmp_path, "--device", "cpu", "--json")
+    plan = json.loads(out)
+    rope = next(each for each in plan["ops"] if each["op"] == "rope")
+    assert (status, plan["version"], plan["platform"]["kind"]) == (0, 1, "cpu")
+    assert (rope["provider"], rope["spec"]["sections"]) == ("reference", [12, 10, 10])
+    assert rope["rejected"] == [{"provider": "triton", "reason": "does not run on cpu"}]
+    _, out, _ = turnout("explain", tmp_path, "--device", "cpu", "--kernels", "-linear.torch")
+    assert "not torch: banned by the kernels setting" in out
+
+
+def test_bench_kernels_reports_every_contender_and_the_floor(turnout, tiny):
+    status, out, _ = turnout("bench", "kernels", tiny("llama"), "--op", "activation", "--tokens", "3", "--json")
+    (result,) = json.loads(out)["results"]
+    providers = ["triton"] * torch.cuda.is_available() + ["reference", "torch.compile"]
+    assert (status, result["op"], result["tokens"], result["planned"]) == (0, "activation", 3, providers[0])
+    assert [(each["provider"], each["note"]) for each in result["kernels"]] == [(name, None) for name in providers]
+    assert all(each["median_us"] > 0 for each in result["kernels"])
+    assert result["floor_us"] > 0
+
+
+def test_bench_kernels_can_run_every_op_of_a_model(turnout, tiny):
+    status, out, _ = turnout("bench", "kernels", tiny("qwen3_vl"), "--tokens", "40", "--no-compile")
+    assert (status, "failed" in out) == (0, False)
+    assert {line.split()[0] for line in out.splitlines()[4:] if line[0] != " "} == {
+        *("activation", "attention", "embedding", "linear", "norm", "rope", "sampling", "vision_attention")
+    }

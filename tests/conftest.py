@@ -1,0 +1,54 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # workers that each want every core are several times slower
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def repeatable(monkeypatch):
+    monkeypatch.delenv("TURNOUT_KERNELS", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreter_rounds_as_a_gpu_does():
+    """Triton's interpreter cuts float32 down to bfloat16, where a GPU rounds to the nearest."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def rounding(values, source, target, mode):
+        if source.is_fp32() and target.is_bf16():
+            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+        return convert(values, source, target, mode)
+
+    interpreter._convert_float = rounding
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny checkpoint, written once. Tests must not change it."""
+    from tests.support.tiny import make_tiny
+
+    made = {}
+
+    def folder(family, **changes):
+        key = repr((family, changes))
+        if key not in made:
+            made[key] = make_tiny(family, tmp_path_factory.mktemp(family), **changes)
+        return made[key]
+
+    return folder

@@ -1,0 +1,177 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.described import H100, blueprint, without
+from tests.support.engines import PICTURES, greedy, small_llm, turn
+from tests.support.kernels import CATALOG, DEVICE, bind, floats
+from tests.support.processes import run_python
+from turnout.config.rope import Frequencies
+from turnout.dispatch.kernel import ANY, Catalog, Kernel
+from turnout.dispatch.overrides import Overrides, read_overrides
+from turnout.dispatch.plan import Need, make_plan
+from turnout.ops.rope.op import ROPE, RopeSpec
+
+TRITON_OPS = {"rope", "attention", "norm", "activation", "sampling"}
+PLAIN = RopeSpec(dtype=torch.float32, heads=2, kv_heads=1, head_dim=8, rotary_dim=8, frequencies=Frequencies())
+
+
+def vendor_kernel(**changes):
+    """A kernel for plain rotary embedding, which has never heard of sections or fusions."""
+    handles = dict.fromkeys(["dtype", "heads", "kv_heads", "head_dim", "rotary_dim", "frequencies"], ANY)
+    return Kernel(**(dict(op=ROPE, provider="vendor", build=ROPE.reference, handles=handles, platforms=ANY) | changes))
+
+
+def plan_for(spec, *kernels, overrides=None):
+    return make_plan([Need(ROPE, spec, "test")], H100, Catalog((ROPE,), kernels), overrides or Overrides())
+
+
+def ops_with(plan, provider):
+    return {choice.kernel.op.name for choice in plan.choices if choice.kernel.provider == provider}
+
+
+@pytest.mark.parametrize("kind", ["cuda", "rocm"])
+def test_multimodal_rope_runs_on_triton_with_no_flag(tiny, kind):
+    plan = blueprint(tiny("qwen3_vl"), replace(H100, kind=kind)).plan
+    assert ops_with(plan, "triton") == TRITON_OPS
+    assert ops_with(plan, "reference") == {"embedding"}
+    assert not plan.uncapturable
+
+
+@pytest.mark.parametrize(
+    ("platform", "reason"),
+    [
+        (without(H100, "triton"), "needs triton>=3.6, which is not installed"),
+        (replace(H100, libraries={"triton": "3.5.1"}), "needs triton>=3.6, but 3.5.1 is installed"),
+        (replace(H100, kind="cpu", interpreted=("triton",)), "does not run on cpu"),
+    ],
+)
+def test_a_missing_library_is_a_stated_reason(tiny, platform, reason):
+    plan = blueprint(tiny("qwen3_vl"), platform).plan
+    for choice in plan.choices:
+        assert dict(choice.rejected).get("triton") == (reason if choice.kernel.op.name in TRITON_OPS else None)
+    assert plan.uncapturable == ["attention.torch"]
+
+
+def test_every_kernel_is_chosen_or_has_a_reason(tiny):
+    for choice in blueprint(tiny("qwen3_vl")).plan.choices:
+        reasons = dict(choice.rejected) | {choice.kernel.provider: choice.reason}
+        assert sorted(reasons) == sorted(CATALOG.providers(choice.kernel.op.name))
+        assert all(reasons.values())
+
+
+@pytest.mark.parametrize("field", [dict(sections=(2, 1, 1)), dict(adjacent=True)], ids=str)
+def test_a_plain_rotary_kernel_is_never_inherited_by_another_scheme(field):
+    assert plan_for(PLAIN, vendor_kernel()).choices[0].kernel.provider == "vendor"
+    (choice,) = plan_for(replace(PLAIN, **field), vendor_kernel()).choices
+    assert choice.kernel.provider == "reference"
+    assert choice.rejected == (("vendor", "does not handle {}={}".format(*next(iter(field.items())))),)
+
+
+def test_an_unfused_kernel_is_completed_with_the_steps_that_it_lacks():
+    spec, built_for = replace(PLAIN, norm_eps=1e-6, cache_block=4), []
+    kernel = vendor_kernel(build=lambda spec, device: built_for.append(spec) or ROPE.reference(spec, device))
+    outcomes = []
+    for function in (plan_for(spec, kernel).bind(ROPE, spec, DEVICE), bind(ROPE, spec, "triton")):
+        torch.manual_seed(0)
+        function(*(arguments := ROPE.sample(spec, 5, DEVICE.torch)))
+        outcomes.append(floats(arguments))
+    assert built_for == [PLAIN]
+    torch.testing.assert_close(*outcomes)
+
+
+def test_kernels_are_picked_by_token_count():
+    def named(name, **declared):
+        return vendor_kernel(provider=name, build=lambda spec, device: lambda q: name, **declared)
+
+    plan = plan_for(PLAIN, named("many"), named("few", tokens=range(2, 17), priority=1))
+    rope = plan.bind(ROPE, PLAIN, DEVICE)
+    assert [rope(torch.empty(count)) for count in (1, 2, 16, 17)] == ["many", "few", "few", "many"]
+    assert dict(plan.choices[2].rejected)["few"] == "handles 2 to 16 tokens"
+
+
+def test_a_library_that_fails_to_load_names_the_way_round():
+    def build(spec, device):
+        raise OSError("libcuda.so.1 is missing")
+
+    with pytest.raises(RuntimeError, match=r"rope.vendor cannot be loaded .*libcuda.so.1.*--kernels=-vendor"):
+        plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",))).bind(ROPE, PLAIN, DEVICE)
+
+
+def test_the_key_follows_the_choices_and_not_the_setting_or_the_folder(tiny, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny("llama") / "config.json").read_bytes())
+    key = blueprint(tiny("llama")).plan.key
+    assert blueprint(tmp_path, kernels="rope=triton").plan.key == key
+    assert blueprint(tmp_path, kernels="rope=reference").plan.key != key
+    assert blueprint(tmp_path, replace(H100, libraries={**H100.libraries, "triton": "3.7.0"})).plan.key != key
+
+
+@pytest.mark.parametrize(
+    ("setting", "triton_ops"),
+    [
+        ("", TRITON_OPS),
+        ("-triton", set()),
+        ("reference", set()),
+        ("-rope.triton, norm = reference,", TRITON_OPS - {"rope", "norm"}),
+        ("reference,rope=triton", {"rope"}),
+        ("triton,-rope.triton", TRITON_OPS - {"rope"}),
+    ],
+)
+def test_the_override(tiny, setting, triton_ops):
+    assert ops_with(blueprint(tiny("llama"), kernels=setting).plan, "triton") == triton_ops
+
+
+def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported(monkeypatch, caplog):
+    monkeypatch.setenv("TURNOUT_KERNELS", "rope=reference")
+    monkeypatch.setenv("TURNOUT_KERNEL", "reference")
+    assert read_overrides(None, CATALOG).forced == {"rope": "reference"}
+    assert read_overrides("norm=triton", CATALOG).forced == {"norm": "triton"}
+    assert "TURNOUT_KERNEL has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("mrope=triton", "'mrope' is not a known op; choose from .*rope"),
+        ("rope=tirton", "'tirton' is not a known provider of rope; choose from triton, reference"),
+        ("linear=triton", "not a known provider of linear"),
+        ("-aiter", "'aiter' is not a known provider"),
+        ("=triton", "'' is not a known op"),
+        ("-reference", "last resort"),
+        ("rope=triton,rope=reference", "both triton and reference are forced for rope"),
+        ("rope=triton,-triton", "rope.triton is both forced and banned"),
+        ("triton,-triton", "triton is both forced and banned"),
+        ("rope=triton", r"rope=triton is not possible \(decoder\): it needs triton>=3.6, which is not installed"),
+    ],
+)
+def test_unknown_names_and_impossible_choices_are_errors(tiny, setting, message):
+    with pytest.raises(ValueError, match=message):
+        blueprint(tiny("llama"), without(H100, "triton"), kernels=setting)
+
+
+@pytest.mark.parametrize("setting", ["", "reference", "-attention.torch,rope=reference"])
+def test_what_runs_is_what_the_plan_says(tiny, monkeypatch, setting):
+    ran, original = set(), Kernel.bind
+
+    def spying(kernel, spec, device):
+        function = original(kernel, spec, device)
+        return lambda *arguments: ran.add((kernel.provider, spec)) or function(*arguments)
+
+    monkeypatch.setattr(Kernel, "bind", spying)
+    llm = small_llm(tiny("qwen3_vl"), kernels=setting)
+    llm.chat(turn("Hi", PICTURES[:1]), greedy(2))
+    assert ran == {(choice.kernel.provider, choice.spec) for choice in llm._pipeline.blueprint.plan.choices}
+
+
+def test_planning_imports_no_optional_library(tiny):
+    script = f"""
+import sys
+import turnout
+assert "torch" not in sys.modules
+from tests.support.described import blueprint
+blueprint({str(tiny("qwen3_vl"))!r})
+print(sorted({{"triton", "transformers", "huggingface_hub"}} & sys.modules.keys()))
+"""
+    done = run_python("-c", script)
+    assert done.stdout == "[]\n", done.stderr

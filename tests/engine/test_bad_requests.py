@@ -1,0 +1,106 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.engines import PICTURES, assert_drained, engine_of, greedy, small_llm, turn
+from turnout import SamplingParams
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return small_llm(tiny("qwen3_vl"), max_model_len=64)
+
+
+def tokens(llm, prompt="Hello", count=5):
+    return llm.generate(prompt, greedy(count))[0].outputs[0].token_ids
+
+
+def with_nan_temperature():
+    params = SamplingParams()
+    params.temperature = float("nan")
+    return params
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ("", greedy(), "empty"),
+        ({"prompt_token_ids": []}, greedy(), "empty"),
+        ([65] * 64, greedy(), "64 tokens, which leaves no room for a reply: max_model_len is 64"),
+        ([65] * 65, greedy(), "65 tokens, but max_model_len is 64"),
+        ([65, 288], greedy(), "token id .* 287, not 288"),
+        ([-1], greedy(), "token id .* not -1"),
+        (None, greedy(), "must be a string"),
+        ({"prompt": "<|image_pad|>", "multi_modal_data": {"image": b"not an image"}}, greedy(), "image"),
+        ({"prompt": "x" * 60 + "<|image_pad|>", "multi_modal_data": {"image": PICTURES[0]}}, greedy(), "66 tokens"),
+        ("Hi", with_nan_temperature(), "temperature must be a finite number of at least 0, not nan"),
+        ("Hi", greedy(logprobs=21), "logprobs is 21, more than"),
+        ("Hi", greedy(logit_bias={288: 1}), "logit_bias has the token id 288"),
+        ("Hi", greedy(stop_token_ids=[999]), "stop_token_ids has the token id 999"),
+        ("Hi", greedy(allowed_token_ids=[5], stop_token_ids=[5], min_tokens=2), "min_tokens cannot be met"),
+    ],
+)
+def test_a_bad_request_is_refused_and_the_engine_goes_on(llm, prompt, params, message):
+    before = tokens(llm)
+    with pytest.raises(ValueError, match=f"^prompt at index 1: .*{message}") as refusal:
+        llm.generate(["Fine", prompt], [greedy(), params])
+    assert "\n" not in str(refusal.value)
+    assert_drained(llm)
+    assert tokens(llm) == before
+
+
+def test_the_context_can_be_filled_exactly(llm):
+    reply = llm.generate([65] * 63, greedy(10))[0].outputs[0]
+    assert (len(reply.token_ids), reply.finish_reason) == (1, "length")
+    assert len(tokens(llm, [65] * 50, None)) == 14
+    assert len(llm.generate([65] * 64, greedy(0, prompt_logprobs=0))[0].prompt_logprobs) == 64
+
+
+def test_the_number_of_params_must_match(llm):
+    with pytest.raises(ValueError, match="2 prompts but 1 SamplingParams"):
+        llm.generate(["a", "b"], [greedy()])
+    assert llm.generate([]) == []
+
+
+def test_text_that_spells_a_placeholder_stays_text(tiny):
+    (output,) = small_llm(tiny("qwen3_vl")).chat(turn("<|image_pad|>", PICTURES[:1]), greedy(2))
+    assert output.prompt_token_ids.count(261) == 6
+    assert b"<|image_pad|>" in bytes(token for token in output.prompt_token_ids if token < 256)
+
+
+def test_a_request_larger_than_the_kv_cache_is_refused(tiny, caplog):
+    llm = small_llm(tiny("qwen3"), kv_cache_memory_bytes=48 * 4096, max_model_len=None)
+    assert "the context is limited to 48 of 8192 tokens" in caplog.text
+    with pytest.raises(ValueError, match=r"needs 49 tokens \(40 of prompt and 9 of reply\), but the KV cache holds 48"):
+        tokens(llm, [65] * 40, 9)
+    assert len(tokens(llm, [65] * 40, 8)) == len(tokens(llm, [66] * 40, None)) == 8
+
+
+def test_an_interrupted_step_leaves_nothing_half_written_in_the_cache(tiny, monkeypatch):
+    llm, prompt = small_llm(tiny("qwen3")), list(range(60, 120))
+
+    def interrupt(step):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine_of(llm).runner, "forward", interrupt)
+        tokens(llm, prompt)
+    assert_drained(llm)
+    assert tokens(llm, prompt) == tokens(small_llm(tiny("qwen3")), prompt)
+
+
+def test_threads_take_turns(llm):
+    prompts = ["one", "two", "three", "four"]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda prompt: tokens(llm, prompt), prompts)) == [tokens(llm, each) for each in prompts]
+
+
+def test_dropping_an_llm_frees_its_memory(tiny):
+    llm = small_llm(tiny("qwen3"))
+    tokens(llm)
+    weight = weakref.ref(engine_of(llm).runner.sampler.head.weight)
+    del llm
+    gc.collect()
+    assert weight() is None

@@ -1,0 +1,133 @@
+"""A request's result does not depend on how the engine happens to schedule it."""
+
+import functools
+
+import pytest
+from PIL import Image
+
+from tests.support.engines import (
+    PICTURES,
+    SLIDING,
+    TEXTS,
+    assert_drained,
+    assert_same,
+    engine_of,
+    greedy,
+    logprobs_of,
+    small_llm,
+    turn,
+)
+from tests.support.oracle import Oracle, picture
+from turnout import SamplingParams
+
+MODELS = {"llama": ("llama", {}), "qwen3": ("qwen3", {}), "sliding": ("qwen2", SLIDING), "images": ("qwen3_vl", {})}
+COUNT = 24
+OVERLAP = pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+
+
+@functools.cache
+def expected_for(folder, images):
+    cases = [(text, PICTURES[index:] if images else []) for index, text in enumerate(TEXTS)]
+    oracle = Oracle(folder)
+    return [turn(*case) for case in cases], [oracle.greedy(*case, count=COUNT) for case in cases]
+
+
+@pytest.fixture(params=MODELS)
+def model(request, tiny):
+    family, changes = MODELS[request.param]
+    folder = tiny(family, **changes)
+    return folder, *expected_for(folder, family == "qwen3_vl")
+
+
+def check(llm, chats, expected):
+    outputs = llm.chat(chats, greedy(COUNT))
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert_same(output, wanted)
+    assert_drained(llm)
+    return outputs
+
+
+def cramped(folder, tokens, **settings):
+    """An engine whose KV cache holds this many tokens of every layer."""
+    config = small_llm(folder, enforce_eager=True)._pipeline.blueprint.model
+    size = tokens * len(config.windows) * 2 * config.num_kv_heads * config.head_dim * 4
+    return small_llm(folder, kv_cache_memory_bytes=size, block_size=4, **settings)
+
+
+def test_alone(model):
+    folder, chats, expected = model
+    check(small_llm(folder, max_num_seqs=1, enable_prefix_caching=False), chats, expected)
+
+
+@OVERLAP
+@pytest.mark.parametrize("chunk", [4, 37])
+def test_in_chunks(model, chunk, overlap):
+    folder, chats, expected = model
+    check(small_llm(folder, max_num_batched_tokens=chunk, async_scheduling=overlap), chats, expected)
+
+
+def test_from_the_prefix_cache(model):
+    folder, chats, expected = model
+    llm = small_llm(folder, block_size=4)
+    assert check(llm, chats, expected)[0].num_cached_tokens == 0
+    for output in check(llm, chats, expected):
+        assert output.num_cached_tokens == (len(output.prompt_token_ids) - 1) // 4 * 4
+
+
+@OVERLAP
+@pytest.mark.parametrize("caching", [False, True], ids=["recomputed", "cached"])
+def test_preempted(model, caching, overlap):
+    folder, chats, expected = model
+    tokens = max(len(each.prompt_token_ids) for each in expected) + COUNT + 4
+    llm = cramped(folder, tokens, enable_prefix_caching=caching, async_scheduling=overlap, max_num_batched_tokens=19)
+    if engine_of(llm).scheduler.tables.layout.windows[-1]:  # most of its layers need far less
+        llm = cramped(
+            folder, tokens // 2, enable_prefix_caching=caching, async_scheduling=overlap, max_num_batched_tokens=7
+        )
+    check(llm, chats * 2, expected * 2)
+    assert engine_of(llm).scheduler.preemptions
+
+
+def test_the_prefix_cache_tells_images_apart(tiny):
+    llm, oracle = small_llm(tiny("qwen3_vl"), block_size=4), Oracle(tiny("qwen3_vl"))
+    first = picture(64, 192, seed=5)
+    same_bytes = Image.frombytes("RGB", (64, 192), first.tobytes())
+    for image in (first, picture(64, 192, seed=6), same_bytes):
+        (output,) = llm.chat(turn(TEXTS[0], [image]), greedy(4))
+        assert_same(output, oracle.greedy(TEXTS[0], [image], count=4))
+        assert output.num_cached_tokens <= 4  # the text before the image
+    (output,) = llm.chat(turn(TEXTS[1], [first]), greedy(4))
+    assert_same(output, oracle.greedy(TEXTS[1], [first], count=4))
+    assert output.num_cached_tokens == 16  # ends inside the image
+
+
+def test_an_image_that_takes_several_steps_is_encoded_once(tiny):
+    llm = small_llm(tiny("qwen3_vl"), max_num_batched_tokens=4)
+    encoder = engine_of(llm).runner.images
+    tower, sizes = encoder.tower, []
+    encoder.tower = lambda pixels: sizes.append(tuple(pixels.shape)) or tower(pixels)
+    encoder.tower.config = tower.config
+    llm.chat(turn("Hi", [picture(256, 256), picture(128, 256)]), greedy(1))
+    assert sizes == [(256, 256, 3), (128, 256, 3)]
+
+
+def test_a_seeded_request_ignores_its_company(tiny):
+    penalties = dict(repetition_penalty=1.2, frequency_penalty=0.3, presence_penalty=0.2)
+    params = SamplingParams(seed=7, top_p=0.95, max_tokens=40, ignore_eos=True, logprobs=0, **penalties)
+    alone = small_llm(tiny("qwen3")).generate(TEXTS[0], params)[0].outputs[0]
+    others = [
+        (f"request {n}", SamplingParams(max_tokens=9 * n, ignore_eos=True, presence_penalty=n % 2)) for n in range(1, 8)
+    ]
+    for place, chunk, overlap in [(0, 512, True), (3, 5, True), (7, 16, False)]:
+        llm = cramped(tiny("qwen3"), 100, max_num_batched_tokens=chunk, async_scheduling=overlap)
+        prompts, settings = zip(*others[:place], (TEXTS[0], params), *others[place:], strict=True)
+        reply = llm.generate(prompts, settings)[place].outputs[0]
+        assert reply.token_ids == alone.token_ids
+        assert logprobs_of(reply) == pytest.approx(logprobs_of(alone), abs=1e-4)
+        assert engine_of(llm).scheduler.preemptions
+
+
+def test_two_engines_share_a_process(tiny):
+    engines = [(small_llm(tiny(family)), *expected_for(tiny(family), False)) for family in ("llama", "qwen3")]
+    for llm, chats, expected in engines * 2:
+        check(llm, chats, expected)

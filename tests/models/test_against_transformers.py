@@ -1,0 +1,106 @@
+"""Whole models beside transformers. On a GPU they run through the Triton kernels and graphs."""
+
+import pytest
+import torch
+
+from tests.support.engines import (
+    PICTURES,
+    SLIDING,
+    TEXTS,
+    assert_same,
+    engine_of,
+    greedy,
+    logprobs_of,
+    prompt_logprobs_of,
+    small_llm,
+    turn,
+)
+from tests.support.oracle import Oracle
+from tests.support.tiny import FAMILIES
+from turnout.config.files import ModelFiles
+
+GPU = torch.cuda.is_available()
+LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+VARIANTS = {
+    "llama3 rope": ("llama", dict(rope_scaling=dict(LLAMA3, original_max_position_embeddings=64))),
+    "linear rope": ("llama", dict(rope_scaling=dict(type="linear", factor=4.0))),
+    "yarn": ("qwen3", dict(rope_scaling=dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=256))),
+    "biases": ("llama", dict(attention_bias=True, mlp_bias=True)),
+    "sliding window": ("qwen2", SLIDING),
+}
+
+
+def cases(family):
+    texts = [(text, []) for text in TEXTS]
+    return texts + ([(TEXTS[0], PICTURES[:1]), (TEXTS[1], PICTURES)] if family == "qwen3_vl" else [])
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *VARIANTS])
+def test_greedy_tokens_and_logprobs(tiny, name):
+    family, changes = VARIANTS.get(name, (name, {}))
+    folder = tiny(family, **changes)
+    llm, oracle = small_llm(folder), Oracle(folder)
+    outputs = llm.chat([turn(*case) for case in cases(family)], greedy(16))
+    for output, case in zip(outputs, cases(family), strict=True):
+        assert_same(output, oracle.greedy(*case, count=16))
+    if GPU:
+        assert engine_of(llm).runner.graphs
+        kernels = {(each.kernel.op.name, each.kernel.provider) for each in llm._pipeline.blueprint.plan.choices}
+        assert kernels >= {(op, "triton") for op in ("rope", "attention", "norm", "activation", "sampling")}
+
+
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+def test_forced_providers(tiny, family, kernels):
+    if kernels == "triton":
+        pytest.importorskip("triton")
+    case = ("Hi", PICTURES[2:] if family == "qwen3_vl" else [])
+    (output,) = small_llm(tiny(family), kernels=kernels).chat(turn(*case), greedy(3))
+    assert_same(output, Oracle(tiny(family)).greedy(*case, count=3))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_saved_by_transformers(tiny, tmp_path, family):
+    oracle, case = Oracle(tiny(family)), cases(family)[-1]
+    expected = oracle.greedy(*case)
+    oracle.model.save_pretrained(tmp_path)
+    oracle.tokenizer.save_pretrained(tmp_path)
+    if family == "qwen3_vl":
+        from transformers import Qwen2VLImageProcessorPil
+
+        Qwen2VLImageProcessorPil.from_pretrained(tiny(family)).save_pretrained(tmp_path)
+    assert "rope_parameters" in (tmp_path / "config.json").read_text()
+    assert_same(small_llm(tmp_path).chat(turn(*case), greedy(16))[0], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_16_bit_error_is_within_twice_that_of_transformers(tiny, family, dtype, record_property):
+    """Both are scored on the tokens that Turnout chose, and on the prompt, against transformers in float32."""
+    exact, peer = Oracle(tiny(family)), Oracle(tiny(family), dtype, "cuda" if GPU else "cpu")
+    outputs = small_llm(tiny(family), dtype=dtype).chat(
+        [turn(*each) for each in cases(family)], greedy(32, prompt_logprobs=0)
+    )
+    errors = {"prompt": [], "output": []}
+    for output, case in zip(outputs, cases(family), strict=True):
+        reply = output.outputs[0]
+        targets = torch.tensor(output.prompt_token_ids[1:] + reply.token_ids)[:, None]
+        wanted, theirs = (each.score(*case, reply.token_ids)[:-1].gather(1, targets)[:, 0] for each in (exact, peer))
+        both = torch.stack([torch.tensor(prompt_logprobs_of(output) + logprobs_of(reply)), theirs]) - wanted
+        errors["prompt"].append(both[:, :-32])
+        errors["output"].append(both[:, -32:])
+    for part, pieces in errors.items():
+        ours, theirs = torch.cat(pieces, dim=1).square().mean(1).sqrt().tolist()
+        record_property(f"{part} error ratio", round(ours / theirs, 2))
+        assert ours <= 2 * theirs
+
+
+@pytest.mark.hub
+def test_smollm2_with_its_real_weights():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    llm = small_llm(name)
+    oracle, texts = Oracle(ModelFiles.find(name).folder), ["Why is the sky blue?", "Count from 1 to 10 in French."]
+    for output, text in zip(llm.chat([turn(text) for text in texts], greedy(32)), texts, strict=True):
+        expected = oracle.greedy(text, count=32)
+        assert_same(output, expected, tolerance=1e-3)
+        assert output.outputs[0].text == oracle.tokenizer.decode(expected.token_ids, skip_special_tokens=True)

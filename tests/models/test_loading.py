@@ -1,0 +1,98 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.engines import PICTURES, greedy, small_llm, turn
+from tests.support.kernels import DEVICE, bind
+from turnout.models.builder import Builder, Ranks, Split
+from turnout.models.checkpoint import load_checkpoint, load_dummy
+from turnout.models.layers import Linear
+
+NAME = "model.layers.2.self_attn.k_proj.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("llama"), tmp_path / "model")
+
+
+def edit_weights(folder, **changes):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (None, f"lacks the tensor {NAME}"),
+        (torch.zeros(192, 64), rf"{NAME} has shape \[192, 64\]; the config implies \[64, 192\]"),
+        (torch.zeros(1, 192), rf"{NAME} has shape \[1, 192\]"),
+        (torch.zeros(64, 192, dtype=torch.int8), f"{NAME} is I8; quantization is not supported"),
+    ],
+)
+def test_a_missing_or_misshapen_tensor_is_refused_by_name(folder, tensor, message):
+    edit_weights(folder, **{NAME: tensor})
+    with pytest.raises(ValueError, match=message):
+        small_llm(folder)
+
+
+def test_a_tensor_that_the_config_does_not_explain_is_reported(folder, caplog):
+    edit_weights(folder, **{"model.layers.0.mlp.up_proj.bias": torch.zeros(192), "lm_head.weight": torch.zeros(1)})
+    small_llm(folder)
+    assert "tensor model.layers.0.mlp.up_proj.bias\n" in caplog.text
+
+
+def test_a_truncated_or_absent_file_is_refused_by_name(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"cannot read .*model.safetensors"):
+        small_llm(folder)
+    weights.unlink()
+    with pytest.raises(ValueError, match=r"has no model\.safetensors"):
+        small_llm(folder)
+    assert len(small_llm(folder, load_format="dummy").generate("Hi", greedy(3))[0].outputs[0].token_ids) == 3
+
+
+def test_the_generation_config_gives_defaults_and_stop_tokens(folder):
+    first = small_llm(folder).generate("Hi", greedy())[0].outputs[0].token_ids[0]
+    settings = dict(temperature=0.6, top_k=1, top_p=0.95, eos_token_id=[first])
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    llm = small_llm(folder)
+    defaults, reply = llm.get_default_sampling_params(), llm.generate("Hi")[0].outputs[0]
+    assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, 1, 0.95)
+    assert (reply.token_ids, reply.text, reply.finish_reason, reply.stop_reason) == ([first], "", "stop", None)
+
+
+def test_the_tower_is_not_loaded_when_images_are_off(tiny, caplog):
+    llm = small_llm(tiny("qwen3_vl"), limit_mm_per_prompt={"image": 0})
+    assert not any("visual" in name for name in llm._pipeline.blueprint.survey.slots)
+    assert not caplog.records
+    with pytest.raises(ValueError, match="switches images off"):
+        llm.chat(turn("Hi", PICTURES[:1]))
+
+
+def test_dummy_weights_have_their_stated_spread():
+    builder = Builder(torch.float32, 16, torch.device("cpu"))
+    names = ["embed_tokens.weight", "q_proj.weight", "q_norm.weight", "norm1.bias"]
+    embed, projection, norm, bias = (builder.weight(name, 100, 100) for name in names)
+    load_dummy(builder.slots, builder.device)
+    assert (embed.std(), projection.std()) == pytest.approx((4, 0.01), rel=0.03)
+    assert (norm.unique().tolist(), bias.unique().tolist()) == ([1], [0])
+
+
+@pytest.mark.parametrize("split", [Split.OUTPUTS, Split.INPUTS])
+def test_split_linear_layers_add_bias_and_residual_once(tmp_path, split):
+    weight, bias, x, residual = (torch.randn(shape, device=DEVICE.torch) for shape in ((6, 8), 6, (3, 8), (3, 6)))
+    save_file({"a.weight": weight, "a.bias": bias}, tmp_path / "a.safetensors")
+    parts = []
+    for ranks in (Ranks(0, 2), Ranks(1, 2)):
+        builder = Builder(torch.float32, 16, DEVICE.torch, lambda op, spec: bind(op, spec, "torch"), ranks)
+        layer = Linear(builder, "test", {"a": 6}, 8, split=split, bias=True, residual=True)
+        load_checkpoint([tmp_path / "a.safetensors"], builder.slots, lambda done: None)
+        assert layer.weight.numel() == 24
+        by_inputs = split is Split.INPUTS
+        parts.append(layer(x[:, ranks.share(8)], residual) if by_inputs else layer(x, residual[:, ranks.share(6)]))
+    torch.testing.assert_close(sum(parts) if by_inputs else torch.cat(parts, 1), x @ weight.T + bias + residual)

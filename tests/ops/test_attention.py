@@ -1,0 +1,116 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.kernels import DEVICE, DTYPES, assert_matches_reference, bind, tensor
+from turnout.ops.attention import op as attention_op
+from turnout.ops.attention import triton as attention_triton
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, sample_batch
+
+KERNELS = pytest.mark.parametrize("provider", ["torch", "triton"])
+EVERY_PROVIDER = pytest.mark.parametrize("provider", ["reference", "torch", "triton"])
+SPEC = AttentionSpec(dtype=torch.float32, heads=4, kv_heads=2, head_dim=32, block_size=16)
+SHAPES = {
+    "qwen3": dict(heads=8, kv_heads=2, head_dim=128),
+    "seven to one": dict(heads=14, kv_heads=2, head_dim=96),
+    "no groups": dict(heads=2, kv_heads=2, head_dim=6, block_size=4),
+    "one kv head": dict(heads=20, kv_heads=1, head_dim=64, block_size=128),
+    "wide heads": dict(heads=2, kv_heads=1, head_dim=256),
+    "window": dict(window=37),
+}
+
+
+def poisoned_batch(spec, query_lens, seq_lens):
+    """Every slot that no query may see holds NaN."""
+    q, keys, values, sequences, out = sample_batch(spec, query_lens, seq_lens, DEVICE.torch)
+    unseen = torch.ones(len(keys), spec.block_size, dtype=torch.bool, device=DEVICE.torch)
+    for table, count, length in zip(sequences.block_table, query_lens, seq_lens, strict=True):
+        seen = torch.arange(max(length - count + 1 - (spec.window or length), 0), length, device=DEVICE.torch)
+        unseen[table[seen // spec.block_size], seen % spec.block_size] = False
+    for cache in (keys, values):
+        cache.transpose(1, 2)[unseen] = torch.nan
+    return q, keys, values, sequences, out
+
+
+def check(spec, provider, query_lens, seq_lens):
+    arguments = poisoned_batch(spec, query_lens, seq_lens)
+    assert_matches_reference(ATTENTION, spec, provider, arguments)
+    assert arguments[-1].isfinite().all()
+
+
+@KERNELS
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_whole_prompts_chunks_and_single_tokens_in_one_batch(provider, dtype, shape):
+    check(replace(SPEC, dtype=dtype, **SHAPES[shape]), provider, [67, 1, 9, 2, 16], [67, 40, 150, 2, 64])
+
+
+@KERNELS
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_decode(provider, dtype, shape):
+    check(replace(SPEC, dtype=dtype, decode=True, **SHAPES[shape]), provider, [1] * 4, [131, 1, 64, 17])
+
+
+@pytest.mark.parametrize("decode", [False, True])
+def test_float16(decode):
+    check(replace(SPEC, dtype=torch.float16, decode=decode), "triton", [1, 1] if decode else [70, 3], [131, 3])
+
+
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("splits", [1, 2, 5, 64])
+def test_decode_gives_the_same_in_any_number_of_parts(monkeypatch, splits, window):
+    monkeypatch.setattr(attention_triton, "choose_splits", lambda *_: (splits, 64))
+    check(replace(SPEC, decode=True, window=window), "triton", [1] * 3, [450, 3, 128])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("query_lens", "seq_lens"),
+    [([1], [32001]), ([1] * 70, [9000, *range(1, 690, 10)]), ([1500, 700], [5000, 700]), ([3] * 200, [50] * 200)],
+    ids=["long decode", "large uneven decode", "long prefill", "many prefills"],
+)
+def test_at_the_sizes_of_qwen3(query_lens, seq_lens):
+    spec = replace(SPEC, dtype=torch.bfloat16, heads=32, kv_heads=8, head_dim=128, decode=query_lens[0] == 1)
+    check(spec, "triton", query_lens, seq_lens)
+
+
+@EVERY_PROVIDER
+@pytest.mark.parametrize(("window", "mean"), [(4, 7.5), (None, 4.5)])
+@pytest.mark.parametrize("decode", [False, True])
+def test_a_window_counts_the_query_itself(provider, window, mean, decode):
+    spec = replace(SPEC, window=window, decode=decode)
+    q, keys, values, sequences, out = sample_batch(spec, [1 if decode else 10], [10], DEVICE.torch)
+    values[1] = torch.arange(16, device=DEVICE.torch)[:, None]
+    bind(ATTENTION, spec, provider)(q.zero_(), keys, values, sequences, out)
+    torch.testing.assert_close(out[-1], torch.full_like(out[-1], mean))
+
+
+def test_the_reference_is_pytorch_s_causal_attention_even_in_pieces(monkeypatch):
+    monkeypatch.setattr(attention_op, "_SCORES_AT_ONCE", 1000)
+    q, keys, values, sequences, out = sample_batch(SPEC, [45], [45], DEVICE.torch)
+    bind(ATTENTION, SPEC, "reference")(q, keys, values, sequences, out)
+    k, v = (torch.cat(list(cache[sequences.block_table[0]]), dim=1)[:, :45] for cache in (keys, values))
+    dense = torch.nn.functional.scaled_dot_product_attention(q.transpose(0, 1), k, v, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(out, dense.transpose(0, 1))
+
+
+def test_padding_sequences_read_nothing():
+    spec = replace(SPEC, decode=True)
+    q, keys, values, sequences, out = poisoned_batch(spec, [1, 1], [20, 20])
+    bind(ATTENTION, spec, "triton")(q, keys, values, sequences._replace(seq_lens=tensor([20, 0])), out)
+    assert out[0].isfinite().all()
+    assert not out[1].any()
+
+
+@pytest.mark.parametrize("decode", [False, True])
+def test_blocks_past_two_billion_values(decode):
+    spec = replace(SPEC, dtype=torch.bfloat16, decode=decode)
+    q, small, _, near, expected = sample_batch(spec, [1], [9], DEVICE.torch)
+    large, out = q.new_empty((1 << 21) + 1, *small.shape[1:]), torch.empty_like(expected)
+    large[-1] = small[1]
+    attention = bind(ATTENTION, spec, "triton")
+    attention(q, small, small, near, expected)
+    attention(q, large, large, PagedSequences(tensor([[1 << 21]]), *near[1:]), out)
+    assert torch.equal(out, expected)

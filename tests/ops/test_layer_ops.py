@@ -1,0 +1,66 @@
+"""Norm, activation, linear and the vision tower's attention."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.support.kernels import DEVICE, DTYPES, assert_matches_reference, bind
+from turnout.ops.activation.op import ACTIVATION, ActivationSpec
+from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+
+EVERY_DTYPE = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize(
+    ("size", "centered", "residual"), [(2560, False, True), (97, False, False), (1152, True, False)]
+)
+def test_norm(dtype, size, centered, residual):
+    spec = NormSpec(dtype=dtype, size=size, eps=1e-6, centered=centered, residual=residual)
+    arguments = NORM.sample(spec, 5, DEVICE.torch)
+    arguments[0][0, 0], arguments[0][1] = 20000, 0  # an outlier whose square overflows float16, and nothing at all
+    assert_matches_reference(NORM, spec, "triton", arguments)
+
+
+def test_the_norm_reference_is_pytorch_s():
+    spec = NormSpec(dtype=torch.float32, size=33, eps=1e-5, centered=True, residual=True)
+    x, weight, bias, residual = NORM.sample(spec, 4, DEVICE.torch)
+    total = x + residual
+    found = bind(NORM, spec, "reference")(x, weight, bias, residual)
+    torch.testing.assert_close(found, functional.layer_norm(total, [33], weight, bias))
+    assert torch.equal(residual, total)
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize("size", [9728, 131])
+def test_activation(dtype, size):
+    spec = ActivationSpec(dtype=dtype, size=size)
+    (gate_up,) = ACTIVATION.sample(spec, 3, DEVICE.torch)
+    gate_up[0, 0] = -80
+    assert_matches_reference(ACTIVATION, spec, "triton", (gate_up,))
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize(
+    "extras", [{}, dict(bias=True, activation="gelu_tanh"), dict(bias=True, residual=True)], ids=str
+)
+def test_linear(dtype, extras):
+    spec = LinearSpec(dtype=dtype, outputs=131, inputs=96, **extras)
+    assert_matches_reference(LINEAR, spec, "torch", LINEAR.sample(spec, 7, DEVICE.torch))
+
+
+def test_linear_adds_the_residual_after_the_activation():
+    spec = LinearSpec(dtype=torch.float32, outputs=5, inputs=8, bias=True, activation="gelu", residual=True)
+    x, weight, bias, residual = LINEAR.sample(spec, 3, DEVICE.torch)
+    found = bind(LINEAR, spec, "reference")(x, weight, bias, residual)
+    torch.testing.assert_close(found, functional.gelu(x @ weight.T + bias) + residual)
+
+
+@EVERY_DTYPE
+def test_vision_attention_stays_within_each_run(dtype):
+    spec = VisionAttentionSpec(dtype=dtype, heads=3, head_dim=72)
+    q, k, v, _ = VISION_ATTENTION.sample(spec, 41, DEVICE.torch)
+    assert_matches_reference(VISION_ATTENTION, spec, "torch", (q, k, v, [28, 1, 12]))
+    torch.testing.assert_close(bind(VISION_ATTENTION, spec, "torch")(q, k, v, [28, 1, 12])[28], v[28])

@@ -1,0 +1,26 @@
+"""Hardware that is not here, and models that have only a config."""
+
+from dataclasses import replace
+
+from turnout.config.engine import EngineConfig
+from turnout.dispatch.platform import Platform
+from turnout.engine.blueprint import make_blueprint
+
+GIB = 1 << 30
+H100 = Platform(
+    kind="cuda",
+    arch="sm_90",
+    name="H100",
+    memory=80 * GIB,
+    processors=132,
+    graphs=True,
+    libraries={"torch": "2.11.0", "triton": "3.6.0"},
+)
+
+
+def blueprint(folder, platform=H100, **settings):
+    return make_blueprint(EngineConfig.from_arguments(folder, **settings), platform)
+
+
+def without(platform, library):
+    return replace(platform, libraries={name: each for name, each in platform.libraries.items() if name != library})

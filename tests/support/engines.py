@@ -1,0 +1,52 @@
+"""Small engines, on the GPU if there is one, and what tests ask of their outputs."""
+
+import pytest
+
+from tests.support.oracle import picture
+from turnout import LLM, SamplingParams
+
+SLIDING = dict(use_sliding_window=True, sliding_window=10, max_window_layers=1)  # of qwen2: one full layer in four
+TEXTS = ["Why is the sky blue?", "Hi", "The quick brown fox jumps over the lazy dog. " * 2, "¿Dónde está 東京?"]
+PICTURES = [picture(64, 96, 1), picture(150, 70, 2), picture(40, 40, 3)]
+
+
+def small_llm(folder, **settings):
+    defaults = dict(dtype="float32", max_num_seqs=8, max_num_batched_tokens=512, kv_cache_memory_bytes=32 << 20)
+    return LLM(folder, **(defaults | dict(max_model_len=1024) | settings))
+
+
+def greedy(count=12, **settings):
+    return SamplingParams(**(dict(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0) | settings))
+
+
+def turn(text, images=()):
+    parts = [{"type": "image_pil", "image_pil": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}] if images else text}]
+
+
+def logprobs_of(completion):
+    return [step[token].logprob for step, token in zip(completion.logprobs, completion.token_ids, strict=True)]
+
+
+def prompt_logprobs_of(output):
+    return [
+        step[token].logprob for step, token in zip(output.prompt_logprobs, output.prompt_token_ids, strict=True) if step
+    ]
+
+
+def assert_same(output, expected, tolerance=1e-4):
+    """`expected` is from `Oracle.greedy`."""
+    assert output.prompt_token_ids == expected.prompt_token_ids
+    assert output.outputs[0].token_ids == expected.token_ids
+    assert logprobs_of(output.outputs[0]) == pytest.approx(expected.logprobs, abs=tolerance)
+
+
+def engine_of(llm):
+    return llm._pipeline.engine
+
+
+def assert_drained(llm):
+    engine = engine_of(llm)
+    pool = engine.scheduler.tables.pool
+    assert not engine.busy
+    assert pool.free == pool.size

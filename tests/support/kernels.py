@@ -1,0 +1,60 @@
+"""Runs a kernel beside its reference: on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from turnout.dispatch.device import open_device
+from turnout.dispatch.platform import detect
+from turnout.ops.catalog import built_in_catalog
+
+CATALOG = built_in_catalog()
+DEVICE = open_device(detect("auto", CATALOG.libraries))
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def bind(op, spec, provider):
+    (kernel,) = (each for each in CATALOG.candidates(op, spec) if each.provider == provider)
+    if any(name not in DEVICE.platform.libraries for name in kernel.libraries):
+        pytest.skip(f"{provider} is not installed")
+    assert kernel.objection(spec, DEVICE.platform, forced=True) is None
+    return kernel.bind(spec, DEVICE)
+
+
+def tensor(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE.torch)
+
+
+def copied(value, dtype=None):
+    """A deep copy of an op's arguments, with their floats in `dtype`."""
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype if value.is_floating_point() else None, copy=True)
+    if isinstance(value, tuple):
+        items = [copied(each, dtype) for each in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value
+
+
+def floats(value):
+    if isinstance(value, tuple):
+        return [found for each in value for found in floats(each)]
+    return [value] if isinstance(value, torch.Tensor) and value.is_floating_point() else []
+
+
+def assert_matches_reference(op, spec, provider, arguments):
+    """Compare the result, and every argument after the call, with the reference's in float32.
+
+    The bound is three times the reference's own error at the spec's dtype. That error is often a single rounding,
+    and attention on tensor cores also rounds its weights.
+    """
+
+    def outcome(spec, provider, arguments):
+        return floats((bind(op, spec, provider)(*arguments), arguments))
+
+    exact = outcome(dataclasses.replace(spec, dtype=torch.float32), "reference", copied(arguments, torch.float32))
+    plain = outcome(spec, "reference", copied(arguments))
+    for found, own, wanted in zip(outcome(spec, provider, arguments), plain, exact, strict=True):
+        assert (found.dtype, found.shape) == (spec.dtype, wanted.shape)
+        bound = 3 * (own - wanted).nan_to_num().abs().max() + 1e-5 * wanted.nan_to_num().abs().max()
+        torch.testing.assert_close(found.float(), wanted, rtol=0, atol=bound.item(), equal_nan=True)
