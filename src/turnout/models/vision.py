@@ -97,8 +97,9 @@ class VisionTower:
         return self._by_square(grid)[:, :, None].expand(-1, -1, frames, -1, -1).flatten(1)
 
     def _learned_positions(self, grid: list[int]) -> torch.Tensor:
-        table = self.position_table.float().unflatten(0, (self.config.position_grid, -1)).permute(2, 0, 1)
-        stretched = torch.nn.functional.interpolate(table[None], grid, mode="bilinear", align_corners=True)
+        side = self.config.position_grid
+        table = self.position_table.float().view(1, side, side, -1).permute(0, 3, 1, 2)  # channels last is fastest
+        stretched = torch.nn.functional.interpolate(table, grid, mode="bilinear", align_corners=True)
         return self._by_square(stretched[0].permute(1, 2, 0).to(self.position_table.dtype))
 
     def _by_square(self, grid: torch.Tensor) -> torch.Tensor:

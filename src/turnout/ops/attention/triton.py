@@ -24,15 +24,12 @@ class Tiles(NamedTuple):
 
 def choose_tiles(spec: AttentionSpec, platform: Platform) -> Tiles:
     """The fastest on an H100, shrunk until they fit this device's shared memory."""
-    tiles = Tiles(max(power_of_two(spec.heads // spec.kv_heads), 16), 64, 4, 3) if spec.decode else Tiles(128, 64, 8, 3)
+    tiles = Tiles(max(power_of_two(spec.heads // spec.kv_heads), 16), 64, 4, 3) if spec.decode else Tiles(128, 64, 8, 5)
     if spec.dtype == torch.float32:  # uses no tensor cores, and large tiles of it take long to compile
         tiles = Tiles(tiles.rows if spec.decode else 32, 32, 4, 2)
-    row_bytes = power_of_two(spec.head_dim) * spec.dtype.itemsize
-    while (
-        platform.shared_memory and (2 * tiles.rows + 2 * tiles.keys * tiles.stages) * row_bytes > platform.shared_memory
-    ):
+    while _shared_bytes(spec, tiles) > platform.shared_memory > 0:
         if tiles.stages > 2:
-            tiles = tiles._replace(stages=2)
+            tiles = tiles._replace(stages=tiles.stages - 1)
         elif tiles.rows > tiles.keys and not spec.decode:
             tiles = tiles._replace(rows=tiles.rows // 2, warps=4)
         elif tiles.keys > 16:
@@ -42,13 +39,19 @@ def choose_tiles(spec: AttentionSpec, platform: Platform) -> Tiles:
     return tiles
 
 
+def _shared_bytes(spec: AttentionSpec, tiles: Tiles) -> int:
+    """An upper bound. Half of the pipeline's stages fetch block numbers, and the other half hold keys and values."""
+    rows = 2 * tiles.rows + 2 * tiles.keys * (tiles.stages // 2 + 1)
+    return rows * power_of_two(spec.head_dim) * spec.dtype.itemsize
+
+
 def choose_splits(programs: int, platform: Platform) -> tuple[int, int]:
     """The most parts that a sequence is split into, and the fewest keys in a part.
 
     A small batch is split to fill the device. A large one fills it already, and splits only a sequence that is so
     long that the others would wait for it. Neither number depends on a length, so a graph can hold them.
     """
-    wanted = 2 * platform.processors // programs
+    wanted = 4 * platform.processors // programs
     return (min(wanted, MAX_SPLITS), 64) if wanted > 1 else (4, 2048)
 
 

@@ -15,27 +15,25 @@ WARPS = 2
 
 
 def build(spec: RopeSpec, device: Device) -> Function:
-    from turnout.ops.rope.triton_code import rope_kernel
+    from turnout.ops.rope.triton_code import Shape, rope_kernel
 
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim).to(device.torch)
-    tile = HEADS_PER_PROGRAM
-    tiles = ceil_div(spec.heads, tile) + ceil_div(spec.kv_heads, tile)
-    constants = dict(
-        HEADS=spec.heads,
-        KV_HEADS=spec.kv_heads,
-        HEAD_DIM=spec.head_dim,
-        ROTARY_DIM=spec.rotary_dim,
-        AMPLITUDE=spec.frequencies.amplitude,
-        INTERLEAVED=spec.interleaved,
-        ADJACENT=spec.adjacent,
-        NORM_EPS=spec.norm_eps,
-        CACHE_BLOCK=spec.cache_block,
-        TILE=tile,
-        PAIRS=power_of_two(spec.rotary_dim // 2),
-        REST=power_of_two(spec.head_dim - spec.rotary_dim),
-        WIDTH=power_of_two(spec.head_dim),
-        **options(WARPS),
+    shape = Shape(
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        head_dim=spec.head_dim,
+        rotary_dim=spec.rotary_dim,
+        amplitude=spec.frequencies.amplitude,
+        interleaved=spec.interleaved,
+        adjacent=spec.adjacent,
+        norm_eps=spec.norm_eps or 0.0,
+        cache_block=spec.cache_block or 0,
+        tile=HEADS_PER_PROGRAM,
+        pairs=power_of_two(spec.rotary_dim // 2),
+        rest=power_of_two(spec.head_dim - spec.rotary_dim),
+        width=power_of_two(spec.head_dim),
     )
+    tiles, launch = ceil_div(spec.heads, shape.tile) + ceil_div(spec.kv_heads, shape.tile), options(WARPS)
 
     def rope(
         q: torch.Tensor,
@@ -58,8 +56,9 @@ def build(spec: RopeSpec, device: Device) -> Function:
             *(write.v.stride()[:2] if write else (0, 0)),
             positions.stride(0),
             positions.stride(-1),
-            SECTIONS=sections,
-            **constants,
+            sections,
+            shape,
+            **launch,
         )
 
     return rope

@@ -1,24 +1,89 @@
 """Device code for `rope`. A program takes one token and one tile of the heads of either q or k."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int
+    amplitude: float
+    interleaved: bool
+    adjacent: bool
+    norm_eps: float
+    cache_block: int
+    tile: int  # heads
+    pairs: int  # this and the next two are padded to powers of two
+    rest: int  # of a head, past its rotary part
+    width: int  # of a head
+
+
 @triton.jit
-def _position_of_pairs(
-    positions: tl.tensor, axis_stride: tl.tensor, pair: tl.tensor, SECTIONS: tl.constexpr, INTERLEAVED: tl.constexpr
-) -> tl.tensor:
-    """The axis comes from constants, not from a table, so that no load has to wait for another."""
+def _angles(source: tl.tuple, pair: tl.tensor, SECTIONS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """A pair's axis comes from constants, not from a table, so that no load has to wait for another."""
+    positions, axis_stride, frequencies = source
     position = tl.load(positions) + tl.zeros_like(pair)
     start = 0
     for axis in tl.static_range(1, len(SECTIONS)):
         start += SECTIONS[axis - 1]
-        if INTERLEAVED:
+        if S.interleaved:
             on_axis = (pair % len(SECTIONS) == axis) & (pair < len(SECTIONS) * SECTIONS[axis])
         else:
             on_axis = pair >= start
         position = tl.where(on_axis, tl.load(positions + axis * axis_stride), position)
-    return position
+    return position.to(tl.float32) * tl.load(frequencies + pair, pair < S.rotary_dim // 2, 0.0)
+
+
+@triton.jit
+def _rotate(
+    rows: tl.tensor,
+    live: tl.tensor,
+    weight: tl.tensor,
+    source: tl.tuple,
+    copies: tl.tensor,
+    copied: tl.tensor,
+    SECTIONS: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    """Rotate the `live` heads at `rows`, after a norm if there is a `weight`. `copies` get the `copied` ones too."""
+    pair, rest = tl.arange(0, S.pairs)[None, :], S.rotary_dim + tl.arange(0, S.rest)[None, :]
+    is_pair, is_rest = pair < S.rotary_dim // 2, rest < S.head_dim
+    if S.adjacent:
+        first, second = 2 * pair, 2 * pair + 1
+    else:
+        first, second = pair, pair + S.rotary_dim // 2
+    # In this order all loads are in flight together. With the heads first, a barrier holds the others back.
+    angle = _angles(source, pair, SECTIONS, S)
+    x = tl.load(rows + first, live & is_pair, 0.0).to(tl.float32)
+    y = tl.load(rows + second, live & is_pair, 0.0).to(tl.float32)
+    if S.rotary_dim < S.head_dim:
+        z = tl.load(rows + rest, live & is_rest, 0.0).to(tl.float32)
+    if weight is not None:
+        x_weight = tl.load(weight + first, is_pair, 0.0).to(tl.float32)
+        y_weight = tl.load(weight + second, is_pair, 0.0).to(tl.float32)
+    cos, sin = tl.cos(angle) * S.amplitude, tl.sin(angle) * S.amplitude
+
+    if weight is not None:
+        squares = tl.sum(x * x + y * y, 1, keep_dims=True)
+        if S.rotary_dim < S.head_dim:
+            squares += tl.sum(z * z, 1, keep_dims=True)
+        scale = tl.rsqrt(squares / S.head_dim + S.norm_eps)
+        x, y = x * scale * x_weight, y * scale * y_weight
+        if S.rotary_dim < S.head_dim:
+            z *= scale * tl.load(weight + rest, is_rest, 0.0).to(tl.float32)
+            tl.store(rows + rest, z, live & is_rest)
+    x, y = x * cos - y * sin, y * cos + x * sin
+    tl.store(rows + first, x, live & is_pair)
+    tl.store(rows + second, y, live & is_pair)
+    if copies is not None:
+        tl.store(copies + first, x, copied & is_pair)
+        tl.store(copies + second, y, copied & is_pair)
+        if S.rotary_dim < S.head_dim:
+            tl.store(copies + rest, z, copied & is_rest)
 
 
 @triton.jit(do_not_specialize=["axis_stride", "position_stride"], do_not_specialize_on_alignment=["slot_mapping"])
@@ -41,74 +106,25 @@ def rope_kernel(
     v_head_stride: tl.tensor,
     axis_stride: tl.tensor,
     position_stride: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    ROTARY_DIM: tl.constexpr,
-    AMPLITUDE: tl.constexpr,
     SECTIONS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    ADJACENT: tl.constexpr,
-    NORM_EPS: tl.constexpr,
-    CACHE_BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
-    PAIRS: tl.constexpr,  # this and the next two are sizes padded to powers of two
-    REST: tl.constexpr,
-    WIDTH: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    Q_TILES: tl.constexpr = (HEADS + TILE - 1) // TILE
-    TILES: tl.constexpr = Q_TILES + (KV_HEADS + TILE - 1) // TILE
+    Q_TILES: tl.constexpr = (S.heads + S.tile - 1) // S.tile
+    TILES: tl.constexpr = Q_TILES + (S.kv_heads + S.tile - 1) // S.tile
     token, tile = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES
-    is_key = tile >= Q_TILES
-    head = (tl.where(is_key, tile - Q_TILES, tile) * TILE + tl.arange(0, TILE)[:, None]).to(tl.int64)
-    live = head < tl.where(is_key, KV_HEADS, HEADS)
-    base = k + token * k_stride if is_key else q + token * q_stride
-    rows = base + head * tl.where(is_key, k_head_stride, q_head_stride)
-
-    pair = tl.arange(0, PAIRS)[None, :]
-    is_pair = pair < ROTARY_DIM // 2
-    if ADJACENT:
-        first, second = 2 * pair, 2 * pair + 1
+    source = (positions + token * position_stride, axis_stride, frequencies)
+    head = (tile * S.tile + tl.arange(0, S.tile)[:, None]).to(tl.int64)
+    if tile < Q_TILES:
+        _rotate(q + token * q_stride + head * q_head_stride, head < S.heads, q_weight, source, None, None, SECTIONS, S)
     else:
-        first, second = pair, pair + ROTARY_DIM // 2
-    x = tl.load(rows + first, live & is_pair, 0.0).to(tl.float32)
-    y = tl.load(rows + second, live & is_pair, 0.0).to(tl.float32)
-    rest = ROTARY_DIM + tl.arange(0, REST)[None, :]
-    is_rest = rest < HEAD_DIM
-    if ROTARY_DIM < HEAD_DIM:
-        z = tl.load(rows + rest, live & is_rest, 0.0).to(tl.float32)
-    if CACHE_BLOCK is not None:  # loaded now, so that these loads are in flight beside the others
-        slot = tl.load(slot_mapping + token).to(tl.int64)
-        dim = tl.arange(0, WIDTH)[None, :]
-        has_value = (head < tl.where(is_key, KV_HEADS, 0)) & (dim < HEAD_DIM)
-        values = tl.load(v + token * v_stride + head * v_head_stride + dim, has_value)
-    if NORM_EPS is not None:
-        weight = k_weight if is_key else q_weight
-        x_weight = tl.load(weight + first, is_pair, 0.0).to(tl.float32)
-        y_weight = tl.load(weight + second, is_pair, 0.0).to(tl.float32)
-
-    position = _position_of_pairs(positions + token * position_stride, axis_stride, pair, SECTIONS, INTERLEAVED)
-    angle = position.to(tl.float32) * tl.load(frequencies + pair, is_pair, 0.0)
-    cos, sin = tl.cos(angle) * AMPLITUDE, tl.sin(angle) * AMPLITUDE
-
-    if NORM_EPS is not None:
-        squares = tl.sum(x * x + y * y, 1, keep_dims=True)
-        if ROTARY_DIM < HEAD_DIM:
-            squares += tl.sum(z * z, 1, keep_dims=True)
-        scale = tl.rsqrt(squares / HEAD_DIM + NORM_EPS)
-        x, y = x * scale * x_weight, y * scale * y_weight
-        if ROTARY_DIM < HEAD_DIM:
-            z *= scale * tl.load(weight + rest, is_rest, 0.0).to(tl.float32)
-            tl.store(rows + rest, z, live & is_rest)
-    x, y = x * cos - y * sin, y * cos + x * sin
-    tl.store(rows + first, x, live & is_pair)
-    tl.store(rows + second, y, live & is_pair)
-
-    if CACHE_BLOCK is not None:
-        cached = head < tl.where(is_key & (slot >= 0), KV_HEADS, 0)
-        place = ((slot // CACHE_BLOCK * KV_HEADS + head) * CACHE_BLOCK + slot % CACHE_BLOCK) * HEAD_DIM
-        tl.store(key_cache + place + first, x, cached & is_pair)
-        tl.store(key_cache + place + second, y, cached & is_pair)
-        if ROTARY_DIM < HEAD_DIM:
-            tl.store(key_cache + place + rest, z, cached & is_rest)
-        tl.store(value_cache + place + dim, values, cached & (dim < HEAD_DIM))
+        kv_head = head - Q_TILES * S.tile
+        rows, live = k + token * k_stride + kv_head * k_head_stride, kv_head < S.kv_heads
+        if slot_mapping is None:
+            _rotate(rows, live, k_weight, source, None, None, SECTIONS, S)
+        else:
+            slot, dim = tl.load(slot_mapping + token).to(tl.int64), tl.arange(0, S.width)[None, :]
+            values = tl.load(v + token * v_stride + kv_head * v_head_stride + dim, live & (dim < S.head_dim))
+            place = ((slot // S.cache_block * S.kv_heads + kv_head) * S.cache_block + slot % S.cache_block) * S.head_dim
+            cached = kv_head < tl.where(slot >= 0, S.kv_heads, 0)
+            _rotate(rows, live, k_weight, source, key_cache + place, cached, SECTIONS, S)
+            tl.store(value_cache + place + dim, values, cached & (dim < S.head_dim))

@@ -5,11 +5,11 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, options, power_of_two
+from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, expect, options, power_of_two
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
 
 # Measured on an H100.
-TILE = 8192
+TILE = 4096
 WARPS = 16
 
 
@@ -17,6 +17,7 @@ def build(spec: SamplingSpec, device: Device) -> Function:
     from turnout.ops.sampling.triton_code import sampling_kernel
 
     tile = min(TILE, power_of_two(spec.vocab_size))
+    room = ceil_div(spec.vocab_size, tile) * tile
     launch = options(warps=min(max(tile // 256, 1), WARPS))
 
     def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
@@ -25,8 +26,8 @@ def build(spec: SamplingSpec, device: Device) -> Function:
         for name, values in zip(settings._fields, settings, strict=True):
             expect(name, values, torch.int32 if name == "top_k" else torch.float32, rows)
         tokens = logits.new_empty(rows, dtype=torch.int32)
-        gaps, ids = torch.empty_like(logits, dtype=torch.float32), torch.empty_like(logits, dtype=torch.int32)
-        sampling_kernel[(rows,)](logits, *settings, gaps, ids, tokens, spec.vocab_size, tile, **launch)
+        gaps, ids = logits.new_empty(rows, room, dtype=torch.float32), tokens.new_empty(rows, room)
+        sampling_kernel[(rows,)](logits, *settings, gaps, ids, tokens, spec.vocab_size, room, tile, **launch)
         return tokens
 
     return sampling

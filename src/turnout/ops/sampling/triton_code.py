@@ -1,8 +1,8 @@
 """Device code for `sampling`. A program takes one row.
 
-A token's gap is how far its logit is below the highest. Each filter keeps the tokens up to some gap, so it is a
-search for one number. Gaps are never negative, so their bits sort as integers do and can be bisected exactly.
-The searches run over a short list of candidates, which is gathered first.
+A token's gap is how far its logit is below the highest. Each filter keeps the tokens up to some gap, its limit, so
+it is a search for one number. Gaps are never negative, so their bits sort as integers do and can be bisected
+exactly. The searches run over a list of candidates, which a rough first search keeps short.
 """
 
 import triton
@@ -15,17 +15,22 @@ def _bits(gap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _weights(gaps: tl.tensor, index: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tensor) -> tl.tensor:
+def _logits(logits: tl.tensor, index: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return tl.load(logits + index, index < VOCAB, -float("inf")).to(tl.float32)
+
+
+@triton.jit
+def _weights(gap: tl.tensor, limit: tl.tensor, cooling: tl.tensor) -> tl.tensor:
     """Unnormalised probabilities, zero past the gap whose bits are `limit`. With no cooling, each token weighs 1."""
-    gap = tl.load(gaps + index, index < count, 0.0)
-    return tl.where((index < count) & (_bits(gap) <= limit), tl.exp(-gap * cooling), 0.0)
+    kept = _bits(gap) <= limit
+    return tl.where(kept, tl.exp(-tl.where(kept, gap, 0.0) * cooling), 0.0)
 
 
 @triton.jit
 def _mass(gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     mass = tl.zeros([TILE], tl.float32)
-    for start in range(0, count, TILE):
-        mass += _weights(gaps, start + tl.arange(0, TILE), count, limit, cooling)
+    for tile in tl.range(tl.cdiv(count, TILE), loop_unroll_factor=4):
+        mass += _weights(tl.load(gaps + tile * TILE + tl.arange(0, TILE)), limit, cooling)
     return tl.sum(mass)
 
 
@@ -45,20 +50,61 @@ def _narrow(
 
 
 @triton.jit
+def _narrow_roughly(some_gaps: tl.tensor, limit: tl.tensor, cooling: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """A limit that keeps the wanted mass of some tokens keeps at least that much of them all."""
+    low = limit * 0
+    while limit - low > 1 << 18:  # to within about 3%
+        middle = low + (limit - low) // 2
+        if tl.sum(_weights(some_gaps, middle, cooling)) >= wanted:
+            limit = middle
+        else:
+            low = middle
+    return limit
+
+
+@triton.jit
+def _gather(
+    logits: tl.tensor,
+    best: tl.tensor,
+    limit: tl.tensor,
+    gaps: tl.tensor,
+    ids: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """List the tokens within the limit, in order and padded to whole tiles, and return their number."""
+    count, lane = limit * 0, tl.arange(0, TILE)
+    for start in range(0, VOCAB, TILE):
+        gap = tl.abs(best - _logits(logits, start + lane, VOCAB))
+        kept = (_bits(gap) <= limit).to(tl.int32)
+        found = tl.sum(kept)
+        if found > 0:
+            place = count + lane
+            if found < TILE:
+                place = count + tl.cumsum(kept) - 1
+            tl.store(gaps + place, gap, kept > 0)
+            tl.store(ids + place, start + lane, kept > 0)
+        count += found
+    tl.store(gaps + count + lane, float("inf"), count + lane < tl.cdiv(count, TILE) * TILE)
+    tl.debug_barrier()  # other threads of this program read the list
+    return count
+
+
+@triton.jit
 def _pick(
     gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tensor, draw: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
     """The candidate that the draw falls on, or `count` if rounding carries it past the last."""
     left = draw * _mass(gaps, count, limit, cooling, TILE)
-    start, picked = count * 0, count
-    while (start < count) & (picked == count):
-        index = start + tl.arange(0, TILE)
-        weights = _weights(gaps, index, count, limit, cooling)
+    tile, picked = count * 0, count
+    while (tile * TILE < count) & (picked == count):
+        index = tile * TILE + tl.arange(0, TILE)
+        weights = _weights(tl.load(gaps + index), limit, cooling)
         mass = tl.sum(weights)
         if mass > left:
             picked = tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > left), index, count))
         left -= mass
-        start += TILE
+        tile += 1
     return picked
 
 
@@ -74,13 +120,14 @@ def sampling_kernel(
     ids: tl.tensor,
     tokens: tl.tensor,
     VOCAB: tl.constexpr,
+    ROOM: tl.constexpr,  # for one row's candidates
     TILE: tl.constexpr,
 ) -> None:
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    logits, gaps, ids = logits + row * VOCAB, gaps + row * VOCAB, ids + row * VOCAB
+    logits, gaps, ids = logits + row * VOCAB, gaps + row * ROOM, ids + row * ROOM
     lane_best, lane_token = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)
     for start in tl.range(0, VOCAB, TILE, loop_unroll_factor=4):
-        logit = tl.load(logits + start + lane, start + lane < VOCAB, -float("inf")).to(tl.float32)
+        logit = _logits(logits, start + lane, VOCAB)
         better = logit > lane_best
         lane_best, lane_token = tl.where(better, logit, lane_best), tl.where(better, start + lane, lane_token)
     best = tl.max(lane_best)
@@ -88,36 +135,24 @@ def sampling_kernel(
 
     temperature = tl.load(temperatures + row)
     if (temperature > 0) & (tl.abs(best) < float("inf")):
-        top_k, top_p, cooling = tl.load(top_ks + row), tl.load(top_ps + row), 1 / temperature
+        top_k, top_p, cooling = tl.load(top_ks + row).to(tl.float32), tl.load(top_ps + row), 1 / temperature
         limit = _bits(tl.abs(temperature * tl.log(tl.maximum(tl.load(min_ps + row), 1e-37))))
-        if (top_k > 0) & (top_k < TILE):
-            # A gap that takes in the best of k lanes takes in at least k tokens. It need not be the least such gap.
-            lane_gap, low = _bits(tl.abs(best - lane_best)), limit * 0
-            while limit - low > 1 << 18:
-                middle = low + (limit - low) // 2
-                if tl.sum((lane_gap <= middle).to(tl.int32)) >= top_k:
-                    limit = middle
-                else:
-                    low = middle
-
-        count = limit * 0
-        for start in range(0, VOCAB, TILE):
-            logit = tl.load(logits + start + lane, start + lane < VOCAB, -float("inf")).to(tl.float32)
-            gap = tl.abs(best - logit)
-            kept = (_bits(gap) <= limit).to(tl.int32)
-            found = tl.sum(kept)
-            if found > 0:
-                place = count + tl.cumsum(kept) - 1
-                tl.store(gaps + place, gap, kept > 0)
-                tl.store(ids + place, start + lane, kept > 0)
-            count += found
-        tl.debug_barrier()  # other threads of this program read the candidates
-
-        if (top_k > 0) & (top_k < count):
-            limit = _narrow(gaps, count, limit, cooling * 0, top_k.to(tl.float32), TILE)
+        lane_gap, nucleus = tl.abs(best - lane_best), top_p
+        if top_k > 0:
+            limit = _narrow_roughly(lane_gap, limit, cooling * 0, top_k)
+            count = _gather(logits, best, limit, gaps, ids, VOCAB, TILE)
+            limit = _narrow(gaps, count, limit, cooling * 0, top_k, TILE)
+            nucleus *= _mass(gaps, count, limit, cooling, TILE)
+        else:
+            if top_p < 1:
+                mass = tl.zeros([TILE], tl.float32)
+                for start in tl.range(0, VOCAB, TILE, loop_unroll_factor=4):
+                    mass += _weights(tl.abs(best - _logits(logits, start + lane, VOCAB)), limit, cooling)
+                nucleus *= tl.sum(mass)
+                limit = _narrow_roughly(lane_gap, limit, cooling, nucleus)
+            count = _gather(logits, best, limit, gaps, ids, VOCAB, TILE)
         if top_p < 1:
-            wanted = top_p * _mass(gaps, count, limit, cooling, TILE)
-            limit = _narrow(gaps, count, limit, cooling, wanted, TILE)
+            limit = _narrow(gaps, count, limit, cooling, nucleus, TILE)
         picked = _pick(gaps, count, limit, cooling, tl.load(draws + row), TILE)
         if picked < count:
             token = tl.load(ids + picked)
