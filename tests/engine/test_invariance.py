@@ -98,7 +98,7 @@ def test_the_prefix_cache_tells_images_apart(tiny):
         assert output.num_cached_tokens <= 4  # the text before the image
     (output,) = llm.chat(turn(TEXTS[1], [first]), greedy(4))
     assert_same(output, oracle.greedy(TEXTS[1], [first], count=4))
-    assert output.num_cached_tokens == 16  # ends inside the image
+    assert output.num_cached_tokens == 20  # seven tokens of text, twelve of the image, and its end mark
 
 
 def test_an_image_that_takes_several_steps_is_encoded_once(tiny):

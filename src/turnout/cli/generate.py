@@ -44,7 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     given: dict[str, Any] = {each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)}
     given = {name: value for name, value in given.items() if value is not None}
-    SamplingParams(**{"max_tokens": None, **given})  # a bad value is refused before anything slow happens
+    defaults: dict[str, Any] = {"max_tokens": None}
+    SamplingParams(**(defaults | given))  # a bad value is refused before anything slow happens
     config = engine_config(arguments, max_num_seqs=1)
     if not arguments.prompt and not arguments.image:
         raise ValueError("the prompt is empty")

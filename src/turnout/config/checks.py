@@ -37,7 +37,7 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def _is_finite(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e308
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e308  # type: ignore[operator]
 
 
 def _bounds(low: float, high: float) -> str:
