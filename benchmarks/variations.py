@@ -3,20 +3,28 @@
     python variations.py sampled MODEL_DIR       batch 64 with temperature, top-k and top-p, detokenized
     python variations.py long MODEL_DIR          batch 1 after a prompt of 32,000 tokens
     python variations.py small-card MODEL_DIR    default settings with 24 GiB free, and the largest image
+    python variations.py load MODEL_DIR          a start from full-size safetensors, beside one with dummy weights
 
 The last line printed is RESULT and a JSON object.
 """
 
 import json
 import random
+import shutil
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 from turnout import LLM, SamplingParams
+from turnout.config.engine import EngineConfig
+from turnout.engine.blueprint import make_blueprint
 
 GIB = 1 << 30
 RANDOM = random.Random(0)
@@ -65,6 +73,27 @@ def small_card(model):
     }
 
 
+def load(model):
+    """From launch to the first token, each after a start that has filled the compile cache and the page cache."""
+
+    def seconds(folder, load_format):
+        command = ["generate", folder, "--raw", "--prompt", "Hi", "--max-tokens", "1", "--load-format", load_format]
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "turnout", *command], check=True, capture_output=True)
+        return round(time.perf_counter() - start, 1)
+
+    slots = make_blueprint(EngineConfig(model=model)).survey.slots
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(model, folder, dirs_exist_ok=True)
+        weights = {
+            name: torch.randn(slot.shape, device="cuda").div_(100).bfloat16().cpu() for name, slot in slots.items()
+        }
+        save_file(weights, Path(folder, "model.safetensors"))
+        torch.cuda.empty_cache()
+        seconds(folder, "auto")
+        return {"dummy_s": seconds(folder, "dummy"), "safetensors_s": seconds(folder, "auto")}
+
+
 if __name__ == "__main__":
-    variation = {"sampled": sampled, "long": long, "small-card": small_card}[sys.argv[1]]
+    variation = {"sampled": sampled, "long": long, "small-card": small_card, "load": load}[sys.argv[1]]
     print("RESULT", json.dumps({"variation": sys.argv[1], **variation(sys.argv[2])}))
