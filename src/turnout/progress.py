@@ -22,12 +22,14 @@ def progress_bar(shown: bool = True, plain: bool = False) -> Iterator[Callable[[
     def report(phase: str, done: float) -> None:
         if phase != bar.tasks[0].description:
             bar.reset(task, description=phase)
-            if plain and not drawn:
+            if drawn:
+                bar.start()
+            elif plain:
                 console.out(f"{phase}...", highlight=False)
         bar.update(task, completed=done)
 
-    if not drawn:
+    try:
         yield report
-        return
-    with bar:
-        yield report
+    finally:
+        if drawn:
+            bar.stop()

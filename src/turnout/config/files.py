@@ -1,7 +1,6 @@
 """A model's files, in a local folder or on the Hugging Face Hub."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,9 @@ class ModelFiles:
             raise ValueError(f"{model} is a file; give the folder that holds config.json")
         if model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise ValueError(f"the model folder {model} does not exist")
-        return cls(model, _download(model, revision, _DESCRIPTIONS), on_hub=True)
+        from turnout.config import hub
+
+        return cls(model, hub.snapshot(model, revision, _DESCRIPTIONS), on_hub=True)
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, which is empty if the model has no such file."""
@@ -54,18 +55,10 @@ class ModelFiles:
         names = sorted(set(self.json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [SINGLE_WEIGHTS]
         paths = [self.folder / name for name in names]
         if self.on_hub and not all(path.is_file() for path in paths):
-            _download(self.name, self.folder.name, names)  # a snapshot's folder is named after its commit
+            from turnout.config import hub
+
+            hub.download(self.name, self.folder.name, names)  # a snapshot's folder is named after its commit
         for path in paths:
             if not path.is_file():
                 raise ValueError(f"{self.name} has no {path.name}; Turnout reads weights in the safetensors format")
         return paths
-
-
-def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
-    except Exception as error:  # the hub's errors share no base class: they come from it, its HTTP client and the OS
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{name} is not a folder, and the Hugging Face Hub did not provide it: {cause}") from error

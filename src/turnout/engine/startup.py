@@ -67,11 +67,9 @@ def start_engine(
 def _load(blueprint: Blueprint, device: Device, progress: Progress) -> Parts:
     files, survey = [], blueprint.survey
     if blueprint.config.load_format != "dummy":
-        with _phase("Finding weights", progress):
-            files = blueprint.files.weights()
-            checkpoint.check_checkpoint(
-                files, survey.slots, ("lm_head.", *(() if blueprint.vision else (VISION_PREFIX,)))
-            )
+        files = blueprint.files.weights()  # before any progress is reported: a download draws its own bar
+        skipped = ("lm_head.",) if blueprint.vision else ("lm_head.", VISION_PREFIX)
+        checkpoint.check_checkpoint(files, survey.slots, skipped)
     with _phase("Loading weights", progress) as report:
         builder = Builder(survey.dtype, survey.block_size, device.torch, partial(blueprint.plan.bind, device=device))
         parts = build_parts(builder, blueprint.model, blueprint.vision)
