@@ -1,21 +1,27 @@
 """The offline API, with vLLM's names."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Number
 from typing import Any
 
+from turnout.config import checks
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
-from turnout.pipeline import Pipeline, Request
+from turnout.pipeline import NOT_FINITE, Pipeline, Request
 from turnout.progress import progress_bar
 from turnout.prompts.inputs import PromptType
 from turnout.prompts.prompt import Prompt
+from turnout.prompts.shared_images import SharedImages
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.replies.outputs import RequestOutput
 
 Conversation = Sequence[Mapping[str, Any]]
+# Arguments of vLLM's methods that are accepted where the value asks for what Turnout does anyway.
+_WITHOUT_EFFECT = {"lora_request": (None,), "tokenization_kwargs": (None,), "chat_template_content_format": ("auto",)}
+logger = logging.getLogger(__name__)
 
 
 class LLM:
@@ -35,9 +41,12 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        **others: object,
     ) -> list[RequestOutput]:
         """Continue one prompt or several, with one SamplingParams for all or one each. Outputs are in their order."""
-        return self._run(_batch(prompts, of=Number), self._pipeline.prompts.build, sampling_params, use_tqdm)
+        checks.without_effect(others, _WITHOUT_EFFECT)
+        build = partial(self._pipeline.prompts.build, shared=SharedImages())
+        return self._run(_batch(prompts, of=Number), build, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -51,8 +60,10 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **others: object,
     ) -> list[RequestOutput]:
         """Answer one conversation or several, through the model's chat template."""
+        checks.without_effect(others, _WITHOUT_EFFECT)
         build = partial(
             self._pipeline.prompts.chat,
             chat_template=chat_template,
@@ -61,6 +72,7 @@ class LLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             mm_processor_kwargs=mm_processor_kwargs,
+            shared=SharedImages(),
         )
         return self._run(_batch(messages, of=Mapping) or [[]], build, sampling_params, use_tqdm)
 
@@ -70,6 +82,10 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config recommends. It is used where a call gives no SamplingParams."""
         return SamplingParams(**self._pipeline.blueprint.model.sampling_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        self._pipeline.reset()
+        return True
 
     def _run(
         self, inputs: list[Any], build: Callable[[Any], Prompt], sampling_params: object, use_tqdm: bool
@@ -92,7 +108,10 @@ class LLM:
                     progress("Generating", len(finished) / len(requests))
 
             progress("Generating", 0)
-            return self._pipeline.run(requests, count)
+            outputs = self._pipeline.run(requests, count)
+        if failed := sum(each.finish_reason == "error" for output in outputs for each in output.outputs):
+            logger.error('%d completion(s) ended with the finish_reason "error", because %s', failed, NOT_FINITE)
+        return outputs
 
     def _params(self, given: object, count: int) -> Sequence[SamplingParams]:
         if given is None:

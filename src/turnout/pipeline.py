@@ -19,6 +19,7 @@ from turnout.replies.outputs import RequestOutput
 from turnout.replies.reply import Reply
 
 Request = tuple[Prompt, SamplingParams]
+NOT_FINITE = "the model's logits are not finite: its weights are damaged, or it needs dtype bfloat16 or float32"
 Listener = Callable[[RequestOutput, str], None]  # called at each token, with the text that is now safe to show
 
 
@@ -50,12 +51,17 @@ class Pipeline:
             cache_length=self.limits.cache_length,
             max_logprobs=config.max_logprobs,
             seed=config.seed,
+            shrinks=config.max_model_len is None,
         )
         self._request_ids = map(str, itertools.count())
         self._turn = threading.Lock()
 
     def start(self, progress: Progress) -> None:
         self.engine = start_engine(self.blueprint, self.device, self.limits, self.admission, progress)
+
+    def reset(self) -> None:
+        with self._turn:
+            self.engine.reset()
 
     def run(self, requests: Sequence[Request], listener: Listener) -> list[RequestOutput]:
         """Run requests to their end. Callers on other threads wait their turn."""

@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.engines import PICTURES
 from tests.support.oracle import Oracle
@@ -70,6 +72,7 @@ def test_generate_streams_and_says_when_its_default_limit_cut_the_reply(turnout,
         (["--prompt", "Hi", "--kernels", "-flash"], "'flash' is not a known provider"),
         (["--prompt", "Hi", "--kv-cache-memory-bytes", str(1 << 50)], "does not fit"),
         (["--prompt", "Hi", "--mm-processor-kwargs", "{"], "is not JSON"),
+        (["--prompt", "Hi", "--image", "https://example.invalid/a.jpg"], "does not download images"),
         ([], "--prompt"),
     ],
 )
@@ -116,3 +119,21 @@ def test_bench_kernels_can_run_every_op_of_a_model(turnout, tiny):
     assert {line.split()[0] for line in out.splitlines()[4:] if line[0] != " "} == {
         *("activation", "attention", "embedding", "linear", "norm", "rope", "sampling", "vision_attention")
     }
+
+
+def test_an_overflow_is_an_error_and_not_a_reply(turnout, tiny, tmp_path):
+    shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True)
+    weights = load_file(tiny("llama") / "model.safetensors")
+    weights["model.layers.1.mlp.down_proj.weight"] = weights["model.layers.1.mlp.down_proj.weight"] * 1e5
+    save_file(weights, tmp_path / "model.safetensors")
+    status, out, err = turnout("generate", tmp_path, "--prompt", "Hi", "--dtype", "float16", "--json")
+    assert (status, json.loads(out)["logprobs"], json.loads(out)["finish_reason"]) == (1, [], "error")
+    assert "logits are not finite" in err
+
+
+def test_a_terminal_that_knows_only_ascii_still_gets_the_reply(tiny):
+    flags = ["--prompt", "Hi", "--enforce-eager", *GREEDY]
+    done = run_python("-m", "turnout", "generate", tiny("qwen3"), *flags, PYTHONIOENCODING="ascii")
+    text = bytes(Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids).decode(errors="replace")
+    assert not text.isascii()
+    assert done.stdout.splitlines() == (text + "\n").encode("ascii", "backslashreplace").decode().splitlines()

@@ -1,9 +1,11 @@
 import json
+import socket
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.processes import run_python
 from turnout import LLM, SamplingParams
 from turnout.config.engine import EngineConfig
 from turnout.config.files import ModelFiles
@@ -57,7 +59,9 @@ def test_a_model_that_is_not_there(tmp_path):
 
 
 def test_vllm_s_spellings_are_read():
-    arguments = dict(dtype=torch.float16, tensor_parallel_size=1, trust_remote_code=True, max_model_len=None)
+    arguments = dict(
+        dtype=torch.float16, tensor_parallel_size=1, trust_remote_code=True, tokenizer=None, max_model_len=None
+    )
     assert EngineConfig.from_arguments(Path("a/b"), **arguments) == EngineConfig(model="a/b", dtype="float16")
 
 
@@ -71,7 +75,7 @@ def test_vllm_s_spellings_are_read():
         (dict(gpu_memory_utilization=90), "gpu_memory_utilization must be"),
         (dict(max_num_seqs=0), "max_num_seqs must be"),
         (dict(block_size=24), "power of two"),
-        (dict(mm_processor_kwargs={"fps": 2}), "'fps' is not supported"),
+        (dict(mm_processor_kwargs={"do_resize": False}), "'do_resize' is not supported"),
         (dict(device="tpu"), "device 'tpu' is not supported"),
         (dict(device="cuda:99"), "device cuda:99 is not available"),
     ],
@@ -107,3 +111,25 @@ def test_a_bad_sampling_value_is_refused_by_name(name, values):
     for value in values:
         with pytest.raises(ValueError, match=name):
             SamplingParams(**{name: value})
+
+
+def test_a_bad_default_of_the_generation_config_is_reported_and_left_out(tiny, tmp_path, caplog):
+    (tmp_path / "generation_config.json").write_text('{"top_p": 0, "top_k": 5}')
+    assert read(tiny, tmp_path).sampling_defaults == {"top_k": 5}
+    assert "generation_config.json: top_p must be" in caplog.text
+
+
+def test_a_cached_model_starts_when_the_hub_never_answers(tmp_path):
+    repository, commit = tmp_path / "models--some--model", "a" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    script = (
+        "from turnout.config import hub; hub.ANSWER_SECONDS = 0.2; print(hub.snapshot('some/model', None, ['*']).name)"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        variables = dict(HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="0", NO_PROXY="127.0.0.1")
+        done = run_python("-c", script, **variables)
+    assert done.stdout == f"{commit}\n", done.stderr
+    assert "using the cached copy of some/model" in done.stderr

@@ -3,6 +3,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.support.engines import PICTURES, assert_drained, engine_of, greedy, small_llm, turn
 from turnout import SamplingParams
@@ -104,3 +105,33 @@ def test_dropping_an_llm_frees_its_memory(tiny):
     del llm
     gc.collect()
     assert weight() is None
+
+
+def test_a_length_that_the_user_set_is_never_shortened(tiny):
+    llm = small_llm(tiny("qwen3"), kv_cache_memory_bytes=48 * 4096, max_model_len=100)
+    with pytest.raises(ValueError, match="needs 100 tokens"):
+        tokens(llm, [65] * 40, None)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_logits_that_are_not_finite_fail_only_their_own_request(tiny, overlap, caplog):
+    llm = small_llm(tiny("qwen3"), async_scheduling=overlap)
+    expected = tokens(llm, [65, 66])
+    with torch.inference_mode():
+        engine_of(llm).runner._decode.args[0].table[256] = torch.nan
+    params = [greedy(5, presence_penalty=1), greedy(5)]
+    broken, sound = (each.outputs[0] for each in llm.generate([[65, 256], [65, 66]], params))
+    assert (broken.token_ids, broken.logprobs, broken.finish_reason) == ([], [], "error")
+    assert sound.token_ids == expected == tokens(llm, [65, 66])
+    assert "logits are not finite" in caplog.text
+    assert_drained(llm)
+
+
+def test_vllm_s_arguments_are_accepted_only_where_they_change_nothing(tiny):
+    llm = small_llm(tiny("qwen3_vl"), mm_processor_kwargs={"min_pixels": 784, "fps": 1}, runner="generate")
+    prompt = {"prompt": "<|image_pad|>", "multi_modal_data": {"image": PICTURES[0], "video": None}}
+    assert len(llm.generate(prompt, lora_request=None)[0].prompt_token_ids) == 6
+    with pytest.raises(ValueError, match="lora_request='adapter' is not supported"):
+        llm.generate("Hi", lora_request="adapter")
+    with pytest.raises(ValueError, match="max_pixels in an image part is not supported"):
+        llm.chat([{"role": "user", "content": [{"type": "image", "image": PICTURES[0], "max_pixels": 4096}]}])

@@ -98,11 +98,13 @@ def test_seeds_repeat_and_completions_differ(llm):
         return [tuple(each.token_ids) for each in llm.generate(PROMPT, SamplingParams(n=3, seed=seed))[0].outputs]
 
     assert run(1) == run(1)
-    assert len({*run(1), *run(-1), *run(None), *run(None)}) == 12
+    assert len({*run(1), *run(2), *run(-1), *run(-1), *run(None), *run(None)}) == 18
 
 
 def test_the_engine_s_seed_serves_requests_without_one(tiny):
-    first, same, other = (reply(small_llm(tiny("qwen3"), seed=seed), SamplingParams()).token_ids for seed in (3, 3, 4))
+    first, same, other = (
+        reply(small_llm(tiny("qwen3"), seed=seed), SamplingParams()).token_ids for seed in (0, None, 4)
+    )
     assert first == same != other
 
 

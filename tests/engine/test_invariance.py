@@ -18,7 +18,9 @@ from tests.support.engines import (
     turn,
 )
 from tests.support.oracle import Oracle, picture
+from tests.support.processes import run_python
 from turnout import SamplingParams
+from turnout.prompts.image_source import ImageSource
 
 MODELS = {"llama": ("llama", {}), "qwen3": ("qwen3", {}), "sliding": ("qwen2", SLIDING), "images": ("qwen3_vl", {})}
 COUNT = 24
@@ -72,6 +74,8 @@ def test_from_the_prefix_cache(model):
     assert check(llm, chats, expected)[0].num_cached_tokens == 0
     for output in check(llm, chats, expected):
         assert output.num_cached_tokens == (len(output.prompt_token_ids) - 1) // 4 * 4
+    llm.reset_prefix_cache()
+    assert llm.chat(chats[0], greedy(1))[0].num_cached_tokens == 0
 
 
 @OVERLAP
@@ -131,3 +135,27 @@ def test_two_engines_share_a_process(tiny):
     engines = [(small_llm(tiny(family)), *expected_for(tiny(family), False)) for family in ("llama", "qwen3")]
     for llm, chats, expected in engines * 2:
         check(llm, chats, expected)
+
+
+def test_an_image_is_decoded_once_for_all_the_prompts_of_a_call(tiny, monkeypatch):
+    llm, decoded, decode = small_llm(tiny("qwen3_vl")), [], ImageSource.decode
+    monkeypatch.setattr(ImageSource, "decode", lambda source: decoded.append(source.given) or decode(source))
+    chats, expected = expected_for(tiny("qwen3_vl"), True)
+    check(llm, chats, expected)
+    assert decoded == PICTURES
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("eager", [False, True])
+def test_nothing_is_compiled_once_the_engine_is_ready(tiny, eager):
+    script = f"""
+import triton
+from tests.support.engines import PICTURES, greedy, small_llm, turn
+llm = small_llm({str(tiny("qwen3_vl"))!r}, dtype="bfloat16", max_num_seqs=40, enforce_eager={eager})
+triton.knobs.runtime.jit_cache_hook = lambda **compiled: print(compiled["repr"])
+llm.generate([[65] * length for length in (1, 17, 513, 17)], greedy(3, temperature=1, top_p=0.5))
+chats = [turn("x" * n, PICTURES[: n % 4]) for n in range(1, 60)]
+llm.chat(chats, [greedy(n, logit_bias={{n: 1}}) for n in range(1, 60)])
+"""
+    done = run_python("-c", script)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr

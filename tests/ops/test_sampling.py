@@ -5,7 +5,7 @@ import torch
 
 from tests.support.kernels import DEVICE, DTYPES, bind, tensor
 from turnout.ops.sampling import triton as sampling_triton
-from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
+from turnout.ops.sampling.op import NO_TOKEN, SAMPLING, RowSettings, SamplingSpec
 
 BOTH = pytest.mark.parametrize("provider", ["reference", "triton"])
 FILTERS = list(itertools.product([0.6, 1.7], [0, 20, 300], [1.0, 0.8], [0.0, 0.05]))
@@ -74,7 +74,6 @@ def test_the_ends_of_the_draw_never_take_a_banned_token(provider):
 
 @BOTH
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_of_the_vocabulary(provider, value):
-    tokens = sample(provider, torch.full((9,), value), [(0, 0, 1, 0, 0.5), (1, 3, 0.9, 0.1, 0.5)])
-    assert set(tokens) <= set(range(9))
+@pytest.mark.parametrize("logits", [[1, torch.nan, 2], [torch.nan] * 3, [1, torch.inf, 2], [-torch.inf] * 3], ids=str)
+def test_broken_logits_give_no_token(provider, logits):
+    assert sample(provider, torch.tensor(logits), [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)]) == [NO_TOKEN] * 2

@@ -133,7 +133,7 @@ def test_images_beyond_what_the_engine_takes_are_refused(settings, message, make
         (with_images([1], SMALL), r"1 image\(s\) but 0 <\|image_pad\|>"),
         ([IMAGE], r"0 image\(s\) but 1"),
         (with_images([IMAGE] * 2, [SMALL, 5]), "image 2: it must be a PIL image"),
-        (with_images([IMAGE], SMALL, fps=2), "'fps' is not supported"),
+        (with_images([IMAGE], SMALL, do_resize=2), "'do_resize' is not supported"),
         (with_images([IMAGE], SMALL, max_pixels=65537), "from 1 to 65536"),
         (with_images([IMAGE], SMALL, min_pixels=9000, max_pixels=8000), "is more than max_pixels"),
     ],

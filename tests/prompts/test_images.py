@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from tests.support.oracle import picture
 from turnout.prompts.image_source import ImageSource
@@ -215,8 +215,8 @@ BAD = {
     "opened eps": (Image.open(io.BytesIO(EPS)), "EPS format is not supported"),
     "cut jpeg": (saved(CLEAN, "JPEG")[:-200], "truncated"),
     "cut png": (saved(CLEAN, "PNG")[:-200], "truncated"),
-    "large": (png_claiming(16000, 11000), "more than 175,000,000 pixels"),
-    "huge": (png_claiming(60000, 60000), "more than 175,000,000 pixels"),
+    "large": (png_claiming(16000, 11200), "more than 178,956,970 pixels"),
+    "huge": (png_claiming(60000, 60000), "more than 178,956,970 pixels"),
     "thin": (Image.new("RGB", (201, 1)), "aspect ratio is over 200"),
     "floats": (PIXELS / 255, "must be uint8"),
     "channels first": (PIXELS.transpose(2, 0, 1), r"not uint8 \[3, 24, 40\]"),
@@ -242,3 +242,17 @@ def test_a_bad_file_is_named(tmp_path):
         pass
     with pytest.raises(ValueError, match=r"closed\.png.*closed"):
         read(image)
+
+
+def test_a_png_with_megabytes_of_editing_history():
+    history = PngImagePlugin.PngInfo()
+    history.add_itxt("XML:com.adobe.xmp", "<rdf:li>step</rdf:li>" * 200_000, zip=True)
+    assert np.array_equal(read(saved(CLEAN, "PNG", pnginfo=history)), PIXELS)
+
+
+def test_a_200_megapixel_jpeg_is_read_at_half_its_size():
+    photo = saved(Image.new("L", (16320, 12240), 90), "JPEG")
+    image = ImageSource(photo, 1).decode()
+    assert (image.size, image.getpixel((5, 5))) == ((8160, 6120), (90, 90, 90))
+    with pytest.raises(ValueError, match="more than 256,000,000 pixels"):
+        read(photo.replace(struct.pack(">HH", 12240, 16320), struct.pack(">HH", 20000, 20000), 1))

@@ -21,6 +21,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add_device_flags(parser)
     add = parser.add_argument_group("engine (limits that are not set fit the model and the memory)").add_argument
     add("--revision", help="a branch, tag or commit on the Hub")
+    add("--trust-remote-code", action="store_true", help="has no effect: a checkpoint's code is never run")
     add("--load-format", choices=LOAD_FORMATS, help="dummy makes random weights, for benchmarks")
     add("--enforce-eager", action="store_true", help="do not capture graphs")
     add("--max-model-len", type=int, metavar="N", help="tokens of prompt and reply together")

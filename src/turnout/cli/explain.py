@@ -19,11 +19,13 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.engine.blueprint import make_blueprint
 
     blueprint = make_blueprint(engine_config(arguments))
-    plan = plan_as_json(blueprint.plan)
+    dtype = str(blueprint.survey.dtype).removeprefix("torch.")
+    model = {"name": arguments.model, "architecture": blueprint.model.architecture, "dtype": dtype}
+    plan = {"model": model, **plan_as_json(blueprint.plan)}
     if arguments.json:
         print(json.dumps(plan, indent=2))
         return
-    platform, dtype = plan["platform"], str(blueprint.survey.dtype).removeprefix("torch.")
+    platform = plan["platform"]
     libraries = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
     print(f"Model     {arguments.model} ({blueprint.model.architecture}, {dtype})")
     print(f"Platform  {platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})")

@@ -1,10 +1,9 @@
 """`turnout generate`: one prompt in, its reply streamed out."""
 
 import argparse
-import io
 import json
 import logging
-import sys
+import secrets
 import time
 from dataclasses import fields
 from pathlib import Path
@@ -22,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("--prompt", required=True, metavar="TEXT", help="the user's message")
-    add("--image", action="append", default=[], type=Path, metavar="FILE", help="put before the text; repeatable")
+    add("--image", action="append", default=[], type=_image, metavar="FILE", help="put before the text; repeatable")
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--json", action="store_true", help="print one object with the text, token ids and log-probabilities")
     add = parser.add_argument_group("sampling (defaults come from the model's generation config)").add_argument
@@ -46,11 +45,11 @@ def run(arguments: argparse.Namespace) -> None:
     given = {name: value for name, value in given.items() if value is not None}
     defaults: dict[str, Any] = {"max_tokens": None}
     SamplingParams(**(defaults | given))  # a bad value is refused before anything slow happens
-    config = engine_config(arguments, max_num_seqs=1)
+    config = engine_config(arguments, max_num_seqs=1, seed=secrets.randbits(64))
     if not arguments.prompt and not arguments.image:
         raise ValueError("the prompt is empty")
 
-    from turnout.pipeline import Pipeline
+    from turnout.pipeline import NOT_FINITE, Pipeline
     from turnout.progress import progress_bar
 
     pipeline = Pipeline(config)
@@ -68,16 +67,22 @@ def run(arguments: argparse.Namespace) -> None:
     with progress_bar(plain=not arguments.json) as progress:
         pipeline.start(progress)
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show a character must not lose the reply
-        sys.stdout.reconfigure(errors="backslashreplace")
     start = time.perf_counter()
     (output,) = pipeline.run([(prompt, params)], _ignore if arguments.json else _show)
-    print(json.dumps(_as_json(output)) if arguments.json else "")
     reply = output.outputs[0]
+    print(json.dumps(_as_json(output)) if arguments.json else "")
+    if reply.finish_reason == "error":
+        raise ValueError(NOT_FINITE)
     logger.info("%d tokens in %.2f s", len(reply.token_ids), time.perf_counter() - start)
     if reply.finish_reason == "length" and arguments.max_tokens is None and not arguments.json:
         cure = "--max-tokens allows more" if len(reply.token_ids) < room else "the context is full"
         logger.warning("the reply was cut off after %d tokens: %s", len(reply.token_ids), cure)
+
+
+def _image(text: str) -> Path:
+    if text.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError("Turnout does not download images; give a file")
+    return Path(text)
 
 
 def _show(output: RequestOutput, text: str) -> None:

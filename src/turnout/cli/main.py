@@ -1,6 +1,7 @@
 """The `turnout` command."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -37,13 +38,15 @@ def make_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show a character must not lose the rest
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = make_parser().parse_args(_attach_values(sys.argv[1:] if argv is None else argv))
     logger, log = logging.getLogger("turnout"), _Log()
     logger.setLevel(logging.INFO if arguments.verbose else logging.WARNING)
     logger.addHandler(log)
     try:
         arguments.run(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130

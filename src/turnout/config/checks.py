@@ -1,7 +1,8 @@
 """Checks on single values that come from users or from their files. Each error names the value."""
 
+import difflib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 
 
@@ -34,6 +35,18 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} {_shown(value)} is not supported; Turnout supports {', '.join(choices)}")
     return value
+
+
+def without_effect(
+    arguments: Mapping[str, object], accepted: Mapping[str, Collection[object]], known: Collection[str] = ()
+) -> None:
+    """Refuse each argument that is not `known`, unless it has one of its `accepted` values or is None."""
+    for name, value in arguments.items():
+        if name in accepted and value is not None and value not in accepted[name]:
+            raise ValueError(f"{name}={_shown(value)} is not supported; only {next(iter(accepted[name]))!r} is")
+        if name not in accepted and name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            raise ValueError(f"{name} is not a setting of Turnout" + (f"; did you mean {close[0]}?" if close else ""))
 
 
 def _is_finite(value: object) -> bool:

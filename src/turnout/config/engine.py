@@ -1,6 +1,5 @@
 """The engine's settings, under vLLM's names."""
 
-import difflib
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
@@ -16,6 +15,8 @@ DTYPES = {
     "half": "float16",
     "float": "float32",
 }
+PIXEL_LIMITS = ("min_pixels", "max_pixels")
+VIDEO_OPTIONS = ("fps",)  # vLLM's examples pass it with images too, on which it has no effect
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 # vLLM settings that are accepted where the value asks for what Turnout does anyway.
@@ -25,7 +26,11 @@ _WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
     "quantization": (None,),
     "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto",),
-    "enable_chunked_prefill": (True, None),
+    "enable_chunked_prefill": (True,),
+    "runner": ("auto", "generate"),
+    "generation_config": ("auto",),
+    "cpu_offload_gb": (0,),
+    "hf_overrides": ({},),
     "trust_remote_code": (True, False),  # a checkpoint's code is never run
     "disable_log_stats": (True, False),
 }
@@ -41,7 +46,7 @@ class EngineConfig:
     dtype: str = "auto"
     device: str = "auto"
     kernels: str | None = None
-    seed: int | None = None
+    seed: int = 0
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -60,14 +65,7 @@ class EngineConfig:
     def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> "EngineConfig":
         """Read the arguments of `LLM`. Each is honoured or refused by name, and None means the default."""
         known = [each.name for each in fields(cls)]
-        for name, value in arguments.items():
-            if name in _WITHOUT_EFFECT and value not in _WITHOUT_EFFECT[name]:
-                raise ValueError(f"{name}={value!r} is not supported; only {_WITHOUT_EFFECT[name][0]!r} is")
-            if name not in known and name not in _WITHOUT_EFFECT:
-                close = difflib.get_close_matches(name, known, n=1)
-                raise ValueError(
-                    f"{name} is not a setting of Turnout" + (f"; did you mean {close[0]}?" if close else "")
-                )
+        checks.without_effect(arguments, {**_WITHOUT_EFFECT, "tokenizer": (model,)}, known)
         given = {name: value for name, value in {**arguments, "model": model}.items() if name in known}
         plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
         if "dtype" in plain and plain["dtype"] is not None:
@@ -87,8 +85,7 @@ class EngineConfig:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 1)
-        if self.seed is not None:
-            checks.integer("seed", self.seed)
+        checks.integer("seed", self.seed)
         checks.integer("max_logprobs", self.max_logprobs, 0)
         checks.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
         if checks.integer("block_size", self.block_size, 1, 256).bit_count() != 1:
@@ -98,11 +95,12 @@ class EngineConfig:
         if self.async_scheduling is not None:
             checks.boolean("async_scheduling", self.async_scheduling)
         _check_counts("limit_mm_per_prompt", self.limit_mm_per_prompt, ("image", "video", "audio"), low=0)
-        _check_counts("mm_processor_kwargs", self.mm_processor_kwargs, ("min_pixels", "max_pixels"), low=1)
+        _check_counts("mm_processor_kwargs", self.mm_processor_kwargs, PIXEL_LIMITS, low=1, ignored=VIDEO_OPTIONS)
 
 
-def _check_counts(name: str, counts: object, keys: Collection[str], low: int) -> None:
+def _check_counts(name: str, counts: object, keys: Collection[str], low: int, ignored: Collection[str] = ()) -> None:
     if not isinstance(counts, Mapping):
         raise ValueError(f"{name} must be a dict, not {counts!r}")
     for key, count in counts.items():
-        checks.integer(f"{name}[{checks.one_of(f'{name} key', key, keys)!r}]", count, low)
+        if key not in ignored:
+            checks.integer(f"{name}[{checks.one_of(f'{name} key', key, keys)!r}]", count, low)

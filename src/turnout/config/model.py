@@ -1,5 +1,6 @@
 """What a checkpoint's config files say about its model."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 from turnout.config import checks
 from turnout.config.files import ModelFiles
 from turnout.config.rope import RopeConfig, read_rope
+from turnout.config.sampling import SamplingParams
 from turnout.config.vision import VisionConfig, read_vision
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -143,4 +147,10 @@ def _read_sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
         defaults["max_tokens"] = generation["max_new_tokens"]
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
+    for name, value in list(defaults.items()):
+        try:
+            SamplingParams(**{name: value})
+        except ValueError as error:  # the model is still good, and a request may never use the default
+            logger.warning("ignoring a value of generation_config.json: %s", error)
+            del defaults[name]
     return defaults

@@ -18,7 +18,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0  # 0 or -1 keeps every token
     min_p: float = 0.0
-    seed: int | None = None
+    seed: int | None = None  # -1 is None, as in vLLM
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -60,8 +60,8 @@ class SamplingParams:
         checks.number("presence_penalty", self.presence_penalty, -2, 2)
         checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
         checks.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        if self.seed is not None:
-            checks.integer("seed", self.seed)
+        if self.seed is not None and checks.integer("seed", self.seed) == -1:
+            self.seed = None
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise ValueError("logit_bias must map token ids to numbers")

@@ -1,4 +1,4 @@
-"""Plans and specs as JSON values. Users' programs read these, so keys are only ever added."""
+"""Plans and specs as JSON values. Users' programs read these, so keys are only ever added, except in a spec."""
 
 import dataclasses
 from typing import Any
@@ -30,7 +30,8 @@ def plan_as_json(plan: Plan) -> dict[str, Any]:
 
 
 def platform_as_json(platform: Platform) -> dict[str, Any]:
-    return {name: getattr(platform, name) for name in ("kind", "arch", "name", "memory", "graphs", "libraries")}
+    named = {name: getattr(platform, name) for name in ("kind", "arch", "name", "graphs", "libraries")}
+    return {**named, "memory_bytes": platform.memory}
 
 
 def spec_as_json(spec: Any) -> dict[str, Any]:

@@ -17,10 +17,11 @@ class Admission:
     max_length: int  # the user's or the model's limit
     cache_length: int  # the longest sequence that the KV cache holds, up to max_length
     max_logprobs: int
-    seed: int | None  # of the seeds for requests that bring none
+    seed: int  # of the seeds for requests that bring none
+    shrinks: bool = True  # the user did not set max_length, so a reply with no limit may end where the cache does
 
     def __post_init__(self) -> None:
-        self._seeds = random.Random(None if self.seed is None else str(self.seed))
+        self._seeds = random.Random(str(self.seed))
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
         length = len(prompt.token_ids)
@@ -28,8 +29,8 @@ class Admission:
             raise ValueError(
                 f"the prompt has {length} tokens, which leaves no room for a reply: max_model_len is {self.max_length}"
             )
-        # A request with no limit of its own takes what there is. One that asks for more than that is refused.
-        wanted = min(length + (1 if params.max_tokens is None else params.max_tokens), self.max_length)
+        open_ended = 1 if self.shrinks else self.max_length
+        wanted = min(length + (open_ended if params.max_tokens is None else params.max_tokens), self.max_length)
         if wanted > self.cache_length:
             raise ValueError(
                 f"the request needs {wanted} tokens ({length} of prompt and {wanted - length} of reply), but the KV "

@@ -15,6 +15,7 @@ from turnout.engine.sampling_step import describe_sampling
 from turnout.engine.scheduler import Scheduler, Work
 from turnout.engine.sequence import Sequence, TokenMask
 from turnout.engine.step import describe_step
+from turnout.ops.sampling.op import NO_TOKEN
 from turnout.prompts.prompt import Prompt
 from turnout.replies.events import Scored, TokenEvent
 
@@ -95,11 +96,15 @@ class Engine:
         if seq.index == 0 and len(seq.tokens) == seq.prompt_length:
             event.num_cached_tokens = seq.cached_tokens
             event.prompt_scores = None if params.prompt_logprobs is None else seq.prompt_scores
-        if token is not None:
+        if token == NO_TOKEN:
+            event.token_id, score = None, None
+        elif token is not None:
             seq.tokens.append(token)
         if score and params.logprobs is not None:
             event.scored = _top(score, params.logprobs)
-        if token in seq.stop_token_ids:
+        if token == NO_TOKEN:
+            event.finish_reason = "error"
+        elif token in seq.stop_token_ids:
             at_eos = token in self.admission.eos_token_ids and not params.ignore_eos
             event.finish_reason, event.stop_token_id = "stop", None if at_eos else token
         elif len(seq.tokens) == seq.max_length:

@@ -74,7 +74,10 @@ def fit_limits(blueprint: Blueprint, free: int) -> Limits:
             blocks = min(blocks, max(CPU_CACHE_BYTES // block_bytes, layout.peak_blocks(max_length)))
     blocks = min(blocks, (1 << 31) // config.block_size - 2)  # slots are int32
     cache_length = layout.longest(blocks, max_length)
-    if cache_length < max_length:
+    if cache_length < max_length and config.max_model_len:
+        message = "max_model_len is %d, but the KV cache holds %d tokens: longer requests will be refused"
+        logger.warning(message, max_length, cache_length)
+    elif cache_length < max_length:
         message = "the context is limited to %d of %d tokens, which is what a KV cache of %s holds"
         logger.warning(message, cache_length, max_length, _gib(blocks * block_bytes))
     logger.info(

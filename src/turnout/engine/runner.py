@@ -52,8 +52,8 @@ class Runner:
     ) -> Callable[[], Arrays]:
         """The function returned waits for the results."""
         results = self.sampler(hidden, step, masks)
-        if "tokens" in results:
-            self._last_tokens[: len(results["tokens"])] = results["tokens"]
+        if "tokens" in results:  # a sequence that got no token runs one more step before the host knows
+            torch.clamp(results["tokens"], min=0, out=self._last_tokens[: len(results["tokens"])])
         return self.device.download(results)
 
     def _paged(self, pages: Pages | None, groups: int) -> list[PagedSequences | None]:

@@ -51,9 +51,9 @@ class Sampler:
             tokens = self.ops[adjusted.dtype](adjusted, RowSettings(*(given[name] for name in RowSettings._fields)))
             results["tokens"] = tokens
             if "penalty_rows" in given:
-                self.counts[given["penalty_seats"], tokens[given["penalty_rows"]]] += PER_OUTPUT
+                self.counts[given["penalty_seats"], tokens[given["penalty_rows"]].clamp_(min=0)] += PER_OUTPUT
             if step.logprobs is not None:
-                results |= _score("output", logits, tokens.long(), step.logprobs)
+                results |= _score("output", logits, tokens.long().clamp_(min=0), step.logprobs)
         if step.prompt_logprobs is not None:
             pieces = zip(*(given[name].split(SCORED_AT_ONCE) for name in ("score_from", "score_tokens")), strict=True)
             scores = [_score("prompt", self.head(hidden[rows]), ids, step.prompt_logprobs) for rows, ids in pieces]

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from turnout.config import checks
+from turnout.config.engine import VIDEO_OPTIONS
 from turnout.config.vision import VisionConfig
 from turnout.prompts.image_source import ImageSource
 from turnout.prompts.messages import read_messages
 from turnout.prompts.positions import positions_3d
 from turnout.prompts.prompt import ImageSpan, Prompt
 from turnout.prompts.resize import Resizer
+from turnout.prompts.shared_images import SharedImages
 from turnout.prompts.tokenizer import Tokenizer
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
@@ -39,7 +41,7 @@ class PromptBuilder:
         self._max_images = max_images
         self._allowed_local_media_path = allowed_local_media_path
 
-    def build(self, prompt: object) -> Prompt:
+    def build(self, prompt: object, shared: SharedImages | None = None) -> Prompt:
         """Text, token ids, or a `TextPrompt` or `TokensPrompt`. Special tokens in the text are recognised."""
         if not isinstance(prompt, Mapping):
             if not isinstance(prompt, str | list | tuple | np.ndarray):
@@ -59,7 +61,7 @@ class PromptBuilder:
                 raise ValueError("the prompt is empty")
             self._refuse_far_too_long(text)
             ids = self._tokenizer.encode(text)
-        return self._assemble(ids, text, images, prompt.get("mm_processor_kwargs"))
+        return self._assemble(ids, text, images, prompt.get("mm_processor_kwargs"), shared or SharedImages())
 
     def raw(self, text: str, images: Sequence[object]) -> Prompt:
         """Text with no chat template. The images go first, unless the text has placeholders for them."""
@@ -79,6 +81,7 @@ class PromptBuilder:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        shared: SharedImages | None = None,
     ) -> Prompt:
         """One conversation. Text in it that spells a special token stays text."""
         chat_format = self._tokenizer._chat  # the tokenizer's public names are kept for users
@@ -92,9 +95,13 @@ class PromptBuilder:
         variables = _options("chat_template_kwargs", chat_template_kwargs)
         chat = chat_format.render(template, read, tools, add_generation_prompt, continue_final_message, variables)
         self._refuse_far_too_long(chat.text)
-        return self._assemble(chat_format.encode(chat), chat.text, images, mm_processor_kwargs)
+        return self._assemble(
+            chat_format.encode(chat), chat.text, images, mm_processor_kwargs, shared or SharedImages()
+        )
 
-    def _assemble(self, given_ids: object, text: str | None, images: Sequence[object], options: object) -> Prompt:
+    def _assemble(
+        self, given_ids: object, text: str | None, images: Sequence[object], options: object, shared: SharedImages
+    ) -> Prompt:
         ids = self._check_ids(given_ids)
         limits = _options("mm_processor_kwargs", options)
         if self._vision is None:
@@ -120,7 +127,7 @@ class PromptBuilder:
         for source in sources:
             at = ids.index(image_token_id, done)
             expanded += ids[done:at]
-            spans.append(span := resizer.span(source.decode(), start=len(expanded)))
+            spans.append(span := shared.span(source, resizer, start=len(expanded)))
             expanded += [image_token_id] * (span.end - span.start)
             done = at + 1
         expanded += ids[done:]
@@ -141,7 +148,8 @@ class PromptBuilder:
     def _check_length(self, length: int, image_tokens: int = 0) -> None:
         if length > self._max_length:
             share = f", {image_tokens} of them for images" if image_tokens else ""
-            raise ValueError(f"the prompt has {length} tokens{share}, but max_model_len is {self._max_length}")
+            cure = "; a lower max_pixels in mm_processor_kwargs makes images smaller" if image_tokens else ""
+            raise ValueError(f"the prompt has {length} tokens{share}, but max_model_len is {self._max_length}{cure}")
 
     def _refuse_far_too_long(self, text: str) -> None:
         """Tokenizing takes about a second a megabyte, so stop as soon as a long text cannot fit."""
@@ -176,7 +184,7 @@ def _options(name: str, value: object) -> dict[str, Any]:
 
 def _read_media(data: object) -> list[object]:
     media = _options("multi_modal_data", data)
-    for kind in media:
+    for kind in (kind for kind, value in media.items() if value is not None):
         checks.one_of("multi_modal_data of kind", kind, ["image"])
     images = media.get("image")
     return list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
@@ -185,8 +193,8 @@ def _read_media(data: object) -> list[object]:
 def _resizer(vision: VisionConfig, limits: Mapping[str, Any]) -> Resizer:
     pixels = {"min_pixels": vision.min_pixels, "max_pixels": vision.max_pixels}
     for key, value in limits.items():
-        checks.one_of("the mm_processor_kwargs key", key, pixels)
-        if value is not None:
+        checks.one_of("the mm_processor_kwargs key", key, (*pixels, *VIDEO_OPTIONS))
+        if key in pixels and value is not None:
             pixels[key] = checks.integer(f"mm_processor_kwargs[{key!r}]", value, 1, vision.max_pixels)
     if limits.get("min_pixels") is not None and pixels["min_pixels"] > pixels["max_pixels"]:
         raise ValueError(f"min_pixels ({pixels['min_pixels']}) is more than max_pixels ({pixels['max_pixels']})")

@@ -11,11 +11,12 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from turnout.prompts.colors import to_srgb
 
-MAX_PIXELS = 175_000_000  # just under where Pillow itself refuses
+MAX_PIXELS = 178_956_970  # where Pillow itself refuses
+MAX_JPEG_PIXELS = 256_000_000  # for 200-megapixel phones: past MAX_PIXELS, a JPEG is decoded at half its size
 MAX_ASPECT_RATIO = 200  # as in Qwen's own preprocessing
 # Pillow knows more formats, but few of them hold photos, and it hands some to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
@@ -31,12 +32,15 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
+# Editors' XMP histories outgrow Pillow's 1 MB for a chunk. Its limit for all of a file's text still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
 
 class ImageSource:
     """A PIL image, a path, a file's bytes or an array. Whatever is wrong with it is a ValueError that names it."""
 
     def __init__(self, source: object, number: int) -> None:
-        self._source = source
+        self.given = source
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "filename", "")
         self._name = f"image {number} ({str(path)[:200]!r})" if path else f"image {number}"
 
@@ -58,7 +62,7 @@ class ImageSource:
         try:
             with ExitStack() as files, warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged EXIF, and sizes that are allowed
-                image = _open(self._source, files)
+                image = _open(self.given, files)
                 _check_size(*image.size)
                 yield image
         except Image.DecompressionBombError as error:
@@ -104,6 +108,11 @@ def _from_file(file: IO[bytes]) -> Image.Image:
         raise ValueError("it is empty")
     try:
         return Image.open(file, formats=_FORMATS)
+    except Image.DecompressionBombError:
+        if not header.startswith(b"\xff\xd8"):
+            raise
+        file.seek(0)
+        return _halved(JpegImagePlugin.JpegImageFile(file))
     except UnidentifiedImageError:
         if header[4:8] != b"ftyp" or header[8:] not in _HEIF_BRANDS:
             raise ValueError(f"it is damaged, or is none of {', '.join(_FORMATS)} and HEIC") from None
@@ -116,6 +125,13 @@ def _from_file(file: IO[bytes]) -> Image.Image:
         return Image.open(file, formats=["HEIF"])
     except UnidentifiedImageError:
         raise ValueError("it is a damaged HEIC file") from None
+
+
+def _halved(image: JpegImagePlugin.JpegImageFile) -> Image.Image:
+    if image.width * image.height > MAX_JPEG_PIXELS:
+        raise ValueError(f"at {image.width}x{image.height} it has more than {MAX_JPEG_PIXELS:,} pixels")
+    image.draft(None, (image.width // 2, image.height // 2))
+    return image
 
 
 def _check_size(width: int, height: int) -> None:

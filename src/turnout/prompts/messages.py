@@ -86,6 +86,9 @@ def _read_part(given: object, images: list[object], allowed_local_media_path: st
         if not isinstance(value, str):
             raise ValueError(f"text must be a string, not {type(value).__name__}")
         return {"type": "text", "text": value}
+    for key in ("min_pixels", "max_pixels", "resized_height", "resized_width"):  # as in Qwen's examples
+        if key in part:
+            raise ValueError(f"{key} in an image part is not supported; use mm_processor_kwargs, or resize the image")
     if keys[kind] == "image_url":
         value = value.get("url") if isinstance(value, Mapping) else value
         if not isinstance(value, str):

@@ -14,7 +14,7 @@ def read_image_url(url: str, allowed_local_media_path: str | None) -> bytes | Pa
         return _allowed_path(url, allowed_local_media_path)
     if scheme in ("http", "https"):
         raise ValueError("Turnout does not download images; send the image as a data: URL or a PIL image")
-    raise ValueError(f"an image URL must start with data: or file:, but this is {url[:60]!r}")
+    raise ValueError(f"an image URL must start with data: or file:, but this is {url[:60]!r}; give a file as a Path")
 
 
 def _read_data(url: str) -> bytes:

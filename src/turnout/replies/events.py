@@ -20,9 +20,9 @@ class TokenEvent:
 
     request_id: str
     index: int
-    token_id: int | None  # None only where max_tokens is 0
+    token_id: int | None  # None where max_tokens is 0, and at an error
     scored: Scored | None = None
-    finish_reason: str | None = None  # "stop" at an end-of-sequence or stop token, else "length"
+    finish_reason: str | None = None  # "stop" at a stop token, "length", or "error" if the logits were not finite
     stop_token_id: int | None = None  # the one of `stop_token_ids` that ended it; None at end-of-sequence
     # Set on the first event of completion 0 only. The prompt's first token has no score, so it has no entry.
     prompt_scores: list[Scored] | None = None

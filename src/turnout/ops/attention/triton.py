@@ -94,7 +94,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
             q.stride(0), seqs.block_table.stride(0), splits, least, shape, **launch,
         )  # fmt: skip
         triton_code.merge_kernel[(count * spec.heads,)](
-            parts, log_sums, seqs.seq_lens, out, splits, least, shape, max(power_of_two(splits), 4), **options()
+            parts, log_sums, seqs.seq_lens, out, splits, least, shape, MAX_SPLITS, **options()
         )
 
     return decode if spec.decode else prefill

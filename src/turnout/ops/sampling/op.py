@@ -3,6 +3,8 @@
 After the temperature, min-p, top-k and top-p narrow the tokens in that order, each working on what the last one
 left. Tokens that tie with the last one kept are kept too. The draw then falls along the survivors in the order of
 their ids, so that all providers turn the same draw into the same token.
+
+A row with NaN, or whose highest logit is infinite, gives NO_TOKEN.
 """
 
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ import torch
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
+
+NO_TOKEN = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +36,10 @@ class RowSettings(NamedTuple):
 
 def _reference(spec: SamplingSpec, device: Device) -> Function:
     def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
-        tokens = logits.argmax(-1).int()
+        best, first = logits.max(-1)
+        tokens = torch.where(best.isfinite(), first, NO_TOKEN).int()
         for row, (temperature, *rest) in enumerate(zip(*(each.tolist() for each in settings), strict=True)):
-            if temperature > 0 and logits[row, tokens[row]].isfinite():
+            if temperature > 0 and tokens[row] != NO_TOKEN:
                 tokens[row] = _draw(logits[row].double(), temperature, *rest)
         return tokens
 

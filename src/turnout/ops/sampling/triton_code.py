@@ -8,6 +8,10 @@ exactly. The searches run over a list of candidates, which a rough first search 
 import triton
 import triton.language as tl
 
+from turnout.ops.sampling.op import NO_TOKEN
+
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
+
 
 @triton.jit
 def _bits(gap: tl.tensor) -> tl.tensor:
@@ -128,13 +132,14 @@ def sampling_kernel(
     lane_best, lane_token = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)
     for start in tl.range(0, VOCAB, TILE, loop_unroll_factor=4):
         logit = _logits(logits, start + lane, VOCAB)
+        logit = tl.where(logit == logit, logit, float("inf"))  # NaN would lose every comparison, and go unseen
         better = logit > lane_best
         lane_best, lane_token = tl.where(better, logit, lane_best), tl.where(better, start + lane, lane_token)
     best = tl.max(lane_best)
-    token = tl.min(tl.where(lane_best == best, lane_token, VOCAB))
+    token = tl.where(tl.abs(best) < float("inf"), tl.min(tl.where(lane_best == best, lane_token, VOCAB)), _NO_TOKEN)
 
     temperature = tl.load(temperatures + row)
-    if (temperature > 0) & (tl.abs(best) < float("inf")):
+    if (temperature > 0) & (token != _NO_TOKEN):
         top_k, top_p, cooling = tl.load(top_ks + row).to(tl.float32), tl.load(top_ps + row), 1 / temperature
         limit = _bits(tl.abs(temperature * tl.log(tl.maximum(tl.load(min_ps + row), 1e-37))))
         lane_gap, nucleus = tl.abs(best - lane_best), top_p
