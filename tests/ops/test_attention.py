@@ -5,6 +5,7 @@ import torch
 
 from tests.support.kernels import DEVICE, DTYPES, assert_matches_reference, bind, tensor
 from turnout.ops.attention import op as attention_op
+from turnout.ops.attention import torch as attention_torch
 from turnout.ops.attention import triton as attention_triton
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, sample_batch
 
@@ -114,3 +115,8 @@ def test_blocks_past_two_billion_values(decode):
     attention(q, small, small, near, expected)
     attention(q, large, large, PagedSequences(tensor([[1 << 21]]), *near[1:]), out)
     assert torch.equal(out, expected)
+
+
+def test_torch_decodes_one_sequence_at_a_time_when_together_would_take_much_memory(monkeypatch):
+    monkeypatch.setattr(attention_torch, "_GATHERED_AT_ONCE", 1000)
+    check(replace(SPEC, decode=True, window=37), "torch", [1] * 3, [131, 1, 64])

@@ -1,13 +1,15 @@
-"""PyTorch's fused attention, on one gathered sequence at a time."""
+"""PyTorch's fused attention, on keys and values gathered from their blocks."""
 
 import torch
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
-from turnout.ops.attention.op import ATTENTION, AttentionSpec, by_sequence
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, by_sequence
 from turnout.ops.launch import FLOATS
 from turnout.ops.sdpa import fused_attention
+
+_GATHERED_AT_ONCE = 1 << 22  # values; past this, a call for each sequence costs little beside its work
 
 
 def _dense(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor | None) -> torch.Tensor:
@@ -18,7 +20,27 @@ def _dense(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Ten
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
-    return by_sequence(spec, _dense)
+    one_by_one = by_sequence(spec, _dense)
+    heads = torch.arange(spec.kv_heads, device=device.torch)[:, None]
+
+    def decode(
+        q: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor, seqs: PagedSequences, out: torch.Tensor
+    ) -> None:
+        """Short sequences go together, newest key first, padded with a key of their own: other slots may hold NaN."""
+        longest = min(max(seqs.host_seq_lens), spec.window or 1 << 31)
+        if len(q) == 1 or len(q) * longest * spec.kv_heads * spec.head_dim > _GATHERED_AT_ONCE:
+            one_by_one(q, key_cache, value_cache, seqs, out)
+            return
+        keys = seqs.seq_lens[:, None] - torch.arange(1, longest + 1, device=q.device)
+        visible, keys = keys >= 0, keys.clamp(min=0)
+        blocks = seqs.block_table.gather(1, keys // spec.block_size).long()[:, None]
+        rows = (blocks * spec.kv_heads + heads) * spec.block_size + keys[:, None] % spec.block_size
+        k, v = (
+            torch.nn.functional.embedding(rows, cache.view(-1, spec.head_dim)) for cache in (key_cache, value_cache)
+        )
+        out.copy_(fused_attention(q.unflatten(1, (spec.kv_heads, -1)), k, v, visible[:, None, None]).flatten(1, 2))
+
+    return decode if spec.decode else one_by_one
 
 
 KERNEL = Kernel(
