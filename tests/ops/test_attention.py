@@ -63,7 +63,7 @@ def test_float16(decode):
 @pytest.mark.parametrize("splits", [1, 2, 5, 64])
 def test_decode_gives_the_same_in_any_number_of_parts(monkeypatch, splits, window):
     monkeypatch.setattr(attention_triton, "choose_splits", lambda *_: (splits, 64))
-    check(replace(SPEC, decode=True, window=window), "triton", [1] * 3, [450, 3, 128])
+    check(replace(SPEC, decode=True, window=window), "triton", [1] * 3, [1150, 3, 128])
 
 
 @pytest.mark.gpu

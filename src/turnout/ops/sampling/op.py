@@ -57,7 +57,7 @@ def _draw(
         survivors = weights.nonzero()[:, 0]
         ranked = survivors[logits[survivors].argsort(descending=True)]
         mass = weights[ranked].cumsum(0)
-        weights *= logits >= logits[ranked[torch.searchsorted(mass, top_p * mass[-1])]]
+        weights *= logits >= logits[ranked[torch.searchsorted(mass, top_p * mass[-1:])]]
     mass = weights.cumsum(0)
     return torch.searchsorted(mass, draw * mass[-1], right=True)
 
