@@ -12,8 +12,7 @@ from turnout.dispatch.platform import Platform
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
 from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, options, power_of_two
 
-MAX_SPLITS = 64
-MERGED_AT_ONCE = 16  # parts; one size for every batch, so that nothing is compiled after start-up
+MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 
 
 class Tiles(NamedTuple):
@@ -95,7 +94,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
             q.stride(0), seqs.block_table.stride(0), splits, least, shape, **launch,
         )  # fmt: skip
         triton_code.merge_kernel[(count * spec.heads,)](
-            parts, log_sums, seqs.seq_lens, out, splits, least, shape, MERGED_AT_ONCE, **options()
+            parts, log_sums, seqs.seq_lens, out, splits, least, shape, MAX_SPLITS, **options()
         )
 
     return decode if spec.decode else prefill

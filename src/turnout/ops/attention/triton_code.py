@@ -206,15 +206,9 @@ def merge_kernel(
     place = tl.program_id(0).to(tl.int64)
     _, _, count = _split(tl.load(seq_lens + place // (S.kv_heads * S.group)), splits, least, S)
     if count > 1:
-        dim = tl.arange(0, S.width)
-        acc, top, total = tl.full([S.width], 0, tl.float32), -1e30, 0.0
-        for first in range(0, count, PARTS):
-            part = first + tl.arange(0, PARTS)
-            log_sum = tl.load(log_sums + place * splits + part, part < count, -float("inf"))
-            live = (part < count)[:, None] & (dim < S.head_dim)[None, :]
-            values = tl.load(parts + (place * splits + part)[:, None] * S.head_dim + dim[None, :], live, 0.0)
-            new_top = tl.maximum(top, tl.max(log_sum))
-            weights, fade = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
-            acc, total = acc * fade + tl.sum(values * weights[:, None], 0), total * fade + tl.sum(weights)
-            top = new_top
-        tl.store(out + place * S.head_dim + dim, acc / total, dim < S.head_dim)
+        part, dim = tl.arange(0, PARTS), tl.arange(0, S.width)
+        log_sum = tl.load(log_sums + place * splits + part, part < count, -float("inf"))
+        live = (part < count)[:, None] & (dim < S.head_dim)[None, :]
+        acc = tl.load(parts + (place * splits + part)[:, None] * S.head_dim + dim[None, :], live, 0.0)
+        weights = tl.exp2(log_sum - tl.max(log_sum))
+        tl.store(out + place * S.head_dim + dim, tl.sum(acc * weights[:, None], 0) / tl.sum(weights), dim < S.head_dim)
