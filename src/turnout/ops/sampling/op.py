@@ -38,16 +38,17 @@ def _reference(spec: SamplingSpec, device: Device) -> Function:
     def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
         best, first = logits.max(-1)
         tokens = torch.where(best.isfinite(), first, NO_TOKEN).int()
-        for row, (temperature, *rest) in enumerate(zip(*(each.tolist() for each in settings), strict=True)):
+        filters = zip(*(each.tolist() for each in settings[:-1]), strict=True)
+        for row, (temperature, top_k, top_p, min_p) in enumerate(filters):
             if temperature > 0 and tokens[row] != NO_TOKEN:
-                tokens[row] = _draw(logits[row].double(), temperature, *rest)
+                tokens[row] = _draw(logits[row].double(), temperature, top_k, top_p, min_p, settings.draw[row])
         return tokens
 
     return sampling
 
 
 def _draw(
-    logits: torch.Tensor, temperature: float, top_k: int, top_p: float, min_p: float, draw: float
+    logits: torch.Tensor, temperature: float, top_k: int, top_p: float, min_p: float, draw: torch.Tensor
 ) -> torch.Tensor:
     weights = ((logits - logits.max()) / temperature).exp()
     weights *= weights >= min_p
