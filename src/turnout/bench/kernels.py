@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.bench.timing import MOST_CALLS, alternate, measure_ceilings, timer
+from turnout.bench.timing import alternate, measure_ceilings, timer
 from turnout.config.rope import Frequencies
 from turnout.dispatch.device import open_device
 from turnout.dispatch.kernel import Catalog
@@ -24,8 +24,8 @@ from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 
-# Calls rotate over inputs that together exceed any cache, where a round is long enough for that.
-_ROTATED_BYTES, _MOST_MEMORY = 256 << 20, 2 << 30
+# Calls rotate over inputs that together exceed any cache, up to a number that keeps a graph small.
+_ROTATED_BYTES, _MOST_INPUTS, _MOST_MEMORY = 256 << 20, 256, 2 << 30
 
 
 def standard_needs(dtype: torch.dtype) -> list[Need]:
@@ -88,8 +88,9 @@ class KernelBench:
         cost = op.cost(spec, tokens)
         inputs = [op.sample(spec, tokens, self.device.torch)]
         held = sum(each.nbytes for each in inputs[0] if isinstance(each, torch.Tensor))
-        distinct = min(_ROTATED_BYTES // cost.bytes + 2, MOST_CALLS, _MOST_MEMORY // held)
+        distinct = min(_ROTATED_BYTES // cost.bytes + 2, _MOST_INPUTS, _MOST_MEMORY // held)
         inputs += (op.sample(spec, tokens, self.device.torch) for _ in range(distinct - 1))
+        inputs *= _MOST_INPUTS // len(inputs)  # a long round hides the cost of launching its graph
 
         kernels: dict[str, dict[str, Any]] = {}
         timers = {}

@@ -1,6 +1,5 @@
 """Times calls as the engine would make them, and measures the limits that a device sets."""
 
-import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,8 +10,7 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost
 
 ROUNDS = 9
-# A round is long enough to hide the cost of starting it: this many calls, or as many as fit in this many seconds.
-MOST_CALLS, _ROUND_SECONDS = 256, 0.02
+_LONGEST_ROUND = 0.05  # seconds; a slower call is long enough to time in smaller numbers
 Call = Callable[[], object]
 
 
@@ -31,18 +29,18 @@ class Ceilings(NamedTuple):
 
 
 def timer(device: Device, calls: Sequence[Call], capturable: bool) -> Callable[[], float]:
-    """A function that makes a round of the calls, as one graph if it can, and returns the microseconds that each took."""
+    """A function that makes the calls, as one graph if it can, and returns the microseconds that each took."""
     calls[0]()  # compiles
-    count = min(int(_ROUND_SECONDS / max(device.seconds(calls[0]), 1e-9)) + 1, MOST_CALLS)
-    turns = itertools.cycle(calls)
+    calls = calls[: max(int(_LONGEST_ROUND / max(device.seconds(calls[0]), 1e-9)), 1)]
 
     def run() -> None:
-        for call in itertools.islice(turns, count):
+        for call in calls:
             call()
 
     replay = device.capture(run).replay if capturable and device.platform.graphs else run
     replay()
-    return lambda: device.seconds(replay) * 1e6 / count
+    # This must hold on to `calls`: a graph does not keep alive the tensors that it reads.
+    return lambda: device.seconds(replay) * 1e6 / len(calls)
 
 
 def alternate(timers: Sequence[Callable[[], float]]) -> list[Timing]:
@@ -58,11 +56,11 @@ def measure_ceilings(device: Device, dtype: torch.dtype) -> Ceilings:
     source, target = torch.rand(2, 1 << 27, device=device.torch)
     matrix, cell = torch.randn(side, side, dtype=dtype, device=device.torch), source[:1]
 
-    def microseconds(call: Call) -> float:
-        return alternate([timer(device, [call], capturable=True)])[0].median_us
+    def microseconds(call: Call, count: int) -> float:
+        return alternate([timer(device, [call] * count, capturable=True)])[0].median_us
 
     return Ceilings(
-        bytes_per_second=2e6 * source.nbytes / microseconds(lambda: torch.neg(source, out=target)),
-        flops_per_second=2e6 * side**3 / microseconds(lambda: matrix @ matrix),
-        launch_us=microseconds(cell.zero_),
+        bytes_per_second=2e6 * source.nbytes / microseconds(lambda: torch.neg(source, out=target), 4),
+        flops_per_second=2e6 * side**3 / microseconds(lambda: matrix @ matrix, 2),
+        launch_us=microseconds(cell.zero_, 200),
     )

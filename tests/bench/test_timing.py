@@ -1,0 +1,41 @@
+import gc
+import weakref
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support.described import H100
+from turnout.bench.timing import ROUNDS, Ceilings, alternate, timer
+from turnout.dispatch.device import Device
+from turnout.dispatch.op import Cost
+
+
+class GraphDevice(Device):
+    """As on a GPU, its graphs do not keep alive the tensors that they read."""
+
+    def capture(self, run, share=None):
+        return SimpleNamespace(replay=lambda: None)
+
+
+def test_a_timer_keeps_what_its_graph_reads():
+    table = torch.zeros(4)
+    held = weakref.ref(table)
+    measure = timer(GraphDevice(H100), [partial(torch.neg, table)], capturable=True)
+    del table
+    gc.collect()
+    assert held() is not None
+    assert measure() >= 0
+
+
+def test_contenders_take_turns():
+    clock = iter(range(1, 2 * ROUNDS + 1))
+    first, second = alternate([partial(next, clock)] * 2)
+    assert (first.median_us, second.median_us) == (ROUNDS, ROUNDS + 1)
+
+
+def test_the_floor_is_the_largest_of_memory_arithmetic_and_launch():
+    ceilings = Ceilings(bytes_per_second=1e12, flops_per_second=1e14, launch_us=1)
+    costs = [Cost(10), Cost(5 * 10**6, 10**8), Cost(5 * 10**6, 10**9)]
+    assert [ceilings.floor_us(cost) for cost in costs] == pytest.approx([1, 5, 10])
