@@ -137,3 +137,14 @@ def test_a_terminal_that_knows_only_ascii_still_gets_the_reply(tiny):
     text = bytes(Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids).decode(errors="replace")
     assert not text.isascii()
     assert done.stdout.splitlines() == (text + "\n").encode("ascii", "backslashreplace").decode().splitlines()
+
+
+def test_generate_is_greedy_unless_the_model_or_a_flag_asks_for_sampling(turnout, tiny, tmp_path):
+    def reply(folder, *flags):
+        return turnout("generate", folder, "--prompt", "Hi", "--max-tokens", "20", "--ignore-eos", *flags)[1]
+
+    shutil.copytree(tiny("qwen3"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true}')
+    greedy, seeded = reply(tiny("qwen3")), reply(tiny("qwen3"), "--seed", "1")
+    assert reply(tmp_path, "--temperature", "0") == greedy != seeded == reply(tmp_path, "--seed", "1")
+    assert reply(tmp_path) != reply(tmp_path)

@@ -14,6 +14,7 @@ from turnout.config.sampling import SamplingParams
 from turnout.replies.outputs import RequestOutput
 
 DEFAULT_MAX_TOKENS = 1024
+_ASK_FOR_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
 logger = logging.getLogger(__name__)
 
 
@@ -60,6 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
         content = [*images, {"type": "text", "text": arguments.prompt}] if images else arguments.prompt
         prompt = pipeline.prompts.chat([{"role": "user", "content": content}])
     defaults = {"max_tokens": DEFAULT_MAX_TOKENS, **pipeline.blueprint.model.sampling_defaults}
+    if _ASK_FOR_SAMPLING.isdisjoint(defaults | given):  # which is what such a generation config means to transformers
+        defaults["temperature"] = 0
     room = pipeline.limits.cache_length - len(prompt.token_ids)
     defaults["max_tokens"] = max(min(defaults["max_tokens"], room), arguments.min_tokens or 1)
     params = SamplingParams(**(defaults | given), logprobs=0 if arguments.json else None)

@@ -147,6 +147,8 @@ def _read_sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
         defaults["max_tokens"] = generation["max_new_tokens"]
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
+    elif generation.get("do_sample"):
+        defaults.setdefault("temperature", 1.0)
     for name, value in list(defaults.items()):
         try:
             SamplingParams(**{name: value})
