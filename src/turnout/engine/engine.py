@@ -97,14 +97,14 @@ class Engine:
             event.num_cached_tokens = seq.cached_tokens
             event.prompt_scores = None if params.prompt_logprobs is None else seq.prompt_scores
         if token == NO_TOKEN:
-            event.token_id, score = None, None
-        elif token is not None:
+            event.token_id, event.finish_reason = None, "error"
+            self.stop(seq.request_id, seq.index)
+            return event
+        if token is not None:
             seq.tokens.append(token)
         if score and params.logprobs is not None:
             event.scored = _top(score, params.logprobs)
-        if token == NO_TOKEN:
-            event.finish_reason = "error"
-        elif token in seq.stop_token_ids:
+        if token in seq.stop_token_ids:
             at_eos = token in self.admission.eos_token_ids and not params.ignore_eos
             event.finish_reason, event.stop_token_id = "stop", None if at_eos else token
         elif len(seq.tokens) == seq.max_length:

@@ -108,10 +108,11 @@ def _image_bytes(model: ModelConfig, vision: VisionConfig, tokens: int, step_tok
 def _fit_images(
     model: ModelConfig, vision: VisionConfig, max_length: int, step_tokens: int, itemsize: int, room: int
 ) -> VisionConfig:
-    fitted = vision
-    while _image_bytes(
-        model, fitted, _image_tokens(fitted, max_length), step_tokens, itemsize
-    ) > room and fitted.max_pixels // 2 >= max(_LEAST_PIXELS, vision.min_pixels):
+    def too_large(limits: VisionConfig) -> bool:
+        return _image_bytes(model, limits, _image_tokens(limits, max_length), step_tokens, itemsize) > room
+
+    fitted, least = vision, max(_LEAST_PIXELS, vision.min_pixels)
+    while too_large(fitted) and fitted.max_pixels // 2 >= least:
         fitted = replace(fitted, max_pixels=fitted.max_pixels // 2)
     if fitted != vision and room > 0:
         logger.warning("to fit in memory, images are scaled to %d pixels, not %d", fitted.max_pixels, vision.max_pixels)

@@ -19,7 +19,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest at its place
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length", or "error" if the logits were not finite
     stop_reason: int | str | None = None  # the stop token or stop string; None at end-of-sequence
 
     def finished(self) -> bool:
