@@ -1,12 +1,21 @@
 """What the launchers of device kernels share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-GPUS = ("cuda", "rocm")
-TRITON = ("triton>=3.6",)
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import Kernel
+from turnout.dispatch.op import Function
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_PORTABLE = dict(provider="triton", platforms=("cuda", "rocm", "xpu"), requires=("triton>=3.6",), priority=10)
+
+
+def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) -> Kernel:
+    """Declare a kernel in Triton, by the fields of `Kernel`. Unless they say otherwise, it is for any GPU."""
+    return Kernel(build=build, **(_PORTABLE | declared))
 
 
 def options(warps: int = 4, **others: int) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.activation.op import ACTIVATION, ActivationSpec
-from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, expect, options
+from turnout.ops.launch import FLOATS, ceil_div, expect, options, triton_kernel
 
 TILE = 1024  # with four warps, one 16-byte load of 16-bit values for each thread
 
@@ -24,12 +24,8 @@ def build(spec: ActivationSpec, device: Device) -> Function:
     return activation
 
 
-KERNEL = Kernel(
+KERNEL = triton_kernel(
     op=ACTIVATION,
-    provider="triton",
     build=build,
-    platforms=GPUS,
-    requires=TRITON,
-    priority=10,
     handles=dict(dtype=FLOATS, size=ANY),
 )

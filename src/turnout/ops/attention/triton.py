@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
-from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, expect_if, options, power_of_two
+from turnout.ops.launch import FLOATS, expect, expect_if, options, power_of_two, triton_kernel
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 
@@ -135,13 +135,9 @@ def _check(
     return count
 
 
-KERNEL = Kernel(
+KERNEL = triton_kernel(
     op=ATTENTION,
-    provider="triton",
     build=build,
-    platforms=GPUS,
-    requires=TRITON,
-    priority=10,
     handles=dict(
         dtype=FLOATS, heads=ANY, kv_heads=ANY, head_dim=range(1, 257), block_size=ANY, decode=ANY, window=ANY, sinks=ANY
     ),

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
-from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, options, power_of_two
+from turnout.ops.launch import FLOATS, ceil_div, options, power_of_two, triton_kernel
 from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 
 MOST_TOKENS = 64
@@ -99,13 +99,9 @@ def build(spec: LinearSpec, device: Device) -> Function:
     return linear
 
 
-KERNEL = Kernel(
+KERNEL = triton_kernel(
     op=LINEAR,
-    provider="triton",
     build=build,
-    platforms=GPUS,
-    requires=TRITON,
-    priority=10,
     tokens=range(1, MOST_TOKENS + 1),
     fastest=fastest,
     variants=lambda spec, platform: (1, 8, 16, 32, 64),

@@ -3,9 +3,9 @@
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import TRITON
+from turnout.ops.launch import triton_kernel
 from turnout.ops.mxfp4_moe.grouped import WITHOUT_TENSOR_CORES, Strategy, Tiles, grouped_moe, most_tokens
 from turnout.ops.mxfp4_moe.hopper_layout import LAYOUT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
@@ -31,13 +31,12 @@ def build(spec: MoeSpec, device: Device) -> Function:
     return grouped_moe(spec, product, choose_strategies(spec))
 
 
-KERNEL = Kernel(
+KERNEL = triton_kernel(
     op=MXFP4_MOE,
     provider="triton_hopper",
     build=build,
     platforms=("cuda",),
     archs=("sm_90",),
-    requires=TRITON,
     priority=20,
     layout=LAYOUT,
     variants=lambda spec, platform: most_tokens(spec, choose_strategies(spec)),

@@ -3,10 +3,10 @@
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
-from turnout.ops.launch import FLOATS, GPUS, TRITON
+from turnout.ops.launch import FLOATS, triton_kernel
 from turnout.ops.mxfp4_moe.format import GROUP
 from turnout.ops.mxfp4_moe.grouped import WITHOUT_TENSOR_CORES, Strategy, Tiles, grouped_moe, most_tokens
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
@@ -54,13 +54,9 @@ def build(spec: MoeSpec, device: Device) -> Function:
     return grouped_moe(spec, product, choose_strategies(spec, device.platform))
 
 
-KERNEL = Kernel(
+KERNEL = triton_kernel(
     op=MXFP4_MOE,
-    provider="triton",
     build=build,
-    platforms=(*GPUS, "xpu"),
-    requires=TRITON,
-    priority=10,
     variants=lambda spec, platform: most_tokens(spec, choose_strategies(spec, platform)),
     handles=dict(dtype=FLOATS, experts=ANY, top_k=ANY, hidden=ANY, inner=ANY, limit=ANY, alpha=ANY),
 )

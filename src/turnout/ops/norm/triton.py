@@ -3,9 +3,9 @@
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, GPUS, TRITON, expect, expect_if, options, power_of_two
+from turnout.ops.launch import FLOATS, expect, expect_if, options, power_of_two, triton_kernel
 from turnout.ops.norm.op import NORM, NormSpec
 
 
@@ -30,12 +30,8 @@ def build(spec: NormSpec, device: Device) -> Function:
     return norm
 
 
-KERNEL = Kernel(
+KERNEL = triton_kernel(
     op=NORM,
-    provider="triton",
     build=build,
-    platforms=GPUS,
-    requires=TRITON,
-    priority=10,
     handles=dict(dtype=FLOATS, size=range(1, 32769), eps=ANY, centered=ANY, residual=ANY),  # a row fits in registers
 )

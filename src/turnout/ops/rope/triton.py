@@ -3,9 +3,9 @@
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, expect, options, power_of_two
+from turnout.ops.launch import FLOATS, ceil_div, expect, options, power_of_two, triton_kernel
 from turnout.ops.rope.frequencies import inverse_frequencies
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_positions
 
@@ -88,13 +88,9 @@ def _check(
         expect("value_cache", write.value_cache, spec.dtype, *shape, dense=4)
 
 
-KERNEL = Kernel(
+KERNEL = triton_kernel(
     op=ROPE,
-    provider="triton",
     build=build,
-    platforms=GPUS,
-    requires=TRITON,
-    priority=10,
     handles=dict(
         dtype=FLOATS,
         heads=ANY,

@@ -3,9 +3,9 @@
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, GPUS, TRITON, ceil_div, expect, options, power_of_two
+from turnout.ops.launch import FLOATS, ceil_div, expect, options, power_of_two, triton_kernel
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
 
 # Measured on an H100.
@@ -33,12 +33,8 @@ def build(spec: SamplingSpec, device: Device) -> Function:
     return sampling
 
 
-KERNEL = Kernel(
+KERNEL = triton_kernel(
     op=SAMPLING,
-    provider="triton",
     build=build,
-    platforms=GPUS,
-    requires=TRITON,
-    priority=10,
     handles=dict(dtype=FLOATS, vocab_size=ANY),
 )
