@@ -11,12 +11,12 @@ from functools import partial
 
 import torch
 
-from turnout.bench.timing import alternate, measure_ceilings, timer
-from turnout.dispatch.device import open_device
+from turnout.dispatch.backends import detect, open_device
+from turnout.dispatch.contest import Need
 from turnout.dispatch.kernel import sample_in
 from turnout.dispatch.overrides import read_overrides
-from turnout.dispatch.plan import Need, make_plan
-from turnout.dispatch.platform import detect
+from turnout.dispatch.plan import make_plan
+from turnout.dispatch.timing import alternate, measure_ceilings, timer
 from turnout.engine.precision import choose_precision
 from turnout.ops.catalog import built_in_catalog
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec

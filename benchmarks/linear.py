@@ -11,11 +11,11 @@ from functools import partial
 
 import torch
 
-from turnout.bench.timing import alternate, timer
-from turnout.dispatch.device import open_device
+from turnout.dispatch.backends import detect, open_device
+from turnout.dispatch.contest import Need
 from turnout.dispatch.overrides import read_overrides
-from turnout.dispatch.plan import Need, make_plan
-from turnout.dispatch.platform import detect
+from turnout.dispatch.plan import make_plan
+from turnout.dispatch.timing import alternate, timer
 from turnout.ops.catalog import built_in_catalog
 from turnout.ops.linear.op import LINEAR, LinearSpec
 

@@ -17,8 +17,16 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
-    monkeypatch.delenv("TURNOUT_KERNELS", raising=False)
+    for name in [name for name in os.environ if name == "TURNOUT_KERNELS" or name.startswith("VLLM_")]:
+        monkeypatch.delenv(name)
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """One for all of a run's workers, and never the user's."""
+    run = tmp_path_factory.getbasetemp()
+    os.environ["TURNOUT_CACHE_DIR"] = str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache")
 
 
 @pytest.fixture(scope="session", autouse=True)

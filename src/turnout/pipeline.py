@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
-from turnout.dispatch.device import open_device
+from turnout.dispatch.backends import open_device
 from turnout.engine.admission import Admission
 from turnout.engine.blueprint import make_blueprint
 from turnout.engine.engine import Engine

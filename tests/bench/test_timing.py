@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests.support.described import H100
-from turnout.bench.timing import ROUNDS, Ceilings, alternate, timer
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost
+from turnout.dispatch.timing import ROUNDS, Ceilings, alternate, timer
 
 
 class GraphDevice(Device):

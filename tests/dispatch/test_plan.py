@@ -8,9 +8,11 @@ from tests.support.engines import PICTURES, greedy, small_llm, turn
 from tests.support.kernels import CATALOG, DEVICE, bind, floats
 from tests.support.processes import run_python
 from turnout.config.rope import Frequencies
-from turnout.dispatch.kernel import ANY, Catalog, Kernel, Layout
+from turnout.dispatch.catalog import Catalog
+from turnout.dispatch.contest import Need
+from turnout.dispatch.kernel import ANY, Kernel, Layout
 from turnout.dispatch.overrides import Overrides, read_overrides
-from turnout.dispatch.plan import Need, make_plan
+from turnout.dispatch.plan import make_plan
 from turnout.ops.rope.op import ROPE, RopeSpec
 
 TRITON_OPS = {"rope", "attention", "norm", "activation", "sampling", "linear"}
@@ -24,7 +26,8 @@ def vendor_kernel(**changes):
 
 
 def plan_for(spec, *kernels, overrides=None):
-    return make_plan([Need(ROPE, spec, "test")], H100, Catalog((ROPE,), kernels), overrides or Overrides())
+    op = kernels[0].op
+    return make_plan([Need(op, spec, "test")], H100, Catalog((op,), kernels), overrides or Overrides())
 
 
 def ops_with(plan, provider):
@@ -92,14 +95,16 @@ def test_kernels_are_picked_by_token_count():
 
 
 def test_weights_are_held_in_one_layout_at_every_token_count():
-    layout = Layout(name="vendor", objection=lambda weight: None, arrange=lambda weight: None)
-    few, own = vendor_kernel(provider="few", tokens=range(1, 9), priority=1), vendor_kernel(layout=layout)
+    layout, op = Layout(name="vendor", arrange=lambda spec, *weights: weights), replace(ROPE, takes_layouts=True)
+    few, own = vendor_kernel(op=op, provider="few", tokens=range(1, 9), priority=1), vendor_kernel(op=op, layout=layout)
     assert [each.kernel.provider for each in plan_for(PLAIN, few, own).choices] == ["few", "reference"]
     plan = plan_for(PLAIN, few, own, overrides=Overrides({"rope": "vendor"}))
-    assert (len(plan.choices), plan.layout(ROPE, PLAIN)) == (1, layout)
+    assert (len(plan.choices), plan.layout(op, PLAIN)) == (1, layout)
     assert "holds the weights in another layout" in dict(plan.choices[0].rejected)["few"]
     with pytest.raises(ValueError, match="must take any number of tokens"):
         replace(few, layout=layout)
+    with pytest.raises(ValueError, match="the weights of rope cannot be rearranged"):
+        vendor_kernel(layout=layout)
 
 
 def test_each_variant_that_the_plan_can_reach_is_compiled_ahead():
@@ -156,9 +161,9 @@ def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported
     ("setting", "message"),
     [
         ("mrope=triton", "'mrope' is not a known op; choose from .*rope"),
-        ("rope=tirton", "'tirton' is not a known provider of rope; choose from triton, reference"),
+        ("rope=tirton", "'tirton' is not a known provider of rope; choose from torch_npu, triton, reference"),
         ("embedding=triton", "not a known provider of embedding"),
-        ("-aiter", "'aiter' is not a known provider"),
+        ("-marlin", "'marlin' is not a known provider"),
         ("=triton", "'' is not a known op"),
         ("-reference", "last resort"),
         ("rope=triton,rope=reference", "both triton and reference are forced for rope"),

@@ -11,8 +11,9 @@ PICTURES = [picture(64, 96, 1), picture(150, 70, 2), picture(40, 40, 3)]
 
 
 def small_llm(folder, **settings):
+    """With no trial unless it is asked for: each new model would take seconds."""
     defaults = dict(dtype="float32", max_num_seqs=8, max_num_batched_tokens=512, kv_cache_memory_bytes=32 << 20)
-    return LLM(folder, **(defaults | dict(max_model_len=1024) | settings))
+    return LLM(folder, **(defaults | dict(max_model_len=1024, trial=False) | settings))
 
 
 def greedy(count=12, **settings):

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from turnout.dispatch.device import open_device
-from turnout.dispatch.platform import detect
+from turnout.dispatch.backends import detect, open_device
+from turnout.dispatch.kernel import in_layout
 from turnout.ops.catalog import built_in_catalog
 
 CATALOG = built_in_catalog()
@@ -28,8 +28,8 @@ def device_for(provider):
 
 def bind(op, spec, provider, device=None):
     """The function takes weights as the checkpoint stores them, whatever the kernel's layout."""
-    (kernel,) = (each for each in CATALOG.candidates(op, spec) if each.provider == provider)
     device = device or device_for(provider)
+    (kernel,) = (each for each in CATALOG.candidates(op, spec, device.platform) if each.provider == provider)
     assert kernel.objection(spec, device.platform, forced=True) is None
     function = kernel.bind(spec, device)
 
@@ -38,8 +38,7 @@ def bind(op, spec, provider, device=None):
         for index in op.weight_arguments:
             arguments[index] = copied(arguments[index])
             assert kernel.layout.objection(arguments[index]) is None
-            kernel.layout.arrange(arguments[index])
-        return function(*arguments)
+        return function(*in_layout(kernel.layout, op, spec, arguments))
 
     return arranging if kernel.layout else function
 

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.bench.timing import alternate, measure_ceilings, timer
 from turnout.config.rope import Frequencies
-from turnout.dispatch.device import open_device
-from turnout.dispatch.kernel import Catalog, Layout, sample_in
+from turnout.dispatch.backends import open_device
+from turnout.dispatch.catalog import Catalog
+from turnout.dispatch.choice import Choice
+from turnout.dispatch.contest import Need, exclusion
+from turnout.dispatch.kernel import Layout, sample_in
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides
-from turnout.dispatch.plan import Choice, Need, Plan, exclusion
-from turnout.dispatch.report import spec_as_json
+from turnout.dispatch.plan import Plan
+from turnout.dispatch.report import value_as_json
+from turnout.dispatch.timing import alternate, measure_ceilings, timer
 from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
@@ -113,7 +116,7 @@ class KernelBench:
         return {
             "op": op.name,
             "roles": list(choice.roles),
-            "spec": spec_as_json(spec),
+            "spec": value_as_json(spec),
             "tokens": tokens,
             "floor_us": self.ceilings.floor_us(cost),
             "planned": choice.kernel.provider,

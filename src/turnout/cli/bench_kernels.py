@@ -24,9 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from turnout.bench.kernels import KernelBench, standard_needs
+    from turnout.dispatch.backends import detect
     from turnout.dispatch.overrides import read_overrides
     from turnout.dispatch.plan import make_plan
-    from turnout.dispatch.platform import detect
     from turnout.dispatch.report import platform_as_json
     from turnout.engine.blueprint import make_blueprint
     from turnout.engine.precision import choose_precision

@@ -46,6 +46,9 @@ class EngineConfig:
     quantization: str | None = None  # the checkpoint decides; this only checks it
     device: str = "auto"
     kernels: str | None = None
+    trial: bool = True
+    plan: str | None = None  # a file
+    compilation_config: object = None  # vLLM's; config/switches.py reads it
     seed: int = 0
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -77,7 +80,7 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
             raise ValueError(f"model must be a folder or a name on the Hugging Face Hub, not {self.model!r}")
-        for name in ("revision", "kernels", "allowed_local_media_path"):
+        for name in ("revision", "kernels", "plan", "allowed_local_media_path"):
             if not isinstance(getattr(self, name), str | None):
                 raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
         checks.one_of("load_format", self.load_format, LOAD_FORMATS)
@@ -94,6 +97,7 @@ class EngineConfig:
         if checks.integer("block_size", self.block_size, 1, 256).bit_count() != 1:
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
         checks.boolean("enable_prefix_caching", self.enable_prefix_caching)
+        checks.boolean("trial", self.trial)
         checks.boolean("enforce_eager", self.enforce_eager)
         if self.async_scheduling is not None:
             checks.boolean("async_scheduling", self.async_scheduling)

@@ -1,3 +1,8 @@
-"""Chooses a kernel for each op, and says why the others lost. Knows no op and no model."""
+"""Chooses a kernel for each op, and says why the others lost. Knows no op and no model. The exports are for plugins."""
 
-__all__: list[str] = []
+from turnout.dispatch.backends import Backend
+from turnout.dispatch.device import Accelerator, Device
+from turnout.dispatch.kernel import ANY, Kernel, Layout
+from turnout.dispatch.platform import Platform
+
+__all__ = ["ANY", "Accelerator", "Backend", "Device", "Kernel", "Layout", "Platform"]

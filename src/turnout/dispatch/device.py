@@ -31,8 +31,15 @@ class Device:
         """Kernels are launched inside this context."""
         return nullcontext()
 
+    def own_random_numbers(self) -> AbstractContextManager[Any]:
+        """What is drawn inside this context leaves the user's generators as they were."""
+        return torch.random.fork_rng([] if self.torch.type == "cpu" else [self.torch], device_type=self.torch.type)
+
     def free_memory(self) -> int:
         return host_memory()[0]
+
+    def synchronize(self) -> None:
+        """Wait for all work, and raise any fault of it."""
 
     def upload(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         """Put arrays on the device without waiting for it. They must not be changed afterwards."""
@@ -52,21 +59,25 @@ class Device:
         return time.perf_counter() - start
 
 
-class CudaDevice(Device):
-    """An NVIDIA or AMD GPU. Work is queued on its current stream."""
+class Accelerator(Device):
+    """A device that PyTorch drives through a module shaped like `torch.cuda`. Work is queued on its current stream."""
 
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, platform: Platform, device_type: str) -> None:
         self.platform = platform
-        self.torch = torch.device("cuda", platform.index)
-        self._capture_stream = torch.cuda.Stream(self.torch)
+        self.torch = torch.device(device_type, platform.index)
+        self._runtime: Any = getattr(torch, device_type)
 
     def current(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self.torch)
+        context: AbstractContextManager[Any] = self._runtime.device(self.platform.index)
+        return context
 
     def free_memory(self) -> int:
         gc.collect()  # a dropped engine's tensors may wait in a cycle
-        torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(self.torch)[0])
+        self._runtime.empty_cache()
+        return int(self._runtime.mem_get_info(self.platform.index)[0])
+
+    def synchronize(self) -> None:
+        self._runtime.synchronize(self.platform.index)
 
     def upload(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         # One pinned buffer and one copy. PyTorch does not reuse the buffer until the copy has run.
@@ -83,7 +94,7 @@ class CudaDevice(Device):
 
     def download(self, tensors: Mapping[str, torch.Tensor]) -> Callable[[], Arrays]:
         copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
-        done = torch.cuda.Event()
+        done = self._runtime.Event()
         done.record()
 
         def wait() -> Arrays:
@@ -91,6 +102,22 @@ class CudaDevice(Device):
             return {name: tensor.numpy() for name, tensor in copies.items()}
 
         return wait
+
+    def seconds(self, run: Callable[[], object]) -> float:
+        start, end = self._runtime.Event(enable_timing=True), self._runtime.Event(enable_timing=True)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+
+class CudaDevice(Accelerator):
+    """An NVIDIA or AMD GPU, which can also capture graphs."""
+
+    def __init__(self, platform: Platform) -> None:
+        super().__init__(platform, "cuda")
+        self._capture_stream = torch.cuda.Stream(self.torch)
 
     def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
@@ -110,15 +137,3 @@ class CudaDevice(Device):
                 if collecting:
                     gc.enable()
         return graph
-
-    def seconds(self, run: Callable[[], object]) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        run()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3
-
-
-def open_device(platform: Platform) -> Device:
-    return Device(platform) if platform.kind == "cpu" else CudaDevice(platform)

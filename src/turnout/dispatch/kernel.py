@@ -1,12 +1,15 @@
 """A provider's implementation of an op, and what it declares that it can do."""
 
+import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Function, Op
@@ -26,11 +29,13 @@ ANY_COUNT = range(1, sys.maxsize)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Layout:
-    """Another order for a weight than the checkpoint's, in the same memory."""
+    """Another form for an op's weights than the checkpoint's."""
 
     name: str
-    objection: Callable[[Any], str | None]  # why it cannot represent this weight, or None if it can
-    arrange: Callable[[Any], None]  # in place, a bounded piece at a time
+    # From the spec and the weights, to what the kernel takes in their place. It may overwrite them.
+    arrange: Callable[..., tuple[Any, ...]]
+    objection: Callable[[Any], str | None] = lambda weight: None  # why it cannot represent a weight
+    extra_bytes: Callable[[Any], int] = lambda spec: 0  # what its padding adds to one layer
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,38 +50,64 @@ class Kernel:
     archs: Container[str] = ANY
     requires: tuple[str, ...] = ()  # such as "triton>=3.6", by import name
     tokens: range = ANY_COUNT
-    priority: int = 0  # the highest wins
-    # Of its token counts, those at which it is known to beat lower priorities. At others it runs only if forced.
+    priority: int = 0  # the highest wins, unless the trial finds another to be faster
+    # The token counts at which its priority holds. At others, it must be timed to win.
     fastest: Callable[[Any, Platform], range] = lambda spec, platform: ANY_COUNT
     # Token counts that between them run all the code that it compiles on first use.
     variants: Callable[[Any, Platform], Iterable[int]] = lambda spec, platform: ()
     layout: Layout | None = None  # of its weights; None for the checkpoint's
     capturable: bool = True
+    opt_in: bool = False  # it changes the numbers, so it runs only when asked for
+    error_bound: float | None = None  # relative; None for the bound that the reference's own error sets
+    hint: Callable[[Platform], str | None] = lambda platform: None  # for users who could install it or opt in
+    declared_in: str = dataclasses.field(default="", repr=False)  # set for a plugin's: the module of its entry point
 
     def __post_init__(self) -> None:
+        if not self.provider.isidentifier():  # the kernels setting could not name it
+            raise ValueError(f"a provider's name must be one word, unlike {self.provider!r}")
+        if isinstance(self.requires, str) or not all(name.isidentifier() for name in self.libraries):
+            raise ValueError(f"{self.name}: requires must be a tuple of import names, such as ('triton>=3.6',)")
+        if not self.tokens or self.tokens.start < 1 or self.tokens.step != 1 or not isinstance(self.priority, int):
+            raise ValueError(f"{self.name}: tokens must be a range of counts from 1, and priority an integer")
+        if self.layout and not self.op.takes_layouts:
+            raise ValueError(f"{self.name} has its own layout, but the weights of {self.op.name} cannot be rearranged")
         if self.layout and self.tokens != ANY_COUNT:  # the reference could not take the other counts
-            raise ValueError(f"{self.op.name}.{self.provider} has its own layout, so it must take any number of tokens")
+            raise ValueError(f"{self.name} has its own layout, so it must take any number of tokens")
 
     @property
+    def name(self) -> str:
+        return f"{self.op.name}.{self.provider}"
+
+    @functools.cached_property
     def libraries(self) -> list[str]:
         return [Requirement(text).name for text in self.requires]
+
+    def is_for(self, platform: Platform) -> bool:
+        return platform.kind in self.platforms and platform.arch in self.archs
+
+    def is_interpreted(self, platform: Platform) -> bool:
+        return any(name in platform.interpreted for name in self.libraries)
 
     def objection(self, spec: Any, platform: Platform, forced: bool = False) -> str | None:
         """Why this kernel cannot compute `spec` on `platform`, or None if it can."""
         # An interpreter is for checking kernels and far too slow to choose, so it counts only when asked for.
-        interpreted = forced and any(name in platform.interpreted for name in self.libraries)
+        interpreted = forced and self.is_interpreted(platform)
         if platform.kind not in self.platforms and not interpreted:
             return f"does not run on {platform.kind}"
         if platform.arch not in self.archs and not interpreted:
             return f"is not made for {platform.arch}"
+        if unhandled := self._unhandled(self.own_part(spec)):
+            return "does not handle " + ", ".join(f"{name}={getattr(spec, name)}" for name in unhandled)
+        return self.unmet_requirement(platform)
+
+    def unmet_requirement(self, platform: Platform) -> str | None:
         for requirement in map(Requirement, self.requires):
             version = platform.libraries.get(requirement.name)
             if version is None:
                 return f"needs {requirement}, which is not installed"
-            if not requirement.specifier.contains(version, prereleases=True):
-                return f"needs {requirement}, but {version} is installed"
-        if unhandled := self._unhandled(self.own_part(spec)):
-            return "does not handle " + ", ".join(f"{name}={getattr(spec, name)}" for name in unhandled)
+            with contextlib.suppress(InvalidVersion):  # the trial finds out about a version that has no meaning
+                if not requirement.specifier.contains(Version(version), prereleases=True):
+                    return f"needs {requirement}, but {version} is installed"
         return None
 
     def own_part(self, spec: Any) -> Any:
@@ -99,13 +130,17 @@ class Kernel:
         ]
 
 
+def in_layout(layout: Layout | None, op: Op[Any], spec: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An op's arguments with their weights in a layout. The weights given may be overwritten."""
+    if layout is None:
+        return arguments
+    arranged = layout.arrange(spec, *(arguments[index] for index in op.weight_arguments))
+    by_index = dict(zip(op.weight_arguments, arranged, strict=True))
+    return tuple(by_index.get(index, each) for index, each in enumerate(arguments))
+
+
 def sample_in(layout: Layout | None, op: Op[Any], spec: Any, tokens: int, device: Device) -> tuple[Any, ...]:
-    """The op's sample arguments, with their weights in a layout."""
-    arguments = op.sample(spec, tokens, device.torch)
-    if layout:
-        for index in op.weight_arguments:
-            layout.arrange(arguments[index])
-    return arguments
+    return in_layout(layout, op, spec, op.sample(spec, tokens, device.torch))
 
 
 def reference_kernel(op: Op[Any], spec: Any) -> Kernel:
@@ -119,24 +154,3 @@ def reference_kernel(op: Op[Any], spec: Any) -> Kernel:
         platforms=ANY,
         capturable=op.reference_capturable,
     )
-
-
-@dataclass(frozen=True)
-class Catalog:
-    """The ops and kernels that a plan may choose from."""
-
-    ops: tuple[Op[Any], ...]
-    kernels: tuple[Kernel, ...]
-
-    @property
-    def libraries(self) -> set[str]:
-        return {name for kernel in self.kernels for name in kernel.libraries}
-
-    def candidates(self, op: Op[Any], spec: Any) -> list[Kernel]:
-        """In order of preference, the reference last."""
-        kernels = sorted((kernel for kernel in self.kernels if kernel.op is op), key=lambda kernel: -kernel.priority)
-        return [*kernels, reference_kernel(op, spec)]
-
-    def providers(self, op_name: str | None = None) -> list[str]:
-        named = {kernel.provider for kernel in self.kernels if op_name in (None, kernel.op.name)}
-        return [*sorted(named), REFERENCE]

@@ -25,8 +25,10 @@ class Op(Generic[Spec]):
     reference: Callable[[Spec, Device], Function]  # plain PyTorch, for any device, in bounded memory
     reference_capturable: bool = True  # false if it reads values on the host
     sample: Callable[[Spec, int, torch.device], tuple[Any, ...]]  # realistic arguments for a number of tokens
-    cost: Callable[[Spec, int], Cost]  # of a call on such a sample
-    weight_arguments: tuple[int, ...] = ()  # those that a kernel may hold in a layout of its own
+    awkward: Callable[[Spec, int, torch.device], tuple[Any, ...]]  # valid ones that are made to expose faults
+    cost: Callable[[Spec, int], Cost]  # of a call on a sample
+    weight_arguments: tuple[int, ...] = ()  # large and only read; the reference takes them in any float dtype
+    takes_layouts: bool = False  # a kernel may hold those in a layout of its own
     # Spec fields that ask for extra steps. A kernel that lacks one is built for the spec with all of them at
     # their defaults, and `complete` adds the steps around it. The reference is always completed this way.
     fusions: tuple[str, ...] = ()

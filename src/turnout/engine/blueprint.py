@@ -1,7 +1,8 @@
 """All that can be settled from a model's config alone: its dtype, its weights' shapes and its plan."""
 
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -9,18 +10,22 @@ import torch
 from turnout.config.engine import EngineConfig
 from turnout.config.files import ModelFiles
 from turnout.config.model import ModelConfig, read_model_config
+from turnout.config.switches import Switch, read_switches
 from turnout.config.vision import VisionConfig
+from turnout.dispatch.backends import detect
+from turnout.dispatch.contest import Largest
 from turnout.dispatch.kernel import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides, read_overrides
+from turnout.dispatch.pinned import pin
 from turnout.dispatch.plan import Plan, make_plan
-from turnout.dispatch.platform import Platform, detect
+from turnout.dispatch.platform import Platform
 from turnout.engine.precision import Precision, choose_precision
-from turnout.engine.sampler import sampling_ops
+from turnout.engine.sampler import sampling_ops, scored_at_once
 from turnout.models.builder import Builder
 from turnout.models.decoder import Decoder
 from turnout.models.vision import VisionTower
-from turnout.ops.catalog import built_in_catalog
+from turnout.ops.catalog import installed_catalog
 
 
 class Parts(NamedTuple):
@@ -38,13 +43,29 @@ class Blueprint:
     model: ModelConfig
     vision: VisionConfig | None  # with the user's pixel limits; None where no image is allowed
     survey: Builder  # which has listed the model's needs, and holds no memory
+    switches: list[Switch]
     overrides: Overrides
     plan: Plan
 
-    def without(self, refused: Mapping[Layout, str]) -> "Blueprint":
-        """Planned again, with no kernel that reads one of these layouts."""
-        plan = make_plan(self.survey.needs, self.plan.platform, built_in_catalog(), self.overrides, refused)
-        return replace(self, plan=plan)
+    @property
+    def padding(self) -> dict[Layout, int]:
+        """The bytes that each of the plan's layouts adds to the weights."""
+        added: Counter[Layout] = Counter()
+        for op, spec, _ in self.survey.arrangeable:
+            if layout := self.plan.layout(op, spec):
+                added[layout] += layout.extra_bytes(spec)
+        return +added
+
+    def without(self, layout: Layout, reason: str) -> "Blueprint":
+        """Planned again, with no kernel that reads this layout."""
+        return replace(self, plan=self.plan.without(layout, reason))
+
+
+def usual_batch(platform: Platform) -> Largest:
+    """What the limits are if the user sets none and memory allows."""
+    if platform.kind == "cpu":
+        return Largest(tokens=1024, sequences=64)
+    return Largest(8192 if platform.memory > 39 << 30 else 2048, 256 if platform.memory > 20 << 30 else 128)
 
 
 def build_parts(builder: Builder, model: ModelConfig, vision: VisionConfig | None) -> Parts:
@@ -53,8 +74,9 @@ def build_parts(builder: Builder, model: ModelConfig, vision: VisionConfig | Non
 
 
 def make_blueprint(config: EngineConfig, platform: Platform | None = None) -> Blueprint:
-    catalog = built_in_catalog()
-    overrides = read_overrides(config.kernels, catalog)
+    """Its plan goes by the kernels' declarations, or by the plan file. `engine/proving.py` puts it to the trial."""
+    catalog, switches = installed_catalog(), read_switches(config.compilation_config)
+    overrides = read_overrides(config.kernels, catalog, switches)
     platform = platform or detect(config.device, catalog.libraries)
     files = ModelFiles.find(config.model, config.revision)
     model = read_model_config(files)
@@ -70,8 +92,16 @@ def make_blueprint(config: EngineConfig, platform: Platform | None = None) -> Bl
     builder = survey(precision := choose_precision(config.dtype, platform, model))
     if config.dtype == "auto" and precision == Precision(torch.float32) and builder.weight_bytes > platform.memory / 2:
         builder = survey(Precision(torch.float32, torch.bfloat16))
-    plan = make_plan(builder.needs, platform, catalog, overrides)
-    return Blueprint(config, files, model, vision, builder, overrides, plan)
+    plan = make_plan(builder.needs, platform, catalog, overrides, _largest_batch(config, platform))
+    plan = pin(plan, Path(config.plan)) if config.plan is not None else plan
+    return Blueprint(config, files, model, vision, builder, switches, overrides, plan)
+
+
+def _largest_batch(config: EngineConfig, platform: Platform) -> Largest:
+    """Never less than the usual one, so that lower limits share its verdicts."""
+    usual = usual_batch(platform)
+    sequences = max(config.max_num_seqs or 0, usual.sequences)
+    return Largest(max(config.max_num_batched_tokens or 0, usual.tokens), max(sequences, scored_at_once(sequences)))
 
 
 def _allowed_vision(config: EngineConfig, vision: VisionConfig | None) -> VisionConfig | None:

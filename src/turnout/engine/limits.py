@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from turnout.config.engine import EngineConfig
 from turnout.config.model import ModelConfig
+from turnout.config.switches import LONG_CONTEXT
 from turnout.config.vision import VisionConfig
 from turnout.dispatch.platform import Platform
-from turnout.engine.blueprint import Blueprint
+from turnout.engine.blueprint import Blueprint, usual_batch
 from turnout.engine.cache_layout import CacheLayout
 from turnout.engine.sampler import scored_at_once
 
@@ -44,13 +45,18 @@ class _Batch(NamedTuple):
     step_tokens: int
 
 
-def fit_limits(blueprint: Blueprint, free: int) -> Limits:
+def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
+    """`padding` is the bytes that layouts add to the weights."""
     config, model, platform = blueprint.config, blueprint.model, blueprint.plan.platform
-    on_cpu, itemsize, weights = platform.kind == "cpu", blueprint.survey.dtype.itemsize, blueprint.survey.weight_bytes
+    on_cpu, itemsize = platform.kind == "cpu", blueprint.survey.dtype.itemsize
+    weights = blueprint.survey.weight_bytes + padding
     max_length = config.max_model_len or model.max_length
     if max_length > model.max_length:
-        raise ValueError(f"max_model_len is {max_length}, but {config.model} was made for {model.max_length} tokens")
-    budget, max_seqs, step_tokens = _fit_batch(blueprint, free, max_length)
+        message = f"max_model_len is {max_length}, but {config.model} was made for {model.max_length} tokens"
+        if not any(switch.long_context for switch in blueprint.switches):
+            raise ValueError(f"{message}; {LONG_CONTEXT}=1 allows it")
+        logger.warning("%s: beyond those, its output may be poor", message)
+    budget, max_seqs, step_tokens = _fit_batch(blueprint, free, weights, max_length)
     layout = CacheLayout.for_layers(model.windows, config.block_size, step_tokens)
     block_bytes, working = _block_bytes(model, layout, itemsize), _step_bytes(model, step_tokens, max_seqs, itemsize)
     vision, image_tokens = blueprint.vision, 0
@@ -90,7 +96,7 @@ def fit_limits(blueprint: Blueprint, free: int) -> Limits:
     return Limits(layout, blocks + 1, max_seqs, max_length, cache_length, vision, max(image_tokens, step_tokens))
 
 
-def _fit_batch(blueprint: Blueprint, free: int, max_length: int) -> _Batch:
+def _fit_batch(blueprint: Blueprint, free: int, weights: int, max_length: int) -> _Batch:
     """The first of `_batches` with room for the user's context, or for a useful one. Failing that, the roomiest."""
     config, model, itemsize = blueprint.config, blueprint.model, blueprint.survey.dtype.itemsize
     wanted = config.max_model_len or min(max_length, _USEFUL_CONTEXT)
@@ -98,7 +104,7 @@ def _fit_batch(blueprint: Blueprint, free: int, max_length: int) -> _Batch:
     def context(batch: _Batch) -> int:
         layout = CacheLayout.for_layers(model.windows, config.block_size, batch.step_tokens)
         working = _step_bytes(model, batch.step_tokens, batch.max_seqs, itemsize)
-        left = batch.budget - blueprint.survey.weight_bytes - working
+        left = batch.budget - weights - working
         if config.kv_cache_memory_bytes:
             return wanted if left >= config.kv_cache_memory_bytes else 0
         return layout.longest(left // _block_bytes(model, layout, itemsize), wanted)
@@ -116,8 +122,7 @@ def _fit_batch(blueprint: Blueprint, free: int, max_length: int) -> _Batch:
 def _batches(config: EngineConfig, platform: Platform, free: int) -> list[_Batch]:
     """The usual settings, then smaller steps, then a larger share of a GPU. What the user has set never changes."""
     on_cpu = platform.kind == "cpu"
-    seqs = 64 if on_cpu else 256 if platform.memory > 20 * GIB else 128
-    tokens = 1024 if on_cpu else 8192 if platform.memory > 39 * GIB else 2048
+    tokens, seqs = usual_batch(platform)
     shares = [config.gpu_memory_utilization] if config.gpu_memory_utilization else _SHARES[: 1 if on_cpu else None]
     # The share is of the device, or of what others have left of it.
     budgets = [

@@ -32,19 +32,17 @@ def load_model(
     blueprint: Blueprint, files: list[Path], device: Device, progress: Callable[[float], None]
 ) -> tuple[Blueprint, Parts]:
     """The blueprint returned has another plan if a layout could not represent these weights."""
-    refused: dict[Layout, str] = {}
     while not isinstance(outcome := _attempt(blueprint, files, device, progress), Parts):
-        refused |= outcome
-        blueprint = blueprint.without(refused)
+        layout, reason = outcome
+        blueprint = blueprint.without(layout, reason)
         blueprint.plan.compile(device)
-        for layout, reason in outcome.items():
-            logger.warning("loading again for a slower kernel: the %s layout %s", layout.name, reason)
+        logger.warning("loading again for a slower kernel: the %s layout %s", layout.name, reason)
     return blueprint, outcome
 
 
 def _attempt(
     blueprint: Blueprint, files: list[Path], device: Device, progress: Callable[[float], None]
-) -> Parts | dict[Layout, str]:
+) -> Parts | tuple[Layout, str]:
     """The model, or a layout's objection. In that case nothing is left holding memory."""
     survey, plan = blueprint.survey, blueprint.plan
     bind = partial(plan.bind, device=device)
@@ -54,9 +52,11 @@ def _attempt(
         checkpoint.load_checkpoint(files, builder.slots, progress)
     else:
         checkpoint.load_dummy(builder.slots, device.torch)
-    for name, (op, spec, weight) in builder.arrangeable.items():
+    builder.slots.clear()  # or they would keep alive the weights that a layout replaces
+    for op, spec, weights in builder.arrangeable:
         if layout := plan.layout(op, spec):
-            if objection := layout.objection(weight):
-                return {layout: f"cannot represent {name}: {objection}"}
-            layout.arrange(weight)
+            for name in weights:
+                if objection := layout.objection(weights[name]):
+                    return layout, f"cannot represent {name}: {objection}"
+            weights.update(zip(list(weights), layout.arrange(spec, *weights.values()), strict=True))
     return parts

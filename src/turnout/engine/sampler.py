@@ -25,7 +25,8 @@ def sampling_ops(builder: Builder, vocab_size: int) -> dict[torch.dtype, Functio
     """Logits are sampled as the head made them, or in float32 once penalties, biases or masks have changed them."""
     roles = {torch.float32: "adjusted logits", builder.dtype: "logits"}
     return {
-        dtype: builder.op(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=vocab_size), roles[dtype]) for dtype in roles
+        dtype: builder.op(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=vocab_size), role, per_sequence=True)
+        for dtype, role in roles.items()
     }
 
 

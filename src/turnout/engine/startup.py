@@ -37,9 +37,7 @@ def start_engine(
     axes = len(model.rope.sections) or 1
     with device.current():
         files = find_weights(blueprint)  # before any progress is reported: a download draws its own bar
-        # First, while there is memory for samples. Making them must not use up the user's random numbers.
-        gpus = [] if platform.kind == "cpu" else [device.torch]
-        with _phase("Compiling kernels", progress), torch.random.fork_rng(gpus):
+        with _phase("Compiling kernels", progress):  # first, while there is memory for samples
             blueprint.plan.compile(device)
         with _phase("Loading weights", progress) as report:
             blueprint, parts = load_model(blueprint, files, device, report)

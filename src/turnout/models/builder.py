@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from turnout.dispatch.contest import Need
 from turnout.dispatch.op import Function, Op
-from turnout.dispatch.plan import Need
 
 
 class Split(enum.Enum):
@@ -45,6 +45,14 @@ class Slot(NamedTuple):
     destination: torch.Tensor
 
 
+class Arrangeable(NamedTuple):
+    """Weights that go into their kernel's layout once they are filled."""
+
+    op: Op[Any]
+    spec: Any
+    weights: dict[str, Any]  # by name. The layer holds this dict, so that they can be replaced.
+
+
 @dataclass
 class Builder:
     dtype: torch.dtype
@@ -55,12 +63,11 @@ class Builder:
     weight_dtype: torch.dtype | None = None  # of linear layers and embeddings; None if it is the dtype
     needs: list[Need] = field(default_factory=list)
     slots: dict[str, Slot] = field(default_factory=dict)
-    # By name, the weights that go into their kernel's layout once they are filled, each after its op and spec.
-    arrangeable: dict[str, tuple[Op[Any], Any, Any]] = field(default_factory=dict)
+    arrangeable: list[Arrangeable] = field(default_factory=list)
     _bound: dict[tuple[Op[Any], Any], Function] = field(default_factory=dict)
 
-    def op(self, op: Op[Any], spec: Any, role: str, captured: bool = False) -> Function:
-        self.needs.append(Need(op, spec, role, captured))
+    def op(self, op: Op[Any], spec: Any, role: str, captured: bool = False, per_sequence: bool = False) -> Function:
+        self.needs.append(Need(op, spec, role, captured, per_sequence))
         if self.bind and (op, spec) not in self._bound:
             self._bound[op, spec] = self.bind(op, spec)
         return self._bound.get((op, spec), _unplanned)

@@ -51,7 +51,8 @@ class Attention:
         self.sinks = builder.weight(f"{name}.sinks", heads) if config.sinks else None
         kind = "sliding " if window else ""
         self.prefill = builder.op(ATTENTION, attention, f"{kind}prefill")
-        self.decode = builder.op(ATTENTION, replace(attention, decode=True), f"{kind}decode", captured=True)
+        decode = replace(attention, decode=True)
+        self.decode = builder.op(ATTENTION, decode, f"{kind}decode", captured=True, per_sequence=True)
         output = {f"{name}.o_proj": config.hidden_size}
         self.output = linear("attention output", output, heads * head_dim, split=Split.INPUTS, bias=config.output_bias)
 
@@ -90,7 +91,8 @@ class Decoder:
         self.embed = builder.op(EMBEDDING, lookup, "tokens", captured=True)
         self.layers = [Layer(builder, config, index) for index in range(len(config.windows))]
         self.norm = _norm(builder, config, f"{config.prefix}.norm")
-        self.head = Linear(builder, "output head", {table if config.tied_embeddings else "lm_head": vocab}, size)
+        head = {table if config.tied_embeddings else "lm_head": vocab}
+        self.head = Linear(builder, "output head", head, size, per_sequence=True)
         self.table = self.head.weight
         if not config.tied_embeddings:
             self.table = builder.weight(f"{table}.weight", vocab, size, dtype=builder.weight_dtype)

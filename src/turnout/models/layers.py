@@ -23,6 +23,7 @@ class Linear:
         activation: str | None = None,
         residual: bool = False,
         captured: bool = False,
+        per_sequence: bool = False,
     ) -> None:
         # Split by inputs, every rank makes a partial sum, and only the first adds what must be added once.
         self.sum = builder.ranks.sum if split is Split.INPUTS else None
@@ -45,7 +46,7 @@ class Linear:
             activation=activation,
             residual=self.adds_residual,
         )
-        self.linear = builder.op(LINEAR, spec, role, captured)
+        self.linear = builder.op(LINEAR, spec, role, captured, per_sequence)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         out: torch.Tensor = self.linear(x, self.weight, self.bias, residual if self.adds_residual else None)

@@ -6,7 +6,7 @@ import torch
 
 from turnout.config.experts import ExpertsConfig
 from turnout.config.model import ModelConfig
-from turnout.models.builder import Builder, Split
+from turnout.models.builder import Arrangeable, Builder, Split
 from turnout.models.layers import Linear
 from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.mxfp4_moe.format import GROUP, Projection
@@ -40,17 +40,16 @@ class Experts:
             alpha=experts.alpha,
         )
         self.moe = builder.op(MXFP4_MOE, spec, "experts", captured=True)
-        self.projections = []
+        self.projections: dict[str, Projection] = {}
         for part, (outputs, inputs) in spec.shapes.items():
             prefix, shape = f"{name}.experts.{part}_proj", (experts.count, outputs, inputs // GROUP)
-            projection = Projection(
+            self.projections[prefix] = Projection(
                 builder.weight(f"{prefix}_blocks", *shape, GROUP // 2, dtype=torch.uint8),
                 builder.weight(f"{prefix}_scales", *shape, dtype=torch.uint8),
                 builder.weight(f"{prefix}_bias", experts.count, outputs),
             )
-            builder.arrangeable[prefix] = (MXFP4_MOE, spec, projection)
-            self.projections.append(projection)
+        builder.arrangeable.append(Arrangeable(MXFP4_MOE, spec, self.projections))
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = self.moe(x, self.router(x), *self.projections)
+        out: torch.Tensor = self.moe(x, self.router(x), *self.projections.values())
         return out

@@ -1,3 +1,32 @@
-"""A folder for each op: `op.py` has its spec and reference, and each provider has a file of its own name."""
+"""The operations that models are made of. What is exported here is what a plugin's kernel may implement."""
 
-__all__: list[str] = []
+from turnout.ops.activation.op import ACTIVATION, ActivationSpec
+from turnout.ops.attention.op import ATTENTION, AttentionSpec
+from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
+from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
+from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.rope.op import ROPE, RopeSpec
+from turnout.ops.sampling.op import SAMPLING, SamplingSpec
+from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+
+__all__ = [
+    "ACTIVATION",
+    "ATTENTION",
+    "EMBEDDING",
+    "LINEAR",
+    "MXFP4_MOE",
+    "NORM",
+    "ROPE",
+    "SAMPLING",
+    "VISION_ATTENTION",
+    "ActivationSpec",
+    "AttentionSpec",
+    "EmbeddingSpec",
+    "LinearSpec",
+    "MoeSpec",
+    "NormSpec",
+    "RopeSpec",
+    "SamplingSpec",
+    "VisionAttentionSpec",
+]

@@ -5,7 +5,8 @@ import importlib
 import pkgutil
 
 import turnout.ops
-from turnout.dispatch.kernel import Catalog, Kernel
+from turnout.dispatch.catalog import Catalog
+from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.op import Op
 
 
@@ -18,3 +19,7 @@ def built_in_catalog() -> Catalog:
     ops = dict.fromkeys(value for value in values if isinstance(value, Op))
     kernels = dict.fromkeys(value for value in values if isinstance(value, Kernel))
     return Catalog(tuple(ops), tuple(kernels))
+
+
+def installed_catalog() -> Catalog:
+    return built_in_catalog().with_plugins()

@@ -8,6 +8,7 @@ from torch.nn.functional import silu
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.samples import with_outliers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,4 +32,4 @@ def _cost(spec: ActivationSpec, tokens: int) -> Cost:
     return Cost(3 * tokens * spec.size * spec.dtype.itemsize)
 
 
-ACTIVATION = Op(name="activation", reference=_reference, sample=_sample, cost=_cost)
+ACTIVATION = Op(name="activation", reference=_reference, sample=_sample, awkward=with_outliers(_sample), cost=_cost)

@@ -15,6 +15,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import ceil_div
+from turnout.ops.samples import add_outliers
 
 SAMPLE_CONTEXT = 1024  # tokens in each sequence of a decode sample
 _SCORES_AT_ONCE = 1 << 25
@@ -128,6 +129,23 @@ def _sample(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any
     return sample_batch(spec, [tokens], [tokens], device)
 
 
+def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    """Ragged lengths, one sequence that is split, a graph's padding, and NaN in the slots that nothing has written."""
+    if spec.decode:
+        query_lens = [1] * tokens
+        seq_lens = [4099, *itertools.islice(itertools.cycle((1, 17, 0, 131, 16, 67, 300)), tokens - 1)]
+    else:
+        query_lens = [1, 19, tokens - 20] if tokens > 20 else [tokens]
+        seq_lens = [count + cached for count, cached in zip(query_lens, (301, 37, 0), strict=False)]
+    q, key_cache, value_cache, seqs, *rest = sample_batch(spec, query_lens, seq_lens, device)
+    add_outliers(q)
+    places = torch.arange(seqs.block_table.shape[1] * spec.block_size, device=device)
+    sequence, place = torch.where(places >= seqs.seq_lens[:, None])
+    for cache in (key_cache, value_cache):
+        cache[seqs.block_table[sequence, place // spec.block_size], :, place % spec.block_size] = torch.nan
+    return q, key_cache, value_cache, seqs, *rest
+
+
 def _cost(spec: AttentionSpec, tokens: int) -> Cost:
     lengths = [SAMPLE_CONTEXT] * tokens if spec.decode else range(1, tokens + 1)
     scores = sum(min(length, spec.window or length) for length in lengths)
@@ -135,4 +153,6 @@ def _cost(spec: AttentionSpec, tokens: int) -> Cost:
     return Cost(vectors * spec.head_dim * spec.dtype.itemsize, 4 * scores * spec.heads * spec.head_dim)
 
 
-ATTENTION = Op(name="attention", reference=_reference, reference_capturable=False, sample=_sample, cost=_cost)
+ATTENTION = Op(
+    name="attention", reference=_reference, reference_capturable=False, sample=_sample, awkward=_awkward, cost=_cost
+)

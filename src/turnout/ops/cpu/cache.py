@@ -5,17 +5,15 @@ but the function's own, runs a damaged entry unchecked, and raises an error if i
 """
 
 import contextlib
-import functools
 import hashlib
 import importlib
-import logging
 import os
+import re
 import threading
-import uuid
 from pathlib import Path
 from typing import Any
 
-logger = logging.getLogger(__name__)
+from turnout.dispatch import cache
 
 _LOCK = threading.Lock()
 _DIGEST = hashlib.sha256().digest_size
@@ -36,18 +34,13 @@ def load_worker(op: str, weights: str) -> int:
     """The address of `worker(weights)` in the op's `numba_code.py`, as a C function. It is compiled if it has to be."""
     with _LOCK:
         if (op, weights) not in _engines:
-            path = _folder() / f"{op}-{weights}-{_key(op)}"
-            code = _read(path)
+            name = f"numba/{op}-{weights}-{_key(op)}"
+            code = _read(name)
             if code is None:
                 code = _compile(op, weights)
-                _write(path, code)
+                cache.write(name, hashlib.sha256(code).digest() + code)
             _engines[op, weights] = _link(code)
         return int(_engines[op, weights].get_function_address("worker"))
-
-
-def _folder() -> Path:
-    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(root), "turnout")  # noqa: PTH111  # Path's raises an error if there is no home
 
 
 def _key(op: str) -> str:
@@ -56,7 +49,7 @@ def _key(op: str) -> str:
 
     here = Path(__file__).parent
     sources = [path.read_bytes() for folder in (here, here.parent / op) for path in sorted(folder.glob("*.py"))]
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    settings = sorted(item for item in os.environ.items() if re.match("NUMBA_(?!CACHE_DIR)", item[0]))
     processor = [llvm.get_process_triple(), llvm.get_host_cpu_name()]
     with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system
         processor.append(llvm.get_host_cpu_features().flatten())
@@ -98,27 +91,7 @@ def _machine(cpu: str = "", features: str = "") -> Any:
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=3, jit=True)
 
 
-def _read(path: Path) -> bytes | None:
+def _read(name: str) -> bytes | None:
     """An entry starts with its checksum. A damaged one is a miss."""
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        return None
-    return entry[_DIGEST:] if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST] else None
-
-
-def _write(path: Path, code: bytes) -> None:
-    draft = path.with_name(uuid.uuid4().hex)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(code).digest() + code)
-        draft.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        _warn_once(path.parent, error.strerror)
-
-
-@functools.cache
-def _warn_once(folder: Path, reason: str) -> None:
-    logger.warning("every start will compile the CPU kernels: cannot write to %s (%s)", folder, reason)
+    intact = (entry for entry in cache.read(name) if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST])
+    return next((entry[_DIGEST:] for entry in intact), None)

@@ -7,6 +7,7 @@ import torch
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.samples import random_weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +27,14 @@ def _reference(spec: EmbeddingSpec, device: Device) -> Function:
 
 def _sample(spec: EmbeddingSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
     token_ids = torch.randint(spec.vocab_size, (tokens,), dtype=torch.int32, device=device)
-    return token_ids, torch.randn(spec.vocab_size, spec.size, dtype=spec.weight_dtype or spec.dtype, device=device)
+    table = torch.empty(spec.vocab_size, spec.size, dtype=spec.weight_dtype or spec.dtype, device=device)
+    return token_ids, random_weight(table, torch.Tensor.normal_)
 
 
 def _cost(spec: EmbeddingSpec, tokens: int) -> Cost:
     return Cost(2 * tokens * spec.size * spec.dtype.itemsize)
 
 
-EMBEDDING = Op(name="embedding", reference=_reference, sample=_sample, cost=_cost)
+EMBEDDING = Op(
+    name="embedding", reference=_reference, sample=_sample, awkward=_sample, cost=_cost, weight_arguments=(1,)
+)

@@ -37,7 +37,7 @@ def _fastest(spec: LinearSpec, platform: Platform) -> range:
         return ANY_COUNT  # PyTorch's 16-bit products are four times slower without 16-bit arithmetic
     if spec.weight_dtype is None or spec.inputs > 4096:  # nothing to widen, or too few tokens fit in the L2 cache
         return range(1, 65)
-    return range(1, 512)  # three times faster at 1 token, 1.6 times at 64, level at 512
+    return range(1, 513)  # three times faster at 1 token, 1.6 times at 64, level at 512
 
 
 KERNEL = Kernel(

@@ -12,6 +12,7 @@ from torch.nn.functional import gelu
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import expect, expect_if
+from turnout.ops.samples import random_weight, with_outliers
 
 _GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 _WIDENED_VALUES = 1 << 24  # of the weight, at one time
@@ -66,7 +67,8 @@ def _complete(spec: LinearSpec, plain: Function) -> Function:
 
 def _sample(spec: LinearSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
     x = torch.randn(tokens, spec.inputs, dtype=spec.dtype, device=device)
-    weight = x.new_empty(spec.outputs, spec.inputs, dtype=spec.weight_dtype).normal_(std=spec.inputs**-0.5)
+    weight = x.new_empty(spec.outputs, spec.inputs, dtype=spec.weight_dtype)
+    random_weight(weight, lambda values: values.normal_(std=spec.inputs**-0.5))
     bias = x.new_empty(spec.outputs).normal_() if spec.bias else None
     return x, weight, bias, x.new_empty(tokens, spec.outputs).normal_() if spec.residual else None
 
@@ -81,7 +83,9 @@ LINEAR = Op(
     name="linear",
     reference=_reference,
     sample=_sample,
+    awkward=with_outliers(_sample),
     cost=_cost,
+    weight_arguments=(1,),
     fusions=("activation", "residual"),
     complete=_complete,
 )

@@ -22,4 +22,6 @@ def unpack(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     values = torch.tensor(VALUES, dtype=torch.float32, device=blocks.device)
     pairs = torch.cartesian_prod(values, values).flip(1)  # by byte
     weights = torch.nn.functional.embedding(blocks.int(), pairs).flatten(-2)
-    return weights.mul_(scales.view(torch.float8_e8m0fnu).float()[..., None]).flatten(-2)
+    # By table, because not every device has this dtype.
+    powers = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e8m0fnu).float().to(blocks.device)
+    return weights.mul_(torch.nn.functional.embedding(scales.int(), powers[:, None])).flatten(-2)

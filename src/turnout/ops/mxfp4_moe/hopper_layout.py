@@ -37,8 +37,8 @@ def _objection(projection: Projection) -> str | None:
     return None
 
 
-def _arrange(projection: Projection) -> None:
-    """One expert at a time, so that it needs little memory beside them."""
+def _arrange(projection: Projection) -> Projection:
+    """In place and one expert at a time, so that it needs little memory beside them."""
     experts, outputs, groups = projection.scales.shape
     panel = panel_slabs(outputs)
     # [expert, panel, slab, pair of rows, which row, group, half of the block, byte]
@@ -56,6 +56,7 @@ def _arrange(projection: Projection) -> None:
             words |= table[panels[:, :, :, row, :, half].movedim(3, 1).int()]
         panels.view(torch.int32).view(words.shape).copy_(words)
         their_scales.view(-1, groups, panel * 16).copy_(their_scales.transpose(1, 2).clone())
+    return projection
 
 
-LAYOUT = Layout(name="Hopper", objection=_objection, arrange=_arrange)
+LAYOUT = Layout(name="Hopper", objection=_objection, arrange=lambda spec, *weights: tuple(map(_arrange, weights)))

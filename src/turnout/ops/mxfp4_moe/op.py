@@ -15,6 +15,7 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import expect
 from turnout.ops.mxfp4_moe.format import GROUP, Projection, unpack
+from turnout.ops.samples import add_outliers, random_weight
 
 _UNPACKED_VALUES = 1 << 21  # of a weight, at one time
 
@@ -83,12 +84,21 @@ def _sample(spec: MoeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]
 
     def projection(outputs: int, inputs: int, gain: float) -> Projection:
         shape, middle = (spec.experts, outputs, inputs // GROUP), 127 + round(math.log2(gain / 4 / math.sqrt(inputs)))
-        blocks = torch.randint(256, (*shape, GROUP // 2), dtype=torch.uint8, device=device)
-        scales = torch.randint(middle - 1, middle + 2, shape, dtype=torch.uint8, device=device)
+        blocks = random_weight(torch.empty(*shape, GROUP // 2, dtype=torch.uint8, device=device), torch.Tensor.random_)
+        scales = random_weight(blocks.new_empty(shape), lambda values: values.random_(middle - 1, middle + 2))
         return Projection(blocks, scales, normal(spec.experts, outputs))
 
     gate_up, down = spec.shapes.values()  # the first gain makes some values reach the limit
     return normal(tokens, spec.hidden), normal(tokens, spec.experts), projection(*gate_up, 4), projection(*down, 0.2)
+
+
+def _awkward(spec: MoeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    """One expert gets most of the tokens, and some tokens' logits tie."""
+    x, logits, *projections = _sample(spec, tokens, device)
+    add_outliers(x)
+    logits[:, -1] += 2
+    logits[1::4].round_().add_(0)  # which turns -0 into 0
+    return x, logits, *projections
 
 
 def _cost(spec: MoeSpec, tokens: int) -> Cost:
@@ -103,6 +113,8 @@ MXFP4_MOE = Op(
     reference=_reference,
     reference_capturable=False,
     sample=_sample,
+    awkward=_awkward,
     cost=_cost,
     weight_arguments=(2, 3),
+    takes_layouts=True,
 )

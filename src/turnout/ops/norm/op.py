@@ -10,6 +10,7 @@ import torch
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.samples import with_outliers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,4 +52,12 @@ def _cost(spec: NormSpec, tokens: int) -> Cost:
     return Cost((4 if spec.residual else 2) * tokens * spec.size * spec.dtype.itemsize)
 
 
-NORM = Op(name="norm", reference=_reference, sample=_sample, cost=_cost, fusions=("residual",), complete=_complete)
+NORM = Op(
+    name="norm",
+    reference=_reference,
+    sample=_sample,
+    awkward=with_outliers(_sample),
+    cost=_cost,
+    fusions=("residual",),
+    complete=_complete,
+)

@@ -13,6 +13,7 @@ from turnout.config.rope import Frequencies
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
+from turnout.ops.samples import add_outliers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +117,14 @@ def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...
     return q, k, positions, norm, write
 
 
+def _awkward(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    """Positions are large, and are a slice of a wider buffer, as in a graph."""
+    q, k, positions, norm, write = _sample(spec, tokens, device)
+    add_outliers(k)
+    positions = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(40_000)[..., :tokens]
+    return q, k, positions, norm, write
+
+
 def _cost(spec: RopeSpec, tokens: int) -> Cost:
     touched = spec.rotary_dim if spec.norm_eps is None else spec.head_dim
     values = 2 * (spec.heads + spec.kv_heads) * touched
@@ -128,6 +137,7 @@ ROPE = Op(
     name="rope",
     reference=_reference,
     sample=_sample,
+    awkward=_awkward,
     cost=_cost,
     fusions=("norm_eps", "cache_block"),
     complete=_complete,

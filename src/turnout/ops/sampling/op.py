@@ -71,8 +71,29 @@ def _sample(spec: SamplingSpec, tokens: int, device: torch.device) -> tuple[Any,
     return logits, RowSettings(temperature, top_k, top_p, min_p, torch.rand(tokens, device=device))
 
 
+def _awkward(spec: SamplingSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    """Every filter, on a few likely tokens. Their logits and the draws are fixed, so that no draw is near a boundary
+    at which rounding would decide."""
+
+    def rows(values: list[Any]) -> torch.Tensor:
+        return torch.tensor(values, device=device)[torch.arange(tokens, device=device) % len(values)]
+
+    logits = torch.randn(tokens, spec.vocab_size, dtype=spec.dtype, device=device) - 60
+    logits[1::2, ::3] = -torch.inf
+    peaks = logits.new_tensor([2, 0.5, 3, 1, 2.5, 0, 3, 2.5])[: spec.vocab_size]
+    part = spec.vocab_size // len(peaks)
+    places = torch.randint(part, (tokens, len(peaks)), device=device) + part * torch.arange(len(peaks), device=device)
+    places[::2, -1] = spec.vocab_size - 1
+    logits.scatter_(1, places, peaks.expand(tokens, -1))
+    filters = rows([(0.7, 3, 0.8, 0), (0, 0, 1, 0), (1, 0, 1, 0), (1.3, 0, 0.7, 0), (1, 20, 1, 0.2)])
+    temperature, top_k, top_p, min_p = (column.clone() for column in filters.T)
+    return logits, RowSettings(temperature, top_k.int(), top_p, min_p, rows([0.63, 0.03, 0.21, 0.97, 0.44, 0.8, 0.35]))
+
+
 def _cost(spec: SamplingSpec, tokens: int) -> Cost:
     return Cost(tokens * spec.vocab_size * spec.dtype.itemsize)
 
 
-SAMPLING = Op(name="sampling", reference=_reference, reference_capturable=False, sample=_sample, cost=_cost)
+SAMPLING = Op(
+    name="sampling", reference=_reference, reference_capturable=False, sample=_sample, awkward=_awkward, cost=_cost
+)

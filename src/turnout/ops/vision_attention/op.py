@@ -11,6 +11,7 @@ import torch
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.samples import add_outliers
 
 _SCORES_AT_ONCE = 1 << 25
 
@@ -38,9 +39,15 @@ def _sample(spec: VisionAttentionSpec, tokens: int, device: torch.device) -> tup
     return *torch.randn(tokens, 3, spec.heads, spec.head_dim, dtype=spec.dtype, device=device).unbind(1), [tokens]
 
 
+def _awkward(spec: VisionAttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    q, k, v, lengths = _sample(spec, tokens, device)
+    add_outliers(q)
+    return q, k, v, [tokens - 12, 12] if tokens > 12 else lengths
+
+
 def _cost(spec: VisionAttentionSpec, tokens: int) -> Cost:
     values = tokens * spec.heads * spec.head_dim
     return Cost(4 * values * spec.dtype.itemsize, 4 * values * tokens)
 
 
-VISION_ATTENTION = Op(name="vision_attention", reference=_reference, sample=_sample, cost=_cost)
+VISION_ATTENTION = Op(name="vision_attention", reference=_reference, sample=_sample, awkward=_awkward, cost=_cost)

@@ -1,0 +1,134 @@
+"""For each spec that a model needs: the kernels that may compete for it, and the token counts that they meet at."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from turnout.dispatch.catalog import Catalog
+from turnout.dispatch.kernel import ANY_COUNT, REFERENCE, Kernel
+from turnout.dispatch.op import Op
+from turnout.dispatch.overrides import Overrides
+from turnout.dispatch.platform import Platform
+
+_RUNGS = (1, 8, 16, 32, 64, 512)  # where kernels for decoding tend to overtake one another
+_FEW_RUNGS = (1, 64)  # for a kernel whose only rival is the reference
+_MOST_TIMED = 4096  # beyond this, time grows in step with the tokens
+_RAGGED = 131  # a prime, so that it fills no tile
+
+
+class Need(NamedTuple):
+    """One use that a model makes of an op."""
+
+    op: Op[Any]
+    spec: Any
+    role: str  # for people, such as "qkv"
+    captured: bool = False  # it is part of the decode step, which runs in a graph
+    per_sequence: bool = False  # it gets a row for each sequence, not for each token
+
+
+class Largest(NamedTuple):
+    """The largest batch."""
+
+    tokens: int = 8192
+    sequences: int = 256
+
+
+@dataclass(frozen=True)
+class Contest:
+    op: Op[Any]
+    spec: Any
+    platform: Platform
+    roles: tuple[str, ...]
+    captured: bool
+    most: int  # tokens in a call
+    excluded: Mapping[Kernel, str | None]  # for every kernel in order of priority: why it is out, or None
+    forced: str | None = None
+    preferred: tuple[str, ...] = ()
+    pinned: tuple[tuple[range, Kernel], ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{self.op.name} ({', '.join(self.roles)})"
+
+    @property
+    def entrants(self) -> list[Kernel]:
+        return [kernel for kernel, reason in self.excluded.items() if not reason]
+
+    @functools.cached_property
+    def ranges(self) -> list[range]:
+        """Token counts, cut wherever the winner may change."""
+        if self.pinned:
+            return [tokens for tokens, _ in self.pinned]
+        spans = [span for each in self.entrants for span in (each.tokens, each.fastest(self.spec, self.platform))]
+        rungs = (rung + 1 for rung in (_RUNGS if len(self.entrants) > 2 else _FEW_RUNGS))
+        ends = {1, ANY_COUNT.stop, *rungs, *(end for span in spans if span for end in (span.start, span.stop))}
+        return [range(start, stop) for start, stop in itertools.pairwise(sorted(ends))]
+
+    def timed_at(self, tokens: range) -> int:
+        """The count whose times decide a range."""
+        return min(tokens[-1], self.most, _MOST_TIMED)
+
+    def counts_to_time(self, kernel: Kernel) -> set[int]:
+        return set() if self.pinned else {count for count in map(self.timed_at, self.ranges) if count in kernel.tokens}
+
+    def counts_to_check(self, kernel: Kernel) -> set[int]:
+        """Each compiled variant, a ragged count and the largest, each brought within what the kernel takes."""
+        if kernel.provider == REFERENCE:  # which is right by definition: this only shows its error
+            return {min(_RAGGED, self.most)}
+        counts = {1, min(_RAGGED, self.most), self.most, *kernel.variants(self.spec, self.platform)}
+        return {min(max(count, kernel.tokens.start), kernel.tokens[-1]) for count in counts}
+
+
+def make_contests(
+    needs: Iterable[Need], platform: Platform, catalog: Catalog, overrides: Overrides, largest: Largest
+) -> list[Contest]:
+    uses: dict[tuple[Op[Any], Any], list[Need]] = {}
+    for need in needs:
+        uses.setdefault((need.op, need.spec), []).append(need)
+    contests = []
+    for (op, spec), alike in uses.items():
+        candidates, forced = catalog.candidates(op, spec, platform), overrides.forced.get(op.name)
+        excluded = {kernel: exclusion(kernel, spec, platform, overrides) for kernel in candidates}
+        contest = Contest(
+            op,
+            spec,
+            platform,
+            roles=tuple(dict.fromkeys(need.role for need in alike)),
+            captured=any(need.captured for need in alike),
+            most=max(largest.sequences if need.per_sequence else largest.tokens for need in alike),
+            excluded=excluded | _beside_forced(excluded, forced),
+            forced=forced,
+            preferred=tuple(provider for name, provider in overrides.preferred if name == op.name),
+        )
+        contests.append(contest)
+    return contests
+
+
+def exclusion(kernel: Kernel, spec: Any, platform: Platform, overrides: Overrides) -> str | None:
+    """Why a kernel is out at every token count: it is not eligible, or not allowed."""
+    forced, pair = overrides.forced.get(kernel.op.name) == kernel.provider, (kernel.op.name, kernel.provider)
+    try:
+        objection = kernel.objection(spec, platform, forced)
+        if not objection:  # a plugin's declaration must fail here or not at all
+            kernel.fastest(spec, platform).start, [count + 1 for count in kernel.variants(spec, platform)]
+    except Exception as error:
+        objection = f"has a faulty declaration, which raised {type(error).__name__}: {error}"
+    if pair in overrides.banned and objection in (None, kernel.unmet_requirement(platform)):
+        return "banned by the kernels setting"
+    if not objection and kernel.opt_in and not forced and pair not in overrides.preferred:
+        return opt_in_reason(kernel)
+    return objection
+
+
+def opt_in_reason(kernel: Kernel) -> str:
+    return f"changes the numbers, so it is opt-in: --kernels +{kernel.provider}"
+
+
+def _beside_forced(excluded: Mapping[Kernel, str | None], forced: str | None) -> dict[Kernel, str]:
+    """A forced kernel that takes every count leaves nothing for the others, so they are not even tried."""
+    if not any(kernel.provider == forced and kernel.tokens == ANY_COUNT for kernel in excluded):
+        return {}
+    others = (kernel for kernel, reason in excluded.items() if not reason and kernel.provider != forced)
+    return dict.fromkeys(others, f"the kernels setting forces {forced}")

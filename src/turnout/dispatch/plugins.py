@@ -1,0 +1,40 @@
+"""Kernels and platforms that installed packages add through entry points. A broken one is reported and skipped."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from typing import TypeVar
+
+KERNELS, PLATFORMS = "turnout.kernels", "turnout.platforms"
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+
+def load_plugins(group: str, kind: type[T], check: Callable[[T, list[T]], None]) -> dict[T, str]:
+    """Each with its module. An entry point names one `kind` or a list; `check` sees those of earlier plugins too."""
+    found: dict[T, str] = {}
+    for entry in sorted(entry_points(group=group), key=lambda entry: (entry.name, entry.value)):
+        with skipped_if_broken(f"the plugin {entry.name} ({entry.value})"):
+            value = entry.load()
+            items = list(value) if isinstance(value, list | tuple) else [value]
+            for item in items:
+                if not isinstance(item, kind):
+                    raise TypeError(f"an entry in {group} must be a {kind.__name__}, not a {type(item).__name__}")
+                check(item, list(found))
+            found |= dict.fromkeys(items, entry.module)
+    return found
+
+
+@contextmanager
+def skipped_if_broken(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        _report_once(f"{what} is skipped: {type(error).__name__}: {error}")
+
+
+@functools.cache
+def _report_once(message: str) -> None:
+    logger.warning(message)

@@ -1,0 +1,61 @@
+"""What the trial found out about one kernel on one spec, and what that finding depends on."""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from turnout.dispatch.kernel import Kernel
+from turnout.dispatch.platform import Platform
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+class Timing(NamedTuple):
+    median_us: float
+    spread: float  # the interquartile range, as a share of the median
+    floor_us: float = 0.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    failure: str | None = None  # what it did, such as "raised ..."
+    cure: str | None = None
+    errors: Mapping[int, float] = field(default_factory=dict)  # relative, at each token count that it passed at
+    timings: Mapping[int, Timing] = field(default_factory=dict)  # by token count
+
+
+Verdicts = Mapping[tuple[str, Any], Verdict]  # by kernel name and spec
+
+
+def identity(kernel: Kernel, spec: Any, platform: Platform) -> str:
+    """A hash of the kernel's source, the spec, the device and the library versions. It holds no path."""
+    device = platform.kind, platform.arch, platform.name, platform.processors, platform.details
+    versions = [platform.libraries.get(name) for name in ("torch", *kernel.libraries)]
+    sources = [_source(place) for place in (_PACKAGE / "dispatch", _PACKAGE / "ops", _home(kernel))]
+    return digest(kernel.name, sources, spec, device, versions)
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def _home(kernel: Kernel) -> Path | None:
+    """The package that declares a plugin's kernel, or the file if it is in none."""
+    module = sys.modules.get(kernel.declared_in)
+    if module is None or not (file := getattr(module, "__file__", None)):
+        return None
+    return Path(file).parent if module.__package__ else Path(file)
+
+
+@functools.cache
+def _source(place: Path | None) -> str:
+    """Shared libraries count too, because a plugin may bring its kernels compiled."""
+    if place is None:
+        return ""
+    found = place.rglob("*") if place.is_dir() else [place]
+    files = sorted(path for path in found if path.suffix in (".py", ".so", ".cu", ".cpp") and path.is_file())
+    return digest([hashlib.sha256(path.read_bytes()).digest() for path in files])
