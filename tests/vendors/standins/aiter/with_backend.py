@@ -1,0 +1,11 @@
+"""As in AITER 0.1.20."""
+
+import torch
+from aiter.product import product
+
+
+def gemm_a16w16(
+    x, w, bias=None, dtype=torch.bfloat16, y=None, config=None, activation=None, skip_reduce=False,
+    kernel_type="bandwidth_bound", backend=None,
+):  # fmt: skip
+    return product(x, w, bias, dtype, y, config, activation, skip_reduce, backend)

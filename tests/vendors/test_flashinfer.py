@@ -1,0 +1,188 @@
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.described import blueprint
+from tests.support.kernels import copied
+from tests.vendors.machine import distance, plan_of, providers, reasons, scores
+from turnout.dispatch.presets import PRESETS, described
+from turnout.ops.mxfp4_moe import flashinfer as adapter
+from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
+
+HOST = torch.device("cpu")
+FP8 = torch.float8_e4m3fn
+PATHS = [
+    pytest.param("h100", "flashinfer", ("cutlass", torch.bfloat16), id="sm_90"),
+    pytest.param("b200", "flashinfer", ("trtllm", torch.bfloat16), id="sm_100"),
+    pytest.param("b200", "flashinfer_mxfp8", ("trtllm", FP8), id="sm_100-mxfp8"),
+    pytest.param("rtx-pro-6000", "flashinfer_mxfp8", ("cutlass", FP8), id="sm_120-mxfp8"),
+]
+
+
+def moe(hidden=96, inner=96, experts=4, top_k=2, **others):
+    return MoeSpec(dtype=torch.bfloat16, experts=experts, top_k=top_k, hidden=hidden, inner=inner, **others)
+
+
+def chip(arch, *libraries):
+    return replace(described("b200", add=libraries), arch=arch)
+
+
+def calls():
+    return sys.modules["flashinfer"].CALLS
+
+
+@pytest.fixture
+def poisoned_allocations(monkeypatch):
+    """Fresh memory is all ones: NaN as a float and as a scale."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*arguments, **settings):
+        tensor = new_empty(*arguments, **settings)
+        tensor.untyped_storage().fill_(255)
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.mark.parametrize(("preset", "provider", "kernel"), PATHS)
+@pytest.mark.parametrize(
+    ("spec", "tokens"),
+    [
+        (moe(), 1),
+        (moe(hidden=288, inner=160, experts=6, top_k=3, limit=3.0, alpha=1.0), 131),
+        (moe(hidden=256, inner=128, experts=3, top_k=3), 9),
+        (moe(hidden=2880, experts=2, top_k=1), 2),
+        (moe(inner=2880, experts=2, top_k=1), 2),
+    ],
+    ids=["three-groups", "ragged", "unpadded", "wide-hidden", "wide-inner"],
+)
+def test_experts_match_the_unpadded_reference(machine, poisoned_allocations, preset, provider, kernel, spec, tokens):
+    arguments = MXFP4_MOE.awkward(spec, tokens, HOST)
+    error, own = machine(preset).with_flashinfer().errors(MXFP4_MOE, spec, provider, arguments)
+    assert error <= (adapter.MXFP8_BOUND if provider == "flashinfer_mxfp8" else 3 * own)
+    assert calls() == {kernel: 1}
+
+
+@pytest.mark.parametrize("preset", ["b200", "rtx-pro-6000"])
+def test_mxfp8_needs_its_own_bound(machine, preset):
+    arguments = MXFP4_MOE.awkward(moe(), 131, HOST)
+    error, own = machine(preset).with_flashinfer().errors(MXFP4_MOE, moe(), "flashinfer_mxfp8", arguments)
+    assert 4 * own < error < adapter.MXFP8_BOUND
+
+
+@pytest.mark.parametrize(("preset", "provider", "kernel"), PATHS)
+def test_no_tokens_launch_nothing(machine, preset, provider, kernel):
+    run = machine(preset).with_flashinfer().bind(MXFP4_MOE, moe(), provider)
+    assert run(*MXFP4_MOE.sample(moe(), 0, HOST)).shape == (0, 96)
+    assert not calls()
+
+
+@pytest.mark.parametrize(("preset", "kernel"), [("h100", "SM90"), ("b200", "SM100"), ("rtx-pro-6000", "SM120")])
+@pytest.mark.parametrize("spec", [moe(), moe(hidden=256, inner=128)])
+def test_a_layout_declares_the_memory_that_it_adds(machine, preset, kernel, spec):
+    machine(preset).with_flashinfer()
+    layout, weights = getattr(adapter, kernel).layout, MXFP4_MOE.sample(spec, 1, HOST)[2:]
+    before, after = (
+        sum(tensor.untyped_storage().nbytes() for projection in each for tensor in projection)
+        for each in (weights, layout.arrange(spec, *copied(weights)))
+    )
+    assert layout.extra_bytes(spec) == after - before
+
+
+def test_a_changed_signature_is_refused_before_any_call(machine):
+    renamed = "\ndef cutlass_fused_moe(input, out_dtype): ...\n"
+    with pytest.raises(TypeError, match=r"cutlass_fused_moe is not the one expected.*output_dtype"):
+        machine("h100").with_flashinfer(fused_moe=renamed).bind(MXFP4_MOE, moe(), "flashinfer")
+
+
+@pytest.mark.parametrize(("preset", "provider", "kernel"), PATHS)
+def test_gpt_oss_runs_through_flashinfer(machine, gpt_oss, baseline, preset, provider, kernel):
+    exact, own = baseline(gpt_oss)
+    mxfp8 = provider == "flashinfer_mxfp8"
+    llm = machine(preset).with_flashinfer().llm(gpt_oss, kernels="+flashinfer_mxfp8" if mxfp8 else None)
+    assert providers(plan_of(llm), "mxfp4_moe") == {provider}
+    calls().clear()
+    # E4M3 has four fewer bits than bfloat16.
+    assert distance(scores(llm), exact) <= (2**4 if mxfp8 else 3) * own
+    assert list(calls()) == [kernel]
+
+
+@pytest.mark.parametrize("installed", [False, True], ids=["without", "with"])
+@pytest.mark.parametrize("arch", ["sm_100", "sm_103", "sm_110", "sm_120", "sm_121"])
+def test_gpt_oss_starts_on_every_blackwell_with_or_without_flashinfer(
+    machine, monkeypatch, gpt_oss, baseline, arch, installed
+):
+    used = installed and arch in ("sm_100", "sm_103")
+    plan = blueprint(gpt_oss, chip(arch, *["flashinfer"] * installed)).plan
+    assert providers(plan, "mxfp4_moe") == {"flashinfer" if used else "triton"}
+
+    monkeypatch.setitem(PRESETS, arch, chip(arch))
+    blackwell = machine(arch).with_flashinfer() if installed else machine(arch)
+    exact, own = baseline(gpt_oss)
+    assert distance(scores(blackwell.llm(gpt_oss)), exact) <= 3 * own  # with no Triton here, the reference is next
+    assert bool(calls()) if used else "flashinfer" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("arch", "setting", "provider"),
+    [
+        ("sm_90", None, "triton_hopper"),
+        ("sm_90", "-triton_hopper", "flashinfer"),
+        ("sm_90", "+flashinfer_mxfp8", "triton_hopper"),
+        ("sm_89", None, "triton"),
+        ("sm_100", "-flashinfer", "triton"),
+        ("sm_100", "flashinfer_mxfp8", "flashinfer_mxfp8"),
+        ("sm_100", "flashinfer,flashinfer_mxfp8", "flashinfer_mxfp8"),
+        ("sm_100", "+flashinfer_mxfp8,+flashinfer", "flashinfer_mxfp8"),
+        ("sm_110", "+flashinfer_mxfp8", "triton"),
+        ("sm_121", "+flashinfer_mxfp8", "flashinfer_mxfp8"),
+    ],
+)
+def test_the_plan_with_flashinfer_installed(gpt_oss, arch, setting, provider):
+    assert providers(blueprint(gpt_oss, chip(arch, "flashinfer"), kernels=setting).plan, "mxfp4_moe") == {provider}
+
+
+@pytest.mark.parametrize(
+    ("library", "dtype", "reason"),
+    [("flashinfer==0.6.18", "bfloat16", "but 0.6.18 is installed"), ("flashinfer", "float32", "dtype=torch.float32")],
+)
+def test_triton_takes_what_flashinfer_cannot(gpt_oss, library, dtype, reason):
+    plan = blueprint(gpt_oss, chip("sm_100", library), dtype=dtype).plan
+    assert providers(plan, "mxfp4_moe") == {"triton"}
+    (found,) = reasons(plan, "mxfp4_moe", "flashinfer")
+    assert reason in found
+
+
+@pytest.mark.parametrize(
+    ("arch", "libraries", "install", "opt_in"),
+    [
+        ("sm_100", [], True, False),
+        ("sm_100", ["flashinfer==0.6.18"], True, False),
+        ("sm_100", ["flashinfer"], False, True),
+        ("sm_120", [], True, True),
+        ("sm_120", ["flashinfer"], False, True),
+    ],
+)
+def test_blackwell_gets_one_hint(gpt_oss, arch, libraries, install, opt_in):
+    platform = chip(arch, *libraries)
+    plan = blueprint(gpt_oss, platform).plan
+    (contest,) = (each for each in plan.contests if each.op is MXFP4_MOE)
+    left_out = [kernel for kernel, reason in contest.excluded.items() if reason and kernel.is_for(platform)]
+    assert [hint for kernel in left_out if (hint := kernel.hint(platform))] == [plan.hint]
+    assert ("pip install" in plan.hint, "+flashinfer_mxfp8" in plan.hint) == (install, opt_in)
+
+
+@pytest.mark.parametrize(
+    ("arch", "libraries", "setting"),
+    [
+        ("sm_90", [], None),
+        ("sm_90", ["flashinfer"], None),
+        ("sm_110", [], None),
+        ("sm_100", [], "-flashinfer"),
+        ("sm_120", ["flashinfer"], "+flashinfer_mxfp8"),
+    ],
+)
+def test_no_hint_where_there_is_nothing_to_gain_or_the_user_has_decided(gpt_oss, arch, libraries, setting):
+    assert blueprint(gpt_oss, chip(arch, *libraries), kernels=setting).plan.hint is None
