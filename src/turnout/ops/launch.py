@@ -8,6 +8,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.op import Function
+from turnout.dispatch.platform import Platform
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _PORTABLE = dict(provider="triton", platforms=("cuda", "rocm", "xpu"), requires=("triton>=3.6",), priority=10)
@@ -21,6 +22,11 @@ def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) 
 def options(warps: int = 4, **others: int) -> dict[str, Any]:
     """Triton's launch options. Fused multiply-add is asked for because Triton 3.10 drops it as the default."""
     return dict(num_warps=warps, enable_fp_fusion=True, **others)
+
+
+def pipeline_stages(wanted: int, platform: Platform) -> int:
+    """On gfx950, Triton 3.9 pads each stage, so that five can overflow the chip, and takes 15 s to compile six."""
+    return min(wanted, 3) if platform.kind == "rocm" else wanted
 
 
 def power_of_two(size: int) -> int:

@@ -10,7 +10,7 @@ from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
-from turnout.ops.launch import FLOATS, expect, expect_if, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, expect, expect_if, options, pipeline_stages, power_of_two, triton_kernel
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 
@@ -27,6 +27,7 @@ def choose_tiles(spec: AttentionSpec, platform: Platform) -> Tiles:
     tiles = Tiles(max(power_of_two(spec.heads // spec.kv_heads), 16), 64, 4, 3) if spec.decode else Tiles(128, 64, 8, 5)
     if spec.dtype == torch.float32:  # uses no tensor cores, and large tiles of it take long to compile
         tiles = Tiles(tiles.rows if spec.decode else 32, 32, 4, 2)
+    tiles = tiles._replace(stages=pipeline_stages(tiles.stages, platform))
     while _shared_bytes(spec, tiles) > platform.shared_memory > 0:
         if tiles.stages > 2:
             tiles = tiles._replace(stages=tiles.stages - 1)

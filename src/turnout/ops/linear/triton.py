@@ -8,7 +8,7 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
-from turnout.ops.launch import FLOATS, ceil_div, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, ceil_div, options, pipeline_stages, power_of_two, triton_kernel
 from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 
 MOST_TOKENS = 64
@@ -44,7 +44,7 @@ def choose_tiles(spec: LinearSpec, platform: Platform, tokens: int) -> Tiles:
     else:
         tiles = Tiles(16, width, 64, 4, 5, parts=4)
     stage = (tiles.rows + tiles.width) * tiles.step * tiles.parts * spec.dtype.itemsize
-    return tiles._replace(stages=max(min(tiles.stages, platform.shared_memory // stage), 1))
+    return tiles._replace(stages=max(min(pipeline_stages(tiles.stages, platform), platform.shared_memory // stage), 1))
 
 
 def _tall(spec: LinearSpec) -> bool:
