@@ -1,30 +1,52 @@
 """The interpreter accepts code that the compiler does not, so CI compiles every kernel as well."""
 
+import ast
 import json
 
 import pytest
 
-from tests.support.processes import run_python
+from tests.support.processes import ROOT, run_python
+from turnout.ops.catalog import built_in_catalog
 
 pytest.importorskip("triton")
 
+from tests.support.compile_ahead import CHIPS
+
+ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950")
+TENSOR_MEMORY = {"sm_100": 512}  # columns
+THREADS = 1024
+DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic
+KERNELS = {f"{each.op.name}.{each.provider}": each for each in built_in_catalog().kernels if "triton" in each.libraries}
+
+
+def launchable_functions():
+    """The Triton functions in `ops` that no other one calls."""
+    defined, called = [], set()
+    for path in (ROOT / "src/turnout/ops").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and any("triton.jit" in ast.unparse(d) for d in node.decorator_list):
+                defined.append((module, node.name))
+                called |= {ast.unparse(call.func) for call in ast.walk(node) if isinstance(call, ast.Call)}
+    return {f"{module}.{name}" for module, name in defined if name not in called}
+
 
 @pytest.mark.parametrize(
-    ("arch", "dtypes", "shared_memory"),
-    [
-        ("sm_90", "bfloat16", 232448),
-        ("sm_89", "bfloat16", 101376),
-        ("sm_75", "float16", 65536),
-        ("sm_75", "float32,bfloat16", 65536),
-        ("gfx942", "bfloat16", 65536),
-    ],
+    ("arch", "dtypes"), [(arch, dtypes) for arch in ARCHS for dtypes in DTYPES.get(arch, ["bfloat16"])]
 )
-def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes, shared_memory):
-    done = run_python("-m", "tests.support.compile_ahead", arch, dtypes, shared_memory)
+def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes):
+    done = run_python("-m", "tests.support.compile_ahead", arch, dtypes)
     assert done.returncode == 0, done.stderr
-    used = json.loads(done.stdout)
-    names = ["rope", "prefill", "decode", "merge", "norm", "activation", "sampling", "vector", "matrix"]
-    experts = ["route", "experts", "combine"]
-    hopper = {f"triton_hopper.{name}_kernel" for name in experts if arch == "sm_90"}
-    assert set(used) == {f"triton.{name}_kernel" for name in names + experts} | hopper
-    assert max(used.values()) <= shared_memory, used
+    launches = json.loads(done.stdout)
+    assert {each["kernel"] for each in launches} == {name for name, kernel in KERNELS.items() if arch in kernel.archs}
+    assert {each["function"] for each in launches} == launchable_functions()
+    for launch in launches:
+        assert launch["shared_memory"] <= CHIPS[arch].shared_memory, launch
+        assert launch["tensor_memory"] <= TENSOR_MEMORY.get(arch, 0), launch
+        assert launch["threads"] <= THREADS, launch
+    assert any(each["tensor_memory"] for each in launches) == (arch in TENSOR_MEMORY)  # or Triton has renamed it
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_no_kernel_is_made_only_for_chips_that_are_left_out(name):
+    assert any(arch in KERNELS[name].archs for arch in ARCHS)

@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for a GPU that need not be here, and prints the shared memory that each takes.
+"""Compiles every Triton kernel for a GPU that need not be here, and prints what each launch takes of the chip.
 
 It is a program of its own because a process that has set up Triton's interpreter cannot compile.
 """
@@ -14,14 +14,23 @@ from triton.runtime.jit import JITFunction
 
 from turnout.bench.kernels import standard_needs
 from turnout.dispatch.device import Device
-from turnout.dispatch.platform import Platform
+from turnout.dispatch.presets import PRESETS
 from turnout.ops.catalog import built_in_catalog
 from turnout.ops.linear.op import LINEAR
 
+CHIPS = {each.arch: each for each in PRESETS.values() if each.kind in ("cuda", "rocm")}
+CHIPS.setdefault("sm_89", replace(CHIPS["sm_86"], arch="sm_89"))  # the CUDA programming guide gives both 99 KiB
 
-class AbsentDriver:
-    def __init__(self, target):
-        self.target = target
+
+class AbsentGpu:
+    """Triton's driver from now on. A launch only compiles its kernel, and adds it to `launches`."""
+
+    def __init__(self, arch):
+        self.platform = replace(CHIPS[arch], libraries={"triton": triton.__version__})
+        self.target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
+        self.launches = []
+        triton.runtime.driver.set_active(self)
+        JITFunction.__getitem__ = lambda function, grid: self._launcher(function, grid)
 
     def get_current_device(self):
         return 0
@@ -32,42 +41,45 @@ class AbsentDriver:
     def get_current_target(self):
         return self.target
 
-
-def main(arch, dtypes, shared_memory):
-    target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    used = {}
-
-    def compile_only(kernel, grid):
+    def _launcher(self, function, grid):
         def launch(*arguments, **options):
-            compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
-            name = f"{provider}.{compiled.name}"
-            used[name] = max(used.get(name, 0), compiled.metadata.shared)
+            self.launches.append((function.fn, function.run(*arguments, grid=grid, warmup=True, **options)))
 
         return launch
 
-    JITFunction.__getitem__ = compile_only
-    kind = "cuda" if arch.startswith("sm_") else "rocm"
-    platform = Platform(
-        kind=kind,
-        arch=arch,
-        name=arch,
-        memory=0,
-        processors=100,
-        shared_memory=int(shared_memory),
-        libraries={"triton": triton.__version__},
-    )
-    needs = [(need.op, need.spec) for need in standard_needs(*(getattr(torch, name) for name in dtypes.split(",")))]
+    def compile(self, kernel, spec):
+        """Each launch of each of the kernel's variants, as its Python function and its compiled form."""
+        self.launches = []
+        function, counts = kernel.bind(spec, Device(self.platform)), kernel.variants(spec, self.platform)
+        for tokens in counts or [2]:
+            function(*kernel.op.sample(spec, tokens, torch.device("meta" if counts else "cpu")))
+        return self.launches
+
+
+def specs(*dtypes):
+    needs = [(need.op, need.spec) for need in standard_needs(*dtypes)]
     needs += [(op, replace(spec, sinks=True, window=128, head_dim=64)) for op, spec in needs if op.name == "attention"]
     needs += [(op, replace(spec, outputs=1024, activation="gelu")) for op, spec in needs if op is LINEAR]
-    for op, spec in needs:
-        for kernel in built_in_catalog().candidates(op, spec):
-            if "triton" in kernel.libraries and not kernel.objection(spec, platform):
-                provider, function = kernel.provider, kernel.bind(spec, Device(platform))
-                counts = kernel.variants(spec, platform)
-                for tokens in counts or [2]:
-                    function(*op.sample(spec, tokens, torch.device("meta" if counts else "cpu")))
-    print(json.dumps(used))
+    return needs
+
+
+def main(arch, dtypes):
+    gpu = AbsentGpu(arch)
+    launches = [
+        dict(
+            kernel=f"{op.name}.{kernel.provider}",
+            function=f"{function.__module__}.{function.__name__}",
+            spec=repr(spec),
+            shared_memory=compiled.metadata.shared,
+            tensor_memory=getattr(compiled.metadata, "tmem_size", None) or 0,
+            threads=compiled.metadata.num_warps * gpu.target.warp_size,
+        )
+        for op, spec in specs(*(getattr(torch, name) for name in dtypes.split(",")))
+        for kernel in built_in_catalog().candidates(op, spec)
+        if "triton" in kernel.libraries and not kernel.objection(spec, gpu.platform)
+        for function, compiled in gpu.compile(kernel, spec)
+    ]
+    print(json.dumps(launches))
 
 
 if __name__ == "__main__":
