@@ -1,5 +1,6 @@
 """What the launchers of device kernels share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,22 @@ from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_PORTABLE = dict(provider="triton", platforms=("cuda", "rocm", "xpu"), requires=("triton>=3.6",), priority=10)
+_PORTABLE: dict[str, Any] = dict(
+    provider="triton", platforms=("cuda", "rocm", "xpu"), requires=("triton>=3.6",), priority=10
+)
 
 
 def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) -> Kernel:
     """Declare a kernel in Triton, by the fields of `Kernel`. Unless they say otherwise, it is for any GPU."""
-    return Kernel(build=build, **(_PORTABLE | declared))
+
+    @functools.wraps(build)
+    def build_with_safe_cache(spec: Any, device: Device) -> Function:
+        from turnout.ops.cache_code import install
+
+        install()
+        return build(spec, device)
+
+    return Kernel(build=build_with_safe_cache, **(_PORTABLE | declared))
 
 
 def options(warps: int = 4, **others: int) -> dict[str, Any]:

@@ -1,0 +1,96 @@
+"""Triton's disk cache, made unable to stop a start.
+
+Triton's own manager raises an error if it cannot write, and trusts whatever it reads: a truncated kernel goes to the
+driver, and a truncated C stub kills the process with a bus error. Files keep the names and places that it gives them.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from triton import knobs
+from triton.runtime.cache import CacheManager, FileCacheManager
+
+from turnout.dispatch.cache import writable_folder, write_whole
+
+logger = logging.getLogger(__name__)
+
+
+def install() -> None:
+    if knobs.cache.manager_class is None:
+        knobs.cache.manager_class = CheckedCache
+
+
+class CheckedCache(CacheManager):  # type: ignore[misc]
+    """A file counts only beside its checksum. What Triton's folder cannot take goes to Turnout's."""
+
+    def __new__(cls, key: str, override: bool = False, dump: bool = False) -> Any:
+        # Those two folders hold files that people read and edit.
+        return FileCacheManager(key, override=override, dump=dump) if override or dump else super().__new__(cls)
+
+    def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
+        self.key = key
+
+    def get_file(self, filename: str) -> str | None:
+        for folder in self._folders():
+            path = folder / filename
+            with contextlib.suppress(OSError):
+                if _checksum_path(path).read_bytes() == _checksum(path.read_bytes()):
+                    return str(path)
+        return None
+
+    def put(self, data: object, filename: str, binary: bool = True) -> str:
+        content = data if isinstance(data, bytes) else str(data).encode()
+        for folder in self._folders():
+            with contextlib.suppress(OSError):
+                return _store(folder / filename, content)
+        return _store(Path(_scratch().name, self.key, filename), content)
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        listing = self.get_file(f"__grp__{filename}")
+        if listing is None:
+            return None
+        group = {}
+        for name, stored in json.loads(Path(listing).read_bytes())["child_paths"].items():
+            path = self.get_file(Path(stored).name)  # the folder may have been moved since
+            if path is None:
+                return None
+            group[name] = path
+        return group
+
+    def put_group(self, filename: str, group: dict[str, str]) -> str:
+        return self.put(json.dumps({"child_paths": group}), f"__grp__{filename}")
+
+    def _folders(self) -> Iterator[Path]:
+        """Triton's is read even if it cannot be written: an image may come with it filled, and with no compiler."""
+        if knobs.cache.dir:
+            yield Path(knobs.cache.dir, self.key)
+        yield writable_folder() / "triton" / self.key
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def _checksum_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")
+
+
+def _store(path: Path, content: bytes) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content)
+    write_whole(_checksum_path(path), _checksum(content))
+    return str(path)
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """For when a folder that allows writing fails all the same, as on a full disk. Triton reads back what it stores."""
+    logger.warning("every start will compile the Triton kernels: cannot write to %s", writable_folder() / "triton")
+    return tempfile.TemporaryDirectory(prefix="turnout-")
