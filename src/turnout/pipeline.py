@@ -1,17 +1,21 @@
 """A request's whole way: prompts, engine, replies. The Python API and the commands are both thin layers on it."""
 
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Sequence
 
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.backends import open_device
+from turnout.dispatch.trial.run import Progress
 from turnout.engine.admission import Admission
 from turnout.engine.blueprint import make_blueprint
 from turnout.engine.engine import Engine
 from turnout.engine.limits import fit_limits
-from turnout.engine.startup import Progress, start_engine
+from turnout.engine.loading import find_weights
+from turnout.engine.proving import advise, prove
+from turnout.engine.startup import start_engine
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.tokenizer import Tokenizer
@@ -23,6 +27,7 @@ from turnout.replies.reply import Reply
 Request = tuple[Prompt, SamplingParams]
 NOT_FINITE = "the model's logits are not finite: its weights are damaged, or it needs dtype bfloat16 or float32"
 Listener = Callable[[RequestOutput, Delta], None]  # called at each token, with what is now safe to show
+logger = logging.getLogger(__name__)
 
 
 class Pipeline:
@@ -32,11 +37,38 @@ class Pipeline:
 
     def __init__(self, config: EngineConfig) -> None:
         self.blueprint = make_blueprint(config)
-        model = self.blueprint.model
         self.tokenizer = Tokenizer(self.blueprint.files)
+        self.harmony = Harmony.of(self.tokenizer.backend)
         self.device = open_device(self.blueprint.plan.platform)
+        self._fit()
+        self._request_ids = map(str, itertools.count())
+        self._turn = threading.Lock()
+
+    def start(self, progress: Progress) -> None:
+        files = find_weights(self.blueprint)  # before any progress is reported: a download draws its own bar
+        self.blueprint = prove(self.blueprint, progress, files)
+        self._make_room_for_padding()
+        advise(self.blueprint)
+        parts = self.blueprint, files, self.device, self.limits, self.admission
+        self.blueprint, self.engine = start_engine(*parts, progress)
+
+    def _make_room_for_padding(self) -> None:
+        """Only the trial can tell whether a layout that pads the weights is the one to use."""
+        while padding := self.blueprint.padding:
+            try:
+                self._fit(sum(padding.values()))
+                return
+            except ValueError:
+                layout = max(padding, key=padding.__getitem__)
+                reason = f"pads the weights by {padding[layout] / 2**30:.2f} GiB, for which there is no room"
+                self.blueprint = self.blueprint.without(layout, reason)
+                logger.warning("using a slower kernel: the %s layout %s", layout.name, reason)
+
+    def _fit(self, padding: int = 0) -> None:
+        """Settle the limits, and all that goes by them."""
+        config, model = self.blueprint.config, self.blueprint.model
         with self.device.current():
-            self.limits = fit_limits(self.blueprint, self.device.free_memory())
+            self.limits = fit_limits(self.blueprint, self.device.free_memory(), padding)
         self.prompts = PromptBuilder(
             self.tokenizer,
             vocab_size=model.vocab_size,
@@ -46,7 +78,6 @@ class Pipeline:
             allowed_local_media_path=config.allowed_local_media_path,
         )
         ends = frozenset(token for token in (*model.eos_token_ids, self.tokenizer.eos_token_id) if token is not None)
-        self.harmony = Harmony.of(self.tokenizer.backend)
         if self.harmony:
             ends = self.harmony.eos_token_ids(ends)
         self.admission = Admission(
@@ -58,11 +89,6 @@ class Pipeline:
             seed=config.seed,
             shrinks=config.max_model_len is None,
         )
-        self._request_ids = map(str, itertools.count())
-        self._turn = threading.Lock()
-
-    def start(self, progress: Progress) -> None:
-        self.blueprint, self.engine = start_engine(self.blueprint, self.device, self.limits, self.admission, progress)
 
     def reset(self) -> None:
         with self._turn:

@@ -100,7 +100,8 @@ def test_weights_are_held_in_one_layout_at_every_token_count():
     assert [each.kernel.provider for each in plan_for(PLAIN, few, own).choices] == ["few", "reference"]
     plan = plan_for(PLAIN, few, own, overrides=Overrides({"rope": "vendor"}))
     assert (len(plan.choices), plan.layout(op, PLAIN)) == (1, layout)
-    assert "holds the weights in another layout" in dict(plan.choices[0].rejected)["few"]
+    (choice,) = plan_for(PLAIN, few, replace(own, priority=2)).choices
+    assert "holds the weights in another layout" in dict(choice.rejected)["few"]
     with pytest.raises(ValueError, match="must take any number of tokens"):
         replace(few, layout=layout)
     with pytest.raises(ValueError, match="the weights of rope cannot be rearranged"):

@@ -262,6 +262,6 @@ def test_other_forms_of_the_checkpoint_are_refused_with_the_cause(tiny, tmp_path
 
 def test_dummy_experts_use_every_code_and_two_scales(tiny):
     made = blueprint(tiny("gpt_oss"), DEVICE.platform, load_format="dummy", kernels="reference")
-    down = load_model(made, [], DEVICE, lambda done: None)[1].decoder.layers[0].mlp.projections[1]
+    _, down = load_model(made, [], DEVICE, lambda done: None)[1].decoder.layers[0].mlp.projections.values()
     assert down.scales.unique().tolist() == [118, 119]
     assert all(len(each.unique()) == 256 for each in down.blocks.view(-1, 8).T)

@@ -12,12 +12,12 @@ from turnout.dispatch.backends import open_device
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice
 from turnout.dispatch.contest import Need, exclusion
-from turnout.dispatch.kernel import Layout, sample_in
+from turnout.dispatch.kernel import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.report import value_as_json
-from turnout.dispatch.timing import alternate, measure_ceilings, timer
+from turnout.dispatch.timing import alternate, measure_ceilings, rotating_inputs, timer
 from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
@@ -29,7 +29,7 @@ from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 
 # Calls rotate over inputs that together exceed any cache, up to a number that keeps a graph small.
-_ROTATED_BYTES, _MOST_INPUTS, _MOST_MEMORY = 256 << 20, 256, 2 << 30
+_ROTATED_BYTES, _MOST_INPUTS = 256 << 20, 256
 
 
 def standard_needs(dtype: torch.dtype, weight_dtype: torch.dtype | None = None) -> list[Need]:
@@ -57,12 +57,6 @@ class Contender(NamedTuple):
     make: Callable[[], Function]
     capturable: bool
     layout: Layout | None = None
-
-
-def _bytes(value: object) -> int:
-    if isinstance(value, tuple):
-        return sum(map(_bytes, value))
-    return value.nbytes if isinstance(value, torch.Tensor) else 0
 
 
 class KernelBench:
@@ -112,7 +106,7 @@ class KernelBench:
                 note = f"failed: {type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
             kernels[name] = {"provider": name, "median_us": None, "spread": None, "note": note}
         for name, timing in zip(timers, alternate(list(timers.values())), strict=True):
-            kernels[name] |= timing._asdict()
+            kernels[name] |= dict(median_us=timing.median_us, spread=timing.spread)
         return {
             "op": op.name,
             "roles": list(choice.roles),
@@ -124,19 +118,13 @@ class KernelBench:
         }
 
     def _inputs(self, choice: Choice, tokens: int, layout: Layout | None) -> list[tuple[Any, ...]]:
-        """The same values in every layout, because the time of experts depends on the routing."""
         op, spec = choice.kernel.op, choice.spec
-        torch.manual_seed(0)
-        inputs = [sample_in(layout, op, spec, tokens, self.device)]
-        distinct = min(
-            _ROTATED_BYTES // op.cost(spec, tokens).bytes + 2, _MOST_INPUTS, _MOST_MEMORY // _bytes(inputs[0])
-        )
-        inputs += (sample_in(layout, op, spec, tokens, self.device) for _ in range(distinct - 1))
+        inputs = rotating_inputs(layout, op, spec, tokens, self.device, _ROTATED_BYTES, _MOST_INPUTS)
         return inputs * (_MOST_INPUTS // len(inputs))  # a long round hides the cost of launching its graph
 
     def _contenders(self, choice: Choice, tokens: int) -> Iterator[Contender]:
         spec = choice.spec
-        candidates = self.catalog.candidates(choice.kernel.op, spec)
+        candidates = self.catalog.candidates(choice.kernel.op, spec, self.plan.platform)
         for kernel in candidates:
             if tokens in kernel.tokens and not exclusion(kernel, spec, self.plan.platform, self.overrides):
                 yield Contender(

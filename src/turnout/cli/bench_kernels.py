@@ -30,10 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.dispatch.report import platform_as_json
     from turnout.engine.blueprint import make_blueprint
     from turnout.engine.precision import choose_precision
-    from turnout.ops.catalog import built_in_catalog
+    from turnout.ops.catalog import installed_catalog
     from turnout.progress import progress_bar
 
-    catalog = built_in_catalog()
+    catalog = installed_catalog()
     ops = [checks.one_of("op", name, [op.name for op in catalog.ops]) for name in arguments.op]
     platform, overrides = (
         detect(arguments.device or "auto", catalog.libraries),

@@ -10,7 +10,7 @@ from turnout.config.engine import DTYPES, LOAD_FORMATS, EngineConfig
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("device").add_argument
-    add("--device", help="auto (the default), cpu, cuda or cuda:N")
+    add("--device", help="auto (the default), cpu, cuda, xpu, npu, or one such as cuda:1")
     add("--dtype", choices=DTYPES, metavar="DTYPE", help="auto (the default), bfloat16, float16 or float32")
     add("--kernels", metavar="LIST", help="override the plan: rope=triton, -triton, -rope.triton or reference")
     parser.add_argument("--verbose", action="store_true", help="log memory use and start-up times; show tracebacks")
@@ -19,6 +19,10 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
     add_device_flags(parser)
+    add = parser.add_argument_group("kernels").add_argument
+    add("--no-trial", dest="trial", action="store_false", help="go by priority; check and time nothing")
+    add("--plan", metavar="FILE", help="use the kernels that `explain --save` wrote; they are checked, but not timed")
+    add("--compilation-config", type=_json, metavar="JSON", help='as in vLLM, such as {"custom_ops": ["none"]}')
     add = parser.add_argument_group("engine (limits that are not set fit the model and the memory)").add_argument
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--trust-remote-code", action="store_true", help="has no effect: a checkpoint's code is never run")

@@ -2,54 +2,99 @@
 
 import argparse
 import json
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
-from turnout.cli.tables import print_table
+from turnout.cli.plan_text import print_plan
+from turnout.config.engine import EngineConfig
+
+if TYPE_CHECKING:
+    from turnout.dispatch.platform import Platform
+    from turnout.engine.blueprint import Blueprint
+
+PLATFORMS = "t4 a100 rtx-3090 h100 b200 rtx-pro-6000 mi300x mi355x xpu ascend-910b cpu"  # --help loads no PyTorch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
-    parser.add_argument("--json", action="store_true", help="print the plan as one object")
+    add = parser.add_argument
+    add("--json", action="store_true", help="print the plan as one object")
+    add("--save", type=Path, metavar="FILE", help="write the tried plan, for --plan")
+    add("--retry", action="store_true", help="try every kernel again, whatever verdicts are stored")
+    add("--max-num-seqs", type=int, metavar="N", help="sequences in one step")
+    add = parser.add_argument_group("hardware that is not here (nothing is tried)").add_argument
+    add("--platform", metavar="NAME", help=PLATFORMS)
+    add("--with", dest="added", action="append", default=[], metavar="LIB[==VERSION]", help="as if it were installed")
+    add("--without", dest="removed", action="append", default=[], metavar="LIB", help="as if it were not")
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from turnout.dispatch.report import plan_as_json
+    config = engine_config(arguments)
+    imagined = arguments.platform is not None or bool(arguments.added or arguments.removed)
+    if (arguments.save or arguments.retry) and (imagined or not config.trial):
+        flag = "--save" if arguments.save else "--retry"
+        raise ValueError(f"{flag} needs a trial, so it cannot go with --no-trial, --platform, --with or --without")
+    if arguments.platform is not None and config.device != "auto":
+        raise ValueError("give --platform or --device, not both")
+    if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
+        raise ValueError(f"cannot write {arguments.save}: it must be a file in a folder that exists")
+
     from turnout.engine.blueprint import make_blueprint
+    from turnout.engine.proving import prove
+    from turnout.progress import progress_bar
 
-    blueprint = make_blueprint(engine_config(arguments))
-    survey, architecture = blueprint.survey, blueprint.model.architecture
-    dtype, held = (str(each or survey.dtype).removeprefix("torch.") for each in (survey.dtype, survey.weight_dtype))
-    model = {"name": arguments.model, "architecture": architecture, "dtype": dtype, "weight_dtype": held}
-    plan = {"model": model, **plan_as_json(blueprint.plan)}
+    blueprint = make_blueprint(config, _imagined_platform(arguments, config) if imagined else None)
+    if not imagined:
+        with progress_bar(plain=not arguments.json) as progress:
+            blueprint = prove(blueprint, progress, retry=arguments.retry)
+    report = _report(blueprint)
     if arguments.json:
-        print(json.dumps(plan, indent=2))
-        return
-    platform = plan["platform"]
-    libraries = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
-    precision = dtype if held == dtype else f"{dtype} on {held} weights"
-    print(f"Model     {arguments.model} ({architecture}, {precision}; {survey.weight_bytes / 2**30:.1f} GiB)")
-    print(f"Platform  {platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})")
-    print(f"Plan      {plan['key']}, chosen by declared priority; kernels were not run or timed")
-    if platform["graphs"] and (blocking := blueprint.plan.uncapturable):
-        print(f"Graphs    off, because of {' and '.join(blocking)}")
-    rows = list(map(_row, _merged(plan["ops"])))
-    print()
-    print_table(["Op", "For", "Tokens", "Kernel", "Why"], rows)
+        print(json.dumps(report, indent=2))
+    else:
+        print_plan(report)
+    if arguments.save:
+        _save(arguments.save, report)
 
 
-def _merged(choices: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One entry for the uses of an op that came out alike."""
-    merged: dict[str, dict[str, Any]] = {}
-    for choice in sorted(choices, key=lambda choice: choice["op"]):
-        outcome = repr([value for name, value in choice.items() if name not in ("roles", "spec")])
-        merged.setdefault(outcome, {**choice, "roles": {}})["roles"].update(dict.fromkeys(choice["roles"]))
-    return list(merged.values())
+def _imagined_platform(arguments: argparse.Namespace, config: EngineConfig) -> "Platform":
+    from turnout.dispatch.backends import detect
+    from turnout.dispatch.presets import described
+    from turnout.ops.catalog import installed_catalog
+
+    libraries = installed_catalog().libraries
+    base = detect(config.device, libraries) if arguments.platform is None else arguments.platform
+    return described(base, arguments.added, arguments.removed, known=libraries)
 
 
-def _row(choice: dict[str, Any]) -> list[str]:
-    low, high = choice["min_tokens"], choice["max_tokens"]
-    tokens = f"{low} to {high}" if high else "any" if low == 1 else f"from {low}"
-    why = [choice["reason"], *(f"not {each['provider']}: {each['reason']}" for each in choice["rejected"])]
-    return [choice["op"], ", ".join(choice["roles"]), tokens, choice["provider"], "\n".join(why)]
+def _report(blueprint: "Blueprint") -> dict[str, Any]:
+    from turnout.dispatch import advice
+    from turnout.dispatch.report import plan_as_json, value_as_json
+
+    survey, plan = blueprint.survey, blueprint.plan
+    model = {
+        "name": blueprint.config.model,
+        "architecture": blueprint.model.architecture,
+        "dtype": value_as_json(survey.dtype),
+        "weight_dtype": value_as_json(survey.weight_dtype or survey.dtype),
+        "weight_bytes": survey.weight_bytes + sum(blueprint.padding.values()),
+    }
+    return {
+        "model": model,
+        **plan_as_json(plan),
+        "switches": [{"name": each.name, "value": each.value, "effect": each.effect} for each in blueprint.switches],
+        "warning": advice.warning(plan, blueprint.wants_graphs),
+        "hint": plan.hint,
+    }
+
+
+def _save(path: Path, report: dict[str, Any]) -> None:
+    from turnout.dispatch.cache import write_whole
+
+    if not report["tried"]:
+        raise ValueError(f"{path} was not written, because the plan's kernels were not all tried")
+    try:
+        write_whole(path.resolve(), json.dumps(report, indent=2).encode() + b"\n")
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from error

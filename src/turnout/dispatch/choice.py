@@ -95,9 +95,7 @@ class _Judge:
     def _failure(self, kernel: Kernel) -> str | None:
         """The reference is the last resort, so it is never set aside."""
         verdict = self.verdicts[kernel]
-        if not verdict.failure or kernel.provider == REFERENCE:
-            return None
-        return f"failed its trial: it {verdict.failure}" + (f"; {verdict.cure}" if verdict.cure else "")
+        return verdict.told(kernel, self.contest.platform) if verdict.failure and kernel.provider != REFERENCE else None
 
     def _by_priority(self, kernels: list[Kernel], tokens: range) -> list[Kernel]:
         spec, platform = self.contest.spec, self.contest.platform

@@ -38,6 +38,9 @@ class Device:
     def free_memory(self) -> int:
         return host_memory()[0]
 
+    def release_memory(self) -> None:
+        """Give other processes what PyTorch holds in reserve."""
+
     def synchronize(self) -> None:
         """Wait for all work, and raise any fault of it."""
 
@@ -73,8 +76,11 @@ class Accelerator(Device):
 
     def free_memory(self) -> int:
         gc.collect()  # a dropped engine's tensors may wait in a cycle
-        self._runtime.empty_cache()
+        self.release_memory()
         return int(self._runtime.mem_get_info(self.platform.index)[0])
+
+    def release_memory(self) -> None:
+        self._runtime.empty_cache()
 
     def synchronize(self) -> None:
         self._runtime.synchronize(self.platform.index)

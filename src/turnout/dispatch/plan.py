@@ -44,7 +44,7 @@ class Plan:
 
     @property
     def hint(self) -> str | None:
-        """What would be faster, if the user installed it or opted in and has not decided otherwise."""
+        """What would be faster if the user installed it or opted in, unless the user has decided already."""
         for contest in (each for each in self.contests if not (each.forced or each.preferred or each.pinned)):
             for kernel, reason in contest.excluded.items():
                 wanting = reason and reason in (kernel.unmet_requirement(self.platform), opt_in_reason(kernel))
@@ -60,7 +60,7 @@ class Plan:
 
     def bind(self, op: Op[Any], spec: Any, device: Device) -> Function:
         """The function that a layer holds. All that is left to do when it is called is to look at the token count."""
-        choices = self._choices(op, spec)
+        choices = self.choices_for(op, spec)
         functions = [_bind(each.kernel, spec, device) for each in choices]
         if len(functions) == 1:
             return functions[0]
@@ -73,7 +73,7 @@ class Plan:
 
     def layout(self, op: Op[Any], spec: Any) -> Layout | None:
         """The layout that the weights must be in for the function that `bind` returns."""
-        return self._choices(op, spec)[0].kernel.layout
+        return self.choices_for(op, spec)[0].kernel.layout
 
     def compile(self, device: Device) -> None:
         """Run each kernel on samples wherever a token count would make it compile, so that no request waits for it."""
@@ -85,7 +85,7 @@ class Plan:
                 for tokens in sorted({min(count, each.tokens[-1]) for count in counts if count >= each.tokens.start}):
                     function(*sample_in(kernel.layout, kernel.op, each.spec, tokens, device))
 
-    def _choices(self, op: Op[Any], spec: Any) -> list[Choice]:
+    def choices_for(self, op: Op[Any], spec: Any) -> list[Choice]:
         choices = [each for each in self.choices if each.kernel.op is op and each.spec == spec]
         if not choices:
             raise LookupError(f"the plan has no {op.name} for {spec}")

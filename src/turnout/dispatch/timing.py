@@ -2,21 +2,19 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.op import Cost
+from turnout.dispatch.kernel import Layout, sample_in
+from turnout.dispatch.op import Cost, Op, tensors
+from turnout.dispatch.verdict import Timing
 
 ROUNDS = 9
 _LONGEST_ROUND = 0.05  # seconds; a slower call is long enough to time in smaller numbers
+_MOST_MEMORY = 2 << 30  # for one kernel's inputs
 Call = Callable[[], object]
-
-
-class Timing(NamedTuple):
-    median_us: float
-    spread: float  # the interquartile range, as a share of the median
 
 
 class Ceilings(NamedTuple):
@@ -43,21 +41,35 @@ def timer(device: Device, calls: Sequence[Call], capturable: bool) -> Callable[[
     return lambda: device.seconds(replay) * 1e6 / len(calls)
 
 
-def alternate(timers: Sequence[Callable[[], float]]) -> list[Timing]:
+def alternate(timers: Sequence[Callable[[], float]], rounds: int = ROUNDS) -> list[Timing]:
     """The contenders take turns, so that a change of clock speed or load falls on all of them."""
-    rounds = [[each() for each in timers] for _ in range(ROUNDS)]
-    quartiles = (statistics.quantiles(times, n=4) for times in zip(*rounds, strict=True))
-    return [Timing(median, (high - low) / median) for low, median, high in quartiles]
+    return list(map(summarise, zip(*([each() for each in timers] for _ in range(rounds)), strict=True)))
 
 
-def measure_ceilings(device: Device, dtype: torch.dtype) -> Ceilings:
+def summarise(times: Sequence[float]) -> Timing:
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive") if times[1:] else [times[0]] * 3
+    return Timing(median, (high - low) / median)
+
+
+def rotating_inputs(
+    layout: Layout | None, op: Op[Any], spec: Any, tokens: int, device: Device, touched: int, most: int
+) -> list[tuple[Any, ...]]:
+    """Samples that between them touch that many bytes. Every layout gets the same: experts' time depends on routing."""
+    torch.manual_seed(0)
+    inputs = [sample_in(layout, op, spec, tokens, device)]
+    size = sum(each.nbytes for each in tensors(inputs))
+    count = min(touched // op.cost(spec, tokens).bytes + 2, most, _MOST_MEMORY // size)
+    return [*inputs, *(sample_in(layout, op, spec, tokens, device) for _ in range(count - 1))]
+
+
+def measure_ceilings(device: Device, dtype: torch.dtype, rounds: int = ROUNDS) -> Ceilings:
     """From a large copy, a large matrix product and a kernel with next to nothing to do."""
-    side = 1024 if device.platform.kind == "cpu" else 8192
-    source, target = torch.rand(2, 1 << 27, device=device.torch)
+    side, values = (8192, 1 << 27) if device.platform.asynchronous else (1024, 1 << 25)
+    source, target = torch.ones(2, values, device=device.torch)
     matrix, cell = torch.randn(side, side, dtype=dtype, device=device.torch), source[:1]
 
     def microseconds(call: Call, count: int) -> float:
-        return alternate([timer(device, [call] * count, capturable=True)])[0].median_us
+        return alternate([timer(device, [call] * count, capturable=True)], rounds)[0].median_us
 
     return Ceilings(
         bytes_per_second=2e6 * source.nbytes / microseconds(lambda: torch.neg(source, out=target), 4),

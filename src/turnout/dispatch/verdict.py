@@ -24,8 +24,15 @@ class Timing(NamedTuple):
 class Verdict:
     failure: str | None = None  # what it did, such as "raised ..."
     cure: str | None = None
+    passing: bool = False  # the failure may not come again, so it is not stored
     errors: Mapping[int, float] = field(default_factory=dict)  # relative, at each token count that it passed at
     timings: Mapping[int, Timing] = field(default_factory=dict)  # by token count
+
+    def told(self, kernel: Kernel, platform: Platform) -> str:
+        """The failure, as a reason that follows the kernel's name."""
+        found = "".join(f" with {name} {platform.libraries[name]}" for name in kernel.libraries[:1])
+        after = "it will be tried again at the next start" if self.passing else self.cure
+        return f"failed its trial{found}: it {self.failure}" + (f"; {after}" if after else "")
 
 
 Verdicts = Mapping[tuple[str, Any], Verdict]  # by kernel name and spec

@@ -48,6 +48,10 @@ class Blueprint:
     plan: Plan
 
     @property
+    def wants_graphs(self) -> bool:
+        return self.plan.platform.graphs and not self.config.enforce_eager
+
+    @property
     def padding(self) -> dict[Layout, int]:
         """The bytes that each of the plan's layouts adds to the weights."""
         added: Counter[Layout] = Counter()

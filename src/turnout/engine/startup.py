@@ -5,38 +5,38 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.device import Device
+from turnout.dispatch.trial.run import Progress
 from turnout.engine.admission import Admission
 from turnout.engine.block_tables import BlockTables
 from turnout.engine.blueprint import Blueprint
 from turnout.engine.engine import Engine
 from turnout.engine.image_features import ImageEncoder
 from turnout.engine.limits import Limits
-from turnout.engine.loading import find_weights, load_model
+from turnout.engine.loading import load_model
 from turnout.engine.runner import Runner
 from turnout.engine.sampler import Sampler
 from turnout.engine.scheduler import Scheduler
 from turnout.models.batch import LayerCache
 from turnout.prompts.prompt import ImageSpan, Prompt
 
-Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
 logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
 def start_engine(
-    blueprint: Blueprint, device: Device, limits: Limits, admission: Admission, progress: Progress
+    blueprint: Blueprint, files: list[Path], device: Device, limits: Limits, admission: Admission, progress: Progress
 ) -> tuple[Blueprint, Engine]:
     """The blueprint returned has the plan that runs, which the weights may have changed."""
     config, model, platform, layout = blueprint.config, blueprint.model, device.platform, limits.layout
     axes = len(model.rope.sections) or 1
     with device.current():
-        files = find_weights(blueprint)  # before any progress is reported: a download draws its own bar
         with _phase("Compiling kernels", progress):  # first, while there is memory for samples
             blueprint.plan.compile(device)
         with _phase("Loading weights", progress) as report:
@@ -49,12 +49,9 @@ def start_engine(
             Sampler(parts.decoder.head, parts.sampling, device, limits.max_seqs, model.vocab_size),
             limits.max_seqs,
         )
-        if platform.graphs and not config.enforce_eager:
-            if blocking := blueprint.plan.uncapturable:
-                logger.warning("decoding will be slow: %s cannot run in a graph", " and ".join(blocking))
-            else:
-                with _phase("Capturing graphs", progress) as report:
-                    runner.capture(axes, len(layout.windows), layout.blocks(limits.cache_length), report)
+        if blueprint.wants_graphs and not blueprint.plan.uncapturable:
+            with _phase("Capturing graphs", progress) as report:
+                runner.capture(axes, len(layout.windows), layout.blocks(limits.cache_length), report)
 
     def new_scheduler() -> Scheduler:
         return Scheduler(BlockTables(layout, limits.blocks, config.enable_prefix_caching), limits.max_seqs)

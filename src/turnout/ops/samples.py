@@ -7,7 +7,7 @@ import torch
 
 Spec = TypeVar("Spec")
 Sample = Callable[[Spec, int, torch.device], tuple[Any, ...]]
-_PERIOD = 1_000_003  # a prime, so that no two rows of a weight come out alike
+_PERIOD = 262_147  # a prime, so that no two rows of a weight come out alike
 
 
 def random_weight(weight: torch.Tensor, draw: Callable[[torch.Tensor], object]) -> torch.Tensor:

@@ -1,0 +1,52 @@
+"""The one warning that a user gets about a plan."""
+
+from collections.abc import Iterable, Iterator
+
+from turnout.dispatch.contest import Contest
+from turnout.dispatch.kernel import REFERENCE, Kernel
+from turnout.dispatch.plan import Plan
+
+_MOST_CAUSES = 3
+
+
+def warning(plan: Plan, graphs: bool) -> str | None:
+    """Which kernels are out, what that costs, and the cure. `graphs` says whether the engine would capture any."""
+    blocking = plan.uncapturable if graphs else []
+    slow: set[str] = set()
+    causes: dict[str, str] = {}  # the first of each provider
+    for contest in plan.contests:
+        winners = [choice.kernel for choice in plan.choices_for(contest.op, contest.spec)]
+        # The reference and steps without a graph are several times slower. PyTorch's own kernels are not.
+        plain = any(kernel.provider == REFERENCE or kernel.name in blocking for kernel in winners)
+        for kernel, cause in _losses(plan, contest, plain):
+            causes.setdefault(kernel.provider, cause)
+            slow.update([contest.op.name] if plain and not kernel.declared_in else [])  # a plugin's speed is unknown
+    distinct = list(dict.fromkeys(causes.values()))
+    told = "; ".join(distinct[:_MOST_CAUSES] + (["`turnout explain` has more"] if distinct[_MOST_CAUSES:] else []))
+    if slow:
+        cost = f"{_listed(sorted(slow))} will be much slower" + (", and no graphs are captured" if blocking else "")
+        return f"{cost}: {told}"
+    if blocking:
+        return f"decoding will be slow: {_listed(blocking)} cannot run in a graph" + (f"; {told}" if told else "")
+    return f"other kernels are used: {told}" if told else None
+
+
+def _losses(plan: Plan, contest: Contest, plain: bool) -> Iterator[tuple[Kernel, str]]:
+    """Kernels that failed or were asked for in vain; and if that leaves only a slow one, a library that would help."""
+    missing = None
+    for kernel, reason in contest.excluded.items():
+        verdict = plan.verdicts.get((kernel.name, contest.spec))
+        if not reason and verdict and verdict.failure and kernel.provider != REFERENCE:
+            told = f"{kernel.name} {verdict.told(kernel, plan.platform)}"
+            yield kernel, f"{(kernel.libraries or [kernel.name])[0]} finds {verdict.cure}" if verdict.cure else told
+        elif reason and reason == kernel.unmet_requirement(plan.platform):
+            if kernel.provider in contest.preferred:
+                yield kernel, f"{kernel.name} was asked for, but {reason}"
+            missing = kernel  # the last is the most portable
+    if plain and missing and not contest.forced and not contest.pinned:
+        yield missing, f"install {_listed(missing.requires)}"
+
+
+def _listed(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last

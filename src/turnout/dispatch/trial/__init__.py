@@ -1,0 +1,1 @@
+"""Checks and times kernels in child processes, where a crash costs nothing."""

@@ -1,0 +1,124 @@
+"""The parent's end of one child process."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
+
+PATIENCE = 60.0  # seconds for a kernel to load, compile and run, while no compiler is at work outside it
+_OWN_PATIENCE = 600.0  # for the trial's own work: importing PyTorch from a cold network disk takes minutes
+_MOST_EXTENSIONS = 60
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+
+
+class Child:
+    _running: Running
+    _patience: float
+    _left: float  # of the patience
+    _extensions: int
+    _compiling: float | None  # the compilers' time when the patience began
+
+    def __init__(self, setup: Setup) -> None:
+        self.task: Task | None = None  # None while it starts, and when it is idle
+        self.ready = False
+        self.providers: set[str] = set()  # all that have run in it
+        self._log, self._oom_kills = tempfile.TemporaryFile(), _oom_kills()  # noqa: SIM115
+        self.connection, theirs = multiprocessing.Pipe()
+        # It must find what this process found, even on paths that were added at run time.
+        paths = [*(each for each in sys.path if isinstance(each, str) and each), str(Path(__file__).parents[3])]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "turnout.dispatch.trial.worker", str(theirs.fileno())],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C is for the parent, which ends it
+            )
+        self._send(setup)
+
+    def give(self, task: Task) -> None:
+        self.task = task
+        self._send(task)
+
+    def poll(self, seconds: float, compiling: float) -> Done | Failed | None:
+        """How its work ended, if it has. `seconds` have passed, and compilers have had `compiling` in all."""
+        try:
+            while self.connection.poll():
+                if not isinstance(message := self.connection.recv(), Running):
+                    return message  # type: ignore[no-any-return]
+                self._expect(message)
+        except (EOFError, OSError):
+            return self._death()
+        if self._process.poll() is not None and not self.connection.poll():  # its own children may hold the pipe
+            return self._death()
+        self._left -= seconds
+        self._compiling = compiling if self._compiling is None else self._compiling
+        if self._left > 0:
+            return None
+        if compiling > self._compiling + 0.1 and self._extensions < _MOST_EXTENSIONS:
+            self._left, self._compiling, self._extensions = PATIENCE, compiling, self._extensions + 1
+            return None
+        provider = self._running.provider
+        return Failed(provider, f"hung for {self._patience:.0f} s", passing=provider is None, fatal=True, hung=True)
+
+    def compiling(self) -> float:
+        """The processor time of the programs that it has started."""
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self._process.pid)
+            living = (sum(each.cpu_times()[:4]) for each in process.children(recursive=True))
+            return float(sum(process.cpu_times()[2:4]) + sum(living))
+        return 0.0
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """Once this returns, its memory on the device is free."""
+        self.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver cannot be ended
+            self._process.wait(10)
+        self.connection.close()
+        self._log.close()
+
+    def _send(self, message: Setup | Task) -> None:
+        self._expect(Running(None))
+        with contextlib.suppress(OSError):  # `poll` finds that it has died
+            self.connection.send(message)
+
+    def _expect(self, running: Running) -> None:
+        self._running, self._extensions = running, 0
+        self._compiling = None
+        self._left = self._patience = running.allowance + (PATIENCE if running.provider else _OWN_PATIENCE)
+        self.providers.update(filter(None, [running.provider]))
+
+    def _death(self) -> Failed:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        code, provider = self._process.returncode or 0, self._running.provider
+        cause = next((each.name for each in signal.Signals if each == -code), f"exit status {code}")
+        if cause == "SIGKILL" and _oom_kills() > self._oom_kills:
+            return Failed(provider, "ran the host out of memory", passing=True, fatal=True)
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, 0))
+        last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        reason = f"crashed the process ({cause}{': ' if last else ''}{last})"
+        return Failed(provider, reason, passing=provider is None or cause in _STOP_SIGNALS, fatal=True)
+
+
+def _oom_kills() -> int:
+    """How many processes Linux has ended for lack of memory."""
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0

@@ -1,0 +1,83 @@
+"""Times rival kernels as they will run: in a graph where there are graphs, on inputs that are not in the cache."""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import Kernel, Layout
+from turnout.dispatch.op import Op
+from turnout.dispatch.timing import Call, measure_ceilings, rotating_inputs, summarise
+from turnout.dispatch.verdict import Timing
+
+_MOST_CALLS, _ROTATED_BYTES, _FLUSHED_BYTES = 16, 128 << 20, 256 << 20
+_ROUND_SECONDS, _SLOW_SECONDS = 0.005, 0.1  # a call slower than the second is timed once
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 11
+_CLEAR_LEAD = 1.5  # which more rounds would not change
+
+
+class Racer:
+    def __init__(self, device: Device, running: Callable[[str | None], None]) -> None:
+        self.device, self.running = device, running
+        self._ceilings = functools.cache(functools.partial(measure_ceilings, device, rounds=_FEWEST_ROUNDS))
+
+    def floor_us(self, op: Op[Any], spec: Any, tokens: int) -> float:
+        return self._ceilings(spec.dtype).floor_us(op.cost(spec, tokens))
+
+    def race(self, kernels: Sequence[Kernel], spec: Any, tokens: int) -> dict[str, Timing]:
+        op = kernels[0].op
+        floor_us = self.floor_us(op, spec, tokens)
+        inputs: dict[Layout | None, list[tuple[Any, ...]]] = {}
+        timers, times, held = {}, {}, []
+        for kernel in kernels:
+            self.running(kernel.provider if kernel.layout else None)
+            if kernel.layout not in inputs:
+                inputs[kernel.layout] = rotating_inputs(
+                    kernel.layout, op, spec, tokens, self.device, _ROTATED_BYTES, _MOST_CALLS
+                )
+            self.running(kernel.provider)
+            function = kernel.bind(spec, self.device)
+            calls: list[Call] = [functools.partial(function, *each) for each in inputs[kernel.layout]]
+            held.append(calls)  # a graph does not keep alive the tensors that it reads
+            calls[0]()  # loads its code
+            if (seconds := self.device.seconds(calls[-1])) > _SLOW_SECONDS:
+                times[kernel.provider] = [1e6 * seconds]
+            else:
+                count = min(max(int(_ROUND_SECONDS / max(seconds, 1e-9)), 1), _MOST_CALLS)
+                timers[kernel.provider], times[kernel.provider] = self._timer(calls, count, kernel.capturable), []
+        for done in range(1, _MOST_ROUNDS + 1):  # in turns, so that a change of clock speed falls on all
+            for provider, timer in timers.items():
+                self.running(provider)
+                times[provider].append(timer())
+            best, *others = sorted(map(statistics.median, times.values()))
+            if done >= _FEWEST_ROUNDS and all(other > _CLEAR_LEAD * best for other in others):
+                break
+        return {provider: summarise(each)._replace(floor_us=floor_us) for provider, each in times.items()}
+
+    def _timer(self, calls: list[Call], count: int, capturable: bool) -> Callable[[], float]:
+        """Microseconds a call."""
+        in_graph, turns = capturable and self.device.platform.graphs, itertools.cycle(calls)
+        count = min(count, len(calls)) if in_graph else count  # a repeat would find its inputs in the cache
+
+        def run() -> None:
+            for call in itertools.islice(turns, count):
+                call()
+
+        replay = self.device.capture(run).replay if in_graph else run
+
+        def timer() -> float:
+            if self.device.platform.asynchronous:  # this also keeps the device busy while the graph is launched
+                self._flushed.sum()
+            return self.device.seconds(replay) * 1e6 / count
+
+        if in_graph:
+            replay()
+        return timer
+
+    @functools.cached_property
+    def _flushed(self) -> torch.Tensor:
+        return torch.zeros(_FLUSHED_BYTES // 4, device=self.device.torch)

@@ -1,0 +1,150 @@
+"""Gets a verdict for every kernel that competes in a plan: from the store, or else by trying it."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from turnout.dispatch.catalog import Catalog
+from turnout.dispatch.contest import Contest
+from turnout.dispatch.kernel import REFERENCE, Kernel
+from turnout.dispatch.plan import Plan
+from turnout.dispatch.platform import Platform, host_memory
+from turnout.dispatch.trial import toolchain
+from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
+from turnout.dispatch.trial.pool import NoChild, Pool
+from turnout.dispatch.trial.store import Store
+from turnout.dispatch.verdict import Verdict
+
+Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
+_Key = tuple[str, Any]  # a kernel's name, and a spec
+_MOST_CHILDREN, _DEVICE_BYTES_EACH, _HOST_BYTES_EACH = 12, 6 << 30, 3 << 30
+_MOST_IN_GRAPH = 256  # tokens
+logger = logging.getLogger(__name__)
+
+
+def try_plan(plan: Plan, load_catalog: Callable[[], Catalog], progress: Progress, retry: bool = False) -> Plan:
+    """The plan, decided by verdicts. `retry` ignores those that are stored."""
+    if all(kernel.provider == REFERENCE for contest in plan.contests for kernel in contest.entrants):
+        return plan
+    trial, pool = _Trial(plan, retry), Pool(Setup(plan.platform, load_catalog))
+    try:
+        trial.run(pool, trial.checks(), _children(plan.platform), "Checking kernels", progress)
+        replace(plan, verdicts=trial.verdicts)  # a forced kernel's failure need not wait for the timing
+        trial.run(pool, trial.races(), 1, "Timing kernels", progress)
+    except NoChild as error:
+        trial.obstacle = str(error)
+    finally:
+        pool.shrink(0)
+        trial.save()
+    if trial.obstacle:
+        logger.warning("some kernels are used untried, because the trial could not finish: %s", trial.obstacle)
+    interpreted = any(kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.entrants)
+    return replace(plan, verdicts=trial.verdicts, tried=not trial.obstacle and not interpreted)
+
+
+def _children(platform: Platform) -> int:
+    """Most of a GPU's trial is compiling, which takes one core. A CPU's kernels want every core."""
+    if not platform.asynchronous:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    room = min(platform.memory // _DEVICE_BYTES_EACH, host_memory()[0] // _HOST_BYTES_EACH)
+    return max(min(cores - 1, room, _MOST_CHILDREN), 1)
+
+
+class _Trial:
+    def __init__(self, plan: Plan, retry: bool) -> None:
+        self.plan, self.store = plan, Store(plan.platform)
+        self.obstacle: str | None = None  # to the trial itself
+        # An interpreter would take hours at a model's sizes.
+        entrants = ((kernel, each.spec) for each in plan.contests for kernel in each.entrants)
+        self.kernels = {(each.name, spec): each for each, spec in entrants if not each.is_interpreted(plan.platform)}
+        self.verdicts = {
+            key: Verdict() if retry else self.store.read(each, key[1]) for key, each in self.kernels.items()
+        }
+        self._unsaved: dict[_Key, Verdict] = {}
+
+    def checks(self) -> list[Task]:
+        """Every spec's smallest count first, so that children that work side by side compile different code."""
+        ranked = []
+        for contest in self.plan.contests:
+            missing = {
+                each: contest.counts_to_check(each) - known.errors.keys() for each, known in self._alive(contest)
+            }
+            for rank, tokens in enumerate(sorted(set().union(*missing.values()))):
+                graphs = self.plan.platform.graphs and contest.captured and tokens <= _MOST_IN_GRAPH
+                ranked += [
+                    (
+                        rank,
+                        Task(
+                            contest.op.name, contest.spec, tokens, (each.provider,), False, graphs and each.capturable
+                        ),
+                    )
+                    for each in missing
+                    if tokens in missing[each]
+                ]
+        return [task for _, task in sorted(ranked, key=lambda pair: pair[0])]
+
+    def races(self) -> list[Task]:
+        """If one rival lacks a time, all are timed again: only times that were taken together can be compared."""
+        tasks = []
+        for contest in self.plan.contests:
+            alive = self._alive(contest)
+            counts = {tokens for each, known in alive for tokens in contest.counts_to_time(each) - known.timings.keys()}
+            for tokens in sorted(counts):
+                providers = tuple(each.provider for each, _ in alive if tokens in each.tokens)
+                tasks.append(Task(contest.op.name, contest.spec, tokens, providers, timed=True))
+        return tasks
+
+    def run(self, pool: Pool, tasks: list[Task], size: int, phase: str, progress: Progress) -> None:
+        if not tasks:
+            return
+        progress(phase, 0)
+        queue, start = deque(tasks), time.perf_counter()
+        for done, (task, outcome) in enumerate(pool.run(queue, size, self._wanted), 1):
+            if isinstance(outcome, Done):
+                self._record(task, outcome)
+            elif outcome.provider is None:
+                self.obstacle = f"for {task.op} at {task.tokens} tokens, it {outcome.reason}"
+            else:
+                self._set_aside(task, outcome)
+                queue.append(task)  # for its rivals
+            progress(phase, min(done / len(tasks), 1))
+        progress(phase, 1)
+        logger.info("%s took %.1f s", phase.lower(), time.perf_counter() - start)
+
+    def save(self) -> None:
+        for key, verdict in self._unsaved.items():
+            self.store.write(self.kernels[key], key[1], verdict)
+
+    def _alive(self, contest: Contest) -> list[tuple[Kernel, Verdict]]:
+        known = ((kernel, self.verdicts.get((kernel.name, contest.spec))) for kernel in contest.entrants)
+        return [(kernel, verdict) for kernel, verdict in known if verdict and not verdict.failure]
+
+    def _wanted(self, task: Task) -> Task | None:
+        left = tuple(each for each in task.providers if not self.verdicts[_key(task, each)].failure)
+        return task._replace(providers=left) if left else None
+
+    def _record(self, task: Task, done: Done) -> None:
+        for provider, value in done.values.items():
+            key = _key(task, provider)
+            if not (known := self.verdicts[key]).failure:  # which another child may have found meanwhile
+                errors, timings = dict(known.errors), dict(known.timings)
+                (timings if task.timed else errors)[task.tokens] = value
+                self.verdicts[key] = self._unsaved[key] = Verdict(errors=errors, timings=timings)
+
+    def _set_aside(self, task: Task, failed: Failed) -> None:
+        """A kernel that hangs is out for every spec that it has yet to be timed on: each would cost another wait."""
+        name, _ = own = _key(task, failed.provider)
+        others = [key for key, known in self.verdicts.items() if failed.hung and key[0] == name and not known.timings]
+        for key in (each for each in (own, *others) if not self.verdicts[each].failure):
+            self.verdicts[key] = Verdict(failed.reason, toolchain.cure(failed.reason), failed.passing)
+            if not failed.passing:
+                self._unsaved[key] = self.verdicts[key]
+
+
+def _key(task: Task, provider: str | None) -> _Key:
+    return f"{task.op}.{provider}", task.spec

@@ -1,0 +1,49 @@
+"""Puts a blueprint's plan to the trial, and meanwhile reads the checkpoint into the host's page cache."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from turnout.dispatch import advice
+from turnout.dispatch.platform import host_memory
+from turnout.dispatch.trial.run import Progress, try_plan
+from turnout.engine.blueprint import Blueprint
+from turnout.ops.catalog import installed_catalog
+
+_READ_BYTES = 16 << 20
+logger = logging.getLogger(__name__)
+
+
+def prove(blueprint: Blueprint, progress: Progress, files: Sequence[Path] = (), retry: bool = False) -> Blueprint:
+    """The blueprint with its plan decided by verdicts, unless the user wants no trial."""
+    if not blueprint.config.trial:
+        return blueprint
+    done = threading.Event()
+    reader = threading.Thread(target=_read_ahead, args=(files, done), daemon=True)
+
+    def report(phase: str, share: float) -> None:
+        if reader.ident is None and blueprint.plan.platform.asynchronous:  # it would disturb a CPU's times
+            reader.start()
+        progress(phase, share)
+
+    try:
+        return replace(blueprint, plan=try_plan(blueprint.plan, installed_catalog, report, retry))
+    finally:
+        done.set()
+
+
+def advise(blueprint: Blueprint) -> None:
+    for message in filter(None, (advice.warning(blueprint.plan, blueprint.wants_graphs), blueprint.plan.hint)):
+        logger.warning(message)
+
+
+def _read_ahead(files: Sequence[Path], done: threading.Event) -> None:
+    buffer, room = bytearray(_READ_BYTES), host_memory()[0] // 2
+    with contextlib.suppress(OSError):  # loading reports it
+        for path in files:
+            with path.open("rb", buffering=0) as file:
+                while room > 0 and not done.is_set() and (count := file.readinto(buffer)):
+                    room -= count

@@ -1,0 +1,172 @@
+"""The trial's comparison with the reference, in this process."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.kernels import CATALOG, DEVICE, DTYPES, device_for
+from tests.support.planted import past_the_end
+from turnout.config.rope import Frequencies
+from turnout.dispatch.kernel import reference_kernel
+from turnout.dispatch.trial.check import Expected, Fault, check
+from turnout.dispatch.trial.guards import Guards, whole
+from turnout.ops import (
+    ACTIVATION,
+    ATTENTION,
+    LINEAR,
+    MXFP4_MOE,
+    NORM,
+    ROPE,
+    SAMPLING,
+    VISION_ATTENTION,
+    ActivationSpec,
+    AttentionSpec,
+    LinearSpec,
+    MoeSpec,
+    NormSpec,
+    RopeSpec,
+    SamplingSpec,
+    VisionAttentionSpec,
+)
+
+BF16 = torch.bfloat16
+HEADS = dict(dtype=BF16, heads=2, kv_heads=1, head_dim=16)
+MROPE = RopeSpec(**HEADS, rotary_dim=16, frequencies=Frequencies(), sections=(4, 2, 2), interleaved=True)
+PREFILL = AttentionSpec(**HEADS, block_size=16)
+PRODUCT = LinearSpec(dtype=BF16, outputs=72, inputs=200)
+CASES = [
+    (ACTIVATION, ActivationSpec(dtype=BF16, size=200)),
+    (NORM, NormSpec(dtype=BF16, size=200, eps=1e-6, residual=True, centered=True)),
+    (ROPE, replace(MROPE, norm_eps=1e-6, cache_block=4)),
+    (ATTENTION, replace(PREFILL, sinks=True)),
+    (ATTENTION, replace(PREFILL, decode=True, window=40, sinks=True)),
+    (LINEAR, replace(PRODUCT, bias=True, activation="gelu", residual=True)),
+    (MXFP4_MOE, MoeSpec(dtype=BF16, experts=4, top_k=2, hidden=64, inner=32)),
+    (SAMPLING, SamplingSpec(dtype=BF16, vocab_size=101)),
+    (VISION_ATTENTION, VisionAttentionSpec(dtype=BF16, heads=2, head_dim=16)),
+]
+
+
+@torch.inference_mode()
+def checked(op, spec, wrap, tokens=35, in_graph=False, **declared):
+    """The error of the reference once `wrap` has changed it."""
+    kernel = reference_kernel(op, spec)
+    kernel = replace(kernel, build=lambda spec, device: wrap(op.reference(spec, device)), **declared)
+    return check(kernel, spec, DEVICE, Expected(op, spec, tokens, DEVICE), in_graph)
+
+
+def afterwards(change):
+    return lambda reference: lambda *arguments: change(reference(*arguments), *arguments)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("op", "spec", "provider"),
+    [
+        pytest.param(op, spec, provider, id=f"{op.name}-{provider}")
+        for op, spec in CASES
+        for provider in CATALOG.providers(op.name)
+        if provider in ("torch", "triton", "numba")
+    ],
+)
+def test_every_built_in_kernel_passes(op, spec, provider, dtype):
+    spec, device = replace(spec, dtype=dtype), device_for(provider)
+    (kernel,) = (each for each in CATALOG.candidates(op, spec) if each.provider == provider)
+    tokens = 42 if op is SAMPLING and dtype == BF16 else 22 if spec == replace(PREFILL, sinks=True, dtype=dtype) else 6
+    with torch.inference_mode():
+        error = check(
+            kernel, spec, device, Expected(op, spec, tokens, device), device.platform.graphs and kernel.capturable
+        )
+    assert error < 2 * max(torch.finfo(dtype).eps, 1e-5)
+
+
+def unwritten_tail(out, *arguments):
+    partly = torch.empty_like(out)
+    partly[:32] = out[:32]
+    return partly
+
+
+def one_wrong_value(out, *arguments):
+    out[-1, -1] += 0.1 * out[-1].abs().max()
+    return out
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda out, *_: out * 1.02, "returns wrong numbers: an error of 0.02"),
+        (one_wrong_value, "returns wrong numbers"),
+        (unwritten_tail, "an output left unwritten"),
+        (lambda out, *_: out.float(), r"gives torch.float32 \[35, 72\] on \w+ in place of torch.bfloat16"),
+        (lambda out, *_: None, "gives nothing"),
+        (lambda out, *_: past_the_end(out), "writes outside its output$"),
+        (lambda out, *_: past_the_end(out + 0), "writes outside its output$"),
+        (lambda out, x, *_: (past_the_end(x), out)[1], "writes outside its output$"),
+        (lambda out, x, *_: (x[-1].zero_(), out)[1], "into its inputs"),
+        (lambda out, x, weight, *_: (weight[0, 0].add_(1), out)[1], "into its inputs"),
+    ],
+)
+def test_a_fault_is_named(change, message):
+    assert checked(LINEAR, PRODUCT, afterwards(lambda out, *_: out)) < 2**-8
+    with pytest.raises(Fault, match=message):
+        checked(LINEAR, PRODUCT, afterwards(change))
+
+
+def test_a_write_into_the_rest_of_a_shared_buffer_is_found():
+    with pytest.raises(Fault, match="into its inputs"):
+        checked(ROPE, MROPE, afterwards(lambda out, q, *_: whole(q)[-1].mul_(1.01).tolist() and None))
+
+
+@pytest.mark.parametrize(
+    "positions",
+    [lambda given: given[0], lambda given: given.as_strided(given.shape, (given.shape[1], 1))],
+    ids=["only the first axis", "as if dense"],
+)
+def test_misread_positions_are_found(positions):
+    with pytest.raises(Fault, match="wrong numbers"):
+        checked(ROPE, MROPE, lambda rope: lambda q, k, given, *rest: rope(q, k, positions(given)))
+
+
+def test_reading_a_slot_that_nothing_wrote_is_found():
+    def multiplies_by_zero(result, q, keys, values, seqs, out, *rest):
+        out += 0 * values[seqs.block_table[1, 0]].sum()
+
+    with pytest.raises(Fault, match="NaN"):
+        checked(ATTENTION, replace(PREFILL, decode=True), afterwards(multiplies_by_zero))
+
+
+def test_16_bit_arithmetic_does_not_pass_for_float32_unless_the_kernel_has_its_own_bound():
+    spec, rounding = replace(PRODUCT, dtype=torch.float32), afterwards(lambda out, *_: out.half().float())
+    with pytest.raises(Fault, match="wrong numbers"):
+        checked(LINEAR, spec, rounding)
+    assert 1e-4 < checked(LINEAR, spec, rounding, error_bound=1e-3) < 1e-3
+
+
+def test_ignoring_one_sampling_filter_is_found():
+    spec = SamplingSpec(dtype=BF16, vocab_size=101)
+    for name, off in dict(top_k=0, top_p=1, min_p=0, temperature=1).items():
+
+        def ignoring(sampling, name=name, off=off):
+            return lambda logits, rows: sampling(logits, rows._replace(**{name: getattr(rows, name) * 0 + off}))
+
+        with pytest.raises(Fault, match="other integers"):
+            checked(SAMPLING, spec, ignoring, tokens=42)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_what_a_kernel_leaves_unfilled_is_nan(dtype):
+    with Guards() as guards:
+        made = [torch.empty(3, 5, dtype=dtype, device=DEVICE.torch).T for _ in range(70)]
+    assert all(each.isnan().all() and each.stride() == (1, 5) for each in made)
+    assert guards.intact()
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_a_graph_does_not_record_is_found():
+    def remembering(reference):
+        results = []
+        return lambda *arguments: results[0] if results else results.append(reference(*arguments)) or results[0]
+
+    with pytest.raises(Fault, match="when it is replayed from a graph"):
+        checked(LINEAR, PRODUCT, remembering, in_graph=True)

@@ -1,0 +1,112 @@
+"""Faulty kernels for `activation` and `rope`, as a plugin brings them. Each is the reference with one thing wrong."""
+
+import ctypes
+import os
+import signal
+import time
+from dataclasses import fields, replace
+from pathlib import Path
+
+import torch
+
+from tests.support.plugins import install
+from turnout.dispatch import ANY, Kernel
+from turnout.ops import ACTIVATION, ROPE, ActivationSpec, RopeSpec
+
+
+def plant(monkeypatch, folder, *providers):
+    """Installs the kernels of these names."""
+    source = f"from tests.support.planted import KERNELS\nPLUGIN = [KERNELS[name] for name in {providers!r}]\n"
+    return install(monkeypatch, folder, source)
+
+
+def past_the_end(tensor):
+    """A write that PyTorch knows nothing of, as a kernel with no mask makes."""
+    if tensor.is_cpu:
+        ctypes.memset(tensor.data_ptr() + tensor.nbytes, 0, 8)
+    else:
+        from tests.support.planted_code import fill_unmasked
+
+        fill_unmasked[(1,)](tensor, tensor.numel())
+    return tensor
+
+
+def fault_the_device(out):
+    from tests.support.planted_code import fill_unmasked
+
+    fill_unmasked[(1,)](out, 1 << 44)
+    return out
+
+
+def unless_mended(fault):
+    """For faults that pass: the file that the variable names mends it."""
+    return lambda out: out if Path(os.environ["PLANTED_MENDED"]).exists() else fault()
+
+
+def fail(error):
+    raise error
+
+
+def interrupt_the_parent():
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(600)
+
+
+def compile_for_long(out):
+    """As a library that builds its kernels on first use does."""
+    if not Path(os.environ["PLANTED_MENDED"]).exists():
+        os.system("end=$(($(date +%s) + 9)); while [ $(date +%s) -lt $end ]; do :; done")
+        Path(os.environ["PLANTED_MENDED"]).touch()
+    return out
+
+
+AFTERWARDS = dict(
+    sound=lambda out: out,
+    slow=lambda out: time.sleep(0.02) or out,
+    raises=lambda out: fail(RuntimeError("no kernel image is available\nand more")),
+    wrong=lambda out: out * 1.05,
+    wrong_when_large=lambda out: out if len(out) < 1000 else out.flip(0),
+    out_of_bounds=past_the_end,
+    segfault=lambda out: ctypes.string_at(0),
+    exits=lambda out: os._exit(0),
+    killed=lambda out: os.kill(os.getpid(), signal.SIGKILL),
+    hangs=lambda out: time.sleep(600),
+    faults_the_device=fault_the_device,
+    waits_for_the_host=lambda out: out if out.sum().item() is not None else None,
+    no_memory=unless_mended(lambda: fail(torch.OutOfMemoryError("CUDA out of memory"))),
+    interrupts=unless_mended(interrupt_the_parent),
+    compiles_for_long=compile_for_long,
+)
+
+
+def activation_kernel(provider, afterwards):
+    def build(spec, device):
+        reference = ACTIVATION.reference(spec, device)
+        return lambda gate_up: afterwards(reference(gate_up))
+
+    handles = {each.name: ANY for each in fields(ActivationSpec)}
+    return Kernel(op=ACTIVATION, provider=provider, build=build, handles=handles, platforms=ANY, priority=99)
+
+
+def build_crashing_rope(spec, device):
+    reference = ROPE.reference(spec, device)
+    return lambda q, k, positions, *rest: os.abort() if positions.ndim == 2 else reference(q, k, positions)
+
+
+def build_with_a_c_stub(spec, device):
+    """Triton's own route to its launcher."""
+    from triton.runtime.build import compile_module_from_src
+
+    compile_module_from_src("#include <Python.h>", "stub")
+
+
+KERNELS = {name: activation_kernel(name, afterwards) for name, afterwards in AFTERWARDS.items()}
+KERNELS["crashing_mrope"] = Kernel(
+    op=ROPE,
+    provider="crashing_mrope",
+    build=build_crashing_rope,
+    handles={each.name: ANY for each in fields(RopeSpec) if each.name not in ROPE.fusions},
+    platforms=("npu",),
+    priority=99,
+)
+KERNELS["c_stub"] = replace(KERNELS["sound"], provider="c_stub", build=build_with_a_c_stub, requires=("triton",))
