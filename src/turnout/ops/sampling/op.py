@@ -85,7 +85,7 @@ def _awkward(spec: SamplingSpec, tokens: int, device: torch.device) -> tuple[Any
     places = torch.randint(part, (tokens, len(peaks)), device=device) + part * torch.arange(len(peaks), device=device)
     places[::2, -1] = spec.vocab_size - 1
     logits.scatter_(1, places, peaks.expand(tokens, -1))
-    filters = rows([(0.7, 3, 0.8, 0), (0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1.3, 0, 0.7, 0), (1, 20, 1, 0.2)])
+    filters = rows([(0.7, 3, 0.8, 0), (0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1.3, 0, 0.7, 0), (1, 20, 1, 0.5)])
     temperature, top_k, top_p, min_p = (column.clone() for column in filters.T)
     return logits, RowSettings(temperature, top_k.int(), top_p, min_p, rows([0.63, 0.03, 0.21, 0.97, 0.44, 0.8, 0.35]))
 

@@ -1,0 +1,7 @@
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def fill_unmasked(out, start):
+    tl.store(out + start + tl.arange(0, 16), 0.0)
