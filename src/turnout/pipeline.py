@@ -40,13 +40,15 @@ class Pipeline:
         self.tokenizer = Tokenizer(self.blueprint.files)
         self.harmony = Harmony.of(self.tokenizer.backend)
         self.device = open_device(self.blueprint.plan.platform)
+        with self.device.current():
+            self._free = self.device.free_memory()
         self._fit()
         self._request_ids = map(str, itertools.count())
         self._turn = threading.Lock()
 
     def start(self, progress: Progress) -> None:
         files = find_weights(self.blueprint)  # before any progress is reported: a download draws its own bar
-        self.blueprint = prove(self.blueprint, progress, files)
+        self.blueprint = prove(self.blueprint, progress, files, self._free)
         self._make_room_for_padding()
         advise(self.blueprint)
         parts = self.blueprint, files, self.device, self.limits, self.admission
@@ -67,8 +69,7 @@ class Pipeline:
     def _fit(self, padding: int = 0) -> None:
         """Settle the limits, and all that goes by them."""
         config, model = self.blueprint.config, self.blueprint.model
-        with self.device.current():
-            self.limits = fit_limits(self.blueprint, self.device.free_memory(), padding)
+        self.limits = fit_limits(self.blueprint, self._free, padding)
         self.prompts = PromptBuilder(
             self.tokenizer,
             vocab_size=model.vocab_size,

@@ -9,22 +9,8 @@ from tests.support.engines import PICTURES
 from tests.support.oracle import Oracle
 from tests.support.processes import run_python
 from turnout.cli import generate
-from turnout.cli.main import main
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--dtype", "float32", "--max-model-len", "256"]
-
-
-@pytest.fixture
-def turnout(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        try:
-            status = main(list(map(str, arguments)))
-        except SystemExit as leaving:
-            status = leaving.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(("images", "raw"), [(0, False), (0, True), (2, False)])
@@ -55,7 +41,7 @@ def test_generate_streams_and_says_when_its_default_limit_cut_the_reply(turnout,
     pieces = []
     monkeypatch.setattr(generate, "DEFAULT_MAX_TOKENS", 9)
     monkeypatch.setattr(generate, "_show", lambda output, text: pieces.append(output.finished))
-    _, _, err = turnout("generate", tiny("llama"), "--prompt", "Hi", "--ignore-eos")
+    _, _, err = turnout("generate", tiny("llama"), "--prompt", "Hi", "--ignore-eos", "--no-trial")
     assert pieces == [False] * 8 + [True]
     assert "cut off after 9 tokens: --max-tokens allows more" in err
 
@@ -88,19 +74,7 @@ def test_generate_works_without_triton_or_transformers(tiny):
     done = run_python("-c", script, "generate", tiny("qwen3"), "--prompt", "Hi", "--json", *GREEDY)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["token_ids"] == Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids
-    assert ("cannot run in a graph" in done.stderr) == torch.cuda.is_available()
-
-
-def test_explain_needs_only_the_config(turnout, tiny, tmp_path):
-    (tmp_path / "config.json").write_bytes((tiny("qwen3_vl") / "config.json").read_bytes())
-    status, out, _ = turnout("explain", tmp_path, "--device", "cpu", "--json")
-    plan = json.loads(out)
-    rope = next(each for each in plan["ops"] if each["op"] == "rope")
-    assert (status, plan["version"], plan["platform"]["kind"]) == (0, 1, "cpu")
-    assert (rope["provider"], rope["spec"]["sections"]) == ("reference", [12, 10, 10])
-    assert rope["rejected"] == [{"provider": "triton", "reason": "does not run on cpu"}]
-    _, out, _ = turnout("explain", tmp_path, "--device", "cpu", "--kernels", "-linear.torch")
-    assert "not torch: banned by the kernels setting" in out
+    assert ("no graphs are captured: install triton" in done.stderr) == torch.cuda.is_available()
 
 
 def test_bench_kernels_reports_every_contender_and_the_floor(turnout, tiny):
@@ -126,7 +100,7 @@ def test_an_overflow_is_an_error_and_not_a_reply(turnout, tiny, tmp_path):
     weights = load_file(tiny("llama") / "model.safetensors")
     weights["model.layers.1.mlp.down_proj.weight"] = weights["model.layers.1.mlp.down_proj.weight"] * 1e5
     save_file(weights, tmp_path / "model.safetensors")
-    status, out, err = turnout("generate", tmp_path, "--prompt", "Hi", "--dtype", "float16", "--json")
+    status, out, err = turnout("generate", tmp_path, "--prompt", "Hi", "--dtype", "float16", "--json", "--no-trial")
     assert (status, json.loads(out)["logprobs"], json.loads(out)["finish_reason"]) == (1, [], "error")
     assert "logits are not finite" in err
 
@@ -141,7 +115,9 @@ def test_a_terminal_that_knows_only_ascii_still_gets_the_reply(tiny):
 
 def test_generate_is_greedy_unless_the_model_or_a_flag_asks_for_sampling(turnout, tiny, tmp_path):
     def reply(folder, *flags):
-        return turnout("generate", folder, "--prompt", "Hi", "--max-tokens", "20", "--ignore-eos", *flags)[1]
+        return turnout(
+            "generate", folder, "--prompt", "Hi", "--max-tokens", "20", "--ignore-eos", "--no-trial", *flags
+        )[1]
 
     shutil.copytree(tiny("qwen3"), tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text('{"do_sample": true}')

@@ -51,7 +51,7 @@ CASES = [
 @torch.inference_mode()
 def checked(op, spec, wrap, tokens=35, in_graph=False, **declared):
     """The error of the reference once `wrap` has changed it."""
-    kernel = reference_kernel(op, spec)
+    kernel = reference_kernel(op)
     kernel = replace(kernel, build=lambda spec, device: wrap(op.reference(spec, device)), **declared)
     return check(kernel, spec, DEVICE, Expected(op, spec, tokens, DEVICE), in_graph)
 
@@ -79,6 +79,12 @@ def test_every_built_in_kernel_passes(op, spec, provider, dtype):
             kernel, spec, device, Expected(op, spec, tokens, device), device.platform.graphs and kernel.capturable
         )
     assert error < 2 * max(torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.parametrize(("op", "spec"), CASES, ids=[op.name for op, _ in CASES])
+@pytest.mark.parametrize("tokens", [1, 2, 13, 21])
+def test_the_reference_passes_at_any_count(op, spec, tokens):
+    assert checked(op, spec, lambda reference: reference, tokens) < 2**-6
 
 
 def unwritten_tail(out, *arguments):

@@ -34,7 +34,7 @@ def ops_with(plan, provider):
     return {choice.kernel.op.name for choice in plan.choices if choice.kernel.provider == provider}
 
 
-@pytest.mark.parametrize("kind", ["cuda", "rocm"])
+@pytest.mark.parametrize("kind", ["cuda", "rocm", "xpu"])
 def test_multimodal_rope_runs_on_triton_with_no_flag(tiny, kind):
     plan = blueprint(tiny("qwen3_vl"), replace(H100, kind=kind)).plan
     assert ops_with(plan, "triton") == TRITON_OPS
@@ -202,7 +202,7 @@ import turnout
 assert "torch" not in sys.modules
 from tests.support.described import blueprint
 blueprint({str(tiny("qwen3_vl"))!r})
-print(sorted({{"triton", "numba", "transformers", "huggingface_hub"}} & sys.modules.keys()))
+print(sorted({{"triton", "numba", "transformers", "huggingface_hub", "flashinfer", "aiter"}} & sys.modules.keys()))
 """
     done = run_python("-c", script)
     assert done.stdout == "[]\n", done.stderr

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from tests.support.planted import plant
 from tests.support.processes import run_python
 from tests.support.trials import SPEC, declared, plan_of, reasons, tried, warnings, winners
 from turnout.dispatch import advice
-from turnout.dispatch.trial import child
+from turnout.dispatch.trial import child, pool
 
 pytestmark = pytest.mark.usefixtures("store")
 FAULTS = dict(
@@ -57,9 +58,12 @@ def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(tin
 
 def test_a_kernel_that_hangs_is_ended_and_costs_one_wait_for_all_its_specs(monkeypatch, tmp_path):
     monkeypatch.setattr(child, "PATIENCE", 3)
+    monkeypatch.setattr(pool, "most_children", lambda platform, free: 1)
+    monkeypatch.setattr(pool, "Child", started := Mock(wraps=child.Child))
     plant(monkeypatch, tmp_path, "hangs")
     plan, _ = tried(declared(specs=[replace(SPEC, size=size) for size in (8, 16, 24)]))
-    assert [dict(each.rejected)["hangs"][:31] for each in plan.choices] == ["failed its trial: it hung for 3"] * 3
+    assert [dict(each.rejected)["hangs"][:29] for each in plan.choices] == ["failed its trial: it hung for"] * 3
+    assert started.call_count == 2
     assert not children()
 
 
@@ -67,6 +71,16 @@ def test_waiting_for_a_compiler_is_not_hanging(monkeypatch, tmp_path):
     monkeypatch.setattr(child, "PATIENCE", 5)
     plant(monkeypatch, tmp_path, "compiles_for_long")
     assert winners(tried(declared("compiles_for_long"))[0]) == {"compiles_for_long"}
+
+
+def test_children_side_by_side_reach_the_same_verdicts_and_a_fault_that_they_cause_is_not_one(monkeypatch, tmp_path):
+    monkeypatch.setattr(pool, "most_children", lambda platform, free: 2)
+    plant(monkeypatch, tmp_path, "no_memory_once", "segfault", "wrong")
+    plan, _ = tried(declared(specs=[SPEC, replace(SPEC, size=8)]))
+    failures = {(name, (verdict.failure or "")[:7]) for (name, _), verdict in plan.verdicts.items()}
+    expected = dict(no_memory_once="", reference="", segfault="crashed", wrong="returns")
+    assert failures == {(f"activation.{provider}", start) for provider, start in expected.items()}
+    assert not children()
 
 
 def test_a_kill_is_a_verdict_once_it_has_come_twice(monkeypatch, tmp_path):
@@ -130,8 +144,8 @@ def test_a_gpu_with_no_compiler_starts_with_one_warning(tiny, tmp_path):
         "-m", "turnout", "generate", tiny("llama"), "--prompt=Hi", "--max-tokens=2", "--json", **variables
     )
     assert done.returncode == 0, done.stderr
-    (line,) = done.stderr.splitlines()
-    assert "will be much slower, and no graphs are captured: triton finds no C compiler: install gcc" in line
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    assert "will be much slower, and no graphs are captured: triton finds no C compiler: install gcc" in done.stderr
 
 
 def test_a_script_with_no_main_guard_runs_once(tiny, tmp_path):

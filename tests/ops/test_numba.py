@@ -1,6 +1,5 @@
 """What is particular to the CPU kernels: their tiles, threads, instruction sets and cache of machine code."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -201,21 +200,21 @@ def test_other_instruction_sets_give_the_same_results(tmp_path, name, features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs AVX2")
     code = "from tests.ops.test_numba import check_instruction_set; check_instruction_set()"
-    done = run_python("-c", code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))
+    done = run_python("-c", code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features, TURNOUT_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
 
 
 def start(cache, **variables):
     """Whether a fresh process had to import Numba to compute a product, and what it logged."""
     code = "from tests.ops.test_numba import *; import sys; check_linear(linear_spec(9, 40), 5);"
-    done = run_python("-c", code + "print('numba' in sys.modules)", NUMBA_CACHE_DIR=str(cache), **variables)
+    done = run_python("-c", code + "print('numba' in sys.modules)", TURNOUT_CACHE_DIR=str(cache), **variables)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip() == "True", done.stderr
 
 
 def test_a_second_start_compiles_nothing_and_a_damaged_entry_is_replaced(tmp_path):
     assert start(tmp_path) == (True, "")
-    (entry,) = (tmp_path / "turnout").iterdir()
+    (entry,) = (tmp_path / "numba").iterdir()
     content = bytearray(entry.read_bytes())
     content[len(content) // 2] ^= 1
     for damaged in (content, b""):
@@ -226,10 +225,10 @@ def test_a_second_start_compiles_nothing_and_a_damaged_entry_is_replaced(tmp_pat
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path):
-    (tmp_path / "turnout").touch()  # a file in the folder's place stops even root
+    (tmp_path / "numba").touch()  # a file in the folder's place stops even root
     compiled, log = start(tmp_path)
     assert compiled
-    assert log.count(f"cannot write to {tmp_path}{os.sep}turnout") == 1
+    assert log.count(f"cannot write to {tmp_path} ") == 1
 
 
 @pytest.mark.parametrize("weight_dtype", HALVES)

@@ -47,6 +47,11 @@ def fail(error):
     raise error
 
 
+def run_out_once():
+    Path(os.environ["PLANTED_MENDED"]).touch()
+    raise MemoryError
+
+
 def interrupt_the_parent():
     os.kill(os.getppid(), signal.SIGINT)
     time.sleep(600)
@@ -74,6 +79,7 @@ AFTERWARDS = dict(
     faults_the_device=fault_the_device,
     waits_for_the_host=lambda out: out if out.sum().item() is not None else None,
     no_memory=unless_mended(lambda: fail(torch.OutOfMemoryError("CUDA out of memory"))),
+    no_memory_once=unless_mended(run_out_once),
     interrupts=unless_mended(interrupt_the_parent),
     compiles_for_long=compile_for_long,
 )

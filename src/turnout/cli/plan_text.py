@@ -13,7 +13,7 @@ def print_plan(report: Json) -> None:
         print(f"{label:<9} {text}")
     choices = sorted(report["ops"], key=lambda choice: choice["op"])
     print()
-    if report["tried"]:
+    if _checked(report):
         numeric = ["Error", "At", "Time, µs", "Of floor"]
         print_table(["Op", "For", "Tokens", "Kernel", *numeric], map(_tried_row, choices), numeric)
     else:
@@ -33,7 +33,8 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
     yield "Model", f"{model['name']} ({model['architecture']}, {precision}; {model['weight_bytes'] / 2**30:.1f} GiB)"
     yield "Platform", f"{platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})"
     if not report["tried"]:
-        yield "Plan", f"{report['key']}, not tried: no kernel was checked or timed"
+        state = "only partly tried" if _checked(report) else "not tried: no kernel was checked or timed"
+        yield "Plan", f"{report['key']}, {state}"
     else:
         timed = any(choice["timings"] for choice in report["ops"])
         yield "Plan", f"{report['key']}, checked {'and timed ' if timed else ''}on this device"
@@ -42,6 +43,10 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
     if model["weight_bytes"] > platform["memory_bytes"]:
         yield "Memory", f"the weights do not fit in its {platform['memory_bytes'] / 2**30:.0f} GiB"
     yield from ((name.title(), report[name]) for name in ("warning", "hint") if report[name])
+
+
+def _checked(report: Json) -> bool:
+    return any(choice["error"] is not None for choice in report["ops"])
 
 
 def _roles(choice: Json) -> str:
@@ -69,17 +74,18 @@ def _tried_row(choice: Json) -> list[str]:
 
 
 def _losers(choices: list[Json]) -> Iterator[list[str]]:
-    """One row for a kernel that is out of all of an op's uses for one reason."""
+    """A kernel that loses in the same way in all of an op's uses gets one row, with the figures of the first."""
     for op in dict.fromkeys(choice["op"] for choice in choices):
         uses = [choice for choice in choices if choice["op"] == op]
-        everywhere = [each for each in uses[0]["rejected"] if all(each in use["rejected"] for use in uses)]
-        yield from ([op, "all", "any", each["provider"], each["reason"]] for each in everywhere)
-        yield from _merged(
-            [op, _roles(use), _tokens(use), each["provider"], each["reason"]]
-            for use in uses
-            for each in use["rejected"]
-            if each not in everywhere
-        )
+        for provider in dict.fromkeys(each["provider"] for use in uses for each in use["rejected"]):
+            losses = [(use, each["reason"]) for use in uses for each in use["rejected"] if each["provider"] == provider]
+            reasons = [reason for _, reason in losses]
+            if len(losses) == len(uses) and len(set(reasons)) == 1:
+                yield [op, "all", "any", provider, reasons[0]]
+            elif len(losses) == len(uses) and all(reason.startswith("is slower") for reason in reasons):
+                yield [op, "all", "any", provider, f"{reasons[0]}, for {_roles(uses[0])}"]
+            else:
+                yield from _merged([op, _roles(use), _tokens(use), provider, reason] for use, reason in losses)
 
 
 def _merged(rows: Iterator[list[str]]) -> list[list[str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from turnout.dispatch.contest import Contest
-from turnout.dispatch.kernel import REFERENCE, Kernel
+from turnout.dispatch.kernel import ANY, REFERENCE, Kernel
 from turnout.dispatch.plan import Plan
 
 _MOST_CAUSES = 3
@@ -42,7 +42,7 @@ def _losses(plan: Plan, contest: Contest, plain: bool) -> Iterator[tuple[Kernel,
         elif reason and reason == kernel.unmet_requirement(plan.platform):
             if kernel.provider in contest.preferred:
                 yield kernel, f"{kernel.name} was asked for, but {reason}"
-            missing = kernel  # the last is the most portable
+            missing = kernel if kernel.archs is ANY else missing  # a vendor's library is never needed
     if plain and missing and not contest.forced and not contest.pinned:
         yield missing, f"install {_listed(missing.requires)}"
 

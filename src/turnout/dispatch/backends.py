@@ -36,6 +36,8 @@ def detect(device: str = "auto", libraries: Iterable[str] = ()) -> Platform:
     def describe(name: str, index: int | None = None) -> Platform | None:
         if (found := backends[name].detect(index)) is None:
             return None
+        if not isinstance(found, Platform):
+            raise TypeError(f"detect must return a Platform or None, not {found!r}")
         return replace(found, backend=name, libraries={**installed_versions({"torch", *libraries}), **found.libraries})
 
     if match and device != "auto":

@@ -24,7 +24,7 @@ class Catalog:
         if platform:
             by_fit = sorted(kernels, key=lambda kernel: kernel.is_for(platform))
             kernels = list({kernel.provider: kernel for kernel in by_fit}.values())
-        return [*sorted(kernels, key=lambda kernel: (-kernel.priority, kernel.provider)), reference_kernel(op, spec)]
+        return [*sorted(kernels, key=lambda kernel: (-kernel.priority, kernel.provider)), reference_kernel(op)]
 
     def providers(self, op_name: str | None = None) -> list[str]:
         named = {kernel.provider for kernel in self.kernels if op_name in (None, kernel.op.name)}

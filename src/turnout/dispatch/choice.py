@@ -68,7 +68,8 @@ class _Judge:
                 raise ValueError(f"kernels: {contest.op.name}={kernel.provider} is not possible ({roles}): it {reason}")
             if reason and any(kernel is pinned for _, pinned in contest.pinned):
                 raise ValueError(f"the plan does not fit: for {contest.title} it has {kernel.provider}, which {reason}")
-        self.out |= self._in_other_layouts()
+        self.other_layouts = self._in_other_layouts()
+        self.out |= self.other_layouts
 
     def choose(self, tokens: range) -> Choice:
         contest, count = self.contest, self.contest.timed_at(tokens)
@@ -131,10 +132,12 @@ class _Judge:
 
     def _win(self, winner: Kernel, able: list[Kernel], count: int) -> str:
         rivals = [kernel for kernel in able if kernel is not winner]
-        if not rivals:
+        if not rivals and not self.other_layouts:
             return "no other kernel is left"
         if not self._timing(winner, count):
             return "highest priority of those left"
+        if not rivals:
+            return "no other layout of the weights is clearly faster"
         return "fastest" if all(self._beats(winner, each, count) for each in rivals) else "no rival is clearly faster"
 
     def _loss(self, kernel: Kernel, winner: Kernel, tokens: range) -> str:
@@ -160,16 +163,15 @@ class _Judge:
         best = min((time for time in times.values() if time), default=0.0)
         near = (kernel for kernel in able if (times[kernel.layout] or best) <= best * (1 + self.margin))
         first = asked[0] if asked else next(near)
-        reasons = {}
-        for kernel in (each for each in able if each.layout is not first.layout):
-            own, chosen = times[kernel.layout], times[first.layout]
+
+        def reason(layout: Layout | None) -> str:
+            own, chosen = times[layout], times[first.layout]
             why = asked[2] if asked else f"{first.provider} has a higher priority"
             if own and chosen and not asked:
-                why = f"its layout takes {own / chosen:.2f} times as long over all token counts as {first.provider}'s"
-                reasons[kernel] = f"{why}, and the weights are held once"
-            else:
-                reasons[kernel] = f"{why}, and holds the weights in another layout"
-        return reasons
+                return f"reads a layout whose best kernels take {own / chosen:.2f} times as long as {first.provider}"
+            return f"{why}, and holds the weights in another layout"
+
+        return {kernel: reason(kernel.layout) for kernel in able if kernel.layout is not first.layout}
 
     def _overall(self, kernels: list[Kernel]) -> float | None:
         """The geometric mean of the best that these kernels do at each count. None if a count was not timed."""

@@ -77,8 +77,9 @@ class Contest:
         """Each compiled variant, a ragged count and the largest, each brought within what the kernel takes."""
         if kernel.provider == REFERENCE:  # which is right by definition: this only shows its error
             return {min(_RAGGED, self.most)}
-        counts = {1, min(_RAGGED, self.most), self.most, *kernel.variants(self.spec, self.platform)}
-        return {min(max(count, kernel.tokens.start), kernel.tokens[-1]) for count in counts}
+        last = min(self.most, kernel.tokens[-1])
+        counts = {1, min(_RAGGED, last - 3), last, *kernel.variants(self.spec, self.platform)}
+        return {max(min(count, last), kernel.tokens.start) for count in counts}
 
 
 def make_contests(

@@ -67,6 +67,11 @@ class Kernel:
             raise ValueError(f"a provider's name must be one word, unlike {self.provider!r}")
         if isinstance(self.requires, str) or not all(name.isidentifier() for name in self.libraries):
             raise ValueError(f"{self.name}: requires must be a tuple of import names, such as ('triton>=3.6',)")
+        if unknown := sorted(self.handles.keys() - {each.name for each in dataclasses.fields(self.op.spec)}):
+            raise ValueError(f"{self.name} handles {unknown[0]}, which is no field of {self.op.spec.__name__}")
+        for name, values in {"platforms": self.platforms, "archs": self.archs, **self.handles}.items():
+            if isinstance(values, str) or not isinstance(values, Container):  # "sm_10" is in "sm_100"
+                raise ValueError(f"{self.name}: {name} must be ANY or a tuple of values, not {values!r}")
         if not self.tokens or self.tokens.start < 1 or self.tokens.step != 1 or not isinstance(self.priority, int):
             raise ValueError(f"{self.name}: tokens must be a range of counts from 1, and priority an integer")
         if self.layout and not self.op.takes_layouts:
@@ -143,9 +148,9 @@ def sample_in(layout: Layout | None, op: Op[Any], spec: Any, tokens: int, device
     return in_layout(layout, op, spec, op.sample(spec, tokens, device.torch))
 
 
-def reference_kernel(op: Op[Any], spec: Any) -> Kernel:
+def reference_kernel(op: Op[Any]) -> Kernel:
     """The op's reference as a kernel. It handles everything, so a plan always exists."""
-    handles = {each.name: ANY for each in dataclasses.fields(spec) if each.name not in op.fusions}
+    handles = {each.name: ANY for each in dataclasses.fields(op.spec) if each.name not in op.fusions}
     return Kernel(
         op=op,
         provider=REFERENCE,

@@ -22,6 +22,7 @@ class Cost(NamedTuple):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Op(Generic[Spec]):
     name: str
+    spec: type[Spec]
     reference: Callable[[Spec, Device], Function]  # plain PyTorch, for any device, in bounded memory
     reference_capturable: bool = True  # false if it reads values on the host
     sample: Callable[[Spec, int, torch.device], tuple[Any, ...]]  # realistic arguments for a number of tokens

@@ -77,13 +77,16 @@ class Plan:
 
     def compile(self, device: Device) -> None:
         """Run each kernel on samples wherever a token count would make it compile, so that no request waits for it."""
+        chosen = ((each, contest) for contest in self.contests for each in self.choices_for(contest.op, contest.spec))
         with device.own_random_numbers():
-            for each in (each for each in self.choices if not each.kernel.is_interpreted(self.platform)):
-                kernel, function = each.kernel, _bind(each.kernel, each.spec, device)
-                counts = kernel.variants(each.spec, self.platform)
+            for each, contest in chosen:
+                kernel, last = each.kernel, min(each.tokens[-1], contest.most)
                 # The variant that a range ends in may have been declared with a count beyond that end.
-                for tokens in sorted({min(count, each.tokens[-1]) for count in counts if count >= each.tokens.start}):
-                    function(*sample_in(kernel.layout, kernel.op, each.spec, tokens, device))
+                counts = {min(count, last) for count in kernel.variants(each.spec, self.platform)}
+                if counts and not kernel.is_interpreted(self.platform):
+                    function = _bind(kernel, each.spec, device)
+                    for tokens in sorted(count for count in counts if count in each.tokens):
+                        function(*sample_in(kernel.layout, kernel.op, each.spec, tokens, device))
 
     def choices_for(self, op: Op[Any], spec: Any) -> list[Choice]:
         choices = [each for each in self.choices if each.kernel.op is op and each.spec == spec]

@@ -36,7 +36,7 @@ PRESETS = {
     "mi300x": _gpu("rocm", "gfx942", "AMD Instinct MI300X", 192, 304, 64),
     "mi355x": _gpu("rocm", "gfx950", "AMD Instinct MI355X", 288, 256, 160),
     "xpu": _gpu("xpu", "xe", "Intel Data Center GPU Max 1100", 48, 56, 128),
-    "ascend-910b": _gpu("npu", "ascend910b", "Huawei Ascend 910B", 61, 40, 0),
+    "ascend-910b": _gpu("npu", "ascend910b3", "Huawei Ascend 910B3", 61, 40, 0),
     "cpu": Platform(
         kind="cpu", arch="x86_64", name="CPU", memory=64 << 30, processors=8, libraries={"numba": "0.61.0", **_TORCH}
     ),

@@ -17,7 +17,9 @@ _READ_BYTES = 16 << 20
 logger = logging.getLogger(__name__)
 
 
-def prove(blueprint: Blueprint, progress: Progress, files: Sequence[Path] = (), retry: bool = False) -> Blueprint:
+def prove(
+    blueprint: Blueprint, progress: Progress, files: Sequence[Path] = (), free: int | None = None, retry: bool = False
+) -> Blueprint:
     """The blueprint with its plan decided by verdicts, unless the user wants no trial."""
     if not blueprint.config.trial:
         return blueprint
@@ -30,7 +32,7 @@ def prove(blueprint: Blueprint, progress: Progress, files: Sequence[Path] = (), 
         progress(phase, share)
 
     try:
-        return replace(blueprint, plan=try_plan(blueprint.plan, installed_catalog, report, retry))
+        return replace(blueprint, plan=try_plan(blueprint.plan, installed_catalog, report, free, retry))
     finally:
         done.set()
 

@@ -56,7 +56,7 @@ class Expected:
         weights = {index: self.arguments[index] for index in self.op.weight_arguments}
         others = copied([None if index in weights else each for index, each in enumerate(self.arguments)], copy)
         arguments = tuple(weights.get(index, each) for index, each in enumerate(others))
-        return tensors(reference_kernel(self.op, spec).bind(spec, device)(*arguments)), self.beside_weights(arguments)
+        return tensors(reference_kernel(self.op).bind(spec, device)(*arguments)), self.beside_weights(arguments)
 
 
 def check(kernel: Kernel, spec: Any, device: Device, expected: Expected, in_graph: bool) -> float:

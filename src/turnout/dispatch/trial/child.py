@@ -1,6 +1,7 @@
 """The parent's end of one child process."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import re
@@ -20,6 +21,7 @@ _MOST_EXTENSIONS = 60
 # OpenMP's idle threads spin for milliseconds, which makes a CPU's trial five times slower while a core is busy.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+logger = logging.getLogger(__name__)
 
 
 class Child:
@@ -69,6 +71,9 @@ class Child:
         if self._left > 0:
             return None
         if compiling > self._compiling + 0.1 and self._extensions < _MOST_EXTENSIONS:
+            if not self._extensions and self._running.provider:
+                message = "waiting for a compiler, which can take many minutes, once; --kernels -%s would skip it"
+                logger.warning(message, self._running.provider)
             self._left, self._compiling, self._extensions = PATIENCE, compiling, self._extensions + 1
             return None
         provider = self._running.provider
@@ -115,7 +120,7 @@ class Child:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, 0))
         last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         reason = f"crashed the process ({cause}{': ' if last else ''}{last})"
-        return Failed(provider, reason, passing=provider is None or cause in _STOP_SIGNALS, fatal=True)
+        return Failed(provider, reason, passing=provider is None or cause in _STOP_SIGNALS, fatal=True, died=cause)
 
 
 def _oom_kills() -> int:

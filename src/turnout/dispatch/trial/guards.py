@@ -36,7 +36,7 @@ def copied(value: Any, copy: CopyStorage = torch.clone) -> Any:
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    ours, theirs = (each.contiguous().view(-1).view(torch.uint8) for each in (first, second))
+    ours, theirs = (each.contiguous().as_strided([each.numel()], [1]).view(torch.uint8) for each in (first, second))
     if all(len(each) % 8 == 0 and each.storage_offset() % 8 == 0 for each in (ours, theirs)):  # eight times as fast
         ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
     return torch.equal(ours, theirs)
@@ -55,7 +55,7 @@ class Guards(TorchFunctionMode):
 
     def intact(self) -> bool:
         edges = (torch.cat([each[: _GUARD // 2], each[-_GUARD // 2 :]]) != mark for each, mark in self._buffers)
-        return not any(edge.any() for edge in edges)
+        return not any([edge.any() for edge in edges])  # noqa: C419  # queue them all before waiting for the first
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = function(*arguments, **(options or {}))
@@ -67,7 +67,7 @@ class Guards(TorchFunctionMode):
             return result
         if name in _UNFILLED:
             return copied(result, self._poisoned)
-        self._held += result.untyped_storage().nbytes()
+        self._held += result.untyped_storage().nbytes() + 2 * _GUARD
         return copied(result, self.copy) if self._held <= _MOST_HELD and not result.is_pinned() else result
 
     def _poisoned(self, row: torch.Tensor) -> torch.Tensor:

@@ -31,7 +31,7 @@ class Running(NamedTuple):
 
 
 class Done(NamedTuple):
-    values: dict[str, Any]  # by provider: its error, or its Timing
+    values: dict[str, Any]  # by provider: its error, or its Timing. After a Setup, the "free" memory.
 
 
 class Failed(NamedTuple):
@@ -40,3 +40,4 @@ class Failed(NamedTuple):
     passing: bool = False  # it says nothing about the next start
     fatal: bool = False  # the child is gone, or cannot be trusted with more
     hung: bool = False
+    died: str | None = None  # of this signal, or with this exit status

@@ -1,79 +1,78 @@
 """Hands tasks to children, and replaces those that die."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 
+from turnout.dispatch.platform import Platform, host_memory
 from turnout.dispatch.trial.child import Child
 from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
 
 _TICK = 0.5  # seconds
+_MOST_CHILDREN, _DEVICE_BYTES_EACH, _HOST_BYTES_EACH = 12, 6 << 30, 3 << 30
+Wanted = Callable[[Task], Task | None]  # what is left to do of a task, just before it starts
 
 
 class NoChild(Exception):
     """Not one child could start."""
 
 
-class Pool:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self._children: list[Child] = []
-        self._crashers: set[str] = set()  # providers that have been seen to crash a child by themselves
+def most_children(platform: Platform, free: int) -> int:
+    """Most of a GPU's trial is compiling, which takes one core. A CPU's kernels want every core."""
+    if not platform.asynchronous:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(cores - 1, free // _DEVICE_BYTES_EACH, host_memory()[0] // _HOST_BYTES_EACH, _MOST_CHILDREN), 1)
 
-    def run(
-        self, tasks: deque[Task], size: int, wanted: Callable[[Task], Task | None]
-    ) -> Iterator[tuple[Task, Done | Failed]]:
-        """Each task's end. Tasks may be added meanwhile, and `wanted` has the last word on each before it starts."""
-        doubtful: deque[Task] = deque()
-        for task, outcome, alone in self._run(tasks, size, wanted):
-            if isinstance(outcome, Failed) and self._in_doubt(outcome, alone, size):
-                doubtful.append(task)
-            else:
-                yield task, outcome
-        while doubtful:  # each gets a new child, and the device to itself
-            if again := wanted(doubtful.popleft()):
-                self.shrink(0)
-                yield from ((task, outcome) for task, outcome, _ in self._run(deque([again]), 1, wanted))
-        if tasks:
-            yield from self.run(tasks, size, wanted)
+
+class Pool:
+    def __init__(self, setup: Setup, free: int | None) -> None:
+        """If the device's `free` memory is not known, the first child finds out before others start."""
+        self.setup = setup
+        self._size = None if free is None else most_children(setup.platform, free)
+        self._children: list[Child] = []
+        self._crashers: set[str | None] = set()  # providers that have crashed a child of their own
+
+    def run(self, tasks: deque[Task], wanted: Wanted, together: bool) -> Iterator[tuple[Task, Done | Failed]]:
+        """Each task's end. Tasks may be added meanwhile. Unless they may run `together`, each has the device."""
+        while tasks:
+            doubtful = []
+            for task, outcome, child in self._run(tasks, wanted, together):
+                if isinstance(outcome, Failed) and self._in_doubt(outcome, child, together):
+                    doubtful.append((task, outcome))
+                else:
+                    yield task, outcome
+            for task, failure in doubtful:
+                if not failure.passing and failure.provider in self._crashers:
+                    yield task, failure
+                    continue
+                self.shrink(0 if failure.fatal else 1)
+                for again, outcome, _ in self._run(deque([task]), wanted, together=False):
+                    self._crashers.update([outcome.provider] if isinstance(outcome, Failed) and outcome.died else [])
+                    yield again, outcome
 
     def shrink(self, size: int) -> None:
+        self._children.sort(key=lambda child: not child.ready)
         surplus, self._children = self._children[size:], self._children[:size]
         for child in surplus:
             child.kill()
         for child in surplus:
             child.close()
 
-    def _in_doubt(self, failure: Failed, alone: bool, size: int) -> bool:
-        """Others may have taken the memory, damaged the heap or killed the child from outside."""
+    def _in_doubt(self, failure: Failed, child: Child, together: bool) -> bool:
+        """Other children may have taken the memory, another kernel damaged the heap, or someone killed the child."""
         if failure.passing:
-            return size > 1
-        if not failure.reason.startswith("crashed") or failure.provider in self._crashers:
-            return False
-        return not alone or "SIGKILL" in failure.reason
+            return together and self._size != 1
+        return bool(failure.died) and (len(child.providers) > 1 or failure.died == "SIGKILL")
 
-    def _run(
-        self, tasks: deque[Task], size: int, wanted: Callable[[Task], Task | None]
-    ) -> Iterator[tuple[Task, Done | Failed, bool]]:
-        """The flag says that no other provider had run in that child."""
-        self._children.sort(key=lambda child: not child.ready)
-        self.shrink(size)
+    def _run(self, tasks: deque[Task], wanted: Wanted, together: bool) -> Iterator[tuple[Task, Done | Failed, Child]]:
+        if not together:
+            self.shrink(1)
         last = checked = time.monotonic()
         compiling = 0.0
-        while True:
-            while tasks and not wanted(tasks[0]):
-                tasks.popleft()
-            for child in (each for each in self._children if each.ready and not each.task):
-                while tasks and not child.task:
-                    if task := wanted(tasks.popleft()):
-                        child.give(task)
-            busy = sum(child.task is not None for child in self._children)
-            if not tasks and not busy:
-                return
-            while len(self._children) < min(size, busy + len(tasks)):
-                self._children.append(self._start())
-            working = [child for child in self._children if child.task or not child.ready]
+        while working := self._employ(tasks, wanted, (self._size or 1) if together else 1):
             wait([child.connection for child in working], _TICK)
             now = time.monotonic()
             if now - checked > 4 * _TICK:
@@ -87,12 +86,31 @@ class Pool:
                     self._children.remove(child)
                     child.close()
                 if task:
-                    yield task, outcome, len(child.providers) <= 1
-                elif isinstance(outcome, Failed) and not (size := size - 1):  # the device may take only so many
-                    raise NoChild(f"its child {outcome.reason}")
+                    yield task, outcome, child
+                else:
+                    self._started(outcome)
 
-    def _start(self) -> Child:
-        try:
-            return Child(self.setup)
-        except (OSError, ValueError, TypeError) as error:  # no pass_fds on Windows, no sys.executable when embedded
-            raise NoChild(f"{type(error).__name__}: {error}") from error
+    def _employ(self, tasks: deque[Task], wanted: Wanted, size: int) -> list[Child]:
+        """Give out tasks, and start children for the rest. Returns those to wait for, if there is work left."""
+        idle = [child for child in self._children if child.ready and not child.task]
+        while tasks:
+            if (task := wanted(tasks[0])) and not idle:
+                break
+            tasks.popleft()
+            if task:
+                idle.pop().give(task)
+        work = len(tasks) + sum(child.task is not None for child in self._children)
+        while len(self._children) < min(size, work):
+            try:
+                self._children.append(Child(self.setup))
+            except (OSError, ValueError, TypeError) as error:  # such as no sys.executable in an embedded Python
+                raise NoChild(f"{type(error).__name__}: {error}") from error
+        return [child for child in self._children if child.task or not child.ready] if work else []
+
+    def _started(self, outcome: Done | Failed) -> None:
+        if isinstance(outcome, Done):
+            self._size = self._size or most_children(self.setup.platform, outcome.values["free"])
+        elif self._children:  # a device may take only so many processes
+            self._size = len(self._children)
+        else:
+            raise NoChild(f"its child {outcome.reason}")

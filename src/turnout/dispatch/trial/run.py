@@ -1,7 +1,6 @@
 """Gets a verdict for every kernel that competes in a plan: from the store, or else by trying it."""
 
 import logging
-import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.contest import Contest
 from turnout.dispatch.kernel import REFERENCE, Kernel
 from turnout.dispatch.plan import Plan
-from turnout.dispatch.platform import Platform, host_memory
 from turnout.dispatch.trial import toolchain
 from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
 from turnout.dispatch.trial.pool import NoChild, Pool
@@ -21,20 +19,21 @@ from turnout.dispatch.verdict import Verdict
 
 Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
 _Key = tuple[str, Any]  # a kernel's name, and a spec
-_MOST_CHILDREN, _DEVICE_BYTES_EACH, _HOST_BYTES_EACH = 12, 6 << 30, 3 << 30
 _MOST_IN_GRAPH = 256  # tokens
 logger = logging.getLogger(__name__)
 
 
-def try_plan(plan: Plan, load_catalog: Callable[[], Catalog], progress: Progress, retry: bool = False) -> Plan:
-    """The plan, decided by verdicts. `retry` ignores those that are stored."""
+def try_plan(
+    plan: Plan, load_catalog: Callable[[], Catalog], progress: Progress, free: int | None = None, retry: bool = False
+) -> Plan:
+    """The plan, decided by verdicts. `free` is the device's free memory, and `retry` ignores what is stored."""
     if all(kernel.provider == REFERENCE for contest in plan.contests for kernel in contest.entrants):
         return plan
-    trial, pool = _Trial(plan, retry), Pool(Setup(plan.platform, load_catalog))
+    trial, pool = _Trial(plan, retry), Pool(Setup(plan.platform, load_catalog), free)
     try:
-        trial.run(pool, trial.checks(), _children(plan.platform), "Checking kernels", progress)
+        trial.run(pool, trial.checks(), "Checking kernels", progress)
         replace(plan, verdicts=trial.verdicts)  # a forced kernel's failure need not wait for the timing
-        trial.run(pool, trial.races(), 1, "Timing kernels", progress)
+        trial.run(pool, trial.races(), "Timing kernels", progress)
     except NoChild as error:
         trial.obstacle = str(error)
     finally:
@@ -44,15 +43,6 @@ def try_plan(plan: Plan, load_catalog: Callable[[], Catalog], progress: Progress
         logger.warning("some kernels are used untried, because the trial could not finish: %s", trial.obstacle)
     interpreted = any(kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.entrants)
     return replace(plan, verdicts=trial.verdicts, tried=not trial.obstacle and not interpreted)
-
-
-def _children(platform: Platform) -> int:
-    """Most of a GPU's trial is compiling, which takes one core. A CPU's kernels want every core."""
-    if not platform.asynchronous:
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    room = min(platform.memory // _DEVICE_BYTES_EACH, host_memory()[0] // _HOST_BYTES_EACH)
-    return max(min(cores - 1, room, _MOST_CHILDREN), 1)
 
 
 class _Trial:
@@ -99,12 +89,12 @@ class _Trial:
                 tasks.append(Task(contest.op.name, contest.spec, tokens, providers, timed=True))
         return tasks
 
-    def run(self, pool: Pool, tasks: list[Task], size: int, phase: str, progress: Progress) -> None:
+    def run(self, pool: Pool, tasks: list[Task], phase: str, progress: Progress) -> None:
         if not tasks:
             return
         progress(phase, 0)
         queue, start = deque(tasks), time.perf_counter()
-        for done, (task, outcome) in enumerate(pool.run(queue, size, self._wanted), 1):
+        for done, (task, outcome) in enumerate(pool.run(queue, self._wanted, together=not tasks[0].timed), 1):
             if isinstance(outcome, Done):
                 self._record(task, outcome)
             elif outcome.provider is None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from turnout.dispatch.backends import open_device
+from turnout.dispatch.kernel import REFERENCE
 from turnout.dispatch.op import Op
 from turnout.dispatch.trial.check import Expected, Fault, check
 from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
@@ -57,6 +58,8 @@ class Worker:
             self.running(None, allowance=_TIMES_FLOOR * self.racer.floor_us(op, task.spec, task.tokens) / 1e6)
             return self.racer.race(kernels, task.spec, task.tokens)
         (kernel,), (expected, seconds) = kernels, self._expect(op, task)
+        if kernel.provider == REFERENCE:
+            return {REFERENCE: max(own.worst for own in expected.own)}
         self.running(kernel.provider, allowance=_TIMES_REFERENCE * seconds)
         return {kernel.provider: check(kernel, task.spec, self.device, expected, task.in_graph)}
 
@@ -106,7 +109,8 @@ def main() -> None:
     parent = Connection(int(sys.argv[1]))
     with contextlib.suppress(EOFError):
         worker = Worker(parent, parent.recv())
-        parent.send(Done({}))
+        with worker.device.current():
+            parent.send(Done({"free": worker.device.free_memory()}))
         while True:
             parent.send(worker.do(parent.recv()))
 

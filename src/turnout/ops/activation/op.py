@@ -32,4 +32,11 @@ def _cost(spec: ActivationSpec, tokens: int) -> Cost:
     return Cost(3 * tokens * spec.size * spec.dtype.itemsize)
 
 
-ACTIVATION = Op(name="activation", reference=_reference, sample=_sample, awkward=with_outliers(_sample), cost=_cost)
+ACTIVATION = Op(
+    name="activation",
+    spec=ActivationSpec,
+    reference=_reference,
+    sample=_sample,
+    awkward=with_outliers(_sample),
+    cost=_cost,
+)

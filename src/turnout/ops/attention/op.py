@@ -154,5 +154,11 @@ def _cost(spec: AttentionSpec, tokens: int) -> Cost:
 
 
 ATTENTION = Op(
-    name="attention", reference=_reference, reference_capturable=False, sample=_sample, awkward=_awkward, cost=_cost
+    name="attention",
+    spec=AttentionSpec,
+    reference=_reference,
+    reference_capturable=False,
+    sample=_sample,
+    awkward=_awkward,
+    cost=_cost,
 )

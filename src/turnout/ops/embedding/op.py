@@ -36,5 +36,11 @@ def _cost(spec: EmbeddingSpec, tokens: int) -> Cost:
 
 
 EMBEDDING = Op(
-    name="embedding", reference=_reference, sample=_sample, awkward=_sample, cost=_cost, weight_arguments=(1,)
+    name="embedding",
+    spec=EmbeddingSpec,
+    reference=_reference,
+    sample=_sample,
+    awkward=_sample,
+    cost=_cost,
+    weight_arguments=(1,),
 )

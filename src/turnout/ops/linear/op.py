@@ -81,6 +81,7 @@ def _cost(spec: LinearSpec, tokens: int) -> Cost:
 
 LINEAR = Op(
     name="linear",
+    spec=LinearSpec,
     reference=_reference,
     sample=_sample,
     awkward=with_outliers(_sample),

@@ -110,6 +110,7 @@ def _cost(spec: MoeSpec, tokens: int) -> Cost:
 
 MXFP4_MOE = Op(
     name="mxfp4_moe",
+    spec=MoeSpec,
     reference=_reference,
     reference_capturable=False,
     sample=_sample,

@@ -54,6 +54,7 @@ def _cost(spec: NormSpec, tokens: int) -> Cost:
 
 NORM = Op(
     name="norm",
+    spec=NormSpec,
     reference=_reference,
     sample=_sample,
     awkward=with_outliers(_sample),

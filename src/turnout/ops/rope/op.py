@@ -135,6 +135,7 @@ def _cost(spec: RopeSpec, tokens: int) -> Cost:
 
 ROPE = Op(
     name="rope",
+    spec=RopeSpec,
     reference=_reference,
     sample=_sample,
     awkward=_awkward,

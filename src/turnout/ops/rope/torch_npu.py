@@ -13,7 +13,7 @@ from turnout.ops.launch import FLOATS
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
 from turnout.ops.rope.op import ROPE, RopeSpec, check_positions
 
-_ATLAS_A2 = tuple(f"ascend910b{model}" for model in ("", "1", "2", "2c", "3", "4", "4-1"))
+_ATLAS_A2 = tuple(f"ascend910b{model}" for model in ("1", "2", "2c", "3", "4", "4-1"))
 _ATLAS_A3 = tuple(f"ascend910_93{model}" for model in (62, 63, 72, 81, 82, 91, 92))
 _SECTIONS = ((), (16, 24, 24), (24, 20, 20), (8, 12, 12))  # CANN refuses others, even if they add up
 _SIZES = range(32, ANY_COUNT.stop, 32)

@@ -95,5 +95,11 @@ def _cost(spec: SamplingSpec, tokens: int) -> Cost:
 
 
 SAMPLING = Op(
-    name="sampling", reference=_reference, reference_capturable=False, sample=_sample, awkward=_awkward, cost=_cost
+    name="sampling",
+    spec=SamplingSpec,
+    reference=_reference,
+    reference_capturable=False,
+    sample=_sample,
+    awkward=_awkward,
+    cost=_cost,
 )

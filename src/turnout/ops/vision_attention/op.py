@@ -50,4 +50,11 @@ def _cost(spec: VisionAttentionSpec, tokens: int) -> Cost:
     return Cost(4 * values * spec.dtype.itemsize, 4 * values * tokens)
 
 
-VISION_ATTENTION = Op(name="vision_attention", reference=_reference, sample=_sample, awkward=_awkward, cost=_cost)
+VISION_ATTENTION = Op(
+    name="vision_attention",
+    spec=VisionAttentionSpec,
+    reference=_reference,
+    sample=_sample,
+    awkward=_awkward,
+    cost=_cost,
+)

@@ -1,0 +1,109 @@
+import json
+import shutil
+
+import pytest
+
+from tests.support.described import blueprint
+from tests.support.engines import TEXTS, assert_same, greedy, small_llm
+from tests.support.kernels import CATALOG
+from tests.support.oracle import Oracle
+from tests.support.planted import plant
+from tests.support.plugins import install
+from tests.support.processes import ROOT, run_python
+from tests.support.trials import declared, plan_of, warnings, winners
+from turnout import dispatch, ops
+from turnout.dispatch.backends import detect
+
+KERNEL = "from dataclasses import replace\nfrom tests.support.planted import KERNELS\nsound = KERNELS['sound']\n"
+PLATFORM = "from turnout.dispatch import *\n"
+
+
+@pytest.mark.pypi
+def test_the_example_is_installed_and_chosen(tiny, tmp_path):
+    source, site = shutil.copytree(ROOT / "examples" / "plugin", tmp_path / "source"), tmp_path / "site"
+    done = run_python("-m", "pip", "install", "--quiet", "--target", site, source)
+    assert done.returncode == 0, done.stderr
+    script = f"import sys; sys.path.append({str(site)!r}); import turnout.__main__"
+    done = run_python("-c", script, "explain", tiny("llama"), "--json", "--device", "cpu", "--dtype", "float32")
+    norms = [each for each in json.loads(done.stdout)["ops"] if each["op"] == "norm"]
+    assert "example" in {each["provider"] for each in norms if each["timings"]}, norms
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import absent_library", "ModuleNotFoundError: No module named 'absent_library'"),
+        ("raise SystemExit(3)", "SystemExit: 3"),
+        ("def broken(:", "SyntaxError"),
+        ("", "AttributeError"),
+        ("PLUGIN = [print]", "must be a Kernel, not a builtin_function_or_method"),
+        (KERNEL + "PLUGIN = replace(sound, provider='triton')", "activation already has a provider named triton"),
+        (KERNEL + "PLUGIN = replace(sound, provider='reference')", "already has a provider named reference"),
+        (KERNEL + "PLUGIN = replace(sound, provider='a-b')", "must be one word"),
+        (KERNEL + "PLUGIN = replace(sound, provider='b', requires='triton')", "a tuple of import names"),
+        (KERNEL + "PLUGIN = replace(sound, op=replace(sound.op, name='conv'))", "that turnout.ops exports, not conv"),
+        (KERNEL + "PLUGIN = replace(sound, provider='b', platforms=None)", "platforms"),
+        (KERNEL + "PLUGIN = replace(sound, provider='b', handles=dict(sise=[1]))", "sise"),
+    ],
+)
+def test_a_broken_plugin_is_reported_once_and_skipped(monkeypatch, tmp_path, caplog, source, message):
+    plant(monkeypatch, tmp_path, "sound")
+    name = install(monkeypatch, tmp_path, source).stem
+    assert winners(declared()) == winners(declared()) == {"sound"}
+    (warning,) = warnings(caplog)
+    assert warning.startswith(f"the plugin {name} ({name}:PLUGIN) is skipped: ")
+    assert message in warning
+
+
+def test_a_plugin_adds_a_platform_that_the_engine_and_the_trial_run_on(tiny, monkeypatch, tmp_path):
+    source = """
+def find(index):
+    return None if index else Platform(kind="abacus", arch="wood", name="Abacus", memory=4 << 30, processors=1)
+
+PLUGIN = Backend(name="abacus", detect=find, open=Device)
+"""
+    install(monkeypatch, tmp_path, PLATFORM + source, "turnout.platforms")
+    llm = small_llm(tiny("qwen3"), trial=True)
+    assert (plan_of(llm).platform.kind, plan_of(llm).tried) == ("abacus", True)
+    assert_same(llm.generate(TEXTS[0], greedy())[0], Oracle(tiny("qwen3")).greedy(TEXTS[0], count=12, raw=True))
+    assert detect("cpu").kind == "cpu"
+    with pytest.raises(ValueError, match="abacus:1 is not available"):
+        detect("abacus:1")
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [
+        ("name='broken', detect=lambda index: 1 / 0", "the broken platform is skipped: ZeroDivisionError"),
+        ("name='vague', detect=lambda index: True", "the vague platform is skipped: TypeError"),
+        ("name='cuda', detect=None", "its name must be one word, and none of auto, cpu, cuda"),
+    ],
+)
+def test_a_broken_platform_is_reported_and_skipped(monkeypatch, tmp_path, caplog, backend, message):
+    usual = detect()
+    install(monkeypatch, tmp_path, f"{PLATFORM}PLUGIN = Backend({backend}, open=Device)", "turnout.platforms")
+    assert detect() == usual
+    assert message in warnings(caplog)[0]
+
+
+def test_padding_that_does_not_fit_falls_back_to_another_layout(tiny, monkeypatch, tmp_path, caplog):
+    source = """
+from turnout.dispatch import *
+from turnout.dispatch.kernel import reference_kernel
+from turnout.ops import *
+from dataclasses import replace
+
+LAYOUT = Layout(name="roomy", arrange=lambda spec, *weights: weights, extra_bytes=lambda spec: 1 << 50)
+REFERENCE = reference_kernel(MXFP4_MOE)
+PLUGIN = replace(REFERENCE, provider="roomy", layout=LAYOUT, priority=99)
+"""
+    install(monkeypatch, tmp_path, source)
+    assert winners(blueprint(tiny("gpt_oss")).plan, "mxfp4_moe") == {"roomy"}
+    assert "roomy" not in winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
+    assert "the roomy layout pads the weights by" in warnings(caplog)[0]
+
+
+def test_what_plugins_may_import():
+    assert dispatch.__all__ == ["ANY", "Accelerator", "Backend", "Device", "Kernel", "Layout", "Platform"]
+    exported = [getattr(ops, name) for name in ops.__all__]
+    assert all(op in exported and op.spec in exported for op in CATALOG.ops)
