@@ -12,7 +12,7 @@ from turnout.dispatch.op import Op, tensors
 from turnout.dispatch.trial.guards import Guards, copied, same_bits, whole
 
 _TIMES_OWN_ERROR = 4  # the reference rounds once; a kernel may round its operands and partial sums too
-_FLOAT32_ERROR = 2.5e-5  # of long sums in another order. TF32 is ten times worse, and fails.
+_LEAST_ROUNDING = 1e-4  # for float32, whose long sums differ with their order. TF32 is worse, and fails.
 _VALUES_AT_ONCE = 1 << 24
 
 
@@ -110,7 +110,7 @@ def _compare(found: list[torch.Tensor], expected: Expected, own_bound: float | N
             what = "NaN, infinity or an output left unwritten" if tensor.is_floating_point() else "other integers"
             raise Fault(f"returns wrong numbers: {what}")
         # A few values may round luckily in the reference, so its error counts as no less than one rounding's.
-        rounding = max(torch.finfo(tensor.dtype).eps, 4 * _FLOAT32_ERROR) if tensor.is_floating_point() else 0
+        rounding = max(torch.finfo(tensor.dtype).eps, _LEAST_ROUNDING) if tensor.is_floating_point() else 0
         for error, reference, least in zip(errors, own, (rounding / 2, rounding / 4), strict=True):
             if error > (bound := own_bound or _TIMES_OWN_ERROR * max(reference, least)):
                 raise Fault(f"returns wrong numbers: an error of {error:.2g}, where {bound:.2g} is allowed")
