@@ -16,13 +16,17 @@ from pathlib import Path
 
 from workloads import START, Workloads
 
-BATCHES = {1: 128, 16: 128, 64: 512}  # and their prompts' lengths
+BATCHES, PROMPT, STEPS = (1, 16, 64), 16, 128
+
+
+def decode_ms(work: Workloads, batch: int) -> float:
+    return round((work.median(batch, PROMPT, STEPS + 1, runs=2) - work.median(batch, PROMPT, 1)) / STEPS * 1e3, 3)
 
 
 def measure(model: Path) -> dict[str, object]:
     work = Workloads("turnout", model, "vision_config" in json.loads((model / "config.json").read_text()))
     found = {"key": work.llm._pipeline.blueprint.plan.key, "start_s": round(time.perf_counter() - START, 1)}
-    return found | {f"decode_b{batch}_ms": work.decode_ms(batch, length) for batch, length in BATCHES.items()}
+    return found | {f"decode_b{batch}_ms": decode_ms(work, batch) for batch in BATCHES}
 
 
 def main() -> None:

@@ -22,6 +22,12 @@ def repeatable(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def few_children(monkeypatch):
+    """The run's other workers want the GPU and the cores too."""
+    monkeypatch.setattr("turnout.dispatch.trial.pool._MOST_CHILDREN", 2)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """One for all of a run's workers, and never the user's."""

@@ -22,6 +22,7 @@ from turnout.dispatch.trial.race import Racer
 
 _TIMES_REFERENCE, _TIMES_FLOOR = 20, 200  # how much slower than these a kernel may be before it counts as hung
 _LONGEST_MESSAGE = 300
+_PASSING = (KeyboardInterrupt, MemoryError, torch.OutOfMemoryError, ConnectionError, TimeoutError)
 _NO_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
 _PR_SET_PDEATHSIG = 1
 
@@ -95,7 +96,7 @@ def _raised(error: BaseException) -> str:
 def _is_passing(error: BaseException | None) -> bool:
     if error is None:
         return False
-    if isinstance(error, KeyboardInterrupt | MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+    if isinstance(error, _PASSING) or _NO_MEMORY.search(str(error)):
         return True
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.EAGAIN)
     return full or _is_passing(error.__cause__)
