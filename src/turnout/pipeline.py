@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
@@ -48,7 +49,9 @@ class Pipeline:
 
     def start(self, progress: Progress) -> None:
         files = find_weights(self.blueprint)  # before any progress is reported: a download draws its own bar
-        self.blueprint = prove(self.blueprint, progress, files, self._free)
+        proven = prove(self.blueprint, progress, files, self._free)
+        with self.device.current():
+            self.blueprint = replace(proven, plan=proven.plan.loaded(self.device))
         self._make_room_for_padding()
         advise(self.blueprint)
         parts = self.blueprint, files, self.device, self.limits, self.admission

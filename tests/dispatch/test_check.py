@@ -1,7 +1,9 @@
 """The trial's comparison with the reference, in this process."""
 
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -134,6 +136,41 @@ def test_misread_positions_are_found(positions):
         checked(ROPE, MROPE, lambda rope: lambda q, k, given, *rest: rope(q, k, positions(given)))
 
 
+def test_a_kernel_that_keeps_the_first_weights_it_saw_is_found():
+    def packing(linear):
+        kept = []
+        return lambda x, weight, *rest: kept.append(weight.clone()) or linear(x, kept[0], *rest)
+
+    with pytest.raises(Fault, match="wrong numbers"):
+        checked(LINEAR, PRODUCT, packing, tokens=5)
+
+
+def test_a_cache_write_that_does_not_know_padding_is_found():
+    def wrapping(rope):
+        def fused(q, k, positions, norm, write):
+            rope(q, k, positions)
+            for cache, values in [(write.key_cache, k), (write.value_cache, write.v)]:
+                cache[write.slot_mapping // 4, :, write.slot_mapping % 4] = values
+
+        return fused
+
+    spec, handles = replace(MROPE, cache_block=4), dict(reference_kernel(ROPE).handles, cache_block=[4])
+    assert checked(ROPE, spec, wrapping, tokens=1, handles=handles) < 2**-7
+    with pytest.raises(Fault, match="NaN"):
+        checked(ROPE, spec, wrapping, handles=handles)
+
+
+def test_sound_kernels_that_use_numpy_or_torch_compile_pass():
+    def through_numpy(out, *arguments):
+        array = np.empty(out.shape, np.float32)
+        shared = torch.as_tensor(array)
+        array[:] = out.float().cpu().numpy()
+        return shared.to(out)
+
+    assert checked(LINEAR, PRODUCT, afterwards(through_numpy)) < 2**-8
+    assert checked(*CASES[0], partial(torch.compile, backend="eager", fullgraph=True), tokens=5) < 2**-7
+
+
 def test_reading_a_slot_that_nothing_wrote_is_found():
     def multiplies_by_zero(result, q, keys, values, seqs, out, *rest):
         out += 0 * values[seqs.block_table[1, 0]].sum()
@@ -146,7 +183,7 @@ def test_16_bit_arithmetic_does_not_pass_for_float32_unless_the_kernel_has_its_o
     spec, rounding = replace(PRODUCT, dtype=torch.float32), afterwards(lambda out, *_: out.half().float())
     with pytest.raises(Fault, match="wrong numbers"):
         checked(LINEAR, spec, rounding)
-    assert 1e-4 < checked(LINEAR, spec, rounding, error_bound=1e-3) < 1e-3
+    assert 1e-4 < checked(LINEAR, spec, rounding, error_bound=1e-3, opt_in=True) < 1e-3
 
 
 def test_ignoring_one_sampling_filter_is_found():
@@ -176,3 +213,9 @@ def test_a_kernel_that_a_graph_does_not_record_is_found():
 
     with pytest.raises(Fault, match="when it is replayed from a graph"):
         checked(LINEAR, PRODUCT, remembering, in_graph=True)
+
+
+@pytest.mark.gpu
+def test_a_graph_has_no_lengths_on_the_host():
+    with pytest.raises(ValueError, match="zip"):
+        checked(ATTENTION, replace(PREFILL, decode=True), lambda reference: reference, in_graph=True)

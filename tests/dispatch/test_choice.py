@@ -72,7 +72,7 @@ def test_every_variant_a_ragged_count_and_the_largest_batch_are_checked(tiny):
     for contest in blueprint(tiny("gpt_oss"), max_num_batched_tokens=20000, max_num_seqs=300).plan.contests:
         for each in contest.entrants[:-1]:
             counts, most = contest.counts_to_check(each), min(contest.most, each.tokens[-1])
-            assert {1, most, *each.variants(contest.spec, H100)} <= counts
+            assert {1, most, *each.variants(contest.spec, H100), *contest.counts_to_time(each)} <= counts
             assert any(count % 2 for count in counts - {1})
         per_sequence = {"output head", "logits", "adjusted logits", "decode", "sliding decode"}
         assert contest.most == (300 if per_sequence.issuperset(contest.roles) else 20000)
@@ -98,6 +98,9 @@ def test_all_that_one_missing_tool_costs_is_one_warning(tiny):
 def test_a_library_that_was_asked_for_in_vain_is_a_warning(tiny):
     plan = blueprint(tiny("gpt_oss"), kernels="+flashinfer").plan
     assert "mxfp4_moe.flashinfer was asked for, but needs flashinfer" in advice.warning(plan, graphs=True)
+    plan = blueprint(tiny("gpt_oss"), described("rtx-pro-6000", ["flashinfer"]), kernels="+flashinfer").plan
+    assert "was asked for, but is not made for sm_120" in advice.warning(plan, graphs=True)
+    assert "+flashinfer_mxfp8" in plan.hint
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

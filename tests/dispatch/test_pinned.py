@@ -88,6 +88,7 @@ def first_linear(content):
         (lambda content: content.update(ops=[3]), "is not a plan"),
         (lambda content: content.update(ops=[]), r"it has no embedding \(tokens\)"),
         (lambda content: first_linear(content).update(min_tokens="1"), "is not a plan"),
+        (lambda content: content["ops"][0]["spec"].update(new=1), "new=1, which this release does not know"),
         (lambda content: first_linear(content).update(provider="marlin"), "it has marlin, which is not installed"),
         (lambda content: content["ops"].remove(first_linear(content)), "do not cover each count once"),
         (lambda content: content["ops"].append(first_linear(content)), "do not cover each count once"),

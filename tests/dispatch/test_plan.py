@@ -119,12 +119,25 @@ def test_each_variant_that_the_plan_can_reach_is_compiled_ahead():
     assert ran == [8, 16, 20]
 
 
-def test_a_library_that_fails_to_load_names_the_way_round():
+def test_a_library_that_fails_to_load_in_the_engine_s_own_process_is_set_aside():
     def build(spec, device):
         raise OSError("libcuda.so.1 is missing")
 
-    with pytest.raises(RuntimeError, match=r"rope.vendor cannot be loaded .*libcuda.so.1.*--kernels=-vendor"):
-        plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",))).bind(ROPE, PLAIN, DEVICE)
+    (choice,) = plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",))).loaded(DEVICE).choices
+    assert choice.kernel.provider == "reference"
+    assert "with triton 3.6.0: it raised OSError as the engine loaded it: libcuda.so.1" in choice.rejected[0].reason
+
+
+def test_of_a_provider_s_kernels_the_one_that_fits_is_used():
+    handles = vendor_kernel().handles
+    kernels = [vendor_kernel(handles=dict(handles, dtype=[dtype])) for dtype in (torch.float32, torch.bfloat16)]
+    for kernel in kernels:
+        assert plan_for(replace(PLAIN, dtype=kernel.handles["dtype"][0]), *kernels).choices[0].kernel is kernel
+
+
+def test_a_hint_that_raises_is_skipped(caplog):
+    assert plan_for(PLAIN, vendor_kernel(opt_in=True, hint="a string")).hint is None
+    assert "the hint of rope.vendor is skipped: TypeError" in caplog.text
 
 
 def test_the_key_follows_the_choices_and_not_the_setting_or_the_folder(tiny, tmp_path):

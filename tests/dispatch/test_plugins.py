@@ -15,7 +15,7 @@ from turnout import dispatch, ops
 from turnout.dispatch.backends import detect
 
 KERNEL = "from dataclasses import replace\nfrom tests.support.planted import KERNELS\nsound = KERNELS['sound']\n"
-PLATFORM = "from turnout.dispatch import *\n"
+PLATFORM = "from turnout.dispatch import *\nfrom turnout.dispatch.presets import PRESETS\n"
 
 
 @pytest.mark.pypi
@@ -42,6 +42,7 @@ def test_the_example_is_installed_and_chosen(tiny, tmp_path):
         (KERNEL + "PLUGIN = replace(sound, provider='a-b')", "must be one word"),
         (KERNEL + "PLUGIN = replace(sound, provider='b', requires='triton')", "a tuple of import names"),
         (KERNEL + "PLUGIN = replace(sound, op=replace(sound.op, name='conv'))", "that turnout.ops exports, not conv"),
+        (KERNEL + "PLUGIN = replace(sound, provider='b', error_bound=9)", "so it must be opt-in"),
         (KERNEL + "PLUGIN = replace(sound, provider='b', platforms=None)", "platforms"),
         (KERNEL + "PLUGIN = replace(sound, provider='b', handles=dict(sise=[1]))", "sise"),
     ],
@@ -76,31 +77,39 @@ PLUGIN = Backend(name="abacus", detect=find, open=Device)
     [
         ("name='broken', detect=lambda index: 1 / 0", "the broken platform is skipped: ZeroDivisionError"),
         ("name='vague', detect=lambda index: True", "the vague platform is skipped: TypeError"),
+        ("name='shut', detect=lambda index: PRESETS['t4']", "the shut platform is skipped: TypeError"),
         ("name='cuda', detect=None", "its name must be one word, and none of auto, cpu, cuda"),
     ],
 )
 def test_a_broken_platform_is_reported_and_skipped(monkeypatch, tmp_path, caplog, backend, message):
     usual = detect()
-    install(monkeypatch, tmp_path, f"{PLATFORM}PLUGIN = Backend({backend}, open=Device)", "turnout.platforms")
+    install(monkeypatch, tmp_path, f"{PLATFORM}PLUGIN = Backend({backend}, open=None)", "turnout.platforms")
     assert detect() == usual
     assert message in warnings(caplog)[0]
 
 
-def test_padding_that_does_not_fit_falls_back_to_another_layout(tiny, monkeypatch, tmp_path, caplog):
-    source = """
+@pytest.mark.parametrize(
+    ("declared", "warning"),
+    [
+        ("extra_bytes=lambda spec: 1 << 50", "the roomy layout pads the weights by"),
+        ("objection=lambda weight: 1 / 0", "the roomy layout raised ZeroDivisionError on model.layers.0"),
+    ],
+)
+def test_a_layout_that_cannot_be_had_gives_way_to_another(tiny, monkeypatch, tmp_path, caplog, declared, warning):
+    source = f"""
 from turnout.dispatch import *
 from turnout.dispatch.kernel import reference_kernel
 from turnout.ops import *
 from dataclasses import replace
 
-LAYOUT = Layout(name="roomy", arrange=lambda spec, *weights: weights, extra_bytes=lambda spec: 1 << 50)
+LAYOUT = Layout(name="roomy", arrange=lambda spec, *weights: weights, {declared})
 REFERENCE = reference_kernel(MXFP4_MOE)
 PLUGIN = replace(REFERENCE, provider="roomy", layout=LAYOUT, priority=99)
 """
     install(monkeypatch, tmp_path, source)
     assert winners(blueprint(tiny("gpt_oss")).plan, "mxfp4_moe") == {"roomy"}
     assert "roomy" not in winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
-    assert "the roomy layout pads the weights by" in warnings(caplog)[0]
+    assert warning in warnings(caplog)[0]
 
 
 def test_what_plugins_may_import():

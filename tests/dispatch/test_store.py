@@ -65,11 +65,29 @@ def test_changed_source_misses(monkeypatch, tmp_path):
     assert declared().key != key
 
 
+def test_a_change_anywhere_in_a_plugin_s_package_or_in_its_version_misses(monkeypatch, tmp_path):
+    module = plant(monkeypatch, tmp_path, "sound")
+    (inner := module.with_suffix("") / "inner").mkdir(parents=True)
+    module.rename(inner / "__init__.py")
+    (info,) = module.parent.glob("*.dist-info")
+    (info / "entry_points.txt").write_text(f"[turnout.kernels]\nnested = {module.stem}.inner:PLUGIN")
+    keys = []
+    for file, text in [
+        (inner.parent / "code.py", "a = 1"),
+        (inner.parent / "code.py", "a = 2"),
+        (info / "METADATA", "Name: a\nVersion: 2"),
+    ]:
+        file.write_text(text)
+        verdict._source.cache_clear()
+        keys.append(declared().key)
+    assert len(set(keys)) == 3
+
+
 def test_a_failure_stands_until_a_package_is_installed_or_the_user_retries(monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "sound")
     kernel = declared().choices[0].kernel
     Store(HERE).write(kernel, SPEC, Verdict("raised ImportError"))
-    assert reasons(tried()[0])["sound"] == "failed its trial: it raised ImportError"
+    assert reasons(tried()[0])["sound"].endswith("it raised ImportError; `turnout explain --retry` tries it again")
     with monkeypatch.context() as later:
         install(later, tmp_path, "PLUGIN = []")
         assert Store(HERE).read(kernel, SPEC) == Verdict()

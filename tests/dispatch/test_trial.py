@@ -1,6 +1,8 @@
 """The trial in real child processes, with kernels that really crash, hang and stray."""
 
+import contextlib
 import sys
+import time
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -21,6 +23,7 @@ FAULTS = dict(
     raises="failed its trial: it raised RuntimeError: no kernel image is available",
     wrong="failed its trial: it returns wrong numbers: an error of 0.05, where",
     wrong_when_large="failed its trial: it returns wrong numbers",
+    wrong_when_few="failed its trial: it returns wrong numbers",
     out_of_bounds="failed its trial: it writes outside its output",
     segfault="failed its trial: it crashed the process (SIGSEGV",
     exits="failed its trial: it crashed the process (exit status 0",
@@ -97,9 +100,10 @@ def test_a_slow_kernel_loses_whatever_its_priority(monkeypatch, tmp_path):
     assert reasons(plan)["slow"].startswith("is slower: ")
 
 
-def test_lack_of_memory_is_not_remembered(monkeypatch, tmp_path):
-    plant(monkeypatch, tmp_path, "no_memory")
+def test_lack_of_memory_or_of_a_network_is_not_remembered(monkeypatch, tmp_path):
+    plant(monkeypatch, tmp_path, "no_memory", "no_network")
     plan, _ = tried()
+    assert reasons(plan)["no_network"].endswith("it will be tried again at the next start")
     assert reasons(plan)["no_memory"].endswith("out of memory; it will be tried again at the next start")
     (tmp_path / "mended").touch()
     assert winners(tried(declared("no_memory"))[0]) == {"no_memory"}
@@ -112,6 +116,28 @@ def test_ctrl_c_ends_the_children_and_is_not_remembered(monkeypatch, tmp_path):
     assert not children()
     (tmp_path / "mended").touch()
     assert winners(tried(declared("interrupts"))[0]) == {"interrupts"}
+
+
+def test_a_parent_that_is_killed_leaves_no_child_and_no_compiler(monkeypatch, tmp_path):
+    folder = plant(monkeypatch, tmp_path, "outlives").parent
+    script = f"import os; os.chdir({str(folder)!r}); from tests.support.trials import *"
+    script += "; tried(declared('outlives', tokens=1))"
+    assert run_python("-c", script).returncode == -9, "the child must find plugins in the current folder, as -c does"
+    for pid in map(int, (tmp_path / "mended").read_text().split()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for _ in range(300):
+                if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.1)
+            assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_kernel_that_the_child_cannot_find_does_not_win(monkeypatch, tmp_path):
+    file = plant(monkeypatch, tmp_path, "wrong")
+    plan = declared()
+    file.write_text("PLUGIN = []")
+    plan, _ = tried(plan)
+    assert (winners(plan), plan.tried) == ({"reference"}, False)
+    assert "could not be checked" in reasons(plan)["wrong"]
 
 
 def test_a_trial_that_cannot_start_is_a_warning_and_no_verdict(monkeypatch, tmp_path, store, caplog):

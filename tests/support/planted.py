@@ -6,6 +6,7 @@ import signal
 import time
 from dataclasses import fields, replace
 from pathlib import Path
+from urllib.error import URLError
 
 import torch
 
@@ -57,6 +58,10 @@ def interrupt_the_parent():
     time.sleep(600)
 
 
+def outlive_the_parent(out):
+    os.system(f"sleep 600 & echo $! $PPID > $PLANTED_MENDED; kill -KILL {os.getppid()}; wait")
+
+
 def compile_for_long(out):
     """As a library that builds its kernels on first use does."""
     if not Path(os.environ["PLANTED_MENDED"]).exists():
@@ -71,6 +76,7 @@ AFTERWARDS = dict(
     raises=lambda out: fail(RuntimeError("no kernel image is available\nand more")),
     wrong=lambda out: out * 1.05,
     wrong_when_large=lambda out: out if len(out) < 1000 else out.flip(0),
+    wrong_when_few=lambda out: out.flip(0) if 8 <= len(out) <= 64 else out,
     out_of_bounds=past_the_end,
     segfault=lambda out: ctypes.string_at(0),
     exits=lambda out: os._exit(0),
@@ -81,6 +87,8 @@ AFTERWARDS = dict(
     no_memory=unless_mended(lambda: fail(torch.OutOfMemoryError("CUDA out of memory"))),
     no_memory_once=unless_mended(run_out_once),
     interrupts=unless_mended(interrupt_the_parent),
+    outlives=outlive_the_parent,
+    no_network=lambda out: fail(URLError("Temporary failure in name resolution")),
     compiles_for_long=compile_for_long,
 )
 

@@ -73,6 +73,7 @@ class Machine:
             worst = []
             for found, wanted in zip(outcome(spec, provider, copied(arguments)), exact, strict=True):
                 assert (found.dtype, found.shape) == (spec.dtype, wanted.shape)
+                found, wanted = (each.masked_fill(wanted.isnan(), 0) for each in (found, wanted))  # padding
                 worst.append(((found - wanted).abs().amax(-1) / wanted.abs().amax(-1).clamp(min=1e-30)).max())
             return torch.stack(worst).max().item()
 

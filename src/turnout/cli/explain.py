@@ -94,7 +94,11 @@ def _save(path: Path, report: dict[str, Any]) -> None:
 
     if not report["tried"]:
         raise ValueError(f"{path} was not written, because the plan's kernels were not all tried")
+    content = json.dumps(report, indent=2).encode() + b"\n"
     try:
-        write_whole(path.resolve(), json.dumps(report, indent=2).encode() + b"\n")
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            path.write_bytes(content)
+        else:
+            write_whole(path.resolve(), content)
     except OSError as error:
         raise ValueError(f"cannot write {path}: {error.strerror}") from error

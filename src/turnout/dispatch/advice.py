@@ -20,7 +20,7 @@ def warning(plan: Plan, graphs: bool) -> str | None:
         plain = any(kernel.provider == REFERENCE or kernel.name in blocking for kernel in winners)
         for kernel, cause in _losses(plan, contest, plain):
             causes.setdefault(kernel.provider, cause)
-            slow.update([contest.op.name] if plain and not kernel.declared_in else [])  # a plugin's speed is unknown
+            slow.update([contest.op.name] if plain and not kernel.plugin else [])  # a plugin's speed is unknown
     distinct = list(dict.fromkeys(causes.values()))
     told = "; ".join(distinct[:_MOST_CAUSES] + (["`turnout explain` has more"] if distinct[_MOST_CAUSES:] else []))
     if slow:
@@ -39,10 +39,10 @@ def _losses(plan: Plan, contest: Contest, plain: bool) -> Iterator[tuple[Kernel,
         if not reason and verdict and verdict.failure and kernel.provider != REFERENCE:
             told = f"{kernel.name} {verdict.told(kernel, plan.platform)}"
             yield kernel, f"{(kernel.libraries or [kernel.name])[0]} finds {verdict.cure}" if verdict.cure else told
-        elif reason and reason == kernel.unmet_requirement(plan.platform):
-            if kernel.provider in contest.preferred:
-                yield kernel, f"{kernel.name} was asked for, but {reason}"
-            missing = kernel if kernel.archs is ANY else missing  # a vendor's library is never needed
+        elif reason and kernel.provider in contest.preferred and not contest.forced:
+            yield kernel, f"{kernel.name} was asked for, but {reason}"
+        elif reason and reason == kernel.unmet_requirement(plan.platform) and kernel.archs is ANY and not kernel.plugin:
+            missing = kernel  # a vendor's library is never needed
     if plain and missing and not contest.forced and not contest.pinned:
         yield missing, f"install {_listed(missing.requires)}"
 

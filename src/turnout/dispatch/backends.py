@@ -47,6 +47,8 @@ def detect(device: str = "auto", libraries: Iterable[str] = ()) -> Platform:
     for name in backends:
         with skipped_if_broken(f"the {name} platform"):
             if platform := describe(name):
+                if backends[name] not in _BUILT_IN:  # opening one of those would take the GPU's memory
+                    backends[name].open(platform)
                 return platform
     raise RuntimeError("no device was found, not even the CPU")
 

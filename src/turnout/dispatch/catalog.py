@@ -1,6 +1,6 @@
 """The ops and kernels that a plan may choose from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from turnout.dispatch.kernel import REFERENCE, Kernel, reference_kernel
@@ -19,10 +19,10 @@ class Catalog:
         return {name for kernel in self.kernels for name in kernel.libraries}
 
     def candidates(self, op: Op[Any], spec: Any, platform: Platform | None = None) -> list[Kernel]:
-        """By priority, the reference last. Of a provider's kernels for different chips, a platform gets its own."""
+        """By priority, the reference last. Of a provider's several kernels, a platform gets the one that fits best."""
         kernels = [kernel for kernel in self.kernels if kernel.op is op]
         if platform:
-            by_fit = sorted(kernels, key=lambda kernel: kernel.is_for(platform))
+            by_fit = sorted(kernels, key=lambda kernel: _fit(kernel, spec, platform))
             kernels = list({kernel.provider: kernel for kernel in by_fit}.values())
         return [*sorted(kernels, key=lambda kernel: (-kernel.priority, kernel.provider)), reference_kernel(op)]
 
@@ -37,5 +37,12 @@ class Catalog:
             if kernel.provider in Catalog(self.ops, (*self.kernels, *earlier)).providers(kernel.op.name):
                 raise ValueError(f"{kernel.op.name} already has a provider named {kernel.provider}")
 
-        added = (replace(each, declared_in=module) for each, module in load_plugins(KERNELS, Kernel, check).items())
+        added = (each.brought_by(plugin) for each, plugin in load_plugins(KERNELS, Kernel, check).items())
         return Catalog(self.ops, (*self.kernels, *added))
+
+
+def _fit(kernel: Kernel, spec: Any, platform: Platform) -> tuple[bool, bool]:
+    try:
+        return kernel.is_for(platform), kernel.objection(spec, platform) is None
+    except Exception:  # which the plan reports as a faulty declaration
+        return False, False

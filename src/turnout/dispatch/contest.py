@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ _RUNGS = (1, 8, 16, 32, 64, 512)  # where kernels for decoding tend to overtake 
 _FEW_RUNGS = (1, 64)  # for a kernel whose only rival is the reference
 _MOST_TIMED = 4096  # beyond this, time grows in step with the tokens
 _RAGGED = 131  # a prime, so that it fills no tile
+_CHECKED = (1, 5, 16, 64, _RAGGED)
 
 
 class Need(NamedTuple):
@@ -61,9 +63,10 @@ class Contest:
         """Token counts, cut wherever the winner may change."""
         if self.pinned:
             return [tokens for tokens, _ in self.pinned]
-        spans = [span for each in self.entrants for span in (each.tokens, each.fastest(self.spec, self.platform))]
-        rungs = (rung + 1 for rung in (_RUNGS if len(self.entrants) > 2 else _FEW_RUNGS))
-        ends = {1, ANY_COUNT.stop, *rungs, *(end for span in spans if span for end in (span.start, span.stop))}
+        spans = [each.fastest(self.spec, self.platform) for each in self.entrants]
+        spans += [range(1, rung + 1) for rung in (_RUNGS if len(self.entrants) > 2 else _FEW_RUNGS)]
+        ends = {end for span in spans if span for end in (span.start, span.stop) if 1 <= end <= self.most}
+        ends |= {ANY_COUNT.stop, *(end for each in self.entrants for end in (each.tokens.start, each.tokens.stop))}
         return [range(start, stop) for start, stop in itertools.pairwise(sorted(ends))]
 
     def timed_at(self, tokens: range) -> int:
@@ -74,11 +77,11 @@ class Contest:
         return set() if self.pinned else {count for count in map(self.timed_at, self.ranges) if count in kernel.tokens}
 
     def counts_to_check(self, kernel: Kernel) -> set[int]:
-        """Each compiled variant, a ragged count and the largest, each brought within what the kernel takes."""
+        """Small and ragged counts, the largest, each compiled variant and each that is timed."""
         if kernel.provider == REFERENCE:  # which is right by definition: this only shows its error
             return {min(_RAGGED, self.most)}
         last = min(self.most, kernel.tokens[-1])
-        counts = {1, min(_RAGGED, last - 3), last, *kernel.variants(self.spec, self.platform)}
+        counts = {*_CHECKED, last, *kernel.variants(self.spec, self.platform), *self.counts_to_time(kernel)}
         return {max(min(count, last), kernel.tokens.start) for count in counts}
 
 
@@ -112,8 +115,8 @@ def exclusion(kernel: Kernel, spec: Any, platform: Platform, overrides: Override
     forced, pair = overrides.forced.get(kernel.op.name) == kernel.provider, (kernel.op.name, kernel.provider)
     try:
         objection = kernel.objection(spec, platform, forced)
-        if not objection:  # a plugin's declaration must fail here or not at all
-            kernel.fastest(spec, platform).start, [count + 1 for count in kernel.variants(spec, platform)]
+        if not objection:
+            _evaluate(kernel, spec, platform)
     except Exception as error:
         objection = f"has a faulty declaration, which raised {type(error).__name__}: {error}"
     if pair in overrides.banned and objection in (None, kernel.unmet_requirement(platform)):
@@ -121,6 +124,13 @@ def exclusion(kernel: Kernel, spec: Any, platform: Platform, overrides: Override
     if not objection and kernel.opt_in and not forced and pair not in overrides.preferred:
         return opt_in_reason(kernel)
     return objection
+
+
+def _evaluate(kernel: Kernel, spec: Any, platform: Platform) -> None:
+    """A plugin's declaration must fail here, where that is a reason, or not at all."""
+    padding = kernel.layout.extra_bytes(spec) if kernel.layout else 0
+    for number in (kernel.fastest(spec, platform).start, *kernel.variants(spec, platform), padding):
+        operator.index(number)
 
 
 def opt_in_reason(kernel: Kernel) -> str:

@@ -14,6 +14,7 @@ from packaging.version import InvalidVersion, Version
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Function, Op
 from turnout.dispatch.platform import Platform
+from turnout.dispatch.plugins import Plugin
 
 REFERENCE = "reference"
 
@@ -60,7 +61,7 @@ class Kernel:
     opt_in: bool = False  # it changes the numbers, so it runs only when asked for
     error_bound: float | None = None  # relative; None for the bound that the reference's own error sets
     hint: Callable[[Platform], str | None] = lambda platform: None  # for users who could install it or opt in
-    declared_in: str = dataclasses.field(default="", repr=False)  # set for a plugin's: the module of its entry point
+    plugin: Plugin | None = dataclasses.field(default=None, init=False)  # which brought it; None if it is built in
 
     def __post_init__(self) -> None:
         if not self.provider.isidentifier():  # the kernels setting could not name it
@@ -74,6 +75,8 @@ class Kernel:
                 raise ValueError(f"{self.name}: {name} must be ANY or a tuple of values, not {values!r}")
         if not self.tokens or self.tokens.start < 1 or self.tokens.step != 1 or not isinstance(self.priority, int):
             raise ValueError(f"{self.name}: tokens must be a range of counts from 1, and priority an integer")
+        if self.error_bound is not None and not self.opt_in:
+            raise ValueError(f"{self.name} has an error bound of its own, so it must be opt-in")
         if self.layout and not self.op.takes_layouts:
             raise ValueError(f"{self.name} has its own layout, but the weights of {self.op.name} cannot be rearranged")
         if self.layout and self.tokens != ANY_COUNT:  # the reference could not take the other counts
@@ -86,6 +89,11 @@ class Kernel:
     @functools.cached_property
     def libraries(self) -> list[str]:
         return [Requirement(text).name for text in self.requires]
+
+    def brought_by(self, plugin: Plugin) -> "Kernel":
+        marked = dataclasses.replace(self)
+        object.__setattr__(marked, "plugin", plugin)
+        return marked
 
     def is_for(self, platform: Platform) -> bool:
         return platform.kind in self.platforms and platform.arch in self.archs

@@ -90,6 +90,8 @@ def _pinned(contest: Contest, entries: list[_Entry]) -> Contest:
 
 def _differences(saved: dict[str, Any], spec: Any) -> Iterator[str]:
     """A field that a later release adds to a spec has a default, which older files mean by leaving it out."""
+    unknown = saved.keys() - {field.name for field in dataclasses.fields(spec)}
+    yield from (f"{name}={saved[name]}, which this release does not know" for name in sorted(unknown))
     for field in dataclasses.fields(spec):
         default = None if field.default is dataclasses.MISSING else value_as_json(field.default)
         own, theirs = getattr(spec, field.name), saved.get(field.name, default)

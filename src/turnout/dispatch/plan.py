@@ -12,11 +12,12 @@ from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice, decide
 from turnout.dispatch.contest import Contest, Largest, Need, make_contests, opt_in_reason
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import Kernel, Layout, sample_in
+from turnout.dispatch.kernel import REFERENCE, Layout, sample_in
 from turnout.dispatch.op import Function, Op
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.platform import Platform
-from turnout.dispatch.verdict import Verdicts, digest, identity
+from turnout.dispatch.plugins import skipped_if_broken
+from turnout.dispatch.verdict import Verdict, Verdicts, digest, identity
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ class Plan:
     def without(self, layout: Layout, reason: str) -> "Plan":
         return replace(self, refused={**self.refused, layout: reason})
 
+    def loaded(self, device: Device) -> "Plan":
+        """Without the kernels that cannot be built in this process, whatever a child once found."""
+        for each in (each for each in self.choices if each.kernel.provider != REFERENCE):
+            try:
+                each.kernel.bind(each.spec, device)
+            except Exception as error:
+                failed = Verdict(f"raised {type(error).__name__} as the engine loaded it: {error}", passing=True)
+                return replace(self, verdicts={**self.verdicts, (each.kernel.name, each.spec): failed}).loaded(device)
+        return self
+
     @cached_property
     def key(self) -> str:
         """A hash of the choices and of what they run on. Anything compiled from a plan must be keyed on it."""
@@ -45,11 +56,14 @@ class Plan:
     @property
     def hint(self) -> str | None:
         """What would be faster if the user installed it or opted in, unless the user has decided already."""
-        for contest in (each for each in self.contests if not (each.forced or each.preferred or each.pinned)):
+        for contest in (each for each in self.contests if not (each.forced or each.pinned)):
+            if any(kernel.provider in contest.preferred for kernel in contest.entrants):
+                continue
             for kernel, reason in contest.excluded.items():
                 wanting = reason and reason in (kernel.unmet_requirement(self.platform), opt_in_reason(kernel))
-                if wanting and (hint := kernel.hint(self.platform)):
-                    return hint
+                with skipped_if_broken(f"the hint of {kernel.name}"):
+                    if wanting and (hint := kernel.hint(self.platform)):
+                        return str(hint)
         return None
 
     @property
@@ -61,7 +75,7 @@ class Plan:
     def bind(self, op: Op[Any], spec: Any, device: Device) -> Function:
         """The function that a layer holds. All that is left to do when it is called is to look at the token count."""
         choices = self.choices_for(op, spec)
-        functions = [_bind(each.kernel, spec, device) for each in choices]
+        functions = [each.kernel.bind(spec, device) for each in choices]
         if len(functions) == 1:
             return functions[0]
         stops = [each.tokens.stop for each in choices]
@@ -84,7 +98,7 @@ class Plan:
                 # The variant that a range ends in may have been declared with a count beyond that end.
                 counts = {min(count, last) for count in kernel.variants(each.spec, self.platform)}
                 if counts and not kernel.is_interpreted(self.platform):
-                    function = _bind(kernel, each.spec, device)
+                    function = kernel.bind(each.spec, device)
                     for tokens in sorted(count for count in counts if count in each.tokens):
                         function(*sample_in(kernel.layout, kernel.op, each.spec, tokens, device))
 
@@ -100,15 +114,3 @@ def make_plan(
 ) -> Plan:
     """From the kernels' declarations alone."""
     return Plan(platform, make_contests(needs, platform, catalog, overrides, largest or Largest()))
-
-
-def _bind(kernel: Kernel, spec: Any, device: Device) -> Function:
-    try:
-        return kernel.bind(spec, device)
-    except Exception as error:  # an installed library can still raise anything when it is imported
-        if not kernel.requires:
-            raise
-        raise RuntimeError(
-            f"{kernel.name} cannot be loaded ({type(error).__name__}: {error}); "
-            f"repair {' and '.join(kernel.libraries)}, or run without it: --kernels=-{kernel.provider}"
-        ) from error

@@ -2,28 +2,37 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import entry_points
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 KERNELS, PLATFORMS = "turnout.kernels", "turnout.platforms"
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
-def load_plugins(group: str, kind: type[T], check: Callable[[T, list[T]], None]) -> dict[T, str]:
-    """Each with its module. An entry point names one `kind` or a list; `check` sees those of earlier plugins too."""
-    found: dict[T, str] = {}
+class Plugin(NamedTuple):
+    package: str  # at the top of its entry point
+    version: str
+
+
+def load_plugins(group: str, kind: type[T], check: Callable[[T, list[T]], None]) -> dict[T, Plugin]:
+    """An entry point names one `kind` or a list; `check` sees those of earlier plugins too."""
+    found: dict[T, Plugin] = {}
     for entry in sorted(entry_points(group=group), key=lambda entry: (entry.name, entry.value)):
         with skipped_if_broken(f"the plugin {entry.name} ({entry.value})"):
-            value = entry.load()
+            with redirect_stdout(sys.stderr):  # standard output is for results
+                value = entry.load()
             items = list(value) if isinstance(value, list | tuple) else [value]
             for item in items:
                 if not isinstance(item, kind):
                     raise TypeError(f"an entry in {group} must be a {kind.__name__}, not a {type(item).__name__}")
                 check(item, list(found))
-            found |= dict.fromkeys(items, entry.module)
+            found |= dict.fromkeys(
+                items, Plugin(entry.module.partition(".")[0], entry.dist.version if entry.dist else "")
+            )
     return found
 
 

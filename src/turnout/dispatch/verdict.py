@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ class Verdict:
         """The failure, as a reason that follows the kernel's name."""
         found = "".join(f" with {name} {platform.libraries[name]}" for name in kernel.libraries[:1])
         after = "it will be tried again at the next start" if self.passing else self.cure
-        return f"failed its trial{found}: it {self.failure}" + (f"; {after}" if after else "")
+        return f"failed its trial{found}: it {self.failure}; {after or '`turnout explain --retry` tries it again'}"
 
 
 Verdicts = Mapping[tuple[str, Any], Verdict]  # by kernel name and spec
@@ -42,27 +43,26 @@ def identity(kernel: Kernel, spec: Any, platform: Platform) -> str:
     """A hash of the kernel's source, the spec, the device and the library versions. It holds no path."""
     device = platform.kind, platform.arch, platform.name, platform.processors, platform.details
     versions = [platform.libraries.get(name) for name in ("torch", *kernel.libraries)]
-    sources = [_source(place) for place in (_PACKAGE / "dispatch", _PACKAGE / "ops", _home(kernel))]
-    return digest(kernel.name, sources, spec, device, versions)
+    sources = [_source(place) for place in (_PACKAGE / "dispatch", _PACKAGE / "ops", *_homes(kernel))]
+    return digest(kernel.name, kernel.plugin, sources, spec, device, versions)
 
 
 def digest(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
-def _home(kernel: Kernel) -> Path | None:
-    """The package that declares a plugin's kernel, or the file if it is in none."""
-    module = sys.modules.get(kernel.declared_in)
-    if module is None or not (file := getattr(module, "__file__", None)):
-        return None
-    return Path(file).parent if module.__package__ else Path(file)
+def _homes(kernel: Kernel) -> list[Path]:
+    """The folders of the package that brought a kernel, or its file if it is a single module."""
+    module = sys.modules.get(kernel.plugin.package) if kernel.plugin else None
+    return [Path(each) for each in getattr(module, "__path__", [getattr(module, "__file__", None)]) if each]
 
 
 @functools.cache
-def _source(place: Path | None) -> str:
-    """Shared libraries count too, because a plugin may bring its kernels compiled."""
-    if place is None:
-        return ""
+def _source(place: Path) -> str:
+    """A plugin may bring its kernels compiled. Large files count by their size, because every start reads these."""
     found = place.rglob("*") if place.is_dir() else [place]
-    files = sorted(path for path in found if path.suffix in (".py", ".so", ".cu", ".cpp") and path.is_file())
-    return digest([hashlib.sha256(path.read_bytes()).digest() for path in files])
+    files = sorted(path for path in found if path.suffix in (".py", ".so", ".cu", ".cpp") and os.access(path, os.R_OK))
+    sizes = {path: path.stat().st_size for path in files if path.is_file()}
+    return digest(
+        [hashlib.sha256(path.read_bytes()).digest() if size < 1 << 24 else size for path, size in sizes.items()]
+    )

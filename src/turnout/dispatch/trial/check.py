@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import Kernel, in_layout, reference_kernel
+from turnout.dispatch.kernel import Kernel, in_layout, reference_kernel, sample_in
 from turnout.dispatch.op import Op, tensors
 from turnout.dispatch.trial.guards import Guards, copied, same_bits, whole
 
 _TIMES_OWN_ERROR = 4  # the reference rounds once; a kernel may round its operands and partial sums too
 _LEAST_ROUNDING = 1e-4  # for float32, whose long sums differ with their order. TF32 is worse, and fails.
+_MOST_PRIMED = 5  # tokens
 _VALUES_AT_ONCE = 1 << 24
 
 
@@ -32,7 +33,7 @@ class Expected:
 
     def __init__(self, op: Op[Any], spec: Any, tokens: int, device: Device) -> None:
         torch.manual_seed(tokens)
-        self.op, self.arguments = op, op.awkward(spec, tokens, device.torch)
+        self.op, self.tokens, self.arguments = op, tokens, op.awkward(spec, tokens, device.torch)
         plain, after = self._reference(spec, device)
         pairs = zip(self.beside_weights(self.arguments), after, strict=True)
         self.written = [not same_bits(*pair) for pair in pairs]
@@ -66,6 +67,11 @@ def check(kernel: Kernel, spec: Any, device: Device, expected: Expected, in_grap
         kernel.layout, kernel.op, spec, copied(expected.arguments) if kernel.layout else expected.arguments
     )
     given = copied(before, guards.copy)
+    # One function serves every layer, so it must keep nothing from another call.
+    if expected.tokens <= max(_MOST_PRIMED, kernel.tokens.start):
+        other = copied(sample_in(kernel.layout, kernel.op, spec, expected.tokens, device), guards.copy)
+        with guards:
+            function(*other)
     outputs, originals = (expected.outputs(expected.beside_weights(each)) for each in (given, before))
 
     def restore() -> None:
@@ -87,8 +93,8 @@ def check(kernel: Kernel, spec: Any, device: Device, expected: Expected, in_grap
         result = function(*given)
     error = judge(result)
     if in_graph:  # a kernel on a stream of its own is not captured, and one that reads values on the host cannot be
-        results = []
-        graph = device.capture(lambda: results.append(function(*given)))
+        results, on_device = [], copied(given, lambda row: row, lists=False)
+        graph = device.capture(lambda: results.append(function(*on_device)))
         restore()
         for tensor in tensors(results[-1]):
             tensor.fill_(math.nan if tensor.is_floating_point() else 0)

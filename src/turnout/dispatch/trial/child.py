@@ -33,12 +33,13 @@ class Child:
 
     def __init__(self, setup: Setup) -> None:
         self.task: Task | None = None  # None while it starts, and when it is idle
-        self.ready = False
+        self.ready, self._compiled = False, 0.0
         self.providers: set[str] = set()  # all that have run in it
         self._log, self._oom_kills = tempfile.TemporaryFile(), _oom_kills()  # noqa: SIM115
         self.connection, theirs = multiprocessing.Pipe()
         # It must find what this process found, even on paths that were added at run time.
-        paths = [*(each for each in sys.path if isinstance(each, str) and each), str(Path(__file__).parents[3])]
+        paths = [each for each in sys.path if isinstance(each, str) and each]
+        paths += [str(Path(__file__).parents[3]), *([os.curdir] if "" in sys.path else [])]
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "turnout.dispatch.trial.worker", str(theirs.fileno())],
@@ -80,12 +81,13 @@ class Child:
         return Failed(provider, f"hung for {self._patience:.0f} s", passing=provider is None, fatal=True, hung=True)
 
     def compiling(self) -> float:
-        """The processor time of the programs that it has started."""
+        """The processor time that the programs which it has started have taken since the last call."""
+        before = self._compiled
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self._process.pid)
             living = (sum(each.cpu_times()[:4]) for each in process.children(recursive=True))
-            return float(sum(process.cpu_times()[2:4]) + sum(living))
-        return 0.0
+            self._compiled = sum(process.cpu_times()[2:4]) + sum(living)
+        return max(self._compiled - before, 0.0)
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

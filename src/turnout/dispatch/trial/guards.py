@@ -19,8 +19,11 @@ def whole(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
     return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage())
 
 
-def copied(value: Any, copy: CopyStorage = torch.clone) -> Any:
-    """A deep copy of arguments. Views keep their strides, and those that shared memory still do."""
+def copied(value: Any, copy: CopyStorage = torch.clone, lists: bool = True) -> Any:
+    """A deep copy of arguments. Views keep their strides, and those that shared memory still do.
+
+    Lists hold values on the host, which the engine leaves out of a graph.
+    """
     copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def visit(part: Any) -> Any:
@@ -28,6 +31,8 @@ def copied(value: Any, copy: CopyStorage = torch.clone) -> Any:
             if (key := (part.untyped_storage().data_ptr(), part.dtype)) not in copies:
                 copies[key] = copy(whole(part))
             return copies[key].as_strided(part.shape, part.stride(), part.storage_offset())
+        if isinstance(part, list) and not lists and not tensors(part):
+            return ()
         if isinstance(part, tuple | list):
             return type(part)(*map(visit, part)) if hasattr(part, "_fields") else type(part)(map(visit, part))
         return part
@@ -40,6 +45,15 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if all(len(each) % 8 == 0 and each.storage_offset() % 8 == 0 for each in (ours, theirs)):  # eight times as fast
         ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
     return torch.equal(ours, theirs)
+
+
+def _is_new(result: object, given: list[torch.Tensor]) -> bool:
+    """Whether it has memory that nothing else knows of, and so can be moved."""
+    if type(result) is not torch.Tensor or result.layout != torch.strided or not result.numel() or result.is_meta:
+        return False
+    memory = result.untyped_storage()  # which cannot be resized if NumPy or a library owns it
+    dense = (each for each in given if each.layout == torch.strided)
+    return memory.resizable() and all(each.untyped_storage().data_ptr() != memory.data_ptr() for each in dense)
 
 
 class Guards(TorchFunctionMode):
@@ -59,11 +73,9 @@ class Guards(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = function(*arguments, **(options or {}))
-        if type(result) is not torch.Tensor or result.layout != torch.strided or not result.numel() or result.is_meta:
+        if torch.compiler.is_compiling() or not _is_new(result, tensors([*arguments, *(options or {}).values()])):
             return result
-        name, place = getattr(function, "__name__", ""), result.untyped_storage().data_ptr()
-        given = tensors([*arguments, *(options or {}).values()])
-        if name == "__get__" or any(each.untyped_storage().data_ptr() == place for each in given):
+        if (name := getattr(function, "__name__", "")) == "__get__":  # an attribute that some tensor holds
             return result
         if name in _UNFILLED:
             return copied(result, self._poisoned)

@@ -76,7 +76,7 @@ class Pool:
             wait([child.connection for child in working], _TICK)
             now = time.monotonic()
             if now - checked > 4 * _TICK:
-                checked, compiling = now, sum(child.compiling() for child in self._children)
+                checked, compiling = now, compiling + sum(child.compiling() for child in self._children)
             seconds, last = min(now - last, 2 * _TICK), now  # a machine that slept has not hung
             for child in working:
                 if (outcome := child.poll(seconds, compiling)) is None:

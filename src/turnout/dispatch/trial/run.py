@@ -9,7 +9,7 @@ from typing import Any
 
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.contest import Contest
-from turnout.dispatch.kernel import REFERENCE, Kernel
+from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.trial import toolchain
 from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
@@ -27,11 +27,10 @@ def try_plan(
     plan: Plan, load_catalog: Callable[[], Catalog], progress: Progress, free: int | None = None, retry: bool = False
 ) -> Plan:
     """The plan, decided by verdicts. `free` is the device's free memory, and `retry` ignores what is stored."""
-    if all(kernel.provider == REFERENCE for contest in plan.contests for kernel in contest.entrants):
-        return plan
     trial, pool = _Trial(plan, retry), Pool(Setup(plan.platform, load_catalog), free)
     try:
         trial.run(pool, trial.checks(), "Checking kernels", progress)
+        trial.set_aside_unchecked()
         replace(plan, verdicts=trial.verdicts)  # a forced kernel's failure need not wait for the timing
         trial.run(pool, trial.races(), "Timing kernels", progress)
     except NoChild as error:
@@ -40,7 +39,7 @@ def try_plan(
         pool.shrink(0)
         trial.save()
     if trial.obstacle:
-        logger.warning("some kernels are used untried, because the trial could not finish: %s", trial.obstacle)
+        logger.warning("the trial could not finish, so some kernels may be used untried: %s", trial.obstacle)
     interpreted = any(kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.entrants)
     return replace(plan, verdicts=trial.verdicts, tried=not trial.obstacle and not interpreted)
 
@@ -105,6 +104,12 @@ class _Trial:
             progress(phase, min(done / len(tasks), 1))
         progress(phase, 1)
         logger.info("%s took %.1f s", phase.lower(), time.perf_counter() - start)
+
+    def set_aside_unchecked(self) -> None:
+        """Where the trial's own faults kept it from checking a kernel even once, those that it did check are safer."""
+        for key, verdict in self.verdicts.items():
+            if not verdict.errors and not verdict.failure:
+                self.verdicts[key] = Verdict(f"could not be checked ({self.obstacle})", passing=True)
 
     def save(self) -> None:
         for key, verdict in self._unsaved.items():

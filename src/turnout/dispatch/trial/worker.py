@@ -1,15 +1,17 @@
 """The child: `python -m turnout.dispatch.trial.worker FD` takes tasks until its parent hangs up."""
 
 import contextlib
-import ctypes
 import errno
+import os
 import re
 import resource
 import signal
 import sys
+import threading
 import time
 from multiprocessing.connection import Connection
 from typing import Any
+from urllib.error import URLError
 
 import torch
 
@@ -22,9 +24,10 @@ from turnout.dispatch.trial.race import Racer
 
 _TIMES_REFERENCE, _TIMES_FLOOR = 20, 200  # how much slower than these a kernel may be before it counts as hung
 _LONGEST_MESSAGE = 300
-_PASSING = (KeyboardInterrupt, MemoryError, torch.OutOfMemoryError, ConnectionError, TimeoutError)
-_NO_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
-_PR_SET_PDEATHSIG = 1
+_PASSING = (KeyboardInterrupt, MemoryError, torch.OutOfMemoryError, ConnectionError, TimeoutError, URLError)
+_PASSING_TEXT = re.compile(
+    r"Max retries exceeded|out of memory|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE
+)
 
 
 class Worker:
@@ -96,15 +99,21 @@ def _raised(error: BaseException) -> str:
 def _is_passing(error: BaseException | None) -> bool:
     if error is None:
         return False
-    if isinstance(error, _PASSING) or _NO_MEMORY.search(str(error)):
+    if isinstance(error, _PASSING) or _PASSING_TEXT.search(str(error)):
         return True
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.EAGAIN)
     return full or _is_passing(error.__cause__)
 
 
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot end this process, nor the compilers that it has started."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def main() -> None:
-    with contextlib.suppress(OSError, AttributeError):  # Linux then ends even a hung child with its parent
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     with contextlib.suppress(ValueError, OSError):  # a crash here is expected, and its core would take gigabytes
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     parent = Connection(int(sys.argv[1]))

@@ -49,7 +49,7 @@ KERNEL = Kernel(
     build=build,
     platforms=("rocm",),
     archs=("gfx942", "gfx950", "gfx1250"),  # it has tile sizes for no others, and raises without them
-    requires=("aiter",),
+    requires=("aiter", "triton"),  # this product of its is written in Triton
     priority=15,
     variants=lambda spec, platform: (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048),  # where it may change tiles
     handles=dict(dtype=(torch.bfloat16, torch.float16), outputs=ANY, inputs=ANY, bias=ANY),

@@ -39,6 +39,7 @@ SM90 = Kernel(
     requires=("flashinfer>=0.7.6",),
     priority=15,  # below triton_hopper, whose speed is known
     layout=SM90_LAYOUT,
+    variants=lambda spec, platform: [1 << power for power in range(13)],  # it loads tiles to suit the next power of two
     handles=dict(dtype=(torch.bfloat16,), experts=ANY, top_k=ANY, hidden=ANY, inner=ANY, limit=ANY, alpha=ANY),
 )
 SM100 = replace(

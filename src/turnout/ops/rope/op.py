@@ -118,10 +118,16 @@ def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...
 
 
 def _awkward(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    """Positions are large, and are a slice of a wider buffer, as in a graph."""
+    """As in a graph, positions are a slice of a wider buffer, and a token is padding. Its results may be anything."""
     q, k, positions, norm, write = _sample(spec, tokens, device)
     add_outliers(k)
     positions = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(40_000)[..., :tokens]
+    if write and tokens > 1:
+        caches = [torch.cat([each, each[:1]]) for each in (write.key_cache, write.value_cache)]  # with a spare block
+        write = write._replace(key_cache=caches[0], value_cache=caches[1])
+        write.slot_mapping[-1] = -1
+        for free in (q[-1], k[-1], write.v[-1], caches[0][0], caches[1][0]):
+            free.fill_(torch.nan)
     return q, k, positions, norm, write
 
 
