@@ -76,10 +76,9 @@ def test_every_built_in_kernel_passes(op, spec, provider, dtype):
     spec, device = replace(spec, dtype=dtype), device_for(provider)
     (kernel,) = (each for each in CATALOG.candidates(op, spec) if each.provider == provider)
     tokens = 42 if op is SAMPLING and dtype == BF16 else 22 if spec == replace(PREFILL, sinks=True, dtype=dtype) else 6
+    in_graph = device.platform.graphs and kernel.capturable and op is not VISION_ATTENTION  # as in a decode step
     with torch.inference_mode():
-        error = check(
-            kernel, spec, device, Expected(op, spec, tokens, device), device.platform.graphs and kernel.capturable
-        )
+        error = check(kernel, spec, device, Expected(op, spec, tokens, device), in_graph)
     assert error < 2 * max(torch.finfo(dtype).eps, 1e-5)
 
 

@@ -109,7 +109,7 @@ PLUGIN = replace(REFERENCE, provider="roomy", layout=LAYOUT, priority=99)
     install(monkeypatch, tmp_path, source)
     assert winners(blueprint(tiny("gpt_oss")).plan, "mxfp4_moe") == {"roomy"}
     assert "roomy" not in winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
-    assert warning in warnings(caplog)[0]
+    assert warning in warnings(caplog)[-1]
 
 
 def test_what_plugins_may_import():

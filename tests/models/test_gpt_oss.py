@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -82,7 +83,7 @@ def test_the_cpu_s_default_of_16_bit_weights_loses_nothing(tiny):
 
 @pytest.mark.gpu
 def test_what_a_card_without_bfloat16_would_run(tiny, monkeypatch):
-    older = card("sm_75", 16, 65536)
+    older = replace(card("sm_75", 16, 65536), backend="cuda")
     monkeypatch.setattr("turnout.engine.blueprint.detect", lambda *_: older)
     llm = small_llm(tiny("gpt_oss"), dtype="auto")
     assert experts_provider(llm._pipeline.blueprint.plan) == "triton"

@@ -6,7 +6,7 @@ import tracemalloc
 from unittest.mock import Mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.replies.sample_tokenizers import CORPUS, byte_level, harmony
@@ -220,6 +220,7 @@ def test_no_text_is_lost_or_repeated_wherever_it_falls(fragments):
 @quick
 @given(JUNK, st.lists(st.tuples(st.sampled_from([THINK, FINAL, CALL]), st.text(CORPUS + "<|>", min_size=1))))
 def test_whole_messages_are_read_exactly_after_any_junk(junk, messages):
+    assume(not any(re.search(r"<\|\w+\|>", text) for _, text in messages))  # `ids` would make a control token of it
     junk = junk + ids("<|end|>")
     tokens = [token for header, text in messages for token in ids(f"{NEXT}{header}{text}<|end|>")]
     reasoning, answer, *calls = parse(junk)

@@ -7,6 +7,7 @@ from typing import Any
 from turnout.cli.engine_flags import add_device_flags, engine_config
 from turnout.cli.tables import print_table
 from turnout.config import checks
+from turnout.config.switches import read_switches
 
 RESULTS_VERSION = 1
 
@@ -35,14 +36,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     catalog = installed_catalog()
     ops = [checks.one_of("op", name, [op.name for op in catalog.ops]) for name in arguments.op]
-    platform, overrides = (
-        detect(arguments.device or "auto", catalog.libraries),
-        read_overrides(arguments.kernels, catalog),
-    )
+    platform = detect(arguments.device or "auto", catalog.libraries)
     if arguments.model is None:
         needs = standard_needs(*choose_precision(arguments.dtype or "auto", platform))
+        overrides = read_overrides(arguments.kernels, catalog, read_switches())
     else:
-        needs = make_blueprint(engine_config(arguments), platform).survey.needs
+        blueprint = make_blueprint(engine_config(arguments), platform)
+        needs, overrides = blueprint.survey.needs, blueprint.overrides
     plan = make_plan([need for need in needs if not ops or need.op.name in ops], platform, catalog, overrides)
     if not plan.choices:
         raise ValueError(f"{arguments.model} does not use {' or '.join(ops)}")
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     print(
         f"{platform.name}: {ceilings.bytes_per_second / 1e9:,.0f} GB/s, {ceilings.flops_per_second / 1e12:,.2f} "
-        f"TFLOP/s and {ceilings.launch_us:.2f} µs a launch give the floor. * marks the planned kernel.\n"
+        f"TFLOP/s and {ceilings.launch_us:.2f} µs a launch give the floor. * marks the first choice by priority.\n"
     )
     numeric = ["Tokens", "Floor, µs", "Median, µs", "Spread", "Over floor"]
     headers = ["Op", "For", *numeric[:2], "Kernel", *numeric[2:], ""]

@@ -37,11 +37,9 @@ def decide(contest: Contest, verdicts: Verdicts, refused: Mapping[Layout, str]) 
     judge = _Judge(contest, verdicts, refused)
     choices = []
     for _, alike in itertools.groupby(map(judge.choose, contest.ranges), key=lambda choice: choice.kernel):
-        first, *rest = alike
-        timings = {count: timing for each in (first, *rest) for count, timing in each.timings.items()}
-        choices.append(
-            replace(first, tokens=range(first.tokens.start, (first, *rest)[-1].tokens.stop), timings=timings)
-        )
+        run = list(alike)  # neighbours with one winner become one choice, with the reasons of the first
+        timings = {count: timing for each in run for count, timing in each.timings.items()}
+        choices.append(replace(run[0], tokens=range(run[0].tokens.start, run[-1].tokens.stop), timings=timings))
     return choices
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from turnout.dispatch.verdict import Timing
 
 _MOST_CALLS, _ROTATED_BYTES, _FLUSHED_BYTES = 16, 128 << 20, 256 << 20
 _ROUND_SECONDS, _SLOW_SECONDS = 0.005, 0.1  # a call slower than the second is timed once
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 11
+_FEWEST_ROUNDS, _MOST_ROUNDS, _RACE_SECONDS = 3, 11, 0.25
 _CLEAR_LEAD = 1.5  # which more rounds would not change
 
 
@@ -49,14 +50,21 @@ class Racer:
             else:
                 count = min(max(int(_ROUND_SECONDS / max(seconds, 1e-9)), 1), _MOST_CALLS)
                 timers[kernel.provider], times[kernel.provider] = self._timer(calls, count, kernel.capturable), []
-        for done in range(1, _MOST_ROUNDS + 1):  # in turns, so that a change of clock speed falls on all
+        self._take_turns(timers, times)
+        return {provider: summarise(each)._replace(floor_us=floor_us) for provider, each in times.items()}
+
+    def _take_turns(self, timers: dict[str, Callable[[], float]], times: dict[str, list[float]]) -> None:
+        """So that a change of clock speed falls on all. Only a close race that costs little gets more rounds."""
+        start = time.perf_counter()
+        for done in range(1, _MOST_ROUNDS + 1):
             for provider, timer in timers.items():
                 self.running(provider)
                 times[provider].append(timer())
-            best, *others = sorted(map(statistics.median, times.values()))
-            if done >= _FEWEST_ROUNDS and all(other > _CLEAR_LEAD * best for other in others):
-                break
-        return {provider: summarise(each)._replace(floor_us=floor_us) for provider, each in times.items()}
+            if done >= _FEWEST_ROUNDS:
+                near = _CLEAR_LEAD * min(map(statistics.median, times.values()))
+                timers = {name: timer for name, timer in timers.items() if statistics.median(times[name]) < near}
+                if len(timers) < 2 or time.perf_counter() - start > _RACE_SECONDS:
+                    return
 
     def _timer(self, calls: list[Call], count: int, capturable: bool) -> Callable[[], float]:
         """Microseconds a call."""

@@ -1,9 +1,10 @@
 """Gets a verdict for every kernel that competes in a plan: from the store, or else by trying it."""
 
+import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -58,24 +59,8 @@ class _Trial:
 
     def checks(self) -> list[Task]:
         """Every spec's smallest count first, so that children that work side by side compile different code."""
-        ranked = []
-        for contest in self.plan.contests:
-            missing = {
-                each: contest.counts_to_check(each) - known.errors.keys() for each, known in self._alive(contest)
-            }
-            for rank, tokens in enumerate(sorted(set().union(*missing.values()))):
-                graphs = self.plan.platform.graphs and contest.captured and tokens <= _MOST_IN_GRAPH
-                ranked += [
-                    (
-                        rank,
-                        Task(
-                            contest.op.name, contest.spec, tokens, (each.provider,), False, graphs and each.capturable
-                        ),
-                    )
-                    for each in missing
-                    if tokens in missing[each]
-                ]
-        return [task for _, task in sorted(ranked, key=lambda pair: pair[0])]
+        ranks = itertools.zip_longest(*map(self._checks_by_count, self.plan.contests), fillvalue=())
+        return [task for rank in ranks for tasks in rank for task in tasks]
 
     def races(self) -> list[Task]:
         """If one rival lacks a time, all are timed again: only times that were taken together can be compared."""
@@ -114,6 +99,16 @@ class _Trial:
     def save(self) -> None:
         for key, verdict in self._unsaved.items():
             self.store.write(self.kernels[key], key[1], verdict)
+
+    def _checks_by_count(self, contest: Contest) -> Iterator[Sequence[Task]]:
+        missing = {each: contest.counts_to_check(each) - known.errors.keys() for each, known in self._alive(contest)}
+        for tokens in sorted(set().union(*missing.values())):
+            graph = self.plan.platform.graphs and contest.captured and tokens <= _MOST_IN_GRAPH
+            yield [
+                Task(contest.op.name, contest.spec, tokens, (each.provider,), in_graph=graph and each.capturable)
+                for each in missing
+                if tokens in missing[each]
+            ]
 
     def _alive(self, contest: Contest) -> list[tuple[Kernel, Verdict]]:
         known = ((kernel, self.verdicts.get((kernel.name, contest.spec))) for kernel in contest.entrants)
