@@ -218,3 +218,13 @@ def test_a_kernel_that_a_graph_does_not_record_is_found():
 def test_a_graph_has_no_lengths_on_the_host():
     with pytest.raises(ValueError, match="zip"):
         checked(ATTENTION, replace(PREFILL, decode=True), lambda reference: reference, in_graph=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["torch", "triton"])
+@pytest.mark.parametrize("tokens", [131, 4096])
+def test_prefill_passes_at_the_sizes_of_qwen3(provider, tokens):
+    spec = replace(PREFILL, heads=32, kv_heads=8, head_dim=128)
+    (kernel,) = (each for each in CATALOG.candidates(ATTENTION, spec) if each.provider == provider)
+    with torch.inference_mode():
+        assert check(kernel, spec, DEVICE, Expected(ATTENTION, spec, tokens, DEVICE), in_graph=False) < 2**-6

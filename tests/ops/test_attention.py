@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -57,6 +58,17 @@ def test_whole_prompts_chunks_and_single_tokens_in_one_batch(provider, dtype, sh
 @pytest.mark.parametrize("shape", SHAPES)
 def test_decode(provider, dtype, shape):
     check(replace(SPEC, dtype=dtype, decode=True, **SHAPES[shape]), provider, [1] * 4, [131, 1, 64, 17])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("shape", ["qwen3", "gpt-oss"])
+def test_a_query_is_never_left_alone_in_pytorch_s_last_tile(monkeypatch, dtype, shape):
+    """On a GPU it would get the first query's mask."""
+    attend = Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    check(replace(SPEC, dtype=dtype, **SHAPES[shape]), "torch", [33, 65, 257], [40, 65, 300])
+    expected = [] if shape == "gpt-oss" and DEVICE.torch.type == "cpu" else [31, 2, 63, 2, 255, 2]
+    assert [call.args[0].shape[2] for call in attend.call_args_list] == expected
 
 
 @pytest.mark.parametrize("decode", [False, True])

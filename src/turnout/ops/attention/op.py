@@ -135,8 +135,9 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
         query_lens = [1] * tokens
         seq_lens = [4099, *itertools.islice(itertools.cycle((1, 17, 0, 131, 16, 67, 300)), tokens - 1)]
     else:
-        query_lens = [1, 19, tokens - 20] if tokens > 20 else [tokens]
-        seq_lens = [count + cached for count, cached in zip(query_lens, (301, 37, 0), strict=False)]
+        short = [1, 19, 65] if tokens > 85 else [1, 19] if tokens > 20 else []  # 65 leaves one query in its last tile
+        query_lens = [*short, tokens - sum(short)]
+        seq_lens = [count + cached for count, cached in zip(query_lens, (301, 37, 0, 0), strict=False)]
     q, key_cache, value_cache, seqs, *rest = sample_batch(spec, query_lens, seq_lens, device)
     add_outliers(q)
     places = torch.arange(seqs.block_table.shape[1] * spec.block_size, device=device)
