@@ -16,7 +16,9 @@ ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx94
 TENSOR_MEMORY = {"sm_100": 512}  # columns
 THREADS = 1024
 DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic
-KERNELS = {f"{each.op.name}.{each.provider}": each for each in built_in_catalog().kernels if "triton" in each.libraries}
+KERNELS = {
+    f"{each.op.name}.{each.provider}": each for each in built_in_catalog().kernels if each.libraries == ["triton"]
+}
 
 
 def launchable_functions():

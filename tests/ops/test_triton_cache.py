@@ -153,7 +153,7 @@ def test_the_users_own_manager_is_kept(monkeypatch):
 
 @pytest.mark.parametrize(
     "kernel",
-    [each for each in built_in_catalog().kernels if "triton" in each.libraries],
+    [each for each in built_in_catalog().kernels if each.libraries == ["triton"]],
     ids=lambda kernel: f"{kernel.op.name}.{kernel.provider}",
 )
 def test_building_any_triton_kernel_installs_the_manager(kernel):

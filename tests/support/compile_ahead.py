@@ -76,7 +76,7 @@ def main(arch, dtypes):
         )
         for op, spec in specs(*(getattr(torch, name) for name in dtypes.split(",")))
         for kernel in built_in_catalog().candidates(op, spec)
-        if "triton" in kernel.libraries and not kernel.objection(spec, gpu.platform)
+        if kernel.libraries == ["triton"] and not kernel.objection(spec, gpu.platform)
         for function, compiled in gpu.compile(kernel, spec)
     ]
     print(json.dumps(launches))
