@@ -7,6 +7,7 @@ import torch
 
 from turnout.dispatch.backends import detect, open_device
 from turnout.dispatch.kernel import in_layout
+from turnout.dispatch.op import tensors
 from turnout.ops.catalog import built_in_catalog
 
 CATALOG = built_in_catalog()
@@ -58,9 +59,7 @@ def copied(value, dtype=None):
 
 
 def floats(value):
-    if isinstance(value, tuple):
-        return [found for each in value for found in floats(each)]
-    return [value] if isinstance(value, torch.Tensor) and value.is_floating_point() else []
+    return [each for each in tensors(value) if each.is_floating_point()]
 
 
 def assert_matches_reference(op, spec, provider, arguments):

@@ -5,7 +5,6 @@ Entries are replaced whole, so there are no locks to wait for or to leave behind
 
 import contextlib
 import functools
-import logging
 import os
 import stat
 import tempfile
@@ -15,8 +14,9 @@ from pathlib import Path
 
 import platformdirs
 
+from turnout.dispatch.once import warn_once
+
 VARIABLE = "TURNOUT_CACHE_DIR"
-logger = logging.getLogger(__name__)
 
 
 def folder() -> Path:
@@ -37,7 +37,7 @@ def write(name: str, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, content)
     except OSError as error:
-        _warn_once(f"cannot write to {folder()} ({error.strerror}), so the next start will be as slow as this one")
+        warn_once(f"cannot write to {folder()} ({error.strerror}), so the next start will be as slow as this one")
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -56,7 +56,7 @@ def writable_folder() -> Path:
     if _writable(folder()):
         return folder()
     spare = _spare(create=True) or _new_folder()
-    _warn_once(f"cannot write to {folder()}, so {spare} is used; set {VARIABLE} to a folder that lasts")
+    warn_once(f"cannot write to {folder()}, so {spare} is used; set {VARIABLE} to a folder that lasts")
     return spare
 
 
@@ -83,8 +83,3 @@ def _spare(create: bool) -> Path | None:
 @functools.cache
 def _new_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="turnout-"))
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)

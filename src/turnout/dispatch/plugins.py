@@ -1,16 +1,15 @@
 """Kernels and platforms that installed packages add through entry points. A broken one is reported and skipped."""
 
-import functools
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import entry_points
 from typing import NamedTuple, TypeVar
 
+from turnout.dispatch.once import warn_once
+
 KERNELS, PLATFORMS = "turnout.kernels", "turnout.platforms"
 T = TypeVar("T")
-logger = logging.getLogger(__name__)
 
 
 class Plugin(NamedTuple):
@@ -41,9 +40,4 @@ def skipped_if_broken(what: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        _report_once(f"{what} is skipped: {type(error).__name__}: {error}")
-
-
-@functools.cache
-def _report_once(message: str) -> None:
-    logger.warning(message)
+        warn_once(f"{what} is skipped: {type(error).__name__}: {error}")

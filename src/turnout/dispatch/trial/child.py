@@ -18,7 +18,7 @@ from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
 PATIENCE = 60.0  # seconds for a kernel to load, compile and run, while no compiler is at work outside it
 _OWN_PATIENCE = 600.0  # for the trial's own work: importing PyTorch from a cold network disk takes minutes
 _MOST_EXTENSIONS = 60
-# OpenMP's idle threads spin for milliseconds, which makes a CPU's trial five times slower while a core is busy.
+# OpenMP's idle threads spin for milliseconds, which makes a CPU's trial much slower while a core is busy.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 logger = logging.getLogger(__name__)

@@ -42,7 +42,7 @@ def copied(value: Any, copy: CopyStorage = torch.clone, lists: bool = True) -> A
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     ours, theirs = (each.contiguous().as_strided([each.numel()], [1]).view(torch.uint8) for each in (first, second))
-    if all(len(each) % 8 == 0 and each.storage_offset() % 8 == 0 for each in (ours, theirs)):  # eight times as fast
+    if all(len(each) % 8 == 0 and each.storage_offset() % 8 == 0 for each in (ours, theirs)):  # fewer values to compare
         ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
     return torch.equal(ours, theirs)
 

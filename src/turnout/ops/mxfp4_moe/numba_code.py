@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import float32
 from numba.core import cgutils
@@ -16,11 +15,10 @@ from numba.core import cgutils
 from turnout.ops.cpu.product import Job
 from turnout.ops.cpu.product_code import floats, inlined, make_worker
 from turnout.ops.cpu.tiles_code import ARM, I8, I32, I64, LANES, VECTOR, Format, call, has, load, shuffle, splat
-from turnout.ops.mxfp4_moe.format import GROUP, VALUES
+from turnout.ops.mxfp4_moe.format import GROUP, POWERS, VALUES
 
 _BYTES = ir.VectorType(I8, GROUP // 2)
-_SCALES = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e8m0fnu).float()
-_TABLES = (_SCALES[:, None] * _SCALES.new_tensor(VALUES)).numpy()
+_TABLES = (POWERS[:, None] * POWERS.new_tensor(VALUES)).numpy()
 # A float's two low bytes are zero for every value. These are the other two, each in a table of its own.
 _BYTE_TABLES = _TABLES.view(np.uint8).reshape(256, 16, 4).transpose(0, 2, 1)[:, 2:]
 _BY_NIBBLE = np.r_[0:GROUP:2, 1:GROUP:2]  # the weights in the low nibbles, then those in the high
