@@ -1,5 +1,6 @@
 """Times calls as the engine would make them, and measures the limits that a device sets."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -27,18 +28,36 @@ class Ceilings(NamedTuple):
 
 
 def timer(device: Device, calls: Sequence[Call], capturable: bool) -> Callable[[], float]:
-    """A function that makes the calls, as one graph if it can, and returns the microseconds that each took."""
+    """A `round_timer` that is warm, of as many of the calls as a round has time for."""
     calls[0]()  # compiles
-    calls = calls[: max(int(_LONGEST_ROUND / max(device.seconds(calls[0]), 1e-9)), 1)]
+    count = min(calls_within(_LONGEST_ROUND, device.seconds(calls[0])), len(calls))
+    measure = round_timer(device, calls[:count], count, capturable)
+    measure()
+    return measure
+
+
+def round_timer(device: Device, calls: Sequence[Call], count: int, capturable: bool) -> Callable[[], float]:
+    """A function that makes the next `count` calls, as one graph if it can, and returns the microseconds of each."""
+    in_graph, turns = capturable and device.platform.graphs, itertools.cycle(calls)
 
     def run() -> None:
-        for call in calls:
+        for call in itertools.islice(turns, count):
             call()
 
-    replay = device.capture(run).replay if capturable and device.platform.graphs else run
-    replay()
-    # This must hold on to `calls`: a graph does not keep alive the tensors that it reads.
-    return lambda: device.seconds(replay) * 1e6 / len(calls)
+    replay: Call = run
+    if in_graph:
+        count = min(count, len(calls))  # a repeat would find its inputs in the cache
+        replay = device.capture(run).replay
+        replay()
+
+    def microseconds(held: object = calls) -> float:  # a graph does not keep alive the tensors that it reads
+        return device.seconds(replay) * 1e6 / count
+
+    return microseconds
+
+
+def calls_within(seconds: float, each: float) -> int:
+    return max(int(seconds / max(each, 1e-9)), 1)
 
 
 def alternate(timers: Sequence[Callable[[], float]], rounds: int = ROUNDS) -> list[Timing]:

@@ -1,7 +1,6 @@
 """Times rival kernels as they will run: in a graph where there are graphs, on inputs that are not in the cache."""
 
 import functools
-import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Kernel, Layout
 from turnout.dispatch.op import Op
-from turnout.dispatch.timing import Call, measure_ceilings, rotating_inputs, summarise
+from turnout.dispatch.timing import Call, calls_within, measure_ceilings, rotating_inputs, round_timer, summarise
 from turnout.dispatch.verdict import Timing
 
 _MOST_CALLS, _ROTATED_BYTES, _FLUSHED_BYTES = 16, 128 << 20, 256 << 20
@@ -33,7 +32,7 @@ class Racer:
         op = kernels[0].op
         floor_us = self.floor_us(op, spec, tokens)
         inputs: dict[Layout | None, list[tuple[Any, ...]]] = {}
-        timers, times, held = {}, {}, []
+        timers, times = {}, {}
         for kernel in kernels:
             self.running(kernel.provider if kernel.layout else None)
             if kernel.layout not in inputs:
@@ -43,13 +42,13 @@ class Racer:
             self.running(kernel.provider)
             function = kernel.bind(spec, self.device)
             calls: list[Call] = [functools.partial(function, *each) for each in inputs[kernel.layout]]
-            held.append(calls)  # a graph does not keep alive the tensors that it reads
             calls[0]()  # loads its code
             if (seconds := self.device.seconds(calls[-1])) > _SLOW_SECONDS:
                 times[kernel.provider] = [1e6 * seconds]
             else:
-                count = min(max(int(_ROUND_SECONDS / max(seconds, 1e-9)), 1), _MOST_CALLS)
-                timers[kernel.provider], times[kernel.provider] = self._timer(calls, count, kernel.capturable), []
+                count = min(calls_within(_ROUND_SECONDS, seconds), _MOST_CALLS)
+                timers[kernel.provider] = round_timer(self.device, calls, count, kernel.capturable)
+                times[kernel.provider] = []
         self._take_turns(timers, times)
         return {provider: summarise(each)._replace(floor_us=floor_us) for provider, each in times.items()}
 
@@ -59,32 +58,14 @@ class Racer:
         for done in range(1, _MOST_ROUNDS + 1):
             for provider, timer in timers.items():
                 self.running(provider)
+                if self.device.platform.asynchronous:  # this also keeps the device busy while the graph is launched
+                    self._flushed.sum()
                 times[provider].append(timer())
             if done >= _FEWEST_ROUNDS:
                 near = _CLEAR_LEAD * min(map(statistics.median, times.values()))
                 timers = {name: timer for name, timer in timers.items() if statistics.median(times[name]) < near}
                 if len(timers) < 2 or time.perf_counter() - start > _RACE_SECONDS:
                     return
-
-    def _timer(self, calls: list[Call], count: int, capturable: bool) -> Callable[[], float]:
-        """Microseconds a call."""
-        in_graph, turns = capturable and self.device.platform.graphs, itertools.cycle(calls)
-        count = min(count, len(calls)) if in_graph else count  # a repeat would find its inputs in the cache
-
-        def run() -> None:
-            for call in itertools.islice(turns, count):
-                call()
-
-        replay = self.device.capture(run).replay if in_graph else run
-
-        def timer() -> float:
-            if self.device.platform.asynchronous:  # this also keeps the device busy while the graph is launched
-                self._flushed.sum()
-            return self.device.seconds(replay) * 1e6 / count
-
-        if in_graph:
-            replay()
-        return timer
 
     @functools.cached_property
     def _flushed(self) -> torch.Tensor:
