@@ -71,6 +71,15 @@ def test_a_query_is_never_left_alone_in_pytorch_s_last_tile(monkeypatch, dtype, 
     assert [call.args[0].shape[2] for call in attend.call_args_list] == expected
 
 
+@pytest.mark.gpu
+@KERNELS
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_length_of_a_prompt_s_last_tile(provider, dtype, shape):
+    counts = list(range(1, 131))
+    check(replace(SPEC, dtype=dtype, **SHAPES[shape]), provider, counts * 2, [*counts, *(each + 45 for each in counts)])
+
+
 @pytest.mark.parametrize("decode", [False, True])
 def test_float16(decode):
     check(replace(SPEC, dtype=torch.float16, decode=decode), "triton", [1, 1] if decode else [70, 3], [131, 3])
