@@ -53,9 +53,14 @@ class Pipeline:
         with self.device.current():
             self.blueprint = replace(proven, plan=proven.plan.loaded(self.device))
         self._make_room_for_padding()
-        advise(self.blueprint)
+        logger.info("memory: %s", self.limits.summary)
+        for message in self.limits.warnings:
+            logger.warning(message)
         parts = self.blueprint, files, self.device, self.limits, self.admission
-        self.blueprint, self.engine = start_engine(*parts, progress)
+        try:
+            self.blueprint, self.engine = start_engine(*parts, progress)
+        finally:  # last, because the weights can change the plan; and it may explain a failure
+            advise(self.blueprint)
 
     def _make_room_for_padding(self) -> None:
         """Only the trial can tell whether a layout that pads the weights is the one to use."""

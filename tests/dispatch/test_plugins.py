@@ -12,10 +12,20 @@ from tests.support.plugins import install
 from tests.support.processes import ROOT, run_python
 from tests.support.trials import declared, plan_of, warnings, winners
 from turnout import dispatch, ops
+from turnout.dispatch import advice
 from turnout.dispatch.backends import detect
 
 KERNEL = "from dataclasses import replace\nfrom tests.support.planted import KERNELS\nsound = KERNELS['sound']\n"
 PLATFORM = "from turnout.dispatch import *\nfrom turnout.dispatch.presets import PRESETS\n"
+WITH_A_LAYOUT = """
+from turnout.dispatch import *
+from turnout.dispatch.kernel import reference_kernel
+from turnout.ops import *
+from dataclasses import replace
+
+LAYOUT = Layout(name="roomy", arrange=lambda spec, *weights: weights, {})
+PLUGIN = replace(reference_kernel(MXFP4_MOE), provider="roomy", layout=LAYOUT, priority=99)
+"""
 
 
 @pytest.mark.pypi
@@ -96,20 +106,27 @@ def test_a_broken_platform_is_reported_and_skipped(monkeypatch, tmp_path, caplog
     ],
 )
 def test_a_layout_that_cannot_be_had_gives_way_to_another(tiny, monkeypatch, tmp_path, caplog, declared, warning):
-    source = f"""
-from turnout.dispatch import *
-from turnout.dispatch.kernel import reference_kernel
-from turnout.ops import *
-from dataclasses import replace
-
-LAYOUT = Layout(name="roomy", arrange=lambda spec, *weights: weights, {declared})
-REFERENCE = reference_kernel(MXFP4_MOE)
-PLUGIN = replace(REFERENCE, provider="roomy", layout=LAYOUT, priority=99)
-"""
-    install(monkeypatch, tmp_path, source)
+    install(monkeypatch, tmp_path, WITH_A_LAYOUT.format(declared))
     assert winners(blueprint(tiny("gpt_oss")).plan, "mxfp4_moe") == {"roomy"}
     assert "roomy" not in winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
     assert warning in warnings(caplog)[-1]
+
+
+def test_the_context_that_padding_leaves_is_the_only_one_reported(tiny, monkeypatch, tmp_path, caplog):
+    install(monkeypatch, tmp_path, WITH_A_LAYOUT.format("extra_bytes=lambda spec: 1 << 20"))
+    llm = small_llm(tiny("gpt_oss"), kv_cache_memory_bytes=1 << 18)
+    assert winners(plan_of(llm), "mxfp4_moe") == {"roomy"}
+    (warning,) = warnings(caplog)
+    assert f"the KV cache holds {llm._pipeline.limits.cache_length} tokens" in warning
+
+
+def test_the_warning_is_about_the_plan_that_the_weights_leave(tiny, monkeypatch, tmp_path, caplog):
+    source = WITH_A_LAYOUT.format("objection=lambda weight: 'it is odd'")
+    install(monkeypatch, tmp_path, source)
+    monkeypatch.setattr(advice, "warning", lambda plan, graphs: f"about {winners(plan, 'mxfp4_moe')}")
+    running = winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
+    assert "roomy" not in running
+    assert warnings(caplog)[-1] == f"about {running}"
 
 
 def test_what_plugins_may_import():

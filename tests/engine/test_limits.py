@@ -25,20 +25,21 @@ def limits(folder, memory, **settings):
     return fit_limits(blueprint(folder, replace(H100, memory=memory * GIB), **settings), memory * GIB - GIB // 2)
 
 
-def test_a_large_card_keeps_the_model_s_limits(four_billion, caplog):
+def test_a_large_card_keeps_the_model_s_limits(four_billion):
     fitted = limits(four_billion, 80)
-    assert (fitted.cache_length, fitted.vision.max_pixels, caplog.text) == (262144, 1 << 24, "")
+    assert (fitted.cache_length, fitted.vision.max_pixels, fitted.warnings) == (262144, 1 << 24, ())
 
 
-def test_24_gib_shrinks_the_context_and_says_so(four_billion, caplog):
+def test_24_gib_shrinks_the_context_and_says_so(four_billion):
     fitted = limits(four_billion, 24)
     assert 32768 < fitted.cache_length < 262144
-    assert f"the context is limited to {fitted.cache_length} of 262144 tokens" in caplog.text
+    assert f"the context is limited to {fitted.cache_length} of 262144 tokens" in fitted.warnings[-1]
 
 
-def test_images_shrink_too_unless_the_user_has_set_their_size(four_billion, caplog):
-    assert limits(four_billion, 16).vision.max_pixels == 1 << 22
-    assert "images are scaled to 4194304 pixels" in caplog.text
+def test_images_shrink_too_unless_the_user_has_set_their_size(four_billion):
+    fitted = limits(four_billion, 16)
+    assert fitted.vision.max_pixels == 1 << 22
+    assert "images are scaled to 4194304 pixels" in fitted.warnings[0]
     assert limits(four_billion, 16, mm_processor_kwargs={"max_pixels": 1 << 23}).vision.max_pixels == 1 << 23
 
 

@@ -146,9 +146,10 @@ def test_banning_triton_bans_the_hopper_kernel_too(published):
 @pytest.mark.parametrize(
     ("name", "platform"), [("20b", card("sm_89", 15.6)), ("20b", card("sm_75", 14.6)), ("120b", card("sm_90", 79.2))]
 )
-def test_it_fits_the_cards_that_it_was_made_for(published, name, platform, caplog):
-    assert fit_limits(blueprint(published[name], platform), platform.memory - GIB // 4).cache_length >= 4096
-    assert ("memory is tight" in caplog.text) == (name == "20b")
+def test_it_fits_the_cards_that_it_was_made_for(published, name, platform):
+    limits = fit_limits(blueprint(published[name], platform), platform.memory - GIB // 4)
+    assert limits.cache_length >= 4096
+    assert any("memory is tight" in each for each in limits.warnings) == (name == "20b")
 
 
 def test_a_context_that_the_user_asks_for_comes_before_the_size_of_a_batch(published):

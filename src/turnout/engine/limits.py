@@ -4,7 +4,6 @@ Working memory is worked out from the model's sizes rather than measured, so a m
 before its weights are downloaded.
 """
 
-import logging
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -25,7 +24,6 @@ _SLACK = 1.25  # for the gaps that the allocator leaves
 _SHARES = (0.9, 0.98)  # of the memory, where the user names none
 _USEFUL_CONTEXT = 4096  # tokens
 _LEAST_PIXELS = 512 * 512  # below this, shrinking images is worse than refusing to start
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,8 @@ class Limits:
     cache_length: int  # the longest sequence that the cache holds, up to max_length
     vision: VisionConfig | None
     image_cache_tokens: int
+    summary: str  # of how the memory is shared out
+    warnings: tuple[str, ...]
 
 
 class _Batch(NamedTuple):
@@ -50,20 +50,27 @@ def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
     config, model, platform = blueprint.config, blueprint.model, blueprint.plan.platform
     on_cpu, itemsize = platform.kind == "cpu", blueprint.survey.dtype.itemsize
     weights = blueprint.survey.weight_bytes + padding
-    max_length = config.max_model_len or model.max_length
+    max_length, warnings = config.max_model_len or model.max_length, []
     if max_length > model.max_length:
         message = f"max_model_len is {max_length}, but {config.model} was made for {model.max_length} tokens"
         if not any(switch.long_context for switch in blueprint.switches):
             raise ValueError(f"{message}; {LONG_CONTEXT}=1 allows it")
-        logger.warning("%s: beyond those, its output may be poor", message)
-    budget, max_seqs, step_tokens = _fit_batch(blueprint, free, weights, max_length)
+        warnings.append(f"{message}: beyond those, its output may be poor")
+    batches = _batches(config, platform, free)
+    budget, max_seqs, step_tokens = batch = _fit_batch(blueprint, batches, weights, max_length)
+    if batch != batches[0]:
+        steps = f"max_num_batched_tokens {step_tokens} and max_num_seqs {max_seqs}"
+        warnings.append(f"memory is tight: taking {_gib(budget)}, with {steps}")
     layout = CacheLayout.for_layers(model.windows, config.block_size, step_tokens)
     block_bytes, working = _block_bytes(model, layout, itemsize), _step_bytes(model, step_tokens, max_seqs, itemsize)
     vision, image_tokens = blueprint.vision, 0
     if vision:
+        most_pixels = vision.max_pixels
         if "max_pixels" not in config.mm_processor_kwargs:
             room = (budget - weights - working - (config.kv_cache_memory_bytes or 0)) // 3
             vision = _fit_images(model, vision, max_length, step_tokens, itemsize, room)
+        if vision.max_pixels < most_pixels:
+            warnings.append(f"to fit in memory, images are scaled to {vision.max_pixels} pixels, not {most_pixels}")
         image_tokens = _image_tokens(vision, max_length)
         working += _image_bytes(model, vision, image_tokens, step_tokens, itemsize)
 
@@ -83,21 +90,22 @@ def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
         if on_cpu:
             blocks = min(blocks, max(CPU_CACHE_BYTES // block_bytes, layout.peak_blocks(max_length)))
     blocks = min(blocks, (1 << 31) // config.block_size - 2)  # slots are int32
-    cache_length = layout.longest(blocks, max_length)
-    if cache_length < max_length and config.max_model_len:
-        message = "max_model_len is %d, but the KV cache holds %d tokens: longer requests will be refused"
-        logger.warning(message, max_length, cache_length)
-    elif cache_length < max_length:
-        message = "the context is limited to %d of %d tokens, which is what a KV cache of %s holds"
-        logger.warning(message, cache_length, max_length, _gib(blocks * block_bytes))
-    logger.info(
-        "memory: %s of weights, %s to work in, %s of KV cache", *map(_gib, (weights, working, blocks * block_bytes))
-    )
-    return Limits(layout, blocks + 1, max_seqs, max_length, cache_length, vision, max(image_tokens, step_tokens))
+    cache_length, cache_size = layout.longest(blocks, max_length), _gib(blocks * block_bytes)
+    if cache_length < max_length:
+        warnings.append(_short_context(config, cache_length, max_length, cache_size))
+    summary = f"{_gib(weights)} of weights, {_gib(working)} to work in, {cache_size} of KV cache"
+    kept_tokens = max(image_tokens, step_tokens)
+    return Limits(layout, blocks + 1, max_seqs, max_length, cache_length, vision, kept_tokens, summary, tuple(warnings))
 
 
-def _fit_batch(blueprint: Blueprint, free: int, weights: int, max_length: int) -> _Batch:
-    """The first of `_batches` with room for the user's context, or for a useful one. Failing that, the roomiest."""
+def _short_context(config: EngineConfig, held: int, wanted: int, cache_size: str) -> str:
+    if config.max_model_len:
+        return f"max_model_len is {wanted}, but the KV cache holds {held} tokens: longer requests will be refused"
+    return f"the context is limited to {held} of {wanted} tokens, which is what a KV cache of {cache_size} holds"
+
+
+def _fit_batch(blueprint: Blueprint, batches: list[_Batch], weights: int, max_length: int) -> _Batch:
+    """The first with room for the user's context, or for a useful one. Failing that, the roomiest."""
     config, model, itemsize = blueprint.config, blueprint.model, blueprint.survey.dtype.itemsize
     wanted = config.max_model_len or min(max_length, _USEFUL_CONTEXT)
 
@@ -109,14 +117,8 @@ def _fit_batch(blueprint: Blueprint, free: int, weights: int, max_length: int) -
             return wanted if left >= config.kv_cache_memory_bytes else 0
         return layout.longest(left // _block_bytes(model, layout, itemsize), wanted)
 
-    batches = _batches(config, blueprint.plan.platform, free)
     batch = max(batches, key=context)
-    if not context(batch):  # the refusal then gives the least that the model needs
-        return batches[-1]
-    if batch != batches[0]:
-        message = "memory is tight: taking %s, with max_num_batched_tokens %d and max_num_seqs %d"
-        logger.warning(message, _gib(batch.budget), batch.step_tokens, batch.max_seqs)
-    return batch
+    return batch if context(batch) else batches[-1]  # the refusal then gives the least that the model needs
 
 
 def _batches(config: EngineConfig, platform: Platform, free: int) -> list[_Batch]:
@@ -170,8 +172,6 @@ def _fit_images(
     fitted, least = vision, max(_LEAST_PIXELS, vision.min_pixels)
     while too_large(fitted) and fitted.max_pixels // 2 >= least:
         fitted = replace(fitted, max_pixels=fitted.max_pixels // 2)
-    if fitted != vision and room > 0:
-        logger.warning("to fit in memory, images are scaled to %d pixels, not %d", fitted.max_pixels, vision.max_pixels)
     return fitted
 
 
