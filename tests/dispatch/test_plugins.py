@@ -129,6 +129,17 @@ def test_the_warning_is_about_the_plan_that_the_weights_leave(tiny, monkeypatch,
     assert warnings(caplog)[-1] == f"about {running}"
 
 
+def test_what_a_library_prints_as_it_loads_stays_out_of_the_results(tiny, monkeypatch, tmp_path, capsys):
+    kernel = "PLUGIN = replace(sound, build=lambda *given: print('built') or sound.build(*given))"
+    install(monkeypatch, tmp_path, f"{KERNEL}print('imported')\n{kernel}")
+    backend = "PLUGIN = Backend(name='absent', detect=lambda index: print('detected'), open=None)"
+    install(monkeypatch, tmp_path, PLATFORM + backend, "turnout.platforms")
+    small_llm(tiny("llama"))
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert {"imported", "detected", "built"} <= set(printed.err.split())
+
+
 def test_what_plugins_may_import():
     assert dispatch.__all__ == ["ANY", "Accelerator", "Backend", "Device", "Kernel", "Layout", "Platform"]
     exported = [getattr(ops, name) for name in ops.__all__]

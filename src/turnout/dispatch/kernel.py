@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Function, Op
 from turnout.dispatch.platform import Platform
-from turnout.dispatch.plugins import Plugin
+from turnout.dispatch.plugins import Plugin, prints_to_stderr
 
 REFERENCE = "reference"
 
@@ -132,7 +132,8 @@ class Kernel:
 
     def bind(self, spec: Any, device: Device) -> Function:
         own = self.own_part(spec)
-        function = self.build(own, device)
+        with prints_to_stderr():
+            function = self.build(own, device)
         return function if own == spec else self.op.complete(spec, function)
 
     def _unhandled(self, spec: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """Kernels and platforms that installed packages add through entry points. A broken one is reported and skipped."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import entry_points
@@ -10,6 +11,7 @@ from turnout.dispatch.once import warn_once
 
 KERNELS, PLATFORMS = "turnout.kernels", "turnout.platforms"
 T = TypeVar("T")
+_REDIRECTING = threading.RLock()  # threads that restored it out of order would leave standard output redirected
 
 
 class Plugin(NamedTuple):
@@ -22,8 +24,7 @@ def load_plugins(group: str, kind: type[T], check: Callable[[T, list[T]], None])
     found: dict[T, Plugin] = {}
     for entry in sorted(entry_points(group=group), key=lambda entry: (entry.name, entry.value)):
         with skipped_if_broken(f"the plugin {entry.name} ({entry.value})"):
-            with redirect_stdout(sys.stderr):  # standard output is for results
-                value = entry.load()
+            value = entry.load()
             items = list(value) if isinstance(value, list | tuple) else [value]
             for item in items:
                 if not isinstance(item, kind):
@@ -36,8 +37,16 @@ def load_plugins(group: str, kind: type[T], check: Callable[[T, list[T]], None])
 
 
 @contextmanager
+def prints_to_stderr() -> Iterator[None]:
+    """Libraries print as they are imported, and standard output is for results."""
+    with _REDIRECTING, redirect_stdout(sys.stderr):
+        yield
+
+
+@contextmanager
 def skipped_if_broken(what: str) -> Iterator[None]:
     try:
-        yield
+        with prints_to_stderr():
+            yield
     except (Exception, SystemExit) as error:
         warn_once(f"{what} is skipped: {type(error).__name__}: {error}")
