@@ -11,7 +11,7 @@ import pytest
 from tests.support.kernels import DEVICE
 from tests.support.planted import plant
 from tests.support.plugins import install
-from tests.support.trials import SPEC, declared, reasons, tried, warnings
+from tests.support.trials import SPEC, declared, reasons, tried, warnings, winners
 from turnout.dispatch import cache, verdict
 from turnout.dispatch.trial.store import Store
 from turnout.dispatch.verdict import Timing, Verdict
@@ -94,6 +94,16 @@ def test_a_failure_stands_until_a_package_is_installed_or_the_user_retries(monke
     assert tried(retry=True)[0].verdicts["activation.sound", SPEC].errors
 
 
+def test_a_failure_at_a_large_batch_does_not_hold_against_smaller_ones(monkeypatch, tmp_path):
+    plant(monkeypatch, tmp_path, "wrong_when_large")
+    small, large = (declared("-triton,+wrong_when_large", tokens=tokens) for tokens in (512, 2048))
+    first, _ = tried(small)
+    assert winners(first) == {"wrong_when_large"}
+    assert "is allowed, at 2048 tokens;" in reasons(tried(large)[0])["wrong_when_large"]
+    (again, small_ran), (still, large_ran) = tried(small), tried(large)
+    assert (again.key, winners(still), small_ran, large_ran) == (first.key, {"reference"}, False, False)
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -106,6 +116,7 @@ def test_a_failure_stands_until_a_package_is_installed_or_the_user_retries(monke
         lambda text: json.dumps(json.loads(text) | dict(key="another's")),
         lambda text: json.dumps(json.loads(text) | dict(errors=None)),
         lambda text: json.dumps(json.loads(text) | dict(failure=7)),
+        lambda text: json.dumps(json.loads(text) | dict(failed_at=None)),
         lambda text: text.replace("2.5", "NaN"),
         lambda text: text.replace("2.5", "0"),
         lambda text: text.replace("2.5", "9" * 400),

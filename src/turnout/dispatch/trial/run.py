@@ -49,13 +49,15 @@ class _Trial:
     def __init__(self, plan: Plan, retry: bool) -> None:
         self.plan, self.store = plan, Store(plan.platform)
         self.obstacle: str | None = None  # to the trial itself
-        # An interpreter would take hours at a model's sizes.
-        entrants = ((kernel, each.spec) for each in plan.contests for kernel in each.entrants)
-        self.kernels = {(each.name, spec): each for each, spec in entrants if not each.is_interpreted(plan.platform)}
-        self.verdicts = {
-            key: Verdict() if retry else self.store.read(each, key[1]) for key, each in self.kernels.items()
-        }
+        self.kernels: dict[_Key, Kernel] = {}
+        self.verdicts: dict[_Key, Verdict] = {}
         self._unsaved: dict[_Key, Verdict] = {}
+        for contest in plan.contests:
+            for kernel in contest.entrants:
+                if not kernel.is_interpreted(plan.platform):  # which would take hours at a model's sizes
+                    known = Verdict() if retry else self.store.read(kernel, contest.spec)
+                    self.kernels[kernel.name, contest.spec] = kernel
+                    self.verdicts[kernel.name, contest.spec] = known.up_to(max(contest.most, kernel.tokens.start))
 
     def checks(self) -> list[Task]:
         """Every spec's smallest count first, so that children that work side by side compile different code."""
@@ -130,8 +132,9 @@ class _Trial:
         """A kernel that hangs is out for every spec that it has yet to be timed on: each would cost another wait."""
         name, _ = own = _key(task, failed.provider)
         others = [key for key, known in self.verdicts.items() if failed.hung and key[0] == name and not known.timings]
+        failure = Verdict(failed.reason, toolchain.cure(failed.reason), failed.passing, task.tokens)
         for key in (each for each in (own, *others) if not self.verdicts[each].failure):
-            self.verdicts[key] = Verdict(failed.reason, toolchain.cure(failed.reason), failed.passing)
+            self.verdicts[key] = replace(failure, errors=self.verdicts[key].errors, timings=self.verdicts[key].timings)
             if not failed.passing:
                 self._unsaved[key] = self.verdicts[key]
 

@@ -41,6 +41,7 @@ class Store:
             "spec": value_as_json(spec),
             "device": self.platform.name,
             "failure": verdict.failure,
+            "failed_at": verdict.failed_at,
             "packages": self._packages if verdict.failure else None,
             "errors": verdict.errors,
             "timings": verdict.timings,
@@ -51,14 +52,15 @@ class Store:
         return digest(identity(kernel, spec, self.platform), self._tools if kernel.libraries else None)
 
     def _parse(self, entry: dict[str, Any]) -> Verdict | None:
-        if (failure := entry["failure"]) is not None:  # installing anything may have mended it
-            stands = isinstance(failure, str) and entry["packages"] == self._packages
-            return Verdict(failure, toolchain.cure(failure)) if stands else None
+        failure, failed_at = entry["failure"], int(entry["failed_at"])
+        if failure is not None and not (isinstance(failure, str) and entry["packages"] == self._packages):
+            return None  # installing anything may have mended it
         errors = {int(tokens): float(error) for tokens, error in entry["errors"].items()}
         timings = {int(tokens): Timing(*map(float, timing)) for tokens, timing in entry["timings"].items()}
         numbers = [*errors.values(), *(number for timing in timings.values() for number in timing)]
         sound = all(0 <= number < math.inf for number in numbers) and all(each.median_us for each in timings.values())
-        return Verdict(errors=errors, timings=timings) if sound else None
+        cure = toolchain.cure(failure) if failure else None
+        return Verdict(failure, cure, failed_at=failed_at, errors=errors, timings=timings) if sound else None
 
     @functools.cached_property
     def _packages(self) -> str:

@@ -49,7 +49,7 @@ class Worker:
                 self.running(None)
                 return Done(self._do(task))
         except Fault as fault:  # after a stray write, nothing in this process can be trusted
-            return Failed(self.blamed.provider, f"{fault}, {_at(task)}", fatal="outside" in str(fault))
+            return Failed(self.blamed.provider, str(fault), fatal="outside" in str(fault))
         except BaseException as error:
             return Failed(self.blamed.provider, _raised(error), _is_passing(error), fatal=not self._healthy())
 
@@ -83,10 +83,6 @@ class Worker:
                 return bool(torch.rand(1, device=self.device.torch).isfinite())
         except Exception:
             return False
-
-
-def _at(task: Task) -> str:
-    return "at 1 token" if task.tokens == 1 else f"at {task.tokens} tokens"
 
 
 def _raised(error: BaseException) -> str:
