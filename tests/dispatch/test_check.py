@@ -16,6 +16,7 @@ from turnout.dispatch.trial.guards import Guards, whole
 from turnout.ops import (
     ACTIVATION,
     ATTENTION,
+    EMBEDDING,
     LINEAR,
     MXFP4_MOE,
     NORM,
@@ -24,6 +25,7 @@ from turnout.ops import (
     VISION_ATTENTION,
     ActivationSpec,
     AttentionSpec,
+    EmbeddingSpec,
     LinearSpec,
     MoeSpec,
     NormSpec,
@@ -107,6 +109,9 @@ def one_wrong_value(out, *arguments):
         (unwritten_tail, "an output left unwritten"),
         (lambda out, *_: out.float(), r"gives torch.float32 \[35, 72\] on \w+ in place of torch.bfloat16"),
         (lambda out, *_: None, "gives nothing"),
+        (lambda out, *_: (out, None), "returns a tuple in place of a tensor"),
+        (lambda out, *_: out.T.contiguous().T, r"not contiguous: its strides are \(1, 35\)"),
+        (lambda out, *_: out.repeat(1, 2)[:, :72], r"not contiguous: its strides are \(144, 1\)"),
         (lambda out, *_: past_the_end(out), "writes outside its output$"),
         (lambda out, *_: past_the_end(out + 0), "writes outside its output$"),
         (lambda out, x, *_: (past_the_end(x), out)[1], "writes outside its output$"),
@@ -127,8 +132,12 @@ def test_a_write_into_the_rest_of_a_shared_buffer_is_found():
 
 @pytest.mark.parametrize(
     "positions",
-    [lambda given: given[0], lambda given: given.as_strided(given.shape, (given.shape[1], 1))],
-    ids=["only the first axis", "as if dense"],
+    [
+        lambda given: given[0],
+        lambda given: given.as_strided(given.shape, (given.shape[1], 1)),
+        lambda given: given % 131072,
+    ],
+    ids=["only the first axis", "as if dense", "a table that is too short"],
 )
 def test_misread_positions_are_found(positions):
     with pytest.raises(Fault, match="wrong numbers"):
@@ -142,6 +151,19 @@ def test_a_kernel_that_keeps_the_first_weights_it_saw_is_found():
 
     with pytest.raises(Fault, match="wrong numbers"):
         checked(LINEAR, PRODUCT, packing, tokens=5)
+
+
+@pytest.mark.parametrize("tokens", [1, 35])
+def test_a_kernel_that_reuses_its_output_is_found(tokens):
+    held = torch.empty(64, 72, dtype=BF16, device=DEVICE.torch)
+    with pytest.raises(Fault, match="memory that is not new"):
+        checked(LINEAR, PRODUCT, afterwards(lambda out, *_: held[:tokens].copy_(out)), tokens)
+
+
+def test_a_kernel_that_returns_a_view_of_its_weights_is_found():
+    spec = EmbeddingSpec(dtype=BF16, vocab_size=50, size=16)
+    with pytest.raises(Fault, match="memory that is not new"):
+        checked(EMBEDDING, spec, lambda _: lambda ids, weight: weight[int(ids[0])][None], tokens=1)
 
 
 def test_a_cache_write_that_does_not_know_padding_is_found():
@@ -206,12 +228,13 @@ def test_what_a_kernel_leaves_unfilled_is_nan(dtype):
 
 @pytest.mark.gpu
 def test_a_kernel_that_a_graph_does_not_record_is_found():
-    def remembering(reference):
-        results = []
-        return lambda *arguments: results[0] if results else results.append(reference(*arguments)) or results[0]
+    def absent_from_graphs(linear):
+        return lambda x, *rest: (
+            x.new_empty(len(x), 72) if torch.cuda.is_current_stream_capturing() else linear(x, *rest)
+        )
 
     with pytest.raises(Fault, match="when it is replayed from a graph"):
-        checked(LINEAR, PRODUCT, remembering, in_graph=True)
+        checked(LINEAR, PRODUCT, absent_from_graphs, in_graph=True)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Kernel, in_layout, reference_kernel, sample_in
 from turnout.dispatch.op import Op, tensors
-from turnout.dispatch.trial.guards import Guards, copied, same_bits, whole
+from turnout.dispatch.trial.guards import Guards, copied, same_bits, share_memory, whole
 
 _TIMES_OWN_ERROR = 4  # the reference rounds once; a kernel may round its operands and partial sums too
 _LEAST_ROUNDING = 1e-4  # for float32, whose long sums differ with their order. TF32 is worse, and fails.
@@ -37,6 +37,7 @@ class Expected:
         plain, after = self._reference(spec, device)
         pairs = zip(self.beside_weights(self.arguments), after, strict=True)
         self.written = [not same_bits(*pair) for pair in pairs]
+        self.has_result = bool(plain)
         self.plain = self.exact = [*plain, *self.outputs(after)]
         if spec.dtype != torch.float32:
             exact, after = self._reference(dataclasses.replace(spec, dtype=torch.float32), device)
@@ -92,6 +93,9 @@ def check(kernel: Kernel, spec: Any, device: Device, expected: Expected, in_grap
     with guards:
         result = function(*given)
     error = judge(result)
+    if expected.has_result:
+        again = function(*given)
+        _check_ownership(result, others=[given, again])
     if in_graph:  # a kernel on a stream of its own is not captured, and one that reads values on the host cannot be
         results, on_device = [], copied(given, lambda row: row, lists=False)
         graph = device.capture(lambda: results.append(function(*on_device)))
@@ -104,6 +108,16 @@ def check(kernel: Kernel, spec: Any, device: Device, expected: Expected, in_grap
         except Fault as fault:
             raise Fault(f"{fault} when it is replayed from a graph") from None
     return error
+
+
+def _check_ownership(result: object, others: object) -> None:
+    """Models keep results across calls, change them in place, and give them to kernels that take no strides."""
+    if not isinstance(result, torch.Tensor):
+        raise Fault(f"returns a {type(result).__name__} in place of a tensor")
+    if not result.is_contiguous():
+        raise Fault(f"returns a tensor that is not contiguous: its strides are {result.stride()}")
+    if any(share_memory(result, other) for other in tensors(others)):
+        raise Fault("returns memory that is not new: an argument or its next result has it too")
 
 
 def _compare(found: list[torch.Tensor], expected: Expected, own_bound: float | None) -> float:

@@ -47,13 +47,16 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(ours, theirs)
 
 
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
 def _is_new(result: object, given: list[torch.Tensor]) -> bool:
     """Whether it has memory that nothing else knows of, and so can be moved."""
     if type(result) is not torch.Tensor or result.layout != torch.strided or not result.numel() or result.is_meta:
         return False
-    memory = result.untyped_storage()  # which cannot be resized if NumPy or a library owns it
-    dense = (each for each in given if each.layout == torch.strided)
-    return memory.resizable() and all(each.untyped_storage().data_ptr() != memory.data_ptr() for each in dense)
+    ours = result.untyped_storage().resizable()  # which it is not if NumPy or a library owns it
+    return ours and not any(share_memory(result, each) for each in given if each.layout == torch.strided)
 
 
 class Guards(TorchFunctionMode):

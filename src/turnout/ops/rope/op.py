@@ -15,6 +15,8 @@ from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
 from turnout.ops.samples import add_outliers
 
+_LONGEST_CONTEXT = 262_144  # Qwen3-VL's
+
 
 @dataclass(frozen=True, kw_only=True)
 class RopeSpec:
@@ -121,7 +123,7 @@ def _awkward(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ..
     """As in a graph, positions are a slice of a wider buffer, and a token is padding. Its results may be anything."""
     q, k, positions, norm, write = _sample(spec, tokens, device)
     add_outliers(k)
-    positions = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(40_000)[..., :tokens]
+    positions = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(_LONGEST_CONTEXT)[..., :tokens]
     if write and tokens > 1:
         caches = [torch.cat([each, each[:1]]) for each in (write.key_cache, write.value_cache)]  # with a spare block
         write = write._replace(key_cache=caches[0], value_cache=caches[1])
