@@ -114,7 +114,7 @@ def test_a_layout_that_cannot_be_had_gives_way_to_another(tiny, monkeypatch, tmp
 
 def test_the_context_that_padding_leaves_is_the_only_one_reported(tiny, monkeypatch, tmp_path, caplog):
     install(monkeypatch, tmp_path, WITH_A_LAYOUT.format("extra_bytes=lambda spec: 1 << 20"))
-    llm = small_llm(tiny("gpt_oss"), kv_cache_memory_bytes=1 << 18)
+    llm = small_llm(tiny("gpt_oss"), kv_cache_memory_bytes=1 << 18, enforce_eager=True)
     assert winners(plan_of(llm), "mxfp4_moe") == {"roomy"}
     (warning,) = warnings(caplog)
     assert f"the KV cache holds {llm._pipeline.limits.cache_length} tokens" in warning
