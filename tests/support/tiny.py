@@ -10,58 +10,29 @@ import math
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-Json = dict[str, Any]
+from tests.support.tiny_towers import Json, add_audio, add_qwen2_5_vision, add_qwen3_vision, processor_files
+from tests.support.weights import Weights
+
 ARCHITECTURES = dict(
     gpt_oss="GptOssForCausalLM",
     llama="LlamaForCausalLM",
     qwen2="Qwen2ForCausalLM",
+    qwen2_5_omni="Qwen2_5OmniModel",
+    qwen2_5_vl="Qwen2_5_VLForConditionalGeneration",
     qwen3="Qwen3ForCausalLM",
     qwen3_vl="Qwen3VLForConditionalGeneration",
 )
 FAMILIES = tuple(ARCHITECTURES)
+VISION_FAMILIES = ("qwen2_5_omni", "qwen2_5_vl", "qwen3_vl")
 VOCAB = 288  # larger than the tokenizer, as in the published Qwen checkpoints
 CHATML = ["endoftext", "im_start", "im_end"]
 QWEN = [*CHATML, "vision_start", "vision_end", "image_pad", "video_pad"]
+OMNI = [*CHATML, "vision_bos", "vision_eos", "IMAGE", "VIDEO", "AUDIO", "audio_bos", "audio_eos"]
 HARMONY = ["endoftext", "startoftext", "return", "constrain", "channel", "start", "end", "message", "call"]
-PAD, START, EOS, VISION_START, VISION_END, IMAGE, VIDEO = range(256, 263)
-
-
-class Weights:
-    """Random tensors by name. A linear layer maps unit variance to a standard deviation of `gain`."""
-
-    def __init__(self, seed: int) -> None:
-        self.rng = torch.Generator().manual_seed(seed)
-        self.tensors: dict[str, torch.Tensor] = {}
-
-    def add(self, name: str, *shape: int, std: float, mean: float = 0.0) -> None:
-        # Uniform from integers: unlike randn, the bits do not depend on the CPU's vector units.
-        unit = torch.randint(-4096, 4097, shape, generator=self.rng).double() * (math.sqrt(3) / 4096)
-        self.tensors[name] = (unit * std + mean).bfloat16()
-
-    def linear(self, name: str, out: int, *inputs: int, bias: bool = False, gain: float = 1.0) -> None:
-        self.add(f"{name}.weight", out, *inputs, std=gain / math.sqrt(math.prod(inputs)))
-        if bias:
-            self.add(f"{name}.bias", out, std=0.2 * gain)
-
-    def norm(self, name: str, size: int, bias: bool = False, gain: float = 1.0) -> None:
-        self.add(f"{name}.weight", size, std=0.25 * gain, mean=gain)
-        if bias:
-            self.add(f"{name}.bias", size, std=0.2)
-
-    def mxfp4(self, name: str, experts: int, out: int, inputs: int, gain: float) -> None:
-        shape = (experts, out, inputs // 32)
-        middle = 127 + round(math.log2(gain / (3.9 * math.sqrt(inputs))))  # 3.9 is the RMS of a code times its jitter
-        self.tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=self.rng).byte()
-        self.tensors[f"{name}_scales"] = torch.randint(middle - 1, middle + 2, shape, generator=self.rng).byte()
-        self.add(f"{name}_bias", experts, out, std=0.3)
-
-    def vocabulary(self, name: str, rows: int, size: int, std: float) -> None:
-        self.add(f"{name}.weight", rows, size, std=std)
-        self.tensors[f"{name}.weight"][256:] /= 4
+PAD, START, EOS, VISION_START, VISION_END, IMAGE, VIDEO, AUDIO, AUDIO_START, AUDIO_END = range(256, 266)
 
 
 def decoder_config(family: str) -> Json:
@@ -77,6 +48,10 @@ def decoder_config(family: str) -> Json:
         config.update(hidden_size=320, num_attention_heads=10)
         # The published window is switched off too; this one is short enough to punish using it.
         config.update(sliding_window=8, use_sliding_window=False, max_window_layers=2)
+    elif family.startswith("qwen2_5"):
+        kind = dict(type="mrope") if family == "qwen2_5_vl" else dict(type="default", rope_type="default")
+        config.update(hidden_size=256, rope_scaling=dict(kind, mrope_section=[8, 12, 12]))
+        config.update(sliding_window=8, use_sliding_window=False)
     elif family == "gpt_oss":
         kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
         yarn = dict(rope_type="yarn", factor=32.0, beta_fast=32.0, beta_slow=1.0, truncate=False)
@@ -94,12 +69,13 @@ def decoder_config(family: str) -> Json:
 
 
 def add_decoder(w: Weights, family: str, config: Json) -> None:
-    model = "model.language_model" if family == "qwen3_vl" else "model"
+    root = "thinker." if family == "qwen2_5_omni" else ""
+    model = "model.language_model" if family == "qwen3_vl" else f"{root}model"
     size, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim", size // heads)
     kv_size = config["num_key_value_heads"] * head_dim
-    output_bias = family != "qwen2" and config.get("attention_bias", False)
-    qkv_bias = family == "qwen2" or output_bias
+    output_bias = not family.startswith("qwen2") and config.get("attention_bias", False)
+    qkv_bias = family.startswith("qwen2") or output_bias
     tied, sharp = config["tie_word_embeddings"], 1.1 if family == "gpt_oss" else 1.5  # YaRN sharpens as well
     w.vocabulary(f"{model}.embed_tokens", config["vocab_size"], size, std=0.25 if tied else 0.5)
     for index in range(config["num_hidden_layers"]):
@@ -118,36 +94,13 @@ def add_decoder(w: Weights, family: str, config: Json) -> None:
             w.linear(f"{layer}.mlp.router", experts, size, bias=True)
             w.mxfp4(f"{layer}.mlp.experts.gate_up_proj", experts, 2 * inner, size, gain=5.0)  # reaches the clamp
             w.mxfp4(f"{layer}.mlp.experts.down_proj", experts, size, inner, gain=0.07)
-            continue
-        for part, shape in dict(gate=(inner, size), up=(inner, size), down=(size, inner)).items():
-            w.linear(f"{layer}.mlp.{part}_proj", *shape, bias=config.get("mlp_bias", False))
+        else:
+            w.gated_mlp(f"{layer}.mlp", size, inner, bias=config.get("mlp_bias", False))
     if tied:  # mixed signs, or the output head would favour repeating the input token
         w.add(f"{model}.norm.weight", size, std=0.6)
     else:
         w.norm(f"{model}.norm", size)
-        w.vocabulary("lm_head", config["vocab_size"], size, std=2 / math.sqrt(size))
-
-
-def add_vision(w: Weights, root: str, out: int) -> Json:
-    size, inner, depth, taps = 64, 96, 5, [1, 2, 3]
-    w.linear(f"{root}.patch_embed.proj", size, 3, 2, 16, 16, bias=True, gain=2.0)
-    w.add(f"{root}.pos_embed.weight", 36, size, std=1.0)
-    for block in (f"{root}.blocks.{index}" for index in range(depth)):
-        w.norm(f"{block}.norm1", size, bias=True)
-        w.norm(f"{block}.norm2", size, bias=True)
-        w.linear(f"{block}.attn.qkv", 3 * size, size, bias=True, gain=1.3)
-        w.linear(f"{block}.attn.proj", size, size, bias=True, gain=0.5)
-        w.linear(f"{block}.mlp.linear_fc1", inner, size, bias=True)
-        w.linear(f"{block}.mlp.linear_fc2", size, inner, bias=True)
-    for name in ["merger", *(f"deepstack_merger_list.{index}" for index in range(len(taps)))]:
-        w.norm(f"{root}.{name}.norm", size if name == "merger" else 4 * size, bias=True)
-        w.linear(f"{root}.{name}.linear_fc1", 4 * size, 4 * size, bias=True)
-        w.linear(f"{root}.{name}.linear_fc2", out, 4 * size, bias=True)
-    return dict(
-        model_type="qwen3_vl", depth=depth, hidden_size=size, intermediate_size=inner, out_hidden_size=out,
-        num_heads=2, in_channels=3, hidden_act="gelu_pytorch_tanh", patch_size=16, spatial_merge_size=2,
-        temporal_patch_size=2, num_position_embeddings=36, deepstack_visual_indexes=taps,
-    )  # fmt: skip
+        w.vocabulary(f"{root}lm_head", config["vocab_size"], size, std=2 / math.sqrt(size))
 
 
 def add_model(family: str, w: Weights, config_changes: Json) -> Json:
@@ -157,33 +110,39 @@ def add_model(family: str, w: Weights, config_changes: Json) -> Json:
     head: Json = dict(architectures=[ARCHITECTURES[family]], model_type=family)
     if family == "gpt_oss":  # whose published config names no dtype
         return head | text
-    if family != "qwen3_vl":
-        return dict(head, torch_dtype="bfloat16") | text
-    return dict(
-        head,
-        vision_start_token_id=VISION_START,
-        vision_end_token_id=VISION_END,
-        image_token_id=IMAGE,
-        video_token_id=VIDEO,
-        text_config=dict(model_type="qwen3_vl_text", dtype="bfloat16") | text,
-        vision_config=add_vision(w, "model.visual", text["hidden_size"]),
-        tie_word_embeddings=text["tie_word_embeddings"],
-    )
-
-
-def image_processor() -> Json:
-    return dict(
-        patch_size=16, temporal_patch_size=2, merge_size=2, image_mean=[0.5] * 3, image_std=[0.5] * 3,
-        size=dict(shortest_edge=4 * 32 * 32, longest_edge=64 * 32 * 32),
-        processor_class="Qwen3VLProcessor", image_processor_type="Qwen2VLImageProcessorFast",
-    )  # fmt: skip
+    size, marks = text["hidden_size"], dict(vision_start_token_id=VISION_START, vision_end_token_id=VISION_END)
+    ids = dict(marks, image_token_id=IMAGE, video_token_id=VIDEO)
+    if family == "qwen3_vl":
+        return dict(
+            head | ids,
+            text_config=dict(model_type="qwen3_vl_text", dtype="bfloat16") | text,
+            vision_config=add_qwen3_vision(w, "model.visual", size),
+            tie_word_embeddings=text["tie_word_embeddings"],
+        )
+    head["torch_dtype"] = "bfloat16"
+    if family == "qwen2_5_vl":
+        return dict(head | ids | text, vision_config=add_qwen2_5_vision(w, "visual", size, fused_qkv=True))
+    if family == "qwen2_5_omni":
+        vision = add_qwen2_5_vision(w, "thinker.visual", size, fused_qkv=False)
+        thinker = dict(
+            marks, model_type="qwen2_5_omni_thinker", image_token_index=IMAGE, video_token_index=VIDEO,
+            audio_token_index=AUDIO, audio_start_token_id=AUDIO_START, audio_end_token_id=AUDIO_END,
+            bos_token_id=START, eos_token_id=EOS, pad_token_id=PAD, position_id_per_seconds=25, seconds_per_chunk=2,
+            text_config=dict(text, model_type="qwen2_5_omni_text", bos_token_id=None, eos_token_id=None),
+            vision_config=dict(vision, model_type="qwen2_5_omni_vision_encoder"),
+            audio_config=add_audio(w, "thinker.audio_tower", size),
+        )  # fmt: skip
+        w.norm("talker.model.norm", 8)  # stand-ins for the speech stages, which a loader must skip
+        w.linear("token2wav.code2wav_dit_model.proj_out", 8, 8)
+        return dict(head, thinker_config=thinker, enable_audio_output=False, enable_talker=False)
+    return head | text
 
 
 def write_tokenizer(family: str, out: Path) -> None:
     """Write tokenizer.json, tokenizer_config.json and the chat template."""
     hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
-    tokens = [f"<|{name}|>" for name in dict(llama=CHATML, gpt_oss=HARMONY).get(family, QWEN)]
+    tokens = [f"<|{name}|>" for name in dict(llama=CHATML, gpt_oss=HARMONY, qwen2_5_omni=OMNI).get(family, QWEN)]
     tokenizer = Tokenizer(models.BPE(vocab, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(tokens)
@@ -192,12 +151,16 @@ def write_tokenizer(family: str, out: Path) -> None:
         tokenizer.normalizer = normalizers.NFC()
         tokenizer.add_tokens(["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if "qwen3" in family else [])])
         config.update(tokenizer_class="Qwen2Tokenizer", bos_token=None, unk_token=None)
+    if family == "qwen2_5_omni":
+        config["extra_special_tokens"] = {f"{name.lower()}_token": f"<|{name}|>" for name in OMNI[3:]}
     tokenizer.save(str(out / "tokenizer.json"))
     (out / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
 
     parts = {"text": "{{ part.text }}"}
-    if family == "qwen3_vl":
+    if family in VISION_FAMILIES:
         parts.update(image=tokens[3] + tokens[5] + tokens[4], video=tokens[3] + tokens[6] + tokens[4])
+    if family == "qwen2_5_omni":
+        parts.update(audio=tokens[8] + tokens[7] + tokens[9])
     branches = "".join(f"{{% if part.type == '{kind}' %}}{text}{{% endif %}}" for kind, text in parts.items())
     body = "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     body += branches + "{% endfor %}{% endif %}"
@@ -215,8 +178,8 @@ def make_tiny(family: str, out: Path, seed: int = 0, **config_changes: Any) -> P
     w = Weights(seed)
     files = dict(config=add_model(family, w, config_changes))
     files["generation_config"] = dict(eos_token_id=[EOS, PAD], pad_token_id=PAD)
-    if family == "qwen3_vl":
-        files["preprocessor_config"] = image_processor()
+    if family in VISION_FAMILIES:
+        files |= processor_files(family)
     write_tokenizer(family, out)
     shards = ["model.safetensors"] if family == "llama" else [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
     where = {name: shards[index % len(shards)] for index, name in enumerate(w.tensors)}  # layers span shards
