@@ -1,0 +1,194 @@
+"""Reading audio, from a file or an array, into mono samples at the model's rate."""
+
+import numbers
+import struct
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.prompts.container import (
+    CUT_SHORT,
+    audio_stream,
+    faults_of,
+    is_file,
+    opened,
+    packets,
+    require_av,
+    video_stream,
+    with_path,
+)
+from turnout.prompts.timeline import Timeline
+
+if TYPE_CHECKING:
+    from av import AudioStream
+    from av.container import InputContainer
+
+MIN_RATE, MAX_RATE = 1000, 768_000
+MAX_CHANNELS = 64
+_BLOCK = 1 << 16  # samples
+_LEAST_GAP = 0.1  # seconds; a recorder's clock wavers by less
+_Piece = tuple[NDArray[np.float32], int]  # mono samples and their rate
+
+
+class AudioSource:
+    """A path, a file's bytes, an (array, sampling rate) pair, or an array that is at `rate` already.
+
+    With `track`, it is a video file whose sound is wanted, from the moment of its first frame. Whatever is wrong with
+    it is a ValueError that names it.
+    """
+
+    def __init__(self, source: object, name: str, rate: int, max_seconds: float, track: bool = False) -> None:
+        self._source, self._name = source, with_path(name, source)
+        self._rate, self._max_seconds, self._track = rate, max_seconds, track
+        self._origin: float | None = None
+
+    def length(self) -> int:
+        """The number of samples at `rate`, without decoding. For a compressed file it may be a little off."""
+        with faults_of(self._name):
+            if is_file(self._source):
+                seconds = self._stated_seconds()
+            else:
+                channels, rate = _channels(self._source, self._rate)
+                seconds = channels.shape[1] / rate
+            length = max(1, int(seconds * self._rate + 1e-6))
+            self._check_length(length)
+            return length
+
+    def decode(self) -> NDArray[np.float32]:
+        with faults_of(self._name):
+            blocks, length = [], 0
+            for block in _resampled(self._from_file() if is_file(self._source) else self._from_array(), self._rate):
+                length += len(block)
+                self._check_length(length)
+                if not np.isfinite(block).all():
+                    raise ValueError("it has samples that are NaN or infinite")
+                blocks.append(block)
+            if not length:
+                raise ValueError("it is empty")
+            return np.concatenate(blocks)
+
+    def _check_length(self, length: float) -> None:
+        if length > round(self._max_seconds * self._rate):
+            raise ValueError(f"it is longer than {self._max_seconds:g} seconds")
+
+    def _from_array(self) -> Iterator[_Piece]:
+        channels, rate = _channels(self._source, self._rate)
+        for start in range(0, channels.shape[1], _BLOCK):
+            yield _mono(channels[:, start : start + _BLOCK]), rate
+
+    def _from_file(self) -> Iterator[_Piece]:
+        origin, position = self._first_frame_time(), 0.0  # seconds yielded
+        with opened(self._source) as container:
+            for frame in _frames(container):
+                rate, count = _checked_rate(frame.sample_rate), frame.layout.nb_channels
+                array = frame.to_ndarray()
+                samples = _mono(array if frame.format.is_planar else array.reshape(-1, count).T)
+                if origin is not None and frame.time is not None:
+                    gap = frame.time - origin - position
+                    if not position and gap < 0:
+                        self._check_length(-gap * self._rate)
+                        samples = samples[round(-gap * rate) :]
+                    elif not position or gap > _LEAST_GAP:  # silence keeps the sound in step with the picture
+                        self._check_length((position + gap) * self._rate)
+                        for left in range(round(gap * rate), 0, -_BLOCK):
+                            yield np.zeros(min(left, _BLOCK), np.float32), rate
+                        position += gap
+                position += len(samples) / rate
+                yield samples, rate
+
+    def _stated_seconds(self) -> float:
+        """By the packets, since a header may hold no duration, or a guess from the bit rate."""
+        origin = self._first_frame_time()
+        with opened(self._source) as container:
+            stream = _stream(container)
+            tick, seconds, lead, empty = float(stream.time_base or 0), 0.0, 0.0, True
+            for packet in packets(container, stream):
+                skipped = (0.0, 0.0)  # the encoder's padding, before and after
+                if packet.has_sidedata("skip_samples"):
+                    before, after = struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples")))
+                    rate = _checked_rate(stream.codec_context.sample_rate)
+                    skipped = before / rate, after / rate
+                if empty and origin is not None and packet.pts is not None:
+                    lead = packet.pts * tick + skipped[0] - origin
+                seconds, empty = seconds + (packet.duration or 0) * tick - sum(skipped), False
+                self._check_length((lead + seconds - 1) * self._rate)  # early, with room for padding yet to be named
+            if empty:
+                raise ValueError("it is empty")
+            if container.format.name == "flac" and seconds + tick / 2 < (stream.duration or 0) * tick:
+                raise ValueError(CUT_SHORT)
+            return lead + seconds
+
+    def _first_frame_time(self) -> float | None:
+        if self._track and self._origin is None:
+            with opened(self._source) as container:
+                if (stream := video_stream(container)) is not None:
+                    self._origin = Timeline(container, stream).start
+        return self._origin
+
+
+def _stream(container: "InputContainer") -> "AudioStream":
+    if (stream := audio_stream(container)) is None:
+        raise ValueError("it is a video with no sound" if video_stream(container) else "it holds no sound")
+    return stream
+
+
+def _frames(container: "InputContainer") -> Iterator[Any]:
+    stream = _stream(container)
+    for packet in packets(container, stream):
+        yield from stream.codec_context.decode(packet)
+    yield from stream.codec_context.decode(None)
+
+
+def _channels(source: object, rate: int) -> tuple[NDArray[Any], int]:
+    """An array as [channels, samples], and its rate."""
+    if isinstance(source, tuple | list) and len(source) == 2 and np.ndim(source[0]) and not np.ndim(source[1]):
+        source, rate = source[0], _checked_rate(np.asarray(source[1]).item())
+    array = np.asarray(source)
+    if array.dtype.kind not in "fiu" or not array.ndim:
+        given = f"an array of {array.dtype}" if array.ndim else type(source).__name__
+        raise ValueError(f"it must be a path, bytes, an array of samples or an (array, rate) pair, not {given}")
+    if not array.size:
+        raise ValueError("it is empty")
+    if array.dtype.kind != "f" and array.itemsize > 4:
+        raise ValueError(f"{array.dtype} samples have no known scale; give floats from -1 to 1, or int16")
+    channels = np.atleast_2d(array)
+    if array.ndim > 2 or min(channels.shape) > MAX_CHANNELS:
+        wanted = f"[samples], [channels, samples] or [samples, channels], with at most {MAX_CHANNELS} channels"
+        raise ValueError(f"an array must be {wanted}, not {list(array.shape)}")
+    return channels.T if len(channels) > channels.shape[1] else channels, rate
+
+
+def _checked_rate(rate: object) -> int:
+    if not isinstance(rate, numbers.Real) or not MIN_RATE <= float(rate) <= MAX_RATE or float(rate) % 1:
+        raise ValueError(f"its sampling rate must be a whole number from {MIN_RATE:,} to {MAX_RATE:,}, not {rate!r}")
+    return int(float(rate))
+
+
+def _mono(channels: NDArray[Any]) -> NDArray[np.float32]:
+    with np.errstate(over="ignore", invalid="ignore"):  # refused later, by name
+        samples: NDArray[np.float32] = channels.mean(axis=0, dtype=np.float64).astype(np.float32)
+    if channels.dtype.kind == "f":
+        return samples
+    full = np.float32(2 ** (8 * channels.itemsize - 1))
+    return (samples - full if channels.dtype.kind == "u" else samples) / full
+
+
+def _resampled(pieces: Iterable[_Piece], rate: int) -> Iterator[NDArray[Any]]:
+    for given, run in groupby(pieces, key=lambda piece: piece[1]):  # files that were joined may change rate
+        blocks = (samples for samples, _ in run if len(samples))
+        if given == rate:
+            yield from blocks
+            continue
+        require_av(f"resampling it from {given} to {rate} Hz")
+        import av
+
+        # With FFmpeg's default of 32 taps, tones just above the new Nyquist frequency fold back into the top mel bins.
+        resampler = av.AudioResampler("flt", "mono", rate, options={"filter_size": "128"}, threads=1)
+        for block in blocks:
+            frame = av.AudioFrame.from_ndarray(block[None], "flt", "mono")
+            frame.sample_rate = given
+            yield from (done.to_ndarray()[0] for done in resampler.resample(frame))
+        yield from (done.to_ndarray()[0] for done in resampler.resample(None))

@@ -1,0 +1,154 @@
+"""Opening a video or audio file with PyAV, and saying what is wrong with it."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from turnout.prompts.truncation import is_cut_short
+
+if TYPE_CHECKING:
+    from av import AudioStream, Packet, VideoStream
+    from av.container import InputContainer
+
+MAX_SECONDS = 7200  # of a video
+MAX_FRAME_PIXELS = 8192 * 4352  # 8K, rounded up to a decoder's blocks
+MAX_PACKETS = 1_000_000  # of one stream: two hours at 120 frames a second, and some more
+CUT_SHORT = "it is cut short: the end of the file is missing"
+# FFmpeg knows hundreds more. Some, such as playlists and concat scripts, open other files and URLs.
+_DEMUXERS = "mov,matroska,gif,avi,mpegts,mpeg,flv,asf,ogg,wav,w64,mp3,flac,aac,ac3,eac3,aiff,caf,au,amr"
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*")
+_IMAGE_BRANDS = (b"WEBP", b"avif", b"heic", b"heix", b"mif1")
+
+
+def is_file(source: object) -> bool:
+    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview)
+
+
+def with_path(name: str, source: object) -> str:
+    return f"{name} ({str(os.fspath(source))[:200]!r})" if isinstance(source, str | os.PathLike) else name
+
+
+@contextmanager
+def faults_of(name: str) -> Iterator[None]:
+    """Turn whatever goes wrong into a one-line ValueError that names the file."""
+    try:
+        yield
+    except Exception as error:  # FFmpeg's codes come as nearly every built-in exception
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        if type(error).__module__ == "av.error" or not cause:
+            cause = f"it is damaged ({cause or type(error).__name__})"
+        raise ValueError(f"cannot use {name}: {cause}") from error
+
+
+def require_av(purpose: str) -> None:
+    try:
+        import av  # noqa: F401
+    except ImportError:
+        raise ValueError(f"{purpose} needs an optional package: pip install 'turnout[media]'") from None
+
+
+@contextmanager
+def opened(source: object) -> Iterator["InputContainer"]:
+    with _file(source) as file:
+        require_av("reading it")
+        import av
+
+        head = file.read(512)
+        if not head:
+            raise ValueError("it is empty")
+        if head.startswith(_IMAGE_STARTS) or head[8:12] in _IMAGE_BRANDS:
+            raise ValueError("it is an image")
+        if is_cut_short(file):
+            raise ValueError(CUT_SHORT)
+        file.seek(0)
+        # Left alone, FFmpeg decodes a few frames and any cover art as it opens a file, whatever their size.
+        options = dict(format_whitelist=_DEMUXERS, protocol_whitelist="none", codec_whitelist=_audio_decoders())
+        # Tags are in any encoding. Before 19, PyAV fails on those that are not UTF-8.
+        lenient: dict[str, Any] = dict(metadata_errors="replace") if av.__version__.startswith("18.") else {}
+        try:
+            container = av.open(_Nameless(file), "r", container_options=options, buffer_size=1 << 17, **lenient)
+        except av.FFmpegError as error:
+            if not any(byte < 9 for byte in head):
+                raise ValueError("it is text") from error
+            formats = "MP4, MOV, WebM, MKV, AVI, GIF, WAV, MP3, FLAC, M4A or Ogg"
+            raise ValueError(f"it is damaged, or is not in a common format such as {formats}") from error
+        with container:
+            yield container
+
+
+def video_stream(container: "InputContainer") -> "VideoStream | None":
+    from av.stream import Disposition
+
+    pictures = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
+    streams = [stream for stream in container.streams.video if not stream.disposition & pictures]
+    return max(streams, key=lambda stream: stream.disposition & Disposition.default, default=None)
+
+
+def audio_stream(container: "InputContainer") -> "AudioStream | None":
+    from av.stream import Disposition
+
+    streams = container.streams.audio  # beside AAC, an iPhone writes spatial audio that FFmpeg cannot decode
+    return max(streams, key=lambda one: (bool(one.codec_context), one.disposition & Disposition.default), default=None)
+
+
+def packets(container: "InputContainer", stream: "VideoStream | AudioStream") -> Iterator["Packet[Any]"]:
+    """The stream's packets, without the empty ones, which would tell a decoder that the stream has ended."""
+    from av.stream import Discard
+
+    if not stream.codec_context:
+        raise ValueError(f"its {stream.type} is in a codec that FFmpeg cannot decode")
+    for other in container.streams:
+        other.discard = Discard.default if other.index == stream.index else Discard.all
+    partial = False
+    for number, packet in enumerate(container.demux(stream)):
+        if number > MAX_PACKETS:
+            raise ValueError(f"its {stream.type} has more than {MAX_PACKETS:,} frames")
+        if packet.size:
+            partial = packet.is_corrupt
+            yield packet
+    if partial and container.format.name in ("flv", "aac", "avi"):  # elsewhere the flag has other meanings too
+        raise ValueError(CUT_SHORT)
+
+
+def _file(source: object) -> IO[bytes]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"it must be a path or a file's bytes, not {type(source).__name__}")
+    if isinstance(source, str) and source.startswith(("http://", "https://")):
+        raise ValueError("Turnout does not download video or audio; give a file or its bytes")
+    path = Path(source).expanduser()
+    if not path.is_file():  # opening a pipe could wait for ever
+        raise ValueError("it is not a regular file" if path.exists() else "there is no such file")
+    return path.open("rb")
+
+
+@cache
+def _audio_decoders() -> str:
+    import av
+
+    names = []
+    for name in av.codecs_available:
+        try:
+            if av.Codec(name, "r").type == "audio":
+                names.append(name)
+        except ValueError:  # only an encoder
+            continue
+    return ",".join(names)
+
+
+class _Nameless:
+    """A file whose extension FFmpeg cannot see."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read, self.tell, self._seek = file.read, file.tell, file.seek
+
+    def seek(self, offset: int, whence: int) -> int:
+        try:
+            return self._seek(offset, whence)
+        except (OSError, OverflowError, ValueError):  # FFmpeg gets over a failed seek, but PyAV would print it
+            return -1

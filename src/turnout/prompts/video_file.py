@@ -1,0 +1,181 @@
+"""Reading chosen frames of a video file as upright RGB images."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from turnout.prompts.colors import to_srgb
+from turnout.prompts.container import (
+    MAX_FRAME_PIXELS,
+    audio_stream,
+    faults_of,
+    opened,
+    packets,
+    video_stream,
+    with_path,
+)
+from turnout.prompts.image_source import MAX_ASPECT_RATIO
+from turnout.prompts.timeline import Timeline
+
+if TYPE_CHECKING:
+    from collections.abc import Generator
+
+    from av import VideoCodecContext, VideoFrame, VideoStream
+    from av.container import InputContainer
+    from av.video.reformatter import VideoReformatter
+
+_THREADS = 4
+_MOST_REORDERED = 16  # frames, in H.264 and HEVC
+_SPARE_PIXELS = 2 * MAX_FRAME_PIXELS  # a fraction of a second's work, for a short recording whose frames grow
+# By the signs of the display matrix's a, b, c and d, which show the pixel (x, y) at (ax + cy, bx + dy).
+_UPRIGHT = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+}
+
+
+class VideoFile:
+    """A path or a file's bytes. Whatever is wrong with it is a ValueError that names it."""
+
+    def __init__(self, source: object, name: str) -> None:
+        self._source, self._name = source, with_path(name, source)
+        with faults_of(self._name):
+            with opened(source) as container:
+                stream = _stream(container)
+                if stream.codec_context and stream.codec_context.width:  # some formats leave it to the first frame
+                    _check_size(stream.codec_context.width, stream.codec_context.height)
+                self.has_sound = audio_stream(container) is not None
+                self._timeline = Timeline(container, stream)
+            self.count, self.fps = self._timeline.count, self._timeline.fps
+            with opened(source) as container:
+                self._read_first_frame(container)
+
+    def decoded_pixels(self, indices: Sequence[int]) -> int:
+        """How much `frames` will decode, with the frames that those asked for depend on."""
+        with faults_of(self._name):
+            return self._pixels * sum(map(len, self._runs(indices)))
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+        """The frame on screen at each `index / fps` seconds, at its stored size. A repeat is the same image."""
+        with faults_of(self._name), opened(self._source) as container:
+            from av.video.reformatter import VideoReformatter
+
+            wanted, reformatter, frame = deque(self._timeline.frames_at(indices).tolist()), VideoReformatter(), None
+            with closing(self._decoded(container, self._runs(indices))) as decoded:
+                while wanted:
+                    # A few packets hold no picture of their own, such as a second field. A neighbour stands in.
+                    number, frame = next(decoded, (self.count, frame))
+                    if frame is None:
+                        raise ValueError("it is damaged: its frames cannot be decoded")
+                    if wanted[0] <= number:
+                        image = _to_image(frame, reformatter)
+                        image = image if self._turn is None else image.transpose(self._turn)
+                        while wanted and wanted[0] <= number:
+                            wanted.popleft()
+                            yield image
+
+    def _read_first_frame(self, container: "InputContainer") -> None:
+        stream = _stream(container)
+        decoder = _limited(stream.codec_context, threads=1)
+        # From the first keyframe, and not the first frame shown, which an edit list may put far behind it.
+        start = self._timeline.runs(np.zeros(1, np.int64))[0].start
+        frames: list[VideoFrame] = []
+        for packet in islice(packets(container, stream), start, start + _MOST_REORDERED):
+            if frames := decoder.decode(type(packet)(bytes(packet)) if packet.is_discard else packet):
+                break
+        if not (frames := frames or decoder.decode(None)):
+            raise ValueError("it is damaged: its first frame cannot be decoded")
+        frame = frames[0]
+        _check_size(frame.width, frame.height)
+        self._pixels = frame.width * frame.height
+        stretch = float(stream.sample_aspect_ratio or decoder.sample_aspect_ratio or 1)
+        size = max(1, round(frame.width * stretch)), frame.height
+        _check_size(*size)
+        signs = _matrix_signs(frame)
+        self._turn = _UPRIGHT.get(signs)
+        self.size: tuple[int, int] = (size[1], size[0]) if self._turn is not None and signs[1] else size
+        # With no times to go by, reordered frames can only be told apart by counting them from the start.
+        self._counted = not self._timeline.timed and bool(decoder.has_b_frames)
+
+    def _runs(self, indices: Sequence[int]) -> list[range]:
+        runs = self._timeline.runs(self._timeline.frames_at(indices))
+        if self._counted and runs:
+            start = self._timeline.runs(np.zeros(1, np.int64))[0].start
+            return [range(start, min(runs[-1].stop + _MOST_REORDERED, len(self._timeline.frame_of)))]
+        return runs
+
+    def _decoded(self, container: "InputContainer", runs: list[range]) -> "Generator[tuple[int, VideoFrame]]":
+        """Frames with their numbers. Packets between runs are read and dropped, since many files seek inexactly."""
+        stream = _stream(container)
+        decoder = _limited(_with_alpha(stream) or stream.codec_context, _THREADS)
+        allowed = 2 * self._pixels * sum(map(len, runs)) + _SPARE_PIXELS
+        stored, position, count = packets(container, stream), 0, 0
+        for run in runs:
+            for number, packet in enumerate(islice(stored, run.start - position, run.stop - position), run.start):
+                packet.pts = int(self._timeline.frame_of[number])  # which the decoder hands on to the frame
+                frames = decoder.decode(packet) + (decoder.decode(None) if number == run[-1] else [])
+                allowed -= max(decoder.width * decoder.height, sum(frame.width * frame.height for frame in frames))
+                if allowed < 0:
+                    raise ValueError("its frames grow far larger than the first one; encode it again at one size")
+                for frame in frames:
+                    yield count if self._counted or frame.pts is None else frame.pts, frame
+                    count += 1
+            decoder.flush_buffers()
+            position = run.stop
+
+
+def _stream(container: "InputContainer") -> "VideoStream":
+    if (stream := video_stream(container)) is None:
+        raise ValueError("it is audio, with no video" if container.streams.audio else "it holds no video")
+    return stream
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_FRAME_PIXELS:
+        raise ValueError(f"at {width}x{height} its frames have more than {MAX_FRAME_PIXELS:,} pixels")
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise ValueError(f"at {width}x{height} its aspect ratio is over {MAX_ASPECT_RATIO}")
+
+
+def _limited(decoder: "VideoCodecContext", threads: int) -> "VideoCodecContext":
+    decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS), "threads": str(threads)}
+    decoder.thread_count, decoder.thread_type = threads, "AUTO"
+    return decoder
+
+
+def _with_alpha(stream: "VideoStream") -> "VideoCodecContext | None":
+    """WebM keeps transparency beside the picture, where only libvpx looks for it."""
+    import av
+
+    name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name, "")
+    if name not in av.codecs_available or "1" not in map(stream.metadata.get, ("alpha_mode", "ALPHA_MODE")):
+        return None
+    decoder: Any = av.CodecContext.create(name, "r")
+    decoder.colorspace, decoder.color_range = stream.codec_context.colorspace, stream.codec_context.color_range
+    return decoder  # type: ignore[no-any-return]
+
+
+def _matrix_signs(frame: "VideoFrame") -> tuple[int, ...]:
+    """Of the nearest quarter turn."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return tuple(np.sign((a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)).tolist())
+
+
+def _to_image(frame: "VideoFrame", reformatter: "VideoReformatter") -> Image.Image:
+    from av.video.reformatter import Interpolation
+
+    clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+    frame = reformatter.reformat(frame, format="rgba" if clear else "rgb24", interpolation=exact, threads=1)
+    return to_srgb(Image.fromarray(frame.to_ndarray()))
