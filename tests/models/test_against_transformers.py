@@ -7,16 +7,15 @@ from tests.support.engines import (
     PICTURES,
     SLIDING,
     TEXTS,
+    assert_error_within_twice,
     assert_same,
     engine_of,
     greedy,
-    logprobs_of,
-    prompt_logprobs_of,
     small_llm,
     turn,
 )
 from tests.support.oracle import Oracle
-from tests.support.tiny import FAMILIES
+from tests.support.tiny import FAMILIES, VISION_FAMILIES
 from turnout.config.files import ModelFiles
 
 GPU = torch.cuda.is_available()
@@ -32,7 +31,7 @@ VARIANTS = {
 
 def cases(family):
     texts = [(text, []) for text in TEXTS]
-    return texts + ([(TEXTS[0], PICTURES[:1]), (TEXTS[1], PICTURES)] if family == "qwen3_vl" else [])
+    return texts + ([(TEXTS[0], PICTURES[:1]), (TEXTS[1], PICTURES)] if family in VISION_FAMILIES else [])
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *VARIANTS])
@@ -53,6 +52,7 @@ def test_greedy_tokens_and_logprobs(tiny, name):
             "norm",
             "sampling",
             "mxfp4_moe" if name == "gpt_oss" else "activation",
+            *(["vision_attention"] if family in VISION_FAMILIES else []),
         }
 
 
@@ -68,11 +68,12 @@ def test_forced_providers(tiny, family, kernels):
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])  # it would save experts expanded
 def test_a_checkpoint_saved_by_transformers(tiny, tmp_path, family):
+    """Of Omni, that is the thinker alone."""
     oracle, case = Oracle(tiny(family)), cases(family)[-1]
     expected = oracle.greedy(*case)
     oracle.model.save_pretrained(tmp_path)
     oracle.tokenizer.save_pretrained(tmp_path)
-    if family == "qwen3_vl":
+    if family in VISION_FAMILIES:
         from transformers import Qwen2VLImageProcessorPil
 
         Qwen2VLImageProcessorPil.from_pretrained(tiny(family)).save_pretrained(tmp_path)
@@ -88,18 +89,9 @@ def test_16_bit_error_is_within_twice_that_of_transformers(tiny, family, dtype, 
     outputs = small_llm(tiny(family), dtype=dtype).chat(
         [turn(*each) for each in cases(family)], greedy(32, prompt_logprobs=0)
     )
-    errors = {"prompt": [], "output": []}
-    for output, case in zip(outputs, cases(family), strict=True):
-        reply = output.outputs[0]
-        targets = torch.tensor(output.prompt_token_ids[1:] + reply.token_ids)[:, None]
-        wanted, theirs = (each.score(*case, reply.token_ids)[:-1].gather(1, targets)[:, 0] for each in (exact, peer))
-        both = torch.stack([torch.tensor(prompt_logprobs_of(output) + logprobs_of(reply)), theirs]) - wanted
-        errors["prompt"].append(both[:, :-32])
-        errors["output"].append(both[:, -32:])
-    for part, pieces in errors.items():
-        ours, theirs = torch.cat(pieces, dim=1).square().mean(1).sqrt().tolist()
-        record_property(f"{part} error ratio", round(ours / theirs, 2))
-        assert ours <= 2 * theirs
+    scored = [(*case, output.outputs[0].token_ids) for case, output in zip(cases(family), outputs, strict=True)]
+    scores = ([oracle.score(*each) for each in scored] for oracle in (exact, peer))
+    assert_error_within_twice(outputs, *scores, record_property)
 
 
 @pytest.mark.hub

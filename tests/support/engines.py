@@ -1,6 +1,7 @@
 """Small engines, on the GPU if there is one, and what tests ask of their outputs."""
 
 import pytest
+import torch
 
 from tests.support.oracle import picture
 from turnout import LLM, SamplingParams
@@ -14,6 +15,13 @@ def small_llm(folder, **settings):
     """With no trial unless it is asked for: each new model would take seconds."""
     defaults = dict(dtype="float32", max_num_seqs=8, max_num_batched_tokens=512, kv_cache_memory_bytes=32 << 20)
     return LLM(folder, **(defaults | dict(max_model_len=1024, trial=False) | settings))
+
+
+def cramped(folder, tokens, **settings):
+    """An engine whose KV cache holds this many tokens of every layer."""
+    config = small_llm(folder, enforce_eager=True)._pipeline.blueprint.model
+    size = tokens * len(config.windows) * 2 * config.num_kv_heads * config.head_dim * 4
+    return small_llm(folder, kv_cache_memory_bytes=size, block_size=4, **settings)
 
 
 def greedy(count=12, **settings):
@@ -36,10 +44,26 @@ def prompt_logprobs_of(output):
 
 
 def assert_same(output, expected, tolerance=1e-4):
-    """`expected` is from `Oracle.greedy`."""
+    """`expected` is from `Oracle.greedy`, or from the record."""
     assert output.prompt_token_ids == expected.prompt_token_ids
     assert output.outputs[0].token_ids == expected.token_ids
     assert logprobs_of(output.outputs[0]) == pytest.approx(expected.logprobs, abs=tolerance)
+
+
+def assert_error_within_twice(outputs, exact, peer, record_property):
+    """`exact` and `peer` are the oracle's scores of each output's prompt and reply, in float32 and in 16 bits."""
+    errors = {"prompt": [], "output": []}
+    for output, *scores in zip(outputs, exact, peer, strict=True):
+        reply = output.outputs[0]
+        targets = torch.tensor(output.prompt_token_ids[1:] + reply.token_ids)[:, None]
+        wanted, theirs = (each[:-1].gather(1, targets)[:, 0] for each in scores)
+        both = torch.stack([torch.tensor(prompt_logprobs_of(output) + logprobs_of(reply)), theirs]) - wanted
+        errors["prompt"].append(both[:, : -len(reply.token_ids)])
+        errors["output"].append(both[:, -len(reply.token_ids) :])
+    for part, pieces in errors.items():
+        ours, theirs = torch.cat(pieces, dim=1).square().mean(1).sqrt().tolist()
+        record_property(f"{part} error ratio", round(ours / theirs, 2))
+        assert ours <= 2 * theirs
 
 
 def engine_of(llm):

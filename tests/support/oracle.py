@@ -1,11 +1,14 @@
 """What transformers computes for a checkpoint. torchvision is never used.
 
 A prompt is one user turn with the images first. With `raw`, or as token ids, it skips the chat template and must
-hold one placeholder for each image.
+hold one placeholder for each image. A dict is a prompt as `LLM.generate` takes it, with lists of images, videos and
+audio; for those, only transformers 5.27 or newer gives the tokens and positions that Turnout follows.
 """
 
+import contextlib
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,13 @@ import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+
+Prompt = str | Sequence[int] | dict[str, Any]
+MULTIMODAL = dict(
+    qwen2_5_omni="Qwen2_5OmniThinkerForConditionalGeneration",
+    qwen2_5_vl="Qwen2_5_VLForConditionalGeneration",
+    qwen3_vl="Qwen3VLForConditionalGeneration",
+)
 
 
 @dataclass(frozen=True)
@@ -32,13 +42,17 @@ class Oracle:
     def __init__(self, path: Path | str, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
         self.path = Path(path)
         self.tokenizer = hf.AutoTokenizer.from_pretrained(path)
-        kind = hf.AutoConfig.from_pretrained(path).model_type
-        model_class = hf.Qwen3VLForConditionalGeneration if kind == "qwen3_vl" else hf.AutoModelForCausalLM
-        options = dict(quantization_config=hf.Mxfp4Config(dequantize=True)) if kind == "gpt_oss" else {}
+        config = hf.AutoConfig.from_pretrained(path)
+        self.family = config.model_type
+        model_class = getattr(hf, MULTIMODAL.get(self.family, "AutoModelForCausalLM"))
+        options = dict(quantization_config=hf.Mxfp4Config(dequantize=True)) if self.family == "gpt_oss" else {}
+        if self.family == "qwen2_5_omni":
+            options["config"] = config.thinker_config
         model, report = model_class.from_pretrained(
             path, dtype=dtype, attn_implementation="eager", output_loading_info=True, **options
         )
-        missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+        missing = sorted(report["missing_keys"])
+        unused = sorted(name for name in report["unexpected_keys"] if not name.startswith(("talker.", "token2wav.")))
         if missing or unused:
             raise ValueError(f"{path}: missing tensors {missing}, unused {unused}")
         model.generation_config = hf.GenerationConfig()  # no stop tokens and no repetition penalty
@@ -48,9 +62,7 @@ class Oracle:
         self.model = model.to(device).eval()
 
     @torch.no_grad()
-    def greedy(
-        self, prompt: str | Sequence[int], images: Sequence[Image.Image] = (), count: int = 16, raw: bool = False
-    ) -> Greedy:
+    def greedy(self, prompt: Prompt, images: Sequence[Image.Image] = (), count: int = 16, raw: bool = False) -> Greedy:
         """Exactly `count` tokens: the end-of-sequence token does not stop it."""
         inputs = self.inputs(prompt, images, raw)
         output = self.model.generate(
@@ -62,24 +74,53 @@ class Oracle:
 
     @torch.no_grad()
     def score(
-        self,
-        prompt: str | Sequence[int],
-        images: Sequence[Image.Image],
-        continuation_ids: Sequence[int],
-        raw: bool = False,
+        self, prompt: Prompt, images: Sequence[Image.Image], continuation_ids: Sequence[int], raw: bool = False
     ) -> torch.Tensor:
         """Log-probabilities, [prompt + continuation tokens, vocabulary]. Row i is for the token after token i."""
         logits = self.model(**self.inputs(prompt, images, raw, continuation_ids), use_cache=False).logits
         return logits[0].float().log_softmax(-1).cpu()
 
+    @contextlib.contextmanager
+    def watching_positions(self) -> Iterator[list[list[int]]]:
+        """[3, tokens], which grows with the positions that the decoder is really given."""
+        seen: list[list[int]] = [[], [], []]
+
+        def note(_: Any, arguments: tuple[torch.Tensor, torch.Tensor]) -> None:
+            for axis, more in zip(seen, arguments[1][:, 0].expand(3, -1).long().tolist(), strict=True):
+                axis += more
+
+        with self.model.get_decoder().rotary_emb.register_forward_pre_hook(note):
+            yield seen
+
+    @torch.no_grad()
+    def score_at(self, prompt: dict[str, Any], token_ids: list[int], positions: list[list[int]]) -> torch.Tensor:
+        """As `score`, with only the media taken from `prompt`, so that every version of transformers agrees."""
+        ids = torch.tensor([token_ids], device=self.model.device)
+        given = dict(
+            input_ids=ids, attention_mask=torch.ones_like(ids), position_ids=ids.new_tensor(positions)[:, None]
+        )
+        return self.model(**(self.inputs(prompt, []) | given), use_cache=False).logits[0].float().log_softmax(-1).cpu()
+
     def inputs(
-        self,
-        prompt: str | Sequence[int],
-        images: Sequence[Image.Image],
-        raw: bool = False,
-        continuation: Sequence[int] = (),
+        self, prompt: Prompt, images: Sequence[Image.Image], raw: bool = False, continuation: Sequence[int] = ()
     ) -> dict[str, Any]:
-        """The model's inputs as AutoProcessor would build them; that class cannot load without torchvision."""
+        inputs = self.processor(prompt) if isinstance(prompt, dict) else self._with_images(prompt, images, raw)
+        ids = inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([continuation]).long()], dim=1)
+        inputs["attention_mask"] = torch.ones_like(ids)
+        if "mm_token_type_ids" in inputs:
+            inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(continuation)))
+        for owner in (self.model, self.model.model):
+            if hasattr(owner, "rope_deltas"):  # the model keeps the last prompt's, and would apply it to this
+                owner.rope_deltas = None
+        return {name: each.to(self.model.device) if torch.is_tensor(each) else each for name, each in inputs.items()}
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        from tests.support.processors import Processor  # takes seconds, which most tests need not spend
+
+        return Processor(self.path, self.family, self.tokenizer)
+
+    def _with_images(self, prompt: str | Sequence[int], images: Sequence[Image.Image], raw: bool) -> dict[str, Any]:
         ids = self._encode(prompt, len(images), raw) if isinstance(prompt, str) else list(prompt)
         inputs: dict[str, Any] = {}
         if images:
@@ -90,14 +131,9 @@ class Oracle:
             inputs.update(processor(images=list(images), return_tensors="pt"))
             lengths = iter((inputs["image_grid_thw"].prod(-1) // processor.merge_size**2).tolist())
             ids = [token for token in ids for _ in range(next(lengths) if token == placeholder else 1)]
-            # Without this, positions silently fall back to one dimension.
-            kinds = [int(token == placeholder) for token in ids] + [0] * len(continuation)
-            inputs["mm_token_type_ids"] = torch.tensor([kinds])
-        inputs["input_ids"] = torch.tensor([[*ids, *continuation]])
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        if hasattr(self.model.model, "rope_deltas"):  # the model keeps the last prompt's, and would apply it to this
-            self.model.model.rope_deltas = None
-        return {name: tensor.to(self.model.device) for name, tensor in inputs.items()}
+            if self.family != "qwen2_5_omni":  # without this, positions silently fall back to one dimension
+                inputs["mm_token_type_ids"] = (torch.tensor([ids]) == placeholder).long()
+        return dict(inputs, input_ids=torch.tensor([ids]))
 
     def _encode(self, text: str, images: int, raw: bool) -> list[int]:
         if not raw:

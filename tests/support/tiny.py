@@ -26,7 +26,14 @@ ARCHITECTURES = dict(
     qwen3_vl="Qwen3VLForConditionalGeneration",
 )
 FAMILIES = tuple(ARCHITECTURES)
-VISION_FAMILIES = ("qwen2_5_omni", "qwen2_5_vl", "qwen3_vl")
+VL_PLACEHOLDERS = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
+OMNI_PLACEHOLDERS = dict(
+    image="<|vision_bos|><|IMAGE|><|vision_eos|>",
+    video="<|vision_bos|><|VIDEO|><|vision_eos|>",
+    audio="<|audio_bos|><|AUDIO|><|audio_eos|>",
+)
+PLACEHOLDERS = dict(qwen2_5_omni=OMNI_PLACEHOLDERS, qwen2_5_vl=VL_PLACEHOLDERS, qwen3_vl=VL_PLACEHOLDERS)
+VISION_FAMILIES = tuple(PLACEHOLDERS)
 VOCAB = 288  # larger than the tokenizer, as in the published Qwen checkpoints
 CHATML = ["endoftext", "im_start", "im_end"]
 QWEN = [*CHATML, "vision_start", "vision_end", "image_pad", "video_pad"]
@@ -156,11 +163,7 @@ def write_tokenizer(family: str, out: Path) -> None:
     tokenizer.save(str(out / "tokenizer.json"))
     (out / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
 
-    parts = {"text": "{{ part.text }}"}
-    if family in VISION_FAMILIES:
-        parts.update(image=tokens[3] + tokens[5] + tokens[4], video=tokens[3] + tokens[6] + tokens[4])
-    if family == "qwen2_5_omni":
-        parts.update(audio=tokens[8] + tokens[7] + tokens[9])
+    parts = {"text": "{{ part.text }}"} | PLACEHOLDERS.get(family, {})
     branches = "".join(f"{{% if part.type == '{kind}' %}}{text}{{% endif %}}" for kind, text in parts.items())
     body = "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     body += branches + "{% endfor %}{% endif %}"
