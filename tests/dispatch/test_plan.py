@@ -15,7 +15,8 @@ from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.ops.rope.op import ROPE, RopeSpec
 
-TRITON_OPS = {"rope", "attention", "norm", "activation", "sampling", "linear"}
+TEXT_OPS = {"rope", "attention", "norm", "activation", "sampling", "linear"}
+TRITON_OPS = {*TEXT_OPS, "vision_attention"}
 PLAIN = RopeSpec(dtype=torch.float32, heads=2, kv_heads=1, head_dim=8, rotary_dim=8, frequencies=Frequencies())
 
 
@@ -151,12 +152,12 @@ def test_the_key_follows_the_choices_and_not_the_setting_or_the_folder(tiny, tmp
 @pytest.mark.parametrize(
     ("setting", "triton_ops"),
     [
-        ("", TRITON_OPS),
+        ("", TEXT_OPS),
         ("-triton", set()),
         ("reference", set()),
-        ("-rope.triton, norm = reference,", TRITON_OPS - {"rope", "norm"}),
+        ("-rope.triton, norm = reference,", TEXT_OPS - {"rope", "norm"}),
         ("reference,rope=triton", {"rope"}),
-        ("triton,-rope.triton", TRITON_OPS - {"rope"}),
+        ("triton,-rope.triton", TEXT_OPS - {"rope"}),
     ],
 )
 def test_the_override(tiny, setting, triton_ops):

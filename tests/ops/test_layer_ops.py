@@ -1,4 +1,4 @@
-"""Norm, activation and the vision tower's attention."""
+"""Norm and activation."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from torch.nn import functional
 from tests.support.kernels import DEVICE, DTYPES, assert_matches_reference, bind
 from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.norm.op import NORM, NormSpec
-from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 
 EVERY_DTYPE = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -39,11 +38,3 @@ def test_activation(dtype, size):
     (gate_up,) = ACTIVATION.sample(spec, 3, DEVICE.torch)
     gate_up[0, 0] = -80
     assert_matches_reference(ACTIVATION, spec, "triton", (gate_up,))
-
-
-@EVERY_DTYPE
-def test_vision_attention_stays_within_each_run(dtype):
-    spec = VisionAttentionSpec(dtype=dtype, heads=3, head_dim=72)
-    q, k, v, _ = VISION_ATTENTION.sample(spec, 41, DEVICE.torch)
-    assert_matches_reference(VISION_ATTENTION, spec, "torch", (q, k, v, [28, 1, 12]))
-    torch.testing.assert_close(bind(VISION_ATTENTION, spec, "torch")(q, k, v, [28, 1, 12])[28], v[28])

@@ -60,6 +60,8 @@ def specs(*dtypes):
     needs = [(need.op, need.spec) for need in standard_needs(*dtypes)]
     needs += [(op, replace(spec, sinks=True, window=128, head_dim=64)) for op, spec in needs if op.name == "attention"]
     needs += [(op, replace(spec, outputs=1024, activation="gelu")) for op, spec in needs if op is LINEAR]
+    towers = [(op, spec) for op, spec in needs if op.name == "vision_attention" and not spec.window]
+    needs += [(op, replace(spec, **other)) for op, spec in towers for other in (dict(head_dim=72), dict(window=100))]
     return needs
 
 

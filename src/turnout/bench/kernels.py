@@ -33,7 +33,7 @@ _ROTATED_BYTES, _MOST_INPUTS = 256 << 20, 256
 
 
 def standard_needs(dtype: torch.dtype, weight_dtype: torch.dtype | None = None) -> list[Need]:
-    """Each op at the sizes of Qwen3-VL-4B, and the experts at those of gpt-oss-20b."""
+    """Each op at the sizes of Qwen3-VL-4B, the experts at those of gpt-oss-20b, and the windows at Qwen2.5-VL's."""
     heads: dict[str, Any] = dict(dtype=dtype, heads=32, kv_heads=8, head_dim=128)
     rope = RopeSpec(**heads, rotary_dim=128, frequencies=Frequencies(5e6), sections=(24, 20, 20), interleaved=True)
     attention = AttentionSpec(**heads, block_size=16)
@@ -49,6 +49,7 @@ def standard_needs(dtype: torch.dtype, weight_dtype: torch.dtype | None = None) 
         Need(EMBEDDING, EmbeddingSpec(dtype=dtype, vocab_size=151936, size=2560), "tokens"),
         Need(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=151936), "logits"),
         Need(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=64), "vision"),
+        Need(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=80, window=64), "vision windows"),
     ]
 
 

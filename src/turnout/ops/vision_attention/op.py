@@ -1,8 +1,9 @@
 """`vision_attention(q, k, v, lengths)` returns attention within each run of `lengths` rows, with no mask.
 
-q, k, v and the result are [patches, heads, head_dim].
+q, k, v and the result are [patches, heads, head_dim]. `lengths` is on the host, and adds up to the patches.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.samples import add_outliers
 
 _SCORES_AT_ONCE = 1 << 25
+_CUTS = (12, 0, 1, 28)  # rows that awkward arguments split off each run in turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,7 @@ class VisionAttentionSpec:
     dtype: torch.dtype
     heads: int
     head_dim: int
+    window: int | None = None  # the longest run; None for any
 
 
 def _reference(spec: VisionAttentionSpec, device: Device) -> Function:
@@ -35,19 +38,27 @@ def _reference(spec: VisionAttentionSpec, device: Device) -> Function:
     return attention
 
 
+def _runs(spec: VisionAttentionSpec, tokens: int) -> list[int]:
+    """The fewest that hold the tokens."""
+    longest = spec.window or max(tokens, 1)
+    return [min(longest, tokens - start) for start in range(0, tokens, longest)]
+
+
 def _sample(spec: VisionAttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    return *torch.randn(tokens, 3, spec.heads, spec.head_dim, dtype=spec.dtype, device=device).unbind(1), [tokens]
+    qkv = torch.randn(tokens, 3, spec.heads, spec.head_dim, dtype=spec.dtype, device=device)
+    return *qkv.unbind(1), _runs(spec, tokens)
 
 
 def _awkward(spec: VisionAttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    q, k, v, lengths = _sample(spec, tokens, device)
+    q, k, v, runs = _sample(spec, tokens, device)
     add_outliers(q)
-    return q, k, v, [tokens - 12, 12] if tokens > 12 else lengths
+    cuts = zip(runs, itertools.cycle(_CUTS))
+    return q, k, v, [part for run, cut in cuts for part in ((run - cut, cut) if 0 < cut < run else (run,))]
 
 
 def _cost(spec: VisionAttentionSpec, tokens: int) -> Cost:
-    values = tokens * spec.heads * spec.head_dim
-    return Cost(4 * values * spec.dtype.itemsize, 4 * values * tokens)
+    width, pairs = spec.heads * spec.head_dim, sum(run * run for run in _runs(spec, tokens))
+    return Cost(4 * tokens * width * spec.dtype.itemsize, 4 * pairs * width)
 
 
 VISION_ATTENTION = Op(

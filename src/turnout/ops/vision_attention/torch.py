@@ -26,5 +26,5 @@ KERNEL = Kernel(
     provider="torch",
     build=build,
     platforms=ANY,
-    handles=dict(dtype=FLOATS, heads=ANY, head_dim=ANY),
+    handles=dict(dtype=FLOATS, heads=ANY, head_dim=ANY, window=ANY),
 )
