@@ -2,19 +2,23 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from numbers import Number
 from typing import Any
 
 from turnout.config import checks
 from turnout.config.engine import EngineConfig
+from turnout.config.processes import usable_cores
 from turnout.config.sampling import SamplingParams
 from turnout.pipeline import Pipeline, Request
 from turnout.progress import progress_bar
 from turnout.prompts.inputs import PromptType
 from turnout.prompts.prompt import Prompt
-from turnout.prompts.shared_images import SharedImages
+from turnout.prompts.shared_media import SharedMedia
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.replies.delta import Delta
 from turnout.replies.events import NOT_FINITE
@@ -24,6 +28,7 @@ from turnout.replies.reading import OFFLINE
 Conversation = Sequence[Mapping[str, Any]]
 # Arguments of vLLM's methods that are accepted where the value asks for what Turnout does anyway.
 _WITHOUT_EFFECT = {"lora_request": (None,), "tokenization_kwargs": (None,), "chat_template_content_format": ("auto",)}
+_MOST_THREADS = 8
 logger = logging.getLogger(__name__)
 
 
@@ -48,7 +53,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue one prompt or several, with one SamplingParams for all or one each. Outputs are in their order."""
         checks.without_effect(others, _WITHOUT_EFFECT)
-        build = partial(self._pipeline.prompts.build, shared=SharedImages())
+        build = partial(self._pipeline.prompts.build, shared=SharedMedia())
         return self._run(_batch(prompts, of=Number), build, sampling_params, use_tqdm)
 
     def chat(
@@ -75,7 +80,7 @@ class LLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             mm_processor_kwargs=mm_processor_kwargs,
-            shared=SharedImages(),
+            shared=SharedMedia(),
         )
         return self._run(_batch(messages, of=Mapping) or [[]], build, sampling_params, use_tqdm)
 
@@ -93,17 +98,7 @@ class LLM:
     def _run(
         self, inputs: list[Any], build: Callable[[Any], Prompt], sampling_params: object, use_tqdm: bool
     ) -> list[RequestOutput]:
-        requests: list[Request] = []
-        for index, (given, params) in enumerate(zip(inputs, self._params(sampling_params, len(inputs)), strict=True)):
-            try:
-                prompt, params = build(given), params.clone()
-                self._pipeline.admission.check(prompt, params)
-                self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE)
-                requests.append((prompt, params))
-            except ValueError as error:
-                if len(inputs) == 1:
-                    raise
-                raise ValueError(f"prompt at index {index}: {error}") from error
+        requests = self._requests(inputs, build, self._params(sampling_params, len(inputs)))
         with progress_bar(bool(use_tqdm)) as progress:
             finished: set[str] = set()
 
@@ -120,6 +115,23 @@ class LLM:
             logger.error('%d completion(s) ended with the finish_reason "error", because %s', failed, cause)
         return outputs
 
+    def _requests(
+        self, inputs: list[Any], build: Callable[[Any], Prompt], settings: Sequence[SamplingParams]
+    ) -> list[Request]:
+        media, requests = self._pipeline.prompts.media, []
+        with _mapped(build, inputs, on_threads=bool(media.vision or media.audio) and len(inputs) > 1) as prompts:
+            for index, given in enumerate(settings):
+                try:
+                    prompt, params = next(prompts), given.clone()
+                    self._pipeline.admission.check(prompt, params)
+                    self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE)
+                    requests.append((prompt, params))
+                except ValueError as error:
+                    if len(inputs) == 1:
+                        raise
+                    raise ValueError(f"prompt at index {index}: {error}") from error
+        return requests
+
     def _params(self, given: object, count: int) -> Sequence[SamplingParams]:
         if given is None:
             given = self.get_default_sampling_params()
@@ -130,6 +142,20 @@ class LLM:
         if len(given) != count:
             raise ValueError(f"there are {count} prompts but {len(given)} SamplingParams")
         return given
+
+
+@contextmanager
+def _mapped(build: Callable[[Any], Prompt], inputs: list[Any], on_threads: bool) -> Iterator[Iterator[Prompt]]:
+    """Decoding, scaling and hashing let go of the interpreter's lock, so threads help with media."""
+    if not on_threads:
+        yield map(build, inputs)
+        return
+    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    with warnings.catch_warnings():  # which the threads' own cannot be trusted to restore
+        try:
+            yield threads.map(build, inputs)
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 def _batch(given: object, of: type) -> list[Any]:

@@ -83,8 +83,8 @@ class Pipeline:
             self.tokenizer,
             vocab_size=model.vocab_size,
             max_length=self.limits.max_length,
-            vision=self.limits.vision or model.vision,
-            max_images=config.limit_mm_per_prompt.get("image"),
+            context=self.limits.cache_length,
+            media=self.limits.media.allowed,
             allowed_local_media_path=config.allowed_local_media_path,
         )
         ends = frozenset(token for token in (*model.eos_token_ids, self.tokenizer.eos_token_id) if token is not None)

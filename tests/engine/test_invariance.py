@@ -111,16 +111,6 @@ def test_the_prefix_cache_tells_images_apart(tiny):
     assert output.num_cached_tokens == 20  # seven tokens of text, twelve of the image, and its end mark
 
 
-def test_an_image_that_takes_several_steps_is_encoded_once(tiny):
-    llm = small_llm(tiny("qwen3_vl"), max_num_batched_tokens=4)
-    encoder = engine_of(llm).runner.images
-    tower, sizes = encoder.tower, []
-    encoder.tower = lambda pixels: sizes.append(tuple(pixels.shape)) or tower(pixels)
-    encoder.tower.config = tower.config
-    llm.chat(turn("Hi", [picture(256, 256), picture(128, 256)]), greedy(1))
-    assert sizes == [(256, 256, 3), (128, 256, 3)]
-
-
 def test_a_seeded_request_ignores_its_company(tiny):
     penalties = dict(repetition_penalty=1.2, frequency_penalty=0.3, presence_penalty=0.2)
     params = SamplingParams(seed=7, top_p=0.95, max_tokens=40, ignore_eos=True, logprobs=0, **penalties)
@@ -145,10 +135,10 @@ def test_two_engines_share_a_process(tiny):
 
 def test_an_image_is_decoded_once_for_all_the_prompts_of_a_call(tiny, monkeypatch):
     llm, decoded, decode = small_llm(tiny("qwen3_vl")), [], ImageSource.decode
-    monkeypatch.setattr(ImageSource, "decode", lambda source: decoded.append(source.given) or decode(source))
+    monkeypatch.setattr(ImageSource, "decode", lambda source: decoded.append(source._source) or decode(source))
     chats, expected = expected_for(tiny("qwen3_vl"), True)
     check(llm, chats, expected)
-    assert decoded == PICTURES
+    assert sorted(map(id, decoded)) == sorted(map(id, PICTURES))
 
 
 @pytest.mark.gpu

@@ -10,8 +10,8 @@ from turnout.engine.block_tables import BlockTables
 from turnout.engine.cache_layout import CacheLayout
 from turnout.engine.scheduler import Scheduler
 from turnout.engine.step import describe_step
-from turnout.prompts.positions import positions_3d
-from turnout.prompts.prompt import ImageSpan, Prompt
+from turnout.prompts import passage
+from turnout.prompts.prompt import Piece, Prompt
 
 ADMISSION = Admission(vocab_size=9, eos_token_ids=frozenset(), max_length=500, cache_length=500, max_logprobs=0, seed=0)
 
@@ -111,8 +111,9 @@ def test_the_least_recently_used_cached_block_is_evicted_last_of_all():
 
 def test_positions_survive_chunks_and_preemption():
     """Three tokens of text, an image of 2 by 3 tokens and two of text, beside a request of text alone."""
-    image = ImageSpan(None, b"image", start=3, rows=2, columns=3)
-    text, seq = sequence([2] * 2, 12), sequence(Prompt([1] * 11, None, (image,), *positions_3d(11, [image])), 4)
+    image = passage.pictures([Piece("vision", None, 6, b"image")], (2, 3), 1)
+    ids, positions, spans, end = passage.join([passage.text([1] * 3), image, passage.text([1] * 2)])
+    text, seq = sequence([2] * 2, 12), sequence(Prompt(ids, None, tuple(spans), positions, end - len(ids)), 4)
     layout = CacheLayout.for_layers((None,), 1, 5)
     scheduler = scheduler_for([text, seq], layout, blocks=18, caching=False)
     seen, parts = {text: set(), seq: set()}, []
@@ -121,7 +122,7 @@ def test_positions_survive_chunks_and_preemption():
         rows = [(each.seq, index) for each in work for index in range(each.start, each.stop)]
         for (owner, index), position in zip(rows, step.positions.T.tolist(), strict=True):
             seen[owner].add((index, *position))
-        parts += [(rows[part.row][1] - part.start, part.stop - part.start) for part in step.images]
+        parts += [(rows[span.start][1] - span.first, span.stop - span.start) for span in step.spans]
         for each in work:
             each.seq.tokens += [0] * each.samples
     assert scheduler.preemptions == 1

@@ -1,6 +1,7 @@
 """Images, video and audio beside what transformers gave, as `python -m tests.support.record` wrote it down."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,7 +21,10 @@ from tests.support.oracle import Oracle
 from tests.support.record import COUNT, TOO_OLD, compute, recorded
 from tests.support.tiny import VISION_FAMILIES
 
-pytestmark = pytest.mark.parametrize("family", VISION_FAMILIES)
+pytestmark = [
+    pytest.mark.parametrize("family", VISION_FAMILIES),
+    pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning:transformers"),
+]
 RATES = ["half a second a step", "two thirds of a second a step", "five seconds a step"]
 exact_oracle = functools.cache(Oracle)
 
@@ -79,6 +83,7 @@ def test_in_chunks(tiny, family):
 def test_preempted(tiny, family, caching):
     tokens = max(len(each.prompt_token_ids) for each in recorded(family).values()) + COUNT + 4
     llm = cramped(tiny(family), tokens, enable_prefix_caching=caching, max_num_batched_tokens=101, max_model_len=None)
+    llm._pipeline.prompts = replace(llm._pipeline.prompts, context=1024)  # or videos would shrink to fit
     check(llm, family)
     assert engine_of(llm).scheduler.preemptions
 

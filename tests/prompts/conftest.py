@@ -1,6 +1,8 @@
 import pytest
 
 from tests.support.tiny import VOCAB, make_tiny
+from turnout.config.allowed_media import allowed_media
+from turnout.config.engine import EngineConfig
 from turnout.config.files import ModelFiles
 from turnout.config.model import read_model_config
 from turnout.prompts.builder import PromptBuilder
@@ -18,10 +20,22 @@ def vl_tokenizer(vl_files):
 
 
 @pytest.fixture(scope="session")
-def make_builder(vl_files, vl_tokenizer):
-    vision = read_model_config(vl_files).vision
-    defaults = dict(vocab_size=VOCAB, max_length=8192, vision=vision, max_images=None, allowed_local_media_path=None)
-    return lambda tokenizer=vl_tokenizer, **changes: PromptBuilder(tokenizer, **defaults | changes)
+def make_builder(tiny, vl_tokenizer):
+    """`settings` are the engine's."""
+
+    def make(tokenizer=None, family="qwen3_vl", max_length=8192, vocab_size=VOCAB, **settings):
+        files = ModelFiles.find(str(tiny(family)))
+        config = EngineConfig(model=files.name, **settings)
+        return PromptBuilder(
+            tokenizer or (vl_tokenizer if family == "qwen3_vl" else Tokenizer(files)),
+            vocab_size=vocab_size,
+            max_length=max_length,
+            context=max_length,
+            media=allowed_media(config, read_model_config(files)),
+            allowed_local_media_path=config.allowed_local_media_path,
+        )
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,7 @@ def test_every_form_of_a_prompt_gives_the_same_tokens(builder):
 def test_positions_around_an_image_are_those_worked_out_by_hand(builder):
     prompt = builder.build(with_images([1, 2, 3, IMAGE, 4, 5], picture(64, 96)))
     assert prompt.token_ids == [1, 2, 3, *[IMAGE] * 6, 4, 5]
-    assert [(span.start, span.end, span.rows, span.columns) for span in prompt.images] == [(3, 9, 2, 3)]
+    assert [(span.start, span.stop, span.piece.data.shape) for span in prompt.spans] == [(3, 9, (1, 64, 96, 3))]
     assert prompt.positions.tolist() == [
         [0, 1, 2, 3, 3, 3, 3, 3, 3, 6, 7],
         [0, 1, 2, 3, 3, 3, 4, 4, 4, 6, 7],
@@ -51,8 +51,8 @@ def test_a_chat_with_several_images_has_the_tokens_and_positions_of_transformers
 
 def test_raw_text_gets_placeholders_unless_it_has_them(builder):
     image = [VISION_START, *[IMAGE] * 4, VISION_END]
-    assert builder.raw("a", [SMALL, SMALL]).token_ids == [*image, *image, 97]
-    assert builder.raw("a<|image_pad|>", [SMALL]).token_ids == [97, *[IMAGE] * 4]
+    assert builder.raw("a", [("image", SMALL)] * 2).token_ids == [*image, *image, 97]
+    assert builder.raw("a<|image_pad|>", [("image", SMALL)]).token_ids == [97, *[IMAGE] * 4]
     assert builder.raw("a", []).token_ids == [97]
 
 
@@ -96,15 +96,15 @@ def test_images_that_cannot_fit_are_refused_before_any_is_decoded(builder, tmp_p
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"vision": None}, "takes only text"),
-        ({"max_images": 0}, "switches images off"),
-        ({"max_images": 1}, "allows 1"),
+        ({"family": "qwen3"}, "takes only text"),
+        ({"limit_mm_per_prompt": {"image": 0}}, "switches images off"),
+        ({"limit_mm_per_prompt": {"image": 1}}, "allows 1"),
     ],
 )
 def test_images_beyond_what_the_engine_takes_are_refused(settings, message, make_builder):
     builder = make_builder(**settings)
     with pytest.raises(ValueError, match=message):
-        builder.raw("a", [SMALL, SMALL])
+        builder.raw("a", [("image", SMALL)] * 2)
     with pytest.raises(ValueError, match=message):
         builder.chat([{"role": "user", "content": [{"type": "image", "image": SMALL}] * 2}])
     assert builder.build(with_images([1], [])).token_ids == [1]
@@ -127,14 +127,14 @@ def test_images_beyond_what_the_engine_takes_are_refused(settings, message, make
         ([1, True], "not True"),
         ([1.0], r"not 1\.0"),
         ("a\udc80", "lone surrogate"),
-        ({"prompt": "a", "multi_modal_data": {"video": []}}, "'video' is not supported"),
-        ({"prompt": "a", "multi_modal_data": {"audio": []}}, "'audio' is not supported"),
+        ({"prompt": "a", "multi_modal_data": {"depth": []}}, "'depth' is not supported"),
+        ({"prompt": "a", "multi_modal_data": {"audio": b"a"}}, "takes only text, images and videos"),
         ({"prompt": "a", "multi_modal_data": SMALL}, "must be a dict"),
         (with_images([1], SMALL), r"1 image\(s\) but 0 <\|image_pad\|>"),
         ([IMAGE], r"0 image\(s\) but 1"),
         (with_images([IMAGE] * 2, [SMALL, 5]), "image 2: it must be a PIL image"),
         (with_images([IMAGE], SMALL, do_resize=2), "'do_resize' is not supported"),
-        (with_images([IMAGE], SMALL, max_pixels=65537), "from 1 to 65536"),
+        (with_images([IMAGE], SMALL, max_pixels=262145), "started with a max_pixels of 262144"),
         (with_images([IMAGE], SMALL, min_pixels=9000, max_pixels=8000), "is more than max_pixels"),
     ],
 )

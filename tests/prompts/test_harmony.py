@@ -32,7 +32,7 @@ def result(number, text):
 @pytest.fixture(scope="module")
 def chat(tmp_path_factory, make_builder):
     write_tokenizer("gpt_oss", folder := tmp_path_factory.mktemp("harmony"))
-    return make_builder(Tokenizer(ModelFiles.find(str(folder))), vision=None).chat
+    return make_builder(Tokenizer(ModelFiles.find(str(folder))), family="qwen3").chat
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def saved(image, format, **options):
 
 
 def read(source):
-    image = ImageSource(source, 1).decode()
+    image = ImageSource(source, "image 1").decode()
     assert image.mode == "RGB"
     return np.array(image)
 
@@ -80,7 +80,7 @@ def test_every_form_of_an_image_gives_its_pixels(tmp_path):
     data = saved(CLEAN, "PNG")
     (path := tmp_path / "wrong extension.jpg").write_bytes(data)
     for source in (CLEAN, data, bytearray(data), path, str(path), PIXELS, np.asfortranarray(PIXELS)):
-        assert ImageSource(source, 1).size() == (40, 24)
+        assert ImageSource(source, "image 1").size() == (40, 24)
         assert np.array_equal(read(source), PIXELS)
 
 
@@ -197,13 +197,13 @@ def test_the_callers_image_is_not_changed(builder):
     image = Image.open(io.BytesIO(saved(CLEAN.convert("RGBA"), "PNG", exif=exif(6), icc_profile=display_p3())))
     clean = picture(64, 64)  # needs no conversion and no resizing
     before = [(each.tobytes(), each.size, each.mode, dict(each.info)) for each in (image, clean)]
-    for span in builder.raw("a", [image, clean]).images:
-        span.pixels.fill(0)
+    for span in builder.raw("a", [("image", image), ("image", clean)]).spans:
+        span.piece.data[0].fill(0)
     assert [(each.tobytes(), each.size, each.mode, each.info) for each in (image, clean)] == before
 
 
 def test_the_header_of_a_108_megapixel_photo_passes_without_a_warning():
-    assert ImageSource(png_claiming(12000, 9000), 1).size() == (12000, 9000)
+    assert ImageSource(png_claiming(12000, 9000), "image 1").size() == (12000, 9000)
 
 
 EPS = b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 10 10\n%%EndComments\n"
@@ -228,7 +228,7 @@ BAD = {
 def test_a_bad_image_gets_one_line_with_its_number(case):
     source, message = BAD[case]
     with pytest.raises(ValueError, match=f"cannot use image 3.*{message}") as caught:
-        ImageSource(source, 3).decode()
+        ImageSource(source, "image 3").decode()
     assert "\n" not in str(caught.value)
 
 
@@ -252,7 +252,7 @@ def test_a_png_with_megabytes_of_editing_history():
 
 def test_a_200_megapixel_jpeg_is_read_at_half_its_size():
     photo = saved(Image.new("L", (16320, 12240), 90), "JPEG")
-    image = ImageSource(photo, 1).decode()
+    image = ImageSource(photo, "image 1").decode()
     assert (image.size, image.getpixel((5, 5))) == ((8160, 6120), (90, 90, 90))
     with pytest.raises(ValueError, match="more than 256,000,000 pixels"):
         read(photo.replace(struct.pack(">HH", 12240, 16320), struct.pack(">HH", 20000, 20000), 1))

@@ -6,7 +6,7 @@ from transformers import Qwen2VLImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tests.support.oracle import picture
-from turnout.prompts.resize import Resizer
+from turnout.prompts.resize import Resizer, scaled
 
 RESIZER = Resizer(32, 4096, 65536)
 sides = st.integers(1, 100) | st.integers(1, 12000)
@@ -34,17 +34,17 @@ def test_pixels_are_those_of_transformers(size, vl_files):
     image = picture(*size)
     processor = Qwen2VLImageProcessorPil.from_pretrained(vl_files.folder)
     patches = processor(images=[image], do_rescale=False, do_normalize=False, return_tensors="np")["pixel_values"]
-    span = RESIZER.span(image, start=0)
-    theirs = patches.reshape(span.rows, span.columns, 2, 2, 3, 2, 16, 16)[:, :, :, :, :, 0]
-    assert np.array_equal(span.pixels, theirs.transpose(0, 2, 5, 1, 3, 6, 4).reshape(span.pixels.shape))
-    assert span.pixels.dtype == np.uint8
-    assert span.pixels.flags.c_contiguous
-    assert span.pixels.flags.writeable
+    pixels = scaled([image], grid := RESIZER.grid(*image.size), 32).data[0]
+    theirs = patches.reshape(*grid, 2, 2, 3, 2, 16, 16)[:, :, :, :, :, 0]
+    assert np.array_equal(pixels, theirs.transpose(0, 2, 5, 1, 3, 6, 4).reshape(pixels.shape))
+    assert pixels.dtype == np.uint8
+    assert pixels.flags.c_contiguous
+    assert pixels.flags.writeable
 
 
 def test_the_digest_follows_the_pixels_and_their_shape():
     def digest(image):
-        return RESIZER.span(image, start=0).digest
+        return scaled([image], RESIZER.grid(*image.size), 32).digest
 
     assert digest(picture(64, 96, 1)) == digest(picture(64, 96, 1))
     assert digest(picture(64, 96, 1)) != digest(picture(64, 96, 2))

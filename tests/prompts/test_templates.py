@@ -55,7 +55,7 @@ def assert_same_as_transformers(files, make_builder, messages, options, template
     assert ours.apply_chat_template(messages, tokenize=False, **options) == text
     assert ours.apply_chat_template(messages, **options) == ids
     named = {key: options.pop(key) for key in {"tools", "add_generation_prompt", "continue_final_message"} & {*options}}
-    builder = make_builder(ours, vocab_size=len(ours), vision=None)
+    builder = make_builder(ours, vocab_size=len(ours), family="qwen3")
     prompt = builder.chat(messages, **named, chat_template_kwargs=options)
     assert (prompt.text, prompt.token_ids) == (text, ids)
 
@@ -175,4 +175,4 @@ def test_published_templates_render_as_in_transformers(folder, files, make_build
             assert Tokenizer(files).apply_chat_template(messages, **options) == text
             if "<|image_pad|>" in text:
                 prompt = make_builder(Tokenizer(files)).chat(messages, chat_template_kwargs={"add_vision_id": numbered})
-                assert (prompt.text, len(prompt.images)) == (text, 2)
+                assert (prompt.text, len(prompt.spans)) == (text, 2)

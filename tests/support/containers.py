@@ -51,7 +51,7 @@ def video_bytes(
     frames, container="mp4", fps=10, times=None, rotation=0, sound=None, sound_rate=44100, *,
     mirrored=False, sound_start=0.0, codec=None, codec_options=None, options=None, streamed=False, **settings,
 ):  # fmt: skip
-    """`frames` is uint8 [T, H, W, 3 or 4], and `times` their seconds. A player turns them `rotation` degrees to the left.
+    """`frames` is uint8 [T, H, W, 3 or 4], and `times` their seconds. A player turns them left by `rotation`.
 
     `options` go to the muxer, and `settings` are attributes of the encoder, such as `pix_fmt` and `colorspace`.
     """

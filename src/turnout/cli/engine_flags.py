@@ -64,8 +64,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, with_model: bool = True) -
     )
     add("--kv-cache-memory-bytes", type=count, metavar="N", help="the KV cache's size, in place of a share")
     add("--block-size", type=int, metavar="N", help="tokens in a block of the KV cache (default 16)")
-    add("--limit-mm-per-prompt", type=_limits, metavar="JSON", help='such as {"image": 0}, which skips the tower')
-    add("--mm-processor-kwargs", type=json_value, metavar="JSON", help='such as {"max_pixels": 1048576}')
+    add("--limit-mm-per-prompt", type=_limits, metavar="JSON", help='such as {"image": 4, "video": 1, "audio": 0}')
+    add("--mm-processor-kwargs", type=json_value, metavar="JSON", help='such as {"max_pixels": 1048576, "fps": 1}')
+    add("--media-io-kwargs", type=json_value, metavar="JSON", help='such as {"video": {"num_frames": 32}}')
     for flags, options in _WITHOUT_EFFECT.items():
         add(*flags.split(), **options, help=argparse.SUPPRESS)
 

@@ -8,10 +8,13 @@ import secrets
 import sys
 import time
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
+from turnout.config.allowed_media import ONE
+from turnout.config.media import KINDS
 from turnout.config.sampling import SamplingParams
 from turnout.replies.delta import Delta
 from turnout.replies.events import NOT_FINITE
@@ -32,7 +35,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("--prompt", required=True, metavar="TEXT", help="the user's message")
-    add("--image", action="append", default=[], type=_image, metavar="FILE", help="put before the text; repeatable")
+    for kind in KINDS:
+        about = f"{ONE[kind]} to put before the text; repeatable"
+        add(
+            f"--{kind}",
+            action="append",
+            dest="media",
+            default=[],
+            type=partial(_file, kind),
+            metavar="FILE",
+            help=about,
+        )
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--reasoning-effort", choices=REASONING_EFFORTS, help="how long a model such as gpt-oss reasons")
     add("--json", action="store_true", help="print one object with the text, token ids and log-probabilities")
@@ -63,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
     defaults: dict[str, Any] = {"max_tokens": None}
     SamplingParams(**(defaults | given))  # a bad value is refused before anything slow happens
     config = engine_config(arguments, max_num_seqs=arguments.max_num_seqs or 1, seed=secrets.randbits(64))
-    if not arguments.prompt and not arguments.image:
+    if not arguments.prompt and not arguments.media:
         raise ValueError("the prompt is empty")
     if arguments.raw and arguments.reasoning_effort:
         raise ValueError("--reasoning-effort is read by the chat template, which --raw leaves out")
@@ -105,19 +118,19 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _prompt(pipeline: "Pipeline", arguments: argparse.Namespace) -> "Prompt":
     if arguments.raw:
-        return pipeline.prompts.raw(arguments.prompt, arguments.image)
+        return pipeline.prompts.raw(arguments.prompt, arguments.media)
     variables = {"reasoning_effort": arguments.reasoning_effort} if arguments.reasoning_effort else {}
     if variables and not pipeline.prompts.template().reads("reasoning_effort"):
         raise ValueError("--reasoning-effort would have no effect: this model's chat template does not read it")
-    images = [{"type": "image", "image": path} for path in arguments.image]
-    content = [*images, {"type": "text", "text": arguments.prompt}] if images else arguments.prompt
+    media = [{"type": kind, kind: path} for kind, path in arguments.media]
+    content = [*media, {"type": "text", "text": arguments.prompt}] if media else arguments.prompt
     return pipeline.prompts.chat([{"role": "user", "content": content}], chat_template_kwargs=variables)
 
 
-def _image(text: str) -> Path:
+def _file(kind: str, text: str) -> tuple[str, Path]:
     if text.startswith(("http://", "https://")):
-        raise argparse.ArgumentTypeError("Turnout does not download images; give a file")
-    return Path(text)
+        raise argparse.ArgumentTypeError("Turnout does not download media; give a file")
+    return kind, Path(text)
 
 
 class _Stream:

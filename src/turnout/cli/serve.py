@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
     add("--ssl-keyfile", metavar="FILE", help="its private key")
     add("--allowed-origins", nargs="+", metavar="ORIGIN", help="web pages that may call the server (default: none)")
-    add("--allowed-media-domains", nargs="+", metavar="HOST", help="hosts to download images from (default: none)")
+    add("--allowed-media-domains", nargs="+", metavar="HOST", help="hosts to download media from (default: none)")
     add("--allowed-local-media-path", metavar="FOLDER", help="the folder that file: URLs may name (default: none)")
     add = parser.add_argument_group("what a request leaves out").add_argument
     add("--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the model's")
@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for name, meaning in dict(
         max_body_bytes="in a request's body, and again in its downloads",
         max_request_pixels="in a request's images together, before scaling",
+        max_request_video_pixels="in the frames that are decoded for a request",
         max_num_queued_reqs="completions that run or wait; more get a 429",
     ).items():
         add(

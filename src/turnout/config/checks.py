@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
+from typing import Any
 
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
@@ -29,6 +30,13 @@ def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {_shown(value)}")
     return value
+
+
+def mapping(name: str, value: object) -> dict[Any, Any]:
+    """None is an empty one."""
+    if not isinstance(value, Mapping | None):
+        raise ValueError(f"{name} must be a dict, not {type(value).__name__}")
+    return dict(value or {})
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

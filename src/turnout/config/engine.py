@@ -1,11 +1,12 @@
 """The engine's settings, under vLLM's names."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.media import MediaOptions, read_counts, read_io_options
 
 DTYPES = {
     "auto": "auto",
@@ -15,8 +16,6 @@ DTYPES = {
     "half": "float16",
     "float": "float32",
 }
-PIXEL_LIMITS = ("min_pixels", "max_pixels")
-VIDEO_OPTIONS = ("fps",)  # vLLM's examples pass it with images too, on which it has no effect
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 # vLLM settings that are accepted where the value asks for what Turnout does anyway.
@@ -63,8 +62,9 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     async_scheduling: bool | None = None
-    limit_mm_per_prompt: Mapping[str, int] = field(default_factory=dict)
-    mm_processor_kwargs: Mapping[str, int] = field(default_factory=dict)
+    limit_mm_per_prompt: Mapping[str, Any] = field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    media_io_kwargs: Mapping[str, Any] = field(default_factory=dict)
     allowed_local_media_path: str | None = None
 
     @classmethod
@@ -105,13 +105,14 @@ class EngineConfig:
         checks.boolean("enforce_eager", self.enforce_eager)
         if self.async_scheduling is not None:
             checks.boolean("async_scheduling", self.async_scheduling)
-        _check_counts("limit_mm_per_prompt", self.limit_mm_per_prompt, ("image", "video", "audio"), low=0)
-        _check_counts("mm_processor_kwargs", self.mm_processor_kwargs, PIXEL_LIMITS, low=1, ignored=VIDEO_OPTIONS)
+        read_counts(self.limit_mm_per_prompt)
+        if len(self.media_options.fps or ()) > 1:
+            raise ValueError("the engine's mm_processor_kwargs must have one fps for all videos")
 
+    @property
+    def media_counts(self) -> dict[str, int]:
+        return read_counts(self.limit_mm_per_prompt)
 
-def _check_counts(name: str, counts: object, keys: Collection[str], low: int, ignored: Collection[str] = ()) -> None:
-    if not isinstance(counts, Mapping):
-        raise ValueError(f"{name} must be a dict, not {counts!r}")
-    for key, count in counts.items():
-        if key not in ignored:
-            checks.integer(f"{name}[{checks.one_of(f'{name} key', key, keys)!r}]", count, low)
+    @property
+    def media_options(self) -> MediaOptions:
+        return MediaOptions.read(self.mm_processor_kwargs).over(read_io_options(self.media_io_kwargs))

@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.audio import AudioConfig, read_audio
 from turnout.config.experts import ExpertsConfig, read_experts
+from turnout.config.families import FAMILIES
+from turnout.config.family import Family
 from turnout.config.files import ModelFiles
 from turnout.config.rope import RopeConfig, read_rope
 from turnout.config.sampling import SamplingParams
@@ -16,48 +19,9 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Family:
-    """What sets an architecture apart and is not written in its config."""
-
-    prefix: str = "model"  # of the decoder's tensor names
-    qk_norm: bool = False
-    qkv_bias: bool = False  # true if q, k and v have a bias whatever `attention_bias` says
-    vision: bool = False
-    sinks: bool = False  # each head has a score that takes a share of the softmax and adds no value
-    alternating_windows: bool = False  # where the config lists no layer types
-    mxfp4_experts: bool = False
-    overflows_float16: bool = False
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that a config may leave out
-    default_rope: Mapping[str, Any] | None = None  # for a config with neither rope_scaling nor rope_parameters
-
-
-FAMILIES = {
-    "GptOssForCausalLM": Family(
-        sinks=True,
-        alternating_windows=True,
-        mxfp4_experts=True,
-        overflows_float16=True,
-        defaults=dict(
-            attention_bias=True,
-            rms_norm_eps=1e-5,
-            torch_dtype="bfloat16",
-            head_dim=64,
-            sliding_window=128,
-            rope_theta=150000,
-        ),
-        default_rope=dict(rope_type="yarn", factor=32, truncate=False, original_max_position_embeddings=4096),
-    ),
-    "LlamaForCausalLM": Family(),
-    "Qwen2ForCausalLM": Family(qkv_bias=True),
-    "Qwen3ForCausalLM": Family(qk_norm=True),
-    "Qwen3VLForConditionalGeneration": Family("model.language_model", qk_norm=True, vision=True),
-}
-
-
-@dataclass(frozen=True)
 class ModelConfig:
     architecture: str
-    prefix: str
+    family: Family
     dtype: str | None  # the checkpoint's, if it says
     vocab_size: int
     hidden_size: int
@@ -69,17 +33,15 @@ class ModelConfig:
     max_length: int
     norm_eps: float
     rope: RopeConfig
-    qk_norm: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
-    sinks: bool
     experts: ExpertsConfig | None
-    overflows_float16: bool
     tied_embeddings: bool
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]  # arguments of SamplingParams
     vision: VisionConfig | None
+    audio: AudioConfig | None
 
 
 def read_model_config(files: ModelFiles) -> ModelConfig:
@@ -98,6 +60,8 @@ def _read(config: Mapping[str, Any], generation: Mapping[str, Any], files: Model
     named = next(iter(config.get("architectures") or [config.get("model_type")]))
     architecture = checks.one_of("architecture", named, FAMILIES)
     family = FAMILIES[architecture]
+    if family.section and config.get(family.section):
+        config = {**_given(config), **_given(config[family.section])}
     text = {**family.defaults, **_given(config), **_given(config.get("text_config") or {})}
     _check_quantization(text.get("quantization_config"), family)
     if not family.mxfp4_experts:  # whose activation is their own, whatever the config says
@@ -119,10 +83,10 @@ def _read(config: Mapping[str, Any], generation: Mapping[str, Any], files: Model
     if family.vision:
         if not rope.sections:
             raise ValueError(f"{architecture} needs mrope_section in its rope settings")
-        rope = replace(rope, interleaved=True)  # the architecture decides; transformers ignores mrope_interleaved
+        rope = replace(rope, interleaved=family.interleaved)
     return ModelConfig(
         architecture=architecture,
-        prefix=family.prefix,
+        family=family,
         dtype=text.get("dtype", text.get("torch_dtype")),
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
@@ -134,17 +98,15 @@ def _read(config: Mapping[str, Any], generation: Mapping[str, Any], files: Model
         max_length=max_length,
         norm_eps=checks.positive("rms_norm_eps", text.get("rms_norm_eps", 1e-6)),
         rope=rope,
-        qk_norm=family.qk_norm,
         qkv_bias=family.qkv_bias or bool(text.get("attention_bias")),
         output_bias=not family.qkv_bias and bool(text.get("attention_bias")),
         mlp_bias=bool(text.get("mlp_bias")),
-        sinks=family.sinks,
         experts=read_experts(text) if family.mxfp4_experts else None,
-        overflows_float16=family.overflows_float16,
         tied_embeddings=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
         eos_token_ids=_read_token_ids(text.get("eos_token_id")) | _read_token_ids(generation.get("eos_token_id")),
         sampling_defaults=_read_sampling_defaults(_given(generation)),
-        vision=read_vision(config, files) if family.vision else None,
+        vision=read_vision(config, files, family.vision, family.video) if family.vision else None,
+        audio=read_audio(config, files, family.audio) if family.audio else None,
     )
 
 

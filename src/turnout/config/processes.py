@@ -47,3 +47,7 @@ def cause_of_death(process: "subprocess.Popen[bytes]") -> str:
         process.wait(10)
     code = process.returncode or 0
     return next((each.name for each in signal.Signals if each == -code), f"exit status {code}")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

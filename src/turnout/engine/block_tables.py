@@ -85,13 +85,16 @@ class BlockTables:
             count = min(gaps)
 
     def _hashes(self, seq: Sequence, count: int) -> list[bytes]:
-        """At least `count` hashes, each of a block's tokens and images and of all that came before."""
+        """At least `count` hashes, each of a block's tokens, media and positions, and of all that came before."""
         hashes, size = seq.block_hashes, self.layout.block_size
         for start in range(len(hashes) * size, count * size, size):
             digest = hashlib.sha256(hashes[-1] if hashes else b"")
             digest.update(array("i", seq.tokens[start : start + size]))
-            for image in seq.prompt.images:
-                if start <= image.start < start + size:
-                    digest.update(image.digest + image.start.to_bytes(8))
+            if seq.prompt.spans:
+                for piece, *place in seq.prompt.spans_within(start, start + size):
+                    digest.update(piece.digest + array("i", place).tobytes())
+                # The same frames at another rate differ only in this. Text before any media hashes as plain text does.
+                if (shifts := seq.prompt.position_shifts(start, start + size)).any():
+                    digest.update(shifts.data)
             hashes.append(digest.digest())
         return hashes

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from turnout.config.allowed_media import AllowedMedia, allowed_media
 from turnout.config.engine import EngineConfig
 from turnout.config.files import ModelFiles
 from turnout.config.model import ModelConfig, read_model_config
 from turnout.config.switches import Switch, read_switches
-from turnout.config.vision import VisionConfig
 from turnout.dispatch.backends import detect
 from turnout.dispatch.contest import Largest
 from turnout.dispatch.kernel import Layout
@@ -20,12 +20,15 @@ from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.pinned import pin
 from turnout.dispatch.plan import Plan, make_plan
 from turnout.dispatch.platform import Platform
+from turnout.engine.media_encoder import Towers
 from turnout.engine.precision import Precision, choose_precision
 from turnout.engine.sampler import sampling_ops, scored_at_once
+from turnout.models.audio import AudioTower
 from turnout.models.builder import Builder
 from turnout.models.decoder import Decoder
 from turnout.models.vision import VisionTower
 from turnout.ops.catalog import installed_catalog
+from turnout.prompts.prompt import Tower
 
 
 class Parts(NamedTuple):
@@ -33,7 +36,7 @@ class Parts(NamedTuple):
 
     decoder: Decoder
     sampling: dict[torch.dtype, Function]
-    tower: VisionTower | None
+    towers: Towers
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Blueprint:
     config: EngineConfig
     files: ModelFiles
     model: ModelConfig
-    vision: VisionConfig | None  # with the user's pixel limits; None where no image is allowed
+    media: AllowedMedia
     survey: Builder  # which has listed the model's needs, and holds no memory
     switches: list[Switch]
     overrides: Overrides
@@ -72,9 +75,14 @@ def usual_batch(platform: Platform) -> Largest:
     return Largest(8192 if platform.memory > 39 << 30 else 2048, 256 if platform.memory > 20 << 30 else 128)
 
 
-def build_parts(builder: Builder, model: ModelConfig, vision: VisionConfig | None) -> Parts:
+def build_parts(builder: Builder, model: ModelConfig, media: AllowedMedia) -> Parts:
     decoder, sampling = Decoder(builder, model), sampling_ops(builder, model.vocab_size)
-    return Parts(decoder, sampling, VisionTower(builder, vision, model.hidden_size) if vision else None)
+    towers: dict[Tower, VisionTower | AudioTower] = {}
+    if media.vision:
+        towers["vision"] = VisionTower(builder, media.vision, model.hidden_size)
+    if media.audio:
+        towers["audio"] = AudioTower(builder, media.audio, model.hidden_size)
+    return Parts(decoder, sampling, towers)
 
 
 def make_blueprint(config: EngineConfig, platform: Platform | None = None) -> Blueprint:
@@ -86,11 +94,11 @@ def make_blueprint(config: EngineConfig, platform: Platform | None = None) -> Bl
     model = read_model_config(files)
     if config.quantization and not model.experts:
         raise ValueError(f"quantization is {config.quantization}, but {config.model} is not stored that way")
-    vision = _allowed_vision(config, model.vision)
+    media = allowed_media(config, model)
 
     def survey(precision: Precision) -> Builder:
         builder = Builder(precision.dtype, config.block_size, weight_dtype=precision.weight_dtype)
-        build_parts(builder, model, vision)
+        build_parts(builder, model, media)
         return builder
 
     builder = survey(precision := choose_precision(config.dtype, platform, model))
@@ -98,7 +106,7 @@ def make_blueprint(config: EngineConfig, platform: Platform | None = None) -> Bl
         builder = survey(Precision(torch.float32, torch.bfloat16))
     plan = make_plan(builder.needs, platform, catalog, overrides, _largest_batch(config, platform))
     plan = pin(plan, Path(config.plan)) if config.plan is not None else plan
-    return Blueprint(config, files, model, vision, builder, switches, overrides, plan)
+    return Blueprint(config, files, model, media, builder, switches, overrides, plan)
 
 
 def _largest_batch(config: EngineConfig, platform: Platform) -> Largest:
@@ -106,14 +114,3 @@ def _largest_batch(config: EngineConfig, platform: Platform) -> Largest:
     usual = usual_batch(platform)
     sequences = max(config.max_num_seqs or 0, usual.sequences)
     return Largest(max(config.max_num_batched_tokens or 0, usual.tokens), max(sequences, scored_at_once(sequences)))
-
-
-def _allowed_vision(config: EngineConfig, vision: VisionConfig | None) -> VisionConfig | None:
-    if vision is None or config.limit_mm_per_prompt.get("image") == 0:
-        return None
-    asked = config.mm_processor_kwargs
-    most = asked.get("max_pixels", max(vision.max_pixels, asked.get("min_pixels", 0)))
-    least = asked.get("min_pixels", min(vision.min_pixels, most))
-    if least > most:
-        raise ValueError(f"min_pixels ({least}) is more than max_pixels ({most})")
-    return replace(vision, min_pixels=least, max_pixels=most)

@@ -39,8 +39,8 @@ class Engine:
         self.scheduler = self._new_scheduler()
         self._unfinished: dict[tuple[str, int], Sequence] = {}
         self._launched: Launched | None = None
-        if self.runner.images:
-            self.runner.images.clear()
+        if self.runner.media:
+            self.runner.media.clear()
 
     def add(self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: NewMask | None = None) -> None:
         for seq in self.admission.sequences(request_id, prompt, params, new_mask):

@@ -47,7 +47,7 @@ class DecodeGraphs:
             progress(len(self._graphs) / len(sizes))
 
     def takes(self, step: Step) -> bool:
-        return not step.prefill and not step.images and len(step.token_ids) <= self.sizes[-1]
+        return not step.prefill and not step.spans and len(step.token_ids) <= self.sizes[-1]
 
     def __call__(self, step: Step) -> torch.Tensor:
         assert step.decode

@@ -4,16 +4,16 @@ Working memory is worked out from the model's sizes rather than measured, so a m
 before its weights are downloaded.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnout.config.engine import EngineConfig
 from turnout.config.model import ModelConfig
 from turnout.config.switches import LONG_CONTEXT
-from turnout.config.vision import VisionConfig
 from turnout.dispatch.platform import Platform
 from turnout.engine.blueprint import Blueprint, usual_batch
 from turnout.engine.cache_layout import CacheLayout
+from turnout.engine.media_limits import MediaLimits, media_limits, shrunk
 from turnout.engine.sampler import scored_at_once
 
 GIB = 1 << 30
@@ -23,7 +23,6 @@ _BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's can
 _SLACK = 1.25  # for the gaps that the allocator leaves
 _SHARES = (0.9, 0.98)  # of the memory, where the user names none
 _USEFUL_CONTEXT = 4096  # tokens
-_LEAST_PIXELS = 512 * 512  # below this, shrinking images is worse than refusing to start
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,7 @@ class Limits:
     max_seqs: int
     max_length: int
     cache_length: int  # the longest sequence that the cache holds, up to max_length
-    vision: VisionConfig | None
-    image_cache_tokens: int
+    media: MediaLimits
     summary: str  # of how the memory is shared out
     warnings: tuple[str, ...]
 
@@ -63,16 +61,11 @@ def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
         warnings.append(f"memory is tight: taking {_gib(budget)}, with {steps}")
     layout = CacheLayout.for_layers(model.windows, config.block_size, step_tokens)
     block_bytes, working = _block_bytes(model, layout, itemsize), _step_bytes(model, step_tokens, max_seqs, itemsize)
-    vision, image_tokens = blueprint.vision, 0
-    if vision:
-        most_pixels = vision.max_pixels
-        if "max_pixels" not in config.mm_processor_kwargs:
-            room = (budget - weights - working - (config.kv_cache_memory_bytes or 0)) // 3
-            vision = _fit_images(model, vision, max_length, step_tokens, itemsize, room)
-        if vision.max_pixels < most_pixels:
-            warnings.append(f"to fit in memory, images are scaled to {vision.max_pixels} pixels, not {most_pixels}")
-        image_tokens = _image_tokens(vision, max_length)
-        working += _image_bytes(model, vision, image_tokens, step_tokens, itemsize)
+    room = (budget - weights - working - (config.kv_cache_memory_bytes or 0)) // 3
+    media, media_bytes = _fit_media(blueprint, max_length, step_tokens, room)
+    working += media_bytes
+    if (pixels := media.allowed.largest) < blueprint.media.largest:
+        warnings.append(f"to fit in memory, images are scaled to {pixels} pixels, not {blueprint.media.largest}")
 
     least = layout.peak_blocks(config.block_size) * block_bytes
     cache = config.kv_cache_memory_bytes or max(budget - weights - working, least)
@@ -94,8 +87,7 @@ def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
     if cache_length < max_length:
         warnings.append(_short_context(config, cache_length, max_length, cache_size))
     summary = f"{_gib(weights)} of weights, {_gib(working)} to work in, {cache_size} of KV cache"
-    kept_tokens = max(image_tokens, step_tokens)
-    return Limits(layout, blocks + 1, max_seqs, max_length, cache_length, vision, kept_tokens, summary, tuple(warnings))
+    return Limits(layout, blocks + 1, max_seqs, max_length, cache_length, media, summary, tuple(warnings))
 
 
 def _short_context(config: EngineConfig, held: int, wanted: int, cache_size: str) -> str:
@@ -151,28 +143,15 @@ def _step_bytes(model: ModelConfig, tokens: int, seqs: int, itemsize: int) -> in
     return int(_SLACK * (values * itemsize + logits)) + _FIXED_BYTES
 
 
-def _image_tokens(vision: VisionConfig, max_length: int) -> int:
-    return min(max(vision.max_pixels // vision.token_side**2, 1), max_length)
-
-
-def _image_bytes(model: ModelConfig, vision: VisionConfig, tokens: int, step_tokens: int, itemsize: int) -> int:
-    """The tower's work on the largest image, the features that are kept, and their copies for one step."""
-    tower = tokens * vision.merge_size**2 * (2 * vision.intermediate_size + 8 * vision.hidden_size)
-    feature_tokens = tokens + max(tokens, step_tokens) + 2 * step_tokens
-    features = feature_tokens * (1 + len(vision.deepstack_blocks)) * model.hidden_size
-    return int(_SLACK * (tower + features) * itemsize)
-
-
-def _fit_images(
-    model: ModelConfig, vision: VisionConfig, max_length: int, step_tokens: int, itemsize: int, room: int
-) -> VisionConfig:
-    def too_large(limits: VisionConfig) -> bool:
-        return _image_bytes(model, limits, _image_tokens(limits, max_length), step_tokens, itemsize) > room
-
-    fitted, least = vision, max(_LEAST_PIXELS, vision.min_pixels)
-    while too_large(fitted) and fitted.max_pixels // 2 >= least:
-        fitted = replace(fitted, max_pixels=fitted.max_pixels // 2)
-    return fitted
+def _fit_media(blueprint: Blueprint, max_length: int, step_tokens: int, room: int) -> tuple[MediaLimits, int]:
+    """With the bytes that they take, which are within `room` if smaller images can do that."""
+    allowed = blueprint.media
+    while True:
+        limits = media_limits(allowed, blueprint.model.hidden_size, max_length, step_tokens)
+        size = int(_SLACK * limits.values * blueprint.survey.dtype.itemsize)
+        if size <= room or (smaller := shrunk(allowed)) is None:
+            return limits, size
+        allowed = smaller
 
 
 def _gib(size: int) -> str:

@@ -11,7 +11,6 @@ from turnout.dispatch.kernel import Layout
 from turnout.engine.blueprint import Blueprint, Parts, build_parts
 from turnout.models import checkpoint
 from turnout.models.builder import Builder
-from turnout.models.vision import PREFIX as VISION_PREFIX
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +20,7 @@ def find_weights(blueprint: Blueprint) -> list[Path]:
     if blueprint.config.load_format == "dummy":
         return []
     files = blueprint.files.weights()
-    skipped = ("lm_head.",) if blueprint.vision else ("lm_head.", VISION_PREFIX)
-    rounded = checkpoint.check_checkpoint(files, blueprint.survey.slots, skipped)
+    rounded = checkpoint.check_checkpoint(files, blueprint.survey.slots, blueprint.model.family)
     if rounded and blueprint.survey.weight_dtype:  # which was chosen from the config, in the hope of losing nothing
         message = "%d tensors, such as %s, are rounded to %s; dtype float32 would keep them whole"
         logger.warning(message, len(rounded), rounded[0], blueprint.survey.weight_dtype)
@@ -48,9 +46,9 @@ def _attempt(
     survey, plan = blueprint.survey, blueprint.plan
     bind = partial(plan.bind, device=device)
     builder = Builder(survey.dtype, survey.block_size, device.torch, bind, weight_dtype=survey.weight_dtype)
-    parts = build_parts(builder, blueprint.model, blueprint.vision)
+    parts = build_parts(builder, blueprint.model, blueprint.media)
     if files:
-        checkpoint.load_checkpoint(files, builder.slots, progress)
+        checkpoint.load_checkpoint(files, builder.slots, blueprint.model.family, progress)
     else:
         checkpoint.load_dummy(builder.slots, device.torch)
     builder.slots.clear()  # or they would keep alive the weights that a layout replaces

@@ -19,7 +19,7 @@ class Precision(NamedTuple):
 
 def choose_precision(setting: str, platform: Platform, model: ModelConfig | None = None) -> Precision:
     name, stored = DTYPES[setting], model.dtype if model else "bfloat16"
-    overflows = model is not None and model.overflows_float16
+    overflows = model is not None and model.family.overflows_float16
     if name == "bfloat16" and not platform.bfloat16:
         raise ValueError(f"{platform.name} has no bfloat16; leave dtype at auto, or use float16 or float32")
     if name == "float16" and overflows:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from turnout.dispatch.device import Arrays, Device
 from turnout.engine.graphs import DecodeGraphs, graph_sizes
-from turnout.engine.image_features import ImageEncoder
+from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.sampler import Sampler
 from turnout.engine.sampling_step import SamplingStep
 from turnout.engine.step import Pages, Step
@@ -24,11 +24,11 @@ class Runner:
         device: Device,
         decoder: Decoder,
         caches: list[LayerCache],
-        images: ImageEncoder | None,
+        media: MediaEncoder | None,
         sampler: Sampler,
         max_seqs: int,
     ) -> None:
-        self.device, self.images, self.sampler = device, images, sampler
+        self.device, self.media, self.sampler = device, media, sampler
         self.graphs: DecodeGraphs | None = None
         self._last_tokens = torch.zeros(max_seqs, dtype=torch.int32, device=device.torch)
         self._decode = partial(_decode, decoder, caches, self._last_tokens)
@@ -41,11 +41,11 @@ class Runner:
         """The hidden states of the step's tokens, valid until the next call."""
         if self.graphs and self.graphs.takes(step):
             return self.graphs(step)
-        images = self.images(step.images) if self.images and step.images else None
+        media = self.media(step.spans) if self.media and step.spans else None
         given = self.device.upload(dict(ids=step.token_ids, positions=step.positions, slots=step.slot_mapping))
         decode, prefill = (self._paged(pages, len(step.slot_mapping)) for pages in (step.decode, step.prefill))
         groups = list(map(GroupBatch, given["slots"], decode, prefill))
-        return self._decode(Batch(given["ids"], given["positions"].squeeze(0), groups, images))
+        return self._decode(Batch(given["ids"], given["positions"].squeeze(0), groups, media))
 
     def sample(
         self, hidden: torch.Tensor, step: SamplingStep, masks: Mapping[int, NDArray[np.bool_]]

@@ -45,7 +45,7 @@ class Scheduler:
         return sorted(work, key=lambda each: each.stop - each.start > 1)
 
     def withdraw(self, seq: Sequence) -> None:
-        """Forget a finished sequence that is waiting, and with it its images. One that runs retires by itself."""
+        """Forget a finished sequence that is waiting, and with it its media. One that runs retires by itself."""
         if not seq.block_tables and not seq.all_scheduled:
             self.waiting.remove(seq)
 

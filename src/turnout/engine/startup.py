@@ -17,14 +17,14 @@ from turnout.engine.admission import Admission
 from turnout.engine.block_tables import BlockTables
 from turnout.engine.blueprint import Blueprint
 from turnout.engine.engine import Engine
-from turnout.engine.image_features import ImageEncoder
 from turnout.engine.limits import Limits
 from turnout.engine.loading import load_model
+from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.runner import Runner
 from turnout.engine.sampler import Sampler
 from turnout.engine.scheduler import Scheduler
 from turnout.models.batch import LayerCache
-from turnout.prompts.prompt import ImageSpan, Prompt
+from turnout.prompts.prompt import Piece, Prompt, Span
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def start_engine(
 ) -> tuple[Blueprint, Engine]:
     """The blueprint returned has the plan that runs, which the weights may have changed."""
     config, model, platform, layout = blueprint.config, blueprint.model, device.platform, limits.layout
-    axes = len(model.rope.sections) or 1
+    axes, media = len(model.rope.sections) or 1, limits.media
     with device.current():
         with _phase("Compiling kernels", progress):  # first, while there is memory for samples
             blueprint.plan.compile(device)
@@ -45,7 +45,7 @@ def start_engine(
             device,
             parts.decoder,
             _allocate_cache(blueprint, device, limits),
-            ImageEncoder(parts.tower, device, limits.image_cache_tokens) if parts.tower else None,
+            MediaEncoder(parts.towers, device, media.pass_tokens, media.kept_tokens) if parts.towers else None,
             Sampler(parts.decoder.head, parts.sampling, device, limits.max_seqs, model.vocab_size),
             limits.max_seqs,
         )
@@ -76,10 +76,13 @@ def _warm_up(engine: Engine, limits: Limits) -> None:
     """Take each path once, so that no user's request waits for a compiler."""
     if limits.cache_length < 4:
         return
-    prompt = Prompt([0, 0])
-    if limits.vision:
-        pixels = np.zeros((limits.vision.token_side, limits.vision.token_side, 3), np.uint8)
-        prompt = Prompt([0, 0], None, (ImageSpan(pixels, b"", 0, 1, 1),), np.zeros((3, 2), np.int32))
+    pieces = []
+    if vision := limits.media.allowed.vision:
+        pieces.append(Piece.of("vision", np.zeros((1, vision.token_side, vision.token_side, 3), np.uint8), 1))
+    if audio := limits.media.allowed.audio:
+        pieces.append(Piece.of("audio", np.zeros((4, audio.mel_bins), np.float32), 1))
+    spans = tuple(Span(piece, start, start + 1) for start, piece in enumerate(pieces))
+    prompt = Prompt([0, 0], None, spans, np.zeros((3, 2), np.int32) if spans else None)
     for penalty in (0, 1):
         engine.add("warm-up", prompt, SamplingParams(max_tokens=2, seed=0, presence_penalty=penalty, logprobs=0))
         while engine.busy:

@@ -1,7 +1,6 @@
 """The model's part of a step as plain arrays, which refer to no sequence and could be sent to other ranks."""
 
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from turnout.engine.cache_layout import CacheLayout
 from turnout.engine.scheduler import Work
+from turnout.prompts.prompt import Span
 
 Ints = NDArray[np.int32]
 
@@ -19,23 +19,13 @@ class Pages(NamedTuple):
     cu_seqlens: Ints
 
 
-class ImagePart(NamedTuple):
-    """Tokens [start, stop) of an image, which are the step's tokens from `row` on."""
-
-    digest: bytes
-    pixels: NDArray[np.uint8]
-    start: int
-    stop: int
-    row: int
-
-
 class Step(NamedTuple):
     token_ids: Ints  # -1 - n stands for the nth token that the last step sampled, which is still on the device
     positions: Ints  # [axes, tokens]
     slot_mapping: Ints  # [groups, tokens]
     decode: Pages | None
     prefill: Pages | None
-    images: list[ImagePart]
+    spans: list[Span]  # which count the step's rows
 
 
 def describe_step(work: list[Work], layout: CacheLayout, axes: int) -> Step:
@@ -47,7 +37,7 @@ def describe_step(work: list[Work], layout: CacheLayout, axes: int) -> Step:
     positions = np.tile(index + deltas[owner], (axes, 1)).astype(np.int32)
     tables = np.zeros((len(layout.windows), len(work), layout.blocks(max(each.stop for each in work))), np.int32)
     token_ids: list[int] = []
-    images: list[ImagePart] = []
+    spans: list[Span] = []
     for number, (each, row) in enumerate(zip(work, rows, strict=False)):
         seq = each.seq
         token_ids += seq.tokens[each.start : each.stop]
@@ -58,7 +48,7 @@ def describe_step(work: list[Work], layout: CacheLayout, axes: int) -> Step:
         if seq.prompt.positions is not None and each.start < seq.prompt_length:
             given = seq.prompt.positions[:, each.start : each.stop]
             positions[:, row : row + given.shape[1]] = given
-            images += _image_parts(each, row)
+            spans += [span.moved(row - each.start) for span in seq.prompt.spans_within(each.start, each.stop)]
     slots = tables[:, owner, index // layout.block_size] * layout.block_size + index % layout.block_size
 
     def pages(first: int, stop: int) -> Pages | None:
@@ -75,14 +65,5 @@ def describe_step(work: list[Work], layout: CacheLayout, axes: int) -> Step:
         slots.astype(np.int32),
         pages(0, decodes),
         pages(decodes, len(work)),
-        images,
+        spans,
     )
-
-
-def _image_parts(work: Work, row: int) -> Iterator[ImagePart]:
-    for image in work.seq.prompt.images:
-        start, stop = max(image.start, work.start), min(image.end, work.stop)
-        if start < stop:
-            yield ImagePart(
-                image.digest, image.pixels, start - image.start, stop - image.start, row + start - work.start
-            )

@@ -19,8 +19,8 @@ class GroupBatch(NamedTuple):
     prefill: PagedSequences | None
 
 
-class ImageFeatures(NamedTuple):
-    rows: torch.Tensor  # the tokens that stand for images
+class MediaFeatures(NamedTuple):
+    rows: torch.Tensor  # the tokens that stand for images, video or audio
     levels: torch.Tensor  # [levels, rows, hidden]: the first replaces embeddings, each other is added after a layer
 
 
@@ -28,4 +28,4 @@ class Batch(NamedTuple):
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens], or [axes, tokens]
     groups: list[GroupBatch]
-    images: ImageFeatures | None = None
+    media: MediaFeatures | None = None

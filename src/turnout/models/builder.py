@@ -76,18 +76,26 @@ class Builder:
         return self.stacked({name: shape}, dtype=dtype)
 
     def stacked(
-        self, shapes: Mapping[str, tuple[int, ...]], split: Split = Split.NONE, dtype: torch.dtype | None = None
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        split: Split = Split.NONE,
+        dtype: torch.dtype | None = None,
+        align: int = 1,
     ) -> torch.Tensor:
-        """One tensor, still to be filled, that holds this rank's part of each named tensor, one below the other."""
+        """One tensor, still to be filled, that holds this rank's part of each named tensor, one below the other.
+
+        Along `split`, zeros pad each part to a multiple of `align`.
+        """
         parts = {name: [slice(0, size) for size in shape] for name, shape in shapes.items()}
         if split.value is not None:
             for name, part in parts.items():
                 part[split.value] = self.ranks.share(shapes[name][split.value])
         sizes = [[each.stop - each.start for each in part] for part in parts.values()]
-        rows = [size[0] for size in sizes]
-        whole = torch.empty(sum(rows), *sizes[0][1:], dtype=dtype or self.dtype, device=self.device)
-        for name, destination in zip(shapes, whole.split(rows), strict=True):
-            self.slots[name] = Slot(shapes[name], tuple(parts[name]), destination)
+        padded = [[n + (-n % align if axis == split.value else 0) for axis, n in enumerate(size)] for size in sizes]
+        rows, allocate = [size[0] for size in padded], torch.empty if padded == sizes else torch.zeros
+        whole = allocate(sum(rows), *padded[0][1:], dtype=dtype or self.dtype, device=self.device)
+        for name, size, place in zip(shapes, sizes, whole.split(rows), strict=True):
+            self.slots[name] = Slot(shapes[name], tuple(parts[name]), place[tuple(map(slice, size))])
         return whole
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from turnout.config.family import Family
 from turnout.models.builder import Slot
 from turnout.ops.mxfp4_moe.format import NAN_SCALE
 
@@ -16,18 +17,15 @@ _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 logger = logging.getLogger(__name__)
 
 
-def check_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], skipped: tuple[str, ...]) -> list[str]:
-    """Compare the files' headers with what the model needs, and return the tensors that loading will round.
-
-    Tensors whose names start as in `skipped` may be spare.
-    """
+def check_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], family: Family) -> list[str]:
+    """Compare the files' headers with what the model needs, and return the tensors that loading will round."""
     found: set[str] = set()
     rounded = []
     for path in files:
         with _opened(path) as file:
-            names = set(file.keys())
-            for name in sorted(names & slots.keys()):
-                header, wanted = file.get_slice(name), list(slots[name].shape)
+            names = {family.own_name(stored): stored for stored in file.offset_keys()}
+            for name in sorted(names.keys() & slots.keys()):
+                header, wanted = file.get_slice(names[name]), list(slots[name].shape)
                 kinds = _FLOATS if slots[name].destination.is_floating_point() else ("U8",)
                 if header.get_dtype() not in kinds:
                     implied = " or ".join(kinds)
@@ -38,22 +36,26 @@ def check_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], skipped
                     )
                 if slots[name].destination.dtype not in (_FLOATS.get(header.get_dtype()), torch.float32, torch.uint8):
                     rounded.append(name)
-            found |= names
+            found |= names.keys()
     if missing := [name for name in slots if name not in found]:
         raise ValueError(f"the checkpoint lacks the tensor {_some(missing)}")
-    spare = (name for name in found - slots.keys() if not name.startswith(skipped) and not name.endswith("inv_freq"))
-    if unused := sorted(spare):
+    spare = (name for name in found - slots.keys() if not name.startswith(family.spare))
+    if unused := sorted(name for name in spare if not name.endswith("inv_freq")):
         logger.warning("the config gives no use to the checkpoint's tensor %s", _some(unused))
     return rounded
 
 
-def load_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], progress: Callable[[float], None]) -> None:
+def load_checkpoint(
+    files: Collection[Path], slots: Mapping[str, Slot], family: Family, progress: Callable[[float], None]
+) -> None:
     """Each tensor goes from the mapped file straight to its final place."""
     total, done = sum(slot.destination.nbytes for slot in slots.values()), 0
     for path in files:
         with _opened(path) as file:
-            for name in filter(slots.__contains__, file.offset_keys()):
-                slots[name].destination.copy_(file.get_slice(name)[slots[name].part])
+            for stored in file.offset_keys():
+                if (name := family.own_name(stored)) not in slots:
+                    continue
+                slots[name].destination.copy_(file.get_slice(stored)[slots[name].part])
                 if name.endswith("_scales") and slots[name].destination.max() == NAN_SCALE:
                     raise ValueError(f"{path}: tensor {name} is damaged: it holds the scale {NAN_SCALE}, which is NaN")
                 done += slots[name].destination.nbytes
@@ -70,7 +72,7 @@ def load_dummy(slots: Mapping[str, Slot], device: torch.device) -> None:
             slot.destination.view(torch.int64).random_(-(1 << 63), None, generator=generator)
         elif name.endswith("_scales"):
             slot.destination.random_(118, 120, generator=generator)
-        elif "norm" in name:
+        elif "norm" in name or ".ln_" in name:
             slot.destination.fill_(1)
         else:
             slot.destination.normal_(std=4 if "embed" in name else 0.01, generator=generator)

@@ -24,7 +24,7 @@ class Attention:
         qkv = {f"{name}.{part}_proj": count * head_dim for part, count in zip("qkv", self.head_counts, strict=True)}
         self.qkv = linear("qkv", qkv, config.hidden_size, split=Split.OUTPUTS, bias=config.qkv_bias)
         self.head_norm = None
-        if config.qk_norm:
+        if config.family.qk_norm:
             self.head_norm = HeadNorm(*(builder.weight(f"{name}.{part}_norm.weight", head_dim) for part in "qk"))
         rope = RopeSpec(
             dtype=builder.dtype,
@@ -35,7 +35,7 @@ class Attention:
             frequencies=config.rope.frequencies,
             sections=config.rope.sections,
             interleaved=config.rope.interleaved,
-            norm_eps=config.norm_eps if config.qk_norm else None,
+            norm_eps=config.norm_eps if config.family.qk_norm else None,
             cache_block=builder.block_size,
         )
         self.rope = builder.op(ROPE, rope, "decoder", captured=True)
@@ -46,9 +46,9 @@ class Attention:
             head_dim=head_dim,
             block_size=builder.block_size,
             window=window,
-            sinks=config.sinks,
+            sinks=config.family.sinks,
         )
-        self.sinks = builder.weight(f"{name}.sinks", heads) if config.sinks else None
+        self.sinks = builder.weight(f"{name}.sinks", heads) if config.family.sinks else None
         kind = "sliding " if window else ""
         self.prefill = builder.op(ATTENTION, attention, f"{kind}prefill")
         decode = replace(attention, decode=True)
@@ -76,7 +76,7 @@ def _norm(builder: Builder, config: ModelConfig, name: str, residual: bool = Tru
 
 class Layer:
     def __init__(self, builder: Builder, config: ModelConfig, index: int) -> None:
-        name = f"{config.prefix}.layers.{index}"
+        name = f"{config.family.prefix}.layers.{index}"
         self.attention_norm = _norm(builder, config, f"{name}.input_layernorm", residual=index > 0)
         self.attention = Attention(builder, config, f"{name}.self_attn", config.windows[index])
         self.mlp_norm = _norm(builder, config, f"{name}.post_attention_layernorm")
@@ -86,12 +86,12 @@ class Layer:
 
 class Decoder:
     def __init__(self, builder: Builder, config: ModelConfig) -> None:
-        vocab, size, table = config.vocab_size, config.hidden_size, f"{config.prefix}.embed_tokens"
+        vocab, size, table = config.vocab_size, config.hidden_size, f"{config.family.prefix}.embed_tokens"
         lookup = EmbeddingSpec(dtype=builder.dtype, vocab_size=vocab, size=size, weight_dtype=builder.weight_dtype)
         self.embed = builder.op(EMBEDDING, lookup, "tokens", captured=True)
         self.layers = [Layer(builder, config, index) for index in range(len(config.windows))]
-        self.norm = _norm(builder, config, f"{config.prefix}.norm")
-        head = {table if config.tied_embeddings else "lm_head": vocab}
+        self.norm = _norm(builder, config, f"{config.family.prefix}.norm")
+        head = {table if config.tied_embeddings else config.family.head: vocab}
         self.head = Linear(builder, "output head", head, size, per_sequence=True)
         self.table = self.head.weight
         if not config.tied_embeddings:
@@ -99,15 +99,15 @@ class Decoder:
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> torch.Tensor:
         """The hidden states [tokens, hidden] that `head` turns into logits."""
-        residual, images = self.embed(batch.token_ids, self.table), batch.images
-        if images:
-            residual.index_copy_(0, images.rows, images.levels[0])
+        residual, media = self.embed(batch.token_ids, self.table), batch.media
+        if media:
+            residual.index_copy_(0, media.rows, media.levels[0])
         x = None  # a block's output, which the next norm adds to the residual
         for depth, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             x = layer.attention_norm(residual) if x is None else layer.attention_norm(x, residual)
             x = layer.attention(x, batch, cache)
             x = layer.mlp(layer.mlp_norm(x, residual))
-            if images and depth < len(images.levels):
-                residual.index_add_(0, images.rows, images.levels[depth])
+            if media and depth < len(media.levels):
+                residual.index_add_(0, media.rows, media.levels[depth])
         assert x is not None
         return self.norm(x, residual)

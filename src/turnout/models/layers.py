@@ -1,6 +1,6 @@
 """The layers that the decoder and the towers share. Each holds its weights and its planned kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -19,7 +19,9 @@ class Linear:
         outputs: Mapping[str, int],
         *inputs: int,
         split: Split = Split.NONE,
+        align: int = 1,
         bias: bool = False,
+        unbiased: Collection[str] = (),
         activation: str | None = None,
         residual: bool = False,
         captured: bool = False,
@@ -31,11 +33,13 @@ class Linear:
         if self.sum and activation:
             raise ValueError(f"{role}: an activation cannot be applied to a partial sum")
         shapes = {f"{name}.weight": (size, *inputs) for name, size in outputs.items()}
-        self.weight = builder.stacked(shapes, split, builder.weight_dtype).flatten(1)
+        self.weight = builder.stacked(shapes, split, builder.weight_dtype, align).flatten(1)
         self.bias = None
         if bias and adds:
             biases: dict[str, tuple[int, ...]] = {f"{name}.bias": (size,) for name, size in outputs.items()}
-            self.bias = builder.stacked(biases, Split.NONE if self.sum else split)
+            self.bias = builder.stacked(biases, Split.NONE if self.sum else split, align=align)
+            for name in unbiased:
+                builder.slots.pop(f"{name}.bias").destination.zero_()
         self.adds_residual = residual and adds
         spec = LinearSpec(
             dtype=builder.dtype,

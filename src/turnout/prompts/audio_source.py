@@ -3,14 +3,13 @@
 import numbers
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from turnout.prompts.container import (
-    CUT_SHORT,
     audio_stream,
     faults_of,
     is_file,
@@ -30,6 +29,7 @@ MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
 _BLOCK = 1 << 16  # samples
 _LEAST_GAP = 0.1  # seconds; a recorder's clock wavers by less
+_MOST_BAD_PACKETS = 32  # of an MP3, in which stray tags and joins look like damaged frames
 _Piece = tuple[NDArray[np.float32], int]  # mono samples and their rate
 
 
@@ -80,46 +80,40 @@ class AudioSource:
             yield _mono(channels[:, start : start + _BLOCK]), rate
 
     def _from_file(self) -> Iterator[_Piece]:
-        origin, position = self._first_frame_time(), 0.0  # seconds yielded
+        origin, position, dropped = self._first_frame_time(), 0.0, 0.0  # in seconds
         with opened(self._source) as container:
-            for frame in _frames(container):
-                rate, count = _checked_rate(frame.sample_rate), frame.layout.nb_channels
-                array = frame.to_ndarray()
-                samples = _mono(array if frame.format.is_planar else array.reshape(-1, count).T)
-                if origin is not None and frame.time is not None:
-                    gap = frame.time - origin - position
-                    if not position and gap < 0:
-                        self._check_length(-gap * self._rate)
-                        samples = samples[round(-gap * rate) :]
-                    elif not position or gap > _LEAST_GAP:  # silence keeps the sound in step with the picture
-                        self._check_length((position + gap) * self._rate)
-                        for left in range(round(gap * rate), 0, -_BLOCK):
-                            yield np.zeros(min(left, _BLOCK), np.float32), rate
-                        position += gap
+            for samples, rate, time in _decoded(container):
+                gap = 0 if origin is None or time is None else time - origin - position
+                if gap < 0 and not position:
+                    dropped += min(-gap, len(samples) / rate)
+                    self._check_length(dropped * self._rate)
+                    samples = samples[round(-gap * rate) :]
+                elif gap > _LEAST_GAP or not position:  # silence keeps the sound in step with the picture
+                    for left in range(round(gap * rate), 0, -_BLOCK):
+                        yield np.zeros(min(left, _BLOCK), np.float32), rate
+                    position += gap
                 position += len(samples) / rate
                 yield samples, rate
 
     def _stated_seconds(self) -> float:
         """By the packets, since a header may hold no duration, or a guess from the bit rate."""
-        origin = self._first_frame_time()
+        origin, seconds = self._first_frame_time(), None
         with opened(self._source) as container:
             stream = _stream(container)
-            tick, seconds, lead, empty = float(stream.time_base or 0), 0.0, 0.0, True
+            tick = float(stream.time_base or 0)
             for packet in packets(container, stream):
-                skipped = (0.0, 0.0)  # the encoder's padding, before and after
-                if packet.has_sidedata("skip_samples"):
+                start = seconds or 0.0
+                if origin is not None and packet.pts is not None:
+                    start = packet.pts * tick - origin
+                elif packet.has_sidedata("skip_samples"):  # the encoder's padding, which only MP3 counts at the end
                     before, after = struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples")))
-                    rate = _checked_rate(stream.codec_context.sample_rate)
-                    skipped = before / rate, after / rate
-                if empty and origin is not None and packet.pts is not None:
-                    lead = packet.pts * tick + skipped[0] - origin
-                seconds, empty = seconds + (packet.duration or 0) * tick - sum(skipped), False
-                self._check_length((lead + seconds - 1) * self._rate)  # early, with room for padding yet to be named
-            if empty:
-                raise ValueError("it is empty")
-            if container.format.name == "flac" and seconds + tick / 2 < (stream.duration or 0) * tick:
-                raise ValueError(CUT_SHORT)
-            return lead + seconds
+                    padding = before + after * (container.format.name == "mp3")
+                    start -= padding / _checked_rate(stream.codec_context.sample_rate)
+                seconds = start + (packet.duration or 0) * tick
+                self._check_length((seconds - 1) * self._rate)  # early, with room for padding yet to be named
+        if seconds is None:
+            raise ValueError("it is empty")
+        return seconds
 
     def _first_frame_time(self) -> float | None:
         if self._track and self._origin is None:
@@ -135,11 +129,25 @@ def _stream(container: "InputContainer") -> "AudioStream":
     return stream
 
 
-def _frames(container: "InputContainer") -> Iterator[Any]:
-    stream = _stream(container)
-    for packet in packets(container, stream):
-        yield from stream.codec_context.decode(packet)
-    yield from stream.codec_context.decode(None)
+def _decoded(container: "InputContainer") -> Iterator[tuple[NDArray[np.float32], int, float | None]]:
+    """Mono samples, their rate, and the time of the first."""
+    import av
+
+    stream, bad = _stream(container), 0
+    tick, end = float(stream.time_base or 0), (stream.start_time or 0) + (stream.duration or 0)
+    for packet in chain(packets(container, stream), [None]):
+        try:
+            frames = stream.codec_context.decode(packet)
+        except av.InvalidDataError:
+            if container.format.name != "mp3" or (bad := bad + 1) > _MOST_BAD_PACKETS:
+                raise
+            continue
+        for frame in frames:
+            rate, array = _checked_rate(frame.sample_rate), frame.to_ndarray()
+            samples = _mono(array if frame.format.is_planar else array.reshape(-1, frame.layout.nb_channels).T)
+            if frame.duration and frame.pts == end - frame.duration and container.format.name.startswith("mov"):
+                samples = samples[: round(frame.duration * tick * rate)]  # the rest only fills AAC's last frame
+            yield samples, rate, None if frame.pts is None else frame.pts * tick
 
 
 def _channels(source: object, rate: int) -> tuple[NDArray[Any], int]:

@@ -1,28 +1,30 @@
 """From what a user sends to a checked `Prompt`. Cheap checks come first, so that a huge request is refused quickly."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
 from turnout.config import checks
-from turnout.config.engine import VIDEO_OPTIONS
-from turnout.config.vision import VisionConfig
+from turnout.config.allowed_media import SEVERAL, AllowedMedia
 from turnout.prompts import harmony
-from turnout.prompts.image_source import ImageSource
+from turnout.prompts.media import Media, MediaPlan, read_media
 from turnout.prompts.messages import read_messages
-from turnout.prompts.positions import positions_3d
-from turnout.prompts.prompt import ImageSpan, Prompt
-from turnout.prompts.resize import Resizer
-from turnout.prompts.shared_images import SharedImages
+from turnout.prompts.picture import Picture
+from turnout.prompts.prompt import Prompt
+from turnout.prompts.shared_media import SharedMedia
 from turnout.prompts.template import ChatTemplate
 from turnout.prompts.tokenizer import Tokenizer
+from turnout.prompts.video import Video
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 _SLICE = 1 << 16  # characters that are tokenized at a time to see whether a long text can fit
 _CUT_TOKENS = 64  # far more than cutting a text in two adds to its count
+_CURES = {
+    "image": "; a lower max_pixels in mm_processor_kwargs makes images smaller",
+    "video": "; num_frames in mm_processor_kwargs takes fewer of a video's frames",
+}
 
 
 class PromptTooLongError(ValueError):
@@ -37,16 +39,17 @@ class PromptBuilder:
     _: KW_ONLY
     vocab_size: int
     max_length: int
-    vision: VisionConfig | None
-    max_images: int | None
+    context: int  # the tokens that videos shrink to fit in
+    media: AllowedMedia
     allowed_local_media_path: str | None
-    max_source_pixels: int | None = None  # of all of a prompt's images together, before they are scaled
+    max_image_pixels: int | None = None  # of all of a prompt's images together, before they are scaled
+    max_video_pixels: int | None = None  # of all the frames that are decoded for a prompt
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self._refuse_far_too_long(text)
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def build(self, prompt: object, shared: SharedImages | None = None) -> Prompt:
+    def build(self, prompt: object, shared: SharedMedia | None = None) -> Prompt:
         """Text, token ids, or a `TextPrompt` or `TokensPrompt`. Special tokens in the text are recognised."""
         if not isinstance(prompt, Mapping):
             if not isinstance(prompt, str | list | tuple | np.ndarray):
@@ -59,21 +62,26 @@ class PromptBuilder:
             raise ValueError('a prompt dict needs "prompt" or "prompt_token_ids"')
         if not isinstance(text, str | None):
             raise ValueError(f'"prompt" must be a string, not {type(text).__name__}')
-        images = _read_media(prompt.get("multi_modal_data"))
-        self.check_image_count(len(images))
+        media = read_media(prompt.get("multi_modal_data"))
+        self.check_counts(media)
         if ids is None:
             if not text:  # checked here, because a start token could hide it
                 raise ValueError("the prompt is empty")
             ids = self.encode(text)
-        return self._assemble(ids, text, images, prompt.get("mm_processor_kwargs"), shared or SharedImages())
+        return self._assemble(ids, text, media, prompt.get("mm_processor_kwargs"), shared)
 
-    def raw(self, text: str, images: Sequence[object]) -> Prompt:
-        """Text with no chat template. The images go first, unless the text has placeholders for them."""
-        if self.vision and isinstance(text, str):
-            placeholder = self._placeholder(self.vision)
-            if placeholder not in text:
-                text = f"<|vision_start|>{placeholder}<|vision_end|>" * len(images) + text
-        return self.build({"prompt": text, "multi_modal_data": {"image": list(images)}})
+    def raw(self, text: str, items: Sequence[tuple[str, object]]) -> Prompt:
+        """Text with no chat template. Each (kind, item) goes first, unless the text has placeholders for its kind."""
+        media = {kind: [item for own, item in items if own == kind] for kind, _ in items}
+        self.check_counts(media)
+        before = ""
+        for kind, _ in items:
+            tower = self.media.audio if kind == "audio" else self.media.vision
+            assert tower
+            ids = tower.marks[0], self.media.placeholders[kind], tower.marks[1]
+            start, placeholder, end = (str(self.tokenizer.convert_ids_to_tokens(each)) for each in ids)
+            before += "" if placeholder in text else start + placeholder + end
+        return self.build({"prompt": before + text, "multi_modal_data": media})
 
     def template(self, choice: str | None = None, tools: object = None) -> ChatTemplate:
         return self.tokenizer._chat.template(self.tokenizer.chat_template, choice, tools)
@@ -88,71 +96,44 @@ class PromptBuilder:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
-        shared: SharedImages | None = None,
+        shared: SharedMedia | None = None,
     ) -> Prompt:
         """One conversation. Text in it that spells a special token stays text."""
         chat_format = self.tokenizer._chat  # the tokenizer's public names are kept for users
         template = self.template(chat_template, tools)
-        read, images = read_messages(messages, template, self.allowed_local_media_path)
-        self.check_image_count(len(images))
+        read, media = read_messages(messages, template, self.allowed_local_media_path)
+        self.check_counts(media)
         for content in (message["content"] for message in read if message["role"] != "assistant"):
             # Before rendering, which copies the text. Templates drop an assistant's old reasoning, so that may be long.
             for text in [content] if isinstance(content, str) else (part.get("text", "") for part in content):
                 self._refuse_far_too_long(text)
-        variables = _options("chat_template_kwargs", chat_template_kwargs)
+        variables = checks.mapping("chat_template_kwargs", chat_template_kwargs)
         if template.writes_harmony:
             read, tools = harmony.fit_messages(read, template), harmony.fit_tools(tools)
             variables = harmony.check_variables(variables)
         chat = chat_format.render(template, read, tools, add_generation_prompt, continue_final_message, variables)
         self._refuse_far_too_long(chat.text)
-        return self._assemble(
-            chat_format.encode(chat), chat.text, images, mm_processor_kwargs, shared or SharedImages()
-        )
+        return self._assemble(chat_format.encode(chat), chat.text, media, mm_processor_kwargs, shared)
 
-    def check_image_count(self, count: int) -> None:
-        if count and self.vision is None:
-            raise ValueError("this model takes only text, but the prompt has an image")
-        if count and self.max_images == 0:
-            raise ValueError("the prompt has an image, but limit_mm_per_prompt switches images off")
-        if self.max_images is not None and count > self.max_images:
-            raise ValueError(f"the prompt has {count} images, but limit_mm_per_prompt allows {self.max_images}")
+    def check_counts(self, media: Mapping[str, Sized]) -> None:
+        for kind, items in media.items():
+            self.media.check_count(kind, len(items))
 
     def _assemble(
-        self, given_ids: object, text: str | None, images: Sequence[object], options: object, shared: SharedImages
+        self, given_ids: object, text: str | None, media: Media, options: object, shared: SharedMedia | None
     ) -> Prompt:
         ids = self._check_ids(given_ids)
-        limits = _options("mm_processor_kwargs", options)
-        if self.vision is None:
-            if limits:
-                raise ValueError("mm_processor_kwargs is for images, and this model takes only text")
+        plan = MediaPlan(ids, media, self.media, self.media.options_for(options), self.tokenizer, self.context)
+        if not any(media.values()):
             return Prompt(ids, text)
-        resizer, image_token_id = _resizer(self.vision, limits), self.vision.image_token_id
-        if (count := ids.count(image_token_id)) != len(images):
-            raise ValueError(
-                f"the prompt has {len(images)} image(s) but {count} {self._placeholder(self.vision)} placeholder(s); "
-                "it needs one for each image"
-            )
-        if not images:
-            return Prompt(ids, text)
-
-        sources = [ImageSource(image, number) for number, image in enumerate(images, 1)]
-        sizes = [source.size() for source in sources]  # from the headers, before any is decoded
-        if (most := self.max_source_pixels) and (pixels := sum(map(math.prod, sizes))) > most:
+        if (most := self.max_image_pixels) and (pixels := plan.decoded_pixels(Picture)) > most:
             raise ValueError(f"the images have {pixels:,} pixels, but max_request_pixels is {most:,}")
-        image_tokens = sum(math.prod(resizer.grid(*size)) for size in sizes)
-        self._check_length(len(ids) - len(images) + image_tokens, image_tokens)
-        expanded: list[int] = []
-        spans: list[ImageSpan] = []
-        done = 0
-        for source in sources:
-            at = ids.index(image_token_id, done)
-            expanded += ids[done:at]
-            spans.append(span := shared.span(source, resizer, start=len(expanded)))
-            expanded += [image_token_id] * (span.end - span.start)
-            done = at + 1
-        expanded += ids[done:]
-        self._check_length(len(expanded))  # a header can be wrong
-        return Prompt(expanded, text, tuple(spans), *positions_3d(len(expanded), spans))
+        if (pixels := plan.decoded_pixels(Video)) > (most := self.max_video_pixels or pixels):
+            raise ValueError(f"the videos need {pixels:,} pixels decoded, but max_request_video_pixels is {most:,}")
+        self._check_length(plan.length, plan.media_tokens, media)
+        prompt = plan.expand(text, shared or SharedMedia())
+        self._check_length(len(prompt.token_ids))  # a header can be wrong
+        return prompt
 
     def _check_ids(self, ids: object) -> list[int]:
         if not (isinstance(ids, list | tuple) or (isinstance(ids, np.ndarray) and ids.ndim == 1)):
@@ -165,10 +146,11 @@ class PromptBuilder:
             return listed  # the usual case, at a tenth of the cost
         return [checks.integer("a token id", token_id, 0, self.vocab_size - 1) for token_id in listed]
 
-    def _check_length(self, length: int, image_tokens: int = 0) -> None:
+    def _check_length(self, length: int, media_tokens: int = 0, media: Media | None = None) -> None:
         if length > self.max_length:
-            share = f", {image_tokens} of them for images" if image_tokens else ""
-            cure = "; a lower max_pixels in mm_processor_kwargs makes images smaller" if image_tokens else ""
+            kinds = [kind for kind, items in (media or {}).items() if items]
+            share = f", {media_tokens} of them for {' and '.join(map(SEVERAL.__getitem__, kinds))}" if kinds else ""
+            cure = "".join(_CURES.get(kind, "") for kind in kinds)
             raise PromptTooLongError(
                 f"the prompt has {length} tokens{share}, but max_model_len is {self.max_length}{cure}"
             )
@@ -185,31 +167,3 @@ class PromptBuilder:
                     f"the prompt has at least {count} tokens ({len(text)} characters), "
                     f"but max_model_len is {self.max_length}"
                 )
-
-    def _placeholder(self, vision: VisionConfig) -> str:
-        return str(self.tokenizer.convert_ids_to_tokens(vision.image_token_id))
-
-
-def _options(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise ValueError(f"{name} must be a dict, not {type(value).__name__}")
-    return dict(value or {})
-
-
-def _read_media(data: object) -> list[object]:
-    media = _options("multi_modal_data", data)
-    for kind in (kind for kind, value in media.items() if value is not None):
-        checks.one_of("multi_modal_data of kind", kind, ["image"])
-    images = media.get("image")
-    return list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
-
-
-def _resizer(vision: VisionConfig, limits: Mapping[str, Any]) -> Resizer:
-    pixels = {"min_pixels": vision.min_pixels, "max_pixels": vision.max_pixels}
-    for key, value in limits.items():
-        checks.one_of("the mm_processor_kwargs key", key, (*pixels, *VIDEO_OPTIONS))
-        if key in pixels and value is not None:
-            pixels[key] = checks.integer(f"mm_processor_kwargs[{key!r}]", value, 1, vision.max_pixels)
-    if limits.get("min_pixels") is not None and pixels["min_pixels"] > pixels["max_pixels"]:
-        raise ValueError(f"min_pixels ({pixels['min_pixels']}) is more than max_pixels ({pixels['max_pixels']})")
-    return Resizer(vision.token_side, **pixels)

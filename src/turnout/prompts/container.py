@@ -103,14 +103,14 @@ def packets(container: "InputContainer", stream: "VideoStream | AudioStream") ->
         raise ValueError(f"its {stream.type} is in a codec that FFmpeg cannot decode")
     for other in container.streams:
         other.discard = Discard.default if other.index == stream.index else Discard.all
-    partial = False
+    length = 0
     for number, packet in enumerate(container.demux(stream)):
         if number > MAX_PACKETS:
             raise ValueError(f"its {stream.type} has more than {MAX_PACKETS:,} frames")
         if packet.size:
-            partial = packet.is_corrupt
+            length += packet.duration or 0
             yield packet
-    if partial and container.format.name in ("flv", "aac", "avi"):  # elsewhere the flag has other meanings too
+    if container.format.name == "flac" and length < (stream.duration or 0):  # its header counts samples, not bytes
         raise ValueError(CUT_SHORT)
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,8 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# A PIL image reads its file on first use, which two threads must not do at once. A prime spreads addresses evenly.
+_READING = [threading.Lock() for _ in range(61)]
 
 # Editors' XMP histories outgrow Pillow's 1 MB for a chunk. Its limit for all of a file's text still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
@@ -39,10 +42,10 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugi
 class ImageSource:
     """A PIL image, a path, a file's bytes or an array. Whatever is wrong with it is a ValueError that names it."""
 
-    def __init__(self, source: object, number: int) -> None:
-        self.given = source
+    def __init__(self, source: object, name: str) -> None:
+        self._source = source
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "filename", "")
-        self._name = f"image {number} ({str(path)[:200]!r})" if path else f"image {number}"
+        self._name = f"{name} ({str(path)[:200]!r})" if path else name
 
     def size(self) -> tuple[int, int]:
         """Width and height from the header alone. `decode` may swap them."""
@@ -62,7 +65,7 @@ class ImageSource:
         try:
             with ExitStack() as files, warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged EXIF, and sizes that are allowed
-                image = _open(self.given, files)
+                image = _open(self._source, files)
                 _check_size(*image.size)
                 yield image
         except Image.DecompressionBombError as error:
@@ -76,8 +79,10 @@ def _open(source: object, files: ExitStack) -> Image.Image:
     if isinstance(source, Image.Image):
         if source.format in _DELEGATED_FORMATS:
             raise ValueError(f"the {source.format} format is not supported")
-        if isinstance(source, ImageFile.ImageFile) and source.tile and source.fp is None:
-            raise ValueError("its file was closed before its pixels were read")
+        if isinstance(source, ImageFile.ImageFile):
+            files.enter_context(_READING[id(source) % len(_READING)])
+            if source.tile and source.fp is None:
+                raise ValueError("its file was closed before its pixels were read")
         return source
     if isinstance(source, np.ndarray):
         return _from_array(source)

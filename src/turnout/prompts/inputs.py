@@ -6,15 +6,15 @@ from typing import Any, NotRequired, TypedDict
 
 class TextPrompt(TypedDict):
     prompt: str
-    multi_modal_data: NotRequired[dict[str, Any] | None]  # {"image": one image or a list of them}
-    mm_processor_kwargs: NotRequired[dict[str, int] | None]  # min_pixels, max_pixels
+    multi_modal_data: NotRequired[dict[str, Any] | None]  # "image", "video" and "audio": one item, or a list
+    mm_processor_kwargs: NotRequired[dict[str, Any] | None]  # such as max_pixels or fps
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # only echoed in the output
     multi_modal_data: NotRequired[dict[str, Any] | None]
-    mm_processor_kwargs: NotRequired[dict[str, int] | None]
+    mm_processor_kwargs: NotRequired[dict[str, Any] | None]
 
 
 PromptType = str | Sequence[int] | TextPrompt | TokensPrompt

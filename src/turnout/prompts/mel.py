@@ -13,7 +13,7 @@ _TOP_HERTZ = 8000  # whatever the rate, as in transformers
 def log_mel(
     samples: NDArray[np.float32], *, rate: int, bins: int, window: int, hop: int, most_samples: int
 ) -> NDArray[np.float32]:
-    """[ceil(len(samples) / hop), bins]: the clip's own frames, as if it had been padded with zeros to `most_samples`."""
+    """[ceil(len(samples) / hop), bins]: the clip's own frames, as if it were padded with zeros to `most_samples`."""
     if not 0 < len(samples) <= most_samples:
         raise ValueError(f"a clip must have from 1 to {most_samples:,} samples, not {len(samples):,}")
     count = -(-len(samples) // hop)

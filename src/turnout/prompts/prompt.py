@@ -1,30 +1,73 @@
-"""A prompt as the engine takes it: checked, tokenized, with its images in place."""
+"""A prompt as the engine takes it: checked, tokenized, with its media in place."""
 
+import bisect
+import hashlib
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+Tower = Literal["vision", "audio"]
+
 
 @dataclass(frozen=True, eq=False)
-class ImageSpan:
-    """One image, and the run of placeholder tokens that its features replace."""
+class Piece:
+    """What a tower encodes without regard to anything else: an image, one step of a video, or a window of sound.
 
-    pixels: NDArray[np.uint8]  # [height, width, 3] RGB, resized to whole tokens
-    digest: bytes  # of the pixels and their shape
+    So no tower ever holds a whole video or recording, and their length costs no memory on the device.
+    """
+
+    tower: Tower
+    data: NDArray[Any]  # uint8 [frames, height, width, 3] RGB, resized to whole tokens; or float32 [frames, mel bins]
+    tokens: int
+    digest: bytes  # of the data and its shape
+
+    @classmethod
+    def of(cls, tower: Tower, data: NDArray[Any], tokens: int) -> "Piece":
+        digest = hashlib.sha256(str(data.shape).encode())
+        digest.update(data.data)
+        return cls(tower, data, tokens, digest.digest())
+
+
+class Span(NamedTuple):
+    """Tokens [start, stop) are placeholders for those of a piece from `first` on."""
+
+    piece: Piece
     start: int
-    rows: int  # of tokens
-    columns: int
+    stop: int
+    first: int = 0
 
-    @property
-    def end(self) -> int:
-        return self.start + self.rows * self.columns
+    def moved(self, distance: int) -> "Span":
+        return self._replace(start=self.start + distance, stop=self.stop + distance)
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
     token_ids: list[int]
     text: str | None = None  # before placeholders were expanded; None if the user gave token ids
-    images: tuple[ImageSpan, ...] = ()
+    spans: tuple[Span, ...] = ()  # in order
     positions: NDArray[np.int32] | None = None  # [3, tokens] time, height, width; None if they simply count up
     position_delta: int = 0  # a generated token's position is its index plus this
+
+    @property
+    def media_bytes(self) -> int:
+        return sum(piece.data.nbytes for piece in {span.piece for span in self.spans})
+
+    def spans_within(self, start: int, stop: int) -> list[Span]:
+        """Cut to tokens [start, stop)."""
+        low = bisect.bisect_right(self.spans, start, key=attrgetter("stop"))
+        high = bisect.bisect_left(self.spans, stop, key=attrgetter("start"))
+        return [
+            Span(span.piece, max(span.start, start), min(span.stop, stop), span.first + max(start - span.start, 0))
+            for span in self.spans[low:high]
+        ]
+
+    def position_shifts(self, start: int, stop: int) -> NDArray[np.int32]:
+        """How far the positions of tokens [start, stop), generated ones included, are from their indices."""
+        shifts = np.full((3, stop - start), self.position_delta, np.int32)
+        if self.positions is not None:
+            given = self.positions[:, start:stop]
+            shifts[:, : given.shape[1]] = given - np.arange(start, start + given.shape[1])
+        return shifts

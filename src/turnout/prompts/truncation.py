@@ -7,6 +7,7 @@ from typing import IO, Literal
 _Read = Callable[[int, int], bytes]  # from an offset and a count
 _MOST_STEPS = 300_000  # a file with more parts than this gets the benefit of the doubt
 _UNKNOWN_SIZE = 0x7F00_0000  # programs that stream a WAV or AIFF file put one of several huge sizes in its header
+_ADTS = (b"\xff\xf0", b"\xff\xf1", b"\xff\xf8", b"\xff\xf9")  # how a frame of bare AAC starts
 
 
 def is_cut_short(file: IO[bytes]) -> bool:
@@ -19,6 +20,8 @@ def is_cut_short(file: IO[bytes]) -> bool:
     head = read(0, 12)
     if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide"):
         return _mp4(read, size)
+    if head[8:] == b"AVI " and read(offset := 8 + int.from_bytes(head[4:8], "little"), 4) == b"RIFF":  # over 1 GB
+        return _frames(read, size, offset, (b"RIFF",), lambda chunk: 8 + int.from_bytes(chunk[4:], "little"))
     if head.startswith((b"RIFF", b"FORM")):
         return _chunks(read, size, "little" if head.startswith(b"RIFF") else "big")
     if head.startswith(b"\x1a\x45\xdf\xa3"):
@@ -27,13 +30,26 @@ def is_cut_short(file: IO[bytes]) -> bool:
         return _gif(read, size)
     if head.startswith(b"OggS"):
         return _ogg(read, size)
+    if head.startswith(b"FLV\1"):
+        return _frames(read, size, 13, (b"\x08", b"\x09", b"\x12"), lambda tag: 15 + int.from_bytes(tag[1:4]))
+    if head.startswith(_ADTS):
+        return _frames(read, size, 0, _ADTS, lambda header: int.from_bytes(header[3:6]) >> 5 & 0x1FFF)
     if head.startswith((b"ID3", b"\xff")):
         return _mp3(read, size)
     return all(read(188 * packet, 1) == b"\x47" for packet in range(4)) and size % 188 > 0  # MPEG-TS
 
 
+def _frames(read: _Read, size: int, offset: int, starts: tuple[bytes, ...], length: Callable[[bytes], int]) -> bool:
+    for _ in range(_MOST_STEPS):
+        header = read(offset, 8)
+        if not header.startswith(starts):
+            break
+        offset += max(6, length(header))
+    return offset > size
+
+
 def _mp4(read: _Read, size: int) -> bool:
-    offset, seen = 0, set()
+    offset, seen = 0, set[bytes]()
     for _ in range(_MOST_STEPS):
         box = read(offset, 16)
         length = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4]) or size - offset

@@ -1,4 +1,4 @@
-"""Image URLs in chat messages. Nothing here touches the network."""
+"""Media URLs in chat messages. Nothing here touches the network."""
 
 import base64
 from contextlib import suppress
@@ -6,22 +6,36 @@ from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
+_FRAMES = "data:video/jpeg;base64,"  # vLLM's form for a video's frames, with commas between them
+_MOST_FRAMES = 1 << 14
 
-def read_image_url(url: str, allowed_local_media_path: str | None) -> bytes | Path:
+
+def read_url(url: str, kind: str, allowed_local_media_path: str | None) -> bytes | Path | list[bytes]:
     scheme = url[:8].partition(":")[0].lower()
+    if kind == "video" and url[: len(_FRAMES)].lower() == _FRAMES:
+        frames = url[len(_FRAMES) :].split(",", _MOST_FRAMES)
+        if len(frames) > _MOST_FRAMES:
+            raise ValueError(f"a data: URL may hold at most {_MOST_FRAMES:,} frames")
+        return list(map(read_base64, frames))
     if scheme == "data":
         return _read_data(url)
     if scheme == "file":
         return _allowed_path(url, allowed_local_media_path)
     if scheme in ("http", "https"):
-        raise ValueError("Turnout does not download images; send the image as a data: URL or a PIL image")
-    raise ValueError(f"an image URL must start with data: or file:, but this is {url[:60]!r}; give a file as a Path")
+        raise ValueError(f"Turnout does not download media; send the {kind} as a data: URL, or give its bytes")
+    raise ValueError(
+        f"the {kind}'s URL must start with data: or file:, but this is {url[:60]!r}; give a file as a Path"
+    )
 
 
 def _read_data(url: str) -> bytes:
     header, comma, body = url.partition(",")
     if not comma or not header.lower().endswith(";base64"):
         raise ValueError("a data: URL must have the form data:image/png;base64,...")
+    return read_base64(body)
+
+
+def read_base64(body: str) -> bytes:
     try:
         with suppress(ValueError):  # the usual case, at a third of the cost
             return base64.b64decode(body, validate=True)
@@ -29,7 +43,7 @@ def _read_data(url: str) -> bytes:
         digits = b"".join(unquote_to_bytes(body).split()).rstrip(b"=")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError as error:
-        raise ValueError(f"a data: URL holds invalid base64: {error}") from error
+        raise ValueError(f"the data is invalid base64: {error}") from error
 
 
 def _allowed_path(url: str, allowed: str | None) -> Path:

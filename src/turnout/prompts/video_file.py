@@ -1,9 +1,8 @@
 """Reading chosen frames of a video file as upright RGB images."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import groupby, islice, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,17 +22,16 @@ from turnout.prompts.image_source import MAX_ASPECT_RATIO
 from turnout.prompts.timeline import Timeline
 
 if TYPE_CHECKING:
-    from collections.abc import Generator
-
-    from av import VideoCodecContext, VideoFrame, VideoStream
+    from av import Packet, VideoCodecContext, VideoFrame, VideoStream
     from av.container import InputContainer
     from av.video.reformatter import VideoReformatter
 
 _THREADS = 4
 _MOST_REORDERED = 16  # frames, in H.264 and HEVC
+_MOST_MISSING = 2  # frames in a row
 _SPARE_PIXELS = 2 * MAX_FRAME_PIXELS  # a fraction of a second's work, for a short recording whose frames grow
 # By the signs of the display matrix's a, b, c and d, which show the pixel (x, y) at (ax + cy, bx + dy).
-_UPRIGHT = {
+_UPRIGHT: dict[tuple[int, ...], Image.Transpose] = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
@@ -48,7 +46,7 @@ class VideoFile:
     """A path or a file's bytes. Whatever is wrong with it is a ValueError that names it."""
 
     def __init__(self, source: object, name: str) -> None:
-        self._source, self._name = source, with_path(name, source)
+        self.given, self._name = source, with_path(name, source)
         with faults_of(self._name):
             with opened(source) as container:
                 stream = _stream(container)
@@ -67,35 +65,27 @@ class VideoFile:
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """The frame on screen at each `index / fps` seconds, at its stored size. A repeat is the same image."""
-        with faults_of(self._name), opened(self._source) as container:
+        with faults_of(self._name), opened(self.given) as container:
             from av.video.reformatter import VideoReformatter
 
-            wanted, reformatter, frame = deque(self._timeline.frames_at(indices).tolist()), VideoReformatter(), None
+            wanted, reformatter = self._timeline.frames_at(indices).tolist(), VideoReformatter()
             with closing(self._decoded(container, self._runs(indices))) as decoded:
-                while wanted:
-                    # A few packets hold no picture of their own, such as a second field. A neighbour stands in.
-                    number, frame = next(decoded, (self.count, frame))
-                    if frame is None:
-                        raise ValueError("it is damaged: its frames cannot be decoded")
-                    if wanted[0] <= number:
-                        image = _to_image(frame, reformatter)
-                        image = image if self._turn is None else image.transpose(self._turn)
-                        while wanted and wanted[0] <= number:
-                            wanted.popleft()
-                            yield image
+                number, frame = -1, None
+                for target, repeats in groupby(wanted):
+                    while number < target and (following := next(decoded, None)):
+                        number, frame = following
+                    # Some packets hold no picture of their own, such as a second field. A neighbour stands in.
+                    if frame is None or abs(number - target) > _MOST_MISSING:
+                        raise ValueError(f"it is damaged: frame {target} cannot be decoded")
+                    image = _to_image(frame, reformatter)
+                    yield from repeat(image if self._turn is None else image.transpose(self._turn), len(list(repeats)))
 
     def _read_first_frame(self, container: "InputContainer") -> None:
-        stream = _stream(container)
-        decoder = _limited(stream.codec_context, threads=1)
-        # From the first keyframe, and not the first frame shown, which an edit list may put far behind it.
-        start = self._timeline.runs(np.zeros(1, np.int64))[0].start
-        frames: list[VideoFrame] = []
-        for packet in islice(packets(container, stream), start, start + _MOST_REORDERED):
-            if frames := decoder.decode(type(packet)(bytes(packet)) if packet.is_discard else packet):
-                break
-        if not (frames := frames or decoder.decode(None)):
-            raise ValueError("it is damaged: its first frame cannot be decoded")
-        frame = frames[0]
+        stream, keys = _stream(container), self._timeline.keys.tolist()
+        decoder, stored = _limited(stream.codec_context, threads=1), packets(container, stream)
+        frame = _alone(decoder, next(islice(stored, keys[0], None)))
+        if frame is None:
+            raise ValueError(f"its first frame is damaged, or has more than {MAX_FRAME_PIXELS:,} pixels")
         _check_size(frame.width, frame.height)
         self._pixels = frame.width * frame.height
         stretch = float(stream.sample_aspect_ratio or decoder.sample_aspect_ratio or 1)
@@ -106,12 +96,16 @@ class VideoFile:
         self.size: tuple[int, int] = (size[1], size[0]) if self._turn is not None and signs[1] else size
         # With no times to go by, reordered frames can only be told apart by counting them from the start.
         self._counted = not self._timeline.timed and bool(decoder.has_b_frames)
+        # Low-latency encoders refresh the picture in strips, and call the first strip a keyframe.
+        if len(keys) > 1 and decoder.name == "h264":
+            second = _alone(decoder, next(islice(stored, keys[1] - keys[0] - 1, None)))
+            if second is None or second.pict_type != frame.pict_type:
+                self._timeline.keys = self._timeline.keys[:1]
 
     def _runs(self, indices: Sequence[int]) -> list[range]:
         runs = self._timeline.runs(self._timeline.frames_at(indices))
         if self._counted and runs:
-            start = self._timeline.runs(np.zeros(1, np.int64))[0].start
-            return [range(start, min(runs[-1].stop + _MOST_REORDERED, len(self._timeline.frame_of)))]
+            return [range(self._timeline.keys[0], min(runs[-1].stop + _MOST_REORDERED, len(self._timeline.frame_of)))]
         return runs
 
     def _decoded(self, container: "InputContainer", runs: list[range]) -> "Generator[tuple[int, VideoFrame]]":
@@ -151,6 +145,20 @@ def _limited(decoder: "VideoCodecContext", threads: int) -> "VideoCodecContext":
     decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS), "threads": str(threads)}
     decoder.thread_count, decoder.thread_type = threads, "AUTO"
     return decoder
+
+
+def _alone(decoder: "VideoCodecContext", packet: "Packet[Any]") -> "VideoFrame | None":
+    import av
+
+    bare = av.Packet(bytes(packet))  # without the flag by which an edit list hides a frame
+    for side_data in packet.iter_sidedata():
+        bare.set_sidedata(side_data)
+    try:
+        return next(iter(decoder.decode(bare) + decoder.decode(None)), None)
+    except av.FFmpegError:
+        return None
+    finally:
+        decoder.flush_buffers()
 
 
 def _with_alpha(stream: "VideoStream") -> "VideoCodecContext | None":

@@ -63,14 +63,14 @@ class Answer(Response):
 
     def __init__(self, engine: EngineClient, visit: Visit, jobs: Sequence[wire.Job], shape: Shape) -> None:
         super().__init__()
-        pixels = sum(image.pixels.nbytes for job in jobs for image in job.prompt.images)
+        media = sum(job.prompt.media_bytes for job in jobs)
         tokens = sum(len(job.prompt.token_ids) * job.params.n for job in jobs)
         params = jobs[0].params
         scores = 0 if params.prompt_logprobs is None else tokens * (params.prompt_logprobs + 1)
         if scores > MAX_PROMPT_SCORES:
             message = f"the request asks for {scores:,} log-probabilities of prompts; the most is {MAX_PROMPT_SCORES:,}"
             raise ApiError(400, message, "logprobs")
-        visit.share.take(size=2 * pixels + _BYTES_A_TOKEN * tokens + _BYTES_A_SCORE * scores)
+        visit.share.take(size=2 * media + _BYTES_A_TOKEN * tokens + _BYTES_A_SCORE * scores)
         self._engine, self._visit, self._jobs, self._shape = engine, visit, jobs, shape
         self._scores_a_token = 0 if params.logprobs is None else params.logprobs + 1
         self._scored = bool(scores or self._scores_a_token)

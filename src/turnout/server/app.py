@@ -2,6 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
@@ -17,7 +20,7 @@ from turnout.server.capacity import Amount, Capacity
 from turnout.server.chat import ChatShape, chat_job
 from turnout.server.client import EngineClient
 from turnout.server.completions import CompletionShape, completion_jobs, prompts_of
-from turnout.server.conversation import Downloads, chat_prompt, image_urls
+from turnout.server.conversation import Downloads, chat_prompt, media_parts
 from turnout.server.errors import ApiError
 from turnout.server.guard import Guard, Visit
 from turnout.server.media import Downloader
@@ -25,6 +28,9 @@ from turnout.server.metrics import Metrics
 from turnout.server.model import Model
 
 Body = TypeVar("Body", bound=schema.Addressed)
+T = TypeVar("T")
+# Each kind is decoded on its own threads, so that no request waits behind a slower kind. The slowest is first.
+_DECODERS = {"video": 4, "audio": 4, "image": 8}
 
 
 class Routes:
@@ -33,12 +39,13 @@ class Routes:
     def __init__(self, model: Model, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> None:
         self._model, self._engine, self._metrics, self._downloader = model, engine, metrics, downloader
         self._created = int(time.time())
+        self._decoders = {kind: ThreadPoolExecutor(threads) for kind, threads in _DECODERS.items()}
 
     async def chat(self, http: Request) -> Response:
         visit: Visit = http.state.visit
         request = await self._read(schema.ChatRequest, await self._parse(visit))
         visit.share.take(completions=request.n - 1)
-        job = await asyncio.to_thread(chat_job, self._model, request, await self._download(request, visit))
+        job = await self._with_media(partial(chat_job, self._model, request), request, visit)
         await self._model.grammar_check.check(job)
         return Answer(self._engine, visit, [job], ChatShape(self._model, request))
 
@@ -55,8 +62,8 @@ class Routes:
         request: schema.TokenizeChat | schema.TokenizeText
         if isinstance(content, dict) and content.get("messages") is not None:
             request = await self._read(schema.TokenizeChat, content)
-            downloads = await self._download(request, http.state.visit)
-            tokens = (await asyncio.to_thread(chat_prompt, model, model.long_prompts, request, downloads)).token_ids
+            build = partial(chat_prompt, model, model.long_prompts, request)
+            tokens = (await self._with_media(build, request, http.state.visit)).token_ids
         else:
             request = await self._read(schema.TokenizeText, content)
             tokens = await asyncio.to_thread(model.long_prompts.encode, request.prompt, request.add_special_tokens)
@@ -99,11 +106,14 @@ class Routes:
         self._model.check_name(request)
         return request
 
-    async def _download(self, request: schema.Conversation, visit: Visit) -> Downloads:
-        urls = image_urls(request)
-        self._model.prompts.check_image_count(len(urls))
+    async def _with_media(self, build: Callable[[Downloads], T], request: schema.Conversation, visit: Visit) -> T:
+        media = media_parts(request)
+        self._model.prompts.check_counts(media)
+        urls = (part.url or "" for parts in media.values() for part in parts)
         remote = list(dict.fromkeys(url for url in urls if url[:8].lower().startswith(("http:", "https:"))))
-        return dict(zip(remote, await self._downloader.fetch(remote, visit.share), strict=True)) if remote else {}
+        downloads = dict(zip(remote, await self._downloader.fetch(remote, visit.share), strict=True)) if remote else {}
+        threads = next((threads for kind, threads in self._decoders.items() if kind in media), None)
+        return await asyncio.get_running_loop().run_in_executor(threads, build, downloads)
 
 
 def make_app(model: Model, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> FastAPI:

@@ -10,7 +10,7 @@ from turnout.server.errors import ApiError
 @dataclass
 class Amount:
     completions: int = 0
-    size: int = 0  # bytes of bodies, decoded images and tokens
+    size: int = 0  # bytes of bodies, decoded media and tokens
 
 
 class Capacity:
@@ -36,7 +36,7 @@ class Share:
     def take(self, completions: int = 0, size: int = 0) -> None:
         limit, total = self._capacity.limit, self._capacity.held
         most_completions = f"{limit.completions:,} completions (--max-num-queued-reqs)"
-        most_memory = f"{limit.size >> 20:,} MiB of requests, images and tokens"
+        most_memory = f"{limit.size >> 20:,} MiB of requests, media and tokens"
         if self.held.completions + completions > limit.completions:
             raise ApiError(400, f"the server holds {most_completions}, and this request alone asks for more", "n")
         if self.held.size + size > limit.size:

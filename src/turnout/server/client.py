@@ -63,7 +63,7 @@ class EngineClient:
 
     def _send(self, message: wire.Add | wire.Stop) -> None:
         if not self._writer.is_closing():
-            self._writer.write(wire.encode(message))
+            self._writer.writelines(wire.encode_in_parts(message))
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
         while not self._closed:

@@ -17,9 +17,14 @@ from turnout.server.settings import MAX_TEMPLATE_BYTES
 Downloads = Mapping[str, bytes]  # by URL
 
 
-def image_urls(request: schema.Conversation) -> list[str]:
-    parts = (part for message in request.messages if isinstance(message.content, list) for part in message.content)
-    return [part.image_url.url for part in parts if part.image_url]
+def media_parts(request: schema.Conversation) -> dict[str, list[schema.Part]]:
+    """By kind."""
+    found: dict[str, list[schema.Part]] = {}
+    for message in request.messages:
+        for part in message.content if isinstance(message.content, list) else ():
+            if part.kind:
+                found.setdefault(part.kind, []).append(part)
+    return found
 
 
 def chat_prompt(model: Model, builder: PromptBuilder, request: schema.Conversation, downloads: Downloads) -> Prompt:
@@ -40,8 +45,8 @@ def chat_prompt(model: Model, builder: PromptBuilder, request: schema.Conversati
 
 def _message(message: schema.Message, downloads: Downloads) -> Json:
     def part(given: schema.Part) -> Json:
-        if given.image_url:
-            return {"type": "image", "image": downloads.get(given.image_url.url, given.image_url.url)}
+        if given.kind and given.url is not None:
+            return {"type": given.kind, given.kind: downloads.get(given.url, given.url)}
         return given.model_dump()
 
     content = list(map(part, message.content)) if isinstance(message.content, list) else message.content

@@ -1,4 +1,4 @@
-"""Downloads the images that a chat names, from allowed hosts only."""
+"""Downloads the media that a chat names, from allowed hosts only."""
 
 import asyncio
 import ipaddress
@@ -65,10 +65,10 @@ class Downloader:
         self._config, self._allowed = config, AllowList(config.allowed_media_domains)
 
     async def fetch(self, urls: Sequence[str], share: Share) -> list[bytes]:
-        """One request's images, which share the limits on time and bytes."""
+        """One request's files, which share the limits on time and bytes."""
         if not self._allowed.hosts:
-            raise ValueError("images are not downloaded unless --allowed-media-domains is set; send a data: URL")
-        images: list[bytes] = []
+            raise ValueError("media are not downloaded unless --allowed-media-domains is set; send a data: URL")
+        files: list[bytes] = []
         url = ""
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(resolver=_Resolver(self._allowed)),
@@ -80,15 +80,15 @@ class Downloader:
         try:
             async with session, asyncio.timeout(self._config.media_timeout):
                 for url in urls:
-                    room = self._config.max_body_bytes - sum(map(len, images))
-                    images.append(await self._follow(session, URL(url), room))
-                    share.take(size=len(images[-1]))
+                    room = self._config.max_body_bytes - sum(map(len, files))
+                    files.append(await self._follow(session, URL(url), room))
+                    share.take(size=len(files[-1]))
         except TimeoutError:
             cause = f"the request's downloads took over {self._config.media_timeout:g} s (--media-timeout)"
         except (ValueError, OSError, aiohttp.ClientError) as error:
             cause = " ".join(str(error).split())[:300] or type(error).__name__
         else:
-            return images
+            return files
         raise ValueError(f"cannot download {url[:200]!r}: {cause}")
 
     async def _follow(self, session: aiohttp.ClientSession, url: URL, room: int) -> bytes:

@@ -16,7 +16,7 @@ from turnout.replies.vocabulary import vocabulary_of
 from turnout.server import schema, wire
 from turnout.server.errors import ApiError
 from turnout.server.grammar_check import GrammarCheck
-from turnout.server.settings import MAX_IMAGES, ServerConfig
+from turnout.server.settings import MAX_MEDIA, ServerConfig
 
 _COUNTED_TOKENS = 1 << 18
 logger = logging.getLogger(__name__)
@@ -28,8 +28,12 @@ class Model:
         self.host_memory = ready.host_memory
         self.name, self.tokenizer = config.served_model_name[0], ready.prompts.tokenizer
         self.vocabulary = vocabulary_of(self.tokenizer.backend)
-        max_images = MAX_IMAGES if ready.prompts.max_images is None else ready.prompts.max_images
-        self.prompts = replace(ready.prompts, max_images=max_images, max_source_pixels=config.max_request_pixels)
+        self.prompts = replace(
+            ready.prompts,
+            media=replace(ready.prompts.media, counts={**MAX_MEDIA, **ready.prompts.media.counts}),
+            max_image_pixels=config.max_request_pixels,
+            max_video_pixels=config.max_request_video_pixels,
+        )
         # For a prompt that is to be counted or truncated, and so may be too long to run.
         self.long_prompts = replace(self.prompts, max_length=max(2 * self.prompts.max_length, _COUNTED_TOKENS))
         self.context = self.admission.cache_length
@@ -92,8 +96,9 @@ class Model:
             count = max(self.context - (1 if params.max_tokens is None else params.max_tokens), 1)
         if checks.integer("truncate_prompt_tokens", count, 1) >= len(prompt.token_ids):
             return prompt
-        if prompt.images:
-            raise ApiError(400, "truncate_prompt_tokens cannot cut a prompt that has images", "truncate_prompt_tokens")
+        if prompt.spans:
+            message = "truncate_prompt_tokens cannot cut a prompt that has images, video or audio"
+            raise ApiError(400, message, "truncate_prompt_tokens")
         return Prompt(prompt.token_ids[-count:])
 
 

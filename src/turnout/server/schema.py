@@ -75,16 +75,40 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if name in known and value is not None}
 
 
-class ImageUrl(Fields):
+class Url(Fields):
     url: str
+
+
+class ImageUrl(Url):
     without_effect: ClassVar[Values] = {"detail": ("auto", "high")}
 
 
+class InputAudio(Fields):
+    data: str  # base64
+    format: str | None = None  # not needed, since the data tells
+
+
+OrItsUrl = BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)
+
+
 class Part(Fields):
-    type: Literal["text", "image_url", "refusal"]
+    type: Literal["text", "image_url", "video_url", "audio_url", "input_audio", "refusal"]
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[ImageUrl | None, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)] = None
+    image_url: Annotated[ImageUrl | None, OrItsUrl] = None
+    video_url: Annotated[Url | None, OrItsUrl] = None
+    audio_url: Annotated[Url | None, OrItsUrl] = None
+    input_audio: InputAudio | None = None
+
+    @property
+    def url(self) -> str | None:
+        named = self.image_url or self.video_url or self.audio_url
+        return named.url if named else None
+
+    @property
+    def kind(self) -> str | None:
+        """Of media."""
+        return "audio" if self.input_audio else None if self.url is None else self.type.removesuffix("_url")
 
     @model_validator(mode="after")
     def _holds_its_type(self) -> Self:

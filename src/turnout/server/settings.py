@@ -8,7 +8,7 @@ from turnout.config import checks
 from turnout.config.sampling import SamplingParams
 
 MAX_N = 128
-MAX_IMAGES = 999  # in a prompt, unless limit_mm_per_prompt says otherwise
+MAX_MEDIA = {"image": 999, "video": 16, "audio": 128}  # in a prompt, unless limit_mm_per_prompt says otherwise
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
@@ -40,6 +40,7 @@ class ServerConfig:
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
     max_body_bytes: int = 32 << 20
     max_request_pixels: int = 128_000_000
+    max_request_video_pixels: int = 20_000_000_000  # five minutes of 1080p at 30 frames a second
     max_num_queued_reqs: int = 4096
     client_timeout: float = 30.0
     media_timeout: float = 10.0
@@ -48,7 +49,7 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         checks.integer("port", self.port, 0, 65535)
-        for name in ("max_body_bytes", "max_request_pixels", "max_num_queued_reqs"):
+        for name in ("max_body_bytes", "max_request_pixels", "max_request_video_pixels", "max_num_queued_reqs"):
             checks.integer(name, getattr(self, name), 1)
         for name in ("client_timeout", "media_timeout"):
             checks.positive(name, getattr(self, name))

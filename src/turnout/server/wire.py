@@ -1,11 +1,14 @@
 """What the HTTP process and the engine's process say to each other: pickles, over a private pair of sockets."""
 
 import asyncio
+import itertools
 import pickle
 import socket
 from dataclasses import fields
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
@@ -87,24 +90,39 @@ class Failed(NamedTuple):
 
 
 def encode(message: object) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return len(body).to_bytes(_HEADER) + body
+    return b"".join(encode_in_parts(message))
+
+
+def encode_in_parts(message: object) -> list[bytes | memoryview]:
+    """Arrays follow the pickle as they are: copying a video's frames would hold up every stream."""
+    arrays: list[pickle.PickleBuffer] = []
+    inner = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
+    views = [array.raw() for array in arrays]
+    body = pickle.dumps((inner, [len(view) for view in views]), pickle.HIGHEST_PROTOCOL)
+    return [len(body).to_bytes(_HEADER) + body, *views]
 
 
 def receive(channel: socket.socket) -> Any:
     """Raises EOFError once the other process has gone."""
-    return pickle.loads(_read(channel, int.from_bytes(_read(channel, _HEADER))))
+    inner, sizes = pickle.loads(_read(channel, int.from_bytes(_read(channel, _HEADER))))
+    return _decode(inner, sizes, _read(channel, sum(sizes)))
 
 
 async def receive_async(reader: asyncio.StreamReader) -> Any:
-    return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(_HEADER))))
+    inner, sizes = pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(_HEADER))))
+    return _decode(inner, sizes, memoryview(await reader.readexactly(sum(sizes))))
 
 
-def _read(channel: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
+def _decode(inner: bytes, sizes: list[int], arrays: memoryview) -> Any:
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return pickle.loads(inner, buffers=[arrays[start:stop] for start, stop in edges])
+
+
+def _read(channel: socket.socket, size: int) -> memoryview:
+    data, done = np.empty(size, np.uint8).data, 0
+    while done < size:
         # In one call where it can be, since each return takes the interpreter's lock from the engine's thread.
-        if not (piece := channel.recv(size - len(data), socket.MSG_WAITALL)):
+        if not (count := channel.recv_into(data[done:], size - done, socket.MSG_WAITALL)):
             raise EOFError
-        data += piece
+        done += count
     return data

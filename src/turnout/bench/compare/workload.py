@@ -6,6 +6,7 @@ import numpy as np
 
 from turnout.config import checks
 from turnout.config.engine import EngineConfig
+from turnout.config.media import KINDS
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.platform import Platform
 from turnout.engine.blueprint import Blueprint
@@ -47,7 +48,7 @@ class Workload:
             config,
             max_model_len=config.max_model_len or roomy,
             max_num_seqs=config.max_num_seqs or self.num_prompts,
-            limit_mm_per_prompt=config.limit_mm_per_prompt if self.image_size else {"image": 0},
+            limit_mm_per_prompt=config.limit_mm_per_prompt if self.image_size else dict.fromkeys(KINDS, 0),
             enable_prefix_caching=False,
         )
 
@@ -55,12 +56,15 @@ class Workload:
         """Random tokens, each after an image of noise if there is one. They follow from the seed and the number."""
         config, model = pipeline.blueprint.config, pipeline.blueprint.model
         rng = np.random.default_rng([abs(config.seed), number])
-        placeholder = [model.vision.image_token_id] if model.vision else []
-        tokens, prompts = np.delete(np.arange(model.vocab_size), placeholder), []
+        placeholders = pipeline.blueprint.media.placeholders
+        tokens, prompts = np.delete(np.arange(model.vocab_size), list(placeholders.values())), []
         for _ in range(self.num_prompts):
             ids, images = rng.choice(tokens, self.input_len).tolist(), []
             if self.image_size:
-                ids, images = placeholder + ids, [rng.integers(0, 256, (*self.image_size[::-1], 3), np.uint8)]
+                ids, images = (
+                    [placeholders["image"], *ids],
+                    [rng.integers(0, 256, (*self.image_size[::-1], 3), np.uint8)],
+                )
             prompts.append(pipeline.prompts.build({"prompt_token_ids": ids, "multi_modal_data": {"image": images}}))
             pipeline.admission.check(prompts[-1], self.params)
         return prompts
@@ -68,7 +72,7 @@ class Workload:
     def _image_tokens(self, blueprint: Blueprint) -> int:
         if self.image_size is None:
             return 0
-        if (vision := blueprint.vision) is None:
+        if (vision := blueprint.media.vision) is None or blueprint.media.counts.get("image") == 0:
             cause = "limit_mm_per_prompt switches images off" if blueprint.model.vision else "it takes only text"
             raise ValueError(f"--image-size is not possible for {blueprint.config.model}: {cause}")
         rows, columns = Resizer(vision.token_side, vision.min_pixels, vision.max_pixels).grid(*self.image_size)

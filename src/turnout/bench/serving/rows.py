@@ -136,4 +136,4 @@ def _image_url(image: object, folder: Path) -> str:
         if image.startswith(("http://", "https://", "file://", "data:")):
             return image
         image = folder / image if (folder / image).is_file() else image
-    return jpeg_url(ImageSource(image, 1).decode())
+    return jpeg_url(ImageSource(image, "image 1").decode())

@@ -1,11 +1,11 @@
 """Hands tasks to children, and replaces those that die."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 
+from turnout.config.processes import usable_cores
 from turnout.dispatch.platform import Platform, host_memory
 from turnout.dispatch.trial.child import Child
 from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
@@ -23,7 +23,7 @@ def most_children(platform: Platform, free: int) -> int:
     """Most of a GPU's trial is compiling, which takes one core. A CPU's kernels want every core."""
     if not platform.asynchronous:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return max(min(cores - 1, free // _DEVICE_BYTES_EACH, host_memory()[0] // _HOST_BYTES_EACH, _MOST_CHILDREN), 1)
 
 

@@ -1,0 +1,59 @@
+"""The audio tower's sizes, and how sound is prepared for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from turnout.config import checks
+from turnout.config.family import AudioDesign
+from turnout.config.files import ModelFiles
+from turnout.config.towers import BlockConfig, read_block, read_processor, token_id
+
+
+@dataclass(frozen=True)
+class AudioConfig:
+    prefix: str
+    depth: int
+    block: BlockConfig
+    window: int  # mel frames that the tower takes together. No window sees another.
+    token_id: int
+    marks: tuple[int, int]  # the tokens before and after a sound
+    chunk_seconds: float  # a video and its sound take turns of this length
+    rate: int  # samples a second
+    mel_bins: int
+    fft_size: int
+    hop: int  # samples from one mel frame to the next
+    max_seconds: int
+
+
+def audio_tokens(frames: int) -> int:
+    """A strided convolution halves the mel frames, rounding up, and pooling halves them again, rounding down."""
+    return (frames + 1) // 4
+
+
+def read_audio(config: Mapping[str, Any], files: ModelFiles, design: AudioDesign) -> AudioConfig:
+    audio, extractor = config.get("audio_config") or {}, read_processor(files, "feature_extractor")
+
+    def size(key: str) -> int:
+        return checks.integer(f"audio_config.{key}", audio.get(key), 1)
+
+    def setting(key: str, default: int) -> int:
+        return checks.integer(key, extractor.get(key, default), 1)
+
+    if size("n_window") % 2:  # pooling would then reach across windows
+        raise ValueError(f"audio_config.n_window must be even, not {size('n_window')}")
+    sizes = size("d_model"), size("encoder_ffn_dim"), size("encoder_attention_heads")
+    return AudioConfig(
+        prefix=design.prefix,
+        depth=size("encoder_layers"),
+        block=read_block(design.block, *sizes, audio.get("activation_function", "gelu")),
+        window=2 * size("n_window"),
+        token_id=token_id(config, "audio"),
+        marks=(token_id(config, "audio_start"), token_id(config, "audio_end")),
+        chunk_seconds=checks.positive("seconds_per_chunk", config.get("seconds_per_chunk", 2)),
+        rate=setting("sampling_rate", 16000),
+        mel_bins=size("num_mel_bins"),
+        fft_size=setting("n_fft", 400),
+        hop=setting("hop_length", 160),
+        max_seconds=setting("chunk_length", 30),
+    )

@@ -1,0 +1,21 @@
+"""Qwen2.5-VL."""
+
+from turnout.config.family import BlockDesign, Family, VideoDesign, VisionDesign
+
+BLOCK = BlockDesign(
+    norms=("norm1", "norm2"),
+    qkv=("attn.qkv",),
+    output="attn.proj",
+    up=("mlp.gate_proj", "mlp.up_proj"),
+    down="mlp.down_proj",
+    centered=False,
+)
+VISION = VisionDesign(prefix="visual", block=BLOCK, merger=("ln_q", "mlp.0", "mlp.2"), windows=True)
+VIDEO = VideoDesign(pixels=(128 * 28**2, 768 * 28**2))
+FAMILY = Family(
+    architectures=("Qwen2_5_VLForConditionalGeneration",),
+    spellings={"model.language_model.": "model.", "model.visual.": "visual."},
+    qkv_bias=True,
+    vision=VISION,
+    video=VIDEO,
+)

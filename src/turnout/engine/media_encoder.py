@@ -1,0 +1,83 @@
+"""Runs the towers for a step: several pieces in one pass, and none whose features are still at hand."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.models.audio import AudioTower
+from turnout.models.batch import MediaFeatures
+from turnout.models.vision import VisionTower
+from turnout.prompts.prompt import Piece, Span, Tower
+
+Towers = Mapping[Tower, VisionTower | AudioTower]
+
+
+class MediaEncoder:
+    """A pass takes up to `pass_tokens`. The features of the latest pieces are kept, up to `kept_tokens`."""
+
+    def __init__(self, towers: Towers, device: Device, pass_tokens: int, kept_tokens: int) -> None:
+        self.towers, self.device, self.pass_tokens, self.kept_tokens = towers, device, pass_tokens, kept_tokens
+        self._levels = max(tower.levels for tower in towers.values())
+        self.clear()
+
+    def clear(self) -> None:
+        self._kept: OrderedDict[bytes, torch.Tensor] = OrderedDict()
+        self._kept_count = 0
+
+    def __call__(self, spans: list[Span]) -> MediaFeatures:
+        """The spans count the step's rows."""
+        uses: dict[bytes, list[Span]] = {}
+        for span in spans:
+            uses.setdefault(span.piece.digest, []).append(span)
+        unfinished = {
+            key for key, (*_, last) in uses.items() if last.first + last.stop - last.start < last.piece.tokens
+        }
+        rows: list[int] = []
+        levels, total = None, sum(span.stop - span.start for span in spans)
+        # Each piece's share is copied out at once, since a step may touch more pieces than there is room for.
+        for key, features in self._features([own[0].piece for own in uses.values()], unfinished):
+            if levels is None:
+                levels = features.new_zeros(self._levels, total, features.shape[2])
+            for _, start, stop, first in uses[key]:
+                count = stop - start
+                levels[: len(features), len(rows) : len(rows) + count] = features[:, first : first + count]
+                rows += range(start, stop)
+        assert levels is not None
+        return MediaFeatures(self.device.upload({"rows": np.array(rows)})["rows"], levels)
+
+    def _features(self, pieces: list[Piece], unfinished: set[bytes]) -> Iterator[tuple[bytes, torch.Tensor]]:
+        missing = [piece for piece in pieces if piece.digest not in self._kept]
+        for key in (piece.digest for piece in pieces if piece.digest in self._kept):
+            self._kept.move_to_end(key)
+            yield key, self._kept[key]
+        for name, tower in self.towers.items():
+            for batch in _passes([piece for piece in missing if piece.tower == name], self.pass_tokens):
+                together = tower([piece.data for piece in batch], self.device)
+                for piece, features in zip(batch, together.split([each.tokens for each in batch], 1), strict=True):
+                    self._keep(piece.digest, features, unfinished)
+                    yield piece.digest, features
+                del together, features  # before the next pass
+
+    def _keep(self, key: bytes, features: torch.Tensor, unfinished: set[bytes]) -> None:
+        """The next step goes on with the unfinished pieces, so they stay."""
+        self._kept_count += features.shape[1]
+        while self._kept_count > self.kept_tokens:
+            if (oldest := next((each for each in self._kept if each not in unfinished), None)) is None:
+                break
+            self._kept_count -= self._kept.pop(oldest).shape[1]
+        self._kept[key] = features.clone()  # a view would keep the whole pass alive
+
+
+def _passes(pieces: list[Piece], most: int) -> list[list[Piece]]:
+    passes: list[list[Piece]] = []
+    room = 0
+    for piece in pieces:
+        if piece.tokens > room:
+            passes.append([])
+            room = most
+        passes[-1].append(piece)
+        room -= piece.tokens
+    return passes

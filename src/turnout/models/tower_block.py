@@ -1,0 +1,71 @@
+"""The transformer block of every tower. A `BlockDesign` says what its tensors are called."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from turnout.config.rope import Frequencies
+from turnout.config.towers import BlockConfig
+from turnout.models.builder import Builder, Split
+from turnout.models.layers import Linear, Norm
+from turnout.ops.activation.op import ACTIVATION, ActivationSpec
+from turnout.ops.norm.op import NormSpec
+from turnout.ops.rope.op import ROPE, RopeSpec
+from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+
+_ALIGNMENT = 64  # Qwen2.5-VL's MLP has 3,420 units, and fast matrix products need rows that are aligned
+
+
+def tower_norm(builder: Builder, role: str, config: BlockConfig, name: str, size: int | None = None) -> Norm:
+    design = config.design
+    spec = NormSpec(dtype=builder.dtype, size=size or config.size, eps=design.eps, centered=design.centered)
+    return Norm(builder, role, name, spec)
+
+
+class Block:
+    """No more rows than `window` attend to one another. With `theta`, positions turn q and k."""
+
+    def __init__(
+        self, builder: Builder, role: str, config: BlockConfig, name: str, window: int | None, theta: float = 0
+    ) -> None:
+        design, size, heads = config.design, config.size, config.heads
+        self.window, self.qkv_shape = window, (3, heads, head_dim := size // heads)
+        linear = partial(Linear, builder, bias=True)
+        self.attention_norm, self.mlp_norm = (tower_norm(builder, role, config, f"{name}.{n}") for n in design.norms)
+        qkv = {f"{name}.{part}": 3 * size // len(design.qkv) for part in design.qkv}
+        self.qkv = linear(f"{role} qkv", qkv, size, unbiased=[f"{name}.{part}" for part in design.unbiased])
+        self.rope = builder.op(ROPE, _axial_rope(builder.dtype, heads, head_dim, theta), role) if theta else None
+        attention = VisionAttentionSpec(dtype=builder.dtype, heads=heads, head_dim=head_dim, window=window)
+        self.attention = builder.op(VISION_ATTENTION, attention, f"{role} windows" if window else role)
+        self.output = linear(f"{role} attention output", {f"{name}.{design.output}": size}, size, residual=True)
+        up, down = {f"{name}.{part}": config.inner for part in design.up}, {f"{name}.{design.down}": size}
+        self.gate = None
+        if config.activation:
+            self.up = linear(f"{role} up", up, size, activation=config.activation)
+            self.down = linear(f"{role} down", down, config.inner, residual=True)
+        else:
+            self.up = linear(f"{role} gate and up", up, size, split=Split.OUTPUTS, align=_ALIGNMENT)
+            self.gate = builder.op(ACTIVATION, ActivationSpec(dtype=builder.dtype, size=len(self.up.weight) // 2), role)
+            self.down = linear(f"{role} down", down, config.inner, split=Split.INPUTS, align=_ALIGNMENT, residual=True)
+
+    def __call__(self, x: torch.Tensor, lengths: Sequence[int], positions: torch.Tensor | None = None) -> torch.Tensor:
+        """Attention stays within each run of `lengths` rows."""
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(1, self.qkv_shape).unbind(1)
+        if self.rope:
+            self.rope(q, k, positions)
+        x = self.output(self.attention(q, k, v, lengths).flatten(1), x)
+        inner = self.up(self.mlp_norm(x))
+        return self.down(self.gate(inner) if self.gate else inner, x)
+
+
+def _axial_rope(dtype: torch.dtype, heads: int, head_dim: int, theta: float) -> RopeSpec:
+    return RopeSpec(
+        dtype=dtype,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=head_dim,
+        rotary_dim=head_dim,
+        frequencies=Frequencies(theta, "axial"),
+        sections=(head_dim // 4, head_dim // 4),
+    )

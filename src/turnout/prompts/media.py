@@ -1,0 +1,159 @@
+"""Matches a prompt's media with its placeholders, and puts each in its place."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from turnout.config import checks
+from turnout.config.allowed_media import AllowedMedia
+from turnout.config.media import KINDS, MediaOptions
+from turnout.prompts import passage
+from turnout.prompts.passage import Passage
+from turnout.prompts.picture import Picture
+from turnout.prompts.prompt import Prompt
+from turnout.prompts.shared_media import SharedMedia
+from turnout.prompts.sound import Sound
+from turnout.prompts.tokenizer import Tokenizer
+from turnout.prompts.video import Video
+from turnout.prompts.video_file import VideoFile
+from turnout.prompts.video_source import VideoFrames, is_one_video, open_video
+
+Media = Mapping[str, list[object]]  # by kind, in the prompt's order
+MAX_POSITION = 1 << 24  # rotary angles are computed in float32, which holds no larger whole number exactly
+_SPARE = 0.1  # of the context. Videos shrink to leave this much for the reply, and at least as much for the text.
+
+
+def read_media(data: object) -> Media:
+    """`multi_modal_data`, in which each kind has one item or a list."""
+    media = {}
+    for kind, value in checks.mapping("multi_modal_data", data).items():
+        if value is not None:
+            checks.one_of("multi_modal_data of kind", kind, KINDS)
+            several = isinstance(value, list | tuple) and not (value and _IS_ONE[kind](value))
+            media[kind] = list(value) if several else [value]
+    return media
+
+
+def _is_one_sound(given: list[object] | tuple[object, ...]) -> bool:
+    """An array and its rate, or a list of samples."""
+    last = given[-1]
+    return isinstance(last, int | float) or getattr(last, "ndim", None) == 0
+
+
+_IS_ONE: dict[str, Callable[..., bool]] = {"image": lambda _: False, "video": is_one_video, "audio": _is_one_sound}
+
+
+class MediaPlan:
+    """All that the headers tell. A prompt that is past a limit can so be refused before anything is decoded."""
+
+    def __init__(
+        self,
+        ids: list[int],
+        media: Media,
+        allowed: AllowedMedia,
+        options: MediaOptions,
+        tokenizer: Tokenizer,
+        context: int,
+    ) -> None:
+        self._ids, self._allowed, self._options = ids, allowed, options
+        self._items: dict[int, Picture | Video | Sound] = {}  # by the index of its placeholder
+        self._tracks: dict[int, Sound] = {}
+        places = {kind: _indices(ids, token_id) for kind, token_id in allowed.placeholders.items()}
+        videos, sounds = places.get("video", []), places.get("audio", [])
+        heard = bool(options.use_audio_in_video and videos)
+        if heard and len(media.get("audio", ())) == len(sounds) + len(videos):  # each video's sound is given apart
+            places["audio"] = sorted(sounds + videos)
+        for kind, found in places.items():
+            if len(found) != (count := len(media.get(kind, ()))):
+                name = tokenizer.convert_ids_to_tokens(allowed.placeholders[kind])
+                raise ValueError(
+                    f"the prompt has {count} {kind}(s) but {len(found)} {name} placeholder(s); "
+                    f"it needs one for each {kind}"
+                )
+
+        def given(kind: str) -> Iterator[tuple[int, object, str]]:
+            for number, (place, item) in enumerate(zip(places.get(kind, ()), media.get(kind, ()), strict=True), 1):
+                yield place, item, f"{kind} {number}"
+
+        if vision := allowed.vision:
+            self._items |= {place: Picture(item, name, vision, options) for place, item, name in given("image")}
+        if audio := allowed.audio:
+            for place, item, name in given("audio"):
+                (self._tracks if place in videos else self._items)[place] = Sound(item, name, audio)
+        if videos:
+            self._add_videos(list(given("video")), heard, tokenizer, context)
+
+    @property
+    def media_tokens(self) -> int:
+        tracks = sum(track.tokens + 2 for track in self._tracks.values())  # with their marks
+        return sum(item.tokens for item in self._items.values()) + tracks
+
+    @property
+    def length(self) -> int:
+        return len(self._ids) - sum(len(self._replaced(place)) for place in self._items) + self.media_tokens
+
+    def decoded_pixels(self, kind: type[Picture | Video]) -> int:
+        return sum(item.decoded_pixels for item in self._items.values() if isinstance(item, kind))
+
+    def expand(self, text: str | None, shared: SharedMedia) -> Prompt:
+        parts, done = [], 0
+        for place in sorted(self._items):
+            replaced = self._replaced(place)
+            parts += [passage.text(self._ids[done : replaced.start]), self._passage(place, shared)]
+            done = replaced.stop
+        whole = passage.join([*parts, passage.text(self._ids[done:])])
+        if (end := int(whole.positions.max()) + 1) > MAX_POSITION:
+            raise ValueError(f"the prompt's videos reach position {end:,} in time, but the most is {MAX_POSITION:,}")
+        # A sound track's mark is at -1 where its video opens the prompt with no mark of its own.
+        positions = whole.positions.clip(min=0).astype(np.int32)
+        return Prompt(whole.token_ids, text, tuple(whole.spans), positions, whole.next - len(whole.token_ids))
+
+    def _add_videos(
+        self, videos: list[tuple[int, object, str]], heard: bool, tokenizer: Tokenizer, context: int
+    ) -> None:
+        vision, options, count = self._allowed.vision, self._options, len(videos)
+        assert vision and vision.video
+        if len(rates := options.fps or (vision.video.fps,)) not in (1, count):
+            raise ValueError(f"mm_processor_kwargs has {len(rates)} values of fps, for {count} video(s)")
+        sources: list[tuple[int, VideoFile | VideoFrames, float]] = []
+        for (place, item, name), fps in zip(videos, rates * count, strict=False):
+            sources.append((place, source := open_video(item, name, fps), fps))
+            if heard and place not in self._tracks and isinstance(source, VideoFile) and source.has_sound:
+                self._add_track(place, item, name)
+        spare = int(_SPARE * context)
+        room = (context - spare - max(len(self._ids), spare) - self.media_tokens) // count
+        for place, source, fps in sources:
+            self._items[place] = Video(source, vision, replace(options, fps=(fps,)), room, tokenizer)
+
+    def _add_track(self, place: int, video: object, name: str) -> None:
+        sounds = sum(isinstance(item, Sound) for item in self._items.values())
+        try:
+            self._allowed.check_count("audio", sounds + len(self._tracks) + 1)
+        except ValueError as error:
+            raise ValueError(f"with use_audio_in_video, {error}") from error
+        assert self._allowed.audio
+        self._tracks[place] = Sound(video, f"the sound of {name}", self._allowed.audio, track=True)
+
+    def _replaced(self, place: int) -> range:
+        """A video with timestamps has marks around each step, in place of those around the whole."""
+        item, around = self._items[place], (*self._ids[place - 1 : place], *self._ids[place + 1 : place + 2])
+        return (
+            range(place - 1, place + 2)
+            if isinstance(item, Video) and around == item.own_marks
+            else range(place, place + 1)
+        )
+
+    def _passage(self, place: int, shared: SharedMedia) -> Passage:
+        item = self._items[place]
+        alone = shared.once(item.given, item.settings, item.expand)
+        if (track := self._tracks.get(place)) is None:
+            return alone
+        vision, audio = self._allowed.vision, self._allowed.audio
+        assert vision and vision.video and audio
+        turn = int(audio.chunk_seconds * vision.video.positions_per_second)
+        return passage.interleave(alone, shared.once(track.given, track.settings, track.expand), turn, audio.marks)
+
+
+def _indices(ids: list[int], token_id: int) -> list[int]:
+    return [index for index, each in enumerate(ids) if each == token_id] if token_id in ids else []

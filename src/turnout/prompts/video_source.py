@@ -1,0 +1,107 @@
+"""A video in whatever form it was given: a file, or frames that are already decoded."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from turnout.config import checks
+from turnout.prompts.container import MAX_FRAME_PIXELS, MAX_SECONDS, is_file
+from turnout.prompts.image_source import ImageSource
+from turnout.prompts.video_file import VideoFile
+
+_FORMS = "a path, a file's bytes, an array [frames, height, width, 3] or a list of images"
+
+
+class VideoFrames:
+    """An array or a list of images, alone or paired with vLLM's metadata. With none, the frames are 1 / fps apart."""
+
+    def __init__(self, source: object, name: str, fps: float) -> None:
+        self.given, self._name = source, name
+        try:
+            self._frames, metadata = _unpack(source)
+            self.count = len(self._frames)
+            self._read_times(metadata, fps)
+            if max(self.count / self.fps, *self.times) > MAX_SECONDS:
+                raise ValueError(f"at {self.fps:g} frames a second it lasts over {MAX_SECONDS} s")
+        except ValueError as error:
+            raise ValueError(f"cannot use {name}: {error}") from error
+        self.decoded_pixels([0])
+        self.size = self._source(0).decode().size  # only then is it known which way up it is
+
+    def decoded_pixels(self, indices: Sequence[int]) -> int:
+        areas = [math.prod(self._source(index).size()) for index in indices]
+        if max(areas) > MAX_FRAME_PIXELS:
+            raise ValueError(f"cannot use {self._name}: its frames have more than {MAX_FRAME_PIXELS:,} pixels")
+        return sum(areas)
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+        return (self._source(index).decode() for index in indices)
+
+    def _read_times(self, metadata: Mapping[str, Any], fps: float) -> None:
+        rate, indices = metadata.get("fps"), metadata.get("frames_indices")
+        if rate is None and indices is not None:
+            raise ValueError("its metadata has frames_indices, which need the original's fps")
+        self.fps = fps if rate is None else checks.positive("fps", rate)
+        self.times = [index / self.fps for index in range(self.count)]
+        if indices is not None:
+            listed = np.asarray(indices).reshape(-1).tolist()
+            if len(listed) != self.count:
+                raise ValueError(f"it has {self.count} frames, but {len(listed)} frames_indices")
+            self.times = [checks.number("each of frames_indices", index, 0) / self.fps for index in listed]
+            self.fps *= self.count / checks.positive("total_num_frames", metadata.get("total_num_frames"))
+        self.whole = rate is not None and indices is None  # it is the original, not a sample of it
+        self.wants_sampling = metadata.get("do_sample_frames")
+
+    def _source(self, index: int) -> ImageSource:
+        name, frame = f"frame {index + 1} of {self._name}", self._frames[index]
+        return ImageSource(_as_bytes(np.asarray(frame), name) if _is_array(frame) else frame, name)
+
+
+def open_video(source: object, name: str, fps: float) -> VideoFile | VideoFrames:
+    return VideoFile(source, name) if is_file(source) else VideoFrames(source, name, fps)
+
+
+def is_one_video(given: Sequence[object]) -> bool:
+    """Whether a list or tuple is one video rather than several."""
+    first = next(iter(given), None)
+    return _is_pair(given) or isinstance(first, Image.Image) or (_is_array(first) and np.ndim(first) == 3)  # type: ignore[arg-type]
+
+
+def _is_pair(source: object) -> bool:
+    return isinstance(source, list | tuple) and len(source) == 2 and isinstance(source[1], Mapping | None)
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "__array__")
+
+
+def _unpack(source: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    frames, metadata = source if _is_pair(source) else (source, None)
+    if _is_array(frames):
+        try:
+            frames = np.asarray(frames)
+        except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or of a type that NumPy lacks
+            raise ValueError(" ".join(str(error).split())) from error
+        if frames.ndim != 4:
+            raise ValueError(f"an array must be [frames, height, width, 3], not {list(frames.shape)}")
+    elif not isinstance(frames, list | tuple):
+        raise ValueError(f"it must be {_FORMS}, not {type(frames).__name__}")
+    if not len(frames):
+        raise ValueError("it has no frames")
+    return frames, metadata or {}
+
+
+def _as_bytes(frame: NDArray[Any], name: str) -> NDArray[Any]:
+    """qwen-vl-utils gives floats from 0 to 255, with the channels first."""
+    if frame.ndim == 3 and frame.shape[0] == 3 and frame.shape[2] not in (1, 3, 4):
+        frame = frame.transpose(1, 2, 0)
+    if frame.dtype.kind != "f" or not frame.size:
+        return frame
+    if not np.isfinite(frame).all() or (np.abs(frame).max() < 3 and (frame != frame.round()).any()):
+        raise ValueError(f"cannot use {name}: floats must be finite and range from 0 to 255, not be normalised")
+    rounded: NDArray[np.uint8] = frame.clip(0, 255).round().astype(np.uint8)
+    return rounded
