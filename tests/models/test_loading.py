@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.engines import PICTURES, greedy, small_llm, turn
 from tests.support.kernels import DEVICE, bind
+from turnout.config.family import Family
 from turnout.models.builder import Builder, Ranks, Split
 from turnout.models.checkpoint import load_checkpoint, load_dummy
 from turnout.models.layers import Linear
@@ -75,12 +76,25 @@ def test_the_generation_config_gives_defaults_and_stop_tokens(folder):
     assert (reply.token_ids, reply.text, reply.finish_reason, reply.stop_reason) == ([first], "", "stop", None)
 
 
-def test_the_tower_is_not_loaded_when_images_are_off(tiny, caplog):
-    llm = small_llm(tiny("qwen3_vl"), limit_mm_per_prompt={"image": 0})
-    assert not any("visual" in name for name in llm._pipeline.blueprint.survey.slots)
+@pytest.mark.parametrize(
+    ("family", "off", "towers"),
+    [
+        ("qwen3_vl", ["image"], {"visual"}),
+        ("qwen3_vl", ["image", "video"], set()),
+        ("qwen2_5_vl", ["image", "video"], set()),
+        ("qwen2_5_omni", ["image", "video"], {"audio_tower"}),
+        ("qwen2_5_omni", ["image", "audio"], {"visual"}),
+        ("qwen2_5_omni", ["image", "video", "audio"], set()),
+    ],
+)
+def test_a_tower_that_no_allowed_kind_needs_is_not_loaded(tiny, caplog, family, off, towers):
+    llm = small_llm(tiny(family), limit_mm_per_prompt=dict.fromkeys(off, 0), enforce_eager=True)
+    loaded = {part for name in llm._pipeline.blueprint.survey.slots for part in name.split(".")}
+    assert loaded & {"visual", "audio_tower"} == towers
     assert not caplog.records
     with pytest.raises(ValueError, match="switches images off"):
         llm.chat(turn("Hi", PICTURES[:1]))
+    assert len(llm.chat(turn("Hi"), greedy(2))[0].outputs[0].token_ids) == 2
 
 
 def test_dummy_weights_have_their_stated_spread():
@@ -100,7 +114,7 @@ def test_split_linear_layers_add_bias_and_residual_once(tmp_path, split):
     for ranks in (Ranks(0, 2), Ranks(1, 2)):
         builder = Builder(torch.float32, 16, DEVICE.torch, lambda op, spec: bind(op, spec, "torch"), ranks)
         layer = Linear(builder, "test", {"a": 6}, 8, split=split, bias=True, residual=True)
-        load_checkpoint([tmp_path / "a.safetensors"], builder.slots, lambda done: None)
+        load_checkpoint([tmp_path / "a.safetensors"], builder.slots, Family(architectures=()), lambda done: None)
         assert layer.weight.numel() == 24
         by_inputs = split is Split.INPUTS
         parts.append(layer(x[:, ranks.share(8)], residual) if by_inputs else layer(x, residual[:, ranks.share(6)]))

@@ -13,7 +13,7 @@ from turnout.config.switches import LONG_CONTEXT
 from turnout.dispatch.platform import Platform
 from turnout.engine.blueprint import Blueprint, usual_batch
 from turnout.engine.cache_layout import CacheLayout
-from turnout.engine.media_limits import MediaLimits, media_limits, shrunk
+from turnout.engine.media_limits import MediaLimits, fit_media
 from turnout.engine.sampler import scored_at_once
 
 GIB = 1 << 30
@@ -61,8 +61,7 @@ def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
         warnings.append(f"memory is tight: taking {_gib(budget)}, with {steps}")
     layout = CacheLayout.for_layers(model.windows, config.block_size, step_tokens)
     block_bytes, working = _block_bytes(model, layout, itemsize), _step_bytes(model, step_tokens, max_seqs, itemsize)
-    room = (budget - weights - working - (config.kv_cache_memory_bytes or 0)) // 3
-    media, media_bytes = _fit_media(blueprint, max_length, step_tokens, room)
+    media, media_bytes = _fit_media(blueprint, max_length, step_tokens, budget - weights - working)
     working += media_bytes
     if (pixels := media.allowed.largest) < blueprint.media.largest:
         warnings.append(f"to fit in memory, images are scaled to {pixels} pixels, not {blueprint.media.largest}")
@@ -105,6 +104,7 @@ def _fit_batch(blueprint: Blueprint, batches: list[_Batch], weights: int, max_le
         layout = CacheLayout.for_layers(model.windows, config.block_size, batch.step_tokens)
         working = _step_bytes(model, batch.step_tokens, batch.max_seqs, itemsize)
         left = batch.budget - weights - working
+        left -= _fit_media(blueprint, max_length, batch.step_tokens, left)[1]
         if config.kv_cache_memory_bytes:
             return wanted if left >= config.kv_cache_memory_bytes else 0
         return layout.longest(left // _block_bytes(model, layout, itemsize), wanted)
@@ -143,15 +143,12 @@ def _step_bytes(model: ModelConfig, tokens: int, seqs: int, itemsize: int) -> in
     return int(_SLACK * (values * itemsize + logits)) + _FIXED_BYTES
 
 
-def _fit_media(blueprint: Blueprint, max_length: int, step_tokens: int, room: int) -> tuple[MediaLimits, int]:
-    """With the bytes that they take, which are within `room` if smaller images can do that."""
-    allowed = blueprint.media
-    while True:
-        limits = media_limits(allowed, blueprint.model.hidden_size, max_length, step_tokens)
-        size = int(_SLACK * limits.values * blueprint.survey.dtype.itemsize)
-        if size <= room or (smaller := shrunk(allowed)) is None:
-            return limits, size
-        allowed = smaller
+def _fit_media(blueprint: Blueprint, max_length: int, step_tokens: int, left: int) -> tuple[MediaLimits, int]:
+    """With the bytes that they take: a third of what is `left`, if smaller images can bring them within that."""
+    room = (left - (blueprint.config.kv_cache_memory_bytes or 0)) // 3
+    value_bytes = _SLACK * blueprint.survey.dtype.itemsize
+    limits = fit_media(blueprint.media, blueprint.model.hidden_size, max_length, step_tokens, int(room / value_bytes))
+    return limits, int(limits.values * value_bytes)
 
 
 def _gib(size: int) -> str:

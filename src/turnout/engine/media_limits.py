@@ -18,7 +18,18 @@ class MediaLimits(NamedTuple):
     values: int  # that are in memory at once, at most
 
 
-def media_limits(allowed: AllowedMedia, hidden_size: int, max_length: int, step_tokens: int) -> MediaLimits:
+def fit_media(allowed: AllowedMedia, hidden_size: int, max_length: int, step_tokens: int, room: int) -> MediaLimits:
+    """To fit in `room` values, the largest image is halved while that helps, unless the user has chosen its size."""
+    best = _limits(allowed, hidden_size, max_length, step_tokens)
+    if allowed.vision and not allowed.options.max_pixels:
+        pixels = allowed.largest
+        while best.values > room and (pixels := pixels // 2) >= max(_LEAST_PIXELS, allowed.vision.min_pixels):
+            smaller = _limits(allowed.capped(pixels), hidden_size, max_length, step_tokens)
+            best = min(best, smaller, key=lambda each: each.values)
+    return best
+
+
+def _limits(allowed: AllowedMedia, hidden_size: int, max_length: int, step_tokens: int) -> MediaLimits:
     vision, audio = allowed.vision, allowed.audio
     if not vision and not audio:
         return MediaLimits(allowed, 0, 0, 0)
@@ -30,14 +41,6 @@ def media_limits(allowed: AllowedMedia, hidden_size: int, max_length: int, step_
     levels = 1 + (len(vision.deepstack_blocks) if vision else 0)
     features = (pass_tokens + kept_tokens + 2 * step_tokens) * levels * hidden_size
     return MediaLimits(allowed, pass_tokens, kept_tokens, pass_tokens * max(seeing, hearing) + features)
-
-
-def shrunk(allowed: AllowedMedia) -> AllowedMedia | None:
-    """With the largest image halved, unless the user has chosen its size or it is small already."""
-    half, vision = allowed.largest // 2, allowed.vision
-    if not vision or allowed.options.max_pixels or half < max(_LEAST_PIXELS, vision.min_pixels):
-        return None
-    return allowed.capped(half)
 
 
 def _row_values(block: BlockConfig) -> int:
