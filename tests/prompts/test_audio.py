@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from tests.support.containers import audio_bytes, numbered_frames, tone, video_bytes
@@ -93,6 +92,26 @@ def test_cover_art_and_tags_in_any_encoding_are_ignored(container):
     assert_tone(read(data.replace(b"Cafe", b"Caf\xe9")).decode(), 440, 0.5)
 
 
+def test_a_podcast_with_megabytes_of_cover_art_and_a_closing_tag_is_read():
+    cover = np.random.default_rng(0).integers(0, 256, (800, 800, 3), np.uint8)
+    audio = read(audio_bytes([tone(440, 1, 44100)] * 2, 44100, "mp3", cover=cover) + b"TAG" + bytes(125))
+    assert_tone(audio.decode(), 440, 0.5)
+    assert audio.length() == len(audio.decode()) == RATE
+
+
+@pytest.mark.parametrize(("opening", "closing"), [(True, False), (False, True), (True, True)])
+def test_an_mp3_whose_stated_size_counts_its_tags_is_whole(opening, closing):
+    data = bytearray(audio_bytes(tone(440, 1, 44100), 44100, "mp3"))
+    at = data.index(b"Info") + 12
+    data[at : at + 4] = (len(data) - (0 if opening else data.index(b"\xff\xfb")) + 128 * closing).to_bytes(4)
+    assert len(read(data).decode()) == RATE
+
+
+def test_a_flac_file_with_a_closing_tag_is_whole():
+    audio = read(audio_bytes(tone(440, 1, RATE), RATE, "flac") + b"TAG" + bytes(125))
+    assert audio.length() == len(audio.decode()) == RATE
+
+
 def test_joined_mp3_files_with_their_tags_and_rates_are_read_whole():
     first = audio_bytes(tone(440, 1, 44100), 44100, "mp3", tags={"title": "One"}) + b"TAG" + bytes(125)
     samples = read(first + audio_bytes(tone(880, 1, 22050), 22050, "mp3", tags={"title": "Two"})).decode()
@@ -128,12 +147,17 @@ def test_an_array_at_the_wanted_rate_is_unchanged_and_needs_no_pyav(monkeypatch)
     samples.flags.writeable = False
     data = audio_bytes(samples[:100], RATE)
     monkeypatch.setitem(sys.modules, "av", None)
-    for source in (samples, (samples, RATE), [samples, 16000.0], samples.tolist(), torch.tensor(samples)):
+    for source in (samples, (samples, RATE), [samples, 16000.0], samples.tolist()):
         decoded = read(source).decode()
         np.testing.assert_array_equal(decoded, samples)
         assert read(source).length() == len(samples) and not np.shares_memory(decoded, samples)
     for source in (data, (samples, 44100)):
         assert refusal(source).endswith("pip install 'turnout[media]'")
+
+
+def test_a_tensor_is_an_array():
+    samples = tone(440, 0.1, RATE)
+    np.testing.assert_array_equal(read(pytest.importorskip("torch").tensor(samples)).decode(), samples)
 
 
 def test_channels_may_come_first_or_last():
@@ -192,7 +216,7 @@ def test_a_truncated_file_is_refused_as_cut_short(container):
             assert "cut short" in refusal(data[: int(len(data) * share)], step)
 
 
-@pytest.mark.parametrize("container", ["wav", "mp3", "flac", "m4a", "ogg", None])
+@pytest.mark.parametrize("container", ["wav", "mp3", "flac", "m4a", "ogg", "webm", None])
 def test_audio_at_the_limit_is_taken_and_longer_audio_is_refused(container, monkeypatch):
     samples = tone(440, 2, 44100)
     source = audio_bytes(samples, 44100, container) if container else (samples, 44100)

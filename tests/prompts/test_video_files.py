@@ -16,7 +16,6 @@ from turnout.prompts.video_file import VideoFile
 
 PIXELS = 32 * 64
 B_FRAMES = "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0"
-FAST_START = {"movflags": "faststart"}
 FRAGMENTED = {"movflags": "frag_keyframe+empty_moov"}
 
 
@@ -46,15 +45,14 @@ def refusal(source):
     return str(error.value)
 
 
-def remuxed(data, muxer, change):
+def remuxed(data, path, change=list, **options):
     """`change` takes the list of packets, and returns those to write."""
-    file = io.BytesIO()
-    with av.open(io.BytesIO(data)) as source, av.open(file, "w", muxer) as output:
+    with av.open(io.BytesIO(data)) as source, av.open(path, "w", container_options=options) as output:
         stream = output.add_stream_from_template(source.streams.video[0])
         for packet in change([packet for packet in source.demux(video=0) if packet.size]):
             packet.stream = stream
             output.mux(packet)
-    return file.getvalue()
+    return path.read_bytes()
 
 
 @pytest.mark.parametrize("container", ["mp4", "mov", "webm", "mkv", "gif", "avi", "ts", "flv"])
@@ -123,7 +121,7 @@ def test_a_file_that_cannot_be_entered_midway_is_decoded_from_the_start(containe
     assert video.decoded_pixels([59]) == 60 * 32 * 256
 
 
-def test_frames_that_an_edit_list_hides_are_not_counted():
+def test_frames_that_an_edit_list_hides_are_not_counted(tmp_path):
     def start_at_the_fifth(packets):
         for packet in packets:
             shift = round(0.5 / packet.time_base)
@@ -131,13 +129,13 @@ def test_frames_that_an_edit_list_hides_are_not_counted():
         return packets
 
     whole = video_bytes(numbered_frames(30), codec_options={"x264-params": B_FRAMES})
-    video = read(remuxed(whole, "mp4", start_at_the_fifth))
+    video = read(remuxed(whole, tmp_path / "clip.mp4", start_at_the_fifth))
     assert (video.count, video.fps, numbers(video)) == (25, 10, list(range(5, 30)))
 
 
-def test_a_stream_joined_midway_starts_at_its_first_keyframe():
+def test_a_stream_joined_midway_starts_at_its_first_keyframe(tmp_path):
     whole = video_bytes(numbered_frames(30), "ts", codec_options={"x264-params": B_FRAMES})
-    assert numbers(read(remuxed(whole, "mpegts", lambda packets: packets[5:]))) == list(range(12, 30))
+    assert numbers(read(remuxed(whole, tmp_path / "clip.ts", lambda packets: packets[5:]))) == list(range(12, 30))
 
 
 def test_joined_recordings_follow_one_another_even_at_other_sizes():
@@ -151,13 +149,35 @@ def test_frames_that_grow_cannot_exceed_the_promised_work(monkeypatch):
     assert "grow far larger" in refusal(data)
 
 
-@pytest.mark.parametrize(("container", "options"), [("webm", None), ("mp4", FRAGMENTED), ("mp4", FAST_START)])
+@pytest.mark.parametrize(("container", "options"), [("webm", None), ("mp4", FRAGMENTED)])
 def test_files_as_recorders_write_them(container, options):
     sound = tone(440, 2, 44100)
-    data = video_bytes(numbered_frames(20), container, sound=sound, options=options, streamed=options != FAST_START)
+    data = video_bytes(numbered_frames(20), container, sound=sound, options=options, streamed=True)
     video = read(data)
     assert (video.count, video.fps, video.has_sound, numbers(video)) == (20, 10, True, list(range(20)))
     assert "cut short" in refusal(data[: len(data) // 2])
+
+
+def test_an_mp4_with_its_index_first_is_read_unless_it_is_cut_short(tmp_path):
+    data = remuxed(video_bytes(numbered_frames(20)), tmp_path / "clip.mp4", movflags="faststart")
+    assert data.index(b"moov") < data.index(b"mdat") and numbers(read(data)) == list(range(20))
+    assert "cut short" in refusal(data[: len(data) // 2]) and "cut short" in refusal(data[:-1])
+
+
+@pytest.mark.parametrize(("container", "codec"), [("webm", "libvpx"), ("mkv", "libx264")])
+def test_a_browser_recording_with_no_duration_or_rate_is_read_by_time(container, codec):
+    times = [0, 0.09, 0.18, 0.29, 0.38, 0.5]
+    data = video_bytes(numbered_frames(6), container, times=times, codec=codec, streamed=True)
+    at = data.index(b"\x23\xe3\x83\x84")  # the default duration of a frame, which browsers leave out
+    video = read(data[:at] + b"\xec\x86" + bytes(6) + data[at + 8 :])
+    assert video.fps == pytest.approx(10, rel=0.05) and numbers(video, range(5)) == list(range(5))
+
+
+def test_an_hdr_phone_video_with_stereo_sound_is_read():
+    hdr = dict(codec="libx265", pix_fmt="yuv420p10le", colorspace=9, color_primaries=9, color_trc=18)
+    stored = np.rot90(numbered_frames(5), axes=(1, 2))
+    video = read(video_bytes(stored, "mov", rotation=-90, sound=[tone(440, 0.5, 44100)] * 2, **hdr))
+    assert (video.size, video.has_sound, numbers(video)) == ((64, 32), True, list(range(5)))
 
 
 def test_what_a_phone_appends_to_a_file_is_ignored():

@@ -85,6 +85,8 @@ def video_bytes(
 def audio_bytes(samples, rate, container="wav", *, codec=None, cover=None, tags=None, options=None, streamed=False):
     """`samples` is float [samples] or [channels, samples]. `cover` is a uint8 [H, W, 3] picture."""
     muxer, _, default_codec = _KINDS[container]
+    if muxer == "ipod" and cover is not None:  # PyAV takes this muxer to have no place for a picture
+        muxer, options = "mp4", {"brand": "M4A "} | (options or {})
     file = _Pipe() if streamed else io.BytesIO()
     with av.open(file, "w", muxer, container_options=options) as output:
         output.metadata.update(tags or {})

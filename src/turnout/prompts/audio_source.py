@@ -3,13 +3,14 @@
 import numbers
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from turnout.prompts.container import (
+    CUT_SHORT,
     audio_stream,
     faults_of,
     is_file,
@@ -22,7 +23,7 @@ from turnout.prompts.container import (
 from turnout.prompts.timeline import Timeline
 
 if TYPE_CHECKING:
-    from av import AudioStream
+    from av import AudioStream, Packet
     from av.container import InputContainer
 
 MIN_RATE, MAX_RATE = 1000, 768_000
@@ -100,20 +101,16 @@ class AudioSource:
         origin, seconds = self._first_frame_time(), None
         with opened(self._source) as container:
             stream = _stream(container)
-            tick = float(stream.time_base or 0)
-            for packet in packets(container, stream):
-                start = seconds or 0.0
-                if origin is not None and packet.pts is not None:
-                    start = packet.pts * tick - origin
-                elif packet.has_sidedata("skip_samples"):  # the encoder's padding, which only MP3 counts at the end
-                    before, after = struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples")))
-                    padding = before + after * (container.format.name == "mp3")
-                    start -= padding / _checked_rate(stream.codec_context.sample_rate)
-                seconds = start + (packet.duration or 0) * tick
+            tick, previous = float(stream.time_base or 0), 0.0
+            for packet in _packets(container, stream):
+                length, (before, after) = (packet.duration or 0) * tick, _padding(packet, stream)
+                start = (seconds or 0) - before if origin is None or packet.pts is None else packet.pts * tick - origin
+                # Some formats have taken the closing padding off the last packet's length already.
+                seconds, previous = start + length - (after if length >= previous else 0), length
                 self._check_length((seconds - 1) * self._rate)  # early, with room for padding yet to be named
         if seconds is None:
             raise ValueError("it is empty")
-        return seconds
+        return seconds - (tick / 2 if tick >= 0.001 else 0)  # WebM rounds the last length to a millisecond
 
     def _first_frame_time(self) -> float | None:
         if self._track and self._origin is None:
@@ -129,13 +126,36 @@ def _stream(container: "InputContainer") -> "AudioStream":
     return stream
 
 
+def _packets(container: "InputContainer", stream: "AudioStream") -> Iterator["Packet[Any]"]:
+    """A FLAC file that is cut inside its last frame has every packet, so only decoding that frame can tell."""
+    import av
+
+    for packet, following in pairwise(chain(packets(container, stream), [None])):
+        assert packet is not None
+        if following is None and container.format.name == "flac":
+            try:
+                stream.codec_context.decode(packet)
+            except av.InvalidDataError:
+                raise ValueError(CUT_SHORT) from None
+        yield packet
+
+
+def _padding(packet: "Packet[Any]", stream: "AudioStream") -> tuple[float, float]:
+    """The seconds that the encoder added before and after the sound."""
+    if not packet.has_sidedata("skip_samples"):
+        return 0, 0
+    before, after = struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples")))
+    rate = _checked_rate(stream.codec_context.sample_rate)
+    return before / rate, after / rate
+
+
 def _decoded(container: "InputContainer") -> Iterator[tuple[NDArray[np.float32], int, float | None]]:
     """Mono samples, their rate, and the time of the first."""
     import av
 
     stream, bad = _stream(container), 0
     tick, end = float(stream.time_base or 0), (stream.start_time or 0) + (stream.duration or 0)
-    for packet in chain(packets(container, stream), [None]):
+    for packet in chain(_packets(container, stream), [None]):
         try:
             frames = stream.codec_context.decode(packet)
         except av.InvalidDataError:
@@ -152,7 +172,9 @@ def _decoded(container: "InputContainer") -> Iterator[tuple[NDArray[np.float32],
 
 def _channels(source: object, rate: int) -> tuple[NDArray[Any], int]:
     """An array as [channels, samples], and its rate."""
-    if isinstance(source, tuple | list) and len(source) == 2 and np.ndim(source[0]) and not np.ndim(source[1]):
+    if isinstance(source, tuple | list) and len(source) == 2 and bool(np.ndim(source[0])) != bool(np.ndim(source[1])):
+        if np.ndim(source[1]):  # the order of Gradio and SciPy
+            raise ValueError("a pair must have the array first and the rate second")
         source, rate = source[0], _checked_rate(np.asarray(source[1]).item())
     array = np.asarray(source)
     if array.dtype.kind not in "fiu" or not array.ndim:

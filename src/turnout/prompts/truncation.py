@@ -128,5 +128,6 @@ def _mp3(read: _Read, size: int) -> bool:
     frame = read(start, 64)
     for offset in (13, 21, 36):  # by version and channels
         if frame[offset : offset + 4] in (b"Xing", b"Info") and frame[offset + 7 : offset + 8] in (b"\x07", b"\x0f"):
-            return int.from_bytes(frame[offset + 12 : offset + 16]) > size - start + 128  # some count a closing tag
+            missing = int.from_bytes(frame[offset + 12 : offset + 16]) - (size - start)
+            return missing > 0 and missing not in (128, start, start + 128)  # some count the tags at either end
     return start >= size
