@@ -16,7 +16,7 @@ from tests.support.engines import (
     greedy,
     small_llm,
 )
-from tests.support.media_cases import media_cases
+from tests.support.media_cases import media_cases, width_first
 from tests.support.oracle import Oracle
 from tests.support.record import COUNT, TOO_OLD, compute, recorded
 from tests.support.tiny import VISION_FAMILIES
@@ -27,6 +27,12 @@ pytestmark = [
 ]
 RATES = ["half a second a step", "two thirds of a second a step", "five seconds a step"]
 exact_oracle = functools.cache(Oracle)
+
+
+@pytest.fixture(autouse=True)
+def as_on_any_pillow():
+    with width_first():
+        yield
 
 
 def prompts(family, names):

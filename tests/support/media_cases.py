@@ -2,6 +2,7 @@
 
 import functools
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -11,6 +12,16 @@ from tests.support.tiny import PLACEHOLDERS
 
 RATE = 16000
 MEL = 160  # samples a mel frame; the audio tower's window is 200 frames
+
+
+def width_first():
+    """From 13 on, Pillow may scale the height first, which rounds differently. The record must hold for any version."""
+    resize = Image.Image.resize
+
+    def in_two_passes(image, size, *arguments, **options):
+        return resize(resize(image, (size[0], image.height), *arguments, **options), size, *arguments, **options)
+
+    return mock.patch.object(Image.Image, "resize", in_two_passes)
 
 
 def frames(count: int, height: int, width: int, seed: int = 0) -> np.ndarray:

@@ -18,7 +18,7 @@ import numpy as np
 import transformers as hf
 from packaging.version import Version
 
-from tests.support.media_cases import Case, media_cases
+from tests.support.media_cases import Case, media_cases, width_first
 from tests.support.oracle import Oracle
 from tests.support.tiny import VISION_FAMILIES, make_tiny
 
@@ -37,7 +37,7 @@ class Result:
 
 
 def compute(oracle: Oracle, name: str, case: Case) -> Result:
-    with oracle.watching_positions() as positions:
+    with width_first(), oracle.watching_positions() as positions:
         greedy = oracle.greedy(case.prompt(oracle.family), count=COUNT)
     if min(greedy.margins) < LEAST_MARGIN:
         raise ValueError(f"{oracle.family}, {name}: two tokens nearly tie, so give the case another seed")

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from turnout.prompts.tokenizer import Tokenizer
 from turnout.prompts.video_file import VideoFile
 from turnout.prompts.video_source import VideoFrames
 
+_THREADS = 4  # that scale frames, while the next are decoded
 _LEAST_TOKENS = 64  # of a step. To fit the context, frames shrink to this, and from there on fewer are taken.
 
 
@@ -58,7 +60,13 @@ class Video:
     def expand(self) -> Passage:
         frames, step = self._source.frames(self._indices), self._vision.temporal_patch_size
         groups = iter(lambda: list(itertools.islice(frames, step)), [])
-        steps = [scaled(group, self.grid, self._vision.token_side) for group in groups]
+        with ThreadPoolExecutor(_THREADS) as threads:
+            scaling: list[Future[Piece]] = []
+            for group in groups:
+                if len(scaling) >= _THREADS:  # so that only a few frames are ever held at full size
+                    scaling[-_THREADS].result()
+                scaling.append(threads.submit(scaled, group, self.grid, self._vision.token_side))
+        steps = [each.result() for each in scaling]
         if self._config.design.timestamps:
             return self._stamped(steps)
         return passage.pictures(steps, self.grid, self._config.token_id, self._positions(len(steps)))
