@@ -162,10 +162,15 @@ def test_logits_that_are_not_finite_name_their_side(compare, lab):
 
 def test_every_request_s_image_goes_through_the_tower_in_every_round(compare, monkeypatch):
     shapes, call = [], VisionTower.__call__
-    monkeypatch.setattr(VisionTower, "__call__", lambda self, pixels: shapes.append(pixels.shape) or call(self, pixels))
+
+    def watched(self, pieces, device):
+        shapes.extend(piece.shape for piece in pieces)
+        return call(self, pieces, device)
+
+    monkeypatch.setattr(VisionTower, "__call__", watched)
     report = report_of(compare("--image-size=96x64", "--rounds=1", "--device=cpu", "--json", family="qwen3_vl"))
     assert report["workload"]["image_size"] == [96, 64]
-    assert shapes == [(64, 96, 3)] * 16  # 2 each of requests, sides, starts, and rounds with the warm-up
+    assert shapes == [(1, 64, 96, 3)] * 16  # 2 each of requests, sides, starts, and rounds with the warm-up
 
 
 def test_the_cache_holds_the_whole_workload_and_little_more(tiny):

@@ -58,7 +58,7 @@ def test_generate_streams_and_says_when_its_default_limit_cut_the_reply(turnout,
         (["--prompt", "Hi", "--kernels", "-flash"], "'flash' is not a known provider"),
         (["--prompt", "Hi", "--kv-cache-memory-bytes", str(1 << 50)], "does not fit"),
         (["--prompt", "Hi", "--mm-processor-kwargs", "{"], "is not JSON"),
-        (["--prompt", "Hi", "--image", "https://example.invalid/a.jpg"], "does not download images"),
+        (["--prompt", "Hi", "--image", "https://example.invalid/a.jpg"], "does not download media"),
         ([], "--prompt"),
     ],
 )

@@ -88,7 +88,7 @@ OF_CHATS = [
     (says(), "no content"),
     (says(content=5), "messages[0].content"),
     (says(content="a", mood="b"), "messages[0].mood"),
-    (says(content=[dict(type="input_audio")]), "messages[0].content[0].type"),
+    (says(content=[dict(type="file")]), "messages[0].content[0].type"),
     (says(content=[dict(type="text")]), "messages[0].content[0].text"),
     (says(content=[dict(type="text", text="a", image_url="b")]), "content[0].image_url"),
     (says(content=[dict(type="image_url", image_url=dict(url="data:,", detail="low"))]), "image_url.detail"),

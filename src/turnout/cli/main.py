@@ -30,7 +30,7 @@ class _Log(logging.Handler):
 
 
 def make_parser() -> Parser:
-    parser = Parser(prog="turnout", description="Run language and vision-language models.")
+    parser = Parser(prog="turnout", description="Run language models, with images, video and audio.")
     parser.add_argument("--version", action="version", version=f"turnout {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.configure(commands.add_parser("generate", help="answer one prompt"))

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,6 +20,7 @@ from turnout.server.chat import ChatShape, chat_job
 from turnout.server.client import EngineClient
 from turnout.server.completions import CompletionShape, completion_jobs, prompts_of
 from turnout.server.conversation import Downloads, chat_prompt, media_parts
+from turnout.server.decoders import Decoders
 from turnout.server.errors import ApiError
 from turnout.server.guard import Guard, Visit
 from turnout.server.media import Downloader
@@ -29,8 +29,6 @@ from turnout.server.model import Model
 
 Body = TypeVar("Body", bound=schema.Addressed)
 T = TypeVar("T")
-# Each kind is decoded on its own threads, so that no request waits behind a slower kind. The slowest is first.
-_DECODERS = {"video": 4, "audio": 4, "image": 8}
 
 
 class Routes:
@@ -39,7 +37,7 @@ class Routes:
     def __init__(self, model: Model, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> None:
         self._model, self._engine, self._metrics, self._downloader = model, engine, metrics, downloader
         self._created = int(time.time())
-        self._decoders = {kind: ThreadPoolExecutor(threads) for kind, threads in _DECODERS.items()}
+        self._decoders = Decoders()
 
     async def chat(self, http: Request) -> Response:
         visit: Visit = http.state.visit
@@ -112,8 +110,7 @@ class Routes:
         urls = (part.url or "" for parts in media.values() for part in parts)
         remote = list(dict.fromkeys(url for url in urls if url[:8].lower().startswith(("http:", "https:"))))
         downloads = dict(zip(remote, await self._downloader.fetch(remote, visit.share), strict=True)) if remote else {}
-        threads = next((threads for kind, threads in self._decoders.items() if kind in media), None)
-        return await asyncio.get_running_loop().run_in_executor(threads, build, downloads)
+        return await self._engine.unless_closed(self._decoders.run(media, partial(build, downloads)))
 
 
 def make_app(model: Model, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> FastAPI:

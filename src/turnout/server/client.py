@@ -4,8 +4,9 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import tokenizers
 
@@ -16,6 +17,7 @@ from turnout.server.errors import ApiError
 from turnout.server.generation import Generation
 from turnout.server.metrics import Metrics
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
@@ -27,6 +29,7 @@ class EngineClient:
         self._ids = map(str, itertools.count())
         self._open: dict[str, Generation] = {}  # by the id of each of its jobs
         self._closed: str | None = None
+        self._closing = asyncio.Event()
         self.terminated = asyncio.Event()
 
     async def connect(self) -> "asyncio.Task[str]":
@@ -41,8 +44,21 @@ class EngineClient:
     def close(self, reason: str) -> None:
         """Fail every request, present and future."""
         self._closed = self._closed or reason
+        self._closing.set()
         for generation in self._open.values():
             generation.fail(ApiError(503, self._closed))
+
+    async def unless_closed(self, work: Awaitable[T]) -> T:
+        """For slow work on a request that has no jobs yet, which `close` must fail too."""
+        task, closing = asyncio.ensure_future(work), asyncio.ensure_future(self._closing.wait())
+        try:
+            await asyncio.wait([task, closing], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            closing.cancel()
+        if not task.done():
+            self.check_alive()
+        return task.result()
 
     @contextmanager
     def generate(self, jobs: Sequence[wire.Job], arrived: float) -> Iterator[Generation]:

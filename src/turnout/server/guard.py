@@ -49,6 +49,7 @@ class Guard:
             await serve(scope, receive, watched_send)
         except Exception as cause:
             error = ApiError.of(cause)
+            cause.__traceback__ = None  # a cycle, which would hold decoded media until the next full collection
             if not started:
                 await JSONResponse(error.as_json(), error.status, error.headers)(scope, receive, send)
 

@@ -99,6 +99,7 @@ class Part(Fields):
     video_url: Annotated[Url | None, OrItsUrl] = None
     audio_url: Annotated[Url | None, OrItsUrl] = None
     input_audio: InputAudio | None = None
+    uuid: str | None = Field(None, exclude=True)  # vLLM's key for its cache; Turnout's goes by the content
 
     @property
     def url(self) -> str | None:
@@ -112,7 +113,7 @@ class Part(Fields):
 
     @model_validator(mode="after")
     def _holds_its_type(self) -> Self:
-        for name in self.model_fields_set ^ {"type", self.type}:
+        for name in (self.model_fields_set - {"uuid"}) ^ {"type", self.type}:
             problem = "needs this field" if name == self.type else "cannot have this field"
             raise PydanticCustomError("field", f"a part of type {self.type} {problem}", {"field": name})
         return self

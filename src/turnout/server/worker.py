@@ -72,18 +72,20 @@ class Worker(logging.Handler):
     def _listen(self) -> None:
         try:
             while True:
-                message = wire.receive(self._channel)
-                if isinstance(message, wire.Add) and message.job.constrained:
-                    self._compiling.add(message.request_id)
-                if message.request_id in self._compiling:  # a Stop must not overtake its Add
-                    self._compiler.submit(self._take, message)
-                else:
-                    self._take(message)
+                self._route(wire.receive(self._channel))  # a variable would hold a video until the next message
         except (EOFError, OSError):
             pass
         except BaseException:
             traceback.print_exc()
         os.killpg(0, signal.SIGKILL)
+
+    def _route(self, message: wire.Add | wire.Stop) -> None:
+        if isinstance(message, wire.Add) and message.job.constrained:
+            self._compiling.add(message.request_id)
+        if message.request_id in self._compiling:  # a Stop must not overtake its Add
+            self._compiler.submit(self._take, message)
+        else:
+            self._take(message)
 
     def _take(self, message: wire.Add | wire.Stop) -> None:
         if isinstance(message, wire.Stop):

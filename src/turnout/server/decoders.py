@@ -1,0 +1,39 @@
+"""The threads that build prompts with media. Each kind has its own, so that no request waits behind a slower kind."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+T = TypeVar("T")
+THREADS = {"video": 4, "audio": 4, "image": 8}  # the slowest kind is first
+
+
+class Decoders:
+    def __init__(self) -> None:
+        self._turns = {kind: asyncio.Semaphore(count) for kind, count in THREADS.items()}
+
+    async def run(self, kinds: Collection[str], build: Callable[[], T]) -> T:
+        if not kinds:
+            return await asyncio.to_thread(build)
+        turns = next(turns for kind, turns in self._turns.items() if kind in kinds)
+        await turns.acquire()  # the thread gives it back, since it can outlast a client that leaves
+        built: Future[T] = Future()
+        built.set_running_or_notify_cancel()
+        release = partial(asyncio.get_running_loop().call_soon_threadsafe, turns.release)
+        # Not in a pool, whose threads the process would wait for as it exits: a video can take minutes.
+        threading.Thread(target=_work, args=(build, built, release), daemon=True).start()
+        return await asyncio.wrap_future(built)
+
+
+def _work(build: Callable[[], T], built: Future[T], release: Callable[[], object]) -> None:
+    try:
+        built.set_result(build())
+    except BaseException as error:
+        built.set_exception(error)
+        del built  # or it and the traceback would keep each other, and the frames, alive
+    with suppress(RuntimeError):  # the loop has closed
+        release()
