@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from turnout.config.processes import usable_cores
 from turnout.config.sampling import SamplingParams
 from turnout.pipeline import Pipeline, Request
 from turnout.progress import progress_bar
+from turnout.prompts.abandon import abandoned
 from turnout.prompts.inputs import PromptType
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.shared_media import SharedMedia
@@ -150,11 +152,13 @@ def _mapped(build: Callable[[Any], Prompt], inputs: list[Any], on_threads: bool)
     if not on_threads:
         yield map(build, inputs)
         return
-    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    ended = threading.Event()
+    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), initializer=partial(abandoned.set, ended))
     with warnings.catch_warnings():  # which the threads' own cannot be trusted to restore
         try:
             yield threads.map(build, inputs)
         finally:
+            ended.set()  # after an error or Ctrl-C, long videos are not waited for
             threads.shutdown(cancel_futures=True)
 
 

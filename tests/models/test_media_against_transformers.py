@@ -1,7 +1,6 @@
 """Images, video and audio beside what transformers gave, as `python -m tests.support.record` wrote it down."""
 
 import functools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from tests.support.engines import (
     assert_drained,
     assert_error_within_twice,
     assert_same,
-    cramped,
     engine_of,
     greedy,
     small_llm,
@@ -86,12 +84,20 @@ def test_in_chunks(tiny, family):
 
 
 @pytest.mark.parametrize("caching", [False, True], ids=["recomputed", "cached"])
-def test_preempted(tiny, family, caching):
-    tokens = max(len(each.prompt_token_ids) for each in recorded(family).values()) + COUNT + 4
-    llm = cramped(tiny(family), tokens, enable_prefix_caching=caching, max_num_batched_tokens=101, max_model_len=None)
-    llm._pipeline.prompts = replace(llm._pipeline.prompts, context=1024)  # or videos would shrink to fit
+def test_preempted(tiny, family, caching, monkeypatch):
+    """Blocks run out for each request once it has begun its reply."""
+    llm = small_llm(tiny(family), enable_prefix_caching=caching, max_num_batched_tokens=101, block_size=4)
+    scheduler, victims = engine_of(llm).scheduler, set()
+
+    def extend(seq, count, with_room=scheduler.tables.extend):
+        if seq in victims or seq.computed <= seq.prompt_length:
+            return with_room(seq, count)
+        victims.update({seq} & {scheduler.running[-1]})  # the newest goes first
+        return False
+
+    monkeypatch.setattr(scheduler.tables, "extend", extend)
     check(llm, family)
-    assert engine_of(llm).scheduler.preemptions
+    assert scheduler.preemptions >= len(victims) == len(media_cases(family))
 
 
 def test_the_prefix_cache_tells_frame_rates_apart(tiny, family):

@@ -1,5 +1,7 @@
 """Which frames and sounds a prompt gets, and at which positions. Expected values are worked out by hand."""
 
+import base64
+
 import numpy as np
 import pytest
 import torch
@@ -166,6 +168,12 @@ def test_bad_media_get_one_clear_line(omni, ids, options, media, message):
     with pytest.raises(ValueError, match=message) as caught:
         build(omni, ids, options, **media)
     assert "\n" not in str(caught.value)
+
+
+def test_a_browser_s_data_url_may_list_codecs(vl):
+    data = base64.b64encode(video_bytes(numbered_frames(4), "webm")).decode()
+    part = {"type": "video_url", "video_url": {"url": f"data:video/webm;codecs=vp9,opus;base64,{data}"}}
+    assert numbers(vl.chat([{"role": "user", "content": [part]}])) == [0, 1, 2, 3]
 
 
 def test_a_string_among_a_message_s_frames_is_never_a_path(vl, tmp_path):

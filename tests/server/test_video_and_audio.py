@@ -21,6 +21,7 @@ from tests.support.containers import audio_bytes, numbered_frames, tone, video_b
 from tests.support.engines import PICTURES, greedy, logprobs_of, small_llm
 from tests.support.processes import environment
 from tests.support.servers import Server, eventually
+from turnout.prompts.video_file import VideoFile
 from turnout.server.capacity import Amount, Capacity
 from turnout.server.decoders import THREADS, Decoders
 from turnout.server.guard import Guard
@@ -267,6 +268,30 @@ def test_a_client_that_leaves_gives_its_turn_back_when_its_thread_ends():
         assert sorted(started) == [*range(THREADS["video"]), THREADS["video"] + 1]
 
     asyncio.run(run())
+
+
+def test_decoding_stops_when_the_client_leaves(files):
+    video, gate, outcome = VideoFile(files / "clip.mp4", "video 1"), threading.Barrier(2, timeout=200), []
+
+    def build():
+        frames = video.frames(range(video.count))
+        next(frames)
+        gate.wait()
+        gate.wait()
+        try:
+            outcome.append(len(list(frames)))
+        except ValueError as error:
+            outcome.append(error)
+
+    async def leave():
+        task = asyncio.create_task(Decoders().run(["video"], build))
+        await asyncio.to_thread(gate.wait)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(leave())
+    gate.wait()
+    assert "its request has ended" in str(eventually(lambda: outcome)[0])
 
 
 def test_a_refused_requests_frames_are_freed_without_a_collection():

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from turnout.prompts.abandon import stop_if_abandoned
 from turnout.prompts.truncation import is_cut_short
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ def packets(container: "InputContainer", stream: "VideoStream | AudioStream") ->
         other.discard = Discard.default if other.index == stream.index else Discard.all
     length = 0
     for number, packet in enumerate(container.demux(stream)):
+        stop_if_abandoned()
         if number > MAX_PACKETS:
             raise ValueError(f"its {stream.type} has more than {MAX_PACKETS:,} frames")
         if packet.size:

@@ -1,11 +1,13 @@
 """Media URLs in chat messages. Nothing here touches the network."""
 
 import base64
+import re
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
+_HEADER = re.compile(r".{,1000}?;base64,", re.IGNORECASE)  # a browser's has commas: video/webm;codecs=vp9,opus
 _FRAMES = "data:video/jpeg;base64,"  # vLLM's form for a video's frames, with commas between them
 _MOST_FRAMES = 1 << 14
 
@@ -29,10 +31,9 @@ def read_url(url: str, kind: str, allowed_local_media_path: str | None) -> bytes
 
 
 def _read_data(url: str) -> bytes:
-    header, comma, body = url.partition(",")
-    if not comma or not header.lower().endswith(";base64"):
-        raise ValueError("a data: URL must have the form data:image/png;base64,...")
-    return read_base64(body)
+    if not (header := _HEADER.match(url)):
+        raise ValueError("a data: URL must have the form data:TYPE;base64,...")
+    return read_base64(url[header.end() :])
 
 
 def read_base64(body: str) -> bytes:

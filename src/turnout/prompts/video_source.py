@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from turnout.config import checks
+from turnout.prompts.abandon import stop_if_abandoned
 from turnout.prompts.container import MAX_FRAME_PIXELS, MAX_SECONDS, is_file
 from turnout.prompts.image_source import ImageSource
 from turnout.prompts.video_file import VideoFile
@@ -57,6 +58,7 @@ class VideoFrames:
         self.wants_sampling = metadata.get("do_sample_frames")
 
     def _source(self, index: int) -> ImageSource:
+        stop_if_abandoned()
         name, frame = f"frame {index + 1} of {self._name}", self._frames[index]
         return ImageSource(_as_bytes(np.asarray(frame), name) if _is_array(frame) else frame, name)
 

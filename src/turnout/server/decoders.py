@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from turnout.prompts.abandon import abandoned
+
 T = TypeVar("T")
 THREADS = {"video": 4, "audio": 4, "image": 8}  # the slowest kind is first
 
@@ -24,12 +26,17 @@ class Decoders:
         built: Future[T] = Future()
         built.set_running_or_notify_cancel()
         release = partial(asyncio.get_running_loop().call_soon_threadsafe, turns.release)
+        left = threading.Event()
         # Not in a pool, whose threads the process would wait for as it exits: a video can take minutes.
-        threading.Thread(target=_work, args=(build, built, release), daemon=True).start()
-        return await asyncio.wrap_future(built)
+        threading.Thread(target=_work, args=(build, built, release, left), daemon=True).start()
+        try:
+            return await asyncio.wrap_future(built)
+        finally:
+            left.set()
 
 
-def _work(build: Callable[[], T], built: Future[T], release: Callable[[], object]) -> None:
+def _work(build: Callable[[], T], built: Future[T], release: Callable[[], object], left: threading.Event) -> None:
+    abandoned.set(left)
     try:
         built.set_result(build())
     except BaseException as error:
