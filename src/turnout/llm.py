@@ -15,11 +15,12 @@ from turnout.config import checks
 from turnout.config.engine import EngineConfig
 from turnout.config.processes import usable_cores
 from turnout.config.sampling import SamplingParams
+from turnout.dispatch.platform import host_memory
 from turnout.pipeline import Pipeline, Request
 from turnout.progress import progress_bar
 from turnout.prompts.abandon import abandoned
 from turnout.prompts.inputs import PromptType
-from turnout.prompts.prompt import Prompt
+from turnout.prompts.prompt import Piece, Prompt
 from turnout.prompts.shared_media import SharedMedia
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.replies.delta import Delta
@@ -120,11 +121,12 @@ class LLM:
     def _requests(
         self, inputs: list[Any], build: Callable[[Any], Prompt], settings: Sequence[SamplingParams]
     ) -> list[Request]:
-        media, requests = self._pipeline.prompts.media, []
+        media, requests, held = self._pipeline.prompts.media, [], _HeldMedia()
         with _mapped(build, inputs, on_threads=bool(media.vision or media.audio) and len(inputs) > 1) as prompts:
             for index, given in enumerate(settings):
                 try:
                     prompt, params = next(prompts), given.clone()
+                    held.add(prompt)
                     self._pipeline.admission.check(prompt, params)
                     self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE)
                     requests.append((prompt, params))
@@ -144,6 +146,23 @@ class LLM:
         if len(given) != count:
             raise ValueError(f"there are {count} prompts but {len(given)} SamplingParams")
         return given
+
+
+class _HeldMedia:
+    """A call's prompts are all decoded before any runs, so enough videos would fill the host's memory."""
+
+    def __init__(self) -> None:
+        self._pieces: set[Piece] = set()
+        self._size = self._most = 0
+
+    def add(self, prompt: Prompt) -> None:
+        if new := {span.piece for span in prompt.spans} - self._pieces:
+            self._most = self._most or host_memory()[0] // 2
+            self._pieces |= new
+            self._size += sum(piece.data.nbytes for piece in new)
+            if self._size > self._most:
+                most = f"{self._most >> 20:,} MiB, half of the free memory"
+                raise ValueError(f"the call's decoded media take over {most}; send fewer prompts in a call")
 
 
 @contextmanager

@@ -108,3 +108,11 @@ def test_a_lossless_audio_file_gives_what_transformers_gives_for_its_samples(tin
     for kind in ("wav", "flac"):
         (path := tmp_path / f"a.{kind}").write_bytes(audio_bytes(np.stack([left, right]), RATE, kind))
         assert_same(llm.generate(prompt | {"multi_modal_data": {"audio": path}}, greedy(4))[0], expected)
+
+
+def test_a_call_whose_media_would_fill_the_memory_is_refused(tiny, monkeypatch):
+    llm, same = small_llm(tiny("qwen3_vl")), picture(256, 256)
+    monkeypatch.setattr("turnout.llm.host_memory", lambda: (2 << 20, 4 << 20))  # five images fit in half
+    with pytest.raises(ValueError, match="index 5: the call's decoded media take over 1 MiB"):
+        llm.chat([turn("Hi", [picture(256, 256, seed)]) for seed in range(8)])
+    assert len(llm.chat([turn("Hi", [same])] * 8, greedy(1))) == 8

@@ -4,10 +4,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Qwen2_5_VLVisionConfig
 
 from tests.support.engines import PICTURES, greedy, small_llm, turn
 from tests.support.kernels import DEVICE, bind
+from tests.support.tiny import make_tiny
 from turnout.config.family import Family
+from turnout.config.files import ModelFiles
+from turnout.config.model import read_model_config
 from turnout.models.builder import Builder, Ranks, Split
 from turnout.models.checkpoint import load_checkpoint, load_dummy
 from turnout.models.layers import Linear
@@ -119,3 +123,14 @@ def test_split_linear_layers_add_bias_and_residual_once(tmp_path, split):
         by_inputs = split is Split.INPUTS
         parts.append(layer(x[:, ranks.share(8)], residual) if by_inputs else layer(x, residual[:, ranks.share(6)]))
     torch.testing.assert_close(sum(parts) if by_inputs else torch.cat(parts, 1), x @ weight.T + bias + residual)
+
+
+def test_a_vision_config_may_leave_out_what_transformers_assumes(tmp_path):
+    """Qwen2.5-VL-32B's does."""
+    config = json.loads((make_tiny("qwen2_5_vl", tmp_path) / "config.json").read_text())
+
+    def read(vision):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"vision_config": vision}))
+        return read_model_config(ModelFiles.find(str(tmp_path))).vision
+
+    assert read(dict(hidden_size=1280)) == read(Qwen2_5_VLVisionConfig(hidden_size=1280).to_dict())

@@ -1,11 +1,13 @@
 """Which frames and sounds a prompt gets, and at which positions. Expected values are worked out by hand."""
 
 import base64
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers.video_utils import VideoMetadata
 
 from tests.support.containers import audio_bytes, number_of, numbered_frames, tone, video_bytes
 from tests.support.media_cases import RATE, frames, sound
@@ -87,8 +89,36 @@ def test_every_form_of_frames_gives_the_same_prompt(vl):
     array = frames(4, 56, 84)
     images, floats = list(map(Image.fromarray, array)), torch.from_numpy(array).permute(0, 3, 1, 2).float()
     forms = [array, [array], list(array), images, [images], floats, (array, None), [(array, dict(fps=2.0))]]
+    forms += [
+        (array, VideoMetadata(total_num_frames=4, fps=2.0)),
+        (array, dict(fps=30, frames_indices=[0, 15, 30, 45])),
+    ]
     prompts = [build(vl, [VIDEO], video=form) for form in forms]
     assert len({(tuple(span.piece.digest for span in each.spans), each.positions.tobytes()) for each in prompts}) == 1
+
+
+def test_media_io_kwargs_leave_decoded_frames_alone(vl, make_builder):
+    other = make_builder(family="qwen2_5_vl", media_io_kwargs={"video": {"num_frames": 2, "fps": 0.5}})
+    usual, given = (build(builder, [VIDEO], video=frames(8, 56, 56)) for builder in (vl, other))
+    assert np.array_equal(usual.positions, given.positions)
+
+
+def test_a_file_s_frames_have_768_tokens_at_most_unless_more_are_asked_for(make_builder):
+    builder, film = make_builder(family="qwen2_5_vl"), numbered_frames(2, 896, 896)
+    vision = builder.media.vision  # the published checkpoints allow this much
+    vision = replace(vision, video=replace(vision.video, max_pixels=12_845_056))
+    builder, file = replace(builder, media=replace(builder.media, vision=vision)), video_bytes(film)
+    cases = [(file, {}), (file, dict(max_pixels=1 << 20)), (film, {})]
+    assert [len(build(builder, [VIDEO], options, video=video).token_ids) for video, options in cases] == [
+        729,
+        1024,
+        1024,
+    ]
+
+
+def test_a_model_that_cannot_hear_refuses_a_video_s_sound(vl):
+    with pytest.raises(ValueError, match="with use_audio_in_video, this model takes only text, images and videos"):
+        build(vl, [VIDEO], dict(use_audio_in_video=True), video=frames(2, 56, 56))
 
 
 def test_every_form_of_a_sound_gives_the_same_prompt(omni):
@@ -160,6 +190,22 @@ def test_each_kind_has_its_own_limit(make_builder, limits, message):
         ([VIDEO], {}, dict(video=frames(0, 8, 8)), "it has no frames"),
         ([VIDEO], {}, dict(video=[picture(8, 8), b"junk"]), "frame 2 of video 1: it is damaged"),
         ([VIDEO], {}, dict(video=[Image.new("1", (8200, 4400))]), "more than 35,651,584 pixels"),
+        ([VIDEO], dict(use_audio_in_video=True), dict(video=frames(2, 8, 8)), "video 1 needs its sound"),
+        ([VIDEO], dict(num_frames=2, do_sample_frames=False), dict(video=frames(2, 8, 8)), "takes every frame"),
+        ([VIDEO], {}, dict(video=(frames(2, 8, 8), dict(do_sample_frames="false"))), "must be True or False"),
+        (
+            [VIDEO],
+            {},
+            dict(video=(frames(2, 8, 8), dict(fps=1e-300, total_num_frames=1e300, frames_indices=[0, 0]))),
+            "rate must be",
+        ),
+        (
+            [VIDEO],
+            {},
+            dict(video=list(torch.zeros(2, 8, 8, 3, dtype=torch.bfloat16))),
+            "frame 1 of video 1: .*BFloat16",
+        ),
+        ([AUDIO], {}, dict(audio=np.full(4000, 9000.0)), "floats must range from -1 to 1, but these reach 9000"),
         ([AUDIO], {}, dict(audio=sound(320)), "audio 1: at 0.020 s it is too short"),
         ([AUDIO], {}, dict(audio=sound(30 * RATE + 1)), "longer than 30 seconds"),
     ],

@@ -18,6 +18,7 @@ class AllowedMedia:
     placeholders: Mapping[str, int]  # the token of each kind that the model knows, allowed or not
     counts: Mapping[str, int]  # in a prompt. A kind that is left out has no limit.
     options: MediaOptions  # for what a request leaves out
+    file_options: MediaOptions  # for video files, under those
     vision: VisionConfig | None  # None where no allowed kind needs the tower
     audio: AudioConfig | None
 
@@ -54,6 +55,10 @@ class AllowedMedia:
                 raise ValueError(f"{name} is {pixels}, but the engine was started with a max_pixels of {self.largest}")
         return asked.over(self.options)
 
+    def for_file(self, options: MediaOptions) -> MediaOptions:
+        limits = filter(None, (options.max_frames, self.file_options.max_frames))
+        return replace(options.over(self.file_options), max_frames=min(limits, default=None))
+
 
 def allowed_media(config: EngineConfig, model: ModelConfig) -> AllowedMedia:
     counts, options, placeholders = config.media_counts, config.media_options, {}
@@ -67,15 +72,17 @@ def allowed_media(config: EngineConfig, model: ModelConfig) -> AllowedMedia:
     if options.use_audio_in_video and "audio" not in allowed:
         cause = "limit_mm_per_prompt switches audio off" if model.audio else f"{config.model} takes no audio"
         raise ValueError(f"mm_processor_kwargs has use_audio_in_video, but {cause}")
-    vision = _under(options, model.vision) if model.vision and allowed - {"audio"} else None
-    return AllowedMedia(placeholders, counts, options, vision, model.audio if "audio" in allowed else None)
+    for_files = config.file_options
+    vision = _under(options, for_files, model.vision) if model.vision and allowed - {"audio"} else None
+    return AllowedMedia(placeholders, counts, options, for_files, vision, model.audio if "audio" in allowed else None)
 
 
-def _under(options: MediaOptions, vision: VisionConfig) -> VisionConfig:
+def _under(options: MediaOptions, for_files: MediaOptions, vision: VisionConfig) -> VisionConfig:
     def most(usual: int) -> int:
         return options.max_pixels or max(usual, options.min_pixels or 0)
 
     if video := vision.video:
-        video = replace(video, max_pixels=most(video.max_pixels), max_frames=options.max_frames or video.max_frames)
+        frames = options.max_frames or max(video.max_frames, for_files.max_frames or 0)
+        video = replace(video, max_pixels=most(video.max_pixels), max_frames=frames)
     least = options.min_pixels or min(vision.min_pixels, most(vision.max_pixels))
     return replace(vision, min_pixels=least, max_pixels=most(vision.max_pixels), video=video)

@@ -106,6 +106,7 @@ class EngineConfig:
         if self.async_scheduling is not None:
             checks.boolean("async_scheduling", self.async_scheduling)
         read_counts(self.limit_mm_per_prompt)
+        read_io_options(self.media_io_kwargs)
         if len(self.media_options.fps or ()) > 1:
             raise ValueError("the engine's mm_processor_kwargs must have one fps for all videos")
 
@@ -115,4 +116,8 @@ class EngineConfig:
 
     @property
     def media_options(self) -> MediaOptions:
-        return MediaOptions.read(self.mm_processor_kwargs).over(read_io_options(self.media_io_kwargs))
+        return MediaOptions.read(self.mm_processor_kwargs)
+
+    @property
+    def file_options(self) -> MediaOptions:
+        return read_io_options(self.media_io_kwargs)

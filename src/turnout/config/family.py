@@ -27,6 +27,7 @@ class VisionDesign:
     patch_bias: bool = False
     learned_positions: bool = False
     windows: bool = False  # most blocks attend only within squares of the image
+    defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for keys that vision_config may leave out
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,6 +33,8 @@ class MediaOptions:
         options = cls(**values)
         if options.fps and options.num_frames:
             raise ValueError("mm_processor_kwargs may have fps or num_frames, but not both")
+        if options.num_frames and options.do_sample_frames is False:
+            raise ValueError("mm_processor_kwargs has num_frames, but do_sample_frames=False takes every frame")
         if options.min_pixels and options.max_pixels and options.min_pixels > options.max_pixels:
             raise ValueError(f"min_pixels ({options.min_pixels}) is more than max_pixels ({options.max_pixels})")
         return options
@@ -68,7 +70,7 @@ def read_counts(given: object) -> dict[str, int]:
 
 
 def read_io_options(given: object) -> MediaOptions:
-    """`media_io_kwargs`, as the options that have the same effect. In vLLM, -1 means no limit."""
+    """`media_io_kwargs`, as the options that have the same effect on a file. In vLLM, -1 means no limit."""
     kinds = checks.mapping("media_io_kwargs", given)
     for kind in kinds:
         checks.one_of("the media_io_kwargs key", kind, ["video"])

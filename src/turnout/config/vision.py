@@ -55,7 +55,8 @@ class VisionConfig:
 def read_vision(
     config: Mapping[str, Any], files: ModelFiles, design: VisionDesign, video: VideoDesign | None
 ) -> VisionConfig:
-    vision, processor = config.get("vision_config") or {}, read_processor(files, "image_processor")
+    vision = {**design.defaults, **(config.get("vision_config") or {})}
+    config, processor = {**config, "vision_config": vision}, read_processor(files, "image_processor")
 
     def size(key: str, wanted: bool = True) -> int:
         return checks.integer(f"vision_config.{key}", vision.get(key), 1) if wanted else 0

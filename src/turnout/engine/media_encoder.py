@@ -45,6 +45,7 @@ class MediaEncoder:
                 count = stop - start
                 levels[: len(features), len(rows) : len(rows) + count] = features[:, first : first + count]
                 rows += range(start, stop)
+            del features  # a view, which would keep its pass alive during the next
         assert levels is not None
         return MediaFeatures(self.device.upload({"rows": np.array(rows)})["rows"], levels)
 
@@ -59,7 +60,7 @@ class MediaEncoder:
                 for piece, features in zip(batch, together.split([each.tokens for each in batch], 1), strict=True):
                     self._keep(piece.digest, features, unfinished)
                     yield piece.digest, features
-                del together, features  # before the next pass
+                del together, features
 
     def _keep(self, key: bytes, features: torch.Tensor, unfinished: set[bytes]) -> None:
         """The next step goes on with the unfinished pieces, so they stay."""

@@ -6,7 +6,7 @@ from turnout.config.allowed_media import AllowedMedia
 from turnout.config.audio import audio_tokens
 from turnout.config.towers import BlockConfig
 
-_FULL_PASS = 4096  # tokens. A tower is no faster for taking more at once.
+_FULL_PASS = 4096  # tokens. On an H100, Qwen3-VL-4B's tower gains only 4% by taking twice as many.
 _LEAST_PIXELS = 512 * 512  # below this, shrinking images is worse than refusing to start
 _AUDIO_ROWS = 3  # for each token. It is 2, except in the shortest clips.
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
+_LOUDEST = 16  # a mix may overshoot 1, but beyond this it is on an integer's scale
 _BLOCK = 1 << 16  # samples
 _LEAST_GAP = 0.1  # seconds; a recorder's clock wavers by less
 _MOST_BAD_PACKETS = 32  # of an MP3, in which stray tags and joins look like damaged frames
@@ -78,7 +79,10 @@ class AudioSource:
     def _from_array(self) -> Iterator[_Piece]:
         channels, rate = _channels(self._source, self._rate)
         for start in range(0, channels.shape[1], _BLOCK):
-            yield _mono(channels[:, start : start + _BLOCK]), rate
+            samples = _mono(channels[:, start : start + _BLOCK])
+            if _LOUDEST < (peak := np.abs(samples).max()) < np.inf:
+                raise ValueError(f"floats must range from -1 to 1, but these reach {peak:g}")
+            yield samples, rate
 
     def _from_file(self) -> Iterator[_Piece]:
         origin, position, dropped = self._first_frame_time(), 0.0, 0.0  # in seconds

@@ -18,7 +18,7 @@ from turnout.prompts.template import ChatTemplate
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.prompts.video import Video
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids")
 _SLICE = 1 << 16  # characters that are tokenized at a time to see whether a long text can fit
 _CUT_TOKENS = 64  # far more than cutting a text in two adds to its count
 _CURES = {

@@ -114,26 +114,32 @@ class MediaPlan:
     ) -> None:
         vision, options, count = self._allowed.vision, self._options, len(videos)
         assert vision and vision.video
-        if len(rates := options.fps or (vision.video.fps,)) not in (1, count):
+        if len(rates := options.fps or ()) not in (0, 1, count):
             raise ValueError(f"mm_processor_kwargs has {len(rates)} values of fps, for {count} video(s)")
-        sources: list[tuple[int, VideoFile | VideoFrames, float]] = []
-        for (place, item, name), fps in zip(videos, rates * count, strict=False):
-            sources.append((place, source := open_video(item, name, fps), fps))
-            if heard and place not in self._tracks and isinstance(source, VideoFile) and source.has_sound:
-                self._add_track(place, item, name)
+        sources: dict[int, tuple[VideoFile | VideoFrames, MediaOptions]] = {}
+        for index, (place, item, name) in enumerate(videos):
+            own = replace(options, fps=(rates[index % len(rates)],)) if rates else options
+            source = open_video(item, name, (own.fps or [vision.video.fps])[0])
+            sources[place] = source, self._allowed.for_file(own) if isinstance(source, VideoFile) else own
+            if heard and place not in self._tracks:
+                self._add_track(place, source, name)
         spare = int(_SPARE * context)
         room = (context - spare - max(len(self._ids), spare) - self.media_tokens) // count
-        for place, source, fps in sources:
-            self._items[place] = Video(source, vision, replace(options, fps=(fps,)), room, tokenizer)
+        for place, (source, own) in sources.items():
+            self._items[place] = Video(source, vision, own, room, tokenizer)
 
-    def _add_track(self, place: int, video: object, name: str) -> None:
-        sounds = sum(isinstance(item, Sound) for item in self._items.values())
+    def _add_track(self, place: int, video: VideoFile | VideoFrames, name: str) -> None:
+        audio, count = self._allowed.audio, sum(isinstance(item, Sound) for item in self._items.values())
+        if audio and isinstance(video, VideoFrames):
+            raise ValueError(f"with use_audio_in_video, {name} needs its sound as an audio item, since it is no file")
+        if audio and isinstance(video, VideoFile) and not video.has_sound:
+            return
         try:
-            self._allowed.check_count("audio", sounds + len(self._tracks) + 1)
+            self._allowed.check_count("audio", count + len(self._tracks) + 1)
         except ValueError as error:
             raise ValueError(f"with use_audio_in_video, {error}") from error
-        assert self._allowed.audio
-        self._tracks[place] = Sound(video, f"the sound of {name}", self._allowed.audio, track=True)
+        assert audio
+        self._tracks[place] = Sound(video.given, f"the sound of {name}", audio, track=True)
 
     def _replaced(self, place: int) -> range:
         """A video with timestamps has marks around each step, in place of those around the whole."""

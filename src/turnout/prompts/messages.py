@@ -20,6 +20,7 @@ _KEYS = _TEXT_KEYS | {key: key for key in _KINDS} | {"input_image": "image_url"}
 _QWEN_OPTIONS = (  # which its examples put in a part
     "min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width", "fps", "sample_fps", "nframes",
     "min_frames", "max_frames", "video_start", "video_end", "audio_start", "audio_end",
+    "num_frames", "raw_fps", "use_audio_in_video",
 )  # fmt: skip
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients and templates differ
 

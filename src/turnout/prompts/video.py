@@ -89,6 +89,8 @@ class Video:
         width, height = self._source.size
         least, most = options.min_pixels or config.min_pixels, min(most, options.max_pixels or config.max_pixels)
         if not config.total_pixels:
+            if isinstance(self._source, VideoFile) and not options.max_pixels:  # as Qwen's own tools read a file
+                most = min(most, max(least, config.design.pixels[1]))
             return Resizer(side, least, most).grid(width, height)
         if (growth := side / min(width, height)) > 1:
             width, height = int(width * growth), int(height * growth)
@@ -126,5 +128,5 @@ def _sample(
 def _is_sampled(source: VideoFile | VideoFrames, config: VideoConfig, options: MediaOptions) -> bool:
     if isinstance(source, VideoFile):
         return options.do_sample_frames is not False
-    usual = bool(options.num_frames) or (source.whole and config.samples_arrays)
-    return next(bool(each) for each in (source.wants_sampling, options.do_sample_frames, usual) if each is not None)
+    wishes = options.do_sample_frames, options.num_frames, source.wants_sampling, source.whole and config.samples_arrays
+    return next(bool(each) for each in wishes if each is not None)

@@ -53,14 +53,23 @@ class VideoFrames:
             if len(listed) != self.count:
                 raise ValueError(f"it has {self.count} frames, but {len(listed)} frames_indices")
             self.times = [checks.number("each of frames_indices", index, 0) / self.fps for index in listed]
-            self.fps *= self.count / checks.positive("total_num_frames", metadata.get("total_num_frames"))
+            total = metadata.get("total_num_frames")
+            if total is None:  # the last frame then lasts as long as the others do
+                total = (max(listed) - min(listed)) * self.count / max(self.count - 1, 1) or self.count
+            self.fps = checks.positive(
+                "its frames' rate", self.fps * self.count / checks.positive("total_num_frames", total)
+            )
         self.whole = rate is not None and indices is None  # it is the original, not a sample of it
-        self.wants_sampling = metadata.get("do_sample_frames")
+        wish = metadata.get("do_sample_frames")
+        self.wants_sampling = None if wish is None else checks.boolean("do_sample_frames", wish)
 
     def _source(self, index: int) -> ImageSource:
         stop_if_abandoned()
         name, frame = f"frame {index + 1} of {self._name}", self._frames[index]
-        return ImageSource(_as_bytes(np.asarray(frame), name) if _is_array(frame) else frame, name)
+        try:
+            return ImageSource(_as_bytes(_as_numpy(frame)) if _is_array(frame) else frame, name)
+        except ValueError as error:
+            raise ValueError(f"cannot use {name}: {error}") from error
 
 
 def open_video(source: object, name: str, fps: float) -> VideoFile | VideoFrames:
@@ -81,29 +90,33 @@ def _is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "__array__")
 
 
+def _as_numpy(array: object) -> NDArray[Any]:
+    try:
+        return np.asarray(array)
+    except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or of a type that NumPy lacks
+        raise ValueError(" ".join(str(error).split())) from error
+
+
 def _unpack(source: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
     frames, metadata = source if _is_pair(source) else (source, None)
     if _is_array(frames):
-        try:
-            frames = np.asarray(frames)
-        except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or of a type that NumPy lacks
-            raise ValueError(" ".join(str(error).split())) from error
+        frames = _as_numpy(frames)
         if frames.ndim != 4:
             raise ValueError(f"an array must be [frames, height, width, 3], not {list(frames.shape)}")
     elif not isinstance(frames, list | tuple):
         raise ValueError(f"it must be {_FORMS}, not {type(frames).__name__}")
     if not len(frames):
         raise ValueError("it has no frames")
-    return frames, metadata or {}
+    return frames, dict(metadata or {})
 
 
-def _as_bytes(frame: NDArray[Any], name: str) -> NDArray[Any]:
+def _as_bytes(frame: NDArray[Any]) -> NDArray[Any]:
     """qwen-vl-utils gives floats from 0 to 255, with the channels first."""
     if frame.ndim == 3 and frame.shape[0] == 3 and frame.shape[2] not in (1, 3, 4):
         frame = frame.transpose(1, 2, 0)
     if frame.dtype.kind != "f" or not frame.size:
         return frame
     if not np.isfinite(frame).all() or (np.abs(frame).max() < 3 and (frame != frame.round()).any()):
-        raise ValueError(f"cannot use {name}: floats must be finite and range from 0 to 255, not be normalised")
+        raise ValueError("floats must be finite and range from 0 to 255, not be normalised")
     rounded: NDArray[np.uint8] = frame.clip(0, 255).round().astype(np.uint8)
     return rounded

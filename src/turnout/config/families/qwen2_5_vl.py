@@ -10,7 +10,11 @@ BLOCK = BlockDesign(
     down="mlp.down_proj",
     centered=False,
 )
-VISION = VisionDesign(prefix="visual", block=BLOCK, merger=("ln_q", "mlp.0", "mlp.2"), windows=True)
+DEFAULTS = dict(
+    depth=32, num_heads=16, intermediate_size=3420, hidden_act="silu", patch_size=14, spatial_merge_size=2,
+    temporal_patch_size=2, window_size=112, fullatt_block_indexes=[7, 15, 23, 31], tokens_per_second=4,
+)  # fmt: skip
+VISION = VisionDesign(prefix="visual", block=BLOCK, merger=("ln_q", "mlp.0", "mlp.2"), windows=True, defaults=DEFAULTS)
 VIDEO = VideoDesign(pixels=(128 * 28**2, 768 * 28**2))
 FAMILY = Family(
     architectures=("Qwen2_5_VLForConditionalGeneration",),
