@@ -2,25 +2,21 @@
 
 import logging
 import os
-import threading
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from numbers import Number
 from typing import Any
 
 from turnout.config import checks
 from turnout.config.engine import EngineConfig
-from turnout.config.processes import usable_cores
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.platform import host_memory
 from turnout.pipeline import Pipeline, Request
 from turnout.progress import progress_bar
-from turnout.prompts.abandon import abandoned
 from turnout.prompts.inputs import PromptType
-from turnout.prompts.prompt import Piece, Prompt
+from turnout.prompts.many import built_on_threads
+from turnout.prompts.prompt import Prompt
 from turnout.prompts.shared_media import SharedMedia
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.replies.delta import Delta
@@ -31,7 +27,6 @@ from turnout.replies.reading import OFFLINE
 Conversation = Sequence[Mapping[str, Any]]
 # Arguments of vLLM's methods that are accepted where the value asks for what Turnout does anyway.
 _WITHOUT_EFFECT = {"lora_request": (None,), "tokenization_kwargs": (None,), "chat_template_content_format": ("auto",)}
-_MOST_THREADS = 8
 logger = logging.getLogger(__name__)
 
 
@@ -121,12 +116,12 @@ class LLM:
     def _requests(
         self, inputs: list[Any], build: Callable[[Any], Prompt], settings: Sequence[SamplingParams]
     ) -> list[Request]:
-        media, requests, held = self._pipeline.prompts.media, [], _HeldMedia()
-        with _mapped(build, inputs, on_threads=bool(media.vision or media.audio) and len(inputs) > 1) as prompts:
+        media, requests = self._pipeline.prompts.media, []
+        many = len(inputs) > 1 and (media.vision or media.audio)
+        with built_on_threads(build, inputs, host_memory()[0]) if many else nullcontext(map(build, inputs)) as prompts:
             for index, given in enumerate(settings):
                 try:
                     prompt, params = next(prompts), given.clone()
-                    held.add(prompt)
                     self._pipeline.admission.check(prompt, params)
                     self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE)
                     requests.append((prompt, params))
@@ -146,39 +141,6 @@ class LLM:
         if len(given) != count:
             raise ValueError(f"there are {count} prompts but {len(given)} SamplingParams")
         return given
-
-
-class _HeldMedia:
-    """A call's prompts are all decoded before any runs, so enough videos would fill the host's memory."""
-
-    def __init__(self) -> None:
-        self._pieces: set[Piece] = set()
-        self._size = self._most = 0
-
-    def add(self, prompt: Prompt) -> None:
-        if new := {span.piece for span in prompt.spans} - self._pieces:
-            self._most = self._most or host_memory()[0] // 2
-            self._pieces |= new
-            self._size += sum(piece.data.nbytes for piece in new)
-            if self._size > self._most:
-                most = f"{self._most >> 20:,} MiB, half of the free memory"
-                raise ValueError(f"the call's decoded media take over {most}; send fewer prompts in a call")
-
-
-@contextmanager
-def _mapped(build: Callable[[Any], Prompt], inputs: list[Any], on_threads: bool) -> Iterator[Iterator[Prompt]]:
-    """Decoding, scaling and hashing let go of the interpreter's lock, so threads help with media."""
-    if not on_threads:
-        yield map(build, inputs)
-        return
-    ended = threading.Event()
-    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), initializer=partial(abandoned.set, ended))
-    with warnings.catch_warnings():  # which the threads' own cannot be trusted to restore
-        try:
-            yield threads.map(build, inputs)
-        finally:
-            ended.set()  # after an error or Ctrl-C, long videos are not waited for
-            threads.shutdown(cancel_futures=True)
 
 
 def _batch(given: object, of: type) -> list[Any]:

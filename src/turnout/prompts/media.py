@@ -144,11 +144,8 @@ class MediaPlan:
     def _replaced(self, place: int) -> range:
         """A video with timestamps has marks around each step, in place of those around the whole."""
         item, around = self._items[place], (*self._ids[place - 1 : place], *self._ids[place + 1 : place + 2])
-        return (
-            range(place - 1, place + 2)
-            if isinstance(item, Video) and around == item.own_marks
-            else range(place, place + 1)
-        )
+        marks = int(isinstance(item, Video) and around == item.own_marks)
+        return range(place - marks, place + 1 + marks)
 
     def _passage(self, place: int, shared: SharedMedia) -> Passage:
         item = self._items[place]
