@@ -133,5 +133,5 @@ def test_vllm_s_arguments_are_accepted_only_where_they_change_nothing(tiny):
     assert len(llm.generate(prompt, lora_request=None)[0].prompt_token_ids) == 6
     with pytest.raises(ValueError, match="lora_request='adapter' is not supported"):
         llm.generate("Hi", lora_request="adapter")
-    with pytest.raises(ValueError, match="max_pixels in an image part is not supported"):
+    with pytest.raises(ValueError, match="max_pixels in a part is not supported"):
         llm.chat([{"role": "user", "content": [{"type": "image", "image": PICTURES[0], "max_pixels": 4096}]}])

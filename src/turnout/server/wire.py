@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import pickle
 import socket
+import struct
 from dataclasses import fields
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from turnout.prompts.prompt import Prompt
 from turnout.replies.events import TokenEvent
 from turnout.replies.reading import Reading
 
-_HEADER = 8  # bytes, which hold the length
+_HEADER = struct.Struct("QQ")  # the bytes of the arrays, and of the pickle after them
 flatten = attrgetter(*(each.name for each in fields(TokenEvent)))  # a tuple pickles ten times as fast as the event
 
 
@@ -94,28 +95,30 @@ def encode(message: object) -> bytes:
 
 
 def encode_in_parts(message: object) -> list[bytes | memoryview]:
-    """Arrays follow the pickle as they are: copying a video's frames would hold up every stream."""
+    """Arrays go beside the pickle as they are: copying a video's frames would hold up every stream."""
     arrays: list[pickle.PickleBuffer] = []
     inner = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
     views = [array.raw() for array in arrays]
-    body = pickle.dumps((inner, [len(view) for view in views]), pickle.HIGHEST_PROTOCOL)
-    return [len(body).to_bytes(_HEADER) + body, *views]
+    sizes = [len(view) for view in views]
+    body = pickle.dumps((inner, sizes), pickle.HIGHEST_PROTOCOL)
+    return [_HEADER.pack(sum(sizes), len(body)), *views, body]
 
 
 def receive(channel: socket.socket) -> Any:
     """Raises EOFError once the other process has gone."""
-    inner, sizes = pickle.loads(_read(channel, int.from_bytes(_read(channel, _HEADER))))
-    return _decode(inner, sizes, _read(channel, sum(sizes)))
+    arrays, body = _HEADER.unpack(_read(channel, _HEADER.size))
+    return _decode(_read(channel, arrays + body), arrays)
 
 
 async def receive_async(reader: asyncio.StreamReader) -> Any:
-    inner, sizes = pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(_HEADER))))
-    return _decode(inner, sizes, memoryview(await reader.readexactly(sum(sizes))))
+    arrays, body = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+    return _decode(memoryview(await reader.readexactly(arrays + body)), arrays)
 
 
-def _decode(inner: bytes, sizes: list[int], arrays: memoryview) -> Any:
+def _decode(data: memoryview, arrays: int) -> Any:
+    inner, sizes = pickle.loads(data[arrays:])
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return pickle.loads(inner, buffers=[arrays[start:stop] for start, stop in edges])
+    return pickle.loads(inner, buffers=[data[start:stop] for start, stop in edges])
 
 
 def _read(channel: socket.socket, size: int) -> memoryview:
