@@ -142,16 +142,19 @@ def test_an_image_is_decoded_once_for_all_the_prompts_of_a_call(tiny, monkeypatc
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("eager", [False, True])
-def test_nothing_is_compiled_once_the_engine_is_ready(tiny, eager):
+@pytest.mark.parametrize(("family", "eager"), [("qwen3_vl", False), ("qwen3_vl", True), ("qwen2_5_omni", False)])
+def test_nothing_is_compiled_once_the_engine_is_ready(tiny, family, eager):
     script = f"""
 import triton
 from tests.support.engines import PICTURES, greedy, small_llm, turn
-llm = small_llm({str(tiny("qwen3_vl"))!r}, dtype="bfloat16", max_num_seqs=40, enforce_eager={eager})
+from tests.support.media_cases import media_cases
+llm = small_llm({str(tiny(family))!r}, dtype="bfloat16", max_num_seqs=40, enforce_eager={eager})
 triton.knobs.runtime.jit_cache_hook = lambda **compiled: print(compiled["repr"])
 llm.generate([[65] * length for length in (1, 17, 513, 17)], greedy(3, temperature=1, top_p=0.5))
 chats = [turn("x" * n, PICTURES[: n % 4]) for n in range(1, 60)]
 llm.chat(chats, [greedy(n, logit_bias={{n: 1}}) for n in range(1, 60)])
+for case in media_cases({family!r}).values():
+    llm.generate(case.prompt({family!r}), greedy(2))
 """
     done = run_python("-c", script)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
