@@ -134,3 +134,11 @@ def test_a_vision_config_may_leave_out_what_transformers_assumes(tmp_path):
         return read_model_config(ModelFiles.find(str(tmp_path))).vision
 
     assert read(dict(hidden_size=1280)) == read(Qwen2_5_VLVisionConfig(hidden_size=1280).to_dict())
+
+
+def test_a_loaded_tower_s_unused_tensors_get_a_warning(tmp_path, caplog):
+    config = json.loads((make_tiny("qwen3_vl", tmp_path) / "config.json").read_text())
+    config["vision_config"]["depth"] -= 1
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    small_llm(tmp_path, enforce_eager=True)
+    assert "gives no use to the checkpoint's tensor model.visual.blocks.4." in caplog.text

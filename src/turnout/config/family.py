@@ -1,6 +1,6 @@
 """What sets an architecture apart and is not written in its config. Each has a file in `families/`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,10 +67,11 @@ class Family:
     video: VideoDesign | None = None
     audio: AudioDesign | None = None
 
-    @property
-    def spare(self) -> tuple[str, ...]:
+    def spare(self, loaded: Collection[str]) -> tuple[str, ...]:
         """Prefixes of the tensors that a checkpoint may hold unused: a tied head, a tower that is switched off."""
-        return f"{self.head}.", *self.skipped, *(f"{tower.prefix}." for tower in (self.vision, self.audio) if tower)
+        towers = [f"{tower.prefix}." for tower in (self.vision, self.audio) if tower]
+        off = [prefix for prefix in towers if not any(name.startswith(prefix) for name in loaded)]
+        return f"{self.head}.", *self.skipped, *off
 
     def own_name(self, tensor: str) -> str:
         other = next((prefix for prefix in self.spellings if tensor.startswith(prefix)), None)

@@ -39,8 +39,9 @@ def check_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], family:
             found |= names.keys()
     if missing := [name for name in slots if name not in found]:
         raise ValueError(f"the checkpoint lacks the tensor {_some(missing)}")
-    spare = (name for name in found - slots.keys() if not name.startswith(family.spare))
-    if unused := sorted(name for name in spare if not name.endswith("inv_freq")):
+    skipped = family.spare(slots)
+    spare = (name for name in found - slots.keys() if not name.startswith(skipped) and not name.endswith("inv_freq"))
+    if unused := sorted(spare):
         logger.warning("the config gives no use to the checkpoint's tensor %s", _some(unused))
     return rounded
 

@@ -23,7 +23,7 @@ FAMILY = Family(
     section="thinker_config",
     prefix="thinker.model",
     head="thinker.lm_head",
-    skipped=("talker.", "token2wav."),
+    skipped=("talker.", "token2wav.", "thinker.audio_tower.audio_bos_eos_token."),
     spellings={  # of a thinker that was saved alone
         "model.language_model.": "thinker.model.",
         **{f"model.{part}.": f"thinker.{part}." for part in ("visual", "audio_tower")},
