@@ -34,7 +34,10 @@ class VideoFrames:
         self.size = self._source(0).decode().size  # only then is it known which way up it is
 
     def decoded_pixels(self, indices: Sequence[int]) -> int:
-        areas = [math.prod(self._source(index).size()) for index in indices]
+        if _is_array(self._frames):  # they have one size, and measuring a frame converts it
+            areas = [math.prod(self._source(0).size())] * len(indices)
+        else:
+            areas = [math.prod(self._source(index).size()) for index in indices]
         if max(areas) > MAX_FRAME_PIXELS:
             raise ValueError(f"cannot use {self._name}: its frames have more than {MAX_FRAME_PIXELS:,} pixels")
         return sum(areas)
