@@ -18,8 +18,8 @@ from turnout.prompts.container import (
     packets,
     require_av,
     video_stream,
-    with_path,
 )
+from turnout.prompts.paths import with_path
 from turnout.prompts.timeline import Timeline
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from turnout.prompts.abandon import stop_if_abandoned
+from turnout.prompts.paths import open_path
 from turnout.prompts.truncation import is_cut_short
 
 if TYPE_CHECKING:
@@ -27,10 +27,6 @@ _IMAGE_BRANDS = (b"WEBP", b"avif", b"heic", b"heix", b"mif1")
 
 def is_file(source: object) -> bool:
     return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview)
-
-
-def with_path(name: str, source: object) -> str:
-    return f"{name} ({str(os.fspath(source))[:200]!r})" if isinstance(source, str | os.PathLike) else name
 
 
 @contextmanager
@@ -123,10 +119,7 @@ def _file(source: object) -> IO[bytes]:
         raise ValueError(f"it must be a path or a file's bytes, not {type(source).__name__}")
     if isinstance(source, str) and source.startswith(("http://", "https://")):
         raise ValueError("Turnout does not download video or audio; give a file or its bytes")
-    path = Path(source).expanduser()
-    if not path.is_file():  # opening a pipe could wait for ever
-        raise ValueError("it is not a regular file" if path.exists() else "there is no such file")
-    return path.open("rb")
+    return open_path(source)
 
 
 @cache

@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from turnout.prompts.colors import to_srgb
+from turnout.prompts.paths import open_path, with_path
 
 MAX_PIXELS = 178_956_970  # where Pillow itself refuses
 MAX_JPEG_PIXELS = 256_000_000  # for 200-megapixel phones: past MAX_PIXELS, a JPEG is decoded at half its size
@@ -43,9 +43,7 @@ class ImageSource:
     """A PIL image, a path, a file's bytes or an array. Whatever is wrong with it is a ValueError that names it."""
 
     def __init__(self, source: object, name: str) -> None:
-        self._source = source
-        path = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "filename", "")
-        self._name = f"{name} ({str(path)[:200]!r})" if path else name
+        self._source, self._name = source, with_path(name, source)
 
     def size(self) -> tuple[int, int]:
         """Width and height from the header alone. `decode` may swap them."""
@@ -91,10 +89,7 @@ def _open(source: object, files: ExitStack) -> Image.Image:
     if isinstance(source, str) and source.startswith(("http://", "https://")):
         raise ValueError("Turnout does not download images; give a file, its bytes or a PIL image")
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if not path.is_file():  # opening a pipe could wait for ever
-            raise ValueError("it is not a regular file" if path.exists() else "there is no such file")
-        return _from_file(files.enter_context(path.open("rb")))
+        return _from_file(files.enter_context(open_path(source)))
     raise ValueError(f"it must be a PIL image, a path, bytes or a uint8 array, not {type(source).__name__}")
 
 
@@ -144,6 +139,10 @@ def _check_size(width: int, height: int) -> None:
         raise ValueError("it is empty")
     if width * height > MAX_PIXELS:
         raise ValueError(f"at {width}x{height} it has more than {MAX_PIXELS:,} pixels")
+    check_aspect_ratio(width, height)
+
+
+def check_aspect_ratio(width: int, height: int) -> None:
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise ValueError(f"at {width}x{height} its aspect ratio is over {MAX_ASPECT_RATIO}")
 

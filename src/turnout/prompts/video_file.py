@@ -16,9 +16,9 @@ from turnout.prompts.container import (
     opened,
     packets,
     video_stream,
-    with_path,
 )
-from turnout.prompts.image_source import MAX_ASPECT_RATIO
+from turnout.prompts.image_source import check_aspect_ratio
+from turnout.prompts.paths import with_path
 from turnout.prompts.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -137,8 +137,7 @@ def _stream(container: "InputContainer") -> "VideoStream":
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_FRAME_PIXELS:
         raise ValueError(f"at {width}x{height} its frames have more than {MAX_FRAME_PIXELS:,} pixels")
-    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-        raise ValueError(f"at {width}x{height} its aspect ratio is over {MAX_ASPECT_RATIO}")
+    check_aspect_ratio(width, height)
 
 
 def _limited(decoder: "VideoCodecContext", threads: int) -> "VideoCodecContext":
