@@ -125,7 +125,7 @@ def load(model):
         weights = {}
         for name, slot in slots.items():
             tensor = torch.empty(slot.shape, dtype=slot.destination.dtype, device="cuda")
-            load_dummy({name: slot._replace(destination=tensor)}, tensor.device)
+            load_dummy({name: slot._replace(destination=tensor, pieces=[((), ())])}, tensor.device)
             weights[name] = tensor.cpu()
         save_file(weights, Path(folder, "model.safetensors"))
         torch.cuda.empty_cache()

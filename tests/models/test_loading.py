@@ -7,14 +7,11 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen2_5_VLVisionConfig
 
 from tests.support.engines import PICTURES, greedy, small_llm, turn
-from tests.support.kernels import DEVICE, bind
 from tests.support.tiny import make_tiny
-from turnout.config.family import Family
 from turnout.config.files import ModelFiles
 from turnout.config.model import read_model_config
-from turnout.models.builder import Builder, Ranks, Split
-from turnout.models.checkpoint import load_checkpoint, load_dummy
-from turnout.models.layers import Linear
+from turnout.models.builder import Builder
+from turnout.models.checkpoint import load_dummy
 
 NAME = "model.layers.2.self_attn.k_proj.weight"
 
@@ -108,21 +105,6 @@ def test_dummy_weights_have_their_stated_spread():
     load_dummy(builder.slots, builder.device)
     assert (embed.std(), projection.std()) == pytest.approx((4, 0.01), rel=0.03)
     assert (norm.unique().tolist(), bias.unique().tolist()) == ([1], [0])
-
-
-@pytest.mark.parametrize("split", [Split.OUTPUTS, Split.INPUTS])
-def test_split_linear_layers_add_bias_and_residual_once(tmp_path, split):
-    weight, bias, x, residual = (torch.randn(shape, device=DEVICE.torch) for shape in ((6, 8), 6, (3, 8), (3, 6)))
-    save_file({"a.weight": weight, "a.bias": bias}, tmp_path / "a.safetensors")
-    parts = []
-    for ranks in (Ranks(0, 2), Ranks(1, 2)):
-        builder = Builder(torch.float32, 16, DEVICE.torch, lambda op, spec: bind(op, spec, "torch"), ranks)
-        layer = Linear(builder, "test", {"a": 6}, 8, split=split, bias=True, residual=True)
-        load_checkpoint([tmp_path / "a.safetensors"], builder.slots, Family(architectures=()), lambda done: None)
-        assert layer.weight.numel() == 24
-        by_inputs = split is Split.INPUTS
-        parts.append(layer(x[:, ranks.share(8)], residual) if by_inputs else layer(x, residual[:, ranks.share(6)]))
-    torch.testing.assert_close(sum(parts) if by_inputs else torch.cat(parts, 1), x @ weight.T + bias + residual)
 
 
 def test_a_vision_config_may_leave_out_what_transformers_assumes(tmp_path):

@@ -4,8 +4,7 @@ A model is constructed twice. The first time, on the meta device, only lists wha
 the checkpoint is checked before any memory is taken. The second time it gets the planned kernels and real tensors.
 """
 
-import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,36 +12,15 @@ import torch
 
 from turnout.dispatch.contest import Need
 from turnout.dispatch.op import Function, Op
-
-
-class Split(enum.Enum):
-    """The dimension of a weight [outputs, inputs] that ranks share out."""
-
-    NONE = None
-    OUTPUTS = 0
-    INPUTS = 1
-
-
-@dataclass(frozen=True)
-class Ranks:
-    """This process's place among those that share a model."""
-
-    rank: int = 0
-    count: int = 1
-    sum: Callable[[torch.Tensor], torch.Tensor] = lambda partial: partial
-
-    def share(self, size: int) -> slice:
-        if size % self.count:
-            raise ValueError(f"a size of {size} cannot be split over {self.count} ranks")
-        return slice(size // self.count * self.rank, size // self.count * (self.rank + 1))
+from turnout.models.shares import Dimension, Ranks, Share, pieces
 
 
 class Slot(NamedTuple):
     """Where one tensor of the checkpoint goes."""
 
     shape: tuple[int, ...]  # in the checkpoint
-    part: tuple[slice, ...]  # that this rank holds
-    destination: torch.Tensor
+    destination: torch.Tensor  # this rank's share, with its padding
+    pieces: list[tuple[tuple[slice, ...], tuple[slice, ...]]]  # to copy: where each is there, and here
 
 
 class Arrangeable(NamedTuple):
@@ -72,30 +50,18 @@ class Builder:
             self._bound[op, spec] = self.bind(op, spec)
         return self._bound.get((op, spec), _unplanned)
 
-    def weight(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self.stacked({name: shape}, dtype=dtype)
+    def weight(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self.stacked({name: shape}, dtype)
 
-    def stacked(
-        self,
-        shapes: Mapping[str, tuple[int, ...]],
-        split: Split = Split.NONE,
-        dtype: torch.dtype | None = None,
-        align: int = 1,
-    ) -> torch.Tensor:
-        """One tensor, still to be filled, that holds this rank's part of each named tensor, one below the other.
-
-        Along `split`, zeros pad each part to a multiple of `align`.
-        """
-        parts = {name: [slice(0, size) for size in shape] for name, shape in shapes.items()}
-        if split.value is not None:
-            for name, part in parts.items():
-                part[split.value] = self.ranks.share(shapes[name][split.value])
-        sizes = [[each.stop - each.start for each in part] for part in parts.values()]
-        padded = [[n + (-n % align if axis == split.value else 0) for axis, n in enumerate(size)] for size in sizes]
-        rows, allocate = [size[0] for size in padded], torch.empty if padded == sizes else torch.zeros
-        whole = allocate(sum(rows), *padded[0][1:], dtype=dtype or self.dtype, device=self.device)
-        for name, size, place in zip(shapes, sizes, whole.split(rows), strict=True):
-            self.slots[name] = Slot(shapes[name], tuple(parts[name]), place[tuple(map(slice, size))])
+    def stacked(self, shapes: Mapping[str, Sequence[Dimension]], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """One tensor, still to be filled, that holds this rank's share of each named tensor, one below the other."""
+        shares = {name: list(map(Share.of, shape)) for name, shape in shapes.items()}
+        sizes = [[each.repeats * each.width for each in own] for own in shares.values()]
+        padded = any(each.stop - each.start < each.width for own in shares.values() for each in own)
+        rows, allocate = [size[0] for size in sizes], torch.zeros if padded else torch.empty
+        whole = allocate(sum(rows), *sizes[0][1:], dtype=dtype or self.dtype, device=self.device)
+        for (name, own), place in zip(shares.items(), whole.split(rows), strict=True):
+            self.slots[name] = Slot(tuple(each.repeats * each.size for each in own), place, pieces(own))
         return whole
 
     @property

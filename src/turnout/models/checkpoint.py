@@ -49,14 +49,15 @@ def check_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], family:
 def load_checkpoint(
     files: Collection[Path], slots: Mapping[str, Slot], family: Family, progress: Callable[[float], None]
 ) -> None:
-    """Each tensor goes from the mapped file straight to its final place."""
+    """Each tensor goes from the mapped file straight to its final place. Other ranks' shares are not touched."""
     total, done = sum(slot.destination.nbytes for slot in slots.values()), 0
     for path in files:
         with _opened(path) as file:
             for stored in file.offset_keys():
                 if (name := family.own_name(stored)) not in slots:
                     continue
-                slots[name].destination.copy_(file.get_slice(stored)[slots[name].part])
+                for there, here in slots[name].pieces:
+                    slots[name].destination[here].copy_(file.get_slice(stored)[there])
                 if name.endswith("_scales") and slots[name].destination.max() == NAN_SCALE:
                     raise ValueError(f"{path}: tensor {name} is damaged: it holds the scale {NAN_SCALE}, which is NaN")
                 done += slots[name].destination.nbytes
@@ -66,17 +67,17 @@ def load_checkpoint(
 def load_dummy(slots: Mapping[str, Slot], device: torch.device) -> None:
     """Weights for benchmarks. Large embeddings keep tokens apart through the layers, as trained ones do."""
     generator = torch.Generator(device).manual_seed(0)
-    for name, slot in slots.items():
+    for name, piece in ((name, slot.destination[here]) for name, slot in slots.items() for _, here in slot.pieces):
         if name.endswith("bias"):
-            slot.destination.zero_()
+            piece.zero_()
         elif name.endswith("_blocks"):  # eight bytes a draw
-            slot.destination.view(torch.int64).random_(-(1 << 63), None, generator=generator)
+            piece.view(torch.int64).random_(-(1 << 63), None, generator=generator)
         elif name.endswith("_scales"):
-            slot.destination.random_(118, 120, generator=generator)
+            piece.random_(118, 120, generator=generator)
         elif "norm" in name or ".ln_" in name:
-            slot.destination.fill_(1)
+            piece.fill_(1)
         else:
-            slot.destination.normal_(std=4 if "embed" in name else 0.01, generator=generator)
+            piece.normal_(std=4 if "embed" in name else 0.01, generator=generator)
 
 
 @contextmanager

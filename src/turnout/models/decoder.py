@@ -7,22 +7,23 @@ import torch
 
 from turnout.config.model import ModelConfig
 from turnout.models.batch import Batch, LayerCache
-from turnout.models.builder import Builder, Split
+from turnout.models.builder import Builder
 from turnout.models.layers import Linear, Norm
 from turnout.models.mlp import Experts, GatedMlp
+from turnout.models.vocabulary import Embedding, Head
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
-from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
 from turnout.ops.norm.op import NormSpec
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
 
 
 class Attention:
     def __init__(self, builder: Builder, config: ModelConfig, name: str, window: int | None) -> None:
-        heads, kv_heads, head_dim = config.num_heads, config.num_kv_heads, config.head_dim
+        own, own_kv = builder.ranks.heads(config)
+        heads, kv_heads, head_dim = own.width, own_kv.width, config.head_dim
         self.head_counts = [heads, kv_heads, kv_heads]
         linear = partial(Linear, builder, captured=True)
-        qkv = {f"{name}.{part}_proj": count * head_dim for part, count in zip("qkv", self.head_counts, strict=True)}
-        self.qkv = linear("qkv", qkv, config.hidden_size, split=Split.OUTPUTS, bias=config.qkv_bias)
+        qkv = {f"{name}.{part}_proj": share.times(head_dim) for part, share in dict(q=own, k=own_kv, v=own_kv).items()}
+        self.qkv = linear("qkv", qkv, config.hidden_size, bias=config.qkv_bias)
         self.head_norm = None
         if config.family.qk_norm:
             self.head_norm = HeadNorm(*(builder.weight(f"{name}.{part}_norm.weight", head_dim) for part in "qk"))
@@ -48,13 +49,13 @@ class Attention:
             window=window,
             sinks=config.family.sinks,
         )
-        self.sinks = builder.weight(f"{name}.sinks", heads) if config.family.sinks else None
+        self.sinks = builder.weight(f"{name}.sinks", own) if config.family.sinks else None
         kind = "sliding " if window else ""
         self.prefill = builder.op(ATTENTION, attention, f"{kind}prefill")
         decode = replace(attention, decode=True)
         self.decode = builder.op(ATTENTION, decode, f"{kind}decode", captured=True, per_sequence=True)
         output = {f"{name}.o_proj": config.hidden_size}
-        self.output = linear("attention output", output, heads * head_dim, split=Split.INPUTS, bias=config.output_bias)
+        self.output = linear("attention output", output, own.times(head_dim), bias=config.output_bias)
 
     def __call__(self, x: torch.Tensor, batch: Batch, cache: LayerCache) -> torch.Tensor:
         group = batch.groups[cache.group]
@@ -87,15 +88,13 @@ class Layer:
 class Decoder:
     def __init__(self, builder: Builder, config: ModelConfig) -> None:
         vocab, size, table = config.vocab_size, config.hidden_size, f"{config.family.prefix}.embed_tokens"
-        lookup = EmbeddingSpec(dtype=builder.dtype, vocab_size=vocab, size=size, weight_dtype=builder.weight_dtype)
-        self.embed = builder.op(EMBEDDING, lookup, "tokens", captured=True)
+        self.embed = Embedding(builder, vocab, size)
         self.layers = [Layer(builder, config, index) for index in range(len(config.windows))]
         self.norm = _norm(builder, config, f"{config.family.prefix}.norm")
-        head = {table if config.tied_embeddings else config.family.head: vocab}
-        self.head = Linear(builder, "output head", head, size, per_sequence=True)
+        self.head = Head(builder, table if config.tied_embeddings else config.family.head, vocab, size)
         self.table = self.head.weight
         if not config.tied_embeddings:
-            self.table = builder.weight(f"{table}.weight", vocab, size, dtype=builder.weight_dtype)
+            self.table = builder.weight(f"{table}.weight", self.embed.share, size, dtype=builder.weight_dtype)
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> torch.Tensor:
         """The hidden states [tokens, hidden] that `head` turns into logits."""

@@ -4,22 +4,24 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from turnout.models.builder import Builder, Split
+from turnout.models.builder import Builder
+from turnout.models.shares import Dimension, Share
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.ops.norm.op import NORM, NormSpec
 
 
 class Linear:
-    """One product for all the checkpoint's layers that `outputs` names, with their outputs side by side."""
+    """One product for all the checkpoint's layers that `outputs` names, with their outputs side by side.
+
+    With a share of the inputs, each rank makes a partial sum. They are added up, with the bias and the residual once.
+    """
 
     def __init__(
         self,
         builder: Builder,
         role: str,
-        outputs: Mapping[str, int],
-        *inputs: int,
-        split: Split = Split.NONE,
-        align: int = 1,
+        outputs: Mapping[str, Dimension],
+        *inputs: Dimension,
         bias: bool = False,
         unbiased: Collection[str] = (),
         activation: str | None = None,
@@ -27,34 +29,34 @@ class Linear:
         captured: bool = False,
         per_sequence: bool = False,
     ) -> None:
-        # Split by inputs, every rank makes a partial sum, and only the first adds what must be added once.
-        self.sum = builder.ranks.sum if split is Split.INPUTS else None
-        adds = split is not Split.INPUTS or builder.ranks.rank == 0
+        ranks = builder.ranks
+        self.sum = ranks.sum if ranks.count > 1 and isinstance(inputs[0], Share) else None
         if self.sum and activation:
             raise ValueError(f"{role}: an activation cannot be applied to a partial sum")
         shapes = {f"{name}.weight": (size, *inputs) for name, size in outputs.items()}
-        self.weight = builder.stacked(shapes, split, builder.weight_dtype, align).flatten(1)
+        self.weight = builder.stacked(shapes, builder.weight_dtype).flatten(1)
         self.bias = None
-        if bias and adds:
-            biases: dict[str, tuple[int, ...]] = {f"{name}.bias": (size,) for name, size in outputs.items()}
-            self.bias = builder.stacked(biases, Split.NONE if self.sum else split, align=align)
+        if bias:
+            own = {name: ranks.once(Share.of(size).size) if self.sum else size for name, size in outputs.items()}
+            self.bias = builder.stacked({f"{name}.bias": [size] for name, size in own.items()})
             for name in unbiased:
                 builder.slots.pop(f"{name}.bias").destination.zero_()
-        self.adds_residual = residual and adds
         spec = LinearSpec(
             dtype=builder.dtype,
             outputs=self.weight.shape[0],
             inputs=self.weight.shape[1],
             weight_dtype=builder.weight_dtype,
-            bias=self.bias is not None,
+            bias=bias,
             activation=activation,
-            residual=self.adds_residual,
+            residual=residual and not self.sum,
         )
         self.linear = builder.op(LINEAR, spec, role, captured, per_sequence)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        out: torch.Tensor = self.linear(x, self.weight, self.bias, residual if self.adds_residual else None)
-        return self.sum(out) if self.sum else out
+        out: torch.Tensor = self.linear(x, self.weight, self.bias, None if self.sum else residual)
+        if not self.sum:
+            return out
+        return self.sum(out) if residual is None else self.sum(out).add_(residual)
 
 
 class Norm:

@@ -1,13 +1,14 @@
 """The transformer block of every tower. A `BlockDesign` says what its tensors are called."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from turnout.config.rope import Frequencies
 from turnout.config.towers import BlockConfig
-from turnout.models.builder import Builder, Split
+from turnout.models.builder import Builder
 from turnout.models.layers import Linear, Norm
 from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.norm.op import NormSpec
@@ -29,25 +30,27 @@ class Block:
     def __init__(
         self, builder: Builder, role: str, config: BlockConfig, name: str, window: int | None, theta: float = 0
     ) -> None:
-        design, size, heads = config.design, config.size, config.heads
-        self.window, self.qkv_shape = window, (3, heads, head_dim := size // heads)
+        design, size, own = config.design, config.size, builder.ranks.share(config.heads)
+        heads, head_dim = own.width, size // config.heads
+        self.window, self.qkv_shape, values = window, (3, heads, head_dim), own.times(head_dim)
         linear = partial(Linear, builder, bias=True)
         self.attention_norm, self.mlp_norm = (tower_norm(builder, role, config, f"{name}.{n}") for n in design.norms)
-        qkv = {f"{name}.{part}": 3 * size // len(design.qkv) for part in design.qkv}
+        qkv = {f"{name}.{part}": replace(values, repeats=3 // len(design.qkv)) for part in design.qkv}
         self.qkv = linear(f"{role} qkv", qkv, size, unbiased=[f"{name}.{part}" for part in design.unbiased])
         self.rope = builder.op(ROPE, _axial_rope(builder.dtype, heads, head_dim, theta), role) if theta else None
         attention = VisionAttentionSpec(dtype=builder.dtype, heads=heads, head_dim=head_dim, window=window)
         self.attention = builder.op(VISION_ATTENTION, attention, f"{role} windows" if window else role)
-        self.output = linear(f"{role} attention output", {f"{name}.{design.output}": size}, size, residual=True)
-        up, down = {f"{name}.{part}": config.inner for part in design.up}, {f"{name}.{design.down}": size}
-        self.gate = None
+        self.output = linear(f"{role} attention output", {f"{name}.{design.output}": size}, values, residual=True)
+        inner = (
+            builder.ranks.units(config.inner) if config.activation else builder.ranks.share(config.inner, _ALIGNMENT)
+        )
+        up, self.gate = {f"{name}.{part}": inner for part in design.up}, None
         if config.activation:
             self.up = linear(f"{role} up", up, size, activation=config.activation)
-            self.down = linear(f"{role} down", down, config.inner, residual=True)
         else:
-            self.up = linear(f"{role} gate and up", up, size, split=Split.OUTPUTS, align=_ALIGNMENT)
-            self.gate = builder.op(ACTIVATION, ActivationSpec(dtype=builder.dtype, size=len(self.up.weight) // 2), role)
-            self.down = linear(f"{role} down", down, config.inner, split=Split.INPUTS, align=_ALIGNMENT, residual=True)
+            self.up = linear(f"{role} gate and up", up, size)
+            self.gate = builder.op(ACTIVATION, ActivationSpec(dtype=builder.dtype, size=inner.width), role)
+        self.down = linear(f"{role} down", {f"{name}.{design.down}": size}, inner, residual=True)
 
     def __call__(self, x: torch.Tensor, lengths: Sequence[int], positions: torch.Tensor | None = None) -> torch.Tensor:
         """Attention stays within each run of `lengths` rows."""

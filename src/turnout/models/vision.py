@@ -22,8 +22,9 @@ class Merger:
         self.size = size = config.block.size * config.merge_size**2
         norm, up, down = (f"{config.design.prefix}.{name}.{part}" for part in config.design.merger)
         self.norm = tower_norm(builder, "vision", config.block, norm, size if deepstack else None)
-        self.up = Linear(builder, "merger up", {up: size}, size, bias=True, activation="gelu")
-        self.down = Linear(builder, "merger down", {down: outputs}, size, bias=True)
+        inner = builder.ranks.units(size)
+        self.up = Linear(builder, "merger up", {up: inner}, size, bias=True, activation="gelu")
+        self.down = Linear(builder, "merger down", {down: outputs}, inner, bias=True)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self.down(self.up(self.norm(x.view(-1, len(self.norm.weight))).view(-1, self.size)))
