@@ -4,22 +4,21 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
-from turnout.dispatch.backends import open_device
 from turnout.dispatch.trial.run import Progress
 from turnout.engine.admission import Admission
-from turnout.engine.blueprint import make_blueprint
+from turnout.engine.blueprint import Blueprint
 from turnout.engine.engine import Engine
-from turnout.engine.limits import fit_limits
-from turnout.engine.loading import find_weights
-from turnout.engine.proving import advise, prove
+from turnout.engine.limits import Limits
+from turnout.engine.shard import Shard
 from turnout.engine.startup import start_engine
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.tokenizer import Tokenizer
+from turnout.ranks.followers import follow_unless_first
+from turnout.ranks.place import find_place
 from turnout.replies.delta import Delta
 from turnout.replies.grammar import Grammars
 from turnout.replies.harmony import Harmony
@@ -37,48 +36,33 @@ class Pipeline:
 
     engine: Engine
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.blueprint = make_blueprint(config)
-        self.tokenizer = Tokenizer(self.blueprint.files)
-        self.harmony = Harmony.of(self.tokenizer.backend)
-        self.device = open_device(self.blueprint.plan.platform)
-        with self.device.current():
-            self._free = self.device.free_memory()
-        self._fit()
+    def __init__(self, config: EngineConfig, on_unheard: Callable[[str], None] = logger.error) -> None:
+        """`on_unheard` gets the reason if the ranks of a split model end while no call is there to raise it."""
+        follow_unless_first(config)
+        self.shard = Shard(config, find_place(config.tensor_parallel_size), on_unheard)
+        with self.shard.group.working():
+            self.tokenizer = Tokenizer(self.blueprint.files)
+            self.harmony = Harmony.of(self.tokenizer.backend)
+            self._apply_limits()
         self._request_ids = map(str, itertools.count())
         self._turn = threading.Lock()
 
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.shard.blueprint
+
+    @property
+    def limits(self) -> Limits:
+        return self.shard.limits
+
     def start(self, progress: Progress) -> None:
-        files = find_weights(self.blueprint)  # before any progress is reported: a download draws its own bar
-        proven = prove(self.blueprint, progress, files, self._free)
-        with self.device.current():
-            self.blueprint = replace(proven, plan=proven.plan.loaded(self.device))
-        self._make_room_for_padding()
-        logger.info("memory: %s", self.limits.summary)
-        for message in self.limits.warnings:
-            logger.warning(message)
-        parts = self.blueprint, files, self.device, self.limits, self.admission
-        try:
-            self.blueprint, self.engine = start_engine(*parts, progress)
-        finally:  # last, because the weights can change the plan; and it may explain a failure
-            advise(self.blueprint)
+        before, runner = self.limits, self.shard.start(progress)
+        if self.limits != before:
+            self._apply_limits()
+        self.engine = start_engine(self.blueprint, runner, self.limits, self.shard.group, self.admission, progress)
 
-    def _make_room_for_padding(self) -> None:
-        """Only the trial can tell whether a layout that pads the weights is the one to use."""
-        while padding := self.blueprint.padding:
-            try:
-                self._fit(sum(padding.values()))
-                return
-            except ValueError:
-                layout = max(padding, key=padding.__getitem__)
-                reason = f"pads the weights by {padding[layout] / 2**30:.2f} GiB, for which there is no room"
-                self.blueprint = self.blueprint.without(layout, reason)
-                logger.warning("using a slower kernel: the %s layout %s", layout.name, reason)
-
-    def _fit(self, padding: int = 0) -> None:
-        """Settle the limits, and all that goes by them."""
+    def _apply_limits(self) -> None:
         config, model = self.blueprint.config, self.blueprint.model
-        self.limits = fit_limits(self.blueprint, self._free, padding)
         self.prompts = PromptBuilder(
             self.tokenizer,
             vocab_size=model.vocab_size,

@@ -91,7 +91,8 @@ def test_sampling_defaults_can_be_overridden_or_set_aside(serve):
     ("command", "cause"),
     [
         ("", "MODEL"),
-        ("m --tensor-parallel-size 2", "tensor_parallel_size=2 is not supported"),
+        ("m --pipeline-parallel-size 2", "pipeline_parallel_size=2 is not supported"),
+        ("m --tensor-parallel-size 0", "tensor_parallel_size must be an integer of at least 1"),
         ("m --enable-lora", "--enable-lora (see turnout serve --help)"),
         ("m --tool-call-parser mistral", "mistral"),
         ("m --port 70000", "port must be"),

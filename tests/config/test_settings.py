@@ -69,7 +69,9 @@ def test_vllm_s_spellings_are_read():
     ("settings", "message"),
     [
         (dict(max_model_length=5), "did you mean max_model_len"),
-        (dict(tensor_parallel_size=2), "tensor_parallel_size=2 is not supported"),
+        (dict(pipeline_parallel_size=2), "pipeline_parallel_size=2 is not supported"),
+        (dict(tensor_parallel_size=1.5), "tensor_parallel_size must be an integer"),
+        (dict(distributed_timeout_seconds=0), "distributed_timeout_seconds must be"),
         (dict(dtype="int8"), "dtype 'int8' is not supported"),
         (dict(load_format="gguf"), "load_format 'gguf' is not supported"),
         (dict(gpu_memory_utilization=90), "gpu_memory_utilization must be"),

@@ -224,7 +224,7 @@ def test_model_args_of_the_vllm_backend_are_honoured(tiny):
     ("arguments", "message"),
     [
         (dict(pretrained=None), "model_args needs pretrained=MODEL"),
-        (dict(tensor_parallel_size=2), "tensor_parallel_size=2 is not supported"),
+        (dict(tensor_parallel_size=99), "tensor_parallel_size is 99, but this model"),
         (dict(data_parallel_size=2), "data_parallel_size=2 is not supported"),
         (dict(distributed_executor_backend="ray"), "distributed_executor_backend='ray' is not supported"),
         (dict(enable_expert_parallel=True), "enable_expert_parallel=True is not supported"),

@@ -13,12 +13,14 @@ from tests.support.engines import TEXTS, assert_drained, assert_same, engine_of,
 from tests.support.kernels import DEVICE, device_for
 from tests.support.memory import PeakBytes
 from tests.support.oracle import Oracle
+from tests.support.ranks import split_llm
 from turnout.dispatch.kernel import Kernel
 from turnout.engine.limits import fit_limits
 from turnout.engine.loading import find_weights, load_model
 from turnout.ops.mxfp4_moe import hopper
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 from turnout.ops.rope.frequencies import yarn_limits
+from turnout.ranks.group import Group
 
 SCALES = "model.layers.2.mlp.experts.down_proj_scales"
 SHALLOW = dict(num_hidden_layers=2, layer_types=None, num_experts_per_tok=2)  # the interpreter is slow
@@ -223,7 +225,7 @@ def test_experts_stay_packed_while_they_load(tiny, provider):
         sum(each.nbytes for name, each in tensors.items() if part in name) for part in ("experts", "")
     )
     with PeakBytes() as counted:
-        load_model(made, find_weights(made), device, lambda done: None)
+        load_model(made, find_weights(made), device, Group(), lambda done: None)
     assert everything <= counted.peak <= everything + 0.1 * experts
 
 
@@ -247,6 +249,15 @@ def test_the_hopper_layout_gives_way_to_one_that_holds_the_scales(tiny, tmp_path
     assert_same(llm.chat(turn(TEXTS[0]), greedy(8))[0], Oracle(folder).greedy(TEXTS[0], count=8))
 
 
+@pytest.mark.gpu
+def test_a_scale_that_one_rank_holds_takes_the_layout_from_both(tiny, tmp_path, caplog):
+    device_for("triton_hopper")
+    llm = split_llm(folder := with_one_scale(tiny("gpt_oss"), tmp_path, 3))
+    assert experts_provider(llm._pipeline.blueprint.plan) == "triton"
+    assert "loading again for a slower kernel: the Hopper layout cannot represent" in caplog.text
+    assert_same(llm.chat(turn(TEXTS[0]), greedy(8))[0], Oracle(folder).greedy(TEXTS[0], count=8))
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -264,6 +275,6 @@ def test_other_forms_of_the_checkpoint_are_refused_with_the_cause(tiny, tmp_path
 
 def test_dummy_experts_use_every_code_and_two_scales(tiny):
     made = blueprint(tiny("gpt_oss"), DEVICE.platform, load_format="dummy", kernels="reference")
-    _, down = load_model(made, [], DEVICE, lambda done: None)[1].decoder.layers[0].mlp.projections.values()
+    _, down = load_model(made, [], DEVICE, Group(), lambda done: None)[1].decoder.layers[0].mlp.projections.values()
     assert down.scales.unique().tolist() == [118, 119]
     assert all(len(each.unique()) == 256 for each in down.blocks.view(-1, 8).T)

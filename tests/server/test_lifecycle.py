@@ -4,26 +4,14 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.servers import Server, eventually
+from tests.support.servers import Server, assert_gone, eventually
 from tests.support.tiny import make_tiny
 
 ENDLESS = dict(max_tokens=8000, n=8, extra_body=dict(ignore_eos=True))
-
-
-def assert_gone(processes):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    assert processes
-    assert eventually(lambda: all(map(has_ended, processes)), 30)
 
 
 def refuses_connections(server):

@@ -48,6 +48,12 @@ def fail(error):
     raise error
 
 
+def on_cue(fault):
+    """For a fault of one process, whose pid the test writes to the file that the variable names."""
+    cue = lambda: Path(os.environ["PLANTED_CUE"])  # noqa: E731
+    return lambda out: fault() if cue().exists() and cue().read_text() == str(os.getpid()) else out
+
+
 def run_out_once():
     Path(os.environ["PLANTED_MENDED"]).touch()
     raise MemoryError
@@ -90,6 +96,9 @@ AFTERWARDS = dict(
     outlives=outlive_the_parent,
     no_network=lambda out: fail(URLError("Temporary failure in name resolution")),
     compiles_for_long=compile_for_long,
+    wrong_on_rank_1=lambda out: out * 1.05 if os.environ["RANK"] == "1" else out,
+    hangs_on_cue=on_cue(lambda: time.sleep(600)),
+    raises_on_cue=on_cue(lambda: fail(RuntimeError("an illegal memory access was encountered"))),
 )
 
 

@@ -29,18 +29,32 @@ def eventually(condition, seconds=200):
     return value
 
 
+def assert_gone(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert processes
+    assert eventually(lambda: all(map(has_ended, processes)), 30)
+
+
 class Server:
-    def __init__(self, model, *flags, key=None, wait=True, **variables):
+    def __init__(self, model, *flags, key=None, wait=True, launcher=(), **variables):
         self.model, self.key = str(model), key
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-m", "turnout", "serve", self.model, "--port", "0", *SMALL.split()]
+        command = [sys.executable, *launcher, "-m", "turnout", "serve", self.model, "--port", "0", *SMALL.split()]
         command += [*map(str, flags), *(["--api-key", key] if key else [])]
         self.process = subprocess.Popen(command, env=environment(**variables), stdout=self._log, stderr=self._log)
         if wait:
-            found = eventually(lambda: re.search(r"serving .* at (\S+:(\d+))", self.log) or self.process.poll())
-            assert isinstance(found, re.Match), self.log
-            self.url, self.port = found[1], int(found[2])
-            self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+            self.wait()
+
+    def wait(self):
+        found = eventually(lambda: re.search(r"serving .* at (\S+:(\d+))", self.log) or self.process.poll())
+        assert isinstance(found, re.Match), self.log
+        self.url, self.port = found[1], int(found[2])
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     def __enter__(self):
         return self

@@ -12,9 +12,11 @@ MODEL_HELP = "a folder, or a name on the Hugging Face Hub"
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 # vLLM's, with their types. EngineConfig accepts each at the value that asks for what Turnout does anyway.
 _WITHOUT_EFFECT: dict[str, dict[str, Any]] = {
-    "--tensor-parallel-size -tp": {"type": int},
     "--pipeline-parallel-size -pp": {"type": int},
     "--data-parallel-size -dp": {"type": int},
+    "--distributed-executor-backend": {},
+    "--disable-custom-all-reduce": SWITCH,
+    "--enable-expert-parallel": SWITCH,
     "--kv-cache-dtype": {},
     "--tokenizer": {},
     "--tokenizer-mode": {},
@@ -40,6 +42,13 @@ def add_engine_flags(parser: argparse.ArgumentParser, with_model: bool = True) -
     if with_model:
         parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_device_flags(parser)
+    add = parser.add_argument_group(
+        "several devices (on several machines, run the command under torchrun)"
+    ).add_argument
+    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="split the model over N processes and devices")
+    add(
+        "--distributed-timeout-seconds", type=float, metavar="S", help="a rank that hangs so long ends all (default 60)"
+    )
     add = parser.add_argument_group("kernels").add_argument
     add("--no-trial", dest="trial", action="store_const", const=False, help="go by priority; check and time nothing")
     add("--plan", metavar="FILE", help="use the kernels that `explain --save` wrote; they are checked, but not timed")

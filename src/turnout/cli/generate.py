@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.pipeline import Pipeline
     from turnout.progress import progress_bar
 
-    pipeline = Pipeline(config)
+    pipeline = Pipeline(config, _give_up)
     prompt = _prompt(pipeline, arguments)
     longest = WITH_REASONING if pipeline.harmony else DEFAULT_MAX_TOKENS
     defaults = {"max_tokens": longest, **pipeline.blueprint.model.sampling_defaults}
@@ -114,6 +114,12 @@ def run(arguments: argparse.Namespace) -> None:
         cure = "--max-tokens allows more" if len(reply.token_ids) < room else "the context is full"
         when = ", while the model was still reasoning" if unanswered else ""
         logger.warning("the reply was cut off after %d tokens%s: %s", len(reply.token_ids), when, cure)
+
+
+def _give_up(reason: str) -> None:
+    """The ranks have ended, and this one is too stuck to raise the error."""
+    print(f"\nturnout: error: {reason}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def _prompt(pipeline: "Pipeline", arguments: argparse.Namespace) -> "Prompt":

@@ -30,7 +30,9 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
         "" if model["weight_dtype"] == model["dtype"] else f" on {model['weight_dtype']} weights"
     )
     libraries = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
-    yield "Model", f"{model['name']} ({model['architecture']}, {precision}; {model['weight_bytes'] / 2**30:.1f} GiB)"
+    size, ranks = f"{model['weight_bytes'] / 2**30:.1f} GiB", model["tensor_parallel_size"]
+    size += f" on each of {ranks} ranks" if ranks > 1 else ""
+    yield "Model", f"{model['name']} ({model['architecture']}, {precision}; {size})"
     yield "Platform", f"{platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})"
     if not report["tried"]:
         state = "only partly tried" if _checked(report) else "not tried: no kernel was checked or timed"

@@ -1,5 +1,6 @@
 """The engine's settings, under vLLM's names."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -20,10 +21,12 @@ LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 # vLLM settings that are accepted where the value asks for what Turnout does anyway.
 _WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
-    "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),
-    "mm_encoder_tp_mode": ("weights", "data"),  # the same on one device
+    "distributed_executor_backend": ("mp", "uni"),
+    "disable_custom_all_reduce": (True, False),  # the sums are always torch.distributed's
+    "enable_expert_parallel": (False,),
+    "mm_encoder_tp_mode": ("weights", "data"),  # the results are the same
     "mm_processor_cache_gb": (0,),
     "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto",),
@@ -35,6 +38,7 @@ _WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
     "trust_remote_code": (True, False),  # a checkpoint's code is never run
     "disable_log_stats": (True, False),
 }
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,8 @@ class EngineConfig:
     dtype: str = "auto"
     quantization: str | None = None  # the checkpoint decides; this only checks it
     device: str = "auto"
+    tensor_parallel_size: int = 1
+    distributed_timeout_seconds: float = 60.0
     kernels: str | None = None
     trial: bool = True
     plan: str | None = None  # a file
@@ -79,7 +85,10 @@ class EngineConfig:
             plain["dtype"] = str(plain["dtype"]).removeprefix("torch.")
         if plain.get("device") is not None:
             plain["device"] = str(plain["device"])
-        return cls(**{name: value for name, value in plain.items() if value is not None or name == "model"})
+        config = cls(**{name: value for name, value in plain.items() if value is not None or name == "model"})
+        if config.tensor_parallel_size > 1 and arguments.get("mm_encoder_tp_mode") == "data":
+            logger.warning("mm_encoder_tp_mode has no effect: the towers are split by their weights")
+        return config
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
@@ -94,6 +103,8 @@ class EngineConfig:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 1)
+        checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
+        checks.number("distributed_timeout_seconds", self.distributed_timeout_seconds, 2)
         checks.integer("seed", self.seed)
         checks.integer("max_logprobs", self.max_logprobs, 0)
         if self.gpu_memory_utilization is not None:

@@ -4,10 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
+
+_PARENT = "_TURNOUT_PARENT"  # it may die before its child can ask who it is
 
 
 def start_module(
@@ -19,13 +23,24 @@ def start_module(
     paths += [str(Path(__file__).parents[2]), *([os.curdir] if "" in sys.path else [])]
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, str(descriptor)],
-        env={**(defaults or {}), **os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+        env={**(defaults or {}), **os.environ, "PYTHONPATH": os.pathsep.join(paths), _PARENT: str(os.getpid())},
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
         start_new_session=True,  # Ctrl-C is for the parent, which ends it
     )
+
+
+def end_with_parent() -> None:
+    """In a child. A parent that is killed cannot end this process, nor the compilers that it has started."""
+
+    def wait(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=wait, args=[int(os.environ[_PARENT])], daemon=True).start()
 
 
 def kill(process: "subprocess.Popen[bytes]") -> None:

@@ -39,6 +39,8 @@ def _losses(plan: Plan, contest: Contest, plain: bool) -> Iterator[tuple[Kernel,
         if not reason and verdict and verdict.failure and kernel.provider != REFERENCE:
             told = f"{kernel.name} {verdict.told(kernel, plan.platform)}"
             yield kernel, f"{(kernel.libraries or [kernel.name])[0]} finds {verdict.cure}" if verdict.cure else told
+        elif kernel in contest.vetoed:
+            yield kernel, f"{kernel.name} {reason}"
         elif reason and kernel.provider in contest.preferred and not contest.forced:
             yield kernel, f"{kernel.name} was asked for, but {reason}"
         elif reason and reason == kernel.unmet_requirement(plan.platform) and kernel.archs is ANY and not kernel.plugin:

@@ -43,6 +43,18 @@ def decide(contest: Contest, verdicts: Verdicts, refused: Mapping[Layout, str]) 
     return choices
 
 
+def objections(contest: Contest, verdicts: Verdicts, refused: Mapping[Layout, str]) -> dict[Kernel, str | None]:
+    """Why each kernel is out at every token count. The reference is the last resort, so no failure sets it aside."""
+
+    def found(kernel: Kernel) -> str | None:
+        verdict = verdicts.get((kernel.name, contest.spec))
+        if verdict and verdict.failure and kernel.provider != REFERENCE:
+            return verdict.told(kernel, contest.platform)
+        return refused.get(kernel.layout) if kernel.layout else None
+
+    return {kernel: reason or found(kernel) for kernel, reason in contest.excluded.items()}
+
+
 def describe(tokens: range) -> str:
     if tokens.stop == ANY_COUNT.stop:
         return f"{tokens.start} or more tokens"
@@ -56,10 +68,7 @@ class _Judge:
         self.contest = contest
         self.verdicts = {each: verdicts.get((each.name, contest.spec), Verdict()) for each in contest.excluded}
         self.margin = _GRAPH_MARGIN if contest.platform.graphs else _HOST_MARGIN
-        self.out = {
-            kernel: reason or self._failure(kernel) or (refused.get(kernel.layout) if kernel.layout else None)
-            for kernel, reason in contest.excluded.items()
-        }
+        self.out = objections(contest, verdicts, refused)
         for kernel, reason in self.out.items():
             if reason and kernel.provider == contest.forced:
                 roles = ", ".join(contest.roles)
@@ -90,11 +99,6 @@ class _Judge:
         timing = self._timing(winner, count) if count in tokens and not contest.pinned else None
         timings = {count: timing} if timing else {}
         return Choice(contest.spec, contest.roles, contest.captured, tokens, winner, won, rejected, error, timings)
-
-    def _failure(self, kernel: Kernel) -> str | None:
-        """The reference is the last resort, so it is never set aside."""
-        verdict = self.verdicts[kernel]
-        return verdict.told(kernel, self.contest.platform) if verdict.failure and kernel.provider != REFERENCE else None
 
     def _by_priority(self, kernels: list[Kernel], tokens: range) -> list[Kernel]:
         spec, platform = self.contest.spec, self.contest.platform

@@ -1,9 +1,11 @@
 """The running side of a Platform: memory, transfers, graphs and clocks. Nothing else touches `torch.cuda`."""
 
 import gc
+import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +28,14 @@ class Device:
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         self.torch = torch.device("cpu")
+
+    @property
+    def identity(self) -> str:
+        """The same in every process that uses this device, on any machine."""
+        return f"{socket.gethostname()} {self.torch}"
+
+    def collectives(self, store: Any, rank: int, count: int, timeout: timedelta) -> Any:
+        """The torch.distributed backend that joins such devices, and whose work a graph can hold. None for Gloo."""
 
     def current(self) -> AbstractContextManager[Any]:
         """Kernels are launched inside this context."""
@@ -124,6 +134,17 @@ class CudaDevice(Accelerator):
     def __init__(self, platform: Platform) -> None:
         super().__init__(platform, "cuda")
         self._capture_stream = torch.cuda.Stream(self.torch)
+
+    @property
+    def identity(self) -> str:
+        return str(torch.cuda.get_device_properties(self.torch).uuid)
+
+    def collectives(self, store: Any, rank: int, count: int, timeout: timedelta) -> Any:
+        if not torch.distributed.is_nccl_available():
+            return None
+        options = torch.distributed.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return torch.distributed.ProcessGroupNCCL(store, rank, count, options)
 
     def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()

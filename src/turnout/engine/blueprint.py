@@ -12,8 +12,8 @@ from turnout.config.engine import EngineConfig
 from turnout.config.files import ModelFiles
 from turnout.config.model import ModelConfig, read_model_config
 from turnout.config.switches import Switch, read_switches
-from turnout.dispatch.backends import detect
 from turnout.dispatch.contest import Largest
+from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides, read_overrides
@@ -26,9 +26,14 @@ from turnout.engine.sampler import sampling_ops, scored_at_once
 from turnout.models.audio import AudioTower
 from turnout.models.builder import Builder
 from turnout.models.decoder import Decoder
+from turnout.models.shares import Ranks, listed, possible_counts
 from turnout.models.vision import VisionTower
 from turnout.ops.catalog import installed_catalog
 from turnout.prompts.prompt import Tower
+from turnout.ranks.agreement import agreed
+from turnout.ranks.devices import detect_for, devices_found
+from turnout.ranks.group import Group
+from turnout.ranks.place import Place
 
 
 class Parts(NamedTuple):
@@ -67,6 +72,16 @@ class Blueprint:
         """Planned again, with no kernel that reads this layout."""
         return replace(self, plan=self.plan.without(layout, reason))
 
+    def agreed(self, group: Group, device: Device) -> "Blueprint":
+        """With a plan whose kernels every rank can run, and has loaded."""
+        with device.current():
+            return replace(self, plan=agreed(self.plan, group, device))
+
+    @property
+    def kv_heads(self) -> int:
+        """Of one rank."""
+        return self.survey.ranks.heads(self.model)[1].width
+
 
 def usual_batch(platform: Platform) -> Largest:
     """What the limits are if the user sets none and memory allows."""
@@ -85,28 +100,43 @@ def build_parts(builder: Builder, model: ModelConfig, media: AllowedMedia) -> Pa
     return Parts(decoder, sampling, towers)
 
 
-def make_blueprint(config: EngineConfig, platform: Platform | None = None) -> Blueprint:
-    """Its plan goes by the kernels' declarations, or by the plan file. `engine/proving.py` puts it to the trial."""
+def make_blueprint(config: EngineConfig, platform: Platform | None = None, place: Place | None = None) -> Blueprint:
+    """Its plan goes by the kernels' declarations, or by the plan file. `engine/proving.py` puts it to the trial.
+
+    With no `place` it is the first rank's, whether or not there are devices for the others.
+    """
     catalog, switches = installed_catalog(), read_switches(config.compilation_config)
     overrides = read_overrides(config.kernels, catalog, switches)
-    platform = platform or detect(config.device, catalog.libraries)
+    own = place or Place.first(config.tensor_parallel_size)
+    platform = platform or detect_for(own, config.device, catalog.libraries)
     files = ModelFiles.find(config.model, config.revision)
-    model = read_model_config(files)
+    model, ranks = read_model_config(files), Ranks(own.rank, own.count)
     if config.quantization and not model.experts:
         raise ValueError(f"quantization is {config.quantization}, but {config.model} is not stored that way")
     media = allowed_media(config, model)
 
     def survey(precision: Precision) -> Builder:
-        builder = Builder(precision.dtype, config.block_size, weight_dtype=precision.weight_dtype)
+        builder = Builder(precision.dtype, config.block_size, ranks=ranks, weight_dtype=precision.weight_dtype)
         build_parts(builder, model, media)
         return builder
 
     builder = survey(precision := choose_precision(config.dtype, platform, model))
     if config.dtype == "auto" and precision == Precision(torch.float32) and builder.weight_bytes > platform.memory / 2:
         builder = survey(Precision(torch.float32, torch.bfloat16))
+    if place and place.count > 1:
+        _check_devices(config, model, place, platform)
     plan = make_plan(builder.needs, platform, catalog, overrides, _largest_batch(config, platform))
     plan = pin(plan, Path(config.plan)) if config.plan is not None else plan
     return Blueprint(config, files, model, media, builder, switches, overrides, plan)
+
+
+def _check_devices(config: EngineConfig, model: ModelConfig, place: Place, platform: Platform) -> None:
+    if (found := devices_found(place, config.device)) < place.local_count:
+        sizes = listed([count for count in possible_counts(model) if count <= found])
+        raise ValueError(
+            f"tensor_parallel_size puts {place.local_count} ranks on this machine, which has devices for {found}: "
+            f"alone, it can run a size of {sizes}. For a slow test, device {platform.backend}:0 lets ranks share one"
+        )
 
 
 def _largest_batch(config: EngineConfig, platform: Platform) -> Largest:

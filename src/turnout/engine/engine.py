@@ -9,6 +9,7 @@ import torch
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.device import Arrays
 from turnout.engine.admission import Admission
+from turnout.engine.relay import Leader
 from turnout.engine.runner import Runner
 from turnout.engine.sampler import read_scores
 from turnout.engine.sampling_step import describe_sampling
@@ -28,7 +29,12 @@ class Launched(NamedTuple):
 
 class Engine:
     def __init__(
-        self, admission: Admission, new_scheduler: Callable[[], Scheduler], runner: Runner, axes: int, overlap: bool
+        self,
+        admission: Admission,
+        new_scheduler: Callable[[], Scheduler],
+        runner: Runner | Leader,
+        axes: int,
+        overlap: bool,
     ) -> None:
         self.admission, self.runner, self.overlap = admission, runner, overlap
         self._new_scheduler, self._axes = new_scheduler, axes
@@ -39,8 +45,7 @@ class Engine:
         self.scheduler = self._new_scheduler()
         self._unfinished: dict[tuple[str, int], Sequence] = {}
         self._launched: Launched | None = None
-        if self.runner.media:
-            self.runner.media.clear()
+        self.runner.reset()
 
     def add(self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: NewMask | None = None) -> None:
         for seq in self.admission.sequences(request_id, prompt, params, new_mask):

@@ -60,7 +60,7 @@ def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
         steps = f"max_num_batched_tokens {step_tokens} and max_num_seqs {max_seqs}"
         warnings.append(f"memory is tight: taking {_gib(budget)}, with {steps}")
     layout = CacheLayout.for_layers(model.windows, config.block_size, step_tokens)
-    block_bytes, working = _block_bytes(model, layout, itemsize), _step_bytes(model, step_tokens, max_seqs, itemsize)
+    block_bytes, working = _block_bytes(blueprint, layout), _step_bytes(model, step_tokens, max_seqs, itemsize)
     media, media_bytes = _fit_media(blueprint, max_length, step_tokens, budget - weights - working)
     working += media_bytes
     if (pixels := media.allowed.largest) < blueprint.media.largest:
@@ -69,8 +69,9 @@ def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
     least = layout.peak_blocks(config.block_size) * block_bytes
     cache = config.kv_cache_memory_bytes or max(budget - weights - working, least)
     if weights + working + cache > budget:
+        who = "it" if config.tensor_parallel_size == 1 else "each rank"
         raise ValueError(
-            f"{config.model} does not fit on {platform.name}: it needs {_gib(weights)} for weights, {_gib(working)} "
+            f"{config.model} does not fit on {platform.name}: {who} needs {_gib(weights)} for weights, {_gib(working)} "
             f"to work in and {'' if config.kv_cache_memory_bytes else 'more than '}{_gib(cache)} for the KV cache, "
             f"but {_gib(budget)} is available"
         )
@@ -107,7 +108,7 @@ def _fit_batch(blueprint: Blueprint, batches: list[_Batch], weights: int, max_le
         left -= _fit_media(blueprint, max_length, batch.step_tokens, left)[1]
         if config.kv_cache_memory_bytes:
             return wanted if left >= config.kv_cache_memory_bytes else 0
-        return layout.longest(left // _block_bytes(model, layout, itemsize), wanted)
+        return layout.longest(left // _block_bytes(blueprint, layout), wanted)
 
     batch = max(batches, key=context)
     return batch if context(batch) else batches[-1]  # the refusal then gives the least that the model needs
@@ -129,8 +130,9 @@ def _batches(config: EngineConfig, platform: Platform, free: int) -> list[_Batch
     ]
 
 
-def _block_bytes(model: ModelConfig, layout: CacheLayout, itemsize: int) -> int:
-    return layout.group_size * 2 * model.num_kv_heads * layout.block_size * model.head_dim * itemsize
+def _block_bytes(blueprint: Blueprint, layout: CacheLayout) -> int:
+    values = layout.group_size * 2 * blueprint.kv_heads * layout.block_size * blueprint.model.head_dim
+    return values * blueprint.survey.dtype.itemsize
 
 
 def _step_bytes(model: ModelConfig, tokens: int, seqs: int, itemsize: int) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from turnout.dispatch.kernel import Layout
 from turnout.engine.blueprint import Blueprint, Parts, build_parts
 from turnout.models import checkpoint
 from turnout.models.builder import Builder
+from turnout.ranks.group import Group
 
 logger = logging.getLogger(__name__)
 
@@ -28,24 +30,30 @@ def find_weights(blueprint: Blueprint) -> list[Path]:
 
 
 def load_model(
-    blueprint: Blueprint, files: list[Path], device: Device, progress: Callable[[float], None]
+    blueprint: Blueprint, files: list[Path], device: Device, group: Group, progress: Callable[[float], None]
 ) -> tuple[Blueprint, Parts]:
-    """The blueprint returned has another plan if a layout could not represent these weights."""
-    while not isinstance(outcome := _attempt(blueprint, files, device, progress), Parts):
-        layout, reason = outcome
-        blueprint = blueprint.without(layout, reason)
+    """The blueprint returned has another plan if a layout could not represent these weights, on any rank."""
+    while True:
+        outcome = _attempt(blueprint, files, device, group, progress)
+        own = None if isinstance(outcome, Parts) else f"the {outcome[0].name} layout {outcome[1]}"
+        refusal = next(filter(None, group.exchange(own)), None)
+        if not isinstance(outcome, Parts):
+            blueprint = blueprint.without(*outcome)
+        elif not refusal:
+            return blueprint, outcome
+        del outcome
+        blueprint = blueprint.agreed(group, device)
         blueprint.plan.compile(device)
-        logger.warning("loading again for a slower kernel: the %s layout %s", layout.name, reason)
-    return blueprint, outcome
+        logger.warning("loading again for a slower kernel: %s", refusal)
 
 
 def _attempt(
-    blueprint: Blueprint, files: list[Path], device: Device, progress: Callable[[float], None]
+    blueprint: Blueprint, files: list[Path], device: Device, group: Group, progress: Callable[[float], None]
 ) -> Parts | tuple[Layout, str]:
     """The model, or a layout's objection. In that case nothing is left holding memory."""
     survey, plan = blueprint.survey, blueprint.plan
-    bind = partial(plan.bind, device=device)
-    builder = Builder(survey.dtype, survey.block_size, device.torch, bind, weight_dtype=survey.weight_dtype)
+    bind, ranks = partial(plan.bind, device=device), replace(survey.ranks, sum=group.sum, gather=group.gather)
+    builder = Builder(survey.dtype, survey.block_size, device.torch, bind, ranks, survey.weight_dtype)
     parts = build_parts(builder, blueprint.model, blueprint.media)
     if files:
         checkpoint.load_checkpoint(files, builder.slots, blueprint.model.family, progress)

@@ -27,6 +27,10 @@ class MediaEncoder:
         self._kept: OrderedDict[bytes, torch.Tensor] = OrderedDict()
         self._kept_count = 0
 
+    def __contains__(self, piece: object) -> bool:
+        """Whether its features are kept."""
+        return isinstance(piece, Piece) and piece.digest in self._kept
+
     def __call__(self, spans: list[Span]) -> MediaFeatures:
         """The spans count the step's rows."""
         uses: dict[bytes, list[Span]] = {}

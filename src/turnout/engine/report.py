@@ -15,6 +15,7 @@ def blueprint_as_json(blueprint: Blueprint) -> dict[str, Any]:
         "dtype": value_as_json(survey.dtype),
         "weight_dtype": value_as_json(survey.weight_dtype or survey.dtype),
         "weight_bytes": survey.weight_bytes + sum(blueprint.padding.values()),
+        "tensor_parallel_size": survey.ranks.count,
     }
     return {
         "model": model,

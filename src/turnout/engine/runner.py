@@ -30,11 +30,11 @@ class Runner:
     ) -> None:
         self.device, self.media, self.sampler = device, media, sampler
         self.graphs: DecodeGraphs | None = None
-        self._last_tokens = torch.zeros(max_seqs, dtype=torch.int32, device=device.torch)
-        self._decode = partial(_decode, decoder, caches, self._last_tokens)
+        self.last_tokens = torch.zeros(max_seqs, dtype=torch.int32, device=device.torch)
+        self._decode = partial(_decode, decoder, caches, self.last_tokens)
 
     def capture(self, axes: int, groups: int, table_width: int, progress: Callable[[float], None]) -> None:
-        sizes = graph_sizes(len(self._last_tokens))
+        sizes = graph_sizes(len(self.last_tokens))
         self.graphs = DecodeGraphs(self._decode, self.device, sizes, axes, groups, table_width, progress)
 
     def forward(self, step: Step) -> torch.Tensor:
@@ -53,8 +53,12 @@ class Runner:
         """The function returned waits for the results."""
         results = self.sampler(hidden, step, masks)
         if "tokens" in results:  # a sequence that got no token runs one more step before the host knows
-            torch.clamp(results["tokens"], min=0, out=self._last_tokens[: len(results["tokens"])])
+            torch.clamp(results["tokens"], min=0, out=self.last_tokens[: len(results["tokens"])])
         return self.device.download(results)
+
+    def reset(self) -> None:
+        if self.media:
+            self.media.clear()
 
     def _paged(self, pages: Pages | None, groups: int) -> list[PagedSequences | None]:
         if pages is None:

@@ -66,6 +66,12 @@ class Sampler:
             results |= {name: torch.cat([piece[name] for piece in scores]) for name in scores[0]}
         return results
 
+    def head_passes(self, step: SamplingStep) -> list[NDArray[np.int64]]:
+        """The rows that a call gives the head, pass by pass. Other ranks must give theirs the same."""
+        scored, at_once = step.arrays.get("score_from", np.empty(0, np.int64)), scored_at_once(len(self.counts))
+        pieces = [scored[start : start + at_once] for start in range(0, len(scored), at_once)]
+        return [step.arrays["sample_from"], *pieces] if "sample_from" in step.arrays else pieces
+
     def _adjust(self, logits: torch.Tensor, given: Tensors) -> torch.Tensor:
         if given.keys().isdisjoint(("bias_rows", "penalty_rows", "mask_rows")):
             return logits

@@ -20,27 +20,29 @@ from turnout.engine.engine import Engine
 from turnout.engine.limits import Limits
 from turnout.engine.loading import load_model
 from turnout.engine.media_encoder import MediaEncoder
+from turnout.engine.relay import Leader
 from turnout.engine.runner import Runner
 from turnout.engine.sampler import Sampler
 from turnout.engine.scheduler import Scheduler
 from turnout.models.batch import LayerCache
 from turnout.prompts.prompt import Piece, Prompt, Span
+from turnout.ranks.connected import Connected
+from turnout.ranks.group import Group
 
 logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
-def start_engine(
-    blueprint: Blueprint, files: list[Path], device: Device, limits: Limits, admission: Admission, progress: Progress
-) -> tuple[Blueprint, Engine]:
+def start_runner(
+    blueprint: Blueprint, files: list[Path], device: Device, limits: Limits, group: Group, progress: Progress
+) -> tuple[Blueprint, Runner]:
     """The blueprint returned has the plan that runs, which the weights may have changed."""
-    config, model, platform, layout = blueprint.config, blueprint.model, device.platform, limits.layout
-    axes, media = len(model.rope.sections) or 1, limits.media
+    model, layout, media = blueprint.model, limits.layout, limits.media
     with device.current():
         with _phase("Compiling kernels", progress):  # first, while there is memory for samples
             blueprint.plan.compile(device)
         with _phase("Loading weights", progress) as report:
-            blueprint, parts = load_model(blueprint, files, device, report)
+            blueprint, parts = load_model(blueprint, files, device, group, report)
         runner = Runner(
             device,
             parts.decoder,
@@ -49,25 +51,40 @@ def start_engine(
             Sampler(parts.decoder.head, parts.sampling, device, limits.max_seqs, model.vocab_size),
             limits.max_seqs,
         )
-        if blueprint.wants_graphs and not blueprint.plan.uncapturable:
+        if blueprint.wants_graphs and not blueprint.plan.uncapturable and group.capturable:
             with _phase("Capturing graphs", progress) as report:
-                runner.capture(axes, len(layout.windows), layout.blocks(limits.cache_length), report)
+                runner.capture(_axes(blueprint), len(layout.windows), layout.blocks(limits.cache_length), report)
+    return blueprint, runner
+
+
+@torch.inference_mode()
+def start_engine(
+    blueprint: Blueprint, runner: Runner, limits: Limits, group: Group, admission: Admission, progress: Progress
+) -> Engine:
+    """On the first rank."""
+    config, platform = blueprint.config, runner.device.platform
 
     def new_scheduler() -> Scheduler:
-        return Scheduler(BlockTables(layout, limits.blocks, config.enable_prefix_caching), limits.max_seqs)
+        return Scheduler(BlockTables(limits.layout, limits.blocks, config.enable_prefix_caching), limits.max_seqs)
 
     overlap = platform.asynchronous if config.async_scheduling is None else config.async_scheduling
-    engine = Engine(admission, new_scheduler, runner, axes, overlap)
+    steps = Leader(runner, group) if isinstance(group, Connected) else runner
+    engine = Engine(admission, new_scheduler, steps, _axes(blueprint), overlap)
     if platform.asynchronous:
         with _phase("Warming up", progress):
             _warm_up(engine, limits)
-    return blueprint, engine
+    group.ready()
+    return engine
+
+
+def _axes(blueprint: Blueprint) -> int:
+    return len(blueprint.model.rope.sections) or 1
 
 
 def _allocate_cache(blueprint: Blueprint, device: Device, limits: Limits) -> list[LayerCache]:
     """Left uninitialised: attention reads only what was written, and a CPU then commits only the pages in use."""
     model, layout = blueprint.model, limits.layout
-    shape = (layout.group_size, 2, limits.blocks, model.num_kv_heads, layout.block_size, model.head_dim)
+    shape = (layout.group_size, 2, limits.blocks, blueprint.kv_heads, layout.block_size, model.head_dim)
     memory = torch.empty(shape, dtype=blueprint.survey.dtype, device=device.torch)
     return [LayerCache(group, memory[place, 0], memory[place, 1]) for group, place in layout.places]
 

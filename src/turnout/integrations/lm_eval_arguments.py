@@ -43,8 +43,6 @@ def read_settings(model: str, model_args: Mapping[str, Any]) -> dict[str, Any]:
     settings.pop("swap_space", None)  # the vllm backend drops it too
     settings.pop("max_lora_rank", None)  # it limits an adapter, and there is none
     accepted = {
-        "distributed_executor_backend": ("mp", "uni"),
-        "enable_expert_parallel": (False,),
         "lora_local_path": (None,),
         "tokenizer_revision": (settings.get("revision"),),
     }

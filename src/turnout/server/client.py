@@ -30,12 +30,22 @@ class EngineClient:
         self._open: dict[str, Generation] = {}  # by the id of each of its jobs
         self._closed: str | None = None
         self._closing = asyncio.Event()
-        self.terminated = asyncio.Event()
+        self._silence = 0  # seconds
+        self.terminated: asyncio.Future[str]  # with who got SIGTERM
 
     async def connect(self) -> "asyncio.Task[str]":
         """The task ends if the engine does, and says why."""
         reader, self._writer = await asyncio.open_unix_connection(sock=self._process.channel, limit=1 << 24)
+        self.terminated = asyncio.get_running_loop().create_future()
+        self._watching = self._process.patience and asyncio.create_task(self._watch(self._process.patience))
         return asyncio.create_task(self._listen(reader))
+
+    def quit(self) -> None:
+        """Close, and have a split model end its other ranks."""
+        if self._process.patience and not self._closed:
+            self._send(wire.Quit())
+            self._process.quitting = True
+        self.close("the server is shutting down")
 
     def check_alive(self) -> None:
         if self._closed:
@@ -77,17 +87,26 @@ class EngineClient:
             for stop in generation.abandon():
                 self._send(stop)
 
-    def _send(self, message: wire.Add | wire.Stop) -> None:
+    def _send(self, message: wire.Add | wire.Stop | wire.Quit) -> None:
         if not self._writer.is_closing():
             self._writer.writelines(wire.encode_in_parts(message))
+
+    async def _watch(self, patience: float) -> None:
+        """Silence is counted in waits, so that a server which was suspended blames no one."""
+        while self._silence <= patience + 1:
+            await asyncio.sleep(1)
+            self._silence += 1
+        self.close(f"the engine failed: {self._process.silence(patience)}")
+        self._writer.transport.abort()
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
         while not self._closed:
             try:
                 message = await wire.receive_async(reader)
             except (EOFError, OSError):
-                self.close(self._process.obituary())
+                self.close(self._closed or self._process.obituary())
                 break
+            self._silence = 0
             match message:
                 case wire.Report():
                     self._route(message)
@@ -95,8 +114,8 @@ class EngineClient:
                     generation.fail(ApiError(400, message.reason))
                 case wire.Log():
                     logger.log(message.level, "%s", message.message)
-                case wire.Terminated():
-                    self.terminated.set()
+                case wire.Terminated() if not self.terminated.done():
+                    self.terminated.set_result(message.who)
                 case wire.Failed():
                     self.close(f"the engine failed: {message.reason}")
         return str(self._closed)

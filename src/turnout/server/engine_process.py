@@ -1,18 +1,25 @@
 """Starts the engine's process, and waits for its model."""
 
 import logging
+import multiprocessing.connection
 import socket
+import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 
 from turnout.config import processes
 from turnout.config.engine import EngineConfig
+from turnout.ranks.place import START_PATIENCE, Member
 from turnout.server import wire
 
+_QUITTING = 5.0  # seconds for it to end its other ranks
 logger = logging.getLogger(__name__)
 
 
 class EngineProcess:
     def __init__(self, config: EngineConfig) -> None:
+        self.patience = config.distributed_timeout_seconds if config.tensor_parallel_size > 1 else None  # for silence
+        self.quitting = False
         self.channel, theirs = socket.socketpair()
         with theirs:
             self._process = processes.start_module("turnout.server.worker", theirs.fileno())
@@ -20,6 +27,8 @@ class EngineProcess:
 
     def wait_until_ready(self, progress: Callable[[str, float], None]) -> wire.Ready:
         while True:
+            if self.patience and not multiprocessing.connection.wait([self.channel], START_PATIENCE):
+                raise RuntimeError(self.silence(START_PATIENCE))
             try:
                 message = wire.receive(self.channel)
             except (EOFError, OSError):
@@ -35,7 +44,14 @@ class EngineProcess:
                     raise RuntimeError(message.reason)
 
     def obituary(self) -> str:
-        return f"the engine's process died ({processes.cause_of_death(self._process)})"
+        who = Member.here(0, self._process.pid) if self.patience else "the engine's process"
+        return f"{who} died ({processes.cause_of_death(self._process)})"
+
+    def silence(self, seconds: float) -> str:
+        return f"{Member.here(0, self._process.pid)} hangs: it has not answered for {seconds:g} s"
 
     def close(self) -> None:
+        if self.quitting:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_QUITTING)
         processes.end(self._process)

@@ -20,6 +20,7 @@ import uvloop
 
 from turnout.config.engine import EngineConfig
 from turnout.progress import progress_bar
+from turnout.ranks.followers import follow_unless_first
 from turnout.server.app import make_app
 from turnout.server.client import EngineClient
 from turnout.server.connection import Connection
@@ -42,6 +43,7 @@ class _Server(uvicorn.Server):
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Returns once a signal has drained the server. Raises RuntimeError if the engine ends first."""
+    follow_unless_first(engine_config)
     downloader = Downloader(config)
     with suppress(ValueError, OSError):  # each connection takes a descriptor, and the usual 1,024 is below the queue
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -102,7 +104,7 @@ async def _serve(server: uvicorn.Server, listener: socket.socket, engine: Engine
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
-    death, terminated = await engine.connect(), asyncio.create_task(engine.terminated.wait())
+    death, terminated = await engine.connect(), engine.terminated
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections inherit it, so a restart can bind
     listener.listen(server.config.backlog)
     host, port = listener.getsockname()[:2]
@@ -119,10 +121,10 @@ async def _serve(server: uvicorn.Server, listener: socket.socket, engine: Engine
         print("turnout: finishing the open requests; a second signal ends them now", file=sys.stderr, flush=True)
     await any_of([second, death, serving], timeout=config.shutdown_timeout)
     failure = death.result() if death.done() else None  # before closing ends that task too
-    engine.close("the server is shutting down")
+    engine.quit()
     await any_of([serving], timeout=_FAREWELL)
     for connection in list(server.server_state.connections):
         connection.transport.abort()
     await serving
     if failure or not first.done():
-        raise RuntimeError(failure or "the engine's process got SIGTERM")
+        raise RuntimeError(failure or f"{terminated.result()} got SIGTERM")

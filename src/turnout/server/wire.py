@@ -83,7 +83,17 @@ class Refused(NamedTuple):
 
 
 class Terminated(NamedTuple):
-    """The engine's process got SIGTERM. It works on, so that the server can drain."""
+    """The engine's process, or one of its ranks, got SIGTERM. It works on, so that the server can drain."""
+
+    who: str
+
+
+class Alive(NamedTuple):
+    """Each second, from the first of several ranks. It watches the others, and the HTTP process watches it."""
+
+
+class Quit(NamedTuple):
+    """The server is done, which the other ranks must not take for a death."""
 
 
 class Failed(NamedTuple):

@@ -7,13 +7,14 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from turnout.server import wire
 
@@ -45,16 +46,19 @@ class Worker(logging.Handler):
         threading.Thread(target=self._listen, daemon=True).start()
         logging.getLogger("turnout").setLevel(level)
         logging.getLogger("turnout").addHandler(self)
+        if config.tensor_parallel_size > 1:
+            threading.Thread(target=self._answer, daemon=True).start()
 
         from turnout.dispatch.platform import host_memory
         from turnout.engine.report import blueprint_as_json
         from turnout.pipeline import Pipeline
 
-        self.pipeline = pipeline = Pipeline(config)
+        self.pipeline = pipeline = Pipeline(config, self.fail)
         pipeline.start(lambda phase, done: self.send(wire.Progress(phase, done)))
         gc.freeze()  # a full collection would otherwise walk PyTorch's objects, and stall every stream
         # A service manager signals every process at once.
-        signal.signal(signal.SIGTERM, lambda *_: self._chores.put(partial(self.send, wire.Terminated())))
+        signal.signal(signal.SIGTERM, lambda *_: self._terminated("the engine's process"))
+        pipeline.shard.group.on_sigterm(self._terminated)
         defaults, plan = dict(pipeline.blueprint.model.sampling_defaults), blueprint_as_json(pipeline.blueprint)
         self.send(wire.Ready(pipeline.prompts, pipeline.admission, defaults, plan, host_memory()[1]))
 
@@ -69,10 +73,24 @@ class Worker(logging.Handler):
             load = len(scheduler.running), len(scheduler.waiting), 1 - pool.free / pool.size
             self.send(wire.Report(events, *load, scheduler.preemptions - before))
 
+    def fail(self, reason: str) -> NoReturn:
+        self.send(wire.Failed(reason))
+        os._exit(1)  # at once: tidying up could wait on a device that has failed
+
+    def _terminated(self, who: object) -> None:
+        self._chores.put(partial(self.send, wire.Terminated(str(who))))
+
+    def _answer(self) -> None:
+        while True:
+            self.send(wire.Alive())
+            time.sleep(1)
+
     def _listen(self) -> None:
         try:
-            while True:
-                self._route(wire.receive(self._channel))  # a variable would hold a video until the next message
+            while not isinstance(message := wire.receive(self._channel), wire.Quit):
+                self._route(message)
+                del message  # or it would hold a video until the next one
+            self.pipeline.shard.group.close()
         except (EOFError, OSError):
             pass
         except BaseException:
@@ -109,8 +127,7 @@ def main() -> None:
         expected = isinstance(error, ValueError | OSError | RuntimeError | MemoryError)
         if not expected or logging.getLogger("turnout").isEnabledFor(logging.INFO):
             traceback.print_exc()
-        worker.send(wire.Failed(str(error) or type(error).__name__))
-    os._exit(1)  # at once: tidying up could wait on a device that has failed
+        worker.fail(str(error) or type(error).__name__)
 
 
 if __name__ == "__main__":

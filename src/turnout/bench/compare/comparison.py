@@ -41,6 +41,8 @@ class Comparison:
     """Making one checks all that can be checked without weights. `sizes` are the workload's, where not the usual."""
 
     def __init__(self, config: EngineConfig, a: str, b: str, method: Method, sizes: Mapping[str, Any]) -> None:
+        if config.tensor_parallel_size > 1:
+            raise ValueError("bench compare runs on one rank; to compare split models, serve each and use bench serve")
         self.settings, self.method = {"a": a, "b": b}, method
         blueprints = {
             side: make_blueprint(replace(config, kernels="" if setting == DEFAULT_PLAN else setting))
@@ -79,7 +81,7 @@ class Comparison:
 
     def _release(self) -> None:
         gc.collect()
-        device = self._contenders["a"].pipeline.device
+        device = self._contenders["a"].pipeline.shard.device
         with device.current():
             device.release_memory()
 

@@ -18,8 +18,8 @@ class Contender:
 
     def prove(self, progress: Progress) -> bool:
         """Run the trial while the device is empty, and tell whether half of its memory is as good as all of it."""
-        with self.pipeline.device.current():
-            free = self.pipeline.device.free_memory()
+        with self.pipeline.shard.device.current():
+            free = self.pipeline.shard.device.free_memory()
         blueprint = prove(self.pipeline.blueprint, progress, self._files, free)
         try:
             return fit_limits(blueprint, free // 2, sum(blueprint.padding.values())) == self.pipeline.limits
@@ -30,8 +30,8 @@ class Contender:
         """With its own weights, KV cache and graphs. The first start settles the plan and gives the warnings."""
         pipeline = self.pipeline
         if self._settled:
-            parts = pipeline.blueprint, self._files, pipeline.device, pipeline.limits, pipeline.admission
-            return start_engine(*parts, _unreported)[1]
+            runner, group = pipeline.shard.load(self._files, _unreported), pipeline.shard.group
+            return start_engine(pipeline.blueprint, runner, pipeline.limits, group, pipeline.admission, _unreported)
         pipeline.start(_unreported)
         engine, self._settled = pipeline.engine, True
         del pipeline.engine  # or it would hold its memory beside the next

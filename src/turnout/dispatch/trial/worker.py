@@ -2,12 +2,9 @@
 
 import contextlib
 import errno
-import os
 import re
 import resource
-import signal
 import sys
-import threading
 import time
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,6 +12,7 @@ from urllib.error import URLError
 
 import torch
 
+from turnout.config import processes
 from turnout.dispatch.backends import open_device
 from turnout.dispatch.kernel import REFERENCE
 from turnout.dispatch.op import Op
@@ -101,15 +99,8 @@ def _is_passing(error: BaseException | None) -> bool:
     return full or _is_passing(error.__cause__)
 
 
-def _end_with(parent: int) -> None:
-    """A parent that is killed cannot end this process, nor the compilers that it has started."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
 def main() -> None:
-    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    processes.end_with_parent()
     with contextlib.suppress(ValueError, OSError):  # a crash here is expected, and its core would take gigabytes
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     parent = Connection(int(sys.argv[1]))

@@ -1,0 +1,76 @@
+"""A rank other than the first: `python -m turnout.follower FD` runs its share of a model until the group ends."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, NoReturn
+
+from turnout.config import processes
+from turnout.progress import progress_bar
+from turnout.ranks.followers import Orders
+from turnout.ranks.place import START_PATIENCE
+
+if TYPE_CHECKING:
+    from turnout.ranks.watch import Watch
+
+logger = logging.getLogger("turnout")
+
+
+class Life:
+    def __init__(self, parent: Connection) -> None:
+        self._parent, self._sending = parent, threading.Lock()
+        self._orders: Orders = parent.recv()
+        self._watch: Watch | None = None
+
+    def run(self) -> NoReturn:
+        config, place, level = self._orders
+        # The first rank of a machine speaks for it. The others would say the same.
+        speaks = place.local_rank == 0 or level < logging.WARNING
+        logging.basicConfig(format=f"turnout: rank {place.rank}: %(message)s")
+        logger.setLevel(level if speaks else logging.ERROR)
+        if place.launched:
+            threading.Thread(target=self._answer, daemon=True).start()
+        try:
+            from turnout.engine.relay import follow
+            from turnout.engine.shard import Shard
+            from turnout.ranks.connected import Connected
+
+            shard = Shard(config, place, self._leave)
+            assert isinstance(shard.group, Connected)
+            self._watch = watch = shard.group.watch
+            signal.signal(signal.SIGTERM, lambda *_: setattr(watch, "terminated", True))
+            with progress_bar(place.local_rank == 0, plain=place.local_rank == 0) as progress:
+                runner = shard.start(progress)
+            if place.local_rank == 0:
+                print(f"turnout: rank {place.rank} of {place.count} is ready", file=sys.stderr, flush=True)
+            follow(runner, shard.group)
+        except BaseException as error:
+            reason = self._watch.reason if self._watch else None
+            if reason != "" and logger.isEnabledFor(logging.INFO):
+                traceback.print_exc()
+            self._leave((str(error) or type(error).__name__) if reason is None else reason)
+
+    def _answer(self) -> None:
+        while True:
+            self._tell(self._watch.patience if self._watch else START_PATIENCE)
+            time.sleep(1)
+
+    def _tell(self, message: float | str) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._parent.send(message)
+
+    def _leave(self, reason: str) -> NoReturn:
+        self._tell(reason)
+        os._exit(1 if reason else 0)  # at once: tidying up could wait on a device that has failed
+
+
+if __name__ == "__main__":
+    processes.end_with_parent()
+    with contextlib.suppress(EOFError):
+        Life(Connection(int(sys.argv[1]))).run()

@@ -1,0 +1,205 @@
+"""Several ranks, joined by torch.distributed. Only tensors, safetensors and JSON pass between them."""
+
+import json
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from turnout.config import processes
+from turnout.config.engine import EngineConfig
+from turnout.dispatch.device import Arrays, Device
+from turnout.ranks import meeting
+from turnout.ranks.followers import Follower
+from turnout.ranks.group import Group
+from turnout.ranks.meeting import dist
+from turnout.ranks.place import Member, Place
+from turnout.ranks.watch import Watch
+
+_POLL = timedelta(seconds=0.25)  # signals are handled between waits
+_VERDICT = 5.0  # seconds for the watch to say whose fault a broken collective is
+logger = logging.getLogger(__name__)
+
+
+class Connected(Group):
+    """The ranks that this one has started end with it."""
+
+    def __init__(self, config: EngineConfig, place: Place, on_unheard: Callable[[str], None]) -> None:
+        if not dist.is_available():
+            raise ValueError("tensor_parallel_size needs torch.distributed, which this build of PyTorch lacks")
+        store, self.place = meeting.open_store(place)
+        followers: dict[int, Follower] = {}
+        try:
+            for rank in range(1, place.count) if place.starts_others else ():
+                followers[rank] = Follower(config, replace(self.place, rank=rank, local_rank=rank))
+            self._store, self._members = meeting.roll_call(store, place, followers)
+            link, self._host = (meeting.connect(self._store, name, self._members, place) for name in ("pulses", "host"))
+        except BaseException:
+            _end_all(followers)
+            raise
+        self._device: Any = None  # the devices' own backend; without one, tensors go by way of the host
+        self._timeout, self._own = config.distributed_timeout_seconds, self._members[place.rank]
+        self.watch = Watch(link, place, self._members, followers, on_unheard)
+        self.watch.releases += [partial(_end_all, followers), partial(meeting.sever, self._host)]
+        self._close = weakref.finalize(self, _close, self.watch, self._own)
+
+    def connect(self, device: Device) -> int:
+        identities = self.exchange(device.identity)
+        if len(set(identities)) == len(identities):
+            store = dist.PrefixStore("device", self._store)
+            self._device = device.collectives(store, self.place.rank, self.place.count, meeting.FOREVER)
+        self.capturable = self._device is not None
+        if self._device:
+            self.watch.releases.append(self._device.abort)
+            # Each kind of collective connects on first use, and takes its memory then.
+            self.gather(self.spread(self.sum(torch.zeros(1, device=device.torch))))
+            with self.waiting():
+                device.synchronize()
+        elif device.torch.type != "cpu":
+            why = "share a device" if len(set(identities)) < len(identities) else "have no backend of their own"
+            logger.warning("the ranks %s, so they talk over Gloo and capture no graphs, which is slow", why)
+        return identities.count(device.identity)
+
+    def exchange(self, value: Any) -> list[Any]:
+        text = json.dumps(value).encode()
+        longest = max(map(int, self._from_all(torch.tensor([len(text)], device="cpu"))))
+        return [json.loads(each.numpy().tobytes()) for each in self._from_all(_tensor(text.ljust(longest)))]
+
+    def send(self, kind: int, arrays: Arrays) -> None:
+        """From the first rank to the others, which `receive` it."""
+        content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+        self._from_first(torch.tensor([kind, len(content)], device="cpu"))
+        self._from_first(_tensor(content))
+
+    def receive(self, meanwhile: Callable[[], None]) -> tuple[int, Arrays]:
+        """`meanwhile` is called now and then while nothing comes."""
+        with self.watch.doing("idle"):
+            kind, size = self._from_first(torch.empty(2, dtype=torch.int64), meanwhile).tolist()
+        return kind, safetensors.numpy.load(self._from_first(torch.empty(size, dtype=torch.uint8)).numpy().tobytes())
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor:
+        near = self._near(part)
+        self._collective("allreduce", dist.AllreduceOptions(), [near])
+        return part if near is part else part.copy_(near)
+
+    def spread(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first rank's values, in place."""
+        near = self._near(tensor)
+        self._collective("broadcast", dist.BroadcastOptions(), [near])
+        return tensor if near is tensor else tensor.copy_(near)
+
+    def gather(self, part: torch.Tensor) -> list[torch.Tensor]:
+        near = self._near(part)
+        parts = [] if self.place.rank else [torch.empty_like(near) for _ in self._members]
+        self._collective("gather", dist.GatherOptions(), [parts] if parts else [], [near])
+        return [each.to(part.device) for each in parts]
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self.watch.check()
+        try:
+            with self.watch.doing("busy"):
+                yield
+        except BaseException as error:
+            if isinstance(error, RuntimeError):  # which is how another rank's end shows here
+                self.watch.check(_VERDICT if isinstance(error, dist.DistError) else 0)
+            self.watch.close(f"{self._own} failed: {str(error) or type(error).__name__}")
+            raise
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a device that may be waiting for the others. If the group has ended, what it made is worthless."""
+        with self.watch.doing("waiting"):
+            yield
+        self.watch.check()
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        hosts = [each.host for each in self._members]
+        turn, turns = hosts[: self.place.rank].count(self._own.host), max(map(hosts.count, hosts))
+        with self.watch.doing("idle"):
+            for _ in range(turn):
+                self.exchange(None)
+            yield
+            for _ in range(turn, turns):
+                self.exchange(None)
+
+    def advance(self) -> None:
+        self.watch.advance()
+        self.watch.check()
+
+    def ready(self) -> None:
+        self.watch.patience, self.watch.ready = self._timeout, True
+
+    def on_sigterm(self, action: Callable[[Member], None]) -> None:
+        self.watch.on_sigterm = action
+
+    def close(self) -> None:
+        self._close()
+
+    def _near(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Where the backend can reach it. The copy is made here, so that a device which hangs is this rank's fault."""
+        return tensor if self._device else tensor.cpu()
+
+    def _collective(self, name: str, options: Any, *tensors: list[Any]) -> None:
+        if not self._device:
+            self._on_host(name, options, *tensors)
+            return
+        options.asyncOp = False  # on the current stream, which the host does not wait for
+        with self.watch.doing("waiting"):
+            if work := getattr(self._device, name)(*tensors, options):
+                work.wait()
+
+    def _from_first(self, tensor: torch.Tensor, meanwhile: Callable[[], None] = lambda: None) -> torch.Tensor:
+        self._on_host("broadcast", dist.BroadcastOptions(), [tensor], meanwhile=meanwhile)
+        return tensor
+
+    def _from_all(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(tensor) for _ in self._members]
+        self._on_host("allgather", dist.distributed_c10d.AllgatherOptions(), [parts], [tensor])
+        return parts
+
+    def _on_host(
+        self, name: str, options: Any, *tensors: list[Any], meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        options.timeout = meeting.FOREVER
+        work = getattr(self._host, name)(*tensors, options)
+        with self.watch.doing("waiting"):
+            while not _finished(work):
+                self.watch.check()
+                meanwhile()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise dist.DistNetworkError(str(error)) from error
+
+
+def _finished(work: Any) -> bool:
+    with suppress(RuntimeError):  # it has failed, or only this wait is over
+        work.wait(_POLL)
+    return bool(work.is_completed())
+
+
+def _tensor(content: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _end_all(followers: dict[int, Follower]) -> None:
+    for follower in followers.values():  # first all, since a GPU takes its time to let each go
+        processes.kill(follower.process)
+    for follower in followers.values():
+        follower.close()
+
+
+def _close(watch: Watch, own: Member) -> None:
+    if os.getpid() == own.pid:  # and not a fork of it
+        watch.close("" if watch.ready else f"{own} ended before the model had started")

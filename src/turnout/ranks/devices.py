@@ -1,0 +1,56 @@
+"""Which device a rank takes, and how much of it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from turnout.dispatch.backends import detect, open_device
+from turnout.dispatch.device import Device
+from turnout.dispatch.platform import Platform
+from turnout.ranks.place import Place
+
+
+def detect_for(place: Place, device: str, libraries: Iterable[str]) -> Platform:
+    """A machine's nth rank takes its nth device. They share a CPU, or a device that the user names by its index."""
+    platform = detect(device, libraries)
+    if place.count == 1:
+        return platform
+    if platform.kind == "cpu" and not place.launched:  # torchrun sets the number of threads itself
+        platform = replace(platform, processors=max(platform.processors // place.local_count, 1))
+    if _shared(platform, device):
+        return replace(platform, memory=platform.memory // place.local_count)
+    return detect(f"{platform.backend}:{place.local_rank}", libraries)
+
+
+def devices_found(place: Place, device: str) -> int:
+    """For how many of this machine's ranks there is a device."""
+    platform = detect(device)
+    for index in range(0 if _shared(platform, device) else place.local_count):
+        try:
+            detect(f"{platform.backend}:{index}")
+        except ValueError:
+            return index
+    return place.local_count
+
+
+def open_for(place: Place, platform: Platform) -> Device:
+    return _SharedHost(platform) if place.count > 1 and platform.backend == "cpu" else open_device(platform)
+
+
+def _shared(platform: Platform, device: str) -> bool:
+    return platform.kind == "cpu" or ":" in device
+
+
+class _SharedHost(Device):
+    """Keeps to its share of the threads while it works, and leaves the program's own number as it was."""
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self.platform.processors)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)

@@ -1,0 +1,64 @@
+"""Starts the ranks after the first. Each is a child process, so that someone is there to end it if it hangs."""
+
+import contextlib
+import logging
+import multiprocessing
+import signal
+from typing import NamedTuple
+
+from turnout.config import processes
+from turnout.config.engine import EngineConfig
+from turnout.ranks.place import START_PATIENCE, Member, Place, find_place
+
+logger = logging.getLogger(__name__)
+
+
+class Orders(NamedTuple):
+    """Pickled, over a private pair of sockets. Under torchrun the child answers each second with the seconds for
+    which it may be silent, and at last with why it ends, which is empty if all went well."""
+
+    config: EngineConfig
+    place: Place
+    log_level: int
+
+
+class Follower:
+    def __init__(self, config: EngineConfig, place: Place) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.process = processes.start_module("turnout.follower", theirs.fileno())
+        self.member = Member.here(place.rank, self.process.pid)
+        with contextlib.suppress(OSError):  # whoever waits for it finds that it has died
+            self.connection.send(Orders(config, place, logger.getEffectiveLevel()))
+
+    def obituary(self) -> str:
+        return f"{self.member} died ({processes.cause_of_death(self.process)})"
+
+    def close(self) -> None:
+        processes.end(self.process)
+        self.connection.close()
+
+    def wait(self) -> str:
+        """Why it has ended. Silence is counted in waits, so that a machine which slept has not hung."""
+        patience, silence = START_PATIENCE, 0
+        while silence <= patience + 1:
+            try:
+                message = self.connection.recv() if self.connection.poll(1) else None
+            except (EOFError, OSError):
+                return self.obituary()
+            if isinstance(message, str):
+                return message
+            patience, silence = (message, 0) if message else (patience, silence + 1)
+        return f"{self.member} hangs: it has not answered for {patience:g} s"
+
+
+def follow_unless_first(config: EngineConfig) -> None:
+    """In torchrun's other processes this never returns: it raises SystemExit once the first rank is done."""
+    if not (place := find_place(config.tensor_parallel_size)).rank:
+        return
+    with contextlib.closing(Follower(config, place)) as follower:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            with contextlib.suppress(ValueError):  # on another thread
+                signal.signal(number, lambda *_: follower.process.terminate())
+        reason = follower.wait()
+    raise RuntimeError(reason) if reason else SystemExit(0)
