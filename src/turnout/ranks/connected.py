@@ -26,6 +26,9 @@ from turnout.ranks.place import Member, Place
 from turnout.ranks.watch import Watch
 
 _POLL = timedelta(seconds=0.25)  # signals are handled between waits
+# Bytes. Gloo's ring takes several rounds, on a thread of its own. On a 16-core host, a sum of 2 KiB took it 370 µs for
+# two ranks and 860 for four, and sending the parts directly 60 and 180.
+_SMALL_SUM = 256 << 10
 _VERDICT = 5.0  # seconds for the watch to say whose fault a broken collective is
 logger = logging.getLogger(__name__)
 
@@ -88,6 +91,8 @@ class Connected(Group):
 
     def sum(self, part: torch.Tensor) -> torch.Tensor:
         near = self._near(part)
+        if not self._device and near.nbytes <= _SMALL_SUM:
+            return part.copy_(torch.stack(self._swap(near)).sum(0))
         self._collective("allreduce", dist.AllreduceOptions(), [near])
         return part if near is part else part.copy_(near)
 
@@ -159,6 +164,16 @@ class Connected(Group):
             if work := getattr(self._device, name)(*tensors, options):
                 work.wait()
 
+    def _swap(self, own: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor, in one round."""
+        parts = [own if each is self._own else torch.empty_like(own) for each in self._members]
+        peers = [each.rank for each in self._members if each is not self._own]
+        with self.watch.doing("waiting"), _as_network_error():
+            works = [self._host.recv([parts[peer]], peer, 0) for peer in peers]
+            for work in works + [self._host.send([own], peer, 0) for peer in peers]:
+                work.wait(meeting.FOREVER)
+        return parts
+
     def _from_first(self, tensor: torch.Tensor, meanwhile: Callable[[], None] = lambda: None) -> torch.Tensor:
         self._on_host("broadcast", dist.BroadcastOptions(), [tensor], meanwhile=meanwhile)
         return tensor
@@ -177,10 +192,17 @@ class Connected(Group):
             while not _finished(work):
                 self.watch.check()
                 meanwhile()
-        try:
+        with _as_network_error():
             work.wait()
-        except RuntimeError as error:
-            raise dist.DistNetworkError(str(error)) from error
+
+
+@contextmanager
+def _as_network_error() -> Iterator[None]:
+    """Gloo raises plain RuntimeErrors, which would pass for this rank's own."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise dist.DistNetworkError(str(error)) from error
 
 
 def _finished(work: Any) -> bool:
