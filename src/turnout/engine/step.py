@@ -1,4 +1,4 @@
-"""The model's part of a step as plain arrays, which refer to no sequence and could be sent to other ranks."""
+"""The model's part of a step as plain arrays, which refer to no sequence and can be sent to other ranks."""
 
 import itertools
 from typing import NamedTuple
