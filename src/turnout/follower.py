@@ -29,7 +29,7 @@ class Life:
         self._watch: Watch | None = None
 
     def run(self) -> NoReturn:
-        config, place, level = self._orders
+        config, place, level, threads = self._orders
         # The first rank of a machine speaks for it. The others would say the same.
         speaks = place.local_rank == 0 or level < logging.WARNING
         logging.basicConfig(format=f"turnout: rank {place.rank}: %(message)s")
@@ -37,10 +37,13 @@ class Life:
         if place.launched:
             threading.Thread(target=self._answer, daemon=True).start()
         try:
+            import torch
+
             from turnout.engine.relay import follow
             from turnout.engine.shard import Shard
             from turnout.ranks.connected import Connected
 
+            torch.set_num_threads(threads or torch.get_num_threads())
             shard = Shard(config, place, self._leave)
             assert isinstance(shard.group, Connected)
             self._watch = watch = shard.group.watch

@@ -62,12 +62,17 @@ def test_the_first_rank_s_times_decide():
 def test_a_kernel_that_fails_on_any_rank_is_used_on_none(rank):
     plan = agree(*(tried(first="crashed the process" if each == rank else 1) for each in range(3)))
     assert winners(plan) == {1: "second"}
-    told = f"is out on rank {rank}, where it failed its trial: it crashed the process"
+    told = f"is out on rank {rank}: failed its trial: it crashed the process"
     assert dict(plan.choices[0].rejected)["first"].startswith(told)
     assert f"activation.first {told}" in advice.warning(plan, graphs=True)
 
 
-def test_so_is_one_that_a_rank_lacks_or_cannot_load():
+def test_a_failure_on_every_rank_is_told_as_on_one():
+    plan = tried(first="crashed the process")
+    assert advice.warning(agree(plan, plan), graphs=True) == advice.warning(plan, graphs=True)
+
+
+def test_a_kernel_that_a_rank_lacks_or_cannot_load_is_used_on_none():
     needy = kernel("first", 2, requires=("vendor",))
     with_library = replace(H100, libraries={**H100.libraries, "vendor": "1"})
     broken = kernel("first", 2, build=lambda spec, device: 1 / 0)
@@ -95,12 +100,12 @@ def test_ranks_on_different_chips_go_by_the_first():
 
 
 def test_a_forced_kernel_that_fails_on_another_rank_is_an_error():
-    with pytest.raises(ValueError, match=r"activation=first is not possible .* is out on rank 1, where it failed"):
+    with pytest.raises(ValueError, match=r"activation=first is not possible .* is out on rank 1: failed"):
         agree(tried(setting="activation=first"), replace(tried(), verdicts=tried(first="hung").verdicts))
 
 
 def test_ranks_that_prefer_different_kernels_are_refused():
-    with pytest.raises(ValueError, match=r"the ranks must be alike: the choice for activation \(mlp\) is"):
+    with pytest.raises(ValueError, match=r"the ranks must be alike: choice 1, for activation \(mlp\), is"):
         agree(tried(), tried(setting="+second"))
 
 

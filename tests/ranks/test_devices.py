@@ -7,7 +7,7 @@ from tests.support.engines import engine_of, greedy, small_llm
 from tests.support.plugins import install
 from tests.support.ranks import assert_alike, prompts_for, split_llm
 from turnout.dispatch.backends import detect
-from turnout.ranks.devices import detect_for, open_for
+from turnout.ranks.devices import detect_for, devices_found, open_for
 from turnout.ranks.place import Place
 
 THREE_CARDS = """
@@ -37,7 +37,14 @@ def test_a_rank_takes_the_device_of_its_number_on_its_machine(monkeypatch, tmp_p
     install(monkeypatch, tmp_path, THREE_CARDS, "turnout.platforms")
     place, whole = Place(5, 6, 2, 3, launched=True), detect("cards").memory
     found = [detect_for(place, device, ()) for device in ("auto", "cards", "cards:1")]
-    assert [(each.index, each.memory) for each in found] == [(2, whole), (2, whole), (1, whole // 3)]
+    assert [(each.index, each.memory) for each in found] == [(2, whole), (2, whole), (1, whole)]
+
+
+def test_a_launcher_may_show_each_rank_only_its_own_device(monkeypatch, tmp_path):
+    install(monkeypatch, tmp_path, THREE_CARDS.replace("< 3", "< 1"), "turnout.platforms")
+    platform = detect_for(place := Place(5, 8, 5, 8, launched=True), "auto", ())
+    assert (platform.index, devices_found(place, "auto", platform)) == (0, 8)
+    assert devices_found(Place.first(8), "auto", platform) == 1
 
 
 def test_more_ranks_than_devices_are_refused_with_the_sizes_that_fit(tiny, monkeypatch, tmp_path):

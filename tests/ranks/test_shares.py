@@ -23,6 +23,7 @@ from turnout.engine.blueprint import build_parts
 from turnout.engine.limits import fit_limits
 from turnout.models import checkpoint
 from turnout.models.builder import Builder
+from turnout.models.decoder import Decoder
 from turnout.models.layers import Linear
 from turnout.models.mlp import Experts
 from turnout.models.shares import Ranks, possible_counts
@@ -87,6 +88,7 @@ def test_split_linear_layers_add_bias_and_residual_once(tmp_path, count):
     ("provider", "dtype"),
     [
         ("reference", torch.float32),
+        ("numba", torch.float32),
         pytest.param("triton", torch.bfloat16, marks=pytest.mark.gpu),
         pytest.param("triton_hopper", torch.bfloat16, marks=pytest.mark.gpu),
     ],
@@ -95,6 +97,8 @@ def test_split_linear_layers_add_bias_and_residual_once(tmp_path, count):
 def test_experts_of_2880_split_on_whole_blocks(tiny, tmp_path, count, inner, provider, dtype):
     if provider == "triton_hopper" and DEVICE.platform.arch != "sm_90":
         pytest.skip("needs a Hopper GPU")
+    if provider == "numba" and DEVICE.platform.kind != "cpu":
+        pytest.skip("runs on a CPU")
     model = replace(read_model_config(ModelFiles.find(str(tiny("gpt_oss")))), intermediate_size=2880)
     weights, size = Weights(0), model.hidden_size
     weights.linear("mlp.router", 8, size, bias=True)
@@ -167,6 +171,32 @@ def test_gpt_oss_120b_divides_its_memory(tiny, tmp_path, count, most):
         fit_limits(replace(b, config=replace(b.config, kv_cache_memory_bytes=1 << 30)), 78 << 30) for b in (whole, part)
     )
     assert each.blocks == pytest.approx(count * one.blocks, rel=0.01)
+
+
+def test_dummy_weights_are_one_model(tiny):
+    model, slots = read_model_config(ModelFiles.find(str(tiny("gpt_oss")))), []
+    for rank in range(4):  # of which the first has no block of the experts, and two hold each KV head
+        Decoder(builder := builder_for(rank, 4), model)
+        checkpoint.load_dummy(builder.slots, DEVICE.torch, split=True)
+        slots.append(builder.slots)
+    distinct = lambda name: len({each[name].destination.sum().item() for each in slots})  # noqa: E731
+    names = "model.layers.3.mlp.router.weight", "model.layers.3.self_attn.k_proj.weight", "lm_head.weight"
+    assert list(map(distinct, names)) == [1, 2, 4]
+
+
+def test_a_sample_tells_fine_tunes_apart(tiny):
+    def sample(folder):
+        made = blueprint(folder, DEVICE.platform)
+        return checkpoint.sample_checkpoint(made.files.weights(), made.survey.slots, made.model.family)
+
+    assert sample(tiny("gpt_oss")) == sample(tiny("gpt_oss", seed=0)) != sample(tiny("gpt_oss", seed=1))
+
+
+def test_a_plan_file_is_for_one_size(tiny, turnout, tmp_path):
+    command = "explain", tiny("qwen3"), "--platform", "h100"
+    (tmp_path / "plan.json").write_text(turnout(*command, "-tp", 2, "--json")[1])
+    assert turnout(*command, "-tp", 2, "--plan", tmp_path / "plan.json")[0] == 0
+    assert "it is for a tensor_parallel_size of 2, not 1" in turnout(*command, "--plan", tmp_path / "plan.json")[2]
 
 
 def test_explain_shows_one_rank_and_starts_no_other(tiny, turnout, monkeypatch):

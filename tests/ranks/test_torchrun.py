@@ -99,7 +99,7 @@ def test_a_kernel_that_fails_its_trial_on_one_node_runs_on_neither(tiny, monkeyp
     command += [f"--kernels={settings}", "--kv-cache-memory-bytes", "64M"]
     monkeypatch.setenv("PYTHONPATH", str(plugin.parent), prepend=os.pathsep)
     (out, errors), (other_out, _) = run_on_nodes(command, tmp_path)
-    assert "activation.wrong_on_rank_1 is out on rank 1, where it failed its trial" in errors
+    assert "activation.wrong_on_rank_1 is out on rank 1: failed its trial" in errors
     wanted = small_llm(tiny("llama", num_hidden_layers=1), kernels="reference").generate("Hi", greedy())[0].outputs[0]
     assert json.loads(out)["logprobs"] == pytest.approx(logprobs_of(wanted), abs=1e-4)
     assert not other_out

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from turnout.config.audio import AudioConfig
+from turnout.config.checks import listed
 from turnout.config.engine import EngineConfig
 from turnout.config.media import MediaOptions
 from turnout.config.model import ModelConfig
@@ -37,8 +38,7 @@ class AllowedMedia:
 
     def check_count(self, kind: str, count: int) -> None:
         if count and kind not in self.placeholders:
-            *others, last = "text", *(SEVERAL[each] for each in self.placeholders)
-            taken = f"{', '.join(others)} and {last}" if others else last
+            taken = listed(["text", *(SEVERAL[each] for each in self.placeholders)])
             raise ValueError(f"this model takes only {taken}, but the prompt has {ONE[kind]}")
         if count > (most := self.counts.get(kind, count)):
             if not most:

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -55,6 +55,11 @@ def without_effect(
         if name not in accepted and name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             raise ValueError(f"{name} is not a setting of Turnout" + (f"; did you mean {close[0]}?" if close else ""))
+
+
+def listed(items: Iterable[object], conjunction: str = "and") -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def _is_finite(value: object) -> bool:

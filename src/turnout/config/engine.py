@@ -81,6 +81,7 @@ class EngineConfig:
         checks.without_effect(arguments, {**_WITHOUT_EFFECT, "tokenizer": own}, known)
         given = {name: value for name, value in {**arguments, "model": model}.items() if name in known}
         plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+        plain |= {name: dict(value) for name, value in plain.items() if isinstance(value, Mapping)}  # which pickles
         if "dtype" in plain and plain["dtype"] is not None:
             plain["dtype"] = str(plain["dtype"]).removeprefix("torch.")
         if plain.get("device") is not None:

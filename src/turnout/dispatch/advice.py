@@ -1,7 +1,8 @@
 """The one warning that a user gets about a plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
+from turnout.config.checks import listed
 from turnout.dispatch.contest import Contest
 from turnout.dispatch.kernel import ANY, REFERENCE, Kernel
 from turnout.dispatch.plan import Plan
@@ -24,10 +25,10 @@ def warning(plan: Plan, graphs: bool) -> str | None:
     distinct = list(dict.fromkeys(causes.values()))
     told = "; ".join(distinct[:_MOST_CAUSES] + (["`turnout explain` has more"] if distinct[_MOST_CAUSES:] else []))
     if slow:
-        cost = f"{_listed(sorted(slow))} will be much slower" + (", and no graphs are captured" if blocking else "")
+        cost = f"{listed(sorted(slow))} will be much slower" + (", and no graphs are captured" if blocking else "")
         return f"{cost}: {told}"
     if blocking:
-        return f"decoding will be slow: {_listed(blocking)} cannot run in a graph" + (f"; {told}" if told else "")
+        return f"decoding will be slow: {listed(blocking)} cannot run in a graph" + (f"; {told}" if told else "")
     return f"other kernels are used: {told}" if told else None
 
 
@@ -46,9 +47,4 @@ def _losses(plan: Plan, contest: Contest, plain: bool) -> Iterator[tuple[Kernel,
         elif reason and reason == kernel.unmet_requirement(plan.platform) and kernel.archs is ANY and not kernel.plugin:
             missing = kernel  # a vendor's library is never needed
     if plain and missing and not contest.forced and not contest.pinned:
-        yield missing, f"install {_listed(missing.requires)}"
-
-
-def _listed(names: Iterable[str]) -> str:
-    *others, last = names
-    return f"{', '.join(others)} and {last}" if others else last
+        yield missing, f"install {listed(missing.requires)}"

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from turnout.dispatch.catalog import Catalog
@@ -49,7 +49,7 @@ class Contest:
     forced: str | None = None
     preferred: tuple[str, ...] = ()
     pinned: tuple[tuple[range, Kernel], ...] = ()
-    vetoed: Mapping[Kernel, str] = field(default_factory=dict)  # those of the excluded that a rank had to give up
+    vetoed: frozenset[Kernel] = frozenset()  # those that are excluded because some rank cannot run them
 
     @property
     def title(self) -> str:

@@ -25,13 +25,15 @@ class _Entry(NamedTuple):
     provider: str
 
 
-def pin(plan: Plan, path: Path) -> Plan:
+def pin(plan: Plan, path: Path, ranks: int = 1) -> Plan:
     """The plan with the file's choices. Entries that this model does not need are ignored."""
     made_on, entries = _read(path)
     here = plan.platform
     try:
         if (made_on["kind"], made_on["arch"]) != (here.kind, here.arch):
             raise ValueError(f"it is for {made_on['kind']} {made_on['arch']}, and this is {here.kind} {here.arch}")
+        if made_on["ranks"] != ranks:
+            raise ValueError(f"it is for a tensor_parallel_size of {made_on['ranks']}, not {ranks}")
         pinned = Plan(here, [_pinned(contest, entries) for contest in plan.contests])
     except ValueError as error:
         raise ValueError(f"the plan {path} does not fit: {error}") from error
@@ -56,6 +58,7 @@ def _read(path: Path) -> tuple[dict[str, Any], list[_Entry]]:
         if saved["version"] != PLAN_VERSION:
             raise ValueError(f"it has version {saved['version']!r}, and this release reads version {PLAN_VERSION}")
         made_on = {name: saved["platform"][name] for name in ("kind", "arch", "name")}
+        made_on["ranks"] = dict(saved.get("model", {})).get("tensor_parallel_size", 1)
         return made_on | {"libraries": dict(saved["platform"]["libraries"])}, list(map(_entry, saved["ops"]))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -49,7 +49,7 @@ def identity(kernel: Kernel, spec: Any, platform: Platform) -> str:
     """A hash of the kernel's source, the spec, the device and the library versions. It holds no path."""
     device = platform.kind, platform.arch, platform.name, platform.processors, platform.details
     versions = [platform.libraries.get(name) for name in ("torch", *kernel.libraries)]
-    sources = [_source(place) for place in (_PACKAGE / "dispatch", _PACKAGE / "ops", *_homes(kernel))]
+    sources = [source_hash(place) for place in (_PACKAGE / "dispatch", _PACKAGE / "ops", *_homes(kernel))]
     return digest(kernel.name, kernel.plugin, sources, spec, device, versions)
 
 
@@ -64,7 +64,7 @@ def _homes(kernel: Kernel) -> list[Path]:
 
 
 @functools.cache
-def _source(place: Path) -> str:
+def source_hash(place: Path) -> str:
     """A plugin may bring its kernels compiled. Large files count by their size, because every start reads these."""
     found = place.rglob("*") if place.is_dir() else [place]
     files = sorted(path for path in found if path.suffix in (".py", ".so", ".cu", ".cpp") and os.access(path, os.R_OK))

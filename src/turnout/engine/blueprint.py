@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from turnout.config.allowed_media import AllowedMedia, allowed_media
+from turnout.config.checks import listed
 from turnout.config.engine import EngineConfig
 from turnout.config.files import ModelFiles
 from turnout.config.model import ModelConfig, read_model_config
@@ -26,7 +27,7 @@ from turnout.engine.sampler import sampling_ops, scored_at_once
 from turnout.models.audio import AudioTower
 from turnout.models.builder import Builder
 from turnout.models.decoder import Decoder
-from turnout.models.shares import Ranks, listed, possible_counts
+from turnout.models.shares import Ranks, possible_counts
 from turnout.models.vision import VisionTower
 from turnout.ops.catalog import installed_catalog
 from turnout.prompts.prompt import Tower
@@ -126,13 +127,13 @@ def make_blueprint(config: EngineConfig, platform: Platform | None = None, place
     if place and place.count > 1:
         _check_devices(config, model, place, platform)
     plan = make_plan(builder.needs, platform, catalog, overrides, _largest_batch(config, platform))
-    plan = pin(plan, Path(config.plan)) if config.plan is not None else plan
+    plan = pin(plan, Path(config.plan), own.count) if config.plan is not None else plan
     return Blueprint(config, files, model, media, builder, switches, overrides, plan)
 
 
 def _check_devices(config: EngineConfig, model: ModelConfig, place: Place, platform: Platform) -> None:
-    if (found := devices_found(place, config.device)) < place.local_count:
-        sizes = listed([count for count in possible_counts(model) if count <= found])
+    if (found := devices_found(place, config.device, platform)) < place.local_count:
+        sizes = listed((count for count in possible_counts(model) if count <= found), "or")
         raise ValueError(
             f"tensor_parallel_size puts {place.local_count} ranks on this machine, which has devices for {found}: "
             f"alone, it can run a size of {sizes}. For a slow test, device {platform.backend}:0 lets ranks share one"

@@ -58,7 +58,7 @@ def _attempt(
     if files:
         checkpoint.load_checkpoint(files, builder.slots, blueprint.model.family, progress)
     else:
-        checkpoint.load_dummy(builder.slots, device.torch)
+        checkpoint.load_dummy(builder.slots, device.torch, split=ranks.count > 1)
     builder.slots.clear()  # or they would keep alive the weights that a layout replaces
     for op, spec, weights in builder.arrangeable:
         if (layout := plan.layout(op, spec)) and (reason := _arrange(layout, spec, weights)):

@@ -5,23 +5,26 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 
+import torch
+
 from turnout.config.engine import EngineConfig
 from turnout.dispatch.trial.run import Progress
-from turnout.dispatch.verdict import digest
+from turnout.dispatch.verdict import digest, source_hash
 from turnout.engine.blueprint import make_blueprint
 from turnout.engine.limits import fit_limits
 from turnout.engine.loading import find_weights
 from turnout.engine.proving import advise, prove
 from turnout.engine.runner import Runner
 from turnout.engine.startup import start_runner
+from turnout.models.checkpoint import sample_checkpoint
 from turnout.ranks.agreement import require_same
 from turnout.ranks.connected import Connected
 from turnout.ranks.devices import open_for
 from turnout.ranks.group import Group
 from turnout.ranks.place import Place
 
-# Paths may differ between machines, and only the first rank samples.
-_OWN_SETTINGS = ("model", "device", "plan", "allowed_local_media_path", "seed")
+# Paths may differ between machines, only the first rank samples, and the plan is compared by its choices.
+_OWN_SETTINGS = ("model", "device", "allowed_local_media_path", "seed", "plan", "compilation_config")
 logger = logging.getLogger(__name__)
 
 
@@ -35,7 +38,8 @@ class Shard:
         with self.group.working():
             self.blueprint = early or make_blueprint(config, place=place)
             self.device = open_for(place, self.blueprint.plan.platform)
-            self._check_alike()
+            if place.count > 1:
+                self._check_alike()
             self._share_memory()
             self.limits = fit_limits(self.blueprint, self._free)
 
@@ -49,6 +53,9 @@ class Shard:
                 files = find_weights(self.blueprint)  # before any progress is reported: a download draws its own bar
                 read_ahead = files if self.group.place.count == 1 else []  # which would read every rank's share
                 self.blueprint = prove(self.blueprint, report, read_ahead, self._free)
+            if self.group.place.launched:
+                sample = sample_checkpoint(files, self.blueprint.survey.slots, self.blueprint.model.family)
+                require_same(self.group, {"the hash of a sample of the weights": sample})
             self._settle()
             logger.info("memory: %s", self.limits.summary)
             for message in self.limits.warnings:
@@ -67,6 +74,8 @@ class Shard:
         config, survey = self.blueprint.config, self.blueprint.survey
         settings = {each.name: getattr(config, each.name) for each in fields(config) if each.name not in _OWN_SETTINGS}
         found = {
+            "the hash of Turnout's source": source_hash(Path(__file__).parents[1]),
+            "PyTorch's version": torch.__version__.partition("+")[0],
             "the kind of device": self.blueprint.plan.platform.kind,
             "the precision": (survey.dtype, survey.weight_dtype),
             "the hash of the model's config": digest(self.blueprint.model, [need.spec for need in survey.needs]),
@@ -78,7 +87,8 @@ class Shard:
         plan = self.blueprint.plan
         with self.device.current():
             sharers = self.group.connect(self.device)
-            own = self.device.free_memory() // sharers, plan.platform.memory
+            parts = 1 if plan.platform.kind == "cpu" else sharers  # a CPU's memory is divided already
+            own = self.device.free_memory() // sharers, plan.platform.memory // parts
         self._free, memory = map(min, zip(*self.group.exchange(own), strict=True))
         self.blueprint = replace(self.blueprint, plan=replace(plan, platform=replace(plan.platform, memory=memory)))
 

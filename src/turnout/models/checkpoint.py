@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from turnout.config.family import Family
+from turnout.dispatch.verdict import digest
 from turnout.models.builder import Slot
 from turnout.ops.mxfp4_moe.format import NAN_SCALE
 
@@ -64,10 +65,23 @@ def load_checkpoint(
                 progress(done / total)
 
 
-def load_dummy(slots: Mapping[str, Slot], device: torch.device) -> None:
+def sample_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], family: Family) -> str:
+    """A hash of each tensor's first values, which tells one fine-tune from another."""
+    starts = {}
+    for path in files:
+        with _opened(path) as file:
+            for stored in (stored for stored in file.offset_keys() if family.own_name(stored) in slots):
+                starts[family.own_name(stored)] = file.get_slice(stored)[:1].flatten()[:64].tolist()
+    return digest(sorted(starts.items()))
+
+
+def load_dummy(slots: Mapping[str, Slot], device: torch.device, split: bool = False) -> None:
     """Weights for benchmarks. Large embeddings keep tokens apart through the layers, as trained ones do."""
     generator = torch.Generator(device).manual_seed(0)
-    for name, piece in ((name, slot.destination[here]) for name, slot in slots.items() for _, here in slot.pieces):
+    for name, there, here in ((name, *piece) for name, slot in slots.items() for piece in slot.pieces):
+        piece = slots[name].destination[here]
+        if split:  # what several ranks hold, such as a router, must be the same on each, and the rest must not
+            generator.manual_seed(int(digest(name, there)[:8], 16))
         if name.endswith("bias"):
             piece.zero_()
         elif name.endswith("_blocks"):  # eight bytes a draw

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from turnout.config.checks import listed
 from turnout.config.model import ModelConfig
 
-_ALIGNMENT = 8  # values. Fast matrix products need rows that start at multiples of 16 bytes.
+_ROW_MULTIPLE = 8  # values. Fast matrix products need rows that start at multiples of 16 bytes.
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Ranks:
 
     def units(self, size: int) -> Share:
         """Of an MLP or a vocabulary, which splitting must not leave unaligned."""
-        return self.share(size, _ALIGNMENT if self.count > 1 else 1)
+        return self.share(size, _ROW_MULTIPLE if self.count > 1 else 1)
 
     def once(self, size: int) -> Share:
         """Of a bias that is added to partial sums: all for the first rank, and zeros for the others."""
@@ -71,7 +72,7 @@ class Ranks:
         if self.count not in (sizes := possible_counts(model)):
             raise ValueError(
                 f"tensor_parallel_size is {self.count}, but this model's {heads} attention heads and {kv_heads} KV "
-                f"heads can be split only over {listed(sizes)} ranks"
+                f"heads can be split only over {listed(sizes, 'or')} ranks"
             )
         if self.count <= kv_heads:
             return self.share(heads), self.share(kv_heads)
@@ -86,11 +87,6 @@ def possible_counts(model: ModelConfig) -> list[int]:
     """Each rank needs a query head, and as many KV heads as the others."""
     counts = range(1, model.num_heads + 1)
     return [count for count in counts if not model.num_kv_heads % count or not count % model.num_kv_heads]
-
-
-def listed(counts: list[int]) -> str:
-    *others, last = map(str, counts)
-    return f"{', '.join(others)} or {last}" if others else last
 
 
 def pieces(shares: list[Share]) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:

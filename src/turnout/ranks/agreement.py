@@ -45,6 +45,7 @@ def findings(plan: Plan) -> Json:
         known = {each.provider: plan.verdicts.get((each.name, contest.spec), Verdict()) for each in out}
         return dict(
             most=contest.most,
+            entrants=[kernel.provider for kernel in contest.entrants],
             out={kernel.provider: reason for kernel, reason in out.items()},
             timings={provider: list(verdict.timings.items()) for provider, verdict in known.items()},
         )
@@ -56,22 +57,27 @@ def merged(plan: Plan, everyone: list[Json]) -> Plan:
     """Each rank decides as if it were on the first rank's device, so that all come to the same."""
     first, contests, verdicts = Platform(**everyone[0]["platform"]), [], dict(plan.verdicts)
     for contest, *found in zip(plan.contests, *(each["contests"] for each in everyone), strict=True):
-        excluded, vetoed = {}, dict(contest.vetoed)
-        for kernel, own in contest.excluded.items():
-            reasons = [each["out"].get(kernel.provider, "is not installed") for each in found]
-            if not own and (rank := next((rank for rank, reason in enumerate(reasons) if reason), None)) is not None:
-                vetoed[kernel] = reasons[rank] if all(reasons) else f"is out on rank {rank}, where it {reasons[rank]}"
-            excluded[kernel] = own or vetoed.get(kernel)
+        vetoes = {kernel: why for kernel in contest.entrants if (why := _veto(kernel.provider, found))}
+        for kernel in contest.entrants:
             timings = {count: Timing(*timing) for count, timing in found[0]["timings"].get(kernel.provider, ())}
             key = kernel.name, contest.spec
             verdicts[key] = replace(verdicts.get(key, Verdict()), timings=timings)
+        excluded, vetoed = {**contest.excluded, **vetoes}, contest.vetoed.union(vetoes)
         contests.append(replace(contest, platform=first, most=found[0]["most"], excluded=excluded, vetoed=vetoed))
     return replace(plan, contests=contests, verdicts=verdicts, tried=all(each["tried"] for each in everyone))
 
 
+def _veto(provider: str, found: list[Json]) -> str | None:
+    """None where the ranks are of one mind already: it competed on all, and passed on all or on none."""
+    reasons = [each["out"].get(provider, "is not installed") for each in found]
+    if not any(reasons) or (all(reasons) and all(provider in each["entrants"] for each in found)):
+        return None
+    return next(f"is out on rank {rank}: {reason}" for rank, reason in enumerate(reasons) if reason)
+
+
 def _choices(plan: Plan) -> Iterator[tuple[str, object]]:
     """They can still differ where the ranks' environments force or prefer different kernels."""
-    for each in plan.contests:
+    for number, each in enumerate(plan.contests, 1):
         layout, choices = plan.layout(each.op, each.spec), plan.choices_for(each.op, each.spec)
         ranges = [(choice.kernel.provider, choice.tokens.start) for choice in choices]
-        yield f"the choice for {each.title}", (ranges, layout and layout.name)
+        yield f"choice {number}, for {each.title},", (ranges, layout and layout.name)

@@ -43,7 +43,8 @@ class Connected(Group):
         followers: dict[int, Follower] = {}
         try:
             for rank in range(1, place.count) if place.starts_others else ():
-                followers[rank] = Follower(config, replace(self.place, rank=rank, local_rank=rank))
+                theirs = replace(self.place, rank=rank, local_rank=rank)
+                followers[rank] = Follower(config, theirs, torch.get_num_threads())
             self._store, self._members = meeting.roll_call(store, place, followers)
             link, self._host = (meeting.connect(self._store, name, self._members, place) for name in ("pulses", "host"))
         except BaseException:

@@ -15,32 +15,33 @@ from turnout.ranks.place import Place
 def detect_for(place: Place, device: str, libraries: Iterable[str]) -> Platform:
     """A machine's nth rank takes its nth device. They share a CPU, or a device that the user names by its index."""
     platform = detect(device, libraries)
-    if place.count == 1:
+    if place.count > 1 and platform.kind == "cpu":  # torchrun sets the number of threads itself
+        threads = platform.processors if place.launched else max(platform.processors // place.local_count, 1)
+        return replace(platform, processors=threads, memory=platform.memory // place.local_count)
+    if place.count == 1 or ":" in device:
         return platform
-    if platform.kind == "cpu" and not place.launched:  # torchrun sets the number of threads itself
-        platform = replace(platform, processors=max(platform.processors // place.local_count, 1))
-    if _shared(platform, device):
-        return replace(platform, memory=platform.memory // place.local_count)
-    return detect(f"{platform.backend}:{place.local_rank}", libraries)
+    return detect(f"{platform.backend}:{min(place.local_rank, _count(platform, place) - 1)}", libraries)
 
 
-def devices_found(place: Place, device: str) -> int:
-    """For how many of this machine's ranks there is a device."""
-    platform = detect(device)
-    for index in range(0 if _shared(platform, device) else place.local_count):
-        try:
-            detect(f"{platform.backend}:{index}")
-        except ValueError:
-            return index
-    return place.local_count
+def devices_found(place: Place, device: str, platform: Platform) -> int:
+    """For how many of this machine's ranks there is a device. A launcher may show each rank only its own."""
+    if platform.kind == "cpu" or ":" in device:
+        return place.local_count
+    found = _count(platform, place)
+    return place.local_count if place.launched and found == 1 else found
 
 
 def open_for(place: Place, platform: Platform) -> Device:
     return _SharedHost(platform) if place.count > 1 and platform.backend == "cpu" else open_device(platform)
 
 
-def _shared(platform: Platform, device: str) -> bool:
-    return platform.kind == "cpu" or ":" in device
+def _count(platform: Platform, place: Place) -> int:
+    for index in range(1, place.local_count):
+        try:
+            detect(f"{platform.backend}:{index}")
+        except ValueError:
+            return index
+    return place.local_count
 
 
 class _SharedHost(Device):

@@ -20,16 +20,17 @@ class Orders(NamedTuple):
     config: EngineConfig
     place: Place
     log_level: int
+    threads: int | None  # of PyTorch, for all of the machine's ranks; None where torchrun sets them
 
 
 class Follower:
-    def __init__(self, config: EngineConfig, place: Place) -> None:
+    def __init__(self, config: EngineConfig, place: Place, threads: int | None = None) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
             self.process = processes.start_module("turnout.follower", theirs.fileno())
         self.member = Member.here(place.rank, self.process.pid)
         with contextlib.suppress(OSError):  # whoever waits for it finds that it has died
-            self.connection.send(Orders(config, place, logger.getEffectiveLevel()))
+            self.connection.send(Orders(config, place, logger.getEffectiveLevel(), threads))
 
     def obituary(self) -> str:
         return f"{self.member} died ({processes.cause_of_death(self.process)})"
