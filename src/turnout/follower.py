@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 from turnout.config import processes
 from turnout.progress import progress_bar
 from turnout.ranks.followers import Orders
-from turnout.ranks.place import START_PATIENCE
+from turnout.ranks.place import START_PATIENCE, Member
 
 if TYPE_CHECKING:
     from turnout.ranks.watch import Watch
@@ -27,6 +27,7 @@ class Life:
         self._parent, self._sending = parent, threading.Lock()
         self._orders: Orders = parent.recv()
         self._watch: Watch | None = None
+        self._patience = START_PATIENCE
 
     def run(self) -> NoReturn:
         config, place, level, threads = self._orders
@@ -50,6 +51,9 @@ class Life:
             signal.signal(signal.SIGTERM, lambda *_: setattr(watch, "terminated", True))
             with progress_bar(place.local_rank == 0, plain=place.local_rank == 0) as progress:
                 runner = shard.start(progress)
+            if place.launched:
+                self._patience = config.distributed_timeout_seconds
+                self._tell(self._patience)
             if place.local_rank == 0:
                 print(f"turnout: rank {place.rank} of {place.count} is ready", file=sys.stderr, flush=True)
             follow(runner, shard.group)
@@ -57,11 +61,14 @@ class Life:
             reason = self._watch.reason if self._watch else None
             if reason != "" and logger.isEnabledFor(logging.INFO):
                 traceback.print_exc()
-            self._leave((str(error) or type(error).__name__) if reason is None else reason)
+            if reason is None:  # under torchrun, the error says whose it is, or is printed by this rank's parent
+                reason = str(error) or type(error).__name__
+                reason = reason if place.launched else f"{Member.here(place.rank)} failed: {reason}"
+            self._leave(reason)
 
     def _answer(self) -> None:
         while True:
-            self._tell(self._watch.patience if self._watch else START_PATIENCE)
+            self._tell(self._patience)
             time.sleep(1)
 
     def _tell(self, message: float | str) -> None:

@@ -1,11 +1,13 @@
 """Which device a rank takes, and what joins them."""
 
+import threading
+
 import pytest
 import torch
 
 from tests.support.engines import engine_of, greedy, small_llm
 from tests.support.plugins import install
-from tests.support.ranks import assert_alike, prompts_for, split_llm
+from tests.support.ranks import assert_alike, followers, prompts_for, split_llm
 from turnout.dispatch.backends import detect
 from turnout.ranks.devices import detect_for, devices_found, open_for
 from turnout.ranks.place import Place
@@ -70,13 +72,20 @@ def test_bench_compare_refuses_a_split_model(tiny, turnout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_vl"])
-def test_nccl_sums_inside_graphs(tiny, monkeypatch, tmp_path, family):
+@pytest.mark.parametrize(("family", "frozen"), [("gpt_oss", False), ("qwen3_vl", True)])
+def test_nccl_sums_inside_graphs_and_lets_go(tiny, monkeypatch, tmp_path, family, frozen):
     device = "cuda"
     if torch.cuda.device_count() == 1:
         install(monkeypatch, tmp_path, AS_TWO_MACHINES, "turnout.platforms")
         device = "apart:0"
     prompts, params = prompts_for(family), greedy(prompt_logprobs=0)
-    llm = split_llm(tiny(family), device=device)
+    llm = split_llm(tiny(family), device=device, distributed_timeout_seconds=10)
     assert engine_of(llm).runner.runner.graphs
     assert_alike(llm.generate(prompts, params), small_llm(tiny(family), device="cuda").generate(prompts, params))
+    if frozen:
+        followers()[-1].suspend()
+        with pytest.raises(RuntimeError, match=r"rank 1 .* hangs"):
+            llm.generate(prompts, params)
+    llm._pipeline.shard.group.close()
+    assert "turnout-abort" not in [each.name for each in threading.enumerate()]
+    assert torch.ones(1, device="cuda").item() == 1

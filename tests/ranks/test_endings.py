@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -66,10 +67,14 @@ def test_a_call_raises_the_name_of_the_rank_at_fault(tiny, monkeypatch, tmp_path
     assert not any(each.is_running() for each in others)
 
 
-def test_a_rank_that_dies_before_it_joins_is_named(tiny, monkeypatch, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(7)")
+@pytest.mark.parametrize(
+    ("source", "told"),
+    [("import os; os._exit(7)", r"died \(exit status 7\)"), ("raise ImportError('no libcuda')", "failed: no libcuda")],
+)
+def test_a_rank_that_ends_before_it_joins_is_named(tiny, monkeypatch, tmp_path, source, told):
+    (tmp_path / "torch.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(RuntimeError, match=r"rank 1 \(pid \d+ on \S+\) died \(exit status 7\)"):
+    with pytest.raises(RuntimeError, match=rf"rank 1 \(pid \d+ on \S+\) {told}"):
         split_llm(tiny("qwen3"))
 
 
@@ -80,12 +85,19 @@ def test_a_start_that_fails_leaves_no_rank(tiny):
     assert set(followers()) <= set(before)
 
 
-def test_the_others_do_not_outlive_a_program_that_is_killed(tiny):
+def test_the_others_rest_with_a_program_under_ctrl_z_and_end_with_it(tiny):
     command = [sys.executable, "-m", "turnout", "generate", tiny("qwen3"), "-tp", "2", "--device", SHARED, "--no-trial"]
     command += "--prompt Hi --ignore-eos --max-tokens 8000 --kv-cache-memory-bytes 64M".split()  # noqa: SIM905
+    command += ["--distributed-timeout-seconds", "2"]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as program:
         assert program.stdout.read(1)
         others = followers(program)
+        program.send_signal(signal.SIGSTOP)
+        time.sleep(5)
+        program.send_signal(signal.SIGCONT)
+        with pytest.raises(subprocess.TimeoutExpired):
+            program.wait(1)
+        assert others == followers(program)
         program.kill()
     assert_gone(others)
 

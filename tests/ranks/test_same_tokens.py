@@ -101,6 +101,13 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_ranks_in_step(pair, monkeypat
     assert_alike(two.generate(TEXTS[:2], greedy()), one.generate(TEXTS[:2], greedy()))
 
 
+def test_a_fork_is_refused(pair, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="cannot be used in a fork"):
+        patch.setattr(os, "getpid", lambda: 1)
+        pair[1].generate("Hi", greedy())
+    assert pair[1].generate("Hi", greedy())[0].finished
+
+
 def test_one_machine_s_ranks_keep_to_loopback_and_make_no_default_group(pair):
     assert not torch.distributed.is_initialized()
     for follower in followers():

@@ -1,20 +1,24 @@
 """Two torchrun nodes, on loopback."""
 
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+import torch
 
 from tests.support.engines import greedy, logprobs_of, small_llm
 from tests.support.planted import plant
 from tests.support.processes import environment
 from tests.support.ranks import SHARED, followers, split_server, torchrun_nodes
 from tests.support.servers import assert_gone
-from turnout.ranks.place import Place, find_place
+from turnout.ranks import meeting
+from turnout.ranks.place import Member, Place, find_place
 
 LAUNCHED = dict(
     RANK="3", WORLD_SIZE="4", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="1"
@@ -52,6 +56,23 @@ def test_a_process_finds_its_place(monkeypatch, count, changes, expected):
             find_place(count)
     else:
         assert find_place(count) == expected
+
+
+def test_ranks_that_torchrun_restarts_do_not_meet_the_dead(monkeypatch):
+    store, pids = torch.distributed.HashStore(), itertools.count(1)
+    monkeypatch.setattr(Member, "here", lambda rank: Member(rank, next(pids), "h"))
+
+    def join(rank):
+        return meeting.roll_call(store, Place(rank, 3, rank, 3, launched=True), {})[1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(meeting, "START_PATIENCE", 0.1)
+        for rank, missing in ((0, "1 and 2"), (2, "0")):
+            with pytest.raises(RuntimeError, match=f"rank {missing} did not join"):
+                join(rank)
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(join, range(3))
+    assert (others, {each.pid for each in first}) == ([first, first], {3, 4, 5})
 
 
 @pytest.fixture

@@ -52,6 +52,7 @@ def start_runner(
             limits.max_seqs,
         )
         if blueprint.wants_graphs and not blueprint.plan.uncapturable and group.capturable:
+            group.has_graphs_in(runner)
             with _phase("Capturing graphs", progress) as report:
                 runner.capture(_axes(blueprint), len(layout.windows), layout.blocks(limits.cache_length), report)
     return blueprint, runner

@@ -3,8 +3,9 @@
 import json
 import logging
 import os
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -20,7 +21,7 @@ from turnout.config.engine import EngineConfig
 from turnout.dispatch.device import Arrays, Device
 from turnout.ranks import meeting
 from turnout.ranks.followers import Follower
-from turnout.ranks.group import Group
+from turnout.ranks.group import GraphHolder, Group
 from turnout.ranks.meeting import dist
 from turnout.ranks.place import Member, Place
 from turnout.ranks.watch import Watch
@@ -29,6 +30,7 @@ _POLL = timedelta(seconds=0.25)  # signals are handled between waits
 # Bytes. Gloo's ring takes several rounds, on a thread of its own. On a 16-core host, a sum of 2 KiB took it 370 µs for
 # two ranks and 860 for four, and sending the parts directly 60 and 180.
 _SMALL_SUM = 256 << 10
+_ABORTING = 3.0  # seconds
 _VERDICT = 5.0  # seconds for the watch to say whose fault a broken collective is
 logger = logging.getLogger(__name__)
 
@@ -48,9 +50,13 @@ class Connected(Group):
             self._store, self._members = meeting.roll_call(store, place, followers)
             link, self._host = (meeting.connect(self._store, name, self._members, place) for name in ("pulses", "host"))
         except BaseException:
-            _end_all(followers)
+            try:
+                meeting.check_alive(followers)  # which is the better explanation
+            finally:
+                _end_all(followers)
             raise
         self._device: Any = None  # the devices' own backend; without one, tensors go by way of the host
+        self._graph_holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
         self._timeout, self._own = config.distributed_timeout_seconds, self._members[place.rank]
         self.watch = Watch(link, place, self._members, followers, on_unheard)
         self.watch.releases += [partial(_end_all, followers), partial(meeting.sever, self._host)]
@@ -63,7 +69,7 @@ class Connected(Group):
             self._device = device.collectives(store, self.place.rank, self.place.count, meeting.FOREVER)
         self.capturable = self._device is not None
         if self._device:
-            self.watch.releases.append(self._device.abort)
+            self.watch.releases.append(partial(_abort, self._device, self._graph_holders))
             # Each kind of collective connects on first use, and takes its memory then.
             self.gather(self.spread(self.sum(torch.zeros(1, device=device.torch))))
             with self.waiting():
@@ -111,6 +117,8 @@ class Connected(Group):
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        if os.getpid() != self._own.pid:
+            raise RuntimeError("a split model cannot be used in a fork of the process that started it")
         self.watch.check()
         try:
             with self.watch.doing("busy"):
@@ -142,6 +150,9 @@ class Connected(Group):
     def advance(self) -> None:
         self.watch.advance()
         self.watch.check()
+
+    def has_graphs_in(self, holder: GraphHolder) -> None:
+        self._graph_holders.add(holder)
 
     def ready(self) -> None:
         self.watch.patience, self.watch.ready = self._timeout, True
@@ -221,6 +232,15 @@ def _end_all(followers: dict[int, Follower]) -> None:
         processes.kill(follower.process)
     for follower in followers.values():
         follower.close()
+
+
+def _abort(backend: Any, holders: Iterable[GraphHolder]) -> None:
+    """NCCL frees a device that waits at once, but does not return while a graph holds one of its collectives."""
+    aborting = threading.Thread(target=backend.abort, name="turnout-abort", daemon=True)
+    aborting.start()
+    for holder in list(holders):
+        holder.graphs = None
+    aborting.join(_ABORTING)
 
 
 def _close(watch: Watch, own: Member) -> None:

@@ -1,6 +1,7 @@
 """Starts the ranks after the first. Each is a child process, so that someone is there to end it if it hangs."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import signal
@@ -14,8 +15,11 @@ logger = logging.getLogger(__name__)
 
 
 class Orders(NamedTuple):
-    """Pickled, over a private pair of sockets. Under torchrun the child answers each second with the seconds for
-    which it may be silent, and at last with why it ends, which is empty if all went well."""
+    """Pickled, over a private pair of sockets.
+
+    The child's last word is why it ends, which is empty if all went well. Under torchrun it also answers each second,
+    with the seconds for which it may be silent.
+    """
 
     config: EngineConfig
     place: Place
@@ -32,7 +36,11 @@ class Follower:
         with contextlib.suppress(OSError):  # whoever waits for it finds that it has died
             self.connection.send(Orders(config, place, logger.getEffectiveLevel(), threads))
 
+    @functools.cached_property
     def obituary(self) -> str:
+        with contextlib.suppress(EOFError, OSError):
+            if self.connection.poll() and isinstance(reason := self.connection.recv(), str):
+                return reason
         return f"{self.member} died ({processes.cause_of_death(self.process)})"
 
     def close(self) -> None:
@@ -46,7 +54,7 @@ class Follower:
             try:
                 message = self.connection.recv() if self.connection.poll(1) else None
             except (EOFError, OSError):
-                return self.obituary()
+                return self.obituary
             if isinstance(message, str):
                 return message
             patience, silence = (message, 0) if message else (patience, silence + 1)

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from turnout.dispatch.device import Device
 from turnout.ranks.place import Member, Place
+
+
+class GraphHolder(Protocol):
+    graphs: Any
 
 
 class Group:
@@ -43,6 +47,9 @@ class Group:
 
     def advance(self) -> None:
         """Say that long work goes on. Raises an error if the group has ended."""
+
+    def has_graphs_in(self, holder: GraphHolder) -> None:
+        """They must be dropped when the group ends."""
 
     def ready(self) -> None:
         """The start is over, and the user's timeout holds from now on."""

@@ -6,9 +6,12 @@ No default process group is made, so a program can have its own, or two engines.
 import contextlib
 import json
 import logging
+import os
 import socket
+import threading
 import time
-from collections.abc import Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -16,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed
 
+from turnout.config.checks import listed
 from turnout.ranks.followers import Follower
 from turnout.ranks.place import START_PATIENCE, Member, Place
 
@@ -23,7 +27,8 @@ dist: Any = torch.distributed  # whose stubs leave out much of it
 FOREVER = timedelta(days=3650)  # the watch keeps the time, since it can tell who is late
 _LOOPBACK = "127.0.0.1"
 _CONNECTING = timedelta(seconds=60)  # once all are there
-_QUIET = 15.0  # seconds before the user is told who is missing
+_QUIET = 30.0  # seconds before the user is told who is missing
+_POLL = 0.02  # seconds
 _UNUSED_TAG = 1
 logger = logging.getLogger(__name__)
 
@@ -32,8 +37,8 @@ def open_store(place: Place) -> tuple[Any, Place]:
     """With the place, which now has its port if it had none. One machine's ranks listen on loopback alone."""
     patience = timedelta(seconds=START_PATIENCE)
     if place.launched:
-        store, _, _ = next(dist.rendezvous("env://", place.rank, place.count, timeout=patience))
-        return store, place
+        with _waiting_for(lambda: "rank 0, at {MASTER_ADDR} port {MASTER_PORT}".format_map(os.environ)):
+            return next(dist.rendezvous("env://", place.rank, place.count, timeout=patience))[0], place
     if place.rank:
         return dist.TCPStore(_LOOPBACK, place.port, timeout=patience), place
     listener = socket.create_server((_LOOPBACK, 0))
@@ -43,23 +48,32 @@ def open_store(place: Place) -> tuple[Any, Place]:
 
 
 def roll_call(store: Any, place: Place, followers: Mapping[int, Follower]) -> tuple[Any, list[Member]]:
-    """Wait for every rank. Returns them, and a part of the store that no earlier group has used."""
-    own = Member.here(place.rank)
-    if store.add(f"turnout/{own}", 1) > 1:
+    """Wait for every rank. Returns them, and a part of the store that no earlier group has used.
+
+    torchrun keeps its store when it restarts the ranks, so each asks the first for that part, with a word of its own.
+    """
+    own, word, store = Member.here(place.rank), uuid.uuid4().hex, dist.PrefixStore("turnout", store)
+    if store.add(str(own), 1) > 1:
         raise ValueError("under torchrun, a program can start only one split model: the other processes serve that")
-    store = dist.PrefixStore(f"turnout/{store.add(f'turnout/starts/{place.rank}', 1)}", store)  # torchrun can restart
-    store.set(str(place.rank), json.dumps(own))
-    start, quiet = time.monotonic(), place.launched
-    while missing := [str(rank) for rank in range(place.count) if not store.check([str(rank)])]:
-        for follower in (each for each in followers.values() if each.process.poll() is not None):
-            raise RuntimeError(follower.obituary())
-        if (waited := time.monotonic() - start) > START_PATIENCE:
-            raise RuntimeError(f"rank {', '.join(missing)} did not join within {START_PATIENCE:g} s")
-        if quiet and waited > _QUIET:
-            quiet = False
-            logger.warning("waiting for rank %s, for up to %g s", ", ".join(missing), START_PATIENCE)
-        time.sleep(0.05)
-    return store, [Member(*json.loads(store.get(str(rank)))) for rank in range(place.count)]
+    store.set(f"asks/{place.rank}", word)
+    missing, part = [0], None
+    with _waiting_for(lambda: f"rank {listed(missing or [0])}"):
+        for _ in range(round(START_PATIENCE / _POLL)):  # so that time spent suspended does not count
+            for rank in (rank for rank in missing if not place.rank and store.check([f"asks/{rank}"])):
+                store.set(f"answers/{store.get(f'asks/{rank}').decode()}", word)
+            if part is None and store.check([f"answers/{word}"]):
+                part = dist.PrefixStore(store.get(f"answers/{word}").decode(), store)
+                part.set(str(place.rank), json.dumps(own))
+            if part and not (missing := [rank for rank in range(place.count) if not part.check([str(rank)])]):
+                return part, [Member(*json.loads(part.get(str(rank)))) for rank in range(place.count)]
+            check_alive(followers)
+            time.sleep(_POLL)
+    raise RuntimeError(f"rank {listed(missing)} did not join within {START_PATIENCE:g} s")
+
+
+def check_alive(followers: Mapping[int, Follower]) -> None:
+    for follower in (each for each in followers.values() if each.process.poll() is not None):
+        raise RuntimeError(follower.obituary)
 
 
 def connect(store: Any, name: str, members: list[Member], place: Place) -> Any:
@@ -82,3 +96,15 @@ def sever(backend: Any) -> None:
     for peer in set(range(backend.size())) - {backend.rank()}:
         with contextlib.suppress(RuntimeError):
             backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+@contextlib.contextmanager
+def _waiting_for(whom: Callable[[], str]) -> Iterator[None]:
+    notice = threading.Timer(_QUIET, lambda: logger.warning("waiting for %s, for up to %g s", whom(), START_PATIENCE))
+    notice.start()
+    try:
+        yield
+    except dist.DistError as error:
+        raise RuntimeError(f"cannot reach rank 0's machine, while waiting for {whom()}: {error}") from error
+    finally:
+        notice.cancel()

@@ -5,6 +5,7 @@ while a rank's work is stuck, and the connection that breaks names the rank that
 """
 
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -44,6 +45,7 @@ class Watch:
         self._over, self._released, self._heard = threading.Event(), threading.Event(), threading.Event()
         self._state: State = "idle"
         self._seconds = 0.0
+        self._ticked, self._awake = time.monotonic(), math.inf  # the seconds since this process last stood still
         peers = [0] if place.rank else range(1, place.count)
         self._pulses, self._silence = dict.fromkeys(peers, Pulse()), dict.fromkeys(peers, 0.0)
         self._talkers = [threading.Thread(target=self._talk, args=[peer], daemon=True) for peer in peers]
@@ -79,7 +81,7 @@ class Watch:
         """Raise the reason, if the group has ended or does so `within` some seconds."""
         if self._over.is_set() or (within and self._over.wait(within)):
             self.close("")
-            raise RuntimeError(self.reason or "the ranks have ended")
+            raise RuntimeError(self.reason or "the ranks have ended") from None
 
     def _pulse(self) -> Pulse:
         end = self.reason and self.reason[:_LONGEST_REASON].encode(errors="replace").decode()
@@ -93,13 +95,19 @@ class Watch:
                 heard = self._swap(peer, told)
             except RuntimeError:
                 if not self._over.is_set():
-                    follower = self._followers.get(peer)
-                    self.end(follower.obituary() if follower else f"{self._members[peer]} died, or was cut off")
+                    self.end(self._loss(peer))
                 return
             self._take(peer, heard)
             if told.end is not None and heard.end is not None:
                 return
             self._over.wait(_TICK)
+
+    def _loss(self, peer: int) -> str:
+        if peer in self._followers:
+            return self._followers[peer].obituary
+        if self._awake < _FAREWELL or time.monotonic() - self._ticked > self.patience:  # so the others have left
+            return f"{self._members[self._place.rank]} stood still for more than {self.patience:g} s"
+        return f"{self._members[peer]} died, or was cut off"
 
     def _swap(self, peer: int, pulse: Pulse) -> Pulse:
         sent = bytearray(json.dumps(pulse, ensure_ascii=False).encode().ljust(_PULSE_BYTES))
@@ -122,10 +130,11 @@ class Watch:
             self.patience = pulse.patience
 
     def _run(self) -> None:
-        last = time.monotonic()
         while not self._over.wait(_TICK):
-            now = time.monotonic()
-            seconds, last = min(now - last, 2 * _TICK), now  # a process that was suspended blames no one
+            gap = time.monotonic() - self._ticked
+            seconds = min(gap, 2 * _TICK)  # a process that was suspended blames no one
+            self._awake = 0.0 if gap > self.patience else self._awake + seconds
+            self._ticked += gap
             self._seconds += seconds
             for peer in self._silence:
                 self._silence[peer] += seconds
@@ -150,4 +159,5 @@ class Watch:
             return None
         for peer in (peer for peer, seconds in self._silence.items() if seconds > self.patience):
             return f"{self._members[peer]} hangs, or was cut off: it has not answered for {self.patience:g} s"
-        return None if self._place.rank else find_hang({0: self._pulse(), **self._pulses}, self._members, self.patience)
+        pulses = {rank: each._replace(seconds=min(each.seconds, self._awake)) for rank, each in self._pulses.items()}
+        return None if self._place.rank else find_hang({0: self._pulse(), **pulses}, self._members, self.patience)
