@@ -58,7 +58,7 @@ class Leader:
     @contextmanager
     def _ordering(self, order: Order, arrays: Arrays) -> Iterator[None]:
         with _uninterrupted(), self.group.working():
-            self.group.send(order, arrays)
+            self.group.host.send(order, arrays)
             yield
 
 
@@ -67,7 +67,7 @@ def follow(runner: Runner, group: Connected) -> NoReturn:
     device, hidden = runner.device, torch.empty(0)
     with group.working(), device.current(), torch.inference_mode():
         while True:
-            order, arrays = group.receive(device.synchronize)  # which brings a fault of the last step to light
+            order, arrays = group.host.receive(device.synchronize)  # which brings a fault of the last step to light
             if order == Order.FORWARD:
                 hidden = _forward(runner, group, unpack(arrays))
             elif order == Order.RESET:

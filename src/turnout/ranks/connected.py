@@ -1,32 +1,28 @@
-"""Several ranks, joined by torch.distributed. Only tensors, safetensors and JSON pass between them."""
+"""Several ranks, joined by torch.distributed."""
 
-import json
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
 import torch
 
 from turnout.config import processes
 from turnout.config.engine import EngineConfig
-from turnout.dispatch.device import Arrays, Device
+from turnout.dispatch.device import Device
 from turnout.ranks import meeting
 from turnout.ranks.followers import Follower
 from turnout.ranks.group import GraphHolder, Group
+from turnout.ranks.host import HostLink
 from turnout.ranks.meeting import dist
 from turnout.ranks.place import Member, Place
 from turnout.ranks.watch import Watch
 
-_POLL = timedelta(seconds=0.25)  # signals are handled between waits
 # Bytes. Gloo's ring takes several rounds, on a thread of its own. On a 16-core host, a sum of 2 KiB took it 370 µs for
 # two ranks and 860 for four, and sending the parts directly 60 and 180.
 _SMALL_SUM = 256 << 10
@@ -48,7 +44,7 @@ class Connected(Group):
                 theirs = replace(self.place, rank=rank, local_rank=rank)
                 followers[rank] = Follower(config, theirs, torch.get_num_threads())
             self._store, self._members = meeting.roll_call(store, place, followers)
-            link, self._host = (meeting.connect(self._store, name, self._members, place) for name in ("pulses", "host"))
+            pulses, gloo = (meeting.connect(self._store, name, self._members, place) for name in ("pulses", "host"))
         except BaseException:
             try:
                 meeting.check_alive(followers)  # which is the better explanation
@@ -58,8 +54,9 @@ class Connected(Group):
         self._device: Any = None  # the devices' own backend; without one, tensors go by way of the host
         self._graph_holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
         self._timeout, self._own = config.distributed_timeout_seconds, self._members[place.rank]
-        self.watch = Watch(link, place, self._members, followers, on_unheard)
-        self.watch.releases += [partial(_end_all, followers), partial(meeting.sever, self._host)]
+        self.watch = Watch(pulses, place, self._members, followers, on_unheard)
+        self.watch.releases += [partial(_end_all, followers), partial(meeting.sever, gloo)]
+        self.host = HostLink(gloo, self.watch)
         self._close = weakref.finalize(self, _close, self.watch, self._own)
 
     def connect(self, device: Device) -> int:
@@ -80,26 +77,12 @@ class Connected(Group):
         return identities.count(device.identity)
 
     def exchange(self, value: Any) -> list[Any]:
-        text = json.dumps(value).encode()
-        longest = max(map(int, self._from_all(torch.tensor([len(text)], device="cpu"))))
-        return [json.loads(each.numpy().tobytes()) for each in self._from_all(_tensor(text.ljust(longest)))]
-
-    def send(self, kind: int, arrays: Arrays) -> None:
-        """From the first rank to the others, which `receive` it."""
-        content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-        self._from_first(torch.tensor([kind, len(content)], device="cpu"))
-        self._from_first(_tensor(content))
-
-    def receive(self, meanwhile: Callable[[], None]) -> tuple[int, Arrays]:
-        """`meanwhile` is called now and then while nothing comes."""
-        with self.watch.doing("idle"):
-            kind, size = self._from_first(torch.empty(2, dtype=torch.int64), meanwhile).tolist()
-        return kind, safetensors.numpy.load(self._from_first(torch.empty(size, dtype=torch.uint8)).numpy().tobytes())
+        return self.host.exchange(value)
 
     def sum(self, part: torch.Tensor) -> torch.Tensor:
         near = self._near(part)
         if not self._device and near.nbytes <= _SMALL_SUM:
-            return part.copy_(torch.stack(self._swap(near)).sum(0))
+            return part.copy_(torch.stack(self.host.swap(near)).sum(0))
         self._collective("allreduce", dist.AllreduceOptions(), [near])
         return part if near is part else part.copy_(near)
 
@@ -169,62 +152,12 @@ class Connected(Group):
 
     def _collective(self, name: str, options: Any, *tensors: list[Any]) -> None:
         if not self._device:
-            self._on_host(name, options, *tensors)
+            self.host.run(name, options, *tensors)
             return
         options.asyncOp = False  # on the current stream, which the host does not wait for
         with self.watch.doing("waiting"):
             if work := getattr(self._device, name)(*tensors, options):
                 work.wait()
-
-    def _swap(self, own: torch.Tensor) -> list[torch.Tensor]:
-        """Every rank's tensor, in one round."""
-        parts = [own if each is self._own else torch.empty_like(own) for each in self._members]
-        peers = [each.rank for each in self._members if each is not self._own]
-        with self.watch.doing("waiting"), _as_network_error():
-            works = [self._host.recv([parts[peer]], peer, 0) for peer in peers]
-            for work in works + [self._host.send([own], peer, 0) for peer in peers]:
-                work.wait(meeting.FOREVER)
-        return parts
-
-    def _from_first(self, tensor: torch.Tensor, meanwhile: Callable[[], None] = lambda: None) -> torch.Tensor:
-        self._on_host("broadcast", dist.BroadcastOptions(), [tensor], meanwhile=meanwhile)
-        return tensor
-
-    def _from_all(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(tensor) for _ in self._members]
-        self._on_host("allgather", dist.distributed_c10d.AllgatherOptions(), [parts], [tensor])
-        return parts
-
-    def _on_host(
-        self, name: str, options: Any, *tensors: list[Any], meanwhile: Callable[[], None] = lambda: None
-    ) -> None:
-        options.timeout = meeting.FOREVER
-        work = getattr(self._host, name)(*tensors, options)
-        with self.watch.doing("waiting"):
-            while not _finished(work):
-                self.watch.check()
-                meanwhile()
-        with _as_network_error():
-            work.wait()
-
-
-@contextmanager
-def _as_network_error() -> Iterator[None]:
-    """Gloo raises plain RuntimeErrors, which would pass for this rank's own."""
-    try:
-        yield
-    except RuntimeError as error:
-        raise dist.DistNetworkError(str(error)) from error
-
-
-def _finished(work: Any) -> bool:
-    with suppress(RuntimeError):  # it has failed, or only this wait is over
-        work.wait(_POLL)
-    return bool(work.is_completed())
-
-
-def _tensor(content: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
 def _end_all(followers: dict[int, Follower]) -> None:

@@ -49,7 +49,8 @@ class Watch:
         peers = [0] if place.rank else range(1, place.count)
         self._pulses, self._silence = dict.fromkeys(peers, Pulse()), dict.fromkeys(peers, 0.0)
         self._talkers = [threading.Thread(target=self._talk, args=[peer], daemon=True) for peer in peers]
-        for thread in (*self._talkers, threading.Thread(target=self._run, daemon=True)):
+        self._threads = [*self._talkers, threading.Thread(target=self._run, daemon=True)]
+        for thread in self._threads:
             thread.start()
 
     @contextmanager
@@ -74,7 +75,7 @@ class Watch:
         """End the group, and wait until the others know and those that this rank started are gone."""
         self._heard.set()
         self.end(reason)
-        if threading.current_thread() not in self._talkers:  # where the garbage collector may call it
+        if threading.current_thread() not in self._threads:  # where the garbage collector may call it
             self._released.wait(30)
 
     def check(self, within: float = 0) -> None:
