@@ -86,7 +86,7 @@ def test_the_cpu_s_default_of_16_bit_weights_loses_nothing(tiny):
 @pytest.mark.gpu
 def test_what_a_card_without_bfloat16_would_run(tiny, monkeypatch):
     older = replace(card("sm_75", 16, 65536), backend="cuda")
-    monkeypatch.setattr("turnout.engine.blueprint.detect", lambda *_: older)
+    monkeypatch.setattr("turnout.ranks.devices.detect", lambda *_: older)
     llm = small_llm(tiny("gpt_oss"), dtype="auto")
     assert experts_provider(llm._pipeline.blueprint.plan) == "triton"
     assert_same(llm.chat(turn(TEXTS[2]), greedy(16))[0], Oracle(tiny("gpt_oss")).greedy(TEXTS[2]))
