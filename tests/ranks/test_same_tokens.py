@@ -16,7 +16,7 @@ from tests.support.trials import plan_of
 from turnout import SamplingParams, StructuredOutputsParams
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.exhaustive), 4])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_offline(tiny, family, count):
     """With four ranks, there are two for each KV head. Steps are short, so that they cut images and overlap."""
@@ -32,7 +32,7 @@ def test_offline(tiny, family, count):
     assert not any(each.is_running() for each in others)
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_through_the_server(tiny, family, count):
     pytest.importorskip("openai")
