@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -8,6 +9,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # workers that each want every core are several times slower
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks PyTorch, transformers and every test again
 
 
 def pytest_runtest_setup(item):
@@ -36,22 +41,12 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def interpreter_rounds_as_a_gpu_does():
-    """Triton's interpreter cuts float32 down to bfloat16, where a GPU rounds, and it loses subnormals."""
-    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime import interpreter
+def mended_interpreter():
+    if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        from tests.support import interpreter
 
-    convert = interpreter._convert_float
-
-    def rounding(values, source, target, mode):
-        if source.is_fp32() and target.is_bf16():
-            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
-        if source.is_bf16() and target.is_fp32():
-            return torch.tensor(values).view(torch.bfloat16).float().view(torch.uint32).numpy()
-        return convert(values, source, target, mode)
-
-    interpreter._convert_float = rounding
+        interpreter.round_as_a_gpu_does()
+        interpreter.patch_once_a_launch()
 
 
 @pytest.fixture(scope="session")

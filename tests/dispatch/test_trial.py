@@ -79,7 +79,7 @@ def test_waiting_for_a_compiler_is_not_hanging(monkeypatch, tmp_path):
 def test_children_side_by_side_reach_the_same_verdicts_and_a_fault_that_they_cause_is_not_one(monkeypatch, tmp_path):
     monkeypatch.setattr(pool, "most_children", lambda platform, free: 2)
     plant(monkeypatch, tmp_path, "no_memory_once", "segfault", "wrong")
-    plan, _ = tried(declared(specs=[SPEC, replace(SPEC, size=8)]))
+    plan, _ = tried(declared(specs=[SPEC, replace(SPEC, size=8)], tokens=4))
     failures = {(name, (verdict.failure or "")[:7]) for (name, _), verdict in plan.verdicts.items()}
     expected = dict(no_memory_once="", reference="", segfault="crashed", wrong="returns")
     assert failures == {(f"activation.{provider}", start) for provider, start in expected.items()}
