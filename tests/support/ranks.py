@@ -12,6 +12,7 @@ import torch
 
 from tests.support.engines import TEXTS, logprobs_of, prompt_logprobs_of, small_llm
 from tests.support.media_cases import media_cases
+from tests.support.processes import descendants
 from tests.support.servers import Server
 from tests.support.tiny import VISION_FAMILIES
 from turnout.ranks.group import Group
@@ -43,9 +44,8 @@ def assert_alike(outputs, expected):
 
 def followers(process=None):
     """In the order of their ranks."""
-    children = psutil.Process(process and process.pid).children(recursive=True)
-    alive = (each for each in children if each.status() != psutil.STATUS_ZOMBIE)
-    return sorted((each for each in alive if "turnout.follower" in each.cmdline()), key=lambda each: each.pid)
+    alive = (each for each in descendants(process and process.pid) if each.status() != psutil.STATUS_ZOMBIE)
+    return [each for each in alive if "turnout.follower" in each.cmdline()]
 
 
 def torchrun_nodes():

@@ -15,7 +15,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.processes import environment
+from tests.support.processes import descendants, environment
 
 SMALL = "--no-trial --dtype float32 --max-num-seqs 8 --max-num-batched-tokens 512 --kv-cache-memory-bytes 64M"
 
@@ -75,7 +75,7 @@ class Server:
         return {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
     def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return descendants(self.process.pid)
 
     def chat(self, content="Hi", **fields):
         messages = (
