@@ -91,6 +91,7 @@ def _detect_cuda(index: int | None) -> Platform | None:
         bfloat16=amd or gpu.major >= 8,
         graphs=True,
         asynchronous=True,
+        dependent_launch=not amd and gpu.major >= 9,
         details=f"runtime {torch.version.hip or torch.version.cuda}, driver {driver}",
     )
 

@@ -23,6 +23,7 @@ class Platform:
     bfloat16: bool = True
     graphs: bool = False
     asynchronous: bool = False  # the host can go on while the device works
+    dependent_launch: bool = False  # a kernel can start before the last has ended, and wait for it on the device
     details: str = ""  # whatever else may change a kernel's results or speed, such as a driver's version
     backend: str = ""  # set to the one that found it; empty for hardware that is only described
     libraries: Mapping[str, str] = field(default_factory=dict)  # versions, by import name; those installed are added

@@ -22,6 +22,7 @@ def _gpu(kind: str, arch: str, name: str, gib: float, processors: int, shared_ki
         bfloat16=arch != "sm_75",
         graphs=kind in ("cuda", "rocm"),
         asynchronous=True,
+        dependent_launch=kind == "cuda" and int(arch[3:]) >= 90,
         libraries=_TORCH if kind == "npu" else {**_TORCH, "triton": "3.6.0"},
     )
 
