@@ -13,20 +13,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
-from workloads import START, Workloads
+from workloads import START, start_engine
+
+from turnout.bench.engine.workloads import decode
 
 BATCHES, PROMPT, STEPS = (1, 16, 64), 16, 128
 
 
-def decode_ms(work: Workloads, batch: int) -> float:
-    return round((work.median(batch, PROMPT, STEPS + 1, runs=2) - work.median(batch, PROMPT, 1)) / STEPS * 1e3, 3)
-
-
 def measure(model: Path) -> dict[str, object]:
-    work = Workloads("turnout", model, "vision_config" in json.loads((model / "config.json").read_text()))
-    found = {"key": work.llm._pipeline.blueprint.plan.key, "start_s": round(time.perf_counter() - START, 1)}
-    return found | {f"decode_b{batch}_ms": decode_ms(work, batch) for batch in BATCHES}
+    caller = start_engine("turnout", model)
+    found = {"key": caller.llm._pipeline.blueprint.plan.key, "start_s": round(time.perf_counter() - START, 1)}
+    for batch in BATCHES:
+        found[f"decode_b{batch}_ms"] = round(median(caller.samples(decode(batch, PROMPT, STEPS))), 3)
+    return found
 
 
 def main() -> None:

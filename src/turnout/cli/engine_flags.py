@@ -80,11 +80,15 @@ def add_engine_flags(parser: argparse.ArgumentParser, with_model: bool = True) -
         add(*flags.split(), **options, help=argparse.SUPPRESS)
 
 
-def engine_config(arguments: argparse.Namespace, **settings: Any) -> EngineConfig:
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """As arguments of `LLM`."""
     names = [each.name for each in fields(EngineConfig)]
     names += [flags.split()[0][2:].replace("-", "_") for flags in _WITHOUT_EFFECT]
-    given: dict[str, Any] = {name: getattr(arguments, name, None) for name in names}
-    return EngineConfig.from_arguments(**(given | settings))
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def engine_config(arguments: argparse.Namespace, **settings: Any) -> EngineConfig:
+    return EngineConfig.from_arguments(**(given_settings(arguments) | settings))
 
 
 def json_value(text: str) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import NoReturn
 
-from turnout.cli import bench_compare, bench_kernels, bench_serve, evaluate, explain, generate, serve
+from turnout.cli import bench_compare, bench_engine, bench_kernels, bench_serve, evaluate, explain, generate, serve
 from turnout.cli.spelling import LastWins, respell
 
 
@@ -38,6 +38,7 @@ def make_parser() -> Parser:
     explain.configure(commands.add_parser("explain", help="show which kernels a model would run, and why"))
     benchmarks = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="BENCHMARK")
     bench_kernels.configure(benchmarks.add_parser("kernels", help="time every eligible kernel of each op"))
+    bench_engine.configure(benchmarks.add_parser("engine", help="time the standard workloads on a model"))
     bench_serve.configure(benchmarks.add_parser("serve", help="load any OpenAI-compatible server, and time it"))
     bench_compare.configure(benchmarks.add_parser("compare", help="tell whether one choice of kernels is faster"))
     evaluate.configure(commands.add_parser("eval", help="run lm_eval, with Turnout as a backend", add_help=False))

@@ -1,0 +1,1 @@
+"""`turnout bench engine`: whole requests through the Python API."""

@@ -1,0 +1,172 @@
+"""`turnout bench engine`: its calls, arithmetic and floors, and what it does where the standard run cannot be had."""
+
+import hashlib
+import json
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.described import GIB, H100, blueprint, card
+from turnout.bench.engine import bench, caller, workloads
+from turnout.bench.engine.caller import Caller, prompt_tokens
+from turnout.bench.engine.fitting import fit_settings, obstacle
+from turnout.bench.engine.floors import DecoderCosts
+from turnout.bench.engine.workloads import Call, standard_settings, usual_names
+from turnout.dispatch.timing import Ceilings
+from turnout.engine.limits import fit_limits
+
+STANDARD = workloads.workloads("standard")
+CEILINGS = Ceilings(3.07e12, 795e12, 1.06)  # an H100's
+PUBLISHED = {
+    "qwen3-8b": dict(
+        architectures=["Qwen3ForCausalLM"], vocab_size=151936, hidden_size=4096, intermediate_size=12288,
+        num_hidden_layers=36, num_attention_heads=32, num_key_value_heads=8, head_dim=128,
+        max_position_embeddings=40960,
+    ),
+    "gpt-oss-20b": dict(
+        architectures=["GptOssForCausalLM"], vocab_size=201088, hidden_size=2880, intermediate_size=2880,
+        num_hidden_layers=24, num_attention_heads=64, num_key_value_heads=8, head_dim=64, sliding_window=128,
+        num_local_experts=32, num_experts_per_tok=4, max_position_embeddings=131072,
+        quantization_config={"quant_method": "mxfp4"},
+    ),
+}  # fmt: skip
+
+
+@pytest.fixture
+def published(tmp_path):
+    def folder(name):
+        (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+        return str(tmp_path)
+
+    return folder
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Workloads of a few tokens, and ceilings that take no time to measure."""
+    size, text = (64, 32), [workloads.decode(1, 4, 2), workloads.decode(3, 4, 2), workloads.prefill(200)]
+    rest = [workloads.image(size, warm_up=1), workloads.image_batch(size, 2, 2), workloads.mixed(3, 2, 5)]
+    monkeypatch.setattr(bench, "workloads", lambda size: dict(zip(workloads.NAMES, text + rest, strict=True)))
+    monkeypatch.setattr(bench, "measure_ceilings", lambda device, dtype: CEILINGS)
+    return ["--no-trial", "--size", "small", "--device", "cpu", "--max-model-len", "128"]
+
+
+class Recorder:
+    """Its clock gives a call 1 s, and each step after the first 2 ms."""
+
+    def __init__(self, missing=0):
+        self.now, self.prompts, self.missing = 0.0, [], missing
+
+    def generate(self, prompts, params, use_tqdm):
+        lengths = [each.pop("max_tokens") for each in params]
+        assert params == [dict(temperature=0, ignore_eos=True, detokenize=False)] * len(prompts)
+        self.prompts.append([prompt["prompt_token_ids"] for prompt in prompts])
+        self.now += 1 + 0.002 * (max(lengths) - 1)
+        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=[0] * (n - self.missing))]) for n in lengths]
+
+
+def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_them(published, monkeypatch):
+    llm = Recorder()
+    monkeypatch.setattr(caller, "perf_counter", lambda: llm.now)
+    calls = Caller(llm, dict, blueprint(published("qwen3-8b")).model)
+    samples = [calls.samples(STANDARD[name]) for name in usual_names(vision=False)]
+    [mixed] = STANDARD["mixed"].calls
+    throughput = sum(mixed.replies) / (1 + 0.002 * (max(mixed.replies) - 1))
+    assert samples == list(map(pytest.approx, [[2] * 3, [2] * 3, [1000] * 5, [throughput]]))
+    assert hashlib.sha256(repr(llm.prompts).encode()).hexdigest()[:16] == "bf2796a64d3c6d59"
+
+
+def test_a_reply_that_ends_early_gives_no_figure(tiny):
+    with pytest.raises(RuntimeError, match="2 of 2 replies ended early"):
+        Caller(Recorder(missing=1), dict, blueprint(tiny("qwen3")).model).seconds(Call.alike(2, 4, 4))
+
+
+def test_prompts_hold_no_placeholder_and_nothing_beyond_the_vocabulary(tiny):
+    omni = blueprint(tiny("qwen2_5_omni"))
+    assert len(omni.media.placeholders) == 3
+    assert set(prompt_tokens(omni.model)) == set(range(72, 288)) - set(omni.media.placeholders.values())
+
+
+@pytest.mark.parametrize(("name", "floors"), [("qwen3-8b", [4.93, 6.9, 78]), ("gpt-oss-20b", [1.21, 4.5, 33.4])])
+def test_floors_are_those_worked_out_from_the_models_sizes(published, name, floors):
+    costs = DecoderCosts(blueprint(published(name)))
+    found = [costs.floor_ms(each.step, CEILINGS) for each in STANDARD.values() if each.step]
+    assert found == pytest.approx(floors, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("platform", "given", "dropped", "left_out"),
+    [
+        (H100, {}, [], {}),
+        (H100, {"gpu_memory_utilization": 0.5}, ["kv_cache_memory_bytes"], {}),
+        (H100, {"max_num_seqs": 8}, [], {"decode-batch": "64 sequences in one step, and the engine takes 8"}),
+        (H100, {"max_model_len": 2048}, [], {"prefill": "a context of 4,097 tokens, and the engine has 2,048"}),
+        (card("sm_80", 40), {}, ["kv_cache_memory_bytes"], {}),
+        (card("sm_86", 24), {}, ["kv_cache_memory_bytes"], {"decode-batch": "cannot hold 64 sequences of 769 tokens"}),
+        (card("sm_75", 40), {}, ["dtype", "kv_cache_memory_bytes"], {}),
+    ],
+)
+def test_only_what_does_not_fit_departs_from_the_standard(published, platform, given, dropped, left_out):
+    given = {"model": (model := published("qwen3-8b")), **given}
+    free = platform.memory - GIB // 2
+    settings = fit_settings(blueprint(model, platform), given, "standard", free)
+    assert settings == {name: value for name, value in standard_settings(False).items() if name not in dropped} | given
+    limits = fit_limits(blueprint(settings.pop("model"), platform, **settings), free)
+    found = {name: why for name in usual_names(vision=False) if (why := obstacle(STANDARD[name], limits))}
+    assert found.keys() == left_out.keys()
+    assert all(left_out[name] in why for name, why in found.items())
+
+
+def test_the_report_has_each_figure_or_the_reason_for_none(turnout, tiny, quick):
+    status, out, _ = turnout("bench", "engine", tiny("qwen2_5_omni"), *quick, "--json")
+    report = json.loads(out)
+    assert (status, report["version"], report["model"]["random_weights"], report["size"]) == (0, 1, True, "small")
+    assert report["plan_key"] and "torch" in report["platform"]["libraries"] and report["start_s"] > 0
+    assert {"the workloads are small", "max_model_len is 128, not 8192", "trial is False"} <= set(report["departures"])
+    results = {each["workload"]: each for each in report["results"]}
+    runs = {name: len(each["samples"]) for name, each in results.items()}
+    assert runs == {"decode": 3, "decode-batch": 3, "prefill": 0, "image": 7, "image-batch": 1}
+    assert results["prefill"]["note"] == "it needs a context of 201 tokens, and the engine has 128"
+    assert results["image"]["median"] == sorted(results["image"]["samples"])[3]
+    assert [name for name, each in results.items() if each["floor"]] == ["decode", "decode-batch", "prefill"]
+    assert [name for name, each in results.items() if each["spread"] is None] == ["prefill", "image-batch"]
+
+
+def test_ctrl_c_keeps_the_figures_so_far(turnout, tiny, quick, monkeypatch):
+    def samples(self, workload, progress):
+        if workload.unit == "tokens/s":
+            raise KeyboardInterrupt
+        progress(0)
+        return [2.0, 3.0, 5.0]
+
+    monkeypatch.setattr(Caller, "samples", samples)
+    status, out, err = turnout("bench", "engine", tiny("llama"), *quick, "--workload", "mixed", "--workload", "decode")
+    assert (status, "with random weights" in out, "mixed" in out) == (130, True, False)
+    assert "Decode, batch 1, ms/step 3.00 3 50.0%" in " ".join(out.split())
+    assert "Decode, batch 1 (1 of 2)" in err
+
+
+def test_long_work_is_announced_before_it_starts(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(bench, "measure_ceilings", lambda device, dtype: Ceilings(1e9, 1e9, 1))
+    for size, warned in (("small", False), ("standard", True)):
+        with caplog.at_level(logging.WARNING, "turnout"):
+            bench.EngineBench({"model": str(tiny("qwen3")), "device": "cpu"}, [], size).measure_ceilings()
+        assert ("minutes at the least; --size small or --workload chooses less" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "message"),
+    [
+        ("llama", "--workload image", "the workload image cannot run: the model takes only text"),
+        ("qwen3_vl", "--workload image --limit-mm-per-prompt image=0", "limit_mm_per_prompt switches images off"),
+        ("llama", "--workload prefill --size standard --max-model-len 512", "engine has 512; --size small fits"),
+        ("llama", "--max-model-len 32", "the workload decode cannot run: it needs a context of"),
+        ("llama", "--workload all", "invalid choice: 'all'"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_weight_is_loaded(turnout, tiny, monkeypatch, family, flags, message):
+    monkeypatch.delattr(bench, "LLM")
+    status, out, err = turnout("bench", "engine", tiny(family), *flags.split())
+    assert status and not out
+    assert message in err
