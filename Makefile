@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint release-check
 
 demo: $(VENV)/.installed
 	$(BIN)/turnout generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"
@@ -20,6 +20,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+release-check:
+	PYTHON=$(PYTHON) .ci/release
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
