@@ -71,6 +71,15 @@ def test_every_preset_is_explained_and_marked_as_not_tried(turnout, explained, t
     assert "not tried" in turnout("explain", tiny("gpt_oss"), "--platform", name)[1]
 
 
+@pytest.mark.parametrize(
+    ("flags", "parts"),
+    [(["--platform", "cpu"], 2), (["--device", "cpu", "--without", "numba"], 2), (["--platform", "h100"], 1)],
+)
+def test_imagined_ranks_divide_a_cpu_and_have_a_gpu_each(explained, flags, parts):
+    whole, split = (explained("qwen3", *flags, "-tp", count)["platform"]["memory_bytes"] for count in (1, 2))
+    assert split == whole // parts
+
+
 def test_the_help_names_every_preset():
     assert PLATFORMS.split() == list(PRESETS)
 

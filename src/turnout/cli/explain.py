@@ -62,10 +62,13 @@ def _imagined_platform(arguments: argparse.Namespace, config: EngineConfig) -> "
     from turnout.dispatch.backends import detect
     from turnout.dispatch.presets import described
     from turnout.ops.catalog import installed_catalog
+    from turnout.ranks.devices import share_of
+    from turnout.ranks.place import Place
 
     libraries = installed_catalog().libraries
     base = detect(config.device, libraries) if arguments.platform is None else arguments.platform
-    return described(base, arguments.added, arguments.removed, known=libraries)
+    platform = described(base, arguments.added, arguments.removed, known=libraries)
+    return share_of(platform, Place.first(config.tensor_parallel_size))
 
 
 def _save(path: Path, report: dict[str, Any]) -> None:

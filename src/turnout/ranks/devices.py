@@ -15,33 +15,36 @@ from turnout.ranks.place import Place
 def detect_for(place: Place, device: str, libraries: Iterable[str]) -> Platform:
     """A machine's nth rank takes its nth device. They share a CPU, or a device that the user names by its index."""
     platform = detect(device, libraries)
-    if place.count > 1 and platform.kind == "cpu":  # torchrun sets the number of threads itself
-        threads = platform.processors if place.launched else max(platform.processors // place.local_count, 1)
-        return replace(platform, processors=threads, memory=platform.memory // place.local_count)
-    if place.count == 1 or ":" in device:
+    if place.count == 1 or platform.kind == "cpu" or ":" in device:
+        return share_of(platform, place)
+    try:
+        return detect(f"{platform.backend}:{place.local_rank}", libraries)
+    except ValueError:  # it is shown only its own, or else `devices_found` will have too few
         return platform
-    return detect(f"{platform.backend}:{min(place.local_rank, _count(platform, place) - 1)}", libraries)
+
+
+def share_of(platform: Platform, place: Place) -> Platform:
+    """A machine's ranks divide its CPU. torchrun sets the number of threads itself."""
+    if platform.kind != "cpu":
+        return platform
+    threads = platform.processors if place.launched else max(platform.processors // place.local_count, 1)
+    return replace(platform, processors=threads, memory=platform.memory // place.local_count)
 
 
 def devices_found(place: Place, device: str, platform: Platform) -> int:
     """For how many of this machine's ranks there is a device. A launcher may show each rank only its own."""
     if platform.kind == "cpu" or ":" in device:
         return place.local_count
-    found = _count(platform, place)
-    return place.local_count if place.launched and found == 1 else found
-
-
-def open_for(place: Place, platform: Platform) -> Device:
-    return _SharedHost(platform) if place.count > 1 and platform.backend == "cpu" else open_device(platform)
-
-
-def _count(platform: Platform, place: Place) -> int:
     for index in range(1, place.local_count):
         try:
             detect(f"{platform.backend}:{index}")
         except ValueError:
-            return index
+            return place.local_count if place.launched and index == 1 else index
     return place.local_count
+
+
+def open_for(place: Place, platform: Platform) -> Device:
+    return _SharedHost(platform) if place.count > 1 and platform.backend == "cpu" else open_device(platform)
 
 
 class _SharedHost(Device):
