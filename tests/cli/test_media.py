@@ -79,7 +79,7 @@ def test_without_pyav_the_error_gives_the_install_command(turnout, tiny, files, 
     monkeypatch.setitem(sys.modules, "av", None)
     status, _, err = turnout("generate", tiny("qwen2_5_omni"), "--prompt=Hi", f"--{kind}", files / NAMES[kind])
     assert status == 1
-    assert err.endswith("pip install 'turnout[media]'\n")
+    assert err.endswith("pip install av\n")
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_an_array_at_the_wanted_rate_is_unchanged_and_needs_no_pyav(monkeypatch)
         np.testing.assert_array_equal(decoded, samples)
         assert read(source).length() == len(samples) and not np.shares_memory(decoded, samples)
     for source in (data, (samples, 44100)):
-        assert refusal(source).endswith("pip install 'turnout[media]'")
+        assert refusal(source).endswith("pip install av")
 
 
 def test_a_tensor_is_an_array():

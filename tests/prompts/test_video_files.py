@@ -325,7 +325,7 @@ def test_damage_gives_frames_or_one_line(container):
 def test_without_pyav_the_error_says_how_to_install_it(monkeypatch):
     data = video_bytes(numbered_frames(1))
     monkeypatch.setitem(sys.modules, "av", None)
-    assert refusal(data).endswith("pip install 'turnout[media]'")
+    assert refusal(data).endswith("pip install av")
 
 
 def test_importing_the_readers_does_not_import_pyav():

@@ -45,7 +45,7 @@ def require_av(purpose: str) -> None:
     try:
         import av  # noqa: F401
     except ImportError:
-        raise ValueError(f"{purpose} needs an optional package: pip install 'turnout[media]'") from None
+        raise ValueError(f"{purpose} needs an optional package: pip install av") from None
 
 
 @contextmanager
