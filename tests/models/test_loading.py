@@ -67,6 +67,13 @@ def test_a_truncated_or_absent_file_is_refused_by_name(folder):
     assert len(small_llm(folder, load_format="dummy").generate("Hi", greedy(3))[0].outputs[0].token_ids) == 3
 
 
+@pytest.mark.parametrize("weight_map", [None, ["model.safetensors"], {NAME: 1}, {NAME: ["model.safetensors"]}])
+def test_a_malformed_index_is_refused_by_name(tmp_path, weight_map):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ValueError, match=r"index\.json: weight_map must give"):
+        ModelFiles.find(str(tmp_path)).weights()
+
+
 def test_the_generation_config_gives_defaults_and_stop_tokens(folder):
     first = small_llm(folder).generate("Hi", greedy())[0].outputs[0].token_ids[0]
     settings = dict(temperature=0.6, top_k=1, top_p=0.95, eos_token_id=[first])

@@ -52,7 +52,10 @@ class ModelFiles:
         return content
 
     def weights(self) -> list[Path]:
-        names = sorted(set(self.json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [SINGLE_WEIGHTS]
+        index = self.json(WEIGHTS_INDEX).get("weight_map", {})
+        if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+            raise ValueError(f"{self.folder / WEIGHTS_INDEX}: weight_map must give each tensor's file")
+        names = sorted(set(index.values())) or [SINGLE_WEIGHTS]
         paths = [self.folder / name for name in names]
         if self.on_hub and not all(path.is_file() for path in paths):
             from turnout.config import hub
