@@ -1,11 +1,10 @@
-"""Chat templates: finding a model's, and running one in the Jinja dialect that they are written for."""
+"""Running a chat template, in the Jinja dialect that they are written for."""
 
 import json
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,33 +12,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from turnout.config.files import ModelFiles
-
 Message = dict[str, Any]
 _SAMPLE = "271828\n314159"  # digits survive filters, and a template that merely prints a list escapes the newline
-
-
-def read_templates(files: ModelFiles) -> dict[str, str]:
-    """A model's templates by name. Most have one, which is named "default"."""
-    templates = {path.stem: _read(path) for path in sorted(files.folder.glob("additional_chat_templates/*.jinja"))}
-    if (path := files.folder / "chat_template.jinja").is_file():
-        return {**templates, "default": _read(path)}
-    for name in ("chat_template.json", "tokenizer_config.json"):
-        match files.json(name).get("chat_template"):
-            case str(source):
-                return {**templates, "default": source}
-            case list(entries):
-                return {entry["name"]: entry["template"] for entry in entries} | templates
-            case dict(named):
-                return named | templates
-    return templates
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
 
 
 class ChatTemplate:

@@ -7,8 +7,7 @@ from typing import Any
 from turnout.config import checks
 from turnout.config.files import ModelFiles
 from turnout.prompts.chat import ChatFormat, check_text
-from turnout.prompts.template import read_templates
-from turnout.prompts.tokenizer_files import read_tokenizer
+from turnout.prompts.tokenizer_files import read_templates, read_tokenizer
 
 _ENCODING_OPTIONS = ("return_tensors", "return_dict", "padding", "truncation", "return_assistant_tokens_mask")
 

@@ -1,6 +1,7 @@
-"""Reading a model's tokenizer.json, and what the files beside it add."""
+"""Reading a model's tokenizer.json, and the tokens and chat templates that the files beside it add."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -29,6 +30,29 @@ def read_tokenizer(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, s
     _add_tokens(backend, config, named)
     _split_as_transformers_does(backend, config)
     return backend, named
+
+
+def read_templates(files: ModelFiles) -> dict[str, str]:
+    """A model's templates by name. Most have one, which is named "default"."""
+    templates = {path.stem: _text(path) for path in sorted(files.folder.glob("additional_chat_templates/*.jinja"))}
+    if (path := files.folder / "chat_template.jinja").is_file():
+        return {**templates, "default": _text(path)}
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        match files.json(name).get("chat_template"):
+            case str(source):
+                return {**templates, "default": source}
+            case list(entries):
+                return {entry["name"]: entry["template"] for entry in entries} | templates
+            case dict(named):
+                return named | templates
+    return templates
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

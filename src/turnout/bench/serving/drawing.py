@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import cycle, islice
 
 from turnout.bench.serving.hf import hf_requests
-from turnout.bench.serving.rows import custom_requests, sharegpt_requests
+from turnout.bench.serving.json_sets import custom_requests, sharegpt_requests
 from turnout.bench.serving.synthetic import random_requests
 from turnout.bench.serving.workload import Request, Workload
 from turnout.prompts.tokenizer import Tokenizer
