@@ -62,6 +62,11 @@ def listed(items: Iterable[object], conjunction: str = "and") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
+def one_line(text: object) -> str:
+    """Another library's message, fit to be quoted in one of Turnout's."""
+    return " ".join(str(text).split())
+
+
 def _is_finite(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e308  # type: ignore[operator]
 

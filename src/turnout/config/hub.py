@@ -8,6 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants, snapshot_download
 
+from turnout.config.checks import one_line
+
 ANSWER_SECONDS = 5.0  # for a model that is cached; the client would wait for ever
 _FIRST_ANSWER_SECONDS = 60.0
 logger = logging.getLogger(__name__)
@@ -40,5 +42,4 @@ def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
 
 def _refusal(name: str, error: Exception) -> ValueError:
-    cause = " ".join(str(error).split())
-    return ValueError(f"{name} is not a folder, and the Hugging Face Hub did not provide it: {cause}")
+    return ValueError(f"{name} is not a folder, and the Hugging Face Hub did not provide it: {one_line(error)}")

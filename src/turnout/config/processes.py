@@ -1,4 +1,4 @@
-"""Starting one of Turnout's modules in a process of its own."""
+"""Starting one of Turnout's modules in a process of its own, and what the system allows a process."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 _PARENT = "_TURNOUT_PARENT"  # it may die before its child can ask who it is
+_OTHER_FILES = 256
 
 
 def start_module(
@@ -62,6 +63,18 @@ def cause_of_death(process: "subprocess.Popen[bytes]") -> str:
         process.wait(10)
     code = process.returncode or 0
     return next((each.name for each in signal.Signals if each == -code), f"exit status {code}")
+
+
+def allow_connections(count: int) -> None:
+    """As far as the system lets it. Each takes an open file, of which a process usually gets only 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = count + _OTHER_FILES if hard == resource.RLIM_INFINITY else hard
+        if 0 <= soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def usable_cores() -> int:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import IO, TYPE_CHECKING, Any
 
+from turnout.config.checks import one_line
 from turnout.prompts.abandon import stop_if_abandoned
 from turnout.prompts.paths import open_path
 from turnout.prompts.truncation import is_cut_short
@@ -35,7 +36,7 @@ def faults_of(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # FFmpeg's codes come as nearly every built-in exception
-        cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        cause = one_line(getattr(error, "strerror", None) or error)
         if type(error).__module__ == "av.error" or not cause:
             cause = f"it is damaged ({cause or type(error).__name__})"
         raise ValueError(f"cannot use {name}: {cause}") from error

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
+from turnout.config.checks import one_line
 from turnout.prompts.colors import to_srgb
 from turnout.prompts.paths import open_path, with_path
 
@@ -69,7 +70,7 @@ class ImageSource:
         except Image.DecompressionBombError as error:
             raise ValueError(f"cannot use {self._name}: it has more than {MAX_PIXELS:,} pixels") from error
         except Exception as error:  # decoders report damage with nearly every built-in exception
-            cause = " ".join(str(getattr(error, "strerror", None) or error).split()) or "it is damaged"
+            cause = one_line(getattr(error, "strerror", None) or error) or "it is damaged"
             raise ValueError(f"cannot use {self._name}: {cause}") from error
 
 

@@ -12,6 +12,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from turnout.config.checks import one_line
+
 Message = dict[str, Any]
 _SAMPLE = "271828\n314159"  # digits survive filters, and a template that merely prints a list escapes the newline
 
@@ -29,7 +31,7 @@ class ChatTemplate:
         try:
             return _compile(self._source).render({**self._defaults, **variables, "messages": messages})
         except Exception as error:  # a template's expressions can raise whatever Python's can
-            raise ValueError(f"the chat template failed: {' '.join(str(error).split())[:500]}") from error
+            raise ValueError(f"the chat template failed: {one_line(error)[:500]}") from error
 
     def render_unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Stop where the last message's text does, so that the model carries on with it."""

@@ -97,7 +97,7 @@ def _as_numpy(array: object) -> NDArray[Any]:
     try:
         return np.asarray(array)
     except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or of a type that NumPy lacks
-        raise ValueError(" ".join(str(error).split())) from error
+        raise ValueError(checks.one_line(error)) from error
 
 
 def _unpack(source: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:

@@ -54,7 +54,7 @@ class Grammars:
         is_chat = is_harmony or reading.style == "chat"
         if reading.must_call and (not reading.tools or reading.forbid_calls or not is_chat):
             raise ValueError("a call is required, but there is no tool that this reply could call")
-        calls_are_read = is_harmony or (is_chat and self._qwen.call is not None)
+        calls_are_read = self._calls_are_read(reading, is_harmony)
         cause = _cause(params, reading, calls_are_read, one_call_ends=is_harmony and not params.ignore_eos)
         if is_harmony and not params.skip_special_tokens and (cause or reading.tools):
             raise ValueError(f"skip_special_tokens=False cannot be used with {cause or 'tools'} for this model")
@@ -67,7 +67,7 @@ class Grammars:
         if not self.constrains(prompt_token_ids, params, reading):
             return None
         message, structured = self._open_message(prompt_token_ids, reading), params.structured_outputs is not None
-        calls_are_read = message is not None or (reading.style == "chat" and self._qwen.call is not None)
+        calls_are_read = self._calls_are_read(reading, is_harmony=message is not None)
         parts = {"answer": answer_constraint(params.structured_outputs)} if params.structured_outputs else {}
         if reading.must_call or (calls_are_read and not reading.forbid_calls):
             for index, tool in enumerate(reading.tools):
@@ -86,6 +86,9 @@ class Grammars:
     def _open_message(self, prompt_token_ids: Sequence[int], reading: Reading) -> Sequence[int] | None:
         """None unless the reply is read as harmony."""
         return self._harmony.open_message(prompt_token_ids) if self._harmony and reading.style != "plain" else None
+
+    def _calls_are_read(self, reading: Reading, is_harmony: bool) -> bool:
+        return is_harmony or (reading.style == "chat" and self._qwen.call is not None)
 
     def _load(self) -> tuple["LLTokenizer", list[int]]:
         """llguidance's tokenizer, and the tokens such as <think> that are special to it alone."""

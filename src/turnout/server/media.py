@@ -9,6 +9,7 @@ import aiohttp
 from aiohttp.abc import ResolveResult
 from yarl import URL
 
+from turnout.config.checks import one_line
 from turnout.server.capacity import Share
 from turnout.server.settings import ServerConfig
 
@@ -86,7 +87,7 @@ class Downloader:
         except TimeoutError:
             cause = f"the request's downloads took over {self._config.media_timeout:g} s (--media-timeout)"
         except (ValueError, OSError, aiohttp.ClientError) as error:
-            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            cause = one_line(error)[:300] or type(error).__name__
         else:
             return files
         raise ValueError(f"cannot download {url[:200]!r}: {cause}")

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import ipaddress
 import logging
-import resource
 import signal
 import socket
 import ssl
@@ -19,6 +18,7 @@ import uvicorn
 import uvloop
 
 from turnout.config.engine import EngineConfig
+from turnout.config.processes import allow_connections
 from turnout.progress import progress_bar
 from turnout.ranks.followers import follow_unless_first
 from turnout.server.app import make_app
@@ -45,9 +45,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Returns once a signal has drained the server. Raises RuntimeError if the engine ends first."""
     follow_unless_first(engine_config)
     downloader = Downloader(config)
-    with suppress(ValueError, OSError):  # each connection takes a descriptor, and the usual 1,024 is below the queue
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_connections(2 * config.max_num_queued_reqs)  # those beyond the queue must still get their 429
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until there is something to drain
     _check_certificate(config)
     with _bind(config) as listener, closing(EngineProcess(engine_config)) as process:

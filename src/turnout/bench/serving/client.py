@@ -15,6 +15,7 @@ import aiohttp
 from turnout.bench.serving.outcome import Outcome, StreamReader, error_message
 from turnout.bench.serving.sse import EventParser
 from turnout.bench.serving.workload import Request
+from turnout.config.checks import one_line
 
 _CONNECT_SECONDS, _MODELS_SECONDS, _SILENCE_SECONDS = 60, 10, 6 * 3600
 _IDLE_SECONDS = 2  # uvicorn hangs up after five, and a request sent at that moment would fail
@@ -75,7 +76,7 @@ async def send(
     except aiohttp.ClientPayloadError:
         outcome.error = "the stream was cut short: the connection was lost"
     except (aiohttp.ClientError, OSError) as error:
-        outcome.error = f"the connection failed: {' '.join(str(error).split()) or type(error).__name__}"
+        outcome.error = f"the connection failed: {one_line(error) or type(error).__name__}"
     except ValueError as error:
         outcome.error = str(error)
     outcome.ended = clock()

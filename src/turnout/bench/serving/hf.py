@@ -85,7 +85,7 @@ def _rows(workload: Workload, layout: _Layout) -> Generator[Row]:
         for number, fields in enumerate(rows.shuffle(seed=workload.seed) if workload.shuffle else rows, 1):
             yield Row(f"{name}, row {number}{order}", fields)
     except Exception as error:  # they come from the library, Arrow, HTTP and Pillow, and share no base class
-        raise ValueError(f"cannot read the data set {name}: {' '.join(str(error).split()) or repr(error)}") from error
+        raise ValueError(f"cannot read the data set {name}: {checks.one_line(error) or repr(error)}") from error
 
 
 def _import_datasets() -> Any:

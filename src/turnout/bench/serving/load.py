@@ -7,13 +7,14 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from turnout.bench.serving.client import Endpoint, send
 from turnout.bench.serving.outcome import Outcome
+from turnout.config.processes import allow_connections
 
 _MOST_BUSY = 0.9
 logger = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def run_load(
     progress: Callable[[float], None] = lambda done: None,
 ) -> Run:
     """Ctrl-C ends the run, and is raised only if no request had finished."""
-    _allow_connections(max_concurrency or len(bodies))
+    allow_connections(max_concurrency or len(bodies))
     progress(0)
     with _short_pauses(), asyncio.Runner(loop_factory=_new_loop) as runner:
         before = time.thread_time()
@@ -98,15 +99,3 @@ def _short_pauses() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
-
-
-def _allow_connections(count: int) -> None:
-    """The usual limit of 1,024 open files is barely above the default number of prompts."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = count + 256 if hard == resource.RLIM_INFINITY else min(count + 256, hard)
-        if 0 <= soft < wanted:
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

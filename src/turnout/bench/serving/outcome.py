@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from turnout.bench.serving.sse import Event
+from turnout.config.checks import one_line
 
 
 class Chunk(NamedTuple):
@@ -90,7 +91,7 @@ def error_message(body: str) -> str:
     for key in ("error", "detail", "message"):
         if isinstance(message, dict) and message.get(key):
             message = message[key]
-    return " ".join(str(message).split())[:300]
+    return one_line(message)[:300]
 
 
 def _output(choice: dict[str, Any]) -> str | None:
