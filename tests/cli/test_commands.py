@@ -40,7 +40,7 @@ def test_generate_gives_what_transformers_gives(turnout, tiny, tmp_path, images,
 def test_generate_streams_and_says_when_its_default_limit_cut_the_reply(turnout, tiny, monkeypatch):
     pieces = []
     monkeypatch.setattr(generate, "DEFAULT_MAX_TOKENS", 9)
-    monkeypatch.setattr(generate, "_show", lambda output, text: pieces.append(output.finished))
+    monkeypatch.setattr(generate._Stream, "__call__", lambda self, output, delta: pieces.append(output.finished))
     _, _, err = turnout("generate", tiny("llama"), "--prompt", "Hi", "--ignore-eos", "--no-trial")
     assert pieces == [False] * 8 + [True]
     assert "cut off after 9 tokens: --max-tokens allows more" in err

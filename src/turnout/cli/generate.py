@@ -155,11 +155,7 @@ class _Stream:
         if self._reasoning and (delta.text or output.finished):
             self._reasoning = False
             print("\n" if delta.text else "", file=sys.stderr, flush=True)
-        _show(output, delta.text)
-
-
-def _show(output: RequestOutput, text: str) -> None:
-    print(text, end="", flush=True)
+        print(delta.text, end="", flush=True)
 
 
 def _ignore(output: RequestOutput, delta: Delta) -> None:
