@@ -23,7 +23,8 @@ def sequence(prompt, max_tokens, **params):
 
 def scheduler_for(seqs, layout, blocks, max_seqs=8, caching=True):
     scheduler = Scheduler(BlockTables(layout, blocks + 1, caching), max_seqs)
-    scheduler.waiting.extend(seqs)
+    for seq in seqs:
+        scheduler.waiting.append(seq)
     return scheduler
 
 

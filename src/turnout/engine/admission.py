@@ -2,8 +2,10 @@
 
 import random
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from turnout.config.sampling import SamplingParams
 from turnout.engine.sequence import Sequence
@@ -79,9 +81,13 @@ class Admission:
         return frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_token_ids)
 
     def _only(self, token_ids: list[int]) -> TokenMask:
-        allowed = np.zeros(self.vocab_size, np.bool_)
-        allowed[token_ids] = True
-        return lambda output: allowed
+        @cache  # at first use, so that a waiting request holds no array as long as the vocabulary
+        def allowed() -> NDArray[np.bool_]:
+            mask = np.zeros(self.vocab_size, np.bool_)
+            mask[token_ids] = True
+            return mask
+
+        return lambda output: allowed()
 
 
 def _both(first: TokenMask | None, second: TokenMask | None) -> TokenMask | None:

@@ -9,6 +9,7 @@ NULL_BLOCK = 0  # never handed out: it stands for padding and for blocks that we
 class BlockPool:
     def __init__(self, blocks: int) -> None:
         self.size = blocks - 1
+        self.published = 0  # blocks, ever
         self._users = [0] * blocks
         self._empty = list(range(blocks - 1, NULL_BLOCK, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # unused but cached, the least recently used first
@@ -45,6 +46,7 @@ class BlockPool:
         """Let a full block be found by its content, unless another holds the same."""
         if self._block_of.setdefault(key, block) == block:
             self._key_of[block] = key
+            self.published += 1
 
     def find(self, key: Hashable) -> int | None:
         return self._block_of.get(key)

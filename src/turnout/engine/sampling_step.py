@@ -73,6 +73,8 @@ def _temperature(params: SamplingParams) -> float:
 
 def _penalties(seqs: list[Sequence]) -> dict[str, NDArray[Any]]:
     """The device counts the tokens that it samples, so a history is sent only when a sequence sits down."""
+    if not seqs:
+        return {}
     newcomers = [seq for seq in seqs if not seq.counted]
     counts: list[tuple[int, int, int]] = []
     for seq in newcomers:
@@ -102,6 +104,8 @@ def _biases(seqs: list[Sequence]) -> dict[str, NDArray[Any]]:
             biases |= {(row, token): bias for token, bias in seq.params.logit_bias.items()}
         if seq.length - seq.prompt_length <= seq.params.min_tokens:
             biases |= {(row, token): -np.inf for token in seq.stop_token_ids}
+    if not biases:
+        return {}
     rows, tokens = _indices(list(biases)).reshape(-1, 2).T
     return dict(bias_rows=rows, bias_tokens=tokens, bias_values=_floats(list(biases.values())))
 

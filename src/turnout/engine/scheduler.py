@@ -1,7 +1,7 @@
 """Chooses the tokens of each step, first come, first served. Plain Python, with no tensors."""
 
 import time
-from collections import deque
+from collections import OrderedDict
 from typing import NamedTuple
 
 from turnout.engine.block_tables import BlockTables
@@ -18,12 +18,23 @@ class Work(NamedTuple):
     scored: range  # the prompt tokens that they give log-probabilities to
 
 
+class Queue(OrderedDict[Sequence, None]):
+    """Unlike in a deque, leaving from the middle takes constant time. Thousands may leave at once."""
+
+    def append(self, seq: Sequence) -> None:
+        self[seq] = None
+
+    def prepend(self, seq: Sequence) -> None:
+        self.append(seq)
+        self.move_to_end(seq, last=False)
+
+
 class Scheduler:
     """It advances a sequence when it schedules it, so it can plan a step before the last one's tokens are known."""
 
     def __init__(self, tables: BlockTables, max_seqs: int) -> None:
         self.tables = tables
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Queue()
         self.running: list[Sequence] = []  # the oldest first
         self.preemptions = 0
         self._free_seats = list(reversed(range(max_seqs)))
@@ -47,7 +58,7 @@ class Scheduler:
     def withdraw(self, seq: Sequence) -> None:
         """Forget a finished sequence that is waiting, and with it its media. One that runs retires by itself."""
         if not seq.block_tables and not seq.all_scheduled:
-            self.waiting.remove(seq)
+            del self.waiting[seq]
 
     def _retire(self) -> None:
         """Blocks are reused as soon as a sequence's last step is launched: later steps run after it."""
@@ -58,9 +69,10 @@ class Scheduler:
 
     def _admit(self) -> bool:
         # A spare block for each running sequence keeps a newcomer from being pre-empted at once.
-        if not (self.waiting and self._free_seats and self.tables.admit(self.waiting[0], spare=len(self.running))):
+        seq = next(iter(self.waiting), None)
+        if not (seq and self._free_seats and self.tables.admit(seq, spare=len(self.running))):
             return False
-        seq = self.waiting.popleft()
+        del self.waiting[seq]
         seq.seat, seq.counted = self._free_seats.pop(), False
         if seq.cached_tokens is None:
             seq.cached_tokens, seq.scheduled_at = seq.computed, time.monotonic()
@@ -84,7 +96,7 @@ class Scheduler:
         """It keeps its tokens, and computes again whatever the prefix cache has lost by the time it is back."""
         seq = self.running.pop()
         self._unseat(seq)
-        self.waiting.appendleft(seq)
+        self.waiting.prepend(seq)
         self.preemptions += 1
 
     def _unseat(self, seq: Sequence) -> None:

@@ -1,12 +1,16 @@
 """The state of one completion."""
 
 import random
+from array import array
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from turnout.config.sampling import SamplingParams
 from turnout.prompts.prompt import Prompt
 from turnout.replies.events import Scored
 from turnout.replies.grammar import TokenMask
+
+BlockTable: TypeAlias = "array[int]"  # of int32: each step copies it, which for a list would go item by item
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -34,15 +38,17 @@ class Sequence:
 
     seat: int = 0  # its place among the running, and so its row of the penalty counts
     counted: bool = False  # that row holds its tokens
-    block_tables: list[list[int]] = field(default_factory=list)  # for each cache group
+    block_tables: list[BlockTable] = field(default_factory=list)  # for each cache group
     block_hashes: list[bytes] = field(default_factory=list)
     published_blocks: int = 0  # offered to the prefix cache
+    needed_blocks: int = 0  # to be admitted, when it was last refused
+    needed_since: int = 0  # the pool's count of published blocks then
 
-    @property
-    def prompt_length(self) -> int:
-        return len(self.prompt.token_ids)
+    prompt_length: int = field(init=False)
+    penalised: bool = field(init=False)
 
-    @property
-    def penalised(self) -> bool:
+    def __post_init__(self) -> None:
+        """These are read at every step."""
         params = self.params
-        return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self.prompt_length = len(self.prompt.token_ids)
+        self.penalised = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
