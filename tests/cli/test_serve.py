@@ -80,6 +80,11 @@ def test_the_command_line_overrules_a_config_file(serve, tmp_path, encoding):
     assert (engine.limit_mm_per_prompt, server.access_log) == ({"image": 2}, True)
 
 
+def test_a_config_file_may_spell_out_a_default_that_has_no_flag(serve, tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("verbose: false\ntrial: true")
+    assert serve("m --config", path) == serve("m")
+
+
 def test_sampling_defaults_can_be_overridden_or_set_aside(serve):
     recommended = dict(temperature=0.7, top_k=20)
     override = "m --override-generation-config.temperature 0.1 --override-generation-config.max_new_tokens 9"

@@ -14,6 +14,7 @@ from turnout.cli.spelling import config_flags, respell
 from turnout.server.settings import REASONING_PARSERS, TOOL_CALL_PARSERS, ServerConfig
 
 KEY_VARIABLE = "VLLM_API_KEY"
+_AS_BY_DEFAULT = ("--no-verbose", "--trial")  # from `verbose: false` and `trial: true`; there are no such flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +84,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _fill_in(arguments: argparse.Namespace) -> None:
-    saved, unknown = arguments.parser.parse_known_args(respell(list(config_flags(arguments.config))))
+    words = [word for word in config_flags(arguments.config) if word not in _AS_BY_DEFAULT]
+    saved, unknown = arguments.parser.parse_known_args(respell(words))
     if unknown or saved.model_tag:
         raise ValueError(
             f"{arguments.config}: turnout serve does not take {(unknown or [saved.model_tag])[0].partition('=')[0]}"
