@@ -12,6 +12,7 @@ from turnout.dispatch.verdict import Timing, Verdict, Verdicts
 
 # The least gain that overturns a priority. Times from graphs repeat far better than those that include the host.
 _GRAPH_MARGIN, _HOST_MARGIN = 0.02, 0.2
+Refused = Mapping[Layout | None, str]  # layouts that the weights cannot be held in, and why
 
 
 class Rejection(NamedTuple):
@@ -32,8 +33,7 @@ class Choice:
     timings: Mapping[int, Timing] = field(default_factory=dict)  # by token count
 
 
-def decide(contest: Contest, verdicts: Verdicts, refused: Mapping[Layout, str]) -> list[Choice]:
-    """`refused` gives the reason for each layout that turned out unable to hold the model's weights."""
+def decide(contest: Contest, verdicts: Verdicts, refused: Refused) -> list[Choice]:
     judge = _Judge(contest, verdicts, refused)
     choices = []
     for _, alike in itertools.groupby(map(judge.choose, contest.ranges), key=lambda choice: choice.kernel):
@@ -43,14 +43,14 @@ def decide(contest: Contest, verdicts: Verdicts, refused: Mapping[Layout, str]) 
     return choices
 
 
-def objections(contest: Contest, verdicts: Verdicts, refused: Mapping[Layout, str]) -> dict[Kernel, str | None]:
+def objections(contest: Contest, verdicts: Verdicts, refused: Refused) -> dict[Kernel, str | None]:
     """Why each kernel is out at every token count. The reference is the last resort, so no failure sets it aside."""
 
     def found(kernel: Kernel) -> str | None:
         verdict = verdicts.get((kernel.name, contest.spec))
         if verdict and verdict.failure and kernel.provider != REFERENCE:
             return verdict.told(kernel, contest.platform)
-        return refused.get(kernel.layout) if kernel.layout else None
+        return refused.get(kernel.layout)
 
     return {kernel: reason or found(kernel) for kernel, reason in contest.excluded.items()}
 
@@ -64,7 +64,7 @@ def describe(tokens: range) -> str:
 
 
 class _Judge:
-    def __init__(self, contest: Contest, verdicts: Verdicts, refused: Mapping[Layout, str]) -> None:
+    def __init__(self, contest: Contest, verdicts: Verdicts, refused: Refused) -> None:
         self.contest = contest
         self.verdicts = {each: verdicts.get((each.name, contest.spec), Verdict()) for each in contest.excluded}
         self.margin = _GRAPH_MARGIN if contest.platform.graphs else _HOST_MARGIN

@@ -38,6 +38,17 @@ class Layout:
     objection: Callable[[Any], str | None] = lambda weight: None  # why it cannot represent a weight
     extra_bytes: Callable[[Any], int] = lambda spec: 0  # what its padding adds to one layer
 
+    def rearrange(self, spec: Any, weights: dict[str, Any]) -> str | None:
+        """Replace one layer's weights, which may be overwritten, or say why that cannot be done."""
+        try:
+            for name in weights:
+                if objection := self.objection(weights[name]):
+                    return f"cannot represent {name}: {objection}"
+            weights.update(zip(list(weights), self.arrange(spec, *weights.values()), strict=True))
+        except Exception as error:
+            return f"raised {type(error).__name__} on {next(iter(weights))}: {error}"
+        return None
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Kernel:

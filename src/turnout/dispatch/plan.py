@@ -1,7 +1,7 @@
 """The plan: for each spec and range of token counts, the kernel that runs and why the others do not."""
 
 import bisect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from turnout.dispatch.catalog import Catalog
-from turnout.dispatch.choice import Choice, decide
+from turnout.dispatch.choice import Choice, Refused, decide, objections
 from turnout.dispatch.contest import Contest, Largest, Need, make_contests, opt_in_reason
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import REFERENCE, Layout, sample_in
+from turnout.dispatch.kernel import REFERENCE, Kernel, Layout, sample_in
 from turnout.dispatch.op import Function, Op
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.platform import Platform
@@ -28,14 +28,14 @@ class Plan:
     contests: Sequence[Contest]
     verdicts: Verdicts = field(default_factory=dict)
     tried: bool = False  # every kernel that competed has a verdict
-    refused: Mapping[Layout, str] = field(default_factory=dict)  # layouts that cannot hold these weights, and why
+    refused: Refused = field(default_factory=dict)
     choices: tuple[Choice, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         choices = tuple(choice for each in self.contests for choice in decide(each, self.verdicts, self.refused))
         object.__setattr__(self, "choices", choices)
 
-    def without(self, layout: Layout, reason: str) -> "Plan":
+    def without(self, layout: Layout | None, reason: str) -> "Plan":
         return replace(self, refused={**self.refused, layout: reason})
 
     def loaded(self, device: Device) -> "Plan":
@@ -101,6 +101,10 @@ class Plan:
                     function = kernel.bind(each.spec, device)
                     for tokens in sorted(count for count in counts if count in each.tokens):
                         function(*sample_in(kernel.layout, kernel.op, each.spec, tokens, device))
+
+    def able(self, contest: Contest) -> list[Kernel]:
+        """The kernels that nothing sets aside, whether or not they won."""
+        return [kernel for kernel, reason in objections(contest, self.verdicts, self.refused).items() if not reason]
 
     def choices_for(self, op: Op[Any], spec: Any) -> list[Choice]:
         choices = [each for each in self.choices if each.kernel.op is op and each.spec == spec]

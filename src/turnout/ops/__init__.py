@@ -1,8 +1,11 @@
-"""The operations that models are made of. What is exported here is what a plugin's kernel may implement."""
+"""The operations that models are made of. Layers are for any PyTorch program; ops and specs are for plugins."""
 
 from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
+from turnout.ops.library.linear import Linear
+from turnout.ops.library.mxfp4_moe import Mxfp4Moe
+from turnout.ops.library.rope import Rope
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.ops.norm.op import NORM, NormSpec
@@ -23,9 +26,12 @@ __all__ = [
     "ActivationSpec",
     "AttentionSpec",
     "EmbeddingSpec",
+    "Linear",
     "LinearSpec",
     "MoeSpec",
+    "Mxfp4Moe",
     "NormSpec",
+    "Rope",
     "RopeSpec",
     "SamplingSpec",
     "VisionAttentionSpec",
