@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
@@ -229,14 +230,22 @@ def test_opcheck(device):
 
 @on_each_device
 @pytest.mark.parametrize(("backend", "mode"), [("aot_eager", torch.inference_mode), ("inductor", torch.no_grad)])
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})  # or C++ takes long
 def test_one_full_graph_serves_every_token_count(device, backend, mode):
-    """Its first call is the layers' first."""
+    """Its first call is the layers' first. In the buffer that is given, k lies at a symbolic offset."""
     block, counter = block_on(device), CompileCounterWithBackend(backend)
-    compiled = torch.compile(block, backend=counter, fullgraph=True, dynamic=True)
+
+    @torch.compile(backend=counter, fullgraph=True, dynamic=True)
+    def compiled(buffer, x, positions, logits):
+        block.rope(*split(buffer)[:2], positions)
+        return block(x, positions, logits)
+
     for tokens in (7, 2, 70):
         with mode():
             inputs = block.inputs(tokens)
-            block.check(compiled(*inputs), *inputs)
+            buffer = functional.linear(inputs[0], block.qkv.weight, block.qkv.bias)
+            block.check(found := compiled(buffer, *inputs), *inputs)
+            block.check((buffer, found[1]), *inputs)
     assert counter.frame_count == 1
 
 

@@ -23,6 +23,9 @@ class Linear(Layer):
     It shares the tensors given, as the parameters `weight` and `bias`. `activation` is "gelu" or "gelu_tanh".
     """
 
+    weight: torch.nn.Parameter
+    bias: torch.nn.Parameter | None
+
     def __init__(
         self,
         weight: Tensor,
@@ -42,9 +45,6 @@ class Linear(Layer):
             check("bias", bias, weight.shape[:1], device=weight.device)
         self.register_parameter("weight", as_parameter(weight))
         self.register_parameter("bias", as_parameter(bias))
-
-    weight: torch.nn.Parameter
-    bias: torch.nn.Parameter | None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """x is [..., inputs]. The residual and the result, which is a new tensor, are [..., outputs]."""
@@ -72,10 +72,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | N
     return out if x.ndim == 2 else out.view(*x.shape[:-1], -1)
 
 
-@_linear.register_fake
 def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: str) -> Tensor:
     _check(x, weight, bias, residual)
     return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+_linear.register_fake(_empty_result)
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:

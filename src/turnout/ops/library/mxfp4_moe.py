@@ -77,7 +77,7 @@ class Mxfp4Moe(Layer):
             )
         if after.dtype not in FLOATS:
             raise ValueError(f"the experts' dtype cannot be {after.dtype}")
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._amend(spec=own["spec"] | {"dtype": value_as_json(after.dtype)}, refused={})
         self._arrange()
         return self
@@ -158,10 +158,12 @@ def _mxfp4_moe(x: Tensor, router_logits: Tensor, weights: list[Tensor], settings
     return out if x.ndim == 2 else out.view(x.shape)
 
 
-@_mxfp4_moe.register_fake
 def _empty_result(x: Tensor, router_logits: Tensor, weights: list[Tensor], settings: str) -> Tensor:
     _check(x, router_logits, weights, settings)
     return x.new_empty(x.shape)
+
+
+_mxfp4_moe.register_fake(_empty_result)
 
 
 def _check(x: Tensor, router_logits: Tensor, weights: list[Tensor], settings: str) -> None:

@@ -90,5 +90,5 @@ def apart(device: Device, build: Callable[[], T]) -> T:
 
 
 def is_capturing(device: torch.device) -> bool:
-    runtime = getattr(torch, device.type, None)
-    return hasattr(runtime, "is_current_stream_capturing") and bool(runtime.is_current_stream_capturing())  # type: ignore[union-attr]
+    runtime: Any = getattr(torch, device.type, None)
+    return hasattr(runtime, "is_current_stream_capturing") and bool(runtime.is_current_stream_capturing())

@@ -32,6 +32,9 @@ class Rope(Layer):
     With the weights `q_norm` and `k_norm`, each of [head_dim], every head first goes through RMSNorm.
     """
 
+    q_norm: torch.nn.Parameter | None
+    k_norm: torch.nn.Parameter | None
+
     def __init__(
         self,
         head_dim: int,
@@ -61,17 +64,19 @@ class Rope(Layer):
         self.register_parameter("q_norm", as_parameter(q_norm))
         self.register_parameter("k_norm", as_parameter(k_norm))
 
-    q_norm: torch.nn.Parameter | None
-    k_norm: torch.nn.Parameter | None
-
     def forward(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Changes q [..., heads, head_dim] and k [..., kv_heads, head_dim], and returns them.
 
         positions is [...], or [3, ...] where there is an `mrope_section`.
         """
         self._refuse_gradients(q, k, self.q_norm, self.k_norm)
-        _rope(q, k, positions, self.q_norm, self.k_norm, self._settings)
-        return q, k
+        if not torch.compiler.is_compiling():
+            _rope(q, k, positions, self.q_norm, self.k_norm, self._settings)
+            return q, k
+        # Inductor can lose the offset of a view that a custom operator changes, and so rotate other memory.
+        own_q, own_k = (each.clone(memory_format=torch.contiguous_format) for each in (q, k))
+        _rope(own_q, own_k, positions, self.q_norm, self.k_norm, self._settings)
+        return q.copy_(own_q), k.copy_(own_k)
 
     def explain(self, q: Tensor, k: Tensor, positions: Tensor) -> dict[str, Any]:
         """The plan for a call like this one, which is made now if there is none. It changes no tensor."""
