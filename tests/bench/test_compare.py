@@ -235,7 +235,7 @@ def test_a_refused_run_neither_makes_a_plot_nor_spoils_an_old_one(compare, tmp_p
         ("--output-len=1", "--output-len must be an integer of at least 2"),
         ("--input-len=9999999", "each request has 10000003 tokens of prompt and reply, but max_model_len is"),
         ("--max-model-len=20", "but max_model_len is 20"),
-        ("--image-size=64x64", "it takes only text"),
+        ("--image-size=64x64", "the model takes only text"),
         ("--image-size=0x64", "must be WIDTHxHEIGHT"),
     ],
 )

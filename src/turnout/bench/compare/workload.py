@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from turnout.bench.images import image_tokens, why_no_images
 from turnout.config import checks
 from turnout.config.engine import EngineConfig
 from turnout.config.media import KINDS
@@ -12,7 +13,6 @@ from turnout.dispatch.platform import Platform
 from turnout.engine.blueprint import Blueprint
 from turnout.pipeline import Pipeline
 from turnout.prompts.prompt import Prompt
-from turnout.prompts.resize import Resizer
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,6 @@ class Workload:
     def _image_tokens(self, blueprint: Blueprint) -> int:
         if self.image_size is None:
             return 0
-        if (vision := blueprint.media.vision) is None or blueprint.media.counts.get("image") == 0:
-            cause = "limit_mm_per_prompt switches images off" if blueprint.model.vision else "it takes only text"
+        if cause := why_no_images(blueprint.media):
             raise ValueError(f"--image-size is not possible for {blueprint.config.model}: {cause}")
-        rows, columns = Resizer(vision.token_side, vision.min_pixels, vision.max_pixels).grid(*self.image_size)
-        return rows * columns
+        return image_tokens(blueprint.media, self.image_size)

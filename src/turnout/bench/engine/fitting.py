@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from turnout.bench.engine.workloads import Workload, standard_settings
+from turnout.bench.images import image_tokens, why_no_images
 from turnout.config.engine import EngineConfig
 from turnout.engine.blueprint import Blueprint
 from turnout.engine.limits import Limits, fit_limits
-from turnout.prompts.resize import Resizer
 
 
 def fit_settings(blueprint: Blueprint, given: Mapping[str, Any], size: str, free: int) -> dict[str, Any]:
@@ -39,13 +39,9 @@ def obstacle(workload: Workload, limits: Limits) -> str | None:
     """Why an engine with these limits cannot run the workload, or would give a figure that means something else."""
     length, media = 0, limits.media.allowed
     for call in workload.calls:
-        beside = 0
-        if call.image:
-            if not media.vision or media.counts.get("image") == 0:
-                return "limit_mm_per_prompt switches images off" if media.placeholders else "the model takes only text"
-            vision = media.vision
-            rows, columns = Resizer(vision.token_side, vision.min_pixels, vision.max_pixels).grid(*call.image)
-            beside = rows * columns + len(vision.marks)
+        if call.image and (cause := why_no_images(media)):
+            return cause
+        beside = image_tokens(media, call.image) + 2 if call.image else 0
         length = max(length, beside + max(map(sum, zip(call.prompts, call.replies, strict=True))))
     if length > limits.cache_length:
         return f"it needs a context of {length:,} tokens, and the engine has {limits.cache_length:,}"
