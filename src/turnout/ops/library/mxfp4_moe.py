@@ -42,7 +42,7 @@ class Mxfp4Moe(Layer):
     ) -> None:
         spec = _read_spec(gate_up, down, top_k, limit, alpha)
         super().__init__(kernels, trial, spec=value_as_json(spec), layout=None, refused={})
-        self._hold([each.detach() for each in (*gate_up, *down)])
+        self._hold([each.detach().contiguous() for each in (*gate_up, *down)])
         self._arrange()
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Mxfp4Moe(Layer):
 
     def _hold(self, weights: Sequence[Tensor]) -> None:
         for name, tensor in zip(_BUFFERS, weights, strict=True):
-            self.register_buffer(name, tensor.contiguous(), persistent=False)  # a layout is not a format to store
+            self.register_buffer(name, tensor, persistent=False)  # a layout is not a format to store
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda` and the like call. A layer that is made on the CPU gets its layout where it arrives."""
@@ -154,7 +154,9 @@ def _mxfp4_moe(x: Tensor, router_logits: Tensor, weights: list[Tensor], settings
     if not x.numel():
         return _empty_result(x, router_logits, weights, settings)
     _check(x, router_logits, weights, settings)
-    out: Tensor = _planned(settings, x.device)(rows(x), rows(router_logits), *_pair([*map(dense, weights)]))
+    if not read_settings(settings)["layout"]:  # a layout's strides are its own affair
+        weights = [*map(dense, weights)]
+    out: Tensor = _planned(settings, x.device)(rows(x), rows(router_logits), *_pair(weights))
     return out if x.ndim == 2 else out.view(x.shape)
 
 
