@@ -1,6 +1,5 @@
 """The one setting that overrides the choice of kernels."""
 
-import logging
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -9,9 +8,9 @@ from turnout.config.switches import Switch
 from turnout.dispatch import cache
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.kernel import REFERENCE
+from turnout.dispatch.once import warn_once
 
 VARIABLE = "TURNOUT_KERNELS"
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ def read_overrides(setting: str | None, catalog: Catalog, switches: Iterable[Swi
     """None reads the environment. The setting overrules vLLM's switches."""
     for name in os.environ:
         if name.startswith("TURNOUT_") and name not in (VARIABLE, cache.VARIABLE):
-            logger.warning("%s has no effect: Turnout's only variables are %s and %s", name, VARIABLE, cache.VARIABLE)
+            warn_once(f"{name} has no effect: Turnout's only variables are {VARIABLE} and {cache.VARIABLE}")
     own = _parse(os.environ.get(VARIABLE, "") if setting is None else setting, catalog)
     return own.over(_parse(",".join(switch.kernels for switch in switches), catalog))
 

@@ -1,33 +1,24 @@
-"""Plan files, which pin one machine's choices on others. A file is what `turnout explain --json` prints."""
+"""Pins a plan file's choices, which one machine made, on the contests of another."""
 
 import dataclasses
-import json
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from turnout.dispatch.contest import Contest, opt_in_reason
 from turnout.dispatch.kernel import ANY_COUNT, Kernel
 from turnout.dispatch.plan import Plan
-from turnout.dispatch.report import PLAN_VERSION, value_as_json
+from turnout.dispatch.plan_file import Entry, read_plan_file
+from turnout.dispatch.report import value_as_json
 
-_MOST_BYTES = 16 << 20
 logger = logging.getLogger(__name__)
-
-
-class _Entry(NamedTuple):
-    op: str
-    roles: list[str]
-    spec: dict[str, Any]
-    tokens: range
-    provider: str
 
 
 def pin(plan: Plan, path: Path, ranks: int = 1) -> Plan:
     """The plan with the file's choices. Entries that this model does not need are ignored."""
-    made_on, entries = _read(path)
+    made_on, entries = read_plan_file(path)
     here = plan.platform
     try:
         if (made_on["kind"], made_on["arch"]) != (here.kind, here.arch):
@@ -45,32 +36,7 @@ def pin(plan: Plan, path: Path, ranks: int = 1) -> Plan:
     return pinned
 
 
-def _read(path: Path) -> tuple[dict[str, Any], list[_Entry]]:
-    try:
-        with path.expanduser().open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read the plan {path}: {error.strerror}") from error
-    try:
-        if len(content) > _MOST_BYTES:
-            raise ValueError(f"it is over {_MOST_BYTES >> 20} MiB")
-        saved = json.loads(content)  # which takes a byte-order mark, and UTF-16
-        if saved["version"] != PLAN_VERSION:
-            raise ValueError(f"it has version {saved['version']!r}, and this release reads version {PLAN_VERSION}")
-        made_on = {name: saved["platform"][name] for name in ("kind", "arch", "name")}
-        made_on["ranks"] = dict(saved.get("model", {})).get("tensor_parallel_size", 1)
-        return made_on | {"libraries": dict(saved["platform"]["libraries"])}, list(map(_entry, saved["ops"]))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is not a plan that `turnout explain --save` could write: {cause}") from error
-
-
-def _entry(saved: dict[str, Any]) -> _Entry:
-    tokens = range(saved["min_tokens"], ANY_COUNT.stop if saved["max_tokens"] is None else saved["max_tokens"] + 1)
-    return _Entry(saved["op"], list(saved["roles"]), dict(saved["spec"]), tokens, str(saved["provider"]))
-
-
-def _pinned(contest: Contest, entries: list[_Entry]) -> Contest:
+def _pinned(contest: Contest, entries: list[Entry]) -> Contest:
     alike = [(each, list(_differences(each.spec, contest.spec))) for each in entries if each.op == contest.op.name]
     if not alike:
         raise ValueError(f"it has no {contest.title}")
@@ -104,7 +70,7 @@ def _differences(saved: dict[str, Any], spec: Any) -> Iterator[str]:
             yield f"{field.name}={theirs}, where this model has {value_as_json(own)}"
 
 
-def _kernel(entry: _Entry, contest: Contest) -> Kernel:
+def _kernel(entry: Entry, contest: Contest) -> Kernel:
     """Pinning an opt-in kernel opts in."""
     kernels = {each.provider: each for each in contest.excluded}
     kernel, forced = kernels.get(entry.provider), kernels.get(contest.forced or "")
