@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Layout
@@ -61,18 +60,6 @@ def _attempt(
         checkpoint.load_dummy(builder.slots, device.torch, split=ranks.count > 1)
     builder.slots.clear()  # or they would keep alive the weights that a layout replaces
     for op, spec, weights in builder.arrangeable:
-        if (layout := plan.layout(op, spec)) and (reason := _arrange(layout, spec, weights)):
+        if (layout := plan.layout(op, spec)) and (reason := layout.rearrange(spec, weights)):
             return layout, reason
     return parts
-
-
-def _arrange(layout: Layout, spec: Any, weights: dict[str, Any]) -> str | None:
-    """Put one layer's weights in a layout, or say why that cannot be done."""
-    try:
-        for name in weights:
-            if objection := layout.objection(weights[name]):
-                return f"cannot represent {name}: {objection}"
-        weights.update(zip(list(weights), layout.arrange(spec, *weights.values()), strict=True))
-    except Exception as error:
-        return f"raised {type(error).__name__} on {next(iter(weights))}: {error}"
-    return None

@@ -18,9 +18,11 @@ Towers = Mapping[Tower, VisionTower | AudioTower]
 class MediaEncoder:
     """A pass takes up to `pass_tokens`. The features of the latest pieces are kept, up to `kept_tokens`."""
 
-    def __init__(self, towers: Towers, device: Device, pass_tokens: int, kept_tokens: int) -> None:
+    def __init__(
+        self, towers: Towers, device: Device, pass_tokens: int, kept_tokens: int, size: int, dtype: torch.dtype
+    ) -> None:
         self.towers, self.device, self.pass_tokens, self.kept_tokens = towers, device, pass_tokens, kept_tokens
-        self._levels = max(tower.levels for tower in towers.values())
+        self._levels, self._size, self._dtype = max(tower.levels for tower in towers.values()), size, dtype
         self.clear()
 
     def clear(self) -> None:
@@ -31,7 +33,12 @@ class MediaEncoder:
         """Whether its features are kept."""
         return isinstance(piece, Piece) and piece.digest in self._kept
 
-    def __call__(self, spans: list[Span]) -> MediaFeatures:
+    def blank(self, tokens: int) -> MediaFeatures:
+        """Of text alone."""
+        levels = torch.zeros(self._levels, tokens, self._size, dtype=self._dtype, device=self.device.torch)
+        return MediaFeatures(levels.new_zeros(tokens, 1, dtype=torch.bool), levels)
+
+    def __call__(self, spans: list[Span], tokens: int) -> MediaFeatures:
         """The spans count the step's rows."""
         uses: dict[bytes, list[Span]] = {}
         for span in spans:
@@ -39,19 +46,14 @@ class MediaEncoder:
         unfinished = {
             key for key, (*_, last) in uses.items() if last.first + last.stop - last.start < last.piece.tokens
         }
-        rows: list[int] = []
-        levels, total = None, sum(span.stop - span.start for span in spans)
+        mask, levels = np.zeros((tokens, 1), np.bool_), self.blank(tokens).levels
         # Each piece's share is copied out at once, since a step may touch more pieces than there is room for.
         for key, features in self._features([own[0].piece for own in uses.values()], unfinished):
-            if levels is None:
-                levels = features.new_zeros(self._levels, total, features.shape[2])
             for _, start, stop, first in uses[key]:
-                count = stop - start
-                levels[: len(features), len(rows) : len(rows) + count] = features[:, first : first + count]
-                rows += range(start, stop)
+                levels[: len(features), start:stop] = features[:, first : first + stop - start]
+                mask[start:stop] = True
             del features  # a view, which would keep its pass alive during the next
-        assert levels is not None
-        return MediaFeatures(self.device.upload({"rows": np.array(rows)})["rows"], levels)
+        return MediaFeatures(self.device.upload({"mask": mask})["mask"], levels)
 
     def _features(self, pieces: list[Piece], unfinished: set[bytes]) -> Iterator[tuple[bytes, torch.Tensor]]:
         missing = [piece for piece in pieces if piece.digest not in self._kept]

@@ -18,7 +18,7 @@ from turnout.engine.step import Pages, Step
 from turnout.prompts.prompt import Piece, Span, Tower
 from turnout.ranks.connected import Connected
 
-_PLAIN, _PAGED = ("token_ids", "positions", "slot_mapping"), ("decode", "prefill")
+_PLAIN, _PAGED = ("token_ids", "positions", "slot_mapping", "outputs"), ("decode", "prefill")
 
 
 class Order(enum.IntEnum):

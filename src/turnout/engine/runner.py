@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from turnout.dispatch.device import Arrays, Device
-from turnout.engine.graphs import DecodeGraphs, graph_sizes
+from turnout.engine.graphs import Dimensions, Graphs
 from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.sampler import Sampler
 from turnout.engine.sampling_step import SamplingStep
@@ -20,32 +20,46 @@ from turnout.ops.attention.op import PagedSequences
 
 class Runner:
     def __init__(
-        self,
-        device: Device,
-        decoder: Decoder,
-        caches: list[LayerCache],
-        media: MediaEncoder | None,
-        sampler: Sampler,
-        max_seqs: int,
+        self, device: Device, decoder: Decoder, caches: list[LayerCache], media: MediaEncoder | None, sampler: Sampler
     ) -> None:
         self.device, self.media, self.sampler = device, media, sampler
-        self.graphs: DecodeGraphs | None = None
-        self.last_tokens = torch.zeros(max_seqs, dtype=torch.int32, device=device.torch)
-        self._decode = partial(_decode, decoder, caches, self.last_tokens)
+        self.graphs: list[Graphs] = []
+        # Every token, and then those that the last step sampled: one lookup fills in what the host has not seen yet.
+        seats, self._vocab_size = sampler.counts.shape
+        tokens = torch.arange(self._vocab_size + seats, dtype=torch.int32, device=device.torch)
+        self.last_tokens = tokens[self._vocab_size :].zero_()
+        self._decode = partial(_decode, decoder, caches, tokens)
 
-    def capture(self, axes: int, groups: int, table_width: int, progress: Callable[[float], None]) -> None:
-        sizes = graph_sizes(len(self.last_tokens))
-        self.graphs = DecodeGraphs(self._decode, self.device, sizes, axes, groups, table_width, progress)
+    def capture(
+        self, decodes: list[int], mixed: list[int], dimensions: Dimensions, progress: Callable[[float], None]
+    ) -> None:
+        """A graph for each of those numbers of tokens."""
+        graphs, share = [Graphs(self.device, decodes, dimensions, mixed=False)], None
+        if mixed:
+            media = self.media.blank(mixed[-1]) if self.media else None
+            graphs.append(Graphs(self.device, mixed, dimensions, mixed=True, media=media))
+        # The smaller ones fit in the memory that the largest took.
+        wanted = sorted(((size, each) for each in graphs for size in each.sizes), key=lambda pair: -pair[0])
+        for done, (size, each) in enumerate(wanted, 1):
+            graph = each.capture(size, self._decode, share)
+            share = share or graph
+            progress(done / len(wanted))
+        self.graphs = graphs
 
     def forward(self, step: Step) -> torch.Tensor:
-        """The hidden states of the step's tokens, valid until the next call."""
-        if self.graphs and self.graphs.takes(step):
-            return self.graphs(step)
-        media = self.media(step.spans) if self.media and step.spans else None
-        given = self.device.upload(dict(ids=step.token_ids, positions=step.positions, slots=step.slot_mapping))
+        """The hidden states of the step's `outputs`, valid until the next call."""
+        ids = step.token_ids
+        step = step._replace(token_ids=np.where(ids < 0, self._vocab_size + ~ids, ids))
+        media = self.media(step.spans, len(ids)) if self.media and step.spans else None
+        for graphs in self.graphs:
+            if graphs.takes(step):
+                return graphs(step, media)
+        arrays = dict(ids=step.token_ids, positions=step.positions, slots=step.slot_mapping, outputs=step.outputs)
+        given, decodes = self.device.upload(arrays), len(step.decode.seq_lens) if step.decode else 0
         decode, prefill = (self._paged(pages, len(step.slot_mapping)) for pages in (step.decode, step.prefill))
-        groups = list(map(GroupBatch, given["slots"], decode, prefill))
-        return self._decode(Batch(given["ids"], given["positions"].squeeze(0), groups, media))
+        groups = [GroupBatch(*each, decodes) for each in zip(given["slots"], decode, prefill, strict=True)]
+        outputs = given["outputs"] if len(step.outputs) < len(ids) else None
+        return self._decode(Batch(given["ids"], given["positions"].squeeze(0), groups, media, outputs))
 
     def sample(
         self, hidden: torch.Tensor, step: SamplingStep, masks: Mapping[int, NDArray[np.bool_]]
@@ -68,8 +82,5 @@ class Runner:
         return [PagedSequences(table, seq_lens, cu_seqlens, *on_host) for table in tables]
 
 
-def _decode(decoder: Decoder, caches: list[LayerCache], last_tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """Run the decoder, with the tokens that the host has not seen yet filled in."""
-    ids = batch.token_ids
-    ids = torch.where(ids < 0, last_tokens.index_select(0, (~ids).clamp_(min=0)), ids)
-    return decoder(batch._replace(token_ids=ids), caches)
+def _decode(decoder: Decoder, caches: list[LayerCache], tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
+    return decoder(batch._replace(token_ids=tokens.index_select(0, batch.token_ids)), caches)

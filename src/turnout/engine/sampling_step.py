@@ -18,12 +18,12 @@ _LAST_DRAW = 1 - 2**-24  # the largest float32 below 1
 class SamplingStep(NamedTuple):
     """A group of `arrays` is left out where no sequence needs it. A row is a place among the tokens sampled.
 
-    sample_from                                  the step's tokens whose logits are sampled
+    sample_from                                  the step's outputs whose logits are sampled
     temperature, top_k, top_p, min_p, draw       for each row
     penalty_{rows, seats, repetition, frequency, presence}
     reset_seats, count_{seats, tokens, values}   penalty counts of the sequences that have just sat down
     bias_{rows, tokens, values}
-    score_from, score_tokens                     the step's tokens whose logits score a prompt token, and that token
+    score_from, score_tokens                     the step's outputs whose logits score a prompt token, and that token
     """
 
     arrays: dict[str, NDArray[Any]]
@@ -38,11 +38,12 @@ def describe_sampling(work: list[Work], vocab_size: int) -> SamplingStep:
     score_from: list[int] = []
     score_tokens: list[int] = []
     end = 0
-    for seq, start, stop, samples, scored in work:
+    for each in work:
+        seq, start, _, samples, scored = each
         if scored:
             score_from += range(end + scored.start - 1 - start, end + scored.stop - 1 - start)
             score_tokens += seq.tokens[scored.start : scored.stop]
-        end += stop - start
+        end += each.outputs
         if samples:
             seq.sampled_row = len(sampled)
             sampled.append(seq)

@@ -17,6 +17,11 @@ class Work(NamedTuple):
     samples: bool  # the last of them gives the next token
     scored: range  # the prompt tokens that they give log-probabilities to
 
+    @property
+    def outputs(self) -> int:
+        """How many of the last tokens' hidden states are kept."""
+        return self.stop - self.start if self.scored else 1
+
 
 class Queue(OrderedDict[Sequence, None]):
     """Unlike in a deque, leaving from the middle takes constant time. Thousands may leave at once."""
@@ -40,7 +45,7 @@ class Scheduler:
         self._free_seats = list(reversed(range(max_seqs)))
 
     def schedule(self) -> list[Work]:
-        """The work of one step, with single tokens first."""
+        """The work of one step, with single tokens first. Of those the longest lead, so that attention ends evenly."""
         self._retire()
         work: list[Work] = []
         budget, preemptions = self.tables.layout.max_step_tokens, self.preemptions
@@ -53,7 +58,7 @@ class Scheduler:
                 budget -= count
             else:
                 self._preempt_newest()
-        return sorted(work, key=lambda each: each.stop - each.start > 1)
+        return sorted(work, key=lambda each: -each.stop if each.stop - each.start == 1 else 0)
 
     def withdraw(self, seq: Sequence) -> None:
         """Forget a finished sequence that is waiting, and with it its media. One that runs retires by itself."""

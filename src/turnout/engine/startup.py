@@ -17,6 +17,7 @@ from turnout.engine.admission import Admission
 from turnout.engine.block_tables import BlockTables
 from turnout.engine.blueprint import Blueprint
 from turnout.engine.engine import Engine
+from turnout.engine.graphs import Dimensions, decode_sizes, mixed_sizes
 from turnout.engine.limits import Limits
 from turnout.engine.loading import load_model
 from turnout.engine.media_encoder import MediaEncoder
@@ -25,6 +26,7 @@ from turnout.engine.runner import Runner
 from turnout.engine.sampler import Sampler
 from turnout.engine.scheduler import Scheduler
 from turnout.models.batch import LayerCache
+from turnout.ops.attention.op import ATTENTION
 from turnout.prompts.prompt import Piece, Prompt, Span
 from turnout.ranks.connected import Connected
 from turnout.ranks.group import Group
@@ -37,24 +39,24 @@ def start_runner(
     blueprint: Blueprint, files: list[Path], device: Device, limits: Limits, group: Group, progress: Progress
 ) -> tuple[Blueprint, Runner]:
     """The blueprint returned has the plan that runs, which the weights may have changed."""
-    model, layout, media = blueprint.model, limits.layout, limits.media
+    model, media = blueprint.model, limits.media
     with device.current():
         with _phase("Compiling kernels", progress):  # first, while there is memory for samples
             blueprint.plan.compile(device)
         with _phase("Loading weights", progress) as report:
             blueprint, parts = load_model(blueprint, files, device, group, report)
+        features = media.pass_tokens, media.kept_tokens, model.hidden_size, blueprint.survey.dtype
         runner = Runner(
             device,
             parts.decoder,
             _allocate_cache(blueprint, device, limits),
-            MediaEncoder(parts.towers, device, media.pass_tokens, media.kept_tokens) if parts.towers else None,
+            MediaEncoder(parts.towers, device, *features) if parts.towers else None,
             Sampler(parts.decoder.head, parts.sampling, device, limits.max_seqs, model.vocab_size),
-            limits.max_seqs,
         )
         if blueprint.wants_graphs and not blueprint.plan.uncapturable and group.capturable:
             group.has_graphs_in(runner)
             with _phase("Capturing graphs", progress) as report:
-                runner.capture(_axes(blueprint), len(layout.windows), layout.blocks(limits.cache_length), report)
+                _capture(runner, blueprint, limits, report)
     return blueprint, runner
 
 
@@ -76,6 +78,14 @@ def start_engine(
             _warm_up(engine, limits)
     group.ready()
     return engine
+
+
+def _capture(runner: Runner, blueprint: Blueprint, limits: Limits, report: Callable[[float], None]) -> None:
+    layout, plan = limits.layout, blueprint.plan
+    dimensions = Dimensions(_axes(blueprint), len(layout.windows), layout.blocks(limits.cache_length), limits.max_seqs)
+    with_prompts = all(each.kernel.capturable for each in plan.choices if each.kernel.op is ATTENTION)
+    mixed = mixed_sizes(layout.max_step_tokens, plan.platform) if with_prompts else []
+    runner.capture(decode_sizes(limits.max_seqs, plan.platform), mixed, dimensions, report)
 
 
 def _axes(blueprint: Blueprint) -> int:

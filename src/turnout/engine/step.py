@@ -23,6 +23,7 @@ class Step(NamedTuple):
     token_ids: Ints  # -1 - n stands for the nth token that the last step sampled, which is still on the device
     positions: Ints  # [axes, tokens]
     slot_mapping: Ints  # [groups, tokens]
+    outputs: Ints  # the tokens whose hidden states are wanted
     decode: Pages | None
     prefill: Pages | None
     spans: list[Span]  # which count the step's rows
@@ -59,10 +60,12 @@ def describe_step(work: list[Work], layout: CacheLayout, axes: int) -> Step:
         return Pages(tables[:, first:stop, : layout.blocks(int(seq_lens.max()))], seq_lens, cu_seqlens)
 
     decodes = counts.count(1)
+    outputs = [row for each, end in zip(work, rows[1:], strict=True) for row in range(end - each.outputs, end)]
     return Step(
         np.array(token_ids, np.int32),
         positions,
         slots.astype(np.int32),
+        np.array(outputs, np.int32),
         pages(0, decodes),
         pages(decodes, len(work)),
         spans,

@@ -17,11 +17,23 @@ class GroupBatch(NamedTuple):
     slot_mapping: torch.Tensor  # [tokens]
     decode: PagedSequences | None  # the sequences with one token in this step, which come first
     prefill: PagedSequences | None
+    prefill_from: int = 0  # the row at which its sequences begin. In a graph, the first of them is padding.
 
 
 class MediaFeatures(NamedTuple):
-    rows: torch.Tensor  # the tokens that stand for images, video or audio
-    levels: torch.Tensor  # [levels, rows, hidden]: the first replaces embeddings, each other is added after a layer
+    mask: torch.Tensor  # [tokens, 1]: those that stand for images, video or audio. The others' features are zero.
+    levels: torch.Tensor  # [levels, tokens, hidden]: the first replaces embeddings, each other is added after a layer
+
+    def rows(self, index: slice | torch.Tensor) -> "MediaFeatures":
+        return MediaFeatures(self.mask[index], self.levels[:, index])
+
+    def become(self, other: "MediaFeatures | None") -> None:
+        """In place. Any rows beyond the other's are text."""
+        self.mask.zero_()
+        self.levels.zero_()
+        if other:
+            for own, given in zip(self.rows(slice(len(other.mask))), other, strict=True):
+                own.copy_(given)
 
 
 class Batch(NamedTuple):
@@ -29,3 +41,4 @@ class Batch(NamedTuple):
     positions: torch.Tensor  # [tokens], or [axes, tokens]
     groups: list[GroupBatch]
     media: MediaFeatures | None = None
+    outputs: torch.Tensor | None = None  # the tokens whose hidden states are wanted; None for all

@@ -61,12 +61,12 @@ class Attention:
         group = batch.groups[cache.group]
         q, k, v = self.qkv(x).unflatten(1, (sum(self.head_counts), -1)).split_with_sizes(self.head_counts, 1)
         self.rope(q, k, batch.positions, self.head_norm, CacheWrite(v, cache.keys, cache.values, group.slot_mapping))
-        out, decodes = q.new_empty(q.shape), 0
+        out, first = q.new_empty(q.shape), group.prefill_from
         if group.decode:
             decodes = group.decode.seq_lens.shape[0]
             self.decode(q[:decodes], cache.keys, cache.values, group.decode, out[:decodes], self.sinks)
         if group.prefill:
-            self.prefill(q[decodes:], cache.keys, cache.values, group.prefill, out[decodes:], self.sinks)
+            self.prefill(q[first:], cache.keys, cache.values, group.prefill, out[first:], self.sinks)
         return self.output(out.flatten(1))
 
 
@@ -97,16 +97,18 @@ class Decoder:
             self.table = builder.weight(f"{table}.weight", self.embed.share, size, dtype=builder.weight_dtype)
 
     def __call__(self, batch: Batch, caches: list[LayerCache]) -> torch.Tensor:
-        """The hidden states [tokens, hidden] that `head` turns into logits."""
+        """The hidden states [outputs, hidden] that `head` turns into logits."""
         residual, media = self.embed(batch.token_ids, self.table), batch.media
         if media:
-            residual.index_copy_(0, media.rows, media.levels[0])
+            residual = torch.where(media.mask, media.levels[0], residual)
         x = None  # a block's output, which the next norm adds to the residual
         for depth, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             x = layer.attention_norm(residual) if x is None else layer.attention_norm(x, residual)
             x = layer.attention(x, batch, cache)
+            if depth == len(self.layers) and (wanted := batch.outputs) is not None:  # the rest have left their keys
+                x, residual, media = x[wanted], residual[wanted], media and media.rows(wanted)
             x = layer.mlp(layer.mlp_norm(x, residual))
             if media and depth < len(media.levels):
-                residual.index_add_(0, media.rows, media.levels[depth])
+                residual += media.levels[depth]
         assert x is not None
         return self.norm(x, residual)

@@ -172,7 +172,7 @@ def _abort(backend: Any, holders: Iterable[GraphHolder]) -> None:
     aborting = threading.Thread(target=backend.abort, name="turnout-abort", daemon=True)
     aborting.start()
     for holder in list(holders):
-        holder.graphs = None
+        holder.graphs = []
     aborting.join(_ABORTING)
 
 

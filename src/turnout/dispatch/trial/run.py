@@ -20,7 +20,7 @@ from turnout.dispatch.verdict import Verdict
 
 Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
 _Key = tuple[str, Any]  # a kernel's name, and a spec
-_MOST_IN_GRAPH = 256  # tokens
+_MOST_IN_GRAPH = 1024  # tokens
 logger = logging.getLogger(__name__)
 
 
@@ -104,8 +104,10 @@ class _Trial:
 
     def _checks_by_count(self, contest: Contest) -> Iterator[Sequence[Task]]:
         missing = {each: contest.counts_to_check(each) - known.errors.keys() for each, known in self._alive(contest)}
+        # Where a graph must hold an op, it may hold the op's other specs too, as it does the attention of prompts.
+        captured = any(other.captured for other in self.plan.contests if other.op is contest.op)
         for tokens in sorted(set().union(*missing.values())):
-            graph = self.plan.platform.graphs and contest.captured and tokens <= _MOST_IN_GRAPH
+            graph = self.plan.platform.graphs and captured and tokens <= _MOST_IN_GRAPH
             yield [
                 Task(contest.op.name, contest.spec, tokens, (each.provider,), in_graph=graph and each.capturable)
                 for each in missing
