@@ -50,7 +50,7 @@ def identity(kernel: Kernel, spec: Any, platform: Platform) -> str:
     device = platform.kind, platform.arch, platform.name, platform.processors, platform.details
     versions = [platform.libraries.get(name) for name in ("torch", *kernel.libraries)]
     sources = [source_hash(place) for place in (_PACKAGE / "dispatch", _PACKAGE / "ops", *_homes(kernel))]
-    return digest(kernel.name, kernel.plugin, sources, spec, device, versions)
+    return digest(kernel.name, kernel.plugin, sources, spec, device, platform.dependent_launch, versions)
 
 
 def digest(*values: object) -> str:

@@ -8,7 +8,6 @@ from turnout.config.experts import ExpertsConfig
 from turnout.config.model import ModelConfig
 from turnout.models.builder import Arrangeable, Builder
 from turnout.models.layers import Linear
-from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.mxfp4_moe.format import GROUP, Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 
@@ -18,13 +17,11 @@ class GatedMlp:
         size, inner = config.hidden_size, builder.ranks.units(config.intermediate_size)
         linear = partial(Linear, builder, bias=config.mlp_bias, captured=True)
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self.gate_up = linear("gate and up", gate_up, size)
-        activation = ActivationSpec(dtype=builder.dtype, size=inner.width)
-        self.activation = builder.op(ACTIVATION, activation, "mlp", captured=True)
+        self.gate_up = linear("gate and up", gate_up, size, activation="swiglu")
         self.down = linear("down", {f"{name}.down_proj": size}, inner)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self.down(self.activation(self.gate_up(x)))
+        return self.down(self.gate_up(x))
 
 
 class Experts:

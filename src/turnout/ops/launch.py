@@ -1,5 +1,6 @@
 """What the launchers of device kernels share."""
 
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,17 @@ _PORTABLE: dict[str, Any] = dict(
 )
 
 
+class Next(enum.Enum):
+    """When a kernel lets the next one start, with dependent launch. Each kernel's was measured on an H100.
+
+    A kernel that starts early fetches its weights early, but its programs crowd onto the processors that have room.
+    """
+
+    AT_ONCE = 1
+    AFTER_WAIT = 2
+    LATE = 3  # where it says that it is nearly done, or else as it ends
+
+
 def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) -> Kernel:
     """Declare a kernel in Triton, by the fields of `Kernel`. Unless they say otherwise, it is for any GPU."""
 
@@ -30,9 +42,16 @@ def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) 
     return Kernel(build=build_with_safe_cache, **(_PORTABLE | declared))
 
 
-def options(warps: int = 4, **others: int) -> dict[str, Any]:
+def hopper_kernel(*, handles: dict[str, Any], **declared: Any) -> Kernel:
+    """Declare a kernel in Gluon, for the 16-bit tensor cores of Hopper. Triton's interpreter cannot run it."""
+    where: dict[str, Any] = dict(provider="gluon_hopper", platforms=("cuda",), archs=("sm_90",), priority=20)
+    return triton_kernel(handles=dict(dtype=FLOATS[:2], **handles), **where, **declared)
+
+
+def options(platform: Platform, following: Next, warps: int = 4, **others: int) -> dict[str, Any]:
     """Triton's launch options. Fused multiply-add is asked for because Triton 3.10 drops it as the default."""
-    return dict(num_warps=warps, enable_fp_fusion=True, **others)
+    chained = dict(NEXT=following.value, launch_pdl=True) if platform.dependent_launch else dict(NEXT=0)
+    return dict(num_warps=warps, enable_fp_fusion=True, **chained, **others)
 
 
 def pipeline_stages(wanted: int, platform: Platform) -> int:
@@ -58,6 +77,13 @@ def expect(name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int, den
         if strides[axis] != step and shape[axis] > 1:
             raise ValueError(f"{name} must be contiguous in its last {dense} dimensions, but has strides {strides}")
         step *= shape[axis]
+
+
+def expect_aligned(**tensors: torch.Tensor) -> None:
+    """For code that reads 16 bytes at a time, whatever it is given."""
+    for name, tensor in tensors.items():
+        if (tensor.data_ptr() | tensor.stride(0) * tensor.itemsize) % 16:
+            raise ValueError(f"every row of {name} must be aligned to 16 bytes")
 
 
 def expect_if(wanted: bool, name: str, tensor: torch.Tensor | None, dtype: torch.dtype, *shape: int) -> None:

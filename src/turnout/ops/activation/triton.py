@@ -6,7 +6,7 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.activation.op import ACTIVATION, ActivationSpec
-from turnout.ops.launch import FLOATS, ceil_div, expect, options, triton_kernel
+from turnout.ops.launch import FLOATS, Next, ceil_div, expect, options, triton_kernel
 
 TILE = 1024  # with four warps, one 16-byte load of 16-bit values for each thread
 
@@ -18,7 +18,9 @@ def build(spec: ActivationSpec, device: Device) -> Function:
         tokens = gate_up.shape[0]
         expect("gate_up", gate_up, spec.dtype, tokens, 2 * spec.size, dense=2)
         out = gate_up.new_empty(tokens, spec.size)
-        activation_kernel[(tokens * ceil_div(spec.size, TILE),)](gate_up, out, spec.size, TILE, **options())
+        activation_kernel[(tokens * ceil_div(spec.size, TILE),)](
+            gate_up, out, spec.size, TILE, **options(device.platform, Next.AT_ONCE)
+        )
         return out
 
     return activation

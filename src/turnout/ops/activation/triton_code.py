@@ -3,9 +3,14 @@
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import wait
+
 
 @triton.jit
-def activation_kernel(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+def activation_kernel(
+    gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, NEXT: tl.constexpr
+) -> None:
+    wait(NEXT)
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
     token = (tl.program_id(0) // TILES).to(tl.int64)
     column = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)

@@ -34,7 +34,7 @@ class AttentionSpec:
 
 
 class PagedSequences(NamedTuple):
-    """All tensors are int32. A decode sequence of length 0 is padding."""
+    """All tensors are int32. A sequence of length 0 is padding, whose rows of `out` only a decode may change."""
 
     block_table: torch.Tensor  # [sequences, width]
     seq_lens: torch.Tensor  # [sequences], the queries included
@@ -136,9 +136,13 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
         seq_lens = [4099, *itertools.islice(itertools.cycle((1, 17, 0, 131, 16, 67, 300)), tokens - 1)]
     else:
         short = [1, 19, 65] if tokens > 85 else [1, 19] if tokens > 20 else []  # 65 leaves one query in its last tile
-        query_lens = [*short, tokens - sum(short)]
-        seq_lens = [count + cached for count, cached in zip(query_lens, (301, 37, 0, 0), strict=False)]
+        padding = min(tokens - sum(short) - 1, 3)
+        real = [*short, tokens - sum(short) - padding]
+        query_lens = [padding, *real, 0]
+        seq_lens = [0, *(count + cached for count, cached in zip(real, (301, 37, 0, 0), strict=False)), 0]
     q, key_cache, value_cache, seqs, *rest = sample_batch(spec, query_lens, seq_lens, device)
+    if not spec.decode:
+        rest[0][:padding] = 1
     add_outliers(q)
     places = torch.arange(seqs.block_table.shape[1] * spec.block_size, device=device)
     sequence, place = torch.where(places >= seqs.seq_lens[:, None])

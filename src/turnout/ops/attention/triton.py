@@ -1,7 +1,7 @@
 """Paged attention in Triton: tiled for prompts, and split along the keys for decode."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
-from turnout.ops.launch import FLOATS, expect, expect_if, options, pipeline_stages, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, Next, expect, expect_if, options, pipeline_stages, power_of_two, triton_kernel
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 
@@ -56,22 +56,29 @@ def choose_splits(programs: int, platform: Platform) -> tuple[int, int]:
     return (min(wanted, MAX_SPLITS), 64) if wanted > 1 else (4, 2048)
 
 
-def build(spec: AttentionSpec, device: Device) -> Function:
-    from turnout.ops.attention import triton_code
+def shape_for(spec: AttentionSpec, rows: int, keys: int) -> Any:
+    from turnout.ops.attention.triton_code import Shape
 
-    tiles, group = choose_tiles(spec, device.platform), spec.heads // spec.kv_heads
-    shape = triton_code.Shape(
+    return Shape(
         kv_heads=spec.kv_heads,
-        group=group,
+        group=spec.heads // spec.kv_heads,
         head_dim=spec.head_dim,
         width=max(power_of_two(spec.head_dim), 16),
         block_size=spec.block_size,
         window=spec.window or 0,
         scale=spec.head_dim**-0.5 * math.log2(math.e),
-        rows=tiles.rows,
-        keys=tiles.keys,
+        rows=rows,
+        keys=keys,
     )
-    launch = options(tiles.warps, num_stages=tiles.stages)
+
+
+def build(spec: AttentionSpec, device: Device) -> Function:
+    from turnout.ops.attention import triton_code
+
+    tiles, group = choose_tiles(spec, device.platform), spec.heads // spec.kv_heads
+    shape = shape_for(spec, tiles.rows, tiles.keys)
+    launch = options(device.platform, Next.AT_ONCE, tiles.warps, num_stages=tiles.stages)
+    merging = options(device.platform, Next.AT_ONCE)
     short = spec.window is not None and spec.window <= 2 * tiles.keys  # splitting would save less than a merge takes
 
     def prefill(
@@ -82,7 +89,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        count = _check(spec, q, key_cache, value_cache, seqs, out, sinks)
+        count = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
         programs = (q.shape[0] * group // tiles.rows + count) * spec.kv_heads
         triton_code.prefill_kernel[(programs,)](
             q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
@@ -97,7 +104,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        count = _check(spec, q, key_cache, value_cache, seqs, out, sinks)
+        count = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
         splits, least = (1, 1) if short else choose_splits(count * spec.kv_heads, device.platform)
         parts = q.new_empty(count, spec.heads, splits, spec.head_dim, dtype=torch.float32)
         log_sums = parts.new_empty(count, spec.heads, splits)
@@ -107,13 +114,13 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         )  # fmt: skip
         if splits > 1:
             triton_code.merge_kernel[(count * spec.heads,)](
-                parts, log_sums, seqs.seq_lens, out, splits, least, shape, MAX_SPLITS, **options()
+                parts, log_sums, seqs.seq_lens, out, splits, least, shape, MAX_SPLITS, **merging
             )
 
     return decode if spec.decode else prefill
 
 
-def _check(
+def check_arguments(
     spec: AttentionSpec,
     q: torch.Tensor,
     key_cache: torch.Tensor,
@@ -142,4 +149,5 @@ KERNEL = triton_kernel(
     handles=dict(
         dtype=FLOATS, heads=ANY, kv_heads=ANY, head_dim=range(1, 257), block_size=ANY, decode=ANY, window=ANY, sinks=ANY
     ),
+    variants=lambda spec, platform: (2,),
 )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import nearly_done, wait
 from turnout.ops.dot_code import dot
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -81,7 +82,7 @@ def _attend(
 
 
 @triton.jit
-def _first_key(position: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def first_key(position: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return tl.maximum(position + 1 - S.window, 0) if S.window else position * 0
 
 
@@ -89,6 +90,21 @@ def _first_key(position: tl.tensor, S: tl.constexpr) -> tl.tensor:
 def _first_tile(cu_seqlens: tl.tensor, sequence: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Tiles are numbered with one to spare for each sequence, so that the numbering needs no table."""
     return tl.load(cu_seqlens + sequence) * S.group // S.rows + sequence
+
+
+@triton.jit
+def locate_tile(cu_seqlens: tl.tensor, sequences: tl.tensor, tile: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Its sequence, that sequence's first token and number of queries, and the tile's first row among theirs."""
+    sequence, beyond = sequences * 0, sequences
+    while beyond - sequence > 1:
+        middle = (sequence + beyond) // 2
+        if _first_tile(cu_seqlens, middle, S) <= tile:
+            sequence = middle
+        else:
+            beyond = middle
+    first_token = tl.load(cu_seqlens + sequence)
+    queries = tl.load(cu_seqlens + sequence + 1) - first_token
+    return sequence, first_token, queries, (tile - _first_tile(cu_seqlens, sequence, S)) * S.rows
 
 
 @triton.jit(do_not_specialize=["table_stride", "sequences"], do_not_specialize_on_alignment=["block_table"])
@@ -105,20 +121,14 @@ def prefill_kernel(
     table_stride: tl.tensor,
     sequences: tl.tensor,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
+    wait(NEXT)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # later queries see more keys, so they start first
     tile, kv_head = program // S.kv_heads, program % S.kv_heads
-    sequence, beyond = sequences * 0, sequences
-    while beyond - sequence > 1:
-        middle = (sequence + beyond) // 2
-        if _first_tile(cu_seqlens, middle, S) <= tile:
-            sequence = middle
-        else:
-            beyond = middle
-    first_token = tl.load(cu_seqlens + sequence)
-    queries = tl.load(cu_seqlens + sequence + 1) - first_token
-    first_row = (tile - _first_tile(cu_seqlens, sequence, S)) * S.rows
-    if first_row >= queries * S.group:
+    sequence, first_token, queries, first_row = locate_tile(cu_seqlens, sequences, tile, S)
+    length = tl.load(seq_lens + sequence)
+    if (first_row >= queries * S.group) | (length == 0):
         return
 
     row, dim = first_row + tl.arange(0, S.rows), tl.arange(0, S.width)[None, :]
@@ -128,7 +138,6 @@ def prefill_kernel(
     live = (row < queries * S.group)[:, None] & (dim < S.head_dim)
     tile_q = tl.load(q + token * q_stride + column, live, 0.0)
 
-    length = tl.load(seq_lens + sequence)
     position = length - queries + row // S.group
     earliest = length - queries + first_row // S.group
     stop = tl.minimum(length - queries + (first_row + S.rows - 1) // S.group + 1, length)
@@ -136,7 +145,7 @@ def prefill_kernel(
     table = block_table + sequence * table_stride
     state = _begin(sinks, head, row < queries * S.group, S)
     if S.window:
-        start = _first_key(earliest, S)
+        start = first_key(earliest, S)
     else:
         start = (earliest + 1) // S.keys * S.keys
         state = _attend(state, tile_q, position, keys, values, table, 0, start, S, False)
@@ -147,7 +156,7 @@ def prefill_kernel(
 @triton.jit
 def _split(length: tl.tensor, splits: tl.tensor, least: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """The first key that a decode query sees, the keys in each part, and the number of parts."""
-    start = _first_key(length - 1, S)
+    start = first_key(length - 1, S)
     size = tl.cdiv(tl.maximum(tl.cdiv(length - start, splits), least), S.keys) * S.keys
     return start, size, tl.maximum(tl.cdiv(length - start, size), 1)
 
@@ -168,15 +177,15 @@ def decode_kernel(
     splits: tl.tensor,
     least: tl.tensor,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     """One part of one sequence. A sequence of one part is finished here, and any other by `merge_kernel`."""
     sequence, kv_head = (tl.program_id(0) // S.kv_heads).to(tl.int64), tl.program_id(0) % S.kv_heads
-    part = tl.program_id(1)
+    part = splits - 1 - tl.program_id(1)  # parts that turn out not to exist leave while the kernel before still runs
     row, dim = tl.arange(0, S.rows), tl.arange(0, S.width)[None, :]
     head = kv_head * S.group + row
     live = (row < S.group)[:, None] & (dim < S.head_dim)
     length = tl.load(seq_lens + sequence)
-    tile_q = tl.load(q + sequence * q_stride + head[:, None] * S.head_dim + dim, live, 0.0)
     start, size, count = _split(length, splits, least, S)
     if part >= count:
         return
@@ -186,7 +195,10 @@ def decode_kernel(
     table, position = block_table + sequence * table_stride, tl.zeros_like(row) + length - 1
     stop = tl.minimum(start + size, length)
     state = _begin(sinks, head, row < tl.where(part == 0, S.group, 0), S)  # a sink counts once
+    wait(NEXT)
+    tile_q = tl.load(q + sequence * q_stride + head[:, None] * S.head_dim + dim, live, 0.0)
     acc, top, total = _attend(state, tile_q, position, keys, values, table, start, stop, S, True)
+    nearly_done(NEXT)
     acc /= tl.maximum(total, 1e-30)[:, None]
     place = sequence * (S.kv_heads * S.group) + head
     if count == 1:
@@ -206,10 +218,13 @@ def merge_kernel(
     least: tl.tensor,
     S: tl.constexpr,
     PARTS: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     """The parts of one head, weighted by their shares of the softmax."""
     place = tl.program_id(0).to(tl.int64)
     _, _, count = _split(tl.load(seq_lens + place // (S.kv_heads * S.group)), splits, least, S)
+    if (count > 1) | (place == 0):
+        wait(NEXT)
     if count > 1:
         part, dim = tl.arange(0, PARTS), tl.arange(0, S.width)
         log_sum = tl.load(log_sums + place * splits + part, part < count, -float("inf"))

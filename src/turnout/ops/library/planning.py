@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -39,7 +40,8 @@ def contest_for(request: Request) -> Contest:
     op, spec, catalog = request.op, request.spec, installed_catalog()
     if request.device.type == "meta":
         raise ValueError("kernels are chosen for a real device, and these tensors are on meta")
-    platform = detect(str(request.device), catalog.libraries)
+    # A kernel that starts early reads weights and positions at once, and here the last kernel may be writing them.
+    platform = replace(detect(str(request.device), catalog.libraries), dependent_launch=False)
     most = _MOST_ON_CPU if platform.kind == "cpu" else _MOST_TOKENS
     while most > _LEAST_TOKENS and op.cost(spec, 2 * most).bytes - op.cost(spec, most).bytes > _MOST_BYTES:
         most //= 2

@@ -1,19 +1,21 @@
 """`linear(x, weight, bias=None, residual=None)` returns activation(x @ weight.T + bias) + residual.
 
-x is [tokens, inputs] and weight is [outputs, inputs].
+x is [tokens, inputs] and weight is [outputs, inputs]. The activation "swiglu" takes the first half of the outputs as
+gates and the second as their up projections, and gives silu(gate) * up.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, silu
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import expect, expect_if
 from turnout.ops.samples import random_weight, with_outliers
 
+ACTIVATIONS = (None, "gelu", "gelu_tanh", "swiglu")
 _GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 _WIDENED_VALUES = 1 << 24  # of the weight, at one time
 
@@ -25,8 +27,13 @@ class LinearSpec:
     inputs: int
     weight_dtype: torch.dtype | None = None  # a 16-bit one beside a dtype of float32; None if it is the dtype
     bias: bool = False
-    activation: str | None = None  # fusion: "gelu" or "gelu_tanh"
+    activation: str | None = None  # fusion: "gelu", "gelu_tanh" or "swiglu"
     residual: bool = False  # fusion
+
+    @property
+    def results(self) -> int:
+        """For each token."""
+        return self.outputs // 2 if self.activation == "swiglu" else self.outputs
 
 
 def check_arguments(
@@ -36,7 +43,7 @@ def check_arguments(
     expect("x", x, spec.dtype, x.shape[0], spec.inputs, dense=2)
     expect("weight", weight, spec.weight_dtype or spec.dtype, spec.outputs, spec.inputs, dense=2)
     expect_if(spec.bias, "bias", bias, spec.dtype, spec.outputs)
-    expect_if(spec.residual, "residual", residual, spec.dtype, x.shape[0], spec.outputs)
+    expect_if(spec.residual, "residual", residual, spec.dtype, x.shape[0], spec.results)
 
 
 def _reference(spec: LinearSpec, device: Device) -> Function:
@@ -58,7 +65,9 @@ def _complete(spec: LinearSpec, plain: Function) -> Function:
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
     ) -> Any:
         out = plain(x, weight, bias)
-        if spec.activation:
+        if spec.activation == "swiglu":
+            out = silu(out[:, : spec.results]).mul_(out[:, spec.results :])
+        elif spec.activation:
             out = gelu(out, approximate=_GELU_FORMS[spec.activation])
         return out.add_(residual) if spec.residual else out
 
@@ -70,11 +79,11 @@ def _sample(spec: LinearSpec, tokens: int, device: torch.device) -> tuple[Any, .
     weight = x.new_empty(spec.outputs, spec.inputs, dtype=spec.weight_dtype)
     random_weight(weight, lambda values: values.normal_(std=spec.inputs**-0.5))
     bias = x.new_empty(spec.outputs).normal_() if spec.bias else None
-    return x, weight, bias, x.new_empty(tokens, spec.outputs).normal_() if spec.residual else None
+    return x, weight, bias, x.new_empty(tokens, spec.results).normal_() if spec.residual else None
 
 
 def _cost(spec: LinearSpec, tokens: int) -> Cost:
-    weights, values = spec.outputs * spec.inputs, tokens * (spec.inputs + spec.outputs * (1 + spec.residual))
+    weights, values = spec.outputs * spec.inputs, tokens * (spec.inputs + spec.results * (1 + spec.residual))
     moved = weights * (spec.weight_dtype or spec.dtype).itemsize + values * spec.dtype.itemsize
     return Cost(moved, 2 * tokens * weights)
 

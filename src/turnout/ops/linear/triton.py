@@ -8,8 +8,8 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
-from turnout.ops.launch import FLOATS, ceil_div, options, pipeline_stages, power_of_two, triton_kernel
-from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
+from turnout.ops.launch import FLOATS, Next, ceil_div, options, pipeline_stages, power_of_two, triton_kernel
+from turnout.ops.linear.op import ACTIVATIONS, LINEAR, LinearSpec, check_arguments
 
 MOST_TOKENS = 64
 _FEW_OUTPUTS = 128  # as in a router
@@ -24,17 +24,19 @@ class Tiles(NamedTuple):
     warps: int
     stages: int = 1
     parts: int = 1
+    following: Next = Next.LATE
 
 
 def choose_tiles(spec: LinearSpec, platform: Platform, tokens: int) -> Tiles:
     """The fastest on an H100, with no more stages than fit this device's shared memory."""
     whole, width = power_of_two(spec.inputs), max(power_of_two(tokens), 8)
     if spec.outputs <= _FEW_OUTPUTS:  # all of the time is latency
-        return Tiles(1, 1, min(whole, 4096), 8) if tokens == 1 else Tiles(2, 1, min(whole, 2048), 4)
+        least = spec.outputs // spec.results  # a gate goes with its up projection
+        return Tiles(least, 1, min(whole, 4096), 8) if tokens == 1 else Tiles(2, 1, min(whole, 2048), 4)
     if tokens == 1 and whole <= 1024:  # programs start at a limited rate, so each must have enough to read
-        return Tiles(min(2048 // whole, 16), 1, whole, 4)
+        return Tiles(min(2048 // whole, 16), 1, whole, 4, following=Next.AT_ONCE)
     if tokens == 1:
-        return Tiles(1, 1, 512, 1) if spec.inputs < 8192 else Tiles(1, 1, 1024, 2)
+        return Tiles(2, 1, 2048, 4, following=Next.AT_ONCE)
     if spec.dtype == torch.float32:  # no tensor cores: a thread takes a row
         tiles = Tiles(32, 4, 32, 1, 3)
     elif _tall(spec) or tokens > 16:
@@ -70,15 +72,16 @@ def fastest(spec: LinearSpec, platform: Platform) -> range:
     return range(1, most + 1)
 
 
-def _launcher(spec: LinearSpec, tiles: Tiles) -> Function:
+def _launcher(spec: LinearSpec, tiles: Tiles, platform: Platform) -> Function:
     from turnout.ops.linear.triton_code import Shape, matrix_kernel, vector_kernel
 
-    kernel, launch = matrix_kernel if tiles.width > 1 else vector_kernel, options(tiles.warps, num_stages=tiles.stages)
+    kernel = matrix_kernel if tiles.width > 1 else vector_kernel
+    launch = options(platform, tiles.following, tiles.warps, num_stages=tiles.stages)
     shape = Shape(spec.outputs, spec.inputs, spec.activation or "", tiles.rows, tiles.width, tiles.step, tiles.parts)
 
     def run(x: torch.Tensor, *others: torch.Tensor | None) -> torch.Tensor:
         tokens = x.shape[0]
-        out = x.new_empty(tokens, spec.outputs)
+        out = x.new_empty(tokens, spec.results)
         grid = ceil_div(spec.outputs, tiles.rows), ceil_div(tokens, tiles.width)
         kernel[grid](x, *others, out, tokens, shape, **launch)
         return out
@@ -87,7 +90,8 @@ def _launcher(spec: LinearSpec, tiles: Tiles) -> Function:
 
 
 def build(spec: LinearSpec, device: Device) -> Function:
-    runs = [_launcher(spec, choose_tiles(spec, device.platform, tokens)) for tokens in range(MOST_TOKENS + 1)]
+    platform = device.platform
+    runs = [_launcher(spec, choose_tiles(spec, platform, tokens), platform) for tokens in range(MOST_TOKENS + 1)]
 
     def linear(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
@@ -111,7 +115,7 @@ KERNEL = triton_kernel(
         outputs=ANY,
         inputs=ANY,
         bias=ANY,
-        activation=(None, "gelu", "gelu_tanh"),
+        activation=ACTIVATIONS,
         residual=ANY,
     ),
 )

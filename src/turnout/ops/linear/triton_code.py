@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import nearly_done, wait
 from turnout.ops.dot_code import dot
 
 
@@ -19,31 +20,54 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def _finish(
-    acc: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    out: tl.tensor,
-    token: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    if bias is not None:
-        acc += tl.load(bias + row, row < S.outputs).to(tl.float32)
+def activate(acc: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.activation == "gelu":
         acc *= 0.5 + 0.5 * tl.erf(acc * 0.5**0.5)
     elif S.activation == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
         acc *= tl.sigmoid(1.5957691216057308 * (acc + 0.044715 * acc * acc * acc))
-    if residual is not None:
-        acc += tl.load(residual + token * S.outputs + row, live).to(tl.float32)
-    tl.store(out + token * S.outputs + row, acc, live)
+    return acc
 
 
 @triton.jit
-def _weights(weight: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Where each row begins. A last tile's spare rows wrap round, and are not stored."""
-    return weight + (row % S.outputs if S.outputs % S.rows else row).to(tl.int64) * S.inputs
+def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def _rows(S: tl.constexpr) -> tl.tensor:
+    """This program's rows of the weight: each gate before its up projection. Spare rows wrap round."""
+    row = tl.program_id(0) * S.rows + tl.arange(0, S.rows)
+    if S.outputs % S.rows:
+        row %= S.outputs
+    return (row // 2 + row % 2 * (S.outputs // 2) if S.activation == "swiglu" else row).to(tl.int64)
+
+
+@triton.jit
+def _offsets(bias: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return 0.0 if bias is None else tl.load(bias + _rows(S)[None, :]).to(tl.float32)
+
+
+@triton.jit
+def _finish(
+    acc: tl.tensor, residual: tl.tensor, out: tl.tensor, token: tl.tensor, tokens: tl.tensor, S: tl.constexpr
+) -> None:
+    """`acc` is [tokens, rows]."""
+    PAIRED: tl.constexpr = 2 if S.activation == "swiglu" else 1
+    if S.activation == "swiglu":
+        gate, up = tl.split(tl.reshape(acc, [S.width, S.rows // 2, 2]))
+        acc = swiglu(gate, up)
+    column = tl.program_id(0) * (S.rows // PAIRED) + tl.arange(0, S.rows // PAIRED)[None, :]
+    place, live = token * (S.outputs // PAIRED) + column, (token < tokens) & (column < S.outputs // PAIRED)
+    acc = activate(acc, S)
+    if residual is not None:
+        acc += tl.load(residual + place, live).to(tl.float32)
+    tl.store(out + place, acc, live)
+
+
+@triton.jit
+def _along(start: tl.tensor, STEP: tl.constexpr, POLICY: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    k = STEP * S.step + tl.arange(0, S.step)[None, :]
+    return tl.load(start + k, (k < S.inputs) | (S.inputs // S.step > STEP), 0.0, eviction_policy=POLICY)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -55,17 +79,20 @@ def vector_kernel(
     out: tl.tensor,
     tokens: tl.tensor,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     """A few outputs of one token, with no tensor cores. The loop is unrolled, so that all its loads are in flight."""
-    token, row = tl.program_id(1), tl.program_id(0) * S.rows + tl.arange(0, S.rows)
-    weight = _weights(weight, row[:, None], S)
+    token, weight = tl.program_id(1), weight + _rows(S)[:, None] * S.inputs
+    offsets, early = _offsets(bias, S), ()
+    for step in tl.static_range(S.parts):
+        early += (_along(weight, step, "evict_first", S),)
+    wait(NEXT)
     acc = tl.full([S.rows, S.step], 0, tl.float32)
     for step in tl.static_range((S.inputs + S.step - 1) // S.step):
-        k = step * S.step + tl.arange(0, S.step)[None, :]
-        live = (k < S.inputs) | (step < S.inputs // S.step)
-        weights = tl.load(weight + k, live, 0.0, eviction_policy="evict_first")
-        acc += weights.to(tl.float32) * tl.load(x + token * S.inputs + k, live, 0.0).to(tl.float32)
-    _finish(tl.sum(acc, 1), bias, residual, out, token, row, row < S.outputs, S)
+        weights = early[step] if step < S.parts else _along(weight, step, "evict_first", S)
+        acc += weights.to(tl.float32) * _along(x + token * S.inputs, step, "", S).to(tl.float32)
+    nearly_done(NEXT)
+    _finish(tl.sum(acc, 1)[None, :] + offsets, residual, out, token, tokens, S)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -77,23 +104,36 @@ def matrix_kernel(
     out: tl.tensor,
     tokens: tl.tensor,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     """Weights are the left operand, whose tiles are the taller, so that few tokens waste little of a tensor core."""
-    row = (tl.program_id(0) * S.rows + tl.arange(0, S.rows))[:, None]
-    token = (tl.program_id(1) * S.width + tl.arange(0, S.width))[None, :]
+    token = tl.program_id(1) * S.width + tl.arange(0, S.width)
     along, down = tl.arange(0, S.step)[None, :], tl.arange(0, S.step)[:, None]
-    weight, inputs, live = _weights(weight, row, S), x + token * S.inputs, token < tokens
-    acc = tl.full([S.rows, S.width], 0, tl.float32)
+    weight, inputs, live = weight + _rows(S)[:, None] * S.inputs, x + token[None, :] * S.inputs, token[None, :] < tokens
+    acc, offsets = tl.full([S.rows, S.width], 0, tl.float32), _offsets(bias, S)
     if S.parts > 1:
         part = tl.arange(0, S.parts)[:, None, None] * S.step
         along, down = part + along[None], part + down[None]
         weight, inputs, live = weight[None], inputs[None], live[None]
         acc = tl.full([S.parts, S.rows, S.width], 0, tl.float32)
     WHOLE: tl.constexpr = S.inputs % (S.step * S.parts) == 0
+    wait(NEXT)
     for first in range(0, S.inputs, S.step * S.parts):
         weights = tl.load(weight + first + along, (first + along < S.inputs) | WHOLE, 0.0)
         values = tl.load(inputs + first + down, live & ((first + down < S.inputs) | WHOLE), 0.0)
         acc = dot(weights.to(values.dtype), values, acc)
+    nearly_done(NEXT)
     if S.parts > 1:
         acc = tl.sum(acc, 0)
-    _finish(acc, bias, residual, out, token, row, (token < tokens) & (row < S.outputs), S)
+    _finish(tl.trans(acc) + offsets, residual, out, token[:, None], tokens, S)
+
+
+@triton.jit
+def swiglu_kernel(both: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, NEXT: tl.constexpr) -> None:
+    """After some other product. A program takes one tile of one token's gates and up projections."""
+    TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
+    token, column = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
+    wait(NEXT)
+    gate = tl.load(both + token * 2 * SIZE + column, column < SIZE, 0.0).to(tl.float32)
+    up = tl.load(both + token * 2 * SIZE + SIZE + column, column < SIZE, 0.0).to(tl.float32)
+    tl.store(out + token * SIZE + column, swiglu(gate, up), column < SIZE)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.dispatch.op import Function
-from turnout.ops.launch import ceil_div, options, power_of_two
+from turnout.dispatch.platform import Platform
+from turnout.ops.launch import Next, ceil_div, options, power_of_two
 from turnout.ops.mxfp4_moe.format import GROUP, Projection
 from turnout.ops.mxfp4_moe.op import MoeSpec, check_arguments
 
@@ -46,10 +47,10 @@ def most_tokens(spec: MoeSpec, strategies: Sequence[Strategy]) -> list[int]:
     return list(itertools.accumulate(counts, lambda last, count: max(last + 1, count), initial=1))
 
 
-def grouped_moe(spec: MoeSpec, product: Any, strategies: Sequence[Strategy]) -> Function:
+def grouped_moe(spec: MoeSpec, platform: Platform, product: Any, strategies: Sequence[Strategy]) -> Function:
     """`product` is the device function that reads the provider's layout."""
     limits = most_tokens(spec, strategies)
-    runs = [_launcher(spec, product, each, limit) for each, limit in zip(strategies, limits, strict=True)]
+    runs = [_launcher(spec, platform, product, each, limit) for each, limit in zip(strategies, limits, strict=True)]
 
     def moe(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
         check_arguments(spec, x, logits, gate_up, down)
@@ -60,15 +61,18 @@ def grouped_moe(spec: MoeSpec, product: Any, strategies: Sequence[Strategy]) -> 
     return moe
 
 
-def _launcher(spec: MoeSpec, product: Any, strategy: Strategy, limit: int) -> Callable[..., torch.Tensor]:
+def _launcher(
+    spec: MoeSpec, platform: Platform, product: Any, strategy: Strategy, limit: int
+) -> Callable[..., torch.Tensor]:
     from turnout.ops.mxfp4_moe.routing_code import combine_kernel, route_kernel
 
     experts, top_k, splits = spec.experts, spec.top_k, strategy.down.splits
-    project_up = _projector(spec, product, "gate_up", strategy.gate_up)
-    project_down = _projector(spec, product, "down", strategy.down)
+    project_up = _projector(spec, platform, product, "gate_up", strategy.gate_up)
+    project_down = _projector(spec, platform, product, "down", strategy.down)
     span = min(power_of_two(limit), max(16384 // power_of_two(experts), 1))  # tokens that are routed at a time
-    routing = options(warps=min(max(span * power_of_two(experts) // 512, 1), 16))
+    routing = options(platform, Next.AT_ONCE, warps=min(max(span * power_of_two(experts) // 512, 1), 16))
     tile = 256 if limit <= 16 else 1024
+    combining = options(platform, Next.AT_ONCE, warps=1 if tile == 256 else 2)
     # Unweighted outputs could overflow float16, and parts that cancel would lose precision in bfloat16.
     parts_dtype = spec.dtype if spec.dtype == torch.bfloat16 and splits == 1 else torch.float32
 
@@ -82,14 +86,14 @@ def _launcher(spec: MoeSpec, product: Any, strategy: Strategy, limit: int) -> Ca
         project_up(tokens, x, *gate_up, inner, logits, lists, counts)
         project_down(tokens, inner, *down, parts, logits, lists, counts)
         combine_kernel[(tokens * ceil_div(spec.hidden, tile),)](
-            parts, logits, out, experts, top_k, spec.hidden, splits, tile, **options(warps=1 if tile == 256 else 2)
+            parts, logits, out, experts, top_k, spec.hidden, splits, tile, **combining
         )
         return out
 
     return run
 
 
-def _projector(spec: MoeSpec, product: Any, name: str, tiles: Tiles) -> Callable[..., None]:
+def _projector(spec: MoeSpec, platform: Platform, product: Any, name: str, tiles: Tiles) -> Callable[..., None]:
     from turnout.ops.mxfp4_moe.grouped_code import Shape, experts_kernel
 
     outputs, inputs = spec.shapes[name]
@@ -104,7 +108,8 @@ def _projector(spec: MoeSpec, product: Any, name: str, tiles: Tiles) -> Callable
         alpha=spec.alpha,
         **{field: value for field, value in tiles._asdict().items() if field in Shape._fields},
     )
-    launch = options(tiles.warps, num_stages=tiles.stages)
+    # Only after its own wait, because the kernels that follow read the routing before theirs.
+    launch = options(platform, Next.LATE, tiles.warps, num_stages=tiles.stages)
 
     def project(tokens: int, *tensors: torch.Tensor | None) -> None:
         pairs = tokens * spec.top_k

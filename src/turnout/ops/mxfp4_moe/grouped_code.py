@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import nearly_done, wait
 from turnout.ops.mxfp4_moe.routing_code import find_tile, rank_experts
 
 
@@ -41,21 +42,24 @@ def experts_kernel(
     tokens: tl.tensor,
     product: tl.constexpr,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     """Without lists, there is one token, and each program routes it for itself, which saves a launch."""
+    if S.gated:  # otherwise the kernel before has waited for the routing
+        wait(NEXT)
     ROW_TILES: tl.constexpr = (S.outputs + S.rows - 1) // S.rows
     first_row, tile = tl.program_id(0) % ROW_TILES * S.rows, tl.program_id(0) // ROW_TILES
     if lists is None:
         every, _, ranks = rank_experts(logits, S.experts, S.top_k)
         expert, column = tl.sum(tl.where(ranks == tile, every, 0)), tl.arange(0, S.width)
-        _project(x, blocks, scales, bias, out, expert, first_row, column + tile, column == 0, product, S)
+        _project(x, blocks, scales, bias, out, expert, first_row, column + tile, column == 0, product, S, NEXT)
     else:
         expert, start, count = find_tile(counts, tile, S.experts, S.width)
         for halvings in tl.static_range(S.halvings + 1):
             if _fits(count, halvings, S):
                 column = tl.arange(0, S.width >> halvings)
                 pair = tl.load(lists + expert.to(tl.int64) * tokens + start + column, column < count, 0)
-                _project(x, blocks, scales, bias, out, expert, first_row, pair, column < count, product, S)
+                _project(x, blocks, scales, bias, out, expert, first_row, pair, column < count, product, S, NEXT)
 
 
 @triton.jit
@@ -78,15 +82,19 @@ def _project(
     live: tl.tensor,
     product: tl.constexpr,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     first_output, pair = expert.to(tl.int64) * S.outputs, pair.to(tl.int64)
     row, split = first_row + tl.arange(0, S.rows), tl.program_id(1)
     offset = tl.load(bias + first_output + row, row < tl.where(split == 0, S.outputs, 0), 0.0)
     inputs = x + (pair // S.top_k if S.gated else pair) * (S.groups * 32)
     blocks, scales = blocks + first_output * (S.groups * 16), scales + first_output * S.groups
+    if not S.gated:
+        wait(NEXT)
     acc = tl.trans(
         product(blocks, scales, first_row, inputs[None, :], live[None, :], S) + offset[:, None].to(tl.float32)
     )
+    nearly_done(NEXT)
     if S.gated:
         gate, up = tl.split(tl.reshape(acc, [acc.shape[0], S.rows // 2, 2]))
         gate = tl.minimum(gate, S.limit, tl.PropagateNan.ALL)

@@ -28,7 +28,7 @@ def choose_strategies(spec: MoeSpec) -> tuple[Strategy, ...]:
 def build(spec: MoeSpec, device: Device) -> Function:
     from turnout.ops.mxfp4_moe.hopper_code import product
 
-    return grouped_moe(spec, product, choose_strategies(spec))
+    return grouped_moe(spec, device.platform, product, choose_strategies(spec))
 
 
 KERNEL = triton_kernel(

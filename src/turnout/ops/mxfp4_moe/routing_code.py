@@ -6,6 +6,8 @@ A pair is a token and one of its choices, numbered token * top_k + rank.
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import wait
+
 _LOWEST = tl.constexpr(-(1 << 31))  # below the key of any logit
 
 
@@ -51,8 +53,10 @@ def route_kernel(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SPAN: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     """A program lists one expert's pairs in its row of `lists` [experts, tokens]. It needs no atomics and no sort."""
+    wait(NEXT)
     own, count = tl.program_id(0), 0
     for first in tl.range(0, tokens, SPAN, num_stages=2):
         token = first + tl.arange(0, SPAN)
@@ -78,6 +82,14 @@ def find_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, WIDTH: 
 
 
 @triton.jit
+def _rows(parts: tl.tensor, column: tl.tensor, COUNT: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    rows = ()
+    for row in tl.static_range(COUNT):
+        rows += (tl.load(parts + row * SIZE + column, column < SIZE, 0.0),)  # type: ignore[assignment]
+    return rows
+
+
+@triton.jit
 def combine_kernel(
     parts: tl.tensor,
     logits: tl.tensor,
@@ -87,16 +99,23 @@ def combine_kernel(
     SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
     TILE: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     """Sums parts [tokens, top_k, splits, size], weighted by the softmax of the chosen logits."""
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
     token, column = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
-    parts, rows = parts + token * (TOP_K * SPLITS * SIZE), ()
-    for row in tl.static_range(TOP_K * SPLITS):  # first, so that they arrive while the weights are worked out
-        rows += (tl.load(parts + row * SIZE + column, column < SIZE, 0.0),)  # type: ignore[assignment]
+    parts += token * (TOP_K * SPLITS * SIZE)
+    if not NEXT:  # they then arrive while the weights are worked out
+        rows = _rows(parts, column, TOP_K * SPLITS, SIZE)
     _, logit, ranks = rank_experts(logits + token * EXPERTS, EXPERTS, TOP_K)
     weights = tl.where(ranks < TOP_K, tl.exp(logit - tl.sum(tl.where(ranks == 0, logit, 0.0))), 0.0)
+    weights, shares = weights / tl.sum(weights), ()
+    for rank in tl.static_range(TOP_K):
+        shares += (tl.sum(tl.where(ranks == rank, weights, 0.0)),)  # type: ignore[assignment]
+    wait(NEXT)
+    if NEXT:
+        rows = _rows(parts, column, TOP_K * SPLITS, SIZE)
     total = tl.zeros([TILE], tl.float32)
     for row in tl.static_range(TOP_K * SPLITS):
-        total += rows[row].to(tl.float32) * tl.sum(tl.where(ranks == row // SPLITS, weights, 0.0))
-    tl.store(out + token * SIZE + column, total / tl.sum(weights), column < SIZE)
+        total += rows[row].to(tl.float32) * shares[row // SPLITS]
+    tl.store(out + token * SIZE + column, total, column < SIZE)

@@ -51,7 +51,7 @@ def _shared_bytes(tiles: Tiles, spec: MoeSpec) -> int:
 def build(spec: MoeSpec, device: Device) -> Function:
     from turnout.ops.mxfp4_moe.triton_code import product
 
-    return grouped_moe(spec, product, choose_strategies(spec, device.platform))
+    return grouped_moe(spec, device.platform, product, choose_strategies(spec, device.platform))
 
 
 KERNEL = triton_kernel(

@@ -5,7 +5,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, expect, expect_if, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, Next, expect, expect_if, options, power_of_two, triton_kernel
 from turnout.ops.norm.op import NORM, NormSpec
 
 
@@ -13,7 +13,7 @@ def build(spec: NormSpec, device: Device) -> Function:
     from turnout.ops.norm.triton_code import norm_kernel
 
     width = power_of_two(spec.size)
-    launch = options(warps=min(max(width // 512, 1), 16))
+    launch = options(device.platform, Next.AT_ONCE, warps=min(max(width // 512, 1), 16))
 
     def norm(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None

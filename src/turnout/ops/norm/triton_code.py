@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import wait
+
 
 @triton.jit
 def norm_kernel(
@@ -14,12 +16,14 @@ def norm_kernel(
     SIZE: tl.constexpr,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     column = tl.arange(0, WIDTH)
     live = column < SIZE
     place = tl.program_id(0).to(tl.int64) * SIZE + column
-    row = tl.load(x + place, live, 0.0).to(tl.float32)
     scale = tl.load(weight + column, live).to(tl.float32)
+    wait(NEXT)
+    row = tl.load(x + place, live, 0.0).to(tl.float32)
     if residual is not None:
         row += tl.load(residual + place, live, 0.0).to(tl.float32)
         tl.store(residual + place, row, live)

@@ -5,7 +5,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, ceil_div, expect, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, Next, ceil_div, expect, options, power_of_two, triton_kernel
 from turnout.ops.rope.frequencies import inverse_frequencies
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_positions
 
@@ -33,7 +33,8 @@ def build(spec: RopeSpec, device: Device) -> Function:
         rest=power_of_two(spec.head_dim - spec.rotary_dim),
         width=power_of_two(spec.head_dim),
     )
-    tiles, launch = ceil_div(spec.heads, shape.tile) + ceil_div(spec.kv_heads, shape.tile), options(WARPS)
+    tiles = ceil_div(spec.heads, shape.tile) + ceil_div(spec.kv_heads, shape.tile)
+    launch = options(device.platform, Next.AT_ONCE, WARPS)
 
     def rope(
         q: torch.Tensor,

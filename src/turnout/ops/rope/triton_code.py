@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import wait
+
 
 class Shape(NamedTuple):
     heads: int
@@ -44,28 +46,35 @@ def _rotate(
     live: tl.tensor,
     weight: tl.tensor,
     source: tl.tuple,
-    copies: tl.tensor,
-    copied: tl.tensor,
+    write: tl.tuple,
     SECTIONS: tl.constexpr,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
-    """Rotate the `live` heads at `rows`, after a norm if there is a `weight`. `copies` get the `copied` ones too."""
+    """Rotate the `live` heads at `rows`, after a norm if there is a `weight`. With `write`, also cache them."""
     pair, rest = tl.arange(0, S.pairs)[None, :], S.rotary_dim + tl.arange(0, S.rest)[None, :]
     is_pair, is_rest = pair < S.rotary_dim // 2, rest < S.head_dim
     if S.adjacent:
         first, second = 2 * pair, 2 * pair + 1
     else:
         first, second = pair, pair + S.rotary_dim // 2
-    # In this order all loads are in flight together. With the heads first, a barrier holds the others back.
     angle = _angles(source, pair, SECTIONS, S)
+    if weight is not None:
+        x_weight = tl.load(weight + first, is_pair, 0.0).to(tl.float32)
+        y_weight = tl.load(weight + second, is_pair, 0.0).to(tl.float32)
+    if NEXT:
+        cos, sin = tl.cos(angle) * S.amplitude, tl.sin(angle) * S.amplitude
+    wait(NEXT)
+    if write is not None:
+        v, copies, value_copies, copied = write
+        dim = tl.arange(0, S.width)[None, :]
+        values = tl.load(v + dim, live & (dim < S.head_dim))
     x = tl.load(rows + first, live & is_pair, 0.0).to(tl.float32)
     y = tl.load(rows + second, live & is_pair, 0.0).to(tl.float32)
     if S.rotary_dim < S.head_dim:
         z = tl.load(rows + rest, live & is_rest, 0.0).to(tl.float32)
-    if weight is not None:
-        x_weight = tl.load(weight + first, is_pair, 0.0).to(tl.float32)
-        y_weight = tl.load(weight + second, is_pair, 0.0).to(tl.float32)
-    cos, sin = tl.cos(angle) * S.amplitude, tl.sin(angle) * S.amplitude
+    if not NEXT:  # with nothing to wait for, all the loads should be in flight first
+        cos, sin = tl.cos(angle) * S.amplitude, tl.sin(angle) * S.amplitude
 
     if weight is not None:
         squares = tl.sum(x * x + y * y, 1, keep_dims=True)
@@ -79,7 +88,8 @@ def _rotate(
     x, y = x * cos - y * sin, y * cos + x * sin
     tl.store(rows + first, x, live & is_pair)
     tl.store(rows + second, y, live & is_pair)
-    if copies is not None:
+    if write is not None:
+        tl.store(value_copies + dim, values, copied & (dim < S.head_dim))
         tl.store(copies + first, x, copied & is_pair)
         tl.store(copies + second, y, copied & is_pair)
         if S.rotary_dim < S.head_dim:
@@ -108,6 +118,7 @@ def rope_kernel(
     position_stride: tl.tensor,
     SECTIONS: tl.constexpr,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
     Q_TILES: tl.constexpr = (S.heads + S.tile - 1) // S.tile
     TILES: tl.constexpr = Q_TILES + (S.kv_heads + S.tile - 1) // S.tile
@@ -115,16 +126,15 @@ def rope_kernel(
     source = (positions + token * position_stride, axis_stride, frequencies)
     head = (tile * S.tile + tl.arange(0, S.tile)[:, None]).to(tl.int64)
     if tile < Q_TILES:
-        _rotate(q + token * q_stride + head * q_head_stride, head < S.heads, q_weight, source, None, None, SECTIONS, S)
+        _rotate(q + token * q_stride + head * q_head_stride, head < S.heads, q_weight, source, None, SECTIONS, S, NEXT)
     else:
         kv_head = head - Q_TILES * S.tile
         rows, live = k + token * k_stride + kv_head * k_head_stride, kv_head < S.kv_heads
         if slot_mapping is None:
-            _rotate(rows, live, k_weight, source, None, None, SECTIONS, S)
+            _rotate(rows, live, k_weight, source, None, SECTIONS, S, NEXT)
         else:
-            slot, dim = tl.load(slot_mapping + token).to(tl.int64), tl.arange(0, S.width)[None, :]
-            values = tl.load(v + token * v_stride + kv_head * v_head_stride + dim, live & (dim < S.head_dim))
+            slot = tl.load(slot_mapping + token).to(tl.int64)
             place = ((slot // S.cache_block * S.kv_heads + kv_head) * S.cache_block + slot % S.cache_block) * S.head_dim
             cached = kv_head < tl.where(slot >= 0, S.kv_heads, 0)
-            _rotate(rows, live, k_weight, source, key_cache + place, cached, SECTIONS, S)
-            tl.store(value_cache + place + dim, values, cached & (dim < S.head_dim))
+            write = (v + token * v_stride + kv_head * v_head_stride, key_cache + place, value_cache + place, cached)
+            _rotate(rows, live, k_weight, source, write, SECTIONS, S, NEXT)

@@ -5,7 +5,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, ceil_div, expect, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, Next, ceil_div, expect, options, power_of_two, triton_kernel
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
 
 # Measured on an H100.
@@ -18,7 +18,7 @@ def build(spec: SamplingSpec, device: Device) -> Function:
 
     tile = min(TILE, power_of_two(spec.vocab_size))
     room = ceil_div(spec.vocab_size, tile) * tile
-    launch = options(warps=min(max(tile // 256, 1), WARPS))
+    launch = options(device.platform, Next.LATE, warps=min(max(tile // 256, 1), WARPS))
 
     def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
         rows = logits.shape[0]

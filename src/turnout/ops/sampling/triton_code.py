@@ -8,6 +8,7 @@ exactly. The searches run over a list of candidates, which a rough first search 
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import wait
 from turnout.ops.sampling.op import NO_TOKEN
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
@@ -126,7 +127,9 @@ def sampling_kernel(
     VOCAB: tl.constexpr,
     ROOM: tl.constexpr,  # for one row's candidates
     TILE: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
+    wait(NEXT)
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     logits, gaps, ids = logits + row * VOCAB, gaps + row * ROOM, ids + row * ROOM
     lane_best, lane_token = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)

@@ -13,7 +13,7 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
-from turnout.ops.launch import FLOATS, expect, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, Next, expect, options, power_of_two, triton_kernel
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 
 _LEAST = 16  # that a side of a matrix product may be
@@ -84,7 +84,7 @@ def build(spec: VisionAttentionSpec, device: Device) -> Function:
         keys=tiles.keys,
         short=spec.window is not None and spec.window <= tiles.keys,
     )
-    launch = options(tiles.warps, num_stages=tiles.stages)
+    launch = options(device.platform, Next.LATE, tiles.warps, num_stages=tiles.stages)
 
     # Every block of a pass has the same lengths. A graph can be replayed for as long as its table is kept, which is
     # enough for timing: the engine never captures lengths, since they are on the host.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import dot
 
 
@@ -76,7 +77,9 @@ def attention_kernel(
     k_stride: tl.tensor,
     v_stride: tl.tensor,
     S: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
+    wait(NEXT)
     entry, column = table + 3 * tl.program_id(0), tl.program_id(1) * S.head_dim
     start, length, offset = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
     tile_q = _load(q + (start + offset) * q_stride + column, q_stride, length - offset, S.rows, S)

@@ -1,0 +1,45 @@
+"""The attention of prompts on Hopper, whose tensor cores work on while the threads compute the softmax."""
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import ANY
+from turnout.dispatch.op import Function
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
+from turnout.ops.attention.triton import check_arguments, shape_for
+from turnout.ops.launch import Next, expect_aligned, hopper_kernel, options
+
+ROWS = 128  # 64 for each group of warps that computes
+
+
+def build(spec: AttentionSpec, device: Device) -> Function:
+    from turnout.ops.attention.hopper_code import prefill_kernel
+
+    keys, stages = (64, 4) if spec.window and spec.window <= 512 else (128, 2)  # measured on an H100
+    shape, launch = shape_for(spec, ROWS, keys), options(device.platform, Next.AT_ONCE)
+
+    def prefill(
+        q: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        seqs: PagedSequences,
+        out: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        count = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
+        expect_aligned(q=q, key_cache=key_cache, value_cache=value_cache, out=out)
+        tiles = (q.shape[0] * shape.group // ROWS + count) * spec.kv_heads
+        prefill_kernel[(min(tiles, device.platform.processors),)](
+            q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
+            q.stride(0), seqs.block_table.stride(0), count, tiles, shape, stages, **launch,
+        )  # fmt: skip
+
+    return prefill
+
+
+KERNEL = hopper_kernel(
+    op=ATTENTION,
+    build=build,
+    variants=lambda spec, platform: (2,),
+    handles=dict(heads=ANY, kv_heads=ANY, head_dim=(64, 128), block_size=range(16, 1 << 20, 16), window=ANY, sinks=ANY),
+)

@@ -1,0 +1,222 @@
+"""Device code for the attention of prompts on Hopper, in Gluon, because Triton cannot overlap softmax with products.
+
+A program has three groups of four warps. One copies queries, keys and values to shared memory, and each of the others
+computes half of a tile's rows. Tiles and their rows are numbered as in `triton_code.py`.
+"""
+
+import math
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+
+from turnout.ops.attention.triton_code import first_key, locate_tile
+from turnout.ops.chain_code import wait
+
+_fetch = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in Triton 3.6
+_LOG2_E = gl.constexpr(math.log2(math.e))
+_THREADS = gl.constexpr(128)  # of a group
+
+
+@gluon.jit
+def _channel(
+    dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, READERS: gl.constexpr, S: gl.constexpr
+) -> gl.tuple:
+    """A ring of tiles, with barriers that tell when each is filled and when it is free again."""
+    tiles = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, S.head_dim], gl.NVMMASharedLayout(128, 16))
+    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(filled.index(slot), _THREADS)
+        mbarrier.init(free.index(slot), READERS)
+    return tiles, filled, free
+
+
+@gluon.jit
+def _vectors(base: gl.tensor, starts: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Pointers to a head at each start. Triton 3.6 forgets how arguments are aligned when warps take roles."""
+    dim = gl.arange(0, S.head_dim, gl.SliceLayout(0, starts.type.layout.parent))
+    return gl.multiple_of(base + (starts[:, None] + dim[None, :]), [16, 16])
+
+
+@gluon.jit
+def _send(channel: gl.tuple, turn: gl.tensor, source: gl.tensor, live: gl.tensor) -> None:
+    """What is not live arrives as zeros."""
+    tiles, filled, free = channel
+    slot = turn % tiles.shape[0]
+    mbarrier.wait(free.index(slot), (turn // tiles.shape[0] & 1) ^ 1)
+    _fetch(tiles.index(slot), source, live)
+    async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
+
+
+@gluon.jit
+def _receive(channel: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    tiles, filled, _ = channel
+    mbarrier.wait(filled.index(turn % tiles.shape[0]), turn // tiles.shape[0] & 1)
+    return tiles.index(turn % tiles.shape[0])
+
+
+@gluon.jit
+def _release(channel: gl.tuple, turn: gl.tensor) -> None:
+    tiles, _, free = channel
+    mbarrier.arrive(free.index(turn % tiles.shape[0]))
+
+
+@gluon.jit
+def _work(batch: gl.tuple, lap: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """This program's tile of a lap. The longest come first, and laps go back and forth, which evens out the work."""
+    seq_lens, cu_seqlens, sequences, tiles = batch
+    programs, own = gl.num_programs(0), gl.program_id(0)
+    number = tiles - 1 - lap * programs - (programs - 1 - own if lap % 2 else own)
+    tile = gl.maximum(number, 0) // S.kv_heads
+    sequence, first_token, queries, first_row = locate_tile(cu_seqlens, sequences, tile, S)
+    length = gl.load(seq_lens + sequence)
+    cached, rows = length - queries, queries * S.group if (number >= 0) & (length > 0) else 0
+    start = first_key(cached + first_row // S.group, S) // S.keys * S.keys
+    stop = gl.minimum(cached + (first_row + S.rows - 1) // S.group + 1, length)
+    return sequence, number % S.kv_heads, first_token, first_row, rows, cached, start, stop
+
+
+@gluon.jit
+def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexpr) -> None:
+    q, key_cache, value_cache, block_table, q_stride, table_stride = sources
+    ACROSS: gl.constexpr = S.head_dim // 8
+    RUN: gl.constexpr = S.keys * ACROSS // _THREADS  # a thread's keys, which lie in one block
+    QUERIES: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    KEYS: gl.constexpr = gl.BlockedLayout([RUN, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    RUNS: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    done, turn = 0, 0
+    for lap in range(gl.cdiv(batch[3], gl.num_programs(0))):
+        sequence, kv_head, first_token, first_row, rows, _, start, stop = _work(batch, lap, S)
+        if first_row < rows:
+            for half in gl.static_range(2):
+                row = first_row + half * (S.rows // 2) + gl.arange(0, S.rows // 2, gl.SliceLayout(1, QUERIES))
+                token, head = (first_token + row // S.group).to(gl.int64), kv_head * S.group + row % S.group
+                _send(channels[half], done, _vectors(q, token * q_stride + head * S.head_dim, S), (row < rows)[:, None])
+            done += 1
+            for first in range(start, stop, S.keys):
+                run = first + gl.arange(0, S.keys // RUN, gl.SliceLayout(1, RUNS)) * RUN
+                block = gl.load(block_table + sequence * table_stride + run // S.block_size, run < stop, 0)
+                place = ((block.to(gl.int64) * S.kv_heads + kv_head) * S.block_size + run % S.block_size) * S.head_dim
+                place = place[:, None] + gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :] * S.head_dim
+                place = gl.convert_layout(gl.ravel(place), gl.SliceLayout(1, KEYS), assert_trivial=True)
+                live = gl.arange(0, S.keys, gl.SliceLayout(1, KEYS))[:, None] < stop - first
+                _send(channels[2], turn, _vectors(key_cache, place, S), live)
+                _send(channels[3], turn, _vectors(value_cache, place, S), live)
+                turn += 1
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _soften(
+    scores: gl.tensor, top: gl.tensor, total: gl.tensor, ages: gl.tensor, masked: gl.tensor, S: gl.constexpr
+) -> gl.tuple:
+    """One step of the online softmax. `ages` says how far each row's query is past the tile's first key."""
+    if masked:
+        key = gl.arange(0, S.keys, gl.SliceLayout(0, scores.type.layout))[None, :]
+        seen = key <= ages[:, None]
+        if S.window:
+            seen &= key > ages[:, None] - S.window
+        scores = gl.where(seen, scores, -float("inf"))
+    new_top = gl.maximum(top, gl.max(scores, 1) * S.scale)
+    weights, fade = gl.exp2(scores * S.scale - new_top[:, None]), gl.exp2(top - new_top)
+    return weights, fade, new_top, total * fade + gl.sum(weights, 1)
+
+
+@gluon.jit
+def _compute(
+    channels: gl.tuple, batch: gl.tuple, sinks: gl.tensor, out: gl.tensor, HALF: gl.constexpr, S: gl.constexpr
+) -> None:
+    """A tile's softmax runs while the tensor cores weigh the values of the one before."""
+    ROWS: gl.constexpr = S.rows // 2
+    KEYS: gl.constexpr = S.keys
+    WIDTH: gl.constexpr = S.head_dim
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    queries, keys, values = channels[HALF], channels[2], channels[3]
+    blank = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+    done, turn = 0, 0
+    for lap in range(gl.cdiv(batch[3], gl.num_programs(0))):
+        _, kv_head, first_token, first_row, rows, cached, start, stop = _work(batch, lap, S)
+        if first_row < rows:
+            first_row += HALF * ROWS
+            row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+            position, earliest = cached + row // S.group, cached + first_row // S.group
+            top, total = gl.full_like(row, -1e30, dtype=gl.float32), gl.full_like(row, 0, dtype=gl.float32)
+            if sinks is not None:
+                top = gl.maximum(gl.load(sinks + kv_head * S.group + row % S.group).to(gl.float32) * _LOG2_E, top)
+                total += 1
+            acc, q = gl.zeros([ROWS, WIDTH], gl.float32, SUMS), _receive(queries, done)
+            scores = warpgroup_mma(q, _receive(keys, turn).permute([1, 0]), blank, use_acc=False, is_async=True)
+            scores = warpgroup_mma_wait(0, [scores])
+            _release(keys, turn)
+            fresh, fade, top, total = _soften(scores, top, total, position - start, True, S)
+            weights = gl.convert_layout(fresh.to(q.dtype), WEIGHTS)
+            for first in range(start + S.keys, stop, S.keys):
+                k = _receive(keys, turn + 1).permute([1, 0])
+                scores = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
+                pending = warpgroup_mma(weights, _receive(values, turn), acc, is_async=True)
+                scores = warpgroup_mma_wait(1, [scores])
+                _release(keys, turn + 1)
+                masked = True if S.window else first + S.keys > earliest + 1
+                fresh, fade, top, total = _soften(scores, top, total, position - first, masked, S)
+                _receive(values, turn)  # long since there, but ptxas would otherwise wait for the product first
+                acc, weights = warpgroup_mma_wait(0, [pending, weights])
+                _release(values, turn)
+                acc *= gl.convert_layout(fade, gl.SliceLayout(1, SUMS))[:, None]
+                weights = gl.convert_layout(fresh.to(q.dtype), WEIGHTS)
+                turn += 1
+            _release(queries, done)
+            pending = warpgroup_mma(weights, _receive(values, turn), acc, is_async=True)
+            acc, weights = warpgroup_mma_wait(0, [pending, weights])
+            _release(values, turn)
+            done, turn = done + 1, turn + 1
+
+            acc *= gl.convert_layout(1 / gl.maximum(total, 1e-30), gl.SliceLayout(1, SUMS))[:, None]
+            stored = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, STORED))
+            head = ((first_token + stored // S.group).to(gl.int64) * S.kv_heads + kv_head) * S.group + stored % S.group
+            result = gl.convert_layout(acc.to(q.dtype), STORED)
+            gl.store(_vectors(out, head * S.head_dim, S), result, (stored < rows)[:, None])
+
+
+@gluon.jit(do_not_specialize=["table_stride", "sequences", "tiles"], do_not_specialize_on_alignment=["block_table"])
+def prefill_kernel(
+    q: gl.tensor,
+    key_cache: gl.tensor,
+    value_cache: gl.tensor,
+    block_table: gl.tensor,
+    seq_lens: gl.tensor,
+    cu_seqlens: gl.tensor,
+    sinks: gl.tensor,
+    out: gl.tensor,
+    q_stride: gl.tensor,
+    table_stride: gl.tensor,
+    sequences: gl.tensor,
+    tiles: gl.tensor,
+    S: gl.constexpr,
+    STAGES: gl.constexpr,
+    NEXT: gl.constexpr,
+) -> None:
+    dtype: gl.constexpr = q.dtype.element_ty
+    channels = (
+        _channel(dtype, 1, S.rows // 2, 1, S),
+        _channel(dtype, 1, S.rows // 2, 1, S),
+        _channel(dtype, STAGES, S.keys, 2, S),
+        _channel(dtype, STAGES, S.keys, 2, S),
+    )
+    wait(NEXT)
+    batch = (seq_lens, cu_seqlens, sequences, tiles)
+    sources = (q, key_cache, value_cache, block_table, q_stride, table_stride)
+    gl.warp_specialize(
+        [
+            (_compute, (channels, batch, sinks, out, gl.constexpr(0), S)),
+            (_compute, (channels, batch, sinks, out, gl.constexpr(1), S)),
+            (_copy, (channels, batch, sources, S)),
+        ],
+        [4, 4],
+        [224, 56],
+    )

@@ -1,0 +1,30 @@
+"""Dependent launch: a kernel starts while the last still runs, and waits for it on the device.
+
+Before `wait`, a kernel writes nothing, and reads only what no kernel of a step writes: weights, and the batch's
+positions, slots and lengths. At least one of its programs waits, so its own end shows that all before it have ended.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from turnout.ops.launch import Next
+
+_AT_ONCE, _AFTER_WAIT, _LATE = (tl.constexpr(each.value) for each in Next)
+
+
+@triton.jit
+def wait(NEXT: tl.constexpr) -> None:
+    """NEXT is a `Next`, or 0 where there is no dependent launch."""
+    if NEXT == _AT_ONCE:
+        gdc_launch_dependents()
+    if NEXT:
+        gdc_wait()
+    if NEXT == _AFTER_WAIT:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def nearly_done(NEXT: tl.constexpr) -> None:
+    if NEXT == _LATE:
+        gdc_launch_dependents()

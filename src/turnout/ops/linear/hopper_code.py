@@ -1,0 +1,133 @@
+"""Device code for `linear` on Hopper, in Gluon, so that weights are on their way while the kernel before still runs.
+
+A tile takes its rows from both halves of the weight, which for SwiGLU are the gates and their up projections. A program
+takes tiles in turn, and the copy engine keeps a ring of stages filled from one tile into the next.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from turnout.ops.chain_code import nearly_done, wait
+from turnout.ops.linear.triton_code import activate, swiglu
+
+_fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
+_BAND = gl.constexpr(2048)  # tokens whose tiles run together, and share weights through the cache
+
+
+class Shape(NamedTuple):
+    half: int  # of the weight's rows
+    steps: int
+    activation: str
+    stages: int
+    swap: bool
+
+
+@gluon.jit
+def _tile(lap: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descriptor, S: gl.constexpr) -> gl.tuple:
+    """The first token of this program's tile, and its first row in each half."""
+    WIDTH: gl.constexpr = x.block_shape[0]
+    ROWS: gl.constexpr = weight.block_shape[1]
+    IN_BAND: gl.constexpr = (S.half + ROWS - 1) // ROWS * (_BAND // WIDTH)
+    number = lap * gl.num_programs(0) + gl.program_id(0)
+    first, place = number // IN_BAND * _BAND, number % IN_BAND
+    across = gl.cdiv(gl.maximum(gl.minimum(x.shape[0] - first, _BAND), 1), WIDTH)
+    return first + place % across * WIDTH, place // across * ROWS
+
+
+@gluon.jit
+def _finish(
+    acc: gl.tensor, targets: gl.tuple, first: gl.tensor, column: gl.tensor, stop: gl.tensor, S: gl.constexpr
+) -> None:
+    residual, out, tokens = targets
+    ACROSS: gl.constexpr = min(acc.shape[1] // 8, 8)
+    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
+    result = gl.convert_layout(acc.to(out.dtype.element_ty), STORED)
+    token = first + gl.arange(0, acc.shape[0], gl.SliceLayout(1, STORED))[:, None]
+    column += gl.arange(0, acc.shape[1], gl.SliceLayout(0, STORED))[None, :]
+    place = token.to(gl.int64) * (S.half if S.activation == "swiglu" else 2 * S.half) + column
+    live = (token < tokens) & (column < stop)
+    if residual is not None:
+        result += gl.load(residual + place, live)
+    gl.store(out + place, result, live)
+
+
+@gluon.jit(do_not_specialize=["tiles"])
+def linear_kernel(
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+    bias: gl.tensor,
+    residual: gl.tensor,
+    out: gl.tensor,
+    tiles: gl.tensor,
+    S: gl.constexpr,
+    NEXT: gl.constexpr,
+) -> None:
+    WIDTH: gl.constexpr = x.block_shape[0]
+    STEP: gl.constexpr = x.block_shape[1]
+    ROWS: gl.constexpr = weight.block_shape[1]
+    STAGES: gl.constexpr = S.stages
+    BYTES: gl.constexpr = x.block_type.nbytes + weight.block_type.nbytes
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, WIDTH if S.swap else 2 * ROWS, 16])
+    inputs = gl.allocate_shared_memory(x.dtype, [STAGES, WIDTH, STEP], x.layout)
+    weights = gl.allocate_shared_memory(x.dtype, [STAGES, 2, ROWS, STEP], weight.layout)
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    laps = gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
+    first, row = _tile(laps * 0, x, weight, S)
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), 1)
+    for stage in gl.static_range(STAGES):
+        mbarrier.expect(filled.index(stage), BYTES)
+        _fetch(weight, [0, row, stage * STEP], filled.index(stage), weights.index(stage))
+    wait(NEXT)
+    for stage in gl.static_range(STAGES):
+        _fetch(x, [first, stage * STEP], filled.index(stage), inputs.index(stage))
+
+    turn = 0
+    for lap in range(laps):
+        next_first, next_row = _tile(lap + 1, x, weight, S)
+        acc = gl.zeros([2 * ROWS, WIDTH] if S.swap else [WIDTH, 2 * ROWS], gl.float32, SUMS)
+        pending = warpgroup_mma_init(acc)
+        for step in range(S.steps):
+            slot = turn % STAGES
+            mbarrier.wait(filled.index(slot), turn // STAGES & 1)
+            both = weights.index(slot).reshape([2 * ROWS, STEP])
+            if S.swap:
+                pending = warpgroup_mma(both, inputs.index(slot).permute([1, 0]), pending, is_async=True)
+            else:
+                pending = warpgroup_mma(inputs.index(slot), both.permute([1, 0]), pending, is_async=True)
+            pending = warpgroup_mma_init(warpgroup_mma_wait(1, [pending]))
+            # The product before this one has ended, so its stage is free.
+            free, ahead = (turn + STAGES - 1) % STAGES, step + STAGES - 1
+            own = ahead < S.steps
+            wanted, k = (turn > 0) & (own | (lap + 1 < laps)), (ahead if own else ahead - S.steps) * STEP
+            mbarrier.expect(filled.index(free), BYTES, wanted)
+            _fetch(weight, [0, row if own else next_row, k], filled.index(free), weights.index(free), wanted)
+            _fetch(x, [first if own else next_first, k], filled.index(free), inputs.index(free), wanted)
+            turn += 1
+        acc = warpgroup_mma_wait(0, [pending])
+        nearly_done(NEXT)
+        if S.swap:
+            ACROSS: gl.constexpr = min(ROWS // 4, 32)
+            acc = gl.convert_layout(
+                gl.permute(acc, [1, 0]), gl.BlockedLayout([1, 4], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
+            )
+        if bias is not None:
+            place = gl.arange(0, 2 * ROWS, gl.SliceLayout(0, acc.type.layout))
+            acc += gl.load(bias + place // ROWS * S.half + row + place % ROWS, row + place % ROWS < S.half)[None, :]
+        low, high = gl.split(gl.permute(gl.reshape(acc, [WIDTH, 2, ROWS]), [0, 2, 1]))
+        targets = (residual, out, x.shape[0])
+        if S.activation == "swiglu":
+            _finish(swiglu(low, high), targets, first, row, S.half, S)
+        else:
+            _finish(activate(low, S), targets, first, row, S.half, S)
+            _finish(activate(high, S), targets, first, S.half + row, 2 * S.half, S)
+        first, row = next_first, next_row

@@ -1,0 +1,39 @@
+"""PyTorch's product, and then SwiGLU in one Triton launch where PyTorch would take two."""
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import ANY
+from turnout.dispatch.op import Function
+from turnout.ops.launch import FLOATS, Next, ceil_div, options, triton_kernel
+from turnout.ops.linear import torch as plain
+from turnout.ops.linear.op import LINEAR, LinearSpec
+
+TILE = 1024  # with four warps, one 16-byte load of 16-bit values for each thread
+
+
+def build(spec: LinearSpec, device: Device) -> Function:
+    from turnout.ops.linear.triton_code import swiglu_kernel
+
+    product, launch = plain.build(spec, device), options(device.platform, Next.AT_ONCE)
+
+    def linear(
+        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None
+    ) -> torch.Tensor:
+        both, out = product(x, weight, bias), x.new_empty(x.shape[0], spec.results)
+        swiglu_kernel[(x.shape[0] * ceil_div(spec.results, TILE),)](both, out, spec.results, TILE, **launch)
+        return out
+
+    return linear
+
+
+KERNEL = triton_kernel(
+    op=LINEAR,
+    provider="torch_triton",
+    build=build,
+    priority=5,
+    variants=lambda spec, platform: (2,),
+    handles=dict(
+        dtype=FLOATS, outputs=ANY, inputs=ANY, weight_dtype=(None, *FLOATS[:2]), bias=ANY, activation=("swiglu",)
+    ),
+)
