@@ -83,13 +83,14 @@ def vector_kernel(
 ) -> None:
     """A few outputs of one token, with no tensor cores. The loop is unrolled, so that all its loads are in flight."""
     token, weight = tl.program_id(1), weight + _rows(S)[:, None] * S.inputs
+    EARLY: tl.constexpr = S.parts
     offsets, early = _offsets(bias, S), ()
-    for step in tl.static_range(S.parts):
+    for step in tl.static_range(EARLY):
         early += (_along(weight, step, "evict_first", S),)
     wait(NEXT)
     acc = tl.full([S.rows, S.step], 0, tl.float32)
     for step in tl.static_range((S.inputs + S.step - 1) // S.step):
-        weights = early[step] if step < S.parts else _along(weight, step, "evict_first", S)
+        weights = early[step] if step < EARLY else _along(weight, step, "evict_first", S)
         acc += weights.to(tl.float32) * _along(x + token * S.inputs, step, "", S).to(tl.float32)
     nearly_done(NEXT)
     _finish(tl.sum(acc, 1)[None, :] + offsets, residual, out, token, tokens, S)
