@@ -168,6 +168,14 @@ def test_padding_sequences_read_nothing():
     assert not out[1].any()
 
 
+@pytest.mark.parametrize("provider", ["torch", "triton", pytest.param("gluon_hopper", marks=pytest.mark.gpu)])
+def test_a_prefill_leaves_the_rows_of_padding_alone(provider):
+    spec = replace(SPEC, dtype=torch.bfloat16, head_dim=64)
+    *arguments, out = sample_batch(spec, [70, 5, 0, 3], [0, 9, 0, 0], DEVICE.torch)
+    assert_matches_reference(ATTENTION, spec, provider, (*arguments, out.fill_(7)))
+    assert (out == 7).flatten(1).all(1).tolist() == [True] * 70 + [False] * 5 + [True] * 3
+
+
 @pytest.mark.parametrize("decode", [False, True])
 def test_blocks_past_two_billion_values(decode):
     spec = replace(SPEC, dtype=torch.bfloat16, decode=decode)

@@ -1,0 +1,72 @@
+"""The Gluon kernels, which no interpreter can run."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.ops.test_attention import SPEC, check, poisoned_batch
+from tests.support.kernels import DEVICE, DTYPES, assert_matches_reference, bind, tensor
+from turnout.ops.attention.op import ATTENTION, PagedSequences, sample_batch
+from turnout.ops.linear.op import LINEAR, LinearSpec
+
+pytestmark = pytest.mark.gpu
+PROVIDER = "gluon_hopper"
+HEADS = {
+    "qwen3": dict(heads=8, kv_heads=2, head_dim=128),
+    "seven to one": dict(heads=14, kv_heads=2, head_dim=128, block_size=48),
+    "no groups": dict(heads=2, kv_heads=2, head_dim=64, block_size=256, dtype=torch.float16),
+    "long window": dict(head_dim=128, window=600),
+    "gpt-oss": dict(heads=16, kv_heads=2, head_dim=64, sinks=True),
+    "gpt-oss sliding": dict(heads=16, kv_heads=2, head_dim=64, sinks=True, window=20),
+}
+BATCHES = {
+    "ragged": ([67, 1, 9, 2, 16], [67, 40, 150, 2, 64]),
+    "every last tile": ([*range(1, 131)] * 2, [*range(1, 131), *range(46, 176)]),
+    "many laps": ([3000, 700], [5000, 700]),
+}
+
+
+def attention_spec(heads):
+    return replace(SPEC, **(dict(dtype=torch.bfloat16) | HEADS[heads]))
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("heads", HEADS)
+def test_attention(heads, batch):
+    check(attention_spec(heads), PROVIDER, *BATCHES[batch])
+
+
+def test_attention_reaches_blocks_past_two_billion_values():
+    spec = attention_spec("qwen3")
+    q, small, _, near, expected = sample_batch(spec, [9], [9], DEVICE.torch)
+    large, out = q.new_empty((1 << 19) + 1, *small.shape[1:]), torch.empty_like(expected)
+    large[-1] = small[1]
+    attention = bind(ATTENTION, spec, PROVIDER)
+    attention(q, small, small, near, expected)
+    attention(q, large, large, PagedSequences(tensor([[1 << 19]]), *near[1:]), out)
+    assert torch.equal(out, expected)
+
+
+def test_attention_refuses_rows_that_it_would_misread():
+    spec = attention_spec("qwen3")
+    q, *rest = poisoned_batch(spec, [9], [9])
+    shifted = q.new_zeros(q.numel() + 1)[1:].view(q.shape)
+    with pytest.raises(ValueError, match="every row of q must be aligned"):
+        bind(ATTENTION, spec, PROVIDER)(shifted, *rest)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "dtype", "extras"),
+    [
+        (272, 8, DTYPES[1], dict(bias=True, activation="gelu", residual=True)),
+        (2880, 1000, DTYPES[2], dict(bias=True, activation="gelu_tanh")),
+        (19472, 328, DTYPES[1], dict(bias=True, activation="swiglu", residual=True)),
+        (70000, 2560, DTYPES[1], {}),
+    ],
+)
+def test_linear_in_every_kind_of_tile_with_ragged_edges(outputs, inputs, dtype, extras):
+    spec = LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **extras)
+    for tokens in (1, 15, 17, 64, 65, 300, 2177):
+        assert_matches_reference(LINEAR, spec, PROVIDER, LINEAR.sample(spec, tokens, DEVICE.torch))
+    assert bind(LINEAR, spec, PROVIDER)(*LINEAR.sample(spec, 0, DEVICE.torch)).shape == (0, spec.results)
