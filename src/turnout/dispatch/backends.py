@@ -16,6 +16,8 @@ from turnout.dispatch.device import Accelerator, CudaDevice, Device
 from turnout.dispatch.platform import Platform, host_memory, installed_versions
 from turnout.dispatch.plugins import PLATFORMS, load_plugins, skipped_if_broken
 
+AVX512_BF16 = "AVX512_BF16"  # ends the details of a CPU that multiplies bfloat16 faster than float32
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backend:
@@ -140,13 +142,17 @@ def _detect_cpu(index: int | None) -> Platform | None:
     if index:
         return None
     model = _first_match("/proc/cpuinfo", r"(?<=model name\t: ).+") or host.processor()
+    vectors = torch.backends.cpu.get_cpu_capability()
+    if vectors == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        vectors = AVX512_BF16
     return Platform(
         kind="cpu",
         arch=host.machine(),
         name="CPU",
         memory=host_memory()[1],
         processors=torch.get_num_threads(),
-        details=f"{model}, {torch.backends.cpu.get_cpu_capability()}",
+        graphs=True,
+        details=f"{model}, {vectors}",
         interpreted=("triton",) if os.environ.get("TRITON_INTERPRET") == "1" else (),
     )
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from turnout.dispatch.host_graph import HostGraph
 from turnout.dispatch.platform import Platform, host_memory
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -63,8 +64,11 @@ class Device:
         return lambda: {name: tensor.numpy() for name, tensor in tensors.items()}
 
     def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
-        """Run `run` once, then record it. Graphs that `share` memory must not be replayed at the same time."""
-        raise ValueError(f"{self.platform.name} cannot capture graphs")
+        """Record `run`. Graphs that `share` memory must not be replayed at the same time, and the tensors that their
+        `run` makes may not exist until their first replay."""
+        if self.torch.type != "cpu":
+            raise ValueError(f"{self.platform.name} cannot capture graphs")
+        return HostGraph(run, share if isinstance(share, HostGraph) else None)
 
     def seconds(self, run: Callable[[], object]) -> float:
         start = time.perf_counter()

@@ -7,6 +7,7 @@ import torch
 
 from turnout.config.engine import DTYPES
 from turnout.config.model import ModelConfig
+from turnout.dispatch.backends import AVX512_BF16
 from turnout.dispatch.platform import Platform
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,9 @@ def choose_precision(setting: str, platform: Platform, model: ModelConfig | None
         logger.warning("this model's activations can overflow float16; dtype auto is safe")
     if name != "auto":
         return Precision(getattr(torch, name))
-    # Most CPUs emulate 16-bit products, several times slower. The checkpoint's own weights widen exactly.
+    if stored == "bfloat16" and platform.details.endswith(AVX512_BF16):
+        return Precision(torch.bfloat16)
+    # Other CPUs emulate 16-bit products, several times slower. The checkpoint's own weights widen exactly.
     if platform.kind == "cpu" or (overflows and not platform.bfloat16):
         return Precision(torch.float32, getattr(torch, stored) if stored in ("bfloat16", "float16") else None)
     return Precision(torch.bfloat16 if platform.bfloat16 and (overflows or stored != "float16") else torch.float16)

@@ -1,1 +1,1 @@
-"""What the Numba kernels share: one threaded matrix product, for weights in any format that widens to float32."""
+"""What the Numba kernels share: their threads, their cache, a vector type, and one matrix product."""

@@ -14,33 +14,36 @@ from pathlib import Path
 from typing import Any
 
 from turnout.dispatch import cache
+from turnout.dispatch.verdict import source_hash
 
 _LOCK = threading.Lock()
 _DIGEST = hashlib.sha256().digest_size
-_engines: dict[tuple[str, str], Any] = {}  # each keeps its code in memory
+_engines: dict[tuple[str, ...], Any] = {}  # each keeps its code in memory
+_C_LIBRARY = {"clock_gettime", "expf", "sched_yield"}
 # Numba's calling convention puts places for the result and for an exception before the arguments.
 _ENTRY = """
-declare i32 @"{name}"(i8**, i8**, i64)
-define void @worker(i64 %argument) {{
+declare i32 @"{name}"(i8**, i8**, {arguments})
+define void @worker({arguments}) {{
   %result = alloca i8*
   %exception = alloca i8*
-  call i32 @"{name}"(i8** %result, i8** %exception, i64 %argument)
+  call i32 @"{name}"(i8** %result, i8** %exception, {arguments})
   ret void
 }}
 """
 
 
-def load_worker(op: str, weights: str) -> int:
-    """The address of `worker(weights)` in the op's `numba_code.py`, as a C function. It is compiled if it has to be."""
+def load_worker(source: str, *variant: str) -> int:
+    """The address of `worker(*variant)` in a module of `turnout.ops`, as a C function. It is compiled if need be."""
     with _LOCK:
-        if (op, weights) not in _engines:
-            name = f"numba/{op}-{weights}-{_key(op)}"
+        if (source, *variant) not in _engines:
+            folder = source.partition(".")[0]
+            name = "numba/" + "-".join((folder, *variant, _key(folder)))
             code = _read(name)
             if code is None:
-                code = _compile(op, weights)
+                code = _compile(source, variant)
                 cache.write(name, hashlib.sha256(code).digest() + code)
-            _engines[op, weights] = _link(code)
-        return int(_engines[op, weights].get_function_address("worker"))
+            _engines[source, *variant] = _link(code)
+        return int(_engines[source, *variant].get_function_address("worker"))
 
 
 def _key(op: str) -> str:
@@ -48,7 +51,7 @@ def _key(op: str) -> str:
     import llvmlite.binding as llvm
 
     here = Path(__file__).parent
-    sources = [path.read_bytes() for folder in (here, here.parent / op) for path in sorted(folder.glob("*.py"))]
+    sources = [source_hash(folder) for folder in (here, here.parent / op)]
     settings = sorted(item for item in os.environ.items() if re.match("NUMBA_(?!CACHE_DIR)", item[0]))
     processor = [llvm.get_process_triple(), llvm.get_host_cpu_name()]
     with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system
@@ -56,20 +59,21 @@ def _key(op: str) -> str:
     return hashlib.sha256(repr((sources, llvm.llvm_version_info, settings, processor)).encode()).hexdigest()[:16]
 
 
-def _compile(op: str, weights: str) -> bytes:
+def _compile(source: str, variant: tuple[str, ...]) -> bytes:
     """An object file that needs nothing but the C library's functions."""
     import llvmlite.binding as llvm
 
     if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
         raise RuntimeError("NUMBA_DISABLE_JIT is set, and this kernel runs only as machine code")
-    from turnout.ops.cpu.tiles_code import CPU, FEATURES
+    from turnout.ops.cpu.language_code import CPU, FEATURES
 
-    worker = importlib.import_module(f"turnout.ops.{op}.numba_code").worker(weights)
+    worker = importlib.import_module(f"turnout.ops.{source}").worker(*variant)
     (result,) = worker.overloads.values()
     module = llvm.parse_assembly(worker.inspect_llvm(*worker.signatures))
-    module.link_in(llvm.parse_assembly(_ENTRY.format(name=result.fndesc.mangled_name)))
+    arguments = ", ".join(f"i64 %argument{index}" for index in range(len(result.signature.args)))
+    module.link_in(llvm.parse_assembly(_ENTRY.format(name=result.fndesc.mangled_name, arguments=arguments)))
     needs = [each.name for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")]
-    if set(needs) - {"expf"}:  # linking would abort the process
+    if set(needs) - _C_LIBRARY:  # linking would abort the process
         raise RuntimeError(f"the compiled code depends on {', '.join(needs)}")
     return bytes(_machine(CPU, FEATURES).emit_object(module))
 

@@ -1,112 +1,87 @@
-"""The loops that each thread runs around the tiles. `product.py` describes the work."""
+"""The loops around the tiles, for one task of the product. `product.py` describes the work."""
 
 from typing import Any
 
-import numba
-from numba import types
-from numba.extending import intrinsic
-
+from turnout.ops.cpu.language_code import entry, inlined, int64s, reader
 from turnout.ops.cpu.product import BLOCK, DEPTH, Job, Schedule
-from turnout.ops.cpu.tiles_code import I64, ROWS, TOKENS, Format, arranger, packed_tile, wide_tile, widener
+from turnout.ops.cpu.program import LINE
+from turnout.ops.cpu.storage_code import storage
+from turnout.ops.cpu.tiles_code import ROWS, TOKENS, Format, arranger, packed_tile, wide_tile, widener
+from turnout.ops.cpu.vectors_code import LANES, put, spread
 
-# This code runs without Numba's run time, so it must not allocate, or raise an exception as Python's division would.
-_OPTIONS = dict(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined = numba.njit(inline="always", **_OPTIONS)
-_SCHEDULE = 8 * len(Job._fields)
-_SCRATCH_COUNTER = _SCHEDULE + 8 * len(Schedule._fields)
-_TASK_COUNTER = _SCRATCH_COUNTER + 8
+_job, _schedule, _JOB_BYTES = reader(Job), reader(Schedule), 8 * len(Job._fields)
 
 
-def pointer_to(kind: Any) -> Any:
-    """An intrinsic that turns an address into a pointer."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return intrinsic(lambda typing, address: (types.CPointer(kind)(types.int64), generate))
-
-
-floats, _integers = pointer_to(types.float32), pointer_to(types.int64)
-_jobs, _schedules = (pointer_to(types.NamedUniTuple(types.int64, len(each._fields), each)) for each in (Job, Schedule))
-
-
-@intrinsic
-def _take(typing: Any, counter: Any, amount: Any) -> Any:
-    """Add to a counter that threads share, and return what it held."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(arguments[0], I64.as_pointer()), arguments[1], "monotonic")
-
-    return types.int64(types.int64, types.int64), generate
-
-
-def make_worker(form: Format, finish: Any) -> Any:
-    """The function that threads run.
+def make_worker(form: Format, dtype: str, finish: Any) -> Any:
+    """`dtype` is that of x and the bias.
 
     `finish(job, slot, first, rows, sums)` is given a slot's sums over the whole blocks of some rows, with their bias.
     """
-    arrange, multiply = arranger(form), _multiplier(form)
+    size, read = storage(dtype).size, storage(dtype).read
+    arrange, multiply = arranger(form, storage(dtype)), _multiplier(form)
 
-    @numba.njit(types.void(types.int64), **_OPTIONS)
-    def worker(message: int) -> None:
-        job, schedule = _jobs(message)[0], _schedules(message + _SCHEDULE)[0]
-        x = _take(message + _SCRATCH_COUNTER, schedule.scratch_bytes)
+    @entry
+    def worker(message: int, task: int, scratch: int) -> None:
+        job, schedule, x = _job(message), _schedule(message + _JOB_BYTES), scratch + LINE
         wide = x + schedule.most_slots * schedule.pitch
-        sums = wide + 4 * ROWS * DEPTH
-        pieces, arranged = (job.outputs + schedule.rows - 1) // schedule.rows, -1
-        while True:
-            task = _take(message + _TASK_COUNTER, 1)
-            if task >= schedule.tasks:
-                return
-            group, first = task // pieces, task % pieces * schedule.rows
-            entry = _integers(schedule.groups + 24 * group)
-            row, slot, tokens = entry[0] * job.outputs + first, entry[1], entry[2]
-            if group != arranged:
-                arranged = group
-                for token in range(tokens):
-                    source = _integers(job.sources)[slot + token] if job.sources else slot + token
-                    arrange((job.x + 4 * source * job.inputs, x + token * schedule.pitch, job.inputs // BLOCK))
-            rows = min(schedule.rows, job.outputs - first)
-            for each in range(tokens * schedule.rows):
-                floats(sums)[each] = 0
-            for each in range(0, rows, ROWS):
-                multiply(job, schedule, row + each, rows - each, tokens, x, wide, sums + 4 * each)
+        sums, pieces = wide + 4 * ROWS * DEPTH, (job.outputs + schedule.rows - 1) // schedule.rows
+        group, first = task // pieces, task % pieces * schedule.rows
+        members, rows = int64s(schedule.groups + 24 * group), min(schedule.rows, job.outputs - first)
+        row, slot, tokens = members[0] * job.outputs + first, members[1], members[2]
+        if group != int64s(scratch)[0]:
+            int64s(scratch)[0] = group
             for token in range(tokens):
-                own = floats(sums + 4 * token * schedule.rows)
-                for each in range(rows if job.bias else 0):
-                    own[each] += floats(job.bias)[row + each]
-                finish(job, slot + token, first, rows, own)
+                source = int64s(job.sources)[slot + token] if job.sources else slot + token
+                arrange(job.x + size * source * job.inputs, x + token * schedule.pitch, job.inputs // BLOCK)
+        for each in range(0, rows, LANES):
+            bias = read(job.bias + size * row, each, rows) if job.bias else spread(0)
+            for token in range(tokens):
+                put(sums + 4 * (token * schedule.rows + each), bias)
+        for each in range(0, rows, ROWS):
+            multiply(job, schedule, row + each, min(rows - each, ROWS) - 1, tokens, x, wide, sums + 4 * each)
+        for token in range(tokens):
+            finish(job, slot + token, first, rows, sums + 4 * token * schedule.rows)
 
     return worker
 
 
 def _multiplier(form: Format) -> Any:
-    widen, tile, block_bytes = widener(form), wide_tile(form), form.block_bytes
-    one, two, three = (packed_tile(form, tokens) for tokens in (1, 2, 3))
+    widen, tile, block_bytes, paired = widener(form), wide_tile(form), form.block_bytes, form.paired
+    one, two, three, four = (packed_tile(form, tokens) for tokens in (1, 2, 3, 4))
 
     @inlined
-    def multiply(job: Job, schedule: Schedule, row: int, rows: int, tokens: int, x: int, wide: int, out: int) -> None:
+    def multiply(job: Job, schedule: Schedule, row: int, last: int, tokens: int, x: int, wide: int, out: int) -> None:
         """A tile's rows times every token. Meanwhile the next tile's are fetched, at an even pace."""
-        blocks, stride, pitch = job.inputs // BLOCK, job.inputs * block_bytes // BLOCK, 4 * schedule.rows
-        weight, scales = job.weight + row * stride, job.scales + row * blocks
+        blocks, stride = job.inputs // BLOCK, job.inputs * block_bytes // BLOCK
+        weight, scales, x_pitch, pitch = (
+            job.weight + row * stride,
+            job.scales + row * blocks,
+            schedule.pitch,
+            4 * schedule.rows,
+        )
         whole, passes = tokens // TOKENS * TOKENS, (tokens + TOKENS - 1) // TOKENS
         ahead, pace = weight + ROWS * stride, (ROWS * block_bytes + passes - 1) // passes
-        cuts = (blocks * BLOCK + DEPTH - 1) // DEPTH if whole else 0
-        for cut in range(cuts):
-            start = blocks * cut // cuts
-            depth = blocks * (cut + 1) // cuts - start
-            widen((weight + start * block_bytes, scales + start, stride, rows - 1, depth, wide))
+        if paired:
             for token in range(0, whole, TOKENS):
-                values = x + token * schedule.pitch + 4 * BLOCK * start
-                tile((wide, depth, values, schedule.pitch, out + token * pitch, pitch, ahead, pace))
-                ahead += depth * pace
-        x, out = x + whole * schedule.pitch, out + whole * pitch
-        rest = weight, scales, stride, rows - 1, blocks, x, schedule.pitch, out, pitch, ahead, pace
+                values, sums = x + token * x_pitch, out + token * pitch
+                four(weight, scales, stride, last, blocks, values, x_pitch, sums, pitch, ahead, pace)
+                ahead += blocks * pace
+        else:
+            cuts = (blocks * BLOCK + DEPTH - 1) // DEPTH if whole else 0
+            for cut in range(cuts):
+                start = blocks * cut // cuts
+                depth = blocks * (cut + 1) // cuts - start
+                widen(weight + start * block_bytes, scales + start, stride, last, depth, wide)
+                for token in range(0, whole, TOKENS):
+                    values, sums = x + token * x_pitch + 4 * BLOCK * start, out + token * pitch
+                    tile(wide, depth, values, x_pitch, sums, pitch, ahead, pace)
+                    ahead += depth * pace
+        x, out = x + whole * x_pitch, out + whole * pitch
         if tokens - whole == 1:
-            one(rest)
+            one(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace)
         elif tokens - whole == 2:
-            two(rest)
+            two(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace)
         elif TOKENS > 3 and tokens - whole == 3:
-            three(rest)
+            three(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace)
 
     return multiply

@@ -7,6 +7,7 @@ and its fallback, workqueue, aborts the process when two threads call it at once
 import contextlib
 import ctypes
 import functools
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -14,11 +15,43 @@ from typing import Any
 import torch
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_BEARABLE, _MOST_LOST = 0.15, 0.015  # a share of the time, and the seconds that may be lost beyond it
+_BENCHED_SECONDS = 0.5
+
+
+class Team:
+    """How many of PyTorch's threads to use.
+
+    OpenMP ends a call only when every thread has come, and one that shares its core may take milliseconds to. While
+    much time is lost that way, one thread fewer is used.
+    """
+
+    def __init__(self) -> None:
+        self._benched, self._lost, self._changed = 0, 0.0, 0.0
+        self._counted = time.monotonic()
+
+    def size(self) -> int:
+        if self._benched and time.monotonic() > self._changed + _BENCHED_SECONDS:
+            self._benched, self._changed = self._benched - 1, time.monotonic()
+        return max(torch.get_num_threads() - self._benched, 1)
+
+    def waited(self, seconds: float) -> None:
+        """For so long, after a call's work was done."""
+        now = time.monotonic()
+        self._lost = max(self._lost - _BEARABLE * (now - self._counted), 0) + min(seconds, _MOST_LOST / 3)
+        self._counted = now
+        if self._lost > _MOST_LOST:
+            self._benched, self._lost, self._changed = self._benched + 1, 0.0, now
+
+
+team = Team()
 
 
 def run_on_threads(worker: int, argument: Any, threads: int) -> None:
     """Call `void worker(void *argument)` on at most `threads` threads, without the GIL, and wait for them all."""
-    if parallel := _openmp():
+    if threads == 1:
+        _Worker(worker)(argument)
+    elif parallel := _openmp():
         parallel(worker, argument, threads, 0)
     else:
         _run_on_pool(_Worker(worker), argument, threads)

@@ -3,30 +3,27 @@
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, ANY_COUNT, Kernel
+from turnout.dispatch.kernel import ANY, ANY_COUNT
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
-from turnout.ops.cpu.cache import load_worker
-from turnout.ops.cpu.product import NUMBA, Job, address, multiply
+from turnout.ops.cpu.launch import address, launcher, numba_kernel
+from turnout.ops.cpu.product import Job, multiply
 from turnout.ops.launch import FLOATS
 from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 
 
 def build(spec: LinearSpec, device: Device) -> Function:
-    worker = load_worker("linear", str(spec.weight_dtype or spec.dtype).removeprefix("torch."))
-    narrow = spec.dtype != torch.float32
+    launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype)
 
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None
+        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
-        if narrow:
-            x, bias = x.float(), None if bias is None else bias.float()
         tokens = x.shape[0]
         out = x.new_empty((tokens, spec.outputs))
-        tensors = address("x", x), address("weight", weight), address("bias", bias), out.data_ptr()
-        multiply(worker, Job(*tensors, spec.outputs, spec.inputs), (tokens,))
-        return out.to(spec.dtype) if narrow else out
+        tensors = address("x", x), address("weight", weight), address("bias", bias), address("out", out)
+        multiply(launch, Job(*tensors, spec.outputs, spec.inputs, residual=address("residual", residual)), (tokens,))
+        return out
 
     return linear
 
@@ -40,13 +37,16 @@ def _fastest(spec: LinearSpec, platform: Platform) -> range:
     return range(1, 513)  # three times faster at 1 token, 1.6 times at 64, level at 512
 
 
-KERNEL = Kernel(
+KERNEL = numba_kernel(
     op=LINEAR,
-    provider="numba",
     build=build,
-    platforms=("cpu",),
-    requires=NUMBA,
-    priority=10,
     fastest=_fastest,
-    handles=dict(dtype=FLOATS, outputs=ANY, inputs=ANY, weight_dtype=(None, torch.bfloat16, torch.float16), bias=ANY),
+    handles=dict(
+        dtype=FLOATS,
+        outputs=ANY,
+        inputs=ANY,
+        weight_dtype=(None, torch.bfloat16, torch.float16),
+        bias=ANY,
+        residual=ANY,
+    ),
 )

@@ -1,62 +1,58 @@
-"""CPU code for `linear`: how weights widen, and the inputs that follow the last whole block."""
+"""CPU code for `linear`: how weights widen, the inputs that follow the last whole block, and the residual."""
 
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
+from turnout.ops.cpu.language_code import floats, has, inlined, load, splat
 from turnout.ops.cpu.product import BLOCK, Job
-from turnout.ops.cpu.product_code import floats, inlined, make_worker
-from turnout.ops.cpu.tiles_code import ARM, F32, I8, I16, I32, LANES, Format, has, load, splat
+from turnout.ops.cpu.product_code import make_worker
+from turnout.ops.cpu.storage_code import storage
+from turnout.ops.cpu.tiles_code import PAIRS, Format
+from turnout.ops.cpu.vectors_code import LANES, VECTOR, get, total
 
 
-def _from_bfloat16(builder: Any, bits: Any) -> Any:
-    wide = builder.zext(bits, ir.VectorType(I32, bits.type.count))
-    return builder.bitcast(builder.shl(wide, splat(wide, 16)), ir.VectorType(F32, bits.type.count))
+def _format(dtype: str, weights: str) -> Format:
+    stored = storage(weights)
+
+    def pairs(builder: Any, block: Any, scale: Any) -> list[Any]:
+        return [load(builder, block, PAIRS, 2 * start) for start in range(0, BLOCK, 2 * LANES)]
+
+    def from_pairs(builder: Any, block: Any, scale: Any) -> list[Any]:
+        """A shift gives the even weights and a mask the odd ones, so no value changes its lane."""
+        both = [
+            (builder.shl(each, splat(each, 16)), builder.and_(each, splat(each, 0xFFFF0000)))
+            for each in pairs(builder, block, scale)
+        ]
+        return [builder.bitcast(each, VECTOR) for pair in both for each in pair]
+
+    def in_order(builder: Any, block: Any, scale: Any) -> list[Any]:
+        kind = ir.VectorType(stored.element, LANES)
+        return [stored.widen(builder, load(builder, block, kind, stored.size * at)) for at in range(0, BLOCK, LANES)]
+
+    if weights != "bfloat16":
+        return Format(stored.size * BLOCK, in_order)
+    if dtype == weights and has("avx512f") and has("avx512bf16"):
+        return Format(2 * BLOCK, pairs, paired=True)
+    order = sorted(range(BLOCK), key=lambda weight: (weight // (2 * LANES), weight % 2))
+    return Format(2 * BLOCK, from_pairs, order)
 
 
-def _from_float16(builder: Any, bits: Any) -> Any:
-    halves, singles, words = (ir.VectorType(kind, bits.type.count) for kind in (ir.HalfType(), F32, I32))
-    if has("f16c") or ARM:
-        return builder.fpext(builder.bitcast(bits, halves), singles)
-    # Elsewhere LLVM would call a library that may be absent. Move the fields into place, and mend the exponent's bias.
-    wide = builder.sext(bits, words)
-    moved = builder.and_(builder.shl(wide, splat(wide, 13)), splat(wide, 0x8FFFE000))
-    finite = builder.icmp_unsigned("!=", builder.and_(wide, splat(wide, 0x7C00)), splat(wide, 0x7C00))
-    values = builder.bitcast(builder.select(finite, moved, builder.or_(moved, splat(wide, 0x7F800000))), singles)
-    return builder.fmul(values, splat(values, 2.0**112))
-
-
-_STORAGE = {
-    "bfloat16": (I16, 2, _from_bfloat16),
-    "float16": (I16, 2, _from_float16),
-    "float32": (F32, 4, lambda builder, values: values),
-}
-
-
-def worker(weights: str) -> Any:
-    kind, size, convert = _STORAGE[weights]
-
-    def widen(builder: Any, block: Any, scale: Any) -> list[Any]:
-        parts = (load(builder, block, ir.VectorType(kind, LANES), size * start) for start in range(0, BLOCK, LANES))
-        return [convert(builder, part) for part in parts]
-
-    @intrinsic
-    def weight_at(typing: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            bits = load(builder, builder.inttoptr(arguments[0], I8.as_pointer()), ir.VectorType(kind, 1))
-            return builder.extract_element(convert(builder, bits), I32(0))
-
-        return types.float32(types.int64), generate
+def worker(dtype: str, weights: str) -> Any:
+    (size, _, _, read, write), (weight_size, _, _, read_weights, _) = storage(dtype), storage(weights)
 
     @inlined
-    def finish(job: Job, token: int, first: int, rows: int, sums: Any) -> None:
-        for column in range(job.inputs // BLOCK * BLOCK, job.inputs):
-            value = floats(job.x)[token * job.inputs + column]
+    def finish(job: Job, token: int, first: int, rows: int, sums: int) -> None:
+        for column in range(job.inputs // BLOCK * BLOCK, job.inputs, LANES):
+            values = read(job.x + size * token * job.inputs, column, job.inputs)
             for row in range(rows):
-                sums[row] += value * weight_at(job.weight + size * ((first + row) * job.inputs + column))
-        for row in range(rows):
-            floats(job.out)[token * job.outputs + first + row] = sums[row]
+                weight = job.weight + weight_size * (first + row) * job.inputs
+                floats(sums)[row] += total(values * read_weights(weight, column, job.inputs))
+        start = size * (token * job.outputs + first)
+        for row in range(0, rows, LANES):
+            values = get(sums + 4 * row)
+            if job.residual:
+                values += read(job.residual + start, row, rows)
+            write(job.out + start, row, rows, values)
 
-    return make_worker(Format(size * BLOCK, widen), finish)
+    return make_worker(_format(dtype, weights), dtype, finish)

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.cpu.cache import load_worker
-from turnout.ops.cpu.product import NUMBA, Job, address, multiply
+from turnout.ops.cpu.launch import address, launcher, numba_kernel
+from turnout.ops.cpu.product import Job, multiply
 from turnout.ops.launch import FLOATS
 from turnout.ops.mxfp4_moe.format import Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec, check_arguments, route
@@ -16,14 +16,14 @@ _MOST_TOKENS = 1024  # at one time: gpt-oss's slots then take 94 MB
 
 
 def build(spec: MoeSpec, device: Device) -> Function:
-    worker = load_worker("mxfp4_moe", "mxfp4")
+    launch = launcher("mxfp4_moe")
     swiglu = torch.tensor([spec.limit, spec.alpha], dtype=torch.float32, device="cpu")
 
     def project(x: torch.Tensor, projection: Projection, counts: list[int], width: int, **extras: int) -> torch.Tensor:
         out, bias = x.new_empty(sum(counts), width), projection.bias.float()
         tensors = address("x", x), address("blocks", projection.blocks), address("bias", bias), out.data_ptr()
         job = Job(*tensors, bias.shape[1], x.shape[1], address("scales", projection.scales), **extras)
-        multiply(worker, job, tuple(counts))
+        multiply(launch, job, tuple(counts))
         return out
 
     def some(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
@@ -46,12 +46,8 @@ def build(spec: MoeSpec, device: Device) -> Function:
     return moe
 
 
-KERNEL = Kernel(
+KERNEL = numba_kernel(
     op=MXFP4_MOE,
-    provider="numba",
     build=build,
-    platforms=("cpu",),
-    requires=NUMBA,
-    priority=10,
     handles=dict(dtype=FLOATS, experts=ANY, top_k=ANY, hidden=ANY, inner=ANY, limit=ANY, alpha=ANY),
 )

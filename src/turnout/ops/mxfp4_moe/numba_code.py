@@ -12,9 +12,11 @@ from llvmlite import ir
 from numba import float32
 from numba.core import cgutils
 
+from turnout.ops.cpu.language_code import ARM, I8, I32, I64, call, floats, has, inlined, load, shuffle, splat
 from turnout.ops.cpu.product import Job
-from turnout.ops.cpu.product_code import floats, inlined, make_worker
-from turnout.ops.cpu.tiles_code import ARM, I8, I32, I64, LANES, VECTOR, Format, call, has, load, shuffle, splat
+from turnout.ops.cpu.product_code import make_worker
+from turnout.ops.cpu.tiles_code import Format
+from turnout.ops.cpu.vectors_code import LANES, VECTOR
 from turnout.ops.mxfp4_moe.format import GROUP, POWERS, VALUES
 
 _BYTES = ir.VectorType(I8, GROUP // 2)
@@ -74,8 +76,9 @@ def _widen_by_bytes(builder: Any, block: Any, scale: Any) -> list[Any]:
 
 
 @inlined
-def _finish(job: Job, slot: int, first: int, rows: int, sums: Any) -> None:
+def _finish(job: Job, slot: int, first: int, rows: int, place: int) -> None:
     """With SwiGLU, two rows give one output. A task's rows are even in number, so it holds whole pairs."""
+    sums = floats(place)
     if not job.swiglu:
         for row in range(rows):
             floats(job.out)[slot * job.outputs + first + row] = sums[row]
@@ -89,8 +92,8 @@ def _finish(job: Job, slot: int, first: int, rows: int, sums: Any) -> None:
         out[pair] = gate / (float32(1) + math.exp(-alpha * gate)) * (up + float32(1))
 
 
-def worker(weights: str) -> Any:
+def worker() -> Any:
     if LANES == 16:
-        return make_worker(Format(GROUP // 2, _widen_by_floats, _BY_NIBBLE.tolist()), _finish)
+        return make_worker(Format(GROUP // 2, _widen_by_floats, _BY_NIBBLE.tolist()), "float32", _finish)
     order = np.concatenate([_BY_NIBBLE[lanes[odd::2]] for lanes in _ZIPS for odd in (0, 1)])
-    return make_worker(Format(GROUP // 2, _widen_by_bytes, order.tolist()), _finish)
+    return make_worker(Format(GROUP // 2, _widen_by_bytes, order.tolist()), "float32", _finish)

@@ -1,0 +1,148 @@
+"""Graphs for the host: a function's kernel launches and PyTorch calls, recorded so that its Python need not run again.
+
+Launches that follow one another become one native program. A function that reads a tensor's values in any other way,
+as NumPy would, cannot be recorded. Its graph then calls it at each replay, which is as right, and slower.
+"""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_UNFILLED = {"empty", "empty_like", "new_empty"}
+_SHAPES = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
+# Where these return their argument's memory, they have not changed it.
+_VIEWS = {
+    *("__get__", "__getitem__", "chunk", "contiguous", "expand", "flatten", "float", "reshape", "split"),
+    *("split_with_sizes", "squeeze", "to", "transpose", "unbind", "unflatten", "unsqueeze", "view"),
+}
+
+
+class _Memory:
+    """What graphs compute in. A block is lent again when the tensors in it are gone, but is never freed."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, torch.Tensor] = {}  # by address
+        self._loans: defaultdict[int, dict[int, weakref.ref[Any]]] = defaultdict(dict)  # by size, then address
+
+    def lend(self, like: torch.Tensor) -> torch.Tensor:
+        size = 1 << max(like.untyped_storage().nbytes() - 1, 63).bit_length()
+        free = next((self._blocks[place] for place, loan in self._loans[size].items() if loan() is None), None)
+        block = torch.empty(size, dtype=torch.uint8, device="cpu") if free is None else free
+        loan = block.numpy()  # which lives as long as any view of the result
+        self._blocks[block.data_ptr()], self._loans[size][block.data_ptr()] = block, weakref.ref(loan)
+        return _placed(torch.from_numpy(loan), like)
+
+    def unlent(self, value: Any) -> Any:
+        """The same, with tensors that do not keep their blocks from being lent again."""
+        if isinstance(value, torch.Tensor) and (block := self._blocks.get(_start(value))) is not None:
+            return _placed(block, value)
+        if isinstance(value, dict):
+            return {name: self.unlent(each) for name, each in value.items()}
+        return type(value)(map(self.unlent, value)) if type(value) in (tuple, list) else value
+
+
+class Recorder(TorchFunctionMode):
+    """Kernels add their own launches to `steps`. They also run them, if it is `live`."""
+
+    def __init__(self, memory: _Memory, live: bool) -> None:
+        super().__init__()
+        self.live, self.complete = live, True
+        self.steps: list[Any] = []
+        self.held: dict[int, torch.Tensor] = {}
+        self._memory, self._watching = memory, True
+
+    def address(self, tensor: torch.Tensor) -> int:
+        """For a launch that is recorded."""
+        with self._unwatched():
+            if (start := _start(tensor)) not in self.held:
+                self.held[start] = self._memory.unlent(tensor)
+            return tensor.data_ptr()
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self._watching = False
+        try:
+            yield
+        finally:
+            self._watching = True
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options, name = options or {}, getattr(function, "__name__", "")
+        result = function(*arguments, **options)
+        if not (self._watching and self.complete):
+            return result
+        if not (found := _tensors(result)) and name != "__setitem__":
+            self.complete = name in _SHAPES
+            return result
+        given = {_start(each) for each in _tensors([*arguments, *options.values()])}
+        old = all(_start(each) in given for each in found)
+        if old and name in _VIEWS:
+            return result
+        again = partial(function, *self._memory.unlent(arguments), **self._memory.unlent(options))
+        if old:
+            self.steps.append(again)
+            return result
+        if not isinstance(result, torch.Tensor) or not result.is_cpu:
+            self.complete = False
+            return result
+        kept = self._memory.lend(result)
+        if name in _UNFILLED:
+            return kept
+        target = self._memory.unlent(kept)
+        self.steps.append(lambda: target.copy_(again()))
+        return kept.copy_(result)
+
+
+class _Recording(threading.local):
+    recorder: Recorder | None = None
+
+
+recording = _Recording()
+
+
+class HostGraph:
+    """One that shares another's memory is recorded by its first replay, so that those never needed cost nothing."""
+
+    def __init__(self, run: Callable[[], object], share: "HostGraph | None" = None) -> None:
+        self._run, self._memory = run, share._memory if share else _Memory()  # type: ignore[has-type]
+        self._recorded = None if share else self._record(live=False)
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        if self._recorded is None:
+            self._recorded = self._record(live=True)
+        elif self._recorded.complete:
+            for step in self._recorded.steps:
+                step()
+        else:
+            self._run()
+
+    def _record(self, live: bool) -> Recorder:
+        try:
+            recording.recorder = recorder = Recorder(self._memory, live)
+            with recorder:
+                self._run()
+        finally:
+            recording.recorder = None
+        return recorder
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, tuple | list):
+        return [found for each in value for found in _tensors(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _start(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _placed(block: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return block.view(like.dtype).as_strided(like.shape, like.stride(), like.storage_offset())

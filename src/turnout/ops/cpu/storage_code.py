@@ -1,0 +1,105 @@
+"""Reads and writes tensors of each float dtype as vectors of float32."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from turnout.ops.cpu.language_code import ARM, F32, I8, I16, I32, I64, INTEGER, has, load, pointer, primitive, splat
+from turnout.ops.cpu.language_code import store as store_at
+from turnout.ops.cpu.vectors_code import LANES, vector
+
+_HAS_FLOAT16 = has("f16c") or ARM  # elsewhere LLVM would call a library that may be absent
+
+
+class Storage(NamedTuple):
+    size: int  # bytes
+    element: Any
+    widen: Callable[[Any, Any], Any]  # from the builder and a vector of elements
+    # These take a row's address, a column and the row's length. Lanes past its end are read as 0, and not written.
+    read: Any
+    write: Any  # and the vector
+
+
+def _of(element: Any, like: Any) -> Any:
+    return ir.VectorType(element, like.type.count)
+
+
+def _from_bfloat16(builder: Any, bits: Any) -> Any:
+    wide = builder.zext(bits, _of(I32, bits))
+    return builder.bitcast(builder.shl(wide, splat(wide, 16)), _of(F32, bits))
+
+
+def _rounded(builder: Any, bits: Any, dropped: int) -> Any:
+    """Without their low bits, rounded to the nearest, and to even from half way."""
+    odd = builder.and_(builder.lshr(bits, splat(bits, dropped)), splat(bits, 1))
+    return builder.lshr(builder.add(builder.add(bits, odd), splat(bits, (1 << dropped - 1) - 1)), splat(bits, dropped))
+
+
+def _to_bfloat16(builder: Any, values: Any) -> Any:
+    bits = _rounded(builder, builder.bitcast(values, _of(I32, values)), 16)
+    bits = builder.select(builder.fcmp_unordered("uno", values, values), splat(bits, 0x7FC0), bits)
+    return builder.trunc(bits, _of(I16, bits))
+
+
+def _from_float16(builder: Any, bits: Any) -> Any:
+    if _HAS_FLOAT16:
+        return builder.fpext(builder.bitcast(bits, _of(ir.HalfType(), bits)), _of(F32, bits))
+    wide = builder.sext(bits, _of(I32, bits))  # move the fields into place, and mend the exponent's bias
+    moved = builder.and_(builder.shl(wide, splat(wide, 13)), splat(wide, 0x8FFFE000))
+    finite = builder.icmp_unsigned("!=", builder.and_(wide, splat(wide, 0x7C00)), splat(wide, 0x7C00))
+    values = builder.bitcast(builder.select(finite, moved, builder.or_(moved, splat(wide, 0x7F800000))), _of(F32, bits))
+    return builder.fmul(values, splat(values, 2.0**112))
+
+
+def _to_float16(builder: Any, values: Any) -> Any:
+    if _HAS_FLOAT16:
+        return builder.bitcast(builder.fptrunc(values, _of(ir.HalfType(), values)), _of(I16, values))
+    bits = builder.bitcast(values, _of(I32, values))
+    size = builder.and_(bits, splat(bits, 0x7FFFFFFF))
+    beside_half = builder.fadd(builder.bitcast(size, values.type), splat(values, 0.5))  # whose last bit is 2 ** -24
+    result = builder.sub(builder.bitcast(beside_half, bits.type), splat(bits, 0x3F000000))
+    normal = _rounded(builder, builder.sub(size, splat(bits, 112 << 23)), 13)
+    for least, then in ((113 << 23, normal), (143 << 23, splat(bits, 0x7C00)), (0x7F800001, splat(bits, 0x7E00))):
+        result = builder.select(builder.icmp_unsigned(">=", size, splat(bits, least)), then, result)
+    sign = builder.and_(builder.lshr(bits, splat(bits, 16)), splat(bits, 0x8000))
+    return builder.trunc(builder.or_(result, sign), _of(I16, bits))
+
+
+_DTYPES = {
+    "bfloat16": (2, I16, _from_bfloat16, _to_bfloat16),
+    "float16": (2, I16, _from_float16, _to_float16),
+    "float32": (4, F32, lambda builder, values: values, lambda builder, values: values),
+}
+
+
+@functools.cache
+def storage(dtype: str) -> Storage:
+    size, element, widen, narrow = _DTYPES[dtype]
+    stored = ir.VectorType(element, LANES)
+
+    def locate(builder: Any, row: Any, column: Any, length: Any) -> tuple[Any, ...]:
+        """The place, whether the row ends in this vector, the values left in it, and a buffer for them."""
+        place, left = pointer(builder, builder.add(row, builder.mul(column, I64(size)))), builder.sub(length, column)
+        buffer = builder.bitcast(cgutils.alloca_once(builder, stored), I8.as_pointer())
+        return place, builder.icmp_signed("<", left, I64(LANES)), left, buffer
+
+    @primitive(vector(INTEGER, INTEGER, INTEGER))
+    def read(builder: Any, *where: Any) -> Any:
+        place, short, left, buffer = locate(builder, *where)
+        with builder.if_then(short, likely=False):
+            store_at(builder, buffer, stored(None))
+            cgutils.raw_memcpy(builder, buffer, place, left, size)
+        return widen(builder, load(builder, builder.select(short, buffer, place), stored))
+
+    @primitive(types.void(INTEGER, INTEGER, INTEGER, vector))
+    def write(builder: Any, row: Any, column: Any, length: Any, values: Any) -> None:
+        place, short, left, buffer = locate(builder, row, column, length)
+        store_at(builder, builder.select(short, buffer, place), narrow(builder, values))
+        with builder.if_then(short, likely=False):
+            cgutils.raw_memcpy(builder, place, buffer, left, size)
+
+    return Storage(size, element, widen, read, write)

@@ -1,0 +1,128 @@
+"""A Numba type for as many float32 values as a register holds, in LLVM's portable vector code."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from turnout.ops.cpu.language_code import F32, I32, INTEGER, call, has, load, pointer, primitive, shuffle, splat, store
+
+LANES = 16 if has("avx512f") else 8  # NEON holds 8 in a pair of registers
+VECTOR, _WORDS, _DOUBLES = (ir.VectorType(each, LANES) for each in (F32, I32, ir.DoubleType()))
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+vector = _VectorType("vector")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
+for _name, _emit in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").items():
+    for _operator in (_name, f"i{_name}"):
+        primitive(vector(vector, vector), getattr(operator, _operator))(getattr(ir.IRBuilder, _emit))
+
+
+@primitive(vector(types.float32))
+def spread(builder: Any, value: Any) -> Any:
+    one = builder.insert_element(VECTOR(None), value, I32(0))
+    return shuffle(builder, one, one, [0] * LANES)
+
+
+@primitive(vector())
+def lanes(builder: Any) -> Any:
+    """0, 1, 2 and so on."""
+    return VECTOR([float(lane) for lane in range(LANES)])
+
+
+@primitive(vector(INTEGER))
+def get(builder: Any, address: Any) -> Any:
+    return load(builder, pointer(builder, address), VECTOR)
+
+
+@primitive(types.void(INTEGER, vector))
+def put(builder: Any, address: Any, values: Any) -> None:
+    store(builder, pointer(builder, address), values)
+
+
+@primitive(vector(vector, vector, vector))
+def fma(builder: Any, first: Any, second: Any, addend: Any) -> Any:
+    name = f"llvm.fmuladd.v{LANES}f{32 if addend.type == VECTOR else 64}"
+    return call(builder, name, addend.type, first, second, addend)
+
+
+@primitive(vector(vector, vector))
+def larger(builder: Any, first: Any, second: Any) -> Any:
+    """The second, where either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+@primitive(vector(vector, vector, vector, vector))
+def if_at_least(builder: Any, values: Any, least: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">=", values, least), then, otherwise)
+
+
+@primitive(vector(vector))
+def rsqrt(builder: Any, x: Any) -> Any:
+    return builder.fdiv(splat(x, 1.0), call(builder, f"llvm.sqrt.v{LANES}f32", VECTOR, x))
+
+
+def _across(builder: Any, values: Any, combine: Any) -> Any:
+    while (half := values.type.count // 2) > 0:
+        values = combine(builder, *(shuffle(builder, values, values, range(at, at + half)) for at in (0, half)))
+    return builder.extract_element(values, I32(0))
+
+
+total = primitive(types.float32(vector))(lambda builder, values: _across(builder, values, ir.IRBuilder.fadd))
+largest = primitive(types.float32(vector))(lambda builder, values: _across(builder, values, larger))
+
+
+def totals(builder: Any, vectors: Sequence[Any]) -> list[Any]:
+    """Vectors whose lanes are the sums of those given. Each fold halves two into one, so they share shuffles."""
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        halves = [[shuffle(builder, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1)] for pair in pairs]
+        vectors = [builder.fadd(*each) for each in halves]
+    return list(vectors)
+
+
+def _series(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
+    result = splat(x, coefficients[-1])
+    for each in reversed(coefficients[:-1]):
+        result = fma(builder, result, x, splat(x, each))
+    return result
+
+
+def _split(builder: Any, x: Any, bits: int) -> tuple[Any, Any]:
+    """A sum whose low bits are the whole number nearest to x, and that number. `bits` are those of x's fraction."""
+    shifted = builder.fadd(x, splat(x, 1.5 * 2**bits))
+    return shifted, builder.fsub(shifted, splat(x, 1.5 * 2**bits))
+
+
+@primitive(vector(vector))
+def exp(builder: Any, x: Any) -> Any:
+    """Within two roundings. It is 0 below -87.7, where results are subnormal, and infinite above 88.4."""
+    x = larger(builder, splat(x, -88.0), x)
+    x = builder.select(builder.fcmp_ordered(">", x, splat(x, 89.0)), splat(x, 89.0), x)
+    shifted, whole = _split(builder, builder.fmul(x, splat(x, math.log2(math.e))), 23)
+    for part in (355 / 512, math.log(2) - 355 / 512):  # the first product is exact
+        x = fma(builder, whole, splat(x, -part), x)
+    exponent = builder.bitcast(shifted, _WORDS)
+    power = builder.shl(builder.add(exponent, splat(exponent, 127)), splat(exponent, 23))
+    return builder.fmul(_series(builder, x, [1 / math.factorial(n) for n in range(8)]), builder.bitcast(power, VECTOR))
+
+
+def _wave(builder: Any, angles: Any, lead: float) -> Any:
+    """The cosine, `lead` turns later. Whole turns are taken off in float64, so large angles lose nothing."""
+    wide = builder.fpext(angles, _DOUBLES)
+    turns = fma(builder, wide, splat(wide, 1 / math.tau), splat(wide, lead))
+    rest = builder.fsub(turns, _split(builder, turns, 52)[1])
+    terms = [(-(math.tau**2)) ** n / math.factorial(2 * n) for n in range(12)]
+    return builder.fptrunc(_series(builder, builder.fmul(rest, rest), terms), VECTOR)
+
+
+cos = primitive(vector(vector))(lambda builder, angles: _wave(builder, angles, 0.0))
+sin = primitive(vector(vector))(lambda builder, angles: _wave(builder, angles, -0.25))

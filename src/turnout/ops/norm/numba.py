@@ -1,0 +1,46 @@
+"""RMSNorm and LayerNorm on a CPU, with the residual."""
+
+from typing import NamedTuple
+
+import torch
+
+from turnout.dispatch.device import Device
+from turnout.dispatch.kernel import ANY
+from turnout.dispatch.op import Function
+from turnout.ops.cpu.launch import address, by_rows, launcher, numba_kernel
+from turnout.ops.launch import FLOATS, expect, expect_if
+from turnout.ops.norm.op import NORM, NormSpec
+
+
+class Job(NamedTuple):
+    x: int
+    weight: int
+    bias: int  # LayerNorm has one
+    residual: int
+    out: int
+    tokens: int
+    rows: int  # in a task
+    size: int
+    eps: float
+
+
+def build(spec: NormSpec, device: Device) -> Function:
+    launch = launcher("norm", spec.dtype)
+
+    def norm(
+        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        tokens = x.shape[0]
+        expect("x", x, spec.dtype, tokens, spec.size, dense=2)
+        expect("weight", weight, spec.dtype, spec.size)
+        expect_if(spec.centered, "bias", bias, spec.dtype, spec.size)
+        expect_if(spec.residual, "residual", residual, spec.dtype, tokens, spec.size)
+        out, (tasks, rows) = x.new_empty((tokens, spec.size)), by_rows(tokens, spec.size)
+        tensors = map(address, Job._fields, (x, weight, bias, residual, out))
+        launch(tasks, Job._make((*tensors, tokens, rows, spec.size, spec.eps)))
+        return out
+
+    return norm
+
+
+KERNEL = numba_kernel(op=NORM, build=build, handles=dict(dtype=FLOATS, size=ANY, eps=ANY, centered=ANY, residual=ANY))

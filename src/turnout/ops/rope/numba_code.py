@@ -1,0 +1,68 @@
+"""CPU code for `rope`. A token's cosines and sines are made once, in scratch memory, for all of its heads."""
+
+from typing import Any
+
+from numba import float32
+
+from turnout.ops.cpu.language_code import entry, floats, inlined, int32s, int64s, reader
+from turnout.ops.cpu.storage_code import storage
+from turnout.ops.cpu.vectors_code import LANES, cos, fma, get, put, rsqrt, sin, spread, total
+from turnout.ops.rope.numba import Heads, Job
+
+_job, _heads = reader(Job), reader(Heads)
+_JOB_BYTES, _HEADS_BYTES = 8 * len(Job._fields), 8 * len(Heads._fields)
+
+
+@inlined
+def _waves(job: Job, token: int, cosines: int, sines: int) -> None:
+    for pair in range(job.pairs):
+        at = int64s(job.axes)[pair] * job.axis_stride + token * job.token_stride
+        position = int64s(job.positions)[at] if job.position_bytes == 8 else int32s(job.positions)[at]
+        floats(sines)[pair] = float32(position) * floats(job.frequencies)[pair]
+    for at in range(0, 4 * job.pairs, 4 * LANES):
+        angles = get(sines + at)
+        put(cosines + at, cos(angles) * spread(job.amplitude))
+        put(sines + at, sin(angles) * spread(job.amplitude))
+
+
+def worker(dtype: str) -> Any:
+    size, _, _, read, write = storage(dtype)
+
+    @inlined
+    def normalise(job: Job, head: int, weight: int) -> None:
+        squares = spread(0)
+        for at in range(0, job.head_dim, LANES):
+            values = read(head, at, job.head_dim)
+            squares = fma(values, values, squares)
+        scale = rsqrt(spread(total(squares) / job.head_dim + job.eps))
+        for at in range(0, job.head_dim, LANES):
+            write(head, at, job.head_dim, read(head, at, job.head_dim) * scale * read(weight, at, job.head_dim))
+
+    @entry
+    def rope(message: int, task: int, cosines: int) -> None:
+        job = _job(message)
+        sines = cosines + 4 * ((job.pairs + LANES - 1) // LANES * LANES)
+        for token in range(task * job.rows, min((task + 1) * job.rows, job.tokens)):
+            _waves(job, token, cosines, sines)
+            slot = int32s(job.slots)[token] if job.slots else -1
+            for part in range(3):
+                heads = _heads(message + _JOB_BYTES + part * _HEADS_BYTES)
+                for number in range(heads.count):
+                    head = heads.start + size * (token * heads.token_stride + number * heads.head_stride)
+                    if heads.weight:
+                        normalise(job, head, heads.weight)
+                    for at in range(0, job.pairs if part < 2 else 0, LANES):
+                        x, y = read(head, at, job.pairs), read(head + size * job.pairs, at, job.pairs)
+                        cosine, sine = get(cosines + 4 * at), get(sines + 4 * at)
+                        write(head, at, job.pairs, x * cosine - y * sine)
+                        write(head + size * job.pairs, at, job.pairs, y * cosine + x * sine)
+                    if heads.cache and slot >= 0:
+                        row = (
+                            slot // job.cache_block * heads.count + number
+                        ) * job.cache_block + slot % job.cache_block
+                        for at in range(0, job.head_dim, LANES):
+                            write(
+                                heads.cache + size * row * job.head_dim, at, job.head_dim, read(head, at, job.head_dim)
+                            )
+
+    return rope
