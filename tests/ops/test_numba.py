@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.kernels import CPU, DEVICE, DTYPES, copied
 from tests.support.processes import run_python
-from turnout.ops.cpu import product, threads
+from turnout.ops.cpu import program, threads
 from turnout.ops.linear import numba as linear_numba
 from turnout.ops.linear import torch as linear_torch
 from turnout.ops.linear.op import LINEAR, LinearSpec
@@ -174,10 +174,10 @@ def test_ctrl_c_waits_for_the_threads_that_are_still_writing(monkeypatch):
 
 
 def test_ctrl_c_while_scratch_memory_grows_leaves_its_address_right(monkeypatch):
-    scratch = product._Scratch()
+    scratch = program._Scratch()
     scratch.reserve(64)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(product, "ceil_div", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(program, "ceil_div", Mock(side_effect=KeyboardInterrupt))
         scratch.reserve(1 << 20)
     assert 0 <= scratch.reserve(1 << 20) - scratch.held[0].ctypes.data < 64
 
@@ -214,7 +214,7 @@ def start(cache, **variables):
 
 def test_a_second_start_compiles_nothing_and_a_damaged_entry_is_replaced(tmp_path):
     assert start(tmp_path) == (True, "")
-    (entry,) = (tmp_path / "numba").iterdir()
+    (entry,) = (tmp_path / "numba").glob("linear-*")
     content = bytearray(entry.read_bytes())
     content[len(content) // 2] ^= 1
     for damaged in (content, b""):

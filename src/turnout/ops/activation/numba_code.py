@@ -5,7 +5,7 @@ from typing import Any
 from turnout.ops.activation.numba import Job
 from turnout.ops.cpu.language_code import entry, reader
 from turnout.ops.cpu.storage_code import storage
-from turnout.ops.cpu.vectors_code import LANES, exp, spread
+from turnout.ops.cpu.vectors_code import LANES, silu
 
 _job = reader(Job)
 
@@ -20,6 +20,6 @@ def worker(dtype: str) -> Any:
             gates, out = job.gate_up + 2 * size * token * job.size, job.out + size * token * job.size
             for at in range(0, job.size, LANES):
                 gate, up = read(gates, at, job.size), read(gates + size * job.size, at, job.size)
-                write(out, at, job.size, gate / (spread(1) + exp(spread(0) - gate)) * up)
+                write(out, at, job.size, silu(gate) * up)
 
     return activation

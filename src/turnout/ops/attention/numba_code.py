@@ -232,7 +232,7 @@ def _prefill(dtype: str) -> Any:
         start, queries = starts[sequence], starts[sequence + 1] - starts[sequence]
         top = (tile - start * job.group // ROWS - sequence) * ROWS
         rows, cached = min(queries * job.group - top, ROWS), int32s(job.seq_lens)[sequence] - queries
-        if rows <= 0:
+        if rows <= 0 or cached < 0:  # a spare task, or padding
             return
         origin, stop = cached + top // job.group, cached + (top + rows - 1) // job.group + 1
         # A strip has a line for each column of its queries and sums, then its highest scores, weights and positions.

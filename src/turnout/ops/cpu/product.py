@@ -32,6 +32,7 @@ class Job(NamedTuple):
     sources: int = 0  # int64 [slots]; without it, a slot reads its own row of x
     swiglu: int = 0  # float32 [2]: the limit and alpha
     residual: int = 0  # shaped like out
+    parts: int = 1  # the weight and the bias have so many times the outputs, and `finish` gets the sums of each part
 
 
 class Schedule(NamedTuple):
@@ -45,12 +46,12 @@ class Schedule(NamedTuple):
 
 def multiply(launch: Callable[..., None], job: Job, slots: tuple[int, ...]) -> None:
     """`slots` is how many each expert has. Slots are in the order of their experts."""
-    schedule, tasks, scratch, groups = _schedule(slots, job.outputs, job.inputs, torch.get_num_threads())
+    schedule, tasks, scratch, groups = _schedule(slots, job.outputs, job.inputs, job.parts, torch.get_num_threads())
     launch(tasks, job, schedule, scratch=scratch, keep=groups)
 
 
 @functools.lru_cache(maxsize=256)
-def _schedule(slots: tuple[int, ...], outputs: int, inputs: int, threads: int) -> tuple[Schedule, int, int, object]:
+def _schedule(slots: tuple[int, ...], outputs: int, inputs: int, parts: int, threads: int) -> tuple[Schedule, int, int, object]:
     """Also returns the number of tasks, a thread's scratch bytes, and the array that the schedule points to."""
     limit = min(max(_GROUP_VALUES // inputs // TILE, 2) * TILE, _MOST_SLOTS)
     groups, first = [], 0
@@ -63,5 +64,5 @@ def _schedule(slots: tuple[int, ...], outputs: int, inputs: int, threads: int) -
     # Many tasks for each thread, so that they all end together.
     rows = min(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP) * _ROW_STEP, _MOST_ROWS) or _ROW_STEP
     pitch = inputs // BLOCK * BLOCK * 4 + LINE  # an odd number of lines, so that rows fall in different cache sets
-    scratch = LINE + most * (pitch + 4 * rows) + 4 * TILE * DEPTH  # that copy, a task's sums, and a widened tile
+    scratch = LINE + most * (pitch + 4 * parts * rows) + 4 * TILE * DEPTH  # that copy, a task's sums, and a widened tile
     return Schedule(table.ctypes.data, most, rows, pitch), len(groups) * ceil_div(outputs, rows), scratch, table

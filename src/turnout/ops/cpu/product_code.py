@@ -15,7 +15,8 @@ _job, _schedule, _JOB_BYTES = reader(Job), reader(Schedule), 8 * len(Job._fields
 def make_worker(form: Format, dtype: str, finish: Any) -> Any:
     """`dtype` is that of x and the bias.
 
-    `finish(job, slot, first, rows, sums)` is given a slot's sums over the whole blocks of some rows, with their bias.
+    `finish(job, slot, first, rows, sums, step)` is given a slot's sums over the whole blocks of some rows, with their
+    bias. Each part's are `step` bytes after the last's.
     """
     size, read = storage(dtype).size, storage(dtype).read
     arrange, multiply = arranger(form, storage(dtype)), _multiplier(form)
@@ -33,14 +34,18 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
             for token in range(tokens):
                 source = int64s(job.sources)[slot + token] if job.sources else slot + token
                 arrange(job.x + size * source * job.inputs, x + token * schedule.pitch, job.inputs // BLOCK)
-        for each in range(0, rows, LANES):
-            bias = read(job.bias + size * row, each, rows) if job.bias else spread(0)
-            for token in range(tokens):
-                put(sums + 4 * (token * schedule.rows + each), bias)
-        for each in range(0, rows, ROWS):
-            multiply(job, schedule, row + each, min(rows - each, ROWS) - 1, tokens, x, wide, sums + 4 * each)
+        pitch = 4 * job.parts * schedule.rows
+        for part in range(job.parts):
+            own = sums + 4 * part * schedule.rows
+            for each in range(0, rows, LANES):
+                bias = read(job.bias + size * row, each, rows) if job.bias else spread(0)
+                for token in range(tokens):
+                    put(own + token * pitch + 4 * each, bias)
+            for each in range(0, rows, ROWS):
+                multiply(job, schedule, row + each, min(rows - each, ROWS) - 1, tokens, x, wide, own + 4 * each)
+            row += job.outputs
         for token in range(tokens):
-            finish(job, slot + token, first, rows, sums + 4 * token * schedule.rows)
+            finish(job, slot + token, first, rows, sums + token * pitch, 4 * schedule.rows)
 
     return worker
 
@@ -57,7 +62,7 @@ def _multiplier(form: Format) -> Any:
             job.weight + row * stride,
             job.scales + row * blocks,
             schedule.pitch,
-            4 * schedule.rows,
+            4 * job.parts * schedule.rows,
         )
         whole, passes = tokens // TOKENS * TOKENS, (tokens + TOKENS - 1) // TOKENS
         ahead, pace = weight + ROWS * stride, (ROWS * block_bytes + passes - 1) // passes

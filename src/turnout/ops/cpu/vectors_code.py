@@ -115,6 +115,11 @@ def exp(builder: Any, x: Any) -> Any:
     return builder.fmul(_series(builder, x, [1 / math.factorial(n) for n in range(8)]), builder.bitcast(power, VECTOR))
 
 
+@primitive(vector(vector))
+def silu(builder: Any, x: Any) -> Any:
+    return builder.fdiv(x, builder.fadd(splat(x, 1.0), exp(builder, builder.fneg(x))))
+
+
 def _wave(builder: Any, angles: Any, lead: float) -> Any:
     """The cosine, `lead` turns later. Whole turns are taken off in float64, so large angles lose nothing."""
     wide = builder.fpext(angles, _DOUBLES)

@@ -14,15 +14,18 @@ from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 
 def build(spec: LinearSpec, device: Device) -> Function:
     launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype)
+    parts = 2 if spec.activation == "swiglu" else 1
+    results = spec.outputs // parts
 
     def linear(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
-        out = x.new_empty((tokens, spec.outputs))
+        out = x.new_empty((tokens, results))
         tensors = address("x", x), address("weight", weight), address("bias", bias), address("out", out)
-        multiply(launch, Job(*tensors, spec.outputs, spec.inputs, residual=address("residual", residual)), (tokens,))
+        job = Job(*tensors, results, spec.inputs, residual=address("residual", residual), parts=parts)
+        multiply(launch, job, (tokens,))
         return out
 
     return linear
@@ -47,6 +50,7 @@ KERNEL = numba_kernel(
         inputs=ANY,
         weight_dtype=(None, torch.bfloat16, torch.float16),
         bias=ANY,
+        activation=(None, "swiglu"),
         residual=ANY,
     ),
 )

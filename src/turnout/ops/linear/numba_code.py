@@ -1,4 +1,4 @@
-"""CPU code for `linear`: how weights widen, the inputs that follow the last whole block, and the residual."""
+"""CPU code for `linear`: how weights widen, the inputs that follow the last whole block, and the fusions."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from turnout.ops.cpu.product import BLOCK, Job
 from turnout.ops.cpu.product_code import make_worker
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.tiles_code import PAIRS, Format
-from turnout.ops.cpu.vectors_code import LANES, VECTOR, get, total
+from turnout.ops.cpu.vectors_code import LANES, VECTOR, get, silu, total
 
 
 def _format(dtype: str, weights: str) -> Format:
@@ -42,15 +42,18 @@ def worker(dtype: str, weights: str) -> Any:
     (size, _, _, read, write), (weight_size, _, _, read_weights, _) = storage(dtype), storage(weights)
 
     @inlined
-    def finish(job: Job, token: int, first: int, rows: int, sums: int) -> None:
+    def finish(job: Job, token: int, first: int, rows: int, sums: int, step: int) -> None:
         for column in range(job.inputs // BLOCK * BLOCK, job.inputs, LANES):
             values = read(job.x + size * token * job.inputs, column, job.inputs)
-            for row in range(rows):
-                weight = job.weight + weight_size * (first + row) * job.inputs
-                floats(sums)[row] += total(values * read_weights(weight, column, job.inputs))
+            for each in range(job.parts * rows):
+                part, row = each // rows, each % rows
+                weight = job.weight + weight_size * (part * job.outputs + first + row) * job.inputs
+                floats(sums + part * step)[row] += total(values * read_weights(weight, column, job.inputs))
         start = size * (token * job.outputs + first)
         for row in range(0, rows, LANES):
             values = get(sums + 4 * row)
+            if job.parts == 2:
+                values = silu(values) * get(sums + step + 4 * row)
             if job.residual:
                 values += read(job.residual + start, row, rows)
             write(job.out + start, row, rows, values)

@@ -76,7 +76,7 @@ def _widen_by_bytes(builder: Any, block: Any, scale: Any) -> list[Any]:
 
 
 @inlined
-def _finish(job: Job, slot: int, first: int, rows: int, place: int) -> None:
+def _finish(job: Job, slot: int, first: int, rows: int, place: int, step: int) -> None:
     """With SwiGLU, two rows give one output. A task's rows are even in number, so it holds whole pairs."""
     sums = floats(place)
     if not job.swiglu:
