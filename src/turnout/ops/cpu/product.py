@@ -51,7 +51,9 @@ def multiply(launch: Callable[..., None], job: Job, slots: tuple[int, ...]) -> N
 
 
 @functools.lru_cache(maxsize=256)
-def _schedule(slots: tuple[int, ...], outputs: int, inputs: int, parts: int, threads: int) -> tuple[Schedule, int, int, object]:
+def _schedule(
+    slots: tuple[int, ...], outputs: int, inputs: int, parts: int, threads: int
+) -> tuple[Schedule, int, int, object]:
     """Also returns the number of tasks, a thread's scratch bytes, and the array that the schedule points to."""
     limit = min(max(_GROUP_VALUES // inputs // TILE, 2) * TILE, _MOST_SLOTS)
     groups, first = [], 0
@@ -64,5 +66,7 @@ def _schedule(slots: tuple[int, ...], outputs: int, inputs: int, parts: int, thr
     # Many tasks for each thread, so that they all end together.
     rows = min(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP) * _ROW_STEP, _MOST_ROWS) or _ROW_STEP
     pitch = inputs // BLOCK * BLOCK * 4 + LINE  # an odd number of lines, so that rows fall in different cache sets
-    scratch = LINE + most * (pitch + 4 * parts * rows) + 4 * TILE * DEPTH  # that copy, a task's sums, and a widened tile
+    scratch = (
+        LINE + most * (pitch + 4 * parts * rows) + 4 * TILE * DEPTH
+    )  # that copy, a task's sums, and a widened tile
     return Schedule(table.ctypes.data, most, rows, pitch), len(groups) * ceil_div(outputs, rows), scratch, table

@@ -2,14 +2,17 @@
 
 from typing import Any
 
-from turnout.ops.cpu.language_code import entry, inlined, int64s, reader
+from turnout.ops.cpu.language_code import entry, floats, inlined, int64s, reader
 from turnout.ops.cpu.product import BLOCK, DEPTH, Job, Schedule
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.tiles_code import ROWS, TOKENS, Format, arranger, packed_tile, wide_tile, widener
-from turnout.ops.cpu.vectors_code import LANES, put, spread
+from turnout.ops.cpu.vectors_code import LANES, get, put, spread
 
 _job, _schedule, _JOB_BYTES = reader(Job), reader(Schedule), 8 * len(Job._fields)
+# These were measured on Zen 4, with AVX-512 and with AVX2 alone.
+_MOST_STREAMED, _LEAD = 8, 1536  # tokens; and the bytes by which a stream is fetched ahead
+_MOST_PACKED = 16  # tokens for which 16-bit weights are widened again and again, rather than stored widened
 
 
 def make_worker(form: Format, dtype: str, finish: Any) -> Any:
@@ -19,57 +22,71 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
     bias. Each part's are `step` bytes after the last's.
     """
     size, read = storage(dtype).size, storage(dtype).read
-    arrange, multiply = arranger(form, storage(dtype)), _multiplier(form)
+    arrange, multiply, streamed = arranger(form, storage(dtype)), _multiplier(form), form.block_bytes == LINE
 
     @entry
     def worker(message: int, task: int, scratch: int) -> None:
         job, schedule, x = _job(message), _schedule(message + _JOB_BYTES), scratch + LINE
-        wide = x + schedule.most_slots * schedule.pitch
-        sums, pieces = wide + 4 * ROWS * DEPTH, (job.outputs + schedule.rows - 1) // schedule.rows
-        group, first = task // pieces, task % pieces * schedule.rows
-        members, rows = int64s(schedule.groups + 24 * group), min(schedule.rows, job.outputs - first)
-        row, slot, tokens = members[0] * job.outputs + first, members[1], members[2]
-        if group != int64s(scratch)[0]:
-            int64s(scratch)[0] = group
+        pieces, step = (job.outputs + schedule.rows - 1) // schedule.rows, 4 * schedule.rows
+        wide, pitch = x + schedule.most_slots * schedule.pitch, job.parts * step
+        sums, members = wide + 4 * ROWS * DEPTH, int64s(schedule.groups + 24 * (task // pieces))
+        origin, slot, tokens = members[0] * job.outputs, members[1], members[2]
+        if task // pieces != int64s(scratch)[0]:
+            int64s(scratch)[0] = task // pieces
             for token in range(tokens):
                 source = int64s(job.sources)[slot + token] if job.sources else slot + token
                 arrange(job.x + size * source * job.inputs, x + token * schedule.pitch, job.inputs // BLOCK)
-        pitch = 4 * job.parts * schedule.rows
+        # Memory is read fastest as several long streams, so with few tokens the rows of a tile are far apart.
+        streams = ROWS if streamed and schedule.most_slots <= _MOST_STREAMED else 1
+        length = schedule.rows // streams
+        first, apart = task % pieces * length, pieces * length if streams > 1 else 1
+        for at in range(sums, sums + tokens * pitch, 4 * LANES):
+            put(at, spread(0))
         for part in range(job.parts):
-            own = sums + 4 * part * schedule.rows
-            for each in range(0, rows, LANES):
-                bias = read(job.bias + size * row, each, rows) if job.bias else spread(0)
-                for token in range(tokens):
-                    put(own + token * pitch + 4 * each, bias)
-            for each in range(0, rows, ROWS):
-                multiply(job, schedule, row + each, min(rows - each, ROWS) - 1, tokens, x, wide, own + 4 * each)
-            row += job.outputs
-        for token in range(tokens):
-            finish(job, slot + token, first, rows, sums + token * pitch, 4 * schedule.rows)
+            out = sums + part * step
+            for row in range(first, min(first + length, job.outputs), ROWS // streams):
+                last = min((job.outputs - 1 - row) // apart, ROWS - 1)
+                multiply(
+                    job, origin + part * job.outputs + row, apart, last, tokens, x, schedule.pitch, wide, out, pitch
+                )
+                out += 4 * ROWS
+        for stream in range(streams):
+            rows = min(length, job.outputs - first)
+            for token in range(tokens):
+                own = wide if streams > 1 else sums + token * pitch
+                for part in range(job.parts):
+                    for each in range(rows if streams > 1 else 0):
+                        floats(own + part * step)[each] = floats(sums + token * pitch + part * step)[
+                            each * ROWS + stream
+                        ]
+                    for each in range(0, rows if job.bias else 0, LANES):
+                        at, bias = own + part * step + 4 * each, job.bias + size * (origin + part * job.outputs + first)
+                        put(at, get(at) + read(bias, each, rows))
+                finish(job, slot + token, first, rows, own, step)
+            first += apart
 
     return worker
 
 
 def _multiplier(form: Format) -> Any:
     widen, tile, block_bytes, paired = widener(form), wide_tile(form), form.block_bytes, form.paired
-    one, two, three, four = (packed_tile(form, tokens) for tokens in (1, 2, 3, 4))
+    one, two, three, full = (packed_tile(form, tokens) for tokens in (1, 2, 3, TOKENS))
 
     @inlined
-    def multiply(job: Job, schedule: Schedule, row: int, last: int, tokens: int, x: int, wide: int, out: int) -> None:
+    def multiply(
+        job: Job, row: int, apart: int, last: int, tokens: int, x: int, x_pitch: int, wide: int, out: int, pitch: int
+    ) -> None:
         """A tile's rows times every token. Meanwhile the next tile's are fetched, at an even pace."""
-        blocks, stride = job.inputs // BLOCK, job.inputs * block_bytes // BLOCK
-        weight, scales, x_pitch, pitch = (
-            job.weight + row * stride,
-            job.scales + row * blocks,
-            schedule.pitch,
-            4 * job.parts * schedule.rows,
-        )
+        blocks, row_bytes = job.inputs // BLOCK, job.inputs * block_bytes // BLOCK
+        weight, scales, stride = job.weight + row * row_bytes, job.scales + row * blocks, apart * row_bytes
         whole, passes = tokens // TOKENS * TOKENS, (tokens + TOKENS - 1) // TOKENS
-        ahead, pace = weight + ROWS * stride, (ROWS * block_bytes + passes - 1) // passes
-        if paired:
+        ahead, pace, gap = weight + ROWS * stride, (ROWS * block_bytes + passes - 1) // passes, LINE
+        if apart > 1:
+            ahead, pace, gap = weight + (_LEAD if passes == 1 else row_bytes), (LINE + passes - 1) // passes, stride
+        if paired or (block_bytes == LINE and tokens <= _MOST_PACKED):
             for token in range(0, whole, TOKENS):
                 values, sums = x + token * x_pitch, out + token * pitch
-                four(weight, scales, stride, last, blocks, values, x_pitch, sums, pitch, ahead, pace)
+                full(weight, scales, stride, last, blocks, values, x_pitch, sums, pitch, ahead, pace, gap)
                 ahead += blocks * pace
         else:
             cuts = (blocks * BLOCK + DEPTH - 1) // DEPTH if whole else 0
@@ -79,14 +96,14 @@ def _multiplier(form: Format) -> Any:
                 widen(weight + start * block_bytes, scales + start, stride, last, depth, wide)
                 for token in range(0, whole, TOKENS):
                     values, sums = x + token * x_pitch + 4 * BLOCK * start, out + token * pitch
-                    tile(wide, depth, values, x_pitch, sums, pitch, ahead, pace)
+                    tile(wide, depth, values, x_pitch, sums, pitch, ahead, pace, gap)
                     ahead += depth * pace
         x, out = x + whole * x_pitch, out + whole * pitch
         if tokens - whole == 1:
-            one(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace)
+            one(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace, gap)
         elif tokens - whole == 2:
-            two(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace)
+            two(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace, gap)
         elif TOKENS > 3 and tokens - whole == 3:
-            three(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace)
+            three(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace, gap)
 
     return multiply

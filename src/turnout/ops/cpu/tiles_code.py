@@ -56,11 +56,11 @@ def _widened_rows(builder: Any, form: Format, weight: Any, scales: Any, stride: 
     return widened
 
 
-def _prefetch(builder: Any, form: Format, ahead: Any, pace: Any, block: Any) -> None:
-    """Fetch from `ahead`, which moves on by `pace` bytes for each block."""
+def _prefetch(builder: Any, form: Format, ahead: Any, pace: Any, gap: Any, block: Any) -> None:
+    """Fetch lines that are `gap` bytes apart from `ahead`, which moves on by `pace` bytes for each block."""
     start = _at(builder, ahead, block, pace)
-    for offset in range(0, ROWS * form.block_bytes, 64):
-        fetch(builder, builder.gep(start, [I64(offset)]))
+    for line in range(-(-ROWS * form.block_bytes // 64)):
+        fetch(builder, _at(builder, start, line, gap))
 
 
 class _Sums:
@@ -106,21 +106,26 @@ def arranger(form: Format, given: Storage) -> Any:
 
 def packed_tile(form: Format, tokens: int) -> Any:
     """Adds the products of `tokens` tokens and ROWS rows to `out`, widening the weights in registers."""
+    crowded = tokens > 2 and form.block_bytes >= 2 * BLOCK and not form.paired
+    rounds = [range(part, part + 1) for part in range(_PARTS)] if crowded else [range(_PARTS)]
 
     def emit(builder: Any, *arguments: Any) -> None:
-        weight, scales, stride, last, blocks, x, x_pitch, out, out_pitch, ahead, pace = arguments
+        weight, scales, stride, last, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = arguments
         widened, sums = _widened_rows(builder, form, weight, scales, stride, last), _Sums(builder, tokens)
         with cgutils.for_range(builder, blocks) as loop:
-            _prefetch(builder, form, ahead, pace, loop.index)
+            _prefetch(builder, form, ahead, pace, gap, loop.index)
             start = _at(builder, x, loop.index, _x_bytes(form))
-            for row in range(ROWS):
-                for part, weights in enumerate(widened(row, loop.index)):
-                    for token in range(tokens):
-                        values = load(builder, _at(builder, start, token, x_pitch), weights.type, 4 * LANES * part)
-                        sums.add(token, row, values, weights)
+            for parts in rounds:
+                for row in range(ROWS):
+                    for weights, part in zip(widened(row, loop.index)[parts.start :], parts, strict=False):
+                        for token in range(tokens):
+                            values = load(builder, _at(builder, start, token, x_pitch), weights.type, 4 * LANES * part)
+                            sums.add(token, row, values, weights)
+                if len(rounds) > 1:  # or LLVM would keep what it has loaded for the next part, and spill the sums
+                    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         sums.add_to(out, out_pitch)
 
-    return _procedure(11)(emit)
+    return _procedure(12)(emit)
 
 
 def widener(form: Format) -> Any:
@@ -141,10 +146,10 @@ def wide_tile(form: Format) -> Any:
     """Adds the products of TOKENS tokens and ROWS widened rows to `out`."""
 
     def emit(builder: Any, *arguments: Any) -> None:
-        wide, blocks, x, x_pitch, out, out_pitch, ahead, pace = arguments
+        wide, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = arguments
         sums = _Sums(builder, TOKENS)
         with cgutils.for_range(builder, blocks) as loop:
-            _prefetch(builder, form, ahead, pace, loop.index)
+            _prefetch(builder, form, ahead, pace, gap, loop.index)
             start, source = _at(builder, x, loop.index, 4 * BLOCK), _at(builder, wide, loop.index, 4 * BLOCK * ROWS)
             starts = [_at(builder, start, token, x_pitch) for token in range(TOKENS)]
             for part in range(_PARTS):
@@ -155,4 +160,4 @@ def wide_tile(form: Format) -> Any:
                         sums.add(token, row, values[token], weights)
         sums.add_to(out, out_pitch)
 
-    return _procedure(8)(emit)
+    return _procedure(9)(emit)
