@@ -17,7 +17,7 @@ class Heads(NamedTuple):
     """One each for q, k and v follows the job. Strides are in values."""
 
     start: int
-    count: int
+    number: int
     token_stride: int
     head_stride: int
     weight: int  # of the norm, or 0

@@ -47,8 +47,8 @@ def worker(dtype: str) -> Any:
             slot = int32s(job.slots)[token] if job.slots else -1
             for part in range(3):
                 heads = _heads(message + _JOB_BYTES + part * _HEADS_BYTES)
-                for number in range(heads.count):
-                    head = heads.start + size * (token * heads.token_stride + number * heads.head_stride)
+                for index in range(heads.number):
+                    head = heads.start + size * (token * heads.token_stride + index * heads.head_stride)
                     if heads.weight:
                         normalise(job, head, heads.weight)
                     for at in range(0, job.pairs if part < 2 else 0, LANES):
@@ -58,7 +58,7 @@ def worker(dtype: str) -> Any:
                         write(head + size * job.pairs, at, job.pairs, y * cosine + x * sine)
                     if heads.cache and slot >= 0:
                         row = (
-                            slot // job.cache_block * heads.count + number
+                            slot // job.cache_block * heads.number + index
                         ) * job.cache_block + slot % job.cache_block
                         for at in range(0, job.head_dim, LANES):
                             write(
