@@ -25,7 +25,8 @@ SHORT, LONG, DECODED, BATCHES = 16, 256, 32, (1, 16)
 TRANSFORMERS_SCRIPT = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer
 tokenizer, model = AutoTokenizer.from_pretrained("{MODEL}"), AutoModelForCausalLM.from_pretrained("{MODEL}")
-inputs = tokenizer.apply_chat_template([dict(role="user", content="Hi")], add_generation_prompt=True, return_tensors="pt")
+chat = [dict(role="user", content="Hi")]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]))
 """
 COMMANDS = {

@@ -41,7 +41,7 @@ def test_1_one_command_tells_through_the_noise_whether_a_kernel_helps(tiny, turn
     sizes = ("--num-prompts=1", "--input-len=8", "--output-len=3", "--no-trial", "--device=cpu", "--json")
     _, out, _ = turnout("bench", "compare", tiny("qwen3_vl"), "--a=attention=reference", "--b=default", *sizes)
     report = json.loads(out)
-    assert [(each["op"], each["a"], each["b"]) for each in report["kernels"]] == [("attention", "reference", "torch")]
+    assert [(each["op"], each["a"], each["b"]) for each in report["kernels"]] == [("attention", "reference", "numba")]
     assert report["metrics"]["ttft"]["low"] < gain < report["metrics"]["ttft"]["high"]
     assert (report["verdict"], report["outputs"]["differing_tokens"]) == (verdict, 0)
 

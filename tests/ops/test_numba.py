@@ -1,13 +1,16 @@
 """What is particular to the CPU kernels: their tiles, threads, instruction sets and cache of machine code."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.ops.test_numba_ops import SPECS, check_kernel
 from tests.support.kernels import CPU, DEVICE, DTYPES, copied
 from tests.support.processes import run_python
 from turnout.ops.cpu import program, threads
@@ -55,6 +58,14 @@ def check_every_weight(dtype):
         torch.testing.assert_close(found, values.float().expand(5, -1), rtol=0, atol=0, equal_nan=True)
 
 
+def check_every_rounding(dtype):
+    """A product of two 16-bit values is exact in float32. These give ties, subnormal numbers and overflow."""
+    weight = torch.arange(1 << 16).to(torch.uint16).view(dtype)[:, None]
+    x = torch.tensor([[1.0], [1.5], [-0.3], [77.0]], dtype=dtype)
+    found = linear_numba.KERNEL.bind(linear_spec(1 << 16, 1, None, dtype, bias=False), CPU)(x, weight)
+    torch.testing.assert_close(found, (x.float() * weight.float().T).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
 def check_every_code_and_scale():
     """Expert 0 makes its first inner value exactly 1, so the result is the first column of `down`."""
     spec = MoeSpec(dtype=torch.float32, experts=1, top_k=1, hidden=4096, inner=32, alpha=100.0)
@@ -69,14 +80,18 @@ def check_every_code_and_scale():
     torch.testing.assert_close(found, wanted.expand(5, -1), rtol=0, atol=0)
 
 
-def check_instruction_set():
+def check_instruction_set(whole_step):
     """Run in a fresh process, since Numba chooses its target once."""
     spec = MoeSpec(dtype=torch.float32, experts=3, top_k=2, hidden=1056, inner=96)
-    for tokens in range(1, 9):
-        check_linear(linear_spec(29, 1100, torch.float16), tokens)
+    for tokens in (*range(1, 10), 19):
+        check_linear(linear_spec(29, 1100, *([torch.bfloat16] if whole_step else [None, torch.float16])), tokens)
         check_experts(spec, MXFP4_MOE.sample(spec, tokens, CPU.torch))
-    check_every_weight(torch.float16)
     check_every_code_and_scale()
+    if whole_step:
+        for name in ("LayerNorm", "MRoPE", "sliding decode", "sliding prefill", "sampling"):
+            check_kernel(*SPECS[name], 131)
+    else:  # which has no instructions for float16
+        check_every_rounding(torch.float16)
 
 
 @pytest.fixture
@@ -89,7 +104,7 @@ def set_threads():
 @pytest.mark.parametrize("inputs", [1, 31, 32, 33, 1024, 1056, 2100])
 @pytest.mark.parametrize("outputs", [1, 7, 12, 131])
 def test_linear_takes_every_remainder_of_a_tile(outputs, inputs):
-    for tokens in range(10):
+    for tokens in (*range(10), 19):
         check_linear(linear_spec(outputs, inputs), tokens)
 
 
@@ -103,7 +118,22 @@ def test_linear_takes_more_than_one_task_holds(outputs, inputs, tokens):
     ("dtype", "weight_dtype"), [*((torch.float32, each) for each in HALVES), *((each, None) for each in DTYPES)]
 )
 def test_linear_sums_in_float32_at_every_dtype(dtype, weight_dtype, bias):
-    check_linear(linear_spec(37, 1100, weight_dtype, dtype, bias), 7)
+    for tokens in (1, 7, 18):
+        check_linear(linear_spec(37, 1100, weight_dtype, dtype, bias), tokens)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, 32), (262, 200), (3072, 576)])
+def test_linear_fuses_the_gate_and_the_residual(dtype, outputs, inputs):
+    spec = replace(linear_spec(outputs, inputs, None, dtype), activation="swiglu", residual=True)
+    assert linear_numba.KERNEL.own_part(spec) == spec
+    for tokens in (1, 6, 19):
+        check_kernel(LINEAR, spec, tokens)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_results_are_rounded_as_pytorch_rounds_them(dtype):
+    check_every_rounding(dtype)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -182,6 +212,30 @@ def test_ctrl_c_while_scratch_memory_grows_leaves_its_address_right(monkeypatch)
     assert 0 <= scratch.reserve(1 << 20) - scratch.held[0].ctypes.data < 64
 
 
+def test_a_thread_that_never_comes_is_not_waited_for(set_threads, monkeypatch):
+    set_threads(4)
+    monkeypatch.setattr(program, "run_on_threads", lambda worker, memory, _: threads.run_on_threads(worker, memory, 1))
+    check_linear(linear_spec(1000, 64), 3)
+
+
+def test_a_thread_is_left_out_only_while_much_time_is_lost(set_threads, monkeypatch):
+    set_threads(3)
+    monkeypatch.setattr(time, "monotonic", clock := Mock(return_value=0.0))
+    team = threads.Team()
+
+    def after(calls, each, lost):
+        for _ in range(calls):
+            clock.return_value += each
+            team.waited(lost)
+        return team.size()
+
+    assert after(100, each=0.01, lost=0.001) == 3
+    assert after(1, each=5, lost=5) == 3  # such as a process that was stopped
+    assert after(5, each=0.005, lost=0.004) == 2
+    assert after(100, each=0.005, lost=0.004) == 1
+    assert [after(60, each=0.01, lost=0) for _ in range(3)] == [2, 3, 3]
+
+
 def test_two_threads_can_call_at_once(set_threads):
     set_threads(2)
     spec = linear_spec(300, 1056)
@@ -199,7 +253,7 @@ def test_two_threads_can_call_at_once(set_threads):
 def test_other_instruction_sets_give_the_same_results(tmp_path, name, features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs AVX2")
-    code = "from tests.ops.test_numba import check_instruction_set; check_instruction_set()"
+    code = f"from tests.ops.test_numba import check_instruction_set; check_instruction_set({bool(features)})"
     done = run_python("-c", code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features, TURNOUT_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
 

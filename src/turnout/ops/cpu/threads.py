@@ -41,7 +41,7 @@ class Team:
         self._lost = max(self._lost - _BEARABLE * (now - self._counted), 0) + min(seconds, _MOST_LOST / 3)
         self._counted = now
         if self._lost > _MOST_LOST:
-            self._benched, self._lost, self._changed = self._benched + 1, 0.0, now
+            self._benched, self._lost, self._changed = min(self._benched + 1, torch.get_num_threads() - 1), 0.0, now
 
 
 team = Team()

@@ -1,0 +1,85 @@
+"""Graphs on the host, which hold the CPU kernels' launches and PyTorch's calls."""
+
+import pytest
+import torch
+
+from tests.support.engines import TEXTS, greedy, small_llm
+from tests.support.kernels import CPU, bind
+from turnout.dispatch.host_graph import HostGraph
+from turnout.ops import NORM, NormSpec
+from turnout.ops.cpu.program import Program
+
+WEIGHT = torch.linspace(1, 2, 40)
+
+
+def norm(x):
+    return bind(NORM, NormSpec(dtype=torch.float32, size=40, eps=1e-6), "numba", CPU)(x, WEIGHT)
+
+
+def in_place(x):
+    y = norm(x)
+    y[:, :3] = 2
+    y += x
+    torch.add(y, 1, out=y)
+    return norm(torch.nn.functional.relu(y.mul_(x), inplace=True))
+
+
+RECORDED = {
+    "launches": lambda x: norm(norm(x).unflatten(1, (4, 10)).flatten(1)),
+    "PyTorch between them": lambda x: norm(torch.cat([norm(x)[:, 20:].sin(), x.T.contiguous().T[:, :20]], dim=1)),
+    "changes in place": in_place,
+    "results that outlive others": lambda x: sum([norm(x + step) * step for step in range(5)]),
+}
+CALLED_AGAIN = {
+    "a value": lambda x: norm(x) * x[0, 0].item(),
+    "a branch": lambda x: norm(x) if x[0, 0] > 0 else -x,
+    "NumPy": lambda x: norm(torch.from_numpy(norm(x).numpy() + 1)),
+    "several results": lambda x: norm(norm(x).sort().values),
+}
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("name", RECORDED | CALLED_AGAIN)
+def test_a_replay_computes_from_what_its_inputs_hold_now(name, shared):
+    function, x, results = (RECORDED | CALLED_AGAIN)[name], torch.randn(3, 40), []
+    graph = CPU.capture(lambda: results.append(function(x)), CPU.capture(lambda: function(x)) if shared else None)
+    assert len(results) == (not shared)
+    for sign in (1, -1, 1):
+        x.normal_()[0, 0] = sign
+        graph.replay()
+        assert torch.equal(results[-1], function(x))
+    assert (len(results) == 1) == (name in RECORDED)
+
+
+def test_layers_compute_in_the_same_memory():
+    x, places = torch.randn(3, 40), set()
+
+    def layers():
+        y = x
+        for _ in range(20):
+            y = norm(y) + 1
+            with torch._C.DisableTorchFunction():
+                places.add(y.data_ptr())
+
+    CPU.capture(layers, CPU.capture(layers)).replay()
+    assert 1 < len(places) <= 3
+
+
+def test_a_recording_that_fails_leaves_launches_working():
+    x = torch.randn(3, 40)
+    wanted = norm(x)
+    with pytest.raises(ValueError, match="x must be"):
+        CPU.capture(lambda: norm(norm(x)[:, 1:]))
+    assert torch.equal(norm(x), wanted)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+def test_the_layers_of_a_decode_step_are_one_program(tiny, family, monkeypatch):
+    replay, seen = HostGraph.replay, []
+    monkeypatch.setattr(HostGraph, "replay", lambda graph: replay(graph) or seen.append(graph._recorded))
+    found, wanted = (
+        small_llm(tiny(family), device="cpu", enforce_eager=eager).generate(TEXTS, greedy()) for eager in (False, True)
+    )
+    assert [each.outputs for each in found] == [each.outputs for each in wanted]
+    assert seen
+    assert all(each.complete and sum(isinstance(step, Program) for step in each.steps) == 1 for each in seen)
