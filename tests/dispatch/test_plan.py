@@ -176,7 +176,7 @@ def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported
     ("setting", "message"),
     [
         ("mrope=triton", "'mrope' is not a known op; choose from .*rope"),
-        ("rope=tirton", "'tirton' is not a known provider of rope; choose from torch_npu, triton, reference"),
+        ("rope=tirton", "'tirton' is not a known provider of rope; choose from numba, torch_npu, triton, reference"),
         ("embedding=triton", "not a known provider of embedding"),
         ("-marlin", "'marlin' is not a known provider"),
         ("=triton", "'' is not a known op"),

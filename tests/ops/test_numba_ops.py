@@ -14,7 +14,7 @@ from turnout.ops.attention.op import sample_batch
 from turnout.ops.sampling.op import NO_TOKEN, RowSettings
 
 PLAIN = RopeSpec(dtype=torch.float32, heads=5, kv_heads=1, head_dim=64, rotary_dim=64, frequencies=Frequencies(1e5))
-YARN = Frequencies(150000, type="yarn", factor=32, original_length=4096, amplitude=1.35)
+YARN = Frequencies(150000, type="yarn", factor=32, original_length=4096, slow_turns=1, fast_turns=32, amplitude=1.35)
 PAGED = AttentionSpec(dtype=torch.float32, heads=9, kv_heads=3, head_dim=64, block_size=16)
 SHAPES = {
     "": PAGED,
