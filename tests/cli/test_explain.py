@@ -54,7 +54,7 @@ def test_no_trial_goes_by_priority_and_says_so(turnout, explained, tiny):
     plan = explained("qwen3_vl", "--device", "cpu", "--no-trial")
     rope = first(plan, "rope")
     assert (plan["tried"], plan["platform"]["kind"], rope["error"], rope["timings"]) == (False, "cpu", None, [])
-    assert (rope["provider"], rope["spec"]["sections"]) == ("reference", [12, 10, 10])
+    assert (rope["provider"], rope["spec"]["sections"]) == ("numba", [12, 10, 10])
     assert {"provider": "triton", "reason": "does not run on cpu"} in rope["rejected"]
     _, out, _ = turnout("explain", tiny("qwen3_vl"), "--device", "cpu", "--no-trial", "--kernels", "-linear.torch")
     assert re.search(r"linear +all +any +torch +banned by the kernels setting", out)

@@ -34,7 +34,8 @@ def test_the_example_is_installed_and_chosen(tiny, tmp_path):
     done = run_python("-m", "pip", "install", "--quiet", "--target", site, source)
     assert done.returncode == 0, done.stderr
     script = f"import sys; sys.path.append({str(site)!r}); import turnout.__main__"
-    done = run_python("-c", script, "explain", tiny("llama"), "--json", "--device", "cpu", "--dtype", "float32")
+    flags = "--json", "--device=cpu", "--dtype=float32", "--kernels=-numba"
+    done = run_python("-c", script, "explain", tiny("llama"), *flags)
     norms = [each for each in json.loads(done.stdout)["ops"] if each["op"] == "norm"]
     assert "example" in {each["provider"] for each in norms if each["timings"]}, norms
 

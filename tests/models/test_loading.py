@@ -47,7 +47,8 @@ def test_a_tensor_that_the_config_does_not_explain_is_reported(folder, caplog):
     assert "tensor model.layers.0.mlp.up_proj.bias\n" in caplog.text
 
 
-def test_weights_that_are_wider_than_the_config_says_are_not_rounded_silently(folder, caplog):
+def test_weights_that_are_wider_than_the_config_says_are_not_rounded_silently(folder, caplog, monkeypatch):
+    monkeypatch.setattr("turnout.engine.precision.AVX512_BF16", "no CPU")  # such a one computes as a GPU does
     small_llm(folder, dtype="auto", device="cpu")
     edit_weights(folder, **{NAME: torch.randn(64, 192)})
     small_llm(folder, dtype="float32", device="cpu")

@@ -27,7 +27,8 @@ def choose_precision(setting: str, platform: Platform, model: ModelConfig | None
         logger.warning("this model's activations can overflow float16; dtype auto is safe")
     if name != "auto":
         return Precision(getattr(torch, name))
-    if stored == "bfloat16" and platform.details.endswith(AVX512_BF16):
+    # The experts' product is in float32 on every CPU, so such a model would gain little.
+    if stored == "bfloat16" and platform.details.endswith(AVX512_BF16) and not (model and model.experts):
         return Precision(torch.bfloat16)
     # Other CPUs emulate 16-bit products, several times slower. The checkpoint's own weights widen exactly.
     if platform.kind == "cpu" or (overflows and not platform.bfloat16):

@@ -1,0 +1,26 @@
+"""The dtypes that a CPU gets by default."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from turnout.config.files import ModelFiles
+from turnout.config.model import read_model_config
+from turnout.dispatch.presets import PRESETS
+from turnout.engine.precision import choose_precision
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "vectors", "wanted"),
+    [
+        ("llama", "bfloat16", "AVX512_BF16", (torch.bfloat16, None)),
+        ("llama", "bfloat16", "AVX512", (torch.float32, torch.bfloat16)),
+        ("llama", "float16", "AVX512_BF16", (torch.float32, torch.float16)),
+        ("llama", "float32", "AVX512_BF16", (torch.float32, None)),
+        ("gpt_oss", "bfloat16", "AVX512_BF16", (torch.float32, torch.bfloat16)),
+    ],
+)
+def test_bfloat16_is_used_only_where_it_is_the_checkpoint_s_own_and_faster(tiny, family, stored, vectors, wanted):
+    model = replace(read_model_config(ModelFiles.find(str(tiny(family)), None)), dtype=stored)
+    assert choose_precision("auto", replace(PRESETS["cpu"], details=f"some CPU, {vectors}"), model) == wanted
