@@ -7,6 +7,7 @@ The time depends on how many experts a call happens to use, so each figure is a 
 
 import argparse
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -31,7 +32,7 @@ def main():
     arguments = parser.parse_args()
 
     catalog = built_in_catalog()
-    device = open_device(detect("auto", catalog.libraries))
+    device = open_device(replace(detect("auto", catalog.libraries), dependent_launch=False))  # each call by itself
     dtype = choose_precision(arguments.dtype, device.platform).dtype
     spec = MoeSpec(dtype=dtype, experts=arguments.experts, top_k=4, hidden=2880, inner=2880)
     overrides = read_overrides(arguments.kernels, catalog)

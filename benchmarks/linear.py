@@ -7,6 +7,7 @@ A cell is PyTorch's time in µs and how many times faster the plan is, or "=" wh
 
 import argparse
 import statistics
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -55,10 +56,12 @@ def main():
     parser.add_argument("--tokens", default="1,2,8,9,16,17,32,33,64")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--kernels", default="")
+    parser.add_argument("--dependent-launch", action="store_true", help="let each call overlap the last, on Hopper")
     arguments = parser.parse_args()
 
     catalog, counts = built_in_catalog(), list(map(int, arguments.tokens.split(",")))
-    device, overrides = open_device(detect("auto", catalog.libraries)), read_overrides(arguments.kernels, catalog)
+    platform = replace(detect("auto", catalog.libraries), dependent_launch=arguments.dependent_launch)
+    device, overrides = open_device(platform), read_overrides(arguments.kernels, catalog)
     print(f"{device.platform.name:32}", *(f"{tokens:12}" for tokens in counts))
     for name, shapes in {"standard": STANDARD, "router": ROUTER, **(OTHERS if arguments.all else {})}.items():
         rows = []

@@ -19,7 +19,8 @@ def with_host_lengths(table, seq_lens, cu_seqlens):
 
 def with_graphs(folder, monkeypatch):
     """On a CPU a replay runs the step again, and attention is told the lengths that the buffers then hold."""
-    llm = small_llm(folder, enforce_eager=True, max_num_seqs=20, max_num_batched_tokens=48)
+    kernels = "" if torch.cuda.is_available() else "attention=reference"
+    llm = small_llm(folder, enforce_eager=True, max_num_seqs=20, max_num_batched_tokens=48, kernels=kernels)
     runner, layout = engine_of(llm).runner, engine_of(llm).scheduler.tables.layout
     if not torch.cuda.is_available():
         monkeypatch.setattr(runner.device, "capture", lambda run, share: SimpleNamespace(replay=run))

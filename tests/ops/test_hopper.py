@@ -59,14 +59,15 @@ def test_attention_refuses_rows_that_it_would_misread():
 @pytest.mark.parametrize(
     ("outputs", "inputs", "dtype", "extras"),
     [
-        (272, 8, DTYPES[1], dict(bias=True, activation="gelu", residual=True)),
+        (2064, 8, DTYPES[1], dict(bias=True, activation="gelu", residual=True)),
         (2880, 1000, DTYPES[2], dict(bias=True, activation="gelu_tanh")),
         (19472, 328, DTYPES[1], dict(bias=True, activation="swiglu", residual=True)),
-        (70000, 2560, DTYPES[1], {}),
+        (40000, 2560, DTYPES[1], dict(activation="swiglu")),
     ],
 )
 def test_linear_in_every_kind_of_tile_with_ragged_edges(outputs, inputs, dtype, extras):
     spec = LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **extras)
-    for tokens in (1, 15, 17, 64, 65, 300, 2177):
-        assert_matches_reference(LINEAR, spec, PROVIDER, LINEAR.sample(spec, tokens, DEVICE.torch))
+    for provider, counts in ((PROVIDER, (2, 17, 33, 64)), ("gluon_hopper_prefill", (1537, 2177))):
+        for tokens in counts:
+            assert_matches_reference(LINEAR, spec, provider, LINEAR.sample(spec, tokens, DEVICE.torch))
     assert bind(LINEAR, spec, PROVIDER)(*LINEAR.sample(spec, 0, DEVICE.torch)).shape == (0, spec.results)

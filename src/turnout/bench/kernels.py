@@ -63,7 +63,7 @@ class Contender(NamedTuple):
 class KernelBench:
     def __init__(self, plan: Plan, catalog: Catalog, overrides: Overrides, compiled: bool) -> None:
         self.plan, self.catalog, self.overrides, self.compiled = plan, catalog, overrides, compiled
-        self.device = open_device(plan.platform)
+        self.device = open_device(replace(plan.platform, dependent_launch=False))  # each call is timed by itself
         with self.device.current():
             self.ceilings = measure_ceilings(self.device, plan.choices[0].spec.dtype)
 

@@ -12,6 +12,8 @@ from turnout.dispatch.verdict import Timing, Verdict, Verdicts
 
 # The least gain that overturns a priority. Times from graphs repeat far better than those that include the host.
 _GRAPH_MARGIN, _HOST_MARGIN = 0.02, 0.2
+# With dependent launch, this much of a kernel's start can overlap a small op before it, which no race of one op shows.
+_OVERLAP_US = 2.0
 Refused = Mapping[Layout | None, str]  # layouts that the weights cannot be held in, and why
 
 
@@ -130,7 +132,9 @@ class _Judge:
         if not ours or not theirs or self._keeps_graphs(kernel) > self._keeps_graphs(rival):
             return False
         margin = self.margin if rival.capturable and kernel.capturable else _HOST_MARGIN
-        return ours.median_us * (1 + max(margin, min(ours.spread + theirs.spread, 1))) < theirs.median_us
+        noise = ours.median_us * max(margin, min(ours.spread + theirs.spread, 1))
+        overlap = min(_OVERLAP_US, ours.median_us / 5) if self.contest.platform.dependent_launch else 0
+        return ours.median_us + max(noise, overlap) < theirs.median_us
 
     def _win(self, winner: Kernel, able: list[Kernel], count: int) -> str:
         rivals = [kernel for kernel in able if kernel is not winner]

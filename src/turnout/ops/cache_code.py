@@ -9,6 +9,7 @@ import functools
 import hashlib
 import json
 import logging
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 from triton import knobs
 from triton.runtime.cache import CacheManager, FileCacheManager
+from triton.runtime.jit import JITFunction
 
 from turnout.dispatch.cache import writable_folder, write_whole
 
@@ -25,6 +27,22 @@ logger = logging.getLogger(__name__)
 def install() -> None:
     if knobs.cache.manager_class is None:
         knobs.cache.manager_class = CheckedCache
+
+
+def settle_keys() -> None:
+    """In Triton 3.6 a kernel's key depends on which of its helpers were hashed before it, and so on the kernels that
+    ran earlier: what one process compiled, another would compile again. So helpers are always hashed first.
+    """
+    for name in [name for name in sys.modules if name.startswith("turnout.ops.") and name.endswith("_code")]:
+        for value in vars(sys.modules[name]).values():
+            _settle(value)
+
+
+def _settle(function: Any) -> None:
+    if isinstance(function, JITFunction) and function.hash is None:
+        for name in set(function.fn.__code__.co_names) - {function.fn.__name__}:
+            _settle(function.fn.__globals__.get(name))
+        _ = function.cache_key
 
 
 class CheckedCache(CacheManager):  # type: ignore[misc]

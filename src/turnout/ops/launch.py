@@ -34,10 +34,12 @@ def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) 
 
     @functools.wraps(build)
     def build_with_safe_cache(spec: Any, device: Device) -> Function:
-        from turnout.ops.cache_code import install
+        from turnout.ops.cache_code import install, settle_keys
 
         install()
-        return build(spec, device)
+        function = build(spec, device)
+        settle_keys()
+        return function
 
     return Kernel(build=build_with_safe_cache, **(_PORTABLE | declared))
 
@@ -45,7 +47,7 @@ def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) 
 def hopper_kernel(*, handles: dict[str, Any], **declared: Any) -> Kernel:
     """Declare a kernel in Gluon, for the 16-bit tensor cores of Hopper. Triton's interpreter cannot run it."""
     where: dict[str, Any] = dict(provider="gluon_hopper", platforms=("cuda",), archs=("sm_90",), priority=20)
-    return triton_kernel(handles=dict(dtype=FLOATS[:2], **handles), **where, **declared)
+    return triton_kernel(handles=dict(dtype=FLOATS[:2], **handles), **(where | declared))
 
 
 def options(platform: Platform, following: Next, warps: int = 4, **others: int) -> dict[str, Any]:

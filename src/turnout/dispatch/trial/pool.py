@@ -27,6 +27,10 @@ def most_children(platform: Platform, free: int) -> int:
     return max(min(cores - 1, free // _DEVICE_BYTES_EACH, host_memory()[0] // _HOST_BYTES_EACH, _MOST_CHILDREN), 1)
 
 
+def _subject(task: Task) -> object:
+    return task.op, task.spec, task.providers
+
+
 class Pool:
     def __init__(self, setup: Setup, free: int | None) -> None:
         """If the device's `free` memory is not known, the first child finds out before others start."""
@@ -34,6 +38,7 @@ class Pool:
         self._size = None if free is None else most_children(setup.platform, free)
         self._children: list[Child] = []
         self._crashers: set[str | None] = set()  # providers that have crashed a child of their own
+        self._compiled: set[object] = set()
 
     def run(self, tasks: deque[Task], wanted: Wanted, together: bool) -> Iterator[tuple[Task, Done | Failed]]:
         """Each task's end. Tasks may be added meanwhile. Unless they may run `together`, each has the device."""
@@ -86,6 +91,7 @@ class Pool:
                     self._children.remove(child)
                     child.close()
                 if task:
+                    self._compiled.add(_subject(task))
                     yield task, outcome, child
                 else:
                     self._started(outcome)
@@ -93,12 +99,19 @@ class Pool:
     def _employ(self, tasks: deque[Task], wanted: Wanted, size: int) -> list[Child]:
         """Give out tasks, and start children for the rest. Returns those to wait for, if there is work left."""
         idle = [child for child in self._children if child.ready and not child.task]
+        # A kernel's first task compiles it. Its others wait for that, or they would compile the same beside it.
+        compiling = {_subject(child.task) for child in self._children if child.task} - self._compiled
+        held = []
         while tasks:
             if (task := wanted(tasks[0])) and not idle:
                 break
             tasks.popleft()
-            if task:
+            if task and _subject(task) in compiling:
+                held.append(task)
+            elif task:
                 idle.pop().give(task)
+                compiling |= {_subject(task)} - self._compiled
+        tasks.extendleft(reversed(held))
         work = len(tasks) + sum(child.task is not None for child in self._children)
         while len(self._children) < min(size, work):
             try:

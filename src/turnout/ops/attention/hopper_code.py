@@ -17,6 +17,7 @@ from turnout.ops.chain_code import wait
 _fetch = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in Triton 3.6
 _LOG2_E = gl.constexpr(math.log2(math.e))
 _THREADS = gl.constexpr(128)  # of a group
+_ALIGNED = gl.constexpr(16)  # keys. Blocks and tiles begin at its multiples.
 
 
 @gluon.jit
@@ -73,9 +74,9 @@ def _work(batch: gl.tuple, lap: gl.tensor, S: gl.constexpr) -> gl.tuple:
     sequence, first_token, queries, first_row = locate_tile(cu_seqlens, sequences, tile, S)
     length = gl.load(seq_lens + sequence)
     cached, rows = length - queries, queries * S.group if (number >= 0) & (length > 0) else 0
-    start = first_key(cached + first_row // S.group, S) // S.keys * S.keys
+    oldest = first_key(cached + first_row // S.group, S)
     stop = gl.minimum(cached + (first_row + S.rows - 1) // S.group + 1, length)
-    return sequence, number % S.kv_heads, first_token, first_row, rows, cached, start, stop
+    return sequence, number % S.kv_heads, first_token, first_row, rows, cached, oldest, stop
 
 
 @gluon.jit
@@ -88,20 +89,21 @@ def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexp
     RUNS: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
     done, turn = 0, 0
     for lap in range(gl.cdiv(batch[3], gl.num_programs(0))):
-        sequence, kv_head, first_token, first_row, rows, _, start, stop = _work(batch, lap, S)
+        sequence, kv_head, first_token, first_row, rows, _, oldest, stop = _work(batch, lap, S)
         if first_row < rows:
             for half in gl.static_range(2):
                 row = first_row + half * (S.rows // 2) + gl.arange(0, S.rows // 2, gl.SliceLayout(1, QUERIES))
                 token, head = (first_token + row // S.group).to(gl.int64), kv_head * S.group + row % S.group
                 _send(channels[half], done, _vectors(q, token * q_stride + head * S.head_dim, S), (row < rows)[:, None])
             done += 1
-            for first in range(start, stop, S.keys):
+            for first in range(oldest // _ALIGNED * _ALIGNED, stop, S.keys):
                 run = first + gl.arange(0, S.keys // RUN, gl.SliceLayout(1, RUNS)) * RUN
                 block = gl.load(block_table + sequence * table_stride + run // S.block_size, run < stop, 0)
                 place = ((block.to(gl.int64) * S.kv_heads + kv_head) * S.block_size + run % S.block_size) * S.head_dim
                 place = place[:, None] + gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :] * S.head_dim
                 place = gl.convert_layout(gl.ravel(place), gl.SliceLayout(1, KEYS), assert_trivial=True)
-                live = gl.arange(0, S.keys, gl.SliceLayout(1, KEYS))[:, None] < stop - first
+                key = first + gl.arange(0, S.keys, gl.SliceLayout(1, KEYS))[:, None]
+                live = (key < stop) & (key >= oldest if S.window else True)
                 _send(channels[2], turn, _vectors(key_cache, place, S), live)
                 _send(channels[3], turn, _vectors(value_cache, place, S), live)
                 turn += 1
@@ -141,9 +143,9 @@ def _compute(
     blank = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
     done, turn = 0, 0
     for lap in range(gl.cdiv(batch[3], gl.num_programs(0))):
-        _, kv_head, first_token, first_row, rows, cached, start, stop = _work(batch, lap, S)
+        _, kv_head, first_token, first_row, rows, cached, oldest, stop = _work(batch, lap, S)
         if first_row < rows:
-            first_row += HALF * ROWS
+            first_row, start = first_row + HALF * ROWS, oldest // _ALIGNED * _ALIGNED
             row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
             position, earliest = cached + row // S.group, cached + first_row // S.group
             top, total = gl.full_like(row, -1e30, dtype=gl.float32), gl.full_like(row, 0, dtype=gl.float32)

@@ -130,7 +130,7 @@ def _sample(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any
 
 
 def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    """Ragged lengths, one sequence that is split, a graph's padding, and NaN in the slots that nothing has written."""
+    """Ragged lengths, one sequence that is split, a graph's padding, and NaN in the slots that no query sees."""
     if spec.decode:
         query_lens = [1] * tokens
         seq_lens = [4099, *itertools.islice(itertools.cycle((1, 17, 0, 131, 16, 67, 300)), tokens - 1)]
@@ -145,7 +145,8 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
         rest[0][:padding] = 1
     add_outliers(q)
     places = torch.arange(seqs.block_table.shape[1] * spec.block_size, device=device)
-    sequence, place = torch.where(places >= seqs.seq_lens[:, None])
+    oldest = seqs.seq_lens - seqs.cu_seqlens.diff() + 1 - (spec.window or len(places))
+    sequence, place = torch.where((places >= seqs.seq_lens[:, None]) | (places < oldest[:, None]))
     for cache in (key_cache, value_cache):
         cache[seqs.block_table[sequence, place // spec.block_size], :, place % spec.block_size] = torch.nan
     return q, key_cache, value_cache, seqs, *rest

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from turnout.ops.chain_code import nearly_done, wait
+from turnout.ops.chain_code import wait
 from turnout.ops.linear.triton_code import activate, swiglu
 
 _fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
@@ -26,9 +26,9 @@ _BAND = gl.constexpr(2048)  # tokens whose tiles run together, and share weights
 class Shape(NamedTuple):
     half: int  # of the weight's rows
     steps: int
-    activation: str
     stages: int
-    swap: bool
+    activation: str
+    weights_left: bool  # a product's left operand has at least 64 rows, which few tokens would not fill
 
 
 @gluon.jit
@@ -47,6 +47,7 @@ def _tile(lap: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descripto
 def _finish(
     acc: gl.tensor, targets: gl.tuple, first: gl.tensor, column: gl.tensor, stop: gl.tensor, S: gl.constexpr
 ) -> None:
+    """Store half of a tile, from the `first` token and `column` on, short of the column `stop`."""
     residual, out, tokens = targets
     ACROSS: gl.constexpr = min(acc.shape[1] // 8, 8)
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
@@ -76,7 +77,9 @@ def linear_kernel(
     ROWS: gl.constexpr = weight.block_shape[1]
     STAGES: gl.constexpr = S.stages
     BYTES: gl.constexpr = x.block_type.nbytes + weight.block_type.nbytes
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, WIDTH if S.swap else 2 * ROWS, 16])
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [gl.num_warps(), 1], [16, WIDTH if S.weights_left else 2 * ROWS, 16]
+    )
     inputs = gl.allocate_shared_memory(x.dtype, [STAGES, WIDTH, STEP], x.layout)
     weights = gl.allocate_shared_memory(x.dtype, [STAGES, 2, ROWS, STEP], weight.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -94,13 +97,13 @@ def linear_kernel(
     turn = 0
     for lap in range(laps):
         next_first, next_row = _tile(lap + 1, x, weight, S)
-        acc = gl.zeros([2 * ROWS, WIDTH] if S.swap else [WIDTH, 2 * ROWS], gl.float32, SUMS)
+        acc = gl.zeros([2 * ROWS, WIDTH] if S.weights_left else [WIDTH, 2 * ROWS], gl.float32, SUMS)
         pending = warpgroup_mma_init(acc)
         for step in range(S.steps):
             slot = turn % STAGES
             mbarrier.wait(filled.index(slot), turn // STAGES & 1)
             both = weights.index(slot).reshape([2 * ROWS, STEP])
-            if S.swap:
+            if S.weights_left:
                 pending = warpgroup_mma(both, inputs.index(slot).permute([1, 0]), pending, is_async=True)
             else:
                 pending = warpgroup_mma(inputs.index(slot), both.permute([1, 0]), pending, is_async=True)
@@ -114,12 +117,8 @@ def linear_kernel(
             _fetch(x, [first if own else next_first, k], filled.index(free), inputs.index(free), wanted)
             turn += 1
         acc = warpgroup_mma_wait(0, [pending])
-        nearly_done(NEXT)
-        if S.swap:
-            ACROSS: gl.constexpr = min(ROWS // 4, 32)
-            acc = gl.convert_layout(
-                gl.permute(acc, [1, 0]), gl.BlockedLayout([1, 4], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
-            )
+        if S.weights_left:
+            acc = gl.convert_layout(gl.permute(acc, [1, 0]), gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
         if bias is not None:
             place = gl.arange(0, 2 * ROWS, gl.SliceLayout(0, acc.type.layout))
             acc += gl.load(bias + place // ROWS * S.half + row + place % ROWS, row + place % ROWS < S.half)[None, :]

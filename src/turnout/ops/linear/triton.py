@@ -30,13 +30,15 @@ class Tiles(NamedTuple):
 def choose_tiles(spec: LinearSpec, platform: Platform, tokens: int) -> Tiles:
     """The fastest on an H100, with no more stages than fit this device's shared memory."""
     whole, width = power_of_two(spec.inputs), max(power_of_two(tokens), 8)
+    least = spec.outputs // spec.results  # rows, since a gate goes with its up projection
     if spec.outputs <= _FEW_OUTPUTS:  # all of the time is latency
-        least = spec.outputs // spec.results  # a gate goes with its up projection
         return Tiles(least, 1, min(whole, 4096), 8) if tokens == 1 else Tiles(2, 1, min(whole, 2048), 4)
     if tokens == 1 and whole <= 1024:  # programs start at a limited rate, so each must have enough to read
         return Tiles(min(2048 // whole, 16), 1, whole, 4, following=Next.AT_ONCE)
+    if tokens == 1 and platform.dependent_launch:  # in a model's layers, fetching 2,048 inputs early was the best
+        return Tiles(2, 1, 512, 2, parts=4, following=Next.AT_ONCE)
     if tokens == 1:
-        return Tiles(2, 1, 2048, 4, following=Next.AT_ONCE)
+        return Tiles(least, 1, 512, least) if spec.inputs < 8192 else Tiles(least, 1, 1024, 2)
     if spec.dtype == torch.float32:  # no tensor cores: a thread takes a row
         tiles = Tiles(32, 4, 32, 1, 3)
     elif _tall(spec) or tokens > 16:

@@ -16,7 +16,9 @@ class Shape(NamedTuple):
     rows: int  # outputs in a tile
     width: int  # tokens in a tile
     step: int  # inputs at a time
-    parts: int  # runs of `step` inputs that are summed side by side, so that a narrow tile has work for every warp
+    # Steps that `matrix_kernel` sums side by side, so that a narrow tile has work for every warp.
+    # `vector_kernel` fetches that many before it waits for the last kernel.
+    parts: int
 
 
 @triton.jit
@@ -86,7 +88,7 @@ def vector_kernel(
     EARLY: tl.constexpr = S.parts
     offsets, early = _offsets(bias, S), ()
     for step in tl.static_range(EARLY):
-        early += (_along(weight, step, "evict_first", S),)
+        early += (_along(weight, step, "evict_first", S),)  # type: ignore[assignment]
     wait(NEXT)
     acc = tl.full([S.rows, S.step], 0, tl.float32)
     for step in tl.static_range((S.inputs + S.step - 1) // S.step):
