@@ -81,6 +81,7 @@ def _work(batch: gl.tuple, lap: gl.tensor, S: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexpr) -> None:
+    """Like `_compute`, it counts the tiles of queries that are `done`, and each `turn` of keys and values."""
     q, key_cache, value_cache, block_table, q_stride, table_stride = sources
     ACROSS: gl.constexpr = S.head_dim // 8
     RUN: gl.constexpr = S.keys * ACROSS // _THREADS  # a thread's keys, which lie in one block
@@ -204,7 +205,7 @@ def prefill_kernel(
     NEXT: gl.constexpr,
 ) -> None:
     dtype: gl.constexpr = q.dtype.element_ty
-    channels = (
+    channels = (  # each half of the queries, the keys, and the values
         _channel(dtype, 1, S.rows // 2, 1, S),
         _channel(dtype, 1, S.rows // 2, 1, S),
         _channel(dtype, STAGES, S.keys, 2, S),
@@ -219,6 +220,6 @@ def prefill_kernel(
             (_compute, (channels, batch, sinks, out, gl.constexpr(1), S)),
             (_copy, (channels, batch, sources, S)),
         ],
-        [4, 4],
+        [4, 4],  # warps and registers, of all but the first
         [224, 56],
     )

@@ -80,6 +80,7 @@ def linear_kernel(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout(
         [3, 0], [gl.num_warps(), 1], [16, WIDTH if S.weights_left else 2 * ROWS, 16]
     )
+    BY_TOKEN: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0])
     inputs = gl.allocate_shared_memory(x.dtype, [STAGES, WIDTH, STEP], x.layout)
     weights = gl.allocate_shared_memory(x.dtype, [STAGES, 2, ROWS, STEP], weight.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -118,7 +119,7 @@ def linear_kernel(
             turn += 1
         acc = warpgroup_mma_wait(0, [pending])
         if S.weights_left:
-            acc = gl.convert_layout(gl.permute(acc, [1, 0]), gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
+            acc = gl.convert_layout(gl.permute(acc, [1, 0]), BY_TOKEN)
         if bias is not None:
             place = gl.arange(0, 2 * ROWS, gl.SliceLayout(0, acc.type.layout))
             acc += gl.load(bias + place // ROWS * S.half + row + place % ROWS, row + place % ROWS < S.half)[None, :]
