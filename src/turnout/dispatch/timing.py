@@ -10,6 +10,7 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Layout, sample_in
 from turnout.dispatch.op import Cost, Op, tensors
+from turnout.dispatch.trial.guards import copied
 from turnout.dispatch.verdict import Timing
 
 ROUNDS = 9
@@ -38,7 +39,9 @@ def timer(device: Device, calls: Sequence[Call], capturable: bool) -> Callable[[
 
 def round_timer(device: Device, calls: Sequence[Call], count: int, capturable: bool) -> Callable[[], float]:
     """A function that makes the next `count` calls, as one graph if it can, and returns the microseconds of each."""
-    in_graph, turns = capturable and device.platform.graphs, itertools.cycle(calls)
+    # On the host, calls so long that a round has no time for them all take no less in a graph.
+    in_graph = capturable and device.platform.graphs and (device.platform.asynchronous or count >= len(calls))
+    turns = itertools.cycle(calls)
 
     def run() -> None:
         for call in itertools.islice(turns, count):
@@ -78,6 +81,8 @@ def rotating_inputs(
     inputs = [sample_in(layout, op, spec, tokens, device)]
     size = sum(each.nbytes for each in tensors(inputs))
     count = min(touched // op.cost(spec, tokens).bytes + 2, most, _MOST_MEMORY // size)
+    if device.torch.type == "cpu":  # where drawing them, or even filling so many, takes longer than the timing
+        return [*inputs, *(copied(inputs[0]) for _ in range(min(count - 1, max(touched // size - 1, 1))))]
     return [*inputs, *(sample_in(layout, op, spec, tokens, device) for _ in range(count - 1))]
 
 

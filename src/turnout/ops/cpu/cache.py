@@ -5,16 +5,19 @@ but the function's own, runs a damaged entry unchecked, and raises an error if i
 """
 
 import contextlib
+import functools
+import gc
 import hashlib
 import importlib
 import os
 import re
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from turnout.dispatch import cache
-from turnout.dispatch.verdict import source_hash
+from turnout.dispatch.verdict import digest, source_hash
 
 _LOCK = threading.Lock()
 _DIGEST = hashlib.sha256().digest_size
@@ -48,17 +51,35 @@ def load_worker(source: str, *variant: str) -> int:
 
 def _key(op: str) -> str:
     """A hash of all that decides the machine code: the source, the compiler and its settings, and the processor."""
-    import llvmlite.binding as llvm
-
     here = Path(__file__).parent
     sources = [source_hash(folder) for folder in (here, here.parent / op)]
     settings = sorted(item for item in os.environ.items() if re.match("NUMBA_(?!CACHE_DIR)", item[0]))
-    processor = [llvm.get_process_triple(), llvm.get_host_cpu_name()]
+    return digest(sources, settings, _target())
+
+
+@functools.cache  # a virtual machine is slow to describe its processor
+def _target() -> list[object]:
+    import llvmlite.binding as llvm
+
+    target = [llvm.llvm_version_info, llvm.get_process_triple(), llvm.get_host_cpu_name()]
     with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system
-        processor.append(llvm.get_host_cpu_features().flatten())
-    return hashlib.sha256(repr((sources, llvm.llvm_version_info, settings, processor)).encode()).hexdigest()[:16]
+        target.append(llvm.get_host_cpu_features().flatten())
+    return target
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Numba makes so many objects that Python would walk all of PyTorch's again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@_without_collection()
 def _compile(source: str, variant: tuple[str, ...]) -> bytes:
     """An object file that needs nothing but the C library's functions."""
     import llvmlite.binding as llvm
