@@ -39,7 +39,7 @@ def children():
 
 
 def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(tiny, monkeypatch, tmp_path, caplog):
-    faults = FAULTS | (ON_A_GPU if DEVICE.platform.graphs else {})
+    faults = FAULTS | (ON_A_GPU if DEVICE.platform.graphs and DEVICE.platform.asynchronous else {})
     plant(monkeypatch, tmp_path, *faults)
     llm = small_llm(tiny("llama"), trial=True)
     assert_same(llm.generate(TEXTS[0], greedy())[0], Oracle(tiny("llama")).greedy(TEXTS[0], count=12, raw=True))

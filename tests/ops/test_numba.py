@@ -259,8 +259,8 @@ def test_other_instruction_sets_give_the_same_results(tmp_path, name, features):
 
 
 def start(cache, **variables):
-    """Whether a fresh process had to import Numba to compute a product, and what it logged."""
-    code = "from tests.ops.test_numba import *; import sys; check_linear(linear_spec(9, 40), 5);"
+    """Whether a fresh process had to import Numba to compute a norm, and what it logged."""
+    code = "from tests.ops.test_numba_ops import *; import sys; check_kernel(*SPECS['LayerNorm'], 5);"
     done = run_python("-c", code + "print('numba' in sys.modules)", TURNOUT_CACHE_DIR=str(cache), **variables)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip() == "True", done.stderr
@@ -268,7 +268,7 @@ def start(cache, **variables):
 
 def test_a_second_start_compiles_nothing_and_a_damaged_entry_is_replaced(tmp_path):
     assert start(tmp_path) == (True, "")
-    (entry,) = (tmp_path / "numba").glob("linear-*")
+    (entry,) = (tmp_path / "numba").glob("norm-*")
     content = bytearray(entry.read_bytes())
     content[len(content) // 2] ^= 1
     for damaged in (content, b""):

@@ -34,6 +34,8 @@ CALLED_AGAIN = {
     "a value": lambda x: norm(x) * x[0, 0].item(),
     "a branch": lambda x: norm(x) if x[0, 0] > 0 else -x,
     "NumPy": lambda x: norm(torch.from_numpy(norm(x).numpy() + 1)),
+    "a view that a value places": lambda x: norm(x) * x[(x[0, 0] > 0).int()],
+    "a size that values decide": lambda x: norm(x) * x[x > 0].sum(),
     "several results": lambda x: norm(norm(x).sort().values),
 }
 

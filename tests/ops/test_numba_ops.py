@@ -11,6 +11,7 @@ from turnout.config.rope import Frequencies
 from turnout.dispatch.trial.check import Expected, check
 from turnout.ops import ATTENTION, NORM, ROPE, SAMPLING, AttentionSpec, NormSpec, RopeSpec, SamplingSpec
 from turnout.ops.attention.op import sample_batch
+from turnout.ops.cpu.threads import team
 from turnout.ops.sampling.op import NO_TOKEN, RowSettings
 
 PLAIN = RopeSpec(dtype=torch.float32, heads=5, kv_heads=1, head_dim=64, rotary_dim=64, frequencies=Frequencies(1e5))
@@ -75,6 +76,18 @@ def test_a_sink_takes_its_share_of_the_softmax_however_large(decode):
     sinks.copy_(torch.tensor([1, 4, 0, 1]).log() + torch.tensor([0, 0, 0, 200]))
     bind(ATTENTION, spec, "numba", CPU)(q.zero_(), keys, values.fill_(1), pages, out, sinks)
     assert out[-1, :, 0].tolist() == pytest.approx([0.8, 0.5, 1, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("threads", [4, 6, 99])
+def test_decode_gives_the_same_however_many_threads_share_a_group(monkeypatch, threads):
+    spec = SPECS["sliding decode"][1]
+    q, keys, values, pages, found, sinks = sample_batch(spec, [1], [150], CPU.torch)
+    attention = bind(ATTENTION, spec, "numba", CPU)
+    for count, out in ((1, wanted := found.clone()), (threads, found)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        monkeypatch.setattr(team, "size", lambda: 2)
+        attention(q, keys, values, pages, out, sinks)
+    assert torch.equal(found, wanted)
 
 
 def test_a_chunk_of_a_prompt_reads_no_key_outside_its_window():

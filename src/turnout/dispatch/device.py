@@ -47,6 +47,8 @@ class Device:
         return torch.random.fork_rng([] if self.torch.type == "cpu" else [self.torch], device_type=self.torch.type)
 
     def free_memory(self) -> int:
+        if HostGraph.alive:  # a dropped engine's tensors wait in a cycle
+            gc.collect()
         return host_memory()[0]
 
     def release_memory(self) -> None:

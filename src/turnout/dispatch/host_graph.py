@@ -22,6 +22,7 @@ _VIEWS = {
     *("__get__", "__getitem__", "chunk", "contiguous", "expand", "flatten", "float", "reshape", "split"),
     *("split_with_sizes", "squeeze", "to", "transpose", "unbind", "unflatten", "unsqueeze", "view"),
 }
+_SIZED_BY_VALUES = {"argwhere", "bincount", "masked_select", "nonzero", "repeat_interleave", "unique"}
 
 
 class _Memory:
@@ -81,6 +82,9 @@ class Recorder(TorchFunctionMode):
         if not (found := _tensors(result)) and name != "__setitem__":
             self.complete = name in _SHAPES
             return result
+        if name in _SIZED_BY_VALUES or (name == "__getitem__" and _reads_values(arguments[1])):
+            self.complete = False
+            return result
         given = {_start(each) for each in _tensors([*arguments, *options.values()])}
         old = all(_start(each) in given for each in found)
         if old and name in _VIEWS:
@@ -110,19 +114,20 @@ recording = _Recording()
 class HostGraph:
     """One that shares another's memory is recorded by its first replay, so that those never needed cost nothing."""
 
+    alive: "weakref.WeakSet[HostGraph]" = weakref.WeakSet()  # each holds its `run`, and so usually its owner
+
     def __init__(self, run: Callable[[], object], share: "HostGraph | None" = None) -> None:
         self._run, self._memory = run, share._memory if share else _Memory()  # type: ignore[has-type]
         self._recorded = None if share else self._record(live=False)
+        self.alive.add(self)
 
     @torch.inference_mode()
     def replay(self) -> None:
         if self._recorded is None:
             self._recorded = self._record(live=True)
-        elif self._recorded.complete:
+        else:
             for step in self._recorded.steps:
                 step()
-        else:
-            self._run()
 
     def _record(self, live: bool) -> Recorder:
         try:
@@ -131,6 +136,8 @@ class HostGraph:
                 self._run()
         finally:
             recording.recorder = None
+        if not recorder.complete:
+            recorder.steps, recorder.held = [self._run], {}
         return recorder
 
 
@@ -138,6 +145,15 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     if isinstance(value, tuple | list):
         return [found for each in value for found in _tensors(each)]
     return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _reads_values(index: Any) -> bool:
+    """Whether a tensor in this index decides the place of a view, or the size of a copy."""
+    if isinstance(index, slice):
+        return bool(_tensors([index.start, index.stop, index.step]))
+    if isinstance(index, tuple):
+        return any(map(_reads_values, index))
+    return isinstance(index, torch.Tensor) and (not index.ndim or index.dtype == torch.bool)
 
 
 def _start(tensor: torch.Tensor) -> int:

@@ -27,7 +27,7 @@ class Job(NamedTuple):
     q_stride: int
     table_stride: int
     sequences: int
-    tiles: int  # tasks for each KV head
+    tiles: int  # tasks for each KV head of a batch of prompts, or of each decode sequence
     kv_heads: int
     group: int
     head_dim: int
@@ -64,10 +64,12 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         ):
             expect(name, table, torch.int32, *size)
         expect_if(spec.sinks, "sinks", sinks, spec.dtype, spec.heads)
-        tiles = count if spec.decode else tokens * group // ROWS + count  # enough, wherever the sequences end
+        tiles = tokens * group // ROWS + count  # enough, wherever the sequences end
+        if spec.decode:  # threads that would be idle share out a group's heads, though each must then widen its keys
+            tiles = min(max(torch.get_num_threads() // (count * spec.kv_heads or 1), 1), group)
         tensors = map(address, Job._fields, (q, key_cache, value_cache, *seqs[:3], out, sinks))
         job = Job._make((*tensors, q.stride(0), seqs.block_table.stride(0), count, tiles, *constants))
-        launch(tiles * spec.kv_heads, job, scratch=scratch)
+        launch(tiles * spec.kv_heads * (count if spec.decode else 1), job, scratch=scratch)
 
     return attention
 

@@ -148,13 +148,15 @@ def _decode(dtype: str) -> Any:
     @entry
     def decode(message: int, task: int, keys: int) -> None:
         job = _job(message)
-        sequence, head, pitch = task // job.kv_heads, task % job.kv_heads, 4 * job.width
+        sequence, head, tile = task // job.tiles // job.kv_heads, task // job.tiles % job.kv_heads, task % job.tiles
+        top, pitch = head * job.group + job.group * tile // job.tiles, 4 * job.width
+        members = job.group * (tile + 1) // job.tiles - job.group * tile // job.tiles
         length, values, own = int32s(job.seq_lens)[sequence], keys + KEYS * pitch, 2 * pitch + 2 * _BYTES
         scores = values + KEYS * pitch
         states = scores + 4 * KEYS  # of each head: its query, its sums, its highest score and its weight so far
-        _clear(keys, states + job.group * own)
-        for member in range(job.group):
-            query, number = states + member * own, head * job.group + member
+        _clear(keys, states + members * own)
+        for member in range(members):
+            query, number = states + member * own, top + member
             for at in range(0, job.head_dim, LANES):
                 given = read(job.q + size * (sequence * job.q_stride + number * job.head_dim), at, job.head_dim)
                 put(query + 4 * at, given * spread(job.scale))
@@ -163,7 +165,7 @@ def _decode(dtype: str) -> Any:
             floats(query + 2 * pitch + _BYTES)[0] = sink > -math.inf or not length
         for first in range(max(length - job.window, 0), length, KEYS):
             count = gather(job, sequence, head, first, length, keys, values)
-            for query in range(states, states + job.group * own, own):
+            for query in range(states, states + members * own, own):
                 for key in range(0, count, 8):
                     _score_eight(scores + 4 * key, query, keys + key * pitch, job.width // LANES)
                 before = highest = get(query + 2 * pitch)
@@ -182,8 +184,9 @@ def _decode(dtype: str) -> Any:
                 for at in range(0, pitch, _BYTES):
                     put(query + pitch + at, get(query + pitch + at) * shrink)
                     _add_values(query + pitch + at, scores, values + at, pitch, count // 8)
-        for member in range(job.group):
-            sums, out = states + member * own + pitch, job.out + size * (task * job.group + member) * job.head_dim
+        for member in range(members):
+            sums = states + member * own + pitch
+            out = job.out + size * (sequence * job.kv_heads * job.group + top + member) * job.head_dim
             weight = spread(total(get(sums + pitch + _BYTES)))
             for at in range(0, job.head_dim, LANES):
                 write(out, at, job.head_dim, get(sums + 4 * at) / weight)
