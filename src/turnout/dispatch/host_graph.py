@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -114,7 +114,7 @@ recording = _Recording()
 class HostGraph:
     """One that shares another's memory is recorded by its first replay, so that those never needed cost nothing."""
 
-    alive: "weakref.WeakSet[HostGraph]" = weakref.WeakSet()  # each holds its `run`, and so usually its owner
+    alive: ClassVar[weakref.WeakSet["HostGraph"]] = weakref.WeakSet()  # each holds its `run`, and so its owner
 
     def __init__(self, run: Callable[[], object], share: "HostGraph | None" = None) -> None:
         self._run, self._memory = run, share._memory if share else _Memory()  # type: ignore[has-type]
