@@ -77,11 +77,11 @@ def test_generate_works_without_triton_or_transformers(tiny):
     assert ("no graphs are captured: install triton" in done.stderr) == torch.cuda.is_available()
 
 
-def test_bench_kernels_reports_every_contender_and_the_floor(turnout, tiny):
-    status, out, _ = turnout("bench", "kernels", tiny("llama"), "--op", "activation", "--tokens", "3", "--json")
+def test_bench_kernels_reports_every_contender_and_the_floor(turnout):
+    status, out, _ = turnout("bench", "kernels", "--op", "norm", "--tokens", "3", "--json")
     (result,) = json.loads(out)["results"]
-    providers = ["triton"] * torch.cuda.is_available() + ["reference", "torch.compile"]
-    assert (status, result["op"], result["tokens"], result["planned"]) == (0, "activation", 3, providers[0])
+    providers = ["triton" if torch.cuda.is_available() else "numba", "reference", "torch.compile"]
+    assert (status, result["op"], result["tokens"], result["planned"]) == (0, "norm", 3, providers[0])
     assert [(each["provider"], each["note"]) for each in result["kernels"]] == [(name, None) for name in providers]
     assert all(each["median_us"] > 0 for each in result["kernels"])
     assert result["floor_us"] > 0
@@ -91,7 +91,7 @@ def test_bench_kernels_can_run_every_op_of_a_model(turnout, tiny):
     status, out, _ = turnout("bench", "kernels", tiny("qwen3_vl"), "--tokens", "40", "--no-compile")
     assert (status, "failed" in out) == (0, False)
     assert {line.split()[0] for line in out.splitlines()[4:] if line[0] != " "} == {
-        *("activation", "attention", "embedding", "linear", "norm", "rope", "sampling", "vision_attention")
+        *("attention", "embedding", "linear", "norm", "rope", "sampling", "vision_attention")
     }
 
 

@@ -54,9 +54,9 @@ def test_a_value_that_is_neither_on_nor_off_is_refused(tiny, monkeypatch):
     ("config", "plain"),
     [
         ({"custom_ops": ["all"]}, set()),
-        ({"custom_ops": ["none"]}, {"rope", "norm", "activation"}),
-        ('{"custom_ops": ["none", "+rotary_embedding"]}', {"norm", "activation"}),
-        ({"custom_ops": ["all,-silu_and_mul"]}, {"activation"}),
+        ({"custom_ops": ["none"]}, {"rope", "norm"}),
+        ('{"custom_ops": ["none", "+rotary_embedding"]}', {"norm"}),
+        ({"custom_ops": ["all,-silu_and_mul"]}, set()),
         ({"custom_ops": ["+rms_norm"]}, set()),
         ({"custom_ops": ["-attention", "-linear", "-rope"], "cudagraph_mode": "FULL"}, {"rope"}),
         (3, set()),
@@ -68,6 +68,14 @@ def test_custom_ops_reaches_only_the_ops_that_it_reaches_in_vllm(tiny, config, p
         "embedding",
         *plain,
     }
+
+
+def test_silu_and_mul_changes_nothing_and_says_why(tiny, caplog):
+    plan = blueprint(tiny("llama"), compilation_config={"custom_ops": ["-silu_and_mul"]}).plan
+    assert plan.key == blueprint(tiny("llama")).plan.key
+    assert warnings(caplog) == [
+        "custom_ops: -silu_and_mul has no effect; it is part of linear, which --kernels reaches"
+    ]
 
 
 def test_the_kernels_setting_overrules_custom_ops_and_unknown_names_only_warn(tiny, caplog):

@@ -14,7 +14,6 @@ from turnout.dispatch.kernel import reference_kernel
 from turnout.dispatch.trial.check import Expected, Fault, check
 from turnout.dispatch.trial.guards import Guards, whole
 from turnout.ops import (
-    ACTIVATION,
     ATTENTION,
     EMBEDDING,
     LINEAR,
@@ -23,7 +22,6 @@ from turnout.ops import (
     ROPE,
     SAMPLING,
     VISION_ATTENTION,
-    ActivationSpec,
     AttentionSpec,
     EmbeddingSpec,
     LinearSpec,
@@ -39,8 +37,9 @@ HEADS = dict(dtype=BF16, heads=2, kv_heads=1, head_dim=16)
 MROPE = RopeSpec(**HEADS, rotary_dim=16, frequencies=Frequencies(), sections=(4, 2, 2), interleaved=True)
 PREFILL = AttentionSpec(**HEADS, block_size=16)
 PRODUCT = LinearSpec(dtype=BF16, outputs=72, inputs=200)
+GATED = replace(PRODUCT, outputs=6, bias=True, activation="swiglu")
 CASES = [
-    (ACTIVATION, ActivationSpec(dtype=BF16, size=200)),
+    (LINEAR, GATED),
     (NORM, NormSpec(dtype=BF16, size=200, eps=1e-6, residual=True, centered=True)),
     (ROPE, replace(MROPE, norm_eps=1e-6, cache_block=4)),
     (ATTENTION, replace(PREFILL, sinks=True)),
@@ -71,7 +70,7 @@ def afterwards(change):
         pytest.param(op, spec, provider, id=f"{op.name}-{provider}")
         for op, spec in CASES
         for provider in CATALOG.providers(op.name)
-        if provider in ("torch", "triton", "numba")
+        if provider in ("torch", "triton", "numba") or (provider, spec) == ("torch_triton", GATED)
     ],
 )
 def test_every_built_in_kernel_passes(op, spec, provider, dtype):
@@ -198,6 +197,36 @@ def test_reading_a_slot_that_nothing_wrote_is_found():
 
     with pytest.raises(Fault, match="NaN"):
         checked(ATTENTION, replace(PREFILL, decode=True), afterwards(multiplies_by_zero))
+
+
+@pytest.mark.parametrize("decode", [False, True])
+def test_reading_a_key_before_the_window_is_found(decode):
+    """As a kernel does that loads whole blocks, and gives the old slots a weight of zero."""
+
+    def reading(age):
+        def change(result, q, keys, values, seqs, out, *rest):
+            sequence = 0 if decode else 1  # the first that is not padding
+            place = seqs.host_seq_lens[sequence] - seqs.host_query_lens[sequence] - age
+            out[-1] += 0 * keys[seqs.block_table[sequence, place // 16], 0, place % 16]
+
+        return afterwards(change)
+
+    spec = replace(PREFILL, decode=decode, window=40)
+    assert checked(ATTENTION, spec, reading(39)) < 2**-6
+    with pytest.raises(Fault, match="NaN"):
+        checked(ATTENTION, spec, reading(40))
+
+
+def test_a_prefill_that_writes_its_padding_rows_is_found():
+    """In a graph, those rows hold the results of the step's decodes."""
+
+    def clears_padding(result, q, keys, values, seqs, out, *rest):
+        for start, count, length in zip(seqs.cu_seqlens, seqs.host_query_lens, seqs.host_seq_lens, strict=False):
+            if not length:
+                out[start : start + count] = 0
+
+    with pytest.raises(Fault, match="wrong numbers"):
+        checked(ATTENTION, PREFILL, afterwards(clears_padding))
 
 
 def test_16_bit_arithmetic_does_not_pass_for_float32_unless_the_kernel_has_its_own_bound():

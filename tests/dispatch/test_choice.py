@@ -17,14 +17,14 @@ from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.presets import PRESETS, described
 from turnout.dispatch.verdict import Timing, Verdict
-from turnout.ops import ACTIVATION, ActivationSpec
+from turnout.ops import NORM, NormSpec
 
-OP, SPEC = replace(ACTIVATION, takes_layouts=True), ActivationSpec(dtype=torch.float32, size=8)
+OP, SPEC = replace(NORM, takes_layouts=True), NormSpec(dtype=torch.float32, size=8, eps=1e-6)
 OWN = Layout(name="own", arrange=lambda spec: ())
 
 
 def kernel(provider, priority, **declared):
-    handles = dict(dtype=ANY, size=ANY)
+    handles = dict(dtype=ANY, size=ANY, eps=ANY)
     return Kernel(op=OP, provider=provider, build=None, handles=handles, platforms=ANY, priority=priority, **declared)
 
 
@@ -46,6 +46,15 @@ def test_priority_holds_unless_a_rival_wins_by_more_than_the_noise():
     assert decided(rivals, spread=0.04, first=105, second=100) == {1: "first"}
     assert decided(rivals, platform=replace(H100, graphs=False), first=115, second=100) == {1: "first"}
     assert decided(rivals, first=300, second=200, reference=100) == {1: "reference"}
+
+
+def test_with_dependent_launch_a_rival_must_gain_more_than_an_overlap_could_hide():
+    """That is 2 µs, or a fifth of a short kernel's time."""
+    rivals, chained = (kernel("first", 2), kernel("second", 1)), replace(H100, dependent_launch=True)
+    for second, near, far in ((20, 21.9, 22.1), (5, 5.9, 6.1)):
+        assert decided(rivals, first=near, second=second) == {1: "second"}
+        assert decided(rivals, platform=chained, first=near, second=second) == {1: "first"}
+        assert decided(rivals, platform=chained, first=far, second=second) == {1: "second"}
 
 
 def test_each_range_has_its_own_winner_and_times_overrule_the_declared_rule():

@@ -111,6 +111,6 @@ def test_another_kind_of_file_is_refused(tiny, tmp_path, content):
 def test_a_pinned_kernel_is_still_checked(monkeypatch, tmp_path, save):
     plant(monkeypatch, tmp_path, "wrong")
     with pytest.raises(
-        ValueError, match=r"for activation \(mlp\) it has wrong, which failed its trial: it returns wrong"
+        ValueError, match=r"for norm \(decoder\) it has wrong, which failed its trial: it returns wrong"
     ):
         tried(pin(declared(), save(declared())))

@@ -15,7 +15,7 @@ from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.ops.rope.op import ROPE, RopeSpec
 
-TEXT_OPS = {"rope", "attention", "norm", "activation", "sampling", "linear"}
+TEXT_OPS = {"rope", "attention", "norm", "sampling", "linear"}
 TRITON_OPS = {*TEXT_OPS, "vision_attention"}
 PLAIN = RopeSpec(dtype=torch.float32, heads=2, kv_heads=1, head_dim=8, rotary_dim=8, frequencies=Frequencies())
 

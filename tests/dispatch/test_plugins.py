@@ -48,7 +48,7 @@ def test_the_example_is_installed_and_chosen(tiny, tmp_path):
         ("def broken(:", "SyntaxError"),
         ("", "AttributeError"),
         ("PLUGIN = [print]", "must be a Kernel, not a builtin_function_or_method"),
-        (KERNEL + "PLUGIN = replace(sound, provider='triton')", "activation already has a provider named triton"),
+        (KERNEL + "PLUGIN = replace(sound, provider='triton')", "norm already has a provider named triton"),
         (KERNEL + "PLUGIN = replace(sound, provider='reference')", "already has a provider named reference"),
         (KERNEL + "PLUGIN = replace(sound, provider='a-b')", "must be one word"),
         (KERNEL + "PLUGIN = replace(sound, provider='b', requires='triton')", "a tuple of import names"),

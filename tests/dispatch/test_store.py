@@ -30,7 +30,7 @@ def kernel(monkeypatch, tmp_path):
 def test_a_moved_folder_hits_and_other_choices_change_the_key(kernel, monkeypatch, tmp_path, store):
     first, ran = tried()
     assert ran
-    keys = [tried(declared(setting)) for setting in ("-triton,+sound", "-triton,+reference")]
+    keys = [tried(declared(setting)) for setting in ("+sound", "+reference")]
     assert [ran for _, ran in keys] == [False, False]
     assert keys[0][0].key != keys[1][0].key
     shutil.copytree(store, tmp_path / "home" / ".cache" / "turnout")
@@ -91,12 +91,12 @@ def test_a_failure_stands_until_a_package_is_installed_or_the_user_retries(monke
     with monkeypatch.context() as later:
         install(later, tmp_path, "PLUGIN = []")
         assert Store(HERE).read(kernel, SPEC) == Verdict()
-    assert tried(retry=True)[0].verdicts["activation.sound", SPEC].errors
+    assert tried(retry=True)[0].verdicts["norm.sound", SPEC].errors
 
 
 def test_a_failure_at_a_large_batch_does_not_hold_against_smaller_ones(monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "wrong_when_large")
-    small, large = (declared("-triton,+wrong_when_large", tokens=tokens) for tokens in (512, 2048))
+    small, large = (declared("+wrong_when_large", tokens=tokens) for tokens in (512, 2048))
     first, _ = tried(small)
     assert winners(first) == {"wrong_when_large"}
     assert "is allowed, at 2048 tokens;" in reasons(tried(large)[0])["wrong_when_large"]

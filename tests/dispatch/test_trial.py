@@ -54,8 +54,8 @@ def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(tin
     monkeypatch.setattr(sys, "executable", "/no/child/can/start")
     again = plan_of(small_llm(tiny("llama"), trial=True, max_num_seqs=1))
     assert (again.tried, again.key, reasons(again)) == (True, plan.key, reasons(plan))
-    with pytest.raises(ValueError, match=r"activation=wrong is not possible \(mlp\): it failed its trial"):
-        small_llm(tiny("llama"), trial=True, kernels="activation=wrong")
+    with pytest.raises(ValueError, match=r"norm=wrong is not possible \(first layer\): it failed its trial"):
+        small_llm(tiny("llama"), trial=True, kernels="norm=wrong")
     assert "wrong" not in winners(plan_of(small_llm(tiny("llama"), trial=True, kernels="+wrong")))
 
 
@@ -82,7 +82,7 @@ def test_children_side_by_side_reach_the_same_verdicts_and_a_fault_that_they_cau
     plan, _ = tried(declared(specs=[SPEC, replace(SPEC, size=8)], tokens=4))
     failures = {(name, (verdict.failure or "")[:7]) for (name, _), verdict in plan.verdicts.items()}
     expected = dict(no_memory_once="", reference="", segfault="crashed", wrong="returns")
-    assert failures == {(f"activation.{provider}", start) for provider, start in expected.items()}
+    assert failures == {(f"norm.{provider}", start) for provider, start in expected.items()}
     assert not children()
 
 
@@ -158,9 +158,9 @@ def test_no_compiler_is_found_by_a_real_build_and_the_warning_says_what_to_insta
         slim.setenv("PATH", str(tmp_path))
         slim.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
         slim.delenv("CC", raising=False)
-        plan, _ = tried(declared("-activation.triton", platform))
+        plan, _ = tried(declared(platform=platform))
         assert "triton finds no C compiler: install gcc" in advice.warning(plan, graphs=False)
-    assert tried(declared("-activation.triton", platform))[1], "installing one must end the verdict"
+    assert tried(declared(platform=platform))[1], "installing one must end the verdict"
 
 
 @pytest.mark.gpu

@@ -51,9 +51,10 @@ def test_greedy_tokens_and_logprobs(tiny, name):
             "attention",
             "norm",
             "sampling",
-            "mxfp4_moe" if name == "gpt_oss" else "activation",
+            *(["mxfp4_moe"] if name == "gpt_oss" else []),
             *(["vision_attention"] if family in VISION_FAMILIES else []),
         }
+        assert (("linear", "torch_triton") in kernels) == (name != "gpt_oss")
 
 
 @pytest.mark.parametrize("kernels", ["reference", "triton"])

@@ -15,22 +15,25 @@ from tests.support.compile_ahead import CHIPS
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950")
 TENSOR_MEMORY = {"sm_100": 512}  # columns
 THREADS = 1024
+DEPENDENT_LAUNCH = ("sm_90", "sm_100", "sm_120")
+GLUON = {"attention.gluon_hopper", "linear.gluon_hopper", "linear.gluon_hopper_prefill"}
 DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic
 KERNELS = {
     f"{each.op.name}.{each.provider}": each for each in built_in_catalog().kernels if each.libraries == ["triton"]
 }
 
 
-def launchable_functions():
-    """The Triton functions in `ops` that no other one calls."""
+def launchable_functions(*languages):
+    """The device functions in `ops` that no other one names."""
     defined, called = [], set()
     for path in (ROOT / "src/turnout/ops").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.FunctionDef) and any("triton.jit" in ast.unparse(d) for d in node.decorator_list):
-                defined.append((module, node.name))
-                called |= {ast.unparse(call.func) for call in ast.walk(node) if isinstance(call, ast.Call)}
-    return {f"{module}.{name}" for module, name in defined if name not in called}
+            for decorator in map(ast.unparse, getattr(node, "decorator_list", ())):
+                if decorator.startswith(("triton.jit", "gluon.jit")):
+                    defined.append((module, node.name, decorator.partition(".")[0]))
+                    called |= {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return {f"{module}.{name}" for module, name, language in defined if language in languages and name not in called}
 
 
 @pytest.mark.parametrize(
@@ -41,11 +44,16 @@ def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes):
     assert done.returncode == 0, done.stderr
     launches = json.loads(done.stdout)
     assert {each["kernel"] for each in launches} == {name for name, kernel in KERNELS.items() if arch in kernel.archs}
-    assert {each["function"] for each in launches} == launchable_functions()
+    assert {each["kernel"] for each in launches if "gluon" in each["kernel"]} == (GLUON if arch == "sm_90" else set())
+    languages = ("triton", "gluon") if arch == "sm_90" else ("triton",)
+    assert {each["function"] for each in launches} == launchable_functions(*languages)
     for launch in launches:
         assert launch["shared_memory"] <= CHIPS[arch].shared_memory, launch
         assert launch["tensor_memory"] <= TENSOR_MEMORY.get(arch, 0), launch
         assert launch["threads"] <= THREADS, launch
+        assert launch["chained"] == (arch in DEPENDENT_LAUNCH), launch
+        if launch["chained"]:
+            assert (launch["order"][0], "store" in launch["order"]) == ("wait", True), launch
     assert any(each["tensor_memory"] for each in launches) == (arch in TENSOR_MEMORY)  # or Triton has renamed it
 
 

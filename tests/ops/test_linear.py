@@ -7,6 +7,7 @@ from tests.support.kernels import CATALOG, DEVICE, DTYPES, assert_matches_refere
 from turnout.dispatch.contest import Need
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
+from turnout.dispatch.presets import PRESETS
 from turnout.ops.linear.op import LINEAR, LinearSpec
 
 EXTRAS = [{}, dict(bias=True, activation="gelu_tanh"), dict(bias=True, activation="gelu", residual=True)]
@@ -63,6 +64,38 @@ def test_the_residual_is_added_after_the_activation():
     torch.testing.assert_close(found, functional.gelu(x @ weight.T + bias) + residual)
 
 
+@pytest.mark.parametrize("provider", ["reference", "torch", "torch_triton", "triton", "numba"])
+@pytest.mark.parametrize(
+    ("size", "tokens", "dtype", "fields"),
+    [
+        (3, 1, DTYPES[0], dict(bias=True)),
+        (33, 3, DTYPES[2], {}),
+        (131, 1, DTYPES[1], dict(bias=True, residual=True)),
+        (131, 7, DTYPES[0], dict(bias=True, residual=True, weight_dtype=torch.bfloat16)),
+        (131, 7, DTYPES[2], dict(bias=True)),
+        (1283, 17, DTYPES[1], dict(bias=True)),
+    ],
+    ids=str,
+)
+def test_swiglu_is_that_of_two_plain_layers(provider, size, tokens, dtype, fields):
+    if provider == "torch_triton":  # which leaves a layer with a residual to the others
+        fields = dict(fields, residual=False)
+    spec = LinearSpec(dtype=dtype, outputs=2 * size, inputs=97, activation="swiglu", **fields)
+    x, weight, bias, residual = LINEAR.sample(spec, tokens, device_for(provider).torch)
+    if spec.bias:
+        bias[0] = -100  # whose exponential overflows float32
+
+    def plain(dtype):
+        biases = bias.to(dtype).chunk(2) if spec.bias else (None, None)
+        gate, up = map(functional.linear, [x.to(dtype)] * 2, weight.to(dtype).chunk(2), biases)
+        return functional.silu(gate) * up + (residual.to(dtype) if spec.residual else 0)
+
+    found, exact = bind(LINEAR, spec, provider)(x, weight, bias, residual), plain(torch.float64)
+    bound = 3 * (plain(dtype) - exact).abs().max() + 1e-5 * exact.abs().max()
+    assert found.dtype == dtype
+    torch.testing.assert_close(found.double(), exact, rtol=0, atol=bound.item())
+
+
 def planned(platform, outputs, inputs, setting="", dtype=torch.bfloat16, **fields):
     need = Need(LINEAR, LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **fields), "test")
     choices = make_plan([need], platform, CATALOG, read_overrides(setting, CATALOG)).choices
@@ -76,3 +109,13 @@ def test_the_plan_takes_triton_only_where_it_is_known_to_win():
     assert planned(card("sm_89", 24), 5120, 2880) == ({1: "torch"}, "is not known to be faster here")
     assert planned(card("sm_89", 24), 512, 8192, "triton") == ({1: "triton", 65: "torch"}, "handles 1 to 64 tokens")
     assert planned(card("sm_75", 16), 5120, 2880, dtype=torch.float32, weight_dtype=torch.bfloat16)[0][1] == "triton"
+
+
+def test_the_plan_takes_gluon_on_hopper_alone_and_never_leaves_swiglu_to_pytorch():
+    def gated(preset, outputs):
+        return planned(PRESETS[preset], outputs, 2560, activation="swiglu")[0]
+
+    assert planned(PRESETS["h100"], 6144, 2560)[0] == {1: "triton", 2: "gluon_hopper", 65: "torch"}
+    assert gated("h100", 19456) == {1: "triton", 2: "gluon_hopper", 65: "torch_triton", 1537: "gluon_hopper_prefill"}
+    assert gated("h100", 2032) == {1: "triton", 17: "torch_triton"}
+    assert gated("b200", 19456) == gated("mi300x", 19456) == {1: "torch_triton"}

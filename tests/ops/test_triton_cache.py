@@ -16,7 +16,7 @@ from turnout.ops.catalog import built_in_catalog
 
 triton = pytest.importorskip("triton")
 
-from tests.support.compile_ahead import specs  # noqa: E402
+from tests.support.compile_ahead import eligible  # noqa: E402
 from turnout.ops.cache_code import CheckedCache, install  # noqa: E402
 
 builds_stubs = pytest.mark.skipif(
@@ -29,8 +29,8 @@ import hashlib, json, sys, torch
 from triton import knobs
 from triton.runtime.build import compile_module_from_src
 from tests.support.compile_ahead import AbsentGpu
-from turnout.ops.activation.op import ActivationSpec
-from turnout.ops.activation.triton import KERNEL
+from turnout.ops.norm.op import NormSpec
+from turnout.ops.norm.triton import KERNEL
 
 STUB = '''#include <Python.h>
 static struct PyModuleDef stub = {PyModuleDef_HEAD_INIT, "stub", "works", -1};
@@ -39,11 +39,21 @@ PyMODINIT_FUNC PyInit_stub(void) { return PyModule_Create(&stub); }
 gpu, kernels, hits = AbsentGpu("sm_90"), [], []
 knobs.compilation.listener = lambda *, cache_hit, **others: hits.append(cache_hit)
 for size in range(1, int(sys.argv[1]) + 1):
-    kernels += [compiled for _, compiled in gpu.compile(KERNEL, ActivationSpec(dtype=torch.float16, size=size))]
+    kernels += [compiled for _, compiled in gpu.compile(KERNEL, NormSpec(dtype=torch.float16, size=size, eps=1e-6))]
 stub = compile_module_from_src(src=STUB, name="stub")
 assert stub.__doc__ == "works"
 code = [hashlib.sha256(each.kernel).hexdigest() for each in kernels]
 print(json.dumps(dict(hits=hits, code=code, files=[each.metadata_group for each in kernels], stub=stub.__file__)))
+"""
+KEYS = """
+import json, sys, torch
+from tests.support.compile_ahead import AbsentGpu, eligible
+
+gpu, keys = AbsentGpu("sm_90"), {}
+gpu.launcher = lambda function, grid: lambda *_, **__: keys.setdefault(repr(function), function.cache_key)
+for kernel, spec in eligible(gpu.platform, torch.bfloat16)[:: int(sys.argv[1])]:
+    gpu.compile(kernel, spec)
+print(json.dumps(keys))
 """
 KEY = "ab" * 32
 
@@ -83,13 +93,13 @@ def truncate(path):
 
 @builds_stubs
 def test_damaged_entries_are_compiled_again_and_then_hit(home):
-    patterns = ["__grp__*.json", "activation_kernel.json", "*.cubin", "*.cubin.sha256"]
+    patterns = ["__grp__*.json", "norm_kernel.json", "*.cubin", "*.cubin.sha256"]
     harms = [(pattern, harm) for pattern in patterns for harm in (empty, truncate, Path.unlink)]
     count = len(harms) + 1
     first = start(count)
     assert Path(first["stub"]).is_relative_to(home / ".triton/cache")
     for (pattern, harm), files in zip(harms, first["files"], strict=False):
-        (path,) = Path(files["activation_kernel.json"]).parent.glob(pattern)
+        (path,) = Path(files["norm_kernel.json"]).parent.glob(pattern)
         harm(path)
     truncate(Path(first["stub"]))
 
@@ -112,6 +122,15 @@ def test_an_unwritable_home_gives_one_warning_and_a_private_folder(home, tmp_pat
         assert Path(path).is_relative_to(tmp_path / f"turnout-{os.getuid()}")
     second = start(TMPDIR=str(tmp_path), CC="no-such-compiler")
     assert (second["hits"], second["code"]) == ([True], first["code"])
+
+
+def test_a_kernel_s_key_does_not_depend_on_the_kernels_that_ran_before():
+    """Or the engine would compile again what the trial's children have compiled. Nothing is compiled here."""
+    runs = [run_python("-c", KEYS, step) for step in (1, -1)]
+    assert [done.returncode for done in runs] == [0, 0], [done.stderr for done in runs]
+    forwards, backwards = (json.loads(done.stdout) for done in runs)
+    assert list(forwards) != list(backwards)
+    assert forwards == backwards
 
 
 def test_turnouts_folder_takes_what_tritons_cannot(home, monkeypatch, caplog):
@@ -158,6 +177,7 @@ def test_the_users_own_manager_is_kept(monkeypatch):
 )
 def test_building_any_triton_kernel_installs_the_manager(kernel):
     assert triton.knobs.cache.manager_class is None
-    kernel.bind(next(spec for op, spec in specs(torch.bfloat16) if op is kernel.op), Device(PRESETS["h100"]))
+    platform = PRESETS["h100"]
+    kernel.bind(dict(eligible(platform, torch.bfloat16))[kernel], Device(platform))
     assert triton.knobs.cache.manager_class is CheckedCache
     assert kernel.build.__module__.startswith(f"turnout.ops.{kernel.op.name}.")

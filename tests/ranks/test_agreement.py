@@ -15,14 +15,14 @@ from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.presets import PRESETS
 from turnout.dispatch.verdict import Timing, Verdict
-from turnout.ops import ACTIVATION, ActivationSpec
+from turnout.ops import NORM, NormSpec
 from turnout.ranks.agreement import agreed, require_same
 
-OP, SPEC = replace(ACTIVATION, takes_layouts=True), ActivationSpec(dtype=torch.float32, size=8)
+OP, SPEC = replace(NORM, takes_layouts=True), NormSpec(dtype=torch.float32, size=8, eps=1e-6)
 
 
-def kernel(provider, priority, build=ACTIVATION.reference, **declared):
-    handles = dict(dtype=ANY, size=ANY)
+def kernel(provider, priority, build=NORM.reference, **declared):
+    handles = dict(dtype=ANY, size=ANY, eps=ANY)
     return Kernel(op=OP, provider=provider, build=build, handles=handles, platforms=ANY, priority=priority, **declared)
 
 
@@ -33,7 +33,7 @@ def tried(kernels=(FIRST, SECOND), platform=H100, setting=None, tokens=8192, **f
     """Each provider has a time or a failure."""
     catalog = Catalog((OP,), kernels)
     overrides = read_overrides(setting, catalog) if setting else Overrides()
-    plan = make_plan([Need(OP, SPEC, "mlp")], platform, catalog, overrides, Largest(tokens))
+    plan = make_plan([Need(OP, SPEC, "decoder")], platform, catalog, overrides, Largest(tokens))
     (contest,), verdicts = plan.contests, {}
     for each in contest.entrants:
         time = found.get(each.provider, 1e6 if each.provider == "reference" else 100)
@@ -64,7 +64,7 @@ def test_a_kernel_that_fails_on_any_rank_is_used_on_none(rank):
     assert winners(plan) == {1: "second"}
     told = f"is out on rank {rank}: failed its trial: it crashed the process"
     assert dict(plan.choices[0].rejected)["first"].startswith(told)
-    assert f"activation.first {told}" in advice.warning(plan, graphs=True)
+    assert f"norm.first {told}" in advice.warning(plan, graphs=True)
 
 
 def test_a_failure_on_every_rank_is_told_as_on_one():
@@ -100,12 +100,12 @@ def test_ranks_on_different_chips_go_by_the_first():
 
 
 def test_a_forced_kernel_that_fails_on_another_rank_is_an_error():
-    with pytest.raises(ValueError, match=r"activation=first is not possible .* is out on rank 1: failed"):
-        agree(tried(setting="activation=first"), replace(tried(), verdicts=tried(first="hung").verdicts))
+    with pytest.raises(ValueError, match=r"norm=first is not possible .* is out on rank 1: failed"):
+        agree(tried(setting="norm=first"), replace(tried(), verdicts=tried(first="hung").verdicts))
 
 
 def test_ranks_that_prefer_different_kernels_are_refused():
-    with pytest.raises(ValueError, match=r"the ranks must be alike: choice 1, for activation \(mlp\), is"):
+    with pytest.raises(ValueError, match=r"the ranks must be alike: choice 1, for norm \(decoder\), is"):
         agree(tried(), tried(setting="+second"))
 
 

@@ -114,13 +114,13 @@ def test_a_rank_that_freezes_is_ended_on_its_own_node(nodes):
 
 
 def test_a_kernel_that_fails_its_trial_on_one_node_runs_on_neither(tiny, monkeypatch, tmp_path):
-    plugin, settings = plant(monkeypatch, tmp_path, "wrong_on_rank_1"), "-numba,-torch,-triton"
+    plugin, settings = plant(monkeypatch, tmp_path, "wrong_on_rank_1"), "-numba,-torch,-triton,-torch_triton"
     command = ["-m", "turnout", "generate", tiny("llama", num_hidden_layers=1), "--raw", "--prompt", "Hi", "--json"]
     command += ["-tp", "2", "--device", SHARED, "--dtype", "float32", "--max-tokens", "12", "--ignore-eos"]
     command += [f"--kernels={settings}", "--kv-cache-memory-bytes", "64M"]
     monkeypatch.setenv("PYTHONPATH", str(plugin.parent), prepend=os.pathsep)
     (out, errors), (other_out, _) = run_on_nodes(command, tmp_path)
-    assert "activation.wrong_on_rank_1 is out on rank 1: failed its trial" in errors
+    assert "norm.wrong_on_rank_1 is out on rank 1: failed its trial" in errors
     wanted = small_llm(tiny("llama", num_hidden_layers=1), kernels="reference").generate("Hi", greedy())[0].outputs[0]
     assert json.loads(out)["logprobs"] == pytest.approx(logprobs_of(wanted), abs=1e-4)
     assert not other_out

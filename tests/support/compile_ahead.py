@@ -4,6 +4,7 @@ It is a program of its own because a process that has set up Triton's interprete
 """
 
 import json
+import re
 import sys
 from dataclasses import replace
 
@@ -16,10 +17,12 @@ from turnout.bench.kernels import standard_needs
 from turnout.dispatch.device import Device
 from turnout.dispatch.presets import PRESETS
 from turnout.ops.catalog import built_in_catalog
-from turnout.ops.linear.op import LINEAR
 
 CHIPS = {each.arch: each for each in PRESETS.values() if each.kind in ("cuda", "rocm")}
 CHIPS.setdefault("sm_89", replace(CHIPS["sm_86"], arch="sm_89"))  # the CUDA programming guide gives both 99 KiB
+# In PTX: a wait for the kernel before, and each way to write global memory.
+WAIT = r"griddepcontrol\.wait"
+STORE = r"\b(?:st|atom|red)(?:\.[\w:]+)*\.global|cp(?:\.reduce)?\.async\.bulk(?:\.\w+)*\.global\.shared"
 
 
 class AbsentGpu:
@@ -30,7 +33,7 @@ class AbsentGpu:
         self.target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
         self.launches = []
         triton.runtime.driver.set_active(self)
-        JITFunction.__getitem__ = lambda function, grid: self._launcher(function, grid)
+        JITFunction.__getitem__ = lambda function, grid: self.launcher(function, grid)
 
     def get_current_device(self):
         return 0
@@ -41,7 +44,7 @@ class AbsentGpu:
     def get_current_target(self):
         return self.target
 
-    def _launcher(self, function, grid):
+    def launcher(self, function, grid):
         def launch(*arguments, **options):
             self.launches.append((function.fn, function.run(*arguments, grid=grid, warmup=True, **options)))
 
@@ -57,28 +60,43 @@ class AbsentGpu:
 
 
 def specs(*dtypes):
-    needs = [(need.op, need.spec) for need in standard_needs(*dtypes)]
+    # Between them, two products take every kind of tile and both kinds of activation.
+    products = {"qkv": dict(activation="gelu"), "gate and up": dict(outputs=2048)}
+    needs = [(need.op, replace(need.spec, **products.get(need.role, {}))) for need in standard_needs(*dtypes)]
     needs += [(op, replace(spec, sinks=True, window=128, head_dim=64)) for op, spec in needs if op.name == "attention"]
-    needs += [(op, replace(spec, outputs=1024, activation="gelu")) for op, spec in needs if op is LINEAR]
     towers = [(op, spec) for op, spec in needs if op.name == "vision_attention" and not spec.window]
     needs += [(op, replace(spec, **other)) for op, spec in towers for other in (dict(head_dim=72), dict(window=100))]
     return needs
+
+
+def eligible(platform, *dtypes):
+    """Each kernel that Triton compiles, with each spec that it takes."""
+    return [
+        (kernel, spec)
+        for op, spec in specs(*dtypes)
+        for kernel in built_in_catalog().candidates(op, spec)
+        if kernel.libraries == ["triton"] and not kernel.objection(spec, platform)
+    ]
+
+
+def waits_and_stores(ptx):
+    return ["wait" if re.fullmatch(WAIT, each) else "store" for each in re.findall(f"{WAIT}|{STORE}", ptx)]
 
 
 def main(arch, dtypes):
     gpu = AbsentGpu(arch)
     launches = [
         dict(
-            kernel=f"{op.name}.{kernel.provider}",
+            kernel=kernel.name,
             function=f"{function.__module__}.{function.__name__}",
             spec=repr(spec),
             shared_memory=compiled.metadata.shared,
             tensor_memory=getattr(compiled.metadata, "tmem_size", None) or 0,
             threads=compiled.metadata.num_warps * gpu.target.warp_size,
+            chained="griddepcontrol" in compiled.asm.get("ptx", ""),
+            order=waits_and_stores(compiled.asm.get("ptx", "")),
         )
-        for op, spec in specs(*(getattr(torch, name) for name in dtypes.split(",")))
-        for kernel in built_in_catalog().candidates(op, spec)
-        if kernel.libraries == ["triton"] and not kernel.objection(spec, gpu.platform)
+        for kernel, spec in eligible(gpu.platform, *(getattr(torch, name) for name in dtypes.split(",")))
         for function, compiled in gpu.compile(kernel, spec)
     ]
     print(json.dumps(launches))

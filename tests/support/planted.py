@@ -1,4 +1,4 @@
-"""Faulty kernels for `activation` and `rope`, as a plugin brings them. Each is the reference with one thing wrong."""
+"""Faulty kernels for `norm` and `rope`, as a plugin brings them. Each is the reference with one thing wrong."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ import torch
 
 from tests.support.plugins import install
 from turnout.dispatch import ANY, Kernel
-from turnout.ops import ACTIVATION, ROPE, ActivationSpec, RopeSpec
+from turnout.ops import NORM, ROPE, NormSpec, RopeSpec
 
 
 def plant(monkeypatch, folder, *providers):
@@ -102,13 +102,13 @@ AFTERWARDS = dict(
 )
 
 
-def activation_kernel(provider, afterwards):
+def norm_kernel(provider, afterwards):
     def build(spec, device):
-        reference = ACTIVATION.reference(spec, device)
-        return lambda gate_up: afterwards(reference(gate_up))
+        reference = NORM.reference(spec, device)
+        return lambda *arguments: afterwards(reference(*arguments))
 
-    handles = {each.name: ANY for each in fields(ActivationSpec)}
-    return Kernel(op=ACTIVATION, provider=provider, build=build, handles=handles, platforms=ANY, priority=99)
+    handles = {each.name: ANY for each in fields(NormSpec) if each.name not in NORM.fusions}
+    return Kernel(op=NORM, provider=provider, build=build, handles=handles, platforms=ANY, priority=99)
 
 
 def build_crashing_rope(spec, device):
@@ -123,7 +123,7 @@ def build_with_a_c_stub(spec, device):
     compile_module_from_src("#include <Python.h>", "stub")
 
 
-KERNELS = {name: activation_kernel(name, afterwards) for name, afterwards in AFTERWARDS.items()}
+KERNELS = {name: norm_kernel(name, afterwards) for name, afterwards in AFTERWARDS.items()}
 KERNELS["crashing_mrope"] = Kernel(
     op=ROPE,
     provider="crashing_mrope",

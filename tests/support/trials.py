@@ -7,15 +7,17 @@ from turnout.dispatch.contest import Largest, Need
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.trial.run import try_plan
-from turnout.ops import ACTIVATION, ActivationSpec
+from turnout.ops import NORM, NormSpec
 from turnout.ops.catalog import installed_catalog
 
-SPEC = ActivationSpec(dtype=torch.float32, size=96)
+SPEC = NormSpec(dtype=torch.float32, size=96, eps=1e-6)
 
 
-def declared(kernels="-triton", platform=DEVICE.platform, specs=(SPEC,), tokens=1024):
-    catalog, needs = installed_catalog(), [Need(ACTIVATION, spec, "mlp", captured=True) for spec in specs]
-    return make_plan(needs, platform, catalog, read_overrides(kernels, catalog), Largest(tokens))
+def declared(kernels="", platform=DEVICE.platform, specs=(SPEC,), tokens=1024):
+    """The reference is the only rival of what a test plants."""
+    catalog, needs = installed_catalog(), [Need(NORM, spec, "decoder", captured=True) for spec in specs]
+    overrides = read_overrides(f"-norm.triton,-norm.numba,{kernels}", catalog)
+    return make_plan(needs, platform, catalog, overrides, Largest(tokens))
 
 
 def tried(plan=None, **options):
@@ -25,12 +27,12 @@ def tried(plan=None, **options):
     return plan, bool(phases)
 
 
-def reasons(plan, op="activation"):
+def reasons(plan, op="norm"):
     """By provider, for the op's smallest token counts."""
     return dict(next(choice for choice in plan.choices if choice.kernel.op.name == op).rejected)
 
 
-def winners(plan, op="activation"):
+def winners(plan, op="norm"):
     return {choice.kernel.provider for choice in plan.choices if choice.kernel.op.name == op}
 
 

@@ -18,7 +18,6 @@ from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.report import value_as_json
 from turnout.dispatch.timing import alternate, measure_ceilings, rotating_inputs, timer
-from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
 from turnout.ops.linear.op import LINEAR, LinearSpec
@@ -37,14 +36,15 @@ def standard_needs(dtype: torch.dtype, weight_dtype: torch.dtype | None = None) 
     heads: dict[str, Any] = dict(dtype=dtype, heads=32, kv_heads=8, head_dim=128)
     rope = RopeSpec(**heads, rotary_dim=128, frequencies=Frequencies(5e6), sections=(24, 20, 20), interleaved=True)
     attention = AttentionSpec(**heads, block_size=16)
+    linear = LinearSpec(dtype=dtype, outputs=6144, inputs=2560, weight_dtype=weight_dtype)
     return [
         Need(ROPE, rope, "MRoPE"),
         Need(ROPE, replace(rope, norm_eps=1e-6, cache_block=16), "MRoPE, norm, cache write"),
         Need(ATTENTION, attention, "prefill"),
         Need(ATTENTION, replace(attention, decode=True), "decode"),
         Need(NORM, NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True), "decoder"),
-        Need(ACTIVATION, ActivationSpec(dtype=dtype, size=9728), "mlp"),
-        Need(LINEAR, LinearSpec(dtype=dtype, outputs=6144, inputs=2560, weight_dtype=weight_dtype), "qkv"),
+        Need(LINEAR, linear, "qkv"),
+        Need(LINEAR, replace(linear, outputs=2 * 9728, activation="swiglu"), "gate and up"),
         Need(MXFP4_MOE, MoeSpec(dtype=dtype, experts=32, top_k=4, hidden=2880, inner=2880), "experts"),
         Need(EMBEDDING, EmbeddingSpec(dtype=dtype, vocab_size=151936, size=2560), "tokens"),
         Need(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=151936), "logits"),

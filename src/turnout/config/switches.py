@@ -14,7 +14,7 @@ _KERNEL_VARIABLES = {
     "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16": ("-mxfp4_moe.flashinfer", "+mxfp4_moe.flashinfer"),
     "VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8": ("-mxfp4_moe.flashinfer_mxfp8", "+mxfp4_moe.flashinfer_mxfp8"),
 }
-_CUSTOM_OPS = {"rotary_embedding": "rope", "rms_norm": "norm", "silu_and_mul": "activation"}
+_CUSTOM_OPS = {"rotary_embedding": "rope", "rms_norm": "norm"}
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 logger = logging.getLogger(__name__)
 
@@ -77,6 +77,8 @@ def _disabled(items: list[str]) -> Iterator[str]:
         op = _CUSTOM_OPS.get(item[1:], item[1:])
         if enabled.setdefault(op, item[0] == "+") != (item[0] == "+"):
             raise ValueError(f"custom_ops: {item[1:]} is both enabled and disabled")
-        if op not in _CUSTOM_OPS.values():
+        if op == "silu_and_mul":
+            logger.warning("custom_ops: %s has no effect; it is part of linear, which --kernels reaches", item)
+        elif op not in _CUSTOM_OPS.values():
             logger.warning("custom_ops: %s has no effect; the names that do are %s", item, ", ".join(_CUSTOM_OPS))
     return (op for op in _CUSTOM_OPS.values() if not enabled.get(op, "none" not in items))

@@ -10,7 +10,6 @@ from turnout.config.rope import Frequencies
 from turnout.config.towers import BlockConfig
 from turnout.models.builder import Builder
 from turnout.models.layers import Linear, Norm
-from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.norm.op import NormSpec
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
@@ -44,12 +43,8 @@ class Block:
         inner = (
             builder.ranks.units(config.inner) if config.activation else builder.ranks.share(config.inner, _ALIGNMENT)
         )
-        up, self.gate = {f"{name}.{part}": inner for part in design.up}, None
-        if config.activation:
-            self.up = linear(f"{role} up", up, size, activation=config.activation)
-        else:
-            self.up = linear(f"{role} gate and up", up, size)
-            self.gate = builder.op(ACTIVATION, ActivationSpec(dtype=builder.dtype, size=inner.width), role)
+        up, title = {f"{name}.{part}": inner for part in design.up}, "up" if config.activation else "gate and up"
+        self.up = linear(f"{role} {title}", up, size, activation=config.activation or "swiglu")
         self.down = linear(f"{role} down", {f"{name}.{design.down}": size}, inner, residual=True)
 
     def __call__(self, x: torch.Tensor, lengths: Sequence[int], positions: torch.Tensor | None = None) -> torch.Tensor:
@@ -58,8 +53,7 @@ class Block:
         if self.rope:
             self.rope(q, k, positions)
         x = self.output(self.attention(q, k, v, lengths).flatten(1), x)
-        inner = self.up(self.mlp_norm(x))
-        return self.down(self.gate(inner) if self.gate else inner, x)
+        return self.down(self.up(self.mlp_norm(x)), x)
 
 
 def _axial_rope(dtype: torch.dtype, heads: int, head_dim: int, theta: float) -> RopeSpec:

@@ -1,6 +1,5 @@
 """The operations that models are made of. Layers are for any PyTorch program; ops and specs are for plugins."""
 
-from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
 from turnout.ops.library.linear import Linear
@@ -14,7 +13,6 @@ from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 
 __all__ = [
-    "ACTIVATION",
     "ATTENTION",
     "EMBEDDING",
     "LINEAR",
@@ -23,7 +21,6 @@ __all__ = [
     "ROPE",
     "SAMPLING",
     "VISION_ATTENTION",
-    "ActivationSpec",
     "AttentionSpec",
     "EmbeddingSpec",
     "Linear",

@@ -1,17 +1,12 @@
-"""Norm and activation."""
-
 import pytest
 import torch
 from torch.nn import functional
 
 from tests.support.kernels import DEVICE, DTYPES, assert_matches_reference, bind
-from turnout.ops.activation.op import ACTIVATION, ActivationSpec
 from turnout.ops.norm.op import NORM, NormSpec
 
-EVERY_DTYPE = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
-
-@EVERY_DTYPE
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("size", "centered", "residual"), [(2560, False, True), (97, False, False), (1152, True, False)]
 )
@@ -29,12 +24,3 @@ def test_the_norm_reference_is_pytorch_s():
     found = bind(NORM, spec, "reference")(x, weight, bias, residual)
     torch.testing.assert_close(found, functional.layer_norm(total, [33], weight, bias))
     assert torch.equal(residual, total)
-
-
-@EVERY_DTYPE
-@pytest.mark.parametrize("size", [9728, 131])
-def test_activation(dtype, size):
-    spec = ActivationSpec(dtype=dtype, size=size)
-    (gate_up,) = ACTIVATION.sample(spec, 3, DEVICE.torch)
-    gate_up[0, 0] = -80
-    assert_matches_reference(ACTIVATION, spec, "triton", (gate_up,))
