@@ -122,10 +122,10 @@ def test_weights_that_fit_only_once_are_compared_one_engine_at_a_time(compare, l
 
 def test_the_kernels_that_differ_are_listed_and_default_ignores_the_variable(compare, monkeypatch):
     monkeypatch.setenv("TURNOUT_KERNELS", "attention=reference")
-    status, out, _ = compare("--device=cpu", "--a=-attention.torch")
+    status, out, _ = compare("--device=cpu", "--a=-attention.torch,-attention.numba")
     assert status == 0
     rows = [line.split() for line in out.splitlines() if line.startswith(("attention", "linear"))]
-    assert rows == [["attention", "prefill,", "decode", "any", "reference", "torch"]]
+    assert rows == [["attention", "prefill,", "decode", "any", "reference", "numba"]]
 
 
 def test_kernels_differ_only_over_the_token_counts_where_they_do(tiny):
