@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.support.engines import PICTURES, engine_of, greedy, logprobs_of, prompt_logprobs_of, small_llm, turn
-from turnout.dispatch import backends
+from tests.support.kernels import CPU
+from turnout.dispatch.platform import Platform
 from turnout.dispatch.presets import PRESETS
 from turnout.engine.graphs import Dimensions, Graphs, decode_sizes, mixed_sizes
 from turnout.ops.attention.op import PagedSequences
@@ -57,7 +58,7 @@ def test_an_image_leaves_nothing_behind_for_the_text_that_follows(tiny, monkeypa
 
 def test_a_graph_takes_only_what_it_has_room_for():
     def takes(mixed, tokens, prompts, spans=()):
-        graphs = Graphs(backends.open_device(backends.detect("cpu")), [16, 64], Dimensions(1, 1, 4, 8), mixed)
+        graphs = Graphs(CPU, [16, 64], 1, Dimensions(1, 1, 4, 8).block_tables(CPU), mixed)
         prefill = SimpleNamespace(seq_lens=[2] * prompts) if prompts else None
         return graphs.takes(SimpleNamespace(token_ids=[0] * tokens, prefill=prefill, spans=spans))
 
@@ -82,6 +83,6 @@ def test_dependent_launch_changes_no_bit(tiny, monkeypatch, family):
         batches = ([list(range(3, 3 + 29 * n)) for n in range(1, count + 1)] for count in (1, 2, 8))
         return [logprobs_of(each.outputs[0]) for prompts in batches for each in llm.generate(prompts, greedy(100))]
 
-    chained, platform = run(), backends.Platform
-    monkeypatch.setattr(platform, "dependent_launch", property(lambda _: False, lambda *_: None))
+    chained = run()
+    monkeypatch.setattr(Platform, "dependent_launch", property(lambda _: False, lambda *_: None))
     assert run() == chained

@@ -16,6 +16,7 @@ from turnout.dispatch.platform import Platform
 _RUNGS = (1, 8, 16, 32, 64, 512)  # where kernels for decoding tend to overtake one another
 _FEW_RUNGS = (1, 64)  # for a kernel whose only rival is the reference
 _MOST_TIMED = 4096  # beyond this, time grows in step with the tokens
+MOST_IN_GRAPH = 1024  # tokens. Beyond this, a step takes long enough to hide its launches.
 _RAGGED = 131  # a prime, so that it fills no tile
 _CHECKED = (1, 5, 16, 64, _RAGGED)
 

@@ -95,8 +95,10 @@ class Plan:
         with device.own_random_numbers():
             for each, contest in chosen:
                 kernel, last = each.kernel, min(each.tokens[-1], contest.most)
-                # The variant that a range ends in may have been declared with a count beyond that end.
-                counts = {min(count, last) for count in kernel.variants(each.spec, self.platform)}
+                # The variants that a range begins and ends in may have been declared with counts outside it.
+                counts = {
+                    min(max(count, each.tokens.start), last) for count in kernel.variants(each.spec, self.platform)
+                }
                 if counts and not kernel.is_interpreted(self.platform):
                     function = kernel.bind(each.spec, device)
                     for tokens in sorted(count for count in counts if count in each.tokens):

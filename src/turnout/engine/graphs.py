@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from turnout.dispatch.contest import MOST_IN_GRAPH
 from turnout.dispatch.device import Device, Graph
 from turnout.dispatch.platform import Platform
 from turnout.engine.step import Step
 from turnout.models.batch import Batch, GroupBatch, MediaFeatures
 from turnout.ops.attention.op import PagedSequences
 
-# Beyond these, a step takes long enough to hide its launches.
-_MOST_DECODES, _MOST_MIXED = 512, 1024
+_MOST_DECODES = 512  # beyond this a step takes long enough to hide its launches
 _PROMPTS = 14  # in a mixed step. Attention takes the rows before and after them as two more sequences, of padding.
 
 
@@ -24,6 +24,11 @@ class Dimensions(NamedTuple):
     groups: int
     table_width: int
     max_seqs: int
+
+    def block_tables(self, device: Device) -> torch.Tensor:
+        """For all the graphs: the decodes', and then the prompts'."""
+        rows = min(self.max_seqs, MOST_IN_GRAPH) + _PROMPTS + 2
+        return torch.zeros(self.groups, rows, self.table_width, dtype=torch.int32, device=device.torch)
 
 
 def decode_sizes(max_seqs: int, platform: Platform) -> list[int]:
@@ -34,8 +39,8 @@ def decode_sizes(max_seqs: int, platform: Platform) -> list[int]:
 
 def mixed_sizes(step_tokens: int, platform: Platform) -> list[int]:
     """The graphs' memory lies idle during a large step, so they take an eighth of its tokens at most."""
-    largest = min(max(step_tokens // 8, 16), step_tokens, _MOST_MIXED)
-    return _up_to(largest, 16, *range(32, 128, 32), *range(128, _MOST_MIXED, 64)) if platform.asynchronous else []
+    largest = min(max(step_tokens // 8, 16), step_tokens, MOST_IN_GRAPH)
+    return _up_to(largest, 16, *range(32, 128, 32), *range(128, MOST_IN_GRAPH, 64)) if platform.asynchronous else []
 
 
 def _up_to(largest: int, *sizes: int) -> list[int]:
@@ -49,15 +54,20 @@ class Graphs:
     """
 
     def __init__(
-        self, device: Device, sizes: list[int], dimensions: Dimensions, mixed: bool, media: MediaFeatures | None = None
+        self,
+        device: Device,
+        sizes: list[int],
+        axes: int,
+        tables: torch.Tensor,
+        mixed: bool,
+        media: MediaFeatures | None = None,
     ) -> None:
         self.device, self.sizes, self.mixed, self._media = device, sizes, mixed, media
-        self._axes, self._seats = dimensions.axes, min(dimensions.max_seqs, sizes[-1])
+        self._axes, self._tables, self._seats = axes, tables, tables.shape[1] - _PROMPTS - 2
         # Token ids, positions, slots, the decodes' lengths, and the prompts' lengths and starts: one copy brings all.
-        self._padding = np.array([0] * (1 + self._axes) + [-1] * dimensions.groups + [0] * 3, np.int32)[:, None]
+        self._padding = np.array([0] * (1 + self._axes) + [-1] * len(tables) + [0] * 3, np.int32)[:, None]
         aligned = -(-max(sizes[-1], _PROMPTS + 3) // 4) * 4  # rows start at multiples of 16 bytes
         self._inputs = torch.tensor(self._padding, device=device.torch).repeat(1, aligned)
-        self._tables = self._inputs.new_zeros(dimensions.groups, self._seats + _PROMPTS + 2, dimensions.table_width)
         self._cu_seqlens = torch.arange(self._seats + 1, dtype=torch.int32, device=device.torch)
         self._graphs: dict[int, Graph] = {}
         self._hidden: dict[int, torch.Tensor] = {}

@@ -34,10 +34,11 @@ class Runner:
         self, decodes: list[int], mixed: list[int], dimensions: Dimensions, progress: Callable[[float], None]
     ) -> None:
         """A graph for each of those numbers of tokens."""
-        graphs, share = [Graphs(self.device, decodes, dimensions, mixed=False)], None
+        inputs = dimensions.axes, dimensions.block_tables(self.device)
+        graphs, share = [Graphs(self.device, decodes, *inputs, mixed=False)], None
         if mixed:
             media = self.media.blank(mixed[-1]) if self.media else None
-            graphs.append(Graphs(self.device, mixed, dimensions, mixed=True, media=media))
+            graphs.append(Graphs(self.device, mixed, *inputs, mixed=True, media=media))
         # The smaller ones fit in the memory that the largest took.
         wanted = sorted(((size, each) for each in graphs for size in each.sizes), key=lambda pair: -pair[0])
         for done, (size, each) in enumerate(wanted, 1):

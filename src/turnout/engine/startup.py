@@ -82,9 +82,9 @@ def start_engine(
 
 def _capture(runner: Runner, blueprint: Blueprint, limits: Limits, report: Callable[[float], None]) -> None:
     layout, plan = limits.layout, blueprint.plan
+    barred = [each.tokens for each in plan.choices if each.kernel.op is ATTENTION and not each.kernel.capturable]
+    mixed = [size for size in mixed_sizes(layout.max_step_tokens, plan.platform) if all(size not in b for b in barred)]
     dimensions = Dimensions(_axes(blueprint), len(layout.windows), layout.blocks(limits.cache_length), limits.max_seqs)
-    with_prompts = all(each.kernel.capturable for each in plan.choices if each.kernel.op is ATTENTION)
-    mixed = mixed_sizes(layout.max_step_tokens, plan.platform) if with_prompts else []
     runner.capture(decode_sizes(limits.max_seqs, plan.platform), mixed, dimensions, report)
 
 

@@ -57,15 +57,16 @@ class Attention:
         output = {f"{name}.o_proj": config.hidden_size}
         self.output = linear("attention output", output, own.times(head_dim), bias=config.output_bias)
 
-    def __call__(self, x: torch.Tensor, batch: Batch, cache: LayerCache) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: Batch, cache: LayerCache, out: torch.Tensor) -> torch.Tensor:
+        """`out` is [tokens, heads, head_dim], to work in."""
         group = batch.groups[cache.group]
         q, k, v = self.qkv(x).unflatten(1, (sum(self.head_counts), -1)).split_with_sizes(self.head_counts, 1)
         self.rope(q, k, batch.positions, self.head_norm, CacheWrite(v, cache.keys, cache.values, group.slot_mapping))
-        out, first = q.new_empty(q.shape), group.prefill_from
         if group.decode:
             decodes = group.decode.seq_lens.shape[0]
             self.decode(q[:decodes], cache.keys, cache.values, group.decode, out[:decodes], self.sinks)
         if group.prefill:
+            first = group.prefill_from
             self.prefill(q[first:], cache.keys, cache.values, group.prefill, out[first:], self.sinks)
         return self.output(out.flatten(1))
 
@@ -90,6 +91,7 @@ class Decoder:
         vocab, size, table = config.vocab_size, config.hidden_size, f"{config.family.prefix}.embed_tokens"
         self.embed = Embedding(builder, vocab, size)
         self.layers = [Layer(builder, config, index) for index in range(len(config.windows))]
+        self.heads = builder.ranks.heads(config)[0].width, config.head_dim
         self.norm = _norm(builder, config, f"{config.family.prefix}.norm")
         self.head = Head(builder, table if config.tied_embeddings else config.family.head, vocab, size)
         self.table = self.head.weight
@@ -101,10 +103,11 @@ class Decoder:
         residual, media = self.embed(batch.token_ids, self.table), batch.media
         if media:
             residual = torch.where(media.mask, media.levels[0], residual)
+        attended = residual.new_zeros(len(residual), *self.heads)  # attention may leave a graph's padding unwritten
         x = None  # a block's output, which the next norm adds to the residual
         for depth, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             x = layer.attention_norm(residual) if x is None else layer.attention_norm(x, residual)
-            x = layer.attention(x, batch, cache)
+            x = layer.attention(x, batch, cache, attended)
             if depth == len(self.layers) and (wanted := batch.outputs) is not None:  # the rest have left their keys
                 x, residual, media = x[wanted], residual[wanted], media and media.rows(wanted)
             x = layer.mlp(layer.mlp_norm(x, residual))

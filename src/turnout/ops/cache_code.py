@@ -42,7 +42,8 @@ def _settle(function: Any) -> None:
     if isinstance(function, JITFunction) and function.hash is None:
         for name in set(function.fn.__code__.co_names) - {function.fn.__name__}:
             _settle(function.fn.__globals__.get(name))
-        _ = function.cache_key
+        with contextlib.suppress(Exception):  # it is raised again if that kernel is launched, and must fail no other
+            _ = function.cache_key
 
 
 class CheckedCache(CacheManager):  # type: ignore[misc]

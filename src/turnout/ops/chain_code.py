@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from turnout.ops.launch import Next
 
-_AT_ONCE, _AFTER_WAIT, _LATE = (tl.constexpr(each.value) for each in Next)
+_AT_ONCE, _LATE = (tl.constexpr(each.value) for each in Next)
 
 
 @triton.jit
@@ -20,8 +20,6 @@ def wait(NEXT: tl.constexpr) -> None:
         gdc_launch_dependents()
     if NEXT:
         gdc_wait()
-    if NEXT == _AFTER_WAIT:
-        gdc_launch_dependents()
 
 
 @triton.jit

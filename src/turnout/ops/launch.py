@@ -25,8 +25,7 @@ class Next(enum.Enum):
     """
 
     AT_ONCE = 1
-    AFTER_WAIT = 2
-    LATE = 3  # where it says that it is nearly done, or else as it ends
+    LATE = 2  # where it says that it is nearly done, or else as it ends
 
 
 def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) -> Kernel:

@@ -35,4 +35,4 @@ class Resizer:
 def scaled(frames: Sequence[Image.Image], grid: tuple[int, int], token_side: int) -> Piece:
     size = (grid[1] * token_side, grid[0] * token_side)
     pixels = [np.asarray(each if each.size == size else each.resize(size, Image.Resampling.BICUBIC)) for each in frames]
-    return Piece.of("vision", np.stack(pixels) if pixels[1:] else pixels[0][None], math.prod(grid))
+    return Piece.of("vision", np.stack(pixels), math.prod(grid))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from turnout.dispatch.catalog import Catalog
-from turnout.dispatch.contest import Contest
+from turnout.dispatch.contest import MOST_IN_GRAPH, Contest
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.trial import toolchain
@@ -20,7 +20,6 @@ from turnout.dispatch.verdict import Verdict
 
 Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
 _Key = tuple[str, Any]  # a kernel's name, and a spec
-_MOST_IN_GRAPH = 1024  # tokens
 logger = logging.getLogger(__name__)
 
 
@@ -107,7 +106,7 @@ class _Trial:
         # Where a graph must hold an op, it may hold the op's other specs too, as it does the attention of prompts.
         captured = any(other.captured for other in self.plan.contests if other.op is contest.op)
         for tokens in sorted(set().union(*missing.values())):
-            graph = self.plan.platform.graphs and captured and tokens <= _MOST_IN_GRAPH
+            graph = self.plan.platform.graphs and captured and tokens <= MOST_IN_GRAPH
             yield [
                 Task(contest.op.name, contest.spec, tokens, (each.provider,), in_graph=graph and each.capturable)
                 for each in missing

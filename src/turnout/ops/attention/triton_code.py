@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from turnout.ops.chain_code import nearly_done, wait
+from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import dot
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -198,7 +198,6 @@ def decode_kernel(
     wait(NEXT)
     tile_q = tl.load(q + sequence * q_stride + head[:, None] * S.head_dim + dim, live, 0.0)
     acc, top, total = _attend(state, tile_q, position, keys, values, table, start, stop, S, True)
-    nearly_done(NEXT)
     acc /= tl.maximum(total, 1e-30)[:, None]
     place = sequence * (S.kv_heads * S.group) + head
     if count == 1:
