@@ -117,7 +117,7 @@ def test_each_variant_that_the_plan_can_reach_is_compiled_ahead():
         fastest=lambda spec, platform: range(2, 21),
     )
     plan_for(PLAIN, kernel).compile(DEVICE)
-    assert ran == [8, 16, 20]
+    assert ran == [2, 8, 16, 20]
 
 
 def test_a_library_that_fails_to_load_in_the_engine_s_own_process_is_set_aside():
