@@ -53,6 +53,16 @@ def test_a_replay_computes_from_what_its_inputs_hold_now(name, shared):
     assert (len(results) == 1) == (name in RECORDED)
 
 
+@pytest.mark.exhaustive
+def test_compiled_code_runs_at_each_replay():
+    compiled, x, results = torch.compile(lambda x: x.sin() + 1), torch.randn(3, 40), []
+    for _ in range(2):  # the second time, nothing is traced
+        graph = CPU.capture(lambda: results.append(norm(compiled(x))))
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(results[-1], norm(x.sin() + 1))
+
+
 def test_layers_compute_in_the_same_memory():
     x, places = torch.randn(3, 40), set()
 

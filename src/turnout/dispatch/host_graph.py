@@ -75,10 +75,12 @@ class Recorder(TorchFunctionMode):
             self._watching = True
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        options, name = options or {}, getattr(function, "__name__", "")
-        result = function(*arguments, **options)
+        result = function(*arguments, **(options := options or {}))
+        if torch.compiler.is_compiling():  # whose code will run unseen
+            self.complete = False
         if not (self._watching and self.complete):
             return result
+        name = getattr(function, "__name__", "")
         if not (found := _tensors(result)) and name != "__setitem__":
             self.complete = name in _SHAPES
             return result
