@@ -82,9 +82,7 @@ def test_bench_kernels_reports_every_contender_and_the_floor(turnout):
     (result,) = json.loads(out)["results"]
     providers = ["triton" if torch.cuda.is_available() else "numba", "reference", "torch.compile"]
     assert (status, result["op"], result["tokens"], result["planned"]) == (0, "norm", 3, providers[0])
-    assert [each["provider"] for each in result["kernels"]] == providers
-    notes = [None, None, None if torch.cuda.is_available() else "not in a graph"]
-    assert [each["note"] for each in result["kernels"]] == notes
+    assert [(each["provider"], each["note"]) for each in result["kernels"]] == [(name, None) for name in providers]
     assert all(each["median_us"] > 0 for each in result["kernels"])
     assert result["floor_us"] > 0
 

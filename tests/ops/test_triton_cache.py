@@ -176,8 +176,6 @@ def test_the_users_own_manager_is_kept(monkeypatch):
     ids=lambda kernel: f"{kernel.op.name}.{kernel.provider}",
 )
 def test_building_any_triton_kernel_installs_the_manager(kernel):
-    if kernel.provider.startswith("gluon") and triton.knobs.runtime.interpret:
-        pytest.skip("Gluon cannot be built beside Triton's interpreter")
     assert triton.knobs.cache.manager_class is None
     platform = PRESETS["h100"]
     kernel.bind(dict(eligible(platform, torch.bfloat16))[kernel], Device(platform))

@@ -135,5 +135,4 @@ class KernelBench:
             reference = candidates[-1]
             torch.compiler.reset()  # or it gives up on a function after a few shapes
             compiled = torch.compile(reference.bind(spec, self.device), dynamic=False)
-            # A host's graph records PyTorch's calls, and compiled code makes none.
-            yield Contender("torch.compile", lambda: compiled, reference.capturable and self.plan.platform.asynchronous)
+            yield Contender("torch.compile", lambda: compiled, reference.capturable)
