@@ -59,7 +59,7 @@ def test_ascend_is_found_through_torch_npu(monkeypatch):
 
 def assert_generates_with_no_graphs(folder, kind, **settings):
     llm = small_llm(folder, **settings)
-    assert (plan_of(llm).platform.kind, llm._pipeline.engine.runner.graphs) == (kind, None)
+    assert (plan_of(llm).platform.kind, llm._pipeline.engine.runner.graphs) == (kind, [])
     assert_same(llm.chat(turn("Hi", PICTURES[:1]), greedy(4))[0], Oracle(folder).greedy("Hi", PICTURES[:1], 4))
     return plan_of(llm)
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.engines import PICTURES, engine_of, greedy, logprobs_of, prompt_logprobs_of, small_llm, turn
 from tests.support.kernels import CPU
-from turnout.dispatch.platform import Platform
+from turnout.dispatch.device import CudaDevice
 from turnout.dispatch.presets import PRESETS
 from turnout.engine.graphs import Dimensions, Graphs, decode_sizes, mixed_sizes
 from turnout.ops.attention.op import PagedSequences
@@ -75,14 +75,14 @@ def test_sizes_end_at_the_limits():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_vl"])
-def test_dependent_launch_changes_no_bit(tiny, monkeypatch, family):
-    """A tiny model's kernels are so short that many of them overlap, so a missing wait would show."""
+def test_kernels_that_overlap_give_the_bits_that_they_give_one_at_a_time(tiny, monkeypatch, family):
+    """A tiny model's kernels are so short that in a graph many overlap, but from Python each ends before the next."""
 
     def run():
         llm = small_llm(tiny(family), dtype="bfloat16", enable_prefix_caching=False)
         batches = ([list(range(3, 3 + 29 * n)) for n in range(1, count + 1)] for count in (1, 2, 8))
-        return [logprobs_of(each.outputs[0]) for prompts in batches for each in llm.generate(prompts, greedy(100))]
+        return [logprobs_of(each.outputs[0]) for prompts in batches for each in llm.generate(prompts, greedy(60))]
 
     chained = run()
-    monkeypatch.setattr(Platform, "dependent_launch", property(lambda _: False, lambda *_: None))
+    monkeypatch.setattr(CudaDevice, "capture", lambda device, run, share: SimpleNamespace(replay=run))
     assert run() == chained

@@ -82,8 +82,13 @@ class Contest:
         """Small and ragged counts, the largest, each compiled variant and each that is timed."""
         if kernel.provider == REFERENCE:  # which is right by definition: this only shows its error
             return {min(_RAGGED, self.most)}
+        return self._within(kernel, {*_CHECKED, self.most, *self.counts_to_time(kernel)}) | self.variant_counts(kernel)
+
+    def variant_counts(self, kernel: Kernel) -> set[int]:
+        return self._within(kernel, kernel.variants(self.spec, self.platform))
+
+    def _within(self, kernel: Kernel, counts: Iterable[int]) -> set[int]:
         last = min(self.most, kernel.tokens[-1])
-        counts = {*_CHECKED, last, *kernel.variants(self.spec, self.platform), *self.counts_to_time(kernel)}
         return {max(min(count, last), kernel.tokens.start) for count in counts}
 
 

@@ -39,7 +39,13 @@ PRESETS = {
     "xpu": _gpu("xpu", "xe", "Intel Data Center GPU Max 1100", 48, 56, 128),
     "ascend-910b": _gpu("npu", "ascend910b3", "Huawei Ascend 910B3", 61, 40, 0),
     "cpu": Platform(
-        kind="cpu", arch="x86_64", name="CPU", memory=64 << 30, processors=8, libraries={"numba": "0.61.0", **_TORCH}
+        kind="cpu",
+        arch="x86_64",
+        name="CPU",
+        memory=64 << 30,
+        processors=8,
+        graphs=True,
+        libraries={"numba": "0.61.0", **_TORCH},
     ),
 }
 

@@ -21,6 +21,7 @@ class Task(NamedTuple):
     providers: tuple[str, ...]
     timed: bool = False
     in_graph: bool = False  # check a graph's replay too
+    compiles: bool = False  # it is the first to run some of the kernel's code
 
 
 class Running(NamedTuple):

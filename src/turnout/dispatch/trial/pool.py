@@ -38,7 +38,6 @@ class Pool:
         self._size = None if free is None else most_children(setup.platform, free)
         self._children: list[Child] = []
         self._crashers: set[str | None] = set()  # providers that have crashed a child of their own
-        self._compiled: set[object] = set()
 
     def run(self, tasks: deque[Task], wanted: Wanted, together: bool) -> Iterator[tuple[Task, Done | Failed]]:
         """Each task's end. Tasks may be added meanwhile. Unless they may run `together`, each has the device."""
@@ -91,7 +90,6 @@ class Pool:
                     self._children.remove(child)
                     child.close()
                 if task:
-                    self._compiled.add(_subject(task))
                     yield task, outcome, child
                 else:
                     self._started(outcome)
@@ -99,18 +97,18 @@ class Pool:
     def _employ(self, tasks: deque[Task], wanted: Wanted, size: int) -> list[Child]:
         """Give out tasks, and start children for the rest. Returns those to wait for, if there is work left."""
         idle = [child for child in self._children if child.ready and not child.task]
-        # A kernel's first task compiles it. Its others wait for that, or they would compile the same beside it.
-        compiling = {_subject(child.task) for child in self._children if child.task} - self._compiled
+        # A kernel's other tasks wait for those that compile it, or they would compile the same beside them.
+        compiling = {_subject(child.task) for child in self._children if child.task and child.task.compiles}
         held = []
         while tasks:
             if (task := wanted(tasks[0])) and not idle:
                 break
             tasks.popleft()
-            if task and _subject(task) in compiling:
+            if task and not task.compiles and _subject(task) in compiling:
                 held.append(task)
             elif task:
                 idle.pop().give(task)
-                compiling |= {_subject(task)} - self._compiled
+                compiling.update([_subject(task)] if task.compiles else [])
         tasks.extendleft(reversed(held))
         work = len(tasks) + sum(child.task is not None for child in self._children)
         while len(self._children) < min(size, work):

@@ -59,9 +59,13 @@ class _Trial:
                     self.verdicts[kernel.name, contest.spec] = known.up_to(max(contest.most, kernel.tokens.start))
 
     def checks(self) -> list[Task]:
-        """Every spec's smallest count first, so that children that work side by side compile different code."""
+        """Every spec's smallest count first, so that children that work side by side compile different code.
+
+        On a GPU compiling is most of the work, so all the checks that compile come before any other.
+        """
         ranks = itertools.zip_longest(*map(self._checks_by_count, self.plan.contests), fillvalue=())
-        return [task for rank in ranks for tasks in rank for task in tasks]
+        tasks = [task for rank in ranks for tasks in rank for task in tasks]
+        return sorted(tasks, key=lambda task: not task.compiles) if self.plan.platform.asynchronous else tasks
 
     def races(self) -> list[Task]:
         """If one rival lacks a time, all are timed again: only times that were taken together can be compared."""
@@ -105,10 +109,18 @@ class _Trial:
         missing = {each: contest.counts_to_check(each) - known.errors.keys() for each, known in self._alive(contest)}
         # Where a graph must hold an op, it may hold the op's other specs too, as it does the attention of prompts.
         captured = any(other.captured for other in self.plan.contests if other.op is contest.op)
+        compiling = {each: contest.variant_counts(each) or {min(missing[each], default=0)} for each in missing}
         for tokens in sorted(set().union(*missing.values())):
             graph = self.plan.platform.graphs and captured and tokens <= MOST_IN_GRAPH
             yield [
-                Task(contest.op.name, contest.spec, tokens, (each.provider,), in_graph=graph and each.capturable)
+                Task(
+                    contest.op.name,
+                    contest.spec,
+                    tokens,
+                    (each.provider,),
+                    in_graph=graph and each.capturable,
+                    compiles=tokens in compiling[each],
+                )
                 for each in missing
                 if tokens in missing[each]
             ]

@@ -42,7 +42,7 @@ def _launcher(spec: LinearSpec, tiles: Tiles, platform: Platform) -> Function:
 
     half, steps = spec.outputs // 2, max(ceil_div(spec.inputs, tiles.step), 2)  # a ring needs two stages
     stages = min(_RING_BYTES // ((tiles.rows + tiles.width) * tiles.step * spec.dtype.itemsize), steps)
-    shape = Shape(half, steps, stages, spec.activation or "", weights_left=tiles != _PREFILL_TILES)
+    shape = Shape(half, steps, stages, spec.activation or "", weights_left=tiles.width in _WIDTHS)
     inputs = [tiles.width, tiles.step], NVMMASharedLayout(128, 16, rank=2)
     halves = [2, tiles.rows // 2, tiles.step], NVMMASharedLayout(128, 16, rank=3)
     launch, describe = options(platform, Next.AT_ONCE, tiles.warps), TensorDescriptor.from_tensor

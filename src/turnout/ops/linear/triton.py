@@ -36,7 +36,8 @@ def choose_tiles(spec: LinearSpec, platform: Platform, tokens: int) -> Tiles:
     if tokens == 1 and whole <= 1024:  # programs start at a limited rate, so each must have enough to read
         return Tiles(min(2048 // whole, 16), 1, whole, 4, following=Next.AT_ONCE)
     if tokens == 1 and platform.dependent_launch:  # in a model's layers, fetching 2,048 inputs early was the best
-        return Tiles(2, 1, 512, 2, parts=4, following=Next.AT_ONCE)
+        rows, step, warps = (2, 256, 1) if spec.inputs < 8192 else (4, 1024, 4)
+        return Tiles(rows, 1, step, warps, parts=min(2048, spec.inputs) // step, following=Next.AT_ONCE)
     if tokens == 1:
         return Tiles(least, 1, 512, least) if spec.inputs < 8192 else Tiles(least, 1, 1024, 2)
     if spec.dtype == torch.float32:  # no tensor cores: a thread takes a row

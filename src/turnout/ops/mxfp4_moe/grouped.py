@@ -108,8 +108,9 @@ def _projector(spec: MoeSpec, platform: Platform, product: Any, name: str, tiles
         alpha=spec.alpha,
         **{field: value for field, value in tiles._asdict().items() if field in Shape._fields},
     )
-    # Only after its own wait, because the kernels that follow read the routing before theirs.
-    launch = options(platform, Next.LATE, tiles.warps, num_stages=tiles.stages)
+    # Never before gate_up has waited, because the kernels that follow it read the routing before they wait.
+    following = Next.AT_ONCE if name == "down" and tiles.width == 1 else Next.LATE
+    launch = options(platform, following, tiles.warps, num_stages=tiles.stages)
 
     def project(tokens: int, *tensors: torch.Tensor | None) -> None:
         pairs = tokens * spec.top_k
