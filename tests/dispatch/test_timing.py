@@ -2,13 +2,16 @@ import gc
 import weakref
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from tests.support.described import H100
+from turnout.dispatch import timing
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost
+from turnout.dispatch.presets import PRESETS
 from turnout.dispatch.timing import ROUNDS, Ceilings, alternate, timer
 
 
@@ -27,6 +30,21 @@ def test_a_timer_keeps_what_its_graph_reads():
     gc.collect()
     assert held() is not None
     assert measure() >= 0
+
+
+@pytest.mark.parametrize(
+    ("preemptions", "seconds", "wanted"),
+    [
+        ([0, 0], [4e-3], 4e3),
+        ([0, 1, 1, 1], [4e-3, 1e-3], 1e3),
+        (range(8), [3e-3, 2e-3, 4e-3, 5e-3], 2e3),
+        ([0, 1], [1], 1e6),
+    ],
+)
+def test_a_short_round_is_repeated_if_it_lost_its_core(monkeypatch, preemptions, seconds, wanted):
+    monkeypatch.setattr(timing, "_preemptions", partial(next, iter(preemptions)))
+    monkeypatch.setattr(Device, "seconds", Mock(side_effect=seconds))
+    assert timing.round_timer(Device(PRESETS["cpu"]), [print], 1, capturable=False)() == pytest.approx(wanted)
 
 
 def test_contenders_take_turns():

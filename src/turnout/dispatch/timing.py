@@ -15,6 +15,7 @@ from turnout.dispatch.verdict import Timing
 
 ROUNDS = 9
 _LONGEST_ROUND = 0.05  # seconds; a slower call is long enough to time in smaller numbers
+_MOST_ATTEMPTS = 4
 _MOST_MEMORY = 2 << 30  # for one kernel's inputs
 Call = Callable[[], object]
 
@@ -54,9 +55,29 @@ def round_timer(device: Device, calls: Sequence[Call], count: int, capturable: b
         replay()
 
     def microseconds(held: object = calls) -> float:  # a graph does not keep alive the tensors that it reads
-        return device.seconds(replay) * 1e6 / count
+        return _undisturbed(device, replay) * 1e6 / count
 
     return microseconds
+
+
+def _undisturbed(device: Device, run: Call) -> float:
+    """Seconds. On a CPU, a short run is repeated if it lost a core meanwhile: that would outweigh all else."""
+    times = []
+    for _ in range(_MOST_ATTEMPTS if device.platform.kind == "cpu" else 1):
+        before = _preemptions()
+        times.append(device.seconds(run))
+        if _preemptions() == before or sum(times) > _LONGEST_ROUND:
+            break
+    return min(times)
+
+
+def _preemptions() -> int:
+    """Of all this process's threads."""
+    try:
+        import resource
+    except ImportError:  # Windows
+        return 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def calls_within(seconds: float, each: float) -> int:

@@ -22,7 +22,7 @@ from turnout.dispatch.verdict import digest, source_hash
 _LOCK = threading.Lock()
 _DIGEST = hashlib.sha256().digest_size
 _engines: dict[tuple[str, ...], Any] = {}  # each keeps its code in memory
-_C_LIBRARY = {"clock_gettime", "expf", "sched_yield"}
+_C_LIBRARY = {"clock_gettime", "expf", "usleep"}
 # Numba's calling convention puts places for the result and for an exception before the arguments.
 _ENTRY = """
 declare i32 @"{name}"(i8**, i8**, {arguments})
@@ -86,6 +86,8 @@ def _compile(source: str, variant: tuple[str, ...]) -> bytes:
 
     if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
         raise RuntimeError("NUMBA_DISABLE_JIT is set, and this kernel runs only as machine code")
+    if os.name != "posix":
+        raise RuntimeError("this kernel's threads need a POSIX system")
     from turnout.ops.cpu.language_code import CPU, FEATURES
 
     worker = importlib.import_module(f"turnout.ops.{source}").worker(*variant)

@@ -25,7 +25,9 @@ from turnout.ops.cpu.language_code import (
 )
 from turnout.ops.cpu.program import LINE, Header, Launch
 
-_SPINS = 2000  # some tens of microseconds. After them, the thread that is waited for may need this very core.
+# Nanoseconds of spinning, after which a thread naps: the one that it waits for may need this very core. A yield
+# would give a busy process a whole time slice.
+_PATIENCE = 300_000
 _header, _launch = reader(Header), reader(Launch)
 _HEADER_BYTES, _LAUNCH_BYTES = 8 * len(Header._fields), 8 * len(Launch._fields)
 
@@ -47,9 +49,9 @@ def _run(builder: Any, worker: Any, *arguments: Any) -> None:
 
 
 @primitive(types.void(INTEGER))
-def _rest(builder: Any, spins: Any) -> None:
-    with builder.if_then(builder.icmp_signed(">", spins, I64(_SPINS))):
-        call(builder, "sched_yield", I32)
+def _rest(builder: Any, waited: Any) -> None:
+    with builder.if_then(builder.icmp_signed(">", waited, I64(_PATIENCE))):
+        call(builder, "usleep", I32, I32(20))
     if ARM:
         call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))
     elif has("sse2"):
@@ -81,12 +83,12 @@ def worker() -> Any:
                     if task < stop:
                         _run(launch.worker, place + _LAUNCH_BYTES, task, scratch)
                         own += 1
-            if own and _add(done, own) + own == launch.tasks and number == header.launches - 1:
-                int64s(program)[1] = _nanoseconds(header.clock)
-            spins = 0
+            last = own > 0 and _add(done, own) + own == launch.tasks
+            since = _nanoseconds(header.clock)
+            if last and number == header.launches - 1:
+                int64s(program)[1] = since
             while _peek(done) < launch.tasks:
-                spins += 1
-                _rest(spins)
+                _rest(_nanoseconds(header.clock) - since)
             place, done = place + _LAUNCH_BYTES + launch.job_bytes, done + LINE * (1 + header.shares)
 
     return run
