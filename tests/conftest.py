@@ -46,6 +46,7 @@ def mended_interpreter():
         from tests.support import interpreter
 
         interpreter.round_as_a_gpu_does()
+        interpreter.compare_to_booleans()
         interpreter.patch_once_a_launch()
 
 

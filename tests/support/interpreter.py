@@ -1,6 +1,7 @@
 """Changes to Triton's interpreter, which runs the kernels where there is no GPU."""
 
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -16,6 +17,17 @@ def round_as_a_gpu_does():
         return convert(values, source, target, mode)
 
     interpreter._convert_float = rounding
+
+
+def compare_to_booleans():
+    """It gives a comparison its operands' type, so a scalar's is spread as integers, which 3.9 refuses as a mask."""
+    binary = interpreter.InterpreterBuilder.binary_op
+
+    def typed(*arguments):
+        result = binary(*arguments)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    interpreter.InterpreterBuilder.binary_op = typed
 
 
 def patch_once_a_launch():
