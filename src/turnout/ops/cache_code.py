@@ -42,8 +42,10 @@ def _settle(function: Any) -> None:
     if isinstance(function, JITFunction) and function.hash is None:
         for name in set(function.fn.__code__.co_names) - {function.fn.__name__}:
             _settle(function.fn.__globals__.get(name))
-        with contextlib.suppress(Exception):  # it is raised again if that kernel is launched, and must fail no other
+        try:
             _ = function.cache_key
+        except Exception:  # it must fail no other kernel. Without Triton's placeholder, its own launch raises it again.
+            function.hash = None
 
 
 class CheckedCache(CacheManager):  # type: ignore[misc]
