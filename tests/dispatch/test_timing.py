@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.described import H100
+from tests.support.kernels import CPU
 from turnout.dispatch import timing
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost
@@ -57,3 +58,10 @@ def test_the_floor_is_the_largest_of_memory_arithmetic_and_launch():
     ceilings = Ceilings(bytes_per_second=1e12, flops_per_second=1e14, launch_us=1)
     costs = [Cost(10), Cost(5 * 10**6, 10**8), Cost(5 * 10**6, 10**9)]
     assert [ceilings.floor_us(cost) for cost in costs] == pytest.approx([1, 5, 10])
+
+
+def test_a_cpu_s_ceiling_is_not_that_of_an_emulated_product(monkeypatch):
+    dtypes = set()
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda matrix, other: dtypes.add(matrix.dtype))
+    timing.measure_ceilings(CPU, torch.float16, rounds=1)
+    assert dtypes == {torch.float32}

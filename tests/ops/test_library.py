@@ -434,7 +434,6 @@ def test_bad_settings_and_tensors_are_refused_by_name():
         (lambda: block.qkv(x.to("meta")), "x must be on cpu with the other tensors, not on meta"),
         (lambda: block.qkv(x, ones(WIDTH)), rf"residual must have shape \[4, {WIDTH}\]"),
         (lambda: Rope(32, dict(theta=1e6)), "theta is not a setting of Turnout; did you mean rope_theta"),
-        (lambda: Rope(32, dict(rope_type="yarn", factor=4)), "original_max_position_embeddings must be"),
         (lambda: Rope(32, dict(mrope_section=[4, 4, 4])), "add up to 16"),
         (lambda: Rope(32, q_norm=ones(32)), "k_norm must be a tensor, not NoneType"),
         (lambda: Rope(32)(q, k, positions), r"positions must have shape \[4\], not \[3, 4\]"),
@@ -453,6 +452,13 @@ def test_bad_settings_and_tensors_are_refused_by_name():
         (lambda: Mxfp4Moe(gate_up, down, top_k=2).double(), "cannot be torch.float64"),
         (lambda: block.experts(x, logits[:3]), r"router_logits must have shape \[4, 5\]"),
         (lambda: block.experts(x, logits.bfloat16()), "router_logits must be torch.float32"),
+        (lambda: block.qkv(x.numpy()), "x must be a tensor, not ndarray"),
+        (lambda: block.qkv(x, 1.0), "residual must be a tensor, not float"),
+        (lambda: block.rope(q, k, [0, 1]), "positions must be a tensor, not list"),
+        (lambda: block.experts(x, None), "router_logits must be a tensor, not NoneType"),
+        (lambda: Rope(64, dict(factor=4)), "factor has no effect without a rope_type"),
+        (lambda: Rope(64, dict(rope_type="yarn", factor=4)), "yarn needs original_max_position_embeddings"),
+        (lambda: Rope(64, dict(type="yarn", rope_theta=1, original_max_position_embeddings=8)), "other than 1"),
     ]
     for call, message in cases:
         with pytest.raises(ValueError, match=message):

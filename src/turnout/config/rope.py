@@ -60,11 +60,15 @@ def _read_frequencies(rope: Mapping[str, Any], max_length: int) -> Frequencies:
         return Frequencies(theta)
     if kind == "linear":
         return Frequencies(theta, kind, positive("factor"))
+    if not max_length and "original_max_position_embeddings" not in rope:
+        raise ValueError(f"rope type {kind} needs original_max_position_embeddings")
     original = int(positive("original_max_position_embeddings", max_length))
     if kind == "llama3":
         slow, fast = positive("low_freq_factor"), positive("high_freq_factor")
         return Frequencies(theta, kind, positive("factor"), original, slow, fast)
 
+    if theta == 1:
+        raise ValueError("rope type yarn needs a rope_theta other than 1")
     factor = positive("factor", max_length / original)
     growth = 0.1 * math.log(max(factor, 1))
     amplitude = 1 + growth

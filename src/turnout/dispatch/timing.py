@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from turnout.dispatch.backends import AVX512_BF16
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Layout, sample_in
 from turnout.dispatch.op import Cost, Op, tensors
@@ -110,6 +111,10 @@ def rotating_inputs(
 def measure_ceilings(device: Device, dtype: torch.dtype, rounds: int = ROUNDS) -> Ceilings:
     """From a large copy, a large matrix product and a kernel with next to nothing to do."""
     side, values = (8192, 1 << 27) if device.platform.asynchronous else (1024, 1 << 25)
+    if device.platform.kind == "cpu" and not (
+        dtype == torch.bfloat16 and device.platform.details.endswith(AVX512_BF16)
+    ):
+        dtype = torch.float32  # which kernels widen to, where PyTorch would emulate 16 bits
     source, target = torch.ones(2, values, device=device.torch)
     matrix, cell = torch.randn(side, side, dtype=dtype, device=device.torch), source[:1]
 

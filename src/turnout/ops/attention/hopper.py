@@ -5,8 +5,8 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
-from turnout.ops.attention.triton import check_arguments, shape_for
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
+from turnout.ops.attention.triton import shape_for
 from turnout.ops.launch import Next, expect_aligned, hopper_kernel, options
 
 ROWS = 128  # 64 for each group of warps that computes

@@ -7,9 +7,9 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
 from turnout.ops.cpu.launch import address, launcher, numba_kernel, padded
-from turnout.ops.launch import FLOATS, expect, expect_if
+from turnout.ops.launch import FLOATS
 
 KEYS = 64  # that are widened together, and stay in the L1 cache
 ROWS = 96  # in a task of a prompt; a row is one head of one query
@@ -52,19 +52,8 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        count, blocks = seqs.block_table.shape
-        tokens = count if spec.decode else q.shape[0]
-        expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, dense=2)
-        expect("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, dense=3)
-        shape = key_cache.shape[0], spec.kv_heads, spec.block_size, spec.head_dim
-        for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
-            expect(name, cache, spec.dtype, *shape, dense=4)
-        for name, table, size in zip(
-            PagedSequences._fields, seqs[:3], ([count, blocks], [count], [count + 1]), strict=False
-        ):
-            expect(name, table, torch.int32, *size)
-        expect_if(spec.sinks, "sinks", sinks, spec.dtype, spec.heads)
-        tiles = tokens * group // ROWS + count  # enough, wherever the sequences end
+        count = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
+        tiles = q.shape[0] * group // ROWS + count  # enough, wherever the sequences end
         if spec.decode:  # threads that would be idle share out a group's heads, though each must then widen its keys
             tiles = min(max(torch.get_num_threads() // (count * spec.kv_heads or 1), 1), group)
         tensors = map(address, Job._fields, (q, key_cache, value_cache, *seqs[:3], out, sinks))

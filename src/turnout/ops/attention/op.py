@@ -14,7 +14,7 @@ import torch
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
-from turnout.ops.launch import ceil_div
+from turnout.ops.launch import ceil_div, expect, expect_if
 from turnout.ops.samples import add_outliers
 
 SAMPLE_CONTEXT = 1024  # tokens in each sequence of a decode sample
@@ -42,6 +42,30 @@ class PagedSequences(NamedTuple):
     # The same lengths on the host. A kernel that reads them cannot be captured in a graph.
     host_seq_lens: Sequence[int] = ()
     host_query_lens: Sequence[int] = ()
+
+
+def check_arguments(
+    spec: AttentionSpec,
+    q: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    seqs: PagedSequences,
+    out: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> int:
+    """For kernels that read the lengths on the device. Returns the number of sequences."""
+    count, width = seqs.block_table.shape
+    tokens = count if spec.decode else q.shape[0]
+    expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, dense=2)
+    expect("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, dense=3)
+    shape = (key_cache.shape[0], spec.kv_heads, spec.block_size, spec.head_dim)
+    expect("key_cache", key_cache, spec.dtype, *shape, dense=4)
+    expect("value_cache", value_cache, spec.dtype, *shape, dense=4)
+    expect("block_table", seqs.block_table, torch.int32, count, width)
+    expect("seq_lens", seqs.seq_lens, torch.int32, count)
+    expect("cu_seqlens", seqs.cu_seqlens, torch.int32, count + 1)
+    expect_if(spec.sinks, "sinks", sinks, spec.dtype, spec.heads)
+    return count
 
 
 # q [kv_heads, group, queries, head_dim]; k and v [kv_heads, keys, head_dim]; visible [queries, keys], None for all;

@@ -9,8 +9,8 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.dispatch.platform import Platform
-from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences
-from turnout.ops.launch import FLOATS, Next, expect, expect_if, options, pipeline_stages, power_of_two, triton_kernel
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
+from turnout.ops.launch import FLOATS, Next, options, pipeline_stages, power_of_two, triton_kernel
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 
@@ -118,29 +118,6 @@ def build(spec: AttentionSpec, device: Device) -> Function:
             )
 
     return decode if spec.decode else prefill
-
-
-def check_arguments(
-    spec: AttentionSpec,
-    q: torch.Tensor,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
-    seqs: PagedSequences,
-    out: torch.Tensor,
-    sinks: torch.Tensor | None,
-) -> int:
-    count, width = seqs.block_table.shape
-    tokens = count if spec.decode else q.shape[0]
-    expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, dense=2)
-    expect("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, dense=3)
-    shape = (key_cache.shape[0], spec.kv_heads, spec.block_size, spec.head_dim)
-    expect("key_cache", key_cache, spec.dtype, *shape, dense=4)
-    expect("value_cache", value_cache, spec.dtype, *shape, dense=4)
-    expect("block_table", seqs.block_table, torch.int32, count, width)
-    expect("seq_lens", seqs.seq_lens, torch.int32, count)
-    expect("cu_seqlens", seqs.cu_seqlens, torch.int32, count + 1)
-    expect_if(spec.sinks, "sinks", sinks, spec.dtype, spec.heads)
-    return count
 
 
 KERNEL = triton_kernel(

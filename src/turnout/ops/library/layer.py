@@ -29,8 +29,13 @@ class Layer(torch.nn.Module):
     def _amend(self, **fields: Any) -> None:
         self._settings = json.dumps(read_settings(self._settings) | fields)
 
-    def _refuse_gradients(self, *tensors: torch.Tensor | None) -> None:
-        if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors):
+    def _admit(self, *weights: torch.Tensor | None, **inputs: object) -> None:
+        """What the operator cannot check for itself."""
+        for name, value in inputs.items():
+            if not isinstance(value, torch.Tensor):
+                raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+        tensors = (*weights, *inputs.values())
+        if torch.is_grad_enabled() and any(isinstance(each, torch.Tensor) and each.requires_grad for each in tensors):
             raise RuntimeError(
                 "turnout.ops is for inference and has no gradients, but an input or a weight requires one: "
                 "call it under torch.inference_mode() or torch.no_grad()"

@@ -48,7 +48,7 @@ class Linear(Layer):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """x is [..., inputs]. The residual and the result, which is a new tensor, are [..., outputs]."""
-        self._refuse_gradients(x, self.weight, self.bias, residual)
+        self._admit(self.weight, self.bias, x=x, **({} if residual is None else {"residual": residual}))
         out: Tensor = _linear(x, self.weight, self.bias, residual, self._settings)
         return out
 

@@ -47,7 +47,7 @@ class Mxfp4Moe(Layer):
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
         """x and the result, which is a new tensor, are [..., hidden]. The router's logits are [..., experts]."""
-        self._refuse_gradients(x, router_logits)
+        self._admit(x=x, router_logits=router_logits)
         out: Tensor = _mxfp4_moe(x, router_logits, self._weights(), self._settings)
         return out
 

@@ -88,7 +88,11 @@ def apart(device: Device, build: Callable[[], T]) -> T:
         return built
 
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()
+        try:
+            building = thread.submit(run)
+        except RuntimeError:  # no pool takes work once the main thread has ended
+            return run()
+        return building.result()
 
 
 def is_capturing(device: torch.device) -> bool:

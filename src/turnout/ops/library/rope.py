@@ -17,9 +17,9 @@ from turnout.ops.library.planned import Planned
 from turnout.ops.library.planning import Request, plan_for
 from turnout.ops.rope.op import ROPE, HeadNorm, RopeSpec
 
-_PARAMETERS = (
-    *("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
-    *("rope_type", "type", "factor", "original_max_position_embeddings"),
+_PLAIN = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "rope_type", "type")
+_SCALING = (
+    *("factor", "original_max_position_embeddings"),
     *("low_freq_factor", "high_freq_factor"),  # llama3
     *("beta_slow", "beta_fast", "truncate", "attention_factor", "mscale", "mscale_all_dim"),  # yarn
 )
@@ -48,8 +48,10 @@ class Rope(Layer):
         trial: bool = True,
     ) -> None:
         head_dim, given = checks.integer("head_dim", head_dim, 2), checks.mapping("rope_parameters", rope_parameters)
-        checks.without_effect(given, {}, _PARAMETERS)
+        checks.without_effect(given, {}, _PLAIN + _SCALING)
         rope = read_rope({"rope_parameters": given}, head_dim, max_length=0)  # so no length is taken for granted
+        if rope.frequencies.type == "default" and (unused := [key for key in _SCALING if given.get(key) is not None]):
+            raise ValueError(f"{unused[0]} has no effect without a rope_type that scales, such as yarn")
         if normed := q_norm is not None or k_norm is not None:
             check("q_norm", q_norm, (head_dim,))
             check("k_norm", k_norm, (head_dim,))
@@ -69,7 +71,7 @@ class Rope(Layer):
 
         positions is [...], or [3, ...] where there is an `mrope_section`.
         """
-        self._refuse_gradients(q, k, self.q_norm, self.k_norm)
+        self._admit(self.q_norm, self.k_norm, q=q, k=k, positions=positions)
         if not torch.compiler.is_compiling():
             _rope(q, k, positions, self.q_norm, self.k_norm, self._settings)
             return q, k

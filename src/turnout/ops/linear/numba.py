@@ -14,8 +14,7 @@ from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 
 def build(spec: LinearSpec, device: Device) -> Function:
     launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype)
-    parts = 2 if spec.activation == "swiglu" else 1
-    results = spec.outputs // parts
+    results, parts = spec.results, spec.outputs // spec.results
 
     def linear(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
