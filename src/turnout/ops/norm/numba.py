@@ -8,8 +8,8 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, by_rows, launcher, numba_kernel
-from turnout.ops.launch import FLOATS, expect, expect_if
-from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.launch import FLOATS
+from turnout.ops.norm.op import NORM, NormSpec, check_arguments
 
 
 class Job(NamedTuple):
@@ -30,11 +30,8 @@ def build(spec: NormSpec, device: Device) -> Function:
     def norm(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
+        check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
-        expect("x", x, spec.dtype, tokens, spec.size, dense=2)
-        expect("weight", weight, spec.dtype, spec.size)
-        expect_if(spec.centered, "bias", bias, spec.dtype, spec.size)
-        expect_if(spec.residual, "residual", residual, spec.dtype, tokens, spec.size)
         out, (tasks, rows) = x.new_empty((tokens, spec.size)), by_rows(tokens, spec.size)
         tensors = map(address, Job._fields, (x, weight, bias, residual, out))
         launch(tasks, Job._make((*tensors, tokens, rows, spec.size, spec.eps)))

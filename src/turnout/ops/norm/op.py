@@ -10,6 +10,7 @@ import torch
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.launch import expect, expect_if
 from turnout.ops.samples import with_outliers
 
 
@@ -31,6 +32,17 @@ def _reference(spec: NormSpec, device: Device) -> Function:
         return (scaled if bias is None else scaled + bias).to(x.dtype)
 
     return norm
+
+
+def check_arguments(
+    spec: NormSpec, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None
+) -> None:
+    """For kernels that read by address."""
+    tokens = x.shape[0]
+    expect("x", x, spec.dtype, tokens, spec.size, dense=2)
+    expect("weight", weight, spec.dtype, spec.size)
+    expect_if(spec.centered, "bias", bias, spec.dtype, spec.size)
+    expect_if(spec.residual, "residual", residual, spec.dtype, tokens, spec.size)
 
 
 def _complete(spec: NormSpec, plain: Function) -> Function:

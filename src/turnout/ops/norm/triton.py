@@ -5,8 +5,8 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, Next, expect, expect_if, options, power_of_two, triton_kernel
-from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.launch import FLOATS, Next, options, power_of_two, triton_kernel
+from turnout.ops.norm.op import NORM, NormSpec, check_arguments
 
 
 def build(spec: NormSpec, device: Device) -> Function:
@@ -18,11 +18,8 @@ def build(spec: NormSpec, device: Device) -> Function:
     def norm(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
+        check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
-        expect("x", x, spec.dtype, tokens, spec.size, dense=2)
-        expect("weight", weight, spec.dtype, spec.size)
-        expect_if(spec.centered, "bias", bias, spec.dtype, spec.size)
-        expect_if(spec.residual, "residual", residual, spec.dtype, tokens, spec.size)
         out = torch.empty_like(x)
         norm_kernel[(tokens,)](x, weight, bias, residual, out, spec.size, spec.eps, width, **launch)
         return out

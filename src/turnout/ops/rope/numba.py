@@ -8,9 +8,9 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, by_rows, launcher, numba_kernel, padded
-from turnout.ops.launch import FLOATS, expect
+from turnout.ops.launch import FLOATS
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
-from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_positions
+from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_arguments
 
 
 class Heads(NamedTuple):
@@ -41,23 +41,18 @@ class Job(NamedTuple):
     eps: float
 
 
+def _describe(name: str, heads: torch.Tensor, weight: torch.Tensor | None, cache: torch.Tensor | None) -> Heads:
+    token, head, _ = heads.stride()
+    return Heads(
+        address(name, heads), heads.shape[1], token, head, address("a weight", weight), address("cache", cache)
+    )
+
+
 def build(spec: RopeSpec, device: Device) -> Function:
     launch, pairs = launcher("rope", spec.dtype), spec.rotary_dim // 2
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim)
     axes = torch.tensor(frequency_axes(spec.sections, spec.interleaved) or [0] * pairs, device="cpu")
     constants = spec.head_dim, pairs, spec.cache_block or 0, spec.frequencies.amplitude, spec.norm_eps or 0.0
-
-    def describe(
-        name: str, heads: torch.Tensor, shape: tuple[int, int], weight: torch.Tensor | None, cache: torch.Tensor | None
-    ) -> Heads:
-        expect(name, heads, spec.dtype, *shape, spec.head_dim)
-        if weight is not None:
-            expect("a norm weight", weight, spec.dtype, spec.head_dim)
-        if cache is not None:
-            blocks = cache.shape[0], spec.kv_heads, spec.cache_block or 0, spec.head_dim
-            expect("a cache", cache, spec.dtype, *blocks, dense=4)
-        token, head, _ = heads.stride()
-        return Heads(address(name, heads), shape[1], token, head, address("a weight", weight), address("cache", cache))
 
     def rope(
         q: torch.Tensor,
@@ -66,22 +61,18 @@ def build(spec: RopeSpec, device: Device) -> Function:
         norm: HeadNorm | None = None,
         write: CacheWrite | None = None,
     ) -> None:
+        check_arguments(spec, q, k, positions, norm, write)
         tokens = q.shape[0]
-        check_positions(spec, positions, tokens)
-        if (norm is None) != (spec.norm_eps is None) or (write is None) != (spec.cache_block is None):
-            raise ValueError("norm and write must be given exactly where the spec asks for them")
         (q_weight, k_weight), (v, keys, values, slots) = norm or (None, None), write or (k, None, None, None)
-        if slots is not None:
-            expect("slot_mapping", slots, torch.int32, tokens)
         (tasks, rows), steps = by_rows(tokens, spec.heads * spec.head_dim), (0, *positions.stride())[-2:]
         tables = address("frequencies", frequencies), address("axes", axes), address("slot_mapping", slots)
         job = (address("positions", positions), positions.element_size(), *steps, *tables, tokens, rows, *constants)
         launch(
             tasks,
             Job._make(job),
-            describe("q", q, (tokens, spec.heads), q_weight, None),
-            describe("k", k, (tokens, spec.kv_heads), k_weight, keys),
-            describe("v", v, (tokens, spec.kv_heads), None, values),
+            _describe("q", q, q_weight, None),
+            _describe("k", k, k_weight, keys),
+            _describe("v", v, None, values),
             scratch=2 * 4 * padded(pairs),
         )
 

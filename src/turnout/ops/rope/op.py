@@ -12,6 +12,7 @@ import torch
 from turnout.config.rope import Frequencies
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.launch import expect
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
 from turnout.ops.samples import add_outliers
 
@@ -78,6 +79,31 @@ def check_positions(spec: RopeSpec, positions: torch.Tensor, tokens: int) -> Non
         raise ValueError(
             f"positions must be integers of shape {allowed}, not {positions.dtype} {list(positions.shape)}"
         )
+
+
+def check_arguments(
+    spec: RopeSpec,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    positions: torch.Tensor,
+    norm: HeadNorm | None,
+    write: CacheWrite | None,
+) -> None:
+    """For kernels that read by address."""
+    tokens = q.shape[0]
+    expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim)
+    expect("k", k, spec.dtype, tokens, spec.kv_heads, spec.head_dim)
+    check_positions(spec, positions, tokens)
+    if (norm is None) != (spec.norm_eps is None) or (write is None) != (spec.cache_block is None):
+        raise ValueError("norm and write must be given exactly where the spec asks for them")
+    for weight in norm or ():
+        expect("a norm weight", weight, spec.dtype, spec.head_dim)
+    if write and spec.cache_block:
+        expect("v", write.v, spec.dtype, *k.shape)
+        expect("slot_mapping", write.slot_mapping, torch.int32, tokens)
+        shape = (write.key_cache.shape[0], spec.kv_heads, spec.cache_block, spec.head_dim)
+        expect("key_cache", write.key_cache, spec.dtype, *shape, dense=4)
+        expect("value_cache", write.value_cache, spec.dtype, *shape, dense=4)
 
 
 def _complete(spec: RopeSpec, rotate: Function) -> Function:

@@ -5,9 +5,9 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, Next, ceil_div, expect, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, Next, ceil_div, options, power_of_two, triton_kernel
 from turnout.ops.rope.frequencies import inverse_frequencies
-from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_positions
+from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_arguments
 
 # Measured on an H100.
 HEADS_PER_PROGRAM = 8
@@ -43,7 +43,7 @@ def build(spec: RopeSpec, device: Device) -> Function:
         norm: HeadNorm | None = None,
         write: CacheWrite | None = None,
     ) -> None:
-        _check(spec, q, k, positions, norm, write)
+        check_arguments(spec, q, k, positions, norm, write)
         sections = spec.sections if positions.ndim == 2 else (spec.rotary_dim // 2,)
         rope_kernel[(q.shape[0] * tiles,)](
             q,
@@ -63,30 +63,6 @@ def build(spec: RopeSpec, device: Device) -> Function:
         )
 
     return rope
-
-
-def _check(
-    spec: RopeSpec,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    positions: torch.Tensor,
-    norm: HeadNorm | None,
-    write: CacheWrite | None,
-) -> None:
-    tokens = q.shape[0]
-    expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim)
-    expect("k", k, spec.dtype, tokens, spec.kv_heads, spec.head_dim)
-    check_positions(spec, positions, tokens)
-    if (norm is None) != (spec.norm_eps is None) or (write is None) != (spec.cache_block is None):
-        raise ValueError("norm and write must be given exactly where the spec asks for them")
-    for weight in norm or ():
-        expect("a norm weight", weight, spec.dtype, spec.head_dim)
-    if write and spec.cache_block:
-        expect("v", write.v, spec.dtype, *k.shape)
-        expect("slot_mapping", write.slot_mapping, torch.int32, tokens)
-        shape = (write.key_cache.shape[0], spec.kv_heads, spec.cache_block, spec.head_dim)
-        expect("key_cache", write.key_cache, spec.dtype, *shape, dense=4)
-        expect("value_cache", write.value_cache, spec.dtype, *shape, dense=4)
 
 
 KERNEL = triton_kernel(
