@@ -3,7 +3,8 @@
 from typing import Any
 
 from turnout.ops.cpu.language_code import entry, floats, inlined, int64s, reader
-from turnout.ops.cpu.product import BLOCK, DEPTH, Job, Schedule
+from turnout.ops.cpu.panels_code import LEAST_TOKENS, PANEL, panel_multiplier
+from turnout.ops.cpu.product import BLOCK, DEPTH, TILE, Job, Schedule
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.tiles_code import ROWS, TOKENS, Format, arranger, packed_tile, wide_tile, widener
@@ -23,13 +24,14 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
     """
     size, read = storage(dtype).size, storage(dtype).read
     arrange, multiply, streamed = arranger(form, storage(dtype)), _multiplier(form), form.block_bytes == LINE
+    multiply_panel = panel_multiplier(form)
 
     @entry
     def worker(message: int, task: int, scratch: int) -> None:
         job, schedule, x = _job(message), _schedule(message + _JOB_BYTES), scratch + LINE
         pieces, step = (job.outputs + schedule.rows - 1) // schedule.rows, 4 * schedule.rows
         wide, pitch = x + schedule.most_slots * schedule.pitch, job.parts * step
-        sums, members = wide + 4 * ROWS * DEPTH, int64s(schedule.groups + 24 * (task // pieces))
+        sums, members = wide + 4 * TILE * DEPTH, int64s(schedule.groups + 24 * (task // pieces))
         origin, slot, tokens = members[0] * job.outputs, members[1], members[2]
         if task // pieces != int64s(scratch)[0]:
             int64s(scratch)[0] = task // pieces
@@ -44,6 +46,11 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
             put(at, spread(0))
         for part in range(job.parts):
             out = sums + part * step
+            if LANES == 8 and tokens >= LEAST_TOKENS:
+                for row in range(first, min(first + length, job.outputs), PANEL):
+                    start, last = origin + part * job.outputs + row, job.outputs - 1 - row
+                    multiply_panel(job, start, last, tokens, x, schedule.pitch, wide, out + 4 * (row - first), pitch)
+                continue
             for row in range(first, min(first + length, job.outputs), ROWS // streams):
                 last = min((job.outputs - 1 - row) // apart, ROWS - 1)
                 multiply(

@@ -32,35 +32,42 @@ class Format(NamedTuple):
     paired: bool = False  # neither weights nor activations are widened: the processor multiplies them as PAIRS
 
 
-def _at(builder: Any, address: Any, index: Any, step: Any) -> Any:
+def at(builder: Any, address: Any, index: Any, step: Any) -> Any:
     """A pointer to `address + index * step`."""
     index, step = (I64(each) if isinstance(each, int) else each for each in (index, step))
     return builder.gep(pointer(builder, address) if address.type == I64 else address, [builder.mul(index, step)])
 
 
-def _procedure(integers: int) -> Any:
+def procedure(integers: int) -> Any:
     """Strides and pitches are the bytes between rows. `last` is the last row that exists, from the tile's first."""
     return primitive(types.void(*[INTEGER] * integers))
 
 
-def _widened_rows(builder: Any, form: Format, weight: Any, scales: Any, stride: Any, last: Any) -> Any:
+def up_to(builder: Any, last: Any, count: int) -> list[Any]:
+    """0, 1, 2 and so on, staying at `last`."""
+    return [builder.select(builder.icmp_signed("<", last, I64(each)), last, I64(each)) for each in range(count)]
+
+
+def widened_rows(
+    builder: Any, form: Format, weight: Any, scales: Any, stride: Any, last: Any, count: int = ROWS
+) -> Any:
     """A function from a row of the tile and a block to its vectors. Rows past the `last` repeat it."""
-    rows = [builder.select(builder.icmp_signed("<", last, I64(row)), last, I64(row)) for row in range(ROWS)]
+    rows = up_to(builder, last, count)
     blocks_in_row = builder.udiv(stride, I64(form.block_bytes))
-    starts = [(_at(builder, weight, row, stride), _at(builder, scales, row, blocks_in_row)) for row in rows]
+    starts = [(at(builder, weight, row, stride), at(builder, scales, row, blocks_in_row)) for row in rows]
 
     def widened(row: int, block: Any) -> list[Any]:
         weights, scale = starts[row]
-        return form.widen(builder, _at(builder, weights, block, form.block_bytes), _at(builder, scale, block, 1))
+        return form.widen(builder, at(builder, weights, block, form.block_bytes), at(builder, scale, block, 1))
 
     return widened
 
 
-def _prefetch(builder: Any, form: Format, ahead: Any, pace: Any, gap: Any, block: Any) -> None:
+def prefetch(builder: Any, form: Format, ahead: Any, pace: Any, gap: Any, block: Any) -> None:
     """Fetch lines that are `gap` bytes apart from `ahead`, which moves on by `pace` bytes for each block."""
-    start = _at(builder, ahead, block, pace)
+    start = at(builder, ahead, block, pace)
     for line in range(-(-ROWS * form.block_bytes // 64)):
-        fetch(builder, _at(builder, start, line, gap))
+        fetch(builder, at(builder, start, line, gap))
 
 
 class _Sums:
@@ -82,7 +89,7 @@ class _Sums:
         builder, vectors = self.builder, totals(self.builder, [self.builder.load(cell) for cell in self.cells])
         for token in range(self.tokens):
             sums = shuffle(builder, vectors[0], vectors[-1], range(token * ROWS, (token + 1) * ROWS))
-            place = _at(builder, out, token, pitch)
+            place = at(builder, out, token, pitch)
             store(builder, place, builder.fadd(load(builder, place, sums.type), sums))
 
 
@@ -96,12 +103,12 @@ def arranger(form: Format, given: Storage) -> Any:
 
     def emit(builder: Any, source: Any, target: Any, blocks: Any) -> None:
         with cgutils.for_range(builder, blocks) as loop:
-            start = _at(builder, source, loop.index, given.size * BLOCK)
+            start = at(builder, source, loop.index, given.size * BLOCK)
             block = load(builder, start, ir.VectorType(given.element, BLOCK))
             block = block if form.paired else given.widen(builder, block)
-            store(builder, _at(builder, target, loop.index, _x_bytes(form)), shuffle(builder, block, block, form.order))
+            store(builder, at(builder, target, loop.index, _x_bytes(form)), shuffle(builder, block, block, form.order))
 
-    return _procedure(3)(emit)
+    return procedure(3)(emit)
 
 
 def packed_tile(form: Format, tokens: int) -> Any:
@@ -111,35 +118,35 @@ def packed_tile(form: Format, tokens: int) -> Any:
 
     def emit(builder: Any, *arguments: Any) -> None:
         weight, scales, stride, last, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = arguments
-        widened, sums = _widened_rows(builder, form, weight, scales, stride, last), _Sums(builder, tokens)
+        widened, sums = widened_rows(builder, form, weight, scales, stride, last), _Sums(builder, tokens)
         with cgutils.for_range(builder, blocks) as loop:
-            _prefetch(builder, form, ahead, pace, gap, loop.index)
-            start = _at(builder, x, loop.index, _x_bytes(form))
+            prefetch(builder, form, ahead, pace, gap, loop.index)
+            start = at(builder, x, loop.index, _x_bytes(form))
             for parts in rounds:
                 for row in range(ROWS):
                     for weights, part in zip(widened(row, loop.index)[parts.start :], parts, strict=False):
                         for token in range(tokens):
-                            values = load(builder, _at(builder, start, token, x_pitch), weights.type, 4 * LANES * part)
+                            values = load(builder, at(builder, start, token, x_pitch), weights.type, 4 * LANES * part)
                             sums.add(token, row, values, weights)
                 if len(rounds) > 1:  # or LLVM would keep what it has loaded for the next part, and spill the sums
                     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         sums.add_to(out, out_pitch)
 
-    return _procedure(12)(emit)
+    return procedure(12)(emit)
 
 
 def widener(form: Format) -> Any:
     """Writes ROWS rows to `wide` as float32, in the order in which `wide_tile` reads them."""
 
     def emit(builder: Any, weight: Any, scales: Any, stride: Any, last: Any, blocks: Any, wide: Any) -> None:
-        widened = _widened_rows(builder, form, weight, scales, stride, last)
+        widened = widened_rows(builder, form, weight, scales, stride, last)
         with cgutils.for_range(builder, blocks) as loop:
-            target = _at(builder, wide, loop.index, 4 * BLOCK * ROWS)
+            target = at(builder, wide, loop.index, 4 * BLOCK * ROWS)
             for row in range(ROWS):
                 for part, weights in enumerate(widened(row, loop.index)):
                     store(builder, target, weights, 4 * LANES * (part * ROWS + row))
 
-    return _procedure(6)(emit)
+    return procedure(6)(emit)
 
 
 def wide_tile(form: Format) -> Any:
@@ -149,9 +156,9 @@ def wide_tile(form: Format) -> Any:
         wide, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = arguments
         sums = _Sums(builder, TOKENS)
         with cgutils.for_range(builder, blocks) as loop:
-            _prefetch(builder, form, ahead, pace, gap, loop.index)
-            start, source = _at(builder, x, loop.index, 4 * BLOCK), _at(builder, wide, loop.index, 4 * BLOCK * ROWS)
-            starts = [_at(builder, start, token, x_pitch) for token in range(TOKENS)]
+            prefetch(builder, form, ahead, pace, gap, loop.index)
+            start, source = at(builder, x, loop.index, 4 * BLOCK), at(builder, wide, loop.index, 4 * BLOCK * ROWS)
+            starts = [at(builder, start, token, x_pitch) for token in range(TOKENS)]
             for part in range(_PARTS):
                 values = [load(builder, each, VECTOR, 4 * LANES * part) for each in starts]
                 for row in range(ROWS):
@@ -160,4 +167,4 @@ def wide_tile(form: Format) -> Any:
                         sums.add(token, row, values[token], weights)
         sums.add_to(out, out_pitch)
 
-    return _procedure(9)(emit)
+    return procedure(9)(emit)
