@@ -14,7 +14,7 @@ BLOCK = 32  # weights of a row that are widened together
 TILE = 12  # a multiple of the rows and of the tokens in a tile, on every processor
 # These were measured on Ice Lake, whose cores each have 48 KiB of L1 and 1.25 MiB of L2 cache.
 DEPTH = 1024  # the most inputs in a widened tile, which stays in L1
-_MOST_GROUP_BYTES, _L2_SHARE = 3 << 18, 0.6  # of a group's activations, which stay in L2
+_GROUP_VALUES = 3 << 16  # the most activations in a group, which stay in L2
 _MOST_SLOTS, _MOST_ROWS = 22 * TILE, 32 * TILE  # in a task
 _ROW_STEP = 48  # whole tiles, and whole vectors of results
 
@@ -50,18 +50,12 @@ def multiply(launch: Callable[..., None], job: Job, slots: tuple[int, ...]) -> N
     launch(tasks, job, schedule, scratch=scratch, keep=groups)
 
 
-def _group_bytes() -> int:
-    """Zen 3 has 512 KiB of L2, and loses 8% on groups of the largest size. Some systems do not report the cache."""
-    share = int(_L2_SHARE * torch.cpu.get_capabilities().get("l2_cache_size", 0))
-    return min(share, _MOST_GROUP_BYTES) or _MOST_GROUP_BYTES
-
-
 @functools.lru_cache(maxsize=256)
 def _schedule(
     slots: tuple[int, ...], outputs: int, inputs: int, parts: int, threads: int
 ) -> tuple[Schedule, int, int, object]:
     """Also returns the number of tasks, a thread's scratch bytes, and the array that the schedule points to."""
-    limit = min(max(_group_bytes() // (4 * inputs) // TILE, 2) * TILE, _MOST_SLOTS)
+    limit = min(max(_GROUP_VALUES // inputs // TILE, 2) * TILE, _MOST_SLOTS)
     groups, first = [], 0
     for expert, count in enumerate(slots):
         if count:
