@@ -14,6 +14,7 @@ from tests.ops.test_numba_ops import SPECS, check_kernel
 from tests.support.kernels import CPU, DEVICE, DTYPES, copied
 from tests.support.processes import run_python
 from turnout.ops.cpu import program, threads
+from turnout.ops.cpu.panels_code import LEAST_TOKENS
 from turnout.ops.linear import numba as linear_numba
 from turnout.ops.linear import torch as linear_torch
 from turnout.ops.linear.op import LINEAR, LinearSpec
@@ -83,7 +84,7 @@ def check_every_code_and_scale():
 def check_instruction_set(whole_step):
     """Run in a fresh process, since Numba chooses its target once."""
     spec = MoeSpec(dtype=torch.float32, experts=3, top_k=2, hidden=1056, inner=96)
-    for tokens in (*range(1, 10), 19):
+    for tokens in (*range(1, 10), 19, 77):
         check_linear(linear_spec(29, 1100, *([torch.bfloat16] if whole_step else [None, torch.float16])), tokens)
         check_experts(spec, MXFP4_MOE.sample(spec, tokens, CPU.torch))
     check_every_code_and_scale()
@@ -108,6 +109,13 @@ def test_linear_takes_every_remainder_of_a_tile(outputs, inputs):
         check_linear(linear_spec(outputs, inputs), tokens)
 
 
+@pytest.mark.parametrize("inputs", [1, 32, 192, 224, 1100])
+@pytest.mark.parametrize("outputs", [1, 8, 9, 23, 24, 25, 131])
+def test_linear_takes_every_remainder_of_a_panel(outputs, inputs):
+    for tokens in range(LEAST_TOKENS - 1, LEAST_TOKENS + 5):
+        check_linear(linear_spec(outputs, inputs), tokens)
+
+
 @pytest.mark.parametrize(("outputs", "inputs", "tokens"), [(3100, 40, 265), (50, 2880, 131), (13, 20000, 25)])
 def test_linear_takes_more_than_one_task_holds(outputs, inputs, tokens):
     check_linear(linear_spec(outputs, inputs), tokens)
@@ -118,7 +126,7 @@ def test_linear_takes_more_than_one_task_holds(outputs, inputs, tokens):
     ("dtype", "weight_dtype"), [*((torch.float32, each) for each in HALVES), *((each, None) for each in DTYPES)]
 )
 def test_linear_sums_in_float32_at_every_dtype(dtype, weight_dtype, bias):
-    for tokens in (1, 7, 18):
+    for tokens in (1, 7, 18, 50):
         check_linear(linear_spec(37, 1100, weight_dtype, dtype, bias), tokens)
 
 
@@ -127,7 +135,7 @@ def test_linear_sums_in_float32_at_every_dtype(dtype, weight_dtype, bias):
 def test_linear_fuses_the_gate_and_the_residual(dtype, outputs, inputs):
     spec = replace(linear_spec(outputs, inputs, None, dtype), activation="swiglu", residual=True)
     assert linear_numba.KERNEL.own_part(spec) == spec
-    for tokens in (1, 6, 19):
+    for tokens in (1, 6, 19, 51):
         check_kernel(LINEAR, spec, tokens)
 
 
