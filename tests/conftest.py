@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # workers that each want every core are several times slower
+
+
+def pytest_sessionstart():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with Ctrl-C ignored
 
 
 def pytest_collection_finish():
