@@ -57,8 +57,15 @@ def test_greedy_tokens_and_logprobs(tiny, name):
         assert (("linear", "torch_triton") in kernels) == (name != "gpt_oss")
 
 
-@pytest.mark.parametrize("kernels", ["reference", "triton"])
-@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        ("llama", "reference"),
+        ("llama", "triton"),
+        ("qwen3_vl", "reference"),
+        pytest.param("qwen3_vl", "triton", marks=pytest.mark.exhaustive),  # over a minute in the interpreter
+    ],
+)
 def test_forced_providers(tiny, family, kernels):
     if kernels == "triton":
         pytest.importorskip("triton")
