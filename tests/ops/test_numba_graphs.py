@@ -95,3 +95,14 @@ def test_the_layers_of_a_decode_step_are_one_program(tiny, family, monkeypatch):
     assert [each.outputs for each in found] == [each.outputs for each in wanted]
     assert seen
     assert all(each.complete and sum(isinstance(step, Program) for step in each.steps) == 1 for each in seen)
+
+
+def test_code_that_follows_a_launch_not_yet_run_reads_zeros():
+    x, seen = torch.randn(3, 40), []
+
+    def step():
+        x.new_empty(3, 40).fill_(torch.nan)  # the next result is lent this memory
+        seen.append(norm(x).clone())
+
+    HostGraph(step)
+    assert torch.equal(seen[0], torch.zeros(3, 40))

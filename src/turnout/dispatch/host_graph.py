@@ -100,7 +100,7 @@ class Recorder(TorchFunctionMode):
             return result
         kept = self._memory.lend(result)
         if name in _UNFILLED:
-            return kept
+            return kept if self.live else kept.zero_()  # no kernel will fill it, and other code may read it
         target = self._memory.unlent(kept)
         self.steps.append(lambda: target.copy_(again()))
         return kept.copy_(result)
