@@ -106,3 +106,18 @@ def test_code_that_follows_a_launch_not_yet_run_reads_zeros():
 
     HostGraph(step)
     assert torch.equal(seen[0], torch.zeros(3, 40))
+
+
+def test_it_reads_zeros_after_the_recording_has_proved_incomplete_too():
+    x, seen = torch.randn(3, 40), []
+
+    def step():
+        x.numpy()  # as Triton's interpreter does
+        seen.append(norm(x).clone())
+
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    try:
+        HostGraph(step)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(seen[0], torch.zeros(3, 40))

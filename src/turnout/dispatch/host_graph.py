@@ -74,13 +74,17 @@ class Recorder(TorchFunctionMode):
         finally:
             self._watching = True
 
+    def _unfilled(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Zeros where no launch will fill it, since other code may read it."""
+        return tensor if self.live else tensor.zero_()
+
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = function(*arguments, **(options := options or {}))
         if torch.compiler.is_compiling():  # whose code will run unseen
             self.complete = False
-        if not (self._watching and self.complete):
-            return result
         name = getattr(function, "__name__", "")
+        if not (self._watching and self.complete):
+            return self._unfilled(result) if name in _UNFILLED else result
         if not (found := _tensors(result)) and name != "__setitem__":
             self.complete = name in _SHAPES
             return result
@@ -100,7 +104,7 @@ class Recorder(TorchFunctionMode):
             return result
         kept = self._memory.lend(result)
         if name in _UNFILLED:
-            return kept if self.live else kept.zero_()  # no kernel will fill it, and other code may read it
+            return self._unfilled(kept)
         target = self._memory.unlent(kept)
         self.steps.append(lambda: target.copy_(again()))
         return kept.copy_(result)
