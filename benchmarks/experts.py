@@ -14,7 +14,7 @@ import torch
 
 from turnout.dispatch.backends import detect, open_device
 from turnout.dispatch.contest import Need
-from turnout.dispatch.kernel import sample_in
+from turnout.dispatch.layout import sample_in
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.timing import alternate, measure_ceilings, timer

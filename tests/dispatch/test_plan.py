@@ -10,7 +10,8 @@ from tests.support.processes import run_python
 from turnout.config.rope import Frequencies
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.contest import Need
-from turnout.dispatch.kernel import ANY, Kernel, Layout
+from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.layout import Layout
 from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.ops.rope.op import ROPE, RopeSpec

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.described import H100, card
 from tests.support.kernels import CATALOG, DEVICE, assert_matches_reference, bind, device_for
-from turnout.dispatch.kernel import sample_in
+from turnout.dispatch.layout import sample_in
 from turnout.ops.mxfp4_moe import hopper, hopper_layout
 from turnout.ops.mxfp4_moe import op as moe_op
 from turnout.ops.mxfp4_moe import triton as portable

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from turnout.dispatch.backends import detect, open_device
-from turnout.dispatch.kernel import in_layout
+from turnout.dispatch.layout import in_layout
 from turnout.dispatch.op import tensors
 from turnout.ops.catalog import built_in_catalog
 

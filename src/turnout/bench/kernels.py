@@ -12,7 +12,7 @@ from turnout.dispatch.backends import open_device
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice
 from turnout.dispatch.contest import Need, exclusion
-from turnout.dispatch.kernel import Layout
+from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import Plan

@@ -2,7 +2,8 @@
 
 from turnout.dispatch.backends import Backend
 from turnout.dispatch.device import Accelerator, Device
-from turnout.dispatch.kernel import ANY, Kernel, Layout
+from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.layout import Layout
 from turnout.dispatch.platform import Platform
 
 __all__ = ["ANY", "Accelerator", "Backend", "Device", "Kernel", "Layout", "Platform"]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from turnout.dispatch.contest import Contest
-from turnout.dispatch.kernel import ANY_COUNT, REFERENCE, Kernel, Layout
+from turnout.dispatch.kernel import ANY_COUNT, REFERENCE, Kernel
+from turnout.dispatch.layout import Layout
 from turnout.dispatch.verdict import Timing, Verdict, Verdicts
 
 # The least gain that overturns a priority. Times from graphs repeat far better than those that include the host.

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from turnout.dispatch.device import Device
+from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function, Op
 from turnout.dispatch.platform import Platform
 from turnout.dispatch.plugins import Plugin, prints_to_stderr
@@ -26,28 +27,6 @@ class _Anything:
 
 ANY: Container[Any] = _Anything()
 ANY_COUNT = range(1, sys.maxsize)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Layout:
-    """Another form for an op's weights than the checkpoint's."""
-
-    name: str
-    # From the spec and the weights, to what the kernel takes in their place. It may overwrite them.
-    arrange: Callable[..., tuple[Any, ...]]
-    objection: Callable[[Any], str | None] = lambda weight: None  # why it cannot represent a weight
-    extra_bytes: Callable[[Any], int] = lambda spec: 0  # what its padding adds to one layer
-
-    def rearrange(self, spec: Any, weights: dict[str, Any]) -> str | None:
-        """Replace one layer's weights, which may be overwritten, or say why that cannot be done."""
-        try:
-            for name in weights:
-                if objection := self.objection(weights[name]):
-                    return f"cannot represent {name}: {objection}"
-            weights.update(zip(list(weights), self.arrange(spec, *weights.values()), strict=True))
-        except Exception as error:
-            return f"raised {type(error).__name__} on {next(iter(weights))}: {error}"
-        return None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -153,19 +132,6 @@ class Kernel:
             for each in dataclasses.fields(spec)
             if getattr(spec, each.name) not in self.handles.get(each.name, (each.default,))
         ]
-
-
-def in_layout(layout: Layout | None, op: Op[Any], spec: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An op's arguments with their weights in a layout. The weights given may be overwritten."""
-    if layout is None:
-        return arguments
-    arranged = layout.arrange(spec, *(arguments[index] for index in op.weight_arguments))
-    by_index = dict(zip(op.weight_arguments, arranged, strict=True))
-    return tuple(by_index.get(index, each) for index, each in enumerate(arguments))
-
-
-def sample_in(layout: Layout | None, op: Op[Any], spec: Any, tokens: int, device: Device) -> tuple[Any, ...]:
-    return in_layout(layout, op, spec, op.sample(spec, tokens, device.torch))
 
 
 def reference_kernel(op: Op[Any]) -> Kernel:

@@ -12,7 +12,8 @@ from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice, Refused, decide, objections
 from turnout.dispatch.contest import Contest, Largest, Need, make_contests, opt_in_reason
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import REFERENCE, Kernel, Layout, sample_in
+from turnout.dispatch.kernel import REFERENCE, Kernel
+from turnout.dispatch.layout import Layout, sample_in
 from turnout.dispatch.op import Function, Op
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.platform import Platform

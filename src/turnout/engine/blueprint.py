@@ -15,7 +15,7 @@ from turnout.config.model import ModelConfig, read_model_config
 from turnout.config.switches import Switch, read_switches
 from turnout.dispatch.contest import Largest
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import Layout
+from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.pinned import pin

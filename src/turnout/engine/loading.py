@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import Layout
+from turnout.dispatch.layout import Layout
 from turnout.engine.blueprint import Blueprint, Parts, build_parts
 from turnout.models import checkpoint
 from turnout.models.builder import Builder

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import Kernel, in_layout, reference_kernel, sample_in
+from turnout.dispatch.kernel import Kernel, reference_kernel
+from turnout.dispatch.layout import in_layout, sample_in
 from turnout.dispatch.op import Op, tensors
 from turnout.dispatch.trial.guards import Guards, copied, same_bits, share_memory, whole
 

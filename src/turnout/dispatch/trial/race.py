@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from turnout.dispatch.device import Device
-from turnout.dispatch.kernel import Kernel, Layout
+from turnout.dispatch.kernel import Kernel
+from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Op
 from turnout.dispatch.timing import Call, calls_within, measure_ceilings, rotating_inputs, round_timer, summarise
 from turnout.dispatch.verdict import Timing

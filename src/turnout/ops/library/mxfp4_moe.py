@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from turnout.config import checks
-from turnout.dispatch.kernel import Layout
+from turnout.dispatch.layout import Layout
 from turnout.dispatch.once import warn_once
 from turnout.dispatch.report import plan_as_json, value_as_json
 from turnout.ops.launch import FLOATS

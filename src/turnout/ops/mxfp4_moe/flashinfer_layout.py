@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import pad
 
-from turnout.dispatch.kernel import Layout
+from turnout.dispatch.layout import Layout
 from turnout.ops.launch import ceil_div
 from turnout.ops.mxfp4_moe.format import GROUP, Projection
 from turnout.ops.mxfp4_moe.op import MoeSpec

@@ -13,7 +13,7 @@ import itertools
 
 import torch
 
-from turnout.dispatch.kernel import Layout
+from turnout.dispatch.layout import Layout
 from turnout.ops.mxfp4_moe.format import Projection
 
 HEADROOM = 16
