@@ -12,7 +12,7 @@ from tests.support.kernels import DEVICE
 from tests.support.planted import plant
 from tests.support.plugins import install
 from tests.support.trials import SPEC, declared, reasons, tried, warnings, winners
-from turnout.dispatch import cache, verdict
+from turnout.dispatch import cache, hashing
 from turnout.dispatch.trial.store import Store
 from turnout.dispatch.verdict import Timing, Verdict
 
@@ -60,7 +60,7 @@ def test_changed_source_misses(monkeypatch, tmp_path):
     kernel, key = declared().choices[0].kernel, declared().key
     Store(HERE).write(kernel, SPEC, PASSED)
     source.write_text(source.read_text() + "# changed\n")
-    verdict.source_hash.cache_clear()  # as in the next process
+    hashing.source_hash.cache_clear()  # as in the next process
     assert Store(HERE).read(kernel, SPEC) == Verdict()
     assert declared().key != key
 
@@ -78,7 +78,7 @@ def test_a_change_anywhere_in_a_plugin_s_package_or_in_its_version_misses(monkey
         (info / "METADATA", "Name: a\nVersion: 2"),
     ]:
         file.write_text(text)
-        verdict.source_hash.cache_clear()
+        hashing.source_hash.cache_clear()
         keys.append(declared().key)
     assert len(set(keys)) == 3
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from turnout.config.engine import EngineConfig
+from turnout.dispatch.hashing import digest, source_hash
 from turnout.dispatch.trial.run import Progress
-from turnout.dispatch.verdict import digest, source_hash
 from turnout.engine.blueprint import make_blueprint
 from turnout.engine.limits import fit_limits
 from turnout.engine.loading import find_weights

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from turnout.config.family import Family
-from turnout.dispatch.verdict import digest
+from turnout.dispatch.hashing import digest
 from turnout.models.builder import Slot
 from turnout.ops.mxfp4_moe.format import NAN_SCALE
 

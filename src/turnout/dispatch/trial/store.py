@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from turnout.dispatch import cache
+from turnout.dispatch.hashing import digest, identity
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.platform import Platform
 from turnout.dispatch.report import value_as_json
 from turnout.dispatch.trial import toolchain
-from turnout.dispatch.verdict import Timing, Verdict, digest, identity
+from turnout.dispatch.verdict import Timing, Verdict
 
 STORE_VERSION = 1
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from turnout.dispatch import cache
-from turnout.dispatch.verdict import digest, source_hash
+from turnout.dispatch.hashing import digest, source_hash
 
 _LOCK = threading.Lock()
 _DIGEST = hashlib.sha256().digest_size
