@@ -121,3 +121,20 @@ def test_it_reads_zeros_after_the_recording_has_proved_incomplete_too():
     finally:
         torch.use_deterministic_algorithms(False)
     assert torch.equal(seen[0], torch.zeros(3, 40))
+
+
+@pytest.mark.parametrize(
+    "unfilled",
+    [
+        lambda x: torch.empty(3, 40),
+        torch.empty_like,
+        lambda x: torch.empty_strided((3, 40), (1, 3)),
+        lambda x: x.new_empty(3, 40),
+        lambda x: x.new_empty_strided((3, 40), (1, 3)),
+    ],
+)
+def test_a_replay_does_not_make_unfilled_tensors_again(unfilled):
+    x, seen = torch.randn(3, 40), []
+    graph = HostGraph(lambda: seen.append(unfilled(x)))
+    assert graph._recorded.steps == []
+    assert torch.equal(seen[0], torch.zeros(3, 40))

@@ -7,7 +7,7 @@ import torch
 
 from turnout.dispatch.backends import detect, open_device
 from turnout.dispatch.layout import in_layout
-from turnout.dispatch.op import tensors
+from turnout.dispatch.torch_calls import tensors
 from turnout.ops.catalog import built_in_catalog
 
 CATALOG = built_in_catalog()

@@ -15,7 +15,8 @@ from typing import Any, ClassVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-_UNFILLED = {"empty", "empty_like", "new_empty"}
+from turnout.dispatch.torch_calls import UNFILLED, tensors
+
 _SHAPES = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
 # Where these return their argument's memory, they have not changed it.
 _VIEWS = {
@@ -84,14 +85,14 @@ class Recorder(TorchFunctionMode):
             self.complete = False
         name = getattr(function, "__name__", "")
         if not (self._watching and self.complete):
-            return self._unfilled(result) if name in _UNFILLED else result
-        if not (found := _tensors(result)) and name != "__setitem__":
+            return self._unfilled(result) if name in UNFILLED else result
+        if not (found := tensors(result)) and name != "__setitem__":
             self.complete = name in _SHAPES
             return result
         if name in _SIZED_BY_VALUES or (name == "__getitem__" and _reads_values(arguments[1])):
             self.complete = False
             return result
-        given = {_start(each) for each in _tensors([*arguments, *options.values()])}
+        given = {_start(each) for each in tensors([*arguments, *options.values()])}
         old = all(_start(each) in given for each in found)
         if old and name in _VIEWS:
             return result
@@ -103,7 +104,7 @@ class Recorder(TorchFunctionMode):
             self.complete = False
             return result
         kept = self._memory.lend(result)
-        if name in _UNFILLED:
+        if name in UNFILLED:
             return self._unfilled(kept)
         target = self._memory.unlent(kept)
         self.steps.append(lambda: target.copy_(again()))
@@ -147,16 +148,10 @@ class HostGraph:
         return recorder
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, tuple | list):
-        return [found for each in value for found in _tensors(each)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
 def _reads_values(index: Any) -> bool:
     """Whether a tensor in this index decides the place of a view, or the size of a copy."""
     if isinstance(index, slice):
-        return bool(_tensors([index.start, index.stop, index.step]))
+        return bool(tensors([index.start, index.stop, index.step]))
     if isinstance(index, tuple):
         return any(map(_reads_values, index))
     return isinstance(index, torch.Tensor) and (not index.ndim or index.dtype == torch.bool)

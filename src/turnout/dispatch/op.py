@@ -34,10 +34,3 @@ class Op(Generic[Spec]):
     # their defaults, and `complete` adds the steps around it. The reference is always completed this way.
     fusions: tuple[str, ...] = ()
     complete: Callable[[Spec, Function], Function] = lambda spec, plain: plain
-
-
-def tensors(value: object) -> list[torch.Tensor]:
-    """Those in an op's arguments or result."""
-    if isinstance(value, tuple | list):
-        return [found for each in value for found in tensors(each)]
-    return [value] if isinstance(value, torch.Tensor) else []

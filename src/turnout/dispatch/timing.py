@@ -10,7 +10,8 @@ import torch
 from turnout.dispatch.backends import AVX512_BF16
 from turnout.dispatch.device import Device
 from turnout.dispatch.layout import Layout, sample_in
-from turnout.dispatch.op import Cost, Op, tensors
+from turnout.dispatch.op import Cost, Op
+from turnout.dispatch.torch_calls import tensors
 from turnout.dispatch.trial.guards import copied
 from turnout.dispatch.verdict import Timing
 

@@ -9,7 +9,8 @@ import torch
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Kernel, reference_kernel
 from turnout.dispatch.layout import in_layout, sample_in
-from turnout.dispatch.op import Op, tensors
+from turnout.dispatch.op import Op
+from turnout.dispatch.torch_calls import tensors
 from turnout.dispatch.trial.guards import Guards, copied, same_bits, share_memory, whole
 
 _TIMES_OWN_ERROR = 4  # the reference rounds once; a kernel may round its operands and partial sums too

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from turnout.dispatch.op import tensors
+from turnout.dispatch.torch_calls import UNFILLED, tensors
 
 _GUARD = 64 << 10  # bytes
 _MOST_HELD = 1 << 30  # of results along the way, which would otherwise be freed
-_UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 CopyStorage = Callable[[torch.Tensor], torch.Tensor]  # from all of a storage, as one row, to its copy
 
 
@@ -80,7 +79,7 @@ class Guards(TorchFunctionMode):
             return result
         if (name := getattr(function, "__name__", "")) == "__get__":  # an attribute that some tensor holds
             return result
-        if name in _UNFILLED:
+        if name in UNFILLED:
             return copied(result, self._poisoned)
         self._held += result.untyped_storage().nbytes() + 2 * _GUARD
         return copied(result, self.copy) if self._held <= _MOST_HELD and not result.is_pinned() else result
