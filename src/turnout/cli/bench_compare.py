@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
+from turnout.cli.plan_text import token_range
 from turnout.cli.tables import print_table
 
 _SIZES = ("num_prompts", "input_len", "output_len", "image_size")
@@ -100,10 +101,8 @@ def _print_report(report: Mapping[str, Any]) -> None:
     print(f"Verdict   {wording.conclusion(report)}. Differences under {method['threshold'] * 100:g}% do not count.")
 
 
-def _kernel_row(difference: Mapping[str, Any]) -> list[str]:
-    low, high = difference["min_tokens"], difference["max_tokens"]
-    tokens = {None: "any" if low == 1 else f"from {low}", low: str(low)}.get(high, f"{low} to {high}")
-    return [difference["op"], ", ".join(difference["roles"]), tokens, difference["a"], difference["b"]]
+def _kernel_row(difference: dict[str, Any]) -> list[str]:
+    return [difference["op"], ", ".join(difference["roles"]), token_range(difference), difference["a"], difference["b"]]
 
 
 def _image_size(text: str) -> tuple[int, int]:

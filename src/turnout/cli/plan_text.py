@@ -17,7 +17,9 @@ def print_plan(report: Json) -> None:
         numeric = ["Error", "At", "Time, µs", "Of floor"]
         print_table(["Op", "For", "Tokens", "Kernel", *numeric], map(_tried_row, choices), numeric)
     else:
-        rows = _merged([each["op"], _roles(each), _tokens(each), each["provider"], each["reason"]] for each in choices)
+        rows = _merged(
+            [each["op"], _roles(each), token_range(each), each["provider"], each["reason"]] for each in choices
+        )
         print_table(["Op", "For", "Tokens", "Kernel", "Why"], rows)
     if losers := list(_losers(choices)):
         print()
@@ -55,7 +57,7 @@ def _roles(choice: Json) -> str:
     return ", ".join(choice["roles"])
 
 
-def _tokens(choice: Json) -> str:
+def token_range(choice: Json) -> str:
     low, high = choice["min_tokens"], choice["max_tokens"]
     if high is None:
         return "any" if low == 1 else f"from {low}"
@@ -72,7 +74,7 @@ def _tried_row(choice: Json) -> list[str]:
     )
     error = "-" if choice["error"] is None else f"{choice['error']:.0e}" if choice["error"] else "0"
     times = ("\n".join(column) or "-" for column in columns)
-    return [choice["op"], _roles(choice), _tokens(choice), choice["provider"], error, *times]
+    return [choice["op"], _roles(choice), token_range(choice), choice["provider"], error, *times]
 
 
 def _losers(choices: list[Json]) -> Iterator[list[str]]:
@@ -87,7 +89,7 @@ def _losers(choices: list[Json]) -> Iterator[list[str]]:
             elif len(losses) == len(uses) and all(reason.startswith("is slower") for reason in reasons):
                 yield [op, "all", "any", provider, f"{reasons[0]}, for {_roles(uses[0])}"]
             else:
-                yield from _merged([op, _roles(use), _tokens(use), provider, reason] for use, reason in losses)
+                yield from _merged([op, _roles(use), token_range(use), provider, reason] for use, reason in losses)
 
 
 def _merged(rows: Iterator[list[str]]) -> list[list[str]]:
