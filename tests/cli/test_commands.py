@@ -87,6 +87,7 @@ def test_bench_kernels_reports_every_contender_and_the_floor(turnout):
     assert result["floor_us"] > 0
 
 
+@pytest.mark.exhaustive
 def test_bench_kernels_can_run_every_op_of_a_model(turnout, tiny):
     status, out, _ = turnout("bench", "kernels", tiny("qwen3_vl"), "--tokens", "40", "--no-compile")
     assert (status, "failed" in out) == (0, False)

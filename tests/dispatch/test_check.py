@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.cases import sampled
 from tests.support.kernels import CATALOG, DEVICE, DTYPES, device_for
 from tests.support.planted import past_the_end
 from turnout.config.rope import Frequencies
@@ -63,7 +64,7 @@ def afterwards(change):
     return lambda reference: lambda *arguments: change(reference(*arguments), *arguments)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", sampled(DTYPES, BF16), ids=str)
 @pytest.mark.parametrize(
     ("op", "spec", "provider"),
     [

@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
+from tests.support.cases import exhaustive
 from tests.support.engines import TEXTS, assert_same, greedy, small_llm
 from tests.support.kernels import DEVICE
 from tests.support.oracle import Oracle
@@ -38,8 +39,13 @@ def children():
     return [each for each in psutil.Process().children() if "trial.worker" in " ".join(each.cmdline())]
 
 
-def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(tiny, monkeypatch, tmp_path, caplog):
-    faults = FAULTS | (ON_A_GPU if DEVICE.platform.graphs and DEVICE.platform.asynchronous else {})
+@pytest.mark.parametrize("names", [("wrong", "segfault"), exhaustive(tuple(FAULTS))], ids=["two", "all"])
+def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(
+    tiny, monkeypatch, tmp_path, caplog, names
+):
+    faults = {name: FAULTS[name] for name in names} | (
+        ON_A_GPU if DEVICE.platform.graphs and DEVICE.platform.asynchronous else {}
+    )
     plant(monkeypatch, tmp_path, *faults)
     llm = small_llm(tiny("llama"), trial=True)
     assert_same(llm.generate(TEXTS[0], greedy())[0], Oracle(tiny("llama")).greedy(TEXTS[0], count=12, raw=True))
@@ -70,6 +76,7 @@ def test_a_kernel_that_hangs_is_ended_and_costs_one_wait_for_all_its_specs(monke
     assert not children()
 
 
+@pytest.mark.exhaustive
 def test_waiting_for_a_compiler_is_not_hanging(monkeypatch, tmp_path):
     monkeypatch.setattr(child, "PATIENCE", 5)
     plant(monkeypatch, tmp_path, "compiles_for_long")
@@ -86,6 +93,7 @@ def test_children_side_by_side_reach_the_same_verdicts_and_a_fault_that_they_cau
     assert not children()
 
 
+@pytest.mark.exhaustive
 def test_a_kill_is_a_verdict_once_it_has_come_twice(monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "killed")
     assert "crashed the process (SIGKILL" in reasons(tried()[0])["killed"]

@@ -5,6 +5,7 @@ import functools
 import pytest
 from PIL import Image
 
+from tests.support.cases import exhaustive
 from tests.support.engines import (
     PICTURES,
     SLIDING,
@@ -85,7 +86,7 @@ def test_from_the_prefix_cache(model):
 
 
 @OVERLAP
-@pytest.mark.parametrize("caching", [False, True], ids=["recomputed", "cached"])
+@pytest.mark.parametrize("caching", [exhaustive(False), True], ids=["recomputed", "cached"])
 def test_preempted(model, caching, overlap):
     folder, chats, expected = model
     tokens = max(len(each.prompt_token_ids) for each in expected) + COUNT + 4

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.cases import exhaustive
 from tests.support.engines import (
     PICTURES,
     SLIDING,
@@ -61,9 +62,9 @@ def test_greedy_tokens_and_logprobs(tiny, name):
     ("family", "kernels"),
     [
         ("llama", "reference"),
-        ("llama", "triton"),
+        exhaustive("llama", "triton"),  # each takes over a minute in the interpreter
         ("qwen3_vl", "reference"),
-        pytest.param("qwen3_vl", "triton", marks=pytest.mark.exhaustive),  # over a minute in the interpreter
+        exhaustive("qwen3_vl", "triton"),
     ],
 )
 def test_forced_providers(tiny, family, kernels):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.cases import sampled
 from tests.support.described import GIB, H100, blueprint, card, without
 from tests.support.engines import TEXTS, assert_drained, assert_same, engine_of, greedy, small_llm, turn
 from tests.support.kernels import DEVICE, device_for
@@ -65,7 +66,7 @@ def published(tiny, tmp_path_factory):
     return {"20b": config(24, 32), "120b": config(36, 128)}
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", sampled(PROVIDERS, "reference", "numba", "triton"))
 def test_a_prompt_of_several_windows_through_each_provider(tiny, provider):
     interpreted = "triton" in provider and DEVICE.platform.kind == "cpu"
     folder, texts, count = (tiny("gpt_oss", **SHALLOW), TEXTS[:1], 2) if interpreted else (tiny("gpt_oss"), TEXTS, 24)

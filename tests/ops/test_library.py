@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.cases import exhaustive
 from tests.support.plugins import install
 from turnout.ops import Linear, Mxfp4Moe, Rope
 from turnout.ops.library import linear, mxfp4_moe, planning, rope
@@ -229,7 +230,9 @@ def test_opcheck(device):
 
 
 @on_each_device
-@pytest.mark.parametrize(("backend", "mode"), [("aot_eager", torch.inference_mode), ("inductor", torch.no_grad)])
+@pytest.mark.parametrize(
+    ("backend", "mode"), [("aot_eager", torch.inference_mode), exhaustive("inductor", torch.no_grad)]
+)
 @torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})  # or C++ takes long
 def test_one_full_graph_serves_every_token_count(device, backend, mode):
     """Its first call is the layers' first. In the buffer that is given, k lies at a symbolic offset."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.cases import exhaustive, sampled
 from tests.support.described import H100, card
 from tests.support.kernels import CATALOG, DEVICE, assert_matches_reference, bind, device_for
 from turnout.dispatch.layout import sample_in
@@ -77,7 +78,7 @@ def test_every_strategy(provider, dtype):
     [
         dict(experts=1, top_k=1, hidden=32, inner=32),
         dict(experts=3, top_k=3, hidden=288, inner=32),
-        dict(experts=37, hidden=32, inner=160, limit=2.0, alpha=1.0),
+        exhaustive(dict(experts=37, hidden=32, inner=160, limit=2.0, alpha=1.0)),
     ],
     ids=str,
 )
@@ -87,6 +88,7 @@ def test_any_number_of_experts_and_any_multiple_of_32(provider, sizes):
 
 
 @KERNELS
+@pytest.mark.exhaustive
 def test_90_groups_of_inputs(provider):
     check(replace(SPEC, hidden=32, inner=2880, top_k=1), provider, 1)
 
@@ -106,7 +108,7 @@ def test_no_tokens(provider):
 
 
 @KERNELS
-@pytest.mark.parametrize("tokens", [1, 8, 17, 50, 129, 161, 193])
+@pytest.mark.parametrize("tokens", sampled([1, 8, 17, 50, 129, 161, 193], 1, 17, 161))
 def test_every_token_on_the_same_experts(provider, tokens):
     """The counts leave a last tile of each width."""
     x, logits, *weights = sample(SPEC, provider, tokens)
@@ -149,7 +151,7 @@ def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(provider, token
 
 
 @with_dtypes(*PROVIDERS)
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, exhaustive(20)])
 def test_activations_in_the_tens_of_thousands(provider, dtype, tokens):
     """The weights are small enough for such inputs to land inside the clamp, and the outputs are as large."""
     spec = replace(SPEC, dtype=dtype)
@@ -231,7 +233,7 @@ def test_a_tensor_that_a_kernel_would_misread_is_refused(provider):
         moe(x, logits, down, down)
 
 
-@pytest.mark.parametrize("shared_memory", [16384, 49152, 65536, 101376])
+@pytest.mark.parametrize("shared_memory", sampled([16384, 49152, 65536, 101376], 16384))
 def test_portable_tiles_shrink_to_the_chip_and_stay_right(shared_memory, monkeypatch):
     strategies = portable.choose_strategies(SPEC, card("sm_86", 24, shared_memory))
     assert all(portable._shared_bytes(tiles, SPEC) <= shared_memory for each in strategies for tiles in each[:2])

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.cases import exhaustive
 from tests.support.kernels import CATALOG, CPU, DTYPES, bind
 from turnout.config.rope import Frequencies
 from turnout.dispatch.trial.check import Expected, check
@@ -50,7 +51,7 @@ def draw(provider, logits, rows):
     return sampling(logits.expand(len(rows), -1).contiguous(), RowSettings(temperature, top_k.int(), *rest)).tolist()
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES[:2], pytest.param(DTYPES[2], marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.parametrize("dtype", [*DTYPES[:2], exhaustive(DTYPES[2])], ids=str)
 @pytest.mark.parametrize("name", SPECS)
 def test_each_passes_the_trial_s_check(name, dtype):
     op, spec = SPECS[name]

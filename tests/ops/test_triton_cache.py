@@ -92,6 +92,7 @@ def truncate(path):
 
 
 @builds_stubs
+@pytest.mark.exhaustive
 def test_damaged_entries_are_compiled_again_and_then_hit(home):
     patterns = ["__grp__*.json", "norm_kernel.json", "*.cubin", "*.cubin.sha256"]
     harms = [(pattern, harm) for pattern in patterns for harm in (empty, truncate, Path.unlink)]
@@ -112,6 +113,7 @@ def test_damaged_entries_are_compiled_again_and_then_hit(home):
 
 
 @builds_stubs
+@pytest.mark.exhaustive
 def test_an_unwritable_home_gives_one_warning_and_a_private_folder(home, tmp_path):
     home.rmdir()
     home.touch()  # even root cannot write below a file

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from tests.support.cases import exhaustive
 from tests.support.engines import greedy
 from tests.support.planted import plant
 from tests.support.processes import environment
@@ -85,6 +86,7 @@ def test_a_start_that_fails_leaves_no_rank(tiny):
     assert set(followers()) <= set(before)
 
 
+@pytest.mark.exhaustive
 def test_the_others_rest_with_a_program_under_ctrl_z_and_end_with_it(tiny):
     command = [sys.executable, "-m", "turnout", "generate", tiny("qwen3"), "-tp", "2", "--device", SHARED, "--no-trial"]
     command += "--prompt Hi --ignore-eos --max-tokens 8000 --kv-cache-memory-bytes 64M".split()  # noqa: SIM905
@@ -104,7 +106,7 @@ def test_the_others_rest_with_a_program_under_ctrl_z_and_end_with_it(tiny):
 
 @pytest.mark.parametrize(
     ("rank", "number", "told"),
-    [(1, signal.SIGKILL, "died (SIGKILL)"), (0, signal.SIGSTOP, "hangs: it has not answered for 3 s")],
+    [(1, signal.SIGKILL, "died (SIGKILL)"), exhaustive(0, signal.SIGSTOP, "hangs: it has not answered for 3 s")],
 )
 def test_the_server_fails_its_requests_and_exits(tiny, rank, number, told):
     openai = pytest.importorskip("openai")
@@ -119,6 +121,7 @@ def test_the_server_fails_its_requests_and_exits(tiny, rank, number, told):
         assert_gone(ranks)
 
 
+@pytest.mark.exhaustive
 def test_sigterm_for_one_rank_drains_the_server_and_is_named(tiny):
     pytest.importorskip("openai")
     with split_server(tiny("qwen3")) as server:

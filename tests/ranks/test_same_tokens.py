@@ -8,6 +8,7 @@ import signal
 import pytest
 import torch
 
+from tests.support.cases import exhaustive, sampled
 from tests.support.engines import PICTURES, TEXTS, engine_of, greedy, logprobs_of, small_llm, turn
 from tests.support.ranks import assert_alike, followers, prompts_for, split_llm, split_server
 from tests.support.servers import assert_gone
@@ -16,8 +17,8 @@ from tests.support.trials import plan_of
 from turnout import SamplingParams, StructuredOutputsParams
 
 
-@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.exhaustive), 4])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("count", [exhaustive(2), 4])
+@pytest.mark.parametrize("family", sampled(FAMILIES, "gpt_oss", "qwen2_5_omni", "qwen3"))
 def test_offline(tiny, family, count):
     """With four ranks, there are two for each KV head. Steps are short, so that they cut images and overlap."""
     prompts, params = prompts_for(family), greedy(8, prompt_logprobs=0)
@@ -32,8 +33,8 @@ def test_offline(tiny, family, count):
     assert not any(each.is_running() for each in others)
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("count", [2, exhaustive(4)])
+@pytest.mark.parametrize("family", sampled(FAMILIES, "qwen3_vl"))
 def test_through_the_server(tiny, family, count):
     pytest.importorskip("openai")
     images, content = PICTURES[:1] if family in VISION_FAMILIES else [], [dict(type="text", text=TEXTS[0])]

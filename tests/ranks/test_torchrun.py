@@ -12,6 +12,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from tests.support.cases import exhaustive
 from tests.support.engines import greedy, logprobs_of, small_llm
 from tests.support.planted import plant
 from tests.support.processes import environment
@@ -92,7 +93,7 @@ def nodes(tiny):
         yield start
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [exhaustive(0), 1])
 def test_killing_one_node_ends_the_other(nodes, victim):
     both = nodes()
     survivor, everyone = both[1 - victim], [child for node in both for child in node.children()]
@@ -103,6 +104,7 @@ def test_killing_one_node_ends_the_other(nodes, victim):
     assert_gone(everyone)
 
 
+@pytest.mark.exhaustive
 def test_a_rank_that_freezes_is_ended_on_its_own_node(nodes):
     both = nodes("--distributed-timeout-seconds", 4)
     everyone, (frozen,) = [child for node in both for child in node.children()], followers(both[1].process)
@@ -113,6 +115,7 @@ def test_a_rank_that_freezes_is_ended_on_its_own_node(nodes):
     assert_gone(everyone)
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_that_fails_its_trial_on_one_node_runs_on_neither(tiny, monkeypatch, tmp_path):
     plugin, settings = plant(monkeypatch, tmp_path, "wrong_on_rank_1"), "-numba,-torch,-triton,-torch_triton"
     command = ["-m", "turnout", "generate", tiny("llama", num_hidden_layers=1), "--raw", "--prompt", "Hi", "--json"]
@@ -126,6 +129,7 @@ def test_a_kernel_that_fails_its_trial_on_one_node_runs_on_neither(tiny, monkeyp
     assert not other_out
 
 
+@pytest.mark.exhaustive
 def test_a_script_goes_on_in_the_first_process_alone(tiny, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (out, _), (other_out, _) = run_on_nodes([tmp_path / "script.py", tiny("qwen3"), SHARED], tmp_path)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.cases import exhaustive
 from tests.vendors.machine import NEW_GEMM, Machine, choices, distance, plan_of, providers, reasons, scores
 from turnout.dispatch.contest import Largest
 from turnout.dispatch.presets import PRESETS
@@ -30,9 +31,9 @@ def tripwire(path):
 @pytest.mark.parametrize(
     ("preset", "install", "op", "provider"),
     [
-        ("h100", Machine.with_flashinfer, "mxfp4_moe", "flashinfer"),
+        exhaustive("h100", Machine.with_flashinfer, "mxfp4_moe", "flashinfer"),
         ("b200", Machine.with_flashinfer, "mxfp4_moe", "flashinfer"),
-        ("rtx-pro-6000", Machine.with_flashinfer, "mxfp4_moe", "flashinfer_mxfp8"),
+        exhaustive("rtx-pro-6000", Machine.with_flashinfer, "mxfp4_moe", "flashinfer_mxfp8"),
         ("mi355x", lambda amd: amd.with_aiter("0.1.5"), "linear", "aiter"),
         ("ascend-910b", Machine.with_torch_npu, "rope", "torch_npu"),
     ],
