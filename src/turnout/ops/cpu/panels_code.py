@@ -1,4 +1,4 @@
-"""The product's inner loops for many tokens, on processors whose vectors hold eight values.
+"""The product's inner loops for many tokens.
 
 A panel is some rows of the weight, widened and transposed so that each lane has a row. Its sums need no adding across
 lanes, as a tile's do, and it reads far fewer activations. With enough tokens that repays the transposing.
@@ -14,9 +14,9 @@ from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.tiles_code import Format, at, prefetch, procedure, up_to, widened_rows
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma, spread
 
-_VECTORS, _TOKENS = 3, 4  # their sums, the weights and one activation fill 16 registers
+_VECTORS, _TOKENS = 3, LANES // 2  # their sums, the weights and one activation fit the 16 or 32 registers
 PANEL = _VECTORS * LANES  # rows
-LEAST_TOKENS, _MOST_BLOCKS = 48, 6  # measured on Zen 3; so many blocks of a panel stay in L1
+LEAST_TOKENS, _MOST_BLOCKS = 48, 6  # measured on Zen 3 and Skylake; so many blocks are about the size of L1
 
 
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ TILE = 12  # a multiple of the rows and of the tokens in a tile, on every proces
 DEPTH = 1024  # the most inputs in a widened tile, which stays in L1
 _GROUP_VALUES = 3 << 16  # the most activations in a group, which stay in L2
 _MOST_SLOTS, _MOST_ROWS = 22 * TILE, 32 * TILE  # in a task
-_ROW_STEP = 48  # whole tiles, and whole vectors of results
+_ROW_STEP = 48  # whole tiles, whole panels, and whole vectors of results
 
 
 class Job(NamedTuple):

@@ -24,7 +24,7 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
     """
     size, read = storage(dtype).size, storage(dtype).read
     arrange, multiply, streamed = arranger(form, storage(dtype)), _multiplier(form), form.block_bytes == LINE
-    multiply_panel = panel_multiplier(form)
+    multiply_panel, widened = panel_multiplier(form), not form.paired
 
     @entry
     def worker(message: int, task: int, scratch: int) -> None:
@@ -46,7 +46,7 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
             put(at, spread(0))
         for part in range(job.parts):
             out = sums + part * step
-            if LANES == 8 and tokens >= LEAST_TOKENS:
+            if widened and tokens >= LEAST_TOKENS:
                 for row in range(first, min(first + length, job.outputs), PANEL):
                     start, last = origin + part * job.outputs + row, job.outputs - 1 - row
                     multiply_panel(job, start, last, tokens, x, schedule.pitch, wide, out + 4 * (row - first), pitch)
