@@ -66,6 +66,7 @@ def is_prefill(events):
     return any(event.num_cached_tokens is not None for event in events)
 
 
+@pytest.mark.exhaustive
 def test_a_setting_against_itself_differs_in_nothing(compare):
     status, out, _ = compare()
     assert status == 0

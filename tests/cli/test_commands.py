@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.cases import exhaustive
 from tests.support.engines import PICTURES
 from tests.support.oracle import Oracle
 from tests.support.processes import run_python
@@ -77,10 +78,13 @@ def test_generate_works_without_triton_or_transformers(tiny):
     assert ("no graphs are captured: install triton" in done.stderr) == torch.cuda.is_available()
 
 
-def test_bench_kernels_reports_every_contender_and_the_floor(turnout):
-    status, out, _ = turnout("bench", "kernels", "--op", "norm", "--tokens", "3", "--json")
+@pytest.mark.parametrize("compiled", [False, exhaustive(True)])
+def test_bench_kernels_reports_every_contender_and_the_floor(turnout, compiled):
+    status, out, _ = turnout(
+        "bench", "kernels", "--op", "norm", "--tokens", "3", "--json", *["--no-compile"] * (not compiled)
+    )
     (result,) = json.loads(out)["results"]
-    providers = ["triton" if torch.cuda.is_available() else "numba", "reference", "torch.compile"]
+    providers = ["triton" if torch.cuda.is_available() else "numba", "reference", *["torch.compile"] * compiled]
     assert (status, result["op"], result["tokens"], result["planned"]) == (0, "norm", 3, providers[0])
     assert [(each["provider"], each["note"]) for each in result["kernels"]] == [(name, None) for name in providers]
     assert all(each["median_us"] > 0 for each in result["kernels"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.cases import sampled
+from tests.support.cases import exhaustive, sampled
 from tests.support.kernels import CATALOG, DEVICE, DTYPES, device_for
 from tests.support.planted import past_the_end
 from turnout.config.rope import Frequencies
@@ -68,7 +68,7 @@ def afterwards(change):
 @pytest.mark.parametrize(
     ("op", "spec", "provider"),
     [
-        pytest.param(op, spec, provider, id=f"{op.name}-{provider}")
+        (exhaustive if provider == "triton" else pytest.param)(op, spec, provider, id=f"{op.name}-{provider}")
         for op, spec in CASES
         for provider in CATALOG.providers(op.name)
         if provider in ("torch", "triton", "numba") or (provider, spec) == ("torch_triton", GATED)

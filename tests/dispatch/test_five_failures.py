@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.cases import sampled
 from tests.support.described import blueprint
 from tests.support.engines import PICTURES, assert_same, greedy, small_llm, turn
 from tests.support.oracle import Oracle
@@ -61,6 +62,7 @@ def test_2_mrope_on_xpu_never_inherits_a_plain_rotary_kernel(tiny, monkeypatch, 
     assert reasons(plan, "rope")["plain"] == "does not handle sections=(12, 10, 10), interleaved=True"
 
 
+@pytest.mark.exhaustive
 def test_3_an_mrope_kernel_that_kills_the_process_on_ascend_does_not_stop_the_start(tiny, monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "crashing_mrope")
     llm = small_llm(tiny("qwen3_vl"), device=pretend(monkeypatch, tmp_path, "ascend-910b"), trial=True)
@@ -88,7 +90,7 @@ def test_5_the_plan_key_follows_aiter_s_version_and_its_switch_with_no_list_of_v
     assert len({with_aiter, newer, banned}) == 3
 
 
-@pytest.mark.parametrize("arch", ["sm_100", "sm_110", "sm_120", "sm_121"])
+@pytest.mark.parametrize("arch", sampled(["sm_100", "sm_110", "sm_120", "sm_121"], "sm_120"))
 def test_no_chip_inherits_a_kernel_for_being_new_enough_and_a_wrong_one_is_set_aside(tiny, monkeypatch, tmp_path, arch):
     plan = blueprint(tiny("gpt_oss"), replace(described("b200", ["flashinfer"]), arch=arch)).plan
     assert reasons(plan, "mxfp4_moe")["triton_hopper"] == f"is not made for {arch}"

@@ -29,6 +29,7 @@ PLUGIN = replace(reference_kernel(MXFP4_MOE), provider="roomy", layout=LAYOUT, p
 
 
 @pytest.mark.pypi
+@pytest.mark.exhaustive
 def test_the_example_is_installed_and_chosen(tiny, tmp_path):
     source, site = shutil.copytree(ROOT / "examples" / "plugin", tmp_path / "source"), tmp_path / "site"
     done = run_python("-m", "pip", "install", "--quiet", "--target", site, source)

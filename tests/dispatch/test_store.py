@@ -27,6 +27,7 @@ def kernel(monkeypatch, tmp_path):
     return declared().choices[0].kernel
 
 
+@pytest.mark.exhaustive
 def test_a_moved_folder_hits_and_other_choices_change_the_key(kernel, monkeypatch, tmp_path, store):
     first, ran = tried()
     assert ran

@@ -83,6 +83,7 @@ def test_waiting_for_a_compiler_is_not_hanging(monkeypatch, tmp_path):
     assert winners(tried(declared("compiles_for_long"))[0]) == {"compiles_for_long"}
 
 
+@pytest.mark.exhaustive
 def test_children_side_by_side_reach_the_same_verdicts_and_a_fault_that_they_cause_is_not_one(monkeypatch, tmp_path):
     monkeypatch.setattr(pool, "most_children", lambda platform, free: 2)
     plant(monkeypatch, tmp_path, "no_memory_once", "segfault", "wrong")

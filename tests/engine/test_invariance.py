@@ -69,7 +69,7 @@ def test_alone(model):
 
 
 @OVERLAP
-@pytest.mark.parametrize("chunk", [4, 37])
+@pytest.mark.parametrize("chunk", [exhaustive(4), 37])
 def test_in_chunks(model, chunk, overlap):
     folder, chats, expected = model
     check(small_llm(folder, max_num_batched_tokens=chunk, async_scheduling=overlap), chats, expected)

@@ -233,7 +233,8 @@ def test_a_tensor_that_a_kernel_would_misread_is_refused(provider):
         moe(x, logits, down, down)
 
 
-@pytest.mark.parametrize("shared_memory", sampled([16384, 49152, 65536, 101376], 16384))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("shared_memory", [16384, 49152, 65536, 101376])
 def test_portable_tiles_shrink_to_the_chip_and_stay_right(shared_memory, monkeypatch):
     strategies = portable.choose_strategies(SPEC, card("sm_86", 24, shared_memory))
     assert all(portable._shared_bytes(tiles, SPEC) <= shared_memory for each in strategies for tiles in each[:2])

@@ -126,6 +126,7 @@ def test_an_unwritable_home_gives_one_warning_and_a_private_folder(home, tmp_pat
     assert (second["hits"], second["code"]) == ([True], first["code"])
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_s_key_does_not_depend_on_the_kernels_that_ran_before():
     """Or the engine would compile again what the trial's children have compiled. Nothing is compiled here."""
     runs = [run_python("-c", KEYS, step) for step in (1, -1)]

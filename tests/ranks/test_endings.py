@@ -50,7 +50,7 @@ def cue(monkeypatch, tmp_path):
     ("fault", "count", "told"),
     [
         (signal.SIGKILL, 4, r"died \(SIGKILL\)"),
-        (signal.SIGSTOP, 2, "hangs, or was cut off: it has not answered for 3 s"),
+        exhaustive(signal.SIGSTOP, 2, "hangs, or was cut off: it has not answered for 3 s"),
         ("hangs_on_cue", 2, "hangs: another rank has waited for it for 3 s"),
         ("raises_on_cue", 2, "failed: an illegal memory access"),
     ],

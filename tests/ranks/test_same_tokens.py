@@ -18,7 +18,7 @@ from turnout import SamplingParams, StructuredOutputsParams
 
 
 @pytest.mark.parametrize("count", [exhaustive(2), 4])
-@pytest.mark.parametrize("family", sampled(FAMILIES, "gpt_oss", "qwen2_5_omni", "qwen3"))
+@pytest.mark.parametrize("family", sampled(FAMILIES, "gpt_oss", "qwen2_5_omni"))
 def test_offline(tiny, family, count):
     """With four ranks, there are two for each KV head. Steps are short, so that they cut images and overlap."""
     prompts, params = prompts_for(family), greedy(8, prompt_logprobs=0)

@@ -1,9 +1,12 @@
 import asyncio
 
+import pytest
+
 from benchmarks.soak import soak
 from tests.support.servers import Server
 
 
+@pytest.mark.exhaustive
 def test_2000_requests_with_some_malformed_and_some_abandoned_leave_nothing_behind(tiny):
     flags = ["--max-num-seqs", 64, "--kv-cache-memory-bytes", "13M", "--async-scheduling"]
     with Server(tiny("qwen3_vl", num_hidden_layers=3), *flags) as server:

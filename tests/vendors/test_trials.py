@@ -50,7 +50,7 @@ def test_a_working_library_passes_its_trial(machine, gpt_oss, preset, install, o
     ("version", "files", "error"),
     [
         ("0.1.11", {"aiter/__init__.py": "raise RuntimeError('no ROCm device was found')"}, "no ROCm device was found"),
-        ("0.1.12", {"aiter/ops/triton/__init__.py": ""}, "aiter has neither"),
+        exhaustive("0.1.12", {"aiter/ops/triton/__init__.py": ""}, "aiter has neither"),
         ("0.1.13", {NEW_GEMM: FAILING_GEMM}, "HIP error: no kernel image"),
     ],
     ids=["fails-on-import", "missing-submodule", "fails-at-first-call"],
