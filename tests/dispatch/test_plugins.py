@@ -68,6 +68,7 @@ def test_a_broken_plugin_is_reported_once_and_skipped(monkeypatch, tmp_path, cap
     assert message in warning
 
 
+@pytest.mark.exhaustive
 def test_a_plugin_adds_a_platform_that_the_engine_and_the_trial_run_on(tiny, monkeypatch, tmp_path):
     source = """
 def find(index):

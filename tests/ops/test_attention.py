@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from tests.support.cases import sampled
 from tests.support.described import H100
 from tests.support.kernels import CPU, DEVICE, DTYPES, assert_matches_reference, bind, tensor
 from tests.support.memory import PeakBytes
@@ -47,7 +48,7 @@ def check(spec, provider, query_lens, seq_lens):
 
 
 @KERNELS
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("dtype", sampled(DTYPES[:2], DTYPES[1]), ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_whole_prompts_chunks_and_single_tokens_in_one_batch(provider, dtype, shape):
     check(replace(SPEC, dtype=dtype, **SHAPES[shape]), provider, [67, 1, 9, 2, 16], [67, 40, 150, 2, 64])

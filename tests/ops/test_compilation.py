@@ -1,10 +1,11 @@
-"""The interpreter accepts code that the compiler does not, so CI compiles every kernel as well."""
+"""The interpreter accepts code that the compiler does not, so every kernel is compiled as well."""
 
 import ast
 import json
 
 import pytest
 
+from tests.support.cases import exhaustive
 from tests.support.processes import ROOT, run_python
 from turnout.ops.catalog import built_in_catalog
 
@@ -13,6 +14,7 @@ pytest.importorskip("triton")
 from tests.support.compile_ahead import CHIPS
 
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950")
+UNLIKE = ("sm_75", "sm_90", "sm_100", "gfx942")  # those that differ most
 TENSOR_MEMORY = {"sm_100": 512}  # columns
 THREADS = 1024
 DEPENDENT_LAUNCH = ("sm_90", "sm_100", "sm_120")
@@ -37,7 +39,12 @@ def launchable_functions(*languages):
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtypes"), [(arch, dtypes) for arch in ARCHS for dtypes in DTYPES.get(arch, ["bfloat16"])]
+    ("arch", "dtypes"),
+    [
+        (arch, dtypes) if arch in UNLIKE else exhaustive(arch, dtypes)
+        for arch in ARCHS
+        for dtypes in DTYPES.get(arch, ["bfloat16"])
+    ],
 )
 def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes):
     done = run_python("-m", "tests.support.compile_ahead", arch, dtypes)

@@ -117,7 +117,7 @@ def test_every_token_on_the_same_experts(provider, tokens):
 
 
 @EVERY_PROVIDER
-@pytest.mark.parametrize("tokens", [1, 5, 20])
+@pytest.mark.parametrize("tokens", sampled([1, 5, 20], 20))
 @pytest.mark.parametrize(
     ("row", "expected"),
     [

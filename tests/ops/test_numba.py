@@ -11,7 +11,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.ops.test_numba_ops import SPECS, check_kernel
-from tests.support.cases import exhaustive
 from tests.support.kernels import CPU, DEVICE, DTYPES, copied
 from tests.support.processes import run_python
 from turnout.ops.cpu import program, threads
@@ -259,7 +258,8 @@ def test_two_threads_can_call_at_once(set_threads):
         assert all(pool.map(repeat, samples, [linear(*each) for each in samples]))
 
 
-@pytest.mark.parametrize(("name", "features"), [exhaustive("generic", ""), ("haswell", "+avx2,+fma,+f16c")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx2,+fma,+f16c")])
 def test_other_instruction_sets_give_the_same_results(tmp_path, name, features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs AVX2")

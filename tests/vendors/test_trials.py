@@ -35,7 +35,7 @@ def tripwire(path):
         ("b200", Machine.with_flashinfer, "mxfp4_moe", "flashinfer"),
         exhaustive("rtx-pro-6000", Machine.with_flashinfer, "mxfp4_moe", "flashinfer_mxfp8"),
         ("mi355x", lambda amd: amd.with_aiter("0.1.5"), "linear", "aiter"),
-        ("ascend-910b", Machine.with_torch_npu, "rope", "torch_npu"),
+        exhaustive("ascend-910b", Machine.with_torch_npu, "rope", "torch_npu"),
     ],
     ids=["sm_90", "sm_100", "sm_120-mxfp8", "aiter", "torch_npu"],
 )
