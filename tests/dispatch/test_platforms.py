@@ -11,6 +11,7 @@ from tests.support.oracle import Oracle
 from tests.support.plugins import install, pretend
 from tests.support.trials import plan_of, winners
 from turnout.dispatch.backends import detect, open_device
+from turnout.engine.precision import choose_precision
 
 GIB = 1 << 30
 
@@ -55,6 +56,24 @@ def test_ascend_is_found_through_torch_npu(monkeypatch):
     monkeypatch.setattr(torch, "npu", SimpleNamespace(**runtime(name="Ascend910B3")), raising=False)
     platform = detect("npu")
     assert (platform.kind, platform.arch, platform.index, platform.graphs) == ("npu", "ascend910b3", 1, False)
+
+
+@pytest.mark.parametrize(
+    ("model", "vectors", "features", "dtype"),
+    [
+        ("AMD EPYC 9B14", "AVX512", ["avx512_bf16"], torch.bfloat16),
+        ("AMD EPYC 9B14", "AVX2", ["avx512_bf16"], torch.float32),
+        ("Intel(R) Xeon(R) Processor", "AVX512", [], torch.float32),
+        ("Intel(R) Xeon(R) Processor", "AVX512", ["avx512_bf16"], torch.float32),
+        ("INTEL(R) XEON(R) PLATINUM 8581C", "AVX512", ["avx512_bf16"], torch.float32),
+        ("INTEL(R) XEON(R) PLATINUM 8581C", "AVX512", ["avx512_bf16", "amx_bf16"], torch.bfloat16),
+    ],
+)
+def test_a_cpu_computes_in_bfloat16_only_where_that_is_faster(monkeypatch, model, vectors, features, dtype):
+    monkeypatch.setattr("turnout.dispatch.backends._first_match", lambda path, pattern: model)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    assert choose_precision("auto", detect("cpu")).dtype == dtype
 
 
 def assert_generates_with_no_graphs(folder, kind, **settings):

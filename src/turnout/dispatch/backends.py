@@ -143,7 +143,7 @@ def _detect_cpu(index: int | None) -> Platform | None:
         return None
     model = _first_match("/proc/cpuinfo", r"(?<=model name\t: ).+") or host.processor()
     vectors = torch.backends.cpu.get_cpu_capability()
-    if vectors == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16"):
+    if vectors == "AVX512" and _bfloat16_is_faster(model):
         vectors = AVX512_BF16
     return Platform(
         kind="cpu",
@@ -155,6 +155,12 @@ def _detect_cpu(index: int | None) -> Platform | None:
         details=f"{model}, {vectors}",
         interpreted=("triton",) if os.environ.get("TRITON_INTERPRET") == "1" else (),
     )
+
+
+def _bfloat16_is_faster(model: str) -> bool:
+    """Intel's vector instruction for bfloat16 loses to widening, so only its matrix unit, AMX, counts."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") and (features.get("amx_bf16") or "intel" not in model.lower()))
 
 
 def _first_match(path: str, pattern: str) -> str:
