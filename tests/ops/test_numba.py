@@ -15,6 +15,7 @@ from tests.support.kernels import CPU, DEVICE, DTYPES, copied
 from tests.support.processes import run_python
 from turnout.ops.cpu import program, threads
 from turnout.ops.cpu.panels_code import LEAST_TOKENS, PANEL
+from turnout.ops.cpu.strips_code import STRIP
 from turnout.ops.cpu.vectors_code import LANES
 from turnout.ops.linear import numba as linear_numba
 from turnout.ops.linear import torch as linear_torch
@@ -80,6 +81,16 @@ def check_every_code_and_scale():
     wanted = unpack(down.blocks, down.scales)[0, :, 0]
     found = moe_numba.KERNEL.bind(spec, CPU)(x, logits, gate_up, down)
     torch.testing.assert_close(found, wanted.expand(5, -1), rtol=0, atol=0)
+
+
+def check_strips():
+    """Whole strips, and tokens left to tiles, by every remainder of a strip's rows."""
+    for outputs in (*range(1, 8), 131):
+        for inputs in (1, 32, 1100):
+            for tokens in (STRIP - 1, STRIP, STRIP + 1, 2 * STRIP, 2 * STRIP + 5):
+                check_linear(linear_spec(outputs, inputs), tokens)
+    gated = replace(linear_spec(262, 100), activation="swiglu")
+    check_kernel(LINEAR, gated, 2 * STRIP + 5)
 
 
 def check_instruction_set(whole_step):
@@ -256,6 +267,13 @@ def test_two_threads_can_call_at_once(set_threads):
     samples = [LINEAR.sample(spec, tokens, CPU.torch) for tokens in (9, 40)]
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(repeat, samples, [linear(*each) for each in samples]))
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
+def test_linear_takes_every_remainder_of_a_strip(tmp_path):
+    avx2 = dict(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c", TURNOUT_CACHE_DIR=str(tmp_path))
+    done = run_python("-c", "from tests.ops.test_numba import check_strips; check_strips()", **avx2)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.exhaustive

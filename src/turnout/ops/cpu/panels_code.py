@@ -8,26 +8,15 @@ from typing import Any
 
 from numba.core import cgutils
 
-from turnout.ops.cpu.language_code import F32, I64, inlined, load, shuffle, store
+from turnout.ops.cpu.language_code import F32, I64, inlined, load, store
 from turnout.ops.cpu.product import BLOCK, Job
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.tiles_code import Format, at, prefetch, procedure, up_to, widened_rows
-from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma, spread
+from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma, spread, transposed
 
 _VECTORS, _TOKENS = 3, LANES // 2  # their sums, the weights and one activation fit the 16 or 32 registers
 PANEL = _VECTORS * LANES  # rows
 LEAST_TOKENS, _MOST_BLOCKS = 48, 6  # measured on Zen 3 and Skylake; so many blocks are about the size of L1
-
-
-def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Each round exchanges one bit of the lane's number with that bit of the vector's."""
-    for bit in (1 << each for each in range(LANES.bit_length() - 1)):
-        picks = [lane & ~bit | LANES * bool(lane & bit) for lane in range(LANES)]
-        vectors = [
-            shuffle(builder, vectors[row & ~bit], vectors[row | bit], [pick | row & bit for pick in picks])
-            for row in range(LANES)
-        ]
-    return vectors
 
 
 def _transposer(form: Format) -> Any:
@@ -38,7 +27,7 @@ def _transposer(form: Format) -> Any:
         with cgutils.for_range(builder, blocks) as loop:
             target = at(builder, panel, loop.index, 4 * BLOCK * PANEL)
             for part, rows in enumerate(zip(*(widened(row, loop.index) for row in range(LANES)), strict=True)):
-                for column, weights in enumerate(_transposed(builder, list(rows)), part * LANES):
+                for column, weights in enumerate(transposed(builder, list(rows)), part * LANES):
                     store(builder, target, weights, 4 * PANEL * column)
 
     return procedure(6)(emit)

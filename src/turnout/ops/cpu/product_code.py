@@ -7,6 +7,7 @@ from turnout.ops.cpu.panels_code import LEAST_TOKENS, PANEL, panel_multiplier
 from turnout.ops.cpu.product import BLOCK, DEPTH, TILE, Job, Schedule
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
+from turnout.ops.cpu.strips_code import STRIP, make_strip, strip_multiplier
 from turnout.ops.cpu.tiles_code import ROWS, TOKENS, Format, arranger, packed_tile, wide_tile, widener
 from turnout.ops.cpu.vectors_code import LANES, get, put, spread
 
@@ -25,6 +26,7 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
     size, read = storage(dtype).size, storage(dtype).read
     arrange, multiply, streamed = arranger(form, storage(dtype)), _multiplier(form), form.block_bytes == LINE
     multiply_panel, widened = panel_multiplier(form), not form.paired
+    multiply_strips, with_strips = strip_multiplier(form), streamed and LANES == 8  # with AVX-512, tiles are faster
 
     @entry
     def worker(message: int, task: int, scratch: int) -> None:
@@ -33,11 +35,14 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
         wide, pitch = x + schedule.most_slots * schedule.pitch, job.parts * step
         sums, members = wide + 4 * TILE * DEPTH, int64s(schedule.groups + 24 * (task // pieces))
         origin, slot, tokens = members[0] * job.outputs, members[1], members[2]
+        in_strips = tokens // STRIP * STRIP if with_strips and tokens < LEAST_TOKENS else 0
         if task // pieces != int64s(scratch)[0]:
             int64s(scratch)[0] = task // pieces
             for token in range(tokens):
                 source = int64s(job.sources)[slot + token] if job.sources else slot + token
                 arrange(job.x + size * source * job.inputs, x + token * schedule.pitch, job.inputs // BLOCK)
+            for token in range(0, in_strips, STRIP):
+                make_strip(x + token * schedule.pitch, schedule.pitch, job.inputs // BLOCK)
         # Memory is read fastest as several long streams, so with few tokens the rows of a tile are far apart.
         streams = ROWS if streamed and schedule.most_slots <= _MOST_STREAMED else 1
         length = schedule.rows // streams
@@ -45,17 +50,18 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
         for at in range(sums, sums + tokens * pitch, 4 * LANES):
             put(at, spread(0))
         for part in range(job.parts):
-            out = sums + part * step
+            out, top, stop = sums + part * step, origin + part * job.outputs, min(first + length, job.outputs)
             if widened and tokens >= LEAST_TOKENS:
-                for row in range(first, min(first + length, job.outputs), PANEL):
-                    start, last = origin + part * job.outputs + row, job.outputs - 1 - row
-                    multiply_panel(job, start, last, tokens, x, schedule.pitch, wide, out + 4 * (row - first), pitch)
+                for row in range(first, stop, PANEL):
+                    last, at = job.outputs - 1 - row, out + 4 * (row - first)
+                    multiply_panel(job, top + row, last, tokens, x, schedule.pitch, wide, at, pitch)
                 continue
-            for row in range(first, min(first + length, job.outputs), ROWS // streams):
+            if in_strips:
+                multiply_strips(job, top + first, stop - first, in_strips, x, schedule.pitch, wide, out, pitch)
+            rest, values, out = tokens - in_strips, x + in_strips * schedule.pitch, out + in_strips * pitch
+            for row in range(first, stop if rest else 0, ROWS // streams):
                 last = min((job.outputs - 1 - row) // apart, ROWS - 1)
-                multiply(
-                    job, origin + part * job.outputs + row, apart, last, tokens, x, schedule.pitch, wide, out, pitch
-                )
+                multiply(job, top + row, apart, last, rest, values, schedule.pitch, wide, out, pitch)
                 out += 4 * ROWS
         for stream in range(streams):
             rows = min(length, job.outputs - first)

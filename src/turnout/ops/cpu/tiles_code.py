@@ -63,11 +63,16 @@ def widened_rows(
     return widened
 
 
-def prefetch(builder: Any, form: Format, ahead: Any, pace: Any, gap: Any, block: Any) -> None:
+def prefetch(builder: Any, form: Format, ahead: Any, pace: Any, gap: Any, block: Any, rows: int = ROWS) -> None:
     """Fetch lines that are `gap` bytes apart from `ahead`, which moves on by `pace` bytes for each block."""
     start = at(builder, ahead, block, pace)
-    for line in range(-(-ROWS * form.block_bytes // 64)):
+    for line in range(-(-rows * form.block_bytes // 64)):
         fetch(builder, at(builder, start, line, gap))
+
+
+def forget_memory(builder: Any) -> None:
+    """Makes LLVM load again what it has loaded or stored so far."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 class _Sums:
@@ -129,7 +134,7 @@ def packed_tile(form: Format, tokens: int) -> Any:
                             values = load(builder, at(builder, start, token, x_pitch), weights.type, 4 * LANES * part)
                             sums.add(token, row, values, weights)
                 if len(rounds) > 1:  # or LLVM would keep what it has loaded for the next part, and spill the sums
-                    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+                    forget_memory(builder)
         sums.add_to(out, out_pitch)
 
     return procedure(12)(emit)

@@ -89,6 +89,17 @@ def totals(builder: Any, vectors: Sequence[Any]) -> list[Any]:
     return list(vectors)
 
 
+def transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Each round exchanges one bit of the lane's number with that bit of the vector's."""
+    for bit in (1 << each for each in range(LANES.bit_length() - 1)):
+        picks = [lane & ~bit | LANES * bool(lane & bit) for lane in range(LANES)]
+        vectors = [
+            shuffle(builder, vectors[row & ~bit], vectors[row | bit], [pick | row & bit for pick in picks])
+            for row in range(LANES)
+        ]
+    return vectors
+
+
 def _series(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
     result = splat(x, coefficients[-1])
     for each in reversed(coefficients[:-1]):
