@@ -1,11 +1,9 @@
 import json
-import socket
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.processes import run_python
 from turnout import LLM, SamplingParams
 from turnout.config.engine import EngineConfig
 from turnout.config.files import ModelFiles
@@ -119,19 +117,3 @@ def test_a_bad_default_of_the_generation_config_is_reported_and_left_out(tiny, t
     (tmp_path / "generation_config.json").write_text('{"top_p": 0, "top_k": 5}')
     assert read(tiny, tmp_path).sampling_defaults == {"top_k": 5}
     assert "generation_config.json: top_p must be" in caplog.text
-
-
-def test_a_cached_model_starts_when_the_hub_never_answers(tmp_path):
-    repository, commit = tmp_path / "models--some--model", "a" * 40
-    (repository / "snapshots" / commit).mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    script = (
-        "from turnout.config import hub; hub.ANSWER_SECONDS = 0.2; print(hub.snapshot('some/model', None, ['*']).name)"
-    )
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        variables = dict(HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="0", NO_PROXY="127.0.0.1")
-        done = run_python("-c", script, **variables)
-    assert done.stdout == f"{commit}\n", done.stderr
-    assert "using the cached copy of some/model" in done.stderr

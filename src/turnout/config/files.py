@@ -60,7 +60,7 @@ class ModelFiles:
         if self.on_hub and not all(path.is_file() for path in paths):
             from turnout.config import hub
 
-            hub.download(self.name, self.folder.name, names)  # a snapshot's folder is named after its commit
+            hub.download(self.name, self.folder, names)
         for path in paths:
             if not path.is_file():
                 raise ValueError(f"{self.name} has no {path.name}; Turnout reads weights in the safetensors format")

@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from turnout.config.checks import one_line
 
 ANSWER_SECONDS = 5.0  # for a model that is cached; the client would wait for ever
 _FIRST_ANSWER_SECONDS = 60.0
+_AT_ONCE = 8
 logger = logging.getLogger(__name__)
 
 
@@ -31,12 +35,27 @@ def snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     wanted = [file.rfilename for file in info.siblings or () if any(fnmatch(file.rfilename, each) for each in patterns)]
     if cached and cached.name == info.sha and all((cached / file).is_file() for file in wanted):
         return cached
-    return download(name, revision, patterns)
+    config = _fetch(name, revision, "config.json")  # by the revision's name, which the cache then knows offline
+    if config is None:
+        raise ValueError(f"{name} has no config.json")
+    download(name, config.parent, wanted)
+    return config.parent
 
 
-def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def download(name: str, folder: Path, files: Sequence[str]) -> None:
+    """Adds to a snapshot those of the files that its commit has.
+
+    One by one, because `snapshot_download` asks for the repository's tree, which some mirrors do not serve.
+    """
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(partial(_fetch, name, folder.name), files))  # a snapshot's folder is named after its commit
+
+
+def _fetch(name: str, revision: str | None, file: str) -> Path | None:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(hf_hub_download(name, file, revision=revision))
+    except RemoteEntryNotFoundError:
+        return None
     except Exception as error:
         raise _refusal(name, error) from error
 
