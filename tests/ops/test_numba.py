@@ -1,5 +1,7 @@
 """What is particular to the CPU kernels: their tiles, threads, instruction sets and cache of machine code."""
 
+import ctypes
+import mmap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +95,23 @@ def check_strips():
     check_kernel(LINEAR, gated, 2 * STRIP + 5)
 
 
+def before_a_forbidden_page(tensor):
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def check_bounds(dtype):
+    """Run in a fresh process, which a read past the end kills."""
+    for outputs, inputs in ((1, 32), (17, 64), (50, 33)):
+        spec = linear_spec(outputs, inputs, None if dtype == torch.bfloat16 else torch.bfloat16, dtype)
+        linear = linear_numba.KERNEL.bind(spec, CPU)
+        for tokens in (1, 5, 17, 49):
+            arguments = LINEAR.sample(spec, tokens, CPU.torch)[:3]
+            assert torch.equal(linear(*map(before_a_forbidden_page, arguments)), linear(*arguments))
+
+
 def check_instruction_set(whole_step):
     """Run in a fresh process, since Numba chooses its target once."""
     spec = MoeSpec(dtype=torch.float32, experts=3, top_k=2, hidden=1056, inner=96)
@@ -128,9 +147,30 @@ def test_linear_takes_every_remainder_of_a_panel(outputs, inputs):
         check_linear(linear_spec(outputs, inputs), tokens)
 
 
+@pytest.mark.parametrize("inputs", [1, 32, 100, 1100])
+@pytest.mark.parametrize("outputs", [1, 15, 16, 17, 48, 131])
+def test_linear_takes_every_remainder_of_an_amx_square(outputs, inputs):
+    for tokens in (4, 5, 7, 15, 16, 17, 48, 49, 64, 65, 130):
+        check_linear(linear_spec(outputs, inputs, None, torch.bfloat16), tokens)
+
+
+def test_amx_is_left_alone_when_the_system_refuses_it():
+    """Nothing else in this process asks for the unit, so using it would be fatal."""
+    code = "from tests.ops.test_numba import *; torch.cpu._init_amx = lambda: False;"
+    done = run_python("-c", code + "check_linear(linear_spec(37, 64, None, torch.bfloat16), 20)")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_linear_reads_nothing_past_its_tensors(dtype):
+    done = run_python("-c", f"from tests.ops.test_numba import *; check_bounds({dtype})")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (None, torch.bfloat16)], ids=str)
 @pytest.mark.parametrize(("outputs", "inputs", "tokens"), [(3100, 40, 265), (50, 2880, 131), (13, 20000, 25)])
-def test_linear_takes_more_than_one_task_holds(outputs, inputs, tokens):
-    check_linear(linear_spec(outputs, inputs), tokens)
+def test_linear_takes_more_than_one_task_holds(outputs, inputs, tokens, dtypes):
+    check_linear(linear_spec(outputs, inputs, *dtypes), tokens)
 
 
 @pytest.mark.parametrize("bias", [False, True])

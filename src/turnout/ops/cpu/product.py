@@ -16,6 +16,7 @@ TILE = 12  # a multiple of the rows and of the tokens in a tile, on every proces
 DEPTH = 1024  # the most inputs in a widened tile, which stays in L1
 _GROUP_VALUES = 3 << 16  # the most activations in a group, which stay in L2
 _MOST_SLOTS, _MOST_ROWS = 22 * TILE, 32 * TILE  # in a task
+LEAST_ROOM = 8  # slots whose float32 activations have room; a square of AMX takes as much
 _ROW_STEP = 48  # whole tiles, whole panels, and whole vectors of results
 
 
@@ -66,7 +67,6 @@ def _schedule(
     # Many tasks for each thread, so that they all end together.
     rows = min(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP) * _ROW_STEP, _MOST_ROWS) or _ROW_STEP
     pitch = inputs // BLOCK * BLOCK * 4 + LINE  # an odd number of lines, so that rows fall in different cache sets
-    scratch = (
-        LINE + most * (pitch + 4 * parts * rows) + 4 * TILE * DEPTH
-    )  # that copy, a task's sums, and a widened tile
+    # That copy, a widened tile, and a task's sums.
+    scratch = LINE + max(most, LEAST_ROOM) * pitch + 4 * TILE * DEPTH + most * 4 * parts * rows
     return Schedule(table.ctypes.data, most, rows, pitch), len(groups) * ceil_div(outputs, rows), scratch, table

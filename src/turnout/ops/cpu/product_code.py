@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from turnout.ops.cpu.amx_code import arrange_squares, square_multiplier
 from turnout.ops.cpu.language_code import entry, floats, inlined, int64s, reader
 from turnout.ops.cpu.panels_code import LEAST_TOKENS, PANEL, panel_multiplier
-from turnout.ops.cpu.product import BLOCK, DEPTH, TILE, Job, Schedule
+from turnout.ops.cpu.product import BLOCK, DEPTH, LEAST_ROOM, TILE, Job, Schedule
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.strips_code import STRIP, make_strip, strip_multiplier
@@ -15,6 +16,7 @@ _job, _schedule, _JOB_BYTES = reader(Job), reader(Schedule), 8 * len(Job._fields
 # These were measured on Zen 4, with AVX-512 and with AVX2 alone.
 _MOST_STREAMED, _LEAD = 8, 1536  # tokens; and the bytes by which a stream is fetched ahead
 _MOST_PACKED = 16  # tokens for which 16-bit weights are widened again and again, rather than stored widened
+_LEAST_FOR_AMX = 5  # tokens, measured on Sapphire Rapids
 
 
 def make_worker(form: Format, dtype: str, finish: Any) -> Any:
@@ -27,30 +29,37 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
     arrange, multiply, streamed = arranger(form, storage(dtype)), _multiplier(form), form.block_bytes == LINE
     multiply_panel, widened = panel_multiplier(form), not form.paired
     multiply_strips, with_strips = strip_multiplier(form), streamed and LANES == 8  # with AVX-512, tiles are faster
+    multiply_squares, amx = square_multiplier(form), form.amx
 
     @entry
     def worker(message: int, task: int, scratch: int) -> None:
         job, schedule, x = _job(message), _schedule(message + _JOB_BYTES), scratch + LINE
         pieces, step = (job.outputs + schedule.rows - 1) // schedule.rows, 4 * schedule.rows
-        wide, pitch = x + schedule.most_slots * schedule.pitch, job.parts * step
+        wide, pitch = x + max(schedule.most_slots, LEAST_ROOM) * schedule.pitch, job.parts * step
         sums, members = wide + 4 * TILE * DEPTH, int64s(schedule.groups + 24 * (task // pieces))
         origin, slot, tokens = members[0] * job.outputs, members[1], members[2]
         in_strips = tokens // STRIP * STRIP if with_strips and tokens < LEAST_TOKENS else 0
+        in_squares = amx and schedule.most_slots >= _LEAST_FOR_AMX
         if task // pieces != int64s(scratch)[0]:
             int64s(scratch)[0] = task // pieces
-            for token in range(tokens):
+            if amx and in_squares:
+                arrange_squares(job, slot, tokens, x)
+            for token in range(0 if in_squares else tokens):
                 source = int64s(job.sources)[slot + token] if job.sources else slot + token
                 arrange(job.x + size * source * job.inputs, x + token * schedule.pitch, job.inputs // BLOCK)
             for token in range(0, in_strips, STRIP):
                 make_strip(x + token * schedule.pitch, schedule.pitch, job.inputs // BLOCK)
         # Memory is read fastest as several long streams, so with few tokens the rows of a tile are far apart.
-        streams = ROWS if streamed and schedule.most_slots <= _MOST_STREAMED else 1
+        streams = ROWS if streamed and schedule.most_slots <= _MOST_STREAMED and not in_squares else 1
         length = schedule.rows // streams
         first, apart = task % pieces * length, pieces * length if streams > 1 else 1
         for at in range(sums, sums + tokens * pitch, 4 * LANES):
             put(at, spread(0))
         for part in range(job.parts):
             out, top, stop = sums + part * step, origin + part * job.outputs, min(first + length, job.outputs)
+            if amx and in_squares:
+                multiply_squares(job, top + first, stop - first, tokens, x, wide, out, pitch)
+                continue
             if widened and tokens >= LEAST_TOKENS:
                 for row in range(first, stop, PANEL):
                     last, at = job.outputs - 1 - row, out + 4 * (row - first)

@@ -30,6 +30,7 @@ class Format(NamedTuple):
     widen: Callable[[Any, Any, Any], list[Any]]
     order: Sequence[int] = range(BLOCK)  # which of the block's weights each lane of those vectors holds
     paired: bool = False  # neither weights nor activations are widened: the processor multiplies them as PAIRS
+    amx: bool = False  # and has a matrix unit for them
 
 
 def at(builder: Any, address: Any, index: Any, step: Any) -> Any:

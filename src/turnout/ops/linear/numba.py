@@ -13,7 +13,7 @@ from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 
 
 def build(spec: LinearSpec, device: Device) -> Function:
-    launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype)
+    launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype, "amx" if _uses_amx(spec) else "vectors")
     results, parts = spec.results, spec.outputs // spec.results
 
     def linear(
@@ -28,6 +28,11 @@ def build(spec: LinearSpec, device: Device) -> Function:
         return out
 
     return linear
+
+
+def _uses_amx(spec: LinearSpec) -> bool:
+    """Linux kills a process that uses the unit without having asked, and may refuse. PyTorch knows how to ask."""
+    return spec.dtype == torch.bfloat16 and bool(getattr(torch.cpu, "_init_amx", bool)())
 
 
 def _fastest(spec: LinearSpec, platform: Platform) -> range:

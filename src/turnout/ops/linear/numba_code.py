@@ -12,7 +12,7 @@ from turnout.ops.cpu.tiles_code import PAIRS, Format
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, get, silu, total
 
 
-def _format(dtype: str, weights: str) -> Format:
+def _format(dtype: str, weights: str, unit: str) -> Format:
     stored = storage(weights)
 
     def pairs(builder: Any, block: Any, scale: Any) -> list[Any]:
@@ -33,12 +33,12 @@ def _format(dtype: str, weights: str) -> Format:
     if weights != "bfloat16":
         return Format(stored.size * BLOCK, in_order)
     if dtype == weights and has("avx512f") and has("avx512bf16"):
-        return Format(2 * BLOCK, pairs, paired=True)
+        return Format(2 * BLOCK, pairs, paired=True, amx=unit == "amx" and has("amx-bf16"))
     order = sorted(range(BLOCK), key=lambda weight: (weight // (2 * LANES), weight % 2))
     return Format(2 * BLOCK, from_pairs, order)
 
 
-def worker(dtype: str, weights: str) -> Any:
+def worker(dtype: str, weights: str, unit: str) -> Any:
     (size, _, _, read, write), (weight_size, _, _, read_weights, _) = storage(dtype), storage(weights)
 
     @inlined
@@ -58,4 +58,4 @@ def worker(dtype: str, weights: str) -> Any:
                 values += read(job.residual + start, row, rows)
             write(job.out + start, row, rows, values)
 
-    return make_worker(_format(dtype, weights), dtype, finish)
+    return make_worker(_format(dtype, weights, unit), dtype, finish)
