@@ -87,7 +87,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config recommends. It is used where a call gives no SamplingParams."""
-        return SamplingParams(**self._pipeline.blueprint.model.sampling_defaults)
+        return SamplingParams(**self._pipeline.blueprint.model.generation.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
         self._pipeline.reset()

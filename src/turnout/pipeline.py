@@ -71,7 +71,9 @@ class Pipeline:
             media=self.limits.media.allowed,
             allowed_local_media_path=config.allowed_local_media_path,
         )
-        ends = frozenset(token for token in (*model.eos_token_ids, self.tokenizer.eos_token_id) if token is not None)
+        ends = model.generation.eos_token_ids
+        if self.tokenizer.eos_token_id is not None:
+            ends |= {self.tokenizer.eos_token_id}
         if self.harmony:
             ends = self.harmony.eos_token_ids(ends)
         self.admission = Admission(

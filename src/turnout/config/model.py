@@ -1,6 +1,5 @@
 """What a checkpoint's config files say about its model."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,11 +10,9 @@ from turnout.config.experts import ExpertsConfig, read_experts
 from turnout.config.families import FAMILIES
 from turnout.config.family import Family
 from turnout.config.files import ModelFiles
+from turnout.config.generation import GenerationConfig, read_generation_config
 from turnout.config.rope import RopeConfig, read_rope
-from turnout.config.sampling import SamplingParams
 from turnout.config.vision import VisionConfig, read_vision
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,8 +35,7 @@ class ModelConfig:
     mlp_bias: bool
     experts: ExpertsConfig | None
     tied_embeddings: bool
-    eos_token_ids: frozenset[int]
-    sampling_defaults: Mapping[str, Any]  # arguments of SamplingParams
+    generation: GenerationConfig
     vision: VisionConfig | None
     audio: AudioConfig | None
 
@@ -47,16 +43,16 @@ class ModelConfig:
 def read_model_config(files: ModelFiles) -> ModelConfig:
     if not (files.folder / "config.json").is_file():
         raise ValueError(f"{files.name} has no config.json")
-    config, generation = files.json("config.json"), files.json("generation_config.json")
+    config = files.json("config.json")
     try:
-        return _read(config, generation, files)
+        return _read(config, files)
     except ValueError as error:
         raise ValueError(f"{files.name}: {error}") from error
     except (AttributeError, TypeError) as error:  # such as a number where a list or an object belongs
         raise ValueError(f"{files.name}: a config file holds a value of the wrong kind: {error}") from error
 
 
-def _read(config: Mapping[str, Any], generation: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
+def _read(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
     named = next(iter(config.get("architectures") or [config.get("model_type")]))
     architecture = checks.one_of("architecture", named, FAMILIES)
     family = FAMILIES[architecture]
@@ -103,8 +99,7 @@ def _read(config: Mapping[str, Any], generation: Mapping[str, Any], files: Model
         mlp_bias=bool(text.get("mlp_bias")),
         experts=read_experts(text) if family.mxfp4_experts else None,
         tied_embeddings=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
-        eos_token_ids=_read_token_ids(text.get("eos_token_id")) | _read_token_ids(generation.get("eos_token_id")),
-        sampling_defaults=_read_sampling_defaults(_given(generation)),
+        generation=read_generation_config(files),
         vision=read_vision(config, files, family.vision, family.video) if family.vision else None,
         audio=read_audio(config, files, family.audio) if family.audio else None,
     )
@@ -134,26 +129,3 @@ def _read_windows(text: Mapping[str, Any], layers: int, family: Family) -> tuple
     sliding = [checks.one_of("layer type", kind, kinds) == "sliding_attention" for kind in types]
     window = checks.integer("sliding_window", text.get("sliding_window"), 1) if any(sliding) else None
     return tuple(window if slides else None for slides in sliding)
-
-
-def _read_token_ids(value: object) -> frozenset[int]:
-    values = value if isinstance(value, list) else [] if value is None else [value]
-    return frozenset(checks.integer("eos_token_id", token, 0) for token in values)
-
-
-def _read_sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = {name: generation[name] for name in names if name in generation}
-    if "max_new_tokens" in generation:
-        defaults["max_tokens"] = generation["max_new_tokens"]
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    elif generation.get("do_sample"):
-        defaults.setdefault("temperature", 1.0)
-    for name, value in list(defaults.items()):
-        try:
-            SamplingParams(**{name: value})
-        except ValueError as error:  # the model is still good, and a request may never use the default
-            logger.warning("ignoring a value of generation_config.json: %s", error)
-            del defaults[name]
-    return defaults

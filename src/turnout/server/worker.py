@@ -59,7 +59,10 @@ class Worker(logging.Handler):
         # A service manager signals every process at once.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated("the engine's process"))
         pipeline.shard.group.on_sigterm(self._terminated)
-        defaults, plan = dict(pipeline.blueprint.model.sampling_defaults), blueprint_as_json(pipeline.blueprint)
+        defaults, plan = (
+            dict(pipeline.blueprint.model.generation.sampling_defaults),
+            blueprint_as_json(pipeline.blueprint),
+        )
         self.send(wire.Ready(pipeline.prompts, pipeline.admission, defaults, plan, host_memory()[1]))
 
     def run(self) -> None:
