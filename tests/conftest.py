@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -69,6 +70,14 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_vocab(pytestconfig):
+    """The folder of a weightless "qwen3" or "gpt_oss" with its real tokenizer. Tests that use it are marked `pypi`."""
+    from tests.support.real_vocab import real_vocab_model
+
+    return partial(real_vocab_model, root=pytestconfig.cache.mkdir("real_vocab"))
 
 
 @pytest.fixture
