@@ -5,22 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import StructuredOutputsParams
-from turnout.prompts.inputs import TextPrompt, TokensPrompt
+from turnout.engine.arg_utils import EngineArgs
+from turnout.prompts.inputs import PromptType, TextPrompt, TokensPrompt
 from turnout.replies.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 
 if TYPE_CHECKING:
     from turnout.llm import LLM
 
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EngineArgs",
     "Logprob",
+    "PromptType",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "ToolCall",
+    "__version__",
 ]
 
 

@@ -40,7 +40,6 @@ def test_flags_for_what_needs_no_flag_are_accepted(serve):
         ("--max-model-len=25.6k", "max_model_len", 25600),
         ("--max-model-len -1", "max_model_len", None),
         ("--no-enable-prefix-caching", "enable_prefix_caching", False),
-        ("--limit-mm-per-prompt image=2,video=0", "limit_mm_per_prompt", dict(image=2, video=0)),
         (
             '--limit-mm-per-prompt.video=0 --limit-mm-per-prompt {"image":1}',
             "limit_mm_per_prompt",
@@ -103,6 +102,7 @@ def test_sampling_defaults_can_be_overridden_or_set_aside(serve):
         ("m --port 70000", "port must be"),
         ("m --api-key=", "api_key"),
         ("m --host=", "host is empty"),
+        ("m --ssl-certfile=", "ssl_certfile is empty"),
         ("m --max-model-len lots", "not a whole number"),
         ("m --limit-mm-per-prompt.video", "needs a value"),
         ("m --limit-mm-per-prompt.vidoe 0", "'vidoe'"),
@@ -125,3 +125,67 @@ def test_a_bad_config_file_is_named(serve, tmp_path, text, cause):
     errors = serve("m --config", path)[2]
     assert cause in errors
     assert str(path) in errors
+
+
+@pytest.fixture
+def serve_from_file(serve, tmp_path):
+    def run(text):
+        path = tmp_path / "serve.yaml"
+        path.write_text(text)
+        return serve("m --config", path)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "api-key: #Xy7",
+        "api-key:",
+        "api_key: null",
+        "api-key: ~",
+        "api-key: []",
+        "api-key: ''",
+        "api-key: !Xy7",
+        "api-key: !Xy7 more",
+        "api-key: &Xy7",
+        "api-key: *Xy",
+        "api-key: {Xy7}",
+        "api-key:\n  - #Xy7",
+        "api-key: good\napi-key: #Xy7",
+        "api-key: 'Xy7",
+        "ssl-certfile: #Xy7",
+    ],
+)
+def test_a_key_that_yaml_would_lose_refuses_the_start(serve_from_file, line):
+    engine, _, errors = serve_from_file(f"port: 1\n{line}\n")
+    assert (engine, errors.count("\n")) == (None, 1)
+    assert "Xy7" not in errors
+
+
+@pytest.mark.parametrize("value", ["", " "])
+def test_an_empty_key_variable_refuses_the_start(serve, monkeypatch, value):
+    monkeypatch.setenv("VLLM_API_KEY", value)
+    assert "VLLM_API_KEY is empty" in serve("m")[2]
+    assert serve("m --api-key given")[1].api_key == ["given"]
+
+
+@pytest.mark.parametrize(
+    "text", ["012345", "3.10", "1e3", "0x1F", "1_000", "12:30", "no", "True", "2026-01-02", ".inf", "-abc", "a#b"]
+)
+def test_yaml_never_retypes_a_string_setting(serve_from_file, text):
+    engine, server, _ = serve_from_file(f"revision: {text}\napi-key: {text}\nserved-model-name: [first, {text}]")
+    assert (engine.revision, server.api_key, server.served_model_name) == (text, [text], ["first", text])
+
+
+def test_a_config_file_may_have_dotted_keys_and_anchors(serve_from_file):
+    lines = ["limit-mm-per-prompt: {image: 2}", "limit_mm_per_prompt.video: 0", "<<: {port: &n 1_000}", "seed: *n"]
+    engine, server, errors = serve_from_file("\n".join(lines))
+    assert (engine.limit_mm_per_prompt, engine.seed, server.port, errors) == (dict(image=2, video=0), 1000, 1000, "")
+
+
+def test_a_second_config_file_adds_to_the_first(serve, tmp_path):
+    (tmp_path / "keys.yaml").write_text("api-key: kept\nport: 1")
+    (tmp_path / "more.yaml").write_text("port: 2")
+    server = serve("m --config", tmp_path / "keys.yaml", "--config", tmp_path / "more.yaml")[1]
+    assert (server.api_key, server.port) == (["kept"], 2)

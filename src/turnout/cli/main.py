@@ -6,18 +6,17 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, version
 from typing import NoReturn
 
+from turnout import __version__
 from turnout.cli import bench_compare, bench_engine, bench_kernels, bench_serve, evaluate, explain, generate, serve
-from turnout.cli.spelling import LastWins, respell
+from turnout.cli.parser import FlexibleArgumentParser
 
 
-class Parser(argparse.ArgumentParser):
+class Parser(FlexibleArgumentParser):
     def __init__(self, **options: object) -> None:
         # An abbreviation that works today would break when a later flag shares its start.
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
-        self.register("action", None, LastWins)
         self.set_defaults(parser=self)  # the innermost command's wins
 
     def error(self, message: str) -> NoReturn:
@@ -31,7 +30,7 @@ class _Log(logging.Handler):
 
 def make_parser() -> Parser:
     parser = Parser(prog="turnout", description="Run language models, with images, video and audio.")
-    parser.add_argument("--version", action="version", version=f"turnout {_version()}")
+    parser.add_argument("--version", action="version", version=f"turnout {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.configure(commands.add_parser("generate", help="answer one prompt"))
     serve.configure(commands.add_parser("serve", help="serve the OpenAI API"))
@@ -75,17 +74,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = make_parser()
     if argv[:1] == ["eval"]:  # the rest is lm_eval's to read
         return parser.parse_args(argv[:1], argparse.Namespace(rest=argv[1:]))
-    try:
-        arguments, unknown = parser.parse_known_args(respell(argv))
-    except ValueError as error:
-        parser.error(str(error))
+    arguments: argparse.Namespace
+    arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return arguments
-
-
-def _version() -> str:
-    try:
-        return version("turnout")
-    except PackageNotFoundError:
-        return "(not installed)"

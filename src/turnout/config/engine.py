@@ -1,13 +1,15 @@
-"""The engine's settings, under vLLM's names."""
+"""The engine's settings, under vLLM's names. Each field is an argument of `LLM` and a command-line flag."""
 
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from turnout.config import checks
 from turnout.config.media import MediaOptions, read_counts, read_io_options
+from turnout.config.settings import check_settings, setting
+from turnout.config.vllm_compat import accepted_values
 
 DTYPES = {
     "auto": "auto",
@@ -18,105 +20,102 @@ DTYPES = {
     "float": "float32",
 }
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+MODEL_HELP = "a folder, or a name on the Hugging Face Hub"
 
-# vLLM settings that are accepted where the value asks for what Turnout does anyway.
-_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
-    "pipeline_parallel_size": (1,),
-    "data_parallel_size": (1,),
-    "distributed_executor_backend": ("mp", "uni"),
-    "disable_custom_all_reduce": (True, False),  # the sums are always torch.distributed's
-    "enable_expert_parallel": (False,),
-    "mm_encoder_tp_mode": ("weights", "data"),  # the results are the same
-    "mm_processor_cache_gb": (0,),
-    "kv_cache_dtype": ("auto",),
-    "tokenizer_mode": ("auto",),
-    "enable_chunked_prefill": (True,),
-    "runner": ("auto", "generate"),
-    "generation_config": ("auto",),
-    "cpu_offload_gb": (0,),
-    "hf_overrides": ({},),
-    "trust_remote_code": (True, False),  # a checkpoint's code is never run
-    "disable_log_stats": (True, False),
-}
+# Headings in --help.
+MODEL = "model"
+DEVICE = "device"
+PARALLEL = "tensor parallelism (on several machines, run the command under torchrun)"
+KERNELS = "kernels"
+ENGINE = "engine (limits that are not set fit the model and the memory)"
+MEDIA = "images, video and audio"
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """A setting of None is chosen from the model and the device."""
+    """The checked settings of one engine. A setting of None is chosen from the model and the device."""
 
-    model: str
-    revision: str | None = None
-    load_format: str = "auto"
-    dtype: str = "auto"
-    quantization: str | None = None  # the checkpoint decides; this only checks it
-    device: str = "auto"
-    tensor_parallel_size: int = 1
-    distributed_timeout_seconds: float = 60.0
-    kernels: str | None = None
-    trial: bool = True
-    plan: str | None = None  # a file
-    compilation_config: object = None  # vLLM's; config/switches.py reads it
-    seed: int = 0
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    max_logprobs: int = 20
-    gpu_memory_utilization: float | None = None
-    kv_cache_memory_bytes: int | None = None
-    block_size: int = 16
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False
-    async_scheduling: bool | None = None
-    limit_mm_per_prompt: Mapping[str, Any] = field(default_factory=dict)
-    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    media_io_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    allowed_local_media_path: str | None = None
+    model: str = setting(help=MODEL_HELP, group=MODEL)
+    revision: str | None = setting(None, "a branch, tag or commit on the Hub", group=MODEL)
+    load_format: str = setting("auto", "dummy makes random weights, for benchmarks", group=MODEL, choices=LOAD_FORMATS)
+    quantization: str | None = setting(
+        None, "only checks the checkpoint, which decides", group=MODEL, choices=("mxfp4",), aliases=("-q",)
+    )
+
+    device: str = setting("auto", "cpu, cuda, xpu, npu, or one such as cuda:1", group=DEVICE)
+    dtype: str = setting("auto", "bfloat16, float16 or float32", group=DEVICE, choices=DTYPES, metavar="DTYPE")
+    kernels: str | None = setting(
+        None, "override the plan: rope=triton, -triton, -rope.triton or reference", group=DEVICE, metavar="LIST"
+    )
+
+    tensor_parallel_size: int = setting(
+        1, "split the model over N processes and devices", group=PARALLEL, minimum=1, aliases=("-tp",)
+    )
+    distributed_timeout_seconds: float = setting(
+        60.0, "a rank that hangs for this long ends them all", group=PARALLEL, minimum=2, metavar="SECONDS"
+    )
+
+    trial: bool = setting(True, "check and time kernels on a first start; otherwise go by priority", group=KERNELS)
+    plan: str | None = setting(
+        None, "use the kernels that `explain --save` wrote; they are checked, not timed", group=KERNELS, metavar="FILE"
+    )
+    compilation_config: object = setting(
+        None, 'as in vLLM, such as {"custom_ops": ["none"]}', group=KERNELS, aliases=("-cc", "-O")
+    )
+
+    seed: int = setting(0, "seeds the requests that have no seed of their own", group=ENGINE)
+    max_model_len: int | None = setting(
+        None, "tokens of prompt and reply together, such as 32K", group=ENGINE, minimum=1, auto=True
+    )
+    max_num_seqs: int | None = setting(None, "sequences in one step", group=ENGINE, minimum=1)
+    max_num_batched_tokens: int | None = setting(
+        None, "tokens in one step; a longer prompt takes several", group=ENGINE, minimum=1
+    )
+    max_logprobs: int = setting(20, "the likeliest tokens that a request may ask for", group=ENGINE, minimum=0)
+    gpu_memory_utilization: float | None = setting(
+        None,
+        "the share of the device's memory to use (default: 0.9, or more if the model needs it)",
+        group=ENGINE,
+        positive=True,
+        maximum=1,
+        metavar="SHARE",
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None, "the KV cache's size, in place of a share", group=ENGINE, minimum=1
+    )
+    block_size: int = setting(16, "tokens in a block of the KV cache", group=ENGINE, minimum=1, maximum=256)
+    enable_prefix_caching: bool = setting(True, "reuse the KV cache of a prompt's start", group=ENGINE)
+    enforce_eager: bool = setting(False, "do not capture graphs", group=ENGINE)
+    async_scheduling: bool | None = setting(
+        None, "prepare each step while the last one runs (default: on a GPU)", group=ENGINE
+    )
+
+    limit_mm_per_prompt: Mapping[str, Any] = setting({}, 'such as {"image": 4, "video": 1, "audio": 0}', group=MEDIA)
+    mm_processor_kwargs: Mapping[str, Any] = setting({}, 'such as {"max_pixels": 1048576, "fps": 1}', group=MEDIA)
+    media_io_kwargs: Mapping[str, Any] = setting({}, 'such as {"video": {"num_frames": 32}}', group=MEDIA)
+    allowed_local_media_path: str | None = setting(
+        None, "the folder that file: URLs in a chat may name (default: none)", group=MEDIA, metavar="FOLDER"
+    )
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> "EngineConfig":
-        """Read the arguments of `LLM`. Each is honoured or refused by name, and None means the default."""
-        known = [each.name for each in fields(cls)]
-        own = (model, str(model).rstrip("/"), f"{str(model).rstrip('/')}/")
-        checks.without_effect(arguments, {**_WITHOUT_EFFECT, "tokenizer": own}, known)
-        given = {name: value for name, value in {**arguments, "model": model}.items() if name in known}
-        plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-        plain |= {name: dict(value) for name, value in plain.items() if isinstance(value, Mapping)}  # which pickles
-        if "dtype" in plain and plain["dtype"] is not None:
-            plain["dtype"] = str(plain["dtype"]).removeprefix("torch.")
-        if plain.get("device") is not None:
-            plain["device"] = str(plain["device"])
-        config = cls(**{name: value for name, value in plain.items() if value is not None or name == "model"})
-        if config.tensor_parallel_size > 1 and arguments.get("mm_encoder_tp_mode") == "data":
+        """Reads the arguments of `LLM`. Each is honoured or refused by name, and None means the default."""
+        names = [declared.name for declared in fields(cls)]
+        given = {name: _plain(name, value) for name, value in arguments.items()}
+        checks.without_effect(given, accepted_values(str(model)), names)
+        settings = {name: value for name, value in given.items() if name in names and value is not None}
+        config = cls(model=_plain("model", model), **settings)
+        if config.tensor_parallel_size > 1 and given.get("mm_encoder_tp_mode") == "data":
             logger.warning("mm_encoder_tp_mode has no effect: the towers are split by their weights")
         return config
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
-            raise ValueError(f"model must be a folder or a name on the Hugging Face Hub, not {self.model!r}")
-        for name in ("revision", "kernels", "plan", "allowed_local_media_path"):
-            if not isinstance(getattr(self, name), str | None):
-                raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
-        checks.one_of("load_format", self.load_format, LOAD_FORMATS)
-        if self.quantization is not None:
-            checks.one_of("quantization", self.quantization, ["mxfp4"])
-        checks.one_of("dtype", self.dtype, DTYPES)
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):
-            if getattr(self, name) is not None:
-                checks.integer(name, getattr(self, name), 1)
-        checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
-        checks.number("distributed_timeout_seconds", self.distributed_timeout_seconds, 2)
-        checks.integer("seed", self.seed)
-        checks.integer("max_logprobs", self.max_logprobs, 0)
-        if self.gpu_memory_utilization is not None:
-            checks.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
-        if checks.integer("block_size", self.block_size, 1, 256).bit_count() != 1:
+            raise ValueError(f"model must be {MODEL_HELP}, not {self.model!r}")
+        check_settings(self)
+        if self.block_size & (self.block_size - 1):
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
-        checks.boolean("enable_prefix_caching", self.enable_prefix_caching)
-        checks.boolean("trial", self.trial)
-        checks.boolean("enforce_eager", self.enforce_eager)
-        if self.async_scheduling is not None:
-            checks.boolean("async_scheduling", self.async_scheduling)
         read_counts(self.limit_mm_per_prompt)
         read_io_options(self.media_io_kwargs)
         if len(self.media_options.fps or ()) > 1:
@@ -133,3 +132,14 @@ class EngineConfig:
     @property
     def file_options(self) -> MediaOptions:
         return read_io_options(self.media_io_kwargs)
+
+
+def _plain(name: str, value: object) -> Any:
+    """Returns an argument as plain data, which can be pickled for the engine's other processes."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if name in ("dtype", "device") and value is not None:
+        return str(value).removeprefix("torch.")
+    return value

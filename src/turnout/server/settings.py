@@ -1,11 +1,12 @@
 """The server's settings and limits, as plain data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from turnout.config import checks
 from turnout.config.sampling import SamplingParams
+from turnout.config.settings import check_settings, setting
 
 MAX_N = 128
 MAX_MEDIA = {"image": 999, "video": 16, "audio": 128}  # in a prompt, unless limit_mm_per_prompt says otherwise
@@ -20,54 +21,77 @@ MAX_TEMPLATE_BYTES = 1 << 20  # of chat_template_kwargs
 REASONING_PARSERS = ("qwen3", "deepseek_r1", "openai_gptoss")
 TOOL_CALL_PARSERS = ("hermes", "openai")
 _OVERRIDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+KEY_VARIABLE = "VLLM_API_KEY"
+
+# Headings in --help.
+ACCESS = "access"
+DEFAULTS = "what a request leaves out"
+LIMITS = "limits"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
-    served_model_name: Sequence[str]
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: Sequence[str] = field(default=(), repr=False)
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
-    allowed_origins: Sequence[str] = ()
-    allowed_media_domains: Sequence[str] = ()
-    chat_template: str | None = None  # Jinja source
-    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    reasoning_parser: str | None = None  # these two are only checked
-    tool_call_parser: str | None = None
-    generation_config: str = "auto"
-    override_generation_config: Mapping[str, Any] = field(default_factory=dict)
-    max_body_bytes: int = 32 << 20
-    max_request_pixels: int = 128_000_000
-    max_request_video_pixels: int = 20_000_000_000  # five minutes of 1080p at 30 frames a second
-    max_num_queued_reqs: int = 4096
-    client_timeout: float = 30.0
-    media_timeout: float = 10.0
-    shutdown_timeout: float | None = None
+    """The checked settings of the HTTP server. Each field made by `setting` is a flag of `turnout serve`."""
+
+    served_model_name: Sequence[str] = setting(help="what clients call the model (default: MODEL)", metavar="NAME")
+    host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every interface")
+    port: int = setting(8000, "0 takes a free one", minimum=0, maximum=65535)
+
+    api_key: Sequence[str] = setting(
+        (), f"needed for every route but /health (default: ${KEY_VARIABLE})", group=ACCESS, metavar="KEY", secret=True
+    )
+    ssl_certfile: str | None = setting(None, "serve HTTPS with this certificate", group=ACCESS, metavar="FILE")
+    ssl_keyfile: str | None = setting(None, "its private key", group=ACCESS, metavar="FILE")
+    allowed_origins: Sequence[str] = setting(
+        (), "web pages that may call the server (default: none)", group=ACCESS, metavar="ORIGIN"
+    )
+    allowed_hosts: Sequence[str] = setting(
+        (), "names besides localhost that clients may use, such as a reverse proxy's", group=ACCESS, metavar="HOST"
+    )
+    allowed_media_domains: Sequence[str] = setting(
+        (), "hosts to download media from (default: none)", group=ACCESS, metavar="HOST"
+    )
+
+    # The flag takes a file too. The field holds the Jinja source.
+    chat_template: str | None = setting(
+        None, "a Jinja file, or its text, in place of the model's", group=DEFAULTS, metavar="FILE"
+    )
+    default_chat_template_kwargs: Mapping[str, Any] = setting({}, 'such as {"enable_thinking": false}', group=DEFAULTS)
+    generation_config: str = setting(
+        "auto", "vllm sets aside the model's recommended sampling", group=DEFAULTS, choices=("auto", "vllm")
+    )
+    override_generation_config: Mapping[str, Any] = setting({}, 'such as {"temperature": 0.5}', group=DEFAULTS)
+
+    max_body_bytes: int = setting(32 << 20, "in a request's body, and again in its downloads", group=LIMITS, minimum=1)
+    max_request_pixels: int = setting(
+        128_000_000, "in a request's images together, before scaling", group=LIMITS, minimum=1
+    )
+    # Five minutes of 1080p at 30 frames a second.
+    max_request_video_pixels: int = setting(
+        20_000_000_000, "in the frames that are decoded for a request", group=LIMITS, minimum=1
+    )
+    max_num_queued_reqs: int = setting(4096, "completions that run or wait; more get a 429", group=LIMITS, minimum=1)
+    client_timeout: float = setting(
+        30.0, "drop a client that stops sending or reading", group=LIMITS, positive=True, metavar="SECONDS"
+    )
+    media_timeout: float = setting(10.0, "for a request's downloads", group=LIMITS, positive=True, metavar="SECONDS")
+    shutdown_timeout: float | None = setting(
+        None, "for open requests after SIGTERM (default: no limit)", group=LIMITS, minimum=0, metavar="SECONDS"
+    )
+
+    # Turnout recognises a reply's format by itself, so these two are only checked.
+    reasoning_parser: str | None = setting(None, choices=REASONING_PARSERS)
+    tool_call_parser: str | None = setting(None, choices=TOOL_CALL_PARSERS)
     access_log: bool = False
 
     def __post_init__(self) -> None:
-        checks.integer("port", self.port, 0, 65535)
-        for name in ("max_body_bytes", "max_request_pixels", "max_request_video_pixels", "max_num_queued_reqs"):
-            checks.integer(name, getattr(self, name), 1)
-        for name in ("client_timeout", "media_timeout"):
-            checks.positive(name, getattr(self, name))
-        if self.shutdown_timeout is not None:
-            checks.number("shutdown_timeout", self.shutdown_timeout, 0)
-        for name in ("served_model_name", "api_key", "allowed_origins", "allowed_media_domains"):
-            # An empty key is what `--api-key "$UNSET"` gives, and must not open the server.
-            values = getattr(self, name)
-            if not isinstance(values, list | tuple) or not all(isinstance(v, str) and v.strip() for v in values):
-                raise ValueError(f"{name} must be a list of strings, none of them empty")
+        check_settings(self)  # which refuses the empty key that `--api-key "$UNSET"` gives
         if not self.host:
             raise ValueError("host is empty; 0.0.0.0 listens on every interface")
+        if self.ssl_certfile == "":
+            raise ValueError("ssl_certfile is empty; leave it out to serve plain HTTP")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile needs ssl_certfile")
-        for name in ("default_chat_template_kwargs", "override_generation_config"):
-            if not isinstance(getattr(self, name), Mapping):
-                raise ValueError(f"{name} must be a JSON object")
-        checks.one_of("generation_config", self.generation_config, ("auto", "vllm"))
         for key in self.override_generation_config:
             checks.one_of("the override_generation_config key", key, _OVERRIDABLE)
         SamplingParams(**self.sampling_defaults({}))

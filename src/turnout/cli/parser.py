@@ -1,0 +1,173 @@
+"""An argument parser that takes vLLM's spellings: underscores, dotted keys, repeated flags and `--config FILE`."""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+CONFIG_FLAG = "--config"
+# argparse would take the value in `--kernels -triton` or `--stop ---` for a flag.
+_FREE_TEXT_FLAGS = ("--kernels", "--prompt", "--stop", "--a", "--b")
+
+
+class FlexibleArgumentParser(argparse.ArgumentParser):
+    """An `ArgumentParser` that also reads these forms of the flags that it has:
+
+    - `--max_model_len` for `--max-model-len`;
+    - `--limit-mm-per-prompt.video 0` for `--limit-mm-per-prompt '{"video": 0}'`;
+    - `--config FILE`, a YAML file of flags that the command line overrules, unless it has a `--config` of its own.
+    """
+
+    def add_config_flag(self) -> None:
+        """Shows `--config` in the help."""
+        about = "flags in YAML; the command line overrules them"
+        self.add_argument(CONFIG_FLAG, metavar="FILE", help=about, dest=argparse.SUPPRESS)
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        namespace = argparse.Namespace() if namespace is None else namespace
+        try:
+            words = self._respell(sys.argv[1:] if args is None else args)
+            if self._reads_config_files():
+                for path in _pop_flag(words, CONFIG_FLAG):
+                    self._apply_config(Path(path).expanduser(), namespace)
+        except ValueError as error:
+            self.error(str(error))
+        self._warn_of_repeats(words)
+        return super().parse_known_args(words, namespace)
+
+    def _reads_config_files(self) -> bool:
+        own_flag = self._option_string_actions.get(CONFIG_FLAG)
+        if own_flag:
+            return own_flag.dest == argparse.SUPPRESS
+        return self._subparsers is None  # otherwise the flag is left to the subcommand
+
+    def _apply_config(self, path: Path, namespace: argparse.Namespace) -> None:
+        """Stores the file's values in the namespace, where argparse keeps them unless the command line has others."""
+        from turnout.cli.config_file import read_config_file
+
+        uses = read_config_file(path, self._option_string_actions)
+        for flag, texts in self._join_dotted(uses):
+            action = self._option_string_actions[flag]
+            try:
+                values = self._get_values(action, texts)
+            except argparse.ArgumentError as error:
+                raise ValueError(f"{path}: {error}") from None
+            action(self, namespace, values, flag)
+
+    def _join_dotted(self, uses: list[tuple[str, list[str]]]) -> list[tuple[str, list[str]]]:
+        """Merges a file's dotted keys into the JSON value of their flag."""
+        nested = {flag.partition(".")[0] for flag, _ in uses if "." in flag}
+        joined = []
+        words = []
+        for flag, texts in uses:
+            if flag.partition(".")[0] in nested:
+                words.append(f"{flag}={texts[0]}")
+            else:
+                joined.append((flag, texts))
+        for word in self._respell(words):
+            flag, _, text = word.partition("=")
+            joined.append((flag, [text]))
+        return joined
+
+    def _respell(self, argv: Iterable[str]) -> list[str]:
+        """Returns the same command as argparse takes it."""
+        plain: list[str] = []
+        nested: dict[str, dict[str, Any]] = {}
+        words = iter(argv)
+        for word in words:
+            name, equals, value = word.partition("=")
+            spelt, dot, keys = name.partition(".")
+            action = self._option_string_actions.get(spelt) or self._option_string_actions.get(spelt.replace("_", "-"))
+            if action is None or " " in name or (dot and action.nargs == 0):
+                plain.append(word)
+                continue
+            flag = self._own_spelling(action, spelt)
+            if dot:
+                value = value if equals else _next_value(words, name)
+                self._put(nested.setdefault(flag, {}), name, keys, value)
+            elif flag in _FREE_TEXT_FLAGS and action.nargs is None and not equals:
+                following = next(words, None)
+                plain.append(flag if following is None else f"{flag}={following}")
+            else:
+                plain.append(flag + equals + value)
+
+        for flag, tree in nested.items():
+            wholes = _pop_flag(plain, flag)
+            if len(wholes) > 1:
+                self._warn_of_repeat(flag)
+            whole = _json_or_text(wholes[-1]) if wholes else {}
+            if not isinstance(whole, dict):
+                raise ValueError(f"{flag} must be a JSON object to go with {flag}.{next(iter(tree))}")
+            plain.append(f"{flag}={json.dumps(_merged(whole, tree))}")
+        return plain
+
+    @staticmethod
+    def _own_spelling(action: argparse.Action, spelt: str) -> str:
+        """Returns one name for all the names of a flag that has a value. A switch's name says whether it is on."""
+        if action.nargs != 0:
+            return max(action.option_strings, key=len)
+        return spelt if spelt in action.option_strings else spelt.replace("_", "-")
+
+    def _put(self, tree: dict[str, Any], name: str, keys: str, value: str) -> None:
+        """Stores the value of a dotted flag in the JSON object that the flag builds."""
+        *parents, last = keys.split(".")
+        for key in parents:
+            tree = tree.setdefault(key, {})
+            if not isinstance(tree, dict):
+                raise ValueError(f"{name} contradicts an earlier flag")
+        if last.endswith("+"):
+            earlier = tree.get(last[:-1], [])
+            items = earlier if isinstance(earlier, list) else [earlier]
+            tree[last[:-1]] = items + [_json_or_text(item) for item in value.split(",")]
+            return
+        if last in tree:
+            self._warn_of_repeat(name)
+        tree[last] = _json_or_text(value)
+
+    def _warn_of_repeats(self, words: list[str]) -> None:
+        flags = Counter(word.partition("=")[0] for word in words)
+        for flag, count in flags.items():
+            if count > 1 and isinstance(self._option_string_actions.get(flag), argparse._StoreAction):
+                self._warn_of_repeat(flag)
+
+    def _warn_of_repeat(self, flag: str) -> None:
+        program = self.prog.split()[0]
+        print(f"{program}: warning: {flag} is given more than once; the last one holds", file=sys.stderr)
+
+
+def _next_value(words: Iterator[str], flag: str) -> str:
+    value = next(words, None)
+    if value is None or value.startswith("--"):
+        raise ValueError(f"{flag} needs a value")
+    return value
+
+
+def _pop_flag(words: list[str], flag: str) -> list[str]:
+    """Removes every use of a flag from the words, and returns its values in order."""
+    values = []
+    kept = []
+    remaining = iter(words)
+    for word in remaining:
+        name, equals, value = word.partition("=")
+        if name == flag:
+            values.append(value if equals else _next_value(remaining, flag))
+        else:
+            kept.append(word)
+    words[:] = kept
+    return values
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+
+
+def _json_or_text(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text

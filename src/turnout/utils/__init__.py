@@ -1,0 +1,1 @@
+"""Helpers for scripts, under the names that they have in vLLM."""
