@@ -41,10 +41,11 @@ def assert_gone(processes):
 
 
 class Server:
-    def __init__(self, model, *flags, key=None, wait=True, launcher=(), **variables):
+    def __init__(self, model, *flags, key=None, wait=True, launcher=(), small=True, **variables):
         self.model, self.key = str(model), key
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [sys.executable, *launcher, "-m", "turnout", "serve", self.model, "--port", "0", *SMALL.split()]
+        command = [sys.executable, *launcher, "-m", "turnout", "serve", self.model, "--port", "0"]
+        command += SMALL.split() if small else []
         command += [*map(str, flags), *(["--api-key", key] if key else [])]
         self.process = subprocess.Popen(command, env=environment(**variables), stdout=self._log, stderr=self._log)
         if wait:
@@ -103,7 +104,7 @@ class Server:
         connection.connect(("127.0.0.1", self.port))
         data = json.dumps(body).encode()
         headers = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: h\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data + then)
         return connection
 

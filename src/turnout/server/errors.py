@@ -6,7 +6,7 @@ from typing import Any
 
 from turnout.prompts.builder import PromptTooLongError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 logger = logging.getLogger(__name__)
 
 

@@ -1,4 +1,4 @@
-"""What every request passes: the key, the limits on its body, and a watch for the client's leaving."""
+"""What every request passes: checks of its origin and key, limits on its body, and a watch for a disconnect."""
 
 import asyncio
 import hashlib
@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from turnout.server.browsers import BrowserCheck
 from turnout.server.capacity import Capacity, Share
 from turnout.server.errors import ApiError
 from turnout.server.settings import ServerConfig
@@ -25,6 +26,7 @@ class Visit:
     body: bytearray
     share: Share
     arrived: float
+    tenant: bytes  # a digest of the API key, or empty where the server has none. Tenants share no cache.
 
 
 class Guard:
@@ -33,6 +35,7 @@ class Guard:
     def __init__(self, app: ASGIApp, config: ServerConfig, capacity: Capacity) -> None:
         self._app, self._config, self._capacity = app, config, capacity
         self._keys = [hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest() for key in config.api_key]
+        self._browsers = BrowserCheck(config)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -43,30 +46,43 @@ class Guard:
             await send(message)
 
         try:
-            if scope["path"] != "/health" or scope["method"] not in ("GET", "HEAD"):
-                self._check_key(Headers(scope=scope))
-            serve = self._post if scope["method"] == "POST" else self._app
-            await serve(scope, receive, watched_send)
+            await self._serve(scope, receive, watched_send)
         except Exception as cause:
             error = ApiError.of(cause)
             cause.__traceback__ = None  # a cycle, which would hold decoded media until the next full collection
             if not started:
                 await JSONResponse(error.as_json(), error.status, error.headers)(scope, receive, send)
 
-    def _check_key(self, headers: Headers) -> None:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        self._browsers.check(headers)
+        tenant = self._authenticate(headers)
+        if scope["method"] == "POST":
+            await self._post(scope, receive, send, tenant)
+        else:
+            await self._app(scope, receive, send)
+
+    def _authenticate(self, headers: Headers) -> bytes:
+        """Returns the digest of the request's API key, or raises a 401."""
+        if not self._keys:
+            return b""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = hashlib.sha256(token.strip().encode("latin-1")).digest()
-        if self._keys and not (scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)):
-            message = "the API key is missing or wrong; send it in the header 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+        if scheme.lower() == "bearer" and any(hmac.compare_digest(given, key) for key in self._keys):
+            return given
+        message = "the API key is missing or wrong; send it in the header 'Authorization: Bearer KEY'"
+        raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
-    async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _post(self, scope: Scope, receive: Receive, send: Send, tenant: bytes) -> None:
         arrived = time.monotonic()
         with self._capacity.share() as share:
             share.take(completions=1)
             if (body := await self._read_body(Headers(scope=scope), receive, share)) is None:
                 return
-            scope.setdefault("state", {})["visit"] = Visit(body, share, arrived)
+            scope.setdefault("state", {})["visit"] = Visit(body, share, arrived, tenant)
             # With the body read, the next message comes when the client leaves, or when the response is complete.
             work, leaving = asyncio.ensure_future(self._app(scope, receive, send)), asyncio.ensure_future(receive())
             try:
