@@ -16,6 +16,7 @@ from turnout.server.engine_process import EngineProcess
 from turnout.server.errors import ApiError
 from turnout.server.generation import Generation
 from turnout.server.metrics import Metrics
+from turnout.server.watchdog import Watchdog
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -24,25 +25,27 @@ logger = logging.getLogger(__name__)
 class EngineClient:
     _writer: asyncio.StreamWriter
 
-    def __init__(self, process: EngineProcess, tokenizer: tokenizers.Tokenizer, metrics: Metrics) -> None:
+    def __init__(
+        self, process: EngineProcess, tokenizer: tokenizers.Tokenizer, metrics: Metrics, watchdog: Watchdog
+    ) -> None:
         self._process, self._tokenizer, self._metrics = process, tokenizer, metrics
         self._ids = map(str, itertools.count())
         self._open: dict[str, Generation] = {}  # by the id of each of its jobs
         self._closed: str | None = None
         self._closing = asyncio.Event()
-        self._silence = 0  # seconds
+        self._watchdog = watchdog
         self.terminated: asyncio.Future[str]  # with who got SIGTERM
 
     async def connect(self) -> "asyncio.Task[str]":
         """The task ends if the engine does, and says why."""
         reader, self._writer = await asyncio.open_unix_connection(sock=self._process.channel, limit=1 << 24)
         self.terminated = asyncio.get_running_loop().create_future()
-        self._watching = self._process.patience and asyncio.create_task(self._watch(self._process.patience))
+        self._watching = asyncio.create_task(self._watch())
         return asyncio.create_task(self._listen(reader))
 
     def quit(self) -> None:
         """Close, and have a split model end its other ranks."""
-        if self._process.patience and not self._closed:
+        if self._process.has_ranks and not self._closed:
             self._send(wire.Quit())
             self._process.quitting = True
         self.close("the server is shutting down")
@@ -80,6 +83,7 @@ class EngineClient:
             for request_id, job in by_id.items():
                 self._open[request_id] = generation
                 self._send(wire.Add(request_id, job))
+                self._metrics.submit(job.params.n)
             yield generation
         finally:
             for request_id in by_id:
@@ -91,12 +95,17 @@ class EngineClient:
         if not self._writer.is_closing():
             self._writer.writelines(wire.encode_in_parts(message))
 
-    async def _watch(self, patience: float) -> None:
-        """Silence is counted in waits, so that a server which was suspended blames no one."""
-        while self._silence <= patience + 1:
-            await asyncio.sleep(1)
-            self._silence += 1
-        self.close(f"the engine failed: {self._process.silence(patience)}")
+    async def _watch(self) -> None:
+        """Fails every request and drops the connection to the engine once it hangs, which ends the server."""
+        watchdog = self._watchdog
+        while not (watchdog.silent or watchdog.stalled):
+            await asyncio.sleep(wire.HEARTBEAT_SECONDS)
+            watchdog.tick(wire.HEARTBEAT_SECONDS)
+        if watchdog.silent:
+            cause = self._process.silence(watchdog.timeout)
+        else:
+            cause = f"{self._process.name} hangs: a step has made no progress for {watchdog.timeout:g} s"
+        self.close(f"the engine failed: {cause}")
         self._writer.transport.abort()
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
@@ -106,7 +115,7 @@ class EngineClient:
             except (EOFError, OSError):
                 self.close(self._closed or self._process.obituary())
                 break
-            self._silence = 0
+            self._watchdog.heard(message)
             match message:
                 case wire.Report():
                     self._route(message)

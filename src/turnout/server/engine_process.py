@@ -18,16 +18,21 @@ logger = logging.getLogger(__name__)
 
 class EngineProcess:
     def __init__(self, config: EngineConfig) -> None:
-        self.patience = config.distributed_timeout_seconds if config.tensor_parallel_size > 1 else None  # for silence
+        self.has_ranks = config.tensor_parallel_size > 1
         self.quitting = False
         self.channel, theirs = socket.socketpair()
         with theirs:
             self._process = processes.start_module("turnout.server.worker", theirs.fileno())
         self.channel.sendall(wire.encode(wire.Start(config, logger.getEffectiveLevel())))
 
+    @property
+    def name(self) -> str:
+        """What an error message calls the process."""
+        return str(Member.here(0, self._process.pid)) if self.has_ranks else "the engine's process"
+
     def wait_until_ready(self, progress: Callable[[str, float], None]) -> wire.Ready:
         while True:
-            if self.patience and not multiprocessing.connection.wait([self.channel], START_PATIENCE):
+            if self.has_ranks and not multiprocessing.connection.wait([self.channel], START_PATIENCE):
                 raise RuntimeError(self.silence(START_PATIENCE))
             try:
                 message = wire.receive(self.channel)
@@ -44,11 +49,10 @@ class EngineProcess:
                     raise RuntimeError(message.reason)
 
     def obituary(self) -> str:
-        who = Member.here(0, self._process.pid) if self.patience else "the engine's process"
-        return f"{who} died ({processes.cause_of_death(self._process)})"
+        return f"{self.name} died ({processes.cause_of_death(self._process)})"
 
     def silence(self, seconds: float) -> str:
-        return f"{Member.here(0, self._process.pid)} hangs: it has not answered for {seconds:g} s"
+        return f"{self.name} hangs: it has not answered for {seconds:g} s"
 
     def close(self) -> None:
         if self.quitting:

@@ -44,10 +44,16 @@ class Metrics:
         self.decode = histogram("request_decode_time_seconds", "From the first token to the last.")
         self.prompt_length = histogram("request_prompt_tokens", "A request's prompt tokens.", _TOKENS)
         self.reply_length = histogram("request_generation_tokens", "A request's generated tokens.", _TOKENS)
+        self._submitted = 0  # completions
+
+    def submit(self, completions: int) -> None:
+        """Counts completions as waiting from the time that they are sent, since the engine may be slow to report."""
+        self._submitted += completions
+        self.waiting.inc(completions)
 
     def step(self, report: Report) -> None:
         self.running.set(report.running)
-        self.waiting.set(report.waiting)
+        self.waiting.set(report.waiting + self._submitted - report.received)
         self.cache_usage.set(report.cache_usage)
         self.preemptions.inc(report.preemptions)
 

@@ -22,13 +22,15 @@ from turnout.config.processes import allow_connections
 from turnout.progress import progress_bar
 from turnout.ranks.followers import follow_unless_first
 from turnout.server.app import make_app
+from turnout.server.browsers import BrowserCheck
 from turnout.server.client import EngineClient
 from turnout.server.connection import Connection
 from turnout.server.engine_process import EngineProcess
 from turnout.server.media import Downloader
 from turnout.server.metrics import Metrics
 from turnout.server.model import Model
-from turnout.server.settings import ServerConfig
+from turnout.server.settings import ENGINE_TIMEOUT, ServerConfig
+from turnout.server.watchdog import Watchdog
 
 _THREADS = 8  # that prepare requests
 _FAREWELL = 2.0  # seconds for errors to reach their clients
@@ -45,6 +47,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Returns once a signal has drained the server. Raises RuntimeError if the engine ends first."""
     follow_unless_first(engine_config)
     downloader = Downloader(config)
+    BrowserCheck(config)  # a bad entry is refused before the model loads
     allow_connections(2 * config.max_num_queued_reqs)  # those beyond the queue must still get their 429
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until there is something to drain
     _check_certificate(config)
@@ -52,7 +55,8 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         with progress_bar(plain=True) as progress:
             model = Model(config, process.wait_until_ready(progress))
         metrics = Metrics(model.name)
-        engine = EngineClient(process, model.tokenizer.backend, metrics)
+        watchdog = Watchdog(_engine_timeout(engine_config, config))
+        engine = EngineClient(process, model.tokenizer.backend, metrics, watchdog)
         http = uvicorn.Config(
             make_app(model, engine, metrics, downloader),
             http=cast(Any, partial(Connection, patience=config.client_timeout)),
@@ -68,6 +72,12 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         gc.freeze()
         with closing(model.grammar_check):
             uvloop.run(_serve(_Server(http), listener, engine, model))
+
+
+def _engine_timeout(engine_config: EngineConfig, config: ServerConfig) -> float:
+    if config.engine_timeout is not None:
+        return config.engine_timeout
+    return engine_config.distributed_timeout_seconds if engine_config.tensor_parallel_size > 1 else ENGINE_TIMEOUT
 
 
 def _check_certificate(config: ServerConfig) -> None:

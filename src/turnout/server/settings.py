@@ -21,6 +21,7 @@ MAX_TEMPLATE_BYTES = 1 << 20  # of chat_template_kwargs
 REASONING_PARSERS = ("qwen3", "deepseek_r1", "openai_gptoss")
 TOOL_CALL_PARSERS = ("hermes", "openai")
 _OVERRIDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+ENGINE_TIMEOUT = 45.0  # seconds
 KEY_VARIABLE = "VLLM_API_KEY"
 
 # Headings in --help.
@@ -75,6 +76,13 @@ class ServerConfig:
         30.0, "drop a client that stops sending or reading", group=LIMITS, positive=True, metavar="SECONDS"
     )
     media_timeout: float = setting(10.0, "for a request's downloads", group=LIMITS, positive=True, metavar="SECONDS")
+    engine_timeout: float | None = setting(
+        None,
+        f"end the server if the engine makes no progress (default: {ENGINE_TIMEOUT:g}, or the ranks' timeout)",
+        group=LIMITS,
+        minimum=2,
+        metavar="SECONDS",
+    )
     shutdown_timeout: float | None = setting(
         None, "for open requests after SIGTERM (default: no limit)", group=LIMITS, minimum=0, metavar="SECONDS"
     )

@@ -19,6 +19,7 @@ from turnout.prompts.prompt import Prompt
 from turnout.replies.events import TokenEvent
 from turnout.replies.reading import Reading
 
+HEARTBEAT_SECONDS = 0.5
 _HEADER = struct.Struct("QQ")  # the bytes of the arrays, and of the pickle after them
 flatten = attrgetter(*(each.name for each in fields(TokenEvent)))  # a tuple pickles ten times as fast as the event
 
@@ -75,6 +76,7 @@ class Report(NamedTuple):
     waiting: int
     cache_usage: float
     preemptions: int  # since the last report
+    received: int  # completions that the engine has taken or refused, in all
 
 
 class Refused(NamedTuple):
@@ -88,8 +90,13 @@ class Terminated(NamedTuple):
     who: str
 
 
-class Alive(NamedTuple):
-    """Each second, from the first of several ranks. It watches the others, and the HTTP process watches it."""
+class Heartbeat(NamedTuple):
+    """Sent by a thread of the engine's process at a steady pace, whatever the engine is doing."""
+
+    busy: bool = False  # the engine has work
+    progress: int = 0  # steps and kernel calls so far
+    cpu_seconds: float = 0.0  # that the process has used
+    grace_seconds: float = 0.0  # for which the kernel that is running may rightly compute
 
 
 class Quit(NamedTuple):

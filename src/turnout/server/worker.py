@@ -33,6 +33,9 @@ class Worker(logging.Handler):
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._compiler = ThreadPoolExecutor(1)  # so that a grammar holds up neither the steps nor other requests
         self._compiling: set[str] = set()
+        self._busy = False
+        self._steps = 0
+        self._received = 0  # completions
 
     def send(self, message: object) -> None:
         with self._sending, suppress(OSError):  # the listener finds that the other end has gone
@@ -46,8 +49,7 @@ class Worker(logging.Handler):
         threading.Thread(target=self._listen, daemon=True).start()
         logging.getLogger("turnout").setLevel(level)
         logging.getLogger("turnout").addHandler(self)
-        if config.tensor_parallel_size > 1:
-            threading.Thread(target=self._answer, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
         from turnout.dispatch.platform import host_memory
         from turnout.engine.report import blueprint_as_json
@@ -69,12 +71,12 @@ class Worker(logging.Handler):
         engine = self.pipeline.engine
         scheduler, pool = engine.scheduler, engine.scheduler.tables.pool
         while True:
-            for _ in range(self._chores.qsize() or not engine.busy):  # with nothing to do, wait for one
-                self._chores.get()()
+            self._run_chores()
             before = scheduler.preemptions
             events = list(map(wire.flatten, engine.step()))
             load = len(scheduler.running), len(scheduler.waiting), 1 - pool.free / pool.size
-            self.send(wire.Report(events, *load, scheduler.preemptions - before))
+            self.send(wire.Report(events, *load, scheduler.preemptions - before, self._received))
+            self._steps += 1
 
     def fail(self, reason: str) -> NoReturn:
         self.send(wire.Failed(reason))
@@ -83,10 +85,23 @@ class Worker(logging.Handler):
     def _terminated(self, who: object) -> None:
         self._chores.put(partial(self.send, wire.Terminated(str(who))))
 
-    def _answer(self) -> None:
+    def _run_chores(self) -> None:
+        """Runs the chores that have come in. An engine with no requests waits for one."""
+        if not self.pipeline.engine.busy:
+            self._busy = False
+            chore = self._chores.get()
+            self._busy = True
+            chore()
+        for _ in range(self._chores.qsize()):
+            self._chores.get()()
+
+    def _send_heartbeats(self) -> None:
         while True:
-            self.send(wire.Alive())
-            time.sleep(1)
+            self.send(self._heartbeat())
+            time.sleep(wire.HEARTBEAT_SECONDS)
+
+    def _heartbeat(self) -> wire.Heartbeat:
+        return wire.Heartbeat(self._busy, self._steps, time.process_time())
 
     def _listen(self) -> None:
         try:
@@ -118,7 +133,11 @@ class Worker(logging.Handler):
             self._chores.put(partial(self.pipeline.engine.add, message.request_id, prompt, params, new_mask))
         except Exception as error:
             self.send(wire.Refused(message.request_id, str(error)))
+        self._chores.put(partial(self._count_received, params.n))
         self._compiling.discard(message.request_id)
+
+    def _count_received(self, completions: int) -> None:
+        self._received += completions
 
 
 def main() -> None:

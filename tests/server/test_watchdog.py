@@ -1,0 +1,76 @@
+"""An engine that hangs ends the server, and one that is only slow does not."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.planted import plant
+from tests.support.servers import Server, assert_gone, eventually
+from turnout.server.settings import ENGINE_TIMEOUT
+from turnout.server.watchdog import Watchdog
+from turnout.server.wire import Heartbeat
+
+AN_HOUR = 3600
+
+
+def seconds_until_hung(heartbeat_at):
+    """Gives a watchdog the heartbeat of each second, or None for silence. Returns None if an hour passes."""
+    watchdog = Watchdog(ENGINE_TIMEOUT)
+    for second in range(AN_HOUR):
+        heartbeat = heartbeat_at(second)
+        if heartbeat:
+            watchdog.heard(heartbeat)
+        watchdog.tick(1)
+        if watchdog.silent or watchdog.stalled:
+            return second
+    return None
+
+
+HUNG = {
+    "frozen": lambda second: None if second else Heartbeat(busy=True),
+    "frozen while idle": lambda second: None if second else Heartbeat(busy=False),
+    "waiting for ever": lambda second: Heartbeat(True, 7, cpu_seconds=second / 1000, grace_seconds=AN_HOUR),
+    "spinning": lambda second: Heartbeat(True, 7, cpu_seconds=second, grace_seconds=1),
+}
+ALIVE = {
+    "idle": lambda second: Heartbeat(busy=False),
+    "a kernel every 40 s": lambda second: Heartbeat(True, second // 40),
+    "a large kernel on a CPU": lambda second: Heartbeat(True, second // 600, cpu_seconds=second, grace_seconds=600),
+}
+
+
+@pytest.mark.parametrize("name", HUNG)
+def test_a_hang_is_found_within_a_minute(name):
+    assert ENGINE_TIMEOUT <= seconds_until_hung(HUNG[name]) < 55
+
+
+@pytest.mark.parametrize("name", ALIVE)
+def test_slow_work_is_no_hang(name):
+    assert seconds_until_hung(ALIVE[name]) is None
+
+
+def assert_fails_its_request_and_exits(server, cause):
+    engine = server.children()[0]
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(server.complete, n=3)
+        assert eventually(lambda: server.load() == (0, 3))
+        assert request.exception().status_code == 503
+        assert cause in request.exception().message
+    assert server.process.wait(60) == 1
+    assert server.log.endswith(f"turnout: error: the engine failed: the engine's process hangs: {cause}\n")
+    assert_gone([engine])
+
+
+def test_a_frozen_engine_ends_the_server(tiny):
+    with Server(tiny("llama"), "--engine-timeout", 2) as server:
+        server.children()[0].suspend()
+        assert_fails_its_request_and_exits(server, "it has not answered for 2 s")
+
+
+def test_a_step_that_never_returns_ends_the_server(tiny, monkeypatch, tmp_path):
+    plugin = plant(monkeypatch, tmp_path, "hangs_on_cue")
+    monkeypatch.setenv("PYTHONPATH", str(plugin.parent), prepend=":")
+    monkeypatch.setenv("PLANTED_CUE", str(tmp_path / "cue"))
+    with Server(tiny("llama"), "--engine-timeout", 2, "--enforce-eager") as server:
+        (tmp_path / "cue").write_text(str(server.children()[0].pid))
+        assert_fails_its_request_and_exits(server, "a step has made no progress for 2 s")
