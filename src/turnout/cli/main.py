@@ -74,7 +74,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = make_parser()
     if argv[:1] == ["eval"]:  # the rest is lm_eval's to read
         return parser.parse_args(argv[:1], argparse.Namespace(rest=argv[1:]))
-    arguments: argparse.Namespace
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")

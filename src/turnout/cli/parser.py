@@ -27,7 +27,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         about = "flags in YAML; the command line overrules them"
         self.add_argument(CONFIG_FLAG, metavar="FILE", help=about, dest=argparse.SUPPRESS)
 
-    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+    def parse_known_args(  # type: ignore[override]
+        self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
         namespace = argparse.Namespace() if namespace is None else namespace
         try:
             words = self._respell(sys.argv[1:] if args is None else args)

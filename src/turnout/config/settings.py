@@ -51,7 +51,7 @@ def settings_of(config_class: type[Any]) -> Iterator[SettingField]:
     for declared in fields(config_class):
         if "setting" not in declared.metadata:
             continue
-        annotation = declared.type
+        annotation: Any = declared.type
         optional = isinstance(annotation, types.UnionType)
         if optional:
             annotation = typing.get_args(annotation)[0]
