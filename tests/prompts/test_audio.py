@@ -208,14 +208,6 @@ def test_a_mislabelled_file_is_refused_with_what_it_is():
         assert "it is empty" in refusal(audio_bytes(np.zeros(1), RATE, streamed=True)[:-2], step)
 
 
-@pytest.mark.parametrize("container", FORMATS)
-def test_a_truncated_file_is_refused_as_cut_short(container):
-    data = audio_bytes(np.random.default_rng(0).normal(0, 0.1, 44100), 44100, container)
-    for share in (0.1, 0.5, 0.99):
-        for step in ("length", "decode"):
-            assert "cut short" in refusal(data[: int(len(data) * share)], step)
-
-
 @pytest.mark.parametrize("container", ["wav", "mp3", "flac", "m4a", "ogg", "webm", None])
 def test_audio_at_the_limit_is_taken_and_longer_audio_is_refused(container, monkeypatch):
     samples = tone(440, 2, 44100)

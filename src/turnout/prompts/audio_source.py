@@ -3,14 +3,14 @@
 import numbers
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.prompts.completeness import check_complete
 from turnout.prompts.container import (
-    CUT_SHORT,
     audio_stream,
     faults_of,
     is_file,
@@ -23,7 +23,7 @@ from turnout.prompts.paths import with_path
 from turnout.prompts.timeline import Timeline
 
 if TYPE_CHECKING:
-    from av import AudioStream, Packet
+    from av import AudioFrame, AudioStream, Packet
     from av.container import InputContainer
 
 MIN_RATE, MAX_RATE = 1000, 768_000
@@ -31,7 +31,7 @@ MAX_CHANNELS = 64
 _LOUDEST = 16  # a mix may overshoot 1, but beyond this it is on an integer's scale
 _BLOCK = 1 << 16  # samples
 _LEAST_GAP = 0.1  # seconds; a recorder's clock wavers by less
-_MOST_BAD_PACKETS = 32  # of an MP3, in which stray tags and joins look like damaged frames
+_MOST_BAD_PACKETS = 32  # of an MP3 or bare AAC, in which stray tags and joins look like damaged frames
 _Piece = tuple[NDArray[np.float32], int]  # mono samples and their rate
 
 
@@ -46,6 +46,7 @@ class AudioSource:
         self._source, self._name = source, with_path(name, source)
         self._rate, self._max_seconds, self._track = rate, max_seconds, track
         self._origin: float | None = None
+        self._known_complete = not is_file(source)
 
     def length(self) -> int:
         """The number of samples at `rate`, without decoding. For a compressed file it may be a little off."""
@@ -68,6 +69,7 @@ class AudioSource:
                 if not np.isfinite(block).all():
                     raise ValueError("it has samples that are NaN or infinite")
                 blocks.append(block)
+            self._check_complete()
             if not length:
                 raise ValueError("it is empty")
             return np.concatenate(blocks)
@@ -75,6 +77,11 @@ class AudioSource:
     def _check_length(self, length: float) -> None:
         if length > round(self._max_seconds * self._rate):
             raise ValueError(f"it is longer than {self._max_seconds:g} seconds")
+
+    def _check_complete(self) -> None:
+        if not self._known_complete:
+            check_complete(self._source)
+            self._known_complete = True
 
     def _from_array(self) -> Iterator[_Piece]:
         channels, rate = _channels(self._source, self._rate)
@@ -106,12 +113,13 @@ class AudioSource:
         with opened(self._source) as container:
             stream = _stream(container)
             tick, previous = float(stream.time_base or 0), 0.0
-            for packet in _packets(container, stream):
+            for packet in packets(container, stream):
                 length, (before, after) = (packet.duration or 0) * tick, _padding(packet, stream)
                 start = (seconds or 0) - before if origin is None or packet.pts is None else packet.pts * tick - origin
                 # Some formats have taken the closing padding off the last packet's length already.
                 seconds, previous = start + length - (after if length >= previous else 0), length
                 self._check_length((seconds - 1) * self._rate)  # early, with room for padding yet to be named
+        self._check_complete()
         if seconds is None:
             raise ValueError("it is empty")
         return seconds - (tick / 2 if tick >= 0.001 else 0)  # WebM rounds the last length to a millisecond
@@ -130,20 +138,6 @@ def _stream(container: "InputContainer") -> "AudioStream":
     return stream
 
 
-def _packets(container: "InputContainer", stream: "AudioStream") -> Iterator["Packet[Any]"]:
-    """A FLAC file that is cut inside its last frame has every packet, so only decoding that frame can tell."""
-    import av
-
-    for packet, following in pairwise(chain(packets(container, stream), [None])):
-        assert packet is not None
-        if following is None and container.format.name == "flac":
-            try:
-                stream.codec_context.decode(packet)
-            except av.InvalidDataError:
-                raise ValueError(CUT_SHORT) from None
-        yield packet
-
-
 def _padding(packet: "Packet[Any]", stream: "AudioStream") -> tuple[float, float]:
     """The seconds that the encoder added before and after the sound."""
     if not packet.has_sidedata("skip_samples"):
@@ -155,23 +149,33 @@ def _padding(packet: "Packet[Any]", stream: "AudioStream") -> tuple[float, float
 
 def _decoded(container: "InputContainer") -> Iterator[tuple[NDArray[np.float32], int, float | None]]:
     """Mono samples, their rate, and the time of the first."""
+    stream = _stream(container)
+    tick, end = float(stream.time_base or 0), (stream.start_time or 0) + (stream.duration or 0)
+    for frame in _frames(container, stream):
+        rate, array = _checked_rate(frame.sample_rate), frame.to_ndarray()
+        samples = _mono(array if frame.format.is_planar else array.reshape(-1, frame.layout.nb_channels).T)
+        if frame.duration and frame.pts == end - frame.duration and container.format.name.startswith("mov"):
+            samples = samples[: round(frame.duration * tick * rate)]  # the rest only fills AAC's last frame
+        yield samples, rate, None if frame.pts is None else frame.pts * tick
+
+
+def _frames(container: "InputContainer", stream: "AudioStream") -> Iterator["AudioFrame"]:
+    """Decodes the stream, and raises if a packet inside it is damaged.
+
+    The last packet may be undecodable: it is a tag, or the frame in which a recorder was stopped.
+    """
     import av
 
-    stream, bad = _stream(container), 0
-    tick, end = float(stream.time_base or 0), (stream.start_time or 0) + (stream.duration or 0)
-    for packet in chain(_packets(container, stream), [None]):
+    allowed = _MOST_BAD_PACKETS if container.format.name in ("mp3", "aac") else 0
+    errors: list[av.FFmpegError] = []
+    for packet in packets(container, stream):
+        if len(errors) > allowed:
+            raise errors[0]
         try:
-            frames = stream.codec_context.decode(packet)
-        except av.InvalidDataError:
-            if container.format.name != "mp3" or (bad := bad + 1) > _MOST_BAD_PACKETS:
-                raise
-            continue
-        for frame in frames:
-            rate, array = _checked_rate(frame.sample_rate), frame.to_ndarray()
-            samples = _mono(array if frame.format.is_planar else array.reshape(-1, frame.layout.nb_channels).T)
-            if frame.duration and frame.pts == end - frame.duration and container.format.name.startswith("mov"):
-                samples = samples[: round(frame.duration * tick * rate)]  # the rest only fills AAC's last frame
-            yield samples, rate, None if frame.pts is None else frame.pts * tick
+            yield from stream.codec_context.decode(packet)
+        except av.FFmpegError as error:
+            errors.append(error)
+    yield from stream.codec_context.decode(None)
 
 
 def _channels(source: object, rate: int) -> tuple[NDArray[Any], int]:

@@ -2,15 +2,16 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain, pairwise
 from typing import IO, TYPE_CHECKING, Any
 
 from turnout.config.checks import one_line
 from turnout.prompts.abandon import stop_if_abandoned
 from turnout.prompts.paths import open_path
-from turnout.prompts.truncation import is_cut_short
 
 if TYPE_CHECKING:
     from av import AudioStream, Packet, VideoStream
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 MAX_SECONDS = 7200  # of a video
 MAX_FRAME_PIXELS = 8192 * 4352  # 8K, rounded up to a decoder's blocks
 MAX_PACKETS = 1_000_000  # of one stream: two hours at 120 frames a second, and some more
-CUT_SHORT = "it is cut short: the end of the file is missing"
+_MAX_RESYNCS = 1000  # attempts to find the next packet, each of which skips up to 64 kB of junk
 # FFmpeg knows hundreds more. Some, such as playlists and concat scripts, open other files and URLs.
 _DEMUXERS = "mov,matroska,gif,avi,mpegts,mpeg,flv,asf,ogg,wav,w64,mp3,flac,aac,ac3,eac3,aiff,caf,au,amr"
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*")
@@ -50,8 +51,9 @@ def require_av(purpose: str) -> None:
 
 
 @contextmanager
-def opened(source: object) -> Iterator["InputContainer"]:
-    with _file(source) as file:
+def opened(source: object, reported_size: int | None = None) -> Iterator["InputContainer"]:
+    """Opens a file for demuxing. FFmpeg is told `reported_size`, if given; 0 means unknown."""
+    with open_file(source) as file:
         require_av("reading it")
         import av
 
@@ -60,20 +62,22 @@ def opened(source: object) -> Iterator["InputContainer"]:
             raise ValueError("it is empty")
         if head.startswith(_IMAGE_STARTS) or head[8:12] in _IMAGE_BRANDS:
             raise ValueError("it is an image")
-        if is_cut_short(file):
-            raise ValueError(CUT_SHORT)
         file.seek(0)
         # Left alone, FFmpeg decodes a few frames and any cover art as it opens a file, whatever their size.
         options = dict(format_whitelist=_DEMUXERS, protocol_whitelist="none", codec_whitelist=_audio_decoders())
+        if head.startswith(b"FLV"):  # PyAV warns of an option that the demuxer does not take
+            options["flv_full_metadata"] = "1"  # for the declared file size
         # Tags are in any encoding. Before 19, PyAV fails on those that are not UTF-8.
         lenient: dict[str, Any] = dict(metadata_errors="replace") if av.__version__.startswith("18.") else {}
+        reader = _Nameless(file, reported_size)
         try:
-            container = av.open(_Nameless(file), "r", container_options=options, buffer_size=1 << 17, **lenient)
+            container = av.open(reader, "r", container_options=options, buffer_size=1 << 17, **lenient)
         except av.FFmpegError as error:
             if not any(byte < 9 for byte in head):
                 raise ValueError("it is text") from error
             formats = "MP4, MOV, WebM, MKV, AVI, GIF, WAV, MP3, FLAC, M4A or Ogg"
-            raise ValueError(f"it is damaged, or is not in a common format such as {formats}") from error
+            cause = f"it is cut short or damaged, or is not in a common format such as {formats}"
+            raise ValueError(cause) from error
         with container:
             yield container
 
@@ -94,26 +98,53 @@ def audio_stream(container: "InputContainer") -> "AudioStream | None":
 
 
 def packets(container: "InputContainer", stream: "VideoStream | AudioStream") -> Iterator["Packet[Any]"]:
-    """The stream's packets, without the empty ones, which would tell a decoder that the stream has ended."""
+    """Yields the packets of one stream for decoding."""
     from av.stream import Discard
 
     if not stream.codec_context:
         raise ValueError(f"its {stream.type} is in a codec that FFmpeg cannot decode")
     for other in container.streams:
         other.discard = Discard.default if other.index == stream.index else Discard.all
-    length = 0
-    for number, packet in enumerate(container.demux(stream)):
-        stop_if_abandoned()
-        if number > MAX_PACKETS:
-            raise ValueError(f"its {stream.type} has more than {MAX_PACKETS:,} frames")
-        if packet.size:
-            length += packet.duration or 0
+    for packet, following in pairwise(chain(demux(container, [stream]), [None])):
+        assert packet is not None
+        # A file may end inside a frame. Part of a picture is of no use, but part of a sound is.
+        if following is not None or not packet.is_corrupt or stream.type == "audio":
             yield packet
-    if container.format.name == "flac" and length < (stream.duration or 0):  # its header counts samples, not bytes
-        raise ValueError(CUT_SHORT)
 
 
-def _file(source: object) -> IO[bytes]:
+def demux(
+    container: "InputContainer", streams: "Sequence[VideoStream | AudioStream]"
+) -> Iterator["Packet[Any]"]:
+    """Yields the streams' packets, without the empty ones, which would end a decoder's stream.
+
+    Bytes that FFmpeg cannot parse are junk if no packet follows them, and damage if one does.
+    """
+    import av
+
+    counts = Counter[int]()
+    damage = None
+    for _ in range(_MAX_RESYNCS):
+        try:
+            for packet in container.demux(*streams):
+                stop_if_abandoned()
+                if not packet.size:
+                    continue
+                if damage:
+                    raise ValueError(damage)
+                counts[packet.stream_index] += 1
+                if counts[packet.stream_index] > MAX_PACKETS:
+                    raise ValueError(f"its {packet.stream.type} has more than {MAX_PACKETS:,} frames")
+                yield packet
+            return
+        except av.BlockingIOError:  # FFmpeg asks to be called again
+            continue
+        except av.InvalidDataError as error:
+            damage = f"it is damaged ({error.strerror})"
+    raise ValueError(damage or "it is damaged")
+
+
+def open_file(source: object) -> IO[bytes]:
+    """Opens a path or a file's bytes for reading."""
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
     if not isinstance(source, str | os.PathLike):
@@ -140,10 +171,13 @@ def _audio_decoders() -> str:
 class _Nameless:
     """A file whose extension FFmpeg cannot see."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], reported_size: int | None) -> None:
         self.read, self.tell, self._seek = file.read, file.tell, file.seek
+        self._reported_size = reported_size
 
     def seek(self, offset: int, whence: int) -> int:
+        if whence == os.SEEK_END and self._reported_size is not None:  # FFmpeg asks for the size
+            return self._reported_size + offset
         try:
             return self._seek(offset, whence)
         except (OSError, OverflowError, ValueError):  # FFmpeg gets over a failed seek, but PyAV would print it

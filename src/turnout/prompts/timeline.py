@@ -20,7 +20,7 @@ class Timeline:
 
     def __init__(self, container: "InputContainer", stream: "VideoStream") -> None:
         tick = float(stream.time_base or 0)
-        if stream.frames > MAX_PACKETS:
+        if len(stream.index_entries) > MAX_PACKETS:
             raise ValueError(f"its video has more than {MAX_PACKETS:,} frames")
         # AVI stores no times of showing, so FFmpeg's are guesses.
         self.timed = container.format.name != "avi"

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from turnout.prompts.colors import to_srgb
+from turnout.prompts.completeness import check_complete
 from turnout.prompts.container import (
     MAX_FRAME_PIXELS,
     audio_stream,
@@ -52,6 +53,7 @@ class VideoFile:
                 stream = _stream(container)
                 if stream.codec_context and stream.codec_context.width:  # some formats leave it to the first frame
                     _check_size(stream.codec_context.width, stream.codec_context.height)
+                check_complete(source)
                 self.has_sound = audio_stream(container) is not None
                 self._timeline = Timeline(container, stream)
             self.count, self.fps = self._timeline.count, self._timeline.fps
