@@ -30,6 +30,7 @@ from turnout.server.settings import ServerConfig
 QUESTION = dict(type="text", text="What is it?")
 HEARD = dict(use_audio_in_video=True)
 # Python imports this as it starts. Until the file held.mp4 is deleted, whoever reads its frames waits.
+# The memory budget is 256 MiB, whatever the host has.
 GATE = """
 import sys, time
 if "serve" in sys.orig_argv:
@@ -41,6 +42,10 @@ if "serve" in sys.orig_argv:
                 time.sleep(0.01)
         return frames(self, indices)
     VideoFile.frames = frames
+    from turnout.server.capacity import Amount, Capacity
+    def start(self, limit, start=Capacity.__init__):
+        start(self, Amount(limit.completions, 256 << 20))
+    Capacity.__init__ = start
 """
 
 
@@ -156,6 +161,7 @@ def test_kinds_mix_and_a_videos_sound_is_heard_when_asked_for(omni, offline, fil
         ([("audio", "tone.wav")] * 3 + [("video", "clip.mp4")], dict(mm_processor_kwargs=HEARD), "4 audio clips"),
         ([("video", "large.mp4")], {}, "1,048,576 pixels decoded, but max_request_video_pixels is 1,000,000"),
         ([("video", "clip.mp4")], dict(mm_processor_kwargs=dict(num_frames=6)), "num_frames is 6, but max_frames is 4"),
+        ([("video", "clip.mp4")], dict(mm_processor_kwargs=dict(fps=5)), "15 frames at an fps of 5, but the engine's"),
         ([("audio", "tone.wav")], dict(truncate_prompt_tokens=5), "cannot cut a prompt that has images, video or"),
     ],
 )
@@ -183,6 +189,28 @@ def test_a_model_refuses_the_kinds_that_it_lacks_or_has_switched_off(server, fil
         server.chat([inline("audio", files / "tone.wav")])
     with pytest.raises(openai.BadRequestError, match="limit_mm_per_prompt switches videos off"):
         server.chat([inline("video", files / "clip.mp4")])
+
+
+def test_the_log_tells_of_a_sound_track_that_is_not_heard(omni, files):
+    line = "video 1 has sound, which the model hears only with use_audio_in_video"
+    before = omni.log.count(line)
+    omni.chat([inline("video", files / "clip.mp4")], max_tokens=1)
+    assert eventually(lambda: omni.log.count(line) == before + 1)
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize"])
+def test_an_image_that_could_never_be_decoded_within_the_budget_is_refused(omni, tmp_path, route):
+    Image.new("1", (8000, 8000)).save(path := tmp_path / "huge.png")
+    status, reply = omni.ask(route, dict(messages=[dict(role="user", content=[inline("image", path)])]))
+    assert status == 413
+    assert "MiB, but the limit is 256 MiB of requests, media and tokens" in reply["error"]["message"]
+
+
+def test_images_that_fit_the_budget_only_one_at_a_time_all_succeed(omni, tmp_path):
+    Image.new("1", (4400, 4400)).save(path := tmp_path / "large.png")
+    with ThreadPoolExecutor(10) as pool:
+        requests = [pool.submit(omni.chat, [inline("image", path)], max_tokens=1) for _ in range(10)]
+    assert [request.result().usage.completion_tokens for request in requests] == [1] * 10
 
 
 def streamed(omni):

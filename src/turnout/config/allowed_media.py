@@ -46,18 +46,42 @@ class AllowedMedia:
             raise ValueError(f"the prompt has {count} {SEVERAL[kind]}, but limit_mm_per_prompt allows {most}")
 
     def options_for(self, given: object) -> MediaOptions:
-        """A request's `mm_processor_kwargs`, which cannot ask for more than memory was set aside for."""
+        """Reads a request's `mm_processor_kwargs`, which cannot ask for more than memory was set aside for."""
         asked = MediaOptions.read(given)
         if not self.placeholders and asked != MediaOptions():
             raise ValueError("mm_processor_kwargs is for images, video and audio, and this model takes only text")
         for name, pixels in (("min_pixels", asked.min_pixels), ("max_pixels", asked.max_pixels)):
             if self.vision and (pixels or 0) > self.largest:
                 raise ValueError(f"{name} is {pixels}, but the engine was started with a max_pixels of {self.largest}")
-        return asked.over(self.options)
+        return asked
 
-    def for_file(self, options: MediaOptions) -> MediaOptions:
-        limits = filter(None, (options.max_frames, self.file_options.max_frames))
-        return replace(options.over(self.file_options), max_frames=min(limits, default=None))
+    def for_images(self, asked: MediaOptions) -> MediaOptions:
+        """Returns a request's options over the engine's. The model's max_pixels yields to a min_pixels."""
+        assert self.vision
+        options = asked.over(self.options)
+        usual = max(self.vision.max_pixels, options.min_pixels or 0)
+        return replace(options, max_pixels=options.max_pixels or usual)
+
+    def for_video(self, asked: MediaOptions, is_file: bool) -> MediaOptions:
+        """Returns a request's options over the engine's, for one video.
+
+        The `max_frames` of the result may thin out an `fps`. The engine's does not thin out a
+        request's, so it is left out then, and acts as the `frame_limit`.
+        """
+        defaults = self.options.over(self.file_options) if is_file else self.options
+        if asked.fps:
+            defaults = replace(defaults, max_frames=None)
+        elif defaults.max_frames:
+            defaults = replace(defaults, max_frames=self.frame_limit(is_file))
+        if asked.fps and is_file:  # for decoded frames it may only say how far apart they are
+            defaults = replace(defaults, do_sample_frames=None)
+        return asked.over(defaults)
+
+    def frame_limit(self, is_file: bool) -> int:
+        """Returns the most frames of a video that a request can ask for."""
+        assert self.vision and self.vision.video
+        limit = self.vision.video.max_frames
+        return min(limit, self.file_options.max_frames or limit) if is_file else limit
 
 
 def allowed_media(config: EngineConfig, model: ModelConfig) -> AllowedMedia:

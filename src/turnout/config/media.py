@@ -40,8 +40,11 @@ class MediaOptions:
         return options
 
     def over(self, defaults: "MediaOptions") -> "MediaOptions":
+        """Returns these options, with the defaults for those that they leave open."""
         if self.fps or self.num_frames:
             defaults = replace(defaults, fps=None, num_frames=None)
+        if self.num_frames:
+            defaults = replace(defaults, do_sample_frames=None)
         return replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
 
 

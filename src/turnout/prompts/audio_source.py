@@ -1,9 +1,10 @@
 """Reading audio, from a file or an array, into mono samples at the model's rate."""
 
+import logging
 import numbers
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +34,7 @@ _BLOCK = 1 << 16  # samples
 _LEAST_GAP = 0.1  # seconds; a recorder's clock wavers by less
 _MOST_BAD_PACKETS = 32  # of an MP3 or bare AAC, in which stray tags and joins look like damaged frames
 _Piece = tuple[NDArray[np.float32], int]  # mono samples and their rate
+logger = logging.getLogger(__name__)
 
 
 class AudioSource:
@@ -106,6 +108,8 @@ class AudioSource:
                     position += gap
                 position += len(samples) / rate
                 yield samples, rate
+        if dropped > _LEAST_GAP:
+            logger.warning("%s starts %.1f s before its first frame, from which it is heard", self._name, dropped)
 
     def _stated_seconds(self) -> float:
         """By the packets, since a header may hold no duration, or a guess from the bit rate."""

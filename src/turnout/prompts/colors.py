@@ -1,17 +1,50 @@
 """Any kind of pixel as 8-bit sRGB, the way a viewer shows it on a white page."""
 
 import io
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageCms
+
+RGB_BYTES = 4  # of a pixel, as Pillow stores any that has several bands
+_STRIP_PIXELS = 1 << 18
+_BYTES_PER_STRIP_PIXEL = 24  # of the intermediate images and arrays together
 
 
 def to_srgb(image: Image.Image) -> Image.Image:
-    """The image itself if it needs no change, else a new one."""
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+    """Returns the image itself if it needs no change, else a new one.
+
+    It is converted in strips, so that the intermediate copies stay small.
+    """
+    if is_srgb(image):
+        return image
+    white = _white_level(image)
+    result = Image.new("RGB", image.size)
+    for box in _strips(image):
+        result.paste(_convert(image.crop(box), white), box)
+    return result
+
+
+def conversion_bytes(pixels: int) -> int:
+    """Returns the most memory that `to_srgb` takes, with its result."""
+    return RGB_BYTES * pixels + _BYTES_PER_STRIP_PIXEL * min(pixels, _STRIP_PIXELS)
+
+
+def is_srgb(image: Image.Image) -> bool:
+    """Returns whether an image needs no conversion. Its pixels need not be loaded."""
+    return image.mode == "RGB" and not image.has_transparency_data and not _transform_of(image, "RGB")
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, int, int, int]]:
+    rows = max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield 0, top, image.width, min(top + rows, image.height)
+
+
+def _convert(strip: Image.Image, white: int | None) -> Image.Image:
+    image = strip if white is None else _to_8_bits(strip, white)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("L", "LA", "La") else "RGBA")
@@ -19,24 +52,42 @@ def to_srgb(image: Image.Image) -> Image.Image:
         image = image.convert(image.mode.removesuffix("A"))
     elif image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
-    if isinstance(profile, bytes) and (transform := _transform(profile, image.mode)):
+    transform = _transform_of(strip, image.mode)
+    if transform:
         image = transform.apply(image)
     if image.mode != "RGB":
         image = image.convert("RGB")
     return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def _white_level(image: Image.Image) -> int | None:
+    """Returns the value of white in deep greyscale, or None for other kinds of pixel."""
+    if not image.mode.startswith(("I", "F")):
+        return None
+    if image.mode.startswith("I;16"):
+        return 65535
+    # 32-bit pixels do not say what their range is. The margin is for resampling, which overshoots.
+    brightest = max(_values(image.crop(box)).max() for box in _strips(image))
+    ranges = (1, 255) if image.mode == "F" else (255,)
+    return next((top for top in ranges if brightest <= 1.5 * top), 65535)
+
+
+def _values(image: Image.Image) -> NDArray[np.float32]:
+    return np.nan_to_num(np.array(image, dtype=np.float32), copy=False)
+
+
+def _to_8_bits(image: Image.Image, white: int) -> Image.Image:
     """Scale deep greyscale, which Pillow's own conversion clips to white."""
-    values = np.nan_to_num(np.array(image, dtype=np.float32), copy=False)
-    white = 65535
-    if not image.mode.startswith("I;16"):  # 32-bit pixels do not say what their range is
-        ranges = (1, 255) if image.mode == "F" else (255,)
-        # The margin is for resampling, which overshoots.
-        white = next((top for top in ranges if values.max() <= 1.5 * top), white)
+    values = _values(image)
     if "transparency" in image.info:
         values[values == image.info["transparency"]] = white
     return Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
+
+
+def _transform_of(image: Image.Image, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Returns the transform to sRGB for the image's profile, once its pixels are in `mode`."""
+    profile = image.info.get("icc_profile")
+    return _transform(profile, mode) if isinstance(profile, bytes) else None
 
 
 @lru_cache(maxsize=8)

@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from turnout.config.checks import one_line
 from turnout.prompts.abandon import stop_if_abandoned
+from turnout.prompts.budget import BudgetError
 from turnout.prompts.paths import open_path
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ def faults_of(name: str) -> Iterator[None]:
     """Turn whatever goes wrong into a one-line ValueError that names the file."""
     try:
         yield
+    except BudgetError:  # no fault of the file's
+        raise
     except Exception as error:  # FFmpeg's codes come as nearly every built-in exception
         cause = one_line(getattr(error, "strerror", None) or error)
         if type(error).__module__ == "av.error" or not cause:
@@ -112,9 +115,7 @@ def packets(container: "InputContainer", stream: "VideoStream | AudioStream") ->
             yield packet
 
 
-def demux(
-    container: "InputContainer", streams: "Sequence[VideoStream | AudioStream]"
-) -> Iterator["Packet[Any]"]:
+def demux(container: "InputContainer", streams: "Sequence[VideoStream | AudioStream]") -> Iterator["Packet[Any]"]:
     """Yields the streams' packets, without the empty ones, which would end a decoder's stream.
 
     Bytes that FFmpeg cannot parse are junk if no packet follows them, and damage if one does.

@@ -1,20 +1,22 @@
 """Reading an image, in whatever form it was given, into upright sRGB pixels."""
 
 import io
+import math
 import os
 import struct
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageMode, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from turnout.config.checks import one_line
-from turnout.prompts.colors import to_srgb
+from turnout.prompts.budget import reserve_memory
+from turnout.prompts.colors import RGB_BYTES, conversion_bytes, is_srgb, to_srgb
 from turnout.prompts.paths import open_path, with_path
 
 MAX_PIXELS = 178_956_970  # where Pillow itself refuses
@@ -33,11 +35,24 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Bytes a pixel that a format's decoder takes beside the image, as measured: canvases, planes of
+# samples, or a TIFF's one strip. Those in the second table are for each band.
+_DECODER_BYTES = {"WEBP": 14, "TIFF": 12, "PPM": 7, "AVIF": 3, "HEIF": 3, "GIF": 3, "BMP": 2}
+_DECODER_BYTES_PER_BAND = {"JPEG2000": 6, "AVIF": 3, "HEIF": 3}
 # A PIL image reads its file on first use, which two threads must not do at once. A prime spreads addresses evenly.
 _READING = [threading.Lock() for _ in range(61)]
 
 # Editors' XMP histories outgrow Pillow's 1 MB for a chunk. Its limit for all of a file's text still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+
+class ImageHeader(NamedTuple):
+    """What is known of an image before it is decoded."""
+
+    size: tuple[int, int]  # width and height, which decoding may swap
+    peak_bytes: int  # while it is decoded
+    result_bytes: int  # that the decoded image holds
+    has_more_frames: bool  # than the first, in a file
 
 
 class ImageSource:
@@ -48,8 +63,25 @@ class ImageSource:
 
     def size(self) -> tuple[int, int]:
         """Width and height from the header alone. `decode` may swap them."""
-        with self._opened() as image:
-            return image.size
+        return self.header().size
+
+    def header(self) -> ImageHeader:
+        """Reads the header. It may wait for memory, so it must not be called under a reservation."""
+        with reserve_memory(_opening_bytes(self._source)), self._opened() as image:
+            pixels = image.width * image.height
+            rgb = RGB_BYTES * pixels
+            is_callers = image is self._source
+            in_memory = is_callers and not isinstance(image, ImageFile.ImageFile)
+            loaded = 0 if in_memory else _loading_bytes(image)
+            # A PNG's orientation may follow its pixels, so there is always room to turn the image.
+            if is_srgb(image):
+                peak = loaded + rgb
+                result = max(loaded, rgb)
+            else:
+                peak = max(loaded + conversion_bytes(pixels), 2 * rgb)
+                result = rgb
+            size = image.size  # before a GIF's second frame can enlarge it
+            return ImageHeader(size, peak, result, not is_callers and _has_more_frames(image))
 
     def decode(self) -> Image.Image:
         """The result may be the caller's own image, so it must not be changed."""
@@ -57,7 +89,7 @@ class ImageSource:
             image.load()  # first, because Pillow turns a TIFF upright as it loads
             turn = _turn(image)
             image = to_srgb(image)
-            return image if turn is None else image.transpose(turn)
+        return image if turn is None else image.transpose(turn)  # with the stored pixels freed
 
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:
@@ -92,6 +124,43 @@ def _open(source: object, files: ExitStack) -> Image.Image:
     if isinstance(source, str | os.PathLike):
         return _from_file(files.enter_context(open_path(source)))
     raise ValueError(f"it must be a PIL image, a path, bytes or a uint8 array, not {type(source).__name__}")
+
+
+def _opening_bytes(source: object) -> int:
+    """Returns the memory that reading the header takes: an array's copy, or two canvases for a GIF."""
+    if isinstance(source, np.ndarray):
+        return RGB_BYTES * math.prod(source.shape[:2])
+    head = b""
+    if isinstance(source, bytes | bytearray | memoryview):
+        head = bytes(source[:10])
+    elif isinstance(source, str | os.PathLike):
+        with suppress(OSError, RuntimeError, ValueError), open_path(source) as file:  # `_open` says why
+            head = file.read(10)
+    if not head.startswith(b"GIF8"):
+        return 0
+    pixels = int.from_bytes(head[6:8], "little") * int.from_bytes(head[8:], "little")
+    return 2 * pixels if pixels <= MAX_PIXELS else 0  # a larger one is refused before that
+
+
+def _loading_bytes(image: Image.Image) -> int:
+    """Returns the memory that loading an opened image takes, with its decoder's own buffers."""
+    mode = ImageMode.getmode(image.mode)
+    bands = len(mode.bands)
+    pixel_bytes = RGB_BYTES if bands > 1 else np.dtype(mode.typestr).itemsize
+    pixel_bytes += _DECODER_BYTES.get(image.format or "", 0)
+    pixel_bytes += _DECODER_BYTES_PER_BAND.get(image.format or "", 0) * bands
+    if isinstance(image, JpegImagePlugin.JpegImageFile) and image.info.get("progressive"):
+        scale = image.decoderconfig[0] if image.decoderconfig else 1
+        pixel_bytes += 2 * bands * scale**2  # every coefficient of the full size, in 16 bits
+    return pixel_bytes * image.width * image.height
+
+
+def _has_more_frames(image: Image.Image) -> bool:
+    """Returns whether a file is an animation or has pages. A phone's MPO only adds depth or gain."""
+    try:
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    except Exception:  # the first frame is good whatever follows it
+        return False
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:

@@ -1,5 +1,6 @@
 """Matches a prompt's media with its placeholders, and puts each in its place."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -9,6 +10,11 @@ from turnout.config import checks
 from turnout.config.allowed_media import AllowedMedia
 from turnout.config.media import KINDS, MediaOptions
 from turnout.prompts import passage
+from turnout.prompts.abandon import stop_if_abandoned
+from turnout.prompts.budget import reserve_memory
+from turnout.prompts.container import is_file
+from turnout.prompts.decoding_memory import MemoryUse, audio_memory, image_memory
+from turnout.prompts.image_source import ImageHeader, ImageSource
 from turnout.prompts.passage import Passage
 from turnout.prompts.picture import Picture
 from turnout.prompts.prompt import Prompt
@@ -17,11 +23,13 @@ from turnout.prompts.sound import Sound
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.prompts.video import Video
 from turnout.prompts.video_file import VideoFile
+from turnout.prompts.video_sampling import VideoSampler, share_room
 from turnout.prompts.video_source import VideoFrames, is_one_video, open_video
 
 Media = Mapping[str, list[object]]  # by kind, in the prompt's order
 MAX_POSITION = 1 << 24  # rotary angles are computed in float32, which holds no larger whole number exactly
 _SPARE = 0.1  # of the context. Videos shrink to leave this much for the reply, and at least as much for the text.
+logger = logging.getLogger(__name__)
 
 
 def read_media(data: object) -> Media:
@@ -56,12 +64,16 @@ class MediaPlan:
         tokenizer: Tokenizer,
         context: int,
     ) -> None:
+        """`options` are the request's own."""
         self._ids, self._allowed, self._options = ids, allowed, options
+        self._use_audio_in_video = options.over(allowed.options).use_audio_in_video
+        self._image_headers: dict[int, ImageHeader] = {}  # by the index of its placeholder
+        self._warnings: list[str] = []  # for the log, if the prompt is not refused
         self._items: dict[int, Picture | Video | Sound] = {}  # by the index of its placeholder
         self._tracks: dict[int, Sound] = {}
         places = {kind: _indices(ids, token_id) for kind, token_id in allowed.placeholders.items()}
         videos, sounds = places.get("video", []), places.get("audio", [])
-        heard = bool(options.use_audio_in_video and videos)
+        heard = bool(self._use_audio_in_video and videos)
         if heard and len(media.get("audio", ())) == len(sounds) + len(videos):  # each video's sound is given apart
             places["audio"] = sorted(sounds + videos)
         for kind, found in places.items():
@@ -76,8 +88,8 @@ class MediaPlan:
             for number, (place, item) in enumerate(zip(places.get(kind, ()), media.get(kind, ()), strict=True), 1):
                 yield place, item, f"{kind} {number}"
 
-        if vision := allowed.vision:
-            self._items |= {place: Picture(item, name, vision, options) for place, item, name in given("image")}
+        for place, item, name in given("image"):
+            self._add_image(place, item, name)
         if audio := allowed.audio:
             for place, item, name in given("audio"):
                 (self._tracks if place in videos else self._items)[place] = Sound(item, name, audio)
@@ -93,15 +105,25 @@ class MediaPlan:
     def length(self) -> int:
         return len(self._ids) - sum(len(self._replaced(place)) for place in self._items) + self.media_tokens
 
+    @property
+    def video_frames(self) -> int:
+        return sum(item.num_frames for item in self._items.values() if isinstance(item, Video))
+
     def decoded_pixels(self, kind: type[Picture | Video]) -> int:
         return sum(item.decoded_pixels for item in self._items.values() if isinstance(item, kind))
 
     def expand(self, text: str | None, shared: SharedMedia) -> Prompt:
+        """Decodes the media, once the memory for that is free, and returns the whole prompt."""
+        memory = self._memory()
         parts, done = [], 0
-        for place in sorted(self._items):
-            replaced = self._replaced(place)
-            parts += [passage.text(self._ids[done : replaced.start]), self._passage(place, shared)]
-            done = replaced.stop
+        with reserve_memory(memory.working, memory.decoded):
+            for warning in self._warnings:
+                logger.warning("%s", warning)
+            for place in sorted(self._items):
+                stop_if_abandoned()
+                replaced = self._replaced(place)
+                parts += [passage.text(self._ids[done : replaced.start]), self._passage(place, shared)]
+                done = replaced.stop
         whole = passage.join([*parts, passage.text(self._ids[done:])])
         if (end := int(whole.positions.max()) + 1) > MAX_POSITION:
             raise ValueError(f"the prompt's videos reach position {end:,} in time, but the most is {MAX_POSITION:,}")
@@ -109,24 +131,56 @@ class MediaPlan:
         positions = whole.positions.clip(min=0).astype(np.int32)
         return Prompt(whole.token_ids, text, tuple(whole.spans), positions, whole.next - len(whole.token_ids))
 
+    def _memory(self) -> MemoryUse:
+        """Returns what `expand` takes. It decodes one item at a time, and keeps every result."""
+        uses = []
+        for place, item in [*self._items.items(), *self._tracks.items()]:
+            if isinstance(item, Picture):
+                uses.append(image_memory(self._image_headers[place], item.settings))
+            elif isinstance(item, Video):
+                uses.append(item.memory())
+            else:
+                assert self._allowed.audio
+                uses.append(audio_memory(item.tokens, self._allowed.audio))
+        return MemoryUse(max(use.working for use in uses), sum(use.decoded for use in uses))
+
+    def _add_image(self, place: int, item: object, name: str) -> None:
+        assert self._allowed.vision
+        options = self._allowed.for_images(self._options)
+        self._items[place] = Picture(item, name, self._allowed.vision, options)
+        self._image_headers[place] = ImageSource(item, name).header()
+        if self._image_headers[place].has_more_frames:
+            self._warnings.append(
+                f"{name} has several frames or pages, and the model sees the first; "
+                "send them as a video or as separate images to show them all"
+            )
+
     def _add_videos(
         self, videos: list[tuple[int, object, str]], heard: bool, tokenizer: Tokenizer, context: int
     ) -> None:
-        vision, options, count = self._allowed.vision, self._options, len(videos)
+        """Plans the videos, which share the room that the rest of the prompt leaves."""
+        allowed = self._allowed
+        vision = allowed.vision
         assert vision and vision.video
-        if len(rates := options.fps or ()) not in (0, 1, count):
-            raise ValueError(f"mm_processor_kwargs has {len(rates)} values of fps, for {count} video(s)")
-        sources: dict[int, tuple[VideoFile | VideoFrames, MediaOptions]] = {}
+        rates = self._options.fps or ()
+        if len(rates) not in (0, 1, len(videos)):
+            raise ValueError(f"mm_processor_kwargs has {len(rates)} values of fps, for {len(videos)} video(s)")
+        samplers: dict[int, VideoSampler] = {}
         for index, (place, item, name) in enumerate(videos):
-            own = replace(options, fps=(rates[index % len(rates)],)) if rates else options
-            source = open_video(item, name, (own.fps or [vision.video.fps])[0])
-            sources[place] = source, self._allowed.for_file(own) if isinstance(source, VideoFile) else own
+            asked = replace(self._options, fps=(rates[index % len(rates)],)) if rates else self._options
+            options = allowed.for_video(asked, is_file(item))
+            source = open_video(item, name, (options.fps or [vision.video.fps])[0])
+            samplers[place] = VideoSampler(source, vision, options, allowed.frame_limit(is_file(item)), tokenizer)
             if heard and place not in self._tracks:
                 self._add_track(place, source, name)
+            has_sound = isinstance(source, VideoFile) and source.has_sound
+            if has_sound and allowed.audio and self._use_audio_in_video is None:
+                self._warnings.append(f"{name} has sound, which the model hears only with use_audio_in_video")
         spare = int(_SPARE * context)
-        room = (context - spare - max(len(self._ids), spare) - self.media_tokens) // count
-        for place, (source, own) in sources.items():
-            self._items[place] = Video(source, vision, own, room, tokenizer)
+        room = context - spare - max(len(self._ids), spare) - self.media_tokens
+        share = share_room(list(samplers.values()), room)
+        for place, sampler in samplers.items():
+            self._items[place] = Video(sampler, share, vision, tokenizer)
 
     def _add_track(self, place: int, video: VideoFile | VideoFrames, name: str) -> None:
         audio, count = self._allowed.audio, sum(isinstance(item, Sound) for item in self._items.values())

@@ -1,7 +1,7 @@
 """A video in whatever form it was given: a file, or frames that are already decoded."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,13 @@ from PIL import Image
 
 from turnout.config import checks
 from turnout.prompts.abandon import stop_if_abandoned
+from turnout.prompts.budget import reserve_memory
 from turnout.prompts.container import MAX_FRAME_PIXELS, MAX_SECONDS, is_file
-from turnout.prompts.image_source import ImageSource
+from turnout.prompts.decoding_memory import FrameMemory
+from turnout.prompts.image_source import ImageHeader, ImageSource
 from turnout.prompts.video_file import VideoFile
 
+_FLOAT_COPIES = 3  # that rounding a frame of floats to bytes makes
 _FORMS = "a path, a file's bytes, an array [frames, height, width, 3] or a list of images"
 
 
@@ -21,7 +24,8 @@ class VideoFrames:
     """An array or a list of images, alone or paired with vLLM's metadata. With none, the frames are 1 / fps apart."""
 
     def __init__(self, source: object, name: str, fps: float) -> None:
-        self.given, self._name = source, name
+        self.given, self.name = source, name
+        self._headers: dict[int, ImageHeader] = {}  # by frame
         try:
             self._frames, metadata = _unpack(source)
             self.count = len(self._frames)
@@ -31,19 +35,34 @@ class VideoFrames:
         except ValueError as error:
             raise ValueError(f"cannot use {name}: {error}") from error
         self.decoded_pixels([0])
-        self.size = self._source(0).decode().size  # only then is it known which way up it is
+        with reserve_memory(self.frame_memory([0]).peak_bytes):
+            self.size = self._source(0).decode().size  # only then is it known which way up it is
 
     def decoded_pixels(self, indices: Sequence[int]) -> int:
-        if _is_array(self._frames):  # they have one size, and measuring a frame converts it
-            areas = [math.prod(self._source(0).size())] * len(indices)
-        else:
-            areas = [math.prod(self._source(index).size()) for index in indices]
+        areas = [math.prod(self._header(index).size) for index in indices]
         if max(areas) > MAX_FRAME_PIXELS:
-            raise ValueError(f"cannot use {self._name}: its frames have more than {MAX_FRAME_PIXELS:,} pixels")
+            raise ValueError(f"cannot use {self.name}: its frames have more than {MAX_FRAME_PIXELS:,} pixels")
         return sum(areas)
 
-    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+    def frame_memory(self, indices: Sequence[int]) -> FrameMemory:
+        """Returns the memory that `frames` takes for the most costly of these frames."""
+        headers = [self._header(index) for index in indices]
+        size = max((header.size for header in headers), key=math.prod)
+        peak = max(header.peak_bytes for header in headers)
+        first = self._frames[0]
+        if _is_array(first) and _as_numpy(first).dtype.kind == "f":
+            peak += _FLOAT_COPIES * _as_numpy(first).nbytes
+        return FrameMemory(size, peak, max(header.result_bytes for header in headers))
+
+    def frames(self, indices: Sequence[int]) -> Generator[Image.Image]:
         return (self._source(index).decode() for index in indices)
+
+    def _header(self, index: int) -> ImageHeader:
+        if _is_array(self._frames):  # they have one size, and measuring a frame converts it
+            index = 0
+        if index not in self._headers:
+            self._headers[index] = self._source(index).header()
+        return self._headers[index]
 
     def _read_times(self, metadata: Mapping[str, Any], fps: float) -> None:
         rate, indices = metadata.get("fps"), metadata.get("frames_indices")
@@ -68,7 +87,7 @@ class VideoFrames:
 
     def _source(self, index: int) -> ImageSource:
         stop_if_abandoned()
-        name, frame = f"frame {index + 1} of {self._name}", self._frames[index]
+        name, frame = f"frame {index + 1} of {self.name}", self._frames[index]
         try:
             return ImageSource(_as_bytes(_as_numpy(frame)) if _is_array(frame) else frame, name)
         except ValueError as error:

@@ -110,7 +110,9 @@ class Routes:
         urls = (part.url or "" for parts in media.values() for part in parts)
         remote = list(dict.fromkeys(url for url in urls if url[:8].lower().startswith(("http:", "https:"))))
         downloads = dict(zip(remote, await self._downloader.fetch(remote, visit.share), strict=True)) if remote else {}
-        return await self._engine.unless_closed(self._decoders.run(media, partial(build, downloads)))
+        decode = partial(visit.share.charge_decoding, partial(build, downloads))
+        with visit.share.budget.queued(visit.share):
+            return await self._engine.unless_closed(self._decoders.run(media, decode))
 
 
 def make_app(model: Model, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> FastAPI:
