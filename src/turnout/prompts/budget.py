@@ -63,7 +63,7 @@ class MemoryBudget:
 
     @contextmanager
     def queued(self, account: "MemoryAccount") -> Iterator[None]:
-        """Marks a request that holds its memory until it has decoded, so that none waits for it."""
+        """Marks a request that frees nothing until it has decoded, so that none waits for it."""
         with self._changed:
             self._queued.add(account)
         try:
@@ -152,7 +152,7 @@ class MemoryAccount:
 
     @contextmanager
     def reserve(self, working: int, decoded: int) -> Iterator[None]:
-        """Holds the memory for one decoding. Counting its result afterwards is left to the caller."""
+        """Holds the memory for one decoding. The caller counts its result afterwards."""
         self.check_fits(working + decoded)
         with self.budget.reserve(self, working + decoded):
             yield
@@ -171,7 +171,7 @@ memory_account: ContextVar[MemoryAccount | None] = ContextVar("memory_account", 
 
 @contextmanager
 def reserve_memory(working: int, decoded: int = 0) -> Iterator[None]:
-    """Waits for the bytes that the block needs while it runs, and those of the media that it makes.
+    """Waits for the bytes that the block works in, and for those of the media that it makes.
 
     These blocks must not be nested: threads that wait while they hold memory could deadlock.
     """
@@ -200,7 +200,7 @@ def reserve_more_memory(size: int) -> Iterator[None]:
 
 
 def _free_locals(error: BaseException | None) -> None:
-    """Frees the pixels that an error's tracebacks would keep alive after their reservation ends."""
+    """Frees the pixels that an error's tracebacks would keep past their reservation."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__

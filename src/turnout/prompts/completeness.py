@@ -28,7 +28,7 @@ _DECLARING_FORMATS = {"mov", "matroska", "avi", "flv", "asf", "wav", "aiff", "au
 _LOSSLESS_FORMATS = {"wav", "aiff", "au", "flac"}
 # A program that streams cannot know the length, and declares at least this many bytes of samples.
 _PLACEHOLDER_BYTES = 10**9
-# FFmpeg ignores the duration of a WAV that is smaller than it declares, and of an MP3 that is larger.
+# FFmpeg ignores the duration of a WAV that is smaller than declared, and of an MP3 that is larger.
 _REPORTED_SIZES = {"wav": 1 << 33, "mp3": 1}
 _MATROSKA_SEGMENT_ID = b"\x18\x53\x80\x67"
 
@@ -101,7 +101,7 @@ def _declared_seconds(source: object, format_name: str) -> float | None:
 
 
 def _size_rules_out_a_cut(source: object, container: "InputContainer", format_name: str) -> bool:
-    """Returns whether the file has all the bytes that it declares, or says that it was streamed.
+    """Returns whether the file has all the bytes that it declares, or was streamed.
 
     The header of a streamed file was written before its content, so its duration is a guess.
     """

@@ -27,7 +27,7 @@ class Sampling(NamedTuple):
 
 
 class VideoSampler:
-    """One video under its settings. A setting that asks for more than `frame_limit` frames raises."""
+    """Plans one video. Settings that ask for more than `frame_limit` frames are refused."""
 
     def __init__(
         self,
@@ -51,10 +51,10 @@ class VideoSampler:
             longest = tokenizer.encode(timestamp(source.count / source.fps), add_special_tokens=False)
             self._timestamp_tokens = len(longest) + len(vision.marks)
         num_frames = self._choose_num_frames()
-        self.wanted = Sampling(num_frames, self._grid(num_frames))  # in a context without end
+        self.wanted = Sampling(num_frames, self._grid(num_frames))  # if the context had room
 
     def fit(self, room: int) -> Sampling:
-        """Returns the sampling that fits in `room` tokens, or comes as near as the settings allow."""
+        """Returns the sampling that fits in `room` tokens, or the nearest that settings allow."""
         if self.tokens(self.wanted) <= room:
             return self.wanted
         options = self.options
@@ -171,7 +171,7 @@ class VideoSampler:
         return -(-num_frames // self._step)
 
     def _grid(self, num_frames: int, max_tokens: int | None = None) -> tuple[int, int]:
-        """Returns the rows and columns of tokens in a step, within `max_tokens` if min_pixels allows."""
+        """Returns a step's rows and columns of tokens, within `max_tokens` if min_pixels allows."""
         config = self._config
         options = self.options
         side = self._side
@@ -193,7 +193,7 @@ class VideoSampler:
                 most = min(most, max(least, config.design.pixels[1]))
             grid = Resizer(side, least, most).grid(width, height)
         if options.min_pixels and most < ceiling and math.prod(grid) * side**2 < least:
-            # Only the user's max_pixels, or the size that memory is set aside for, wins over theirs.
+            # Round up to the user's min_pixels, which only the ceiling overrules.
             scale = math.sqrt(least / (width * height)) / side
             grid = (math.ceil(height * scale), math.ceil(width * scale))
             if math.prod(grid) * side**2 > ceiling:

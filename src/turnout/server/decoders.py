@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,6 +17,8 @@ THREADS = {"video": 4, "audio": 4, "image": 8}  # the slowest kind is first
 
 class Decoders:
     def __init__(self) -> None:
+        # Threads undo one another's temporary filters, and Pillow warns of sizes that are allowed.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
         self._turns = {kind: asyncio.Semaphore(count) for kind, count in THREADS.items()}
 
     async def run(self, kinds: Collection[str], build: Callable[[], T]) -> T:
