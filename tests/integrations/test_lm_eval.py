@@ -150,6 +150,23 @@ def test_long_texts_are_cut_as_by_hf_with_a_warning(tiny, caplog, monkeypatch):
         lm.loglikelihood(requests(("Hi", text[:23])))
 
 
+def test_a_long_text_keeps_its_bos_token(changed, monkeypatch):
+    lm = backend(changed(bos_token="<|im_start|>"), max_length=16, add_bos_token=True)
+    monkeypatch.setattr(lm.llm, "generate", spy := Mock(wraps=lm.llm.generate))
+    generate(lm, "Drop this, keep end")
+    lm.loglikelihood(requests(("Drop this, and keep the end", "ing")))
+    prompts = [lm.tokenizer.decode(call.args[0][0]) for call in spy.call_args_list]
+    assert prompts == ["<|im_start|>end", "<|im_start|>eep the ending"]
+
+
+def test_a_chat_is_the_one_that_llm_chat_builds(shared):
+    lm = shared("qwen3")
+    messages = [{"role": "developer", "content": "Be brief."}, *QUESTION]
+    text = lm.apply_chat_template(messages)
+    assert text.startswith("<|im_start|>system\nBe brief.")
+    assert text == lm.llm.chat(messages, greedy(1))[0].prompt
+
+
 def test_the_truncation_side_is_honoured(tiny, shared):
     lm = backend(tiny("llama"), max_length=16, truncation_side="right")
     assert generate(lm, "Keep this, not that") == generate(shared(), "Keep")
@@ -319,19 +336,18 @@ def test_thinking_is_dropped_before_the_stop_strings_apply(tiny, shared, answer,
 
 
 def test_a_template_gets_its_variables_and_can_be_chosen_by_name(changed):
-    sources = dict(default="{{ enable_thinking }} {{ mood }}", plain="{{ messages[0].content }}")
+    sources = dict(default="{{ messages[0].content }} {{ mood }}", plain="{{ mood }}: {{ messages[0].content }}")
     folder = changed(chat_template=[dict(name=name, template=source) for name, source in sources.items()])
     lm = backend(folder, enable_thinking=False, chat_template_args={"mood": "calm"})
-    assert (lm.chat_template(True), lm.apply_chat_template(QUESTION)) == (sources["default"], "False calm")
+    assert (lm.chat_template(True), lm.apply_chat_template(QUESTION)) == (sources["default"], "Why? calm")
     name = lm.tokenizer_name
-    assert (lm.chat_template("plain"), lm.apply_chat_template(QUESTION)) == (sources["plain"], "Why?")
+    assert (lm.chat_template("plain"), lm.apply_chat_template(QUESTION)) == (sources["plain"], "calm: Why?")
     assert lm.tokenizer_name != name
 
 
-def test_a_system_message_that_the_template_refuses_is_left_out_with_a_warning(changed, caplog):
+def test_a_system_message_that_the_template_refuses_goes_before_the_question(changed):
     refusing = "{{ raise_exception('users first') if messages[0].role != 'user' else messages[0].content }}"
     lm = backend(changed(chat_template=refusing))
-    assert lm.apply_chat_template([{"role": "system", "content": "Be brief."}, *QUESTION]) == "Why?"
-    assert "leaving out the system message, because the chat template failed: users first" in caplog.text
+    assert lm.apply_chat_template([{"role": "system", "content": "Be brief."}, *QUESTION]) == "Be brief.\n\nWhy?"
     with pytest.raises(ValueError, match="users first"):
         lm.apply_chat_template([{"role": "assistant", "content": "Hi"}])

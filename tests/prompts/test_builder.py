@@ -74,9 +74,9 @@ def test_the_length_limit_is_exact_and_counts_images(make_builder):
 
 def test_a_huge_text_is_refused_after_tokenizing_a_little_of_it(builder, vl_tokenizer, monkeypatch):
     monkeypatch.setattr(vl_tokenizer, "encode", encode := Mock(wraps=vl_tokenizer.encode))
-    text = "word " * 4_000_000
+    text = "word " * 1_000_000
     for send in (builder.build, lambda text: builder.chat([{"role": "user", "content": text}])):
-        with pytest.raises(ValueError, match=r"at least \d+ tokens \(20000000 characters\)"):
+        with pytest.raises(ValueError, match=r"at least \d+ tokens \(50000\d\d characters\)"):
             send(text)
     assert sum(len(call.args[0]) for call in encode.call_args_list) < 200_000
 

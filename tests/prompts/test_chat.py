@@ -38,8 +38,8 @@ def turn(role, *ids):
 
 
 def test_a_chat_goes_on_after_a_call_that_was_cut_short(builder):
-    template = "{{ messages[0].tool_calls[0].function.arguments }}"
-    assert builder.chat([calling('{"a": "b')], chat_template=template).text == '{"a": "b'
+    template = "{{ messages[0].tool_calls[0].function.values() | join(' ') }}"
+    assert builder.chat([calling('{"a": "b')], chat_template=template).text == 'f {"a": "b'
 
 
 def test_a_spelled_placeholder_is_text_beside_a_real_image(builder):
@@ -133,8 +133,9 @@ def test_content_takes_the_form_that_the_template_reads(builder):
 def test_tool_call_arguments_reach_the_template_as_an_object_and_the_messages_are_unchanged(builder):
     messages = [calling('{"city":"Zürich"}'), calling("")]
     before = copy.deepcopy(messages)
-    template = "{% for m in messages %}[{{ m.content }}]{{ m.tool_calls[0].function.arguments | tojson }}{% endfor %}"
-    assert builder.chat(messages, chat_template=template).text == '[]{"city": "Zürich"}[]{}'
+    template = "{% for m in messages %}[{{ m.content }}]{{ m.tool_calls[0].function | tojson }}{% endfor %}"
+    text = builder.chat(messages, chat_template=template).text
+    assert text == '[]{"name": "f", "arguments": {"city": "Zürich"}}[]{"name": "f", "arguments": {}}'
     assert messages == before
 
 
@@ -165,7 +166,11 @@ def test_the_last_text_part_can_be_continued(builder):
         (user(url("https://example.invalid/a.png")), {}, "does not download"),
         (user(url("data:image/png,abc")), {}, "must have the form"),
         (user(url("data:image/png;base64,a*b")), {}, "invalid base64"),
-        (user(url(DATA_URL)), {"chat_template": "{{ messages[0].role }}"}, r"1 image\(s\) but 0"),
+        (
+            user(url(DATA_URL)),
+            {"chat_template": "{{ messages[0].role }}"},
+            "does not show an image in this user message",
+        ),
         (user("\ud83d"), {}, "lone surrogate"),
         (user("a"), {"tools": {"name": "f"}}, "tools must be a list"),
         (user("a"), {"chat_template_kwargs": "x"}, "chat_template_kwargs must be a dict"),

@@ -1,4 +1,4 @@
-"""Conversations for gpt-oss. Its own template is used where $PUBLISHED_MODELS has it."""
+"""Conversations for gpt-oss, through Turnout's renderer and through templates that write harmony."""
 
 import copy
 import json
@@ -9,6 +9,7 @@ from tests.prompts.test_templates import TOOLS, published_models, template_in
 from tests.support.tiny import write_tokenizer
 from turnout import ToolCall
 from turnout.config.files import ModelFiles
+from turnout.prompts import harmony
 from turnout.prompts.tokenizer import Tokenizer
 
 USER = {"role": "user", "content": "Weather?"}
@@ -30,9 +31,82 @@ def result(number, text):
 
 
 @pytest.fixture(scope="module")
-def chat(tmp_path_factory, make_builder):
+def gpt_oss(tmp_path_factory, make_builder):
     write_tokenizer("gpt_oss", folder := tmp_path_factory.mktemp("harmony"))
-    return make_builder(Tokenizer(ModelFiles.find(str(folder))), family="qwen3").chat
+    return make_builder(Tokenizer(ModelFiles.find(str(folder))), family="qwen3")
+
+
+@pytest.fixture(scope="module")
+def chat(gpt_oss):
+    return gpt_oss.chat
+
+
+@pytest.fixture
+def with_template(gpt_oss, monkeypatch):
+    """Returns `chat` for a checkpoint that came with this template."""
+
+    def replace_template(source):
+        monkeypatch.setattr(gpt_oss.tokenizer, "chat_template", source)
+        return gpt_oss.chat
+
+    return replace_template
+
+
+def published_harmony_templates():
+    return [model for model in published_models() if model.marks or "<|channel|>" in template_in(model.values[0])]
+
+
+def assert_renders_nested_tools_and_plain_results(chat):
+    stop = {"type": "string", "enum": ["Ayr", "Oban"], "description": "A port"}
+    legs = {"type": "array", "items": {"type": "object", "properties": {"from": stop}, "required": ["from"]}}
+    function = {"name": "plan", "parameters": {"type": "object", "properties": {"legs": legs}}}
+    messages = [USER, calling(call(1, "plan", '{"legs":[]}'), reasoning="Hm."), result(1, 'A "B"')]
+    assert chat(messages, tools=[{"type": "function", "function": function}]).text.endswith(
+        'type plan = (_: {\nlegs?: {\n    // A port\n    from: "Ayr" | "Oban",\n    }[],\n}) => any;\n\n'
+        "} // namespace functions<|end|><|start|>user<|message|>Weather?<|end|>"
+        "<|start|>assistant<|channel|>analysis<|message|>Hm.<|end|>"
+        '<|start|>assistant to=functions.plan<|channel|>commentary json<|message|>{"legs":[]}<|call|>'
+        '<|start|>functions.plan to=assistant<|channel|>commentary<|message|>A "B"<|end|><|start|>assistant'
+    )
+
+
+def test_a_checkpoint_with_no_template_gets_turnouts_renderer(with_template):
+    assert_renders_nested_tools_and_plain_results(with_template(None))
+
+
+@pytest.mark.parametrize("folder", published_harmony_templates())
+def test_a_checkpoint_with_the_published_template_gets_turnouts_renderer(with_template, folder):
+    assert_renders_nested_tools_and_plain_results(with_template(template_in(folder)))
+
+
+def test_only_the_checkpoints_unchanged_template_is_replaced(with_template, monkeypatch):
+    source = "{# <|channel|> <|message|> #}\nOwn:\n  {{ messages[0].content }}"
+    monkeypatch.setattr(harmony, "PUBLISHED_TEMPLATE_DIGEST", harmony.template_digest(source))
+    for saved in (source, source.replace("\n", "\r\n") + "\n", "{# A licence. #}" + source):
+        assert with_template(saved)([USER]).text.startswith("<|start|>system<|message|>You are ChatGPT")
+    assert with_template(source)([USER], chat_template=source).text == "Own:\n  Weather?"
+    assert with_template(source.replace("Own", "Tuned"))([USER]).text == "Tuned:\n  Weather?"
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        (dict(messages=[{"role": "function", "content": "A"}]), r"messages\[0\].role: it must be system, developer"),
+        (dict(messages=[USER, result(1, "A")]), r"messages\[1\].tool_call_id: this result answers none"),
+        (dict(tools=[{"type": "web_search"}]), r"tools\[0\].type"),
+        (dict(tools=[{"function": {"description": "A"}}]), "a function needs a name"),
+        (dict(tools=[{"name": "f", "input_schema": {}}]), "input_schema: gpt-oss is shown only"),
+        (dict(tools=[{"name": "f", "parameters": "{}"}]), "parameters: it must be a dict"),
+        (dict(chat_template_kwargs={"model_identity": 5}), "model_identity: it must be a string"),
+        (dict(chat_template_kwargs={"builtin_tools": ["shell"]}), "a list of browser or python"),
+        (dict(chat_template_kwargs={"builtin_tools": ["python"]}), "needs gpt-oss's chat template"),
+        (dict(chat_template_kwargs={"enable_thinking": False}), "does not read it"),
+        (dict(reasoning_effort="none"), "reasoning_effort 'none' is not supported"),
+    ],
+)
+def test_what_harmony_cannot_show_is_refused(with_template, fields, problem):
+    with pytest.raises(ValueError, match=problem):
+        with_template(None)(**({"messages": [USER]} | fields))
 
 
 @pytest.fixture
@@ -71,8 +145,8 @@ def test_a_result_follows_its_own_call_across_messages(fitted):
 )
 def test_the_default_of_a_choice_can_be_of_any_type(chat, schema, shown):
     tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": schema}}}}
-    template = '{# <|channel|> <|message|> #}{{ "default: " + tools[0].function.parameters.properties.x.default }}'
-    assert chat([USER], tools=[tool], chat_template=template).text == f"default: {shown}"
+    template = DUMP + '{{ tools }}{{ "default: " + tools[0].function.parameters.properties.x.default }}'
+    assert chat([USER], tools=[tool], chat_template=template).text.endswith(f"default: {shown}")
 
 
 def test_a_reply_can_be_passed_back_as_it_came(fitted):
@@ -90,8 +164,8 @@ def test_instructions_are_merged_only_for_a_template_that_would_drop_them(fitted
 @pytest.mark.parametrize(
     ("results", "variables", "message"),
     [
-        ([result(3, "C")], {}, "tool_call_id 'call_3' is not that of a call"),
-        ([{"role": "tool", "content": "A"}] * 3, {}, "2 tool calls is followed by 3 results"),
+        ([result(3, "C")], {}, r"messages\[2\].tool_call_id: this result answers none"),
+        ([{"role": "tool", "content": "A"}] * 3, {}, r"messages\[4\].tool_call_id: this result answers none"),
         ([{"role": "User", "content": "A"}], {}, "role 'User' is not supported"),
         ([], {"reasoning_effort": "most"}, "reasoning_effort 'most' is not supported; .* low, medium, high"),
     ],
@@ -101,9 +175,7 @@ def test_a_bad_chat_is_refused_with_its_cause(chat, results, variables, message)
         chat([USER, calling(call(1, "a"), call(2, "b")), *results], chat_template=DUMP, chat_template_kwargs=variables)
 
 
-@pytest.fixture(
-    params=[each for each in published_models() if each.marks or "<|channel|>" in template_in(each.values[0])]
-)
+@pytest.fixture(params=published_harmony_templates())
 def published(request, chat):
     return lambda messages, **options: chat(messages, chat_template=template_in(request.param), **options).text
 

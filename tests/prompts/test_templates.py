@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from tests.support.oracle import picture
 from tests.support.tiny import write_tokenizer
 from turnout.config.files import ModelFiles
+from turnout.prompts.template import ChatTemplate
 from turnout.prompts.tokenizer import Tokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -19,7 +20,8 @@ ANSWER = {"role": "assistant", "content": "<think>\nEasy.\n</think>\n\nYes. "}
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "<Zürich>"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "It's & more", "parameters": CITY}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
-CALLING = [USER, {"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "Sun"}]
+RESULT = {"role": "tool", "tool_call_id": "1", "content": "Sun"}
+CALLING = [USER, {"role": "assistant", "content": "", "tool_calls": [CALL]}, RESULT]
 CHATS = {
     "plain": ([USER], {}),
     "system": ([SYSTEM, USER], {}),
@@ -37,7 +39,7 @@ DIALECT = """{{ bos_token }}{{ strftime_now("%Y") }} {{ documents }} {{ enable_t
 {% endif %}
 {% set seen = namespace(turns=0) %}
 {% for message in messages %}
-    {% if message.role == "system" %}{% continue %}{% elif seen.turns > 5 %}{% break %}{% endif %}
+    {% if message.role == "system" %}{{ message.content }}{% continue %}{% elif seen.turns > 5 %}{% break %}{% endif %}
     {% set seen.turns = seen.turns + 1 %}
     {% generation %}
 <|im_start|>{{ message.content | trim }}{{ message.tool_calls | default([]) | tojson }}{{ eos_token }}
@@ -54,9 +56,13 @@ def assert_same_as_transformers(files, make_builder, messages, options, template
     ids = theirs.encode(text, add_special_tokens=False)
     assert ours.apply_chat_template(messages, tokenize=False, **options) == text
     assert ours.apply_chat_template(messages, **options) == ids
+    reads = ChatTemplate(ours.chat_template, {}).reads
+    if "tools" in options and not reads("tools"):
+        return  # where transformers drops the tools, `chat` refuses them
     named = {key: options.pop(key) for key in {"tools", "add_generation_prompt", "continue_final_message"} & {*options}}
+    variables = {name: value for name, value in options.items() if reads(name)}
     builder = make_builder(ours, vocab_size=len(ours), family="qwen3")
-    prompt = builder.chat(messages, **named, chat_template_kwargs=options)
+    prompt = builder.chat(messages, **named, chat_template_kwargs=variables)
     assert (prompt.text, prompt.token_ids) == (text, ids)
 
 
@@ -110,9 +116,9 @@ def test_a_missing_template_is_reported_and_can_be_assigned(files, make_builder)
     tokenizer = Tokenizer(files)
     with pytest.raises(ValueError, match="no chat template"):
         make_builder(tokenizer).chat([USER])
-    tokenizer.chat_template = "{{ messages[0].role }}"
-    assert make_builder(tokenizer).chat([USER]).text == "user"
-    assert tokenizer.apply_chat_template([[USER], [SYSTEM]], tokenize=False) == ["user", "system"]
+    tokenizer.chat_template = "{{ messages[0].role }}{{ messages[0].content }}"
+    assert make_builder(tokenizer).chat([SYSTEM]).text == "systemBe brief."
+    assert tokenizer.apply_chat_template([[USER], [SYSTEM]], tokenize=False)[1] == "systemBe brief."
 
 
 def test_tensors_are_refused_by_name(vl_tokenizer):

@@ -32,6 +32,16 @@ def test_a_chat_with_images_is_the_offline_one(server, llm):
     assert all(len(each.top_logprobs) == 3 and each.top_logprobs[0].token == each.token for each in scores)
 
 
+def test_roles_and_results_are_arranged_as_offline(server, llm):
+    calls = [dict(id=name, type="function", function=dict(name=name, arguments="{}")) for name in "ab"]
+    messages = [dict(role="developer", content="Be brief."), dict(role="user", name="Ann", content="Hi")]
+    messages.append(dict(role="assistant", tool_calls=calls))
+    messages += [dict(role="tool", tool_call_id=name, content=f"of {name}") for name in "ba"]
+    offline = llm.chat(messages, greedy(1))[0]
+    assert offline.prompt.startswith("<|im_start|>system\nBe brief.")
+    assert server.ask("/tokenize", dict(messages=messages))[1]["tokens"] == offline.prompt_token_ids
+
+
 def test_a_stream_has_the_role_first_and_adds_up_to_the_whole_reply(server):
     fields = dict(n=2, seed=2, temperature=1, logprobs=True, max_tokens=None, max_completion_tokens=30, **LONG)
     whole, chunks = server.chat(**fields), list(server.chat(stream=True, **fields))

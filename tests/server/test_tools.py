@@ -123,8 +123,24 @@ def test_a_parser_flag_that_does_not_suit_the_model_warns(gpt_oss):
 
 
 def test_instructions_that_the_template_would_drop_are_refused(qwen):
-    with pytest.raises(openai.BadRequestError, match=r"messages\[1\].role: .* no system message after the first"):
+    with pytest.raises(
+        openai.BadRequestError, match=r"messages\[1\].role: .* no system message after the first"
+    ) as caught:
         qwen.chat([dict(role="user", content="hi"), dict(role="system", content="Be brief.")])
+    assert caught.value.param == "messages[1].role"
+
+
+def test_a_forced_call_shows_tools_and_earlier_calls_whatever_the_template(server):
+    call = dict(id="a", type="function", function=dict(name="weather", arguments='{"city": "Ayr"}'))
+    messages = [dict(role="user", content="hi"), dict(role="assistant", tool_calls=[call])]
+    messages.append(dict(role="tool", tool_call_id="a", content="Rain"))
+    body = dict(messages=messages, tools=[WEATHER], tool_choice="required")
+    ids = server.ask("/v1/chat/completions", body | dict(max_tokens=1, return_token_ids=True))[1]["prompt_token_ids"]
+    prompt = server.ask("/detokenize", dict(tokens=ids))[1]["prompt"]
+    assert json.dumps(WEATHER["function"], ensure_ascii=False) in prompt
+    assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Ayr"}}\n</tool_call>' in prompt
+    assert server.ask("/tokenize", body)[1]["tokens"] == ids
+    assert server.ask("/tokenize", body | dict(tool_choice=None))[1]["error"]["param"] == "tools"
 
 
 def test_qwens_answer_is_constrained_and_its_reasoning_is_not(qwen):

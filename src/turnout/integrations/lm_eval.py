@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple, Self
 
@@ -18,7 +19,9 @@ from turnout.config.sampling import SamplingParams
 from turnout.integrations.lm_eval_arguments import read_batch_size, read_gen_kwargs, read_settings
 from turnout.llm import LLM
 from turnout.progress import progress_bar
-from turnout.prompts.harmony import check_variables
+from turnout.prompts.errors import FieldError
+from turnout.prompts.token_truncation import AddedTokens
+from turnout.prompts.variables import read_variables
 from turnout.replies.events import NOT_FINITE
 from turnout.replies.harmony import Harmony
 from turnout.replies.outputs import RequestOutput
@@ -76,8 +79,9 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
         self.max_length: int = settings["max_model_len"] or self.llm._pipeline.limits.cache_length
         self._think_end = self._spell(think_end_token)
         self._harmony = Harmony.of(self.tokenizer.backend)
+        self._prompts = self.llm._pipeline.prompts
         if self._harmony:
-            self._variables = check_variables(self._variables)
+            self._read_variables()  # a bad one is refused before any task is loaded
         elif self._variables.get("enable_thinking") and not self._think_end:
             raise ValueError("enable_thinking=True needs think_end_token, such as </think>, to find the answer")
 
@@ -108,29 +112,34 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """Names the file in which --cache_requests keeps prompts, so it covers all that the template is given."""
-        return str(hash_string(repr((self._name.rstrip("/"), self._template, self._variables)))[:16])
+        template = self._template or self.tokenizer.chat_template
+        return str(hash_string(repr((self._name.rstrip("/"), template, self._variables)))[:16])
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         """This call is the only way in which lm_eval passes on the name in `--apply_chat_template NAME`."""
         source: str | None = super().chat_template(chat_template)
-        self._template = source
+        own = self.tokenizer.chat_template
+        default = own.get("default") if isinstance(own, dict) else own
+        self._template = None if source == default else source
         return source
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        def render(messages: list[dict[str, str]]) -> str:
-            ending = {
-                "add_generation_prompt": add_generation_prompt,
-                "continue_final_message": not add_generation_prompt,
-            }
-            options = {"chat_template": self._template, **self._variables, **ending, "tokenize": False}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
-
+        """Returns the text of the prompt that `LLM.chat` builds from these messages."""
+        render = partial(
+            self._prompts.render_chat,
+            chat_template=self._template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            chat_template_kwargs=self._read_variables(),
+        )
         try:
-            return render(chat_history)
-        except ValueError as error:  # as lm_eval's own backends do
-            text = render([message for message in chat_history if message["role"] != "system"] or chat_history)
-            logger.warning("leaving out the system message, because %s", error)
-            return text
+            return render(chat_history).text
+        except FieldError as error:
+            if error.param != "messages[0].role" or [m["role"] for m in chat_history[:2]] != ["system", "user"]:
+                raise
+        # lm_eval's own backends leave out a system instruction that the template does not take.
+        system, user, *later = chat_history
+        return render([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *later]).text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         bos, bos_id = self.tokenizer.bos_token, self.tokenizer.bos_token_id
@@ -176,6 +185,23 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
 
+    def _read_variables(self) -> dict[str, Any]:
+        """Returns the checked variables of the template."""
+        template = self._prompts.template(self._template)
+        variables = dict(self._variables)
+        # With a model that always thinks, this only tells the backend to look for think_end_token.
+        if variables.get("enable_thinking") is True and not template.reads("enable_thinking"):
+            del variables["enable_thinking"]
+        return read_variables(template, variables)
+
+    @cached_property
+    def _added_tokens(self) -> AddedTokens:
+        """What `tok_encode` puts around a text."""
+        added = AddedTokens.of(self.tokenizer.backend)
+        if self._add_bos and self.tokenizer.bos_token_id is not None and not added.before:
+            return AddedTokens([self.tokenizer.bos_token_id], added.after)
+        return added
+
     def _spell(self, think_end_token: object) -> str | None:
         if isinstance(think_end_token, str | None):
             return think_end_token
@@ -184,10 +210,12 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
     def _generation(self, context: str, gen_kwargs: dict[str, Any]) -> tuple[_Request, list[str]]:
         """A request, and the strings at which its answer ends."""
         sampling, until, count = read_gen_kwargs(gen_kwargs, self.max_gen_toks)
-        if count >= self.max_length:
-            raise ValueError(f"max_gen_toks ({count}) leaves no room for a prompt: max_model_len is {self.max_length}")
         tokens = self.tok_encode(context) or [self.prefix_token_id]
-        tokens, _ = maybe_truncate(tokens, count, self.max_length, side=self._side)
+        added, text = self._added_tokens.split(tokens)
+        if count + len(added) >= self.max_length:
+            raise ValueError(f"max_gen_toks ({count}) leaves no room for a prompt: max_model_len is {self.max_length}")
+        text, _ = maybe_truncate(text, count, self.max_length - len(added), side=self._side)
+        tokens = added.around(text)
         # Skipping special tokens turns the harmony parser on, which would hide a think_end_token.
         parsed = not self._think_end and self._harmony is not None and self._harmony.open_message(tokens) is not None
         stop = [] if self._think_end else until  # thinking is apt to hold the task's stop strings
@@ -200,7 +228,10 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
             raise ValueError(f"a continuation of {longest} tokens is too long: max_model_len is {self.max_length}")
         if cut := sum(len(context) + len(continuation) > room for context, continuation in pairs):
             logger.warning("cutting the start of %d context(s) to fit max_model_len, which is %d", cut, self.max_length)
-        requests = [_scoring((context or [self.prefix_token_id])[len(end) - room :], end) for context, end in pairs]
+        requests = []
+        for context, continuation in pairs:
+            kept = self._added_tokens.keep_last(context or [self.prefix_token_id], room - len(continuation))
+            requests.append(_scoring(kept, continuation))
         for (_, continuation), output in zip(pairs, self._run(requests, "Scoring", disable_tqdm), strict=True):
             yield _read_score(output, continuation)
 

@@ -2,20 +2,26 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from turnout.config import checks
 from turnout.config.allowed_media import SEVERAL, AllowedMedia
-from turnout.prompts import harmony
+from turnout.prompts.chat import read_ending
+from turnout.prompts.conversation import Conversation
+from turnout.prompts.errors import FieldError, PromptTooLongError
+from turnout.prompts.harmony import HarmonyRenderer
+from turnout.prompts.limits import check_chat_limits, max_prompt_characters
+from turnout.prompts.literal import ChatText
 from turnout.prompts.media import Media, MediaPlan, read_media
-from turnout.prompts.messages import read_messages
+from turnout.prompts.messages import MessageReader, read_tools
 from turnout.prompts.picture import Picture
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.shared_media import SharedMedia
 from turnout.prompts.template import ChatTemplate
 from turnout.prompts.tokenizer import Tokenizer
+from turnout.prompts.variables import read_variables
 from turnout.prompts.video import Video
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids")
@@ -27,8 +33,13 @@ _CURES = {
 }
 
 
-class PromptTooLongError(ValueError):
-    pass
+class RenderedChat(NamedTuple):
+    pieces: list[ChatText]  # each is tokenized apart
+    media: Media
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
 
 
 @dataclass(frozen=True)
@@ -83,10 +94,27 @@ class PromptBuilder:
             before += "" if placeholder in text else start + placeholder + end
         return self.build({"prompt": before + text, "multi_modal_data": media})
 
-    def template(self, choice: str | None = None, tools: object = None) -> ChatTemplate:
-        return self.tokenizer._chat.template(self.tokenizer.chat_template, choice, tools)
+    def template(self, choice: str | None = None, tools: object = None) -> ChatTemplate | HarmonyRenderer:
+        """Returns what renders a chat. `choice` is a template's source, or the name of one."""
+        return self.tokenizer._chat.renderer(self.tokenizer.chat_template, choice, tools)
 
     def chat(
+        self,
+        messages: object,
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        shared: SharedMedia | None = None,
+        **options: Any,
+    ) -> Prompt:
+        """Returns the prompt of one conversation. `options` are those of `render_chat`."""
+        chat = self.render_chat(messages, **options)
+        text = chat.text
+        self._refuse_far_too_long(text)
+        chat_format = self.tokenizer._chat  # the tokenizer's public names are kept for users
+        ids = [token_id for piece in chat.pieces for token_id in chat_format.encode(piece)]
+        return self._assemble(ids, text, chat.media, mm_processor_kwargs, shared)
+
+    def render_chat(
         self,
         messages: object,
         *,
@@ -94,26 +122,31 @@ class PromptBuilder:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        describe_tools: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-        shared: SharedMedia | None = None,
-    ) -> Prompt:
-        """One conversation. Text in it that spells a special token stays text."""
-        chat_format = self.tokenizer._chat  # the tokenizer's public names are kept for users
-        template = self.template(chat_template, tools)
-        read, media = read_messages(messages, template, self.allowed_local_media_path)
+        default_chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+    ) -> RenderedChat:
+        """Returns a text that shows the model all of the conversation, or raises ValueError.
+
+        Tools that the template does not show are refused, since the model would not know how to
+        call them. A caller that settles the calls itself, by a grammar, sets `describe_tools`.
+        """
+        check_chat_limits(messages, tools, chat_template_kwargs)
+        ending = read_ending(add_generation_prompt, continue_final_message)
+        functions = read_tools(tools)
+        template = self.template(chat_template, functions or None)
+        variables = read_variables(template, chat_template_kwargs, reasoning_effort, default_chat_template_kwargs)
+        read, media = MessageReader(template.reads_field, self.allowed_local_media_path).read(messages)
         self.check_counts(media)
-        for content in (message["content"] for message in read if message["role"] != "assistant"):
-            # Before rendering, which copies the text. Templates drop an assistant's old reasoning, so that may be long.
-            for text in [content] if isinstance(content, str) else (part.get("text", "") for part in content):
-                self._refuse_far_too_long(text)
-        variables = checks.mapping("chat_template_kwargs", chat_template_kwargs)
-        if template.writes_harmony:
-            read, tools = harmony.fit_messages(read, template), harmony.fit_tools(tools)
-            variables = harmony.check_variables(variables)
-        chat = chat_format.render(template, read, tools, add_generation_prompt, continue_final_message, variables)
-        self._refuse_far_too_long(chat.text)
-        return self._assemble(chat_format.encode(chat), chat.text, media, mm_processor_kwargs, shared)
+        if ending == "continued" and read[-1].calls:
+            raise FieldError.at("continue_final_message", "the last message has tool calls, which follow its text")
+        placeholders = {kind: self.tokenizer.convert_ids_to_tokens(self.media.placeholders[kind]) for kind in media}
+        conversation = Conversation(read, functions, ending)
+        pieces = self.tokenizer._chat.render_conversation(
+            template, conversation, variables, placeholders, describe_tools
+        )
+        return RenderedChat(pieces, media)
 
     def check_counts(self, media: Mapping[str, Sized]) -> None:
         for kind, items in media.items():
@@ -157,8 +190,11 @@ class PromptBuilder:
 
     def _refuse_far_too_long(self, text: str) -> None:
         """Tokenizing takes about a second a megabyte, so stop as soon as a long text cannot fit."""
-        if len(text) <= max(_SLICE, 6 * self.max_length):  # prose has about four characters to a token
+        size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+        if size <= max(_SLICE, 6 * self.max_length):  # prose has about four bytes to a token
             return
+        # A token can be a run of 128 spaces, so the context alone would let in many megabytes.
+        limit = max_prompt_characters(self.max_length)
         count = 0
         for start in range(0, len(text), _SLICE):
             count += len(self.tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False)) - _CUT_TOKENS
@@ -166,4 +202,9 @@ class PromptBuilder:
                 raise PromptTooLongError(
                     f"the prompt has at least {count} tokens ({len(text)} characters), "
                     f"but max_model_len is {self.max_length}"
+                )
+            if len(text) > limit:
+                raise PromptTooLongError(
+                    f"the prompt has {len(text):,} characters, "
+                    f"but the most for a max_model_len of {self.max_length} is {limit:,}"
                 )

@@ -6,8 +6,15 @@ from typing import Any
 import tokenizers
 
 from turnout.config import checks
-from turnout.prompts.literal import ChatText, LiteralText
-from turnout.prompts.template import ChatTemplate, Message
+from turnout.prompts import harmony
+from turnout.prompts.conversation import Conversation, Ending, Json
+from turnout.prompts.harmony import HarmonyRenderer
+from turnout.prompts.literal import CALL_TAGS, ChatText, Escaper, LiteralText
+from turnout.prompts.template import ChatTemplate
+from turnout.prompts.template_renderer import TemplateRenderer
+from turnout.replies.harmony import Harmony
+
+_TOO_DEEP = "the messages or tools are nested too deeply"
 
 
 class ChatFormat:
@@ -16,6 +23,8 @@ class ChatFormat:
     def __init__(self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:
         self._special_tokens = special_tokens
         self._literal = LiteralText(backend)
+        self._speaks_harmony = Harmony.of(backend) is not None
+        self._has_call_tags = all(backend.token_to_id(tag) is not None for tag in CALL_TAGS)
 
     def template(self, own: str | Mapping[str, str] | None, choice: str | None, tools: object) -> ChatTemplate:
         """`own` is what the model came with. `choice` is a template's source, or the name of one of those."""
@@ -29,35 +38,95 @@ class ChatFormat:
             raise ValueError(f"chat_template must be Jinja source or a template's name, not {str(choice)[:60]!r}")
         return ChatTemplate(templates.get(choice, choice), self._special_tokens)
 
+    def renderer(
+        self, own: str | Mapping[str, str] | None, choice: str | None, tools: object
+    ) -> ChatTemplate | HarmonyRenderer:
+        """Returns what renders a request: the template, unless that is gpt-oss's published one.
+
+        A template that the user chose is used whatever it is.
+        """
+        if not self._speaks_harmony or choice is not None:
+            return self.template(own, choice, tools)
+        if not own:
+            return HarmonyRenderer(published=None)
+        template = self.template(own, choice, tools)
+        is_published = harmony.template_digest(template.source) == harmony.PUBLISHED_TEMPLATE_DIGEST
+        return HarmonyRenderer(template) if is_published else template
+
+    def render_conversation(
+        self,
+        template: ChatTemplate | HarmonyRenderer,
+        conversation: Conversation,
+        variables: Json,
+        placeholders: Mapping[str, str],
+        describe_tools: bool,
+    ) -> list[ChatText]:
+        """Returns a prompt that shows all of the conversation, in pieces to tokenize apart."""
+        escapers = self._literal.escapers(template.source)
+        if template.writes_harmony:
+            harmony.check_harmony_messages(conversation.messages)
+        try:
+            if isinstance(template, HarmonyRenderer):
+                pieces = template.render(conversation, variables, escapers.text)
+                return list(map(ChatText.from_marked, pieces))
+            renderer = TemplateRenderer(template, self._escape_variables(variables, escapers.text), escapers)
+            text = renderer.render(
+                conversation,
+                placeholders=placeholders,
+                has_call_tags=self._has_call_tags,
+                describe_tools=describe_tools,
+            )
+        except RecursionError:
+            raise ValueError(_TOO_DEEP) from None
+        return [ChatText.from_marked(text)]
+
     def render(
         self,
         template: ChatTemplate,
-        messages: Sequence[Message],
+        messages: Sequence[Json],
         tools: object,
         add_generation_prompt: bool,
         continue_final_message: bool,
         variables: Mapping[str, Any],
     ) -> ChatText:
-        checks.boolean("add_generation_prompt", add_generation_prompt)
-        if checks.boolean("continue_final_message", continue_final_message) and add_generation_prompt:
-            raise ValueError("continue_final_message needs add_generation_prompt=False")
+        """Returns what the template makes of the messages as they are, as transformers does."""
+        ending = read_ending(add_generation_prompt, continue_final_message)
+        escapers = self._literal.escapers(template.source)
         try:
-            messages, tools, marked = self._literal.mark([messages, tools, variables])
+            escaped = escapers.text(messages)
+            tools = escapers.text(tools)
+            variables = self._escape_variables(variables, escapers.text)
         except RecursionError:
-            raise ValueError("the messages or tools are nested too deeply") from None
-        if not messages or not _is_list_of_dicts(messages):
+            raise ValueError(_TOO_DEEP) from None
+        if not escaped or not _is_list_of_dicts(escaped):
             raise ValueError("messages must be a non-empty list of dicts, each with a role and content")
         if tools is not None and not _is_list_of_dicts(tools):
             raise ValueError("tools must be a list of dicts, each a function's JSON schema")
-        # Variables such as eos_token are meant to be special tokens.
-        marked |= {name: variables[name] for name in self._special_tokens if isinstance(variables.get(name), str)}
-        marked = {"tools": tools, "add_generation_prompt": add_generation_prompt} | marked
-        render = template.render_unfinished if continue_final_message else template.render
-        return ChatText.from_marked(render(messages, marked))
+        for message, as_reply in zip(escaped, escapers.reply(messages), strict=True):
+            if message.get("role") == "assistant" and "content" in message:
+                message["content"] = as_reply["content"]
+        variables = {"tools": tools, "add_generation_prompt": add_generation_prompt, **variables}
+        render = template.render_unfinished if ending == "continued" else template.render
+        return ChatText.from_marked(render(escaped, variables))
 
     def encode(self, chat: ChatText) -> list[int]:
         check_text(chat.text)
         return self._literal.encode(chat)
+
+    def _escape_variables(self, variables: Mapping[str, Any], escape: Escaper) -> Json:
+        """Escapes all but those such as `eos_token`, which are meant to be special tokens."""
+        tokens = {name: variables[name] for name in self._special_tokens if isinstance(variables.get(name), str)}
+        return {**escape(variables), **tokens}
+
+
+def read_ending(add_generation_prompt: object, continue_final_message: object) -> Ending:
+    """Returns how a prompt with these two options ends."""
+    opens_turn = checks.boolean("add_generation_prompt", add_generation_prompt)
+    if not checks.boolean("continue_final_message", continue_final_message):
+        return "generation_prompt" if opens_turn else "closed"
+    if opens_turn:
+        raise ValueError("continue_final_message needs add_generation_prompt=False")
+    return "continued"
 
 
 def check_text(text: object) -> str:

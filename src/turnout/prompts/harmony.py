@@ -1,99 +1,169 @@
-"""OpenAI-style conversations, reshaped where gpt-oss's chat template would refuse them or drop a part."""
+"""Renders gpt-oss's prompts in harmony, with the tokens that openai-harmony 0.0.8 gives.
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+The Jinja template that comes with gpt-oss only approximates that library, on whose output the model
+was trained: it flattens nested schemas, and quotes tool results as JSON.
+"""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import lru_cache
 
 from turnout.config import checks
-from turnout.prompts.messages import REASONING_KEYS
-from turnout.prompts.template import ChatTemplate, Message
-from turnout.replies.harmony import REASONING_EFFORTS
+from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, Conversation, Json, Message
+from turnout.prompts.errors import FieldError
+from turnout.prompts.harmony_tools import write_tools
+from turnout.prompts.literal import Escaper
+from turnout.prompts.template import ChatTemplate
 
-_INSTRUCTING = ("system", "developer")
-_ROLES = (*_INSTRUCTING, "user", "assistant", "tool")  # the template leaves out any other
+PUBLISHED_TEMPLATE_DIGEST = "9efe749cc1f2e5d5eac34c1464b3dad1f66b3551c3ca8e05f0f6bd1059c211b6"
+_VARIABLES = ("tools", "reasoning_effort", "model_identity", "builtin_tools")
+_BUILTIN_TOOLS = ("browser", "python")
+_IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
+_CHANNELS = "# Valid channels: analysis, commentary, final. Channel must be included for every message."
+_CALL_CHANNEL = "Calls to these tools must go to the commentary channel: 'functions'."
 
 
-def fit_messages(messages: Sequence[Message], template: ChatTemplate) -> list[Message]:
-    if not template.shows("developer", as_parts=False):
-        messages = _merge_instructions(messages)
-    turns: list[tuple[Message, list[Message]]] = []  # each message, with the tool results that follow it
-    callers: dict[str, list[Message]] = {}  # by a call's id, the results of the last message that made it
+@lru_cache(maxsize=16)
+def template_digest(source: str) -> str:
+    """Returns a hash of a template that ignores its comments, indents and line endings."""
+    words = re.sub(r"\{#.*?#\}", "", source, flags=re.DOTALL).split()
+    return hashlib.sha256(" ".join(words).encode(errors="replace")).hexdigest()
+
+
+@dataclass(frozen=True)
+class _HarmonyMessage:
+    author: str
+    texts: Sequence[str]  # each is tokenized apart
+    channel: str | None = None
+    recipient: str | None = None
+    end: str = "<|end|>"
+
+
+class HarmonyRenderer:
+    """Takes the place of gpt-oss's published chat template, and reads the same variables."""
+
+    source = ""
+    thinks = True
+    writes_harmony = True
+
+    def __init__(self, published: ChatTemplate | None) -> None:
+        self._published = published
+
+    def reads(self, variable: str) -> bool:
+        return variable in _VARIABLES
+
+    def reads_field(self, key: str) -> bool:
+        return False
+
+    def render(self, conversation: Conversation, variables: Json, escape: Escaper) -> list[str]:
+        """Returns the marked text of the prompt, in pieces that must be tokenized apart."""
+        messages = [self._system_message(variables, bool(conversation.tools))]
+        messages += _harmony_messages(replace(conversation, tools=escape(conversation.tools)))
+        pieces: list[str] = []
+        for message in messages:
+            header = message.author if message.recipient is None else f"{message.author} to={message.recipient}"
+            channel = "" if message.channel is None else f"<|channel|>{message.channel}"
+            texts = escape(message.texts) or [""]
+            texts[0] = f"<|start|>{escape(header)}{channel}<|message|>{texts[0]}"
+            texts[-1] += message.end
+            pieces += texts
+        if conversation.ending == "generation_prompt":
+            pieces.append("<|start|>assistant")
+        return pieces
+
+    def _system_message(self, variables: Json, has_tools: bool) -> _HarmonyMessage:
+        identity = variables.get("model_identity")
+        if not isinstance(identity, str | None):
+            raise FieldError.at("chat_template_kwargs.model_identity", "it must be a string")
+        facts = [
+            _IDENTITY if identity is None else identity,
+            "Knowledge cutoff: 2024-06",
+            f"Current date: {date.today()}",
+        ]
+        sections = ["\n".join(facts), f"Reasoning: {variables.get('reasoning_effort', 'medium')}"]
+        if variables.get("builtin_tools"):
+            sections.append(self._builtin_tools(variables["builtin_tools"]))
+        sections.append(f"{_CHANNELS}\n{_CALL_CHANNEL}" if has_tools else _CHANNELS)
+        return _HarmonyMessage("system", ["\n\n".join(sections)])
+
+    def _builtin_tools(self, names: object) -> str:
+        """Returns OpenAI's fixed description of these tools, which the published template holds."""
+        param = "chat_template_kwargs.builtin_tools"
+        if not isinstance(names, list | tuple) or not all(name in _BUILTIN_TOOLS for name in names):
+            raise FieldError.at(param, f"it must be a list of {checks.listed(_BUILTIN_TOOLS, 'or')}")
+        if self._published is None:
+            raise FieldError.at(param, "it needs gpt-oss's chat template, which this model lacks")
+        text = self._published.render([{"role": "user", "content": ""}], {"builtin_tools": names})
+        return text[text.index("# Tools") : text.index(_CHANNELS)].rstrip()
+
+
+def check_harmony_messages(messages: Sequence[Message]) -> None:
+    """Refuses what harmony has no header for: another role, or the result of an unknown tool."""
     for message in messages:
-        checks.one_of("role", message["role"], _ROLES)
-        if message["role"] == "tool" and turns:
-            callers.get(str(message.get("tool_call_id")), turns[-1][1]).append(message)
+        param = f"messages[{message.index}]"
+        if message.role not in ROLES:
+            raise FieldError.at(f"{param}.role", f"it must be {checks.listed(ROLES, 'or')}")
+        if message.role == "tool" and not message.answers and not message.fields.get("name"):
+            raise FieldError.at(f"{param}.tool_call_id", "this result answers none of the tool calls before it")
+
+
+def _harmony_messages(conversation: Conversation) -> list[_HarmonyMessage]:
+    """Returns the messages that follow harmony's system message."""
+    *earlier, last = conversation.messages
+    # Reasoning is dropped once an answer has followed it, except in a turn that is still the last.
+    finished = conversation.messages if conversation.ending == "generation_prompt" else earlier
+    last_answer = max((place for place, message in enumerate(finished) if _is_answer(message)), default=-1)
+    written = []
+    for place, message in enumerate(conversation.messages):
+        if message.role == "assistant":
+            is_continued = message is last and conversation.ending == "continued"
+            written += _assistant_messages(message, keep_reasoning=place > last_answer, is_continued=is_continued)
         else:
-            turns.append((message, []))
-            callers |= {
-                call["id"]: turns[-1][1] for call in message.get("tool_calls", []) if isinstance(call.get("id"), str)
-            }
-    return [each for message, results in turns for each in _split_calls(_merge_preamble(message), results)]
+            written.append(_input_message(message))
+
+    if conversation.ending == "continued":
+        written[-1] = replace(written[-1], end="")
+    elif conversation.ending == "closed" and _is_answer(last):
+        written[-1] = replace(written[-1], end="<|return|>")
+
+    has_instructions = conversation.messages[0].role in INSTRUCTION_ROLES
+    if conversation.tools:
+        developer = written.pop(0) if has_instructions else _HarmonyMessage("developer", [])
+        text = "\n\n".join([*developer.texts, write_tools(conversation.tools)])
+        written.insert(0, replace(developer, texts=[text]))
+    return [message for message in written if message.texts or not message.end]
 
 
-def fit_tools(tools: Any) -> Any:
-    return [_fit_tool(tool) for tool in tools] if isinstance(tools, list | tuple) else tools
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and not message.calls and any(message.texts)
 
 
-def _fit_tool(tool: Any) -> Any:
-    """The template needs a description, and takes only a string as the default of a choice."""
-    if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
-        return tool
-    function = {**tool["function"], "description": tool["function"].get("description") or ""}
-    parameters = function.get("parameters")
-    if isinstance(parameters, Mapping) and isinstance(parameters.get("properties"), Mapping):
-        properties = {name: _spell_default(schema) for name, schema in parameters["properties"].items()}
-        function["parameters"] = {**parameters, "properties": properties}
-    return {**tool, "function": function}
+def _input_message(message: Message) -> _HarmonyMessage:
+    text = "".join(message.texts)
+    if message.role == "tool":
+        name = message.answers.name if message.answers else message.fields["name"]
+        return _HarmonyMessage(f"functions.{name}", [text], "commentary", "assistant")
+    if message.role == "user":
+        return _HarmonyMessage(_author("user", message.name), message.texts or [""])
+    return _HarmonyMessage(_author("developer", message.name), [f"# Instructions\n\n{text}"] if text else [])
 
 
-def _spell_default(schema: Any) -> Any:
-    is_choice = isinstance(schema, Mapping) and (schema.get("enum") or schema.get("oneOf"))
-    if is_choice and not isinstance(schema.get("default", ""), str):
-        return {**schema, "default": json.dumps(schema["default"], ensure_ascii=False, default=str)}
-    return schema
+def _assistant_messages(message: Message, keep_reasoning: bool, is_continued: bool) -> list[_HarmonyMessage]:
+    # The reply's parser reads the header of a continued message, and expects no name there.
+    author = _author("assistant", None if is_continued else message.name)
+    written = []
+    if message.reasoning and keep_reasoning:
+        written.append(_HarmonyMessage(author, [message.reasoning], "analysis"))
+    if any(message.texts) or is_continued:
+        written.append(_HarmonyMessage(author, message.texts, "commentary" if message.calls else "final"))
+    for call in message.calls:
+        recipient = f"functions.{call.name}"
+        written.append(_HarmonyMessage(author, [call.arguments_text], "commentary json", recipient, "<|call|>"))
+    return written
 
 
-def check_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The template would pass any word to the model as its effort."""
-    checked = dict(variables)
-    if (effort := checked.pop("reasoning_effort", None)) is not None:
-        checked["reasoning_effort"] = checks.one_of("reasoning_effort", effort, REASONING_EFFORTS)
-    return checked
-
-
-def _merge_instructions(messages: Sequence[Message]) -> Sequence[Message]:
-    """The template reads instructions from the first message alone."""
-    instructions = [message for message in messages if message["role"] in _INSTRUCTING]
-    if not instructions or not all(isinstance(message["content"], str) for message in instructions):
-        return messages  # a template that takes lists of parts is not the published one
-    merged = {**instructions[0], "content": "\n\n".join(message["content"] for message in instructions)}
-    return [merged, *(message for message in messages if message["role"] not in _INSTRUCTING)]
-
-
-def _merge_preamble(message: Message) -> Message:
-    """Before a call the template takes reasoning or content, and shows either as reasoning. A reply can have both."""
-    parts = [message.get("thinking"), message["content"]]
-    if "tool_calls" not in message or not all(part and isinstance(part, str) for part in parts):
-        return message
-    return message | dict.fromkeys(REASONING_KEYS, "\n".join(map(str, parts))) | {"content": ""}
-
-
-def _split_calls(message: Message, results: Sequence[Message]) -> list[Message]:
-    """The template shows only a message's first call, and credits each result to the call before it."""
-    calls = message.get("tool_calls", [])
-    if len(calls) < 2:
-        return [message, *results]
-    turns = [[{"role": message["role"], "content": "", "tool_calls": [call]}] for call in calls]
-    turns[0][0] = message | {"tool_calls": calls[:1]}
-    places = {call["id"]: place for place, call in enumerate(calls) if isinstance(call.get("id"), str)}
-    by_id = len(places) == len(calls)
-    for place, result in enumerate(results):
-        call_id = result.get("tool_call_id")
-        if by_id and call_id is not None:
-            if not isinstance(call_id, str) or call_id not in places:
-                raise ValueError(f"the tool_call_id {str(call_id)[:60]!r} is not that of a call in the message before")
-            place = places[call_id]
-        elif place >= len(calls):
-            raise ValueError(f"a message with {len(calls)} tool calls is followed by {len(results)} results")
-        turns[place].append(result)
-    return [each for turn in turns for each in turn]
+def _author(role: str, name: str | None) -> str:
+    return role if name is None else f"{role}:{name}"

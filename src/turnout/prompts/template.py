@@ -1,10 +1,14 @@
 """Running a chat template, in the Jinja dialect that they are written for."""
 
 import json
+import math
+import re
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,27 +17,43 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from turnout.config.checks import one_line
+from turnout.prompts.limits import MAX_RENDER_SECONDS
 
 Message = dict[str, Any]
 _SAMPLE = "271828\n314159"  # digits survive filters, and a template that merely prints a list escapes the newline
+_CHUNKS = 32  # of a template's output, between two looks at the clock
+
+
+class TemplateFailedError(ValueError):
+    """The template raised an error of its own, or cannot be run."""
 
 
 class ChatTemplate:
     """Runs in a sandbox, since a template is code that came with a download."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **special_tokens}
         self.writes_harmony = "<|channel|>" in source and "<|message|>" in source
         self.thinks = self.writes_harmony or "<think>" in source
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], deadline: float = math.inf) -> str:
+        """Returns the template's output. It gives up once `time.thread_time()` passes `deadline`."""
+        output: list[str] = []
         try:
-            return _compile(self._source).render({**self._defaults, **variables, "messages": messages})
+            chunks = _compile(self.source).generate({**self._defaults, **variables, "messages": messages})
+            while time.thread_time() <= deadline:
+                batch = list(islice(chunks, _CHUNKS))
+                if not batch:
+                    return "".join(output)
+                output += batch
         except Exception as error:  # a template's expressions can raise whatever Python's can
-            raise ValueError(f"the chat template failed: {one_line(error)[:500]}") from error
+            raise TemplateFailedError(f"the chat template failed: {one_line(error)[:500]}") from error
+        raise ValueError(f"the chat template takes over {MAX_RENDER_SECONDS} s to render these messages and tools")
 
-    def render_unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def render_unfinished(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], deadline: float = math.inf
+    ) -> str:
         """Stop where the last message's text does, so that the model carries on with it."""
         end, content = secrets.token_hex(16), messages[-1].get("content")
         # The space shows whether the template trims the text.
@@ -43,7 +63,7 @@ class ChatTemplate:
             content = list(content)
             content[texts[-1]] = {**content[texts[-1]], "text": f"{content[texts[-1]]['text']}{end} "}
         marked = [*messages[:-1], {**messages[-1], "content": content}]
-        text, found, after = self.render(marked, variables).rpartition(end)
+        text, found, after = self.render(marked, variables, deadline).rpartition(end)
         if not found:
             raise ValueError("continue_final_message needs a last message whose text the chat template shows")
         return text if after.startswith(" ") else text.rstrip()
@@ -57,10 +77,19 @@ class ChatTemplate:
         return any(_SAMPLE.split()[0] in self._probe(role, as_parts, first) for as_parts in (False, True))
 
     def reads(self, variable: str) -> bool:
-        return variable in _variables(self._source)
+        return variable in _variables(self.source)
+
+    def reads_field(self, key: str) -> bool:
+        """Returns whether the source looks up `key`, as an attribute or in quotes."""
+        return re.search(rf"""[.'"]{re.escape(key)}\b""", self.source) is not None
+
+    def opens_reasoning(self) -> bool:
+        """Returns whether the generation prompt ends in <think>, which replies then lack."""
+        variables = (*self._defaults.items(), ("add_generation_prompt", True))
+        return _probe(self.source, variables, "user", False, True).rstrip().endswith("<think>")
 
     def _probe(self, role: str, as_parts: bool, first: bool) -> str:
-        return _probe(self._source, tuple(self._defaults.items()), role, as_parts, first)
+        return _probe(self.source, tuple(self._defaults.items()), role, as_parts, first)
 
 
 @lru_cache(maxsize=16)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from turnout.config.structured import read_schema
+from turnout.prompts.token_truncation import AddedTokens
 from turnout.replies.readers import reads_tool_calls
 from turnout.replies.reading import Reading, Tool
 from turnout.server import schema, wire
@@ -29,12 +30,15 @@ def chat_job(model: Model, request: schema.ChatRequest, downloads: Downloads) ->
     top = request.top_logprobs if request.logprobs else None
     params = model.params(request, next(iter(limits), None), logprobs=top)
     # Qwen's Instruct models have the think tokens, but might never close a block that a mask leads them into.
-    reading = replace(_reading(model, request), may_think=model.prompts.template(tools=request.tools or None).thinks)
+    reading = replace(_reading(model, request), may_think=model.template(request).thinks)
     if request.continue_final_message and (params.structured_outputs or reading.must_call):
         message = "continue_final_message cannot be used with a constrained answer or a forced call"
         raise ApiError(400, message, "continue_final_message")
     builder = model.prompts if request.truncate_prompt_tokens is None else model.long_prompts
-    return model.job(request, chat_prompt(model, builder, request, downloads), params, reading, usual=None)
+    prompt = chat_prompt(model, builder, request, downloads)
+    # The template writes the start token that the tokenizer would add to a text.
+    prompt = model.truncate(request, prompt, params, AddedTokens(before=model.added_tokens.before))
+    return model.job(prompt, params, reading, usual=None)
 
 
 def _reading(model: Model, request: schema.ChatRequest) -> Reading:
@@ -59,7 +63,7 @@ def _reading(model: Model, request: schema.ChatRequest) -> Reading:
         return Reading("chat", forbid_calls=bool(tools))
     if choice.type == "auto":
         cure = "; tool_choice can still be required, or name a function"
-        if not model.prompts.template(tools=request.tools).reads("tools"):
+        if not model.template(request).reads("tools"):
             raise ApiError(400, f"this model's chat template does not show tools to it{cure}", "tools")
         if not reads_tool_calls(model.tokenizer.backend):
             raise ApiError(400, f"Turnout cannot read this model's own way of calling tools{cure}", "tools")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from turnout.prompts.token_truncation import AddedTokens
 from turnout.replies.reading import Reading
 from turnout.server import schema, wire
 from turnout.server.answer import Shape
@@ -37,12 +38,14 @@ def completion_jobs(model: Model, request: schema.CompletionRequest) -> list[wir
         try:
             if not isinstance(given, str | list):
                 raise ValueError("it must be a string or a list of token ids")
+            gets_added_tokens = isinstance(given, str) and request.add_special_tokens
             if given and isinstance(given, str):
                 given = {"prompt": given, "prompt_token_ids": builder.encode(given, request.add_special_tokens)}
             prompt = builder.build(given)
         except ValueError as error:
             raise ApiError.of(error).about(f"prompt[{index}]" if len(prompts) > 1 else "prompt") from error
-        jobs.append(model.job(request, prompt, params, Reading("plain"), USUAL_MAX_TOKENS))
+        prompt = model.truncate(request, prompt, params, model.added_tokens if gets_added_tokens else AddedTokens())
+        jobs.append(model.job(prompt, params, Reading("plain"), USUAL_MAX_TOKENS))
     return jobs
 
 

@@ -1,5 +1,6 @@
 """The served model as the HTTP process knows it: enough to check a request and make it a job, with no engine."""
 
+import copy
 import logging
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 from turnout.config import checks
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import StructuredOutputsParams
+from turnout.prompts.harmony import HarmonyRenderer
 from turnout.prompts.prompt import Prompt
+from turnout.prompts.template import ChatTemplate
+from turnout.prompts.token_truncation import AddedTokens
 from turnout.replies.grammar import Grammars
 from turnout.replies.harmony import Harmony
 from turnout.replies.qwen import Qwen
@@ -41,8 +45,11 @@ class Model:
         vocabulary = self.tokenizer.backend, self.admission.vocab_size, self.admission.eos_token_ids
         self._grammars, self.grammar_check = Grammars(*vocabulary), GrammarCheck(*vocabulary)
         self._check_parsers()
-        if config.chat_template is not None:
-            self.tokenizer.chat_template = config.chat_template
+        self.added_tokens = AddedTokens.of(self.tokenizer.backend)
+
+    def template(self, request: schema.Conversation) -> ChatTemplate | HarmonyRenderer:
+        """Returns what renders this request's messages."""
+        return self.prompts.template(self.config.chat_template, request.tools or None)
 
     def check_name(self, request: schema.Addressed) -> None:
         """A shell completes a folder's name with a slash, which a client need not repeat."""
@@ -62,12 +69,26 @@ class Model:
         given |= logprobs
         return SamplingParams(**(self._defaults | given))
 
-    def job(
-        self, request: schema.Generate, prompt: Prompt, params: SamplingParams, reading: Reading, usual: int | None
-    ) -> wire.Job:
+    def truncate(self, request: schema.Generate, prompt: Prompt, params: SamplingParams, added: AddedTokens) -> Prompt:
+        """Applies `truncate_prompt_tokens`. The `added` tokens stay, and count towards it."""
+        count = request.truncate_prompt_tokens
+        if count is None:
+            return prompt
+        if count == -1:
+            reply = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+            count = max(self.context - reply, len(added) + 1)
+        if checks.integer("truncate_prompt_tokens", count, 1) >= len(prompt.token_ids):
+            return prompt
+        if prompt.spans:
+            message = "truncate_prompt_tokens cannot cut a prompt that has images, video or audio"
+            raise ApiError(400, message, "truncate_prompt_tokens")
+        try:
+            return Prompt(added.keep_last(prompt.token_ids, count))
+        except ValueError as error:
+            raise ApiError.of(error).about("truncate_prompt_tokens") from error
+
+    def job(self, prompt: Prompt, params: SamplingParams, reading: Reading, usual: int | None) -> wire.Job:
         """`usual` is the longest reply where neither the request nor the generation config sets one."""
-        if request.truncate_prompt_tokens is not None:
-            prompt = self._truncate(prompt, request.truncate_prompt_tokens, params)
         length = len(prompt.token_ids)
         wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
         if length + wanted > self.context:
@@ -78,7 +99,8 @@ class Model:
             raise ApiError(400, message, "max_tokens" if length < self.context else None, "context_length_exceeded")
         if params.max_tokens is None:
             longest = self._defaults.get("max_tokens", usual) or self.context
-            params = replace(params, max_tokens=max(min(longest, self.context - length), wanted))
+            params = copy.copy(params)  # `replace` would check every setting again, for each prompt of a batch
+            params.max_tokens = max(min(longest, self.context - length), wanted)
         self.admission.check(prompt, params)
         return wire.Job(prompt, params, reading, self._grammars.constrains(prompt.token_ids, params, reading))
 
@@ -90,16 +112,6 @@ class Model:
         ]:
             if name and not (harmony if name.startswith("openai") else tags):
                 logger.warning("%s %s has no effect: the model's tokenizer lacks that format's tokens", flag, name)
-
-    def _truncate(self, prompt: Prompt, count: int, params: SamplingParams) -> Prompt:
-        if count == -1:
-            count = max(self.context - (1 if params.max_tokens is None else params.max_tokens), 1)
-        if checks.integer("truncate_prompt_tokens", count, 1) >= len(prompt.token_ids):
-            return prompt
-        if prompt.spans:
-            message = "truncate_prompt_tokens cannot cut a prompt that has images, video or audio"
-            raise ApiError(400, message, "truncate_prompt_tokens")
-        return Prompt(prompt.token_ids[-count:])
 
 
 def _biases(request: schema.Generate) -> dict[int, Any] | None:

@@ -17,16 +17,11 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError, from_json
 
+from turnout.prompts.errors import FieldError
+from turnout.prompts.limits import check_chat_limits
 from turnout.server.errors import ApiError
-from turnout.server.settings import (
-    MAX_ALLOWED_TOKENS,
-    MAX_LISTED_TOKENS,
-    MAX_MESSAGES,
-    MAX_N,
-    MAX_STOP_LENGTH,
-    MAX_STOPS,
-    MAX_TOOLS,
-)
+from turnout.server.request_limits import check_batch, check_body, check_other_fields
+from turnout.server.settings import MAX_ALLOWED_TOKENS, MAX_LISTED_TOKENS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items must not make a million errors
@@ -36,6 +31,7 @@ Values = Mapping[str, tuple[object, ...]]
 
 
 def parse(body: bytearray) -> Any:
+    check_body(body)
     try:
         return from_json(bytes(body).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -50,13 +46,22 @@ class Fields(BaseModel):
     @classmethod
     def read(cls, content: Any) -> Self:
         try:
+            if isinstance(content, dict):
+                cls.check_limits(content)
             return cls.model_validate(content)
+        except FieldError as error:
+            raise ApiError(400, str(error), error.param) from None
         except ValidationError as errors:
             first = errors.errors(include_input=False)[0]
             path = [*first["loc"], *([first["ctx"]["field"]] if first["type"] == "field" else [])]
             param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)[1:]
             message = "it must be a JSON object" if first["type"] == "model_type" else first["msg"]
             raise ApiError(400, f"{param or 'the body'}: {message[0].lower()}{message[1:]}", param or None) from None
+
+    @classmethod
+    def check_limits(cls, content: Json) -> None:
+        """Raises FieldError for a body that would take long to validate or to turn into prompts."""
+        check_other_fields(content)
 
     @model_validator(mode="before")
     @classmethod
@@ -147,7 +152,7 @@ class Message(Fields):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[List[ToolCall], Field(max_length=MAX_TOOLS)] = []
+    tool_calls: List[ToolCall] = []
     tool_call_id: str | None = None
     parsed: Any = Field(None, exclude=True)  # the OpenAI client's copy of `content`
     without_effect: ClassVar[Values] = {"annotations": ([],)}
@@ -182,6 +187,9 @@ class NamedFunction(Fields):
 class ToolChoice(Fields):
     type: Literal["function", "none", "auto", "required"] = "function"
     function: NamedFunction | None = None
+
+
+OrItsType = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
 
 
 class JsonSchema(Fields):
@@ -268,24 +276,32 @@ class CompletionRequest(Generate):
     add_special_tokens: bool = True
     without_effect: ClassVar[Values] = {**Generate.without_effect, "suffix": ("",)}
 
+    @classmethod
+    def check_limits(cls, content: Json) -> None:
+        super().check_limits(content)
+        check_batch(content)
+
 
 class Conversation(Addressed):
-    messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = []
+    messages: Annotated[List[Message], Field(min_length=1)]
+    tools: List[Tool] = []
+    tool_choice: Annotated[ToolChoice | None, OrItsType] = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
     mm_processor_kwargs: Json = {}
     reasoning_effort: str | None = None
 
+    @classmethod
+    def check_limits(cls, content: Json) -> None:
+        super().check_limits(content)
+        check_chat_limits(content.get("messages"), content.get("tools"), content.get("chat_template_kwargs"))
+
 
 class ChatRequest(Generate, Conversation):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
-    tool_choice: Annotated[ToolChoice | None, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)] = (
-        None
-    )
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     metadata: Json = {}  # labels, as `user` is

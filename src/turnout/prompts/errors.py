@@ -1,0 +1,22 @@
+"""The kinds of bad prompt that the server reports with more than a message."""
+
+
+class PromptTooLongError(ValueError):
+    """The prompt cannot fit in the context."""
+
+
+class FieldError(ValueError):
+    """Bad input in one field. `param` is its path in OpenAI's API, such as `messages[1].role`."""
+
+    def __init__(self, message: str, param: str) -> None:
+        super().__init__(message)
+        self.param = param
+
+    def __reduce__(self) -> tuple[type["FieldError"], tuple[str, str]]:
+        """Lets the error pass from a program's worker processes to their parent."""
+        return type(self), (str(self), self.param)
+
+    @classmethod
+    def at(cls, param: str, problem: str) -> "FieldError":
+        """Returns an error whose message starts with the field's path."""
+        return cls(f"{param}: {problem}", param)

@@ -1,0 +1,58 @@
+"""Checks a request's variables for the chat template, so that none is ignored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from turnout.config import checks
+from turnout.prompts.conversation import Json
+from turnout.prompts.errors import FieldError
+from turnout.prompts.harmony import HarmonyRenderer
+from turnout.prompts.template import ChatTemplate
+from turnout.replies.harmony import REASONING_EFFORTS
+
+_REQUEST_FIELDS = ("messages", "tools", "add_generation_prompt")
+
+
+def read_variables(
+    template: ChatTemplate | HarmonyRenderer,
+    given: object,
+    reasoning_effort: str | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Json:
+    """Returns the variables from `chat_template_kwargs` and `reasoning_effort`, over `defaults`."""
+    variables = checks.mapping("chat_template_kwargs", given)
+    implied = _effort_variables(template, reasoning_effort)
+    if any(variables.get(name) not in (None, value) for name, value in implied.items()):
+        raise FieldError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
+    merged = {**(defaults or {}), **variables, **implied}
+    if template.writes_harmony:  # which would pass any word to the model as its effort
+        effort = merged.pop("reasoning_effort", None)
+        if effort is not None:
+            merged["reasoning_effort"] = checks.one_of("reasoning_effort", effort, REASONING_EFFORTS)
+    for name, value in variables.items():
+        _check_variable(template, str(name), value)
+    return merged
+
+
+def _check_variable(template: ChatTemplate | HarmonyRenderer, name: str, value: object) -> None:
+    param = f"chat_template_kwargs.{name[:100]}"
+    if name in _REQUEST_FIELDS:
+        raise FieldError.at(param, "this is a field of the request itself")
+    if name == "enable_thinking" and not isinstance(value, bool | None):
+        raise FieldError.at(param, "it must be true or false")
+    holds_anyway = name == "enable_thinking" and value is False and not template.thinks
+    if value is not None and not holds_anyway and not template.reads(name):
+        raise FieldError.at(param, "the chat template does not read it")
+
+
+def _effort_variables(template: ChatTemplate | HarmonyRenderer, effort: str | None) -> Json:
+    """Returns the variables that give a request's `reasoning_effort` its effect."""
+    if effort is None:
+        return {}
+    if template.reads("reasoning_effort"):
+        return {"reasoning_effort": effort}
+    can_switch_off = template.reads("enable_thinking")
+    if effort == "none" and can_switch_off:
+        return {"enable_thinking": False}
+    only = "; only 'none' is, which switches reasoning off" if can_switch_off else ""
+    raise FieldError(f"reasoning_effort is not supported by this model{only}", "reasoning_effort")

@@ -1,0 +1,59 @@
+"""A body that is past a limit is refused before pydantic validates it."""
+
+import json
+from unittest.mock import Mock
+
+import pytest
+
+from turnout.server import schema
+from turnout.server.errors import ApiError
+
+CHAT = dict(messages=[dict(role="user", content="Hi")])
+BATCH = dict(prompt=["a"] * 4096)
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "param"),
+    [
+        (
+            schema.ChatRequest,
+            dict(messages=[dict(role="user", content=[dict(type="text", text="")] * 300_000)]),
+            "messages",
+        ),
+        (schema.TokenizeChat, dict(messages=[dict(role="assistant", tool_calls=[{}] * 9000)]), "messages"),
+        (
+            schema.ChatRequest,
+            CHAT | dict(tools=[dict(function=dict(description="x" * 3_000_000))]),
+            "tools[0].function.description",
+        ),
+        (schema.ChatRequest, CHAT | dict(chat_template_kwargs=dict(a=[0] * 200_000)), "chat_template_kwargs"),
+        (schema.ChatRequest, CHAT | dict(mm_processor_kwargs=dict(fps=[1] * 200_000)), "mm_processor_kwargs"),
+        (
+            schema.CompletionRequest,
+            dict(prompt="a", structured_outputs=dict(choice=["a"] * 200_000)),
+            "structured_outputs",
+        ),
+        (schema.CompletionRequest, dict(prompt=["東" * 400] * 4096), "prompt"),
+        (schema.CompletionRequest, BATCH | dict(logit_bias=dict.fromkeys(map(str, range(1024)), 1)), "logit_bias"),
+        (schema.CompletionRequest, BATCH | dict(structured_outputs=dict(regex="a" * 3000)), "structured_outputs"),
+    ],
+)
+def test_a_request_past_a_limit_is_not_validated(monkeypatch, kind, content, param):
+    monkeypatch.setattr(kind, "model_validate", validate := Mock())
+    with pytest.raises(ApiError) as caught:
+        kind.read(content)
+    assert (caught.value.status, caught.value.param) == (400, param)
+    validate.assert_not_called()
+
+
+def test_a_body_of_a_million_arrays_is_not_parsed(monkeypatch):
+    monkeypatch.setattr(schema, "from_json", parse := Mock())
+    with pytest.raises(ApiError, match="at most 1,048,576 of the characters"):
+        schema.parse(bytearray(b'{"metadata": [' + b"[]," * 1_100_000 + b"[]]}"))
+    parse.assert_not_called()
+
+
+def test_an_evaluations_batch_is_within_the_limits():
+    for prompts in (["word " * 800] * 1024, [[7] * 2000] * 512):
+        body = json.dumps(dict(prompt=prompts, stop=["Question:", "\n\n"])).encode()
+        assert schema.CompletionRequest.read(schema.parse(bytearray(body))).prompt == prompts

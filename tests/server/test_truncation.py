@@ -1,0 +1,65 @@
+"""`truncate_prompt_tokens` with a tokenizer that adds tokens around a text. No engine runs."""
+
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, processors
+
+from tests.support.tiny import EOS, START
+from turnout.config.engine import EngineConfig
+from turnout.pipeline import Pipeline
+from turnout.server import schema, wire
+from turnout.server.chat import chat_job
+from turnout.server.completions import completion_jobs
+from turnout.server.errors import ApiError
+from turnout.server.model import Model
+from turnout.server.settings import ServerConfig
+
+
+@pytest.fixture(scope="module")
+def model(tiny, tmp_path_factory):
+    folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("truncation") / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|im_start|> $A <|im_end|>", special_tokens=[("<|im_start|>", START), ("<|im_end|>", EOS)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    pipeline = Pipeline(
+        EngineConfig.from_arguments(folder, trial=False, max_model_len=8, kv_cache_memory_bytes=1 << 20)
+    )
+    ready = wire.Ready(pipeline.prompts, pipeline.admission, sampling_defaults={}, plan={}, host_memory=1 << 30)
+    return Model(ServerConfig(served_model_name=["tiny"]), ready)
+
+
+def prompts(model, prompt, count, **fields):
+    request = schema.CompletionRequest.read(dict(prompt=prompt, truncate_prompt_tokens=count, max_tokens=1) | fields)
+    return [job.prompt.token_ids for job in completion_jobs(model, request)]
+
+
+@pytest.mark.parametrize(("count", "kept"), [(2, b""), (3, b"j"), (4, b"ij"), (-1, b"fghij")])
+def test_a_text_keeps_the_tokens_around_it(model, count, kept):
+    assert prompts(model, "abcdefghij", count) == [[START, *kept, EOS]]
+
+
+def test_each_text_of_a_batch_is_cut_only_if_it_must_be(model):
+    assert prompts(model, ["ab", "abc"], 4) == [[START, *b"ab", EOS], [START, *b"bc", EOS]]
+
+
+def test_what_fits_leaves_room_for_min_tokens(model):
+    assert prompts(model, "abcdefghij", -1, max_tokens=None, min_tokens=4) == [[START, *b"ij", EOS]]
+
+
+def test_a_count_that_the_added_tokens_exceed_is_refused(model):
+    with pytest.raises(ApiError, match="the tokenizer adds 2") as caught:
+        prompts(model, "abc", 1)
+    assert caught.value.param == "truncate_prompt_tokens"
+
+
+def test_a_prompt_to_which_nothing_was_added_keeps_its_last_tokens(model):
+    assert prompts(model, [START, *b"abcd"], 3) == [[*b"bcd"]]
+    assert prompts(model, "<|im_start|>abcd", 3, add_special_tokens=False) == [[*b"bcd"]]
+
+
+def test_a_chat_keeps_the_start_token_that_its_template_wrote(model):
+    request = schema.ChatRequest.read(dict(messages=[dict(role="user", content="Hi")], truncate_prompt_tokens=4))
+    assert chat_job(model, request, {}).prompt.token_ids == [START, *b"nt\n"]
