@@ -133,7 +133,7 @@ def random_turn(rng, is_answered):
     texts = [random_text(rng) for _ in range(rng.randint(1, 3))]
     name = rng.choice([None, None, "ann"])
     ours = [{"role": "user", "content": [{"type": "text", "text": text} for text in texts], "name": name}]
-    theirs = [said("user", *texts, name=name)]
+    theirs = [said("user", "\n".join(texts), name=name)]
     for _ in range(rng.randrange(3)):
         reasoning = random_text(rng)
         preamble = random_text(rng)

@@ -55,9 +55,8 @@ def test_a_long_session_of_an_agent_with_many_tools_is_within_the_limits(builder
     properties = {f"option{number}": {"type": "string", "description": "word " * 20} for number in range(12)}
     tools = [tool(description="word " * 200, parameters={"type": "object", "properties": properties})] * 256
     step = [calling(call(1, "f", json.dumps({"text": "x, [y]; " * 100}))), result(1, "line\n" * 200)]
-    assert (
-        builder.render_chat([USER, *step * 1000], tools=tools, chat_template=EVERYTHING).text.count("x, [y]") == 100_000
-    )
+    chat, _ = builder.render_chat([USER, *step * 1000], tools=tools, chat_template=EVERYTHING)
+    assert chat.text.count("x, [y]") == 100_000
 
 
 def test_a_slow_template_is_stopped(builder, monkeypatch):

@@ -199,6 +199,17 @@ def test_results_are_shown_in_the_order_of_their_calls(builder, history):
     assert builder.chat(history, chat_template=template()).text.endswith("[tool:A][tool:B]")
 
 
+def test_calls_are_split_only_where_images_keep_their_order(builder):
+    first_call = "{{ m.tool_calls[0].function.name if m.tool_calls }}"
+    parts = "{% for p in m.content %}{{ '<|image_pad|>' if p.type == 'image' else p.text }}{% endfor %}"
+    source = template(first_call + parts)
+    asked = calling(call(1, "a"), call(2, "b"))
+    text = builder.chat([asked, result(1, [IMAGE]), result(2, "B")], chat_template=source).text
+    assert text == "[assistant:a][tool:<|image_pad|>][assistant:b][tool:B]"
+    text = builder.chat([asked, says("user", [IMAGE]), result(1, [IMAGE])], chat_template=source).text
+    assert text.endswith("</tool_call>][user:<|image_pad|>][tool:<|image_pad|>]")
+
+
 def test_images_move_with_their_results(builder):
     wide = {"type": "image", "image": picture(128, 64)}
     prompt = builder.chat([calling(call(1, "a"), call(2, "b")), result(2, [wide]), result(1, [IMAGE])])

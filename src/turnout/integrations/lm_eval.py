@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any, Literal, NamedTuple, Self
 
@@ -125,21 +125,26 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Returns the text of the prompt that `LLM.chat` builds from these messages."""
-        render = partial(
-            self._prompts.render_chat,
-            chat_template=self._template,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            chat_template_kwargs=self._read_variables(),
-        )
+
+        def render(messages: list[dict[str, str]]) -> str:
+            chat, _ = self._prompts.render_chat(
+                messages,
+                chat_template=self._template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                chat_template_kwargs=self._read_variables(),
+            )
+            return chat.text
+
         try:
-            return render(chat_history).text
+            return render(chat_history)
         except FieldError as error:
-            if error.param != "messages[0].role" or [m["role"] for m in chat_history[:2]] != ["system", "user"]:
+            roles = [message["role"] for message in chat_history[:2]]
+            if error.param != "messages[0].role" or roles != ["system", "user"]:
                 raise
-        # lm_eval's own backends leave out a system instruction that the template does not take.
+        # The template takes no system instruction, so that goes before the first question.
         system, user, *later = chat_history
-        return render([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *later]).text
+        return render([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *later])
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         bos, bos_id = self.tokenizer.bos_token, self.tokenizer.bos_token_id

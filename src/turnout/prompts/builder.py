@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,15 +31,6 @@ _CURES = {
     "image": "; a lower max_pixels in mm_processor_kwargs makes images smaller",
     "video": "; num_frames in mm_processor_kwargs takes fewer of a video's frames",
 }
-
-
-class RenderedChat(NamedTuple):
-    pieces: list[ChatText]  # each is tokenized apart
-    media: Media
-
-    @property
-    def text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
 
 
 @dataclass(frozen=True)
@@ -107,12 +98,10 @@ class PromptBuilder:
         **options: Any,
     ) -> Prompt:
         """Returns the prompt of one conversation. `options` are those of `render_chat`."""
-        chat = self.render_chat(messages, **options)
-        text = chat.text
-        self._refuse_far_too_long(text)
-        chat_format = self.tokenizer._chat  # the tokenizer's public names are kept for users
-        ids = [token_id for piece in chat.pieces for token_id in chat_format.encode(piece)]
-        return self._assemble(ids, text, chat.media, mm_processor_kwargs, shared)
+        chat, media = self.render_chat(messages, **options)
+        self._refuse_far_too_long(chat.text)
+        ids = self.tokenizer._chat.encode(chat)  # the tokenizer's public names are kept for users
+        return self._assemble(ids, chat.text, media, mm_processor_kwargs, shared)
 
     def render_chat(
         self,
@@ -126,8 +115,8 @@ class PromptBuilder:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         default_chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
-    ) -> RenderedChat:
-        """Returns a text that shows the model all of the conversation, or raises ValueError.
+    ) -> tuple[ChatText, Media]:
+        """Returns a text that shows the model all of the conversation, and the media in it.
 
         Tools that the template does not show are refused, since the model would not know how to
         call them. A caller that settles the calls itself, by a grammar, sets `describe_tools`.
@@ -143,10 +132,8 @@ class PromptBuilder:
             raise FieldError.at("continue_final_message", "the last message has tool calls, which follow its text")
         placeholders = {kind: self.tokenizer.convert_ids_to_tokens(self.media.placeholders[kind]) for kind in media}
         conversation = Conversation(read, functions, ending)
-        pieces = self.tokenizer._chat.render_conversation(
-            template, conversation, variables, placeholders, describe_tools
-        )
-        return RenderedChat(pieces, media)
+        chat = self.tokenizer._chat.render_conversation(template, conversation, variables, placeholders, describe_tools)
+        return chat, media
 
     def check_counts(self, media: Mapping[str, Sized]) -> None:
         for kind, items in media.items():

@@ -60,15 +60,14 @@ class ChatFormat:
         variables: Json,
         placeholders: Mapping[str, str],
         describe_tools: bool,
-    ) -> list[ChatText]:
-        """Returns a prompt that shows all of the conversation, in pieces to tokenize apart."""
+    ) -> ChatText:
+        """Returns a prompt that shows all of the conversation."""
         escapers = self._literal.escapers(template.source)
         if template.writes_harmony:
             harmony.check_harmony_messages(conversation.messages)
         try:
             if isinstance(template, HarmonyRenderer):
-                pieces = template.render(conversation, variables, escapers.text)
-                return list(map(ChatText.from_marked, pieces))
+                return ChatText.from_marked(template.render(conversation, variables, escapers.text))
             renderer = TemplateRenderer(template, self._escape_variables(variables, escapers.text), escapers)
             text = renderer.render(
                 conversation,
@@ -78,7 +77,7 @@ class ChatFormat:
             )
         except RecursionError:
             raise ValueError(_TOO_DEEP) from None
-        return [ChatText.from_marked(text)]
+        return ChatText.from_marked(text)
 
     def render(
         self,

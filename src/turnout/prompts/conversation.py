@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 Json = dict[str, Any]
-Content = str | list[Json]  # a part is {"type": "text", "text": ...}, or {"type": "image"} and so on
+Content = str | list[Json]  # a part of media holds only its type
 Ending = Literal["generation_prompt", "closed", "continued"]
 
 INSTRUCTION_ROLES = ("system", "developer")

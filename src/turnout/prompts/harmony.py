@@ -36,10 +36,18 @@ def template_digest(source: str) -> str:
 @dataclass(frozen=True)
 class _HarmonyMessage:
     author: str
-    texts: Sequence[str]  # each is tokenized apart
+    text: str
     channel: str | None = None
     recipient: str | None = None
     end: str = "<|end|>"
+
+    def write(self, escape: Escaper) -> str:
+        header = escape(self.author)
+        if self.recipient is not None:
+            header += f" to={escape(self.recipient)}"
+        if self.channel is not None:
+            header += f"<|channel|>{self.channel}"
+        return f"<|start|>{header}<|message|>{escape(self.text)}{self.end}"
 
 
 class HarmonyRenderer:
@@ -58,21 +66,13 @@ class HarmonyRenderer:
     def reads_field(self, key: str) -> bool:
         return False
 
-    def render(self, conversation: Conversation, variables: Json, escape: Escaper) -> list[str]:
-        """Returns the marked text of the prompt, in pieces that must be tokenized apart."""
-        messages = [self._system_message(variables, bool(conversation.tools))]
-        messages += _harmony_messages(replace(conversation, tools=escape(conversation.tools)))
-        pieces: list[str] = []
-        for message in messages:
-            header = message.author if message.recipient is None else f"{message.author} to={message.recipient}"
-            channel = "" if message.channel is None else f"<|channel|>{message.channel}"
-            texts = escape(message.texts) or [""]
-            texts[0] = f"<|start|>{escape(header)}{channel}<|message|>{texts[0]}"
-            texts[-1] += message.end
-            pieces += texts
-        if conversation.ending == "generation_prompt":
-            pieces.append("<|start|>assistant")
-        return pieces
+    def render(self, conversation: Conversation, variables: Json, escape: Escaper) -> str:
+        """Returns the marked text of the prompt."""
+        conversation = replace(conversation, tools=escape(conversation.tools))
+        system = self._system_message(variables, has_tools=bool(conversation.tools))
+        messages = [system, *_harmony_messages(conversation)]
+        text = "".join(message.write(escape) for message in messages)
+        return text + "<|start|>assistant" if conversation.ending == "generation_prompt" else text
 
     def _system_message(self, variables: Json, has_tools: bool) -> _HarmonyMessage:
         identity = variables.get("model_identity")
@@ -87,7 +87,7 @@ class HarmonyRenderer:
         if variables.get("builtin_tools"):
             sections.append(self._builtin_tools(variables["builtin_tools"]))
         sections.append(f"{_CHANNELS}\n{_CALL_CHANNEL}" if has_tools else _CHANNELS)
-        return _HarmonyMessage("system", ["\n\n".join(sections)])
+        return _HarmonyMessage("system", "\n\n".join(sections))
 
     def _builtin_tools(self, names: object) -> str:
         """Returns OpenAI's fixed description of these tools, which the published template holds."""
@@ -107,34 +107,38 @@ def check_harmony_messages(messages: Sequence[Message]) -> None:
         if message.role not in ROLES:
             raise FieldError.at(f"{param}.role", f"it must be {checks.listed(ROLES, 'or')}")
         if message.role == "tool" and not message.answers and not message.fields.get("name"):
-            raise FieldError.at(f"{param}.tool_call_id", "this result answers none of the tool calls before it")
+            problem = "this result answers none of the tool calls before it"
+            raise FieldError.at(f"{param}.tool_call_id", problem)
 
 
 def _harmony_messages(conversation: Conversation) -> list[_HarmonyMessage]:
     """Returns the messages that follow harmony's system message."""
-    *earlier, last = conversation.messages
-    # Reasoning is dropped once an answer has followed it, except in a turn that is still the last.
-    finished = conversation.messages if conversation.ending == "generation_prompt" else earlier
-    last_answer = max((place for place, message in enumerate(finished) if _is_answer(message)), default=-1)
+    messages = conversation.messages
+    ending = conversation.ending
+    # Reasoning is dropped once an answer has followed it, unless the prompt ends with that answer.
+    finished = messages if ending == "generation_prompt" else messages[:-1]
+    answers = [place for place, message in enumerate(finished) if _is_answer(message)]
     written = []
-    for place, message in enumerate(conversation.messages):
+    for place, message in enumerate(messages):
+        if answers and place <= answers[-1]:
+            message = replace(message, reasoning=None)
         if message.role == "assistant":
-            is_continued = message is last and conversation.ending == "continued"
-            written += _assistant_messages(message, keep_reasoning=place > last_answer, is_continued=is_continued)
+            is_continued = ending == "continued" and place == len(messages) - 1
+            written += _assistant_messages(message, is_continued)
         else:
             written.append(_input_message(message))
 
-    if conversation.ending == "continued":
+    if ending == "continued":
         written[-1] = replace(written[-1], end="")
-    elif conversation.ending == "closed" and _is_answer(last):
+    elif ending == "closed" and _is_answer(messages[-1]):
         written[-1] = replace(written[-1], end="<|return|>")
 
-    has_instructions = conversation.messages[0].role in INSTRUCTION_ROLES
     if conversation.tools:
-        developer = written.pop(0) if has_instructions else _HarmonyMessage("developer", [])
-        text = "\n\n".join([*developer.texts, write_tools(conversation.tools)])
-        written.insert(0, replace(developer, texts=[text]))
-    return [message for message in written if message.texts or not message.end]
+        if messages[0].role not in INSTRUCTION_ROLES:
+            written.insert(0, _HarmonyMessage("developer", ""))
+        sections = filter(None, [written[0].text, write_tools(conversation.tools)])
+        written[0] = replace(written[0], text="\n\n".join(sections))
+    return [message for message in written if message != _HarmonyMessage("developer", "")]
 
 
 def _is_answer(message: Message) -> bool:
@@ -142,26 +146,35 @@ def _is_answer(message: Message) -> bool:
 
 
 def _input_message(message: Message) -> _HarmonyMessage:
-    text = "".join(message.texts)
+    text = "\n".join(message.texts)
     if message.role == "tool":
         name = message.answers.name if message.answers else message.fields["name"]
-        return _HarmonyMessage(f"functions.{name}", [text], "commentary", "assistant")
+        return _HarmonyMessage(f"functions.{name}", text, "commentary", "assistant")
     if message.role == "user":
-        return _HarmonyMessage(_author("user", message.name), message.texts or [""])
-    return _HarmonyMessage(_author("developer", message.name), [f"# Instructions\n\n{text}"] if text else [])
+        return _HarmonyMessage(_author("user", message.name), text)
+    instructions = f"# Instructions\n\n{text}" if text else ""
+    return _HarmonyMessage(_author("developer", message.name), instructions)
 
 
-def _assistant_messages(message: Message, keep_reasoning: bool, is_continued: bool) -> list[_HarmonyMessage]:
+def _assistant_messages(message: Message, is_continued: bool) -> list[_HarmonyMessage]:
     # The reply's parser reads the header of a continued message, and expects no name there.
     author = _author("assistant", None if is_continued else message.name)
     written = []
-    if message.reasoning and keep_reasoning:
-        written.append(_HarmonyMessage(author, [message.reasoning], "analysis"))
+    if message.reasoning:
+        written.append(_HarmonyMessage(author, message.reasoning, "analysis"))
     if any(message.texts) or is_continued:
-        written.append(_HarmonyMessage(author, message.texts, "commentary" if message.calls else "final"))
+        channel = "commentary" if message.calls else "final"
+        written.append(_HarmonyMessage(author, "\n".join(message.texts), channel))
     for call in message.calls:
-        recipient = f"functions.{call.name}"
-        written.append(_HarmonyMessage(author, [call.arguments_text], "commentary json", recipient, "<|call|>"))
+        written.append(
+            _HarmonyMessage(
+                author,
+                call.arguments_text,
+                channel="commentary json",  # the channel and the content type
+                recipient=f"functions.{call.name}",
+                end="<|call|>",
+            )
+        )
     return written
 
 

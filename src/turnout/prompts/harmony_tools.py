@@ -15,15 +15,28 @@ from typing import Any
 from turnout.prompts.conversation import Json, function_of
 from turnout.prompts.errors import FieldError
 
-_FUNCTION_FIELDS = {"name": str, "description": str, "parameters": dict, "strict": bool, "type": str}
+_FUNCTION_FIELDS = {
+    "name": str,
+    "description": str,
+    "parameters": dict,
+    "strict": bool,
+    "type": str,
+}
 _PROPERTY_INDENT = " " * 4
 _VARIANT_INDENT = " " * 3
 
 
 def write_tools(tools: Sequence[Json]) -> str:
     """Returns the "# Tools" section of the developer message."""
-    declarations = [_declaration(_checked_function(tool, f"tools[{index}]")) for index, tool in enumerate(tools)]
-    blocks = ["# Tools", "## functions", "namespace functions {", *declarations, "} // namespace functions"]
+    functions = [_checked_function(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
+    declarations = map(_declaration, functions)
+    blocks = [
+        "# Tools",
+        "## functions",
+        "namespace functions {",
+        *declarations,
+        "} // namespace functions",
+    ]
     return "\n\n".join(blocks)
 
 
@@ -55,10 +68,13 @@ def _type(schema: object, indent: str) -> str:
         return "any"
     variants = _get(schema, "oneOf", list)
     if variants is not None:
-        return "".join(_variant(variant, indent, _description(variant), quote_enum=True) for variant in variants)
+        lines = []
+        for variant in variants:
+            lines.append(_variant(variant, indent, _description(variant), quote_enum=True))
+        return "".join(lines)
     match schema.get("type"):
-        case list(names):
-            return " | ".join("number" if name == "integer" else name for name in _strings(names)) or "any"
+        case list(names) if _strings(names):
+            return " | ".join("number" if name == "integer" else name for name in _strings(names))
         case "object":
             return _object(schema, indent)
         case "array":
@@ -74,7 +90,9 @@ def _type(schema: object, indent: str) -> str:
 
 def _nullable_type(schema: object, indent: str) -> str:
     written = _type(schema, indent)
-    return f"{written} | null" if _get(schema, "nullable", bool) and "null" not in written else written
+    if _get(schema, "nullable", bool) and "null" not in written:
+        return f"{written} | null"
+    return written
 
 
 def _object(schema: Json, indent: str) -> str:

@@ -47,7 +47,7 @@ class ChatText:
 
 
 def shield(text: str, tag: str) -> str:
-    """Hides each `tag` in `text` from the template's searches. Unlike a marker, it stays a token."""
+    """Hides each `tag` in `text` from the template's searches, but leaves it a token."""
     return text.replace(tag, tag[0] + _SHIELD + tag[1:])
 
 
@@ -156,7 +156,7 @@ class LiteralText:
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        """The tokenizer without its added tokens. It shares the vocabulary, which is slow to copy."""
+        """Returns the tokenizer without its added tokens. The two share one vocabulary."""
         plain = tokenizers.Tokenizer(self._backend.model)
         plain.normalizer = self._backend.normalizer
         plain.pre_tokenizer = self._backend.pre_tokenizer
@@ -166,7 +166,10 @@ class LiteralText:
 
 @lru_cache(maxsize=16)
 def _escapers(special: tuple[str, ...], tags: tuple[str, ...], template_source: str) -> Escapers:
-    """`tags` are added tokens that are not special, as Qwen's <tool_call> and DeepSeek's roles are."""
+    """Returns the escapers for the markers among a tokenizer's added tokens.
+
+    `tags` are those that are not special. Some are markers all the same, like Qwen's <tool_call>.
+    """
     markers = {token for token in special if not _GROUNDING.fullmatch(token)}
     for tag in tags:
         is_content = tag in THINK_TAGS or _GROUNDING.fullmatch(tag)

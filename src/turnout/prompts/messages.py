@@ -251,7 +251,11 @@ def _source(key: str, value: object, allowed_local_media_path: str | None) -> ob
             raise ValueError(f'{key} must have the form {{"url": "data:..."}}')
     if key == "video" and isinstance(value, list | tuple):  # frames, or frames and their metadata
         return [
-            _source("video" if isinstance(each, list | tuple) else "image", each, allowed_local_media_path)
+            _source(
+                "video" if isinstance(each, list | tuple) else "image",
+                each,
+                allowed_local_media_path,
+            )
             for each in value
         ]
     return read_url(value, _KINDS[key], allowed_local_media_path) if isinstance(value, str) else value

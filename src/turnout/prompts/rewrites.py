@@ -1,8 +1,8 @@
 """Other ways to say the same thing, for a chat template that would leave something out.
 
 Each rewrite takes the indices of the messages (or tools) that lost an item, and changes only those.
-None changes the order of media. All texts are already escaped, so the tags that a rewrite adds
-become tokens where the tokenizer has them.
+All texts are already escaped, so the tags that a rewrite adds become tokens where the tokenizer
+has them. No rewrite changes the order of media.
 """
 
 import json
@@ -13,6 +13,7 @@ from itertools import groupby
 
 from turnout.prompts.conversation import (
     INSTRUCTION_ROLES,
+    Call,
     Content,
     Conversation,
     Json,
@@ -37,11 +38,12 @@ def join_text_parts(conversation: Conversation, affected: Collection[int]) -> Co
 
 def split_calls(conversation: Conversation, affected: Collection[int]) -> Conversation:
     """Gives each call a message of its own, which its results follow."""
-    moved = {call.number for message in conversation.messages if message.index in affected for call in message.calls}
+    callers = [message for message in conversation.messages if message.index in affected]
+    moved = {call.number for message in callers for call in message.calls}
     results: dict[int, list[Message]] = defaultdict(list)
     others = []
     for message in conversation.messages:
-        if message.answers and message.answers.number in moved and not message.has_media:
+        if message.answers and message.answers.number in moved:
             results[message.answers.number].append(message)
         else:
             others.append(message)
@@ -53,6 +55,8 @@ def split_calls(conversation: Conversation, affected: Collection[int]) -> Conver
         for call in message.calls:
             messages += [replace(message, calls=[call]), *results[call.number]]
             message = Message(message.index, message.role, "")
+    if _media_order(messages) != _media_order(conversation.messages):
+        return conversation
     return replace(conversation, messages=messages)
 
 
@@ -68,27 +72,31 @@ def separate_text_from_calls(conversation: Conversation, affected: Collection[in
 
 
 def write_calls_as_text(conversation: Conversation, affected: Collection[int], tagged: bool) -> Conversation:
-    """Writes calls into the content, as the model writes a forced call: JSON, in tags if it has them."""
+    """Writes calls into the content as the model writes a forced one: JSON, in tags if it has them."""
     messages = []
     for message in conversation.messages:
         if message.index in affected and message.calls:
-            calls = [_json({"name": call.name, "arguments": call.arguments}) for call in message.calls]
-            if tagged:
-                calls = [f"{CALL_TAGS[0]}\n{call}\n{CALL_TAGS[1]}" for call in calls]
-            message = replace(message, content=concatenate([message.content, *calls], "\n"), calls=())
+            calls = [_call_text(call, tagged) for call in message.calls]
+            content = concatenate([message.content, *calls], "\n")
+            message = replace(message, content=content, calls=())
         messages.append(message)
     return replace(conversation, messages=messages)
 
 
 def write_results_as_user(conversation: Conversation, affected: Collection[int]) -> Conversation:
     """Makes one user message of each run of tool results, as Qwen's templates do."""
+
+    def is_result(message: Message) -> bool:
+        return message.role == "tool" and message.index in affected
+
     messages = []
-    runs = groupby(conversation.messages, lambda message: message.role == "tool" and message.index in affected)
-    for are_results, group in runs:
+    for are_results, group in groupby(conversation.messages, is_result):
         run = list(group)
         if are_results:
-            results = [concatenate(["<tool_response>", result.content, "</tool_response>"], "\n") for result in run]
-            run = [Message(run[0].index, "user", concatenate(results, "\n"))]
+            contents: list[Content] = []
+            for result in run:
+                contents += ["<tool_response>", result.content, "</tool_response>"]
+            run = [Message(run[0].index, "user", concatenate(contents, "\n"))]
         messages += run
     return replace(conversation, messages=messages)
 
@@ -100,10 +108,15 @@ def write_names_as_text(conversation: Conversation, affected: Collection[int]) -
         if message.index in affected and message.name:
             reasoning = ""
             content = message.content
-            if message.role == "assistant" and isinstance(content, str):  # the template may drop a think block
+            if message.role == "assistant" and isinstance(content, str):
+                # The name follows a think block, which the template may drop.
                 before, tag, content = content.rpartition("</think>")
                 reasoning = before + tag
-            message = replace(message, content=concatenate([f"{reasoning}{message.name}:", content], " "), name=None)
+            message = replace(
+                message,
+                content=concatenate([f"{reasoning}{message.name}:", content], " "),
+                name=None,
+            )
         messages.append(message)
     return replace(conversation, messages=messages)
 
@@ -115,7 +128,8 @@ def write_tools_as_text(conversation: Conversation, affected: Collection[int]) -
     messages = list(conversation.messages)
     for place, message in enumerate(messages):
         if message.role in (*INSTRUCTION_ROLES, "user"):
-            messages[place] = replace(message, content=concatenate([listing, message.content], "\n\n"))
+            content = concatenate([listing, message.content], "\n\n")
+            messages[place] = replace(message, content=content)
             break
     return replace(conversation, messages=messages)
 
@@ -137,6 +151,15 @@ def _joined(parts: Sequence[Json], separator: str) -> list[Json]:
         run = list(group)
         joined += [text_part(separator.join(part["text"] for part in run))] if is_text else run
     return joined
+
+
+def _media_order(messages: Sequence[Message]) -> list[int]:
+    return [message.index for message in messages if message.has_media]
+
+
+def _call_text(call: Call, tagged: bool) -> str:
+    text = _json({"name": call.name, "arguments": call.arguments})
+    return f"{CALL_TAGS[0]}\n{text}\n{CALL_TAGS[1]}" if tagged else text
 
 
 def _json(value: Json) -> str:

@@ -72,7 +72,10 @@ def _fit_to_harmony_template(conversation: Conversation, template: ChatTemplate)
         others = [message for message in messages if message.role not in INSTRUCTION_ROLES]
         messages = [_merge(instructions), *others]
     tools = [_fit_harmony_tool(tool) for tool in conversation.tools]
-    return split_calls(replace(conversation, messages=messages, tools=tools), {message.index for message in messages})
+    return split_calls(
+        replace(conversation, messages=messages, tools=tools),
+        {message.index for message in messages},
+    )
 
 
 def _merge_preamble(message: Message) -> Message:

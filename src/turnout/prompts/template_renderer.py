@@ -1,4 +1,4 @@
-"""Renders a conversation through a chat template, so that the model sees all of it or none."""
+"""Renders a conversation through a chat template, and refuses one that it cannot show in full."""
 
 import time
 from collections import Counter
@@ -52,7 +52,8 @@ class TemplateRenderer:
         if describe_tools:
             candidates.append(("tool", rewrites.write_tools_as_text))
         messages = [self._escape(message) for message in conversation.messages]
-        conversation = replace(conversation, messages=messages, tools=self._escapers.text(conversation.tools))
+        tools = self._escapers.text(conversation.tools)
+        conversation = replace(conversation, messages=messages, tools=tools)
         try:
             rewritten = self._rewrite(conversation, candidates)
         except TemplateFailedError:
@@ -99,7 +100,12 @@ class TemplateRenderer:
     def _escape(self, message: Message) -> Message:
         escape = self._escapers.text
         calls = [
-            replace(call, name=escape(call.name), arguments=escape(call.arguments), fields=escape(call.fields))
+            replace(
+                call,
+                name=escape(call.name),
+                arguments=escape(call.arguments),
+                fields=escape(call.fields),
+            )
             for call in message.calls
         ]
         message = replace(
@@ -139,29 +145,25 @@ class TemplateRenderer:
                 raise _role_refusal(message.index, message.role)
 
     def _check_media(self, conversation: Conversation, text: str, placeholders: Mapping[str, str]) -> None:
-        """Refuses media for which the template wrote no placeholder, and finds the role that has it."""
-        media = Counter(
-            (part["type"], message.role)
-            for message in conversation.messages
-            for part in message.parts
-            if part["type"] in placeholders
-        )
-        for (kind, role), count in media.items():
-            written = text.count(placeholders[kind])
-            if written >= sum(number for (other, _), number in media.items() if other == kind):
+        """Refuses media for which the template wrote no placeholder."""
+        for kind, placeholder in placeholders.items():
+            holders = [message for message in conversation.messages for part in message.parts if part["type"] == kind]
+            written = text.count(placeholder)
+            if written >= len(holders):
                 continue
-            without = [
-                _without(kind, message) if message.role == role else message for message in conversation.messages
-            ]
-            if written - self._run(replace(conversation, messages=without)).count(placeholders[kind]) < count:
-                pairs = zip(conversation.messages, without, strict=True)
-                index = next(message.index for message, stripped in pairs if message != stripped)
-                problem = f"this model's chat template does not show {ONE[kind]} in this {role} message"
-                raise FieldError.at(f"messages[{index}].content", problem)
+            # The role at fault is one whose media can be taken out at a loss of too few placeholders.
+            for role, count in Counter(message.role for message in holders).items():
+                messages = [_without(message, role, kind) for message in conversation.messages]
+                remaining = self._run(replace(conversation, messages=messages)).count(placeholder)
+                if written - remaining < count:
+                    index = next(message.index for message in holders if message.role == role)
+                    problem = f"this model's chat template does not show {ONE[kind]} in this {role} message"
+                    raise FieldError.at(f"messages[{index}].content", problem)
 
 
-def _without(kind: str, message: Message) -> Message:
-    if not message.has_media:
+def _without(message: Message, role: str, kind: str) -> Message:
+    """Returns the message without its media of this kind, if it has this role."""
+    if message.role != role or not message.has_media:
         return message
     return replace(message, content=[part for part in message.parts if part["type"] != kind])
 
@@ -169,7 +171,10 @@ def _without(kind: str, message: Message) -> Message:
 def _refusal(item: Item, roles: Mapping[int, str]) -> FieldError:
     """Returns the error for a lost item. `roles` has each message's role by its index."""
     if item.kind == "tool" and item.param.endswith(".name"):
-        return FieldError("this model's chat template does not show tools to it; pass a template that does", "tools")
+        return FieldError(
+            "this model's chat template does not show tools to it; pass a template that does",
+            "tools",
+        )
     if item.kind == "text" and roles[item.position] not in ("user", "assistant", "tool"):
         return _role_refusal(item.position, roles[item.position])
     return FieldError.at(item.param, "this model's chat template would leave it out of the prompt")

@@ -10,7 +10,14 @@ import secrets
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from turnout.prompts.conversation import Call, Conversation, Json, Message, function_of, with_function
+from turnout.prompts.conversation import (
+    Call,
+    Conversation,
+    Json,
+    Message,
+    function_of,
+    with_function,
+)
 
 Kind = Literal["text", "name", "call", "tool"]
 
@@ -56,12 +63,13 @@ class Tracing:
             return text
 
         message = message.map_texts(trace_text)
-        if message.name:
-            message = replace(message, name=message.name + self._tracer("name", index, f"{param}.name"))
-        if message.calls:
-            calls = [self._trace_call(call, index, f"{param}.tool_calls[{i}]") for i, call in enumerate(message.calls)]
-            message = replace(message, calls=calls)
-        return message
+        name = message.name
+        if name:
+            name += self._tracer("name", index, f"{param}.name")
+        calls = []
+        for place, call in enumerate(message.calls):
+            calls.append(self._trace_call(call, index, f"{param}.tool_calls[{place}]"))
+        return replace(message, name=name, calls=calls)
 
     def _trace_call(self, call: Call, index: int, param: str) -> Call:
         name = call.name + self._tracer("call", index, param)

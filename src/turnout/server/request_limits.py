@@ -15,14 +15,30 @@ MAX_BODY_PUNCTUATION = 1 << 20  # brackets and colons, which bound a body's arra
 MAX_BATCH_TEXT_BYTES = 1 << 22
 MAX_BATCH_SETTINGS_BYTES = 1 << 23  # counted again for each prompt
 
-_WITH_OWN_LIMITS = ("messages", "tools", "chat_template_kwargs", "prompt", "tokens", "allowed_token_ids")
-_COPIED_TO_EACH_PROMPT = ("response_format", "structured_outputs", "logit_bias", "stop", "stop_token_ids")
+_WITH_OWN_LIMITS = (
+    "messages",
+    "tools",
+    "chat_template_kwargs",
+    "prompt",
+    "tokens",
+    "allowed_token_ids",
+)
+_COPIED_TO_EACH_PROMPT = (
+    "response_format",
+    "structured_outputs",
+    "logit_bias",
+    "stop",
+    "stop_token_ids",
+)
 
 
 def check_body(body: bytearray) -> None:
     """Refuses a body with millions of arrays, objects or keys, as parsing it would hold up every thread."""
     if sum(map(body.count, (b"[", b"{", b":"))) > MAX_BODY_PUNCTUATION:
-        raise ApiError(400, f"the body may hold at most {MAX_BODY_PUNCTUATION:,} of the characters [, {{ and : in all")
+        raise ApiError(
+            400,
+            f"the body may hold at most {MAX_BODY_PUNCTUATION:,} of the characters [, {{ and : in all",
+        )
 
 
 def check_other_fields(content: dict[str, Any]) -> None:
@@ -43,4 +59,7 @@ def check_batch(content: dict[str, Any]) -> None:
         raise FieldError.at("prompt", f"a batch may hold at most {MAX_BATCH_TEXT_BYTES:,} bytes of text")
     for name in _COPIED_TO_EACH_PROMPT:
         if content.get(name) and len(prompts) * len(to_json(content[name])) > MAX_BATCH_SETTINGS_BYTES:
-            raise FieldError.at(name, f"counted again for each prompt, it is over {MAX_BATCH_SETTINGS_BYTES:,} bytes")
+            raise FieldError.at(
+                name,
+                f"counted again for each prompt, it is over {MAX_BATCH_SETTINGS_BYTES:,} bytes",
+            )
