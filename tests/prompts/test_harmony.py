@@ -100,7 +100,6 @@ def test_only_the_checkpoints_unchanged_template_is_replaced(with_template, monk
         (dict(chat_template_kwargs={"model_identity": 5}), "model_identity: it must be a string"),
         (dict(chat_template_kwargs={"builtin_tools": ["shell"]}), "a list of browser or python"),
         (dict(chat_template_kwargs={"builtin_tools": ["python"]}), "needs gpt-oss's chat template"),
-        (dict(chat_template_kwargs={"enable_thinking": False}), "does not read it"),
         (dict(reasoning_effort="none"), "reasoning_effort 'none' is not supported"),
     ],
 )

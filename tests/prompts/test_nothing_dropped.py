@@ -221,12 +221,11 @@ def test_images_move_with_their_results(builder):
 @pytest.mark.parametrize(
     ("variables", "problem"),
     [
-        ({"enable_thinkng": False}, "enable_thinkng: the chat template does not read it"),
         ({"enable_thinking": "false"}, "true or false"),
         ({"tools": TOOLS}, "a field of the request itself"),
     ],
 )
-def test_a_variable_that_would_have_no_effect_is_refused(builder, variables, problem):
+def test_a_variable_that_would_mislead_the_template_is_refused(builder, variables, problem):
     with pytest.raises(FieldError, match=problem):
         builder.chat([USER], chat_template_kwargs=variables)
 
@@ -284,3 +283,8 @@ def test_a_published_template_shows_all_of_an_agents_conversation(builder, folde
 @pytest.mark.hub
 def test_smollm2s_template_shows_all_of_an_agents_conversation(builder, smollm2_files):
     assert_shows_everything(builder, template_in(smollm2_files.folder))
+
+
+def test_a_script_may_pass_a_variable_that_only_other_models_read(builder):
+    messages = [says("user", "Hi")]
+    assert builder.chat(messages, chat_template_kwargs={"thinking_budget": 5}).text == builder.chat(messages).text

@@ -78,7 +78,9 @@ def test_open_settings_shrink_with_a_log_line(roomy_builder, clip, family, caplo
     ],
 )
 def test_a_count_of_frames_that_the_user_set_is_kept_or_refused(roomy_builder, clip, family, settings, options):
-    with pytest.raises(PromptTooLongError, match=r"\d+ of them for videos, but max_model_len is 1000"):
+    with pytest.raises(
+        PromptTooLongError, match=r"\d+ of them for videos, but max_model_len is 1000; .* these 40 frames"
+    ):
         build(roomy_builder(family, 1000, **settings), [clip], **options)
     prompt = build(roomy_builder(family, 2700, **settings), [clip], **options)
     assert frames_of(prompt) == 40 and area_of(prompt.spans[0]) < 336 * 448

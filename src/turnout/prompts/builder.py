@@ -29,7 +29,7 @@ _SLICE = 1 << 16  # characters that are tokenized at a time to see whether a lon
 _CUT_TOKENS = 64  # far more than cutting a text in two adds to its count
 _CURES = {
     "image": "; a lower max_pixels in mm_processor_kwargs makes images smaller",
-    "video": "; num_frames in mm_processor_kwargs takes fewer of a video's frames",
+    "video": "; num_frames or a lower fps in mm_processor_kwargs takes fewer than these {frames} frames",
 }
 
 
@@ -150,7 +150,7 @@ class PromptBuilder:
             raise ValueError(f"the images have {pixels:,} pixels, but max_request_pixels is {most:,}")
         if (pixels := plan.decoded_pixels(Video)) > (most := self.max_video_pixels or pixels):
             raise ValueError(f"the videos need {pixels:,} pixels decoded, but max_request_video_pixels is {most:,}")
-        self._check_length(plan.length, plan.media_tokens, media)
+        self._check_length(plan.length, plan.media_tokens, media, plan.video_frames)
         prompt = plan.expand(text, shared or SharedMedia())
         self._check_length(len(prompt.token_ids))  # a header can be wrong
         return prompt
@@ -166,11 +166,11 @@ class PromptBuilder:
             return listed  # the usual case, at a tenth of the cost
         return [checks.integer("a token id", token_id, 0, self.vocab_size - 1) for token_id in listed]
 
-    def _check_length(self, length: int, media_tokens: int = 0, media: Media | None = None) -> None:
+    def _check_length(self, length: int, media_tokens: int = 0, media: Media | None = None, frames: int = 0) -> None:
         if length > self.max_length:
             kinds = [kind for kind, items in (media or {}).items() if items]
             share = f", {media_tokens} of them for {' and '.join(map(SEVERAL.__getitem__, kinds))}" if kinds else ""
-            cure = "".join(_CURES.get(kind, "") for kind in kinds)
+            cure = "".join(_CURES.get(kind, "") for kind in kinds).format(frames=frames)
             raise PromptTooLongError(
                 f"the prompt has {length} tokens{share}, but max_model_len is {self.max_length}{cure}"
             )

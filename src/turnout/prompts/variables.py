@@ -1,4 +1,4 @@
-"""Checks a request's variables for the chat template, so that none is ignored."""
+"""Checks a request's variables for the chat template."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,19 +30,28 @@ def read_variables(
         if effort is not None:
             merged["reasoning_effort"] = checks.one_of("reasoning_effort", effort, REASONING_EFFORTS)
     for name, value in variables.items():
-        _check_variable(template, str(name), value)
+        _check_variable(str(name), value)
     return merged
 
 
-def _check_variable(template: ChatTemplate | HarmonyRenderer, name: str, value: object) -> None:
-    param = f"chat_template_kwargs.{name[:100]}"
+def check_all_read(template: ChatTemplate | HarmonyRenderer, variables: Mapping[str, Any]) -> None:
+    """Refuses a variable that would have no effect, as the server refuses any such field."""
+    for name, value in variables.items():
+        _check_variable(name, value)
+        holds_anyway = name == "enable_thinking" and value is False and not template.thinks
+        if value is not None and not holds_anyway and not template.reads(name):
+            raise FieldError.at(_param(name), "the chat template does not read it")
+
+
+def _check_variable(name: str, value: object) -> None:
     if name in _REQUEST_FIELDS:
-        raise FieldError.at(param, "this is a field of the request itself")
+        raise FieldError.at(_param(name), "this is a field of the request itself")
     if name == "enable_thinking" and not isinstance(value, bool | None):
-        raise FieldError.at(param, "it must be true or false")
-    holds_anyway = name == "enable_thinking" and value is False and not template.thinks
-    if value is not None and not holds_anyway and not template.reads(name):
-        raise FieldError.at(param, "the chat template does not read it")
+        raise FieldError.at(_param(name), "it must be true or false")
+
+
+def _param(name: str) -> str:
+    return f"chat_template_kwargs.{name[:100]}"
 
 
 def _effort_variables(template: ChatTemplate | HarmonyRenderer, effort: str | None) -> Json:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.errors import FieldError
 from turnout.prompts.prompt import Prompt
+from turnout.prompts.variables import check_all_read
 from turnout.server import schema
 from turnout.server.errors import ApiError
 from turnout.server.model import Model
@@ -29,6 +30,7 @@ def chat_prompt(model: Model, builder: PromptBuilder, request: schema.Conversati
     if add_generation_prompt is None:
         add_generation_prompt = not request.continue_final_message
     try:
+        check_all_read(model.template(request), request.chat_template_kwargs)
         return builder.chat(
             [_message(message, downloads) for message in request.messages],
             chat_template=model.config.chat_template,

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from turnout.prompts.builder import PromptTooLongError
+from turnout.prompts.errors import PromptTooLongError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 logger = logging.getLogger(__name__)

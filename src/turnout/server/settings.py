@@ -10,13 +10,10 @@ from turnout.config.settings import check_settings, setting
 
 MAX_N = 128
 MAX_MEDIA = {"image": 999, "video": 16, "audio": 128}  # in a prompt, unless limit_mm_per_prompt says otherwise
-MAX_MESSAGES = 4096
-MAX_TOOLS = 512
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias and stop_token_ids, which the engine reads at every step
 MAX_PROMPT_SCORES = 1 << 20  # log-probabilities of a request's prompts
 MAX_ALLOWED_TOKENS = 1 << 20  # counted again for each prompt
-MAX_TEMPLATE_BYTES = 1 << 20  # of chat_template_kwargs
 # vLLM's names for the formats that Turnout recognises by itself.
 REASONING_PARSERS = ("qwen3", "deepseek_r1", "openai_gptoss")
 TOOL_CALL_PARSERS = ("hermes", "openai")
