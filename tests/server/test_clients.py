@@ -47,7 +47,8 @@ def test_a_client_that_stops_reading_frees_its_blocks(server):
 
 
 def test_a_client_that_stops_sending_is_dropped(server):
-    head = f"POST /tokenize HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {server.key}\r\nContent-Length: 9\r\n".encode()
+    head = f"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {server.key}\r\n".encode()
+    head += b"Content-Length: 9\r\n"
     connections = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(3)]
     for connection, sent in zip(connections, (b"", head, head + b"\r\n{"), strict=True):
         connection.sendall(sent)
@@ -56,7 +57,7 @@ def test_a_client_that_stops_sending_is_dropped(server):
 
 def test_a_client_that_drips_is_dropped_too(server):
     for key, status in ((server.key, b"408"), ("wrong", b"401")):
-        head = f"POST /tokenize HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {key}\r\n"
+        head = f"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
         with socket.create_connection(("127.0.0.1", server.port)) as connection:
             connection.sendall(head.encode() + b"Content-Length: 9000\r\n\r\n")
             received = b""
@@ -70,7 +71,7 @@ def test_a_client_that_drips_is_dropped_too(server):
 
 def test_a_client_that_leaves_is_noticed_even_with_a_second_request_behind_the_first(server):
     aborted, finished = ended(server)
-    with server.open(ENDLESS, then=b"GET /health HTTP/1.1\r\nHost: h\r\n\r\n"):
+    with server.open(ENDLESS, then=b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"):
         eventually(lambda: server.load() == (1, 0))
     assert ended(server) == (aborted + 1, finished)
 

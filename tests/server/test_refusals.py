@@ -37,7 +37,7 @@ def refusal(server, path, body, status=400):
 BOTH = [
     (dict(max_token=5), "max_token: this field is not supported; did you mean max_tokens?"),
     (dict(best_of=3), "best_of: this field is not supported, except as 1"),
-    (dict(cache_salt="s"), "cache_salt"),
+    (dict(cache_salt=""), "cache_salt"),
     (dict(guided_json={}), "guided_json"),
     (dict(temperature="0.5"), "temperature"),
     (dict(temperature=-1), "temperature"),
@@ -188,7 +188,7 @@ def test_a_prompt_that_does_not_fit_is_refused_with_the_counts_before_any_stream
 
 
 def test_a_large_body_is_refused_before_it_is_sent_or_as_it_comes(server):
-    head = f"POST {COMPLETE} HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {server.key}\r\n".encode()
+    head = f"POST {COMPLETE} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {server.key}\r\n".encode()
     chunked = b"Transfer-Encoding: chunked\r\n\r\n" + (b"10000\r\n" + b" " * 0x10000 + b"\r\n") * 17
     for rest in (b"Content-Length: 1048577\r\n\r\n", chunked):
         with socket.create_connection(("127.0.0.1", server.port)) as connection:

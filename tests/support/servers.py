@@ -43,10 +43,11 @@ def assert_gone(processes):
 class Server:
     def __init__(self, model, *flags, key=None, wait=True, launcher=(), small=True, **variables):
         self.model, self.key = str(model), key
+        self.keys = [key, f"{key}-2"] if key else []  # the second is another tenant's
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [sys.executable, *launcher, "-m", "turnout", "serve", self.model, "--port", "0"]
         command += SMALL.split() if small else []
-        command += [*map(str, flags), *(["--api-key", key] if key else [])]
+        command += [*map(str, flags), *(["--api-key", *self.keys] if key else [])]
         self.process = subprocess.Popen(command, env=environment(**variables), stdout=self._log, stderr=self._log)
         if wait:
             self.wait()

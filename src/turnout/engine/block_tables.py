@@ -100,7 +100,8 @@ class BlockTables:
         """At least `count` hashes, each of a block's tokens, media and positions, and of all that came before."""
         hashes, size = seq.block_hashes, self.layout.block_size
         for start in range(len(hashes) * size, count * size, size):
-            digest = hashlib.sha256(hashes[-1] if hashes else b"")
+            parent = hashes[-1] if hashes else _root_hash(seq)
+            digest = hashlib.sha256(parent)
             digest.update(array("i", seq.tokens[start : start + size]))
             if seq.prompt.spans:
                 for piece, *place in seq.prompt.spans_within(start, start + size):
@@ -110,3 +111,8 @@ class BlockTables:
                     digest.update(shifts.data)
             hashes.append(digest.digest())
         return hashes
+
+
+def _root_hash(seq: Sequence) -> bytes:
+    """Returns the hash that precedes a sequence's first block, which keeps cache scopes apart."""
+    return hashlib.sha256(b"root" + seq.prompt.cache_scope).digest()

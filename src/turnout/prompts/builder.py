@@ -24,7 +24,14 @@ from turnout.prompts.tokenizer import Tokenizer
 from turnout.prompts.variables import read_variables
 from turnout.prompts.video import Video
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids")
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+    "multi_modal_uuids",
+    "cache_salt",
+)
 _SLICE = 1 << 16  # characters that are tokenized at a time to see whether a long text can fit
 _CUT_TOKENS = 64  # far more than cutting a text in two adds to its count
 _CURES = {
@@ -64,13 +71,17 @@ class PromptBuilder:
             raise ValueError('a prompt dict needs "prompt" or "prompt_token_ids"')
         if not isinstance(text, str | None):
             raise ValueError(f'"prompt" must be a string, not {type(text).__name__}')
+        salt = prompt.get("cache_salt")
+        if salt is not None and not (isinstance(salt, str) and salt):
+            raise ValueError('"cache_salt" must be a non-empty string')
         media = read_media(prompt.get("multi_modal_data"))
         self.check_counts(media)
         if ids is None:
             if not text:  # checked here, because a start token could hide it
                 raise ValueError("the prompt is empty")
             ids = self.encode(text)
-        return self._assemble(ids, text, media, prompt.get("mm_processor_kwargs"), shared)
+        built = self._assemble(ids, text, media, prompt.get("mm_processor_kwargs"), shared)
+        return built.salted(salt.encode(errors="surrogatepass")) if salt else built
 
     def raw(self, text: str, items: Sequence[tuple[str, object]]) -> Prompt:
         """Text with no chat template. Each (kind, item) goes first, unless the text has placeholders for its kind."""

@@ -8,6 +8,7 @@ class TextPrompt(TypedDict):
     prompt: str
     multi_modal_data: NotRequired[dict[str, Any] | None]  # "image", "video" and "audio": one item, or a list
     mm_processor_kwargs: NotRequired[dict[str, Any] | None]  # such as max_pixels or fps
+    cache_salt: NotRequired[str]  # only prompts with the same salt share what is cached
 
 
 class TokensPrompt(TypedDict):
@@ -15,6 +16,7 @@ class TokensPrompt(TypedDict):
     prompt: NotRequired[str]  # only echoed in the output
     multi_modal_data: NotRequired[dict[str, Any] | None]
     mm_processor_kwargs: NotRequired[dict[str, Any] | None]
+    cache_salt: NotRequired[str]
 
 
 PromptType = str | Sequence[int] | TextPrompt | TokensPrompt

@@ -2,7 +2,7 @@
 
 import bisect
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +22,7 @@ class Piece:
     tower: Tower
     data: NDArray[Any]  # uint8 [frames, height, width, 3] RGB, resized to whole tokens; or float32 [frames, mel bins]
     tokens: int
-    digest: bytes  # of the data and its shape
+    digest: bytes  # its key in the caches: a hash of the data and its shape, and of the prompt's cache scope
 
     @classmethod
     def of(cls, tower: Tower, data: NDArray[Any], tokens: int) -> "Piece":
@@ -50,6 +50,15 @@ class Prompt:
     spans: tuple[Span, ...] = ()  # in order
     positions: NDArray[np.int32] | None = None  # [3, tokens] time, height, width; None if they simply count up
     position_delta: int = 0  # a generated token's position is its index plus this
+    cache_scope: bytes = b""  # prompts share cached keys, values and media features only where this is equal
+
+    def salted(self, salt: bytes) -> "Prompt":
+        """Returns the same prompt in a cache scope of its own, which only the same salt reaches."""
+        scope = hashlib.sha256(hashlib.sha256(salt).digest() + self.cache_scope).digest()
+        pieces = {span.piece for span in self.spans}
+        salted = {piece: replace(piece, digest=hashlib.sha256(scope + piece.digest).digest()) for piece in pieces}
+        spans = tuple(span._replace(piece=salted[span.piece]) for span in self.spans)
+        return replace(self, spans=spans, cache_scope=scope)
 
     @property
     def media_bytes(self) -> int:

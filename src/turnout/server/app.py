@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from turnout.config import checks
-from turnout.server import schema
+from turnout.server import schema, wire
 from turnout.server.answer import Answer
 from turnout.server.capacity import Amount, Capacity
 from turnout.server.chat import ChatShape, chat_job
@@ -45,7 +45,7 @@ class Routes:
         visit.share.take(completions=request.n - 1)
         job = await self._with_media(partial(chat_job, self._model, request), request, visit)
         await self._model.grammar_check.check(job)
-        return Answer(self._engine, visit, [job], ChatShape(self._model, request))
+        return Answer(self._engine, visit, _isolated([job], visit, request), ChatShape(self._model, request))
 
     async def completions(self, http: Request) -> Response:
         visit: Visit = http.state.visit
@@ -53,7 +53,7 @@ class Routes:
         visit.share.take(completions=len(prompts_of(request)) * request.n - 1)
         jobs = await asyncio.to_thread(completion_jobs, self._model, request)
         await self._model.grammar_check.check(jobs[0])  # they share their grammar
-        return Answer(self._engine, visit, jobs, CompletionShape(self._model, request))
+        return Answer(self._engine, visit, _isolated(jobs, visit, request), CompletionShape(self._model, request))
 
     async def tokenize(self, http: Request) -> Response:
         model, content = self._model, await self._parse(http.state.visit)
@@ -113,6 +113,17 @@ class Routes:
         decode = partial(visit.share.charge_decoding, partial(build, downloads))
         with visit.share.budget.queued(visit.share):
             return await self._engine.unless_closed(self._decoders.run(media, decode))
+
+
+def _isolated(jobs: list[wire.Job], visit: Visit, request: schema.Generate) -> list[wire.Job]:
+    """Returns the jobs in the cache scope of their API key and `cache_salt`.
+
+    A cache hit shows in `cached_tokens` and in the time taken, so it would confirm a guess at another's prompt.
+    """
+    salt = visit.tenant + (request.cache_salt or "").encode()  # a server's tenants all have one length
+    if not salt:
+        return jobs
+    return [job._replace(prompt=job.prompt.salted(salt)) for job in jobs]
 
 
 def make_app(model: Model, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> FastAPI:

@@ -257,6 +257,7 @@ class Generate(Addressed, Sampling):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: str | None = Field(None, max_length=256)
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     user: str | None = None  # a label, which by definition does not change the reply
     without_effect: ClassVar[Values] = {
         "best_of": (1,),
