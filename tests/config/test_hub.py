@@ -1,4 +1,4 @@
-"""Downloads, from a mirror on this machine that serves a model's description and files, but not its tree."""
+"""Downloads, from a mirror on this machine that serves a model's description and files, but seldom its tree."""
 
 import hashlib
 import json
@@ -21,6 +21,11 @@ try:
 except ValueError as error:
     print(error)
 """
+CONFIG_ONLY = 'from turnout.config.files import ModelFiles; ModelFiles.find("some/model")'
+
+
+def tree_entry(name, content):
+    return dict(type="file", path=name, size=len(content), oid=hashlib.sha1(content.encode()).hexdigest())
 
 
 class Mirror(BaseHTTPRequestHandler):
@@ -31,7 +36,9 @@ class Mirror(BaseHTTPRequestHandler):
         commits, (_, _, rest) = self.server.commits, self.path.partition("/resolve/")
         revision, _, name = rest.partition("/")
         commit = revision if revision in commits else self.server.main
-        if self.path == "/api/models/some/model":
+        if "/tree/" in self.path and self.server.serves_tree:
+            content = json.dumps([tree_entry(*file) for file in commits[commit].items()])
+        elif self.path.partition("?")[0] in ("/api/models/some/model", "/api/models/some/model/revision/main"):
             siblings = [{"rfilename": each} for each in commits[commit]]
             content = json.dumps({"id": "some/model", "sha": commit, "siblings": siblings})
         else:
@@ -57,6 +64,7 @@ def mirror():
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.commits = {FIRST: dict(SHARDED), SECOND: SHARDED | {"2.safetensors": "newer"}}
         server.main, server.next_main, server.failing = FIRST, None, None
+        server.serves_tree = False
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -71,10 +79,10 @@ def run(script, listener, cache, offline="0"):
 
 
 def test_only_the_needed_files_are_fetched_and_they_serve_offline(mirror, tmp_path):
-    mirror.commits[FIRST]["model.onnx"] = "unused"
+    mirror.commits[FIRST] |= {"model.onnx": "unused", "original/config.json": "{}"}
     for offline in "01":
         assert run(LOAD, mirror.socket, tmp_path, offline).stdout == f"one two at {FIRST}\n"
-    assert {path.name for path in tmp_path.glob("*/snapshots/*/*")} == set(SHARDED)
+    assert {path.name for path in tmp_path.glob("*/snapshots/*/**/*")} == set(SHARDED)
 
 
 def test_a_branch_that_moves_during_a_download_takes_effect_on_the_next_start(mirror, tmp_path):
@@ -102,3 +110,51 @@ def test_a_cached_model_starts_when_the_hub_never_answers(mirror, tmp_path):
         done = run(f"from turnout.config import hub; hub.ANSWER_SECONDS = 0.2{LOAD}", silent, tmp_path)
     assert done.stdout == f"one two at {FIRST}\n"
     assert "using the cached copy of some/model" in done.stderr
+
+
+def test_a_cache_without_the_folders_for_other_runtimes_serves_offline(mirror, tmp_path):
+    """Recent clients store the repository's tree, and then refuse a snapshot that lacks a wanted file."""
+    mirror.serves_tree = True
+    mirror.commits[FIRST] |= {"original/config.json": "{}", "original/model.safetensors": "x", "metal/model.bin": "x"}
+    download = "snapshot_download('some/model', ignore_patterns=['original/*', 'metal/*'])"
+    run(f"from huggingface_hub import snapshot_download; {download}", mirror.socket, tmp_path)
+    assert run(LOAD, mirror.socket, tmp_path, offline="1").stdout == f"one two at {FIRST}\n"
+
+
+def test_reading_the_config_of_a_new_commit_leaves_the_cached_model_usable_offline(mirror, tmp_path):
+    run(LOAD, mirror.socket, tmp_path)
+    mirror.main = SECOND
+    run(CONFIG_ONLY, mirror.socket, tmp_path)
+    done = run(LOAD, mirror.socket, tmp_path, offline="1")
+    assert done.stdout == f"one two at {FIRST}\n"
+    assert f"using the earlier commit {FIRST} of some/model" in done.stderr
+
+    # The snapshot of another branch, or of another commit than the one asked for, is no stand-in.
+    pinned = LOAD.replace('"some/model"', f'"some/model", "{SECOND}"')
+    assert "did not provide it" in run(pinned, mirror.socket, tmp_path, offline="1").stdout
+    other_branch = tmp_path / "models--some--model" / "refs" / "base"
+    other_branch.write_text(FIRST)
+    assert "did not provide it" in run(LOAD, mirror.socket, tmp_path, offline="1").stdout
+    other_branch.unlink()
+
+    for offline in "01":
+        assert run(LOAD, mirror.socket, tmp_path, offline).stdout == f"one newer at {SECOND}\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"model.safetensors": "whole"}, "whole at"),
+        (
+            {
+                "config.json": json.dumps({"transformers_weights": "own.safetensors.index.json"}),
+                "own.safetensors.index.json": json.dumps({"weight_map": {"x": "2.safetensors"}}),
+            },
+            "two at",
+        ),
+        ({"adapter_config.json": "{}", "adapter_model.safetensors": "x"}, "some/model holds a PEFT adapter"),
+    ],
+)
+def test_the_weights_on_the_hub_are_chosen_as_in_a_folder(mirror, tmp_path, files, expected):
+    mirror.commits[FIRST] |= files
+    assert run(LOAD, mirror.socket, tmp_path).stdout.startswith(expected)

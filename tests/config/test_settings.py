@@ -21,17 +21,16 @@ def read(tiny, tmp_path, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(architectures=["MambaForCausalLM"]), "architecture 'MambaForCausalLM' is not supported; .*LlamaFor"),
+        (dict(model_type="mamba"), "model_type 'mamba' .* is not supported; .*LlamaFor"),
         (dict(rope_scaling=dict(rope_type="longrope")), "rope type 'longrope' is not supported"),
         (dict(rope_parameters=dict(rope_type="dynamic", factor=2)), "rope type 'dynamic' is not supported"),
         (dict(rope_scaling=dict(type="linear")), "factor must be"),
-        (dict(rope_scaling=dict(type="mrope", mrope_section=[1, 2, 3])), "add up to 16"),
         (dict(quantization_config=dict(quant_method="awq")), "quantization awq is not supported"),
         (dict(hidden_act="relu2"), "hidden_act 'relu2' is not supported"),
         (dict(layer_types=["linear_attention"] * 4), "layer type 'linear_attention' is not supported"),
         (dict(hidden_size=None), "hidden_size must be an integer"),
         (dict(num_key_value_heads=4), "no multiple of num_key_value_heads"),
-        (dict(rope_scaling=3), "wrong kind"),
+        (dict(rope_scaling=3), "rope_scaling must be a dict"),
     ],
 )
 def test_an_unsupported_model_is_refused_by_name(tiny, tmp_path, changes, message):

@@ -38,28 +38,33 @@ def picture(height: int, width: int, seed: int = 0) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
+def load_model(path: Path | str, config: Any, dtype: torch.dtype = torch.float32) -> tuple[Any, dict[str, Any]]:
+    """Returns transformers' model, which for Omni is the thinker, and its report on the tensors."""
+    model_class = getattr(hf, MULTIMODAL.get(config.model_type, "AutoModelForCausalLM"))
+    options = dict(quantization_config=hf.Mxfp4Config(dequantize=True)) if config.model_type == "gpt_oss" else {}
+    own_config = config.thinker_config if config.model_type == "qwen2_5_omni" else config
+    model, report = model_class.from_pretrained(
+        path, config=own_config, dtype=dtype, attn_implementation="eager", output_loading_info=True, **options
+    )
+    model.generation_config = hf.GenerationConfig()  # no stop tokens and no repetition penalty
+    for name, weight in model.named_parameters():  # 5.17 expands MXFP4 to bfloat16, whatever dtype says
+        if ".experts." in name:
+            weight.data = weight.data.to(dtype)
+    return model.eval(), report
+
+
 class Oracle:
     def __init__(self, path: Path | str, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
         self.path = Path(path)
         self.tokenizer = hf.AutoTokenizer.from_pretrained(path)
         config = hf.AutoConfig.from_pretrained(path)
         self.family = config.model_type
-        model_class = getattr(hf, MULTIMODAL.get(self.family, "AutoModelForCausalLM"))
-        options = dict(quantization_config=hf.Mxfp4Config(dequantize=True)) if self.family == "gpt_oss" else {}
-        if self.family == "qwen2_5_omni":
-            options["config"] = config.thinker_config
-        model, report = model_class.from_pretrained(
-            path, dtype=dtype, attn_implementation="eager", output_loading_info=True, **options
-        )
+        model, report = load_model(path, config, dtype)
         missing = sorted(report["missing_keys"])
         unused = sorted(name for name in report["unexpected_keys"] if not name.startswith(("talker.", "token2wav.")))
         if missing or unused:
             raise ValueError(f"{path}: missing tensors {missing}, unused {unused}")
-        model.generation_config = hf.GenerationConfig()  # no stop tokens and no repetition penalty
-        for name, weight in model.named_parameters():  # 5.17 expands MXFP4 to bfloat16, whatever dtype says
-            if ".experts." in name:
-                weight.data = weight.data.to(dtype)
-        self.model = model.to(device).eval()
+        self.model = model.to(device)
 
     @torch.no_grad()
     def greedy(self, prompt: Prompt, images: Sequence[Image.Image] = (), count: int = 16, raw: bool = False) -> Greedy:

@@ -56,6 +56,9 @@ class _Qwen3Videos(Qwen3VLVideoProcessor, _WithPillow):
     pass
 
 
+VIDEO_PROCESSORS = dict(qwen2_5_omni=_Qwen2Videos, qwen2_5_vl=_Qwen2Videos, qwen3_vl=_Qwen3Videos)
+
+
 class _AnyParts:
     def check_argument_for_proper_class(self, name, part):
         """Without torchvision, the class that a video processor is checked against is a dummy."""
@@ -81,7 +84,7 @@ class Processor:
     """From a prompt as `LLM.generate` takes it, whose media are lists, to the model's inputs."""
 
     def __init__(self, path: Path, family: str, tokenizer: Any) -> None:
-        videos = (_Qwen3Videos if family == "qwen3_vl" else _Qwen2Videos).from_pretrained(path)
+        videos = VIDEO_PROCESSORS[family].from_pretrained(path)
         images = hf.Qwen2VLImageProcessorPil.from_pretrained(path)
         parts = dict(image_processor=images, video_processor=videos, tokenizer=tokenizer)
         if family == "qwen2_5_omni":

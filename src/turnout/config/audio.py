@@ -7,7 +7,9 @@ from typing import Any
 from turnout.config import checks
 from turnout.config.family import AudioDesign
 from turnout.config.files import ModelFiles
-from turnout.config.towers import BlockConfig, read_block, read_processor, token_id
+from turnout.config.towers import BlockConfig, BlockKeys, read_block, read_processor, token_id
+
+_BLOCK_KEYS = BlockKeys("d_model", "encoder_ffn_dim", "encoder_attention_heads", "activation_function")
 
 
 @dataclass(frozen=True)
@@ -32,28 +34,33 @@ def audio_tokens(frames: int) -> int:
 
 
 def read_audio(config: Mapping[str, Any], files: ModelFiles, design: AudioDesign) -> AudioConfig:
-    audio, extractor = config.get("audio_config") or {}, read_processor(files, "feature_extractor")
+    audio = design.schema.read(config["audio_config"], "audio_config")
+    extractor = read_processor(files, design.processor, "feature_extractor")
 
     def size(key: str) -> int:
-        return checks.integer(f"audio_config.{key}", audio.get(key), 1)
+        return checks.integer(f"audio_config.{key}", audio[key], 1)
 
-    def setting(key: str, default: int) -> int:
-        return checks.integer(key, extractor.get(key, default), 1)
+    def setting(key: str) -> int:
+        return checks.integer(key, extractor[key], 1)
 
     if size("n_window") % 2:  # pooling would then reach across windows
         raise ValueError(f"audio_config.n_window must be even, not {size('n_window')}")
-    sizes = size("d_model"), size("encoder_ffn_dim"), size("encoder_attention_heads")
+    if extractor["feature_size"] not in (None, size("num_mel_bins")):
+        raise ValueError(
+            f"the feature extractor's feature_size is {extractor['feature_size']!r}, "
+            f"but audio_config.num_mel_bins is {size('num_mel_bins')}"
+        )
     return AudioConfig(
         prefix=design.prefix,
         depth=size("encoder_layers"),
-        block=read_block(design.block, *sizes, audio.get("activation_function", "gelu")),
+        block=read_block(design.block, audio, "audio_config", _BLOCK_KEYS),
         window=2 * size("n_window"),
         token_id=token_id(config, "audio"),
         marks=(token_id(config, "audio_start"), token_id(config, "audio_end")),
-        chunk_seconds=checks.positive("seconds_per_chunk", config.get("seconds_per_chunk", 2)),
-        rate=setting("sampling_rate", 16000),
+        chunk_seconds=config["seconds_per_chunk"],
+        rate=setting("sampling_rate"),
         mel_bins=size("num_mel_bins"),
-        fft_size=setting("n_fft", 400),
-        hop=setting("hop_length", 160),
-        max_seconds=setting("chunk_length", 30),
+        fft_size=setting("n_fft"),
+        hop=setting("hop_length"),
+        max_seconds=setting("chunk_length"),
     )

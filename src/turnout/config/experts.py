@@ -23,6 +23,6 @@ def read_experts(config: Mapping[str, Any]) -> ExpertsConfig:
     return ExpertsConfig(
         count=count,
         top_k=checks.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, count),
-        limit=checks.positive("swiglu_limit", config.get("swiglu_limit", 7.0)),
-        alpha=checks.positive("swiglu_alpha", config.get("swiglu_alpha", 1.702)),
+        limit=checks.positive("swiglu_limit", config["swiglu_limit"]),
+        alpha=checks.positive("swiglu_alpha", config["swiglu_alpha"]),
     )

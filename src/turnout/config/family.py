@@ -1,8 +1,13 @@
-"""What sets an architecture apart and is not written in its config. Each has a file in `families/`."""
+"""Describes an architecture: its config classes, its tensors' names and its variations.
 
-from collections.abc import Collection, Mapping
+Each has a file in `families/`.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from turnout.config.schema import DECODER, Schema
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,58 +25,89 @@ class BlockDesign:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProcessorDesign:
+    """An image processor, a video processor or an audio feature extractor."""
+
+    schema: Schema
+    # The published models' settings, for a folder that has no processor file. The class's own
+    # defaults would be wrong there: Qwen3-VL shares a class with Qwen2-VL, but not its mean.
+    published: Mapping[str, Any] = field(hash=False)
+    # Settings that the family's processor passes on every call, whatever the file says.
+    overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class VisionDesign:
     prefix: str
+    schema: Schema  # of vision_config
+    processor: ProcessorDesign
     block: BlockDesign
     merger: tuple[str, str, str]  # its norm and its two linear layers
     patch_bias: bool = False
     learned_positions: bool = False
     windows: bool = False  # most blocks attend only within squares of the image
-    defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for keys that vision_config may leave out
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoDesign:
-    pixels: tuple[int, int]  # the least and the most, where the checkpoint does not say
-    fixed_pixels: bool = False  # the checkpoint's are not used
-    total_pixels: bool = False  # they bound all frames together, not each
+    processor: ProcessorDesign
+    pixels: tuple[int, int]  # the least and the most that the family's own tools use
+    total_pixels: bool = False  # the bounds are on all frames together, not on each
     timestamps: bool = False  # each step is an image after text that gives its time; otherwise positions give it
     keeps_last_frame: bool = False  # sampling spans the first frame to the last; otherwise it takes whole steps
-    samples_arrays: bool = False  # where the checkpoint does not say
 
 
 @dataclass(frozen=True, kw_only=True)
 class AudioDesign:
     prefix: str
+    schema: Schema  # of audio_config
+    processor: ProcessorDesign
     block: BlockDesign
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    architectures: tuple[str, ...]  # as config.json names it
-    section: str | None = None  # of config.json that describes the model, if that holds other models too
+    architectures: tuple[str, ...]  # used only if config.json has no model_type
+    model_types: tuple[str, ...] = ()
+
+    # config.json
+    schema: Schema = DECODER  # of the decoder's config
+    composite: Schema | None = None  # of the config that holds text_config and the towers' configs
+    section: str | None = None  # the key of that config, if config.json holds other models too
+    flat_text_config: bool = False  # text_config's fields may stand in the composite config instead
+    default_rope: Mapping[str, Any] | None = None  # for a config with neither rope_scaling nor rope_parameters
+    default_mrope_section: tuple[int, ...] = ()  # empty for a family without MRoPE
+    default_dtype: str | None = None
+
+    # The tokenizer
+    tokenizer_class: str | None = None  # for a checkpoint that names none
+    forces_tokenizer_class: bool = False  # and for one that names another
+    # Ids in the composite config that transformers' processor looks up in the tokenizer instead.
+    token_spellings: Mapping[str, str] = field(default_factory=dict)
+
+    # The tensors
     prefix: str = "model"  # of the decoder's tensor names
     head: str = "lm_head"
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are not needed
     spellings: Mapping[str, str] = field(default_factory=dict)  # other prefixes for the same tensors; the first counts
+
+    # The decoder
     qk_norm: bool = False
     qkv_bias: bool = False  # true if q, k and v have a bias whatever `attention_bias` says
     interleaved: bool = False  # MRoPE's sections. The architecture decides: transformers ignores mrope_interleaved.
     sinks: bool = False  # each head has a score that takes a share of the softmax and adds no value
-    alternating_windows: bool = False  # where the config lists no layer types
+    # The layers that have a sliding window, where the config lists no layer types.
+    sliding_layers: Literal["none", "even", "from max_window_layers"] = "none"
     mxfp4_experts: bool = False
     overflows_float16: bool = False
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that a config may leave out
-    default_rope: Mapping[str, Any] | None = None  # for a config with neither rope_scaling nor rope_parameters
+
     vision: VisionDesign | None = None
     video: VideoDesign | None = None
     audio: AudioDesign | None = None
 
-    def spare(self, loaded: Collection[str]) -> tuple[str, ...]:
-        """Prefixes of the tensors that a checkpoint may hold unused: a tied head, a tower that is switched off."""
-        towers = [f"{tower.prefix}." for tower in (self.vision, self.audio) if tower]
-        off = [prefix for prefix in towers if not any(name.startswith(prefix) for name in loaded)]
-        return f"{self.head}.", *self.skipped, *off
+    @property
+    def embedding(self) -> str:
+        return f"{self.prefix}.embed_tokens"
 
     def own_name(self, tensor: str) -> str:
         other = next((prefix for prefix in self.spellings if tensor.startswith(prefix)), None)

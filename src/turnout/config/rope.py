@@ -1,13 +1,16 @@
 """A model's rotary settings, in the published spelling or the one that transformers 5 saves."""
 
+import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.family import Family
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,68 @@ class RopeConfig:
     interleaved: bool = False
 
 
+def read_decoder_rope(text: Mapping[str, Any], family: Family, head_dim: int, max_length: int) -> RopeConfig:
+    """Returns the rotary settings that transformers gives this family's decoder."""
+    parameters = standardize_rope(text, family.default_rope)
+    if text["original_max_position_embeddings"] is not None:  # the one top-level key that wins
+        parameters["original_max_position_embeddings"] = text["original_max_position_embeddings"]
+    if "truncate" in parameters:  # null turns it off
+        parameters["truncate"] = bool(parameters["truncate"])
+    for key in ("beta_fast", "beta_slow"):  # zero means the default
+        parameters[key] = parameters.get(key) or None
+    if family.default_mrope_section:
+        parameters["mrope_section"] = parameters.get("mrope_section") or family.default_mrope_section
+    else:
+        parameters.pop("mrope_section", None)
+
+    # These families rotate the whole head. transformers ignores a partial factor with the
+    # default type, and fails on it with any other.
+    partial_factor = parameters.pop("partial_rotary_factor", text["partial_rotary_factor"])
+    try:
+        rope = read_rope({"rope_parameters": parameters}, head_dim, max_length)
+    except ValueError as error:
+        raise ValueError(f"in rope_parameters or rope_scaling, for a head_dim of {head_dim}: {error}") from error
+    kind = rope.frequencies.type
+    if kind != "default" and partial_factor not in (None, 1):
+        raise ValueError(f"partial_rotary_factor {partial_factor!r} is not supported with rope type {kind}")
+    return replace(rope, interleaved=family.interleaved)
+
+
+def read_vision_theta(vision: Mapping[str, Any]) -> float:
+    """Returns the base of a vision tower's rotary embedding, which cannot be scaled."""
+    parameters = standardize_rope(vision)
+    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    checks.one_of("in vision_config's rope_parameters or rope_scaling: rope type", kind, ("default", "axial"))
+    return checks.positive("vision_config.rope_theta", parameters["rope_theta"])
+
+
+def standardize_rope(config: Mapping[str, Any], default: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Returns one dict of rotary settings, by transformers' order of precedence.
+
+    `rope_scaling` replaces `rope_parameters` as a whole; the two are not merged. A top-level
+    `rope_theta` counts only if the winner has none.
+    """
+    scaling = checks.mapping("rope_scaling", config["rope_scaling"])
+    saved = checks.mapping("rope_parameters", config["rope_parameters"])
+    parameters = dict(scaling or saved)
+    if not scaling and config["rope_parameters"] is None:
+        parameters = dict(default or {})
+    if parameters.get("rope_theta") is None:
+        parameters["rope_theta"] = config["rope_theta"]
+    for key in ("rope_theta", "mrope_section"):
+        if saved.get(key) is not None and key not in scaling and saved[key] != parameters.get(key):
+            logger.warning(
+                "config.json's rope_scaling replaces all of its rope_parameters, as in transformers, "
+                "so their %s of %s is not used; copy it into rope_scaling to keep it",
+                key,
+                saved[key],
+            )
+    return parameters
+
+
 def read_rope(config: Mapping[str, Any], head_dim: int, max_length: int) -> RopeConfig:
-    outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
-    merged = {**outer, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-    rope = {key: value for key, value in merged.items() if value is not None}
+    """Returns the settings in `config["rope_parameters"]`, which are already standardized."""
+    rope = {key: value for key, value in config["rope_parameters"].items() if value is not None}
     if any(isinstance(value, Mapping) for value in rope.values()):
         raise ValueError("rope_parameters that differ by layer type are not supported")
     rotary_dim = int(head_dim * checks.positive("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1))
@@ -65,6 +126,8 @@ def _read_frequencies(rope: Mapping[str, Any], max_length: int) -> Frequencies:
     original = int(positive("original_max_position_embeddings", max_length))
     if kind == "llama3":
         slow, fast = positive("low_freq_factor"), positive("high_freq_factor")
+        if fast < slow:
+            raise ValueError(f"high_freq_factor ({fast}) must not be below low_freq_factor ({slow})")
         return Frequencies(theta, kind, positive("factor"), original, slow, fast)
 
     if theta == 1:

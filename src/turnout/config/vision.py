@@ -6,9 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from turnout.config import checks
-from turnout.config.family import VideoDesign, VisionDesign
+from turnout.config.family import ProcessorDesign, VideoDesign, VisionDesign
 from turnout.config.files import ModelFiles
-from turnout.config.towers import BlockConfig, read_block, read_processor, token_id
+from turnout.config.rope import read_vision_theta
+from turnout.config.schema import read_flag
+from turnout.config.towers import BlockConfig, BlockKeys, read_block, read_processor, token_id
+
+_BLOCK_KEYS = BlockKeys("hidden_size", "intermediate_size", "num_heads", "hidden_act")
+_PATCH_KEYS = {
+    "patch_size": "patch_size",
+    "merge_size": "spatial_merge_size",
+    "temporal_patch_size": "temporal_patch_size",
+}
+_USUAL_FPS = 2  # of Qwen's own tools, for a processor class that has no rate
+_BILINEAR = 2  # what transformers takes for a `resample` of null
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """Turns a byte of each channel into `(byte * rescale - mean) / std`."""
+
+    rescale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -16,6 +36,8 @@ class VideoConfig:
     design: VideoDesign
     token_id: int
     positions_per_second: float  # 0 with timestamps
+    resample: int  # one of Pillow's filters
+    normalization: Normalization
     min_pixels: int  # of a frame
     max_pixels: int
     total_pixels: tuple[int, int] | None  # the least and the most of all frames together
@@ -40,8 +62,8 @@ class VisionConfig:
     merge_size: int  # this many patches on each side become one token
     image_token_id: int
     marks: tuple[int, int]  # the tokens before and after an image or a video
-    image_mean: tuple[float, ...]
-    image_std: tuple[float, ...]
+    resample: int  # one of Pillow's filters
+    normalization: Normalization
     min_pixels: int  # images are scaled until their area is within these bounds
     max_pixels: int
     video: VideoConfig | None
@@ -55,70 +77,129 @@ class VisionConfig:
 def read_vision(
     config: Mapping[str, Any], files: ModelFiles, design: VisionDesign, video: VideoDesign | None
 ) -> VisionConfig:
-    vision = {**design.defaults, **(config.get("vision_config") or {})}
-    config, processor = {**config, "vision_config": vision}, read_processor(files, "image_processor")
+    """Returns the settings of the tower and of its processors. `config` is the composite config."""
+    vision = design.schema.read(config["vision_config"], "vision_config")
+    processor = read_processor(files, design.processor, "image_processor")
 
-    def size(key: str, wanted: bool = True) -> int:
-        return checks.integer(f"vision_config.{key}", vision.get(key), 1) if wanted else 0
+    def size(key: str) -> int:
+        return checks.integer(f"vision_config.{key}", vision[key], 1)
 
-    def blocks(key: str) -> tuple[int, ...]:
-        return tuple(checks.integer(key, index, 0, size("depth") - 1) for index in vision.get(key, ()))
-
-    def channels(key: str) -> tuple[float, ...]:
-        values = processor.get(key, [0.5] * 3)
-        if not isinstance(values, list) or len(values) != 3:
-            raise ValueError(f"{key} must be three numbers, not {values!r}")
-        return tuple(checks.number(key, value) for value in values)
-
-    for step in ("do_resize", "do_rescale", "do_normalize"):
-        if processor.get(step) is False:
-            raise ValueError(f"an image processor with {step}=false is not supported")
-    sizes = size("hidden_size"), size("intermediate_size"), size("num_heads")
-    min_pixels, max_pixels = _read_pixels(processor, 1 << 16, 1 << 24)
-    return VisionConfig(
+    token_side = size("patch_size") * size("spatial_merge_size")
+    min_pixels, max_pixels = _read_pixels(processor, design.processor)
+    result = VisionConfig(
         design=design,
         depth=size("depth"),
-        block=read_block(design.block, *sizes, vision.get("hidden_act")),
-        rope_theta=checks.positive("rope_theta", (vision.get("rope_parameters") or {}).get("rope_theta", 10000.0)),
-        position_grid=math.isqrt(size("num_position_embeddings", design.learned_positions)),
-        window=size("window_size", design.windows) // (size("patch_size") * size("spatial_merge_size")),
-        full_blocks=blocks("fullatt_block_indexes"),
-        deepstack_blocks=blocks("deepstack_visual_indexes"),
+        block=read_block(design.block, vision, "vision_config", _BLOCK_KEYS),
+        rope_theta=read_vision_theta(vision),
+        position_grid=math.isqrt(size("num_position_embeddings")) if design.learned_positions else 0,
+        window=size("window_size") // token_side if design.windows else 0,
+        full_blocks=_read_blocks(vision, "fullatt_block_indexes"),
+        deepstack_blocks=_read_blocks(vision, "deepstack_visual_indexes"),
         patch_size=size("patch_size"),
         temporal_patch_size=size("temporal_patch_size"),
         merge_size=size("spatial_merge_size"),
         image_token_id=token_id(config, "image"),
         marks=(token_id(config, "vision_start"), token_id(config, "vision_end")),
-        image_mean=channels("image_mean"),
-        image_std=channels("image_std"),
+        resample=_read_resample(processor),
+        normalization=_read_normalization(processor),
         min_pixels=min_pixels,
         max_pixels=max_pixels,
-        video=_read_video(config, files, video, size("temporal_patch_size")) if video else None,
+        video=_read_video(config, vision, files, video) if video else None,
     )
+    _check_patches(processor, vision, "image")
+    if len(set(result.deepstack_blocks) & set(range(result.depth))) < len(result.deepstack_blocks):
+        raise ValueError(f"deepstack_visual_indexes must name different blocks within the depth of {result.depth}")
+    # The tower tells a step of a video from an image by its number of frames.
+    if result.video and result.video.normalization != result.normalization and result.temporal_patch_size == 1:
+        raise ValueError(
+            "with a temporal_patch_size of 1, images and videos need the same image_mean, image_std and rescale_factor"
+        )
+    return result
 
 
-def _read_video(config: Mapping[str, Any], files: ModelFiles, design: VideoDesign, step: int) -> VideoConfig:
-    processor = read_processor(files, "video_processor", "video_preprocessor_config.json")
-    least, most = _read_pixels({} if design.fixed_pixels else processor, *design.pixels)
-    rate = config.get("position_id_per_seconds") or config["vision_config"].get("tokens_per_second")
-    samples = processor.get("do_sample_frames")
+def _read_video(
+    config: Mapping[str, Any], vision: Mapping[str, Any], files: ModelFiles, design: VideoDesign
+) -> VideoConfig:
+    processor = read_processor(files, design.processor, "video_processor")
+    _check_patches(processor, vision, "video")
+    least, most = _read_pixels(processor, design.processor)
+    fps = processor["fps"]
+    if fps is None and design.processor.schema.defaults["fps"] is None:
+        fps = _USUAL_FPS
+    if design.timestamps:
+        positions_per_second = 0.0
+    elif "position_id_per_seconds" in config:
+        positions_per_second = config["position_id_per_seconds"]
+    else:
+        positions_per_second = checks.positive("tokens_per_second", vision["tokens_per_second"])
     return VideoConfig(
         design=design,
         token_id=token_id(config, "video"),
-        positions_per_second=0 if design.timestamps else checks.positive("tokens_per_second", rate),
+        positions_per_second=positions_per_second,
+        resample=_read_resample(processor),
+        normalization=_read_normalization(processor),
         min_pixels=1 if design.total_pixels else least,
-        max_pixels=most // step if design.total_pixels else most,
+        max_pixels=most // vision["temporal_patch_size"] if design.total_pixels else most,
         total_pixels=(least, most) if design.total_pixels else None,
-        fps=checks.positive("fps", processor.get("fps") or 2),
-        min_frames=checks.integer("min_frames", processor.get("min_frames") or 4, 1),
-        max_frames=checks.integer("max_frames", processor.get("max_frames") or 768, 1),
-        samples_arrays=design.samples_arrays if samples is None else bool(samples),
+        fps=checks.positive("fps", fps),
+        min_frames=checks.integer("min_frames", processor["min_frames"] or 4, 1),
+        max_frames=checks.integer("max_frames", processor["max_frames"] or 768, 1),
+        samples_arrays=read_flag(processor, "do_sample_frames"),
     )
 
 
-def _read_pixels(processor: Mapping[str, Any], least: int, most: int) -> tuple[int, int]:
-    area = processor.get("size") or {}  # whose "edges" are areas
-    return (
-        checks.integer("min_pixels", processor.get("min_pixels") or area.get("shortest_edge", least), 1),
-        checks.integer("max_pixels", processor.get("max_pixels") or area.get("longest_edge", most), 1),
-    )
+def _read_blocks(vision: Mapping[str, Any], key: str) -> tuple[int, ...]:
+    """Returns a list of block indexes, which is empty if the family has no such key."""
+    indexes = vision.get(key, [])
+    if not isinstance(indexes, list):
+        raise ValueError(f"vision_config.{key} must be a list, not {indexes!r}")
+    return tuple(checks.integer(key, index, 0) for index in indexes)
+
+
+def _check_patches(processor: Mapping[str, Any], vision: Mapping[str, Any], kind: str) -> None:
+    """Refuses a processor that cuts other patches than the tower takes."""
+    for key, tower_key in _PATCH_KEYS.items():
+        if processor[key] not in (None, vision[tower_key]):
+            raise ValueError(
+                f"the {kind} processor's {key} is {processor[key]!r}, "
+                f"but vision_config.{tower_key} is {vision[tower_key]}"
+            )
+
+
+def _read_pixels(processor: Mapping[str, Any], design: ProcessorDesign) -> tuple[int, int]:
+    """Returns the least and the most pixels. The "edges" in `size` are areas."""
+    size = checks.mapping("size", processor["size"])
+    bounds = []
+    for edge, key in (("shortest_edge", "min_pixels"), ("longest_edge", "max_pixels")):
+        candidates = [processor.get(key), size.get(edge), size.get(key)]
+        given = [value for value in candidates if value is not None]
+        if size and not given:
+            raise ValueError(f"the processor's size must give shortest_edge and longest_edge, not {size}")
+        value = given[0] if given else design.schema.defaults["size"][edge]
+        bounds.append(checks.integer(f"{key} (size.{edge})", value, 1))
+    return bounds[0], bounds[1]
+
+
+def _read_resample(processor: Mapping[str, Any]) -> int:
+    resample = processor["resample"]
+    return checks.integer("resample", _BILINEAR if resample is None else resample, 0, 5)
+
+
+def _read_normalization(processor: Mapping[str, Any]) -> Normalization:
+    rescale = 1.0
+    if read_flag(processor, "do_rescale"):
+        rescale = checks.positive("rescale_factor", processor["rescale_factor"])
+    if not read_flag(processor, "do_normalize"):
+        return Normalization(rescale, (0.0,) * 3, (1.0,) * 3)
+    mean = [checks.number("image_mean", value) for value in _per_channel(processor, "image_mean")]
+    std = [checks.positive("image_std", value) for value in _per_channel(processor, "image_std")]
+    return Normalization(rescale, tuple(mean), tuple(std))
+
+
+def _per_channel(processor: Mapping[str, Any], key: str) -> list[Any]:
+    values = processor[key]
+    if not isinstance(values, list):
+        return [values] * 3
+    if len(values) != 3:
+        raise ValueError(f"{key} must be one number or three, not {values!r}")
+    return values

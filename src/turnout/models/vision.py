@@ -7,12 +7,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from turnout.config.vision import VisionConfig
+from turnout.config.vision import Normalization, VisionConfig
 from turnout.dispatch.device import Device
 from turnout.models.builder import Builder
 from turnout.models.layers import Linear
 from turnout.models.patch_order import Grid, patch_order
 from turnout.models.tower_block import Block, tower_norm
+
+
+def _affine(normalization: Normalization, device: torch.device) -> torch.Tensor:
+    """Returns [2, 3, 1]: the scale and the shift that normalize each channel's bytes."""
+    mean, std = np.array([normalization.mean, normalization.std])[..., None]
+    return torch.tensor(np.array([normalization.rescale / std, -mean / std], np.float32), device=device)
 
 
 class Merger:
@@ -34,8 +40,10 @@ class VisionTower:
     def __init__(self, builder: Builder, config: VisionConfig, outputs: int) -> None:
         self.config, self.dtype, self.levels = config, builder.dtype, 1 + len(config.deepstack_blocks)
         design, prefix, size = config.design, config.design.prefix, config.block.size
-        mean, std = np.array([config.image_mean, config.image_std])[..., None]
-        self.scale, self.shift = torch.tensor(np.array([1 / 255 / std, -mean / std], np.float32), device=builder.device)
+        self.image_affine = _affine(config.normalization, builder.device)
+        self.video_affine = None  # unless it differs from the images'
+        if config.video and config.video.normalization != config.normalization:
+            self.video_affine = _affine(config.video.normalization, builder.device)
         self.patch_shape = (3, config.temporal_patch_size, config.patch_size, config.patch_size)
         embed, learned = {f"{prefix}.patch_embed.proj": size}, design.learned_positions
         self.embed = Linear(builder, "patches", embed, *self.patch_shape, bias=design.patch_bias, residual=learned)
@@ -75,7 +83,17 @@ class VisionTower:
             cut = frames.view(-1, rows, merge, patch, columns, merge, patch, 3).permute(1, 4, 2, 5, 7, 0, 3, 6)
             place.unflatten(0, (rows, columns)).copy_(cut)
         channels = squares.index_select(0, tokens).view(len(tokens) * merge**2, 3, -1)
-        return torch.addcmul(self.shift, channels, self.scale).to(self.dtype).flatten(1)
+        if self.video_affine is None:
+            return self._normalize(channels, self.image_affine)
+        normalized = []
+        by_piece = channels.split([rows * columns * merge**2 for rows, columns in grids])
+        for frames, patches in zip(pixels, by_piece, strict=True):
+            normalized.append(self._normalize(patches, self.image_affine if len(frames) == 1 else self.video_affine))
+        return torch.cat(normalized)
+
+    def _normalize(self, channels: torch.Tensor, affine: torch.Tensor) -> torch.Tensor:
+        scale, shift = affine
+        return torch.addcmul(shift, channels, scale).to(self.dtype).flatten(1)
 
     def _learned_positions(self, grids: list[Grid], tokens: torch.Tensor) -> torch.Tensor | None:
         if self.table is None:

@@ -23,4 +23,5 @@ class Picture:
     def expand(self) -> Passage:
         image = self._source.decode()
         grid = self.settings.grid(*image.size)
-        return passage.pictures([scaled([image], grid, self._vision.token_side)], grid, self._vision.image_token_id)
+        piece = scaled([image], grid, self._vision.token_side, self._vision.resample)
+        return passage.pictures([piece], grid, self._vision.image_token_id)

@@ -32,7 +32,9 @@ class Resizer:
         return rows, columns
 
 
-def scaled(frames: Sequence[Image.Image], grid: tuple[int, int], token_side: int) -> Piece:
+def scaled(
+    frames: Sequence[Image.Image], grid: tuple[int, int], token_side: int, resample: int = Image.Resampling.BICUBIC
+) -> Piece:
     size = (grid[1] * token_side, grid[0] * token_side)
-    pixels = [np.asarray(each if each.size == size else each.resize(size, Image.Resampling.BICUBIC)) for each in frames]
+    pixels = [np.asarray(frame if frame.size == size else frame.resize(size, resample)) for frame in frames]
     return Piece.of("vision", np.stack(pixels), math.prod(grid))
