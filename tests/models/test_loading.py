@@ -1,17 +1,27 @@
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import Qwen2_5_VLVisionConfig
 
-from tests.support.engines import PICTURES, greedy, small_llm, turn
-from tests.support.tiny import make_tiny
+from tests.support.described import blueprint
+from tests.support.engines import PICTURES, assert_same, greedy, logprobs_of, small_llm, turn
+from tests.support.oracle import Oracle
+from tests.support.record import TOO_OLD
+from tests.support.sweep import edit_json
+from tests.support.tiny import VISION_FAMILIES, VOCAB, decoder_config, make_tiny
+from turnout.config.engine import EngineConfig
 from turnout.config.files import ModelFiles
 from turnout.config.model import read_model_config
+from turnout.engine.blueprint import make_blueprint
+from turnout.engine.loading import find_weights, untie_if_trained
 from turnout.models.builder import Builder
 from turnout.models.checkpoint import load_dummy
+from turnout.ranks.place import Place
 
 NAME = "model.layers.2.self_attn.k_proj.weight"
 
@@ -24,6 +34,28 @@ def folder(tiny, tmp_path):
 def edit_weights(folder, **changes):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()} | changes
     save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
+
+
+def read_weights(folder):
+    return {name: tensor.clone() for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def write_weights(folder, tensors):
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def reply(folder):
+    (output,) = small_llm(folder, kernels="reference").chat(turn("Hi"), greedy(3))
+    return output.prompt_token_ids, output.outputs[0].token_ids, logprobs_of(output.outputs[0])
+
+
+def assert_as_transformers(folder):
+    oracle = Oracle(folder)
+    case = ("Hi", PICTURES[2:] if oracle.family in VISION_FAMILIES else [])
+    (output,) = small_llm(folder, kernels="reference").chat(turn(*case), greedy(3))
+    assert_same(output, oracle.greedy(*case, count=3))
 
 
 @pytest.mark.parametrize(
@@ -41,10 +73,181 @@ def test_a_missing_or_misshapen_tensor_is_refused_by_name(folder, tensor, messag
         small_llm(folder)
 
 
-def test_a_tensor_that_the_config_does_not_explain_is_reported(folder, caplog):
-    edit_weights(folder, **{"model.layers.0.mlp.up_proj.bias": torch.zeros(192), "lm_head.weight": torch.zeros(1)})
-    small_llm(folder)
-    assert "tensor model.layers.0.mlp.up_proj.bias\n" in caplog.text
+@pytest.mark.parametrize(
+    "name", ["model.layers.0.mlp.up_proj.bias", "v_head.summary.weight", "model.layers.9.norm.weight"]
+)
+def test_a_tensor_that_cannot_change_the_result_is_only_reported(tiny, folder, caplog, name):
+    edit_weights(folder, **{name: torch.zeros(192), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)})
+    assert reply(folder) == reply(tiny("llama"))
+    assert f"tensor {name}\n" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lm_head.bias",
+        "model.norm.bias",
+        "model.layers.0.mlp.up_proj.bias",
+        "layers.1.self_attn.q_norm.weight",
+        "model.layers.1.self_attn.q_proj.lora_A.weight",
+        "model.layers.1.self_attn.q_proj.weight_scale",
+    ],
+)
+def test_an_extra_tensor_in_a_layer_that_runs_is_refused_by_name(folder, name):
+    edit_weights(folder, **{name: torch.ones(192)})
+    with pytest.raises(ValueError, match=f"has the tensor {name}, which the model in config.json has no place for"):
+        small_llm(folder)
+
+
+def test_one_tensor_under_two_names_is_refused(folder):
+    edit_weights(folder, **{"norm.weight": torch.ones(192)})
+    with pytest.raises(ValueError, match=r"two names: model\.norm\.weight and norm\.weight"):
+        small_llm(folder)
+
+
+def with_head(source, folder, family, last_row=None):
+    """Returns a copy of a tied checkpoint that also stores its head: for Qwen3-VL, in another dtype."""
+    shutil.copytree(source, folder)
+    tensors = read_weights(folder)
+    (head,) = (tensor.clone() for name, tensor in tensors.items() if "embed_tokens" in name)
+    if last_row is not None:
+        head[-1] = last_row
+    write_weights(folder, tensors | {"lm_head.weight": head.float() if family == "qwen3_vl" else head})
+    return folder
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+def test_a_stored_head_that_differs_is_used_in_spite_of_the_config(tiny, tmp_path, family):
+    """Only its last row differs, as where a fine-tune has trained one new token."""
+    trained = with_head(tiny(family), tmp_path / "trained", family, last_row=1.0)
+    assert_as_transformers(trained)
+    assert reply(trained) != reply(tiny(family))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+def test_a_stored_head_takes_memory_only_if_it_differs(tiny, tmp_path, family):
+    def weight_bytes(folder):
+        return small_llm(folder, kernels="reference")._pipeline.blueprint.survey.weight_bytes
+
+    tied = weight_bytes(tiny(family))
+    head_bytes = 4 * VOCAB * decoder_config(family)["hidden_size"]
+    assert weight_bytes(with_head(tiny(family), tmp_path / "equal", family)) == tied
+    assert weight_bytes(with_head(tiny(family), tmp_path / "trained", family, last_row=1.0)) == tied + head_bytes
+
+
+def test_the_memory_limits_count_a_trained_head(tiny, tmp_path):
+    trained = with_head(tiny("llama"), tmp_path / "trained", "llama", last_row=1.0)
+    tied, untied = (small_llm(path, kernels="reference")._pipeline.limits.summary for path in (tiny("llama"), trained))
+    assert float(untied.split()[0]) - float(tied.split()[0]) == pytest.approx(4 * VOCAB * 192 / 2**20, abs=0.011)
+
+
+def test_every_rank_unties_a_head_that_differs_in_one_rank_s_share(tiny, tmp_path):
+    trained = with_head(tiny("llama"), tmp_path / "trained", "llama", last_row=1.0)
+    for rank in range(2):
+        made = make_blueprint(EngineConfig(model=str(trained), device="cpu"), place=replace(Place.first(2), rank=rank))
+        slots = untie_if_trained(made, find_weights(made)).survey.slots
+        assert slots["lm_head.weight"].destination.shape == (VOCAB // 2, 192)
+
+
+def test_a_stored_head_of_another_shape_is_refused(folder):
+    edit_weights(folder, **{"lm_head.weight": torch.zeros(300, 192)})
+    with pytest.raises(ValueError, match=r"lm_head.weight has shape \[300, 192\]"):
+        small_llm(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "renames"),
+    [
+        ("llama", {r"model\.embed_tokens": "lm_head"}),
+        ("llama", {r"^model\.": ""}),
+        ("qwen3", {"^": "model."}),
+        ("qwen3_vl", {r"^model\.": ""}),
+        ("qwen3_vl", {r"model\.language_model\.embed_tokens": "lm_head"}),
+        ("qwen2_5_vl", {r"^model\.": "language_model."}),
+        ("qwen2_5_omni", {r"^thinker\.model": "thinker.model.language_model", r"^thinker\.vis": "thinker.model.vis"}),
+    ],
+    ids=str,
+)
+def test_other_names_that_transformers_loads(tiny, tmp_path, family, renames):
+    folder = shutil.copytree(tiny(family), tmp_path / "model")
+    tensors = read_weights(folder)
+    for pattern, replacement in renames.items():
+        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    write_weights(folder, tensors)
+    if family == "qwen2_5_omni" and TOO_OLD:  # which has no such names
+        assert reply(folder) == reply(tiny(family))
+    else:
+        assert_as_transformers(folder)
+
+
+def test_an_unknown_prefix_is_shown_in_the_refusal(folder):
+    write_weights(folder, {f"_orig_mod.{name}": tensor for name, tensor in read_weights(folder).items()})
+    with pytest.raises(ValueError, match=r"lacks the tensor model\..*; it has _orig_mod\.model\."):
+        small_llm(folder)
+
+
+def test_float64_weights_are_read(tiny, folder):
+    write_weights(folder, {name: tensor.double() for name, tensor in read_weights(folder).items()})
+    assert reply(folder) == reply(tiny("llama"))
+
+
+@pytest.mark.parametrize("explicit", [None, "other.safetensors", "model.safetensors.index.json"])
+def test_of_several_saves_in_one_folder_the_one_that_transformers_reads_is_used(tiny, tmp_path, explicit):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
+    for seed, name in enumerate(["model.safetensors", "other.safetensors"], 1):
+        save_file(read_weights(tiny("qwen3", seed=seed)), folder / name, {"format": "pt"})
+    edit_json(folder / "config.json", dict(transformers_weights=explicit))
+    assert_as_transformers(folder)
+
+
+def test_an_index_left_by_an_earlier_save_is_not_read(tiny, folder):
+    shutil.copy(tiny("qwen3") / "model.safetensors.index.json", folder)
+    assert reply(folder) == reply(tiny("llama"))
+
+
+@pytest.mark.parametrize("name", ["../model/model.safetensors", "pytorch_model.bin", 3])
+def test_transformers_weights_must_name_safetensors_in_the_folder(folder, name):
+    edit_json(folder / "config.json", dict(transformers_weights=name))
+    with pytest.raises(ValueError, match="transformers_weights must name"):
+        small_llm(folder)
+
+
+def test_an_adapter_is_refused_but_not_the_config_that_a_merge_left_behind(tiny, folder):
+    (folder / "adapter_config.json").write_text("{}")
+    assert reply(folder) == reply(tiny("llama"))
+    (folder / "adapter_model.safetensors").touch()
+    with pytest.raises(ValueError, match=r"PEFT adapter \(adapter_config\.json\)"):
+        small_llm(folder)
+    (folder / "config.json").unlink()
+    with pytest.raises(ValueError, match=r"PEFT adapter \(adapter_config\.json\)"):
+        small_llm(folder)
+
+
+def test_a_distributed_checkpoint_is_refused_by_name(folder):
+    (folder / "shard-00001-model-00001-of-00001.safetensors").touch()
+    with pytest.raises(ValueError, match=r"shard-00001-.* is part of a distributed checkpoint"):
+        small_llm(folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+def test_files_saved_on_windows_give_the_same_reply(tiny, tmp_path, family):
+    folder = shutil.copytree(tiny(family), tmp_path / "model")
+    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        path.write_text(path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert reply(folder) == reply(tiny(family))
+
+
+def test_a_file_in_another_encoding_is_named(folder):
+    (folder / "chat_template.jinja").write_text("é", encoding="utf-16")
+    with pytest.raises(ValueError, match=r"chat_template\.jinja as UTF-8"):
+        small_llm(folder)
+
+
+def test_rounding_is_reported_where_the_config_names_no_dtype(folder, caplog):
+    edit_json(folder / "config.json", dict(torch_dtype=None))
+    edit_weights(folder, **{NAME: torch.randn(64, 192).half()})
+    find_weights(blueprint(folder))
+    assert f"such as {NAME}, are rounded to torch.bfloat16" in caplog.text
 
 
 def test_weights_that_are_wider_than_the_config_says_are_not_rounded_silently(folder, caplog, monkeypatch):
@@ -68,7 +271,10 @@ def test_a_truncated_or_absent_file_is_refused_by_name(folder):
     assert len(small_llm(folder, load_format="dummy").generate("Hi", greedy(3))[0].outputs[0].token_ids) == 3
 
 
-@pytest.mark.parametrize("weight_map", [None, ["model.safetensors"], {NAME: 1}, {NAME: ["model.safetensors"]}])
+@pytest.mark.parametrize(
+    "weight_map",
+    [None, ["model.safetensors"], {NAME: 1}, {NAME: "../model.safetensors"}, {NAME: ["model.safetensors"]}],
+)
 def test_a_malformed_index_is_refused_by_name(tmp_path, weight_map):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(ValueError, match=r"index\.json: weight_map must give"):

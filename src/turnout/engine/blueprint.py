@@ -73,6 +73,13 @@ class Blueprint:
         """Planned again, with no kernel that reads this layout."""
         return replace(self, plan=self.plan.without(layout, reason))
 
+    def untied(self) -> "Blueprint":
+        """Returns the blueprint with a head of its own. That takes more memory, and the same plan."""
+        model = replace(self.model, tied_embeddings=False)
+        survey = replace(self.survey, needs=[], slots={}, arrangeable=[])
+        build_parts(survey, model, self.media)
+        return replace(self, model=model, survey=survey)
+
     def agreed(self, group: Group, device: Device) -> "Blueprint":
         """With a plan whose kernels every rank can run, and has loaded."""
         with device.current():

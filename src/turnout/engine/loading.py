@@ -22,10 +22,26 @@ def find_weights(blueprint: Blueprint) -> list[Path]:
         return []
     files = blueprint.files.weights()
     rounded = checkpoint.check_checkpoint(files, blueprint.survey.slots, blueprint.model.family)
-    if rounded and blueprint.survey.weight_dtype:  # which was chosen from the config, in the hope of losing nothing
+    survey = blueprint.survey
+    # Either was chosen from the config, in the hope of losing nothing.
+    guessed = survey.weight_dtype or (blueprint.config.dtype == "auto" and blueprint.model.dtype is None)
+    if rounded and guessed:
         message = "%d tensors, such as %s, are rounded to %s; dtype float32 would keep them whole"
-        logger.warning(message, len(rounded), rounded[0], blueprint.survey.weight_dtype)
+        logger.warning(message, len(rounded), rounded[0], survey.weight_dtype or survey.dtype)
     return files
+
+
+def untie_if_trained(blueprint: Blueprint, files: list[Path]) -> Blueprint:
+    """Returns the blueprint, untied if the checkpoint's head differs from its embedding.
+
+    Merging an adapter that trained the head leaves tie_word_embeddings set. transformers then
+    keeps both tensors.
+    """
+    model = blueprint.model
+    if not model.tied_embeddings or not checkpoint.has_own_head(files, blueprint.survey.slots, model.family):
+        return blueprint
+    logger.info("tie_word_embeddings is set, but the checkpoint has a head of its own, which is used")
+    return blueprint.untied()
 
 
 def load_model(

@@ -12,7 +12,7 @@ from turnout.dispatch.hashing import digest, source_hash
 from turnout.dispatch.trial.run import Progress
 from turnout.engine.blueprint import make_blueprint
 from turnout.engine.limits import fit_limits
-from turnout.engine.loading import find_weights
+from turnout.engine.loading import find_weights, untie_if_trained
 from turnout.engine.proving import advise, prove
 from turnout.engine.runner import Runner
 from turnout.engine.startup import start_runner
@@ -51,6 +51,8 @@ class Shard:
         with self.group.working():
             with self.group.in_turn():  # a machine's later ranks then find the files and the verdicts
                 files = find_weights(self.blueprint)  # before any progress is reported: a download draws its own bar
+                self.blueprint = untie_if_trained(self.blueprint, files)
+                self.limits = fit_limits(self.blueprint, self._free)  # an untied head takes memory
                 read_ahead = files if self.group.place.count == 1 else []  # which would read every rank's share
                 self.blueprint = prove(self.blueprint, report, read_ahead, self._free)
             if self.group.place.launched:

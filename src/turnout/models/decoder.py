@@ -88,7 +88,7 @@ class Layer:
 
 class Decoder:
     def __init__(self, builder: Builder, config: ModelConfig) -> None:
-        vocab, size, table = config.vocab_size, config.hidden_size, f"{config.family.prefix}.embed_tokens"
+        vocab, size, table = config.vocab_size, config.hidden_size, config.family.embedding
         self.embed = Embedding(builder, vocab, size)
         self.layers = [Layer(builder, config, index) for index in range(len(config.windows))]
         self.heads = builder.ranks.heads(config)[0].width, config.head_dim
