@@ -2,9 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from tests.replies.sample_tokenizers import byte_level, sentence_piece
+from tests.support.record import TOO_OLD
+from tests.support.sweep import ABSENT, check_each, edit_json
 from tests.support.tiny import FAMILIES, write_tokenizer
 from turnout.config.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
@@ -16,6 +19,7 @@ TEXTS = [
     "cafe\u0301 天空 🙂 \x00",
     "<|im_start|>user\n<think>the</think><|im_end|> the",
     "<s>the</s> sky</s>the",
+    "The sky <new> is <think> blue , <|endoftext|>a<new>b <other> .",
 ]
 
 
@@ -98,3 +102,114 @@ def test_missing_or_corrupt_files_are_named(tmp_path):
         Tokenizer(files)
     with pytest.raises(ValueError, match="wrong kind"):
         Tokenizer(save(tmp_path, byte_level(), added_tokens_decoder=[1]))
+
+
+def unusual_byte_level():
+    """Returns a tokenizer whose own steps differ from those of every tokenizer class."""
+    backend = byte_level()
+    backend.normalizer = normalizers.Lowercase()
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=True)])
+    return backend
+
+
+@pytest.mark.parametrize("model_type", [None, "llama", "qwen2", "qwen3", "gpt_oss"])
+def test_the_tokenizer_class_is_chosen_as_in_transformers(tmp_path, model_type):
+    def check(name, place):
+        files = save(tmp_path, unusual_byte_level(), tokenizer_class=name if place == "tokenizer" else None)
+        config = dict(model_type=model_type, tokenizer_class=name if place == "model" else None)
+        (tmp_path / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value}))
+        assert_same_as_transformers(files)
+
+    names = ["Qwen2Tokenizer", "GPT2TokenizerFast", "PreTrainedTokenizerFast", "TokenizersBackend"]
+    names += [] if TOO_OLD else ["LlamaTokenizerFast"]  # which 5.17 applies to a byte-level vocabulary too
+    cases = [(name, "tokenizer") for name in names] + [("GPT2Tokenizer", "model")]
+    check_each(check, cases + ([(None, None)] if model_type else []))
+
+
+def token_entry(content, **flags):
+    return dict(content=content, lstrip=False, rstrip=False, single_word=False, normalized=False, special=True) | flags
+
+
+def tokenizer_file_changes(backend):
+    """Returns pairs of a file and a change to it, for every field that can alter ids or text."""
+    size = backend.get_vocab_size()
+    listed = {
+        str(token_id): token_entry(token.content, special=token.special, normalized=token.normalized)
+        for token_id, token in backend.get_added_tokens_decoder().items()
+    }
+    last = max(listed, key=int)
+    typed = dict(token_entry("<new>", lstrip=True), __type="AddedToken")
+    in_config = [
+        *({key: value} for key in ("add_bos_token", "add_eos_token", "add_prefix_space") for value in (True, False)),
+        *({key: value} for key in ("bos_token", "eos_token", "pad_token") for value in ("<new>", None, ABSENT)),
+        dict(legacy=True),
+        dict(eos_token="<think>"),
+        dict(pad_token="<other>", sep_token="<new>"),
+        dict(pad_token=typed),
+        dict(image_token="<new>"),
+        dict(additional_special_tokens=["<other>", "<new>", "<think>"]),
+        dict(extra_special_tokens=["<new>"], additional_special_tokens=["<other>"]),
+        dict(extra_special_tokens={"image_token": "<new>"}),
+        dict(added_tokens_decoder=listed | {str(size): token_entry("<new>", rstrip=True)}),
+        dict(added_tokens_decoder=listed | {last: listed[last] | dict(lstrip=True, rstrip=True)}),
+        dict(added_tokens_decoder=listed | {last: listed[last] | dict(special=not listed[last]["special"])}),
+        dict(added_tokens_decoder={key: listed[key] for key in listed if key != last}),
+        dict(split_special_tokens=True),
+        dict(fast_tokenizer_files=["tokenizer.4.0.0.json"]),
+        dict(clean_up_tokenization_spaces=True),
+        {
+            "clean_up_tokenization_spaces": True,
+            "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True,
+        },
+        dict(model_max_length=4, padding_side="left", truncation_side="left", errors="strict"),
+        dict(fix_mistral_regex=True, use_default_system_prompt=True, unknown_to_all=1),
+    ]
+    in_map = [
+        dict(eos_token="<new>"),
+        dict(pad_token=token_entry("<new>", lstrip=True)),
+        dict(additional_special_tokens=["<new>"]),
+        dict(extra_special_tokens=["<new>"]),
+    ]
+    return [
+        *(("tokenizer_config.json", change) for change in in_config),
+        *(("special_tokens_map.json", change) for change in in_map),
+        ("added_tokens.json", {"<other>": size + 1, "<new>": size}),
+    ]
+
+
+@pytest.mark.parametrize("name", ["PreTrainedTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer", "LlamaTokenizer"])
+def test_each_field_gives_transformers_tokens_or_a_refusal_that_names_it(tmp_path, name):
+    backend = sentence_piece() if name == "LlamaTokenizer" else byte_level()
+
+    def check(file, change):
+        for path in tmp_path.iterdir():
+            path.unlink()
+        files = save(tmp_path, backend, tokenizer_class=name, bos_token="<s>", eos_token="</s>")
+        edit_json(tmp_path / file, change)
+        try:
+            Tokenizer(files)
+        except ValueError as refusal:
+            assert next(iter(change)) in str(refusal)
+        else:
+            assert_same_as_transformers(files)
+
+    check_each(check, tokenizer_file_changes(backend))
+
+
+def test_code_llama_puts_no_space_after_a_special_token(tmp_path):
+    files = save(tmp_path, sentence_piece(), tokenizer_class="CodeLlamaTokenizer")
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    assert [Tokenizer(files).encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/default.jinja"])
+def test_a_byte_order_mark_is_no_part_of_a_template(tmp_path, name):
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / name).write_bytes(b"\xef\xbb\xbfone\r\ntwo")
+    assert Tokenizer(save(tmp_path, byte_level())).chat_template == "one\ntwo"
+
+
+def test_a_template_in_the_processor_s_config_is_read(tmp_path):
+    edit_json(tmp_path / "processor_config.json", dict(chat_template="processor"))
+    assert Tokenizer(save(tmp_path, byte_level(), chat_template="tokenizer")).chat_template == "processor"

@@ -1,43 +1,60 @@
 """Reading a model's tokenizer.json, and the tokens and chat templates that the files beside it add."""
 
+import json
+import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models
 
+from turnout.config.families import find_family
+from turnout.config.family import Family
 from turnout.config.files import ModelFiles
+from turnout.config.schema import Schema
+from turnout.config.sections import read_sections
+from turnout.prompts.tokenizer_classes import find_tokenizer_class
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# In the order in which transformers gives new ones their ids.
+_STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# add_bos_token and add_eos_token are not here: beside a tokenizer.json, transformers ignores them.
+_UNSUPPORTED = Schema(restricted={"split_special_tokens": (False, None), "fast_tokenizer_files": (None,)})
+logger = logging.getLogger(__name__)
 
 
-def read_tokenizer(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """The tokenizer, and its special tokens by name, such as `eos_token`."""
-    path = files.folder / "tokenizer.json"
-    if not path.is_file():
-        raise ValueError(f"{files.name} has no tokenizer.json")
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise ValueError(f"cannot read {path}: {error}") from error
-    backend.no_truncation()  # training scripts leave these behind
-    backend.no_padding()
-    config = files.json("tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # the older layout
-        config |= files.json("special_tokens_map.json")
+def read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, str]]:
+    """Returns the tokenizer that transformers would build, and its special tokens by name."""
+    backend = _read_backend(files)
+    config = _read_tokenizer_config(files)
+    _refuse_unsupported(config, backend)
+    model_config = files.json("config.json")
+    family = find_family(model_config)
+    declared = config.get("tokenizer_class") or model_config.get("tokenizer_class")
+    tokenizer_class = find_tokenizer_class(declared, family, backend)
+
+    listed = _listed_tokens(files, config, backend)
+    if tokenizer_class:
+        config = {**tokenizer_class.default_tokens, **config}
+        backend = _without_unlisted_tokens(backend, listed)
+        tokenizer_class.set_pipeline(backend, config)
     named = _named_tokens(config)
-    _add_tokens(backend, config, named)
-    _split_as_transformers_does(backend, config)
-    return backend, named
+    extra = _extra_tokens(config)
+    _add_tokens(backend, listed, named, extra)
+    if tokenizer_class and tokenizer_class.forces_special:
+        backend.add_tokens([AddedToken(token.content, special=True) for token in (*named.values(), *extra)])
+    spellings = {name: token.content for name, token in named.items()}
+    if family and family.token_spellings:
+        _check_token_ids(backend, spellings, model_config, family)
+    return backend, spellings
 
 
 def read_templates(files: ModelFiles) -> dict[str, str]:
     """A model's templates by name. Most have one, which is named "default"."""
-    templates = {path.stem: _text(path) for path in sorted(files.folder.glob("additional_chat_templates/*.jinja"))}
-    if (path := files.folder / "chat_template.jinja").is_file():
-        return {**templates, "default": _text(path)}
-    for name in ("chat_template.json", "tokenizer_config.json"):
+    additional = sorted(files.folder.glob("additional_chat_templates/*.jinja"))
+    templates = {path.stem: files.text(f"additional_chat_templates/{path.name}") for path in additional}
+    if (files.folder / "chat_template.jinja").is_file():
+        return {**templates, "default": files.text("chat_template.jinja")}
+    for name in ("processor_config.json", "chat_template.json", "tokenizer_config.json"):
         match files.json(name).get("chat_template"):
             case str(source):
                 return {**templates, "default": source}
@@ -48,44 +65,127 @@ def read_templates(files: ModelFiles) -> dict[str, str]:
     return templates
 
 
-def _text(path: Path) -> str:
+def _read_backend(files: ModelFiles) -> Tokenizer:
+    path = files.folder / "tokenizer.json"
+    if not path.is_file():
+        raise ValueError(f"{files.name} has no tokenizer.json")
+    text = files.text("tokenizer.json")
     try:
-        return path.read_text(encoding="utf-8")
-    except (OSError, ValueError) as error:
+        backend = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"cannot read {path}: {error}") from error
+    backend.no_truncation()  # training scripts leave these behind
+    backend.no_padding()
+    return backend
 
 
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    extra = config.get("extra_special_tokens")
-    entries = {**config, **(extra if isinstance(extra, dict) else {})}
-    spellings = {name: _spelling(token) for name, token in entries.items() if name.endswith("_token")}
-    return {name: spelling for name, spelling in spellings.items() if spelling and isinstance(spelling, str)}
+def _read_tokenizer_config(files: ModelFiles) -> dict[str, Any]:
+    """Returns tokenizer_config.json, with special_tokens_map.json over it in the older layout."""
+    config = files.json("tokenizer_config.json")
+    if "additional_special_tokens" in config and not config.get("extra_special_tokens"):
+        config["extra_special_tokens"] = config.pop("additional_special_tokens")
+    if isinstance(config.get("extra_special_tokens"), dict):
+        config |= config.pop("extra_special_tokens")
+    if "added_tokens_decoder" in config:
+        return config
+    older = files.json("special_tokens_map.json")
+    if isinstance(older.get("extra_special_tokens"), dict):
+        older |= older.pop("extra_special_tokens")
+    elif older.get("extra_special_tokens"):
+        older["extra_special_tokens"] = [*(config.get("extra_special_tokens") or []), *older["extra_special_tokens"]]
+    return config | older
 
 
-def _spelling(token: object) -> object:
-    return token.get("content") if isinstance(token, dict) else token
+def _refuse_unsupported(config: Mapping[str, Any], backend: Tokenizer) -> None:
+    _UNSUPPORTED.read(config, "tokenizer_config.json")
+    # transformers removes the spaces before punctuation from a BPE model's text only if it is forced to.
+    forced = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    if config.get("clean_up_tokenization_spaces") and (config.get(forced) or not isinstance(backend.model, models.BPE)):
+        raise ValueError(
+            "clean_up_tokenization_spaces is true in tokenizer_config.json, but Turnout supports only false"
+        )
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], named: Mapping[str, str]) -> None:
-    """Some checkpoints list tokens in tokenizer_config.json alone."""
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for _, token in sorted((int(i), token) for i, token in (config.get("added_tokens_decoder") or {}).items()):
-        if token["content"] not in known:
-            flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-            known.add(token["content"])
-    backend.add_special_tokens([spelling for spelling in named.values() if spelling not in known])
+def _added_token(entry: str | Mapping[str, Any], **overrides: bool) -> AddedToken:
+    """Returns a token that a file gives as its text alone, or as an object with flags."""
+    fields: Mapping[str, Any] = {"content": entry} if isinstance(entry, str) else entry
+    flags = {flag: fields[flag] for flag in _TOKEN_FLAGS if flag in fields}
+    return AddedToken(fields["content"], **(flags | overrides))
 
 
-def _split_as_transformers_does(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-    """transformers 5 lets the tokenizer's class overrule its file. These are the two cases where they disagree."""
-    kind, splitter = str(config.get("tokenizer_class")).removesuffix("Fast"), backend.pre_tokenizer
-    if kind == "LlamaTokenizer" and backend.normalizer and backend.normalizer.normalize_str("a b") == "▁a▁b":
-        # Llama 2's file puts a space after every special token; the config says whether that is wanted.
-        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    first_step = splitter[0] if isinstance(splitter, pre_tokenizers.Sequence) else None
-    if kind == "GPT2Tokenizer" and isinstance(first_step, pre_tokenizers.Digits):
-        # SmolLM2's file cuts before each digit first, which changes how the whitespace before a number is split.
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
+    names = [*_STANDARD_NAMES, *(name for name in config if name.endswith("_token"))]
+    named = {}
+    for name in names:
+        entry = config.get(name)
+        content = entry.get("content") if isinstance(entry, dict) else entry
+        if content and isinstance(content, str):
+            named[name] = _added_token(config[name], special=True)
+    return named
+
+
+def _extra_tokens(config: Mapping[str, Any]) -> list[AddedToken]:
+    """Returns the special tokens that have no name."""
+    entries = config.get("extra_special_tokens", config.get("additional_special_tokens"))
+    return [_added_token(entry, special=True) for entry in entries or []]
+
+
+def _listed_tokens(files: ModelFiles, config: Mapping[str, Any], backend: Tokenizer) -> list[AddedToken]:
+    """Returns the checkpoint's added tokens, in the order of their ids."""
+    by_id = {}
+    if "added_tokens_decoder" in config:
+        for token_id, entry in (config["added_tokens_decoder"] or {}).items():
+            if not token_id.isdecimal():
+                raise ValueError(f"{files.name}: added_tokens_decoder must have ids as keys, not {token_id!r}")
+            by_id[int(token_id)] = _added_token(entry)
+    else:
+        special = {token.content for token in (*_named_tokens(config).values(), *_extra_tokens(config))}
+        for content, token_id in files.json("added_tokens.json").items():
+            by_id[token_id] = _added_token(content, special=content in special)
+        by_id |= backend.get_added_tokens_decoder()
+    return [by_id[token_id] for token_id in sorted(by_id)]
+
+
+def _without_unlisted_tokens(backend: Tokenizer, listed: list[AddedToken]) -> Tokenizer:
+    """Returns the tokenizer with no added tokens, unless `listed` repeats them all.
+
+    A tokenizer class takes its added tokens from the list alone. The library cannot remove one, so
+    the tokenizer is parsed again; checkpoints whose files agree are spared that time.
+    """
+    wanted = {repr(token) for token in listed}
+    unlisted = [token for token in backend.get_added_tokens_decoder().values() if repr(token) not in wanted]
+    if not unlisted:
+        return backend
+    logger.warning(
+        "tokenizer.json and added_tokens_decoder in tokenizer_config.json disagree about %s; "
+        "as in transformers, the latter holds",
+        unlisted[0].content,
+    )
+    state = json.loads(backend.to_str())
+    state["added_tokens"] = []
+    return Tokenizer.from_str(json.dumps(state))
+
+
+def _add_tokens(
+    backend: Tokenizer, listed: list[AddedToken], named: Mapping[str, AddedToken], extra: list[AddedToken]
+) -> None:
+    """Adds the tokens that tokenizer.json lacks or flags otherwise, in transformers' order."""
+    named_contents = {token.content for token in named.values()}
+    for token in listed:
+        if token.content in named_contents:
+            token.special = True
+    known = {token.content for token in (*backend.get_added_tokens_decoder().values(), *listed)}
+    unlisted = [token for token in (*named.values(), *extra) if token.content not in known]
+    backend.add_tokens([*listed, *unlisted])
+
+
+def _check_token_ids(
+    backend: Tokenizer, named: Mapping[str, str], model_config: Mapping[str, Any], family: Family
+) -> None:
+    """Refuses a config whose id of a placeholder or a marker is not the tokenizer's."""
+    composite = read_sections(model_config, family).composite
+    for key, usual in family.token_spellings.items():
+        spelling = named.get(key.rpartition("_")[0], usual)  # image_token for image_token_id
+        token_id = backend.token_to_id(spelling)
+        if token_id not in (None, composite[key]):
+            raise ValueError(f"{key} is {composite[key]} in config.json, but the tokenizer's {spelling} is {token_id}")

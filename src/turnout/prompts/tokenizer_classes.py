@@ -1,0 +1,100 @@
+"""Applies a checkpoint's tokenizer class to its tokenizer.json.
+
+In transformers 5, a class such as `Qwen2Tokenizer` takes only the vocabulary, the merges and the
+post-processor from that file. It supplies the normalizer, the pre-tokenizer and the decoder itself.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from turnout.config.family import Family
+
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_END_OF_TEXT = "<|endoftext|>"
+
+
+class TokenizerClass(NamedTuple):
+    set_pipeline: Callable[[Tokenizer, Mapping[str, Any]], None]  # takes tokenizer_config.json
+    default_tokens: Mapping[str, str]  # for those that tokenizer_config.json leaves out
+    forces_special: bool = False  # a named or extra special token is special whatever its flags say
+
+
+def find_tokenizer_class(declared: object, family: Family | None, backend: Tokenizer) -> TokenizerClass | None:
+    """Returns the class that transformers would use, or None if tokenizer.json holds as it is."""
+    name = declared
+    if family and (family.forces_tokenizer_class or not declared):
+        name = family.tokenizer_class
+    name = str(name).removesuffix("Fast")
+    if not isinstance(backend.model, models.BPE):
+        return None
+    if name == "LlamaTokenizer" and _is_byte_level(backend):  # as DeepSeek's checkpoints declare
+        return None
+    return _CLASSES.get(name)
+
+
+def _is_byte_level(backend: Tokenizer) -> bool:
+    steps = (backend.pre_tokenizer, backend.post_processor, backend.decoder)
+    return any(step is not None and b'"ByteLevel"' in step.__getstate__() for step in steps)
+
+
+def _set_model_options(backend: Tokenizer, byte_fallback: bool) -> None:
+    model = backend.model
+    model.dropout = None
+    model.unk_token = None
+    model.continuing_subword_prefix = None
+    model.end_of_word_suffix = None
+    model.ignore_merges = False
+    model.fuse_unk = byte_fallback
+    model.byte_fallback = byte_fallback
+
+
+def _set_gpt2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
+    _set_model_options(backend, byte_fallback=False)
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    backend.decoder = decoders.ByteLevel()
+
+
+def _set_qwen2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
+    _set_model_options(backend, byte_fallback=False)
+    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    backend.decoder = decoders.ByteLevel()
+
+
+def _set_llama_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
+    """Llama 2's file puts a space after every special token; the config says whether that is wanted."""
+    _set_model_options(backend, byte_fallback=True)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    else:
+        scheme = "always" if config.get("legacy") else "first"
+        steps.append(decoders.Strip(" ", left=1))
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    backend.decoder = decoders.Sequence(steps)
+
+
+def _set_code_llama_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
+    _set_llama_pipeline(backend, {"add_prefix_space": config.get("add_prefix_space")})
+
+
+_LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_CLASSES = {
+    "GPT2Tokenizer": TokenizerClass(
+        _set_gpt2_pipeline, dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT)
+    ),
+    "Qwen2Tokenizer": TokenizerClass(
+        _set_qwen2_pipeline, dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT), forces_special=True
+    ),
+    "LlamaTokenizer": TokenizerClass(_set_llama_pipeline, _LLAMA_TOKENS),
+    "CodeLlamaTokenizer": TokenizerClass(_set_code_llama_pipeline, _LLAMA_TOKENS),
+}
