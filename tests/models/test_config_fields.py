@@ -243,6 +243,10 @@ def test_every_key_that_transformers_reads_is_declared(sweeps, family):
         assert sorted(read - HARMLESS_READS - generation_keys - declared_keys(schema)) == [], config_class
 
 
+def ignored_by_older_transformers(key, path):
+    return key in ("swiglu_alpha", "swiglu_limit") or (key == "num_hidden_layers" and "vision_config" in path)
+
+
 def field_cases(sweep, family, own):
     """Returns the changes to keys that transformers has in a level's class or in any decoder's, or to the rest."""
     decoder_keys = {key for other in families.FAMILIES for key in declared_keys(other.schema)}
@@ -252,7 +256,7 @@ def field_cases(sweep, family, own):
         if "vocab_size" in section:
             own_keys |= decoder_keys
         for key, values in CHANGES.items():
-            if (key in own_keys) == own:
+            if (key in own_keys) == own and not (TOO_OLD and ignored_by_older_transformers(key, path)):
                 others = [value for value in (*values, None) if value != section.get(key, ABSENT)]
                 others += [ABSENT] if key in section else []
                 cases += [({key: value}, path) for value in others]

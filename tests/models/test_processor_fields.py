@@ -85,8 +85,9 @@ def sweeps(tiny, tmp_path_factory):
     def sweep(family):
         folder = tmp_path_factory.mktemp("sweep") / family
         shutil.copytree(tiny(family, num_hidden_layers=2), folder)
-        if family == "qwen2_5_vl":  # above the default min_pixels of video, since Turnout never exceeds max_pixels
-            edit_json(folder / IMAGE_FILE, dict(max_pixels=150_000))
+        if family == "qwen2_5_vl":
+            # Sampling needs a rate. Turnout never exceeds max_pixels, so it must be above video's default min_pixels.
+            edit_json(folder / IMAGE_FILE, dict(fps=2, max_pixels=150_000))
         return Sweep(folder)
 
     return sweep
@@ -98,6 +99,8 @@ def field_cases(sweep, name, changes):
     for key, values in changes.items():
         others = [value for value in (*values, None) if value != given.get(key, ABSENT)]
         others += [ABSENT] if key in given else []
+        if TOO_OLD and key in ("size", "min_pixels", "max_pixels"):  # whose defaults it overwrites as it loads
+            others = values
         cases += [(name, {key: value}) for value in others]
     return cases
 

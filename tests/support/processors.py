@@ -45,7 +45,7 @@ class _WithPillow(BaseVideoProcessor):
         return torch.from_numpy(resized).permute(0, 3, 1, 2).unflatten(0, image.shape[:-3]).contiguous()
 
     def normalize(self, image, mean, std, **_):
-        return (image - mean[:, None, None]) / std[:, None, None]
+        return (image - torch.as_tensor(mean).view(-1, 1, 1)) / torch.as_tensor(std).view(-1, 1, 1)
 
 
 class _Qwen2Videos(_qwen2.Qwen2VLVideoProcessor, _WithPillow):

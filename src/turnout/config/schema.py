@@ -124,9 +124,10 @@ PIXEL_PROCESSOR = Schema(
         "do_rescale": True,
         "rescale_factor": 1 / 255,
         "do_normalize": True,
+        "patch_size": 14,
+        "merge_size": 2,
+        "temporal_patch_size": 2,
     },
-    # These three must agree with the tower, if the file gives them at all.
-    extras={"patch_size": None, "merge_size": None, "temporal_patch_size": None},
     restricted={"do_resize": (True,), "input_data_format": (None,)},
     inert=(
         "do_convert_rgb",

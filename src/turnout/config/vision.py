@@ -19,7 +19,6 @@ _PATCH_KEYS = {
     "temporal_patch_size": "temporal_patch_size",
 }
 _USUAL_FPS = 2  # of Qwen's own tools, for a processor class that has no rate
-_BILINEAR = 2  # what transformers takes for a `resample` of null
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ def read_vision(
         merge_size=size("spatial_merge_size"),
         image_token_id=token_id(config, "image"),
         marks=(token_id(config, "vision_start"), token_id(config, "vision_end")),
-        resample=_read_resample(processor),
+        resample=checks.integer("resample", processor["resample"], 0, 5),
         normalization=_read_normalization(processor),
         min_pixels=min_pixels,
         max_pixels=max_pixels,
@@ -136,7 +135,7 @@ def _read_video(
         design=design,
         token_id=token_id(config, "video"),
         positions_per_second=positions_per_second,
-        resample=_read_resample(processor),
+        resample=checks.integer("resample", processor["resample"], 0, 5),
         normalization=_read_normalization(processor),
         min_pixels=1 if design.total_pixels else least,
         max_pixels=most // vision["temporal_patch_size"] if design.total_pixels else most,
@@ -159,7 +158,7 @@ def _read_blocks(vision: Mapping[str, Any], key: str) -> tuple[int, ...]:
 def _check_patches(processor: Mapping[str, Any], vision: Mapping[str, Any], kind: str) -> None:
     """Refuses a processor that cuts other patches than the tower takes."""
     for key, tower_key in _PATCH_KEYS.items():
-        if processor[key] not in (None, vision[tower_key]):
+        if processor[key] != vision[tower_key]:
             raise ValueError(
                 f"the {kind} processor's {key} is {processor[key]!r}, "
                 f"but vision_config.{tower_key} is {vision[tower_key]}"
@@ -178,11 +177,6 @@ def _read_pixels(processor: Mapping[str, Any], design: ProcessorDesign) -> tuple
         value = given[0] if given else design.schema.defaults["size"][edge]
         bounds.append(checks.integer(f"{key} (size.{edge})", value, 1))
     return bounds[0], bounds[1]
-
-
-def _read_resample(processor: Mapping[str, Any]) -> int:
-    resample = processor["resample"]
-    return checks.integer("resample", _BILINEAR if resample is None else resample, 0, 5)
 
 
 def _read_normalization(processor: Mapping[str, Any]) -> Normalization:

@@ -22,12 +22,13 @@ VISION_CONFIG = VISION_TOWER.extend(
 )
 
 NORMALIZATION = dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)
-PUBLISHED_IMAGE = dict(NORMALIZATION, size=dict(shortest_edge=64 * 32**2, longest_edge=16384 * 32**2))
+PUBLISHED_IMAGE = dict(NORMALIZATION, patch_size=16, size=dict(shortest_edge=64 * 32**2, longest_edge=16384 * 32**2))
 PUBLISHED_VIDEO = dict(size=dict(shortest_edge=4 * 32**2, longest_edge=24576 * 32**2))
 VIDEO_PROCESSOR = FRAME_PROCESSOR.extend(
     defaults=dict(
         NORMALIZATION,
         size=dict(shortest_edge=128 * 32**2, longest_edge=768 * 32**2),
+        patch_size=16,
         do_sample_frames=True,
         fps=2,
     ),
