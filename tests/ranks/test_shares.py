@@ -126,7 +126,8 @@ def test_experts_of_2880_split_on_whole_blocks(tiny, tmp_path, count, inner, pro
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_rank_reads_and_holds_only_its_share(tiny, monkeypatch, family, count):
-    made, read, opened = blueprint(tiny(family, **EVEN), DEVICE.platform), Counter(), checkpoint._opened
+    sizes = dict(EVEN, hidden_size=512) if family == "qwen2_5_vl" else EVEN  # whose config has no head_dim
+    made, read, opened = blueprint(tiny(family, **sizes), DEVICE.platform), Counter(), checkpoint._opened
 
     class Counting:
         def __init__(self, file, name=None):

@@ -56,6 +56,9 @@ class _Qwen3Videos(Qwen3VLVideoProcessor, _WithPillow):
     pass
 
 
+# A processor is saved with the name of its class.
+_Qwen2Videos.__name__ = "Qwen2VLVideoProcessor"
+_Qwen3Videos.__name__ = "Qwen3VLVideoProcessor"
 VIDEO_PROCESSORS = dict(qwen2_5_omni=_Qwen2Videos, qwen2_5_vl=_Qwen2Videos, qwen3_vl=_Qwen3Videos)
 
 
