@@ -237,6 +237,13 @@ def test_files_saved_on_windows_give_the_same_reply(tiny, tmp_path, family):
     assert reply(folder) == reply(tiny(family))
 
 
+def test_json_as_powershell_saves_it_gives_the_same_reply(folder):
+    expected = reply(folder)
+    for path in folder.glob("*config.json"):
+        path.write_text(path.read_text(encoding="utf-8"), encoding="utf-16")
+    assert reply(folder) == expected
+
+
 def test_a_file_in_another_encoding_is_named(folder):
     (folder / "chat_template.jinja").write_text("é", encoding="utf-16")
     with pytest.raises(ValueError, match=r"chat_template\.jinja as UTF-8"):

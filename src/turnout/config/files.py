@@ -65,8 +65,8 @@ class ModelFiles:
         if not path.is_file():
             return {}
         try:
-            content = json.loads(self.text(name))
-        except json.JSONDecodeError as error:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
             raise ValueError(f"cannot read {path}: {error}") from error
         if not isinstance(content, dict):
             raise ValueError(f"{path} must hold a JSON object")

@@ -76,7 +76,7 @@ class Video:
             for group in groups:
                 if len(scaling) >= _THREADS:  # so that only a few frames are ever held at full size
                     scaling[-_THREADS].result()
-                scaling.append(threads.submit(scaled, group, self.grid, self._vision.token_side))
+                scaling.append(threads.submit(scaled, group, self.grid, self._vision.token_side, self._config.resample))
         steps = [each.result() for each in scaling]
         if self._config.design.timestamps:
             return self._stamped(steps)

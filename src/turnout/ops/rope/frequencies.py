@@ -21,7 +21,7 @@ def inverse_frequencies(settings: Frequencies, rotary_dim: int) -> torch.Tensor:
         slowed = (settings.fast_turns - turns) / max(settings.fast_turns - settings.slow_turns, 1e-3)
     elif settings.type == "yarn":
         low, high = yarn_limits(settings, rotary_dim)
-        slowed = (torch.arange(len(base), dtype=torch.float32, device="cpu") - low) / max(high - low, 1e-3)
+        slowed = (torch.arange(len(base), dtype=torch.float32, device="cpu") - low) / ((high - low) or 1e-3)
     else:
         raise ValueError(f"rope type {settings.type!r} is not supported")
     return torch.lerp(base, base / settings.factor, slowed.clamp(0, 1))
