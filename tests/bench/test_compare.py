@@ -207,6 +207,13 @@ def test_a_plot_that_fails_at_the_end_loses_no_result(compare, lab, tmp_path):
     assert (status, "Verdict" in out, "cannot write" in err) == (1, True, True)
 
 
+def test_an_earlier_plot_is_kept(compare, lab, tmp_path):
+    (tmp_path / "ab.svg").write_text("old")
+    assert compare("--plot", tmp_path / "ab.svg")[0] == 0
+    assert (tmp_path / "ab.1.svg").read_text() == "old"
+    assert "<svg" in (tmp_path / "ab.svg").read_text()
+
+
 def test_a_missing_matplotlib_is_refused_before_the_run(compare, lab, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     status, _, err = compare("--plot", tmp_path / "ab.png")

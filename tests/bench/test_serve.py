@@ -237,6 +237,25 @@ def test_appending_keeps_earlier_results(bench):
     assert [json.loads(line)["completed"] for line in Path("out.json").read_text().splitlines()] == [9, 3, 3]
 
 
+def test_two_runs_in_one_second_keep_both_results(bench, monkeypatch):
+    monkeypatch.setattr("turnout.bench.serving.results.default_name", lambda result: "same.json")
+    assert bench(f"{SMALL} --metadata run=first")[0] == 0
+    status, _, errors = bench(f"{SMALL} --metadata run=second")
+    assert (status, "same.1.json" in errors) == (0, True)
+    assert (saved("same.1.json")["run"], saved("same.json")["run"]) == ("first", "second")
+
+
+@pytest.mark.parametrize("append", ["", "--append-result"])
+@pytest.mark.parametrize("name", ["rows.jsonl", "soft.json", "hard.json", "model/tokenizer.json"])
+def test_a_result_is_never_written_onto_an_input(bench, server, name, append):
+    Path("soft.json").symlink_to("rows.jsonl")
+    Path("hard.json").hardlink_to("rows.jsonl")
+    before = Path(name).read_bytes()
+    status, _, errors = bench(f"{CUSTOM} --result-filename {name} {append}")
+    assert (status, server.bodies, Path(name).read_bytes()) == (1, [], before)
+    assert f"cannot write {name}: it is this command's input" in errors
+
+
 def test_a_run_that_never_starts_leaves_files_as_they_were(bench):
     Path("old.json").write_text("{}")
     for name in ("old.json", "new.json"):

@@ -10,6 +10,7 @@ from typing import Any
 from turnout.cli.engine_flags import add_engine_flags, engine_config
 from turnout.cli.plan_text import token_range
 from turnout.cli.tables import print_table
+from turnout.config.outputs import OutputFile, model_files
 
 _SIZES = ("num_prompts", "input_len", "output_len", "image_size")
 _LONGEST_SIDE = 8192  # pixels
@@ -58,8 +59,9 @@ def comparison_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     from turnout.bench.compare.plot import check_plot, save_plot
 
-    if arguments.plot:
-        check_plot(arguments.plot)
+    plot = OutputFile(arguments.plot, model_files(arguments.model)) if arguments.plot else None
+    if plot:
+        check_plot(plot)
 
     from turnout.bench.compare.comparison import Comparison
     from turnout.progress import progress_bar
@@ -71,8 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(report, indent=2))
     else:
         _print_report(report)
-    if arguments.plot:  # last, so that a full disk loses no result
-        save_plot(report, arguments.plot)
+    if plot:  # last, so that a full disk loses no result
+        save_plot(report, plot)
 
 
 def _print_report(report: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout.bench.serving.flags import add_flags
+from turnout.config.outputs import OutputFile, model_files
 
 if TYPE_CHECKING:
     from turnout.bench.serving.client import Endpoint
@@ -31,7 +32,6 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.bench.serving import metrics, results
     from turnout.bench.serving.client import find_model
     from turnout.bench.serving.settings import read_endpoint, read_metadata, read_workload
-    from turnout.config.outputs import check_writable
 
     endpoint = read_endpoint(arguments)
     result = _settings(arguments, endpoint)
@@ -41,9 +41,9 @@ def run(arguments: argparse.Namespace) -> None:
     name = arguments.served_model_name or arguments.model
     name, source = asyncio.run(find_model(endpoint, name, arguments.ready_check_timeout_sec))
     result["model_id"] = model = arguments.model or source
-    path = _result_path(arguments, results.default_name(result))
-    if path:
-        check_writable(path, make_folder=True)
+    output = _result_file(arguments, model, results.default_name(result))
+    if output:
+        output.check(make_folder=True)
     result["tokenizer_id"], tokenizer = _tokenizer(arguments, model, needed=workload.dataset_name.startswith("random"))
 
     measured = _measure(arguments, endpoint, name, workload, tokenizer)
@@ -51,13 +51,13 @@ def run(arguments: argparse.Namespace) -> None:
     result["num_prompts"] = len(measured.outcomes) + len(measured.unfinished)
     result |= metrics.summarize(measured, *shown, dict(arguments.goodput))
     try:
-        if path:
+        if output:
             details = metrics.details(measured) if arguments.save_detailed else {}
-            results.save(result | details | metadata, path, arguments.append_result)
+            results.save(result | details | metadata, output)
     finally:  # neither a full disk nor a closed pipe may cost both copies
         print(results.result_block(result, *shown), flush=True)
-    if path:
-        print(f"Saved to {path}", file=sys.stderr)
+    if output:
+        print(f"Saved to {output.path}", file=sys.stderr)
     _list_causes(result["failure_causes"])
     if result["interrupted"]:
         logger.warning("interrupted: %d of %d requests had not finished", result["unfinished"], result["num_prompts"])
@@ -135,14 +135,18 @@ def _settings(arguments: argparse.Namespace, endpoint: "Endpoint") -> dict[str, 
     }
 
 
-def _result_path(arguments: argparse.Namespace, default_name: str) -> Path | None:
+def _result_file(arguments: argparse.Namespace, model: str, default_name: str) -> OutputFile | None:
     asking = ("save_result", "save_detailed", "append_result", "result_dir", "result_filename", "metadata", "label")
     if not any(getattr(arguments, name) for name in asking):
         return None
     name = arguments.result_filename or default_name
     if name.endswith("/"):
         raise ValueError(f"--result-filename {name} names a folder; give that to --result-dir")
-    return Path(arguments.result_dir or "").expanduser() / Path(name).expanduser()
+    path = Path(arguments.result_dir or "").expanduser() / Path(name).expanduser()
+    inputs = model_files(model, arguments.tokenizer)
+    if arguments.dataset_path:
+        inputs.append(Path(arguments.dataset_path).expanduser())
+    return OutputFile(path, inputs, arguments.append_result)
 
 
 def _list_causes(causes: dict[str, int]) -> None:

@@ -1,17 +1,110 @@
-"""Files that a command writes when its work is done."""
+"""Files that a command writes when its work is done. Writing one never loses what was there."""
 
+import itertools
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+_MODEL_FILES = (
+    "*config.json",
+    "*.safetensors",
+    "*.index.json",
+    "tokenizer.*",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+_LONGEST_STEM = 200  # bytes, which leaves a file's name room for a number
+logger = logging.getLogger(__name__)
 
-def check_writable(path: Path, make_folder: bool = False) -> None:
-    """Refuse now what would fail after minutes of work. The file is left as it was."""
+
+@dataclass(frozen=True)
+class OutputFile:
+    """Where a command saves its result. A symbolic link is followed, and stays a link."""
+
+    path: Path
+    inputs: Sequence[Path] = ()  # the files that the command reads, and folders of them
+    append: bool = False
+
+    def check(self, make_folder: bool = False) -> None:
+        """Refuses now what would fail after minutes of work."""
+        self._refuse_inputs()
+        check_writable(self.path, make_folder, in_place=self.append)
+
+    def write(self, content: bytes) -> None:
+        """Saves `content`. Unless it is appended, an earlier file is kept under a numbered name."""
+        self._refuse_inputs()  # a link may have changed during the run
+        try:
+            if _is_stream(self.path):
+                with self.path.open("ab") as stream:
+                    stream.write(content)
+            elif self.append or _is_empty(self.path):
+                self._write_in_place(content)
+            else:
+                _replace(self.path, content)
+        except OSError as error:
+            raise unwritable(self.path, error) from error
+
+    def _write_in_place(self, content: bytes) -> None:
+        """Adds all of `content` to the file, or none of it. Other runs wait their turn."""
+        with self.path.open("a+b", buffering=0) as file:
+            _lock(file.fileno())
+            size = file.seek(0, os.SEEK_END)
+            if size and not self.append:  # another run has filled it meanwhile
+                _replace(self.path, content)
+                return
+            if size:
+                file.seek(size - 1)
+                if file.read(1) != b"\n":  # vLLM leaves its line open
+                    content = b"\n" + content
+            try:
+                while content:
+                    content = content[file.write(content) :]
+            except BaseException:
+                file.truncate(size)
+                raise
+
+    def _refuse_inputs(self) -> None:
+        if not os.path.isfile(self.path):  # noqa: PTH113 - Path's raises for a name that is too long
+            return
+        for source in self.inputs:
+            for file in source.rglob("*") if source.is_dir() else [source]:
+                with suppress(OSError):  # the command reports an input that is missing
+                    if self.path.samefile(file):
+                        raise ValueError(f"cannot write {self.path}: it is this command's input {file}")
+
+
+def model_files(*models: str | os.PathLike[str] | None) -> list[Path]:
+    """Returns the files that Turnout reads in those of the models that are local folders."""
+    folders = [Path(model).expanduser() for model in models if model]
+    return [file for folder in folders for pattern in _MODEL_FILES for file in _glob(folder, pattern)]
+
+
+def check_writable(path: Path, make_folder: bool = False, in_place: bool = False) -> None:
+    """Refuses a path that cannot be written, and neither makes nor changes the file.
+
+    A file that is not written `in_place` also needs room beside it for the earlier one.
+    """
     try:
         if make_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
-        existed = path.exists()
-        path.open("ab").close()
-        if not existed:
-            path.resolve().unlink()  # what was made, and not a link to it
+        if _is_stream(path):  # opening a pipe would wait for its reader, and closing it would end it
+            return
+        try:
+            os.close(os.open(path, os.O_WRONLY))
+            needs_folder = not in_place and not _is_empty(path)
+        except FileNotFoundError:
+            needs_folder = True
+        if needs_folder:
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise unwritable(path, error) from error
 
@@ -19,3 +112,110 @@ def check_writable(path: Path, make_folder: bool = False) -> None:
 def unwritable(path: Path, error: OSError) -> ValueError:
     cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
     return ValueError(f"cannot write {path}: {cause}")
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Puts `content` at `path`, and whatever is there under a numbered name.
+
+    The content is on the disk before anything moves, and no step overwrites a file that another
+    run may have made meanwhile.
+    """
+    target = path.resolve()
+    with suppress(OSError):
+        if target.stat().st_size == len(content) and target.read_bytes() == content:
+            return
+    draft = target.with_name(f".turnout-{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(OSError):
+            shutil.copymode(target, draft)
+        while not _publish(draft, target):
+            _move_aside(target, draft)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _publish(draft: Path, target: Path) -> bool:
+    """Gives the draft the target's name, and returns False if that name is taken."""
+    try:
+        target.hardlink_to(draft)
+    except FileExistsError:
+        return False
+    except OSError:  # the file system has no hard links
+        return _create(target, draft.read_bytes())
+    return True
+
+
+def _create(target: Path, content: bytes) -> bool:
+    """Writes a new file, and returns False if that name is taken."""
+    try:
+        file = target.open("xb")
+    except FileExistsError:
+        return False
+    with file:
+        _lock(file.fileno())
+        if file.seek(0, os.SEEK_END):  # another run found it empty, and filled it
+            return False
+        file.write(content)
+    return True
+
+
+def _move_aside(target: Path, draft: Path) -> None:
+    """Moves the earlier file to a numbered name. If it cannot be moved, the draft takes that name."""
+    kept = _reserve(_numbered_names(target))
+    try:
+        target.replace(kept)
+    except FileNotFoundError:  # another run has just moved it
+        kept.unlink()
+    except OSError as error:  # such as a single file that is mounted into a container
+        draft.replace(kept)
+        raise OSError(error.errno, f"{error.strerror}, so the result is in {kept}") from error
+    else:
+        logger.warning("%s existed, and is kept as %s", target.name, kept)
+
+
+def _numbered_names(path: Path) -> Iterator[Path]:
+    """Yields result.1.json, result.2.json and so on for result.json."""
+    stem = os.fsencode(path.stem)[:_LONGEST_STEM].decode(errors="ignore")
+    for number in itertools.count(1):
+        yield path.with_name(f"{stem}.{number}{path.suffix}")
+
+
+def _reserve(names: Iterator[Path]) -> Path:
+    """Makes an empty file under the first name that is free, so that no other run takes it."""
+    while True:
+        name = next(names)
+        with suppress(FileExistsError):
+            name.touch(exist_ok=False)
+            return name
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def _is_stream(path: Path) -> bool:
+    """Returns whether the path is a pipe, a device or an open descriptor, which cannot be renamed."""
+    return str(path).startswith(_DESCRIPTORS) or path.is_fifo() or path.is_char_device()
+
+
+def _is_empty(path: Path) -> bool:
+    """Returns whether the path is an empty file, such as `mktemp` makes. That is no earlier result."""
+    try:
+        return path.is_file() and path.stat().st_size == 0
+    except FileNotFoundError:
+        return False
+
+
+def _glob(folder: Path, pattern: str) -> Iterable[Path]:
+    try:
+        return list(folder.glob(pattern))
+    except OSError:  # a served model's name need not be a path at all
+        return []

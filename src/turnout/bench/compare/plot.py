@@ -1,11 +1,12 @@
 """Draws a report: each metric's ratio and interval, over the ratios of the single starts."""
 
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from turnout.bench.compare import wording
 from turnout.bench.compare.intervals import FASTER, METRICS, NO_DIFFERENCE, SLOWER
-from turnout.config.outputs import check_writable, unwritable
+from turnout.config.outputs import OutputFile
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -14,22 +15,22 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 _COLORS = {FASTER: "#0072b2", SLOWER: "#d55e00", NO_DIFFERENCE: "#444444"}  # distinct to colour-blind readers too
 
 
-def check_plot(path: Path) -> None:
+def check_plot(output: OutputFile) -> None:
     """Refuse now what would fail after minutes of measuring. A file that exists is left as it is."""
+    path = output.path
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"cannot draw {path}: its name must end in one of {', '.join(_SUFFIXES)}")
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError as error:
         raise ValueError(f"--plot needs matplotlib: pip install matplotlib ({error})") from error
-    check_writable(path)
+    output.check()
 
 
-def save_plot(report: wording.Json, path: Path) -> None:
-    try:
-        draw(report).savefig(path, dpi=150, bbox_inches="tight")
-    except OSError as error:
-        raise unwritable(path, error) from error
+def save_plot(report: wording.Json, output: OutputFile) -> None:
+    picture = io.BytesIO()
+    draw(report).savefig(picture, format=output.path.suffix[1:].lower(), dpi=150, bbox_inches="tight")
+    output.write(picture.getvalue())
 
 
 def draw(report: wording.Json) -> "Figure":

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from turnout.bench.serving.metrics import LATENCIES
-from turnout.config.outputs import unwritable
+from turnout.config.outputs import OutputFile
 
 FORMAT_VERSION = 1  # not saved as "version", which people use for their own `--metadata`
 _WIDTH = 50
@@ -50,15 +50,9 @@ def default_name(result: Mapping[str, Any]) -> str:
     return re.sub(r'[\\/:*?"<>|]', "_", name)
 
 
-def save(result: Mapping[str, Any], path: Path, append: bool) -> None:
+def save(result: Mapping[str, Any], output: OutputFile) -> None:
     line = json.dumps(result, allow_nan=False) + "\n"
-    try:
-        if append and path.is_file() and path.read_bytes()[-1:] not in (b"", b"\n"):  # vLLM leaves its line open
-            line = "\n" + line
-        with path.open("a" if append else "w", encoding="utf-8") as file:
-            file.write(line)
-    except OSError as error:
-        raise unwritable(path, error) from error
+    output.write(line.encode())
 
 
 def _row(label: str, value: float | None) -> str:
