@@ -30,6 +30,13 @@ def test_a_large_card_keeps_the_model_s_limits(four_billion):
     assert (fitted.cache_length, fitted.media.allowed.largest, fitted.warnings) == (262144, 1 << 24, ())
 
 
+def test_unified_memory_keeps_a_tenth_of_what_is_free_for_the_host(four_billion):
+    def blocks(free, **platform):
+        return fit_limits(blueprint(four_billion, replace(H100, **platform)), free * GIB).blocks
+
+    assert blocks(73, unified_memory=True) == blocks(73, memory=73 * GIB) < blocks(73)
+
+
 def test_24_gib_shrinks_the_context_and_says_so(four_billion):
     fitted = limits(four_billion, 24)
     assert 32768 < fitted.cache_length < 262144

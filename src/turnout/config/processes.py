@@ -11,8 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from turnout.config.host import host_memory
+from turnout.config.host import usable_cores as usable_cores
+
 _PARENT = "_TURNOUT_PARENT"  # it may die before its child can ask who it is
 _OTHER_FILES = 256
+_COMPILER_BYTES = 4 << 30  # for one job of nvcc on CUTLASS
 
 
 def start_module(
@@ -22,15 +26,26 @@ def start_module(
     # It must find what this process found, even on paths that were added at run time.
     paths = [each for each in sys.path if isinstance(each, str) and each]
     paths += [str(Path(__file__).parents[2]), *([os.curdir] if "" in sys.path else [])]
+    defaults = {**_pool_sizes(), **(defaults or {})}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, str(descriptor)],
-        env={**(defaults or {}), **os.environ, "PYTHONPATH": os.pathsep.join(paths), _PARENT: str(os.getpid())},
+        env={**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(paths), _PARENT: str(os.getpid())},
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
         start_new_session=True,  # Ctrl-C is for the parent, which ends it
     )
+
+
+def _pool_sizes() -> dict[str, str]:
+    """Returns the variables that size other libraries' pools, which would go by the host's cores."""
+    cores = usable_cores()
+    jobs = max(min(cores, host_memory().available // _COMPILER_BYTES), 1)
+    sizes = {"MAX_JOBS": str(jobs)}  # of the builds of FlashInfer, AITER and PyTorch's extensions
+    if "OMP_NUM_THREADS" not in os.environ:
+        sizes["OPENBLAS_NUM_THREADS"] = str(cores)  # NumPy's
+    return sizes
 
 
 def end_with_parent() -> None:
@@ -75,7 +90,3 @@ def allow_connections(count: int) -> None:
         if 0 <= soft < wanted:
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+from turnout.config.host import host_memory
 from turnout.dispatch.device import Accelerator, CudaDevice, Device
-from turnout.dispatch.platform import Platform, host_memory, installed_versions
+from turnout.dispatch.platform import Platform, installed_versions
 from turnout.dispatch.plugins import PLATFORMS, load_plugins, skipped_if_broken
+from turnout.dispatch.threads import usable_threads
 
 AVX512_BF16 = "AVX512_BF16"  # ends the details of a CPU that multiplies bfloat16 faster than float32
 
@@ -82,12 +84,15 @@ def _detect_cuda(index: int | None) -> Platform | None:
         return None
     (index, gpu), amd = found, torch.version.hip is not None
     driver = _first_match("/sys/module/amdgpu/version" if amd else "/proc/driver/nvidia/version", r"\d+\.\d+[.\d]*")
+    # AMD's integrated GPUs may have memory set aside for them, which only their driver knows of.
+    unified = not amd and bool(getattr(gpu, "is_integrated", False))
     return Platform(
         kind="rocm" if amd else "cuda",
         arch=gpu.gcnArchName.split(":")[0] if amd else f"sm_{gpu.major}{gpu.minor}",
         name=gpu.name,
         index=index,
-        memory=gpu.total_memory,
+        memory=min(gpu.total_memory, host_memory().total) if unified else gpu.total_memory,
+        unified_memory=unified,
         processors=gpu.multi_processor_count,
         shared_memory=getattr(gpu, "shared_memory_per_block_optin", 64 << 10),
         bfloat16=amd or gpu.major >= 8,
@@ -102,12 +107,14 @@ def _detect_xpu(index: int | None) -> Platform | None:
     if not (found := _properties(torch.xpu, index)):
         return None
     index, gpu = found
+    unified = getattr(gpu, "is_integrated_gpu", False)
     return Platform(
         kind="xpu",
         arch="xe",
         name=gpu.name,
         index=index,
-        memory=gpu.total_memory,
+        memory=min(gpu.total_memory, host_memory().total) if unified else gpu.total_memory,
+        unified_memory=unified,
         processors=gpu.gpu_subslice_count,
         shared_memory=getattr(gpu, "local_mem_size", 64 << 10),
         asynchronous=True,
@@ -149,8 +156,8 @@ def _detect_cpu(index: int | None) -> Platform | None:
         kind="cpu",
         arch=host.machine(),
         name="CPU",
-        memory=host_memory()[1],
-        processors=torch.get_num_threads(),
+        memory=host_memory().total,
+        processors=usable_threads(),
         graphs=True,
         details=f"{model}, {vectors}",
         interpreted=("triton",) if os.environ.get("TRITON_INTERPRET") == "1" else (),

@@ -1,10 +1,11 @@
 """The running side of a Platform: memory, transfers, graphs and clocks. Nothing else touches `torch.cuda`."""
 
 import gc
+import itertools
 import socket
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from turnout.config.host import host_memory
 from turnout.dispatch.host_graph import HostGraph
-from turnout.dispatch.platform import Platform, host_memory
+from turnout.dispatch.platform import Platform
 
 Arrays = Mapping[str, NDArray[Any]]
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is aligned to less
@@ -49,7 +51,7 @@ class Device:
     def free_memory(self) -> int:
         if HostGraph.alive:  # a dropped engine's tensors wait in a cycle
             gc.collect()
-        return host_memory()[0]
+        return host_memory().available
 
     def release_memory(self) -> None:
         """Give other processes what PyTorch holds in reserve."""
@@ -77,6 +79,10 @@ class Device:
         run()
         return time.perf_counter() - start
 
+    def intervals(self, run: Callable[[], object], count: int) -> list[float]:
+        """Makes `count` calls back to back, and returns the seconds of each."""
+        return [self.seconds(run) for _ in range(count)]
+
 
 class Accelerator(Device):
     """A device that PyTorch drives through a module shaped like `torch.cuda`. Work is queued on its current stream."""
@@ -93,7 +99,12 @@ class Accelerator(Device):
     def free_memory(self) -> int:
         gc.collect()  # a dropped engine's tensors may wait in a cycle
         self.release_memory()
-        return int(self._runtime.mem_get_info(self.platform.index)[0])
+        # On unified memory, the driver counts the host's page cache as used and ignores containers.
+        if not self.platform.unified_memory:
+            with suppress(RuntimeError):  # Intel's integrated GPUs cannot tell
+                return int(self._runtime.mem_get_info(self.platform.index)[0])
+        reserved = int(self._runtime.memory_reserved(self.platform.index))
+        return min(self.platform.memory - reserved, host_memory().available)
 
     def release_memory(self) -> None:
         self._runtime.empty_cache()
@@ -132,6 +143,14 @@ class Accelerator(Device):
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
+
+    def intervals(self, run: Callable[[], object], count: int) -> list[float]:
+        events = [self._runtime.Event(enable_timing=True) for _ in range(count + 1)]
+        for event in events:
+            run()  # one call comes before the first event, so that the queue is never empty
+            event.record()
+        events[-1].synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
 
 
 class CudaDevice(Accelerator):

@@ -4,9 +4,8 @@ import importlib.metadata
 import importlib.util
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import psutil
+from turnout.config.host import host_memory as host_memory
 
 UNKNOWN_VERSION = "unknown"  # which meets every requirement: the trial finds out
 
@@ -18,6 +17,7 @@ class Platform:
     name: str
     index: int = 0
     memory: int  # bytes
+    unified_memory: bool = False  # an accelerator whose memory is the host's
     processors: int  # multiprocessors, or threads on a CPU
     shared_memory: int = 0  # bytes on the chip that one program can use
     bfloat16: bool = True
@@ -28,16 +28,6 @@ class Platform:
     backend: str = ""  # set to the one that found it; empty for hardware that is only described
     libraries: Mapping[str, str] = field(default_factory=dict)  # versions, by import name; those installed are added
     interpreted: tuple[str, ...] = ()  # libraries set to interpret their device kernels on the host
-
-
-def host_memory() -> tuple[int, int]:
-    """Available and total bytes, within the container's limit if there is one."""
-    memory = psutil.virtual_memory()
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # no container, or "max"
-        return memory.available, memory.total
-    return min(memory.available, limit - psutil.Process().memory_info().rss), min(memory.total, limit)
 
 
 def installed_versions(modules: Iterable[str]) -> dict[str, str]:

@@ -123,6 +123,8 @@ def _batches(config: EngineConfig, platform: Platform, free: int) -> list[_Batch
     budgets = [
         int(share * (platform.memory if share * platform.memory + _FIXED_BYTES <= free else free)) for share in shares
     ]
+    if platform.unified_memory and not config.gpu_memory_utilization:
+        budgets = [int(_SHARES[0] * free)]  # unlike a CPU's cache, a GPU's takes all its pages at once
     return [
         _Batch(budget, config.max_num_seqs or seqs // part, config.max_num_batched_tokens or tokens // part)
         for budget in (budgets if config.kv_cache_memory_bytes is None else [free])

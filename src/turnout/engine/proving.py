@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from turnout.config.host import host_memory
 from turnout.dispatch import advice
-from turnout.dispatch.platform import host_memory
 from turnout.dispatch.trial.run import Progress, try_plan
 from turnout.engine.blueprint import Blueprint
 from turnout.ops.catalog import installed_catalog
@@ -43,7 +43,7 @@ def advise(blueprint: Blueprint) -> None:
 
 
 def _read_ahead(files: Sequence[Path], done: threading.Event) -> None:
-    buffer, room = bytearray(_READ_BYTES), host_memory()[0] // 2
+    buffer, room = bytearray(_READ_BYTES), host_memory().available // 2
     with contextlib.suppress(OSError):  # loading reports it
         for path in files:
             with path.open("rb", buffering=0) as file:

@@ -12,6 +12,7 @@ import torch
 
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.device import Device
+from turnout.dispatch.threads import usable_threads, using_threads
 from turnout.dispatch.trial.run import Progress
 from turnout.engine.admission import Admission
 from turnout.engine.block_tables import BlockTables
@@ -40,7 +41,7 @@ def start_runner(
 ) -> tuple[Blueprint, Runner]:
     """The blueprint returned has the plan that runs, which the weights may have changed."""
     model, media = blueprint.model, limits.media
-    with device.current():
+    with device.current(), using_threads(usable_threads()):  # a GPU's weights pass through the host
         with _phase("Compiling kernels", progress):  # first, while there is memory for samples
             blueprint.plan.compile(device)
         with _phase("Loading weights", progress) as report:
@@ -95,9 +96,14 @@ def _axes(blueprint: Blueprint) -> int:
 def _allocate_cache(blueprint: Blueprint, device: Device, limits: Limits) -> list[LayerCache]:
     """Left uninitialised: attention reads only what was written, and a CPU then commits only the pages in use."""
     model, layout = blueprint.model, limits.layout
-    shape = (layout.group_size, 2, limits.blocks, blueprint.kv_heads, layout.block_size, model.head_dim)
-    memory = torch.empty(shape, dtype=blueprint.survey.dtype, device=device.torch)
-    return [LayerCache(group, memory[place, 0], memory[place, 1]) for group, place in layout.places]
+    shape = (2, limits.blocks, blueprint.kv_heads, layout.block_size, model.head_dim)
+    allocate = partial(torch.empty, dtype=blueprint.survey.dtype, device=device.torch)
+    memory: torch.Tensor | list[torch.Tensor]
+    if device.platform.kind == "xpu":  # Arc A-series cards refuse an allocation of over 4 GiB
+        memory = [allocate(shape) for _ in range(layout.group_size)]
+    else:
+        memory = allocate((layout.group_size, *shape))
+    return [LayerCache(group, memory[place][0], memory[place][1]) for group, place in layout.places]
 
 
 def _warm_up(engine: Engine, limits: Limits) -> None:

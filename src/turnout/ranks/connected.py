@@ -15,6 +15,7 @@ import torch
 from turnout.config import processes
 from turnout.config.engine import EngineConfig
 from turnout.dispatch.device import Device
+from turnout.dispatch.threads import usable_threads
 from turnout.ranks import meeting
 from turnout.ranks.followers import Follower
 from turnout.ranks.group import GraphHolder, Group
@@ -42,7 +43,7 @@ class Connected(Group):
         try:
             for rank in range(1, place.count) if place.starts_others else ():
                 theirs = replace(self.place, rank=rank, local_rank=rank)
-                followers[rank] = Follower(config, theirs, torch.get_num_threads())
+                followers[rank] = Follower(config, theirs, usable_threads())
             self._store, self._members = meeting.roll_call(store, place, followers)
             pulses, gloo = (meeting.connect(self._store, name, self._members, place) for name in ("pulses", "host"))
         except BaseException:

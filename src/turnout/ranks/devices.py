@@ -1,7 +1,7 @@
 """Which device a rank takes, and how much of it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from turnout.dispatch.backends import detect, open_device
 from turnout.dispatch.device import Device
 from turnout.dispatch.platform import Platform
+from turnout.dispatch.threads import using_threads
 from turnout.ranks.place import Place
 
 
@@ -44,17 +45,22 @@ def devices_found(place: Place, device: str, platform: Platform) -> int:
 
 
 def open_for(place: Place, platform: Platform) -> Device:
-    return _SharedHost(platform) if place.count > 1 and platform.backend == "cpu" else open_device(platform)
+    """Opens the device. A CPU keeps to the threads that the container and the other ranks leave it."""
+    if platform.backend == "cpu" and (place.count > 1 or platform.processors < torch.get_num_threads()):
+        return _SharedHost(platform, follows_user=place.count == 1)
+    return open_device(platform)
 
 
 class _SharedHost(Device):
     """Keeps to its share of the threads while it works, and leaves the program's own number as it was."""
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.platform.processors)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
+    def __init__(self, platform: Platform, follows_user: bool) -> None:
+        """With `follows_user`, a later call of `torch.set_num_threads` replaces the share."""
+        super().__init__(platform)
+        self._follows_user = follows_user
+        self._default_threads = torch.get_num_threads()
+
+    def current(self) -> AbstractContextManager[None]:
+        if self._follows_user and torch.get_num_threads() != self._default_threads:
+            return nullcontext()
+        return using_threads(self.platform.processors)

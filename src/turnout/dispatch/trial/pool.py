@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 
-from turnout.config.processes import usable_cores
-from turnout.dispatch.platform import Platform, host_memory
+from turnout.config.host import host_memory, usable_cores
+from turnout.dispatch.platform import Platform
 from turnout.dispatch.trial.child import Child
 from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
 
@@ -23,8 +23,9 @@ def most_children(platform: Platform, free: int) -> int:
     """Most of a GPU's trial is compiling, which takes one core. A CPU's kernels want every core."""
     if not platform.asynchronous:
         return 1
-    cores = usable_cores()
-    return max(min(cores - 1, free // _DEVICE_BYTES_EACH, host_memory()[0] // _HOST_BYTES_EACH, _MOST_CHILDREN), 1)
+    device_bytes = _DEVICE_BYTES_EACH + (_HOST_BYTES_EACH if platform.unified_memory else 0)
+    by_memory = min(free // device_bytes, host_memory().available // _HOST_BYTES_EACH)
+    return max(min(usable_cores() - 1, by_memory, _MOST_CHILDREN), 1)
 
 
 def _subject(task: Task) -> object:

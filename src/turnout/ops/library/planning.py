@@ -42,6 +42,8 @@ def contest_for(request: Request) -> Contest:
         raise ValueError("kernels are chosen for a real device, and these tensors are on meta")
     # A kernel that starts early reads weights and positions at once, and here the last kernel may be writing them.
     platform = replace(detect(str(request.device), catalog.libraries), dependent_launch=False)
+    if platform.backend == "cpu":  # the layers run between the program's own ops, on its threads
+        platform = replace(platform, processors=torch.get_num_threads())
     most = _MOST_ON_CPU if platform.kind == "cpu" else _MOST_TOKENS
     while most > _LEAST_TOKENS and op.cost(spec, 2 * most).bytes - op.cost(spec, most).bytes > _MOST_BYTES:
         most //= 2

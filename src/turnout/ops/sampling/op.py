@@ -16,6 +16,7 @@ from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 
 NO_TOKEN = -1
+_KINDS_WITH_FLOAT64 = ("cpu", "cuda", "rocm")  # Intel's Arc A-series and Ascend have none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +36,17 @@ class RowSettings(NamedTuple):
 
 
 def _reference(spec: SamplingSpec, device: Device) -> Function:
+    has_float64 = device.platform.kind in _KINDS_WITH_FLOAT64
+
     def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
         best, first = logits.max(-1)
         tokens = torch.where(best.isfinite(), first, NO_TOKEN).int()
+        draws = settings.draw if has_float64 else settings.draw.cpu()
         filters = zip(*(each.tolist() for each in settings[:-1]), strict=True)
         for row, (temperature, top_k, top_p, min_p) in enumerate(filters):
             if temperature > 0 and tokens[row] != NO_TOKEN:
-                tokens[row] = _draw(logits[row].double(), temperature, top_k, top_p, min_p, settings.draw[row])
+                row_logits = logits[row] if has_float64 else logits[row].cpu()
+                tokens[row] = _draw(row_logits.double(), temperature, top_k, top_p, min_p, draws[row])
         return tokens
 
     return sampling
