@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import runpy
@@ -6,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.processes import ROOT
+from tests.support.trials import stand_in_children
 from turnout.cli.explain import PLATFORMS
 from turnout.dispatch.presets import PRESETS
 
@@ -27,9 +29,12 @@ def first(plan, op):
 def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(turnout, tiny, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_bytes((tiny("qwen3") / "config.json").read_bytes())
     flags = ["--dtype", "float32"]
+    (tmp_path / "plan.json").write_text("an earlier plan")
     status, out, _ = turnout("explain", tmp_path, *flags, "--save", tmp_path / "plan.json")
     saved = json.loads((tmp_path / "plan.json").read_text())
     assert (status, saved["version"], saved["tried"]) == (0, 1, True)
+    assert (tmp_path / "plan.1.json").read_text() == "an earlier plan"
+    assert all(timing["floor_us"] <= timing["median_us"] for each in saved["ops"] for timing in each["timings"])
     assert f"{saved['key']}, checked and timed on this device" in out
     assert re.search(r"Op +For +Tokens +Kernel +Error +At +Time, µs +Of floor", out)
     assert re.search(r"\nlinear +qkv +(any|1|1 to \d+) +\w+ +(0|\de-\d+) +1 +[\d,.]+ +\d+%", out)
@@ -48,6 +53,26 @@ def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(turnout, t
     pinned = json.loads(turnout("explain", tmp_path, *flags, "--json", "--plan", tmp_path / "plan.json")[1])
     assert (pinned["key"], pinned["tried"]) == (saved["key"], True)
     assert {each["reason"] for each in pinned["ops"]} == {"pinned by the plan file"}
+
+
+@pytest.mark.parametrize("name", ["config.json", "plan.json"])
+def test_a_plan_is_not_saved_onto_the_command_s_input(turnout, explained, tiny, tmp_path, name):
+    (tmp_path / "config.json").write_bytes((tiny("qwen3") / "config.json").read_bytes())
+    (tmp_path / "plan.json").write_text(json.dumps(explained("qwen3", "--no-trial")))
+    before = (tmp_path / name).read_bytes()
+    status, _, err = turnout("explain", tmp_path, "--plan", tmp_path / "plan.json", "--save", tmp_path / name)
+    assert (status, (tmp_path / name).read_bytes()) == (1, before)
+    assert "it is this command's input" in err
+
+
+def test_disturbed_timings_are_named_and_not_shown(turnout, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNOUT_CACHE_DIR", str(tmp_path / "cache"))
+    stand_in_children(monkeypatch, losses=itertools.repeat(0.6))
+    status, out, err = turnout("explain", tiny("llama"), "--save", tmp_path / "plan.json")
+    saved = json.loads((tmp_path / "plan.json").read_text())
+    assert (status, saved["tried"], saved["disturbed"], "%" in out) == (0, True, True, False)
+    assert "checked on this device\nTiming    disturbed by other work: priority decides" in out
+    assert "pins some kernels by priority" in err
 
 
 def test_no_trial_goes_by_priority_and_says_so(turnout, explained, tiny):

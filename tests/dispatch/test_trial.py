@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from unittest.mock import Mock
 
+import filelock
 import psutil
 import pytest
 
@@ -18,6 +19,7 @@ from tests.support.processes import run_python
 from tests.support.trials import SPEC, declared, plan_of, reasons, tried, warnings, winners
 from turnout.dispatch import advice
 from turnout.dispatch.trial import child, pool
+from turnout.dispatch.trial.store import Store
 
 pytestmark = pytest.mark.usefixtures("store")
 FAULTS = dict(
@@ -116,6 +118,31 @@ def test_lack_of_memory_or_of_a_network_is_not_remembered(monkeypatch, tmp_path)
     assert reasons(plan)["no_memory"].endswith("out of memory; it will be tried again at the next start")
     (tmp_path / "mended").touch()
     assert winners(tried(declared("no_memory"))[0]) == {"no_memory"}
+
+
+def test_a_build_s_cause_is_kept_and_only_a_lasting_one_is_stored(monkeypatch, tmp_path):
+    causes = dict(
+        compiler_killed="Killed signal terminated cc1plus); it will be tried again at the next start",
+        download_fails="Temporary failure in name resolution); it will be tried again at the next start",
+        compiler_refuses="Unsupported gpu architecture 'sm_90a')",
+    )
+    plant(monkeypatch, tmp_path, *causes)
+    plan, _ = tried(declared(tokens=1))
+    for provider, cause in causes.items():
+        assert cause in reasons(plan)[provider]
+    store = Store(plan.platform)
+    stored = [kernel.provider for kernel in plan.contests[0].entrants if store.read(kernel, SPEC).failure]
+    assert stored == ["compiler_refuses"]
+
+
+def test_waiting_for_another_process_s_lock_is_not_stored_as_a_hang(monkeypatch, tmp_path):
+    monkeypatch.setattr(child, "PATIENCE", 2)
+    plant(monkeypatch, tmp_path, "waits_for_a_lock")
+    with filelock.FileLock(tmp_path / "mended"):
+        plan, _ = tried(declared(tokens=1))
+    assert reasons(plan)["waits_for_a_lock"].endswith(
+        "waiting for a file lock; it will be tried again at the next start"
+    )
 
 
 def test_ctrl_c_ends_the_children_and_is_not_remembered(monkeypatch, tmp_path):

@@ -3,11 +3,14 @@
 import ctypes
 import os
 import signal
+import subprocess
+import sys
 import time
 from dataclasses import fields, replace
 from pathlib import Path
 from urllib.error import URLError
 
+import filelock
 import torch
 
 from tests.support.plugins import install
@@ -76,6 +79,22 @@ def compile_for_long(out):
     return out
 
 
+def fail_to_build(output):
+    """As FlashInfer reports every failure of ninja."""
+    failed = subprocess.CalledProcessError(1, ["ninja", "-v"], output)
+    raise RuntimeError(f"Ninja build failed. Ninja output:\n{output}") from failed
+
+
+def fail_to_download(out):
+    """As FlashInfer does, it only logs the cause."""
+    print("Downloading meta.h: attempt 4 failed: Temporary failure in name resolution", file=sys.stderr)
+    raise AssertionError("meta.h not found")
+
+
+def wait_for_a_lock(out):
+    filelock.FileLock(os.environ["PLANTED_MENDED"]).acquire()
+
+
 AFTERWARDS = dict(
     sound=lambda out: out,
     slow=lambda out: time.sleep(0.02) or out,
@@ -95,6 +114,10 @@ AFTERWARDS = dict(
     interrupts=unless_mended(interrupt_the_parent),
     outlives=outlive_the_parent,
     no_network=lambda out: fail(URLError("Temporary failure in name resolution")),
+    compiler_killed=lambda out: fail_to_build("[1/9] c++ -c a.cc\nc++: fatal error: Killed signal terminated cc1plus"),
+    compiler_refuses=lambda out: fail_to_build("[1/9] nvcc a.cu\nnvcc fatal : Unsupported gpu architecture 'sm_90a'"),
+    download_fails=fail_to_download,
+    waits_for_a_lock=wait_for_a_lock,
     compiles_for_long=compile_for_long,
     wrong_on_rank_1=lambda out: out * 1.05 if os.environ["RANK"] == "1" else out,
     hangs_on_cue=on_cue(lambda: time.sleep(600)),

@@ -1,12 +1,18 @@
 """Trials of one small op, which take little more than a child's start."""
 
+from collections import Counter
+
 import torch
 
 from tests.support.kernels import DEVICE
 from turnout.dispatch.contest import Largest, Need
+from turnout.dispatch.disturbance import MOST_LOST, Disturbance
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
+from turnout.dispatch.trial import run
+from turnout.dispatch.trial.messages import Done
 from turnout.dispatch.trial.run import try_plan
+from turnout.dispatch.verdict import Timing
 from turnout.ops import NORM, NormSpec
 from turnout.ops.catalog import installed_catalog
 
@@ -25,6 +31,29 @@ def tried(plan=None, **options):
     phases = []
     plan = try_plan(plan or declared(), installed_catalog, lambda phase, done: phases.append(phase), **options)
     return plan, bool(phases)
+
+
+def stand_in_children(monkeypatch, losses):
+    """Every check passes, the reference wins every race, and the races lose these shares of the device in turn.
+
+    Returns the count of the checks and races that were run.
+    """
+    counts = Counter()
+    losses = iter(losses)
+
+    def run_tasks(pool, tasks, wanted, together):
+        while tasks:
+            task = tasks.popleft()
+            counts["races" if task.timed else "checks"] += 1
+            if not task.timed:
+                yield task, Done(dict.fromkeys(task.providers, 1e-7))
+                continue
+            lost = next(losses)
+            timings = {provider: Timing(10 if provider == "reference" else 99, 0, 5) for provider in task.providers}
+            yield task, Done({} if lost > MOST_LOST else timings, Disturbance(lost))
+
+    monkeypatch.setattr(run.Pool, "run", run_tasks)
+    return counts
 
 
 def reasons(plan, op="norm"):

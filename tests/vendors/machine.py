@@ -27,6 +27,7 @@ class Machine:
         self.monkeypatch, self.folder, self.preset = monkeypatch, folder, preset
         self.name = pretend(monkeypatch, folder, preset)
         monkeypatch.setenv("STAND_IN_ARCH", PRESETS[preset].arch)
+        monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(folder / "home"))
 
     def install(self, library, version, files):
         """`files` are texts, by path. Every folder among them becomes a package."""
@@ -40,10 +41,12 @@ class Machine:
         self.monkeypatch.syspath_prepend(site)
         return self
 
-    def with_flashinfer(self, version="0.7.6.post1", **changed):
+    def with_flashinfer(self, version="0.7.6.post1", prebuilt=True, **changed):
         """`changed` adds text to the end of modules."""
         files = (STANDINS / "flashinfer").glob("*.py")
         texts = {f"flashinfer/{file.name}": file.read_text() + changed.get(file.stem, "") for file in files}
+        if prebuilt:
+            texts["flashinfer/data/aot/fused_moe_90/fused_moe_90.so"] = ""
         return self.install("flashinfer", version, texts)
 
     def with_aiter(self, version):

@@ -3,10 +3,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.support.described import blueprint
+from tests.vendors.aiter_forms import forms
 from tests.vendors.machine import AITERS, NEW_GEMM, distance, plan_of, providers, reasons, scores
+from turnout.dispatch.contest import Largest, Need
+from turnout.dispatch.device import Device
+from turnout.dispatch.overrides import read_overrides
+from turnout.dispatch.plan import make_plan
 from turnout.dispatch.presets import described
+from turnout.ops.catalog import installed_catalog
 from turnout.ops.linear.op import LINEAR, LinearSpec
 
 HOST = torch.device("cpu")
@@ -78,3 +85,41 @@ def test_the_unrelated_package_called_aiter_is_named_as_the_cause(machine):
 def test_a_missing_dependency_is_not_mistaken_for_an_old_version(machine):
     with pytest.raises(ModuleNotFoundError, match="aiter_meta"):
         machine("mi300x").install("aiter", "0.1.20", {NEW_GEMM: "import aiter_meta"}).bind(LINEAR, SPEC, "aiter")
+
+
+# Rows of a tile, as in AITER's settings for gfx942, and the fewest that any of its settings had before 0.1.12.
+USUAL_TILES = {64: 64, 128: 128, 256: 128, 512: 128, 2048: 256, None: 256}
+SMALL_TILES = {16: 1, 32: 16, 512: 16, 4096: 32, 8192: 128, None: 128}
+UNEVEN_TILES = {4: 16, 8: 4, 16: 8, 32: 8, 64: 32, 256: 16, 512: 64, 1024: 128, 2048: 64, 4096: 32, 8192: 256, None: 64}
+
+
+@pytest.mark.parametrize("most", [300, 5000, 8192, 10000])
+@pytest.mark.parametrize(
+    ("version", "tiles"), [("0.1.7", [USUAL_TILES, SMALL_TILES]), ("0.1.20", [USUAL_TILES, SMALL_TILES, UNEVEN_TILES])]
+)
+def test_every_form_is_compiled_before_the_engine_is_ready(machine, version, tiles, most):
+    machine("mi355x").with_aiter(version)
+    device = Device(described("mi355x", add=[f"aiter=={version}"]))
+    spec = replace(SPEC, outputs=1, inputs=1)
+    catalog = installed_catalog()
+    overrides = read_overrides("linear=aiter", catalog)
+    plan = make_plan([Need(LINEAR, spec, "qkv")], device.platform, catalog, overrides, Largest(most))
+    plan.compile(device)
+    rows = sys.modules["aiter.product"].ROWS
+    at_start = rows.copy()
+
+    rows.clear()
+    linear = plan.bind(LINEAR, spec, device)
+    x, weight, _, _ = LINEAR.sample(spec, most, HOST)
+    for count in {*range(1, 600), *range(600, most, 8), *range(601, most, 8), most}:
+        linear(x[:count], weight)
+    release = Version(version).release
+    for tile_rows in tiles:
+        assert forms(rows, tile_rows, release) <= forms(at_start, tile_rows, release)
+
+
+def test_an_old_version_takes_a_large_image_in_pieces_that_it_has_compiled(machine):
+    spec = replace(SPEC, outputs=8, inputs=8, bias=True)
+    error, own = machine("mi300x").with_aiter("0.1.7").errors(LINEAR, spec, "aiter", LINEAR.sample(spec, 20000, HOST))
+    assert error <= 3 * own
+    assert sys.modules["aiter.product"].ROWS == [8192, 8192, 3616]

@@ -1,3 +1,4 @@
+import json
 import sys
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from tests.support.described import blueprint
 from tests.support.kernels import copied
 from tests.vendors.machine import distance, plan_of, providers, reasons, scores
 from turnout.dispatch.presets import PRESETS, described
+from turnout.dispatch.report import plan_as_json
 from turnout.ops.mxfp4_moe import flashinfer as adapter
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 
@@ -129,7 +131,8 @@ def test_gpt_oss_starts_on_every_blackwell_with_or_without_flashinfer(
     ("arch", "setting", "provider"),
     [
         ("sm_90", None, "triton_hopper"),
-        ("sm_90", "-triton_hopper", "flashinfer"),
+        ("sm_90", "+flashinfer", "flashinfer"),
+        ("sm_90", "flashinfer", "flashinfer"),
         ("sm_90", "+flashinfer_mxfp8", "triton_hopper"),
         ("sm_89", None, "triton"),
         ("sm_100", "-flashinfer", "triton"),
@@ -186,3 +189,63 @@ def test_blackwell_gets_one_hint(gpt_oss, arch, libraries, install, opt_in):
 )
 def test_no_hint_where_there_is_nothing_to_gain_or_the_user_has_decided(gpt_oss, arch, libraries, setting):
     assert blueprint(gpt_oss, chip(arch, *libraries), kernels=setting).plan.hint is None
+
+
+def prebuilt_wheel(module="fused_moe_90", version="0.7.8+cu130"):
+    """The files of flashinfer-jit-cache-sm90a."""
+    info = f"site/flashinfer_jit_cache_sm90a-{version}.dist-info"
+    package = "flashinfer_jit_cache.providers.sm90a"
+    return {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: flashinfer-jit-cache-sm90a\nVersion: {version}\n",
+        f"{info}/entry_points.txt": f"[flashinfer.jit_cache.providers]\nsm90a = {package}:get_provider\n",
+        f"site/{package.replace('.', '/')}/jit_cache/{module}/{module}.so": "",
+    }
+
+
+def compiled_earlier(module, version="0.7.8", suffix="so"):
+    return {f"home/.cache/flashinfer/{version}/90a/cached_ops/{module}/{module}.{suffix}": ""}
+
+
+H100_SXM = dict(name="NVIDIA H100 80GB HBM3")
+H20 = dict(name="NVIDIA H20", processors=78)
+
+
+@pytest.mark.parametrize(
+    ("files", "gpu", "competes"),
+    [
+        pytest.param({}, {}, False, id="nothing"),
+        pytest.param(prebuilt_wheel(), {}, True, id="wheel"),
+        pytest.param(prebuilt_wheel(), H100_SXM, True, id="wheel-h100"),
+        pytest.param(prebuilt_wheel(), H20, False, id="wheel-h20"),
+        pytest.param(prebuilt_wheel(version="0.7.7+cu130"), {}, False, id="wheel-of-another-version"),
+        pytest.param(prebuilt_wheel(module="gemm_sm90"), {}, False, id="wheel-without-the-module"),
+        pytest.param(compiled_earlier("fused_moe_90"), {}, True, id="compiled"),
+        pytest.param(compiled_earlier("fused_moe_90_h100_prebuilt_d"), H100_SXM, True, id="compiled-h100"),
+        pytest.param(compiled_earlier("fused_moe_90"), H100_SXM, False, id="compiled-for-another-card"),
+        pytest.param(compiled_earlier("fused_moe_90", version="0.7.7"), {}, False, id="compiled-before-an-upgrade"),
+        pytest.param(compiled_earlier("fused_moe_90", suffix="o"), {}, False, id="compiled-in-part"),
+    ],
+)
+def test_on_hopper_flashinfer_competes_only_if_nothing_is_left_to_compile(
+    machine, monkeypatch, tmp_path, gpt_oss, files, gpu, competes
+):
+    machine("h100").with_flashinfer("0.7.8", prebuilt=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    platform = replace(described("h100", add=["flashinfer==0.7.8"]), **gpu)
+    plan = blueprint(gpt_oss, platform, kernels="-triton_hopper").plan
+    assert providers(plan, "mxfp4_moe") == {"flashinfer" if competes else "triton"}
+    why = "is not prebuilt for this GPU, and compiling it can take an hour, so it is opt-in: --kernels +flashinfer"
+    assert reasons(plan, "mxfp4_moe", "flashinfer") == (set() if competes else {why})
+    assert "flashinfer" not in sys.modules
+
+
+def test_on_hopper_a_plan_file_or_vllm_s_switch_asks_for_flashinfer(machine, monkeypatch, tmp_path, gpt_oss):
+    machine("h100").with_flashinfer(prebuilt=False)
+    platform = described("h100", add=["flashinfer"])
+    with monkeypatch.context() as switched:
+        switched.setenv("VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "1")
+        (tmp_path / "plan.json").write_text(json.dumps(plan_as_json(blueprint(gpt_oss, platform).plan)))
+    assert providers(blueprint(gpt_oss, platform, plan=tmp_path / "plan.json").plan, "mxfp4_moe") == {"flashinfer"}

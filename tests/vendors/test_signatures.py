@@ -1,6 +1,8 @@
 """Holds the stand-ins to the published wheels, which are downloaded and read, but neither installed nor imported."""
 
 import ast
+import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -8,8 +10,12 @@ import zipfile
 import pytest
 import torch
 
+from tests.vendors.aiter_forms import forms
 from tests.vendors.machine import STANDINS
 from tests.vendors.standins.flashinfer import formats
+from turnout.dispatch.presets import described
+from turnout.ops.linear import aiter
+from turnout.ops.mxfp4_moe import flashinfer_cache
 
 pytestmark = pytest.mark.pypi
 
@@ -33,7 +39,12 @@ def wheel(tmp_path):
         subprocess.run([*command, requirement], check=True, timeout=600)
         (path,) = tmp_path.glob("*.whl")
         opened.append(archive := zipfile.ZipFile(path))
-        return lambda name: archive.read(name).decode()
+
+        def read(name):
+            return archive.read(name).decode()
+
+        read.names = archive.namelist()
+        return read
 
     yield download
     for archive in opened:
@@ -96,6 +107,14 @@ def test_the_flashinfer_stand_in_has_the_real_signatures_and_layouts(wheel, vers
     assert members(ours["SfLayout"]) == members(real["tllm_enums.py"]["SfLayout"])
     assert "Renormalize = (1,)" in members(real["tllm_enums.py"]["RoutingMethodType"])
 
+    modules = read("flashinfer/jit/fused_moe.py")
+    for name in ("GENERIC_MODULE", "H100_MODULE", "H20_MODULE", "H100_NAME"):
+        assert f'"{getattr(flashinfer_cache, name)}"' in modules
+    assert f"multi_processor_count == {flashinfer_cache.H20_PROCESSORS}" in modules
+    folders = read("flashinfer/jit/env.py")
+    for part in ('"FLASHINFER_WORKSPACE_BASE"', '".cache" / "flashinfer"', '"cached_ops"', '"data" / "aot"'):
+        assert part in folders
+
     scales = torch.randint(256, (2, 256, 12), dtype=torch.uint8)
     fold = extracted(real["fused_moe/prepare.py"], "interleave_moe_scales_for_sm90_mixed_gemm")
     assert torch.equal(formats.interleave_moe_scales_for_sm90_mixed_gemm(scales), fold(scales))
@@ -113,8 +132,19 @@ def test_the_torch_npu_stand_in_has_the_real_schema(wheel, version):
     assert "torch_npu.npu_mrope = torch.ops.npu.npu_mrope\n" in read("torch_npu/utils/custom_ops.py")
 
 
-def test_the_aiter_stand_in_has_the_real_signature(wheel):
+def test_the_aiter_stand_in_has_the_real_signature_and_the_variants_cover_the_real_tiles(wheel):
     """PyPI has only this version. The others' signatures are from the tags of AMD's repository."""
-    real = wheel("amd-aiter==0.1.7.post2.dev18")("aiter/ops/triton/gemm_a16w16.py")
+    read = wheel("amd-aiter==0.1.7.post2.dev18")
+    real = read("aiter/ops/triton/gemm_a16w16.py")
     ours = (STANDINS / "aiter/with_bias.py").read_text()
     assert signature(definitions(ours)["gemm_a16w16"]) == signature(definitions(real)["gemm_a16w16"])
+
+    assert "GRID_MN: tl.constexpr" in read("aiter/ops/triton/_triton_kernels/gemm_a16w16.py")
+    counts = aiter.variants(None, described("mi300x", add=["aiter==0.1.7.post2.dev18"]))
+    files = [name for name in read.names if re.search(r"X-GEMM-A16W16(-N.*)?\.json", name)]
+    assert files
+    for file in files:
+        settings = json.loads(read(file))
+        tiles = {int(key[6:]): value["BLOCK_SIZE_M"] for key, value in settings.items() if key.startswith("M_LEQ_")}
+        tiles[None] = settings["any"]["BLOCK_SIZE_M"]
+        assert forms(range(1, 8193), tiles, (0, 1, 7)) <= forms(counts, tiles, (0, 1, 7)), file

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.config.rope import Frequencies
-from turnout.dispatch.backends import open_device
+from turnout.dispatch import failures
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice
 from turnout.dispatch.contest import Need, exclusion
+from turnout.dispatch.disturbance import Monitor
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides
@@ -26,6 +27,8 @@ from turnout.ops.norm.op import NORM, NormSpec
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+from turnout.ranks.devices import open_for
+from turnout.ranks.place import Place
 
 # Calls rotate over inputs that together exceed any cache, up to a number that keeps a graph small.
 _ROTATED_BYTES, _MOST_INPUTS = 256 << 20, 256
@@ -63,9 +66,13 @@ class Contender(NamedTuple):
 class KernelBench:
     def __init__(self, plan: Plan, catalog: Catalog, overrides: Overrides, compiled: bool) -> None:
         self.plan, self.catalog, self.overrides, self.compiled = plan, catalog, overrides, compiled
-        self.device = open_device(replace(plan.platform, dependent_launch=False))  # each call is timed by itself
+        platform = replace(plan.platform, dependent_launch=False)  # each call is timed by itself
+        self.device = open_for(Place.first(1), platform)
+        self._monitor = Monitor(self.device)
         with self.device.current():
-            self.ceilings = measure_ceilings(self.device, plan.choices[0].spec.dtype)
+            measure = partial(measure_ceilings, self.device, plan.choices[0].spec.dtype)
+            self.ceilings, disturbance = self._monitor.watch(measure)
+        self.ceilings_disturbed = disturbance.spoils_timing
 
     @torch.no_grad()
     def run(self, token_counts: list[int] | None, progress: Callable[[str, float], None]) -> list[dict[str, Any]]:
@@ -104,9 +111,10 @@ class KernelBench:
                 function = make()
                 timers[name] = timer(self.device, [partial(function, *each) for each in inputs(layout)], capturable)
             except Exception as error:  # such as no compiler, or no memory: the others are still worth timing
-                note = f"failed: {type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+                note = f"failed: {failures.describe(error)}"
             kernels[name] = {"provider": name, "median_us": None, "spread": None, "note": note}
-        for name, timing in zip(timers, alternate(list(timers.values())), strict=True):
+        timings, disturbance = self._monitor.watch(partial(alternate, list(timers.values())))
+        for name, timing in zip(timers, timings, strict=True):
             kernels[name] |= dict(median_us=timing.median_us, spread=timing.spread)
         return {
             "op": op.name,
@@ -114,6 +122,7 @@ class KernelBench:
             "spec": value_as_json(spec),
             "tokens": tokens,
             "floor_us": self.ceilings.floor_us(cost),
+            "disturbed": self.ceilings_disturbed or disturbance.spoils_timing,
             "planned": choice.kernel.provider,
             "kernels": list(kernels.values()),
         }

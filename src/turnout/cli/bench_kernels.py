@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 from typing import Any
 
 from turnout.cli.engine_flags import add_device_flags, engine_config
 from turnout.cli.tables import print_table
 from turnout.config import checks
+from turnout.config.host import usable_cores
 from turnout.config.switches import read_switches
 
 RESULTS_VERSION = 1
@@ -24,6 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    # torch.compile starts a process for each of the host's cores, up to 32.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(usable_cores(), 32)))
+
     from turnout.bench.kernels import KernelBench, standard_needs
     from turnout.dispatch.backends import detect
     from turnout.dispatch.overrides import read_overrides
@@ -61,6 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
     numeric = ["Tokens", "Floor, µs", "Median, µs", "Spread", "Over floor"]
     headers = ["Op", "For", *numeric[:2], "Kernel", *numeric[2:], ""]
     print_table(headers, [row for result in results for row in _rows(result)], numeric)
+    if any(result["disturbed"] for result in results):
+        print("\nOther work on the device disturbed the times or the floor of the rows that are marked.")
 
 
 def _rows(result: dict[str, Any]) -> list[list[str]]:
@@ -73,7 +80,10 @@ def _rows(result: dict[str, Any]) -> list[list[str]]:
         name = each["provider"] + (" *" if each["provider"] == result["planned"] else "")
         median = each["median_us"]
         times = ["-"] * 3 if median is None else [f"{median:,.2f}", f"{each['spread']:.0%}", f"{median / floor:.2f}×"]
-        rows.append([*case, name, *times, each["note"] or ""])
+        if result["disturbed"]:
+            times[-1] = "-"
+        notes = filter(None, [each["note"], "disturbed" if result["disturbed"] else None])
+        rows.append([*case, name, *times, "; ".join(notes)])
     return rows
 
 

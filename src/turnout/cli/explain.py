@@ -2,18 +2,20 @@
 
 import argparse
 import json
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
 from turnout.cli.plan_text import print_plan
 from turnout.config.engine import EngineConfig
-from turnout.config.outputs import unwritable
+from turnout.config.outputs import OutputFile, model_files
 
 if TYPE_CHECKING:
     from turnout.dispatch.platform import Platform
 
 PLATFORMS = "t4 a100 rtx-3090 h100 b200 rtx-pro-6000 mi300x mi355x xpu ascend-910b cpu"  # --help loads no PyTorch
+logger = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +48,13 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.progress import progress_bar
 
     blueprint = make_blueprint(config, _imagined_platform(arguments, config) if imagined else None)
+    output = None
+    if arguments.save:
+        inputs = model_files(blueprint.files.folder)
+        if config.plan is not None:
+            inputs.append(Path(config.plan).expanduser())
+        output = OutputFile(arguments.save, inputs)
+        output.check()
     if not imagined:
         with progress_bar(plain=not arguments.json) as progress:
             blueprint = prove(blueprint, progress, retry=arguments.retry)
@@ -54,8 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(report, indent=2))
     else:
         print_plan(report)
-    if arguments.save:
-        _save(arguments.save, report)
+    if output:
+        _save(output, report)
 
 
 def _imagined_platform(arguments: argparse.Namespace, config: EngineConfig) -> "Platform":
@@ -71,16 +80,9 @@ def _imagined_platform(arguments: argparse.Namespace, config: EngineConfig) -> "
     return share_of(platform, Place.first(config.tensor_parallel_size))
 
 
-def _save(path: Path, report: dict[str, Any]) -> None:
-    from turnout.dispatch.cache import write_whole
-
+def _save(output: OutputFile, report: dict[str, Any]) -> None:
     if not report["tried"]:
-        raise ValueError(f"{path} was not written, because the plan's kernels were not all tried")
-    content = json.dumps(report, indent=2).encode() + b"\n"
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-            path.write_bytes(content)
-        else:
-            write_whole(path.resolve(), content)
-    except OSError as error:
-        raise unwritable(path, error) from error
+        raise ValueError(f"{output.path} was not written, because the plan's kernels were not all tried")
+    output.write(json.dumps(report, indent=2).encode() + b"\n")
+    if report["disturbed"]:
+        logger.warning("%s pins some kernels by priority; save it again once the machine is idle", output.path)

@@ -40,8 +40,10 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
         state = "only partly tried" if _checked(report) else "not tried: no kernel was checked or timed"
         yield "Plan", f"{report['key']}, {state}"
     else:
-        timed = any(choice["timings"] for choice in report["ops"])
+        timed = any(choice["timings"] for choice in report["ops"]) and not report["disturbed"]
         yield "Plan", f"{report['key']}, checked {'and timed ' if timed else ''}on this device"
+    if report["disturbed"]:
+        yield "Timing", "disturbed by other work: priority decides what was not timed, and a later start times it"
     for switch in report["switches"]:
         yield "Switch", f"{switch['name']}={switch['value']}: {switch['effect']}"
     if model["weight_bytes"] > platform["memory_bytes"]:

@@ -120,16 +120,18 @@ def make_contests(
 def exclusion(kernel: Kernel, spec: Any, platform: Platform, overrides: Overrides) -> str | None:
     """Why a kernel is out at every token count: it is not eligible, or not allowed."""
     forced, pair = overrides.forced.get(kernel.op.name) == kernel.provider, (kernel.op.name, kernel.provider)
+    unless_asked = None
     try:
         objection = kernel.objection(spec, platform, forced)
         if not objection:
             _evaluate(kernel, spec, platform)
+            unless_asked = opt_in_reason(kernel, platform)
     except Exception as error:
         objection = f"has a faulty declaration, which raised {type(error).__name__}: {error}"
     if pair in overrides.banned and objection in (None, kernel.unmet_requirement(platform)):
         return "banned by the kernels setting"
-    if not objection and kernel.opt_in and not forced and pair not in overrides.preferred:
-        return opt_in_reason(kernel)
+    if not objection and not forced and pair not in overrides.preferred:
+        return unless_asked
     return objection
 
 
@@ -140,8 +142,14 @@ def _evaluate(kernel: Kernel, spec: Any, platform: Platform) -> None:
         operator.index(number)
 
 
-def opt_in_reason(kernel: Kernel) -> str:
-    return f"changes the numbers, so it is opt-in: --kernels +{kernel.provider}"
+def opt_in_reason(kernel: Kernel, platform: Platform) -> str | None:
+    """Returns why a kernel runs only when it is asked for, or None if asking makes no difference."""
+    why = None
+    if kernel.opt_in:
+        why = "changes the numbers"
+    elif kernel.is_for(platform) and not kernel.unmet_requirement(platform):
+        why = kernel.slow_build(platform)
+    return f"{why}, so it is opt-in: --kernels +{kernel.provider}" if why else None
 
 
 def _beside_forced(excluded: Mapping[Kernel, str | None], forced: str | None) -> dict[Kernel, str]:

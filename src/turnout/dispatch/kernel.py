@@ -49,6 +49,8 @@ class Kernel:
     layout: Layout | None = None  # of its weights; None for the checkpoint's
     capturable: bool = True
     opt_in: bool = False  # it changes the numbers, so it runs only when asked for
+    # Why its first use would compile for too long to be worth a race, if so. It then runs only when asked for.
+    slow_build: Callable[[Platform], str | None] = lambda platform: None
     error_bound: float | None = None  # relative; None for the bound that the reference's own error sets
     hint: Callable[[Platform], str | None] = lambda platform: None  # for users who could install it or opt in
     plugin: Plugin | None = dataclasses.field(default=None, init=False)  # which brought it; None if it is built in

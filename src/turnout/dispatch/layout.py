@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from turnout.dispatch import failures
 from turnout.dispatch.device import Device
 from turnout.dispatch.op import Op
 
@@ -26,7 +27,7 @@ class Layout:
                     return f"cannot represent {name}: {objection}"
             weights.update(zip(list(weights), self.arrange(spec, *weights.values()), strict=True))
         except Exception as error:
-            return f"raised {type(error).__name__} on {next(iter(weights))}: {error}"
+            return f"raised {type(error).__name__} on {next(iter(weights))}: {failures.summary(error)}"
         return None
 
 

@@ -76,7 +76,7 @@ def _kernel(entry: Entry, contest: Contest) -> Kernel:
     kernel, forced = kernels.get(entry.provider), kernels.get(contest.forced or "")
     if kernel is None:
         why = "is not installed"
-    elif (reason := contest.excluded[kernel]) not in (None, opt_in_reason(kernel)):
+    elif (reason := contest.excluded[kernel]) not in (None, opt_in_reason(kernel, contest.platform)):
         why = f"is out: {reason}"
     elif entry.tokens.start not in kernel.tokens or entry.tokens[-1] not in kernel.tokens:
         why = "does not take those token counts"

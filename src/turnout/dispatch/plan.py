@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from turnout.dispatch import failures
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice, Refused, decide, objections
 from turnout.dispatch.contest import Contest, Largest, Need, make_contests, opt_in_reason
@@ -31,6 +32,7 @@ class Plan:
     verdicts: Verdicts = field(default_factory=dict)
     tried: bool = False  # every kernel that competed has a verdict
     refused: Refused = field(default_factory=dict)
+    disturbed: bool = False  # other work spoilt some timings, so priority decides in their place
     choices: tuple[Choice, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -46,7 +48,8 @@ class Plan:
             try:
                 each.kernel.bind(each.spec, device)
             except Exception as error:
-                failed = Verdict(f"raised {type(error).__name__} as the engine loaded it: {error}", passing=True)
+                failure = f"raised {type(error).__name__} as the engine loaded it: {failures.summary(error)}"
+                failed = Verdict(failure, passing=True)
                 return replace(self, verdicts={**self.verdicts, (each.kernel.name, each.spec): failed}).loaded(device)
         return self
 
@@ -62,8 +65,9 @@ class Plan:
             if any(kernel.provider in contest.preferred for kernel in contest.entrants):
                 continue
             for kernel, reason in contest.excluded.items():
-                wanting = reason and reason in (kernel.unmet_requirement(self.platform), opt_in_reason(kernel))
                 with skipped_if_broken(f"the hint of {kernel.name}"):
+                    curable = (kernel.unmet_requirement(self.platform), opt_in_reason(kernel, self.platform))
+                    wanting = reason and reason in curable
                     if wanting and (hint := kernel.hint(self.platform)):
                         return str(hint)
         return None

@@ -19,6 +19,7 @@ def plan_as_json(plan: Plan) -> dict[str, Any]:
         "platform": platform_as_json(plan.platform),
         "key": plan.key,
         "tried": plan.tried,
+        "disturbed": plan.disturbed,
         "ops": list(map(_choice_as_json, plan.choices)),
     }
 

@@ -50,7 +50,8 @@ def findings(plan: Plan) -> Json:
             timings={provider: list(verdict.timings.items()) for provider, verdict in known.items()},
         )
 
-    return dict(platform=asdict(plan.platform), tried=plan.tried, contests=list(map(of, plan.contests)))
+    contests = list(map(of, plan.contests))
+    return dict(platform=asdict(plan.platform), tried=plan.tried, disturbed=plan.disturbed, contests=contests)
 
 
 def merged(plan: Plan, everyone: list[Json]) -> Plan:
@@ -64,7 +65,8 @@ def merged(plan: Plan, everyone: list[Json]) -> Plan:
             verdicts[key] = replace(verdicts.get(key, Verdict()), timings=timings)
         excluded, vetoed = {**contest.excluded, **vetoes}, contest.vetoed.union(vetoes)
         contests.append(replace(contest, platform=first, most=found[0]["most"], excluded=excluded, vetoed=vetoed))
-    return replace(plan, contests=contests, verdicts=verdicts, tried=all(each["tried"] for each in everyone))
+    tried = all(each["tried"] for each in everyone)
+    return replace(plan, contests=contests, verdicts=verdicts, tried=tried, disturbed=everyone[0]["disturbed"])
 
 
 def _veto(provider: str, found: list[Json]) -> str | None:

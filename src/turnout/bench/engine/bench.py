@@ -12,6 +12,7 @@ from turnout.bench.engine.floors import DecoderCosts
 from turnout.bench.engine.workloads import Workload, standard_settings, usual_names, workloads
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
+from turnout.dispatch.disturbance import Monitor
 from turnout.dispatch.report import platform_as_json, value_as_json
 from turnout.dispatch.timing import Ceilings, measure_ceilings, summarise
 from turnout.dispatch.trial.run import Progress
@@ -30,6 +31,7 @@ class EngineBench:
     """Making one checks all that can be checked without weights. `given` are the user's arguments of `LLM`."""
 
     ceilings: Ceilings
+    _ceilings_disturbed: bool
     llm: LLM
 
     def __init__(self, given: Mapping[str, Any], names: Collection[str], size: str | None) -> None:
@@ -52,7 +54,9 @@ class EngineBench:
     def measure_ceilings(self) -> None:
         """While the device is empty."""
         with self._device.current():
-            self.ceilings = measure_ceilings(self._device, self._blueprint.survey.dtype)
+            measure = partial(measure_ceilings, self._device, self._blueprint.survey.dtype)
+            self.ceilings, disturbance = Monitor(self._device).watch(measure)
+        self._ceilings_disturbed = disturbance.spoils_timing
         calls = [call for name, each in self._workloads.items() if name not in self._obstacles for call in each.calls]
         if (seconds := sum(self._costs.least_seconds(call, self.ceilings) for call in calls)) > _PATIENCE:
             less = "--workload chooses" if self.size == "small" else "--size small or --workload chooses"
@@ -108,6 +112,10 @@ class EngineBench:
     def _departures(self) -> Iterator[str]:
         """All that keeps the figures from being compared with those of a standard run."""
         model, limits = self._blueprint.model, self.llm._pipeline.limits
+        if self._ceilings_disturbed:
+            yield "other work disturbed the measurement of the device's limits, so the floors are too high"
+        if self._blueprint.plan.disturbed:
+            yield "other work disturbed the timing of kernels, so priority chose some of them"
         if self.size != "standard":
             yield f"the workloads are {self.size}"
         standard = standard_settings(vision=model.vision is not None)

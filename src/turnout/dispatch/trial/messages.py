@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from turnout.dispatch.catalog import Catalog
+from turnout.dispatch.disturbance import MOST_LOST, Disturbance
 from turnout.dispatch.platform import Platform
 
 
 class Setup(NamedTuple):
     platform: Platform
     load_catalog: Callable[[], Catalog]  # a module's function, which the child imports
+    most_lost: float = MOST_LOST  # a timing that loses more to other work is disturbed
 
 
 class Task(NamedTuple):
@@ -33,6 +35,7 @@ class Running(NamedTuple):
 
 class Done(NamedTuple):
     values: dict[str, Any]  # by provider: its error, or its Timing. After a Setup, the "free" memory.
+    disturbance: Disturbance = Disturbance()  # of a race, which has no values if it was too great
 
 
 class Failed(NamedTuple):
@@ -41,4 +44,5 @@ class Failed(NamedTuple):
     passing: bool = False  # it says nothing about the next start
     fatal: bool = False  # the child is gone, or cannot be trusted with more
     hung: bool = False
+    raised: bool = False
     died: str | None = None  # of this signal, or with this exit status

@@ -9,10 +9,19 @@ from typing import Any
 import torch
 
 from turnout.dispatch.device import Device
+from turnout.dispatch.disturbance import Disturbance, Monitor
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Op
-from turnout.dispatch.timing import Call, calls_within, measure_ceilings, rotating_inputs, round_timer, summarise
+from turnout.dispatch.timing import (
+    Call,
+    Ceilings,
+    calls_within,
+    measure_ceilings,
+    rotating_inputs,
+    round_timer,
+    summarise,
+)
 from turnout.dispatch.verdict import Timing
 
 _MOST_CALLS, _ROTATED_BYTES, _FLUSHED_BYTES = 16, 128 << 20, 256 << 20
@@ -21,37 +30,78 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _RACE_SECONDS = 3, 11, 0.25
 _CLEAR_LEAD = 1.5  # which more rounds would not change
 
 
+class Disturbed(Exception):
+    """Other work took too much of the device for the times to mean anything."""
+
+    def __init__(self, disturbance: Disturbance) -> None:
+        self.disturbance = disturbance
+
+
 class Racer:
-    def __init__(self, device: Device, running: Callable[[str | None], None]) -> None:
-        self.device, self.running = device, running
-        self._ceilings = functools.cache(functools.partial(measure_ceilings, device, rounds=_FEWEST_ROUNDS))
+    def __init__(self, device: Device, running: Callable[[str | None], None], most_lost: float) -> None:
+        self.device = device
+        self.running = running
+        self._most_lost = most_lost
+        self._monitor = Monitor(device)
+        self._ceilings: dict[torch.dtype, Ceilings] = {}
 
     def floor_us(self, op: Op[Any], spec: Any, tokens: int) -> float:
-        return self._ceilings(spec.dtype).floor_us(op.cost(spec, tokens))
+        """Returns the least time that the device's ceilings allow, or raises Disturbed."""
+        if spec.dtype not in self._ceilings:
+            measure = functools.partial(measure_ceilings, self.device, spec.dtype, _FEWEST_ROUNDS)
+            ceilings, disturbance = self._monitor.watch(measure)
+            self._require_quiet(disturbance)
+            self._ceilings[spec.dtype] = ceilings
+        return self._ceilings[spec.dtype].floor_us(op.cost(spec, tokens))
 
-    def race(self, kernels: Sequence[Kernel], spec: Any, tokens: int) -> dict[str, Timing]:
-        op = kernels[0].op
-        floor_us = self.floor_us(op, spec, tokens)
+    def race(self, kernels: Sequence[Kernel], spec: Any, tokens: int) -> tuple[dict[str, Timing], Disturbance]:
+        """Returns each provider's timing and the slight disturbance that they met, or raises Disturbed."""
+        floor_us = self.floor_us(kernels[0].op, spec, tokens)
         inputs: dict[Layout | None, list[tuple[Any, ...]]] = {}
-        timers, times = {}, {}
+        timers = {}
+        times: dict[str, list[float]] = {}
+        disturbances = []
         for kernel in kernels:
-            self.running(kernel.provider if kernel.layout else None)
-            if kernel.layout not in inputs:
-                inputs[kernel.layout] = rotating_inputs(
-                    kernel.layout, op, spec, tokens, self.device, _ROTATED_BYTES, _MOST_CALLS
-                )
-            self.running(kernel.provider)
-            function = kernel.bind(spec, self.device)
-            calls: list[Call] = [functools.partial(function, *each) for each in inputs[kernel.layout]]
-            calls[0]()  # loads its code
-            if (seconds := self.device.seconds(calls[-1])) > _SLOW_SECONDS:
-                times[kernel.provider] = [1e6 * seconds]
+            calls = self._calls(kernel, spec, tokens, inputs)
+            seconds = self.device.seconds(calls[0])  # loads its code
+            if seconds > _SLOW_SECONDS:  # the next call may be its only timing
+                seconds, disturbance = self._monitor.watch(functools.partial(self.device.seconds, calls[-1]))
+                if seconds > _SLOW_SECONDS:
+                    disturbances.append(self._require_quiet(disturbance))
+                    times[kernel.provider] = [1e6 * seconds]
+                    continue
             else:
-                count = min(calls_within(_ROUND_SECONDS, seconds), _MOST_CALLS)
-                timers[kernel.provider] = round_timer(self.device, calls, count, kernel.capturable)
-                times[kernel.provider] = []
-        self._take_turns(timers, times)
-        return {provider: summarise(each)._replace(floor_us=floor_us) for provider, each in times.items()}
+                seconds = self.device.seconds(calls[-1])
+            count = min(calls_within(_ROUND_SECONDS, seconds), _MOST_CALLS)
+            timers[kernel.provider] = round_timer(self.device, calls, count, kernel.capturable)
+            times[kernel.provider] = []
+        if timers:
+            _, disturbance = self._monitor.watch(functools.partial(self._take_turns, timers, times))
+            disturbances.append(self._require_quiet(disturbance))
+
+        timings = {provider: summarise(rounds) for provider, rounds in times.items()}
+        # The ceilings are only the best that was seen, and a kernel that beats them has raised them.
+        floor_us = min(floor_us, *(timing.median_us for timing in timings.values()))
+        timings = {provider: timing._replace(floor_us=floor_us) for provider, timing in timings.items()}
+        return timings, max(disturbances)
+
+    def _calls(
+        self, kernel: Kernel, spec: Any, tokens: int, inputs: dict[Layout | None, list[tuple[Any, ...]]]
+    ) -> list[Call]:
+        """Returns the kernel's call on each sample. Rivals of one layout share the samples in `inputs`."""
+        self.running(kernel.provider if kernel.layout else None)
+        if kernel.layout not in inputs:
+            inputs[kernel.layout] = rotating_inputs(
+                kernel.layout, kernel.op, spec, tokens, self.device, _ROTATED_BYTES, _MOST_CALLS
+            )
+        self.running(kernel.provider)
+        function = kernel.bind(spec, self.device)
+        return [functools.partial(function, *arguments) for arguments in inputs[kernel.layout]]
+
+    def _require_quiet(self, disturbance: Disturbance) -> Disturbance:
+        if disturbance.lost > self._most_lost:
+            raise Disturbed(disturbance)
+        return disturbance
 
     def _take_turns(self, timers: dict[str, Callable[[], float]], times: dict[str, list[float]]) -> None:
         """So that a change of clock speed falls on all. Only a close race that costs little gets more rounds."""

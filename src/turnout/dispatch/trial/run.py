@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from turnout.dispatch import disturbance
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.contest import MOST_IN_GRAPH, Contest
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.plan import Plan
+from turnout.dispatch.platform import Platform
 from turnout.dispatch.trial import toolchain
 from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
 from turnout.dispatch.trial.pool import NoChild, Pool
@@ -20,6 +22,9 @@ from turnout.dispatch.verdict import Verdict
 
 Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
 _Key = tuple[str, Any]  # a kernel's name, and a spec
+# Timing is given up once more races are disturbed than this, plus a share of those that were not.
+_MOST_DISTURBED = 3
+_DISTURBED_SHARE = 0.25
 logger = logging.getLogger(__name__)
 
 
@@ -27,12 +32,18 @@ def try_plan(
     plan: Plan, load_catalog: Callable[[], Catalog], progress: Progress, free: int | None = None, retry: bool = False
 ) -> Plan:
     """The plan, decided by verdicts. `free` is the device's free memory, and `retry` ignores what is stored."""
-    trial, pool = _Trial(plan, retry), Pool(Setup(plan.platform, load_catalog), free)
+    trial = _Trial(plan, retry)
+    pool = Pool(Setup(plan.platform, load_catalog, disturbance.MOST_LOST), free)
     try:
-        trial.run(pool, trial.checks(), "Checking kernels", progress)
+        checks = trial.checks()
+        trial.run(pool, checks, "Checking kernels", progress)
         trial.set_aside_unchecked()
         replace(plan, verdicts=trial.verdicts)  # a forced kernel's failure need not wait for the timing
-        trial.run(pool, trial.races(), "Timing kernels", progress)
+        races = trial.races()
+        if races and not checks and _host_is_busy(plan.platform):  # then no child need start
+            trial.disturbed.update(races)
+        else:
+            trial.run(pool, races, "Timing kernels", progress)
     except NoChild as error:
         trial.obstacle = str(error)
     finally:
@@ -41,7 +52,19 @@ def try_plan(
     if trial.obstacle:
         logger.warning("the trial could not finish, so some kernels may be used untried: %s", trial.obstacle)
     interpreted = any(kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.entrants)
-    return replace(plan, verdicts=trial.verdicts, tried=not trial.obstacle and not interpreted)
+    if trial.disturbed:
+        logger.info("%d races were disturbed: priority decides them until a later start", len(trial.disturbed))
+    tried = not trial.obstacle and not interpreted
+    return replace(plan, verdicts=trial.verdicts, tried=tried, disturbed=bool(trial.disturbed))
+
+
+def _host_is_busy(platform: Platform) -> bool:
+    """Returns whether timings on the host would be disturbed now."""
+    if platform.asynchronous:
+        return False
+    foreseen = disturbance.foreseen_disturbance(platform.processors if platform.kind == "cpu" else 1)
+    logger.info("before timing kernels: %s", foreseen.evidence)
+    return foreseen.spoils_timing
 
 
 class _Trial:
@@ -50,7 +73,10 @@ class _Trial:
         self.obstacle: str | None = None  # to the trial itself
         self.kernels: dict[_Key, Kernel] = {}
         self.verdicts: dict[_Key, Verdict] = {}
+        self.disturbed: set[Task] = set()  # races that other work has left without times
         self._unsaved: dict[_Key, Verdict] = {}
+        self._quiet_races = 0
+        self._disturbed_races = 0
         for contest in plan.contests:
             for kernel in contest.entrants:
                 if not kernel.is_interpreted(plan.platform):  # which would take hours at a model's sizes
@@ -86,6 +112,8 @@ class _Trial:
         for done, (task, outcome) in enumerate(pool.run(queue, self._wanted, together=not tasks[0].timed), 1):
             if isinstance(outcome, Done):
                 self._record(task, outcome)
+                if task.timed:
+                    self._follow_race(task, outcome, queue)
             elif outcome.provider is None:
                 self.obstacle = f"for {task.op} at {task.tokens} tokens, it {outcome.reason}"
             else:
@@ -140,6 +168,23 @@ class _Trial:
                 errors, timings = dict(known.errors), dict(known.timings)
                 (timings if task.timed else errors)[task.tokens] = value
                 self.verdicts[key] = self._unsaved[key] = Verdict(errors=errors, timings=timings)
+
+    def _follow_race(self, task: Task, done: Done, queue: deque[Task]) -> None:
+        """Queues a disturbed race once more, or empties the queue if the load is too steady for that."""
+        lost, evidence = done.disturbance
+        state = "quiet" if done.values else "disturbed"
+        logger.info("race of %s at %d tokens: %s, %.0f%% lost (%s)", task.op, task.tokens, state, 100 * lost, evidence)
+        if done.values:
+            self._quiet_races += 1
+            self.disturbed.discard(task)
+            return
+        self._disturbed_races += 1
+        if task not in self.disturbed:
+            self.disturbed.add(task)
+            queue.append(task)
+        if self._disturbed_races > _MOST_DISTURBED + _DISTURBED_SHARE * self._quiet_races:
+            self.disturbed.update(queue)
+            queue.clear()
 
     def _set_aside(self, task: Task, failed: Failed) -> None:
         """A kernel that hangs is out for every spec that it has yet to be timed on: each would cost another wait."""

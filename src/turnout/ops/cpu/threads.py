@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from turnout.dispatch.disturbance import monitoring
+
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _BEARABLE, _MOST_LOST = 0.15, 0.015  # a share of the time, and the seconds that may be lost beyond it
 _BENCHED_SECONDS = 0.5
@@ -31,6 +33,8 @@ class Team:
         self._counted = time.monotonic()
 
     def size(self) -> int:
+        if monitoring.is_set():  # or a burst of load would slow the timings after it, unseen
+            return torch.get_num_threads()
         if self._benched and time.monotonic() > self._changed + _BENCHED_SECONDS:
             self._benched, self._changed = self._benched - 1, time.monotonic()
         return max(torch.get_num_threads() - self._benched, 1)

@@ -4,13 +4,21 @@ import importlib
 import inspect
 
 import torch
+from packaging.version import InvalidVersion, Version
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
+from turnout.dispatch.platform import Platform
 from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 
 _MODULES = ("aiter.ops.triton.gemm.basic.gemm_a16w16", "aiter.ops.triton.gemm_a16w16")  # from 0.1.10, and before
+# The most tokens for which AITER may choose each of its tile settings.
+_BOUNDS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+_TILE_ROWS = (16, 32, 64, 128, 256, 512)
+# Before 0.1.12: the fewest rows that a tile has in any of its settings, up to each count.
+_LEAST_TILE_ROWS = {512: 16, 4096: 32, 8192: 128}
+_MOST_AT_ONCE = max(_LEAST_TILE_ROWS)
 
 
 def _find_gemm() -> Function:
@@ -27,9 +35,40 @@ def _find_gemm() -> Function:
     )
 
 
+def _compiles_for_each_grid(platform: Platform) -> bool:
+    """Returns whether the number of tiles is a constant of AITER's kernel, as it is before 0.1.12."""
+    try:
+        return Version(platform.libraries.get("aiter", "")) < Version("0.1.12")
+    except InvalidVersion:
+        return True
+
+
+def variants(spec: LinearSpec, platform: Platform) -> list[int]:
+    """Returns token counts that between them compile every form of AITER's kernels.
+
+    Each tile setting has a form for counts that fill their tiles, and one for those that do not.
+    Triton adds forms for multiples of 16. Above 256 tokens the counts are the lowest of each form,
+    because the largest batch may end anywhere.
+    """
+    counts = {1}
+    for bound in _BOUNDS[1:]:
+        counts.update((bound - 1, bound))
+        if bound >= 256:
+            counts.update(bound + rows for rows in (1, *_TILE_ROWS))
+    if _compiles_for_each_grid(platform):
+        counts.update(range(1, 17))
+        start = 0
+        for stop, rows in _LEAST_TILE_ROWS.items():
+            for filled in range(start, stop, rows):
+                counts.update((filled + 1, filled + 16))
+            start = stop
+    return sorted(counts)
+
+
 def build(spec: LinearSpec, device: Device) -> Function:
     gemm = _find_gemm()
     takes_bias = "bias" in inspect.signature(gemm).parameters
+    splits = _compiles_for_each_grid(device.platform)
 
     def linear(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None
@@ -37,7 +76,12 @@ def build(spec: LinearSpec, device: Device) -> Function:
         check_arguments(spec, x, weight, bias, residual)
         # By keyword, because `bias` was put in before `dtype`. Without `dtype`, float16 would come back as bfloat16.
         extra = dict(bias=bias) if takes_bias else {}
-        out: torch.Tensor = gemm(x=x, w=weight, dtype=spec.dtype, **extra)
+        out: torch.Tensor
+        if splits and len(x) > _MOST_AT_ONCE:  # or each new size of image would compile again
+            pieces = x.split(_MOST_AT_ONCE)
+            out = torch.cat([gemm(x=piece, w=weight, dtype=spec.dtype, **extra) for piece in pieces])
+        else:
+            out = gemm(x=x, w=weight, dtype=spec.dtype, **extra)
         return out if takes_bias or bias is None else out.add_(bias)
 
     return linear
@@ -51,6 +95,6 @@ KERNEL = Kernel(
     archs=("gfx942", "gfx950", "gfx1250"),  # it has tile sizes for no others, and raises without them
     requires=("aiter", "triton"),  # this product of its is written in Triton
     priority=15,
-    variants=lambda spec, platform: (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048),  # where it may change tiles
+    variants=variants,
     handles=dict(dtype=(torch.bfloat16, torch.float16), outputs=ANY, inputs=ANY, bias=ANY),
 )

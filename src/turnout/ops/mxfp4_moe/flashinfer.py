@@ -7,6 +7,7 @@ import torch
 
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.platform import Platform
+from turnout.ops.mxfp4_moe.flashinfer_cache import sm90_slow_build
 from turnout.ops.mxfp4_moe.flashinfer_calls import build_cutlass, build_trtllm
 from turnout.ops.mxfp4_moe.flashinfer_layout import SM90_LAYOUT, SM100_LAYOUT, SM120_LAYOUT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
@@ -38,14 +39,16 @@ SM90 = Kernel(
     archs=("sm_90",),
     requires=("flashinfer>=0.7.6",),
     priority=15,  # below triton_hopper, whose speed is known
+    slow_build=sm90_slow_build,
     layout=SM90_LAYOUT,
-    variants=lambda spec, platform: [1 << power for power in range(13)],  # it loads tiles to suit the next power of two
+    variants=lambda spec, platform: [1 << power for power in range(17)],  # it loads tiles to suit the next power of two
     handles=dict(dtype=(torch.bfloat16,), experts=ANY, top_k=ANY, hidden=ANY, inner=ANY, limit=ANY, alpha=ANY),
 )
 SM100 = replace(
     SM90,
     build=build_trtllm,
     archs=("sm_100", "sm_103"),
+    slow_build=lambda platform: None,  # here it is the first choice, and worth the wait
     layout=SM100_LAYOUT,
     handles=dict(SM90.handles, experts=range(1, 2049), top_k=range(1, 33)),  # the limits of its router
     hint=lambda platform: f"The experts may be faster with FlashInfer, which is used once installed: {_INSTALL}.",

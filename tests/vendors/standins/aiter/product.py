@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 
 CALLS = Counter()  # by whether there was a bias
+ROWS = []  # of each call, which decide the form that the real kernel compiles
 
 
 def product(x, w, bias, dtype, *unmodelled):
@@ -12,4 +13,5 @@ def product(x, w, bias, dtype, *unmodelled):
     assert x.dtype == w.dtype and x.dtype in (torch.bfloat16, torch.float16)
     assert not any(unmodelled)
     CALLS[bias is not None] += 1
+    ROWS.append(len(x))
     return (x.float() @ w.float().T + (0 if bias is None else bias.float())).to(dtype=dtype)

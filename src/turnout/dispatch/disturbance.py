@@ -1,0 +1,225 @@
+"""Measures how much of the device other work took while something was being timed.
+
+A spread does not show this: under steady load every round is slow. On the host, the evidence is
+the scheduler's own accounts. On an accelerator, it is the gaps in a queue of equal kernels, in
+which another process had its time slices.
+"""
+
+import math
+import os
+import re
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from turnout.config import cgroups
+from turnout.config.host import allowed_cpus
+from turnout.dispatch.device import Device
+
+T = TypeVar("T")
+
+# One busy process beside a trial takes 0.4 or more, of a core or of a GPU.
+MOST_LOST = 0.25
+
+_WAKE_SECONDS = 50e-6  # a thread waits this long even for an idle core
+_IDLE_SAMPLES = 3
+_IDLE_SAMPLE_SECONDS = 0.1
+
+_PROBE_BYTES = 256 << 20  # summing them takes longer than launching the sum
+_PROBE_SECONDS = 0.008  # a GPU's time slice is about 2 ms
+_PROBE_CALLS = range(16, 257)
+_PROBE_PERIOD = 1.0  # seconds between probes, while nothing suggests another process
+_LEAST_GAP = 0.0003  # seconds
+
+monitoring = threading.Event()  # while it is set, kernels must not adapt themselves to the load
+
+
+class Disturbance(NamedTuple):
+    lost: float = 0.0  # the share of a core's or an accelerator's time that went to other work
+    evidence: str = "nothing was measured"
+
+    @property
+    def spoils_timing(self) -> bool:
+        return self.lost > MOST_LOST
+
+
+class HostAccounts(NamedTuple):
+    """The scheduler's running totals, in seconds."""
+
+    wall: float
+    own: float  # CPU time of this process
+    waited: dict[str, float]  # for a core, by each of its threads
+    idle: float | None  # of the CPUs that it may use, together
+    stolen: float  # by a hypervisor, from each of them
+    throttled: float  # by a quota, from each thread
+
+
+class Monitor:
+    """Runs timings on a device, and reports what disturbed them."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._cpus = _process_cpus()
+        self._cpu_cgroups = [folder for folder in cgroups.folders("cpu") if folder.exists()]
+        self._next_probe = -math.inf
+
+    def watch(self, timing: Callable[[], T]) -> tuple[T, Disturbance]:
+        """Calls `timing`, and returns its result with the disturbance that it met."""
+        platform = self._device.platform
+        needs_host = not (platform.asynchronous and platform.graphs)  # a graph replays by itself
+        before = self._read_accounts() if needs_host else None
+        monitoring.set()
+        try:
+            result = timing()
+        finally:
+            monitoring.clear()
+        found = []
+        if before:
+            found.append(host_disturbance(before, self._read_accounts(), len(self._cpus)))
+        if platform.asynchronous:
+            found.append(self._device_disturbance())
+        return result, max(found)
+
+    def _read_accounts(self) -> HostAccounts:
+        idle, stolen = _idle_and_stolen(self._cpus)
+        waited = _waited_by_thread("self")
+        throttled = cgroups.throttled_seconds(self._cpu_cgroups) / torch.get_num_threads()
+        return HostAccounts(time.perf_counter(), time.process_time(), waited, idle, stolen, throttled)
+
+    def _device_disturbance(self) -> Disturbance:
+        """Probes the device now and then, and whenever it is slow to answer."""
+        start = time.perf_counter()
+        self._device.seconds(lambda: None)
+        latency = time.perf_counter() - start
+        answered = f"the device answered in {latency * 1e6:.0f} µs"
+        if latency < _LEAST_GAP and start < self._next_probe:
+            return Disturbance(0.0, answered)
+        probe = self._probe()
+        if probe.spoils_timing:  # a pause of the host leaves a gap too, but not twice
+            probe = min(probe, self._probe())
+        self._next_probe = start if probe.spoils_timing else start + _PROBE_PERIOD
+        return Disturbance(probe.lost, f"{answered}; {probe.evidence}")
+
+    def _probe(self) -> Disturbance:
+        values = torch.zeros(_PROBE_BYTES // 4, dtype=torch.float32, device=self._device.torch)
+        shortest = max(min(self._device.intervals(values.sum, 3)), 1e-6)
+        count = min(max(int(_PROBE_SECONDS / shortest), _PROBE_CALLS[0]), _PROBE_CALLS[-1])
+        return queue_disturbance(self._device.intervals(values.sum, count))
+
+
+def host_disturbance(before: HostAccounts, after: HostAccounts, cpu_count: int) -> Disturbance:
+    """Returns what this process lost to other processes, to a hypervisor and to its quota."""
+    wall = after.wall - before.wall
+    waits = (total - before.waited.get(thread, 0.0) for thread, total in after.waited.items())
+    waited = sum(max(wait, 0.0) for wait in waits)
+    if before.idle is not None and after.idle is not None:
+        # Threads also wait for one another, which is no disturbance.
+        others = cpu_count * wall - (after.idle - before.idle) - (after.own - before.own)
+        waited = min(waited, max(others, 0.0))
+    # Stolen time is counted in ticks, so one of them says nothing about a short timing.
+    stolen = max(after.stolen - before.stolen - _tick_seconds(), 0.0)
+    throttled = after.throttled - before.throttled
+    evidence = (
+        f"in {wall * 1e3:.0f} ms, {waited * 1e3:.0f} went to other processes, "
+        f"{stolen * 1e3:.0f} to a hypervisor and {throttled * 1e3:.0f} to the CPU quota"
+    )
+    return Disturbance(max(waited, stolen, throttled) / wall, evidence)
+
+
+def queue_disturbance(intervals: list[float]) -> Disturbance:
+    """Returns the share of a queue of equal kernels that went in gaps.
+
+    A change of clock speed makes no kernel take twice as long, so it does not count.
+    """
+    usual = statistics.quantiles(intervals, n=4)[0]
+    gaps = [interval - usual for interval in intervals if interval > 2 * usual + _LEAST_GAP]
+    evidence = f"{len(intervals)} kernels of {usual * 1e6:.0f} µs had {len(gaps)} gaps, of {sum(gaps) * 1e3:.1f} ms"
+    return Disturbance(sum(gaps) / max(sum(intervals), 1e-9), evidence)
+
+
+def foreseen_disturbance(threads: int) -> Disturbance:
+    """Returns what a timing on `threads` threads would lose now, from a brief look at the host."""
+    cpus = _process_cpus()
+    wanted = min(threads, len(cpus))
+    quota = cgroups.cpu_quota()
+    if quota and 1 - quota / wanted > MOST_LOST:
+        return Disturbance(1 - quota / wanted, f"the CPU quota is {quota:g} for {wanted} threads")
+    most_idle = 0.0
+    for _ in range(_IDLE_SAMPLES):
+        most_idle = max(most_idle, _idle_cores(cpus))
+        if most_idle > wanted - 0.5:
+            return Disturbance(0.0, "enough cores are idle")
+    return Disturbance(min(wanted - most_idle, 1.0), f"{most_idle:.1f} cores are idle for {wanted} threads")
+
+
+def seconds_held_up(pid: int) -> float:
+    """Returns a running total of how long a child's main thread was kept from running."""
+    waited = _waited_by_thread(str(pid)).get(str(pid), 0.0)
+    return max(waited, cgroups.throttled_seconds(cgroups.folders("cpu")) / len(_process_cpus()))
+
+
+def _idle_cores(cpus: set[int]) -> float:
+    """Returns how many of the CPUs are idle over a short sleep: all, if the system does not say."""
+    start = time.perf_counter()
+    before, _ = _idle_and_stolen(cpus)
+    time.sleep(_IDLE_SAMPLE_SECONDS)
+    after, _ = _idle_and_stolen(cpus)
+    if before is None or after is None:
+        return len(cpus)
+    return (after - before) / (time.perf_counter() - start)
+
+
+def _idle_and_stolen(cpus: set[int]) -> tuple[float | None, float]:
+    """Returns the CPUs' idle seconds together, or None if unknown, and the mean seconds stolen."""
+    lines = dict(re.findall(r"^cpu(\d+) (.*)$", _read_proc("stat"), re.MULTILINE))
+    idle = 0
+    stolen = 0
+    for cpu in cpus:
+        if str(cpu) not in lines:
+            return None, 0.0
+        _user, _nice, _system, sleeping, iowait, _irq, _softirq, steal = lines[str(cpu)].split()[:8]
+        idle += int(sleeping) + int(iowait)
+        stolen += int(steal)
+    if not idle:  # some sandboxes give only zeros
+        return None, 0.0
+    return idle * _tick_seconds(), stolen * _tick_seconds() / len(cpus)
+
+
+def _waited_by_thread(process: str) -> dict[str, float]:
+    """Returns each thread's seconds in the run queue, less what waking it takes."""
+    waited = {}
+    for thread in _threads(process):
+        with suppress(ValueError):  # the thread has ended, or the kernel keeps no accounts
+            _running, waiting_ns, turns = map(int, _read_proc(f"{process}/task/{thread}/schedstat").split())
+            waited[thread] = waiting_ns / 1e9 - turns * _WAKE_SECONDS
+    return waited
+
+
+def _process_cpus() -> set[int]:
+    """Returns the CPUs of all this process's threads, which OpenMP may have bound to one each."""
+    cpus = allowed_cpus()
+    for thread in _threads("self"):
+        with suppress(OSError):
+            cpus |= os.sched_getaffinity(int(thread))
+    return cpus
+
+
+def _threads(process: str) -> list[str]:
+    return [folder.name for folder in Path(cgroups.ROOT, "proc", process, "task").glob("*")]
+
+
+def _tick_seconds() -> float:
+    return 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
+
+
+def _read_proc(name: str) -> str:
+    try:
+        return Path(cgroups.ROOT, "proc", name).read_text()
+    except OSError:
+        return ""
