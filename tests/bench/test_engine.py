@@ -13,6 +13,7 @@ from turnout.bench.engine.caller import Caller, prompt_tokens
 from turnout.bench.engine.fitting import fit_settings, obstacle
 from turnout.bench.engine.floors import DecoderCosts
 from turnout.bench.engine.workloads import Call, standard_settings, usual_names
+from turnout.dispatch.disturbance import Disturbance
 from turnout.dispatch.timing import Ceilings
 from turnout.engine.limits import fit_limits
 
@@ -145,6 +146,15 @@ def test_ctrl_c_keeps_the_figures_so_far(turnout, tiny, quick, monkeypatch):
     assert (status, "with random weights" in out, "mixed" in out) == (130, True, False)
     assert "Decode, batch 1, ms/step 3.00 3 50.0%" in " ".join(out.split())
     assert "Decode, batch 1 (1 of 2)" in err
+
+
+def test_the_benchmarks_say_when_other_work_disturbed_their_floors(turnout, tiny, quick, monkeypatch):
+    monkeypatch.setattr(Disturbance, "spoils_timing", True)
+    status, out, _ = turnout("bench", "engine", tiny("qwen3"), *quick, "--workload", workloads.NAMES[0])
+    assert (status, "other work disturbed the measurement of the device's limits" in out) == (0, True)
+    monkeypatch.setattr("turnout.bench.kernels.measure_ceilings", lambda device, dtype: CEILINGS)
+    status, out, _ = turnout("bench", "kernels", "--op", "norm", "--tokens", "1", "--no-compile", "--device", "cpu")
+    assert (status, "Other work on the device disturbed" in out, "×" in out) == (0, True, False)
 
 
 def test_long_work_is_announced_before_it_starts(tiny, monkeypatch, caplog):

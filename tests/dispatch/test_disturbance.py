@@ -44,7 +44,6 @@ def clock(monkeypatch):
     clock.perf_counter = lambda: clock.wall
     clock.process_time = lambda: clock.own
     monkeypatch.setattr(disturbance, "time", clock)
-    monkeypatch.setattr(disturbance, "_tick_seconds", lambda: 0.01)
     return clock
 
 
@@ -216,7 +215,7 @@ def test_time_without_a_core_does_not_count_towards_a_hang(monkeypatch):
     pipe = Mock(**{"poll.return_value": False})
     monkeypatch.setattr(child.multiprocessing, "Pipe", lambda: (pipe, open(os.devnull)))  # noqa: PTH123, SIM115
     monkeypatch.setattr(child.processes, "start_module", Mock(**{"return_value.poll.return_value": None}))
-    monkeypatch.setattr(child, "_DUMP_SECONDS", 0)
+    monkeypatch.setattr(child, "_DUMP_POLLS", 0)
     assert polls_until_hung(0) == child.PATIENCE
     assert 3 * child.PATIENCE < polls_until_hung(0.8) < 4 * child.PATIENCE
 

@@ -146,5 +146,8 @@ def test_the_aiter_stand_in_has_the_real_signature_and_the_variants_cover_the_re
     for file in files:
         settings = json.loads(read(file))
         tiles = {int(key[6:]): value["BLOCK_SIZE_M"] for key, value in settings.items() if key.startswith("M_LEQ_")}
-        tiles[None] = settings["any"]["BLOCK_SIZE_M"]
-        assert forms(range(1, 8193), tiles, (0, 1, 7)) <= forms(counts, tiles, (0, 1, 7)), file
+        if "any" in settings:
+            tiles[None] = settings["any"]["BLOCK_SIZE_M"]
+        most = 8192 if None in tiles else max(tiles)
+        compiled = [count for count in counts if count <= most]
+        assert forms(range(1, most + 1), tiles, (0, 1, 7)) <= forms(compiled, tiles, (0, 1, 7)), file

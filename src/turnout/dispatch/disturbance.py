@@ -6,7 +6,6 @@ which another process had its time slices.
 """
 
 import math
-import os
 import re
 import statistics
 import threading
@@ -28,6 +27,7 @@ T = TypeVar("T")
 MOST_LOST = 0.25
 
 _WAKE_SECONDS = 50e-6  # a thread waits this long even for an idle core
+_TICK = 0.01  # seconds, the unit of /proc/stat
 _IDLE_SAMPLES = 3
 _IDLE_SAMPLE_SECONDS = 0.1
 
@@ -49,15 +49,22 @@ class Disturbance(NamedTuple):
         return self.lost > MOST_LOST
 
 
+class CpuTimes(NamedTuple):
+    """Running totals in seconds, over the CPUs that the process may use."""
+
+    idle: float
+    stolen: float  # by a hypervisor
+    rounding: float  # how far off a difference of two totals may be, since each line is in ticks
+
+
 class HostAccounts(NamedTuple):
     """The scheduler's running totals, in seconds."""
 
     wall: float
     own: float  # CPU time of this process
     waited: dict[str, float]  # for a core, by each of its threads
-    idle: float | None  # of the CPUs that it may use, together
-    stolen: float  # by a hypervisor, from each of them
-    throttled: float  # by a quota, from each thread
+    throttled: float  # by a quota, for each thread
+    cpus: CpuTimes | None
 
 
 class Monitor:
@@ -65,7 +72,7 @@ class Monitor:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._cpus = _process_cpus()
+        self._cpus = allowed_cpus()
         self._cpu_cgroups = [folder for folder in cgroups.folders("cpu") if folder.exists()]
         self._next_probe = -math.inf
 
@@ -87,10 +94,13 @@ class Monitor:
         return result, max(found)
 
     def _read_accounts(self) -> HostAccounts:
-        idle, stolen = _idle_and_stolen(self._cpus)
-        waited = _waited_by_thread("self")
-        throttled = cgroups.throttled_seconds(self._cpu_cgroups) / torch.get_num_threads()
-        return HostAccounts(time.perf_counter(), time.process_time(), waited, idle, stolen, throttled)
+        return HostAccounts(
+            waited=_waited_by_thread("self"),
+            throttled=cgroups.throttled_seconds(self._cpu_cgroups) / torch.get_num_threads(),
+            cpus=_cpu_times(self._cpus),
+            own=time.process_time(),
+            wall=time.perf_counter(),
+        )
 
     def _device_disturbance(self) -> Disturbance:
         """Probes the device now and then, and whenever it is slow to answer."""
@@ -118,12 +128,16 @@ def host_disturbance(before: HostAccounts, after: HostAccounts, cpu_count: int) 
     wall = after.wall - before.wall
     waits = (total - before.waited.get(thread, 0.0) for thread, total in after.waited.items())
     waited = sum(max(wait, 0.0) for wait in waits)
-    if before.idle is not None and after.idle is not None:
-        # Threads also wait for one another, which is no disturbance.
-        others = cpu_count * wall - (after.idle - before.idle) - (after.own - before.own)
+    stolen = 0.0
+    if before.cpus and after.cpus:
+        idle = after.cpus.idle - before.cpus.idle
+        all_stolen = after.cpus.stolen - before.cpus.stolen
+        stolen = max(all_stolen - after.cpus.rounding, 0.0) / cpu_count
+        # Threads also wait for one another, so waiting counts only as far as others have run.
+        others = cpu_count * wall - idle - all_stolen - (after.own - before.own)
+        if idle:
+            others -= after.cpus.rounding
         waited = min(waited, max(others, 0.0))
-    # Stolen time is counted in ticks, so one of them says nothing about a short timing.
-    stolen = max(after.stolen - before.stolen - _tick_seconds(), 0.0)
     throttled = after.throttled - before.throttled
     evidence = (
         f"in {wall * 1e3:.0f} ms, {waited * 1e3:.0f} went to other processes, "
@@ -145,7 +159,7 @@ def queue_disturbance(intervals: list[float]) -> Disturbance:
 
 def foreseen_disturbance(threads: int) -> Disturbance:
     """Returns what a timing on `threads` threads would lose now, from a brief look at the host."""
-    cpus = _process_cpus()
+    cpus = allowed_cpus()
     wanted = min(threads, len(cpus))
     quota = cgroups.cpu_quota()
     if quota and 1 - quota / wanted > MOST_LOST:
@@ -161,61 +175,48 @@ def foreseen_disturbance(threads: int) -> Disturbance:
 def seconds_held_up(pid: int) -> float:
     """Returns a running total of how long a child's main thread was kept from running."""
     waited = _waited_by_thread(str(pid)).get(str(pid), 0.0)
-    return max(waited, cgroups.throttled_seconds(cgroups.folders("cpu")) / len(_process_cpus()))
+    return max(waited, cgroups.throttled_seconds(cgroups.folders("cpu")) / len(allowed_cpus()))
 
 
 def _idle_cores(cpus: set[int]) -> float:
     """Returns how many of the CPUs are idle over a short sleep: all, if the system does not say."""
     start = time.perf_counter()
-    before, _ = _idle_and_stolen(cpus)
+    before = _cpu_times(cpus)
     time.sleep(_IDLE_SAMPLE_SECONDS)
-    after, _ = _idle_and_stolen(cpus)
+    after = _cpu_times(cpus)
     if before is None or after is None:
         return len(cpus)
-    return (after - before) / (time.perf_counter() - start)
+    return (after.idle - before.idle) / (time.perf_counter() - start)
 
 
-def _idle_and_stolen(cpus: set[int]) -> tuple[float | None, float]:
-    """Returns the CPUs' idle seconds together, or None if unknown, and the mean seconds stolen."""
-    lines = dict(re.findall(r"^cpu(\d+) (.*)$", _read_proc("stat"), re.MULTILINE))
+def _cpu_times(cpus: set[int]) -> CpuTimes | None:
+    """Returns the CPUs' totals from /proc/stat, or None if the system does not keep them."""
+    lines = dict(re.findall(r"^cpu(\d*) +(.*)$", _read_proc("stat"), re.MULTILINE))
+    names = set(map(str, cpus))
+    if lines.keys() == {"", *names}:
+        names = {""}  # the line for the whole machine is rounded only once
+    if not names <= lines.keys():
+        return None
     idle = 0
     stolen = 0
-    for cpu in cpus:
-        if str(cpu) not in lines:
-            return None, 0.0
-        _user, _nice, _system, sleeping, iowait, _irq, _softirq, steal = lines[str(cpu)].split()[:8]
+    for name in names:
+        _user, _nice, _system, sleeping, iowait, _irq, _softirq, steal = lines[name].split()[:8]
         idle += int(sleeping) + int(iowait)
         stolen += int(steal)
     if not idle:  # some sandboxes give only zeros
-        return None, 0.0
-    return idle * _tick_seconds(), stolen * _tick_seconds() / len(cpus)
+        return None
+    return CpuTimes(idle * _TICK, stolen * _TICK, math.sqrt(len(names)) * _TICK)
 
 
 def _waited_by_thread(process: str) -> dict[str, float]:
     """Returns each thread's seconds in the run queue, less what waking it takes."""
     waited = {}
-    for thread in _threads(process):
+    for folder in Path(cgroups.ROOT, "proc", process, "task").glob("*"):
+        thread = folder.name
         with suppress(ValueError):  # the thread has ended, or the kernel keeps no accounts
             _running, waiting_ns, turns = map(int, _read_proc(f"{process}/task/{thread}/schedstat").split())
             waited[thread] = waiting_ns / 1e9 - turns * _WAKE_SECONDS
     return waited
-
-
-def _process_cpus() -> set[int]:
-    """Returns the CPUs of all this process's threads, which OpenMP may have bound to one each."""
-    cpus = allowed_cpus()
-    for thread in _threads("self"):
-        with suppress(OSError):
-            cpus |= os.sched_getaffinity(int(thread))
-    return cpus
-
-
-def _threads(process: str) -> list[str]:
-    return [folder.name for folder in Path(cgroups.ROOT, "proc", process, "task").glob("*")]
-
-
-def _tick_seconds() -> float:
-    return 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
 
 
 def _read_proc(name: str) -> str:

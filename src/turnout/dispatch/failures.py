@@ -40,7 +40,7 @@ _DIAGNOSTIC = re.compile(
 )
 # The modules in a stack dump that show a process to be waiting for something outside it.
 _WAITS = {
-    "a file lock": re.compile(r'File ".*(filelock/\w+|file_baton)\.py"'),
+    "a file lock": re.compile(r'File ".*/(filelock/[\w/]+|file_baton)\.py"'),
     "the network": re.compile(r'File ".*/(socket|ssl|http/client|urllib3/[\w/]+|httpcore/[\w/]+)\.py"'),
 }
 

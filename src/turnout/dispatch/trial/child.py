@@ -24,9 +24,10 @@ _RETURNED_SHARE = 0.9  # of the time without a core; not all, so that a hang alw
 # OpenMP's idle threads spin for milliseconds, which makes a CPU's trial much slower while a core is busy.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+_LOOK_SECONDS = 1.0  # between readings of that time
 _OUTPUT_BYTES = 1 << 20  # of the end of a task's output, which is searched for a failure's cause
 _LOGGED_CHARACTERS = 4000
-_DUMP_SECONDS = 0.5  # for a child to print its stack
+_DUMP_POLLS = 30  # of a tenth of a second, for a child to print its stack
 logger = logging.getLogger(__name__)
 
 
@@ -37,7 +38,8 @@ class Child:
     _left: float  # of the patience
     _extensions: int
     _compiling: float | None  # the compilers' time when the patience began
-    _held_up: float | None  # how long it had been kept from a core by then
+    _held_up: float | None  # how long it had been kept from a core, at the last look
+    _since_look: float  # seconds
     _output_start: int  # of its task, in the log
 
     def __init__(self, setup: Setup) -> None:
@@ -75,7 +77,7 @@ class Child:
             return self._death()
         self._left -= seconds
         self._compiling = compiling if self._compiling is None else self._compiling
-        self._allow_for_load()
+        self._allow_for_load(seconds)
         if self._left > 0:
             return None
         if compiling > self._compiling + 0.1 and self._extensions < _MOST_EXTENSIONS:
@@ -114,13 +116,16 @@ class Child:
         self._running, self._extensions = running, 0
         self._compiling = None
         self._held_up = None
+        self._since_look = 0.0
         self._left = self._patience = running.allowance + (PATIENCE if running.provider else _OWN_PATIENCE)
         self.providers.update(filter(None, [running.provider]))
 
-    def _allow_for_load(self) -> None:
+    def _allow_for_load(self, seconds: float) -> None:
         """Gives back the patience that passed while the child had no core to run on."""
-        if self._patience - self._left < 1:  # most calls end before this is worth reading
+        self._since_look += seconds
+        if self._since_look < _LOOK_SECONDS:
             return
+        self._since_look = 0.0
         held_up = seconds_held_up(self._process.pid)
         if self._held_up is not None:
             self._left += _RETURNED_SHARE * max(held_up - self._held_up, 0.0)
@@ -128,11 +133,18 @@ class Child:
 
     def _hang(self) -> Failed:
         provider = self._running.provider
-        self._process.send_signal(signal.SIGUSR1)
-        time.sleep(_DUMP_SECONDS)
-        awaited = failures.awaited(self._output())
+        awaited = failures.awaited(self._stack_dump()) if provider else None
         reason = f"hung for {self._patience:.0f} s" + (f", waiting for {awaited}" if awaited else "")
         return Failed(provider, reason, passing=provider is None or bool(awaited), fatal=True, hung=True)
+
+    def _stack_dump(self) -> str:
+        """Has the child print where it is. The main thread comes last, and ends in `runpy`."""
+        self._process.send_signal(signal.SIGUSR1)
+        for _ in range(_DUMP_POLLS):
+            time.sleep(0.1)
+            if self._output().endswith("_run_module_as_main"):
+                break
+        return self._output()
 
     def _with_cause(self, failed: Failed) -> Failed:
         """Adds what the task printed to a failure, because builds often give their cause only there."""

@@ -173,7 +173,7 @@ class _Trial:
         """Queues a disturbed race once more, or empties the queue if the load is too steady for that."""
         lost, evidence = done.disturbance
         state = "quiet" if done.values else "disturbed"
-        logger.info("race of %s at %d tokens: %s, %.0f%% lost (%s)", task.op, task.tokens, state, 100 * lost, evidence)
+        logger.info("race of %s at %d tokens: %s, lost %.2f (%s)", task.op, task.tokens, state, lost, evidence)
         if done.values:
             self._quiet_races += 1
             self.disturbed.discard(task)
