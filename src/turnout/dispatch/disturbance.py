@@ -23,7 +23,7 @@ from turnout.dispatch.device import Device
 
 T = TypeVar("T")
 
-# One busy process beside a trial takes 0.4 or more, of a core or of a GPU.
+# On two cores, one busy process beside a trial takes about 0.8. A time-sliced GPU should lose half.
 MOST_LOST = 0.25
 
 _WAKE_SECONDS = 50e-6  # a thread waits this long even for an idle core

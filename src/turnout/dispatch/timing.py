@@ -57,12 +57,12 @@ def round_timer(device: Device, calls: Sequence[Call], count: int, capturable: b
         replay()
 
     def microseconds(held: object = calls) -> float:  # a graph does not keep alive the tensors that it reads
-        return _undisturbed(device, replay) * 1e6 / count
+        return undisturbed_seconds(device, replay) * 1e6 / count
 
     return microseconds
 
 
-def _undisturbed(device: Device, run: Call) -> float:
+def undisturbed_seconds(device: Device, run: Call) -> float:
     """Seconds. On a CPU, a short run is repeated if it lost a core meanwhile: that would outweigh all else."""
     times = []
     for _ in range(_MOST_ATTEMPTS if device.platform.kind == "cpu" else 1):

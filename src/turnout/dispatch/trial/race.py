@@ -21,6 +21,7 @@ from turnout.dispatch.timing import (
     rotating_inputs,
     round_timer,
     summarise,
+    undisturbed_seconds,
 )
 from turnout.dispatch.verdict import Timing
 
@@ -71,7 +72,7 @@ class Racer:
                     times[kernel.provider] = [1e6 * seconds]
                     continue
             else:
-                seconds = self.device.seconds(calls[-1])
+                seconds = undisturbed_seconds(self.device, calls[-1])
             count = min(calls_within(_ROUND_SECONDS, seconds), _MOST_CALLS)
             timers[kernel.provider] = round_timer(self.device, calls, count, kernel.capturable)
             times[kernel.provider] = []
