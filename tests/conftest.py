@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import math
 import os
 import signal
 from functools import partial
@@ -37,6 +38,14 @@ def repeatable(monkeypatch):
 def few_children(monkeypatch):
     """The run's other workers want the GPU and the cores too."""
     monkeypatch.setattr("turnout.dispatch.trial.pool._MOST_CHILDREN", 2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def timings_count_under_any_load():
+    """The run's other workers disturb them. Tests of that put the limit back."""
+    from turnout.dispatch import disturbance
+
+    disturbance.MOST_LOST = math.inf
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,8 +10,8 @@ from typing import Any
 
 from turnout.config import checks
 from turnout.config.engine import EngineConfig
+from turnout.config.host import host_memory
 from turnout.config.sampling import SamplingParams
-from turnout.dispatch.platform import host_memory
 from turnout.pipeline import Pipeline, Request
 from turnout.progress import progress_bar
 from turnout.prompts.inputs import PromptType
@@ -118,7 +118,11 @@ class LLM:
     ) -> list[Request]:
         media, requests = self._pipeline.prompts.media, []
         many = len(inputs) > 1 and (media.vision or media.audio)
-        with built_on_threads(build, inputs, host_memory()[0]) if many else nullcontext(map(build, inputs)) as prompts:
+        with (
+            built_on_threads(build, inputs, host_memory().available)
+            if many
+            else nullcontext(map(build, inputs)) as prompts
+        ):
             for index, given in enumerate(settings):
                 try:
                     prompt, params = next(prompts), given.clone()

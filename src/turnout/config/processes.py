@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from turnout.config.host import host_memory
-from turnout.config.host import usable_cores as usable_cores
+from turnout.config.host import host_memory, usable_cores
 
 _PARENT = "_TURNOUT_PARENT"  # it may die before its child can ask who it is
 _OTHER_FILES = 256

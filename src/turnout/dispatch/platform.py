@@ -5,8 +5,6 @@ import importlib.util
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from turnout.config.host import host_memory as host_memory
-
 UNKNOWN_VERSION = "unknown"  # which meets every requirement: the trial finds out
 
 

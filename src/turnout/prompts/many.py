@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from turnout.config.processes import usable_cores
+from turnout.config.host import usable_cores
 from turnout.prompts.abandon import abandoned
 from turnout.prompts.budget import MemoryAccount, MemoryBudget, memory_account
 from turnout.prompts.prompt import Piece, Prompt

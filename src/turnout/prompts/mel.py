@@ -27,7 +27,9 @@ def log_mel(
         places = np.minimum(places, 2 * (most_samples - 1) - places)  # the padded clip is mirrored at both ends
         block = np.where(places < len(samples), samples.take(places, mode="clip"), 0)
         spectrum = np.fft.rfft(sliding_window_view(block, window)[::hop] * taper)
-        mel[first : last + 1] = np.log10(np.maximum((spectrum.real**2 + spectrum.imag**2) @ filters, 1e-10))
+        # Not `@`, whose BLAS threads are one for each of the host's cores, whatever the container allows.
+        energy = np.einsum("tf,fb->tb", spectrum.real**2 + spectrum.imag**2, filters)
+        mel[first : last + 1] = np.log10(np.maximum(energy, 1e-10))
     np.maximum(mel, mel.max() - 8, out=mel)
     mel += 4
     mel /= 4

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from turnout.config.host import usable_cores
 from turnout.config.vision import VisionConfig
 from turnout.prompts import passage
 from turnout.prompts.decoding_memory import MemoryUse, scaling_memory
@@ -20,7 +21,7 @@ from turnout.prompts.tokenizer import Tokenizer
 from turnout.prompts.video_sampling import VideoSampler, timestamp
 from turnout.prompts.video_source import VideoFrames
 
-_THREADS = 4  # that scale frames, while the next are decoded
+_THREADS = min(4, usable_cores())  # that scale frames, while the next are decoded
 logger = logging.getLogger(__name__)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from turnout.config.host import usable_cores
 from turnout.prompts.budget import reserve_memory, reserve_more_memory
 from turnout.prompts.colors import RGB_BYTES, to_srgb
 from turnout.prompts.completeness import check_complete
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from av.container import InputContainer
     from av.video.reformatter import VideoReformatter
 
-_THREADS = 4
+_THREADS = min(4, usable_cores())
 _MOST_REORDERED = 16  # frames, in H.264 and HEVC
 _MOST_MISSING = 2  # frames in a row
 _SPARE_PIXELS = 2 * MAX_FRAME_PIXELS  # a fraction of a second's work, for a short recording whose frames grow

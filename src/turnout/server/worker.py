@@ -16,6 +16,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
+from turnout.config.host import host_memory
 from turnout.server import wire
 
 if TYPE_CHECKING:
@@ -51,7 +52,6 @@ class Worker(logging.Handler):
         logging.getLogger("turnout").addHandler(self)
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-        from turnout.dispatch.platform import host_memory
         from turnout.engine.report import blueprint_as_json
         from turnout.pipeline import Pipeline
 
@@ -65,7 +65,7 @@ class Worker(logging.Handler):
             dict(pipeline.blueprint.model.generation.sampling_defaults),
             blueprint_as_json(pipeline.blueprint),
         )
-        self.send(wire.Ready(pipeline.prompts, pipeline.admission, defaults, plan, host_memory()[1]))
+        self.send(wire.Ready(pipeline.prompts, pipeline.admission, defaults, plan, host_memory().total))
 
     def run(self) -> None:
         engine = self.pipeline.engine
