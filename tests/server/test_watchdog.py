@@ -67,10 +67,27 @@ def test_a_frozen_engine_ends_the_server(tiny):
         assert_fails_its_request_and_exits(server, "it has not answered for 2 s")
 
 
-def test_a_step_that_never_returns_ends_the_server(tiny, monkeypatch, tmp_path):
-    plugin = plant(monkeypatch, tmp_path, "hangs_on_cue")
-    monkeypatch.setenv("PYTHONPATH", str(plugin.parent), prepend=":")
-    monkeypatch.setenv("PLANTED_CUE", str(tmp_path / "cue"))
-    with Server(tiny("llama"), "--engine-timeout", 2, "--enforce-eager") as server:
+@pytest.fixture
+def faulty_server(tiny, monkeypatch, tmp_path):
+    """Starts a server whose norm kernel has a fault."""
+
+    def start(fault):
+        plugin = plant(monkeypatch, tmp_path, fault)
+        monkeypatch.setenv("PYTHONPATH", str(plugin.parent), prepend=":")
+        monkeypatch.setenv("PLANTED_CUE", str(tmp_path / "cue"))
+        server = Server(tiny("llama"), "--engine-timeout", 2, "--enforce-eager")
         (tmp_path / "cue").write_text(str(server.children()[0].pid))
+        return server
+
+    return start
+
+
+def test_a_step_that_never_returns_ends_the_server(faulty_server):
+    with faulty_server("hangs_on_cue") as server:
         assert_fails_its_request_and_exits(server, "a step has made no progress for 2 s")
+
+
+def test_a_step_may_outlast_the_timeout_while_its_kernels_return(faulty_server):
+    with faulty_server("slow_on_cue") as server:  # nine norms of 0.7 s
+        assert server.complete(max_tokens=1).usage.completion_tokens == 1
+        assert server.ask("/health")[0] == 200

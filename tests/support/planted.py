@@ -121,6 +121,7 @@ AFTERWARDS = dict(
     compiles_for_long=compile_for_long,
     wrong_on_rank_1=lambda out: out * 1.05 if os.environ["RANK"] == "1" else out,
     hangs_on_cue=on_cue(lambda: time.sleep(600)),
+    slow_on_cue=lambda out: on_cue(lambda: time.sleep(0.7) or out)(out),
     raises_on_cue=on_cue(lambda: fail(RuntimeError("an illegal memory access was encountered"))),
 )
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from turnout.config.host import host_memory
+from turnout.dispatch.activity import KernelActivity
 from turnout.dispatch.host_graph import HostGraph
 from turnout.dispatch.platform import Platform
 
@@ -31,6 +33,11 @@ class Device:
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         self.torch = torch.device("cpu")
+
+    @cached_property
+    def activity(self) -> KernelActivity:
+        """The kernel calls of the models on this device."""
+        return KernelActivity()
 
     @property
     def identity(self) -> str:

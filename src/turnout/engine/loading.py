@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from turnout.dispatch.device import Device
 from turnout.dispatch.layout import Layout
+from turnout.dispatch.op import Function, Op
 from turnout.engine.blueprint import Blueprint, Parts, build_parts
 from turnout.models import checkpoint
 from turnout.models.builder import Builder
@@ -67,7 +68,11 @@ def _attempt(
 ) -> Parts | tuple[Layout, str]:
     """The model, or a layout's objection. In that case nothing is left holding memory."""
     survey, plan = blueprint.survey, blueprint.plan
-    bind, ranks = partial(plan.bind, device=device), replace(survey.ranks, sum=group.sum, gather=group.gather)
+
+    def bind(op: Op[Any], spec: Any) -> Function:
+        return device.activity.counted(plan.bind(op, spec, device))
+
+    ranks = replace(survey.ranks, sum=group.sum, gather=group.gather)
     builder = Builder(survey.dtype, survey.block_size, device.torch, bind, ranks, survey.weight_dtype)
     parts = build_parts(builder, blueprint.model, blueprint.media)
     if files:

@@ -22,6 +22,9 @@ from turnout.server import wire
 if TYPE_CHECKING:
     from turnout.pipeline import Pipeline
 
+_SLOWEST_CPU = 1e9  # bytes of weights that it multiplies by one token in a second
+_MIN_SECONDS_PER_TOKEN = 0.02  # for a small model, whose attention over a long context outweighs its weights
+
 
 class Worker(logging.Handler):
     """Only the main thread touches the engine. Another reads the socket, and leaves it chores for between steps."""
@@ -36,6 +39,7 @@ class Worker(logging.Handler):
         self._compiling: set[str] = set()
         self._busy = False
         self._steps = 0
+        self._seconds_per_token = 0.0  # the longest that one kernel may compute; on a GPU, none takes long
         self._received = 0  # completions
 
     def send(self, message: object) -> None:
@@ -57,6 +61,8 @@ class Worker(logging.Handler):
 
         self.pipeline = pipeline = Pipeline(config, self.fail)
         pipeline.start(lambda phase, done: self.send(wire.Progress(phase, done)))
+        if not pipeline.blueprint.plan.platform.asynchronous:
+            self._seconds_per_token = max(pipeline.blueprint.survey.weight_bytes / _SLOWEST_CPU, _MIN_SECONDS_PER_TOKEN)
         gc.freeze()  # a full collection would otherwise walk PyTorch's objects, and stall every stream
         # A service manager signals every process at once.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated("the engine's process"))
@@ -101,7 +107,12 @@ class Worker(logging.Handler):
             time.sleep(wire.HEARTBEAT_SECONDS)
 
     def _heartbeat(self) -> wire.Heartbeat:
-        return wire.Heartbeat(self._busy, self._steps, time.process_time())
+        if not self._busy:
+            return wire.Heartbeat()
+        activity = self.pipeline.shard.device.activity
+        tokens = max(activity.tokens, len(self.pipeline.engine.scheduler.running))  # a graph takes them all
+        grace_seconds = tokens * self._seconds_per_token
+        return wire.Heartbeat(True, self._steps + activity.calls, time.process_time(), grace_seconds)
 
     def _listen(self) -> None:
         try:
