@@ -14,7 +14,7 @@ def stream(tokenizer, prompt, tokens, reading, ends=(), **params):
     deltas = [reply.add(event) for event in events]
     (completion,) = reply.output.outputs
     calls = []
-    for piece in filter(None, (delta.tool_call for delta in deltas)):
+    for piece in (call for delta in deltas for call in delta.calls):
         if piece.name is not None:
             calls.append(ToolCall(piece.name, ""))
         assert piece.index == len(calls) - 1

@@ -61,6 +61,7 @@ def test_channels_become_reasoning_text_and_tool_calls():
         ("<|channel|>commentary to=functions.a.b <|constrain|>json", "a.b"),
         ("<|channel|>commentary to=functions.f<|constrain|> json", "f"),
         ("<|channel|>commentary to=functions.f json", "f"),
+        ("<|channel|>commentary <|constrain|>to=functions.f", "f"),
         ("<|channel|>analysis to=functions.f code", "f"),
         (" to=functions.f<|channel|>commentary to=functions.f<|channel|>commentary", "f"),
         ("<|channel|>commentary to=assistant<|channel|>commentary to=functions.f", "f"),

@@ -67,6 +67,45 @@ def test_only_the_assistants_own_open_block_makes_the_reply_begin_as_reasoning(p
     assert parse("\nA\n</think>\n\nB", prompt) == expected
 
 
+@pytest.mark.parametrize("ending", ["", "\n", "\n</think>", "\n</think>\n\n"])
+@pytest.mark.parametrize("params", [{}, dict(skip_special_tokens=False, include_stop_str_in_output=True)])
+def test_calls_that_end_the_turn_inside_the_think_block_are_calls(ending, params):
+    name_last = '<tool_call>{"arguments": {"a": "</tool_call>"}, "name": "天"}</tool_call>'
+    reply = f"Not {call('{}', '天')}, but:\n{call()}\n{name_last}{ending}{END}"
+    expected = (f"Not {call('{}', '天')}, but:", "", ("f", "{}"), ("天", '{"a": "</tool_call>"}'))
+    assert parse(f"<think>\n{reply}", **params) == expected
+    assert parse(reply, ASK + "<think>\n", **params) == expected
+
+
+def test_a_whole_call_ends_the_reasoning_without_its_closing_tag():
+    assert parse(f"<think>\n{call().removesuffix('</tool_call>')}{END}") == (None, "", ("f", "{}"))
+
+
+@pytest.mark.parametrize(
+    "reasoning",
+    [
+        f"{call()}\nOr not.",
+        call(name="unknown"),
+        call('{"a": 1}]'),
+        f'{call()}\n<tool_call>\n{{"name": "f", "arguments": {{"a": ',
+        f"{call()}</tool_call>",
+        "Use <tool_call>",
+    ],
+)
+def test_any_other_call_inside_the_think_block_stays_reasoning(reasoning):
+    assert parse(f"<think>\n{reasoning}{END}") == (reasoning, "")
+
+
+def test_a_call_inside_the_think_block_is_reasoning_if_the_reply_goes_on_or_is_cut_off():
+    assert parse(f"<think>\n{call()}") == (call(), "")
+    assert parse(f"<think>\n{call()}\n</think>\n\n{call(name='天')}{END}") == (call(), "", ("天", "{}"))
+
+
+def test_reasoning_about_the_tag_does_not_stall_the_stream():
+    _, deltas = stream(TOKENIZER, ASK, ids("<think>\nA <tool_call> is x"), CHAT)
+    assert "".join(delta.reasoning for delta in deltas[:-1]).startswith("A <tool_call> is")
+
+
 def test_a_run_of_newlines_does_not_stall_the_stream():
     _, deltas = stream(TOKENIZER, ASK, ids("\n") * 9 + ids("A"), CHAT)
     assert [delta.text for delta in deltas] == [""] * 3 + ["\n"] * 6 + ["\n\n\nA"]
@@ -89,6 +128,8 @@ def test_the_name_comes_whole_and_the_arguments_as_they_are_written():
         ('{"name":"f","arguments":{"a":"</tool_call><tool_call>\\"}"}}', '{"a":"</tool_call><tool_call>\\"}"}'),
         ('{"name": "f", "arguments": "{\\"a\\": \\"\\ud800\\"}"}', '{"a": "\\ud800"}'),
         ('{"name": "\\u0066"}', "{}"),
+        ('{"name": "f", "arguments": null}', "{}"),
+        ('{"n\\u0061me": "f", "\\u0061rguments": {"a": 1}}', '{"a": 1}'),
         ('{"name": "f", "arguments": {"a": 1}', '{"a": 1}'),
         ('{"name": "f", "arguments": {"a": "1}}', '{"a": "1}}\n'),
     ],

@@ -16,3 +16,20 @@ class Delta:
     text: str = ""
     reasoning: str = ""
     tool_call: ToolCallDelta | None = None
+    later_calls: tuple[ToolCallDelta, ...] = ()  # where one token settles several calls
+
+    @property
+    def calls(self) -> list[ToolCallDelta]:
+        return [self.tool_call, *self.later_calls] if self.tool_call else []
+
+    def extend(self, other: "Delta") -> None:
+        """Adds the delta that follows this one."""
+        self.text += other.text
+        self.reasoning += other.reasoning
+        for call in other.calls:
+            if self.tool_call is None:
+                self.tool_call = call
+            elif self.calls[-1].index == call.index:
+                self.calls[-1].arguments += call.arguments
+            else:
+                self.later_calls += (call,)

@@ -76,6 +76,11 @@ class HarmonyParser:
             self._end_header("open", Delta(0))
         self._begin_reply()  # only the prompt's place in the format counts, not what it said
 
+    @property
+    def in_text(self) -> bool:
+        """Whether the next token would be a part of the answer."""
+        return not self._header and self._target == "text"
+
     def add(self, token_id: int, delta: Delta) -> None:
         marker = self._markers.get(token_id)
         if marker is None:
@@ -98,8 +103,8 @@ class HarmonyParser:
             if self._header_length > MAX_HEADER:  # it is a message with no <|message|>, and must not be held for ever
                 self._end_header("open", delta)
 
-    def finish(self, delta: Delta) -> None:
-        """Write what is held back, as no more tokens come."""
+    def finish(self, delta: Delta, stopped: bool) -> None:
+        """Write what is held back, as no more tokens come. Only harmony's own tokens end a header."""
         self._end_message("cut", delta)
 
     def _begin_reply(self) -> None:

@@ -60,7 +60,8 @@ def read_header(sections: Sequence[Section], ending: Ending) -> Header:
 
 def _take_name(section: Section) -> tuple[str, str]:
     """The role, channel or type that the section starts with, and the text after it."""
-    if section.marker == "constrain" and (found := _TYPE.match(section.text)):
+    is_recipient = _RECIPIENT.match(section.text.lstrip())
+    if section.marker == "constrain" and not is_recipient and (found := _TYPE.match(section.text)):
         return found[0], section.text[found.end() :]
     text = section.text.lstrip()
     name = next(filter(text.startswith, _NAMES[section.marker]), "")

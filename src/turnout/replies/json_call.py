@@ -7,7 +7,7 @@ from collections.abc import Collection
 from turnout.replies.delta import Delta, ToolCallDelta
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
-_NAME_FIRST = re.compile(rf'\s*\{{\s*"name"\s*:\s*({_STRING})\s*,\s*"arguments"\s*:\s*')
+_NAME_FIRST = re.compile(rf"\s*\{{\s*({_STRING})\s*:\s*({_STRING})\s*,\s*({_STRING})\s*:\s*")
 _NAME_LAST = re.compile(rf'\s*\{{\s*"arguments"\s*:\s*(\{{.*\}})\s*,\s*"name"\s*:\s*{_STRING}\s*\}}\s*', re.DOTALL)
 
 
@@ -25,6 +25,15 @@ class JsonCall:
     def in_string(self) -> bool:
         """No JSON string holds a line break, so a stray quote cannot swallow a tag on a line of its own."""
         return self._quoted and not self._new_line
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the call's outer object has closed."""
+        return self._objects > 0 and self._depth <= 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.named and not self._kept
 
     def add(self, text: str, delta: Delta) -> None:
         arguments = ""
@@ -69,8 +78,10 @@ class JsonCall:
     def _begin(self, delta: Delta) -> bool:
         """Give out the name, if the object that has just opened is the arguments of a known tool."""
         found = _NAME_FIRST.fullmatch("".join(self._kept))
-        name = _load(found[1]) if found else None
-        if isinstance(name, str) and name in self._names:
+        if found is None:
+            return False
+        first_key, name, second_key = map(_load, found.groups())
+        if (first_key, second_key) == ("name", "arguments") and isinstance(name, str) and name in self._names:
             self.named, self._streaming, self._kept = True, True, []
             delta.tool_call = ToolCallDelta(self._index, name)
         return self.named
@@ -81,7 +92,7 @@ def _read_whole(text: str) -> tuple[str, str] | None:
     call = _load(text)
     if not isinstance(call, dict) or not isinstance(name := call.pop("name", None), str):
         return None
-    if not call:
+    if call in ({}, {"arguments": None}):
         return name, "{}"
     if list(call) != ["arguments"]:
         return None

@@ -11,11 +11,13 @@ import tokenizers
 
 from turnout.replies.delta import Delta
 from turnout.replies.detokenizer import Detokenizer
+from turnout.replies.held_calls import HeldCalls
 from turnout.replies.json_call import JsonCall
 from turnout.replies.reading import Reading
 from turnout.replies.vocabulary import Vocabulary
 
 AFTER_THINK = "\n\n"
+TURN_START = "<|im_start|>"
 _MOST_HELD = 3  # newlines: more than the format puts before a tag. A longer run must not stall a stream.
 _ENDING = 8  # tokens: enough for an empty think block
 
@@ -61,7 +63,7 @@ class Qwen:
 
     def _open_turn(self, prompt: Sequence[int]) -> str:
         """What the prompt holds of the assistant's turn. Users can write the tags, but not <|im_start|>."""
-        start_id, end_id = map(self.tokenizer.token_to_id, ("<|im_start|>", "<|im_end|>"))
+        start_id, end_id = map(self.tokenizer.token_to_id, (TURN_START, "<|im_end|>"))
         start = next((i for i in reversed(range(len(prompt))) if prompt[i] == start_id), None)
         if start is None:  # another template's turns: only a tag at the very end is surely the template's own
             _, tag, rest = self._decode(prompt[-_ENDING:]).rpartition("<think>")
@@ -77,7 +79,8 @@ class Qwen:
 class QwenParser:
     """Sorts one completion's tokens into reasoning, text and tool calls, which it writes to the delta it is given.
 
-    Where a call is forced and there are no tags for calls, the whole answer is one.
+    Where a call is forced and there are no tags for calls, the whole answer is one. Calls inside the think block are
+    held back: they are calls if the turn ends with them, and reasoning if anything else follows.
     """
 
     def __init__(
@@ -88,6 +91,8 @@ class QwenParser:
         self._think = qwen.think
         self._call_tags = qwen.call if self._names and not reading.forbid_calls else None
         self._bare_call = reading.must_call and not qwen.call
+        self._one_call = not reading.parallel_calls
+        self._held_calls: HeldCalls | None = None
         self._part = place.part
         self._detokenizer = self._new_detokenizer()
         self._call: JsonCall | None = None
@@ -97,7 +102,58 @@ class QwenParser:
         self._owed = place.newlines
         self._after_tag = place.part == "reasoning" and not place.begun  # and nothing but newlines since
 
+    @property
+    def in_text(self) -> bool:
+        """Whether the next token would be a part of the answer."""
+        return self._part != "reasoning" and self._call is None
+
+    @property
+    def is_past_reasoning(self) -> bool:
+        return self._part == "answer"
+
+    def calls_in_reasoning(self) -> list[int]:
+        """Returns the tokens of the calls that the reasoning would yield if the turn ended here."""
+        return self._held_calls.call_tokens() if self._held_calls else []
+
     def add(self, token_id: int, delta: Delta) -> None:
+        if self._held_calls:
+            if self._held_calls.add(token_id):
+                return
+            self._release_as_reasoning(delta)
+        if self._call_tags and token_id == self._call_tags.open and self._part == "reasoning" and self._think:
+            self._held_calls = HeldCalls(self._vocabulary, self._call_tags, self._think.close, self._names)
+            self._held_calls.add(token_id)
+        else:
+            self._read(token_id, delta)
+
+    def finish(self, delta: Delta, stopped: bool) -> None:
+        """Write what is held back, as no more tokens come. `stopped` is false if the reply was cut off."""
+        if self._held_calls and self.calls_in_reasoning() and stopped:
+            self._release_as_calls(delta)
+        self._release_as_reasoning(delta)
+        self._flush(delta)
+        if self._one_call and self._calls and self._call and self._call.is_empty:
+            self._call = None  # the grammar ends the turn at a second call's tag
+        self._end_call("", delta)
+        self._write(self._held, delta)
+
+    def _release_as_reasoning(self, delta: Delta) -> None:
+        tokens = self._held_calls.tokens if self._held_calls else []
+        self._held_calls = None
+        for token_id in tokens:
+            self._read(token_id, delta)
+
+    def _release_as_calls(self, delta: Delta) -> None:
+        """Writes the held calls whole, as if the think block had closed before them."""
+        assert self._held_calls
+        first, *later = self._held_calls.calls()
+        self._held_calls = None
+        self._flush(delta)
+        self._held = ""
+        delta.tool_call = first
+        delta.later_calls = tuple(later)
+
+    def _read(self, token_id: int, delta: Delta) -> None:
         think, tags = self._think, self._call_tags
         if think and token_id == think.close and self._part == "reasoning":
             self._flush(delta)
@@ -110,12 +166,6 @@ class QwenParser:
             self._take_call_tag(token_id == tags.open, delta)
         else:
             self._take(self._detokenizer.add(token_id), delta)
-
-    def finish(self, delta: Delta) -> None:
-        """Write what is held back, as no more tokens come."""
-        self._flush(delta)
-        self._end_call("", delta)
-        self._write(self._held, delta)
 
     def _take_call_tag(self, opens: bool, delta: Delta) -> None:
         if self._call.in_string if self._call else not opens:

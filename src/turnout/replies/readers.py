@@ -16,6 +16,7 @@ from turnout.replies.events import TokenEvent
 from turnout.replies.harmony import Harmony, HarmonyParser
 from turnout.replies.qwen import Qwen, QwenParser
 from turnout.replies.reading import Reading
+from turnout.replies.special_stops import SpecialStopReader, special_stops
 from turnout.replies.stops import StopStrings
 from turnout.replies.vocabulary import Vocabulary
 
@@ -24,6 +25,8 @@ _MAX_PEEK = 64  # byte tokens; a longer run is searched for stop strings once, w
 
 class PlainReader:
     """Tokens go through the detokenizer, then past the stop strings."""
+
+    in_text = True
 
     def __init__(self, vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
         self._params = params
@@ -52,6 +55,10 @@ class ParsingReader:
         self._parser, self._markers, self._params = parser, markers, params
         self._stops = _stop_strings(params)
 
+    @property
+    def in_text(self) -> bool:
+        return self._parser.in_text
+
     def add(self, event: TokenEvent, count: int, delta: Delta) -> str | None:
         stops, last = self._stops, event.finish_reason is not None
         if stops and count == self._params.min_tokens + 1:
@@ -59,14 +66,23 @@ class ParsingReader:
         if event.token_id is not None and (_is_shown(event, self._params) or event.token_id in self._markers):
             self._parser.add(event.token_id, delta)
         if last:
-            self._parser.finish(delta)
+            self._parser.finish(delta, stopped=event.finish_reason == "stop")
         return _cut_at_stop(stops, delta, last) if stops else None
 
 
 def make_readers(
     vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading
+) -> Sequence[PlainReader | ParsingReader | SpecialStopReader]:
+    """Returns a reader for each completion."""
+    readers = _format_readers(vocabulary, prompt_token_ids, params, reading)
+    stops = special_stops(vocabulary, _stop_list(params))
+    return [SpecialStopReader(reader, vocabulary, stops, params) for reader in readers] if stops else readers
+
+
+def _format_readers(
+    vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading
 ) -> Sequence[PlainReader | ParsingReader]:
-    """One for each completion. Whoever asks to see special tokens gets harmony as the model wrote it."""
+    """Whoever asks to see special tokens gets harmony as the model wrote it."""
     harmony = Harmony.of(vocabulary.tokenizer) if params.skip_special_tokens and reading.style != "plain" else None
     if harmony and (message := harmony.open_message(prompt_token_ids)) is not None:
         names = {tool.name for tool in reading.tools} if reading.style == "chat" else None
@@ -85,8 +101,12 @@ def reads_tool_calls(tokenizer: tokenizers.Tokenizer) -> bool:
     return Harmony.of(tokenizer) is not None or Qwen.of(tokenizer).call is not None
 
 
+def _stop_list(params: SamplingParams) -> list[str]:
+    return [params.stop] if isinstance(params.stop, str) else params.stop or []
+
+
 def _stop_strings(params: SamplingParams) -> StopStrings | None:
-    stops = [params.stop] if isinstance(params.stop, str) else params.stop
+    stops = _stop_list(params)
     return StopStrings(stops, params.include_stop_str_in_output) if stops else None
 
 

@@ -95,6 +95,7 @@ class _Fields:
             if call.name is not None:
                 self._calls.append((call.name, []))
             self._calls[call.index][1].append(call.arguments)
+            self._calls += [(later.name or "", [later.arguments]) for later in delta.later_calls]
 
     def fill(self, completion: CompletionOutput) -> None:
         completion.text = "".join(self._text)

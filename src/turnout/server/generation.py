@@ -73,7 +73,7 @@ class Generation:
         if reason == "error":
             self.fail(_no_token(choice.job))
         else:
-            self._pieces.append(Piece(choice, delta, range(before, len(choice.output.token_ids)), bool(reason)))
+            self._pieces += _pieces(choice, delta, range(before, len(choice.output.token_ids)), bool(reason))
             if not self._unscored:
                 self._news.set()
         if reason:
@@ -109,6 +109,17 @@ class Generation:
             sum(len(choice.output.token_ids) for choice in self.choices),
         )
         return counts | {"prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens or 0 for r in requests)}}
+
+
+def _pieces(choice: Choice, delta: Delta, tokens: range, last: bool) -> list[Piece]:
+    """Returns a step's delta as pieces that hold one tool call at most."""
+    pieces = []
+    for call in delta.later_calls:
+        pieces.append(Piece(choice, delta, tokens, last=False))
+        delta = Delta(delta.index, tool_call=call)
+        tokens = range(tokens.stop, tokens.stop)
+    pieces.append(Piece(choice, delta, tokens, last))
+    return pieces
 
 
 def _no_token(job: wire.Job) -> ApiError:
