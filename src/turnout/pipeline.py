@@ -44,6 +44,7 @@ class Pipeline:
             self.tokenizer = Tokenizer(self.blueprint.files)
             self.harmony = Harmony.of(self.tokenizer.backend)
             self._apply_limits()
+            self.grammars = Grammars(self.tokenizer.backend, self.admission.vocab_size, self.admission.eos_token_ids)
         self._request_ids = map(str, itertools.count())
         self._turn = threading.Lock()
 
@@ -85,7 +86,6 @@ class Pipeline:
             seed=config.seed,
             shrinks=config.max_model_len is None,
         )
-        self.grammars = Grammars(self.tokenizer.backend, model.vocab_size, self.admission.eos_token_ids)
 
     def reset(self) -> None:
         with self._turn:

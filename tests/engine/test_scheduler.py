@@ -1,5 +1,7 @@
 """The scheduler and the block tables, against a model of the cache that remembers what each slot holds."""
 
+from unittest.mock import patch
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,24 +49,39 @@ def next_token(tokens):
     spare=st.integers(0, 12),
     max_seqs=st.integers(1, 5),
     caching=st.booleans(),
+    lateness=st.lists(st.sampled_from([0, 0, 1, 4]), max_size=30),
+    long_pause=st.sampled_from([0, 1e9]),
 )
 def test_every_token_sees_its_own_past_and_every_block_comes_back(
-    requests, windows, block_size, budget, spare, max_seqs, caching
+    requests, windows, block_size, budget, spare, max_seqs, caching, lateness, long_pause
 ):
+    """`lateness` is for how many steps each sampled token's mask keeps its sequence paused."""
     layout = CacheLayout.for_layers(windows, block_size, budget)
     seqs = [sequence(prompt, count, prompt_logprobs=0 if scored else None) for prompt, count, scored, _ in requests]
     stop_after = {seq: request[3] for seq, request in zip(seqs, requests, strict=True)}
     blocks = max(layout.peak_blocks(seq.max_length) for seq in seqs) + spare
     scheduler = scheduler_for(seqs, layout, blocks, max_seqs, caching)
     cache, scored, in_flight = {}, {seq: [] for seq in seqs}, {}
-    for _ in range(3000):
-        work = scheduler.schedule()
+    delays = iter(lateness)
+    resume_at = {}
+    for step in range(3000):
+        for seq in [seq for seq in scheduler.paused if resume_at[seq] <= step]:
+            scheduler.resume(seq)
+        with patch("turnout.engine.scheduler.LONG_PAUSE", long_pause):
+            work = scheduler.schedule()
         assert sum(each.stop - each.start for each in work) <= budget
         assert len({each.seq.seat for each in work}) == len(work) <= max_seqs
         for seq, token in in_flight.items():  # as with overlap, tokens arrive after the next step is planned
             seq.tokens.append(token)
             seq.finished |= len(seq.tokens) - seq.prompt_length >= stop_after[seq]
         in_flight = {each.seq: next_token(each.seq.tokens) for each in work if each.samples}
+        for seq in [seq for seq in in_flight if not seq.finished]:
+            delay = next(delays, 0)
+            if delay:
+                del in_flight[seq]
+                seq.take_back_sample()
+                scheduler.pause(seq)
+                resume_at[seq] = step + delay
         tables = [(each, group, table) for each in work for group, table in enumerate(each.seq.block_tables)]
         for each, group, table in tables:
             for index in range(each.start, each.stop):
@@ -76,7 +93,7 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
         for each in work:
             assert all(each.start < index <= each.stop for index in each.scored)
             scored[each.seq] += each.scored
-        if not (scheduler.running or scheduler.waiting):
+        if not (scheduler.running or scheduler.waiting or scheduler.paused):
             break
     assert scheduler.tables.pool.free == blocks
     for seq in seqs:

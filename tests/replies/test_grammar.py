@@ -6,19 +6,22 @@ import pickle
 import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from pydantic import BaseModel, Field
 
+from tests.replies.masked_models import Model
 from tests.replies.sample_tokenizers import byte_level, harmony, qwen, sentence_piece, word_level
 from tests.replies.streams import stream
-from turnout import SamplingParams, StructuredOutputsParams
+from turnout import StructuredOutputsParams
 from turnout.config.structured import MAX_DEPTH, MAX_SIZE
-from turnout.replies.grammar import Grammars
+from turnout.replies import compiler, constraints, masks
 from turnout.replies.reading import Reading, Tool
 
 
@@ -34,35 +37,6 @@ class Path(BaseModel, extra="forbid", strict=True):
 
 class Empty(BaseModel, extra="forbid"):
     pass
-
-
-class Model:
-    def __init__(self, tokenizer, prompt, *ends):
-        self.tokenizer, self.prompt = tokenizer, prompt
-        self.ends = frozenset(map(tokenizer.token_to_id, ends))
-        self.size = tokenizer.get_vocab_size() + 5
-        self.grammars = Grammars(tokenizer, self.size, self.ends)
-
-    def compile(self, reading, structured=None, after="", **params):
-        params = SamplingParams(structured_outputs=structured and StructuredOutputsParams(**structured), **params)
-        return self.grammars.compile(self.tokenizer.encode(self.prompt + after).ids, params, reading)
-
-    def allows(self, reply, *request, **settings):
-        mask, tokens = self.compile(*request, **settings)(), self.tokenizer.encode(reply).ids
-        return all(mask(tokens[:index])[token] for index, token in enumerate(tokens))
-
-    def walks(self, reading, structured=None, after="", count=12):
-        """Added tokens and JSON's closing marks are favoured, so that each part ends soon."""
-        new_mask, random = self.compile(reading, structured, after), np.random.default_rng(0)
-        weights = np.ones(self.size)
-        weights[[*self.tokenizer.get_added_tokens_decoder(), *self.tokenizer.encode('"}]').ids]] = 30
-        for _ in range(count):
-            mask, tokens = new_mask(), []
-            while not tokens or tokens[-1] not in self.ends:
-                odds = weights * mask(tokens)
-                tokens.append(int(random.choice(self.size, p=odds / odds.sum())))
-                assert tokens[-1] < self.tokenizer.get_vocab_size()
-            yield stream(self.tokenizer, self.prompt + after, tokens, reading, self.ends)[0]
 
 
 END, NEXT = "<|im_end|>", "<|start|>assistant"
@@ -134,8 +108,8 @@ def test_unforced_calls_keep_to_what_was_asked(model):
         (dict(choice=["", "a", "ab", '"😀\n', "<think>"]), '|a|ab|"😀\n|<think>'),
         (dict(grammar='root ::= "(" root ")" | "~"'), r"\(*~\)*"),
         (dict(grammar='start: text text\ntext: "a"~2 | /~/ // a ~ b'), "(aa|~){2}"),
-        (dict(json_object=True), r"(?s)\{.*\}"),
-        (dict(json='{"type": "integer", "minimum": 1, "maximum": 99}'), "[1-9][0-9]?"),
+        (dict(json_object=True), r"(?s)\s*\{.*\}\s*"),
+        (dict(json='{"type": "integer", "minimum": 1, "maximum": 99}'), r"\s*[1-9][0-9]?\s*"),
     ],
 )
 @pytest.mark.parametrize("model", [QWEN, HARMONY, BARE])
@@ -156,6 +130,7 @@ def test_reasoning_is_free_but_cannot_end_the_reply():
     for reply in ("<|return|>", "<|channel|>analysis<|message|>Hm<|return|>", f"{THOUGHT}</s>", f"{FINAL}yes<|call|>"):
         assert not HARMONY.allows(reply, CHAT, yes)
     assert not HARMONY.allows(FINAL, REQUIRED)
+    assert not HARMONY.allows("<|channel|>commentary<|message|>", AUTO, yes)
 
 
 def test_a_model_that_does_not_think_is_not_led_into_it():
@@ -175,9 +150,125 @@ def test_calls_are_as_free_as_the_request_leaves_them():
         assert model.compile(reading, min_tokens=1) is None
 
 
+@pytest.mark.parametrize(
+    ("grammar", "reply", "other"),
+    [
+        ('?start: "a"', "a", "b"),
+        ('start[capture]: "a" // b ::= c', "a", "b"),
+        ('start: "a" <tool_response> "b"', "a<tool_response>b", "ab"),
+        ('start: "a" <[0]>', "a<|im_start|>", "a"),
+        ('start: A\nA: /[a-z]+/ & ~"no"', "not", "no"),
+        ('%llguidance {"ignore_once": true}\n%ignore " "\nstart: "a" "b"', "a b", "a  b"),
+        ('%llguidance {"allow_invalid_utf8": true, "no_forcing": false}\nstart: /a+/', "aa", "b"),
+        ('start: a "!"\na[suffix="."]: /.*/', "so.!", "so.."),
+        ('start: a\na[stop="."]: /.*/', "so.", "so.."),
+        ("start: a\na[temperature=2, max_tokens=9]: /a+/", "aa", "b"),
+        ('start: "%json {" %json {"type": "string"} // %json {', '%json {"Z\\u00fcrich"', "%json {1"),
+        ('start: %lark {\nstart: %regex {"substring_words": "a b c"}\n}', "b c", "a c"),
+        ("%import common.INT\nstart: INT", "12", "a"),
+        ('# digits\nroot ::= [0-9]+ tail\ntail ::=\n "\\u00e9"', "12é", "12"),
+        (r'root ::= "\u00e9ab\[" [\u0041-\u005d\]] "\U0001f600\\u0041"', "éab[]😀\\u0041", "éab[a😀\\u0041"),
+    ],
+)
+def test_any_grammar_that_llguidance_takes_is_enforced(grammar, reply, other):
+    for reading, before in [(Reading(), ""), (CHAT, "<think>\nHm\n</think>\n\n")]:
+        assert QWEN.allows(before + reply + END, reading, dict(grammar=grammar))
+        assert not QWEN.allows(before + other + END, reading, dict(grammar=grammar))
+
+
+def test_a_temperature_in_a_grammar_is_not_ignored_silently(caplog):
+    BARE.compile(CHAT, dict(grammar='start: "[temperature=" // [temperature='))
+    assert not caplog.text
+    BARE.compile(CHAT, dict(grammar="start: b\nb[temperature=2]: /b/"))
+    assert "temperature= has no effect" in caplog.text
+
+
+def test_a_schemas_own_options_for_llguidance_hold():
+    compact = dict(json={"type": "array", "x-guidance": {"whitespace_flexible": False}})
+    assert BARE.allows("[1,2]</s>", CHAT, compact)
+    assert not BARE.allows("[1, 2]", CHAT, compact)
+    assert not BARE.allows('"\\u0041', CHAT, dict(json={"x-guidance": {"json_allowed_escapes": "n"}}))
+
+
+def test_a_tag_is_text_wherever_the_parser_reads_it_as_text():
+    assert QWEN.allows(f"<think>a</think>b{END}", Reading(), dict(regex="<think>a</think>b"))
+    assert QWEN.allows(f'{{"a": "<think><tool_call>"}}{END}', CHAT, dict(json_object=True))
+    single = replace(AUTO, parallel_calls=False)
+    assert QWEN.allows(f"Use <think> and </think>.{END}", single)
+    assert QWEN.allows(WRONG.replace('""', '"</tool_call>"') + END, single)
+    assert not QWEN.allows("<think>", replace(CHAT, may_think=False), dict(regex=".*"))
+    assert not QWEN.allows('{"a": "<tool_call>', AUTO, dict(json_object=True))
+    assert not QWEN.allows("So <tool_call>", Reading("chat", forbid_calls=True))
+
+
+def test_a_second_call_ends_a_reply_that_may_have_only_one():
+    single = replace(AUTO, parallel_calls=False)
+    assert QWEN.allows(f"{CALL}\nDone.{END}", single)
+    tokens = QWEN.tokenizer.encode(f"{CALL}\n<tool_call>{END}").ids
+    assert QWEN.allows(tokens, single)
+    assert np.flatnonzero(QWEN.compile(single)()(tokens[:-1])).tolist() == tokens[-1:]
+    completion, _ = stream(QWEN.tokenizer, QWEN.prompt, tokens, single, QWEN.ends)
+    assert (completion.text, len(completion.tool_calls)) == ("", 1)
+
+
+@pytest.mark.parametrize("after", ["", "<think>\n"])
+def test_calls_inside_the_think_block_end_the_reply_only_if_they_fit(after):
+    strict = Reading("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
+    thought = "<think>\nSo.\n".removeprefix(after)
+    for reading, structured in [(strict, None), (strict, PATH), (strict, dict(regex="a")), (REQUIRED, None)]:
+        for ending in ("", "\n", "\n</think>\n\n"):
+            assert QWEN.allows(f"{thought}{WRONG} No.\n{CALL}\n{CALL}{ending}{END}", reading, structured, after)
+            assert not QWEN.allows(f"{thought}{WRONG}{ending}{END}", reading, structured, after)
+        assert not QWEN.allows(f"{thought}{CALL} or not{END}", reading, structured, after)
+    assert not QWEN.allows(f"{thought}{CALL}\n{CALL}{END}", replace(strict, parallel_calls=False), after=after)
+
+
+def test_a_slow_grammar_is_advanced_without_the_gil(monkeypatch):
+    without_gil = Mock(wraps=masks._consume_without_gil)
+    monkeypatch.setattr(masks, "_consume_without_gil", without_gil)
+    monkeypatch.setattr(masks, "_LONGEST_WITH_GIL", 0)
+    grammar = dict(grammar='start: s\ns: s s | s s s | "x"')
+    assert BARE.allows("xxx</s>", CHAT, grammar)
+    assert without_gil.call_count == 3
+    assert not BARE.allows("xxy", CHAT, grammar)
+
+
+def test_a_slow_compilation_holds_up_no_other_and_is_shared(monkeypatch):
+    model = Model(BARE.tokenizer, BARE.prompt, "</s>")
+    begun = threading.Semaphore(0)
+    release = threading.Event()
+    sources = []
+
+    def to_lark(constraint):
+        sources.append(constraint.source)
+        if constraint.source == "slow":
+            begun.release()
+            assert release.wait(60)
+        return constraints.to_lark(constraint)
+
+    monkeypatch.setattr(compiler, "to_lark", to_lark)
+    with ThreadPoolExecutor(2) as pool:
+        slow = [pool.submit(model.allows, "slow</s>", CHAT, dict(regex="slow")) for _ in range(2)]
+        assert begun.acquire(timeout=60)
+        assert model.allows("quick</s>", CHAT, dict(regex="quick"))
+        release.set()
+    assert all(future.result() for future in slow)
+    assert sources == ["slow", "quick"]
+
+
+def test_no_grammar_reads_the_vocabulary_once_it_is_prepared(monkeypatch):
+    model = Model(qwen(), QWEN.prompt, END)
+    model.grammars.prepare()
+    monkeypatch.setattr("turnout.replies.grammar.TokenIndex", None)
+    monkeypatch.setattr("turnout.replies.vocabulary.Vocabulary.all_bytes", None)
+    assert model.allows(CALL + END, REQUIRED)
+    Model(word_level(), "the", "</s>").grammars.prepare()  # such a model can still serve free requests
+
+
 def test_blanks_in_json_are_bounded():
     assert BARE.allows(json.dumps({"a": [{"b": 1}]}, indent=4) + "</s>", CHAT, dict(json_object=True))
-    for text in (" {", "{  ", "{\n\n", "{\n" + " " * 33, "{} "):
+    assert BARE.allows(' {  "a" :\t[1, \r\n\r\n' + " " * 64 + "2]}\n</s>", CHAT, dict(json_object=True))
+    for text in ("   {", "{" + " " * 9, "{\n\n\n", "{\n" + " " * 65, "{}\n\n\n"):
         assert not BARE.allows(text, CHAT, dict(json_object=True))
 
 
@@ -187,18 +278,13 @@ def test_blanks_in_json_are_bounded():
         (dict(json={"not": {"type": "string"}}), "JSON schema cannot be enforced.*not"),
         (dict(json={"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf constraints are not supported$"),
         (dict(json={"$ref": "other.json"}), "other.json"),
-        *((dict(json={name: {}}), name) for name in ("if", "contains", "propertyNames", "dependentRequired")),
-        (dict(json={"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (dict(json={"type": "string", "format": "colour"}), "colour"),
+        (dict(json={"$ref": "#"}), "only back to itself"),
         (dict(json={"$ref": "#/$defs/missing"}), "missing"),
         (dict(json={"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
-        (dict(json={"x-guidance": {"lenient": True}}), "x-guidance"),
+        (dict(json={"x-guidance": {"coerce_one_of": True}, "oneOf": [{}, {"type": "null"}]}), "oneOf"),
         (dict(grammar='start: %json {"x-guidance": {"lenient": true}, "not": {}}'), "not"),
-        (dict(grammar="start: <[1]>"), "names a token"),
-        (dict(grammar="start: <think>"), "names a token"),
-        (dict(grammar='start: A\nA: ~"a"'), "uses ~"),
-        (dict(grammar="start: a\na[temperature=2]: /a/"), "uses temperature"),
-        (dict(grammar='%llguidance {"allow_invalid_utf8": true}\nstart: /a/'), "uses %llguidance"),
+        (dict(grammar="start: <missing>"), "grammar cannot be enforced.*missing"),
+        (dict(grammar="start: %json {"), "grammar cannot be enforced"),
         (dict(grammar="root ::= ("), "neither Lark nor GBNF"),
         (dict(regex="(a"), "regex cannot be enforced.*unclosed group"),
         (dict(regex=r"[^\s\S]"), "no text fits it"),
@@ -223,7 +309,7 @@ def test_what_cannot_be_enforced_is_refused_in_a_line(structured, message):
         (HARMONY, Reading("chat", (Tool("a b"),), True), {}, "tool name 'a b'"),
         (QWEN, Reading("chat", must_call=True), {}, "no tool"),
         (QWEN, Reading("chat", (Tool("f", {"type": "string"}),), True), {}, "'f' must have the type object"),
-        (QWEN, Reading("chat", (Tool("f", {"not": {}}, strict=True),)), {}, "'f' cannot be enforced"),
+        (QWEN, Reading("chat", (Tool("f", {"not": {"required": ["a"]}}, strict=True),)), {}, "'f' cannot be enforced"),
         (QWEN, Reading("chat", (Tool("f", {"title": "a" * 90_000}),) * 6, True), {}, "together are longer"),
         (Model(word_level(), "the", "</s>"), REQUIRED, {}, "cannot use the model's tokenizer"),
     ],
@@ -276,6 +362,7 @@ def test_a_malformed_constraint_is_refused(given):
 def test_a_long_chain_of_references_does_not_crash_and_nothing_heavy_is_imported():
     script = """
 import sys
+from tests.replies.masked_models import Model
 from tests.replies.sample_tokenizers import byte_level
 from turnout import SamplingParams, StructuredOutputsParams
 from turnout.replies.grammar import Grammars

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from turnout.config.sampling import SamplingParams
 from turnout.engine.sequence import Sequence
 from turnout.prompts.prompt import Prompt
-from turnout.replies.grammar import NewMask, TokenMask
+from turnout.replies.masks import NewMask, TokenMask
 
 
 @dataclass
@@ -68,8 +68,9 @@ class Admission:
                 params=params,
                 max_length=min(length + reply, self.cache_length),
                 stop_token_ids=self._stops(params),
-                random=random.Random(f"{seed}/{index}"),
+                seed=f"{seed}/{index}",
                 token_mask=_both(only, new_mask() if new_mask else None),
+                has_grammar=new_mask is not None,
                 tokens=list(prompt.token_ids),
                 length=length,
                 unscored=range(1, length if params.prompt_logprobs is not None and index == 0 else 1),

@@ -1,7 +1,7 @@
 """The engine's loop: choose work, launch it, and record what the step before it gave."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.device import Arrays
 from turnout.engine.admission import Admission
+from turnout.engine.mask_workers import Mask, MaskWorkers, is_slow
 from turnout.engine.relay import Leader
 from turnout.engine.runner import Runner
 from turnout.engine.sampler import read_scores
@@ -19,12 +20,13 @@ from turnout.engine.step import describe_step
 from turnout.ops.sampling.op import NO_TOKEN
 from turnout.prompts.prompt import Prompt
 from turnout.replies.events import Scored, TokenEvent
-from turnout.replies.grammar import NewMask
+from turnout.replies.masks import NewMask
 
 
 class Launched(NamedTuple):
     work: list[Work]
     wait: Callable[[], Arrays]
+    late: Collection[Sequence]  # sampled without their masks
 
 
 class Engine:
@@ -38,6 +40,7 @@ class Engine:
     ) -> None:
         self.admission, self.runner, self.overlap = admission, runner, overlap
         self._new_scheduler, self._axes = new_scheduler, axes
+        self._masks = MaskWorkers()
         self.reset()
 
     def reset(self) -> None:
@@ -45,6 +48,7 @@ class Engine:
         self.scheduler = self._new_scheduler()
         self._unfinished: dict[tuple[str, int], Sequence] = {}
         self._launched: Launched | None = None
+        self._masks.clear()
         self.runner.reset()
 
     def add(self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: NewMask | None = None) -> None:
@@ -57,33 +61,65 @@ class Engine:
         if seq := self._unfinished.pop((request_id, index), None):
             seq.finished = True
             self.scheduler.withdraw(seq)
+            self._masks.cancel(seq)
 
     @property
     def busy(self) -> bool:
-        return bool(self._launched or self.scheduler.running or self.scheduler.waiting)
+        return bool(self._launched or self.scheduler.running or self.scheduler.waiting or self.scheduler.paused)
 
     @torch.inference_mode()
     def step(self) -> list[TokenEvent]:
-        """With overlap, the events are those of the step before: the device is never left waiting for the host."""
+        """With overlap, the events are those of the step before: the device is never left waiting for the host.
+
+        It never waits long for a mask, so it returns no events while only paused sequences remain.
+        """
+        if self.scheduler.paused:
+            self._resume_ready()
         work = self.scheduler.schedule()
         if not work:
+            if self.scheduler.paused and not self._launched:
+                self._masks.wait_briefly()
             return self._record()
         with self.runner.device.current():
             hidden = self.runner.forward(describe_step(work, self.scheduler.tables.layout, self._axes))
             sampling = describe_sampling(work, self.admission.vocab_size)
             # A mask follows from the newest token, so it waits for that, while the device runs the forward pass.
-            masked = [(each.seq, each.seq.token_mask) for each in work if each.samples and each.seq.token_mask]
+            masked = [each.seq for each in work if each.seq.token_mask and each.samples]
             events = self._record() if masked else []
-            masks = {s.sampled_row: mask(s.tokens[s.prompt_length :]) for s, mask in masked if not s.finished}
-            launched = Launched(work, self.runner.sample(hidden, sampling, masks))
+            masks, late = self._collect_masks(masked) if masked else ({}, ())
+            launched = Launched(work, self.runner.sample(hidden, sampling, masks), late)
         events += self._record()
         self._launched = launched
         return events if self.overlap else events + self._record()
 
+    def _collect_masks(self, seqs: list[Sequence]) -> tuple[dict[int, Mask], set[Sequence]]:
+        """Returns the step's masks by row, and the sequences whose masks were late.
+
+        A late sequence is sampled with the others, but its token is dropped, and it is paused until
+        its mask is ready. One whose masks are known to be slow is paused before it can be late.
+        """
+        seqs = [seq for seq in seqs if not seq.finished]
+        masks = {}
+        late = set()
+        for seq, mask in zip(seqs, self._masks.collect(seqs), strict=True):
+            if mask is None:
+                late.add(seq)
+                seq.take_back_sample()
+            else:
+                masks[seq.sampled_row] = mask
+            if mask is None or (is_slow(seq) and not seq.all_scheduled):
+                self.scheduler.pause(seq)
+        return masks, late
+
+    def _resume_ready(self) -> None:
+        for seq in [seq for seq in self.scheduler.paused if self._masks.is_ready(seq)]:
+            self.scheduler.resume(seq)
+
     def _record(self) -> list[TokenEvent]:
         if self._launched is None:
             return []
-        work, results = self._launched.work, self._launched.wait()
+        work, wait, late = self._launched
+        results = wait()
         self._launched = None
         tokens = iter(results["tokens"].tolist() if "tokens" in results else ())
         scores, prompt_scores = read_scores("output", results), read_scores("prompt", results)
@@ -94,8 +130,11 @@ class Engine:
                 seq.prompt_scores += (_top(score, top) for score in itertools.islice(prompt_scores, len(scored)))
             token, score = (next(tokens), next(scores, None)) if samples else (None, None)
             # A sequence that stopped early has run one step too many, whose token is dropped.
-            if not seq.finished and (samples or stop == seq.max_length):
+            if not seq.finished and (samples or stop == seq.max_length) and seq not in late:
                 events.append(self._event(seq, token, score))
+        for seq in self.scheduler.paused:
+            if len(seq.tokens) == seq.length:
+                self._masks.start(seq)
         return events
 
     def _event(self, seq: Sequence, token: int | None, score: Scored | None) -> TokenEvent:

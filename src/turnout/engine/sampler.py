@@ -46,7 +46,8 @@ class Sampler:
         """`masks` holds the allowed tokens of some rows. The result is read by `read_scores`."""
         arrays = dict(step.arrays)
         if masks:
-            arrays |= dict(mask_rows=np.array(list(masks), np.int64), mask_allowed=np.stack(list(masks.values())))
+            rows = sorted(masks)
+            arrays |= dict(mask_rows=np.array(rows, np.int64), mask_allowed=np.stack([masks[row] for row in rows]))
         given = self.device.upload(arrays) if arrays else {}
         results: Tensors = {}
         if "sample_from" in given:
@@ -84,7 +85,10 @@ class Sampler:
         if "penalty_rows" in given:
             logits[given["penalty_rows"]] = self._penalise(logits[given["penalty_rows"]], given)
         if "mask_rows" in given:
-            logits[given["mask_rows"]] = logits[given["mask_rows"]].masked_fill_(~given["mask_allowed"], -torch.inf)
+            rows = given["mask_rows"]
+            if len(rows) == len(logits):
+                return torch.where(given["mask_allowed"], logits, -torch.inf)
+            logits[rows] = logits[rows].masked_fill_(~given["mask_allowed"], -torch.inf)
         return logits
 
     def _penalise(self, logits: torch.Tensor, given: Tensors) -> torch.Tensor:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from turnout.engine.block_tables import BlockTables
 from turnout.engine.sequence import Sequence
 
+LONG_PAUSE = 1.0  # seconds in all, after which a paused sequence yields its place to waiting ones
+
 
 class Work(NamedTuple):
     """Tokens [start, stop) of one sequence."""
@@ -41,6 +43,8 @@ class Scheduler:
         self.tables = tables
         self.waiting = Queue()
         self.running: list[Sequence] = []  # the oldest first
+        # Those that wait for a mask, each since when. They keep their seats and blocks until others need them.
+        self.paused: dict[Sequence, float] = {}
         self.preemptions = 0
         self._free_seats = list(reversed(range(max_seqs)))
 
@@ -56,14 +60,32 @@ class Scheduler:
             if self.tables.extend(seq, count):
                 work.append(self._advance(seq, count))
                 budget -= count
-            else:
+            elif not self._preempt_paused(at_least=0):
                 self._preempt_newest()
         return sorted(work, key=lambda each: -each.stop if each.stop - each.start == 1 else 0)
 
     def withdraw(self, seq: Sequence) -> None:
-        """Forget a finished sequence that is waiting, and with it its media. One that runs retires by itself."""
-        if not seq.block_tables and not seq.all_scheduled:
+        """Forget a finished sequence that waits or is paused, with its media. One that runs retires by itself."""
+        if seq in self.paused:
+            del self.paused[seq]
+            if seq.block_tables:
+                self._unseat(seq)
+        elif not seq.block_tables and not seq.all_scheduled:
             del self.waiting[seq]
+
+    def pause(self, seq: Sequence) -> None:
+        """Leaves a running sequence out of the steps until it is resumed."""
+        self.running.remove(seq)
+        self.paused[seq] = time.monotonic()
+
+    def resume(self, seq: Sequence) -> None:
+        seq.paused_seconds += time.monotonic() - self.paused.pop(seq)
+        if seq.block_tables:
+            self.running.append(seq)
+        elif seq.paused_seconds < LONG_PAUSE:
+            self.waiting.prepend(seq)
+        else:
+            self.waiting.append(seq)
 
     def _retire(self) -> None:
         """Blocks are reused as soon as a sequence's last step is launched: later steps run after it."""
@@ -73,10 +95,13 @@ class Scheduler:
         self.running = [seq for seq in self.running if seq.block_tables]
 
     def _admit(self) -> bool:
-        # A spare block for each running sequence keeps a newcomer from being pre-empted at once.
         seq = next(iter(self.waiting), None)
-        if not (seq and self._free_seats and self.tables.admit(seq, spare=len(self.running))):
+        if seq is None:
             return False
+        # A spare block for each running sequence keeps a newcomer from being pre-empted at once.
+        while not (self._free_seats and self.tables.admit(seq, spare=len(self.running))):
+            if not self._preempt_paused(at_least=LONG_PAUSE):
+                return False
         del self.waiting[seq]
         seq.seat, seq.counted = self._free_seats.pop(), False
         if seq.cached_tokens is None:
@@ -103,6 +128,15 @@ class Scheduler:
         self._unseat(seq)
         self.waiting.prepend(seq)
         self.preemptions += 1
+
+    def _preempt_paused(self, at_least: float) -> bool:
+        """Frees the place of a sequence that has been paused for so many seconds, if there is one."""
+        for seq, since in self.paused.items():
+            if seq.block_tables and seq.paused_seconds + time.monotonic() - since >= at_least:
+                self._unseat(seq)
+                self.preemptions += 1
+                return True
+        return False
 
     def _unseat(self, seq: Sequence) -> None:
         self.tables.release(seq)

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from turnout.config.sampling import SamplingParams
 from turnout.prompts.prompt import Prompt
 from turnout.replies.events import Scored
-from turnout.replies.grammar import TokenMask
+from turnout.replies.masks import TokenMask
 
 BlockTable: TypeAlias = "array[int]"  # of int32: each step copies it, which for a list would go item by item
 
@@ -21,8 +21,10 @@ class Sequence:
     params: SamplingParams
     max_length: int  # of prompt and output together
     stop_token_ids: frozenset[int]
-    random: random.Random  # its own stream, so that the rest of the batch cannot change its draws
+    seed: str
     token_mask: TokenMask | None = None
+    has_grammar: bool = False  # its masks can take any time, so they are computed on other threads
+    mask_debt: float = 0.0  # seconds by which its recent masks exceeded their allowance
 
     tokens: list[int]  # the prompt, and the output that has reached the host
     length: int  # `tokens`, and the output that is scheduled but has not
@@ -44,11 +46,28 @@ class Sequence:
     needed_blocks: int = 0  # to be admitted, when it was last refused
     needed_since: int = 0  # the pool's count of published blocks then
 
+    paused_seconds: float = 0.0  # that it has spent waiting for masks, up to its last resumption
+
+    random: "random.Random" = field(init=False)  # its own stream, so that the batch cannot change its draws
     prompt_length: int = field(init=False)
     penalised: bool = field(init=False)
 
     def __post_init__(self) -> None:
         """These are read at every step."""
         params = self.params
+        self.random = random.Random(self.seed)
         self.prompt_length = len(self.prompt.token_ids)
         self.penalised = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+
+    def take_back_sample(self) -> None:
+        """Undoes the scheduling of its next token, whose step must then run again.
+
+        The tokens before that one must have reached the host.
+        """
+        self.length -= 1
+        self.computed -= 1
+        self.all_scheduled = False
+        self.counted = False  # the device has counted a token that is to be dropped
+        self.random.seed(self.seed)
+        for _ in range(self.length - self.prompt_length):  # each token took one draw
+            self.random.random()

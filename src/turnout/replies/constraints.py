@@ -1,57 +1,86 @@
 """What a user's schemas, patterns and grammars become in llguidance's terms."""
 
 import json
+import logging
 import re
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from turnout.config.structured import StructuredOutputsParams, read_schema
 from turnout.replies.reading import Tool
+from turnout.replies.schema_keywords import may_be
+from turnout.replies.schemas import rewrite_schema
 
-# Between two of JSON's tokens: a space, or a new line with its indent. With no bound a model can run on in blanks.
-_BLANKS = r"\x20|\x0A[\x20\x09]{0,32}"
+# What may stand between two of JSON's tokens. With no bound, a model can run on in blanks.
+_LINE_BREAK = r"(\x0D?\x0A){1,2}[\x20\x09]{0,64}"
+BLANKS = rf"[\x20\x09]{{1,8}}({_LINE_BREAK})?|{_LINE_BREAK}"
+
+_ALL_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-_LITERALS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\\n]|\\.)++/?')
-# Lark's extensions that a mask cannot honour, or that could let a special token through.
-_EXTENSIONS = re.compile(r"[\[,]\s*+(temperature|stop)\s*=|(%llguidance)\s*+\{\s*+[^}]|(~)(?!\s*+\d)")
+_GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
+_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|([\[\]])|.)")
+# Lark's strings, comments and regexes are matched only so that nothing is found inside them.
+_LARK_PART = re.compile(
+    r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\\n]|\\.)++/?'
+    r"|(?P<json>%json\s*+)(?=\{)|(?P<temperature>[\[,]\s*+temperature\s*+=)"
+)
+logger = logging.getLogger(__name__)
 
 
 class Constraint(NamedTuple):
+    """One constraint as the user gave it. It is cheap to make, to hash and to send."""
+
     label: str  # for errors
-    lark: str
+    kind: Literal["json", "arguments", "regex", "choice", "grammar"]
+    source: str  # a schema or a list of choices is in JSON
+
+    @property
+    def is_json(self) -> bool:
+        """Whether it describes JSON that may be spelled in any way, which x-guidance can forbid."""
+        return self.kind in ("json", "arguments") and not self.source.startswith('{"x-guidance":')
 
 
 def answer_constraint(given: StructuredOutputsParams) -> Constraint:
-    from llguidance import regex_to_lark
-    from llguidance.gbnf_to_lark import any_to_lark
-
     if given.regex is not None:
-        if (len(given.regex) - len(given.regex.rstrip("\\"))) % 2:  # the converter would drop it
-            raise ValueError("the regex ends in a backslash that escapes nothing")
-        return Constraint("the regex", "start: " + (f"/{regex_to_lark(given.regex, '')}/" if given.regex else '""'))
+        return Constraint("the regex", "regex", given.regex)
     if given.choice is not None:
-        return Constraint("the choice", "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, given.choice)))
+        return Constraint("the choice", "choice", json.dumps(given.choice))
     if given.grammar is not None:
-        try:
-            lark = any_to_lark(given.grammar)
-        except Exception as error:  # the converter raises nothing narrower
-            raise ValueError(f"the grammar is neither Lark nor GBNF: {first_line(str(error))}") from None
-        if found := _EXTENSIONS.search(_LITERALS.sub('""', lark)):
-            raise ValueError(f"the grammar uses {found[1] or found[2] or found[3]}, which is not supported")
-        return Constraint("the grammar", lark)
+        return Constraint("the grammar", "grammar", given.grammar)
     label = "the JSON schema"
-    return _json(label, _ANY_OBJECT if given.json is None else read_schema(label, given.json))
+    schema = _ANY_OBJECT if given.json is None else read_schema(label, given.json)
+    return Constraint(label, "json", _schema_source(schema))
 
 
 def arguments_constraint(tool: Tool, forced: bool) -> Constraint:
     label = f"the schema of the tool {tool.name!r}"
-    if not forced and not tool.strict:
-        return _json(label, _ANY_OBJECT)
-    schema = _NO_ARGUMENTS if tool.parameters is None else read_schema(label, tool.parameters)
-    kinds = schema.get("type", "object")
-    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+    schema: dict[str, Any] = _ANY_OBJECT
+    if forced or tool.strict:
+        schema = _NO_ARGUMENTS if tool.parameters is None else read_schema(label, tool.parameters)
+    if not may_be(schema, "object"):
         raise ValueError(f"{label} must have the type object")
-    return _json(label, schema | _ANY_OBJECT)
+    return Constraint(label, "arguments", _schema_source(schema))
+
+
+def to_lark(constraint: Constraint) -> str:
+    """Returns the constraint as a Lark grammar, or raises ValueError."""
+    match constraint.kind:
+        case "regex":
+            return _regex_to_lark(constraint.source)
+        case "choice":
+            return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(constraint.source)))
+        case "grammar":
+            return _grammar_to_lark(constraint.source)
+    return _schema_to_lark(constraint)
+
+
+def refusal(label: str, problem: str) -> ValueError:
+    """Returns the error for a problem that llguidance reported."""
+    reason = first_line(problem).partition(". Enable '")[0]  # advice to set an option that users lack
+    is_about_pattern = reason.startswith(("regex parse error", "lookarounds"))
+    if is_about_pattern and "schema" in label:
+        reason = f"a pattern is not supported: {reason}"
+    return ValueError(f"{label} cannot be enforced: {reason}")
 
 
 def first_line(message: str) -> str:
@@ -62,8 +91,80 @@ def first_line(message: str) -> str:
     return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"
 
 
-def _json(label: str, schema: dict[str, Any]) -> Constraint:
-    if "x-guidance" in schema:  # llguidance's options, some of which switch enforcement off
-        raise ValueError(f"{label} has x-guidance, which is not supported")
-    bounded = schema | {"x-guidance": {"whitespace_pattern": _BLANKS}}
-    return Constraint(label, "start: %json " + json.dumps(bounded, ensure_ascii=False, separators=(",", ":")))
+def _schema_source(schema: dict[str, Any]) -> str:
+    if "x-guidance" in schema:
+        schema = {"x-guidance": None} | schema  # first, where `is_json` looks for it
+    return _compact(schema)
+
+
+def _schema_to_lark(constraint: Constraint) -> str:
+    schema = json.loads(constraint.source)
+    given_options = schema.get("x-guidance") or {}
+    if not isinstance(given_options, dict):
+        raise ValueError(f"the x-guidance of {constraint.label} must be an object")
+    try:
+        rewritten = rewrite_schema(schema)
+    except ValueError as error:
+        raise ValueError(f"{constraint.label} cannot be enforced: {error}") from None
+    if constraint.kind == "arguments":
+        rewritten |= _ANY_OBJECT
+    options: dict[str, Any] = _ALL_ESCAPES.copy()
+    if given_options.get("whitespace_flexible") is not False:
+        options["whitespace_pattern"] = BLANKS
+    return "start: %json " + _compact(rewritten | {"x-guidance": options | given_options})
+
+
+def _regex_to_lark(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # the converter would drop it
+        raise ValueError("the regex ends in a backslash that escapes nothing")
+    return f"start: /{regex_to_lark(regex, '')}/" if regex else 'start: ""'
+
+
+def _grammar_to_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if not _GBNF_RULE.search(grammar):
+        return _adjust_lark(grammar)
+    try:
+        return gbnf_to_lark(_GBNF_ESCAPE.sub(_respell_gbnf_escape, grammar))
+    except Exception as error:  # the converter raises nothing narrower
+        raise ValueError(f"the grammar is neither Lark nor GBNF: {first_line(str(error))}") from None
+
+
+def _respell_gbnf_escape(escape: re.Match[str]) -> str:
+    """The converter drops the leading zeros of a code point, and Lark's strings lack \\[ and \\]."""
+    digits = escape[1] or escape[2]
+    if not digits and not escape[3]:
+        return escape[0]
+    code_point = int(digits, 16) if digits else ord(escape[3])
+    if 0xD800 <= code_point <= 0xDFFF:
+        return escape[0]
+    return f"\\x{code_point:02x}" if code_point < 0x80 else chr(code_point)
+
+
+def _adjust_lark(lark: str) -> str:
+    """Returns the grammar with every \\u escape allowed in its %json parts."""
+    pieces = []
+    position = 0
+    has_temperature = False
+    while found := _LARK_PART.search(lark, position):
+        pieces.append(lark[position : found.end()])
+        position = found.end()
+        has_temperature |= bool(found["temperature"])
+        if not found["json"]:
+            continue
+        try:
+            schema, position = json.JSONDecoder().raw_decode(lark, position)
+            schema["x-guidance"] = _ALL_ESCAPES | schema.get("x-guidance", {})
+        except (ValueError, TypeError, RecursionError):
+            return lark  # llguidance says what is wrong with it
+        pieces.append(json.dumps(schema, separators=(",", ":")))
+    if has_temperature:
+        logger.warning("a grammar's temperature= has no effect: the request's temperature applies")
+    return "".join(pieces) + lark[position:]
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

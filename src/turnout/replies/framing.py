@@ -7,63 +7,119 @@ The user's constraints are grammars of their own, so that each schema's $ref fin
 import json
 import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
+from turnout.replies.constraints import BLANKS, Constraint
 from turnout.replies.harmony import Harmony
 from turnout.replies.harmony_header import ROLE
-from turnout.replies.qwen import AFTER_THINK, Place, Qwen
+from turnout.replies.qwen import AFTER_THINK, Pair, Place, Qwen
 from turnout.replies.reading import Reading
 
-PLAIN = "start: @answer"
 _CONTINUED = "structured outputs and forced calls cannot continue an answer, as continue_final_message asks"
 _HARMONY_NAME = re.compile(r"[\w./:-]{1,128}", re.ASCII)  # what a header can hold
+_TERMINALS = {
+    "TEXT": "/(?s:.+)/",
+    "NEWLINES": r"/\n{1,2}/",
+    "BLANKS": f"/{BLANKS}/",
+    "MARGIN": r"/[ \t\r\n]{1,2}/",  # before and after a JSON document
+    "CONTENT_TYPE": r"/ ?[A-Za-z0-9_\/+-]{1,64}/",
+}
 
 
-def qwen_framing(qwen: Qwen, place: Place, reading: Reading, structured: bool, tags: Collection[int]) -> str:
-    """`tags` are the tokens that users read as text, but that no pattern of llguidance matches."""
-    if place.part == "answer" and place.begun and (structured or reading.must_call):
+class Framing(NamedTuple):
+    """A reply's grammar, and what its masks must know about how the reply is parsed."""
+
+    lark: str
+    has_json: bool  # and nothing else that is constrained, so quotes mark its strings
+    think_tag: int | None = None  # it opens the reasoning if the reply begins with it
+    call_tags: Pair | None = None  # they are never text, except in a string of a call
+
+
+def plain_framing(answer: Constraint) -> Framing:
+    return Framing(_lark({"start": _answer_rule(answer)}), answer.is_json)
+
+
+def qwen_framing(
+    qwen: Qwen, place: Place, reading: Reading, answer: Constraint | None, free_special_ids: Collection[int]
+) -> Framing:
+    """`free_special_ids` are the special tokens that free text may hold, such as grounding tokens."""
+    if place.part == "answer" and place.begun and (answer or reading.must_call):
         raise ValueError(_CONTINUED)
-    rules = {"text": _free(set(tags).difference(qwen.think or (), qwen.call or ()))}
-    answer = "@answer" if structured else "text"
-    if reading.tools and not reading.forbid_calls and (qwen.call or reading.must_call):
-        heads = (f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments":' for tool in reading.tools)
-        bodies = " | ".join(f'{json.dumps(head)} " " @arguments{i} "}}"' for i, head in enumerate(heads))
-        several = reading.parallel_calls and qwen.call
-        rules["call"] = rf'<[{qwen.call.open}]> "\n" ({bodies}) "\n" <[{qwen.call.close}]>' if qwen.call else bodies
-        calls = r'call ("\n" call)*' if several else "call"
-        if reading.must_call or structured:
-            answer = calls if reading.must_call else f"@answer | {calls}"
-        else:
-            answer = "text (call text)*" if several else "text call?"
-    start = json.dumps("\n" * place.newlines) if place.newlines else ""
+    rules = {"text": _free(free_special_ids)}
+    may_call = reading.tools and not reading.forbid_calls and (qwen.call or reading.must_call)
+    if may_call:
+        rules |= _qwen_call_rules(qwen, reading)
+
+    # A pattern may itself begin with a newline, so the format's own must then be exact.
+    is_exact = answer is not None and not answer.is_json and not reading.must_call
+
+    def answer_after(newlines: int) -> str:
+        """Returns the rule for the answer, where the format has that many newlines before it."""
+        gap = "NEWLINES? " if newlines else ""
+        if reading.must_call:
+            return f"{gap}calls"
+        if answer is None:
+            return "text_and_calls" if may_call else "text"
+        answer_gap = json.dumps("\n" * newlines) + " " if is_exact else gap
+        return answer_gap + _answer_rule(answer) + (f" | {gap}calls" if may_call else "")
+
+    start = answer_after(place.newlines)
     if qwen.think:
-        rules["thought"] = f"({_free(set(tags) - {qwen.think.close})}) <[{qwen.think.close}]> {json.dumps(AFTER_THINK)}"
+        thought = _free([*free_special_ids, qwen.think.open, *(qwen.call or ())])
+        rules["thought"] = f"({thought}) <[{qwen.think.close}]> ({answer_after(len(AFTER_THINK))})"
         if place.part == "reasoning":
             start = "thought"
         elif place.part == "start" and reading.may_think:
-            start = f"(<[{qwen.think.open}]> thought)?"
-    return _lark(rules | {"start": f"{start} ({answer})"})
+            start += f" | {'' if is_exact else 'NEWLINES? '}<[{qwen.think.open}]> thought"
+
+    think_tag = qwen.think.open if qwen.think and place.part == "start" else None
+    call_tags = qwen.call if reading.tools or reading.forbid_calls else None
+    return Framing(_lark(rules | {"start": start}), not is_exact, think_tag, call_tags)
+
+
+def _qwen_call_rules(qwen: Qwen, reading: Reading) -> dict[str, str]:
+    def spaced(*parts: str) -> str:
+        return " BLANKS? ".join(parts)
+
+    def key(name: str) -> str:
+        return json.dumps(json.dumps(name, ensure_ascii=False))
+
+    tools = [
+        spaced(key(tool.name), '","', key("arguments"), '":"', f"@arguments{index}")
+        for index, tool in enumerate(reading.tools)
+    ]
+    body = spaced('"{"', key("name"), '":"', f"({' | '.join(tools)})", '"}"')
+    if qwen.call is None:
+        return {"calls": body}
+    opening = f"<[{qwen.call.open}]>"
+    rules = {"call": spaced(opening, body, f"<[{qwen.call.close}]>")}
+    if reading.parallel_calls:
+        return rules | {"calls": "(call NEWLINES?)+", "text_and_calls": "text (call text)*"}
+    # A model that begins a second call can only end its turn. With the tag masked, it would write the call as text.
+    return rules | {"calls": "call NEWLINES?", "text_and_calls": f"text (call text {opening}?)?"}
 
 
 def harmony_framing(
-    harmony: Harmony, open_message: Sequence[int], prompt: Sequence[int], reading: Reading, structured: bool
-) -> str:
+    harmony: Harmony, open_message: Sequence[int], prompt: Sequence[int], reading: Reading, answer: Constraint | None
+) -> Framing:
     rules = {f"_{name}": f"<[{token_id}]>" for token_id, name in harmony.markers.items()}
     rules["text"] = _free(())
     rules["next"] = f'_start "{ROLE}" turn'
     rules["aside"] = "text _end next"
-    rules["json"] = '" json" | " "? _constrain "json"'
-    rules["final"] = "@answer _return" if structured else "text _return"
-    turns = ['_channel "analysis" _message aside']
+    rules["type"] = '" json" | " code" | " "? _constrain CONTENT_TYPE'
+    rules["final"] = f"{_answer_rule(answer)} _end? _return" if answer else "text (_end? _return | _end next)"
+    rules["any_channel"] = '_channel ("analysis" | "commentary" | "final")'
+    turns = ['_channel "analysis" type? _message aside']
     if not reading.must_call:
-        turns.append('_channel "final" json? _message final')
-    if not reading.must_call and not structured:
-        turns.append('_channel "commentary" _message aside')
+        turns.append('_channel "final" type? _message final')
+        # Commentary with no type leads up to a call, and must not be forced into the answer's form.
+        turns.append(f'_channel "commentary" {"type" if answer else "type?"} _message final')
     for index, tool in enumerate(() if reading.forbid_calls else reading.tools):
         if not _HARMONY_NAME.fullmatch(tool.name):
             raise ValueError(f"the tool name {tool.name[:130]!r} must be 1 to 128 letters, digits or any of _-./:")
         to = f'" to=functions.{tool.name}"'
-        header = f'(_channel "commentary" {to} | {to} _channel "commentary") json?'
-        turns.append(f"{header} _message @arguments{index} _call")
+        header = f"(any_channel {to} (any_channel {to}?)? | {to} (any_channel {to}?)?) type?"
+        turns.append(f"{header} _message MARGIN? @arguments{index} MARGIN? _call")
     rules["turn"] = " | ".join(turns)
 
     written = harmony.tokenizer.decode(list(open_message), skip_special_tokens=False)
@@ -74,16 +130,21 @@ def harmony_framing(
         start = "turn"
     elif in_text and header == "<|channel|>analysis":
         start = "aside"
-    elif in_text and header == "<|channel|>final" and not reading.must_call and not (structured and text):
+    elif in_text and header == "<|channel|>final" and not reading.must_call and not (answer and text):
         start = "final"
     else:
         raise ValueError(_CONTINUED if in_text else "a reply cannot be constrained from inside a message's header")
-    return _lark(rules | {"start": start})
+    has_json = answer is None or answer.is_json or reading.must_call
+    return Framing(_lark(rules | {"start": start}), has_json)
 
 
-def _free(tags: Collection[int]) -> str:
-    return f"TEXT? (<[{','.join(map(str, sorted(tags)))}]> TEXT?)*" if tags else "TEXT?"
+def _answer_rule(answer: Constraint) -> str:
+    return "MARGIN? @answer MARGIN?" if answer.is_json else "@answer"
+
+
+def _free(special_ids: Collection[int]) -> str:
+    return f"TEXT? (<[{','.join(map(str, sorted(special_ids)))}]> TEXT?)*" if special_ids else "TEXT?"
 
 
 def _lark(rules: dict[str, str]) -> str:
-    return "".join(f"{name}: {rule}\n" for name, rule in rules.items()) + "TEXT: /(?s:.+)/"
+    return "".join(f"{name}: {rule}\n" for name, rule in (rules | _TERMINALS).items())

@@ -1,40 +1,22 @@
-"""Token masks that hold a reply to a schema, a pattern or a tool call. llguidance computes them."""
+"""Decides which grammar holds a reply to a schema, a pattern or a tool call."""
 
-import json
-import logging
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from functools import cached_property, partial
 
-import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import MAX_TOOLS_SIZE
-from turnout.replies.constraints import Constraint, answer_constraint, arguments_constraint, first_line
-from turnout.replies.framing import PLAIN, harmony_framing, qwen_framing
+from turnout.replies.compiler import Compiler, GrammarSpec
+from turnout.replies.constraints import answer_constraint, arguments_constraint
+from turnout.replies.framing import harmony_framing, plain_framing, qwen_framing
 from turnout.replies.harmony import Harmony
-from turnout.replies.qwen import Qwen
+from turnout.replies.masks import GrammarMask, NewMask, ReasoningCallsMask
+from turnout.replies.qwen import TURN_START, Qwen, QwenParser
 from turnout.replies.reading import Reading
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-TokenMask = Callable[[list[int]], NDArray[np.bool_]]  # from the output so far to the tokens that may come next
-NewMask = Callable[[], TokenMask]  # each completion needs its own
-Parts = tuple[tuple[str, Constraint], ...]  # by the names that the framing gives them
-
-_CACHED = 64
-# llguidance would spell a fixed text as the tokenizer does, and then fail where that changes it (Qwen's applies NFC)
-# or finds a special token in it.
-_OPTIONS = '%llguidance {"no_forcing": true}\n'
-# llguidance recurses along a chain of $refs or rules, and one within the size limit overflows a stack of 8 MiB.
-_STACK = 512 << 20
-_stack_setting = threading.Lock()
-logger = logging.getLogger(__name__)
+from turnout.replies.token_index import SpecialTokens, TokenIndex
+from turnout.replies.vocabulary import vocabulary_of
 
 
 class Grammars:
@@ -45,8 +27,7 @@ class Grammars:
         self._eos_token_ids = eos_token_ids
         self._harmony, self._qwen = Harmony.of(tokenizer), Qwen.of(tokenizer)
         self._lock = threading.Lock()
-        self._loaded: tuple[LLTokenizer, list[int]] | None = None
-        self._matcher = lru_cache(_CACHED)(self._build_on_a_deep_stack)
+        self._compiler: Compiler | None = None
 
     def constrains(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> bool:
         """Whether the reply needs a grammar. It is quick, and raises ValueError for settings that contradict one."""
@@ -62,26 +43,82 @@ class Grammars:
             _check_settings(params, reading, cause)
         return cause is not None
 
-    def compile(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> NewMask | None:
-        """None if the reply is free. What cannot be enforced raises ValueError."""
+    def describe(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> GrammarSpec | None:
+        """Returns what is to be compiled for a reply, or None if it is free. It needs no llguidance."""
         if not self.constrains(prompt_token_ids, params, reading):
             return None
-        message, structured = self._open_message(prompt_token_ids, reading), params.structured_outputs is not None
+        if problem := self._problem():
+            raise ValueError(f"a reply cannot be constrained: {problem}")
+        message = self._open_message(prompt_token_ids, reading)
+        answer = answer_constraint(params.structured_outputs) if params.structured_outputs else None
+
+        arguments = []
         calls_are_read = self._calls_are_read(reading, is_harmony=message is not None)
-        parts = {"answer": answer_constraint(params.structured_outputs)} if params.structured_outputs else {}
         if reading.must_call or (calls_are_read and not reading.forbid_calls):
-            for index, tool in enumerate(reading.tools):
-                parts[f"arguments{index}"] = arguments_constraint(tool, reading.must_call)
-            if sum(len(part.lark) for part in parts.values()) > MAX_TOOLS_SIZE:
+            arguments = [arguments_constraint(tool, reading.must_call) for tool in reading.tools]
+            if sum(len(part.source) for part in (answer, *arguments) if part) > MAX_TOOLS_SIZE:
                 raise ValueError(f"the tools' schemas together are longer than {MAX_TOOLS_SIZE:,} characters")
+
         if self._harmony and message is not None:
-            framing = harmony_framing(self._harmony, message, prompt_token_ids, reading, structured)
-        elif reading.style == "chat":
-            place = self._qwen.place(prompt_token_ids)
-            framing = qwen_framing(self._qwen, place, reading, structured, self._load()[1])
+            framing = harmony_framing(self._harmony, message, prompt_token_ids, reading, answer)
+        elif answer and reading.style != "chat":
+            framing = plain_framing(answer)
         else:
-            framing = PLAIN
-        return partial(_Mask, self._matcher(framing, tuple(parts.items())), self._vocab_size)
+            place = self._qwen.place(prompt_token_ids)
+            framing = qwen_framing(self._qwen, place, reading, answer, self._free_special_ids)
+        if not all(part.is_json for part in arguments):
+            framing = framing._replace(has_json=False)
+        return GrammarSpec(framing, answer, tuple(arguments))
+
+    def compile(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> NewMask | None:
+        """Returns a maker of masks, or None if the reply is free. What cannot be enforced raises ValueError."""
+        spec = self.describe(prompt_token_ids, params, reading)
+        if spec is None:
+            return None
+        grammar = self._load_compiler().compile(spec)
+        think = self._qwen.think
+        if not (think and spec.arguments and spec.framing.call_tags):
+            return partial(GrammarMask, grammar)
+
+        place = self._qwen.place(prompt_token_ids)
+        before_answer = [think.close] if place.part == "reasoning" else []
+        new_parser = partial(QwenParser, self._qwen, vocabulary_of(self._tokenizer), place, reading, True)
+        return lambda: ReasoningCallsMask(grammar, new_parser(), before_answer)
+
+    def prepare(self) -> None:
+        """Indexes the vocabulary, which the first grammar would otherwise do while it holds the GIL."""
+        if not self._problem():
+            self._load_compiler()
+
+    @cached_property
+    def special_tokens(self) -> SpecialTokens:
+        vocabulary = vocabulary_of(self._tokenizer)
+        ends = {token_id: vocabulary.text(token_id) for token_id in self._eos_token_ids}
+        never_text = {*vocabulary.special_ids, *ends, *(self._harmony.markers if self._harmony else ())}
+        tags = frozenset(vocabulary.markers.keys() - never_text)
+        return SpecialTokens(self._vocab_size, ends | vocabulary.markers, tags, self._eos_token_ids)
+
+    @cached_property
+    def _free_special_ids(self) -> list[int]:
+        """The special tokens that free text may hold: all that neither end a turn nor begin one."""
+        special = self.special_tokens
+        excluded = {*special.tags, *special.eos_token_ids, *(self._qwen.think or ()), *(self._qwen.call or ())}
+        return [token_id for token_id, name in special.names.items() if token_id not in excluded and name != TURN_START]
+
+    def _problem(self) -> str | None:
+        """Returns why no reply of this model can be constrained, if none can."""
+        if not self._eos_token_ids:
+            return "the model has no end-of-sequence token"
+        if vocabulary_of(self._tokenizer).encoding is None:
+            return "llguidance cannot use the model's tokenizer, which has no tokens for bytes"
+        return None
+
+    def _load_compiler(self) -> Compiler:
+        with self._lock:
+            if self._compiler is None:
+                token_bytes = vocabulary_of(self._tokenizer).all_bytes()
+                self._compiler = Compiler(TokenIndex(self.special_tokens, token_bytes))
+            return self._compiler
 
     def _open_message(self, prompt_token_ids: Sequence[int], reading: Reading) -> Sequence[int] | None:
         """None unless the reply is read as harmony."""
@@ -89,78 +126,6 @@ class Grammars:
 
     def _calls_are_read(self, reading: Reading, is_harmony: bool) -> bool:
         return is_harmony or (reading.style == "chat" and self._qwen.call is not None)
-
-    def _load(self) -> tuple["LLTokenizer", list[int]]:
-        """llguidance's tokenizer, and the tokens such as <think> that are special to it alone."""
-        from llguidance import LLTokenizer
-
-        with self._lock:
-            if self._loaded is None:
-                if not self._eos_token_ids:
-                    raise ValueError("a reply cannot be constrained: the model has no end-of-sequence token")
-                size = max(self._vocab_size, self._tokenizer.get_vocab_size())
-                try:
-                    loaded = LLTokenizer(self._tokenizer.to_str(), size, sorted(self._eos_token_ids))
-                except ValueError as error:
-                    raise ValueError(f"llguidance cannot use the model's tokenizer: {first_line(str(error))}") from None
-                shown = {i for i, token in self._tokenizer.get_added_tokens_decoder().items() if not token.special}
-                self._loaded = loaded, list(filter(loaded.is_special_token, shown - self._eos_token_ids))
-            return self._loaded
-
-    def _build_on_a_deep_stack(self, framing: str, parts: Parts) -> "LLMatcher":
-        with ThreadPoolExecutor(1) as pool:
-            with _stack_setting:
-                usual = threading.stack_size(_STACK)
-                try:
-                    built = pool.submit(self._build, framing, parts)
-                finally:
-                    threading.stack_size(usual)
-            return built.result()
-
-    def _build(self, framing: str, parts: Parts) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        for label, lark in {part.lark: part for _, part in parts}.values():
-            # With no tokenizer given, a grammar that names a token draws a warning. So does an ignored keyword.
-            _, problems = LLMatcher.validate_grammar_with_warnings(lark)
-            if problems:
-                names_token = problems[0].startswith("no tokenizer")
-                raise ValueError(_refusal(label, "it names a token, not text" if names_token else problems[0]))
-        if answer := dict(parts).get("answer"):  # one that nothing fits must not fail only after the reasoning
-            alone = self._start(answer.label, PLAIN, (("answer", answer),))
-            if framing == PLAIN:
-                return alone
-        return self._start("the request's tools or schema", framing, parts)
-
-    def _start(self, label: str, framing: str, parts: Parts) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        named = [{"name": name, "lark_grammar": _OPTIONS + part.lark} for name, part in parts]
-        grammar = json.dumps({"grammars": [{"lark_grammar": _OPTIONS + framing}, *named]})
-        matcher = LLMatcher(self._load()[0], grammar, log_level=0)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise ValueError(_refusal(label, matcher.get_error().replace("NoExtensionBias", "no text fits it")))
-        return matcher
-
-
-class _Mask:
-    """Follows one completion. After a failure it allows nothing, at which the engine ends the completion."""
-
-    def __init__(self, compiled: "LLMatcher", vocab_size: int) -> None:
-        self._compiled, self._vocab_size = compiled, vocab_size
-        self._matcher: LLMatcher | None = None  # copied at first use, so that a waiting completion holds no memory
-        self._consumed = 0
-
-    def __call__(self, output: list[int]) -> NDArray[np.bool_]:
-        matcher = self._matcher = self._matcher or self._compiled.deep_copy()
-        matcher.consume_tokens(output[self._consumed :])
-        self._consumed = len(output)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():  # its mask is then the end of the sequence, which would pass for success
-            logger.error("a completion's grammar failed: %s", first_line(matcher.get_error()))
-            return np.zeros(self._vocab_size, np.bool_)
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
 
 def _cause(params: SamplingParams, reading: Reading, calls_are_read: bool, one_call_ends: bool) -> str | None:
@@ -184,8 +149,3 @@ def _check_settings(params: SamplingParams, reading: Reading, cause: str) -> Non
     for name in ("ignore_eos", "allowed_token_ids", *(() if can_go_on else ("min_tokens",))):
         if getattr(params, name):
             raise ValueError(f"{name} cannot be used with {cause}")
-
-
-def _refusal(label: str, problem: str) -> str:
-    reason = first_line(problem).partition(". Enable '")[0]  # advice to set an option that users do not have
-    return f"{label} cannot be enforced: {reason}"

@@ -1,6 +1,7 @@
 """Compiles each request's grammar in a process that can be lost, before the engine's process is asked to.
 
-llguidance cannot be interrupted, and a pattern within the size limit can take it a minute and gigabytes.
+llguidance cannot be interrupted, and a pattern within the size limit can take it a minute and gigabytes. That work
+does not depend on the vocabulary, so these processes get only the special tokens, and are small and quick to start.
 """
 
 import asyncio
@@ -13,76 +14,131 @@ from contextlib import suppress
 import tokenizers
 
 from turnout.config import processes
-from turnout.config.sampling import SamplingParams
-from turnout.config.structured import StructuredOutputsParams
+from turnout.replies.compiler import Compiler, GrammarSpec
 from turnout.replies.grammar import Grammars
-from turnout.replies.reading import Reading
+from turnout.replies.token_index import SpecialTokens, TokenIndex
 from turnout.server import wire
 from turnout.server.errors import ApiError
 
 MOST_SECONDS = 2  # of processor time
+MOST_PROCESSES = 4
+PATIENCE = 0.1  # seconds that a request waits for a busy process before it starts another
 
 
-class GrammarCheck:
-    """One at a time. The process starts with the first grammar."""
+class _Checker:
+    """One process, which checks one grammar at a time."""
 
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
 
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.process: subprocess.Popen[bytes] = processes.start_module(__name__, theirs.fileno())
+
+    async def connect(self, special: SpecialTokens) -> None:
+        """Returns once the process is ready. Raises EOFError or OSError if it has ended."""
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+        await self.ask(special)
+
+    async def ask(self, message: SpecialTokens | GrammarSpec) -> str | None:
+        """Returns the reason for a refusal, if any. Raises EOFError or OSError if the process has ended."""
+        self._writer.write(wire.encode(message))
+        try:
+            refusal: str | None = await wire.receive_async(self._reader)
+        except (EOFError, OSError):
+            self._writer.close()
+            raise
+        return refusal
+
+
+class GrammarCheck:
+    """A few processes, which start as they are needed, so that a slow grammar holds up no other."""
+
     def __init__(self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._model = tokenizer, vocab_size, eos_token_ids
-        self._process: subprocess.Popen[bytes] | None = None
-        self._turn = asyncio.Lock()
+        self._grammars = Grammars(tokenizer, vocab_size, eos_token_ids)
+        self._checkers: set[_Checker] = set()
+        self._idle: asyncio.Queue[_Checker] = asyncio.Queue()
+        self._turn = asyncio.Lock()  # to wait for a process
+        self._starting: asyncio.Task[None] | None = None
 
     async def check(self, job: wire.Job) -> None:
-        if job.constrained:
-            await self._turn.acquire()
-            # If this client leaves, its answer must still be read before the next one's.
-            if refusal := await asyncio.shield(self._ask(job)):
-                raise ApiError(400, refusal)
+        """Raises ApiError or ValueError if the job's grammar cannot be enforced."""
+        if not job.constrained:
+            return
+        spec = await asyncio.to_thread(self._grammars.describe, job.prompt.token_ids, job.params, job.reading)
+        assert spec
+        async with self._turn:
+            checker = await self._take_idle()
+        # If this client leaves, its answer must still be read before the next one's.
+        refusal = await asyncio.shield(self._ask(checker, spec))
+        if refusal:
+            raise ApiError(400, refusal)
 
     def close(self) -> None:
-        if self._process:
-            processes.end(self._process)
-            self._process = None
+        while self._checkers:
+            processes.end(self._checkers.pop().process)
 
-    async def _ask(self, job: wire.Job) -> str | None:
-        try:
-            process = self._process if self._process and self._process.poll() is None else await self._start()
-            self._writer.write(wire.encode((job.prompt.token_ids, job.params, job.reading)))
+    async def _take_idle(self) -> _Checker:
+        if not self._checkers:
+            self._start_another()
+        while True:
             try:
-                refusal: str | None = await wire.receive_async(self._reader)
-            except (EOFError, OSError):
-                self._writer.close()
-                cause = processes.cause_of_death(process)
-                outcome = f"takes over {MOST_SECONDS} s" if cause == "SIGPROF" else f"crashes ({cause})"
-                return f"the request's schemas or patterns cannot be enforced: compiling them {outcome}"
-            return refusal
-        finally:
-            self._turn.release()
+                async with asyncio.timeout(PATIENCE):
+                    checker = await self._idle.get()
+            except TimeoutError:
+                self._start_another()
+                continue
+            if checker.process.poll() is None:
+                return checker
+            self._checkers.discard(checker)
 
-    async def _start(self) -> "subprocess.Popen[bytes]":
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = processes.start_module(__name__, theirs.fileno())
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-        self._writer.write(await asyncio.to_thread(wire.encode, self._model))
-        return self._process
+    def _start_another(self) -> None:
+        """Starts a process if none is starting and there is room. Raises the failure of the last start."""
+        if self._starting and not self._starting.done():
+            return
+        last = self._starting
+        self._starting = None
+        if last:
+            last.result()
+        if len(self._checkers) < MOST_PROCESSES:
+            checker = _Checker()
+            self._checkers.add(checker)
+            self._starting = asyncio.create_task(self._connect(checker))
+
+    async def _connect(self, checker: _Checker) -> None:
+        try:
+            await checker.connect(self._grammars.special_tokens)
+        except (EOFError, OSError):
+            self._checkers.discard(checker)
+            cause = processes.cause_of_death(checker.process)
+            raise RuntimeError(f"the process that checks grammars did not start ({cause})") from None
+        self._idle.put_nowait(checker)
+
+    async def _ask(self, checker: _Checker, spec: GrammarSpec) -> str | None:
+        try:
+            refusal = await checker.ask(spec)
+        except (EOFError, OSError):
+            self._checkers.discard(checker)
+            cause = processes.cause_of_death(checker.process)
+            outcome = f"takes over {MOST_SECONDS} s" if cause == "SIGPROF" else f"crashes ({cause})"
+            return f"the request's schemas or patterns cannot be enforced: compiling them {outcome}"
+        self._idle.put_nowait(checker)
+        return refusal
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it serves while the server drains, and ends with its socket
     channel = socket.socket(fileno=int(sys.argv[1]))
     with suppress(EOFError, OSError):
-        grammars = Grammars(*wire.receive(channel))
-        with suppress(ValueError):  # indexing the vocabulary is not the first request's fault
-            params = SamplingParams(structured_outputs=StructuredOutputsParams(json_object=True))
-            grammars.compile([0], params, Reading("plain"))
+        compiler = Compiler(TokenIndex(wire.receive(channel), token_bytes=[]))
+        channel.sendall(wire.encode(None))
         while True:
-            request, refusal = wire.receive(channel), None
+            spec = wire.receive(channel)
+            refusal = None
             signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # whose signal ends the process
             try:
-                grammars.compile(*request)
+                compiler.compile(spec)
             except ValueError as error:
                 refusal = str(error)
             signal.setitimer(signal.ITIMER_PROF, 0)
