@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.config.processes import usable_cores
+from turnout.config.host import usable_cores
 from turnout.engine.sequence import Sequence
 
 Mask = NDArray[np.bool_]

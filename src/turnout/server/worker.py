@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -22,6 +22,7 @@ from turnout.server import wire
 if TYPE_CHECKING:
     from turnout.pipeline import Pipeline
 
+_COMPILER_THREADS = 32  # started on demand, and mostly waiting for a grammar that they share
 _SLOWEST_CPU = 1e9  # bytes of weights that it multiplies by one token in a second
 _MIN_SECONDS_PER_TOKEN = 0.02  # for a small model, whose attention over a long context outweighs its weights
 
@@ -35,8 +36,8 @@ class Worker(logging.Handler):
         super().__init__()
         self._channel, self._sending = channel, threading.Lock()
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._compiler = ThreadPoolExecutor(1)  # so that a grammar holds up neither the steps nor other requests
-        self._compiling: set[str] = set()
+        self._compiler = ThreadPoolExecutor(_COMPILER_THREADS)  # a grammar holds up no step and no other request
+        self._compiling: dict[str, Future[None]] = {}
         self._busy = False
         self._steps = 0
         self._seconds_per_token = 0.0  # the longest that one kernel may compute; on a GPU, none takes long
@@ -67,11 +68,11 @@ class Worker(logging.Handler):
         # A service manager signals every process at once.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated("the engine's process"))
         pipeline.shard.group.on_sigterm(self._terminated)
-        defaults, plan = (
-            dict(pipeline.blueprint.model.generation.sampling_defaults),
-            blueprint_as_json(pipeline.blueprint),
-        )
+        defaults = dict(pipeline.blueprint.model.generation.sampling_defaults)
+        plan = blueprint_as_json(pipeline.blueprint)
         self.send(wire.Ready(pipeline.prompts, pipeline.admission, defaults, plan, host_memory().total))
+        # This holds the GIL, so it must precede the first step. The HTTP process loads its tokenizer meanwhile.
+        pipeline.grammars.prepare()
 
     def run(self) -> None:
         engine = self.pipeline.engine
@@ -80,7 +81,8 @@ class Worker(logging.Handler):
             self._run_chores()
             before = scheduler.preemptions
             events = list(map(wire.flatten, engine.step()))
-            load = len(scheduler.running), len(scheduler.waiting), 1 - pool.free / pool.size
+            running = len(scheduler.running) + len(scheduler.paused)
+            load = running, len(scheduler.waiting), 1 - pool.free / pool.size
             self.send(wire.Report(events, *load, scheduler.preemptions - before, self._received))
             self._steps += 1
 
@@ -127,10 +129,14 @@ class Worker(logging.Handler):
         os.killpg(0, signal.SIGKILL)
 
     def _route(self, message: wire.Add | wire.Stop) -> None:
-        if isinstance(message, wire.Add) and message.job.constrained:
-            self._compiling.add(message.request_id)
-        if message.request_id in self._compiling:  # a Stop must not overtake its Add
-            self._compiler.submit(self._take, message)
+        request_id = message.request_id
+        compiling = self._compiling.get(request_id)
+        if compiling:  # a Stop must not overtake its Add
+            compiling.add_done_callback(lambda _: self._take(message))
+        elif isinstance(message, wire.Add) and message.job.constrained:
+            compiling = self._compiler.submit(self._take, message)
+            self._compiling[request_id] = compiling
+            compiling.add_done_callback(lambda _: self._compiling.pop(request_id))
         else:
             self._take(message)
 
@@ -145,7 +151,6 @@ class Worker(logging.Handler):
         except Exception as error:
             self.send(wire.Refused(message.request_id, str(error)))
         self._chores.put(partial(self._count_received, params.n))
-        self._compiling.discard(message.request_id)
 
     def _count_received(self, completions: int) -> None:
         self._received += completions

@@ -1,0 +1,29 @@
+"""The engine's process compiles grammars beside each other, and keeps each request's messages in order."""
+
+import socket
+import threading
+from unittest.mock import Mock
+
+from turnout import SamplingParams
+from turnout.prompts.prompt import Prompt
+from turnout.replies.reading import Reading
+from turnout.server import wire
+from turnout.server.worker import Worker
+
+
+def test_a_slow_grammar_holds_up_only_its_own_messages():
+    release = threading.Event()
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        worker = Worker(ours)
+        worker.pipeline = Mock()
+        worker.pipeline.grammars.compile = lambda token_ids, *_: token_ids == [2] or release.wait(60)
+        for name, token in [("slow", 1), ("quick", 2)]:
+            worker._route(wire.Add(name, wire.Job(Prompt([token]), SamplingParams(), Reading(), True)))
+            worker._route(wire.Stop(name, 0))
+        for count in range(6):  # for each request: its Add, its count, and its Stop
+            if count == 3:
+                release.set()
+            worker._chores.get(timeout=60)()
+    calls = [(call[0], call.args[0]) for call in worker.pipeline.engine.method_calls]
+    assert calls == [("add", "quick"), ("stop", "quick"), ("add", "slow"), ("stop", "slow")]
