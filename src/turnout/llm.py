@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -12,6 +13,7 @@ from turnout.config import checks
 from turnout.config.engine import EngineConfig
 from turnout.config.host import host_memory
 from turnout.config.sampling import SamplingParams
+from turnout.engine.arg_utils import EngineArgs
 from turnout.pipeline import Pipeline, Request
 from turnout.progress import progress_bar
 from turnout.prompts.inputs import PromptType
@@ -40,6 +42,10 @@ class LLM:
         self._pipeline = Pipeline(EngineConfig.from_arguments(model, **settings))
         with progress_bar() as progress:
             self._pipeline.start(progress)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -87,7 +93,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config recommends. It is used where a call gives no SamplingParams."""
-        return SamplingParams(**self._pipeline.blueprint.model.generation.sampling_defaults)
+        return SamplingParams(**self._pipeline.generation.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
         self._pipeline.reset()
@@ -125,7 +131,8 @@ class LLM:
         ):
             for index, given in enumerate(settings):
                 try:
-                    prompt, params = next(prompts), given.clone()
+                    prompt = next(prompts)
+                    params = self._with_stop_strings(given)
                     self._pipeline.admission.check(prompt, params)
                     self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE)
                     requests.append((prompt, params))
@@ -134,6 +141,12 @@ class LLM:
                         raise
                     raise ValueError(f"prompt at index {index}: {error}") from error
         return requests
+
+    def _with_stop_strings(self, params: SamplingParams) -> SamplingParams:
+        """Returns a checked copy. Without stop strings of its own it gets the model's, which end its turns."""
+        if params.stop or not params.detokenize:
+            return params.clone()
+        return replace(params, stop=self._pipeline.generation.sampling_defaults.get("stop"))
 
     def _params(self, given: object, count: int) -> Sequence[SamplingParams]:
         if given is None:

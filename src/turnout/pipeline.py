@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from turnout.config.engine import EngineConfig
+from turnout.config.generation import read_generation_config
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.trial.run import Progress
 from turnout.engine.admission import Admission
@@ -43,6 +44,12 @@ class Pipeline:
         with self.shard.group.working():
             self.tokenizer = Tokenizer(self.blueprint.files)
             self.harmony = Harmony.of(self.tokenizer.backend)
+            self.generation = read_generation_config(
+                self.blueprint.files,
+                self.tokenizer.eos_token_id,
+                config.generation_config,
+                config.override_generation_config,
+            )
             self._apply_limits()
             self.grammars = Grammars(self.tokenizer.backend, self.admission.vocab_size, self.admission.eos_token_ids)
         self._request_ids = map(str, itertools.count())
@@ -72,9 +79,7 @@ class Pipeline:
             media=self.limits.media.allowed,
             allowed_local_media_path=config.allowed_local_media_path,
         )
-        ends = model.generation.eos_token_ids
-        if self.tokenizer.eos_token_id is not None:
-            ends |= {self.tokenizer.eos_token_id}
+        ends = self.generation.eos_token_ids
         if self.harmony:
             ends = self.harmony.eos_token_ids(ends)
         self.admission = Admission(
@@ -85,6 +90,7 @@ class Pipeline:
             max_logprobs=config.max_logprobs,
             seed=config.seed,
             shrinks=config.max_model_len is None,
+            banned=self.generation.banned,
         )
 
     def reset(self) -> None:

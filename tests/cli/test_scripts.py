@@ -50,6 +50,13 @@ def test_flags_that_are_left_out_have_the_engine_s_defaults(parser):
     assert EngineConfig.from_arguments(**arguments) == EngineConfig(model="some/model")
 
 
+def test_an_llm_is_made_from_engine_args(parser, tiny):
+    engine_args = EngineArgs.from_cli_args(parser.parse_args(SMALL.split()))
+    engine_args.model = tiny("llama")
+    engine_args.override_generation_config = {"top_k": 7}
+    assert LLM.from_engine_args(engine_args).get_default_sampling_params().top_k == 7
+
+
 def test_engine_args_may_be_changed_and_are_checked_when_they_are_used(parser):
     engine_args = EngineArgs.from_cli_args(parser.parse_args(["--limit-mm-per-prompt.video", "0", "-pp", "2"]))
     assert engine_args == EngineArgs(model="some/model", limit_mm_per_prompt={"video": 0}, pipeline_parallel_size=2)

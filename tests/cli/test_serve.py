@@ -85,10 +85,9 @@ def test_a_config_file_may_spell_out_a_default_that_has_no_flag(serve, tmp_path)
 
 
 def test_sampling_defaults_can_be_overridden_or_set_aside(serve):
-    recommended = dict(temperature=0.7, top_k=20)
     override = "m --override-generation-config.temperature 0.1 --override-generation-config.max_new_tokens 9"
-    assert serve(override)[1].sampling_defaults(recommended) == dict(temperature=0.1, top_k=20, max_tokens=9)
-    assert serve("m --generation-config vllm")[1].sampling_defaults(recommended) == {}
+    assert serve(override)[0].override_generation_config == dict(temperature=0.1, max_new_tokens=9)
+    assert serve("m --generation-config vllm")[0].generation_config == "vllm"
 
 
 @pytest.mark.parametrize(

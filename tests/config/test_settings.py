@@ -110,9 +110,3 @@ def test_a_bad_sampling_value_is_refused_by_name(name, values):
     for value in values:
         with pytest.raises(ValueError, match=name):
             SamplingParams(**{name: value})
-
-
-def test_a_bad_default_of_the_generation_config_is_reported_and_left_out(tiny, tmp_path, caplog):
-    (tmp_path / "generation_config.json").write_text('{"top_p": 0, "top_k": 5}')
-    assert read(tiny, tmp_path).generation.sampling_defaults == {"top_k": 5}
-    assert "generation_config.json: top_p must be" in caplog.text

@@ -158,7 +158,7 @@ class Sweep:
         """Returns Turnout's output for the folder as it is, or its refusal."""
         try:
             model = read_model_config(ModelFiles.find(str(self.folder)))
-            key = repr(replace(model, family=None, generation=None, dtype=None))
+            key = repr(replace(model, family=None, dtype=None))
             if key not in self._outputs:
                 self._outputs[key] = turnout_output(self.folder, self.prompt)
         except ValueError as refusal:

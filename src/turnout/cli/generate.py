@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
     pipeline = Pipeline(config, _give_up)
     prompt = _prompt(pipeline, arguments)
     longest = WITH_REASONING if pipeline.harmony else DEFAULT_MAX_TOKENS
-    defaults = {"max_tokens": longest, **pipeline.blueprint.model.generation.sampling_defaults}
+    defaults = {"max_tokens": longest, **pipeline.generation.sampling_defaults}
     if _ASK_FOR_SAMPLING.isdisjoint(defaults | given):  # which is what such a generation config means to transformers
         defaults["temperature"] = 0
     room = pipeline.limits.cache_length - len(prompt.token_ids)

@@ -33,14 +33,14 @@ def configure(parser: FlexibleArgumentParser) -> None:
     for flag in _NO_EFFECT_SWITCHES:
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--disable-uvicorn-access-log", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    add_settings(parser, without=["model", "generation_config"])
+    add_settings(parser, without=["model"])
 
 
 def run(arguments: argparse.Namespace) -> None:
     model = arguments.model_tag or arguments.model
     if not model:
         arguments.parser.error("the following arguments are required: MODEL")
-    engine = engine_config(arguments, model=model, generation_config=None)
+    engine = engine_config(arguments, model=model)
     server = _server_config(arguments, model)
     folder = engine.allowed_local_media_path
     if folder and not Path(folder).expanduser().is_dir():

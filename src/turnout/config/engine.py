@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.generation import check_generation_overrides
 from turnout.config.media import MediaOptions, read_counts, read_io_options
 from turnout.config.settings import check_settings, setting
 from turnout.config.vllm_compat import accepted_values
@@ -42,6 +43,10 @@ class EngineConfig:
     quantization: str | None = setting(
         None, "only checks the checkpoint, which decides", group=MODEL, choices=("mxfp4",), aliases=("-q",)
     )
+    generation_config: str = setting(
+        "auto", "vllm sets aside the sampling that the model recommends", group=MODEL, choices=("auto", "vllm")
+    )
+    override_generation_config: Mapping[str, Any] = setting({}, 'such as {"temperature": 0.5}', group=MODEL)
 
     device: str = setting("auto", "cpu, cuda, xpu, npu, or one such as cuda:1", group=DEVICE)
     dtype: str = setting("auto", "bfloat16, float16 or float32", group=DEVICE, choices=DTYPES, metavar="DTYPE")
@@ -116,6 +121,7 @@ class EngineConfig:
         check_settings(self)
         if self.block_size & (self.block_size - 1):
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
+        check_generation_overrides(self.override_generation_config)
         read_counts(self.limit_mm_per_prompt)
         read_io_options(self.media_io_kwargs)
         if len(self.media_options.fps or ()) > 1:

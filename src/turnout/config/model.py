@@ -11,7 +11,6 @@ from turnout.config.experts import ExpertsConfig, read_experts
 from turnout.config.families import FAMILIES, find_family
 from turnout.config.family import Family
 from turnout.config.files import ModelFiles
-from turnout.config.generation import GenerationConfig, read_generation_config
 from turnout.config.rope import RopeConfig, read_decoder_rope
 from turnout.config.schema import read_flag
 from turnout.config.sections import Sections, read_sections
@@ -41,7 +40,6 @@ class ModelConfig:
     mlp_bias: bool
     experts: ExpertsConfig | None
     tied_embeddings: bool  # by the config; a head that is stored and differs overrules it
-    generation: GenerationConfig
     vision: VisionConfig | None
     audio: AudioConfig | None
 
@@ -105,7 +103,6 @@ def _read(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         mlp_bias=read_flag(text, "mlp_bias"),
         experts=read_experts(text) if family.mxfp4_experts else None,
         tied_embeddings=tied,
-        generation=read_generation_config(files),
         vision=read_vision(sections.composite, files, family.vision, family.video) if family.vision else None,
         audio=read_audio(sections.composite, files, family.audio) if family.audio else None,
     )

@@ -25,7 +25,6 @@ class NoEffectSettings:
     tokenizer_mode: str | None = _accepted("auto")
     enable_chunked_prefill: bool | None = _accepted(True)
     runner: str | None = _accepted("auto", "generate")
-    generation_config: str | None = _accepted("auto")
     cpu_offload_gb: float | None = _accepted(0)
     hf_overrides: Mapping[str, Any] | None = _accepted({})
     trust_remote_code: bool | None = _accepted(True, False)  # a checkpoint's code is never run

@@ -1,13 +1,15 @@
 """Turns a request into sequences, or refuses it before it can affect any other."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.config.generation import BannedTokens
 from turnout.config.sampling import SamplingParams
+from turnout.engine.banned_tokens import BannedTokenMasks
 from turnout.engine.sequence import Sequence
 from turnout.prompts.prompt import Prompt
 from turnout.replies.masks import NewMask, TokenMask
@@ -22,8 +24,10 @@ class Admission:
     max_logprobs: int
     seed: int  # of the seeds for requests that bring none
     shrinks: bool = True  # the user did not set max_length, so a reply with no limit may end where the cache does
+    banned: BannedTokens = field(default_factory=BannedTokens)
 
     def __post_init__(self) -> None:
+        self._banned_masks = BannedTokenMasks(self.banned, self.vocab_size) if self.banned else None
         self._seeds = random.Random(str(self.seed))
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
@@ -69,7 +73,7 @@ class Admission:
                 max_length=min(length + reply, self.cache_length),
                 stop_token_ids=self._stops(params),
                 seed=f"{seed}/{index}",
-                token_mask=_both(only, new_mask() if new_mask else None),
+                token_mask=self._with_bans(prompt, _both(only, new_mask() if new_mask else None)),
                 has_grammar=new_mask is not None,
                 tokens=list(prompt.token_ids),
                 length=length,
@@ -77,6 +81,9 @@ class Admission:
             )
             for index in range(params.n)
         ]
+
+    def _with_bans(self, prompt: Prompt, mask: TokenMask | None) -> TokenMask | None:
+        return self._banned_masks.mask_for(prompt.token_ids, mask) if self._banned_masks else mask
 
     def _stops(self, params: SamplingParams) -> frozenset[int]:
         return frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_token_ids)

@@ -41,7 +41,7 @@ class Model:
         # For a prompt that is to be counted or truncated, and so may be too long to run.
         self.long_prompts = replace(self.prompts, max_length=max(2 * self.prompts.max_length, _COUNTED_TOKENS))
         self.context = self.admission.cache_length
-        self._defaults = config.sampling_defaults(ready.sampling_defaults)
+        self._defaults = ready.sampling_defaults
         vocabulary = self.tokenizer.backend, self.admission.vocab_size, self.admission.eos_token_ids
         self._grammars, self.grammar_check = Grammars(*vocabulary), GrammarCheck(*vocabulary)
         self._check_parsers()

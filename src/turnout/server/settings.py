@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from turnout.config import checks
-from turnout.config.sampling import SamplingParams
 from turnout.config.settings import check_settings, setting
 
 MAX_N = 128
@@ -17,7 +15,6 @@ MAX_ALLOWED_TOKENS = 1 << 20  # counted again for each prompt
 # vLLM's names for the formats that Turnout recognises by itself.
 REASONING_PARSERS = ("qwen3", "deepseek_r1", "openai_gptoss")
 TOOL_CALL_PARSERS = ("hermes", "openai")
-_OVERRIDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 ENGINE_TIMEOUT = 45.0  # seconds
 KEY_VARIABLE = "VLLM_API_KEY"
 
@@ -55,10 +52,6 @@ class ServerConfig:
         None, "a Jinja file, or its text, in place of the model's", group=DEFAULTS, metavar="FILE"
     )
     default_chat_template_kwargs: Mapping[str, Any] = setting({}, 'such as {"enable_thinking": false}', group=DEFAULTS)
-    generation_config: str = setting(
-        "auto", "vllm sets aside the model's recommended sampling", group=DEFAULTS, choices=("auto", "vllm")
-    )
-    override_generation_config: Mapping[str, Any] = setting({}, 'such as {"temperature": 0.5}', group=DEFAULTS)
 
     max_body_bytes: int = setting(32 << 20, "in a request's body, and again in its downloads", group=LIMITS, minimum=1)
     max_request_pixels: int = setting(
@@ -97,11 +90,3 @@ class ServerConfig:
             raise ValueError("ssl_certfile is empty; leave it out to serve plain HTTP")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile needs ssl_certfile")
-        for key in self.override_generation_config:
-            checks.one_of("the override_generation_config key", key, _OVERRIDABLE)
-        SamplingParams(**self.sampling_defaults({}))
-
-    def sampling_defaults(self, recommended: Mapping[str, Any]) -> dict[str, Any]:
-        """For what a request leaves out, given what the model's generation config recommends."""
-        given = {key.replace("max_new_", "max_"): value for key, value in self.override_generation_config.items()}
-        return {**(recommended if self.generation_config == "auto" else {}), **given}

@@ -68,7 +68,7 @@ class Worker(logging.Handler):
         # A service manager signals every process at once.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated("the engine's process"))
         pipeline.shard.group.on_sigterm(self._terminated)
-        defaults = dict(pipeline.blueprint.model.generation.sampling_defaults)
+        defaults = dict(pipeline.generation.sampling_defaults)
         plan = blueprint_as_json(pipeline.blueprint)
         self.send(wire.Ready(pipeline.prompts, pipeline.admission, defaults, plan, host_memory().total))
         # This holds the GIL, so it must precede the first step. The HTTP process loads its tokenizer meanwhile.
