@@ -11,6 +11,7 @@ from typing import Any
 
 from turnout.config import checks
 from turnout.config.engine import EngineConfig
+from turnout.config.errors import InputError
 from turnout.config.host import host_memory
 from turnout.config.sampling import SamplingParams
 from turnout.engine.arg_utils import EngineArgs
@@ -136,10 +137,10 @@ class LLM:
                     self._pipeline.admission.check(prompt, params)
                     self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE)
                     requests.append((prompt, params))
-                except ValueError as error:
+                except InputError as error:
                     if len(inputs) == 1:
                         raise
-                    raise ValueError(f"prompt at index {index}: {error}") from error
+                    raise InputError(f"prompt at index {index}: {error}") from error
         return requests
 
     def _with_stop_strings(self, params: SamplingParams) -> SamplingParams:
@@ -154,9 +155,9 @@ class LLM:
         if isinstance(given, SamplingParams):
             return [given] * count
         if not isinstance(given, Sequence) or not all(isinstance(each, SamplingParams) for each in given):
-            raise ValueError("sampling_params must be a SamplingParams, a list of them or None")
+            raise InputError("sampling_params must be a SamplingParams, a list of them or None")
         if len(given) != count:
-            raise ValueError(f"there are {count} prompts but {len(given)} SamplingParams")
+            raise InputError(f"there are {count} prompts but {len(given)} SamplingParams")
         return given
 
 

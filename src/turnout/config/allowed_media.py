@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from turnout.config.audio import AudioConfig
 from turnout.config.checks import listed
 from turnout.config.engine import EngineConfig
+from turnout.config.errors import InputError
 from turnout.config.media import MediaOptions
 from turnout.config.model import ModelConfig
 from turnout.config.vision import VisionConfig
@@ -39,20 +40,20 @@ class AllowedMedia:
     def check_count(self, kind: str, count: int) -> None:
         if count and kind not in self.placeholders:
             taken = listed(["text", *(SEVERAL[each] for each in self.placeholders)])
-            raise ValueError(f"this model takes only {taken}, but the prompt has {ONE[kind]}")
+            raise InputError(f"this model takes only {taken}, but the prompt has {ONE[kind]}")
         if count > (most := self.counts.get(kind, count)):
             if not most:
-                raise ValueError(f"the prompt has {ONE[kind]}, but limit_mm_per_prompt switches {SEVERAL[kind]} off")
-            raise ValueError(f"the prompt has {count} {SEVERAL[kind]}, but limit_mm_per_prompt allows {most}")
+                raise InputError(f"the prompt has {ONE[kind]}, but limit_mm_per_prompt switches {SEVERAL[kind]} off")
+            raise InputError(f"the prompt has {count} {SEVERAL[kind]}, but limit_mm_per_prompt allows {most}")
 
     def options_for(self, given: object) -> MediaOptions:
         """Reads a request's `mm_processor_kwargs`, which cannot ask for more than memory was set aside for."""
         asked = MediaOptions.read(given)
         if not self.placeholders and asked != MediaOptions():
-            raise ValueError("mm_processor_kwargs is for images, video and audio, and this model takes only text")
+            raise InputError("mm_processor_kwargs is for images, video and audio, and this model takes only text")
         for name, pixels in (("min_pixels", asked.min_pixels), ("max_pixels", asked.max_pixels)):
             if self.vision and (pixels or 0) > self.largest:
-                raise ValueError(f"{name} is {pixels}, but the engine was started with a max_pixels of {self.largest}")
+                raise InputError(f"{name} is {pixels}, but the engine was started with a max_pixels of {self.largest}")
         return asked
 
     def for_images(self, asked: MediaOptions) -> MediaOptions:
@@ -95,7 +96,7 @@ def allowed_media(config: EngineConfig, model: ModelConfig) -> AllowedMedia:
     allowed = {kind for kind in placeholders if counts.get(kind) != 0}
     if options.use_audio_in_video and "audio" not in allowed:
         cause = "limit_mm_per_prompt switches audio off" if model.audio else f"{config.model} takes no audio"
-        raise ValueError(f"mm_processor_kwargs has use_audio_in_video, but {cause}")
+        raise InputError(f"mm_processor_kwargs has use_audio_in_video, but {cause}")
     for_files = config.file_options
     vision = _under(options, for_files, model.vision) if model.vision and allowed - {"audio"} else None
     return AllowedMedia(placeholders, counts, options, for_files, vision, model.audio if "audio" in allowed else None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.errors import InputError
 
 KINDS = ("image", "video", "audio")
 MAX_FPS = 1000
@@ -32,11 +33,11 @@ class MediaOptions:
         }
         options = cls(**values)
         if options.fps and options.num_frames:
-            raise ValueError("mm_processor_kwargs may have fps or num_frames, but not both")
+            raise InputError("mm_processor_kwargs may have fps or num_frames, but not both")
         if options.num_frames and options.do_sample_frames is False:
-            raise ValueError("mm_processor_kwargs has num_frames, but do_sample_frames=False takes every frame")
+            raise InputError("mm_processor_kwargs has num_frames, but do_sample_frames=False takes every frame")
         if options.min_pixels and options.max_pixels and options.min_pixels > options.max_pixels:
-            raise ValueError(f"min_pixels ({options.min_pixels}) is more than max_pixels ({options.max_pixels})")
+            raise InputError(f"min_pixels ({options.min_pixels}) is more than max_pixels ({options.max_pixels})")
         return options
 
     def over(self, defaults: "MediaOptions") -> "MediaOptions":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.errors import InputError
 from turnout.config.structured import StructuredOutputsParams
 
 MAX_N = 1024
@@ -47,7 +48,7 @@ class SamplingParams:
             checks.boolean(name, getattr(self, name))
         if self.structured_outputs is not None:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
-                raise ValueError("structured_outputs must be a StructuredOutputsParams")
+                raise InputError("structured_outputs must be a StructuredOutputsParams")
             self.structured_outputs = replace(self.structured_outputs)
 
     def clone(self) -> "SamplingParams":
@@ -67,7 +68,7 @@ class SamplingParams:
             self.seed = None
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
-                raise ValueError("logit_bias must map token ids to numbers")
+                raise InputError("logit_bias must map token ids to numbers")
             self.logit_bias = {
                 checks.integer("a key of logit_bias", token, 0): checks.number("logit_bias", bias, -100, 100)
                 for token, bias in self.logit_bias.items()
@@ -75,23 +76,23 @@ class SamplingParams:
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
-                raise ValueError("allowed_token_ids must not be empty")
+                raise InputError("allowed_token_ids must not be empty")
 
     def _check_ending(self) -> None:
         checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and checks.integer("max_tokens", self.max_tokens, 0) < self.min_tokens:
-            raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
+            raise InputError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         if not all(isinstance(text, str) and text for text in self.stop):
-            raise ValueError("stop must be a non-empty string or a list of them")
+            raise InputError("stop must be a non-empty string or a list of them")
         if self.stop and not self.detokenize:
-            raise ValueError("stop strings need detokenize=True")
+            raise InputError("stop strings need detokenize=True")
 
 
 def _listed(name: str, values: object) -> list[Any]:
     if values is not None and not isinstance(values, Iterable):
-        raise ValueError(f"{name} must be a list, not {values!r}")
+        raise InputError(f"{name} must be a list, not {values!r}")
     return [] if values is None else list(values)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.errors import InputError
 
 MAX_DEPTH = 64  # objects and arrays inside each other, in a schema's JSON: 31 levels of "properties"
 MAX_SIZE = 100_000  # characters
@@ -30,7 +31,7 @@ class StructuredOutputsParams:
             given.remove("json_object")
         if len(given) != 1:
             found = " and ".join(given) or "none"
-            raise ValueError(f"structured_outputs takes exactly one of {', '.join(names)}, but has {found}")
+            raise InputError(f"structured_outputs takes exactly one of {', '.join(names)}, but has {found}")
         if self.json is not None:
             read_schema("the JSON schema", self.json)
         for name in ("regex", "grammar"):
@@ -39,7 +40,7 @@ class StructuredOutputsParams:
         if self.choice is not None:
             is_list = isinstance(self.choice, list | tuple)
             if not is_list or not self.choice or not all(isinstance(text, str) for text in self.choice):
-                raise ValueError("choice must be a non-empty list of strings")
+                raise InputError("choice must be a non-empty list of strings")
             self.choice = list(self.choice)
             _check_text("the list of choices", "|".join(self.choice))
 
@@ -52,23 +53,23 @@ def read_schema(name: str, given: object) -> dict[str, Any]:
             _check_text(name, given)
             given = json.loads(given)
         if not isinstance(given, dict):
-            raise ValueError(f"{name} must be a JSON object, not {type(given).__name__}")
+            raise InputError(f"{name} must be a JSON object, not {type(given).__name__}")
         level: list[Any] = [given]
         for _ in range(MAX_DEPTH):
             if sum(map(len, level)) > MAX_SIZE:  # parts that Python objects share could multiply without end
-                raise ValueError(f"{name} is longer than {MAX_SIZE:,} characters")
+                raise InputError(f"{name} is longer than {MAX_SIZE:,} characters")
             children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
             level = [child for child in children if isinstance(child, dict | list | tuple)]
         if level:
-            raise ValueError(too_deep)
+            raise InputError(too_deep)
     except RecursionError:
-        raise ValueError(too_deep) from None
+        raise InputError(too_deep) from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
+        raise InputError(f"{name} is not valid JSON: {error}") from None
     try:
         text = json.dumps(given, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
+        raise InputError(f"{name} is not valid JSON: {error}") from None
     _check_text(name, text)
     schema: dict[str, Any] = json.loads(text)
     return schema
@@ -76,10 +77,10 @@ def read_schema(name: str, given: object) -> dict[str, Any]:
 
 def _check_text(name: str, text: object) -> None:
     if not isinstance(text, str):
-        raise ValueError(f"{name} must be a string, not {type(text).__name__}")
+        raise InputError(f"{name} must be a string, not {type(text).__name__}")
     if len(text) > MAX_SIZE:
-        raise ValueError(f"{name} is longer than {MAX_SIZE:,} characters")
+        raise InputError(f"{name} is longer than {MAX_SIZE:,} characters")
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise ValueError(f"{name} has a lone surrogate, which is not text") from None
+        raise InputError(f"{name} has a lone surrogate, which is not text") from None

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.config.errors import InputError
 from turnout.config.generation import BannedTokens
 from turnout.config.sampling import SamplingParams
 from turnout.engine.banned_tokens import BannedTokenMasks
@@ -33,26 +34,26 @@ class Admission:
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
         length = len(prompt.token_ids)
         if length + (params.max_tokens != 0) > self.max_length:
-            raise ValueError(
+            raise InputError(
                 f"the prompt has {length} tokens, which leaves no room for a reply: max_model_len is {self.max_length}"
             )
         open_ended = 1 if self.shrinks else self.max_length
         wanted = min(length + (open_ended if params.max_tokens is None else params.max_tokens), self.max_length)
         if wanted > self.cache_length:
-            raise ValueError(
+            raise InputError(
                 f"the request needs {wanted} tokens ({length} of prompt and {wanted - length} of reply), but the KV "
                 f"cache holds {self.cache_length}; shorten it, or raise kv_cache_memory_bytes"
             )
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self.max_logprobs:
-                raise ValueError(f"{name} is {count}, more than the engine's max_logprobs of {self.max_logprobs}")
+                raise InputError(f"{name} is {count}, more than the engine's max_logprobs of {self.max_logprobs}")
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             if (token := max(getattr(params, name) or [0])) >= self.vocab_size:
-                raise ValueError(f"{name} has the token id {token}, outside the vocabulary of {self.vocab_size}")
+                raise InputError(f"{name} has the token id {token}, outside the vocabulary of {self.vocab_size}")
         allowed = params.allowed_token_ids or range(self.vocab_size)
         if params.min_tokens and all(map(self._stops(params).__contains__, allowed)):
             which = "one of allowed_token_ids" if params.allowed_token_ids else "token"
-            raise ValueError(f"min_tokens cannot be met: every {which} is a stop token")
+            raise InputError(f"min_tokens cannot be met: every {which} is a stop token")
 
     def sequences(
         self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: NewMask | None
@@ -62,7 +63,7 @@ class Admission:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         reply = self.cache_length if params.max_tokens is None else params.max_tokens
         if params.structured_outputs and not new_mask:
-            raise ValueError("structured_outputs needs the masks that Grammars.compile makes")
+            raise InputError("structured_outputs needs the masks that Grammars.compile makes")
         only = self._only(params.allowed_token_ids) if params.allowed_token_ids else None
         return [
             Sequence(

@@ -3,9 +3,11 @@
 import threading
 from contextvars import ContextVar
 
+from turnout.config.errors import InputError
+
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 def stop_if_abandoned() -> None:
     if (event := abandoned.get()) and event.is_set():
-        raise ValueError("its request has ended")
+        raise InputError("its request has ended")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.config.errors import InputError
 from turnout.prompts.completeness import check_complete
 from turnout.prompts.container import (
     audio_stream,
@@ -41,7 +42,7 @@ class AudioSource:
     """A path, a file's bytes, an (array, sampling rate) pair, or an array that is at `rate` already.
 
     With `track`, it is a video file whose sound is wanted, from the moment of its first frame. Whatever is wrong with
-    it is a ValueError that names it.
+    it is an InputError that names it.
     """
 
     def __init__(self, source: object, name: str, rate: int, max_seconds: float, track: bool = False) -> None:
@@ -69,16 +70,16 @@ class AudioSource:
                 length += len(block)
                 self._check_length(length)
                 if not np.isfinite(block).all():
-                    raise ValueError("it has samples that are NaN or infinite")
+                    raise InputError("it has samples that are NaN or infinite")
                 blocks.append(block)
             self._check_complete()
             if not length:
-                raise ValueError("it is empty")
+                raise InputError("it is empty")
             return np.concatenate(blocks)
 
     def _check_length(self, length: float) -> None:
         if length > round(self._max_seconds * self._rate):
-            raise ValueError(f"it is longer than {self._max_seconds:g} seconds")
+            raise InputError(f"it is longer than {self._max_seconds:g} seconds")
 
     def _check_complete(self) -> None:
         if not self._known_complete:
@@ -90,7 +91,7 @@ class AudioSource:
         for start in range(0, channels.shape[1], _BLOCK):
             samples = _mono(channels[:, start : start + _BLOCK])
             if _LOUDEST < (peak := np.abs(samples).max()) < np.inf:
-                raise ValueError(f"floats must range from -1 to 1, but these reach {peak:g}")
+                raise InputError(f"floats must range from -1 to 1, but these reach {peak:g}")
             yield samples, rate
 
     def _from_file(self) -> Iterator[_Piece]:
@@ -125,7 +126,7 @@ class AudioSource:
                 self._check_length((seconds - 1) * self._rate)  # early, with room for padding yet to be named
         self._check_complete()
         if seconds is None:
-            raise ValueError("it is empty")
+            raise InputError("it is empty")
         return seconds - (tick / 2 if tick >= 0.001 else 0)  # WebM rounds the last length to a millisecond
 
     def _first_frame_time(self) -> float | None:
@@ -138,7 +139,7 @@ class AudioSource:
 
 def _stream(container: "InputContainer") -> "AudioStream":
     if (stream := audio_stream(container)) is None:
-        raise ValueError("it is a video with no sound" if video_stream(container) else "it holds no sound")
+        raise InputError("it is a video with no sound" if video_stream(container) else "it holds no sound")
     return stream
 
 
@@ -186,26 +187,26 @@ def _channels(source: object, rate: int) -> tuple[NDArray[Any], int]:
     """An array as [channels, samples], and its rate."""
     if isinstance(source, tuple | list) and len(source) == 2 and bool(np.ndim(source[0])) != bool(np.ndim(source[1])):
         if np.ndim(source[1]):  # the order of Gradio and SciPy
-            raise ValueError("a pair must have the array first and the rate second")
+            raise InputError("a pair must have the array first and the rate second")
         source, rate = source[0], _checked_rate(np.asarray(source[1]).item())
     array = np.asarray(source)
     if array.dtype.kind not in "fiu" or not array.ndim:
         given = f"an array of {array.dtype}" if array.ndim else type(source).__name__
-        raise ValueError(f"it must be a path, bytes, an array of samples or an (array, rate) pair, not {given}")
+        raise InputError(f"it must be a path, bytes, an array of samples or an (array, rate) pair, not {given}")
     if not array.size:
-        raise ValueError("it is empty")
+        raise InputError("it is empty")
     if array.dtype.kind != "f" and array.itemsize > 4:
-        raise ValueError(f"{array.dtype} samples have no known scale; give floats from -1 to 1, or int16")
+        raise InputError(f"{array.dtype} samples have no known scale; give floats from -1 to 1, or int16")
     channels = np.atleast_2d(array)
     if array.ndim > 2 or min(channels.shape) > MAX_CHANNELS:
         wanted = f"[samples], [channels, samples] or [samples, channels], with at most {MAX_CHANNELS} channels"
-        raise ValueError(f"an array must be {wanted}, not {list(array.shape)}")
+        raise InputError(f"an array must be {wanted}, not {list(array.shape)}")
     return channels.T if len(channels) > channels.shape[1] else channels, rate
 
 
 def _checked_rate(rate: object) -> int:
     if not isinstance(rate, numbers.Real) or not MIN_RATE <= float(rate) <= MAX_RATE or float(rate) % 1:
-        raise ValueError(f"its sampling rate must be a whole number from {MIN_RATE:,} to {MAX_RATE:,}, not {rate!r}")
+        raise InputError(f"its sampling rate must be a whole number from {MIN_RATE:,} to {MAX_RATE:,}, not {rate!r}")
     return int(float(rate))
 
 

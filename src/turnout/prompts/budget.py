@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from turnout.config.errors import InputError
 from turnout.prompts.abandon import stop_if_abandoned
 
 # Decoders that run together leave the rest of the budget to requests' bodies, which cannot wait.
@@ -18,7 +19,7 @@ _SHARED_FRACTION = 0.75
 _POLL_SECONDS = 0.1  # between a waiting thread's checks that its request is still wanted
 
 
-class BudgetError(ValueError):
+class BudgetError(InputError):
     """The memory for decoding cannot be had."""
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from turnout.config import checks
 from turnout.config.allowed_media import SEVERAL, AllowedMedia
+from turnout.config.errors import InputError
 from turnout.prompts.chat import read_ending
 from turnout.prompts.conversation import Conversation
 from turnout.prompts.errors import FieldError, PromptTooLongError
@@ -42,7 +43,7 @@ _CURES = {
 
 @dataclass(frozen=True)
 class PromptBuilder:
-    """Whatever is wrong with a prompt is a ValueError of one line."""
+    """Whatever is wrong with a prompt is an InputError of one line."""
 
     tokenizer: Tokenizer
     _: KW_ONLY
@@ -62,23 +63,23 @@ class PromptBuilder:
         """Text, token ids, or a `TextPrompt` or `TokensPrompt`. Special tokens in the text are recognised."""
         if not isinstance(prompt, Mapping):
             if not isinstance(prompt, str | list | tuple | np.ndarray):
-                raise ValueError(f"a prompt must be a string, token ids or a dict, not {type(prompt).__name__}")
+                raise InputError(f"a prompt must be a string, token ids or a dict, not {type(prompt).__name__}")
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         for key in prompt:
             checks.one_of("the prompt key", key, _PROMPT_KEYS)
         text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
         if text is None and ids is None:
-            raise ValueError('a prompt dict needs "prompt" or "prompt_token_ids"')
+            raise InputError('a prompt dict needs "prompt" or "prompt_token_ids"')
         if not isinstance(text, str | None):
-            raise ValueError(f'"prompt" must be a string, not {type(text).__name__}')
+            raise InputError(f'"prompt" must be a string, not {type(text).__name__}')
         salt = prompt.get("cache_salt")
         if salt is not None and not (isinstance(salt, str) and salt):
-            raise ValueError('"cache_salt" must be a non-empty string')
+            raise InputError('"cache_salt" must be a non-empty string')
         media = read_media(prompt.get("multi_modal_data"))
         self.check_counts(media)
         if ids is None:
             if not text:  # checked here, because a start token could hide it
-                raise ValueError("the prompt is empty")
+                raise InputError("the prompt is empty")
             ids = self.encode(text)
         built = self._assemble(ids, text, media, prompt.get("mm_processor_kwargs"), shared)
         return built.salted(salt.encode(errors="surrogatepass")) if salt else built
@@ -158,9 +159,9 @@ class PromptBuilder:
         if not any(media.values()):
             return Prompt(ids, text)
         if (most := self.max_image_pixels) and (pixels := plan.decoded_pixels(Picture)) > most:
-            raise ValueError(f"the images have {pixels:,} pixels, but max_request_pixels is {most:,}")
+            raise InputError(f"the images have {pixels:,} pixels, but max_request_pixels is {most:,}")
         if (pixels := plan.decoded_pixels(Video)) > (most := self.max_video_pixels or pixels):
-            raise ValueError(f"the videos need {pixels:,} pixels decoded, but max_request_video_pixels is {most:,}")
+            raise InputError(f"the videos need {pixels:,} pixels decoded, but max_request_video_pixels is {most:,}")
         self._check_length(plan.length, plan.media_tokens, media, plan.video_frames)
         prompt = plan.expand(text, shared or SharedMedia())
         self._check_length(len(prompt.token_ids))  # a header can be wrong
@@ -168,9 +169,9 @@ class PromptBuilder:
 
     def _check_ids(self, ids: object) -> list[int]:
         if not (isinstance(ids, list | tuple) or (isinstance(ids, np.ndarray) and ids.ndim == 1)):
-            raise ValueError(f"prompt_token_ids must be a flat list of integers, not {type(ids).__name__}")
+            raise InputError(f"prompt_token_ids must be a flat list of integers, not {type(ids).__name__}")
         if not len(ids):
-            raise ValueError("the prompt is empty")
+            raise InputError("the prompt is empty")
         self._check_length(len(ids))
         listed: list[int] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
         if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < self.vocab_size:

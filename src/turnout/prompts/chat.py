@@ -6,6 +6,7 @@ from typing import Any
 import tokenizers
 
 from turnout.config import checks
+from turnout.config.errors import InputError
 from turnout.prompts import harmony
 from turnout.prompts.conversation import Conversation, Ending, Json
 from turnout.prompts.harmony import HarmonyRenderer
@@ -33,9 +34,9 @@ class ChatFormat:
             choice = "tool_use" if tools is not None and "tool_use" in templates else "default"
             if choice not in templates:
                 named = f" by default, only {', '.join(templates)}" if templates else ""
-                raise ValueError(f"the model has no chat template{named}; pass chat_template, or send a raw prompt")
+                raise InputError(f"the model has no chat template{named}; pass chat_template, or send a raw prompt")
         if not isinstance(choice, str) or (choice not in templates and "{" not in choice):
-            raise ValueError(f"chat_template must be Jinja source or a template's name, not {str(choice)[:60]!r}")
+            raise InputError(f"chat_template must be Jinja source or a template's name, not {str(choice)[:60]!r}")
         return ChatTemplate(templates.get(choice, choice), self._special_tokens)
 
     def renderer(
@@ -76,7 +77,7 @@ class ChatFormat:
                 describe_tools=describe_tools,
             )
         except RecursionError:
-            raise ValueError(_TOO_DEEP) from None
+            raise InputError(_TOO_DEEP) from None
         return ChatText.from_marked(text)
 
     def render(
@@ -96,11 +97,11 @@ class ChatFormat:
             tools = escapers.text(tools)
             variables = self._escape_variables(variables, escapers.text)
         except RecursionError:
-            raise ValueError(_TOO_DEEP) from None
+            raise InputError(_TOO_DEEP) from None
         if not escaped or not _is_list_of_dicts(escaped):
-            raise ValueError("messages must be a non-empty list of dicts, each with a role and content")
+            raise InputError("messages must be a non-empty list of dicts, each with a role and content")
         if tools is not None and not _is_list_of_dicts(tools):
-            raise ValueError("tools must be a list of dicts, each a function's JSON schema")
+            raise InputError("tools must be a list of dicts, each a function's JSON schema")
         for message, as_reply in zip(escaped, escapers.reply(messages), strict=True):
             if message.get("role") == "assistant" and "content" in message:
                 message["content"] = as_reply["content"]
@@ -124,17 +125,17 @@ def read_ending(add_generation_prompt: object, continue_final_message: object) -
     if not checks.boolean("continue_final_message", continue_final_message):
         return "generation_prompt" if opens_turn else "closed"
     if opens_turn:
-        raise ValueError("continue_final_message needs add_generation_prompt=False")
+        raise InputError("continue_final_message needs add_generation_prompt=False")
     return "continued"
 
 
 def check_text(text: object) -> str:
     if not isinstance(text, str):
-        raise ValueError(f"a prompt's text must be a string, not {type(text).__name__}")
+        raise InputError(f"a prompt's text must be a string, not {type(text).__name__}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid Unicode: it holds the lone surrogate {text[error.start]!r}") from None
+        raise InputError(f"the text is not valid Unicode: it holds the lone surrogate {text[error.start]!r}") from None
     return text
 
 

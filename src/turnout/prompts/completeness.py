@@ -7,6 +7,7 @@ wrong, so a file whose size in bytes shows that it is whole is read whatever its
 import os
 from typing import TYPE_CHECKING
 
+from turnout.config.errors import InputError
 from turnout.prompts.container import (
     MAX_PACKETS,
     audio_stream,
@@ -34,7 +35,7 @@ _MATROSKA_SEGMENT_ID = b"\x18\x53\x80\x67"
 
 
 def check_complete(source: object) -> None:
-    """Raises a ValueError if the file plays for much less time than it declares."""
+    """Raises an InputError if the file plays for much less time than it declares."""
     with opened(source) as container:
         format_name = container.format.name.partition(",")[0]
         if format_name not in _DECLARING_FORMATS:
@@ -58,7 +59,7 @@ def _check_each_stream(container: "InputContainer") -> None:
 
 def _check_duration(present: float, declared: float) -> None:
     if declared - present > min(_MAX_MISSING_SECONDS, _MAX_MISSING_FRACTION * declared):
-        raise ValueError(f"it is cut short: it has {present:.2f} of the {declared:.2f} seconds that it declares")
+        raise InputError(f"it is cut short: it has {present:.2f} of the {declared:.2f} seconds that it declares")
 
 
 def _played_streams(container: "InputContainer") -> list["VideoStream | AudioStream"]:

@@ -10,6 +10,7 @@ from itertools import chain, pairwise
 from typing import IO, TYPE_CHECKING, Any
 
 from turnout.config.checks import one_line
+from turnout.config.errors import InputError
 from turnout.prompts.abandon import stop_if_abandoned
 from turnout.prompts.budget import BudgetError
 from turnout.prompts.paths import open_path
@@ -34,7 +35,7 @@ def is_file(source: object) -> bool:
 
 @contextmanager
 def faults_of(name: str) -> Iterator[None]:
-    """Turn whatever goes wrong into a one-line ValueError that names the file."""
+    """Turn whatever goes wrong into a one-line InputError that names the file."""
     try:
         yield
     except BudgetError:  # no fault of the file's
@@ -43,14 +44,14 @@ def faults_of(name: str) -> Iterator[None]:
         cause = one_line(getattr(error, "strerror", None) or error)
         if type(error).__module__ == "av.error" or not cause:
             cause = f"it is damaged ({cause or type(error).__name__})"
-        raise ValueError(f"cannot use {name}: {cause}") from error
+        raise InputError(f"cannot use {name}: {cause}") from error
 
 
 def require_av(purpose: str) -> None:
     try:
         import av  # noqa: F401
     except ImportError:
-        raise ValueError(f"{purpose} needs an optional package: pip install av") from None
+        raise InputError(f"{purpose} needs an optional package: pip install av") from None
 
 
 @contextmanager
@@ -62,9 +63,9 @@ def opened(source: object, reported_size: int | None = None) -> Iterator["InputC
 
         head = file.read(512)
         if not head:
-            raise ValueError("it is empty")
+            raise InputError("it is empty")
         if head.startswith(_IMAGE_STARTS) or head[8:12] in _IMAGE_BRANDS:
-            raise ValueError("it is an image")
+            raise InputError("it is an image")
         file.seek(0)
         # Left alone, FFmpeg decodes a few frames and any cover art as it opens a file, whatever their size.
         options = dict(format_whitelist=_DEMUXERS, protocol_whitelist="none", codec_whitelist=_audio_decoders())
@@ -77,10 +78,10 @@ def opened(source: object, reported_size: int | None = None) -> Iterator["InputC
             container = av.open(reader, "r", container_options=options, buffer_size=1 << 17, **lenient)
         except av.FFmpegError as error:
             if not any(byte < 9 for byte in head):
-                raise ValueError("it is text") from error
+                raise InputError("it is text") from error
             formats = "MP4, MOV, WebM, MKV, AVI, GIF, WAV, MP3, FLAC, M4A or Ogg"
             cause = f"it is cut short or damaged, or is not in a common format such as {formats}"
-            raise ValueError(cause) from error
+            raise InputError(cause) from error
         with container:
             yield container
 
@@ -105,7 +106,7 @@ def packets(container: "InputContainer", stream: "VideoStream | AudioStream") ->
     from av.stream import Discard
 
     if not stream.codec_context:
-        raise ValueError(f"its {stream.type} is in a codec that FFmpeg cannot decode")
+        raise InputError(f"its {stream.type} is in a codec that FFmpeg cannot decode")
     for other in container.streams:
         other.discard = Discard.default if other.index == stream.index else Discard.all
     for packet, following in pairwise(chain(demux(container, [stream]), [None])):
@@ -131,17 +132,17 @@ def demux(container: "InputContainer", streams: "Sequence[VideoStream | AudioStr
                 if not packet.size:
                     continue
                 if damage:
-                    raise ValueError(damage)
+                    raise InputError(damage)
                 counts[packet.stream_index] += 1
                 if counts[packet.stream_index] > MAX_PACKETS:
-                    raise ValueError(f"its {packet.stream.type} has more than {MAX_PACKETS:,} frames")
+                    raise InputError(f"its {packet.stream.type} has more than {MAX_PACKETS:,} frames")
                 yield packet
             return
         except av.BlockingIOError:  # FFmpeg asks to be called again
             continue
         except av.InvalidDataError as error:
             damage = f"it is damaged ({error.strerror})"
-    raise ValueError(damage or "it is damaged")
+    raise InputError(damage or "it is damaged")
 
 
 def open_file(source: object) -> IO[bytes]:
@@ -149,9 +150,9 @@ def open_file(source: object) -> IO[bytes]:
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
     if not isinstance(source, str | os.PathLike):
-        raise ValueError(f"it must be a path or a file's bytes, not {type(source).__name__}")
+        raise InputError(f"it must be a path or a file's bytes, not {type(source).__name__}")
     if isinstance(source, str) and source.startswith(("http://", "https://")):
-        raise ValueError("Turnout does not download video or audio; give a file or its bytes")
+        raise InputError("Turnout does not download video or audio; give a file or its bytes")
     return open_path(source)
 
 

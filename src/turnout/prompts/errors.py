@@ -1,11 +1,13 @@
 """The kinds of bad prompt that the server reports with more than a message."""
 
+from turnout.config.errors import InputError
 
-class PromptTooLongError(ValueError):
+
+class PromptTooLongError(InputError):
     """The prompt cannot fit in the context."""
 
 
-class FieldError(ValueError):
+class FieldError(InputError):
     """Bad input in one field. `param` is its path in OpenAI's API, such as `messages[1].role`."""
 
     def __init__(self, message: str, param: str) -> None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageMode, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from turnout.config.checks import one_line
+from turnout.config.errors import InputError
 from turnout.prompts.budget import reserve_memory
 from turnout.prompts.colors import RGB_BYTES, conversion_bytes, is_srgb, to_srgb
 from turnout.prompts.paths import open_path, with_path
@@ -56,7 +57,7 @@ class ImageHeader(NamedTuple):
 
 
 class ImageSource:
-    """A PIL image, a path, a file's bytes or an array. Whatever is wrong with it is a ValueError that names it."""
+    """A PIL image, a path, a file's bytes or an array. Whatever is wrong with it is an InputError that names it."""
 
     def __init__(self, source: object, name: str) -> None:
         self._source, self._name = source, with_path(name, source)
@@ -100,30 +101,30 @@ class ImageSource:
                 _check_size(*image.size)
                 yield image
         except Image.DecompressionBombError as error:
-            raise ValueError(f"cannot use {self._name}: it has more than {MAX_PIXELS:,} pixels") from error
+            raise InputError(f"cannot use {self._name}: it has more than {MAX_PIXELS:,} pixels") from error
         except Exception as error:  # decoders report damage with nearly every built-in exception
             cause = one_line(getattr(error, "strerror", None) or error) or "it is damaged"
-            raise ValueError(f"cannot use {self._name}: {cause}") from error
+            raise InputError(f"cannot use {self._name}: {cause}") from error
 
 
 def _open(source: object, files: ExitStack) -> Image.Image:
     if isinstance(source, Image.Image):
         if source.format in _DELEGATED_FORMATS:
-            raise ValueError(f"the {source.format} format is not supported")
+            raise InputError(f"the {source.format} format is not supported")
         if isinstance(source, ImageFile.ImageFile):
             files.enter_context(_READING[id(source) % len(_READING)])
             if source.tile and source.fp is None:
-                raise ValueError("its file was closed before its pixels were read")
+                raise InputError("its file was closed before its pixels were read")
         return source
     if isinstance(source, np.ndarray):
         return _from_array(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return _from_file(io.BytesIO(source))
     if isinstance(source, str) and source.startswith(("http://", "https://")):
-        raise ValueError("Turnout does not download images; give a file, its bytes or a PIL image")
+        raise InputError("Turnout does not download images; give a file, its bytes or a PIL image")
     if isinstance(source, str | os.PathLike):
         return _from_file(files.enter_context(open_path(source)))
-    raise ValueError(f"it must be a PIL image, a path, bytes or a uint8 array, not {type(source).__name__}")
+    raise InputError(f"it must be a PIL image, a path, bytes or a uint8 array, not {type(source).__name__}")
 
 
 def _opening_bytes(source: object) -> int:
@@ -167,7 +168,7 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
     channels = array.shape[2] if array.ndim == 3 else 1
     if array.dtype != np.uint8 or array.ndim not in (2, 3) or channels not in (1, 3, 4):
         wanted = "uint8 [height, width] or [height, width, 1, 3 or 4 channels]"
-        raise ValueError(f"an array must be {wanted}, not {array.dtype} {list(array.shape)}")
+        raise InputError(f"an array must be {wanted}, not {array.dtype} {list(array.shape)}")
     _check_size(array.shape[1], array.shape[0])
     return Image.fromarray(array.reshape(array.shape[:2]) if channels == 1 else array)
 
@@ -175,7 +176,7 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
 def _from_file(file: IO[bytes]) -> Image.Image:
     header = file.read(12)
     if not header:
-        raise ValueError("it is empty")
+        raise InputError("it is empty")
     try:
         return Image.open(file, formats=_FORMATS)
     except Image.DecompressionBombError:
@@ -185,36 +186,36 @@ def _from_file(file: IO[bytes]) -> Image.Image:
         return _halved(JpegImagePlugin.JpegImageFile(file))
     except UnidentifiedImageError:
         if header[4:8] != b"ftyp" or header[8:] not in _HEIF_BRANDS:
-            raise ValueError(f"it is damaged, or is none of {', '.join(_FORMATS)} and HEIC") from None
+            raise InputError(f"it is damaged, or is none of {', '.join(_FORMATS)} and HEIC") from None
     try:
         import pillow_heif
     except ImportError:
-        raise ValueError("HEIC needs an optional package: pip install pillow-heif") from None
+        raise InputError("HEIC needs an optional package: pip install pillow-heif") from None
     pillow_heif.register_heif_opener()
     try:
         return Image.open(file, formats=["HEIF"])
     except UnidentifiedImageError:
-        raise ValueError("it is a damaged HEIC file") from None
+        raise InputError("it is a damaged HEIC file") from None
 
 
 def _halved(image: JpegImagePlugin.JpegImageFile) -> Image.Image:
     if image.width * image.height > MAX_JPEG_PIXELS:
-        raise ValueError(f"at {image.width}x{image.height} it has more than {MAX_JPEG_PIXELS:,} pixels")
+        raise InputError(f"at {image.width}x{image.height} it has more than {MAX_JPEG_PIXELS:,} pixels")
     image.draft(None, (image.width // 2, image.height // 2))
     return image
 
 
 def _check_size(width: int, height: int) -> None:
     if not width or not height:
-        raise ValueError("it is empty")
+        raise InputError("it is empty")
     if width * height > MAX_PIXELS:
-        raise ValueError(f"at {width}x{height} it has more than {MAX_PIXELS:,} pixels")
+        raise InputError(f"at {width}x{height} it has more than {MAX_PIXELS:,} pixels")
     check_aspect_ratio(width, height)
 
 
 def check_aspect_ratio(width: int, height: int) -> None:
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-        raise ValueError(f"at {width}x{height} its aspect ratio is over {MAX_ASPECT_RATIO}")
+        raise InputError(f"at {width}x{height} its aspect ratio is over {MAX_ASPECT_RATIO}")
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+from turnout.config.errors import InputError
 from turnout.config.host import usable_cores
 from turnout.prompts.abandon import abandoned
 from turnout.prompts.budget import MemoryAccount, MemoryBudget, memory_account
@@ -71,6 +72,6 @@ class _DecodedMedia:
 
     def check(self) -> None:
         if self._size > self._budget.limit:
-            raise ValueError(
+            raise InputError(
                 f"the call's decoded media take over {self._budget.description}; send fewer prompts in a call"
             )

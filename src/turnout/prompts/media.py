@@ -8,6 +8,7 @@ import numpy as np
 
 from turnout.config import checks
 from turnout.config.allowed_media import AllowedMedia
+from turnout.config.errors import InputError
 from turnout.config.media import KINDS, MediaOptions
 from turnout.prompts import passage
 from turnout.prompts.abandon import stop_if_abandoned
@@ -79,7 +80,7 @@ class MediaPlan:
         for kind, found in places.items():
             if len(found) != (count := len(media.get(kind, ()))):
                 name = tokenizer.convert_ids_to_tokens(allowed.placeholders[kind])
-                raise ValueError(
+                raise InputError(
                     f"the prompt has {count} {kind}(s) but {len(found)} {name} placeholder(s); "
                     f"it needs one for each {kind}"
                 )
@@ -126,7 +127,7 @@ class MediaPlan:
                 done = replaced.stop
         whole = passage.join([*parts, passage.text(self._ids[done:])])
         if (end := int(whole.positions.max()) + 1) > MAX_POSITION:
-            raise ValueError(f"the prompt's videos reach position {end:,} in time, but the most is {MAX_POSITION:,}")
+            raise InputError(f"the prompt's videos reach position {end:,} in time, but the most is {MAX_POSITION:,}")
         # A sound track's mark is at -1 where its video opens the prompt with no mark of its own.
         positions = whole.positions.clip(min=0).astype(np.int32)
         return Prompt(whole.token_ids, text, tuple(whole.spans), positions, whole.next - len(whole.token_ids))
@@ -164,7 +165,7 @@ class MediaPlan:
         assert vision and vision.video
         rates = self._options.fps or ()
         if len(rates) not in (0, 1, len(videos)):
-            raise ValueError(f"mm_processor_kwargs has {len(rates)} values of fps, for {len(videos)} video(s)")
+            raise InputError(f"mm_processor_kwargs has {len(rates)} values of fps, for {len(videos)} video(s)")
         samplers: dict[int, VideoSampler] = {}
         for index, (place, item, name) in enumerate(videos):
             asked = replace(self._options, fps=(rates[index % len(rates)],)) if rates else self._options
@@ -185,13 +186,13 @@ class MediaPlan:
     def _add_track(self, place: int, video: VideoFile | VideoFrames, name: str) -> None:
         audio, count = self._allowed.audio, sum(isinstance(item, Sound) for item in self._items.values())
         if audio and isinstance(video, VideoFrames):
-            raise ValueError(f"with use_audio_in_video, {name} needs its sound as an audio item, since it is no file")
+            raise InputError(f"with use_audio_in_video, {name} needs its sound as an audio item, since it is no file")
         if audio and isinstance(video, VideoFile) and not video.has_sound:
             return
         try:
             self._allowed.check_count("audio", count + len(self._tracks) + 1)
-        except ValueError as error:
-            raise ValueError(f"with use_audio_in_video, {error}") from error
+        except InputError as error:
+            raise InputError(f"with use_audio_in_video, {error}") from error
         assert audio
         self._tracks[place] = Sound(video.given, f"the sound of {name}", audio, track=True)
 

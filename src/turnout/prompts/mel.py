@@ -6,6 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from turnout.config.errors import InputError
+
 _BLOCK = 1024  # frames transformed at a time
 _TOP_HERTZ = 8000  # whatever the rate, as in transformers
 
@@ -15,7 +17,7 @@ def log_mel(
 ) -> NDArray[np.float32]:
     """[ceil(len(samples) / hop), bins]: the clip's own frames, as if it were padded with zeros to `most_samples`."""
     if not 0 < len(samples) <= most_samples:
-        raise ValueError(f"a clip must have from 1 to {most_samples:,} samples, not {len(samples):,}")
+        raise InputError(f"a clip must have from 1 to {most_samples:,} samples, not {len(samples):,}")
     count = -(-len(samples) // hop)
     # Frames past the clip's end that still overlap it are dropped, but one of them may hold the maximum.
     heard = max(count, min(-(-(len(samples) + window // 2) // hop), most_samples // hop))

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.errors import InputError
 from turnout.prompts.conversation import (
     REASONING_KEYS,
     ROLES,
@@ -54,7 +55,7 @@ class MessageReader:
     def read(self, given: object) -> tuple[list[Message], dict[str, list[object]]]:
         """Returns the messages, and their media of each kind in the order of the prompt."""
         if not isinstance(given, list | tuple) or not given:
-            raise ValueError("messages must be a non-empty list of dicts, each with a role and content")
+            raise InputError("messages must be a non-empty list of dicts, each with a role and content")
         messages = []
         for index, message in enumerate(given):
             self._sources.append([])
@@ -62,7 +63,7 @@ class MessageReader:
                 messages.append(self._read_message(index, message))
             except (FieldError, PromptTooLongError):
                 raise
-            except ValueError as error:
+            except InputError as error:
                 raise FieldError(f"message {index + 1}: {error}", f"messages[{index}]") from error
         messages = match_results(_name_speakers(messages))
         media: dict[str, list[object]] = {}
@@ -80,7 +81,7 @@ class MessageReader:
         content = self._read_content(fields.pop("content", ""), fields.pop("refusal", ""))
         calls = fields.pop("tool_calls", [])
         if not isinstance(calls, list | tuple):
-            raise ValueError(f"tool_calls must be a list, not {type(calls).__name__}")
+            raise InputError(f"tool_calls must be a list, not {type(calls).__name__}")
         thoughts = [self._text(key, fields.pop(key)) for key in REASONING_KEYS if key in fields]
         for key in ("name", "tool_call_id"):
             if isinstance(fields.get(key), str):
@@ -101,29 +102,29 @@ class MessageReader:
         elif isinstance(content, list | tuple):
             content = [self._read_part(part) for part in content]
         else:
-            raise ValueError(f"content must be a string or a list of parts, not {type(content).__name__}")
+            raise InputError(f"content must be a string or a list of parts, not {type(content).__name__}")
         if content and refusal:
-            raise ValueError("it may have a refusal or content, not both")
+            raise InputError("it may have a refusal or content, not both")
         return self._text("refusal", refusal) or content
 
     def _read_part(self, given: object) -> Json:
         part = {"text": given} if isinstance(given, str) else _fields("a content part", given)
         name = part.get("type") or next((key for key in part if key in _KEYS), None)
         if not isinstance(name, str) or name not in _KEYS:
-            raise ValueError(f"content of type {name!r} is not supported; Turnout takes text, images, video and audio")
+            raise InputError(f"content of type {name!r} is not supported; Turnout takes text, images, video and audio")
         key = _KEYS[name]
         if key not in part:
-            raise ValueError(f"a part of type {name!r} needs the key {key!r}")
+            raise InputError(f"a part of type {name!r} needs the key {key!r}")
         for other, value in part.items():
             is_empty = isinstance(value, str) and not value
             if other != key and other in _KEYS and not is_empty:
-                raise ValueError(f"a part of type {name!r} cannot also hold {other!r}; make that a part of its own")
+                raise InputError(f"a part of type {name!r} cannot also hold {other!r}; make that a part of its own")
         if name in _TEXT_KEYS:
             return text_part(self._text("text", part[key]))
         kind = _KINDS[key]
         for option in _QWEN_OPTIONS:
             if option in part:
-                raise ValueError(f"{option} in a part is not supported; use mm_processor_kwargs, or change the {kind}")
+                raise InputError(f"{option} in a part is not supported; use mm_processor_kwargs, or change the {kind}")
         self._sources[-1].append((kind, _source(key, part[key], self._allowed_local_media_path)))
         return {"type": kind}
 
@@ -149,7 +150,7 @@ class MessageReader:
     def _text(self, name: str, value: object) -> str:
         """Returns `value`, which must be a string, and counts it towards the limit."""
         if not isinstance(value, str):
-            raise ValueError(f"{name} must be a string, not {type(value).__name__}")
+            raise InputError(f"{name} must be a string, not {type(value).__name__}")
         self._num_characters += len(value)
         if self._num_characters > MAX_CHAT_CHARACTERS:
             raise PromptTooLongError(f"the messages may hold at most {MAX_CHAT_CHARACTERS:,} characters in all")
@@ -177,21 +178,21 @@ def _fields(name: str, value: Any) -> Json:
     if hasattr(value, "model_dump"):  # a reply from the OpenAI client, passed back as history
         value = value.model_dump(exclude_none=True)
     if not isinstance(value, Mapping):
-        raise ValueError(f"{name} must be a dict, not {type(value).__name__}")
+        raise InputError(f"{name} must be a dict, not {type(value).__name__}")
     return {key: item for key, item in value.items() if item is not None}
 
 
 def _read_role(role: object) -> str:
     """Returns the role. A template may have roles of its own, but `User` is surely a slip."""
     if not isinstance(role, str) or not role:
-        raise ValueError('it needs a role, such as "user"')
+        raise InputError('it needs a role, such as "user"')
     return checks.one_of("role", role, ROLES) if role.strip().lower() in ROLES else role
 
 
 def _check_not_a_reply(fields: Json, param: str) -> None:
     """Checks a message of any role but the assistant's."""
     if "content" not in fields:
-        raise ValueError("it has no content")
+        raise InputError("it has no content")
     for key in ("tool_calls", "refusal", *REASONING_KEYS):
         if fields.get(key):
             raise FieldError.at(f"{param}.{key}", "only a message of the role assistant has this field")
@@ -230,7 +231,7 @@ def _write_arguments(arguments: object) -> str:
     try:
         return json.dumps(arguments, ensure_ascii=False, default=_as_dict)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"a tool call's arguments are not JSON: {error}") from None
+        raise InputError(f"a tool call's arguments are not JSON: {error}") from None
 
 
 def _as_dict(value: Any) -> Json:
@@ -241,14 +242,14 @@ def _source(key: str, value: object, allowed_local_media_path: str | None) -> ob
     """Messages may come from a stranger, so a string is never a path. A Path can only come from the program."""
     if key == "input_audio":  # its format is not needed, since the data tells
         if not isinstance(value, Mapping) or not isinstance(value.get("data"), str):
-            raise ValueError('input_audio must have the form {"data": "<base64>", "format": "wav"}')
+            raise InputError('input_audio must have the form {"data": "<base64>", "format": "wav"}')
         if not value["data"].startswith("data:"):
             return read_base64(value["data"])
         value = value["data"]
     if key.endswith("_url"):
         value = value.get("url") if isinstance(value, Mapping) else value
         if not isinstance(value, str):
-            raise ValueError(f'{key} must have the form {{"url": "data:..."}}')
+            raise InputError(f'{key} must have the form {{"url": "data:..."}}')
     if key == "video" and isinstance(value, list | tuple):  # frames, or frames and their metadata
         return [
             _source(

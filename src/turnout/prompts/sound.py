@@ -1,6 +1,7 @@
 """A recording as the windows of its spectrogram."""
 
 from turnout.config.audio import AudioConfig, audio_tokens
+from turnout.config.errors import InputError
 from turnout.prompts import passage
 from turnout.prompts.audio_source import AudioSource
 from turnout.prompts.mel import log_mel
@@ -24,5 +25,5 @@ class Sound:
         windows = (mel[start : start + config.window] for start in range(0, len(mel), config.window))
         pieces = [Piece.of("audio", each, tokens) for each in windows if (tokens := audio_tokens(len(each)))]
         if not pieces:
-            raise ValueError(f"cannot use {self._name}: at {len(samples) / config.rate:.3f} s it is too short to hear")
+            raise InputError(f"cannot use {self._name}: at {len(samples) / config.rate:.3f} s it is too short to hear")
         return passage.sound(pieces, config.token_id)

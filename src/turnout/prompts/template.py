@@ -17,6 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from turnout.config.checks import one_line
+from turnout.config.errors import InputError
 from turnout.prompts.limits import MAX_RENDER_SECONDS
 
 Message = dict[str, Any]
@@ -24,7 +25,7 @@ _SAMPLE = "271828\n314159"  # digits survive filters, and a template that merely
 _CHUNKS = 32  # of a template's output, between two looks at the clock
 
 
-class TemplateFailedError(ValueError):
+class TemplateFailedError(InputError):
     """The template raised an error of its own, or cannot be run."""
 
 
@@ -49,7 +50,7 @@ class ChatTemplate:
                 output += batch
         except Exception as error:  # a template's expressions can raise whatever Python's can
             raise TemplateFailedError(f"the chat template failed: {one_line(error)[:500]}") from error
-        raise ValueError(f"the chat template takes over {MAX_RENDER_SECONDS} s to render these messages and tools")
+        raise InputError(f"the chat template takes over {MAX_RENDER_SECONDS} s to render these messages and tools")
 
     def render_unfinished(
         self, messages: Sequence[Message], variables: Mapping[str, Any], deadline: float = math.inf
@@ -65,7 +66,7 @@ class ChatTemplate:
         marked = [*messages[:-1], {**messages[-1], "content": content}]
         text, found, after = self.render(marked, variables, deadline).rpartition(end)
         if not found:
-            raise ValueError("continue_final_message needs a last message whose text the chat template shows")
+            raise InputError("continue_final_message needs a last message whose text the chat template shows")
         return text if after.startswith(" ") else text.rstrip()
 
     def shows(self, role: str, as_parts: bool) -> bool:
@@ -97,7 +98,7 @@ def _variables(source: str) -> set[str]:
     try:
         return {node.name for node in _environment().parse(source).find_all(jinja2.nodes.Name) if node.ctx == "load"}
     except jinja2.TemplateError as error:
-        raise ValueError(f"the chat template is not valid Jinja: {error}") from error
+        raise InputError(f"the chat template is not valid Jinja: {error}") from error
 
 
 @lru_cache(maxsize=256)
@@ -107,7 +108,7 @@ def _probe(source: str, variables: tuple[tuple[str, Any], ...], role: str, as_pa
     messages = [message] if role == "user" else [message, question] if first else [question, message]
     try:
         return ChatTemplate(source, {}).render(messages, dict(variables))
-    except ValueError:
+    except InputError:
         return ""
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.config.errors import InputError
 from turnout.prompts.container import MAX_PACKETS, MAX_SECONDS, packets
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ class Timeline:
     def __init__(self, container: "InputContainer", stream: "VideoStream") -> None:
         tick = float(stream.time_base or 0)
         if len(stream.index_entries) > MAX_PACKETS:
-            raise ValueError(f"its video has more than {MAX_PACKETS:,} frames")
+            raise InputError(f"its video has more than {MAX_PACKETS:,} frames")
         # AVI stores no times of showing, so FFmpeg's are guesses.
         self.timed = container.format.name != "avi"
         rows = np.fromiter(_rows(packets(container, stream), self.timed, tick), dtype=(np.int64, 4))
@@ -32,7 +33,7 @@ class Timeline:
         shown = np.flatnonzero(hidden == 0)
         shown = shown[shown >= self.keys[0]]
         if not len(shown):
-            raise ValueError("it has no frames")
+            raise InputError("it has no frames")
         shown = shown[stamps[shown] >= min(stamps[self.keys[0]], stamps[shown].max())]
         self._stamps = stamps
         self._packet_of = shown[np.argsort(stamps[shown], kind="stable")]
@@ -47,13 +48,13 @@ class Timeline:
         duration = float(times[-1]) + (last if last > 0 else float(times[-1]) / max(1, self.count - 1))
         self.fps = rate or (self.count / duration if duration else 25.0)  # 25 is FFmpeg's guess too
         if self.count / self.fps > MAX_SECONDS:
-            raise ValueError(_TOO_LONG)
+            raise InputError(_TOO_LONG)
 
     def frames_at(self, indices: Sequence[int]) -> NDArray[np.int64]:
         """The frame on screen at each `index / fps` seconds."""
         grid = np.array(indices, dtype=np.int64)
         if len(grid) and (grid[0] < 0 or grid[-1] >= self.count or (np.diff(grid) < 0).any()):
-            raise ValueError(f"frame numbers must ascend, from 0 to {self.count - 1}")
+            raise InputError(f"frame numbers must ascend, from 0 to {self.count - 1}")
         return grid if self._times is None else np.searchsorted(self._times, grid / self.fps + 1e-6, "right") - 1
 
     def runs(self, frames: NDArray[np.int64]) -> list[range]:
@@ -84,7 +85,7 @@ def _rows(stored: "Iterator[Packet[Any]]", timed: bool, tick: float) -> Iterator
                 latest, end = stamp, stamp + length
             first = stamp if first is None else first
             if (stamp - first) * tick > MAX_SECONDS:
-                raise ValueError(_TOO_LONG)
+                raise InputError(_TOO_LONG)
         yield stamp, length, packet.is_keyframe, packet.is_discard
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import tokenizers
 
+from turnout.config.errors import InputError
+
 
 @dataclass(frozen=True)
 class AddedTokens:
@@ -41,5 +43,5 @@ class AddedTokens:
         added, text = self.split(token_ids)
         room = count - len(added)
         if room < 0:
-            raise ValueError(f"the prompt cannot be cut to {count} token(s), as the tokenizer adds {len(added)} to it")
+            raise InputError(f"the prompt cannot be cut to {count} token(s), as the tokenizer adds {len(added)} to it")
         return added.around(text[max(0, len(text) - room) :])

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.errors import InputError
 from turnout.config.files import ModelFiles
 from turnout.prompts.chat import ChatFormat, check_text
 from turnout.prompts.tokenizer_files import read_templates, read_tokenizer
@@ -20,7 +21,7 @@ class Tokenizer:
             self.backend, self._named = read_tokenizer(files)
             templates = read_templates(files)
         except (AttributeError, KeyError, TypeError) as error:
-            raise ValueError(f"{files.name}: a tokenizer file holds a value of the wrong kind: {error!r}") from error
+            raise InputError(f"{files.name}: a tokenizer file holds a value of the wrong kind: {error!r}") from error
         # A string, or strings by name if the model has several templates. Assign to it to replace them.
         self.chat_template: str | dict[str, str] | None = (
             templates["default"] if list(templates) == ["default"] else templates or None
@@ -82,7 +83,7 @@ class Tokenizer:
         """
         for name in _ENCODING_OPTIONS:
             if kwargs.pop(name, None):
-                raise ValueError(f"{name} is not supported; apply_chat_template returns a string or a list of ids")
+                raise InputError(f"{name} is not supported; apply_chat_template returns a string or a list of ids")
         template = self._chat.template(self.chat_template, chat_template, tools)
 
         def apply(messages: Sequence[Any]) -> str | list[int]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from turnout.config.errors import InputError
 from turnout.config.host import usable_cores
 from turnout.prompts.budget import reserve_memory, reserve_more_memory
 from turnout.prompts.colors import RGB_BYTES, to_srgb
@@ -54,7 +55,7 @@ _UPRIGHT: dict[tuple[int, ...], Image.Transpose] = {
 
 
 class VideoFile:
-    """A path or a file's bytes. Whatever is wrong with it is a ValueError that names it."""
+    """A path or a file's bytes. Whatever is wrong with it is an InputError that names it."""
 
     def __init__(self, source: object, name: str) -> None:
         self.given, self.name = source, with_path(name, source)
@@ -96,7 +97,7 @@ class VideoFile:
                         number, frame = following
                     # Some packets hold no picture of their own, such as a second field. A neighbour stands in.
                     if frame is None or abs(number - target) > _MOST_MISSING:
-                        raise ValueError(f"it is damaged: frame {target} cannot be decoded")
+                        raise InputError(f"it is damaged: frame {target} cannot be decoded")
                     image = _to_image(frame, reformatter)
                     yield from repeat(image if self._turn is None else image.transpose(self._turn), len(list(repeats)))
 
@@ -108,7 +109,7 @@ class VideoFile:
             with reserve_memory(_FIRST_FRAME_BYTES * max_pixels), opened(self.given) as container:
                 if self._read_first_frame(container, max_pixels):
                     return
-        raise ValueError(f"its first frame is damaged, or has more than {MAX_FRAME_PIXELS:,} pixels")
+        raise InputError(f"its first frame is damaged, or has more than {MAX_FRAME_PIXELS:,} pixels")
 
     def _read_first_frame(self, container: "InputContainer", max_pixels: int) -> bool:
         """Notes what the first frame tells, and returns False if it is damaged or too large."""
@@ -161,7 +162,7 @@ class VideoFile:
                 frames = decoder.decode(packet) + (decoder.decode(None) if number == run[-1] else [])
                 allowed -= max(decoder.width * decoder.height, sum(frame.width * frame.height for frame in frames))
                 if allowed < 0:
-                    raise ValueError("its frames grow far larger than the first one; encode it again at one size")
+                    raise InputError("its frames grow far larger than the first one; encode it again at one size")
                 for frame in frames:
                     growth = frame.width * frame.height - reserved_pixels
                     if growth > 0:
@@ -175,13 +176,13 @@ class VideoFile:
 
 def _stream(container: "InputContainer") -> "VideoStream":
     if (stream := video_stream(container)) is None:
-        raise ValueError("it is audio, with no video" if container.streams.audio else "it holds no video")
+        raise InputError("it is audio, with no video" if container.streams.audio else "it holds no video")
     return stream
 
 
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_FRAME_PIXELS:
-        raise ValueError(f"at {width}x{height} its frames have more than {MAX_FRAME_PIXELS:,} pixels")
+        raise InputError(f"at {width}x{height} its frames have more than {MAX_FRAME_PIXELS:,} pixels")
     check_aspect_ratio(width, height)
 
 

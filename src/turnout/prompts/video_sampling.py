@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from turnout.config.errors import InputError
 from turnout.config.media import MediaOptions
 from turnout.config.vision import VisionConfig
 from turnout.prompts.resize import Resizer
@@ -135,14 +136,14 @@ class VideoSampler:
         max_frames = min(options.max_frames or limit, limit)
         if not self._is_sampled:
             if total > max_frames:
-                raise ValueError(
+                raise InputError(
                     f"{self.source.name} has {total} frames, but max_frames is {max_frames}; "
                     "do_sample_frames=True takes fewer"
                 )
             return total
         if options.num_frames:
             if options.num_frames > max_frames:
-                raise ValueError(f"num_frames is {options.num_frames}, but max_frames is {max_frames}")
+                raise InputError(f"num_frames is {options.num_frames}, but max_frames is {max_frames}")
             count = options.num_frames
             if not self._config.design.keeps_last_frame:
                 count = round(count / self._step) * self._step
@@ -150,7 +151,7 @@ class VideoSampler:
         count = self._frames_at_fps()
         asked = self._whole_steps(min(count, options.max_frames or count))
         if options.fps and asked > max(limit, self._config.min_frames):
-            raise ValueError(
+            raise InputError(
                 f"{self._describe_fps()}, but the engine's max_frames is {limit}; "
                 f"lower fps, or give a max_frames of up to {limit} beside it"
             )

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from turnout.config import checks
+from turnout.config.errors import InputError
 from turnout.prompts.abandon import stop_if_abandoned
 from turnout.prompts.budget import reserve_memory
 from turnout.prompts.container import MAX_FRAME_PIXELS, MAX_SECONDS, is_file
@@ -31,9 +32,9 @@ class VideoFrames:
             self.count = len(self._frames)
             self._read_times(metadata, fps)
             if max(self.count / self.fps, *self.times) > MAX_SECONDS:
-                raise ValueError(f"at {self.fps:g} frames a second it lasts over {MAX_SECONDS} s")
+                raise InputError(f"at {self.fps:g} frames a second it lasts over {MAX_SECONDS} s")
         except ValueError as error:
-            raise ValueError(f"cannot use {name}: {error}") from error
+            raise InputError(f"cannot use {name}: {error}") from error
         self.decoded_pixels([0])
         with reserve_memory(self.frame_memory([0]).peak_bytes):
             self.size = self._source(0).decode().size  # only then is it known which way up it is
@@ -41,7 +42,7 @@ class VideoFrames:
     def decoded_pixels(self, indices: Sequence[int]) -> int:
         areas = [math.prod(self._header(index).size) for index in indices]
         if max(areas) > MAX_FRAME_PIXELS:
-            raise ValueError(f"cannot use {self.name}: its frames have more than {MAX_FRAME_PIXELS:,} pixels")
+            raise InputError(f"cannot use {self.name}: its frames have more than {MAX_FRAME_PIXELS:,} pixels")
         return sum(areas)
 
     def frame_memory(self, indices: Sequence[int]) -> FrameMemory:
@@ -67,13 +68,13 @@ class VideoFrames:
     def _read_times(self, metadata: Mapping[str, Any], fps: float) -> None:
         rate, indices = metadata.get("fps"), metadata.get("frames_indices")
         if rate is None and indices is not None:
-            raise ValueError("its metadata has frames_indices, which need the original's fps")
+            raise InputError("its metadata has frames_indices, which need the original's fps")
         self.fps = fps if rate is None else checks.positive("fps", rate)
         self.times = [index / self.fps for index in range(self.count)]
         if indices is not None:
             listed = np.asarray(indices).reshape(-1).tolist()
             if len(listed) != self.count:
-                raise ValueError(f"it has {self.count} frames, but {len(listed)} frames_indices")
+                raise InputError(f"it has {self.count} frames, but {len(listed)} frames_indices")
             self.times = [checks.number("each of frames_indices", index, 0) / self.fps for index in listed]
             total = metadata.get("total_num_frames")
             if total is None:  # the last frame then lasts as long as the others do
@@ -91,7 +92,7 @@ class VideoFrames:
         try:
             return ImageSource(_as_bytes(_as_numpy(frame)) if _is_array(frame) else frame, name)
         except ValueError as error:
-            raise ValueError(f"cannot use {name}: {error}") from error
+            raise InputError(f"cannot use {name}: {error}") from error
 
 
 def open_video(source: object, name: str, fps: float) -> VideoFile | VideoFrames:
@@ -116,7 +117,7 @@ def _as_numpy(array: object) -> NDArray[Any]:
     try:
         return np.asarray(array)
     except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or of a type that NumPy lacks
-        raise ValueError(checks.one_line(error)) from error
+        raise InputError(checks.one_line(error)) from error
 
 
 def _unpack(source: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -124,11 +125,11 @@ def _unpack(source: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
     if _is_array(frames):
         frames = _as_numpy(frames)
         if frames.ndim != 4:
-            raise ValueError(f"an array must be [frames, height, width, 3], not {list(frames.shape)}")
+            raise InputError(f"an array must be [frames, height, width, 3], not {list(frames.shape)}")
     elif not isinstance(frames, list | tuple):
-        raise ValueError(f"it must be {_FORMS}, not {type(frames).__name__}")
+        raise InputError(f"it must be {_FORMS}, not {type(frames).__name__}")
     if not len(frames):
-        raise ValueError("it has no frames")
+        raise InputError("it has no frames")
     return frames, dict(metadata or {})
 
 
@@ -139,6 +140,6 @@ def _as_bytes(frame: NDArray[Any]) -> NDArray[Any]:
     if frame.dtype.kind != "f" or not frame.size:
         return frame
     if not np.isfinite(frame).all() or (np.abs(frame).max() < 3 and (frame != frame.round()).any()):
-        raise ValueError("floats must be finite and range from 0 to 255, not be normalised")
+        raise InputError("floats must be finite and range from 0 to 255, not be normalised")
     rounded: NDArray[np.uint8] = frame.clip(0, 255).round().astype(np.uint8)
     return rounded

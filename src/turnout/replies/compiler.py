@@ -47,7 +47,7 @@ class Compiler:
         self._entry = lru_cache(_CACHED)(lambda spec: _Entry())
 
     def compile(self, spec: GrammarSpec) -> CompiledGrammar:
-        """Returns the compiled grammar. What cannot be enforced raises ValueError."""
+        """Returns the compiled grammar. What cannot be enforced raises InputError."""
         entry = self._entry(spec)
         with entry.lock:
             if entry.grammar is None:

@@ -5,6 +5,7 @@ import logging
 import re
 from typing import Any, Literal, NamedTuple
 
+from turnout.config.errors import InputError
 from turnout.config.structured import StructuredOutputsParams, read_schema
 from turnout.replies.reading import Tool
 from turnout.replies.schema_keywords import may_be
@@ -58,12 +59,12 @@ def arguments_constraint(tool: Tool, forced: bool) -> Constraint:
     if forced or tool.strict:
         schema = _NO_ARGUMENTS if tool.parameters is None else read_schema(label, tool.parameters)
     if not may_be(schema, "object"):
-        raise ValueError(f"{label} must have the type object")
+        raise InputError(f"{label} must have the type object")
     return Constraint(label, "arguments", _schema_source(schema))
 
 
 def to_lark(constraint: Constraint) -> str:
-    """Returns the constraint as a Lark grammar, or raises ValueError."""
+    """Returns the constraint as a Lark grammar, or raises InputError."""
     match constraint.kind:
         case "regex":
             return _regex_to_lark(constraint.source)
@@ -74,13 +75,13 @@ def to_lark(constraint: Constraint) -> str:
     return _schema_to_lark(constraint)
 
 
-def refusal(label: str, problem: str) -> ValueError:
+def refusal(label: str, problem: str) -> InputError:
     """Returns the error for a problem that llguidance reported."""
     reason = first_line(problem).partition(". Enable '")[0]  # advice to set an option that users lack
     is_about_pattern = reason.startswith(("regex parse error", "lookarounds"))
     if is_about_pattern and "schema" in label:
         reason = f"a pattern is not supported: {reason}"
-    return ValueError(f"{label} cannot be enforced: {reason}")
+    return InputError(f"{label} cannot be enforced: {reason}")
 
 
 def first_line(message: str) -> str:
@@ -101,11 +102,11 @@ def _schema_to_lark(constraint: Constraint) -> str:
     schema = json.loads(constraint.source)
     given_options = schema.get("x-guidance") or {}
     if not isinstance(given_options, dict):
-        raise ValueError(f"the x-guidance of {constraint.label} must be an object")
+        raise InputError(f"the x-guidance of {constraint.label} must be an object")
     try:
         rewritten = rewrite_schema(schema)
-    except ValueError as error:
-        raise ValueError(f"{constraint.label} cannot be enforced: {error}") from None
+    except InputError as error:
+        raise InputError(f"{constraint.label} cannot be enforced: {error}") from None
     if constraint.kind == "arguments":
         rewritten |= _ANY_OBJECT
     options: dict[str, Any] = _ALL_ESCAPES.copy()
@@ -118,7 +119,7 @@ def _regex_to_lark(regex: str) -> str:
     from llguidance import regex_to_lark
 
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # the converter would drop it
-        raise ValueError("the regex ends in a backslash that escapes nothing")
+        raise InputError("the regex ends in a backslash that escapes nothing")
     return f"start: /{regex_to_lark(regex, '')}/" if regex else 'start: ""'
 
 
@@ -130,7 +131,7 @@ def _grammar_to_lark(grammar: str) -> str:
     try:
         return gbnf_to_lark(_GBNF_ESCAPE.sub(_respell_gbnf_escape, grammar))
     except Exception as error:  # the converter raises nothing narrower
-        raise ValueError(f"the grammar is neither Lark nor GBNF: {first_line(str(error))}") from None
+        raise InputError(f"the grammar is neither Lark nor GBNF: {first_line(str(error))}") from None
 
 
 def _respell_gbnf_escape(escape: re.Match[str]) -> str:

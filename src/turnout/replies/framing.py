@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from turnout.config.errors import InputError
 from turnout.replies.constraints import BLANKS, Constraint
 from turnout.replies.harmony import Harmony
 from turnout.replies.harmony_header import ROLE
@@ -44,7 +45,7 @@ def qwen_framing(
 ) -> Framing:
     """`free_special_ids` are the special tokens that free text may hold, such as grounding tokens."""
     if place.part == "answer" and place.begun and (answer or reading.must_call):
-        raise ValueError(_CONTINUED)
+        raise InputError(_CONTINUED)
     rules = {"text": _free(free_special_ids)}
     may_call = reading.tools and not reading.forbid_calls and (qwen.call or reading.must_call)
     if may_call:
@@ -116,7 +117,7 @@ def harmony_framing(
         turns.append(f'_channel "commentary" {"type" if answer else "type?"} _message final')
     for index, tool in enumerate(() if reading.forbid_calls else reading.tools):
         if not _HARMONY_NAME.fullmatch(tool.name):
-            raise ValueError(f"the tool name {tool.name[:130]!r} must be 1 to 128 letters, digits or any of _-./:")
+            raise InputError(f"the tool name {tool.name[:130]!r} must be 1 to 128 letters, digits or any of _-./:")
         to = f'" to=functions.{tool.name}"'
         header = f"(any_channel {to} (any_channel {to}?)? | {to} (any_channel {to}?)?) type?"
         turns.append(f"{header} _message MARGIN? @arguments{index} MARGIN? _call")
@@ -133,7 +134,7 @@ def harmony_framing(
     elif in_text and header == "<|channel|>final" and not reading.must_call and not (answer and text):
         start = "final"
     else:
-        raise ValueError(_CONTINUED if in_text else "a reply cannot be constrained from inside a message's header")
+        raise InputError(_CONTINUED if in_text else "a reply cannot be constrained from inside a message's header")
     has_json = answer is None or answer.is_json or reading.must_call
     return Framing(_lark(rules | {"start": start}), has_json)
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import tokenizers
 
+from turnout.config.errors import InputError
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import MAX_TOOLS_SIZE
 from turnout.replies.compiler import Compiler, GrammarSpec
@@ -30,15 +31,15 @@ class Grammars:
         self._compiler: Compiler | None = None
 
     def constrains(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> bool:
-        """Whether the reply needs a grammar. It is quick, and raises ValueError for settings that contradict one."""
+        """Whether the reply needs a grammar. It is quick, and raises InputError for settings that contradict one."""
         is_harmony = self._open_message(prompt_token_ids, reading) is not None
         is_chat = is_harmony or reading.style == "chat"
         if reading.must_call and (not reading.tools or reading.forbid_calls or not is_chat):
-            raise ValueError("a call is required, but there is no tool that this reply could call")
+            raise InputError("a call is required, but there is no tool that this reply could call")
         calls_are_read = self._calls_are_read(reading, is_harmony)
         cause = _cause(params, reading, calls_are_read, one_call_ends=is_harmony and not params.ignore_eos)
         if is_harmony and not params.skip_special_tokens and (cause or reading.tools):
-            raise ValueError(f"skip_special_tokens=False cannot be used with {cause or 'tools'} for this model")
+            raise InputError(f"skip_special_tokens=False cannot be used with {cause or 'tools'} for this model")
         if cause:
             _check_settings(params, reading, cause)
         return cause is not None
@@ -48,7 +49,7 @@ class Grammars:
         if not self.constrains(prompt_token_ids, params, reading):
             return None
         if problem := self._problem():
-            raise ValueError(f"a reply cannot be constrained: {problem}")
+            raise InputError(f"a reply cannot be constrained: {problem}")
         message = self._open_message(prompt_token_ids, reading)
         answer = answer_constraint(params.structured_outputs) if params.structured_outputs else None
 
@@ -57,7 +58,7 @@ class Grammars:
         if reading.must_call or (calls_are_read and not reading.forbid_calls):
             arguments = [arguments_constraint(tool, reading.must_call) for tool in reading.tools]
             if sum(len(part.source) for part in (answer, *arguments) if part) > MAX_TOOLS_SIZE:
-                raise ValueError(f"the tools' schemas together are longer than {MAX_TOOLS_SIZE:,} characters")
+                raise InputError(f"the tools' schemas together are longer than {MAX_TOOLS_SIZE:,} characters")
 
         if self._harmony and message is not None:
             framing = harmony_framing(self._harmony, message, prompt_token_ids, reading, answer)
@@ -71,7 +72,7 @@ class Grammars:
         return GrammarSpec(framing, answer, tuple(arguments))
 
     def compile(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> NewMask | None:
-        """Returns a maker of masks, or None if the reply is free. What cannot be enforced raises ValueError."""
+        """Returns a maker of masks, or None if the reply is free. What cannot be enforced raises InputError."""
         spec = self.describe(prompt_token_ids, params, reading)
         if spec is None:
             return None
@@ -148,4 +149,4 @@ def _check_settings(params: SamplingParams, reading: Reading, cause: str) -> Non
     can_go_on = reading.forbid_calls and not params.structured_outputs
     for name in ("ignore_eos", "allowed_token_ids", *(() if can_go_on else ("min_tokens",))):
         if getattr(params, name):
-            raise ValueError(f"{name} cannot be used with {cause}")
+            raise InputError(f"{name} cannot be used with {cause}")

@@ -4,6 +4,7 @@ import json
 import sys
 from typing import Any
 
+from turnout.config.errors import InputError
 from turnout.replies.schema_refs import COMPOSITIONS, ITEM_KEYWORDS, References, Schema
 
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
@@ -42,12 +43,12 @@ def enforced_keywords(schema: Schema) -> Schema:
     """Returns the keywords that llguidance is to enforce, apart from `propertyNames`.
 
     Annotations, unknown keywords and unknown formats restrict nothing, and are dropped. A keyword
-    that does restrict, and that llguidance lacks, raises ValueError.
+    that does restrict, and that llguidance lacks, raises InputError.
     """
     given = {name: value for name, value in schema.items() if value is not None or name == "const"}
     for keyword in given:
         if _restricts_beyond_llguidance(keyword, given):
-            raise ValueError(f"{keyword} is not supported")
+            raise InputError(f"{keyword} is not supported")
 
     kept = {name: value for name, value in given.items() if name in _ENFORCED}
     if "unevaluatedProperties" in given and not _is_composed(given):
@@ -95,7 +96,7 @@ def property_names_schema(schema: Schema, references: References) -> Schema | No
     if pattern is None:
         return None
     if schema.get("patternProperties"):
-        raise ValueError("propertyNames is not supported beside patternProperties")
+        raise InputError("propertyNames is not supported beside patternProperties")
     result: Schema = {"patternProperties": {pattern: True}, "additionalProperties": False}
     values = constants(names)
     if values and "properties" not in schema and not _is_composed(schema):
@@ -105,7 +106,7 @@ def property_names_schema(schema: Schema, references: References) -> Schema | No
 
 def _name_pattern(names: Any) -> str | None:
     """Returns the pattern of the keys that fit a schema, or None if every key does."""
-    unsupported = ValueError("propertyNames is supported only as an enum, a pattern or bounds on length")
+    unsupported = InputError("propertyNames is supported only as an enum, a pattern or bounds on length")
     if not isinstance(names, dict):
         raise unsupported
     keywords = enforced_keywords(names)
@@ -170,7 +171,7 @@ def _check_constants(schema: Schema) -> None:
     for value in constants(schema) or ():
         if isinstance(value, int) and (abs(value) > _LARGEST_BOUND or float(value) != value):
             keyword = "const" if "const" in schema else "enum"
-            raise ValueError(f"{keyword} has the integer {value!s:.40}, which is too large to match exactly")
+            raise InputError(f"{keyword} has the integer {value!s:.40}, which is too large to match exactly")
 
 
 def _limit_bounds(schema: Schema) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from turnout.config.errors import InputError
+
 Schema = dict[str, Any]
 
 COMPOSITIONS = ("allOf", "anyOf", "oneOf")
@@ -37,7 +39,7 @@ class References:
         self._named[self._root_uri, ""] = root
 
     def target(self, schema: Schema) -> Any:
-        """Returns what the schema's $ref points to, or raises ValueError."""
+        """Returns what the schema's $ref points to, or raises InputError."""
         reference = schema["$ref"]
         base_uri = self._base_uris.get(id(schema), self._root_uri)
         try:
@@ -49,7 +51,7 @@ class References:
                 name = step.replace("~1", "/").replace("~0", "~")
                 found = found[int(name) if isinstance(found, list) else name]
         except (LookupError, TypeError, ValueError):
-            raise ValueError(f"the $ref {reference!r:.200} points to nothing in the schema") from None
+            raise InputError(f"the $ref {reference!r:.200} points to nothing in the schema") from None
         return found
 
     def follow(self, schema: Any) -> Any:
@@ -57,7 +59,7 @@ class References:
         seen = set()
         while isinstance(schema, dict) and "$ref" in schema and schema.keys() <= _BESIDE_A_PLAIN_REF:
             if id(schema) in seen:
-                raise ValueError(f"the $ref {schema['$ref']!r:.200} leads only back to itself")
+                raise InputError(f"the $ref {schema['$ref']!r:.200} leads only back to itself")
             seen.add(id(schema))
             schema = self.target(schema)
         return schema

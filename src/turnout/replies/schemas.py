@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from turnout.config.errors import InputError
 from turnout.replies.schema_keywords import allows_anything, constants, enforced_keywords, property_names_schema
 from turnout.replies.schema_refs import COMPOSITIONS, ITEM_KEYWORDS, References, Schema, subschemas
 
@@ -22,7 +23,7 @@ _MAX_STEPS = 200_000  # a small schema can apply its definitions in exponentiall
 def rewrite_schema(schema: Schema) -> Schema:
     """Returns the schema in the keywords that llguidance has, with its objects closed.
 
-    Raises ValueError, with the keyword's name, for a restriction that cannot be enforced.
+    Raises InputError, with the keyword's name, for a restriction that cannot be enforced.
     """
     return _Rewriter(schema).run()
 
@@ -174,7 +175,7 @@ class _Rewriter:
     def _count(self, steps: int) -> None:
         self._steps += steps
         if self._steps > _MAX_STEPS:
-            raise ValueError("it combines too many subschemas through allOf and $ref")
+            raise InputError("it combines too many subschemas through allOf and $ref")
 
 
 def _close(result: Schema, applied: list[Schema]) -> None:

@@ -121,6 +121,8 @@ class EngineClient:
                     self._route(message)
                 case wire.Refused() if generation := self._open.get(message.request_id):
                     generation.fail(ApiError(400, message.reason))
+                case wire.RequestFailed() if generation := self._open.get(message.request_id):
+                    generation.fail(ApiError.internal(message.error_name))
                 case wire.Log():
                     logger.log(message.level, "%s", message.message)
                 case wire.Terminated() if not self.terminated.done():

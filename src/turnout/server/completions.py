@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from turnout.config.errors import InputError
 from turnout.prompts.token_truncation import AddedTokens
 from turnout.replies.reading import Reading
 from turnout.server import schema, wire
@@ -37,12 +38,12 @@ def completion_jobs(model: Model, request: schema.CompletionRequest) -> list[wir
     for index, given in enumerate(prompts):
         try:
             if not isinstance(given, str | list):
-                raise ValueError("it must be a string or a list of token ids")
+                raise InputError("it must be a string or a list of token ids")
             gets_added_tokens = isinstance(given, str) and request.add_special_tokens
             if given and isinstance(given, str):
                 given = {"prompt": given, "prompt_token_ids": builder.encode(given, request.add_special_tokens)}
             prompt = builder.build(given)
-        except ValueError as error:
+        except InputError as error:
             raise ApiError.of(error).about(f"prompt[{index}]" if len(prompts) > 1 else "prompt") from error
         prompt = model.truncate(request, prompt, params, model.added_tokens if gets_added_tokens else AddedTokens())
         jobs.append(model.job(prompt, params, Reading("plain"), USUAL_MAX_TOKENS))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from turnout.config.errors import InputError
 from turnout.prompts.errors import PromptTooLongError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -24,15 +25,19 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        """Throughout Turnout, a ValueError means bad input."""
+        """Returns the answer to an exception. One that does not stand for bad input is logged."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, PromptTooLongError):
             return cls(400, str(error), code="context_length_exceeded")
-        if isinstance(error, ValueError):
+        if isinstance(error, InputError):
             return cls(400, str(error))
         logger.error("a request failed", exc_info=error)
-        return cls(500, f"the server failed with {type(error).__name__}; its log has the details")
+        return cls.internal(type(error).__name__)
+
+    @classmethod
+    def internal(cls, error_name: str) -> "ApiError":
+        return cls(500, f"the server failed with {error_name}; its log has the details")
 
     def about(self, param: str) -> "ApiError":
         return ApiError(self.status, f"{param}: {self}", param, self.code)

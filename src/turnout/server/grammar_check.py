@@ -14,6 +14,7 @@ from contextlib import suppress
 import tokenizers
 
 from turnout.config import processes
+from turnout.config.errors import InputError
 from turnout.replies.compiler import Compiler, GrammarSpec
 from turnout.replies.grammar import Grammars
 from turnout.replies.token_index import SpecialTokens, TokenIndex
@@ -63,7 +64,7 @@ class GrammarCheck:
         self._starting: asyncio.Task[None] | None = None
 
     async def check(self, job: wire.Job) -> None:
-        """Raises ApiError or ValueError if the job's grammar cannot be enforced."""
+        """Raises ApiError or InputError if the job's grammar cannot be enforced."""
         if not job.constrained:
             return
         spec = await asyncio.to_thread(self._grammars.describe, job.prompt.token_ids, job.params, job.reading)
@@ -139,8 +140,10 @@ def main() -> None:
             signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # whose signal ends the process
             try:
                 compiler.compile(spec)
-            except ValueError as error:
+            except InputError as error:
                 refusal = str(error)
+            except Exception:  # the engine's process meets the same fault, and logs it
+                refusal = None
             signal.setitimer(signal.ITIMER_PROF, 0)
             channel.sendall(wire.encode(refusal))
 

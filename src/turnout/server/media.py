@@ -10,6 +10,7 @@ from aiohttp.abc import ResolveResult
 from yarl import URL
 
 from turnout.config.checks import one_line
+from turnout.config.errors import InputError
 from turnout.server.capacity import Share
 from turnout.server.settings import ServerConfig
 
@@ -26,9 +27,9 @@ class AllowList:
 
     def check(self, url: URL) -> None:
         if url.scheme not in ("http", "https"):
-            raise ValueError("only http and https can be downloaded")
+            raise InputError("only http and https can be downloaded")
         if self._allowed.isdisjoint({(url.raw_host, None), (url.raw_host, url.port)}):
-            raise ValueError(f"{url.host_port_subcomponent} is not in --allowed-media-domains")
+            raise InputError(f"{url.host_port_subcomponent} is not in --allowed-media-domains")
 
     @staticmethod
     def _read(entry: str) -> tuple[str | None, int | None]:
@@ -37,7 +38,7 @@ class AllowList:
         except ValueError:
             url = URL()
         if not url.raw_host or set(entry) & set("/*@?#, "):
-            raise ValueError(f"allowed_media_domains takes hosts, such as example.com or [::1]:9000, not {entry!r}")
+            raise InputError(f"allowed_media_domains takes hosts, such as example.com or [::1]:9000, not {entry!r}")
         return url.raw_host, url.explicit_port
 
 
@@ -57,7 +58,7 @@ class _Resolver(aiohttp.ThreadedResolver):
             address = getattr(address, "ipv4_mapped", None) or address
             local = address.is_loopback or address.is_link_local or address.is_unspecified or address.is_multicast
             if local and host != "localhost" and str(address) not in self._allowed.hosts:
-                raise ValueError(f"{host} is at a local address, which is not in --allowed-media-domains")
+                raise InputError(f"{host} is at a local address, which is not in --allowed-media-domains")
         return found
 
 
@@ -68,7 +69,7 @@ class Downloader:
     async def fetch(self, urls: Sequence[str], share: Share) -> list[bytes]:
         """One request's files, which share the limits on time and bytes."""
         if not self._allowed.hosts:
-            raise ValueError("media are not downloaded unless --allowed-media-domains is set; send a data: URL")
+            raise InputError("media are not downloaded unless --allowed-media-domains is set; send a data: URL")
         files: list[bytes] = []
         url = ""
         session = aiohttp.ClientSession(
@@ -90,7 +91,7 @@ class Downloader:
             cause = one_line(error)[:300] or type(error).__name__
         else:
             return files
-        raise ValueError(f"cannot download {url[:200]!r}: {cause}")
+        raise InputError(f"cannot download {url[:200]!r}: {cause}")
 
     async def _follow(self, session: aiohttp.ClientSession, url: URL, room: int) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
@@ -101,8 +102,8 @@ class Downloader:
                 elif response.status == 200:
                     return await self._read(response, room)
                 else:
-                    raise ValueError(f"its server answered with status {response.status}")
-        raise ValueError(f"it redirects more than {MAX_REDIRECTS} times")
+                    raise InputError(f"its server answered with status {response.status}")
+        raise InputError(f"it redirects more than {MAX_REDIRECTS} times")
 
     async def _read(self, response: aiohttp.ClientResponse, room: int) -> bytes:
         body = bytearray()
@@ -110,4 +111,4 @@ class Downloader:
             if not (piece := await response.content.readany()):
                 return bytes(body)
             body += piece
-        raise ValueError(f"the request's downloads are over {self._config.max_body_bytes:,} bytes (--max-body-bytes)")
+        raise InputError(f"the request's downloads are over {self._config.max_body_bytes:,} bytes (--max-body-bytes)")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from turnout.config import checks
+from turnout.config.errors import InputError
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import StructuredOutputsParams
 from turnout.prompts.harmony import HarmonyRenderer
@@ -84,7 +85,7 @@ class Model:
             raise ApiError(400, message, "truncate_prompt_tokens")
         try:
             return Prompt(added.keep_last(prompt.token_ids, count))
-        except ValueError as error:
+        except InputError as error:
             raise ApiError.of(error).about("truncate_prompt_tokens") from error
 
     def job(self, prompt: Prompt, params: SamplingParams, reading: Reading, usual: int | None) -> wire.Job:

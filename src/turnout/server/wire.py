@@ -84,6 +84,13 @@ class Refused(NamedTuple):
     reason: str
 
 
+class RequestFailed(NamedTuple):
+    """A fault of Turnout's own has ended one request, and has been logged."""
+
+    request_id: str
+    error_name: str
+
+
 class Terminated(NamedTuple):
     """The engine's process, or one of its ranks, got SIGTERM. It works on, so that the server can drain."""
 

@@ -16,6 +16,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
+from turnout.config.errors import InputError
 from turnout.config.host import host_memory
 from turnout.server import wire
 
@@ -148,8 +149,11 @@ class Worker(logging.Handler):
         try:
             new_mask = self.pipeline.grammars.compile(prompt.token_ids, params, reading)
             self._chores.put(partial(self.pipeline.engine.add, message.request_id, prompt, params, new_mask))
-        except Exception as error:
+        except InputError as error:
             self.send(wire.Refused(message.request_id, str(error)))
+        except Exception as error:
+            self.send(wire.Log(logging.ERROR, f"a request failed\n{traceback.format_exc().rstrip()}"))
+            self.send(wire.RequestFailed(message.request_id, type(error).__name__))
         self._chores.put(partial(self._count_received, params.n))
 
     def _count_received(self, completions: int) -> None:

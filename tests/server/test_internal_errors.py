@@ -1,0 +1,49 @@
+"""A fault of the server's own is a logged 500, even when it is a ValueError."""
+
+import pytest
+
+from tests.support.servers import Server
+
+# Every process of the server imports this, so the faults are in the HTTP process and in the engine's alike.
+FAULTS = """
+from turnout.prompts.messages import MessageReader
+from turnout.prompts.tokenizer import Tokenizer
+from turnout.replies.compiler import Compiler
+
+
+def broken(place):
+    def method(*arguments, **options):
+        raise ValueError(f"a fault in {place}")
+
+    return method
+
+
+Tokenizer.encode = broken("tokenizing")
+MessageReader._read_content = broken("reading messages")
+Compiler.compile = broken("compiling")
+"""
+REQUESTS = {
+    "tokenizing": ("/v1/completions", dict(prompt=["Hi", "there"])),
+    "reading messages": ("/v1/chat/completions", dict(messages=[dict(role="user", content="Hi")])),
+    "compiling": ("/v1/completions", dict(prompt=[1], structured_outputs=dict(regex="a"))),
+}
+
+
+@pytest.fixture(scope="module")
+def broken_server(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    (folder / "sitecustomize.py").write_text(FAULTS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=":")
+        with Server(tiny("llama"), "--enforce-eager") as server:
+            yield server
+
+
+@pytest.mark.parametrize("place", REQUESTS)
+def test_an_internal_value_error_is_a_logged_500(broken_server, place):
+    status, answer = broken_server.ask(*REQUESTS[place])
+    assert (status, answer["error"]["type"]) == (500, "server_error")
+    assert "a fault" not in answer["error"]["message"]
+    assert f"ValueError: a fault in {place}" in broken_server.log
+    assert broken_server.ask("/v1/completions", dict(prompt=[1], max_tokens=1))[0] == 200
+    assert broken_server.ask("/v1/completions", dict(prompt=[1], top_p=7))[0] == 400
