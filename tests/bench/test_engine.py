@@ -169,7 +169,7 @@ def test_long_work_is_announced_before_it_starts(tiny, monkeypatch, caplog):
     ("family", "flags", "message"),
     [
         ("llama", "--workload image", "the workload image cannot run: the model takes only text"),
-        ("qwen3_vl", "--workload image --limit-mm-per-prompt image=0", "limit_mm_per_prompt switches images off"),
+        ("qwen3_vl", "--workload image --limit-mm-per-prompt.image 0", "limit_mm_per_prompt switches images off"),
         ("llama", "--workload prefill --size standard --max-model-len 512", "engine has 512; --size small fits"),
         ("llama", "--max-model-len 32", "the workload decode cannot run: it needs a context of"),
         ("llama", "--workload all", "invalid choice: 'all'"),

@@ -60,8 +60,8 @@ def test_generate_gives_what_llm_gives_in_the_order_of_the_flags(turnout, tiny, 
         ("qwen2_5_omni", "--video cut.mp4", "cannot use video 1 ('cut.mp4'): it is cut short"),
         ("qwen2_5_omni", "--video tone.flac --raw", "it is audio, with no video"),
         ("qwen2_5_omni", "--audio absent.wav", "there is no such file"),
-        ("qwen2_5_omni", "--audio tone.flac --raw --limit-mm-per-prompt audio=0", "switches audio clips off"),
-        ("qwen2_5_omni", "--video clip.mp4 --video clip.mp4 --limit-mm-per-prompt video=1", "has 2 videos, but"),
+        ("qwen2_5_omni", "--audio tone.flac --raw --limit-mm-per-prompt.audio 0", "switches audio clips off"),
+        ("qwen2_5_omni", "--video clip.mp4 --video clip.mp4 --limit-mm-per-prompt.video 1", "has 2 videos, but"),
         ("qwen2_5_omni", "--media-io-kwargs.video.frames 4", "Turnout supports num_frames, fps"),
         ("qwen2_5_vl", "--audio tone.flac --raw", "takes only text, images and videos, but the prompt has audio"),
         ("qwen3", "--video clip.mp4", "takes only text, but the prompt has a video"),
@@ -85,14 +85,14 @@ def test_without_pyav_the_error_gives_the_install_command(turnout, tiny, files, 
 @pytest.mark.parametrize(
     ("family", "limits", "roles"),
     [
-        ("qwen2_5_vl", "image=0", {"vision", "vision windows"}),
-        ("qwen2_5_omni", "{}", {"vision", "vision windows", "audio windows"}),
-        ("qwen2_5_omni", "image=0,video=0", {"audio windows"}),
-        ("qwen2_5_omni", "image=0,video=0,audio=0", set()),
+        ("qwen2_5_vl", dict(image=0), {"vision", "vision windows"}),
+        ("qwen2_5_omni", {}, {"vision", "vision windows", "audio windows"}),
+        ("qwen2_5_omni", dict(image=0, video=0), {"audio windows"}),
+        ("qwen2_5_omni", dict(image=0, video=0, audio=0), set()),
     ],
 )
 def test_explain_plans_the_towers_that_the_allowed_kinds_need(turnout, tiny, family, limits, roles):
-    flags = ["explain", tiny(family), "--platform", "h100", "--limit-mm-per-prompt", limits]
+    flags = ["explain", tiny(family), "--platform", "h100", "--limit-mm-per-prompt", json.dumps(limits)]
     ops = json.loads(turnout(*flags, "--json")[1])["ops"]
     assert {role for each in ops if each["op"] == "vision_attention" for role in each["roles"]} == roles
     status, out, _ = turnout(*flags)

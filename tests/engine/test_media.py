@@ -8,6 +8,7 @@ from tests.support.engines import assert_drained, assert_same, engine_of, greedy
 from tests.support.media_cases import RATE, Case, frames, sound
 from tests.support.oracle import Oracle, picture
 from tests.support.tiny import VIDEO, VISION_FAMILIES
+from turnout.config.host import HostMemory
 from turnout.models.audio import AudioTower
 from turnout.models.vision import VisionTower
 
@@ -112,7 +113,7 @@ def test_a_lossless_audio_file_gives_what_transformers_gives_for_its_samples(tin
 
 def test_a_call_whose_media_would_fill_the_memory_is_refused(tiny, monkeypatch):
     llm, same = small_llm(tiny("qwen3_vl")), picture(256, 256)
-    monkeypatch.setattr("turnout.llm.host_memory", lambda: (2 << 20, 4 << 20))  # five images fit in half
+    monkeypatch.setattr("turnout.llm.host_memory", lambda: HostMemory(2 << 20, 4 << 20))  # five images fit in half
     with pytest.raises(ValueError, match="index 5: the call's decoded media take over 1 MiB"):
         llm.chat([turn("Hi", [picture(256, 256, seed)]) for seed in range(8)])
     assert len(llm.chat([turn("Hi", [same])] * 8, greedy(1))) == 8

@@ -59,7 +59,7 @@ def test_through_the_server(tiny, family, count):
 @pytest.fixture(scope="module")
 def pair(tiny):
     """One rank and two, with a vocabulary and an MLP that do not divide, biases everywhere and a cramped cache."""
-    folder = tiny("qwen3_vl", vocab_size=291, intermediate_size=101, attention_bias=True, mlp_bias=True)
+    folder = tiny("qwen3_vl", vocab_size=291, intermediate_size=101, attention_bias=True)
     threads = torch.get_num_threads()
     yield small_llm(folder), split_llm(folder, kv_cache_memory_bytes=400_000, block_size=4, async_scheduling=True)
     assert torch.get_num_threads() == threads

@@ -21,6 +21,7 @@ from tests.support.containers import audio_bytes, numbered_frames, tone, video_b
 from tests.support.engines import PICTURES, greedy, logprobs_of, small_llm
 from tests.support.processes import environment
 from tests.support.servers import Server, eventually
+from turnout.config.errors import InputError
 from turnout.prompts.video_file import VideoFile
 from turnout.server.capacity import Amount, Capacity
 from turnout.server.decoders import THREADS, Decoders
@@ -328,7 +329,7 @@ def test_a_refused_requests_frames_are_freed_without_a_collection():
     def build():
         frames = np.zeros(1)
         held.append(weakref.ref(frames))
-        raise ValueError("it is damaged")
+        raise InputError("it is damaged")
 
     async def receive():
         return messages.pop() if messages else await asyncio.Event().wait()
