@@ -9,7 +9,6 @@ import pytest
 import transformers as hf
 from transformers.modeling_rope_utils import RopeParameters
 
-from tests.support.cases import sampled
 from tests.support.engines import assert_same
 from tests.support.record import TOO_OLD
 from tests.support.sweep import ABSENT, Sweep, check_each, declared_keys, edit_json
@@ -176,7 +175,8 @@ def sweeps(tiny, tmp_path_factory):
         edit_json(folder / "preprocessor_config.json", dict(chunk_length=3))
         return Sweep(folder, min_pixels=3136, max_pixels=20_000)
 
-    return sweep
+    yield sweep
+    sweep.cache_clear()
 
 
 def schemas_by_level(name):
@@ -263,7 +263,7 @@ def field_cases(sweep, family, own):
     return cases
 
 
-@pytest.mark.parametrize("family", sampled(FAMILIES, "gpt_oss", "llama", "qwen2", "qwen3", "qwen2_5_vl"))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_field_changed_left_out_or_null(sweeps, family):
     sweep = sweeps(family)
     assert_same(sweep.output(), sweep.baseline)

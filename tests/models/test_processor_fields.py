@@ -90,7 +90,8 @@ def sweeps(tiny, tmp_path_factory):
             edit_json(folder / IMAGE_FILE, dict(fps=2, max_pixels=150_000))
         return Sweep(folder)
 
-    return sweep
+    yield sweep
+    sweep.cache_clear()
 
 
 def field_cases(sweep, name, changes):
