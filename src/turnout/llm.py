@@ -144,8 +144,8 @@ class LLM:
         return requests
 
     def _with_stop_strings(self, params: SamplingParams) -> SamplingParams:
-        """Returns a checked copy. Without stop strings of its own it gets the model's, which end its turns."""
-        if params.stop or not params.detokenize:
+        """Returns a checked copy. It gets the model's stop strings, unless it has its own way to end."""
+        if params.stop or params.structured_outputs or not params.detokenize:
             return params.clone()
         return replace(params, stop=self._pipeline.generation.sampling_defaults.get("stop"))
 

@@ -22,6 +22,8 @@ def read(tiny, tmp_path, **changes):
     ("changes", "message"),
     [
         (dict(model_type="mamba"), "model_type 'mamba' .* is not supported; .*LlamaFor"),
+        (dict(architectures=["ScaledLlama"], auto_map=dict(AutoModelForCausalLM="a.B")), "auto_map gives ScaledLlama"),
+        (dict(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification, which does not"),
         (dict(rope_scaling=dict(rope_type="longrope")), "rope type 'longrope' is not supported"),
         (dict(rope_parameters=dict(rope_type="dynamic", factor=2)), "rope type 'dynamic' is not supported"),
         (dict(rope_scaling=dict(type="linear")), "factor must be"),

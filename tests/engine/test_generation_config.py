@@ -109,9 +109,10 @@ def test_a_ban_gives_way_to_a_request_that_allows_nothing_else(folder):
 def test_the_model_s_stop_strings_end_a_reply_that_has_none_of_its_own(folder):
     configure(folder, stop_strings="b", presence_penalty=1.5, do_sample=False)
     llm = small_llm(folder)
-    forced = StructuredOutputsParams(regex="abcd")
-    assert reply(llm, structured_outputs=forced).text == "a"
-    assert reply(llm, structured_outputs=forced, stop="d").text == "abc"
+    only_b = list(b"b")
+    assert reply(llm, allowed_token_ids=only_b).stop_reason == "b"
+    assert reply(llm, allowed_token_ids=only_b, stop="d").text == "b" * COUNT
+    assert reply(llm, structured_outputs=StructuredOutputsParams(regex="abcd")).text == "abcd"
     assert len(llm.generate(PROMPT, greedy(3, detokenize=False))[0].outputs[0].token_ids) == 3
     assert llm.get_default_sampling_params() == SamplingParams(temperature=0, presence_penalty=1.5, stop="b")
 

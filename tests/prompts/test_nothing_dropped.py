@@ -288,3 +288,7 @@ def test_smollm2s_template_shows_all_of_an_agents_conversation(builder, smollm2_
 def test_a_script_may_pass_a_variable_that_only_other_models_read(builder):
     messages = [says("user", "Hi")]
     assert builder.chat(messages, chat_template_kwargs={"thinking_budget": 5}).text == builder.chat(messages).text
+
+
+def test_a_byte_order_mark_in_a_given_template_is_no_part_of_the_prompt(builder):
+    assert builder.chat([says("user", "Hi")], chat_template="\ufeff{{ messages[0].content }}").text == "Hi"

@@ -265,10 +265,38 @@ def test_no_grammar_reads_the_vocabulary_once_it_is_prepared(monkeypatch):
     Model(word_level(), "the", "</s>").grammars.prepare()  # such a model can still serve free requests
 
 
+@pytest.mark.parametrize(
+    "structured",
+    [
+        dict(json={"x-guidance": {"coerce_one_of": True}, "oneOf": [{"type": "number"}, {"type": "integer"}]}),
+        dict(grammar='start: %json {"x-guidance": {"lenient": true}, "type": "number", "not": {"const": 2}}'),
+    ],
+)
+def test_a_user_may_ask_llguidance_to_be_lenient(structured):
+    assert BARE.allows("1.5</s>", CHAT, structured)
+    assert not BARE.allows('"a"', CHAT, structured)
+
+
+@pytest.mark.parametrize(
+    ("names", "good", "bad"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "number"}]}, "any key", None),
+        ({"allOf": [{"type": "string"}, {"maxLength": 2}]}, "ab", "abc"),
+        ({"anyOf": [{"const": "a"}, {"pattern": "^b+$"}, {"type": "null"}]}, "bb", "ab"),
+        ({"format": "ipv4"}, "10.0.0.255", "10.0.0.256"),
+        ({"format": "time"}, "23:59:00Z", "24:00:00Z"),
+    ],
+)
+def test_property_names_may_be_composed_or_have_a_format(names, good, bad):
+    structured = dict(json={"type": "object", "propertyNames": names})
+    assert BARE.allows(json.dumps({good: 1}) + "</s>", CHAT, structured)
+    assert bad is None or not BARE.allows(json.dumps({bad: 1}), CHAT, structured)
+
+
 def test_blanks_in_json_are_bounded():
     assert BARE.allows(json.dumps({"a": [{"b": 1}]}, indent=4) + "</s>", CHAT, dict(json_object=True))
     assert BARE.allows(' {  "a" :\t[1, \r\n\r\n' + " " * 64 + "2]}\n</s>", CHAT, dict(json_object=True))
-    for text in ("   {", "{" + " " * 9, "{\n\n\n", "{\n" + " " * 65, "{}\n\n\n"):
+    for text in ("  {", "\n{", "{" + " " * 9, "{\n\n\n", "{\n" + " " * 65, "{}\n\n\n"):
         assert not BARE.allows(text, CHAT, dict(json_object=True))
 
 
@@ -281,8 +309,7 @@ def test_blanks_in_json_are_bounded():
         (dict(json={"$ref": "#"}), "only back to itself"),
         (dict(json={"$ref": "#/$defs/missing"}), "missing"),
         (dict(json={"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
-        (dict(json={"x-guidance": {"coerce_one_of": True}, "oneOf": [{}, {"type": "null"}]}), "oneOf"),
-        (dict(grammar='start: %json {"x-guidance": {"lenient": true}, "not": {}}'), "not"),
+        (dict(grammar='start: %json {"not": {}}'), "not"),
         (dict(grammar="start: <missing>"), "grammar cannot be enforced.*missing"),
         (dict(grammar="start: %json {"), "grammar cannot be enforced"),
         (dict(grammar="root ::= ("), "neither Lark nor GBNF"),

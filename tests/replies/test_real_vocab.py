@@ -82,6 +82,14 @@ def test_qwen_can_write_any_spelling_of_a_valid_document(qwen):
         assert recite(qwen, thought + qwen_call(text) + END, reading) == (THOUGHT, "", ("trip", text.strip()))
 
 
+def test_a_call_beside_a_choice_keeps_its_escapes(qwen, gpt_oss):
+    arguments = r'{"city": "Zürich", "code": "Z\u00fc\/", "résumé": "\u00e9", "cost": 1}'
+    choice = dict(choice=['say "no'])
+    assert recite(qwen, qwen_call(arguments) + END, STRICT, choice)[-1] == ("trip", arguments)
+    call = f"<|channel|>commentary to=functions.trip<|message|>{arguments}<|call|>"
+    assert recite(gpt_oss, call, STRICT, choice)[-1] == ("trip", arguments)
+
+
 def test_gpt_oss_can_write_any_spelling_of_a_valid_document(gpt_oss):
     thought = f"<|channel|>analysis<|message|>{THOUGHT}{NEXT}"
     for index, text in enumerate(documents(6)):

@@ -1,5 +1,6 @@
 """A constraint takes a valid JSON document however it is spelled, and nothing that is invalid."""
 
+import json
 import random
 from typing import Any, Literal
 
@@ -88,3 +89,26 @@ def test_escapes_are_not_decoded_for_a_pattern_or_a_choice():
 @pytest.mark.parametrize("number", ["-0", "1E5", "1.50e-07", "-12.0", "1" + "0" * 30])
 def test_a_number_without_bounds_can_take_any_form(number):
     assert BYTES.allows(f"[{number}]</s>", PLAIN, dict(json={"items": {"type": "number"}}))
+
+
+CITY = {"type": "object", "properties": {"city": {"type": "string", "pattern": "^.+$"}}}
+
+
+@pytest.mark.parametrize(
+    ("structured", "before"),
+    [
+        (dict(json=CITY | {"x-guidance": {"whitespace_flexible": False}}), ""),
+        (dict(grammar=f"start: %json {json.dumps(CITY)}"), ""),
+        (dict(grammar=f'start: /[a-z"\\\\]+:/ answer\nanswer: %json {json.dumps(CITY)}'), 'an"odd\\u:'),
+    ],
+)
+def test_escapes_are_kept_in_json_that_llguidance_reads_itself(structured, before):
+    for city in (r"Z\u00fcrich", r"\ud83d\ude00\/\t", "Zürich"):
+        assert BYTES.allows(before + '{"city":"' + city + '"}</s>', PLAIN, structured), city
+    assert not BYTES.allows(before + r'{"city":"\ud83d"', PLAIN, structured)
+
+
+def test_escapes_that_a_schema_forbids_stay_forbidden():
+    structured = dict(json=CITY | {"x-guidance": {"json_allowed_escapes": '\\"'}})
+    assert BYTES.allows('{"city":"ü"}</s>', PLAIN, structured)
+    assert not BYTES.allows(r'{"city":"\u', PLAIN, structured)

@@ -92,3 +92,12 @@ def test_a_response_format_is_enforced(server):
     assert all(3 <= json.loads(choice.message.content)["n"] <= 9 for choice in reply.choices)
     reply = server.chat(response_format=dict(type="json_object"), logit_bias={str(ord("}")): 100})
     assert json.loads(reply.choices[0].message.content) == {}
+
+
+def test_tools_that_may_not_be_called_are_not_listed_for_a_template_that_shows_none(server):
+    def prompt(**fields):
+        return server.ask("/tokenize", dict(messages=[dict(role="user", content="Hi")], **fields))[1]["tokens"]
+
+    tools = [dict(type="function", function=dict(name="tide"))]
+    assert prompt(tools=tools, tool_choice="none") == prompt()
+    assert b"tide" in bytes(token for token in prompt(tools=tools, tool_choice="required") if token < 256)

@@ -16,6 +16,7 @@ from turnout.config.schema import read_flag
 from turnout.config.sections import Sections, read_sections
 from turnout.config.vision import VisionConfig, read_vision
 
+_OTHER_HEADS = ("Classification", "ForQuestionAnswering", "RewardModel", "ForScore")
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
 
@@ -61,6 +62,7 @@ def _read(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
     family = find_family(config)
     if family is None:
         raise ValueError(_unsupported(config))
+    _check_architecture(config, family)
     sections = read_sections(config, family)
     text = sections.text
     _check_quantization(sections, family)
@@ -114,6 +116,18 @@ def _unsupported(config: Mapping[str, Any]) -> str:
     architectures = config.get("architectures")
     supported = ", ".join(f"{family.model_types[0]} ({family.architectures[0]})" for family in FAMILIES)
     return f"model_type {model_type!r} (architectures {architectures}) is not supported; Turnout supports {supported}"
+
+
+def _check_architecture(config: Mapping[str, Any], family: Family) -> None:
+    """Refuses a checkpoint that shares a family's `model_type`, but is another model."""
+    architecture = str((config.get("architectures") or [""])[0])
+    if not architecture or architecture.lower() in (name.lower() for name in family.architectures):
+        return
+    custom_classes = checks.mapping("auto_map", config.get("auto_map"))
+    if any(name.startswith("AutoModel") for name in custom_classes):
+        raise ValueError(f"auto_map gives {architecture} code of its own, which Turnout never runs")
+    if architecture.endswith(_OTHER_HEADS):
+        raise ValueError(f"architectures names {architecture}, which does not generate text")
 
 
 def _read_dtype(sections: Sections) -> str | None:

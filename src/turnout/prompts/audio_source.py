@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout.config.errors import InputError
-from turnout.prompts.completeness import check_complete
 from turnout.prompts.container import (
     audio_stream,
     faults_of,
@@ -21,6 +20,7 @@ from turnout.prompts.container import (
     require_av,
     video_stream,
 )
+from turnout.prompts.cut_files import check_complete
 from turnout.prompts.paths import with_path
 from turnout.prompts.timeline import Timeline
 
@@ -34,6 +34,7 @@ _LOUDEST = 16  # a mix may overshoot 1, but beyond this it is on an integer's sc
 _BLOCK = 1 << 16  # samples
 _LEAST_GAP = 0.1  # seconds; a recorder's clock wavers by less
 _MOST_BAD_PACKETS = 32  # of an MP3 or bare AAC, in which stray tags and joins look like damaged frames
+_LARGEST_FRAME = 8192  # bytes, of AAC
 _Piece = tuple[NDArray[np.float32], int]  # mono samples and their rate
 logger = logging.getLogger(__name__)
 
@@ -156,7 +157,12 @@ def _decoded(container: "InputContainer") -> Iterator[tuple[NDArray[np.float32],
     """Mono samples, their rate, and the time of the first."""
     stream = _stream(container)
     tick, end = float(stream.time_base or 0), (stream.start_time or 0) + (stream.duration or 0)
+    next_sample = 0
     for frame in _frames(container, stream):
+        if container.format.name == "flac":  # whose frames are numbered, and whose demuxer skips damaged ones
+            if next_sample and (frame.pts or 0) > next_sample:
+                raise InputError(f"it is damaged: a part is missing after {next_sample * tick:.2f} seconds")
+            next_sample = (frame.pts or 0) + frame.samples
         rate, array = _checked_rate(frame.sample_rate), frame.to_ndarray()
         samples = _mono(array if frame.format.is_planar else array.reshape(-1, frame.layout.nb_channels).T)
         if frame.duration and frame.pts == end - frame.duration and container.format.name.startswith("mov"):
@@ -173,13 +179,18 @@ def _frames(container: "InputContainer", stream: "AudioStream") -> Iterator["Aud
 
     allowed = _MOST_BAD_PACKETS if container.format.name in ("mp3", "aac") else 0
     errors: list[av.FFmpegError] = []
+    damaged_at = None  # where the previous packet is in the file, if it was undecodable
     for packet in packets(container, stream):
-        if len(errors) > allowed:
+        # AAC declares no duration that would show a hole, and its demuxer skips one without a word.
+        skipped = 0 if damaged_at is None else (packet.pos or 0) - damaged_at
+        if len(errors) > allowed or (container.format.name == "aac" and skipped > _LARGEST_FRAME):
             raise errors[0]
+        damaged_at = None
         try:
             yield from stream.codec_context.decode(packet)
         except av.FFmpegError as error:
             errors.append(error)
+            damaged_at = packet.pos
     yield from stream.codec_context.decode(None)
 
 

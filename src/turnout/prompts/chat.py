@@ -37,7 +37,8 @@ class ChatFormat:
                 raise InputError(f"the model has no chat template{named}; pass chat_template, or send a raw prompt")
         if not isinstance(choice, str) or (choice not in templates and "{" not in choice):
             raise InputError(f"chat_template must be Jinja source or a template's name, not {str(choice)[:60]!r}")
-        return ChatTemplate(templates.get(choice, choice), self._special_tokens)
+        source = templates.get(choice, choice).removeprefix("\ufeff")  # which open() leaves in a file's text
+        return ChatTemplate(source, self._special_tokens)
 
     def renderer(
         self, own: str | Mapping[str, str] | None, choice: str | None, tools: object

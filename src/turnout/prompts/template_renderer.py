@@ -9,12 +9,12 @@ from functools import partial
 from turnout.config.allowed_media import ONE
 from turnout.prompts import rewrites
 from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, Conversation, Json, Message
+from turnout.prompts.dropped_items import Item, Kind, Tracing
 from turnout.prompts.errors import FieldError
 from turnout.prompts.limits import MAX_RENDER_SECONDS
 from turnout.prompts.literal import THINK_TAGS, Escapers, shield
 from turnout.prompts.template import ChatTemplate, TemplateFailedError
 from turnout.prompts.template_forms import fit_to_template
-from turnout.prompts.tracing import Item, Kind, Tracing
 
 Rewrite = Callable[[Conversation, Collection[int]], Conversation]
 

@@ -12,7 +12,6 @@ from turnout.config.errors import InputError
 from turnout.config.host import usable_cores
 from turnout.prompts.budget import reserve_memory, reserve_more_memory
 from turnout.prompts.colors import RGB_BYTES, to_srgb
-from turnout.prompts.completeness import check_complete
 from turnout.prompts.container import (
     MAX_FRAME_PIXELS,
     audio_stream,
@@ -21,6 +20,7 @@ from turnout.prompts.container import (
     packets,
     video_stream,
 )
+from turnout.prompts.cut_files import check_complete
 from turnout.prompts.decoding_memory import FrameMemory
 from turnout.prompts.image_source import check_aspect_ratio
 from turnout.prompts.paths import with_path

@@ -1,6 +1,7 @@
 """Compiles grammars with llguidance, and keeps the latest ones."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _CACHED = 64
+_LENIENT_OPTION = re.compile(r'"(lenient|coerce_one_of)":true')
 # llguidance would spell a fixed text as the tokenizer does, and then fail where that changes it (Qwen's applies NFC)
 # or finds a special token in it.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -82,9 +84,9 @@ class Compiler:
         from llguidance import LLMatcher
 
         lark = to_lark(constraint)
-        # llguidance warns where it ignores a part of a schema.
-        _, problems = LLMatcher.validate_grammar_with_warnings(lark, self._index.tokenizer)
-        if problems:
+        # llguidance warns where it ignores a part of a schema, which only these options of the user's permit.
+        failed, problems = LLMatcher.validate_grammar_with_warnings(lark, self._index.tokenizer)
+        if failed or (problems and not _LENIENT_OPTION.search(lark)):
             raise refusal(constraint.label, problems[0])
         return lark
 

@@ -16,6 +16,7 @@ _LINE_BREAK = r"(\x0D?\x0A){1,2}[\x20\x09]{0,64}"
 BLANKS = rf"[\x20\x09]{{1,8}}({_LINE_BREAK})?|{_LINE_BREAK}"
 
 _ALL_ESCAPES = {"json_allow_general_unicode_escapes": True}
+_ESCAPE_OPTIONS = ("json_allowed_escapes", *_ALL_ESCAPES)
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
@@ -34,11 +35,19 @@ class Constraint(NamedTuple):
     label: str  # for errors
     kind: Literal["json", "arguments", "regex", "choice", "grammar"]
     source: str  # a schema or a list of choices is in JSON
+    limits_escapes: bool = False  # the schema's x-guidance says which escapes it allows
 
     @property
     def is_json(self) -> bool:
-        """Whether it describes JSON that may be spelled in any way, which x-guidance can forbid."""
-        return self.kind in ("json", "arguments") and not self.source.startswith('{"x-guidance":')
+        """Whether it describes JSON that may be spelled in any way."""
+        return self.kind in ("json", "arguments") and not self.limits_escapes
+
+    @property
+    def has_json_parts(self) -> bool:
+        """Whether it is a grammar that holds such JSON among other text."""
+        if self.kind != "grammar" or any(option in self.source for option in _ESCAPE_OPTIONS):
+            return False
+        return "%json" in self.source
 
 
 def answer_constraint(given: StructuredOutputsParams) -> Constraint:
@@ -50,7 +59,7 @@ def answer_constraint(given: StructuredOutputsParams) -> Constraint:
         return Constraint("the grammar", "grammar", given.grammar)
     label = "the JSON schema"
     schema = _ANY_OBJECT if given.json is None else read_schema(label, given.json)
-    return Constraint(label, "json", _schema_source(schema))
+    return _schema_constraint(label, "json", schema)
 
 
 def arguments_constraint(tool: Tool, forced: bool) -> Constraint:
@@ -60,7 +69,7 @@ def arguments_constraint(tool: Tool, forced: bool) -> Constraint:
         schema = _NO_ARGUMENTS if tool.parameters is None else read_schema(label, tool.parameters)
     if not may_be(schema, "object"):
         raise InputError(f"{label} must have the type object")
-    return Constraint(label, "arguments", _schema_source(schema))
+    return _schema_constraint(label, "arguments", schema)
 
 
 def to_lark(constraint: Constraint) -> str:
@@ -92,10 +101,10 @@ def first_line(message: str) -> str:
     return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"
 
 
-def _schema_source(schema: dict[str, Any]) -> str:
-    if "x-guidance" in schema:
-        schema = {"x-guidance": None} | schema  # first, where `is_json` looks for it
-    return _compact(schema)
+def _schema_constraint(label: str, kind: Literal["json", "arguments"], schema: dict[str, Any]) -> Constraint:
+    options = schema.get("x-guidance")
+    limits_escapes = isinstance(options, dict) and any(option in options for option in _ESCAPE_OPTIONS)
+    return Constraint(label, kind, _compact(schema), limits_escapes)
 
 
 def _schema_to_lark(constraint: Constraint) -> str:

@@ -22,7 +22,7 @@ _TERMINALS = {
     "TEXT": "/(?s:.+)/",
     "NEWLINES": r"/\n{1,2}/",
     "BLANKS": f"/{BLANKS}/",
-    "MARGIN": r"/[ \t\r\n]{1,2}/",  # before and after a JSON document
+    "MARGIN": r"/[ \t\r\n]{1,2}/",  # after a JSON document, and before a call's arguments
     "CONTENT_TYPE": r"/ ?[A-Za-z0-9_\/+-]{1,64}/",
 }
 
@@ -31,13 +31,14 @@ class Framing(NamedTuple):
     """A reply's grammar, and what its masks must know about how the reply is parsed."""
 
     lark: str
-    has_json: bool  # and nothing else that is constrained, so quotes mark its strings
+    only_json: bool  # is constrained, so the masks can find its strings by their quotes
     think_tag: int | None = None  # it opens the reasoning if the reply begins with it
     call_tags: Pair | None = None  # they are never text, except in a string of a call
+    has_json_parts: bool = False  # among other constrained text, so the masks must ask the matcher
 
 
 def plain_framing(answer: Constraint) -> Framing:
-    return Framing(_lark({"start": _answer_rule(answer)}), answer.is_json)
+    return Framing(_lark({"start": _answer_rule(answer)}), answer.is_json, has_json_parts=answer.has_json_parts)
 
 
 def qwen_framing(
@@ -135,12 +136,13 @@ def harmony_framing(
         start = "final"
     else:
         raise InputError(_CONTINUED if in_text else "a reply cannot be constrained from inside a message's header")
-    has_json = answer is None or answer.is_json or reading.must_call
-    return Framing(_lark(rules | {"start": start}), has_json)
+    only_json = answer is None or answer.is_json or reading.must_call
+    return Framing(_lark(rules | {"start": start}), only_json)
 
 
 def _answer_rule(answer: Constraint) -> str:
-    return "MARGIN? @answer MARGIN?" if answer.is_json else "@answer"
+    """Returns the rule for the answer. JSON may begin with a space, which is part of most tokens that open it."""
+    return '" "? @answer MARGIN?' if answer.is_json else "@answer"
 
 
 def _free(special_ids: Collection[int]) -> str:

@@ -68,7 +68,9 @@ class Grammars:
             place = self._qwen.place(prompt_token_ids)
             framing = qwen_framing(self._qwen, place, reading, answer, self._free_special_ids)
         if not all(part.is_json for part in arguments):
-            framing = framing._replace(has_json=False)
+            framing = framing._replace(only_json=False)
+        elif not framing.only_json and answer and not answer.limits_escapes:
+            framing = framing._replace(has_json_parts=bool(arguments) or answer.has_json_parts)
         return GrammarSpec(framing, answer, tuple(arguments))
 
     def compile(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> NewMask | None:

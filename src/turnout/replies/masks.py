@@ -101,14 +101,37 @@ class GrammarMask:
     def _take_text(self, token_id: int) -> None:
         written = self._index.token_bytes[token_id]
         self._is_blank = self._is_blank and not written.strip(b"\n")
-        if not self._framing.has_json:
+        if self._framing.has_json_parts and not self._unfinished_escape:
+            self._take_text_among_json_parts(token_id, written)
+        elif self._framing.only_json or self._unfinished_escape:
+            # In free text the quotes mean nothing. That does no harm, as it takes any spelling.
+            self._take_json(written, [token_id])
+        else:
             self._consume([token_id])
-            return
-        # In free text the quotes mean nothing. That does no harm, as it takes any spelling.
+
+    def _take_text_among_json_parts(self, token_id: int, written: bytes) -> None:
+        """Respells a token only from where it is in a JSON string whose escapes llguidance would bend."""
+        self._in_string = self._bends_escapes(after=b"")
+        before, backslash, rest = written.partition(b"\\")
+        if self._in_string:
+            self._take_json(written, [token_id])
+        elif backslash and before and self._bends_escapes(after=before):
+            self._consume(self._index.spell(before))
+            self._in_string = True
+            self._take_json(backslash + rest, self._index.spell(backslash + rest))
+        else:
+            self._consume([token_id])
+
+    def _bends_escapes(self, after: bytes) -> bool:
+        """Returns whether, after this text, the matcher would let an escape begin but only end as a control code."""
+        return self._accepts(after + rb"\u00") and not self._accepts(after + rb"\u0041")
+
+    def _take_json(self, written: bytes, token_ids: list[int]) -> None:
+        """Gives the matcher the canonical spelling of some JSON text, whose own tokens are `token_ids`."""
         text = self._unfinished_escape + written
         canonical, self._in_string, self._unfinished_escape = scan(text, self._in_string)
         if canonical == written:
-            self._consume([token_id])
+            self._consume(token_ids)
         elif self._accepts(canonical):
             self._consume(self._index.spell(canonical))
         else:  # llguidance allowed the token as it is written
@@ -126,7 +149,9 @@ class GrammarMask:
         return not text or self._matcher.validate_tokens(self._index.spell(text)) == len(text)
 
     def _bits(self) -> NDArray[np.bool_]:
-        in_string = self._in_string if self._framing.has_json else None
+        if self._framing.has_json_parts:
+            self._in_string = self._bends_escapes(after=b"")
+        in_string = self._in_string if self._framing.only_json or self._in_string else None
         bits, undecided = self._index.expand(self._matcher.compute_bitmask(), in_string, self._structural_tags())
         for token_id in undecided:
             if is_viable(scan(self._index.token_bytes[token_id], self._in_string), self._accepts):

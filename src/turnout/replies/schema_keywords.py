@@ -32,8 +32,11 @@ _WITHOUT_LOOKAHEAD = {
 # llguidance has no formats for keys, so these stand in for the ones that generators put there.
 _DAYS = r"(0[13578]|1[02])-(0[1-9]|[12]\d|3[01])|(0[469]|11)-(0[1-9]|[12]\d|30)|02-(0[1-9]|[12]\d)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _KEY_FORMATS = {
     "uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+    "ipv4": rf"^{_OCTET}(\.{_OCTET}){{3}}$",
+    "time": rf"^{_TIME}$",
     "date": rf"^\d{{4}}-({_DAYS})$",
     "date-time": rf"^\d{{4}}-({_DAYS})[tT]{_TIME}$",
 }
@@ -110,6 +113,8 @@ def _name_pattern(names: Any) -> str | None:
     if not isinstance(names, dict):
         raise unsupported
     keywords = enforced_keywords(names)
+    if len(keywords) == 1 and isinstance(keywords.get("anyOf") or keywords.get("allOf"), list):
+        return _composed_name_pattern(keywords, unsupported)
     values = constants(keywords)
     if values and keywords.keys() <= {"type", "const", "enum"}:
         # pydantic gives the keys of an IntEnum as numbers.
@@ -130,6 +135,20 @@ def _name_pattern(names: Any) -> str | None:
     if keywords.keys() == {"format"} and keywords["format"] in _KEY_FORMATS:
         return _KEY_FORMATS[keywords["format"]]
     raise unsupported
+
+
+def _composed_name_pattern(keywords: Schema, unsupported: InputError) -> str | None:
+    """Returns the pattern of the keys that fit an anyOf or an allOf, or None if every key does."""
+    if "anyOf" in keywords:
+        for_strings = [part for part in keywords["anyOf"] if not isinstance(part, dict) or may_be(part, "string")]
+        alternatives = [_name_pattern(part) for part in for_strings]
+        if not alternatives:
+            raise unsupported
+        return None if None in alternatives else "|".join(f"({pattern})" for pattern in alternatives)
+    patterns = [pattern for pattern in map(_name_pattern, keywords["allOf"]) if pattern is not None]
+    if len(patterns) > 1:
+        raise unsupported
+    return patterns[0] if patterns else None
 
 
 def _literal_pattern(text: str) -> str:

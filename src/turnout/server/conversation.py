@@ -26,6 +26,9 @@ def media_parts(request: schema.Conversation) -> dict[str, list[schema.Part]]:
 
 def chat_prompt(model: Model, builder: PromptBuilder, request: schema.Conversation, downloads: Downloads) -> Prompt:
     tools = [{"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)} for tool in request.tools]
+    choice = request.tool_choice.type if request.tool_choice else "auto"
+    if choice == "none" and not model.template(request).reads("tools"):
+        tools = []  # listing them would invite the calls that the request forbids
     add_generation_prompt = request.add_generation_prompt
     if add_generation_prompt is None:
         add_generation_prompt = not request.continue_final_message
@@ -37,7 +40,7 @@ def chat_prompt(model: Model, builder: PromptBuilder, request: schema.Conversati
             add_generation_prompt=add_generation_prompt,
             continue_final_message=request.continue_final_message,
             tools=tools,
-            describe_tools=request.tool_choice is not None and request.tool_choice.type != "auto",
+            describe_tools=choice != "auto",
             chat_template_kwargs=request.chat_template_kwargs,
             default_chat_template_kwargs=model.config.default_chat_template_kwargs,
             reasoning_effort=request.reasoning_effort,

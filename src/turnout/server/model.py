@@ -68,6 +68,8 @@ class Model:
         given = {name: getattr(request, name) for name in request.model_fields_set & set(schema.Sampling.model_fields)}
         given |= dict(max_tokens=max_tokens, logit_bias=_biases(request), structured_outputs=_constraint(request))
         given |= logprobs
+        if given["structured_outputs"]:
+            given.setdefault("stop", None)  # the model's own stop strings could cut a valid answer
         return SamplingParams(**(self._defaults | given))
 
     def truncate(self, request: schema.Generate, prompt: Prompt, params: SamplingParams, added: AddedTokens) -> Prompt:

@@ -239,3 +239,12 @@ def test_damage_inside_a_sound_is_refused():
     data[5000:9000] = bytes(4000)
     with pytest.raises(ValueError, match="it is damaged"):
         seconds_of(data)
+
+
+@pytest.mark.parametrize("container", ["flac", "aac"])
+def test_a_sound_with_a_hole_in_the_middle_is_refused(container):
+    data = audio_bytes(np.tile(NOISE, 3), RATE, container)
+    quarter = len(data) // 4
+    assert seconds_of(data) >= 12
+    with pytest.raises(ValueError, match="damaged"):
+        seconds_of(data[:quarter] + bytes(2 * quarter) + data[3 * quarter :])
