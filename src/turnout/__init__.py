@@ -3,11 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from turnout.config.sampling import SamplingParams
-from turnout.config.structured import StructuredOutputsParams
 from turnout.engine.arg_utils import EngineArgs
-from turnout.prompts.inputs import PromptType, TextPrompt, TokensPrompt
-from turnout.replies.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from turnout.inputs import PromptType, TextPrompt, TokensPrompt
+from turnout.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from turnout.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from turnout.llm import LLM

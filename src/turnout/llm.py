@@ -135,7 +135,7 @@ class LLM:
                     prompt = next(prompts)
                     params = self._with_stop_strings(given)
                     self._pipeline.admission.check(prompt, params)
-                    self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE)
+                    self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
                     requests.append((prompt, params))
                 except InputError as error:
                     if len(inputs) == 1:

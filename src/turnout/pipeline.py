@@ -109,7 +109,8 @@ class Pipeline:
     def _run(self, requests: Sequence[Request], listener: Listener) -> list[RequestOutput]:
         replies = {}
         for (prompt, params), request_id in zip(requests, self._request_ids, strict=False):
-            self.engine.add(request_id, prompt, params, self.grammars.compile(prompt.token_ids, params, OFFLINE))
+            new_mask = self.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
+            self.engine.add(request_id, prompt, params, new_mask)
             replies[request_id] = Reply(request_id, prompt.text, prompt.token_ids, params, self.tokenizer.backend)
         while self.engine.busy:
             for event in self.engine.step():

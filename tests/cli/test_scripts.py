@@ -1,6 +1,7 @@
 """Scripts that were written for vLLM run with only the import changed."""
 
 import dataclasses
+import json
 import re
 
 import pytest
@@ -90,6 +91,28 @@ def test_a_script_takes_a_config_file(parser, tmp_path):
     assert (arguments.model, arguments.max_tokens, arguments.seed) == ("3.10", 5, 2)
     assert arguments.enable_prefix_caching is False
     assert not hasattr(arguments, "config")
+
+
+def test_a_config_file_gives_required_repeatable_and_json_flags(parser, tmp_path):
+    parser.add_argument("--output", required=True)
+    parser.add_argument("--tag", action="append")
+    parser.add_argument("--extra", type=json.loads)
+    (tmp_path / "flags.yaml").write_text("output: here\ntag: [a, b]\nextra: {top_k: 5}")
+    config = ["--config", str(tmp_path / "flags.yaml")]
+    arguments = parser.parse_args(config)
+    assert (arguments.output, arguments.tag, arguments.extra) == ("here", ["a", "b"], {"top_k": 5})
+    arguments = parser.parse_args([*config, "--tag", "c", "--mm-processor-kwargs.max_pixels", "1M"])
+    assert (arguments.tag, arguments.mm_processor_kwargs) == (["c"], {"max_pixels": 1 << 20})
+    with pytest.raises(SystemExit):
+        parser.parse_args([])
+
+
+def test_a_command_does_not_replace_its_config_file(request, tiny, tmp_path):
+    path = tmp_path / "flags.yaml"
+    path.write_text("dtype: float32")
+    status, _, errors = request.getfixturevalue("turnout")("explain", tiny("llama"), "--config", path, "--save", path)
+    assert (status, path.read_text()) == (1, "dtype: float32")
+    assert str(path) in errors
 
 
 def test_a_script_s_help_needs_no_pytorch():

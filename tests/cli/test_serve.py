@@ -151,6 +151,7 @@ def serve_from_file(serve, tmp_path):
         "api-key: *Xy",
         "api-key: {Xy7}",
         "api-key:\n  - #Xy7",
+        "api-key: [good, null]",
         "api-key: good\napi-key: #Xy7",
         "api-key: 'Xy7",
         "ssl-certfile: #Xy7",
@@ -170,7 +171,7 @@ def test_an_empty_key_variable_refuses_the_start(serve, monkeypatch, value):
 
 
 @pytest.mark.parametrize(
-    "text", ["012345", "3.10", "1e3", "0x1F", "1_000", "12:30", "no", "True", "2026-01-02", ".inf", "-abc", "a#b"]
+    "text", ["012345", "3.10", "1e3", "0x1F", "1_000", "12:30", "no", "True", "2026-01-02", ".inf", "-abc", "--", "a#b"]
 )
 def test_yaml_never_retypes_a_string_setting(serve_from_file, text):
     engine, server, _ = serve_from_file(f"revision: {text}\napi-key: {text}\nserved-model-name: [first, {text}]")
@@ -181,6 +182,20 @@ def test_a_config_file_may_have_dotted_keys_and_anchors(serve_from_file):
     lines = ["limit-mm-per-prompt: {image: 2}", "limit_mm_per_prompt.video: 0", "<<: {port: &n 1_000}", "seed: *n"]
     engine, server, errors = serve_from_file("\n".join(lines))
     assert (engine.limit_mm_per_prompt, engine.seed, server.port, errors) == (dict(image=2, video=0), 1000, 1000, "")
+
+
+def test_a_nested_value_is_a_number_only_as_in_json(serve_from_file):
+    server = serve_from_file("default-chat-template-kwargs: {a: 012345, b: 12:30, c: 1e-1, d: [no, '7', 7]}")[1]
+    assert server.default_chat_template_kwargs == dict(a="012345", b="12:30", c=0.1, d=[False, "7", 7])
+
+
+def test_a_key_of_two_dashes_never_opens_the_server(serve):
+    server = serve("m --api-key=--")[1]  # only some versions of argparse keep it
+    assert server is None or server.api_key == ["--"]
+
+
+def test_an_origin_may_end_in_a_slash(serve):
+    assert serve("m --allowed-origins http://app.example/")[1].allowed_origins == ["http://app.example"]
 
 
 def test_a_second_config_file_adds_to_the_first(serve, tmp_path):

@@ -20,6 +20,8 @@ NINJA = (
     ("line", "transient"),
     [
         ("Killed", True),
+        ("g++: fatal error: Terminated signal terminated program cc1plus", True),
+        ("ptxas fatal   : Memory allocation failure", True),
         ("c++: fatal error: Killed signal terminated program cc1plus", True),
         ("nvcc error   : 'cicc' died due to signal 9 (Kill signal)", True),
         ("FAILED: [code=137] gemm.o", True),

@@ -1,9 +1,11 @@
-"""Prompts with different salts share neither the prefix cache nor the towers' features."""
+"""Prompts with different salts share no prefix, no features of the towers, and no compiled grammar."""
 
 import pytest
 
 from tests.support.engines import PICTURES, engine_of, greedy, small_llm
 from tests.support.tiny import VL_PLACEHOLDERS
+from turnout import SamplingParams, StructuredOutputsParams
+from turnout.replies.compiler import Compiler
 
 TEXT = "The combination of the safe is 31, 41 and 59. " * 2
 
@@ -40,6 +42,18 @@ def test_only_the_same_salt_skips_the_tower(llm, monkeypatch):
         run(llm, prompt, salt)
         counts.append(len(passes))
     assert counts == [1, 2, 3, 3]
+
+
+def test_only_the_same_salt_finds_a_compiled_grammar(llm, monkeypatch):
+    compiled = []
+    build = Compiler._build
+    monkeypatch.setattr(Compiler, "_build", lambda self, spec: compiled.append(spec) or build(self, spec))
+    params = SamplingParams(max_tokens=1, structured_outputs=StructuredOutputsParams(choice=["a secret"]))
+    counts = []
+    for salt in ("a", "b", "a"):
+        llm.generate({"prompt": "Hi", "cache_salt": salt}, params, use_tqdm=False)
+        counts.append(len(compiled))
+    assert counts == [1, 2, 2]
 
 
 @pytest.mark.parametrize("salt", ["", 5, b"a"])

@@ -2,6 +2,8 @@
 
 import threading
 from collections import defaultdict
+from functools import partial
+from queue import SimpleQueue
 from unittest.mock import Mock
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from tests.support.engines import assert_drained, cramped, engine_of, small_llm
 from turnout import SamplingParams
 from turnout.engine import mask_workers, scheduler
+from turnout.engine.slow_masks import SlowMaskPool
 from turnout.prompts.prompt import Prompt
 
 MOST_STEPS = 20_000  # only keeps a broken test from hanging
@@ -185,9 +188,37 @@ def test_no_step_waits_for_a_completion_whose_masks_keep_being_slow(drive, monke
 
     driver.engine.add("r", Prompt([1, 2]), SamplingParams(max_tokens=30), lambda: mask)
     driver.drain()
-    assert threads[:4] == ["mask", "slow-mask", "very-slow-mask", "slow-mask"]
+    assert threads[:4] == ["mask", "slow-mask", "slow-mask", "slow-mask"]
     assert len(threads) == 30
     assert "mask" in threads[4:]
+
+
+def test_a_request_with_many_slow_completions_takes_one_turn_among_the_requests():
+    pool = SlowMaskPool(threads=1)
+    crowd, single = pool.queue_of("crowd"), pool.queue_of("single")
+    all_queued = threading.Event()
+    order = SimpleQueue()
+
+    def job(name):
+        assert all_queued.wait(60)
+        order.put(name)
+        return 0.01
+
+    for name, queue in [("crowd", crowd)] * 5 + [("single", single)]:
+        pool.submit(queue, partial(job, name))
+    all_queued.set()
+    assert [order.get(timeout=60) for _ in range(6)] == ["crowd", "single", "crowd", "crowd", "crowd", "crowd"]
+
+
+def test_a_very_slow_mask_holds_up_no_request_whose_masks_are_only_slow():
+    pool = SlowMaskPool(threads=1)
+    ambiguous, ordinary = pool.queue_of("ambiguous"), pool.queue_of("ordinary")
+    begun, done = threading.Event(), threading.Event()
+    pool.submit(ambiguous, lambda: 1.0)
+    pool.submit(ambiguous, lambda: begun.set() or done.wait(60))
+    assert begun.wait(60)
+    pool.submit(ordinary, lambda: done.set() or 0.01)
+    assert done.wait(30)
 
 
 def test_allowed_token_ids_need_no_thread(drive, monkeypatch):

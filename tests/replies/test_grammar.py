@@ -305,6 +305,7 @@ def test_blanks_in_json_are_bounded():
     [
         (dict(json={"not": {"type": "string"}}), "JSON schema cannot be enforced.*not"),
         (dict(json={"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf constraints are not supported$"),
+        (dict(json={"$id": "http://[x", "$ref": "a"}), "not a URI"),
         (dict(json={"$ref": "other.json"}), "other.json"),
         (dict(json={"$ref": "#"}), "only back to itself"),
         (dict(json={"$ref": "#/$defs/missing"}), "missing"),

@@ -38,6 +38,7 @@ BOTH = [
     (dict(max_token=5), "max_token: this field is not supported; did you mean max_tokens?"),
     (dict(best_of=3), "best_of: this field is not supported, except as 1"),
     (dict(cache_salt=""), "cache_salt"),
+    (dict(structured_outputs=dict(json='{"const": ' + "9" * 5000 + "}")), "not valid JSON"),
     (dict(guided_json={}), "guided_json"),
     (dict(temperature="0.5"), "temperature"),
     (dict(temperature=-1), "temperature"),

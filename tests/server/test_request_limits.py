@@ -57,3 +57,8 @@ def test_an_evaluations_batch_is_within_the_limits():
     for prompts in (["word " * 800] * 1024, [[7] * 2000] * 512):
         body = json.dumps(dict(prompt=prompts, stop=["Question:", "\n\n"])).encode()
         assert schema.CompletionRequest.read(schema.parse(bytearray(body))).prompt == prompts
+
+
+def test_a_flat_array_of_millions_is_refused_before_it_is_parsed():
+    with pytest.raises(ApiError, match="at most 2,097,152 commas"):
+        schema.parse(bytearray(b'{"prompt": [' + b"1," * 3_000_000))

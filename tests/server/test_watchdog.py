@@ -1,11 +1,17 @@
 """An engine that hangs ends the server, and one that is only slow does not."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from tests.support.planted import plant
 from tests.support.servers import Server, assert_gone, eventually
+from turnout.dispatch.activity import KernelActivity
+from turnout.engine.work_bound import max_cpu_seconds
+from turnout.ops.attention.op import ATTENTION
+from turnout.ops.norm.op import NORM, NormSpec
 from turnout.server.settings import ENGINE_TIMEOUT
 from turnout.server.watchdog import Watchdog
 from turnout.server.wire import Heartbeat
@@ -29,13 +35,16 @@ def seconds_until_hung(heartbeat_at):
 HUNG = {
     "frozen": lambda second: None if second else Heartbeat(busy=True),
     "frozen while idle": lambda second: None if second else Heartbeat(busy=False),
-    "waiting for ever": lambda second: Heartbeat(True, 7, cpu_seconds=second / 1000, grace_seconds=AN_HOUR),
-    "spinning": lambda second: Heartbeat(True, 7, cpu_seconds=second, grace_seconds=1),
+    "waiting for ever": lambda second: Heartbeat(True, 7, cpu_seconds=second / 1000, allowed_cpu_seconds=AN_HOUR),
+    "polling": lambda second: Heartbeat(True, 7, cpu_seconds=second / 10, allowed_cpu_seconds=2),
+    "spinning": lambda second: Heartbeat(True, 7, cpu_seconds=second, allowed_cpu_seconds=1),
 }
 ALIVE = {
     "idle": lambda second: Heartbeat(busy=False),
     "a kernel every 40 s": lambda second: Heartbeat(True, second // 40),
-    "a large kernel on a CPU": lambda second: Heartbeat(True, second // 600, cpu_seconds=second, grace_seconds=600),
+    "a large kernel on a CPU": lambda second: Heartbeat(
+        True, second // 600, cpu_seconds=second, allowed_cpu_seconds=600
+    ),
 }
 
 
@@ -47,6 +56,18 @@ def test_a_hang_is_found_within_a_minute(name):
 @pytest.mark.parametrize("name", ALIVE)
 def test_slow_work_is_no_hang(name):
     assert seconds_until_hung(ALIVE[name]) is None
+
+
+def test_a_kernel_on_a_cpu_is_allowed_time_by_its_own_cost():
+    activity = KernelActivity()
+    running = [Mock(computed=100_000)]
+
+    def allowed(op, spec, tokens):
+        activity.recorded(op, spec, len)(torch.empty(tokens))
+        return max_cpu_seconds(activity, running, weight_bytes=0)
+
+    assert allowed(NORM, NormSpec(dtype=torch.float32, size=4096, eps=1e-6), 1024) < 1
+    assert allowed(ATTENTION, Mock(heads=32, head_dim=128), 1024) > 1000
 
 
 def assert_fails_its_request_and_exits(server, cause):

@@ -59,7 +59,8 @@ def comparison_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     from turnout.bench.compare.plot import check_plot, save_plot
 
-    plot = OutputFile(arguments.plot, model_files(arguments.model)) if arguments.plot else None
+    inputs = model_files(arguments.model) + arguments.parser.config_files
+    plot = OutputFile(arguments.plot, inputs) if arguments.plot else None
     if plot:
         check_plot(plot)
 

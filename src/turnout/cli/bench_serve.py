@@ -143,7 +143,7 @@ def _result_file(arguments: argparse.Namespace, model: str, default_name: str) -
     if name.endswith("/"):
         raise ValueError(f"--result-filename {name} names a folder; give that to --result-dir")
     path = Path(arguments.result_dir or "").expanduser() / Path(name).expanduser()
-    inputs = model_files(model, arguments.tokenizer)
+    inputs = model_files(model, arguments.tokenizer) + arguments.parser.config_files
     if arguments.dataset_path:
         inputs.append(Path(arguments.dataset_path).expanduser())
     return OutputFile(path, inputs, arguments.append_result)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from turnout.config.flags import json_value
 # Any other flag that is left blank keeps its default. For these that would leave a server unprotected.
 _NEVER_BLANK = ("--api-key", "--ssl-certfile")
 _STANDARD_TAGS = "tag:yaml.org,2002:"
+_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 _QUOTE_HINT = "put quotes around a value that starts with #, !, &, * or {"
 FlagUse = tuple[str, list[str]]  # a flag, and the words that would follow it on the command line
 
@@ -26,7 +28,7 @@ def read_config_file(path: Path, actions: Mapping[str, argparse.Action]) -> list
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     except yaml.YAMLError as error:
         raise ValueError(f"cannot read {path}: {' '.join(str(error).split())}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
@@ -48,10 +50,29 @@ def _flags(loader: yaml.SafeLoader, actions: Mapping[str, argparse.Action]) -> I
                 raise ValueError(f"{name} has no value; {_QUOTE_HINT}")
         elif action.nargs == 0:
             yield from _switch(flag, loader.construct_document(node), actions)
-        elif dot or (action.type is json_value and not isinstance(node, yaml.ScalarNode)):
-            yield flag + dot + subkeys, [json.dumps(loader.construct_document(node), default=str)]
+        elif dot or (action.type is not None and isinstance(node, yaml.MappingNode)):
+            yield flag + dot + subkeys, [json.dumps(_json(loader, node))]
+        elif isinstance(action, argparse._AppendAction) and action.nargs is None:
+            yield from ((flag, [text]) for text in _texts(name, node))
         else:
-            yield flag, _texts(name, node, takes_several=action.nargs not in (None, "?"))
+            texts = _texts(name, node)
+            if len(texts) > 1 and action.nargs in (None, "?"):
+                raise ValueError(f"{name} takes one value, not a list")
+            yield flag, texts
+
+
+def _json(loader: yaml.SafeLoader, node: yaml.Node) -> object:
+    """Returns a nested value. Only what JSON takes for a number is one, so `012345` and `12:30` are text."""
+    if isinstance(node, yaml.MappingNode):
+        loader.flatten_mapping(node)
+        return {str(key.value): _json(loader, value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_json(loader, item) for item in node.value]
+    if _is_null(node) or node.tag == f"{_STANDARD_TAGS}bool":
+        return loader.construct_object(node)
+    if isinstance(node, yaml.ScalarNode) and not node.style and _JSON_NUMBER.fullmatch(node.value):
+        return json.loads(node.value)
+    return node.value
 
 
 def _switch_action(flag: str, actions: Mapping[str, argparse.Action]) -> argparse.Action | None:
@@ -69,12 +90,12 @@ def _switch(flag: str, value: object, actions: Mapping[str, argparse.Action]) ->
         raise ValueError(f"there is no flag {flag}")
 
 
-def _texts(name: str, node: yaml.Node, takes_several: bool) -> list[str]:
-    items = node.value if takes_several and isinstance(node, yaml.SequenceNode) else [node]
+def _texts(name: str, node: yaml.Node) -> list[str]:
+    """Returns a value, or the items of a list, as they are written."""
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     for item in items:
-        if not isinstance(item, yaml.ScalarNode) or not item.tag.startswith(_STANDARD_TAGS):
-            wanted = "a value or a list of them" if takes_several else "one value"
-            raise ValueError(f"{name} takes {wanted}; {_QUOTE_HINT}")
+        if not isinstance(item, yaml.ScalarNode) or not item.tag.startswith(_STANDARD_TAGS) or _is_null(item):
+            raise ValueError(f"YAML does not read a value of {name} as text; {_QUOTE_HINT}")
     return [item.value for item in items]
 
 

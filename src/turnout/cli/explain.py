@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     blueprint = make_blueprint(config, _imagined_platform(arguments, config) if imagined else None)
     output = None
     if arguments.save:
-        inputs = model_files(blueprint.files.folder)
+        inputs = model_files(blueprint.files.folder) + arguments.parser.config_files
         if config.plan is not None:
             inputs.append(Path(config.plan).expanduser())
         output = OutputFile(arguments.save, inputs)

@@ -14,6 +14,8 @@ from turnout.cli.parser import FlexibleArgumentParser
 
 
 class Parser(FlexibleArgumentParser):
+    free_text_flags = ("--kernels", "--prompt", "--stop", "--a", "--b")
+
     def __init__(self, **options: object) -> None:
         # An abbreviation that works today would break when a later flag shares its start.
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
@@ -41,6 +43,10 @@ def make_parser() -> Parser:
     bench_serve.configure(benchmarks.add_parser("serve", help="load any OpenAI-compatible server, and time it"))
     bench_compare.configure(benchmarks.add_parser("compare", help="tell whether one choice of kernels is faster"))
     evaluate.configure(commands.add_parser("eval", help="run lm_eval, with Turnout as a backend", add_help=False))
+    for name in ("generate", "serve", "explain"):
+        commands.choices[name].add_config_flag()
+    for benchmark in benchmarks.choices.values():
+        benchmark.add_config_flag()
     return parser
 
 

@@ -5,13 +5,13 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from turnout.config.flags import whole_number
+
 CONFIG_FLAG = "--config"
-# argparse would take the value in `--kernels -triton` or `--stop ---` for a flag.
-_FREE_TEXT_FLAGS = ("--kernels", "--prompt", "--stop", "--a", "--b")
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):
@@ -22,6 +22,14 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     - `--config FILE`, a YAML file of flags that the command line overrules, unless it has a `--config` of its own.
     """
 
+    # Flags whose value may start with a dash, as in `--kernels -triton`. argparse would take it for a flag.
+    free_text_flags: tuple[str, ...] = ("--kernels",)
+
+    def __init__(self, *arguments: Any, add_json_tip: bool = False, **options: Any) -> None:
+        """`add_json_tip` is for vLLM's help text, and has no effect."""
+        super().__init__(*arguments, **options)
+        self.config_files: list[Path] = []  # those of the last command line
+
     def add_config_flag(self) -> None:
         """Shows `--config` in the help."""
         about = "flags in YAML; the command line overrules them"
@@ -31,15 +39,18 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
         namespace = argparse.Namespace() if namespace is None else namespace
+        from_files: set[argparse.Action] = set()
         try:
             words = self._respell(sys.argv[1:] if args is None else args)
             if self._reads_config_files():
-                for path in _pop_flag(words, CONFIG_FLAG):
-                    self._apply_config(Path(path).expanduser(), namespace)
+                self.config_files = [Path(path).expanduser() for path in _pop_flag(words, CONFIG_FLAG)]
+            for path in self.config_files:
+                from_files |= self._apply_config(path, words, namespace)
         except ValueError as error:
             self.error(str(error))
         self._warn_of_repeats(words)
-        return super().parse_known_args(words, namespace)
+        with _optional(from_files):
+            return super().parse_known_args(words, namespace)
 
     def _reads_config_files(self) -> bool:
         own_flag = self._option_string_actions.get(CONFIG_FLAG)
@@ -47,18 +58,26 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             return own_flag.dest == argparse.SUPPRESS
         return self._subparsers is None  # otherwise the flag is left to the subcommand
 
-    def _apply_config(self, path: Path, namespace: argparse.Namespace) -> None:
-        """Stores the file's values in the namespace, where argparse keeps them unless the command line has others."""
+    def _apply_config(self, path: Path, words: list[str], namespace: argparse.Namespace) -> set[argparse.Action]:
+        """Stores the values of the file's flags that the command line lacks, and returns their actions."""
         from turnout.cli.config_file import read_config_file
 
-        uses = read_config_file(path, self._option_string_actions)
-        for flag, texts in self._join_dotted(uses):
-            action = self._option_string_actions[flag]
+        actions = self._option_string_actions
+        on_command_line = {actions.get(word.partition("=")[0]) for word in words}
+        applied = set()
+        for flag, texts in self._join_dotted(read_config_file(path, actions)):
+            action = actions[flag]
+            if action in on_command_line:
+                continue
             try:
-                values = self._get_values(action, texts)
+                values = [self._get_value(action, text) for text in texts]
+                for value in values:
+                    self._check_value(action, value)
             except argparse.ArgumentError as error:
                 raise ValueError(f"{path}: {error}") from None
-            action(self, namespace, values, flag)
+            action(self, namespace, values[0] if action.nargs in (None, "?") else values, flag)
+            applied.add(action)
+        return applied
 
     def _join_dotted(self, uses: list[tuple[str, list[str]]]) -> list[tuple[str, list[str]]]:
         """Merges a file's dotted keys into the JSON value of their flag."""
@@ -91,7 +110,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             if dot:
                 value = value if equals else _next_value(words, name)
                 self._put(nested.setdefault(flag, {}), name, keys, value)
-            elif flag in _FREE_TEXT_FLAGS and action.nargs is None and not equals:
+            elif flag in self.free_text_flags and action.nargs is None and not equals:
                 following = next(words, None)
                 plain.append(flag if following is None else f"{flag}={following}")
             else:
@@ -141,6 +160,19 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         print(f"{program}: warning: {flag} is given more than once; the last one holds", file=sys.stderr)
 
 
+@contextmanager
+def _optional(actions: set[argparse.Action]) -> Iterator[None]:
+    """Lets the command line leave out these flags, even if they are required."""
+    required = [action for action in actions if action.required]
+    for action in required:
+        action.required = False
+    try:
+        yield
+    finally:
+        for action in required:
+            action.required = True
+
+
 def _next_value(words: Iterator[str], flag: str) -> str:
     value = next(words, None)
     if value is None or value.startswith("--"):
@@ -172,4 +204,7 @@ def _merged(base: Any, changes: Any) -> Any:
 def _json_or_text(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text)
+    with suppress(argparse.ArgumentTypeError):
+        if text[-1:].isalpha():  # such as 1M
+            return whole_number(text)
     return text

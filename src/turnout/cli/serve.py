@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from turnout.cli.engine_flags import add_settings, engine_config
-from turnout.cli.parser import FlexibleArgumentParser
 from turnout.config.engine import MODEL_HELP
 from turnout.config.flags import add_flags, given_flags, json_value
 from turnout.config.settings import settings_of
@@ -24,11 +23,10 @@ _NO_EFFECT_SWITCHES = (
 )
 
 
-def configure(parser: FlexibleArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--model", help=argparse.SUPPRESS)
-    parser.add_config_flag()
     add_flags(parser, settings_of(ServerConfig))
     for flag in _NO_EFFECT_SWITCHES:
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
@@ -57,11 +55,15 @@ def run(arguments: argparse.Namespace) -> None:
 def _server_config(arguments: argparse.Namespace, model: str) -> ServerConfig:
     given = given_flags(arguments, settings_of(ServerConfig))
     given.setdefault("served_model_name", [model])
+    if given.get("api_key") == []:  # which argparse makes of --api-key=--
+        raise ValueError("--api-key has no key")
     if "api_key" not in given and KEY_VARIABLE in os.environ:
         given["api_key"] = [_key_from_environment()]
     for name in ("allowed_origins", "allowed_hosts", "allowed_media_domains"):
         if name in given:
             given[name] = _list_of_words(given[name])
+    if isinstance(given.get("allowed_origins"), list):  # a browser's address bar ends an origin with a slash
+        given["allowed_origins"] = [str(origin).removesuffix("/") for origin in given["allowed_origins"]]
     if "chat_template" in given:
         given["chat_template"] = _template(given["chat_template"])
     return ServerConfig(**given, access_log=arguments.verbose and not arguments.disable_uvicorn_access_log)

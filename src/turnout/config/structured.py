@@ -64,7 +64,9 @@ def read_schema(name: str, given: object) -> dict[str, Any]:
             raise InputError(too_deep)
     except RecursionError:
         raise InputError(too_deep) from None
-    except json.JSONDecodeError as error:
+    except InputError:
+        raise
+    except ValueError as error:  # from json.loads
         raise InputError(f"{name} is not valid JSON: {error}") from None
     try:
         text = json.dumps(given, ensure_ascii=False, allow_nan=False, separators=(",", ":"))

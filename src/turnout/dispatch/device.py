@@ -5,7 +5,7 @@ import itertools
 import socket
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Protocol
@@ -108,8 +108,11 @@ class Accelerator(Device):
         self.release_memory()
         # On unified memory, the driver counts the host's page cache as used and ignores containers.
         if not self.platform.unified_memory:
-            with suppress(RuntimeError):  # Intel's integrated GPUs cannot tell
+            try:
                 return int(self._runtime.mem_get_info(self.platform.index)[0])
+            except RuntimeError:
+                if self.platform.kind != "xpu":  # Intel's integrated GPUs cannot tell
+                    raise
         reserved = int(self._runtime.memory_reserved(self.platform.index))
         return min(self.platform.memory - reserved, host_memory().available)
 

@@ -15,9 +15,9 @@ _LONGEST_LINE = 300
 _TRANSIENT_TYPES = (KeyboardInterrupt, MemoryError, torch.OutOfMemoryError, ConnectionError, TimeoutError, URLError)
 _TRANSIENT_SYMPTOMS = (
     # Memory
-    r"out of memory|memory exhausted|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc",
+    r"out of memory|memory exhausted|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc|Memory allocation failure",
     # A compiler that was killed, as gcc, a shell, nvcc, Python, Triton and ninja report it
-    r"Killed signal|(?-i:\bKilled\b)|signal (9|15)\b|SIG(KILL|TERM)|(code|status)[ =](137|143|-9|-15)\b",
+    r"Killed signal|(?-i:\b(Killed|Terminated)\b)|signal (9|15)\b|SIG(KILL|TERM)|(code|status)[ =](137|143|-9|-15)\b",
     r"interrupted by user",
     # The disk
     r"No space left|Disk quota exceeded|Read-only file system|Permission denied",

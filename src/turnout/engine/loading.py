@@ -70,7 +70,7 @@ def _attempt(
     survey, plan = blueprint.survey, blueprint.plan
 
     def bind(op: Op[Any], spec: Any) -> Function:
-        return device.activity.counted(plan.bind(op, spec, device))
+        return device.activity.recorded(op, spec, plan.bind(op, spec, device))
 
     ranks = replace(survey.ranks, sum=group.sum, gather=group.gather)
     builder = Builder(survey.dtype, survey.block_size, device.torch, bind, ranks, survey.weight_dtype)

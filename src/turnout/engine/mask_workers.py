@@ -11,6 +11,7 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from turnout.config.host import usable_cores
 from turnout.engine.sequence import Sequence
+from turnout.engine.slow_masks import RequestQueue, SlowMaskPool
 
 Mask = NDArray[np.bool_]
 
@@ -26,7 +28,6 @@ PATIENCE = 0.01  # a step's wait for the next mask
 ALLOWANCE = 0.001  # for each token. What a mask takes beyond it is debt, and what it saves pays that off.
 SLOW_DEBT = 0.02  # from which a sequence is slow
 _MAX_DEBT = 2 * SLOW_DEBT
-_VERY_SLOW = 0.05  # a mask that takes this long must not hold up one that takes a few milliseconds
 
 
 def is_slow(seq: Sequence) -> bool:
@@ -63,12 +64,10 @@ class MaskWorkers:
     """Only the engine's thread calls it. Threads start on demand."""
 
     def __init__(self) -> None:
-        slow_threads = max(1, usable_cores() // 8)
         self._quick = ThreadPoolExecutor(sys.maxsize, "mask")  # a late mask keeps its thread
-        self._slow = ThreadPoolExecutor(slow_threads, "slow-mask")
-        self._very_slow = ThreadPoolExecutor(slow_threads, "very-slow-mask")
+        self._slow = SlowMaskPool(threads=max(1, usable_cores() // 8))
         self._jobs: dict[Sequence, _Job] = {}  # those that outlive a step
-        self._very_slow_seqs: set[Sequence] = set()
+        self._slow_queues: dict[Sequence, RequestQueue] = {}
         self._finished = threading.Event()
 
     def collect(self, seqs: list[Sequence]) -> list[Mask | None]:
@@ -86,8 +85,8 @@ class MaskWorkers:
         if seq not in self._jobs:
             job = _Job(seq)
             self._jobs[seq] = job
-            threads = self._very_slow if seq in self._very_slow_seqs else self._slow
-            threads.submit(job.run).add_done_callback(lambda _: self._finished.set())
+            self._slow_queues[seq] = self._slow.queue_of(seq.request_id)
+            self._slow.submit(self._slow_queues[seq], partial(self._run_slow, job))
 
     def is_ready(self, seq: Sequence) -> bool:
         return seq in self._jobs and self._jobs[seq].done
@@ -99,13 +98,18 @@ class MaskWorkers:
 
     def cancel(self, seq: Sequence) -> None:
         """Forgets a sequence. A mask that has begun cannot be interrupted."""
-        self._very_slow_seqs.discard(seq)
+        self._slow_queues.pop(seq, None)
         if seq in self._jobs:
             self._jobs.pop(seq).cancelled = True
 
     def clear(self) -> None:
-        for seq in [*self._jobs, *self._very_slow_seqs]:
+        for seq in [*self._jobs, *self._slow_queues]:
             self.cancel(seq)
+
+    def _run_slow(self, job: _Job) -> float:
+        job.run()
+        self._finished.set()
+        return job.seconds
 
     def _run_while_quick(self, jobs: list[_Job]) -> None:
         """Returns when every job is done, or all that are not have been running for a while.
@@ -154,8 +158,4 @@ class MaskWorkers:
             raise job.result
         if seq.has_grammar:
             seq.mask_debt = min(max(seq.mask_debt + job.seconds - ALLOWANCE, 0.0), _MAX_DEBT)
-        if job.seconds >= _VERY_SLOW:
-            self._very_slow_seqs.add(seq)
-        else:
-            self._very_slow_seqs.discard(seq)
         return job.result

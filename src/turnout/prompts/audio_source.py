@@ -34,7 +34,6 @@ _LOUDEST = 16  # a mix may overshoot 1, but beyond this it is on an integer's sc
 _BLOCK = 1 << 16  # samples
 _LEAST_GAP = 0.1  # seconds; a recorder's clock wavers by less
 _MOST_BAD_PACKETS = 32  # of an MP3 or bare AAC, in which stray tags and joins look like damaged frames
-_LARGEST_FRAME = 8192  # bytes, of AAC
 _Piece = tuple[NDArray[np.float32], int]  # mono samples and their rate
 logger = logging.getLogger(__name__)
 
@@ -179,18 +178,16 @@ def _frames(container: "InputContainer", stream: "AudioStream") -> Iterator["Aud
 
     allowed = _MOST_BAD_PACKETS if container.format.name in ("mp3", "aac") else 0
     errors: list[av.FFmpegError] = []
-    damaged_at = None  # where the previous packet is in the file, if it was undecodable
     for packet in packets(container, stream):
-        # AAC declares no duration that would show a hole, and its demuxer skips one without a word.
-        skipped = 0 if damaged_at is None else (packet.pos or 0) - damaged_at
-        if len(errors) > allowed or (container.format.name == "aac" and skipped > _LARGEST_FRAME):
+        if len(errors) > allowed:
             raise errors[0]
-        damaged_at = None
         try:
             yield from stream.codec_context.decode(packet)
         except av.FFmpegError as error:
             errors.append(error)
-            damaged_at = packet.pos
+            continue
+        if errors and container.format.name == "aac":  # sound follows a hole, which no declared duration would show
+            raise errors[0]
     yield from stream.codec_context.decode(None)
 
 

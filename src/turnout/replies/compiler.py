@@ -31,6 +31,7 @@ class GrammarSpec(NamedTuple):
     framing: Framing
     answer: Constraint | None
     arguments: tuple[Constraint, ...]  # of each tool
+    cache_scope: bytes = b""  # a hit in the cache would confirm a guess at another tenant's schema
 
 
 class _Entry:

@@ -44,7 +44,9 @@ class Grammars:
             _check_settings(params, reading, cause)
         return cause is not None
 
-    def describe(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> GrammarSpec | None:
+    def describe(
+        self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading, cache_scope: bytes = b""
+    ) -> GrammarSpec | None:
         """Returns what is to be compiled for a reply, or None if it is free. It needs no llguidance."""
         if not self.constrains(prompt_token_ids, params, reading):
             return None
@@ -71,11 +73,13 @@ class Grammars:
             framing = framing._replace(only_json=False)
         elif not framing.only_json and answer and not answer.limits_escapes:
             framing = framing._replace(has_json_parts=bool(arguments) or answer.has_json_parts)
-        return GrammarSpec(framing, answer, tuple(arguments))
+        return GrammarSpec(framing, answer, tuple(arguments), cache_scope)
 
-    def compile(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> NewMask | None:
+    def compile(
+        self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading, cache_scope: bytes = b""
+    ) -> NewMask | None:
         """Returns a maker of masks, or None if the reply is free. What cannot be enforced raises InputError."""
-        spec = self.describe(prompt_token_ids, params, reading)
+        spec = self.describe(prompt_token_ids, params, reading, cache_scope)
         if spec is None:
             return None
         grammar = self._load_compiler().compile(spec)

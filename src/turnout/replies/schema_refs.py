@@ -79,4 +79,7 @@ class References:
 def _split(base_uri: str, reference: str) -> tuple[str, str]:
     """Returns the absolute URI of a reference, and its fragment."""
     uri, _, fragment = reference.partition("#")
-    return urljoin(base_uri, uri) if uri else base_uri, unquote(fragment)
+    try:
+        return urljoin(base_uri, uri) if uri else base_uri, unquote(fragment)
+    except ValueError as error:
+        raise InputError(f"the $id or $ref {reference!r:.200} is not a URI: {error}") from None

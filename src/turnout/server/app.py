@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from turnout.config import checks
+from turnout.config.host import usable_cores
 from turnout.server import schema, wire
 from turnout.server.answer import Answer
 from turnout.server.capacity import Amount, Capacity
@@ -29,6 +31,7 @@ from turnout.server.model import Model
 
 Body = TypeVar("Body", bound=schema.Addressed)
 T = TypeVar("T")
+_LARGE_BODY_BYTES = 1 << 18
 
 
 class Routes:
@@ -38,42 +41,50 @@ class Routes:
         self._model, self._engine, self._metrics, self._downloader = model, engine, metrics, downloader
         self._created = int(time.time())
         self._decoders = Decoders()
+        self._large_body_threads = ThreadPoolExecutor(min(max(usable_cores() // 2, 1), 4))
 
     async def chat(self, http: Request) -> Response:
         visit: Visit = http.state.visit
-        request = await self._read(schema.ChatRequest, await self._parse(visit))
+        request = await self._read(schema.ChatRequest, await self._parse(visit), visit)
         visit.share.take(completions=request.n - 1)
         job = await self._with_media(partial(chat_job, self._model, request), request, visit)
-        await self._model.grammar_check.check(job)
-        return Answer(self._engine, visit, _isolated([job], visit, request), ChatShape(self._model, request))
+        jobs = _isolated([job], visit, request)
+        await self._model.grammar_check.check(jobs[0])
+        return Answer(self._engine, visit, jobs, ChatShape(self._model, request))
 
     async def completions(self, http: Request) -> Response:
         visit: Visit = http.state.visit
-        request = await self._read(schema.CompletionRequest, await self._parse(visit))
+        request = await self._read(schema.CompletionRequest, await self._parse(visit), visit)
         visit.share.take(completions=len(prompts_of(request)) * request.n - 1)
-        jobs = await asyncio.to_thread(completion_jobs, self._model, request)
+        jobs = await self._on_thread(visit, partial(completion_jobs, self._model, request))
+        jobs = _isolated(jobs, visit, request)
         await self._model.grammar_check.check(jobs[0])  # they share their grammar
-        return Answer(self._engine, visit, _isolated(jobs, visit, request), CompletionShape(self._model, request))
+        return Answer(self._engine, visit, jobs, CompletionShape(self._model, request))
 
     async def tokenize(self, http: Request) -> Response:
-        model, content = self._model, await self._parse(http.state.visit)
+        visit: Visit = http.state.visit
+        model = self._model
+        content = await self._parse(visit)
         request: schema.TokenizeChat | schema.TokenizeText
         if isinstance(content, dict) and content.get("messages") is not None:
-            request = await self._read(schema.TokenizeChat, content)
+            request = await self._read(schema.TokenizeChat, content, visit)
             build = partial(chat_prompt, model, model.long_prompts, request)
-            tokens = (await self._with_media(build, request, http.state.visit)).token_ids
+            tokens = (await self._with_media(build, request, visit)).token_ids
         else:
-            request = await self._read(schema.TokenizeText, content)
-            tokens = await asyncio.to_thread(model.long_prompts.encode, request.prompt, request.add_special_tokens)
+            request = await self._read(schema.TokenizeText, content, visit)
+            encode = partial(model.long_prompts.encode, request.prompt, request.add_special_tokens)
+            tokens = await self._on_thread(visit, encode)
         names = list(map(model.tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None
         return JSONResponse(dict(count=len(tokens), max_model_len=model.context, tokens=tokens, token_strs=names))
 
     async def detokenize(self, http: Request) -> Response:
-        model, request = self._model, await self._read(schema.Detokenize, await self._parse(http.state.visit))
+        visit: Visit = http.state.visit
+        model = self._model
+        request = await self._read(schema.Detokenize, await self._parse(visit), visit)
         checks.integer("the number of tokens", len(request.tokens), 0, model.long_prompts.max_length)
         for token in (min(request.tokens, default=0), max(request.tokens, default=0)):
             checks.integer("each of tokens", token, 0, model.admission.vocab_size - 1)
-        return JSONResponse({"prompt": await asyncio.to_thread(model.tokenizer.decode, request.tokens)})
+        return JSONResponse({"prompt": await self._on_thread(visit, partial(model.tokenizer.decode, request.tokens))})
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": list(map(self._card, self._model.config.served_model_name))})
@@ -96,16 +107,23 @@ class Routes:
         about = dict(owned_by="turnout", root=self._model.plan["model"]["name"], max_model_len=self._model.context)
         return dict(id=name, object="model", created=self._created, **about)
 
-    async def _parse(self, visit: Visit) -> Any:
-        return await asyncio.to_thread(schema.parse, visit.body)
+    async def _on_thread(self, visit: Visit, work: Callable[[], T]) -> T:
+        """Runs a request's work off the event loop. Large bodies have their own threads, so none holds up the rest."""
+        executor = self._large_body_threads if len(visit.body) > _LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
 
-    async def _read(self, kind: type[Body], content: Any) -> Body:
-        request = await asyncio.to_thread(kind.read, content)
+    async def _parse(self, visit: Visit) -> Any:
+        return await self._on_thread(visit, partial(schema.parse, visit.body))
+
+    async def _read(self, kind: type[Body], content: Any, visit: Visit) -> Body:
+        request = await self._on_thread(visit, partial(kind.read, content))
         self._model.check_name(request)
         return request
 
     async def _with_media(self, build: Callable[[Downloads], T], request: schema.Conversation, visit: Visit) -> T:
         media = media_parts(request)
+        if not media:
+            return await self._engine.unless_closed(self._on_thread(visit, partial(build, {})))
         self._model.prompts.check_counts(media)
         urls = (part.url or "" for parts in media.values() for part in parts)
         remote = list(dict.fromkeys(url for url in urls if url[:8].lower().startswith(("http:", "https:"))))

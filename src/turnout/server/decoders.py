@@ -22,8 +22,6 @@ class Decoders:
         self._turns = {kind: asyncio.Semaphore(count) for kind, count in THREADS.items()}
 
     async def run(self, kinds: Collection[str], build: Callable[[], T]) -> T:
-        if not kinds:
-            return await asyncio.to_thread(build)
         turns = next(turns for kind, turns in self._turns.items() if kind in kinds)
         await turns.acquire()  # the thread gives it back, since it can outlast a client that leaves
         built: Future[T] = Future()

@@ -67,7 +67,8 @@ class GrammarCheck:
         """Raises ApiError or InputError if the job's grammar cannot be enforced."""
         if not job.constrained:
             return
-        spec = await asyncio.to_thread(self._grammars.describe, job.prompt.token_ids, job.params, job.reading)
+        prompt, params, reading, _ = job
+        spec = await asyncio.to_thread(self._grammars.describe, prompt.token_ids, params, reading, prompt.cache_scope)
         assert spec
         async with self._turn:
             checker = await self._take_idle()

@@ -12,6 +12,7 @@ from turnout.prompts.limits import MAX_CHAT_CHARACTERS, JsonBudget
 from turnout.server.errors import ApiError
 
 MAX_BODY_PUNCTUATION = 1 << 20  # brackets and colons, which bound a body's arrays, objects and keys
+MAX_BODY_COMMAS = 1 << 21  # which bound the items of its arrays
 MAX_BATCH_TEXT_BYTES = 1 << 22
 MAX_BATCH_SETTINGS_BYTES = 1 << 23  # counted again for each prompt
 
@@ -33,12 +34,14 @@ _COPIED_TO_EACH_PROMPT = (
 
 
 def check_body(body: bytearray) -> None:
-    """Refuses a body with millions of arrays, objects or keys, as parsing it would hold up every thread."""
+    """Refuses a body with millions of values, as parsing it would hold up every thread."""
     if sum(map(body.count, (b"[", b"{", b":"))) > MAX_BODY_PUNCTUATION:
         raise ApiError(
             400,
             f"the body may hold at most {MAX_BODY_PUNCTUATION:,} of the characters [, {{ and : in all",
         )
+    if body.count(b",") > MAX_BODY_COMMAS:
+        raise ApiError(400, f"the body may hold at most {MAX_BODY_COMMAS:,} commas")
 
 
 def check_other_fields(content: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ class Watchdog:
         self._silent_seconds = 0.0
         self._stalled_seconds = 0.0
         self._computing = False
+        self._cpu_seconds_at_progress = 0.0
 
     def heard(self, message: object) -> None:
         """Takes any message of the engine's process as a sign of life."""
@@ -30,6 +31,7 @@ class Watchdog:
         self._computing = message.cpu_seconds - previous.cpu_seconds > _COMPUTING
         if not message.busy or message.progress != previous.progress:
             self._stalled_seconds = 0.0
+            self._cpu_seconds_at_progress = message.cpu_seconds
 
     def tick(self, seconds: float) -> None:
         self._silent_seconds += seconds
@@ -41,8 +43,10 @@ class Watchdog:
 
     @property
     def stalled(self) -> bool:
-        """Whether the engine's work has stood still. On a CPU, one kernel on many tokens may compute for longer."""
+        """Whether the engine's work has stood still. On a CPU, one large kernel may compute for longer."""
         if self._latest is None or not self._latest.busy:
             return False
-        grace = self._latest.grace_seconds if self._computing else 0.0
-        return self._stalled_seconds > self.timeout + _SLACK + grace
+        used = self._latest.cpu_seconds - self._cpu_seconds_at_progress
+        if self._computing and used < self._latest.allowed_cpu_seconds:
+            return False
+        return self._stalled_seconds > self.timeout + _SLACK

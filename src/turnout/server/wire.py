@@ -103,7 +103,7 @@ class Heartbeat(NamedTuple):
     busy: bool = False  # the engine has work
     progress: int = 0  # steps and kernel calls so far
     cpu_seconds: float = 0.0  # that the process has used
-    grace_seconds: float = 0.0  # for which the kernel that is running may rightly compute
+    allowed_cpu_seconds: float = 0.0  # that the kernel which is running may rightly use
 
 
 class Quit(NamedTuple):

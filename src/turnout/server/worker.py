@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from turnout.pipeline import Pipeline
 
 _COMPILER_THREADS = 32  # started on demand, and mostly waiting for a grammar that they share
-_SLOWEST_CPU = 1e9  # bytes of weights that it multiplies by one token in a second
-_MIN_SECONDS_PER_TOKEN = 0.02  # for a small model, whose attention over a long context outweighs its weights
 
 
 class Worker(logging.Handler):
@@ -41,7 +39,7 @@ class Worker(logging.Handler):
         self._compiling: dict[str, Future[None]] = {}
         self._busy = False
         self._steps = 0
-        self._seconds_per_token = 0.0  # the longest that one kernel may compute; on a GPU, none takes long
+        self._weight_bytes = 0
         self._received = 0  # completions
 
     def send(self, message: object) -> None:
@@ -63,8 +61,7 @@ class Worker(logging.Handler):
 
         self.pipeline = pipeline = Pipeline(config, self.fail)
         pipeline.start(lambda phase, done: self.send(wire.Progress(phase, done)))
-        if not pipeline.blueprint.plan.platform.asynchronous:
-            self._seconds_per_token = max(pipeline.blueprint.survey.weight_bytes / _SLOWEST_CPU, _MIN_SECONDS_PER_TOKEN)
+        self._weight_bytes = pipeline.blueprint.survey.weight_bytes
         gc.freeze()  # a full collection would otherwise walk PyTorch's objects, and stall every stream
         # A service manager signals every process at once.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated("the engine's process"))
@@ -111,11 +108,15 @@ class Worker(logging.Handler):
 
     def _heartbeat(self) -> wire.Heartbeat:
         if not self._busy:
-            return wire.Heartbeat()
-        activity = self.pipeline.shard.device.activity
-        tokens = max(activity.tokens, len(self.pipeline.engine.scheduler.running))  # a graph takes them all
-        grace_seconds = tokens * self._seconds_per_token
-        return wire.Heartbeat(True, self._steps + activity.calls, time.process_time(), grace_seconds)
+            return wire.Heartbeat(cpu_seconds=time.process_time())
+        from turnout.engine.work_bound import max_cpu_seconds
+
+        device = self.pipeline.shard.device
+        allowance = 0.0  # a host that waits for a GPU spins, so its processor time says nothing
+        if not device.platform.asynchronous:
+            running = list(self.pipeline.engine.scheduler.running)
+            allowance = max_cpu_seconds(device.activity, running, self._weight_bytes)
+        return wire.Heartbeat(True, self._steps + device.activity.calls, time.process_time(), allowance)
 
     def _listen(self) -> None:
         try:
@@ -147,7 +148,7 @@ class Worker(logging.Handler):
             return
         prompt, params, reading, _ = message.job
         try:
-            new_mask = self.pipeline.grammars.compile(prompt.token_ids, params, reading)
+            new_mask = self.pipeline.grammars.compile(prompt.token_ids, params, reading, prompt.cache_scope)
             self._chores.put(partial(self.pipeline.engine.add, message.request_id, prompt, params, new_mask))
         except InputError as error:
             self.send(wire.Refused(message.request_id, str(error)))
