@@ -170,7 +170,9 @@ def test_a_quiet_gpu_is_probed_once_a_second_and_whenever_it_is_slow_to_answer(c
 def test_a_real_gpu_is_quiet_until_another_process_uses_it():
     from tests.support.kernels import DEVICE
 
-    script = "import torch\na = torch.ones(8192, 8192, device='cuda')\nprint(flush=True)\nwhile True: a @ a"
+    # The first product loads cuBLAS, during which the GPU is idle.
+    script = "import torch\na = torch.ones(8192, 8192, device='cuda')\n(a @ a).sum().item()\n"
+    script += "for _ in range(10): a @ a\nprint(flush=True)\nwhile True: a @ a"
     before = Monitor(DEVICE).watch(lambda: None)[1]
     if before.spoils_timing and "PYTEST_XDIST_WORKER" in os.environ:
         pytest.skip("the run's other workers use the GPU")
