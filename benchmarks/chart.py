@@ -2,8 +2,8 @@
 
     python benchmarks/chart.py [PAGE [PICTURE]]
 
-It reads the columns Model, Workload, Floor, Turnout and vLLM, and no other. A workload's name ends in a comma and its
-unit. Where that is so many a second, more is faster.
+It reads the columns Model and Workload, and those that COLORS names. A workload's name ends in a comma and its unit.
+Where that is so many a second, more is faster.
 """
 
 import argparse
@@ -15,8 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLORS = {"Turnout": "#0072b2", "vLLM": "#999999", "Floor": "#222222"}
+COLORS = {"Turnout": "#0072b2", "vLLM": "#999999", "vLLM in FP8": "#e69f00", "Floor": "#222222"}
 SLOWER = "#d55e00"  # distinct from Turnout's blue to colour-blind readers too
+BAR_PITCH = 0.22  # of a row's height
 TIE = 1.05  # cards of one kind differ by this much
 
 
@@ -44,16 +45,23 @@ def verdict(ratio):
     return (f"{factor:.2f}× {word}", color) if factor >= TIE else (f"a tie: {factor - 1:.0%} {word}", "#555555")
 
 
+def write_verdict(axes, height, ratio, suffix):
+    text, color = verdict(ratio)
+    margin = axes.get_yaxis_transform()
+    axes.text(1.01, height, text + suffix, color=color, weight="bold", va="center", transform=margin)
+
+
 def draw_model(axes, model, rows):
     for place, row in enumerate(rows):
         times = relative_times(row)
-        for name, offset in (("Turnout", -0.27), ("vLLM", 0), ("Floor", 0.27)):
-            if name in times:
-                bar = axes.barh(place + offset, times[name], height=0.25, color=COLORS[name])
-                axes.bar_label(bar, [row[name]], padding=3, fontsize=8.5)
+        for index, (name, time) in enumerate(times.items()):
+            offset = (index - (len(times) - 1) / 2) * BAR_PITCH
+            bar = axes.barh(place + offset, time, height=0.9 * BAR_PITCH, color=COLORS[name])
+            axes.bar_label(bar, [row[name]], padding=3, fontsize=8.5)
         if "vLLM" in times:
-            text, color = verdict(times["Turnout"])
-            axes.text(1.01, place, text, color=color, weight="bold", va="center", transform=axes.get_yaxis_transform())
+            write_verdict(axes, place - BAR_PITCH / 2, times["Turnout"], "")
+        if "vLLM in FP8" in times:
+            write_verdict(axes, place + BAR_PITCH / 2, times["Turnout"] / times["vLLM in FP8"], " than FP8")
     axes.set_yticks(range(len(rows)), [row["Workload"] for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_title(model, loc="left", fontweight="bold")
@@ -63,16 +71,16 @@ def draw_model(axes, model, rows):
 
 def draw(rows):
     models = {model: list(own) for model, own in itertools.groupby(rows, key=lambda row: row["Model"])}
-    figure = Figure(figsize=(10.5, 1.6 + 0.56 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10.5, 1.6 + 0.8 * len(rows)), layout="constrained")
     figure.get_layout_engine().set(w_pad=0.12, h_pad=0.08)
     panels = figure.subplots(len(models), sharex=True, squeeze=False, height_ratios=list(map(len, models.values())))
     for [axes], (model, own) in zip(panels, models.items(), strict=True):
         draw_model(axes, model, own)
     axes.set_xlim(0, 1.12 * max(max(relative_times(row).values()) for row in rows))
     axes.set_xlabel("Time for the same work, as a share of vLLM's: shorter is faster.\nLabels are in each row's unit.")
-    figure.suptitle("Turnout beside vLLM and the floor: one H100, bfloat16, random weights", fontweight="bold")
+    figure.suptitle("Turnout beside vLLM and the floor: H100, bfloat16, random weights", fontweight="bold")
     handles = [Patch(color=color, label=name) for name, color in COLORS.items()]
-    figure.legend(handles=handles, loc="lower left", ncols=3, frameon=False)
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(COLORS), frameon=False)
     return figure
 
 
