@@ -45,10 +45,11 @@ def verdict(ratio):
     return (f"{factor:.2f}× {word}", color) if factor >= TIE else (f"a tie: {factor - 1:.0%} {word}", "#555555")
 
 
-def write_verdict(axes, height, ratio, suffix):
+def label_speedup(axes, y, ratio, suffix=""):
+    """Writes in the right margin how much faster or slower Turnout is, given its time over the peer's."""
     text, color = verdict(ratio)
     margin = axes.get_yaxis_transform()
-    axes.text(1.01, height, text + suffix, color=color, weight="bold", va="center", transform=margin)
+    axes.text(1.01, y, text + suffix, color=color, weight="bold", va="center", transform=margin)
 
 
 def draw_model(axes, model, rows):
@@ -59,9 +60,9 @@ def draw_model(axes, model, rows):
             bar = axes.barh(place + offset, time, height=0.9 * BAR_PITCH, color=COLORS[name])
             axes.bar_label(bar, [row[name]], padding=3, fontsize=8.5)
         if "vLLM" in times:
-            write_verdict(axes, place - BAR_PITCH / 2, times["Turnout"], "")
+            label_speedup(axes, place - BAR_PITCH / 2, times["Turnout"])
         if "vLLM in FP8" in times:
-            write_verdict(axes, place + BAR_PITCH / 2, times["Turnout"] / times["vLLM in FP8"], " than FP8")
+            label_speedup(axes, place + BAR_PITCH / 2, times["Turnout"] / times["vLLM in FP8"], " than FP8")
     axes.set_yticks(range(len(rows)), [row["Workload"] for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_title(model, loc="left", fontweight="bold")
