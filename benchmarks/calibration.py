@@ -12,7 +12,6 @@ import json
 import math
 import time
 
-from turnout.bench.compare import wording
 from turnout.bench.compare.comparison import DEFAULT_PLAN, Comparison
 from turnout.bench.compare.intervals import NO_DIFFERENCE, SLOWER
 from turnout.cli.bench_compare import add_comparison_flags, comparison_arguments
@@ -69,7 +68,7 @@ def main(argv=None):
             break
         comparison.slowdown = arguments.slowdown if kind == "planted" else 0
         reports[kind].append(report := comparison.run(lambda phase, done: None))
-        ratios = (f"{name} {each['ratio']:.3f} ({wording.interval(each)})" for name, each in report["metrics"].items())
+        ratios = (f"{name} {each['ratio']:.3f} ({report.interval(each)})" for name, each in report["metrics"].items())
         print(f"{time.perf_counter() - began:4.0f} s  {kind:7}", *ratios, report["verdict"], sep="  ", flush=True)
     same, planted = reports.values()
     result = {

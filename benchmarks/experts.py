@@ -12,8 +12,7 @@ from functools import partial
 
 import torch
 
-from turnout.dispatch.backends import detect, open_device
-from turnout.dispatch.contest import Need
+from turnout.dispatch.candidates import Need
 from turnout.dispatch.layout import sample_in
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
@@ -21,6 +20,7 @@ from turnout.dispatch.timing import alternate, measure_ceilings, timer
 from turnout.engine.precision import choose_precision
 from turnout.ops.catalog import built_in_catalog
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
+from turnout.platforms.backends import detect, open_device
 
 
 def main():

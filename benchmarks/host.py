@@ -16,8 +16,8 @@ import numpy as np
 
 from turnout import LLM, SamplingParams
 from turnout.bench.engine.caller import prompt_tokens
-from turnout.engine.block_tables import BlockTables
-from turnout.engine.engine import Engine
+from turnout.engine.core import Engine
+from turnout.engine.kv_cache.manager import BlockTables
 from turnout.engine.scheduler import Scheduler
 
 STEPS, BLOCKS = 256, 1 << 16

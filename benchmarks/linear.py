@@ -12,13 +12,13 @@ from functools import partial
 
 import torch
 
-from turnout.dispatch.backends import detect, open_device
-from turnout.dispatch.contest import Need
+from turnout.dispatch.candidates import Need
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.timing import alternate, timer
 from turnout.ops.catalog import built_in_catalog
 from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.platforms.backends import detect, open_device
 
 # (outputs, inputs), and whether there is a bias
 STANDARD = [(5120, 2880), (2880, 4096), (2560, 4096), (2560, 9728), (6144, 4096), (4096, 12288)]

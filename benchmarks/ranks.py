@@ -26,7 +26,7 @@ def generate(llm, count):
 
 
 def seconds_to_end(llm, number):
-    followers = [each for each in psutil.Process().children() if "turnout.follower" in each.cmdline()]
+    followers = [each for each in psutil.Process().children() if "turnout.engine.worker_main" in each.cmdline()]
     start = time.perf_counter()
     followers[-1].send_signal(number)
     try:

@@ -27,8 +27,8 @@ from safetensors.torch import save_file
 
 from turnout import LLM, SamplingParams
 from turnout.config.engine import EngineConfig
-from turnout.engine.blueprint import make_blueprint
-from turnout.models.checkpoint import load_dummy
+from turnout.engine.setup import make_blueprint
+from turnout.models.loader import load_dummy
 
 GIB = 1 << 30
 RANDOM = random.Random(0)

@@ -6,10 +6,10 @@ from pathlib import Path
 from turnout.bench.kernels import standard_needs
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import make_plan
-from turnout.dispatch.platform import Platform
-from turnout.dispatch.presets import PRESETS, described
 from turnout.engine.precision import choose_precision
 from turnout.ops.catalog import built_in_catalog
+from turnout.platforms.platform import Platform
+from turnout.platforms.presets import PRESETS, described
 
 PAGE = Path(__file__).with_name("hardware.md")
 COLUMNS = ("rope", "attention", "linear", "mxfp4_moe")

@@ -9,23 +9,23 @@ from functools import partial
 from numbers import Number
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
 from turnout.config.engine import EngineConfig
-from turnout.config.errors import InputError
-from turnout.config.host import host_memory
 from turnout.config.sampling import SamplingParams
 from turnout.engine.arg_utils import EngineArgs
-from turnout.pipeline import Pipeline, Request
+from turnout.errors import InputError
+from turnout.llm_engine import Pipeline, Request
+from turnout.multimodal.cache import SharedMedia
+from turnout.multimodal.thread_pool import built_on_threads
+from turnout.outputs.delta import Delta
+from turnout.outputs.events import NOT_FINITE
+from turnout.outputs.parse_options import OFFLINE
+from turnout.outputs.request_output import RequestOutput
+from turnout.platforms.host import host_memory
 from turnout.progress import progress_bar
 from turnout.prompts.inputs import PromptType
-from turnout.prompts.many import built_on_threads
 from turnout.prompts.prompt import Prompt
-from turnout.prompts.shared_media import SharedMedia
 from turnout.prompts.tokenizer import Tokenizer
-from turnout.replies.delta import Delta
-from turnout.replies.events import NOT_FINITE
-from turnout.replies.outputs import RequestOutput
-from turnout.replies.reading import OFFLINE
 
 Conversation = Sequence[Mapping[str, Any]]
 # Arguments of vLLM's methods that are accepted where the value asks for what Turnout does anyway.
@@ -57,7 +57,7 @@ class LLM:
         **others: object,
     ) -> list[RequestOutput]:
         """Continue one prompt or several, with one SamplingParams for all or one each. Outputs are in their order."""
-        checks.without_effect(others, _WITHOUT_EFFECT)
+        validation.without_effect(others, _WITHOUT_EFFECT)
         build = partial(self._pipeline.prompts.build, shared=SharedMedia())
         return self._run(_batch(prompts, of=Number), build, sampling_params, use_tqdm)
 
@@ -76,7 +76,7 @@ class LLM:
         **others: object,
     ) -> list[RequestOutput]:
         """Answer one conversation or several, through the model's chat template."""
-        checks.without_effect(others, _WITHOUT_EFFECT)
+        validation.without_effect(others, _WITHOUT_EFFECT)
         build = partial(
             self._pipeline.prompts.chat,
             chat_template=chat_template,

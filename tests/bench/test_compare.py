@@ -14,10 +14,10 @@ from turnout.bench.compare import plot
 from turnout.bench.compare.comparison import Comparison
 from turnout.bench.compare.differences import kernel_differences, output_differences
 from turnout.bench.compare.workload import Workload
-from turnout.dispatch.backends import detect, open_device
-from turnout.dispatch.presets import PRESETS
-from turnout.engine.limits import fit_limits
+from turnout.engine.memory import fit_limits
 from turnout.models.vision import VisionTower
+from turnout.platforms.backends import detect, open_device
+from turnout.platforms.presets import PRESETS
 
 SMALL = ("--no-trial", "--dtype=float32", "--starts=2", "--rounds=2", "--num-prompts=2", "--output-len=4")
 

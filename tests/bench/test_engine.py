@@ -15,7 +15,7 @@ from turnout.bench.engine.floors import DecoderCosts
 from turnout.bench.engine.workloads import Call, standard_settings, usual_names
 from turnout.dispatch.disturbance import Disturbance
 from turnout.dispatch.timing import Ceilings
-from turnout.engine.limits import fit_limits
+from turnout.engine.memory import fit_limits
 
 STANDARD = workloads.workloads("standard")
 CEILINGS = Ceilings(3.07e12, 795e12, 1.06)  # an H100's

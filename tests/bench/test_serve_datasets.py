@@ -10,7 +10,7 @@ from PIL import Image
 from tests.bench.mock_openai import needs_datasets, write_vision_arena, write_word_model
 from turnout.bench.serving.drawing import make_requests
 from turnout.bench.serving.workload import Workload
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
 PROMPTS = ["naïve café", "日本語\u2028のテキスト", "مرحبا 🙂"]

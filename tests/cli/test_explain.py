@@ -9,7 +9,7 @@ import pytest
 from tests.support.processes import ROOT
 from tests.support.trials import stand_in_children
 from turnout.cli.explain import PLATFORMS
-from turnout.dispatch.presets import PRESETS
+from turnout.platforms.presets import PRESETS
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tests.support.engines import assert_drained, small_llm, turn
 from turnout import SamplingParams, ToolCall
 from turnout.cli.main import main
-from turnout.engine.engine import Engine
+from turnout.engine.core import Engine
 
 NEXT = "<|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Hm…<|end|>{NEXT}"

@@ -14,14 +14,14 @@ FIRST, SECOND = "a" * 40, "b" * 40
 INDEX = json.dumps({"weight_map": {"x": "1.safetensors", "y": "2.safetensors"}})
 SHARDED = {"config.json": "{}", "model.safetensors.index.json": INDEX, "1.safetensors": "one", "2.safetensors": "two"}
 LOAD = """
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 try:
     files = ModelFiles.find("some/model")
     print(*(path.read_text() for path in files.weights()), "at", files.folder.name)
 except ValueError as error:
     print(error)
 """
-CONFIG_ONLY = 'from turnout.config.files import ModelFiles; ModelFiles.find("some/model")'
+CONFIG_ONLY = 'from turnout.checkpoint.files import ModelFiles; ModelFiles.find("some/model")'
 
 
 def tree_entry(name, content):

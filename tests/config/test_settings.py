@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from turnout import LLM, SamplingParams
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.engine import EngineConfig
-from turnout.config.files import ModelFiles
 from turnout.config.model import read_model_config
 
 NAN = float("nan")

@@ -5,7 +5,7 @@ import pytest
 from tests.support.described import H100, blueprint
 from tests.support.engines import greedy, small_llm
 from tests.support.trials import warnings, winners
-from turnout.dispatch.presets import described
+from turnout.platforms.presets import described
 
 AITER, GEMM = "VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_TRITON_GEMM"
 BF16, MXFP8 = "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8"

@@ -10,14 +10,14 @@ from tests.support.described import H100, blueprint
 from tests.support.kernels import CATALOG
 from tests.support.tiny import FAMILIES
 from turnout.dispatch import ANY, Kernel, Layout, advice
+from turnout.dispatch.candidates import Need
 from turnout.dispatch.catalog import Catalog
-from turnout.dispatch.contest import Need
 from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import make_plan
-from turnout.dispatch.presets import PRESETS, described
 from turnout.dispatch.verdict import Timing, Verdict
 from turnout.ops import NORM, NormSpec
+from turnout.platforms.presets import PRESETS, described
 
 OP, SPEC = replace(NORM, takes_layouts=True), NormSpec(dtype=torch.float32, size=8, eps=1e-6)
 OWN = Layout(name="own", arrange=lambda spec: ())

@@ -20,13 +20,13 @@ from tests.support.kernels import CPU
 from tests.support.planted import plant
 from tests.support.trials import SPEC, declared, stand_in_children, tried, winners
 from turnout.dispatch import disturbance
-from turnout.dispatch.device import Accelerator, Device
 from turnout.dispatch.disturbance import MOST_LOST, Disturbance, Monitor, foreseen_disturbance
 from turnout.dispatch.timing import Ceilings
-from turnout.dispatch.trial import child, race
+from turnout.dispatch.trial import benchmark, child
 from turnout.dispatch.trial.messages import Running
 from turnout.ops import NORM
 from turnout.ops.cpu.threads import Team
+from turnout.platforms.device import Accelerator, Device
 
 pytestmark = pytest.mark.usefixtures("store")
 SPECS = [replace(SPEC, size=size) for size in range(8, 72, 8)]
@@ -186,13 +186,13 @@ def test_disturbed_ceilings_are_not_kept_and_no_kernel_is_faster_than_its_floor(
     losses = iter([0.6, 0, 0, 0])
     slow = Ceilings(bytes_per_second=1, flops_per_second=1, launch_us=1)
     monkeypatch.setattr(Monitor, "watch", lambda monitor, timing: (timing(), Disturbance(next(losses))))
-    monkeypatch.setattr(race, "measure_ceilings", Mock(return_value=slow))
+    monkeypatch.setattr(benchmark, "measure_ceilings", Mock(return_value=slow))
     monkeypatch.setattr(Device, "seconds", lambda device, run: 0.01)
-    racer = race.Racer(Device(replace(CPU.platform, graphs=False)), lambda provider: None, MOST_LOST)
-    with pytest.raises(race.Disturbed):
+    racer = benchmark.Racer(Device(replace(CPU.platform, graphs=False)), lambda provider: None, MOST_LOST)
+    with pytest.raises(benchmark.Disturbed):
         racer.floor_us(NORM, SPEC, 1)
     timings, _ = racer.race([declared().choices[0].kernel], SPEC, 1)
-    assert race.measure_ceilings.call_count == 2
+    assert benchmark.measure_ceilings.call_count == 2
     assert timings["reference"].floor_us == timings["reference"].median_us
 
 

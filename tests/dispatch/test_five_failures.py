@@ -14,8 +14,8 @@ from tests.support.planted import plant
 from tests.support.plugins import install, pretend
 from tests.support.trials import declared, plan_of, reasons, tried, winners
 from turnout.bench.compare.comparison import Comparison
-from turnout.dispatch.backends import detect
-from turnout.dispatch.presets import PRESETS, described
+from turnout.platforms.backends import detect
+from turnout.platforms.presets import PRESETS, described
 
 
 @pytest.mark.parametrize("preset", ["h100", "mi300x"])

@@ -8,8 +8,8 @@ from tests.support.described import H100, blueprint, without
 from tests.support.planted import plant
 from tests.support.trials import declared, tried, warnings, winners
 from turnout.dispatch.pinned import pin
-from turnout.dispatch.presets import described
 from turnout.dispatch.report import plan_as_json
+from turnout.platforms.presets import described
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from tests.support.engines import PICTURES, greedy, small_llm, turn
 from tests.support.kernels import CATALOG, DEVICE, bind, floats
 from tests.support.processes import run_python
 from turnout.config.rope import Frequencies
+from turnout.dispatch.candidates import Need
 from turnout.dispatch.catalog import Catalog
-from turnout.dispatch.contest import Need
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.overrides import Overrides, read_overrides

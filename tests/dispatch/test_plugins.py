@@ -13,10 +13,10 @@ from tests.support.processes import ROOT, run_python
 from tests.support.trials import declared, plan_of, warnings, winners
 from turnout import dispatch, ops
 from turnout.dispatch import advice
-from turnout.dispatch.backends import detect
+from turnout.platforms.backends import detect
 
 KERNEL = "from dataclasses import replace\nfrom tests.support.planted import KERNELS\nsound = KERNELS['sound']\n"
-PLATFORM = "from turnout.dispatch import *\nfrom turnout.dispatch.presets import PRESETS\n"
+PLATFORM = "from turnout.dispatch import *\nfrom turnout.platforms.presets import PRESETS\n"
 WITH_A_LAYOUT = """
 from turnout.dispatch import *
 from turnout.dispatch.kernel import reference_kernel

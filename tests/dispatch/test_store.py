@@ -12,7 +12,7 @@ from tests.support.kernels import DEVICE
 from tests.support.planted import plant
 from tests.support.plugins import install
 from tests.support.trials import SPEC, declared, reasons, tried, warnings, winners
-from turnout.dispatch import cache, hashing
+from turnout.dispatch import disk_cache, hashing
 from turnout.dispatch.trial.store import Store
 from turnout.dispatch.verdict import Timing, Verdict
 
@@ -144,18 +144,18 @@ def test_a_folder_that_cannot_be_written_costs_one_warning_and_no_second_trial(k
 
 def test_a_read_only_folder_is_still_read(kernel, monkeypatch, tmp_path):
     Store(HERE).write(kernel, SPEC, PASSED)
-    monkeypatch.setattr(cache, "_writable", lambda place: False)
+    monkeypatch.setattr(disk_cache, "_writable", lambda place: False)
     assert Store(HERE).read(kernel, SPEC) == PASSED
 
 
 def test_a_temporary_folder_that_others_can_write_to_is_not_used(monkeypatch, tmp_path):
     (tmp_path / "cache").touch()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    cache.write("entry", b"ours")
-    assert list(cache.read("entry")) == [b"ours"]
-    (spare := cache.writable_folder()).chmod(0o777)
-    assert list(cache.read("entry")) == []
-    assert cache.writable_folder() != spare
+    disk_cache.write("entry", b"ours")
+    assert list(disk_cache.read("entry")) == [b"ours"]
+    (spare := disk_cache.writable_folder()).chmod(0o777)
+    assert list(disk_cache.read("entry")) == []
+    assert disk_cache.writable_folder() != spare
 
 
 def test_readers_never_see_part_of_an_entry(kernel):

@@ -10,10 +10,10 @@ import torch
 from tests.support.described import H100
 from tests.support.kernels import CPU
 from turnout.dispatch import timing
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost
-from turnout.dispatch.presets import PRESETS
 from turnout.dispatch.timing import ROUNDS, Ceilings, alternate, timer
+from turnout.platforms.device import Device
+from turnout.platforms.presets import PRESETS
 
 
 class GraphDevice(Device):

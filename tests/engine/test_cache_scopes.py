@@ -5,7 +5,7 @@ import pytest
 from tests.support.engines import PICTURES, engine_of, greedy, small_llm
 from tests.support.tiny import VL_PLACEHOLDERS
 from turnout import SamplingParams, StructuredOutputsParams
-from turnout.replies.compiler import Compiler
+from turnout.structured_output.compiler import Compiler
 
 TEXT = "The combination of the safe is 31, 41 and 59. " * 2
 

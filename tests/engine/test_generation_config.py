@@ -11,7 +11,7 @@ from tests.support.engines import greedy, small_llm
 from tests.support.sweep import ABSENT, edit_json
 from tests.support.tiny import EOS, PAD
 from turnout import SamplingParams, StructuredOutputsParams
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.generation import HONOURED_KEYS, UNAPPLIED_KEYS, read_generation_config
 
 PROMPT = list(b"Hello there, 12 friends.")

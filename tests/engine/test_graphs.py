@@ -8,10 +8,10 @@ import torch
 
 from tests.support.engines import PICTURES, engine_of, greedy, logprobs_of, prompt_logprobs_of, small_llm, turn
 from tests.support.kernels import CPU
-from turnout.dispatch.device import CudaDevice
-from turnout.dispatch.presets import PRESETS
 from turnout.engine.graphs import Dimensions, Graphs, decode_sizes, mixed_sizes
 from turnout.ops.attention.op import PagedSequences
+from turnout.platforms.device import CudaDevice
+from turnout.platforms.presets import PRESETS
 
 
 def with_host_lengths(table, seq_lens, cu_seqlens):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.described import GIB, H100, blueprint
-from turnout.engine.limits import fit_limits
+from turnout.engine.memory import fit_limits
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from tests.support.engines import assert_drained, assert_same, engine_of, greedy
 from tests.support.media_cases import RATE, Case, frames, sound
 from tests.support.oracle import Oracle, picture
 from tests.support.tiny import VIDEO, VISION_FAMILIES
-from turnout.config.host import HostMemory
 from turnout.models.audio import AudioTower
 from turnout.models.vision import VisionTower
+from turnout.platforms.host import HostMemory
 
 SMALL = dict(min_pixels=4 * 28 * 28, max_pixels=16 * 28 * 28)
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.model import read_model_config
-from turnout.dispatch.presets import PRESETS
 from turnout.engine.precision import choose_precision
+from turnout.platforms.presets import PRESETS
 
 
 @pytest.mark.parametrize(

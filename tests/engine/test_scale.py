@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from turnout import SamplingParams
 from turnout.engine.admission import Admission
-from turnout.engine.block_tables import BlockTables
-from turnout.engine.cache_layout import CacheLayout
-from turnout.engine.sampling_step import describe_sampling
+from turnout.engine.inputs import describe_step
+from turnout.engine.kv_cache.manager import BlockTables
+from turnout.engine.kv_cache.spec import CacheLayout
+from turnout.engine.sampling_metadata import describe_sampling
 from turnout.engine.scheduler import Scheduler
 from turnout.engine.sequence import Sequence
-from turnout.engine.step import describe_step
 from turnout.prompts.prompt import Prompt
 
 ADMISSION = Admission(1 << 17, frozenset(), max_length=1 << 16, cache_length=1 << 16, max_logprobs=0, seed=0)

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from turnout import SamplingParams
 from turnout.engine.admission import Admission
-from turnout.engine.block_pool import NULL_BLOCK, BlockPool
-from turnout.engine.block_tables import BlockTables
-from turnout.engine.cache_layout import CacheLayout
+from turnout.engine.inputs import describe_step
+from turnout.engine.kv_cache.block_pool import NULL_BLOCK, BlockPool
+from turnout.engine.kv_cache.manager import BlockTables
+from turnout.engine.kv_cache.spec import CacheLayout
 from turnout.engine.scheduler import Scheduler
-from turnout.engine.step import describe_step
-from turnout.prompts import passage
+from turnout.multimodal import segments
 from turnout.prompts.prompt import Piece, Prompt
 
 ADMISSION = Admission(vocab_size=9, eos_token_ids=frozenset(), max_length=500, cache_length=500, max_logprobs=0, seed=0)
@@ -129,8 +129,8 @@ def test_the_least_recently_used_cached_block_is_evicted_last_of_all():
 
 def test_positions_survive_chunks_and_preemption():
     """Three tokens of text, an image of 2 by 3 tokens and two of text, beside a request of text alone."""
-    image = passage.pictures([Piece("vision", None, 6, b"image")], (2, 3), 1)
-    ids, positions, spans, end = passage.join([passage.text([1] * 3), image, passage.text([1] * 2)])
+    image = segments.pictures([Piece("vision", None, 6, b"image")], (2, 3), 1)
+    ids, positions, spans, end = segments.join([segments.text([1] * 3), image, segments.text([1] * 2)])
     text, seq = sequence([2] * 2, 12), sequence(Prompt(ids, None, tuple(spans), positions, end - len(ids)), 4)
     layout = CacheLayout.for_layers((None,), 1, 5)
     scheduler = scheduler_for([text, seq], layout, blocks=18, caching=False)

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.engines import assert_drained, engine_of, small_llm, turn
 from turnout import LLM, SamplingParams, StructuredOutputsParams
-from turnout.replies.reading import Reading, Tool
-from turnout.replies.reply import Reply
+from turnout.outputs.parse_options import Reading, Tool
+from turnout.outputs.processor import Reply
 
 SCHEMA = {
     "type": "object",

@@ -16,7 +16,7 @@ from lm_eval.api.model import CachingLM
 
 from tests.support.engines import greedy
 from tests.support.tasks import CHOICE, GENERATION, PERPLEXITY, TASKS, responses, run_tasks
-from turnout.engine.engine import Engine
+from turnout.engine.core import Engine
 from turnout.integrations import lm_eval as integration
 from turnout.integrations.lm_eval import TurnoutLM
 

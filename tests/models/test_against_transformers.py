@@ -17,7 +17,7 @@ from tests.support.engines import (
 )
 from tests.support.oracle import Oracle
 from tests.support.tiny import FAMILIES, VISION_FAMILIES
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 
 GPU = torch.cuda.is_available()
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)

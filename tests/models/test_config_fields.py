@@ -13,8 +13,8 @@ from tests.support.engines import assert_same
 from tests.support.record import TOO_OLD
 from tests.support.sweep import ABSENT, Sweep, check_each, declared_keys, edit_json
 from tests.support.tiny import FAMILIES, decoder_config
-from turnout.config import families
 from turnout.config.schema import Schema
+from turnout.models import families
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning:transformers"),

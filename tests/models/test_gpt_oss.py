@@ -16,12 +16,12 @@ from tests.support.memory import PeakBytes
 from tests.support.oracle import Oracle
 from tests.support.ranks import split_llm
 from turnout.dispatch.kernel import Kernel
-from turnout.engine.limits import fit_limits
+from turnout.distributed.group import Group
 from turnout.engine.loading import find_weights, load_model
+from turnout.engine.memory import fit_limits
 from turnout.ops.mxfp4_moe import hopper
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 from turnout.ops.rope.frequencies import yarn_limits
-from turnout.ranks.group import Group
 
 SCALES = "model.layers.2.mlp.experts.down_proj_scales"
 SHALLOW = dict(num_hidden_layers=2, layer_types=None, num_experts_per_tok=2)  # the interpreter is slow
@@ -87,7 +87,7 @@ def test_the_cpu_s_default_of_16_bit_weights_loses_nothing(tiny):
 @pytest.mark.gpu
 def test_what_a_card_without_bfloat16_would_run(tiny, monkeypatch):
     older = replace(card("sm_75", 16, 65536), backend="cuda")
-    monkeypatch.setattr("turnout.ranks.devices.detect", lambda *_: older)
+    monkeypatch.setattr("turnout.distributed.devices.detect", lambda *_: older)
     llm = small_llm(tiny("gpt_oss"), dtype="auto")
     assert experts_provider(llm._pipeline.blueprint.plan) == "triton"
     assert_same(llm.chat(turn(TEXTS[2]), greedy(16))[0], Oracle(tiny("gpt_oss")).greedy(TEXTS[2]))

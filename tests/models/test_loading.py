@@ -14,14 +14,14 @@ from tests.support.oracle import Oracle
 from tests.support.record import TOO_OLD
 from tests.support.sweep import edit_json
 from tests.support.tiny import VISION_FAMILIES, VOCAB, decoder_config, make_tiny
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.engine import EngineConfig
-from turnout.config.files import ModelFiles
 from turnout.config.model import read_model_config
-from turnout.engine.blueprint import make_blueprint
+from turnout.distributed.rank_info import Place
 from turnout.engine.loading import find_weights, untie_if_trained
-from turnout.models.builder import Builder
-from turnout.models.checkpoint import load_dummy
-from turnout.ranks.place import Place
+from turnout.engine.setup import make_blueprint
+from turnout.layers.builder import Builder
+from turnout.models.loader import load_dummy
 
 NAME = "model.layers.2.self_attn.k_proj.weight"
 

@@ -15,9 +15,9 @@ from tests.support.processors import VIDEO_PROCESSORS
 from tests.support.record import TOO_OLD
 from tests.support.sweep import ABSENT, Sweep, check_each, declared_keys, edit_json
 from tests.support.tiny import VISION_FAMILIES
-from turnout.config.families import find_family
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.model import read_model_config
+from turnout.models.families import find_family
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning:transformers")
 

@@ -4,11 +4,11 @@ from torch.nn import functional
 
 from tests.support.described import H100, card
 from tests.support.kernels import CATALOG, DEVICE, DTYPES, assert_matches_reference, bind, device_for
-from turnout.dispatch.contest import Need
+from turnout.dispatch.candidates import Need
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
-from turnout.dispatch.presets import PRESETS
 from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.platforms.presets import PRESETS
 
 EXTRAS = [{}, dict(bias=True, activation="gelu_tanh"), dict(bias=True, activation="gelu", residual=True)]
 

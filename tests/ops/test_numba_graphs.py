@@ -5,9 +5,9 @@ import torch
 
 from tests.support.engines import TEXTS, greedy, small_llm
 from tests.support.kernels import CPU, bind
-from turnout.dispatch.host_graph import HostGraph
 from turnout.ops import NORM, NormSpec
 from turnout.ops.cpu.program import Program
+from turnout.platforms.cpu_graph import HostGraph
 
 WEIGHT = torch.linspace(1, 2, 40)
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from tests.support.processes import run_python
-from turnout.dispatch.device import Device
-from turnout.dispatch.presets import PRESETS
 from turnout.ops.catalog import built_in_catalog
+from turnout.platforms.device import Device
+from turnout.platforms.presets import PRESETS
 
 triton = pytest.importorskip("triton")
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.replies.sample_tokenizers import sentence_piece, word_level
+from tests.outputs.sample_tokenizers import sentence_piece, word_level
 from tests.support.oracle import picture
 from tests.support.tiny import EOS, IMAGE, START, VISION_END, VISION_START
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
 PICTURE = picture(64, 64)

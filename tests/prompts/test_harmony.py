@@ -8,7 +8,7 @@ import pytest
 from tests.prompts.test_templates import TOOLS, published_models, template_in
 from tests.support.tiny import write_tokenizer
 from turnout import ToolCall
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.prompts import harmony
 from turnout.prompts.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.prompts.test_harmony import USER, call, calling, published_harmony_templates, result
 from tests.prompts.test_templates import template_in
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
 oracle = pytest.importorskip("openai_harmony")

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer as Backend
 
 from tests.prompts.test_harmony import call, calling
 from tests.support.tiny import write_tokenizer
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
 GROUNDING = [f"<|{name}_{edge}|>" for name in ("object_ref", "box", "quad") for edge in ("start", "end")]

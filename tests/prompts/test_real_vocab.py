@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.real_vocab import PATTERNS, RANK_FILES, read_ranks
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.pypi

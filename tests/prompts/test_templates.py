@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.support.oracle import picture
 from tests.support.tiny import write_tokenizer
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.template import ChatTemplate
 from turnout.prompts.tokenizer import Tokenizer
 

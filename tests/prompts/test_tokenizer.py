@@ -5,11 +5,11 @@ import pytest
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from tests.replies.sample_tokenizers import byte_level, sentence_piece
+from tests.outputs.sample_tokenizers import byte_level, sentence_piece
 from tests.support.record import TOO_OLD
 from tests.support.sweep import ABSENT, check_each, edit_json
 from tests.support.tiny import FAMILIES, write_tokenizer
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
 TEXTS = [

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 
 from tests.support.servers import eventually
-from turnout.prompts.budget import reserve_memory
+from turnout.multimodal.memory_budget import reserve_memory
 from turnout.server.capacity import Amount, Capacity
-from turnout.server.decoders import Decoders
 from turnout.server.errors import ApiError
+from turnout.server.media_pool import Decoders
 
 
 def decode(working, decoded=0, during=lambda: None):

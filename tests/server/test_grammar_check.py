@@ -7,25 +7,25 @@ from contextlib import closing
 
 import pytest
 
-from tests.replies.sample_tokenizers import qwen
+from tests.outputs.sample_tokenizers import qwen
 from turnout import SamplingParams, StructuredOutputsParams
+from turnout.outputs.parse_options import Reading
 from turnout.prompts.prompt import Prompt
-from turnout.replies.reading import Reading
-from turnout.server import wire
+from turnout.server import ipc
 from turnout.server.errors import ApiError
 from turnout.server.grammar_check import GrammarCheck
 
 
 def job(**constraint):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(**constraint))
-    return wire.Job(Prompt([5]), params, Reading("chat"), constrained=True)
+    return ipc.Job(Prompt([5]), params, Reading("chat"), constrained=True)
 
 
 def test_a_grammar_that_is_being_compiled_holds_up_no_other(monkeypatch):
     tokenizer = qwen()
     sent = []
-    encode = wire.encode
-    monkeypatch.setattr(wire, "encode", lambda message: sent.append(message) or encode(message))
+    encode = ipc.encode
+    monkeypatch.setattr(ipc, "encode", lambda message: sent.append(message) or encode(message))
 
     async def scenario(check):
         await check.check(job(grammar="start: <think> <[300]>"))

@@ -8,7 +8,7 @@ from tests.support.servers import Server
 FAULTS = """
 from turnout.prompts.messages import MessageReader
 from turnout.prompts.tokenizer import Tokenizer
-from turnout.replies.compiler import Compiler
+from turnout.structured_output.compiler import Compiler
 
 
 def broken(place):

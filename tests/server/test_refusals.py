@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from openai.types import completion_create_params as completion_params
 from openai.types.chat import completion_create_params as chat_params
 
-from turnout.server import schema
+from turnout.server.openai import protocol
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 USUAL = {CHAT: dict(messages=[dict(role="user", content="Hi")], max_tokens=2), COMPLETE: dict(prompt="a", max_tokens=2)}
@@ -129,8 +129,8 @@ def test_a_bad_field_is_refused_by_name(server, path, fields, named):
 @pytest.mark.parametrize(
     ("path", "theirs", "ours"),
     [
-        (CHAT, chat_params.CompletionCreateParamsBase, schema.ChatRequest),
-        (COMPLETE, completion_params.CompletionCreateParamsBase, schema.CompletionRequest),
+        (CHAT, chat_params.CompletionCreateParamsBase, protocol.ChatRequest),
+        (COMPLETE, completion_params.CompletionCreateParamsBase, protocol.CompletionRequest),
     ],
 )
 def test_every_other_field_of_openais_is_refused_unless_it_is_null(server, path, theirs, ours):
@@ -207,7 +207,7 @@ VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize(("path", "kind"), [(CHAT, schema.ChatRequest), (COMPLETE, schema.CompletionRequest)])
+@pytest.mark.parametrize(("path", "kind"), [(CHAT, protocol.ChatRequest), (COMPLETE, protocol.CompletionRequest)])
 @settings(max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_no_value_of_any_field_is_a_server_error(server, path, kind, data):

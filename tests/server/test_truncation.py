@@ -7,12 +7,13 @@ from tokenizers import Tokenizer, processors
 
 from tests.support.tiny import EOS, START
 from turnout.config.engine import EngineConfig
-from turnout.pipeline import Pipeline
-from turnout.server import schema, wire
-from turnout.server.chat import chat_job
-from turnout.server.completions import completion_jobs
+from turnout.llm_engine import Pipeline
+from turnout.server import ipc
 from turnout.server.errors import ApiError
-from turnout.server.model import Model
+from turnout.server.openai import protocol
+from turnout.server.openai.chat import chat_job
+from turnout.server.openai.completions import completion_jobs
+from turnout.server.served_model import Model
 from turnout.server.settings import ServerConfig
 
 
@@ -27,12 +28,12 @@ def model(tiny, tmp_path_factory):
     pipeline = Pipeline(
         EngineConfig.from_arguments(folder, trial=False, max_model_len=8, kv_cache_memory_bytes=1 << 20)
     )
-    ready = wire.Ready(pipeline.prompts, pipeline.admission, sampling_defaults={}, plan={}, host_memory=1 << 30)
+    ready = ipc.Ready(pipeline.prompts, pipeline.admission, sampling_defaults={}, plan={}, host_memory=1 << 30)
     return Model(ServerConfig(served_model_name=["tiny"]), ready)
 
 
 def prompts(model, prompt, count, **fields):
-    request = schema.CompletionRequest.read(dict(prompt=prompt, truncate_prompt_tokens=count, max_tokens=1) | fields)
+    request = protocol.CompletionRequest.read(dict(prompt=prompt, truncate_prompt_tokens=count, max_tokens=1) | fields)
     return [job.prompt.token_ids for job in completion_jobs(model, request)]
 
 
@@ -61,5 +62,5 @@ def test_a_prompt_to_which_nothing_was_added_keeps_its_last_tokens(model):
 
 
 def test_a_chat_keeps_the_start_token_that_its_template_wrote(model):
-    request = schema.ChatRequest.read(dict(messages=[dict(role="user", content="Hi")], truncate_prompt_tokens=4))
+    request = protocol.ChatRequest.read(dict(messages=[dict(role="user", content="Hi")], truncate_prompt_tokens=4))
     assert chat_job(model, request, {}).prompt.token_ids == [START, *b"nt\n"]

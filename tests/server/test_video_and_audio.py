@@ -21,11 +21,11 @@ from tests.support.containers import audio_bytes, numbered_frames, tone, video_b
 from tests.support.engines import PICTURES, greedy, logprobs_of, small_llm
 from tests.support.processes import environment
 from tests.support.servers import Server, eventually
-from turnout.config.errors import InputError
-from turnout.prompts.video_file import VideoFile
+from turnout.errors import InputError
+from turnout.multimodal.video_decode import VideoFile
 from turnout.server.capacity import Amount, Capacity
-from turnout.server.decoders import THREADS, Decoders
-from turnout.server.guard import Guard
+from turnout.server.media_pool import THREADS, Decoders
+from turnout.server.middleware import Guard
 from turnout.server.settings import ServerConfig
 
 QUESTION = dict(type="text", text="What is it?")
@@ -35,7 +35,7 @@ HEARD = dict(use_audio_in_video=True)
 GATE = """
 import sys, time
 if "serve" in sys.orig_argv:
-    from turnout.prompts.video_file import VideoFile
+    from turnout.multimodal.video_decode import VideoFile
     def frames(self, indices, frames=VideoFile.frames):
         if getattr(self.given, "name", "") == "held.mp4":
             print("a decoder waits", file=sys.stderr, flush=True)

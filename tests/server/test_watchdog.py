@@ -8,13 +8,13 @@ import torch
 
 from tests.support.planted import plant
 from tests.support.servers import Server, assert_gone, eventually
-from turnout.dispatch.activity import KernelActivity
 from turnout.engine.work_bound import max_cpu_seconds
 from turnout.ops.attention.op import ATTENTION
 from turnout.ops.norm.op import NORM, NormSpec
+from turnout.platforms.activity import KernelActivity
+from turnout.server.ipc import Heartbeat
 from turnout.server.settings import ENGINE_TIMEOUT
 from turnout.server.watchdog import Watchdog
-from turnout.server.wire import Heartbeat
 
 AN_HOUR = 3600
 

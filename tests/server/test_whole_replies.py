@@ -9,14 +9,14 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer
 
-from tests.replies.sample_tokenizers import qwen
+from tests.outputs.sample_tokenizers import qwen
 from tests.support.servers import Server
 from tests.support.tiny import make_tiny
 from turnout import SamplingParams
+from turnout.outputs.events import TokenEvent
+from turnout.outputs.parse_options import Reading, Tool
 from turnout.prompts.prompt import Prompt
-from turnout.replies.events import TokenEvent
-from turnout.replies.reading import Reading, Tool
-from turnout.server import wire
+from turnout.server import ipc
 from turnout.server.generation import Generation
 from turnout.server.metrics import Metrics
 
@@ -72,7 +72,7 @@ def test_a_served_completion_stops_at_a_special_token(reciter):
 def test_calls_that_one_token_settles_are_streamed_one_by_one():
     tokenizer = qwen()
     prompt = Prompt(tokenizer.encode("<|im_start|>assistant\n<think>\n").ids)
-    job = wire.Job(prompt, SamplingParams(max_tokens=None), Reading("chat", (Tool("f"),)), constrained=False)
+    job = ipc.Job(prompt, SamplingParams(max_tokens=None), Reading("chat", (Tool("f"),)), constrained=False)
     generation = Generation({"r": job}, tokenizer, Metrics("m"), arrived=0)
     tokens = tokenizer.encode('<tool_call>{"name": "f"}</tool_call>' * 3 + "<|im_end|>").ids
     for count, token in enumerate(tokens, 1):

@@ -5,10 +5,10 @@ import threading
 from unittest.mock import Mock
 
 from turnout import SamplingParams
+from turnout.outputs.parse_options import Reading
 from turnout.prompts.prompt import Prompt
-from turnout.replies.reading import Reading
-from turnout.server import wire
-from turnout.server.worker import Worker
+from turnout.server import ipc
+from turnout.server.engine_main import Worker
 
 
 def test_a_slow_grammar_holds_up_only_its_own_messages():
@@ -19,8 +19,8 @@ def test_a_slow_grammar_holds_up_only_its_own_messages():
         worker.pipeline = Mock()
         worker.pipeline.grammars.compile = lambda token_ids, *_: token_ids == [2] or release.wait(60)
         for name, token in [("slow", 1), ("quick", 2)]:
-            worker._route(wire.Add(name, wire.Job(Prompt([token]), SamplingParams(), Reading(), True)))
-            worker._route(wire.Stop(name, 0))
+            worker._route(ipc.Add(name, ipc.Job(Prompt([token]), SamplingParams(), Reading(), True)))
+            worker._route(ipc.Stop(name, 0))
         for count in range(6):  # for each request: its Add, its count, and its Stop
             if count == 3:
                 release.set()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from turnout.config import cgroups
+from turnout.platforms import cgroups
 
 GIB = 1 << 30
 HOST_CORES = 64

@@ -14,9 +14,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from turnout.bench.kernels import standard_needs
-from turnout.dispatch.device import Device
-from turnout.dispatch.presets import PRESETS
 from turnout.ops.catalog import built_in_catalog
+from turnout.platforms.device import Device
+from turnout.platforms.presets import PRESETS
 
 CHIPS = {each.arch: each for each in PRESETS.values() if each.kind in ("cuda", "rocm")}
 CHIPS.setdefault("sm_89", replace(CHIPS["sm_86"], arch="sm_89"))  # the CUDA programming guide gives both 99 KiB

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from turnout.config.engine import EngineConfig
-from turnout.dispatch.platform import Platform
-from turnout.engine.blueprint import make_blueprint
+from turnout.engine.setup import make_blueprint
+from turnout.platforms.platform import Platform
 
 GIB = 1 << 30
 H100 = Platform(

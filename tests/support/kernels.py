@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from turnout.dispatch.backends import detect, open_device
 from turnout.dispatch.layout import in_layout
-from turnout.dispatch.torch_calls import tensors
 from turnout.ops.catalog import built_in_catalog
+from turnout.platforms.backends import detect, open_device
+from turnout.platforms.torch_calls import tensors
 
 CATALOG = built_in_catalog()
 DEVICE = open_device(detect("auto", CATALOG.libraries))

@@ -23,8 +23,8 @@ def pretend(monkeypatch, folder, preset):
     source = f"""
         from dataclasses import replace
         from turnout.dispatch import Backend, Device
-        from turnout.dispatch.backends import detect
-        from turnout.dispatch.presets import PRESETS
+        from turnout.platforms.backends import detect
+        from turnout.platforms.presets import PRESETS
 
         def find(index):
             memory = min(detect("cpu").memory, 16 << 30)

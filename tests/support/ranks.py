@@ -15,8 +15,8 @@ from tests.support.media_cases import media_cases
 from tests.support.processes import descendants
 from tests.support.servers import Server
 from tests.support.tiny import VISION_FAMILIES
-from turnout.ranks.group import Group
-from turnout.ranks.place import Place
+from turnout.distributed.group import Group
+from turnout.distributed.rank_info import Place
 
 SHARED = "cuda:0" if torch.cuda.is_available() else "cpu"
 
@@ -45,7 +45,7 @@ def assert_alike(outputs, expected):
 def followers(process=None):
     """In the order of their ranks."""
     alive = (each for each in descendants(process and process.pid) if each.status() != psutil.STATUS_ZOMBIE)
-    return [each for each in alive if "turnout.follower" in each.cmdline()]
+    return [each for each in alive if "turnout.engine.worker_main" in each.cmdline()]
 
 
 def torchrun_nodes():

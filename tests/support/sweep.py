@@ -21,7 +21,7 @@ from tests.support.media_cases import Case, frames, sound
 from tests.support.oracle import Oracle, load_model, picture
 from tests.support.record import TOO_OLD
 from tests.support.tiny import VISION_FAMILIES
-from turnout.config.files import ModelFiles
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.model import read_model_config
 
 ABSENT = "<absent>"  # as a key's value, it removes the key

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 
 from tests.support.kernels import DEVICE
-from turnout.dispatch.contest import Largest, Need
+from turnout.dispatch.candidates import Largest, Need
 from turnout.dispatch.disturbance import MOST_LOST, Disturbance
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan

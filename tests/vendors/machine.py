@@ -8,8 +8,8 @@ import torch
 from tests.support.engines import PICTURES, TEXTS, greedy, prompt_logprobs_of, small_llm, turn
 from tests.support.kernels import bind, copied, floats
 from tests.support.plugins import pretend
-from turnout.dispatch.device import Device
-from turnout.dispatch.presets import PRESETS, described
+from turnout.platforms.device import Device
+from turnout.platforms.presets import PRESETS, described
 
 STANDINS = Path(__file__).parent / "standins"
 LIBRARIES = {"flashinfer": "flashinfer_python", "aiter": "amd_aiter", "torch_npu": "torch_npu"}  # and pip's names

@@ -8,13 +8,13 @@ from packaging.version import Version
 from tests.support.described import blueprint
 from tests.vendors.aiter_forms import forms
 from tests.vendors.machine import AITERS, NEW_GEMM, distance, plan_of, providers, reasons, scores
-from turnout.dispatch.contest import Largest, Need
-from turnout.dispatch.device import Device
+from turnout.dispatch.candidates import Largest, Need
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
-from turnout.dispatch.presets import described
 from turnout.ops.catalog import installed_catalog
 from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.platforms.device import Device
+from turnout.platforms.presets import described
 
 HOST = torch.device("cpu")
 SPEC = LinearSpec(dtype=torch.bfloat16, outputs=72, inputs=96)

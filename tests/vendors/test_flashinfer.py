@@ -8,10 +8,10 @@ import torch
 from tests.support.described import blueprint
 from tests.support.kernels import copied
 from tests.vendors.machine import distance, plan_of, providers, reasons, scores
-from turnout.dispatch.presets import PRESETS, described
 from turnout.dispatch.report import plan_as_json
 from turnout.ops.mxfp4_moe import flashinfer as adapter
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
+from turnout.platforms.presets import PRESETS, described
 
 HOST = torch.device("cpu")
 FP8 = torch.float8_e4m3fn

@@ -13,9 +13,9 @@ import torch
 from tests.vendors.aiter_forms import forms
 from tests.vendors.machine import STANDINS
 from tests.vendors.standins.flashinfer import formats
-from turnout.dispatch.presets import described
 from turnout.ops.linear import aiter
 from turnout.ops.mxfp4_moe import flashinfer_cache
+from turnout.platforms.presets import described
 
 pytestmark = pytest.mark.pypi
 

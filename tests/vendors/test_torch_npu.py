@@ -8,10 +8,10 @@ from tests.support.described import blueprint
 from tests.support.kernels import copied
 from tests.vendors.machine import choices, distance, plan_of, reasons, scores
 from turnout.config.rope import Frequencies
-from turnout.dispatch.presets import described
 from turnout.models import decoder
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.rope.torch_npu import KERNEL
+from turnout.platforms.presets import described
 
 HOST = torch.device("cpu")
 OLD, NEW = "2.9.0", "2.14.0"  # without cache_mode, and with it

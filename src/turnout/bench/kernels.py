@@ -9,9 +9,9 @@ import torch
 
 from turnout.config.rope import Frequencies
 from turnout.dispatch import failures
+from turnout.dispatch.candidates import Need, exclusion
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice
-from turnout.dispatch.contest import Need, exclusion
 from turnout.dispatch.disturbance import Monitor
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function
@@ -19,6 +19,8 @@ from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.report import value_as_json
 from turnout.dispatch.timing import alternate, measure_ceilings, rotating_inputs, timer
+from turnout.distributed.devices import open_for
+from turnout.distributed.rank_info import Place
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
 from turnout.ops.linear.op import LINEAR, LinearSpec
@@ -27,8 +29,6 @@ from turnout.ops.norm.op import NORM, NormSpec
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
-from turnout.ranks.devices import open_for
-from turnout.ranks.place import Place
 
 # Calls rotate over inputs that together exceed any cache, up to a number that keeps a graph small.
 _ROTATED_BYTES, _MOST_INPUTS = 256 << 20, 256

@@ -5,11 +5,11 @@ import json
 import os
 from typing import Any
 
+from turnout import validation
 from turnout.cli.engine_flags import add_device_flags, engine_config
 from turnout.cli.tables import print_table
-from turnout.config import checks
-from turnout.config.host import usable_cores
-from turnout.config.switches import read_switches
+from turnout.config.vllm_switches import read_switches
+from turnout.platforms.host import usable_cores
 
 RESULTS_VERSION = 1
 
@@ -30,17 +30,17 @@ def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(usable_cores(), 32)))
 
     from turnout.bench.kernels import KernelBench, standard_needs
-    from turnout.dispatch.backends import detect
     from turnout.dispatch.overrides import read_overrides
     from turnout.dispatch.plan import make_plan
     from turnout.dispatch.report import platform_as_json
-    from turnout.engine.blueprint import make_blueprint
     from turnout.engine.precision import choose_precision
+    from turnout.engine.setup import make_blueprint
     from turnout.ops.catalog import installed_catalog
+    from turnout.platforms.backends import detect
     from turnout.progress import progress_bar
 
     catalog = installed_catalog()
-    ops = [checks.one_of("op", name, [op.name for op in catalog.ops]) for name in arguments.op]
+    ops = [validation.one_of("op", name, [op.name for op in catalog.ops]) for name in arguments.op]
     platform = detect(arguments.device or "auto", catalog.libraries)
     if arguments.model is None:
         needs = standard_needs(*choose_precision(arguments.dtype or "auto", platform))
@@ -89,6 +89,6 @@ def _rows(result: dict[str, Any]) -> list[list[str]]:
 
 def _counts(text: str) -> list[int]:
     try:
-        return [checks.integer("a token count", int(part), 1, 1 << 20) for part in text.split(",")]
+        return [validation.integer("a token count", int(part), 1, 1 << 20) for part in text.split(",")]
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r} must be a comma list of numbers from 1 to {1 << 20}") from error

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout.bench.serving.flags import add_flags
-from turnout.config.outputs import OutputFile, model_files
+from turnout.cli.output_files import OutputFile, model_files
 
 if TYPE_CHECKING:
     from turnout.bench.serving.client import Endpoint
@@ -101,7 +101,7 @@ def _measure(
 
 
 def _tokenizer(arguments: argparse.Namespace, model: str, needed: bool) -> "tuple[str | None, Tokenizer | None]":
-    from turnout.config.files import ModelFiles
+    from turnout.checkpoint.files import ModelFiles
     from turnout.prompts.tokenizer import Tokenizer
 
     if arguments.skip_tokenizer_init:

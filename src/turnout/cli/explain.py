@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
+from turnout.cli.output_files import OutputFile, model_files
 from turnout.cli.plan_text import print_plan
 from turnout.config.engine import EngineConfig
-from turnout.config.outputs import OutputFile, model_files
 
 if TYPE_CHECKING:
-    from turnout.dispatch.platform import Platform
+    from turnout.platforms.platform import Platform
 
 PLATFORMS = "t4 a100 rtx-3090 h100 b200 rtx-pro-6000 mi300x mi355x xpu ascend-910b cpu"  # --help loads no PyTorch
 logger = logging.getLogger(__name__)
@@ -42,9 +42,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
         raise ValueError(f"cannot write {arguments.save}: it must be a file in a folder that exists")
 
-    from turnout.engine.blueprint import make_blueprint
     from turnout.engine.proving import prove
     from turnout.engine.report import blueprint_as_json
+    from turnout.engine.setup import make_blueprint
     from turnout.progress import progress_bar
 
     blueprint = make_blueprint(config, _imagined_platform(arguments, config) if imagined else None)
@@ -68,11 +68,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _imagined_platform(arguments: argparse.Namespace, config: EngineConfig) -> "Platform":
-    from turnout.dispatch.backends import detect
-    from turnout.dispatch.presets import described
+    from turnout.distributed.devices import share_of
+    from turnout.distributed.rank_info import Place
     from turnout.ops.catalog import installed_catalog
-    from turnout.ranks.devices import share_of
-    from turnout.ranks.place import Place
+    from turnout.platforms.backends import detect
+    from turnout.platforms.presets import described
 
     libraries = installed_catalog().libraries
     base = detect(config.device, libraries) if arguments.platform is None else arguments.platform

@@ -16,13 +16,13 @@ from turnout.cli.engine_flags import add_engine_flags, engine_config
 from turnout.config.allowed_media import ONE
 from turnout.config.media import KINDS
 from turnout.config.sampling import SamplingParams
-from turnout.replies.delta import Delta
-from turnout.replies.events import NOT_FINITE
-from turnout.replies.harmony import REASONING_EFFORTS
-from turnout.replies.outputs import CompletionOutput, RequestOutput
+from turnout.outputs.delta import Delta
+from turnout.outputs.events import NOT_FINITE
+from turnout.outputs.parsers.harmony import REASONING_EFFORTS
+from turnout.outputs.request_output import CompletionOutput, RequestOutput
 
 if TYPE_CHECKING:
-    from turnout.pipeline import Pipeline
+    from turnout.llm_engine import Pipeline
     from turnout.prompts.prompt import Prompt
 
 DEFAULT_MAX_TOKENS = 1024
@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.raw and arguments.reasoning_effort:
         raise ValueError("--reasoning-effort is read by the chat template, which --raw leaves out")
 
-    from turnout.pipeline import Pipeline
+    from turnout.llm_engine import Pipeline
     from turnout.progress import progress_bar
 
     pipeline = Pipeline(config, _give_up)

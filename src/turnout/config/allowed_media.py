@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from turnout.config.audio import AudioConfig
-from turnout.config.checks import listed
 from turnout.config.engine import EngineConfig
-from turnout.config.errors import InputError
 from turnout.config.media import MediaOptions
 from turnout.config.model import ModelConfig
 from turnout.config.vision import VisionConfig
+from turnout.errors import InputError
+from turnout.validation import listed
 
 ONE = {"image": "an image", "video": "a video", "audio": "audio"}
 SEVERAL = {"image": "images", "video": "videos", "audio": "audio clips"}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.family import AudioDesign
-from turnout.config.files import ModelFiles
 from turnout.config.towers import BlockConfig, BlockKeys, read_block, read_processor, token_id
 
 _BLOCK_KEYS = BlockKeys("d_model", "encoder_ffn_dim", "encoder_attention_heads", "activation_function")
@@ -38,10 +38,10 @@ def read_audio(config: Mapping[str, Any], files: ModelFiles, design: AudioDesign
     extractor = read_processor(files, design.processor, "feature_extractor")
 
     def size(key: str) -> int:
-        return checks.integer(f"audio_config.{key}", audio[key], 1)
+        return validation.integer(f"audio_config.{key}", audio[key], 1)
 
     def setting(key: str) -> int:
-        return checks.integer(key, extractor[key], 1)
+        return validation.integer(key, extractor[key], 1)
 
     if size("n_window") % 2:  # pooling would then reach across windows
         raise ValueError(f"audio_config.n_window must be even, not {size('n_window')}")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
 from turnout.config.generation import check_generation_overrides
 from turnout.config.media import MediaOptions, read_counts, read_io_options
 from turnout.config.settings import check_settings, setting
@@ -108,7 +108,7 @@ class EngineConfig:
         """Reads the arguments of `LLM`. Each is honoured or refused by name, and None means the default."""
         names = [declared.name for declared in fields(cls)]
         given = {name: _plain(name, value) for name, value in arguments.items()}
-        checks.without_effect(given, accepted_values(str(model)), names)
+        validation.without_effect(given, accepted_values(str(model)), names)
         settings = {name: value for name, value in given.items() if name in names and value is not None}
         config = cls(model=_plain("model", model), **settings)
         if config.tensor_parallel_size > 1 and given.get("mm_encoder_tp_mode") == "data":

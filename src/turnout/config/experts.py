@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class ExpertsConfig:
 
 def read_experts(config: Mapping[str, Any]) -> ExpertsConfig:
     for key in ("hidden_size", "intermediate_size"):
-        if checks.integer(key, config.get(key), 1) % 32:
+        if validation.integer(key, config.get(key), 1) % 32:
             raise ValueError(f"MXFP4 comes in blocks of 32 weights, but {key} is {config[key]}")
-    count = checks.integer("num_local_experts", config.get("num_local_experts"), 1)
+    count = validation.integer("num_local_experts", config.get("num_local_experts"), 1)
     return ExpertsConfig(
         count=count,
-        top_k=checks.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, count),
-        limit=checks.positive("swiglu_limit", config["swiglu_limit"]),
-        alpha=checks.positive("swiglu_alpha", config["swiglu_alpha"]),
+        top_k=validation.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, count),
+        limit=validation.positive("swiglu_limit", config["swiglu_limit"]),
+        alpha=validation.positive("swiglu_alpha", config["swiglu_alpha"]),
     )

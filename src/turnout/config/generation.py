@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from turnout.config import checks
-from turnout.config.files import ModelFiles
+from turnout import validation
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.sampling import SamplingParams
 
 GENERATION_CONFIG = "generation_config.json"
@@ -85,7 +85,7 @@ def read_generation_config(
 def check_generation_overrides(overrides: Mapping[str, Any]) -> None:
     """Raises ValueError for a key or a value of `override_generation_config` that cannot be honoured."""
     for key, value in overrides.items():
-        checks.one_of("the override_generation_config key", key, HONOURED_KEYS)
+        validation.one_of("the override_generation_config key", key, HONOURED_KEYS)
         if value is not None:
             _check_setting(key, value)
 
@@ -94,7 +94,7 @@ def _usable_settings(stored: Mapping[str, Any], file_name: str) -> dict[str, Any
     """Returns the keys that Turnout honours, and names those that would shape sampling in transformers."""
     unapplied = [key for key, off in UNAPPLIED_KEYS.items() if stored.get(key, off) not in (off, [], {})]
     if unapplied:
-        logger.warning("%s sets %s, which Turnout does not apply", file_name, checks.listed(unapplied))
+        logger.warning("%s sets %s, which Turnout does not apply", file_name, validation.listed(unapplied))
     settings = {}
     for key in HONOURED_KEYS:
         if key not in stored:
@@ -112,7 +112,7 @@ def _check_setting(key: str, value: Any) -> None:
     if key in _SAMPLING_KEYS:
         SamplingParams(**{_SAMPLING_KEYS[key]: value})
     elif key == "do_sample":
-        checks.boolean(key, value)
+        validation.boolean(key, value)
     else:
         _banned_tokens({key: value}, frozenset())
 
@@ -145,7 +145,7 @@ def _eos_token_ids(config: Mapping[str, Any]) -> frozenset[int]:
 
 
 def _token_ids(name: str, value: object) -> tuple[int, ...]:
-    return tuple(checks.integer(name, token, 0) for token in _list(name, value))
+    return tuple(validation.integer(name, token, 0) for token in _list(name, value))
 
 
 def _list(name: str, value: object) -> list[Any]:

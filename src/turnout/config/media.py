@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from turnout.config import checks
-from turnout.config.errors import InputError
+from turnout import validation
+from turnout.errors import InputError
 
 KINDS = ("image", "video", "audio")
 MAX_FPS = 1000
@@ -28,8 +28,10 @@ class MediaOptions:
     def read(cls, given: object) -> "MediaOptions":
         names = [each.name for each in fields(cls)]
         values = {
-            checks.one_of("the mm_processor_kwargs key", key, names): value if value is None else _option(key, value)
-            for key, value in checks.mapping("mm_processor_kwargs", given).items()
+            validation.one_of("the mm_processor_kwargs key", key, names): value
+            if value is None
+            else _option(key, value)
+            for key, value in validation.mapping("mm_processor_kwargs", given).items()
         }
         options = cls(**values)
         if options.fps and options.num_frames:
@@ -53,36 +55,36 @@ def _option(key: str, value: object) -> Any:
     name = f"mm_processor_kwargs[{key!r}]"
     if key == "fps":  # qwen-vl-utils gives a list, which is empty where there is no video
         rates = value if isinstance(value, list | tuple) else [value]
-        return tuple(checks.positive(name, rate, MAX_FPS) for rate in rates) or None
+        return tuple(validation.positive(name, rate, MAX_FPS) for rate in rates) or None
     if key in ("do_sample_frames", "use_audio_in_video"):
-        return checks.boolean(name, value)
-    return checks.integer(name, value, 1)
+        return validation.boolean(name, value)
+    return validation.integer(name, value, 1)
 
 
 def read_counts(given: object) -> dict[str, int]:
     """`limit_mm_per_prompt`. A kind that is left out has no limit."""
     counts = {}
-    for kind, limit in checks.mapping("limit_mm_per_prompt", given).items():
-        name = f"limit_mm_per_prompt[{checks.one_of('limit_mm_per_prompt key', kind, KINDS)!r}]"
+    for kind, limit in validation.mapping("limit_mm_per_prompt", given).items():
+        name = f"limit_mm_per_prompt[{validation.one_of('limit_mm_per_prompt key', kind, KINDS)!r}]"
         if isinstance(limit, Mapping):
             for key in limit:
-                checks.one_of(f"{name} key", key, ("count", *_SIZE_HINTS))
+                validation.one_of(f"{name} key", key, ("count", *_SIZE_HINTS))
             if (limit := limit.get("count")) is None:
                 continue
-        counts[kind] = checks.integer(name, limit, 0)
+        counts[kind] = validation.integer(name, limit, 0)
     return counts
 
 
 def read_io_options(given: object) -> MediaOptions:
     """`media_io_kwargs`, as the options that have the same effect on a file. In vLLM, -1 means no limit."""
-    kinds = checks.mapping("media_io_kwargs", given)
+    kinds = validation.mapping("media_io_kwargs", given)
     for kind in kinds:
-        checks.one_of("the media_io_kwargs key", kind, ["video"])
-    video = checks.mapping("media_io_kwargs['video']", kinds.get("video"))
+        validation.one_of("the media_io_kwargs key", kind, ["video"])
+    video = validation.mapping("media_io_kwargs['video']", kinds.get("video"))
     for key in video:
-        checks.one_of("the media_io_kwargs['video'] key", key, ("num_frames", "fps"))
+        validation.one_of("the media_io_kwargs['video'] key", key, ("num_frames", "fps"))
     frames, fps = video.get("num_frames", -1), video.get("fps", -1)
     return MediaOptions(
-        max_frames=None if frames == -1 else checks.integer("media_io_kwargs['video']['num_frames']", frames, 1),
-        fps=None if fps == -1 else (checks.positive("media_io_kwargs['video']['fps']", fps, MAX_FPS),),
+        max_frames=None if frames == -1 else validation.integer("media_io_kwargs['video']['num_frames']", frames, 1),
+        fps=None if fps == -1 else (validation.positive("media_io_kwargs['video']['fps']", fps, MAX_FPS),),
     )

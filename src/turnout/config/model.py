@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.audio import AudioConfig, read_audio
 from turnout.config.engine import DTYPES
 from turnout.config.experts import ExpertsConfig, read_experts
-from turnout.config.families import FAMILIES, find_family
 from turnout.config.family import Family
-from turnout.config.files import ModelFiles
 from turnout.config.rope import RopeConfig, read_decoder_rope
 from turnout.config.schema import read_flag
 from turnout.config.sections import Sections, read_sections
 from turnout.config.vision import VisionConfig, read_vision
+from turnout.models.families import FAMILIES, find_family
 
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "RewardModel", "ForScore")
 _FULL = "full_attention"
@@ -67,11 +67,11 @@ def _read(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
     text = sections.text
     _check_quantization(sections, family)
     if not family.mxfp4_experts:  # whose activation is their own, whatever the config says
-        checks.one_of("hidden_act", text["hidden_act"], ["silu", "swish"])
+        validation.one_of("hidden_act", text["hidden_act"], ["silu", "swish"])
 
     def size(key: str, if_null: int | None = None) -> int:
         value = text.get(key)
-        return checks.integer(key, if_null if value is None else value, 1)
+        return validation.integer(key, if_null if value is None else value, 1)
 
     hidden_size = size("hidden_size")
     num_heads = size("num_attention_heads")
@@ -98,7 +98,7 @@ def _read(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         head_dim=head_dim,
         windows=_read_windows(text, size("num_hidden_layers"), max_length, family),
         max_length=max_length,
-        norm_eps=checks.positive("rms_norm_eps", text["rms_norm_eps"]),
+        norm_eps=validation.positive("rms_norm_eps", text["rms_norm_eps"]),
         rope=rope,
         qkv_bias=family.qkv_bias or attention_bias,
         output_bias=attention_bias,
@@ -123,7 +123,7 @@ def _check_architecture(config: Mapping[str, Any], family: Family) -> None:
     architecture = str((config.get("architectures") or [""])[0])
     if not architecture or architecture.lower() in (name.lower() for name in family.architectures):
         return
-    custom_classes = checks.mapping("auto_map", config.get("auto_map"))
+    custom_classes = validation.mapping("auto_map", config.get("auto_map"))
     if any(name.startswith("AutoModel") for name in custom_classes):
         raise ValueError(f"auto_map gives {architecture} code of its own, which Turnout never runs")
     if architecture.endswith(_OTHER_HEADS):
@@ -143,7 +143,7 @@ def _check_quantization(sections: Sections, family: Family) -> None:
     given = [section["quantization_config"] for section in sections if section["quantization_config"]]
     method = None
     if given:
-        method = checks.mapping("quantization_config", given[0]).get("quant_method") or "of an unnamed kind"
+        method = validation.mapping("quantization_config", given[0]).get("quant_method") or "of an unnamed kind"
     if family.mxfp4_experts and method != "mxfp4":
         found = f"quantization {method}" if method else "a checkpoint with expanded experts"
         raise ValueError(
@@ -165,7 +165,7 @@ def _read_windows(text: Mapping[str, Any], layers: int, max_length: int, family:
     if family.sliding_layers == "even":
         sliding = [index % 2 == 0 for index in range(layers)]
     elif read_flag(text, "use_sliding_window") and window is not None:
-        first = checks.integer("max_window_layers", text["max_window_layers"])
+        first = validation.integer("max_window_layers", text["max_window_layers"])
         sliding = [index >= first for index in range(layers)]
     else:
         sliding = [False] * layers
@@ -176,7 +176,7 @@ def _read_windows(text: Mapping[str, Any], layers: int, max_length: int, family:
         return (None,) * layers
     if window is None:
         raise ValueError(f"layer_types has {_SLIDING}, but sliding_window is null or use_sliding_window is off")
-    window = checks.integer("sliding_window", window, 1)
+    window = validation.integer("sliding_window", window, 1)
     return tuple(window if slides else None for slides in sliding)
 
 
@@ -185,7 +185,7 @@ def _read_layer_types(layer_types: Any, layers: int) -> list[bool]:
     if not isinstance(layer_types, list) or len(layer_types) != layers:
         raise ValueError(f"layer_types must list one type for each of num_hidden_layers ({layers})")
     for kind in layer_types:
-        checks.one_of("layer_types: layer type", kind, (_FULL, _SLIDING, "attention"))
+        validation.one_of("layer_types: layer type", kind, (_FULL, _SLIDING, "attention"))
     return [kind == _SLIDING for kind in layer_types]
 
 
@@ -200,5 +200,5 @@ def _refuse_cache_windows(text: Mapping[str, Any], layers: int, max_length: int)
             raise ValueError(f"layer_types has {_SLIDING}, but this architecture has no sliding_window")
         return
     for key in ("sliding_window", "attention_chunk_size"):
-        if text[key] is not None and checks.integer(key, text[key]) < max_length:
+        if text[key] is not None and validation.integer(key, text[key]) < max_length:
             raise ValueError(f"{key} is {text[key]}, but this architecture has only full attention; remove the key")

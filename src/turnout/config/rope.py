@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
 from turnout.config.family import Family
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -68,8 +68,8 @@ def read_vision_theta(vision: Mapping[str, Any]) -> float:
     """Returns the base of a vision tower's rotary embedding, which cannot be scaled."""
     parameters = standardize_rope(vision)
     kind = parameters.get("rope_type", parameters.get("type", "default"))
-    checks.one_of("in vision_config's rope_parameters or rope_scaling: rope type", kind, ("default", "axial"))
-    return checks.positive("vision_config.rope_theta", parameters["rope_theta"])
+    validation.one_of("in vision_config's rope_parameters or rope_scaling: rope type", kind, ("default", "axial"))
+    return validation.positive("vision_config.rope_theta", parameters["rope_theta"])
 
 
 def standardize_rope(config: Mapping[str, Any], default: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -78,8 +78,8 @@ def standardize_rope(config: Mapping[str, Any], default: Mapping[str, Any] | Non
     `rope_scaling` replaces `rope_parameters` as a whole; the two are not merged. A top-level
     `rope_theta` counts only if the winner has none.
     """
-    scaling = checks.mapping("rope_scaling", config["rope_scaling"])
-    saved = checks.mapping("rope_parameters", config["rope_parameters"])
+    scaling = validation.mapping("rope_scaling", config["rope_scaling"])
+    saved = validation.mapping("rope_parameters", config["rope_parameters"])
     parameters = dict(scaling or saved)
     if not scaling and config["rope_parameters"] is None:
         parameters = dict(default or {})
@@ -101,10 +101,10 @@ def read_rope(config: Mapping[str, Any], head_dim: int, max_length: int) -> Rope
     rope = {key: value for key, value in config["rope_parameters"].items() if value is not None}
     if any(isinstance(value, Mapping) for value in rope.values()):
         raise ValueError("rope_parameters that differ by layer type are not supported")
-    rotary_dim = int(head_dim * checks.positive("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1))
+    rotary_dim = int(head_dim * validation.positive("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1))
     if rotary_dim % 2 or not rotary_dim:
         raise ValueError(f"rotary embedding needs an even number of dimensions, not {rotary_dim}")
-    sections = tuple(checks.integer("mrope_section", size, 0) for size in rope.get("mrope_section", ()))
+    sections = tuple(validation.integer("mrope_section", size, 0) for size in rope.get("mrope_section", ()))
     if sections and (len(sections) != 3 or sum(sections) != rotary_dim // 2):
         raise ValueError(f"mrope_section {list(sections)} must be three numbers that add up to {rotary_dim // 2}")
     return RopeConfig(_read_frequencies(rope, max_length), rotary_dim, sections, bool(rope.get("mrope_interleaved")))
@@ -112,10 +112,10 @@ def read_rope(config: Mapping[str, Any], head_dim: int, max_length: int) -> Rope
 
 def _read_frequencies(rope: Mapping[str, Any], max_length: int) -> Frequencies:
     def positive(key: str, default: float | None = None) -> float:
-        return checks.positive(key, rope.get(key, default))
+        return validation.positive(key, rope.get(key, default))
 
     kind = rope.get("rope_type", rope.get("type", "default"))
-    kind = checks.one_of("rope type", "default" if kind == "mrope" else kind, ROPE_TYPES)
+    kind = validation.one_of("rope type", "default" if kind == "mrope" else kind, ROPE_TYPES)
     theta = positive("rope_theta", 10000.0)
     if kind == "default":
         return Frequencies(theta)

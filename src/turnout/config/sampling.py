@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from turnout.config import checks
-from turnout.config.errors import InputError
+from turnout import validation
 from turnout.config.structured import StructuredOutputsParams
+from turnout.errors import InputError
 
 MAX_N = 1024
 
@@ -43,9 +43,9 @@ class SamplingParams:
         self._check_ending()
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
-                checks.integer(name, getattr(self, name), 0)
+                validation.integer(name, getattr(self, name), 0)
         for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
-            checks.boolean(name, getattr(self, name))
+            validation.boolean(name, getattr(self, name))
         if self.structured_outputs is not None:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
                 raise InputError("structured_outputs must be a StructuredOutputsParams")
@@ -56,21 +56,21 @@ class SamplingParams:
         return replace(self)
 
     def _check_choice(self) -> None:
-        checks.integer("n", self.n, 1, MAX_N)
-        checks.number("temperature", self.temperature, 0)
-        checks.positive("top_p", self.top_p, 1)
-        checks.integer("top_k", self.top_k, -1)
-        checks.number("min_p", self.min_p, 0, 1)
-        checks.number("presence_penalty", self.presence_penalty, -2, 2)
-        checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        checks.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        if self.seed is not None and checks.integer("seed", self.seed) == -1:
+        validation.integer("n", self.n, 1, MAX_N)
+        validation.number("temperature", self.temperature, 0)
+        validation.positive("top_p", self.top_p, 1)
+        validation.integer("top_k", self.top_k, -1)
+        validation.number("min_p", self.min_p, 0, 1)
+        validation.number("presence_penalty", self.presence_penalty, -2, 2)
+        validation.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        validation.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        if self.seed is not None and validation.integer("seed", self.seed) == -1:
             self.seed = None
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise InputError("logit_bias must map token ids to numbers")
             self.logit_bias = {
-                checks.integer("a key of logit_bias", token, 0): checks.number("logit_bias", bias, -100, 100)
+                validation.integer("a key of logit_bias", token, 0): validation.number("logit_bias", bias, -100, 100)
                 for token, bias in self.logit_bias.items()
             }
         if self.allowed_token_ids is not None:
@@ -79,8 +79,8 @@ class SamplingParams:
                 raise InputError("allowed_token_ids must not be empty")
 
     def _check_ending(self) -> None:
-        checks.integer("min_tokens", self.min_tokens, 0)
-        if self.max_tokens is not None and checks.integer("max_tokens", self.max_tokens, 0) < self.min_tokens:
+        validation.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and validation.integer("max_tokens", self.max_tokens, 0) < self.min_tokens:
             raise InputError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
@@ -97,4 +97,4 @@ def _listed(name: str, values: object) -> list[Any]:
 
 
 def _token_ids(name: str, values: object) -> list[int]:
-    return [checks.integer(f"each of {name}", token, 0) for token in _listed(name, values)]
+    return [validation.integer(f"each of {name}", token, 0) for token in _listed(name, values)]

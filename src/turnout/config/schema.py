@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class Schema:
 
     def read(self, given: object, where: str) -> dict[str, Any]:
         """Returns the value of every honoured key. A null stays None, as in transformers."""
-        given = checks.mapping(where, given)
+        given = validation.mapping(where, given)
         for key, allowed in self.restricted.items():
             if key in given and given[key] not in allowed:
                 value = json.dumps(given[key])[:60]
@@ -58,7 +58,7 @@ class Schema:
 def read_flag(values: Mapping[str, Any], key: str) -> bool:
     """Returns a boolean setting, which is off if it is null or the family has no such key."""
     value = values.get(key)
-    return value is not None and checks.boolean(key, value)
+    return value is not None and validation.boolean(key, value)
 
 
 # PreTrainedConfig, which every config class inherits.

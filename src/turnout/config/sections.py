@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from turnout.config import checks
+from turnout import validation
 from turnout.config.family import Family
 from turnout.config.schema import PRETRAINED
 
@@ -25,7 +25,7 @@ def read_sections(config: Mapping[str, Any], family: Family) -> Sections:
     where = "config.json"
     if family.section and config.get(family.section) is not None:
         where = family.section
-        config = checks.mapping(where, config[where])
+        config = validation.mapping(where, config[where])
     composite = family.composite.read(config, where)
     if composite["text_config"] is None and family.flat_text_config:
         keys = [*family.schema.defaults, "rope_scaling", "rope_theta"]

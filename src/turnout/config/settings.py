@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,15 +75,15 @@ def _check_value(declared: SettingField, value: object) -> None:
     name = declared.name
     limits = declared.setting
     if limits.choices:
-        checks.one_of(name, value, limits.choices)
+        validation.one_of(name, value, limits.choices)
     elif declared.type is bool:
-        checks.boolean(name, value)
+        validation.boolean(name, value)
     elif declared.type is int:
-        checks.integer(name, value, limits.minimum, limits.maximum)
+        validation.integer(name, value, limits.minimum, limits.maximum)
     elif declared.type is float and limits.positive:
-        checks.positive(name, value, limits.maximum)
+        validation.positive(name, value, limits.maximum)
     elif declared.type is float:
-        checks.number(name, value, limits.minimum, limits.maximum)
+        validation.number(name, value, limits.minimum, limits.maximum)
     elif declared.type is str and not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {value!r}")
     elif declared.type is Mapping and not isinstance(value, Mapping):

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any
 
-from turnout.config import checks
-from turnout.config.errors import InputError
+from turnout import validation
+from turnout.errors import InputError
 
 MAX_DEPTH = 64  # objects and arrays inside each other, in a schema's JSON: 31 levels of "properties"
 MAX_SIZE = 100_000  # characters
@@ -24,7 +24,7 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         if self.json_object is not None:
-            checks.boolean("json_object", self.json_object)
+            validation.boolean("json_object", self.json_object)
         names = [field.name for field in fields(self)]
         given = [name for name in names if getattr(self, name) is not None]
         if self.json_object is False:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from turnout.config import checks
+from turnout import validation
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.family import BlockDesign, ProcessorDesign
-from turnout.config.files import ModelFiles
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -39,13 +39,13 @@ class BlockKeys(NamedTuple):
 
 def read_block(design: BlockDesign, config: Mapping[str, Any], where: str, keys: BlockKeys) -> BlockConfig:
     """Returns the sizes and the activation of a tower's blocks."""
-    size = checks.integer(f"{where}.{keys.size}", config[keys.size], 1)
-    inner = checks.integer(f"{where}.{keys.inner}", config[keys.inner], 1)
-    heads = checks.integer(f"{where}.{keys.heads}", config[keys.heads], 1)
+    size = validation.integer(f"{where}.{keys.size}", config[keys.size], 1)
+    inner = validation.integer(f"{where}.{keys.inner}", config[keys.inner], 1)
+    heads = validation.integer(f"{where}.{keys.heads}", config[keys.heads], 1)
     if size % heads:
         raise ValueError(f"{where}.{keys.size} ({size}) is no multiple of {keys.heads} ({heads})")
     choices = ["silu", "swish"] if len(design.up) == 2 else _ACTIVATIONS
-    name = checks.one_of(f"{where}.{keys.activation}", config[keys.activation], choices)
+    name = validation.one_of(f"{where}.{keys.activation}", config[keys.activation], choices)
     return BlockConfig(design, size, inner, heads, _ACTIVATIONS.get(name))
 
 
@@ -85,4 +85,4 @@ def _find_processor(files: ModelFiles, part: str) -> tuple[object, str]:
 
 def token_id(config: Mapping[str, Any], name: str) -> int:
     key = f"{name}_token_index" if f"{name}_token_index" in config else f"{name}_token_id"
-    return checks.integer(key, config[key], 0)
+    return validation.integer(key, config[key], 0)

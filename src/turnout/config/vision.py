@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.family import ProcessorDesign, VideoDesign, VisionDesign
-from turnout.config.files import ModelFiles
 from turnout.config.rope import read_vision_theta
 from turnout.config.schema import read_flag
 from turnout.config.towers import BlockConfig, BlockKeys, read_block, read_processor, token_id
@@ -81,7 +81,7 @@ def read_vision(
     processor = read_processor(files, design.processor, "image_processor")
 
     def size(key: str) -> int:
-        return checks.integer(f"vision_config.{key}", vision[key], 1)
+        return validation.integer(f"vision_config.{key}", vision[key], 1)
 
     token_side = size("patch_size") * size("spatial_merge_size")
     min_pixels, max_pixels = _read_pixels(processor, design.processor)
@@ -99,7 +99,7 @@ def read_vision(
         merge_size=size("spatial_merge_size"),
         image_token_id=token_id(config, "image"),
         marks=(token_id(config, "vision_start"), token_id(config, "vision_end")),
-        resample=checks.integer("resample", processor["resample"], 0, 5),
+        resample=validation.integer("resample", processor["resample"], 0, 5),
         normalization=_read_normalization(processor),
         min_pixels=min_pixels,
         max_pixels=max_pixels,
@@ -130,19 +130,19 @@ def _read_video(
     elif "position_id_per_seconds" in config:
         positions_per_second = config["position_id_per_seconds"]
     else:
-        positions_per_second = checks.positive("tokens_per_second", vision["tokens_per_second"])
+        positions_per_second = validation.positive("tokens_per_second", vision["tokens_per_second"])
     return VideoConfig(
         design=design,
         token_id=token_id(config, "video"),
         positions_per_second=positions_per_second,
-        resample=checks.integer("resample", processor["resample"], 0, 5),
+        resample=validation.integer("resample", processor["resample"], 0, 5),
         normalization=_read_normalization(processor),
         min_pixels=1 if design.total_pixels else least,
         max_pixels=most // vision["temporal_patch_size"] if design.total_pixels else most,
         total_pixels=(least, most) if design.total_pixels else None,
-        fps=checks.positive("fps", fps),
-        min_frames=checks.integer("min_frames", processor["min_frames"] or 4, 1),
-        max_frames=checks.integer("max_frames", processor["max_frames"] or 768, 1),
+        fps=validation.positive("fps", fps),
+        min_frames=validation.integer("min_frames", processor["min_frames"] or 4, 1),
+        max_frames=validation.integer("max_frames", processor["max_frames"] or 768, 1),
         samples_arrays=read_flag(processor, "do_sample_frames"),
     )
 
@@ -152,7 +152,7 @@ def _read_blocks(vision: Mapping[str, Any], key: str) -> tuple[int, ...]:
     indexes = vision.get(key, [])
     if not isinstance(indexes, list):
         raise ValueError(f"vision_config.{key} must be a list, not {indexes!r}")
-    return tuple(checks.integer(key, index, 0) for index in indexes)
+    return tuple(validation.integer(key, index, 0) for index in indexes)
 
 
 def _check_patches(processor: Mapping[str, Any], vision: Mapping[str, Any], kind: str) -> None:
@@ -167,7 +167,7 @@ def _check_patches(processor: Mapping[str, Any], vision: Mapping[str, Any], kind
 
 def _read_pixels(processor: Mapping[str, Any], design: ProcessorDesign) -> tuple[int, int]:
     """Returns the least and the most pixels. The "edges" in `size` are areas."""
-    size = checks.mapping("size", processor["size"])
+    size = validation.mapping("size", processor["size"])
     bounds = []
     for edge, key in (("shortest_edge", "min_pixels"), ("longest_edge", "max_pixels")):
         candidates = [processor.get(key), size.get(edge), size.get(key)]
@@ -175,18 +175,18 @@ def _read_pixels(processor: Mapping[str, Any], design: ProcessorDesign) -> tuple
         if size and not given:
             raise ValueError(f"the processor's size must give shortest_edge and longest_edge, not {size}")
         value = given[0] if given else design.schema.defaults["size"][edge]
-        bounds.append(checks.integer(f"{key} (size.{edge})", value, 1))
+        bounds.append(validation.integer(f"{key} (size.{edge})", value, 1))
     return bounds[0], bounds[1]
 
 
 def _read_normalization(processor: Mapping[str, Any]) -> Normalization:
     rescale = 1.0
     if read_flag(processor, "do_rescale"):
-        rescale = checks.positive("rescale_factor", processor["rescale_factor"])
+        rescale = validation.positive("rescale_factor", processor["rescale_factor"])
     if not read_flag(processor, "do_normalize"):
         return Normalization(rescale, (0.0,) * 3, (1.0,) * 3)
-    mean = [checks.number("image_mean", value) for value in _per_channel(processor, "image_mean")]
-    std = [checks.positive("image_std", value) for value in _per_channel(processor, "image_std")]
+    mean = [validation.number("image_mean", value) for value in _per_channel(processor, "image_mean")]
+    std = [validation.positive("image_std", value) for value in _per_channel(processor, "image_std")]
     return Normalization(rescale, tuple(mean), tuple(std))
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from turnout.config.checks import listed
-from turnout.dispatch.contest import Contest
+from turnout.dispatch.candidates import Contest
 from turnout.dispatch.kernel import ANY, REFERENCE, Kernel
 from turnout.dispatch.plan import Plan
+from turnout.validation import listed
 
 _MOST_CAUSES = 3
 

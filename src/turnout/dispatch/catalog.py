@@ -5,8 +5,8 @@ from typing import Any
 
 from turnout.dispatch.kernel import REFERENCE, Kernel, reference_kernel
 from turnout.dispatch.op import Op
-from turnout.dispatch.platform import Platform
 from turnout.dispatch.plugins import KERNELS, load_plugins
+from turnout.platforms.platform import Platform
 
 
 @dataclass(frozen=True)

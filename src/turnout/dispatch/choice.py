@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from turnout.dispatch.contest import Contest
+from turnout.dispatch.candidates import Contest
 from turnout.dispatch.kernel import ANY_COUNT, REFERENCE, Kernel
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.verdict import Timing, Verdict, Verdicts

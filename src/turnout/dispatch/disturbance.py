@@ -17,9 +17,9 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from turnout.config import cgroups
-from turnout.config.host import allowed_cpus
-from turnout.dispatch.device import Device
+from turnout.platforms import cgroups
+from turnout.platforms.device import Device
+from turnout.platforms.host import allowed_cpus
 
 T = TypeVar("T")
 

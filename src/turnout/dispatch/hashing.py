@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from turnout.dispatch.kernel import Kernel
-from turnout.dispatch.platform import Platform
+from turnout.platforms.platform import Platform
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -17,7 +17,8 @@ def identity(kernel: Kernel, spec: Any, platform: Platform) -> str:
     """A hash of the kernel's source, the spec, the device and the library versions. It holds no path."""
     device = platform.kind, platform.arch, platform.name, platform.processors, platform.details
     versions = [platform.libraries.get(name) for name in ("torch", *kernel.libraries)]
-    sources = [source_hash(place) for place in (_PACKAGE / "dispatch", _PACKAGE / "ops", *_homes(kernel))]
+    packages = [_PACKAGE / name for name in ("dispatch", "ops", "platforms")]
+    sources = [source_hash(place) for place in (*packages, *_homes(kernel))]
     return digest(kernel.name, kernel.plugin, sources, spec, device, platform.dependent_launch, versions)
 
 

@@ -11,11 +11,11 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function, Op
-from turnout.dispatch.platform import Platform
 from turnout.dispatch.plugins import Plugin, prints_to_stderr
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 REFERENCE = "reference"
 

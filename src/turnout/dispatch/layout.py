@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from turnout.dispatch import failures
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Op
+from turnout.platforms.device import Device
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

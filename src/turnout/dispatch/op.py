@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from turnout.dispatch.device import Device
+from turnout.platforms.device import Device
 
 Spec = TypeVar("Spec")  # a frozen dataclass with everything that affects an op's result or the choice of kernel
 Function = Callable[..., Any]  # an op bound to a spec; its first argument has one row for each token

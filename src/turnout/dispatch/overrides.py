@@ -4,8 +4,8 @@ import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from turnout.config.switches import Switch
-from turnout.dispatch import cache
+from turnout.config.vllm_switches import Switch
+from turnout.dispatch import disk_cache
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.kernel import REFERENCE
 from turnout.dispatch.once import warn_once
@@ -31,8 +31,8 @@ class Overrides:
 def read_overrides(setting: str | None, catalog: Catalog, switches: Iterable[Switch] = ()) -> Overrides:
     """None reads the environment. The setting overrules vLLM's switches."""
     for name in os.environ:
-        if name.startswith("TURNOUT_") and name not in (VARIABLE, cache.VARIABLE):
-            warn_once(f"{name} has no effect: Turnout's only variables are {VARIABLE} and {cache.VARIABLE}")
+        if name.startswith("TURNOUT_") and name not in (VARIABLE, disk_cache.VARIABLE):
+            warn_once(f"{name} has no effect: Turnout's only variables are {VARIABLE} and {disk_cache.VARIABLE}")
     own = _parse(os.environ.get(VARIABLE, "") if setting is None else setting, catalog)
     return own.over(_parse(",".join(switch.kernels for switch in switches), catalog))
 

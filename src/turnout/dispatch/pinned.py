@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from turnout.dispatch.contest import Contest, opt_in_reason
+from turnout.dispatch.candidates import Contest, opt_in_reason
 from turnout.dispatch.kernel import ANY_COUNT, Kernel
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.plan_file import Entry, read_plan_file

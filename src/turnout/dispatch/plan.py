@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from turnout.dispatch import failures
+from turnout.dispatch.candidates import Contest, Largest, Need, make_contests, opt_in_reason
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice, Refused, decide, objections
-from turnout.dispatch.contest import Contest, Largest, Need, make_contests, opt_in_reason
-from turnout.dispatch.device import Device
 from turnout.dispatch.hashing import digest, identity
 from turnout.dispatch.kernel import REFERENCE, Kernel
 from turnout.dispatch.layout import Layout, sample_in
 from turnout.dispatch.op import Function, Op
 from turnout.dispatch.overrides import Overrides
-from turnout.dispatch.platform import Platform
 from turnout.dispatch.plugins import skipped_if_broken
 from turnout.dispatch.verdict import Verdict, Verdicts
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 
 @dataclass(frozen=True)

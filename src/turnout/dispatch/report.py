@@ -8,7 +8,7 @@ import torch
 from turnout.dispatch.choice import Choice
 from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.plan import Plan
-from turnout.dispatch.platform import Platform
+from turnout.platforms.platform import Platform
 
 PLAN_VERSION = 1
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.dispatch.backends import AVX512_BF16
-from turnout.dispatch.device import Device
 from turnout.dispatch.layout import Layout, sample_in
 from turnout.dispatch.op import Cost, Op
-from turnout.dispatch.torch_calls import tensors
 from turnout.dispatch.trial.guards import copied
 from turnout.dispatch.verdict import Timing
+from turnout.platforms.backends import AVX512_BF16
+from turnout.platforms.device import Device
+from turnout.platforms.torch_calls import tensors
 
 ROUNDS = 9
 _LONGEST_ROUND = 0.05  # seconds; a slower call is long enough to time in smaller numbers

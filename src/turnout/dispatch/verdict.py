@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from turnout.dispatch.kernel import Kernel
-from turnout.dispatch.platform import Platform
+from turnout.platforms.platform import Platform
 
 
 class Timing(NamedTuple):

@@ -7,13 +7,13 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.config.errors import InputError
 from turnout.config.generation import BannedTokens
 from turnout.config.sampling import SamplingParams
 from turnout.engine.banned_tokens import BannedTokenMasks
 from turnout.engine.sequence import Sequence
+from turnout.errors import InputError
 from turnout.prompts.prompt import Prompt
-from turnout.replies.masks import NewMask, TokenMask
+from turnout.structured_output.masks import NewMask, TokenMask
 
 
 @dataclass

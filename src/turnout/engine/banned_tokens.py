@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout.config.generation import BannedTokens
-from turnout.replies.masks import TokenMask
+from turnout.structured_output.masks import TokenMask
 
 
 class BannedTokenMasks:

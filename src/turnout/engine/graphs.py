@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from turnout.dispatch.contest import MOST_IN_GRAPH
-from turnout.dispatch.device import Device, Graph
-from turnout.dispatch.platform import Platform
-from turnout.engine.step import Step
-from turnout.models.batch import Batch, GroupBatch, MediaFeatures
+from turnout.dispatch.candidates import MOST_IN_GRAPH
+from turnout.engine.inputs import Step
+from turnout.layers.batch import Batch, GroupBatch, MediaFeatures
 from turnout.ops.attention.op import PagedSequences
+from turnout.platforms.device import Device, Graph
+from turnout.platforms.platform import Platform
 
 _MOST_DECODES = 512  # beyond this a step takes long enough to hide its launches
 _PROMPTS = 14  # in a mixed step. Attention takes the rows before and after them as two more sequences, of padding.

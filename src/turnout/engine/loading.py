@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function, Op
-from turnout.engine.blueprint import Blueprint, Parts, build_parts
-from turnout.models import checkpoint
-from turnout.models.builder import Builder
-from turnout.ranks.group import Group
+from turnout.distributed.group import Group
+from turnout.engine.setup import Blueprint, Parts, build_parts
+from turnout.layers.builder import Builder
+from turnout.models import loader
+from turnout.platforms.device import Device
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def find_weights(blueprint: Blueprint) -> list[Path]:
     if blueprint.config.load_format == "dummy":
         return []
     files = blueprint.files.weights()
-    rounded = checkpoint.check_checkpoint(files, blueprint.survey.slots, blueprint.model.family)
+    rounded = loader.check_checkpoint(files, blueprint.survey.slots, blueprint.model.family)
     survey = blueprint.survey
     # Either was chosen from the config, in the hope of losing nothing.
     guessed = survey.weight_dtype or (blueprint.config.dtype == "auto" and blueprint.model.dtype is None)
@@ -39,7 +39,7 @@ def untie_if_trained(blueprint: Blueprint, files: list[Path]) -> Blueprint:
     keeps both tensors.
     """
     model = blueprint.model
-    if not model.tied_embeddings or not checkpoint.has_own_head(files, blueprint.survey.slots, model.family):
+    if not model.tied_embeddings or not loader.has_own_head(files, blueprint.survey.slots, model.family):
         return blueprint
     logger.info("tie_word_embeddings is set, but the checkpoint has a head of its own, which is used")
     return blueprint.untied()
@@ -76,9 +76,9 @@ def _attempt(
     builder = Builder(survey.dtype, survey.block_size, device.torch, bind, ranks, survey.weight_dtype)
     parts = build_parts(builder, blueprint.model, blueprint.media)
     if files:
-        checkpoint.load_checkpoint(files, builder.slots, blueprint.model.family, progress)
+        loader.load_checkpoint(files, builder.slots, blueprint.model.family, progress)
     else:
-        checkpoint.load_dummy(builder.slots, device.torch, split=ranks.count > 1)
+        loader.load_dummy(builder.slots, device.torch, split=ranks.count > 1)
     builder.slots.clear()  # or they would keep alive the weights that a layout replaces
     for op, spec, weights in builder.arrangeable:
         if (layout := plan.layout(op, spec)) and (reason := layout.rearrange(spec, weights)):

@@ -17,9 +17,9 @@ from queue import Empty, SimpleQueue
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.config.host import usable_cores
 from turnout.engine.sequence import Sequence
 from turnout.engine.slow_masks import RequestQueue, SlowMaskPool
+from turnout.platforms.host import usable_cores
 
 Mask = NDArray[np.bool_]
 

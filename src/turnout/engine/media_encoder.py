@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from turnout.dispatch.device import Device
+from turnout.layers.batch import MediaFeatures
 from turnout.models.audio import AudioTower
-from turnout.models.batch import MediaFeatures
 from turnout.models.vision import VisionTower
+from turnout.platforms.device import Device
 from turnout.prompts.prompt import Piece, Span, Tower
 
 Towers = Mapping[Tower, VisionTower | AudioTower]

@@ -7,8 +7,8 @@ import torch
 
 from turnout.config.engine import DTYPES
 from turnout.config.model import ModelConfig
-from turnout.dispatch.backends import AVX512_BF16
-from turnout.dispatch.platform import Platform
+from turnout.platforms.backends import AVX512_BF16
+from turnout.platforms.platform import Platform
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from turnout.config.host import host_memory
 from turnout.dispatch import advice
 from turnout.dispatch.trial.run import Progress, try_plan
-from turnout.engine.blueprint import Blueprint
+from turnout.engine.setup import Blueprint
 from turnout.ops.catalog import installed_catalog
+from turnout.platforms.host import host_memory
 
 _READ_BYTES = 16 << 20
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from typing import Any
 
 from turnout.dispatch import advice
 from turnout.dispatch.report import plan_as_json, value_as_json
-from turnout.engine.blueprint import Blueprint
+from turnout.engine.setup import Blueprint
 
 
 def blueprint_as_json(blueprint: Blueprint) -> dict[str, Any]:

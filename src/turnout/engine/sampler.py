@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from turnout.dispatch.device import Arrays, Device
 from turnout.dispatch.op import Function
-from turnout.engine.sampling_step import PER_OUTPUT, SamplingStep
-from turnout.models.builder import Builder
+from turnout.engine.sampling_metadata import PER_OUTPUT, SamplingStep
+from turnout.layers.builder import Builder
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
-from turnout.replies.events import Scored
+from turnout.outputs.events import Scored
+from turnout.platforms.device import Arrays, Device
 
 Tensors = dict[str, torch.Tensor]
 

@@ -4,7 +4,7 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
-from turnout.engine.block_tables import BlockTables
+from turnout.engine.kv_cache.manager import BlockTables
 from turnout.engine.sequence import Sequence
 
 LONG_PAUSE = 1.0  # seconds in all, after which a paused sequence yields its place to waiting ones

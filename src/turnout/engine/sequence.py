@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from turnout.config.sampling import SamplingParams
+from turnout.outputs.events import Scored
 from turnout.prompts.prompt import Prompt
-from turnout.replies.events import Scored
-from turnout.replies.masks import TokenMask
+from turnout.structured_output.masks import TokenMask
 
 BlockTable: TypeAlias = "array[int]"  # of int32: each step copies it, which for a list would go item by item
 

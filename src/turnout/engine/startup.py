@@ -11,26 +11,26 @@ import numpy as np
 import torch
 
 from turnout.config.sampling import SamplingParams
-from turnout.dispatch.device import Device
-from turnout.dispatch.threads import usable_threads, using_threads
 from turnout.dispatch.trial.run import Progress
+from turnout.distributed.group import Group
+from turnout.distributed.tp_group import Connected
 from turnout.engine.admission import Admission
-from turnout.engine.block_tables import BlockTables
-from turnout.engine.blueprint import Blueprint
-from turnout.engine.engine import Engine
+from turnout.engine.core import Engine
 from turnout.engine.graphs import Dimensions, decode_sizes, mixed_sizes
-from turnout.engine.limits import Limits
+from turnout.engine.kv_cache.manager import BlockTables
 from turnout.engine.loading import load_model
 from turnout.engine.media_encoder import MediaEncoder
-from turnout.engine.relay import Leader
-from turnout.engine.runner import Runner
+from turnout.engine.memory import Limits
+from turnout.engine.model_runner import Runner
 from turnout.engine.sampler import Sampler
 from turnout.engine.scheduler import Scheduler
-from turnout.models.batch import LayerCache
+from turnout.engine.setup import Blueprint
+from turnout.engine.tensor_parallel import Leader
+from turnout.layers.batch import LayerCache
 from turnout.ops.attention.op import ATTENTION
+from turnout.platforms.device import Device
+from turnout.platforms.threads import usable_threads, using_threads
 from turnout.prompts.prompt import Piece, Prompt, Span
-from turnout.ranks.connected import Connected
-from turnout.ranks.group import Group
 
 logger = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from turnout.dispatch.activity import KernelActivity
 from turnout.engine.sequence import Sequence
 from turnout.ops.attention.op import ATTENTION
 from turnout.ops.vision_attention.op import VISION_ATTENTION
+from turnout.platforms.activity import KernelActivity
 
 _SLOWEST_CORE = 1e9  # FLOPs a second
 

@@ -14,17 +14,17 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import maybe_truncate, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, hash_string, make_disjoint_window, simple_parse_args_string
 
-from turnout.config import checks
+from turnout import validation
 from turnout.config.sampling import SamplingParams
 from turnout.integrations.lm_eval_arguments import read_batch_size, read_gen_kwargs, read_settings
 from turnout.llm import LLM
+from turnout.outputs.events import NOT_FINITE
+from turnout.outputs.parsers.harmony import Harmony
+from turnout.outputs.request_output import RequestOutput
 from turnout.progress import progress_bar
 from turnout.prompts.errors import FieldError
 from turnout.prompts.token_truncation import AddedTokens
 from turnout.prompts.variables import read_variables
-from turnout.replies.events import NOT_FINITE
-from turnout.replies.harmony import Harmony
-from turnout.replies.outputs import RequestOutput
 
 Pair = tuple[list[int], list[int]]  # the tokens of a context and of its continuation
 Score = tuple[float, bool]  # a continuation's log-probability, and whether greedy decoding would give it
@@ -62,15 +62,15 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
             raise ValueError("model_args needs pretrained=MODEL, a folder or a name on the Hugging Face Hub")
         self._name = os.fspath(pretrained)
         self.batch_size = read_batch_size(batch_size)
-        self.max_gen_toks = checks.integer("max_gen_toks", max_gen_toks, 1)
-        self._add_bos = None if add_bos_token is None else checks.boolean("add_bos_token", add_bos_token)
-        self._prefix = None if prefix_token_id is None else checks.integer("prefix_token_id", prefix_token_id, 0)
-        self._side = checks.one_of("truncation_side", truncation_side, ("left", "right", "middle"))
+        self.max_gen_toks = validation.integer("max_gen_toks", max_gen_toks, 1)
+        self._add_bos = None if add_bos_token is None else validation.boolean("add_bos_token", add_bos_token)
+        self._prefix = None if prefix_token_id is None else validation.integer("prefix_token_id", prefix_token_id, 0)
+        self._side = validation.one_of("truncation_side", truncation_side, ("left", "right", "middle"))
         if not isinstance(chat_template_args, Mapping | None):
             raise ValueError(f"chat_template_args must be a dict, not {chat_template_args!r}")
         self._variables = dict(chat_template_args or {})
         if enable_thinking is not None:
-            self._variables["enable_thinking"] = checks.boolean("enable_thinking", enable_thinking)
+            self._variables["enable_thinking"] = validation.boolean("enable_thinking", enable_thinking)
         self._template: str | None = None
         settings = read_settings(self._name, settings)
 
@@ -180,7 +180,7 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
         return scores
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
-        size = checks.integer("max_model_len", self.max_length, 3) - 2  # the vllm backend's, so that scores compare
+        size = validation.integer("max_model_len", self.max_length, 3) - 2  # the vllm backend's, so that scores compare
         texts = (self.tok_encode(request.args[0]) for request in requests)
         windows = [list(get_rolling_token_windows(tokens, self.prefix_token_id, size, 1)) for tokens in texts]
         scores = self._score([make_disjoint_window(window) for each in windows for window in each], disable_tqdm)
@@ -210,7 +210,7 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
     def _spell(self, think_end_token: object) -> str | None:
         if isinstance(think_end_token, str | None):
             return think_end_token
-        return self.tokenizer.decode(checks.integer("think_end_token", think_end_token, 0, len(self.tokenizer) - 1))
+        return self.tokenizer.decode(validation.integer("think_end_token", think_end_token, 0, len(self.tokenizer) - 1))
 
     def _generation(self, context: str, gen_kwargs: dict[str, Any]) -> tuple[_Request, list[str]]:
         """A request, and the strings at which its answer ends."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from turnout.config import checks
+from turnout import validation
 from turnout.config.sampling import SamplingParams
 
 _SEED = 1234  # the vllm backend's
@@ -46,7 +46,7 @@ def read_settings(model: str, model_args: Mapping[str, Any]) -> dict[str, Any]:
         "lora_local_path": (None,),
         "tokenizer_revision": (settings.get("revision"),),
     }
-    checks.without_effect({name: settings.pop(name, None) for name in accepted}, accepted)
+    validation.without_effect({name: settings.pop(name, None) for name in accepted}, accepted)
     length = settings.pop("max_length", None)
     if settings.setdefault("max_model_len", length) != length and length is not None:
         raise ValueError(f"max_length ({length}) and max_model_len ({settings['max_model_len']}) differ; give only one")
@@ -60,15 +60,15 @@ def read_gen_kwargs(gen_kwargs: Mapping[str, Any], max_gen_toks: int) -> tuple[d
     """Fields of SamplingParams, the stop strings, and the most tokens to generate."""
     # lm_eval's command line makes a float of a negative integer, as in top_k=-1.
     given = {name: _whole(value) for name, value in gen_kwargs.items() if value is not None}
-    checks.number("temperature", given.get("temperature", 0), 0)
+    validation.number("temperature", given.get("temperature", 0), 0)
     for name in given.keys() & {"max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"}:
-        checks.integer(name, given[name], 1)
+        validation.integer(name, given[name], 1)
     until = [text for name in ("until", "stop") for text in _strings(name, given.pop(name, [])) if text]
     given = normalize_gen_kwargs(given, max_gen_toks)
     del given["until"]
     given.setdefault("temperature", 1.0 if given.pop("do_sample") else 0.0)
     count = given.pop("max_gen_toks")
-    checks.without_effect(given, _GEN_KWARGS_WITHOUT_EFFECT, _SAMPLING)
+    validation.without_effect(given, _GEN_KWARGS_WITHOUT_EFFECT, _SAMPLING)
     return {name: value for name, value in given.items() if name in _SAMPLING}, until, count
 
 

@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from turnout.config.audio import AudioConfig
-from turnout.dispatch.device import Device
-from turnout.models.builder import Builder
-from turnout.models.layers import Linear
+from turnout.layers.builder import Builder
+from turnout.layers.linear import Linear
 from turnout.models.tower_block import Block, tower_norm
+from turnout.platforms.device import Device
 
 _TAPS = np.array([-1, 0, 1])
 

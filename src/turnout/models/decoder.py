@@ -6,11 +6,11 @@ from functools import partial
 import torch
 
 from turnout.config.model import ModelConfig
-from turnout.models.batch import Batch, LayerCache
-from turnout.models.builder import Builder
-from turnout.models.layers import Linear, Norm
-from turnout.models.mlp import Experts, GatedMlp
-from turnout.models.vocabulary import Embedding, Head
+from turnout.layers.batch import Batch, LayerCache
+from turnout.layers.builder import Builder
+from turnout.layers.embedding import Embedding, Head
+from turnout.layers.linear import Linear, Norm
+from turnout.layers.mlp import Experts, GatedMlp
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.norm.op import NormSpec
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec

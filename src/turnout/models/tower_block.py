@@ -8,8 +8,8 @@ import torch
 
 from turnout.config.rope import Frequencies
 from turnout.config.towers import BlockConfig
-from turnout.models.builder import Builder
-from turnout.models.layers import Linear, Norm
+from turnout.layers.builder import Builder
+from turnout.layers.linear import Linear, Norm
 from turnout.ops.norm.op import NormSpec
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec

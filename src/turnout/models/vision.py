@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from turnout.config.vision import Normalization, VisionConfig
-from turnout.dispatch.device import Device
-from turnout.models.builder import Builder
-from turnout.models.layers import Linear
+from turnout.layers.builder import Builder
+from turnout.layers.linear import Linear
 from turnout.models.patch_order import Grid, patch_order
 from turnout.models.tower_block import Block, tower_norm
+from turnout.platforms.device import Device
 
 
 def _affine(normalization: Normalization, device: torch.device) -> torch.Tensor:

@@ -19,7 +19,7 @@ from triton import knobs
 from triton.runtime.cache import CacheManager, FileCacheManager
 from triton.runtime.jit import JITFunction
 
-from turnout.dispatch.cache import writable_folder, write_whole
+from turnout.dispatch.disk_cache import writable_folder, write_whole
 
 logger = logging.getLogger(__name__)
 

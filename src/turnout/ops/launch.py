@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _PORTABLE: dict[str, Any] = dict(

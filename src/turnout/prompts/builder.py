@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from turnout.config import checks
+from turnout import validation
 from turnout.config.allowed_media import SEVERAL, AllowedMedia
-from turnout.config.errors import InputError
+from turnout.errors import InputError
+from turnout.multimodal.cache import SharedMedia
+from turnout.multimodal.image import Picture
+from turnout.multimodal.processor import Media, MediaPlan, read_media
+from turnout.multimodal.video import Video
 from turnout.prompts.chat import read_ending
 from turnout.prompts.conversation import Conversation
 from turnout.prompts.errors import FieldError, PromptTooLongError
 from turnout.prompts.harmony import HarmonyRenderer
 from turnout.prompts.limits import check_chat_limits, max_prompt_characters
-from turnout.prompts.literal import ChatText
-from turnout.prompts.media import Media, MediaPlan, read_media
 from turnout.prompts.messages import MessageReader, read_tools
-from turnout.prompts.picture import Picture
 from turnout.prompts.prompt import Prompt
-from turnout.prompts.shared_media import SharedMedia
+from turnout.prompts.special_tokens import ChatText
 from turnout.prompts.template import ChatTemplate
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.prompts.variables import read_variables
-from turnout.prompts.video import Video
 
 _PROMPT_KEYS = (
     "prompt",
@@ -66,7 +66,7 @@ class PromptBuilder:
                 raise InputError(f"a prompt must be a string, token ids or a dict, not {type(prompt).__name__}")
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         for key in prompt:
-            checks.one_of("the prompt key", key, _PROMPT_KEYS)
+            validation.one_of("the prompt key", key, _PROMPT_KEYS)
         text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
         if text is None and ids is None:
             raise InputError('a prompt dict needs "prompt" or "prompt_token_ids"')
@@ -176,7 +176,7 @@ class PromptBuilder:
         listed: list[int] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
         if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < self.vocab_size:
             return listed  # the usual case, at a tenth of the cost
-        return [checks.integer("a token id", token_id, 0, self.vocab_size - 1) for token_id in listed]
+        return [validation.integer("a token id", token_id, 0, self.vocab_size - 1) for token_id in listed]
 
     def _check_length(self, length: int, media_tokens: int = 0, media: Media | None = None, frames: int = 0) -> None:
         if length > self.max_length:

@@ -5,15 +5,15 @@ from typing import Any
 
 import tokenizers
 
-from turnout.config import checks
-from turnout.config.errors import InputError
+from turnout import validation
+from turnout.errors import InputError
+from turnout.outputs.parsers.harmony import Harmony
 from turnout.prompts import harmony
 from turnout.prompts.conversation import Conversation, Ending, Json
 from turnout.prompts.harmony import HarmonyRenderer
-from turnout.prompts.literal import CALL_TAGS, ChatText, Escaper, LiteralText
+from turnout.prompts.special_tokens import CALL_TAGS, ChatText, Escaper, LiteralText
 from turnout.prompts.template import ChatTemplate
 from turnout.prompts.template_renderer import TemplateRenderer
-from turnout.replies.harmony import Harmony
 
 _TOO_DEEP = "the messages or tools are nested too deeply"
 
@@ -122,8 +122,8 @@ class ChatFormat:
 
 def read_ending(add_generation_prompt: object, continue_final_message: object) -> Ending:
     """Returns how a prompt with these two options ends."""
-    opens_turn = checks.boolean("add_generation_prompt", add_generation_prompt)
-    if not checks.boolean("continue_final_message", continue_final_message):
+    opens_turn = validation.boolean("add_generation_prompt", add_generation_prompt)
+    if not validation.boolean("continue_final_message", continue_final_message):
         return "generation_prompt" if opens_turn else "closed"
     if opens_turn:
         raise InputError("continue_final_message needs add_generation_prompt=False")

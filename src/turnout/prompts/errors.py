@@ -1,6 +1,6 @@
 """The kinds of bad prompt that the server reports with more than a message."""
 
-from turnout.config.errors import InputError
+from turnout.errors import InputError
 
 
 class PromptTooLongError(InputError):

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import lru_cache
 
-from turnout.config import checks
+from turnout import validation
 from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, Conversation, Json, Message
 from turnout.prompts.errors import FieldError
 from turnout.prompts.harmony_tools import write_tools
-from turnout.prompts.literal import Escaper
+from turnout.prompts.special_tokens import Escaper
 from turnout.prompts.template import ChatTemplate
 
 PUBLISHED_TEMPLATE_DIGEST = "9efe749cc1f2e5d5eac34c1464b3dad1f66b3551c3ca8e05f0f6bd1059c211b6"
@@ -93,7 +93,7 @@ class HarmonyRenderer:
         """Returns OpenAI's fixed description of these tools, which the published template holds."""
         param = "chat_template_kwargs.builtin_tools"
         if not isinstance(names, list | tuple) or not all(name in _BUILTIN_TOOLS for name in names):
-            raise FieldError.at(param, f"it must be a list of {checks.listed(_BUILTIN_TOOLS, 'or')}")
+            raise FieldError.at(param, f"it must be a list of {validation.listed(_BUILTIN_TOOLS, 'or')}")
         if self._published is None:
             raise FieldError.at(param, "it needs gpt-oss's chat template, which this model lacks")
         text = self._published.render([{"role": "user", "content": ""}], {"builtin_tools": names})
@@ -105,7 +105,7 @@ def check_harmony_messages(messages: Sequence[Message]) -> None:
     for message in messages:
         param = f"messages[{message.index}]"
         if message.role not in ROLES:
-            raise FieldError.at(f"{param}.role", f"it must be {checks.listed(ROLES, 'or')}")
+            raise FieldError.at(f"{param}.role", f"it must be {validation.listed(ROLES, 'or')}")
         if message.role == "tool" and not message.answers and not message.fields.get("name"):
             problem = "this result answers none of the tool calls before it"
             raise FieldError.at(f"{param}.tool_call_id", problem)

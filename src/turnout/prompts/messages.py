@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from turnout.config import checks
-from turnout.config.errors import InputError
+from turnout import validation
+from turnout.errors import InputError
+from turnout.multimodal.urls import read_base64, read_url
+from turnout.outputs.request_output import ToolCall
 from turnout.prompts.conversation import (
     REASONING_KEYS,
     ROLES,
@@ -19,8 +21,6 @@ from turnout.prompts.conversation import (
 )
 from turnout.prompts.errors import FieldError, PromptTooLongError
 from turnout.prompts.limits import MAX_CHAT_CHARACTERS, JsonBudget
-from turnout.prompts.urls import read_base64, read_url
-from turnout.replies.outputs import ToolCall
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _KINDS = {  # of media, by the key that holds it
@@ -186,7 +186,7 @@ def _read_role(role: object) -> str:
     """Returns the role. A template may have roles of its own, but `User` is surely a slip."""
     if not isinstance(role, str) or not role:
         raise InputError('it needs a role, such as "user"')
-    return checks.one_of("role", role, ROLES) if role.strip().lower() in ROLES else role
+    return validation.one_of("role", role, ROLES) if role.strip().lower() in ROLES else role
 
 
 def _check_not_a_reply(fields: Json, param: str) -> None:

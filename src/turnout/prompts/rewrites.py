@@ -21,7 +21,7 @@ from turnout.prompts.conversation import (
     function_of,
     text_part,
 )
-from turnout.prompts.literal import CALL_TAGS
+from turnout.prompts.special_tokens import CALL_TAGS
 
 _TOOLS_HEADING = "You can call these functions, which are given as JSON schemas:"
 

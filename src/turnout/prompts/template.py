@@ -16,9 +16,9 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from turnout.config.checks import one_line
-from turnout.config.errors import InputError
+from turnout.errors import InputError
 from turnout.prompts.limits import MAX_RENDER_SECONDS
+from turnout.validation import one_line
 
 Message = dict[str, Any]
 _SAMPLE = "271828\n314159"  # digits survive filters, and a template that merely prints a list escapes the newline

@@ -12,7 +12,7 @@ from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, Conversation,
 from turnout.prompts.dropped_items import Item, Kind, Tracing
 from turnout.prompts.errors import FieldError
 from turnout.prompts.limits import MAX_RENDER_SECONDS
-from turnout.prompts.literal import THINK_TAGS, Escapers, shield
+from turnout.prompts.special_tokens import THINK_TAGS, Escapers, shield
 from turnout.prompts.template import ChatTemplate, TemplateFailedError
 from turnout.prompts.template_forms import fit_to_template
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import tokenizers
 
-from turnout.config.errors import InputError
+from turnout.errors import InputError
 
 
 @dataclass(frozen=True)

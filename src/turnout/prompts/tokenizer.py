@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from turnout.config import checks
-from turnout.config.errors import InputError
-from turnout.config.files import ModelFiles
+from turnout import validation
+from turnout.checkpoint.files import ModelFiles
+from turnout.errors import InputError
 from turnout.prompts.chat import ChatFormat, check_text
 from turnout.prompts.tokenizer_files import read_templates, read_tokenizer
 
@@ -113,4 +113,4 @@ class _Encoded(dict[str, list[Any]]):
 def _listed(token_ids: Any) -> list[int]:
     token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids  # an array or a tensor
     token_ids = token_ids if isinstance(token_ids, Iterable) else [token_ids]
-    return [checks.integer("a token id", token_id, 0, 2**32 - 1) for token_id in token_ids]
+    return [validation.integer("a token id", token_id, 0, 2**32 - 1) for token_id in token_ids]

@@ -7,11 +7,11 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models
 
-from turnout.config.families import find_family
+from turnout.checkpoint.files import ModelFiles
 from turnout.config.family import Family
-from turnout.config.files import ModelFiles
 from turnout.config.schema import Schema
 from turnout.config.sections import read_sections
+from turnout.models.families import find_family
 from turnout.prompts.tokenizer_classes import find_tokenizer_class
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

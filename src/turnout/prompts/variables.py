@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
+from turnout.outputs.parsers.harmony import REASONING_EFFORTS
 from turnout.prompts.conversation import Json
 from turnout.prompts.errors import FieldError
 from turnout.prompts.harmony import HarmonyRenderer
 from turnout.prompts.template import ChatTemplate
-from turnout.replies.harmony import REASONING_EFFORTS
 
 _REQUEST_FIELDS = ("messages", "tools", "add_generation_prompt")
 
@@ -20,7 +20,7 @@ def read_variables(
     defaults: Mapping[str, Any] | None = None,
 ) -> Json:
     """Returns the variables from `chat_template_kwargs` and `reasoning_effort`, over `defaults`."""
-    variables = checks.mapping("chat_template_kwargs", given)
+    variables = validation.mapping("chat_template_kwargs", given)
     implied = _effort_variables(template, reasoning_effort)
     if any(variables.get(name) not in (None, value) for name, value in implied.items()):
         raise FieldError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
@@ -28,7 +28,7 @@ def read_variables(
     if template.writes_harmony:  # which would pass any word to the model as its effort
         effort = merged.pop("reasoning_effort", None)
         if effort is not None:
-            merged["reasoning_effort"] = checks.one_of("reasoning_effort", effort, REASONING_EFFORTS)
+            merged["reasoning_effort"] = validation.one_of("reasoning_effort", effort, REASONING_EFFORTS)
     for name, value in variables.items():
         _check_variable(str(name), value)
     return merged

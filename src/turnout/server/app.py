@@ -13,23 +13,24 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from turnout.config import checks
-from turnout.config.host import usable_cores
-from turnout.server import schema, wire
-from turnout.server.answer import Answer
+from turnout import validation
+from turnout.platforms.host import usable_cores
+from turnout.server import ipc
 from turnout.server.capacity import Amount, Capacity
-from turnout.server.chat import ChatShape, chat_job
-from turnout.server.client import EngineClient
-from turnout.server.completions import CompletionShape, completion_jobs, prompts_of
-from turnout.server.conversation import Downloads, chat_prompt, media_parts
-from turnout.server.decoders import Decoders
+from turnout.server.engine_client import EngineClient
 from turnout.server.errors import ApiError
-from turnout.server.guard import Guard, Visit
 from turnout.server.media import Downloader
+from turnout.server.media_pool import Decoders
 from turnout.server.metrics import Metrics
-from turnout.server.model import Model
+from turnout.server.middleware import Guard, Visit
+from turnout.server.openai import protocol
+from turnout.server.openai.chat import ChatShape, chat_job
+from turnout.server.openai.completions import CompletionShape, completion_jobs, prompts_of
+from turnout.server.openai.conversation import Downloads, chat_prompt, media_parts
+from turnout.server.response import Answer
+from turnout.server.served_model import Model
 
-Body = TypeVar("Body", bound=schema.Addressed)
+Body = TypeVar("Body", bound=protocol.Addressed)
 T = TypeVar("T")
 _LARGE_BODY_BYTES = 1 << 18
 
@@ -45,7 +46,7 @@ class Routes:
 
     async def chat(self, http: Request) -> Response:
         visit: Visit = http.state.visit
-        request = await self._read(schema.ChatRequest, await self._parse(visit), visit)
+        request = await self._read(protocol.ChatRequest, await self._parse(visit), visit)
         visit.share.take(completions=request.n - 1)
         job = await self._with_media(partial(chat_job, self._model, request), request, visit)
         jobs = _isolated([job], visit, request)
@@ -54,7 +55,7 @@ class Routes:
 
     async def completions(self, http: Request) -> Response:
         visit: Visit = http.state.visit
-        request = await self._read(schema.CompletionRequest, await self._parse(visit), visit)
+        request = await self._read(protocol.CompletionRequest, await self._parse(visit), visit)
         visit.share.take(completions=len(prompts_of(request)) * request.n - 1)
         jobs = await self._on_thread(visit, partial(completion_jobs, self._model, request))
         jobs = _isolated(jobs, visit, request)
@@ -65,13 +66,13 @@ class Routes:
         visit: Visit = http.state.visit
         model = self._model
         content = await self._parse(visit)
-        request: schema.TokenizeChat | schema.TokenizeText
+        request: protocol.TokenizeChat | protocol.TokenizeText
         if isinstance(content, dict) and content.get("messages") is not None:
-            request = await self._read(schema.TokenizeChat, content, visit)
+            request = await self._read(protocol.TokenizeChat, content, visit)
             build = partial(chat_prompt, model, model.long_prompts, request)
             tokens = (await self._with_media(build, request, visit)).token_ids
         else:
-            request = await self._read(schema.TokenizeText, content, visit)
+            request = await self._read(protocol.TokenizeText, content, visit)
             encode = partial(model.long_prompts.encode, request.prompt, request.add_special_tokens)
             tokens = await self._on_thread(visit, encode)
         names = list(map(model.tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None
@@ -80,17 +81,17 @@ class Routes:
     async def detokenize(self, http: Request) -> Response:
         visit: Visit = http.state.visit
         model = self._model
-        request = await self._read(schema.Detokenize, await self._parse(visit), visit)
-        checks.integer("the number of tokens", len(request.tokens), 0, model.long_prompts.max_length)
+        request = await self._read(protocol.Detokenize, await self._parse(visit), visit)
+        validation.integer("the number of tokens", len(request.tokens), 0, model.long_prompts.max_length)
         for token in (min(request.tokens, default=0), max(request.tokens, default=0)):
-            checks.integer("each of tokens", token, 0, model.admission.vocab_size - 1)
+            validation.integer("each of tokens", token, 0, model.admission.vocab_size - 1)
         return JSONResponse({"prompt": await self._on_thread(visit, partial(model.tokenizer.decode, request.tokens))})
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": list(map(self._card, self._model.config.served_model_name))})
 
     async def one_model(self, name: str) -> Response:
-        self._model.check_name(schema.Addressed(model=name))
+        self._model.check_name(protocol.Addressed(model=name))
         return JSONResponse(self._card(name)) if name else await self.models()
 
     async def health(self) -> Response:
@@ -113,14 +114,14 @@ class Routes:
         return await asyncio.get_running_loop().run_in_executor(executor, work)
 
     async def _parse(self, visit: Visit) -> Any:
-        return await self._on_thread(visit, partial(schema.parse, visit.body))
+        return await self._on_thread(visit, partial(protocol.parse, visit.body))
 
     async def _read(self, kind: type[Body], content: Any, visit: Visit) -> Body:
         request = await self._on_thread(visit, partial(kind.read, content))
         self._model.check_name(request)
         return request
 
-    async def _with_media(self, build: Callable[[Downloads], T], request: schema.Conversation, visit: Visit) -> T:
+    async def _with_media(self, build: Callable[[Downloads], T], request: protocol.Conversation, visit: Visit) -> T:
         media = media_parts(request)
         if not media:
             return await self._engine.unless_closed(self._on_thread(visit, partial(build, {})))
@@ -133,7 +134,7 @@ class Routes:
             return await self._engine.unless_closed(self._decoders.run(media, decode))
 
 
-def _isolated(jobs: list[wire.Job], visit: Visit, request: schema.Generate) -> list[wire.Job]:
+def _isolated(jobs: list[ipc.Job], visit: Visit, request: protocol.Generate) -> list[ipc.Job]:
     """Returns the jobs in the cache scope of their API key and `cache_salt`.
 
     A cache hit shows in `cached_tokens` and in the time taken, so it would confirm a guess at another's prompt.

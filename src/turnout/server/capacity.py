@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from turnout.prompts.budget import (
+from turnout.multimodal.memory_budget import (
     BudgetFullError,
     MemoryAccount,
     MemoryBudget,

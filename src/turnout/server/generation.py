@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from turnout.replies.delta import Delta
-from turnout.replies.events import NOT_FINITE, TokenEvent
-from turnout.replies.outputs import CompletionOutput, RequestOutput
-from turnout.replies.reply import Reply
-from turnout.server import wire
+from turnout.outputs.delta import Delta
+from turnout.outputs.events import NOT_FINITE, TokenEvent
+from turnout.outputs.processor import Reply
+from turnout.outputs.request_output import CompletionOutput, RequestOutput
+from turnout.server import ipc
 from turnout.server.errors import ApiError
 from turnout.server.metrics import Metrics, Timeline
 
@@ -20,7 +20,7 @@ from turnout.server.metrics import Metrics, Timeline
 @dataclass(slots=True)
 class Choice:
     index: int  # among all of the request's
-    job: wire.Job
+    job: ipc.Job
     request: RequestOutput
     output: CompletionOutput
     timeline: Timeline
@@ -39,7 +39,7 @@ class Generation:
     """Events are taken as they come, so a client that reads slowly holds up neither the engine nor the others."""
 
     def __init__(
-        self, jobs: Mapping[str, wire.Job], tokenizer: tokenizers.Tokenizer, metrics: Metrics, arrived: float
+        self, jobs: Mapping[str, ipc.Job], tokenizer: tokenizers.Tokenizer, metrics: Metrics, arrived: float
     ) -> None:
         self.choices: list[Choice] = []
         self._replies: dict[str, tuple[Reply, list[Choice]]] = {}
@@ -86,11 +86,11 @@ class Generation:
             self._error = self._error or error
             self._news.set()
 
-    def abandon(self) -> Iterator[wire.Stop]:
+    def abandon(self) -> Iterator[ipc.Stop]:
         for choice in self.choices:
             if not choice.output.finished():
                 choice.timeline.end("abort")
-                yield wire.Stop(choice.request.request_id, choice.output.index)
+                yield ipc.Stop(choice.request.request_id, choice.output.index)
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
         """All that have come since the last ones were taken, until every choice has ended."""
@@ -122,7 +122,7 @@ def _pieces(choice: Choice, delta: Delta, tokens: range, last: bool) -> list[Pie
     return pieces
 
 
-def _no_token(job: wire.Job) -> ApiError:
+def _no_token(job: ipc.Job) -> ApiError:
     if job.constrained:
         causes = "the constraint has a dead end or is too much work for one token, or the logits are not finite"
         return ApiError(422, f"no token could be chosen: {causes}")

@@ -13,13 +13,13 @@ from contextlib import suppress
 
 import tokenizers
 
-from turnout.config import processes
-from turnout.config.errors import InputError
-from turnout.replies.compiler import Compiler, GrammarSpec
-from turnout.replies.grammar import Grammars
-from turnout.replies.token_index import SpecialTokens, TokenIndex
-from turnout.server import wire
+from turnout import process
+from turnout.errors import InputError
+from turnout.server import ipc
 from turnout.server.errors import ApiError
+from turnout.structured_output.compiler import Compiler, GrammarSpec
+from turnout.structured_output.manager import Grammars
+from turnout.structured_output.token_index import SpecialTokens, TokenIndex
 
 MOST_SECONDS = 2  # of processor time
 MOST_PROCESSES = 4
@@ -35,7 +35,7 @@ class _Checker:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self.process: subprocess.Popen[bytes] = processes.start_module(__name__, theirs.fileno())
+            self.process: subprocess.Popen[bytes] = process.start_module(__name__, theirs.fileno())
 
     async def connect(self, special: SpecialTokens) -> None:
         """Returns once the process is ready. Raises EOFError or OSError if it has ended."""
@@ -44,9 +44,9 @@ class _Checker:
 
     async def ask(self, message: SpecialTokens | GrammarSpec) -> str | None:
         """Returns the reason for a refusal, if any. Raises EOFError or OSError if the process has ended."""
-        self._writer.write(wire.encode(message))
+        self._writer.write(ipc.encode(message))
         try:
-            refusal: str | None = await wire.receive_async(self._reader)
+            refusal: str | None = await ipc.receive_async(self._reader)
         except (EOFError, OSError):
             self._writer.close()
             raise
@@ -63,7 +63,7 @@ class GrammarCheck:
         self._turn = asyncio.Lock()  # to wait for a process
         self._starting: asyncio.Task[None] | None = None
 
-    async def check(self, job: wire.Job) -> None:
+    async def check(self, job: ipc.Job) -> None:
         """Raises ApiError or InputError if the job's grammar cannot be enforced."""
         if not job.constrained:
             return
@@ -79,7 +79,7 @@ class GrammarCheck:
 
     def close(self) -> None:
         while self._checkers:
-            processes.end(self._checkers.pop().process)
+            process.end(self._checkers.pop().process)
 
     async def _take_idle(self) -> _Checker:
         if not self._checkers:
@@ -113,7 +113,7 @@ class GrammarCheck:
             await checker.connect(self._grammars.special_tokens)
         except (EOFError, OSError):
             self._checkers.discard(checker)
-            cause = processes.cause_of_death(checker.process)
+            cause = process.cause_of_death(checker.process)
             raise RuntimeError(f"the process that checks grammars did not start ({cause})") from None
         self._idle.put_nowait(checker)
 
@@ -122,7 +122,7 @@ class GrammarCheck:
             refusal = await checker.ask(spec)
         except (EOFError, OSError):
             self._checkers.discard(checker)
-            cause = processes.cause_of_death(checker.process)
+            cause = process.cause_of_death(checker.process)
             outcome = f"takes over {MOST_SECONDS} s" if cause == "SIGPROF" else f"crashes ({cause})"
             return f"the request's schemas or patterns cannot be enforced: compiling them {outcome}"
         self._idle.put_nowait(checker)
@@ -133,10 +133,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it serves while the server drains, and ends with its socket
     channel = socket.socket(fileno=int(sys.argv[1]))
     with suppress(EOFError, OSError):
-        compiler = Compiler(TokenIndex(wire.receive(channel), token_bytes=[]))
-        channel.sendall(wire.encode(None))
+        compiler = Compiler(TokenIndex(ipc.receive(channel), token_bytes=[]))
+        channel.sendall(ipc.encode(None))
         while True:
-            spec = wire.receive(channel)
+            spec = ipc.receive(channel)
             refusal = None
             signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # whose signal ends the process
             try:
@@ -146,7 +146,7 @@ def main() -> None:
             except Exception:  # the engine's process meets the same fault, and logs it
                 refusal = None
             signal.setitimer(signal.ITIMER_PROF, 0)
-            channel.sendall(wire.encode(refusal))
+            channel.sendall(ipc.encode(refusal))
 
 
 if __name__ == "__main__":

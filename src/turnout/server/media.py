@@ -9,10 +9,10 @@ import aiohttp
 from aiohttp.abc import ResolveResult
 from yarl import URL
 
-from turnout.config.checks import one_line
-from turnout.config.errors import InputError
+from turnout.errors import InputError
 from turnout.server.capacity import Share
 from turnout.server.settings import ServerConfig
+from turnout.validation import one_line
 
 MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)

@@ -4,8 +4,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from turnout.replies.events import TokenEvent
-from turnout.server.wire import Report
+from turnout.outputs.events import TokenEvent
+from turnout.server.ipc import Report
 
 _PER_TOKEN = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 40)
 _SECONDS = tuple(base * 10**power / 1000 for power in range(7) for base in (1, 2.5, 5, 7.5))

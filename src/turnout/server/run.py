@@ -18,17 +18,17 @@ import uvicorn
 import uvloop
 
 from turnout.config.engine import EngineConfig
-from turnout.config.processes import allow_connections
+from turnout.distributed.worker_process import follow_unless_first
+from turnout.process import allow_connections
 from turnout.progress import progress_bar
-from turnout.ranks.followers import follow_unless_first
 from turnout.server.app import make_app
 from turnout.server.browsers import BrowserCheck
-from turnout.server.client import EngineClient
 from turnout.server.connection import Connection
+from turnout.server.engine_client import EngineClient
 from turnout.server.engine_process import EngineProcess
 from turnout.server.media import Downloader
 from turnout.server.metrics import Metrics
-from turnout.server.model import Model
+from turnout.server.served_model import Model
 from turnout.server.settings import ENGINE_TIMEOUT, ServerConfig
 from turnout.server.watchdog import Watchdog
 

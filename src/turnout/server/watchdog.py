@@ -1,6 +1,6 @@
 """Decides from the heartbeats of the engine's process whether the engine hangs."""
 
-from turnout.server.wire import Heartbeat
+from turnout.server.ipc import Heartbeat
 
 _COMPUTING = 0.01  # seconds of CPU time between two heartbeats; a process that only waits uses far less
 _SLACK = 2.0  # seconds, so that the ranks' own watchdog speaks first: it can tell which of them hangs

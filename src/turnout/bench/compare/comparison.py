@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from turnout import validation
 from turnout.bench.compare.contender import Contender
 from turnout.bench.compare.differences import kernel_differences, output_differences
 from turnout.bench.compare.intervals import CONFIDENCE, METRICS, estimate, overall
 from turnout.bench.compare.rounds import Result, run_round
 from turnout.bench.compare.workload import Workload
-from turnout.config import checks
 from turnout.config.engine import EngineConfig
 from turnout.dispatch.report import platform_as_json
 from turnout.dispatch.trial.run import Progress
-from turnout.engine.blueprint import make_blueprint
-from turnout.engine.engine import Engine
+from turnout.engine.core import Engine
+from turnout.engine.setup import make_blueprint
 
 REPORT_VERSION = 1
 DEFAULT_PLAN = "default"
@@ -32,9 +32,9 @@ class Method:
     threshold: float  # the smallest difference that counts, as a share
 
     def __post_init__(self) -> None:
-        checks.integer("--starts", self.starts, 2)  # one has no spread to make an interval from
-        checks.integer("--rounds", self.rounds, 1)
-        checks.number("--threshold", self.threshold, 0, 1)
+        validation.integer("--starts", self.starts, 2)  # one has no spread to make an interval from
+        validation.integer("--rounds", self.rounds, 1)
+        validation.number("--threshold", self.threshold, 0, 1)
 
 
 class Comparison:

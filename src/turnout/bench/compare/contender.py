@@ -2,12 +2,12 @@
 
 from turnout.config.engine import EngineConfig
 from turnout.dispatch.trial.run import Progress
-from turnout.engine.engine import Engine
-from turnout.engine.limits import fit_limits
+from turnout.engine.core import Engine
 from turnout.engine.loading import find_weights
+from turnout.engine.memory import fit_limits
 from turnout.engine.proving import prove
 from turnout.engine.startup import start_engine
-from turnout.pipeline import Pipeline
+from turnout.llm_engine import Pipeline
 
 
 class Contender:

@@ -7,9 +7,9 @@ from time import perf_counter
 from typing import NamedTuple
 
 from turnout.config.sampling import SamplingParams
-from turnout.engine.engine import Engine
+from turnout.engine.core import Engine
+from turnout.outputs.events import NOT_FINITE, TokenEvent
 from turnout.prompts.prompt import Prompt
-from turnout.replies.events import NOT_FINITE, TokenEvent
 
 
 class Result(NamedTuple):

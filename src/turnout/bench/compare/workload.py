@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from turnout import validation
 from turnout.bench.images import image_tokens, why_no_images
-from turnout.config import checks
 from turnout.config.engine import EngineConfig
 from turnout.config.media import KINDS
 from turnout.config.sampling import SamplingParams
-from turnout.dispatch.platform import Platform
-from turnout.engine.blueprint import Blueprint
-from turnout.pipeline import Pipeline
+from turnout.engine.setup import Blueprint
+from turnout.llm_engine import Pipeline
+from turnout.platforms.platform import Platform
 from turnout.prompts.prompt import Prompt
 
 
@@ -25,9 +25,9 @@ class Workload:
     image_size: tuple[int, int] | None = None  # width and height
 
     def __post_init__(self) -> None:
-        checks.integer("--num-prompts", self.num_prompts, 1)
-        checks.integer("--input-len", self.input_len, 1)
-        checks.integer("--output-len", self.output_len, 2)  # or there is no time per output token
+        validation.integer("--num-prompts", self.num_prompts, 1)
+        validation.integer("--input-len", self.input_len, 1)
+        validation.integer("--output-len", self.output_len, 2)  # or there is no time per output token
 
     @classmethod
     def usual(cls, platform: Platform) -> "Workload":

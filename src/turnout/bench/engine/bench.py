@@ -16,11 +16,11 @@ from turnout.dispatch.disturbance import Monitor
 from turnout.dispatch.report import platform_as_json, value_as_json
 from turnout.dispatch.timing import Ceilings, measure_ceilings, summarise
 from turnout.dispatch.trial.run import Progress
-from turnout.engine.blueprint import make_blueprint
-from turnout.engine.limits import Limits, fit_limits
+from turnout.distributed.devices import open_for
+from turnout.distributed.rank_info import find_place
+from turnout.engine.memory import Limits, fit_limits
+from turnout.engine.setup import make_blueprint
 from turnout.llm import LLM
-from turnout.ranks.devices import open_for
-from turnout.ranks.place import find_place
 
 REPORT_VERSION = 1
 _PATIENCE = 120  # seconds of work that start without a warning

@@ -7,8 +7,8 @@ from typing import Any
 from turnout.bench.engine.workloads import Workload, standard_settings
 from turnout.bench.images import image_tokens, why_no_images
 from turnout.config.engine import EngineConfig
-from turnout.engine.blueprint import Blueprint
-from turnout.engine.limits import Limits, fit_limits
+from turnout.engine.memory import Limits, fit_limits
+from turnout.engine.setup import Blueprint
 
 
 def fit_settings(blueprint: Blueprint, given: Mapping[str, Any], size: str, free: int) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import replace
 
 from turnout.bench.engine.workloads import Call, Step
-from turnout.dispatch.contest import Need
+from turnout.dispatch.candidates import Need
 from turnout.dispatch.op import Cost
 from turnout.dispatch.timing import Ceilings
-from turnout.engine.blueprint import Blueprint
+from turnout.engine.setup import Blueprint
 from turnout.models.decoder import Decoder
 from turnout.ops.attention.op import ATTENTION, SAMPLE_CONTEXT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE

@@ -15,7 +15,7 @@ import aiohttp
 from turnout.bench.serving.outcome import Outcome, StreamReader, error_message
 from turnout.bench.serving.sse import EventParser
 from turnout.bench.serving.workload import Request
-from turnout.config.checks import one_line
+from turnout.validation import one_line
 
 _CONNECT_SECONDS, _MODELS_SECONDS, _SILENCE_SECONDS = 60, 10, 6 * 3600
 _IDLE_SECONDS = 2  # uvicorn hangs up after five, and a request sent at that moment would fail

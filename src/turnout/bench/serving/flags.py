@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from turnout.config import checks
+from turnout import validation
 
 DATASETS = ("random", "random-mm", "sharegpt", "custom", "hf")
 METRICS = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
@@ -121,22 +121,22 @@ def _numeric(text: str, kind: type) -> object:
 
 
 def _integer(low: int, high: float = math.inf) -> Callable[[str], Any]:
-    return _parser(lambda text: checks.integer("it", _numeric(text, int), low, high))
+    return _parser(lambda text: validation.integer("it", _numeric(text, int), low, high))
 
 
 def _number(low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    return _parser(lambda text: checks.number("it", _numeric(text, float), low, high))
+    return _parser(lambda text: validation.number("it", _numeric(text, float), low, high))
 
 
 @_parser
 def _rate(text: str) -> float:
     value = _numeric(text, float)
-    return math.inf if value == math.inf else checks.positive("unless it is inf, it", value)
+    return math.inf if value == math.inf else validation.positive("unless it is inf, it", value)
 
 
 @_parser
 def _custom_length(text: str) -> int:
-    return -1 if text == "-1" else checks.integer("unless it is -1, it", _numeric(text, int), 1)
+    return -1 if text == "-1" else validation.integer("unless it is -1, it", _numeric(text, int), 1)
 
 
 @_parser
@@ -166,7 +166,7 @@ def _ratios(text: str) -> tuple[float, float]:
     ratios = _object(text) if "{" in text else dict.fromkeys(("input", "output"), _numeric(text, float))
     if set(ratios) != {"input", "output"}:
         raise ValueError('it must have the keys "input" and "output"')
-    pair = checks.number("a ratio", ratios["input"], 0, 1), checks.number("a ratio", ratios["output"], 0, 1)
+    pair = validation.number("a ratio", ratios["input"], 0, 1), validation.number("a ratio", ratios["output"], 0, 1)
     if 1 in pair:
         raise ValueError("a ratio must be below 1; 0 gives fixed lengths")
     return pair
@@ -176,8 +176,8 @@ def _ratios(text: str) -> tuple[float, float]:
 def _image_limit(text: str) -> int:
     limits = _object(text)
     for medium in limits:
-        checks.one_of("the medium", medium, ("image", "video"))  # any limit on video is kept, as none is sent
-    return checks.integer('"image"', limits.get("image", 255), 0)
+        validation.one_of("the medium", medium, ("image", "video"))  # any limit on video is kept, as none is sent
+    return validation.integer('"image"', limits.get("image", 255), 0)
 
 
 @_parser
@@ -189,10 +189,12 @@ def _buckets(text: str) -> dict[tuple[int, int], float]:
         raise ValueError(f"{text!r} must look like {{(768, 1024, 1): 1.0}}") from error
     sizes = {}
     for height, width, frames, weight in buckets:
-        if checks.number("a weight", weight, 0):
+        if validation.number("a weight", weight, 0):
             if frames != 1:
                 raise ValueError(f"{(height, width, frames)} is not one frame, and video is not supported")
-            sizes[checks.integer("a height", height, 1, 16384), checks.integer("a width", width, 1, 16384)] = weight
+            sizes[validation.integer("a height", height, 1, 16384), validation.integer("a width", width, 1, 16384)] = (
+                weight
+            )
     if not sizes:
         raise ValueError("no bucket has a weight above 0")
     return sizes
@@ -200,16 +202,16 @@ def _buckets(text: str) -> dict[tuple[int, int], float]:
 
 @_parser
 def _metrics(text: str) -> list[str]:
-    return [checks.one_of("the metric", name.strip(), METRICS) for name in text.split(",")]
+    return [validation.one_of("the metric", name.strip(), METRICS) for name in text.split(",")]
 
 
 @_parser
 def _percentiles(text: str) -> list[float]:
-    return [checks.number("a percentile", _numeric(part, float), 0, 100) for part in text.split(",")]
+    return [validation.number("a percentile", _numeric(part, float), 0, 100) for part in text.split(",")]
 
 
 @_parser
 def _objective(text: str) -> tuple[str, float]:
     name, _, limit = text.partition(":")
-    checks.one_of("the metric", name, ("ttft", "tpot", "e2el"))
-    return name, checks.number(f"{name}'s limit in milliseconds", _numeric(limit, float), 0)
+    validation.one_of("the metric", name, ("ttft", "tpot", "e2el"))
+    return name, validation.number(f"{name}'s limit in milliseconds", _numeric(limit, float), 0)

@@ -8,10 +8,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from turnout import validation
 from turnout.bench.serving.json_rows import Row, read_rows
 from turnout.bench.serving.rows import blamed, conversation_request, make_request, prompt_text, shuffled, templated
 from turnout.bench.serving.workload import Request, Workload
-from turnout.config import checks
 from turnout.prompts.tokenizer import Tokenizer
 
 
@@ -35,7 +35,7 @@ _IMAGE_OUTPUT_LEN, _TEXT_OUTPUT_LEN = 128, 256
 
 
 def hf_requests(workload: Workload, tokenizer: Tokenizer | None) -> Generator[Request]:
-    name = checks.one_of("--hf-name", workload.hf_name, _KNOWN) if workload.hf_name else str(workload.dataset_path)
+    name = validation.one_of("--hf-name", workload.hf_name, _KNOWN) if workload.hf_name else str(workload.dataset_path)
     layout = _KNOWN.get(name.rstrip("/"), _Layout())
     with closing(_rows(workload, layout)) as rows:
         for row in rows:
@@ -85,7 +85,7 @@ def _rows(workload: Workload, layout: _Layout) -> Generator[Row]:
         for number, fields in enumerate(rows.shuffle(seed=workload.seed) if workload.shuffle else rows, 1):
             yield Row(f"{name}, row {number}{order}", fields)
     except Exception as error:  # they come from the library, Arrow, HTTP and Pillow, and share no base class
-        raise ValueError(f"cannot read the data set {name}: {checks.one_line(error) or repr(error)}") from error
+        raise ValueError(f"cannot read the data set {name}: {validation.one_line(error) or repr(error)}") from error
 
 
 def _import_datasets() -> Any:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Generator
 from contextlib import suppress
 
+from turnout import validation
 from turnout.bench.serving.json_rows import Row, read_rows
 from turnout.bench.serving.rows import (
     blamed,
@@ -15,7 +16,6 @@ from turnout.bench.serving.rows import (
     templated,
 )
 from turnout.bench.serving.workload import Request, Workload
-from turnout.config import checks
 from turnout.prompts.tokenizer import Tokenizer
 
 _CUSTOM_OUTPUT_LEN = 256
@@ -50,4 +50,4 @@ def _output_tokens(row: Row) -> int:
     if isinstance(value, str) or (isinstance(value, float) and value.is_integer()):  # as tables are exported
         with suppress(ValueError):
             value = int(value)
-    return checks.integer('"output_tokens"', value, 1)
+    return validation.integer('"output_tokens"', value, 1)

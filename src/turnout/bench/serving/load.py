@@ -14,7 +14,7 @@ import numpy as np
 
 from turnout.bench.serving.client import Endpoint, send
 from turnout.bench.serving.outcome import Outcome
-from turnout.config.processes import allow_connections
+from turnout.process import allow_connections
 
 _MOST_BUSY = 0.9
 logger = logging.getLogger(__name__)

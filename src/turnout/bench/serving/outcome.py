@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from turnout.bench.serving.sse import Event
-from turnout.config.checks import one_line
+from turnout.validation import one_line
 
 
 class Chunk(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 
 from turnout.bench.serving.json_rows import Row
 from turnout.bench.serving.workload import Request, Workload, jpeg_url
+from turnout.multimodal.image_source import ImageSource
 from turnout.prompts.chat import check_text
-from turnout.prompts.image_source import ImageSource
 from turnout.prompts.tokenizer import Tokenizer
 
 # vLLM's limits on a conversation, in tokens. With the same ones, a seed picks the same rows.

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import Kernel, reference_kernel
 from turnout.dispatch.layout import in_layout, sample_in
 from turnout.dispatch.op import Op
-from turnout.dispatch.torch_calls import tensors
 from turnout.dispatch.trial.guards import Guards, copied, same_bits, share_memory, whole
+from turnout.platforms.device import Device
+from turnout.platforms.torch_calls import tensors
 
 _TIMES_OWN_ERROR = 4  # the reference rounds once; a kernel may round its operands and partial sums too
 _LEAST_ROUNDING = 1e-4  # for float32, whose long sums differ with their order. TF32 is worse, and fails.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from turnout.config import processes
+from turnout import process
 from turnout.dispatch import failures
 from turnout.dispatch.disturbance import seconds_held_up
 from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
@@ -49,7 +49,7 @@ class Child:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
-            self._process = processes.start_module(
+            self._process = process.start_module(
                 "turnout.dispatch.trial.worker", theirs.fileno(), self._log, _BRIEF_SPIN
             )
         self._send(setup)
@@ -98,10 +98,10 @@ class Child:
         return max(self._compiled - before, 0.0)
 
     def kill(self) -> None:
-        processes.kill(self._process)
+        process.kill(self._process)
 
     def close(self) -> None:
-        processes.end(self._process)
+        process.end(self._process)
         self.connection.close()
         self._log.close()
 
@@ -164,7 +164,7 @@ class Child:
         return os.pread(descriptor, _OUTPUT_BYTES, start).decode(errors="replace").strip()
 
     def _death(self) -> Failed:
-        cause, provider = processes.cause_of_death(self._process), self._running.provider
+        cause, provider = process.cause_of_death(self._process), self._running.provider
         if cause == "SIGKILL" and _oom_kills() > self._oom_kills:
             return Failed(provider, "ran the host out of memory", passing=True, fatal=True)
         last = self._output()[-300:].rpartition("\n")[2]

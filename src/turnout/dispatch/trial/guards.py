@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from turnout.dispatch.torch_calls import UNFILLED, tensors
+from turnout.platforms.torch_calls import UNFILLED, tensors
 
 _GUARD = 64 << 10  # bytes
 _MOST_HELD = 1 << 30  # of results along the way, which would otherwise be freed

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.disturbance import MOST_LOST, Disturbance
-from turnout.dispatch.platform import Platform
+from turnout.platforms.platform import Platform
 
 
 class Setup(NamedTuple):

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 
-from turnout.config.host import host_memory, usable_cores
-from turnout.dispatch.platform import Platform
 from turnout.dispatch.trial.child import Child
 from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
+from turnout.platforms.host import host_memory, usable_cores
+from turnout.platforms.platform import Platform
 
 _TICK = 0.5  # seconds
 _MOST_CHILDREN, _DEVICE_BYTES_EACH, _HOST_BYTES_EACH = 12, 6 << 30, 3 << 30

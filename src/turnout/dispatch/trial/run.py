@@ -9,16 +9,16 @@ from dataclasses import replace
 from typing import Any
 
 from turnout.dispatch import disturbance
+from turnout.dispatch.candidates import MOST_IN_GRAPH, Contest
 from turnout.dispatch.catalog import Catalog
-from turnout.dispatch.contest import MOST_IN_GRAPH, Contest
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.plan import Plan
-from turnout.dispatch.platform import Platform
 from turnout.dispatch.trial import toolchain
 from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
 from turnout.dispatch.trial.pool import NoChild, Pool
 from turnout.dispatch.trial.store import Store
 from turnout.dispatch.verdict import Verdict
+from turnout.platforms.platform import Platform
 
 Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
 _Key = tuple[str, Any]  # a kernel's name, and a spec

@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from turnout.dispatch import cache
+from turnout.dispatch import disk_cache
 from turnout.dispatch.hashing import digest, identity
 from turnout.dispatch.kernel import Kernel
-from turnout.dispatch.platform import Platform
 from turnout.dispatch.report import value_as_json
 from turnout.dispatch.trial import toolchain
 from turnout.dispatch.verdict import Timing, Verdict
+from turnout.platforms.platform import Platform
 
 STORE_VERSION = 1
 
@@ -26,7 +26,7 @@ class Store:
     def read(self, kernel: Kernel, spec: Any) -> Verdict:
         """An empty verdict if there is none."""
         key = self._key(kernel, spec)
-        for content in cache.read(f"verdicts/{key}.json"):
+        for content in disk_cache.read(f"verdicts/{key}.json"):
             with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
                 entry = json.loads(content)
                 if (entry["version"], entry["key"]) == (STORE_VERSION, key) and (verdict := self._parse(entry)):
@@ -47,7 +47,7 @@ class Store:
             "errors": verdict.errors,
             "timings": verdict.timings,
         }
-        cache.write(f"verdicts/{key}.json", json.dumps(entry).encode())
+        disk_cache.write(f"verdicts/{key}.json", json.dumps(entry).encode())
 
     def _key(self, kernel: Kernel, spec: Any) -> str:
         return digest(identity(kernel, spec, self.platform), self._tools if kernel.libraries else None)

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from turnout.config import processes
+from turnout import process
 from turnout.dispatch import failures
-from turnout.dispatch.backends import open_device
 from turnout.dispatch.kernel import REFERENCE
 from turnout.dispatch.op import Op
+from turnout.dispatch.trial.benchmark import Disturbed, Racer
 from turnout.dispatch.trial.check import Expected, Fault, check
 from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
-from turnout.dispatch.trial.race import Disturbed, Racer
+from turnout.platforms.backends import open_device
 
 _TIMES_REFERENCE, _TIMES_FLOOR = 20, 200  # how much slower than these a kernel may be before it counts as hung
 
@@ -85,7 +85,7 @@ class Worker:
 
 
 def main() -> None:
-    processes.end_with_parent()
+    process.end_with_parent()
     with contextlib.suppress(ValueError, OSError):  # a crash here is expected, and its core would take gigabytes
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.register(signal.SIGUSR1)  # the parent asks where a child that hangs is

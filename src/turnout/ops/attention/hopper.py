@@ -2,12 +2,12 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
 from turnout.ops.attention.triton import shape_for
 from turnout.ops.launch import Next, expect_aligned, hopper_kernel, options
+from turnout.platforms.device import Device
 
 ROWS = 128  # 64 for each group of warps that computes
 

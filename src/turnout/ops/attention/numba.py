@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
 from turnout.ops.cpu.launch import address, launcher, numba_kernel, padded
 from turnout.ops.launch import FLOATS
+from turnout.platforms.device import Device
 
 KEYS = 64  # that are widened together, and stay in the L1 cache
 ROWS = 96  # in a task of a prompt; a row is one head of one query

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import ceil_div, expect, expect_if
 from turnout.ops.samples import add_outliers
+from turnout.platforms.device import Device
 
 SAMPLE_CONTEXT = 1024  # tokens in each sequence of a decode sample
 _SCORES_AT_ONCE = 1 << 25

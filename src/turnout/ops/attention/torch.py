@@ -3,12 +3,12 @@
 import torch
 from torch.nn.functional import embedding, pad
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, by_sequence
 from turnout.ops.launch import FLOATS
 from turnout.ops.sdpa import fused_attention
+from turnout.platforms.device import Device
 
 _GATHERED_AT_ONCE = 1 << 22  # values; past this, a call for each sequence costs little beside its work
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
 from turnout.ops.launch import FLOATS, Next, options, pipeline_stages, power_of_two, triton_kernel
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from turnout.dispatch import cache
+from turnout.dispatch import disk_cache
 from turnout.dispatch.hashing import digest, source_hash
 
 _LOCK = threading.Lock()
@@ -44,7 +44,7 @@ def load_worker(source: str, *variant: str) -> int:
             code = _read(name)
             if code is None:
                 code = _compile(source, variant)
-                cache.write(name, hashlib.sha256(code).digest() + code)
+                disk_cache.write(name, hashlib.sha256(code).digest() + code)
             _engines[source, *variant] = _link(code)
         return int(_engines[source, *variant].get_function_address("worker"))
 
@@ -120,5 +120,5 @@ def _machine(cpu: str = "", features: str = "") -> Any:
 
 def _read(name: str) -> bytes | None:
     """An entry starts with its checksum. A damaged one is a miss."""
-    intact = (entry for entry in cache.read(name) if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST])
+    intact = (entry for entry in disk_cache.read(name) if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST])
     return next((entry[_DIGEST:] for entry in intact), None)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from turnout.dispatch.host_graph import recording
 from turnout.dispatch.kernel import Kernel
 from turnout.ops.cpu.cache import load_worker
 from turnout.ops.cpu.program import Program
 from turnout.ops.launch import ceil_div
+from turnout.platforms.cpu_graph import recording
 
 MOST_LANES = 16  # in a vector, on any processor
 _TASK_VALUES = 4096  # fewer are done before another thread could fetch them

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.samples import random_weight
+from turnout.platforms.device import Device
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from turnout.config.checks import listed
 from turnout.ops.launch import FLOATS
+from turnout.validation import listed
 
 _ALIGNMENT = 16  # bytes, as in the trial. Vendors' kernels need it, and Triton compiles other code without it.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from turnout.config import checks
+from turnout import validation
 from turnout.dispatch.overrides import VARIABLE, read_overrides
 from turnout.ops.catalog import installed_catalog
 
@@ -23,7 +23,7 @@ class Layer(torch.nn.Module):
         if not isinstance(kernels, str):
             raise ValueError(f"kernels must be a string such as 'rope=triton,-aiter', not {kernels!r}")
         _check_names(kernels)
-        own = dict(version=SETTINGS_VERSION, kernels=kernels, trial=checks.boolean("trial", trial))
+        own = dict(version=SETTINGS_VERSION, kernels=kernels, trial=validation.boolean("trial", trial))
         self._settings = json.dumps(own | fields)
 
     def _amend(self, **fields: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.config import checks
+from turnout import validation
 from turnout.dispatch.report import plan_as_json
 from turnout.ops.library.arguments import check, dense, rows
 from turnout.ops.library.layer import Layer, as_parameter, read_settings
@@ -36,7 +36,7 @@ class Linear(Layer):
         trial: bool = True,
     ) -> None:
         if activation is not None:
-            checks.one_of("activation", activation, _ACTIVATIONS)
+            validation.one_of("activation", activation, _ACTIVATIONS)
         super().__init__(kernels, trial, activation=activation)
         check("weight", weight, ("outputs", "inputs"))
         if not weight.numel():

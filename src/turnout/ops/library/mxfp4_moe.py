@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from turnout.config import checks
+from turnout import validation
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.once import warn_once
 from turnout.dispatch.report import plan_as_json, value_as_json
@@ -110,11 +110,11 @@ def _read_spec(gate_up: Sequence[Tensor], down: Sequence[Tensor], top_k: int, li
     spec = MoeSpec(
         dtype=down[2].dtype,
         experts=experts,
-        top_k=checks.integer("top_k", top_k, 1, experts),
-        hidden=checks.integer("the hidden size", hidden, GROUP),
-        inner=checks.integer("the inner size", groups * GROUP, GROUP),
-        limit=checks.positive("limit", limit),
-        alpha=checks.number("alpha", alpha),
+        top_k=validation.integer("top_k", top_k, 1, experts),
+        hidden=validation.integer("the hidden size", hidden, GROUP),
+        inner=validation.integer("the inner size", groups * GROUP, GROUP),
+        limit=validation.positive("limit", limit),
+        alpha=validation.number("alpha", alpha),
     )
     for (name, (outputs, inputs)), (blocks, scales, bias) in zip(spec.shapes.items(), (gate_up, down), strict=True):
         check(f"{name}'s blocks", blocks, (experts, outputs, inputs // GROUP, GROUP // 2), (torch.uint8,), device)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from turnout.config.checks import listed
-from turnout.dispatch.device import Device
 from turnout.dispatch.plan import Plan
 from turnout.ops.library.planning import apart, is_capturing
+from turnout.platforms.device import Device
+from turnout.validation import listed
 
 
 class Planned:

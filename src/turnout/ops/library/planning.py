@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from turnout.config.switches import read_switches
+from turnout.config.vllm_switches import read_switches
 from turnout.dispatch import advice
-from turnout.dispatch.backends import detect, open_device
-from turnout.dispatch.contest import Contest, Largest, Need, make_contests
-from turnout.dispatch.device import Device
+from turnout.dispatch.candidates import Contest, Largest, Need, make_contests
 from turnout.dispatch.once import warn_once
 from turnout.dispatch.op import Op
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.trial.run import try_plan
 from turnout.ops.catalog import installed_catalog
+from turnout.platforms.backends import detect, open_device
+from turnout.platforms.device import Device
 
 T = TypeVar("T")
 _MOST_TOKENS, _MOST_ON_CPU, _LEAST_TOKENS = 8192, 1024, 256  # for the largest call that is tried

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.config import checks
+from turnout import validation
 from turnout.config.rope import Frequencies, read_rope
 from turnout.dispatch.report import plan_as_json
 from turnout.ops.library.arguments import check, dense, is_aligned
@@ -47,8 +47,11 @@ class Rope(Layer):
         kernels: str | None = None,
         trial: bool = True,
     ) -> None:
-        head_dim, given = checks.integer("head_dim", head_dim, 2), checks.mapping("rope_parameters", rope_parameters)
-        checks.without_effect(given, {}, _PLAIN + _SCALING)
+        head_dim, given = (
+            validation.integer("head_dim", head_dim, 2),
+            validation.mapping("rope_parameters", rope_parameters),
+        )
+        validation.without_effect(given, {}, _PLAIN + _SCALING)
         rope = read_rope({"rope_parameters": given}, head_dim, max_length=0)  # so no length is taken for granted
         if rope.frequencies.type == "default" and (unused := [key for key in _SCALING if given.get(key) is not None]):
             raise ValueError(f"{unused[0]} has no effect without a rope_type that scales, such as yarn")
@@ -59,8 +62,8 @@ class Rope(Layer):
             kernels,
             trial,
             head_dim=head_dim,
-            adjacent=checks.boolean("adjacent", adjacent),
-            norm_eps=checks.positive("eps", eps) if normed else None,
+            adjacent=validation.boolean("adjacent", adjacent),
+            norm_eps=validation.positive("eps", eps) if normed else None,
             **dataclasses.asdict(rope),
         )
         self.register_parameter("q_norm", as_parameter(q_norm))

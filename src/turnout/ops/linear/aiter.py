@@ -6,11 +6,11 @@ import inspect
 import torch
 from packaging.version import InvalidVersion, Version
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
 from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 _MODULES = ("aiter.ops.triton.gemm.basic.gemm_a16w16", "aiter.ops.triton.gemm_a16w16")  # from 0.1.10, and before
 # The most tokens for which AITER may choose each of its tile settings.

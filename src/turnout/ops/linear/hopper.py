@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, ANY_COUNT
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
 from turnout.ops.launch import Next, ceil_div, expect_aligned, hopper_kernel, options, power_of_two
 from turnout.ops.linear.op import ACTIVATIONS, LINEAR, LinearSpec, check_arguments
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 _WIDTHS = (16, 32, 64)  # tokens, for decoding
 _RING_BYTES = 192 << 10  # which leaves room for the results, and none for a second program

@@ -2,14 +2,14 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, ANY_COUNT
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
 from turnout.ops.cpu.launch import address, launcher, numba_kernel
 from turnout.ops.cpu.product import Job, multiply
 from turnout.ops.launch import FLOATS
 from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 
 def build(spec: LinearSpec, device: Device) -> Function:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.nn.functional import gelu, silu
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import expect, expect_if
 from turnout.ops.samples import random_weight, with_outliers
+from turnout.platforms.device import Device
 
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "swiglu")
 _GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}

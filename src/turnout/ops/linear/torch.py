@@ -2,11 +2,11 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS
 from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.platforms.device import Device
 
 # Of a 16-bit weight, at one time. PyTorch's product rearranges x for each piece, so pieces should be large, but from
 # 32 MiB glibc takes fresh pages for every allocation.

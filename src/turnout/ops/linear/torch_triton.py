@@ -2,12 +2,12 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, Next, ceil_div, options, triton_kernel
 from turnout.ops.linear import torch as plain
 from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.platforms.device import Device
 
 TILE = 1024  # with four warps, one 16-byte load of 16-bit values for each thread
 

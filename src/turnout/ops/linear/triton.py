@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
 from turnout.ops.launch import FLOATS, Next, ceil_div, options, pipeline_stages, power_of_two, triton_kernel
 from turnout.ops.linear.op import ACTIVATIONS, LINEAR, LinearSpec, check_arguments
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 MOST_TOKENS = 64
 _FEW_OUTPUTS = 128  # as in a router

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 
 from turnout.dispatch.kernel import ANY, Kernel
-from turnout.dispatch.platform import Platform
 from turnout.ops.mxfp4_moe.flashinfer_cache import sm90_slow_build
 from turnout.ops.mxfp4_moe.flashinfer_calls import build_cutlass, build_trtllm
 from turnout.ops.mxfp4_moe.flashinfer_layout import SM90_LAYOUT, SM100_LAYOUT, SM120_LAYOUT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
+from turnout.platforms.platform import Platform
 
 # E4M3 rounds a value by at most 2 ** -4 of itself, and three factors of each product are rounded: the gate and the up
 # projection through their input, and then the input of the down projection.

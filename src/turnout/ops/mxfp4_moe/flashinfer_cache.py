@@ -5,7 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from turnout.dispatch.platform import Platform
+from turnout.platforms.platform import Platform
 
 GENERIC_MODULE = "fused_moe_90"
 H100_MODULE = "fused_moe_90_h100_prebuilt_d"

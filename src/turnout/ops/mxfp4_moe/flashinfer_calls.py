@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Function
 from turnout.ops.launch import expect
 from turnout.ops.mxfp4_moe.flashinfer_layout import CUTLASS_ALIGNMENT, TRTLLM_ALIGNMENT, padded
 from turnout.ops.mxfp4_moe.format import Projection
 from turnout.ops.mxfp4_moe.op import MoeSpec, route
+from turnout.platforms.device import Device
 
 _TOP_K_THEN_SOFTMAX = 1  # RoutingMethodType.Renormalize, in which the lower expert wins a tie
 _FP8 = torch.float8_e4m3fn  # TensorRT-LLM's kernels want every scale under this name, although the bytes are E8M0

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
 from turnout.ops.launch import Next, ceil_div, options, power_of_two
 from turnout.ops.mxfp4_moe.format import GROUP, Projection
 from turnout.ops.mxfp4_moe.op import MoeSpec, check_arguments
+from turnout.platforms.platform import Platform
 
 
 class Tiles(NamedTuple):

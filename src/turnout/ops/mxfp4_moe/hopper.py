@@ -2,13 +2,13 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import triton_kernel
 from turnout.ops.mxfp4_moe.grouped import WITHOUT_TENSOR_CORES, Strategy, Tiles, grouped_moe, most_tokens
 from turnout.ops.mxfp4_moe.hopper_layout import LAYOUT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
+from turnout.platforms.device import Device
 
 # The fastest on an H100 for gpt-oss. Up to 8 tokens wide they use mma instructions, and from 16 wgmma.
 STRATEGIES = (

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, launcher, numba_kernel
@@ -11,6 +10,7 @@ from turnout.ops.cpu.product import Job, multiply
 from turnout.ops.launch import FLOATS
 from turnout.ops.mxfp4_moe.format import Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec, check_arguments, route
+from turnout.platforms.device import Device
 
 _MOST_TOKENS = 1024  # at one time: gpt-oss's slots then take 94 MB
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import expect
 from turnout.ops.mxfp4_moe.format import GROUP, Projection, unpack
 from turnout.ops.samples import add_outliers, random_weight
+from turnout.platforms.device import Device
 
 _UNPACKED_VALUES = 1 << 21  # of a weight, at one time
 

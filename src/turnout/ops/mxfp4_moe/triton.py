@@ -2,14 +2,14 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
 from turnout.ops.launch import FLOATS, triton_kernel
 from turnout.ops.mxfp4_moe.format import GROUP
 from turnout.ops.mxfp4_moe.grouped import WITHOUT_TENSOR_CORES, Strategy, Tiles, grouped_moe, most_tokens
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 # The fastest on an H100. Tiles are at least 16 wide, which AMD's matrix cores need.
 _STRATEGIES = (

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, by_rows, launcher, numba_kernel
 from turnout.ops.launch import FLOATS
 from turnout.ops.norm.op import NORM, NormSpec, check_arguments
+from turnout.platforms.device import Device
 
 
 class Job(NamedTuple):

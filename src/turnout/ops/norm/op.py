@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import expect, expect_if
 from turnout.ops.samples import with_outliers
+from turnout.platforms.device import Device
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,11 +2,11 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, Next, options, power_of_two, triton_kernel
 from turnout.ops.norm.op import NORM, NormSpec, check_arguments
+from turnout.platforms.device import Device
 
 
 def build(spec: NormSpec, device: Device) -> Function:

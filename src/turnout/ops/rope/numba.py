@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, by_rows, launcher, numba_kernel, padded
 from turnout.ops.launch import FLOATS
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_arguments
+from turnout.platforms.device import Device
 
 
 class Heads(NamedTuple):

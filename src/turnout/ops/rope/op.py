@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.config.rope import Frequencies
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import expect
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
 from turnout.ops.samples import add_outliers
+from turnout.platforms.device import Device
 
 _LONGEST_CONTEXT = 262_144  # Qwen3-VL's
 

@@ -6,12 +6,12 @@ a row for each of its own positions, and passes row numbers in their place.
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, ANY_COUNT, Kernel
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
 from turnout.ops.rope.op import ROPE, RopeSpec, check_positions
+from turnout.platforms.device import Device
 
 _ATLAS_A2 = tuple(f"ascend910b{model}" for model in ("1", "2", "2c", "3", "4", "4-1"))
 _ATLAS_A3 = tuple(f"ascend910_93{model}" for model in (62, 63, 72, 81, 82, 91, 92))

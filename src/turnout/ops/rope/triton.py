@@ -2,12 +2,12 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, Next, ceil_div, options, power_of_two, triton_kernel
 from turnout.ops.rope.frequencies import inverse_frequencies
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_arguments
+from turnout.platforms.device import Device
 
 # Measured on an H100.
 HEADS_PER_PROGRAM = 8

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, launcher, numba_kernel, padded
 from turnout.ops.launch import FLOATS, expect
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
+from turnout.platforms.device import Device
 
 
 class Job(NamedTuple):

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.platforms.device import Device
 
 NO_TOKEN = -1
 _KINDS_WITH_FLOAT64 = ("cpu", "cuda", "rocm")  # Intel's Arc A-series and Ascend have none

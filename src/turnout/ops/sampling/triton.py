@@ -2,11 +2,11 @@
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, Next, ceil_div, expect, options, power_of_two, triton_kernel
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
+from turnout.platforms.device import Device
 
 # Measured on an H100.
 TILE = 4096

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.samples import add_outliers
+from turnout.platforms.device import Device
 
 _SCORES_AT_ONCE = 1 << 25
 _CUTS = (12, 0, 1, 28)  # rows that awkward arguments split off each run in turn

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS
 from turnout.ops.sdpa import fused_attention
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+from turnout.platforms.device import Device
 
 
 def build(spec: VisionAttentionSpec, device: Device) -> Function:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from turnout.dispatch.device import Device
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.dispatch.platform import Platform
 from turnout.ops.launch import FLOATS, Next, expect, options, power_of_two, triton_kernel
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 _LEAST = 16  # that a side of a matrix product may be
 _TABLES_KEPT = 4

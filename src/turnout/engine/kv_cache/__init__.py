@@ -1,0 +1,1 @@
+"""The paged KV cache: its shape, its blocks and the prefix cache."""

@@ -1,0 +1,154 @@
+"""All that can be settled from a model's config alone: its dtype, its weights' shapes and its plan."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from turnout.checkpoint.files import ModelFiles
+from turnout.config.allowed_media import AllowedMedia, allowed_media
+from turnout.config.engine import EngineConfig
+from turnout.config.model import ModelConfig, read_model_config
+from turnout.config.vllm_switches import Switch, read_switches
+from turnout.dispatch.candidates import Largest
+from turnout.dispatch.layout import Layout
+from turnout.dispatch.op import Function
+from turnout.dispatch.overrides import Overrides, read_overrides
+from turnout.dispatch.pinned import pin
+from turnout.dispatch.plan import Plan, make_plan
+from turnout.distributed.devices import detect_for, devices_found
+from turnout.distributed.group import Group
+from turnout.distributed.plan_sync import agreed
+from turnout.distributed.rank_info import Place
+from turnout.engine.media_encoder import Towers
+from turnout.engine.precision import Precision, choose_precision
+from turnout.engine.sampler import sampling_ops, scored_at_once
+from turnout.layers.builder import Builder
+from turnout.layers.sharding import Ranks, possible_counts
+from turnout.models.audio import AudioTower
+from turnout.models.decoder import Decoder
+from turnout.models.vision import VisionTower
+from turnout.ops.catalog import installed_catalog
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
+from turnout.prompts.prompt import Tower
+from turnout.validation import listed
+
+
+class Parts(NamedTuple):
+    """Everything that asks a Builder for an op or a weight."""
+
+    decoder: Decoder
+    sampling: dict[torch.dtype, Function]
+    towers: Towers
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: EngineConfig
+    files: ModelFiles
+    model: ModelConfig
+    media: AllowedMedia
+    survey: Builder  # which has listed the model's needs, and holds no memory
+    switches: list[Switch]
+    overrides: Overrides
+    plan: Plan
+
+    @property
+    def wants_graphs(self) -> bool:
+        return self.plan.platform.graphs and not self.config.enforce_eager
+
+    @property
+    def padding(self) -> dict[Layout, int]:
+        """The bytes that each of the plan's layouts adds to the weights."""
+        added: Counter[Layout] = Counter()
+        for op, spec, _ in self.survey.arrangeable:
+            if layout := self.plan.layout(op, spec):
+                added[layout] += layout.extra_bytes(spec)
+        return +added
+
+    def without(self, layout: Layout, reason: str) -> "Blueprint":
+        """Planned again, with no kernel that reads this layout."""
+        return replace(self, plan=self.plan.without(layout, reason))
+
+    def untied(self) -> "Blueprint":
+        """Returns the blueprint with a head of its own. That takes more memory, and the same plan."""
+        model = replace(self.model, tied_embeddings=False)
+        survey = replace(self.survey, needs=[], slots={}, arrangeable=[])
+        build_parts(survey, model, self.media)
+        return replace(self, model=model, survey=survey)
+
+    def agreed(self, group: Group, device: Device) -> "Blueprint":
+        """With a plan whose kernels every rank can run, and has loaded."""
+        with device.current():
+            return replace(self, plan=agreed(self.plan, group, device))
+
+    @property
+    def kv_heads(self) -> int:
+        """Of one rank."""
+        return self.survey.ranks.heads(self.model)[1].width
+
+
+def usual_batch(platform: Platform) -> Largest:
+    """What the limits are if the user sets none and memory allows."""
+    if platform.kind == "cpu":
+        return Largest(tokens=1024, sequences=64)
+    return Largest(8192 if platform.memory > 39 << 30 else 2048, 256 if platform.memory > 20 << 30 else 128)
+
+
+def build_parts(builder: Builder, model: ModelConfig, media: AllowedMedia) -> Parts:
+    decoder, sampling = Decoder(builder, model), sampling_ops(builder, model.vocab_size)
+    towers: dict[Tower, VisionTower | AudioTower] = {}
+    if media.vision:
+        towers["vision"] = VisionTower(builder, media.vision, model.hidden_size)
+    if media.audio:
+        towers["audio"] = AudioTower(builder, media.audio, model.hidden_size)
+    return Parts(decoder, sampling, towers)
+
+
+def make_blueprint(config: EngineConfig, platform: Platform | None = None, place: Place | None = None) -> Blueprint:
+    """Its plan goes by the kernels' declarations, or by the plan file. `engine/proving.py` puts it to the trial.
+
+    With no `place` it is the first rank's, whether or not there are devices for the others.
+    """
+    catalog, switches = installed_catalog(), read_switches(config.compilation_config)
+    overrides = read_overrides(config.kernels, catalog, switches)
+    own = place or Place.first(config.tensor_parallel_size)
+    platform = platform or detect_for(own, config.device, catalog.libraries)
+    files = ModelFiles.find(config.model, config.revision)
+    model, ranks = read_model_config(files), Ranks(own.rank, own.count)
+    if config.quantization and not model.experts:
+        raise ValueError(f"quantization is {config.quantization}, but {config.model} is not stored that way")
+    media = allowed_media(config, model)
+
+    def survey(precision: Precision) -> Builder:
+        builder = Builder(precision.dtype, config.block_size, ranks=ranks, weight_dtype=precision.weight_dtype)
+        build_parts(builder, model, media)
+        return builder
+
+    builder = survey(precision := choose_precision(config.dtype, platform, model))
+    if config.dtype == "auto" and precision == Precision(torch.float32) and builder.weight_bytes > platform.memory / 2:
+        builder = survey(Precision(torch.float32, torch.bfloat16))
+    if place and place.count > 1:
+        _check_devices(config, model, place, platform)
+    plan = make_plan(builder.needs, platform, catalog, overrides, _largest_batch(config, platform))
+    plan = pin(plan, Path(config.plan), own.count) if config.plan is not None else plan
+    return Blueprint(config, files, model, media, builder, switches, overrides, plan)
+
+
+def _check_devices(config: EngineConfig, model: ModelConfig, place: Place, platform: Platform) -> None:
+    if (found := devices_found(place, config.device, platform)) < place.local_count:
+        sizes = listed((count for count in possible_counts(model) if count <= found), "or")
+        raise ValueError(
+            f"tensor_parallel_size puts {place.local_count} ranks on this machine, which has devices for {found}: "
+            f"alone, it can run a size of {sizes}. For a slow test, device {platform.backend}:0 lets ranks share one"
+        )
+
+
+def _largest_batch(config: EngineConfig, platform: Platform) -> Largest:
+    """Never less than the usual one, so that lower limits share its verdicts."""
+    usual = usual_batch(platform)
+    sequences = max(config.max_num_seqs or 0, usual.sequences)
+    return Largest(max(config.max_num_batched_tokens or 0, usual.tokens), max(sequences, scored_at_once(sequences)))

@@ -1,0 +1,1 @@
+"""The layers that models are built from. Each holds its weights and its planned kernel."""

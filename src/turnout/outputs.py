@@ -1,5 +1,0 @@
-"""What `LLM` returns, under the module name that vLLM uses."""
-
-from turnout.replies.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
-
-__all__ = ["CompletionOutput", "Logprob", "RequestOutput", "ToolCall"]

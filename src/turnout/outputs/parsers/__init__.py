@@ -1,0 +1,1 @@
+"""Parsers of reasoning and tool calls, with one file for each reply format."""

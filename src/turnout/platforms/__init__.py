@@ -1,0 +1,1 @@
+"""Devices, found or described, and the limits of the host and its container."""

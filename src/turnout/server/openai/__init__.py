@@ -1,0 +1,1 @@
+"""OpenAI's API: its request bodies, and the renderers of its responses."""

@@ -1,0 +1,1 @@
+"""Grammars that constrain a reply, and their token masks."""

@@ -1,0 +1,180 @@
+"""What a user's schemas, patterns and grammars become in llguidance's terms."""
+
+import json
+import logging
+import re
+from typing import Any, Literal, NamedTuple
+
+from turnout.config.structured import StructuredOutputsParams, read_schema
+from turnout.errors import InputError
+from turnout.outputs.parse_options import Tool
+from turnout.structured_output.schema_keywords import may_be
+from turnout.structured_output.schemas import rewrite_schema
+
+# What may stand between two of JSON's tokens. With no bound, a model can run on in blanks.
+_LINE_BREAK = r"(\x0D?\x0A){1,2}[\x20\x09]{0,64}"
+BLANKS = rf"[\x20\x09]{{1,8}}({_LINE_BREAK})?|{_LINE_BREAK}"
+
+_ALL_ESCAPES = {"json_allow_general_unicode_escapes": True}
+_ESCAPE_OPTIONS = ("json_allowed_escapes", *_ALL_ESCAPES)
+_ANY_OBJECT = {"type": "object"}
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
+_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|([\[\]])|.)")
+# Lark's strings, comments and regexes are matched only so that nothing is found inside them.
+_LARK_PART = re.compile(
+    r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\\n]|\\.)++/?'
+    r"|(?P<json>%json\s*+)(?=\{)|(?P<temperature>[\[,]\s*+temperature\s*+=)"
+)
+logger = logging.getLogger(__name__)
+
+
+class Constraint(NamedTuple):
+    """One constraint as the user gave it. It is cheap to make, to hash and to send."""
+
+    label: str  # for errors
+    kind: Literal["json", "arguments", "regex", "choice", "grammar"]
+    source: str  # a schema or a list of choices is in JSON
+    limits_escapes: bool = False  # the schema's x-guidance says which escapes it allows
+
+    @property
+    def is_json(self) -> bool:
+        """Whether it describes JSON that may be spelled in any way."""
+        return self.kind in ("json", "arguments") and not self.limits_escapes
+
+    @property
+    def has_json_parts(self) -> bool:
+        """Whether it is a grammar that holds such JSON among other text."""
+        if self.kind != "grammar" or any(option in self.source for option in _ESCAPE_OPTIONS):
+            return False
+        return "%json" in self.source
+
+
+def answer_constraint(given: StructuredOutputsParams) -> Constraint:
+    if given.regex is not None:
+        return Constraint("the regex", "regex", given.regex)
+    if given.choice is not None:
+        return Constraint("the choice", "choice", json.dumps(given.choice))
+    if given.grammar is not None:
+        return Constraint("the grammar", "grammar", given.grammar)
+    label = "the JSON schema"
+    schema = _ANY_OBJECT if given.json is None else read_schema(label, given.json)
+    return _schema_constraint(label, "json", schema)
+
+
+def arguments_constraint(tool: Tool, forced: bool) -> Constraint:
+    label = f"the schema of the tool {tool.name!r}"
+    schema: dict[str, Any] = _ANY_OBJECT
+    if forced or tool.strict:
+        schema = _NO_ARGUMENTS if tool.parameters is None else read_schema(label, tool.parameters)
+    if not may_be(schema, "object"):
+        raise InputError(f"{label} must have the type object")
+    return _schema_constraint(label, "arguments", schema)
+
+
+def to_lark(constraint: Constraint) -> str:
+    """Returns the constraint as a Lark grammar, or raises InputError."""
+    match constraint.kind:
+        case "regex":
+            return _regex_to_lark(constraint.source)
+        case "choice":
+            return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(constraint.source)))
+        case "grammar":
+            return _grammar_to_lark(constraint.source)
+    return _schema_to_lark(constraint)
+
+
+def refusal(label: str, problem: str) -> InputError:
+    """Returns the error for a problem that llguidance reported."""
+    reason = first_line(problem).partition(". Enable '")[0]  # advice to set an option that users lack
+    is_about_pattern = reason.startswith(("regex parse error", "lookarounds"))
+    if is_about_pattern and "schema" in label:
+        reason = f"a pattern is not supported: {reason}"
+    return InputError(f"{label} cannot be enforced: {reason}")
+
+
+def first_line(message: str) -> str:
+    """llguidance follows an error with the whole grammar, and may quote any length of it. A regex's reason is last."""
+    lines = message.strip().splitlines() or [""]
+    reason = next((line.removeprefix("error") for line in lines[1:] if line.startswith("error: ")), "")
+    line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", lines[0]).removesuffix(":") + reason
+    return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"
+
+
+def _schema_constraint(label: str, kind: Literal["json", "arguments"], schema: dict[str, Any]) -> Constraint:
+    options = schema.get("x-guidance")
+    limits_escapes = isinstance(options, dict) and any(option in options for option in _ESCAPE_OPTIONS)
+    return Constraint(label, kind, _compact(schema), limits_escapes)
+
+
+def _schema_to_lark(constraint: Constraint) -> str:
+    schema = json.loads(constraint.source)
+    given_options = schema.get("x-guidance") or {}
+    if not isinstance(given_options, dict):
+        raise InputError(f"the x-guidance of {constraint.label} must be an object")
+    try:
+        rewritten = rewrite_schema(schema)
+    except InputError as error:
+        raise InputError(f"{constraint.label} cannot be enforced: {error}") from None
+    if constraint.kind == "arguments":
+        rewritten |= _ANY_OBJECT
+    options: dict[str, Any] = _ALL_ESCAPES.copy()
+    if given_options.get("whitespace_flexible") is not False:
+        options["whitespace_pattern"] = BLANKS
+    return "start: %json " + _compact(rewritten | {"x-guidance": options | given_options})
+
+
+def _regex_to_lark(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # the converter would drop it
+        raise InputError("the regex ends in a backslash that escapes nothing")
+    return f"start: /{regex_to_lark(regex, '')}/" if regex else 'start: ""'
+
+
+def _grammar_to_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if not _GBNF_RULE.search(grammar):
+        return _adjust_lark(grammar)
+    try:
+        return gbnf_to_lark(_GBNF_ESCAPE.sub(_respell_gbnf_escape, grammar))
+    except Exception as error:  # the converter raises nothing narrower
+        raise InputError(f"the grammar is neither Lark nor GBNF: {first_line(str(error))}") from None
+
+
+def _respell_gbnf_escape(escape: re.Match[str]) -> str:
+    """The converter drops the leading zeros of a code point, and Lark's strings lack \\[ and \\]."""
+    digits = escape[1] or escape[2]
+    if not digits and not escape[3]:
+        return escape[0]
+    code_point = int(digits, 16) if digits else ord(escape[3])
+    if 0xD800 <= code_point <= 0xDFFF:
+        return escape[0]
+    return f"\\x{code_point:02x}" if code_point < 0x80 else chr(code_point)
+
+
+def _adjust_lark(lark: str) -> str:
+    """Returns the grammar with every \\u escape allowed in its %json parts."""
+    pieces = []
+    position = 0
+    has_temperature = False
+    while found := _LARK_PART.search(lark, position):
+        pieces.append(lark[position : found.end()])
+        position = found.end()
+        has_temperature |= bool(found["temperature"])
+        if not found["json"]:
+            continue
+        try:
+            schema, position = json.JSONDecoder().raw_decode(lark, position)
+            schema["x-guidance"] = _ALL_ESCAPES | schema.get("x-guidance", {})
+        except (ValueError, TypeError, RecursionError):
+            return lark  # llguidance says what is wrong with it
+        pieces.append(json.dumps(schema, separators=(",", ":")))
+    if has_temperature:
+        logger.warning("a grammar's temperature= has no effect: the request's temperature applies")
+    return "".join(pieces) + lark[position:]
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,85 @@
+"""Finds the subschemas of a JSON schema, and the targets of its $refs."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote, urljoin
+
+from turnout.errors import InputError
+
+Schema = dict[str, Any]
+
+COMPOSITIONS = ("allOf", "anyOf", "oneOf")
+ITEM_KEYWORDS = ("items", "prefixItems", "additionalItems")
+# The keys of these are the user's names, which may spell keywords.
+MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+_OTHER_KEYWORDS = ("additionalProperties", "propertyNames", "contains", "not", "if", "then", "else")
+_BESIDE_A_PLAIN_REF = {"$ref", "$defs", "definitions", "$schema", "title", "description", "default"}
+_ROOT_URI = "file:///"  # only a base for relative URIs: nothing is ever fetched
+
+
+def subschemas(schema: Schema, *keywords: str) -> Iterator[Schema]:
+    """Yields the schemas directly under these keywords, apart from `true` and `false`."""
+    for keyword in keywords:
+        value = schema.get(keyword)
+        if keyword in MAP_KEYWORDS and isinstance(value, dict):
+            value = list(value.values())
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, dict):
+                yield child
+
+
+class References:
+    """Resolves the $refs within one document: JSON pointers, anchors and $ids."""
+
+    def __init__(self, root: Schema) -> None:
+        self._base_uris: dict[int, str] = {}  # by the id() of each schema
+        self._named: dict[tuple[str, str], Schema] = {}  # by URI and anchor, which may be ""
+        self._add(root, _ROOT_URI)
+        self._root_uri = self._base_uris[id(root)]
+        self._named[self._root_uri, ""] = root
+
+    def target(self, schema: Schema) -> Any:
+        """Returns what the schema's $ref points to, or raises InputError."""
+        reference = schema["$ref"]
+        base_uri = self._base_uris.get(id(schema), self._root_uri)
+        try:
+            uri, fragment = _split(base_uri, str(reference))
+            if not fragment.startswith("/"):
+                return self._named[uri, fragment]
+            found: Any = self._named[uri, ""]
+            for step in fragment.split("/")[1:]:
+                name = step.replace("~1", "/").replace("~0", "~")
+                found = found[int(name) if isinstance(found, list) else name]
+        except (LookupError, TypeError, ValueError):
+            raise InputError(f"the $ref {reference!r:.200} points to nothing in the schema") from None
+        return found
+
+    def follow(self, schema: Any) -> Any:
+        """Returns the schema at the end of a chain of $refs that have no siblings but annotations."""
+        seen = set()
+        while isinstance(schema, dict) and "$ref" in schema and schema.keys() <= _BESIDE_A_PLAIN_REF:
+            if id(schema) in seen:
+                raise InputError(f"the $ref {schema['$ref']!r:.200} leads only back to itself")
+            seen.add(id(schema))
+            schema = self.target(schema)
+        return schema
+
+    def _add(self, schema: Schema, base_uri: str) -> None:
+        identifier = schema.get("$id", None if "$ref" in schema else schema.get("id"))  # draft 4 has "id"
+        if isinstance(identifier, str):
+            base_uri, anchor = _split(base_uri, identifier)
+            self._named.setdefault((base_uri, anchor), schema)
+        if isinstance(schema.get("$anchor"), str):
+            self._named.setdefault((base_uri, schema["$anchor"]), schema)
+        self._base_uris[id(schema)] = base_uri
+        for child in subschemas(schema, *COMPOSITIONS, *ITEM_KEYWORDS, *MAP_KEYWORDS, *_OTHER_KEYWORDS):
+            self._add(child, base_uri)
+
+
+def _split(base_uri: str, reference: str) -> tuple[str, str]:
+    """Returns the absolute URI of a reference, and its fragment."""
+    uri, _, fragment = reference.partition("#")
+    try:
+        return urljoin(base_uri, uri) if uri else base_uri, unquote(fragment)
+    except ValueError as error:
+        raise InputError(f"the $id or $ref {reference!r:.200} is not a URI: {error}") from None

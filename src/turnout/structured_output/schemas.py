@@ -1,0 +1,232 @@
+"""Rewrites a user's JSON schema as the one that llguidance enforces.
+
+An object that lists its properties is closed: the model can write no other key. Several schemas may
+describe one object, through allOf, anyOf, oneOf and $ref. Each is then closed over the keys of all,
+so every schema is rewritten together with its `siblings`, the others that apply to the same value.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from turnout.errors import InputError
+from turnout.structured_output.schema_keywords import (
+    allows_anything,
+    constants,
+    enforced_keywords,
+    property_names_schema,
+)
+from turnout.structured_output.schema_refs import COMPOSITIONS, ITEM_KEYWORDS, References, Schema, subschemas
+
+Siblings = tuple[Schema, ...]
+
+_VALUE_KEYWORDS = ("properties", "patternProperties", "additionalProperties")
+_SHAPING_KEYWORDS = (*_VALUE_KEYWORDS, *ITEM_KEYWORDS, "required", "minProperties", "unevaluatedProperties")
+_MAX_STEPS = 200_000  # a small schema can apply its definitions in exponentially many combinations
+
+
+def rewrite_schema(schema: Schema) -> Schema:
+    """Returns the schema in the keywords that llguidance has, with its objects closed.
+
+    Raises InputError, with the keyword's name, for a restriction that cannot be enforced.
+    """
+    return _Rewriter(schema).run()
+
+
+class _Rewriter:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._references = References(root)
+        # The new $defs. A target has an entry for each set of siblings that it is used with.
+        self._definitions: list[tuple[Any, Siblings]] = []
+        self._numbers: dict[tuple[int, ...], int] = {}  # by the id() of the target and the siblings
+        self._tagged: dict[tuple[int, str], Schema] = {}
+        self._steps = 0
+
+    def run(self) -> Schema:
+        result = self._rewrite(self._references.follow(self._root), ())
+        definitions = {}
+        for number, (target, siblings) in enumerate(self._definitions):  # the list grows meanwhile
+            definitions[str(number)] = self._rewrite(target, siblings)
+        if not isinstance(result, dict):
+            result = {"allOf": [result]}
+        return result | {"$defs": definitions} if definitions else result
+
+    def _rewrite(self, schema: Any, siblings: Siblings) -> Any:
+        if not isinstance(schema, dict):
+            return schema  # true, false, or something for llguidance to refuse
+        if allows_anything(schema.get("not")):
+            return False
+        self._count(1 + len(siblings))
+        result = enforced_keywords(schema)
+        parts = self._parts(result, schema)
+        self._rewrite_parts(result, schema, siblings, parts)
+
+        if _shapes_value(result):
+            others = (*siblings, *self._applied(part for group in parts.values() for part in group))
+            self._rewrite_children(result, others)
+            _close(result, [schema, *others])
+
+        key_rule = property_names_schema(schema, self._references)
+        if key_rule is not None and isinstance(result.get("allOf", []), list):
+            result["allOf"] = [*result.get("allOf", []), key_rule]
+        return result
+
+    def _parts(self, keywords: Schema, schema: Schema) -> dict[str, list[Any]]:
+        """Returns the schemas that a schema is composed of, by keyword."""
+        parts = {name: keywords[name] for name in COMPOSITIONS if isinstance(keywords.get(name), list)}
+        if "$ref" in keywords:
+            parts["$ref"] = [self._references.target(schema)]
+        return parts
+
+    def _rewrite_parts(self, result: Schema, schema: Schema, siblings: Siblings, parts: dict[str, list[Any]]) -> None:
+        if _shapes_value(schema) and not any(sibling is schema for sibling in siblings):
+            siblings = (*siblings, schema)
+        for keyword, group in parts.items():
+            other_groups = (part for name in parts if name != keyword for part in parts[name])
+            shared = (*siblings, *self._applied(other_groups))
+            if keyword == "$ref":
+                result[keyword] = self._define(group[0], shared)
+            elif keyword == "allOf":
+                result[keyword] = [
+                    self._rewrite(part, (*shared, *self._applied(group[:index] + group[index + 1 :])))
+                    for index, part in enumerate(group)
+                ]
+            elif keyword == "oneOf" and "anyOf" not in result and (tagged := self._tagged_branches(schema)):
+                del result[keyword]
+                result["anyOf"] = [{"$ref": self._define(branch, shared)} for branch in tagged]
+            else:  # alternatives are not each other's siblings
+                result[keyword] = [self._rewrite(part, shared) for part in group]
+
+    def _rewrite_children(self, result: Schema, others: Siblings) -> None:
+        """Rewrites the schemas of the properties and the items."""
+        # A constant object or array decides all that is inside it.
+        fixed = [schema for schema in (result, *others) if _has_constant_container(schema)]
+
+        def inside(keywords: Iterable[str]) -> Siblings:
+            found = [child for other in others for child in subschemas(other, *keywords)]
+            return self._applied([*fixed, *found])
+
+        if isinstance(result.get("properties"), dict):
+            for_any_key = inside(("patternProperties", "additionalProperties"))
+            properties = {}
+            for name, child in result["properties"].items():
+                for_this_key = self._applied(_mapping(other, "properties").get(name) for other in others)
+                properties[name] = self._rewrite(child, (*for_this_key, *for_any_key))
+            result["properties"] = properties
+        if isinstance(result.get("patternProperties"), dict):
+            siblings = inside(_VALUE_KEYWORDS)
+            patterns = result["patternProperties"].items()
+            result["patternProperties"] = {pattern: self._rewrite(child, siblings) for pattern, child in patterns}
+        for keyword in ("additionalProperties", *ITEM_KEYWORDS):
+            if keyword not in result:
+                continue
+            siblings = inside(ITEM_KEYWORDS if keyword in ITEM_KEYWORDS else _VALUE_KEYWORDS)
+            if isinstance(result[keyword], list):
+                result[keyword] = [self._rewrite(child, siblings) for child in result[keyword]]
+            else:
+                result[keyword] = self._rewrite(result[keyword], siblings)
+
+    def _applied(self, schemas: Iterable[Any]) -> Siblings:
+        """Returns those of the schemas, and of all that they are composed of, that shape a value."""
+        found = []
+        seen = set()
+        stack = list(schemas)[::-1]
+        while stack:
+            schema = stack.pop()
+            self._count(1)
+            if not isinstance(schema, dict) or id(schema) in seen:
+                continue
+            seen.add(id(schema))
+            if _shapes_value(schema):
+                found.append(schema)
+            stack += reversed(list(subschemas(schema, *COMPOSITIONS)))
+            if schema.get("$ref") is not None:
+                stack.append(self._references.target(schema))
+        return tuple(found)
+
+    def _define(self, target: Any, siblings: Siblings) -> str:
+        """Returns the $ref of the target as it is rewritten beside these siblings."""
+        distinct = {id(sibling): sibling for sibling in siblings}
+        key = (id(target), *distinct)
+        if key not in self._numbers:
+            self._numbers[key] = len(self._definitions)
+            self._definitions.append((target, tuple(distinct.values())))
+        return f"#/$defs/{self._numbers[key]}"
+
+    def _tagged_branches(self, schema: Schema) -> list[Schema] | None:
+        """Returns the branches of a oneOf if its `discriminator` tells them apart, else None.
+
+        pydantic writes such unions. Its validator needs the tag even where that has a default, so
+        each branch returned requires it.
+        """
+        tag = _mapping(schema, "discriminator").get("propertyName")
+        if not isinstance(tag, str):
+            return None
+        branches = []
+        taken: set[str] = set()
+        for branch in map(self._references.follow, schema["oneOf"]):
+            if not isinstance(branch, dict) or branch.get("type") != "object" or "$ref" in branch:
+                return None
+            values = constants(self._references.follow(_mapping(branch, "properties").get(tag)))
+            spellings = {json.dumps(value) for value in values or ()}
+            if not spellings or spellings & taken:
+                return None
+            taken |= spellings
+            with_tag = branch | {"required": list(dict.fromkeys([*_required(branch), tag]))}
+            branches.append(self._tagged.setdefault((id(branch), tag), with_tag))
+        return branches
+
+    def _count(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise InputError("it combines too many subschemas through allOf and $ref")
+
+
+def _close(result: Schema, applied: list[Schema]) -> None:
+    """Forbids the keys that no schema of the object names, unless one of them asks for more."""
+    lists_keys = isinstance(result.get("properties", result.get("patternProperties")), dict)
+    if not lists_keys or "additionalProperties" in result:
+        return
+    names = [name for schema in applied for name in _mapping(schema, "properties")]
+    names += [name for schema in applied for name in _required(schema)]
+    patterns = _mapping(result, "patternProperties")
+    for schema in applied:
+        fewest = schema.get("minProperties")
+        if (
+            _allows_other_keys(schema)
+            or _has_constant_container(schema)
+            or _mapping(schema, "patternProperties").keys() - patterns.keys()
+            or (isinstance(fewest, int) and fewest > len(set(names)) and not patterns)
+        ):
+            return
+
+    properties = _mapping(result, "properties")
+    result["properties"] = properties | {name: True for name in names if name not in properties}
+    if patterns:  # llguidance relates the two keywords only if no composition comes between them
+        result["patternProperties"] = result.pop("patternProperties")
+    result["additionalProperties"] = False
+
+
+def _allows_other_keys(schema: Schema) -> bool:
+    keywords = ("additionalProperties", "unevaluatedProperties")
+    return any(schema.get(keyword) not in (None, False) for keyword in keywords)
+
+
+def _shapes_value(schema: Schema) -> bool:
+    """Returns whether a schema says anything about the keys of a value, or of one inside it."""
+    return any(keyword in schema for keyword in _SHAPING_KEYWORDS) or _has_constant_container(schema)
+
+
+def _has_constant_container(schema: Schema) -> bool:
+    return any(isinstance(value, dict | list) for value in constants(schema) or ())
+
+
+def _mapping(schema: Schema, keyword: str) -> dict[str, Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, dict) else {}
+
+
+def _required(schema: Schema) -> list[str]:
+    names = schema.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []

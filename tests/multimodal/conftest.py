@@ -1,0 +1,1 @@
+from tests.support.prompt_fixtures import *  # noqa: F403

@@ -1,0 +1,420 @@
+"""Masks, walked at random and along scripted replies. Pydantic judges what comes out."""
+
+import json
+import pathlib
+import pickle
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Literal
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from pydantic import BaseModel, Field
+
+from tests.outputs.sample_tokenizers import byte_level, harmony, qwen, sentence_piece, word_level
+from tests.outputs.streams import stream
+from tests.structured_output.masked_models import Model
+from turnout import StructuredOutputsParams
+from turnout.config.structured import MAX_DEPTH, MAX_SIZE
+from turnout.outputs.parse_options import Reading, Tool
+from turnout.structured_output import compiler, constraints, masks
+
+
+class Point(BaseModel, extra="forbid", strict=True):
+    x: int = Field(ge=-5, le=99)
+    label: str = Field(max_length=4)
+
+
+class Path(BaseModel, extra="forbid", strict=True):
+    points: list[Point] = Field(min_length=1, max_length=2)
+    kind: Literal["天", "<think></tool_call><|im_end|><|end|>", "e\u0301"]
+
+
+class Empty(BaseModel, extra="forbid"):
+    pass
+
+
+END, NEXT = "<|im_end|>", "<|start|>assistant"
+QWEN = Model(qwen(), f"<|im_start|>user\n<think>{END}\n<|im_start|>assistant\n", END)
+HARMONY = Model(harmony(), f"<|start|>user<|message|>Hi<|end|>{NEXT}", "<|return|>", "<|call|>", "</s>")
+BARE, PIECES = Model(byte_level(), "Hi", "</s>"), Model(sentence_piece(), "the", "</s>")
+THOUGHT, FINAL = f"<|channel|>analysis<|message|>Hm<|end|>{NEXT}", "<|channel|>final<|message|>"
+PLACES = [
+    *((QWEN, after) for after in ("", "<think>\n", "<think>\n\n</think>\n\n", "<think>\n\n</think>")),
+    *((HARMONY, after) for after in ("", "<|channel|>analysis<|message|>So", THOUGHT.removesuffix(NEXT))),
+    (BARE, ""),
+    (PIECES, ""),
+]
+SCHEMAS = {"point": Point, "go.path-2": Path, "none": Empty}
+TOOLS = (Tool("point", Point.model_json_schema()), Tool("go.path-2", Path.model_json_schema()), Tool("none"))
+CHAT, AUTO, REQUIRED = Reading("chat"), Reading("chat", TOOLS), Reading("chat", TOOLS, must_call=True)
+PATH = dict(json=Path.model_json_schema())
+CALL = '<tool_call>\n{"name": "point", "arguments": {"x": 1, "label": ""}}\n</tool_call>'
+WRONG = CALL.replace("1", "true")
+
+
+def assert_calls_fit(completion):
+    for call in completion.tool_calls:
+        SCHEMAS[call.name].model_validate_json(call.arguments)
+
+
+@pytest.mark.parametrize(("model", "after"), PLACES)
+def test_any_walk_gives_an_answer_that_fits(model, after):
+    for completion in model.walks(CHAT, PATH, after):
+        Path.model_validate_json(completion.text)
+        assert not completion.tool_calls
+
+
+@pytest.mark.parametrize(("model", "after"), PLACES)
+def test_any_walk_gives_the_required_call(model, after):
+    for completion in model.walks(REQUIRED, after=after):
+        assert completion.tool_calls and not completion.text
+        assert_calls_fit(completion)
+    for completion in model.walks(Reading("chat", TOOLS[1:2], True, False), after=after, count=4):
+        assert [call.name for call in completion.tool_calls] == ["go.path-2"]
+
+
+@pytest.mark.parametrize("model", [QWEN, HARMONY])
+def test_a_schema_beside_tools_gives_a_call_or_an_answer_that_fits(model):
+    strict = Reading("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
+    completions = list(model.walks(strict, PATH, count=30))
+    assert {bool(each.tool_calls) for each in completions} == {bool(each.reasoning) for each in completions} == {0, 1}
+    for completion in completions:
+        assert_calls_fit(completion)
+        assert not completion.text if completion.tool_calls else Path.model_validate_json(completion.text)
+
+
+@pytest.mark.parametrize("model", [QWEN, HARMONY])
+def test_unforced_calls_keep_to_what_was_asked(model):
+    strict = Reading("chat", tuple(replace(tool, strict=True) for tool in TOOLS), parallel_calls=False)
+    completions = list(model.walks(strict, count=30))
+    assert {len(each.tool_calls) for each in completions} == {0, 1}
+    for completion in completions:
+        assert_calls_fit(completion)
+    for completion in model.walks(Reading("chat", forbid_calls=True), count=30):
+        assert not completion.tool_calls and "<tool_call>" not in completion.text
+        assert "to=" not in (completion.reasoning or "")
+
+
+@pytest.mark.parametrize(
+    ("structured", "pattern"),
+    [
+        (dict(regex=r"\n{0,3}[a/]{2}\s?"), r"\n{0,3}[a/]{2}\s?"),
+        (dict(choice=["", "a", "ab", '"😀\n', "<think>"]), '|a|ab|"😀\n|<think>'),
+        (dict(grammar='root ::= "(" root ")" | "~"'), r"\(*~\)*"),
+        (dict(grammar='start: text text\ntext: "a"~2 | /~/ // a ~ b'), "(aa|~){2}"),
+        (dict(json_object=True), r"(?s)\s*\{.*\}\s*"),
+        (dict(json='{"type": "integer", "minimum": 1, "maximum": 99}'), r"\s*[1-9][0-9]?\s*"),
+    ],
+)
+@pytest.mark.parametrize("model", [QWEN, HARMONY, BARE])
+def test_each_kind_of_constraint_holds_the_text(model, structured, pattern):
+    for reading in (CHAT, Reading(), Reading("plain")):
+        for completion in model.walks(reading, structured, count=5):
+            assert re.fullmatch(pattern, completion.text)
+
+
+def test_reasoning_is_free_but_cannot_end_the_reply():
+    yes = dict(choice=["yes"])
+    assert QWEN.allows(f"<think>\nAny {WRONG} <tool_response>天\n</think>\n\nyes{END}", CHAT, yes)
+    assert QWEN.allows(f"yes{END}", CHAT, yes)
+    assert HARMONY.allows(f"{THOUGHT}{THOUGHT}<|channel|>final <|constrain|>json<|message|>yes<|return|>", CHAT, yes)
+    assert HARMONY.allows("yes<|return|>", CHAT, yes, FINAL)
+    for reply in (END, f"<think>\nA{END}", f"<think>\nA\n</think>\n\n{END}", "<think>\n<|im_start|>"):
+        assert not QWEN.allows(reply, CHAT, yes)
+    for reply in ("<|return|>", "<|channel|>analysis<|message|>Hm<|return|>", f"{THOUGHT}</s>", f"{FINAL}yes<|call|>"):
+        assert not HARMONY.allows(reply, CHAT, yes)
+    assert not HARMONY.allows(FINAL, REQUIRED)
+    assert not HARMONY.allows("<|channel|>commentary<|message|>", AUTO, yes)
+
+
+def test_a_model_that_does_not_think_is_not_led_into_it():
+    instruct = replace(REQUIRED, may_think=False)
+    assert not QWEN.allows("<think>", instruct)
+    assert QWEN.allows(CALL + END, instruct)
+    assert QWEN.allows(f"A</think>\n\n{CALL}{END}", instruct, after="<think>\n")
+
+
+def test_calls_are_as_free_as_the_request_leaves_them():
+    single = replace(AUTO, parallel_calls=False)
+    assert QWEN.allows(f"So:\n{WRONG}{END}", single)
+    assert not QWEN.allows(f"{CALL}\n{CALL}", single)
+    assert QWEN.allows(f"{CALL}\n{CALL}{END}", REQUIRED)
+    assert not QWEN.allows(WRONG, REQUIRED)
+    for model, reading in [(QWEN, AUTO), (QWEN, CHAT), (HARMONY, single), (BARE, Reading("chat", forbid_calls=True))]:
+        assert model.compile(reading, min_tokens=1) is None
+
+
+@pytest.mark.parametrize(
+    ("grammar", "reply", "other"),
+    [
+        ('?start: "a"', "a", "b"),
+        ('start[capture]: "a" // b ::= c', "a", "b"),
+        ('start: "a" <tool_response> "b"', "a<tool_response>b", "ab"),
+        ('start: "a" <[0]>', "a<|im_start|>", "a"),
+        ('start: A\nA: /[a-z]+/ & ~"no"', "not", "no"),
+        ('%llguidance {"ignore_once": true}\n%ignore " "\nstart: "a" "b"', "a b", "a  b"),
+        ('%llguidance {"allow_invalid_utf8": true, "no_forcing": false}\nstart: /a+/', "aa", "b"),
+        ('start: a "!"\na[suffix="."]: /.*/', "so.!", "so.."),
+        ('start: a\na[stop="."]: /.*/', "so.", "so.."),
+        ("start: a\na[temperature=2, max_tokens=9]: /a+/", "aa", "b"),
+        ('start: "%json {" %json {"type": "string"} // %json {', '%json {"Z\\u00fcrich"', "%json {1"),
+        ('start: %lark {\nstart: %regex {"substring_words": "a b c"}\n}', "b c", "a c"),
+        ("%import common.INT\nstart: INT", "12", "a"),
+        ('# digits\nroot ::= [0-9]+ tail\ntail ::=\n "\\u00e9"', "12é", "12"),
+        (r'root ::= "\u00e9ab\[" [\u0041-\u005d\]] "\U0001f600\\u0041"', "éab[]😀\\u0041", "éab[a😀\\u0041"),
+    ],
+)
+def test_any_grammar_that_llguidance_takes_is_enforced(grammar, reply, other):
+    for reading, before in [(Reading(), ""), (CHAT, "<think>\nHm\n</think>\n\n")]:
+        assert QWEN.allows(before + reply + END, reading, dict(grammar=grammar))
+        assert not QWEN.allows(before + other + END, reading, dict(grammar=grammar))
+
+
+def test_a_temperature_in_a_grammar_is_not_ignored_silently(caplog):
+    BARE.compile(CHAT, dict(grammar='start: "[temperature=" // [temperature='))
+    assert not caplog.text
+    BARE.compile(CHAT, dict(grammar="start: b\nb[temperature=2]: /b/"))
+    assert "temperature= has no effect" in caplog.text
+
+
+def test_a_schemas_own_options_for_llguidance_hold():
+    compact = dict(json={"type": "array", "x-guidance": {"whitespace_flexible": False}})
+    assert BARE.allows("[1,2]</s>", CHAT, compact)
+    assert not BARE.allows("[1, 2]", CHAT, compact)
+    assert not BARE.allows('"\\u0041', CHAT, dict(json={"x-guidance": {"json_allowed_escapes": "n"}}))
+
+
+def test_a_tag_is_text_wherever_the_parser_reads_it_as_text():
+    assert QWEN.allows(f"<think>a</think>b{END}", Reading(), dict(regex="<think>a</think>b"))
+    assert QWEN.allows(f'{{"a": "<think><tool_call>"}}{END}', CHAT, dict(json_object=True))
+    single = replace(AUTO, parallel_calls=False)
+    assert QWEN.allows(f"Use <think> and </think>.{END}", single)
+    assert QWEN.allows(WRONG.replace('""', '"</tool_call>"') + END, single)
+    assert not QWEN.allows("<think>", replace(CHAT, may_think=False), dict(regex=".*"))
+    assert not QWEN.allows('{"a": "<tool_call>', AUTO, dict(json_object=True))
+    assert not QWEN.allows("So <tool_call>", Reading("chat", forbid_calls=True))
+
+
+def test_a_second_call_ends_a_reply_that_may_have_only_one():
+    single = replace(AUTO, parallel_calls=False)
+    assert QWEN.allows(f"{CALL}\nDone.{END}", single)
+    tokens = QWEN.tokenizer.encode(f"{CALL}\n<tool_call>{END}").ids
+    assert QWEN.allows(tokens, single)
+    assert np.flatnonzero(QWEN.compile(single)()(tokens[:-1])).tolist() == tokens[-1:]
+    completion, _ = stream(QWEN.tokenizer, QWEN.prompt, tokens, single, QWEN.ends)
+    assert (completion.text, len(completion.tool_calls)) == ("", 1)
+
+
+@pytest.mark.parametrize("after", ["", "<think>\n"])
+def test_calls_inside_the_think_block_end_the_reply_only_if_they_fit(after):
+    strict = Reading("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
+    thought = "<think>\nSo.\n".removeprefix(after)
+    for reading, structured in [(strict, None), (strict, PATH), (strict, dict(regex="a")), (REQUIRED, None)]:
+        for ending in ("", "\n", "\n</think>\n\n"):
+            assert QWEN.allows(f"{thought}{WRONG} No.\n{CALL}\n{CALL}{ending}{END}", reading, structured, after)
+            assert not QWEN.allows(f"{thought}{WRONG}{ending}{END}", reading, structured, after)
+        assert not QWEN.allows(f"{thought}{CALL} or not{END}", reading, structured, after)
+    assert not QWEN.allows(f"{thought}{CALL}\n{CALL}{END}", replace(strict, parallel_calls=False), after=after)
+
+
+def test_a_slow_grammar_is_advanced_without_the_gil(monkeypatch):
+    without_gil = Mock(wraps=masks._consume_without_gil)
+    monkeypatch.setattr(masks, "_consume_without_gil", without_gil)
+    monkeypatch.setattr(masks, "_LONGEST_WITH_GIL", 0)
+    grammar = dict(grammar='start: s\ns: s s | s s s | "x"')
+    assert BARE.allows("xxx</s>", CHAT, grammar)
+    assert without_gil.call_count == 3
+    assert not BARE.allows("xxy", CHAT, grammar)
+
+
+def test_a_slow_compilation_holds_up_no_other_and_is_shared(monkeypatch):
+    model = Model(BARE.tokenizer, BARE.prompt, "</s>")
+    begun = threading.Semaphore(0)
+    release = threading.Event()
+    sources = []
+
+    def to_lark(constraint):
+        sources.append(constraint.source)
+        if constraint.source == "slow":
+            begun.release()
+            assert release.wait(60)
+        return constraints.to_lark(constraint)
+
+    monkeypatch.setattr(compiler, "to_lark", to_lark)
+    with ThreadPoolExecutor(2) as pool:
+        slow = [pool.submit(model.allows, "slow</s>", CHAT, dict(regex="slow")) for _ in range(2)]
+        assert begun.acquire(timeout=60)
+        assert model.allows("quick</s>", CHAT, dict(regex="quick"))
+        release.set()
+    assert all(future.result() for future in slow)
+    assert sources == ["slow", "quick"]
+
+
+def test_no_grammar_reads_the_vocabulary_once_it_is_prepared(monkeypatch):
+    model = Model(qwen(), QWEN.prompt, END)
+    model.grammars.prepare()
+    monkeypatch.setattr("turnout.structured_output.manager.TokenIndex", None)
+    monkeypatch.setattr("turnout.outputs.vocabulary.Vocabulary.all_bytes", None)
+    assert model.allows(CALL + END, REQUIRED)
+    Model(word_level(), "the", "</s>").grammars.prepare()  # such a model can still serve free requests
+
+
+@pytest.mark.parametrize(
+    "structured",
+    [
+        dict(json={"x-guidance": {"coerce_one_of": True}, "oneOf": [{"type": "number"}, {"type": "integer"}]}),
+        dict(grammar='start: %json {"x-guidance": {"lenient": true}, "type": "number", "not": {"const": 2}}'),
+    ],
+)
+def test_a_user_may_ask_llguidance_to_be_lenient(structured):
+    assert BARE.allows("1.5</s>", CHAT, structured)
+    assert not BARE.allows('"a"', CHAT, structured)
+
+
+@pytest.mark.parametrize(
+    ("names", "good", "bad"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "number"}]}, "any key", None),
+        ({"allOf": [{"type": "string"}, {"maxLength": 2}]}, "ab", "abc"),
+        ({"anyOf": [{"const": "a"}, {"pattern": "^b+$"}, {"type": "null"}]}, "bb", "ab"),
+        ({"format": "ipv4"}, "10.0.0.255", "10.0.0.256"),
+        ({"format": "time"}, "23:59:00Z", "24:00:00Z"),
+    ],
+)
+def test_property_names_may_be_composed_or_have_a_format(names, good, bad):
+    structured = dict(json={"type": "object", "propertyNames": names})
+    assert BARE.allows(json.dumps({good: 1}) + "</s>", CHAT, structured)
+    assert bad is None or not BARE.allows(json.dumps({bad: 1}), CHAT, structured)
+
+
+def test_blanks_in_json_are_bounded():
+    assert BARE.allows(json.dumps({"a": [{"b": 1}]}, indent=4) + "</s>", CHAT, dict(json_object=True))
+    assert BARE.allows(' {  "a" :\t[1, \r\n\r\n' + " " * 64 + "2]}\n</s>", CHAT, dict(json_object=True))
+    for text in ("  {", "\n{", "{" + " " * 9, "{\n\n\n", "{\n" + " " * 65, "{}\n\n\n"):
+        assert not BARE.allows(text, CHAT, dict(json_object=True))
+
+
+@pytest.mark.parametrize(
+    ("structured", "message"),
+    [
+        (dict(json={"not": {"type": "string"}}), "JSON schema cannot be enforced.*not"),
+        (dict(json={"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf constraints are not supported$"),
+        (dict(json={"$id": "http://[x", "$ref": "a"}), "not a URI"),
+        (dict(json={"$ref": "other.json"}), "other.json"),
+        (dict(json={"$ref": "#"}), "only back to itself"),
+        (dict(json={"$ref": "#/$defs/missing"}), "missing"),
+        (dict(json={"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
+        (dict(grammar='start: %json {"not": {}}'), "not"),
+        (dict(grammar="start: <missing>"), "grammar cannot be enforced.*missing"),
+        (dict(grammar="start: %json {"), "grammar cannot be enforced"),
+        (dict(grammar="root ::= ("), "neither Lark nor GBNF"),
+        (dict(regex="(a"), "regex cannot be enforced.*unclosed group"),
+        (dict(regex=r"[^\s\S]"), "no text fits it"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_in_a_line(structured, message):
+    with pytest.raises(ValueError, match=message) as raised:
+        QWEN.compile(CHAT, structured)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("model", "reading", "settings", "message"),
+    [
+        (QWEN, REQUIRED, dict(ignore_eos=True), "ignore_eos cannot be used with a required"),
+        (QWEN, CHAT, dict(structured=PATH, min_tokens=1), "min_tokens cannot be used with structured"),
+        (BARE, CHAT, dict(structured=PATH, allowed_token_ids=[1]), "allowed_token_ids"),
+        (HARMONY, CHAT, dict(structured=PATH, skip_special_tokens=False), "skip_special_tokens"),
+        (HARMONY, AUTO, dict(skip_special_tokens=False), "skip_special_tokens"),
+        (QWEN, CHAT, dict(structured=PATH, after="{"), "continue_final_message"),
+        (HARMONY, REQUIRED, dict(after=FINAL), "continue_final_message"),
+        (HARMONY, Reading("chat", (Tool("a b"),), True), {}, "tool name 'a b'"),
+        (QWEN, Reading("chat", must_call=True), {}, "no tool"),
+        (QWEN, Reading("chat", (Tool("f", {"type": "string"}),), True), {}, "'f' must have the type object"),
+        (QWEN, Reading("chat", (Tool("f", {"not": {"required": ["a"]}}, strict=True),)), {}, "'f' cannot be enforced"),
+        (QWEN, Reading("chat", (Tool("f", {"title": "a" * 90_000}),) * 6, True), {}, "together are longer"),
+        (Model(word_level(), "the", "</s>"), REQUIRED, {}, "cannot use the model's tokenizer"),
+    ],
+)
+def test_what_contradicts_a_grammar_is_refused_by_name(model, reading, settings, message):
+    with pytest.raises(ValueError, match=message):
+        model.compile(reading, **settings)
+
+
+def nested(depth):
+    schema = {"type": "null"}
+    for _ in range(depth - 1):
+        schema = {"type": "array", "items": schema}
+    return schema
+
+
+def test_the_limits_on_a_schema_are_exact_and_need_no_recursion():
+    assert BARE.allows("[[]]</s>", CHAT, dict(json=nested(MAX_DEPTH)))
+    circular = {}
+    circular["a"] = circular["b"] = circular
+    for schema in (nested(MAX_DEPTH + 1), nested(50_000), '{"a":' + "[" * 90_000):
+        with pytest.raises(ValueError, match=f"nested more than {MAX_DEPTH}"):
+            StructuredOutputsParams(json=schema)
+    for schema in (circular, {"title": "a" * MAX_SIZE}):
+        with pytest.raises(ValueError, match="longer than 100,000"):
+            StructuredOutputsParams(json=schema)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        dict(json_object=False),
+        dict(regex="a", choice=["a"]),
+        dict(json="{"),
+        dict(json="[]"),
+        dict(json={"a": float("nan")}),
+        dict(json={"a": {1}}),
+        dict(choice="ab"),
+        dict(choice=[]),
+        dict(regex=1),
+        dict(grammar="\ud800"),
+    ],
+)
+def test_a_malformed_constraint_is_refused(given):
+    with pytest.raises(ValueError, match=r"(?i)json|choice|regex|grammar"):
+        StructuredOutputsParams(**given)
+
+
+def test_a_long_chain_of_references_does_not_crash_and_nothing_heavy_is_imported():
+    script = """
+import sys
+from tests.structured_output.masked_models import Model
+from tests.outputs.sample_tokenizers import byte_level
+from turnout import SamplingParams, StructuredOutputsParams
+from turnout.structured_output.manager import Grammars
+from turnout.outputs.parse_options import OFFLINE
+grammars = Grammars(byte_level(), 400, frozenset([1]))
+assert grammars.compile([5], SamplingParams(), OFFLINE) is None and "llguidance" not in sys.modules
+links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(3000)} | {"3000": {"type": "null"}}
+rules = "start:A0\\n" + "".join(f"A{i}:A{i + 1}\\n" for i in range(8000)) + 'A8000:"a"'
+for given in (dict(json={"$ref": "#/$defs/0", "$defs": links}), dict(grammar=rules)):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(**given))
+    assert grammars.compile([5], params, OFFLINE)()([]).any()
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=pathlib.Path(__file__).parents[2])
+
+
+def test_a_failed_matcher_allows_nothing_and_spoils_no_other(caplog):
+    new_mask = BARE.compile(CHAT, dict(choice=["a"]))
+    assert not new_mask()(BARE.tokenizer.encode("b").ids).any()
+    assert "grammar failed" in caplog.text
+    assert np.flatnonzero(new_mask()([])).tolist() == BARE.tokenizer.encode("a").ids
+
+
+def test_threads_can_compile_at_once_what_another_process_sent():
+    model, reading = Model(QWEN.tokenizer, QWEN.prompt, END), pickle.loads(pickle.dumps(REQUIRED))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: model.allows(CALL + END, reading), range(8)))
