@@ -31,7 +31,7 @@ def slow_down(engine, share):
         events = step()
         now = time.perf_counter()
         owed += share * (now - start)
-        if not (engine.overlap and engine.busy) or any(event.num_cached_tokens is not None for event in events):
+        if not (engine.overlap and engine.has_work) or any(event.num_cached_tokens is not None for event in events):
             while time.perf_counter() < now + owed:  # a sleep would overshoot
                 pass
             owed = 0.0

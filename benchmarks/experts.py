@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from turnout.dispatch.candidates import Need
+from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.layout import sample_in
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
@@ -36,7 +36,7 @@ def main():
     dtype = choose_precision(arguments.dtype, device.platform).dtype
     spec = MoeSpec(dtype=dtype, experts=arguments.experts, top_k=4, hidden=2880, inner=2880)
     overrides = read_overrides(arguments.kernels, catalog)
-    plan = make_plan([Need(MXFP4_MOE, spec, "experts")], device.platform, catalog, overrides)
+    plan = make_plan([OpUse(MXFP4_MOE, spec, "experts")], device.platform, catalog, overrides)
     kernel, moe = plan.choices[0].kernel, plan.bind(MXFP4_MOE, spec, device)
     torch.manual_seed(0)
     layers = [

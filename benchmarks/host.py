@@ -16,8 +16,8 @@ import numpy as np
 
 from turnout import LLM, SamplingParams
 from turnout.bench.engine.caller import prompt_tokens
-from turnout.engine.core import Engine
-from turnout.engine.kv_cache.manager import BlockTables
+from turnout.engine.core import EngineCore
+from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.scheduler import Scheduler
 
 STEPS, BLOCKS = 256, 1 << 16
@@ -46,14 +46,14 @@ class IdleRunner:
 
 def main():
     llm = LLM(sys.argv[1], load_format="dummy", device="cpu", trial=False, max_num_batched_tokens=8192)
-    pipeline, rng = llm._pipeline, np.random.default_rng(0)
-    tokens = np.array(prompt_tokens(pipeline.blueprint.model))
+    llm_engine, rng = llm._engine, np.random.default_rng(0)
+    tokens = np.array(prompt_tokens(llm_engine.setup.model))
 
     def draw(*shape):
         return tokens[rng.integers(len(tokens), size=shape)]
 
     def new_scheduler():
-        return Scheduler(BlockTables(pipeline.limits.layout, BLOCKS, prefix_caching=True), max_seqs=256)
+        return Scheduler(KVCacheManager(llm_engine.memory.layout, BLOCKS, prefix_caching=True), max_seqs=256)
 
     def seconds(batch, length, reply, settings):
         prompts, params = draw(batch, length).tolist(), SamplingParams(max_tokens=reply, ignore_eos=True, **settings)
@@ -61,7 +61,7 @@ def main():
         llm.generate(prompts, params, use_tqdm=False)
         return time.process_time() - start
 
-    pipeline.engine = Engine(pipeline.admission, new_scheduler, IdleRunner(draw), axes=1, overlap=True)
+    llm_engine.core = EngineCore(llm_engine.admission, new_scheduler, IdleRunner(draw), axes=1, overlap=True)
     result = {}
     for batch, length in ((64, 512), (256, 512), (64, 4000)):
         for name, settings in SETTINGS.items():

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from turnout.dispatch.candidates import Need
+from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.timing import alternate, timer
@@ -67,7 +67,7 @@ def main():
         rows = []
         for outputs, inputs, *bias in shapes:
             spec = LinearSpec(dtype=getattr(torch, arguments.dtype), outputs=outputs, inputs=inputs, bias=any(bias))
-            plan = make_plan([Need(LINEAR, spec, name)], device.platform, catalog, overrides)
+            plan = make_plan([OpUse(LINEAR, spec, name)], device.platform, catalog, overrides)
             rows.append(list(speedups(device, plan, spec, counts)))
             cells = (f"{theirs:6.1f} {f'{ratio:.2f}×' if ratio else '=':5}" for theirs, ratio in rows[-1])
             print(f"{name:11}{outputs:7}{inputs:7}{' bias' if bias else '':7}", *cells, flush=True)

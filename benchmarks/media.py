@@ -16,7 +16,7 @@ import torch
 from variations import GIB, fill_until
 
 from turnout import LLM, SamplingParams
-from turnout.engine.report import blueprint_as_json
+from turnout.engine.report import setup_as_json
 
 RNG = np.random.default_rng(0)
 
@@ -31,7 +31,7 @@ def sound(seconds):
 
 def prompt(llm, options=None, **media):
     """Each item's placeholder, then 77 tokens of text. A video's sound has no placeholder."""
-    placeholders = llm._pipeline.prompts.media.placeholders
+    placeholders = llm._engine.prompts.media.placeholders
     kinds = ["video"] if options and options.get("use_audio_in_video") else media
     ids = [placeholders[kind] for kind in kinds for _ in media[kind]] + RNG.integers(1000, 100000, 77).tolist()
     return dict(prompt_token_ids=ids, multi_modal_data=media, mm_processor_kwargs=options)
@@ -53,7 +53,7 @@ def speed(model):
         "the same image": lambda: prompt(llm, image=[same]),
         "video": lambda: prompt(llm, video=[pixels(20, 360, 640)]),
     }
-    if llm._pipeline.prompts.media.audio:
+    if llm._engine.prompts.media.audio:
         heard = dict(use_audio_in_video=True)
         cases["audio"] = lambda: prompt(llm, audio=[sound(30)])
         cases["video with sound"] = lambda: prompt(llm, heard, video=[pixels(20, 360, 640)], audio=[sound(10)])
@@ -62,7 +62,7 @@ def speed(model):
         seconds, tokens = zip(*(run(llm, [case()]) for _ in range(8)), strict=True)
         result[name] = dict(tokens=tokens[0], ms=round(1e3 * statistics.median(seconds[1:]), 1))
     result["image_req_s"] = round(200 / run(llm, [cases["image"]() for _ in range(200)], 121)[0], 1)
-    choices = blueprint_as_json(llm._pipeline.blueprint)["ops"]
+    choices = setup_as_json(llm._engine.setup)["ops"]
     result["rope"] = sorted({(*each["roles"], each["provider"]) for each in choices if each["op"] == "rope"})
     return result
 
@@ -70,7 +70,7 @@ def speed(model):
 def memory(model, gib="24"):
     ballast = fill_until(float(gib))
     llm = LLM(model, load_format="dummy")
-    limits, ready = llm._pipeline.limits, torch.cuda.memory_allocated()
+    limits, ready = llm._engine.memory, torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     allowed, context = limits.media.allowed, limits.cache_length
     cell = allowed.vision.token_side

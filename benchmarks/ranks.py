@@ -53,7 +53,7 @@ def main():
             enable_prefix_caching=False,
         )  # fmt: skip
         result = dict(size=size, start_s=round(time.perf_counter() - start, 1))
-        result["weights_mib"] = round(llm._pipeline.blueprint.survey.weight_bytes / 2**20)
+        result["weights_mib"] = round(llm._engine.setup.requirements.weight_bytes / 2**20)
         reply = generate(llm, STEPS + 1)[0]
         step = statistics.median(generate(llm, STEPS + 1)[1] - generate(llm, 1)[1] for _ in range(3)) / STEPS
         result["decode_ms"], first = round(step * 1e3, 2), first or reply

@@ -52,9 +52,9 @@ def peak_memory(found, device):
 
 def measure(caller, call, **found):
     caller.llm.reset_prefix_cache()
-    with peak_memory(found, caller.llm._pipeline.shard.device.torch):
+    with peak_memory(found, caller.llm._engine.worker.device.torch):
         found["seconds"] = round(caller.seconds(call), 4)
-    found["preemptions"] = caller.llm._pipeline.engine.scheduler.preemptions
+    found["preemptions"] = caller.llm._engine.core.scheduler.preemptions
     print(json.dumps(found), flush=True)
     return found
 
@@ -79,8 +79,8 @@ def main():
         max_num_seqs=arguments.requests,
         kv_cache_memory_bytes=int(arguments.kv_cache_gib * (1 << 30)),
     )
-    blueprint = llm._pipeline.blueprint
-    caller, costs = Caller(llm, SamplingParams, blueprint.model), DecoderCosts(blueprint)
+    setup = llm._engine.setup
+    caller, costs = Caller(llm, SamplingParams, setup.model), DecoderCosts(setup)
 
     def queue(count):
         [call] = mixed(count, *arguments.lengths).calls
@@ -92,7 +92,7 @@ def main():
 
     caller.seconds(Call.alike(arguments.requests, arguments.lengths[1], 4))  # these two warm up
     caller.seconds(Call.alike(1, arguments.prompt, 1))
-    result = {"model": arguments.model, "device": blueprint.plan.platform.name}
+    result = {"model": arguments.model, "device": setup.plan.platform.name}
     result["queue"] = compare(queue(arguments.requests), queue(FACTOR * arguments.requests), "tokens")
     result["prompt"] = compare(prompt(arguments.prompt), prompt(FACTOR * arguments.prompt), "flops")
     print("RESULT", json.dumps(result), flush=True)

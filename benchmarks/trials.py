@@ -24,7 +24,7 @@ BATCHES, PROMPT, STEPS = (1, 16, 64), 16, 128
 
 def measure(model: Path) -> dict[str, object]:
     caller = start_engine("turnout", model)
-    found = {"key": caller.llm._pipeline.blueprint.plan.key, "start_s": round(time.perf_counter() - START, 1)}
+    found = {"key": caller.llm._engine.setup.plan.key, "start_s": round(time.perf_counter() - START, 1)}
     for batch in BATCHES:
         found[f"decode_b{batch}_ms"] = round(median(caller.samples(decode(batch, PROMPT, STEPS))), 3)
     return found

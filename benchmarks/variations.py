@@ -27,7 +27,7 @@ from safetensors.torch import save_file
 
 from turnout import LLM, SamplingParams
 from turnout.config.engine import EngineConfig
-from turnout.engine.setup import make_blueprint
+from turnout.engine.setup import make_setup
 from turnout.models.loader import load_dummy
 
 GIB = 1 << 30
@@ -119,7 +119,7 @@ def load(model):
         subprocess.run([sys.executable, "-m", "turnout", *command], check=True, capture_output=True)
         return round(time.perf_counter() - start, 1)
 
-    slots = make_blueprint(EngineConfig(model=model)).survey.slots
+    slots = make_setup(EngineConfig(model=model)).requirements.params
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(model, folder, dirs_exist_ok=True)
         weights = {}

@@ -37,7 +37,7 @@ def repeatable(monkeypatch):
 @pytest.fixture(autouse=True)
 def few_children(monkeypatch):
     """The run's other workers want the GPU and the cores too."""
-    monkeypatch.setattr("turnout.dispatch.trial.pool._MOST_CHILDREN", 2)
+    monkeypatch.setattr("turnout.dispatch.trial.pool._MAX_CHILDREN", 2)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,7 +45,7 @@ def timings_count_under_any_load():
     """The run's other workers disturb them. Tests of that put the limit back."""
     from turnout.dispatch import disturbance
 
-    disturbance.MOST_LOST = math.inf
+    disturbance.MAX_LOST_FRACTION = math.inf
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,8 +14,8 @@ from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
 from turnout.engine.arg_utils import EngineArgs
 from turnout.errors import InputError
-from turnout.llm_engine import Pipeline, Request
-from turnout.multimodal.cache import SharedMedia
+from turnout.llm_engine import LLMEngine, Request
+from turnout.multimodal.cache import MediaCache
 from turnout.multimodal.thread_pool import built_on_threads
 from turnout.outputs.delta import Delta
 from turnout.outputs.events import NOT_FINITE
@@ -40,9 +40,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._pipeline = Pipeline(EngineConfig.from_arguments(model, **settings))
+        self._engine = LLMEngine(EngineConfig.from_arguments(model, **settings))
         with progress_bar() as progress:
-            self._pipeline.start(progress)
+            self._engine.start(progress)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
@@ -58,7 +58,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue one prompt or several, with one SamplingParams for all or one each. Outputs are in their order."""
         validation.without_effect(others, _WITHOUT_EFFECT)
-        build = partial(self._pipeline.prompts.build, shared=SharedMedia())
+        build = partial(self._engine.prompts.build, shared=MediaCache())
         return self._run(_batch(prompts, of=Number), build, sampling_params, use_tqdm)
 
     def chat(
@@ -78,26 +78,26 @@ class LLM:
         """Answer one conversation or several, through the model's chat template."""
         validation.without_effect(others, _WITHOUT_EFFECT)
         build = partial(
-            self._pipeline.prompts.chat,
+            self._engine.prompts.chat,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             mm_processor_kwargs=mm_processor_kwargs,
-            shared=SharedMedia(),
+            shared=MediaCache(),
         )
         return self._run(_batch(messages, of=Mapping) or [[]], build, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._pipeline.tokenizer
+        return self._engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config recommends. It is used where a call gives no SamplingParams."""
-        return SamplingParams(**self._pipeline.generation.sampling_defaults)
+        return SamplingParams(**self._engine.generation.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
-        self._pipeline.reset()
+        self._engine.reset()
         return True
 
     def _run(
@@ -113,7 +113,7 @@ class LLM:
                     progress("Generating", len(finished) / len(requests))
 
             progress("Generating", 0)
-            outputs = self._pipeline.run(requests, count)
+            outputs = self._engine.run(requests, count)
         if failed := sum(each.finish_reason == "error" for output in outputs for each in output.outputs):
             constrained = any(params.structured_outputs for _, params in requests)
             cause = f"a grammar failed or {NOT_FINITE}" if constrained else NOT_FINITE
@@ -123,7 +123,7 @@ class LLM:
     def _requests(
         self, inputs: list[Any], build: Callable[[Any], Prompt], settings: Sequence[SamplingParams]
     ) -> list[Request]:
-        media, requests = self._pipeline.prompts.media, []
+        media, requests = self._engine.prompts.media, []
         many = len(inputs) > 1 and (media.vision or media.audio)
         with (
             built_on_threads(build, inputs, host_memory().available)
@@ -134,8 +134,8 @@ class LLM:
                 try:
                     prompt = next(prompts)
                     params = self._with_stop_strings(given)
-                    self._pipeline.admission.check(prompt, params)
-                    self._pipeline.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
+                    self._engine.admission.check(prompt, params)
+                    self._engine.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
                     requests.append((prompt, params))
                 except InputError as error:
                     if len(inputs) == 1:
@@ -147,7 +147,7 @@ class LLM:
         """Returns a checked copy. It gets the model's stop strings, unless it has its own way to end."""
         if params.stop or params.structured_outputs or not params.detokenize:
             return params.clone()
-        return replace(params, stop=self._pipeline.generation.sampling_defaults.get("stop"))
+        return replace(params, stop=self._engine.generation.sampling_defaults.get("stop"))
 
     def _params(self, given: object, count: int) -> Sequence[SamplingParams]:
         if given is None:

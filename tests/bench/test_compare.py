@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 from benchmarks import calibration
-from tests.support.described import blueprint
+from tests.support.described import setup_for
 from turnout.bench.compare import plot
 from turnout.bench.compare.comparison import Comparison
 from turnout.bench.compare.differences import kernel_differences, output_differences
 from turnout.bench.compare.workload import Workload
-from turnout.engine.memory import fit_limits
+from turnout.engine.memory import plan_memory
 from turnout.models.vision import VisionTower
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.presets import PRESETS
@@ -130,7 +130,7 @@ def test_the_kernels_that_differ_are_listed_and_default_ignores_the_variable(com
 
 
 def test_kernels_differ_only_over_the_token_counts_where_they_do(tiny):
-    a, b = (blueprint(tiny("qwen3"), PRESETS["cpu"], kernels=each).plan for each in ("", "linear=torch"))
+    a, b = (setup_for(tiny("qwen3"), PRESETS["cpu"], kernels=each).plan for each in ("", "linear=torch"))
     found = kernel_differences(a, b)
     assert {(each["op"], each["a"], each["b"]) for each in found} == {("linear", "numba", "torch")}
     assert [(each["min_tokens"], each["max_tokens"]) for each in found if "qkv" in each["roles"]] == [(1, 512)]
@@ -176,9 +176,9 @@ def test_every_request_s_image_goes_through_the_tower_in_every_round(compare, mo
 
 def test_the_cache_holds_the_whole_workload_and_little_more(tiny):
     def limits(**settings):
-        return fit_limits(blueprint(tiny("qwen3"), PRESETS["h100"], **settings), 70 << 30)
+        return plan_memory(setup_for(tiny("qwen3"), PRESETS["h100"], **settings), 70 << 30)
 
-    config = Workload(16, 256, 64).engine_config(blueprint(tiny("qwen3"), PRESETS["h100"]))
+    config = Workload(16, 256, 64).engine_config(setup_for(tiny("qwen3"), PRESETS["h100"]))
     blocks = limits(max_model_len=config.max_model_len, max_num_seqs=config.max_num_seqs).blocks
     assert blocks == 16 * (320 // 16 + 1) + 1
 

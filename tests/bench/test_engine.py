@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.described import GIB, H100, blueprint, card
+from tests.support.described import GIB, H100, card, setup_for
 from turnout.bench.engine import bench, caller, workloads
 from turnout.bench.engine.caller import Caller, prompt_tokens
 from turnout.bench.engine.fitting import fit_settings, obstacle
@@ -15,7 +15,7 @@ from turnout.bench.engine.floors import DecoderCosts
 from turnout.bench.engine.workloads import Call, standard_settings, usual_names
 from turnout.dispatch.disturbance import Disturbance
 from turnout.dispatch.timing import Ceilings
-from turnout.engine.memory import fit_limits
+from turnout.engine.memory import plan_memory
 
 STANDARD = workloads.workloads("standard")
 CEILINGS = Ceilings(3.07e12, 795e12, 1.06)  # an H100's
@@ -70,7 +70,7 @@ class Recorder:
 def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_them(published, monkeypatch):
     llm = Recorder()
     monkeypatch.setattr(caller, "perf_counter", lambda: llm.now)
-    calls = Caller(llm, dict, blueprint(published("qwen3-8b")).model)
+    calls = Caller(llm, dict, setup_for(published("qwen3-8b")).model)
     samples = [calls.samples(STANDARD[name]) for name in usual_names(vision=False)]
     [mixed] = STANDARD["mixed"].calls
     throughput = sum(mixed.replies) / (1 + 0.002 * (max(mixed.replies) - 1))
@@ -80,18 +80,18 @@ def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_t
 
 def test_a_reply_that_ends_early_gives_no_figure(tiny):
     with pytest.raises(RuntimeError, match="2 of 2 replies ended early"):
-        Caller(Recorder(missing=1), dict, blueprint(tiny("qwen3")).model).seconds(Call.alike(2, 4, 4))
+        Caller(Recorder(missing=1), dict, setup_for(tiny("qwen3")).model).seconds(Call.alike(2, 4, 4))
 
 
 def test_prompts_hold_no_placeholder_and_nothing_beyond_the_vocabulary(tiny):
-    omni = blueprint(tiny("qwen2_5_omni"))
+    omni = setup_for(tiny("qwen2_5_omni"))
     assert len(omni.media.placeholders) == 3
     assert set(prompt_tokens(omni.model)) == set(range(72, 288)) - set(omni.media.placeholders.values())
 
 
 @pytest.mark.parametrize(("name", "floors"), [("qwen3-8b", [4.93, 6.9, 78]), ("gpt-oss-20b", [1.21, 4.5, 33.4])])
 def test_floors_are_those_worked_out_from_the_models_sizes(published, name, floors):
-    costs = DecoderCosts(blueprint(published(name)))
+    costs = DecoderCosts(setup_for(published(name)))
     found = [costs.floor_ms(each.step, CEILINGS) for each in STANDARD.values() if each.step]
     assert found == pytest.approx(floors, rel=0.01)
 
@@ -111,9 +111,9 @@ def test_floors_are_those_worked_out_from_the_models_sizes(published, name, floo
 def test_only_what_does_not_fit_departs_from_the_standard(published, platform, given, dropped, left_out):
     given = {"model": (model := published("qwen3-8b")), **given}
     free = platform.memory - GIB // 2
-    settings = fit_settings(blueprint(model, platform), given, "standard", free)
+    settings = fit_settings(setup_for(model, platform), given, "standard", free)
     assert settings == {name: value for name, value in standard_settings(False).items() if name not in dropped} | given
-    limits = fit_limits(blueprint(settings.pop("model"), platform, **settings), free)
+    limits = plan_memory(setup_for(settings.pop("model"), platform, **settings), free)
     found = {name: why for name in usual_names(vision=False) if (why := obstacle(STANDARD[name], limits))}
     assert found.keys() == left_out.keys()
     assert all(left_out[name] in why for name, why in found.items())

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tests.support.engines import assert_drained, small_llm, turn
 from turnout import SamplingParams, ToolCall
 from turnout.cli.main import main
-from turnout.engine.core import Engine
+from turnout.engine.core import EngineCore
 
 NEXT = "<|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Hm…<|end|>{NEXT}"
@@ -43,7 +43,7 @@ def llm(folder):
 @pytest.fixture
 def say(folder, monkeypatch):
     """Makes the model say a text and then "x" for ever, and returns the text's tokens."""
-    add, tokenizer = Engine.add, Tokenizer.from_file(str(folder / "tokenizer.json"))
+    add, tokenizer = EngineCore.add, Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     def script(text):
         tokens = tokenizer.encode(text).ids
@@ -52,7 +52,7 @@ def say(folder, monkeypatch):
             ids = np.arange(engine.admission.vocab_size)
             add(engine, request_id, prompt, params, lambda: lambda output: ids == [*tokens[len(output) :], ord("x")][0])
 
-        monkeypatch.setattr(Engine, "add", add_scripted)
+        monkeypatch.setattr(EngineCore, "add", add_scripted)
         return tokens
 
     return script

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.described import H100, blueprint
+from tests.support.described import H100, setup_for
 from tests.support.engines import greedy, small_llm
 from tests.support.trials import warnings, winners
-from turnout.platforms.presets import described
+from turnout.platforms.presets import preset_platform
 
 AITER, GEMM = "VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_TRITON_GEMM"
 BF16, MXFP8 = "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8"
@@ -39,7 +39,7 @@ BF16, MXFP8 = "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "VLLM_USE_FLASHINFER_MOE_MXF
 def test_the_variables(tiny, monkeypatch, caplog, variables, preset, kernels, op, provider):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    plan = blueprint(tiny("gpt_oss"), described(preset, ["aiter", "flashinfer"]), kernels=kernels).plan
+    plan = setup_for(tiny("gpt_oss"), preset_platform(preset, ["aiter", "flashinfer"]), kernels=kernels).plan
     assert winners(plan, op) == {provider}
     assert not warnings(caplog)
 
@@ -47,7 +47,7 @@ def test_the_variables(tiny, monkeypatch, caplog, variables, preset, kernels, op
 def test_a_value_that_is_neither_on_nor_off_is_refused(tiny, monkeypatch):
     monkeypatch.setenv(AITER, "maybe")
     with pytest.raises(ValueError, match=f"{AITER} must be 1, 0, true or false, not 'maybe'"):
-        blueprint(tiny("llama"))
+        setup_for(tiny("llama"))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_value_that_is_neither_on_nor_off_is_refused(tiny, monkeypatch):
     ],
 )
 def test_custom_ops_reaches_only_the_ops_that_it_reaches_in_vllm(tiny, config, plain):
-    plan = blueprint(tiny("qwen3_vl"), compilation_config=config).plan
+    plan = setup_for(tiny("qwen3_vl"), compilation_config=config).plan
     assert {each.kernel.op.name for each in plan.choices if each.kernel.provider == "reference"} == {
         "embedding",
         *plain,
@@ -71,8 +71,8 @@ def test_custom_ops_reaches_only_the_ops_that_it_reaches_in_vllm(tiny, config, p
 
 
 def test_silu_and_mul_changes_nothing_and_says_why(tiny, caplog):
-    plan = blueprint(tiny("llama"), compilation_config={"custom_ops": ["-silu_and_mul"]}).plan
-    assert plan.key == blueprint(tiny("llama")).plan.key
+    plan = setup_for(tiny("llama"), compilation_config={"custom_ops": ["-silu_and_mul"]}).plan
+    assert plan.key == setup_for(tiny("llama")).plan.key
     assert warnings(caplog) == [
         "custom_ops: -silu_and_mul has no effect; it is part of linear, which --kernels reaches"
     ]
@@ -80,7 +80,7 @@ def test_silu_and_mul_changes_nothing_and_says_why(tiny, caplog):
 
 def test_the_kernels_setting_overrules_custom_ops_and_unknown_names_only_warn(tiny, caplog):
     config = {"custom_ops": ["none", "+quant_fp8"], "level": 3}
-    plan = blueprint(tiny("llama"), H100, compilation_config=config, kernels="rope=triton").plan
+    plan = setup_for(tiny("llama"), H100, compilation_config=config, kernels="rope=triton").plan
     assert (winners(plan, "rope"), winners(plan, "norm")) == ({"triton"}, {"reference"})
     assert ["not level" in warnings(caplog)[0], "+quant_fp8 has no effect" in warnings(caplog)[1]] == [True, True]
 
@@ -98,7 +98,7 @@ def test_the_kernels_setting_overrules_custom_ops_and_unknown_names_only_warn(ti
 )
 def test_contradictions_are_refused(tiny, config, message):
     with pytest.raises(ValueError, match=message):
-        blueprint(tiny("llama"), compilation_config=config)
+        setup_for(tiny("llama"), compilation_config=config)
 
 
 def test_a_longer_context_than_the_model_s_needs_vllm_s_variable(tiny, monkeypatch, caplog):

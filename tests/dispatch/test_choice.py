@@ -6,18 +6,18 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.described import H100, blueprint
+from tests.support.described import H100, setup_for
 from tests.support.kernels import CATALOG
 from tests.support.tiny import FAMILIES
 from turnout.dispatch import ANY, Kernel, Layout, advice
-from turnout.dispatch.candidates import Need
+from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.verdict import Timing, Verdict
 from turnout.ops import NORM, NormSpec
-from turnout.platforms.presets import PRESETS, described
+from turnout.platforms.presets import PRESETS, preset_platform
 
 OP, SPEC = replace(NORM, takes_layouts=True), NormSpec(dtype=torch.float32, size=8, eps=1e-6)
 OWN = Layout(name="own", arrange=lambda spec: ())
@@ -30,9 +30,9 @@ def kernel(provider, priority, **declared):
 
 def decided(kernels, spread=0.0, platform=H100, **times):
     """Each provider's time is a number, or a function of the tokens. Returns the winners by their first count."""
-    plan = make_plan([Need(OP, SPEC, "test", captured=True)], platform, Catalog((OP,), kernels), Overrides())
+    plan = make_plan([OpUse(OP, SPEC, "test", captured=True)], platform, Catalog((OP,), kernels), Overrides())
     (contest,), verdicts = plan.contests, {}
-    for each in contest.entrants:
+    for each in contest.eligible:
         time = times.get(each.provider, 1e6)
         timings = {n: Timing(time(n) if callable(time) else time, spread) for n in contest.counts_to_time(each)}
         verdicts[each.name, SPEC] = Verdict(errors={1: 0.0}, timings=timings)
@@ -78,8 +78,8 @@ def test_the_layout_is_chosen_first_by_its_time_over_all_ranges():
 
 
 def test_every_variant_a_ragged_count_and_the_largest_batch_are_checked(tiny):
-    for contest in blueprint(tiny("gpt_oss"), max_num_batched_tokens=20000, max_num_seqs=300).plan.contests:
-        for each in contest.entrants[:-1]:
+    for contest in setup_for(tiny("gpt_oss"), max_num_batched_tokens=20000, max_num_seqs=300).plan.contests:
+        for each in contest.eligible[:-1]:
             counts, most = contest.counts_to_check(each), min(contest.most, each.tokens[-1])
             assert {1, most, *each.variants(contest.spec, H100), *contest.counts_to_time(each)} <= counts
             assert any(count % 2 for count in counts - {1})
@@ -89,15 +89,15 @@ def test_every_variant_a_ragged_count_and_the_largest_batch_are_checked(tiny):
 
 def test_a_faulty_declaration_is_a_reason():
     faulty = kernel("faulty", 2, fastest=lambda spec, platform: 1 / 0)
-    (choice,) = make_plan([Need(OP, SPEC, "test")], H100, Catalog((OP,), (faulty,)), Overrides()).choices
+    (choice,) = make_plan([OpUse(OP, SPEC, "test")], H100, Catalog((OP,), (faulty,)), Overrides()).choices
     assert choice.rejected[0].reason.startswith("has a faulty declaration, which raised ZeroDivisionError")
 
 
 def test_all_that_one_missing_tool_costs_is_one_warning(tiny):
-    plan = blueprint(tiny("gpt_oss")).plan
+    plan = setup_for(tiny("gpt_oss")).plan
     assert advice.warning(plan, graphs=True) is None
     failure = Verdict("raised RuntimeError", cure="no C compiler: install gcc")
-    failed = {(each.name, c.spec): failure for c in plan.contests for each in c.entrants if "triton" in each.libraries}
+    failed = {(each.name, c.spec): failure for c in plan.contests for each in c.eligible if "triton" in each.libraries}
     assert advice.warning(replace(plan, verdicts=failed), graphs=True) == (
         "attention, mxfp4_moe, norm, rope and sampling will be much slower, and no graphs are captured: "
         "triton finds no C compiler: install gcc"
@@ -105,9 +105,9 @@ def test_all_that_one_missing_tool_costs_is_one_warning(tiny):
 
 
 def test_a_library_that_was_asked_for_in_vain_is_a_warning(tiny):
-    plan = blueprint(tiny("gpt_oss"), kernels="+flashinfer").plan
+    plan = setup_for(tiny("gpt_oss"), kernels="+flashinfer").plan
     assert "mxfp4_moe.flashinfer was asked for, but needs flashinfer" in advice.warning(plan, graphs=True)
-    plan = blueprint(tiny("gpt_oss"), described("rtx-pro-6000", ["flashinfer"]), kernels="+flashinfer").plan
+    plan = setup_for(tiny("gpt_oss"), preset_platform("rtx-pro-6000", ["flashinfer"]), kernels="+flashinfer").plan
     assert "was asked for, but is not made for sm_120" in advice.warning(plan, graphs=True)
     assert "+flashinfer_mxfp8" in plan.hint
 
@@ -123,19 +123,19 @@ def test_a_library_that_was_asked_for_in_vain_is_a_warning(tiny):
 )
 def test_every_platform_model_and_set_of_libraries_has_a_plan(tiny, preset, arch, family, dtype, libraries, random):
     """Whatever the trial then finds."""
-    platform = described(preset, map("".join, libraries.items()), CATALOG.libraries - libraries.keys())
+    platform = preset_platform(preset, map("".join, libraries.items()), CATALOG.libraries - libraries.keys())
     platform = replace(platform, arch=arch or platform.arch)
-    made = blueprint(tiny(family), platform, dtype=dtype)
+    made = setup_for(tiny(family), platform, dtype=dtype)
     verdicts = {}
     for contest in made.plan.contests:
-        for each in contest.entrants:
+        for each in contest.eligible:
             timings = {count: Timing(10 ** random.random(), 0.01) for count in contest.counts_to_time(each)}
             verdicts[each.name, contest.spec] = (
                 Verdict("crashed") if random.random() < 0.3 else Verdict(timings=timings)
             )
     for plan in (made.plan, replace(made.plan, verdicts=verdicts)):
         advice.warning(plan, platform.graphs)
-        for op, spec in {need[:2] for need in made.survey.needs}:
+        for op, spec in {need[:2] for need in made.requirements.op_uses}:
             choices = plan.choices_for(op, spec)
             assert [1, *(each.tokens.stop for each in choices)] == [*(e.tokens.start for e in choices), ANY_COUNT.stop]
             assert len({each.kernel.layout for each in choices}) == 1

@@ -20,7 +20,7 @@ from tests.support.kernels import CPU
 from tests.support.planted import plant
 from tests.support.trials import SPEC, declared, stand_in_children, tried, winners
 from turnout.dispatch import disturbance
-from turnout.dispatch.disturbance import MOST_LOST, Disturbance, Monitor, foreseen_disturbance
+from turnout.dispatch.disturbance import MAX_LOST_FRACTION, Disturbance, Monitor, foreseen_disturbance
 from turnout.dispatch.timing import Ceilings
 from turnout.dispatch.trial import benchmark, child
 from turnout.dispatch.trial.messages import Running
@@ -34,7 +34,7 @@ SPECS = [replace(SPEC, size=size) for size in range(8, 72, 8)]
 
 @pytest.fixture(autouse=True)
 def usual_limit(monkeypatch):
-    monkeypatch.setattr(disturbance, "MOST_LOST", MOST_LOST)
+    monkeypatch.setattr(disturbance, "MAX_LOST_FRACTION", MAX_LOST_FRACTION)
 
 
 @pytest.fixture
@@ -188,7 +188,7 @@ def test_disturbed_ceilings_are_not_kept_and_no_kernel_is_faster_than_its_floor(
     monkeypatch.setattr(Monitor, "watch", lambda monitor, timing: (timing(), Disturbance(next(losses))))
     monkeypatch.setattr(benchmark, "measure_ceilings", Mock(return_value=slow))
     monkeypatch.setattr(Device, "seconds", lambda device, run: 0.01)
-    racer = benchmark.Racer(Device(replace(CPU.platform, graphs=False)), lambda provider: None, MOST_LOST)
+    racer = benchmark.Racer(Device(replace(CPU.platform, graphs=False)), lambda provider: None, MAX_LOST_FRACTION)
     with pytest.raises(benchmark.Disturbed):
         racer.floor_us(NORM, SPEC, 1)
     timings, _ = racer.race([declared().choices[0].kernel], SPEC, 1)
@@ -269,6 +269,6 @@ def test_a_real_busy_process_is_noticed_by_a_real_trial(monkeypatch, tmp_path):
     finally:
         os.sched_setaffinity(0, cpus)
     assert (busy.tried, busy.disturbed, winners(busy)) == (True, True, {"slow"})
-    monkeypatch.setattr(disturbance, "MOST_LOST", math.inf)
+    monkeypatch.setattr(disturbance, "MAX_LOST_FRACTION", math.inf)
     later, _ = tried(plan)
     assert (later.disturbed, winners(later)) == (False, {"reference"})

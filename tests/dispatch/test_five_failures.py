@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.cases import sampled
-from tests.support.described import blueprint
+from tests.support.described import setup_for
 from tests.support.engines import PICTURES, assert_same, greedy, small_llm, turn
 from tests.support.oracle import Oracle
 from tests.support.planted import plant
@@ -15,13 +15,13 @@ from tests.support.plugins import install, pretend
 from tests.support.trials import declared, plan_of, reasons, tried, winners
 from turnout.bench.compare.comparison import Comparison
 from turnout.platforms.backends import detect
-from turnout.platforms.presets import PRESETS, described
+from turnout.platforms.presets import PRESETS, preset_platform
 
 
 @pytest.mark.parametrize("preset", ["h100", "mi300x"])
 def test_1_triton_mrope_is_the_default_and_a_missing_triton_is_a_reason_not_a_crash(tiny, preset):
-    assert winners(blueprint(tiny("qwen3_vl"), PRESETS[preset]).plan, "rope") == {"triton"}
-    plan = blueprint(tiny("qwen3_vl"), described(preset, remove=["triton"])).plan
+    assert winners(setup_for(tiny("qwen3_vl"), PRESETS[preset]).plan, "rope") == {"triton"}
+    plan = setup_for(tiny("qwen3_vl"), preset_platform(preset, remove=["triton"])).plan
     assert winners(plan, "rope") == {"reference"}
     assert reasons(plan, "rope")["triton"] == "needs triton>=3.6, which is not installed"
 
@@ -56,8 +56,8 @@ def test_2_mrope_on_xpu_never_inherits_a_plain_rotary_kernel(tiny, monkeypatch, 
         PLUGIN = Kernel(op=ROPE, provider="plain", build=None, handles=handles, platforms=["xpu"], priority=99)
     """
     install(monkeypatch, tmp_path, source)
-    assert winners(blueprint(tiny("qwen3"), PRESETS["xpu"]).plan, "rope") == {"plain"}
-    plan = blueprint(tiny("qwen3_vl"), PRESETS["xpu"]).plan
+    assert winners(setup_for(tiny("qwen3"), PRESETS["xpu"]).plan, "rope") == {"plain"}
+    plan = setup_for(tiny("qwen3_vl"), PRESETS["xpu"]).plan
     assert winners(plan, "rope") == {"triton"}
     assert reasons(plan, "rope")["plain"] == "does not handle sections=(12, 10, 10), interleaved=True"
 
@@ -74,15 +74,17 @@ def test_3_an_mrope_kernel_that_kills_the_process_on_ascend_does_not_stop_the_st
 @pytest.mark.parametrize(("preset", "with_flashinfer"), [("b200", "flashinfer"), ("rtx-pro-6000", "triton")])
 def test_4_every_blackwell_has_a_4_bit_path_with_no_flag(tiny, preset, with_flashinfer):
     """tests/vendors runs these plans."""
-    assert winners(blueprint(tiny("gpt_oss"), PRESETS[preset]).plan, "mxfp4_moe") == {"triton"}
-    assert winners(blueprint(tiny("gpt_oss"), described(preset, ["flashinfer"])).plan, "mxfp4_moe") == {with_flashinfer}
+    assert winners(setup_for(tiny("gpt_oss"), PRESETS[preset]).plan, "mxfp4_moe") == {"triton"}
+    assert winners(setup_for(tiny("gpt_oss"), preset_platform(preset, ["flashinfer"])).plan, "mxfp4_moe") == {
+        with_flashinfer
+    }
 
 
 def test_5_the_plan_key_follows_aiter_s_version_and_its_switch_with_no_list_of_variables(tiny, monkeypatch):
     """tests/vendors runs the versions that have no bias argument."""
 
     def key(version="0.1.5", **settings):
-        return blueprint(tiny("gpt_oss"), described("mi355x", [f"aiter=={version}"]), **settings).plan.key
+        return setup_for(tiny("gpt_oss"), preset_platform("mi355x", [f"aiter=={version}"]), **settings).plan.key
 
     with_aiter, newer, banned = key(), key("0.1.20"), key(kernels="-aiter")
     monkeypatch.setenv("VLLM_ROCM_USE_AITER_TRITON_GEMM", "0")
@@ -92,7 +94,7 @@ def test_5_the_plan_key_follows_aiter_s_version_and_its_switch_with_no_list_of_v
 
 @pytest.mark.parametrize("arch", sampled(["sm_100", "sm_110", "sm_120", "sm_121"], "sm_120"))
 def test_no_chip_inherits_a_kernel_for_being_new_enough_and_a_wrong_one_is_set_aside(tiny, monkeypatch, tmp_path, arch):
-    plan = blueprint(tiny("gpt_oss"), replace(described("b200", ["flashinfer"]), arch=arch)).plan
+    plan = setup_for(tiny("gpt_oss"), replace(preset_platform("b200", ["flashinfer"]), arch=arch)).plan
     assert reasons(plan, "mxfp4_moe")["triton_hopper"] == f"is not made for {arch}"
     assert winners(plan, "mxfp4_moe") == {"flashinfer" if arch == "sm_100" else "triton"}
     plant(monkeypatch, tmp_path, "wrong")

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.described import H100, blueprint, without
+from tests.support.described import H100, setup_for, without
 from tests.support.planted import plant
 from tests.support.trials import declared, tried, warnings, winners
 from turnout.dispatch.pinned import pin
 from turnout.dispatch.report import plan_as_json
-from turnout.platforms.presets import described
+from turnout.platforms.presets import preset_platform
 
 
 @pytest.fixture
@@ -24,9 +24,9 @@ def save(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_brings_back_the_choices_and_the_key(tiny, save, caplog, encoding):
-    unusual = blueprint(tiny("gpt_oss"), kernels="rope=reference,linear=triton,mxfp4_moe=triton").plan
-    pinned = blueprint(tiny("gpt_oss"), plan=save(unusual, encoding=encoding)).plan
-    assert pinned.key == unusual.key != blueprint(tiny("gpt_oss")).plan.key
+    unusual = setup_for(tiny("gpt_oss"), kernels="rope=reference,linear=triton,mxfp4_moe=triton").plan
+    pinned = setup_for(tiny("gpt_oss"), plan=save(unusual, encoding=encoding)).plan
+    assert pinned.key == unusual.key != setup_for(tiny("gpt_oss")).plan.key
     assert not warnings(caplog)
 
 
@@ -34,7 +34,7 @@ def test_a_file_of_version_1_opens(tiny):
     """The file is as `turnout explain --save` wrote it on an H100. It must never be changed."""
     path = Path(__file__).with_name("plan_v1.json")
     wanted = [(each["op"], each["min_tokens"], each["provider"]) for each in json.loads(path.read_text())["ops"]]
-    choices = blueprint(tiny("gpt_oss"), plan=path).plan.choices
+    choices = setup_for(tiny("gpt_oss"), plan=path).plan.choices
     assert [(each.kernel.op.name, each.tokens.start, each.kernel.provider) for each in choices] == wanted
 
 
@@ -44,13 +44,15 @@ def test_a_field_that_the_file_lacks_is_at_its_default(tiny, save):
             each["spec"].pop("adjacent", None)
             each["spec"].get("frequencies", {}).pop("factor", None)
 
-    plan = blueprint(tiny("qwen3")).plan
-    assert blueprint(tiny("qwen3"), plan=save(plan, forget)).plan.key == plan.key
+    plan = setup_for(tiny("qwen3")).plan
+    assert setup_for(tiny("qwen3"), plan=save(plan, forget)).plan.key == plan.key
 
 
 def test_an_opt_in_kernel_can_be_pinned_and_other_versions_only_warn(tiny, save, caplog):
-    path = save(blueprint(tiny("gpt_oss"), described("b200", ["flashinfer==0.7.8"]), kernels="+flashinfer_mxfp8").plan)
-    plan = blueprint(tiny("gpt_oss"), described("b200", ["flashinfer==0.8"]), plan=path).plan
+    path = save(
+        setup_for(tiny("gpt_oss"), preset_platform("b200", ["flashinfer==0.7.8"]), kernels="+flashinfer_mxfp8").plan
+    )
+    plan = setup_for(tiny("gpt_oss"), preset_platform("b200", ["flashinfer==0.8"]), plan=path).plan
     assert winners(plan, "mxfp4_moe") == {"flashinfer_mxfp8"}
     assert warnings(caplog)[0].endswith("it was timed with flashinfer 0.7.8, not flashinfer 0.8")
 
@@ -73,7 +75,7 @@ def test_an_opt_in_kernel_can_be_pinned_and_other_versions_only_warn(tiny, save,
 )
 def test_a_plan_that_does_not_fit_is_refused_with_the_difference(tiny, save, family, settings, difference):
     with pytest.raises(ValueError, match=f"plan.json does not fit: .*{difference}"):
-        blueprint(tiny(family), plan=save(blueprint(tiny("llama")).plan), **settings)
+        setup_for(tiny(family), plan=save(setup_for(tiny("llama")).plan), **settings)
 
 
 def first_linear(content):
@@ -97,14 +99,14 @@ def first_linear(content):
 )
 def test_a_damaged_plan_is_refused(tiny, save, change, message):
     with pytest.raises(ValueError, match=message):
-        blueprint(tiny("llama"), plan=save(blueprint(tiny("llama")).plan, change))
+        setup_for(tiny("llama"), plan=save(setup_for(tiny("llama")).plan, change))
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b"\xff\xfe\xff", b"[" * 100_000, b" " * (17 << 20)], ids=range(5))
 def test_another_kind_of_file_is_refused(tiny, tmp_path, content):
     (tmp_path / "plan.json").write_bytes(content)
     with pytest.raises(ValueError, match="is not a plan that `turnout explain --save` could write"):
-        blueprint(tiny("llama"), plan=tmp_path / "plan.json")
+        setup_for(tiny("llama"), plan=tmp_path / "plan.json")
 
 
 @pytest.mark.usefixtures("store")

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.described import H100, blueprint, without
+from tests.support.described import H100, setup_for, without
 from tests.support.engines import PICTURES, greedy, small_llm, turn
 from tests.support.kernels import CATALOG, DEVICE, bind, floats
 from tests.support.processes import run_python
 from turnout.config.rope import Frequencies
-from turnout.dispatch.candidates import Need
+from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.layout import Layout
@@ -29,7 +29,7 @@ def vendor_kernel(**changes):
 
 def plan_for(spec, *kernels, overrides=None):
     op = kernels[0].op
-    return make_plan([Need(op, spec, "test")], H100, Catalog((op,), kernels), overrides or Overrides())
+    return make_plan([OpUse(op, spec, "test")], H100, Catalog((op,), kernels), overrides or Overrides())
 
 
 def ops_with(plan, provider):
@@ -38,7 +38,7 @@ def ops_with(plan, provider):
 
 @pytest.mark.parametrize("kind", ["cuda", "rocm", "xpu"])
 def test_multimodal_rope_runs_on_triton_with_no_flag(tiny, kind):
-    plan = blueprint(tiny("qwen3_vl"), replace(H100, kind=kind)).plan
+    plan = setup_for(tiny("qwen3_vl"), replace(H100, kind=kind)).plan
     assert ops_with(plan, "triton") == TRITON_OPS
     assert ops_with(plan, "reference") == {"embedding"}
     assert not plan.uncapturable
@@ -53,14 +53,14 @@ def test_multimodal_rope_runs_on_triton_with_no_flag(tiny, kind):
     ],
 )
 def test_a_missing_library_is_a_stated_reason(tiny, platform, reason):
-    plan = blueprint(tiny("qwen3_vl"), platform).plan
+    plan = setup_for(tiny("qwen3_vl"), platform).plan
     for choice in plan.choices:
         assert dict(choice.rejected).get("triton") == (reason if choice.kernel.op.name in TRITON_OPS else None)
     assert plan.uncapturable == ["attention.torch"]
 
 
 def test_every_kernel_is_chosen_or_has_a_reason(tiny):
-    for choice in blueprint(tiny("qwen3_vl")).plan.choices:
+    for choice in setup_for(tiny("qwen3_vl")).plan.choices:
         reasons = dict(choice.rejected) | {choice.kernel.provider: choice.reason}
         assert sorted(reasons) == sorted(CATALOG.providers(choice.kernel.op.name))
         assert all(reasons.values())
@@ -144,10 +144,10 @@ def test_a_hint_that_raises_is_skipped(caplog):
 
 def test_the_key_follows_the_choices_and_not_the_setting_or_the_folder(tiny, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny("llama") / "config.json").read_bytes())
-    key = blueprint(tiny("llama")).plan.key
-    assert blueprint(tmp_path, kernels="rope=triton").plan.key == key
-    assert blueprint(tmp_path, kernels="rope=reference").plan.key != key
-    assert blueprint(tmp_path, replace(H100, libraries={**H100.libraries, "triton": "3.7.0"})).plan.key != key
+    key = setup_for(tiny("llama")).plan.key
+    assert setup_for(tmp_path, kernels="rope=triton").plan.key == key
+    assert setup_for(tmp_path, kernels="rope=reference").plan.key != key
+    assert setup_for(tmp_path, replace(H100, libraries={**H100.libraries, "triton": "3.7.0"})).plan.key != key
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_the_key_follows_the_choices_and_not_the_setting_or_the_folder(tiny, tmp
     ],
 )
 def test_the_override(tiny, setting, triton_ops):
-    assert ops_with(blueprint(tiny("llama"), kernels=setting).plan, "triton") == triton_ops
+    assert ops_with(setup_for(tiny("llama"), kernels=setting).plan, "triton") == triton_ops
 
 
 def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported(monkeypatch, caplog):
@@ -190,7 +190,7 @@ def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported
 )
 def test_unknown_names_and_impossible_choices_are_errors(tiny, setting, message):
     with pytest.raises(ValueError, match=message):
-        blueprint(tiny("llama"), without(H100, "triton"), kernels=setting)
+        setup_for(tiny("llama"), without(H100, "triton"), kernels=setting)
 
 
 @pytest.mark.parametrize("setting", ["", "reference", "-attention.torch,rope=reference"])
@@ -204,7 +204,7 @@ def test_what_runs_is_what_the_plan_says(tiny, monkeypatch, setting):
     monkeypatch.setattr(Kernel, "bind", spying)
     llm = small_llm(tiny("qwen3_vl"), kernels=setting)
     llm.chat(turn("Hi", PICTURES[:1]), greedy(2))
-    choices = llm._pipeline.blueprint.plan.choices
+    choices = llm._engine.setup.plan.choices
     assert {spec for _, spec, _ in ran} == {choice.spec for choice in choices}
     for provider, spec, tokens in ran:
         assert [provider] == [each.kernel.provider for each in choices if each.spec == spec and tokens in each.tokens]
@@ -215,8 +215,8 @@ def test_planning_imports_no_optional_library(tiny):
 import sys
 import turnout
 assert "torch" not in sys.modules
-from tests.support.described import blueprint
-blueprint({str(tiny("qwen3_vl"))!r})
+from tests.support.described import setup_for
+setup_for({str(tiny("qwen3_vl"))!r})
 print(sorted({{"triton", "numba", "transformers", "huggingface_hub", "flashinfer", "aiter"}} & sys.modules.keys()))
 """
     done = run_python("-c", script)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.support.described import blueprint
+from tests.support.described import setup_for
 from tests.support.engines import TEXTS, assert_same, greedy, small_llm
 from tests.support.kernels import CATALOG
 from tests.support.oracle import Oracle
@@ -110,7 +110,7 @@ def test_a_broken_platform_is_reported_and_skipped(monkeypatch, tmp_path, caplog
 )
 def test_a_layout_that_cannot_be_had_gives_way_to_another(tiny, monkeypatch, tmp_path, caplog, declared, warning):
     install(monkeypatch, tmp_path, WITH_A_LAYOUT.format(declared))
-    assert winners(blueprint(tiny("gpt_oss")).plan, "mxfp4_moe") == {"roomy"}
+    assert winners(setup_for(tiny("gpt_oss")).plan, "mxfp4_moe") == {"roomy"}
     assert "roomy" not in winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
     assert warning in warnings(caplog)[-1]
 
@@ -120,7 +120,7 @@ def test_the_context_that_padding_leaves_is_the_only_one_reported(tiny, monkeypa
     llm = small_llm(tiny("gpt_oss"), kv_cache_memory_bytes=1 << 18, enforce_eager=True)
     assert winners(plan_of(llm), "mxfp4_moe") == {"roomy"}
     (warning,) = warnings(caplog)
-    assert f"the KV cache holds {llm._pipeline.limits.cache_length} tokens" in warning
+    assert f"the KV cache holds {llm._engine.memory.cache_length} tokens" in warning
 
 
 def test_the_warning_is_about_the_plan_that_the_weights_leave(tiny, monkeypatch, tmp_path, caplog):

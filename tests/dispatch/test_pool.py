@@ -26,7 +26,7 @@ def test_a_kernel_s_later_checks_wait_for_those_that_compile_it_and_then_run_sid
             return 0
 
     monkeypatch.setattr(pool, "Child", Child)
-    monkeypatch.setattr(pool, "most_children", lambda platform, free: 4)
+    monkeypatch.setattr(pool, "max_children", lambda platform, free: 4)
     monkeypatch.setattr(pool, "wait", lambda *_: turns.append({each.task for each in children} - {None}))
     first, *later = (Task("norm", "narrow", tokens, ("triton",), compiles=tokens == 1) for tokens in (1, 5, 16))
     others = first._replace(tokens=64), later[0]._replace(spec="wide"), first._replace(providers=("numba",))

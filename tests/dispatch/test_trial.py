@@ -69,7 +69,7 @@ def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(
 
 def test_a_kernel_that_hangs_is_ended_and_costs_one_wait_for_all_its_specs(monkeypatch, tmp_path):
     monkeypatch.setattr(child, "PATIENCE", 3)
-    monkeypatch.setattr(pool, "most_children", lambda platform, free: 1)
+    monkeypatch.setattr(pool, "max_children", lambda platform, free: 1)
     monkeypatch.setattr(pool, "Child", started := Mock(wraps=child.Child))
     plant(monkeypatch, tmp_path, "hangs")
     plan, _ = tried(declared(specs=[replace(SPEC, size=size) for size in (8, 16, 24)]))
@@ -87,7 +87,7 @@ def test_waiting_for_a_compiler_is_not_hanging(monkeypatch, tmp_path):
 
 @pytest.mark.exhaustive
 def test_children_side_by_side_reach_the_same_verdicts_and_a_fault_that_they_cause_is_not_one(monkeypatch, tmp_path):
-    monkeypatch.setattr(pool, "most_children", lambda platform, free: 2)
+    monkeypatch.setattr(pool, "max_children", lambda platform, free: 2)
     plant(monkeypatch, tmp_path, "no_memory_once", "segfault", "wrong")
     plan, _ = tried(declared(specs=[SPEC, replace(SPEC, size=8)], tokens=4))
     failures = {(name, (verdict.failure or "")[:7]) for (name, _), verdict in plan.verdicts.items()}
@@ -131,7 +131,7 @@ def test_a_build_s_cause_is_kept_and_only_a_lasting_one_is_stored(monkeypatch, t
     for provider, cause in causes.items():
         assert cause in reasons(plan)[provider]
     store = Store(plan.platform)
-    stored = [kernel.provider for kernel in plan.contests[0].entrants if store.read(kernel, SPEC).failure]
+    stored = [kernel.provider for kernel in plan.contests[0].eligible if store.read(kernel, SPEC).failure]
     assert stored == ["compiler_refuses"]
 
 
@@ -215,7 +215,7 @@ def test_a_script_with_no_main_guard_runs_once(tiny, tmp_path):
         "print('started')\n"
         "from turnout import LLM\n"
         f"llm = LLM({str(tiny('llama'))!r}, kernels='reference,attention=torch', kv_cache_memory_bytes=1 << 24)\n"
-        "print(llm._pipeline.blueprint.plan.tried)\n"
+        "print(llm._engine.setup.plan.tried)\n"
     )
     done = run_python(tmp_path / "script.py")
     assert done.stdout == "started\nTrue\n", done.stderr

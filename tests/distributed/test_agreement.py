@@ -9,12 +9,12 @@ from tests.support.described import H100
 from tests.support.kernels import DEVICE
 from tests.support.ranks import on_threads
 from turnout.dispatch import ANY, Kernel, Layout, advice
-from turnout.dispatch.candidates import Largest, Need
+from turnout.dispatch.candidates import MaxBatch, OpUse
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.verdict import Timing, Verdict
-from turnout.distributed.plan_sync import agreed, require_same
+from turnout.distributed.plan_sync import require_same, sync_plan
 from turnout.ops import NORM, NormSpec
 from turnout.platforms.presets import PRESETS
 
@@ -33,9 +33,9 @@ def tried(kernels=(FIRST, SECOND), platform=H100, setting=None, tokens=8192, **f
     """Each provider has a time or a failure."""
     catalog = Catalog((OP,), kernels)
     overrides = read_overrides(setting, catalog) if setting else Overrides()
-    plan = make_plan([Need(OP, SPEC, "decoder")], platform, catalog, overrides, Largest(tokens))
+    plan = make_plan([OpUse(OP, SPEC, "decoder")], platform, catalog, overrides, MaxBatch(tokens))
     (contest,), verdicts = plan.contests, {}
-    for each in contest.entrants:
+    for each in contest.eligible:
         time = found.get(each.provider, 1e6 if each.provider == "reference" else 100)
         timings = dict.fromkeys(contest.counts_to_time(each), Timing(time, 0))
         verdicts[each.name, SPEC] = Verdict(time) if isinstance(time, str) else Verdict(errors={1: 0}, timings=timings)
@@ -44,7 +44,7 @@ def tried(kernels=(FIRST, SECOND), platform=H100, setting=None, tokens=8192, **f
 
 def agree(*plans):
     """The first rank's plan, once all are seen to have the same choices."""
-    first, *others = on_threads(len(plans), lambda group: agreed(plans[group.place.rank], group, DEVICE))
+    first, *others = on_threads(len(plans), lambda group: sync_plan(plans[group.rank_info.rank], group, DEVICE))
     assert all(winners(each) == winners(first) for each in others)
     return first
 
@@ -111,4 +111,4 @@ def test_ranks_that_prefer_different_kernels_are_refused():
 
 def test_a_setting_that_differs_is_named():
     with pytest.raises(ValueError, match="block_size is 16 on rank 0, but 32 on rank 2"):
-        on_threads(3, lambda group: require_same(group, dict(dtype="auto", block_size=16 << group.place.rank // 2)))
+        on_threads(3, lambda group: require_same(group, dict(dtype="auto", block_size=16 << group.rank_info.rank // 2)))

@@ -9,7 +9,7 @@ from tests.support.engines import engine_of, greedy, small_llm
 from tests.support.plugins import install
 from tests.support.ranks import assert_alike, followers, prompts_for, split_llm
 from turnout.distributed.devices import detect_for, devices_found, open_for
-from turnout.distributed.rank_info import Place
+from turnout.distributed.rank_info import RankInfo
 from turnout.platforms.backends import detect
 
 THREE_CARDS = """
@@ -37,16 +37,16 @@ AS_TWO_MACHINES = """
 
 def test_a_rank_takes_the_device_of_its_number_on_its_machine(monkeypatch, tmp_path):
     install(monkeypatch, tmp_path, THREE_CARDS, "turnout.platforms")
-    place, whole = Place(5, 6, 2, 3, launched=True), detect("cards").memory
+    place, whole = RankInfo(5, 6, 2, 3, launched=True), detect("cards").memory
     found = [detect_for(place, device, ()) for device in ("auto", "cards", "cards:1")]
     assert [(each.index, each.memory) for each in found] == [(2, whole), (2, whole), (1, whole)]
 
 
 def test_a_launcher_may_show_each_rank_only_its_own_device(monkeypatch, tmp_path):
     install(monkeypatch, tmp_path, THREE_CARDS.replace("< 3", "< 1"), "turnout.platforms")
-    platform = detect_for(place := Place(5, 8, 5, 8, launched=True), "auto", ())
+    platform = detect_for(place := RankInfo(5, 8, 5, 8, launched=True), "auto", ())
     assert (platform.index, devices_found(place, "auto", platform)) == (0, 8)
-    assert devices_found(Place.first(8), "auto", platform) == 1
+    assert devices_found(RankInfo.first(8), "auto", platform) == 1
 
 
 def test_more_ranks_than_devices_are_refused_with_the_sizes_that_fit(tiny, monkeypatch, tmp_path):
@@ -59,7 +59,7 @@ def test_ranks_share_out_a_cpu_s_threads_and_leave_the_program_its_own():
     before = torch.get_num_threads()
     torch.set_num_threads(6)
     try:
-        with open_for(Place.first(2), detect_for(Place.first(2), "cpu", ())).current():
+        with open_for(RankInfo.first(2), detect_for(RankInfo.first(2), "cpu", ())).current():
             assert torch.get_num_threads() == 3
         assert torch.get_num_threads() == 6
     finally:
@@ -86,6 +86,6 @@ def test_nccl_sums_inside_graphs_and_lets_go(tiny, monkeypatch, tmp_path, family
         followers()[-1].suspend()
         with pytest.raises(RuntimeError, match=r"rank 1 .* hangs"):
             llm.generate(prompts, params)
-    llm._pipeline.shard.group.close()
+    llm._engine.worker.group.close()
     assert "turnout-abort" not in [each.name for each in threading.enumerate()]
     assert torch.ones(1, device="cuda").item() == 1

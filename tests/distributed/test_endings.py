@@ -14,11 +14,11 @@ from tests.support.planted import plant
 from tests.support.processes import environment
 from tests.support.ranks import SHARED, followers, split_llm, split_server
 from tests.support.servers import assert_gone, eventually
-from turnout.distributed.heartbeats import Pulse, find_hang
-from turnout.distributed.rank_info import Member
+from turnout.distributed.heartbeats import Heartbeat, find_hang
+from turnout.distributed.rank_info import RankProcess
 
 ENDLESS = dict(max_tokens=8000, extra_body=dict(ignore_eos=True))
-IDLE, BUSY, LONG_BUSY = Pulse("idle", 9999), Pulse("busy", 1), Pulse("busy", 61)
+IDLE, BUSY, LONG_BUSY = Heartbeat("idle", 9999), Heartbeat("busy", 1), Heartbeat("busy", 61)
 
 
 @pytest.mark.parametrize(
@@ -26,17 +26,26 @@ IDLE, BUSY, LONG_BUSY = Pulse("idle", 9999), Pulse("busy", 1), Pulse("busy", 61)
     [
         ([IDLE, IDLE], None),
         ([LONG_BUSY, LONG_BUSY], None),  # one long layer on a CPU
-        ([Pulse("waiting", 5), LONG_BUSY], None),
-        ([Pulse("waiting", 9999), BUSY], None),  # which loads from a slow disk
-        ([Pulse("waiting", 61), BUSY, LONG_BUSY], "rank 2 (pid 12 on h) hangs: another rank has waited for it for 60"),
-        ([LONG_BUSY, Pulse("waiting", 61)], "rank 0 (pid 10 on h) hangs"),
-        ([Pulse("busy", 600), Pulse("busy", 601)], "rank 1 (pid 11 on h) hangs: it has made no progress for 600 s"),
-        ([Pulse("waiting", 119), IDLE], None),
-        ([Pulse("waiting", 121), IDLE], "a device or a link between ranks hangs: rank 0 (pid 10 on h) waited for 120"),
+        ([Heartbeat("waiting", 5), LONG_BUSY], None),
+        ([Heartbeat("waiting", 9999), BUSY], None),  # which loads from a slow disk
+        (
+            [Heartbeat("waiting", 61), BUSY, LONG_BUSY],
+            "rank 2 (pid 12 on h) hangs: another rank has waited for it for 60",
+        ),
+        ([LONG_BUSY, Heartbeat("waiting", 61)], "rank 0 (pid 10 on h) hangs"),
+        (
+            [Heartbeat("busy", 600), Heartbeat("busy", 601)],
+            "rank 1 (pid 11 on h) hangs: it has made no progress for 600 s",
+        ),
+        ([Heartbeat("waiting", 119), IDLE], None),
+        (
+            [Heartbeat("waiting", 121), IDLE],
+            "a device or a link between ranks hangs: rank 0 (pid 10 on h) waited for 120",
+        ),
     ],
 )
 def test_slow_work_is_told_from_a_hang(pulses, verdict):
-    found = find_hang(dict(enumerate(pulses)), [Member(rank, 10 + rank, "h") for rank in range(3)], 60)
+    found = find_hang(dict(enumerate(pulses)), [RankProcess(rank, 10 + rank, "h") for rank in range(3)], 60)
     assert found == verdict or found.startswith(verdict)
 
 

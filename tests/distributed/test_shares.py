@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.described import blueprint
+from tests.support.described import setup_for
 from tests.support.engines import small_llm
 from tests.support.kernels import DEVICE
 from tests.support.tiny import FAMILIES
@@ -18,12 +18,12 @@ from turnout.checkpoint.files import ModelFiles
 from turnout.config.family import Family
 from turnout.config.model import read_model_config
 from turnout.dispatch.kernel import reference_kernel
-from turnout.engine.memory import fit_limits
-from turnout.engine.setup import build_parts
+from turnout.engine.memory import plan_memory
+from turnout.engine.setup import build_model
 from turnout.layers.builder import Builder
 from turnout.layers.linear import Linear
-from turnout.layers.mlp import Experts
-from turnout.layers.sharding import Ranks, possible_counts
+from turnout.layers.mlp import FusedMoE
+from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models import loader
 from turnout.models.decoder import Decoder
 from turnout.ops.catalog import installed_catalog
@@ -40,18 +40,18 @@ def builder_for(rank, count, dtype=torch.float32, experts="reference"):
         kernels = {each.provider: each for each in installed_catalog().candidates(op, spec, DEVICE.platform)}
         return (kernels[experts] if op.name == "mxfp4_moe" else reference_kernel(op)).bind(spec, DEVICE)
 
-    return Builder(dtype, 16, DEVICE.torch, bind, Ranks(rank, count))
+    return Builder(dtype, 16, DEVICE.torch, bind, TPInfo(rank, count))
 
 
 def fill(builder, file):
-    loader.load_checkpoint([file], builder.slots, Family(architectures=()), lambda done: None)
+    loader.load_checkpoint([file], builder.params, Family(architectures=()), lambda done: None)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (64, 8), (28, 4), (9, 3), (6, 2), (16, 1), (12, 12)])
 def test_each_query_head_is_on_one_rank_with_its_kv_head(tiny, heads, kv_heads):
     model = replace(read_model_config(ModelFiles.find(str(tiny("llama")))), num_heads=heads, num_kv_heads=kv_heads)
-    for count in possible_counts(model):
-        shares, held = [Ranks(rank, count).heads(model) for rank in range(count)], []
+    for count in valid_tp_sizes(model):
+        shares, held = [TPInfo(rank, count).heads(model) for rank in range(count)], []
         assert len({(own.width, kv.width) for own, kv in shares}) == 1
         for own, kv in shares:
             assert own.start < own.stop <= own.start + own.width
@@ -76,7 +76,7 @@ def test_split_linear_layers_add_bias_and_residual_once(tmp_path, count):
     parts = []
     for rank in range(count):
         builder = builder_for(rank, count)
-        builder.ranks = ranks = replace(builder.ranks, sum=lambda part: parts.append(part) or sum(parts))
+        builder.tp = ranks = replace(builder.tp, sum=lambda part: parts.append(part) or sum(parts))
         first = Linear(builder, "up", {"up": ranks.share(7)}, 6, bias=True, activation="gelu")
         second = Linear(builder, "down", {"down": 6}, ranks.share(7), bias=True, residual=True)
         fill(builder, tmp_path / "a.safetensors")
@@ -108,9 +108,9 @@ def test_experts_of_2880_split_on_whole_blocks(tiny, tmp_path, count, inner, pro
     x = torch.randn(37, size, dtype=dtype, device=DEVICE.torch)
 
     def part(rank, count, provider):
-        layer = Experts(builder := builder_for(rank, count, dtype, provider), model, model.experts, "mlp")
+        layer = FusedMoE(builder := builder_for(rank, count, dtype, provider), model, model.experts, "mlp")
         fill(builder, tmp_path / "a.safetensors")
-        ((op, spec, own),) = builder.arrangeable
+        ((op, spec, own),) = builder.repackable
         assert spec.inner == (inner if count > 1 else 2880)
         (kernel,) = (each for each in installed_catalog().candidates(op, spec) if each.provider == provider)
         if kernel.layout:
@@ -127,7 +127,7 @@ def test_experts_of_2880_split_on_whole_blocks(tiny, tmp_path, count, inner, pro
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_rank_reads_and_holds_only_its_share(tiny, monkeypatch, family, count):
     sizes = dict(EVEN, hidden_size=512) if family == "qwen2_5_vl" else EVEN  # whose config has no head_dim
-    made, read, opened = blueprint(tiny(family, **sizes), DEVICE.platform), Counter(), loader._opened
+    made, read, opened = setup_for(tiny(family, **sizes), DEVICE.platform), Counter(), loader._opened
 
     class Counting:
         def __init__(self, file, name=None):
@@ -148,10 +148,10 @@ def test_a_rank_reads_and_holds_only_its_share(tiny, monkeypatch, family, count)
     monkeypatch.setattr(loader, "_opened", counting)
     held = {}
     for rank in ("whole", *range(count)):
-        builder = Builder(torch.bfloat16, 16, DEVICE.torch, ranks=Ranks() if rank == "whole" else Ranks(rank, count))
-        build_parts(builder, made.model, made.media)
-        loader.load_checkpoint(made.files.weights(), builder.slots, made.model.family, lambda done: None)
-        storages = (slot.destination.untyped_storage() for slot in builder.slots.values())
+        builder = Builder(torch.bfloat16, 16, DEVICE.torch, ranks=TPInfo() if rank == "whole" else TPInfo(rank, count))
+        build_model(builder, made.model, made.media)
+        loader.load_checkpoint(made.files.weights(), builder.params, made.model.family, lambda done: None)
+        storages = (slot.destination.untyped_storage() for slot in builder.params.values())
         held[rank] = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
     most = 1.25 if made.model.vision else 1.05  # a tiny tower has two heads, and a large part of it is its first layer
     for rank in range(count):
@@ -166,10 +166,11 @@ def test_gpt_oss_120b_divides_its_memory(tiny, tmp_path, count, most):
         num_hidden_layers=36, num_local_experts=128, layer_types=None, max_position_embeddings=131072,
     )  # fmt: skip
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny("gpt_oss") / "config.json").read_text()) | sizes))
-    whole, part = (blueprint(tmp_path, H100, tensor_parallel_size=each) for each in (1, count))
-    assert 1 <= part.survey.weight_bytes * count / whole.survey.weight_bytes <= most
+    whole, part = (setup_for(tmp_path, H100, tensor_parallel_size=each) for each in (1, count))
+    assert 1 <= part.requirements.weight_bytes * count / whole.requirements.weight_bytes <= most
     one, each = (
-        fit_limits(replace(b, config=replace(b.config, kv_cache_memory_bytes=1 << 30)), 78 << 30) for b in (whole, part)
+        plan_memory(replace(b, config=replace(b.config, kv_cache_memory_bytes=1 << 30)), 78 << 30)
+        for b in (whole, part)
     )
     assert each.blocks == pytest.approx(count * one.blocks, rel=0.01)
 
@@ -178,8 +179,8 @@ def test_dummy_weights_are_one_model(tiny):
     model, slots = read_model_config(ModelFiles.find(str(tiny("gpt_oss")))), []
     for rank in range(4):  # of which the first has no block of the experts, and two hold each KV head
         Decoder(builder := builder_for(rank, 4), model)
-        loader.load_dummy(builder.slots, DEVICE.torch, split=True)
-        slots.append(builder.slots)
+        loader.load_dummy(builder.params, DEVICE.torch, split=True)
+        slots.append(builder.params)
     distinct = lambda name: len({each[name].destination.sum().item() for each in slots})  # noqa: E731
     names = "model.layers.3.mlp.router.weight", "model.layers.3.self_attn.k_proj.weight", "lm_head.weight"
     assert list(map(distinct, names)) == [1, 2, 4]
@@ -187,8 +188,8 @@ def test_dummy_weights_are_one_model(tiny):
 
 def test_a_sample_tells_fine_tunes_apart(tiny):
     def sample(folder):
-        made = blueprint(folder, DEVICE.platform)
-        return loader.sample_checkpoint(made.files.weights(), made.survey.slots, made.model.family)
+        made = setup_for(folder, DEVICE.platform)
+        return loader.sample_checkpoint(made.files.weights(), made.requirements.params, made.model.family)
 
     assert sample(tiny("gpt_oss")) == sample(tiny("gpt_oss", seed=0)) != sample(tiny("gpt_oss", seed=1))
 

@@ -19,7 +19,7 @@ from tests.support.processes import environment
 from tests.support.ranks import SHARED, followers, split_server, torchrun_nodes
 from tests.support.servers import assert_gone
 from turnout.distributed import rendezvous
-from turnout.distributed.rank_info import Member, Place, find_place
+from turnout.distributed.rank_info import RankInfo, RankProcess, find_rank_info
 
 LAUNCHED = dict(
     RANK="3", WORLD_SIZE="4", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="1"
@@ -40,10 +40,10 @@ except ValueError as error:
 @pytest.mark.parametrize(
     ("count", "changes", "expected"),
     [
-        (4, {}, Place(3, 4, 1, 2, launched=True)),
-        (1, {}, Place.first(1)),
-        (4, dict(MASTER_ADDR=""), Place.first(4)),
-        (4, dict(RANK="0", WORLD_SIZE="1"), Place.first(4)),
+        (4, {}, RankInfo(3, 4, 1, 2, launched=True)),
+        (1, {}, RankInfo.first(1)),
+        (4, dict(MASTER_ADDR=""), RankInfo.first(4)),
+        (4, dict(RANK="0", WORLD_SIZE="1"), RankInfo.first(4)),
         (2, {}, "tensor_parallel_size is 2, but torchrun started 4 processes"),
         (4, dict(RANK="4"), "RANK is 4, but it must be below WORLD_SIZE"),
         (4, dict(LOCAL_RANK="-1"), "LOCAL_RANK must be a whole number"),
@@ -54,17 +54,17 @@ def test_a_process_finds_its_place(monkeypatch, count, changes, expected):
         monkeypatch.setenv(name, value)
     if isinstance(expected, str):
         with pytest.raises(ValueError, match=expected):
-            find_place(count)
+            find_rank_info(count)
     else:
-        assert find_place(count) == expected
+        assert find_rank_info(count) == expected
 
 
 def test_ranks_that_torchrun_restarts_do_not_meet_the_dead(monkeypatch):
     store, pids = torch.distributed.HashStore(), itertools.count(1)
-    monkeypatch.setattr(Member, "here", lambda rank: Member(rank, next(pids), "h"))
+    monkeypatch.setattr(RankProcess, "here", lambda rank: RankProcess(rank, next(pids), "h"))
 
     def join(rank):
-        return rendezvous.roll_call(store, Place(rank, 3, rank, 3, launched=True), {})[1]
+        return rendezvous.roll_call(store, RankInfo(rank, 3, rank, 3, launched=True), {})[1]
 
     with monkeypatch.context() as patch:
         patch.setattr(rendezvous, "START_PATIENCE", 0.1)

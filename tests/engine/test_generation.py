@@ -139,8 +139,8 @@ def test_only_a_step_with_a_mask_waits_for_the_last_token(tiny, masked):
         return np.arange(288) == (output[-1] + 1 if output else 40)
 
     engine.runner.sample, tokens = spy, []
-    engine.add("0", Prompt(PROMPT), greedy(3), (lambda: count_up) if masked else None)
-    while engine.busy:
+    engine.add_request("0", Prompt(PROMPT), greedy(3), (lambda: count_up) if masked else None)
+    while engine.has_work:
         tokens += [event.token_id for event in engine.step()]
     if masked:
         assert (tokens, order) == ([40, 41, 42], ["sample", "wait"] * 3)

@@ -26,7 +26,7 @@ def with_graphs(folder, monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(runner.device, "capture", lambda run, share: SimpleNamespace(replay=run))
         monkeypatch.setattr("turnout.engine.graphs.PagedSequences", with_host_lengths)
-    axes = len(llm._pipeline.blueprint.model.rope.sections) or 1
+    axes = len(llm._engine.setup.model.rope.sections) or 1
     with torch.inference_mode():
         runner.capture([2, 4], [16, 48], Dimensions(axes, len(layout.windows), 64, 20), lambda done: None)
     return llm

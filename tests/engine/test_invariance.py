@@ -58,7 +58,7 @@ def check(llm, chats, expected):
 
 def cramped(folder, tokens, **settings):
     """An engine whose KV cache holds this many tokens of every layer."""
-    config = small_llm(folder, enforce_eager=True)._pipeline.blueprint.model
+    config = small_llm(folder, enforce_eager=True)._engine.setup.model
     size = tokens * len(config.windows) * 2 * config.num_kv_heads * config.head_dim * 4
     return small_llm(folder, kv_cache_memory_bytes=size, block_size=4, **settings)
 

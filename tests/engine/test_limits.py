@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.described import GIB, H100, blueprint
-from turnout.engine.memory import fit_limits
+from tests.support.described import GIB, H100, setup_for
+from turnout.engine.memory import plan_memory
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def four_billion(tiny, tmp_path_factory):
 
 
 def limits(folder, memory, **settings):
-    return fit_limits(blueprint(folder, replace(H100, memory=memory * GIB), **settings), memory * GIB - GIB // 2)
+    return plan_memory(setup_for(folder, replace(H100, memory=memory * GIB), **settings), memory * GIB - GIB // 2)
 
 
 def test_a_large_card_keeps_the_model_s_limits(four_billion):
@@ -32,7 +32,7 @@ def test_a_large_card_keeps_the_model_s_limits(four_billion):
 
 def test_unified_memory_keeps_a_tenth_of_what_is_free_for_the_host(four_billion):
     def blocks(free, **platform):
-        return fit_limits(blueprint(four_billion, replace(H100, **platform)), free * GIB).blocks
+        return plan_memory(setup_for(four_billion, replace(H100, **platform)), free * GIB).blocks
 
     assert blocks(73, unified_memory=True) == blocks(73, memory=73 * GIB) < blocks(73)
 
@@ -66,10 +66,10 @@ def test_what_cannot_fit_is_refused_from_the_config_alone(four_billion, memory, 
 
 def test_the_default_dtype_suits_the_device(four_billion):
     def dtype(**platform):
-        survey = blueprint(four_billion, replace(H100, **platform)).survey
-        return survey.dtype, survey.weight_dtype
+        requirements = setup_for(four_billion, replace(H100, **platform)).requirements
+        return requirements.dtype, requirements.weight_dtype
 
     assert (dtype(), dtype(bfloat16=False)) == ((torch.bfloat16, None), (torch.float16, None))
     assert dtype(kind="cpu") == (torch.float32, torch.bfloat16)
     with pytest.raises(ValueError, match="has no bfloat16"):
-        blueprint(four_billion, replace(H100, bfloat16=False), dtype="bfloat16")
+        setup_for(four_billion, replace(H100, bfloat16=False), dtype="bfloat16")

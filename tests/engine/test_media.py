@@ -95,7 +95,7 @@ def test_real_video_files_of_each_kind(tiny, family):
     tokens = {name: output.prompt_token_ids.count(VIDEO) for name, output in outputs.items()}
     step = 8 if family == "qwen3_vl" else 10  # 2 by 4 tokens of 32 pixels, or 2 by 5 of 28
     assert tokens == dict.fromkeys(files, 2 * step) | {"one frame": step}
-    assert llm._pipeline.prompts.chat(chats[3]).spans[0].piece.data.shape[1] > 100  # upright, so tall
+    assert llm._engine.prompts.chat(chats[3]).placeholders[0].item.data.shape[1] > 100  # upright, so tall
     assert {len(output.outputs[0].token_ids) for output in outputs.values()} == {2}
     with pytest.raises(ValueError, match="prompt at index 1: cannot use video 1: it is cut short"):
         llm.chat([chats[0], [{"role": "user", "content": [{"type": "video", "video": files["mp4"][:-200]}]}]])

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from turnout import SamplingParams
 from turnout.engine.admission import Admission
 from turnout.engine.inputs import describe_step
-from turnout.engine.kv_cache.manager import BlockTables
-from turnout.engine.kv_cache.spec import CacheLayout
+from turnout.engine.kv_cache.manager import KVCacheManager
+from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.sampling_metadata import describe_sampling
 from turnout.engine.scheduler import Scheduler
 from turnout.engine.sequence import Sequence
@@ -21,7 +21,7 @@ ADMISSION = Admission(1 << 17, frozenset(), max_length=1 << 16, cache_length=1 <
 
 
 def scheduler_for(blocks, windows=(None,), block_size=4):
-    return Scheduler(BlockTables(CacheLayout.for_layers(windows, block_size, 64), blocks + 1, True), max_seqs=8)
+    return Scheduler(KVCacheManager(KVCacheSpec.for_layers(windows, block_size, 64), blocks + 1, True), max_seqs=8)
 
 
 def add(scheduler, tokens, reply=1, **params):

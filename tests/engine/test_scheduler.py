@@ -9,11 +9,11 @@ from turnout import SamplingParams
 from turnout.engine.admission import Admission
 from turnout.engine.inputs import describe_step
 from turnout.engine.kv_cache.block_pool import NULL_BLOCK, BlockPool
-from turnout.engine.kv_cache.manager import BlockTables
-from turnout.engine.kv_cache.spec import CacheLayout
+from turnout.engine.kv_cache.manager import KVCacheManager
+from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.scheduler import Scheduler
 from turnout.multimodal import segments
-from turnout.prompts.prompt import Piece, Prompt
+from turnout.prompts.prompt import MediaItem, Prompt
 
 ADMISSION = Admission(vocab_size=9, eos_token_ids=frozenset(), max_length=500, cache_length=500, max_logprobs=0, seed=0)
 
@@ -24,7 +24,7 @@ def sequence(prompt, max_tokens, **params):
 
 
 def scheduler_for(seqs, layout, blocks, max_seqs=8, caching=True):
-    scheduler = Scheduler(BlockTables(layout, blocks + 1, caching), max_seqs)
+    scheduler = Scheduler(KVCacheManager(layout, blocks + 1, caching), max_seqs)
     for seq in seqs:
         scheduler.waiting.append(seq)
     return scheduler
@@ -56,7 +56,7 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
     requests, windows, block_size, budget, spare, max_seqs, caching, lateness, long_pause
 ):
     """`lateness` is for how many steps each sampled token's mask keeps its sequence paused."""
-    layout = CacheLayout.for_layers(windows, block_size, budget)
+    layout = KVCacheSpec.for_layers(windows, block_size, budget)
     seqs = [sequence(prompt, count, prompt_logprobs=0 if scored else None) for prompt, count, scored, _ in requests]
     stop_after = {seq: request[3] for seq, request in zip(seqs, requests, strict=True)}
     blocks = max(layout.peak_blocks(seq.max_length) for seq in seqs) + spare
@@ -102,14 +102,14 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
 
 
 def test_layers_of_one_type_share_a_group():
-    layout = CacheLayout.for_layers((128, None) * 3, 16, 512)
+    layout = KVCacheSpec.for_layers((128, None) * 3, 16, 512)
     assert layout.windows == (None, 128)
     assert layout.places == ((1, 0), (0, 0), (1, 1), (0, 1), (1, 2), (0, 2))
 
 
 def test_a_window_gives_its_old_blocks_back():
     seq = sequence([1] * 100, 1)
-    scheduler = scheduler_for([seq], CacheLayout.for_layers((None, 8), 4, 4), blocks=29)
+    scheduler = scheduler_for([seq], KVCacheSpec.for_layers((None, 8), 4, 4), blocks=29)
     for _ in range(25):
         scheduler.schedule()
     assert seq.all_scheduled
@@ -129,10 +129,10 @@ def test_the_least_recently_used_cached_block_is_evicted_last_of_all():
 
 def test_positions_survive_chunks_and_preemption():
     """Three tokens of text, an image of 2 by 3 tokens and two of text, beside a request of text alone."""
-    image = segments.pictures([Piece("vision", None, 6, b"image")], (2, 3), 1)
+    image = segments.pictures([MediaItem("vision", None, 6, b"image")], (2, 3), 1)
     ids, positions, spans, end = segments.join([segments.text([1] * 3), image, segments.text([1] * 2)])
     text, seq = sequence([2] * 2, 12), sequence(Prompt(ids, None, tuple(spans), positions, end - len(ids)), 4)
-    layout = CacheLayout.for_layers((None,), 1, 5)
+    layout = KVCacheSpec.for_layers((None,), 1, 5)
     scheduler = scheduler_for([text, seq], layout, blocks=18, caching=False)
     seen, parts = {text: set(), seq: set()}, []
     while work := scheduler.schedule():

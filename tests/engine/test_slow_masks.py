@@ -15,7 +15,7 @@ from turnout.engine import mask_workers, scheduler
 from turnout.engine.slow_masks import SlowMaskPool
 from turnout.prompts.prompt import Prompt
 
-MOST_STEPS = 20_000  # only keeps a broken test from hanging
+MAX_STEPS = 20_000  # only keeps a broken test from hanging
 
 
 class Masks:
@@ -45,7 +45,7 @@ class Driver:
         masks = Masks(self.engine.admission.vocab_size, blocks_at)
         self.masks.append(masks)
         params = SamplingParams(**(dict(max_tokens=8, seed=len(name), ignore_eos=True) | settings))
-        self.engine.add(name, Prompt(list(prompt.encode())), params, (lambda: masks) if constrained else None)
+        self.engine.add_request(name, Prompt(list(prompt.encode())), params, (lambda: masks) if constrained else None)
         return masks
 
     def step(self):
@@ -57,7 +57,7 @@ class Driver:
         return events
 
     def run_until(self, condition):
-        for _ in range(MOST_STEPS):
+        for _ in range(MAX_STEPS):
             if condition():
                 return
             self.step()
@@ -69,7 +69,7 @@ class Driver:
 
     def drain(self):
         self.release()
-        self.run_until(lambda: not self.engine.busy)
+        self.run_until(lambda: not self.engine.has_work)
         assert_drained(self.llm)
 
 
@@ -118,8 +118,8 @@ def test_lateness_changes_no_token(drive, cache, blocks_at):
         driver.add("quick", prompt="Hi", **penalised)
         driver.add("free", constrained=False, n=2, prompt="Four more", max_tokens=30)
         pauses = 0
-        for _ in range(MOST_STEPS):
-            if not driver.engine.busy:
+        for _ in range(MAX_STEPS):
+            if not driver.engine.has_work:
                 break
             if not driver.step() and driver.engine.scheduler.paused:
                 pauses += 1
@@ -141,7 +141,7 @@ def test_a_step_with_only_late_masks_waits_a_little_and_returns(drive, monkeypat
     monkeypatch.setattr(driver.engine.runner, "forward", None)
     assert [driver.step() for _ in range(3)] == [[], [], []]
     assert [call.args for call in finished.wait.call_args_list] == [(mask_workers.PATIENCE,)] * 3
-    assert driver.engine.busy
+    assert driver.engine.has_work
 
 
 @pytest.mark.parametrize("how", ["stop", "reset"])
@@ -150,10 +150,10 @@ def test_a_completion_can_end_while_its_mask_is_late(drive, how):
     driver.add("slow", blocks_at=[1])
     driver.run_until(lambda: driver.tokens["slow", 0] and driver.engine.scheduler.paused)
     if how == "stop":
-        driver.engine.stop("slow", 0)
+        driver.engine.abort("slow", 0)
     else:
         driver.engine.reset()
-    driver.run_until(lambda: not driver.engine.busy)
+    driver.run_until(lambda: not driver.engine.has_work)
     assert_drained(driver.llm)
     driver.add("next")
     driver.drain()
@@ -186,7 +186,7 @@ def test_no_step_waits_for_a_completion_whose_masks_keep_being_slow(drive, monke
         clock.now = getattr(clock, "now", 0) + {0: 0.03, 1: 1.0}.get(len(output), 0)
         return inner(output)
 
-    driver.engine.add("r", Prompt([1, 2]), SamplingParams(max_tokens=30), lambda: mask)
+    driver.engine.add_request("r", Prompt([1, 2]), SamplingParams(max_tokens=30), lambda: mask)
     driver.drain()
     assert threads[:4] == ["mask", "slow-mask", "slow-mask", "slow-mask"]
     assert len(threads) == 30
@@ -231,6 +231,6 @@ def test_allowed_token_ids_need_no_thread(drive, monkeypatch):
 
 def test_a_masks_exception_reaches_the_caller(drive):
     driver = drive()
-    driver.engine.add("r", Prompt([1]), SamplingParams(), lambda: Mock(side_effect=IndexError("broken")))
+    driver.engine.add_request("r", Prompt([1]), SamplingParams(), lambda: Mock(side_effect=IndexError("broken")))
     with pytest.raises(IndexError, match="broken"):
         driver.drain()

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.engines import assert_drained, engine_of, small_llm, turn
 from turnout import LLM, SamplingParams, StructuredOutputsParams
-from turnout.outputs.parse_options import Reading, Tool
-from turnout.outputs.processor import Reply
+from turnout.outputs.parse_options import ParseOptions, Tool
+from turnout.outputs.processor import RequestState
 
 SCHEMA = {
     "type": "object",
@@ -32,11 +32,11 @@ def closing(llm):
 
 
 def run(llm, prompt, params, reading):
-    pipeline = llm._pipeline
-    pipeline.engine.add("r", prompt, params, pipeline.grammars.compile(prompt.token_ids, params, reading))
-    reply = Reply("r", prompt.text, prompt.token_ids, params, pipeline.tokenizer.backend, reading)
-    while pipeline.engine.busy:
-        for event in pipeline.engine.step():
+    llm_engine = llm._engine
+    llm_engine.core.add_request("r", prompt, params, llm_engine.grammars.compile(prompt.token_ids, params, reading))
+    reply = RequestState("r", prompt.text, prompt.token_ids, params, llm_engine.tokenizer.backend, reading)
+    while llm_engine.core.has_work:
+        for event in llm_engine.core.step():
             reply.add(event)
     return reply.output.outputs
 
@@ -54,12 +54,12 @@ def test_each_completion_of_an_offline_call_fits_the_schema(llm):
 
 
 def test_a_named_call_follows_free_reasoning(llm):
-    pipeline = llm._pipeline
-    opening = "<|channel|>analysis<|message|>" if pipeline.harmony else "<think>\n"
-    thinks = pipeline.harmony or pipeline.tokenizer.backend.token_to_id("<think>")
-    text = pipeline.tokenizer.apply_chat_template(turn("Hi"), tokenize=False, add_generation_prompt=True)
-    prompt = pipeline.prompts.build(text + (opening if thinks else ""))
-    reading = Reading("chat", (Tool("pick", SCHEMA),), must_call=True, parallel_calls=False)
+    llm_engine = llm._engine
+    opening = "<|channel|>analysis<|message|>" if llm_engine.harmony else "<think>\n"
+    thinks = llm_engine.harmony or llm_engine.tokenizer.backend.token_to_id("<think>")
+    text = llm_engine.tokenizer.apply_chat_template(turn("Hi"), tokenize=False, add_generation_prompt=True)
+    prompt = llm_engine.prompts.build(text + (opening if thinks else ""))
+    reading = ParseOptions("chat", (Tool("pick", SCHEMA),), must_call=True, parallel_calls=False)
     completions = run(llm, prompt, sampling(n=3, logit_bias=closing(llm)), reading)
     for completion in completions:
         (call,) = completion.tool_calls
@@ -95,7 +95,7 @@ def test_a_constraint_is_refused_before_anything_runs_and_never_ignored(llm):
     with pytest.raises(ValueError, match="index 1: the regex cannot be enforced"):
         llm.generate(["A", "B"], [sampling(), sampling(dict(regex="("))])
     with pytest.raises(ValueError, match="structured_outputs needs"):
-        engine_of(llm).add("r", llm._pipeline.prompts.build("A"), sampling(dict(regex="a")))
+        engine_of(llm).add_request("r", llm._engine.prompts.build("A"), sampling(dict(regex="a")))
     assert_drained(llm)
 
 
@@ -110,8 +110,8 @@ def test_a_trained_model_fills_a_schema_and_a_required_call():
     question = turn("What is the capital of France? Answer in JSON.")
     (output,) = llm.chat(question, sampling(dict(json=schema | {"type": "object"}), temperature=0, max_tokens=40))
     assert json.loads(output.outputs[0].text) == {"capital": "Paris"}
-    reading = Reading("chat", (Tool("answer", schema),), must_call=True)
-    (completion,) = run(llm, llm._pipeline.prompts.chat(question), sampling(temperature=0, max_tokens=40), reading)
+    reading = ParseOptions("chat", (Tool("answer", schema),), must_call=True)
+    (completion,) = run(llm, llm._engine.prompts.chat(question), sampling(temperature=0, max_tokens=40), reading)
     assert [(call.name, json.loads(call.arguments)) for call in completion.tool_calls] == [
         ("answer", {"capital": "Paris"})
     ]

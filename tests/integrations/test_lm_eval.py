@@ -16,7 +16,7 @@ from lm_eval.api.model import CachingLM
 
 from tests.support.engines import greedy
 from tests.support.tasks import CHOICE, GENERATION, PERPLEXITY, TASKS, responses, run_tasks
-from turnout.engine.core import Engine
+from turnout.engine.core import EngineCore
 from turnout.integrations import lm_eval as integration
 from turnout.integrations.lm_eval import TurnoutLM
 
@@ -79,15 +79,15 @@ def calls(shared, monkeypatch):
 @pytest.fixture
 def answer(monkeypatch):
     """The backend's response to a chat, if the model says `text` and then "x" for ever."""
-    add = Engine.add
+    add = EngineCore.add
 
     def respond(lm, text, context=None, **gen_kwargs):
-        tokens, ids = lm.tokenizer.encode(text), np.arange(lm.llm._pipeline.admission.vocab_size)
+        tokens, ids = lm.tokenizer.encode(text), np.arange(lm.llm._engine.admission.vocab_size)
 
         def add_scripted(engine, request_id, prompt, params, *_):
             add(engine, request_id, prompt, params, lambda: lambda output: ids == [*tokens[len(output) :], ord("x")][0])
 
-        monkeypatch.setattr(Engine, "add", add_scripted)
+        monkeypatch.setattr(EngineCore, "add", add_scripted)
         return generate(lm, context or lm.apply_chat_template(QUESTION), max_gen_toks=len(tokens) + 2, **gen_kwargs)
 
     return respond
@@ -230,7 +230,7 @@ def test_model_args_of_the_vllm_backend_are_honoured(tiny):
     model_args += "max_lora_rank=16,distributed_executor_backend=mp,enable_expert_parallel=False,"
     model_args += "revision=123,tokenizer_revision=123,prefix_token_id=7,trial=False,device=cpu"
     lm = TurnoutLM.create_from_arg_string(model_args, dict(device="cuda:0", batch_size="auto:4", max_batch_size=2))
-    config = lm.llm._pipeline.blueprint.config
+    config = lm.llm._engine.setup.config
     assert (config.device, config.dtype, config.revision, config.seed) == ("cpu", "float32", "123", 1234)
     assert (config.max_model_len, config.max_num_seqs, config.gpu_memory_utilization) == (64, 2, 0.8)
     assert (lm.batch_size, lm.max_length, lm.prefix_token_id) == ("auto", 64, 7)
@@ -269,7 +269,7 @@ def test_batches_bound_a_call_and_keep_the_order(shared, calls, monkeypatch, bat
     alone = [shared().loglikelihood([pair])[0] for pair in pairs]
     calls.reset_mock()
     monkeypatch.setattr(shared(), "batch_size", batch_size)
-    monkeypatch.setattr(integration, "_MOST_SCORED", most_scored)
+    monkeypatch.setattr(integration, "_MAX_SCORED", most_scored)
     assert_same_scores(shared().loglikelihood(pairs), alone)
     assert [len(call.args[0]) for call in calls.call_args_list] == sizes
 

@@ -45,7 +45,7 @@ def test_greedy_tokens_and_logprobs(tiny, name):
         assert_same(output, oracle.greedy(*case, count=16))
     if GPU:
         assert engine_of(llm).runner.graphs
-        kernels = {(each.kernel.op.name, each.kernel.provider) for each in llm._pipeline.blueprint.plan.choices}
+        kernels = {(each.kernel.op.name, each.kernel.provider) for each in llm._engine.setup.plan.choices}
         on_triton = {op for op, provider in kernels if provider.startswith("triton")}
         assert on_triton == {
             "rope",

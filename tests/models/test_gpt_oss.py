@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.cases import sampled
-from tests.support.described import GIB, H100, blueprint, card, without
+from tests.support.described import GIB, H100, card, setup_for, without
 from tests.support.engines import TEXTS, assert_drained, assert_same, engine_of, greedy, small_llm, turn
 from tests.support.kernels import DEVICE, device_for
 from tests.support.memory import PeakBytes
@@ -18,7 +18,7 @@ from tests.support.ranks import split_llm
 from turnout.dispatch.kernel import Kernel
 from turnout.distributed.group import Group
 from turnout.engine.loading import find_weights, load_model
-from turnout.engine.memory import fit_limits
+from turnout.engine.memory import plan_memory
 from turnout.ops.mxfp4_moe import hopper
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 from turnout.ops.rope.frequencies import yarn_limits
@@ -71,7 +71,7 @@ def test_a_prompt_of_several_windows_through_each_provider(tiny, provider):
     interpreted = "triton" in provider and DEVICE.platform.kind == "cpu"
     folder, texts, count = (tiny("gpt_oss", **SHALLOW), TEXTS[:1], 2) if interpreted else (tiny("gpt_oss"), TEXTS, 24)
     llm, oracle = small_llm(folder, block_size=4, **through(provider)), Oracle(folder)
-    assert experts_provider(llm._pipeline.blueprint.plan) == provider
+    assert experts_provider(llm._engine.setup.plan) == provider
     outputs = llm.chat([turn(text) for text in texts], greedy(count))
     assert len(outputs[0].prompt_token_ids) > 4 * 8
     for output, text in zip(outputs, texts, strict=True):
@@ -80,7 +80,7 @@ def test_a_prompt_of_several_windows_through_each_provider(tiny, provider):
 
 def test_the_cpu_s_default_of_16_bit_weights_loses_nothing(tiny):
     llm = small_llm(tiny("gpt_oss"), dtype="auto", device="cpu")
-    assert llm._pipeline.blueprint.survey.slots["lm_head.weight"].destination.dtype == torch.bfloat16
+    assert llm._engine.setup.requirements.params["lm_head.weight"].destination.dtype == torch.bfloat16
     assert_same(llm.chat(turn(TEXTS[2]), greedy(16))[0], Oracle(tiny("gpt_oss")).greedy(TEXTS[2]))
 
 
@@ -89,7 +89,7 @@ def test_what_a_card_without_bfloat16_would_run(tiny, monkeypatch):
     older = replace(card("sm_75", 16, 65536), backend="cuda")
     monkeypatch.setattr("turnout.distributed.devices.detect", lambda *_: older)
     llm = small_llm(tiny("gpt_oss"), dtype="auto")
-    assert experts_provider(llm._pipeline.blueprint.plan) == "triton"
+    assert experts_provider(llm._engine.setup.plan) == "triton"
     assert_same(llm.chat(turn(TEXTS[2]), greedy(16))[0], Oracle(tiny("gpt_oss")).greedy(TEXTS[2]))
 
 
@@ -119,45 +119,45 @@ def test_the_published_rope_settings_are_not_rounded(tiny, tmp_path):
     folder = edited(
         tiny("gpt_oss"), tmp_path, rope_theta=150000, rope_scaling=dict(yarn, original_max_position_embeddings=4096)
     )
-    frequencies = blueprint(folder).model.rope.frequencies
+    frequencies = setup_for(folder).model.rope.frequencies
     assert (*yarn_limits(frequencies, 64), frequencies.amplitude) == pytest.approx((8.0928, 17.3980, 1.3466), abs=1e-4)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_every_card_gets_a_whole_plan_with_no_flags(published, arch):
     platform = card(arch, 24)
-    made = blueprint(published["20b"], platform)
+    made = setup_for(published["20b"], platform)
     assert experts_provider(made.plan) == ("triton_hopper" if arch == "sm_90" else "triton")
     assert not made.plan.uncapturable
     assert made.model.windows == (128, None) * 12
-    assert (made.survey.dtype == torch.float32) == (arch == "sm_75")  # float16 would overflow
-    assert made.survey.weight_bytes == pytest.approx(13.76e9, rel=0.005)  # the checkpoint's size
-    assert fit_limits(made, 23 * GIB).cache_length > 100000
+    assert (made.dtype == torch.float32) == (arch == "sm_75")  # float16 would overflow
+    assert made.requirements.weight_bytes == pytest.approx(13.76e9, rel=0.005)  # the checkpoint's size
+    assert plan_memory(made, 23 * GIB).cache_length > 100000
 
-    bare = blueprint(published["20b"], without(platform, "triton"))
+    bare = setup_for(published["20b"], without(platform, "triton"))
     (choice,) = (each for each in bare.plan.choices if each.kernel.op is MXFP4_MOE)
-    assert (choice.kernel.provider, bare.survey.weight_bytes) == ("reference", made.survey.weight_bytes)
+    assert (choice.kernel.provider, bare.requirements.weight_bytes) == ("reference", made.requirements.weight_bytes)
     assert dict(choice.rejected)["triton"] == "needs triton>=3.6, which is not installed"
 
 
 def test_banning_triton_bans_the_hopper_kernel_too(published):
-    assert experts_provider(blueprint(published["20b"], kernels="-triton").plan) == "reference"
-    assert experts_provider(blueprint(published["20b"], kernels="-triton_hopper").plan) == "triton"
-    assert experts_provider(blueprint(published["20b"], kernels="-mxfp4_moe.triton").plan) == "triton_hopper"
+    assert experts_provider(setup_for(published["20b"], kernels="-triton").plan) == "reference"
+    assert experts_provider(setup_for(published["20b"], kernels="-triton_hopper").plan) == "triton"
+    assert experts_provider(setup_for(published["20b"], kernels="-mxfp4_moe.triton").plan) == "triton_hopper"
 
 
 @pytest.mark.parametrize(
     ("name", "platform"), [("20b", card("sm_89", 15.6)), ("20b", card("sm_75", 14.6)), ("120b", card("sm_90", 79.2))]
 )
 def test_it_fits_the_cards_that_it_was_made_for(published, name, platform):
-    limits = fit_limits(blueprint(published[name], platform), platform.memory - GIB // 4)
+    limits = plan_memory(setup_for(published[name], platform), platform.memory - GIB // 4)
     assert limits.cache_length >= 4096
     assert any("memory is tight" in each for each in limits.warnings) == (name == "20b")
 
 
 def test_a_context_that_the_user_asks_for_comes_before_the_size_of_a_batch(published):
     def context(**settings):
-        return fit_limits(blueprint(published["20b"], card("sm_89", 15.6), **settings), int(15.35 * GIB)).cache_length
+        return plan_memory(setup_for(published["20b"], card("sm_89", 15.6), **settings), int(15.35 * GIB)).cache_length
 
     assert context() < context(max_model_len=32768) == 32768 < context(max_model_len=131072) < 131072
 
@@ -203,24 +203,24 @@ def test_what_the_user_has_set_does_not_give_way(published):
     t4 = card("sm_75", 14.6)
     for settings in (dict(gpu_memory_utilization=0.9), dict(max_num_seqs=256)):
         with pytest.raises(ValueError, match="does not fit"):
-            fit_limits(blueprint(published["20b"], t4, **settings), t4.memory - GIB // 4)
+            plan_memory(setup_for(published["20b"], t4, **settings), t4.memory - GIB // 4)
 
 
 def test_vllm_s_quantization_argument_must_agree_with_the_checkpoint(tiny):
-    assert blueprint(tiny("gpt_oss"), quantization="mxfp4").plan.key == blueprint(tiny("gpt_oss")).plan.key
+    assert setup_for(tiny("gpt_oss"), quantization="mxfp4").plan.key == setup_for(tiny("gpt_oss")).plan.key
     with pytest.raises(ValueError, match=r"quantization is mxfp4, but .* is not stored that way"):
-        blueprint(tiny("llama"), quantization="mxfp4")
+        setup_for(tiny("llama"), quantization="mxfp4")
 
 
 def test_float16_is_warned_against(published, caplog):
-    assert blueprint(published["20b"], H100, dtype="float16").survey.dtype == torch.float16
+    assert setup_for(published["20b"], H100, dtype="float16").dtype == torch.float16
     assert "can overflow float16" in caplog.text
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_experts_stay_packed_while_they_load(tiny, provider):
     folder, device = tiny("gpt_oss", num_local_experts=32, intermediate_size=512), device_for(provider)
-    made = blueprint(folder, device.platform, kernels=through(provider)["kernels"], dtype="bfloat16")
+    made = setup_for(folder, device.platform, kernels=through(provider)["kernels"], dtype="bfloat16")
     tensors = {name: tensor for path in find_weights(made) for name, tensor in load_file(path).items()}
     experts, everything = (
         sum(each.nbytes for name, each in tensors.items() if part in name) for part in ("experts", "")
@@ -245,7 +245,7 @@ def test_the_hopper_layout_gives_way_to_one_that_holds_the_scales(tiny, tmp_path
     # With no GPU, the interpreter stands in for one.
     monkeypatch.setattr(Kernel, "objection", lambda self, *given: objection(self, *given[:2], self is hopper.KERNEL))
     llm = small_llm(folder)
-    assert experts_provider(llm._pipeline.blueprint.plan) == ("numba" if DEVICE.platform.kind == "cpu" else "triton")
+    assert experts_provider(llm._engine.setup.plan) == ("numba" if DEVICE.platform.kind == "cpu" else "triton")
     assert f"the Hopper layout cannot represent {SCALES[:-7]}: its scales lie outside" in caplog.text
     assert_same(llm.chat(turn(TEXTS[0]), greedy(8))[0], Oracle(folder).greedy(TEXTS[0], count=8))
 
@@ -254,7 +254,7 @@ def test_the_hopper_layout_gives_way_to_one_that_holds_the_scales(tiny, tmp_path
 def test_a_scale_that_one_rank_holds_takes_the_layout_from_both(tiny, tmp_path, caplog):
     device_for("triton_hopper")
     llm = split_llm(folder := with_one_scale(tiny("gpt_oss"), tmp_path, 3))
-    assert experts_provider(llm._pipeline.blueprint.plan) == "triton"
+    assert experts_provider(llm._engine.setup.plan) == "triton"
     assert "loading again for a slower kernel: the Hopper layout cannot represent" in caplog.text
     assert_same(llm.chat(turn(TEXTS[0]), greedy(8))[0], Oracle(folder).greedy(TEXTS[0], count=8))
 
@@ -275,7 +275,7 @@ def test_other_forms_of_the_checkpoint_are_refused_with_the_cause(tiny, tmp_path
 
 
 def test_dummy_experts_use_every_code_and_two_scales(tiny):
-    made = blueprint(tiny("gpt_oss"), DEVICE.platform, load_format="dummy", kernels="reference")
+    made = setup_for(tiny("gpt_oss"), DEVICE.platform, load_format="dummy", kernels="reference")
     _, down = load_model(made, [], DEVICE, Group(), lambda done: None)[1].decoder.layers[0].mlp.projections.values()
     assert down.scales.unique().tolist() == [118, 119]
     assert all(len(each.unique()) == 256 for each in down.blocks.view(-1, 8).T)

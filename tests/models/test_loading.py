@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import Qwen2_5_VLVisionConfig
 
-from tests.support.described import blueprint
+from tests.support.described import setup_for
 from tests.support.engines import PICTURES, assert_same, greedy, logprobs_of, small_llm, turn
 from tests.support.oracle import Oracle
 from tests.support.record import TOO_OLD
@@ -17,9 +17,9 @@ from tests.support.tiny import VISION_FAMILIES, VOCAB, decoder_config, make_tiny
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.engine import EngineConfig
 from turnout.config.model import read_model_config
-from turnout.distributed.rank_info import Place
+from turnout.distributed.rank_info import RankInfo
 from turnout.engine.loading import find_weights, untie_if_trained
-from turnout.engine.setup import make_blueprint
+from turnout.engine.setup import make_setup
 from turnout.layers.builder import Builder
 from turnout.models.loader import load_dummy
 
@@ -127,7 +127,7 @@ def test_a_stored_head_that_differs_is_used_in_spite_of_the_config(tiny, tmp_pat
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
 def test_a_stored_head_takes_memory_only_if_it_differs(tiny, tmp_path, family):
     def weight_bytes(folder):
-        return small_llm(folder, kernels="reference")._pipeline.blueprint.survey.weight_bytes
+        return small_llm(folder, kernels="reference")._engine.setup.requirements.weight_bytes
 
     tied = weight_bytes(tiny(family))
     head_bytes = 4 * VOCAB * decoder_config(family)["hidden_size"]
@@ -137,15 +137,15 @@ def test_a_stored_head_takes_memory_only_if_it_differs(tiny, tmp_path, family):
 
 def test_the_memory_limits_count_a_trained_head(tiny, tmp_path):
     trained = with_head(tiny("llama"), tmp_path / "trained", "llama", last_row=1.0)
-    tied, untied = (small_llm(path, kernels="reference")._pipeline.limits.summary for path in (tiny("llama"), trained))
+    tied, untied = (small_llm(path, kernels="reference")._engine.memory.summary for path in (tiny("llama"), trained))
     assert float(untied.split()[0]) - float(tied.split()[0]) == pytest.approx(4 * VOCAB * 192 / 2**20, abs=0.011)
 
 
 def test_every_rank_unties_a_head_that_differs_in_one_rank_s_share(tiny, tmp_path):
     trained = with_head(tiny("llama"), tmp_path / "trained", "llama", last_row=1.0)
     for rank in range(2):
-        made = make_blueprint(EngineConfig(model=str(trained), device="cpu"), place=replace(Place.first(2), rank=rank))
-        slots = untie_if_trained(made, find_weights(made)).survey.slots
+        made = make_setup(EngineConfig(model=str(trained), device="cpu"), place=replace(RankInfo.first(2), rank=rank))
+        slots = untie_if_trained(made, find_weights(made)).requirements.params
         assert slots["lm_head.weight"].destination.shape == (VOCAB // 2, 192)
 
 
@@ -253,7 +253,7 @@ def test_a_file_in_another_encoding_is_named(folder):
 def test_rounding_is_reported_where_the_config_names_no_dtype(folder, caplog):
     edit_json(folder / "config.json", dict(torch_dtype=None))
     edit_weights(folder, **{NAME: torch.randn(64, 192).half()})
-    find_weights(blueprint(folder))
+    find_weights(setup_for(folder))
     assert f"such as {NAME}, are rounded to torch.bfloat16" in caplog.text
 
 
@@ -311,7 +311,7 @@ def test_the_generation_config_gives_defaults_and_stop_tokens(folder):
 )
 def test_a_tower_that_no_allowed_kind_needs_is_not_loaded(tiny, caplog, family, off, towers):
     llm = small_llm(tiny(family), limit_mm_per_prompt=dict.fromkeys(off, 0), enforce_eager=True)
-    loaded = {part for name in llm._pipeline.blueprint.survey.slots for part in name.split(".")}
+    loaded = {part for name in llm._engine.setup.requirements.params for part in name.split(".")}
     assert loaded & {"visual", "audio_tower"} == towers
     assert not caplog.records
     with pytest.raises(ValueError, match="switches images off"):
@@ -323,7 +323,7 @@ def test_dummy_weights_have_their_stated_spread():
     builder = Builder(torch.float32, 16, torch.device("cpu"))
     names = ["embed_tokens.weight", "q_proj.weight", "q_norm.weight", "norm1.bias"]
     embed, projection, norm, bias = (builder.weight(name, 100, 100) for name in names)
-    load_dummy(builder.slots, builder.device)
+    load_dummy(builder.params, builder.device)
     assert (embed.std(), projection.std()) == pytest.approx((4, 0.01), rel=0.03)
     assert (norm.unique().tolist(), bias.unique().tolist()) == ([1], [0])
 

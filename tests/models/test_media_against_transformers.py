@@ -55,7 +55,7 @@ def check(llm, family, names=None):
 
 
 def test_tokens_and_positions(tiny, family):
-    builder = small_llm(tiny(family), enforce_eager=True)._pipeline.prompts
+    builder = small_llm(tiny(family), enforce_eager=True)._engine.prompts
     for name, case in media_cases(family).items():
         built, expected = builder.build(case.prompt(family)), recorded(family)[name]
         count = len(built.token_ids)

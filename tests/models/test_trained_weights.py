@@ -96,10 +96,10 @@ def score_step_by_step(llm, rows):
 
 
 def test_the_engine_runs_bfloat16_on_triton_kernels_in_cuda_graphs(llm):
-    blueprint = llm._pipeline.blueprint
-    kernels = {choice.kernel.name for choice in blueprint.plan.choices}
+    setup = llm._engine.setup
+    kernels = {choice.kernel.name for choice in setup.plan.choices}
     print(*sorted(kernels))
-    assert blueprint.survey.dtype == torch.bfloat16
+    assert setup.dtype == torch.bfloat16
     assert {"attention.triton", "norm.triton", "rope.triton", "sampling.triton"} <= kernels
     if torch.cuda.get_device_capability() == (9, 0):
         assert any("gluon" in name for name in kernels)

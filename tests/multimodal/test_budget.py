@@ -24,7 +24,7 @@ from turnout.multimodal.memory_budget import (
     reserve_memory,
 )
 from turnout.multimodal.thread_pool import built_on_threads
-from turnout.prompts.prompt import Piece, Prompt, Span
+from turnout.prompts.prompt import MediaItem, Placeholder, Prompt
 
 MIB = 1 << 20
 
@@ -128,7 +128,7 @@ def test_an_image_that_could_never_fit_is_refused_from_its_header(omni, monkeypa
 def test_a_prompt_s_images_are_decoded_one_at_a_time(omni):
     images = [("image", saved(Image.new("L", (2000, 2000), level), "PNG")) for level in range(6)]
     with charged(40 * MIB):
-        assert len(omni.raw("a", images).spans) == 6
+        assert len(omni.raw("a", images).placeholders) == 6
 
 
 @pytest.mark.parametrize("container", ["mp4", "flv", "gif"])
@@ -294,7 +294,7 @@ def test_threads_stop_decoding_ahead_of_a_slow_prompt_once_the_memory_is_full(mo
         built.append(number)
         if len(built) == 5:
             full.set()
-        return Prompt([1], spans=(Span(Piece.of("vision", np.zeros(MIB, np.uint8), 1), 0, 1),))
+        return Prompt([1], spans=(Placeholder(MediaItem.of("vision", np.zeros(MIB, np.uint8), 1), 0, 1),))
 
     with built_on_threads(build, range(50), free=8 * MIB) as prompts, pytest.raises(ValueError, match="over 4 MiB"):
         list(prompts)

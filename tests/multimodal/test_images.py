@@ -197,8 +197,8 @@ def test_the_callers_image_is_not_changed(builder):
     image = Image.open(io.BytesIO(saved(CLEAN.convert("RGBA"), "PNG", exif=exif(6), icc_profile=display_p3())))
     clean = picture(64, 64)  # needs no conversion and no resizing
     before = [(each.tobytes(), each.size, each.mode, dict(each.info)) for each in (image, clean)]
-    for span in builder.raw("a", [("image", image), ("image", clean)]).spans:
-        span.piece.data[0].fill(0)
+    for span in builder.raw("a", [("image", image), ("image", clean)]).placeholders:
+        span.item.data[0].fill(0)
     assert [(each.tobytes(), each.size, each.mode, each.info) for each in (image, clean)] == before
 
 

@@ -34,7 +34,7 @@ def build(builder, ids, options=None, **media):
 
 
 def numbers(prompt):
-    return [number_of(Image.fromarray(frame)) for span in prompt.spans for frame in span.piece.data]
+    return [number_of(Image.fromarray(frame)) for span in prompt.placeholders for frame in span.item.data]
 
 
 def test_steps_a_thousand_seconds_apart_are_not_clamped(make_builder):
@@ -94,7 +94,7 @@ def test_every_form_of_frames_gives_the_same_prompt(vl):
         (array, dict(fps=30, frames_indices=[0, 15, 30, 45])),
     ]
     prompts = [build(vl, [VIDEO], video=form) for form in forms]
-    assert len({(tuple(span.piece.digest for span in each.spans), each.positions.tobytes()) for each in prompts}) == 1
+    assert len({(tuple(span.item.digest for span in each.spans), each.positions.tobytes()) for each in prompts}) == 1
 
 
 def test_media_io_kwargs_leave_decoded_frames_alone(vl, make_builder):
@@ -124,7 +124,7 @@ def test_a_model_that_cannot_hear_refuses_a_video_s_sound(vl):
 def test_every_form_of_a_sound_gives_the_same_prompt(omni):
     samples, rate = sound(5000)
     forms = [samples, (samples, rate), [(samples, rate)], [samples], samples.tolist(), (np.stack([samples] * 2), rate)]
-    assert len({build(omni, [AUDIO], audio=form).spans[0].piece.digest for form in forms}) == 1
+    assert len({build(omni, [AUDIO], audio=form).placeholders[0].item.digest for form in forms}) == 1
 
 
 def test_a_long_video_shrinks_to_leave_room_in_the_context(make_builder):

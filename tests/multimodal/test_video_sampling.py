@@ -44,11 +44,11 @@ def build(builder, videos, **options):
 
 
 def frames_of(prompt):
-    return sum(len(span.piece.data) for span in prompt.spans)
+    return sum(len(span.item.data) for span in prompt.placeholders)
 
 
 def area_of(span):
-    return span.piece.data.shape[1] * span.piece.data.shape[2]
+    return span.item.data.shape[1] * span.item.data.shape[2]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -83,7 +83,7 @@ def test_a_count_of_frames_that_the_user_set_is_kept_or_refused(roomy_builder, c
     ):
         build(roomy_builder(family, 1000, **settings), [clip], **options)
     prompt = build(roomy_builder(family, 2700, **settings), [clip], **options)
-    assert frames_of(prompt) == 40 and area_of(prompt.spans[0]) < 336 * 448
+    assert frames_of(prompt) == 40 and area_of(prompt.placeholders[0]) < 336 * 448
 
 
 def test_decoded_frames_that_are_sampled_keep_an_explicit_fps_too(roomy_builder):
@@ -108,16 +108,16 @@ def test_a_max_pixels_keeps_the_size_and_leaves_the_count_to_shrink(roomy_builde
 @pytest.mark.parametrize("min_pixels", [70_000, 101_000, 123_456])
 def test_frames_never_shrink_below_min_pixels(roomy_builder, clip, family, min_pixels):
     prompt = build(roomy_builder(family, 1000), [clip], min_pixels=min_pixels)
-    assert area_of(prompt.spans[0]) >= min_pixels and len(prompt.token_ids) <= 800
+    assert area_of(prompt.placeholders[0]) >= min_pixels and len(prompt.token_ids) <= 800
 
 
 def test_the_model_s_limit_on_a_whole_video_is_logged_under_max_pixels_and_yields_to_min_pixels(
     roomy_builder, clip, caplog
 ):
     builder = roomy_builder("qwen3_vl", 8192, total_pixels=40 * 20_000)
-    assert area_of(build(builder, [clip], min_pixels=100_000).spans[0]) >= 100_000
+    assert area_of(build(builder, [clip], min_pixels=100_000).placeholders[0]) >= 100_000
     assert not caplog.messages
-    assert area_of(build(builder, [clip], max_pixels=100_000).spans[0]) <= 20_000
+    assert area_of(build(builder, [clip], max_pixels=100_000).placeholders[0]) <= 20_000
     assert "under max_pixels, to keep to the model's limit on a whole video" in caplog.text
 
 
@@ -126,7 +126,7 @@ def test_a_request_s_min_pixels_overrules_the_model_s_max_pixels(roomy_builder):
     min_pixels = 100 * 28**2
     assert builder.media.vision.max_pixels < min_pixels
     prompt = {"prompt_token_ids": [IMAGE], "multi_modal_data": {"image": Image.new("RGB", (56, 56))}}
-    (span,) = builder.build(prompt | {"mm_processor_kwargs": dict(min_pixels=min_pixels)}).spans
+    (span,) = builder.build(prompt | {"mm_processor_kwargs": dict(min_pixels=min_pixels)}).placeholders
     assert area_of(span) == min_pixels
 
 

@@ -4,7 +4,7 @@ from torch.nn import functional
 
 from tests.support.described import H100, card
 from tests.support.kernels import CATALOG, DEVICE, DTYPES, assert_matches_reference, bind, device_for
-from turnout.dispatch.candidates import Need
+from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.ops.linear.op import LINEAR, LinearSpec
@@ -97,7 +97,7 @@ def test_swiglu_is_that_of_two_plain_layers(provider, size, tokens, dtype, field
 
 
 def planned(platform, outputs, inputs, setting="", dtype=torch.bfloat16, **fields):
-    need = Need(LINEAR, LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **fields), "test")
+    need = OpUse(LINEAR, LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **fields), "test")
     choices = make_plan([need], platform, CATALOG, read_overrides(setting, CATALOG)).choices
     return {each.tokens.start: each.kernel.provider for each in choices}, dict(choices[-1].rejected)["triton"]
 

@@ -16,7 +16,7 @@ from tests.ops.test_numba_ops import SPECS, check_kernel
 from tests.support.kernels import CPU, DEVICE, DTYPES, copied
 from tests.support.processes import run_python
 from turnout.ops.cpu import program, threads
-from turnout.ops.cpu.panels_code import LEAST_TOKENS, PANEL
+from turnout.ops.cpu.panels_code import MIN_TOKENS, PANEL
 from turnout.ops.cpu.strips_code import STRIP
 from turnout.ops.cpu.vectors_code import LANES
 from turnout.ops.linear import numba as linear_numba
@@ -143,7 +143,7 @@ def test_linear_takes_every_remainder_of_a_tile(outputs, inputs):
 @pytest.mark.parametrize("inputs", [1, 32, 192, 224, 1100])
 @pytest.mark.parametrize("outputs", [1, LANES, LANES + 1, PANEL - 1, PANEL, PANEL + 1, 131])
 def test_linear_takes_every_remainder_of_a_panel(outputs, inputs):
-    for tokens in range(LEAST_TOKENS - 1, LEAST_TOKENS + 9):
+    for tokens in range(MIN_TOKENS - 1, MIN_TOKENS + 9):
         check_linear(linear_spec(outputs, inputs), tokens)
 
 

@@ -7,7 +7,7 @@ from tests.support.engines import TEXTS, greedy, small_llm
 from tests.support.kernels import CPU, bind
 from turnout.ops import NORM, NormSpec
 from turnout.ops.cpu.program import Program
-from turnout.platforms.cpu_graph import HostGraph
+from turnout.platforms.cpu_graph import CPUGraph
 
 WEIGHT = torch.linspace(1, 2, 40)
 
@@ -87,8 +87,8 @@ def test_a_recording_that_fails_leaves_launches_working():
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
 def test_the_layers_of_a_decode_step_are_one_program(tiny, family, monkeypatch):
-    replay, seen = HostGraph.replay, []
-    monkeypatch.setattr(HostGraph, "replay", lambda graph: replay(graph) or seen.append(graph._recorded))
+    replay, seen = CPUGraph.replay, []
+    monkeypatch.setattr(CPUGraph, "replay", lambda graph: replay(graph) or seen.append(graph._recorded))
     found, wanted = (
         small_llm(tiny(family), device="cpu", enforce_eager=eager).generate(TEXTS, greedy()) for eager in (False, True)
     )
@@ -104,7 +104,7 @@ def test_code_that_follows_a_launch_not_yet_run_reads_zeros():
         x.new_empty(3, 40).fill_(torch.nan)  # the next result is lent this memory
         seen.append(norm(x).clone())
 
-    HostGraph(step)
+    CPUGraph(step)
     assert torch.equal(seen[0], torch.zeros(3, 40))
 
 
@@ -117,7 +117,7 @@ def test_it_reads_zeros_after_the_recording_has_proved_incomplete_too():
 
     torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
     try:
-        HostGraph(step)
+        CPUGraph(step)
     finally:
         torch.use_deterministic_algorithms(False)
     assert torch.equal(seen[0], torch.zeros(3, 40))
@@ -135,6 +135,6 @@ def test_it_reads_zeros_after_the_recording_has_proved_incomplete_too():
 )
 def test_a_replay_does_not_make_unfilled_tensors_again(unfilled):
     x, seen = torch.randn(3, 40), []
-    graph = HostGraph(lambda: seen.append(unfilled(x)))
+    graph = CPUGraph(lambda: seen.append(unfilled(x)))
     assert graph._recorded.steps == []
     assert torch.equal(seen[0], torch.zeros(3, 40))

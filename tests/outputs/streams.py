@@ -2,13 +2,13 @@
 
 from turnout import SamplingParams, ToolCall
 from turnout.outputs.events import TokenEvent
-from turnout.outputs.processor import Reply
+from turnout.outputs.processor import RequestState
 
 
 def stream(tokenizer, prompt, tokens, reading, ends=(), **params):
     """The completion and its deltas, which are checked to add up to it."""
     params = SamplingParams(max_tokens=None, **params)
-    reply = Reply("r", prompt, tokenizer.encode(prompt).ids, params, tokenizer, reading)
+    reply = RequestState("r", prompt, tokenizer.encode(prompt).ids, params, tokenizer, reading)
     events = [TokenEvent("r", 0, token) for token in tokens or [None]]
     events[-1].finish_reason = "stop" if events[-1].token_id in ends else "length"
     deltas = [reply.add(event) for event in events]

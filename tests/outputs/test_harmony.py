@@ -16,7 +16,7 @@ from turnout.outputs.delta import Delta, ToolCallDelta
 from turnout.outputs.events import TokenEvent
 from turnout.outputs.parse_options import OFFLINE
 from turnout.outputs.parsers.harmony import MAX_HEADER, Harmony, HarmonyParser
-from turnout.outputs.processor import Reply
+from turnout.outputs.processor import RequestState
 from turnout.outputs.vocabulary import Vocabulary
 
 TOKENIZER = harmony()
@@ -178,7 +178,7 @@ def test_stop_strings_apply_to_the_answer_alone():
 
 
 def test_completions_are_parsed_independently():
-    reply = Reply("r", None, ids(QUESTION + NEXT), SamplingParams(n=2), TOKENIZER)
+    reply = RequestState("r", None, ids(QUESTION + NEXT), SamplingParams(n=2), TOKENIZER)
     for index, text in [(0, THINK), (1, FINAL), (0, "a"), (1, "b")]:
         assert {reply.add(TokenEvent("r", index, token)).index for token in ids(text)} == {index}
     for index in range(2):

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from tests.outputs.sample_tokenizers import CORPUS, byte_level, harmony, qwen, sentence_piece
 from tests.outputs.streams import fields, stream
 from turnout.outputs.delta import ToolCallDelta
-from turnout.outputs.parse_options import Reading, Tool
+from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.outputs.readers import reads_tool_calls
 from turnout.outputs.vocabulary import Vocabulary
 
 TOKENIZER = qwen()
 END = "<|im_end|>"
 ASK = f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n"
-CHAT = Reading("chat", (Tool("f"), Tool("天")))
+CHAT = ParseOptions("chat", (Tool("f"), Tool("天")))
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
 
@@ -163,8 +163,8 @@ def test_a_call_that_has_begun_keeps_what_it_got():
 
 def test_the_reading_decides_what_is_parsed():
     reply = f"<think>\nA\n</think>\n\n{call()}"
-    assert parse(reply, reading=Reading("chat")) == ("A", call())
-    assert parse(reply, reading=Reading()) == parse(reply, reading=Reading("plain")) == (None, reply)
+    assert parse(reply, reading=ParseOptions("chat")) == ("A", call())
+    assert parse(reply, reading=ParseOptions()) == parse(reply, reading=ParseOptions("plain")) == (None, reply)
     assert parse(reply + END, skip_special_tokens=False) == ("A", "", ("f", "{}"))
 
 
@@ -203,8 +203,8 @@ def test_harmony_is_parsed_by_the_reading_too():
 
     assert read("functions.f", CHAT) == (None, "", ("f", "{}"))
     assert read("python", CHAT) == ("to=python {}", "")
-    assert read("functions.f", Reading("chat")) == ("to=functions.f {}", "")
-    assert read("functions.f", Reading("plain")) == (None, "commentary to=functions.f{}")
+    assert read("functions.f", ParseOptions("chat")) == ("to=functions.f {}", "")
+    assert read("functions.f", ParseOptions("plain")) == (None, "commentary to=functions.f{}")
 
 
 def test_only_a_model_with_a_format_has_its_unforced_calls_read():

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tests.outputs.streams import fields, stream
 from tests.structured_output.masked_models import Model
 from tests.structured_output.spellings import spell
-from turnout.outputs.parse_options import Reading, Tool
+from turnout.outputs.parse_options import ParseOptions, Tool
 
 pytestmark = pytest.mark.pypi
 
@@ -26,9 +26,9 @@ class Trip(BaseModel, strict=True):
 
 
 SCHEMA = Trip.model_json_schema()
-CHAT = Reading("chat")
-STRICT = Reading("chat", (Tool("trip", SCHEMA, strict=True), Tool("trip_log")))
-REQUIRED = Reading("chat", (Tool("trip", SCHEMA),), must_call=True)
+CHAT = ParseOptions("chat")
+STRICT = ParseOptions("chat", (Tool("trip", SCHEMA, strict=True), Tool("trip_log")))
+REQUIRED = ParseOptions("chat", (Tool("trip", SCHEMA),), must_call=True)
 NOTES = ["https://a.example/b?c=</d>", "é 😀 𝒳.", 'a "b" C:\\users\\\n\tc.\n', "Straße, café", "\x00\x7f\u2028", ""]
 ARGUMENTS = '{"city": "Z\\u00fcrich", "code": "Z1", "résumé": "", "cost": 1e-05}'
 END = "<|im_end|>"
@@ -141,7 +141,7 @@ def test_qwens_call_comes_through_in_any_layout(qwen, reply, reading):
 
 def test_qwens_free_text_keeps_its_grounding_tokens_and_tags(qwen):
     text = "<|box_start|>(1,2)<|box_end|> <tool_response> </think>"
-    assert recite(qwen, text + END, Reading("chat", forbid_calls=True), skip_special_tokens=False) == (None, text)
+    assert recite(qwen, text + END, ParseOptions("chat", forbid_calls=True), skip_special_tokens=False) == (None, text)
 
 
 @pytest.mark.parametrize("reading", [STRICT, REQUIRED])

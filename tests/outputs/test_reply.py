@@ -2,15 +2,15 @@ import pytest
 
 from tests.outputs.sample_tokenizers import byte_level, sentence_piece
 from turnout.config.sampling import SamplingParams
-from turnout.outputs.events import Scored, TokenEvent
-from turnout.outputs.processor import Reply
+from turnout.outputs.events import TokenEvent, TokenLogprobs
+from turnout.outputs.processor import RequestState
 from turnout.outputs.request_output import Logprob
 
 BYTES, PIECES = byte_level(), sentence_piece()
 
 
 def run(tokens, finish="length", stop_token_id=None, tokenizer=BYTES, **params):
-    reply = Reply("r", "the", tokenizer.encode("the").ids, SamplingParams(**params), tokenizer)
+    reply = RequestState("r", "the", tokenizer.encode("the").ids, SamplingParams(**params), tokenizer)
     events = [TokenEvent("r", 0, tokenizer.token_to_id(token)) for token in tokens]
     assert None not in [event.token_id for event in events]
     events[-1].finish_reason, events[-1].stop_token_id = finish, stop_token_id
@@ -69,17 +69,17 @@ def test_nothing_is_scored_unless_asked():
 
 
 def test_without_detokenizing_the_tokenizer_is_not_used():
-    reply = Reply("r", None, [1], SamplingParams(detokenize=False, logprobs=0), None)
-    assert reply.add(TokenEvent("r", 0, 7, Scored(7, -1.0, 3, [], []), "length")).text == ""
+    reply = RequestState("r", None, [1], SamplingParams(detokenize=False, logprobs=0), None)
+    assert reply.add(TokenEvent("r", 0, 7, TokenLogprobs(7, -1.0, 3, [], []), "length")).text == ""
     (completion,) = reply.output.outputs
     assert (completion.text, completion.token_ids, completion.logprobs) == ("", [7], [{7: Logprob(-1.0, 3, None)}])
 
 
 def test_logprobs_list_the_chosen_token_first_and_add_up():
     start, the, sky = PIECES.encode("the sky").ids
-    reply = Reply("r", "the", [start, the], SamplingParams(logprobs=2, prompt_logprobs=0), PIECES)
-    scored = Scored(sky, -1.5, 2, [the, sky], [-0.5, -1.5])
-    reply.add(TokenEvent("r", 0, sky, scored, prompt_scores=[Scored(the, -3.0, 9, [], [])], num_cached_tokens=1))
+    reply = RequestState("r", "the", [start, the], SamplingParams(logprobs=2, prompt_logprobs=0), PIECES)
+    scored = TokenLogprobs(sky, -1.5, 2, [the, sky], [-0.5, -1.5])
+    reply.add(TokenEvent("r", 0, sky, scored, prompt_scores=[TokenLogprobs(the, -3.0, 9, [], [])], num_cached_tokens=1))
     reply.add(TokenEvent("r", 0, sky, scored, "length"))
     (completion,) = reply.output.outputs
     assert list(completion.logprobs[0].items()) == [(sky, Logprob(-1.5, 2, " sky")), (the, Logprob(-0.5, 1, " the"))]
@@ -89,14 +89,14 @@ def test_logprobs_list_the_chosen_token_first_and_add_up():
 
 
 def test_a_request_for_no_tokens_finishes_empty():
-    reply = Reply("r", None, [1], SamplingParams(max_tokens=0, prompt_logprobs=1, stop="x"), BYTES)
+    reply = RequestState("r", None, [1], SamplingParams(max_tokens=0, prompt_logprobs=1, stop="x"), BYTES)
     reply.add(TokenEvent("r", 0, None, finish_reason="length", prompt_scores=[]))
     assert ending(reply.output.outputs[0]) == ("", "length", None, 0)
     assert reply.output.prompt_logprobs == [None]
 
 
 def test_completions_are_independent_and_the_request_ends_with_the_last():
-    reply = Reply("r", None, [1], SamplingParams(n=2, stop="ab"), BYTES)
+    reply = RequestState("r", None, [1], SamplingParams(n=2, stop="ab"), BYTES)
     for index, token in [(0, "a"), (1, "b"), (0, "b")]:
         reply.add(TokenEvent("r", index, BYTES.token_to_id(token)))
     assert [each.finished() for each in reply.output.outputs] == [True, False]

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from tests.outputs.sample_tokenizers import byte_level, harmony, qwen, sentence_piece
 from tests.outputs.streams import fields, stream
-from turnout.outputs.parse_options import Reading, Tool
+from turnout.outputs.parse_options import ParseOptions, Tool
 
 BYTES = byte_level()
 QWEN = qwen()
 HARMONY = harmony()
-PLAIN = Reading("plain")
-CHAT = Reading("chat", (Tool("f"),))
+PLAIN = ParseOptions("plain")
+CHAT = ParseOptions("chat", (Tool("f"),))
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 
 
@@ -106,4 +106,4 @@ def test_reasoning_that_only_spells_a_tag_does_not_stop():
 def test_a_harmony_reply_stops_at_a_special_token(stop, params, expected):
     messages = ["analysis<|message|>So.", "final<|message|>Yes.", "commentary to=functions.f<|message|>{}<|call|>"]
     reply = "<|end|><|start|>assistant".join(f"<|channel|>{message}" for message in messages)
-    assert read(HARMONY, "<|start|>assistant", reply, Reading(), stop=stop, **params) == (stop, *expected)
+    assert read(HARMONY, "<|start|>assistant", reply, ParseOptions(), stop=stop, **params) == (stop, *expected)

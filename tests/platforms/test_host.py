@@ -14,7 +14,7 @@ from tests.support.cgroups import GIB, HOST_CORES, HOST_MEMORY, container, mount
 from tests.support.described import H100
 from tests.support.processes import run_python
 from turnout import process
-from turnout.dispatch.trial.pool import most_children
+from turnout.dispatch.trial.pool import max_children
 from turnout.platforms.host import host_memory, usable_cores
 
 NO_LIMIT_IN_V1 = 9223372036854771712
@@ -149,8 +149,8 @@ def test_memory_is_the_least_that_any_limit_leaves(monkeypatch, tmp_path, files,
 )
 def test_the_trial_s_children_fit_the_container(monkeypatch, tmp_path, files, unified, children):
     container(monkeypatch, tmp_path, files)
-    monkeypatch.setattr("turnout.dispatch.trial.pool._MOST_CHILDREN", 12)
-    assert most_children(replace(H100, asynchronous=True, unified_memory=unified), 36 * GIB) == children
+    monkeypatch.setattr("turnout.dispatch.trial.pool._MAX_CHILDREN", 12)
+    assert max_children(replace(H100, asynchronous=True, unified_memory=unified), 36 * GIB) == children
 
 
 def test_a_child_s_compilers_fit_the_container_unless_the_user_says_otherwise(monkeypatch, tmp_path):

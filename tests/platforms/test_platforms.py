@@ -134,7 +134,7 @@ def test_sampling_on_the_host_draws_the_same_tokens():
 
 def test_an_intel_gpu_s_kv_cache_is_not_one_allocation(tiny, monkeypatch, tmp_path):
     allocated = []
-    monkeypatch.setattr("turnout.engine.startup.LayerCache", lambda *parts: allocated.append(parts[1]))
+    monkeypatch.setattr("turnout.engine.startup.KVCache", lambda *parts: allocated.append(parts[1]))
     small_llm(tiny("llama"), device=pretend(monkeypatch, tmp_path, "xpu"))
     assert len({keys.untyped_storage().data_ptr() for keys in allocated}) == len(allocated) > 1
 
@@ -167,7 +167,7 @@ def test_a_cpu_computes_in_bfloat16_only_where_that_is_faster(monkeypatch, model
 
 def assert_generates_with_no_graphs(folder, kind, **settings):
     llm = small_llm(folder, **settings)
-    assert (plan_of(llm).platform.kind, llm._pipeline.engine.runner.graphs) == (kind, [])
+    assert (plan_of(llm).platform.kind, llm._engine.core.runner.graphs) == (kind, [])
     assert_same(llm.chat(turn("Hi", PICTURES[:1]), greedy(4))[0], Oracle(folder).greedy("Hi", PICTURES[:1], 4))
     return plan_of(llm)
 

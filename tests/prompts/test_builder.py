@@ -28,7 +28,7 @@ def test_every_form_of_a_prompt_gives_the_same_tokens(builder):
 def test_positions_around_an_image_are_those_worked_out_by_hand(builder):
     prompt = builder.build(with_images([1, 2, 3, IMAGE, 4, 5], picture(64, 96)))
     assert prompt.token_ids == [1, 2, 3, *[IMAGE] * 6, 4, 5]
-    assert [(span.start, span.stop, span.piece.data.shape) for span in prompt.spans] == [(3, 9, (1, 64, 96, 3))]
+    assert [(span.start, span.stop, span.item.data.shape) for span in prompt.placeholders] == [(3, 9, (1, 64, 96, 3))]
     assert prompt.positions.tolist() == [
         [0, 1, 2, 3, 3, 3, 3, 3, 3, 6, 7],
         [0, 1, 2, 3, 3, 3, 4, 4, 4, 6, 7],

@@ -47,7 +47,7 @@ def test_a_spelled_placeholder_is_text_beside_a_real_image(builder):
     prompt = builder.chat(messages, add_generation_prompt=False)
     question = turn("user", *b"<|image_pad|>", VISION_START, *[IMAGE] * 4, VISION_END)
     assert prompt.token_ids == question + turn("assistant", *b"<|image_pad|><|im_end|>")
-    assert prompt.spans[0].start == question.index(IMAGE)
+    assert prompt.placeholders[0].start == question.index(IMAGE)
     assert prompt.text.count("<|image_pad|>") == 3
 
 
@@ -103,7 +103,7 @@ def test_special_tokens_are_text_for_other_kinds_of_tokenizer(make, tokens, tmp_
     ],
 )
 def test_every_spelling_of_an_image_part_gives_the_image(part, builder):
-    assert builder.chat(user(part)).spans[0].piece.data.tobytes() == PICTURE.tobytes()
+    assert builder.chat(user(part)).placeholders[0].item.data.tobytes() == PICTURE.tobytes()
 
 
 def test_file_urls_are_read_only_under_the_allowed_folder(make_builder, tmp_path):
@@ -113,7 +113,7 @@ def test_file_urls_are_read_only_under_the_allowed_folder(make_builder, tmp_path
         path.write_bytes(PNG)
     (allowed / "link.png").symlink_to(outside)
     inside, builder = (allowed / "a b.png").as_uri(), make_builder(allowed_local_media_path=str(allowed))
-    assert builder.chat(user(url(inside))).spans[0].piece.data.tobytes() == PICTURE.tobytes()
+    assert builder.chat(user(url(inside))).placeholders[0].item.data.tobytes() == PICTURE.tobytes()
     for path in (outside, allowed / "link.png", allowed / ".." / outside.name):
         with pytest.raises(ValueError, match="outside allowed_local_media_path"):
             builder.chat(user(url(path.as_uri())))

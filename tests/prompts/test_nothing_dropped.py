@@ -213,8 +213,8 @@ def test_calls_are_split_only_where_images_keep_their_order(builder):
 def test_images_move_with_their_results(builder):
     wide = {"type": "image", "image": picture(128, 64)}
     prompt = builder.chat([calling(call(1, "a"), call(2, "b")), result(2, [wide]), result(1, [IMAGE])])
-    assert [span.piece.data.shape for span in prompt.spans] == [
-        builder.chat([says("user", [part])]).spans[0].piece.data.shape for part in (IMAGE, wide)
+    assert [span.item.data.shape for span in prompt.placeholders] == [
+        builder.chat([says("user", [part])]).placeholders[0].item.data.shape for part in (IMAGE, wide)
     ]
 
 

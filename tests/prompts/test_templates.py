@@ -181,4 +181,4 @@ def test_published_templates_render_as_in_transformers(folder, files, make_build
             assert Tokenizer(files).apply_chat_template(messages, **options) == text
             if "<|image_pad|>" in text:
                 prompt = make_builder(Tokenizer(files)).chat(messages, chat_template_kwargs={"add_vision_id": numbered})
-                assert (prompt.text, len(prompt.spans)) == (text, 2)
+                assert (prompt.text, len(prompt.placeholders)) == (text, 2)

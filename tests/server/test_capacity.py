@@ -10,7 +10,7 @@ from tests.support.servers import eventually
 from turnout.multimodal.memory_budget import reserve_memory
 from turnout.server.capacity import Amount, Capacity
 from turnout.server.errors import ApiError
-from turnout.server.media_pool import Decoders
+from turnout.server.media_pool import MediaPool
 
 
 def decode(working, decoded=0, during=lambda: None):
@@ -22,7 +22,7 @@ async def request(capacity, build, body=10):
     with capacity.share() as share:
         share.take(completions=1, size=body)
         with share.budget.queued(share):
-            return await Decoders().run(["image"], partial(share.charge_decoding, build))
+            return await MediaPool().run(["image"], partial(share.charge_decoding, build))
 
 
 def test_working_memory_is_given_back_and_decoded_media_stay_charged_once():

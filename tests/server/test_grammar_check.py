@@ -9,7 +9,7 @@ import pytest
 
 from tests.outputs.sample_tokenizers import qwen
 from turnout import SamplingParams, StructuredOutputsParams
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 from turnout.prompts.prompt import Prompt
 from turnout.server import ipc
 from turnout.server.errors import ApiError
@@ -18,7 +18,7 @@ from turnout.server.grammar_check import GrammarCheck
 
 def job(**constraint):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(**constraint))
-    return ipc.Job(Prompt([5]), params, Reading("chat"), constrained=True)
+    return ipc.EngineRequest(Prompt([5]), params, ParseOptions("chat"), constrained=True)
 
 
 def test_a_grammar_that_is_being_compiled_holds_up_no_other(monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from tests.support.engines import PICTURES, greedy, turn
-from turnout.server.capacity import Amount, Capacity, Share
+from turnout.server.capacity import Amount, Capacity, Quota
 from turnout.server.errors import ApiError
 from turnout.server.media import Downloader
 from turnout.server.settings import ServerConfig
@@ -66,7 +66,7 @@ def ask(server, *urls, text="What is it?"):
 
 def fetch(allowed, *urls, **limits):
     downloader = Downloader(ServerConfig(served_model_name=["m"], allowed_media_domains=allowed, **limits))
-    return asyncio.run(downloader.fetch(urls, Share(Capacity(Amount(1, 1 << 30)))))
+    return asyncio.run(downloader.fetch(urls, Quota(Capacity(Amount(1, 1 << 30)))))
 
 
 def test_allowed_hosts_and_folders_give_the_image(server, llm, site, media_folder):

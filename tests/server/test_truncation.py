@@ -7,13 +7,13 @@ from tokenizers import Tokenizer, processors
 
 from tests.support.tiny import EOS, START
 from turnout.config.engine import EngineConfig
-from turnout.llm_engine import Pipeline
+from turnout.llm_engine import LLMEngine
 from turnout.server import ipc
 from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
 from turnout.server.openai.chat import chat_job
 from turnout.server.openai.completions import completion_jobs
-from turnout.server.served_model import Model
+from turnout.server.served_model import ServedModel
 from turnout.server.settings import ServerConfig
 
 
@@ -25,11 +25,11 @@ def model(tiny, tmp_path_factory):
         single="<|im_start|> $A <|im_end|>", special_tokens=[("<|im_start|>", START), ("<|im_end|>", EOS)]
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    pipeline = Pipeline(
+    llm_engine = LLMEngine(
         EngineConfig.from_arguments(folder, trial=False, max_model_len=8, kv_cache_memory_bytes=1 << 20)
     )
-    ready = ipc.Ready(pipeline.prompts, pipeline.admission, sampling_defaults={}, plan={}, host_memory=1 << 30)
-    return Model(ServerConfig(served_model_name=["tiny"]), ready)
+    ready = ipc.Ready(llm_engine.prompts, llm_engine.admission, sampling_defaults={}, plan={}, host_memory=1 << 30)
+    return ServedModel(ServerConfig(served_model_name=["tiny"]), ready)
 
 
 def prompts(model, prompt, count, **fields):

@@ -24,7 +24,7 @@ from tests.support.servers import Server, eventually
 from turnout.errors import InputError
 from turnout.multimodal.video_decode import VideoFile
 from turnout.server.capacity import Amount, Capacity
-from turnout.server.media_pool import THREADS, Decoders
+from turnout.server.media_pool import THREADS, MediaPool
 from turnout.server.middleware import Guard
 from turnout.server.settings import ServerConfig
 
@@ -281,7 +281,7 @@ def test_a_second_signal_does_not_wait_for_a_decoder(tiny, gated, files):
 
 def test_a_client_that_leaves_gives_its_turn_back_when_its_thread_ends():
     async def run():
-        decoders, gate, started = Decoders(), threading.Event(), []
+        decoders, gate, started = MediaPool(), threading.Event(), []
 
         def ask(number):
             return asyncio.create_task(decoders.run(["video"], lambda: started.append(number) or gate.wait()))
@@ -313,7 +313,7 @@ def test_decoding_stops_when_the_client_leaves(files):
             outcome.append(error)
 
     async def leave():
-        task = asyncio.create_task(Decoders().run(["video"], build))
+        task = asyncio.create_task(MediaPool().run(["video"], build))
         await asyncio.to_thread(gate.wait)
         task.cancel()
         await asyncio.wait([task])
@@ -338,7 +338,7 @@ def test_a_refused_requests_frames_are_freed_without_a_collection():
         sent.append(message)
 
     config = ServerConfig(served_model_name=["m"])
-    guard = Guard(lambda *_: Decoders().run(["video"], build), config, Capacity(Amount(1, 1)))
+    guard = Guard(lambda *_: MediaPool().run(["video"], build), config, Capacity(Amount(1, 1)))
     gc.disable()
     try:
         asyncio.run(guard(dict(type="http", method="POST", path="/", headers=[]), receive, send))

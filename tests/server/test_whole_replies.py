@@ -14,7 +14,7 @@ from tests.support.servers import Server
 from tests.support.tiny import make_tiny
 from turnout import SamplingParams
 from turnout.outputs.events import TokenEvent
-from turnout.outputs.parse_options import Reading, Tool
+from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.prompts.prompt import Prompt
 from turnout.server import ipc
 from turnout.server.generation import Generation
@@ -72,7 +72,9 @@ def test_a_served_completion_stops_at_a_special_token(reciter):
 def test_calls_that_one_token_settles_are_streamed_one_by_one():
     tokenizer = qwen()
     prompt = Prompt(tokenizer.encode("<|im_start|>assistant\n<think>\n").ids)
-    job = ipc.Job(prompt, SamplingParams(max_tokens=None), Reading("chat", (Tool("f"),)), constrained=False)
+    job = ipc.EngineRequest(
+        prompt, SamplingParams(max_tokens=None), ParseOptions("chat", (Tool("f"),)), constrained=False
+    )
     generation = Generation({"r": job}, tokenizer, Metrics("m"), arrived=0)
     tokens = tokenizer.encode('<tool_call>{"name": "f"}</tool_call>' * 3 + "<|im_end|>").ids
     for count, token in enumerate(tokens, 1):

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.outputs.streams import stream
 from turnout import SamplingParams, StructuredOutputsParams
-from turnout.structured_output.manager import Grammars
+from turnout.structured_output.manager import StructuredOutputManager
 
 
 class Model:
@@ -12,7 +12,7 @@ class Model:
         self.tokenizer, self.prompt = tokenizer, prompt
         self.ends = frozenset(map(tokenizer.token_to_id, ends))
         self.size = tokenizer.get_vocab_size() + 5
-        self.grammars = Grammars(tokenizer, self.size, self.ends)
+        self.grammars = StructuredOutputManager(tokenizer, self.size, self.ends)
 
     def compile(self, reading, structured=None, after="", **params):
         params = SamplingParams(structured_outputs=structured and StructuredOutputsParams(**structured), **params)

@@ -21,7 +21,7 @@ from tests.outputs.streams import stream
 from tests.structured_output.masked_models import Model
 from turnout import StructuredOutputsParams
 from turnout.config.structured import MAX_DEPTH, MAX_SIZE
-from turnout.outputs.parse_options import Reading, Tool
+from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.structured_output import compiler, constraints, masks
 
 
@@ -52,7 +52,7 @@ PLACES = [
 ]
 SCHEMAS = {"point": Point, "go.path-2": Path, "none": Empty}
 TOOLS = (Tool("point", Point.model_json_schema()), Tool("go.path-2", Path.model_json_schema()), Tool("none"))
-CHAT, AUTO, REQUIRED = Reading("chat"), Reading("chat", TOOLS), Reading("chat", TOOLS, must_call=True)
+CHAT, AUTO, REQUIRED = ParseOptions("chat"), ParseOptions("chat", TOOLS), ParseOptions("chat", TOOLS, must_call=True)
 PATH = dict(json=Path.model_json_schema())
 CALL = '<tool_call>\n{"name": "point", "arguments": {"x": 1, "label": ""}}\n</tool_call>'
 WRONG = CALL.replace("1", "true")
@@ -75,13 +75,13 @@ def test_any_walk_gives_the_required_call(model, after):
     for completion in model.walks(REQUIRED, after=after):
         assert completion.tool_calls and not completion.text
         assert_calls_fit(completion)
-    for completion in model.walks(Reading("chat", TOOLS[1:2], True, False), after=after, count=4):
+    for completion in model.walks(ParseOptions("chat", TOOLS[1:2], True, False), after=after, count=4):
         assert [call.name for call in completion.tool_calls] == ["go.path-2"]
 
 
 @pytest.mark.parametrize("model", [QWEN, HARMONY])
 def test_a_schema_beside_tools_gives_a_call_or_an_answer_that_fits(model):
-    strict = Reading("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
+    strict = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
     completions = list(model.walks(strict, PATH, count=30))
     assert {bool(each.tool_calls) for each in completions} == {bool(each.reasoning) for each in completions} == {0, 1}
     for completion in completions:
@@ -91,12 +91,12 @@ def test_a_schema_beside_tools_gives_a_call_or_an_answer_that_fits(model):
 
 @pytest.mark.parametrize("model", [QWEN, HARMONY])
 def test_unforced_calls_keep_to_what_was_asked(model):
-    strict = Reading("chat", tuple(replace(tool, strict=True) for tool in TOOLS), parallel_calls=False)
+    strict = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS), parallel_calls=False)
     completions = list(model.walks(strict, count=30))
     assert {len(each.tool_calls) for each in completions} == {0, 1}
     for completion in completions:
         assert_calls_fit(completion)
-    for completion in model.walks(Reading("chat", forbid_calls=True), count=30):
+    for completion in model.walks(ParseOptions("chat", forbid_calls=True), count=30):
         assert not completion.tool_calls and "<tool_call>" not in completion.text
         assert "to=" not in (completion.reasoning or "")
 
@@ -114,7 +114,7 @@ def test_unforced_calls_keep_to_what_was_asked(model):
 )
 @pytest.mark.parametrize("model", [QWEN, HARMONY, BARE])
 def test_each_kind_of_constraint_holds_the_text(model, structured, pattern):
-    for reading in (CHAT, Reading(), Reading("plain")):
+    for reading in (CHAT, ParseOptions(), ParseOptions("plain")):
         for completion in model.walks(reading, structured, count=5):
             assert re.fullmatch(pattern, completion.text)
 
@@ -146,7 +146,12 @@ def test_calls_are_as_free_as_the_request_leaves_them():
     assert not QWEN.allows(f"{CALL}\n{CALL}", single)
     assert QWEN.allows(f"{CALL}\n{CALL}{END}", REQUIRED)
     assert not QWEN.allows(WRONG, REQUIRED)
-    for model, reading in [(QWEN, AUTO), (QWEN, CHAT), (HARMONY, single), (BARE, Reading("chat", forbid_calls=True))]:
+    for model, reading in [
+        (QWEN, AUTO),
+        (QWEN, CHAT),
+        (HARMONY, single),
+        (BARE, ParseOptions("chat", forbid_calls=True)),
+    ]:
         assert model.compile(reading, min_tokens=1) is None
 
 
@@ -171,7 +176,7 @@ def test_calls_are_as_free_as_the_request_leaves_them():
     ],
 )
 def test_any_grammar_that_llguidance_takes_is_enforced(grammar, reply, other):
-    for reading, before in [(Reading(), ""), (CHAT, "<think>\nHm\n</think>\n\n")]:
+    for reading, before in [(ParseOptions(), ""), (CHAT, "<think>\nHm\n</think>\n\n")]:
         assert QWEN.allows(before + reply + END, reading, dict(grammar=grammar))
         assert not QWEN.allows(before + other + END, reading, dict(grammar=grammar))
 
@@ -191,14 +196,14 @@ def test_a_schemas_own_options_for_llguidance_hold():
 
 
 def test_a_tag_is_text_wherever_the_parser_reads_it_as_text():
-    assert QWEN.allows(f"<think>a</think>b{END}", Reading(), dict(regex="<think>a</think>b"))
+    assert QWEN.allows(f"<think>a</think>b{END}", ParseOptions(), dict(regex="<think>a</think>b"))
     assert QWEN.allows(f'{{"a": "<think><tool_call>"}}{END}', CHAT, dict(json_object=True))
     single = replace(AUTO, parallel_calls=False)
     assert QWEN.allows(f"Use <think> and </think>.{END}", single)
     assert QWEN.allows(WRONG.replace('""', '"</tool_call>"') + END, single)
     assert not QWEN.allows("<think>", replace(CHAT, may_think=False), dict(regex=".*"))
     assert not QWEN.allows('{"a": "<tool_call>', AUTO, dict(json_object=True))
-    assert not QWEN.allows("So <tool_call>", Reading("chat", forbid_calls=True))
+    assert not QWEN.allows("So <tool_call>", ParseOptions("chat", forbid_calls=True))
 
 
 def test_a_second_call_ends_a_reply_that_may_have_only_one():
@@ -213,7 +218,7 @@ def test_a_second_call_ends_a_reply_that_may_have_only_one():
 
 @pytest.mark.parametrize("after", ["", "<think>\n"])
 def test_calls_inside_the_think_block_end_the_reply_only_if_they_fit(after):
-    strict = Reading("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
+    strict = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
     thought = "<think>\nSo.\n".removeprefix(after)
     for reading, structured in [(strict, None), (strict, PATH), (strict, dict(regex="a")), (REQUIRED, None)]:
         for ending in ("", "\n", "\n</think>\n\n"):
@@ -334,11 +339,16 @@ def test_what_cannot_be_enforced_is_refused_in_a_line(structured, message):
         (HARMONY, AUTO, dict(skip_special_tokens=False), "skip_special_tokens"),
         (QWEN, CHAT, dict(structured=PATH, after="{"), "continue_final_message"),
         (HARMONY, REQUIRED, dict(after=FINAL), "continue_final_message"),
-        (HARMONY, Reading("chat", (Tool("a b"),), True), {}, "tool name 'a b'"),
-        (QWEN, Reading("chat", must_call=True), {}, "no tool"),
-        (QWEN, Reading("chat", (Tool("f", {"type": "string"}),), True), {}, "'f' must have the type object"),
-        (QWEN, Reading("chat", (Tool("f", {"not": {"required": ["a"]}}, strict=True),)), {}, "'f' cannot be enforced"),
-        (QWEN, Reading("chat", (Tool("f", {"title": "a" * 90_000}),) * 6, True), {}, "together are longer"),
+        (HARMONY, ParseOptions("chat", (Tool("a b"),), True), {}, "tool name 'a b'"),
+        (QWEN, ParseOptions("chat", must_call=True), {}, "no tool"),
+        (QWEN, ParseOptions("chat", (Tool("f", {"type": "string"}),), True), {}, "'f' must have the type object"),
+        (
+            QWEN,
+            ParseOptions("chat", (Tool("f", {"not": {"required": ["a"]}}, strict=True),)),
+            {},
+            "'f' cannot be enforced",
+        ),
+        (QWEN, ParseOptions("chat", (Tool("f", {"title": "a" * 90_000}),) * 6, True), {}, "together are longer"),
         (Model(word_level(), "the", "</s>"), REQUIRED, {}, "cannot use the model's tokenizer"),
     ],
 )

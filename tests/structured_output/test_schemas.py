@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 
 from tests.outputs.sample_tokenizers import byte_level
 from tests.structured_output.masked_models import Model
-from turnout.outputs.parse_options import Reading, Tool
+from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.structured_output.schema_keywords import _WITHOUT_LOOKAHEAD
 
 MODEL = Model(byte_level(), "Hi", "</s>")
@@ -28,7 +28,7 @@ AB = {"a": 1, "b": 2}
 
 
 def allows(schema, document):
-    return MODEL.allows(json.dumps(document) + "</s>", Reading(), dict(json=schema))
+    return MODEL.allows(json.dumps(document) + "</s>", ParseOptions(), dict(json=schema))
 
 
 def ref(name):
@@ -95,7 +95,7 @@ def test_open_objects_and_data_that_looks_like_a_schema_are_left_alone(schema, d
 
 
 def test_a_tools_arguments_are_closed_too():
-    required = Reading("chat", (Tool("f", ref("A") | {"$defs": {"A": A}}),), must_call=True)
+    required = ParseOptions("chat", (Tool("f", ref("A") | {"$defs": {"A": A}}),), must_call=True)
     assert MODEL.allows('{"name": "f", "arguments": {"a": 1}}</s>', required)
     assert not MODEL.allows('{"name": "f", "arguments": {"a": 1,', required)
 
@@ -239,7 +239,7 @@ def test_the_schemas_that_zod_writes_are_enforced(schema, valid, invalid):
 
 def test_a_dict_with_few_possible_keys_cannot_go_on_for_ever():
     schema = {"propertyNames": {"enum": ["a", "b"]}}
-    assert not MODEL.allows('{"a": 1, "b": 2,', Reading(), dict(json=schema))
+    assert not MODEL.allows('{"a": 1, "b": 2,', ParseOptions(), dict(json=schema))
 
 
 @pytest.mark.parametrize(("original", "replacement"), _WITHOUT_LOOKAHEAD.items())

@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 from tests.outputs.sample_tokenizers import byte_level, sentence_piece
 from tests.structured_output.masked_models import Model
 from tests.structured_output.spellings import spell
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 
-PLAIN = Reading("plain")
+PLAIN = ParseOptions("plain")
 BYTES = Model(byte_level(), "Hi", "</s>")
 PIECES = Model(sentence_piece(), "the", "</s>")
 

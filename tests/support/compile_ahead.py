@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from turnout.bench.kernels import standard_needs
+from turnout.bench.kernels import standard_op_uses
 from turnout.ops.catalog import built_in_catalog
 from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS
@@ -62,7 +62,7 @@ class AbsentGpu:
 def specs(*dtypes):
     # Between them, two products take every kind of tile and both kinds of activation.
     products = {"qkv": dict(activation="gelu"), "gate and up": dict(outputs=2048)}
-    needs = [(need.op, replace(need.spec, **products.get(need.role, {}))) for need in standard_needs(*dtypes)]
+    needs = [(need.op, replace(need.spec, **products.get(need.role, {}))) for need in standard_op_uses(*dtypes)]
     needs += [(op, replace(spec, sinks=True, window=128, head_dim=64)) for op, spec in needs if op.name == "attention"]
     towers = [(op, spec) for op, spec in needs if op.name == "vision_attention" and not spec.window]
     needs += [(op, replace(spec, **other)) for op, spec in towers for other in (dict(head_dim=72), dict(window=100))]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from turnout.config.engine import EngineConfig
-from turnout.engine.setup import make_blueprint
+from turnout.engine.setup import make_setup
 from turnout.platforms.platform import Platform
 
 GIB = 1 << 30
@@ -25,8 +25,8 @@ def card(arch, gib, shared_memory=101376):
     )
 
 
-def blueprint(folder, platform=H100, **settings):
-    return make_blueprint(EngineConfig.from_arguments(folder, **settings), platform)
+def setup_for(folder, platform=H100, **settings):
+    return make_setup(EngineConfig.from_arguments(folder, **settings), platform)
 
 
 def without(platform, library):

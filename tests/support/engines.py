@@ -19,7 +19,7 @@ def small_llm(folder, **settings):
 
 def cramped(folder, tokens, **settings):
     """An engine whose KV cache holds this many tokens of every layer."""
-    config = small_llm(folder, enforce_eager=True)._pipeline.blueprint.model
+    config = small_llm(folder, enforce_eager=True)._engine.setup.model
     size = tokens * len(config.windows) * 2 * config.num_kv_heads * config.head_dim * 4
     return small_llm(folder, kv_cache_memory_bytes=size, block_size=4, **settings)
 
@@ -67,11 +67,11 @@ def assert_error_within_twice(outputs, exact, peer, record_property):
 
 
 def engine_of(llm):
-    return llm._pipeline.engine
+    return llm._engine.core
 
 
 def assert_drained(llm):
     engine = engine_of(llm)
     pool = engine.scheduler.tables.pool
-    assert not engine.busy
+    assert not engine.has_work
     assert pool.free == pool.size

@@ -16,7 +16,7 @@ from tests.support.processes import descendants
 from tests.support.servers import Server
 from tests.support.tiny import VISION_FAMILIES
 from turnout.distributed.group import Group
-from turnout.distributed.rank_info import Place
+from turnout.distributed.rank_info import RankInfo
 
 SHARED = "cuda:0" if torch.cuda.is_available() else "cpu"
 
@@ -61,7 +61,7 @@ def on_threads(count, work):
     barrier, values = threading.Barrier(count, timeout=60), [None] * count
 
     class Threads(Group):
-        def exchange(self, value):
+        def all_gather_object(self, value):
             values[self.place.rank] = json.loads(json.dumps(value))
             barrier.wait()
             everyone = list(values)
@@ -70,7 +70,7 @@ def on_threads(count, work):
 
     def run(rank):
         group = Threads()
-        group.place = replace(Place.first(count), rank=rank)
+        group.rank_info = replace(RankInfo.first(count), rank=rank)
         return work(group)
 
     with ThreadPoolExecutor(count) as pool:

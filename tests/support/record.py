@@ -25,7 +25,7 @@ from tests.support.tiny import VISION_FAMILIES, make_tiny
 FILE = Path(__file__).parents[1] / "models" / "recorded.json"
 TOO_OLD = Version(hf.__version__).release < (5, 27)
 COUNT = 8
-LEAST_MARGIN = 0.005  # fifty times the comparisons' tolerance
+MIN_MARGIN = 0.005  # fifty times the comparisons' tolerance
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Result:
 def compute(oracle: Oracle, name: str, case: Case) -> Result:
     with width_first(), oracle.watching_positions() as positions:
         greedy = oracle.greedy(case.prompt(oracle.family), count=COUNT)
-    if min(greedy.margins) < LEAST_MARGIN:
+    if min(greedy.margins) < MIN_MARGIN:
         raise ValueError(f"{oracle.family}, {name}: two tokens nearly tie, so give the case another seed")
     kept = [axis[: len(greedy.prompt_token_ids) + 1] for axis in positions]
     return Result(greedy.prompt_token_ids, kept, greedy.token_ids, greedy.logprobs)

@@ -5,8 +5,8 @@ from collections import Counter
 import torch
 
 from tests.support.kernels import DEVICE
-from turnout.dispatch.candidates import Largest, Need
-from turnout.dispatch.disturbance import MOST_LOST, Disturbance
+from turnout.dispatch.candidates import MaxBatch, OpUse
+from turnout.dispatch.disturbance import MAX_LOST_FRACTION, Disturbance
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.trial import run
@@ -21,9 +21,9 @@ SPEC = NormSpec(dtype=torch.float32, size=96, eps=1e-6)
 
 def declared(kernels="", platform=DEVICE.platform, specs=(SPEC,), tokens=1024):
     """The reference is the only rival of what a test plants."""
-    catalog, needs = installed_catalog(), [Need(NORM, spec, "decoder", captured=True) for spec in specs]
+    catalog, needs = installed_catalog(), [OpUse(NORM, spec, "decoder", captured=True) for spec in specs]
     overrides = read_overrides(f"-norm.triton,-norm.numba,{kernels}", catalog)
-    return make_plan(needs, platform, catalog, overrides, Largest(tokens))
+    return make_plan(needs, platform, catalog, overrides, MaxBatch(tokens))
 
 
 def tried(plan=None, **options):
@@ -50,7 +50,7 @@ def stand_in_children(monkeypatch, losses):
                 continue
             lost = next(losses)
             timings = {provider: Timing(10 if provider == "reference" else 99, 0, 5) for provider in task.providers}
-            yield task, Done({} if lost > MOST_LOST else timings, Disturbance(lost))
+            yield task, Done({} if lost > MAX_LOST_FRACTION else timings, Disturbance(lost))
 
     monkeypatch.setattr(run.Pool, "run", run_tasks)
     return counts
@@ -66,7 +66,7 @@ def winners(plan, op="norm"):
 
 
 def plan_of(llm):
-    return llm._pipeline.blueprint.plan
+    return llm._engine.setup.plan
 
 
 def warnings(caplog):

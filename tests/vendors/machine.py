@@ -9,7 +9,7 @@ from tests.support.engines import PICTURES, TEXTS, greedy, prompt_logprobs_of, s
 from tests.support.kernels import bind, copied, floats
 from tests.support.plugins import pretend
 from turnout.platforms.device import Device
-from turnout.platforms.presets import PRESETS, described
+from turnout.platforms.presets import PRESETS, preset_platform
 
 STANDINS = Path(__file__).parent / "standins"
 LIBRARIES = {"flashinfer": "flashinfer_python", "aiter": "amd_aiter", "torch_npu": "torch_npu"}  # and pip's names
@@ -61,7 +61,7 @@ class Machine:
         return small_llm(folder, **dict(device=self.name, dtype="bfloat16") | settings)
 
     def bind(self, op, spec, provider):
-        return bind(op, spec, provider, Device(described(self.preset, add=LIBRARIES)))
+        return bind(op, spec, provider, Device(preset_platform(self.preset, add=LIBRARIES)))
 
     def errors(self, op, spec, provider, arguments):
         """The provider's error and the reference's own at that dtype, as the worst row's over its largest value."""
@@ -96,7 +96,7 @@ def reasons(plan, op, provider):
 
 
 def plan_of(llm):
-    return llm._pipeline.blueprint.plan
+    return llm._engine.setup.plan
 
 
 def scores(llm, pictures=False):

@@ -5,16 +5,16 @@ import pytest
 import torch
 from packaging.version import Version
 
-from tests.support.described import blueprint
+from tests.support.described import setup_for
 from tests.vendors.aiter_forms import forms
 from tests.vendors.machine import AITERS, NEW_GEMM, distance, plan_of, providers, reasons, scores
-from turnout.dispatch.candidates import Largest, Need
+from turnout.dispatch.candidates import MaxBatch, OpUse
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.ops.catalog import installed_catalog
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.platforms.device import Device
-from turnout.platforms.presets import described
+from turnout.platforms.presets import preset_platform
 
 HOST = torch.device("cpu")
 SPEC = LinearSpec(dtype=torch.bfloat16, outputs=72, inputs=96)
@@ -68,13 +68,13 @@ def test_aiter_with_a_bias_argument_is_given_the_bias(machine, gpt_oss, baseline
     [("gfx1201", "bfloat16", "is not made for gfx1201"), ("gfx942", "float32", "does not handle dtype=torch.float32")],
 )
 def test_aiter_is_left_out_where_it_cannot_run(gpt_oss, arch, dtype, reason):
-    plan = blueprint(gpt_oss, replace(described("mi300x", add=["aiter"]), arch=arch), dtype=dtype).plan
+    plan = setup_for(gpt_oss, replace(preset_platform("mi300x", add=["aiter"]), arch=arch), dtype=dtype).plan
     assert "aiter" not in providers(plan, "linear")
     assert {each[: len(reason)] for each in reasons(plan, "linear", "aiter")} == {reason}
 
 
 def test_installed_aiter_comes_before_triton(gpt_oss):
-    assert providers(blueprint(gpt_oss, described("mi300x", add=["aiter"])).plan, "linear") == {"aiter"}
+    assert providers(setup_for(gpt_oss, preset_platform("mi300x", add=["aiter"])).plan, "linear") == {"aiter"}
 
 
 def test_the_unrelated_package_called_aiter_is_named_as_the_cause(machine):
@@ -99,11 +99,11 @@ UNEVEN_TILES = {4: 16, 8: 4, 16: 8, 32: 8, 64: 32, 256: 16, 512: 64, 1024: 128, 
 )
 def test_every_form_is_compiled_before_the_engine_is_ready(machine, version, tiles, most):
     machine("mi355x").with_aiter(version)
-    device = Device(described("mi355x", add=[f"aiter=={version}"]))
+    device = Device(preset_platform("mi355x", add=[f"aiter=={version}"]))
     spec = replace(SPEC, outputs=1, inputs=1)
     catalog = installed_catalog()
     overrides = read_overrides("linear=aiter", catalog)
-    plan = make_plan([Need(LINEAR, spec, "qkv")], device.platform, catalog, overrides, Largest(most))
+    plan = make_plan([OpUse(LINEAR, spec, "qkv")], device.platform, catalog, overrides, MaxBatch(most))
     plan.compile(device)
     rows = sys.modules["aiter.product"].ROWS
     at_start = rows.copy()

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.described import blueprint
+from tests.support.described import setup_for
 from tests.support.kernels import copied
 from tests.vendors.machine import distance, plan_of, providers, reasons, scores
 from turnout.dispatch.report import plan_as_json
 from turnout.ops.mxfp4_moe import flashinfer as adapter
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
-from turnout.platforms.presets import PRESETS, described
+from turnout.platforms.presets import PRESETS, preset_platform
 
 HOST = torch.device("cpu")
 FP8 = torch.float8_e4m3fn
@@ -28,7 +28,7 @@ def moe(hidden=96, inner=96, experts=4, top_k=2, **others):
 
 
 def chip(arch, *libraries):
-    return replace(described("b200", add=libraries), arch=arch)
+    return replace(preset_platform("b200", add=libraries), arch=arch)
 
 
 def calls():
@@ -117,7 +117,7 @@ def test_gpt_oss_starts_on_every_blackwell_with_or_without_flashinfer(
     machine, monkeypatch, gpt_oss, baseline, arch, installed
 ):
     used = installed and arch in ("sm_100", "sm_103")
-    plan = blueprint(gpt_oss, chip(arch, *["flashinfer"] * installed)).plan
+    plan = setup_for(gpt_oss, chip(arch, *["flashinfer"] * installed)).plan
     assert providers(plan, "mxfp4_moe") == {"flashinfer" if used else "triton"}
 
     monkeypatch.setitem(PRESETS, arch, chip(arch))
@@ -144,7 +144,7 @@ def test_gpt_oss_starts_on_every_blackwell_with_or_without_flashinfer(
     ],
 )
 def test_the_plan_with_flashinfer_installed(gpt_oss, arch, setting, provider):
-    assert providers(blueprint(gpt_oss, chip(arch, "flashinfer"), kernels=setting).plan, "mxfp4_moe") == {provider}
+    assert providers(setup_for(gpt_oss, chip(arch, "flashinfer"), kernels=setting).plan, "mxfp4_moe") == {provider}
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_the_plan_with_flashinfer_installed(gpt_oss, arch, setting, provider):
     [("flashinfer==0.6.18", "bfloat16", "but 0.6.18 is installed"), ("flashinfer", "float32", "dtype=torch.float32")],
 )
 def test_triton_takes_what_flashinfer_cannot(gpt_oss, library, dtype, reason):
-    plan = blueprint(gpt_oss, chip("sm_100", library), dtype=dtype).plan
+    plan = setup_for(gpt_oss, chip("sm_100", library), dtype=dtype).plan
     assert providers(plan, "mxfp4_moe") == {"triton"}
     (found,) = reasons(plan, "mxfp4_moe", "flashinfer")
     assert reason in found
@@ -170,7 +170,7 @@ def test_triton_takes_what_flashinfer_cannot(gpt_oss, library, dtype, reason):
 )
 def test_blackwell_gets_one_hint(gpt_oss, arch, libraries, install, opt_in):
     platform = chip(arch, *libraries)
-    plan = blueprint(gpt_oss, platform).plan
+    plan = setup_for(gpt_oss, platform).plan
     (contest,) = (each for each in plan.contests if each.op is MXFP4_MOE)
     left_out = [kernel for kernel, reason in contest.excluded.items() if reason and kernel.is_for(platform)]
     assert [hint for kernel in left_out if (hint := kernel.hint(platform))] == [plan.hint]
@@ -188,7 +188,7 @@ def test_blackwell_gets_one_hint(gpt_oss, arch, libraries, install, opt_in):
     ],
 )
 def test_no_hint_where_there_is_nothing_to_gain_or_the_user_has_decided(gpt_oss, arch, libraries, setting):
-    assert blueprint(gpt_oss, chip(arch, *libraries), kernels=setting).plan.hint is None
+    assert setup_for(gpt_oss, chip(arch, *libraries), kernels=setting).plan.hint is None
 
 
 def prebuilt_wheel(module="fused_moe_90", version="0.7.8+cu130"):
@@ -234,8 +234,8 @@ def test_on_hopper_flashinfer_competes_only_if_nothing_is_left_to_compile(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path / "site")
-    platform = replace(described("h100", add=["flashinfer==0.7.8"]), **gpu)
-    plan = blueprint(gpt_oss, platform, kernels="-triton_hopper").plan
+    platform = replace(preset_platform("h100", add=["flashinfer==0.7.8"]), **gpu)
+    plan = setup_for(gpt_oss, platform, kernels="-triton_hopper").plan
     assert providers(plan, "mxfp4_moe") == {"flashinfer" if competes else "triton"}
     why = "is not prebuilt for this GPU, and compiling it can take an hour, so it is opt-in: --kernels +flashinfer"
     assert reasons(plan, "mxfp4_moe", "flashinfer") == (set() if competes else {why})
@@ -244,8 +244,8 @@ def test_on_hopper_flashinfer_competes_only_if_nothing_is_left_to_compile(
 
 def test_on_hopper_a_plan_file_or_vllm_s_switch_asks_for_flashinfer(machine, monkeypatch, tmp_path, gpt_oss):
     machine("h100").with_flashinfer(prebuilt=False)
-    platform = described("h100", add=["flashinfer"])
+    platform = preset_platform("h100", add=["flashinfer"])
     with monkeypatch.context() as switched:
         switched.setenv("VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "1")
-        (tmp_path / "plan.json").write_text(json.dumps(plan_as_json(blueprint(gpt_oss, platform).plan)))
-    assert providers(blueprint(gpt_oss, platform, plan=tmp_path / "plan.json").plan, "mxfp4_moe") == {"flashinfer"}
+        (tmp_path / "plan.json").write_text(json.dumps(plan_as_json(setup_for(gpt_oss, platform).plan)))
+    assert providers(setup_for(gpt_oss, platform, plan=tmp_path / "plan.json").plan, "mxfp4_moe") == {"flashinfer"}

@@ -15,7 +15,7 @@ from tests.vendors.machine import STANDINS
 from tests.vendors.standins.flashinfer import formats
 from turnout.ops.linear import aiter
 from turnout.ops.mxfp4_moe import flashinfer_cache
-from turnout.platforms.presets import described
+from turnout.platforms.presets import preset_platform
 
 pytestmark = pytest.mark.pypi
 
@@ -140,7 +140,7 @@ def test_the_aiter_stand_in_has_the_real_signature_and_the_variants_cover_the_re
     assert signature(definitions(ours)["gemm_a16w16"]) == signature(definitions(real)["gemm_a16w16"])
 
     assert "GRID_MN: tl.constexpr" in read("aiter/ops/triton/_triton_kernels/gemm_a16w16.py")
-    counts = aiter.variants(None, described("mi300x", add=["aiter==0.1.7.post2.dev18"]))
+    counts = aiter.variants(None, preset_platform("mi300x", add=["aiter==0.1.7.post2.dev18"]))
     files = [name for name in read.names if re.search(r"X-GEMM-A16W16(-N.*)?\.json", name)]
     assert files
     for file in files:

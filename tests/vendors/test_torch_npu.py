@@ -4,14 +4,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.described import blueprint
+from tests.support.described import setup_for
 from tests.support.kernels import copied
 from tests.vendors.machine import choices, distance, plan_of, reasons, scores
 from turnout.config.rope import Frequencies
 from turnout.models import decoder
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.rope.torch_npu import KERNEL
-from turnout.platforms.presets import described
+from turnout.platforms.presets import preset_platform
 
 HOST = torch.device("cpu")
 OLD, NEW = "2.9.0", "2.14.0"  # without cache_mode, and with it
@@ -67,11 +67,11 @@ def test_views_are_rotated_in_place_at_any_position(machine, shape):
     ],
 )
 def test_what_the_manual_does_not_allow_is_refused(spec, arch, reason):
-    assert KERNEL.objection(spec, replace(described("ascend-910b", add=["torch_npu"]), arch=arch)) == reason
+    assert KERNEL.objection(spec, replace(preset_platform("ascend-910b", add=["torch_npu"]), arch=arch)) == reason
 
 
 def test_a_model_with_other_sections_gets_the_reference(tiny):
-    plan = blueprint(tiny("qwen3_vl"), described("ascend-910b", add=["torch_npu"])).plan
+    plan = setup_for(tiny("qwen3_vl"), preset_platform("ascend-910b", add=["torch_npu"])).plan
     assert {choice.kernel.provider for choice in choices(plan, "rope")} == {"reference"}
     assert "does not handle sections=(12, 10, 10)" in reasons(plan, "rope", "torch_npu")
 

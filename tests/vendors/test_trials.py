@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.cases import exhaustive
 from tests.vendors.machine import NEW_GEMM, Machine, choices, distance, plan_of, providers, reasons, scores
-from turnout.dispatch.candidates import Largest
+from turnout.dispatch.candidates import MaxBatch
 from turnout.engine import setup
 from turnout.platforms.presets import PRESETS
 
@@ -20,7 +20,7 @@ QUICK = dict(trial=True, max_num_batched_tokens=16)
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     """A trial goes up to a GPU's usual batch whatever the limits, and timing that much attention on a CPU is slow."""
-    monkeypatch.setattr(setup, "usual_batch", lambda platform: Largest(tokens=16, sequences=8))
+    monkeypatch.setattr(setup, "usual_batch", lambda platform: MaxBatch(tokens=16, sequences=8))
 
 
 def tripwire(path):

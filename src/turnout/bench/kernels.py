@@ -9,7 +9,7 @@ import torch
 
 from turnout.config.rope import Frequencies
 from turnout.dispatch import failures
-from turnout.dispatch.candidates import Need, exclusion
+from turnout.dispatch.candidates import OpUse, exclusion
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice
 from turnout.dispatch.disturbance import Monitor
@@ -20,7 +20,7 @@ from turnout.dispatch.plan import Plan
 from turnout.dispatch.report import value_as_json
 from turnout.dispatch.timing import alternate, measure_ceilings, rotating_inputs, timer
 from turnout.distributed.devices import open_for
-from turnout.distributed.rank_info import Place
+from turnout.distributed.rank_info import RankInfo
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
 from turnout.ops.linear.op import LINEAR, LinearSpec
@@ -31,28 +31,28 @@ from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 
 # Calls rotate over inputs that together exceed any cache, up to a number that keeps a graph small.
-_ROTATED_BYTES, _MOST_INPUTS = 256 << 20, 256
+_ROTATED_BYTES, _MAX_INPUTS = 256 << 20, 256
 
 
-def standard_needs(dtype: torch.dtype, weight_dtype: torch.dtype | None = None) -> list[Need]:
+def standard_op_uses(dtype: torch.dtype, weight_dtype: torch.dtype | None = None) -> list[OpUse]:
     """Each op at the sizes of Qwen3-VL-4B, the experts at those of gpt-oss-20b, and the windows at Qwen2.5-VL's."""
     heads: dict[str, Any] = dict(dtype=dtype, heads=32, kv_heads=8, head_dim=128)
     rope = RopeSpec(**heads, rotary_dim=128, frequencies=Frequencies(5e6), sections=(24, 20, 20), interleaved=True)
     attention = AttentionSpec(**heads, block_size=16)
     linear = LinearSpec(dtype=dtype, outputs=6144, inputs=2560, weight_dtype=weight_dtype)
     return [
-        Need(ROPE, rope, "MRoPE"),
-        Need(ROPE, replace(rope, norm_eps=1e-6, cache_block=16), "MRoPE, norm, cache write"),
-        Need(ATTENTION, attention, "prefill"),
-        Need(ATTENTION, replace(attention, decode=True), "decode"),
-        Need(NORM, NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True), "decoder"),
-        Need(LINEAR, linear, "qkv"),
-        Need(LINEAR, replace(linear, outputs=2 * 9728, activation="swiglu"), "gate and up"),
-        Need(MXFP4_MOE, MoeSpec(dtype=dtype, experts=32, top_k=4, hidden=2880, inner=2880), "experts"),
-        Need(EMBEDDING, EmbeddingSpec(dtype=dtype, vocab_size=151936, size=2560), "tokens"),
-        Need(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=151936), "logits"),
-        Need(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=64), "vision"),
-        Need(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=80, window=64), "vision windows"),
+        OpUse(ROPE, rope, "MRoPE"),
+        OpUse(ROPE, replace(rope, norm_eps=1e-6, cache_block=16), "MRoPE, norm, cache write"),
+        OpUse(ATTENTION, attention, "prefill"),
+        OpUse(ATTENTION, replace(attention, decode=True), "decode"),
+        OpUse(NORM, NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True), "decoder"),
+        OpUse(LINEAR, linear, "qkv"),
+        OpUse(LINEAR, replace(linear, outputs=2 * 9728, activation="swiglu"), "gate and up"),
+        OpUse(MXFP4_MOE, MoeSpec(dtype=dtype, experts=32, top_k=4, hidden=2880, inner=2880), "experts"),
+        OpUse(EMBEDDING, EmbeddingSpec(dtype=dtype, vocab_size=151936, size=2560), "tokens"),
+        OpUse(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=151936), "logits"),
+        OpUse(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=64), "vision"),
+        OpUse(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=80, window=64), "vision windows"),
     ]
 
 
@@ -67,7 +67,7 @@ class KernelBench:
     def __init__(self, plan: Plan, catalog: Catalog, overrides: Overrides, compiled: bool) -> None:
         self.plan, self.catalog, self.overrides, self.compiled = plan, catalog, overrides, compiled
         platform = replace(plan.platform, dependent_launch=False)  # each call is timed by itself
-        self.device = open_for(Place.first(1), platform)
+        self.device = open_for(RankInfo.first(1), platform)
         self._monitor = Monitor(self.device)
         with self.device.current():
             measure = partial(measure_ceilings, self.device, plan.choices[0].spec.dtype)
@@ -129,8 +129,8 @@ class KernelBench:
 
     def _inputs(self, choice: Choice, tokens: int, layout: Layout | None) -> list[tuple[Any, ...]]:
         op, spec = choice.kernel.op, choice.spec
-        inputs = rotating_inputs(layout, op, spec, tokens, self.device, _ROTATED_BYTES, _MOST_INPUTS)
-        return inputs * (_MOST_INPUTS // len(inputs))  # a long round hides the cost of launching its graph
+        inputs = rotating_inputs(layout, op, spec, tokens, self.device, _ROTATED_BYTES, _MAX_INPUTS)
+        return inputs * (_MAX_INPUTS // len(inputs))  # a long round hides the cost of launching its graph
 
     def _contenders(self, choice: Choice, tokens: int) -> Iterator[Contender]:
         spec = choice.spec

@@ -79,14 +79,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_report(report: Mapping[str, Any]) -> None:
-    from turnout.bench.compare import report
+    from turnout.bench.compare import summary
     from turnout.bench.compare.intervals import METRICS
 
     method = report["method"]
     turns = "interleaved" if method["interleaved"] else "one engine at a time"
     print(f"Model     {report['model']['name']} on {report['platform']['name']}")
     print(f"A         {report['a']['kernels']}\nB         {report['b']['kernels']}")
-    print(f"Requests  {report.workload(report)}")
+    print(f"Requests  {summary.workload(report)}")
     print(f"Rounds    {method['rounds']} in each of {method['starts']} starts, {turns}\n")
     if report["kernels"]:
         print_table(["Op", "For", "Tokens", "A", "B"], map(_kernel_row, report["kernels"]))
@@ -97,11 +97,11 @@ def _print_report(report: Mapping[str, Any]) -> None:
     table = []
     for metric in METRICS:
         found = report["metrics"][metric.name]
-        figures = [f"{found['a']:,.2f}", f"{found['b']:,.2f}", f"{found['ratio']:#.4g}", report.interval(found)]
+        figures = [f"{found['a']:,.2f}", f"{found['b']:,.2f}", f"{found['ratio']:#.4g}", summary.interval(found)]
         table.append([f"{metric.title}, {metric.unit}", *figures, found["verdict"]])
     print_table(["Metric", *numeric, "Verdict"], table, numeric)
-    print(f"\nOutputs   {report.outputs(report)}")
-    print(f"Verdict   {report.conclusion(report)}. Differences under {method['threshold'] * 100:g}% do not count.")
+    print(f"\nOutputs   {summary.outputs(report)}")
+    print(f"Verdict   {summary.conclusion(report)}. Differences under {method['threshold'] * 100:g}% do not count.")
 
 
 def _kernel_row(difference: dict[str, Any]) -> list[str]:

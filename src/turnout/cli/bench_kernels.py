@@ -29,12 +29,12 @@ def run(arguments: argparse.Namespace) -> None:
     # torch.compile starts a process for each of the host's cores, up to 32.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(usable_cores(), 32)))
 
-    from turnout.bench.kernels import KernelBench, standard_needs
+    from turnout.bench.kernels import KernelBench, standard_op_uses
     from turnout.dispatch.overrides import read_overrides
     from turnout.dispatch.plan import make_plan
     from turnout.dispatch.report import platform_as_json
     from turnout.engine.precision import choose_precision
-    from turnout.engine.setup import make_blueprint
+    from turnout.engine.setup import make_setup
     from turnout.ops.catalog import installed_catalog
     from turnout.platforms.backends import detect
     from turnout.progress import progress_bar
@@ -43,11 +43,11 @@ def run(arguments: argparse.Namespace) -> None:
     ops = [validation.one_of("op", name, [op.name for op in catalog.ops]) for name in arguments.op]
     platform = detect(arguments.device or "auto", catalog.libraries)
     if arguments.model is None:
-        needs = standard_needs(*choose_precision(arguments.dtype or "auto", platform))
+        needs = standard_op_uses(*choose_precision(arguments.dtype or "auto", platform))
         overrides = read_overrides(arguments.kernels, catalog, read_switches())
     else:
-        blueprint = make_blueprint(engine_config(arguments), platform)
-        needs, overrides = blueprint.survey.needs, blueprint.overrides
+        setup = make_setup(engine_config(arguments), platform)
+        needs, overrides = setup.requirements.op_uses, setup.overrides
     plan = make_plan([need for need in needs if not ops or need.op.name in ops], platform, catalog, overrides)
     if not plan.choices:
         raise ValueError(f"{arguments.model} does not use {' or '.join(ops)}")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from turnout.bench.serving.workload import Workload
     from turnout.prompts.tokenizer import Tokenizer
 
-_MOST_CAUSES = 10
+_MAX_CAUSES = 10
 logger = logging.getLogger(__name__)
 
 
@@ -150,7 +150,7 @@ def _result_file(arguments: argparse.Namespace, model: str, default_name: str) -
 
 
 def _list_causes(causes: dict[str, int]) -> None:
-    for cause, count in list(causes.items())[:_MOST_CAUSES]:
+    for cause, count in list(causes.items())[:_MAX_CAUSES]:
         print(f"{count:>6} × {cause}", file=sys.stderr)
-    if len(causes) > _MOST_CAUSES:
-        print(f"{len(causes) - _MOST_CAUSES} rarer causes are not listed", file=sys.stderr)
+    if len(causes) > _MAX_CAUSES:
+        print(f"{len(causes) - _MAX_CAUSES} rarer causes are not listed", file=sys.stderr)

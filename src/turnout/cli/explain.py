@@ -42,23 +42,23 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
         raise ValueError(f"cannot write {arguments.save}: it must be a file in a folder that exists")
 
-    from turnout.engine.proving import prove
-    from turnout.engine.report import blueprint_as_json
-    from turnout.engine.setup import make_blueprint
+    from turnout.engine.proving import run_trial
+    from turnout.engine.report import setup_as_json
+    from turnout.engine.setup import make_setup
     from turnout.progress import progress_bar
 
-    blueprint = make_blueprint(config, _imagined_platform(arguments, config) if imagined else None)
+    setup = make_setup(config, _imagined_platform(arguments, config) if imagined else None)
     output = None
     if arguments.save:
-        inputs = model_files(blueprint.files.folder) + arguments.parser.config_files
+        inputs = model_files(setup.files.folder) + arguments.parser.config_files
         if config.plan is not None:
             inputs.append(Path(config.plan).expanduser())
         output = OutputFile(arguments.save, inputs)
         output.check()
     if not imagined:
         with progress_bar(plain=not arguments.json) as progress:
-            blueprint = prove(blueprint, progress, retry=arguments.retry)
-    report = blueprint_as_json(blueprint)
+            setup = run_trial(setup, progress, retry=arguments.retry)
+    report = setup_as_json(setup)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
@@ -69,15 +69,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _imagined_platform(arguments: argparse.Namespace, config: EngineConfig) -> "Platform":
     from turnout.distributed.devices import share_of
-    from turnout.distributed.rank_info import Place
+    from turnout.distributed.rank_info import RankInfo
     from turnout.ops.catalog import installed_catalog
     from turnout.platforms.backends import detect
-    from turnout.platforms.presets import described
+    from turnout.platforms.presets import preset_platform
 
     libraries = installed_catalog().libraries
     base = detect(config.device, libraries) if arguments.platform is None else arguments.platform
-    platform = described(base, arguments.added, arguments.removed, known=libraries)
-    return share_of(platform, Place.first(config.tensor_parallel_size))
+    platform = preset_platform(base, arguments.added, arguments.removed, known=libraries)
+    return share_of(platform, RankInfo.first(config.tensor_parallel_size))
 
 
 def _save(output: OutputFile, report: dict[str, Any]) -> None:

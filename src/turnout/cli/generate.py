@@ -22,7 +22,7 @@ from turnout.outputs.parsers.harmony import REASONING_EFFORTS
 from turnout.outputs.request_output import CompletionOutput, RequestOutput
 
 if TYPE_CHECKING:
-    from turnout.llm_engine import Pipeline
+    from turnout.llm_engine import LLMEngine
     from turnout.prompts.prompt import Prompt
 
 DEFAULT_MAX_TOKENS = 1024
@@ -81,27 +81,27 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.raw and arguments.reasoning_effort:
         raise ValueError("--reasoning-effort is read by the chat template, which --raw leaves out")
 
-    from turnout.llm_engine import Pipeline
+    from turnout.llm_engine import LLMEngine
     from turnout.progress import progress_bar
 
-    pipeline = Pipeline(config, _give_up)
-    prompt = _prompt(pipeline, arguments)
-    longest = WITH_REASONING if pipeline.harmony else DEFAULT_MAX_TOKENS
-    defaults = {"max_tokens": longest, **pipeline.generation.sampling_defaults}
+    llm_engine = LLMEngine(config, _give_up)
+    prompt = _prompt(llm_engine, arguments)
+    longest = WITH_REASONING if llm_engine.harmony else DEFAULT_MAX_TOKENS
+    defaults = {"max_tokens": longest, **llm_engine.generation.sampling_defaults}
     if _ASK_FOR_SAMPLING.isdisjoint(defaults | given):  # which is what such a generation config means to transformers
         defaults["temperature"] = 0
-    room = pipeline.limits.cache_length - len(prompt.token_ids)
+    room = llm_engine.memory.cache_length - len(prompt.token_ids)
     defaults["max_tokens"] = max(min(defaults["max_tokens"], room), arguments.min_tokens or 1)
     params = SamplingParams(**(defaults | given), logprobs=0 if arguments.json else None)
-    pipeline.admission.check(prompt, params)
+    llm_engine.admission.check(prompt, params)
     with progress_bar(plain=not arguments.json) as progress:
-        pipeline.start(progress)
+        llm_engine.start(progress)
 
     start = time.perf_counter()
-    (output,) = pipeline.run([(prompt, params)], _ignore if arguments.json else _Stream())
+    (output,) = llm_engine.run([(prompt, params)], _ignore if arguments.json else _Stream())
     reply = output.outputs[0]
     if arguments.json:
-        print(json.dumps(_as_json(output) | (_parsed_as_json(reply) if pipeline.harmony else {})))
+        print(json.dumps(_as_json(output) | (_parsed_as_json(reply) if llm_engine.harmony else {})))
     else:
         print(flush=True)
         for call in reply.tool_calls:
@@ -122,15 +122,15 @@ def _give_up(reason: str) -> None:
     os._exit(1)
 
 
-def _prompt(pipeline: "Pipeline", arguments: argparse.Namespace) -> "Prompt":
+def _prompt(llm_engine: "LLMEngine", arguments: argparse.Namespace) -> "Prompt":
     if arguments.raw:
-        return pipeline.prompts.raw(arguments.prompt, arguments.media)
+        return llm_engine.prompts.raw(arguments.prompt, arguments.media)
     variables = {"reasoning_effort": arguments.reasoning_effort} if arguments.reasoning_effort else {}
-    if variables and not pipeline.prompts.template().reads("reasoning_effort"):
+    if variables and not llm_engine.prompts.template().reads("reasoning_effort"):
         raise ValueError("--reasoning-effort would have no effect: this model's chat template does not read it")
     media = [{"type": kind, kind: path} for kind, path in arguments.media]
     content = [*media, {"type": "text", "text": arguments.prompt}] if media else arguments.prompt
-    return pipeline.prompts.chat([{"role": "user", "content": content}], chat_template_kwargs=variables)
+    return llm_engine.prompts.chat([{"role": "user", "content": content}], chat_template_kwargs=variables)
 
 
 def _file(kind: str, text: str) -> tuple[str, Path]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from turnout import validation
 from turnout.checkpoint.files import ModelFiles
-from turnout.config.family import AudioDesign
+from turnout.config.family import AudioSpec
 from turnout.config.towers import BlockConfig, BlockKeys, read_block, read_processor, token_id
 
 _BLOCK_KEYS = BlockKeys("d_model", "encoder_ffn_dim", "encoder_attention_heads", "activation_function")
@@ -33,7 +33,7 @@ def audio_tokens(frames: int) -> int:
     return (frames + 1) // 4
 
 
-def read_audio(config: Mapping[str, Any], files: ModelFiles, design: AudioDesign) -> AudioConfig:
+def read_audio(config: Mapping[str, Any], files: ModelFiles, design: AudioSpec) -> AudioConfig:
     audio = design.schema.read(config["audio_config"], "audio_config")
     extractor = read_processor(files, design.processor, "feature_extractor")
 

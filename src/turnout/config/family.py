@@ -11,7 +11,7 @@ from turnout.config.schema import DECODER, Schema
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockDesign:
+class BlockSpec:
     """A tower's block, by its tensors' names."""
 
     norms: tuple[str, str]  # before the attention, and before the MLP
@@ -25,7 +25,7 @@ class BlockDesign:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProcessorDesign:
+class ProcessorSpec:
     """An image processor, a video processor or an audio feature extractor."""
 
     schema: Schema
@@ -37,11 +37,11 @@ class ProcessorDesign:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisionDesign:
+class VisionSpec:
     prefix: str
     schema: Schema  # of vision_config
-    processor: ProcessorDesign
-    block: BlockDesign
+    processor: ProcessorSpec
+    block: BlockSpec
     merger: tuple[str, str, str]  # its norm and its two linear layers
     patch_bias: bool = False
     learned_positions: bool = False
@@ -49,8 +49,8 @@ class VisionDesign:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoDesign:
-    processor: ProcessorDesign
+class VideoSpec:
+    processor: ProcessorSpec
     pixels: tuple[int, int]  # the least and the most that the family's own tools use
     total_pixels: bool = False  # the bounds are on all frames together, not on each
     timestamps: bool = False  # each step is an image after text that gives its time; otherwise positions give it
@@ -58,11 +58,11 @@ class VideoDesign:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AudioDesign:
+class AudioSpec:
     prefix: str
     schema: Schema  # of audio_config
-    processor: ProcessorDesign
-    block: BlockDesign
+    processor: ProcessorSpec
+    block: BlockSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +101,9 @@ class Family:
     mxfp4_experts: bool = False
     overflows_float16: bool = False
 
-    vision: VisionDesign | None = None
-    video: VideoDesign | None = None
-    audio: AudioDesign | None = None
+    vision: VisionSpec | None = None
+    video: VideoSpec | None = None
+    audio: AudioSpec | None = None
 
     @property
     def embedding(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from turnout import validation
 from turnout.checkpoint.files import ModelFiles
-from turnout.config.family import BlockDesign, ProcessorDesign
+from turnout.config.family import BlockSpec, ProcessorSpec
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -21,7 +21,7 @@ _ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class BlockConfig:
-    design: BlockDesign
+    design: BlockSpec
     size: int
     inner: int
     heads: int
@@ -37,7 +37,7 @@ class BlockKeys(NamedTuple):
     activation: str
 
 
-def read_block(design: BlockDesign, config: Mapping[str, Any], where: str, keys: BlockKeys) -> BlockConfig:
+def read_block(design: BlockSpec, config: Mapping[str, Any], where: str, keys: BlockKeys) -> BlockConfig:
     """Returns the sizes and the activation of a tower's blocks."""
     size = validation.integer(f"{where}.{keys.size}", config[keys.size], 1)
     inner = validation.integer(f"{where}.{keys.inner}", config[keys.inner], 1)
@@ -49,7 +49,7 @@ def read_block(design: BlockDesign, config: Mapping[str, Any], where: str, keys:
     return BlockConfig(design, size, inner, heads, _ACTIVATIONS.get(name))
 
 
-def read_processor(files: ModelFiles, design: ProcessorDesign, part: str) -> dict[str, Any]:
+def read_processor(files: ModelFiles, design: ProcessorSpec, part: str) -> dict[str, Any]:
     """Returns the settings of the image_processor, video_processor or feature_extractor.
 
     transformers 5 saves all parts in processor_config.json. Published checkpoints have a file for

@@ -7,7 +7,7 @@ from typing import Any
 
 from turnout import validation
 from turnout.checkpoint.files import ModelFiles
-from turnout.config.family import ProcessorDesign, VideoDesign, VisionDesign
+from turnout.config.family import ProcessorSpec, VideoSpec, VisionSpec
 from turnout.config.rope import read_vision_theta
 from turnout.config.schema import read_flag
 from turnout.config.towers import BlockConfig, BlockKeys, read_block, read_processor, token_id
@@ -32,7 +32,7 @@ class Normalization:
 
 @dataclass(frozen=True)
 class VideoConfig:
-    design: VideoDesign
+    design: VideoSpec
     token_id: int
     positions_per_second: float  # 0 with timestamps
     resample: int  # one of Pillow's filters
@@ -48,7 +48,7 @@ class VideoConfig:
 
 @dataclass(frozen=True)
 class VisionConfig:
-    design: VisionDesign
+    design: VisionSpec
     depth: int
     block: BlockConfig
     rope_theta: float
@@ -74,7 +74,7 @@ class VisionConfig:
 
 
 def read_vision(
-    config: Mapping[str, Any], files: ModelFiles, design: VisionDesign, video: VideoDesign | None
+    config: Mapping[str, Any], files: ModelFiles, design: VisionSpec, video: VideoSpec | None
 ) -> VisionConfig:
     """Returns the settings of the tower and of its processors. `config` is the composite config."""
     vision = design.schema.read(config["vision_config"], "vision_config")
@@ -117,7 +117,7 @@ def read_vision(
 
 
 def _read_video(
-    config: Mapping[str, Any], vision: Mapping[str, Any], files: ModelFiles, design: VideoDesign
+    config: Mapping[str, Any], vision: Mapping[str, Any], files: ModelFiles, design: VideoSpec
 ) -> VideoConfig:
     processor = read_processor(files, design.processor, "video_processor")
     _check_patches(processor, vision, "video")
@@ -165,7 +165,7 @@ def _check_patches(processor: Mapping[str, Any], vision: Mapping[str, Any], kind
             )
 
 
-def _read_pixels(processor: Mapping[str, Any], design: ProcessorDesign) -> tuple[int, int]:
+def _read_pixels(processor: Mapping[str, Any], design: ProcessorSpec) -> tuple[int, int]:
     """Returns the least and the most pixels. The "edges" in `size` are areas."""
     size = validation.mapping("size", processor["size"])
     bounds = []

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from turnout.dispatch.candidates import Contest
+from turnout.dispatch.candidates import Candidates
 from turnout.dispatch.kernel import ANY, REFERENCE, Kernel
 from turnout.dispatch.plan import Plan
 from turnout.validation import listed
 
-_MOST_CAUSES = 3
+_MAX_CAUSES = 3
 
 
 def warning(plan: Plan, graphs: bool) -> str | None:
@@ -23,7 +23,7 @@ def warning(plan: Plan, graphs: bool) -> str | None:
             causes.setdefault(kernel.provider, cause)
             slow.update([contest.op.name] if plain and not kernel.plugin else [])  # a plugin's speed is unknown
     distinct = list(dict.fromkeys(causes.values()))
-    told = "; ".join(distinct[:_MOST_CAUSES] + (["`turnout explain` has more"] if distinct[_MOST_CAUSES:] else []))
+    told = "; ".join(distinct[:_MAX_CAUSES] + (["`turnout explain` has more"] if distinct[_MAX_CAUSES:] else []))
     if slow:
         cost = f"{listed(sorted(slow))} will be much slower" + (", and no graphs are captured" if blocking else "")
         return f"{cost}: {told}"
@@ -32,13 +32,13 @@ def warning(plan: Plan, graphs: bool) -> str | None:
     return f"other kernels are used: {told}" if told else None
 
 
-def _losses(plan: Plan, contest: Contest, plain: bool) -> Iterator[tuple[Kernel, str]]:
+def _losses(plan: Plan, contest: Candidates, plain: bool) -> Iterator[tuple[Kernel, str]]:
     """Kernels that failed or were asked for in vain; and if that leaves only a slow one, a library that would help."""
     missing = None
     for kernel, reason in contest.excluded.items():
         verdict = plan.verdicts.get((kernel.name, contest.spec))
         if not reason and verdict and verdict.failure and kernel.provider != REFERENCE:
-            told = f"{kernel.name} {verdict.told(kernel, plan.platform)}"
+            told = f"{kernel.name} {verdict.describe(kernel, plan.platform)}"
             yield kernel, f"{(kernel.libraries or [kernel.name])[0]} finds {verdict.cure}" if verdict.cure else told
         elif kernel in contest.vetoed:
             yield kernel, f"{kernel.name} {reason}"

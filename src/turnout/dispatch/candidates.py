@@ -15,13 +15,13 @@ from turnout.platforms.platform import Platform
 
 _RUNGS = (1, 8, 16, 32, 64, 512)  # where kernels for decoding tend to overtake one another
 _FEW_RUNGS = (1, 64)  # for a kernel whose only rival is the reference
-_MOST_TIMED = 4096  # beyond this, time grows in step with the tokens
-MOST_IN_GRAPH = 1024  # tokens. Beyond this, a step takes long enough to hide its launches.
+_MAX_TIMED = 4096  # beyond this, time grows in step with the tokens
+MAX_GRAPH_TOKENS = 1024  # tokens. Beyond this, a step takes long enough to hide its launches.
 _RAGGED = 131  # a prime, so that it fills no tile
 _CHECKED = (1, 5, 16, 64, _RAGGED)
 
 
-class Need(NamedTuple):
+class OpUse(NamedTuple):
     """One use that a model makes of an op."""
 
     op: Op[Any]
@@ -31,7 +31,7 @@ class Need(NamedTuple):
     per_sequence: bool = False  # it gets a row for each sequence, not for each token
 
 
-class Largest(NamedTuple):
+class MaxBatch(NamedTuple):
     """The largest batch."""
 
     tokens: int = 8192
@@ -39,7 +39,7 @@ class Largest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contest:
+class Candidates:
     op: Op[Any]
     spec: Any
     platform: Platform
@@ -57,7 +57,7 @@ class Contest:
         return f"{self.op.name} ({', '.join(self.roles)})"
 
     @property
-    def entrants(self) -> list[Kernel]:
+    def eligible(self) -> list[Kernel]:
         return [kernel for kernel, reason in self.excluded.items() if not reason]
 
     @functools.cached_property
@@ -65,15 +65,15 @@ class Contest:
         """Token counts, cut wherever the winner may change."""
         if self.pinned:
             return [tokens for tokens, _ in self.pinned]
-        spans = [each.fastest(self.spec, self.platform) for each in self.entrants]
-        spans += [range(1, rung + 1) for rung in (_RUNGS if len(self.entrants) > 2 else _FEW_RUNGS)]
+        spans = [each.fastest(self.spec, self.platform) for each in self.eligible]
+        spans += [range(1, rung + 1) for rung in (_RUNGS if len(self.eligible) > 2 else _FEW_RUNGS)]
         ends = {end for span in spans if span for end in (span.start, span.stop) if 1 <= end <= self.most}
-        ends |= {ANY_COUNT.stop, *(end for each in self.entrants for end in (each.tokens.start, each.tokens.stop))}
+        ends |= {ANY_COUNT.stop, *(end for each in self.eligible for end in (each.tokens.start, each.tokens.stop))}
         return [range(start, stop) for start, stop in itertools.pairwise(sorted(ends))]
 
     def timed_at(self, tokens: range) -> int:
         """The count whose times decide a range."""
-        return min(tokens[-1], self.most, _MOST_TIMED)
+        return min(tokens[-1], self.most, _MAX_TIMED)
 
     def counts_to_time(self, kernel: Kernel) -> set[int]:
         return set() if self.pinned else {count for count in map(self.timed_at, self.ranges) if count in kernel.tokens}
@@ -92,17 +92,17 @@ class Contest:
         return {max(min(count, last), kernel.tokens.start) for count in counts}
 
 
-def make_contests(
-    needs: Iterable[Need], platform: Platform, catalog: Catalog, overrides: Overrides, largest: Largest
-) -> list[Contest]:
-    uses: dict[tuple[Op[Any], Any], list[Need]] = {}
+def find_candidates(
+    needs: Iterable[OpUse], platform: Platform, catalog: Catalog, overrides: Overrides, largest: MaxBatch
+) -> list[Candidates]:
+    uses: dict[tuple[Op[Any], Any], list[OpUse]] = {}
     for need in needs:
         uses.setdefault((need.op, need.spec), []).append(need)
     contests = []
     for (op, spec), alike in uses.items():
         candidates, forced = catalog.candidates(op, spec, platform), overrides.forced.get(op.name)
         excluded = {kernel: exclusion(kernel, spec, platform, overrides) for kernel in candidates}
-        contest = Contest(
+        contest = Candidates(
             op,
             spec,
             platform,

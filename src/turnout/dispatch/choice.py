@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from turnout.dispatch.candidates import Contest
+from turnout.dispatch.candidates import Candidates
 from turnout.dispatch.kernel import ANY_COUNT, REFERENCE, Kernel
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.verdict import Timing, Verdict, Verdicts
@@ -36,7 +36,7 @@ class Choice:
     timings: Mapping[int, Timing] = field(default_factory=dict)  # by token count
 
 
-def decide(contest: Contest, verdicts: Verdicts, refused: Refused) -> list[Choice]:
+def decide(contest: Candidates, verdicts: Verdicts, refused: Refused) -> list[Choice]:
     judge = _Judge(contest, verdicts, refused)
     choices = []
     for _, alike in itertools.groupby(map(judge.choose, contest.ranges), key=lambda choice: choice.kernel):
@@ -46,13 +46,13 @@ def decide(contest: Contest, verdicts: Verdicts, refused: Refused) -> list[Choic
     return choices
 
 
-def objections(contest: Contest, verdicts: Verdicts, refused: Refused) -> dict[Kernel, str | None]:
+def objections(contest: Candidates, verdicts: Verdicts, refused: Refused) -> dict[Kernel, str | None]:
     """Why each kernel is out at every token count. The reference is the last resort, so no failure sets it aside."""
 
     def found(kernel: Kernel) -> str | None:
         verdict = verdicts.get((kernel.name, contest.spec))
         if verdict and verdict.failure and kernel.provider != REFERENCE:
-            return verdict.told(kernel, contest.platform)
+            return verdict.describe(kernel, contest.platform)
         return refused.get(kernel.layout)
 
     return {kernel: reason or found(kernel) for kernel, reason in contest.excluded.items()}
@@ -67,7 +67,7 @@ def describe(tokens: range) -> str:
 
 
 class _Judge:
-    def __init__(self, contest: Contest, verdicts: Verdicts, refused: Refused) -> None:
+    def __init__(self, contest: Candidates, verdicts: Verdicts, refused: Refused) -> None:
         self.contest = contest
         self.verdicts = {each: verdicts.get((each.name, contest.spec), Verdict()) for each in contest.excluded}
         self.margin = _GRAPH_MARGIN if contest.platform.graphs else _HOST_MARGIN

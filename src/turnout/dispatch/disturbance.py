@@ -24,7 +24,7 @@ from turnout.platforms.host import allowed_cpus
 T = TypeVar("T")
 
 # On two cores, one busy process beside a trial takes about 0.8. A time-sliced GPU should lose half.
-MOST_LOST = 0.25
+MAX_LOST_FRACTION = 0.25
 
 _WAKE_SECONDS = 50e-6  # a thread waits this long even for an idle core
 _TICK = 0.01  # seconds, the unit of /proc/stat
@@ -35,7 +35,7 @@ _PROBE_BYTES = 256 << 20  # summing them takes longer than launching the sum
 _PROBE_SECONDS = 0.008  # a GPU's time slice is about 2 ms
 _PROBE_CALLS = range(16, 257)
 _PROBE_PERIOD = 1.0  # seconds between probes, while nothing suggests another process
-_LEAST_GAP = 0.0003  # seconds
+_MIN_GAP = 0.0003  # seconds
 
 monitoring = threading.Event()  # while it is set, kernels must not adapt themselves to the load
 
@@ -46,7 +46,7 @@ class Disturbance(NamedTuple):
 
     @property
     def spoils_timing(self) -> bool:
-        return self.lost > MOST_LOST
+        return self.lost > MAX_LOST_FRACTION
 
 
 class CpuTimes(NamedTuple):
@@ -108,7 +108,7 @@ class Monitor:
         self._device.seconds(lambda: None)
         latency = time.perf_counter() - start
         answered = f"the device answered in {latency * 1e6:.0f} µs"
-        if latency < _LEAST_GAP and start < self._next_probe:
+        if latency < _MIN_GAP and start < self._next_probe:
             return Disturbance(0.0, answered)
         probe = self._probe()
         if probe.spoils_timing:  # a pause of the host leaves a gap too, but not twice
@@ -152,7 +152,7 @@ def queue_disturbance(intervals: list[float]) -> Disturbance:
     A change of clock speed makes no kernel take twice as long, so it does not count.
     """
     usual = statistics.quantiles(intervals, n=4)[0]
-    gaps = [interval - usual for interval in intervals if interval > 2 * usual + _LEAST_GAP]
+    gaps = [interval - usual for interval in intervals if interval > 2 * usual + _MIN_GAP]
     evidence = f"{len(intervals)} kernels of {usual * 1e6:.0f} µs had {len(gaps)} gaps, of {sum(gaps) * 1e3:.1f} ms"
     return Disturbance(sum(gaps) / max(sum(intervals), 1e-9), evidence)
 
@@ -162,7 +162,7 @@ def foreseen_disturbance(threads: int) -> Disturbance:
     cpus = allowed_cpus()
     wanted = min(threads, len(cpus))
     quota = cgroups.cpu_quota()
-    if quota and 1 - quota / wanted > MOST_LOST:
+    if quota and 1 - quota / wanted > MAX_LOST_FRACTION:
         return Disturbance(1 - quota / wanted, f"the CPU quota is {quota:g} for {wanted} threads")
     most_idle = 0.0
     for _ in range(_IDLE_SAMPLES):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from turnout.dispatch.candidates import Contest, opt_in_reason
+from turnout.dispatch.candidates import Candidates, opt_in_reason
 from turnout.dispatch.kernel import ANY_COUNT, Kernel
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.plan_file import Entry, read_plan_file
@@ -36,7 +36,7 @@ def pin(plan: Plan, path: Path, ranks: int = 1) -> Plan:
     return pinned
 
 
-def _pinned(contest: Contest, entries: list[Entry]) -> Contest:
+def _pinned(contest: Candidates, entries: list[Entry]) -> Candidates:
     alike = [(each, list(_differences(each.spec, contest.spec))) for each in entries if each.op == contest.op.name]
     if not alike:
         raise ValueError(f"it has no {contest.title}")
@@ -70,7 +70,7 @@ def _differences(saved: dict[str, Any], spec: Any) -> Iterator[str]:
             yield f"{field.name}={theirs}, where this model has {value_as_json(own)}"
 
 
-def _kernel(entry: Entry, contest: Contest) -> Kernel:
+def _kernel(entry: Entry, contest: Candidates) -> Kernel:
     """Pinning an opt-in kernel opts in."""
     kernels = {each.provider: each for each in contest.excluded}
     kernel, forced = kernels.get(entry.provider), kernels.get(contest.forced or "")

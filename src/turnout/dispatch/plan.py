@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from turnout.dispatch import failures
-from turnout.dispatch.candidates import Contest, Largest, Need, make_contests, opt_in_reason
+from turnout.dispatch.candidates import Candidates, MaxBatch, OpUse, find_candidates, opt_in_reason
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice, Refused, decide, objections
 from turnout.dispatch.hashing import digest, identity
@@ -28,7 +28,7 @@ class Plan:
     """Making one raises an error if a kernel that is forced or pinned cannot run."""
 
     platform: Platform
-    contests: Sequence[Contest]
+    contests: Sequence[Candidates]
     verdicts: Verdicts = field(default_factory=dict)
     tried: bool = False  # every kernel that competed has a verdict
     refused: Refused = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Plan:
                 each.kernel.bind(each.spec, device)
             except Exception as error:
                 failure = f"raised {type(error).__name__} as the engine loaded it: {failures.summary(error)}"
-                failed = Verdict(failure, passing=True)
+                failed = Verdict(failure, transient=True)
                 return replace(self, verdicts={**self.verdicts, (each.kernel.name, each.spec): failed}).loaded(device)
         return self
 
@@ -62,7 +62,7 @@ class Plan:
     def hint(self) -> str | None:
         """What would be faster if the user installed it or opted in, unless the user has decided already."""
         for contest in (each for each in self.contests if not (each.forced or each.pinned)):
-            if any(kernel.provider in contest.preferred for kernel in contest.entrants):
+            if any(kernel.provider in contest.preferred for kernel in contest.eligible):
                 continue
             for kernel, reason in contest.excluded.items():
                 with skipped_if_broken(f"the hint of {kernel.name}"):
@@ -110,7 +110,7 @@ class Plan:
                     for tokens in sorted(count for count in counts if count in each.tokens):
                         function(*sample_in(kernel.layout, kernel.op, each.spec, tokens, device))
 
-    def able(self, contest: Contest) -> list[Kernel]:
+    def able(self, contest: Candidates) -> list[Kernel]:
         """The kernels that nothing sets aside, whether or not they won."""
         return [kernel for kernel, reason in objections(contest, self.verdicts, self.refused).items() if not reason]
 
@@ -122,7 +122,7 @@ class Plan:
 
 
 def make_plan(
-    needs: Iterable[Need], platform: Platform, catalog: Catalog, overrides: Overrides, largest: Largest | None = None
+    needs: Iterable[OpUse], platform: Platform, catalog: Catalog, overrides: Overrides, largest: MaxBatch | None = None
 ) -> Plan:
     """From the kernels' declarations alone."""
-    return Plan(platform, make_contests(needs, platform, catalog, overrides, largest or Largest()))
+    return Plan(platform, find_candidates(needs, platform, catalog, overrides, largest or MaxBatch()))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.report import PLAN_VERSION
 
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 
 
 class Entry(NamedTuple):
@@ -22,12 +22,12 @@ def read_plan_file(path: Path) -> tuple[dict[str, Any], list[Entry]]:
     """What it was made on, and its choices."""
     try:
         with path.expanduser().open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read the plan {path}: {error.strerror}") from error
     try:
-        if len(content) > _MOST_BYTES:
-            raise ValueError(f"it is over {_MOST_BYTES >> 20} MiB")
+        if len(content) > _MAX_BYTES:
+            raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
         saved = json.loads(content)  # which takes a byte-order mark, and UTF-16
         if saved["version"] != PLAN_VERSION:
             raise ValueError(f"it has version {saved['version']!r}, and this release reads version {PLAN_VERSION}")

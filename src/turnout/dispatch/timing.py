@@ -17,8 +17,8 @@ from turnout.platforms.torch_calls import tensors
 
 ROUNDS = 9
 _LONGEST_ROUND = 0.05  # seconds; a slower call is long enough to time in smaller numbers
-_MOST_ATTEMPTS = 4
-_MOST_MEMORY = 2 << 30  # for one kernel's inputs
+_MAX_ATTEMPTS = 4
+_MAX_MEMORY = 2 << 30  # for one kernel's inputs
 Call = Callable[[], object]
 
 
@@ -65,7 +65,7 @@ def round_timer(device: Device, calls: Sequence[Call], count: int, capturable: b
 def undisturbed_seconds(device: Device, run: Call) -> float:
     """Seconds. On a CPU, a short run is repeated if it lost a core meanwhile: that would outweigh all else."""
     times = []
-    for _ in range(_MOST_ATTEMPTS if device.platform.kind == "cpu" else 1):
+    for _ in range(_MAX_ATTEMPTS if device.platform.kind == "cpu" else 1):
         before = _preemptions()
         times.append(device.seconds(run))
         if _preemptions() == before or sum(times) > _LONGEST_ROUND:
@@ -103,7 +103,7 @@ def rotating_inputs(
     torch.manual_seed(0)
     inputs = [sample_in(layout, op, spec, tokens, device)]
     size = sum(each.nbytes for each in tensors(inputs))
-    count = min(touched // op.cost(spec, tokens).bytes + 2, most, _MOST_MEMORY // size)
+    count = min(touched // op.cost(spec, tokens).bytes + 2, most, _MAX_MEMORY // size)
     if device.torch.type == "cpu":  # where drawing them, or even filling so many, takes longer than the timing
         return [*inputs, *(copied(inputs[0]) for _ in range(min(count - 1, max(touched // size - 1, 1))))]
     return [*inputs, *(sample_in(layout, op, spec, tokens, device) for _ in range(count - 1))]

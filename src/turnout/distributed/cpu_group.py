@@ -11,17 +11,17 @@ import safetensors.numpy
 import torch
 
 from turnout.distributed.rendezvous import FOREVER, dist
-from turnout.distributed.watchdog import Watch
+from turnout.distributed.watchdog import RankWatchdog
 from turnout.platforms.device import Arrays
 
 _POLL = timedelta(seconds=0.25)  # signals are handled between waits
 
 
-class HostLink:
-    def __init__(self, gloo: Any, watch: Watch) -> None:
+class CPUGroup:
+    def __init__(self, gloo: Any, watch: RankWatchdog) -> None:
         self._gloo, self._watch = gloo, watch
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Each rank's JSON value."""
         text = json.dumps(value).encode()
         longest = max(map(int, self._from_all(torch.tensor([len(text)], device="cpu"))))

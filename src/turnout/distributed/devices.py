@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import torch
 
-from turnout.distributed.rank_info import Place
+from turnout.distributed.rank_info import RankInfo
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 from turnout.platforms.threads import using_threads
 
 
-def detect_for(place: Place, device: str, libraries: Iterable[str]) -> Platform:
+def detect_for(place: RankInfo, device: str, libraries: Iterable[str]) -> Platform:
     """A machine's nth rank takes its nth device. They share a CPU, or a device that the user names by its index."""
     platform = detect(device, libraries)
-    if place.count == 1 or platform.kind == "cpu" or ":" in device:
+    if place.world_size == 1 or platform.kind == "cpu" or ":" in device:
         return share_of(platform, place)
     try:
         return detect(f"{platform.backend}:{place.local_rank}", libraries)
@@ -24,30 +24,30 @@ def detect_for(place: Place, device: str, libraries: Iterable[str]) -> Platform:
         return platform
 
 
-def share_of(platform: Platform, place: Place) -> Platform:
+def share_of(platform: Platform, place: RankInfo) -> Platform:
     """A machine's ranks divide its CPU. torchrun sets the number of threads itself."""
     if platform.kind != "cpu":
         return platform
-    threads = platform.processors if place.launched else max(platform.processors // place.local_count, 1)
-    return replace(platform, processors=threads, memory=platform.memory // place.local_count)
+    threads = platform.processors if place.launched else max(platform.processors // place.local_world_size, 1)
+    return replace(platform, processors=threads, memory=platform.memory // place.local_world_size)
 
 
-def devices_found(place: Place, device: str, platform: Platform) -> int:
+def devices_found(place: RankInfo, device: str, platform: Platform) -> int:
     """For how many of this machine's ranks there is a device. A launcher may show each rank only its own."""
     if platform.kind == "cpu" or ":" in device:
-        return place.local_count
-    for index in range(1, place.local_count):
+        return place.local_world_size
+    for index in range(1, place.local_world_size):
         try:
             detect(f"{platform.backend}:{index}")
         except ValueError:
-            return place.local_count if place.launched and index == 1 else index
-    return place.local_count
+            return place.local_world_size if place.launched and index == 1 else index
+    return place.local_world_size
 
 
-def open_for(place: Place, platform: Platform) -> Device:
+def open_for(place: RankInfo, platform: Platform) -> Device:
     """Opens the device. A CPU keeps to the threads that the container and the other ranks leave it."""
-    if platform.backend == "cpu" and (place.count > 1 or platform.processors < torch.get_num_threads()):
-        return _SharedHost(platform, follows_user=place.count == 1)
+    if platform.backend == "cpu" and (place.world_size > 1 or platform.processors < torch.get_num_threads()):
+        return _SharedHost(platform, follows_user=place.world_size == 1)
     return open_device(platform)
 
 

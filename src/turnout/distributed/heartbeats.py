@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from turnout.distributed.rank_info import Member
+from turnout.distributed.rank_info import RankProcess
 
 # Idle is also a download or a trial, which may take any time. Waiting is for the other ranks.
 State = Literal["idle", "busy", "waiting"]
 _ALL_WAITING, _ALL_BUSY = 2, 10  # times the patience. One layer of a tower can take minutes on a CPU.
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     state: State = "idle"
     seconds: float = 0.0  # in that state, with no progress
     patience: float = 0.0  # the first rank's holds for all
@@ -18,7 +18,7 @@ class Pulse(NamedTuple):
     end: str | None = None  # why the group ends; empty if all went well
 
 
-def find_hang(pulses: Mapping[int, Pulse], members: Sequence[Member], patience: float) -> str | None:
+def find_hang(pulses: Mapping[int, Heartbeat], members: Sequence[RankProcess], patience: float) -> str | None:
     busy, waiting = (
         {rank: each.seconds for rank, each in pulses.items() if each.state == state} for state in ("busy", "waiting")
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from turnout.dispatch.candidates import Contest
+from turnout.dispatch.candidates import Candidates
 from turnout.dispatch.choice import objections
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.verdict import Timing, Verdict
@@ -17,21 +17,21 @@ Json = dict[str, Any]
 
 def require_same(group: Group, values: Mapping[str, object]) -> None:
     """Raises an error that names the first value in which a rank differs from the first rank."""
-    first, *others = group.exchange({name: repr(value) for name, value in values.items()})
+    first, *others = group.all_gather_object({name: repr(value) for name, value in values.items()})
     for rank, theirs in enumerate(others, 1):
         for name in (name for name in {**first, **theirs} if first.get(name) != theirs.get(name)):
             told = f"{name} is {first.get(name)} on rank 0, but {theirs.get(name)} on rank {rank}"
             raise ValueError(f"the ranks must be alike: {told}")
 
 
-def agreed(plan: Plan, group: Group, device: Device) -> Plan:
+def sync_plan(plan: Plan, group: Group, device: Device) -> Plan:
     """The plan that every rank will run, whose kernels each has loaded."""
-    if group.place.count == 1:
+    if group.rank_info.world_size == 1:
         return plan.loaded(device)
     while True:
-        common = merged(plan, group.exchange(findings(plan)))
+        common = merged(plan, group.all_gather_object(findings(plan)))
         plan = common.loaded(device)
-        if all(group.exchange(plan is common)):
+        if all(group.all_gather_object(plan is common)):
             break
     require_same(group, dict(_choices(plan)))
     return plan
@@ -40,12 +40,12 @@ def agreed(plan: Plan, group: Group, device: Device) -> Plan:
 def findings(plan: Plan) -> Json:
     """What one rank knows."""
 
-    def of(contest: Contest) -> Json:
+    def of(contest: Candidates) -> Json:
         out = objections(contest, plan.verdicts, plan.refused)
         known = {each.provider: plan.verdicts.get((each.name, contest.spec), Verdict()) for each in out}
         return dict(
             most=contest.most,
-            entrants=[kernel.provider for kernel in contest.entrants],
+            eligible=[kernel.provider for kernel in contest.eligible],
             out={kernel.provider: reason for kernel, reason in out.items()},
             timings={provider: list(verdict.timings.items()) for provider, verdict in known.items()},
         )
@@ -58,8 +58,8 @@ def merged(plan: Plan, everyone: list[Json]) -> Plan:
     """Each rank decides as if it were on the first rank's device, so that all come to the same."""
     first, contests, verdicts = Platform(**everyone[0]["platform"]), [], dict(plan.verdicts)
     for contest, *found in zip(plan.contests, *(each["contests"] for each in everyone), strict=True):
-        vetoes = {kernel: why for kernel in contest.entrants if (why := _veto(kernel.provider, found))}
-        for kernel in contest.entrants:
+        vetoes = {kernel: why for kernel in contest.eligible if (why := _veto(kernel.provider, found))}
+        for kernel in contest.eligible:
             timings = {count: Timing(*timing) for count, timing in found[0]["timings"].get(kernel.provider, ())}
             key = kernel.name, contest.spec
             verdicts[key] = replace(verdicts.get(key, Verdict()), timings=timings)
@@ -72,7 +72,7 @@ def merged(plan: Plan, everyone: list[Json]) -> Plan:
 def _veto(provider: str, found: list[Json]) -> str | None:
     """None where the ranks are of one mind already: it competed on all, and passed on all or on none."""
     reasons = [each["out"].get(provider, "is not installed") for each in found]
-    if not any(reasons) or (all(reasons) and all(provider in each["entrants"] for each in found)):
+    if not any(reasons) or (all(reasons) and all(provider in each["eligible"] for each in found)):
         return None
     return next(f"is out on rank {rank}: {reason}" for rank, reason in enumerate(reasons) if reason)
 

@@ -5,21 +5,21 @@ import socket
 from dataclasses import dataclass
 from typing import NamedTuple
 
-START_PATIENCE = 600.0  # seconds, until the engine is ready: importing PyTorch from a cold network disk takes minutes
+STARTUP_TIMEOUT = 600.0  # seconds, until the engine is ready: importing PyTorch from a cold network disk takes minutes
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int
-    count: int
+    world_size: int
     local_rank: int  # among those of its machine
-    local_count: int
+    local_world_size: int
     launched: bool = False  # by torchrun, or by anything else that sets its variables
     port: int = 0  # at which the first rank awaits those that it has started
 
     @classmethod
-    def first(cls, count: int) -> "Place":
+    def first(cls, count: int) -> "RankInfo":
         return cls(0, count, 0, count)
 
     @property
@@ -27,29 +27,29 @@ class Place:
         return not self.rank and not self.launched
 
 
-class Member(NamedTuple):
+class RankProcess(NamedTuple):
     rank: int
     pid: int
     host: str
 
     @classmethod
-    def here(cls, rank: int, pid: int | None = None) -> "Member":
+    def here(cls, rank: int, pid: int | None = None) -> "RankProcess":
         return cls(rank, pid or os.getpid(), socket.gethostname())
 
     def __str__(self) -> str:
         return f"rank {self.rank} (pid {self.pid} on {self.host})"
 
 
-def find_place(count: int) -> Place:
+def find_rank_info(count: int) -> RankInfo:
     """With a `count` of 1, each of torchrun's processes has an engine of its own."""
     if count == 1 or not all(map(os.environ.get, _LAUNCHER_VARIABLES)) or (world := _number("WORLD_SIZE")) == 1:
-        return Place.first(count)
+        return RankInfo.first(count)
     if world != count:
         raise ValueError(f"tensor_parallel_size is {count}, but torchrun started {world} processes; they must be equal")
     if (rank := _number("RANK")) >= world:
         raise ValueError(f"the variable RANK is {rank}, but it must be below WORLD_SIZE, which is {world}")
     local_rank = _number("LOCAL_RANK", "0")
-    return Place(rank, count, local_rank, max(_number("LOCAL_WORLD_SIZE", "1"), local_rank + 1), launched=True)
+    return RankInfo(rank, count, local_rank, max(_number("LOCAL_WORLD_SIZE", "1"), local_rank + 1), launched=True)
 
 
 def _number(variable: str, default: str = "") -> int:

@@ -15,12 +15,12 @@ import torch
 from turnout import process
 from turnout.config.engine import EngineConfig
 from turnout.distributed import rendezvous
-from turnout.distributed.cpu_group import HostLink
+from turnout.distributed.cpu_group import CPUGroup
 from turnout.distributed.group import GraphHolder, Group
-from turnout.distributed.rank_info import Member, Place
+from turnout.distributed.rank_info import RankInfo, RankProcess
 from turnout.distributed.rendezvous import dist
-from turnout.distributed.watchdog import Watch
-from turnout.distributed.worker_process import Follower
+from turnout.distributed.watchdog import RankWatchdog
+from turnout.distributed.worker_process import WorkerProcess
 from turnout.platforms.device import Device
 from turnout.platforms.threads import usable_threads
 
@@ -32,18 +32,18 @@ _VERDICT = 5.0  # seconds for the watch to say whose fault a broken collective i
 logger = logging.getLogger(__name__)
 
 
-class Connected(Group):
+class TPGroup(Group):
     """The ranks that this one has started end with it."""
 
-    def __init__(self, config: EngineConfig, place: Place, on_unheard: Callable[[str], None]) -> None:
+    def __init__(self, config: EngineConfig, place: RankInfo, on_unheard: Callable[[str], None]) -> None:
         if not dist.is_available():
             raise ValueError("tensor_parallel_size needs torch.distributed, which this build of PyTorch lacks")
-        store, self.place = rendezvous.open_store(place)
-        followers: dict[int, Follower] = {}
+        store, self.rank_info = rendezvous.open_store(place)
+        followers: dict[int, WorkerProcess] = {}
         try:
-            for rank in range(1, place.count) if place.starts_others else ():
-                theirs = replace(self.place, rank=rank, local_rank=rank)
-                followers[rank] = Follower(config, theirs, usable_threads())
+            for rank in range(1, place.world_size) if place.starts_others else ():
+                theirs = replace(self.rank_info, rank=rank, local_rank=rank)
+                followers[rank] = WorkerProcess(config, theirs, usable_threads())
             self._store, self._members = rendezvous.roll_call(store, place, followers)
             pulses, gloo = (rendezvous.connect(self._store, name, self._members, place) for name in ("pulses", "host"))
         except BaseException:
@@ -55,21 +55,21 @@ class Connected(Group):
         self._device: Any = None  # the devices' own backend; without one, tensors go by way of the host
         self._graph_holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
         self._timeout, self._own = config.distributed_timeout_seconds, self._members[place.rank]
-        self.watch = Watch(pulses, place, self._members, followers, on_unheard)
-        self.watch.releases += [partial(_end_all, followers), partial(rendezvous.sever, gloo)]
-        self.host = HostLink(gloo, self.watch)
-        self._close = weakref.finalize(self, _close, self.watch, self._own)
+        self.watchdog = RankWatchdog(pulses, place, self._members, followers, on_unheard)
+        self.watchdog.releases += [partial(_end_all, followers), partial(rendezvous.sever, gloo)]
+        self.cpu_group = CPUGroup(gloo, self.watchdog)
+        self._close = weakref.finalize(self, _close, self.watchdog, self._own)
 
     def connect(self, device: Device) -> int:
-        identities = self.exchange(device.identity)
+        identities = self.all_gather_object(device.identity)
         if len(set(identities)) == len(identities):
             store = dist.PrefixStore("device", self._store)
-            self._device = device.collectives(store, self.place.rank, self.place.count, rendezvous.FOREVER)
+            self._device = device.collectives(store, self.rank_info.rank, self.rank_info.world_size, rendezvous.FOREVER)
         self.capturable = self._device is not None
         if self._device:
-            self.watch.releases.append(partial(_abort, self._device, self._graph_holders))
+            self.watchdog.releases.append(partial(_abort, self._device, self._graph_holders))
             # Each kind of collective connects on first use, and takes its memory then.
-            self.gather(self.spread(self.sum(torch.zeros(1, device=device.torch))))
+            self.gather(self.broadcast(self.all_reduce(torch.zeros(1, device=device.torch))))
             with self.waiting():
                 device.synchronize()
         elif device.torch.type != "cpu":
@@ -77,17 +77,17 @@ class Connected(Group):
             logger.warning("the ranks %s, so they talk over Gloo and capture no graphs, which is slow", why)
         return identities.count(device.identity)
 
-    def exchange(self, value: Any) -> list[Any]:
-        return self.host.exchange(value)
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return self.cpu_group.all_gather_object(value)
 
-    def sum(self, part: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, part: torch.Tensor) -> torch.Tensor:
         near = self._near(part)
         if not self._device and near.nbytes <= _SMALL_SUM:
-            return part.copy_(torch.stack(self.host.swap(near)).sum(0))
+            return part.copy_(torch.stack(self.cpu_group.swap(near)).sum(0))
         self._collective("allreduce", dist.AllreduceOptions(), [near])
         return part if near is part else part.copy_(near)
 
-    def spread(self, tensor: torch.Tensor) -> torch.Tensor:
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """The first rank's values, in place."""
         near = self._near(tensor)
         self._collective("broadcast", dist.BroadcastOptions(), [near])
@@ -95,7 +95,7 @@ class Connected(Group):
 
     def gather(self, part: torch.Tensor) -> list[torch.Tensor]:
         near = self._near(part)
-        parts = [] if self.place.rank else [torch.empty_like(near) for _ in self._members]
+        parts = [] if self.rank_info.rank else [torch.empty_like(near) for _ in self._members]
         self._collective("gather", dist.GatherOptions(), [parts] if parts else [], [near])
         return [each.to(part.device) for each in parts]
 
@@ -103,46 +103,46 @@ class Connected(Group):
     def working(self) -> Iterator[None]:
         if os.getpid() != self._own.pid:
             raise RuntimeError("a split model cannot be used in a fork of the process that started it")
-        self.watch.check()
+        self.watchdog.check()
         try:
-            with self.watch.doing("busy"):
+            with self.watchdog.doing("busy"):
                 yield
         except BaseException as error:
             if isinstance(error, RuntimeError):  # which is how another rank's end shows here
-                self.watch.check(_VERDICT if isinstance(error, dist.DistError) else 0)
-            self.watch.close(f"{self._own} failed: {str(error) or type(error).__name__}")
+                self.watchdog.check(_VERDICT if isinstance(error, dist.DistError) else 0)
+            self.watchdog.close(f"{self._own} failed: {str(error) or type(error).__name__}")
             raise
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """For a device that may be waiting for the others. If the group has ended, what it made is worthless."""
-        with self.watch.doing("waiting"):
+        with self.watchdog.doing("waiting"):
             yield
-        self.watch.check()
+        self.watchdog.check()
 
     @contextmanager
-    def in_turn(self) -> Iterator[None]:
+    def one_rank_at_a_time(self) -> Iterator[None]:
         hosts = [each.host for each in self._members]
-        turn, turns = hosts[: self.place.rank].count(self._own.host), max(map(hosts.count, hosts))
-        with self.watch.doing("idle"):
+        turn, turns = hosts[: self.rank_info.rank].count(self._own.host), max(map(hosts.count, hosts))
+        with self.watchdog.doing("idle"):
             for _ in range(turn):
-                self.exchange(None)
+                self.all_gather_object(None)
             yield
             for _ in range(turn, turns):
-                self.exchange(None)
+                self.all_gather_object(None)
 
-    def advance(self) -> None:
-        self.watch.advance()
-        self.watch.check()
+    def report_progress(self) -> None:
+        self.watchdog.advance()
+        self.watchdog.check()
 
-    def has_graphs_in(self, holder: GraphHolder) -> None:
+    def register_graphs(self, holder: GraphHolder) -> None:
         self._graph_holders.add(holder)
 
     def ready(self) -> None:
-        self.watch.patience, self.watch.ready = self._timeout, True
+        self.watchdog.patience, self.watchdog.ready = self._timeout, True
 
-    def on_sigterm(self, action: Callable[[Member], None]) -> None:
-        self.watch.on_sigterm = action
+    def on_sigterm(self, action: Callable[[RankProcess], None]) -> None:
+        self.watchdog.on_sigterm = action
 
     def close(self) -> None:
         self._close()
@@ -153,15 +153,15 @@ class Connected(Group):
 
     def _collective(self, name: str, options: Any, *tensors: list[Any]) -> None:
         if not self._device:
-            self.host.run(name, options, *tensors)
+            self.cpu_group.run(name, options, *tensors)
             return
         options.asyncOp = False  # on the current stream, which the host does not wait for
-        with self.watch.doing("waiting"):
+        with self.watchdog.doing("waiting"):
             if work := getattr(self._device, name)(*tensors, options):
                 work.wait()
 
 
-def _end_all(followers: dict[int, Follower]) -> None:
+def _end_all(followers: dict[int, WorkerProcess]) -> None:
     for follower in followers.values():  # first all, since a GPU takes its time to let each go
         process.kill(follower.process)
     for follower in followers.values():
@@ -177,6 +177,6 @@ def _abort(backend: Any, holders: Iterable[GraphHolder]) -> None:
     aborting.join(_ABORTING)
 
 
-def _close(watch: Watch, own: Member) -> None:
+def _close(watch: RankWatchdog, own: RankProcess) -> None:
     if os.getpid() == own.pid:  # and not a fork of it
         watch.close("" if watch.ready else f"{own} ended before the model had started")

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from turnout.distributed.heartbeats import Pulse, State, find_hang
-from turnout.distributed.rank_info import START_PATIENCE, Member, Place
+from turnout.distributed.heartbeats import Heartbeat, State, find_hang
+from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankInfo, RankProcess
 from turnout.distributed.rendezvous import FOREVER, sever
-from turnout.distributed.worker_process import Follower
+from turnout.distributed.worker_process import WorkerProcess
 
 _TICK = 0.25  # seconds between pulses
 _FAREWELL = 2.0  # seconds for the others to hear of the end, and then for this rank's own work to
@@ -25,20 +25,20 @@ _LONGEST_REASON = 1000  # characters, of up to six bytes each in JSON
 _PULSE_BYTES = 8192
 
 
-class Watch:
+class RankWatchdog:
     """`on_unheard` gets the reason for the end if this rank's work has not come to `check`: it is idle, or stuck."""
 
     def __init__(
         self,
         link: Any,
-        place: Place,
-        members: list[Member],
-        followers: Mapping[int, Follower],
+        place: RankInfo,
+        members: list[RankProcess],
+        followers: Mapping[int, WorkerProcess],
         on_unheard: Callable[[str], None],
     ) -> None:
-        self.patience, self.terminated, self.ready = START_PATIENCE, False, False
+        self.patience, self.terminated, self.ready = STARTUP_TIMEOUT, False, False
         self.releases: list[Callable[[], None]] = []  # called at the end, to free whatever waits for another rank
-        self.on_sigterm: Callable[[Member], None] | None = None  # of another rank; with None, that ends the group
+        self.on_sigterm: Callable[[RankProcess], None] | None = None  # of another rank; with None, that ends the group
         self.reason: str | None = None
         self._link, self._place, self._members, self._followers = link, place, members, followers
         self._on_unheard, self._ending = on_unheard, threading.Lock()
@@ -46,8 +46,8 @@ class Watch:
         self._state: State = "idle"
         self._seconds = 0.0
         self._ticked, self._awake = time.monotonic(), math.inf  # the seconds since this process last stood still
-        peers = [0] if place.rank else range(1, place.count)
-        self._pulses, self._silence = dict.fromkeys(peers, Pulse()), dict.fromkeys(peers, 0.0)
+        peers = [0] if place.rank else range(1, place.world_size)
+        self._pulses, self._silence = dict.fromkeys(peers, Heartbeat()), dict.fromkeys(peers, 0.0)
         self._talkers = [threading.Thread(target=self._talk, args=[peer], daemon=True) for peer in peers]
         self._threads = [*self._talkers, threading.Thread(target=self._run, daemon=True)]
         for thread in self._threads:
@@ -84,9 +84,9 @@ class Watch:
             self.close("")
             raise RuntimeError(self.reason or "the ranks have ended") from None
 
-    def _pulse(self) -> Pulse:
+    def _pulse(self) -> Heartbeat:
         end = self.reason and self.reason[:_LONGEST_REASON].encode(errors="replace").decode()
-        return Pulse(self._state, self._seconds, self.patience, self.terminated, end)
+        return Heartbeat(self._state, self._seconds, self.patience, self.terminated, end)
 
     def _talk(self, peer: int) -> None:
         """Until each has said that it ends, since closing the connection may drop what is on its way."""
@@ -105,20 +105,20 @@ class Watch:
 
     def _loss(self, peer: int) -> str:
         if peer in self._followers:
-            return self._followers[peer].obituary
+            return self._followers[peer].exit_reason
         if self._awake < _FAREWELL or time.monotonic() - self._ticked > self.patience:  # so the others have left
             return f"{self._members[self._place.rank]} stood still for more than {self.patience:g} s"
         return f"{self._members[peer]} died, or was cut off"
 
-    def _swap(self, peer: int, pulse: Pulse) -> Pulse:
+    def _swap(self, peer: int, pulse: Heartbeat) -> Heartbeat:
         sent = bytearray(json.dumps(pulse, ensure_ascii=False).encode().ljust(_PULSE_BYTES))
         received = bytearray(_PULSE_BYTES)
         theirs, ours = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
         for work in (self._link.recv([theirs], peer, 0), self._link.send([ours], peer, 0)):
             work.wait(FOREVER)
-        return Pulse(*json.loads(received))
+        return Heartbeat(*json.loads(received))
 
-    def _take(self, peer: int, pulse: Pulse) -> None:
+    def _take(self, peer: int, pulse: Heartbeat) -> None:
         if pulse.end is not None:
             self.end(pulse.end)
         elif pulse.terminated and not self._pulses[peer].terminated:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from turnout import process
 from turnout.config.engine import EngineConfig
-from turnout.distributed.rank_info import START_PATIENCE, Member, Place, find_place
+from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankInfo, RankProcess, find_rank_info
 
 logger = logging.getLogger(__name__)
 
 
-class Orders(NamedTuple):
+class WorkerArgs(NamedTuple):
     """Pickled, over a private pair of sockets.
 
     The child's last word is why it ends, which is empty if all went well. Under torchrun it also answers each second,
@@ -22,22 +22,22 @@ class Orders(NamedTuple):
     """
 
     config: EngineConfig
-    place: Place
+    place: RankInfo
     log_level: int
     threads: int | None  # of PyTorch, for all of the machine's ranks; None where torchrun sets them
 
 
-class Follower:
-    def __init__(self, config: EngineConfig, place: Place, threads: int | None = None) -> None:
+class WorkerProcess:
+    def __init__(self, config: EngineConfig, place: RankInfo, threads: int | None = None) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
             self.process = process.start_module("turnout.engine.worker_main", theirs.fileno())
-        self.member = Member.here(place.rank, self.process.pid)
+        self.member = RankProcess.here(place.rank, self.process.pid)
         with contextlib.suppress(OSError):  # whoever waits for it finds that it has died
-            self.connection.send(Orders(config, place, logger.getEffectiveLevel(), threads))
+            self.connection.send(WorkerArgs(config, place, logger.getEffectiveLevel(), threads))
 
     @functools.cached_property
-    def obituary(self) -> str:
+    def exit_reason(self) -> str:
         with contextlib.suppress(EOFError, OSError):
             if self.connection.poll() and isinstance(reason := self.connection.recv(), str):
                 return reason
@@ -49,23 +49,23 @@ class Follower:
 
     def wait(self) -> str:
         """Why it has ended. Silence is counted in waits, so that a machine which slept has not hung."""
-        patience, silence = START_PATIENCE, 0
+        patience, silence = STARTUP_TIMEOUT, 0
         while silence <= patience + 1:
             try:
                 message = self.connection.recv() if self.connection.poll(1) else None
             except (EOFError, OSError):
-                return self.obituary
+                return self.exit_reason
             if isinstance(message, str):
                 return message
             patience, silence = (message, 0) if message else (patience, silence + 1)
         return f"{self.member} hangs: it has not answered for {patience:g} s"
 
 
-def follow_unless_first(config: EngineConfig) -> None:
+def run_worker_unless_driver(config: EngineConfig) -> None:
     """In torchrun's other processes this never returns: it raises SystemExit once the first rank is done."""
-    if not (place := find_place(config.tensor_parallel_size)).rank:
+    if not (place := find_rank_info(config.tensor_parallel_size)).rank:
         return
-    with contextlib.closing(Follower(config, place)) as follower:
+    with contextlib.closing(WorkerProcess(config, place)) as follower:
         for number in (signal.SIGINT, signal.SIGTERM):
             with contextlib.suppress(ValueError):  # on another thread
                 signal.signal(number, lambda *_: follower.process.terminate())

@@ -13,7 +13,7 @@ from turnout.engine.banned_tokens import BannedTokenMasks
 from turnout.engine.sequence import Sequence
 from turnout.errors import InputError
 from turnout.prompts.prompt import Prompt
-from turnout.structured_output.masks import NewMask, TokenMask
+from turnout.structured_output.masks import MaskFactory, TokenMask
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Admission:
             raise InputError(f"min_tokens cannot be met: every {which} is a stop token")
 
     def sequences(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: NewMask | None
+        self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: MaskFactory | None
     ) -> list[Sequence]:
         self.check(prompt, params)
         length = len(prompt.token_ids)

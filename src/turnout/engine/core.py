@@ -10,17 +10,17 @@ from turnout.config.sampling import SamplingParams
 from turnout.engine.admission import Admission
 from turnout.engine.inputs import describe_step
 from turnout.engine.mask_workers import Mask, MaskWorkers, is_slow
-from turnout.engine.model_runner import Runner
+from turnout.engine.model_runner import ModelRunner
 from turnout.engine.sampler import read_scores
 from turnout.engine.sampling_metadata import describe_sampling
 from turnout.engine.scheduler import Scheduler, Work
 from turnout.engine.sequence import Sequence
-from turnout.engine.tensor_parallel import Leader
+from turnout.engine.tensor_parallel import DriverRunner
 from turnout.ops.sampling.op import NO_TOKEN
-from turnout.outputs.events import Scored, TokenEvent
+from turnout.outputs.events import TokenEvent, TokenLogprobs
 from turnout.platforms.device import Arrays
 from turnout.prompts.prompt import Prompt
-from turnout.structured_output.masks import NewMask
+from turnout.structured_output.masks import MaskFactory
 
 
 class Launched(NamedTuple):
@@ -29,12 +29,12 @@ class Launched(NamedTuple):
     late: Collection[Sequence]  # sampled without their masks
 
 
-class Engine:
+class EngineCore:
     def __init__(
         self,
         admission: Admission,
         new_scheduler: Callable[[], Scheduler],
-        runner: Runner | Leader,
+        runner: ModelRunner | DriverRunner,
         axes: int,
         overlap: bool,
     ) -> None:
@@ -51,12 +51,14 @@ class Engine:
         self._masks.clear()
         self.runner.reset()
 
-    def add(self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: NewMask | None = None) -> None:
+    def add_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: MaskFactory | None = None
+    ) -> None:
         for seq in self.admission.sequences(request_id, prompt, params, new_mask):
             self._unfinished[request_id, seq.index] = seq
             self.scheduler.waiting.append(seq)
 
-    def stop(self, request_id: str, index: int) -> None:
+    def abort(self, request_id: str, index: int) -> None:
         """End a completion, unless it has ended. Its blocks are free from the next step on."""
         if seq := self._unfinished.pop((request_id, index), None):
             seq.finished = True
@@ -64,7 +66,7 @@ class Engine:
             self._masks.cancel(seq)
 
     @property
-    def busy(self) -> bool:
+    def has_work(self) -> bool:
         return bool(self._launched or self.scheduler.running or self.scheduler.waiting or self.scheduler.paused)
 
     @torch.inference_mode()
@@ -137,14 +139,14 @@ class Engine:
                 self._masks.start(seq)
         return events
 
-    def _event(self, seq: Sequence, token: int | None, score: Scored | None) -> TokenEvent:
+    def _event(self, seq: Sequence, token: int | None, score: TokenLogprobs | None) -> TokenEvent:
         event, params = TokenEvent(seq.request_id, seq.index, token), seq.params
         if seq.index == 0 and len(seq.tokens) == seq.prompt_length:
             event.num_cached_tokens, event.scheduled_at = seq.cached_tokens, seq.scheduled_at
             event.prompt_scores = None if params.prompt_logprobs is None else seq.prompt_scores
         if token == NO_TOKEN:
             event.token_id, event.finish_reason = None, "error"
-            self.stop(seq.request_id, seq.index)
+            self.abort(seq.request_id, seq.index)
             return event
         if token is not None:
             seq.tokens.append(token)
@@ -156,10 +158,10 @@ class Engine:
         elif len(seq.tokens) == seq.max_length:
             event.finish_reason = "length"
         if event.finish_reason:
-            self.stop(seq.request_id, seq.index)
+            self.abort(seq.request_id, seq.index)
         return event
 
 
-def _top(score: Scored, count: int) -> Scored:
+def _top(score: TokenLogprobs, count: int) -> TokenLogprobs:
     """A step reports as many of the likeliest tokens as its greediest request wants."""
     return score._replace(top_token_ids=score.top_token_ids[:count], top_logprobs=score.top_logprobs[:count])

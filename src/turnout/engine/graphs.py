@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from turnout.dispatch.candidates import MOST_IN_GRAPH
+from turnout.dispatch.candidates import MAX_GRAPH_TOKENS
 from turnout.engine.inputs import Step
-from turnout.layers.batch import Batch, GroupBatch, MediaFeatures
+from turnout.layers.batch import AttentionMetadata, Batch, MediaFeatures
 from turnout.ops.attention.op import PagedSequences
 from turnout.platforms.device import Device, Graph
 from turnout.platforms.platform import Platform
 
-_MOST_DECODES = 512  # beyond this a step takes long enough to hide its launches
+_MAX_DECODES = 512  # beyond this a step takes long enough to hide its launches
 _PROMPTS = 14  # in a mixed step. Attention takes the rows before and after them as two more sequences, of padding.
 
 
@@ -27,20 +27,20 @@ class Dimensions(NamedTuple):
 
     def block_tables(self, device: Device) -> torch.Tensor:
         """For all the graphs: the decodes', and then the prompts'."""
-        rows = min(self.max_seqs, MOST_IN_GRAPH) + _PROMPTS + 2
+        rows = min(self.max_seqs, MAX_GRAPH_TOKENS) + _PROMPTS + 2
         return torch.zeros(self.groups, rows, self.table_width, dtype=torch.int32, device=device.torch)
 
 
 def decode_sizes(max_seqs: int, platform: Platform) -> list[int]:
     """On a CPU, padding costs as much as real rows do."""
     small = (1, 2, 4, *range(8, 128, 8)) if platform.asynchronous else (*range(1, 16), *range(16, 128, 4))
-    return _up_to(min(max_seqs, _MOST_DECODES), *small, *range(128, _MOST_DECODES, 16))
+    return _up_to(min(max_seqs, _MAX_DECODES), *small, *range(128, _MAX_DECODES, 16))
 
 
 def mixed_sizes(step_tokens: int, platform: Platform) -> list[int]:
     """The graphs' memory lies idle during a large step, so they take an eighth of its tokens at most."""
-    largest = min(max(step_tokens // 8, 16), step_tokens, MOST_IN_GRAPH)
-    return _up_to(largest, 16, *range(32, 128, 32), *range(128, MOST_IN_GRAPH, 64)) if platform.asynchronous else []
+    largest = min(max(step_tokens // 8, 16), step_tokens, MAX_GRAPH_TOKENS)
+    return _up_to(largest, 16, *range(32, 128, 32), *range(128, MAX_GRAPH_TOKENS, 64)) if platform.asynchronous else []
 
 
 def _up_to(largest: int, *sizes: int) -> list[int]:
@@ -113,7 +113,7 @@ class Graphs:
             decode = PagedSequences(table[:seats], seq_lens[:seats], self._cu_seqlens[: seats + 1])
             prefill = PagedSequences(table[self._seats :], prompt_lens[: _PROMPTS + 2], starts[: _PROMPTS + 3])
             slots = self._inputs[1 + self._axes + group, :size]
-            groups.append(GroupBatch(slots, decode, prefill if self.mixed else None))
+            groups.append(AttentionMetadata(slots, decode, prefill if self.mixed else None))
         positions, media = self._inputs[1 : 1 + self._axes, :size].squeeze(0), self._media
         media = media and media.rows(slice(size))
         self._hidden[size] = forward(Batch(self._inputs[0, :size], positions, groups, media))

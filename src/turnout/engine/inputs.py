@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.engine.kv_cache.spec import CacheLayout
+from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.scheduler import Work
-from turnout.prompts.prompt import Span
+from turnout.prompts.prompt import Placeholder
 
 Ints = NDArray[np.int32]
 
@@ -26,10 +26,10 @@ class Step(NamedTuple):
     outputs: Ints  # the tokens whose hidden states are wanted
     decode: Pages | None
     prefill: Pages | None
-    spans: list[Span]  # which count the step's rows
+    spans: list[Placeholder]  # which count the step's rows
 
 
-def describe_step(work: list[Work], layout: CacheLayout, axes: int) -> Step:
+def describe_step(work: list[Work], layout: KVCacheSpec, axes: int) -> Step:
     counts = [each.stop - each.start for each in work]
     rows = [0, *itertools.accumulate(counts)]
     owner = np.repeat(np.arange(len(work)), counts)
@@ -38,7 +38,7 @@ def describe_step(work: list[Work], layout: CacheLayout, axes: int) -> Step:
     positions = np.tile(index + deltas[owner], (axes, 1)).astype(np.int32)
     tables = np.zeros((len(layout.windows), len(work), layout.blocks(max(each.stop for each in work))), np.int32)
     token_ids: list[int] = []
-    spans: list[Span] = []
+    spans: list[Placeholder] = []
     for number, (each, row) in enumerate(zip(work, rows, strict=False)):
         seq = each.seq
         token_ids += seq.tokens[each.start : each.stop]
@@ -49,7 +49,7 @@ def describe_step(work: list[Work], layout: CacheLayout, axes: int) -> Step:
         if seq.prompt.positions is not None and each.start < seq.prompt_length:
             given = seq.prompt.positions[:, each.start : each.stop]
             positions[:, row : row + given.shape[1]] = given
-            spans += [span.moved(row - each.start) for span in seq.prompt.spans_within(each.start, each.stop)]
+            spans += [span.moved(row - each.start) for span in seq.prompt.placeholders_within(each.start, each.stop)]
     slots = tables[:, owner, index // layout.block_size] * layout.block_size + index % layout.block_size
 
     def pages(first: int, stop: int) -> Pages | None:

@@ -10,7 +10,7 @@ from turnout.layers.batch import MediaFeatures
 from turnout.models.audio import AudioTower
 from turnout.models.vision import VisionTower
 from turnout.platforms.device import Device
-from turnout.prompts.prompt import Piece, Span, Tower
+from turnout.prompts.prompt import MediaItem, Placeholder, Tower
 
 Towers = Mapping[Tower, VisionTower | AudioTower]
 
@@ -31,31 +31,29 @@ class MediaEncoder:
 
     def __contains__(self, piece: object) -> bool:
         """Whether its features are kept."""
-        return isinstance(piece, Piece) and piece.digest in self._kept
+        return isinstance(piece, MediaItem) and piece.digest in self._kept
 
     def blank(self, tokens: int) -> MediaFeatures:
         """Of text alone."""
         levels = torch.zeros(self._levels, tokens, self._size, dtype=self._dtype, device=self.device.torch)
         return MediaFeatures(levels.new_zeros(tokens, 1, dtype=torch.bool), levels)
 
-    def __call__(self, spans: list[Span], tokens: int) -> MediaFeatures:
+    def __call__(self, spans: list[Placeholder], tokens: int) -> MediaFeatures:
         """The spans count the step's rows."""
-        uses: dict[bytes, list[Span]] = {}
+        uses: dict[bytes, list[Placeholder]] = {}
         for span in spans:
-            uses.setdefault(span.piece.digest, []).append(span)
-        unfinished = {
-            key for key, (*_, last) in uses.items() if last.first + last.stop - last.start < last.piece.tokens
-        }
+            uses.setdefault(span.item.digest, []).append(span)
+        unfinished = {key for key, (*_, last) in uses.items() if last.first + last.stop - last.start < last.item.tokens}
         mask, levels = np.zeros((tokens, 1), np.bool_), self.blank(tokens).levels
         # Each piece's share is copied out at once, since a step may touch more pieces than there is room for.
-        for key, features in self._features([own[0].piece for own in uses.values()], unfinished):
+        for key, features in self._features([own[0].item for own in uses.values()], unfinished):
             for _, start, stop, first in uses[key]:
                 levels[: len(features), start:stop] = features[:, first : first + stop - start]
                 mask[start:stop] = True
             del features  # a view, which would keep its pass alive during the next
         return MediaFeatures(self.device.upload({"mask": mask})["mask"], levels)
 
-    def _features(self, pieces: list[Piece], unfinished: set[bytes]) -> Iterator[tuple[bytes, torch.Tensor]]:
+    def _features(self, pieces: list[MediaItem], unfinished: set[bytes]) -> Iterator[tuple[bytes, torch.Tensor]]:
         missing = [piece for piece in pieces if piece.digest not in self._kept]
         for key in (piece.digest for piece in pieces if piece.digest in self._kept):
             self._kept.move_to_end(key)
@@ -78,8 +76,8 @@ class MediaEncoder:
         self._kept[key] = features.clone()  # a view would keep the whole pass alive
 
 
-def _passes(pieces: list[Piece], most: int) -> list[list[Piece]]:
-    passes: list[list[Piece]] = []
+def _passes(pieces: list[MediaItem], most: int) -> list[list[MediaItem]]:
+    passes: list[list[MediaItem]] = []
     room = 0
     for piece in pieces:
         if piece.tokens > room:

@@ -7,7 +7,7 @@ from turnout.config.audio import audio_tokens
 from turnout.config.towers import BlockConfig
 
 _FULL_PASS = 4096  # tokens. On an H100, Qwen3-VL-4B's tower gains only 4% by taking twice as many.
-_LEAST_PIXELS = 512 * 512  # below this, shrinking images is worse than refusing to start
+_MIN_PIXELS = 512 * 512  # below this, shrinking images is worse than refusing to start
 _AUDIO_ROWS = 3  # for each token. It is 2, except in the shortest clips.
 
 
@@ -23,7 +23,7 @@ def fit_media(allowed: AllowedMedia, hidden_size: int, max_length: int, step_tok
     best = _limits(allowed, hidden_size, max_length, step_tokens)
     if allowed.vision and not allowed.options.max_pixels:
         pixels = allowed.largest
-        while best.values > room and (pixels := pixels // 2) >= max(_LEAST_PIXELS, allowed.vision.min_pixels):
+        while best.values > room and (pixels := pixels // 2) >= max(_MIN_PIXELS, allowed.vision.min_pixels):
             smaller = _limits(allowed.capped(pixels), hidden_size, max_length, step_tokens)
             best = min(best, smaller, key=lambda each: each.values)
     return best

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from turnout.config.engine import EngineConfig
 from turnout.config.model import ModelConfig
 from turnout.config.vllm_switches import LONG_CONTEXT
-from turnout.engine.kv_cache.spec import CacheLayout
+from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.media_limits import MediaLimits, fit_media
 from turnout.engine.sampler import scored_at_once
-from turnout.engine.setup import Blueprint, usual_batch
+from turnout.engine.setup import ModelSetup, usual_batch
 from turnout.platforms.platform import Platform
 
 GIB = 1 << 30
@@ -26,8 +26,8 @@ _USEFUL_CONTEXT = 4096  # tokens
 
 
 @dataclass(frozen=True)
-class Limits:
-    layout: CacheLayout
+class MemoryPlan:
+    layout: KVCacheSpec
     blocks: int  # the null block included
     max_seqs: int
     max_length: int
@@ -43,28 +43,28 @@ class _Batch(NamedTuple):
     step_tokens: int
 
 
-def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
+def plan_memory(setup: ModelSetup, free: int, padding: int = 0) -> MemoryPlan:
     """`padding` is the bytes that layouts add to the weights."""
-    config, model, platform = blueprint.config, blueprint.model, blueprint.plan.platform
-    on_cpu, itemsize = platform.kind == "cpu", blueprint.survey.dtype.itemsize
-    weights = blueprint.survey.weight_bytes + padding
+    config, model, platform = setup.config, setup.model, setup.plan.platform
+    on_cpu, itemsize = platform.kind == "cpu", setup.dtype.itemsize
+    weights = setup.requirements.weight_bytes + padding
     max_length, warnings = config.max_model_len or model.max_length, []
     if max_length > model.max_length:
         message = f"max_model_len is {max_length}, but {config.model} was made for {model.max_length} tokens"
-        if not any(switch.long_context for switch in blueprint.switches):
+        if not any(switch.long_context for switch in setup.switches):
             raise ValueError(f"{message}; {LONG_CONTEXT}=1 allows it")
         warnings.append(f"{message}: beyond those, its output may be poor")
     batches = _batches(config, platform, free)
-    budget, max_seqs, step_tokens = batch = _fit_batch(blueprint, batches, weights, max_length)
+    budget, max_seqs, step_tokens = batch = _fit_batch(setup, batches, weights, max_length)
     if batch != batches[0]:
         steps = f"max_num_batched_tokens {step_tokens} and max_num_seqs {max_seqs}"
         warnings.append(f"memory is tight: taking {_gib(budget)}, with {steps}")
-    layout = CacheLayout.for_layers(model.windows, config.block_size, step_tokens)
-    block_bytes, working = _block_bytes(blueprint, layout), _step_bytes(model, step_tokens, max_seqs, itemsize)
-    media, media_bytes = _fit_media(blueprint, max_length, step_tokens, budget - weights - working)
+    layout = KVCacheSpec.for_layers(model.windows, config.block_size, step_tokens)
+    block_bytes, working = _block_bytes(setup, layout), _step_bytes(model, step_tokens, max_seqs, itemsize)
+    media, media_bytes = _fit_media(setup, max_length, step_tokens, budget - weights - working)
     working += media_bytes
-    if (pixels := media.allowed.largest) < blueprint.media.largest:
-        warnings.append(f"to fit in memory, images are scaled to {pixels} pixels, not {blueprint.media.largest}")
+    if (pixels := media.allowed.largest) < setup.media.largest:
+        warnings.append(f"to fit in memory, images are scaled to {pixels} pixels, not {setup.media.largest}")
 
     least = layout.peak_blocks(config.block_size) * block_bytes
     cache = config.kv_cache_memory_bytes or max(budget - weights - working, least)
@@ -87,7 +87,7 @@ def fit_limits(blueprint: Blueprint, free: int, padding: int = 0) -> Limits:
     if cache_length < max_length:
         warnings.append(_short_context(config, cache_length, max_length, cache_size))
     summary = f"{_gib(weights)} of weights, {_gib(working)} to work in, {cache_size} of KV cache"
-    return Limits(layout, blocks + 1, max_seqs, max_length, cache_length, media, summary, tuple(warnings))
+    return MemoryPlan(layout, blocks + 1, max_seqs, max_length, cache_length, media, summary, tuple(warnings))
 
 
 def _short_context(config: EngineConfig, held: int, wanted: int, cache_size: str) -> str:
@@ -96,19 +96,19 @@ def _short_context(config: EngineConfig, held: int, wanted: int, cache_size: str
     return f"the context is limited to {held} of {wanted} tokens, which is what a KV cache of {cache_size} holds"
 
 
-def _fit_batch(blueprint: Blueprint, batches: list[_Batch], weights: int, max_length: int) -> _Batch:
+def _fit_batch(setup: ModelSetup, batches: list[_Batch], weights: int, max_length: int) -> _Batch:
     """The first with room for the user's context, or for a useful one. Failing that, the roomiest."""
-    config, model, itemsize = blueprint.config, blueprint.model, blueprint.survey.dtype.itemsize
+    config, model, itemsize = setup.config, setup.model, setup.dtype.itemsize
     wanted = config.max_model_len or min(max_length, _USEFUL_CONTEXT)
 
     def context(batch: _Batch) -> int:
-        layout = CacheLayout.for_layers(model.windows, config.block_size, batch.step_tokens)
+        layout = KVCacheSpec.for_layers(model.windows, config.block_size, batch.step_tokens)
         working = _step_bytes(model, batch.step_tokens, batch.max_seqs, itemsize)
         left = batch.budget - weights - working
-        left -= _fit_media(blueprint, max_length, batch.step_tokens, left)[1]
+        left -= _fit_media(setup, max_length, batch.step_tokens, left)[1]
         if config.kv_cache_memory_bytes:
             return wanted if left >= config.kv_cache_memory_bytes else 0
-        return layout.longest(left // _block_bytes(blueprint, layout), wanted)
+        return layout.longest(left // _block_bytes(setup, layout), wanted)
 
     batch = max(batches, key=context)
     return batch if context(batch) else batches[-1]  # the refusal then gives the least that the model needs
@@ -132,9 +132,9 @@ def _batches(config: EngineConfig, platform: Platform, free: int) -> list[_Batch
     ]
 
 
-def _block_bytes(blueprint: Blueprint, layout: CacheLayout) -> int:
-    values = layout.group_size * 2 * blueprint.kv_heads * layout.block_size * blueprint.model.head_dim
-    return values * blueprint.survey.dtype.itemsize
+def _block_bytes(setup: ModelSetup, layout: KVCacheSpec) -> int:
+    values = layout.group_size * 2 * setup.kv_heads * layout.block_size * setup.model.head_dim
+    return values * setup.dtype.itemsize
 
 
 def _step_bytes(model: ModelConfig, tokens: int, seqs: int, itemsize: int) -> int:
@@ -147,11 +147,11 @@ def _step_bytes(model: ModelConfig, tokens: int, seqs: int, itemsize: int) -> in
     return int(_SLACK * (values * itemsize + logits)) + _FIXED_BYTES
 
 
-def _fit_media(blueprint: Blueprint, max_length: int, step_tokens: int, left: int) -> tuple[MediaLimits, int]:
+def _fit_media(setup: ModelSetup, max_length: int, step_tokens: int, left: int) -> tuple[MediaLimits, int]:
     """With the bytes that they take: a third of what is `left`, if smaller images can bring them within that."""
-    room = (left - (blueprint.config.kv_cache_memory_bytes or 0)) // 3
-    value_bytes = _SLACK * blueprint.survey.dtype.itemsize
-    limits = fit_media(blueprint.media, blueprint.model.hidden_size, max_length, step_tokens, int(room / value_bytes))
+    room = (left - (setup.config.kv_cache_memory_bytes or 0)) // 3
+    value_bytes = _SLACK * setup.dtype.itemsize
+    limits = fit_media(setup.media, setup.model.hidden_size, max_length, step_tokens, int(room / value_bytes))
     return limits, int(limits.values * value_bytes)
 
 

@@ -12,15 +12,15 @@ from turnout.engine.inputs import Pages, Step
 from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.sampler import Sampler
 from turnout.engine.sampling_metadata import SamplingStep
-from turnout.layers.batch import Batch, GroupBatch, LayerCache
+from turnout.layers.batch import AttentionMetadata, Batch, KVCache
 from turnout.models.decoder import Decoder
 from turnout.ops.attention.op import PagedSequences
 from turnout.platforms.device import Arrays, Device
 
 
-class Runner:
+class ModelRunner:
     def __init__(
-        self, device: Device, decoder: Decoder, caches: list[LayerCache], media: MediaEncoder | None, sampler: Sampler
+        self, device: Device, decoder: Decoder, caches: list[KVCache], media: MediaEncoder | None, sampler: Sampler
     ) -> None:
         self.device, self.media, self.sampler = device, media, sampler
         self.graphs: list[Graphs] = []
@@ -58,7 +58,7 @@ class Runner:
         arrays = dict(ids=step.token_ids, positions=step.positions, slots=step.slot_mapping, outputs=step.outputs)
         given, decodes = self.device.upload(arrays), len(step.decode.seq_lens) if step.decode else 0
         decode, prefill = (self._paged(pages, len(step.slot_mapping)) for pages in (step.decode, step.prefill))
-        groups = [GroupBatch(*each, decodes) for each in zip(given["slots"], decode, prefill, strict=True)]
+        groups = [AttentionMetadata(*each, decodes) for each in zip(given["slots"], decode, prefill, strict=True)]
         outputs = given["outputs"] if len(step.outputs) < len(ids) else None
         return self._decode(Batch(given["ids"], given["positions"].squeeze(0), groups, media, outputs))
 
@@ -83,5 +83,5 @@ class Runner:
         return [PagedSequences(table, seq_lens, cu_seqlens, *on_host) for table in tables]
 
 
-def _decode(decoder: Decoder, caches: list[LayerCache], tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
+def _decode(decoder: Decoder, caches: list[KVCache], tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
     return decoder(batch._replace(token_ids=tokens.index_select(0, batch.token_ids)), caches)

@@ -1,4 +1,4 @@
-"""Puts a blueprint's plan to the trial, and meanwhile reads the checkpoint into the host's page cache."""
+"""Puts a setup's plan to the trial, and meanwhile reads the checkpoint into the host's page cache."""
 
 import contextlib
 import logging
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from turnout.dispatch import advice
 from turnout.dispatch.trial.run import Progress, try_plan
-from turnout.engine.setup import Blueprint
+from turnout.engine.setup import ModelSetup
 from turnout.ops.catalog import installed_catalog
 from turnout.platforms.host import host_memory
 
@@ -17,28 +17,28 @@ _READ_BYTES = 16 << 20
 logger = logging.getLogger(__name__)
 
 
-def prove(
-    blueprint: Blueprint, progress: Progress, files: Sequence[Path] = (), free: int | None = None, retry: bool = False
-) -> Blueprint:
-    """The blueprint with its plan decided by verdicts, unless the user wants no trial."""
-    if not blueprint.config.trial:
-        return blueprint
+def run_trial(
+    setup: ModelSetup, progress: Progress, files: Sequence[Path] = (), free: int | None = None, retry: bool = False
+) -> ModelSetup:
+    """The setup with its plan decided by verdicts, unless the user wants no trial."""
+    if not setup.config.trial:
+        return setup
     done = threading.Event()
     reader = threading.Thread(target=_read_ahead, args=(files, done), daemon=True)
 
     def report(phase: str, share: float) -> None:
-        if reader.ident is None and blueprint.plan.platform.asynchronous:  # it would disturb a CPU's times
+        if reader.ident is None and setup.plan.platform.asynchronous:  # it would disturb a CPU's times
             reader.start()
         progress(phase, share)
 
     try:
-        return replace(blueprint, plan=try_plan(blueprint.plan, installed_catalog, report, free, retry))
+        return replace(setup, plan=try_plan(setup.plan, installed_catalog, report, free, retry))
     finally:
         done.set()
 
 
-def advise(blueprint: Blueprint) -> None:
-    for message in filter(None, (advice.warning(blueprint.plan, blueprint.wants_graphs), blueprint.plan.hint)):
+def advise(setup: ModelSetup) -> None:
+    for message in filter(None, (advice.warning(setup.plan, setup.wants_graphs), setup.plan.hint)):
         logger.warning(message)
 
 

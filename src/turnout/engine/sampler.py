@@ -10,7 +10,7 @@ from turnout.dispatch.op import Function
 from turnout.engine.sampling_metadata import PER_OUTPUT, SamplingStep
 from turnout.layers.builder import Builder
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
-from turnout.outputs.events import Scored
+from turnout.outputs.events import TokenLogprobs
 from turnout.platforms.device import Arrays, Device
 
 Tensors = dict[str, torch.Tensor]
@@ -107,10 +107,10 @@ def _score(kind: str, logits: torch.Tensor, tokens: torch.Tensor, top: int) -> T
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     chosen, best = logprobs.gather(1, tokens[:, None]), logprobs.topk(min(top, logits.shape[1]))
     values = (tokens, chosen[:, 0], (logprobs > chosen).sum(-1, dtype=torch.int32) + 1, best.indices, best.values)
-    return {f"{kind}_{name}": value for name, value in zip(Scored._fields, values, strict=True)}
+    return {f"{kind}_{name}": value for name, value in zip(TokenLogprobs._fields, values, strict=True)}
 
 
-def read_scores(kind: str, results: Arrays) -> Iterator[Scored]:
+def read_scores(kind: str, results: Arrays) -> Iterator[TokenLogprobs]:
     """The scores of the "output" or "prompt" tokens in a step's downloaded results, if it has any."""
     if f"{kind}_token_id" in results:
-        yield from map(Scored, *(results[f"{kind}_{name}"].tolist() for name in Scored._fields))
+        yield from map(TokenLogprobs, *(results[f"{kind}_{name}"].tolist() for name in TokenLogprobs._fields))

@@ -4,7 +4,7 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
-from turnout.engine.kv_cache.manager import BlockTables
+from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.sequence import Sequence
 
 LONG_PAUSE = 1.0  # seconds in all, after which a paused sequence yields its place to waiting ones
@@ -39,7 +39,7 @@ class Queue(OrderedDict[Sequence, None]):
 class Scheduler:
     """It advances a sequence when it schedules it, so it can plan a step before the last one's tokens are known."""
 
-    def __init__(self, tables: BlockTables, max_seqs: int) -> None:
+    def __init__(self, tables: KVCacheManager, max_seqs: int) -> None:
         self.tables = tables
         self.waiting = Queue()
         self.running: list[Sequence] = []  # the oldest first

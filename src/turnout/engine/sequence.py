@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from turnout.config.sampling import SamplingParams
-from turnout.outputs.events import Scored
+from turnout.outputs.events import TokenLogprobs
 from turnout.prompts.prompt import Prompt
 from turnout.structured_output.masks import TokenMask
 
@@ -34,7 +34,7 @@ class Sequence:
     finished: bool = False
 
     unscored: range = range(0)  # prompt tokens whose log-probabilities are wanted and not yet scheduled
-    prompt_scores: list[Scored] = field(default_factory=list)
+    prompt_scores: list[TokenLogprobs] = field(default_factory=list)
     cached_tokens: int | None = None  # found in the prefix cache at its first admission
     scheduled_at: float = 0.0  # that admission, by time.monotonic
 

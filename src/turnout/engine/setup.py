@@ -12,7 +12,7 @@ from turnout.config.allowed_media import AllowedMedia, allowed_media
 from turnout.config.engine import EngineConfig
 from turnout.config.model import ModelConfig, read_model_config
 from turnout.config.vllm_switches import Switch, read_switches
-from turnout.dispatch.candidates import Largest
+from turnout.dispatch.candidates import MaxBatch
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides, read_overrides
@@ -20,13 +20,13 @@ from turnout.dispatch.pinned import pin
 from turnout.dispatch.plan import Plan, make_plan
 from turnout.distributed.devices import detect_for, devices_found
 from turnout.distributed.group import Group
-from turnout.distributed.plan_sync import agreed
-from turnout.distributed.rank_info import Place
+from turnout.distributed.plan_sync import sync_plan
+from turnout.distributed.rank_info import RankInfo
 from turnout.engine.media_encoder import Towers
 from turnout.engine.precision import Precision, choose_precision
 from turnout.engine.sampler import sampling_ops, scored_at_once
 from turnout.layers.builder import Builder
-from turnout.layers.sharding import Ranks, possible_counts
+from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models.audio import AudioTower
 from turnout.models.decoder import Decoder
 from turnout.models.vision import VisionTower
@@ -37,7 +37,7 @@ from turnout.prompts.prompt import Tower
 from turnout.validation import listed
 
 
-class Parts(NamedTuple):
+class Model(NamedTuple):
     """Everything that asks a Builder for an op or a weight."""
 
     decoder: Decoder
@@ -46,15 +46,19 @@ class Parts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSetup:
     config: EngineConfig
     files: ModelFiles
     model: ModelConfig
     media: AllowedMedia
-    survey: Builder  # which has listed the model's needs, and holds no memory
+    requirements: Builder  # which has listed the model's needs, and holds no memory
     switches: list[Switch]
     overrides: Overrides
     plan: Plan
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.requirements.dtype
 
     @property
     def wants_graphs(self) -> bool:
@@ -64,91 +68,91 @@ class Blueprint:
     def padding(self) -> dict[Layout, int]:
         """The bytes that each of the plan's layouts adds to the weights."""
         added: Counter[Layout] = Counter()
-        for op, spec, _ in self.survey.arrangeable:
+        for op, spec, _ in self.requirements.repackable:
             if layout := self.plan.layout(op, spec):
                 added[layout] += layout.extra_bytes(spec)
         return +added
 
-    def without(self, layout: Layout, reason: str) -> "Blueprint":
+    def without(self, layout: Layout, reason: str) -> "ModelSetup":
         """Planned again, with no kernel that reads this layout."""
         return replace(self, plan=self.plan.without(layout, reason))
 
-    def untied(self) -> "Blueprint":
-        """Returns the blueprint with a head of its own. That takes more memory, and the same plan."""
+    def untied(self) -> "ModelSetup":
+        """Returns the setup with a head of its own. That takes more memory, and the same plan."""
         model = replace(self.model, tied_embeddings=False)
-        survey = replace(self.survey, needs=[], slots={}, arrangeable=[])
-        build_parts(survey, model, self.media)
-        return replace(self, model=model, survey=survey)
+        requirements = replace(self.requirements, op_uses=[], params={}, repackable=[])
+        build_model(requirements, model, self.media)
+        return replace(self, model=model, requirements=requirements)
 
-    def agreed(self, group: Group, device: Device) -> "Blueprint":
+    def agreed(self, group: Group, device: Device) -> "ModelSetup":
         """With a plan whose kernels every rank can run, and has loaded."""
         with device.current():
-            return replace(self, plan=agreed(self.plan, group, device))
+            return replace(self, plan=sync_plan(self.plan, group, device))
 
     @property
     def kv_heads(self) -> int:
         """Of one rank."""
-        return self.survey.ranks.heads(self.model)[1].width
+        return self.requirements.tp.heads(self.model)[1].width
 
 
-def usual_batch(platform: Platform) -> Largest:
+def usual_batch(platform: Platform) -> MaxBatch:
     """What the limits are if the user sets none and memory allows."""
     if platform.kind == "cpu":
-        return Largest(tokens=1024, sequences=64)
-    return Largest(8192 if platform.memory > 39 << 30 else 2048, 256 if platform.memory > 20 << 30 else 128)
+        return MaxBatch(tokens=1024, sequences=64)
+    return MaxBatch(8192 if platform.memory > 39 << 30 else 2048, 256 if platform.memory > 20 << 30 else 128)
 
 
-def build_parts(builder: Builder, model: ModelConfig, media: AllowedMedia) -> Parts:
+def build_model(builder: Builder, model: ModelConfig, media: AllowedMedia) -> Model:
     decoder, sampling = Decoder(builder, model), sampling_ops(builder, model.vocab_size)
     towers: dict[Tower, VisionTower | AudioTower] = {}
     if media.vision:
         towers["vision"] = VisionTower(builder, media.vision, model.hidden_size)
     if media.audio:
         towers["audio"] = AudioTower(builder, media.audio, model.hidden_size)
-    return Parts(decoder, sampling, towers)
+    return Model(decoder, sampling, towers)
 
 
-def make_blueprint(config: EngineConfig, platform: Platform | None = None, place: Place | None = None) -> Blueprint:
+def make_setup(config: EngineConfig, platform: Platform | None = None, place: RankInfo | None = None) -> ModelSetup:
     """Its plan goes by the kernels' declarations, or by the plan file. `engine/proving.py` puts it to the trial.
 
     With no `place` it is the first rank's, whether or not there are devices for the others.
     """
     catalog, switches = installed_catalog(), read_switches(config.compilation_config)
     overrides = read_overrides(config.kernels, catalog, switches)
-    own = place or Place.first(config.tensor_parallel_size)
+    own = place or RankInfo.first(config.tensor_parallel_size)
     platform = platform or detect_for(own, config.device, catalog.libraries)
     files = ModelFiles.find(config.model, config.revision)
-    model, ranks = read_model_config(files), Ranks(own.rank, own.count)
+    model, ranks = read_model_config(files), TPInfo(own.rank, own.world_size)
     if config.quantization and not model.experts:
         raise ValueError(f"quantization is {config.quantization}, but {config.model} is not stored that way")
     media = allowed_media(config, model)
 
-    def survey(precision: Precision) -> Builder:
-        builder = Builder(precision.dtype, config.block_size, ranks=ranks, weight_dtype=precision.weight_dtype)
-        build_parts(builder, model, media)
+    def requirements(precision: Precision) -> Builder:
+        builder = Builder(precision.dtype, config.block_size, tp=ranks, weight_dtype=precision.weight_dtype)
+        build_model(builder, model, media)
         return builder
 
-    builder = survey(precision := choose_precision(config.dtype, platform, model))
+    builder = requirements(precision := choose_precision(config.dtype, platform, model))
     if config.dtype == "auto" and precision == Precision(torch.float32) and builder.weight_bytes > platform.memory / 2:
-        builder = survey(Precision(torch.float32, torch.bfloat16))
-    if place and place.count > 1:
+        builder = requirements(Precision(torch.float32, torch.bfloat16))
+    if place and place.world_size > 1:
         _check_devices(config, model, place, platform)
-    plan = make_plan(builder.needs, platform, catalog, overrides, _largest_batch(config, platform))
-    plan = pin(plan, Path(config.plan), own.count) if config.plan is not None else plan
-    return Blueprint(config, files, model, media, builder, switches, overrides, plan)
+    plan = make_plan(builder.op_uses, platform, catalog, overrides, _largest_batch(config, platform))
+    plan = pin(plan, Path(config.plan), own.world_size) if config.plan is not None else plan
+    return ModelSetup(config, files, model, media, builder, switches, overrides, plan)
 
 
-def _check_devices(config: EngineConfig, model: ModelConfig, place: Place, platform: Platform) -> None:
-    if (found := devices_found(place, config.device, platform)) < place.local_count:
-        sizes = listed((count for count in possible_counts(model) if count <= found), "or")
+def _check_devices(config: EngineConfig, model: ModelConfig, place: RankInfo, platform: Platform) -> None:
+    if (found := devices_found(place, config.device, platform)) < place.local_world_size:
+        sizes = listed((count for count in valid_tp_sizes(model) if count <= found), "or")
         raise ValueError(
-            f"tensor_parallel_size puts {place.local_count} ranks on this machine, which has devices for {found}: "
+            f"tensor_parallel_size puts {place.local_world_size} ranks on this machine, which has devices for {found}: "
             f"alone, it can run a size of {sizes}. For a slow test, device {platform.backend}:0 lets ranks share one"
         )
 
 
-def _largest_batch(config: EngineConfig, platform: Platform) -> Largest:
+def _largest_batch(config: EngineConfig, platform: Platform) -> MaxBatch:
     """Never less than the usual one, so that lower limits share its verdicts."""
     usual = usual_batch(platform)
     sequences = max(config.max_num_seqs or 0, usual.sequences)
-    return Largest(max(config.max_num_batched_tokens or 0, usual.tokens), max(sequences, scored_at_once(sequences)))
+    return MaxBatch(max(config.max_num_batched_tokens or 0, usual.tokens), max(sequences, scored_at_once(sequences)))

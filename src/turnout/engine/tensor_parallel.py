@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from turnout.distributed.tp_group import Connected
+from turnout.distributed.tp_group import TPGroup
 from turnout.engine.inputs import Pages, Step
-from turnout.engine.model_runner import Runner
+from turnout.engine.model_runner import ModelRunner
 from turnout.engine.sampling_metadata import SamplingStep
 from turnout.platforms.device import Arrays
-from turnout.prompts.prompt import Piece, Span, Tower
+from turnout.prompts.prompt import MediaItem, Placeholder, Tower
 
 _PLAIN, _PAGED = ("token_ids", "positions", "slot_mapping", "outputs"), ("decode", "prefill")
 
@@ -27,10 +27,10 @@ class Order(enum.IntEnum):
     RESET = enum.auto()
 
 
-class Leader:
+class DriverRunner:
     """Stands in for the first rank's runner."""
 
-    def __init__(self, runner: Runner, group: Connected) -> None:
+    def __init__(self, runner: ModelRunner, group: TPGroup) -> None:
         self.runner, self.group, self.device = runner, group, runner.device
 
     def forward(self, step: Step) -> torch.Tensor:
@@ -51,23 +51,25 @@ class Leader:
         return results
 
     def reset(self) -> None:
-        if self.group.watch.reason is None:
+        if self.group.watchdog.reason is None:
             with self._ordering(Order.RESET, {}):
                 self.runner.reset()
 
     @contextmanager
     def _ordering(self, order: Order, arrays: Arrays) -> Iterator[None]:
         with _uninterrupted(), self.group.working():
-            self.group.host.send(order, arrays)
+            self.group.cpu_group.send(order, arrays)
             yield
 
 
-def follow(runner: Runner, group: Connected) -> NoReturn:
+def worker_loop(runner: ModelRunner, group: TPGroup) -> NoReturn:
     """Do as the first rank orders, until the group ends."""
     device, hidden = runner.device, torch.empty(0)
     with group.working(), device.current(), torch.inference_mode():
         while True:
-            order, arrays = group.host.receive(device.synchronize)  # which brings a fault of the last step to light
+            order, arrays = group.cpu_group.receive(
+                device.synchronize
+            )  # which brings a fault of the last step to light
             if order == Order.FORWARD:
                 hidden = _forward(runner, group, unpack(arrays))
             elif order == Order.RESET:
@@ -78,13 +80,13 @@ def follow(runner: Runner, group: Connected) -> NoReturn:
                     runner.sampler.head(hidden.index_select(0, passes[str(number)]))
 
 
-def pack(step: Step, kept: Container[Piece]) -> Arrays:
+def pack(step: Step, kept: Container[MediaItem]) -> Arrays:
     """Every rank has `kept` the features of the same pieces, so those go without their data."""
     arrays: dict[str, NDArray[Any]] = {name: getattr(step, name) for name in _PLAIN}
     for name in (name for name in _PAGED if getattr(step, name)):
         arrays |= {f"{name}.{field}": array for field, array in getattr(step, name)._asdict().items()}
     if step.spans:
-        pieces = [span.piece for span in step.spans]
+        pieces = [span.item for span in step.spans]
         rows = [(get_args(Tower).index(piece.tower), piece.tokens, *place) for piece, *place in step.spans]
         arrays["spans"] = np.array(rows, np.int64)
         arrays["digests"] = np.stack([np.frombuffer(piece.digest, np.uint8) for piece in pieces])
@@ -102,15 +104,15 @@ def unpack(arrays: Arrays) -> Step:
             arrays["spans"].tolist(), map(bytes, arrays["digests"]), strict=True
         ):
             data = arrays.get(digest.hex(), np.empty(0))
-            spans.append(Span(Piece(get_args(Tower)[tower], data, tokens, digest), *place))
+            spans.append(Placeholder(MediaItem(get_args(Tower)[tower], data, tokens, digest), *place))
     return Step(
         **{name: arrays[name] for name in _PLAIN}, decode=pages("decode"), prefill=pages("prefill"), spans=spans
     )
 
 
-def _forward(runner: Runner, group: Connected, step: Step) -> torch.Tensor:
+def _forward(runner: ModelRunner, group: TPGroup, step: Step) -> torch.Tensor:
     if step.token_ids.min() < 0:  # those are still on the first rank's device
-        group.spread(runner.last_tokens)
+        group.broadcast(runner.last_tokens)
     return runner.forward(step)
 
 

@@ -13,13 +13,13 @@ from turnout.dispatch.trial.run import Progress
 from turnout.distributed.devices import open_for
 from turnout.distributed.group import Group
 from turnout.distributed.plan_sync import require_same
-from turnout.distributed.rank_info import Place
-from turnout.distributed.tp_group import Connected
+from turnout.distributed.rank_info import RankInfo
+from turnout.distributed.tp_group import TPGroup
 from turnout.engine.loading import find_weights, untie_if_trained
-from turnout.engine.memory import fit_limits
-from turnout.engine.model_runner import Runner
-from turnout.engine.proving import advise, prove
-from turnout.engine.setup import make_blueprint
+from turnout.engine.memory import plan_memory
+from turnout.engine.model_runner import ModelRunner
+from turnout.engine.proving import advise, run_trial
+from turnout.engine.setup import make_setup
 from turnout.engine.startup import start_runner
 from turnout.models.loader import sample_checkpoint
 
@@ -28,83 +28,85 @@ _OWN_SETTINGS = ("model", "device", "allowed_local_media_path", "seed", "plan", 
 logger = logging.getLogger(__name__)
 
 
-class Shard:
+class Worker:
     """`on_unheard` gets the reason if the ranks end while no call is there to raise it."""
 
-    def __init__(self, config: EngineConfig, place: Place, on_unheard: Callable[[str], None]) -> None:
+    def __init__(self, config: EngineConfig, place: RankInfo, on_unheard: Callable[[str], None]) -> None:
         # A mistake is found before others are started. If they run already, they must be there to hear of it.
-        early = make_blueprint(config, place=place) if place.starts_others else None
-        self.group = Connected(config, place, on_unheard) if place.count > 1 else Group()
+        early = make_setup(config, place=place) if place.starts_others else None
+        self.group = TPGroup(config, place, on_unheard) if place.world_size > 1 else Group()
         with self.group.working():
-            self.blueprint = early or make_blueprint(config, place=place)
-            self.device = open_for(place, self.blueprint.plan.platform)
-            if place.count > 1:
+            self.setup = early or make_setup(config, place=place)
+            self.device = open_for(place, self.setup.plan.platform)
+            if place.world_size > 1:
                 self._check_alike()
             self._share_memory()
-            self.limits = fit_limits(self.blueprint, self._free)
+            self.memory = plan_memory(self.setup, self._free)
 
-    def start(self, progress: Progress) -> Runner:
+    def start(self, progress: Progress) -> ModelRunner:
         def report(phase: str, done: float) -> None:
-            self.group.advance()
+            self.group.report_progress()
             progress(phase, done)
 
         with self.group.working():
-            with self.group.in_turn():  # a machine's later ranks then find the files and the verdicts
-                files = find_weights(self.blueprint)  # before any progress is reported: a download draws its own bar
-                self.blueprint = untie_if_trained(self.blueprint, files)
-                self.limits = fit_limits(self.blueprint, self._free)  # an untied head takes memory
-                read_ahead = files if self.group.place.count == 1 else []  # which would read every rank's share
-                self.blueprint = prove(self.blueprint, report, read_ahead, self._free)
-            if self.group.place.launched:
-                sample = sample_checkpoint(files, self.blueprint.survey.slots, self.blueprint.model.family)
+            with self.group.one_rank_at_a_time():  # a machine's later ranks then find the files and the verdicts
+                files = find_weights(self.setup)  # before any progress is reported: a download draws its own bar
+                self.setup = untie_if_trained(self.setup, files)
+                self.memory = plan_memory(self.setup, self._free)  # an untied head takes memory
+                read_ahead = (
+                    files if self.group.rank_info.world_size == 1 else []
+                )  # which would read every rank's share
+                self.setup = run_trial(self.setup, report, read_ahead, self._free)
+            if self.group.rank_info.launched:
+                sample = sample_checkpoint(files, self.setup.requirements.params, self.setup.model.family)
                 require_same(self.group, {"the hash of a sample of the weights": sample})
             self._settle()
-            logger.info("memory: %s", self.limits.summary)
-            for message in self.limits.warnings:
+            logger.info("memory: %s", self.memory.summary)
+            for message in self.memory.warnings:
                 logger.warning(message)
             try:
                 return self.load(files, report)
             finally:  # last, because the weights can change the plan; and it may explain a failure
-                advise(self.blueprint)
+                advise(self.setup)
 
-    def load(self, files: list[Path], progress: Progress) -> Runner:
+    def load(self, files: list[Path], progress: Progress) -> ModelRunner:
         """With weights, a KV cache and graphs of its own."""
-        self.blueprint, runner = start_runner(self.blueprint, files, self.device, self.limits, self.group, progress)
+        self.setup, runner = start_runner(self.setup, files, self.device, self.memory, self.group, progress)
         return runner
 
     def _check_alike(self) -> None:
-        config, survey = self.blueprint.config, self.blueprint.survey
+        config, requirements = self.setup.config, self.setup.requirements
         settings = {each.name: getattr(config, each.name) for each in fields(config) if each.name not in _OWN_SETTINGS}
         found = {
             "the hash of Turnout's source": source_hash(Path(__file__).parents[1]),
             "PyTorch's version": torch.__version__.partition("+")[0],
-            "the kind of device": self.blueprint.plan.platform.kind,
-            "the precision": (survey.dtype, survey.weight_dtype),
-            "the hash of the model's config": digest(self.blueprint.model, [need.spec for need in survey.needs]),
+            "the kind of device": self.setup.plan.platform.kind,
+            "the precision": (requirements.dtype, requirements.weight_dtype),
+            "the hash of the model's config": digest(self.setup.model, [need.spec for need in requirements.op_uses]),
         }
         require_same(self.group, settings | found)
 
     def _share_memory(self) -> None:
         """All go by the rank that has the least, so that their limits are the same."""
-        plan = self.blueprint.plan
+        plan = self.setup.plan
         with self.device.current():
             sharers = self.group.connect(self.device)
             parts = 1 if plan.platform.kind == "cpu" else sharers  # a CPU's memory is divided already
             own = self.device.free_memory() // sharers, plan.platform.memory // parts
-        self._free, memory = map(min, zip(*self.group.exchange(own), strict=True))
-        self.blueprint = replace(self.blueprint, plan=replace(plan, platform=replace(plan.platform, memory=memory)))
+        self._free, memory = map(min, zip(*self.group.all_gather_object(own), strict=True))
+        self.setup = replace(self.setup, plan=replace(plan, platform=replace(plan.platform, memory=memory)))
 
     def _settle(self) -> None:
         """The plan, and then the limits: only the trial can tell whether a layout that pads the weights will win."""
         while True:
-            self.blueprint = self.blueprint.agreed(self.group, self.device)
-            if not (padding := self.blueprint.padding):
+            self.setup = self.setup.agreed(self.group, self.device)
+            if not (padding := self.setup.padding):
                 return
             try:
-                self.limits = fit_limits(self.blueprint, self._free, sum(padding.values()))
+                self.memory = plan_memory(self.setup, self._free, sum(padding.values()))
                 return
             except ValueError:
                 layout = max(padding, key=padding.__getitem__)
                 reason = f"pads the weights by {padding[layout] / 2**30:.2f} GiB, for which there is no room"
-                self.blueprint = self.blueprint.without(layout, reason)
+                self.setup = self.setup.without(layout, reason)
                 logger.warning("using a slower kernel: the %s layout %s", layout.name, reason)

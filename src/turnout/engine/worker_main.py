@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
 from turnout import process
-from turnout.distributed.rank_info import START_PATIENCE, Member
-from turnout.distributed.worker_process import Orders
+from turnout.distributed.rank_info import STARTUP_TIMEOUT
+from turnout.distributed.worker_process import WorkerArgs
 from turnout.progress import progress_bar
 
 if TYPE_CHECKING:
-    from turnout.distributed.watchdog import Watch
+    from turnout.distributed.watchdog import RankWatchdog
 
 logger = logging.getLogger("turnout")
 
@@ -25,9 +25,9 @@ logger = logging.getLogger("turnout")
 class Life:
     def __init__(self, parent: Connection) -> None:
         self._parent, self._sending = parent, threading.Lock()
-        self._orders: Orders = parent.recv()
-        self._watch: Watch | None = None
-        self._patience = START_PATIENCE
+        self._orders: WorkerArgs = parent.recv()
+        self._watch: RankWatchdog | None = None
+        self._patience = STARTUP_TIMEOUT
 
     def run(self) -> NoReturn:
         config, place, level, threads = self._orders
@@ -40,30 +40,30 @@ class Life:
         try:
             import torch
 
-            from turnout.distributed.tp_group import Connected
-            from turnout.engine.tensor_parallel import follow
-            from turnout.engine.worker import Shard
+            from turnout.distributed.tp_group import TPGroup
+            from turnout.engine.tensor_parallel import worker_loop
+            from turnout.engine.worker import Worker
 
             torch.set_num_threads(threads or torch.get_num_threads())
-            shard = Shard(config, place, self._leave)
-            assert isinstance(shard.group, Connected)
-            self._watch = watch = shard.group.watch
+            worker = Worker(config, place, self._leave)
+            assert isinstance(worker.group, TPGroup)
+            self._watch = watch = worker.group.watchdog
             signal.signal(signal.SIGTERM, lambda *_: setattr(watch, "terminated", True))
             with progress_bar(place.local_rank == 0, plain=place.local_rank == 0) as progress:
-                runner = shard.start(progress)
+                runner = worker.start(progress)
             if place.launched:
                 self._patience = config.distributed_timeout_seconds
                 self._tell(self._patience)
             if place.local_rank == 0:
-                print(f"turnout: rank {place.rank} of {place.count} is ready", file=sys.stderr, flush=True)
-            follow(runner, shard.group)
+                print(f"turnout: rank {place.rank} of {place.world_size} is ready", file=sys.stderr, flush=True)
+            worker_loop(runner, worker.group)
         except BaseException as error:
             reason = self._watch.reason if self._watch else None
             if reason != "" and logger.isEnabledFor(logging.INFO):
                 traceback.print_exc()
             if reason is None:  # under torchrun, the error says whose it is, or is printed by this rank's parent
                 reason = str(error) or type(error).__name__
-                reason = reason if place.launched else f"{Member.here(place.rank)} failed: {reason}"
+                reason = reason if place.launched else f"{RankProcess.here(place.rank)} failed: {reason}"
             self._leave(reason)
 
     def _answer(self) -> None:

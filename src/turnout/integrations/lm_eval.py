@@ -30,7 +30,7 @@ Pair = tuple[list[int], list[int]]  # the tokens of a context and of its continu
 Score = tuple[float, bool]  # a continuation's log-probability, and whether greedy decoding would give it
 # With batch_size auto, a call ends at this many requests or scored tokens. Each of those tokens is a dict of Python
 # objects until then, and only then do the responses reach lm_eval's cache.
-_MOST_REQUESTS, _MOST_SCORED = 2048, 2**18
+_MAX_REQUESTS, _MAX_SCORED = 2048, 2**18
 logger = logging.getLogger(__name__)
 
 
@@ -76,10 +76,10 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
 
         self.llm = LLM(self._name, **settings)
         self.tokenizer = self.llm.get_tokenizer()
-        self.max_length: int = settings["max_model_len"] or self.llm._pipeline.limits.cache_length
+        self.max_length: int = settings["max_model_len"] or self.llm._engine.memory.cache_length
         self._think_end = self._spell(think_end_token)
         self._harmony = Harmony.of(self.tokenizer.backend)
-        self._prompts = self.llm._pipeline.prompts
+        self._prompts = self.llm._engine.prompts
         if self._harmony:
             self._read_variables()  # a bad one is refused before any task is loaded
         elif self._variables.get("enable_thinking") and not self._think_end:
@@ -258,10 +258,7 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
         for request in requests:
             batch.append(request)
             scored += 0 if request.params.prompt_logprobs is None else len(request.prompt)
-            if (
-                len(batch) == (_MOST_REQUESTS if self.batch_size == "auto" else self.batch_size)
-                or scored >= _MOST_SCORED
-            ):
+            if len(batch) == (_MAX_REQUESTS if self.batch_size == "auto" else self.batch_size) or scored >= _MAX_SCORED:
                 yield batch
                 batch, scored = [], 0
         if batch:

@@ -7,13 +7,13 @@ import torch
 from turnout.ops.attention.op import PagedSequences
 
 
-class LayerCache(NamedTuple):
+class KVCache(NamedTuple):
     group: int  # the layers of a group share their block tables
     keys: torch.Tensor  # [blocks, kv_heads, block_size, head_dim]
     values: torch.Tensor
 
 
-class GroupBatch(NamedTuple):
+class AttentionMetadata(NamedTuple):
     slot_mapping: torch.Tensor  # [tokens]
     decode: PagedSequences | None  # the sequences with one token in this step, which come first
     prefill: PagedSequences | None
@@ -39,6 +39,6 @@ class MediaFeatures(NamedTuple):
 class Batch(NamedTuple):
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens], or [axes, tokens]
-    groups: list[GroupBatch]
+    groups: list[AttentionMetadata]
     media: MediaFeatures | None = None
-    outputs: torch.Tensor | None = None  # the tokens whose hidden states are wanted; None for all
+    logits_indices: torch.Tensor | None = None  # the tokens whose hidden states are wanted; None for all

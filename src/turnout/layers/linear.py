@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 
 from turnout.layers.builder import Builder
-from turnout.layers.sharding import Dimension, Share
+from turnout.layers.sharding import Dimension, Shard
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.ops.norm.op import NORM, NormSpec
 
@@ -29,18 +29,18 @@ class Linear:
         captured: bool = False,
         per_sequence: bool = False,
     ) -> None:
-        ranks = builder.ranks
-        self.sum = ranks.sum if ranks.count > 1 and isinstance(inputs[0], Share) else None
+        ranks = builder.tp
+        self.sum = ranks.all_reduce if ranks.size > 1 and isinstance(inputs[0], Shard) else None
         if self.sum and activation:
             raise ValueError(f"{role}: an activation cannot be applied to a partial sum")
         shapes = {f"{name}.weight": (size, *inputs) for name, size in outputs.items()}
         self.weight = builder.stacked(shapes, builder.weight_dtype).flatten(1)
         self.bias = None
         if bias:
-            own = {name: ranks.once(Share.of(size).size) if self.sum else size for name, size in outputs.items()}
+            own = {name: ranks.once(Shard.of(size).size) if self.sum else size for name, size in outputs.items()}
             self.bias = builder.stacked({f"{name}.bias": [size] for name, size in own.items()})
             for name in unbiased:
-                builder.slots.pop(f"{name}.bias").destination.zero_()
+                builder.params.pop(f"{name}.bias").destination.zero_()
         spec = LinearSpec(
             dtype=builder.dtype,
             outputs=self.weight.shape[0],

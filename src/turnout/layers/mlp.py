@@ -6,15 +6,15 @@ import torch
 
 from turnout.config.experts import ExpertsConfig
 from turnout.config.model import ModelConfig
-from turnout.layers.builder import Arrangeable, Builder
+from turnout.layers.builder import Builder, Repackable
 from turnout.layers.linear import Linear
 from turnout.ops.mxfp4_moe.format import GROUP, Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 
 
-class GatedMlp:
+class GatedMLP:
     def __init__(self, builder: Builder, config: ModelConfig, name: str) -> None:
-        size, inner = config.hidden_size, builder.ranks.units(config.intermediate_size)
+        size, inner = config.hidden_size, builder.tp.units(config.intermediate_size)
         linear = partial(Linear, builder, bias=config.mlp_bias, captured=True)
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self.gate_up = linear("gate and up", gate_up, size, activation="swiglu")
@@ -24,13 +24,13 @@ class GatedMlp:
         return self.down(self.gate_up(x))
 
 
-class Experts:
+class FusedMoE:
     """A rank holds some blocks of every expert's inner size, so all have the same work whatever the routing."""
 
     def __init__(self, builder: Builder, config: ModelConfig, experts: ExpertsConfig, name: str) -> None:
-        size, blocks = config.hidden_size, builder.ranks.share(config.intermediate_size // GROUP)
+        size, blocks = config.hidden_size, builder.tp.share(config.intermediate_size // GROUP)
         self.router = Linear(builder, "router", {f"{name}.router": experts.count}, size, bias=True, captured=True)
-        self.sum = builder.ranks.sum
+        self.sum = builder.tp.all_reduce
         spec = MoeSpec(
             dtype=builder.dtype,
             experts=experts.count,
@@ -45,7 +45,7 @@ class Experts:
         gates_and_ups = blocks.times(2 * GROUP)  # which alternate
         for part, outputs, groups, bias in (
             ("gate_up", gates_and_ups, size // GROUP, gates_and_ups),
-            ("down", size, blocks, builder.ranks.once(size)),
+            ("down", size, blocks, builder.tp.once(size)),
         ):
             prefix, shape = f"{name}.experts.{part}_proj", (experts.count, outputs, groups)
             self.projections[prefix] = Projection(
@@ -53,7 +53,7 @@ class Experts:
                 builder.weight(f"{prefix}_scales", *shape, dtype=torch.uint8),
                 builder.weight(f"{prefix}_bias", experts.count, bias),
             )
-        builder.arrangeable.append(Arrangeable(MXFP4_MOE, spec, self.projections))
+        builder.repackable.append(Repackable(MXFP4_MOE, spec, self.projections))
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self.sum(self.moe(x, self.router(x), *self.projections.values()))

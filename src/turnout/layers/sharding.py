@@ -16,7 +16,7 @@ _ROW_MULTIPLE = 8  # values. Fast matrix products need rows that start at multip
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Of a dimension of `size`, a rank holds [start, stop), padded to `width`."""
 
     size: int
@@ -26,13 +26,13 @@ class Share:
     repeats: int = 1  # the dimension is this many such runs, as where one tensor holds q, k and v
 
     @classmethod
-    def of(cls, dimension: "int | Share") -> "Share":
+    def of(cls, dimension: "int | Shard") -> "Shard":
         """A plain size is held whole."""
-        return dimension if isinstance(dimension, Share) else cls(dimension, 0, dimension, dimension)
+        return dimension if isinstance(dimension, Shard) else cls(dimension, 0, dimension, dimension)
 
-    def times(self, unit: int) -> "Share":
+    def times(self, unit: int) -> "Shard":
         """From a share of heads or blocks to that of their values."""
-        return Share(self.size * unit, self.start * unit, self.stop * unit, self.width * unit)
+        return Shard(self.size * unit, self.start * unit, self.stop * unit, self.width * unit)
 
     @property
     def runs(self) -> list[tuple[slice, slice]]:
@@ -42,54 +42,54 @@ class Share:
         return [(slice(there, there + length), slice(here, here + length)) for there, here in starts]
 
 
-Dimension = int | Share
+Dimension = int | Shard
 
 
 @dataclass(frozen=True)
-class Ranks:
+class TPInfo:
     """This process's place among those that share a model."""
 
     rank: int = 0
-    count: int = 1
-    sum: Callable[[torch.Tensor], torch.Tensor] = lambda part: part  # for every rank
+    size: int = 1
+    all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda part: part  # for every rank
     gather: Callable[[torch.Tensor], list[torch.Tensor]] = lambda part: [part]  # for the first; the others get none
 
-    def share(self, size: int, align: int = 1) -> Share:
-        start, stop = (size * rank // self.count for rank in (self.rank, self.rank + 1))
-        return Share(size, start, stop, -(-size // (self.count * align)) * align)
+    def share(self, size: int, align: int = 1) -> Shard:
+        start, stop = (size * rank // self.size for rank in (self.rank, self.rank + 1))
+        return Shard(size, start, stop, -(-size // (self.size * align)) * align)
 
-    def units(self, size: int) -> Share:
+    def units(self, size: int) -> Shard:
         """Of an MLP or a vocabulary, which splitting must not leave unaligned."""
-        return self.share(size, _ROW_MULTIPLE if self.count > 1 else 1)
+        return self.share(size, _ROW_MULTIPLE if self.size > 1 else 1)
 
-    def once(self, size: int) -> Share:
+    def once(self, size: int) -> Shard:
         """Of a bias that is added to partial sums: all for the first rank, and zeros for the others."""
-        return Share(size, 0, 0 if self.rank else size, size)
+        return Shard(size, 0, 0 if self.rank else size, size)
 
-    def heads(self, model: ModelConfig) -> tuple[Share, Share]:
+    def heads(self, model: ModelConfig) -> tuple[Shard, Shard]:
         """Of the query heads, and of the KV heads. Ranks that outnumber the latter hold copies of one."""
         heads, kv_heads = model.num_heads, model.num_kv_heads
-        if self.count not in (sizes := possible_counts(model)):
+        if self.size not in (sizes := valid_tp_sizes(model)):
             raise ValueError(
-                f"tensor_parallel_size is {self.count}, but this model's {heads} attention heads and {kv_heads} KV "
+                f"tensor_parallel_size is {self.size}, but this model's {heads} attention heads and {kv_heads} KV "
                 f"heads can be split only over {listed(sizes, 'or')} ranks"
             )
-        if self.count <= kv_heads:
+        if self.size <= kv_heads:
             return self.share(heads), self.share(kv_heads)
-        copies, group = self.count // kv_heads, heads // kv_heads
+        copies, group = self.size // kv_heads, heads // kv_heads
         head, copy = divmod(self.rank, copies)
-        own = Ranks(copy, copies).share(group)
+        own = TPInfo(copy, copies).share(group)
         queries = replace(own, size=heads, start=head * group + own.start, stop=head * group + own.stop)
-        return queries, Share(kv_heads, head, head + 1, 1)
+        return queries, Shard(kv_heads, head, head + 1, 1)
 
 
-def possible_counts(model: ModelConfig) -> list[int]:
+def valid_tp_sizes(model: ModelConfig) -> list[int]:
     """Each rank needs a query head, and as many KV heads as the others."""
     counts = range(1, model.num_heads + 1)
     return [count for count in counts if not model.num_kv_heads % count or not count % model.num_kv_heads]
 
 
-def pieces(shares: list[Share]) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+def pieces(shares: list[Shard]) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
     """What to copy of a tensor with these dimensions, and where to."""
     corners = itertools.product(*(share.runs for share in shares))
     return [(tuple(there for there, _ in runs), tuple(here for _, here in runs)) for runs in corners]

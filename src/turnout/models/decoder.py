@@ -6,11 +6,11 @@ from functools import partial
 import torch
 
 from turnout.config.model import ModelConfig
-from turnout.layers.batch import Batch, LayerCache
+from turnout.layers.batch import Batch, KVCache
 from turnout.layers.builder import Builder
-from turnout.layers.embedding import Embedding, Head
+from turnout.layers.embedding import Embedding, LMHead
 from turnout.layers.linear import Linear, Norm
-from turnout.layers.mlp import Experts, GatedMlp
+from turnout.layers.mlp import FusedMoE, GatedMLP
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.norm.op import NormSpec
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
@@ -18,7 +18,7 @@ from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
 
 class Attention:
     def __init__(self, builder: Builder, config: ModelConfig, name: str, window: int | None) -> None:
-        own, own_kv = builder.ranks.heads(config)
+        own, own_kv = builder.tp.heads(config)
         heads, kv_heads, head_dim = own.width, own_kv.width, config.head_dim
         self.head_counts = [heads, kv_heads, kv_heads]
         linear = partial(Linear, builder, captured=True)
@@ -57,7 +57,7 @@ class Attention:
         output = {f"{name}.o_proj": config.hidden_size}
         self.output = linear("attention output", output, own.times(head_dim), bias=config.output_bias)
 
-    def __call__(self, x: torch.Tensor, batch: Batch, cache: LayerCache, out: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: Batch, cache: KVCache, out: torch.Tensor) -> torch.Tensor:
         """`out` is [tokens, heads, head_dim], to work in."""
         group = batch.groups[cache.group]
         q, k, v = self.qkv(x).unflatten(1, (sum(self.head_counts), -1)).split_with_sizes(self.head_counts, 1)
@@ -76,29 +76,29 @@ def _norm(builder: Builder, config: ModelConfig, name: str, residual: bool = Tru
     return Norm(builder, "decoder" if residual else "first layer", name, spec, captured=True)
 
 
-class Layer:
+class DecoderLayer:
     def __init__(self, builder: Builder, config: ModelConfig, index: int) -> None:
         name = f"{config.family.prefix}.layers.{index}"
         self.attention_norm = _norm(builder, config, f"{name}.input_layernorm", residual=index > 0)
         self.attention = Attention(builder, config, f"{name}.self_attn", config.windows[index])
         self.mlp_norm = _norm(builder, config, f"{name}.post_attention_layernorm")
         mlp, experts = f"{name}.mlp", config.experts
-        self.mlp = Experts(builder, config, experts, mlp) if experts else GatedMlp(builder, config, mlp)
+        self.mlp = FusedMoE(builder, config, experts, mlp) if experts else GatedMLP(builder, config, mlp)
 
 
 class Decoder:
     def __init__(self, builder: Builder, config: ModelConfig) -> None:
         vocab, size, table = config.vocab_size, config.hidden_size, config.family.embedding
         self.embed = Embedding(builder, vocab, size)
-        self.layers = [Layer(builder, config, index) for index in range(len(config.windows))]
-        self.heads = builder.ranks.heads(config)[0].width, config.head_dim
+        self.layers = [DecoderLayer(builder, config, index) for index in range(len(config.windows))]
+        self.heads = builder.tp.heads(config)[0].width, config.head_dim
         self.norm = _norm(builder, config, f"{config.family.prefix}.norm")
-        self.head = Head(builder, table if config.tied_embeddings else config.family.head, vocab, size)
-        self.table = self.head.weight
+        self.lm_head = LMHead(builder, table if config.tied_embeddings else config.family.head, vocab, size)
+        self.table = self.lm_head.weight
         if not config.tied_embeddings:
             self.table = builder.weight(f"{table}.weight", self.embed.share, size, dtype=builder.weight_dtype)
 
-    def __call__(self, batch: Batch, caches: list[LayerCache]) -> torch.Tensor:
+    def __call__(self, batch: Batch, caches: list[KVCache]) -> torch.Tensor:
         """The hidden states [outputs, hidden] that `head` turns into logits."""
         residual, media = self.embed(batch.token_ids, self.table), batch.media
         if media:
@@ -108,7 +108,9 @@ class Decoder:
         for depth, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             x = layer.attention_norm(residual) if x is None else layer.attention_norm(x, residual)
             x = layer.attention(x, batch, cache, attended)
-            if depth == len(self.layers) and (wanted := batch.outputs) is not None:  # the rest have left their keys
+            if (
+                depth == len(self.layers) and (wanted := batch.logits_indices) is not None
+            ):  # the rest have left their keys
                 x, residual, media = x[wanted], residual[wanted], media and media.rows(wanted)
             x = layer.mlp(layer.mlp_norm(x, residual))
             if media and depth < len(media.levels):

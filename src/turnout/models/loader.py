@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from turnout.config.family import Family
 from turnout.dispatch.hashing import digest
-from turnout.layers.builder import Slot
+from turnout.layers.builder import Param
 from turnout.models.tensor_names import Inventory, StoredTensor, embedding_and_head, take_inventory
 from turnout.ops.mxfp4_moe.format import NAN_SCALE
 
@@ -21,7 +21,7 @@ _ROWS_COMPARED = 1024  # at a time, so that a head that differs is seldom read w
 logger = logging.getLogger(__name__)
 
 
-def check_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], family: Family) -> list[str]:
+def check_checkpoint(files: Collection[Path], slots: Mapping[str, Param], family: Family) -> list[str]:
     """Compares the files' headers with what the model needs, and returns the tensors that loading will round."""
     embedding, head = embedding_and_head(family)
     with _open_checkpoint(files, slots, family) as (inventory, view):
@@ -53,7 +53,7 @@ def check_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], family:
     return rounded
 
 
-def _check_header(tensor: StoredTensor, header: Any, slot: Slot) -> None:
+def _check_header(tensor: StoredTensor, header: Any, slot: Param) -> None:
     kinds = _FLOATS if slot.destination.is_floating_point() else ("U8",)
     subject = f"{tensor.path}: tensor {tensor.name}"
     if header.get_dtype() not in kinds:
@@ -62,7 +62,7 @@ def _check_header(tensor: StoredTensor, header: Any, slot: Slot) -> None:
         raise ValueError(f"{subject} has shape {header.get_shape()}; the config implies {list(slot.shape)}")
 
 
-def has_own_head(files: Collection[Path], slots: Mapping[str, Slot], family: Family) -> bool:
+def has_own_head(files: Collection[Path], slots: Mapping[str, Param], family: Family) -> bool:
     """Returns whether a tied model's checkpoint stores a head that differs from its embedding.
 
     All rows count, not only this rank's, so that every rank comes to the same answer.
@@ -84,7 +84,7 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def load_checkpoint(
-    files: Collection[Path], slots: Mapping[str, Slot], family: Family, progress: Callable[[float], None]
+    files: Collection[Path], slots: Mapping[str, Param], family: Family, progress: Callable[[float], None]
 ) -> None:
     """Each tensor goes from the mapped file straight to its final place. Other ranks' shares are not touched."""
     total = sum(slot.destination.nbytes for slot in slots.values())
@@ -105,14 +105,14 @@ def load_checkpoint(
                 progress(done / total)
 
 
-def sample_checkpoint(files: Collection[Path], slots: Mapping[str, Slot], family: Family) -> str:
+def sample_checkpoint(files: Collection[Path], slots: Mapping[str, Param], family: Family) -> str:
     """A hash of each tensor's first values, which tells one fine-tune from another."""
     with _open_checkpoint(files, slots, family) as (inventory, view):
         starts = {name: view(inventory.found[name])[:1].flatten()[:64].tolist() for name in slots}
     return digest(sorted(starts.items()))
 
 
-def load_dummy(slots: Mapping[str, Slot], device: torch.device, split: bool = False) -> None:
+def load_dummy(slots: Mapping[str, Param], device: torch.device, split: bool = False) -> None:
     """Weights for benchmarks. Large embeddings keep tokens apart through the layers, as trained ones do."""
     generator = torch.Generator(device).manual_seed(0)
     for name, there, here in ((name, *piece) for name, slot in slots.items() for piece in slot.pieces):
@@ -133,7 +133,7 @@ def load_dummy(slots: Mapping[str, Slot], device: torch.device, split: bool = Fa
 
 @contextmanager
 def _open_checkpoint(
-    files: Collection[Path], slots: Mapping[str, Slot], family: Family
+    files: Collection[Path], slots: Mapping[str, Param], family: Family
 ) -> Iterator[tuple[Inventory, Callable[[StoredTensor], Any]]]:
     """Yields the checkpoint's inventory, and a function that gives a lazy view of one of its tensors."""
     with ExitStack() as stack:

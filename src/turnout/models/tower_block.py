@@ -29,7 +29,7 @@ class Block:
     def __init__(
         self, builder: Builder, role: str, config: BlockConfig, name: str, window: int | None, theta: float = 0
     ) -> None:
-        design, size, own = config.design, config.size, builder.ranks.share(config.heads)
+        design, size, own = config.design, config.size, builder.tp.share(config.heads)
         heads, head_dim = own.width, size // config.heads
         self.window, self.qkv_shape, values = window, (3, heads, head_dim), own.times(head_dim)
         linear = partial(Linear, builder, bias=True)
@@ -40,9 +40,7 @@ class Block:
         attention = VisionAttentionSpec(dtype=builder.dtype, heads=heads, head_dim=head_dim, window=window)
         self.attention = builder.op(VISION_ATTENTION, attention, f"{role} windows" if window else role)
         self.output = linear(f"{role} attention output", {f"{name}.{design.output}": size}, values, residual=True)
-        inner = (
-            builder.ranks.units(config.inner) if config.activation else builder.ranks.share(config.inner, _ALIGNMENT)
-        )
+        inner = builder.tp.units(config.inner) if config.activation else builder.tp.share(config.inner, _ALIGNMENT)
         up, title = {f"{name}.{part}": inner for part in design.up}, "up" if config.activation else "gate and up"
         self.up = linear(f"{role} {title}", up, size, activation=config.activation or "swiglu")
         self.down = linear(f"{role} down", {f"{name}.{design.down}": size}, inner, residual=True)

@@ -28,7 +28,7 @@ class Merger:
         self.size = size = config.block.size * config.merge_size**2
         norm, up, down = (f"{config.design.prefix}.{name}.{part}" for part in config.design.merger)
         self.norm = tower_norm(builder, "vision", config.block, norm, size if deepstack else None)
-        inner = builder.ranks.units(size)
+        inner = builder.tp.units(size)
         self.up = Linear(builder, "merger up", {up: inner}, size, bias=True, activation="gelu")
         self.down = Linear(builder, "merger down", {down: outputs}, inner, bias=True)
 

@@ -4,11 +4,11 @@ from turnout.config.audio import AudioConfig, audio_tokens
 from turnout.errors import InputError
 from turnout.multimodal.audio_source import AudioSource
 from turnout.multimodal.mel import log_mel
-from turnout.multimodal.segments import Passage
-from turnout.prompts.prompt import Piece
+from turnout.multimodal.segments import Segment
+from turnout.prompts.prompt import MediaItem
 
 
-class Sound:
+class AudioInput:
     """Planned from the header. Only `expand` decodes."""
 
     def __init__(self, given: object, name: str, config: AudioConfig, track: bool = False) -> None:
@@ -17,12 +17,12 @@ class Sound:
         self._source = AudioSource(given, name, config.rate, config.max_seconds, track)
         self.tokens = audio_tokens(-(-self._source.length() // config.hop))
 
-    def expand(self) -> Passage:
+    def expand(self) -> Segment:
         config, samples = self._config, self._source.decode()
         sizes = dict(rate=config.rate, bins=config.mel_bins, window=config.fft_size, hop=config.hop)
         mel = log_mel(samples, **sizes, most_samples=config.max_seconds * config.rate)
         windows = (mel[start : start + config.window] for start in range(0, len(mel), config.window))
-        pieces = [Piece.of("audio", each, tokens) for each in windows if (tokens := audio_tokens(len(each)))]
+        pieces = [MediaItem.of("audio", each, tokens) for each in windows if (tokens := audio_tokens(len(each)))]
         if not pieces:
             raise InputError(f"cannot use {self._name}: at {len(samples) / config.rate:.3f} s it is too short to hear")
-        return positions.sound(pieces, config.token_id)
+        return segments.sound(pieces, config.token_id)

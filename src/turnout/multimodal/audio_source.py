@@ -32,8 +32,8 @@ MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
 _LOUDEST = 16  # a mix may overshoot 1, but beyond this it is on an integer's scale
 _BLOCK = 1 << 16  # samples
-_LEAST_GAP = 0.1  # seconds; a recorder's clock wavers by less
-_MOST_BAD_PACKETS = 32  # of an MP3 or bare AAC, in which stray tags and joins look like damaged frames
+_MIN_GAP = 0.1  # seconds; a recorder's clock wavers by less
+_MAX_BAD_PACKETS = 32  # of an MP3 or bare AAC, in which stray tags and joins look like damaged frames
 _Piece = tuple[NDArray[np.float32], int]  # mono samples and their rate
 logger = logging.getLogger(__name__)
 
@@ -103,13 +103,13 @@ class AudioSource:
                     dropped += min(-gap, len(samples) / rate)
                     self._check_length(dropped * self._rate)
                     samples = samples[round(-gap * rate) :]
-                elif gap > _LEAST_GAP or not position:  # silence keeps the sound in step with the picture
+                elif gap > _MIN_GAP or not position:  # silence keeps the sound in step with the picture
                     for left in range(round(gap * rate), 0, -_BLOCK):
                         yield np.zeros(min(left, _BLOCK), np.float32), rate
                     position += gap
                 position += len(samples) / rate
                 yield samples, rate
-        if dropped > _LEAST_GAP:
+        if dropped > _MIN_GAP:
             logger.warning("%s starts %.1f s before its first frame, from which it is heard", self._name, dropped)
 
     def _stated_seconds(self) -> float:
@@ -176,7 +176,7 @@ def _frames(container: "InputContainer", stream: "AudioStream") -> Iterator["Aud
     """
     import av
 
-    allowed = _MOST_BAD_PACKETS if container.format.name in ("mp3", "aac") else 0
+    allowed = _MAX_BAD_PACKETS if container.format.name in ("mp3", "aac") else 0
     errors: list[av.FFmpegError] = []
     for packet in packets(container, stream):
         if len(errors) > allowed:

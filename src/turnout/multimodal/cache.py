@@ -5,23 +5,23 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from turnout.multimodal.segments import Passage
+from turnout.multimodal.segments import Segment
 
 
 @dataclass
 class _Source:
     given: object  # holding it keeps its id from being reused
     lock: threading.Lock = field(default_factory=threading.Lock)
-    passages: dict[Hashable, Passage] = field(default_factory=dict)
+    passages: dict[Hashable, Segment] = field(default_factory=dict)
 
 
-class SharedMedia:
+class MediaCache:
     """It must not outlive the call: a file or a PIL image may have changed by the next one. Threads may share it."""
 
     def __init__(self) -> None:
         self._sources: dict[object, _Source] = {}
 
-    def once(self, given: object, settings: Hashable, expand: Callable[[], Passage]) -> Passage:
+    def once(self, given: object, settings: Hashable, expand: Callable[[], Segment]) -> Segment:
         key = given if isinstance(given, str | bytes | PurePath) else id(given)
         source = self._sources.setdefault(key, _Source(given))
         with source.lock:

@@ -7,10 +7,10 @@ from turnout.config.vision import VisionConfig
 from turnout.multimodal import segments
 from turnout.multimodal.image_source import ImageSource
 from turnout.multimodal.resize import Resizer, scaled
-from turnout.multimodal.segments import Passage
+from turnout.multimodal.segments import Segment
 
 
-class Picture:
+class ImageInput:
     """Planned from the header. Only `expand` decodes."""
 
     def __init__(self, given: object, name: str, vision: VisionConfig, options: MediaOptions) -> None:
@@ -20,7 +20,7 @@ class Picture:
         size = self._source.size()
         self.tokens, self.decoded_pixels = math.prod(self.settings.grid(*size)), math.prod(size)
 
-    def expand(self) -> Passage:
+    def expand(self) -> Segment:
         image = self._source.decode()
         grid = self.settings.grid(*image.size)
         piece = scaled([image], grid, self._vision.token_side, self._vision.resample)

@@ -11,16 +11,16 @@ from turnout.config.allowed_media import AllowedMedia
 from turnout.config.media import KINDS, MediaOptions
 from turnout.errors import InputError
 from turnout.multimodal import segments
-from turnout.multimodal.audio import Sound
-from turnout.multimodal.cache import SharedMedia
+from turnout.multimodal.audio import AudioInput
+from turnout.multimodal.cache import MediaCache
 from turnout.multimodal.cancellation import stop_if_abandoned
 from turnout.multimodal.container import is_file
 from turnout.multimodal.decoding_memory import MemoryUse, audio_memory, image_memory
-from turnout.multimodal.image import Picture
+from turnout.multimodal.image import ImageInput
 from turnout.multimodal.image_source import ImageHeader, ImageSource
 from turnout.multimodal.memory_budget import reserve_memory
-from turnout.multimodal.segments import Passage
-from turnout.multimodal.video import Video
+from turnout.multimodal.segments import Segment
+from turnout.multimodal.video import VideoInput
 from turnout.multimodal.video_decode import VideoFile
 from turnout.multimodal.video_sampling import VideoSampler, share_room
 from turnout.multimodal.video_source import VideoFrames, is_one_video, open_video
@@ -70,8 +70,8 @@ class MediaPlan:
         self._use_audio_in_video = options.over(allowed.options).use_audio_in_video
         self._image_headers: dict[int, ImageHeader] = {}  # by the index of its placeholder
         self._warnings: list[str] = []  # for the log, if the prompt is not refused
-        self._items: dict[int, Picture | Video | Sound] = {}  # by the index of its placeholder
-        self._tracks: dict[int, Sound] = {}
+        self._items: dict[int, ImageInput | VideoInput | AudioInput] = {}  # by the index of its placeholder
+        self._tracks: dict[int, AudioInput] = {}
         places = {kind: _indices(ids, token_id) for kind, token_id in allowed.placeholders.items()}
         videos, sounds = places.get("video", []), places.get("audio", [])
         heard = bool(self._use_audio_in_video and videos)
@@ -93,7 +93,7 @@ class MediaPlan:
             self._add_image(place, item, name)
         if audio := allowed.audio:
             for place, item, name in given("audio"):
-                (self._tracks if place in videos else self._items)[place] = Sound(item, name, audio)
+                (self._tracks if place in videos else self._items)[place] = AudioInput(item, name, audio)
         if videos:
             self._add_videos(list(given("video")), heard, tokenizer, context)
 
@@ -108,12 +108,12 @@ class MediaPlan:
 
     @property
     def video_frames(self) -> int:
-        return sum(item.num_frames for item in self._items.values() if isinstance(item, Video))
+        return sum(item.num_frames for item in self._items.values() if isinstance(item, VideoInput))
 
-    def decoded_pixels(self, kind: type[Picture | Video]) -> int:
+    def decoded_pixels(self, kind: type[ImageInput | VideoInput]) -> int:
         return sum(item.decoded_pixels for item in self._items.values() if isinstance(item, kind))
 
-    def expand(self, text: str | None, shared: SharedMedia) -> Prompt:
+    def expand(self, text: str | None, shared: MediaCache) -> Prompt:
         """Decodes the media, once the memory for that is free, and returns the whole prompt."""
         memory = self._memory()
         parts, done = [], 0
@@ -136,9 +136,9 @@ class MediaPlan:
         """Returns what `expand` takes. It decodes one item at a time, and keeps every result."""
         uses = []
         for place, item in [*self._items.items(), *self._tracks.items()]:
-            if isinstance(item, Picture):
+            if isinstance(item, ImageInput):
                 uses.append(image_memory(self._image_headers[place], item.settings))
-            elif isinstance(item, Video):
+            elif isinstance(item, VideoInput):
                 uses.append(item.memory())
             else:
                 assert self._allowed.audio
@@ -148,7 +148,7 @@ class MediaPlan:
     def _add_image(self, place: int, item: object, name: str) -> None:
         assert self._allowed.vision
         options = self._allowed.for_images(self._options)
-        self._items[place] = Picture(item, name, self._allowed.vision, options)
+        self._items[place] = ImageInput(item, name, self._allowed.vision, options)
         self._image_headers[place] = ImageSource(item, name).header()
         if self._image_headers[place].has_more_frames:
             self._warnings.append(
@@ -181,10 +181,10 @@ class MediaPlan:
         room = context - spare - max(len(self._ids), spare) - self.media_tokens
         share = share_room(list(samplers.values()), room)
         for place, sampler in samplers.items():
-            self._items[place] = Video(sampler, share, vision, tokenizer)
+            self._items[place] = VideoInput(sampler, share, vision, tokenizer)
 
     def _add_track(self, place: int, video: VideoFile | VideoFrames, name: str) -> None:
-        audio, count = self._allowed.audio, sum(isinstance(item, Sound) for item in self._items.values())
+        audio, count = self._allowed.audio, sum(isinstance(item, AudioInput) for item in self._items.values())
         if audio and isinstance(video, VideoFrames):
             raise InputError(f"with use_audio_in_video, {name} needs its sound as an audio item, since it is no file")
         if audio and isinstance(video, VideoFile) and not video.has_sound:
@@ -194,15 +194,15 @@ class MediaPlan:
         except InputError as error:
             raise InputError(f"with use_audio_in_video, {error}") from error
         assert audio
-        self._tracks[place] = Sound(video.given, f"the sound of {name}", audio, track=True)
+        self._tracks[place] = AudioInput(video.given, f"the sound of {name}", audio, track=True)
 
     def _replaced(self, place: int) -> range:
         """A video with timestamps has marks around each step, in place of those around the whole."""
         item, around = self._items[place], (*self._ids[place - 1 : place], *self._ids[place + 1 : place + 2])
-        marks = int(isinstance(item, Video) and around == item.own_marks)
+        marks = int(isinstance(item, VideoInput) and around == item.own_marks)
         return range(place - marks, place + 1 + marks)
 
-    def _passage(self, place: int, shared: SharedMedia) -> Passage:
+    def _passage(self, place: int, shared: MediaCache) -> Segment:
         item = self._items[place]
         alone = shared.once(item.given, item.settings, item.expand)
         if (track := self._tracks.get(place)) is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from turnout.prompts.prompt import Piece
+from turnout.prompts.prompt import MediaItem
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Resizer:
 
 def scaled(
     frames: Sequence[Image.Image], grid: tuple[int, int], token_side: int, resample: int = Image.Resampling.BICUBIC
-) -> Piece:
+) -> MediaItem:
     size = (grid[1] * token_side, grid[0] * token_side)
     pixels = [np.asarray(frame if frame.size == size else frame.resize(size, resample)) for frame in frames]
-    return Piece.of("vision", np.stack(pixels), math.prod(grid))
+    return MediaItem.of("vision", np.stack(pixels), math.prod(grid))

@@ -7,36 +7,36 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.prompts.prompt import Piece, Span
+from turnout.prompts.prompt import MediaItem, Placeholder
 
 
-class Passage(NamedTuple):
+class Segment(NamedTuple):
     """A run of tokens. Its indices and positions count from its own start, so it can go anywhere in a prompt."""
 
     token_ids: list[int]
     positions: NDArray[np.int64]  # [3, tokens]
-    spans: list[Span]
+    spans: list[Placeholder]
     next: int  # the position of what follows
 
 
-def text(token_ids: Sequence[int], spans: Iterable[Span] = ()) -> Passage:
+def text(token_ids: Sequence[int], spans: Iterable[Placeholder] = ()) -> Segment:
     """All three axes advance together."""
-    return Passage(list(token_ids), np.tile(np.arange(len(token_ids)), (3, 1)), list(spans), len(token_ids))
+    return Segment(list(token_ids), np.tile(np.arange(len(token_ids)), (3, 1)), list(spans), len(token_ids))
 
 
-def sound(windows: Sequence[Piece], token_id: int) -> Passage:
+def sound(windows: Sequence[MediaItem], token_id: int) -> Segment:
     """It advances as text does."""
     spans = _in_a_row(windows)
     return text([token_id] * spans[-1].stop, spans)
 
 
-def pictures(steps: Sequence[Piece], grid: tuple[int, int], token_id: int, times: Iterable[int] = (0,)) -> Passage:
+def pictures(steps: Sequence[MediaItem], grid: tuple[int, int], token_id: int, times: Iterable[int] = (0,)) -> Segment:
     """An image or a video. A token is at (its step's time, row, column), and text resumes after the largest."""
     positions = np.array(np.meshgrid(list(times), *map(np.arange, grid), indexing="ij")).reshape(3, -1)
-    return Passage([token_id] * positions.shape[1], positions, _in_a_row(steps), int(positions.max()) + 1)
+    return Segment([token_id] * positions.shape[1], positions, _in_a_row(steps), int(positions.max()) + 1)
 
 
-def join(passages: Iterable[Passage]) -> Passage:
+def join(passages: Iterable[Segment]) -> Segment:
     token_ids: list[int] = []
     positions, spans, origin = [], [], 0
     for each in passages:
@@ -44,10 +44,10 @@ def join(passages: Iterable[Passage]) -> Passage:
         token_ids += each.token_ids
         positions.append(each.positions + origin)
         origin += each.next
-    return Passage(token_ids, np.concatenate(positions, axis=1), spans, origin)
+    return Segment(token_ids, np.concatenate(positions, axis=1), spans, origin)
 
 
-def interleave(video: Passage, track: Passage, turn: int, marks: tuple[int, int]) -> Passage:
+def interleave(video: Segment, track: Segment, turn: int, marks: tuple[int, int]) -> Segment:
     """A video and its sound share one origin, and take turns of `turn` positions of time, the video first.
 
     The sound's marks share their positions with the video's, which stand just outside this passage.
@@ -65,16 +65,16 @@ def interleave(video: Passage, track: Passage, turn: int, marks: tuple[int, int]
     last_turn = video.positions[:, video_turns == video_turns[-1]]
     end = int(last_turn.max()) + 1 if order[-1] < len(index) else track.next
     positions = np.column_stack([np.full(3, -1), positions, np.full(3, end)])
-    return Passage([marks[0], *token_ids, marks[1]], positions, sorted(spans, key=lambda span: span.start), end)
+    return Segment([marks[0], *token_ids, marks[1]], positions, sorted(spans, key=lambda span: span.start), end)
 
 
-def _in_a_row(pieces: Sequence[Piece]) -> list[Span]:
+def _in_a_row(pieces: Sequence[MediaItem]) -> list[Placeholder]:
     stops = np.cumsum([piece.tokens for piece in pieces]).tolist()
-    return [Span(piece, stop - piece.tokens, stop) for piece, stop in zip(pieces, stops, strict=True)]
+    return [Placeholder(piece, stop - piece.tokens, stop) for piece, stop in zip(pieces, stops, strict=True)]
 
 
-def _scattered(span: Span, places: NDArray[np.int64]) -> list[Span]:
+def _scattered(span: Placeholder, places: NDArray[np.int64]) -> list[Placeholder]:
     """The runs that a span becomes when token i moves to places[i]."""
     own = places[span.start : span.stop]
     cuts = [0, *(np.flatnonzero(np.diff(own) > 1) + 1).tolist(), len(own)]
-    return [Span(span.piece, int(own[a]), int(own[b - 1]) + 1, a) for a, b in itertools.pairwise(cuts)]
+    return [Placeholder(span.item, int(own[a]), int(own[b - 1]) + 1, a) for a, b in itertools.pairwise(cuts)]

@@ -11,9 +11,9 @@ from turnout.errors import InputError
 from turnout.multimodal.cancellation import abandoned
 from turnout.multimodal.memory_budget import MemoryAccount, MemoryBudget, memory_account
 from turnout.platforms.host import usable_cores
-from turnout.prompts.prompt import Piece, Prompt
+from turnout.prompts.prompt import MediaItem, Prompt
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def built_on_threads(build: Callable[[Any], Prompt], inputs: Sequence[Any], free
         built.add(prompt)
         return prompt
 
-    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), initializer=start_thread)
+    threads = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS), initializer=start_thread)
     with warnings.catch_warnings():  # which the threads' own cannot be trusted to restore
         try:
             yield _within(threads.map(build_one, inputs), budget)
@@ -60,13 +60,13 @@ class _DecodedMedia:
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
-        self._pieces: set[Piece] = set()
+        self._pieces: set[MediaItem] = set()
         self._size = 0
         self._lock = threading.Lock()
 
     def add(self, prompt: Prompt) -> None:
         with self._lock:
-            new = {span.piece for span in prompt.spans} - self._pieces
+            new = {span.item for span in prompt.placeholders} - self._pieces
             self._pieces |= new
             self._size += sum(piece.data.nbytes for piece in new)
 

@@ -11,15 +11,15 @@ from turnout.errors import InputError
 
 _HEADER = re.compile(r".{,1000}?;base64,", re.IGNORECASE)  # a browser's has commas: video/webm;codecs=vp9,opus
 _FRAMES = "data:video/jpeg;base64,"  # vLLM's form for a video's frames, with commas between them
-_MOST_FRAMES = 1 << 14
+_MAX_FRAMES = 1 << 14
 
 
 def read_url(url: str, kind: str, allowed_local_media_path: str | None) -> bytes | Path | list[bytes]:
     scheme = url[:8].partition(":")[0].lower()
     if kind == "video" and url[: len(_FRAMES)].lower() == _FRAMES:
-        frames = url[len(_FRAMES) :].split(",", _MOST_FRAMES)
-        if len(frames) > _MOST_FRAMES:
-            raise InputError(f"a data: URL may hold at most {_MOST_FRAMES:,} frames")
+        frames = url[len(_FRAMES) :].split(",", _MAX_FRAMES)
+        if len(frames) > _MAX_FRAMES:
+            raise InputError(f"a data: URL may hold at most {_MAX_FRAMES:,} frames")
         return list(map(read_base64, frames))
     if scheme == "data":
         return _read_data(url)

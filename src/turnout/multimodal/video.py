@@ -14,18 +14,18 @@ from turnout.config.vision import VisionConfig
 from turnout.multimodal import segments
 from turnout.multimodal.decoding_memory import MemoryUse, scaling_memory
 from turnout.multimodal.resize import scaled
-from turnout.multimodal.segments import Passage
+from turnout.multimodal.segments import Segment
 from turnout.multimodal.video_sampling import VideoSampler, timestamp
 from turnout.multimodal.video_source import VideoFrames
 from turnout.platforms.host import usable_cores
-from turnout.prompts.prompt import Piece
+from turnout.prompts.prompt import MediaItem
 from turnout.prompts.tokenizer import Tokenizer
 
 _THREADS = min(4, usable_cores())  # that scale frames, while the next are decoded
 logger = logging.getLogger(__name__)
 
 
-class Video:
+class VideoInput:
     """Planned from the header. Only `expand` decodes."""
 
     def __init__(self, sampler: VideoSampler, room: int, vision: VisionConfig, tokenizer: Tokenizer) -> None:
@@ -67,13 +67,13 @@ class Video:
         working = frame.peak_bytes + waiting + min(count, _THREADS * step) * scaling.working
         return MemoryUse(working, count * scaling.decoded)
 
-    def expand(self) -> Passage:
+    def expand(self) -> Segment:
         for change in self._changes:
             logger.warning("%s", change)
         step = self._vision.temporal_patch_size
         with closing(self._source.frames(self._indices)) as frames, ThreadPoolExecutor(_THREADS) as threads:
             groups = iter(lambda: list(itertools.islice(frames, step)), [])
-            scaling: list[Future[Piece]] = []
+            scaling: list[Future[MediaItem]] = []
             for group in groups:
                 if len(scaling) >= _THREADS:  # so that only a few frames are ever held at full size
                     scaling[-_THREADS].result()
@@ -83,7 +83,7 @@ class Video:
             return self._stamped(steps)
         return segments.pictures(steps, self.grid, self._config.token_id, self._positions(len(steps)))
 
-    def _stamped(self, steps: Sequence[Piece]) -> Passage:
+    def _stamped(self, steps: Sequence[MediaItem]) -> Segment:
         parts, after = [], segments.text(self._vision.marks[1:])
         for before, step in zip(self._before, steps, strict=True):
             parts += [segments.text(before), segments.pictures([step], self.grid, self._config.token_id), after]

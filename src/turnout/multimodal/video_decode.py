@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from av.video.reformatter import VideoReformatter
 
 _THREADS = min(4, usable_cores())
-_MOST_REORDERED = 16  # frames, in H.264 and HEVC
-_MOST_MISSING = 2  # frames in a row
+_MAX_REORDERED = 16  # frames, in H.264 and HEVC
+_MAX_MISSING = 2  # frames in a row
 _SPARE_PIXELS = 2 * MAX_FRAME_PIXELS  # a fraction of a second's work, for a short recording whose frames grow
 _HD_PIXELS = 2048 * 1152  # 1080p, with room for a decoder's padding
 # Measured bytes a pixel, for any codec and any kind of pixel.
@@ -79,7 +79,7 @@ class VideoFile:
 
     def frame_memory(self, indices: Sequence[int]) -> FrameMemory:
         """Returns the memory that `frames` takes, with as many reference frames as a codec may keep."""
-        held = min(sum(map(len, self._runs(indices))), _MOST_REORDERED + _THREADS) + 1
+        held = min(sum(map(len, self._runs(indices))), _MAX_REORDERED + _THREADS) + 1
         frame_bytes = self._frame_bytes + _MOTION_BYTES * self._pixels
         peak = held * frame_bytes + (_THREAD_BYTES + _CONVERSION_BYTES) * self._pixels
         return FrameMemory(self._stored_size, peak, RGB_BYTES * self._pixels)
@@ -96,7 +96,7 @@ class VideoFile:
                     while number < target and (following := next(decoded, None)):
                         number, frame = following
                     # Some packets hold no picture of their own, such as a second field. A neighbour stands in.
-                    if frame is None or abs(number - target) > _MOST_MISSING:
+                    if frame is None or abs(number - target) > _MAX_MISSING:
                         raise InputError(f"it is damaged: frame {target} cannot be decoded")
                     image = _to_image(frame, reformatter)
                     yield from repeat(image if self._turn is None else image.transpose(self._turn), len(list(repeats)))
@@ -141,7 +141,7 @@ class VideoFile:
     def _runs(self, indices: Sequence[int]) -> list[range]:
         runs = self._timeline.runs(self._timeline.frames_at(indices))
         if self._counted and runs:
-            return [range(self._timeline.keys[0], min(runs[-1].stop + _MOST_REORDERED, len(self._timeline.frame_of)))]
+            return [range(self._timeline.keys[0], min(runs[-1].stop + _MAX_REORDERED, len(self._timeline.frame_of)))]
         return runs
 
     def _decoded(

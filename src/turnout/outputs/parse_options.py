@@ -12,7 +12,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParseOptions:
     # "offline" parses harmony, "chat" also Qwen's format, and "plain" nothing.
     style: Literal["offline", "plain", "chat"] = "offline"
     tools: tuple[Tool, ...] = ()  # those that may be called
@@ -22,4 +22,4 @@ class Reading:
     may_think: bool = True  # a constrained reply may open a think block
 
 
-OFFLINE = Reading()
+OFFLINE = ParseOptions()

@@ -6,14 +6,14 @@ import tokenizers
 
 from turnout.config.sampling import SamplingParams
 from turnout.outputs.delta import Delta
-from turnout.outputs.events import Scored, TokenEvent
-from turnout.outputs.parse_options import OFFLINE, Reading
+from turnout.outputs.events import TokenEvent, TokenLogprobs
+from turnout.outputs.parse_options import OFFLINE, ParseOptions
 from turnout.outputs.readers import make_readers
 from turnout.outputs.request_output import CompletionOutput, Logprob, RequestOutput, ToolCall
 from turnout.outputs.vocabulary import vocabulary_of
 
 
-class Reply:
+class RequestState:
     """`output` is updated in place. A completion's text, reasoning and tool calls are filled in when it ends."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Reply:
         prompt_token_ids: Sequence[int],
         params: SamplingParams,
         tokenizer: tokenizers.Tokenizer,
-        reading: Reading = OFFLINE,
+        reading: ParseOptions = OFFLINE,
     ) -> None:
         scored = params.logprobs is not None
         completions = [
@@ -68,7 +68,7 @@ class Reply:
         self._unfinished -= 1
         self.output.finished = not self._unfinished
 
-    def _logprobs(self, scored: Scored) -> dict[int, Logprob]:
+    def _logprobs(self, scored: TokenLogprobs) -> dict[int, Logprob]:
         def entry(token_id: int, logprob: float, rank: int) -> Logprob:
             return Logprob(logprob, rank, self._vocabulary.text(token_id) if self._vocabulary else None)
 

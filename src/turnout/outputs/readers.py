@@ -13,7 +13,7 @@ from turnout.config.sampling import SamplingParams
 from turnout.outputs.delta import Delta
 from turnout.outputs.detokenizer import REPLACEMENT, Detokenizer
 from turnout.outputs.events import TokenEvent
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers.harmony import Harmony, HarmonyParser
 from turnout.outputs.parsers.hermes import Qwen, QwenParser
 from turnout.outputs.special_stops import SpecialStopReader, special_stops
@@ -71,7 +71,7 @@ class ParsingReader:
 
 
 def make_readers(
-    vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading
+    vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams, reading: ParseOptions
 ) -> Sequence[PlainReader | ParsingReader | SpecialStopReader]:
     """Returns a reader for each completion."""
     readers = _format_readers(vocabulary, prompt_token_ids, params, reading)
@@ -80,7 +80,7 @@ def make_readers(
 
 
 def _format_readers(
-    vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading
+    vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams, reading: ParseOptions
 ) -> Sequence[PlainReader | ParsingReader]:
     """Whoever asks to see special tokens gets harmony as the model wrote it."""
     harmony = Harmony.of(vocabulary.tokenizer) if params.skip_special_tokens and reading.style != "plain" else None

@@ -118,12 +118,12 @@ class _Recording(threading.local):
 recording = _Recording()
 
 
-class HostGraph:
+class CPUGraph:
     """One that shares another's memory is recorded by its first replay, so that those never needed cost nothing."""
 
-    alive: ClassVar[weakref.WeakSet["HostGraph"]] = weakref.WeakSet()  # each holds its `run`, and so its owner
+    alive: ClassVar[weakref.WeakSet["CPUGraph"]] = weakref.WeakSet()  # each holds its `run`, and so its owner
 
-    def __init__(self, run: Callable[[], object], share: "HostGraph | None" = None) -> None:
+    def __init__(self, run: Callable[[], object], share: "CPUGraph | None" = None) -> None:
         self._run, self._memory = run, share._memory if share else _Memory()  # type: ignore[has-type]
         self._recorded = None if share else self._record(live=False)
         self.alive.add(self)

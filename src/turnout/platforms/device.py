@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from turnout.platforms.activity import KernelActivity
-from turnout.platforms.cpu_graph import HostGraph
+from turnout.platforms.cpu_graph import CPUGraph
 from turnout.platforms.host import host_memory
 from turnout.platforms.platform import Platform
 
@@ -56,7 +56,7 @@ class Device:
         return torch.random.fork_rng([] if self.torch.type == "cpu" else [self.torch], device_type=self.torch.type)
 
     def free_memory(self) -> int:
-        if HostGraph.alive:  # a dropped engine's tensors wait in a cycle
+        if CPUGraph.alive:  # a dropped engine's tensors wait in a cycle
             gc.collect()
         return host_memory().available
 
@@ -79,7 +79,7 @@ class Device:
         `run` makes may not exist until their first replay."""
         if self.torch.type != "cpu":
             raise ValueError(f"{self.platform.name} cannot capture graphs")
-        return HostGraph(run, share if isinstance(share, HostGraph) else None)
+        return CPUGraph(run, share if isinstance(share, CPUGraph) else None)
 
     def seconds(self, run: Callable[[], object]) -> float:
         start = time.perf_counter()

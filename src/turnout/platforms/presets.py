@@ -50,7 +50,7 @@ PRESETS = {
 }
 
 
-def described(
+def preset_platform(
     base: str | Platform, add: Iterable[str] = (), remove: Iterable[str] = (), known: Collection[str] | None = None
 ) -> Platform:
     """A preset or a platform, with libraries added as LIB or LIB==VERSION and others removed. It cannot be opened."""

@@ -9,10 +9,10 @@ import numpy as np
 from turnout import validation
 from turnout.config.allowed_media import SEVERAL, AllowedMedia
 from turnout.errors import InputError
-from turnout.multimodal.cache import SharedMedia
-from turnout.multimodal.image import Picture
+from turnout.multimodal.cache import MediaCache
+from turnout.multimodal.image import ImageInput
 from turnout.multimodal.processor import Media, MediaPlan, read_media
-from turnout.multimodal.video import Video
+from turnout.multimodal.video import VideoInput
 from turnout.prompts.chat import read_ending
 from turnout.prompts.conversation import Conversation
 from turnout.prompts.errors import FieldError, PromptTooLongError
@@ -59,7 +59,7 @@ class PromptBuilder:
         self._refuse_far_too_long(text)
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def build(self, prompt: object, shared: SharedMedia | None = None) -> Prompt:
+    def build(self, prompt: object, shared: MediaCache | None = None) -> Prompt:
         """Text, token ids, or a `TextPrompt` or `TokensPrompt`. Special tokens in the text are recognised."""
         if not isinstance(prompt, Mapping):
             if not isinstance(prompt, str | list | tuple | np.ndarray):
@@ -106,7 +106,7 @@ class PromptBuilder:
         messages: object,
         *,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
-        shared: SharedMedia | None = None,
+        shared: MediaCache | None = None,
         **options: Any,
     ) -> Prompt:
         """Returns the prompt of one conversation. `options` are those of `render_chat`."""
@@ -152,18 +152,18 @@ class PromptBuilder:
             self.media.check_count(kind, len(items))
 
     def _assemble(
-        self, given_ids: object, text: str | None, media: Media, options: object, shared: SharedMedia | None
+        self, given_ids: object, text: str | None, media: Media, options: object, shared: MediaCache | None
     ) -> Prompt:
         ids = self._check_ids(given_ids)
         plan = MediaPlan(ids, media, self.media, self.media.options_for(options), self.tokenizer, self.context)
         if not any(media.values()):
             return Prompt(ids, text)
-        if (most := self.max_image_pixels) and (pixels := plan.decoded_pixels(Picture)) > most:
+        if (most := self.max_image_pixels) and (pixels := plan.decoded_pixels(ImageInput)) > most:
             raise InputError(f"the images have {pixels:,} pixels, but max_request_pixels is {most:,}")
-        if (pixels := plan.decoded_pixels(Video)) > (most := self.max_video_pixels or pixels):
+        if (pixels := plan.decoded_pixels(VideoInput)) > (most := self.max_video_pixels or pixels):
             raise InputError(f"the videos need {pixels:,} pixels decoded, but max_request_video_pixels is {most:,}")
         self._check_length(plan.length, plan.media_tokens, media, plan.video_frames)
-        prompt = plan.expand(text, shared or SharedMedia())
+        prompt = plan.expand(text, shared or MediaCache())
         self._check_length(len(prompt.token_ids))  # a header can be wrong
         return prompt
 

@@ -20,15 +20,15 @@ from turnout.server.capacity import Amount, Capacity
 from turnout.server.engine_client import EngineClient
 from turnout.server.errors import ApiError
 from turnout.server.media import Downloader
-from turnout.server.media_pool import Decoders
+from turnout.server.media_pool import MediaPool
 from turnout.server.metrics import Metrics
-from turnout.server.middleware import Guard, Visit
+from turnout.server.middleware import Guard, RequestContext
 from turnout.server.openai import protocol
 from turnout.server.openai.chat import ChatShape, chat_job
 from turnout.server.openai.completions import CompletionShape, completion_jobs, prompts_of
 from turnout.server.openai.conversation import Downloads, chat_prompt, media_parts
-from turnout.server.response import Answer
-from turnout.server.served_model import Model
+from turnout.server.response import GenerationResponse
+from turnout.server.served_model import ServedModel
 
 Body = TypeVar("Body", bound=protocol.Addressed)
 T = TypeVar("T")
@@ -38,32 +38,32 @@ _LARGE_BODY_BYTES = 1 << 18
 class Routes:
     """Whatever takes longer as a request grows runs on a thread, so that other requests' tokens keep flowing."""
 
-    def __init__(self, model: Model, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> None:
+    def __init__(self, model: ServedModel, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> None:
         self._model, self._engine, self._metrics, self._downloader = model, engine, metrics, downloader
         self._created = int(time.time())
-        self._decoders = Decoders()
+        self._decoders = MediaPool()
         self._large_body_threads = ThreadPoolExecutor(min(max(usable_cores() // 2, 1), 4))
 
     async def chat(self, http: Request) -> Response:
-        visit: Visit = http.state.visit
+        visit: RequestContext = http.state.visit
         request = await self._read(protocol.ChatRequest, await self._parse(visit), visit)
         visit.share.take(completions=request.n - 1)
         job = await self._with_media(partial(chat_job, self._model, request), request, visit)
         jobs = _isolated([job], visit, request)
         await self._model.grammar_check.check(jobs[0])
-        return Answer(self._engine, visit, jobs, ChatShape(self._model, request))
+        return GenerationResponse(self._engine, visit, jobs, ChatShape(self._model, request))
 
     async def completions(self, http: Request) -> Response:
-        visit: Visit = http.state.visit
+        visit: RequestContext = http.state.visit
         request = await self._read(protocol.CompletionRequest, await self._parse(visit), visit)
         visit.share.take(completions=len(prompts_of(request)) * request.n - 1)
         jobs = await self._on_thread(visit, partial(completion_jobs, self._model, request))
         jobs = _isolated(jobs, visit, request)
         await self._model.grammar_check.check(jobs[0])  # they share their grammar
-        return Answer(self._engine, visit, jobs, CompletionShape(self._model, request))
+        return GenerationResponse(self._engine, visit, jobs, CompletionShape(self._model, request))
 
     async def tokenize(self, http: Request) -> Response:
-        visit: Visit = http.state.visit
+        visit: RequestContext = http.state.visit
         model = self._model
         content = await self._parse(visit)
         request: protocol.TokenizeChat | protocol.TokenizeText
@@ -79,7 +79,7 @@ class Routes:
         return JSONResponse(dict(count=len(tokens), max_model_len=model.context, tokens=tokens, token_strs=names))
 
     async def detokenize(self, http: Request) -> Response:
-        visit: Visit = http.state.visit
+        visit: RequestContext = http.state.visit
         model = self._model
         request = await self._read(protocol.Detokenize, await self._parse(visit), visit)
         validation.integer("the number of tokens", len(request.tokens), 0, model.long_prompts.max_length)
@@ -108,20 +108,22 @@ class Routes:
         about = dict(owned_by="turnout", root=self._model.plan["model"]["name"], max_model_len=self._model.context)
         return dict(id=name, object="model", created=self._created, **about)
 
-    async def _on_thread(self, visit: Visit, work: Callable[[], T]) -> T:
+    async def _on_thread(self, visit: RequestContext, work: Callable[[], T]) -> T:
         """Runs a request's work off the event loop. Large bodies have their own threads, so none holds up the rest."""
         executor = self._large_body_threads if len(visit.body) > _LARGE_BODY_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(executor, work)
 
-    async def _parse(self, visit: Visit) -> Any:
+    async def _parse(self, visit: RequestContext) -> Any:
         return await self._on_thread(visit, partial(protocol.parse, visit.body))
 
-    async def _read(self, kind: type[Body], content: Any, visit: Visit) -> Body:
+    async def _read(self, kind: type[Body], content: Any, visit: RequestContext) -> Body:
         request = await self._on_thread(visit, partial(kind.read, content))
         self._model.check_name(request)
         return request
 
-    async def _with_media(self, build: Callable[[Downloads], T], request: protocol.Conversation, visit: Visit) -> T:
+    async def _with_media(
+        self, build: Callable[[Downloads], T], request: protocol.Conversation, visit: RequestContext
+    ) -> T:
         media = media_parts(request)
         if not media:
             return await self._engine.unless_closed(self._on_thread(visit, partial(build, {})))
@@ -134,7 +136,9 @@ class Routes:
             return await self._engine.unless_closed(self._decoders.run(media, decode))
 
 
-def _isolated(jobs: list[ipc.Job], visit: Visit, request: protocol.Generate) -> list[ipc.Job]:
+def _isolated(
+    jobs: list[ipc.EngineRequest], visit: RequestContext, request: protocol.Generate
+) -> list[ipc.EngineRequest]:
     """Returns the jobs in the cache scope of their API key and `cache_salt`.
 
     A cache hit shows in `cached_tokens` and in the time taken, so it would confirm a guess at another's prompt.
@@ -145,7 +149,7 @@ def _isolated(jobs: list[ipc.Job], visit: Visit, request: protocol.Generate) -> 
     return [job._replace(prompt=job.prompt.salted(salt)) for job in jobs]
 
 
-def make_app(model: Model, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> FastAPI:
+def make_app(model: ServedModel, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> FastAPI:
     app, routes = FastAPI(openapi_url=None), Routes(model, engine, metrics, downloader)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.completions)

@@ -37,8 +37,8 @@ class Capacity:
         return Amount(self.completions, self.memory.held)
 
     @contextmanager
-    def share(self) -> Iterator["Share"]:
-        share = Share(self)
+    def share(self) -> Iterator["Quota"]:
+        share = Quota(self)
         try:
             with share.in_use():
                 yield share
@@ -46,7 +46,7 @@ class Capacity:
             self.completions -= share.completions
 
 
-class Share(MemoryAccount):
+class Quota(MemoryAccount):
     """One request's part of the capacity."""
 
     def __init__(self, capacity: Capacity) -> None:

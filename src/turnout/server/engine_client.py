@@ -74,7 +74,7 @@ class EngineClient:
         return task.result()
 
     @contextmanager
-    def generate(self, jobs: Sequence[ipc.Job], arrived: float) -> Iterator[Generation]:
+    def generate(self, jobs: Sequence[ipc.EngineRequest], arrived: float) -> Iterator[Generation]:
         """Whatever is unfinished when the block is left is stopped, and gives its blocks back."""
         self.check_alive()
         by_id = dict(zip(self._ids, jobs, strict=False))
@@ -91,7 +91,7 @@ class EngineClient:
             for stop in generation.abandon():
                 self._send(stop)
 
-    def _send(self, message: ipc.Add | ipc.Stop | ipc.Quit) -> None:
+    def _send(self, message: ipc.Add | ipc.Abort | ipc.Quit) -> None:
         if not self._writer.is_closing():
             self._writer.writelines(ipc.encode_in_parts(message))
 
@@ -113,7 +113,7 @@ class EngineClient:
             try:
                 message = await ipc.receive_async(reader)
             except (EOFError, OSError):
-                self.close(self._closed or self._process.obituary())
+                self.close(self._closed or self._process.exit_reason())
                 break
             self._watchdog.heard(message)
             match message:
@@ -142,4 +142,4 @@ class EngineClient:
                     generation.fail(ApiError.of(error))
                     continue
                 if finished and event.finish_reason is None:  # the engine does not see stop strings
-                    self._send(ipc.Stop(event.request_id, event.index))
+                    self._send(ipc.Abort(event.request_id, event.index))

@@ -21,15 +21,15 @@ from turnout.platforms.host import host_memory
 from turnout.server import ipc
 
 if TYPE_CHECKING:
-    from turnout.llm_engine import Pipeline
+    from turnout.llm_engine import LLMEngine
 
 _COMPILER_THREADS = 32  # started on demand, and mostly waiting for a grammar that they share
 
 
-class Worker(logging.Handler):
+class EngineServer(logging.Handler):
     """Only the main thread touches the engine. Another reads the socket, and leaves it chores for between steps."""
 
-    pipeline: "Pipeline"
+    llm_engine: "LLMEngine"
 
     def __init__(self, channel: socket.socket) -> None:
         super().__init__()
@@ -56,24 +56,24 @@ class Worker(logging.Handler):
         logging.getLogger("turnout").addHandler(self)
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-        from turnout.engine.report import blueprint_as_json
-        from turnout.llm_engine import Pipeline
+        from turnout.engine.report import setup_as_json
+        from turnout.llm_engine import LLMEngine
 
-        self.pipeline = pipeline = Pipeline(config, self.fail)
-        pipeline.start(lambda phase, done: self.send(ipc.Progress(phase, done)))
-        self._weight_bytes = pipeline.blueprint.survey.weight_bytes
+        self.llm_engine = llm_engine = LLMEngine(config, self.fail)
+        llm_engine.start(lambda phase, done: self.send(ipc.Progress(phase, done)))
+        self._weight_bytes = llm_engine.setup.requirements.weight_bytes
         gc.freeze()  # a full collection would otherwise walk PyTorch's objects, and stall every stream
         # A service manager signals every process at once.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated("the engine's process"))
-        pipeline.shard.group.on_sigterm(self._terminated)
-        defaults = dict(pipeline.generation.sampling_defaults)
-        plan = blueprint_as_json(pipeline.blueprint)
-        self.send(ipc.Ready(pipeline.prompts, pipeline.admission, defaults, plan, host_memory().total))
+        llm_engine.worker.group.on_sigterm(self._terminated)
+        defaults = dict(llm_engine.generation.sampling_defaults)
+        plan = setup_as_json(llm_engine.setup)
+        self.send(ipc.Ready(llm_engine.prompts, llm_engine.admission, defaults, plan, host_memory().total))
         # This holds the GIL, so it must precede the first step. The HTTP process loads its tokenizer meanwhile.
-        pipeline.grammars.prepare()
+        llm_engine.grammars.prepare()
 
     def run(self) -> None:
-        engine = self.pipeline.engine
+        engine = self.llm_engine.core
         scheduler, pool = engine.scheduler, engine.scheduler.tables.pool
         while True:
             self._run_chores()
@@ -93,7 +93,7 @@ class Worker(logging.Handler):
 
     def _run_chores(self) -> None:
         """Runs the chores that have come in. An engine with no requests waits for one."""
-        if not self.pipeline.engine.busy:
+        if not self.llm_engine.core.has_work:
             self._busy = False
             chore = self._chores.get()
             self._busy = True
@@ -111,10 +111,10 @@ class Worker(logging.Handler):
             return ipc.Heartbeat(cpu_seconds=time.process_time())
         from turnout.engine.work_bound import max_cpu_seconds
 
-        device = self.pipeline.shard.device
+        device = self.llm_engine.worker.device
         allowance = 0.0  # a host that waits for a GPU spins, so its processor time says nothing
         if not device.platform.asynchronous:
-            running = list(self.pipeline.engine.scheduler.running)
+            running = list(self.llm_engine.core.scheduler.running)
             allowance = max_cpu_seconds(device.activity, running, self._weight_bytes)
         return ipc.Heartbeat(True, self._steps + device.activity.calls, time.process_time(), allowance)
 
@@ -123,14 +123,14 @@ class Worker(logging.Handler):
             while not isinstance(message := ipc.receive(self._channel), ipc.Quit):
                 self._route(message)
                 del message  # or it would hold a video until the next one
-            self.pipeline.shard.group.close()
+            self.llm_engine.worker.group.close()
         except (EOFError, OSError):
             pass
         except BaseException:
             traceback.print_exc()
         os.killpg(0, signal.SIGKILL)
 
-    def _route(self, message: ipc.Add | ipc.Stop) -> None:
+    def _route(self, message: ipc.Add | ipc.Abort) -> None:
         request_id = message.request_id
         compiling = self._compiling.get(request_id)
         if compiling:  # a Stop must not overtake its Add
@@ -142,14 +142,14 @@ class Worker(logging.Handler):
         else:
             self._take(message)
 
-    def _take(self, message: ipc.Add | ipc.Stop) -> None:
-        if isinstance(message, ipc.Stop):
-            self._chores.put(partial(self.pipeline.engine.stop, *message))
+    def _take(self, message: ipc.Add | ipc.Abort) -> None:
+        if isinstance(message, ipc.Abort):
+            self._chores.put(partial(self.llm_engine.core.abort, *message))
             return
         prompt, params, reading, _ = message.job
         try:
-            new_mask = self.pipeline.grammars.compile(prompt.token_ids, params, reading, prompt.cache_scope)
-            self._chores.put(partial(self.pipeline.engine.add, message.request_id, prompt, params, new_mask))
+            new_mask = self.llm_engine.grammars.compile(prompt.token_ids, params, reading, prompt.cache_scope)
+            self._chores.put(partial(self.llm_engine.core.add_request, message.request_id, prompt, params, new_mask))
         except InputError as error:
             self.send(ipc.Refused(message.request_id, str(error)))
         except Exception as error:
@@ -162,7 +162,7 @@ class Worker(logging.Handler):
 
 
 def main() -> None:
-    worker = Worker(socket.socket(fileno=int(sys.argv[1])))
+    worker = EngineServer(socket.socket(fileno=int(sys.argv[1])))
     try:
         worker.start()
         worker.run()

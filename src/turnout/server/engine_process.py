@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from turnout import process
 from turnout.config.engine import EngineConfig
-from turnout.distributed.rank_info import START_PATIENCE, Member
+from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankProcess
 from turnout.server import ipc
 
 _QUITTING = 5.0  # seconds for it to end its other ranks
@@ -28,16 +28,16 @@ class EngineProcess:
     @property
     def name(self) -> str:
         """What an error message calls the process."""
-        return str(Member.here(0, self._process.pid)) if self.has_ranks else "the engine's process"
+        return str(RankProcess.here(0, self._process.pid)) if self.has_ranks else "the engine's process"
 
     def wait_until_ready(self, progress: Callable[[str, float], None]) -> ipc.Ready:
         while True:
-            if self.has_ranks and not multiprocessing.connection.wait([self.channel], START_PATIENCE):
-                raise RuntimeError(self.silence(START_PATIENCE))
+            if self.has_ranks and not multiprocessing.connection.wait([self.channel], STARTUP_TIMEOUT):
+                raise RuntimeError(self.silence(STARTUP_TIMEOUT))
             try:
                 message = ipc.receive(self.channel)
             except (EOFError, OSError):
-                raise RuntimeError(self.obituary()) from None
+                raise RuntimeError(self.exit_reason()) from None
             match message:
                 case ipc.Ready():
                     return message
@@ -48,7 +48,7 @@ class EngineProcess:
                 case ipc.Failed():
                     raise RuntimeError(message.reason)
 
-    def obituary(self) -> str:
+    def exit_reason(self) -> str:
         return f"{self.name} died ({process.cause_of_death(self._process)})"
 
     def silence(self, seconds: float) -> str:

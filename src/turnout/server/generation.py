@@ -10,7 +10,7 @@ import tokenizers
 
 from turnout.outputs.delta import Delta
 from turnout.outputs.events import NOT_FINITE, TokenEvent
-from turnout.outputs.processor import Reply
+from turnout.outputs.processor import RequestState
 from turnout.outputs.request_output import CompletionOutput, RequestOutput
 from turnout.server import ipc
 from turnout.server.errors import ApiError
@@ -20,7 +20,7 @@ from turnout.server.metrics import Metrics, Timeline
 @dataclass(slots=True)
 class Choice:
     index: int  # among all of the request's
-    job: ipc.Job
+    job: ipc.EngineRequest
     request: RequestOutput
     output: CompletionOutput
     timeline: Timeline
@@ -39,13 +39,13 @@ class Generation:
     """Events are taken as they come, so a client that reads slowly holds up neither the engine nor the others."""
 
     def __init__(
-        self, jobs: Mapping[str, ipc.Job], tokenizer: tokenizers.Tokenizer, metrics: Metrics, arrived: float
+        self, jobs: Mapping[str, ipc.EngineRequest], tokenizer: tokenizers.Tokenizer, metrics: Metrics, arrived: float
     ) -> None:
         self.choices: list[Choice] = []
-        self._replies: dict[str, tuple[Reply, list[Choice]]] = {}
+        self._replies: dict[str, tuple[RequestState, list[Choice]]] = {}
         queued = time.monotonic()
         for request_id, job in jobs.items():
-            reply = Reply(request_id, job.prompt.text, job.prompt.token_ids, job.params, tokenizer, job.reading)
+            reply = RequestState(request_id, job.prompt.text, job.prompt.token_ids, job.params, tokenizer, job.reading)
             choices = [
                 Choice(index, job, reply.output, output, Timeline(metrics, arrived, queued, len(job.prompt.token_ids)))
                 for index, output in enumerate(reply.output.outputs, len(self.choices))
@@ -86,11 +86,11 @@ class Generation:
             self._error = self._error or error
             self._news.set()
 
-    def abandon(self) -> Iterator[ipc.Stop]:
+    def abandon(self) -> Iterator[ipc.Abort]:
         for choice in self.choices:
             if not choice.output.finished():
                 choice.timeline.end("abort")
-                yield ipc.Stop(choice.request.request_id, choice.output.index)
+                yield ipc.Abort(choice.request.request_id, choice.output.index)
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
         """All that have come since the last ones were taken, until every choice has ended."""
@@ -122,7 +122,7 @@ def _pieces(choice: Choice, delta: Delta, tokens: range, last: bool) -> list[Pie
     return pieces
 
 
-def _no_token(job: ipc.Job) -> ApiError:
+def _no_token(job: ipc.EngineRequest) -> ApiError:
     if job.constrained:
         causes = "the constraint has a dead end or is too much work for one token, or the logits are not finite"
         return ApiError(422, f"no token could be chosen: {causes}")

@@ -18,11 +18,11 @@ from turnout.errors import InputError
 from turnout.server import ipc
 from turnout.server.errors import ApiError
 from turnout.structured_output.compiler import Compiler, GrammarSpec
-from turnout.structured_output.manager import Grammars
+from turnout.structured_output.manager import StructuredOutputManager
 from turnout.structured_output.token_index import SpecialTokens, TokenIndex
 
-MOST_SECONDS = 2  # of processor time
-MOST_PROCESSES = 4
+MAX_SECONDS = 2  # of processor time
+MAX_PROCESSES = 4
 PATIENCE = 0.1  # seconds that a request waits for a busy process before it starts another
 
 
@@ -57,13 +57,13 @@ class GrammarCheck:
     """A few processes, which start as they are needed, so that a slow grammar holds up no other."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._grammars = Grammars(tokenizer, vocab_size, eos_token_ids)
+        self._grammars = StructuredOutputManager(tokenizer, vocab_size, eos_token_ids)
         self._checkers: set[_Checker] = set()
         self._idle: asyncio.Queue[_Checker] = asyncio.Queue()
         self._turn = asyncio.Lock()  # to wait for a process
         self._starting: asyncio.Task[None] | None = None
 
-    async def check(self, job: ipc.Job) -> None:
+    async def check(self, job: ipc.EngineRequest) -> None:
         """Raises ApiError or InputError if the job's grammar cannot be enforced."""
         if not job.constrained:
             return
@@ -103,7 +103,7 @@ class GrammarCheck:
         self._starting = None
         if last:
             last.result()
-        if len(self._checkers) < MOST_PROCESSES:
+        if len(self._checkers) < MAX_PROCESSES:
             checker = _Checker()
             self._checkers.add(checker)
             self._starting = asyncio.create_task(self._connect(checker))
@@ -123,7 +123,7 @@ class GrammarCheck:
         except (EOFError, OSError):
             self._checkers.discard(checker)
             cause = process.cause_of_death(checker.process)
-            outcome = f"takes over {MOST_SECONDS} s" if cause == "SIGPROF" else f"crashes ({cause})"
+            outcome = f"takes over {MAX_SECONDS} s" if cause == "SIGPROF" else f"crashes ({cause})"
             return f"the request's schemas or patterns cannot be enforced: compiling them {outcome}"
         self._idle.put_nowait(checker)
         return refusal
@@ -138,7 +138,7 @@ def main() -> None:
         while True:
             spec = ipc.receive(channel)
             refusal = None
-            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # whose signal ends the process
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # whose signal ends the process
             try:
                 compiler.compile(spec)
             except InputError as error:

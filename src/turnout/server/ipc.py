@@ -15,7 +15,7 @@ from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
 from turnout.engine.admission import Admission
 from turnout.outputs.events import TokenEvent
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.prompt import Prompt
 
@@ -29,21 +29,21 @@ class Start(NamedTuple):
     log_level: int
 
 
-class Job(NamedTuple):
+class EngineRequest(NamedTuple):
     """One prompt, checked and ready for the engine."""
 
     prompt: Prompt
     params: SamplingParams
-    reading: Reading
+    reading: ParseOptions
     constrained: bool  # by a grammar
 
 
 class Add(NamedTuple):
     request_id: str
-    job: Job
+    job: EngineRequest
 
 
-class Stop(NamedTuple):
+class Abort(NamedTuple):
     request_id: str
     completion: int
 

@@ -10,7 +10,7 @@ from aiohttp.abc import ResolveResult
 from yarl import URL
 
 from turnout.errors import InputError
-from turnout.server.capacity import Share
+from turnout.server.capacity import Quota
 from turnout.server.settings import ServerConfig
 from turnout.validation import one_line
 
@@ -66,7 +66,7 @@ class Downloader:
     def __init__(self, config: ServerConfig) -> None:
         self._config, self._allowed = config, AllowList(config.allowed_media_domains)
 
-    async def fetch(self, urls: Sequence[str], share: Share) -> list[bytes]:
+    async def fetch(self, urls: Sequence[str], share: Quota) -> list[bytes]:
         """One request's files, which share the limits on time and bytes."""
         if not self._allowed.hosts:
             raise InputError("media are not downloaded unless --allowed-media-domains is set; send a data: URL")

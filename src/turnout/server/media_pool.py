@@ -15,7 +15,7 @@ T = TypeVar("T")
 THREADS = {"video": 4, "audio": 4, "image": 8}  # the slowest kind is first
 
 
-class Decoders:
+class MediaPool:
     def __init__(self) -> None:
         # Threads undo one another's temporary filters, and Pillow warns of sizes that are allowed.
         warnings.filterwarnings("ignore", module=r"PIL\.")

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turnout.server.browsers import BrowserCheck
-from turnout.server.capacity import Capacity, Share
+from turnout.server.capacity import Capacity, Quota
 from turnout.server.errors import ApiError
 from turnout.server.settings import ServerConfig
 
@@ -20,11 +20,11 @@ _SLOWEST = 4096  # bytes a second; a body that comes more slowly counts as stall
 
 
 @dataclass
-class Visit:
+class RequestContext:
     """What a route finds in `request.state.visit`."""
 
     body: bytearray
-    share: Share
+    share: Quota
     arrived: float
     tenant: bytes  # a digest of the API key, or empty where the server has none. Tenants share no cache.
 
@@ -82,7 +82,7 @@ class Guard:
             share.take(completions=1)
             if (body := await self._read_body(Headers(scope=scope), receive, share)) is None:
                 return
-            scope.setdefault("state", {})["visit"] = Visit(body, share, arrived, tenant)
+            scope.setdefault("state", {})["visit"] = RequestContext(body, share, arrived, tenant)
             # With the body read, the next message comes when the client leaves, or when the response is complete.
             work, leaving = asyncio.ensure_future(self._app(scope, receive, send)), asyncio.ensure_future(receive())
             try:
@@ -93,7 +93,7 @@ class Guard:
                 with suppress(asyncio.CancelledError):
                     await work
 
-    async def _read_body(self, headers: Headers, receive: Receive, share: Share) -> bytearray | None:
+    async def _read_body(self, headers: Headers, receive: Receive, share: Quota) -> bytearray | None:
         """None if the client leaves."""
         most, patience = self._config.max_body_bytes, self._config.client_timeout
         if headers.get("content-encoding", "identity") != "identity":

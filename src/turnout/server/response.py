@@ -15,24 +15,24 @@ from turnout.server import ipc
 from turnout.server.engine_client import EngineClient
 from turnout.server.errors import ApiError
 from turnout.server.generation import Choice, Generation, Piece, usage
-from turnout.server.middleware import Visit
+from turnout.server.middleware import RequestContext
 from turnout.server.openai import protocol
 from turnout.server.openai.protocol import Json
-from turnout.server.served_model import Model
+from turnout.server.served_model import ServedModel
 from turnout.server.settings import MAX_PROMPT_SCORES
 
 _BYTES_A_TOKEN = 16  # in each completion's lists, in the two processes
 _BYTES_A_SCORE = 512
 
 
-class Shape(ABC):
+class Renderer(ABC):
     """How one request's choices are written: as a chat's, or as a completion's."""
 
     prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: Model, request: protocol.Generate) -> None:
+    def __init__(self, model: ServedModel, request: protocol.Generate) -> None:
         self.model, self.request = model, request
 
     @abstractmethod
@@ -59,10 +59,12 @@ class Shape(ABC):
         return entry
 
 
-class Answer(Response):
+class GenerationResponse(Response):
     """The jobs run only while this is being sent, so however that ends, they do too."""
 
-    def __init__(self, engine: EngineClient, visit: Visit, jobs: Sequence[ipc.Job], shape: Shape) -> None:
+    def __init__(
+        self, engine: EngineClient, visit: RequestContext, jobs: Sequence[ipc.EngineRequest], shape: Renderer
+    ) -> None:
         super().__init__()
         media = sum(job.prompt.media_bytes for job in jobs)
         tokens = sum(len(job.prompt.token_ids) * job.params.n for job in jobs)

@@ -18,7 +18,7 @@ import uvicorn
 import uvloop
 
 from turnout.config.engine import EngineConfig
-from turnout.distributed.worker_process import follow_unless_first
+from turnout.distributed.worker_process import run_worker_unless_driver
 from turnout.process import allow_connections
 from turnout.progress import progress_bar
 from turnout.server.app import make_app
@@ -28,7 +28,7 @@ from turnout.server.engine_client import EngineClient
 from turnout.server.engine_process import EngineProcess
 from turnout.server.media import Downloader
 from turnout.server.metrics import Metrics
-from turnout.server.served_model import Model
+from turnout.server.served_model import ServedModel
 from turnout.server.settings import ENGINE_TIMEOUT, ServerConfig
 from turnout.server.watchdog import Watchdog
 
@@ -45,7 +45,7 @@ class _Server(uvicorn.Server):
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Returns once a signal has drained the server. Raises RuntimeError if the engine ends first."""
-    follow_unless_first(engine_config)
+    run_worker_unless_driver(engine_config)
     downloader = Downloader(config)
     BrowserCheck(config)  # a bad entry is refused before the model loads
     allow_connections(2 * config.max_num_queued_reqs)  # those beyond the queue must still get their 429
@@ -53,7 +53,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     _check_certificate(config)
     with _bind(config) as listener, closing(EngineProcess(engine_config)) as process:
         with progress_bar(plain=True) as progress:
-            model = Model(config, process.wait_until_ready(progress))
+            model = ServedModel(config, process.wait_until_ready(progress))
         metrics = Metrics(model.name)
         watchdog = Watchdog(_engine_timeout(engine_config, config))
         engine = EngineClient(process, model.tokenizer.backend, metrics, watchdog)
@@ -101,7 +101,7 @@ def _bind(config: ServerConfig) -> socket.socket:
     return listener
 
 
-async def _serve(server: uvicorn.Server, listener: socket.socket, engine: EngineClient, model: Model) -> None:
+async def _serve(server: uvicorn.Server, listener: socket.socket, engine: EngineClient, model: ServedModel) -> None:
     loop, config = asyncio.get_running_loop(), model.config
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     first, second = loop.create_future(), loop.create_future()

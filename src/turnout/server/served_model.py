@@ -9,7 +9,7 @@ from turnout import validation
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import StructuredOutputsParams
 from turnout.errors import InputError
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers.harmony import Harmony
 from turnout.outputs.parsers.hermes import Qwen
 from turnout.outputs.vocabulary import vocabulary_of
@@ -22,13 +22,13 @@ from turnout.server.errors import ApiError
 from turnout.server.grammar_check import GrammarCheck
 from turnout.server.openai import protocol
 from turnout.server.settings import MAX_MEDIA, ServerConfig
-from turnout.structured_output.manager import Grammars
+from turnout.structured_output.manager import StructuredOutputManager
 
 _COUNTED_TOKENS = 1 << 18
 logger = logging.getLogger(__name__)
 
 
-class Model:
+class ServedModel:
     def __init__(self, config: ServerConfig, ready: ipc.Ready) -> None:
         self.config, self.admission, self.plan = config, ready.admission, ready.plan
         self.host_memory = ready.host_memory
@@ -45,7 +45,7 @@ class Model:
         self.context = self.admission.cache_length
         self._defaults = ready.sampling_defaults
         vocabulary = self.tokenizer.backend, self.admission.vocab_size, self.admission.eos_token_ids
-        self._grammars, self.grammar_check = Grammars(*vocabulary), GrammarCheck(*vocabulary)
+        self._grammars, self.grammar_check = StructuredOutputManager(*vocabulary), GrammarCheck(*vocabulary)
         self._check_parsers()
         self.added_tokens = AddedTokens.of(self.tokenizer.backend)
 
@@ -87,7 +87,7 @@ class Model:
             count = max(self.context - reply, len(added) + 1)
         if validation.integer("truncate_prompt_tokens", count, 1) >= len(prompt.token_ids):
             return prompt
-        if prompt.spans:
+        if prompt.placeholders:
             message = "truncate_prompt_tokens cannot cut a prompt that has images, video or audio"
             raise ApiError(400, message, "truncate_prompt_tokens")
         try:
@@ -95,7 +95,9 @@ class Model:
         except InputError as error:
             raise ApiError.of(error).about("truncate_prompt_tokens") from error
 
-    def job(self, prompt: Prompt, params: SamplingParams, reading: Reading, usual: int | None) -> ipc.Job:
+    def job(
+        self, prompt: Prompt, params: SamplingParams, reading: ParseOptions, usual: int | None
+    ) -> ipc.EngineRequest:
         """`usual` is the longest reply where neither the request nor the generation config sets one."""
         length = len(prompt.token_ids)
         wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
@@ -110,7 +112,7 @@ class Model:
             params = copy.copy(params)  # `replace` would check every setting again, for each prompt of a batch
             params.max_tokens = max(min(longest, self.context - length), wanted)
         self.admission.check(prompt, params)
-        return ipc.Job(prompt, params, reading, self._grammars.constrains(prompt.token_ids, params, reading))
+        return ipc.EngineRequest(prompt, params, reading, self._grammars.constrains(prompt.token_ids, params, reading))
 
     def _check_parsers(self) -> None:
         qwen, harmony = Qwen.of(self.tokenizer.backend), Harmony.of(self.tokenizer.backend)

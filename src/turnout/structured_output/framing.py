@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from turnout.errors import InputError
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers.harmony import Harmony
 from turnout.outputs.parsers.harmony_header import ROLE
 from turnout.outputs.parsers.hermes import AFTER_THINK, Pair, Place, Qwen
@@ -42,7 +42,7 @@ def plain_framing(answer: Constraint) -> Framing:
 
 
 def qwen_framing(
-    qwen: Qwen, place: Place, reading: Reading, answer: Constraint | None, free_special_ids: Collection[int]
+    qwen: Qwen, place: Place, reading: ParseOptions, answer: Constraint | None, free_special_ids: Collection[int]
 ) -> Framing:
     """`free_special_ids` are the special tokens that free text may hold, such as grounding tokens."""
     if place.part == "answer" and place.begun and (answer or reading.must_call):
@@ -79,7 +79,7 @@ def qwen_framing(
     return Framing(_lark(rules | {"start": start}), not is_exact, think_tag, call_tags)
 
 
-def _qwen_call_rules(qwen: Qwen, reading: Reading) -> dict[str, str]:
+def _qwen_call_rules(qwen: Qwen, reading: ParseOptions) -> dict[str, str]:
     def spaced(*parts: str) -> str:
         return " BLANKS? ".join(parts)
 
@@ -102,7 +102,11 @@ def _qwen_call_rules(qwen: Qwen, reading: Reading) -> dict[str, str]:
 
 
 def harmony_framing(
-    harmony: Harmony, open_message: Sequence[int], prompt: Sequence[int], reading: Reading, answer: Constraint | None
+    harmony: Harmony,
+    open_message: Sequence[int],
+    prompt: Sequence[int],
+    reading: ParseOptions,
+    answer: Constraint | None,
 ) -> Framing:
     rules = {f"_{name}": f"<[{token_id}]>" for token_id, name in harmony.markers.items()}
     rules["text"] = _free(())

@@ -9,18 +9,18 @@ import tokenizers
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import MAX_TOOLS_SIZE
 from turnout.errors import InputError
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers.harmony import Harmony
 from turnout.outputs.parsers.hermes import TURN_START, Qwen, QwenParser
 from turnout.outputs.vocabulary import vocabulary_of
 from turnout.structured_output.compiler import Compiler, GrammarSpec
 from turnout.structured_output.constraints import answer_constraint, arguments_constraint
 from turnout.structured_output.framing import harmony_framing, plain_framing, qwen_framing
-from turnout.structured_output.masks import GrammarMask, NewMask, ReasoningCallsMask
+from turnout.structured_output.masks import GrammarMask, MaskFactory, ReasoningCallsMask
 from turnout.structured_output.token_index import SpecialTokens, TokenIndex
 
 
-class Grammars:
+class StructuredOutputManager:
     """Compiles for one model, from any thread."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
@@ -30,7 +30,7 @@ class Grammars:
         self._lock = threading.Lock()
         self._compiler: Compiler | None = None
 
-    def constrains(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading) -> bool:
+    def constrains(self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: ParseOptions) -> bool:
         """Whether the reply needs a grammar. It is quick, and raises InputError for settings that contradict one."""
         is_harmony = self._open_message(prompt_token_ids, reading) is not None
         is_chat = is_harmony or reading.style == "chat"
@@ -45,7 +45,7 @@ class Grammars:
         return cause is not None
 
     def describe(
-        self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading, cache_scope: bytes = b""
+        self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: ParseOptions, cache_scope: bytes = b""
     ) -> GrammarSpec | None:
         """Returns what is to be compiled for a reply, or None if it is free. It needs no llguidance."""
         if not self.constrains(prompt_token_ids, params, reading):
@@ -76,8 +76,8 @@ class Grammars:
         return GrammarSpec(framing, answer, tuple(arguments), cache_scope)
 
     def compile(
-        self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: Reading, cache_scope: bytes = b""
-    ) -> NewMask | None:
+        self, prompt_token_ids: Sequence[int], params: SamplingParams, reading: ParseOptions, cache_scope: bytes = b""
+    ) -> MaskFactory | None:
         """Returns a maker of masks, or None if the reply is free. What cannot be enforced raises InputError."""
         spec = self.describe(prompt_token_ids, params, reading, cache_scope)
         if spec is None:
@@ -127,15 +127,15 @@ class Grammars:
                 self._compiler = Compiler(TokenIndex(self.special_tokens, token_bytes))
             return self._compiler
 
-    def _open_message(self, prompt_token_ids: Sequence[int], reading: Reading) -> Sequence[int] | None:
+    def _open_message(self, prompt_token_ids: Sequence[int], reading: ParseOptions) -> Sequence[int] | None:
         """None unless the reply is read as harmony."""
         return self._harmony.open_message(prompt_token_ids) if self._harmony and reading.style != "plain" else None
 
-    def _calls_are_read(self, reading: Reading, is_harmony: bool) -> bool:
+    def _calls_are_read(self, reading: ParseOptions, is_harmony: bool) -> bool:
         return is_harmony or (reading.style == "chat" and self._qwen.call is not None)
 
 
-def _cause(params: SamplingParams, reading: Reading, calls_are_read: bool, one_call_ends: bool) -> str | None:
+def _cause(params: SamplingParams, reading: ParseOptions, calls_are_read: bool, one_call_ends: bool) -> str | None:
     """What makes the reply need a grammar, if anything does."""
     if reading.must_call:
         return "a required or named tool_choice"
@@ -150,7 +150,7 @@ def _cause(params: SamplingParams, reading: Reading, calls_are_read: bool, one_c
     return "parallel_tool_calls=false" if reading.tools and not reading.parallel_calls and not one_call_ends else None
 
 
-def _check_settings(params: SamplingParams, reading: Reading, cause: str) -> None:
+def _check_settings(params: SamplingParams, reading: ParseOptions, cause: str) -> None:
     """Each of these could leave no token to choose."""
     can_go_on = reading.forbid_calls and not params.structured_outputs
     for name in ("ignore_eos", "allowed_token_ids", *(() if can_go_on else ("min_tokens",))):

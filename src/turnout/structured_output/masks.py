@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 TokenMask = Callable[[list[int]], NDArray[np.bool_]]  # from the output so far to the tokens that may come next
-NewMask = Callable[[], TokenMask]  # each completion needs its own
+MaskFactory = Callable[[], TokenMask]  # each completion needs its own
 
 _LONGEST_WITH_GIL = 0.0005  # seconds
 _per_thread = threading.local()

@@ -17,8 +17,8 @@ from turnout.bench.compare.workload import Workload
 from turnout.config.engine import EngineConfig
 from turnout.dispatch.report import platform_as_json
 from turnout.dispatch.trial.run import Progress
-from turnout.engine.core import Engine
-from turnout.engine.setup import make_blueprint
+from turnout.engine.core import EngineCore
+from turnout.engine.setup import make_setup
 
 REPORT_VERSION = 1
 DEFAULT_PLAN = "default"
@@ -45,13 +45,13 @@ class Comparison:
             raise ValueError("bench compare runs on one rank; to compare split models, serve each and use bench serve")
         self.settings, self.method = {"a": a, "b": b}, method
         blueprints = {
-            side: make_blueprint(replace(config, kernels="" if setting == DEFAULT_PLAN else setting))
+            side: make_setup(replace(config, kernels="" if setting == DEFAULT_PLAN else setting))
             for side, setting in self.settings.items()
         }
         self.workload = replace(Workload.usual(blueprints["a"].plan.platform), **sizes)
         self._contenders = {side: Contender(self.workload.engine_config(each)) for side, each in blueprints.items()}
-        pipeline = self._contenders["a"].pipeline
-        self._prompts = [self.workload.prompts(pipeline, number) for number in range(method.rounds)]
+        llm_engine = self._contenders["a"].llm_engine
+        self._prompts = [self.workload.prompts(llm_engine, number) for number in range(method.rounds)]
 
     def run(self, progress: Progress) -> dict[str, Any]:
         room = [contender.prove(progress) for contender in self._contenders.values()]
@@ -68,7 +68,7 @@ class Comparison:
                     results[side].append([each[side] for each in rounds])
         return self._report(results, together)
 
-    def start_engine(self, side: str) -> Engine:
+    def start_engine(self, side: str) -> EngineCore:
         return self._contenders[side].start()
 
     def _measure(self, sides: Sequence[str]) -> list[dict[str, Result]]:
@@ -81,13 +81,13 @@ class Comparison:
 
     def _release(self) -> None:
         gc.collect()
-        device = self._contenders["a"].pipeline.shard.device
+        device = self._contenders["a"].llm_engine.worker.device
         with device.current():
             device.release_memory()
 
     def _report(self, results: Mapping[str, list[list[Result]]], together: bool) -> dict[str, Any]:
         """Users' programs read this, so keys are only ever added."""
-        blueprint, rival = (each.pipeline.blueprint for each in self._contenders.values())
+        setup, rival = (each.llm_engine.setup for each in self._contenders.values())
         a, b = (np.array([[each.figures for each in start] for start in results[side]]) for side in "ab")
         replies = ([[reply for each in start for reply in each.replies] for start in results[side]] for side in "ab")
         estimates = estimate(a, b, self.method.threshold)
@@ -103,14 +103,14 @@ class Comparison:
         }
         return {
             "version": REPORT_VERSION,
-            "model": {"name": blueprint.config.model, "random_weights": blueprint.config.load_format == "dummy"},
-            "platform": platform_as_json(blueprint.plan.platform),
-            "a": {"kernels": self.settings["a"], "plan_key": blueprint.plan.key},
+            "model": {"name": setup.config.model, "random_weights": setup.config.load_format == "dummy"},
+            "platform": platform_as_json(setup.plan.platform),
+            "a": {"kernels": self.settings["a"], "plan_key": setup.plan.key},
             "b": {"kernels": self.settings["b"], "plan_key": rival.plan.key},
             "workload": asdict(self.workload),
-            "seed": blueprint.config.seed,
+            "seed": setup.config.seed,
             "method": {**asdict(self.method), "confidence": CONFIDENCE, "interleaved": together},
-            "kernels": kernel_differences(blueprint.plan, rival.plan),
+            "kernels": kernel_differences(setup.plan, rival.plan),
             "metrics": metrics,
             "verdict": overall([each.verdict for each in estimates]),
             "outputs": output_differences(*replies),

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from turnout.bench.compare import report
+from turnout.bench.compare import summary
 from turnout.bench.compare.intervals import FASTER, METRICS, NO_DIFFERENCE, SLOWER
 from turnout.cli.output_files import OutputFile
 
@@ -27,13 +27,13 @@ def check_plot(output: OutputFile) -> None:
     output.check()
 
 
-def save_plot(report: report.Json, output: OutputFile) -> None:
+def save_plot(report: summary.Json, output: OutputFile) -> None:
     picture = io.BytesIO()
     draw(report).savefig(picture, format=output.path.suffix[1:].lower(), dpi=150, bbox_inches="tight")
     output.write(picture.getvalue())
 
 
-def draw(report: report.Json) -> "Figure":
+def draw(report: summary.Json) -> "Figure":
     from matplotlib.figure import Figure
 
     figure, method = Figure(figsize=(7, 2.8)), report["method"]
@@ -46,7 +46,7 @@ def draw(report: report.Json) -> "Figure":
         reach = [[ratio - found["low"]], [found["high"] - ratio]]
         axes.errorbar([ratio], [row], xerr=reach, fmt="o", color=color, capsize=5, markersize=5)
         axes.plot(starts, [row + 0.24] * len(starts), "|", color="#777777", label="_" if row else "single starts")
-        text = f"{ratio:#.4g} ({report.interval(found)})\n{found['verdict']}"
+        text = f"{ratio:#.4g} ({summary.interval(found)})\n{found['verdict']}"
         axes.text(1.02, row, text, color=color, va="center", transform=axes.get_yaxis_transform())
     labels = (f"{each.title}\n{'higher' if each.higher_is_faster else 'lower'} is faster" for each in METRICS)
     axes.set_yticks(range(len(METRICS)), list(labels))
@@ -59,8 +59,8 @@ def draw(report: report.Json) -> "Figure":
     lines = (
         f"A: {report['a']['kernels']}    B: {report['b']['kernels']}",
         f"{Path(report['model']['name']).name}{weights}, on {report['platform']['name']}",
-        f"Requests: {report.workload(report)}",
+        f"Requests: {summary.workload(report)}",
     )
     axes.text(0, 1.04, "\n".join(lines), va="bottom", transform=axes.transAxes, parse_math=False, linespacing=1.4)
-    axes.set_title(report.conclusion(report), loc="left", fontweight="bold", pad=58)
+    axes.set_title(summary.conclusion(report), loc="left", fontweight="bold", pad=58)
     return figure

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from turnout.config.sampling import SamplingParams
-from turnout.engine.core import Engine
+from turnout.engine.core import EngineCore
 from turnout.outputs.events import NOT_FINITE, TokenEvent
 from turnout.prompts.prompt import Prompt
 
@@ -17,13 +17,15 @@ class Result(NamedTuple):
     replies: list[list[int]]
 
 
-def run_round(engines: Mapping[str, Engine], prompts: Sequence[Prompt], params: SamplingParams) -> dict[str, Result]:
+def run_round(
+    engines: Mapping[str, EngineCore], prompts: Sequence[Prompt], params: SamplingParams
+) -> dict[str, Result]:
     """The engines take turns in the order given."""
     runs = [_Run(side, engine, prompts, params) for side, engine in engines.items()]
     collecting = gc.isenabled()
     gc.disable()  # a collection would charge one side for the garbage of both
     try:
-        while busy := [run for run in runs if run.engine.busy]:
+        while busy := [run for run in runs if run.engine.has_work]:
             for run in busy:
                 run.take_turn()
     finally:
@@ -35,13 +37,13 @@ def run_round(engines: Mapping[str, Engine], prompts: Sequence[Prompt], params: 
 class _Run:
     """One engine's round, on a clock that runs only during its turns."""
 
-    def __init__(self, side: str, engine: Engine, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+    def __init__(self, side: str, engine: EngineCore, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         self.side, self.engine, self._count = side, engine, len(prompts)
         self._seconds = 0.0
         self._steps: list[tuple[float, list[TokenEvent]]] = []
         engine.reset()  # which also forgets the features of images
         for number, prompt in enumerate(prompts):
-            engine.add(str(number), prompt, params)
+            engine.add_request(str(number), prompt, params)
 
     def take_turn(self) -> None:
         """One step. With overlap it is the whole round, or the device would work on during the other's turn."""
@@ -50,7 +52,7 @@ class _Run:
             events = self.engine.step()
             self._seconds = perf_counter() - origin
             self._steps.append((self._seconds, events))
-            if not (self.engine.overlap and self.engine.busy):
+            if not (self.engine.overlap and self.engine.has_work):
                 return
 
     def result(self) -> Result:

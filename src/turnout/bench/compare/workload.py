@@ -9,8 +9,8 @@ from turnout.bench.images import image_tokens, why_no_images
 from turnout.config.engine import EngineConfig
 from turnout.config.media import KINDS
 from turnout.config.sampling import SamplingParams
-from turnout.engine.setup import Blueprint
-from turnout.llm_engine import Pipeline
+from turnout.engine.setup import ModelSetup
+from turnout.llm_engine import LLMEngine
 from turnout.platforms.platform import Platform
 from turnout.prompts.prompt import Prompt
 
@@ -37,10 +37,10 @@ class Workload:
     def params(self) -> SamplingParams:
         return SamplingParams(temperature=0, max_tokens=self.output_len, ignore_eos=True)
 
-    def engine_config(self, blueprint: Blueprint) -> EngineConfig:
+    def engine_config(self, setup: ModelSetup) -> EngineConfig:
         """The KV cache never outgrows max_num_seqs whole contexts, so setting those two leaves room for a rival."""
-        config, most = blueprint.config, blueprint.config.max_model_len or blueprint.model.max_length
-        length = self._image_tokens(blueprint) + self.input_len + self.output_len
+        config, most = setup.config, setup.config.max_model_len or setup.model.max_length
+        length = self._image_tokens(setup) + self.input_len + self.output_len
         if length > most:
             raise ValueError(f"each request has {length} tokens of prompt and reply, but max_model_len is {most}")
         roomy = min(length + config.block_size, most)  # the scheduler wants a spare block for each sequence
@@ -52,11 +52,11 @@ class Workload:
             enable_prefix_caching=False,
         )
 
-    def prompts(self, pipeline: Pipeline, number: int) -> list[Prompt]:
+    def prompts(self, llm_engine: LLMEngine, number: int) -> list[Prompt]:
         """Random tokens, each after an image of noise if there is one. They follow from the seed and the number."""
-        config, model = pipeline.blueprint.config, pipeline.blueprint.model
+        config, model = llm_engine.setup.config, llm_engine.setup.model
         rng = np.random.default_rng([abs(config.seed), number])
-        placeholders = pipeline.blueprint.media.placeholders
+        placeholders = llm_engine.setup.media.placeholders
         tokens, prompts = np.delete(np.arange(model.vocab_size), list(placeholders.values())), []
         for _ in range(self.num_prompts):
             ids, images = rng.choice(tokens, self.input_len).tolist(), []
@@ -65,13 +65,13 @@ class Workload:
                     [placeholders["image"], *ids],
                     [rng.integers(0, 256, (*self.image_size[::-1], 3), np.uint8)],
                 )
-            prompts.append(pipeline.prompts.build({"prompt_token_ids": ids, "multi_modal_data": {"image": images}}))
-            pipeline.admission.check(prompts[-1], self.params)
+            prompts.append(llm_engine.prompts.build({"prompt_token_ids": ids, "multi_modal_data": {"image": images}}))
+            llm_engine.admission.check(prompts[-1], self.params)
         return prompts
 
-    def _image_tokens(self, blueprint: Blueprint) -> int:
+    def _image_tokens(self, setup: ModelSetup) -> int:
         if self.image_size is None:
             return 0
-        if cause := why_no_images(blueprint.media):
-            raise ValueError(f"--image-size is not possible for {blueprint.config.model}: {cause}")
-        return image_tokens(blueprint.media, self.image_size)
+        if cause := why_no_images(setup.media):
+            raise ValueError(f"--image-size is not possible for {setup.config.model}: {cause}")
+        return image_tokens(setup.media, self.image_size)

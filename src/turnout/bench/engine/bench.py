@@ -17,9 +17,9 @@ from turnout.dispatch.report import platform_as_json, value_as_json
 from turnout.dispatch.timing import Ceilings, measure_ceilings, summarise
 from turnout.dispatch.trial.run import Progress
 from turnout.distributed.devices import open_for
-from turnout.distributed.rank_info import find_place
-from turnout.engine.memory import Limits, fit_limits
-from turnout.engine.setup import make_blueprint
+from turnout.distributed.rank_info import find_rank_info
+from turnout.engine.memory import MemoryPlan, plan_memory
+from turnout.engine.setup import make_setup
 from turnout.llm import LLM
 
 REPORT_VERSION = 1
@@ -36,25 +36,25 @@ class EngineBench:
 
     def __init__(self, given: Mapping[str, Any], names: Collection[str], size: str | None) -> None:
         config = EngineConfig.from_arguments(**given)
-        place = find_place(config.tensor_parallel_size)
-        blueprint = make_blueprint(config, place=place)
-        platform = blueprint.plan.platform
+        place = find_rank_info(config.tensor_parallel_size)
+        setup = make_setup(config, place=place)
+        platform = setup.plan.platform
         self._device = open_for(place, platform)
         with self._device.current():
             free = self._device.free_memory()
         self.size = size or ("small" if platform.kind == "cpu" else "standard")
-        self.settings = fit_settings(blueprint, given, self.size, free)
-        self._blueprint = make_blueprint(EngineConfig.from_arguments(**self.settings), platform, place)
-        self._costs, self._asked = DecoderCosts(self._blueprint), bool(names)
-        wanted = names or usual_names(vision=blueprint.model.vision is not None)
+        self.settings = fit_settings(setup, given, self.size, free)
+        self._setup = make_setup(EngineConfig.from_arguments(**self.settings), platform, place)
+        self._costs, self._asked = DecoderCosts(self._setup), bool(names)
+        wanted = names or usual_names(vision=setup.model.vision is not None)
         self._workloads = {name: each for name, each in workloads(self.size).items() if name in wanted}
         self._obstacles: dict[str, str] = {}
-        self._leave_out(fit_limits(self._blueprint, free))
+        self._leave_out(plan_memory(self._setup, free))
 
     def measure_ceilings(self) -> None:
         """While the device is empty."""
         with self._device.current():
-            measure = partial(measure_ceilings, self._device, self._blueprint.survey.dtype)
+            measure = partial(measure_ceilings, self._device, self._setup.dtype)
             self.ceilings, disturbance = Monitor(self._device).watch(measure)
         self._ceilings_disturbed = disturbance.spoils_timing
         calls = [call for name, each in self._workloads.items() if name not in self._obstacles for call in each.calls]
@@ -64,18 +64,18 @@ class EngineBench:
 
     def start(self) -> None:
         self.llm = LLM(**self.settings)
-        self._blueprint = self.llm._pipeline.blueprint
-        self._leave_out(self.llm._pipeline.limits)  # the trial can change them
+        self._setup = self.llm._engine.setup
+        self._leave_out(self.llm._engine.memory)  # the trial can change them
 
     def results(self, progress: Progress) -> Iterator[dict[str, Any]]:
-        caller = Caller(self.llm, SamplingParams, self._blueprint.model)
+        caller = Caller(self.llm, SamplingParams, self._setup.model)
         for number, (name, workload) in enumerate(self._workloads.items(), 1):
             report = partial(progress, f"{workload.title} ({number} of {len(self._workloads)})")
             yield self._result(name, workload, [] if name in self._obstacles else caller.samples(workload, report))
 
     def report(self, start_seconds: float, results: list[dict[str, Any]]) -> dict[str, Any]:
         """Users' programs read this, so keys are only ever added."""
-        config, plan = self._blueprint.config, self._blueprint.plan
+        config, plan = self._setup.config, self._setup.plan
         return {
             "version": REPORT_VERSION,
             "model": {"name": config.model, "random_weights": config.load_format == "dummy"},
@@ -89,7 +89,7 @@ class EngineBench:
             "results": results,
         }
 
-    def _leave_out(self, limits: Limits) -> None:
+    def _leave_out(self, limits: MemoryPlan) -> None:
         """Those that cannot run. It is an error if the user has named one, or if none is left."""
         self._obstacles = {name: why for name, each in self._workloads.items() if (why := obstacle(each, limits))}
         if self._obstacles and (self._asked or len(self._obstacles) == len(self._workloads)):
@@ -111,15 +111,15 @@ class EngineBench:
 
     def _departures(self) -> Iterator[str]:
         """All that keeps the figures from being compared with those of a standard run."""
-        model, limits = self._blueprint.model, self.llm._pipeline.limits
+        model, limits = self._setup.model, self.llm._engine.memory
         if self._ceilings_disturbed:
             yield "other work disturbed the measurement of the device's limits, so the floors are too high"
-        if self._blueprint.plan.disturbed:
+        if self._setup.plan.disturbed:
             yield "other work disturbed the timing of kernels, so priority chose some of them"
         if self.size != "standard":
             yield f"the workloads are {self.size}"
         standard = standard_settings(vision=model.vision is not None)
-        fitted = dict(dtype=value_as_json(self._blueprint.survey.dtype), max_num_seqs=limits.max_seqs)
+        fitted = dict(dtype=value_as_json(self._setup.dtype), max_num_seqs=limits.max_seqs)
         for name, usual in standard.items():
             if (value := (self.settings | fitted).get(name)) is None:
                 yield f"{name} is left to the engine ({limits.summary})"

@@ -7,13 +7,13 @@ from typing import Any
 from turnout.bench.engine.workloads import Workload, standard_settings
 from turnout.bench.images import image_tokens, why_no_images
 from turnout.config.engine import EngineConfig
-from turnout.engine.memory import Limits, fit_limits
-from turnout.engine.setup import Blueprint
+from turnout.engine.memory import MemoryPlan, plan_memory
+from turnout.engine.setup import ModelSetup
 
 
-def fit_settings(blueprint: Blueprint, given: Mapping[str, Any], size: str, free: int) -> dict[str, Any]:
+def fit_settings(setup: ModelSetup, given: Mapping[str, Any], size: str, free: int) -> dict[str, Any]:
     """The arguments of `LLM`: the user's, and then as many of the standard ones as the device has room for."""
-    platform, model = blueprint.plan.platform, blueprint.model
+    platform, model = setup.plan.platform, setup.model
     settings = standard_settings(vision=model.vision is not None)
     settings["max_model_len"] = min(settings["max_model_len"], model.max_length)
     if platform.kind == "cpu" or not platform.bfloat16:
@@ -23,19 +23,19 @@ def fit_settings(blueprint: Blueprint, given: Mapping[str, Any], size: str, free
     if size == "small":
         del settings["max_num_seqs"]
     for name in ("kv_cache_memory_bytes", "max_num_seqs"):  # which the engine then fits to the memory by itself
-        if not _has_room(blueprint, settings | dict(given), free):
+        if not _has_room(setup, settings | dict(given), free):
             settings.pop(name, None)
     return settings | dict(given)
 
 
-def _has_room(blueprint: Blueprint, settings: Mapping[str, Any], free: int) -> bool:
+def _has_room(setup: ModelSetup, settings: Mapping[str, Any], free: int) -> bool:
     try:
-        return not fit_limits(replace(blueprint, config=EngineConfig.from_arguments(**settings)), free).warnings
+        return not plan_memory(replace(setup, config=EngineConfig.from_arguments(**settings)), free).warnings
     except ValueError:
         return False
 
 
-def obstacle(workload: Workload, limits: Limits) -> str | None:
+def obstacle(workload: Workload, limits: MemoryPlan) -> str | None:
     """Why an engine with these limits cannot run the workload, or would give a figure that means something else."""
     length, media = 0, limits.media.allowed
     for call in workload.calls:

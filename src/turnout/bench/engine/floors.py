@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import replace
 
 from turnout.bench.engine.workloads import Call, Step
-from turnout.dispatch.candidates import Need
+from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.op import Cost
 from turnout.dispatch.timing import Ceilings
-from turnout.engine.setup import Blueprint
+from turnout.engine.setup import ModelSetup
 from turnout.models.decoder import Decoder
 from turnout.ops.attention.op import ATTENTION, SAMPLE_CONTEXT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
@@ -16,10 +16,10 @@ from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 class DecoderCosts:
     """Of one rank's share. The towers, sampling and the ranks' sums are left out."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        builder = replace(blueprint.survey, needs=[], slots={}, arrangeable=[])
-        Decoder(builder, blueprint.model)
-        self._uses = Counter(builder.needs)
+    def __init__(self, setup: ModelSetup) -> None:
+        builder = replace(setup.requirements, op_uses=[], params={}, repackable=[])
+        Decoder(builder, setup.model)
+        self._uses = Counter(builder.op_uses)
 
     def of(self, step: Step) -> Cost:
         costs = [(_cost(need, step), uses) for need, uses in self._uses.items()]
@@ -36,7 +36,7 @@ class DecoderCosts:
         return flops / ceilings.flops_per_second + (max(call.replies) - 1) * step_ms / 1e3
 
 
-def _cost(need: Need, step: Step) -> Cost:
+def _cost(need: OpUse, step: Step) -> Cost:
     op, spec = need.op, need.spec
     if op is not ATTENTION:
         rows = step.sequences * (1 if step.decodes or need.per_sequence else step.tokens)

@@ -16,7 +16,7 @@ from turnout.bench.serving.client import Endpoint, send
 from turnout.bench.serving.outcome import Outcome
 from turnout.process import allow_connections
 
-_MOST_BUSY = 0.9
+_MAX_BUSY = 0.9
 logger = logging.getLogger(__name__)
 
 
@@ -48,7 +48,7 @@ def run_load(
         before = time.thread_time()
         run = runner.run(_load(endpoint, bodies, arrivals, max_concurrency, progress))
         busy = (time.thread_time() - before) / run.duration
-    if run.duration > 1 and busy > _MOST_BUSY:
+    if run.duration > 1 and busy > _MAX_BUSY:
         logger.warning("this client was busy for %.0f%% of the run, so the server may be faster", min(busy, 1) * 100)
     return run
 

@@ -25,9 +25,9 @@ from turnout.dispatch.timing import (
 from turnout.dispatch.verdict import Timing
 from turnout.platforms.device import Device
 
-_MOST_CALLS, _ROTATED_BYTES, _FLUSHED_BYTES = 16, 128 << 20, 256 << 20
+_MAX_CALLS, _ROTATED_BYTES, _FLUSHED_BYTES = 16, 128 << 20, 256 << 20
 _ROUND_SECONDS, _SLOW_SECONDS = 0.005, 0.1  # a call slower than the second is timed once
-_FEWEST_ROUNDS, _MOST_ROUNDS, _RACE_SECONDS = 3, 11, 0.25
+_FEWEST_ROUNDS, _MAX_ROUNDS, _RACE_SECONDS = 3, 11, 0.25
 _CLEAR_LEAD = 1.5  # which more rounds would not change
 
 
@@ -73,7 +73,7 @@ class Racer:
                     continue
             else:
                 seconds = undisturbed_seconds(self.device, calls[-1])
-            count = min(calls_within(_ROUND_SECONDS, seconds), _MOST_CALLS)
+            count = min(calls_within(_ROUND_SECONDS, seconds), _MAX_CALLS)
             timers[kernel.provider] = round_timer(self.device, calls, count, kernel.capturable)
             times[kernel.provider] = []
         if timers:
@@ -93,7 +93,7 @@ class Racer:
         self.running(kernel.provider if kernel.layout else None)
         if kernel.layout not in inputs:
             inputs[kernel.layout] = rotating_inputs(
-                kernel.layout, kernel.op, spec, tokens, self.device, _ROTATED_BYTES, _MOST_CALLS
+                kernel.layout, kernel.op, spec, tokens, self.device, _ROTATED_BYTES, _MAX_CALLS
             )
         self.running(kernel.provider)
         function = kernel.bind(spec, self.device)
@@ -107,7 +107,7 @@ class Racer:
     def _take_turns(self, timers: dict[str, Callable[[], float]], times: dict[str, list[float]]) -> None:
         """So that a change of clock speed falls on all. Only a close race that costs little gets more rounds."""
         start = time.perf_counter()
-        for done in range(1, _MOST_ROUNDS + 1):
+        for done in range(1, _MAX_ROUNDS + 1):
             for provider, timer in timers.items():
                 self.running(provider)
                 if self.device.platform.asynchronous:  # this also keeps the device busy while the graph is launched

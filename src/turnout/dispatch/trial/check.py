@@ -14,8 +14,8 @@ from turnout.platforms.device import Device
 from turnout.platforms.torch_calls import tensors
 
 _TIMES_OWN_ERROR = 4  # the reference rounds once; a kernel may round its operands and partial sums too
-_LEAST_ROUNDING = 1e-4  # for float32, whose long sums differ with their order. TF32 is worse, and fails.
-_MOST_PRIMED = 5  # tokens
+_MIN_ROUNDING = 1e-4  # for float32, whose long sums differ with their order. TF32 is worse, and fails.
+_MAX_PRIMED = 5  # tokens
 _VALUES_AT_ONCE = 1 << 24
 
 
@@ -71,7 +71,7 @@ def check(kernel: Kernel, spec: Any, device: Device, expected: Expected, in_grap
     )
     given = copied(before, guards.copy)
     # One function serves every layer, so it must keep nothing from another call.
-    if expected.tokens <= max(_MOST_PRIMED, kernel.tokens.start):
+    if expected.tokens <= max(_MAX_PRIMED, kernel.tokens.start):
         other = copied(sample_in(kernel.layout, kernel.op, spec, expected.tokens, device), guards.copy)
         with guards:
             function(*other)
@@ -132,7 +132,7 @@ def _compare(found: list[torch.Tensor], expected: Expected, own_bound: float | N
             what = "NaN, infinity or an output left unwritten" if tensor.is_floating_point() else "other integers"
             raise Fault(f"returns wrong numbers: {what}")
         # A few values may round luckily in the reference, so its error counts as no less than one rounding's.
-        rounding = max(torch.finfo(tensor.dtype).eps, _LEAST_ROUNDING) if tensor.is_floating_point() else 0
+        rounding = max(torch.finfo(tensor.dtype).eps, _MIN_ROUNDING) if tensor.is_floating_point() else 0
         for error, reference, least in zip(errors, own, (rounding / 2, rounding / 4), strict=True):
             if error > (bound := own_bound or _TIMES_OWN_ERROR * max(reference, least)):
                 raise Fault(f"returns wrong numbers: an error of {error:.2g}, where {bound:.2g} is allowed")

@@ -19,7 +19,7 @@ from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
 
 PATIENCE = 60.0  # seconds for a kernel to load, compile and run, while no compiler is at work outside it
 _OWN_PATIENCE = 600.0  # for the trial's own work: importing PyTorch from a cold network disk takes minutes
-_MOST_EXTENSIONS = 60
+_MAX_EXTENSIONS = 60
 _RETURNED_SHARE = 0.9  # of the time without a core; not all, so that a hang always ends
 # OpenMP's idle threads spin for milliseconds, which makes a CPU's trial much slower while a core is busy.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
@@ -80,7 +80,7 @@ class Child:
         self._allow_for_load(seconds)
         if self._left > 0:
             return None
-        if compiling > self._compiling + 0.1 and self._extensions < _MOST_EXTENSIONS:
+        if compiling > self._compiling + 0.1 and self._extensions < _MAX_EXTENSIONS:
             if not self._extensions and self._running.provider:
                 message = "waiting for a compiler, which can take many minutes, once; --kernels -%s would skip it"
                 logger.warning(message, self._running.provider)
@@ -135,7 +135,7 @@ class Child:
         provider = self._running.provider
         awaited = failures.awaited(self._stack_dump()) if provider else None
         reason = f"hung for {self._patience:.0f} s" + (f", waiting for {awaited}" if awaited else "")
-        return Failed(provider, reason, passing=provider is None or bool(awaited), fatal=True, hung=True)
+        return Failed(provider, reason, transient=provider is None or bool(awaited), fatal=True, hung=True)
 
     def _stack_dump(self) -> str:
         """Has the child print where it is. The main thread comes last, and ends in `runpy`."""
@@ -152,10 +152,10 @@ class Child:
         if self.task and output:
             logger.info("%s.%s %s:\n%s", self.task.op, failed.provider, failed.reason, output[-_LOGGED_CHARACTERS:])
         reason = failures.with_cause(failed.reason, output)
-        transient = failed.passing or failures.shows_transient_fault(output)
+        transient = failed.transient or failures.shows_transient_fault(output)
         if failed.raised and not transient and _oom_kills() > self._oom_kills:
-            return failed._replace(reason=f"{reason}, while the host was out of memory", passing=True)
-        return failed._replace(reason=reason, passing=transient)
+            return failed._replace(reason=f"{reason}, while the host was out of memory", transient=True)
+        return failed._replace(reason=reason, transient=transient)
 
     def _output(self) -> str:
         """Returns what the child and its compilers have printed during the task."""
@@ -166,10 +166,10 @@ class Child:
     def _death(self) -> Failed:
         cause, provider = process.cause_of_death(self._process), self._running.provider
         if cause == "SIGKILL" and _oom_kills() > self._oom_kills:
-            return Failed(provider, "ran the host out of memory", passing=True, fatal=True)
+            return Failed(provider, "ran the host out of memory", transient=True, fatal=True)
         last = self._output()[-300:].rpartition("\n")[2]
         reason = f"crashed the process ({cause}{': ' if last else ''}{last})"
-        return Failed(provider, reason, passing=provider is None or cause in _STOP_SIGNALS, fatal=True, died=cause)
+        return Failed(provider, reason, transient=provider is None or cause in _STOP_SIGNALS, fatal=True, died=cause)
 
 
 def _oom_kills() -> int:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from turnout.platforms.torch_calls import UNFILLED, tensors
 
 _GUARD = 64 << 10  # bytes
-_MOST_HELD = 1 << 30  # of results along the way, which would otherwise be freed
+_MAX_HELD = 1 << 30  # of results along the way, which would otherwise be freed
 CopyStorage = Callable[[torch.Tensor], torch.Tensor]  # from all of a storage, as one row, to its copy
 
 
@@ -82,7 +82,7 @@ class Guards(TorchFunctionMode):
         if name in UNFILLED:
             return copied(result, self._poisoned)
         self._held += result.untyped_storage().nbytes() + 2 * _GUARD
-        return copied(result, self.copy) if self._held <= _MOST_HELD and not result.is_pinned() else result
+        return copied(result, self.copy) if self._held <= _MAX_HELD and not result.is_pinned() else result
 
     def _poisoned(self, row: torch.Tensor) -> torch.Tensor:
         """The mark is a signalling NaN in every float dtype. It differs by buffer, so that copying it shows too."""

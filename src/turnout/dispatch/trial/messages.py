@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from turnout.dispatch.catalog import Catalog
-from turnout.dispatch.disturbance import MOST_LOST, Disturbance
+from turnout.dispatch.disturbance import MAX_LOST_FRACTION, Disturbance
 from turnout.platforms.platform import Platform
 
 
 class Setup(NamedTuple):
     platform: Platform
     load_catalog: Callable[[], Catalog]  # a module's function, which the child imports
-    most_lost: float = MOST_LOST  # a timing that loses more to other work is disturbed
+    most_lost: float = MAX_LOST_FRACTION  # a timing that loses more to other work is disturbed
 
 
 class Task(NamedTuple):
@@ -41,7 +41,7 @@ class Done(NamedTuple):
 class Failed(NamedTuple):
     provider: str | None
     reason: str  # what it did, such as "raised ..."
-    passing: bool = False  # it says nothing about the next start
+    transient: bool = False  # it says nothing about the next start
     fatal: bool = False  # the child is gone, or cannot be trusted with more
     hung: bool = False
     raised: bool = False

@@ -11,7 +11,7 @@ from turnout.platforms.host import host_memory, usable_cores
 from turnout.platforms.platform import Platform
 
 _TICK = 0.5  # seconds
-_MOST_CHILDREN, _DEVICE_BYTES_EACH, _HOST_BYTES_EACH = 12, 6 << 30, 3 << 30
+_MAX_CHILDREN, _DEVICE_BYTES_EACH, _HOST_BYTES_EACH = 12, 6 << 30, 3 << 30
 Wanted = Callable[[Task], Task | None]  # what is left to do of a task, just before it starts
 
 
@@ -19,13 +19,13 @@ class NoChild(Exception):
     """Not one child could start."""
 
 
-def most_children(platform: Platform, free: int) -> int:
+def max_children(platform: Platform, free: int) -> int:
     """Most of a GPU's trial is compiling, which takes one core. A CPU's kernels want every core."""
     if not platform.asynchronous:
         return 1
     device_bytes = _DEVICE_BYTES_EACH + (_HOST_BYTES_EACH if platform.unified_memory else 0)
     by_memory = min(free // device_bytes, host_memory().available // _HOST_BYTES_EACH)
-    return max(min(usable_cores() - 1, by_memory, _MOST_CHILDREN), 1)
+    return max(min(usable_cores() - 1, by_memory, _MAX_CHILDREN), 1)
 
 
 def _subject(task: Task) -> object:
@@ -36,7 +36,7 @@ class Pool:
     def __init__(self, setup: Setup, free: int | None) -> None:
         """If the device's `free` memory is not known, the first child finds out before others start."""
         self.setup = setup
-        self._size = None if free is None else most_children(setup.platform, free)
+        self._size = None if free is None else max_children(setup.platform, free)
         self._children: list[Child] = []
         self._crashers: set[str | None] = set()  # providers that have crashed a child of their own
 
@@ -50,7 +50,7 @@ class Pool:
                 else:
                     yield task, outcome
             for task, failure in doubtful:
-                if not failure.passing and failure.provider in self._crashers:
+                if not failure.transient and failure.provider in self._crashers:
                     yield task, failure
                     continue
                 self.shrink(0 if failure.fatal else 1)
@@ -68,7 +68,7 @@ class Pool:
 
     def _in_doubt(self, failure: Failed, child: Child, together: bool) -> bool:
         """Other children may have taken the memory, another kernel damaged the heap, or someone killed the child."""
-        if failure.passing:
+        if failure.transient:
             return together and self._size != 1
         return bool(failure.died) and (len(child.providers) > 1 or failure.died == "SIGKILL")
 
@@ -121,7 +121,7 @@ class Pool:
 
     def _started(self, outcome: Done | Failed) -> None:
         if isinstance(outcome, Done):
-            self._size = self._size or most_children(self.setup.platform, outcome.values["free"])
+            self._size = self._size or max_children(self.setup.platform, outcome.values["free"])
         elif self._children:  # a device may take only so many processes
             self._size = len(self._children)
         else:

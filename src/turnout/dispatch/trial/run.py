@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from turnout.dispatch import disturbance
-from turnout.dispatch.candidates import MOST_IN_GRAPH, Contest
+from turnout.dispatch.candidates import MAX_GRAPH_TOKENS, Candidates
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.plan import Plan
@@ -23,7 +23,7 @@ from turnout.platforms.platform import Platform
 Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
 _Key = tuple[str, Any]  # a kernel's name, and a spec
 # Timing is given up once more races are disturbed than this, plus a share of those that were not.
-_MOST_DISTURBED = 3
+_MAX_DISTURBED = 3
 _DISTURBED_SHARE = 0.25
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def try_plan(
 ) -> Plan:
     """The plan, decided by verdicts. `free` is the device's free memory, and `retry` ignores what is stored."""
     trial = _Trial(plan, retry)
-    pool = Pool(Setup(plan.platform, load_catalog, disturbance.MOST_LOST), free)
+    pool = Pool(Setup(plan.platform, load_catalog, disturbance.MAX_LOST_FRACTION), free)
     try:
         checks = trial.checks()
         trial.run(pool, checks, "Checking kernels", progress)
@@ -51,7 +51,7 @@ def try_plan(
         trial.save()
     if trial.obstacle:
         logger.warning("the trial could not finish, so some kernels may be used untried: %s", trial.obstacle)
-    interpreted = any(kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.entrants)
+    interpreted = any(kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.eligible)
     if trial.disturbed:
         logger.info("%d races were disturbed: priority decides them until a later start", len(trial.disturbed))
     tried = not trial.obstacle and not interpreted
@@ -78,7 +78,7 @@ class _Trial:
         self._quiet_races = 0
         self._disturbed_races = 0
         for contest in plan.contests:
-            for kernel in contest.entrants:
+            for kernel in contest.eligible:
                 if not kernel.is_interpreted(plan.platform):  # which would take hours at a model's sizes
                     known = Verdict() if retry else self.store.read(kernel, contest.spec)
                     self.kernels[kernel.name, contest.spec] = kernel
@@ -127,19 +127,19 @@ class _Trial:
         """Where the trial's own faults kept it from checking a kernel even once, those that it did check are safer."""
         for key, verdict in self.verdicts.items():
             if not verdict.errors and not verdict.failure:
-                self.verdicts[key] = Verdict(f"could not be checked ({self.obstacle})", passing=True)
+                self.verdicts[key] = Verdict(f"could not be checked ({self.obstacle})", transient=True)
 
     def save(self) -> None:
         for key, verdict in self._unsaved.items():
             self.store.write(self.kernels[key], key[1], verdict)
 
-    def _checks_by_count(self, contest: Contest) -> Iterator[Sequence[Task]]:
+    def _checks_by_count(self, contest: Candidates) -> Iterator[Sequence[Task]]:
         missing = {each: contest.counts_to_check(each) - known.errors.keys() for each, known in self._alive(contest)}
         # Where a graph must hold an op, it may hold the op's other specs too, as it does the attention of prompts.
         captured = any(other.captured for other in self.plan.contests if other.op is contest.op)
         compiling = {each: contest.variant_counts(each) or {min(missing[each], default=0)} for each in missing}
         for tokens in sorted(set().union(*missing.values())):
-            graph = self.plan.platform.graphs and captured and tokens <= MOST_IN_GRAPH
+            graph = self.plan.platform.graphs and captured and tokens <= MAX_GRAPH_TOKENS
             yield [
                 Task(
                     contest.op.name,
@@ -153,8 +153,8 @@ class _Trial:
                 if tokens in missing[each]
             ]
 
-    def _alive(self, contest: Contest) -> list[tuple[Kernel, Verdict]]:
-        known = ((kernel, self.verdicts.get((kernel.name, contest.spec))) for kernel in contest.entrants)
+    def _alive(self, contest: Candidates) -> list[tuple[Kernel, Verdict]]:
+        known = ((kernel, self.verdicts.get((kernel.name, contest.spec))) for kernel in contest.eligible)
         return [(kernel, verdict) for kernel, verdict in known if verdict and not verdict.failure]
 
     def _wanted(self, task: Task) -> Task | None:
@@ -182,7 +182,7 @@ class _Trial:
         if task not in self.disturbed:
             self.disturbed.add(task)
             queue.append(task)
-        if self._disturbed_races > _MOST_DISTURBED + _DISTURBED_SHARE * self._quiet_races:
+        if self._disturbed_races > _MAX_DISTURBED + _DISTURBED_SHARE * self._quiet_races:
             self.disturbed.update(queue)
             queue.clear()
 
@@ -190,10 +190,10 @@ class _Trial:
         """A kernel that hangs is out for every spec that it has yet to be timed on: each would cost another wait."""
         name, _ = own = _key(task, failed.provider)
         others = [key for key, known in self.verdicts.items() if failed.hung and key[0] == name and not known.timings]
-        failure = Verdict(failed.reason, toolchain.cure(failed.reason), failed.passing, task.tokens)
+        failure = Verdict(failed.reason, toolchain.cure(failed.reason), failed.transient, task.tokens)
         for key in (each for each in (own, *others) if not self.verdicts[each].failure):
             self.verdicts[key] = replace(failure, errors=self.verdicts[key].errors, timings=self.verdicts[key].timings)
-            if not failed.passing:
+            if not failed.transient:
                 self._unsaved[key] = self.verdicts[key]
 
 

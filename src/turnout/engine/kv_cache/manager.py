@@ -5,16 +5,16 @@ import operator
 from array import array
 
 from turnout.engine.kv_cache.block_pool import NULL_BLOCK, BlockPool
-from turnout.engine.kv_cache.spec import CacheLayout
+from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.sequence import BlockTable, Sequence
 
 
-class BlockTables:
+class KVCacheManager:
     """A block counts as written once its step is scheduled, because the device runs steps in order, and within a
     step each layer writes all its keys before it reads any. So `n` completions share their prompt from the start.
     """
 
-    def __init__(self, layout: CacheLayout, blocks: int, prefix_caching: bool) -> None:
+    def __init__(self, layout: KVCacheSpec, blocks: int, prefix_caching: bool) -> None:
         self.layout, self.pool, self.prefix_caching = layout, BlockPool(blocks), prefix_caching
 
     def admit(self, seq: Sequence, spare: int) -> bool:
@@ -103,8 +103,8 @@ class BlockTables:
             parent = hashes[-1] if hashes else _root_hash(seq)
             digest = hashlib.sha256(parent)
             digest.update(array("i", seq.tokens[start : start + size]))
-            if seq.prompt.spans:
-                for piece, *place in seq.prompt.spans_within(start, start + size):
+            if seq.prompt.placeholders:
+                for piece, *place in seq.prompt.placeholders_within(start, start + size):
                     digest.update(piece.digest + array("i", place).tobytes())
                 # The same frames at another rate differ only in this. Text before any media hashes as plain text does.
                 if (shifts := seq.prompt.position_shifts(start, start + size)).any():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class CacheLayout:
+class KVCacheSpec:
     """Layers of one type form groups of equal size, so that any block can serve any group.
 
     A sequence has a block table for each group. That lets sliding-window layers give old blocks back.
@@ -19,7 +19,7 @@ class CacheLayout:
     places: tuple[tuple[int, int], ...]  # each layer's group, and its place in that group
 
     @classmethod
-    def for_layers(cls, windows: tuple[int | None, ...], block_size: int, max_step_tokens: int) -> "CacheLayout":
+    def for_layers(cls, windows: tuple[int | None, ...], block_size: int, max_step_tokens: int) -> "KVCacheSpec":
         size = math.gcd(*Counter(windows).values())
         order = sorted(range(len(windows)), key=lambda layer: windows[layer] or 0)
         places = tuple(divmod(order.index(layer), size) for layer in range(len(windows)))

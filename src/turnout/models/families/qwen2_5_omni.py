@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from turnout.config.family import AudioDesign, BlockDesign, Family, ProcessorDesign
+from turnout.config.family import AudioSpec, BlockSpec, Family, ProcessorSpec
 from turnout.config.schema import DECODER, PRETRAINED, QWEN_WINDOW_DEFAULTS, Schema
 from turnout.models.families.qwen2_5_vl import BLOCK, VIDEO, VISION, VISION_CONFIG
 
@@ -90,7 +90,7 @@ VIDEO_OVERRIDES = dict(
     max_pixels=None,
 )
 
-AUDIO_BLOCK = BlockDesign(
+AUDIO_BLOCK = BlockSpec(
     norms=("self_attn_layer_norm", "final_layer_norm"),
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     unbiased=("self_attn.k_proj",),
@@ -141,10 +141,10 @@ FAMILY = Family(
         block=replace(BLOCK, qkv=("attn.q", "attn.k", "attn.v")),
     ),
     video=replace(VIDEO, processor=replace(VIDEO.processor, overrides=VIDEO_OVERRIDES)),
-    audio=AudioDesign(
+    audio=AudioSpec(
         prefix="thinker.audio_tower",
         schema=AUDIO_CONFIG,
-        processor=ProcessorDesign(schema=FEATURE_EXTRACTOR, published=dict(chunk_length=300)),
+        processor=ProcessorSpec(schema=FEATURE_EXTRACTOR, published=dict(chunk_length=300)),
         block=AUDIO_BLOCK,
     ),
 )

@@ -1,6 +1,6 @@
 """Qwen2.5-VL."""
 
-from turnout.config.family import BlockDesign, Family, ProcessorDesign, VideoDesign, VisionDesign
+from turnout.config.family import BlockSpec, Family, ProcessorSpec, VideoSpec, VisionSpec
 from turnout.config.schema import DECODER, PIXEL_PROCESSOR, PRETRAINED, QWEN_WINDOW_DEFAULTS, VISION_TOWER
 
 COMPOSITE_CONFIG = PRETRAINED.extend(
@@ -83,7 +83,7 @@ VIDEO_PROCESSOR = FRAME_PROCESSOR.extend(
     restricted=dict(video_processor_type=("Qwen2VLVideoProcessor", None)),
 )
 
-BLOCK = BlockDesign(
+BLOCK = BlockSpec(
     norms=("norm1", "norm2"),
     qkv=("attn.qkv",),
     output="attn.proj",
@@ -91,16 +91,16 @@ BLOCK = BlockDesign(
     down="mlp.down_proj",
     centered=False,
 )
-VISION = VisionDesign(
+VISION = VisionSpec(
     prefix="visual",
     schema=VISION_CONFIG.extend(defaults=dict(tokens_per_second=4)),
-    processor=ProcessorDesign(schema=IMAGE_PROCESSOR, published=PUBLISHED_PIXELS),
+    processor=ProcessorSpec(schema=IMAGE_PROCESSOR, published=PUBLISHED_PIXELS),
     block=BLOCK,
     merger=("ln_q", "mlp.0", "mlp.2"),
     windows=True,
 )
-VIDEO = VideoDesign(
-    processor=ProcessorDesign(schema=VIDEO_PROCESSOR, published=PUBLISHED_PIXELS),
+VIDEO = VideoSpec(
+    processor=ProcessorSpec(schema=VIDEO_PROCESSOR, published=PUBLISHED_PIXELS),
     pixels=(128 * 28**2, 768 * 28**2),
 )
 TOKEN_SPELLINGS = dict(

@@ -1,6 +1,6 @@
 """Qwen3-VL's dense models."""
 
-from turnout.config.family import BlockDesign, Family, ProcessorDesign, VideoDesign, VisionDesign
+from turnout.config.family import BlockSpec, Family, ProcessorSpec, VideoSpec, VisionSpec
 from turnout.config.schema import CACHE_WINDOW_EXTRAS, DECODER, VISION_TOWER
 from turnout.models.families.qwen2 import SIZES
 from turnout.models.families.qwen2_5_vl import COMPOSITE_CONFIG, FRAME_PROCESSOR, IMAGE_PROCESSOR, TOKEN_SPELLINGS
@@ -35,7 +35,7 @@ VIDEO_PROCESSOR = FRAME_PROCESSOR.extend(
     restricted=dict(video_processor_type=("Qwen3VLVideoProcessor", None)),
 )
 
-BLOCK = BlockDesign(
+BLOCK = BlockSpec(
     norms=("norm1", "norm2"), qkv=("attn.qkv",), output="attn.proj", up=("mlp.linear_fc1",), down="mlp.linear_fc2"
 )
 FAMILY = Family(
@@ -49,17 +49,17 @@ FAMILY = Family(
     prefix="model.language_model",
     qk_norm=True,
     interleaved=True,
-    vision=VisionDesign(
+    vision=VisionSpec(
         prefix="model.visual",
         schema=VISION_CONFIG,
-        processor=ProcessorDesign(schema=IMAGE_PROCESSOR, published=PUBLISHED_IMAGE),
+        processor=ProcessorSpec(schema=IMAGE_PROCESSOR, published=PUBLISHED_IMAGE),
         block=BLOCK,
         merger=("norm", "linear_fc1", "linear_fc2"),
         patch_bias=True,
         learned_positions=True,
     ),
-    video=VideoDesign(
-        processor=ProcessorDesign(schema=VIDEO_PROCESSOR, published=PUBLISHED_VIDEO),
+    video=VideoSpec(
+        processor=ProcessorSpec(schema=VIDEO_PROCESSOR, published=PUBLISHED_VIDEO),
         pixels=(4096, 24576 * 32**2),
         total_pixels=True,
         timestamps=True,

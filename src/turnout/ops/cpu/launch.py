@@ -13,7 +13,7 @@ from turnout.ops.cpu.program import Program
 from turnout.ops.launch import ceil_div
 from turnout.platforms.cpu_graph import recording
 
-MOST_LANES = 16  # in a vector, on any processor
+MAX_LANES = 16  # in a vector, on any processor
 _TASK_VALUES = 4096  # fewer are done before another thread could fetch them
 
 
@@ -64,4 +64,4 @@ def by_rows(rows: int, width: int) -> tuple[int, int]:
 
 
 def padded(values: int) -> int:
-    return ceil_div(values, MOST_LANES) * MOST_LANES
+    return ceil_div(values, MAX_LANES) * MAX_LANES

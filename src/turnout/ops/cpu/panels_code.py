@@ -16,7 +16,7 @@ from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma, spread, transposed
 
 _VECTORS, _TOKENS = 3, LANES // 2  # their sums, the weights and one activation fit the 16 or 32 registers
 PANEL = _VECTORS * LANES  # rows
-LEAST_TOKENS, _MOST_BLOCKS = 48, 6  # measured on Zen 3 and Skylake; so many blocks are about the size of L1
+MIN_TOKENS, _MAX_BLOCKS = 48, 6  # measured on Zen 3 and Skylake; so many blocks are about the size of L1
 
 
 def _transposer(form: Format) -> Any:
@@ -68,7 +68,7 @@ def panel_multiplier(form: Format) -> Any:
     ) -> None:
         """A panel's rows times every token. Meanwhile the next panel's are fetched, at an even pace."""
         blocks, row_bytes = job.inputs // BLOCK, job.inputs * block_bytes // BLOCK
-        cuts, passes = (blocks + _MOST_BLOCKS - 1) // _MOST_BLOCKS, (tokens + _TOKENS - 1) // _TOKENS
+        cuts, passes = (blocks + _MAX_BLOCKS - 1) // _MAX_BLOCKS, (tokens + _TOKENS - 1) // _TOKENS
         ahead, pace = job.weight + (row + PANEL) * row_bytes, (PANEL * block_bytes + passes - 1) // passes
         for cut in range(cuts):
             start = blocks * cut // cuts

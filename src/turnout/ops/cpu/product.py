@@ -15,8 +15,8 @@ TILE = 12  # a multiple of the rows and of the tokens in a tile, on every proces
 # These were measured on Ice Lake, whose cores each have 48 KiB of L1 and 1.25 MiB of L2 cache.
 DEPTH = 1024  # the most inputs in a widened tile, which stays in L1
 _GROUP_VALUES = 3 << 16  # the most activations in a group, which stay in L2
-_MOST_SLOTS, _MOST_ROWS = 22 * TILE, 32 * TILE  # in a task
-LEAST_ROOM = 8  # slots whose float32 activations have room; a square of AMX takes as much
+_MAX_SLOTS, _MAX_ROWS = 22 * TILE, 32 * TILE  # in a task
+MIN_ROOM = 8  # slots whose float32 activations have room; a square of AMX takes as much
 _ROW_STEP = 48  # whole tiles, whole panels, and whole vectors of results
 
 
@@ -56,7 +56,7 @@ def _schedule(
     slots: tuple[int, ...], outputs: int, inputs: int, parts: int, threads: int
 ) -> tuple[Schedule, int, int, object]:
     """Also returns the number of tasks, a thread's scratch bytes, and the array that the schedule points to."""
-    limit = min(max(_GROUP_VALUES // inputs // TILE, 2) * TILE, _MOST_SLOTS)
+    limit = min(max(_GROUP_VALUES // inputs // TILE, 2) * TILE, _MAX_SLOTS)
     groups, first = [], 0
     for expert, count in enumerate(slots):
         if count:
@@ -65,8 +65,8 @@ def _schedule(
             first += count
     table, most = np.array(groups, np.int64), max((size for _, _, size in groups), default=0)
     # Many tasks for each thread, so that they all end together.
-    rows = min(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP) * _ROW_STEP, _MOST_ROWS) or _ROW_STEP
+    rows = min(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP) * _ROW_STEP, _MAX_ROWS) or _ROW_STEP
     pitch = inputs // BLOCK * BLOCK * 4 + LINE  # an odd number of lines, so that rows fall in different cache sets
     # That copy, a widened tile, and a task's sums.
-    scratch = LINE + max(most, LEAST_ROOM) * pitch + 4 * TILE * DEPTH + most * 4 * parts * rows
+    scratch = LINE + max(most, MIN_ROOM) * pitch + 4 * TILE * DEPTH + most * 4 * parts * rows
     return Schedule(table.ctypes.data, most, rows, pitch), len(groups) * ceil_div(outputs, rows), scratch, table

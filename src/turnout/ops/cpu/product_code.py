@@ -4,8 +4,8 @@ from typing import Any
 
 from turnout.ops.cpu.amx_code import arrange_squares, square_multiplier
 from turnout.ops.cpu.language_code import entry, floats, inlined, int64s, reader
-from turnout.ops.cpu.panels_code import LEAST_TOKENS, PANEL, panel_multiplier
-from turnout.ops.cpu.product import BLOCK, DEPTH, LEAST_ROOM, TILE, Job, Schedule
+from turnout.ops.cpu.panels_code import MIN_TOKENS, PANEL, panel_multiplier
+from turnout.ops.cpu.product import BLOCK, DEPTH, MIN_ROOM, TILE, Job, Schedule
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.strips_code import STRIP, make_strip, strip_multiplier
@@ -14,9 +14,9 @@ from turnout.ops.cpu.vectors_code import LANES, get, put, spread
 
 _job, _schedule, _JOB_BYTES = reader(Job), reader(Schedule), 8 * len(Job._fields)
 # These were measured on Zen 4, with AVX-512 and with AVX2 alone.
-_MOST_STREAMED, _LEAD = 8, 1536  # tokens; and the bytes by which a stream is fetched ahead
-_MOST_PACKED = 16  # tokens for which 16-bit weights are widened again and again, rather than stored widened
-_LEAST_FOR_AMX = 5  # tokens, measured on Sapphire Rapids
+_MAX_STREAMED, _LEAD = 8, 1536  # tokens; and the bytes by which a stream is fetched ahead
+_MAX_PACKED = 16  # tokens for which 16-bit weights are widened again and again, rather than stored widened
+_MIN_FOR_AMX = 5  # tokens, measured on Sapphire Rapids
 
 
 def make_worker(form: Format, dtype: str, finish: Any) -> Any:
@@ -35,11 +35,11 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
     def worker(message: int, task: int, scratch: int) -> None:
         job, schedule, x = _job(message), _schedule(message + _JOB_BYTES), scratch + LINE
         pieces, step = (job.outputs + schedule.rows - 1) // schedule.rows, 4 * schedule.rows
-        wide, pitch = x + max(schedule.most_slots, LEAST_ROOM) * schedule.pitch, job.parts * step
+        wide, pitch = x + max(schedule.most_slots, MIN_ROOM) * schedule.pitch, job.parts * step
         sums, members = wide + 4 * TILE * DEPTH, int64s(schedule.groups + 24 * (task // pieces))
         origin, slot, tokens = members[0] * job.outputs, members[1], members[2]
-        in_strips = tokens // STRIP * STRIP if with_strips and tokens < LEAST_TOKENS else 0
-        in_squares = amx and schedule.most_slots >= _LEAST_FOR_AMX
+        in_strips = tokens // STRIP * STRIP if with_strips and tokens < MIN_TOKENS else 0
+        in_squares = amx and schedule.most_slots >= _MIN_FOR_AMX
         if task // pieces != int64s(scratch)[0]:
             int64s(scratch)[0] = task // pieces
             if amx and in_squares:
@@ -50,7 +50,7 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
             for token in range(0, in_strips, STRIP):
                 make_strip(x + token * schedule.pitch, schedule.pitch, job.inputs // BLOCK)
         # Memory is read fastest as several long streams, so with few tokens the rows of a tile are far apart.
-        streams = ROWS if streamed and schedule.most_slots <= _MOST_STREAMED and not in_squares else 1
+        streams = ROWS if streamed and schedule.most_slots <= _MAX_STREAMED and not in_squares else 1
         length = schedule.rows // streams
         first, apart = task % pieces * length, pieces * length if streams > 1 else 1
         for at in range(sums, sums + tokens * pitch, 4 * LANES):
@@ -60,7 +60,7 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
             if amx and in_squares:
                 multiply_squares(job, top + first, stop - first, tokens, x, wide, out, pitch)
                 continue
-            if widened and tokens >= LEAST_TOKENS:
+            if widened and tokens >= MIN_TOKENS:
                 for row in range(first, stop, PANEL):
                     last, at = job.outputs - 1 - row, out + 4 * (row - first)
                     multiply_panel(job, top + row, last, tokens, x, schedule.pitch, wide, at, pitch)
@@ -105,7 +105,7 @@ def _multiplier(form: Format) -> Any:
         ahead, pace, gap = weight + ROWS * stride, (ROWS * block_bytes + passes - 1) // passes, LINE
         if apart > 1:
             ahead, pace, gap = weight + (_LEAD if passes == 1 else row_bytes), (LINE + passes - 1) // passes, stride
-        if paired or (block_bytes == LINE and tokens <= _MOST_PACKED):
+        if paired or (block_bytes == LINE and tokens <= _MAX_PACKED):
             for token in range(0, whole, TOKENS):
                 values, sums = x + token * x_pitch, out + token * pitch
                 full(weight, scales, stride, last, blocks, values, x_pitch, sums, pitch, ahead, pace, gap)

@@ -13,7 +13,7 @@ from turnout.ops.cpu.threads import run_on_threads, team
 from turnout.ops.launch import ceil_div
 
 LINE = 64  # bytes in a cache line
-_MOST_SHARES = 8  # a thread with no task left looks at each
+_MAX_SHARES = 8  # a thread with no task left looks at each
 
 
 class Header(NamedTuple):
@@ -69,7 +69,7 @@ class Program:
 
     def __call__(self) -> None:
         threads = team.size() if self._most_tasks > 1 else 1
-        count, shares = len(self._kept), min(threads, _MOST_SHARES)
+        count, shares = len(self._kept), min(threads, _MAX_SHARES)
         counters, scratch = _HEADER.size + len(self._launches) + LINE, _scratch.reserve(threads * self._scratch_bytes)
         header = _HEADER.pack(0, 0, time.CLOCK_MONOTONIC, count, counters, shares, scratch, self._scratch_bytes)
         memory = bytearray().join((header, self._launches, bytes(LINE * (1 + count * (1 + shares)))))

@@ -17,7 +17,7 @@ import torch
 from turnout.dispatch.disturbance import monitoring
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_BEARABLE, _MOST_LOST = 0.15, 0.015  # a share of the time, and the seconds that may be lost beyond it
+_BEARABLE, _MAX_LOST = 0.15, 0.015  # a share of the time, and the seconds that may be lost beyond it
 _BENCHED_SECONDS = 0.5
 
 
@@ -42,9 +42,9 @@ class Team:
     def waited(self, seconds: float) -> None:
         """For so long, after a call's work was done."""
         now = time.monotonic()
-        self._lost = max(self._lost - _BEARABLE * (now - self._counted), 0) + min(seconds, _MOST_LOST / 3)
+        self._lost = max(self._lost - _BEARABLE * (now - self._counted), 0) + min(seconds, _MAX_LOST / 3)
         self._counted = now
-        if self._lost > _MOST_LOST:
+        if self._lost > _MAX_LOST:
             self._benched, self._lost, self._changed = min(self._benched + 1, torch.get_num_threads() - 1), 0.0, now
 
 

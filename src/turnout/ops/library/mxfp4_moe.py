@@ -86,7 +86,7 @@ class Mxfp4Moe(Layer):
         """Put the weights in the best layout that can hold them. With no layout to choose, nothing is planned yet."""
         weights = self._weights()
         request = _request(self._settings, weights[0].device)
-        if not _has_values(weights[0]) or not any(kernel.layout for kernel in contest_for(request).entrants):
+        if not _has_values(weights[0]) or not any(kernel.layout for kernel in contest_for(request).eligible):
             return
         plan, device = plan_for(request)
         while layout := plan.layout(MXFP4_MOE, request.spec):

@@ -11,7 +11,7 @@ import torch
 
 from turnout.config.vllm_switches import read_switches
 from turnout.dispatch import advice
-from turnout.dispatch.candidates import Contest, Largest, Need, make_contests
+from turnout.dispatch.candidates import Candidates, MaxBatch, OpUse, find_candidates
 from turnout.dispatch.once import warn_once
 from turnout.dispatch.op import Op
 from turnout.dispatch.overrides import read_overrides
@@ -22,8 +22,8 @@ from turnout.platforms.backends import detect, open_device
 from turnout.platforms.device import Device
 
 T = TypeVar("T")
-_MOST_TOKENS, _MOST_ON_CPU, _LEAST_TOKENS = 8192, 1024, 256  # for the largest call that is tried
-_MOST_BYTES = 512 << 20  # of that call's activations; the trial holds several copies in float32
+_MAX_TOKENS, _MAX_ON_CPU, _MIN_TOKENS = 8192, 1024, 256  # for the largest call that is tried
+_MAX_BYTES = 512 << 20  # of that call's activations; the trial holds several copies in float32
 _PLANNING = threading.Lock()  # trials that ran together would spoil one another's times
 
 
@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 
 @functools.cache
-def contest_for(request: Request) -> Contest:
+def contest_for(request: Request) -> Candidates:
     op, spec, catalog = request.op, request.spec, installed_catalog()
     if request.device.type == "meta":
         raise ValueError("kernels are chosen for a real device, and these tensors are on meta")
@@ -44,12 +44,12 @@ def contest_for(request: Request) -> Contest:
     platform = replace(detect(str(request.device), catalog.libraries), dependent_launch=False)
     if platform.backend == "cpu":  # the layers run between the program's own ops, on its threads
         platform = replace(platform, processors=torch.get_num_threads())
-    most = _MOST_ON_CPU if platform.kind == "cpu" else _MOST_TOKENS
-    while most > _LEAST_TOKENS and op.cost(spec, 2 * most).bytes - op.cost(spec, most).bytes > _MOST_BYTES:
+    most = _MAX_ON_CPU if platform.kind == "cpu" else _MAX_TOKENS
+    while most > _MIN_TOKENS and op.cost(spec, 2 * most).bytes - op.cost(spec, most).bytes > _MAX_BYTES:
         most //= 2
     overrides = read_overrides(request.kernels, catalog, read_switches())
-    (contest,) = make_contests(
-        [Need(op, spec, "turnout.ops", captured=True)], platform, catalog, overrides, Largest(most)
+    (contest,) = find_candidates(
+        [OpUse(op, spec, "turnout.ops", captured=True)], platform, catalog, overrides, MaxBatch(most)
     )
     return contest
 

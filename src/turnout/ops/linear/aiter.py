@@ -17,8 +17,8 @@ _MODULES = ("aiter.ops.triton.gemm.basic.gemm_a16w16", "aiter.ops.triton.gemm_a1
 _BOUNDS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _TILE_ROWS = (16, 32, 64, 128, 256, 512)
 # Before 0.1.12: the fewest rows that a tile has in any of its settings, up to each count.
-_LEAST_TILE_ROWS = {512: 16, 4096: 32, 8192: 128}
-_MOST_AT_ONCE = max(_LEAST_TILE_ROWS)
+_MIN_TILE_ROWS = {512: 16, 4096: 32, 8192: 128}
+_MAX_AT_ONCE = max(_MIN_TILE_ROWS)
 
 
 def _find_gemm() -> Function:
@@ -58,7 +58,7 @@ def variants(spec: LinearSpec, platform: Platform) -> list[int]:
     if _compiles_for_each_grid(platform):
         counts.update(range(1, 17))
         start = 0
-        for stop, rows in _LEAST_TILE_ROWS.items():
+        for stop, rows in _MIN_TILE_ROWS.items():
             for filled in range(start, stop, rows):
                 counts.update((filled + 1, filled + 16))
             start = stop
@@ -77,8 +77,8 @@ def build(spec: LinearSpec, device: Device) -> Function:
         # By keyword, because `bias` was put in before `dtype`. Without `dtype`, float16 would come back as bfloat16.
         extra = dict(bias=bias) if takes_bias else {}
         out: torch.Tensor
-        if splits and len(x) > _MOST_AT_ONCE:  # or each new size of image would compile again
-            pieces = x.split(_MOST_AT_ONCE)
+        if splits and len(x) > _MAX_AT_ONCE:  # or each new size of image would compile again
+            pieces = x.split(_MAX_AT_ONCE)
             out = torch.cat([gemm(x=piece, w=weight, dtype=spec.dtype, **extra) for piece in pieces])
         else:
             out = gemm(x=x, w=weight, dtype=spec.dtype, **extra)

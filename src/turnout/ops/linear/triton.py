@@ -11,7 +11,7 @@ from turnout.ops.linear.op import ACTIVATIONS, LINEAR, LinearSpec, check_argumen
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
-MOST_TOKENS = 64
+MAX_TOKENS = 64
 _FEW_OUTPUTS = 128  # as in a router
 
 
@@ -64,7 +64,7 @@ def fastest(spec: LinearSpec, platform: Platform) -> range:
     if platform.arch != "sm_90" or spec.dtype == torch.float32:
         return range(0)
     if spec.outputs <= _FEW_OUTPUTS:
-        most = min(4096 // spec.outputs, MOST_TOKENS) if spec.inputs <= 4096 else 1
+        most = min(4096 // spec.outputs, MAX_TOKENS) if spec.inputs <= 4096 else 1
     elif spec.inputs < 1024 and spec.outputs > 8192:
         most = 1
     elif _tall(spec):
@@ -94,13 +94,13 @@ def _launcher(spec: LinearSpec, tiles: Tiles, platform: Platform) -> Function:
 
 def build(spec: LinearSpec, device: Device) -> Function:
     platform = device.platform
-    runs = [_launcher(spec, choose_tiles(spec, platform, tokens), platform) for tokens in range(MOST_TOKENS + 1)]
+    runs = [_launcher(spec, choose_tiles(spec, platform, tokens), platform) for tokens in range(MAX_TOKENS + 1)]
 
     def linear(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
-        out: torch.Tensor = runs[min(x.shape[0], MOST_TOKENS)](x, weight, bias, residual)
+        out: torch.Tensor = runs[min(x.shape[0], MAX_TOKENS)](x, weight, bias, residual)
         return out
 
     return linear
@@ -109,7 +109,7 @@ def build(spec: LinearSpec, device: Device) -> Function:
 KERNEL = triton_kernel(
     op=LINEAR,
     build=build,
-    tokens=range(1, MOST_TOKENS + 1),
+    tokens=range(1, MAX_TOKENS + 1),
     fastest=fastest,
     variants=lambda spec, platform: (1, 8, 16, 32, 64),
     handles=dict(

@@ -12,7 +12,7 @@ from turnout.ops.mxfp4_moe.format import Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec, check_arguments, route
 from turnout.platforms.device import Device
 
-_MOST_TOKENS = 1024  # at one time: gpt-oss's slots then take 94 MB
+_MAX_TOKENS = 1024  # at one time: gpt-oss's slots then take 94 MB
 
 
 def build(spec: MoeSpec, device: Device) -> Function:
@@ -38,9 +38,9 @@ def build(spec: MoeSpec, device: Device) -> Function:
 
     def moe(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
         check_arguments(spec, x, logits, gate_up, down)
-        if x.shape[0] <= _MOST_TOKENS:
+        if x.shape[0] <= _MAX_TOKENS:
             return some(x, logits, gate_up, down)
-        pieces = zip(x.split(_MOST_TOKENS), logits.split(_MOST_TOKENS), strict=True)
+        pieces = zip(x.split(_MAX_TOKENS), logits.split(_MAX_TOKENS), strict=True)
         return torch.cat([some(*piece, gate_up, down) for piece in pieces])
 
     return moe

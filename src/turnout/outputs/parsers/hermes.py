@@ -11,14 +11,14 @@ import tokenizers
 
 from turnout.outputs.delta import Delta
 from turnout.outputs.detokenizer import Detokenizer
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers.held_calls import HeldCalls
 from turnout.outputs.parsers.json_call import JsonCall
 from turnout.outputs.vocabulary import Vocabulary
 
 AFTER_THINK = "\n\n"
 TURN_START = "<|im_start|>"
-_MOST_HELD = 3  # newlines: more than the format puts before a tag. A longer run must not stall a stream.
+_MAX_HELD = 3  # newlines: more than the format puts before a tag. A longer run must not stall a stream.
 _ENDING = 8  # tokens: enough for an empty think block
 
 
@@ -84,7 +84,7 @@ class QwenParser:
     """
 
     def __init__(
-        self, qwen: Qwen, vocabulary: Vocabulary, place: Place, reading: Reading, skip_special_tokens: bool
+        self, qwen: Qwen, vocabulary: Vocabulary, place: Place, reading: ParseOptions, skip_special_tokens: bool
     ) -> None:
         self._vocabulary, self._skip_special_tokens = vocabulary, skip_special_tokens
         self._names = frozenset(tool.name for tool in reading.tools)
@@ -209,9 +209,9 @@ class QwenParser:
             self._write(self._held + shown, delta)
             self._held = ""
         self._held += text[len(shown) :]
-        if len(self._held) > _MOST_HELD:
-            self._write(self._held[:-_MOST_HELD], delta)
-            self._held = self._held[-_MOST_HELD:]
+        if len(self._held) > _MAX_HELD:
+            self._write(self._held[:-_MAX_HELD], delta)
+            self._held = self._held[-_MAX_HELD:]
 
     def _write(self, text: str, delta: Delta) -> None:
         if self._part == "reasoning":

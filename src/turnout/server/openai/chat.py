@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from turnout.config.structured import read_schema
-from turnout.outputs.parse_options import Reading, Tool
+from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.outputs.readers import reads_tool_calls
 from turnout.prompts.token_truncation import AddedTokens
 from turnout.server import ipc
@@ -16,11 +16,11 @@ from turnout.server.openai import protocol
 from turnout.server.openai.conversation import Downloads, chat_prompt
 from turnout.server.openai.logprobs import LogprobWriter, prompt_logprobs
 from turnout.server.openai.protocol import Json
-from turnout.server.response import Shape
-from turnout.server.served_model import Model
+from turnout.server.response import Renderer
+from turnout.server.served_model import ServedModel
 
 
-def chat_job(model: Model, request: protocol.ChatRequest, downloads: Downloads) -> ipc.Job:
+def chat_job(model: ServedModel, request: protocol.ChatRequest, downloads: Downloads) -> ipc.EngineRequest:
     if request.top_logprobs and not request.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs: true", "top_logprobs")
     if request.top_logprobs > (most := model.admission.max_logprobs):
@@ -42,7 +42,7 @@ def chat_job(model: Model, request: protocol.ChatRequest, downloads: Downloads) 
     return model.job(prompt, params, reading, usual=None)
 
 
-def _reading(model: Model, request: protocol.ChatRequest) -> Reading:
+def _reading(model: ServedModel, request: protocol.ChatRequest) -> ParseOptions:
     tools: dict[str, Tool] = {}
     for index, function in enumerate(tool.function for tool in request.tools):
         if function.name in tools:
@@ -57,21 +57,21 @@ def _reading(model: Model, request: protocol.ChatRequest) -> Reading:
             raise ApiError(
                 400, f"tool_choice names {choice.function.name[:128]!r}, which is not in tools", "tool_choice"
             )
-        return Reading("chat", (tools[choice.function.name],), must_call=True, parallel_calls=False)
+        return ParseOptions("chat", (tools[choice.function.name],), must_call=True, parallel_calls=False)
     if choice.type == "required" and not tools:
         raise ApiError(400, "tool_choice is required, but there are no tools", "tool_choice")
     if choice.type == "none" or not tools:
-        return Reading("chat", forbid_calls=bool(tools))
+        return ParseOptions("chat", forbid_calls=bool(tools))
     if choice.type == "auto":
         cure = "; tool_choice can still be required, or name a function"
         if not model.template(request).reads("tools"):
             raise ApiError(400, f"this model's chat template does not show tools to it{cure}", "tools")
         if not reads_tool_calls(model.tokenizer.backend):
             raise ApiError(400, f"Turnout cannot read this model's own way of calling tools{cure}", "tools")
-    return Reading("chat", tuple(tools.values()), choice.type == "required", request.parallel_tool_calls)
+    return ParseOptions("chat", tuple(tools.values()), choice.type == "required", request.parallel_tool_calls)
 
 
-class ChatShape(Shape):
+class ChatShape(Renderer):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     request: protocol.ChatRequest
 

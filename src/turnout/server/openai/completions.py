@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnout.errors import InputError
-from turnout.outputs.parse_options import Reading
+from turnout.outputs.parse_options import ParseOptions
 from turnout.prompts.token_truncation import AddedTokens
 from turnout.server import ipc
 from turnout.server.errors import ApiError
@@ -12,8 +12,8 @@ from turnout.server.generation import Choice, Piece
 from turnout.server.openai import protocol
 from turnout.server.openai.logprobs import LogprobWriter, prompt_logprobs
 from turnout.server.openai.protocol import Json
-from turnout.server.response import Shape
-from turnout.server.served_model import Model
+from turnout.server.response import Renderer
+from turnout.server.served_model import ServedModel
 from turnout.server.settings import MAX_ALLOWED_TOKENS
 
 USUAL_MAX_TOKENS = 16
@@ -25,7 +25,7 @@ def prompts_of(request: protocol.CompletionRequest) -> list[Any]:
     return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
 
 
-def completion_jobs(model: Model, request: protocol.CompletionRequest) -> list[ipc.Job]:
+def completion_jobs(model: ServedModel, request: protocol.CompletionRequest) -> list[ipc.EngineRequest]:
     jobs, prompts, scored = [], prompts_of(request), request.prompt_logprobs
     if len(prompts) * len(request.allowed_token_ids or ()) > MAX_ALLOWED_TOKENS:
         message = f"allowed_token_ids, counted again for each prompt, has more than {MAX_ALLOWED_TOKENS:,} ids"
@@ -47,15 +47,15 @@ def completion_jobs(model: Model, request: protocol.CompletionRequest) -> list[i
         except InputError as error:
             raise ApiError.of(error).about(f"prompt[{index}]" if len(prompts) > 1 else "prompt") from error
         prompt = model.truncate(request, prompt, params, model.added_tokens if gets_added_tokens else AddedTokens())
-        jobs.append(model.job(prompt, params, Reading("plain"), USUAL_MAX_TOKENS))
+        jobs.append(model.job(prompt, params, ParseOptions("plain"), USUAL_MAX_TOKENS))
     return jobs
 
 
-class CompletionShape(Shape):
+class CompletionShape(Renderer):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     request: protocol.CompletionRequest
 
-    def __init__(self, model: Model, request: protocol.CompletionRequest) -> None:
+    def __init__(self, model: ServedModel, request: protocol.CompletionRequest) -> None:
         super().__init__(model, request)
         self._writers: dict[int, LogprobWriter] = {}
 

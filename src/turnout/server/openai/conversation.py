@@ -9,7 +9,7 @@ from turnout.prompts.variables import check_all_read
 from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
 from turnout.server.openai.protocol import Json
-from turnout.server.served_model import Model
+from turnout.server.served_model import ServedModel
 
 Downloads = Mapping[str, bytes]  # by URL
 
@@ -24,7 +24,9 @@ def media_parts(request: protocol.Conversation) -> dict[str, list[protocol.Part]
     return found
 
 
-def chat_prompt(model: Model, builder: PromptBuilder, request: protocol.Conversation, downloads: Downloads) -> Prompt:
+def chat_prompt(
+    model: ServedModel, builder: PromptBuilder, request: protocol.Conversation, downloads: Downloads
+) -> Prompt:
     tools = [{"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)} for tool in request.tools]
     choice = request.tool_choice.type if request.tool_choice else "auto"
     if choice == "none" and not model.template(request).reads("tools"):
