@@ -31,7 +31,9 @@ def slow_down(engine, share):
         events = step()
         now = time.perf_counter()
         owed += share * (now - start)
-        if not (engine.overlap and engine.has_work) or any(event.num_cached_tokens is not None for event in events):
+        if not (engine.overlap and engine.has_work) or any(
+            event.num_cached_tokens is not None for event in events
+        ):
             while time.perf_counter() < now + owed:  # a sleep would overshoot
                 pass
             owed = 0.0
@@ -52,32 +54,53 @@ class Planted(Comparison):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--same", type=int, default=10, help="comparisons of the setting with itself")
+    parser.add_argument(
+        "--same", type=int, default=10, help="comparisons of the setting with itself"
+    )
     parser.add_argument("--planted", type=int, default=3, help="comparisons with a slowdown")
     parser.add_argument("--slowdown", type=float, default=0.1)
     parser.add_argument("--setting", default=DEFAULT_PLAN, help="the kernels of both sides")
-    parser.add_argument("--minutes", type=float, default=math.inf, help="begin no comparison after this long")
+    parser.add_argument(
+        "--minutes", type=float, default=math.inf, help="begin no comparison after this long"
+    )
     add_comparison_flags(parser)
     arguments, began = parser.parse_args(argv), time.perf_counter()
-    comparison = Planted(a=arguments.setting, b=arguments.setting, **comparison_arguments(arguments))
+    comparison = Planted(
+        a=arguments.setting, b=arguments.setting, **comparison_arguments(arguments)
+    )
     counts = {"same": arguments.same, "planted": arguments.planted}
     reports = {kind: [] for kind in counts}
     # Mixed evenly, so that both kinds meet the same disturbances and the same deadline.
-    for _, kind in sorted((index / count, kind) for kind, count in counts.items() for index in range(count)):
+    for _, kind in sorted(
+        (index / count, kind) for kind, count in counts.items() for index in range(count)
+    ):
         if time.perf_counter() - began > arguments.minutes * 60:
             break
         comparison.slowdown = arguments.slowdown if kind == "planted" else 0
         reports[kind].append(report := comparison.run(lambda phase, done: None))
-        ratios = (f"{name} {each['ratio']:.3f} ({report.interval(each)})" for name, each in report["metrics"].items())
-        print(f"{time.perf_counter() - began:4.0f} s  {kind:7}", *ratios, report["verdict"], sep="  ", flush=True)
+        ratios = (
+            f"{name} {each['ratio']:.3f} ({report.interval(each)})"
+            for name, each in report["metrics"].items()
+        )
+        print(
+            f"{time.perf_counter() - began:4.0f} s  {kind:7}",
+            *ratios,
+            report["verdict"],
+            sep="  ",
+            flush=True,
+        )
     same, planted = reports.values()
     result = {
         "same": len(same),
         "no_difference": sum(each["verdict"] == NO_DIFFERENCE for each in same),
-        "intervals_hold_1": sum(all(m["low"] <= 1 <= m["high"] for m in each["metrics"].values()) for each in same),
+        "intervals_hold_1": sum(
+            all(m["low"] <= 1 <= m["high"] for m in each["metrics"].values()) for each in same
+        ),
         "planted": len(planted),
         "slower": sum(each["verdict"] == SLOWER for each in planted),
-        "slower_by_every_metric": sum(all(m["verdict"] == SLOWER for m in e["metrics"].values()) for e in planted),
+        "slower_by_every_metric": sum(
+            all(m["verdict"] == SLOWER for m in e["metrics"].values()) for e in planted
+        ),
     }
     print("RESULT", json.dumps(result))
 

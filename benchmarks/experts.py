@@ -32,7 +32,9 @@ def main():
     arguments = parser.parse_args()
 
     catalog = built_in_catalog()
-    device = open_device(replace(detect("auto", catalog.libraries), dependent_launch=False))  # each call by itself
+    device = open_device(
+        replace(detect("auto", catalog.libraries), dependent_launch=False)
+    )  # each call by itself
     dtype = choose_precision(arguments.dtype, device.platform).dtype
     spec = MoeSpec(dtype=dtype, experts=arguments.experts, top_k=4, hidden=2880, inner=2880)
     overrides = read_overrides(arguments.kernels, catalog)
@@ -42,18 +44,31 @@ def main():
     layers = [
         sample_in(kernel.layout, MXFP4_MOE, spec, 0, device)[2:] for _ in range(4)
     ]  # in turn, so that none stays in the cache
-    ceilings, normal = measure_ceilings(device, dtype), partial(torch.randn, dtype=dtype, device=device.torch)
+    ceilings, normal = (
+        measure_ceilings(device, dtype),
+        partial(torch.randn, dtype=dtype, device=device.torch),
+    )
 
-    print(f"{device.platform.name}, {kernel.provider}, µs\n{'Tokens':>6} {'Floor':>9} {'Random':>9} {'Same':>9}")
+    print(
+        f"{device.platform.name}, {kernel.provider}, µs\n{'Tokens':>6} {'Floor':>9} {'Random':>9} {'Same':>9}"
+    )
     for tokens in map(int, arguments.tokens.split(",")):
         timers = []
         for routings in (tokens, 1):
             calls = [
-                partial(moe, normal(tokens, 2880), normal(routings, spec.experts).repeat(tokens // routings, 1), *layer)
+                partial(
+                    moe,
+                    normal(tokens, 2880),
+                    normal(routings, spec.experts).repeat(tokens // routings, 1),
+                    *layer,
+                )
                 for layer in itertools.islice(itertools.cycle(layers), 256 if tokens <= 64 else 8)
             ]
             timers.append(timer(device, calls, kernel.capturable))
-        times = [ceilings.floor_us(MXFP4_MOE.cost(spec, tokens)), *(each.median_us for each in alternate(timers))]
+        times = [
+            ceilings.floor_us(MXFP4_MOE.cost(spec, tokens)),
+            *(each.median_us for each in alternate(timers)),
+        ]
         print(f"{tokens:6}", *(f"{each:9.1f}" for each in times), flush=True)
 
 

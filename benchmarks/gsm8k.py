@@ -21,7 +21,9 @@ FILTERS = ("strict-match", "flexible-extract")
 
 
 def evaluate(backend, arguments, **options):
-    task = yaml.safe_load((files("lm_eval.tasks") / "gsm8k" / "gsm8k.yaml").read_text(encoding="utf-8"))
+    task = yaml.safe_load(
+        (files("lm_eval.tasks") / "gsm8k" / "gsm8k.yaml").read_text(encoding="utf-8")
+    )
     splits = {split: str(arguments.folder / f"{split}.jsonl") for split in ("train", "test")}
     task |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": splits}}
     results = lm_eval.simple_evaluate(
@@ -36,8 +38,13 @@ def evaluate(backend, arguments, **options):
     samples = results["samples"]["gsm8k"]
     return {
         "responses": [each["resps"][0][0] for each in samples if each["filter"] == FILTERS[0]],
-        **{name: [each["filtered_resps"][0] for each in samples if each["filter"] == name] for name in FILTERS},
-        "scores": {name: float(results["results"]["gsm8k"][f"exact_match,{name}"]) for name in FILTERS},
+        **{
+            name: [each["filtered_resps"][0] for each in samples if each["filter"] == name]
+            for name in FILTERS
+        },
+        "scores": {
+            name: float(results["results"]["gsm8k"][f"exact_match,{name}"]) for name in FILTERS
+        },
     }
 
 
@@ -46,20 +53,30 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--limit", type=int, default=50, help="how many questions, from the first")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--hf-cache", metavar="PATH", help="keep hf's responses here, and reuse them in a later run")
+    parser.add_argument(
+        "--hf-cache", metavar="PATH", help="keep hf's responses here, and reuse them in a later run"
+    )
     arguments = parser.parse_args()
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report even local files over the network
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = (
+        False  # it would report even local files over the network
+    )
 
     theirs = evaluate("hf", arguments, batch_size=1, use_cache=arguments.hf_cache)
     ours = evaluate("turnout", arguments, batch_size="auto")
-    for index, (expected, response) in enumerate(zip(theirs["responses"], ours["responses"], strict=True)):
+    for index, (expected, response) in enumerate(
+        zip(theirs["responses"], ours["responses"], strict=True)
+    ):
         if response != expected:
             print(f"question {index}\n  hf:      {expected!r}\n  turnout: {response!r}")
     agree = {
-        name: sum(a == b for a, b in zip(theirs[name], ours[name], strict=True)) for name in ("responses", *FILTERS)
+        name: sum(a == b for a, b in zip(theirs[name], ours[name], strict=True))
+        for name in ("responses", *FILTERS)
     }
     scores = {"hf": theirs["scores"], "turnout": ours["scores"]}
-    print("RESULT", json.dumps({"questions": len(ours["responses"]), "agree": agree, "scores": scores}))
+    print(
+        "RESULT",
+        json.dumps({"questions": len(ours["responses"]), "agree": agree, "scores": scores}),
+    )
 
 
 if __name__ == "__main__":

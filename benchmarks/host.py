@@ -23,7 +23,9 @@ from turnout.engine.scheduler import Scheduler
 STEPS, BLOCKS = 256, 1 << 16
 SETTINGS = {
     "greedy": dict(temperature=0, detokenize=False),
-    "sampled, with text and a stop string": dict(temperature=0.7, top_k=20, top_p=0.8, stop="never written"),
+    "sampled, with text and a stop string": dict(
+        temperature=0.7, top_k=20, top_p=0.8, stop="never written"
+    ),
 }
 
 
@@ -45,7 +47,9 @@ class IdleRunner:
 
 
 def main():
-    llm = LLM(sys.argv[1], load_format="dummy", device="cpu", trial=False, max_num_batched_tokens=8192)
+    llm = LLM(
+        sys.argv[1], load_format="dummy", device="cpu", trial=False, max_num_batched_tokens=8192
+    )
     llm_engine, rng = llm._engine, np.random.default_rng(0)
     tokens = np.array(prompt_tokens(llm_engine.setup.model))
 
@@ -53,20 +57,31 @@ def main():
         return tokens[rng.integers(len(tokens), size=shape)]
 
     def new_scheduler():
-        return Scheduler(KVCacheManager(llm_engine.memory.layout, BLOCKS, prefix_caching=True), max_seqs=256)
+        return Scheduler(
+            KVCacheManager(llm_engine.memory.layout, BLOCKS, prefix_caching=True), max_seqs=256
+        )
 
     def seconds(batch, length, reply, settings):
-        prompts, params = draw(batch, length).tolist(), SamplingParams(max_tokens=reply, ignore_eos=True, **settings)
+        prompts, params = (
+            draw(batch, length).tolist(),
+            SamplingParams(max_tokens=reply, ignore_eos=True, **settings),
+        )
         start = time.process_time()
         llm.generate(prompts, params, use_tqdm=False)
         return time.process_time() - start
 
-    llm_engine.core = EngineCore(llm_engine.admission, new_scheduler, IdleRunner(draw), axes=1, overlap=True)
+    llm_engine.core = EngineCore(
+        llm_engine.admission, new_scheduler, IdleRunner(draw), axes=1, overlap=True
+    )
     result = {}
     for batch, length in ((64, 512), (256, 512), (64, 4000)):
         for name, settings in SETTINGS.items():
-            whole, first = (min(seconds(batch, length, n, settings) for _ in range(3)) for n in (STEPS + 1, 1))
-            result[f"batch {batch} after {length} tokens, {name}"] = round((whole - first) / STEPS * 1e3, 2)
+            whole, first = (
+                min(seconds(batch, length, n, settings) for _ in range(3)) for n in (STEPS + 1, 1)
+            )
+            result[f"batch {batch} after {length} tokens, {name}"] = round(
+                (whole - first) / STEPS * 1e3, 2
+            )
     print("RESULT", json.dumps(result))
 
 

@@ -33,7 +33,9 @@ def prompt(llm, options=None, **media):
     """Each item's placeholder, then 77 tokens of text. A video's sound has no placeholder."""
     placeholders = llm._engine.prompts.media.placeholders
     kinds = ["video"] if options and options.get("use_audio_in_video") else media
-    ids = [placeholders[kind] for kind in kinds for _ in media[kind]] + RNG.integers(1000, 100000, 77).tolist()
+    ids = [placeholders[kind] for kind in kinds for _ in media[kind]] + RNG.integers(
+        1000, 100000, 77
+    ).tolist()
     return dict(prompt_token_ids=ids, multi_modal_data=media, mm_processor_kwargs=options)
 
 
@@ -46,7 +48,13 @@ def run(llm, prompts, count=1):
 
 
 def speed(model):
-    llm = LLM(model, load_format="dummy", max_model_len=16384, max_num_seqs=64, enable_prefix_caching=False)
+    llm = LLM(
+        model,
+        load_format="dummy",
+        max_model_len=16384,
+        max_num_seqs=64,
+        enable_prefix_caching=False,
+    )
     same = pixels(768, 1024)
     cases = {
         "image": lambda: prompt(llm, image=[pixels(768, 1024)]),
@@ -56,14 +64,18 @@ def speed(model):
     if llm._engine.prompts.media.audio:
         heard = dict(use_audio_in_video=True)
         cases["audio"] = lambda: prompt(llm, audio=[sound(30)])
-        cases["video with sound"] = lambda: prompt(llm, heard, video=[pixels(20, 360, 640)], audio=[sound(10)])
+        cases["video with sound"] = lambda: prompt(
+            llm, heard, video=[pixels(20, 360, 640)], audio=[sound(10)]
+        )
     result = {}
     for name, case in cases.items():
         seconds, tokens = zip(*(run(llm, [case()]) for _ in range(8)), strict=True)
         result[name] = dict(tokens=tokens[0], ms=round(1e3 * statistics.median(seconds[1:]), 1))
     result["image_req_s"] = round(200 / run(llm, [cases["image"]() for _ in range(200)], 121)[0], 1)
     choices = setup_as_json(llm._engine.setup)["ops"]
-    result["rope"] = sorted({(*each["roles"], each["provider"]) for each in choices if each["op"] == "rope"})
+    result["rope"] = sorted(
+        {(*each["roles"], each["provider"]) for each in choices if each["op"] == "rope"}
+    )
     return result
 
 
@@ -79,7 +91,9 @@ def memory(model, gib="24"):
     prompts += [prompt(llm, dict(do_sample_frames=True), video=[pixels(768, 448, 448)])]
     prompts += [prompt(llm, image=[pixels(64, 64) for _ in range(500)])]
     if allowed.audio:
-        prompts += [prompt(llm, audio=[sound(min(allowed.audio.max_seconds, (context - 100) // 25))])]
+        prompts += [
+            prompt(llm, audio=[sound(min(allowed.audio.max_seconds, (context - 100) // 25))])
+        ]
     prompts += [prompt(llm) for _ in range(limits.max_seqs)]
     seconds, _ = run(llm, prompts, 8)
     return dict(
@@ -93,4 +107,8 @@ def memory(model, gib="24"):
 
 
 if __name__ == "__main__":
-    print("RESULT", json.dumps({"speed": speed, "memory": memory}[sys.argv[1]](*sys.argv[2:])), flush=True)
+    print(
+        "RESULT",
+        json.dumps({"speed": speed, "memory": memory}[sys.argv[1]](*sys.argv[2:])),
+        flush=True,
+    )

@@ -26,7 +26,11 @@ def generate(llm, count):
 
 
 def seconds_to_end(llm, number):
-    followers = [each for each in psutil.Process().children() if "turnout.engine.worker_main" in each.cmdline()]
+    followers = [
+        each
+        for each in psutil.Process().children()
+        if "turnout.engine.worker_main" in each.cmdline()
+    ]
     start = time.perf_counter()
     followers[-1].send_signal(number)
     try:
@@ -42,8 +46,12 @@ def main():
     parser.add_argument("model")
     parser.add_argument("sizes", type=int, nargs="+")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--dummy", action="store_true", help="random weights, which differ with the size")
-    parser.add_argument("--freeze", action="store_true", help="end by stopping a rank, not by killing it")
+    parser.add_argument(
+        "--dummy", action="store_true", help="random weights, which differ with the size"
+    )
+    parser.add_argument(
+        "--freeze", action="store_true", help="end by stopping a rank, not by killing it"
+    )
     arguments, first = parser.parse_args(), None
     for size in arguments.sizes:
         start = time.perf_counter()
@@ -55,7 +63,10 @@ def main():
         result = dict(size=size, start_s=round(time.perf_counter() - start, 1))
         result["weights_mib"] = round(llm._engine.setup.requirements.weight_bytes / 2**20)
         reply = generate(llm, STEPS + 1)[0]
-        step = statistics.median(generate(llm, STEPS + 1)[1] - generate(llm, 1)[1] for _ in range(3)) / STEPS
+        step = (
+            statistics.median(generate(llm, STEPS + 1)[1] - generate(llm, 1)[1] for _ in range(3))
+            / STEPS
+        )
         result["decode_ms"], first = round(step * 1e3, 2), first or reply
         if not arguments.dummy:
             result["same_tokens"] = reply.token_ids == first.token_ids
@@ -64,7 +75,9 @@ def main():
                 abs(a[token].logprob - b[token].logprob) for a, b, token in pairs if token in a
             )
         if size > 1:
-            result["ended_s"] = seconds_to_end(llm, signal.SIGSTOP if arguments.freeze else signal.SIGKILL)
+            result["ended_s"] = seconds_to_end(
+                llm, signal.SIGSTOP if arguments.freeze else signal.SIGKILL
+            )
         print(json.dumps(result), flush=True)
         del llm
 

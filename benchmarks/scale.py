@@ -44,7 +44,9 @@ def peak_memory(found, device):
     host.append(process.memory_info().rss)
     done.set()
     watcher.join()
-    found.update(host_mib=round(max(host) / MIB), host_added_mib=round((max(host) - host[0]) / MIB, 1))
+    found.update(
+        host_mib=round(max(host) / MIB), host_added_mib=round((max(host) - host[0]) / MIB, 1)
+    )
     if on_gpu:
         peak = torch.cuda.max_memory_allocated(device)
         found.update(device_mib=round(peak / MIB), device_added_mib=round((peak - before) / MIB, 1))
@@ -65,11 +67,17 @@ def compare(usual, tenfold, work):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model")
-    parser.add_argument("--requests", type=int, default=256, help="in the usual queue, and in one step")
+    parser.add_argument(
+        "--requests", type=int, default=256, help="in the usual queue, and in one step"
+    )
     parser.add_argument("--prompt", type=int, default=4000, help="tokens of the usual prompt")
-    parser.add_argument("--lengths", type=int, nargs=2, default=(32, 96), help="of queued prompts and their replies")
+    parser.add_argument(
+        "--lengths", type=int, nargs=2, default=(32, 96), help="of queued prompts and their replies"
+    )
     parser.add_argument("--kv-cache-gib", type=float, default=24)
     arguments = parser.parse_args()
     llm = LLM(
@@ -93,7 +101,9 @@ def main():
     caller.seconds(Call.alike(arguments.requests, arguments.lengths[1], 4))  # these two warm up
     caller.seconds(Call.alike(1, arguments.prompt, 1))
     result = {"model": arguments.model, "device": setup.plan.platform.name}
-    result["queue"] = compare(queue(arguments.requests), queue(FACTOR * arguments.requests), "tokens")
+    result["queue"] = compare(
+        queue(arguments.requests), queue(FACTOR * arguments.requests), "tokens"
+    )
     result["prompt"] = compare(prompt(arguments.prompt), prompt(FACTOR * arguments.prompt), "flops")
     print("RESULT", json.dumps(result), flush=True)
 

@@ -35,9 +35,13 @@ FAULTS = [
 
 def request(rng: random.Random, images: bool) -> tuple[str, dict]:
     text = " ".join(f"t{rng.randrange(999)}" for _ in range(rng.randint(1, 12)))
-    body = dict(max_tokens=rng.randint(1, 12), stream=rng.random() < 0.5, n=rng.choice([1, 1, 1, 2]))
+    body = dict(
+        max_tokens=rng.randint(1, 12), stream=rng.random() < 0.5, n=rng.choice([1, 1, 1, 2])
+    )
     if rng.random() < 0.5:
-        return COMPLETE, body | dict(prompt=text, **rng.choice([{}, dict(echo=True, logprobs=1), dict(stop="e")]))
+        return COMPLETE, body | dict(
+            prompt=text, **rng.choice([{}, dict(echo=True, logprobs=1), dict(stop="e")])
+        )
     content = [dict(type="text", text=text)]
     if images and rng.random() < 0.2:
         image = Image.frombytes("RGB", (96, 64), rng.randbytes(96 * 64 * 3))
@@ -46,13 +50,19 @@ def request(rng: random.Random, images: bool) -> tuple[str, dict]:
 
 
 async def send(session: aiohttp.ClientSession, number: int, images: bool) -> str:
-    rng, kind = random.Random(number), ("good", "malformed", "good", "abandoned", "good")[number % 5]
+    rng, kind = (
+        random.Random(number),
+        ("good", "malformed", "good", "abandoned", "good")[number % 5],
+    )
     path, body = request(rng, images)
     patience = None
     if kind == "malformed":
         body |= rng.choice(FAULTS)
     elif kind == "abandoned":  # as it is sent, as it waits or as it runs
-        body, patience = body | dict(max_tokens=4000, ignore_eos=True, stop=None), 3 * rng.random() ** 3
+        body, patience = (
+            body | dict(max_tokens=4000, ignore_eos=True, stop=None),
+            3 * rng.random() ** 3,
+        )
     data = json.dumps(body)[: -1 if kind == "malformed" and rng.random() < 0.2 else None]
     try:
         async with asyncio.timeout(patience), session.post(path, data=data) as response:
@@ -67,7 +77,11 @@ async def settle(session: aiohttp.ClientSession) -> dict[str, float]:
     """The server's load once it is idle, or after a minute."""
     for _ in range(600):
         async with session.get("/metrics") as response:
-            found = re.findall(r"^vllm:(num_requests_\w+|kv_cache_usage_perc)\S* (\S+)$", await response.text(), re.M)
+            found = re.findall(
+                r"^vllm:(num_requests_\w+|kv_cache_usage_perc)\S* (\S+)$",
+                await response.text(),
+                re.M,
+            )
         if not any((load := {name: float(value) for name, value in found}).values()):
             break
         await asyncio.sleep(0.1)
@@ -77,7 +91,9 @@ async def settle(session: aiohttp.ClientSession) -> dict[str, float]:
 async def soak(url: str, pid: int, images: bool, waves: list[int]) -> list[dict]:
     processes, results, first = [psutil.Process(pid), *psutil.Process(pid).children()], [], 0
     connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(total=None)) as session:
+    async with aiohttp.ClientSession(
+        url, connector=connector, timeout=aiohttp.ClientTimeout(total=None)
+    ) as session:
 
         async def client(numbers, outcomes: Counter) -> None:
             for number in numbers:
@@ -93,5 +109,7 @@ async def soak(url: str, pid: int, images: bool, waves: list[int]) -> list[dict]
 
 
 if __name__ == "__main__":
-    for wave in asyncio.run(soak(sys.argv[1], int(sys.argv[2]), "--images" in sys.argv, [1000, 2000, 2000, 2000])):
+    for wave in asyncio.run(
+        soak(sys.argv[1], int(sys.argv[2]), "--images" in sys.argv, [1000, 2000, 2000, 2000])
+    ):
         print(json.dumps(wave))

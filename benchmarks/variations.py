@@ -42,7 +42,9 @@ def decode_ms(llm, batch, length, **settings):
     def seconds(count):
         prompts = [tokens(length) for _ in range(batch)]
         start = time.perf_counter()
-        llm.generate(prompts, SamplingParams(max_tokens=count, ignore_eos=True, **settings), use_tqdm=False)
+        llm.generate(
+            prompts, SamplingParams(max_tokens=count, ignore_eos=True, **settings), use_tqdm=False
+        )
         return time.perf_counter() - start
 
     seconds(8)
@@ -72,8 +74,13 @@ def small_card(model):
     """The largest image arrives while a full batch samples with penalties and log-probabilities."""
     ballast, llm = fill_until(24), LLM(model, load_format="dummy")
     pixels = np.random.default_rng(0).integers(0, 256, (2, 4096, 4096, 3), dtype=np.uint8)
-    image = {"prompt": "<|vision_start|><|image_pad|><|vision_end|>" * 2, "multi_modal_data": {"image": list(pixels)}}
-    params = SamplingParams(max_tokens=16, top_p=0.9, repetition_penalty=1.1, logprobs=5, prompt_logprobs=1)
+    image = {
+        "prompt": "<|vision_start|><|image_pad|><|vision_end|>" * 2,
+        "multi_modal_data": {"image": list(pixels)},
+    }
+    params = SamplingParams(
+        max_tokens=16, top_p=0.9, repetition_penalty=1.1, logprobs=5, prompt_logprobs=1
+    )
     outputs = llm.generate([*(tokens(20) for _ in range(255)), image], params, use_tqdm=False)
     return {
         "image_prompt_tokens": len(outputs[-1].prompt_token_ids),
@@ -83,7 +90,9 @@ def small_card(model):
 
 def sixteen_gib(model):
     ballast, llm = fill_until(15.6), LLM(model, load_format="dummy")
-    params = SamplingParams(max_tokens=16, top_p=0.9, repetition_penalty=1.1, logprobs=5, prompt_logprobs=1)
+    params = SamplingParams(
+        max_tokens=16, top_p=0.9, repetition_penalty=1.1, logprobs=5, prompt_logprobs=1
+    )
     llm.generate([*(tokens(20) for _ in range(255)), tokens(4000)], params, use_tqdm=False)
     return {"peak_gib": round((torch.cuda.max_memory_reserved() - ballast.nbytes) / GIB, 1)}
 
@@ -92,7 +101,10 @@ def defaults(model):
     def seconds(length, count):
         start = time.perf_counter()
         params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-        assert len(llm.generate([tokens(length)], params, use_tqdm=False)[0].outputs[0].token_ids) == count
+        assert (
+            len(llm.generate([tokens(length)], params, use_tqdm=False)[0].outputs[0].token_ids)
+            == count
+        )
         return time.perf_counter() - start
 
     start = time.perf_counter()
@@ -100,11 +112,15 @@ def defaults(model):
     start_s, on_gpu = time.perf_counter() - start, torch.cuda.is_available()
     seconds(16, 2)
     peak = (
-        torch.cuda.max_memory_reserved if on_gpu else lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        torch.cuda.max_memory_reserved
+        if on_gpu
+        else lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     )
     return {
         "start_s": round(start_s, 1),
-        "decode_ms": round(statistics.median(seconds(1, 65) - seconds(1, 1) for _ in range(3)) / 64 * 1e3, 2),
+        "decode_ms": round(
+            statistics.median(seconds(1, 65) - seconds(1, 1) for _ in range(3)) / 64 * 1e3, 2
+        ),
         "prefill_256_ms": round(statistics.median(seconds(256, 1) for _ in range(3)) * 1e3, 1),
         "peak_gib": round(peak() / GIB, 1),
     }
@@ -114,7 +130,17 @@ def load(model):
     """From launch to the first token, each after a start that has filled the compile cache and the page cache."""
 
     def seconds(folder, load_format):
-        command = ["generate", folder, "--raw", "--prompt", "Hi", "--max-tokens", "1", "--load-format", load_format]
+        command = [
+            "generate",
+            folder,
+            "--raw",
+            "--prompt",
+            "Hi",
+            "--max-tokens",
+            "1",
+            "--load-format",
+            load_format,
+        ]
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "turnout", *command], check=True, capture_output=True)
         return round(time.perf_counter() - start, 1)

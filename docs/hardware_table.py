@@ -26,12 +26,22 @@ def providers(platform: Platform) -> dict[str, str]:
 
 
 def table() -> str:
-    rows = [["Platform", "Chip", *(f"`{op}`" for op in COLUMNS), "Graphs", "With the vendor's library"]]
+    rows = [
+        ["Platform", "Chip", *(f"`{op}`" for op in COLUMNS), "Graphs", "With the vendor's library"]
+    ]
     rows.append(["---"] * len(rows[0]))
     for name, platform in PRESETS.items():
         plain, full = providers(platform), providers(preset_platform(name, VENDORS))
         changes = "; ".join(f"`{op}`: {full[op]}" for op in full if full[op] != plain[op])
-        rows.append([f"`{name}`", platform.arch, *map(plain.get, COLUMNS), "yes" if platform.graphs else "no", changes])
+        rows.append(
+            [
+                f"`{name}`",
+                platform.arch,
+                *map(plain.get, COLUMNS),
+                "yes" if platform.graphs else "no",
+                changes,
+            ]
+        )
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -15,7 +15,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_sessionstart():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with Ctrl-C ignored
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell's background jobs start with Ctrl-C ignored
 
 
 def pytest_collection_finish():
@@ -29,7 +31,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
-    for name in [name for name in os.environ if name == "TURNOUT_KERNELS" or name.startswith("VLLM_")]:
+    for name in [
+        name for name in os.environ if name == "TURNOUT_KERNELS" or name.startswith("VLLM_")
+    ]:
         monkeypatch.delenv(name)
     torch.manual_seed(0)
 
@@ -52,7 +56,9 @@ def timings_count_under_any_load():
 def own_cache(tmp_path_factory):
     """One for all of a run's workers, and never the user's."""
     run = tmp_path_factory.getbasetemp()
-    os.environ["TURNOUT_CACHE_DIR"] = str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache")
+    os.environ["TURNOUT_CACHE_DIR"] = str(
+        (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

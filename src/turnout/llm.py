@@ -29,7 +29,11 @@ from turnout.prompts.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 # Arguments of vLLM's methods that are accepted where the value asks for what Turnout does anyway.
-_WITHOUT_EFFECT = {"lora_request": (None,), "tokenization_kwargs": (None,), "chat_template_content_format": ("auto",)}
+_WITHOUT_EFFECT = {
+    "lora_request": (None,),
+    "tokenization_kwargs": (None,),
+    "chat_template_content_format": ("auto",),
+}
 logger = logging.getLogger(__name__)
 
 
@@ -101,7 +105,11 @@ class LLM:
         return True
 
     def _run(
-        self, inputs: list[Any], build: Callable[[Any], Prompt], sampling_params: object, use_tqdm: bool
+        self,
+        inputs: list[Any],
+        build: Callable[[Any], Prompt],
+        sampling_params: object,
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
         requests = self._requests(inputs, build, self._params(sampling_params, len(inputs)))
         with progress_bar(bool(use_tqdm)) as progress:
@@ -114,10 +122,14 @@ class LLM:
 
             progress("Generating", 0)
             outputs = self._engine.run(requests, count)
-        if failed := sum(each.finish_reason == "error" for output in outputs for each in output.outputs):
+        if failed := sum(
+            each.finish_reason == "error" for output in outputs for each in output.outputs
+        ):
             constrained = any(params.structured_outputs for _, params in requests)
             cause = f"a grammar failed or {NOT_FINITE}" if constrained else NOT_FINITE
-            logger.error('%d completion(s) ended with the finish_reason "error", because %s', failed, cause)
+            logger.error(
+                '%d completion(s) ended with the finish_reason "error", because %s', failed, cause
+            )
         return outputs
 
     def _requests(
@@ -135,7 +147,9 @@ class LLM:
                     prompt = next(prompts)
                     params = self._with_stop_strings(given)
                     self._engine.admission.check(prompt, params)
-                    self._engine.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
+                    self._engine.grammars.compile(
+                        prompt.token_ids, params, OFFLINE, prompt.cache_scope
+                    )
                     requests.append((prompt, params))
                 except InputError as error:
                     if len(inputs) == 1:
@@ -154,7 +168,9 @@ class LLM:
             given = self.get_default_sampling_params()
         if isinstance(given, SamplingParams):
             return [given] * count
-        if not isinstance(given, Sequence) or not all(isinstance(each, SamplingParams) for each in given):
+        if not isinstance(given, Sequence) or not all(
+            isinstance(each, SamplingParams) for each in given
+        ):
             raise InputError("sampling_params must be a SamplingParams, a list of them or None")
         if len(given) != count:
             raise InputError(f"there are {count} prompts but {len(given)} SamplingParams")

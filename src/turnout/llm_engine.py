@@ -28,7 +28,9 @@ from turnout.prompts.tokenizer import Tokenizer
 from turnout.structured_output.manager import StructuredOutputManager
 
 Request = tuple[Prompt, SamplingParams]
-Listener = Callable[[RequestOutput, Delta], None]  # called at each token, with what is now safe to show
+Listener = Callable[
+    [RequestOutput, Delta], None
+]  # called at each token, with what is now safe to show
 logger = logging.getLogger(__name__)
 
 
@@ -37,7 +39,9 @@ class LLMEngine:
 
     core: EngineCore
 
-    def __init__(self, config: EngineConfig, on_unheard: Callable[[str], None] = logger.error) -> None:
+    def __init__(
+        self, config: EngineConfig, on_unheard: Callable[[str], None] = logger.error
+    ) -> None:
         """`on_unheard` gets the reason if the ranks of a split model end while no call is there to raise it."""
         run_worker_unless_driver(config)
         self.worker = Worker(config, find_rank_info(config.tensor_parallel_size), on_unheard)
@@ -69,7 +73,9 @@ class LLMEngine:
         before, runner = self.memory, self.worker.start(progress)
         if self.memory != before:
             self._apply_limits()
-        self.core = start_engine(self.setup, runner, self.memory, self.worker.group, self.admission, progress)
+        self.core = start_engine(
+            self.setup, runner, self.memory, self.worker.group, self.admission, progress
+        )
 
     def _apply_limits(self) -> None:
         config, model = self.setup.config, self.setup.model
@@ -120,7 +126,9 @@ class LLMEngine:
             for event in self.core.step():
                 reply = replies[event.request_id]
                 delta = reply.add(event)
-                if reply.output.outputs[event.index].finished():  # the engine does not see stop strings
+                if reply.output.outputs[
+                    event.index
+                ].finished():  # the engine does not see stop strings
                     self.core.abort(event.request_id, event.index)
                 listener(reply.output, delta)
         return [reply.output for reply in replies.values()]

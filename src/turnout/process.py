@@ -19,7 +19,10 @@ _COMPILER_BYTES = 4 << 30  # for one job of nvcc on CUTLASS
 
 
 def start_module(
-    module: str, descriptor: int, output: IO[bytes] | int = 2, defaults: Mapping[str, str] | None = None
+    module: str,
+    descriptor: int,
+    output: IO[bytes] | int = 2,
+    defaults: Mapping[str, str] | None = None,
 ) -> "subprocess.Popen[bytes]":
     """Its one argument is `descriptor`, its end of a connection. `defaults` are variables that the user's override."""
     # It must find what this process found, even on paths that were added at run time.
@@ -28,7 +31,12 @@ def start_module(
     defaults = {**_pool_sizes(), **(defaults or {})}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, str(descriptor)],
-        env={**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(paths), _PARENT: str(os.getpid())},
+        env={
+            **defaults,
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(paths),
+            _PARENT: str(os.getpid()),
+        },
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
         stdout=output,

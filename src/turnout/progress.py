@@ -8,7 +8,9 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 
 
 @contextmanager
-def progress_bar(shown: bool = True, plain: bool = False, redraws: int = 10) -> Iterator[Callable[[str, float], None]]:
+def progress_bar(
+    shown: bool = True, plain: bool = False, redraws: int = 10
+) -> Iterator[Callable[[str, float], None]]:
     """Yields a function that takes a phase and the share of it that is done.
 
     The bar is drawn on a terminal or in a notebook, `redraws` times a second. Elsewhere, `plain` gives each phase one
@@ -16,8 +18,16 @@ def progress_bar(shown: bool = True, plain: bool = False, redraws: int = 10) -> 
     """
     console = Console(stderr=True)
     drawn = shown and (console.is_terminal or console.is_jupyter)
-    columns = (SpinnerColumn(), "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=console, refresh_per_second=redraws, transient=True, redirect_stdout=False)
+    columns = (
+        SpinnerColumn(),
+        "{task.description}",
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    bar = Progress(
+        *columns, console=console, refresh_per_second=redraws, transient=True, redirect_stdout=False
+    )
     task = bar.add_task("", total=1)
 
     def report(phase: str, done: float) -> None:

@@ -43,20 +43,29 @@ def mapping(name: str, value: object) -> dict[Any, Any]:
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} {_shown(value)} is not supported; Turnout supports {', '.join(choices)}")
+        raise InputError(
+            f"{name} {_shown(value)} is not supported; Turnout supports {', '.join(choices)}"
+        )
     return value
 
 
 def without_effect(
-    arguments: Mapping[str, object], accepted: Mapping[str, Collection[object]], known: Collection[str] = ()
+    arguments: Mapping[str, object],
+    accepted: Mapping[str, Collection[object]],
+    known: Collection[str] = (),
 ) -> None:
     """Refuse each argument that is not `known`, unless it has one of its `accepted` values or is None."""
     for name, value in arguments.items():
         if name in accepted and value is not None and value not in accepted[name]:
-            raise InputError(f"{name}={_shown(value)} is not supported; only {next(iter(accepted[name]))!r} is")
+            raise InputError(
+                f"{name}={_shown(value)} is not supported; only {next(iter(accepted[name]))!r} is"
+            )
         if name not in accepted and name not in known:
             close = difflib.get_close_matches(name, known, n=1)
-            raise InputError(f"{name} is not a setting of Turnout" + (f"; did you mean {close[0]}?" if close else ""))
+            raise InputError(
+                f"{name} is not a setting of Turnout"
+                + (f"; did you mean {close[0]}?" if close else "")
+            )
 
 
 def listed(items: Iterable[object], conjunction: str = "and") -> str:

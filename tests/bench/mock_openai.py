@@ -41,10 +41,14 @@ async def whole_reply(request, body):
     """As many tokens as were asked for, to a prompt of seven."""
     count = body.get("max_tokens") or body["max_completion_tokens"]
     chunks = [
-        {"choices": [{"text": "w1 ", "finish_reason": reason}]} if "prompt" in body else delta(reason, content="w1 ")
+        {"choices": [{"text": "w1 ", "finish_reason": reason}]}
+        if "prompt" in body
+        else delta(reason, content="w1 ")
         for reason in [None] * (count - 1) + ["length"]
     ]
-    return await stream(request, [*chunks, *([usage(7, count)] if "stream_options" in body else []), "[DONE]"])
+    return await stream(
+        request, [*chunks, *([usage(7, count)] if "stream_options" in body else []), "[DONE]"]
+    )
 
 
 class MockServer:
@@ -68,8 +72,14 @@ class MockServer:
 
 @contextmanager
 def serving():
-    server, app, loop = MockServer(), web.Application(client_max_size=1 << 26), asyncio.new_event_loop()
-    app.add_routes([web.post(path, server.complete) for path in ("/v1/completions", "/v1/chat/completions")])
+    server, app, loop = (
+        MockServer(),
+        web.Application(client_max_size=1 << 26),
+        asyncio.new_event_loop(),
+    )
+    app.add_routes(
+        [web.post(path, server.complete) for path in ("/v1/completions", "/v1/chat/completions")]
+    )
     app.add_routes([web.get("/v1/models", server.list_models)])
     runner = web.AppRunner(app, shutdown_timeout=1, handler_cancellation=True)
     loop.run_until_complete(runner.setup())
@@ -89,7 +99,9 @@ def serving():
 def write_word_model(folder):
     """A model folder whose tokenizer has a token for each word."""
     folder.mkdir(parents=True)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(500)}, "w0"))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(500)}, "w0")
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(["<user>", "<bot>"])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -97,7 +109,9 @@ def write_word_model(folder):
     return folder
 
 
-needs_datasets = pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs the datasets extra")
+needs_datasets = pytest.mark.skipif(
+    not importlib.util.find_spec("datasets"), reason="needs the datasets extra"
+)
 
 
 def write_vision_arena(path, count):
@@ -109,8 +123,17 @@ def write_vision_arena(path, count):
     for number in range(count):
         file = io.BytesIO()
         Image.new("RGBA", (20 + number, 10), "red").save(file, "PNG")
-        turns = [[{"content": f"question {number}", "role": "user"}], [{"content": "red", "role": "assistant"}]]
-        rows.append({"images": [{"bytes": file.getvalue(), "path": "a.png"}], "conversation": turns, "num_turns": 1})
+        turns = [
+            [{"content": f"question {number}", "role": "user"}],
+            [{"content": "red", "role": "assistant"}],
+        ]
+        rows.append(
+            {
+                "images": [{"bytes": file.getvalue(), "path": "a.png"}],
+                "conversation": turns,
+                "num_turns": 1,
+            }
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     return path

@@ -19,7 +19,14 @@ from turnout.models.vision import VisionTower
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.presets import PRESETS
 
-SMALL = ("--no-trial", "--dtype=float32", "--starts=2", "--rounds=2", "--num-prompts=2", "--output-len=4")
+SMALL = (
+    "--no-trial",
+    "--dtype=float32",
+    "--starts=2",
+    "--rounds=2",
+    "--num-prompts=2",
+    "--output-len=4",
+)
 
 
 @pytest.fixture
@@ -53,7 +60,9 @@ def lab(monkeypatch):
 
 @pytest.fixture
 def compare(turnout, tiny, lab):
-    return lambda *flags, family="qwen3": turnout("bench", "compare", tiny(family), "--b", "default", *SMALL, *flags)
+    return lambda *flags, family="qwen3": turnout(
+        "bench", "compare", tiny(family), "--b", "default", *SMALL, *flags
+    )
 
 
 def report_of(outcome):
@@ -77,26 +86,40 @@ def test_a_setting_against_itself_differs_in_nothing(compare):
 
 
 def test_a_slowdown_is_reported_with_each_metric_s_figures(compare, lab):
-    lab.seconds = lambda side, events: (0.05 if is_prefill(events) else 0.01) * (1.1 if side == "b" else 1)
+    lab.seconds = lambda side, events: (
+        (0.05 if is_prefill(events) else 0.01) * (1.1 if side == "b" else 1)
+    )
     report = report_of(compare("--json"))
     assert (report["version"], report["verdict"], report["kernels"]) == (1, "slower", [])
-    for name, (a, ratio) in dict(throughput=(8 / 0.08, 1 / 1.1), ttft=(50, 1.1), tpot=(10, 1.1)).items():
+    for name, (a, ratio) in dict(
+        throughput=(8 / 0.08, 1 / 1.1), ttft=(50, 1.1), tpot=(10, 1.1)
+    ).items():
         metric = report["metrics"][name]
-        assert [metric[key] for key in ("a", "b", "low", "high")] == pytest.approx([a, a * ratio, ratio, ratio])
+        assert [metric[key] for key in ("a", "b", "low", "high")] == pytest.approx(
+            [a, a * ratio, ratio, ratio]
+        )
         assert metric["samples"]["a"] == [pytest.approx([a, a])] * 2
 
 
 def test_faster_decoding_beside_a_slower_prefill_is_mixed(compare, lab):
-    lab.seconds = lambda side, events: 0.01 if side == "a" else 0.013 if is_prefill(events) else 0.009
+    lab.seconds = lambda side, events: (
+        0.01 if side == "a" else 0.013 if is_prefill(events) else 0.009
+    )
     report = report_of(compare("--json"))
-    assert [each["verdict"] for each in report["metrics"].values()] == ["no detectable difference", "slower", "faster"]
+    assert [each["verdict"] for each in report["metrics"].values()] == [
+        "no detectable difference",
+        "slower",
+        "faster",
+    ]
     assert report["verdict"] == "mixed"
 
 
 def test_fresh_engines_alternate_by_step_in_balanced_order_and_no_prefix_is_reused(compare, lab):
     compare()
     assert (lab.started, lab.alive) == (list("abba"), [1, 2, 1, 2])
-    assert "".join(lab.steps) == ("ab" * 5 + "ba" * 5) * 3  # a step for each token, and one that frees the blocks
+    assert (
+        "".join(lab.steps) == ("ab" * 5 + "ba" * 5) * 3
+    )  # a step for each token, and one that frees the blocks
     assert {event.num_cached_tokens for event in lab.events} == {0, None}
 
 
@@ -109,7 +132,10 @@ def test_engines_that_overlap_their_steps_alternate_by_round(compare, lab):
 
 def test_the_first_round_of_an_engine_is_not_counted(compare, lab):
     lab.seconds = lambda side, events: 1 if (len(lab.steps) - 1) % 30 < 10 else 0.01
-    assert report_of(compare("--json"))["metrics"]["tpot"]["samples"]["b"] == [pytest.approx([10, 10])] * 2
+    assert (
+        report_of(compare("--json"))["metrics"]["tpot"]["samples"]["b"]
+        == [pytest.approx([10, 10])] * 2
+    )
 
 
 def test_weights_that_fit_only_once_are_compared_one_engine_at_a_time(compare, lab, monkeypatch):
@@ -130,10 +156,14 @@ def test_the_kernels_that_differ_are_listed_and_default_ignores_the_variable(com
 
 
 def test_kernels_differ_only_over_the_token_counts_where_they_do(tiny):
-    a, b = (setup_for(tiny("qwen3"), PRESETS["cpu"], kernels=each).plan for each in ("", "linear=torch"))
+    a, b = (
+        setup_for(tiny("qwen3"), PRESETS["cpu"], kernels=each).plan for each in ("", "linear=torch")
+    )
     found = kernel_differences(a, b)
     assert {(each["op"], each["a"], each["b"]) for each in found} == {("linear", "numba", "torch")}
-    assert [(each["min_tokens"], each["max_tokens"]) for each in found if "qkv" in each["roles"]] == [(1, 512)]
+    assert [
+        (each["min_tokens"], each["max_tokens"]) for each in found if "qkv" in each["roles"]
+    ] == [(1, 512)]
 
 
 def test_outputs_that_differ_are_counted_and_placed(compare, lab):
@@ -155,7 +185,9 @@ def test_the_earliest_difference_is_first_and_a_setting_that_does_not_repeat_is_
 
 
 def test_logits_that_are_not_finite_name_their_side(compare, lab):
-    lab.change = lambda side, events: side == "b" and events and setattr(events[0], "token_id", None)
+    lab.change = lambda side, events: (
+        side == "b" and events and setattr(events[0], "token_id", None)
+    )
     status, _, err = compare()
     assert status == 1
     assert "error: with --b, the model's logits are not finite" in err
@@ -169,9 +201,13 @@ def test_every_request_s_image_goes_through_the_tower_in_every_round(compare, mo
         return call(self, pieces, device)
 
     monkeypatch.setattr(VisionTower, "__call__", watched)
-    report = report_of(compare("--image-size=96x64", "--rounds=1", "--device=cpu", "--json", family="qwen3_vl"))
+    report = report_of(
+        compare("--image-size=96x64", "--rounds=1", "--device=cpu", "--json", family="qwen3_vl")
+    )
     assert report["workload"]["image_size"] == [96, 64]
-    assert shapes == [(1, 64, 96, 3)] * 16  # 2 each of requests, sides, starts, and rounds with the warm-up
+    assert (
+        shapes == [(1, 64, 96, 3)] * 16
+    )  # 2 each of requests, sides, starts, and rounds with the warm-up
 
 
 def test_the_cache_holds_the_whole_workload_and_little_more(tiny):
@@ -190,13 +226,17 @@ def test_the_plot_shows_the_report_s_intervals(compare, lab, tmp_path):
         assert image.format == "PNG"
     (axes,) = plot.draw(report).axes
     drawn = [bars.get_segments()[0][:, 0].tolist() for bars in axes.collections]
-    assert drawn == [pytest.approx([each["low"], each["high"]]) for each in report["metrics"].values()]
+    assert drawn == [
+        pytest.approx([each["low"], each["high"]]) for each in report["metrics"].values()
+    ]
     assert axes.get_title("left") == "B is slower than A"
 
 
 def test_the_seed_chooses_the_prompts(compare, monkeypatch):
     drawn = []
-    monkeypatch.setattr(Comparison, "run", lambda self, progress: drawn.append(self._prompts[0][0].token_ids))
+    monkeypatch.setattr(
+        Comparison, "run", lambda self, progress: drawn.append(self._prompts[0][0].token_ids)
+    )
     assert [compare("--json", *flags)[0] for flags in ([], ["--seed=0"], ["--seed=1"])] == [0, 0, 0]
     assert list(drawn[0]) == list(drawn[1]) != list(drawn[2])
 
@@ -241,7 +281,10 @@ def test_a_refused_run_neither_makes_a_plot_nor_spoils_an_old_one(compare, tmp_p
         ("--threshold=5", "--threshold must be a finite number from 0 to 1"),
         ("--num-prompts=0", "--num-prompts must be an integer of at least 1"),
         ("--output-len=1", "--output-len must be an integer of at least 2"),
-        ("--input-len=9999999", "each request has 10000003 tokens of prompt and reply, but max_model_len is"),
+        (
+            "--input-len=9999999",
+            "each request has 10000003 tokens of prompt and reply, but max_model_len is",
+        ),
         ("--max-model-len=20", "but max_model_len is 20"),
         ("--image-size=64x64", "the model takes only text"),
         ("--image-size=0x64", "must be WIDTHxHEIGHT"),
@@ -254,7 +297,9 @@ def test_bad_input_is_refused_before_any_engine_starts(compare, lab, flag, messa
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_the_calibration_counts_quiet_reports_and_found_slowdowns(tiny, lab, monkeypatch, capsys, overlap):
+def test_the_calibration_counts_quiet_reports_and_found_slowdowns(
+    tiny, lab, monkeypatch, capsys, overlap
+):
     def ticking():  # so that waiting for the clock ends
         lab.now += 1e-6
         return lab.now
@@ -265,4 +310,7 @@ def test_the_calibration_counts_quiet_reports_and_found_slowdowns(tiny, lab, mon
     planted, _, result = capsys.readouterr().out.splitlines()
     assert "ttft 1.100" in planted
     assert "tpot 1.100" in planted
-    assert set(json.loads(result.removeprefix("RESULT")).items()) >= {("no_difference", 1), ("slower", 1)}
+    assert set(json.loads(result.removeprefix("RESULT")).items()) >= {
+        ("no_difference", 1),
+        ("slower", 1),
+    }

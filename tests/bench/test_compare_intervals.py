@@ -15,7 +15,17 @@ MACHINES = {
 }
 
 
-def figures(rng, slowdown=1.0, starts=6, count=4, engines=0.0, rounds=0.0, outliers=0.0, drift=0.0, first=0.0):
+def figures(
+    rng,
+    slowdown=1.0,
+    starts=6,
+    count=4,
+    engines=0.0,
+    rounds=0.0,
+    outliers=0.0,
+    drift=0.0,
+    first=0.0,
+):
     """A's and B's, with independent noise in each metric: the hardest case for intervals that must all hold."""
     shape = (2, starts, count, 3)
     side, start, number, _ = np.indices(shape)
@@ -37,12 +47,19 @@ def share_with(verdict, found):
 
 def coverage(found, slowdown=1.0):
     truth = (1 / slowdown, slowdown, slowdown)
-    return np.mean([all(e.low <= true <= e.high for e, true in zip(report, truth, strict=True)) for report in found])
+    return np.mean(
+        [
+            all(e.low <= true <= e.high for e, true in zip(report, truth, strict=True))
+            for report in found
+        ]
+    )
 
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_setting_against_itself_gives_no_difference_even_with_no_threshold(machine):
-    assert share_with(NO_DIFFERENCE, reports(threshold=0, **MACHINES[machine])) > 0.93  # 0.95, less three errors
+    assert (
+        share_with(NO_DIFFERENCE, reports(threshold=0, **MACHINES[machine])) > 0.93
+    )  # 0.95, less three errors
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -54,7 +71,9 @@ def test_a_slowdown_of_a_tenth_is_found_and_lies_in_all_the_intervals(machine):
 
 
 @pytest.mark.parametrize(("starts", "count"), [(2, 1), (3, 2), (6, 4), (6, 50), (20, 3)])
-def test_the_intervals_are_neither_narrow_nor_wide_for_any_number_of_starts_and_rounds(starts, count):
+def test_the_intervals_are_neither_narrow_nor_wide_for_any_number_of_starts_and_rounds(
+    starts, count
+):
     assert 0.93 < coverage(reports(starts=starts, count=count, engines=0.01, rounds=0.001)) < 0.97
 
 
@@ -85,7 +104,14 @@ def test_metrics_that_disagree_are_mixed():
 
 @pytest.mark.parametrize(
     ("share", "degrees", "bound"),
-    [(0.95, 1, 12.706), (0.99, 1, 63.657), (0.99, 2, 9.925), (0.95, 5, 2.571), (0.98, 5, 3.365), (0.95, 100, 1.984)],
+    [
+        (0.95, 1, 12.706),
+        (0.99, 1, 63.657),
+        (0.99, 2, 9.925),
+        (0.95, 5, 2.571),
+        (0.98, 5, 3.365),
+        (0.95, 100, 1.984),
+    ],
 )
 def test_student_t_matches_the_tables(share, degrees, bound):
     assert student_t(share, degrees) == pytest.approx(bound, abs=1e-3)

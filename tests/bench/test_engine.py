@@ -46,9 +46,18 @@ def published(tmp_path):
 @pytest.fixture
 def quick(monkeypatch):
     """Workloads of a few tokens, and ceilings that take no time to measure."""
-    size, text = (64, 32), [workloads.decode(1, 4, 2), workloads.decode(3, 4, 2), workloads.prefill(200)]
-    rest = [workloads.image(size, warm_up=1), workloads.image_batch(size, 2, 2), workloads.mixed(3, 2, 5)]
-    monkeypatch.setattr(bench, "workloads", lambda size: dict(zip(workloads.NAMES, text + rest, strict=True)))
+    size, text = (
+        (64, 32),
+        [workloads.decode(1, 4, 2), workloads.decode(3, 4, 2), workloads.prefill(200)],
+    )
+    rest = [
+        workloads.image(size, warm_up=1),
+        workloads.image_batch(size, 2, 2),
+        workloads.mixed(3, 2, 5),
+    ]
+    monkeypatch.setattr(
+        bench, "workloads", lambda size: dict(zip(workloads.NAMES, text + rest, strict=True))
+    )
     monkeypatch.setattr(bench, "measure_ceilings", lambda device, dtype: CEILINGS)
     return ["--no-trial", "--size", "small", "--device", "cpu", "--max-model-len", "128"]
 
@@ -64,10 +73,15 @@ class Recorder:
         assert params == [dict(temperature=0, ignore_eos=True, detokenize=False)] * len(prompts)
         self.prompts.append([prompt["prompt_token_ids"] for prompt in prompts])
         self.now += 1 + 0.002 * (max(lengths) - 1)
-        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=[0] * (n - self.missing))]) for n in lengths]
+        return [
+            SimpleNamespace(outputs=[SimpleNamespace(token_ids=[0] * (n - self.missing))])
+            for n in lengths
+        ]
 
 
-def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_them(published, monkeypatch):
+def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_them(
+    published, monkeypatch
+):
     llm = Recorder()
     monkeypatch.setattr(caller, "perf_counter", lambda: llm.now)
     calls = Caller(llm, dict, setup_for(published("qwen3-8b")).model)
@@ -80,16 +94,22 @@ def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_t
 
 def test_a_reply_that_ends_early_gives_no_figure(tiny):
     with pytest.raises(RuntimeError, match="2 of 2 replies ended early"):
-        Caller(Recorder(missing=1), dict, setup_for(tiny("qwen3")).model).seconds(Call.alike(2, 4, 4))
+        Caller(Recorder(missing=1), dict, setup_for(tiny("qwen3")).model).seconds(
+            Call.alike(2, 4, 4)
+        )
 
 
 def test_prompts_hold_no_placeholder_and_nothing_beyond_the_vocabulary(tiny):
     omni = setup_for(tiny("qwen2_5_omni"))
     assert len(omni.media.placeholders) == 3
-    assert set(prompt_tokens(omni.model)) == set(range(72, 288)) - set(omni.media.placeholders.values())
+    assert set(prompt_tokens(omni.model)) == set(range(72, 288)) - set(
+        omni.media.placeholders.values()
+    )
 
 
-@pytest.mark.parametrize(("name", "floors"), [("qwen3-8b", [4.93, 6.9, 78]), ("gpt-oss-20b", [1.21, 4.5, 33.4])])
+@pytest.mark.parametrize(
+    ("name", "floors"), [("qwen3-8b", [4.93, 6.9, 78]), ("gpt-oss-20b", [1.21, 4.5, 33.4])]
+)
 def test_floors_are_those_worked_out_from_the_models_sizes(published, name, floors):
     costs = DecoderCosts(setup_for(published(name)))
     found = [costs.floor_ms(each.step, CEILINGS) for each in STANDARD.values() if each.step]
@@ -101,20 +121,43 @@ def test_floors_are_those_worked_out_from_the_models_sizes(published, name, floo
     [
         (H100, {}, [], {}),
         (H100, {"gpu_memory_utilization": 0.5}, ["kv_cache_memory_bytes"], {}),
-        (H100, {"max_num_seqs": 8}, [], {"decode-batch": "64 sequences in one step, and the engine takes 8"}),
-        (H100, {"max_model_len": 2048}, [], {"prefill": "a context of 4,097 tokens, and the engine has 2,048"}),
+        (
+            H100,
+            {"max_num_seqs": 8},
+            [],
+            {"decode-batch": "64 sequences in one step, and the engine takes 8"},
+        ),
+        (
+            H100,
+            {"max_model_len": 2048},
+            [],
+            {"prefill": "a context of 4,097 tokens, and the engine has 2,048"},
+        ),
         (card("sm_80", 40), {}, ["kv_cache_memory_bytes"], {}),
-        (card("sm_86", 24), {}, ["kv_cache_memory_bytes"], {"decode-batch": "cannot hold 64 sequences of 769 tokens"}),
+        (
+            card("sm_86", 24),
+            {},
+            ["kv_cache_memory_bytes"],
+            {"decode-batch": "cannot hold 64 sequences of 769 tokens"},
+        ),
         (card("sm_75", 40), {}, ["dtype", "kv_cache_memory_bytes"], {}),
     ],
 )
-def test_only_what_does_not_fit_departs_from_the_standard(published, platform, given, dropped, left_out):
+def test_only_what_does_not_fit_departs_from_the_standard(
+    published, platform, given, dropped, left_out
+):
     given = {"model": (model := published("qwen3-8b")), **given}
     free = platform.memory - GIB // 2
     settings = fit_settings(setup_for(model, platform), given, "standard", free)
-    assert settings == {name: value for name, value in standard_settings(False).items() if name not in dropped} | given
+    assert (
+        settings
+        == {name: value for name, value in standard_settings(False).items() if name not in dropped}
+        | given
+    )
     limits = plan_memory(setup_for(settings.pop("model"), platform, **settings), free)
-    found = {name: why for name in usual_names(vision=False) if (why := obstacle(STANDARD[name], limits))}
+    found = {
+        name: why for name in usual_names(vision=False) if (why := obstacle(STANDARD[name], limits))
+    }
     assert found.keys() == left_out.keys()
     assert all(left_out[name] in why for name, why in found.items())
 
@@ -122,16 +165,32 @@ def test_only_what_does_not_fit_departs_from_the_standard(published, platform, g
 def test_the_report_has_each_figure_or_the_reason_for_none(turnout, tiny, quick):
     status, out, _ = turnout("bench", "engine", tiny("qwen2_5_omni"), *quick, "--json")
     report = json.loads(out)
-    assert (status, report["version"], report["model"]["random_weights"], report["size"]) == (0, 1, True, "small")
-    assert report["plan_key"] and "torch" in report["platform"]["libraries"] and report["start_s"] > 0
-    assert {"the workloads are small", "max_model_len is 128, not 8192", "trial is False"} <= set(report["departures"])
+    assert (status, report["version"], report["model"]["random_weights"], report["size"]) == (
+        0,
+        1,
+        True,
+        "small",
+    )
+    assert (
+        report["plan_key"] and "torch" in report["platform"]["libraries"] and report["start_s"] > 0
+    )
+    assert {"the workloads are small", "max_model_len is 128, not 8192", "trial is False"} <= set(
+        report["departures"]
+    )
     results = {each["workload"]: each for each in report["results"]}
     runs = {name: len(each["samples"]) for name, each in results.items()}
     assert runs == {"decode": 3, "decode-batch": 3, "prefill": 0, "image": 7, "image-batch": 1}
     assert results["prefill"]["note"] == "it needs a context of 201 tokens, and the engine has 128"
     assert results["image"]["median"] == sorted(results["image"]["samples"])[3]
-    assert [name for name, each in results.items() if each["floor"]] == ["decode", "decode-batch", "prefill"]
-    assert [name for name, each in results.items() if each["spread"] is None] == ["prefill", "image-batch"]
+    assert [name for name, each in results.items() if each["floor"]] == [
+        "decode",
+        "decode-batch",
+        "prefill",
+    ]
+    assert [name for name, each in results.items() if each["spread"] is None] == [
+        "prefill",
+        "image-batch",
+    ]
 
 
 def test_ctrl_c_keeps_the_figures_so_far(turnout, tiny, quick, monkeypatch):
@@ -142,18 +201,29 @@ def test_ctrl_c_keeps_the_figures_so_far(turnout, tiny, quick, monkeypatch):
         return [2.0, 3.0, 5.0]
 
     monkeypatch.setattr(Caller, "samples", samples)
-    status, out, err = turnout("bench", "engine", tiny("llama"), *quick, "--workload", "mixed", "--workload", "decode")
+    status, out, err = turnout(
+        "bench", "engine", tiny("llama"), *quick, "--workload", "mixed", "--workload", "decode"
+    )
     assert (status, "with random weights" in out, "mixed" in out) == (130, True, False)
     assert "Decode, batch 1, ms/step 3.00 3 50.0%" in " ".join(out.split())
     assert "Decode, batch 1 (1 of 2)" in err
 
 
-def test_the_benchmarks_say_when_other_work_disturbed_their_floors(turnout, tiny, quick, monkeypatch):
+def test_the_benchmarks_say_when_other_work_disturbed_their_floors(
+    turnout, tiny, quick, monkeypatch
+):
     monkeypatch.setattr(Disturbance, "spoils_timing", True)
-    status, out, _ = turnout("bench", "engine", tiny("qwen3"), *quick, "--workload", workloads.NAMES[0])
-    assert (status, "other work disturbed the measurement of the device's limits" in out) == (0, True)
+    status, out, _ = turnout(
+        "bench", "engine", tiny("qwen3"), *quick, "--workload", workloads.NAMES[0]
+    )
+    assert (status, "other work disturbed the measurement of the device's limits" in out) == (
+        0,
+        True,
+    )
     monkeypatch.setattr("turnout.bench.kernels.measure_ceilings", lambda device, dtype: CEILINGS)
-    status, out, _ = turnout("bench", "kernels", "--op", "norm", "--tokens", "1", "--no-compile", "--device", "cpu")
+    status, out, _ = turnout(
+        "bench", "kernels", "--op", "norm", "--tokens", "1", "--no-compile", "--device", "cpu"
+    )
     assert (status, "Other work on the device disturbed" in out, "×" in out) == (0, True, False)
 
 
@@ -161,21 +231,35 @@ def test_long_work_is_announced_before_it_starts(tiny, monkeypatch, caplog):
     monkeypatch.setattr(bench, "measure_ceilings", lambda device, dtype: Ceilings(1e9, 1e9, 1))
     for size, warned in (("small", False), ("standard", True)):
         with caplog.at_level(logging.WARNING, "turnout"):
-            bench.EngineBench({"model": str(tiny("qwen3")), "device": "cpu"}, [], size).measure_ceilings()
-        assert ("minutes at the least; --size small or --workload chooses less" in caplog.text) == warned
+            bench.EngineBench(
+                {"model": str(tiny("qwen3")), "device": "cpu"}, [], size
+            ).measure_ceilings()
+        assert (
+            "minutes at the least; --size small or --workload chooses less" in caplog.text
+        ) == warned
 
 
 @pytest.mark.parametrize(
     ("family", "flags", "message"),
     [
         ("llama", "--workload image", "the workload image cannot run: the model takes only text"),
-        ("qwen3_vl", "--workload image --limit-mm-per-prompt.image 0", "limit_mm_per_prompt switches images off"),
-        ("llama", "--workload prefill --size standard --max-model-len 512", "engine has 512; --size small fits"),
+        (
+            "qwen3_vl",
+            "--workload image --limit-mm-per-prompt.image 0",
+            "limit_mm_per_prompt switches images off",
+        ),
+        (
+            "llama",
+            "--workload prefill --size standard --max-model-len 512",
+            "engine has 512; --size small fits",
+        ),
         ("llama", "--max-model-len 32", "the workload decode cannot run: it needs a context of"),
         ("llama", "--workload all", "invalid choice: 'all'"),
     ],
 )
-def test_what_cannot_run_is_refused_before_any_weight_is_loaded(turnout, tiny, monkeypatch, family, flags, message):
+def test_what_cannot_run_is_refused_before_any_weight_is_loaded(
+    turnout, tiny, monkeypatch, family, flags, message
+):
     monkeypatch.delattr(bench, "LLM")
     status, out, err = turnout("bench", "engine", tiny(family), *flags.split())
     assert status and not out

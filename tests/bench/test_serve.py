@@ -32,7 +32,9 @@ def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     write_word_model(tmp_path / "model")
-    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": f"w{number} w9"}) + "\n" for number in range(4)))
+    Path("rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"w{number} w9"}) + "\n" for number in range(4))
+    )
     with serving() as server:
         yield server
 
@@ -41,13 +43,17 @@ def server(tmp_path, monkeypatch):
 def bench(turnout, server):
     def run(flags, model="./model"):
         address = [] if "--base-url" in flags else ["--port", server.port]
-        return turnout("bench", "serve", *address, *(["--model", model] if model else []), *shlex.split(flags))
+        return turnout(
+            "bench", "serve", *address, *(["--model", model] if model else []), *shlex.split(flags)
+        )
 
     return run
 
 
 def saved(path="out.json"):
-    return json.loads(Path(path).read_text(), parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+    return json.loads(
+        Path(path).read_text(), parse_constant=lambda name: pytest.fail(f"{name} is not JSON")
+    )
 
 
 @needs_datasets
@@ -59,12 +65,21 @@ def test_vllms_vision_arena_command_works_and_loads_no_pytorch(server, tmp_path)
         "--dataset-name hf --dataset-path lmarena-ai/VisionArena-Chat --hf-split train --num-prompts 200 "
         f"--max-concurrency 64 --port {server.port}"
     )
-    script = "import sys; from turnout.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
-    done = run_python("-c", script, *command.split(), HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "hub"))
+    script = (
+        "import sys; from turnout.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
+    )
+    done = run_python(
+        "-c", script, *command.split(), HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "hub")
+    )
     assert done.returncode == 0, done.stderr
-    assert re.search(r"Successful requests: +200 .*Total generated tokens: +25600 ", done.stdout, re.DOTALL)
+    assert re.search(
+        r"Successful requests: +200 .*Total generated tokens: +25600 ", done.stdout, re.DOTALL
+    )
     assert len(set(server.prompts)) == 200
-    assert [part["type"] for part in server.bodies[0]["messages"][0]["content"]] == ["text", "image_url"]
+    assert [part["type"] for part in server.bodies[0]["messages"][0]["content"]] == [
+        "text",
+        "image_url",
+    ]
 
 
 def test_flags_reach_the_server(bench, server, monkeypatch):
@@ -73,27 +88,46 @@ def test_flags_reach_the_server(bench, server, monkeypatch):
     extra = """--extra-body '{"seed": 1, "repetition_penalty": null}'"""
     assert bench(f"{SMALL} --backend vllm {flags} {extra}")[0] == 0
     assert server.bodies[0] == {
-        **dict(model="m", prompt=server.prompts[0], max_tokens=2, stream=True, stream_options={"include_usage": True}),
+        **dict(
+            model="m",
+            prompt=server.prompts[0],
+            max_tokens=2,
+            stream=True,
+            stream_options={"include_usage": True},
+        ),
         **dict(temperature=0, top_k=-1, ignore_eos=True, logprobs=2, seed=1),
     }
-    assert [server.headers[0][name] for name in ("authorization", "a", "d")] == ["Bearer key", "b=c", "e"]
+    assert [server.headers[0][name] for name in ("authorization", "a", "d")] == [
+        "Bearer key",
+        "b=c",
+        "e",
+    ]
     assert {headers["x-request-id"] for headers in server.headers} == {"run-0", "run-1", "run-2"}
 
 
 def test_the_last_of_a_repeated_flag_wins_but_headers_add_up(bench, server):
     assert bench(f"{SMALL} --num_prompts 2 --header a=1 --header b=2 --extra-body.seed 4")[0] == 0
     assert len(server.bodies) == 2
-    assert (server.headers[0]["a"], server.headers[0]["b"], server.bodies[0]["seed"]) == ("1", "2", 4)
+    assert (server.headers[0]["a"], server.headers[0]["b"], server.bodies[0]["seed"]) == (
+        "1",
+        "2",
+        4,
+    )
 
 
 def test_the_abbreviations_in_vllms_recipes_are_taken(bench, server):
     assert bench("--num-prompt 2 --random-input 5 --random-output 3")[0] == 0
-    assert [(len(body["prompt"].split()), body["max_tokens"]) for body in server.bodies] == [(5, 3)] * 2
+    assert [(len(body["prompt"].split()), body["max_tokens"]) for body in server.bodies] == [
+        (5, 3)
+    ] * 2
 
 
 @pytest.mark.parametrize(
     ("flag", "sent"),
-    [(".continuous_usage_stats true", {"include_usage": True, "continuous_usage_stats": True}), (" null", None)],
+    [
+        (".continuous_usage_stats true", {"include_usage": True, "continuous_usage_stats": True}),
+        (" null", None),
+    ],
 )
 def test_stream_options_are_added_to_or_taken_out(bench, server, flag, sent):
     assert bench(f"{SMALL} --extra-body.stream_options{flag}")[0] == 0
@@ -120,13 +154,20 @@ def interrupt_at(server, number, hanging=()):
 
 
 def test_ctrl_c_keeps_the_requests_that_had_finished(bench, server):
-    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": "w1 " * length}) + "\n" for length in range(1, 6)))
+    Path("rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": "w1 " * length}) + "\n" for length in range(1, 6))
+    )
     interrupt_at(server, 4, hanging=["w1 "])
     flags = "--backend openai-chat --disable-shuffle --max-concurrency 2 --save-detailed --result-filename out.json"
     status, output, errors = bench(f"{CUSTOM} {flags}")
     assert status == 130 and "interrupted: 3 of 5 requests had not finished" in errors
     assert re.search(r"Successful requests: +2 +\nFailed requests: +0 +\nUnfinished.*: +3", output)
-    assert [saved()[key] for key in ("interrupted", "unfinished", "num_prompts", "input_lens")] == [True, 3, 5, [2, 3]]
+    assert [saved()[key] for key in ("interrupted", "unfinished", "num_prompts", "input_lens")] == [
+        True,
+        3,
+        5,
+        [2, 3],
+    ]
 
 
 @pytest.mark.parametrize(("number", "flags"), [(1, ""), (2, "--num-warmups 3")])
@@ -149,7 +190,11 @@ def test_random_images_take_vllms_flags(bench, server):
     [
         ("""--chat-template-kwargs '{"mood": "!"}'""", "<user> w0 w9 <bot>!", None),
         ("--skip-chat-template", "w0 w9", None),
-        ("""--endpoint /v1/chat/completions --chat-template-kwargs '{"mood": "!"}'""", "w0 w9", {"mood": "!"}),
+        (
+            """--endpoint /v1/chat/completions --chat-template-kwargs '{"mood": "!"}'""",
+            "w0 w9",
+            {"mood": "!"},
+        ),
     ],
 )
 def test_the_chat_template_is_applied_once(bench, server, flags, prompt, kwargs):
@@ -169,14 +214,27 @@ def test_concurrency_reaches_the_limit_and_no_more(bench, server, flags, peak):
         return await whole_reply(request, body)
 
     server.reply = reply
-    assert bench(f"--num-prompts 120 --input-len 2 --output-len 1 --result-filename out.json {flags}")[0] == 0
+    assert (
+        bench(f"--num-prompts 120 --input-len 2 --output-len 1 --result-filename out.json {flags}")[
+            0
+        ]
+        == 0
+    )
     assert saved()["max_concurrent_requests"] == max(counts) == peak
 
 
 def test_requests_are_due_at_the_rate(bench):
-    assert bench(f"{SMALL} --request-rate 50 --burstiness inf --save-detailed --result-filename out.json")[0] == 0
+    assert (
+        bench(
+            f"{SMALL} --request-rate 50 --burstiness inf --save-detailed --result-filename out.json"
+        )[0]
+        == 0
+    )
     result = saved()
-    due = [sent - queued for sent, queued in zip(result["start_times"], result["queue_times"], strict=True)]
+    due = [
+        sent - queued
+        for sent, queued in zip(result["start_times"], result["queue_times"], strict=True)
+    ]
     assert due == pytest.approx([0.02, 0.04, 0.06])
 
 
@@ -201,11 +259,15 @@ def test_failures_are_listed_and_the_results_are_kept(bench, server):
         if prompt_of(body) in ("w0 w9", "w1 w9"):
             return web.json_response({"error": {"message": "too long"}}, status=400)
         return await (
-            stream(request, [delta(content="a")]) if prompt_of(body) == "w2 w9" else whole_reply(request, body)
+            stream(request, [delta(content="a")])
+            if prompt_of(body) == "w2 w9"
+            else whole_reply(request, body)
         )
 
     server.reply = reply
-    status, output, errors = bench(f"{CUSTOM} --backend openai-chat --save-detailed --result-filename out.json")
+    status, output, errors = bench(
+        f"{CUSTOM} --backend openai-chat --save-detailed --result-filename out.json"
+    )
     assert status == 1 and re.search(r"Successful requests: +1 +\nFailed requests: +3", output)
     assert "2 × HTTP 400: too long" in errors and "1 × the stream was cut short" in errors
     assert errors.endswith("turnout: error: 3 of 4 requests failed\n")
@@ -215,7 +277,11 @@ def test_failures_are_listed_and_the_results_are_kept(bench, server):
 def test_a_run_with_no_success_has_no_latencies(bench, server):
     server.reply = lambda request, body: stream(request, [])
     status, output, _ = bench(f"{SMALL} --result-filename out.json")
-    assert status == 1 and re.search(r"Mean TTFT \(ms\): +n/a", output) and saved()["p99_ttft_ms"] is None
+    assert (
+        status == 1
+        and re.search(r"Mean TTFT \(ms\): +n/a", output)
+        and saved()["p99_ttft_ms"] is None
+    )
     assert "every warm-up request failed" in bench(f"{SMALL} --num-warmups 1")[2]
 
 
@@ -226,15 +292,27 @@ def test_the_file_is_named_after_the_model_even_with_a_slash(bench, server):
     (path,) = Path("a/b").iterdir()
     assert re.fullmatch(r"openai-infqps-concurrency2-model-\d{8}-\d{6}\.json", path.name)
     result = saved(path)
-    assert [result[key] for key in ("format_version", "version", "request_rate")] == [1, "0.3", "inf"]
-    assert result["request_goodput"] == result["request_throughput"] and "generated_texts" not in result
+    assert [result[key] for key in ("format_version", "version", "request_rate")] == [
+        1,
+        "0.3",
+        "inf",
+    ]
+    assert (
+        result["request_goodput"] == result["request_throughput"]
+        and "generated_texts" not in result
+    )
     assert server.bodies[0]["model"] == "./model"
 
 
 def test_appending_keeps_earlier_results(bench):
     Path("out.json").write_text('{"completed": 9}')
-    assert [bench(f"{SMALL} --append-result --result-filename out.json")[0] for _ in range(2)] == [0, 0]
-    assert [json.loads(line)["completed"] for line in Path("out.json").read_text().splitlines()] == [9, 3, 3]
+    assert [bench(f"{SMALL} --append-result --result-filename out.json")[0] for _ in range(2)] == [
+        0,
+        0,
+    ]
+    assert [
+        json.loads(line)["completed"] for line in Path("out.json").read_text().splitlines()
+    ] == [9, 3, 3]
 
 
 def test_two_runs_in_one_second_keep_both_results(bench, monkeypatch):
@@ -260,7 +338,8 @@ def test_a_run_that_never_starts_leaves_files_as_they_were(bench):
     Path("old.json").write_text("{}")
     for name in ("old.json", "new.json"):
         assert (
-            "cannot read nowhere" in bench(f"--dataset-name custom --dataset-path nowhere --result-filename {name}")[2]
+            "cannot read nowhere"
+            in bench(f"--dataset-name custom --dataset-path nowhere --result-filename {name}")[2]
         )
     assert Path("old.json").read_text() == "{}" and not Path("new.json").exists()
 
@@ -283,13 +362,18 @@ def test_a_tokenizer_is_needed_only_by_some_data_sets(bench):
 @pytest.mark.parametrize(("flags", "counts"), [("", [8, 12]), ("--skip-tokenizer-init", [0, 4])])
 def test_the_client_counts_tokens_if_the_server_does_not(bench, server, flags, counts):
     server.reply = lambda request, body: stream(request, [delta("stop", content="w1 w2 w3")])
-    assert "gave no token counts" in bench(f"{CUSTOM} --backend openai-chat --result-filename out.json {flags}")[2]
+    assert (
+        "gave no token counts"
+        in bench(f"{CUSTOM} --backend openai-chat --result-filename out.json {flags}")[2]
+    )
     assert [saved()["total_input_tokens"], saved()["total_output_tokens"]] == counts
 
 
 def test_the_ready_check_waits_for_an_answer(bench, server, monkeypatch):
     async def reply(request, body):
-        return web.Response(status=503) if len(server.bodies) < 3 else await whole_reply(request, body)
+        return (
+            web.Response(status=503) if len(server.bodies) < 3 else await whole_reply(request, body)
+        )
 
     monkeypatch.setattr("turnout.bench.serving.client.RETRY_SECONDS", 0)
     server.reply = reply
@@ -297,11 +381,15 @@ def test_the_ready_check_waits_for_an_answer(bench, server, monkeypatch):
     assert len(server.bodies) == 3 + 3
 
 
-@pytest.mark.parametrize(("flags", "cause"), [("", "cannot reach"), ("--ready-check-timeout-sec 0.05", "not ready")])
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("", "cannot reach"), ("--ready-check-timeout-sec 0.05", "not ready")]
+)
 def test_a_server_that_is_not_there_is_one_error(bench, flags, cause):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        status, output, errors = bench(f"{SMALL} --base-url http://127.0.0.1:{deaf.getsockname()[1]} {flags}")
+        status, output, errors = bench(
+            f"{SMALL} --base-url http://127.0.0.1:{deaf.getsockname()[1]} {flags}"
+        )
     assert (status, output) == (1, "") and cause in errors
 
 

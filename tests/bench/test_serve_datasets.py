@@ -26,24 +26,37 @@ def words(tmp_path):
 def load(tmp_path):
     def requests(name, content, tokenizer=None, **settings):
         path = tmp_path / "rows.jsonl"
-        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content, indent=1).encode())
-        return make_requests(Workload(name, str(path), **{"num_prompts": 0, "shuffle": False, **settings}), tokenizer)
+        path.write_bytes(
+            content if isinstance(content, bytes) else json.dumps(content, indent=1).encode()
+        )
+        return make_requests(
+            Workload(name, str(path), **{"num_prompts": 0, "shuffle": False, **settings}), tokenizer
+        )
 
     return requests
 
 
 def image_size(url):
-    return Image.open(io.BytesIO(base64.b64decode(url.removeprefix("data:image/jpeg;base64,"))), formats=["JPEG"]).size
+    return Image.open(
+        io.BytesIO(base64.b64decode(url.removeprefix("data:image/jpeg;base64,"))), formats=["JPEG"]
+    ).size
 
 
 def exchange(*lengths, **more):
-    return {"conversations": [{"from": "human", "value": "w1 " * length} for length in lengths], **more}
+    return {
+        "conversations": [{"from": "human", "value": "w1 " * length} for length in lengths],
+        **more,
+    }
 
 
 def test_random_prompts_keep_their_length_when_tokens_merge(tmp_path):
     backend = tokenizers.ByteLevelBPETokenizer()
-    backend.train_from_iterator([json.__doc__, *PROMPTS * 2], 700, special_tokens=["<s>"], show_progress=False)
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend.train_from_iterator(
+        [json.__doc__, *PROMPTS * 2], 700, special_tokens=["<s>"], show_progress=False
+    )
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 0)]
+    )
     backend.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(ModelFiles.find(str(tmp_path)))
     for request in make_requests(Workload(num_prompts=30, input_len=200), tokenizer):
@@ -52,22 +65,34 @@ def test_random_prompts_keep_their_length_when_tokens_merge(tmp_path):
 
 
 def test_random_lengths_vary_around_the_mean_after_a_shared_prefix(words):
-    workload = Workload(num_prompts=200, input_len=10, output_len=4, prefix_len=5, range_ratio=(0.2, 0.5))
+    workload = Workload(
+        num_prompts=200, input_len=10, output_len=4, prefix_len=5, range_ratio=(0.2, 0.5)
+    )
     requests = make_requests(workload, words)
     assert {len(each.prompt.split()) for each in requests} == set(range(13, 18))
     assert {each.output_len for each in requests} == set(range(2, 7))
-    assert [len({tuple(each.prompt.split()[:count]) for each in requests}) for count in (5, 13)] == [1, 200]
+    assert [
+        len({tuple(each.prompt.split()[:count]) for each in requests}) for count in (5, 13)
+    ] == [1, 200]
 
 
 def test_a_seed_fixes_the_requests_whatever_the_warm_ups(words):
     settings = dict(dataset_name="random-mm", num_prompts=3, input_len=8, image_sizes={(8, 8): 1})
-    plain, warmed = make_requests(Workload(**settings), words), make_requests(Workload(**settings), words, warmups=2)
+    plain, warmed = (
+        make_requests(Workload(**settings), words),
+        make_requests(Workload(**settings), words, warmups=2),
+    )
     assert warmed[:3] == plain != make_requests(Workload(**settings, seed=1), words)
     assert len({each.prompt for each in warmed}) == len({each.images for each in warmed}) == 5
 
 
 def test_random_images_have_the_sizes_and_numbers_asked_for(words):
-    images = dict(images_per_request=2, images_range_ratio=1.0, image_limit=3, image_sizes={(8, 16): 3, (24, 8): 1})
+    images = dict(
+        images_per_request=2,
+        images_range_ratio=1.0,
+        image_limit=3,
+        image_sizes={(8, 16): 3, (24, 8): 1},
+    )
     requests = make_requests(Workload("random-mm", num_prompts=40, input_len=2, **images), words)
     assert {len(each.images) for each in requests} == {0, 1, 2, 3}
     assert {image_size(url) for each in requests for url in each.images} == {(16, 8), (8, 24)}
@@ -103,12 +128,20 @@ def test_files_load_as_people_save_them(load, content):
 @pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
 def test_a_bad_line_is_named(load, start, line, cause):
     with pytest.raises(ValueError, match=f"rows.jsonl, line 3: {cause}"):
-        load("custom", start + b'{"prompt": "a"}\r\n\r\n' + line + b'\r\n{"prompt": "b"}', num_prompts=1)
+        load(
+            "custom",
+            start + b'{"prompt": "a"}\r\n\r\n' + line + b'\r\n{"prompt": "b"}',
+            num_prompts=1,
+        )
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"\n", "has no row"), (b'[{"prompt": "a"}\n', "line 1: .* must follow"), (b"[]\n[]", "line 2: .* more after")],
+    [
+        (b"\n", "has no row"),
+        (b'[{"prompt": "a"}\n', "line 1: .* must follow"),
+        (b"[]\n[]", "line 2: .* more after"),
+    ],
 )
 def test_an_empty_or_broken_array_is_refused(load, content, cause):
     with pytest.raises(ValueError, match=cause):
@@ -132,13 +165,22 @@ def test_too_few_rows_are_repeated_unless_that_is_forbidden(load, caplog):
 
 def test_rows_are_shuffled_by_the_seed(load):
     rows = [{"prompt": letter} for letter in "abcdefgh"]
-    first, again, other = ([r.prompt for r in load("custom", rows, shuffle=True, seed=seed)] for seed in (0, 0, 1))
+    first, again, other = (
+        [r.prompt for r in load("custom", rows, shuffle=True, seed=seed)] for seed in (0, 0, 1)
+    )
     assert first == again != other and sorted(first) == list("abcdefgh")
 
 
 @pytest.mark.parametrize("name", ["sharegpt", "hf"])
 def test_conversations_are_filtered_by_length(load, words, name):
-    rows = [exchange(5, 6, 9), exchange(5), exchange(3, 6), exchange(6, 3), exchange(1025, 6), exchange(1024, 1025)]
+    rows = [
+        exchange(5, 6, 9),
+        exchange(5),
+        exchange(3, 6),
+        exchange(6, 3),
+        exchange(1025, 6),
+        exchange(1024, 1025),
+    ]
     assert [(each.prompt_len, each.output_len) for each in load(name, rows, words)] == [(5, 6)]
     assert [each.prompt_len for each in load(name, rows, words, output_len=2)] == [5, 6, 1024]
 
@@ -151,7 +193,10 @@ def test_sharegpt_needs_a_tokenizer_only_for_its_lengths(load):
 
 def test_a_conversations_image_is_found_beside_its_file(load, words, tmp_path):
     Image.new("P", (7, 5)).save(tmp_path / "a.png")
-    assert image_size(load("sharegpt", [exchange(5, 6, image="a.png")], words)[0].images[0]) == (7, 5)
+    assert image_size(load("sharegpt", [exchange(5, 6, image="a.png")], words)[0].images[0]) == (
+        7,
+        5,
+    )
 
 
 @pytest.mark.parametrize(
@@ -178,7 +223,9 @@ def test_a_parquet_file_in_vision_arenas_columns_loads(tmp_path, monkeypatch, st
     monkeypatch.setattr(_import_datasets().config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     path = write_vision_arena(tmp_path / "arena [1].parquet", 4)
     requests = make_requests(Workload("hf", str(path), num_prompts=4, hf_stream=stream), None)
-    found = sorted((each.prompt, each.output_len, *map(image_size, each.images)) for each in requests)
+    found = sorted(
+        (each.prompt, each.output_len, *map(image_size, each.images)) for each in requests
+    )
     assert found == [(f"question {number}", 128, (20 + number, 10)) for number in range(4)]
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ValueError, match="cannot read the data set"):
@@ -187,7 +234,9 @@ def test_a_parquet_file_in_vision_arenas_columns_loads(tmp_path, monkeypatch, st
 
 def test_hf_rows_are_understood_by_their_columns(load, words):
     rows = [{"turns": ["a", "b"]}, {"question": "c", "answer": "d"}, {"prompt": "e"}]
-    assert [each.prompt for each in load("hf", rows, words, template_kwargs={})] == [f"<user> {x} <bot>" for x in "ace"]
+    assert [each.prompt for each in load("hf", rows, words, template_kwargs={})] == [
+        f"<user> {x} <bot>" for x in "ace"
+    ]
     with pytest.raises(ValueError, match="line 2: its columns, text, include none of"):
         load("hf", [{"text": "a"}])
     with pytest.raises(ValueError, match='no "conversation"'):

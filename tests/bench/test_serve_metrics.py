@@ -22,8 +22,12 @@ def figures(*outcomes, objectives=None):
 
 
 def test_the_block_has_vllms_layout_and_counts_only_successes():
-    result = figures(outcome(0, [0.1, 0.2, 0.5], 5), outcome(1, [1.3]), outcome(0, [1, 2], error="no"))
-    block = result_block({**result, "max_concurrency": 2, "request_rate": "inf"}, ["itl", "tpot", "ttft"], [99.9])
+    result = figures(
+        outcome(0, [0.1, 0.2, 0.5], 5), outcome(1, [1.3]), outcome(0, [1, 2], error="no")
+    )
+    block = result_block(
+        {**result, "max_concurrency": 2, "request_rate": "inf"}, ["itl", "tpot", "ttft"], [99.9]
+    )
     assert [line.rstrip() for line in block.splitlines()] == [
         "============ Serving Benchmark Result ============",
         "Successful requests:                     2",
@@ -59,7 +63,12 @@ def test_waiting_in_the_client_is_reported_apart():
 
 
 def test_goodput_needs_every_objective():
-    outcomes = outcome(0, [0.1, 0.2]), outcome(0, [0.1]), outcome(0, [0.3, 0.4]), outcome(0, [0.1, 4])
+    outcomes = (
+        outcome(0, [0.1, 0.2]),
+        outcome(0, [0.1]),
+        outcome(0, [0.3, 0.4]),
+        outcome(0, [0.1, 4]),
+    )
     assert figures(*outcomes, objectives={"ttft": 200, "tpot": 150})["request_goodput"] == 2 / 4
 
 
@@ -83,17 +92,37 @@ def test_peaks_match_a_count_at_every_moment():
     draw = random.Random(0)
     for _ in range(30):
         starts = [draw.randrange(40) for _ in range(12)]
-        outcomes = [outcome(at / 8, sorted((at + draw.randint(1, 20)) / 8 for _ in range(5))) for at in starts]
-        moments, times = np.arange(0, 8, 1 / 16), [chunk.time for each in outcomes for chunk in each.chunks]
+        outcomes = [
+            outcome(at / 8, sorted((at + draw.randint(1, 20)) / 8 for _ in range(5)))
+            for at in starts
+        ]
+        moments, times = (
+            np.arange(0, 8, 1 / 16),
+            [chunk.time for each in outcomes for chunk in each.chunks],
+        )
         result = figures(*outcomes)
-        assert result["max_concurrent_requests"] == max(sum(o.sent <= t < o.ended for o in outcomes) for t in moments)
-        assert result["max_output_tokens_per_s"] == max(sum(t <= each < t + 1 for each in times) for t in moments)
+        assert result["max_concurrent_requests"] == max(
+            sum(o.sent <= t < o.ended for o in outcomes) for t in moments
+        )
+        assert result["max_output_tokens_per_s"] == max(
+            sum(t <= each < t + 1 for each in times) for t in moments
+        )
 
 
 def test_causes_that_differ_only_in_numbers_are_one():
-    errors = ["HTTP 500: 7 tokens", "HTTP 400: 9 tokens", "", "HTTP 400: 12 tokens", "HTTP 400: no model"]
+    errors = [
+        "HTTP 500: 7 tokens",
+        "HTTP 400: 9 tokens",
+        "",
+        "HTTP 400: 12 tokens",
+        "HTTP 400: no model",
+    ]
     causes = failure_causes([Outcome(0, 0, error=error) for error in errors])
-    assert list(causes.items()) == [("HTTP 400: 9 tokens", 2), ("HTTP 500: 7 tokens", 1), ("HTTP 400: no model", 1)]
+    assert list(causes.items()) == [
+        ("HTTP 400: 9 tokens", 2),
+        ("HTTP 500: 7 tokens", 1),
+        ("HTTP 400: no model", 1),
+    ]
 
 
 @pytest.mark.parametrize("burstiness", [0.25, 1, 4, math.inf])

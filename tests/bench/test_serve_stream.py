@@ -33,7 +33,9 @@ def sent_to(reply):
 
     with serving() as server:
         server.reply = reply
-        return asyncio.run(ask(Endpoint(f"http://127.0.0.1:{server.port}/v1/chat/completions", chat=True)))
+        return asyncio.run(
+            ask(Endpoint(f"http://127.0.0.1:{server.port}/v1/chat/completions", chat=True))
+        )
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -65,19 +67,29 @@ def test_reasoning_and_tool_calls_are_output_but_a_role_is_not():
 
 @pytest.mark.parametrize(("tokens", "expected"), [(2, [1, 2]), (3, [1, 2, 3]), (4, [1, 2])])
 def test_an_empty_last_chunk_counts_only_if_one_token_is_left_for_it(tokens, expected):
-    outcome = read(delta(content="a"), delta(content="b"), delta("stop", content=""), usage(1, tokens))
+    outcome = read(
+        delta(content="a"), delta(content="b"), delta("stop", content=""), usage(1, tokens)
+    )
     assert times(outcome) == expected
 
 
 @pytest.mark.parametrize(("so_far", "expected"), [(1, [1, 2]), (2, [1])])
 def test_a_running_count_tells_whether_the_last_chunk_is_a_token(so_far, expected):
-    assert times(read(usage(1, so_far) | delta(content="ab"), usage(1, 2) | delta("stop", content=""))) == expected
+    assert (
+        times(read(usage(1, so_far) | delta(content="ab"), usage(1, 2) | delta("stop", content="")))
+        == expected
+    )
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(4, [2, 3, 4, 5]), (3, [3, 4, 5]), (2, [3, 5]), (1, [3, 5])])
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [(4, [2, 3, 4, 5]), (3, [3, 4, 5]), (2, [3, 5]), (1, [3, 5])]
+)
 def test_empty_chunks_beyond_the_tokens_are_dropped_earliest_first(tokens, expected):
     chunks = [delta(content=text) for text in ("", "a", "", "b")]
-    assert times(read(delta(role="assistant"), *chunks, delta("stop", content=""), usage(1, tokens))) == expected
+    assert (
+        times(read(delta(role="assistant"), *chunks, delta("stop", content=""), usage(1, tokens)))
+        == expected
+    )
 
 
 def test_a_reply_that_stops_at_once_succeeds():
@@ -85,14 +97,20 @@ def test_a_reply_that_stops_at_once_succeeds():
 
 
 def test_usage_may_come_with_the_last_choice():
-    assert read({**usage(4, 2), "choices": [{"text": "ab", "finish_reason": "length"}]}).output_tokens == 2
+    assert (
+        read({**usage(4, 2), "choices": [{"text": "ab", "finish_reason": "length"}]}).output_tokens
+        == 2
+    )
 
 
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [
         ([delta(content="a")], "the stream was cut short"),
-        ([delta(content="a"), {"error": {"message": "out of\nmemory"}}, "[DONE]"], "error event: out of memory"),
+        (
+            [delta(content="a"), {"error": {"message": "out of\nmemory"}}, "[DONE]"],
+            "error event: out of memory",
+        ),
         ([{"object": "error", "message": "no"}], "error event: no"),
         ([delta("abort", content="a"), "[DONE]"], "the finish reason is abort"),
         (["[DONE]"], "no output"),
@@ -121,7 +139,12 @@ def test_a_reply_held_open_after_done_delays_nothing_and_its_connection_is_reuse
 
     with serving() as server:
         server.reply, replies = reply, []
-        run = run_load(Endpoint(f"http://127.0.0.1:{server.port}/v1/completions", False), [b"{}"] * 3, [0] * 3, 1)
+        run = run_load(
+            Endpoint(f"http://127.0.0.1:{server.port}/v1/completions", False),
+            [b"{}"] * 3,
+            [0] * 3,
+            1,
+        )
     assert [(each.error, each.text) for each in run.outcomes] == [("", "a")] * 3
     assert peers[0] == peers[2] != peers[1]
 
@@ -142,7 +165,10 @@ def test_a_lost_connection_is_a_failed_request():
         (dict(status=502, body=b"\xff bad gateway"), "bad gateway"),
         (dict(status=503), "HTTP 503: Service Unavailable"),
         (dict(text="{}", content_type="application/json"), "not a stream of events"),
-        (dict(body=event(delta(content="a")) + b"event: error\ndata: gone\n\n"), "error event: gone"),
+        (
+            dict(body=event(delta(content="a")) + b"event: error\ndata: gone\n\n"),
+            "error event: gone",
+        ),
     ],
 )
 def test_a_refusal_keeps_the_servers_words(response, cause):

@@ -11,7 +11,16 @@ from tests.support.oracle import Oracle
 from tests.support.processes import run_python
 from turnout.cli import generate
 
-GREEDY = ["--temperature", "0", "--max-tokens", "12", "--dtype", "float32", "--max-model-len", "256"]
+GREEDY = [
+    "--temperature",
+    "0",
+    "--max-tokens",
+    "12",
+    "--dtype",
+    "float32",
+    "--max-model-len",
+    "256",
+]
 
 
 @pytest.mark.parametrize(("images", "raw"), [(0, False), (0, True), (2, False)])
@@ -41,7 +50,9 @@ def test_generate_gives_what_transformers_gives(turnout, tiny, tmp_path, images,
 def test_generate_streams_and_says_when_its_default_limit_cut_the_reply(turnout, tiny, monkeypatch):
     pieces = []
     monkeypatch.setattr(generate, "DEFAULT_MAX_TOKENS", 9)
-    monkeypatch.setattr(generate._Stream, "__call__", lambda self, output, delta: pieces.append(output.finished))
+    monkeypatch.setattr(
+        generate._Stream, "__call__", lambda self, output, delta: pieces.append(output.finished)
+    )
     _, _, err = turnout("generate", tiny("llama"), "--prompt", "Hi", "--ignore-eos", "--no-trial")
     assert pieces == [False] * 8 + [True]
     assert "cut off after 9 tokens: --max-tokens allows more" in err
@@ -71,22 +82,45 @@ def test_bad_input_gets_one_line_before_anything_is_loaded(turnout, tiny, flags,
 
 
 def test_generate_works_without_triton_or_transformers(tiny):
-    script = "import sys; sys.modules.update(triton=None, transformers=None); import turnout.__main__"
+    script = (
+        "import sys; sys.modules.update(triton=None, transformers=None); import turnout.__main__"
+    )
     done = run_python("-c", script, "generate", tiny("qwen3"), "--prompt", "Hi", "--json", *GREEDY)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["token_ids"] == Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids
+    assert (
+        json.loads(done.stdout)["token_ids"]
+        == Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids
+    )
     assert ("no graphs are captured: install triton" in done.stderr) == torch.cuda.is_available()
 
 
 @pytest.mark.parametrize("compiled", [False, exhaustive(True)])
 def test_bench_kernels_reports_every_contender_and_the_floor(turnout, compiled):
     status, out, _ = turnout(
-        "bench", "kernels", "--op", "norm", "--tokens", "3", "--json", *["--no-compile"] * (not compiled)
+        "bench",
+        "kernels",
+        "--op",
+        "norm",
+        "--tokens",
+        "3",
+        "--json",
+        *["--no-compile"] * (not compiled),
     )
     (result,) = json.loads(out)["results"]
-    providers = ["triton" if torch.cuda.is_available() else "numba", "reference", *["torch.compile"] * compiled]
-    assert (status, result["op"], result["tokens"], result["planned"]) == (0, "norm", 3, providers[0])
-    assert [(each["provider"], each["note"]) for each in result["kernels"]] == [(name, None) for name in providers]
+    providers = [
+        "triton" if torch.cuda.is_available() else "numba",
+        "reference",
+        *["torch.compile"] * compiled,
+    ]
+    assert (status, result["op"], result["tokens"], result["planned"]) == (
+        0,
+        "norm",
+        3,
+        providers[0],
+    )
+    assert [(each["provider"], each["note"]) for each in result["kernels"]] == [
+        (name, None) for name in providers
+    ]
     assert all(each["median_us"] > 0 for each in result["kernels"])
     assert result["floor_us"] > 0
 
@@ -103,10 +137,18 @@ def test_bench_kernels_can_run_every_op_of_a_model(turnout, tiny):
 def test_an_overflow_is_an_error_and_not_a_reply(turnout, tiny, tmp_path):
     shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True)
     weights = load_file(tiny("llama") / "model.safetensors")
-    weights["model.layers.1.mlp.down_proj.weight"] = weights["model.layers.1.mlp.down_proj.weight"] * 1e5
+    weights["model.layers.1.mlp.down_proj.weight"] = (
+        weights["model.layers.1.mlp.down_proj.weight"] * 1e5
+    )
     save_file(weights, tmp_path / "model.safetensors")
-    status, out, err = turnout("generate", tmp_path, "--prompt", "Hi", "--dtype", "float16", "--json", "--no-trial")
-    assert (status, json.loads(out)["logprobs"], json.loads(out)["finish_reason"]) == (1, [], "error")
+    status, out, err = turnout(
+        "generate", tmp_path, "--prompt", "Hi", "--dtype", "float16", "--json", "--no-trial"
+    )
+    assert (status, json.loads(out)["logprobs"], json.loads(out)["finish_reason"]) == (
+        1,
+        [],
+        "error",
+    )
     assert "logits are not finite" in err
 
 
@@ -115,17 +157,30 @@ def test_a_terminal_that_knows_only_ascii_still_gets_the_reply(tiny):
     done = run_python("-m", "turnout", "generate", tiny("qwen3"), *flags, PYTHONIOENCODING="ascii")
     text = bytes(Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids).decode(errors="replace")
     assert not text.isascii()
-    assert done.stdout.splitlines() == (text + "\n").encode("ascii", "backslashreplace").decode().splitlines()
+    assert (
+        done.stdout.splitlines()
+        == (text + "\n").encode("ascii", "backslashreplace").decode().splitlines()
+    )
 
 
 def test_generate_is_greedy_unless_the_model_or_a_flag_asks_for_sampling(turnout, tiny, tmp_path):
     def reply(folder, *flags):
         return turnout(
-            "generate", folder, "--prompt", "Hi", "--max-tokens", "20", "--ignore-eos", "--no-trial", *flags
+            "generate",
+            folder,
+            "--prompt",
+            "Hi",
+            "--max-tokens",
+            "20",
+            "--ignore-eos",
+            "--no-trial",
+            *flags,
         )[1]
 
     shutil.copytree(tiny("qwen3"), tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text('{"do_sample": true}')
     greedy, seeded = reply(tiny("qwen3")), reply(tiny("qwen3"), "--seed", "1")
-    assert reply(tmp_path, "--temperature", "0") == greedy != seeded == reply(tmp_path, "--seed", "1")
+    assert (
+        reply(tmp_path, "--temperature", "0") == greedy != seeded == reply(tmp_path, "--seed", "1")
+    )
     assert reply(tmp_path) != reply(tmp_path)

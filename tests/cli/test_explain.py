@@ -26,7 +26,9 @@ def first(plan, op):
     return next(each for each in plan["ops"] if each["op"] == op)
 
 
-def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(turnout, tiny, tmp_path, monkeypatch):
+def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(
+    turnout, tiny, tmp_path, monkeypatch
+):
     (tmp_path / "config.json").write_bytes((tiny("qwen3") / "config.json").read_bytes())
     flags = ["--dtype", "float32"]
     (tmp_path / "plan.json").write_text("an earlier plan")
@@ -34,7 +36,11 @@ def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(turnout, t
     saved = json.loads((tmp_path / "plan.json").read_text())
     assert (status, saved["version"], saved["tried"]) == (0, 1, True)
     assert (tmp_path / "plan.1.json").read_text() == "an earlier plan"
-    assert all(timing["floor_us"] <= timing["median_us"] for each in saved["ops"] for timing in each["timings"])
+    assert all(
+        timing["floor_us"] <= timing["median_us"]
+        for each in saved["ops"]
+        for timing in each["timings"]
+    )
     assert f"{saved['key']}, checked and timed on this device" in out
     assert re.search(r"Op +For +Tokens +Kernel +Error +At +Time, µs +Of floor", out)
     assert re.search(r"\nlinear +qkv +(any|1|1 to \d+) +\w+ +(0|\de-\d+) +1 +[\d,.]+ +\d+%", out)
@@ -47,10 +53,18 @@ def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(turnout, t
 
     monkeypatch.setenv("TURNOUT_CACHE_DIR", str(tmp_path / "another machine"))
     status, _, err = turnout(
-        "generate", tiny("qwen3"), *flags, "--prompt=Hi", "--max-tokens=2", "--plan", tmp_path / "plan.json"
+        "generate",
+        tiny("qwen3"),
+        *flags,
+        "--prompt=Hi",
+        "--max-tokens=2",
+        "--plan",
+        tmp_path / "plan.json",
     )
     assert (status, "Checking kernels" in err, "Timing kernels" in err) == (0, True, False)
-    pinned = json.loads(turnout("explain", tmp_path, *flags, "--json", "--plan", tmp_path / "plan.json")[1])
+    pinned = json.loads(
+        turnout("explain", tmp_path, *flags, "--json", "--plan", tmp_path / "plan.json")[1]
+    )
     assert (pinned["key"], pinned["tried"]) == (saved["key"], True)
     assert {each["reason"] for each in pinned["ops"]} == {"pinned by the plan file"}
 
@@ -60,7 +74,9 @@ def test_a_plan_is_not_saved_onto_the_command_s_input(turnout, explained, tiny, 
     (tmp_path / "config.json").write_bytes((tiny("qwen3") / "config.json").read_bytes())
     (tmp_path / "plan.json").write_text(json.dumps(explained("qwen3", "--no-trial")))
     before = (tmp_path / name).read_bytes()
-    status, _, err = turnout("explain", tmp_path, "--plan", tmp_path / "plan.json", "--save", tmp_path / name)
+    status, _, err = turnout(
+        "explain", tmp_path, "--plan", tmp_path / "plan.json", "--save", tmp_path / name
+    )
     assert (status, (tmp_path / name).read_bytes()) == (1, before)
     assert "it is this command's input" in err
 
@@ -78,10 +94,17 @@ def test_disturbed_timings_are_named_and_not_shown(turnout, tiny, tmp_path, monk
 def test_no_trial_goes_by_priority_and_says_so(turnout, explained, tiny):
     plan = explained("qwen3_vl", "--device", "cpu", "--no-trial")
     rope = first(plan, "rope")
-    assert (plan["tried"], plan["platform"]["kind"], rope["error"], rope["timings"]) == (False, "cpu", None, [])
+    assert (plan["tried"], plan["platform"]["kind"], rope["error"], rope["timings"]) == (
+        False,
+        "cpu",
+        None,
+        [],
+    )
     assert (rope["provider"], rope["spec"]["sections"]) == ("numba", [12, 10, 10])
     assert {"provider": "triton", "reason": "does not run on cpu"} in rope["rejected"]
-    _, out, _ = turnout("explain", tiny("qwen3_vl"), "--device", "cpu", "--no-trial", "--kernels", "-linear.torch")
+    _, out, _ = turnout(
+        "explain", tiny("qwen3_vl"), "--device", "cpu", "--no-trial", "--kernels", "-linear.torch"
+    )
     assert re.search(r"linear +all +any +torch +banned by the kernels setting", out)
     assert "not tried" in out
 
@@ -89,7 +112,9 @@ def test_no_trial_goes_by_priority_and_says_so(turnout, explained, tiny):
 @pytest.mark.parametrize("name", PLATFORMS.split())
 def test_every_preset_is_explained_and_marked_as_not_tried(turnout, explained, tiny, name):
     plan = explained("gpt_oss", "--platform", name)
-    experts = {"h100": "triton_hopper", "ascend-910b": "reference", "cpu": "numba"}.get(name, "triton")
+    experts = {"h100": "triton_hopper", "ascend-910b": "reference", "cpu": "numba"}.get(
+        name, "triton"
+    )
     assert (plan["tried"], plan["platform"]["arch"]) == (False, PRESETS[name].arch)
     assert first(plan, "mxfp4_moe")["provider"] == experts
     assert (plan["hint"] is not None) == (name in ("b200", "rtx-pro-6000"))
@@ -98,10 +123,16 @@ def test_every_preset_is_explained_and_marked_as_not_tried(turnout, explained, t
 
 @pytest.mark.parametrize(
     ("flags", "parts"),
-    [(["--platform", "cpu"], 2), (["--device", "cpu", "--without", "numba"], 2), (["--platform", "h100"], 1)],
+    [
+        (["--platform", "cpu"], 2),
+        (["--device", "cpu", "--without", "numba"], 2),
+        (["--platform", "h100"], 1),
+    ],
 )
 def test_imagined_ranks_divide_a_cpu_and_have_a_gpu_each(explained, flags, parts):
-    whole, split = (explained("qwen3", *flags, "-tp", count)["platform"]["memory_bytes"] for count in (1, 2))
+    whole, split = (
+        explained("qwen3", *flags, "-tp", count)["platform"]["memory_bytes"] for count in (1, 2)
+    )
     assert split == whole // parts
 
 
@@ -116,10 +147,15 @@ def test_libraries_can_be_added_and_removed(explained):
     assert experts("--with", "flashinfer")["provider"] == "flashinfer"
     assert experts("--with", "flashinfer-python==0.7.8")["provider"] == "flashinfer"
     old = experts("--with", "flashinfer==0.2.1")["rejected"]
-    assert {"provider": "flashinfer", "reason": "needs flashinfer>=0.7.6, but 0.2.1 is installed"} in old
+    assert {
+        "provider": "flashinfer",
+        "reason": "needs flashinfer>=0.7.6, but 0.2.1 is installed",
+    } in old
     bare = explained("gpt_oss", "--platform", "a100", "--without", "triton")
     assert first(bare, "mxfp4_moe")["provider"] == "reference"
-    assert bare["warning"].endswith("will be much slower, and no graphs are captured: install triton>=3.6")
+    assert bare["warning"].endswith(
+        "will be much slower, and no graphs are captured: install triton>=3.6"
+    )
     here = explained("gpt_oss", "--device", "cpu", "--without", "numba")
     assert (here["tried"], first(here, "linear")["provider"]) == (False, "torch")
 

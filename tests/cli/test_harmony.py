@@ -31,7 +31,9 @@ def folder(tiny, tmp_path_factory):
     folder = shutil.copytree(tiny("gpt_oss"), tmp_path_factory.mktemp("harmony") / "model")
     end = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("<|end|>")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [end]}))
-    (folder / "chat_template.jinja").write_text(EXTRAS + (folder / "chat_template.jinja").read_text())
+    (folder / "chat_template.jinja").write_text(
+        EXTRAS + (folder / "chat_template.jinja").read_text()
+    )
     return folder
 
 
@@ -48,9 +50,17 @@ def say(folder, monkeypatch):
     def script(text):
         tokens = tokenizer.encode(text).ids
 
-        def add_scripted(engine, request_id, prompt, params, new_mask=None):  # a GPU's warm-up gives none
+        def add_scripted(
+            engine, request_id, prompt, params, new_mask=None
+        ):  # a GPU's warm-up gives none
             ids = np.arange(engine.admission.vocab_size)
-            add(engine, request_id, prompt, params, lambda: lambda output: ids == [*tokens[len(output) :], ord("x")][0])
+            add(
+                engine,
+                request_id,
+                prompt,
+                params,
+                lambda: lambda output: ids == [*tokens[len(output) :], ord("x")][0],
+            )
 
         monkeypatch.setattr(EngineCore, "add", add_scripted)
         return tokens
@@ -62,7 +72,18 @@ def say(folder, monkeypatch):
 def generate(folder, capsys):
     def run(*flags, model=folder):
         capsys.readouterr()
-        status = main(["generate", str(model), "--prompt", "Hi", "--max-model-len", "256", "--enforce-eager", *flags])
+        status = main(
+            [
+                "generate",
+                str(model),
+                "--prompt",
+                "Hi",
+                "--max-model-len",
+                "256",
+                "--enforce-eager",
+                *flags,
+            ]
+        )
         return status, *capsys.readouterr()
 
     return run
@@ -75,11 +96,18 @@ def fields(outputs):
 
 def test_chat_and_tools_need_no_network_and_no_cache(folder, say, monkeypatch, tmp_path):
     network = Mock(side_effect=OSError("no network"))
-    for owner, name in [(socket.socket, "connect"), (socket.socket, "connect_ex"), (socket, "getaddrinfo")]:
+    for owner, name in [
+        (socket.socket, "connect"),
+        (socket.socket, "connect_ex"),
+        (socket, "getaddrinfo"),
+    ]:
         monkeypatch.setattr(owner, name, network)
     for variable in ("HF_HOME", "TIKTOKEN_CACHE_DIR", "TIKTOKEN_RS_CACHE_DIR"):
         monkeypatch.setenv(variable, str(tmp_path))
-    for library in ("openai_harmony", "tiktoken"):  # which would download from outside Python's sockets
+    for library in (
+        "openai_harmony",
+        "tiktoken",
+    ):  # which would download from outside Python's sockets
         monkeypatch.setitem(sys.modules, library, None)
     llm, messages = small_llm(folder), turn("Weather?")
 
@@ -92,7 +120,12 @@ def test_chat_and_tools_need_no_network_and_no_cache(folder, say, monkeypatch, t
 
     say(ANSWER)
     messages += [
-        {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning, "tool_calls": reply.tool_calls},
+        {
+            "role": "assistant",
+            "content": reply.text,
+            "reasoning": reply.reasoning,
+            "tool_calls": reply.tool_calls,
+        },
         {"role": "tool", "content": "Clear"},
     ]
     assert fields(llm.chat(messages, PARAMS, tools=TOOLS)) == (None, "Sun.", [], "stop")
@@ -103,7 +136,12 @@ def test_chat_and_tools_need_no_network_and_no_cache(folder, say, monkeypatch, t
 
 def test_ignore_eos_goes_on_past_a_call(llm, say):
     params = SamplingParams(max_tokens=len(say(CALL)) + 2, ignore_eos=True)
-    assert fields(llm.chat(turn("Hi"), params)) == (None, "xx", [ToolCall("sky", '{"a":1}]')], "length")
+    assert fields(llm.chat(turn("Hi"), params)) == (
+        None,
+        "xx",
+        [ToolCall("sky", '{"a":1}]')],
+        "length",
+    )
 
 
 def test_a_reply_cut_off_in_a_header_still_finishes(llm, say):
@@ -115,8 +153,15 @@ def test_a_continued_message_and_a_raw_prompt_are_read_from_where_they_end(llm, 
     say(" is up.<|end|><|return|>")
     messages = [*turn("Hi"), {"role": "assistant", "content": "The sun"}]
     outputs = llm.chat(messages, PARAMS, add_generation_prompt=False, continue_final_message=True)
-    assert fields(outputs) == fields(llm.generate("The sun", PARAMS)) == (None, " is up.", [], "stop")
-    assert fields(llm.generate(f"{NEXT}<|channel|>analysis<|message|>The sun", PARAMS)) == (" is up.", "", [], "stop")
+    assert (
+        fields(outputs) == fields(llm.generate("The sun", PARAMS)) == (None, " is up.", [], "stop")
+    )
+    assert fields(llm.generate(f"{NEXT}<|channel|>analysis<|message|>The sun", PARAMS)) == (
+        " is up.",
+        "",
+        [],
+        "stop",
+    )
 
 
 def test_the_command_keeps_reasoning_off_standard_output(generate, say):
@@ -151,10 +196,16 @@ def test_the_command_says_when_the_limit_came_before_the_answer(generate, say):
     say("<|channel|>analysis<|message|>")
     status, out, err = generate("--max-tokens", "12")
     assert (status, out) == (0, "\n")
-    assert "xx\nturnout: warning: the reply was cut off after 12 tokens, while the model was still reasoning" in err
+    assert (
+        "xx\nturnout: warning: the reply was cut off after 12 tokens, while the model was still reasoning"
+        in err
+    )
 
 
 def test_a_reasoning_effort_that_would_do_nothing_is_refused(generate, tiny):
-    for flags, model, cause in [(["--raw"], "gpt_oss", "--raw leaves out"), ([], "llama", "does not read it")]:
+    for flags, model, cause in [
+        (["--raw"], "gpt_oss", "--raw leaves out"),
+        ([], "llama", "does not read it"),
+    ]:
         status, out, err = generate("--reasoning-effort", "low", *flags, model=tiny(model))
         assert (status, out, cause in err) == (1, "", True)

@@ -27,7 +27,11 @@ def test_each_earlier_result_gets_the_next_free_number(path):
     for content in (b"a", b"b", b"b", b"c"):
         OutputFile(path).write(content)
     (path.parent / "result.2.json").unlink()
-    assert contents(path.parent) == {"result.1.json": b"a", "result.3.json": b"b", "result.json": b"c"}
+    assert contents(path.parent) == {
+        "result.1.json": b"a",
+        "result.3.json": b"b",
+        "result.json": b"c",
+    }
 
 
 def test_links_and_permissions_survive(path):
@@ -36,7 +40,12 @@ def test_links_and_permissions_survive(path):
     (path.parent / "hard").hardlink_to(path)
     (path.parent / "latest").symlink_to(path)
     OutputFile(path.parent / "latest").write(b"new")
-    assert contents(path.parent) == {"result.json": b"new", "latest": b"new", "hard": b"old", "result.1.json": b"old"}
+    assert contents(path.parent) == {
+        "result.json": b"new",
+        "latest": b"new",
+        "hard": b"old",
+        "result.1.json": b"old",
+    }
     assert (path.parent / "latest").is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
@@ -68,7 +77,11 @@ def test_runs_that_end_together_lose_nothing(path, monkeypatch, kind):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, results))
-    lines = [line for content in contents(path.parent).values() for line in content.splitlines(keepends=True)]
+    lines = [
+        line
+        for content in contents(path.parent).values()
+        for line in content.splitlines(keepends=True)
+    ]
     assert sorted(lines) == sorted(results)
 
 

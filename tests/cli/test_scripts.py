@@ -29,7 +29,9 @@ def parser():
 
 
 def test_a_script_passes_its_flags_on_to_llm(parser, tiny):
-    arguments = vars(parser.parse_args(["--model", str(tiny("llama")), "--max_tokens", "3", *SMALL.split()]))
+    arguments = vars(
+        parser.parse_args(["--model", str(tiny("llama")), "--max_tokens", "3", *SMALL.split()])
+    )
     max_tokens = arguments.pop("max_tokens")
     llm = LLM(**arguments)
     params = llm.get_default_sampling_params()
@@ -59,8 +61,12 @@ def test_an_llm_is_made_from_engine_args(parser, tiny):
 
 
 def test_engine_args_may_be_changed_and_are_checked_when_they_are_used(parser):
-    engine_args = EngineArgs.from_cli_args(parser.parse_args(["--limit-mm-per-prompt.video", "0", "-pp", "2"]))
-    assert engine_args == EngineArgs(model="some/model", limit_mm_per_prompt={"video": 0}, pipeline_parallel_size=2)
+    engine_args = EngineArgs.from_cli_args(
+        parser.parse_args(["--limit-mm-per-prompt.video", "0", "-pp", "2"])
+    )
+    assert engine_args == EngineArgs(
+        model="some/model", limit_mm_per_prompt={"video": 0}, pipeline_parallel_size=2
+    )
     with pytest.raises(ValueError, match="pipeline_parallel_size=2 is not supported"):
         EngineConfig.from_arguments(**vars(engine_args))
     engine_args.pipeline_parallel_size = 1
@@ -74,7 +80,9 @@ def test_a_script_s_own_flags_keep_their_meaning(parser, capsys):
     parser.add_argument("--prompt", nargs="+")
     parser.add_argument("--config")
     parser.add_argument("--tag", action="append")
-    arguments = parser.parse_args(["--snake_case", "a", "--prompt", "b", "c", "--config", "d", "--tag=e", "--tag=f"])
+    arguments = parser.parse_args(
+        ["--snake_case", "a", "--prompt", "b", "c", "--config", "d", "--tag=e", "--tag=f"]
+    )
     assert (arguments.snake_case, arguments.prompt, arguments.config) == ("a", ["b", "c"], "d")
     assert (arguments.tag, capsys.readouterr().err) == (["e", "f"], "")
 
@@ -86,7 +94,9 @@ def test_a_default_that_a_script_set_first_is_kept():
 
 
 def test_a_script_takes_a_config_file(parser, tmp_path):
-    (tmp_path / "flags.yaml").write_text("model: 3.10\nmax-tokens: 5\nseed: 1\nenable_prefix_caching: false")
+    (tmp_path / "flags.yaml").write_text(
+        "model: 3.10\nmax-tokens: 5\nseed: 1\nenable_prefix_caching: false"
+    )
     arguments = parser.parse_args(["--seed", "2", "--config", str(tmp_path / "flags.yaml")])
     assert (arguments.model, arguments.max_tokens, arguments.seed) == ("3.10", 5, 2)
     assert arguments.enable_prefix_caching is False
@@ -110,7 +120,9 @@ def test_a_config_file_gives_required_repeatable_and_json_flags(parser, tmp_path
 def test_a_command_does_not_replace_its_config_file(request, tiny, tmp_path):
     path = tmp_path / "flags.yaml"
     path.write_text("dtype: float32")
-    status, _, errors = request.getfixturevalue("turnout")("explain", tiny("llama"), "--config", path, "--save", path)
+    status, _, errors = request.getfixturevalue("turnout")(
+        "explain", tiny("llama"), "--config", path, "--save", path
+    )
     assert (status, path.read_text()) == (1, "dtype: float32")
     assert str(path) in errors
 
@@ -129,4 +141,8 @@ def test_the_docs_name_every_setting():
 
 
 def test_the_command_prints_the_package_s_version(request):
-    assert request.getfixturevalue("turnout")("--version") == (0, f"turnout {turnout.__version__}\n", "")
+    assert request.getfixturevalue("turnout")("--version") == (
+        0,
+        f"turnout {turnout.__version__}\n",
+        "",
+    )

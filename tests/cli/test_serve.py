@@ -9,7 +9,9 @@ def serve(turnout, monkeypatch):
 
     def run(command, *more):
         configs = [None, None]
-        monkeypatch.setattr("turnout.server.run.serve", lambda *given: configs.__setitem__(slice(None), given))
+        monkeypatch.setattr(
+            "turnout.server.run.serve", lambda *given: configs.__setitem__(slice(None), given)
+        )
         status, _, errors = turnout("serve", *command.split(), *more)
         assert (status == 0) == (configs[0] is not None)
         return *configs, errors
@@ -19,7 +21,9 @@ def serve(turnout, monkeypatch):
 
 def test_vllms_command_works_as_it_is(serve):
     name = "Qwen/Qwen3-VL-4B-Instruct"
-    engine, server, errors = serve(f"{name} --tensor-parallel-size 1 --limit-mm-per-prompt.video 0 --port 8090")
+    engine, server, errors = serve(
+        f"{name} --tensor-parallel-size 1 --limit-mm-per-prompt.video 0 --port 8090"
+    )
     assert (engine.model, engine.limit_mm_per_prompt, errors) == (name, {"video": 0}, "")
     assert (server.host, server.port, server.served_model_name) == ("127.0.0.1", 8090, [name])
     assert not (server.api_key or server.allowed_media_domains or server.allowed_origins)
@@ -28,7 +32,9 @@ def test_vllms_command_works_as_it_is(serve):
 
 def test_flags_for_what_needs_no_flag_are_accepted(serve):
     flags = "-tp 1 --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --trust-remote-code"
-    flags += " --mm-encoder-tp-mode data --mm-processor-cache-gb 0 --disable-log-requests --tokenizer m/"
+    flags += (
+        " --mm-encoder-tp-mode data --mm-processor-cache-gb 0 --disable-log-requests --tokenizer m/"
+    )
     engine, _, errors = serve(f"--model m {flags}")
     assert (engine, errors) == (serve("m")[0], "")
 
@@ -46,7 +52,11 @@ def test_flags_for_what_needs_no_flag_are_accepted(serve):
             dict(image=1, video=0),
         ),
         ("--mm_processor_kwargs.max_pixels 4096", "mm_processor_kwargs", dict(max_pixels=4096)),
-        ("-cc.custom_ops+ none,+rms_norm", "compilation_config", dict(custom_ops=["none", "+rms_norm"])),
+        (
+            "-cc.custom_ops+ none,+rms_norm",
+            "compilation_config",
+            dict(custom_ops=["none", "+rms_norm"]),
+        ),
         ('-cc {"a":{"b":1,"c":2}} -cc.a.c 3', "compilation_config", dict(a=dict(b=1, c=3))),
         ("--kernels -triton_hopper", "kernels", "-triton_hopper"),
     ],
@@ -56,7 +66,9 @@ def test_vllms_spellings(serve, flags, name, value):
 
 
 def test_the_last_of_a_repeated_flag_holds_and_no_key_is_shown(serve):
-    engine, server, errors = serve("m --api-key s3cret --api_key k1 k2 --port 1 --port=2 -tp 2 -tp 1")
+    engine, server, errors = serve(
+        "m --api-key s3cret --api_key k1 k2 --port 1 --port=2 -tp 2 -tp 1"
+    )
     assert (server.api_key, server.port) == (["k1", "k2"], 2)
     assert errors.count("is given more than once") == 3
     assert "s3cret" not in errors + repr(server) + repr(engine)
@@ -69,13 +81,33 @@ def test_vllms_key_variable_guards_the_server(serve, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_command_line_overrules_a_config_file(serve, tmp_path, encoding):
-    lines = ["model: modèle", "port: 1", "max_model_len: 4k", "enforce-eager: true", "enable-prefix-caching: false"]
-    lines += ["served-model-name: [a, b]", "limit-mm-per-prompt: {image: 2}", "enable-auto-tool-choice: true", "seed:"]
+    lines = [
+        "model: modèle",
+        "port: 1",
+        "max_model_len: 4k",
+        "enforce-eager: true",
+        "enable-prefix-caching: false",
+    ]
+    lines += [
+        "served-model-name: [a, b]",
+        "limit-mm-per-prompt: {image: 2}",
+        "enable-auto-tool-choice: true",
+        "seed:",
+    ]
     lines.append("verbose: true")
     (path := tmp_path / "serve.yaml").write_text("\r\n".join(lines), encoding=encoding)
     engine, server, errors = serve("--port 2 --max-model-len auto --config", path)
-    assert (engine.model, server.port, server.served_model_name, errors) == ("modèle", 2, ["a", "b"], "")
-    assert (engine.max_model_len, engine.enforce_eager, engine.enable_prefix_caching) == (None, True, False)
+    assert (engine.model, server.port, server.served_model_name, errors) == (
+        "modèle",
+        2,
+        ["a", "b"],
+        "",
+    )
+    assert (engine.max_model_len, engine.enforce_eager, engine.enable_prefix_caching) == (
+        None,
+        True,
+        False,
+    )
     assert (engine.limit_mm_per_prompt, server.access_log) == ({"image": 2}, True)
 
 
@@ -118,7 +150,9 @@ def test_a_bad_command_is_one_line_that_names_the_cause(serve, command, cause):
     assert cause in errors
 
 
-@pytest.mark.parametrize(("text", "cause"), [("prot: 1", "--prot"), ("a: [", "line 1"), ("- port", "must map flags")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("prot: 1", "--prot"), ("a: [", "line 1"), ("- port", "must map flags")]
+)
 def test_a_bad_config_file_is_named(serve, tmp_path, text, cause):
     (path := tmp_path / "serve.yaml").write_text(text)
     errors = serve("m --config", path)[2]
@@ -171,22 +205,57 @@ def test_an_empty_key_variable_refuses_the_start(serve, monkeypatch, value):
 
 
 @pytest.mark.parametrize(
-    "text", ["012345", "3.10", "1e3", "0x1F", "1_000", "12:30", "no", "True", "2026-01-02", ".inf", "-abc", "--", "a#b"]
+    "text",
+    [
+        "012345",
+        "3.10",
+        "1e3",
+        "0x1F",
+        "1_000",
+        "12:30",
+        "no",
+        "True",
+        "2026-01-02",
+        ".inf",
+        "-abc",
+        "--",
+        "a#b",
+    ],
 )
 def test_yaml_never_retypes_a_string_setting(serve_from_file, text):
-    engine, server, _ = serve_from_file(f"revision: {text}\napi-key: {text}\nserved-model-name: [first, {text}]")
-    assert (engine.revision, server.api_key, server.served_model_name) == (text, [text], ["first", text])
+    engine, server, _ = serve_from_file(
+        f"revision: {text}\napi-key: {text}\nserved-model-name: [first, {text}]"
+    )
+    assert (engine.revision, server.api_key, server.served_model_name) == (
+        text,
+        [text],
+        ["first", text],
+    )
 
 
 def test_a_config_file_may_have_dotted_keys_and_anchors(serve_from_file):
-    lines = ["limit-mm-per-prompt: {image: 2}", "limit_mm_per_prompt.video: 0", "<<: {port: &n 1_000}", "seed: *n"]
+    lines = [
+        "limit-mm-per-prompt: {image: 2}",
+        "limit_mm_per_prompt.video: 0",
+        "<<: {port: &n 1_000}",
+        "seed: *n",
+    ]
     engine, server, errors = serve_from_file("\n".join(lines))
-    assert (engine.limit_mm_per_prompt, engine.seed, server.port, errors) == (dict(image=2, video=0), 1000, 1000, "")
+    assert (engine.limit_mm_per_prompt, engine.seed, server.port, errors) == (
+        dict(image=2, video=0),
+        1000,
+        1000,
+        "",
+    )
 
 
 def test_a_nested_value_is_a_number_only_as_in_json(serve_from_file):
-    server = serve_from_file("default-chat-template-kwargs: {a: 012345, b: 12:30, c: 1e-1, d: [no, '7', 7]}")[1]
-    assert server.default_chat_template_kwargs == dict(a="012345", b="12:30", c=0.1, d=[False, "7", 7])
+    server = serve_from_file(
+        "default-chat-template-kwargs: {a: 012345, b: 12:30, c: 1e-1, d: [no, '7', 7]}"
+    )[1]
+    assert server.default_chat_template_kwargs == dict(
+        a="012345", b="12:30", c=0.1, d=[False, "7", 7]
+    )
 
 
 def test_a_key_of_two_dashes_never_opens_the_server(serve):
@@ -195,7 +264,9 @@ def test_a_key_of_two_dashes_never_opens_the_server(serve):
 
 
 def test_an_origin_may_end_in_a_slash(serve):
-    assert serve("m --allowed-origins http://app.example/")[1].allowed_origins == ["http://app.example"]
+    assert serve("m --allowed-origins http://app.example/")[1].allowed_origins == [
+        "http://app.example"
+    ]
 
 
 def test_a_second_config_file_adds_to_the_first(serve, tmp_path):

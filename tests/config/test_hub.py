@@ -12,7 +12,12 @@ from tests.support.processes import run_python
 
 FIRST, SECOND = "a" * 40, "b" * 40
 INDEX = json.dumps({"weight_map": {"x": "1.safetensors", "y": "2.safetensors"}})
-SHARDED = {"config.json": "{}", "model.safetensors.index.json": INDEX, "1.safetensors": "one", "2.safetensors": "two"}
+SHARDED = {
+    "config.json": "{}",
+    "model.safetensors.index.json": INDEX,
+    "1.safetensors": "one",
+    "2.safetensors": "two",
+}
 LOAD = """
 from turnout.checkpoint.files import ModelFiles
 try:
@@ -25,7 +30,9 @@ CONFIG_ONLY = 'from turnout.checkpoint.files import ModelFiles; ModelFiles.find(
 
 
 def tree_entry(name, content):
-    return dict(type="file", path=name, size=len(content), oid=hashlib.sha1(content.encode()).hexdigest())
+    return dict(
+        type="file", path=name, size=len(content), oid=hashlib.sha1(content.encode()).hexdigest()
+    )
 
 
 class Mirror(BaseHTTPRequestHandler):
@@ -38,7 +45,10 @@ class Mirror(BaseHTTPRequestHandler):
         commit = revision if revision in commits else self.server.main
         if "/tree/" in self.path and self.server.serves_tree:
             content = json.dumps([tree_entry(*file) for file in commits[commit].items()])
-        elif self.path.partition("?")[0] in ("/api/models/some/model", "/api/models/some/model/revision/main"):
+        elif self.path.partition("?")[0] in (
+            "/api/models/some/model",
+            "/api/models/some/model/revision/main",
+        ):
             siblings = [{"rfilename": each} for each in commits[commit]]
             content = json.dumps({"id": "some/model", "sha": commit, "siblings": siblings})
         else:
@@ -72,7 +82,9 @@ def mirror():
 
 def run(script, listener, cache, offline="0"):
     endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    variables = dict(HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(cache), HF_HUB_OFFLINE=offline, NO_PROXY="127.0.0.1")
+    variables = dict(
+        HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(cache), HF_HUB_OFFLINE=offline, NO_PROXY="127.0.0.1"
+    )
     done = run_python("-c", script, **variables)
     assert done.returncode == 0, done.stderr
     return done
@@ -107,7 +119,9 @@ def test_a_refused_file_is_blamed_on_the_hub_and_fetched_on_the_next_start(mirro
 def test_a_cached_model_starts_when_the_hub_never_answers(mirror, tmp_path):
     run(LOAD, mirror.socket, tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        done = run(f"from turnout.config import hub; hub.ANSWER_SECONDS = 0.2{LOAD}", silent, tmp_path)
+        done = run(
+            f"from turnout.config import hub; hub.ANSWER_SECONDS = 0.2{LOAD}", silent, tmp_path
+        )
     assert done.stdout == f"one two at {FIRST}\n"
     assert "using the cached copy of some/model" in done.stderr
 
@@ -115,13 +129,19 @@ def test_a_cached_model_starts_when_the_hub_never_answers(mirror, tmp_path):
 def test_a_cache_without_the_folders_for_other_runtimes_serves_offline(mirror, tmp_path):
     """Recent clients store the repository's tree, and then refuse a snapshot that lacks a wanted file."""
     mirror.serves_tree = True
-    mirror.commits[FIRST] |= {"original/config.json": "{}", "original/model.safetensors": "x", "metal/model.bin": "x"}
+    mirror.commits[FIRST] |= {
+        "original/config.json": "{}",
+        "original/model.safetensors": "x",
+        "metal/model.bin": "x",
+    }
     download = "snapshot_download('some/model', ignore_patterns=['original/*', 'metal/*'])"
     run(f"from huggingface_hub import snapshot_download; {download}", mirror.socket, tmp_path)
     assert run(LOAD, mirror.socket, tmp_path, offline="1").stdout == f"one two at {FIRST}\n"
 
 
-def test_reading_the_config_of_a_new_commit_leaves_the_cached_model_usable_offline(mirror, tmp_path):
+def test_reading_the_config_of_a_new_commit_leaves_the_cached_model_usable_offline(
+    mirror, tmp_path
+):
     run(LOAD, mirror.socket, tmp_path)
     mirror.main = SECOND
     run(CONFIG_ONLY, mirror.socket, tmp_path)
@@ -152,7 +172,10 @@ def test_reading_the_config_of_a_new_commit_leaves_the_cached_model_usable_offli
             },
             "two at",
         ),
-        ({"adapter_config.json": "{}", "adapter_model.safetensors": "x"}, "some/model holds a PEFT adapter"),
+        (
+            {"adapter_config.json": "{}", "adapter_model.safetensors": "x"},
+            "some/model holds a PEFT adapter",
+        ),
     ],
 )
 def test_the_weights_on_the_hub_are_chosen_as_in_a_folder(mirror, tmp_path, files, expected):

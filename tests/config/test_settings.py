@@ -14,7 +14,9 @@ NAN = float("nan")
 
 def read(tiny, tmp_path, **changes):
     config = json.loads((tiny("llama") / "config.json").read_text()) | changes
-    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")  # as Notepad may save it
+    (tmp_path / "config.json").write_text(
+        json.dumps(config), encoding="utf-8-sig"
+    )  # as Notepad may save it
     return read_model_config(ModelFiles.find(f"{tmp_path}/"))
 
 
@@ -22,14 +24,26 @@ def read(tiny, tmp_path, **changes):
     ("changes", "message"),
     [
         (dict(model_type="mamba"), "model_type 'mamba' .* is not supported; .*LlamaFor"),
-        (dict(architectures=["ScaledLlama"], auto_map=dict(AutoModelForCausalLM="a.B")), "auto_map gives ScaledLlama"),
-        (dict(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification, which does not"),
+        (
+            dict(architectures=["ScaledLlama"], auto_map=dict(AutoModelForCausalLM="a.B")),
+            "auto_map gives ScaledLlama",
+        ),
+        (
+            dict(architectures=["LlamaForSequenceClassification"]),
+            "LlamaForSequenceClassification, which does not",
+        ),
         (dict(rope_scaling=dict(rope_type="longrope")), "rope type 'longrope' is not supported"),
-        (dict(rope_parameters=dict(rope_type="dynamic", factor=2)), "rope type 'dynamic' is not supported"),
+        (
+            dict(rope_parameters=dict(rope_type="dynamic", factor=2)),
+            "rope type 'dynamic' is not supported",
+        ),
         (dict(rope_scaling=dict(type="linear")), "factor must be"),
         (dict(quantization_config=dict(quant_method="awq")), "quantization awq is not supported"),
         (dict(hidden_act="relu2"), "hidden_act 'relu2' is not supported"),
-        (dict(layer_types=["linear_attention"] * 4), "layer type 'linear_attention' is not supported"),
+        (
+            dict(layer_types=["linear_attention"] * 4),
+            "layer type 'linear_attention' is not supported",
+        ),
         (dict(hidden_size=None), "hidden_size must be an integer"),
         (dict(num_key_value_heads=4), "no multiple of num_key_value_heads"),
         (dict(rope_scaling=3), "rope_scaling must be a dict"),
@@ -41,8 +55,15 @@ def test_an_unsupported_model_is_refused_by_name(tiny, tmp_path, changes, messag
 
 
 def test_yarn_lengthens_the_context_and_raises_the_amplitude(tiny, tmp_path):
-    config = read(tiny, tmp_path, rope_scaling=dict(rope_type="yarn", factor=32, original_max_position_embeddings=4096))
-    assert (config.max_length, config.rope.frequencies.amplitude) == (131072, pytest.approx(1.3466, abs=1e-4))
+    config = read(
+        tiny,
+        tmp_path,
+        rope_scaling=dict(rope_type="yarn", factor=32, original_max_position_embeddings=4096),
+    )
+    assert (config.max_length, config.rope.frequencies.amplitude) == (
+        131072,
+        pytest.approx(1.3466, abs=1e-4),
+    )
 
 
 def test_a_model_that_is_not_there(tmp_path):
@@ -59,9 +80,15 @@ def test_a_model_that_is_not_there(tmp_path):
 
 def test_vllm_s_spellings_are_read():
     arguments = dict(
-        dtype=torch.float16, tensor_parallel_size=1, trust_remote_code=True, tokenizer=None, max_model_len=None
+        dtype=torch.float16,
+        tensor_parallel_size=1,
+        trust_remote_code=True,
+        tokenizer=None,
+        max_model_len=None,
     )
-    assert EngineConfig.from_arguments(Path("a/b"), **arguments) == EngineConfig(model="a/b", dtype="float16")
+    assert EngineConfig.from_arguments(Path("a/b"), **arguments) == EngineConfig(
+        model="a/b", dtype="float16"
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,13 +33,21 @@ BF16, MXFP8 = "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "VLLM_USE_FLASHINFER_MOE_MXF
         ({MXFP8: "1"}, "b200", "-flashinfer", "mxfp4_moe", "triton"),
         ({MXFP8: "1"}, "b200", "+triton", "mxfp4_moe", "triton"),
         ({}, "b200", "flashinfer,flashinfer_mxfp8", "mxfp4_moe", "flashinfer_mxfp8"),
-        ({"VLLM_USE_V1": "0", "VLLM_ATTENTION_BACKEND": "?"}, "b200", None, "mxfp4_moe", "flashinfer"),
+        (
+            {"VLLM_USE_V1": "0", "VLLM_ATTENTION_BACKEND": "?"},
+            "b200",
+            None,
+            "mxfp4_moe",
+            "flashinfer",
+        ),
     ],
 )
 def test_the_variables(tiny, monkeypatch, caplog, variables, preset, kernels, op, provider):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    plan = setup_for(tiny("gpt_oss"), preset_platform(preset, ["aiter", "flashinfer"]), kernels=kernels).plan
+    plan = setup_for(
+        tiny("gpt_oss"), preset_platform(preset, ["aiter", "flashinfer"]), kernels=kernels
+    ).plan
     assert winners(plan, op) == {provider}
     assert not warnings(caplog)
 
@@ -64,7 +72,9 @@ def test_a_value_that_is_neither_on_nor_off_is_refused(tiny, monkeypatch):
 )
 def test_custom_ops_reaches_only_the_ops_that_it_reaches_in_vllm(tiny, config, plain):
     plan = setup_for(tiny("qwen3_vl"), compilation_config=config).plan
-    assert {each.kernel.op.name for each in plan.choices if each.kernel.provider == "reference"} == {
+    assert {
+        each.kernel.op.name for each in plan.choices if each.kernel.provider == "reference"
+    } == {
         "embedding",
         *plain,
     }
@@ -82,7 +92,10 @@ def test_the_kernels_setting_overrules_custom_ops_and_unknown_names_only_warn(ti
     config = {"custom_ops": ["none", "+quant_fp8"], "level": 3}
     plan = setup_for(tiny("llama"), H100, compilation_config=config, kernels="rope=triton").plan
     assert (winners(plan, "rope"), winners(plan, "norm")) == ({"triton"}, {"reference"})
-    assert ["not level" in warnings(caplog)[0], "+quant_fp8 has no effect" in warnings(caplog)[1]] == [True, True]
+    assert [
+        "not level" in warnings(caplog)[0],
+        "+quant_fp8 has no effect" in warnings(caplog)[1],
+    ] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -103,11 +116,14 @@ def test_contradictions_are_refused(tiny, config, message):
 
 def test_a_longer_context_than_the_model_s_needs_vllm_s_variable(tiny, monkeypatch, caplog):
     folder = tiny("llama", max_position_embeddings=32)
-    with pytest.raises(ValueError, match="made for 32 tokens; VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 allows it"):
+    with pytest.raises(
+        ValueError, match="made for 32 tokens; VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 allows it"
+    ):
         small_llm(folder, max_model_len=128)
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     long, usual = (
-        small_llm(each, max_model_len=128).generate("x" * 100, greedy(4)) for each in (folder, tiny("llama"))
+        small_llm(each, max_model_len=128).generate("x" * 100, greedy(4))
+        for each in (folder, tiny("llama"))
     )
     assert long[0].outputs[0].token_ids == usual[0].outputs[0].token_ids
     assert "its output may be poor" in warnings(caplog)[0]

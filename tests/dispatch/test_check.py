@@ -35,7 +35,9 @@ from turnout.ops import (
 
 BF16 = torch.bfloat16
 HEADS = dict(dtype=BF16, heads=2, kv_heads=1, head_dim=16)
-MROPE = RopeSpec(**HEADS, rotary_dim=16, frequencies=Frequencies(), sections=(4, 2, 2), interleaved=True)
+MROPE = RopeSpec(
+    **HEADS, rotary_dim=16, frequencies=Frequencies(), sections=(4, 2, 2), interleaved=True
+)
 PREFILL = AttentionSpec(**HEADS, block_size=16)
 PRODUCT = LinearSpec(dtype=BF16, outputs=72, inputs=200)
 GATED = replace(PRODUCT, outputs=6, bias=True, activation="swiglu")
@@ -56,7 +58,9 @@ CASES = [
 def checked(op, spec, wrap, tokens=35, in_graph=False, **declared):
     """The error of the reference once `wrap` has changed it."""
     kernel = reference_kernel(op)
-    kernel = replace(kernel, build=lambda spec, device: wrap(op.reference(spec, device)), **declared)
+    kernel = replace(
+        kernel, build=lambda spec, device: wrap(op.reference(spec, device)), **declared
+    )
     return check(kernel, spec, DEVICE, Expected(op, spec, tokens, DEVICE), in_graph)
 
 
@@ -68,7 +72,9 @@ def afterwards(change):
 @pytest.mark.parametrize(
     ("op", "spec", "provider"),
     [
-        (exhaustive if provider == "triton" else pytest.param)(op, spec, provider, id=f"{op.name}-{provider}")
+        (exhaustive if provider == "triton" else pytest.param)(
+            op, spec, provider, id=f"{op.name}-{provider}"
+        )
         for op, spec in CASES
         for provider in CATALOG.providers(op.name)
         if provider in ("torch", "triton", "numba") or (provider, spec) == ("torch_triton", GATED)
@@ -77,8 +83,16 @@ def afterwards(change):
 def test_every_built_in_kernel_passes(op, spec, provider, dtype):
     spec, device = replace(spec, dtype=dtype), device_for(provider)
     (kernel,) = (each for each in CATALOG.candidates(op, spec) if each.provider == provider)
-    tokens = 42 if op is SAMPLING and dtype == BF16 else 22 if spec == replace(PREFILL, sinks=True, dtype=dtype) else 6
-    in_graph = device.platform.graphs and kernel.capturable and op is not VISION_ATTENTION  # as in a decode step
+    tokens = (
+        42
+        if op is SAMPLING and dtype == BF16
+        else 22
+        if spec == replace(PREFILL, sinks=True, dtype=dtype)
+        else 6
+    )
+    in_graph = (
+        device.platform.graphs and kernel.capturable and op is not VISION_ATTENTION
+    )  # as in a decode step
     with torch.inference_mode():
         error = check(kernel, spec, device, Expected(op, spec, tokens, device), in_graph)
     assert error < 2 * max(torch.finfo(dtype).eps, 1e-5)
@@ -107,7 +121,10 @@ def one_wrong_value(out, *arguments):
         (lambda out, *_: out * 1.02, "returns wrong numbers: an error of 0.02"),
         (one_wrong_value, "returns wrong numbers"),
         (unwritten_tail, "an output left unwritten"),
-        (lambda out, *_: out.float(), r"gives torch.float32 \[35, 72\] on \w+ in place of torch.bfloat16"),
+        (
+            lambda out, *_: out.float(),
+            r"gives torch.float32 \[35, 72\] on \w+ in place of torch.bfloat16",
+        ),
         (lambda out, *_: None, "gives nothing"),
         (lambda out, *_: (out, None), "returns a tuple in place of a tensor"),
         (lambda out, *_: out.T.contiguous().T, r"not contiguous: its strides are \(1, 35\)"),
@@ -127,7 +144,9 @@ def test_a_fault_is_named(change, message):
 
 def test_a_write_into_the_rest_of_a_shared_buffer_is_found():
     with pytest.raises(Fault, match="into its inputs"):
-        checked(ROPE, MROPE, afterwards(lambda out, q, *_: whole(q)[-1].mul_(1.01).tolist() and None))
+        checked(
+            ROPE, MROPE, afterwards(lambda out, q, *_: whole(q)[-1].mul_(1.01).tolist() and None)
+        )
 
 
 @pytest.mark.parametrize(
@@ -175,7 +194,10 @@ def test_a_cache_write_that_does_not_know_padding_is_found():
 
         return fused
 
-    spec, handles = replace(MROPE, cache_block=4), dict(reference_kernel(ROPE).handles, cache_block=[4])
+    spec, handles = (
+        replace(MROPE, cache_block=4),
+        dict(reference_kernel(ROPE).handles, cache_block=[4]),
+    )
     assert checked(ROPE, spec, wrapping, tokens=1, handles=handles) < 2**-7
     with pytest.raises(Fault, match="NaN"):
         checked(ROPE, spec, wrapping, handles=handles)
@@ -189,7 +211,10 @@ def test_sound_kernels_that_use_numpy_or_torch_compile_pass():
         return shared.to(out)
 
     assert checked(LINEAR, PRODUCT, afterwards(through_numpy)) < 2**-8
-    assert checked(*CASES[0], partial(torch.compile, backend="eager", fullgraph=True), tokens=5) < 2**-7
+    assert (
+        checked(*CASES[0], partial(torch.compile, backend="eager", fullgraph=True), tokens=5)
+        < 2**-7
+    )
 
 
 def test_reading_a_slot_that_nothing_wrote_is_found():
@@ -222,7 +247,9 @@ def test_a_prefill_that_writes_its_padding_rows_is_found():
     """In a graph, those rows hold the results of the step's decodes."""
 
     def clears_padding(result, q, keys, values, seqs, out, *rest):
-        for start, count, length in zip(seqs.cu_seqlens, seqs.host_query_lens, seqs.host_seq_lens, strict=False):
+        for start, count, length in zip(
+            seqs.cu_seqlens, seqs.host_query_lens, seqs.host_seq_lens, strict=False
+        ):
             if not length:
                 out[start : start + count] = 0
 
@@ -231,7 +258,10 @@ def test_a_prefill_that_writes_its_padding_rows_is_found():
 
 
 def test_16_bit_arithmetic_does_not_pass_for_float32_unless_the_kernel_has_its_own_bound():
-    spec, rounding = replace(PRODUCT, dtype=torch.float32), afterwards(lambda out, *_: out.half().float())
+    spec, rounding = (
+        replace(PRODUCT, dtype=torch.float32),
+        afterwards(lambda out, *_: out.half().float()),
+    )
     with pytest.raises(Fault, match="wrong numbers"):
         checked(LINEAR, spec, rounding)
     assert 1e-4 < checked(LINEAR, spec, rounding, error_bound=1e-3, opt_in=True) < 1e-3
@@ -242,7 +272,9 @@ def test_ignoring_one_sampling_filter_is_found():
     for name, off in dict(top_k=0, top_p=1, min_p=0, temperature=1).items():
 
         def ignoring(sampling, name=name, off=off):
-            return lambda logits, rows: sampling(logits, rows._replace(**{name: getattr(rows, name) * 0 + off}))
+            return lambda logits, rows: sampling(
+                logits, rows._replace(**{name: getattr(rows, name) * 0 + off})
+            )
 
         with pytest.raises(Fault, match="other integers"):
             checked(SAMPLING, spec, ignoring, tokens=42)
@@ -260,7 +292,9 @@ def test_what_a_kernel_leaves_unfilled_is_nan(dtype):
 def test_a_kernel_that_a_graph_does_not_record_is_found():
     def absent_from_graphs(linear):
         return lambda x, *rest: (
-            x.new_empty(len(x), 72) if torch.cuda.is_current_stream_capturing() else linear(x, *rest)
+            x.new_empty(len(x), 72)
+            if torch.cuda.is_current_stream_capturing()
+            else linear(x, *rest)
         )
 
     with pytest.raises(Fault, match="when it is replayed from a graph"):
@@ -270,7 +304,9 @@ def test_a_kernel_that_a_graph_does_not_record_is_found():
 @pytest.mark.gpu
 def test_a_graph_has_no_lengths_on_the_host():
     with pytest.raises(ValueError, match="zip"):
-        checked(ATTENTION, replace(PREFILL, decode=True), lambda reference: reference, in_graph=True)
+        checked(
+            ATTENTION, replace(PREFILL, decode=True), lambda reference: reference, in_graph=True
+        )
 
 
 @pytest.mark.gpu
@@ -280,4 +316,7 @@ def test_prefill_passes_at_the_sizes_of_qwen3(provider, tokens):
     spec = replace(PREFILL, heads=32, kv_heads=8, head_dim=128)
     (kernel,) = (each for each in CATALOG.candidates(ATTENTION, spec) if each.provider == provider)
     with torch.inference_mode():
-        assert check(kernel, spec, DEVICE, Expected(ATTENTION, spec, tokens, DEVICE), in_graph=False) < 2**-6
+        assert (
+            check(kernel, spec, DEVICE, Expected(ATTENTION, spec, tokens, DEVICE), in_graph=False)
+            < 2**-6
+        )

@@ -20,7 +20,12 @@ from tests.support.kernels import CPU
 from tests.support.planted import plant
 from tests.support.trials import SPEC, declared, stand_in_children, tried, winners
 from turnout.dispatch import disturbance
-from turnout.dispatch.disturbance import MAX_LOST_FRACTION, Disturbance, Monitor, foreseen_disturbance
+from turnout.dispatch.disturbance import (
+    MAX_LOST_FRACTION,
+    Disturbance,
+    Monitor,
+    foreseen_disturbance,
+)
 from turnout.dispatch.timing import Ceilings
 from turnout.dispatch.trial import benchmark, child
 from turnout.dispatch.trial.messages import Running
@@ -51,8 +56,13 @@ def accounts(threads=4, waited=0.0, turns=0, idle=0.0, stolen=0.0, throttled=0.0
     """The files of a host of 64 CPUs. Times are in seconds, for each thread or each CPU."""
     ticks = f"9 0 9 {1000 + round(idle * 100)} 0 0 0 {round(stolen * 100)} 0 0"
     files = {"/proc/stat": "".join(f"cpu{cpu} {ticks}\n" for cpu in range(HOST_CORES))}
-    files |= {f"/proc/self/task/{thread}/schedstat": f"5 {round(waited * 1e9)} {turns}" for thread in range(threads)}
-    return files | {"cpu.stat": f"nr_throttled 1\nthrottled_usec {round(throttled * threads * 1e6)}"}
+    files |= {
+        f"/proc/self/task/{thread}/schedstat": f"5 {round(waited * 1e9)} {turns}"
+        for thread in range(threads)
+    }
+    return files | {
+        "cpu.stat": f"nr_throttled 1\nthrottled_usec {round(throttled * threads * 1e6)}"
+    }
 
 
 @pytest.mark.parametrize(
@@ -78,7 +88,9 @@ def accounts(threads=4, waited=0.0, turns=0, idle=0.0, stolen=0.0, throttled=0.0
         "ordinary-vm",
     ],
 )
-def test_a_second_on_the_host_is_judged_by_the_scheduler_s_accounts(monkeypatch, tmp_path, clock, after, own, spoilt):
+def test_a_second_on_the_host_is_judged_by_the_scheduler_s_accounts(
+    monkeypatch, tmp_path, clock, after, own, spoilt
+):
     def timing():
         container(monkeypatch, tmp_path, accounts(**after))
         clock.wall = 1
@@ -106,7 +118,9 @@ def test_a_host_that_keeps_no_accounts_is_never_disturbed(monkeypatch, tmp_path)
         (0.1, "max", 99, False),
     ],
 )
-def test_a_brief_look_tells_whether_timing_is_worth_a_child(monkeypatch, tmp_path, clock, idle, quota, threads, busy):
+def test_a_brief_look_tells_whether_timing_is_worth_a_child(
+    monkeypatch, tmp_path, clock, idle, quota, threads, busy
+):
     def sleep(seconds):
         clock.wall += seconds
         container(monkeypatch, tmp_path, accounts(idle=idle * clock.wall / seconds))
@@ -145,10 +159,17 @@ TIME_SLICED = dict.fromkeys((20, 42, 64), 0.002)
 
 @pytest.mark.parametrize(
     ("gaps", "spoilt"),
-    [([{}], False), ([{5: 0.001}], False), ([{5: 0.05}, {}], False), ([TIME_SLICED, TIME_SLICED], True)],
+    [
+        ([{}], False),
+        ([{5: 0.001}], False),
+        ([{5: 0.05}, {}], False),
+        ([TIME_SLICED, TIME_SLICED], True),
+    ],
     ids=["quiet", "a-display", "the-host-paused", "another-process"],
 )
-def test_a_gpu_is_judged_by_the_gaps_in_its_queue_and_not_by_its_host(monkeypatch, clock, gaps, spoilt):
+def test_a_gpu_is_judged_by_the_gaps_in_its_queue_and_not_by_its_host(
+    monkeypatch, clock, gaps, spoilt
+):
     monkeypatch.setattr(disturbance, "host_disturbance", lambda *_: Disturbance(1.0))
     _, found = Monitor(Gpu(clock, iter(gaps))).watch(lambda: None)
     assert found.spoils_timing == spoilt, found
@@ -185,10 +206,14 @@ def test_a_real_gpu_is_quiet_until_another_process_uses_it():
 def test_disturbed_ceilings_are_not_kept_and_no_kernel_is_faster_than_its_floor(monkeypatch):
     losses = iter([0.6, 0, 0, 0])
     slow = Ceilings(bytes_per_second=1, flops_per_second=1, launch_us=1)
-    monkeypatch.setattr(Monitor, "watch", lambda monitor, timing: (timing(), Disturbance(next(losses))))
+    monkeypatch.setattr(
+        Monitor, "watch", lambda monitor, timing: (timing(), Disturbance(next(losses)))
+    )
     monkeypatch.setattr(benchmark, "measure_ceilings", Mock(return_value=slow))
     monkeypatch.setattr(Device, "seconds", lambda device, run: 0.01)
-    racer = benchmark.Racer(Device(replace(CPU.platform, graphs=False)), lambda provider: None, MAX_LOST_FRACTION)
+    racer = benchmark.Racer(
+        Device(replace(CPU.platform, graphs=False)), lambda provider: None, MAX_LOST_FRACTION
+    )
     with pytest.raises(benchmark.Disturbed):
         racer.floor_us(NORM, SPEC, 1)
     timings, _ = racer.race([declared().choices[0].kernel], SPEC, 1)
@@ -216,7 +241,9 @@ def test_time_without_a_core_does_not_count_towards_a_hang(monkeypatch):
 
     pipe = Mock(**{"poll.return_value": False})
     monkeypatch.setattr(child.multiprocessing, "Pipe", lambda: (pipe, open(os.devnull)))  # noqa: PTH123, SIM115
-    monkeypatch.setattr(child.processes, "start_module", Mock(**{"return_value.poll.return_value": None}))
+    monkeypatch.setattr(
+        child.processes, "start_module", Mock(**{"return_value.poll.return_value": None})
+    )
     monkeypatch.setattr(child, "_DUMP_POLLS", 0)
     assert polls_until_hung(0) == child.PATIENCE
     assert 3 * child.PATIENCE < polls_until_hung(0.8) < 4 * child.PATIENCE
@@ -226,13 +253,21 @@ def test_a_burst_costs_only_the_races_that_it_met(monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "sound")
     counts = stand_in_children(monkeypatch, itertools.chain([0.1, 0.9, 0.9], itertools.repeat(0.1)))
     plan, _ = tried(declared(specs=SPECS))
-    assert (plan.disturbed, winners(plan), counts["races"]) == (False, {"reference"}, 3 * len(SPECS) + 2)
+    assert (plan.disturbed, winners(plan), counts["races"]) == (
+        False,
+        {"reference"},
+        3 * len(SPECS) + 2,
+    )
     assert not tried(declared(specs=SPECS))[1]
 
 
-def test_under_steady_load_priority_decides_and_a_later_start_times_without_checking(monkeypatch, tmp_path):
+def test_under_steady_load_priority_decides_and_a_later_start_times_without_checking(
+    monkeypatch, tmp_path
+):
     def start(foreseen, lost):
-        monkeypatch.setattr(disturbance, "foreseen_disturbance", lambda threads: Disturbance(foreseen))
+        monkeypatch.setattr(
+            disturbance, "foreseen_disturbance", lambda threads: Disturbance(foreseen)
+        )
         counts = stand_in_children(monkeypatch, itertools.repeat(lost))
         plan, _ = tried(declared(platform=CPU.platform, specs=SPECS))
         assert plan.tried
@@ -257,7 +292,9 @@ def running(script):
             process.kill()
 
 
-@pytest.mark.skipif(not os.access("/proc/self/schedstat", os.R_OK), reason="needs the scheduler's accounts")
+@pytest.mark.skipif(
+    not os.access("/proc/self/schedstat", os.R_OK), reason="needs the scheduler's accounts"
+)
 def test_a_real_busy_process_is_noticed_by_a_real_trial(monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "slow")
     plan = declared(platform=replace(CPU.platform, processors=1, graphs=False), tokens=1)

@@ -39,7 +39,10 @@ NINJA = (
 def test_a_build_s_cause_is_found_among_ninja_s_output(line, transient):
     with pytest.raises(RuntimeError) as raised:
         fail_to_build(NINJA.format(line))
-    assert failures.describe(raised.value) == f"RuntimeError: Ninja build failed. Ninja output: ({line})"
+    assert (
+        failures.describe(raised.value)
+        == f"RuntimeError: Ninja build failed. Ninja output: ({line})"
+    )
     assert failures.is_transient(raised.value) == transient
 
 
@@ -57,7 +60,12 @@ def test_a_cause_after_a_long_path_is_not_cut_off():
         (filelock.Timeout("build.lock"), True),
         (subprocess.TimeoutExpired("nvcc", 60), True),
         (subprocess.CalledProcessError(-9, "ptxas"), True),
-        (subprocess.CalledProcessError(1, "gcc", stderr=b"cc1: out of memory allocating 65536 bytes"), True),
+        (
+            subprocess.CalledProcessError(
+                1, "gcc", stderr=b"cc1: out of memory allocating 65536 bytes"
+            ),
+            True,
+        ),
         (AssertionError("Failed to get checksums.txt from bmm/checksums.txt"), True),
         (subprocess.CalledProcessError(1, "gcc"), False),
         (RuntimeError("CUDA error: the launch timed out and was terminated"), False),

@@ -18,18 +18,29 @@ from turnout.ops.rope.op import ROPE, RopeSpec
 
 TEXT_OPS = {"rope", "attention", "norm", "sampling", "linear"}
 TRITON_OPS = {*TEXT_OPS, "vision_attention"}
-PLAIN = RopeSpec(dtype=torch.float32, heads=2, kv_heads=1, head_dim=8, rotary_dim=8, frequencies=Frequencies())
+PLAIN = RopeSpec(
+    dtype=torch.float32, heads=2, kv_heads=1, head_dim=8, rotary_dim=8, frequencies=Frequencies()
+)
 
 
 def vendor_kernel(**changes):
     """A kernel for plain rotary embedding, which has never heard of sections or fusions."""
-    handles = dict.fromkeys(["dtype", "heads", "kv_heads", "head_dim", "rotary_dim", "frequencies"], ANY)
-    return Kernel(**(dict(op=ROPE, provider="vendor", build=ROPE.reference, handles=handles, platforms=ANY) | changes))
+    handles = dict.fromkeys(
+        ["dtype", "heads", "kv_heads", "head_dim", "rotary_dim", "frequencies"], ANY
+    )
+    return Kernel(
+        **(
+            dict(op=ROPE, provider="vendor", build=ROPE.reference, handles=handles, platforms=ANY)
+            | changes
+        )
+    )
 
 
 def plan_for(spec, *kernels, overrides=None):
     op = kernels[0].op
-    return make_plan([OpUse(op, spec, "test")], H100, Catalog((op,), kernels), overrides or Overrides())
+    return make_plan(
+        [OpUse(op, spec, "test")], H100, Catalog((op,), kernels), overrides or Overrides()
+    )
 
 
 def ops_with(plan, provider):
@@ -55,7 +66,9 @@ def test_multimodal_rope_runs_on_triton_with_no_flag(tiny, kind):
 def test_a_missing_library_is_a_stated_reason(tiny, platform, reason):
     plan = setup_for(tiny("qwen3_vl"), platform).plan
     for choice in plan.choices:
-        assert dict(choice.rejected).get("triton") == (reason if choice.kernel.op.name in TRITON_OPS else None)
+        assert dict(choice.rejected).get("triton") == (
+            reason if choice.kernel.op.name in TRITON_OPS else None
+        )
     assert plan.uncapturable == ["attention.torch"]
 
 
@@ -71,12 +84,16 @@ def test_a_plain_rotary_kernel_is_never_inherited_by_another_scheme(field):
     assert plan_for(PLAIN, vendor_kernel()).choices[0].kernel.provider == "vendor"
     (choice,) = plan_for(replace(PLAIN, **field), vendor_kernel()).choices
     assert choice.kernel.provider == "reference"
-    assert choice.rejected == (("vendor", "does not handle {}={}".format(*next(iter(field.items())))),)
+    assert choice.rejected == (
+        ("vendor", "does not handle {}={}".format(*next(iter(field.items())))),
+    )
 
 
 def test_an_unfused_kernel_is_completed_with_the_steps_that_it_lacks():
     spec, built_for = replace(PLAIN, norm_eps=1e-6, cache_block=4), []
-    kernel = vendor_kernel(build=lambda spec, device: built_for.append(spec) or ROPE.reference(spec, device))
+    kernel = vendor_kernel(
+        build=lambda spec, device: built_for.append(spec) or ROPE.reference(spec, device)
+    )
     outcomes = []
     for function in (plan_for(spec, kernel).bind(ROPE, spec, DEVICE), bind(ROPE, spec, "triton")):
         torch.manual_seed(0)
@@ -97,9 +114,18 @@ def test_kernels_are_picked_by_token_count():
 
 
 def test_weights_are_held_in_one_layout_at_every_token_count():
-    layout, op = Layout(name="vendor", arrange=lambda spec, *weights: weights), replace(ROPE, takes_layouts=True)
-    few, own = vendor_kernel(op=op, provider="few", tokens=range(1, 9), priority=1), vendor_kernel(op=op, layout=layout)
-    assert [each.kernel.provider for each in plan_for(PLAIN, few, own).choices] == ["few", "reference"]
+    layout, op = (
+        Layout(name="vendor", arrange=lambda spec, *weights: weights),
+        replace(ROPE, takes_layouts=True),
+    )
+    few, own = (
+        vendor_kernel(op=op, provider="few", tokens=range(1, 9), priority=1),
+        vendor_kernel(op=op, layout=layout),
+    )
+    assert [each.kernel.provider for each in plan_for(PLAIN, few, own).choices] == [
+        "few",
+        "reference",
+    ]
     plan = plan_for(PLAIN, few, own, overrides=Overrides({"rope": "vendor"}))
     assert (len(plan.choices), plan.layout(op, PLAIN)) == (1, layout)
     (choice,) = plan_for(PLAIN, few, replace(own, priority=2)).choices
@@ -125,16 +151,27 @@ def test_a_library_that_fails_to_load_in_the_engine_s_own_process_is_set_aside()
     def build(spec, device):
         raise OSError("libcuda.so.1 is missing")
 
-    (choice,) = plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",))).loaded(DEVICE).choices
+    (choice,) = (
+        plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",))).loaded(DEVICE).choices
+    )
     assert choice.kernel.provider == "reference"
-    assert "with triton 3.6.0: it raised OSError as the engine loaded it: libcuda.so.1" in choice.rejected[0].reason
+    assert (
+        "with triton 3.6.0: it raised OSError as the engine loaded it: libcuda.so.1"
+        in choice.rejected[0].reason
+    )
 
 
 def test_of_a_provider_s_kernels_the_one_that_fits_is_used():
     handles = vendor_kernel().handles
-    kernels = [vendor_kernel(handles=dict(handles, dtype=[dtype])) for dtype in (torch.float32, torch.bfloat16)]
+    kernels = [
+        vendor_kernel(handles=dict(handles, dtype=[dtype]))
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
     for kernel in kernels:
-        assert plan_for(replace(PLAIN, dtype=kernel.handles["dtype"][0]), *kernels).choices[0].kernel is kernel
+        assert (
+            plan_for(replace(PLAIN, dtype=kernel.handles["dtype"][0]), *kernels).choices[0].kernel
+            is kernel
+        )
 
 
 def test_a_hint_that_raises_is_skipped(caplog):
@@ -147,7 +184,10 @@ def test_the_key_follows_the_choices_and_not_the_setting_or_the_folder(tiny, tmp
     key = setup_for(tiny("llama")).plan.key
     assert setup_for(tmp_path, kernels="rope=triton").plan.key == key
     assert setup_for(tmp_path, kernels="rope=reference").plan.key != key
-    assert setup_for(tmp_path, replace(H100, libraries={**H100.libraries, "triton": "3.7.0"})).plan.key != key
+    assert (
+        setup_for(tmp_path, replace(H100, libraries={**H100.libraries, "triton": "3.7.0"})).plan.key
+        != key
+    )
 
 
 @pytest.mark.parametrize(
@@ -165,7 +205,9 @@ def test_the_override(tiny, setting, triton_ops):
     assert ops_with(setup_for(tiny("llama"), kernels=setting).plan, "triton") == triton_ops
 
 
-def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported(monkeypatch, caplog):
+def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported(
+    monkeypatch, caplog
+):
     monkeypatch.setenv("TURNOUT_KERNELS", "rope=reference")
     monkeypatch.setenv("TURNOUT_KERNEL", "reference")
     assert read_overrides(None, CATALOG).forced == {"rope": "reference"}
@@ -177,7 +219,10 @@ def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported
     ("setting", "message"),
     [
         ("mrope=triton", "'mrope' is not a known op; choose from .*rope"),
-        ("rope=tirton", "'tirton' is not a known provider of rope; choose from numba, torch_npu, triton, reference"),
+        (
+            "rope=tirton",
+            "'tirton' is not a known provider of rope; choose from numba, torch_npu, triton, reference",
+        ),
         ("embedding=triton", "not a known provider of embedding"),
         ("-marlin", "'marlin' is not a known provider"),
         ("=triton", "'' is not a known op"),
@@ -185,7 +230,10 @@ def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported
         ("rope=triton,rope=reference", "both triton and reference are forced for rope"),
         ("rope=triton,-triton", "rope.triton is both forced and banned"),
         ("triton,-triton", "triton is both forced and banned"),
-        ("rope=triton", r"rope=triton is not possible \(decoder\): it needs triton>=3.6, which is not installed"),
+        (
+            "rope=triton",
+            r"rope=triton is not possible \(decoder\): it needs triton>=3.6, which is not installed",
+        ),
     ],
 )
 def test_unknown_names_and_impossible_choices_are_errors(tiny, setting, message):
@@ -199,7 +247,9 @@ def test_what_runs_is_what_the_plan_says(tiny, monkeypatch, setting):
 
     def spying(kernel, spec, device):
         function = original(kernel, spec, device)
-        return lambda *arguments: ran.add((kernel.provider, spec, len(arguments[0]))) or function(*arguments)
+        return lambda *arguments: (
+            ran.add((kernel.provider, spec, len(arguments[0]))) or function(*arguments)
+        )
 
     monkeypatch.setattr(Kernel, "bind", spying)
     llm = small_llm(tiny("qwen3_vl"), kernels=setting)
@@ -207,7 +257,9 @@ def test_what_runs_is_what_the_plan_says(tiny, monkeypatch, setting):
     choices = llm._engine.setup.plan.choices
     assert {spec for _, spec, _ in ran} == {choice.spec for choice in choices}
     for provider, spec, tokens in ran:
-        assert [provider] == [each.kernel.provider for each in choices if each.spec == spec and tokens in each.tokens]
+        assert [provider] == [
+            each.kernel.provider for each in choices if each.spec == spec and tokens in each.tokens
+        ]
 
 
 def test_planning_imports_no_optional_library(tiny):

@@ -31,7 +31,10 @@ PLUGIN = replace(reference_kernel(MXFP4_MOE), provider="roomy", layout=LAYOUT, p
 @pytest.mark.pypi
 @pytest.mark.exhaustive
 def test_the_example_is_installed_and_chosen(tiny, tmp_path):
-    source, site = shutil.copytree(ROOT / "examples" / "plugin", tmp_path / "source"), tmp_path / "site"
+    source, site = (
+        shutil.copytree(ROOT / "examples" / "plugin", tmp_path / "source"),
+        tmp_path / "site",
+    )
     done = run_python("-m", "pip", "install", "--quiet", "--target", site, source)
     assert done.returncode == 0, done.stderr
     script = f"import sys; sys.path.append({str(site)!r}); import turnout.__main__"
@@ -49,17 +52,31 @@ def test_the_example_is_installed_and_chosen(tiny, tmp_path):
         ("def broken(:", "SyntaxError"),
         ("", "AttributeError"),
         ("PLUGIN = [print]", "must be a Kernel, not a builtin_function_or_method"),
-        (KERNEL + "PLUGIN = replace(sound, provider='triton')", "norm already has a provider named triton"),
-        (KERNEL + "PLUGIN = replace(sound, provider='reference')", "already has a provider named reference"),
+        (
+            KERNEL + "PLUGIN = replace(sound, provider='triton')",
+            "norm already has a provider named triton",
+        ),
+        (
+            KERNEL + "PLUGIN = replace(sound, provider='reference')",
+            "already has a provider named reference",
+        ),
         (KERNEL + "PLUGIN = replace(sound, provider='a-b')", "must be one word"),
-        (KERNEL + "PLUGIN = replace(sound, provider='b', requires='triton')", "a tuple of import names"),
-        (KERNEL + "PLUGIN = replace(sound, op=replace(sound.op, name='conv'))", "that turnout.ops exports, not conv"),
+        (
+            KERNEL + "PLUGIN = replace(sound, provider='b', requires='triton')",
+            "a tuple of import names",
+        ),
+        (
+            KERNEL + "PLUGIN = replace(sound, op=replace(sound.op, name='conv'))",
+            "that turnout.ops exports, not conv",
+        ),
         (KERNEL + "PLUGIN = replace(sound, provider='b', error_bound=9)", "so it must be opt-in"),
         (KERNEL + "PLUGIN = replace(sound, provider='b', platforms=None)", "platforms"),
         (KERNEL + "PLUGIN = replace(sound, provider='b', handles=dict(sise=[1]))", "sise"),
     ],
 )
-def test_a_broken_plugin_is_reported_once_and_skipped(monkeypatch, tmp_path, caplog, source, message):
+def test_a_broken_plugin_is_reported_once_and_skipped(
+    monkeypatch, tmp_path, caplog, source, message
+):
     plant(monkeypatch, tmp_path, "sound")
     name = install(monkeypatch, tmp_path, source).stem
     assert winners(declared()) == winners(declared()) == {"sound"}
@@ -79,7 +96,10 @@ PLUGIN = Backend(name="abacus", detect=find, open=Device)
     install(monkeypatch, tmp_path, PLATFORM + source, "turnout.platforms")
     llm = small_llm(tiny("qwen3"), trial=True)
     assert (plan_of(llm).platform.kind, plan_of(llm).tried) == ("abacus", True)
-    assert_same(llm.generate(TEXTS[0], greedy())[0], Oracle(tiny("qwen3")).greedy(TEXTS[0], count=12, raw=True))
+    assert_same(
+        llm.generate(TEXTS[0], greedy())[0],
+        Oracle(tiny("qwen3")).greedy(TEXTS[0], count=12, raw=True),
+    )
     assert detect("cpu").kind == "cpu"
     with pytest.raises(ValueError, match="abacus:1 is not available"):
         detect("abacus:1")
@@ -88,15 +108,26 @@ PLUGIN = Backend(name="abacus", detect=find, open=Device)
 @pytest.mark.parametrize(
     ("backend", "message"),
     [
-        ("name='broken', detect=lambda index: 1 / 0", "the broken platform is skipped: ZeroDivisionError"),
+        (
+            "name='broken', detect=lambda index: 1 / 0",
+            "the broken platform is skipped: ZeroDivisionError",
+        ),
         ("name='vague', detect=lambda index: True", "the vague platform is skipped: TypeError"),
-        ("name='shut', detect=lambda index: PRESETS['t4']", "the shut platform is skipped: TypeError"),
+        (
+            "name='shut', detect=lambda index: PRESETS['t4']",
+            "the shut platform is skipped: TypeError",
+        ),
         ("name='cuda', detect=None", "its name must be one word, and none of auto, cpu, cuda"),
     ],
 )
 def test_a_broken_platform_is_reported_and_skipped(monkeypatch, tmp_path, caplog, backend, message):
     usual = detect()
-    install(monkeypatch, tmp_path, f"{PLATFORM}PLUGIN = Backend({backend}, open=None)", "turnout.platforms")
+    install(
+        monkeypatch,
+        tmp_path,
+        f"{PLATFORM}PLUGIN = Backend({backend}, open=None)",
+        "turnout.platforms",
+    )
     assert detect() == usual
     assert message in warnings(caplog)[0]
 
@@ -105,17 +136,24 @@ def test_a_broken_platform_is_reported_and_skipped(monkeypatch, tmp_path, caplog
     ("declared", "warning"),
     [
         ("extra_bytes=lambda spec: 1 << 50", "the roomy layout pads the weights by"),
-        ("objection=lambda weight: 1 / 0", "the roomy layout raised ZeroDivisionError on model.layers.0"),
+        (
+            "objection=lambda weight: 1 / 0",
+            "the roomy layout raised ZeroDivisionError on model.layers.0",
+        ),
     ],
 )
-def test_a_layout_that_cannot_be_had_gives_way_to_another(tiny, monkeypatch, tmp_path, caplog, declared, warning):
+def test_a_layout_that_cannot_be_had_gives_way_to_another(
+    tiny, monkeypatch, tmp_path, caplog, declared, warning
+):
     install(monkeypatch, tmp_path, WITH_A_LAYOUT.format(declared))
     assert winners(setup_for(tiny("gpt_oss")).plan, "mxfp4_moe") == {"roomy"}
     assert "roomy" not in winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
     assert warning in warnings(caplog)[-1]
 
 
-def test_the_context_that_padding_leaves_is_the_only_one_reported(tiny, monkeypatch, tmp_path, caplog):
+def test_the_context_that_padding_leaves_is_the_only_one_reported(
+    tiny, monkeypatch, tmp_path, caplog
+):
     install(monkeypatch, tmp_path, WITH_A_LAYOUT.format("extra_bytes=lambda spec: 1 << 20"))
     llm = small_llm(tiny("gpt_oss"), kv_cache_memory_bytes=1 << 18, enforce_eager=True)
     assert winners(plan_of(llm), "mxfp4_moe") == {"roomy"}
@@ -126,13 +164,17 @@ def test_the_context_that_padding_leaves_is_the_only_one_reported(tiny, monkeypa
 def test_the_warning_is_about_the_plan_that_the_weights_leave(tiny, monkeypatch, tmp_path, caplog):
     source = WITH_A_LAYOUT.format("objection=lambda weight: 'it is odd'")
     install(monkeypatch, tmp_path, source)
-    monkeypatch.setattr(advice, "warning", lambda plan, graphs: f"about {winners(plan, 'mxfp4_moe')}")
+    monkeypatch.setattr(
+        advice, "warning", lambda plan, graphs: f"about {winners(plan, 'mxfp4_moe')}"
+    )
     running = winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
     assert "roomy" not in running
     assert warnings(caplog)[-1] == f"about {running}"
 
 
-def test_what_a_library_prints_as_it_loads_stays_out_of_the_results(tiny, monkeypatch, tmp_path, capsys):
+def test_what_a_library_prints_as_it_loads_stays_out_of_the_results(
+    tiny, monkeypatch, tmp_path, capsys
+):
     kernel = "PLUGIN = replace(sound, build=lambda *given: print('built') or sound.build(*given))"
     install(monkeypatch, tmp_path, f"{KERNEL}print('imported')\n{kernel}")
     backend = "PLUGIN = Backend(name='absent', detect=lambda index: print('detected'), open=None)"
@@ -144,6 +186,14 @@ def test_what_a_library_prints_as_it_loads_stays_out_of_the_results(tiny, monkey
 
 
 def test_what_plugins_may_import():
-    assert dispatch.__all__ == ["ANY", "Accelerator", "Backend", "Device", "Kernel", "Layout", "Platform"]
+    assert dispatch.__all__ == [
+        "ANY",
+        "Accelerator",
+        "Backend",
+        "Device",
+        "Kernel",
+        "Layout",
+        "Platform",
+    ]
     exported = [getattr(ops, name) for name in ops.__all__]
     assert all(op in exported and op.spec in exported for op in CATALOG.ops)

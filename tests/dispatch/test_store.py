@@ -45,12 +45,22 @@ def test_a_moved_folder_hits_and_other_choices_change_the_key(kernel, monkeypatc
 
 @pytest.mark.parametrize(
     "change",
-    [dict(name="other"), dict(arch="other"), dict(details="driver 2"), dict(libraries={"torch": "2.99"})],
+    [
+        dict(name="other"),
+        dict(arch="other"),
+        dict(details="driver 2"),
+        dict(libraries={"torch": "2.99"}),
+    ],
     ids=str,
 )
 def test_another_device_or_version_misses(kernel, change):
     Store(HERE).write(kernel, SPEC, PASSED)
-    assert Store(replace(HERE, index=3, libraries={**HERE.libraries, "unused": "1"})).read(kernel, SPEC) == PASSED
+    assert (
+        Store(replace(HERE, index=3, libraries={**HERE.libraries, "unused": "1"})).read(
+            kernel, SPEC
+        )
+        == PASSED
+    )
     assert Store(replace(HERE, **change)).read(kernel, SPEC) == Verdict()
     assert Store(HERE).read(kernel, replace(SPEC, size=97)) == Verdict()
     assert declared(platform=replace(HERE, **change)).key != declared().key
@@ -71,7 +81,9 @@ def test_a_change_anywhere_in_a_plugin_s_package_or_in_its_version_misses(monkey
     (inner := module.with_suffix("") / "inner").mkdir(parents=True)
     module.rename(inner / "__init__.py")
     (info,) = module.parent.glob("*.dist-info")
-    (info / "entry_points.txt").write_text(f"[turnout.kernels]\nnested = {module.stem}.inner:PLUGIN")
+    (info / "entry_points.txt").write_text(
+        f"[turnout.kernels]\nnested = {module.stem}.inner:PLUGIN"
+    )
     keys = []
     for file, text in [
         (inner.parent / "code.py", "a = 1"),
@@ -88,7 +100,9 @@ def test_a_failure_stands_until_a_package_is_installed_or_the_user_retries(monke
     plant(monkeypatch, tmp_path, "sound")
     kernel = declared().choices[0].kernel
     Store(HERE).write(kernel, SPEC, Verdict("raised ImportError"))
-    assert reasons(tried()[0])["sound"].endswith("it raised ImportError; `turnout explain --retry` tries it again")
+    assert reasons(tried()[0])["sound"].endswith(
+        "it raised ImportError; `turnout explain --retry` tries it again"
+    )
     with monkeypatch.context() as later:
         install(later, tmp_path, "PLUGIN = []")
         assert Store(HERE).read(kernel, SPEC) == Verdict()
@@ -102,7 +116,12 @@ def test_a_failure_at_a_large_batch_does_not_hold_against_smaller_ones(monkeypat
     assert winners(first) == {"wrong_when_large"}
     assert "is allowed, at 2048 tokens;" in reasons(tried(large)[0])["wrong_when_large"]
     (again, small_ran), (still, large_ran) = tried(small), tried(large)
-    assert (again.key, winners(still), small_ran, large_ran) == (first.key, {"reference"}, False, False)
+    assert (again.key, winners(still), small_ran, large_ran) == (
+        first.key,
+        {"reference"},
+        False,
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +153,9 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(kernel, store, damage):
     assert Store(HERE).read(kernel, SPEC) == PASSED
 
 
-def test_a_folder_that_cannot_be_written_costs_one_warning_and_no_second_trial(kernel, monkeypatch, tmp_path, caplog):
+def test_a_folder_that_cannot_be_written_costs_one_warning_and_no_second_trial(
+    kernel, monkeypatch, tmp_path, caplog
+):
     (tmp_path / "cache").touch()  # a file in the folder's place stops even root
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert [tried()[1], tried()[1]] == [True, False]

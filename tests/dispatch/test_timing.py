@@ -45,7 +45,9 @@ def test_a_timer_keeps_what_its_graph_reads():
 def test_a_short_round_is_repeated_if_it_lost_its_core(monkeypatch, preemptions, seconds, wanted):
     monkeypatch.setattr(timing, "_preemptions", partial(next, iter(preemptions)))
     monkeypatch.setattr(Device, "seconds", Mock(side_effect=seconds))
-    assert timing.round_timer(Device(PRESETS["cpu"]), [print], 1, capturable=False)() == pytest.approx(wanted)
+    assert timing.round_timer(
+        Device(PRESETS["cpu"]), [print], 1, capturable=False
+    )() == pytest.approx(wanted)
 
 
 def test_contenders_take_turns():

@@ -38,10 +38,14 @@ ON_A_GPU = dict(
 
 
 def children():
-    return [each for each in psutil.Process().children() if "trial.worker" in " ".join(each.cmdline())]
+    return [
+        each for each in psutil.Process().children() if "trial.worker" in " ".join(each.cmdline())
+    ]
 
 
-@pytest.mark.parametrize("names", [("wrong", "segfault"), exhaustive(tuple(FAULTS))], ids=["two", "all"])
+@pytest.mark.parametrize(
+    "names", [("wrong", "segfault"), exhaustive(tuple(FAULTS))], ids=["two", "all"]
+)
 def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(
     tiny, monkeypatch, tmp_path, caplog, names
 ):
@@ -50,7 +54,10 @@ def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(
     )
     plant(monkeypatch, tmp_path, *faults)
     llm = small_llm(tiny("llama"), trial=True)
-    assert_same(llm.generate(TEXTS[0], greedy())[0], Oracle(tiny("llama")).greedy(TEXTS[0], count=12, raw=True))
+    assert_same(
+        llm.generate(TEXTS[0], greedy())[0],
+        Oracle(tiny("llama")).greedy(TEXTS[0], count=12, raw=True),
+    )
     plan = plan_of(llm)
     assert plan.tried
     assert all(choice.error is not None and choice.timings for choice in plan.choices)
@@ -62,7 +69,9 @@ def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(
     monkeypatch.setattr(sys, "executable", "/no/child/can/start")
     again = plan_of(small_llm(tiny("llama"), trial=True, max_num_seqs=1))
     assert (again.tried, again.key, reasons(again)) == (True, plan.key, reasons(plan))
-    with pytest.raises(ValueError, match=r"norm=wrong is not possible \(first layer\): it failed its trial"):
+    with pytest.raises(
+        ValueError, match=r"norm=wrong is not possible \(first layer\): it failed its trial"
+    ):
         small_llm(tiny("llama"), trial=True, kernels="norm=wrong")
     assert "wrong" not in winners(plan_of(small_llm(tiny("llama"), trial=True, kernels="+wrong")))
 
@@ -73,7 +82,9 @@ def test_a_kernel_that_hangs_is_ended_and_costs_one_wait_for_all_its_specs(monke
     monkeypatch.setattr(pool, "Child", started := Mock(wraps=child.Child))
     plant(monkeypatch, tmp_path, "hangs")
     plan, _ = tried(declared(specs=[replace(SPEC, size=size) for size in (8, 16, 24)]))
-    assert [dict(each.rejected)["hangs"][:29] for each in plan.choices] == ["failed its trial: it hung for"] * 3
+    assert [dict(each.rejected)["hangs"][:29] for each in plan.choices] == [
+        "failed its trial: it hung for"
+    ] * 3
     assert started.call_count == 2
     assert not children()
 
@@ -86,7 +97,9 @@ def test_waiting_for_a_compiler_is_not_hanging(monkeypatch, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_children_side_by_side_reach_the_same_verdicts_and_a_fault_that_they_cause_is_not_one(monkeypatch, tmp_path):
+def test_children_side_by_side_reach_the_same_verdicts_and_a_fault_that_they_cause_is_not_one(
+    monkeypatch, tmp_path
+):
     monkeypatch.setattr(pool, "max_children", lambda platform, free: 2)
     plant(monkeypatch, tmp_path, "no_memory_once", "segfault", "wrong")
     plan, _ = tried(declared(specs=[SPEC, replace(SPEC, size=8)], tokens=4))
@@ -115,7 +128,9 @@ def test_lack_of_memory_or_of_a_network_is_not_remembered(monkeypatch, tmp_path)
     plant(monkeypatch, tmp_path, "no_memory", "no_network")
     plan, _ = tried()
     assert reasons(plan)["no_network"].endswith("it will be tried again at the next start")
-    assert reasons(plan)["no_memory"].endswith("out of memory; it will be tried again at the next start")
+    assert reasons(plan)["no_memory"].endswith(
+        "out of memory; it will be tried again at the next start"
+    )
     (tmp_path / "mended").touch()
     assert winners(tried(declared("no_memory"))[0]) == {"no_memory"}
 
@@ -131,7 +146,9 @@ def test_a_build_s_cause_is_kept_and_only_a_lasting_one_is_stored(monkeypatch, t
     for provider, cause in causes.items():
         assert cause in reasons(plan)[provider]
     store = Store(plan.platform)
-    stored = [kernel.provider for kernel in plan.contests[0].eligible if store.read(kernel, SPEC).failure]
+    stored = [
+        kernel.provider for kernel in plan.contests[0].eligible if store.read(kernel, SPEC).failure
+    ]
     assert stored == ["compiler_refuses"]
 
 
@@ -158,7 +175,9 @@ def test_a_parent_that_is_killed_leaves_no_child_and_no_compiler(monkeypatch, tm
     folder = plant(monkeypatch, tmp_path, "outlives").parent
     script = f"import os; os.chdir({str(folder)!r}); from tests.support.trials import *"
     script += "; tried(declared('outlives', tokens=1))"
-    assert run_python("-c", script).returncode == -9, "the child must find plugins in the current folder, as -c does"
+    assert run_python("-c", script).returncode == -9, (
+        "the child must find plugins in the current folder, as -c does"
+    )
     for pid in map(int, (tmp_path / "mended").read_text().split()):
         with contextlib.suppress(psutil.NoSuchProcess):
             for _ in range(300):
@@ -176,7 +195,9 @@ def test_a_kernel_that_the_child_cannot_find_does_not_win(monkeypatch, tmp_path)
     assert "could not be checked" in reasons(plan)["wrong"]
 
 
-def test_a_trial_that_cannot_start_is_a_warning_and_no_verdict(monkeypatch, tmp_path, store, caplog):
+def test_a_trial_that_cannot_start_is_a_warning_and_no_verdict(
+    monkeypatch, tmp_path, store, caplog
+):
     plant(monkeypatch, tmp_path, "sound")
     for program in ("/no/such/python", "/bin/false"):
         monkeypatch.setattr(sys, "executable", program)
@@ -186,7 +207,9 @@ def test_a_trial_that_cannot_start_is_a_warning_and_no_verdict(monkeypatch, tmp_
     assert not list(store.rglob("*.json"))
 
 
-def test_no_compiler_is_found_by_a_real_build_and_the_warning_says_what_to_install(monkeypatch, tmp_path):
+def test_no_compiler_is_found_by_a_real_build_and_the_warning_says_what_to_install(
+    monkeypatch, tmp_path
+):
     pytest.importorskip("triton")
     plant(monkeypatch, tmp_path, "c_stub")
     platform = replace(DEVICE.platform, interpreted=())
@@ -203,11 +226,21 @@ def test_no_compiler_is_found_by_a_real_build_and_the_warning_says_what_to_insta
 def test_a_gpu_with_no_compiler_starts_with_one_warning(tiny, tmp_path):
     variables = dict(PATH=str(tmp_path), CC="gcc", TRITON_CACHE_DIR=str(tmp_path / "triton"))
     done = run_python(
-        "-m", "turnout", "generate", tiny("llama"), "--prompt=Hi", "--max-tokens=2", "--json", **variables
+        "-m",
+        "turnout",
+        "generate",
+        tiny("llama"),
+        "--prompt=Hi",
+        "--max-tokens=2",
+        "--json",
+        **variables,
     )
     assert done.returncode == 0, done.stderr
     assert len(done.stderr.splitlines()) == 1, done.stderr
-    assert "will be much slower, and no graphs are captured: triton finds no C compiler: install gcc" in done.stderr
+    assert (
+        "will be much slower, and no graphs are captured: triton finds no C compiler: install gcc"
+        in done.stderr
+    )
 
 
 def test_a_script_with_no_main_guard_runs_once(tiny, tmp_path):

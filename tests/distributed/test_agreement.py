@@ -23,7 +23,15 @@ OP, SPEC = replace(NORM, takes_layouts=True), NormSpec(dtype=torch.float32, size
 
 def kernel(provider, priority, build=NORM.reference, **declared):
     handles = dict(dtype=ANY, size=ANY, eps=ANY)
-    return Kernel(op=OP, provider=provider, build=build, handles=handles, platforms=ANY, priority=priority, **declared)
+    return Kernel(
+        op=OP,
+        provider=provider,
+        build=build,
+        handles=handles,
+        platforms=ANY,
+        priority=priority,
+        **declared,
+    )
 
 
 FIRST, SECOND = kernel("first", 2), kernel("second", 1)
@@ -38,13 +46,17 @@ def tried(kernels=(FIRST, SECOND), platform=H100, setting=None, tokens=8192, **f
     for each in contest.eligible:
         time = found.get(each.provider, 1e6 if each.provider == "reference" else 100)
         timings = dict.fromkeys(contest.counts_to_time(each), Timing(time, 0))
-        verdicts[each.name, SPEC] = Verdict(time) if isinstance(time, str) else Verdict(errors={1: 0}, timings=timings)
+        verdicts[each.name, SPEC] = (
+            Verdict(time) if isinstance(time, str) else Verdict(errors={1: 0}, timings=timings)
+        )
     return replace(plan, verdicts=verdicts, tried=True)
 
 
 def agree(*plans):
     """The first rank's plan, once all are seen to have the same choices."""
-    first, *others = on_threads(len(plans), lambda group: sync_plan(plans[group.rank_info.rank], group, DEVICE))
+    first, *others = on_threads(
+        len(plans), lambda group: sync_plan(plans[group.rank_info.rank], group, DEVICE)
+    )
     assert all(winners(each) == winners(first) for each in others)
     return first
 
@@ -78,7 +90,11 @@ def test_a_kernel_that_a_rank_lacks_or_cannot_load_is_used_on_none():
     broken = kernel("first", 2, build=lambda spec, device: 1 / 0)
     for own, other, why in (
         (tried(), tried([SECOND]), "is not installed"),
-        (tried([needy, SECOND], with_library), tried([needy, SECOND]), "needs vendor, which is not installed"),
+        (
+            tried([needy, SECOND], with_library),
+            tried([needy, SECOND]),
+            "needs vendor, which is not installed",
+        ),
         (tried(), tried([broken, SECOND]), "raised ZeroDivisionError as the engine loaded it"),
     ):
         plan = agree(own, other)
@@ -94,7 +110,9 @@ def test_a_layout_that_one_rank_s_weights_do_not_fit_is_used_on_none():
 
 
 def test_ranks_on_different_chips_go_by_the_first():
-    choosy = kernel("first", 2, fastest=lambda spec, platform: range(1, 25 if platform.arch == "sm_90" else 3))
+    choosy = kernel(
+        "first", 2, fastest=lambda spec, platform: range(1, 25 if platform.arch == "sm_90" else 3)
+    )
     plan = agree(tried([choosy, SECOND]), tried([choosy, SECOND], PRESETS["a100"]))
     assert winners(plan) == {1: "first", 25: "second"}
 
@@ -105,10 +123,17 @@ def test_a_forced_kernel_that_fails_on_another_rank_is_an_error():
 
 
 def test_ranks_that_prefer_different_kernels_are_refused():
-    with pytest.raises(ValueError, match=r"the ranks must be alike: choice 1, for norm \(decoder\), is"):
+    with pytest.raises(
+        ValueError, match=r"the ranks must be alike: choice 1, for norm \(decoder\), is"
+    ):
         agree(tried(), tried(setting="+second"))
 
 
 def test_a_setting_that_differs_is_named():
     with pytest.raises(ValueError, match="block_size is 16 on rank 0, but 32 on rank 2"):
-        on_threads(3, lambda group: require_same(group, dict(dtype="auto", block_size=16 << group.rank_info.rank // 2)))
+        on_threads(
+            3,
+            lambda group: require_same(
+                group, dict(dtype="auto", block_size=16 << group.rank_info.rank // 2)
+            ),
+        )

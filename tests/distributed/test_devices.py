@@ -51,7 +51,9 @@ def test_a_launcher_may_show_each_rank_only_its_own_device(monkeypatch, tmp_path
 
 def test_more_ranks_than_devices_are_refused_with_the_sizes_that_fit(tiny, monkeypatch, tmp_path):
     install(monkeypatch, tmp_path, THREE_CARDS, "turnout.platforms")
-    with pytest.raises(ValueError, match=r"puts 4 ranks .* devices for 3: alone, it can run a size of 1 or 2\."):
+    with pytest.raises(
+        ValueError, match=r"puts 4 ranks .* devices for 3: alone, it can run a size of 1 or 2\."
+    ):
         small_llm(tiny("qwen3"), tensor_parallel_size=4)
 
 
@@ -67,7 +69,9 @@ def test_ranks_share_out_a_cpu_s_threads_and_leave_the_program_its_own():
 
 
 def test_bench_compare_refuses_a_split_model(tiny, turnout):
-    status, _, errors = turnout("bench", "compare", tiny("qwen3"), "-tp", 2, "--a", "default", "--b", "reference")
+    status, _, errors = turnout(
+        "bench", "compare", tiny("qwen3"), "-tp", 2, "--a", "default", "--b", "reference"
+    )
     assert (status, "runs on one rank" in errors) == (1, True)
 
 
@@ -81,7 +85,10 @@ def test_nccl_sums_inside_graphs_and_lets_go(tiny, monkeypatch, tmp_path, family
     prompts, params = prompts_for(family), greedy(prompt_logprobs=0)
     llm = split_llm(tiny(family), device=device, distributed_timeout_seconds=10)
     assert engine_of(llm).runner.runner.graphs
-    assert_alike(llm.generate(prompts, params), small_llm(tiny(family), device="cuda").generate(prompts, params))
+    assert_alike(
+        llm.generate(prompts, params),
+        small_llm(tiny(family), device="cuda").generate(prompts, params),
+    )
     if frozen:
         followers()[-1].suspend()
         with pytest.raises(RuntimeError, match=r"rank 1 .* hangs"):

@@ -45,7 +45,9 @@ IDLE, BUSY, LONG_BUSY = Heartbeat("idle", 9999), Heartbeat("busy", 1), Heartbeat
     ],
 )
 def test_slow_work_is_told_from_a_hang(pulses, verdict):
-    found = find_hang(dict(enumerate(pulses)), [RankProcess(rank, 10 + rank, "h") for rank in range(3)], 60)
+    found = find_hang(
+        dict(enumerate(pulses)), [RankProcess(rank, 10 + rank, "h") for rank in range(3)], 60
+    )
     assert found == verdict or found.startswith(verdict)
 
 
@@ -64,7 +66,9 @@ def cue(monkeypatch, tmp_path):
         ("raises_on_cue", 2, "failed: an illegal memory access"),
     ],
 )
-def test_a_call_raises_the_name_of_the_rank_at_fault(tiny, monkeypatch, tmp_path, cue, fault, count, told):
+def test_a_call_raises_the_name_of_the_rank_at_fault(
+    tiny, monkeypatch, tmp_path, cue, fault, count, told
+):
     if isinstance(fault, str):
         plant(monkeypatch, tmp_path, fault)
     llm = split_llm(tiny("qwen3"), count, distributed_timeout_seconds=60 if count > 2 else 3)
@@ -72,14 +76,19 @@ def test_a_call_raises_the_name_of_the_rank_at_fault(tiny, monkeypatch, tmp_path
     culprit = others[count // 2 - 1]
     cue(culprit) if isinstance(fault, str) else culprit.send_signal(fault)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=rf"^rank {count // 2} \(pid {culprit.pid} on \S+\) {told}"):
+        with pytest.raises(
+            RuntimeError, match=rf"^rank {count // 2} \(pid {culprit.pid} on \S+\) {told}"
+        ):
             llm.generate("Hi", greedy())
     assert not any(each.is_running() for each in others)
 
 
 @pytest.mark.parametrize(
     ("source", "told"),
-    [("import os; os._exit(7)", r"died \(exit status 7\)"), ("raise ImportError('no libcuda')", "failed: no libcuda")],
+    [
+        ("import os; os._exit(7)", r"died \(exit status 7\)"),
+        ("raise ImportError('no libcuda')", "failed: no libcuda"),
+    ],
 )
 def test_a_rank_that_ends_before_it_joins_is_named(tiny, monkeypatch, tmp_path, source, told):
     (tmp_path / "torch.py").write_text(source)
@@ -97,7 +106,18 @@ def test_a_start_that_fails_leaves_no_rank(tiny):
 
 @pytest.mark.exhaustive
 def test_the_others_rest_with_a_program_under_ctrl_z_and_end_with_it(tiny):
-    command = [sys.executable, "-m", "turnout", "generate", tiny("qwen3"), "-tp", "2", "--device", SHARED, "--no-trial"]
+    command = [
+        sys.executable,
+        "-m",
+        "turnout",
+        "generate",
+        tiny("qwen3"),
+        "-tp",
+        "2",
+        "--device",
+        SHARED,
+        "--no-trial",
+    ]
     command += "--prompt Hi --ignore-eos --max-tokens 8000 --kv-cache-memory-bytes 64M".split()  # noqa: SIM905
     command += ["--distributed-timeout-seconds", "2"]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as program:
@@ -115,7 +135,10 @@ def test_the_others_rest_with_a_program_under_ctrl_z_and_end_with_it(tiny):
 
 @pytest.mark.parametrize(
     ("rank", "number", "told"),
-    [(1, signal.SIGKILL, "died (SIGKILL)"), exhaustive(0, signal.SIGSTOP, "hangs: it has not answered for 3 s")],
+    [
+        (1, signal.SIGKILL, "died (SIGKILL)"),
+        exhaustive(0, signal.SIGSTOP, "hangs: it has not answered for 3 s"),
+    ],
 )
 def test_the_server_fails_its_requests_and_exits(tiny, rank, number, told):
     openai = pytest.importorskip("openai")
@@ -135,7 +158,9 @@ def test_sigterm_for_one_rank_drains_the_server_and_is_named(tiny):
     pytest.importorskip("openai")
     with split_server(tiny("qwen3")) as server:
         ranks = server.children()
-        stream = server.complete(stream=True, stream_options=dict(include_usage=True), **ENDLESS | dict(max_tokens=90))
+        stream = server.complete(
+            stream=True, stream_options=dict(include_usage=True), **ENDLESS | dict(max_tokens=90)
+        )
         ranks[1].terminate()
         assert list(stream)[-1].usage.completion_tokens == 90
         assert eventually(server.process.poll) == 1

@@ -26,8 +26,13 @@ def test_offline(tiny, family, count):
     others = followers()[1 - count :]
     assert_alike(llm.generate(prompts, params), small_llm(tiny(family)).generate(prompts, params))
     if torch.cuda.is_available():
-        chosen = {(each.kernel.op.name, each.kernel.provider.partition("_")[0]) for each in plan_of(llm).choices}
-        assert {provider for op, provider in chosen if op not in ("linear", "embedding")} == {"triton"}
+        chosen = {
+            (each.kernel.op.name, each.kernel.provider.partition("_")[0])
+            for each in plan_of(llm).choices
+        }
+        assert {provider for op, provider in chosen if op not in ("linear", "embedding")} == {
+            "triton"
+        }
     del llm
     assert len(others) == count - 1
     assert not any(each.is_running() for each in others)
@@ -37,7 +42,10 @@ def test_offline(tiny, family, count):
 @pytest.mark.parametrize("family", sampled(FAMILIES, "qwen3_vl"))
 def test_through_the_server(tiny, family, count):
     pytest.importorskip("openai")
-    images, content = PICTURES[:1] if family in VISION_FAMILIES else [], [dict(type="text", text=TEXTS[0])]
+    images, content = (
+        PICTURES[:1] if family in VISION_FAMILIES else [],
+        [dict(type="text", text=TEXTS[0])],
+    )
     for image in images:
         image.save(file := io.BytesIO(), "png")
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -46,8 +54,14 @@ def test_through_the_server(tiny, family, count):
         (wanted,) = small_llm(tiny(family)).chat(turn(TEXTS[0], images), greedy(8))[0].outputs
         server.wait()
         extras = dict(ignore_eos=True, return_tokens_as_token_ids=True)
-        scores = server.chat(content, max_tokens=8, logprobs=True, extra_body=extras).choices[0].logprobs.content
-        assert [each.token for each in scores] == [f"token_id:{token}" for token in wanted.token_ids]
+        scores = (
+            server.chat(content, max_tokens=8, logprobs=True, extra_body=extras)
+            .choices[0]
+            .logprobs.content
+        )
+        assert [each.token for each in scores] == [
+            f"token_id:{token}" for token in wanted.token_ids
+        ]
         assert [each.logprob for each in scores] == pytest.approx(logprobs_of(wanted), abs=1e-4)
         children = server.children()
         server.process.terminate()
@@ -61,7 +75,10 @@ def pair(tiny):
     """One rank and two, with a vocabulary and an MLP that do not divide, biases everywhere and a cramped cache."""
     folder = tiny("qwen3_vl", vocab_size=291, intermediate_size=101, attention_bias=True)
     threads = torch.get_num_threads()
-    yield small_llm(folder), split_llm(folder, kv_cache_memory_bytes=400_000, block_size=4, async_scheduling=True)
+    yield (
+        small_llm(folder),
+        split_llm(folder, kv_cache_memory_bytes=400_000, block_size=4, async_scheduling=True),
+    )
     assert torch.get_num_threads() == threads
 
 
@@ -97,13 +114,18 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_ranks_in_step(pair, monkeypat
     one, two = pair
     layer = engine_of(two).runner.runner._decode.args[0].layers[1]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(layer, "mlp", lambda x, mlp=layer.mlp: os.kill(os.getpid(), signal.SIGINT) or mlp(x))
+        patch.setattr(
+            layer, "mlp", lambda x, mlp=layer.mlp: os.kill(os.getpid(), signal.SIGINT) or mlp(x)
+        )
         two.generate(TEXTS, greedy())
     assert_alike(two.generate(TEXTS[:2], greedy()), one.generate(TEXTS[:2], greedy()))
 
 
 def test_a_fork_is_refused(pair, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="cannot be used in a fork"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(RuntimeError, match="cannot be used in a fork"),
+    ):
         patch.setattr(os, "getpid", lambda: 1)
         pair[1].generate("Hi", greedy())
     assert pair[1].generate("Hi", greedy())[0].finished
@@ -112,4 +134,6 @@ def test_a_fork_is_refused(pair, monkeypatch):
 def test_one_machine_s_ranks_keep_to_loopback_and_make_no_default_group(pair):
     assert not torch.distributed.is_initialized()
     for follower in followers():
-        assert {each.laddr.ip.removeprefix("::ffff:") for each in follower.net_connections()} == {"127.0.0.1"}
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in follower.net_connections()} == {
+            "127.0.0.1"
+        }

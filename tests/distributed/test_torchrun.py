@@ -22,7 +22,12 @@ from turnout.distributed import rendezvous
 from turnout.distributed.rank_info import RankInfo, RankProcess, find_rank_info
 
 LAUNCHED = dict(
-    RANK="3", WORLD_SIZE="4", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="1"
+    RANK="3",
+    WORLD_SIZE="4",
+    LOCAL_RANK="1",
+    LOCAL_WORLD_SIZE="2",
+    MASTER_ADDR="127.0.0.1",
+    MASTER_PORT="1",
 )
 SCRIPT = """
 import json, sys
@@ -83,7 +88,10 @@ def nodes(tiny):
 
         def start(*flags, **variables):
             options = dict(wait=False, GLOO_SOCKET_IFNAME="lo", **variables)
-            both = [split_server(tiny("qwen3"), *flags, launcher=each, **options) for each in torchrun_nodes()]
+            both = [
+                split_server(tiny("qwen3"), *flags, launcher=each, **options)
+                for each in torchrun_nodes()
+            ]
             first, _ = map(stack.enter_context, both)
             first.wait()
             wanted = small_llm(tiny("qwen3")).generate("Hi", greedy())[0].outputs[0].text
@@ -107,7 +115,10 @@ def test_killing_one_node_ends_the_other(nodes, victim):
 @pytest.mark.exhaustive
 def test_a_rank_that_freezes_is_ended_on_its_own_node(nodes):
     both = nodes("--distributed-timeout-seconds", 4)
-    everyone, (frozen,) = [child for node in both for child in node.children()], followers(both[1].process)
+    everyone, (frozen,) = (
+        [child for node in both for child in node.children()],
+        followers(both[1].process),
+    )
     frozen.suspend()
     for node in both:
         assert node.process.wait(120) == 1
@@ -117,14 +128,40 @@ def test_a_rank_that_freezes_is_ended_on_its_own_node(nodes):
 
 @pytest.mark.exhaustive
 def test_a_kernel_that_fails_its_trial_on_one_node_runs_on_neither(tiny, monkeypatch, tmp_path):
-    plugin, settings = plant(monkeypatch, tmp_path, "wrong_on_rank_1"), "-numba,-torch,-triton,-torch_triton"
-    command = ["-m", "turnout", "generate", tiny("llama", num_hidden_layers=1), "--raw", "--prompt", "Hi", "--json"]
-    command += ["-tp", "2", "--device", SHARED, "--dtype", "float32", "--max-tokens", "12", "--ignore-eos"]
+    plugin, settings = (
+        plant(monkeypatch, tmp_path, "wrong_on_rank_1"),
+        "-numba,-torch,-triton,-torch_triton",
+    )
+    command = [
+        "-m",
+        "turnout",
+        "generate",
+        tiny("llama", num_hidden_layers=1),
+        "--raw",
+        "--prompt",
+        "Hi",
+        "--json",
+    ]
+    command += [
+        "-tp",
+        "2",
+        "--device",
+        SHARED,
+        "--dtype",
+        "float32",
+        "--max-tokens",
+        "12",
+        "--ignore-eos",
+    ]
     command += [f"--kernels={settings}", "--kv-cache-memory-bytes", "64M"]
     monkeypatch.setenv("PYTHONPATH", str(plugin.parent), prepend=os.pathsep)
     (out, errors), (other_out, _) = run_on_nodes(command, tmp_path)
     assert "norm.wrong_on_rank_1 is out on rank 1: failed its trial" in errors
-    wanted = small_llm(tiny("llama", num_hidden_layers=1), kernels="reference").generate("Hi", greedy())[0].outputs[0]
+    wanted = (
+        small_llm(tiny("llama", num_hidden_layers=1), kernels="reference")
+        .generate("Hi", greedy())[0]
+        .outputs[0]
+    )
     assert json.loads(out)["logprobs"] == pytest.approx(logprobs_of(wanted), abs=1e-4)
     assert not other_out
 
@@ -132,9 +169,14 @@ def test_a_kernel_that_fails_its_trial_on_one_node_runs_on_neither(tiny, monkeyp
 @pytest.mark.exhaustive
 def test_a_script_goes_on_in_the_first_process_alone(tiny, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    (out, _), (other_out, _) = run_on_nodes([tmp_path / "script.py", tiny("qwen3"), SHARED], tmp_path)
+    (out, _), (other_out, _) = run_on_nodes(
+        [tmp_path / "script.py", tiny("qwen3"), SHARED], tmp_path
+    )
     tokens, refusal = out.splitlines()
-    assert json.loads(tokens) == small_llm(tiny("qwen3")).generate("Hi", greedy())[0].outputs[0].token_ids
+    assert (
+        json.loads(tokens)
+        == small_llm(tiny("qwen3")).generate("Hi", greedy())[0].outputs[0].token_ids
+    )
     assert "can start only one split model" in refusal
     assert not other_out
 
@@ -144,9 +186,13 @@ def run_on_nodes(command, folder):
     with ExitStack() as stack:
         both = []
         for node, launcher in enumerate(torchrun_nodes()):
-            variables = environment(GLOO_SOCKET_IFNAME="lo", TURNOUT_CACHE_DIR=str(folder / f"cache{node}"))
+            variables = environment(
+                GLOO_SOCKET_IFNAME="lo", TURNOUT_CACHE_DIR=str(folder / f"cache{node}")
+            )
             pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-            both.append(subprocess.Popen([sys.executable, *launcher, *command], env=variables, **pipes))
+            both.append(
+                subprocess.Popen([sys.executable, *launcher, *command], env=variables, **pipes)
+            )
             stack.callback(both[-1].terminate)
         results = [node.communicate(timeout=400) for node in both]
         assert [node.returncode for node in both] == [0, 0], results

@@ -34,13 +34,29 @@ def with_nan_temperature():
         ([65, 288], greedy(), "token id .* 287, not 288"),
         ([-1], greedy(), "token id .* not -1"),
         (None, greedy(), "must be a string"),
-        ({"prompt": "<|image_pad|>", "multi_modal_data": {"image": b"not an image"}}, greedy(), "image"),
-        ({"prompt": "x" * 60 + "<|image_pad|>", "multi_modal_data": {"image": PICTURES[0]}}, greedy(), "66 tokens"),
-        ("Hi", with_nan_temperature(), "temperature must be a finite number of at least 0, not nan"),
+        (
+            {"prompt": "<|image_pad|>", "multi_modal_data": {"image": b"not an image"}},
+            greedy(),
+            "image",
+        ),
+        (
+            {"prompt": "x" * 60 + "<|image_pad|>", "multi_modal_data": {"image": PICTURES[0]}},
+            greedy(),
+            "66 tokens",
+        ),
+        (
+            "Hi",
+            with_nan_temperature(),
+            "temperature must be a finite number of at least 0, not nan",
+        ),
         ("Hi", greedy(logprobs=21), "logprobs is 21, more than"),
         ("Hi", greedy(logit_bias={288: 1}), "logit_bias has the token id 288"),
         ("Hi", greedy(stop_token_ids=[999]), "stop_token_ids has the token id 999"),
-        ("Hi", greedy(allowed_token_ids=[5], stop_token_ids=[5], min_tokens=2), "min_tokens cannot be met"),
+        (
+            "Hi",
+            greedy(allowed_token_ids=[5], stop_token_ids=[5], min_tokens=2),
+            "min_tokens cannot be met",
+        ),
     ],
 )
 def test_a_bad_request_is_refused_and_the_engine_goes_on(llm, prompt, params, message):
@@ -74,7 +90,10 @@ def test_text_that_spells_a_placeholder_stays_text(tiny):
 def test_a_request_larger_than_the_kv_cache_is_refused(tiny, caplog):
     llm = small_llm(tiny("qwen3"), kv_cache_memory_bytes=48 * 4096, max_model_len=None)
     assert "the context is limited to 48 of 8192 tokens" in caplog.text
-    with pytest.raises(ValueError, match=r"needs 49 tokens \(40 of prompt and 9 of reply\), but the KV cache holds 48"):
+    with pytest.raises(
+        ValueError,
+        match=r"needs 49 tokens \(40 of prompt and 9 of reply\), but the KV cache holds 48",
+    ):
         tokens(llm, [65] * 40, 9)
     assert len(tokens(llm, [65] * 40, 8)) == len(tokens(llm, [66] * 40, None)) == 8
 
@@ -95,7 +114,9 @@ def test_an_interrupted_step_leaves_nothing_half_written_in_the_cache(tiny, monk
 def test_threads_take_turns(llm):
     prompts = ["one", "two", "three", "four"]
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(lambda prompt: tokens(llm, prompt), prompts)) == [tokens(llm, each) for each in prompts]
+        assert list(threads.map(lambda prompt: tokens(llm, prompt), prompts)) == [
+            tokens(llm, each) for each in prompts
+        ]
 
 
 def test_dropping_an_llm_frees_its_memory(tiny):
@@ -128,10 +149,19 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(tiny, overlap, c
 
 
 def test_vllm_s_arguments_are_accepted_only_where_they_change_nothing(tiny):
-    llm = small_llm(tiny("qwen3_vl"), mm_processor_kwargs={"min_pixels": 784, "fps": 1}, runner="generate")
+    llm = small_llm(
+        tiny("qwen3_vl"), mm_processor_kwargs={"min_pixels": 784, "fps": 1}, runner="generate"
+    )
     prompt = {"prompt": "<|image_pad|>", "multi_modal_data": {"image": PICTURES[0], "video": None}}
     assert len(llm.generate(prompt, lora_request=None)[0].prompt_token_ids) == 6
     with pytest.raises(ValueError, match="lora_request='adapter' is not supported"):
         llm.generate("Hi", lora_request="adapter")
     with pytest.raises(ValueError, match="max_pixels in a part is not supported"):
-        llm.chat([{"role": "user", "content": [{"type": "image", "image": PICTURES[0], "max_pixels": 4096}]}])
+        llm.chat(
+            [
+                {
+                    "role": "user",
+                    "content": [{"type": "image", "image": PICTURES[0], "max_pixels": 4096}],
+                }
+            ]
+        )

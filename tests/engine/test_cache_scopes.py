@@ -38,7 +38,10 @@ def test_only_the_same_salt_skips_the_tower(llm, monkeypatch):
     monkeypatch.setitem(towers, "vision", counted)
     counts = []
     for number, salt in enumerate(("a", "b", None, "a")):
-        prompt = {"prompt": f"{number}{VL_PLACEHOLDERS['image']}", "multi_modal_data": {"image": PICTURES[0]}}
+        prompt = {
+            "prompt": f"{number}{VL_PLACEHOLDERS['image']}",
+            "multi_modal_data": {"image": PICTURES[0]},
+        }
         run(llm, prompt, salt)
         counts.append(len(passes))
     assert counts == [1, 2, 3, 3]
@@ -47,8 +50,12 @@ def test_only_the_same_salt_skips_the_tower(llm, monkeypatch):
 def test_only_the_same_salt_finds_a_compiled_grammar(llm, monkeypatch):
     compiled = []
     build = Compiler._build
-    monkeypatch.setattr(Compiler, "_build", lambda self, spec: compiled.append(spec) or build(self, spec))
-    params = SamplingParams(max_tokens=1, structured_outputs=StructuredOutputsParams(choice=["a secret"]))
+    monkeypatch.setattr(
+        Compiler, "_build", lambda self, spec: compiled.append(spec) or build(self, spec)
+    )
+    params = SamplingParams(
+        max_tokens=1, structured_outputs=StructuredOutputsParams(choice=["a secret"])
+    )
     counts = []
     for salt in ("a", "b", "a"):
         llm.generate({"prompt": "Hi", "cache_salt": salt}, params, use_tqdm=False)

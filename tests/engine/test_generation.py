@@ -33,7 +33,8 @@ def reply(llm, params, prompt=PROMPT):
 
 def test_the_likeliest_tokens_and_the_rank_are_reported(llm, oracle):
     outputs = llm.generate(
-        [PROMPT] * 3, [greedy(6, temperature=2, seed=1, logprobs=3), greedy(6), greedy(6, logprobs=None)]
+        [PROMPT] * 3,
+        [greedy(6, temperature=2, seed=1, logprobs=3), greedy(6), greedy(6, logprobs=None)],
     )
     hot, plain, silent = (output.outputs[0] for output in outputs)
     rows = oracle.score(PROMPT, [], hot.token_ids)[len(PROMPT) - 1 : -1]
@@ -55,7 +56,9 @@ def test_prompt_logprobs_cover_the_prompt_even_when_it_is_cached(llm, oracle, ma
         (output,) = llm.generate(PROMPT, greedy(max_tokens, prompt_logprobs=1, n=2))
         assert (len(output.prompt_logprobs), output.prompt_logprobs[0]) == (33, None)
         assert prompt_logprobs_of(output) == pytest.approx(expected, abs=1e-4)
-        assert [(len(each.token_ids), each.finish_reason) for each in output.outputs] == [(max_tokens, "length")] * 2
+        assert [(len(each.token_ids), each.finish_reason) for each in output.outputs] == [
+            (max_tokens, "length")
+        ] * 2
     assert llm.generate([65], greedy(max_tokens, prompt_logprobs=1))[0].prompt_logprobs == [None]
 
 
@@ -71,7 +74,9 @@ def test_a_long_prompt_s_logits_are_made_a_piece_at_a_time(tiny):
     ("repetition", "frequency", "presence"), [(1.8, 0, 0), (1, -0.9, 0), (1, 0, 2), (0.6, 0.7, 0.4)]
 )
 def test_penalties(llm, oracle, repetition, frequency, presence):
-    penalties = dict(repetition_penalty=repetition, frequency_penalty=frequency, presence_penalty=presence)
+    penalties = dict(
+        repetition_penalty=repetition, frequency_penalty=frequency, presence_penalty=presence
+    )
     tokens = reply(llm, greedy(40, **penalties)).token_ids
     assert tokens != reply(llm, greedy(40)).token_ids
     with torch.no_grad():
@@ -85,17 +90,24 @@ def test_penalties(llm, oracle, repetition, frequency, presence):
 
 
 def test_draws_follow_the_model_s_distribution(llm, oracle):
-    (output,) = llm.generate([65], SamplingParams(n=600, seed=0, temperature=1.5, top_k=4, max_tokens=1))
+    (output,) = llm.generate(
+        [65], SamplingParams(n=600, seed=0, temperature=1.5, top_k=4, max_tokens=1)
+    )
     best = oracle.score([65], [], [])[0].topk(4)
     counts = Counter(each.token_ids[0] for each in output.outputs)
     assert set(counts) == set(best.indices.tolist())
     shares = [counts[token] / 600 for token in best.indices.tolist()]
-    assert shares == pytest.approx((best.values / 1.5).softmax(0).tolist(), abs=0.06)  # three standard errors
+    assert shares == pytest.approx(
+        (best.values / 1.5).softmax(0).tolist(), abs=0.06
+    )  # three standard errors
 
 
 def test_seeds_repeat_and_completions_differ(llm):
     def run(seed):
-        return [tuple(each.token_ids) for each in llm.generate(PROMPT, SamplingParams(n=3, seed=seed))[0].outputs]
+        return [
+            tuple(each.token_ids)
+            for each in llm.generate(PROMPT, SamplingParams(n=3, seed=seed))[0].outputs
+        ]
 
     assert run(1) == run(1)
     assert len({*run(1), *run(2), *run(-1), *run(-1), *run(None), *run(None)}) == 18
@@ -103,7 +115,8 @@ def test_seeds_repeat_and_completions_differ(llm):
 
 def test_the_engine_s_seed_serves_requests_without_one(tiny):
     first, same, other = (
-        reply(small_llm(tiny("qwen3"), seed=seed), SamplingParams()).token_ids for seed in (0, None, 4)
+        reply(small_llm(tiny("qwen3"), seed=seed), SamplingParams()).token_ids
+        for seed in (0, None, 4)
     )
     assert first == same != other
 
@@ -111,7 +124,12 @@ def test_the_engine_s_seed_serves_requests_without_one(tiny):
 def test_stop_tokens_wait_for_min_tokens(llm):
     params = dict(stop_token_ids=[70], logit_bias={70: 100})
     stopped, later = reply(llm, greedy(**params)), reply(llm, greedy(min_tokens=5, **params))
-    assert (stopped.token_ids, stopped.text, stopped.finish_reason, stopped.stop_reason) == ([70], "", "stop", 70)
+    assert (stopped.token_ids, stopped.text, stopped.finish_reason, stopped.stop_reason) == (
+        [70],
+        "",
+        "stop",
+        70,
+    )
     assert (later.token_ids.index(70), len(later.token_ids)) == (5, 6)
 
 
@@ -121,7 +139,11 @@ def test_a_stop_string_ends_the_request_and_frees_its_blocks(llm):
     assert text.isalpha()
     stop = text[8:11]
     stopped = reply(llm, greedy(500, stop=stop, **letters))
-    assert (stopped.text, stopped.finish_reason, stopped.stop_reason) == (text[: text.index(stop)], "stop", stop)
+    assert (stopped.text, stopped.finish_reason, stopped.stop_reason) == (
+        text[: text.index(stop)],
+        "stop",
+        stop,
+    )
     assert len(stopped.token_ids) == text.index(stop) + 3
 
 

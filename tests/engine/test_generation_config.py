@@ -42,7 +42,9 @@ def configure(folder, **settings):
 
 
 def read(folder, **options):
-    return read_generation_config(ModelFiles.find(str(folder)), **({"tokenizer_eos": None} | options))
+    return read_generation_config(
+        ModelFiles.find(str(folder)), **({"tokenizer_eos": None} | options)
+    )
 
 
 def reply(llm, **settings):
@@ -52,7 +54,9 @@ def reply(llm, **settings):
 
 def transformers_reply(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return model.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=COUNT)[0, len(PROMPT) :].tolist()
+    return model.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=COUNT)[
+        0, len(PROMPT) :
+    ].tolist()
 
 
 def test_every_key_that_transformers_knows_is_honoured_named_or_without_effect():
@@ -114,7 +118,9 @@ def test_the_model_s_stop_strings_end_a_reply_that_has_none_of_its_own(folder):
     assert reply(llm, allowed_token_ids=only_b, stop="d").text == "b" * COUNT
     assert reply(llm, structured_outputs=StructuredOutputsParams(regex="abcd")).text == "abcd"
     assert len(llm.generate(PROMPT, greedy(3, detokenize=False))[0].outputs[0].token_ids) == 3
-    assert llm.get_default_sampling_params() == SamplingParams(temperature=0, presence_penalty=1.5, stop="b")
+    assert llm.get_default_sampling_params() == SamplingParams(
+        temperature=0, presence_penalty=1.5, stop="b"
+    )
 
 
 def test_the_user_may_override_the_model_s_settings_or_set_them_aside(folder):
@@ -123,19 +129,36 @@ def test_the_user_may_override_the_model_s_settings_or_set_them_aside(folder):
     assert overridden.sampling_defaults == dict(temperature=0.1, top_k=20, max_tokens=9)
     assert not overridden.banned
     aside = read(folder, source="vllm")
-    assert (aside.sampling_defaults, bool(aside.banned), aside.eos_token_ids) == ({}, False, {EOS, PAD})
+    assert (aside.sampling_defaults, bool(aside.banned), aside.eos_token_ids) == (
+        {},
+        False,
+        {EOS, PAD},
+    )
 
 
 def test_keys_that_shape_sampling_and_are_not_applied_are_named(folder, caplog):
-    configure(folder, num_beams=1, typical_p=1.0, sequence_bias=[], min_length=0, use_cache=True, token_healing=False)
+    configure(
+        folder,
+        num_beams=1,
+        typical_p=1.0,
+        sequence_bias=[],
+        min_length=0,
+        use_cache=True,
+        token_healing=False,
+    )
     read(folder)
     assert not caplog.text
     configure(folder, num_beams=4, no_repeat_ngram_size=3, forced_bos_token_id=0)
     read(folder)
-    assert "sets num_beams, no_repeat_ngram_size and forced_bos_token_id, which Turnout does not apply" in caplog.text
+    assert (
+        "sets num_beams, no_repeat_ngram_size and forced_bos_token_id, which Turnout does not apply"
+        in caplog.text
+    )
 
 
-@pytest.mark.parametrize("bad", [dict(top_p=0), dict(bad_words_ids=[5]), dict(suppress_tokens="5")], ids=json.dumps)
+@pytest.mark.parametrize(
+    "bad", [dict(top_p=0), dict(bad_words_ids=[5]), dict(suppress_tokens="5")], ids=json.dumps
+)
 def test_a_bad_value_is_named_and_left_out(folder, caplog, bad):
     configure(folder, top_k=5, **bad)
     config = read(folder)

@@ -72,7 +72,9 @@ def test_alone(model):
 @pytest.mark.parametrize("chunk", [exhaustive(4), 37])
 def test_in_chunks(model, chunk, overlap):
     folder, chats, expected = model
-    check(small_llm(folder, max_num_batched_tokens=chunk, async_scheduling=overlap), chats, expected)
+    check(
+        small_llm(folder, max_num_batched_tokens=chunk, async_scheduling=overlap), chats, expected
+    )
 
 
 def test_from_the_prefix_cache(model):
@@ -90,11 +92,23 @@ def test_from_the_prefix_cache(model):
 def test_preempted(model, caching, overlap):
     folder, chats, expected = model
     tokens = max(len(each.prompt_token_ids) for each in expected) + COUNT + 4
-    llm = cramped(folder, tokens, enable_prefix_caching=caching, async_scheduling=overlap, max_num_batched_tokens=19)
+    llm = cramped(
+        folder,
+        tokens,
+        enable_prefix_caching=caching,
+        async_scheduling=overlap,
+        max_num_batched_tokens=19,
+    )
     windows = engine_of(llm).scheduler.tables.layout.windows
     if windows[-1]:  # its sliding layers need far less
         tokens = tokens * windows.count(None) // len(windows) + tokens // 4
-        llm = cramped(folder, tokens, enable_prefix_caching=caching, async_scheduling=overlap, max_num_batched_tokens=7)
+        llm = cramped(
+            folder,
+            tokens,
+            enable_prefix_caching=caching,
+            async_scheduling=overlap,
+            max_num_batched_tokens=7,
+        )
     check(llm, chats * 2, expected * 2)
     assert engine_of(llm).scheduler.preemptions
 
@@ -109,15 +123,20 @@ def test_the_prefix_cache_tells_images_apart(tiny):
         assert output.num_cached_tokens <= 4  # the text before the image
     (output,) = llm.chat(turn(TEXTS[1], [first]), greedy(4))
     assert_same(output, oracle.greedy(TEXTS[1], [first], count=4))
-    assert output.num_cached_tokens == 20  # seven tokens of text, twelve of the image, and its end mark
+    assert (
+        output.num_cached_tokens == 20
+    )  # seven tokens of text, twelve of the image, and its end mark
 
 
 def test_a_seeded_request_ignores_its_company(tiny):
     penalties = dict(repetition_penalty=1.2, frequency_penalty=0.3, presence_penalty=0.2)
-    params = SamplingParams(seed=7, top_p=0.95, max_tokens=40, ignore_eos=True, logprobs=0, **penalties)
+    params = SamplingParams(
+        seed=7, top_p=0.95, max_tokens=40, ignore_eos=True, logprobs=0, **penalties
+    )
     alone = small_llm(tiny("qwen3")).generate(TEXTS[0], params)[0].outputs[0]
     others = [
-        (f"request {n}", SamplingParams(max_tokens=9 * n, ignore_eos=True, presence_penalty=n % 2)) for n in range(1, 8)
+        (f"request {n}", SamplingParams(max_tokens=9 * n, ignore_eos=True, presence_penalty=n % 2))
+        for n in range(1, 8)
     ]
     for place, chunk, overlap in [(0, 512, True), (3, 5, True), (7, 16, False)]:
         llm = cramped(tiny("qwen3"), 100, max_num_batched_tokens=chunk, async_scheduling=overlap)
@@ -129,21 +148,28 @@ def test_a_seeded_request_ignores_its_company(tiny):
 
 
 def test_two_engines_share_a_process(tiny):
-    engines = [(small_llm(tiny(family)), *expected_for(tiny(family), False)) for family in ("llama", "qwen3")]
+    engines = [
+        (small_llm(tiny(family)), *expected_for(tiny(family), False))
+        for family in ("llama", "qwen3")
+    ]
     for llm, chats, expected in engines * 2:
         check(llm, chats, expected)
 
 
 def test_an_image_is_decoded_once_for_all_the_prompts_of_a_call(tiny, monkeypatch):
     llm, decoded, decode = small_llm(tiny("qwen3_vl")), [], ImageSource.decode
-    monkeypatch.setattr(ImageSource, "decode", lambda source: decoded.append(source._source) or decode(source))
+    monkeypatch.setattr(
+        ImageSource, "decode", lambda source: decoded.append(source._source) or decode(source)
+    )
     chats, expected = expected_for(tiny("qwen3_vl"), True)
     check(llm, chats, expected)
     assert sorted(map(id, decoded)) == sorted(map(id, PICTURES))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "eager"), [("qwen3_vl", False), ("qwen3_vl", True), ("qwen2_5_omni", False)])
+@pytest.mark.parametrize(
+    ("family", "eager"), [("qwen3_vl", False), ("qwen3_vl", True), ("qwen2_5_omni", False)]
+)
 def test_nothing_is_compiled_once_the_engine_is_ready(tiny, family, eager):
     script = f"""
 import triton

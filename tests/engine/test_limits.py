@@ -11,23 +11,44 @@ from turnout.engine.memory import plan_memory
 @pytest.fixture(scope="module")
 def four_billion(tiny, tmp_path_factory):
     """A config with the sizes of Qwen3-VL-4B."""
-    folder, config = tmp_path_factory.mktemp("4b"), json.loads((tiny("qwen3_vl") / "config.json").read_text())
+    folder, config = (
+        tmp_path_factory.mktemp("4b"),
+        json.loads((tiny("qwen3_vl") / "config.json").read_text()),
+    )
     text, vision = config["text_config"], config["vision_config"]
-    text.update(vocab_size=151936, hidden_size=2560, intermediate_size=9728, num_hidden_layers=36, head_dim=128)
+    text.update(
+        vocab_size=151936,
+        hidden_size=2560,
+        intermediate_size=9728,
+        num_hidden_layers=36,
+        head_dim=128,
+    )
     text.update(num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=262144)
     text["rope_scaling"]["mrope_section"] = [24, 20, 20]
-    vision.update(depth=24, hidden_size=1024, intermediate_size=4096, num_heads=16, num_position_embeddings=2304)
+    vision.update(
+        depth=24,
+        hidden_size=1024,
+        intermediate_size=4096,
+        num_heads=16,
+        num_position_embeddings=2304,
+    )
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
 def limits(folder, memory, **settings):
-    return plan_memory(setup_for(folder, replace(H100, memory=memory * GIB), **settings), memory * GIB - GIB // 2)
+    return plan_memory(
+        setup_for(folder, replace(H100, memory=memory * GIB), **settings), memory * GIB - GIB // 2
+    )
 
 
 def test_a_large_card_keeps_the_model_s_limits(four_billion):
     fitted = limits(four_billion, 80)
-    assert (fitted.cache_length, fitted.media.allowed.largest, fitted.warnings) == (262144, 1 << 24, ())
+    assert (fitted.cache_length, fitted.media.allowed.largest, fitted.warnings) == (
+        262144,
+        1 << 24,
+        (),
+    )
 
 
 def test_unified_memory_keeps_a_tenth_of_what_is_free_for_the_host(four_billion):
@@ -40,14 +61,19 @@ def test_unified_memory_keeps_a_tenth_of_what_is_free_for_the_host(four_billion)
 def test_24_gib_shrinks_the_context_and_says_so(four_billion):
     fitted = limits(four_billion, 24)
     assert 32768 < fitted.cache_length < 262144
-    assert f"the context is limited to {fitted.cache_length} of 262144 tokens" in fitted.warnings[-1]
+    assert (
+        f"the context is limited to {fitted.cache_length} of 262144 tokens" in fitted.warnings[-1]
+    )
 
 
 def test_images_shrink_too_unless_the_user_has_set_their_size(four_billion):
     fitted = limits(four_billion, 16)
     assert fitted.media.allowed.largest == 1 << 22
     assert "images are scaled to 4194304 pixels" in fitted.warnings[0]
-    assert limits(four_billion, 16, mm_processor_kwargs={"max_pixels": 1 << 23}).media.allowed.largest == 1 << 23
+    assert (
+        limits(four_billion, 16, mm_processor_kwargs={"max_pixels": 1 << 23}).media.allowed.largest
+        == 1 << 23
+    )
 
 
 @pytest.mark.parametrize(

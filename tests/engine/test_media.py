@@ -37,13 +37,20 @@ def started(passes, folder, **settings):
 
 def test_images_share_a_pass_as_bytes_and_a_repeated_one_skips_it(tiny, passes):
     llm = started(passes, tiny("qwen3_vl"))
-    chats = [turn("A", [picture(64, 96, 1), picture(128, 64, 2)]), turn("B", [picture(64, 96, 1), picture(64, 64, 3)])]
+    chats = [
+        turn("A", [picture(64, 96, 1), picture(128, 64, 2)]),
+        turn("B", [picture(64, 96, 1), picture(64, 64, 3)]),
+    ]
     first = llm.chat(chats, greedy(3))
-    assert [[piece.shape for piece in each] for each in passes] == [[(1, 64, 96, 3), (1, 128, 64, 3), (1, 64, 64, 3)]]
+    assert [[piece.shape for piece in each] for each in passes] == [
+        [(1, 64, 96, 3), (1, 128, 64, 3), (1, 64, 64, 3)]
+    ]
     assert {piece.dtype for piece in passes[0]} == {np.dtype(np.uint8)}
     again = llm.chat(chats, greedy(3))
     assert len(passes) == 1
-    assert [each.outputs[0].token_ids for each in again] == [each.outputs[0].token_ids for each in first]
+    assert [each.outputs[0].token_ids for each in again] == [
+        each.outputs[0].token_ids for each in first
+    ]
 
 
 def test_a_piece_that_takes_several_steps_is_encoded_once(tiny, passes):
@@ -61,7 +68,9 @@ def test_passes_and_kept_features_stay_within_their_memory(tiny, passes):
     llm.generate(Case(frames(60, 112, 112), "Hi").prompt("qwen2_5_vl"), greedy(1))
     assert max(map(len, passes)) == 2
     assert sum(map(len, passes)) == 30
-    held = sum(each.untyped_storage().nbytes() // each[:, 0].nbytes for each in encoder._kept.values())
+    held = sum(
+        each.untyped_storage().nbytes() // each[:, 0].nbytes for each in encoder._kept.values()
+    )
     assert encoder.kept_tokens - 16 < held <= encoder.kept_tokens == 200
 
 
@@ -71,13 +80,21 @@ def test_a_position_far_beyond_the_model_s_length_is_computed(tiny):
     (output,) = small_llm(folder, max_model_len=128).generate(prompt, greedy(1))
     before = output.prompt_token_ids.index(VIDEO)
     video = [
-        [before + time, before + row, before + column] for time in (0, 2000) for row in (0, 1) for column in (0, 1)
+        [before + time, before + row, before + column]
+        for time in (0, 2000)
+        for row in (0, 1)
+        for column in (0, 1)
     ]
     after = range(before + 2001, before + 2001 + len(output.prompt_token_ids) - before - 8)
-    positions = np.array([[n] * 3 for n in range(before)] + video + [[n] * 3 for n in after]).T.tolist()
+    positions = np.array(
+        [[n] * 3 for n in range(before)] + video + [[n] * 3 for n in after]
+    ).T.tolist()
     scores = Oracle(folder).score_at(prompt, output.prompt_token_ids, positions)[-1]
     (token,), (step,) = output.outputs[0].token_ids, output.outputs[0].logprobs
-    assert (token, step[token].logprob) == (scores.argmax(), pytest.approx(scores.max().item(), abs=1e-3))
+    assert (token, step[token].logprob) == (
+        scores.argmax(),
+        pytest.approx(scores.max().item(), abs=1e-3),
+    )
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -90,30 +107,48 @@ def test_real_video_files_of_each_kind(tiny, family):
         "one frame": video_bytes(film[:1]),
     }
     llm = small_llm(tiny(family), mm_processor_kwargs=SMALL)
-    chats = [[{"role": "user", "content": [{"type": "video", "video": each}]}] for each in files.values()]
+    chats = [
+        [{"role": "user", "content": [{"type": "video", "video": each}]}] for each in files.values()
+    ]
     outputs = dict(zip(files, llm.chat(chats, greedy(2)), strict=True))
     tokens = {name: output.prompt_token_ids.count(VIDEO) for name, output in outputs.items()}
     step = 8 if family == "qwen3_vl" else 10  # 2 by 4 tokens of 32 pixels, or 2 by 5 of 28
     assert tokens == dict.fromkeys(files, 2 * step) | {"one frame": step}
-    assert llm._engine.prompts.chat(chats[3]).placeholders[0].item.data.shape[1] > 100  # upright, so tall
+    assert (
+        llm._engine.prompts.chat(chats[3]).placeholders[0].item.data.shape[1] > 100
+    )  # upright, so tall
     assert {len(output.outputs[0].token_ids) for output in outputs.values()} == {2}
     with pytest.raises(ValueError, match="prompt at index 1: cannot use video 1: it is cut short"):
-        llm.chat([chats[0], [{"role": "user", "content": [{"type": "video", "video": files["mp4"][:-200]}]}]])
+        llm.chat(
+            [
+                chats[0],
+                [{"role": "user", "content": [{"type": "video", "video": files["mp4"][:-200]}]}],
+            ]
+        )
     assert_drained(llm)
 
 
 def test_a_lossless_audio_file_gives_what_transformers_gives_for_its_samples(tiny, tmp_path):
     left, right = (np.round(tone(hertz, 1.3, RATE) * 2**14) / 2**14 for hertz in (440, 1500))
-    llm, prompt = small_llm(tiny("qwen2_5_omni")), Case(((left + right) / 2, RATE), "Hear?").prompt("qwen2_5_omni")
+    llm, prompt = (
+        small_llm(tiny("qwen2_5_omni")),
+        Case(((left + right) / 2, RATE), "Hear?").prompt("qwen2_5_omni"),
+    )
     expected = Oracle(tiny("qwen2_5_omni")).greedy(prompt, count=4)
     for kind in ("wav", "flac"):
-        (path := tmp_path / f"a.{kind}").write_bytes(audio_bytes(np.stack([left, right]), RATE, kind))
-        assert_same(llm.generate(prompt | {"multi_modal_data": {"audio": path}}, greedy(4))[0], expected)
+        (path := tmp_path / f"a.{kind}").write_bytes(
+            audio_bytes(np.stack([left, right]), RATE, kind)
+        )
+        assert_same(
+            llm.generate(prompt | {"multi_modal_data": {"audio": path}}, greedy(4))[0], expected
+        )
 
 
 def test_a_call_whose_media_would_fill_the_memory_is_refused(tiny, monkeypatch):
     llm, same = small_llm(tiny("qwen3_vl")), picture(256, 256)
-    monkeypatch.setattr("turnout.llm.host_memory", lambda: HostMemory(2 << 20, 4 << 20))  # five images fit in half
+    monkeypatch.setattr(
+        "turnout.llm.host_memory", lambda: HostMemory(2 << 20, 4 << 20)
+    )  # five images fit in half
     with pytest.raises(ValueError, match="index 5: the call's decoded media take over 1 MiB"):
         llm.chat([turn("Hi", [picture(256, 256, seed)]) for seed in range(8)])
     assert len(llm.chat([turn("Hi", [same])] * 8, greedy(1))) == 8

@@ -21,6 +21,11 @@ from turnout.platforms.presets import PRESETS
         ("gpt_oss", "bfloat16", "AVX512_BF16", (torch.float32, torch.bfloat16)),
     ],
 )
-def test_bfloat16_is_used_only_where_it_is_the_checkpoint_s_own_and_faster(tiny, family, stored, vectors, wanted):
+def test_bfloat16_is_used_only_where_it_is_the_checkpoint_s_own_and_faster(
+    tiny, family, stored, vectors, wanted
+):
     model = replace(read_model_config(ModelFiles.find(str(tiny(family)), None)), dtype=stored)
-    assert choose_precision("auto", replace(PRESETS["cpu"], details=f"some CPU, {vectors}"), model) == wanted
+    assert (
+        choose_precision("auto", replace(PRESETS["cpu"], details=f"some CPU, {vectors}"), model)
+        == wanted
+    )

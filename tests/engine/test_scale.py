@@ -17,15 +17,22 @@ from turnout.engine.scheduler import Scheduler
 from turnout.engine.sequence import Sequence
 from turnout.prompts.prompt import Prompt
 
-ADMISSION = Admission(1 << 17, frozenset(), max_length=1 << 16, cache_length=1 << 16, max_logprobs=0, seed=0)
+ADMISSION = Admission(
+    1 << 17, frozenset(), max_length=1 << 16, cache_length=1 << 16, max_logprobs=0, seed=0
+)
 
 
 def scheduler_for(blocks, windows=(None,), block_size=4):
-    return Scheduler(KVCacheManager(KVCacheSpec.for_layers(windows, block_size, 64), blocks + 1, True), max_seqs=8)
+    return Scheduler(
+        KVCacheManager(KVCacheSpec.for_layers(windows, block_size, 64), blocks + 1, True),
+        max_seqs=8,
+    )
 
 
 def add(scheduler, tokens, reply=1, **params):
-    [seq] = ADMISSION.sequences("0", Prompt(list(tokens)), SamplingParams(max_tokens=reply, **params), None)
+    [seq] = ADMISSION.sequences(
+        "0", Prompt(list(tokens)), SamplingParams(max_tokens=reply, **params), None
+    )
     scheduler.waiting.append(seq)
     return seq
 
@@ -52,7 +59,9 @@ def calls(function, *arguments):
 
 
 @pytest.mark.parametrize("windows", [(None,), (None, 8)])
-@pytest.mark.parametrize(("count", "length"), [(lambda n: 16 * n, lambda n: 12), (lambda n: 1, lambda n: 400 * n)])
+@pytest.mark.parametrize(
+    ("count", "length"), [(lambda n: 16 * n, lambda n: 12), (lambda n: 1, lambda n: 400 * n)]
+)
 def test_a_queue_or_a_prompt_costs_in_proportion(windows, count, length):
     def cost(factor):
         scheduler = scheduler_for(1200, windows)
@@ -104,7 +113,10 @@ def test_a_prompt_that_waits_starts_once_another_has_published_enough_of_it():
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(windows=st.sampled_from([(None,), (None, 3), (2, 5), (1,)]), lost=st.sets(st.integers(0, 23), max_size=6))
+@given(
+    windows=st.sampled_from([(None,), (None, 3), (2, 5), (1,)]),
+    lost=st.sets(st.integers(0, 23), max_size=6),
+)
 def test_the_longest_prefix_whose_visible_blocks_are_all_cached_is_found(windows, lost):
     scheduler = scheduler_for(100, windows, block_size=1)
     tables, seq = scheduler.tables, add(scheduler, range(13))
@@ -115,7 +127,9 @@ def test_the_longest_prefix_whose_visible_blocks_are_all_cached_is_found(windows
 
     def usable(count):
         firsts = (tables.layout.first_block(window, count) for window in tables.layout.windows)
-        return all(lost.isdisjoint(range(12 * g + first, 12 * g + count)) for g, first in enumerate(firsts))
+        return all(
+            lost.isdisjoint(range(12 * g + first, 12 * g + count)) for g, first in enumerate(firsts)
+        )
 
     assert tables.admit(seq, spare=0)
     assert seq.computed == max(filter(usable, range(13)))

@@ -15,12 +15,21 @@ from turnout.engine.scheduler import Scheduler
 from turnout.multimodal import segments
 from turnout.prompts.prompt import MediaItem, Prompt
 
-ADMISSION = Admission(vocab_size=9, eos_token_ids=frozenset(), max_length=500, cache_length=500, max_logprobs=0, seed=0)
+ADMISSION = Admission(
+    vocab_size=9,
+    eos_token_ids=frozenset(),
+    max_length=500,
+    cache_length=500,
+    max_logprobs=0,
+    seed=0,
+)
 
 
 def sequence(prompt, max_tokens, **params):
     prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
-    return ADMISSION.sequences("0", prompt, SamplingParams(max_tokens=max_tokens, **params), None)[0]
+    return ADMISSION.sequences("0", prompt, SamplingParams(max_tokens=max_tokens, **params), None)[
+        0
+    ]
 
 
 def scheduler_for(seqs, layout, blocks, max_seqs=8, caching=True):
@@ -38,7 +47,10 @@ def next_token(tokens):
 @given(
     requests=st.lists(
         st.tuples(
-            st.lists(st.integers(0, 1), min_size=1, max_size=20), st.integers(0, 12), st.booleans(), st.integers(1, 40)
+            st.lists(st.integers(0, 1), min_size=1, max_size=20),
+            st.integers(0, 12),
+            st.booleans(),
+            st.integers(1, 40),
         ),
         min_size=1,
         max_size=8,
@@ -57,7 +69,10 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
 ):
     """`lateness` is for how many steps each sampled token's mask keeps its sequence paused."""
     layout = KVCacheSpec.for_layers(windows, block_size, budget)
-    seqs = [sequence(prompt, count, prompt_logprobs=0 if scored else None) for prompt, count, scored, _ in requests]
+    seqs = [
+        sequence(prompt, count, prompt_logprobs=0 if scored else None)
+        for prompt, count, scored, _ in requests
+    ]
     stop_after = {seq: request[3] for seq, request in zip(seqs, requests, strict=True)}
     blocks = max(layout.peak_blocks(seq.max_length) for seq in seqs) + spare
     scheduler = scheduler_for(seqs, layout, blocks, max_seqs, caching)
@@ -71,7 +86,10 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
             work = scheduler.schedule()
         assert sum(each.stop - each.start for each in work) <= budget
         assert len({each.seq.seat for each in work}) == len(work) <= max_seqs
-        for seq, token in in_flight.items():  # as with overlap, tokens arrive after the next step is planned
+        for (
+            seq,
+            token,
+        ) in in_flight.items():  # as with overlap, tokens arrive after the next step is planned
             seq.tokens.append(token)
             seq.finished |= len(seq.tokens) - seq.prompt_length >= stop_after[seq]
         in_flight = {each.seq: next_token(each.seq.tokens) for each in work if each.samples}
@@ -82,14 +100,24 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
                 seq.take_back_sample()
                 scheduler.pause(seq)
                 resume_at[seq] = step + delay
-        tables = [(each, group, table) for each in work for group, table in enumerate(each.seq.block_tables)]
+        tables = [
+            (each, group, table)
+            for each in work
+            for group, table in enumerate(each.seq.block_tables)
+        ]
         for each, group, table in tables:
             for index in range(each.start, each.stop):
                 assert table[index // block_size] != NULL_BLOCK
-                cache[table[index // block_size], index % block_size] = group, each.seq.tokens[: index + 1]
+                cache[table[index // block_size], index % block_size] = (
+                    group,
+                    each.seq.tokens[: index + 1],
+                )
         for each, group, table in tables:
             for index in range(max(each.start + 1 - (layout.windows[group] or 500), 0), each.stop):
-                assert cache[table[index // block_size], index % block_size] == (group, each.seq.tokens[: index + 1])
+                assert cache[table[index // block_size], index % block_size] == (
+                    group,
+                    each.seq.tokens[: index + 1],
+                )
         for each in work:
             assert all(each.start < index <= each.stop for index in each.scored)
             scored[each.seq] += each.scored
@@ -98,7 +126,9 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
     assert scheduler.tables.pool.free == blocks
     for seq in seqs:
         assert seq.finished or len(seq.tokens) == seq.max_length
-        assert scored[seq] == ([] if seq.params.prompt_logprobs is None else list(range(1, seq.prompt_length)))
+        assert scored[seq] == (
+            [] if seq.params.prompt_logprobs is None else list(range(1, seq.prompt_length))
+        )
 
 
 def test_layers_of_one_type_share_a_group():
@@ -130,8 +160,13 @@ def test_the_least_recently_used_cached_block_is_evicted_last_of_all():
 def test_positions_survive_chunks_and_preemption():
     """Three tokens of text, an image of 2 by 3 tokens and two of text, beside a request of text alone."""
     image = segments.pictures([MediaItem("vision", None, 6, b"image")], (2, 3), 1)
-    ids, positions, spans, end = segments.join([segments.text([1] * 3), image, segments.text([1] * 2)])
-    text, seq = sequence([2] * 2, 12), sequence(Prompt(ids, None, tuple(spans), positions, end - len(ids)), 4)
+    ids, positions, spans, end = segments.join(
+        [segments.text([1] * 3), image, segments.text([1] * 2)]
+    )
+    text, seq = (
+        sequence([2] * 2, 12),
+        sequence(Prompt(ids, None, tuple(spans), positions, end - len(ids)), 4),
+    )
     layout = KVCacheSpec.for_layers((None,), 1, 5)
     scheduler = scheduler_for([text, seq], layout, blocks=18, caching=False)
     seen, parts = {text: set(), seq: set()}, []

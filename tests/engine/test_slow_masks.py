@@ -45,7 +45,9 @@ class Driver:
         masks = Masks(self.engine.admission.vocab_size, blocks_at)
         self.masks.append(masks)
         params = SamplingParams(**(dict(max_tokens=8, seed=len(name), ignore_eos=True) | settings))
-        self.engine.add_request(name, Prompt(list(prompt.encode())), params, (lambda: masks) if constrained else None)
+        self.engine.add_request(
+            name, Prompt(list(prompt.encode())), params, (lambda: masks) if constrained else None
+        )
         return masks
 
     def step(self):
@@ -76,7 +78,9 @@ class Driver:
 @pytest.fixture(scope="module")
 def llms(tiny):
     """The cramped one has sliding windows, and must pre-empt."""
-    return dict(roomy=small_llm(tiny("qwen3")), cramped=cramped(tiny("gpt_oss"), 44, max_model_len=40))
+    return dict(
+        roomy=small_llm(tiny("qwen3")), cramped=cramped(tiny("gpt_oss"), 44, max_model_len=40)
+    )
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
@@ -110,7 +114,9 @@ def test_others_finish_while_many_masks_are_late(drive):
 @pytest.mark.parametrize("cache", ["roomy", "cramped"])
 @pytest.mark.parametrize("blocks_at", [[0], [3, 4], [11], range(12)])
 def test_lateness_changes_no_token(drive, cache, blocks_at):
-    penalised = dict(repetition_penalty=1.5, frequency_penalty=1, presence_penalty=0.5, max_tokens=12)
+    penalised = dict(
+        repetition_penalty=1.5, frequency_penalty=1, presence_penalty=0.5, max_tokens=12
+    )
     results = []
     for blocks in ((), blocks_at):
         driver = drive(cache)
@@ -207,7 +213,14 @@ def test_a_request_with_many_slow_completions_takes_one_turn_among_the_requests(
     for name, queue in [("crowd", crowd)] * 5 + [("single", single)]:
         pool.submit(queue, partial(job, name))
     all_queued.set()
-    assert [order.get(timeout=60) for _ in range(6)] == ["crowd", "single", "crowd", "crowd", "crowd", "crowd"]
+    assert [order.get(timeout=60) for _ in range(6)] == [
+        "crowd",
+        "single",
+        "crowd",
+        "crowd",
+        "crowd",
+        "crowd",
+    ]
 
 
 def test_a_very_slow_mask_holds_up_no_request_whose_masks_are_only_slow():
@@ -231,6 +244,8 @@ def test_allowed_token_ids_need_no_thread(drive, monkeypatch):
 
 def test_a_masks_exception_reaches_the_caller(drive):
     driver = drive()
-    driver.engine.add_request("r", Prompt([1]), SamplingParams(), lambda: Mock(side_effect=IndexError("broken")))
+    driver.engine.add_request(
+        "r", Prompt([1]), SamplingParams(), lambda: Mock(side_effect=IndexError("broken"))
+    )
     with pytest.raises(IndexError, match="broken"):
         driver.drain()

@@ -22,19 +22,27 @@ FITS = [{"n": digit} for digit in range(10)]
 
 def sampling(structured=None, **settings):
     constraint = structured and StructuredOutputsParams(**structured)
-    return SamplingParams(**(dict(max_tokens=300, seed=0, structured_outputs=constraint) | settings))
+    return SamplingParams(
+        **(dict(max_tokens=300, seed=0, structured_outputs=constraint) | settings)
+    )
 
 
 def closing(llm):
     """A bias that ends a random model's reasoning soon."""
     ids = map(llm.get_tokenizer().backend.token_to_id, ("</think>", "<|end|>"))
-    return {token: 6 for token in ids if token is not None} | {ord("a"): -100}  # and begins no other "analysis"
+    return {token: 6 for token in ids if token is not None} | {
+        ord("a"): -100
+    }  # and begins no other "analysis"
 
 
 def run(llm, prompt, params, reading):
     llm_engine = llm._engine
-    llm_engine.core.add_request("r", prompt, params, llm_engine.grammars.compile(prompt.token_ids, params, reading))
-    reply = RequestState("r", prompt.text, prompt.token_ids, params, llm_engine.tokenizer.backend, reading)
+    llm_engine.core.add_request(
+        "r", prompt, params, llm_engine.grammars.compile(prompt.token_ids, params, reading)
+    )
+    reply = RequestState(
+        "r", prompt.text, prompt.token_ids, params, llm_engine.tokenizer.backend, reading
+    )
     while llm_engine.core.has_work:
         for event in llm_engine.core.step():
             reply.add(event)
@@ -48,7 +56,9 @@ def llm(request, tiny):
 
 def test_each_completion_of_an_offline_call_fits_the_schema(llm):
     (output,) = llm.chat(turn("Hi"), sampling(dict(json=SCHEMA), n=3, logit_bias=closing(llm)))
-    assert all(json.loads(each.text) in FITS and each.finish_reason == "stop" for each in output.outputs)
+    assert all(
+        json.loads(each.text) in FITS and each.finish_reason == "stop" for each in output.outputs
+    )
     assert len({tuple(each.token_ids) for each in output.outputs}) > 1
     assert_drained(llm)
 
@@ -57,7 +67,9 @@ def test_a_named_call_follows_free_reasoning(llm):
     llm_engine = llm._engine
     opening = "<|channel|>analysis<|message|>" if llm_engine.harmony else "<think>\n"
     thinks = llm_engine.harmony or llm_engine.tokenizer.backend.token_to_id("<think>")
-    text = llm_engine.tokenizer.apply_chat_template(turn("Hi"), tokenize=False, add_generation_prompt=True)
+    text = llm_engine.tokenizer.apply_chat_template(
+        turn("Hi"), tokenize=False, add_generation_prompt=True
+    )
     prompt = llm_engine.prompts.build(text + (opening if thinks else ""))
     reading = ParseOptions("chat", (Tool("pick", SCHEMA),), must_call=True, parallel_calls=False)
     completions = run(llm, prompt, sampling(n=3, logit_bias=closing(llm)), reading)
@@ -70,21 +82,29 @@ def test_a_named_call_follows_free_reasoning(llm):
 
 def test_masks_survive_preemption_and_overlap(tiny):
     prompts = ["One, two", "Three", "Four, five, six", "Seven"]
-    params = [sampling(dict(regex=f"([a-c][0-9]){{{20 + i}}}"), max_tokens=50) for i in range(3)] + [
-        sampling(max_tokens=9)
-    ]
+    params = [
+        sampling(dict(regex=f"([a-c][0-9]){{{20 + i}}}"), max_tokens=50) for i in range(3)
+    ] + [sampling(max_tokens=9)]
     roomy = small_llm(tiny("qwen3"), async_scheduling=False)
-    tight = small_llm(tiny("qwen3"), async_scheduling=True, max_model_len=80, kv_cache_memory_bytes=400 << 10)
+    tight = small_llm(
+        tiny("qwen3"), async_scheduling=True, max_model_len=80, kv_cache_memory_bytes=400 << 10
+    )
     texts = [output.outputs[0].text for output in tight.generate(prompts, params)]
     assert engine_of(tight).scheduler.preemptions
     assert texts == [output.outputs[0].text for output in roomy.generate(prompts, params)]
-    assert all(re.fullmatch(each.structured_outputs.regex, text) for each, text in zip(params[:3], texts, strict=False))
+    assert all(
+        re.fullmatch(each.structured_outputs.regex, text)
+        for each, text in zip(params[:3], texts, strict=False)
+    )
     assert_drained(tight)
 
 
 def test_a_grammar_that_fails_midway_ends_its_completion_alone(llm, caplog):
     dead_end = sampling(dict(grammar='start: "a" rest\nrest: rest "b"'))
-    failed, other = (each.outputs[0] for each in llm.generate(["A", "B"], [dead_end, sampling(dict(choice=["yes"]))]))
+    failed, other = (
+        each.outputs[0]
+        for each in llm.generate(["A", "B"], [dead_end, sampling(dict(choice=["yes"]))])
+    )
     assert (failed.text, failed.finish_reason) == ("a", "error")
     assert (other.text, other.finish_reason) == ("yes", "stop")
     assert "grammar failed" in caplog.text
@@ -108,10 +128,14 @@ def test_a_trained_model_fills_a_schema_and_a_required_call():
         "additionalProperties": False,
     }
     question = turn("What is the capital of France? Answer in JSON.")
-    (output,) = llm.chat(question, sampling(dict(json=schema | {"type": "object"}), temperature=0, max_tokens=40))
+    (output,) = llm.chat(
+        question, sampling(dict(json=schema | {"type": "object"}), temperature=0, max_tokens=40)
+    )
     assert json.loads(output.outputs[0].text) == {"capital": "Paris"}
     reading = ParseOptions("chat", (Tool("answer", schema),), must_call=True)
-    (completion,) = run(llm, llm._engine.prompts.chat(question), sampling(temperature=0, max_tokens=40), reading)
+    (completion,) = run(
+        llm, llm._engine.prompts.chat(question), sampling(temperature=0, max_tokens=40), reading
+    )
     assert [(call.name, json.loads(call.arguments)) for call in completion.tool_calls] == [
         ("answer", {"capital": "Paris"})
     ]

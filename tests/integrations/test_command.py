@@ -12,7 +12,9 @@ from tests.support.tasks import CHOICE, GENERATION, offline
 
 pytest.importorskip("lm_eval")
 
-SMALL = "dtype=float32,trial=False,enforce_eager=True,max_model_len=512,kv_cache_memory_bytes=16777216"
+SMALL = (
+    "dtype=float32,trial=False,enforce_eager=True,max_model_len=512,kv_cache_memory_bytes=16777216"
+)
 WITHOUT_THE_HF_EXTRA = """
 import sys
 from importlib.machinery import PathFinder
@@ -40,12 +42,32 @@ def own_logs(monkeypatch):
     monkeypatch.setattr("lm_eval.utils.setup_logging", Mock())
 
 
-def test_a_vllm_command_runs_with_only_the_name_replaced_and_needs_no_transformers(tiny, tasks, tmp_path):
-    command = ["eval", "--model", "turnout", "--model_args", f"pretrained={tiny('gpt_oss')}/", "--trust_remote_code"]
+def test_a_vllm_command_runs_with_only_the_name_replaced_and_needs_no_transformers(
+    tiny, tasks, tmp_path
+):
+    command = [
+        "eval",
+        "--model",
+        "turnout",
+        "--model_args",
+        f"pretrained={tiny('gpt_oss')}/",
+        "--trust_remote_code",
+    ]
     command += ["--tasks", f"{CHOICE},{GENERATION}", "--num_fewshot", "5", "--batch_size", "auto"]
-    command += ["--num_fewshot", "1", "--model_args", SMALL, "--include_path", f"{tasks}/", "-o", f"{tmp_path}/"]
+    command += [
+        "--num_fewshot",
+        "1",
+        "--model_args",
+        SMALL,
+        "--include_path",
+        f"{tasks}/",
+        "-o",
+        f"{tmp_path}/",
+    ]
     script = [sys.executable, "-c", WITHOUT_THE_HF_EXTRA]
-    done = subprocess.run([*script, *command], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(
+        [*script, *command], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert CHOICE in done.stdout and "exact_match" in done.stdout
     (path,) = tmp_path.glob("*/results_*.json")
@@ -65,20 +87,27 @@ def test_a_vllm_command_runs_with_only_the_name_replaced_and_needs_no_transforme
         (["--model", "turnout"], "model: hf\nbatch_size: 2", ("turnout", "auto", 2)),
     ],
 )
-def test_defaults_yield_to_flags_and_to_a_config_file(evaluate, monkeypatch, tmp_path, flags, config, expected):
+def test_defaults_yield_to_flags_and_to_a_config_file(
+    evaluate, monkeypatch, tmp_path, flags, config, expected
+):
     monkeypatch.setattr("lm_eval.evaluator.simple_evaluate", run := Mock(return_value=None))
     if config:
         (tmp_path / "run.yaml").write_text(config)
         flags = [*flags, "--config", tmp_path / "run.yaml"]
     argv = list(sys.argv)
     assert evaluate(*flags)[0] == 0
-    assert tuple(run.call_args.kwargs[name] for name in ("model", "device", "batch_size")) == expected
+    assert (
+        tuple(run.call_args.kwargs[name] for name in ("model", "device", "batch_size")) == expected
+    )
     assert sys.argv == argv
 
 
 def test_a_refused_argument_is_one_line(evaluate, tiny):
     status, _, errors = evaluate("--model_args", f"pretrained={tiny('llama')},data_parallel_size=2")
-    assert (status, errors) == (1, "turnout: error: data_parallel_size=2 is not supported; only 1 is\n")
+    assert (status, errors) == (
+        1,
+        "turnout: error: data_parallel_size=2 is not supported; only 1 is\n",
+    )
 
 
 def test_the_vllm_backend_without_vllm_points_to_turnouts(evaluate, monkeypatch):

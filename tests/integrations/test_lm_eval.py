@@ -20,7 +20,9 @@ from turnout.engine.core import EngineCore
 from turnout.integrations import lm_eval as integration
 from turnout.integrations.lm_eval import TurnoutLM
 
-SMALL = dict(dtype="float32", trial=False, enforce_eager=True, max_num_seqs=8, kv_cache_memory_bytes=16 << 20)
+SMALL = dict(
+    dtype="float32", trial=False, enforce_eager=True, max_num_seqs=8, kv_cache_memory_bytes=16 << 20
+)
 QUESTION = [{"role": "user", "content": "Why?"}]
 THOUGHT = "<|channel|>analysis<|message|>Q: hm\n<|end|><|start|>assistant"
 
@@ -45,7 +47,9 @@ def generate(lm, context="Hi", **gen_kwargs):
 
 
 def assert_same_scores(ours, theirs):
-    assert [logprob for logprob, _ in ours] == pytest.approx([logprob for logprob, _ in theirs], abs=1e-3)
+    assert [logprob for logprob, _ in ours] == pytest.approx(
+        [logprob for logprob, _ in theirs], abs=1e-3
+    )
     assert [flag for _, flag in ours] == [flag for _, flag in theirs]
 
 
@@ -85,10 +89,21 @@ def answer(monkeypatch):
         tokens, ids = lm.tokenizer.encode(text), np.arange(lm.llm._engine.admission.vocab_size)
 
         def add_scripted(engine, request_id, prompt, params, *_):
-            add(engine, request_id, prompt, params, lambda: lambda output: ids == [*tokens[len(output) :], ord("x")][0])
+            add(
+                engine,
+                request_id,
+                prompt,
+                params,
+                lambda: lambda output: ids == [*tokens[len(output) :], ord("x")][0],
+            )
 
         monkeypatch.setattr(EngineCore, "add", add_scripted)
-        return generate(lm, context or lm.apply_chat_template(QUESTION), max_gen_toks=len(tokens) + 2, **gen_kwargs)
+        return generate(
+            lm,
+            context or lm.apply_chat_template(QUESTION),
+            max_gen_toks=len(tokens) + 2,
+            **gen_kwargs,
+        )
 
     return respond
 
@@ -105,14 +120,25 @@ def test_tasks_get_the_responses_of_the_hf_backend(tiny, shared, tasks, family, 
 
 
 def test_continuations_of_any_length_are_scored_as_by_hf(tiny, shared):
-    pairs = requests(("", "Hi"), ("", "H"), ("A trailing space ", "x"), ("Bye", "<|im_end|>"), ("¿Dónde?", " 東京"))
+    pairs = requests(
+        ("", "Hi"),
+        ("", "H"),
+        ("A trailing space ", "x"),
+        ("Bye", "<|im_end|>"),
+        ("¿Dónde?", " 東京"),
+    )
     assert_same_scores(shared().loglikelihood(pairs), hf(tiny("llama")).loglikelihood(pairs))
 
 
 def test_a_continuation_is_greedy_only_if_each_of_its_tokens_is(shared):
     context = shared().tok_encode("The sky is")
     first, second = shared().llm.generate(context, greedy(2))[0].outputs[0].token_ids
-    ends = [[first], [first, second], [first + 1], [first, second + 1]]  # as text, these bytes would not be UTF-8
+    ends = [
+        [first],
+        [first, second],
+        [first + 1],
+        [first, second + 1],
+    ]  # as text, these bytes would not be UTF-8
     scores = shared()._loglikelihood_tokens([(("", ""), context, end) for end in ends])
     assert [is_greedy for _, is_greedy in scores] == [True, True, False, False]
 
@@ -129,7 +155,9 @@ def test_empty_texts_have_a_response(shared):
 def test_choices_of_one_token_share_their_context(shared, monkeypatch):
     outputs, run = [], shared().llm.generate
     monkeypatch.setattr(
-        shared().llm, "generate", lambda *given, **named: outputs.extend(run(*given, **named)) or outputs
+        shared().llm,
+        "generate",
+        lambda *given, **named: outputs.extend(run(*given, **named)) or outputs,
     )
     shared().loglikelihood(requests(*[("Pick a letter. " * 3 + "Go:", letter) for letter in "ABC"]))
     assert [output.num_cached_tokens for output in outputs] == [0, 32, 32]
@@ -137,16 +165,25 @@ def test_choices_of_one_token_share_their_context(shared, monkeypatch):
 
 def test_long_texts_are_cut_as_by_hf_with_a_warning(tiny, caplog, monkeypatch):
     monkeypatch.setattr("lm_eval.models.utils.maybe_warn", warn := Mock())
-    lm, text = backend(tiny("llama"), max_length=24), "The quick brown fox jumps over the lazy dog, twice."
+    lm, text = (
+        backend(tiny("llama"), max_length=24),
+        "The quick brown fox jumps over the lazy dog, twice.",
+    )
     assert generate(lm, text) == generate(hf(tiny("llama"), max_length=24), text, do_sample=False)
     assert "exceeds model's max length (24)" in warn.call_args.args[0]
-    theirs = hf(tiny("llama"), max_length=22)  # the vllm backend scores two tokens fewer than hf does
+    theirs = hf(
+        tiny("llama"), max_length=22
+    )  # the vllm backend scores two tokens fewer than hf does
     pairs = requests((text, " Yes"), (text, "!"), ("Short", " one"))
     assert_same_scores(lm.loglikelihood(pairs), theirs.loglikelihood(pairs))
     assert "cutting the start of 2 context(s) to fit max_model_len, which is 24" in caplog.text
     texts = requests((text,), ("Hi",), (text[:44],))
-    assert lm.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), abs=1e-3)
-    with pytest.raises(ValueError, match="a continuation of 23 tokens is too long: max_model_len is 24"):
+    assert lm.loglikelihood_rolling(texts) == pytest.approx(
+        theirs.loglikelihood_rolling(texts), abs=1e-3
+    )
+    with pytest.raises(
+        ValueError, match="a continuation of 23 tokens is too long: max_model_len is 24"
+    ):
         lm.loglikelihood(requests(("Hi", text[:23])))
 
 
@@ -181,19 +218,37 @@ def test_the_context_is_what_the_cache_holds_by_default(tiny):
 @pytest.mark.parametrize("add_bos_token", [None, True, False])
 def test_the_bos_token_is_added_as_by_hf(changed, add_bos_token):
     folder = changed(bos_token="<|im_start|>")
-    ours, theirs = backend(folder, add_bos_token=add_bos_token), hf(folder, add_bos_token=add_bos_token)
+    ours, theirs = (
+        backend(folder, add_bos_token=add_bos_token),
+        hf(folder, add_bos_token=add_bos_token),
+    )
     for text in ("Hi", "<|im_start|>Hi"):
         assert ours.tok_encode(text) == theirs.tok_encode(text)
     assert ours.prefix_token_id == theirs.prefix_token_id
 
 
 def test_gen_kwargs_reach_the_sampler(shared, calls):
-    generate(shared(), until="\n", stop=["Q:", ""], temperature=0.5, top_k=-1.0, top_p=0.9, seed=3, num_beams=1)
+    generate(
+        shared(),
+        until="\n",
+        stop=["Q:", ""],
+        temperature=0.5,
+        top_k=-1.0,
+        top_p=0.9,
+        seed=3,
+        num_beams=1,
+    )
     generate(shared(), do_sample=False, temperature=0.5)
     generate(shared(), do_sample=True, max_gen_toks=None, max_new_tokens=3)
     generate(shared())
     first, *others = (call.args[1][0] for call in calls.call_args_list)
-    assert (first.stop, first.temperature, first.top_k, first.top_p, first.seed) == (["\n", "Q:"], 0.5, -1, 0.9, 3)
+    assert (first.stop, first.temperature, first.top_k, first.top_p, first.seed) == (
+        ["\n", "Q:"],
+        0.5,
+        -1,
+        0.9,
+        3,
+    )
     assert [(each.temperature, each.max_tokens) for each in others] == [(0, 12), (1, 3), (0, 12)]
 
 
@@ -206,20 +261,29 @@ def test_gen_kwargs_reach_the_sampler(shared, calls):
         (dict(temperature="warm"), "temperature must be a finite number"),
         (dict(until=[1]), "until must be a string or a list of them"),
         (dict(max_gen_toks=0), "max_gen_toks must be an integer of at least 1"),
-        (dict(max_gen_toks=256), r"max_gen_toks \(256\) leaves no room for a prompt: max_model_len is 256"),
+        (
+            dict(max_gen_toks=256),
+            r"max_gen_toks \(256\) leaves no room for a prompt: max_model_len is 256",
+        ),
     ],
 )
-def test_bad_gen_kwargs_are_refused_before_any_request_runs(shared, calls, monkeypatch, gen_kwargs, message):
+def test_bad_gen_kwargs_are_refused_before_any_request_runs(
+    shared, calls, monkeypatch, gen_kwargs, message
+):
     monkeypatch.setattr(shared(), "batch_size", 1)
     with pytest.raises(ValueError, match=message):
-        shared().generate_until(requests(("Hi", dict(max_gen_toks=1)), ("Hi", dict(max_gen_toks=1) | gen_kwargs)))
+        shared().generate_until(
+            requests(("Hi", dict(max_gen_toks=1)), ("Hi", dict(max_gen_toks=1) | gen_kwargs))
+        )
     calls.assert_not_called()
 
 
 @pytest.mark.parametrize("length", ["-1", "auto"])
 def test_an_automatic_length_is_the_default(tiny, length):
     settings = SMALL | dict(pretrained=tiny("llama"), max_model_len=None)
-    given = ",".join(f"{name}={value}" for name, value in (settings | dict(max_model_len=length)).items())
+    given = ",".join(
+        f"{name}={value}" for name, value in (settings | dict(max_model_len=length)).items()
+    )
     assert TurnoutLM.create_from_arg_string(given).max_length == TurnoutLM(**settings).max_length
 
 
@@ -229,10 +293,21 @@ def test_model_args_of_the_vllm_backend_are_honoured(tiny):
     model_args += "tensor_parallel_size=1,data_parallel_size=1,trust_remote_code=True,swap_space=4,max_gen_toks=3,"
     model_args += "max_lora_rank=16,distributed_executor_backend=mp,enable_expert_parallel=False,"
     model_args += "revision=123,tokenizer_revision=123,prefix_token_id=7,trial=False,device=cpu"
-    lm = TurnoutLM.create_from_arg_string(model_args, dict(device="cuda:0", batch_size="auto:4", max_batch_size=2))
+    lm = TurnoutLM.create_from_arg_string(
+        model_args, dict(device="cuda:0", batch_size="auto:4", max_batch_size=2)
+    )
     config = lm.llm._engine.setup.config
-    assert (config.device, config.dtype, config.revision, config.seed) == ("cpu", "float32", "123", 1234)
-    assert (config.max_model_len, config.max_num_seqs, config.gpu_memory_utilization) == (64, 2, 0.8)
+    assert (config.device, config.dtype, config.revision, config.seed) == (
+        "cpu",
+        "float32",
+        "123",
+        1234,
+    )
+    assert (config.max_model_len, config.max_num_seqs, config.gpu_memory_utilization) == (
+        64,
+        2,
+        0.8,
+    )
     assert (lm.batch_size, lm.max_length, lm.prefix_token_id) == ("auto", 64, 7)
     assert lm.generate_until(requests(("Hi", {}))) == [generate(lm, max_gen_toks=3)]
 
@@ -243,13 +318,19 @@ def test_model_args_of_the_vllm_backend_are_honoured(tiny):
         (dict(pretrained=None), "model_args needs pretrained=MODEL"),
         (dict(tensor_parallel_size=99), "tensor_parallel_size is 99, but this model"),
         (dict(data_parallel_size=2), "data_parallel_size=2 is not supported"),
-        (dict(distributed_executor_backend="ray"), "distributed_executor_backend='ray' is not supported"),
+        (
+            dict(distributed_executor_backend="ray"),
+            "distributed_executor_backend='ray' is not supported",
+        ),
         (dict(enable_expert_parallel=True), "enable_expert_parallel=True is not supported"),
         (dict(lora_local_path="adapter"), "lora_local_path='adapter' is not supported"),
         (dict(tokenizer="another"), "tokenizer='another' is not supported"),
         (dict(tokenizer_revision="v2"), "tokenizer_revision='v2' is not supported"),
         (dict(dtpye="half"), "dtpye is not a setting of Turnout; did you mean dtype"),
-        (dict(max_length=64, max_model_len=32), r"max_length \(64\) and max_model_len \(32\) differ"),
+        (
+            dict(max_length=64, max_model_len=32),
+            r"max_length \(64\) and max_model_len \(32\) differ",
+        ),
         (dict(batch_size="0"), "batch_size must be auto or a positive integer"),
         (dict(truncation_side="top"), "truncation_side 'top' is not supported"),
         (dict(chat_template_args="low"), "chat_template_args must be a dict"),
@@ -262,9 +343,12 @@ def test_other_model_args_are_refused_by_name(tiny, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "most_scored", "sizes"), [("auto", 99, [5]), (2, 99, [2, 2, 1]), ("auto", 12, [3, 2])]
+    ("batch_size", "most_scored", "sizes"),
+    [("auto", 99, [5]), (2, 99, [2, 2, 1]), ("auto", 12, [3, 2])],
 )
-def test_batches_bound_a_call_and_keep_the_order(shared, calls, monkeypatch, batch_size, most_scored, sizes):
+def test_batches_bound_a_call_and_keep_the_order(
+    shared, calls, monkeypatch, batch_size, most_scored, sizes
+):
     pairs = requests(*[("Hi", f" {index}") for index in range(5)])
     alone = [shared().loglikelihood([pair])[0] for pair in pairs]
     calls.reset_mock()
@@ -282,7 +366,9 @@ def test_batches_bound_a_call_and_keep_the_order(shared, calls, monkeypatch, bat
         ("loglikelihood_rolling", []),
     ],
 )
-def test_an_interrupted_run_resumes_from_the_response_cache(shared, calls, monkeypatch, tmp_path, method, rest):
+def test_an_interrupted_run_resumes_from_the_response_cache(
+    shared, calls, monkeypatch, tmp_path, method, rest
+):
     lm, asked = shared(), requests(("One", *rest), ("Two", *rest))
     monkeypatch.setattr(lm, "batch_size", 1)
     monkeypatch.setattr(lm, "cache_hook", lm.cache_hook)  # CachingLM replaces it
@@ -313,7 +399,9 @@ def test_the_answer_of_gpt_oss_is_its_final_channel(shared, answer):
     lm = shared("gpt_oss")
     assert answer(lm, f"{THOUGHT}<|channel|>final<|message|>So.\nMore", until=["\n", "Q:"]) == "So."
     assert answer(lm, "<|channel|>analysis<|message|>Cut off") == ""
-    begun = lm.apply_chat_template([*QUESTION, {"role": "assistant", "content": "As"}], add_generation_prompt=False)
+    begun = lm.apply_chat_template(
+        [*QUESTION, {"role": "assistant", "content": "As"}], add_generation_prompt=False
+    )
     assert answer(lm, " ever.<|return|>", begun) == " ever."
     assert answer(lm, "a<|end|>b", "No chat", until=["<|end|>"]) == "a"
 
@@ -328,7 +416,10 @@ def test_gpt_oss_also_takes_the_arguments_that_the_vllm_backend_needs(tiny, answ
 @pytest.mark.parametrize("as_id", [False, True])
 def test_thinking_is_dropped_before_the_stop_strings_apply(tiny, shared, answer, as_id):
     end = shared("qwen3").tokenizer.convert_tokens_to_ids("</think>") if as_id else "</think>"
-    lm, said = backend(tiny("qwen3"), enable_thinking=True, think_end_token=end), "<think>a\nb</think>\n\nSo.\nMore"
+    lm, said = (
+        backend(tiny("qwen3"), enable_thinking=True, think_end_token=end),
+        "<think>a\nb</think>\n\nSo.\nMore",
+    )
     assert answer(lm, said, until=["\n"]) == "So."
     assert answer(shared("qwen3"), said, until=["\n"]) == "<think>a"
     with pytest.raises(ValueError, match="enable_thinking=True needs a generation task"):
@@ -336,18 +427,32 @@ def test_thinking_is_dropped_before_the_stop_strings_apply(tiny, shared, answer,
 
 
 def test_a_template_gets_its_variables_and_can_be_chosen_by_name(changed):
-    sources = dict(default="{{ messages[0].content }} {{ mood }}", plain="{{ mood }}: {{ messages[0].content }}")
-    folder = changed(chat_template=[dict(name=name, template=source) for name, source in sources.items()])
+    sources = dict(
+        default="{{ messages[0].content }} {{ mood }}",
+        plain="{{ mood }}: {{ messages[0].content }}",
+    )
+    folder = changed(
+        chat_template=[dict(name=name, template=source) for name, source in sources.items()]
+    )
     lm = backend(folder, enable_thinking=False, chat_template_args={"mood": "calm"})
-    assert (lm.chat_template(True), lm.apply_chat_template(QUESTION)) == (sources["default"], "Why? calm")
+    assert (lm.chat_template(True), lm.apply_chat_template(QUESTION)) == (
+        sources["default"],
+        "Why? calm",
+    )
     name = lm.tokenizer_name
-    assert (lm.chat_template("plain"), lm.apply_chat_template(QUESTION)) == (sources["plain"], "calm: Why?")
+    assert (lm.chat_template("plain"), lm.apply_chat_template(QUESTION)) == (
+        sources["plain"],
+        "calm: Why?",
+    )
     assert lm.tokenizer_name != name
 
 
 def test_a_system_message_that_the_template_refuses_goes_before_the_question(changed):
     refusing = "{{ raise_exception('users first') if messages[0].role != 'user' else messages[0].content }}"
     lm = backend(changed(chat_template=refusing))
-    assert lm.apply_chat_template([{"role": "system", "content": "Be brief."}, *QUESTION]) == "Be brief.\n\nWhy?"
+    assert (
+        lm.apply_chat_template([{"role": "system", "content": "Be brief."}, *QUESTION])
+        == "Be brief.\n\nWhy?"
+    )
     with pytest.raises(ValueError, match="users first"):
         lm.apply_chat_template([{"role": "assistant", "content": "Hi"}])

@@ -24,7 +24,10 @@ LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_fac
 VARIANTS = {
     "llama3 rope": ("llama", dict(rope_scaling=dict(LLAMA3, original_max_position_embeddings=64))),
     "linear rope": ("llama", dict(rope_scaling=dict(type="linear", factor=4.0))),
-    "yarn": ("qwen3", dict(rope_scaling=dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=256))),
+    "yarn": (
+        "qwen3",
+        dict(rope_scaling=dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=256)),
+    ),
     "biases": ("llama", dict(attention_bias=True, mlp_bias=True)),
     "sliding window": ("qwen2", SLIDING),
 }
@@ -32,7 +35,9 @@ VARIANTS = {
 
 def cases(family):
     texts = [(text, []) for text in TEXTS]
-    return texts + ([(TEXTS[0], PICTURES[:1]), (TEXTS[1], PICTURES)] if family in VISION_FAMILIES else [])
+    return texts + (
+        [(TEXTS[0], PICTURES[:1]), (TEXTS[1], PICTURES)] if family in VISION_FAMILIES else []
+    )
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *VARIANTS])
@@ -45,7 +50,9 @@ def test_greedy_tokens_and_logprobs(tiny, name):
         assert_same(output, oracle.greedy(*case, count=16))
     if GPU:
         assert engine_of(llm).runner.graphs
-        kernels = {(each.kernel.op.name, each.kernel.provider) for each in llm._engine.setup.plan.choices}
+        kernels = {
+            (each.kernel.op.name, each.kernel.provider) for each in llm._engine.setup.plan.choices
+        }
         on_triton = {op for op, provider in kernels if provider.startswith("triton")}
         assert on_triton == {
             "rope",
@@ -75,7 +82,9 @@ def test_forced_providers(tiny, family, kernels):
     assert_same(output, Oracle(tiny(family)).greedy(*case, count=3))
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])  # it would save experts expanded
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name != "gpt_oss"]
+)  # it would save experts expanded
 def test_a_checkpoint_saved_by_transformers(tiny, tmp_path, family):
     """Of Omni, that is the thinker alone."""
     oracle, case = Oracle(tiny(family)), cases(family)[-1]
@@ -90,7 +99,9 @@ def test_a_checkpoint_saved_by_transformers(tiny, tmp_path, family):
     assert_same(small_llm(tmp_path).chat(turn(*case), greedy(16))[0], expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_16_bit_error_is_within_twice_that_of_transformers(tiny, family, dtype, record_property):
     """Both are scored on the tokens that Turnout chose, and on the prompt, against transformers in float32."""
@@ -98,7 +109,10 @@ def test_16_bit_error_is_within_twice_that_of_transformers(tiny, family, dtype, 
     outputs = small_llm(tiny(family), dtype=dtype).chat(
         [turn(*each) for each in cases(family)], greedy(32, prompt_logprobs=0)
     )
-    scored = [(*case, output.outputs[0].token_ids) for case, output in zip(cases(family), outputs, strict=True)]
+    scored = [
+        (*case, output.outputs[0].token_ids)
+        for case, output in zip(cases(family), outputs, strict=True)
+    ]
     scores = ([oracle.score(*each) for each in scored] for oracle in (exact, peer))
     assert_error_within_twice(outputs, *scores, record_property)
 
@@ -107,8 +121,15 @@ def test_16_bit_error_is_within_twice_that_of_transformers(tiny, family, dtype, 
 def test_smollm2_with_its_real_weights():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     llm = small_llm(name)
-    oracle, texts = Oracle(ModelFiles.find(name).folder), ["Why is the sky blue?", "Count from 1 to 10 in French."]
-    for output, text in zip(llm.chat([turn(text) for text in texts], greedy(32)), texts, strict=True):
+    oracle, texts = (
+        Oracle(ModelFiles.find(name).folder),
+        ["Why is the sky blue?", "Count from 1 to 10 in French."],
+    )
+    for output, text in zip(
+        llm.chat([turn(text) for text in texts], greedy(32)), texts, strict=True
+    ):
         expected = oracle.greedy(text, count=32)
         assert_same(output, expected, tolerance=1e-3)
-        assert output.outputs[0].text == oracle.tokenizer.decode(expected.token_ids, skip_special_tokens=True)
+        assert output.outputs[0].text == oracle.tokenizer.decode(
+            expected.token_ids, skip_special_tokens=True
+        )

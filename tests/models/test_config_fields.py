@@ -151,8 +151,17 @@ HARMLESS_READS = {
     "max_position_embeddings",  # a warning about the length
     "tie_word_embeddings",  # of a part that has no head
     *("gradient_checkpointing", "init_std", "initializer_factor"),  # for training
-    *("decoder", "generator", "text_config", "text_encoder"),  # places to look for the decoder's config
-    *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),  # other families' arguments
+    *(
+        "decoder",
+        "generator",
+        "text_config",
+        "text_encoder",
+    ),  # places to look for the decoder's config
+    *(
+        "vision_aspect_ratio",
+        "vision_feature_layer",
+        "vision_feature_select_strategy",
+    ),  # other families' arguments
 }
 
 
@@ -204,7 +213,10 @@ def schemas_and_classes(name):
 def levels(section, path=()):
     """Returns the path to each config in config.json, with its content."""
     nested = [key for key in section if key in SUB_CONFIGS or key == "thinker_config"]
-    return [(path, section), *(level for key in nested for level in levels(section[key], (*path, key)))]
+    return [
+        (path, section),
+        *(level for key in nested for level in levels(section[key], (*path, key))),
+    ]
 
 
 def decoder_level(sweep):
@@ -239,12 +251,18 @@ def test_every_key_that_transformers_reads_is_declared(sweeps, family):
     """Its code also reads keys that are no fields, such as is_causal."""
     generation_keys = set(hf.GenerationConfig().to_dict())
     for schema, config_class in schemas_and_classes(family):
-        read = {name for name in sweeps(family).reads[config_class] if not hasattr(config_class, name)}
-        assert sorted(read - HARMLESS_READS - generation_keys - declared_keys(schema)) == [], config_class
+        read = {
+            name for name in sweeps(family).reads[config_class] if not hasattr(config_class, name)
+        }
+        assert sorted(read - HARMLESS_READS - generation_keys - declared_keys(schema)) == [], (
+            config_class
+        )
 
 
 def ignored_by_older_transformers(key, path):
-    return key in ("swiglu_alpha", "swiglu_limit") or (key == "num_hidden_layers" and "vision_config" in path)
+    return key in ("swiglu_alpha", "swiglu_limit") or (
+        key == "num_hidden_layers" and "vision_config" in path
+    )
 
 
 def field_cases(sweep, family, own):
@@ -256,7 +274,9 @@ def field_cases(sweep, family, own):
         if "vocab_size" in section:
             own_keys |= decoder_keys
         for key, values in CHANGES.items():
-            if (key in own_keys) == own and not (TOO_OLD and ignored_by_older_transformers(key, path)):
+            if (key in own_keys) == own and not (
+                TOO_OLD and ignored_by_older_transformers(key, path)
+            ):
                 others = [value for value in (*values, None) if value != section.get(key, ABSENT)]
                 others += [ABSENT] if key in section else []
                 cases += [({key: value}, path) for value in others]
@@ -277,7 +297,8 @@ def test_each_field_at_a_level_where_it_does_not_belong(sweeps, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "base"), [("llama", LLAMA3), ("qwen3", YARN), ("qwen2_5_vl", None), ("qwen3_vl", None)]
+    ("family", "base"),
+    [("llama", LLAMA3), ("qwen3", YARN), ("qwen2_5_vl", None), ("qwen3_vl", None)],
 )
 def test_each_rope_parameter_changed_left_out_or_null(sweeps, family, base):
     sweep = sweeps(family)
@@ -285,7 +306,9 @@ def test_each_rope_parameter_changed_left_out_or_null(sweeps, family, base):
     keys = ROPE_CHANGES if base else ["rope_type", "mrope_section", "mrope_interleaved"]
     with sweep.edited("config.json", dict(rope_scaling=base or section["rope_scaling"]), path):
         cases = [
-            ({key: value}, (*path, "rope_scaling")) for key in keys for value in (*ROPE_CHANGES[key], None, ABSENT)
+            ({key: value}, (*path, "rope_scaling"))
+            for key in keys
+            for value in (*ROPE_CHANGES[key], None, ABSENT)
         ]
         check_each(sweep.check_config, cases)
 
@@ -294,7 +317,9 @@ def test_each_rope_parameter_changed_left_out_or_null(sweeps, family, base):
 def test_rope_settings_in_several_places_have_transformers_precedence(sweeps, family):
     sweep = sweeps(family)
     path, section = decoder_level(sweep)
-    sections = {key: value for key, value in section["rope_scaling"].items() if key == "mrope_section"}
+    sections = {
+        key: value for key, value in section["rope_scaling"].items() if key == "mrope_section"
+    }
     saved = dict(sections, rope_type="default", rope_theta=70.0)
     added = dict(sections, type="yarn", factor=4.0, original_max_position_embeddings=256)
     for changes in [
@@ -309,7 +334,9 @@ def test_rope_settings_in_several_places_have_transformers_precedence(sweeps, fa
 
 def test_a_theta_that_rope_scaling_displaces_is_reported(sweeps, caplog):
     sweep = sweeps("llama")
-    with sweep.edited("config.json", dict(rope_parameters=dict(rope_type="default", rope_theta=70.0))):
+    with sweep.edited(
+        "config.json", dict(rope_parameters=dict(rope_type="default", rope_theta=70.0))
+    ):
         sweep.output()
     assert "their rope_theta of 70.0 is not used; copy it into rope_scaling" in caplog.text
 
@@ -317,7 +344,11 @@ def test_a_theta_that_rope_scaling_displaces_is_reported(sweeps, caplog):
 def test_text_config_hides_the_flat_fields_beside_it(sweeps):
     sweep = sweeps("qwen2_5_vl")
     _, flat = decoder_level(sweep)
-    nested = {key: flat[key] for key in flat if key not in ("rms_norm_eps", "rope_theta", "model_type", *SUB_CONFIGS)}
+    nested = {
+        key: flat[key]
+        for key in flat
+        if key not in ("rms_norm_eps", "rope_theta", "model_type", *SUB_CONFIGS)
+    }
     changes = dict(text_config=nested, rms_norm_eps=0.1, rope_theta=50.0, rope_scaling=None)
     with sweep.edited("config.json", changes):
         assert_same(sweep.output(), sweep.expected())

@@ -32,12 +32,21 @@ def folder(tiny, tmp_path):
 
 
 def edit_weights(folder, **changes):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()} | changes
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    } | changes
+    save_file(
+        {name: tensor for name, tensor in tensors.items() if tensor is not None},
+        folder / "model.safetensors",
+    )
 
 
 def read_weights(folder):
-    return {name: tensor.clone() for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    return {
+        name: tensor.clone()
+        for path in folder.glob("*.safetensors")
+        for name, tensor in load_file(path).items()
+    }
 
 
 def write_weights(folder, tensors):
@@ -64,7 +73,10 @@ def assert_as_transformers(folder):
         (None, f"lacks the tensor {NAME}"),
         (torch.zeros(192, 64), rf"{NAME} has shape \[192, 64\]; the config implies \[64, 192\]"),
         (torch.zeros(1, 192), rf"{NAME} has shape \[1, 192\]"),
-        (torch.zeros(64, 192, dtype=torch.int8), f"{NAME} is I8; the config implies BF16 or F16 or F32"),
+        (
+            torch.zeros(64, 192, dtype=torch.int8),
+            f"{NAME} is I8; the config implies BF16 or F16 or F32",
+        ),
     ],
 )
 def test_a_missing_or_misshapen_tensor_is_refused_by_name(folder, tensor, message):
@@ -74,10 +86,14 @@ def test_a_missing_or_misshapen_tensor_is_refused_by_name(folder, tensor, messag
 
 
 @pytest.mark.parametrize(
-    "name", ["model.layers.0.mlp.up_proj.bias", "v_head.summary.weight", "model.layers.9.norm.weight"]
+    "name",
+    ["model.layers.0.mlp.up_proj.bias", "v_head.summary.weight", "model.layers.9.norm.weight"],
 )
 def test_a_tensor_that_cannot_change_the_result_is_only_reported(tiny, folder, caplog, name):
-    edit_weights(folder, **{name: torch.zeros(192), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)})
+    edit_weights(
+        folder,
+        **{name: torch.zeros(192), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)},
+    )
     assert reply(folder) == reply(tiny("llama"))
     assert f"tensor {name}\n" in caplog.text
 
@@ -95,7 +111,9 @@ def test_a_tensor_that_cannot_change_the_result_is_only_reported(tiny, folder, c
 )
 def test_an_extra_tensor_in_a_layer_that_runs_is_refused_by_name(folder, name):
     edit_weights(folder, **{name: torch.ones(192)})
-    with pytest.raises(ValueError, match=f"has the tensor {name}, which the model in config.json has no place for"):
+    with pytest.raises(
+        ValueError, match=f"has the tensor {name}, which the model in config.json has no place for"
+    ):
         small_llm(folder)
 
 
@@ -112,7 +130,9 @@ def with_head(source, folder, family, last_row=None):
     (head,) = (tensor.clone() for name, tensor in tensors.items() if "embed_tokens" in name)
     if last_row is not None:
         head[-1] = last_row
-    write_weights(folder, tensors | {"lm_head.weight": head.float() if family == "qwen3_vl" else head})
+    write_weights(
+        folder, tensors | {"lm_head.weight": head.float() if family == "qwen3_vl" else head}
+    )
     return folder
 
 
@@ -132,19 +152,30 @@ def test_a_stored_head_takes_memory_only_if_it_differs(tiny, tmp_path, family):
     tied = weight_bytes(tiny(family))
     head_bytes = 4 * VOCAB * decoder_config(family)["hidden_size"]
     assert weight_bytes(with_head(tiny(family), tmp_path / "equal", family)) == tied
-    assert weight_bytes(with_head(tiny(family), tmp_path / "trained", family, last_row=1.0)) == tied + head_bytes
+    assert (
+        weight_bytes(with_head(tiny(family), tmp_path / "trained", family, last_row=1.0))
+        == tied + head_bytes
+    )
 
 
 def test_the_memory_limits_count_a_trained_head(tiny, tmp_path):
     trained = with_head(tiny("llama"), tmp_path / "trained", "llama", last_row=1.0)
-    tied, untied = (small_llm(path, kernels="reference")._engine.memory.summary for path in (tiny("llama"), trained))
-    assert float(untied.split()[0]) - float(tied.split()[0]) == pytest.approx(4 * VOCAB * 192 / 2**20, abs=0.011)
+    tied, untied = (
+        small_llm(path, kernels="reference")._engine.memory.summary
+        for path in (tiny("llama"), trained)
+    )
+    assert float(untied.split()[0]) - float(tied.split()[0]) == pytest.approx(
+        4 * VOCAB * 192 / 2**20, abs=0.011
+    )
 
 
 def test_every_rank_unties_a_head_that_differs_in_one_rank_s_share(tiny, tmp_path):
     trained = with_head(tiny("llama"), tmp_path / "trained", "llama", last_row=1.0)
     for rank in range(2):
-        made = make_setup(EngineConfig(model=str(trained), device="cpu"), place=replace(RankInfo.first(2), rank=rank))
+        made = make_setup(
+            EngineConfig(model=str(trained), device="cpu"),
+            place=replace(RankInfo.first(2), rank=rank),
+        )
         slots = untie_if_trained(made, find_weights(made)).requirements.params
         assert slots["lm_head.weight"].destination.shape == (VOCAB // 2, 192)
 
@@ -164,7 +195,13 @@ def test_a_stored_head_of_another_shape_is_refused(folder):
         ("qwen3_vl", {r"^model\.": ""}),
         ("qwen3_vl", {r"model\.language_model\.embed_tokens": "lm_head"}),
         ("qwen2_5_vl", {r"^model\.": "language_model."}),
-        ("qwen2_5_omni", {r"^thinker\.model": "thinker.model.language_model", r"^thinker\.vis": "thinker.model.vis"}),
+        (
+            "qwen2_5_omni",
+            {
+                r"^thinker\.model": "thinker.model.language_model",
+                r"^thinker\.vis": "thinker.model.vis",
+            },
+        ),
     ],
     ids=str,
 )
@@ -181,7 +218,9 @@ def test_other_names_that_transformers_loads(tiny, tmp_path, family, renames):
 
 
 def test_an_unknown_prefix_is_shown_in_the_refusal(folder):
-    write_weights(folder, {f"_orig_mod.{name}": tensor for name, tensor in read_weights(folder).items()})
+    write_weights(
+        folder, {f"_orig_mod.{name}": tensor for name, tensor in read_weights(folder).items()}
+    )
     with pytest.raises(ValueError, match=r"lacks the tensor model\..*; it has _orig_mod\.model\."):
         small_llm(folder)
 
@@ -192,7 +231,9 @@ def test_float64_weights_are_read(tiny, folder):
 
 
 @pytest.mark.parametrize("explicit", [None, "other.safetensors", "model.safetensors.index.json"])
-def test_of_several_saves_in_one_folder_the_one_that_transformers_reads_is_used(tiny, tmp_path, explicit):
+def test_of_several_saves_in_one_folder_the_one_that_transformers_reads_is_used(
+    tiny, tmp_path, explicit
+):
     folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
     for seed, name in enumerate(["model.safetensors", "other.safetensors"], 1):
         save_file(read_weights(tiny("qwen3", seed=seed)), folder / name, {"format": "pt"})
@@ -257,8 +298,12 @@ def test_rounding_is_reported_where_the_config_names_no_dtype(folder, caplog):
     assert f"such as {NAME}, are rounded to torch.bfloat16" in caplog.text
 
 
-def test_weights_that_are_wider_than_the_config_says_are_not_rounded_silently(folder, caplog, monkeypatch):
-    monkeypatch.setattr("turnout.engine.precision.AVX512_BF16", "no CPU")  # such a one computes as a GPU does
+def test_weights_that_are_wider_than_the_config_says_are_not_rounded_silently(
+    folder, caplog, monkeypatch
+):
+    monkeypatch.setattr(
+        "turnout.engine.precision.AVX512_BF16", "no CPU"
+    )  # such a one computes as a GPU does
     small_llm(folder, dtype="auto", device="cpu")
     edit_weights(folder, **{NAME: torch.randn(64, 192)})
     small_llm(folder, dtype="float32", device="cpu")
@@ -275,12 +320,23 @@ def test_a_truncated_or_absent_file_is_refused_by_name(folder):
     weights.unlink()
     with pytest.raises(ValueError, match=r"has no model\.safetensors"):
         small_llm(folder)
-    assert len(small_llm(folder, load_format="dummy").generate("Hi", greedy(3))[0].outputs[0].token_ids) == 3
+    assert (
+        len(
+            small_llm(folder, load_format="dummy").generate("Hi", greedy(3))[0].outputs[0].token_ids
+        )
+        == 3
+    )
 
 
 @pytest.mark.parametrize(
     "weight_map",
-    [None, ["model.safetensors"], {NAME: 1}, {NAME: "../model.safetensors"}, {NAME: ["model.safetensors"]}],
+    [
+        None,
+        ["model.safetensors"],
+        {NAME: 1},
+        {NAME: "../model.safetensors"},
+        {NAME: ["model.safetensors"]},
+    ],
 )
 def test_a_malformed_index_is_refused_by_name(tmp_path, weight_map):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
@@ -295,7 +351,12 @@ def test_the_generation_config_gives_defaults_and_stop_tokens(folder):
     llm = small_llm(folder)
     defaults, reply = llm.get_default_sampling_params(), llm.generate("Hi")[0].outputs[0]
     assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, 1, 0.95)
-    assert (reply.token_ids, reply.text, reply.finish_reason, reply.stop_reason) == ([first], "", "stop", None)
+    assert (reply.token_ids, reply.text, reply.finish_reason, reply.stop_reason) == (
+        [first],
+        "",
+        "stop",
+        None,
+    )
 
 
 @pytest.mark.parametrize(

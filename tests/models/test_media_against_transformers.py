@@ -60,8 +60,12 @@ def test_tokens_and_positions(tiny, family):
         built, expected = builder.build(case.prompt(family)), recorded(family)[name]
         count = len(built.token_ids)
         assert list(built.token_ids) == expected.prompt_token_ids, name
-        positions = np.tile(np.arange(count), (3, 1)) if built.positions is None else built.positions
-        assert [[*axis, count + built.position_delta] for axis in positions.tolist()] == expected.positions, name
+        positions = (
+            np.tile(np.arange(count), (3, 1)) if built.positions is None else built.positions
+        )
+        assert [
+            [*axis, count + built.position_delta] for axis in positions.tolist()
+        ] == expected.positions, name
 
 
 def test_in_one_batch_and_again_from_the_prefix_cache(tiny, family):
@@ -86,7 +90,9 @@ def test_in_chunks(tiny, family):
 @pytest.mark.parametrize("caching", [False, True], ids=["recomputed", "cached"])
 def test_preempted(tiny, family, caching, monkeypatch):
     """Blocks run out for each request once it has begun its reply."""
-    llm = small_llm(tiny(family), enable_prefix_caching=caching, max_num_batched_tokens=101, block_size=4)
+    llm = small_llm(
+        tiny(family), enable_prefix_caching=caching, max_num_batched_tokens=101, block_size=4
+    )
     scheduler, victims = engine_of(llm).scheduler, set()
 
     def extend(seq, count, with_room=scheduler.tables.extend):
@@ -111,22 +117,41 @@ def test_a_checkpoint_and_processor_saved_by_transformers(tiny, tmp_path, family
     oracle.model.save_pretrained(tmp_path)
     oracle.processor.save(tmp_path)
     heard = ["every kind, with sound"] if family == "qwen2_5_omni" else []
-    check(small_llm(tmp_path), family, ["ragged windows", "frames enlarged", "frames shrunk", "whole clip", *heard])
+    check(
+        small_llm(tmp_path),
+        family,
+        ["ragged windows", "frames enlarged", "frames shrunk", "whole clip", *heard],
+    )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str
+)
 def test_16_bit_error_is_within_twice_that_of_transformers(tiny, family, dtype, record_property):
     """transformers is handed the recorded tokens and positions, so any version will do."""
     heard = ["audio with a ragged tail", "audio, video, image"] if family == "qwen2_5_omni" else []
-    names = ["odd frame count", "sampled by count", "two thirds of a second a step", "video, image", *heard]
-    outputs = small_llm(tiny(family), dtype=dtype).generate(prompts(family, names), greedy(32, prompt_logprobs=0))
+    names = [
+        "odd frame count",
+        "sampled by count",
+        "two thirds of a second a step",
+        "video, image",
+        *heard,
+    ]
+    outputs = small_llm(tiny(family), dtype=dtype).generate(
+        prompts(family, names), greedy(32, prompt_logprobs=0)
+    )
     scored = []
     for name, prompt, output in zip(names, prompts(family, names), outputs, strict=True):
         expected, reply = recorded(family)[name], output.outputs[0].token_ids
-        positions = [axis[:-1] + [axis[-1] + step for step in range(len(reply))] for axis in expected.positions]
+        positions = [
+            axis[:-1] + [axis[-1] + step for step in range(len(reply))]
+            for axis in expected.positions
+        ]
         scored.append((prompt, expected.prompt_token_ids + reply, positions))
     peer = Oracle(tiny(family), dtype, "cuda" if torch.cuda.is_available() else "cpu")
-    scores = ([oracle.score_at(*each) for each in scored] for oracle in (exact_oracle(tiny(family)), peer))
+    scores = (
+        [oracle.score_at(*each) for each in scored] for oracle in (exact_oracle(tiny(family)), peer)
+    )
     assert_error_within_twice(outputs, *scores, record_property)
 
 

@@ -100,7 +100,11 @@ def field_cases(sweep, name, changes):
     for key, values in changes.items():
         others = [value for value in (*values, None) if value != given.get(key, ABSENT)]
         others += [ABSENT] if key in given else []
-        if TOO_OLD and key in ("size", "min_pixels", "max_pixels"):  # whose defaults it overwrites as it loads
+        if TOO_OLD and key in (
+            "size",
+            "min_pixels",
+            "max_pixels",
+        ):  # whose defaults it overwrites as it loads
             others = values
         cases += [(name, {key: value}) for value in others]
     return cases
@@ -134,7 +138,11 @@ def test_every_audio_field_of_transformers_is_declared_with_its_default():
         ("qwen2_5_vl", IMAGE_FILE, PIXEL_CHANGES | VIDEO_CHANGES),  # which serves for video too
         ("qwen2_5_omni", IMAGE_FILE, AUDIO_CHANGES | dict(max_pixels=[13_000])),
         ("qwen3_vl", VIDEO_FILE, PIXEL_CHANGES | VIDEO_CHANGES),
-        ("qwen3_vl", IMAGE_FILE, {key: PIXEL_CHANGES[key] for key in ("size", "image_mean", "patch_size")}),
+        (
+            "qwen3_vl",
+            IMAGE_FILE,
+            {key: PIXEL_CHANGES[key] for key in ("size", "image_mean", "patch_size")},
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -148,13 +156,18 @@ def test_each_field_changed_left_out_or_null(sweeps, family, name, changes):
 def test_of_several_files_the_one_that_transformers_reads_is_used(sweeps, family):
     sweep = sweeps(family)
     settings = json.loads((sweep.folder / IMAGE_FILE).read_text())
-    combined = dict(image_processor=settings | dict(image_mean=[0.1] * 3), audio_processor=settings | dict(n_fft=512))
+    combined = dict(
+        image_processor=settings | dict(image_mean=[0.1] * 3),
+        audio_processor=settings | dict(n_fft=512),
+    )
     with (
         sweep.edited(VIDEO_FILE, settings | dict(image_std=[0.9] * 3)),
         sweep.edited("processor_config.json", combined),
     ):
         assert_same(sweep.output(), sweep.reprocessed())
-        with sweep.edited("processor_config.json", dict(video_processor=settings | dict(resample=0))):
+        with sweep.edited(
+            "processor_config.json", dict(video_processor=settings | dict(resample=0))
+        ):
             assert_same(sweep.output(), sweep.reprocessed())
 
 
@@ -187,13 +200,20 @@ def without_processor_files(source, folder):
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_a_folder_without_processor_files_gets_its_own_family_s_normalization(tiny, tmp_path, family):
+def test_a_folder_without_processor_files_gets_its_own_family_s_normalization(
+    tiny, tmp_path, family
+):
     bare, _ = media_settings(without_processor_files(tiny(family), tmp_path))
     whole, _ = media_settings(tiny(family))
-    assert (bare.normalization, bare.video.normalization) == (whole.normalization, whole.video.normalization)
+    assert (bare.normalization, bare.video.normalization) == (
+        whole.normalization,
+        whole.video.normalization,
+    )
 
 
-@pytest.mark.skipif("PUBLISHED_MODELS" not in os.environ, reason="needs copies of the published configs")
+@pytest.mark.skipif(
+    "PUBLISHED_MODELS" not in os.environ, reason="needs copies of the published configs"
+)
 @pytest.mark.parametrize("name", ["qwen2.5-vl-7b", "qwen2.5-omni-7b", "qwen3-vl-4b"])
 def test_a_folder_without_processor_files_gets_the_published_settings(tmp_path, name):
     published = Path(os.environ["PUBLISHED_MODELS"], name)

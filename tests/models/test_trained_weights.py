@@ -21,7 +21,10 @@ from turnout import LLM, SamplingParams, StructuredOutputsParams
 
 MODEL = os.environ.get("TRAINED_MODEL")
 GSM8K = os.environ.get("GSM8K")
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (MODEL and GSM8K), reason="TRAINED_MODEL or GSM8K is not set")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not (MODEL and GSM8K), reason="TRAINED_MODEL or GSM8K is not set"),
+]
 
 SEQUENCES = 64
 SCORED_TOKENS = 320  # of each sequence, after its first: 20,480 in all
@@ -38,7 +41,9 @@ def sequences():
     token_ids = []
     while len(rows) < SEQUENCES:
         problem = next(problems)
-        token_ids += tokenizer.encode(f"Question: {problem['question']}\nAnswer: {problem['answer']}\n\n")
+        token_ids += tokenizer.encode(
+            f"Question: {problem['question']}\nAnswer: {problem['answer']}\n\n"
+        )
         if len(token_ids) > SCORED_TOKENS:
             rows.append(token_ids[: 1 + SCORED_TOKENS])
             token_ids = []
@@ -89,7 +94,9 @@ def score_step_by_step(llm, rows):
     for row in rows:
         grammar = "start: " + " ".join(f"<[{token_id}]>" for token_id in row[1:])
         forced = StructuredOutputsParams(grammar=grammar)
-        params.append(SamplingParams(max_tokens=SCORED_TOKENS, logprobs=0, structured_outputs=forced))
+        params.append(
+            SamplingParams(max_tokens=SCORED_TOKENS, logprobs=0, structured_outputs=forced)
+        )
     outputs = llm.generate([row[:1] for row in rows], params, use_tqdm=False)
     assert [output.outputs[0].token_ids for output in outputs] == [row[1:] for row in rows]
     return [logprobs_of(output.outputs[0]) for output in outputs]
@@ -108,7 +115,9 @@ def test_the_engine_runs_bfloat16_on_triton_kernels_in_cuda_graphs(llm):
 
 @pytest.mark.parametrize("batch", [1, SEQUENCES])
 @pytest.mark.parametrize("score", [score_in_prefill, score_step_by_step])
-def test_the_bfloat16_error_is_about_that_of_transformers(llm, sequences, exact, transformers_error, score, batch):
+def test_the_bfloat16_error_is_about_that_of_transformers(
+    llm, sequences, exact, transformers_error, score, batch
+):
     logprobs = [row for rows in sequences.split(batch) for row in score(llm, rows.tolist())]
     error = rms(torch.tensor(logprobs) - exact)
     print(

@@ -38,7 +38,9 @@ def refusal(source, step="decode", **settings):
 
 @pytest.mark.parametrize("container", FORMATS)
 def test_each_format_gives_the_mean_of_its_channels_at_the_wanted_rate(container):
-    audio = read(audio_bytes([tone(440, 1, 44100, 0.6), tone(440, 1, 44100, 0.2)], 44100, container))
+    audio = read(
+        audio_bytes([tone(440, 1, 44100, 0.6), tone(440, 1, 44100, 0.2)], 44100, container)
+    )
     samples = audio.decode()
     assert_tone(samples, 440, 0.4)
     assert len(samples) == RATE or container == "aac"  # which cannot mark its padding
@@ -75,7 +77,9 @@ def test_a_streamed_file_with_no_stated_length_is_read(container):
     options = {"movflags": "empty_moov", "frag_duration": "200000"} if container == "m4a" else None
     audio = read(audio_bytes(tone(440, 1, 44100), 44100, container, options=options, streamed=True))
     assert_tone(audio.decode(), 440, 0.5)
-    assert audio.length() == pytest.approx(RATE, rel=0.06) and len(audio.decode()) == pytest.approx(RATE, rel=0.06)
+    assert audio.length() == pytest.approx(RATE, rel=0.06) and len(audio.decode()) == pytest.approx(
+        RATE, rel=0.06
+    )
 
 
 @pytest.mark.parametrize("size", [0, 0x7FFF_F000, 0xFFFF_FFFF])
@@ -88,13 +92,17 @@ def test_each_way_to_say_that_a_wav_has_no_known_size(size):
 
 @pytest.mark.parametrize("container", ["mp3", "flac", "m4a"])
 def test_cover_art_and_tags_in_any_encoding_are_ignored(container):
-    data = audio_bytes(tone(440, 1, RATE), RATE, container, cover=numbered_frames(1)[0], tags={"title": "Cafe"})
+    data = audio_bytes(
+        tone(440, 1, RATE), RATE, container, cover=numbered_frames(1)[0], tags={"title": "Cafe"}
+    )
     assert_tone(read(data.replace(b"Cafe", b"Caf\xe9")).decode(), 440, 0.5)
 
 
 def test_a_podcast_with_megabytes_of_cover_art_and_a_closing_tag_is_read():
     cover = np.random.default_rng(0).integers(0, 256, (800, 800, 3), np.uint8)
-    audio = read(audio_bytes([tone(440, 1, 44100)] * 2, 44100, "mp3", cover=cover) + b"TAG" + bytes(125))
+    audio = read(
+        audio_bytes([tone(440, 1, 44100)] * 2, 44100, "mp3", cover=cover) + b"TAG" + bytes(125)
+    )
     assert_tone(audio.decode(), 440, 0.5)
     assert audio.length() == len(audio.decode()) == RATE
 
@@ -103,7 +111,9 @@ def test_a_podcast_with_megabytes_of_cover_art_and_a_closing_tag_is_read():
 def test_an_mp3_whose_stated_size_counts_its_tags_is_whole(opening, closing):
     data = bytearray(audio_bytes(tone(440, 1, 44100), 44100, "mp3"))
     at = data.index(b"Info") + 12
-    data[at : at + 4] = (len(data) - (0 if opening else data.index(b"\xff\xfb")) + 128 * closing).to_bytes(4)
+    data[at : at + 4] = (
+        len(data) - (0 if opening else data.index(b"\xff\xfb")) + 128 * closing
+    ).to_bytes(4)
     assert len(read(data).decode()) == RATE
 
 
@@ -113,8 +123,12 @@ def test_a_flac_file_with_a_closing_tag_is_whole():
 
 
 def test_joined_mp3_files_with_their_tags_and_rates_are_read_whole():
-    first = audio_bytes(tone(440, 1, 44100), 44100, "mp3", tags={"title": "One"}) + b"TAG" + bytes(125)
-    samples = read(first + audio_bytes(tone(880, 1, 22050), 22050, "mp3", tags={"title": "Two"})).decode()
+    first = (
+        audio_bytes(tone(440, 1, 44100), 44100, "mp3", tags={"title": "One"}) + b"TAG" + bytes(125)
+    )
+    samples = read(
+        first + audio_bytes(tone(880, 1, 22050), 22050, "mp3", tags={"title": "Two"})
+    ).decode()
     assert_tone(samples[:RATE], 440, 0.5)
     assert_tone(samples[-RATE:], 880, 0.5)
     assert len(samples) == pytest.approx(2 * RATE, rel=0.1)
@@ -126,7 +140,13 @@ def test_a_sound_track_starts_at_the_first_frame(container, sound_start):
     sound = tone(440, 2, 44100)
     sound[:44100] = 0
     times = 0.5 + np.arange(20) / 10
-    audio = read(video_bytes(numbered_frames(20), container, 10, times, sound=sound, sound_start=sound_start), 30, True)
+    audio = read(
+        video_bytes(
+            numbered_frames(20), container, 10, times, sound=sound, sound_start=sound_start
+        ),
+        30,
+        True,
+    )
     samples = audio.decode()
     assert np.argmax(np.abs(samples) > 0.25) / RATE == pytest.approx(sound_start + 0.5, abs=0.005)
     assert audio.length() == pytest.approx(len(samples), abs=0.01 * RATE)
@@ -157,7 +177,9 @@ def test_an_array_at_the_wanted_rate_is_unchanged_and_needs_no_pyav(monkeypatch)
 
 def test_a_tensor_is_an_array():
     samples = tone(440, 0.1, RATE)
-    np.testing.assert_array_equal(read(pytest.importorskip("torch").tensor(samples)).decode(), samples)
+    np.testing.assert_array_equal(
+        read(pytest.importorskip("torch").tensor(samples)).decode(), samples
+    )
 
 
 def test_channels_may_come_first_or_last():
@@ -168,7 +190,9 @@ def test_channels_may_come_first_or_last():
         assert audio.length() == len(audio.decode()) == RATE
 
 
-@pytest.mark.parametrize(("dtype", "zero", "full"), [("i2", 0, 2**15), (">i4", 0, 2**31), ("u1", 128, 128)])
+@pytest.mark.parametrize(
+    ("dtype", "zero", "full"), [("i2", 0, 2**15), (">i4", 0, 2**31), ("u1", 128, 128)]
+)
 def test_integers_are_scaled_by_their_type(dtype, zero, full):
     array = np.array([zero - full, zero, zero + full // 2], dtype)
     assert read(array).decode().tolist() == [-1, 0, 0.5]
@@ -189,7 +213,10 @@ def test_integers_are_scaled_by_their_type(dtype, zero, full):
         (None, "not NoneType"),
         ({"array": [0.0]}, "not dict"),
         ((RATE, np.zeros(9)), "the rate second"),
-        *[((np.zeros(9), rate), "sampling rate must be") for rate in (0, 16, 1e9, 8000.5, np.nan, None, "16k")],
+        *[
+            ((np.zeros(9), rate), "sampling rate must be")
+            for rate in (0, 16, 1e9, 8000.5, np.nan, None, "16k")
+        ],
         ("absent.wav", "audio 1 ('absent.wav'): there is no such file"),
         (b"Dear reader,\n" * 50, "it is text"),
         (bytes(range(256)) * 9, "not in a common format"),

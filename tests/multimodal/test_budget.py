@@ -72,7 +72,10 @@ class Decoder:
     def arrive(self):
         budget = self.account.budget
         self.result = ThreadPoolExecutor(1).submit(self._run)
-        eventually(lambda: self.result.done() or self.account in [r.account for r in budget._reservations], 20)
+        eventually(
+            lambda: self.result.done() or self.account in [r.account for r in budget._reservations],
+            20,
+        )
         with budget._changed:  # which a thread that may start holds until it has its bytes
             return self
 
@@ -109,7 +112,9 @@ def omni(make_builder):
         ("RGBA", "JPEG2000", {}, 24),
     ],
 )
-def test_an_image_is_charged_before_it_is_loaded(omni, monkeypatch, mode, format, options, measured):
+def test_an_image_is_charged_before_it_is_loaded(
+    omni, monkeypatch, mode, format, options, measured
+):
     data = saved(Image.new(mode, (800, 600)), format, **options)
     with charged(100 * MIB) as budget:
         seen = watch(monkeypatch, budget, ImageSource, "decode")
@@ -121,7 +126,10 @@ def test_an_image_is_charged_before_it_is_loaded(omni, monkeypatch, mode, format
 def test_an_image_that_could_never_fit_is_refused_from_its_header(omni, monkeypatch):
     data = saved(Image.new("1", (4000, 4000)), "PNG")
     monkeypatch.delattr(ImageFile.ImageFile, "load")
-    with charged(64 * MIB), pytest.raises(OverBudgetError, match=r"takes \d+ MiB, but the limit is the test's"):
+    with (
+        charged(64 * MIB),
+        pytest.raises(OverBudgetError, match=r"takes \d+ MiB, but the limit is the test's"),
+    ):
         omni.raw("a", [("image", data)])
 
 
@@ -148,7 +156,9 @@ def test_frames_that_outgrow_the_first_are_charged_as_they_do(omni):
     with charged(50 * MIB) as budget:
         omni.raw("a", [("video", small + video_bytes(numbered_frames(2, 64, 128), "ts", fps=2))])
         with pytest.raises(OverBudgetError):
-            omni.raw("a", [("video", small + video_bytes(numbered_frames(2, 720, 1280), "ts", fps=2))])
+            omni.raw(
+                "a", [("video", small + video_bytes(numbered_frames(2, 720, 1280), "ts", fps=2))]
+            )
     assert budget.held == 0
 
 
@@ -257,7 +267,9 @@ def test_many_decoders_all_finish_within_the_limit():
             return budget.held
 
     with ThreadPoolExecutor(8) as threads:
-        seen = list(threads.map(decode, [rng.choice([1, 10, 40, 100]) for _ in range(200)], timeout=60))
+        seen = list(
+            threads.map(decode, [rng.choice([1, 10, 40, 100]) for _ in range(200)], timeout=60)
+        )
     assert max(seen) == 100 and budget.held == 0
 
 
@@ -278,7 +290,9 @@ def test_a_call_s_threads_share_half_of_the_free_memory(eight_cores):
         assert max(prompt.token_ids[0] for prompt in prompts) == 60 * MIB
     with (
         built_on_threads(build, [101 * MIB], free=200 * MIB) as prompts,
-        pytest.raises(ValueError, match="takes 101 MiB, but the limit is 100 MiB, half of the free memory"),
+        pytest.raises(
+            ValueError, match="takes 101 MiB, but the limit is 100 MiB, half of the free memory"
+        ),
     ):
         next(prompts)
 
@@ -294,8 +308,13 @@ def test_threads_stop_decoding_ahead_of_a_slow_prompt_once_the_memory_is_full(mo
         built.append(number)
         if len(built) == 5:
             full.set()
-        return Prompt([1], spans=(Placeholder(MediaItem.of("vision", np.zeros(MIB, np.uint8), 1), 0, 1),))
+        return Prompt(
+            [1], spans=(Placeholder(MediaItem.of("vision", np.zeros(MIB, np.uint8), 1), 0, 1),)
+        )
 
-    with built_on_threads(build, range(50), free=8 * MIB) as prompts, pytest.raises(ValueError, match="over 4 MiB"):
+    with (
+        built_on_threads(build, range(50), free=8 * MIB) as prompts,
+        pytest.raises(ValueError, match="over 4 MiB"),
+    ):
         list(prompts)
     assert len(built) <= 7

@@ -61,7 +61,10 @@ def patched(data, marker, offset, layout, change):
 
 def with_index_first(data, path):
     options = {"movflags": "faststart"}
-    with av.open(io.BytesIO(data)) as source, av.open(path, "w", container_options=options) as output:
+    with (
+        av.open(io.BytesIO(data)) as source,
+        av.open(path, "w", container_options=options) as output,
+    ):
         streams = [output.add_stream_from_template(stream) for stream in source.streams]
         for packet in [packet for packet in source.demux() if packet.size]:
             packet.stream = streams[packet.stream.index]
@@ -103,8 +106,12 @@ def test_a_placeholder_for_a_wav_s_size_is_no_declaration(size, codec):
         ("webm", b"\x44\x89\x88", 3, ">d"),
     ],
 )
-def test_a_sound_with_all_its_bytes_is_read_whatever_its_duration(container, marker, offset, layout):
-    data = patched(audio_bytes(NOISE, RATE, container), marker, offset, layout, lambda value: 3 * value)
+def test_a_sound_with_all_its_bytes_is_read_whatever_its_duration(
+    container, marker, offset, layout
+):
+    data = patched(
+        audio_bytes(NOISE, RATE, container), marker, offset, layout, lambda value: 3 * value
+    )
     assert seconds_of(data) == pytest.approx(4, abs=0.05)
 
 
@@ -119,7 +126,9 @@ def test_a_sound_with_all_its_bytes_is_read_whatever_its_duration(container, mar
         ("flv", b"duration", 9, ">d"),
     ],
 )
-def test_a_video_with_all_its_bytes_is_read_whatever_its_duration(container, marker, offset, layout):
+def test_a_video_with_all_its_bytes_is_read_whatever_its_duration(
+    container, marker, offset, layout
+):
     whole = video_bytes(numbered_frames(20), container)
     data = patched(whole, marker, offset, layout, lambda value: 3 * value)
     assert numbers_of(data) == list(range(20))
@@ -172,7 +181,9 @@ def test_a_sound_that_lost_its_end_is_refused_with_the_seconds(container):
     for share in (0.2, 0.5, 0.75):
         source = cut(data, share)
         for read in (sound_of(source).length, sound_of(source).decode):
-            with pytest.raises(ValueError, match=r"cut short: it has [0-3]\.\d\d of the 4\.0\d seconds"):
+            with pytest.raises(
+                ValueError, match=r"cut short: it has [0-3]\.\d\d of the 4\.0\d seconds"
+            ):
                 read()
     assert seconds_of(cut(data, 0.99)) > 3.7
 
@@ -203,7 +214,9 @@ def test_a_video_that_lost_its_end_is_refused_with_the_seconds(kind, tmp_path):
     else:
         data = video_bytes(NOISY_FRAMES, kind)
     for share in (0.25, 0.5, 0.75):
-        with pytest.raises(ValueError, match=r"cut short: it has [0-3]\.\d\d of the 4\.\d\d seconds"):
+        with pytest.raises(
+            ValueError, match=r"cut short: it has [0-3]\.\d\d of the 4\.\d\d seconds"
+        ):
             frames_of(cut(data, share))
     assert len(frames_of(cut(data, 0.99))) >= 39
 

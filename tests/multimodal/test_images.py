@@ -17,8 +17,12 @@ pytestmark = pytest.mark.filterwarnings("error")
 CLEAN = picture(24, 40)
 PIXELS = np.array(CLEAN)
 GREY = PIXELS[..., 0]
-COLOURS = np.array([[[200, 40, 40], [40, 200, 40]], [[40, 40, 200], [230, 230, 230]]], dtype=np.uint8)
-BLOCKS = Image.fromarray(COLOURS.repeat(32, 0).repeat(48, 1))  # lossy formats keep the middle of each block
+COLOURS = np.array(
+    [[[200, 40, 40], [40, 200, 40]], [[40, 40, 200], [230, 230, 230]]], dtype=np.uint8
+)
+BLOCKS = Image.fromarray(
+    COLOURS.repeat(32, 0).repeat(48, 1)
+)  # lossy formats keep the middle of each block
 # What a camera stores for each orientation, given the upright scene.
 STORED = {
     1: lambda scene: scene,
@@ -79,7 +83,15 @@ def display_p3():
 def test_every_form_of_an_image_gives_its_pixels(tmp_path):
     data = saved(CLEAN, "PNG")
     (path := tmp_path / "wrong extension.jpg").write_bytes(data)
-    for source in (CLEAN, data, bytearray(data), path, str(path), PIXELS, np.asfortranarray(PIXELS)):
+    for source in (
+        CLEAN,
+        data,
+        bytearray(data),
+        path,
+        str(path),
+        PIXELS,
+        np.asfortranarray(PIXELS),
+    ):
         assert ImageSource(source, "image 1").size() == (40, 24)
         assert np.array_equal(read(source), PIXELS)
 
@@ -107,7 +119,12 @@ def test_lossy_formats_keep_their_colours(mode, format, options):
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP", "JPEG", "AVIF"])
 @pytest.mark.parametrize("orientation", STORED)
 def test_exif_orientation_is_applied_once(format, orientation):
-    data = saved(Image.fromarray(STORED[orientation](np.array(BLOCKS))), format, exif=exif(orientation), quality=95)
+    data = saved(
+        Image.fromarray(STORED[orientation](np.array(BLOCKS))),
+        format,
+        exif=exif(orientation),
+        quality=95,
+    )
     opened = Image.open(io.BytesIO(data))
     for source in (data, opened, opened):
         assert_shows_the_blocks(read(source))
@@ -116,7 +133,9 @@ def test_exif_orientation_is_applied_once(format, orientation):
 def test_heic_is_read_upright():
     pillow_heif = pytest.importorskip("pillow_heif")
     file = io.BytesIO()
-    pillow_heif.from_pillow(Image.fromarray(STORED[6](np.array(BLOCKS)))).save(file, quality=95, exif=exif(6))
+    pillow_heif.from_pillow(Image.fromarray(STORED[6](np.array(BLOCKS)))).save(
+        file, quality=95, exif=exif(6)
+    )
     assert_shows_the_blocks(read(file.getvalue()))
     with pytest.raises(ValueError, match="cannot use image 1"):
         read(file.getvalue()[:-100])
@@ -136,28 +155,45 @@ def test_an_animation_gives_its_first_frame(format):
 
 def test_palette_and_one_bit_images_keep_their_colours():
     assert np.array_equal(read(saved(BLOCKS.quantize(4), "PNG")), BLOCKS)
-    assert np.array_equal(read(saved(Image.fromarray(GREY > 127), "PNG"))[..., 1], (GREY > 127) * 255)
+    assert np.array_equal(
+        read(saved(Image.fromarray(GREY > 127), "PNG"))[..., 1], (GREY > 127) * 255
+    )
 
 
 def test_greyscale_of_any_depth_keeps_its_levels():
     deep = Image.fromarray(GREY.astype(np.uint16) * 257)
     big_endian = Image.frombytes("I;16B", deep.size, np.array(deep).astype(">u2").tobytes())
     files = [saved(deep, format) for format in ("PNG", "TIFF", "PPM")]
-    wide = [Image.fromarray(values) for values in (GREY.astype(np.int32), GREY / np.float32(255), np.float32(GREY))]
-    for source in (GREY, GREY[..., None], saved(Image.fromarray(GREY), "PNG"), big_endian, *files, *wide):
+    wide = [
+        Image.fromarray(values)
+        for values in (GREY.astype(np.int32), GREY / np.float32(255), np.float32(GREY))
+    ]
+    for source in (
+        GREY,
+        GREY[..., None],
+        saved(Image.fromarray(GREY), "PNG"),
+        big_endian,
+        *files,
+        *wide,
+    ):
         assert np.array_equal(read(source), np.dstack([GREY] * 3))
 
 
 def test_alpha_is_laid_over_white():
     rgba = np.array([[[10, 20, 30, 255], [10, 20, 30, 0], [0, 0, 0, 128]]], dtype=np.uint8)
     expected = [[[10, 20, 30], [255] * 3, [127] * 3]]
-    for source in (rgba, saved(Image.fromarray(rgba), "PNG"), Image.fromarray(rgba).convert("RGBa")):
+    for source in (
+        rgba,
+        saved(Image.fromarray(rgba), "PNG"),
+        Image.fromarray(rgba).convert("RGBa"),
+    ):
         assert read(source).tolist() == expected
     assert read(saved(Image.fromarray(rgba[..., 2:]), "PNG"))[0, :, 0].tolist() == [30, 255, 127]
 
 
 @pytest.mark.parametrize(
-    ("mode", "format", "key"), [("P", "PNG", 0), ("P", "GIF", 0), ("L", "PNG", 0), ("RGB", "PNG", (0, 0, 0))]
+    ("mode", "format", "key"),
+    [("P", "PNG", 0), ("P", "GIF", 0), ("L", "PNG", 0), ("RGB", "PNG", (0, 0, 0))],
 )
 def test_a_transparent_colour_is_white(mode, format, key):
     image = Image.fromarray(np.array([[0, 102]], dtype=np.uint8)).convert(mode)
@@ -177,24 +213,32 @@ def test_display_p3_is_converted_to_srgb(mode):
     p3 = (255 * (1.055 * (to_p3 @ linear) ** (1 / 2.4) - 0.055)).round().astype(int)
     image = Image.new("RGB", (4, 4), tuple(p3.tolist())).quantize(1).convert(mode)
     assert np.abs(p3 - srgb).max() > 10
-    assert np.abs(read(saved(image, "PNG", icc_profile=display_p3())) - srgb).max() <= 1  # P3 was rounded to 8 bits
+    assert (
+        np.abs(read(saved(image, "PNG", icc_profile=display_p3())) - srgb).max() <= 1
+    )  # P3 was rounded to 8 bits
 
 
 def test_an_srgb_broken_or_mismatched_profile_changes_nothing():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     for profile in (srgb, b"not a profile", display_p3()[:200]):
         assert np.array_equal(read(saved(CLEAN, "PNG", icc_profile=profile)), PIXELS)
-    assert np.array_equal(read(saved(Image.fromarray(GREY), "PNG", icc_profile=display_p3()))[..., 0], GREY)
+    assert np.array_equal(
+        read(saved(Image.fromarray(GREY), "PNG", icc_profile=display_p3()))[..., 0], GREY
+    )
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-@pytest.mark.parametrize("tags", [b"Exif\0\0garbage!", exif(6)[:12], exif(6)[:20], exif(0), exif(9)])
+@pytest.mark.parametrize(
+    "tags", [b"Exif\0\0garbage!", exif(6)[:12], exif(6)[:20], exif(0), exif(9)]
+)
 def test_broken_exif_is_ignored(format, tags):
     assert np.array_equal(read(saved(CLEAN, format, exif=tags)), read(saved(CLEAN, format)))
 
 
 def test_the_callers_image_is_not_changed(builder):
-    image = Image.open(io.BytesIO(saved(CLEAN.convert("RGBA"), "PNG", exif=exif(6), icc_profile=display_p3())))
+    image = Image.open(
+        io.BytesIO(saved(CLEAN.convert("RGBA"), "PNG", exif=exif(6), icc_profile=display_p3()))
+    )
     clean = picture(64, 64)  # needs no conversion and no resizing
     before = [(each.tobytes(), each.size, each.mode, dict(each.info)) for each in (image, clean)]
     for span in builder.raw("a", [("image", image), ("image", clean)]).placeholders:

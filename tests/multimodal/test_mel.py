@@ -11,11 +11,18 @@ WHISPER = dict(rate=16000, bins=128, window=400, hop=160)
 
 
 def assert_as_whisper(samples, seconds, rate, bins, window, hop):
-    extractor = WhisperFeatureExtractor(bins, rate, hop_length=hop, chunk_length=seconds, n_fft=window)
+    extractor = WhisperFeatureExtractor(
+        bins, rate, hop_length=hop, chunk_length=seconds, n_fft=window
+    )
     given = extractor(samples, sampling_rate=rate, padding="max_length", return_attention_mask=True)
     expected = given["input_features"][0].T[: given["attention_mask"][0].sum()]
-    mel = log_mel(samples, rate=rate, bins=bins, window=window, hop=hop, most_samples=seconds * rate)
-    assert mel.dtype == np.float32 and mel.shape == expected.shape == (-(-len(samples) // hop), bins)
+    mel = log_mel(
+        samples, rate=rate, bins=bins, window=window, hop=hop, most_samples=seconds * rate
+    )
+    assert mel.dtype == np.float32 and mel.shape == expected.shape == (
+        -(-len(samples) // hop),
+        bins,
+    )
     np.testing.assert_allclose(mel, expected, atol=1e-4)
 
 

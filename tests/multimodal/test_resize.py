@@ -15,15 +15,24 @@ areas = st.integers(1, 20_000) | st.integers(1, 1 << 24)
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=500)
 @given(height=sides, width=sides, min_pixels=areas, max_pixels=areas)
-@example(height=40, width=8000, min_pixels=4096, max_pixels=65536)  # the short side stops at one token
-@example(height=50, width=70, min_pixels=65536, max_pixels=65536)  # rounding up to min_pixels passes max_pixels
-def test_the_size_is_that_of_transformers_unless_that_exceeds_max_pixels(height, width, min_pixels, max_pixels):
+@example(
+    height=40, width=8000, min_pixels=4096, max_pixels=65536
+)  # the short side stops at one token
+@example(
+    height=50, width=70, min_pixels=65536, max_pixels=65536
+)  # rounding up to min_pixels passes max_pixels
+def test_the_size_is_that_of_transformers_unless_that_exceeds_max_pixels(
+    height, width, min_pixels, max_pixels
+):
     assume(max(height, width) <= 200 * min(height, width))
     resizer = Resizer(32, min_pixels, max_pixels)
     rows, columns = resizer.grid(width, height)
     assert min(rows, columns) >= 1
     assert rows * columns <= max(1, max_pixels // 1024)
-    assert resizer.grid(height, width) == (columns, rows)  # tokens are counted before EXIF turns the image
+    assert resizer.grid(height, width) == (
+        columns,
+        rows,
+    )  # tokens are counted before EXIF turns the image
     theirs = smart_resize(height, width, 32, min_pixels, max_pixels)
     if theirs[0] * theirs[1] <= max_pixels:
         assert (rows * 32, columns * 32) == theirs
@@ -33,7 +42,9 @@ def test_the_size_is_that_of_transformers_unless_that_exceeds_max_pixels(height,
 def test_pixels_are_those_of_transformers(size, vl_files):
     image = picture(*size)
     processor = Qwen2VLImageProcessorPil.from_pretrained(vl_files.folder)
-    patches = processor(images=[image], do_rescale=False, do_normalize=False, return_tensors="np")["pixel_values"]
+    patches = processor(images=[image], do_rescale=False, do_normalize=False, return_tensors="np")[
+        "pixel_values"
+    ]
     pixels = scaled([image], grid := RESIZER.grid(*image.size), 32).data[0]
     theirs = patches.reshape(*grid, 2, 2, 3, 2, 16, 16)[:, :, :, :, :, 0]
     assert np.array_equal(pixels, theirs.transpose(0, 2, 5, 1, 3, 6, 4).reshape(pixels.shape))

@@ -30,11 +30,17 @@ def omni(make_builder):
 
 
 def build(builder, ids, options=None, **media):
-    return builder.build({"prompt_token_ids": ids, "multi_modal_data": media, "mm_processor_kwargs": options})
+    return builder.build(
+        {"prompt_token_ids": ids, "multi_modal_data": media, "mm_processor_kwargs": options}
+    )
 
 
 def numbers(prompt):
-    return [number_of(Image.fromarray(frame)) for span in prompt.placeholders for frame in span.item.data]
+    return [
+        number_of(Image.fromarray(frame))
+        for span in prompt.placeholders
+        for frame in span.item.data
+    ]
 
 
 def test_steps_a_thousand_seconds_apart_are_not_clamped(make_builder):
@@ -50,7 +56,9 @@ def test_seconds_are_multiplied_before_they_are_cut(vl):
 
 
 def test_a_position_that_float32_cannot_hold_is_refused(omni):
-    with pytest.raises(ValueError, match=r"reach position 17,500,2\d\d in time, but the most is 16,777,216"):
+    with pytest.raises(
+        ValueError, match=r"reach position 17,500,2\d\d in time, but the most is 16,777,216"
+    ):
         build(omni, [VIDEO] * 200, dict(ONE_TOKEN, fps=2 / 3500), video=[frames(4, 28, 28)] * 200)
 
 
@@ -62,7 +70,13 @@ def test_each_step_of_qwen3_vl_follows_its_time(builder):
 
 def test_a_video_and_its_sound_take_turns_of_two_seconds(omni):
     options = dict(ONE_TOKEN, use_audio_in_video=True)
-    prompt = build(omni, [VISION_START, VIDEO, VISION_END], options, video=frames(6, 28, 28), audio=sound(3 * RATE))
+    prompt = build(
+        omni,
+        [VISION_START, VIDEO, VISION_END],
+        options,
+        video=frames(6, 28, 28),
+        audio=sound(3 * RATE),
+    )
     turns = [VIDEO] * 2 + [AUDIO] * 50 + [VIDEO] + [AUDIO] * 25
     assert prompt.token_ids == [VISION_START, AUDIO_START, *turns, AUDIO_END, VISION_END]
     assert prompt.positions[0].tolist() == [0, 0, 1, 26, *range(1, 51), 51, *range(51, 76), 76, 76]
@@ -82,23 +96,48 @@ def test_a_video_and_its_sound_take_turns_of_two_seconds(omni):
 )
 def test_the_frames_that_are_taken_from_a_file(make_builder, settings, options, expected):
     video = video_bytes(numbered_frames(40), fps=10)
-    assert numbers(build(make_builder(family="qwen2_5_vl", **settings), [VIDEO], options, video=video)) == expected
+    assert (
+        numbers(build(make_builder(family="qwen2_5_vl", **settings), [VIDEO], options, video=video))
+        == expected
+    )
 
 
 def test_every_form_of_frames_gives_the_same_prompt(vl):
     array = frames(4, 56, 84)
-    images, floats = list(map(Image.fromarray, array)), torch.from_numpy(array).permute(0, 3, 1, 2).float()
-    forms = [array, [array], list(array), images, [images], floats, (array, None), [(array, dict(fps=2.0))]]
+    images, floats = (
+        list(map(Image.fromarray, array)),
+        torch.from_numpy(array).permute(0, 3, 1, 2).float(),
+    )
+    forms = [
+        array,
+        [array],
+        list(array),
+        images,
+        [images],
+        floats,
+        (array, None),
+        [(array, dict(fps=2.0))],
+    ]
     forms += [
         (array, VideoMetadata(total_num_frames=4, fps=2.0)),
         (array, dict(fps=30, frames_indices=[0, 15, 30, 45])),
     ]
     prompts = [build(vl, [VIDEO], video=form) for form in forms]
-    assert len({(tuple(span.item.digest for span in each.spans), each.positions.tobytes()) for each in prompts}) == 1
+    assert (
+        len(
+            {
+                (tuple(span.item.digest for span in each.spans), each.positions.tobytes())
+                for each in prompts
+            }
+        )
+        == 1
+    )
 
 
 def test_media_io_kwargs_leave_decoded_frames_alone(vl, make_builder):
-    other = make_builder(family="qwen2_5_vl", media_io_kwargs={"video": {"num_frames": 2, "fps": 0.5}})
+    other = make_builder(
+        family="qwen2_5_vl", media_io_kwargs={"video": {"num_frames": 2, "fps": 0.5}}
+    )
     usual, given = (build(builder, [VIDEO], video=frames(8, 56, 56)) for builder in (vl, other))
     assert np.array_equal(usual.positions, given.positions)
 
@@ -109,7 +148,9 @@ def test_a_file_s_frames_have_768_tokens_at_most_unless_more_are_asked_for(make_
     vision = replace(vision, video=replace(vision.video, max_pixels=12_845_056))
     builder, file = replace(builder, media=replace(builder.media, vision=vision)), video_bytes(film)
     cases = [(file, {}), (file, dict(max_pixels=1 << 20)), (film, {})]
-    assert [len(build(builder, [VIDEO], options, video=video).token_ids) for video, options in cases] == [
+    assert [
+        len(build(builder, [VIDEO], options, video=video).token_ids) for video, options in cases
+    ] == [
         729,
         1024,
         1024,
@@ -117,18 +158,32 @@ def test_a_file_s_frames_have_768_tokens_at_most_unless_more_are_asked_for(make_
 
 
 def test_a_model_that_cannot_hear_refuses_a_video_s_sound(vl):
-    with pytest.raises(ValueError, match="with use_audio_in_video, this model takes only text, images and videos"):
+    with pytest.raises(
+        ValueError, match="with use_audio_in_video, this model takes only text, images and videos"
+    ):
         build(vl, [VIDEO], dict(use_audio_in_video=True), video=frames(2, 56, 56))
 
 
 def test_every_form_of_a_sound_gives_the_same_prompt(omni):
     samples, rate = sound(5000)
-    forms = [samples, (samples, rate), [(samples, rate)], [samples], samples.tolist(), (np.stack([samples] * 2), rate)]
-    assert len({build(omni, [AUDIO], audio=form).placeholders[0].item.digest for form in forms}) == 1
+    forms = [
+        samples,
+        (samples, rate),
+        [(samples, rate)],
+        [samples],
+        samples.tolist(),
+        (np.stack([samples] * 2), rate),
+    ]
+    assert (
+        len({build(omni, [AUDIO], audio=form).placeholders[0].item.digest for form in forms}) == 1
+    )
 
 
 def test_a_long_video_shrinks_to_leave_room_in_the_context(make_builder):
-    builder, video = make_builder(family="qwen2_5_omni", max_length=1000), video_bytes(numbered_frames(200), fps=2)
+    builder, video = (
+        make_builder(family="qwen2_5_omni", max_length=1000),
+        video_bytes(numbered_frames(200), fps=2),
+    )
     for text in (1, 500):
         prompt = build(builder, [VIDEO] + [1] * text, video=video)
         assert 700 < len(prompt.token_ids) <= 900
@@ -150,7 +205,9 @@ def test_what_cannot_fit_is_refused_before_it_is_decoded(make_builder, monkeypat
     monkeypatch.delattr(AudioSource, "decode")
     with pytest.raises(ValueError, match="125 of them for audio clips, but max_model_len is 100"):
         build(builder, [AUDIO], audio=audio_bytes(tone(440, 5, 44100), 44100, "flac"))
-    with pytest.raises(ValueError, match="of them for videos, but max_model_len is 100; num_frames"):
+    with pytest.raises(
+        ValueError, match="of them for videos, but max_model_len is 100; num_frames"
+    ):
         build(builder, [VIDEO], dict(num_frames=8), video=video_bytes(numbered_frames(20)))
 
 
@@ -160,8 +217,14 @@ def test_what_cannot_fit_is_refused_before_it_is_decoded(make_builder, monkeypat
         (dict(video=0), "has a video, but limit_mm_per_prompt switches videos off"),
         (dict(audio=0), "has audio, but limit_mm_per_prompt switches audio clips off"),
         (dict(image=1), "has 2 images, but limit_mm_per_prompt allows 1"),
-        (dict(video={"count": 1, "num_frames": 32}), "has 2 videos, but limit_mm_per_prompt allows 1"),
-        (dict(audio=2), "with use_audio_in_video, the prompt has 3 audio clips, but limit_mm_per_prompt allows 2"),
+        (
+            dict(video={"count": 1, "num_frames": 32}),
+            "has 2 videos, but limit_mm_per_prompt allows 1",
+        ),
+        (
+            dict(audio=2),
+            "with use_audio_in_video, the prompt has 3 audio clips, but limit_mm_per_prompt allows 2",
+        ),
     ],
 )
 def test_each_kind_has_its_own_limit(make_builder, limits, message):
@@ -180,23 +243,53 @@ def test_each_kind_has_its_own_limit(make_builder, limits, message):
         ([1], {}, dict(video=frames(2, 28, 28)), r"1 video\(s\) but 0 <\|VIDEO\|>"),
         ([AUDIO], {}, {}, r"0 audio\(s\) but 1 <\|AUDIO\|>"),
         ([VIDEO], {}, dict(video=frames(769, 8, 8)), "769 frames, but max_frames is 768"),
-        ([VIDEO], dict(num_frames=769), dict(video=frames(2, 8, 8)), "num_frames is 769, but max_frames is 768"),
+        (
+            [VIDEO],
+            dict(num_frames=769),
+            dict(video=frames(2, 8, 8)),
+            "num_frames is 769, but max_frames is 768",
+        ),
         ([VIDEO], dict(fps=0.0001), dict(video=frames(2, 8, 8)), "lasts over 7200 s"),
         ([VIDEO], dict(fps=0), dict(video=frames(2, 8, 8)), "above 0"),
         ([VIDEO], dict(fps=[1, 2]), dict(video=frames(2, 8, 8)), "2 values of fps, for 1 video"),
-        ([VIDEO], dict(fps=1, num_frames=2), dict(video=frames(2, 8, 8)), "fps or num_frames, but not both"),
+        (
+            [VIDEO],
+            dict(fps=1, num_frames=2),
+            dict(video=frames(2, 8, 8)),
+            "fps or num_frames, but not both",
+        ),
         ([VIDEO], {}, dict(video=frames(2, 8, 8) / 255), "range from 0 to 255"),
         ([VIDEO], {}, dict(video=frames(2, 8, 8)[0]), r"must be \[frames, height, width, 3\]"),
         ([VIDEO], {}, dict(video=frames(0, 8, 8)), "it has no frames"),
         ([VIDEO], {}, dict(video=[picture(8, 8), b"junk"]), "frame 2 of video 1: it is damaged"),
         ([VIDEO], {}, dict(video=[Image.new("1", (8200, 4400))]), "more than 35,651,584 pixels"),
-        ([VIDEO], dict(use_audio_in_video=True), dict(video=frames(2, 8, 8)), "video 1 needs its sound"),
-        ([VIDEO], dict(num_frames=2, do_sample_frames=False), dict(video=frames(2, 8, 8)), "takes every frame"),
-        ([VIDEO], {}, dict(video=(frames(2, 8, 8), dict(do_sample_frames="false"))), "must be True or False"),
+        (
+            [VIDEO],
+            dict(use_audio_in_video=True),
+            dict(video=frames(2, 8, 8)),
+            "video 1 needs its sound",
+        ),
+        (
+            [VIDEO],
+            dict(num_frames=2, do_sample_frames=False),
+            dict(video=frames(2, 8, 8)),
+            "takes every frame",
+        ),
         (
             [VIDEO],
             {},
-            dict(video=(frames(2, 8, 8), dict(fps=1e-300, total_num_frames=1e300, frames_indices=[0, 0]))),
+            dict(video=(frames(2, 8, 8), dict(do_sample_frames="false"))),
+            "must be True or False",
+        ),
+        (
+            [VIDEO],
+            {},
+            dict(
+                video=(
+                    frames(2, 8, 8),
+                    dict(fps=1e-300, total_num_frames=1e300, frames_indices=[0, 0]),
+                )
+            ),
             "rate must be",
         ),
         (
@@ -205,7 +298,12 @@ def test_each_kind_has_its_own_limit(make_builder, limits, message):
             dict(video=list(torch.zeros(2, 8, 8, 3, dtype=torch.bfloat16))),
             "frame 1 of video 1: .*BFloat16",
         ),
-        ([AUDIO], {}, dict(audio=np.full(4000, 9000.0)), "floats must range from -1 to 1, but these reach 9000"),
+        (
+            [AUDIO],
+            {},
+            dict(audio=np.full(4000, 9000.0)),
+            "floats must range from -1 to 1, but these reach 9000",
+        ),
         ([AUDIO], {}, dict(audio=sound(320)), "audio 1: at 0.020 s it is too short"),
         ([AUDIO], {}, dict(audio=sound(30 * RATE + 1)), "longer than 30 seconds"),
     ],
@@ -218,7 +316,10 @@ def test_bad_media_get_one_clear_line(omni, ids, options, media, message):
 
 def test_a_browser_s_data_url_may_list_codecs(vl):
     data = base64.b64encode(video_bytes(numbered_frames(4), "webm")).decode()
-    part = {"type": "video_url", "video_url": {"url": f"data:video/webm;codecs=vp9,opus;base64,{data}"}}
+    part = {
+        "type": "video_url",
+        "video_url": {"url": f"data:video/webm;codecs=vp9,opus;base64,{data}"},
+    }
     assert numbers(vl.chat([{"role": "user", "content": [part]}])) == [0, 1, 2, 3]
 
 
@@ -227,4 +328,9 @@ def test_a_string_among_a_message_s_frames_is_never_a_path(vl, tmp_path):
     for frames_given in ([str(path)], ([str(path)], {}), [[str(path)]]):
         with pytest.raises(ValueError, match="URL must start with data: or file:"):
             vl.chat([{"role": "user", "content": [{"type": "video", "video": frames_given}]}])
-    assert vl.chat([{"role": "user", "content": [{"type": "video", "video": [path]}]}]).token_ids.count(VIDEO) == 4
+    assert (
+        vl.chat(
+            [{"role": "user", "content": [{"type": "video", "video": [path]}]}]
+        ).token_ids.count(VIDEO)
+        == 4
+    )

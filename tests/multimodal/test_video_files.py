@@ -30,7 +30,10 @@ def read(data):
 
 
 def numbers(video, indices=None):
-    return [number_of(image) for image in video.frames(range(video.count) if indices is None else indices)]
+    return [
+        number_of(image)
+        for image in video.frames(range(video.count) if indices is None else indices)
+    ]
 
 
 def first_frame(data):
@@ -47,7 +50,10 @@ def refusal(source):
 
 def remuxed(data, path, change=list, **options):
     """`change` takes the list of packets, and returns those to write."""
-    with av.open(io.BytesIO(data)) as source, av.open(path, "w", container_options=options) as output:
+    with (
+        av.open(io.BytesIO(data)) as source,
+        av.open(path, "w", container_options=options) as output,
+    ):
         stream = output.add_stream_from_template(source.streams.video[0])
         for packet in change([packet for packet in source.demux(video=0) if packet.size]):
             packet.stream = stream
@@ -102,8 +108,14 @@ def test_a_gif_that_lingers_on_its_last_frame_is_read_by_time():
         ("webm", "libvpx", {"g": "12"}),
     ],
 )
-def test_skipping_to_keyframes_finds_the_right_frames_with_little_decoding(container, codec, codec_options):
-    video = read(video_bytes(numbered_frames(60), container, fps=25, codec=codec, codec_options=codec_options))
+def test_skipping_to_keyframes_finds_the_right_frames_with_little_decoding(
+    container, codec, codec_options
+):
+    video = read(
+        video_bytes(
+            numbered_frames(60), container, fps=25, codec=codec, codec_options=codec_options
+        )
+    )
     for index in range(21, 38):
         assert numbers(video, [1, index, 59]) == [1, index, 59]
     assert video.decoded_pixels([50]) <= 12 * PIXELS
@@ -111,11 +123,14 @@ def test_skipping_to_keyframes_finds_the_right_frames_with_little_decoding(conta
 
 
 @pytest.mark.parametrize(
-    ("container", "parameters"), [("avi", B_FRAMES), ("mp4", "keyint=12:intra-refresh=1:bframes=0:scenecut=0")]
+    ("container", "parameters"),
+    [("avi", B_FRAMES), ("mp4", "keyint=12:intra-refresh=1:bframes=0:scenecut=0")],
 )
 def test_a_file_that_cannot_be_entered_midway_is_decoded_from_the_start(container, parameters):
     frames = numbered_frames(60, width=256)
-    video = read(video_bytes(frames, container, codec="libx264", codec_options={"x264-params": parameters}))
+    video = read(
+        video_bytes(frames, container, codec="libx264", codec_options={"x264-params": parameters})
+    )
     for indices in ([25], [2, 37, 38], [59]):
         assert numbers(video, indices) == indices
     assert video.decoded_pixels([59]) == 60 * 32 * 256
@@ -135,11 +150,16 @@ def test_frames_that_an_edit_list_hides_are_not_counted(tmp_path):
 
 def test_a_stream_joined_midway_starts_at_its_first_keyframe(tmp_path):
     whole = video_bytes(numbered_frames(30), "ts", codec_options={"x264-params": B_FRAMES})
-    assert numbers(read(remuxed(whole, tmp_path / "clip.ts", lambda packets: packets[5:]))) == list(range(12, 30))
+    assert numbers(read(remuxed(whole, tmp_path / "clip.ts", lambda packets: packets[5:]))) == list(
+        range(12, 30)
+    )
 
 
 def test_joined_recordings_follow_one_another_even_at_other_sizes():
-    video = read(video_bytes(numbered_frames(10), "ts") + video_bytes(numbered_frames(20, 64, 128)[10:], "ts"))
+    video = read(
+        video_bytes(numbered_frames(10), "ts")
+        + video_bytes(numbered_frames(20, 64, 128)[10:], "ts")
+    )
     assert (video.size, video.fps, numbers(video)) == ((64, 32), 10, list(range(20)))
 
 
@@ -154,7 +174,12 @@ def test_files_as_recorders_write_them(container, options):
     sound = tone(440, 2, 44100)
     data = video_bytes(numbered_frames(20), container, sound=sound, options=options, streamed=True)
     video = read(data)
-    assert (video.count, video.fps, video.has_sound, numbers(video)) == (20, 10, True, list(range(20)))
+    assert (video.count, video.fps, video.has_sound, numbers(video)) == (
+        20,
+        10,
+        True,
+        list(range(20)),
+    )
 
 
 def test_an_mp4_with_its_index_first_is_read_unless_it_is_cut_short(tmp_path):
@@ -167,20 +192,26 @@ def test_an_mp4_with_its_index_first_is_read_unless_it_is_cut_short(tmp_path):
 def test_a_browser_recording_with_no_duration_or_rate_is_read_by_time(container, codec):
     times = [0, 0.09, 0.18, 0.29, 0.38, 0.5]
     data = video_bytes(numbered_frames(6), container, times=times, codec=codec, streamed=True)
-    at = data.index(b"\x23\xe3\x83\x84")  # the default duration of a frame, which browsers leave out
+    at = data.index(
+        b"\x23\xe3\x83\x84"
+    )  # the default duration of a frame, which browsers leave out
     video = read(data[:at] + b"\xec\x86" + bytes(6) + data[at + 8 :])
     assert video.fps == pytest.approx(10, rel=0.05) and numbers(video, range(5)) == list(range(5))
 
 
 def test_an_hdr_phone_video_with_stereo_sound_is_read():
-    hdr = dict(codec="libx265", pix_fmt="yuv420p10le", colorspace=9, color_primaries=9, color_trc=18)
+    hdr = dict(
+        codec="libx265", pix_fmt="yuv420p10le", colorspace=9, color_primaries=9, color_trc=18
+    )
     stored = np.rot90(numbered_frames(5), axes=(1, 2))
     video = read(video_bytes(stored, "mov", rotation=-90, sound=[tone(440, 0.5, 44100)] * 2, **hdr))
     assert (video.size, video.has_sound, numbers(video)) == ((64, 32), True, list(range(5)))
 
 
 def test_what_a_phone_appends_to_a_file_is_ignored():
-    assert numbers(read(video_bytes(numbered_frames(3)) + b"\x7f\0\0\0 the maker's own data SEFT")) == [0, 1, 2]
+    assert numbers(
+        read(video_bytes(numbered_frames(3)) + b"\x7f\0\0\0 the maker's own data SEFT")
+    ) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -194,9 +225,16 @@ def test_a_phone_video_is_turned_upright(rotation, mirrored):
     assert np.abs(first_frame(data) - shown).mean() < 2
 
 
-@pytest.mark.parametrize(("container", "rotation", "size"), [("ts", 0, (128, 32)), ("mp4", 90, (32, 128))])
+@pytest.mark.parametrize(
+    ("container", "rotation", "size"), [("ts", 0, (128, 32)), ("mp4", 90, (32, 128))]
+)
 def test_pixels_that_are_not_square_stretch_the_size(container, rotation, size):
-    assert read(video_bytes(numbered_frames(2), container, rotation=rotation, sample_aspect_ratio=2)).size == size
+    assert (
+        read(
+            video_bytes(numbered_frames(2), container, rotation=rotation, sample_aspect_ratio=2)
+        ).size
+        == size
+    )
 
 
 @pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuv420p10le"])
@@ -216,7 +254,9 @@ def test_transparency_is_shown_on_white(container):
         Image.fromarray(frames[0]).save(file := io.BytesIO(), "GIF")
         data = file.getvalue()
     else:
-        settings = dict(pix_fmt="yuva420p") if container == "webm" else dict(pix_fmt="rgba", codec="png")
+        settings = (
+            dict(pix_fmt="yuva420p") if container == "webm" else dict(pix_fmt="rgba", codec="png")
+        )
         data = video_bytes(frames, container, **settings)
     assert np.abs(first_frame(data)[[2, 29], 5] - [(255, 255, 255), (255, 0, 0)]).max() <= 4
 
@@ -243,7 +283,9 @@ def test_a_file_that_changes_after_it_was_measured_is_refused(tmp_path):
 def test_what_is_no_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert refusal("absent.mp4") == "cannot use video 1 ('absent.mp4'): there is no such file"
-    assert "not a regular file" in refusal(tmp_path) and "not a regular file" in refusal(tmp_path / "pipe")
+    assert "not a regular file" in refusal(tmp_path) and "not a regular file" in refusal(
+        tmp_path / "pipe"
+    )
     assert "does not download" in refusal("https://example.invalid/clip.mp4")
     assert "not int" in refusal(7) and not is_file(7)
     assert "it is empty" in refusal(b"")
@@ -279,13 +321,17 @@ def test_a_still_image_is_refused_as_one(kind):
 @pytest.mark.parametrize("container", ["wav", "mp3", "flac", "m4a"])
 def test_audio_is_refused_as_audio_even_with_cover_art(container):
     cover = None if container == "wav" else numbered_frames(1)[0]
-    assert "it is audio" in refusal(audio_bytes(tone(440, 0.2, 16000), 16000, container, cover=cover))
+    assert "it is audio" in refusal(
+        audio_bytes(tone(440, 0.2, 16000), 16000, container, cover=cover)
+    )
 
 
 def test_limits_are_refused_before_any_decoding(monkeypatch):
     monkeypatch.setattr("turnout.multimodal.video_decode._limited", None)
     for container in ("mp4", "webm"):
-        long = video_bytes(numbered_frames(4), container, times=[0, 2000, 4000, 7201], codec_options={"bf": "0"})
+        long = video_bytes(
+            numbered_frames(4), container, times=[0, 2000, 4000, 7201], codec_options={"bf": "0"}
+        )
         assert "longer than 7,200 seconds" in refusal(long)
     assert "aspect ratio is over 200" in refusal(video_bytes(numbered_frames(1, 2, 402)))
     huge = bytearray(video_bytes(numbered_frames(1), "gif"))

@@ -77,9 +77,12 @@ def test_open_settings_shrink_with_a_log_line(roomy_builder, clip, family, caplo
         (dict(media_io_kwargs=dict(video=dict(num_frames=40))), {}),
     ],
 )
-def test_a_count_of_frames_that_the_user_set_is_kept_or_refused(roomy_builder, clip, family, settings, options):
+def test_a_count_of_frames_that_the_user_set_is_kept_or_refused(
+    roomy_builder, clip, family, settings, options
+):
     with pytest.raises(
-        PromptTooLongError, match=r"\d+ of them for videos, but max_model_len is 1000; .* these 40 frames"
+        PromptTooLongError,
+        match=r"\d+ of them for videos, but max_model_len is 1000; .* these 40 frames",
     ):
         build(roomy_builder(family, 1000, **settings), [clip], **options)
     prompt = build(roomy_builder(family, 2700, **settings), [clip], **options)
@@ -125,8 +128,13 @@ def test_a_request_s_min_pixels_overrules_the_model_s_max_pixels(roomy_builder):
     builder = roomy_builder("qwen2_5_vl", 8192)
     min_pixels = 100 * 28**2
     assert builder.media.vision.max_pixels < min_pixels
-    prompt = {"prompt_token_ids": [IMAGE], "multi_modal_data": {"image": Image.new("RGB", (56, 56))}}
-    (span,) = builder.build(prompt | {"mm_processor_kwargs": dict(min_pixels=min_pixels)}).placeholders
+    prompt = {
+        "prompt_token_ids": [IMAGE],
+        "multi_modal_data": {"image": Image.new("RGB", (56, 56))},
+    }
+    (span,) = builder.build(
+        prompt | {"mm_processor_kwargs": dict(min_pixels=min_pixels)}
+    ).placeholders
     assert area_of(span) == min_pixels
 
 
@@ -148,31 +156,45 @@ def test_each_video_keeps_its_own_fps(roomy_builder, clip):
 def test_the_model_s_max_frames_thins_out_only_its_own_fps(make_builder, caplog):
     builder = make_builder(family="qwen2_5_vl")
     video = video_bytes(SMALL, fps=2)
-    with pytest.raises(ValueError, match="800 frames at an fps of 2, but the engine's max_frames is 768"):
+    with pytest.raises(
+        ValueError, match="800 frames at an fps of 2, but the engine's max_frames is 768"
+    ):
         build(builder, [video], fps=2, **ONE_TOKEN)
     with pytest.raises(ValueError, match="the engine's max_frames is 768"):
         build(builder, [video], fps=2, max_frames=1000, **ONE_TOKEN)
     assert not caplog.messages
     assert frames_of(build(builder, [video], **ONE_TOKEN)) == 768
-    assert caplog.messages == ["video 1 has 800 frames at an fps of 2, and max_frames leaves 768 of them"]
+    assert caplog.messages == [
+        "video 1 has 800 frames at an fps of 2, and max_frames leaves 768 of them"
+    ]
 
 
 @pytest.mark.parametrize(
-    "settings", [dict(mm_processor_kwargs=dict(max_frames=8)), dict(media_io_kwargs=dict(video=dict(num_frames=8)))]
+    "settings",
+    [
+        dict(mm_processor_kwargs=dict(max_frames=8)),
+        dict(media_io_kwargs=dict(video=dict(num_frames=8))),
+    ],
 )
 def test_the_engine_s_max_frames_does_not_thin_out_a_request_s_fps(make_builder, settings):
     builder = make_builder(family="qwen2_5_vl", **settings)
     video = video_bytes(SMALL[:20], fps=2)
     assert frames_of(build(builder, [video])) == 8
-    with pytest.raises(ValueError, match="10 frames at an fps of 1, but the engine's max_frames is 8"):
+    with pytest.raises(
+        ValueError, match="10 frames at an fps of 1, but the engine's max_frames is 8"
+    ):
         build(builder, [video], fps=1)
     assert frames_of(build(builder, [video], fps=1, max_frames=6)) == 6
 
 
 def test_a_max_frames_beside_an_fps_thins_it_out_with_a_log_line(make_builder, caplog):
-    builder = make_builder(family="qwen2_5_vl", media_io_kwargs=dict(video=dict(fps=1, num_frames=4)))
+    builder = make_builder(
+        family="qwen2_5_vl", media_io_kwargs=dict(video=dict(fps=1, num_frames=4))
+    )
     assert frames_of(build(builder, [video_bytes(SMALL[:20], fps=2)])) == 4
-    assert caplog.messages == ["video 1 has 10 frames at an fps of 1, and max_frames leaves 4 of them"]
+    assert caplog.messages == [
+        "video 1 has 10 frames at an fps of 1, and max_frames leaves 4 of them"
+    ]
 
 
 @pytest.mark.parametrize("options", [dict(num_frames=10), dict(fps=1)])
@@ -195,8 +217,12 @@ def test_a_num_frames_that_is_rounded_down_to_whole_steps_is_logged(make_builder
         ("qwen2_5_vl", {}, False),
     ],
 )
-def test_a_sound_track_that_could_be_heard_and_is_not_is_logged(make_builder, family, options, logged, caplog):
-    build(make_builder(family=family), [video_bytes(SMALL[:10], sound=tone(440, 1, 44100))], **options)
+def test_a_sound_track_that_could_be_heard_and_is_not_is_logged(
+    make_builder, family, options, logged, caplog
+):
+    build(
+        make_builder(family=family), [video_bytes(SMALL[:10], sound=tone(440, 1, 44100))], **options
+    )
     assert ("video 1 has sound" in caplog.text) == logged
 
 

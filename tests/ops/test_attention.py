@@ -34,7 +34,9 @@ def poisoned_batch(spec, query_lens, seq_lens):
     q, keys, values, sequences, *rest = sample_batch(spec, query_lens, seq_lens, DEVICE.torch)
     unseen = torch.ones(len(keys), spec.block_size, dtype=torch.bool, device=DEVICE.torch)
     for table, count, length in zip(sequences.block_table, query_lens, seq_lens, strict=True):
-        seen = torch.arange(max(length - count + 1 - (spec.window or length), 0), length, device=DEVICE.torch)
+        seen = torch.arange(
+            max(length - count + 1 - (spec.window or length), 0), length, device=DEVICE.torch
+        )
         unseen[table[seen // spec.block_size], seen % spec.block_size] = False
     for cache in (keys, values):
         cache.transpose(1, 2)[unseen] = torch.nan
@@ -51,14 +53,24 @@ def check(spec, provider, query_lens, seq_lens):
 @pytest.mark.parametrize("dtype", sampled(DTYPES[:2], DTYPES[1]), ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_whole_prompts_chunks_and_single_tokens_in_one_batch(provider, dtype, shape):
-    check(replace(SPEC, dtype=dtype, **SHAPES[shape]), provider, [67, 1, 9, 2, 16], [67, 40, 150, 2, 64])
+    check(
+        replace(SPEC, dtype=dtype, **SHAPES[shape]),
+        provider,
+        [67, 1, 9, 2, 16],
+        [67, 40, 150, 2, 64],
+    )
 
 
 @KERNELS
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_decode(provider, dtype, shape):
-    check(replace(SPEC, dtype=dtype, decode=True, **SHAPES[shape]), provider, [1] * 4, [131, 1, 64, 17])
+    check(
+        replace(SPEC, dtype=dtype, decode=True, **SHAPES[shape]),
+        provider,
+        [1] * 4,
+        [131, 1, 64, 17],
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
@@ -78,12 +90,22 @@ def test_a_query_is_never_left_alone_in_pytorch_s_last_tile(monkeypatch, dtype, 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_length_of_a_prompt_s_last_tile(provider, dtype, shape):
     counts = list(range(1, 131))
-    check(replace(SPEC, dtype=dtype, **SHAPES[shape]), provider, counts * 2, [*counts, *(each + 45 for each in counts)])
+    check(
+        replace(SPEC, dtype=dtype, **SHAPES[shape]),
+        provider,
+        counts * 2,
+        [*counts, *(each + 45 for each in counts)],
+    )
 
 
 @pytest.mark.parametrize("decode", [False, True])
 def test_float16(decode):
-    check(replace(SPEC, dtype=torch.float16, decode=decode), "triton", [1, 1] if decode else [70, 3], [131, 3])
+    check(
+        replace(SPEC, dtype=torch.float16, decode=decode),
+        "triton",
+        [1, 1] if decode else [70, 3],
+        [131, 3],
+    )
 
 
 @pytest.mark.parametrize("window", [None, 200])
@@ -96,11 +118,18 @@ def test_decode_gives_the_same_in_any_number_of_parts(monkeypatch, splits, windo
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("query_lens", "seq_lens"),
-    [([1], [32001]), ([1] * 70, [9000, *range(1, 690, 10)]), ([1500, 700], [5000, 700]), ([3] * 200, [50] * 200)],
+    [
+        ([1], [32001]),
+        ([1] * 70, [9000, *range(1, 690, 10)]),
+        ([1500, 700], [5000, 700]),
+        ([3] * 200, [50] * 200),
+    ],
     ids=["long decode", "large uneven decode", "long prefill", "many prefills"],
 )
 def test_at_the_sizes_of_qwen3(query_lens, seq_lens):
-    spec = replace(SPEC, dtype=torch.bfloat16, heads=32, kv_heads=8, head_dim=128, decode=query_lens[0] == 1)
+    spec = replace(
+        SPEC, dtype=torch.bfloat16, heads=32, kv_heads=8, head_dim=128, decode=query_lens[0] == 1
+    )
     check(spec, "triton", query_lens, seq_lens)
 
 
@@ -120,7 +149,9 @@ def test_a_window_counts_the_query_itself(provider, window, mean, decode):
 @pytest.mark.parametrize("sequences", [1, 2])
 def test_a_sink_takes_its_share_of_the_softmax_and_adds_no_value(provider, decode, sequences):
     spec, queries = replace(SPEC, sinks=True, decode=decode), 1 if decode else 4
-    q, keys, values, pages, out, sinks = sample_batch(spec, [queries] * sequences, [4] * sequences, DEVICE.torch)
+    q, keys, values, pages, out, sinks = sample_batch(
+        spec, [queries] * sequences, [4] * sequences, DEVICE.torch
+    )
     sinks.copy_(torch.tensor([0, math.log(4), -math.inf, 200]))
     bind(ATTENTION, spec, provider)(q.zero_(), keys, values.fill_(1), pages, out, sinks)
     assert out[-1, :, 0].tolist() == pytest.approx([0.8, 0.5, 1, 0], abs=1e-6)
@@ -133,7 +164,9 @@ def test_a_sink_counts_once_in_any_number_of_parts(monkeypatch, splits):
     spec = replace(SPEC, sinks=True, decode=True)
     tile = attention_triton.choose_tiles(spec, DEVICE.platform).keys
     q, keys, values, pages, out, sinks = sample_batch(spec, [1], [4 * tile], DEVICE.torch)
-    bind(ATTENTION, spec, "triton")(q.zero_(), keys, values.fill_(1), pages, out, sinks.fill_(math.log(tile)))
+    bind(ATTENTION, spec, "triton")(
+        q.zero_(), keys, values.fill_(1), pages, out, sinks.fill_(math.log(tile))
+    )
     torch.testing.assert_close(out, torch.full_like(out, 0.8))
 
 
@@ -147,7 +180,9 @@ def test_sinks_do_not_make_torch_copy_the_keys_for_each_head(device):
 
 
 def test_a_kernel_that_has_not_heard_of_sinks_is_not_given_them():
-    handles = {name: values for name, values in attention_triton.KERNEL.handles.items() if name != "sinks"}
+    handles = {
+        name: values for name, values in attention_triton.KERNEL.handles.items() if name != "sinks"
+    }
     kernel = replace(attention_triton.KERNEL, handles=handles)
     assert kernel.objection(replace(SPEC, sinks=True), H100) == "does not handle sinks=True"
 
@@ -156,20 +191,28 @@ def test_the_reference_is_pytorch_s_causal_attention_even_in_pieces(monkeypatch)
     monkeypatch.setattr(attention_op, "_SCORES_AT_ONCE", 1000)
     q, keys, values, sequences, out = sample_batch(SPEC, [45], [45], DEVICE.torch)
     bind(ATTENTION, SPEC, "reference")(q, keys, values, sequences, out)
-    k, v = (torch.cat(list(cache[sequences.block_table[0]]), dim=1)[:, :45] for cache in (keys, values))
-    dense = torch.nn.functional.scaled_dot_product_attention(q.transpose(0, 1), k, v, is_causal=True, enable_gqa=True)
+    k, v = (
+        torch.cat(list(cache[sequences.block_table[0]]), dim=1)[:, :45] for cache in (keys, values)
+    )
+    dense = torch.nn.functional.scaled_dot_product_attention(
+        q.transpose(0, 1), k, v, is_causal=True, enable_gqa=True
+    )
     torch.testing.assert_close(out, dense.transpose(0, 1))
 
 
 def test_padding_sequences_read_nothing():
     spec = replace(SPEC, decode=True)
     q, keys, values, sequences, out = poisoned_batch(spec, [1, 1], [20, 20])
-    bind(ATTENTION, spec, "triton")(q, keys, values, sequences._replace(seq_lens=tensor([20, 0])), out)
+    bind(ATTENTION, spec, "triton")(
+        q, keys, values, sequences._replace(seq_lens=tensor([20, 0])), out
+    )
     assert out[0].isfinite().all()
     assert not out[1].any()
 
 
-@pytest.mark.parametrize("provider", ["torch", "triton", pytest.param("gluon_hopper", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "provider", ["torch", "triton", pytest.param("gluon_hopper", marks=pytest.mark.gpu)]
+)
 def test_a_prefill_leaves_the_rows_of_padding_alone(provider):
     spec = replace(SPEC, dtype=torch.bfloat16, head_dim=64)
     *arguments, out = sample_batch(spec, [70, 5, 0, 3], [0, 9, 0, 0], DEVICE.torch)

@@ -21,7 +21,9 @@ DEPENDENT_LAUNCH = ("sm_90", "sm_100", "sm_120")
 GLUON = {"attention.gluon_hopper", "linear.gluon_hopper", "linear.gluon_hopper_prefill"}
 DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic
 KERNELS = {
-    f"{each.op.name}.{each.provider}": each for each in built_in_catalog().kernels if each.libraries == ["triton"]
+    f"{each.op.name}.{each.provider}": each
+    for each in built_in_catalog().kernels
+    if each.libraries == ["triton"]
 }
 
 
@@ -35,7 +37,11 @@ def launchable_functions(*languages):
                 if decorator.startswith(("triton.jit", "gluon.jit")):
                     defined.append((module, node.name, decorator.partition(".")[0]))
                     called |= {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-    return {f"{module}.{name}" for module, name, language in defined if language in languages and name not in called}
+    return {
+        f"{module}.{name}"
+        for module, name, language in defined
+        if language in languages and name not in called
+    }
 
 
 @pytest.mark.parametrize(
@@ -50,8 +56,12 @@ def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes):
     done = run_python("-m", "tests.support.compile_ahead", arch, dtypes)
     assert done.returncode == 0, done.stderr
     launches = json.loads(done.stdout)
-    assert {each["kernel"] for each in launches} == {name for name, kernel in KERNELS.items() if arch in kernel.archs}
-    assert {each["kernel"] for each in launches if "gluon" in each["kernel"]} == (GLUON if arch == "sm_90" else set())
+    assert {each["kernel"] for each in launches} == {
+        name for name, kernel in KERNELS.items() if arch in kernel.archs
+    }
+    assert {each["kernel"] for each in launches if "gluon" in each["kernel"]} == (
+        GLUON if arch == "sm_90" else set()
+    )
     languages = ("triton", "gluon") if arch == "sm_90" else ("triton",)
     assert {each["function"] for each in launches} == launchable_functions(*languages)
     for launch in launches:
@@ -61,7 +71,9 @@ def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes):
         assert launch["chained"] == (arch in DEPENDENT_LAUNCH), launch
         if launch["chained"]:
             assert (launch["order"][0], "store" in launch["order"]) == ("wait", True), launch
-    assert any(each["tensor_memory"] for each in launches) == (arch in TENSOR_MEMORY)  # or Triton has renamed it
+    assert any(each["tensor_memory"] for each in launches) == (
+        arch in TENSOR_MEMORY
+    )  # or Triton has renamed it
 
 
 @pytest.mark.parametrize("name", KERNELS)

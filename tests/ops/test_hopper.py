@@ -69,5 +69,10 @@ def test_linear_in_every_kind_of_tile_with_ragged_edges(outputs, inputs, dtype, 
     spec = LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **extras)
     for provider, counts in ((PROVIDER, (2, 17, 33, 64)), ("gluon_hopper_prefill", (1537, 2177))):
         for tokens in counts:
-            assert_matches_reference(LINEAR, spec, provider, LINEAR.sample(spec, tokens, DEVICE.torch))
-    assert bind(LINEAR, spec, PROVIDER)(*LINEAR.sample(spec, 0, DEVICE.torch)).shape == (0, spec.results)
+            assert_matches_reference(
+                LINEAR, spec, provider, LINEAR.sample(spec, tokens, DEVICE.torch)
+            )
+    assert bind(LINEAR, spec, PROVIDER)(*LINEAR.sample(spec, 0, DEVICE.torch)).shape == (
+        0,
+        spec.results,
+    )

@@ -23,7 +23,9 @@ from turnout.ops.library import linear, mxfp4_moe, planning, rope
 HEADS, KV_HEADS, HEAD_DIM, HIDDEN, INNER, EXPERTS, TOP_K = 6, 2, 32, 128, 64, 5, 2
 WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM
 MROPE = dict(rope_theta=5e6, mrope_section=[6, 5, 5], mrope_interleaved=True)
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +36,13 @@ def as_in_a_new_process():
 
 
 def forget_plans():
-    for cached in (planning.contest_for, planning._plan, linear._planned, rope._planned, mxfp4_moe._planned):
+    for cached in (
+        planning.contest_for,
+        planning._plan,
+        linear._planned,
+        rope._planned,
+        mxfp4_moe._planned,
+    ):
         cached.cache_clear()
 
 
@@ -42,7 +50,9 @@ def assert_close(found, wanted):
     """`wanted` is in float32 or wider. A 16-bit kernel may round a few times on its way."""
     share = 1e-4 if found.dtype == torch.float32 else 4 * torch.finfo(found.dtype).eps
     wanted = wanted.float().cpu()
-    torch.testing.assert_close(found.float().cpu(), wanted, rtol=0, atol=share * wanted.abs().max().item())
+    torch.testing.assert_close(
+        found.float().cpu(), wanted, rtol=0, atol=share * wanted.abs().max().item()
+    )
 
 
 def winners(plan):
@@ -53,7 +63,9 @@ def reasons(plan):
     return {each["provider"]: each["reason"] for each in plan["ops"][0]["rejected"]}
 
 
-def plain_rope(heads, positions, theta=1e4, axes=None, factor=1, turned=HEAD_DIM, adjacent=False, norm=None):
+def plain_rope(
+    heads, positions, theta=1e4, axes=None, factor=1, turned=HEAD_DIM, adjacent=False, norm=None
+):
     """By complex numbers. `axes` gives each pair's row of the positions."""
     heads, positions = heads.double().cpu(), positions.double().cpu()
     if norm is not None:
@@ -63,7 +75,11 @@ def plain_rope(heads, positions, theta=1e4, axes=None, factor=1, turned=HEAD_DIM
     part = heads[..., :turned]
     pairs = torch.complex(*((part[..., 0::2], part[..., 1::2]) if adjacent else part.chunk(2, -1)))
     pairs = pairs * torch.polar(torch.ones_like(angles), angles)
-    part = torch.view_as_real(pairs).flatten(-2) if adjacent else torch.cat([pairs.real, pairs.imag], -1)
+    part = (
+        torch.view_as_real(pairs).flatten(-2)
+        if adjacent
+        else torch.cat([pairs.real, pairs.imag], -1)
+    )
     return torch.cat([part, heads[..., turned:]], -1)
 
 
@@ -73,19 +89,28 @@ def plain_experts(x, logits, gate_up, down):
     def widened(blocks, scales, bias):
         codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).long().cpu()
         values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2 * (codes >> 3))
-        return (values * 2.0 ** (scales[..., None].cpu().float() - 127)).flatten(-2), bias.float().cpu()
+        return (values * 2.0 ** (scales[..., None].cpu().float() - 127)).flatten(
+            -2
+        ), bias.float().cpu()
 
     (first, first_bias), (second, second_bias) = widened(*gate_up), widened(*down)
     both = torch.einsum("...h,eoh->...eo", x.float().cpu(), first) + first_bias
     gate, up = both[..., 0::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
-    outputs = torch.einsum("...ei,ehi->...eh", gate * torch.sigmoid(1.702 * gate) * (up + 1), second) + second_bias
+    outputs = (
+        torch.einsum("...ei,ehi->...eh", gate * torch.sigmoid(1.702 * gate) * (up + 1), second)
+        + second_bias
+    )
     best, chosen = logits.float().cpu().topk(TOP_K)
-    return (torch.zeros(logits.shape).scatter(-1, chosen, best.softmax(-1))[..., None] * outputs).sum(-2)
+    return (
+        torch.zeros(logits.shape).scatter(-1, chosen, best.softmax(-1))[..., None] * outputs
+    ).sum(-2)
 
 
 def checkpoint(device, dtype=torch.float32):
     def projection(outputs, inputs):
-        blocks = torch.randint(256, (EXPERTS, outputs, inputs // 32, 16), dtype=torch.uint8, device=device)
+        blocks = torch.randint(
+            256, (EXPERTS, outputs, inputs // 32, 16), dtype=torch.uint8, device=device
+        )
         scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8, device=device)
         return blocks, scales, torch.randn(EXPERTS, outputs, device=device).to(dtype)
 
@@ -107,7 +132,9 @@ class Block(torch.nn.Module):
 
         self.stored = checkpoint(device, dtype)
         self.qkv = Linear(normal(WIDTH, HIDDEN) / math.sqrt(HIDDEN), normal(WIDTH), trial=trial)
-        self.rope = Rope(HEAD_DIM, MROPE, q_norm=normal(HEAD_DIM), k_norm=normal(HEAD_DIM), trial=trial)
+        self.rope = Rope(
+            HEAD_DIM, MROPE, q_norm=normal(HEAD_DIM), k_norm=normal(HEAD_DIM), trial=trial
+        )
         self.experts = Mxfp4Moe(*self.stored, top_k=TOP_K, trial=trial)
 
     def forward(self, x, positions, logits):
@@ -123,7 +150,9 @@ class Block(torch.nn.Module):
         return torch.randn(*tokens, HIDDEN).to(**like), positions, logits.to(**like)
 
     def check(self, found, x, positions, logits):
-        q, k, v = split(functional.linear(*(each.float().cpu() for each in (x, self.qkv.weight, self.qkv.bias))))
+        q, k, v = split(
+            functional.linear(*(each.float().cpu() for each in (x, self.qkv.weight, self.qkv.bias)))
+        )
         axes = [0, 1, 2] * 5 + [0]
         q = plain_rope(q, positions, 5e6, axes, norm=self.rope.q_norm)
         k = plain_rope(k, positions, 5e6, axes, norm=self.rope.k_norm)
@@ -149,7 +178,10 @@ def test_any_leading_dimensions_and_more_tokens_than_are_tried(device):
     ("parameters", "plain"),
     [
         (None, {}),
-        (dict(rope_type="linear", factor=4, partial_rotary_factor=0.5), dict(factor=4, turned=16, adjacent=True)),
+        (
+            dict(rope_type="linear", factor=4, partial_rotary_factor=0.5),
+            dict(factor=4, turned=16, adjacent=True),
+        ),
         (dict(mrope_section=[4, 6, 6]), dict(axes=[0] * 4 + [1] * 6 + [2] * 6)),
         (MROPE, dict(theta=5e6)),  # text alone, with one row of positions
     ],
@@ -157,11 +189,18 @@ def test_any_leading_dimensions_and_more_tokens_than_are_tried(device):
 )
 def test_rope_changes_q_and_k_where_they_lie(device, parameters, plain):
     layer = Rope(HEAD_DIM, parameters, adjacent=plain.get("adjacent", False), trial=False)
-    positions = torch.randint(100, (3, 5, 3) if "axes" in plain else (5, 3), device=device).transpose(-1, -2)
+    positions = torch.randint(
+        100, (3, 5, 3) if "axes" in plain else (5, 3), device=device
+    ).transpose(-1, -2)
     placings = [
         lambda buffer: split(buffer[:-1].view(3, 5, WIDTH)),
         lambda buffer: split(buffer[1:].view(3, 5, WIDTH)),  # misaligned
-        lambda buffer: buffer[1:].view(3, -1, 5, HEAD_DIM).transpose(1, 2).split([HEADS, KV_HEADS, KV_HEADS], 2),
+        lambda buffer: (
+            buffer[1:]
+            .view(3, -1, 5, HEAD_DIM)
+            .transpose(1, 2)
+            .split([HEADS, KV_HEADS, KV_HEADS], 2)
+        ),
         lambda buffer: split(buffer[1:].view(WIDTH, 3, 5).movedim(0, -1)),
     ]
     for place in placings:
@@ -174,12 +213,17 @@ def test_rope_changes_q_and_k_where_they_lie(device, parameters, plain):
 
 def test_rope_takes_a_transformers_config_with_yarn():
     from transformers import GptOssConfig
-    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRotaryEmbedding, apply_rotary_pos_emb
+    from transformers.models.gpt_oss.modeling_gpt_oss import (
+        GptOssRotaryEmbedding,
+        apply_rotary_pos_emb,
+    )
 
     config, positions = GptOssConfig(head_dim=HEAD_DIM), torch.randint(100, (2, 5))
     q, k = torch.randn(2, HEADS, 5, HEAD_DIM), torch.randn(2, KV_HEADS, 5, HEAD_DIM)
     wanted = apply_rotary_pos_emb(q, k, *GptOssRotaryEmbedding(config)(q, positions))
-    Rope(HEAD_DIM, config.rope_parameters, trial=False)(q.transpose(1, 2), k.transpose(1, 2), positions)
+    Rope(HEAD_DIM, config.rope_parameters, trial=False)(
+        q.transpose(1, 2), k.transpose(1, 2), positions
+    )
     assert_close(q, wanted[0])
     assert_close(k, wanted[1])
 
@@ -189,7 +233,10 @@ def test_rope_takes_a_transformers_config_with_yarn():
 def test_linear_on_strided_and_misaligned_tensors_under_autocast(device, activation, form):
     weight, bias = torch.randn(96, 131, device=device).T / 10, torch.randn(132, device=device)[1:]
     layer = Linear(weight, bias, activation=activation, trial=False)
-    for x in (torch.randn(96, 7, 2, device=device).permute(2, 1, 0), torch.randn(97, device=device)[1:]):
+    for x in (
+        torch.randn(96, 7, 2, device=device).permute(2, 1, 0),
+        torch.randn(97, device=device)[1:],
+    ):
         residual = torch.randn(131, device=device).expand(*x.shape[:-1], 131)
         wanted = functional.gelu(x.double() @ weight.double().T + bias, approximate=form) + residual
         with torch.autocast(device):
@@ -223,7 +270,9 @@ def test_opcheck(device):
     block = block_on(device)
     with Recorder() as recorder:
         block(*block.inputs(2, 3))
-    assert sorted(map(str, recorder.calls)) == [f"turnout.{name}.default" for name in ("linear", "mxfp4_moe", "rope")]
+    assert sorted(map(str, recorder.calls)) == [
+        f"turnout.{name}.default" for name in ("linear", "mxfp4_moe", "rope")
+    ]
     for operator, arguments in recorder.calls.items():
         own = [each.clone() if isinstance(each, torch.Tensor) else each for each in arguments]
         assert set(torch.library.opcheck(operator, own).values()) == {"SUCCESS"}
@@ -231,9 +280,12 @@ def test_opcheck(device):
 
 @on_each_device
 @pytest.mark.parametrize(
-    ("backend", "mode"), [("aot_eager", torch.inference_mode), exhaustive("inductor", torch.no_grad)]
+    ("backend", "mode"),
+    [("aot_eager", torch.inference_mode), exhaustive("inductor", torch.no_grad)],
 )
-@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})  # or C++ takes long
+@torch._inductor.config.patch(
+    {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+)  # or C++ takes long
 def test_one_full_graph_serves_every_token_count(device, backend, mode):
     """Its first call is the layers' first. In the buffer that is given, k lies at a symbolic offset."""
     block, counter = block_on(device), CompileCounterWithBackend(backend)
@@ -256,12 +308,19 @@ def test_one_full_graph_serves_every_token_count(device, backend, mode):
 @pytest.mark.parametrize("views_are_inputs", [False, True])
 def test_compiled_rope_changes_the_callers_buffer(device, views_are_inputs):
     layer = Rope(HEAD_DIM, trial=False)
-    function = layer if views_are_inputs else lambda qkv, positions: layer(*split(qkv)[:2], positions)
+    function = (
+        layer if views_are_inputs else lambda qkv, positions: layer(*split(qkv)[:2], positions)
+    )
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     for tokens in (7, 4, 9):
-        qkv, positions = torch.randn(tokens, WIDTH, device=device), torch.arange(tokens, device=device)
+        qkv, positions = (
+            torch.randn(tokens, WIDTH, device=device),
+            torch.arange(tokens, device=device),
+        )
         q, k, v = split(qkv)
-        wanted = torch.cat([plain_rope(q, positions), plain_rope(k, positions), v.cpu()], 1).flatten(1)
+        wanted = torch.cat(
+            [plain_rope(q, positions), plain_rope(k, positions), v.cpu()], 1
+        ).flatten(1)
         found = compiled(q, k, positions) if views_are_inputs else compiled(qkv, positions)
         assert_close(qkv, wanted)
         assert_close(found[1], split(wanted)[1])
@@ -336,9 +395,13 @@ def plugin(monkeypatch, tmp_path):
     install(monkeypatch, tmp_path, PLUGIN)
 
 
-def test_the_trial_sets_a_wrong_plugin_aside_once_and_a_compiled_graph_holds_no_choice(monkeypatch, tmp_path, caplog):
+def test_the_trial_sets_a_wrong_plugin_aside_once_and_a_compiled_graph_holds_no_choice(
+    monkeypatch, tmp_path, caplog
+):
     weight, x = torch.randn(5, 8), torch.randn(3, 8)
-    untried = torch.compile(Linear(weight, kernels="-numba", trial=False), backend="aot_eager", fullgraph=True)
+    untried = torch.compile(
+        Linear(weight, kernels="-numba", trial=False), backend="aot_eager", fullgraph=True
+    )
     assert_close(untried(x), x @ weight.T)
     install(monkeypatch, tmp_path, PLUGIN)
     forget_plans()
@@ -371,7 +434,10 @@ def test_the_argument_overrules_the_variable_and_kernels_go_by_range(monkeypatch
     weight, x = torch.randn(5, 8), torch.randn(3, 8)
     assert winners(Linear(weight, trial=False).explain(x)) == ["reference"]
     plan = Linear(weight, kernels="", trial=False).explain(x)
-    assert [(each["provider"], each["max_tokens"]) for each in plan["ops"]] == [("numba", 64), ("torch", None)]
+    assert [(each["provider"], each["max_tokens"]) for each in plan["ops"]] == [
+        ("numba", 64),
+        ("torch", None),
+    ]
 
 
 def test_experts_keep_a_copy_in_the_winners_layout_unless_it_objects(plugin, caplog):
@@ -381,12 +447,18 @@ def test_experts_keep_a_copy_in_the_winners_layout_unless_it_objects(plugin, cap
     torch.testing.assert_close(stored, before)
     assert winners(layer.explain(x, logits)) == ["inverted"]
     assert_close(layer.cpu().float()(x, logits), plain_experts(x, logits, *stored))
-    with pytest.raises(ValueError, match=r"in the inverted layout, for torch\.float32 on cpu, and cannot be converted"):
+    with pytest.raises(
+        ValueError,
+        match=r"in the inverted layout, for torch\.float32 on cpu, and cannot be converted",
+    ):
         layer.bfloat16()
 
     stored[1][1][0, 0, 0] = 99
     other = Mxfp4Moe(*stored, top_k=TOP_K, trial=False)
-    assert reasons(other.explain(x, logits))["inverted"] == "cannot represent down: it has a tiny scale"
+    assert (
+        reasons(other.explain(x, logits))["inverted"]
+        == "cannot represent down: it has a tiny scale"
+    )
     assert "the experts get a slower kernel" in caplog.text
     assert_close(other(x, logits), plain_experts(x, logits, *stored))
     assert_close(layer(x, logits), plain_experts(x, logits, *before))
@@ -395,16 +467,25 @@ def test_experts_keep_a_copy_in_the_winners_layout_unless_it_objects(plugin, cap
 
 
 def test_experts_are_never_read_in_another_layout_than_they_are_in(monkeypatch, tmp_path):
-    stored, x, logits = checkpoint("cpu", torch.bfloat16), torch.randn(3, HIDDEN), torch.randn(3, EXPERTS)
+    stored, x, logits = (
+        checkpoint("cpu", torch.bfloat16),
+        torch.randn(3, HIDDEN),
+        torch.randn(3, EXPERTS),
+    )
     early, converted = (Mxfp4Moe(*stored, top_k=TOP_K, trial=False) for _ in range(2))
     with monkeypatch.context() as patch:
         install(patch, tmp_path, PLUGIN)
         forget_plans()
-        assert "the checkpoint's layout" in reasons(early.explain(x.bfloat16(), logits.bfloat16()))["inverted"]
+        assert (
+            "the checkpoint's layout"
+            in reasons(early.explain(x.bfloat16(), logits.bfloat16()))["inverted"]
+        )
         assert winners(converted.float().explain(x, logits)) == ["inverted"]
         assert_close(converted(x, logits), plain_experts(x, logits, *stored))
     forget_plans()
-    with pytest.raises(ValueError, match="in the inverted layout, which no kernel that may run on cpu reads"):
+    with pytest.raises(
+        ValueError, match="in the inverted layout, which no kernel that may run on cpu reads"
+    ):
         converted(x, logits)
 
 
@@ -414,7 +495,11 @@ def test_gradients_are_refused(compiled):
     x, positions, logits = block.inputs(3)
     q, k, _ = split(torch.randn(3, WIDTH, requires_grad=True) * 2)
     trained = Linear(torch.nn.Linear(HIDDEN, 3).weight)
-    cases = [(block.rope, q, k, positions), (block.experts, x, logits.requires_grad_()), (trained, x)]
+    cases = [
+        (block.rope, q, k, positions),
+        (block.experts, x, logits.requires_grad_()),
+        (trained, x),
+    ]
     for layer, *inputs in cases:
         with pytest.raises(RuntimeError, match="is for inference and has no gradients"):
             (torch.compile(layer, backend="eager", fullgraph=True) if compiled else layer)(*inputs)
@@ -427,7 +512,10 @@ def test_bad_settings_and_tensors_are_refused_by_name():
     cases = [
         (lambda: Linear(ones(3)), r"weight must have shape \[outputs, inputs\], not \[3\]"),
         (lambda: Linear(ones(3, 0)), "weight must have outputs and inputs"),
-        (lambda: Linear(ones(3, 2).double()), "weight must be torch.bfloat16, .* not torch.float64"),
+        (
+            lambda: Linear(ones(3, 2).double()),
+            "weight must be torch.bfloat16, .* not torch.float64",
+        ),
         (lambda: Linear(ones(3, 2), ones(2)), r"bias must have shape \[3\]"),
         (lambda: Linear(ones(3, 2), activation="relu"), "activation 'relu' is not supported"),
         (lambda: Linear(ones(3, 2), kernels="linear=nobody"), "'nobody' is not a known provider"),
@@ -436,22 +524,40 @@ def test_bad_settings_and_tensors_are_refused_by_name():
         (lambda: block.qkv(x.half()), "x must be torch.float32, not torch.float16"),
         (lambda: block.qkv(x.to("meta")), "x must be on cpu with the other tensors, not on meta"),
         (lambda: block.qkv(x, ones(WIDTH)), rf"residual must have shape \[4, {WIDTH}\]"),
-        (lambda: Rope(32, dict(theta=1e6)), "theta is not a setting of Turnout; did you mean rope_theta"),
+        (
+            lambda: Rope(32, dict(theta=1e6)),
+            "theta is not a setting of Turnout; did you mean rope_theta",
+        ),
         (lambda: Rope(32, dict(mrope_section=[4, 4, 4])), "add up to 16"),
         (lambda: Rope(32, q_norm=ones(32)), "k_norm must be a tensor, not NoneType"),
         (lambda: Rope(32)(q, k, positions), r"positions must have shape \[4\], not \[3, 4\]"),
         (lambda: block.rope(q, k, positions[:2]), r"positions must have shape \[3, 4\]"),
-        (lambda: block.rope(q, k, positions.float()), "positions must be torch.int32 or torch.int64"),
-        (lambda: block.rope(q.flatten(1), k, positions), r"q must have shape \[\.\.\., heads, 32\]"),
+        (
+            lambda: block.rope(q, k, positions.float()),
+            "positions must be torch.int32 or torch.int64",
+        ),
+        (
+            lambda: block.rope(q.flatten(1), k, positions),
+            r"q must have shape \[\.\.\., heads, 32\]",
+        ),
         (lambda: block.rope(q, k[:3], positions), r"k must have shape \[4, kv_heads, 32\]"),
         (lambda: block.rope(q, k[:, :0], positions), "at least one head"),
         (lambda: block.rope(q, q, positions), "must not overlap"),
-        (lambda: block.rope(q, k[:1].expand_as(k), positions), "k is changed in place, so it cannot be an expanded"),
+        (
+            lambda: block.rope(q, k[:1].expand_as(k), positions),
+            "k is changed in place, so it cannot be an expanded",
+        ),
         (lambda: block.rope(q.half(), k.half(), positions), "q_norm must be torch.float16"),
         (lambda: Mxfp4Moe(gate_up[:2], down, top_k=2), "gate_up must be three tensors"),
-        (lambda: Mxfp4Moe(gate_up, gate_up, top_k=2), r"gate_up's blocks must have shape \[5, 256, 4, 16\]"),
+        (
+            lambda: Mxfp4Moe(gate_up, gate_up, top_k=2),
+            r"gate_up's blocks must have shape \[5, 256, 4, 16\]",
+        ),
         (lambda: Mxfp4Moe(gate_up, down, top_k=6), "top_k must be an integer from 1 to 5"),
-        (lambda: Mxfp4Moe(gate_up, (down[0], down[1] | 255, down[2]), top_k=2), "down's scales hold the byte 255"),
+        (
+            lambda: Mxfp4Moe(gate_up, (down[0], down[1] | 255, down[2]), top_k=2),
+            "down's scales hold the byte 255",
+        ),
         (lambda: Mxfp4Moe(gate_up, down, top_k=2).double(), "cannot be torch.float64"),
         (lambda: block.experts(x, logits[:3]), r"router_logits must have shape \[4, 5\]"),
         (lambda: block.experts(x, logits.bfloat16()), "router_logits must be torch.float32"),
@@ -460,8 +566,14 @@ def test_bad_settings_and_tensors_are_refused_by_name():
         (lambda: block.rope(q, k, [0, 1]), "positions must be a tensor, not list"),
         (lambda: block.experts(x, None), "router_logits must be a tensor, not NoneType"),
         (lambda: Rope(64, dict(factor=4)), "factor has no effect without a rope_type"),
-        (lambda: Rope(64, dict(rope_type="yarn", factor=4)), "yarn needs original_max_position_embeddings"),
-        (lambda: Rope(64, dict(type="yarn", rope_theta=1, original_max_position_embeddings=8)), "other than 1"),
+        (
+            lambda: Rope(64, dict(rope_type="yarn", factor=4)),
+            "yarn needs original_max_position_embeddings",
+        ),
+        (
+            lambda: Rope(64, dict(type="yarn", rope_theta=1, original_max_position_embeddings=8)),
+            "other than 1",
+        ),
     ]
     for call, message in cases:
         with pytest.raises(ValueError, match=message):
@@ -469,8 +581,15 @@ def test_bad_settings_and_tensors_are_refused_by_name():
 
 
 def test_importing_it_loads_no_compiler():
-    code = "import sys, turnout.ops; print(*{'triton', 'numba', 'torch._dynamo'} & sys.modules.keys())"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+    code = (
+        "import sys, turnout.ops; print(*{'triton', 'numba', 'torch._dynamo'} & sys.modules.keys())"
+    )
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, check=True
+        ).stdout
+        == "\n"
+    )
 
 
 @pytest.mark.gpu
@@ -485,14 +604,22 @@ def test_a_gpus_kernels_win_the_trial_wherever_the_layers_were_made():
         block.experts.explain(x, logits),
     ]
     assert all(plan["tried"] and "reference" not in winners(plan) for plan in plans)
-    assert not [why for plan in plans for why in reasons(plan).values() if "failed" in why or "does not read" in why]
+    assert not [
+        why
+        for plan in plans
+        for why in reasons(plan).values()
+        if "failed" in why or "does not read" in why
+    ]
 
 
 @pytest.mark.gpu
 def test_a_graph_is_captured_after_a_first_call_and_not_before():
     block, graph = block_on("cuda"), torch.cuda.CUDAGraph()
     inputs = block.inputs(5)
-    with pytest.raises(RuntimeError, match="call the layer once before"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with (
+        pytest.raises(RuntimeError, match="call the layer once before"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
         block(inputs[0] + 1, *inputs[1:])
     block(*inputs)
     with torch.cuda.graph(graph):
@@ -504,7 +631,10 @@ def test_a_graph_is_captured_after_a_first_call_and_not_before():
 
     plain = Mxfp4Moe(*block.stored, top_k=TOP_K, kernels="reference", trial=False)
     assert_close(plain(inputs[0], inputs[2]), found[1])
-    with pytest.raises(RuntimeError, match="cannot run in a graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with (
+        pytest.raises(RuntimeError, match="cannot run in a graph"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
         plain(inputs[0] + 1, inputs[2])
 
 

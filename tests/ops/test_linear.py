@@ -3,19 +3,32 @@ import torch
 from torch.nn import functional
 
 from tests.support.described import H100, card
-from tests.support.kernels import CATALOG, DEVICE, DTYPES, assert_matches_reference, bind, device_for
+from tests.support.kernels import (
+    CATALOG,
+    DEVICE,
+    DTYPES,
+    assert_matches_reference,
+    bind,
+    device_for,
+)
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.platforms.presets import PRESETS
 
-EXTRAS = [{}, dict(bias=True, activation="gelu_tanh"), dict(bias=True, activation="gelu", residual=True)]
+EXTRAS = [
+    {},
+    dict(bias=True, activation="gelu_tanh"),
+    dict(bias=True, activation="gelu", residual=True),
+]
 
 
 def check(provider, tokens, dtype=torch.bfloat16, **fields):
     spec = LinearSpec(dtype=dtype, **fields)
-    assert_matches_reference(LINEAR, spec, provider, LINEAR.sample(spec, tokens, device_for(provider).torch))
+    assert_matches_reference(
+        LINEAR, spec, provider, LINEAR.sample(spec, tokens, device_for(provider).torch)
+    )
 
 
 @pytest.mark.parametrize("provider", ["torch", "triton", "numba"])
@@ -30,7 +43,15 @@ def test_bias_activation_and_residual(provider, dtype, extras, tokens):
 @pytest.mark.parametrize("weight_dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("tokens", [1, 7])
 def test_16_bit_weights_with_float32_activations(provider, weight_dtype, tokens):
-    check(provider, tokens, torch.float32, weight_dtype=weight_dtype, outputs=131, inputs=97, bias=True)
+    check(
+        provider,
+        tokens,
+        torch.float32,
+        weight_dtype=weight_dtype,
+        outputs=131,
+        inputs=97,
+        bias=True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,7 +67,9 @@ def test_every_kind_of_triton_tile_with_ragged_edges(outputs, inputs, tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 8, 16, 31, 64])
-@pytest.mark.parametrize(("outputs", "inputs"), [(5120, 2880), (2560, 9728), (32, 2880), (201088, 2880)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(5120, 2880), (2560, 9728), (32, 2880), (201088, 2880)]
+)
 def test_at_the_sizes_of_real_layers(outputs, inputs, tokens):
     check("triton", tokens, outputs=outputs, inputs=inputs, bias=True)
 
@@ -54,11 +77,15 @@ def test_at_the_sizes_of_real_layers(outputs, inputs, tokens):
 @pytest.mark.parametrize("provider", ["reference", "torch", "triton", "numba"])
 def test_no_tokens(provider):
     spec = LinearSpec(dtype=torch.bfloat16, outputs=131, inputs=96)
-    assert bind(LINEAR, spec, provider)(*LINEAR.sample(spec, 0, device_for(provider).torch)).shape == (0, 131)
+    assert bind(LINEAR, spec, provider)(
+        *LINEAR.sample(spec, 0, device_for(provider).torch)
+    ).shape == (0, 131)
 
 
 def test_the_residual_is_added_after_the_activation():
-    spec = LinearSpec(dtype=torch.float32, outputs=5, inputs=8, bias=True, activation="gelu", residual=True)
+    spec = LinearSpec(
+        dtype=torch.float32, outputs=5, inputs=8, bias=True, activation="gelu", residual=True
+    )
     x, weight, bias, residual = LINEAR.sample(spec, 3, DEVICE.torch)
     found = bind(LINEAR, spec, "reference")(x, weight, bias, residual)
     torch.testing.assert_close(found, functional.gelu(x @ weight.T + bias) + residual)
@@ -99,16 +126,37 @@ def test_swiglu_is_that_of_two_plain_layers(provider, size, tokens, dtype, field
 def planned(platform, outputs, inputs, setting="", dtype=torch.bfloat16, **fields):
     need = OpUse(LINEAR, LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **fields), "test")
     choices = make_plan([need], platform, CATALOG, read_overrides(setting, CATALOG)).choices
-    return {each.tokens.start: each.kernel.provider for each in choices}, dict(choices[-1].rejected)["triton"]
+    return {each.tokens.start: each.kernel.provider for each in choices}, dict(
+        choices[-1].rejected
+    )["triton"]
 
 
 def test_the_plan_takes_triton_only_where_it_is_known_to_win():
-    assert planned(H100, 5120, 2880) == ({1: "triton", 33: "torch"}, "is known to be faster only at 1 to 32 tokens")
-    assert planned(H100, 3584, 3584)[0] == planned(H100, 24576, 4096)[0] == {1: "triton", 17: "torch"}
-    assert planned(H100, 512, 8192) == ({1: "triton", 2: "torch"}, "is known to be faster only at 1 token")
-    assert planned(card("sm_89", 24), 5120, 2880) == ({1: "torch"}, "is not known to be faster here")
-    assert planned(card("sm_89", 24), 512, 8192, "triton") == ({1: "triton", 65: "torch"}, "handles 1 to 64 tokens")
-    assert planned(card("sm_75", 16), 5120, 2880, dtype=torch.float32, weight_dtype=torch.bfloat16)[0][1] == "triton"
+    assert planned(H100, 5120, 2880) == (
+        {1: "triton", 33: "torch"},
+        "is known to be faster only at 1 to 32 tokens",
+    )
+    assert (
+        planned(H100, 3584, 3584)[0] == planned(H100, 24576, 4096)[0] == {1: "triton", 17: "torch"}
+    )
+    assert planned(H100, 512, 8192) == (
+        {1: "triton", 2: "torch"},
+        "is known to be faster only at 1 token",
+    )
+    assert planned(card("sm_89", 24), 5120, 2880) == (
+        {1: "torch"},
+        "is not known to be faster here",
+    )
+    assert planned(card("sm_89", 24), 512, 8192, "triton") == (
+        {1: "triton", 65: "torch"},
+        "handles 1 to 64 tokens",
+    )
+    assert (
+        planned(card("sm_75", 16), 5120, 2880, dtype=torch.float32, weight_dtype=torch.bfloat16)[0][
+            1
+        ]
+        == "triton"
+    )
 
 
 def test_the_plan_takes_gluon_on_hopper_alone_and_never_leaves_swiglu_to_pytorch():
@@ -116,6 +164,11 @@ def test_the_plan_takes_gluon_on_hopper_alone_and_never_leaves_swiglu_to_pytorch
         return planned(PRESETS[preset], outputs, 2560, activation="swiglu")[0]
 
     assert planned(PRESETS["h100"], 6144, 2560)[0] == {1: "triton", 2: "gluon_hopper", 65: "torch"}
-    assert gated("h100", 19456) == {1: "triton", 2: "gluon_hopper", 65: "torch_triton", 1537: "gluon_hopper_prefill"}
+    assert gated("h100", 19456) == {
+        1: "triton",
+        2: "gluon_hopper",
+        65: "torch_triton",
+        1537: "gluon_hopper_prefill",
+    }
     assert gated("h100", 2032) == {1: "triton", 17: "torch_triton"}
     assert gated("b200", 19456) == gated("mi300x", 19456) == {1: "torch_triton"}

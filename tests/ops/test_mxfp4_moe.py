@@ -15,14 +15,20 @@ from turnout.ops.mxfp4_moe.format import Projection, unpack
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 
 E2M1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
-SPEC = MoeSpec(dtype=torch.bfloat16, experts=4, top_k=2, hidden=96, inner=96)  # three groups fit no tile
+SPEC = MoeSpec(
+    dtype=torch.bfloat16, experts=4, top_k=2, hidden=96, inner=96
+)  # three groups fit no tile
 PROVIDERS = ["triton", "triton_hopper", "numba"]
 KERNELS = pytest.mark.parametrize("provider", PROVIDERS)
 EVERY_PROVIDER = pytest.mark.parametrize("provider", ["reference", *PROVIDERS])
 
 
 def with_dtypes(*providers):
-    pairs = [(provider, dtype) for provider in providers for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+    pairs = [
+        (provider, dtype)
+        for provider in providers
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+    ]
     pairs = [pair for pair in pairs if pair != ("triton_hopper", torch.float16)]
     return pytest.mark.parametrize(("provider", "dtype"), pairs, ids=str)
 
@@ -51,7 +57,11 @@ def sample(spec, provider, tokens):
         return tensor.new_empty(size + 8192)[4096 : 4096 + size].view(tensor.shape).copy_(tensor)
 
     x, logits, *projections = MXFP4_MOE.sample(spec, tokens, device_for(provider).torch)
-    return surrounded(x), surrounded(logits), *(Projection(*map(surrounded, each)) for each in projections)
+    return (
+        surrounded(x),
+        surrounded(logits),
+        *(Projection(*map(surrounded, each)) for each in projections),
+    )
 
 
 def check(spec, provider, tokens):
@@ -164,9 +174,15 @@ def test_activations_in_the_tens_of_thousands(provider, dtype, tokens):
 
 
 def test_all_16_codes_at_all_256_scales_unpack_to_their_values():
-    blocks = torch.tensor([[code | (15 - code) << 4 for code in range(16)]], dtype=torch.uint8).expand(256, 1, 16)
-    found = unpack(blocks.to(DEVICE.torch), torch.arange(256, dtype=torch.uint8, device=DEVICE.torch)[:, None]).cpu()
-    wanted = torch.tensor([[value * 2.0 ** (scale - 127) for value in E2M1] for scale in range(255)])
+    blocks = torch.tensor(
+        [[code | (15 - code) << 4 for code in range(16)]], dtype=torch.uint8
+    ).expand(256, 1, 16)
+    found = unpack(
+        blocks.to(DEVICE.torch), torch.arange(256, dtype=torch.uint8, device=DEVICE.torch)[:, None]
+    ).cpu()
+    wanted = torch.tensor(
+        [[value * 2.0 ** (scale - 127) for value in E2M1] for scale in range(255)]
+    )
     assert torch.equal(found[:255, 0::2], wanted)
     assert torch.equal(found[:255, 1::2], wanted.flip(1))
     assert found[[0, 127, 134], 4].tolist() == [2.0**-127, 1, 128]
@@ -211,13 +227,17 @@ def test_the_reference_unpacks_only_the_experts_in_use_a_piece_at_a_time(monkeyp
     whole = moe(x, logits, *weights)
     monkeypatch.setattr(moe_op, "_UNPACKED_VALUES", 1000)
     monkeypatch.setattr(
-        moe_op, "unpack", lambda blocks, scales: sizes.append(2 * blocks.numel()) or unpack(blocks, scales)
+        moe_op,
+        "unpack",
+        lambda blocks, scales: sizes.append(2 * blocks.numel()) or unpack(blocks, scales),
     )
     torch.testing.assert_close(moe(x, logits, *weights), whole)
     assert (max(sizes), sum(sizes)) == (960, SPEC.top_k * 3 * 96 * 96)
 
 
-@pytest.mark.parametrize("sizes", [dict(hidden=48), dict(inner=48), dict(top_k=5), dict(top_k=0)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [dict(hidden=48), dict(inner=48), dict(top_k=5), dict(top_k=0)], ids=str
+)
 def test_sizes_that_mean_nothing_are_refused(sizes):
     with pytest.raises(ValueError, match="multiples of 32, and top_k from 1"):
         replace(SPEC, **sizes)
@@ -237,7 +257,11 @@ def test_a_tensor_that_a_kernel_would_misread_is_refused(provider):
 @pytest.mark.parametrize("shared_memory", [16384, 49152, 65536, 101376])
 def test_portable_tiles_shrink_to_the_chip_and_stay_right(shared_memory, monkeypatch):
     strategies = portable.choose_strategies(SPEC, card("sm_86", 24, shared_memory))
-    assert all(portable._shared_bytes(tiles, SPEC) <= shared_memory for each in strategies for tiles in each[:2])
+    assert all(
+        portable._shared_bytes(tiles, SPEC) <= shared_memory
+        for each in strategies
+        for tiles in each[:2]
+    )
     assert (strategies == portable.choose_strategies(SPEC, H100)) == (shared_memory == 101376)
     monkeypatch.setattr(portable, "choose_strategies", lambda *_: strategies)
     for tokens in (1, 512):
@@ -245,7 +269,9 @@ def test_portable_tiles_shrink_to_the_chip_and_stay_right(shared_memory, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", [portable.KERNEL, hopper.KERNEL], ids=lambda kernel: kernel.provider)
+@pytest.mark.parametrize(
+    "kernel", [portable.KERNEL, hopper.KERNEL], ids=lambda kernel: kernel.provider
+)
 @pytest.mark.parametrize("tokens", [1, 8, 70])
 def test_a_graph_replays_on_another_routing(kernel, tokens):
     device, outs = device_for(kernel.provider), []

@@ -13,7 +13,10 @@ from turnout.ops.norm.op import NORM, NormSpec
 def test_norm(dtype, size, centered, residual):
     spec = NormSpec(dtype=dtype, size=size, eps=1e-6, centered=centered, residual=residual)
     arguments = NORM.sample(spec, 5, DEVICE.torch)
-    arguments[0][0, 0], arguments[0][1] = 20000, 0  # an outlier whose square overflows float16, and nothing at all
+    arguments[0][0, 0], arguments[0][1] = (
+        20000,
+        0,
+    )  # an outlier whose square overflows float16, and nothing at all
     assert_matches_reference(NORM, spec, "triton", arguments)
 
 

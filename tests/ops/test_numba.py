@@ -30,7 +30,9 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 def linear_spec(outputs, inputs, weight_dtype=torch.bfloat16, dtype=torch.float32, bias=True):
-    return LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, weight_dtype=weight_dtype, bias=bias)
+    return LinearSpec(
+        dtype=dtype, outputs=outputs, inputs=inputs, weight_dtype=weight_dtype, bias=bias
+    )
 
 
 def check_linear(spec, tokens, provider=linear_numba, device=CPU):
@@ -60,15 +62,21 @@ def check_every_weight(dtype):
         weight = torch.zeros(1 << 16, 33, dtype=dtype)
         weight[:, column] = values
         found = linear(torch.ones(5, 33), weight)
-        torch.testing.assert_close(found, values.float().expand(5, -1), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            found, values.float().expand(5, -1), rtol=0, atol=0, equal_nan=True
+        )
 
 
 def check_every_rounding(dtype):
     """A product of two 16-bit values is exact in float32. These give ties, subnormal numbers and overflow."""
     weight = torch.arange(1 << 16).to(torch.uint16).view(dtype)[:, None]
     x = torch.tensor([[1.0], [1.5], [-0.3], [77.0]], dtype=dtype)
-    found = linear_numba.KERNEL.bind(linear_spec(1 << 16, 1, None, dtype, bias=False), CPU)(x, weight)
-    torch.testing.assert_close(found, (x.float() * weight.float().T).to(dtype), rtol=0, atol=0, equal_nan=True)
+    found = linear_numba.KERNEL.bind(linear_spec(1 << 16, 1, None, dtype, bias=False), CPU)(
+        x, weight
+    )
+    torch.testing.assert_close(
+        found, (x.float() * weight.float().T).to(dtype), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def check_every_code_and_scale():
@@ -98,14 +106,18 @@ def check_strips():
 def before_a_forbidden_page(tensor):
     size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    assert (
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    )
     return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def check_bounds(dtype):
     """Run in a fresh process, which a read past the end kills."""
     for outputs, inputs in ((1, 32), (17, 64), (50, 33)):
-        spec = linear_spec(outputs, inputs, None if dtype == torch.bfloat16 else torch.bfloat16, dtype)
+        spec = linear_spec(
+            outputs, inputs, None if dtype == torch.bfloat16 else torch.bfloat16, dtype
+        )
         linear = linear_numba.KERNEL.bind(spec, CPU)
         for tokens in (1, 5, 17, 49):
             arguments = LINEAR.sample(spec, tokens, CPU.torch)[:3]
@@ -116,7 +128,10 @@ def check_instruction_set(whole_step):
     """Run in a fresh process, since Numba chooses its target once."""
     spec = MoeSpec(dtype=torch.float32, experts=3, top_k=2, hidden=1056, inner=96)
     for tokens in (*range(1, 10), 19, 77):
-        check_linear(linear_spec(29, 1100, *([torch.bfloat16] if whole_step else [None, torch.float16])), tokens)
+        check_linear(
+            linear_spec(29, 1100, *([torch.bfloat16] if whole_step else [None, torch.float16])),
+            tokens,
+        )
         check_experts(spec, MXFP4_MOE.sample(spec, tokens, CPU.torch))
     check_every_code_and_scale()
     if whole_step:
@@ -167,15 +182,20 @@ def test_linear_reads_nothing_past_its_tensors(dtype):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (None, torch.bfloat16)], ids=str)
-@pytest.mark.parametrize(("outputs", "inputs", "tokens"), [(3100, 40, 265), (50, 2880, 131), (13, 20000, 25)])
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (None, torch.bfloat16)], ids=str
+)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "tokens"), [(3100, 40, 265), (50, 2880, 131), (13, 20000, 25)]
+)
 def test_linear_takes_more_than_one_task_holds(outputs, inputs, tokens, dtypes):
     check_linear(linear_spec(outputs, inputs, *dtypes), tokens)
 
 
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "weight_dtype"), [*((torch.float32, each) for each in HALVES), *((each, None) for each in DTYPES)]
+    ("dtype", "weight_dtype"),
+    [*((torch.float32, each) for each in HALVES), *((each, None) for each in DTYPES)],
 )
 def test_linear_sums_in_float32_at_every_dtype(dtype, weight_dtype, bias):
     for tokens in (1, 7, 18, 50):
@@ -207,7 +227,8 @@ def test_every_code_and_scale_widens_exactly():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("hidden", "inner", "tokens"), [(32, 32, 1), (96, 1056, 6), (2080, 64, 131), (64, 32, 1025), (32, 224, 500)]
+    ("hidden", "inner", "tokens"),
+    [(32, 32, 1), (96, 1056, 6), (2080, 64, 131), (64, 32, 1025), (32, 224, 500)],
 )
 def test_experts_take_awkward_sizes(hidden, inner, tokens, dtype):
     spec = MoeSpec(dtype=dtype, experts=3, top_k=2, hidden=hidden, inner=inner)
@@ -225,7 +246,10 @@ def test_a_nan_spoils_its_own_token_and_no_other():
 
 def test_tensors_that_would_be_misread_are_refused():
     spec = linear_spec(8, 32, bias=False)
-    linear, (x, weight, _, _) = linear_numba.KERNEL.bind(spec, CPU), LINEAR.sample(spec, 4, CPU.torch)
+    linear, (x, weight, _, _) = (
+        linear_numba.KERNEL.bind(spec, CPU),
+        LINEAR.sample(spec, 4, CPU.torch),
+    )
     with pytest.raises(ValueError, match="x must be contiguous"):
         linear(x[::2], weight)
     with pytest.raises(ValueError, match="weight must be on the CPU"):
@@ -233,7 +257,9 @@ def test_tensors_that_would_be_misread_are_refused():
     spec = MoeSpec(dtype=torch.float32, experts=2, top_k=1, hidden=32, inner=32)
     x, logits, gate_up, down = MXFP4_MOE.sample(spec, 1, CPU.torch)
     with pytest.raises(ValueError, match=r"down\.blocks must be"):
-        moe_numba.KERNEL.bind(spec, CPU)(x, logits, gate_up, Projection(*(each[:1] for each in down)))
+        moe_numba.KERNEL.bind(spec, CPU)(
+            x, logits, gate_up, Projection(*(each[:1] for each in down))
+        )
 
 
 @pytest.mark.parametrize("openmp", [True, False])
@@ -274,7 +300,11 @@ def test_ctrl_c_while_scratch_memory_grows_leaves_its_address_right(monkeypatch)
 
 def test_a_thread_that_never_comes_is_not_waited_for(set_threads, monkeypatch):
     set_threads(4)
-    monkeypatch.setattr(program, "run_on_threads", lambda worker, memory, _: threads.run_on_threads(worker, memory, 1))
+    monkeypatch.setattr(
+        program,
+        "run_on_threads",
+        lambda worker, memory, _: threads.run_on_threads(worker, memory, 1),
+    )
     check_linear(linear_spec(1000, 64), 3)
 
 
@@ -309,9 +339,15 @@ def test_two_threads_can_call_at_once(set_threads):
         assert all(pool.map(repeat, samples, [linear(*each) for each in samples]))
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2"
+)
 def test_linear_takes_every_remainder_of_a_strip(tmp_path):
-    avx2 = dict(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c", TURNOUT_CACHE_DIR=str(tmp_path))
+    avx2 = dict(
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES="+avx2,+fma,+f16c",
+        TURNOUT_CACHE_DIR=str(tmp_path),
+    )
     done = run_python("-c", "from tests.ops.test_numba import check_strips; check_strips()", **avx2)
     assert done.returncode == 0, done.stderr
 
@@ -322,14 +358,24 @@ def test_other_instruction_sets_give_the_same_results(tmp_path, name, features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs AVX2")
     code = f"from tests.ops.test_numba import check_instruction_set; check_instruction_set({bool(features)})"
-    done = run_python("-c", code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features, TURNOUT_CACHE_DIR=str(tmp_path))
+    done = run_python(
+        "-c",
+        code,
+        NUMBA_CPU_NAME=name,
+        NUMBA_CPU_FEATURES=features,
+        TURNOUT_CACHE_DIR=str(tmp_path),
+    )
     assert done.returncode == 0, done.stderr
 
 
 def start(cache, **variables):
     """Whether a fresh process had to import Numba to compute a norm, and what it logged."""
-    code = "from tests.ops.test_numba_ops import *; import sys; check_kernel(*SPECS['LayerNorm'], 5);"
-    done = run_python("-c", code + "print('numba' in sys.modules)", TURNOUT_CACHE_DIR=str(cache), **variables)
+    code = (
+        "from tests.ops.test_numba_ops import *; import sys; check_kernel(*SPECS['LayerNorm'], 5);"
+    )
+    done = run_python(
+        "-c", code + "print('numba' in sys.modules)", TURNOUT_CACHE_DIR=str(cache), **variables
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip() == "True", done.stderr
 
@@ -358,7 +404,9 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path):
 def test_torch_widens_a_weight_piece_by_piece(monkeypatch, outputs, inputs, weight_dtype):
     monkeypatch.setattr(linear_torch, "_WIDENED_VALUES", 1000)
     for tokens, bias in [(0, True), (1, False), (5, True)]:
-        check_linear(linear_spec(outputs, inputs, weight_dtype, bias=bias), tokens, linear_torch, DEVICE)
+        check_linear(
+            linear_spec(outputs, inputs, weight_dtype, bias=bias), tokens, linear_torch, DEVICE
+        )
 
 
 def test_torch_never_holds_a_large_weight_in_float32():

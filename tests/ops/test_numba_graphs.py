@@ -26,7 +26,9 @@ def in_place(x):
 
 RECORDED = {
     "launches": lambda x: norm(norm(x).unflatten(1, (4, 10)).flatten(1)),
-    "PyTorch between them": lambda x: norm(torch.cat([norm(x)[:, 20:].sin(), x.T.contiguous().T[:, :20]], dim=1)),
+    "PyTorch between them": lambda x: norm(
+        torch.cat([norm(x)[:, 20:].sin(), x.T.contiguous().T[:, :20]], dim=1)
+    ),
     "changes in place": in_place,
     "results that outlive others": lambda x: sum([norm(x + step) * step for step in range(5)]),
 }
@@ -44,7 +46,9 @@ CALLED_AGAIN = {
 @pytest.mark.parametrize("name", RECORDED | CALLED_AGAIN)
 def test_a_replay_computes_from_what_its_inputs_hold_now(name, shared):
     function, x, results = (RECORDED | CALLED_AGAIN)[name], torch.randn(3, 40), []
-    graph = CPU.capture(lambda: results.append(function(x)), CPU.capture(lambda: function(x)) if shared else None)
+    graph = CPU.capture(
+        lambda: results.append(function(x)), CPU.capture(lambda: function(x)) if shared else None
+    )
     assert len(results) == (not shared)
     for sign in (1, -1, 1):
         x.normal_()[0, 0] = sign
@@ -88,13 +92,19 @@ def test_a_recording_that_fails_leaves_launches_working():
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
 def test_the_layers_of_a_decode_step_are_one_program(tiny, family, monkeypatch):
     replay, seen = CPUGraph.replay, []
-    monkeypatch.setattr(CPUGraph, "replay", lambda graph: replay(graph) or seen.append(graph._recorded))
+    monkeypatch.setattr(
+        CPUGraph, "replay", lambda graph: replay(graph) or seen.append(graph._recorded)
+    )
     found, wanted = (
-        small_llm(tiny(family), device="cpu", enforce_eager=eager).generate(TEXTS, greedy()) for eager in (False, True)
+        small_llm(tiny(family), device="cpu", enforce_eager=eager).generate(TEXTS, greedy())
+        for eager in (False, True)
     )
     assert [each.outputs for each in found] == [each.outputs for each in wanted]
     assert seen
-    assert all(each.complete and sum(isinstance(step, Program) for step in each.steps) == 1 for each in seen)
+    assert all(
+        each.complete and sum(isinstance(step, Program) for step in each.steps) == 1
+        for each in seen
+    )
 
 
 def test_code_that_follows_a_launch_not_yet_run_reads_zeros():

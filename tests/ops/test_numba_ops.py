@@ -10,13 +10,37 @@ from tests.support.cases import exhaustive
 from tests.support.kernels import CATALOG, CPU, DTYPES, bind
 from turnout.config.rope import Frequencies
 from turnout.dispatch.trial.check import Expected, check
-from turnout.ops import ATTENTION, NORM, ROPE, SAMPLING, AttentionSpec, NormSpec, RopeSpec, SamplingSpec
+from turnout.ops import (
+    ATTENTION,
+    NORM,
+    ROPE,
+    SAMPLING,
+    AttentionSpec,
+    NormSpec,
+    RopeSpec,
+    SamplingSpec,
+)
 from turnout.ops.attention.op import sample_batch
 from turnout.ops.cpu.threads import team
 from turnout.ops.sampling.op import NO_TOKEN, RowSettings
 
-PLAIN = RopeSpec(dtype=torch.float32, heads=5, kv_heads=1, head_dim=64, rotary_dim=64, frequencies=Frequencies(1e5))
-YARN = Frequencies(150000, type="yarn", factor=32, original_length=4096, slow_turns=1, fast_turns=32, amplitude=1.35)
+PLAIN = RopeSpec(
+    dtype=torch.float32,
+    heads=5,
+    kv_heads=1,
+    head_dim=64,
+    rotary_dim=64,
+    frequencies=Frequencies(1e5),
+)
+YARN = Frequencies(
+    150000,
+    type="yarn",
+    factor=32,
+    original_length=4096,
+    slow_turns=1,
+    fast_turns=32,
+    amplitude=1.35,
+)
 PAGED = AttentionSpec(dtype=torch.float32, heads=9, kv_heads=3, head_dim=64, block_size=16)
 SHAPES = {
     "": PAGED,
@@ -29,7 +53,12 @@ SPECS = {
     "LayerNorm": (NORM, NormSpec(dtype=torch.float32, size=97, eps=1e-5, centered=True)),
     "rope": (ROPE, PLAIN),
     "YaRN": (ROPE, replace(PLAIN, frequencies=YARN, kv_heads=2, cache_block=16)),
-    "MRoPE": (ROPE, replace(PLAIN, head_dim=70, rotary_dim=44, sections=(8, 7, 7), norm_eps=1e-6, cache_block=4)),
+    "MRoPE": (
+        ROPE,
+        replace(
+            PLAIN, head_dim=70, rotary_dim=44, sections=(8, 7, 7), norm_eps=1e-6, cache_block=4
+        ),
+    ),
     "interleaved MRoPE": (ROPE, replace(PLAIN, sections=(12, 10, 10), interleaved=True)),
     "sampling": (SAMPLING, SamplingSpec(dtype=torch.float32, vocab_size=1003)),
     **{f"{name}prefill": (ATTENTION, spec) for name, spec in SHAPES.items()},
@@ -46,9 +75,15 @@ def check_kernel(op, spec, tokens):
 
 def draw(provider, logits, rows):
     """A row of settings is (temperature, top_k, top_p, min_p, draw)."""
-    temperature, top_k, *rest = (column.clone() for column in torch.tensor(rows, dtype=torch.float32).T)
-    sampling = bind(SAMPLING, SamplingSpec(dtype=logits.dtype, vocab_size=logits.shape[-1]), provider, CPU)
-    return sampling(logits.expand(len(rows), -1).contiguous(), RowSettings(temperature, top_k.int(), *rest)).tolist()
+    temperature, top_k, *rest = (
+        column.clone() for column in torch.tensor(rows, dtype=torch.float32).T
+    )
+    sampling = bind(
+        SAMPLING, SamplingSpec(dtype=logits.dtype, vocab_size=logits.shape[-1]), provider, CPU
+    )
+    return sampling(
+        logits.expand(len(rows), -1).contiguous(), RowSettings(temperature, top_k.int(), *rest)
+    ).tolist()
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES[:2], exhaustive(DTYPES[2])], ids=str)
@@ -123,4 +158,7 @@ def test_sampling_at_the_ends_of_its_settings():
 
 @pytest.mark.parametrize("logits", [[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf] * 3])
 def test_broken_logits_give_no_token(logits):
-    assert draw("numba", torch.tensor(logits), [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)]) == [NO_TOKEN] * 2
+    assert (
+        draw("numba", torch.tensor(logits), [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)])
+        == [NO_TOKEN] * 2
+    )

@@ -31,7 +31,9 @@ SPECS = {
     "qwen3-vl": rope_spec(128, heads=32, kv_heads=8, sections=(24, 20, 20), interleaved=True),
     "chunked": rope_spec(128, heads=28, kv_heads=4, sections=(16, 24, 24)),
     "adjacent and partial": rope_spec(128, rotary_dim=64, sections=(8, 12, 12), adjacent=True),
-    "interleaved and partial": rope_spec(256, rotary_dim=64, sections=(11, 11, 10), interleaved=True),
+    "interleaved and partial": rope_spec(
+        256, rotary_dim=64, sections=(11, 11, 10), interleaved=True
+    ),
     "four axes": rope_spec(80, heads=9, kv_heads=9, sections=(7, 11, 9, 13)),
     "two alternating axes": rope_spec(6, sections=(2, 1), interleaved=True, adjacent=True),
     "yarn": rope_spec(96, rotary_dim=90, frequencies=YARN),
@@ -41,7 +43,9 @@ SPECS = {
 }
 
 
-@pytest.mark.parametrize("fusions", [{}, dict(norm_eps=1e-6, cache_block=4)], ids=["alone", "fused"])
+@pytest.mark.parametrize(
+    "fusions", [{}, dict(norm_eps=1e-6, cache_block=4)], ids=["alone", "fused"]
+)
 @pytest.mark.parametrize("name", SPECS)
 def test_triton_matches_the_reference(name, fusions):
     spec = replace(SPECS[name], **fusions)
@@ -62,7 +66,9 @@ def test_pairing_is_independent_of_the_section_layout(provider, interleaved, adj
     spec = rope_spec(8, sections=(2, 1, 1), interleaved=interleaved, adjacent=adjacent)
     expected = torch.zeros(8)
     expected[0], expected[partner] = math.cos(1), math.sin(1)
-    torch.testing.assert_close(rotated(spec, provider, torch.eye(8)[0], tensor([[1], [1], [1]]))[0], expected)
+    torch.testing.assert_close(
+        rotated(spec, provider, torch.eye(8)[0], tensor([[1], [1], [1]]))[0], expected
+    )
 
 
 @BOTH
@@ -70,7 +76,9 @@ def test_pairing_is_independent_of_the_section_layout(provider, interleaved, adj
 def test_each_frequency_follows_its_own_axis(provider, interleaved, axes):
     spec = rope_spec(16, sections=(4, 2, 2), interleaved=interleaved)
     assert frequency_axes(spec.sections, interleaved) == ["THW".index(axis) for axis in axes]
-    angles = torch.tensor([dict(T=1, H=5, W=9)[axis] * 100 ** (-pair / 8) for pair, axis in enumerate(axes)])
+    angles = torch.tensor(
+        [dict(T=1, H=5, W=9)[axis] * 100 ** (-pair / 8) for pair, axis in enumerate(axes)]
+    )
     found = rotated(spec, provider, torch.tensor([1.0] * 8 + [0.0] * 8), tensor([[1], [5], [9]]))
     torch.testing.assert_close(found[0], torch.cat([angles.cos(), angles.sin()]))
 
@@ -88,9 +96,16 @@ def test_dimensions_past_the_rotary_part_keep_their_bits(provider):
 @pytest.mark.parametrize(("head_dim", "rotary_dim"), [(128, 96), (192, 192), (80, 80)])
 def test_rotation_keeps_the_length_of_each_pair(provider, head_dim, rotary_dim):
     heads = torch.randn(head_dim)
-    found = rotated(rope_spec(head_dim, rotary_dim=rotary_dim, frequencies=YARN), provider, heads, tensor([3, 77]))
+    found = rotated(
+        rope_spec(head_dim, rotary_dim=rotary_dim, frequencies=YARN),
+        provider,
+        heads,
+        tensor([3, 77]),
+    )
     lengths = found[:, :rotary_dim].unflatten(1, (2, -1)).norm(dim=1)
-    torch.testing.assert_close(lengths, 1.3466 * heads[:rotary_dim].view(2, -1).norm(dim=0).expand(2, -1))
+    torch.testing.assert_close(
+        lengths, 1.3466 * heads[:rotary_dim].view(2, -1).norm(dim=0).expand(2, -1)
+    )
 
 
 @BOTH
@@ -118,7 +133,9 @@ def test_views_give_the_result_of_copies_and_nothing_else_changes(provider, layo
 
 def test_rows_more_than_two_billion_values_apart():
     spec = rope_spec(dtype=torch.bfloat16)
-    storage = torch.empty((1 << 31) + 6 * 64, dtype=spec.dtype, device=DEVICE.torch)  # a CPU maps only what is touched
+    storage = torch.empty(
+        (1 << 31) + 6 * 64, dtype=spec.dtype, device=DEVICE.torch
+    )  # a CPU maps only what is touched
     rows = storage.as_strided((3, 6, 64), (1 << 30, 64, 1)).copy_(torch.randn(3, 6, 64))
     assert_matches_reference(ROPE, spec, "triton", (rows[:, :5], rows[:, 5:], tensor([1, 2, 3])))
 
@@ -127,7 +144,9 @@ def test_cache_slots_past_two_billion_values():
     spec = rope_spec(dtype=torch.bfloat16, cache_block=16)
     q, k, positions, _, write = ROPE.sample(spec, 1, DEVICE.torch)
     keys, values = (q.new_empty((1 << 21) + 1, 1, 16, 64) for _ in range(2))
-    bind(ROPE, spec, "triton")(q, k, positions, None, CacheWrite(write.v, keys, values, tensor([(1 << 25) + 3])))
+    bind(ROPE, spec, "triton")(
+        q, k, positions, None, CacheWrite(write.v, keys, values, tensor([(1 << 25) + 3]))
+    )
     assert torch.equal(keys[-1, :, 3], k[0])
     assert torch.equal(values[-1, :, 3], write.v[0])
 
@@ -136,7 +155,9 @@ def test_cache_slots_past_two_billion_values():
 def test_padding_rows_write_to_no_sequence_s_block(provider):
     spec = rope_spec(cache_block=4)
     q, k, positions, _, write = ROPE.sample(spec, 3, DEVICE.torch)
-    bind(ROPE, spec, provider)(q, k, positions, None, write._replace(slot_mapping=tensor([-1, 6, -1])))
+    bind(ROPE, spec, provider)(
+        q, k, positions, None, write._replace(slot_mapping=tensor([-1, 6, -1]))
+    )
     for cache, written in ((write.key_cache, k), (write.value_cache, write.v)):
         assert torch.equal(cache[1, :, 2], written[1])
         assert cache[1:].count_nonzero() == 64
@@ -149,14 +170,18 @@ def test_angles_are_not_rounded_to_the_model_s_dtype(provider):
     found = rotated(spec, provider, torch.tensor([1.0] * 32 + [0.0] * 32), tensor(positions))
     angles = torch.tensor(positions).double()[:, None] * 1e6 ** -(torch.arange(32).double() / 32)
     error = (found - torch.cat([angles.cos(), angles.sin()], 1)).abs()
-    assert (error <= 2**-8 + angles.repeat(1, 2) * 2**-22).all()  # one step of bfloat16, and float32's in the angle
+    assert (
+        error <= 2**-8 + angles.repeat(1, 2) * 2**-22
+    ).all()  # one step of bfloat16, and float32's in the angle
     assert (found[0] - found[1]).abs().max() > 0.5
 
 
 @BOTH
 def test_positions_with_axes_are_refused_by_a_plain_spec(provider):
     q, k, *_ = ROPE.sample(rope_spec(), 3, DEVICE.torch)
-    with pytest.raises(ValueError, match=r"positions must be integers of shape \[3\], not torch.int32 \[3, 3\]"):
+    with pytest.raises(
+        ValueError, match=r"positions must be integers of shape \[3\], not torch.int32 \[3, 3\]"
+    ):
         bind(ROPE, rope_spec(), provider)(q, k, tensor([[0, 1, 2]] * 3))
 
 

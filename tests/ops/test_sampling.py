@@ -14,7 +14,9 @@ FILTERS = list(itertools.product([0.6, 1.7], [0, 20, 300], [1.0, 0.8], [0.0, 0.0
 def sample(provider, logits, rows):
     """A row of settings is (temperature, top_k, top_p, min_p, draw)."""
     columns = zip(RowSettings._fields, zip(*rows, strict=True), strict=True)
-    settings = RowSettings(*(tensor(each, torch.int32 if name == "top_k" else torch.float32) for name, each in columns))
+    settings = RowSettings(
+        *(tensor(each, torch.int32 if name == "top_k" else torch.float32) for name, each in columns)
+    )
     logits = logits.to(DEVICE.torch).expand(len(rows), -1).contiguous()
     return bind(SAMPLING, SamplingSpec(dtype=logits.dtype, vocab_size=logits.shape[1]), provider)(
         logits, settings
@@ -23,7 +25,9 @@ def sample(provider, logits, rows):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_triton_draws_the_reference_s_tokens(monkeypatch, dtype):
-    monkeypatch.setattr(sampling_triton, "TILE", 256)  # several tiles, and a top-k on either side of one
+    monkeypatch.setattr(
+        sampling_triton, "TILE", 256
+    )  # several tiles, and a top-k on either side of one
     logits = (3 * torch.randn(len(FILTERS), 700)).to(dtype)
     rows = [(*settings, torch.rand(()).item()) for settings in FILTERS]
     assert sample("triton", logits, rows) == sample("reference", logits, rows)
@@ -32,7 +36,10 @@ def test_triton_draws_the_reference_s_tokens(monkeypatch, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_triton_draws_the_reference_s_tokens_from_a_full_vocabulary(dtype):
-    rows = [(*settings, torch.rand(()).item()) for settings in [*FILTERS, (0, 0, 1, 0), (1, 50000, 0.99, 0)]]
+    rows = [
+        (*settings, torch.rand(()).item())
+        for settings in [*FILTERS, (0, 0, 1, 0), (1, 50000, 0.99, 0)]
+    ]
     logits = (5 * torch.randn(len(rows), 151936)).to(dtype)
     assert sample("triton", logits, rows) == sample("reference", logits, rows)
 
@@ -74,6 +81,11 @@ def test_the_ends_of_the_draw_never_take_a_banned_token(provider):
 
 @BOTH
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("logits", [[1, torch.nan, 2], [torch.nan] * 3, [1, torch.inf, 2], [-torch.inf] * 3], ids=str)
+@pytest.mark.parametrize(
+    "logits", [[1, torch.nan, 2], [torch.nan] * 3, [1, torch.inf, 2], [-torch.inf] * 3], ids=str
+)
 def test_broken_logits_give_no_token(provider, logits):
-    assert sample(provider, torch.tensor(logits), [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)]) == [NO_TOKEN] * 2
+    assert (
+        sample(provider, torch.tensor(logits), [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)])
+        == [NO_TOKEN] * 2
+    )

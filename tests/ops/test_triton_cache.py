@@ -20,7 +20,8 @@ from tests.support.compile_ahead import eligible  # noqa: E402
 from turnout.ops.cache_code import CheckedCache, install  # noqa: E402
 
 builds_stubs = pytest.mark.skipif(
-    not (shutil.which("gcc") or shutil.which("clang")) or not Path(sysconfig.get_path("include"), "Python.h").exists(),
+    not (shutil.which("gcc") or shutil.which("clang"))
+    or not Path(sysconfig.get_path("include"), "Python.h").exists(),
     reason="needs a C compiler and Python's headers",
 )
 

@@ -38,7 +38,9 @@ def test_attention_stays_within_each_run(provider, dtype):
 @EVERY_DTYPE
 def test_runs_that_end_on_and_beside_the_edges_of_tiles(dtype):
     spec = spec_of(dtype, heads=1)
-    assert_matches_reference(VISION_ATTENTION, spec, "triton", arguments(spec, (129, 4, 128, 63, 1, 257, 64)))
+    assert_matches_reference(
+        VISION_ATTENTION, spec, "triton", arguments(spec, (129, 4, 128, 63, 1, 257, 64))
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,8 @@ def test_head_sizes(head_dim, parts):
 
 @EVERY_DTYPE
 @pytest.mark.parametrize(
-    ("head_dim", "lengths"), [(80, (64, 16, 64, 4, 48)), (64, (100, 100, 37)), (16, (4, 1, 4)), (16, (3, 130))]
+    ("head_dim", "lengths"),
+    [(80, (64, 16, 64, 4, 48)), (64, (100, 100, 37)), (16, (4, 1, 4)), (16, (3, 130))],
 )
 def test_windows(dtype, head_dim, lengths):
     spec = spec_of(dtype, head_dim=head_dim, window=max(lengths))

@@ -26,4 +26,8 @@ def stream(tokenizer, prompt, tokens, reading, ends=(), **params):
 
 
 def fields(completion):
-    return completion.reasoning, completion.text, *((call.name, call.arguments) for call in completion.tool_calls)
+    return (
+        completion.reasoning,
+        completion.text,
+        *((call.name, call.arguments) for call in completion.tool_calls),
+    )

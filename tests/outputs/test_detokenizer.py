@@ -18,7 +18,9 @@ def stream(vocabulary, prompt, ids, skip=True):
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
-@given(data=st.data(), skip=st.booleans(), prompt_text=st.sampled_from(["<s>", "the sky", "the</s>"]))
+@given(
+    data=st.data(), skip=st.booleans(), prompt_text=st.sampled_from(["<s>", "the sky", "the</s>"])
+)
 def test_streamed_text_equals_decoding_at_once(kind, data, skip, prompt_text):
     tokenizer = TOKENIZERS[kind]
     words = st.text(CORPUS + "\ufffd", max_size=8).map(lambda text: tokenizer.encode(text).ids)
@@ -45,7 +47,9 @@ def test_the_first_word_keeps_its_space_only_after_text():
 
 def test_a_cut_character_in_the_prompt_stays_out_of_the_reply():
     tokenizer = TOKENIZERS["byte_level"]
-    assert stream(vocabulary_of(tokenizer), tokenizer.encode("€").ids[:2], tokenizer.encode("a").ids) == ["a", ""]
+    assert stream(
+        vocabulary_of(tokenizer), tokenizer.encode("€").ids[:2], tokenizer.encode("a").ids
+    ) == ["a", ""]
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentence_piece"])

@@ -36,7 +36,9 @@ def ids(text):
 def stream(tokens, prompt=QUESTION + NEXT, **params):
     """The completion and its deltas, which are checked to add up to it."""
     tokens = ids(tokens) if isinstance(tokens, str) else tokens
-    completion, deltas = streams.stream(TOKENIZER, prompt, tokens, OFFLINE, ids("<|return|><|call|></s>"), **params)
+    completion, deltas = streams.stream(
+        TOKENIZER, prompt, tokens, OFFLINE, ids("<|return|><|call|></s>"), **params
+    )
     assert completion.finish_reason in ("stop", "length")
     assert completion.token_ids == tokens[: len(completion.token_ids) if "stop" in params else None]
     return completion, deltas
@@ -44,13 +46,21 @@ def stream(tokens, prompt=QUESTION + NEXT, **params):
 
 def parse(tokens, prompt=QUESTION + NEXT, **params):
     completion, _ = stream(tokens, prompt, **params)
-    return completion.reasoning, completion.text, *((call.name, call.arguments) for call in completion.tool_calls)
+    return (
+        completion.reasoning,
+        completion.text,
+        *((call.name, call.arguments) for call in completion.tool_calls),
+    )
 
 
 def test_channels_become_reasoning_text_and_tool_calls():
     assert parse(f"{THINK}Easy.<|end|>{NEXT}{FINAL} 4\n<|return|>") == ("Easy.", " 4\n")
     preamble = f"{NEXT}<|channel|>commentary<|message|>Let me see.<|end|>"
-    assert parse(f"{THINK}Hm.<|end|>{preamble}{NEXT}{CALL}{{}}<|call|>") == ("Hm.", "Let me see.", ("f", "{}"))
+    assert parse(f"{THINK}Hm.<|end|>{preamble}{NEXT}{CALL}{{}}<|call|>") == (
+        "Hm.",
+        "Let me see.",
+        ("f", "{}"),
+    )
 
 
 @pytest.mark.parametrize(
@@ -107,7 +117,9 @@ def test_what_breaks_the_format_is_kept(tokens, expected):
     assert parse(tokens) == expected
 
 
-@pytest.mark.parametrize("header", [FINAL, THINK, CALL, " to=functions.f<|channel|>commentary json<|message|>"])
+@pytest.mark.parametrize(
+    "header", [FINAL, THINK, CALL, " to=functions.f<|channel|>commentary json<|message|>"]
+)
 def test_a_header_cut_off_anywhere_adds_nothing(header):
     before, tokens = ids(f"{THINK}Hm.<|end|>"), ids(NEXT + header)
     for length in range(len(tokens)):
@@ -117,13 +129,20 @@ def test_a_header_cut_off_anywhere_adds_nothing(header):
 def test_a_call_streams_its_name_first_and_then_whole_characters():
     completion, deltas = stream(f"{CALL}€1")
     pieces = [delta.tool_call for delta in deltas if delta.tool_call]
-    assert pieces == [ToolCallDelta(0, "f"), ToolCallDelta(0, None, "€"), ToolCallDelta(0, None, "1")]
+    assert pieces == [
+        ToolCallDelta(0, "f"),
+        ToolCallDelta(0, None, "€"),
+        ToolCallDelta(0, None, "1"),
+    ]
     assert completion.finish_reason == "length"
 
 
 def test_a_cut_character_stays_in_its_own_message():
     first, *others = ids("€")
-    assert parse([*ids(THINK), first, *ids(f"<|end|>{NEXT}{FINAL}"), *others]) == ("\ufffd", "\ufffd\ufffd")
+    assert parse([*ids(THINK), first, *ids(f"<|end|>{NEXT}{FINAL}"), *others]) == (
+        "\ufffd",
+        "\ufffd\ufffd",
+    )
 
 
 def test_text_that_spells_a_special_token_stays_text():
@@ -137,7 +156,11 @@ def test_text_that_spells_a_special_token_stays_text():
         (f"{NEXT}{THINK}Hm.<|end|>{NEXT}{FINAL}It is", " 4.<|return|>", (None, " 4.")),
         (f"{NEXT}{THINK}Let me", f" see.<|end|>{NEXT}{FINAL}4", (" see.", "4")),
         (f'{NEXT}{CALL}{{"a":', "1}<|call|>", (None, "", ("f", "1}"))),
-        (f"{NEXT}<|channel|>commentary to=functions.get_", "sky<|message|>{}", (None, "", ("get_sky", "{}"))),
+        (
+            f"{NEXT}<|channel|>commentary to=functions.get_",
+            "sky<|message|>{}",
+            (None, "", ("get_sky", "{}")),
+        ),
         (f"{NEXT}<|channel|>", "final<|message|>4", (None, "4")),
         (f"{NEXT} Once upon", " a time", (None, " a time")),
         ("", f"{NEXT}{THINK}Hm.", ("Hm.", "")),
@@ -148,7 +171,9 @@ def test_a_reply_starts_where_the_prompt_ends(ending, tokens, expected):
     assert parse(tokens, QUESTION + ending) == expected
 
 
-@pytest.mark.parametrize("prompt", ["the sky", f"{NEXT}{FINAL}a<|end|><|start|>user<|message|>assistant"])
+@pytest.mark.parametrize(
+    "prompt", ["the sky", f"{NEXT}{FINAL}a<|end|><|start|>user<|message|>assistant"]
+)
 def test_a_prompt_that_is_not_the_assistants_turn_is_continued_as_plain_text(prompt):
     assert parse(f" is{THINK}blue", prompt) == (None, " isanalysisblue")
 
@@ -165,14 +190,20 @@ def test_a_tokenizer_with_only_some_of_the_special_tokens_is_not_harmony():
 
 
 def test_a_turn_ends_at_return_and_call_but_not_at_end_whatever_the_config_says():
-    assert Harmony.of(TOKENIZER).eos_token_ids(frozenset(ids("</s><|end|>"))) == {*ids("</s><|return|><|call|>")}
+    assert Harmony.of(TOKENIZER).eos_token_ids(frozenset(ids("</s><|end|>"))) == {
+        *ids("</s><|return|><|call|>")
+    }
 
 
 def test_stop_strings_apply_to_the_answer_alone():
     before = f"{THINK}END<|end|>{NEXT}{CALL}END<|end|>{NEXT}{FINAL}"
     completion, _ = stream(f"{before}aENDb", stop=["END", "final"])
     assert (completion.reasoning, completion.tool_calls) == ("END", [ToolCall("f", "END")])
-    assert (completion.text, completion.finish_reason, completion.stop_reason) == ("a", "stop", "END")
+    assert (completion.text, completion.finish_reason, completion.stop_reason) == (
+        "a",
+        "stop",
+        "END",
+    )
     assert parse(f"{FINAL}aEN", stop="END") == (None, "aEN")
     assert parse(f"{FINAL}xaxaxa", stop="a", min_tokens=len(ids(FINAL)) + 2) == (None, "xax")
 
@@ -183,14 +214,33 @@ def test_completions_are_parsed_independently():
         assert {reply.add(TokenEvent("r", index, token)).index for token in ids(text)} == {index}
     for index in range(2):
         reply.add(TokenEvent("r", index, None, finish_reason="error"))
-    assert [(each.reasoning, each.text) for each in reply.output.outputs] == [("a", ""), (None, "b")]
+    assert [(each.reasoning, each.text) for each in reply.output.outputs] == [
+        ("a", ""),
+        (None, "b"),
+    ]
 
 
-MARKERS = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "return", "call")]
-WORDS = ["assistant", "analysis", "commentary", "final", " to=", "functions.", "f", "python", " json", " ", "\n"]
+MARKERS = [
+    f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "return", "call")
+]
+WORDS = [
+    "assistant",
+    "analysis",
+    "commentary",
+    "final",
+    " to=",
+    "functions.",
+    "f",
+    "python",
+    " json",
+    " ",
+    "\n",
+]
 FRAGMENTS = st.sampled_from([*MARKERS, *WORDS, NEXT, THINK, FINAL, CALL, "?" * MAX_HEADER])
 ANY_IDS = st.lists(st.integers(0, TOKENIZER.get_vocab_size() + 3), max_size=4)
-JUNK = st.lists(FRAGMENTS.map(ids) | ANY_IDS, max_size=25).map(lambda runs: [token for run in runs for token in run])
+JUNK = st.lists(FRAGMENTS.map(ids) | ANY_IDS, max_size=25).map(
+    lambda runs: [token for run in runs for token in run]
+)
 
 
 @quick
@@ -208,21 +258,30 @@ def test_no_text_is_lost_or_repeated_wherever_it_falls(fragments):
 
 
 @quick
-@given(JUNK, st.lists(st.tuples(st.sampled_from([THINK, FINAL, CALL]), st.text(CORPUS + "<|>", min_size=1))))
+@given(
+    JUNK,
+    st.lists(st.tuples(st.sampled_from([THINK, FINAL, CALL]), st.text(CORPUS + "<|>", min_size=1))),
+)
 def test_whole_messages_are_read_exactly_after_any_junk(junk, messages):
-    assume(not any(re.search(r"<\|\w+\|>", text) for _, text in messages))  # `ids` would make a control token of it
+    assume(
+        not any(re.search(r"<\|\w+\|>", text) for _, text in messages)
+    )  # `ids` would make a control token of it
     junk = junk + ids("<|end|>")
     tokens = [token for header, text in messages for token in ids(f"{NEXT}{header}{text}<|end|>")]
     reasoning, answer, *calls = parse(junk)
 
     def joined(first, kind):
-        return "\n".join(filter(None, [first, *(text for header, text in messages if header == kind)]))
+        return "\n".join(
+            filter(None, [first, *(text for header, text in messages if header == kind)])
+        )
 
     calls += [("f", text) for header, text in messages if header == CALL]
     assert parse(junk + tokens) == (joined(reasoning, THINK) or None, joined(answer, FINAL), *calls)
 
 
-@pytest.mark.parametrize("unit", ["x", " ", "€", "<s>", "<|channel|>", "<|constrain|>", "<|channel|>x to=", NEXT])
+@pytest.mark.parametrize(
+    "unit", ["x", " ", "€", "<s>", "<|channel|>", "<|constrain|>", "<|channel|>x to=", NEXT]
+)
 def test_an_endless_header_takes_linear_work_and_bounded_memory(unit):
     decoded = [0]
 
@@ -232,7 +291,10 @@ def test_an_endless_header_takes_linear_work_and_bounded_memory(unit):
 
     vocabulary = Vocabulary(TOKENIZER)
     vocabulary.tokenizer = Mock(spec=[], decode=decode, id_to_token=TOKENIZER.id_to_token)
-    parser, tokens = HarmonyParser(Harmony.of(TOKENIZER), vocabulary, []), (ids(unit) * 20_000)[:20_000]
+    parser, tokens = (
+        HarmonyParser(Harmony.of(TOKENIZER), vocabulary, []),
+        (ids(unit) * 20_000)[:20_000],
+    )
     tracemalloc.start()
     for token in tokens:
         parser.add(token, Delta(0))

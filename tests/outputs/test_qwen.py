@@ -42,7 +42,10 @@ def call(arguments="{}", name="f"):
         ("<think>\nCut\n", ("Cut\n", "")),
         ("A <think>B</think></tool_call>", (None, "A <think>B</think></tool_call>")),
         (f"<think>\nUse {call()}\n</think>\n\nNo", (f"Use {call()}", "No")),
-        (f"<think>\nA\n</think>\n\n{call()}\n{call(name='天')}", ("A", "", ("f", "{}"), ("天", "{}"))),
+        (
+            f"<think>\nA\n</think>\n\n{call()}\n{call(name='天')}",
+            ("A", "", ("f", "{}"), ("天", "{}")),
+        ),
         (f"Wait.\n\n{call()}\n\nDone.", (None, "Wait.\nDone.", ("f", "{}"))),
     ],
 )
@@ -68,7 +71,9 @@ def test_only_the_assistants_own_open_block_makes_the_reply_begin_as_reasoning(p
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "\n</think>", "\n</think>\n\n"])
-@pytest.mark.parametrize("params", [{}, dict(skip_special_tokens=False, include_stop_str_in_output=True)])
+@pytest.mark.parametrize(
+    "params", [{}, dict(skip_special_tokens=False, include_stop_str_in_output=True)]
+)
 def test_calls_that_end_the_turn_inside_the_think_block_are_calls(ending, params):
     name_last = '<tool_call>{"arguments": {"a": "</tool_call>"}, "name": "天"}</tool_call>'
     reply = f"Not {call('{}', '天')}, but:\n{call()}\n{name_last}{ending}{END}"
@@ -98,7 +103,11 @@ def test_any_other_call_inside_the_think_block_stays_reasoning(reasoning):
 
 def test_a_call_inside_the_think_block_is_reasoning_if_the_reply_goes_on_or_is_cut_off():
     assert parse(f"<think>\n{call()}") == (call(), "")
-    assert parse(f"<think>\n{call()}\n</think>\n\n{call(name='天')}{END}") == (call(), "", ("天", "{}"))
+    assert parse(f"<think>\n{call()}\n</think>\n\n{call(name='天')}{END}") == (
+        call(),
+        "",
+        ("天", "{}"),
+    )
 
 
 def test_reasoning_about_the_tag_does_not_stall_the_stream():
@@ -125,7 +134,10 @@ def test_the_name_comes_whole_and_the_arguments_as_they_are_written():
     ("body", "arguments"),
     [
         ('{"arguments": {"name": "x", "n": 1e400}, "name": "f"}', '{"name": "x", "n": 1e400}'),
-        ('{"name":"f","arguments":{"a":"</tool_call><tool_call>\\"}"}}', '{"a":"</tool_call><tool_call>\\"}"}'),
+        (
+            '{"name":"f","arguments":{"a":"</tool_call><tool_call>\\"}"}}',
+            '{"a":"</tool_call><tool_call>\\"}"}',
+        ),
         ('{"name": "f", "arguments": "{\\"a\\": \\"\\ud800\\"}"}', '{"a": "\\ud800"}'),
         ('{"name": "\\u0066"}', "{}"),
         ('{"name": "f", "arguments": null}', "{}"),
@@ -135,7 +147,12 @@ def test_the_name_comes_whole_and_the_arguments_as_they_are_written():
     ],
 )
 def test_a_call_is_read_in_any_usual_form_and_leaves_the_next_alone(body, arguments):
-    assert parse(f"<tool_call>\n{body}\n</tool_call>\n{call()}") == (None, "", ("f", arguments), ("f", "{}"))
+    assert parse(f"<tool_call>\n{body}\n</tool_call>\n{call()}") == (
+        None,
+        "",
+        ("f", arguments),
+        ("f", "{}"),
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,15 +173,28 @@ def test_a_malformed_call_is_kept_as_text(text):
 
 
 def test_a_call_that_has_begun_keeps_what_it_got():
-    assert parse('<tool_call>\n{"name": "f", "arguments": {"a": "x') == (None, "", ("f", '{"a": "x'))
+    assert parse('<tool_call>\n{"name": "f", "arguments": {"a": "x') == (
+        None,
+        "",
+        ("f", '{"a": "x'),
+    )
     assert parse(call('{"a":1}]')) == (None, "]}", ("f", '{"a":1}'))
-    assert parse(call().removesuffix("</tool_call>") + call()) == (None, "", ("f", "{}"), ("f", "{}"))
+    assert parse(call().removesuffix("</tool_call>") + call()) == (
+        None,
+        "",
+        ("f", "{}"),
+        ("f", "{}"),
+    )
 
 
 def test_the_reading_decides_what_is_parsed():
     reply = f"<think>\nA\n</think>\n\n{call()}"
     assert parse(reply, reading=ParseOptions("chat")) == ("A", call())
-    assert parse(reply, reading=ParseOptions()) == parse(reply, reading=ParseOptions("plain")) == (None, reply)
+    assert (
+        parse(reply, reading=ParseOptions())
+        == parse(reply, reading=ParseOptions("plain"))
+        == (None, reply)
+    )
     assert parse(reply + END, skip_special_tokens=False) == ("A", "", ("f", "{}"))
 
 
@@ -183,8 +213,17 @@ def test_what_the_template_would_write_reads_back_in_any_script(reasoning, text,
     assert parse(reply) == (reasoning or None, text, ("f", arguments), ("f", "{}"))
 
 
-PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f", "arguments": {', *'{}"\\\n7']
-ANY = st.sampled_from(PIECES).map(ids) | st.integers(2, TOKENIZER.get_vocab_size() + 3).map(lambda token: [token])
+PIECES = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    '{"name": "f", "arguments": {',
+    *'{}"\\\n7',
+]
+ANY = st.sampled_from(PIECES).map(ids) | st.integers(2, TOKENIZER.get_vocab_size() + 3).map(
+    lambda token: [token]
+)
 
 
 @quick
@@ -208,7 +247,11 @@ def test_harmony_is_parsed_by_the_reading_too():
 
 
 def test_only_a_model_with_a_format_has_its_unforced_calls_read():
-    assert [reads_tool_calls(each) for each in (TOKENIZER, harmony(), byte_level())] == [True, True, False]
+    assert [reads_tool_calls(each) for each in (TOKENIZER, harmony(), byte_level())] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("make", [qwen, sentence_piece])

@@ -29,7 +29,14 @@ SCHEMA = Trip.model_json_schema()
 CHAT = ParseOptions("chat")
 STRICT = ParseOptions("chat", (Tool("trip", SCHEMA, strict=True), Tool("trip_log")))
 REQUIRED = ParseOptions("chat", (Tool("trip", SCHEMA),), must_call=True)
-NOTES = ["https://a.example/b?c=</d>", "é 😀 𝒳.", 'a "b" C:\\users\\\n\tc.\n', "Straße, café", "\x00\x7f\u2028", ""]
+NOTES = [
+    "https://a.example/b?c=</d>",
+    "é 😀 𝒳.",
+    'a "b" C:\\users\\\n\tc.\n',
+    "Straße, café",
+    "\x00\x7f\u2028",
+    "",
+]
 ARGUMENTS = '{"city": "Z\\u00fcrich", "code": "Z1", "résumé": "", "cost": 1e-05}'
 END = "<|im_end|>"
 NEXT = "<|end|><|start|>assistant"
@@ -42,12 +49,23 @@ def load(folder, prompt, *ends):
 
 @pytest.fixture(scope="module")
 def qwen(real_vocab):
-    return load(real_vocab("qwen3"), f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n", END, "<|endoftext|>")
+    return load(
+        real_vocab("qwen3"),
+        f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n",
+        END,
+        "<|endoftext|>",
+    )
 
 
 @pytest.fixture(scope="module")
 def gpt_oss(real_vocab):
-    return load(real_vocab("gpt_oss"), f"<|start|>user<|message|>Hi{NEXT}", "<|return|>", "<|call|>", "<|endoftext|>")
+    return load(
+        real_vocab("gpt_oss"),
+        f"<|start|>user<|message|>Hi{NEXT}",
+        "<|return|>",
+        "<|call|>",
+        "<|endoftext|>",
+    )
 
 
 def recite(model, reply, reading, structured=None, **params):
@@ -79,7 +97,11 @@ def test_qwen_can_write_any_spelling_of_a_valid_document(qwen):
         structured = dict(json=SCHEMA) if index % 3 else dict(json_object=True)
         assert recite(qwen, thought + text + END, CHAT, structured) == (THOUGHT, text)
         reading = STRICT if index % 2 else REQUIRED
-        assert recite(qwen, thought + qwen_call(text) + END, reading) == (THOUGHT, "", ("trip", text.strip()))
+        assert recite(qwen, thought + qwen_call(text) + END, reading) == (
+            THOUGHT,
+            "",
+            ("trip", text.strip()),
+        )
 
 
 def test_a_call_beside_a_choice_keeps_its_escapes(qwen, gpt_oss):
@@ -97,7 +119,11 @@ def test_gpt_oss_can_write_any_spelling_of_a_valid_document(gpt_oss):
         answer = f"{thought}<|channel|>final<|message|>{text}<|return|>"
         assert recite(gpt_oss, answer, CHAT, structured) == (THOUGHT, text)
         call = f"{thought}<|channel|>commentary to=functions.trip <|constrain|>json<|message|>{text}<|call|>"
-        assert recite(gpt_oss, call, STRICT if index % 2 else REQUIRED) == (THOUGHT, "", ("trip", text))
+        assert recite(gpt_oss, call, STRICT if index % 2 else REQUIRED) == (
+            THOUGHT,
+            "",
+            ("trip", text),
+        )
 
 
 @pytest.mark.parametrize("family", ["qwen", "gpt_oss"])
@@ -141,7 +167,9 @@ def test_qwens_call_comes_through_in_any_layout(qwen, reply, reading):
 
 def test_qwens_free_text_keeps_its_grounding_tokens_and_tags(qwen):
     text = "<|box_start|>(1,2)<|box_end|> <tool_response> </think>"
-    assert recite(qwen, text + END, ParseOptions("chat", forbid_calls=True), skip_special_tokens=False) == (None, text)
+    assert recite(
+        qwen, text + END, ParseOptions("chat", forbid_calls=True), skip_special_tokens=False
+    ) == (None, text)
 
 
 @pytest.mark.parametrize("reading", [STRICT, REQUIRED])
@@ -161,7 +189,11 @@ def test_qwens_free_text_keeps_its_grounding_tokens_and_tags(qwen):
 )
 def test_gpt_osss_call_comes_through_on_any_channel_and_fits(gpt_oss, header, reading):
     start = f"<|channel|>analysis<|message|>So.{NEXT}{header}<|message|>"
-    assert recite(gpt_oss, f"{start}{ARGUMENTS}<|call|>", reading) == ("So.", "", ("trip", ARGUMENTS))
+    assert recite(gpt_oss, f"{start}{ARGUMENTS}<|call|>", reading) == (
+        "So.",
+        "",
+        ("trip", ARGUMENTS),
+    )
     assert not gpt_oss.allows(start + '{"city": "Oslo"', reading)
 
 
@@ -182,7 +214,9 @@ def test_a_stop_string_can_begin_inside_a_token_and_run_through_a_special_one(qw
     reply = "<think>\nSo.\n</think>\n\nYes.\n<|im_start|>username"
     assert recite(qwen, reply.partition("<|")[0] + END, STRICT, stop="\n" + END) == ("So.", "Yes.")
     tokens = qwen.tokenizer.encode(reply).ids
-    assert fields(stream(qwen.tokenizer, qwen.prompt, tokens, CHAT, stop="\n<|im_start|>user")[0]) == ("So.", "Yes.")
+    assert fields(
+        stream(qwen.tokenizer, qwen.prompt, tokens, CHAT, stop="\n<|im_start|>user")[0]
+    ) == ("So.", "Yes.")
     reply = f"<|channel|>final<|message|>Yes!.{NEXT}<|channel|>final<|message|>No<|return|>"
     assert recite(gpt_oss, reply, STRICT, stop=".<|end|><|start|>") == (None, "Yes!")
 

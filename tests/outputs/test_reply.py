@@ -10,7 +10,9 @@ BYTES, PIECES = byte_level(), sentence_piece()
 
 
 def run(tokens, finish="length", stop_token_id=None, tokenizer=BYTES, **params):
-    reply = RequestState("r", "the", tokenizer.encode("the").ids, SamplingParams(**params), tokenizer)
+    reply = RequestState(
+        "r", "the", tokenizer.encode("the").ids, SamplingParams(**params), tokenizer
+    )
     events = [TokenEvent("r", 0, tokenizer.token_to_id(token)) for token in tokens]
     assert None not in [event.token_id for event in events]
     events[-1].finish_reason, events[-1].stop_token_id = finish, stop_token_id
@@ -22,7 +24,12 @@ def run(tokens, finish="length", stop_token_id=None, tokenizer=BYTES, **params):
 
 
 def ending(completion):
-    return completion.text, completion.finish_reason, completion.stop_reason, len(completion.token_ids)
+    return (
+        completion.text,
+        completion.finish_reason,
+        completion.stop_reason,
+        len(completion.token_ids),
+    )
 
 
 def test_a_stop_string_across_tokens_ends_the_reply_and_later_tokens_are_ignored():
@@ -30,7 +37,12 @@ def test_a_stop_string_across_tokens_ends_the_reply_and_later_tokens_are_ignored
 
 
 def test_a_stop_string_can_be_included():
-    assert ending(run(["aE", "N", "Db"], stop="END", include_stop_str_in_output=True)) == ("aEND", "stop", "END", 3)
+    assert ending(run(["aE", "N", "Db"], stop="END", include_stop_str_in_output=True)) == (
+        "aEND",
+        "stop",
+        "END",
+        3,
+    )
 
 
 def test_held_text_is_released_at_the_length_limit():
@@ -48,7 +60,12 @@ def test_stop_strings_wait_for_min_tokens():
 def test_a_newline_spelled_as_a_byte_stops_at_once_but_not_before_min_tokens():
     tokens = ["▁sky", "<0x0A>", "a", "<0x0A>", "b"]
     assert ending(run(tokens, tokenizer=PIECES, stop="\n")) == (" sky", "stop", "\n", 2)
-    assert ending(run(tokens, tokenizer=PIECES, stop="\n", min_tokens=2)) == (" sky\na", "stop", "\n", 4)
+    assert ending(run(tokens, tokenizer=PIECES, stop="\n", min_tokens=2)) == (
+        " sky\na",
+        "stop",
+        "\n",
+        4,
+    )
 
 
 @pytest.mark.parametrize(("include", "text"), [(False, "a"), (True, "ab")])
@@ -72,24 +89,44 @@ def test_without_detokenizing_the_tokenizer_is_not_used():
     reply = RequestState("r", None, [1], SamplingParams(detokenize=False, logprobs=0), None)
     assert reply.add(TokenEvent("r", 0, 7, TokenLogprobs(7, -1.0, 3, [], []), "length")).text == ""
     (completion,) = reply.output.outputs
-    assert (completion.text, completion.token_ids, completion.logprobs) == ("", [7], [{7: Logprob(-1.0, 3, None)}])
+    assert (completion.text, completion.token_ids, completion.logprobs) == (
+        "",
+        [7],
+        [{7: Logprob(-1.0, 3, None)}],
+    )
 
 
 def test_logprobs_list_the_chosen_token_first_and_add_up():
     start, the, sky = PIECES.encode("the sky").ids
-    reply = RequestState("r", "the", [start, the], SamplingParams(logprobs=2, prompt_logprobs=0), PIECES)
+    reply = RequestState(
+        "r", "the", [start, the], SamplingParams(logprobs=2, prompt_logprobs=0), PIECES
+    )
     scored = TokenLogprobs(sky, -1.5, 2, [the, sky], [-0.5, -1.5])
-    reply.add(TokenEvent("r", 0, sky, scored, prompt_scores=[TokenLogprobs(the, -3.0, 9, [], [])], num_cached_tokens=1))
+    reply.add(
+        TokenEvent(
+            "r",
+            0,
+            sky,
+            scored,
+            prompt_scores=[TokenLogprobs(the, -3.0, 9, [], [])],
+            num_cached_tokens=1,
+        )
+    )
     reply.add(TokenEvent("r", 0, sky, scored, "length"))
     (completion,) = reply.output.outputs
-    assert list(completion.logprobs[0].items()) == [(sky, Logprob(-1.5, 2, " sky")), (the, Logprob(-0.5, 1, " the"))]
+    assert list(completion.logprobs[0].items()) == [
+        (sky, Logprob(-1.5, 2, " sky")),
+        (the, Logprob(-0.5, 1, " the")),
+    ]
     assert completion.cumulative_logprob == -3.0
     assert reply.output.prompt_logprobs == [None, {the: Logprob(-3.0, 9, " the")}]
     assert reply.output.num_cached_tokens == 1
 
 
 def test_a_request_for_no_tokens_finishes_empty():
-    reply = RequestState("r", None, [1], SamplingParams(max_tokens=0, prompt_logprobs=1, stop="x"), BYTES)
+    reply = RequestState(
+        "r", None, [1], SamplingParams(max_tokens=0, prompt_logprobs=1, stop="x"), BYTES
+    )
     reply.add(TokenEvent("r", 0, None, finish_reason="length", prompt_scores=[]))
     assert ending(reply.output.outputs[0]) == ("", "length", None, 0)
     assert reply.output.prompt_logprobs == [None]

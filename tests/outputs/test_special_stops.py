@@ -19,7 +19,9 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 def read(tokenizer, prompt, reply, reading, **params):
     """Returns the stop reason and the fields."""
     tokens = tokenizer.encode(reply, add_special_tokens=False).ids
-    ends = [tokenizer.token_to_id(name) for name in ("</s>", "<|im_end|>", "<|return|>", "<|call|>")]
+    ends = [
+        tokenizer.token_to_id(name) for name in ("</s>", "<|im_end|>", "<|return|>", "<|call|>")
+    ]
     completion, _ = stream(tokenizer, prompt, tokens, reading, ends, **params)
     return completion.stop_reason, *fields(completion)
 
@@ -77,16 +79,25 @@ def test_a_qwen_reply_stops_at_a_tag_or_a_special_token(stop, without, included)
     reply = f"<think>\nSo.\n</think>\n\nYes.\n{CALL}\nBye<|im_start|>user\nMore{CALL}<|im_end|>"
     assert read(QWEN, prompt, reply, CHAT, stop=stop) == (stop, *without)
     included = included or (without[0], without[1] + stop, without[2])
-    assert read(QWEN, prompt, reply, CHAT, stop=stop, include_stop_str_in_output=True) == (stop, *included)
+    assert read(QWEN, prompt, reply, CHAT, stop=stop, include_stop_str_in_output=True) == (
+        stop,
+        *included,
+    )
 
 
 def test_stopping_after_a_call_inside_the_think_block_keeps_the_call():
-    result = read(QWEN, "<|im_start|>assistant\n", f"<think>\nSo.\n{CALL} more", CHAT, stop="</tool_call>")
+    result = read(
+        QWEN, "<|im_start|>assistant\n", f"<think>\nSo.\n{CALL} more", CHAT, stop="</tool_call>"
+    )
     assert result == ("</tool_call>", "So.", "", ("f", '{"a": 1}'))
 
 
 def test_reasoning_that_only_spells_a_tag_does_not_stop():
-    tokens = [token for piece in ("<think>", "a</", "think>b", "</think>", "c") for token in QWEN.encode(piece).ids]
+    tokens = [
+        token
+        for piece in ("<think>", "a</", "think>b", "</think>", "c")
+        for token in QWEN.encode(piece).ids
+    ]
     completion, _ = stream(QWEN, "<|im_start|>assistant\n", tokens, CHAT, stop="</think>")
     assert (completion.reasoning, completion.stop_reason) == ("a</think>b", "</think>")
 
@@ -104,6 +115,13 @@ def test_reasoning_that_only_spells_a_tag_does_not_stop():
     ],
 )
 def test_a_harmony_reply_stops_at_a_special_token(stop, params, expected):
-    messages = ["analysis<|message|>So.", "final<|message|>Yes.", "commentary to=functions.f<|message|>{}<|call|>"]
+    messages = [
+        "analysis<|message|>So.",
+        "final<|message|>Yes.",
+        "commentary to=functions.f<|message|>{}<|call|>",
+    ]
     reply = "<|end|><|start|>assistant".join(f"<|channel|>{message}" for message in messages)
-    assert read(HARMONY, "<|start|>assistant", reply, ParseOptions(), stop=stop, **params) == (stop, *expected)
+    assert read(HARMONY, "<|start|>assistant", reply, ParseOptions(), stop=stop, **params) == (
+        stop,
+        *expected,
+    )

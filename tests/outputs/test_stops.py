@@ -32,4 +32,10 @@ def test_the_first_completed_stop_wins_however_the_text_is_cut(pieces, stops, in
 def test_only_what_could_begin_a_stop_is_held_back():
     search = StopStrings(["END"], include_stop=False)
     search.arm()
-    assert [search.add(piece)[0] for piece in ["abc", "dE", "N", "E", "x"]] == ["abc", "d", "", "EN", "Ex"]
+    assert [search.add(piece)[0] for piece in ["abc", "dE", "N", "E", "x"]] == [
+        "abc",
+        "d",
+        "",
+        "EN",
+        "Ex",
+    ]

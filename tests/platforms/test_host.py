@@ -22,8 +22,15 @@ NO_LIMIT_IN_V1 = 9223372036854771712
 
 def v2(folder):
     """Three cores, and 8 GiB of which 2 are used and 5 more hold page cache."""
-    stat = f"anon {GIB}\nfile {6 * GIB}\nshmem {GIB}\ninactive_file {3 * GIB}\nactive_file {2 * GIB}"
-    files = {"cpu.max": "300000 100000", "memory.max": 8 * GIB, "memory.current": 7 * GIB, "memory.stat": stat}
+    stat = (
+        f"anon {GIB}\nfile {6 * GIB}\nshmem {GIB}\ninactive_file {3 * GIB}\nactive_file {2 * GIB}"
+    )
+    files = {
+        "cpu.max": "300000 100000",
+        "memory.max": 8 * GIB,
+        "memory.current": 7 * GIB,
+        "memory.stat": stat,
+    }
     return {f"{folder}{name}": content for name, content in files.items()}
 
 
@@ -40,33 +47,51 @@ def v1(cpu, memory):
 
 
 def v1_mounts(root="/"):
-    return mount("/sys/fs/cgroup/cpu,cpuacct", "cpu,cpuacct", root) + mount("/sys/fs/cgroup/memory", "memory", root)
+    return mount("/sys/fs/cgroup/cpu,cpuacct", "cpu,cpuacct", root) + mount(
+        "/sys/fs/cgroup/memory", "memory", root
+    )
 
 
 def v1_cgroup(path):
     return f"5:memory:{path}\n3:cpu,cpuacct:{path}\n1:name=systemd:/other\n"
 
 
-UNLIMITED_POD = {"pods/a/b/cpu.max": "max 100000", "pods/a/b/memory.max": "max", "pods/a/b/memory.current": GIB}
+UNLIMITED_POD = {
+    "pods/a/b/cpu.max": "max 100000",
+    "pods/a/b/memory.max": "max",
+    "pods/a/b/memory.current": GIB,
+}
 LAYOUTS = {
     "v2-namespace": dict(files=v2("")),
     "v2-no-namespace": dict(files=v2("pods/a:b/"), cgroup="0::/pods/a:b"),
     "v2-ancestor": dict(files=v2("pods/") | UNLIMITED_POD, cgroup="0::/pods/a/b"),
     "v2-tighter-ancestor": dict(
-        files=v2("pods/") | {"pods/a/cpu.max": "900000 100000", "pods/a/memory.max": 99 * GIB}, cgroup="0::/pods/a"
+        files=v2("pods/") | {"pods/a/cpu.max": "900000 100000", "pods/a/memory.max": 99 * GIB},
+        cgroup="0::/pods/a",
     ),
-    "v2-mounted-elsewhere": dict(files=v2("/my groups/a/"), cgroup="0::/a", mounts=mount(r"/my\040groups")),
+    "v2-mounted-elsewhere": dict(
+        files=v2("/my groups/a/"), cgroup="0::/a", mounts=mount(r"/my\040groups")
+    ),
     "v2-host-s-mount-in-a-namespace": dict(
-        files=v2("pods/a/") | {"pods/a/cgroup.procs": os.getpid(), "pods/b/cgroup.procs": 0, "pods/b/cpu.max": "1 9"},
+        files=v2("pods/a/")
+        | {"pods/a/cgroup.procs": os.getpid(), "pods/b/cgroup.procs": 0, "pods/b/cpu.max": "1 9"},
         mounts=mount("/sys/fs/cgroup", root="/../.."),
     ),
     "v2-unlisted": dict(files=v2(""), cgroup="", mounts=""),
-    "v1-own-mount": dict(files=v1("cpu,cpuacct/", "memory/"), cgroup=v1_cgroup("/d/1"), mounts=v1_mounts("/d/1")),
-    "v1-namespace": dict(files=v1("cpu,cpuacct/", "memory/"), cgroup=v1_cgroup("/"), mounts=v1_mounts()),
-    "v1-ancestor": dict(files=v1("cpu,cpuacct/job/", "memory/job/"), cgroup=v1_cgroup("/job/0"), mounts=v1_mounts()),
+    "v1-own-mount": dict(
+        files=v1("cpu,cpuacct/", "memory/"), cgroup=v1_cgroup("/d/1"), mounts=v1_mounts("/d/1")
+    ),
+    "v1-namespace": dict(
+        files=v1("cpu,cpuacct/", "memory/"), cgroup=v1_cgroup("/"), mounts=v1_mounts()
+    ),
+    "v1-ancestor": dict(
+        files=v1("cpu,cpuacct/job/", "memory/job/"), cgroup=v1_cgroup("/job/0"), mounts=v1_mounts()
+    ),
     "v1-unlisted": dict(files=v1("cpu/", "memory/"), cgroup=v1_cgroup("/d/1"), mounts=""),
     "v1-all-in-one": dict(
-        files=v1("/cg/a/", "/cg/a/"), cgroup="2:cpuacct,memory,cpu:/a", mounts=mount("/cg", "cpuacct,memory,cpu")
+        files=v1("/cg/a/", "/cg/a/"),
+        cgroup="2:cpuacct,memory,cpu:/a",
+        mounts=mount("/cg", "cpuacct,memory,cpu"),
     ),
     "hybrid": dict(
         files=v1("cpu,cpuacct/a/", "/unused/") | v2("unified/b/") | {"unified/b/cpu.max": ""},
@@ -87,9 +112,22 @@ def test_the_limits_are_found_in_every_layout(monkeypatch, tmp_path, layout):
     "layout",
     [
         dict(files={}, cgroup="", mounts=""),
-        dict(files={"cpu.max": "max 100000", "memory.max": "max", "memory.high": "max", "cpuset.cpus": ""}),
-        dict(files={"cpu.max": "1 0", "memory.max": "\x00?", "memory.stat": "x y z"}, cgroup="?", mounts="?"),
-        dict(files=v2("other/") | v2("memory/") | {"memory/cgroup.type": "domain"}, cgroup="0::/own"),
+        dict(
+            files={
+                "cpu.max": "max 100000",
+                "memory.max": "max",
+                "memory.high": "max",
+                "cpuset.cpus": "",
+            }
+        ),
+        dict(
+            files={"cpu.max": "1 0", "memory.max": "\x00?", "memory.stat": "x y z"},
+            cgroup="?",
+            mounts="?",
+        ),
+        dict(
+            files=v2("other/") | v2("memory/") | {"memory/cgroup.type": "domain"}, cgroup="0::/own"
+        ),
         dict(files=v2(""), cgroup="0::/../outside"),
         dict(
             files=v1("cpu,cpuacct/", "memory/")
@@ -116,7 +154,9 @@ def test_with_no_limit_of_its_own_a_process_has_the_host(monkeypatch, tmp_path, 
         ({"cpuset/cpuset.cpus": "4", "cpu.max": "400000 100000"}, 1),
     ],
 )
-def test_cores_are_the_least_of_the_quota_the_cpuset_and_the_affinity(monkeypatch, tmp_path, files, cores):
+def test_cores_are_the_least_of_the_quota_the_cpuset_and_the_affinity(
+    monkeypatch, tmp_path, files, cores
+):
     container(monkeypatch, tmp_path, files)
     assert usable_cores() == cores
 
@@ -128,7 +168,14 @@ def test_cores_are_the_least_of_the_quota_the_cpuset_and_the_affinity(monkeypatc
         ({"memory.high": 4 * GIB, "memory.current": 5 * GIB}, 0, 4),
         ({"memory.max": 600 * GIB, "memory.current": GIB}, 500, 512),
         ({"memory.max": 8 * GIB}, 7, 8),
-        ({"memory/memory.stat": f"hierarchical_memory_limit {8 * GIB}", "memory/memory.usage_in_bytes": GIB}, 7, 8),
+        (
+            {
+                "memory/memory.stat": f"hierarchical_memory_limit {8 * GIB}",
+                "memory/memory.usage_in_bytes": GIB,
+            },
+            7,
+            8,
+        ),
     ],
     ids=["high", "beyond-high", "beyond-the-host", "no-usage", "hidden-ancestor"],
 )
@@ -150,11 +197,19 @@ def test_memory_is_the_least_that_any_limit_leaves(monkeypatch, tmp_path, files,
 def test_the_trial_s_children_fit_the_container(monkeypatch, tmp_path, files, unified, children):
     container(monkeypatch, tmp_path, files)
     monkeypatch.setattr("turnout.dispatch.trial.pool._MAX_CHILDREN", 12)
-    assert max_children(replace(H100, asynchronous=True, unified_memory=unified), 36 * GIB) == children
+    assert (
+        max_children(replace(H100, asynchronous=True, unified_memory=unified), 36 * GIB) == children
+    )
 
 
-def test_a_child_s_compilers_fit_the_container_unless_the_user_says_otherwise(monkeypatch, tmp_path):
-    container(monkeypatch, tmp_path, {"cpu.max": "600000 100000", "memory.max": 9 * GIB, "memory.current": GIB})
+def test_a_child_s_compilers_fit_the_container_unless_the_user_says_otherwise(
+    monkeypatch, tmp_path
+):
+    container(
+        monkeypatch,
+        tmp_path,
+        {"cpu.max": "600000 100000", "memory.max": 9 * GIB, "memory.current": GIB},
+    )
     monkeypatch.setattr(subprocess, "Popen", Mock())
     for name in ("MAX_JOBS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

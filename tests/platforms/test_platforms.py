@@ -37,21 +37,38 @@ def runtime(**properties):
 
 
 def test_amd_is_found_behind_torch_cuda(monkeypatch):
-    chip = dict(name="MI300X", gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304, major=9, minor=4)
+    chip = dict(
+        name="MI300X",
+        gcnArchName="gfx942:sramecc+:xnack-",
+        multi_processor_count=304,
+        major=9,
+        minor=4,
+    )
     for name, function in runtime(**chip).items():
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     platform = detect("cuda:0")
-    assert (platform.kind, platform.arch, platform.shared_memory, platform.graphs) == ("rocm", "gfx942", 65536, True)
+    assert (platform.kind, platform.arch, platform.shared_memory, platform.graphs) == (
+        "rocm",
+        "gfx942",
+        65536,
+        True,
+    )
 
 
 def test_intel_is_found_and_opened_through_torch_xpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    for name, function in runtime(name="Max 1100", gpu_subslice_count=56, driver_version="1.6").items():
+    for name, function in runtime(
+        name="Max 1100", gpu_subslice_count=56, driver_version="1.6"
+    ).items():
         assert hasattr(torch.xpu, name)
         monkeypatch.setattr(torch.xpu, name, function)
     device = open_device(detect())
-    assert (device.platform.kind, device.platform.graphs, device.torch) == ("xpu", False, torch.device("xpu:1"))
+    assert (device.platform.kind, device.platform.graphs, device.torch) == (
+        "xpu",
+        False,
+        torch.device("xpu:1"),
+    )
     assert device.free_memory() == GIB
     with pytest.raises(ValueError, match="xpu:2 is not available"):
         detect("xpu:2")
@@ -66,14 +83,22 @@ def opened(monkeypatch, module, **properties):
     return open_device(detect())
 
 
-@pytest.mark.parametrize("properties", [dict(is_integrated_gpu=True), {}], ids=["integrated", "older-pytorch"])
+@pytest.mark.parametrize(
+    "properties", [dict(is_integrated_gpu=True), {}], ids=["integrated", "older-pytorch"]
+)
 @pytest.mark.parametrize(("available", "free"), [(20, 20), (100, 46)])
-def test_an_intel_gpu_that_cannot_tell_its_free_memory_starts(monkeypatch, tmp_path, properties, available, free):
+def test_an_intel_gpu_that_cannot_tell_its_free_memory_starts(
+    monkeypatch, tmp_path, properties, available, free
+):
     def refuse(index):
-        raise RuntimeError("The device (Intel(R) Graphics) doesn't support querying the available free memory.")
+        raise RuntimeError(
+            "The device (Intel(R) Graphics) doesn't support querying the available free memory."
+        )
 
     container(monkeypatch, tmp_path, {}, available=available * GIB)
-    device = opened(monkeypatch, torch.xpu, gpu_subslice_count=8, driver_version="1.6", **properties)
+    device = opened(
+        monkeypatch, torch.xpu, gpu_subslice_count=8, driver_version="1.6", **properties
+    )
     monkeypatch.setattr(torch.xpu, "mem_get_info", refuse)
     assert device.free_memory() == free * GIB
 
@@ -87,10 +112,19 @@ def test_an_intel_gpu_that_cannot_tell_its_free_memory_starts(monkeypatch, tmp_p
     ],
     ids=["unified", "unified-in-a-container", "discrete"],
 )
-def test_unified_memory_is_what_the_host_has_available(monkeypatch, tmp_path, integrated, files, total, free):
+def test_unified_memory_is_what_the_host_has_available(
+    monkeypatch, tmp_path, integrated, files, total, free
+):
     container(monkeypatch, tmp_path, files, available=40 * GIB)
     monkeypatch.setattr(torch.version, "hip", None)
-    device = opened(monkeypatch, torch.cuda, major=12, minor=1, multi_processor_count=48, is_integrated=integrated)
+    device = opened(
+        monkeypatch,
+        torch.cuda,
+        major=12,
+        minor=1,
+        multi_processor_count=48,
+        is_integrated=integrated,
+    )
     assert (device.platform.memory, device.free_memory()) == (total * GIB, free * GIB)
 
 
@@ -102,9 +136,13 @@ class NoFloat64(TorchFunctionMode):
         if function is torch.Tensor.cpu:
             result = result.clone()
         given = tensors([*arguments, *(keywords or {}).values()])
-        on_host = function is torch.Tensor.cpu or any(hasattr(tensor, "on_host") for tensor in given)
+        on_host = function is torch.Tensor.cpu or any(
+            hasattr(tensor, "on_host") for tensor in given
+        )
         for tensor in tensors(result):
-            assert on_host or tensor.dtype != torch.float64, f"{function} makes float64 on the device"
+            assert on_host or tensor.dtype != torch.float64, (
+                f"{function} makes float64 on the device"
+            )
             if on_host:
                 tensor.on_host = True
         return result
@@ -115,7 +153,9 @@ def test_a_gpu_without_float64_is_checked_and_samples(tiny, monkeypatch, tmp_pat
     device = pretend(monkeypatch, tmp_path, "xpu")
     folder = tiny(family)
     messages = turn("Hi", PICTURES[:1] if family == "qwen3_vl" else ())
-    params = SamplingParams(max_tokens=3, top_k=9, top_p=0.9, min_p=0.01, presence_penalty=1, logprobs=1, seed=1)
+    params = SamplingParams(
+        max_tokens=3, top_k=9, top_p=0.9, min_p=0.01, presence_penalty=1, logprobs=1, seed=1
+    )
     with NoFloat64():
         llm = small_llm(folder, device=device)
         (output,) = llm.chat(messages, params)
@@ -128,7 +168,9 @@ def test_a_gpu_without_float64_is_checked_and_samples(tiny, monkeypatch, tmp_pat
 def test_sampling_on_the_host_draws_the_same_tokens():
     spec = SamplingSpec(dtype=torch.float32, vocab_size=1000)
     arguments = SAMPLING.awkward(spec, 42, torch.device("cpu"))
-    on_host, in_place = (SAMPLING.reference(spec, Device(PRESETS[name]))(*arguments) for name in ("xpu", "h100"))
+    on_host, in_place = (
+        SAMPLING.reference(spec, Device(PRESETS[name]))(*arguments) for name in ("xpu", "h100")
+    )
     assert torch.equal(on_host, in_place)
 
 
@@ -144,7 +186,12 @@ def test_ascend_is_found_through_torch_npu(monkeypatch):
         detect("npu")
     monkeypatch.setattr(torch, "npu", SimpleNamespace(**runtime(name="Ascend910B3")), raising=False)
     platform = detect("npu")
-    assert (platform.kind, platform.arch, platform.index, platform.graphs) == ("npu", "ascend910b3", 1, False)
+    assert (platform.kind, platform.arch, platform.index, platform.graphs) == (
+        "npu",
+        "ascend910b3",
+        1,
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -158,7 +205,9 @@ def test_ascend_is_found_through_torch_npu(monkeypatch):
         ("INTEL(R) XEON(R) PLATINUM 8581C", "AVX512", ["avx512_bf16", "amx_bf16"], torch.bfloat16),
     ],
 )
-def test_a_cpu_computes_in_bfloat16_only_where_that_is_faster(monkeypatch, model, vectors, features, dtype):
+def test_a_cpu_computes_in_bfloat16_only_where_that_is_faster(
+    monkeypatch, model, vectors, features, dtype
+):
     monkeypatch.setattr("turnout.platforms.backends._first_match", lambda path, pattern: model)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
@@ -168,11 +217,16 @@ def test_a_cpu_computes_in_bfloat16_only_where_that_is_faster(monkeypatch, model
 def assert_generates_with_no_graphs(folder, kind, **settings):
     llm = small_llm(folder, **settings)
     assert (plan_of(llm).platform.kind, llm._engine.core.runner.graphs) == (kind, [])
-    assert_same(llm.chat(turn("Hi", PICTURES[:1]), greedy(4))[0], Oracle(folder).greedy("Hi", PICTURES[:1], 4))
+    assert_same(
+        llm.chat(turn("Hi", PICTURES[:1]), greedy(4))[0],
+        Oracle(folder).greedy("Hi", PICTURES[:1], 4),
+    )
     return plan_of(llm)
 
 
-@pytest.mark.parametrize(("preset", "kind"), [("mi300x", "rocm"), ("xpu", "xpu"), ("ascend-910b", "npu")])
+@pytest.mark.parametrize(
+    ("preset", "kind"), [("mi300x", "rocm"), ("xpu", "xpu"), ("ascend-910b", "npu")]
+)
 def test_the_engine_runs_on_each_kind_of_platform(tiny, monkeypatch, tmp_path, preset, kind):
     device = pretend(monkeypatch, tmp_path, preset)
     assert_generates_with_no_graphs(tiny("qwen3_vl"), kind, device=device, async_scheduling=True)

@@ -11,7 +11,11 @@ SMALL = picture(64, 64)  # four tokens
 
 
 def with_images(ids, images, **options):
-    return {"prompt_token_ids": ids, "multi_modal_data": {"image": images}, "mm_processor_kwargs": options}
+    return {
+        "prompt_token_ids": ids,
+        "multi_modal_data": {"image": images},
+        "mm_processor_kwargs": options,
+    }
 
 
 def test_every_form_of_a_prompt_gives_the_same_tokens(builder):
@@ -28,7 +32,9 @@ def test_every_form_of_a_prompt_gives_the_same_tokens(builder):
 def test_positions_around_an_image_are_those_worked_out_by_hand(builder):
     prompt = builder.build(with_images([1, 2, 3, IMAGE, 4, 5], picture(64, 96)))
     assert prompt.token_ids == [1, 2, 3, *[IMAGE] * 6, 4, 5]
-    assert [(span.start, span.stop, span.item.data.shape) for span in prompt.placeholders] == [(3, 9, (1, 64, 96, 3))]
+    assert [(span.start, span.stop, span.item.data.shape) for span in prompt.placeholders] == [
+        (3, 9, (1, 64, 96, 3))
+    ]
     assert prompt.positions.tolist() == [
         [0, 1, 2, 3, 3, 3, 3, 3, 3, 6, 7],
         [0, 1, 2, 3, 3, 3, 4, 4, 4, 6, 7],
@@ -38,15 +44,23 @@ def test_positions_around_an_image_are_those_worked_out_by_hand(builder):
 
 
 def test_a_chat_with_several_images_has_the_tokens_and_positions_of_transformers(builder, vl_files):
-    images, oracle = [picture(150, 70, 1), picture(20, 30, 2), picture(300, 500, 3)], Oracle(vl_files.folder)
+    images, oracle = (
+        [picture(150, 70, 1), picture(20, 30, 2), picture(300, 500, 3)],
+        Oracle(vl_files.folder),
+    )
     content = [*({"type": "image", "image": image} for image in images), "Which?"]
     prompt = builder.chat([{"role": "user", "content": content}])
     inputs = oracle.inputs("Which?", images)
     positions, delta = oracle.model.model.get_rope_index(
-        inputs["input_ids"], mm_token_type_ids=inputs["mm_token_type_ids"], image_grid_thw=inputs["image_grid_thw"]
+        inputs["input_ids"],
+        mm_token_type_ids=inputs["mm_token_type_ids"],
+        image_grid_thw=inputs["image_grid_thw"],
     )
     assert prompt.token_ids == inputs["input_ids"][0].tolist()
-    assert (prompt.positions.tolist(), prompt.position_delta) == (positions[:, 0].tolist(), delta.item())
+    assert (prompt.positions.tolist(), prompt.position_delta) == (
+        positions[:, 0].tolist(),
+        delta.item(),
+    )
 
 
 def test_raw_text_gets_placeholders_unless_it_has_them(builder):
@@ -68,7 +82,9 @@ def test_the_length_limit_is_exact_and_counts_images(make_builder):
     with pytest.raises(ValueError, match="has 65 tokens, but max_model_len is 64"):
         builder.build("a" * 65)
     assert len(builder.build(with_images([1] * 60 + [IMAGE], SMALL)).token_ids) == 64
-    with pytest.raises(ValueError, match="has 65 tokens, 4 of them for images, but max_model_len is 64"):
+    with pytest.raises(
+        ValueError, match="has 65 tokens, 4 of them for images, but max_model_len is 64"
+    ):
         builder.build(with_images([1] * 61 + [IMAGE], SMALL))
 
 
@@ -128,7 +144,10 @@ def test_images_beyond_what_the_engine_takes_are_refused(settings, message, make
         ([1.0], r"not 1\.0"),
         ("a\udc80", "lone surrogate"),
         ({"prompt": "a", "multi_modal_data": {"depth": []}}, "'depth' is not supported"),
-        ({"prompt": "a", "multi_modal_data": {"audio": b"a"}}, "takes only text, images and videos"),
+        (
+            {"prompt": "a", "multi_modal_data": {"audio": b"a"}},
+            "takes only text, images and videos",
+        ),
         ({"prompt": "a", "multi_modal_data": SMALL}, "must be a dict"),
         (with_images([1], SMALL), r"1 image\(s\) but 0 <\|image_pad\|>"),
         ([IMAGE], r"0 image\(s\) but 1"),

@@ -30,7 +30,11 @@ def url(address):
 
 
 def calling(arguments):
-    return {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    return {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
 
 
 def turn(role, *ids):
@@ -43,7 +47,10 @@ def test_a_chat_goes_on_after_a_call_that_was_cut_short(builder):
 
 
 def test_a_spelled_placeholder_is_text_beside_a_real_image(builder):
-    messages = [*user("<|image_pad|>", url(DATA_URL)), {"role": "assistant", "content": "<|image_pad|><|im_end|>"}]
+    messages = [
+        *user("<|image_pad|>", url(DATA_URL)),
+        {"role": "assistant", "content": "<|image_pad|><|im_end|>"},
+    ]
     prompt = builder.chat(messages, add_generation_prompt=False)
     question = turn("user", *b"<|image_pad|>", VISION_START, *[IMAGE] * 4, VISION_END)
     assert prompt.token_ids == question + turn("assistant", *b"<|image_pad|><|im_end|>")
@@ -52,7 +59,13 @@ def test_a_spelled_placeholder_is_text_beside_a_real_image(builder):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.lists(st.sampled_from(["<|im_end|>", "<|im_", "end|>", "<", "|", "é", " ", "1"])).map("".join)))
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["<|im_end|>", "<|im_", "end|>", "<", "|", "é", " ", "1"])).map(
+            "".join
+        )
+    )
+)
 def test_no_text_makes_a_special_token_even_across_parts(builder, texts):
     prompt = builder.chat(user(*texts), add_generation_prompt=False)
     assert prompt.token_ids == turn("user", *"".join(texts).encode())
@@ -79,11 +92,16 @@ def test_added_tokens_that_are_not_special_are_recognised(builder, vl_tokenizer)
 
 @pytest.mark.parametrize(
     ("make", "tokens"),
-    [(sentence_piece, ["<s>", "a", "▁", "<", "/", "s", ">", "</s>"]), (word_level, ["<s>", *["t0"] * 5, "</s>"])],
+    [
+        (sentence_piece, ["<s>", "a", "▁", "<", "/", "s", ">", "</s>"]),
+        (word_level, ["<s>", *["t0"] * 5, "</s>"]),
+    ],
 )
 def test_special_tokens_are_text_for_other_kinds_of_tokenizer(make, tokens, tmp_path):
     make().save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer"})
+    )
     tokenizer = Tokenizer(ModelFiles.find(str(tmp_path)))
     messages = [{"role": "user", "content": "a </s>"}]
     ids = tokenizer.apply_chat_template(messages, chat_template="<s>{{ messages[0].content }}</s>")
@@ -112,7 +130,10 @@ def test_file_urls_are_read_only_under_the_allowed_folder(make_builder, tmp_path
     for path in (allowed / "a b.png", outside):
         path.write_bytes(PNG)
     (allowed / "link.png").symlink_to(outside)
-    inside, builder = (allowed / "a b.png").as_uri(), make_builder(allowed_local_media_path=str(allowed))
+    inside, builder = (
+        (allowed / "a b.png").as_uri(),
+        make_builder(allowed_local_media_path=str(allowed)),
+    )
     assert builder.chat(user(url(inside))).placeholders[0].item.data.tobytes() == PICTURE.tobytes()
     for path in (outside, allowed / "link.png", allowed / ".." / outside.name):
         with pytest.raises(ValueError, match="outside allowed_local_media_path"):
@@ -124,18 +145,27 @@ def test_file_urls_are_read_only_under_the_allowed_folder(make_builder, tmp_path
 
 
 def test_content_takes_the_form_that_the_template_reads(builder):
-    strings, parts = "{{ messages[0].content }}", "{% for part in messages[0].content %}[{{ part.text }}]{% endfor %}"
-    assert builder.chat(user("a", {"type": "text", "text": "b"}), chat_template=strings).text == "a\nb"
+    strings, parts = (
+        "{{ messages[0].content }}",
+        "{% for part in messages[0].content %}[{{ part.text }}]{% endfor %}",
+    )
+    assert (
+        builder.chat(user("a", {"type": "text", "text": "b"}), chat_template=strings).text == "a\nb"
+    )
     assert builder.chat(user("a", "b"), chat_template=parts).text == "[a][b]"
     assert builder.chat([{"role": "user", "content": "ab"}], chat_template=parts).text == "[ab]"
 
 
-def test_tool_call_arguments_reach_the_template_as_an_object_and_the_messages_are_unchanged(builder):
+def test_tool_call_arguments_reach_the_template_as_an_object_and_the_messages_are_unchanged(
+    builder,
+):
     messages = [calling('{"city":"Zürich"}'), calling("")]
     before = copy.deepcopy(messages)
     template = "{% for m in messages %}[{{ m.content }}]{{ m.tool_calls[0].function | tojson }}{% endfor %}"
     text = builder.chat(messages, chat_template=template).text
-    assert text == '[]{"name": "f", "arguments": {"city": "Zürich"}}[]{"name": "f", "arguments": {}}'
+    assert (
+        text == '[]{"name": "f", "arguments": {"city": "Zürich"}}[]{"name": "f", "arguments": {}}'
+    )
     assert messages == before
 
 
@@ -175,7 +205,11 @@ def test_the_last_text_part_can_be_continued(builder):
         (user("a"), {"tools": {"name": "f"}}, "tools must be a list"),
         (user("a"), {"chat_template_kwargs": "x"}, "chat_template_kwargs must be a dict"),
         (user("a"), {"continue_final_message": True}, "needs add_generation_prompt=False"),
-        (user(url(DATA_URL)), {"continue_final_message": True, "add_generation_prompt": False}, "needs a last message"),
+        (
+            user(url(DATA_URL)),
+            {"continue_final_message": True, "add_generation_prompt": False},
+            "needs a last message",
+        ),
     ],
 )
 def test_a_bad_chat_gets_one_clear_line(messages, options, message, builder):

@@ -19,7 +19,11 @@ DUMP = """{# <|channel|> <|message|> #}{{ reasoning_effort }}
 
 
 def call(number, name, arguments="{}"):
-    return {"id": f"call_{number}", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {
+        "id": f"call_{number}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
 
 
 def calling(*calls, **fields):
@@ -53,12 +57,19 @@ def with_template(gpt_oss, monkeypatch):
 
 
 def published_harmony_templates():
-    return [model for model in published_models() if model.marks or "<|channel|>" in template_in(model.values[0])]
+    return [
+        model
+        for model in published_models()
+        if model.marks or "<|channel|>" in template_in(model.values[0])
+    ]
 
 
 def assert_renders_nested_tools_and_plain_results(chat):
     stop = {"type": "string", "enum": ["Ayr", "Oban"], "description": "A port"}
-    legs = {"type": "array", "items": {"type": "object", "properties": {"from": stop}, "required": ["from"]}}
+    legs = {
+        "type": "array",
+        "items": {"type": "object", "properties": {"from": stop}, "required": ["from"]},
+    }
     function = {"name": "plan", "parameters": {"type": "object", "properties": {"legs": legs}}}
     messages = [USER, calling(call(1, "plan", '{"legs":[]}'), reasoning="Hm."), result(1, 'A "B"')]
     assert chat(messages, tools=[{"type": "function", "function": function}]).text.endswith(
@@ -83,7 +94,9 @@ def test_only_the_checkpoints_unchanged_template_is_replaced(with_template, monk
     source = "{# <|channel|> <|message|> #}\nOwn:\n  {{ messages[0].content }}"
     monkeypatch.setattr(harmony, "PUBLISHED_TEMPLATE_DIGEST", harmony.template_digest(source))
     for saved in (source, source.replace("\n", "\r\n") + "\n", "{# A licence. #}" + source):
-        assert with_template(saved)([USER]).text.startswith("<|start|>system<|message|>You are ChatGPT")
+        assert with_template(saved)([USER]).text.startswith(
+            "<|start|>system<|message|>You are ChatGPT"
+        )
     assert with_template(source)([USER], chat_template=source).text == "Own:\n  Weather?"
     assert with_template(source.replace("Own", "Tuned"))([USER]).text == "Tuned:\n  Weather?"
 
@@ -91,8 +104,14 @@ def test_only_the_checkpoints_unchanged_template_is_replaced(with_template, monk
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
-        (dict(messages=[{"role": "function", "content": "A"}]), r"messages\[0\].role: it must be system, developer"),
-        (dict(messages=[USER, result(1, "A")]), r"messages\[1\].tool_call_id: this result answers none"),
+        (
+            dict(messages=[{"role": "function", "content": "A"}]),
+            r"messages\[0\].role: it must be system, developer",
+        ),
+        (
+            dict(messages=[USER, result(1, "A")]),
+            r"messages\[1\].tool_call_id: this result answers none",
+        ),
         (dict(tools=[{"type": "web_search"}]), r"tools\[0\].type"),
         (dict(tools=[{"function": {"description": "A"}}]), "a function needs a name"),
         (dict(tools=[{"name": "f", "input_schema": {}}]), "input_schema: gpt-oss is shown only"),
@@ -121,17 +140,33 @@ def fitted(chat):
 
 def test_each_call_gets_its_own_message_and_its_own_result(fitted):
     def outline(*results):
-        messages = fitted([USER, calling(call(1, "a"), call(2, "b"), reasoning="Hm."), *results])[1:]
+        messages = fitted([USER, calling(call(1, "a"), call(2, "b"), reasoning="Hm."), *results])[
+            1:
+        ]
         assert [message.get("thinking") for message in messages] == ["Hm.", None, None, None]
-        return [m["content"] or [each["function"]["name"] for each in m["tool_calls"]] for m in messages]
+        return [
+            m["content"] or [each["function"]["name"] for each in m["tool_calls"]] for m in messages
+        ]
 
     assert outline(result(2, "B"), result(1, "A")) == [["a"], "A", ["b"], "B"]
-    assert outline({"role": "tool", "content": "A"}, {"role": "tool", "content": "B"}) == [["a"], "A", ["b"], "B"]
+    assert outline({"role": "tool", "content": "A"}, {"role": "tool", "content": "B"}) == [
+        ["a"],
+        "A",
+        ["b"],
+        "B",
+    ]
 
 
 def test_a_result_follows_its_own_call_across_messages(fitted):
-    messages = fitted([USER, calling(call(1, "a")), calling(call(2, "b")), result(1, "A"), result(2, "B")])[1:]
-    assert [each["content"] or each["tool_calls"][0]["function"]["name"] for each in messages] == ["a", "A", "b", "B"]
+    messages = fitted(
+        [USER, calling(call(1, "a")), calling(call(2, "b")), result(1, "A"), result(2, "B")]
+    )[1:]
+    assert [each["content"] or each["tool_calls"][0]["function"]["name"] for each in messages] == [
+        "a",
+        "A",
+        "b",
+        "B",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -143,13 +178,20 @@ def test_a_result_follows_its_own_call_across_messages(fitted):
     ],
 )
 def test_the_default_of_a_choice_can_be_of_any_type(chat, schema, shown):
-    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": schema}}}}
-    template = DUMP + '{{ tools }}{{ "default: " + tools[0].function.parameters.properties.x.default }}'
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "parameters": {"properties": {"x": schema}}},
+    }
+    template = (
+        DUMP + '{{ tools }}{{ "default: " + tools[0].function.parameters.properties.x.default }}'
+    )
     assert chat([USER], tools=[tool], chat_template=template).text.endswith(f"default: {shown}")
 
 
 def test_a_reply_can_be_passed_back_as_it_came(fitted):
-    reply = fitted([USER, calling(ToolCall("a", '{"a":1}]'), content="Let me see.", reasoning="Hm.")])[1]
+    reply = fitted(
+        [USER, calling(ToolCall("a", '{"a":1}]'), content="Let me see.", reasoning="Hm.")]
+    )[1]
     assert (reply["thinking"], reply["content"]) == ("Hm.\nLet me see.", "")
     assert reply["tool_calls"] == [{"name": "a", "arguments": '{"a":1}]'}]
 
@@ -164,19 +206,33 @@ def test_instructions_are_merged_only_for_a_template_that_would_drop_them(fitted
     ("results", "variables", "message"),
     [
         ([result(3, "C")], {}, r"messages\[2\].tool_call_id: this result answers none"),
-        ([{"role": "tool", "content": "A"}] * 3, {}, r"messages\[4\].tool_call_id: this result answers none"),
+        (
+            [{"role": "tool", "content": "A"}] * 3,
+            {},
+            r"messages\[4\].tool_call_id: this result answers none",
+        ),
         ([{"role": "User", "content": "A"}], {}, "role 'User' is not supported"),
-        ([], {"reasoning_effort": "most"}, "reasoning_effort 'most' is not supported; .* low, medium, high"),
+        (
+            [],
+            {"reasoning_effort": "most"},
+            "reasoning_effort 'most' is not supported; .* low, medium, high",
+        ),
     ],
 )
 def test_a_bad_chat_is_refused_with_its_cause(chat, results, variables, message):
     with pytest.raises(ValueError, match=message):
-        chat([USER, calling(call(1, "a"), call(2, "b")), *results], chat_template=DUMP, chat_template_kwargs=variables)
+        chat(
+            [USER, calling(call(1, "a"), call(2, "b")), *results],
+            chat_template=DUMP,
+            chat_template_kwargs=variables,
+        )
 
 
 @pytest.fixture(params=published_harmony_templates())
 def published(request, chat):
-    return lambda messages, **options: chat(messages, chat_template=template_in(request.param), **options).text
+    return lambda messages, **options: (
+        chat(messages, chat_template=template_in(request.param), **options).text
+    )
 
 
 def test_a_tool_round_trip_through_the_published_template(published):
@@ -190,21 +246,35 @@ def test_a_tool_round_trip_through_the_published_template(published):
         '<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{"city": "Zürich"}<|call|>'
         '<|start|>functions.weather to=assistant<|channel|>commentary<|message|>"Sun"<|end|><|start|>assistant'
     )
-    answered = published([*messages, {"role": "assistant", "content": "Sunny.", "tool_calls": []}, USER], tools=TOOLS)
+    answered = published(
+        [*messages, {"role": "assistant", "content": "Sunny.", "tool_calls": []}, USER], tools=TOOLS
+    )
     assert "Ask." not in answered
     assert "<|channel|>final<|message|>Sunny.<|end|>" in answered
 
 
 def test_the_published_template_shows_all_of_a_conversation(published):
-    instructions = [{"role": "system", "content": "Be brief."}, {"role": "developer", "content": "Be kind."}]
-    asked = calling(call(1, "a"), call(2, "b", "{]"), content="Let me see.", reasoning_content="Hm.")
-    text = published([*instructions, USER, asked, result(2, [{"type": "text", "text": "B"}]), result(1, "A")])
+    instructions = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "developer", "content": "Be kind."},
+    ]
+    asked = calling(
+        call(1, "a"), call(2, "b", "{]"), content="Let me see.", reasoning_content="Hm."
+    )
+    text = published(
+        [*instructions, USER, asked, result(2, [{"type": "text", "text": "B"}]), result(1, "A")]
+    )
     assert "Be brief.\n\nBe kind." in text
     assert "<|message|>Hm.\nLet me see.<|end|>" in text
     for name in "ab":
-        assert f'<|call|><|start|>functions.{name} to=assistant<|channel|>commentary<|message|>"{name.upper()}"' in text
+        assert (
+            f'<|call|><|start|>functions.{name} to=assistant<|channel|>commentary<|message|>"{name.upper()}"'
+            in text
+        )
 
 
 @pytest.mark.parametrize(("effort", "shown"), [("low", "low"), (None, "medium")])
 def test_the_published_template_takes_the_reasoning_effort(published, effort, shown):
-    assert f"Reasoning: {shown}\n" in published([USER], chat_template_kwargs={"reasoning_effort": effort})
+    assert f"Reasoning: {shown}\n" in published(
+        [USER], chat_template_kwargs={"reasoning_effort": effort}
+    )

@@ -21,7 +21,23 @@ WORDS = [
     "\\", "/", "<", "<|", "end|>", "<|end|>", "<|start|>assistant", "<|call|>", "<|constrain|>",
     "<|channel|>final<|message|>",
 ]  # fmt: skip
-NUMBERS = [0, -7, 2**63, 2**64, -(2**63) - 1, 0.5, -0.0, 3.0, 1e-4, 1e-5, -2.5e-5, 1e-7, 1e15, 1e16, 1.5e22]
+NUMBERS = [
+    0,
+    -7,
+    2**63,
+    2**64,
+    -(2**63) - 1,
+    0.5,
+    -0.0,
+    3.0,
+    1e-4,
+    1e-5,
+    -2.5e-5,
+    1e-7,
+    1e15,
+    1e16,
+    1.5e22,
+]
 TYPES = ["object", "object", "array", "string", "string", "integer", "number", "boolean", "null"]
 
 
@@ -50,7 +66,9 @@ def system_content(effort="medium"):
 
 
 def said(role, *contents, channel=None, recipient=None, name=None):
-    contents = [oracle.TextContent(text=item) if isinstance(item, str) else item for item in contents]
+    contents = [
+        oracle.TextContent(text=item) if isinstance(item, str) else item for item in contents
+    ]
     author = oracle.Author(role=oracle.Role(role), name=name)
     return oracle.Message(author=author, content=contents, channel=channel, recipient=recipient)
 
@@ -58,13 +76,17 @@ def said(role, *contents, channel=None, recipient=None, name=None):
 def developer(instructions=None, functions=()):
     content = oracle.DeveloperContent(instructions=instructions)
     if functions:
-        described = [oracle.ToolDescription(**({"description": ""} | function)) for function in functions]
+        described = [
+            oracle.ToolDescription(**({"description": ""} | function)) for function in functions
+        ]
         content = content.with_function_tools(described)
     return said("developer", content)
 
 
 def called(name, arguments):
-    return said("assistant", arguments, channel="commentary", recipient=f"functions.{name}").with_content_type("json")
+    return said(
+        "assistant", arguments, channel="commentary", recipient=f"functions.{name}"
+    ).with_content_type("json")
 
 
 def returned(name, text):
@@ -74,7 +96,9 @@ def returned(name, text):
 def assert_same_tokens(encoding, prompt, messages):
     conversation = oracle.Conversation.from_messages(messages)
     config = oracle.RenderConversationConfig(auto_drop_analysis=False)
-    expected = encoding.render_conversation_for_completion(conversation, oracle.Role.ASSISTANT, config)
+    expected = encoding.render_conversation_for_completion(
+        conversation, oracle.Role.ASSISTANT, config
+    )
     assert prompt.text == encoding.decode(expected)
     assert prompt.token_ids == expected
 
@@ -86,7 +110,9 @@ def random_text(rng):
 def random_value(rng):
     text = random_text(rng)
     number = rng.choice(NUMBERS)
-    return rng.choice([text, text, number, number, None, True, [], [text, number], {"z": None, text: [number]}])
+    return rng.choice(
+        [text, text, number, number, None, True, [], [text, number], {"z": None, text: [number]}]
+    )
 
 
 def random_schema(rng, depth):
@@ -98,8 +124,18 @@ def random_schema(rng, depth):
     if rng.random() < 0.03:
         return random_value(rng)
     keywords = {
-        "type": (0.9, lambda: rng.choice(TYPES) if rng.random() < 0.9 else rng.sample(TYPES, rng.randrange(3))),
-        "properties": (0.7, lambda: {rng.choice(["a", "b", "type", random_text(rng)]): child for child in children()}),
+        "type": (
+            0.9,
+            lambda: (
+                rng.choice(TYPES) if rng.random() < 0.9 else rng.sample(TYPES, rng.randrange(3))
+            ),
+        ),
+        "properties": (
+            0.7,
+            lambda: {
+                rng.choice(["a", "b", "type", random_text(rng)]): child for child in children()
+            },
+        ),
         "required": (0.5, lambda: rng.sample(["a", "b", "type", ""], 2)),
         "items": (0.7, lambda: random_schema(rng, depth - 1) if depth else {}),
         "oneOf": (0.2, children),
@@ -112,8 +148,13 @@ def random_schema(rng, depth):
         "examples": (0.2, lambda: [random_value(rng) for _ in range(rng.randrange(3))]),
         "minimum": (0.1, lambda: 1),
     }
-    chosen = {keyword: make for keyword, (chance, make) in keywords.items() if rng.random() < chance}
-    return {keyword: random_value(rng) if rng.random() < 0.03 else make() for keyword, make in chosen.items()}
+    chosen = {
+        keyword: make for keyword, (chance, make) in keywords.items() if rng.random() < chance
+    }
+    return {
+        keyword: random_value(rng) if rng.random() < 0.03 else make()
+        for keyword, make in chosen.items()
+    }
 
 
 def random_function(rng, name):
@@ -132,17 +173,28 @@ def random_turn(rng, is_answered):
     """Returns a question and what follows it, as OpenAI's messages and as harmony's."""
     texts = [random_text(rng) for _ in range(rng.randint(1, 3))]
     name = rng.choice([None, None, "ann"])
-    ours = [{"role": "user", "content": [{"type": "text", "text": text} for text in texts], "name": name}]
+    ours = [
+        {
+            "role": "user",
+            "content": [{"type": "text", "text": text} for text in texts],
+            "name": name,
+        }
+    ]
     theirs = [said("user", "\n".join(texts), name=name)]
     for _ in range(rng.randrange(3)):
         reasoning = random_text(rng)
         preamble = random_text(rng)
         names = rng.choices(["a", "b.c"], k=rng.randint(1, 3))
-        arguments = [rng.choice([json.dumps({"x": random_value(rng)}), random_text(rng)]) for _ in names]
+        arguments = [
+            rng.choice([json.dumps({"x": random_value(rng)}), random_text(rng)]) for _ in names
+        ]
         outputs = [random_text(rng) for _ in names]
         results = [result(number, output) for number, output in enumerate(outputs)]
         rng.shuffle(results)
-        ours += [calling(*map(call, range(3), names, arguments), content=preamble, reasoning=reasoning), *results]
+        ours += [
+            calling(*map(call, range(3), names, arguments), content=preamble, reasoning=reasoning),
+            *results,
+        ]
         if reasoning and not is_answered:
             theirs.append(said("assistant", reasoning, channel="analysis"))
         if preamble:
@@ -153,7 +205,9 @@ def random_turn(rng, is_answered):
         ours.append({"role": "assistant", "content": answer, "reasoning_content": random_text(rng)})
         theirs.append(said("assistant", answer, channel="final"))
     if rng.random() < 0.2:
-        ours.append({"role": rng.choice(["system", "developer"]), "content": "From here on, be brief."})
+        ours.append(
+            {"role": rng.choice(["system", "developer"]), "content": "From here on, be brief."}
+        )
         theirs.append(developer("From here on, be brief."))
     return ours, theirs
 
@@ -173,21 +227,31 @@ def test_random_tools_and_conversations_have_the_tokens_of_openai_harmony(gpt_os
             ours += our_turn
             theirs += their_turn
         tools = [{"type": "function", "function": function} for function in functions]
-        assert_same_tokens(encoding, gpt_oss.chat(ours, tools=tools, reasoning_effort=effort), theirs)
+        assert_same_tokens(
+            encoding, gpt_oss.chat(ours, tools=tools, reasoning_effort=effort), theirs
+        )
 
 
 def test_an_answered_turn_loses_its_reasoning_as_by_openai_harmonys_default(gpt_oss, encoding):
     theirs = [said("system", system_content()), said("user", "Weather?")]
-    theirs += [said("assistant", "Hm.", channel="analysis"), said("assistant", "Sun.", channel="final")]
+    theirs += [
+        said("assistant", "Hm.", channel="analysis"),
+        said("assistant", "Sun.", channel="final"),
+    ]
     ours = [USER, {"role": "assistant", "content": "Sun.", "reasoning": "Hm."}]
     conversation = oracle.Conversation.from_messages([*theirs, theirs[1]])
     expected = encoding.render_conversation_for_completion(conversation, oracle.Role.ASSISTANT)
     assert gpt_oss.chat([*ours, USER]).token_ids == expected
 
     keep = oracle.RenderConversationConfig(auto_drop_analysis=False)
-    whole = encoding.render_conversation_for_training(oracle.Conversation.from_messages(theirs), keep)
+    whole = encoding.render_conversation_for_training(
+        oracle.Conversation.from_messages(theirs), keep
+    )
     assert gpt_oss.chat(ours, add_generation_prompt=False).token_ids == whole
-    assert gpt_oss.chat(ours, add_generation_prompt=False, continue_final_message=True).token_ids == whole[:-1]
+    assert (
+        gpt_oss.chat(ours, add_generation_prompt=False, continue_final_message=True).token_ids
+        == whole[:-1]
+    )
 
 
 def test_the_models_identity_can_be_set(gpt_oss, encoding):
@@ -199,7 +263,9 @@ def test_the_models_identity_can_be_set(gpt_oss, encoding):
 
 @pytest.mark.parametrize("folder", published_harmony_templates())
 @pytest.mark.parametrize("names", [["browser"], ["python"], ["python", "browser"]])
-def test_built_in_tools_are_described_as_by_openai_harmony(gpt_oss, encoding, folder, names, monkeypatch):
+def test_built_in_tools_are_described_as_by_openai_harmony(
+    gpt_oss, encoding, folder, names, monkeypatch
+):
     monkeypatch.setattr(gpt_oss.tokenizer, "chat_template", template_in(folder))
     content = system_content()
     for name in names:

@@ -11,9 +11,18 @@ from tests.support.tiny import write_tokenizer
 from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
-GROUNDING = [f"<|{name}_{edge}|>" for name in ("object_ref", "box", "quad") for edge in ("start", "end")]
+GROUNDING = [
+    f"<|{name}_{edge}|>" for name in ("object_ref", "box", "quad") for edge in ("start", "end")
+]
 CALL_TAGS = ["<tool_call>", "</tool_call>"]
-MARKERS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|vision_start|>", "<|image_pad|>", "<|video_pad|>"]
+MARKERS = [
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|vision_start|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+]
 MARKERS += ["<tool_response>", "</tool_response>", *CALL_TAGS]
 CONTENT = [*GROUNDING, "<think>", "</think>", "<|fim_prefix|>"]
 SPELLED = " ".join(CONTENT + MARKERS)
@@ -36,7 +45,9 @@ def added_tokens(tokenizer, token_ids):
 def test_grounding_tokens_stay_tokens_and_markers_stay_text(qwen, role):
     messages = [{"role": role, "content": SPELLED}]
     prompt = qwen.chat(messages, chat_template=BARE)
-    assert added_tokens(qwen.tokenizer, prompt.token_ids) == CONTENT + (CALL_TAGS if role == "assistant" else [])
+    assert added_tokens(qwen.tokenizer, prompt.token_ids) == CONTENT + (
+        CALL_TAGS if role == "assistant" else []
+    )
     assert qwen.tokenizer.decode(prompt.token_ids) == prompt.text
     assert qwen.tokenizer.apply_chat_template(messages, chat_template=BARE) == prompt.token_ids
 
@@ -48,7 +59,11 @@ def test_markers_stay_text_in_arguments_and_tools(qwen):
     native = qwen.chat(messages, tools=tools, chat_template=BARE)
     assert added_tokens(qwen.tokenizer, native.token_ids) == CONTENT * 2
     rewritten = qwen.chat(messages, chat_template="{{ messages[0].content }}")
-    assert added_tokens(qwen.tokenizer, rewritten.token_ids) == [CALL_TAGS[0], *CONTENT, CALL_TAGS[1]]
+    assert added_tokens(qwen.tokenizer, rewritten.token_ids) == [
+        CALL_TAGS[0],
+        *CONTENT,
+        CALL_TAGS[1],
+    ]
 
 
 @pytest.mark.pypi
@@ -57,7 +72,9 @@ def test_a_marker_that_stays_text_has_the_tokens_of_ordinary_text(qwen):
     backend = qwen.tokenizer.backend
     words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
     expected = [token.id for word in words for token in backend.model.tokenize(word)]
-    prompt = qwen.chat([{"role": "user", "content": text}], chat_template="{{ messages[0].content }}")
+    prompt = qwen.chat(
+        [{"role": "user", "content": text}], chat_template="{{ messages[0].content }}"
+    )
     assert prompt.token_ids == expected
 
 
@@ -66,9 +83,20 @@ def test_a_fine_tunes_tokens_are_sorted_by_their_names_and_by_the_template(tmp_p
     write_tokenizer("llama", tmp_path)
     backend = Backend.from_file(str(tmp_path / "tokenizer.json"))
     backend.add_special_tokens([*grounding, "<|reference|>"])
-    backend.add_tokens([AddedToken(token, normalized=False) for token in ("<answer>", "<｜User｜>", "[TOOL_CALLS]")])
+    backend.add_tokens(
+        [
+            AddedToken(token, normalized=False)
+            for token in ("<answer>", "<｜User｜>", "[TOOL_CALLS]")
+        ]
+    )
     backend.save(str(tmp_path / "tokenizer.json"))
     builder = make_builder(Tokenizer(ModelFiles.find(str(tmp_path))), family="llama")
     content = "".join(grounding) + "<|reference|><answer><｜User｜>[TOOL_CALLS]"
-    prompt = builder.chat([{"role": "user", "content": content}], chat_template="<｜User｜>{{ messages[0].content }}")
-    assert added_tokens(builder.tokenizer, prompt.token_ids) == ["<｜User｜>", *grounding, "<answer>"]
+    prompt = builder.chat(
+        [{"role": "user", "content": content}], chat_template="<｜User｜>{{ messages[0].content }}"
+    )
+    assert added_tokens(builder.tokenizer, prompt.token_ids) == [
+        "<｜User｜>",
+        *grounding,
+        "<answer>",
+    ]

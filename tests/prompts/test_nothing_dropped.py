@@ -17,16 +17,16 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 ASKED = calling(call(1, "tide", '{"port": "Ayr"}'))
 IMAGE = {"type": "image", "image": picture(32, 32)}
 CALLS = "{% for c in m.tool_calls %}({{ c.function.name }} {{ c.function.arguments | tojson }}){% endfor %}"
-PARTS = (
-    "{% for p in m.content %}{{ p.text }}{{ '<|image_pad|>' if p.type == 'image' and m.role == 'user' }}{% endfor %}"
-)
+PARTS = "{% for p in m.content %}{{ p.text }}{{ '<|image_pad|>' if p.type == 'image' and m.role == 'user' }}{% endfor %}"
 
 
 def template(body="{{ m.content }}", where="true", head=""):
     return head + "{% for m in messages if " + where + " %}[{{ m.role }}:" + body + "]{% endfor %}"
 
 
-NO_LATE_SYSTEM = template(where="m.role in ['user', 'assistant'] or m == messages[0] and m.role == 'system'")
+NO_LATE_SYSTEM = template(
+    where="m.role in ['user', 'assistant'] or m == messages[0] and m.role == 'system'"
+)
 THINKING = template("{{ m.content.split('</think>')[-1] }}")
 
 
@@ -37,19 +37,36 @@ def says(role, content, **fields):
 @pytest.mark.parametrize(
     ("source", "messages", "expected"),
     [
-        pytest.param(NO_LATE_SYSTEM, [says("developer", "A"), USER], "[system:A][user:When?]", id="developer"),
-        pytest.param(template(), [says("developer", "A")], "[system:A]", id="developer where any role is printed"),
+        pytest.param(
+            NO_LATE_SYSTEM, [says("developer", "A"), USER], "[system:A][user:When?]", id="developer"
+        ),
+        pytest.param(
+            template(),
+            [says("developer", "A")],
+            "[system:A]",
+            id="developer where any role is printed",
+        ),
         pytest.param(
             NO_LATE_SYSTEM,
             [SYSTEM, says("developer", "A"), USER],
             "[system:Be brief.\n\nA][user:When?]",
             id="second system",
         ),
-        pytest.param(template(), [says("observation", "A")], "[observation:A]", id="a role of the template's own"),
         pytest.param(
-            template("{{ m.content[0].text }}"), [says("user", ["A", "B"])], "[user:A\nB]", id="several parts"
+            template(),
+            [says("observation", "A")],
+            "[observation:A]",
+            id="a role of the template's own",
         ),
-        pytest.param(template(), [says("assistant", None, refusal="No.")], "[assistant:No.]", id="refusal"),
+        pytest.param(
+            template("{{ m.content[0].text }}"),
+            [says("user", ["A", "B"])],
+            "[user:A\nB]",
+            id="several parts",
+        ),
+        pytest.param(
+            template(), [says("assistant", None, refusal="No.")], "[assistant:No.]", id="refusal"
+        ),
         pytest.param(
             template(),
             [ASKED | {"content": "Wait."}],
@@ -57,7 +74,9 @@ def says(role, content, **fields):
             id="call",
         ),
         pytest.param(
-            template("{{ m.content }}{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %}"),
+            template(
+                "{{ m.content }}{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %}"
+            ),
             [calling(call(1, "clock")), calling(call(2, "tide", '{"port": "A'))],
             "[assistant:(clock)]"
             '[assistant:<tool_call>\n{"name": "tide", "arguments": "{\\"port\\": \\"A"}\n</tool_call>]',
@@ -90,13 +109,20 @@ def says(role, content, **fields):
         ),
         pytest.param(
             template(),
-            [USER | {"name": "user", "id": "7"}, says("assistant", "A", name="agent"), result(1, "B") | {"name": "f"}],
+            [
+                USER | {"name": "user", "id": "7"},
+                says("assistant", "A", name="agent"),
+                result(1, "B") | {"name": "f"},
+            ],
             "[user:When?][assistant:A][tool:B]",
             id="labels",
         ),
         pytest.param(
             THINKING,
-            [says("assistant", "<think>Hm.</think>A", name="Bo"), says("assistant", "B", name="Cy")],
+            [
+                says("assistant", "<think>Hm.</think>A", name="Bo"),
+                says("assistant", "B", name="Cy"),
+            ],
             "[assistant:Bo: A][assistant:Cy: B]",
             id="several assistants",
         ),
@@ -138,12 +164,28 @@ def test_what_a_template_would_drop_is_shown_another_way(builder, source, messag
         ("{{ messages[-1].content }}", [USER, USER], "messages[0].content"),
         (template("{{ m.content[:30] }}"), [says("user", "long " * 7)], "messages[0].content"),
         (template(where="m.role != 'assistant'"), [USER, ASKED], "messages[1].tool_calls[0]"),
-        (template(PARTS), [says("user", [IMAGE]), says("tool", ["A", IMAGE])], "messages[1].content"),
-        (template(PARTS), [says("system", [IMAGE]), says("user", ["<|image_pad|>"])], "messages[0].content"),
-        (template(), [says("assistant", "A", function_call={"name": "f"})], "messages[0].function_call"),
+        (
+            template(PARTS),
+            [says("user", [IMAGE]), says("tool", ["A", IMAGE])],
+            "messages[1].content",
+        ),
+        (
+            template(PARTS),
+            [says("system", [IMAGE]), says("user", ["<|image_pad|>"])],
+            "messages[0].content",
+        ),
+        (
+            template(),
+            [says("assistant", "A", function_call={"name": "f"})],
+            "messages[0].function_call",
+        ),
         (template(), [USER | {"images": ["photo.png"]}], "messages[0].images"),
         (template(), [USER | {"reasoning": "Hm."}], "messages[0].reasoning"),
-        (template(CALLS), [calling({"name": "f", "parameters": {"a": 1}})], "messages[0].tool_calls[0].parameters"),
+        (
+            template(CALLS),
+            [calling({"name": "f", "parameters": {"a": 1}})],
+            "messages[0].tool_calls[0].parameters",
+        ),
         (template(PARTS), [says("user", [IMAGE | {"text": "A"}])], "messages[0]"),
     ],
 )
@@ -164,14 +206,19 @@ def test_a_field_of_the_templates_own_reaches_it(builder):
         ("", "tools"),
         ("{{ tools | length }}", "tools"),
         ("{{ tools[0].function.name }}", "tools[0].function.description"),
-        ("{{ tools[0].function.name }}{{ tools[0].function.description }}", "tools[0].function.parameters"),
+        (
+            "{{ tools[0].function.name }}{{ tools[0].function.description }}",
+            "tools[0].function.parameters",
+        ),
     ],
 )
 def test_tools_that_a_template_does_not_show_are_refused_or_listed(builder, head, param):
     with pytest.raises(FieldError) as caught:
         builder.chat([USER], tools=TOOLS, chat_template=template(head=head))
     assert caught.value.param == param
-    text = builder.chat([USER], tools=TOOLS, describe_tools=True, chat_template=template(head=head)).text
+    text = builder.chat(
+        [USER], tools=TOOLS, describe_tools=True, chat_template=template(head=head)
+    ).text
     assert text.endswith(json.dumps(TOOLS[0]["function"], ensure_ascii=False) + "\n\nWhen?]")
 
 
@@ -182,7 +229,9 @@ def test_a_call_is_written_without_tags_for_a_model_that_has_none(make_builder):
 
 def test_the_calls_of_the_last_message_are_not_cut_off_to_continue_it(builder):
     with pytest.raises(ValueError, match="the last message has tool calls"):
-        builder.chat([ASKED | {"content": "Wait"}], add_generation_prompt=False, continue_final_message=True)
+        builder.chat(
+            [ASKED | {"content": "Wait"}], add_generation_prompt=False, continue_final_message=True
+        )
 
 
 @pytest.mark.parametrize(
@@ -191,7 +240,11 @@ def test_the_calls_of_the_last_message_are_not_cut_off_to_continue_it(builder):
         [calling(call(1, "a"), call(2, "b")), result(2, "B"), result(1, "A")],
         [calling(call(1, "a")), calling(call(2, "b")), result(2, "B"), result(1, "A")],
         [calling(call(1, "a"), call(2, "b")), says("tool", "B"), result(1, "A")],
-        [calling(call(1, "a"), call(2, "b")), says("tool", "B", name="b"), says("tool", "A", name="a")],
+        [
+            calling(call(1, "a"), call(2, "b")),
+            says("tool", "B", name="b"),
+            says("tool", "A", name="a"),
+        ],
         [calling(call(1, "a"), call(1, "b")), result(1, "A"), result(1, "B")],
     ],
 )
@@ -201,20 +254,27 @@ def test_results_are_shown_in_the_order_of_their_calls(builder, history):
 
 def test_calls_are_split_only_where_images_keep_their_order(builder):
     first_call = "{{ m.tool_calls[0].function.name if m.tool_calls }}"
-    parts = "{% for p in m.content %}{{ '<|image_pad|>' if p.type == 'image' else p.text }}{% endfor %}"
+    parts = (
+        "{% for p in m.content %}{{ '<|image_pad|>' if p.type == 'image' else p.text }}{% endfor %}"
+    )
     source = template(first_call + parts)
     asked = calling(call(1, "a"), call(2, "b"))
     text = builder.chat([asked, result(1, [IMAGE]), result(2, "B")], chat_template=source).text
     assert text == "[assistant:a][tool:<|image_pad|>][assistant:b][tool:B]"
-    text = builder.chat([asked, says("user", [IMAGE]), result(1, [IMAGE])], chat_template=source).text
+    text = builder.chat(
+        [asked, says("user", [IMAGE]), result(1, [IMAGE])], chat_template=source
+    ).text
     assert text.endswith("</tool_call>][user:<|image_pad|>][tool:<|image_pad|>]")
 
 
 def test_images_move_with_their_results(builder):
     wide = {"type": "image", "image": picture(128, 64)}
-    prompt = builder.chat([calling(call(1, "a"), call(2, "b")), result(2, [wide]), result(1, [IMAGE])])
+    prompt = builder.chat(
+        [calling(call(1, "a"), call(2, "b")), result(2, [wide]), result(1, [IMAGE])]
+    )
     assert [span.item.data.shape for span in prompt.placeholders] == [
-        builder.chat([says("user", [part])]).placeholders[0].item.data.shape for part in (IMAGE, wide)
+        builder.chat([says("user", [part])]).placeholders[0].item.data.shape
+        for part in (IMAGE, wide)
     ]
 
 
@@ -242,18 +302,30 @@ def random_chat(rng):
     def content():
         return word() if rng.random() < 0.6 else [word() for _ in range(rng.randint(1, 3))]
 
-    messages = [says(rng.choice(["system", "developer"]), content()) for _ in range(rng.randrange(3))]
+    messages = [
+        says(rng.choice(["system", "developer"]), content()) for _ in range(rng.randrange(3))
+    ]
     for _ in range(rng.randint(1, 3)):
         messages.append(says("user", content(), name=word() if rng.random() < 0.2 else None))
         for _ in range(rng.randrange(3)):
             ids = [next(numbers) for _ in range(rng.randint(1, 3))]
             calls = [call(number, word(), json.dumps({word(): word()})) for number in ids]
-            messages.append(calling(*calls, content=content() if rng.random() < 0.5 else None, reasoning="Hm."))
+            messages.append(
+                calling(*calls, content=content() if rng.random() < 0.5 else None, reasoning="Hm.")
+            )
             messages += [result(number, content()) for number in reversed(ids)]
         messages.append(says("assistant", content()))
     messages.append(says("user", content()))
-    parameters = {"type": "object", "properties": {word(): {"type": "string", "description": word()}}}
-    tools = [{"type": "function", "function": {"name": word(), "description": word(), "parameters": parameters}}]
+    parameters = {
+        "type": "object",
+        "properties": {word(): {"type": "string", "description": word()}},
+    }
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": word(), "description": word(), "parameters": parameters},
+        }
+    ]
     return messages, tools, words
 
 
@@ -270,7 +342,9 @@ def assert_shows_everything(builder, source):
             assert "Late." in late
 
 
-@pytest.mark.parametrize("source", [None, NO_LATE_SYSTEM, template(CALLS + "{{ m.content if not m.tool_calls }}")])
+@pytest.mark.parametrize(
+    "source", [None, NO_LATE_SYSTEM, template(CALLS + "{{ m.content if not m.tool_calls }}")]
+)
 def test_a_lossy_template_shows_all_of_an_agents_conversation(builder, source):
     assert_shows_everything(builder, source)
 
@@ -287,8 +361,14 @@ def test_smollm2s_template_shows_all_of_an_agents_conversation(builder, smollm2_
 
 def test_a_script_may_pass_a_variable_that_only_other_models_read(builder):
     messages = [says("user", "Hi")]
-    assert builder.chat(messages, chat_template_kwargs={"thinking_budget": 5}).text == builder.chat(messages).text
+    assert (
+        builder.chat(messages, chat_template_kwargs={"thinking_budget": 5}).text
+        == builder.chat(messages).text
+    )
 
 
 def test_a_byte_order_mark_in_a_given_template_is_no_part_of_the_prompt(builder):
-    assert builder.chat([says("user", "Hi")], chat_template="\ufeff{{ messages[0].content }}").text == "Hi"
+    assert (
+        builder.chat([says("user", "Hi")], chat_template="\ufeff{{ messages[0].content }}").text
+        == "Hi"
+    )

@@ -15,13 +15,16 @@ TEXTS = [
 
 
 @pytest.mark.parametrize(
-    ("family", "marker", "marker_id"), [("qwen3", "</think>", 151668), ("gpt_oss", "<|call|>", 200012)]
+    ("family", "marker", "marker_id"),
+    [("qwen3", "</think>", 151668), ("gpt_oss", "<|call|>", 200012)],
 )
 def test_text_has_the_tokens_that_tiktoken_gives(real_vocab, family, marker, marker_id):
     tiktoken = pytest.importorskip("tiktoken")
     folder = real_vocab(family)
     ranks = read_ranks(folder / RANK_FILES[family].name)
-    oracle = tiktoken.Encoding(family, pat_str=PATTERNS[family], mergeable_ranks=ranks, special_tokens={})
+    oracle = tiktoken.Encoding(
+        family, pat_str=PATTERNS[family], mergeable_ranks=ranks, special_tokens={}
+    )
     tokenizer = Tokenizer(ModelFiles.find(str(folder)))
     for text in TEXTS:
         assert tokenizer.encode(text) == oracle.encode(text)

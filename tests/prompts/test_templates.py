@@ -17,9 +17,22 @@ from turnout.prompts.tokenizer import Tokenizer
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": " Is 1 < 2 in Zürich?\n\n1. Say why <"}
 ANSWER = {"role": "assistant", "content": "<think>\nEasy.\n</think>\n\nYes. "}
-CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "<Zürich>"}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "It's & more", "parameters": CITY}}]
-CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "<Zürich>"}},
+    "required": ["city"],
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "It's & more", "parameters": CITY},
+    }
+]
+CALL = {
+    "id": "1",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Zürich"}},
+}
 RESULT = {"role": "tool", "tool_call_id": "1", "content": "Sun"}
 CALLING = [USER, {"role": "assistant", "content": "", "tool_calls": [CALL]}, RESULT]
 CHATS = {
@@ -31,7 +44,10 @@ CHATS = {
     "finished": ([USER, ANSWER], {"add_generation_prompt": False}),
     "continued": ([USER, ANSWER], {"add_generation_prompt": False, "continue_final_message": True}),
     "not thinking": ([USER], {"enable_thinking": False}),
-    "thinking": ([USER], {"enable_thinking": True, "reasoning_effort": "high", "model_identity": "You are a test."}),
+    "thinking": (
+        [USER],
+        {"enable_thinking": True, "reasoning_effort": "high", "model_identity": "You are a test."},
+    ),
 }
 DIALECT = """{{ bos_token }}{{ strftime_now("%Y") }} {{ documents }} {{ enable_thinking }}
 {% if tools is not none %}
@@ -59,7 +75,10 @@ def assert_same_as_transformers(files, make_builder, messages, options, template
     reads = ChatTemplate(ours.chat_template, {}).reads
     if "tools" in options and not reads("tools"):
         return  # where transformers drops the tools, `chat` refuses them
-    named = {key: options.pop(key) for key in {"tools", "add_generation_prompt", "continue_final_message"} & {*options}}
+    named = {
+        key: options.pop(key)
+        for key in {"tools", "add_generation_prompt", "continue_final_message"} & {*options}
+    }
     variables = {name: value for name, value in options.items() if reads(name)}
     builder = make_builder(ours, vocab_size=len(ours), family="qwen3")
     prompt = builder.chat(messages, **named, chat_template_kwargs=variables)
@@ -75,7 +94,9 @@ def files(tmp_path):
 
 
 def configure(files, **changes):
-    (files.folder / "tokenizer_config.json").write_text(json.dumps(files.json("tokenizer_config.json") | changes))
+    (files.folder / "tokenizer_config.json").write_text(
+        json.dumps(files.json("tokenizer_config.json") | changes)
+    )
 
 
 @pytest.mark.parametrize("chat", CHATS)
@@ -102,13 +123,22 @@ def test_the_newest_place_for_a_template_wins(files):
 @pytest.mark.parametrize("place", ["config", "files"])
 def test_named_templates_are_chosen_by_tools_or_by_name(place, files):
     if place == "config":
-        configure(files, chat_template=[{"name": name, "template": name} for name in ("default", "tool_use", "rag")])
+        configure(
+            files,
+            chat_template=[
+                {"name": name, "template": name} for name in ("default", "tool_use", "rag")
+            ],
+        )
     else:
         (files.folder / "chat_template.jinja").write_text("default")
         (files.folder / "additional_chat_templates").mkdir()
         for name in ("tool_use", "rag"):
             (files.folder / f"additional_chat_templates/{name}.jinja").write_text(name)
-    for options, text in [({}, "default"), ({"tools": TOOLS}, "tool_use"), ({"chat_template": "rag"}, "rag")]:
+    for options, text in [
+        ({}, "default"),
+        ({"tools": TOOLS}, "tool_use"),
+        ({"chat_template": "rag"}, "rag"),
+    ]:
         assert Tokenizer(files).apply_chat_template([USER], tokenize=False, **options) == text
 
 
@@ -146,20 +176,30 @@ def test_template_errors_are_one_line(template, message, builder):
 def test_a_template_cannot_call_the_methods_of_an_image(vl_tokenizer):
     messages = [{"role": "user", "content": [{"type": "image", "image": picture(8, 8)}]}]
     template = "{{ messages[0].content[0].image.save is defined }}"
-    assert vl_tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False) == "False"
+    assert (
+        vl_tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        == "False"
+    )
 
 
 def published_models():
     """The folders under $PUBLISHED_MODELS that hold a chat template. They need no weights and no tokenizer."""
     if not (root := os.environ.get("PUBLISHED_MODELS")):
         return [pytest.param(None, marks=pytest.mark.skip(reason="PUBLISHED_MODELS is not set"))]
-    return [pytest.param(folder, id=folder.name) for folder in sorted(Path(root).iterdir()) if template_in(folder)]
+    return [
+        pytest.param(folder, id=folder.name)
+        for folder in sorted(Path(root).iterdir())
+        if template_in(folder)
+    ]
 
 
 def template_in(folder):
     if (folder / "chat_template.jinja").is_file():
         return (folder / "chat_template.jinja").read_text()
-    sources = (ModelFiles("", folder).json(name) for name in ("chat_template.json", "tokenizer_config.json"))
+    sources = (
+        ModelFiles("", folder).json(name)
+        for name in ("chat_template.json", "tokenizer_config.json")
+    )
     return next((source["chat_template"] for source in sources if "chat_template" in source), None)
 
 
@@ -168,7 +208,10 @@ def test_published_templates_render_as_in_transformers(folder, files, make_build
     template = template_in(folder)
     for path in folder.glob("chat_template.*"):
         shutil.copyfile(path, files.folder / path.name)
-    configure(files, chat_template=ModelFiles("", folder).json("tokenizer_config.json").get("chat_template"))
+    configure(
+        files,
+        chat_template=ModelFiles("", folder).json("tokenizer_config.json").get("chat_template"),
+    )
     for messages, options in CHATS.values():
         assert_same_as_transformers(files, make_builder, messages, options, template)
     if "vision" in template:
@@ -180,5 +223,7 @@ def test_published_templates_render_as_in_transformers(folder, files, make_build
             text = theirs.apply_chat_template(messages, chat_template=template, **options)
             assert Tokenizer(files).apply_chat_template(messages, **options) == text
             if "<|image_pad|>" in text:
-                prompt = make_builder(Tokenizer(files)).chat(messages, chat_template_kwargs={"add_vision_id": numbered})
+                prompt = make_builder(Tokenizer(files)).chat(
+                    messages, chat_template_kwargs={"add_vision_id": numbered}
+                )
                 assert (prompt.text, len(prompt.placeholders)) == (text, 2)

@@ -25,7 +25,9 @@ TEXTS = [
 
 def save(folder, backend, **config):
     backend.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | config))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | config)
+    )
     return ModelFiles.find(str(folder))
 
 
@@ -34,16 +36,22 @@ def assert_same_as_transformers(files):
     for text in TEXTS:
         ids = theirs.encode(text)
         assert ours.encode(text) == ids
-        assert ours.encode(text, add_special_tokens=False) == theirs.encode(text, add_special_tokens=False)
+        assert ours.encode(text, add_special_tokens=False) == theirs.encode(
+            text, add_special_tokens=False
+        )
         assert ours.decode(ids) == theirs.decode(ids)
-        assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(ids, skip_special_tokens=True)
+        assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(
+            ids, skip_special_tokens=True
+        )
         tokens = theirs.convert_ids_to_tokens(ids)
         assert ours.convert_ids_to_tokens(ids) == tokens
         assert ours.convert_tokens_to_ids(tokens) == ids
     assert ours(TEXTS).input_ids == theirs(TEXTS).input_ids
     assert ours(TEXTS[1]) == {key: theirs(TEXTS[1])[key] for key in ("input_ids", "attention_mask")}
     assert (len(ours), ours.get_vocab()) == (len(theirs), theirs.get_vocab())
-    assert ours.convert_tokens_to_ids("no such token") == theirs.convert_tokens_to_ids("no such token")
+    assert ours.convert_tokens_to_ids("no such token") == theirs.convert_tokens_to_ids(
+        "no such token"
+    )
     for name in ("bos_token", "eos_token", "pad_token"):
         assert getattr(ours, name) == getattr(theirs, name)
         assert getattr(ours, f"{name}_id") == getattr(theirs, f"{name}_id")
@@ -61,20 +69,30 @@ def test_smollm2_tokenizes_as_in_transformers(smollm2_files):
     assert_same_as_transformers(smollm2_files)
 
 
-@pytest.mark.parametrize("config", [{}, {"legacy": False}, {"legacy": True}, {"add_bos_token": False}])
+@pytest.mark.parametrize(
+    "config", [{}, {"legacy": False}, {"legacy": True}, {"add_bos_token": False}]
+)
 def test_llama_2_style_tokenizes_as_in_transformers(config, tmp_path):
-    named = dict(bos_token="<s>", eos_token={"__type": "AddedToken", "content": "</s>"}, unk_token="<unk>")
-    assert_same_as_transformers(save(tmp_path, sentence_piece(), tokenizer_class="LlamaTokenizer", **named, **config))
+    named = dict(
+        bos_token="<s>", eos_token={"__type": "AddedToken", "content": "</s>"}, unk_token="<unk>"
+    )
+    assert_same_as_transformers(
+        save(tmp_path, sentence_piece(), tokenizer_class="LlamaTokenizer", **named, **config)
+    )
 
 
 def test_tokens_listed_only_in_the_config_are_added(tmp_path):
     backend = byte_level()
     added = {backend.get_vocab_size(): dict(content="</think>", special=False, normalized=False)}
-    assert_same_as_transformers(save(tmp_path, backend, added_tokens_decoder=added, eos_token="<|im_end|>"))
+    assert_same_as_transformers(
+        save(tmp_path, backend, added_tokens_decoder=added, eos_token="<|im_end|>")
+    )
 
 
 def test_special_tokens_map_is_read(tmp_path):
-    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "</s>"}}))
+    (tmp_path / "special_tokens_map.json").write_text(
+        json.dumps({"eos_token": {"content": "</s>"}})
+    )
     assert Tokenizer(save(tmp_path, byte_level())).eos_token_id == 1
 
 
@@ -109,40 +127,68 @@ def unusual_byte_level():
     backend = byte_level()
     backend.normalizer = normalizers.Lowercase()
     digits = pre_tokenizers.Digits(individual_digits=True)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=True)])
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [digits, pre_tokenizers.ByteLevel(add_prefix_space=True)]
+    )
     return backend
 
 
 @pytest.mark.parametrize("model_type", [None, "llama", "qwen2", "qwen3", "gpt_oss"])
 def test_the_tokenizer_class_is_chosen_as_in_transformers(tmp_path, model_type):
     def check(name, place):
-        files = save(tmp_path, unusual_byte_level(), tokenizer_class=name if place == "tokenizer" else None)
+        files = save(
+            tmp_path, unusual_byte_level(), tokenizer_class=name if place == "tokenizer" else None
+        )
         config = dict(model_type=model_type, tokenizer_class=name if place == "model" else None)
-        (tmp_path / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value}))
+        (tmp_path / "config.json").write_text(
+            json.dumps({key: value for key, value in config.items() if value})
+        )
         assert_same_as_transformers(files)
 
     names = ["Qwen2Tokenizer", "GPT2TokenizerFast", "PreTrainedTokenizerFast", "TokenizersBackend"]
-    names += [] if TOO_OLD else ["LlamaTokenizerFast"]  # which 5.17 applies to a byte-level vocabulary too
+    names += (
+        [] if TOO_OLD else ["LlamaTokenizerFast"]
+    )  # which 5.17 applies to a byte-level vocabulary too
     cases = [(name, "tokenizer") for name in names] + [("GPT2Tokenizer", "model")]
     check_each(check, cases + ([(None, None)] if model_type else []))
 
 
 def token_entry(content, **flags):
-    return dict(content=content, lstrip=False, rstrip=False, single_word=False, normalized=False, special=True) | flags
+    return (
+        dict(
+            content=content,
+            lstrip=False,
+            rstrip=False,
+            single_word=False,
+            normalized=False,
+            special=True,
+        )
+        | flags
+    )
 
 
 def tokenizer_file_changes(backend):
     """Returns pairs of a file and a change to it, for every field that can alter ids or text."""
     size = backend.get_vocab_size()
     listed = {
-        str(token_id): token_entry(token.content, special=token.special, normalized=token.normalized)
+        str(token_id): token_entry(
+            token.content, special=token.special, normalized=token.normalized
+        )
         for token_id, token in backend.get_added_tokens_decoder().items()
     }
     last = max(listed, key=int)
     typed = dict(token_entry("<new>", lstrip=True), __type="AddedToken")
     in_config = [
-        *({key: value} for key in ("add_bos_token", "add_eos_token", "add_prefix_space") for value in (True, False)),
-        *({key: value} for key in ("bos_token", "eos_token", "pad_token") for value in ("<new>", None, ABSENT)),
+        *(
+            {key: value}
+            for key in ("add_bos_token", "add_eos_token", "add_prefix_space")
+            for value in (True, False)
+        ),
+        *(
+            {key: value}
+            for key in ("bos_token", "eos_token", "pad_token")
+            for value in ("<new>", None, ABSENT)
+        ),
         dict(legacy=True),
         dict(eos_token="<think>"),
         dict(pad_token="<other>", sep_token="<new>"),
@@ -153,7 +199,10 @@ def tokenizer_file_changes(backend):
         dict(extra_special_tokens={"image_token": "<new>"}),
         dict(added_tokens_decoder=listed | {str(size): token_entry("<new>", rstrip=True)}),
         dict(added_tokens_decoder=listed | {last: listed[last] | dict(lstrip=True, rstrip=True)}),
-        dict(added_tokens_decoder=listed | {last: listed[last] | dict(special=not listed[last]["special"])}),
+        dict(
+            added_tokens_decoder=listed
+            | {last: listed[last] | dict(special=not listed[last]["special"])}
+        ),
         dict(added_tokens_decoder={key: listed[key] for key in listed if key != last}),
         dict(split_special_tokens=True),
         dict(fast_tokenizer_files=["tokenizer.4.0.0.json"]),
@@ -178,7 +227,9 @@ def tokenizer_file_changes(backend):
     ]
 
 
-@pytest.mark.parametrize("name", ["PreTrainedTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer", "LlamaTokenizer"])
+@pytest.mark.parametrize(
+    "name", ["PreTrainedTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer", "LlamaTokenizer"]
+)
 def test_each_field_gives_transformers_tokens_or_a_refusal_that_names_it(tmp_path, name):
     backend = sentence_piece() if name == "LlamaTokenizer" else byte_level()
 
@@ -200,7 +251,9 @@ def test_each_field_gives_transformers_tokens_or_a_refusal_that_names_it(tmp_pat
 def test_code_llama_puts_no_space_after_a_special_token(tmp_path):
     files = save(tmp_path, sentence_piece(), tokenizer_class="CodeLlamaTokenizer")
     theirs = AutoTokenizer.from_pretrained(tmp_path)
-    assert [Tokenizer(files).encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+    assert [Tokenizer(files).encode(text) for text in TEXTS] == [
+        theirs.encode(text) for text in TEXTS
+    ]
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/default.jinja"])
@@ -212,4 +265,7 @@ def test_a_byte_order_mark_is_no_part_of_a_template(tmp_path, name):
 
 def test_a_template_in_the_processor_s_config_is_read(tmp_path):
     edit_json(tmp_path / "processor_config.json", dict(chat_template="processor"))
-    assert Tokenizer(save(tmp_path, byte_level(), chat_template="tokenizer")).chat_template == "processor"
+    assert (
+        Tokenizer(save(tmp_path, byte_level(), chat_template="tokenizer")).chat_template
+        == "processor"
+    )

@@ -15,9 +15,19 @@ def media_folder(tmp_path_factory):
 def server(tiny, media_folder):
     """Started as vLLM's users start theirs: with a folder's slash, a dotted key and a repeated flag."""
     flags = "--tensor-parallel-size 1 --limit-mm-per-prompt.video 0 --limit_mm_per_prompt.image=3 --max-model-len 64"
-    flags += " --max-model-len 8K --max-body-bytes 1M --max-request-pixels 4m --max-num-queued-reqs 300"
-    flags += " --client-timeout 3 --allowed-media-domains 127.0.0.1 --allowed-origins http://app.example"
-    with Server(f"{tiny('qwen3_vl')}/", *flags.split(), "--allowed-local-media-path", media_folder, key="sesame") as it:
+    flags += (
+        " --max-model-len 8K --max-body-bytes 1M --max-request-pixels 4m --max-num-queued-reqs 300"
+    )
+    flags += (
+        " --client-timeout 3 --allowed-media-domains 127.0.0.1 --allowed-origins http://app.example"
+    )
+    with Server(
+        f"{tiny('qwen3_vl')}/",
+        *flags.split(),
+        "--allowed-local-media-path",
+        media_folder,
+        key="sesame",
+    ) as it:
         yield it
         assert "Traceback" not in it.log
 

@@ -11,9 +11,13 @@ EVERYWHERE = dict(host="0.0.0.0")
 
 
 def refusal(host, origin=None, config=None):
-    headers = {name: value for name, value in dict(host=host, origin=origin).items() if value is not None}
+    headers = {
+        name: value for name, value in dict(host=host, origin=origin).items() if value is not None
+    }
     try:
-        BrowserCheck(ServerConfig(served_model_name=["m"], **(config or {}))).check(Headers(headers))
+        BrowserCheck(ServerConfig(served_model_name=["m"], **(config or {}))).check(
+            Headers(headers)
+        )
     except ApiError as error:
         assert error.status == 403
         return error.code
@@ -22,7 +26,16 @@ def refusal(host, origin=None, config=None):
 
 @pytest.mark.parametrize(
     "host",
-    [None, "localhost", "LocalHost:8000", "localhost.:1", "app.localhost", "127.0.0.1:80", "[::1]:80", "0.0.0.0:8000"],
+    [
+        None,
+        "localhost",
+        "LocalHost:8000",
+        "localhost.:1",
+        "app.localhost",
+        "127.0.0.1:80",
+        "[::1]:80",
+        "0.0.0.0:8000",
+    ],
 )
 def test_a_loopback_server_answers_to_its_own_names(host):
     assert refusal(host) is None
@@ -59,18 +72,28 @@ def test_a_reverse_proxy_s_host_can_be_allowed():
 
 def test_a_server_on_every_interface_answers_to_any_name_but_not_to_a_rebound_page():
     assert refusal("gpu-7.example:8000", config=EVERYWHERE) is None
-    assert refusal("rebound.example:8000", "http://rebound.example:8000", config=EVERYWHERE) == "origin_not_allowed"
+    assert (
+        refusal("rebound.example:8000", "http://rebound.example:8000", config=EVERYWHERE)
+        == "origin_not_allowed"
+    )
 
 
-@pytest.mark.parametrize("origin", ["http://other.example", "null", "", "http://localhost:3000", "file://"])
-@pytest.mark.parametrize("config", [{}, EVERYWHERE, dict(allowed_hosts=["*"], allowed_origins=["http://app.example"])])
+@pytest.mark.parametrize(
+    "origin", ["http://other.example", "null", "", "http://localhost:3000", "file://"]
+)
+@pytest.mark.parametrize(
+    "config", [{}, EVERYWHERE, dict(allowed_hosts=["*"], allowed_origins=["http://app.example"])]
+)
 def test_a_foreign_origin_is_refused(origin, config):
     assert refusal("localhost:8000", origin, config=config) == "origin_not_allowed"
 
 
 @pytest.mark.parametrize("allowed", ["http://app.example", "*"])
 def test_an_allowed_origin_passes(allowed):
-    assert refusal("localhost:8000", "http://app.example", config=dict(allowed_origins=[allowed])) is None
+    assert (
+        refusal("localhost:8000", "http://app.example", config=dict(allowed_origins=[allowed]))
+        is None
+    )
 
 
 @pytest.mark.parametrize("entry", ["http://llm.example", "*.example", "a b"])

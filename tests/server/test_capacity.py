@@ -104,6 +104,11 @@ def test_a_request_gets_a_429_if_those_that_wait_with_it_leave_no_room():
         return decode(60, during=lambda: 200)
 
     async def run():
-        return await asyncio.gather(*(request(capacity, build, body=30) for _ in range(2)), return_exceptions=True)
+        return await asyncio.gather(
+            *(request(capacity, build, body=30) for _ in range(2)), return_exceptions=True
+        )
 
-    assert sorted(getattr(outcome, "status", outcome) for outcome in asyncio.run(run())) == [200, 429]
+    assert sorted(getattr(outcome, "status", outcome) for outcome in asyncio.run(run())) == [
+        200,
+        429,
+    ]

@@ -27,14 +27,23 @@ def test_a_chat_with_images_is_the_offline_one(server, llm):
     assert (choice.message.role, choice.message.content) == ("assistant", expected.outputs[0].text)
     assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
     scores = choice.logprobs.content
-    assert [each.logprob for each in scores] == pytest.approx(logprobs_of(expected.outputs[0]), abs=1e-4)
+    assert [each.logprob for each in scores] == pytest.approx(
+        logprobs_of(expected.outputs[0]), abs=1e-4
+    )
     assert [each.bytes for each in scores] == [[token] for token in expected.outputs[0].token_ids]
-    assert all(len(each.top_logprobs) == 3 and each.top_logprobs[0].token == each.token for each in scores)
+    assert all(
+        len(each.top_logprobs) == 3 and each.top_logprobs[0].token == each.token for each in scores
+    )
 
 
 def test_roles_and_results_are_arranged_as_offline(server, llm):
-    calls = [dict(id=name, type="function", function=dict(name=name, arguments="{}")) for name in "ab"]
-    messages = [dict(role="developer", content="Be brief."), dict(role="user", name="Ann", content="Hi")]
+    calls = [
+        dict(id=name, type="function", function=dict(name=name, arguments="{}")) for name in "ab"
+    ]
+    messages = [
+        dict(role="developer", content="Be brief."),
+        dict(role="user", name="Ann", content="Hi"),
+    ]
     messages.append(dict(role="assistant", tool_calls=calls))
     messages += [dict(role="tool", tool_call_id=name, content=f"of {name}") for name in "ba"]
     offline = llm.chat(messages, greedy(1))[0]
@@ -43,14 +52,20 @@ def test_roles_and_results_are_arranged_as_offline(server, llm):
 
 
 def test_a_stream_has_the_role_first_and_adds_up_to_the_whole_reply(server):
-    fields = dict(n=2, seed=2, temperature=1, logprobs=True, max_tokens=None, max_completion_tokens=30, **LONG)
+    fields = dict(
+        n=2, seed=2, temperature=1, logprobs=True, max_tokens=None, max_completion_tokens=30, **LONG
+    )
     whole, chunks = server.chat(**fields), list(server.chat(stream=True, **fields))
     assert len({ChatCompletionChunk.model_validate(chunk.to_dict()).id for chunk in chunks}) == 1
     for choice in whole.choices:
-        first, *parts = (each for chunk in chunks for each in chunk.choices if each.index == choice.index)
+        first, *parts = (
+            each for chunk in chunks for each in chunk.choices if each.index == choice.index
+        )
         assert (first.delta.role, parts[-1].finish_reason) == ("assistant", "length")
         assert "".join(part.delta.content or "" for part in parts) == choice.message.content
-        assert [part.logprobs.content[0].bytes for part in parts] == [each.bytes for each in choice.logprobs.content]
+        assert [part.logprobs.content[0].bytes for part in parts] == [
+            each.bytes for each in choice.logprobs.content
+        ]
 
 
 def test_text_that_spells_a_special_token_stays_text(server):
@@ -68,14 +83,18 @@ def test_text_that_spells_a_special_token_stays_text(server):
 def test_a_reply_can_be_passed_back_as_the_client_holds_it(server):
     question = dict(role="user", content="Hi")
     message = server.chat().choices[0].message
-    replies = [server.chat([question, given, question]) for given in (message, message.model_dump())]
+    replies = [
+        server.chat([question, given, question]) for given in (message, message.model_dump())
+    ]
     assert replies[0].choices[0].message.content == replies[1].choices[0].message.content
     assert replies[1].usage.prompt_tokens_details.cached_tokens >= 32
 
 
 def test_the_last_message_can_be_continued(server):
     messages = [dict(role="user", content="Hi"), dict(role="assistant", content="Well,")]
-    reply = server.chat(messages, extra_body=dict(continue_final_message=True, return_token_ids=True))
+    reply = server.chat(
+        messages, extra_body=dict(continue_final_message=True, return_token_ids=True)
+    )
     assert bytes(reply.prompt_token_ids[-6:]) == b"\nWell,"
 
 
@@ -85,8 +104,13 @@ def test_a_reply_with_no_limit_may_fill_the_context(server):
 
 
 def test_a_response_format_is_enforced(server):
-    schema = dict(type="object", properties=dict(n=dict(type="integer", minimum=3, maximum=9)), required=["n"])
-    wanted = dict(type="json_schema", json_schema=dict(name="n", schema=schema | dict(additionalProperties=False)))
+    schema = dict(
+        type="object", properties=dict(n=dict(type="integer", minimum=3, maximum=9)), required=["n"]
+    )
+    wanted = dict(
+        type="json_schema",
+        json_schema=dict(name="n", schema=schema | dict(additionalProperties=False)),
+    )
     reply = server.chat(response_format=wanted, n=4, temperature=1, seed=0, max_tokens=300)
     assert [choice.finish_reason for choice in reply.choices] == ["stop"] * 4
     assert all(3 <= json.loads(choice.message.content)["n"] <= 9 for choice in reply.choices)
@@ -96,8 +120,12 @@ def test_a_response_format_is_enforced(server):
 
 def test_tools_that_may_not_be_called_are_not_listed_for_a_template_that_shows_none(server):
     def prompt(**fields):
-        return server.ask("/tokenize", dict(messages=[dict(role="user", content="Hi")], **fields))[1]["tokens"]
+        return server.ask("/tokenize", dict(messages=[dict(role="user", content="Hi")], **fields))[
+            1
+        ]["tokens"]
 
     tools = [dict(type="function", function=dict(name="tide"))]
     assert prompt(tools=tools, tool_choice="none") == prompt()
-    assert b"tide" in bytes(token for token in prompt(tools=tools, tool_choice="required") if token < 256)
+    assert b"tide" in bytes(
+        token for token in prompt(tools=tools, tool_choice="required") if token < 256
+    )

@@ -52,7 +52,11 @@ def test_a_client_that_stops_sending_is_dropped(server):
     connections = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(3)]
     for connection, sent in zip(connections, (b"", head, head + b"\r\n{"), strict=True):
         connection.sendall(sent)
-    assert [read_to_end(connection)[:12] for connection in connections] == [b"", b"", b"HTTP/1.1 408"]
+    assert [read_to_end(connection)[:12] for connection in connections] == [
+        b"",
+        b"",
+        b"HTTP/1.1 408",
+    ]
 
 
 def test_a_client_that_drips_is_dropped_too(server):

@@ -8,16 +8,27 @@ LONG = dict(extra_body=dict(ignore_eos=True))
 
 
 def joined(chunks, index=0):
-    return "".join(choice.text for chunk in chunks for choice in chunk.choices if choice.index == index)
+    return "".join(
+        choice.text for chunk in chunks for choice in chunk.choices if choice.index == index
+    )
 
 
 def test_a_completion_is_the_offline_one(server, llm):
     expected = llm.generate(TEXTS[0], greedy())[0]
-    status, body = server.ask("/v1/completions", dict(prompt=TEXTS[0], temperature=0, max_tokens=12, ignore_eos=True))
+    status, body = server.ask(
+        "/v1/completions", dict(prompt=TEXTS[0], temperature=0, max_tokens=12, ignore_eos=True)
+    )
     reply = Completion.model_validate(body)
     assert (status, reply.model, reply.object) == (200, server.model, "text_completion")
-    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (expected.outputs[0].text, "length")
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (20, 12, 32)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (
+        expected.outputs[0].text,
+        "length",
+    )
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (
+        20,
+        12,
+        32,
+    )
 
 
 @pytest.mark.parametrize("as_ids", [False, True])
@@ -26,7 +37,9 @@ def test_batched_prompts_number_their_choices_prompt_by_prompt(server, llm, as_i
     expected = llm.generate(TEXTS, SamplingParams(n=2, seed=3, max_tokens=6, ignore_eos=True))
     reply = server.complete(prompts, n=2, seed=3, temperature=1, max_tokens=6, **LONG)
     assert [choice.index for choice in reply.choices] == list(range(8))
-    assert [choice.text for choice in reply.choices] == [each.text for output in expected for each in output.outputs]
+    assert [choice.text for choice in reply.choices] == [
+        each.text for output in expected for each in output.outputs
+    ]
     assert reply.usage.prompt_tokens == sum(len(output.prompt_token_ids) for output in expected)
     assert reply.usage.completion_tokens == 48
 
@@ -50,8 +63,12 @@ def test_batched_prompts_number_their_choices_prompt_by_prompt(server, llm, as_i
 )
 def test_each_sampling_field_acts_as_it_does_offline(server, llm, field):
     plain = dict(seed=5, max_tokens=24, ignore_eos=True)
-    expected, usual = (llm.generate("Hi", SamplingParams(**plain, **more))[0].outputs[0] for more in (field, {}))
-    choice = server.ask("/v1/completions", dict(prompt="Hi", return_token_ids=True, **plain, **field))[1]["choices"][0]
+    expected, usual = (
+        llm.generate("Hi", SamplingParams(**plain, **more))[0].outputs[0] for more in (field, {})
+    )
+    choice = server.ask(
+        "/v1/completions", dict(prompt="Hi", return_token_ids=True, **plain, **field)
+    )[1]["choices"][0]
     assert choice["token_ids"] == expected.token_ids != usual.token_ids
     assert [choice[name] for name in ("text", "finish_reason", "stop_reason")] == [
         expected.text,
@@ -61,34 +78,66 @@ def test_each_sampling_field_acts_as_it_does_offline(server, llm, field):
 
 
 @pytest.mark.parametrize(
-    "text", ["héllo", "東京タワー", "नमस्ते दुनिया", "مرحبا", "👩‍👩‍👧 🇨🇭", "a\u2028b\x85c\r\nd\n\ndata: e"]
+    "text",
+    ["héllo", "東京タワー", "नमस्ते दुनिया", "مرحبا", "👩‍👩‍👧 🇨🇭", "a\u2028b\x85c\r\nd\n\ndata: e"],
 )
 def test_streamed_text_equals_unstreamed_text_in_any_script(server, text):
     """The model writes it a byte at a time."""
     fields = dict(max_tokens=64, extra_body=dict(structured_outputs=dict(choice=[text])))
-    assert joined(server.complete(stream=True, **fields)) == server.complete(**fields).choices[0].text == text
+    assert (
+        joined(server.complete(stream=True, **fields))
+        == server.complete(**fields).choices[0].text
+        == text
+    )
     chunks = server.chat(stream=True, **fields)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
 
 
 def test_streams_of_arbitrary_bytes_equal_the_whole_replies(server):
-    fields = dict(prompt=TEXTS[:2], n=3, seed=1, temperature=2, max_tokens=40, stop=["a", "zz"], echo=True, logprobs=2)
+    fields = dict(
+        prompt=TEXTS[:2],
+        n=3,
+        seed=1,
+        temperature=2,
+        max_tokens=40,
+        stop=["a", "zz"],
+        echo=True,
+        logprobs=2,
+    )
     whole, chunks = server.complete(**fields), list(server.complete(stream=True, **fields))
     for choice in whole.choices:
         parts = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
         assert joined(chunks, choice.index) == choice.text
-        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [
+            choice.finish_reason
+        ]
         for name in ("tokens", "text_offset"):
-            assert [item for part in parts for item in getattr(part.logprobs, name)] == getattr(choice.logprobs, name)
+            assert [item for part in parts for item in getattr(part.logprobs, name)] == getattr(
+                choice.logprobs, name
+            )
 
 
 @pytest.mark.parametrize(
-    ("written", "max_tokens", "text", "reason"), [("aENDb", 9, "a", "stop"), ("aENDb", 3, "aEN", "length")]
+    ("written", "max_tokens", "text", "reason"),
+    [("aENDb", 9, "a", "stop"), ("aENDb", 3, "aEN", "length")],
 )
-def test_a_stop_string_is_held_back_and_what_is_held_is_not_lost(server, written, max_tokens, text, reason):
-    fields = dict(stop="END", max_tokens=max_tokens, extra_body=dict(structured_outputs=dict(choice=[written])))
-    chunks, (whole,) = list(server.complete(stream=True, **fields)), server.complete(**fields).choices
-    assert (joined(chunks), chunks[-1].choices[0].finish_reason) == (whole.text, whole.finish_reason) == (text, reason)
+def test_a_stop_string_is_held_back_and_what_is_held_is_not_lost(
+    server, written, max_tokens, text, reason
+):
+    fields = dict(
+        stop="END",
+        max_tokens=max_tokens,
+        extra_body=dict(structured_outputs=dict(choice=[written])),
+    )
+    chunks, (whole,) = (
+        list(server.complete(stream=True, **fields)),
+        server.complete(**fields).choices,
+    )
+    assert (
+        (joined(chunks), chunks[-1].choices[0].finish_reason)
+        == (whole.text, whole.finish_reason)
+        == (text, reason)
+    )
 
 
 def test_a_stop_string_ends_the_work_too(server):
@@ -114,7 +163,9 @@ def test_echo_scores_the_whole_prompt_also_when_it_is_cached(server, llm, max_to
     wanted = prompt_logprobs_of(expected) + logprobs_of(expected.outputs[0])
     server.complete(prompt)
     for _ in range(2):
-        for choice in server.complete(prompt, echo=True, logprobs=1, max_tokens=max_tokens, n=2, **LONG).choices:
+        for choice in server.complete(
+            prompt, echo=True, logprobs=1, max_tokens=max_tokens, n=2, **LONG
+        ).choices:
             scores = choice.logprobs
             assert choice.text == bytes(prompt).decode() + expected.outputs[0].text
             assert len(scores.tokens) == len(scores.top_logprobs) == 33 + max_tokens
@@ -134,7 +185,9 @@ def test_parts_of_a_character_keep_distinct_names_and_one_offset(server):
 
 def test_prompt_logprobs_come_in_vllms_shape(server, llm):
     expected = llm.generate("abc", greedy(1, prompt_logprobs=0))[0].prompt_logprobs
-    first, second, _ = server.complete("abc", extra_body=dict(prompt_logprobs=0)).choices[0].prompt_logprobs
+    first, second, _ = (
+        server.complete("abc", extra_body=dict(prompt_logprobs=0)).choices[0].prompt_logprobs
+    )
     assert first is None
     assert second == {"98": pytest.approx(vars(expected[1][98]), abs=1e-4)}
 
@@ -142,7 +195,9 @@ def test_prompt_logprobs_come_in_vllms_shape(server, llm):
 def test_a_prompt_is_truncated_only_on_request(server):
     prompt = [65] * 9000 + [66, 67]
     assert server.ask("/v1/completions", dict(prompt=prompt))[0] == 400
-    reply = server.complete(prompt, echo=True, max_tokens=0, extra_body=dict(truncate_prompt_tokens=3))
+    reply = server.complete(
+        prompt, echo=True, max_tokens=0, extra_body=dict(truncate_prompt_tokens=3)
+    )
     assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("ABC", 3)
 
 

@@ -45,4 +45,6 @@ def test_a_grammar_that_is_being_compiled_holds_up_no_other(monkeypatch):
 
     with closing(GrammarCheck(tokenizer, tokenizer.get_vocab_size(), frozenset([1]))) as check:
         asyncio.run(asyncio.wait_for(scenario(check), 200))
-    assert all(b"tokenizers" not in pickle.dumps(message) for message in sent)  # that would hold the GIL
+    assert all(
+        b"tokenizers" not in pickle.dumps(message) for message in sent
+    )  # that would hold the GIL

@@ -24,12 +24,18 @@ def test_sigterm_drains_even_when_the_engine_gets_it_too(tiny):
         (engine,) = server.children()
         fields = dict(max_tokens=200, n=6, extra_body=dict(ignore_eos=True))
         engine.suspend()  # so that the requests are surely open
-        streams = [server.complete(stream=True, stream_options=dict(include_usage=True), **fields) for _ in range(2)]
+        streams = [
+            server.complete(stream=True, stream_options=dict(include_usage=True), **fields)
+            for _ in range(2)
+        ]
         server.process.terminate()
         engine.terminate()
         eventually(lambda: refuses_connections(server))
         engine.resume()
-        assert [chunks[-1].usage.completion_tokens for chunks in pool.map(list, streams)] == [1200, 1200]
+        assert [chunks[-1].usage.completion_tokens for chunks in pool.map(list, streams)] == [
+            1200,
+            1200,
+        ]
         assert server.process.wait(60) == 0
         assert_gone([engine])
         assert "error" not in server.log
@@ -37,7 +43,9 @@ def test_sigterm_drains_even_when_the_engine_gets_it_too(tiny):
 
 def test_a_second_signal_ends_the_open_requests_with_an_error(tiny):
     with Server(tiny("llama")) as server:
-        server.complete(extra_body=dict(structured_outputs=dict(regex="a")))  # which starts one more process
+        server.complete(
+            extra_body=dict(structured_outputs=dict(regex="a"))
+        )  # which starts one more process
         children, stream = server.children(), server.complete(stream=True, **ENDLESS)
         server.process.send_signal(signal.SIGINT)
         eventually(lambda: "a second signal" in server.log)
@@ -50,7 +58,10 @@ def test_a_second_signal_ends_the_open_requests_with_an_error(tiny):
 
 def test_if_the_engine_dies_requests_get_an_error_and_the_server_exits(tiny):
     with Server(tiny("llama")) as server, ThreadPoolExecutor() as pool:
-        stream, whole = server.complete(stream=True, **ENDLESS), pool.submit(server.complete, **ENDLESS)
+        stream, whole = (
+            server.complete(stream=True, **ENDLESS),
+            pool.submit(server.complete, **ENDLESS),
+        )
         eventually(lambda: server.load() == (8, 8))
         (engine,) = server.children()
         engine.kill()

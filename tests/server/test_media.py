@@ -65,7 +65,9 @@ def ask(server, *urls, text="What is it?"):
 
 
 def fetch(allowed, *urls, **limits):
-    downloader = Downloader(ServerConfig(served_model_name=["m"], allowed_media_domains=allowed, **limits))
+    downloader = Downloader(
+        ServerConfig(served_model_name=["m"], allowed_media_domains=allowed, **limits)
+    )
     return asyncio.run(downloader.fetch(urls, Quota(Capacity(Amount(1, 1 << 30)))))
 
 
@@ -95,7 +97,11 @@ def test_a_bad_download_is_the_requests_fault(server, site, path, cause):
 def test_files_outside_the_folder_are_refused(server, media_folder, tmp_path):
     PICTURES[0].save(outside := tmp_path / "private.png")
     (link := media_folder / "link.png").symlink_to(outside)
-    for url in (outside.as_uri(), link.as_uri(), f"{media_folder.as_uri()}/../{tmp_path.name}/private.png"):
+    for url in (
+        outside.as_uri(),
+        link.as_uri(),
+        f"{media_folder.as_uri()}/../{tmp_path.name}/private.png",
+    ):
         with pytest.raises(openai.BadRequestError, match="outside allowed_local_media_path"):
             ask(server, url)
     with pytest.raises(openai.BadRequestError, match="must start with data:"):
@@ -105,12 +111,16 @@ def test_files_outside_the_folder_are_refused(server, media_folder, tmp_path):
 def test_pixels_are_limited_over_all_of_a_requests_images(server, media_folder):
     Image.new("1", (2000, 1500)).save(path := media_folder / "large.png")
     assert ask(server, path.as_uri()).usage.prompt_tokens > 48
-    with pytest.raises(openai.BadRequestError, match="6,000,000 pixels, but max_request_pixels is 4,000,000"):
+    with pytest.raises(
+        openai.BadRequestError, match="6,000,000 pixels, but max_request_pixels is 4,000,000"
+    ):
         ask(server, path.as_uri(), path.as_uri())
 
 
 def test_a_prompt_that_overflows_only_with_its_image_is_refused_with_the_counts(server, site):
-    with pytest.raises(openai.BadRequestError, match="8196 tokens, 6 of them for images, but max_model_len is 8192"):
+    with pytest.raises(
+        openai.BadRequestError, match="8196 tokens, 6 of them for images, but max_model_len is 8192"
+    ):
         ask(server, f"http://{site.host}/image", text="x" * 8169)
 
 
@@ -122,11 +132,16 @@ def test_nothing_is_downloaded_by_default(site):
 
 def test_each_redirect_is_checked(site):
     with mock_site() as other:
-        for url in (f"http://{site.host}/to?http://{other.host}/image", f"http://{site.host}@{other.host}/image"):
+        for url in (
+            f"http://{site.host}/to?http://{other.host}/image",
+            f"http://{site.host}@{other.host}/image",
+        ):
             with pytest.raises(ValueError, match=f"{other.host} is not in --allowed-media-domains"):
                 fetch([site.host], url)
         assert not other.visits
-        assert fetch([site.host, other.host], f"http://{site.host}/to?http://{other.host}/image") == [png(PICTURES[0])]
+        assert fetch(
+            [site.host, other.host], f"http://{site.host}/to?http://{other.host}/image"
+        ) == [png(PICTURES[0])]
 
 
 def test_an_allowed_name_cannot_lead_to_this_machine(site, monkeypatch):
@@ -147,7 +162,9 @@ def test_a_requests_downloads_share_the_limits_on_time_and_bytes(site):
         fetch([site.host], *urls, max_body_bytes=2 * len(png(PICTURES[0])) - 1)
 
 
-@pytest.mark.parametrize("entry", ["*", "https://example.com", "*.example.com", "a.test,b.test", "a.test:port"])
+@pytest.mark.parametrize(
+    "entry", ["*", "https://example.com", "*.example.com", "a.test,b.test", "a.test:port"]
+)
 def test_an_allow_list_holds_only_hosts(entry):
     with pytest.raises(ValueError, match="takes hosts"):
         fetch([entry])

@@ -13,9 +13,16 @@ def test_lm_eval_gets_over_http_what_it_gets_in_process(server, tmp_path, monkey
 
     monkeypatch.setenv("OPENAI_API_KEY", server.key)
     folder = write_tasks(tmp_path)
-    local = TurnoutLM(server.model, dtype="float32", trial=False, max_num_seqs=8, kv_cache_memory_bytes=32 << 20)
-    remote = dict(model=server.model, base_url=f"{server.url}/v1/completions", tokenizer_backend="huggingface")
-    expected, results = run_tasks(folder, local), run_tasks(folder, "local-completions", remote, batch_size=4)
+    local = TurnoutLM(
+        server.model, dtype="float32", trial=False, max_num_seqs=8, kv_cache_memory_bytes=32 << 20
+    )
+    remote = dict(
+        model=server.model, base_url=f"{server.url}/v1/completions", tokenizer_backend="huggingface"
+    )
+    expected, results = (
+        run_tasks(folder, local),
+        run_tasks(folder, "local-completions", remote, batch_size=4),
+    )
     assert responses(results, CHOICE) == pytest.approx(responses(expected, CHOICE), abs=1e-3)
     assert responses(results, GENERATION) == responses(expected, GENERATION)
 
@@ -39,9 +46,21 @@ def test_bench_serve_counts_what_the_server_counts(server, turnout, tmp_path, mo
     server.wait_until_idle()
     before, saved = server.metrics()["prompt_tokens_total"], tmp_path / "result.json"
     flags += " --num-prompts 10 --max-concurrency 4 --random-input-len 20 --random-output-len 6"
-    more = ["--model", server.model, "--port", server.port, "--save-result", "--result-filename", saved]
+    more = [
+        "--model",
+        server.model,
+        "--port",
+        server.port,
+        "--save-result",
+        "--result-filename",
+        saved,
+    ]
     status, _, errors = turnout("bench", "serve", *flags.split(), *more)
     assert status == 0, errors
     result = json.loads(saved.read_text())
-    assert (result["completed"], result["total_output_tokens"], result["max_concurrent_requests"]) == (10, 60, 4)
+    assert (
+        result["completed"],
+        result["total_output_tokens"],
+        result["max_concurrent_requests"],
+    ) == (10, 60, 4)
     assert result["total_input_tokens"] == server.metrics()["prompt_tokens_total"] - before

@@ -10,7 +10,10 @@ from openai.types.chat import completion_create_params as chat_params
 from turnout.server.openai import protocol
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
-USUAL = {CHAT: dict(messages=[dict(role="user", content="Hi")], max_tokens=2), COMPLETE: dict(prompt="a", max_tokens=2)}
+USUAL = {
+    CHAT: dict(messages=[dict(role="user", content="Hi")], max_tokens=2),
+    COMPLETE: dict(prompt="a", max_tokens=2),
+}
 TOOL = dict(type="function", function=dict(name="f"))
 
 
@@ -75,7 +78,10 @@ OF_COMPLETIONS = [
     (dict(prompt=["a", ""]), "prompt[1]: the prompt is empty"),
     (dict(prompt=[1, "a"]), "token id"),
     (dict(prompt=[288]), "from 0 to 287"),
-    (dict(prompt={"prompt": "<|image_pad|>", "multi_modal_data": {"image": "photo.png"}}), "string or a list"),
+    (
+        dict(prompt={"prompt": "<|image_pad|>", "multi_modal_data": {"image": "photo.png"}}),
+        "string or a list",
+    ),
     (dict(prompt=["a", {"prompt": "b"}]), "string or a list"),
     (dict(prompt=["a"] * 151, n=2), "300 completions"),
     (dict(logprobs=21), "logprobs is 21"),
@@ -92,34 +98,62 @@ OF_CHATS = [
     (says(content=[dict(type="file")]), "messages[0].content[0].type"),
     (says(content=[dict(type="text")]), "messages[0].content[0].text"),
     (says(content=[dict(type="text", text="a", image_url="b")]), "content[0].image_url"),
-    (says(content=[dict(type="image_url", image_url=dict(url="data:,", detail="low"))]), "image_url.detail"),
+    (
+        says(content=[dict(type="image_url", image_url=dict(url="data:,", detail="low"))]),
+        "image_url.detail",
+    ),
     (says(content=[dict(type="image_url", image_url="data:image/png;base64,AAAA")]), "image 1"),
-    (says(content=[dict(type="image_url", image_url="data:,")] * 4), "limit_mm_per_prompt allows 3"),
+    (
+        says(content=[dict(type="image_url", image_url="data:,")] * 4),
+        "limit_mm_per_prompt allows 3",
+    ),
     (dict(top_logprobs=2), "top_logprobs needs logprobs"),
     (dict(logprobs=True, top_logprobs=21), "top_logprobs is 21"),
     (dict(max_completion_tokens=3), "differ"),
     (dict(chat_template="{{ 1 }}"), "chat_template"),
     (dict(chat_template_kwargs=dict(tools=[])), "chat_template_kwargs"),
-    (dict(chat_template_kwargs=dict(enable_thinkng=False)), "enable_thinkng: the chat template does not read it"),
-    (dict(chat_template_kwargs=dict(enable_thinking=True)), "enable_thinking: the chat template does not read it"),
+    (
+        dict(chat_template_kwargs=dict(enable_thinkng=False)),
+        "enable_thinkng: the chat template does not read it",
+    ),
+    (
+        dict(chat_template_kwargs=dict(enable_thinking=True)),
+        "enable_thinking: the chat template does not read it",
+    ),
     (dict(chat_template_kwargs=dict(enable_thinking="false")), "true or false"),
-    (says(content="a", reasoning="b"), "messages[0].reasoning: only a message of the role assistant"),
+    (
+        says(content="a", reasoning="b"),
+        "messages[0].reasoning: only a message of the role assistant",
+    ),
     (dict(mm_processor_kwargs=dict(size=1)), "mm_processor_kwargs"),
     (dict(reasoning_effort="high"), "reasoning_effort"),
     (dict(tools=[TOOL]), "does not show tools"),
     (dict(tools=[TOOL, TOOL], tool_choice="none"), "two tools are named f"),
     (dict(tools=[dict(type="function", function=dict(name="a b"))]), "tools[0].function.name"),
-    (dict(tools=[dict(function=dict(name="f", parameters=nested(80)))]), "tools[0].function.parameters is nested"),
+    (
+        dict(tools=[dict(function=dict(name="f", parameters=nested(80)))]),
+        "tools[0].function.parameters is nested",
+    ),
     (dict(tool_choice="required"), "no tools"),
     (dict(tool_choice="always"), "tool_choice"),
-    (dict(tools=[TOOL], tool_choice=dict(type="function", function=dict(name="g"))), "'g', which is not in tools"),
+    (
+        dict(tools=[TOOL], tool_choice=dict(type="function", function=dict(name="g"))),
+        "'g', which is not in tools",
+    ),
     (dict(store=True), "store"),
-    (dict(continue_final_message=True, response_format=dict(type="json_object")), "continue_final_message"),
+    (
+        dict(continue_final_message=True, response_format=dict(type="json_object")),
+        "continue_final_message",
+    ),
 ]
-CASES = [(CHAT, *case) for case in BOTH + OF_CHATS] + [(COMPLETE, *case) for case in BOTH + OF_COMPLETIONS]
+CASES = [(CHAT, *case) for case in BOTH + OF_CHATS] + [
+    (COMPLETE, *case) for case in BOTH + OF_COMPLETIONS
+]
 
 
-@pytest.mark.parametrize(("path", "fields", "named"), CASES, ids=[f"{case[0][4:8]}-{case[2]}" for case in CASES])
+@pytest.mark.parametrize(
+    ("path", "fields", "named"), CASES, ids=[f"{case[0][4:8]}-{case[2]}" for case in CASES]
+)
 def test_a_bad_field_is_refused_by_name(server, path, fields, named):
     error = refusal(server, path, USUAL[path] | fields)
     assert named in error["message"]
@@ -142,7 +176,17 @@ def test_every_other_field_of_openais_is_refused_unless_it_is_null(server, path,
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 9999, b'{"top_p": NaN}']
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"null",
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "\\ud800"}',
+        b"[" * 9999,
+        b'{"top_p": NaN}',
+    ],
 )
 def test_a_body_that_is_no_json_object_is_refused(server, body):
     for path in (CHAT, COMPLETE, "/tokenize", "/detokenize"):
@@ -152,17 +196,25 @@ def test_a_body_that_is_no_json_object_is_refused(server, body):
 def test_a_grammar_that_takes_too_long_is_refused_and_the_next_one_works(server):
     error = refusal(server, COMPLETE, dict(prompt="a", structured_outputs=dict(regex="a?" * 40000)))
     assert "takes over 2 s" in error["message"]
-    assert server.complete(extra_body=dict(structured_outputs=dict(regex="ok"))).choices[0].text == "ok"
+    assert (
+        server.complete(extra_body=dict(structured_outputs=dict(regex="ok"))).choices[0].text
+        == "ok"
+    )
 
 
 def test_a_grammar_with_a_dead_end_fails_its_request_alone(server):
     grammar = 'start: "a" loop\nloop: loop "b"'
-    error = refusal(server, COMPLETE, dict(prompt="a", structured_outputs=dict(grammar=grammar)), 422)
+    error = refusal(
+        server, COMPLETE, dict(prompt="a", structured_outputs=dict(grammar=grammar)), 422
+    )
     assert "dead end" in error["message"]
 
 
 def test_a_model_that_never_thinks_can_be_told_not_to(server):
-    assert server.ask(CHAT, USUAL[CHAT] | dict(chat_template_kwargs=dict(enable_thinking=False)))[0] == 200
+    assert (
+        server.ask(CHAT, USUAL[CHAT] | dict(chat_template_kwargs=dict(enable_thinking=False)))[0]
+        == 200
+    )
 
 
 def test_a_body_may_start_with_a_byte_order_mark(server):
@@ -182,7 +234,9 @@ def test_a_prompt_that_does_not_fit_is_refused_with_the_counts_before_any_stream
         (8193, 0, "8193 tokens"),
         (8190, 3, "needs 8193"),
     ]:
-        error = refusal(server, COMPLETE, dict(prompt=[65] * length, max_tokens=max_tokens, stream=stream))
+        error = refusal(
+            server, COMPLETE, dict(prompt=[65] * length, max_tokens=max_tokens, stream=stream)
+        )
         assert counts in error["message"]
         assert "8192" in error["message"]
         assert error["code"] == "context_length_exceeded"
@@ -198,17 +252,29 @@ def test_a_large_body_is_refused_before_it_is_sent_or_as_it_comes(server):
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 300) | st.integers() | st.floats(-3, 3) | st.text(max_size=4),
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 300)
+    | st.integers()
+    | st.floats(-3, 3)
+    | st.text(max_size=4),
     lambda inner: (
         st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(["type", "json", "function", "role", "content", "7", "max_pixels"]), inner)
+        | st.dictionaries(
+            st.sampled_from(["type", "json", "function", "role", "content", "7", "max_pixels"]),
+            inner,
+        )
     ),
     max_leaves=4,
 )
 
 
-@pytest.mark.parametrize(("path", "kind"), [(CHAT, protocol.ChatRequest), (COMPLETE, protocol.CompletionRequest)])
-@settings(max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@pytest.mark.parametrize(
+    ("path", "kind"), [(CHAT, protocol.ChatRequest), (COMPLETE, protocol.CompletionRequest)]
+)
+@settings(
+    max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(data=st.data())
 def test_no_value_of_any_field_is_a_server_error(server, path, kind, data):
     names = st.sampled_from(sorted(kind.model_fields.keys() - {"max_tokens", "n"}))

@@ -20,22 +20,42 @@ BATCH = dict(prompt=["a"] * 4096)
             dict(messages=[dict(role="user", content=[dict(type="text", text="")] * 300_000)]),
             "messages",
         ),
-        (protocol.TokenizeChat, dict(messages=[dict(role="assistant", tool_calls=[{}] * 9000)]), "messages"),
+        (
+            protocol.TokenizeChat,
+            dict(messages=[dict(role="assistant", tool_calls=[{}] * 9000)]),
+            "messages",
+        ),
         (
             protocol.ChatRequest,
             CHAT | dict(tools=[dict(function=dict(description="x" * 3_000_000))]),
             "tools[0].function.description",
         ),
-        (protocol.ChatRequest, CHAT | dict(chat_template_kwargs=dict(a=[0] * 200_000)), "chat_template_kwargs"),
-        (protocol.ChatRequest, CHAT | dict(mm_processor_kwargs=dict(fps=[1] * 200_000)), "mm_processor_kwargs"),
+        (
+            protocol.ChatRequest,
+            CHAT | dict(chat_template_kwargs=dict(a=[0] * 200_000)),
+            "chat_template_kwargs",
+        ),
+        (
+            protocol.ChatRequest,
+            CHAT | dict(mm_processor_kwargs=dict(fps=[1] * 200_000)),
+            "mm_processor_kwargs",
+        ),
         (
             protocol.CompletionRequest,
             dict(prompt="a", structured_outputs=dict(choice=["a"] * 200_000)),
             "structured_outputs",
         ),
         (protocol.CompletionRequest, dict(prompt=["東" * 400] * 4096), "prompt"),
-        (protocol.CompletionRequest, BATCH | dict(logit_bias=dict.fromkeys(map(str, range(1024)), 1)), "logit_bias"),
-        (protocol.CompletionRequest, BATCH | dict(structured_outputs=dict(regex="a" * 3000)), "structured_outputs"),
+        (
+            protocol.CompletionRequest,
+            BATCH | dict(logit_bias=dict.fromkeys(map(str, range(1024)), 1)),
+            "logit_bias",
+        ),
+        (
+            protocol.CompletionRequest,
+            BATCH | dict(structured_outputs=dict(regex="a" * 3000)),
+            "structured_outputs",
+        ),
     ],
 )
 def test_a_request_past_a_limit_is_not_validated(monkeypatch, kind, content, param):

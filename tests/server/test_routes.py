@@ -17,7 +17,10 @@ def test_the_model_goes_by_the_name_that_was_typed_with_or_without_its_slash(ser
     (card,) = server.client.models.list().data
     assert (card.id, card.max_model_len) == (server.model, 8192)
     assert server.model.endswith("/")
-    assert server.ask("/v1/completions", dict(model=server.model[:-1], prompt="a"))[1]["model"] == server.model
+    assert (
+        server.ask("/v1/completions", dict(model=server.model[:-1], prompt="a"))[1]["model"]
+        == server.model
+    )
     assert server.client.models.retrieve(server.model).id == server.model
     with pytest.raises(openai.NotFoundError, match="'other' is not served here") as error:
         server.client.completions.create(model="other", prompt="a")
@@ -30,12 +33,18 @@ def test_a_repeated_flag_only_warns(server):
 
 def test_it_listens_on_this_machine_alone_and_its_engine_is_another_process(server):
     process = psutil.Process(server.process.pid)
-    assert [each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"] == ["127.0.0.1"]
+    assert [each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"] == [
+        "127.0.0.1"
+    ]
     engine = server.children()[0]
-    assert [any("libtorch" in each.path for each in p.memory_maps()) for p in (process, engine)] == [False, True]
+    assert [
+        any("libtorch" in each.path for each in p.memory_maps()) for p in (process, engine)
+    ] == [False, True]
 
 
-@pytest.mark.parametrize("header", [None, "", "Bearer ", "Bearer sesam", "Basic sesame", "sesame", "Bearer é"])
+@pytest.mark.parametrize(
+    "header", [None, "", "Bearer ", "Bearer sesam", "Basic sesame", "sesame", "Bearer é"]
+)
 def test_the_key_guards_everything_but_health(server, header):
     headers = {} if header is None else {"Authorization": header}
     assert server.ask("/health", headers=headers)[0] == 200
@@ -44,7 +53,9 @@ def test_the_key_guards_everything_but_health(server, header):
         assert (status, body["error"]["code"]) == (401, "invalid_api_key")
 
 
-@pytest.mark.parametrize(("origin", "status"), [("http://app.example", 200), ("http://other.example", 400)])
+@pytest.mark.parametrize(
+    ("origin", "status"), [("http://app.example", 200), ("http://other.example", 400)]
+)
 def test_only_allowed_pages_pass_a_browsers_preflight(server, origin, status):
     headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
     assert server.ask("/v1/completions", headers=headers, method="OPTIONS")[0] == status
@@ -66,7 +77,17 @@ def test_tokenize_counts_a_chat_even_if_it_is_too_long_to_run(server, llm):
 
 
 def test_the_plan_is_what_explain_prints(server):
-    command = [sys.executable, "-m", "turnout", "explain", server.model, "--no-trial", "--dtype", "float32", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "turnout",
+        "explain",
+        server.model,
+        "--no-trial",
+        "--dtype",
+        "float32",
+        "--json",
+    ]
     explained = subprocess.run(command, env=environment(), capture_output=True, check=True).stdout
     assert server.ask("/plan") == (200, json.loads(explained))
 
@@ -93,4 +114,7 @@ def test_metrics_count_what_was_served(server):
         "request_generation_tokens_sum": 10,
     }
     assert {name: added[name] for name in expected} == expected
-    assert f'vllm:num_requests_running{{engine="0",model_name="{server.model}"}} 0.0' in server.ask("/metrics")[1]
+    assert (
+        f'vllm:num_requests_running{{engine="0",model_name="{server.model}"}} 0.0'
+        in server.ask("/metrics")[1]
+    )

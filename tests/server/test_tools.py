@@ -16,10 +16,18 @@ from tests.support.servers import Server
 from tests.support.tiny import make_tiny
 
 CITY = dict(type="object", properties=dict(city=dict(enum=["Zürich", "東京"])), required=["city"])
-WEATHER = dict(type="function", function=dict(name="weather", parameters=CITY | dict(additionalProperties=False)))
+WEATHER = dict(
+    type="function",
+    function=dict(name="weather", parameters=CITY | dict(additionalProperties=False)),
+)
 CLOCK = dict(type="function", function=dict(name="clock"))
 SCRIPT = ["\n", "<think>", "\nThe END is 東京?\n", "</think>", "\n\nOn it. END\n", "<tool_call>"]
-SCRIPT += ['\n{"name": "weather", "arguments": {"city"', ': "Zürich"}}\n', "</tool_call>", "<|im_end|>"]
+SCRIPT += [
+    '\n{"name": "weather", "arguments": {"city"',
+    ': "Zürich"}}\n',
+    "</tool_call>",
+    "<|im_end|>",
+]
 TEMPLATE = """{% if tools %}{{ tools | tojson }}{% endif %}
 {%- for m in messages if m.role != 'system' or m == messages[0] -%}
 {{ '<|im_start|>' ~ m.role ~ '\\n' ~ m.content ~ (m.tool_calls | default('') | tojson) ~ '<|im_end|>' }}
@@ -35,7 +43,9 @@ def qwen(tmp_path_factory):
     """A model whose layers add nothing, and whose head maps each token of the script to the next."""
     folder = make_tiny("qwen3", tmp_path_factory.mktemp("scripted"), num_hidden_layers=1)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in SCRIPT[1:] if piece[0] != "<"])
+    tokenizer.add_tokens(
+        [AddedToken(piece, normalized=False) for piece in SCRIPT[1:] if piece[0] != "<"]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     shards = {path: load_file(path) for path in folder.glob("*.safetensors")}
     weights = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
@@ -43,34 +53,50 @@ def qwen(tmp_path_factory):
         weights[name].zero_()
     ids = [tokenizer.encode(piece).ids[0] for piece in SCRIPT]
     for before, after in itertools.pairwise(ids):
-        weights["lm_head.weight"][after] = torch.nn.functional.normalize(weights["model.embed_tokens.weight"])[before]
+        weights["lm_head.weight"][after] = torch.nn.functional.normalize(
+            weights["model.embed_tokens.weight"]
+        )[before]
     for path, shard in shards.items():
         save_file(shard, path)
     (template := folder / "other.jinja").write_text(TEMPLATE)
-    with Server(folder, "--chat-template", template, "--served-model-name", "qwen", folder) as server:
+    with Server(
+        folder, "--chat-template", template, "--served-model-name", "qwen", folder
+    ) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def gpt_oss(tiny):
-    with Server(tiny("gpt_oss"), "--tool-call-parser", "hermes", "--reasoning-parser", "openai_gptoss") as server:
+    with Server(
+        tiny("gpt_oss"), "--tool-call-parser", "hermes", "--reasoning-parser", "openai_gptoss"
+    ) as server:
         server.ids = Tokenizer.from_file(f"{server.model}/tokenizer.json").token_to_id
         yield server
 
 
 def read(server, **fields):
     """The reasoning, content, calls and finish reason, which are the same whole and as OpenAI's client streams them."""
-    fields = dict(model=server.model, messages=[dict(role="user", content="hi")], temperature=0) | fields
+    fields = (
+        dict(model=server.model, messages=[dict(role="user", content="hi")], temperature=0) | fields
+    )
     state = ChatCompletionStreamState()
     for chunk in server.client.chat.completions.create(stream=True, **fields):
         state.handle_chunk(chunk)
     results = []
-    for reply in (server.client.chat.completions.create(**fields), state.current_completion_snapshot):
+    for reply in (
+        server.client.chat.completions.create(**fields),
+        state.current_completion_snapshot,
+    ):
         message, calls = reply.choices[0].message, reply.choices[0].message.tool_calls or []
         assert all(call.id.startswith("call_") and call.type == "function" for call in calls)
         made = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
         results.append(
-            (getattr(message, "reasoning", None), message.content or "", made, reply.choices[0].finish_reason)
+            (
+                getattr(message, "reasoning", None),
+                message.content or "",
+                made,
+                reply.choices[0].finish_reason,
+            )
         )
     assert results[0] == results[1]
     return results[0]
@@ -84,7 +110,10 @@ def test_qwens_reasoning_answer_and_call_come_apart(qwen):
 
 
 def test_reasoning_can_be_hidden_or_switched_off(qwen):
-    hidden, kwargs = dict(include_reasoning=False), dict(chat_template_kwargs=dict(enable_thinking=False))
+    hidden, kwargs = (
+        dict(include_reasoning=False),
+        dict(chat_template_kwargs=dict(enable_thinking=False)),
+    )
     for fields in (dict(extra_body=hidden), dict(extra_body=kwargs), dict(reasoning_effort="none")):
         assert read(qwen, tools=[WEATHER], **fields) == (None, "On it. END", *CALLED)
 
@@ -101,19 +130,35 @@ def test_completions_are_never_parsed(qwen):
 def test_a_call_and_its_result_go_back_to_the_model(qwen):
     question = [dict(role="developer", content="Be brief."), dict(role="user", content="hi")]
     call = qwen.chat(question, tools=[WEATHER]).choices[0].message
-    messages = [*question, call, dict(role="tool", tool_call_id=call.tool_calls[0].id, content="Rain")]
-    ids = qwen.chat(messages, tools=[WEATHER], extra_body=dict(return_token_ids=True)).prompt_token_ids
+    messages = [
+        *question,
+        call,
+        dict(role="tool", tool_call_id=call.tool_calls[0].id, content="Rain"),
+    ]
+    ids = qwen.chat(
+        messages, tools=[WEATHER], extra_body=dict(return_token_ids=True)
+    ).prompt_token_ids
     prompt = qwen.ask("/detokenize", dict(tokens=ids))[1]["prompt"]
-    assert prompt.startswith(json.dumps([WEATHER], ensure_ascii=False) + "<|im_start|>system\nBe brief.")
+    assert prompt.startswith(
+        json.dumps([WEATHER], ensure_ascii=False) + "<|im_start|>system\nBe brief."
+    )
     assert '"arguments": {"city": "Zürich"}' in prompt
     assert "<|im_start|>tool\nRain" in prompt
 
 
 def test_results_are_shown_in_the_order_of_their_calls_and_a_refusal_as_text(qwen):
-    calls = [dict(id=name, type="function", function=dict(name=name, arguments="{}")) for name in "ab"]
+    calls = [
+        dict(id=name, type="function", function=dict(name=name, arguments="{}")) for name in "ab"
+    ]
     results = [dict(role="tool", tool_call_id=name, content=f"of {name}") for name in "ba"]
-    messages = [dict(role="assistant", refusal="No."), dict(role="assistant", tool_calls=calls), *results]
-    prompt = qwen.ask("/detokenize", dict(tokens=qwen.ask("/tokenize", dict(messages=messages))[1]["tokens"]))[1]
+    messages = [
+        dict(role="assistant", refusal="No."),
+        dict(role="assistant", tool_calls=calls),
+        *results,
+    ]
+    prompt = qwen.ask(
+        "/detokenize", dict(tokens=qwen.ask("/tokenize", dict(messages=messages))[1]["tokens"])
+    )[1]
     assert re.findall(r"No\.|of .", prompt["prompt"]) == ["No.", "of a", "of b"]
 
 
@@ -135,7 +180,9 @@ def test_a_forced_call_shows_tools_and_earlier_calls_whatever_the_template(serve
     messages = [dict(role="user", content="hi"), dict(role="assistant", tool_calls=[call])]
     messages.append(dict(role="tool", tool_call_id="a", content="Rain"))
     body = dict(messages=messages, tools=[WEATHER], tool_choice="required")
-    ids = server.ask("/v1/chat/completions", body | dict(max_tokens=1, return_token_ids=True))[1]["prompt_token_ids"]
+    ids = server.ask("/v1/chat/completions", body | dict(max_tokens=1, return_token_ids=True))[1][
+        "prompt_token_ids"
+    ]
     prompt = server.ask("/detokenize", dict(tokens=ids))[1]["prompt"]
     assert json.dumps(WEATHER["function"], ensure_ascii=False) in prompt
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Ayr"}}\n</tool_call>' in prompt
@@ -145,7 +192,11 @@ def test_a_forced_call_shows_tools_and_earlier_calls_whatever_the_template(serve
 
 def test_qwens_answer_is_constrained_and_its_reasoning_is_not(qwen):
     reply = qwen.client.chat.completions.parse(
-        model="qwen", messages=[dict(role="user", content="hi")], response_format=Count, temperature=0, max_tokens=400
+        model="qwen",
+        messages=[dict(role="user", content="hi")],
+        response_format=Count,
+        temperature=0,
+        max_tokens=400,
     )
     assert reply.choices[0].message.reasoning == "The END is 東京?"
     assert 1 <= reply.choices[0].message.parsed.count <= 5
@@ -168,17 +219,27 @@ def test_tool_choice_decides_whether_and_what_qwen_calls(qwen):
 def reasons_briefly(server):
     """Steers a random model: into reasoning the first time that it has the choice, and soon out of it."""
     bias = {ord("a"): 12, server.ids("<|channel|>"): 20, ord("x"): 10, server.ids("<|end|>"): 9}
-    return dict(logit_bias={str(token): value for token, value in bias.items()}, frequency_penalty=2, max_tokens=900)
+    return dict(
+        logit_bias={str(token): value for token, value in bias.items()},
+        frequency_penalty=2,
+        max_tokens=900,
+    )
 
 
 def test_gpt_osss_answer_is_constrained_and_its_reasoning_is_not(gpt_oss):
-    wanted = dict(type="json_schema", json_schema=dict(name="count", schema=WEATHER["function"]["parameters"]))
-    reasoning, content, calls, reason = read(gpt_oss, response_format=wanted, **reasons_briefly(gpt_oss))
+    wanted = dict(
+        type="json_schema", json_schema=dict(name="count", schema=WEATHER["function"]["parameters"])
+    )
+    reasoning, content, calls, reason = read(
+        gpt_oss, response_format=wanted, **reasons_briefly(gpt_oss)
+    )
     assert "x" in reasoning
     assert (json.loads(content)["city"] in ("Zürich", "東京"), calls, reason) == (True, [], "stop")
 
 
 def test_gpt_oss_calls_a_tool_that_is_required_though_it_was_only_greeted(gpt_oss):
-    reasoning, content, calls, reason = read(gpt_oss, tools=[CLOCK], tool_choice="required", **reasons_briefly(gpt_oss))
+    reasoning, content, calls, reason = read(
+        gpt_oss, tools=[CLOCK], tool_choice="required", **reasons_briefly(gpt_oss)
+    )
     assert "x" in reasoning
     assert (content, calls, reason) == ("", [("clock", {})], "tool_calls")

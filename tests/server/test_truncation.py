@@ -22,18 +22,25 @@ def model(tiny, tmp_path_factory):
     folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("truncation") / "model")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing(
-        single="<|im_start|> $A <|im_end|>", special_tokens=[("<|im_start|>", START), ("<|im_end|>", EOS)]
+        single="<|im_start|> $A <|im_end|>",
+        special_tokens=[("<|im_start|>", START), ("<|im_end|>", EOS)],
     )
     tokenizer.save(str(folder / "tokenizer.json"))
     llm_engine = LLMEngine(
-        EngineConfig.from_arguments(folder, trial=False, max_model_len=8, kv_cache_memory_bytes=1 << 20)
+        EngineConfig.from_arguments(
+            folder, trial=False, max_model_len=8, kv_cache_memory_bytes=1 << 20
+        )
     )
-    ready = ipc.Ready(llm_engine.prompts, llm_engine.admission, sampling_defaults={}, plan={}, host_memory=1 << 30)
+    ready = ipc.Ready(
+        llm_engine.prompts, llm_engine.admission, sampling_defaults={}, plan={}, host_memory=1 << 30
+    )
     return ServedModel(ServerConfig(served_model_name=["tiny"]), ready)
 
 
 def prompts(model, prompt, count, **fields):
-    request = protocol.CompletionRequest.read(dict(prompt=prompt, truncate_prompt_tokens=count, max_tokens=1) | fields)
+    request = protocol.CompletionRequest.read(
+        dict(prompt=prompt, truncate_prompt_tokens=count, max_tokens=1) | fields
+    )
     return [job.prompt.token_ids for job in completion_jobs(model, request)]
 
 
@@ -62,5 +69,7 @@ def test_a_prompt_to_which_nothing_was_added_keeps_its_last_tokens(model):
 
 
 def test_a_chat_keeps_the_start_token_that_its_template_wrote(model):
-    request = protocol.ChatRequest.read(dict(messages=[dict(role="user", content="Hi")], truncate_prompt_tokens=4))
+    request = protocol.ChatRequest.read(
+        dict(messages=[dict(role="user", content="Hi")], truncate_prompt_tokens=4)
+    )
     assert chat_job(model, request, {}).prompt.token_ids == [START, *b"nt\n"]

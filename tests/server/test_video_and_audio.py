@@ -52,7 +52,11 @@ if "serve" in sys.orig_argv:
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder, frames, sound = tmp_path_factory.mktemp("files"), numbered_frames(30, 56, 84), tone(300, 1, 22050)
+    folder, frames, sound = (
+        tmp_path_factory.mktemp("files"),
+        numbered_frames(30, 56, 84),
+        tone(300, 1, 22050),
+    )
     contents = {
         "clip.mp4": video_bytes(frames, sound=tone(440, 3, 44100)),
         "silent.webm": video_bytes(frames[::-1], "webm"),
@@ -61,7 +65,10 @@ def files(tmp_path_factory):
         "tone.mp3": audio_bytes(sound, 22050, "mp3"),
         "page.html": b"<html>Sign in</html>",
     }
-    contents |= {f"cut {name}": contents[name][: len(contents[name]) // 2] for name in ("clip.mp4", "tone.wav")}
+    contents |= {
+        f"cut {name}": contents[name][: len(contents[name]) // 2]
+        for name in ("clip.mp4", "tone.wav")
+    }
     for name, content in contents.items():
         (folder / name).write_bytes(content)
     PICTURES[0].save(folder / "picture.png")
@@ -72,7 +79,9 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(files):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=files)) as site:
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=files)
+    ) as site:
         threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{site.server_port}"
         site.shutdown()
@@ -83,7 +92,10 @@ def gated(files, tmp_path_factory):
     """Starts a server that has the gate."""
     folder = tmp_path_factory.mktemp("gate")
     (folder / "sitecustomize.py").write_text(GATE)
-    flags, path = ["--enforce-eager", "--allowed-local-media-path", files], f"{folder}:{environment()['PYTHONPATH']}"
+    flags, path = (
+        ["--enforce-eager", "--allowed-local-media-path", files],
+        f"{folder}:{environment()['PYTHONPATH']}",
+    )
     return lambda model, *more: Server(model, *flags, *more, PYTHONPATH=path)
 
 
@@ -98,7 +110,9 @@ def omni(tiny, gated):
 
 @pytest.fixture(scope="module")
 def offline(tiny):
-    settings = dict(media_io_kwargs=dict(video=dict(num_frames=4)), mm_processor_kwargs=dict(max_pixels=12544))
+    settings = dict(
+        media_io_kwargs=dict(video=dict(num_frames=4)), mm_processor_kwargs=dict(max_pixels=12544)
+    )
     return small_llm(tiny("qwen2_5_omni"), enforce_eager=True, **settings)
 
 
@@ -116,27 +130,41 @@ def inline(kind, path):
 
 def assert_as_offline(omni, offline, parts, items, **options):
     """`items` are what `parts` hold, as (kind, item). Returns the prompt's length."""
-    messages = [dict(role="user", content=[*({"type": kind, kind: item} for kind, item in items), QUESTION])]
+    messages = [
+        dict(role="user", content=[*({"type": kind, kind: item} for kind, item in items), QUESTION])
+    ]
     (expected,) = offline.chat(messages, greedy(6), mm_processor_kwargs=options)
     fields = dict(ignore_eos=True, return_token_ids=True, mm_processor_kwargs=options)
     reply = omni.chat([*parts, QUESTION], max_tokens=6, logprobs=True, extra_body=fields)
     (choice,) = reply.choices
-    assert (reply.prompt_token_ids, choice.token_ids) == (expected.prompt_token_ids, expected.outputs[0].token_ids)
+    assert (reply.prompt_token_ids, choice.token_ids) == (
+        expected.prompt_token_ids,
+        expected.outputs[0].token_ids,
+    )
     scores = [each.logprob for each in choice.logprobs.content]
     assert scores == pytest.approx(logprobs_of(expected.outputs[0]), abs=1e-3)
-    body = dict(messages=[dict(role="user", content=[*parts, QUESTION])], mm_processor_kwargs=options)
+    body = dict(
+        messages=[dict(role="user", content=[*parts, QUESTION])], mm_processor_kwargs=options
+    )
     assert omni.ask("/tokenize", body)[1]["tokens"] == expected.prompt_token_ids
     return reply.usage.prompt_tokens
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [("video", "clip.mp4"), ("video", "silent.webm"), ("audio", "tone.wav"), ("audio", "tone.mp3")]
+    ("kind", "name"),
+    [("video", "clip.mp4"), ("video", "silent.webm"), ("audio", "tone.wav"), ("audio", "tone.mp3")],
 )
 def test_each_way_to_send_a_file_gives_the_offline_reply(omni, offline, files, site, kind, name):
     path = files / name
-    parts = [inline(kind, path), by_url(kind, path.as_uri()), by_url(kind, f"{site}/{name}") | dict(uuid="same")]
+    parts = [
+        inline(kind, path),
+        by_url(kind, path.as_uri()),
+        by_url(kind, f"{site}/{name}") | dict(uuid="same"),
+    ]
     if kind == "audio":
-        parts.append(dict(type="input_audio", input_audio=dict(data=encoded(path), format=path.suffix[1:])))
+        parts.append(
+            dict(type="input_audio", input_audio=dict(data=encoded(path), format=path.suffix[1:]))
+        )
     for part in parts:
         assert_as_offline(omni, offline, [part], [(kind, path)])
 
@@ -148,9 +176,15 @@ def test_a_video_can_be_a_list_of_jpeg_frames(omni, offline, files):
 
 
 def test_kinds_mix_and_a_videos_sound_is_heard_when_asked_for(omni, offline, files):
-    items = [("audio", files / "tone.mp3"), ("video", files / "clip.mp4"), ("image", files / "picture.png")]
+    items = [
+        ("audio", files / "tone.mp3"),
+        ("video", files / "clip.mp4"),
+        ("image", files / "picture.png"),
+    ]
     parts = [inline(*item) for item in items]
-    deaf, heard = (assert_as_offline(omni, offline, parts, items, **options) for options in ({}, HEARD))
+    deaf, heard = (
+        assert_as_offline(omni, offline, parts, items, **options) for options in ({}, HEARD)
+    )
     assert heard - deaf == 3 * 25 + 2  # with the sound's two marks
 
 
@@ -159,11 +193,31 @@ def test_kinds_mix_and_a_videos_sound_is_heard_when_asked_for(omni, offline, fil
     [
         ([("video", "clip.mp4")] * 3, {}, "3 videos, but limit_mm_per_prompt allows 2"),
         ([("audio", "tone.wav")] * 4, {}, "4 audio clips, but limit_mm_per_prompt allows 3"),
-        ([("audio", "tone.wav")] * 3 + [("video", "clip.mp4")], dict(mm_processor_kwargs=HEARD), "4 audio clips"),
-        ([("video", "large.mp4")], {}, "1,048,576 pixels decoded, but max_request_video_pixels is 1,000,000"),
-        ([("video", "clip.mp4")], dict(mm_processor_kwargs=dict(num_frames=6)), "num_frames is 6, but max_frames is 4"),
-        ([("video", "clip.mp4")], dict(mm_processor_kwargs=dict(fps=5)), "15 frames at an fps of 5, but the engine's"),
-        ([("audio", "tone.wav")], dict(truncate_prompt_tokens=5), "cannot cut a prompt that has images, video or"),
+        (
+            [("audio", "tone.wav")] * 3 + [("video", "clip.mp4")],
+            dict(mm_processor_kwargs=HEARD),
+            "4 audio clips",
+        ),
+        (
+            [("video", "large.mp4")],
+            {},
+            "1,048,576 pixels decoded, but max_request_video_pixels is 1,000,000",
+        ),
+        (
+            [("video", "clip.mp4")],
+            dict(mm_processor_kwargs=dict(num_frames=6)),
+            "num_frames is 6, but max_frames is 4",
+        ),
+        (
+            [("video", "clip.mp4")],
+            dict(mm_processor_kwargs=dict(fps=5)),
+            "15 frames at an fps of 5, but the engine's",
+        ),
+        (
+            [("audio", "tone.wav")],
+            dict(truncate_prompt_tokens=5),
+            "cannot cut a prompt that has images, video or",
+        ),
     ],
 )
 def test_a_request_past_a_limit_is_refused(omni, files, items, fields, cause):
@@ -186,7 +240,9 @@ def test_a_malformed_part_is_refused(omni, part, cause):
 
 
 def test_a_model_refuses_the_kinds_that_it_lacks_or_has_switched_off(server, files):
-    with pytest.raises(openai.BadRequestError, match="takes only text, images and videos, but the prompt has audio"):
+    with pytest.raises(
+        openai.BadRequestError, match="takes only text, images and videos, but the prompt has audio"
+    ):
         server.chat([inline("audio", files / "tone.wav")])
     with pytest.raises(openai.BadRequestError, match="limit_mm_per_prompt switches videos off"):
         server.chat([inline("video", files / "clip.mp4")])
@@ -202,15 +258,21 @@ def test_the_log_tells_of_a_sound_track_that_is_not_heard(omni, files):
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize"])
 def test_an_image_that_could_never_be_decoded_within_the_budget_is_refused(omni, tmp_path, route):
     Image.new("1", (8000, 8000)).save(path := tmp_path / "huge.png")
-    status, reply = omni.ask(route, dict(messages=[dict(role="user", content=[inline("image", path)])]))
+    status, reply = omni.ask(
+        route, dict(messages=[dict(role="user", content=[inline("image", path)])])
+    )
     assert status == 413
-    assert "MiB, but the limit is 256 MiB of requests, media and tokens" in reply["error"]["message"]
+    assert (
+        "MiB, but the limit is 256 MiB of requests, media and tokens" in reply["error"]["message"]
+    )
 
 
 def test_images_that_fit_the_budget_only_one_at_a_time_all_succeed(omni, tmp_path):
     Image.new("1", (4400, 4400)).save(path := tmp_path / "large.png")
     with ThreadPoolExecutor(10) as pool:
-        requests = [pool.submit(omni.chat, [inline("image", path)], max_tokens=1) for _ in range(10)]
+        requests = [
+            pool.submit(omni.chat, [inline("image", path)], max_tokens=1) for _ in range(10)
+        ]
     assert [request.result().usage.completion_tokens for request in requests] == [1] * 10
 
 
@@ -252,7 +314,9 @@ def held_videos(server, files):
     count, before = THREADS["video"], server.log.count("a decoder waits")
     with ThreadPoolExecutor(count) as pool:
         try:
-            requests = [pool.submit(server.chat, [by_url("video", held.as_uri())]) for _ in range(count)]
+            requests = [
+                pool.submit(server.chat, [by_url("video", held.as_uri())]) for _ in range(count)
+            ]
             eventually(lambda: server.log.count("a decoder waits") == before + count)
             yield requests
         finally:
@@ -263,7 +327,11 @@ def test_slow_videos_hold_up_nothing_else(omni, files):
     expected = text_of(streamed(omni))
     with held_videos(omni, files) as videos:
         assert text_of(streamed(omni)) == expected
-        for part in (QUESTION, inline("image", files / "picture.png"), inline("audio", files / "tone.wav")):
+        for part in (
+            QUESTION,
+            inline("image", files / "picture.png"),
+            inline("audio", files / "tone.wav"),
+        ):
             assert omni.chat([part], max_tokens=1).usage.completion_tokens == 1
         assert not any(video.done() for video in videos)
     assert all("there is no such file" in video.exception().message for video in videos)
@@ -284,7 +352,9 @@ def test_a_client_that_leaves_gives_its_turn_back_when_its_thread_ends():
         decoders, gate, started = MediaPool(), threading.Event(), []
 
         def ask(number):
-            return asyncio.create_task(decoders.run(["video"], lambda: started.append(number) or gate.wait()))
+            return asyncio.create_task(
+                decoders.run(["video"], lambda: started.append(number) or gate.wait())
+            )
 
         *leaving, staying = map(ask, range(THREADS["video"] + 2))
         await asyncio.to_thread(eventually, lambda: len(started) == THREADS["video"])
@@ -300,7 +370,11 @@ def test_a_client_that_leaves_gives_its_turn_back_when_its_thread_ends():
 
 
 def test_decoding_stops_when_the_client_leaves(files):
-    video, gate, outcome = VideoFile(files / "clip.mp4", "video 1"), threading.Barrier(2, timeout=200), []
+    video, gate, outcome = (
+        VideoFile(files / "clip.mp4", "video 1"),
+        threading.Barrier(2, timeout=200),
+        [],
+    )
 
     def build():
         frames = video.frames(range(video.count))

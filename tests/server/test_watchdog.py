@@ -35,7 +35,9 @@ def seconds_until_hung(heartbeat_at):
 HUNG = {
     "frozen": lambda second: None if second else Heartbeat(busy=True),
     "frozen while idle": lambda second: None if second else Heartbeat(busy=False),
-    "waiting for ever": lambda second: Heartbeat(True, 7, cpu_seconds=second / 1000, allowed_cpu_seconds=AN_HOUR),
+    "waiting for ever": lambda second: Heartbeat(
+        True, 7, cpu_seconds=second / 1000, allowed_cpu_seconds=AN_HOUR
+    ),
     "polling": lambda second: Heartbeat(True, 7, cpu_seconds=second / 10, allowed_cpu_seconds=2),
     "spinning": lambda second: Heartbeat(True, 7, cpu_seconds=second, allowed_cpu_seconds=1),
 }
@@ -78,7 +80,9 @@ def assert_fails_its_request_and_exits(server, cause):
         assert request.exception().status_code == 503
         assert cause in request.exception().message
     assert server.process.wait(60) == 1
-    assert server.log.endswith(f"turnout: error: the engine failed: the engine's process hangs: {cause}\n")
+    assert server.log.endswith(
+        f"turnout: error: the engine failed: the engine's process hangs: {cause}\n"
+    )
     assert_gone([engine])
 
 

@@ -20,9 +20,18 @@ from turnout.server import ipc
 from turnout.server.generation import Generation
 from turnout.server.metrics import Metrics
 
-THINKER = ["\n", "<think>", "\nSo.\n", "<tool_call>", '{"name": "f", "arguments": {"a": 1}}', "</tool_call>"]
+THINKER = [
+    "\n",
+    "<think>",
+    "\nSo.\n",
+    "<tool_call>",
+    '{"name": "f", "arguments": {"a": 1}}',
+    "</tool_call>",
+]
 RAMBLER = ["1", "Yes.", "<|im_start|>", "user again"]
-TEMPLATE = "{# <think> #}{{ tools | tojson }}{{ messages[0].content }}<|im_start|>assistant{{ '\\n' }}"
+TEMPLATE = (
+    "{# <think> #}{{ tools | tojson }}{{ messages[0].content }}<|im_start|>assistant{{ '\\n' }}"
+)
 TOOL = dict(type="function", function=dict(name="f"))
 
 
@@ -58,8 +67,14 @@ def test_a_call_that_ends_the_turn_inside_the_think_block_is_served(reciter, fie
         state.handle_chunk(chunk)
     for reply in (reciter.chat(tools=[TOOL], **fields), state.current_completion_snapshot):
         (choice,) = reply.choices
-        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
-        assert (choice.message.reasoning, calls, choice.finish_reason) == ("So.", [("f", '{"a": 1}')], "tool_calls")
+        calls = [
+            (call.function.name, call.function.arguments) for call in choice.message.tool_calls
+        ]
+        assert (choice.message.reasoning, calls, choice.finish_reason) == (
+            "So.",
+            [("f", '{"a": 1}')],
+            "tool_calls",
+        )
 
 
 def test_a_served_completion_stops_at_a_special_token(reciter):
@@ -73,13 +88,18 @@ def test_calls_that_one_token_settles_are_streamed_one_by_one():
     tokenizer = qwen()
     prompt = Prompt(tokenizer.encode("<|im_start|>assistant\n<think>\n").ids)
     job = ipc.EngineRequest(
-        prompt, SamplingParams(max_tokens=None), ParseOptions("chat", (Tool("f"),)), constrained=False
+        prompt,
+        SamplingParams(max_tokens=None),
+        ParseOptions("chat", (Tool("f"),)),
+        constrained=False,
     )
     generation = Generation({"r": job}, tokenizer, Metrics("m"), arrived=0)
     tokens = tokenizer.encode('<tool_call>{"name": "f"}</tool_call>' * 3 + "<|im_end|>").ids
     for count, token in enumerate(tokens, 1):
         finish_reason = "stop" if count == len(tokens) else None
-        generation.add(TokenEvent("r", 0, token, finish_reason=finish_reason, scheduled_at=0), now=1)
+        generation.add(
+            TokenEvent("r", 0, token, finish_reason=finish_reason, scheduled_at=0), now=1
+        )
 
     pieces = asyncio.run(anext(generation.pieces()))
     calls = [(piece.delta.tool_call.index, piece.last) for piece in pieces if piece.delta.tool_call]

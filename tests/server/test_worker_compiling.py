@@ -17,9 +17,15 @@ def test_a_slow_grammar_holds_up_only_its_own_messages():
     with ours, theirs:
         worker = EngineServer(ours)
         worker.llm_engine = Mock()
-        worker.llm_engine.grammars.compile = lambda token_ids, *_: token_ids == [2] or release.wait(60)
+        worker.llm_engine.grammars.compile = lambda token_ids, *_: (
+            token_ids == [2] or release.wait(60)
+        )
         for name, token in [("slow", 1), ("quick", 2)]:
-            worker._route(ipc.Add(name, ipc.EngineRequest(Prompt([token]), SamplingParams(), ParseOptions(), True)))
+            worker._route(
+                ipc.Add(
+                    name, ipc.EngineRequest(Prompt([token]), SamplingParams(), ParseOptions(), True)
+                )
+            )
             worker._route(ipc.Abort(name, 0))
         for count in range(6):  # for each request: its Add, its count, and its Stop
             if count == 3:

@@ -15,19 +15,29 @@ class Model:
         self.grammars = StructuredOutputManager(tokenizer, self.size, self.ends)
 
     def compile(self, reading, structured=None, after="", **params):
-        params = SamplingParams(structured_outputs=structured and StructuredOutputsParams(**structured), **params)
-        return self.grammars.compile(self.tokenizer.encode(self.prompt + after).ids, params, reading)
+        params = SamplingParams(
+            structured_outputs=structured and StructuredOutputsParams(**structured), **params
+        )
+        return self.grammars.compile(
+            self.tokenizer.encode(self.prompt + after).ids, params, reading
+        )
 
     def allows(self, reply, *request, **settings):
         mask = self.compile(*request, **settings)()
-        tokens = self.tokenizer.encode(reply, add_special_tokens=False).ids if isinstance(reply, str) else reply
+        tokens = (
+            self.tokenizer.encode(reply, add_special_tokens=False).ids
+            if isinstance(reply, str)
+            else reply
+        )
         return all(mask(tokens[:index])[token] for index, token in enumerate(tokens))
 
     def walks(self, reading, structured=None, after="", count=12):
         """Added tokens and JSON's closing marks are favoured, so that each part ends soon."""
         new_mask, random = self.compile(reading, structured, after), np.random.default_rng(0)
         weights = np.ones(self.size)
-        weights[[*self.tokenizer.get_added_tokens_decoder(), *self.tokenizer.encode('"}]').ids]] = 30
+        weights[[*self.tokenizer.get_added_tokens_decoder(), *self.tokenizer.encode('"}]').ids]] = (
+            30
+        )
         weights[self.tokenizer.encode(" ").ids] = 10  # which begins harmony's recipient
         for _ in range(count):
             mask, tokens = new_mask(), []

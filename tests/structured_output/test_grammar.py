@@ -41,18 +41,34 @@ class Empty(BaseModel, extra="forbid"):
 
 END, NEXT = "<|im_end|>", "<|start|>assistant"
 QWEN = Model(qwen(), f"<|im_start|>user\n<think>{END}\n<|im_start|>assistant\n", END)
-HARMONY = Model(harmony(), f"<|start|>user<|message|>Hi<|end|>{NEXT}", "<|return|>", "<|call|>", "</s>")
+HARMONY = Model(
+    harmony(), f"<|start|>user<|message|>Hi<|end|>{NEXT}", "<|return|>", "<|call|>", "</s>"
+)
 BARE, PIECES = Model(byte_level(), "Hi", "</s>"), Model(sentence_piece(), "the", "</s>")
 THOUGHT, FINAL = f"<|channel|>analysis<|message|>Hm<|end|>{NEXT}", "<|channel|>final<|message|>"
 PLACES = [
-    *((QWEN, after) for after in ("", "<think>\n", "<think>\n\n</think>\n\n", "<think>\n\n</think>")),
-    *((HARMONY, after) for after in ("", "<|channel|>analysis<|message|>So", THOUGHT.removesuffix(NEXT))),
+    *(
+        (QWEN, after)
+        for after in ("", "<think>\n", "<think>\n\n</think>\n\n", "<think>\n\n</think>")
+    ),
+    *(
+        (HARMONY, after)
+        for after in ("", "<|channel|>analysis<|message|>So", THOUGHT.removesuffix(NEXT))
+    ),
     (BARE, ""),
     (PIECES, ""),
 ]
 SCHEMAS = {"point": Point, "go.path-2": Path, "none": Empty}
-TOOLS = (Tool("point", Point.model_json_schema()), Tool("go.path-2", Path.model_json_schema()), Tool("none"))
-CHAT, AUTO, REQUIRED = ParseOptions("chat"), ParseOptions("chat", TOOLS), ParseOptions("chat", TOOLS, must_call=True)
+TOOLS = (
+    Tool("point", Point.model_json_schema()),
+    Tool("go.path-2", Path.model_json_schema()),
+    Tool("none"),
+)
+CHAT, AUTO, REQUIRED = (
+    ParseOptions("chat"),
+    ParseOptions("chat", TOOLS),
+    ParseOptions("chat", TOOLS, must_call=True),
+)
 PATH = dict(json=Path.model_json_schema())
 CALL = '<tool_call>\n{"name": "point", "arguments": {"x": 1, "label": ""}}\n</tool_call>'
 WRONG = CALL.replace("1", "true")
@@ -75,7 +91,9 @@ def test_any_walk_gives_the_required_call(model, after):
     for completion in model.walks(REQUIRED, after=after):
         assert completion.tool_calls and not completion.text
         assert_calls_fit(completion)
-    for completion in model.walks(ParseOptions("chat", TOOLS[1:2], True, False), after=after, count=4):
+    for completion in model.walks(
+        ParseOptions("chat", TOOLS[1:2], True, False), after=after, count=4
+    ):
         assert [call.name for call in completion.tool_calls] == ["go.path-2"]
 
 
@@ -83,15 +101,25 @@ def test_any_walk_gives_the_required_call(model, after):
 def test_a_schema_beside_tools_gives_a_call_or_an_answer_that_fits(model):
     strict = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
     completions = list(model.walks(strict, PATH, count=30))
-    assert {bool(each.tool_calls) for each in completions} == {bool(each.reasoning) for each in completions} == {0, 1}
+    assert (
+        {bool(each.tool_calls) for each in completions}
+        == {bool(each.reasoning) for each in completions}
+        == {0, 1}
+    )
     for completion in completions:
         assert_calls_fit(completion)
-        assert not completion.text if completion.tool_calls else Path.model_validate_json(completion.text)
+        assert (
+            not completion.text
+            if completion.tool_calls
+            else Path.model_validate_json(completion.text)
+        )
 
 
 @pytest.mark.parametrize("model", [QWEN, HARMONY])
 def test_unforced_calls_keep_to_what_was_asked(model):
-    strict = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS), parallel_calls=False)
+    strict = ParseOptions(
+        "chat", tuple(replace(tool, strict=True) for tool in TOOLS), parallel_calls=False
+    )
     completions = list(model.walks(strict, count=30))
     assert {len(each.tool_calls) for each in completions} == {0, 1}
     for completion in completions:
@@ -123,11 +151,23 @@ def test_reasoning_is_free_but_cannot_end_the_reply():
     yes = dict(choice=["yes"])
     assert QWEN.allows(f"<think>\nAny {WRONG} <tool_response>天\n</think>\n\nyes{END}", CHAT, yes)
     assert QWEN.allows(f"yes{END}", CHAT, yes)
-    assert HARMONY.allows(f"{THOUGHT}{THOUGHT}<|channel|>final <|constrain|>json<|message|>yes<|return|>", CHAT, yes)
+    assert HARMONY.allows(
+        f"{THOUGHT}{THOUGHT}<|channel|>final <|constrain|>json<|message|>yes<|return|>", CHAT, yes
+    )
     assert HARMONY.allows("yes<|return|>", CHAT, yes, FINAL)
-    for reply in (END, f"<think>\nA{END}", f"<think>\nA\n</think>\n\n{END}", "<think>\n<|im_start|>"):
+    for reply in (
+        END,
+        f"<think>\nA{END}",
+        f"<think>\nA\n</think>\n\n{END}",
+        "<think>\n<|im_start|>",
+    ):
         assert not QWEN.allows(reply, CHAT, yes)
-    for reply in ("<|return|>", "<|channel|>analysis<|message|>Hm<|return|>", f"{THOUGHT}</s>", f"{FINAL}yes<|call|>"):
+    for reply in (
+        "<|return|>",
+        "<|channel|>analysis<|message|>Hm<|return|>",
+        f"{THOUGHT}</s>",
+        f"{FINAL}yes<|call|>",
+    ):
         assert not HARMONY.allows(reply, CHAT, yes)
     assert not HARMONY.allows(FINAL, REQUIRED)
     assert not HARMONY.allows("<|channel|>commentary<|message|>", AUTO, yes)
@@ -168,11 +208,19 @@ def test_calls_are_as_free_as_the_request_leaves_them():
         ('start: a "!"\na[suffix="."]: /.*/', "so.!", "so.."),
         ('start: a\na[stop="."]: /.*/', "so.", "so.."),
         ("start: a\na[temperature=2, max_tokens=9]: /a+/", "aa", "b"),
-        ('start: "%json {" %json {"type": "string"} // %json {', '%json {"Z\\u00fcrich"', "%json {1"),
+        (
+            'start: "%json {" %json {"type": "string"} // %json {',
+            '%json {"Z\\u00fcrich"',
+            "%json {1",
+        ),
         ('start: %lark {\nstart: %regex {"substring_words": "a b c"}\n}', "b c", "a c"),
         ("%import common.INT\nstart: INT", "12", "a"),
         ('# digits\nroot ::= [0-9]+ tail\ntail ::=\n "\\u00e9"', "12é", "12"),
-        (r'root ::= "\u00e9ab\[" [\u0041-\u005d\]] "\U0001f600\\u0041"', "éab[]😀\\u0041", "éab[a😀\\u0041"),
+        (
+            r'root ::= "\u00e9ab\[" [\u0041-\u005d\]] "\U0001f600\\u0041"',
+            "éab[]😀\\u0041",
+            "éab[a😀\\u0041",
+        ),
     ],
 )
 def test_any_grammar_that_llguidance_takes_is_enforced(grammar, reply, other):
@@ -192,7 +240,9 @@ def test_a_schemas_own_options_for_llguidance_hold():
     compact = dict(json={"type": "array", "x-guidance": {"whitespace_flexible": False}})
     assert BARE.allows("[1,2]</s>", CHAT, compact)
     assert not BARE.allows("[1, 2]", CHAT, compact)
-    assert not BARE.allows('"\\u0041', CHAT, dict(json={"x-guidance": {"json_allowed_escapes": "n"}}))
+    assert not BARE.allows(
+        '"\\u0041', CHAT, dict(json={"x-guidance": {"json_allowed_escapes": "n"}})
+    )
 
 
 def test_a_tag_is_text_wherever_the_parser_reads_it_as_text():
@@ -220,12 +270,21 @@ def test_a_second_call_ends_a_reply_that_may_have_only_one():
 def test_calls_inside_the_think_block_end_the_reply_only_if_they_fit(after):
     strict = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
     thought = "<think>\nSo.\n".removeprefix(after)
-    for reading, structured in [(strict, None), (strict, PATH), (strict, dict(regex="a")), (REQUIRED, None)]:
+    for reading, structured in [
+        (strict, None),
+        (strict, PATH),
+        (strict, dict(regex="a")),
+        (REQUIRED, None),
+    ]:
         for ending in ("", "\n", "\n</think>\n\n"):
-            assert QWEN.allows(f"{thought}{WRONG} No.\n{CALL}\n{CALL}{ending}{END}", reading, structured, after)
+            assert QWEN.allows(
+                f"{thought}{WRONG} No.\n{CALL}\n{CALL}{ending}{END}", reading, structured, after
+            )
             assert not QWEN.allows(f"{thought}{WRONG}{ending}{END}", reading, structured, after)
         assert not QWEN.allows(f"{thought}{CALL} or not{END}", reading, structured, after)
-    assert not QWEN.allows(f"{thought}{CALL}\n{CALL}{END}", replace(strict, parallel_calls=False), after=after)
+    assert not QWEN.allows(
+        f"{thought}{CALL}\n{CALL}{END}", replace(strict, parallel_calls=False), after=after
+    )
 
 
 def test_a_slow_grammar_is_advanced_without_the_gil(monkeypatch):
@@ -267,14 +326,23 @@ def test_no_grammar_reads_the_vocabulary_once_it_is_prepared(monkeypatch):
     monkeypatch.setattr("turnout.structured_output.manager.TokenIndex", None)
     monkeypatch.setattr("turnout.outputs.vocabulary.Vocabulary.all_bytes", None)
     assert model.allows(CALL + END, REQUIRED)
-    Model(word_level(), "the", "</s>").grammars.prepare()  # such a model can still serve free requests
+    Model(
+        word_level(), "the", "</s>"
+    ).grammars.prepare()  # such a model can still serve free requests
 
 
 @pytest.mark.parametrize(
     "structured",
     [
-        dict(json={"x-guidance": {"coerce_one_of": True}, "oneOf": [{"type": "number"}, {"type": "integer"}]}),
-        dict(grammar='start: %json {"x-guidance": {"lenient": true}, "type": "number", "not": {"const": 2}}'),
+        dict(
+            json={
+                "x-guidance": {"coerce_one_of": True},
+                "oneOf": [{"type": "number"}, {"type": "integer"}],
+            }
+        ),
+        dict(
+            grammar='start: %json {"x-guidance": {"lenient": true}, "type": "number", "not": {"const": 2}}'
+        ),
     ],
 )
 def test_a_user_may_ask_llguidance_to_be_lenient(structured):
@@ -299,8 +367,12 @@ def test_property_names_may_be_composed_or_have_a_format(names, good, bad):
 
 
 def test_blanks_in_json_are_bounded():
-    assert BARE.allows(json.dumps({"a": [{"b": 1}]}, indent=4) + "</s>", CHAT, dict(json_object=True))
-    assert BARE.allows(' {  "a" :\t[1, \r\n\r\n' + " " * 64 + "2]}\n</s>", CHAT, dict(json_object=True))
+    assert BARE.allows(
+        json.dumps({"a": [{"b": 1}]}, indent=4) + "</s>", CHAT, dict(json_object=True)
+    )
+    assert BARE.allows(
+        ' {  "a" :\t[1, \r\n\r\n' + " " * 64 + "2]}\n</s>", CHAT, dict(json_object=True)
+    )
     for text in ("  {", "\n{", "{" + " " * 9, "{\n\n\n", "{\n" + " " * 65, "{}\n\n\n"):
         assert not BARE.allows(text, CHAT, dict(json_object=True))
 
@@ -309,7 +381,10 @@ def test_blanks_in_json_are_bounded():
     ("structured", "message"),
     [
         (dict(json={"not": {"type": "string"}}), "JSON schema cannot be enforced.*not"),
-        (dict(json={"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf constraints are not supported$"),
+        (
+            dict(json={"oneOf": [{"type": "number"}, {"type": "integer"}]}),
+            "oneOf constraints are not supported$",
+        ),
         (dict(json={"$id": "http://[x", "$ref": "a"}), "not a URI"),
         (dict(json={"$ref": "other.json"}), "other.json"),
         (dict(json={"$ref": "#"}), "only back to itself"),
@@ -333,7 +408,12 @@ def test_what_cannot_be_enforced_is_refused_in_a_line(structured, message):
     ("model", "reading", "settings", "message"),
     [
         (QWEN, REQUIRED, dict(ignore_eos=True), "ignore_eos cannot be used with a required"),
-        (QWEN, CHAT, dict(structured=PATH, min_tokens=1), "min_tokens cannot be used with structured"),
+        (
+            QWEN,
+            CHAT,
+            dict(structured=PATH, min_tokens=1),
+            "min_tokens cannot be used with structured",
+        ),
         (BARE, CHAT, dict(structured=PATH, allowed_token_ids=[1]), "allowed_token_ids"),
         (HARMONY, CHAT, dict(structured=PATH, skip_special_tokens=False), "skip_special_tokens"),
         (HARMONY, AUTO, dict(skip_special_tokens=False), "skip_special_tokens"),
@@ -341,14 +421,24 @@ def test_what_cannot_be_enforced_is_refused_in_a_line(structured, message):
         (HARMONY, REQUIRED, dict(after=FINAL), "continue_final_message"),
         (HARMONY, ParseOptions("chat", (Tool("a b"),), True), {}, "tool name 'a b'"),
         (QWEN, ParseOptions("chat", must_call=True), {}, "no tool"),
-        (QWEN, ParseOptions("chat", (Tool("f", {"type": "string"}),), True), {}, "'f' must have the type object"),
+        (
+            QWEN,
+            ParseOptions("chat", (Tool("f", {"type": "string"}),), True),
+            {},
+            "'f' must have the type object",
+        ),
         (
             QWEN,
             ParseOptions("chat", (Tool("f", {"not": {"required": ["a"]}}, strict=True),)),
             {},
             "'f' cannot be enforced",
         ),
-        (QWEN, ParseOptions("chat", (Tool("f", {"title": "a" * 90_000}),) * 6, True), {}, "together are longer"),
+        (
+            QWEN,
+            ParseOptions("chat", (Tool("f", {"title": "a" * 90_000}),) * 6, True),
+            {},
+            "together are longer",
+        ),
         (Model(word_level(), "the", "</s>"), REQUIRED, {}, "cannot use the model's tokenizer"),
     ],
 )
@@ -414,7 +504,9 @@ for given in (dict(json={"$ref": "#/$defs/0", "$defs": links}), dict(grammar=rul
     assert grammars.compile([5], params, OFFLINE)()([]).any()
 assert "torch" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=pathlib.Path(__file__).parents[2])
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, cwd=pathlib.Path(__file__).parents[2]
+    )
 
 
 def test_a_failed_matcher_allows_nothing_and_spoils_no_other(caplog):

@@ -47,21 +47,37 @@ def ref(name):
         ({"items": ref("A"), "$defs": {"A": A}}, [{"a": 1}], [AB]),
         ({"$ref": "#/definitions/a~1b%20c", "definitions": {"a/b c": A}}, {"a": 1}, AB),
         ({"items": {"$ref": "#/components/A"}, "components": {"A": A}}, [{"a": 1}], [AB]),
-        ({"$id": "urn:x", "items": {"$ref": "#it"}, "$defs": {"A": A | {"$anchor": "it"}}}, [{"a": 1}], [AB]),
+        (
+            {"$id": "urn:x", "items": {"$ref": "#it"}, "$defs": {"A": A | {"$anchor": "it"}}},
+            [{"a": 1}],
+            [AB],
+        ),
         ({"items": {"$ref": "a.json"}, "$defs": {"A": A | {"$id": "a.json"}}}, [{"a": 1}], [AB]),
         ({"properties": {"next": {"$ref": "#"}}}, {"next": {"next": {}}}, {"next": {"b": 2}}),
         (A | {"required": ["b"]}, AB, AB | {"c": 3}),
         (A | {"patternProperties": {"^b": INTEGER}}, AB, AB | {"c": 3}),
-        ({"patternProperties": {"^[ab]": INTEGER}, "anyOf": [{"required": ["a"]}]}, AB, AB | {"c": 3}),
+        (
+            {"patternProperties": {"^[ab]": INTEGER}, "anyOf": [{"required": ["a"]}]},
+            AB,
+            AB | {"c": 3},
+        ),
         (A | {"unevaluatedProperties": False}, {"a": 1}, AB),
         ({"allOf": [A, B]}, AB, AB | {"c": 3}),
         ({"allOf": [A, {"required": ["b"]}]}, AB, AB | {"c": 3}),
         ({"allOf": [A, {"patternProperties": {"^b": INTEGER}}]}, AB, AB | {"c": 3}),
         (ref("A") | B | {"$defs": {"A": A}}, AB, AB | {"c": 3}),
-        ({"prefixItems": [{"allOf": [ref("A"), B]}, ref("A")], "$defs": {"A": A}}, [AB, {"a": 1}], [AB, AB]),
+        (
+            {"prefixItems": [{"allOf": [ref("A"), B]}, ref("A")], "$defs": {"A": A}},
+            [AB, {"a": 1}],
+            [AB, AB],
+        ),
         (A | {"anyOf": [B, {"properties": {"c": INTEGER}}]}, AB, AB | {"c": 3}),
         (A | {"oneOf": [B | {"required": ["b"]}, {"properties": {"b": False}}]}, AB, AB | {"c": 3}),
-        ({"allOf": [{"properties": {"x": A}}, {"properties": {"x": B}}]}, {"x": AB}, {"x": AB | {"c": 3}}),
+        (
+            {"allOf": [{"properties": {"x": A}}, {"properties": {"x": B}}]},
+            {"x": AB},
+            {"x": AB | {"c": 3}},
+        ),
         ({"allOf": [{"items": A}, {"items": B}]}, [AB], [AB | {"c": 3}]),
         ({"properties": {"properties": INTEGER}}, {"properties": 1}, {"additionalProperties": 1}),
     ],
@@ -85,9 +101,15 @@ def test_an_object_that_lists_its_properties_takes_no_others(schema, valid, inve
         ({"properties": {"a": INTEGER}, "required": ["a"], "minProperties": 2}, AB),
         ({"properties": {"x": A}, "const": {"x": AB}}, {"x": AB}),
         ({"const": A}, A),
-        ({"enum": [{"not": A, "format": "x", "$ref": "y"}]}, {"not": A, "format": "x", "$ref": "y"}),
+        (
+            {"enum": [{"not": A, "format": "x", "$ref": "y"}]},
+            {"not": A, "format": "x", "$ref": "y"},
+        ),
         ({"type": "object", "default": {"$ref": "missing"}, "examples": [{"not": A}]}, AB),
-        ({"properties": {"not": INTEGER, "format": INTEGER, "$ref": INTEGER}}, {"not": 1, "format": 2, "$ref": 3}),
+        (
+            {"properties": {"not": INTEGER, "format": INTEGER, "$ref": INTEGER}},
+            {"not": 1, "format": 2, "$ref": 3},
+        ),
     ],
 )
 def test_open_objects_and_data_that_looks_like_a_schema_are_left_alone(schema, document):
@@ -153,7 +175,10 @@ def test_a_restriction_that_cannot_be_enforced_is_refused_by_name(schema, keywor
 
 
 def test_a_schema_whose_combinations_multiply_is_refused():
-    levels = {str(level): {"anyOf": [ref(level + 1) | {"required": [name]} for name in "ab"]} for level in range(40)}
+    levels = {
+        str(level): {"anyOf": [ref(level + 1) | {"required": [name]} for name in "ab"]}
+        for level in range(40)
+    }
     with pytest.raises(ValueError, match="too many subschemas"):
         allows(ref(0) | {"$defs": levels | {"40": A}}, {})
 
@@ -198,7 +223,11 @@ class Branch(BaseModel):
         (Annotated[int, Field(ge=-(2**63), le=2**63 - 1)], 9 * 10**18, 2**63),
         (Annotated[float, Field(gt=0, le=1e30)], 2.5, 0),
         (Annotated[int, Field(deprecated=True)], 1, "x"),
-        (Branch, {"children": [{"kind": "branch", "children": [{"kind": "gap"}]}]}, {"children": [{}]}),
+        (
+            Branch,
+            {"children": [{"kind": "branch", "children": [{"kind": "gap"}]}]},
+            {"children": [{}]},
+        ),
     ],
 )
 def test_the_schemas_that_pydantic_writes_are_enforced(annotation, valid, invalid):
@@ -212,7 +241,9 @@ def test_the_schemas_that_pydantic_writes_are_enforced(annotation, valid, invali
 
 def test_the_strict_schema_of_openais_client_is_enforced():
     openai = pytest.importorskip("openai")
-    model = pydantic.create_model("Outer", path=(pathlib.Path, ...), tree=(Branch, Field(description="A tree")))
+    model = pydantic.create_model(
+        "Outer", path=(pathlib.Path, ...), tree=(Branch, Field(description="A tree"))
+    )
     schema = openai.pydantic_function_tool(model)["function"]["parameters"]
     tree = {"kind": "branch", "children": [{"kind": "leaf"}]}
     assert allows(schema, {"path": "a", "tree": tree})
@@ -222,13 +253,29 @@ def test_the_strict_schema_of_openais_client_is_enforced():
 @pytest.mark.parametrize(
     ("schema", "valid", "invalid"),
     [
-        ({"propertyNames": {"type": "string", "enum": ["a", "b"]}, "required": ["a", "b"]}, AB, {"a": 1}),
-        ({"propertyNames": {"type": "string", "pattern": r"^-?\d+(?:\.\d+)?$"}}, {"1.5": 1}, {"a": 1}),
+        (
+            {"propertyNames": {"type": "string", "enum": ["a", "b"]}, "required": ["a", "b"]},
+            AB,
+            {"a": 1},
+        ),
+        (
+            {"propertyNames": {"type": "string", "pattern": r"^-?\d+(?:\.\d+)?$"}},
+            {"1.5": 1},
+            {"a": 1},
+        ),
         ({"type": "string", "format": "cuid2", "pattern": "^[0-9a-z]+$"}, "a1", "A"),
         ({"type": "array", "items": {"anyOf": [{"not": {}}, {"type": "string"}]}}, ["a"], [1]),
-        ({"type": "number", "minimum": -3.4028234663852886e38, "maximum": 3.4028234663852886e38}, 1.5, 10**39),
+        (
+            {"type": "number", "minimum": -3.4028234663852886e38, "maximum": 3.4028234663852886e38},
+            1.5,
+            10**39,
+        ),
         ({"type": "string", "pattern": list(_WITHOUT_LOOKAHEAD)[1]}, "a.b@c.de", "a..b@c.de"),
-        ({"properties": {"x": A, "y": {"$ref": "#/properties/x"}}}, {"y": {"a": 1}}, {"y": {"a": "b"}}),
+        (
+            {"properties": {"x": A, "y": {"$ref": "#/properties/x"}}},
+            {"y": {"a": 1}},
+            {"y": {"a": "b"}},
+        ),
     ],
 )
 def test_the_schemas_that_zod_writes_are_enforced(schema, valid, invalid):
@@ -244,7 +291,11 @@ def test_a_dict_with_few_possible_keys_cannot_go_on_for_ever():
 
 @pytest.mark.parametrize(("original", "replacement"), _WITHOUT_LOOKAHEAD.items())
 def test_a_pattern_without_its_lookahead_matches_the_same_strings(original, replacement):
-    starts = ["".join(letters) for length in range(6) for letters in itertools.product("0.+'a", repeat=length)]
+    starts = [
+        "".join(letters)
+        for length in range(6)
+        for letters in itertools.product("0.+'a", repeat=length)
+    ]
     texts = [start + ending for start in starts for ending in ("", "@a.bc", "@a..bc")]
     matches = [text for text in texts if re.search(original, text)]
     assert matches

@@ -26,7 +26,13 @@ class Entry(BaseModel, extra="forbid", strict=True):
     counts: dict[Literal["ü", "u"], Any]
 
 
-DOCUMENT = {"city": "😀", "code": "Zü/", "word": "天/é", "é/": "😀\x00", "counts": {"ü": "\x7f", "u": None}}
+DOCUMENT = {
+    "city": "😀",
+    "code": "Zü/",
+    "word": "天/é",
+    "é/": "😀\x00",
+    "counts": {"ü": "\x7f", "u": None},
+}
 
 
 @pytest.mark.parametrize("model", [BYTES, PIECES])
@@ -99,7 +105,10 @@ CITY = {"type": "object", "properties": {"city": {"type": "string", "pattern": "
     [
         (dict(json=CITY | {"x-guidance": {"whitespace_flexible": False}}), ""),
         (dict(grammar=f"start: %json {json.dumps(CITY)}"), ""),
-        (dict(grammar=f'start: /[a-z"\\\\]+:/ answer\nanswer: %json {json.dumps(CITY)}'), 'an"odd\\u:'),
+        (
+            dict(grammar=f'start: /[a-z"\\\\]+:/ answer\nanswer: %json {json.dumps(CITY)}'),
+            'an"odd\\u:',
+        ),
     ],
 )
 def test_escapes_are_kept_in_json_that_llguidance_reads_itself(structured, before):

@@ -30,4 +30,6 @@ def container(monkeypatch, folder, files, cgroup="0::/\n", mounts=None, availabl
         path.write_text(f"{content}\n")
     monkeypatch.setattr(cgroups, "ROOT", folder / "root")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(HOST_CORES)), raising=False)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=available, total=HOST_MEMORY))
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda: SimpleNamespace(available=available, total=HOST_MEMORY)
+    )

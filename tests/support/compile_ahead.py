@@ -19,10 +19,14 @@ from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS
 
 CHIPS = {each.arch: each for each in PRESETS.values() if each.kind in ("cuda", "rocm")}
-CHIPS.setdefault("sm_89", replace(CHIPS["sm_86"], arch="sm_89"))  # the CUDA programming guide gives both 99 KiB
+CHIPS.setdefault(
+    "sm_89", replace(CHIPS["sm_86"], arch="sm_89")
+)  # the CUDA programming guide gives both 99 KiB
 # In PTX: a wait for the kernel before, and each way to write global memory.
 WAIT = r"griddepcontrol\.wait"
-STORE = r"\b(?:st|atom|red)(?:\.[\w:]+)*\.global|cp(?:\.reduce)?\.async\.bulk(?:\.\w+)*\.global\.shared"
+STORE = (
+    r"\b(?:st|atom|red)(?:\.[\w:]+)*\.global|cp(?:\.reduce)?\.async\.bulk(?:\.\w+)*\.global\.shared"
+)
 
 
 class AbsentGpu:
@@ -30,7 +34,11 @@ class AbsentGpu:
 
     def __init__(self, arch):
         self.platform = replace(CHIPS[arch], libraries={"triton": triton.__version__})
-        self.target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
+        self.target = (
+            GPUTarget("cuda", int(arch[3:]), 32)
+            if arch.startswith("sm_")
+            else GPUTarget("hip", arch, 64)
+        )
         self.launches = []
         triton.runtime.driver.set_active(self)
         JITFunction.__getitem__ = lambda function, grid: self.launcher(function, grid)
@@ -46,14 +54,19 @@ class AbsentGpu:
 
     def launcher(self, function, grid):
         def launch(*arguments, **options):
-            self.launches.append((function.fn, function.run(*arguments, grid=grid, warmup=True, **options)))
+            self.launches.append(
+                (function.fn, function.run(*arguments, grid=grid, warmup=True, **options))
+            )
 
         return launch
 
     def compile(self, kernel, spec):
         """Each launch of each of the kernel's variants, as its Python function and its compiled form."""
         self.launches = []
-        function, counts = kernel.bind(spec, Device(self.platform)), kernel.variants(spec, self.platform)
+        function, counts = (
+            kernel.bind(spec, Device(self.platform)),
+            kernel.variants(spec, self.platform),
+        )
         for tokens in counts or [2]:
             function(*kernel.op.sample(spec, tokens, torch.device("meta" if counts else "cpu")))
         return self.launches
@@ -62,10 +75,21 @@ class AbsentGpu:
 def specs(*dtypes):
     # Between them, two products take every kind of tile and both kinds of activation.
     products = {"qkv": dict(activation="gelu"), "gate and up": dict(outputs=2048)}
-    needs = [(need.op, replace(need.spec, **products.get(need.role, {}))) for need in standard_op_uses(*dtypes)]
-    needs += [(op, replace(spec, sinks=True, window=128, head_dim=64)) for op, spec in needs if op.name == "attention"]
+    needs = [
+        (need.op, replace(need.spec, **products.get(need.role, {})))
+        for need in standard_op_uses(*dtypes)
+    ]
+    needs += [
+        (op, replace(spec, sinks=True, window=128, head_dim=64))
+        for op, spec in needs
+        if op.name == "attention"
+    ]
     towers = [(op, spec) for op, spec in needs if op.name == "vision_attention" and not spec.window]
-    needs += [(op, replace(spec, **other)) for op, spec in towers for other in (dict(head_dim=72), dict(window=100))]
+    needs += [
+        (op, replace(spec, **other))
+        for op, spec in towers
+        for other in (dict(head_dim=72), dict(window=100))
+    ]
     return needs
 
 
@@ -80,7 +104,10 @@ def eligible(platform, *dtypes):
 
 
 def waits_and_stores(ptx):
-    return ["wait" if re.fullmatch(WAIT, each) else "store" for each in re.findall(f"{WAIT}|{STORE}", ptx)]
+    return [
+        "wait" if re.fullmatch(WAIT, each) else "store"
+        for each in re.findall(f"{WAIT}|{STORE}", ptx)
+    ]
 
 
 def main(arch, dtypes):
@@ -96,7 +123,9 @@ def main(arch, dtypes):
             chained="griddepcontrol" in compiled.asm.get("ptx", ""),
             order=waits_and_stores(compiled.asm.get("ptx", "")),
         )
-        for kernel, spec in eligible(gpu.platform, *(getattr(torch, name) for name in dtypes.split(",")))
+        for kernel, spec in eligible(
+            gpu.platform, *(getattr(torch, name) for name in dtypes.split(","))
+        )
         for function, compiled in gpu.compile(kernel, spec)
     ]
     print(json.dumps(launches))

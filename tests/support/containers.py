@@ -33,13 +33,17 @@ _CODEC_OPTIONS = {
 
 
 def tone(hertz, seconds, rate, level=0.5):
-    return (level * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+    return (level * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(
+        np.float32
+    )
 
 
 def numbered_frames(count, height=32, width=64):
     """Each frame shows its number in eight black or white stripes, which survive any codec."""
     bits = np.arange(count)[:, None] >> (np.arange(width) * 8 // width) & 1
-    return np.broadcast_to((bits * 255).astype(np.uint8)[:, None, :, None], (count, height, width, 3)).copy()
+    return np.broadcast_to(
+        (bits * 255).astype(np.uint8)[:, None, :, None], (count, height, width, 3)
+    ).copy()
 
 
 def number_of(image):
@@ -61,19 +65,33 @@ def video_bytes(
     stamps = range(len(frames)) if times is None else [round(time * 1000) for time in times]
     file = _Pipe() if streamed else io.BytesIO()
     with av.open(file, "w", muxer, container_options=options) as output:
-        stream = output.add_stream(codec, fps, options=_CODEC_OPTIONS.get(codec, {}) | (codec_options or {}))
+        stream = output.add_stream(
+            codec, fps, options=_CODEC_OPTIONS.get(codec, {}) | (codec_options or {})
+        )
         encoder, (height, width) = stream.codec_context, frames[0].shape[:2]
         pixels = "rgb8" if codec == "gif" else "yuv420p"
-        for key, value in (dict(width=width, height=height, pix_fmt=pixels, time_base=tick) | settings).items():
+        for key, value in (
+            dict(width=width, height=height, pix_fmt=pixels, time_base=tick) | settings
+        ).items():
             setattr(encoder, key, value)
         encoder.thread_count = 1
         if rotation or mirrored:
             stream.set_display_rotation(rotation, hflip=mirrored)
-        packets = [] if sound is None else _sound_packets(output, sound_codec, sound, sound_rate, sound_start)
+        packets = (
+            []
+            if sound is None
+            else _sound_packets(output, sound_codec, sound, sound_rate, sound_start)
+        )
         matrix = {1: "ITU709", 9: "BT2020"}.get(settings.get("colorspace"), "ITU601")
-        colors = {} if codec == "gif" else dict(dst_colorspace=matrix, dst_color_range=settings.get("color_range", 1))
+        colors = (
+            {}
+            if codec == "gif"
+            else dict(dst_colorspace=matrix, dst_color_range=settings.get("color_range", 1))
+        )
         for stamp, array in zip(stamps, frames, strict=True):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(array), "rgba" if array.shape[2] == 4 else "rgb24")
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(array), "rgba" if array.shape[2] == 4 else "rgb24"
+            )
             frame = frame.reformat(format=encoder.pix_fmt, threads=1, **colors)
             frame.pts, frame.time_base = stamp, tick
             packets += stream.encode(frame)
@@ -82,10 +100,22 @@ def video_bytes(
     return file.getvalue()
 
 
-def audio_bytes(samples, rate, container="wav", *, codec=None, cover=None, tags=None, options=None, streamed=False):
+def audio_bytes(
+    samples,
+    rate,
+    container="wav",
+    *,
+    codec=None,
+    cover=None,
+    tags=None,
+    options=None,
+    streamed=False,
+):
     """`samples` is float [samples] or [channels, samples]. `cover` is a uint8 [H, W, 3] picture."""
     muxer, _, default_codec = _KINDS[container]
-    if muxer == "ipod" and cover is not None:  # PyAV takes this muxer to have no place for a picture
+    if (
+        muxer == "ipod" and cover is not None
+    ):  # PyAV takes this muxer to have no place for a picture
         muxer, options = "mp4", {"brand": "M4A "} | (options or {})
     file = _Pipe() if streamed else io.BytesIO()
     with av.open(file, "w", muxer, container_options=options) as output:
@@ -96,7 +126,11 @@ def audio_bytes(samples, rate, container="wav", *, codec=None, cover=None, tags=
             encoder = picture.codec_context
             encoder.height, encoder.width, encoder.pix_fmt = *cover.shape[:2], "rgb24"
             picture.disposition = av.stream.Disposition.attached_pic
-            packets = picture.encode(av.VideoFrame.from_ndarray(cover, "rgb24")) + picture.encode(None) + packets
+            packets = (
+                picture.encode(av.VideoFrame.from_ndarray(cover, "rgb24"))
+                + picture.encode(None)
+                + packets
+            )
         output.mux(packets)
     return file.getvalue()
 
@@ -109,7 +143,11 @@ def _sound_packets(output, codec, samples, rate, start):
     frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), round(start * rate)
     if codec.startswith("pcm"):  # which would otherwise be one packet
         frames = av.AudioResampler("fltp", layout, rate, frame_size=1024)
-        return [p for part in frames.resample(frame) + frames.resample(None) for p in stream.encode(part)]
+        return [
+            p
+            for part in frames.resample(frame) + frames.resample(None)
+            for p in stream.encode(part)
+        ]
     return stream.encode(frame) + stream.encode(None)
 
 

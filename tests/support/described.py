@@ -21,7 +21,12 @@ H100 = Platform(
 
 def card(arch, gib, shared_memory=101376):
     return replace(
-        H100, arch=arch, name=arch, memory=int(gib * GIB), shared_memory=shared_memory, bfloat16=arch != "sm_75"
+        H100,
+        arch=arch,
+        name=arch,
+        memory=int(gib * GIB),
+        shared_memory=shared_memory,
+        bfloat16=arch != "sm_75",
     )
 
 
@@ -30,4 +35,7 @@ def setup_for(folder, platform=H100, **settings):
 
 
 def without(platform, library):
-    return replace(platform, libraries={name: each for name, each in platform.libraries.items() if name != library})
+    return replace(
+        platform,
+        libraries={name: each for name, each in platform.libraries.items() if name != library},
+    )

@@ -6,14 +6,23 @@ import torch
 from tests.support.oracle import picture
 from turnout import LLM, SamplingParams
 
-SLIDING = dict(use_sliding_window=True, sliding_window=10, max_window_layers=1)  # of qwen2: one full layer in four
-TEXTS = ["Why is the sky blue?", "Hi", "The quick brown fox jumps over the lazy dog. " * 2, "¿Dónde está 東京?"]
+SLIDING = dict(
+    use_sliding_window=True, sliding_window=10, max_window_layers=1
+)  # of qwen2: one full layer in four
+TEXTS = [
+    "Why is the sky blue?",
+    "Hi",
+    "The quick brown fox jumps over the lazy dog. " * 2,
+    "¿Dónde está 東京?",
+]
 PICTURES = [picture(64, 96, 1), picture(150, 70, 2), picture(40, 40, 3)]
 
 
 def small_llm(folder, **settings):
     """With no trial unless it is asked for: each new model would take seconds."""
-    defaults = dict(dtype="float32", max_num_seqs=8, max_num_batched_tokens=512, kv_cache_memory_bytes=32 << 20)
+    defaults = dict(
+        dtype="float32", max_num_seqs=8, max_num_batched_tokens=512, kv_cache_memory_bytes=32 << 20
+    )
     return LLM(folder, **(defaults | dict(max_model_len=1024, trial=False) | settings))
 
 
@@ -25,21 +34,30 @@ def cramped(folder, tokens, **settings):
 
 
 def greedy(count=12, **settings):
-    return SamplingParams(**(dict(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0) | settings))
+    return SamplingParams(
+        **(dict(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0) | settings)
+    )
 
 
 def turn(text, images=()):
     parts = [{"type": "image_pil", "image_pil": image} for image in images]
-    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}] if images else text}]
+    return [
+        {"role": "user", "content": [*parts, {"type": "text", "text": text}] if images else text}
+    ]
 
 
 def logprobs_of(completion):
-    return [step[token].logprob for step, token in zip(completion.logprobs, completion.token_ids, strict=True)]
+    return [
+        step[token].logprob
+        for step, token in zip(completion.logprobs, completion.token_ids, strict=True)
+    ]
 
 
 def prompt_logprobs_of(output):
     return [
-        step[token].logprob for step, token in zip(output.prompt_logprobs, output.prompt_token_ids, strict=True) if step
+        step[token].logprob
+        for step, token in zip(output.prompt_logprobs, output.prompt_token_ids, strict=True)
+        if step
     ]
 
 
@@ -57,7 +75,10 @@ def assert_error_within_twice(outputs, exact, peer, record_property):
         reply = output.outputs[0]
         targets = torch.tensor(output.prompt_token_ids[1:] + reply.token_ids)[:, None]
         wanted, theirs = (each[:-1].gather(1, targets)[:, 0] for each in scores)
-        both = torch.stack([torch.tensor(prompt_logprobs_of(output) + logprobs_of(reply)), theirs]) - wanted
+        both = (
+            torch.stack([torch.tensor(prompt_logprobs_of(output) + logprobs_of(reply)), theirs])
+            - wanted
+        )
         errors["prompt"].append(both[:, : -len(reply.token_ids)])
         errors["output"].append(both[:, -len(reply.token_ids) :])
     for part, pieces in errors.items():

@@ -25,7 +25,9 @@ def compare_to_booleans():
 
     def typed(*arguments):
         result = binary(*arguments)
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        return (
+            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        )
 
     interpreter.InterpreterBuilder.binary_op = typed
 

@@ -19,7 +19,9 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 def device_for(provider):
     """Skips the test where the provider cannot run."""
     kernel = next((each for each in CATALOG.kernels if each.provider == provider), None)
-    device = CPU if kernel and "cpu" in kernel.platforms and "cuda" not in kernel.platforms else DEVICE
+    device = (
+        CPU if kernel and "cpu" in kernel.platforms and "cuda" not in kernel.platforms else DEVICE
+    )
     if kernel and any(name not in device.platform.libraries for name in kernel.libraries):
         pytest.skip(f"{provider} is not installed")
     if kernel and device.platform.kind != "cpu" and device.platform.arch not in kernel.archs:
@@ -30,7 +32,9 @@ def device_for(provider):
 def bind(op, spec, provider, device=None):
     """The function takes weights as the checkpoint stores them, whatever the kernel's layout."""
     device = device or device_for(provider)
-    (kernel,) = (each for each in CATALOG.candidates(op, spec, device.platform) if each.provider == provider)
+    (kernel,) = (
+        each for each in CATALOG.candidates(op, spec, device.platform) if each.provider == provider
+    )
     assert kernel.objection(spec, device.platform, forced=True) is None
     function = kernel.bind(spec, device)
 
@@ -73,7 +77,11 @@ def assert_matches_reference(op, spec, provider, arguments):
     def outcome(spec, provider, arguments):
         return floats((bind(op, spec, provider, device)(*arguments), arguments))
 
-    exact = outcome(dataclasses.replace(spec, dtype=torch.float32), "reference", copied(arguments, torch.float32))
+    exact = outcome(
+        dataclasses.replace(spec, dtype=torch.float32),
+        "reference",
+        copied(arguments, torch.float32),
+    )
     plain = outcome(spec, "reference", copied(arguments))
     for found, own, wanted in zip(outcome(spec, provider, arguments), plain, exact, strict=True):
         assert (found.dtype, found.shape) == (own.dtype, wanted.shape)

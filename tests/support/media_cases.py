@@ -19,7 +19,12 @@ def width_first():
     resize = Image.Image.resize
 
     def in_two_passes(image, size, *arguments, **options):
-        return resize(resize(image, (size[0], image.height), *arguments, **options), size, *arguments, **options)
+        return resize(
+            resize(image, (size[0], image.height), *arguments, **options),
+            size,
+            *arguments,
+            **options,
+        )
 
     return mock.patch.object(Image.Image, "resize", in_two_passes)
 
@@ -35,7 +40,9 @@ def frames(count: int, height: int, width: int, seed: int = 0) -> np.ndarray:
 def sound(samples: int, seed: int = 0) -> tuple[np.ndarray, int]:
     """Notes of a tenth of a second, over noise."""
     rng = np.random.default_rng(seed)
-    pitch, volume = rng.uniform((100, 0.05), (6000, 0.6), (samples // 1600 + 1, 2)).repeat(1600, 0)[:samples].T
+    pitch, volume = (
+        rng.uniform((100, 0.05), (6000, 0.6), (samples // 1600 + 1, 2)).repeat(1600, 0)[:samples].T
+    )
     notes = volume * np.sin(2 * np.pi * np.cumsum(pitch) / RATE)
     return (notes + rng.uniform(-0.02, 0.02, samples)).astype(np.float32), RATE
 
@@ -79,12 +86,19 @@ class Case:
 def media_cases(family: str) -> dict[str, Case]:
     cell = 32 if family == "qwen3_vl" else 28
     limits = dict(min_pixels=4 * cell**2, max_pixels=12 * cell**2)
-    small = limits if family == "qwen2_5_omni" else {}  # left alone, Omni enlarges a frame to 128 tokens
+    small = (
+        limits if family == "qwen2_5_omni" else {}
+    )  # left alone, Omni enlarges a frame to 128 tokens
     clip, sampled = frames(47, 56, 60, 1), dict(do_sample_frames=True)
-    chosen = (frames(6, 60, 56, 2), dict(fps=25.0, total_num_frames=190, frames_indices=[3, 20, 71, 100, 150, 189]))
+    chosen = (
+        frames(6, 60, 56, 2),
+        dict(fps=25.0, total_num_frames=190, frames_indices=[3, 20, 71, 100, 150, 189]),
+    )
     steady = frames(10, 56, 84, 3)
     cases = {
-        "images": Case(picture(40, 40, 1), "and", picture(150, 70, 2), picture(56, 84, 3), "Which?"),
+        "images": Case(
+            picture(40, 40, 1), "and", picture(150, 70, 2), picture(56, 84, 3), "Which?"
+        ),
         "ragged windows": Case(picture(168, 280, 4), picture(500, 230, 5), "Where?"),
         "whole windows": Case(picture(112, 224, 6), "What?"),
         "odd frame count": Case(frames(5, 2 * cell, 3 * cell, 4), "How many?", **small),
@@ -104,7 +118,14 @@ def media_cases(family: str) -> dict[str, Case]:
         "sampled already": Case(chosen, "Then?", **small),
         "video, image": Case("See ", frames(4, 56, 56, 9), picture(64, 96, 8), "Same?", **small),
         "image, two videos, image": Case(
-            picture(60, 60, 9), chosen, " or ", frames(3, 84, 56, 10), picture(56, 112, 10), "Pick.", fps=1, **small
+            picture(60, 60, 9),
+            chosen,
+            " or ",
+            frames(3, 84, 56, 10),
+            picture(56, 112, 10),
+            "Pick.",
+            fps=1,
+            **small,
         ),
     }
     return cases | (_audio_cases(small) if family == "qwen2_5_omni" else {})

@@ -18,7 +18,11 @@ class PeakBytes(TorchDispatchMode):
         given = {each.data_ptr() for each in self._storages((args, kwargs))}
         result = function(*args, **(kwargs or {}))
         for storage in self._storages(result):
-            if (address := storage.data_ptr()) and address not in given and address not in self._held:
+            if (
+                (address := storage.data_ptr())
+                and address not in given
+                and address not in self._held
+            ):
                 self._held[address] = storage.nbytes()
                 weakref.finalize(storage, self._held.pop, address)
                 self.peak = max(self.peak, sum(self._held.values()))
@@ -26,5 +30,12 @@ class PeakBytes(TorchDispatchMode):
 
     def _storages(self, values):
         """A mapped file arrives as a bare storage."""
-        leaves = (each.untyped_storage() if isinstance(each, torch.Tensor) else each for each in tree_leaves(values))
-        return [each for each in leaves if isinstance(each, torch.UntypedStorage) and each.device.type != "meta"]
+        leaves = (
+            each.untyped_storage() if isinstance(each, torch.Tensor) else each
+            for each in tree_leaves(values)
+        )
+        return [
+            each
+            for each in leaves
+            if isinstance(each, torch.UntypedStorage) and each.device.type != "meta"
+        ]

@@ -87,7 +87,10 @@ def fail_to_build(output):
 
 def fail_to_download(out):
     """As FlashInfer does, it only logs the cause."""
-    print("Downloading meta.h: attempt 4 failed: Temporary failure in name resolution", file=sys.stderr)
+    print(
+        "Downloading meta.h: attempt 4 failed: Temporary failure in name resolution",
+        file=sys.stderr,
+    )
     raise AssertionError("meta.h not found")
 
 
@@ -114,8 +117,12 @@ AFTERWARDS = dict(
     interrupts=unless_mended(interrupt_the_parent),
     outlives=outlive_the_parent,
     no_network=lambda out: fail(URLError("Temporary failure in name resolution")),
-    compiler_killed=lambda out: fail_to_build("[1/9] c++ -c a.cc\nc++: fatal error: Killed signal terminated cc1plus"),
-    compiler_refuses=lambda out: fail_to_build("[1/9] nvcc a.cu\nnvcc fatal : Unsupported gpu architecture 'sm_90a'"),
+    compiler_killed=lambda out: fail_to_build(
+        "[1/9] c++ -c a.cc\nc++: fatal error: Killed signal terminated cc1plus"
+    ),
+    compiler_refuses=lambda out: fail_to_build(
+        "[1/9] nvcc a.cu\nnvcc fatal : Unsupported gpu architecture 'sm_90a'"
+    ),
     download_fails=fail_to_download,
     waits_for_a_lock=wait_for_a_lock,
     compiles_for_long=compile_for_long,
@@ -132,12 +139,16 @@ def norm_kernel(provider, afterwards):
         return lambda *arguments: afterwards(reference(*arguments))
 
     handles = {each.name: ANY for each in fields(NormSpec) if each.name not in NORM.fusions}
-    return Kernel(op=NORM, provider=provider, build=build, handles=handles, platforms=ANY, priority=99)
+    return Kernel(
+        op=NORM, provider=provider, build=build, handles=handles, platforms=ANY, priority=99
+    )
 
 
 def build_crashing_rope(spec, device):
     reference = ROPE.reference(spec, device)
-    return lambda q, k, positions, *rest: os.abort() if positions.ndim == 2 else reference(q, k, positions)
+    return lambda q, k, positions, *rest: (
+        os.abort() if positions.ndim == 2 else reference(q, k, positions)
+    )
 
 
 def build_with_a_c_stub(spec, device):
@@ -156,4 +167,6 @@ KERNELS["crashing_mrope"] = Kernel(
     platforms=("npu",),
     priority=99,
 )
-KERNELS["c_stub"] = replace(KERNELS["sound"], provider="c_stub", build=build_with_a_c_stub, requires=("triton",))
+KERNELS["c_stub"] = replace(
+    KERNELS["sound"], provider="c_stub", build=build_with_a_c_stub, requires=("triton",)
+)

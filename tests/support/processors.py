@@ -23,7 +23,11 @@ from transformers.video_utils import VideoMetadata
 def _import_without_torchvision(module: str) -> Any:
     """For a module that imports torchvision only for its annotations."""
     names = ["torchvision", "torchvision.transforms", "torchvision.transforms.v2"]
-    names = [] if importlib.util.find_spec("torchvision") else [*names, "torchvision.transforms.v2.functional"]
+    names = (
+        []
+        if importlib.util.find_spec("torchvision")
+        else [*names, "torchvision.transforms.v2.functional"]
+    )
     sys.modules.update({name: types.ModuleType(name) for name in names})
     try:
         return importlib.import_module(module)
@@ -41,8 +45,15 @@ class _WithPillow(BaseVideoProcessor):
 
     def resize(self, image, size, resample, **_):
         frames = image.flatten(0, -4).permute(0, 2, 3, 1).numpy()
-        resized = np.stack([Image.fromarray(frame).resize((size.width, size.height), resample) for frame in frames])
-        return torch.from_numpy(resized).permute(0, 3, 1, 2).unflatten(0, image.shape[:-3]).contiguous()
+        resized = np.stack(
+            [Image.fromarray(frame).resize((size.width, size.height), resample) for frame in frames]
+        )
+        return (
+            torch.from_numpy(resized)
+            .permute(0, 3, 1, 2)
+            .unflatten(0, image.shape[:-3])
+            .contiguous()
+        )
 
     def normalize(self, image, mean, std, **_):
         return (image - torch.as_tensor(mean).view(-1, 1, 1)) / torch.as_tensor(std).view(-1, 1, 1)
@@ -79,7 +90,9 @@ class _Omni(_AnyParts, hf.Qwen2_5OmniProcessor):
     def replace_video_token(self, video_inputs, video_idx, **kwargs):
         """Give each video its true rate. The processor takes one `fps` for all, whatever was sampled."""
         rate = self.rates[video_idx]
-        video_inputs["video_second_per_grid"][video_idx] = self.video_processor.temporal_patch_size / rate
+        video_inputs["video_second_per_grid"][video_idx] = (
+            self.video_processor.temporal_patch_size / rate
+        )
         return super().replace_video_token(video_inputs, video_idx, **kwargs)
 
 
@@ -93,11 +106,15 @@ class Processor:
         if family == "qwen2_5_omni":
             parts["feature_extractor"] = hf.WhisperFeatureExtractor.from_pretrained(path)
         self.family = family
-        self.processor = dict(qwen2_5_omni=_Omni, qwen2_5_vl=_Qwen2_5VL, qwen3_vl=_Qwen3VL)[family](**parts)
+        self.processor = dict(qwen2_5_omni=_Omni, qwen2_5_vl=_Qwen2_5VL, qwen3_vl=_Qwen3VL)[family](
+            **parts
+        )
 
     def __call__(self, prompt: dict[str, Any]) -> dict[str, Any]:
         media, options = prompt["multi_modal_data"], prompt.get("mm_processor_kwargs", {})
-        edges = dict(shortest_edge=options.get("min_pixels"), longest_edge=options.get("max_pixels"))
+        edges = dict(
+            shortest_edge=options.get("min_pixels"), longest_edge=options.get("max_pixels")
+        )
         size = edges if any(edges.values()) else None
         if size and not all(edges.values()):
             raise ValueError("the oracle takes min_pixels and max_pixels only together")
@@ -109,20 +126,28 @@ class Processor:
         if "audio" in media:
             arguments.update(audio=[samples for samples, _ in media["audio"]])
         if sound := options.get("use_audio_in_video"):
-            arguments.update(load_audio_from_video=True, audio_from_video_indices=self._owners(prompt["prompt"]))
+            arguments.update(
+                load_audio_from_video=True, audio_from_video_indices=self._owners(prompt["prompt"])
+            )
         inputs = dict(self.processor(text=[prompt["prompt"]], return_tensors="pt", **arguments))
         return inputs | (dict(use_audio_in_video=True) if sound else {})
 
     def save(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
 
-    def _videos(self, videos: list[Any], options: dict[str, Any], size: dict[str, int] | None) -> dict[str, Any]:
-        frames, metadata = map(list, zip(*(self._sample(video, options) for video in videos), strict=True))
+    def _videos(
+        self, videos: list[Any], options: dict[str, Any], size: dict[str, int] | None
+    ) -> dict[str, Any]:
+        frames, metadata = map(
+            list, zip(*(self._sample(video, options) for video in videos), strict=True)
+        )
         self.processor.rates = [each.sampled_fps for each in metadata]
         if size and self.family == "qwen3_vl":  # whose limits are on the whole video
             (count,) = {len(each) + len(each) % 2 for each in frames}
             size = {edge: pixels * count for edge, pixels in size.items()}
-        settings = dict(video_metadata=metadata, do_sample_frames=False, input_data_format="channels_last")
+        settings = dict(
+            video_metadata=metadata, do_sample_frames=False, input_data_format="channels_last"
+        )
         return dict(videos=frames, videos_kwargs=settings | (dict(size=size) if size else {}))
 
     def _sample(self, video: Any, options: dict[str, Any]) -> tuple[np.ndarray, VideoMetadata]:
@@ -130,9 +155,13 @@ class Processor:
         bare = dict(fps=options.get("fps", 2), do_sample_frames=False)
         frames, given = video if isinstance(video, tuple) else (video, bare)
         indices = list(given.get("frames_indices", range(len(frames))))
-        metadata = VideoMetadata(given.get("total_num_frames", len(frames)), given["fps"], frames_indices=indices)
+        metadata = VideoMetadata(
+            given.get("total_num_frames", len(frames)), given["fps"], frames_indices=indices
+        )
         videos = self.processor.video_processor
-        if "frames_indices" not in given and (options | given).get("do_sample_frames", videos.do_sample_frames):
+        if "frames_indices" not in given and (options | given).get(
+            "do_sample_frames", videos.do_sample_frames
+        ):
             wanted = {name: options[name] for name in ("fps", "num_frames") if name in options}
             metadata.frames_indices = videos.sample_frames(metadata, **wanted).tolist()
             frames = frames[metadata.frames_indices]
@@ -141,5 +170,10 @@ class Processor:
     def _owners(self, text: str) -> list[int | None]:
         """For each clip of audio in the prompt's order, the video whose sound it is."""
         video, audio = self.processor.video_token_id, self.processor.audio_token_id
-        marks = [token for token in self.processor.tokenizer.encode(text) if token in (video, audio)]
-        return [marks[:place].count(video) if token == video else None for place, token in enumerate(marks)]
+        marks = [
+            token for token in self.processor.tokenizer.encode(text) if token in (video, audio)
+        ]
+        return [
+            marks[:place].count(video) if token == video else None
+            for place, token in enumerate(marks)
+        ]

@@ -36,15 +36,23 @@ def prompts_for(family):
 
 def assert_alike(outputs, expected):
     for output, wanted in zip(outputs, expected, strict=True):
-        assert [each.token_ids for each in output.outputs] == [each.token_ids for each in wanted.outputs]
-        assert logprobs_of(output.outputs[0]) == pytest.approx(logprobs_of(wanted.outputs[0]), abs=1e-4)
+        assert [each.token_ids for each in output.outputs] == [
+            each.token_ids for each in wanted.outputs
+        ]
+        assert logprobs_of(output.outputs[0]) == pytest.approx(
+            logprobs_of(wanted.outputs[0]), abs=1e-4
+        )
         if wanted.prompt_logprobs:
             assert prompt_logprobs_of(output) == pytest.approx(prompt_logprobs_of(wanted), abs=1e-4)
 
 
 def followers(process=None):
     """In the order of their ranks."""
-    alive = (each for each in descendants(process and process.pid) if each.status() != psutil.STATUS_ZOMBIE)
+    alive = (
+        each
+        for each in descendants(process and process.pid)
+        if each.status() != psutil.STATUS_ZOMBIE
+    )
     return [each for each in alive if "turnout.engine.worker_main" in each.cmdline()]
 
 

@@ -40,7 +40,9 @@ def compute(oracle: Oracle, name: str, case: Case) -> Result:
     with width_first(), oracle.watching_positions() as positions:
         greedy = oracle.greedy(case.prompt(oracle.family), count=COUNT)
     if min(greedy.margins) < MIN_MARGIN:
-        raise ValueError(f"{oracle.family}, {name}: two tokens nearly tie, so give the case another seed")
+        raise ValueError(
+            f"{oracle.family}, {name}: two tokens nearly tie, so give the case another seed"
+        )
     kept = [axis[: len(greedy.prompt_token_ids) + 1] for axis in positions]
     return Result(greedy.prompt_token_ids, kept, greedy.token_ids, greedy.logprobs)
 

@@ -48,15 +48,21 @@ class Server:
         command = [sys.executable, *launcher, "-m", "turnout", "serve", self.model, "--port", "0"]
         command += SMALL.split() if small else []
         command += [*map(str, flags), *(["--api-key", *self.keys] if key else [])]
-        self.process = subprocess.Popen(command, env=environment(**variables), stdout=self._log, stderr=self._log)
+        self.process = subprocess.Popen(
+            command, env=environment(**variables), stdout=self._log, stderr=self._log
+        )
         if wait:
             self.wait()
 
     def wait(self):
-        found = eventually(lambda: re.search(r"serving .* at (\S+:(\d+))", self.log) or self.process.poll())
+        found = eventually(
+            lambda: re.search(r"serving .* at (\S+:(\d+))", self.log) or self.process.poll()
+        )
         assert isinstance(found, re.Match), self.log
         self.url, self.port = found[1], int(found[2])
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0
+        )
 
     def __enter__(self):
         return self
@@ -81,9 +87,13 @@ class Server:
 
     def chat(self, content="Hi", **fields):
         messages = (
-            content if isinstance(content, list) and "role" in content[0] else [dict(role="user", content=content)]
+            content
+            if isinstance(content, list) and "role" in content[0]
+            else [dict(role="user", content=content)]
         )
-        return self.client.chat.completions.create(model=self.model, messages=messages, **(_GREEDY | fields))
+        return self.client.chat.completions.create(
+            model=self.model, messages=messages, **(_GREEDY | fields)
+        )
 
     def complete(self, prompt="Hi", **fields):
         return self.client.completions.create(model=self.model, prompt=prompt, **(_GREEDY | fields))
@@ -96,7 +106,9 @@ class Server:
             connection.request(method, path, data, self.headers if headers is None else headers)
             response = connection.getresponse()
             text = response.read().decode()
-            return response.status, json.loads(text) if "json" in response.getheader("content-type", "") else text
+            return response.status, json.loads(text) if "json" in response.getheader(
+                "content-type", ""
+            ) else text
 
     def open(self, body, then=b""):
         """A socket that has sent a request, and has room for little of the answer."""
@@ -111,9 +123,14 @@ class Server:
 
     def metrics(self):
         """By name without its prefix, and with the finish reason where there is one."""
-        samples = (s for family in text_string_to_metric_families(self.ask("/metrics")[1]) for s in family.samples)
+        samples = (
+            s
+            for family in text_string_to_metric_families(self.ask("/metrics")[1])
+            for s in family.samples
+        )
         return {
-            s.name.removeprefix("vllm:") + (f"[{why}]" if (why := s.labels.get("finished_reason")) else ""): s.value
+            s.name.removeprefix("vllm:")
+            + (f"[{why}]" if (why := s.labels.get("finished_reason")) else ""): s.value
             for s in samples
         }
 

@@ -137,7 +137,9 @@ class Sweep:
                 return  # transformers has no model for this folder
             if isinstance(output, ValueError):
                 assert SHAPE_REFUSAL.search(str(output)), f"the refusal names no key: {output}"
-                assert self._fingerprint(config) != self._baseline_fingerprint, f"a needless refusal: {output}"
+                assert self._fingerprint(config) != self._baseline_fingerprint, (
+                    f"a needless refusal: {output}"
+                )
                 return
             expected = self._result_or_none(self.expected, config)
             if expected:
@@ -180,7 +182,9 @@ class Sweep:
         if new_tokenizer:
             oracle.tokenizer = hf.AutoTokenizer.from_pretrained(self.folder)
         inputs = oracle.processor(self.prompt)
-        fingerprint = tuple(hash(value.numpy().tobytes()) for value in inputs.values() if torch.is_tensor(value))
+        fingerprint = tuple(
+            hash(value.numpy().tobytes()) for value in inputs.values() if torch.is_tensor(value)
+        )
         if fingerprint not in self._expected:
             self._expected[fingerprint] = oracle.greedy(self.prompt, count=COUNT)
         return self._expected[fingerprint]
@@ -196,7 +200,9 @@ class Sweep:
         for part in all_configs(config):
             stored = vars(part)
             names = {part.attribute_map.get(name, name) for name in self.reads.get(type(part), ())}
-            values += [(name, stored.get(name, ABSENT)) for name in sorted(names - set(part.sub_configs))]
+            values += [
+                (name, stored.get(name, ABSENT)) for name in sorted(names - set(part.sub_configs))
+            ]
         return repr(values)
 
     @staticmethod

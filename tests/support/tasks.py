@@ -30,14 +30,18 @@ _DEFINITIONS = {
         _ASKING,
         output_type="generate_until",
         doc_to_target="{{choices[label]}}",
-        generation_kwargs=dict(until=["\n", "Q:"], do_sample=False, temperature=0.0, max_gen_toks=8),
+        generation_kwargs=dict(
+            until=["\n", "Q:"], do_sample=False, temperature=0.0, max_gen_toks=8
+        ),
         metric_list=[dict(metric="exact_match", aggregation="mean", higher_is_better=True)],
     ),
     PERPLEXITY: dict(
         output_type="loglikelihood_rolling",
         doc_to_text="",
         doc_to_target="{{question}} {{choices | join(' or ')}}",
-        metric_list=[dict(metric="bits_per_byte", aggregation="bits_per_byte", higher_is_better=False)],
+        metric_list=[
+            dict(metric="bits_per_byte", aggregation="bits_per_byte", higher_is_better=False)
+        ],
     ),
 }
 
@@ -48,7 +52,9 @@ def write_tasks(folder):
     data.write_text("".join(json.dumps(question) + "\n" for question in QUESTIONS))
     source = dict(data_files=dict(test=str(data)), cache_dir=str(folder / "datasets"))
     for name, definition in _DEFINITIONS.items():
-        task = dict(task=name, dataset_path="json", dataset_kwargs=source, test_split="test", **definition)
+        task = dict(
+            task=name, dataset_path="json", dataset_kwargs=source, test_split="test", **definition
+        )
         (folder / f"{name}.yaml").write_text(json.dumps(task))
     return folder
 
@@ -62,7 +68,9 @@ def offline():
         patch("datasets.config.HF_HUB_OFFLINE", True),
         patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False),
         patch("lm_eval.evaluator.add_env_info"),
-        patch.object(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False)),
+        patch.object(
+            TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False)
+        ),
     ):
         yield
 
@@ -75,7 +83,12 @@ def run_tasks(folder, model, model_args=None, tasks=(CHOICE, GENERATION), **opti
     with offline():
         manager = TaskManager(include_path=folder)
         return simple_evaluate(
-            model=model, model_args=model_args, tasks=list(tasks), task_manager=manager, bootstrap_iters=0, **options
+            model=model,
+            model_args=model_args,
+            tasks=list(tasks),
+            task_manager=manager,
+            bootstrap_iters=0,
+            **options,
         )
 
 

@@ -73,8 +73,15 @@ def add_audio(w: Weights, root: str, out: int) -> Json:
 def processor_files(family: str) -> dict[str, Json]:
     common: Json = dict(temporal_patch_size=2, merge_size=2)
     if family == "qwen3_vl":
-        common.update(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3, processor_class="Qwen3VLProcessor")
-        image, video = (dict(common, size=dict(shortest_edge=4096, longest_edge=n * 32 * 32)) for n in (64, 512))
+        common.update(
+            patch_size=16,
+            image_mean=[0.5] * 3,
+            image_std=[0.5] * 3,
+            processor_class="Qwen3VLProcessor",
+        )
+        image, video = (
+            dict(common, size=dict(shortest_edge=4096, longest_edge=n * 32 * 32)) for n in (64, 512)
+        )
         return dict(
             preprocessor_config=dict(image, image_processor_type="Qwen2VLImageProcessorFast"),
             video_preprocessor_config=dict(video, video_processor_type="Qwen3VLVideoProcessor"),
@@ -85,6 +92,10 @@ def processor_files(family: str) -> dict[str, Json]:
         processor_class="Qwen2_5OmniProcessor" if family == "qwen2_5_omni" else "Qwen2_5_VLProcessor",
     )  # fmt: skip
     if family == "qwen2_5_omni":
-        common.update(feature_extractor_type="WhisperFeatureExtractor", feature_size=128, return_attention_mask=True)
+        common.update(
+            feature_extractor_type="WhisperFeatureExtractor",
+            feature_size=128,
+            return_attention_mask=True,
+        )
         common.update(n_fft=400, hop_length=160, chunk_length=30, sampling_rate=16000)
     return dict(preprocessor_config=common)

@@ -21,7 +21,10 @@ SPEC = NormSpec(dtype=torch.float32, size=96, eps=1e-6)
 
 def declared(kernels="", platform=DEVICE.platform, specs=(SPEC,), tokens=1024):
     """The reference is the only rival of what a test plants."""
-    catalog, needs = installed_catalog(), [OpUse(NORM, spec, "decoder", captured=True) for spec in specs]
+    catalog, needs = (
+        installed_catalog(),
+        [OpUse(NORM, spec, "decoder", captured=True) for spec in specs],
+    )
     overrides = read_overrides(f"-norm.triton,-norm.numba,{kernels}", catalog)
     return make_plan(needs, platform, catalog, overrides, MaxBatch(tokens))
 
@@ -29,7 +32,9 @@ def declared(kernels="", platform=DEVICE.platform, specs=(SPEC,), tokens=1024):
 def tried(plan=None, **options):
     """The plan, and whether a trial had to run."""
     phases = []
-    plan = try_plan(plan or declared(), installed_catalog, lambda phase, done: phases.append(phase), **options)
+    plan = try_plan(
+        plan or declared(), installed_catalog, lambda phase, done: phases.append(phase), **options
+    )
     return plan, bool(phases)
 
 
@@ -49,7 +54,10 @@ def stand_in_children(monkeypatch, losses):
                 yield task, Done(dict.fromkeys(task.providers, 1e-7))
                 continue
             lost = next(losses)
-            timings = {provider: Timing(10 if provider == "reference" else 99, 0, 5) for provider in task.providers}
+            timings = {
+                provider: Timing(10 if provider == "reference" else 99, 0, 5)
+                for provider in task.providers
+            }
             yield task, Done({} if lost > MAX_LOST_FRACTION else timings, Disturbance(lost))
 
     monkeypatch.setattr(run.Pool, "run", run_tasks)

@@ -14,10 +14,14 @@ class Weights:
 
     def add(self, name: str, *shape: int, std: float, mean: float = 0.0) -> None:
         # Uniform from integers: unlike randn, the bits do not depend on the CPU's vector units.
-        unit = torch.randint(-4096, 4097, shape, generator=self.rng).double() * (math.sqrt(3) / 4096)
+        unit = torch.randint(-4096, 4097, shape, generator=self.rng).double() * (
+            math.sqrt(3) / 4096
+        )
         self.tensors[name] = (unit * std + mean).bfloat16()
 
-    def linear(self, name: str, out: int, *inputs: int, bias: bool = False, gain: float = 1.0) -> None:
+    def linear(
+        self, name: str, out: int, *inputs: int, bias: bool = False, gain: float = 1.0
+    ) -> None:
         self.add(f"{name}.weight", out, *inputs, std=gain / math.sqrt(math.prod(inputs)))
         if bias:
             self.add(f"{name}.bias", out, std=0.2 * gain)
@@ -33,9 +37,13 @@ class Weights:
 
     def mxfp4(self, name: str, experts: int, out: int, inputs: int, gain: float) -> None:
         shape = (experts, out, inputs // 32)
-        middle = 127 + round(math.log2(gain / (3.9 * math.sqrt(inputs))))  # 3.9 is the RMS of a code times its jitter
+        middle = 127 + round(
+            math.log2(gain / (3.9 * math.sqrt(inputs)))
+        )  # 3.9 is the RMS of a code times its jitter
         self.tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=self.rng).byte()
-        self.tensors[f"{name}_scales"] = torch.randint(middle - 1, middle + 2, shape, generator=self.rng).byte()
+        self.tensors[f"{name}_scales"] = torch.randint(
+            middle - 1, middle + 2, shape, generator=self.rng
+        ).byte()
         self.add(f"{name}_bias", experts, out, std=0.3)
 
     def vocabulary(self, name: str, rows: int, size: int, std: float) -> None:

@@ -8,7 +8,11 @@ def form(rows, tile_rows, version):
     bound = next((bound for bound in BOUNDS if rows <= bound and bound in tile_rows), None)
     tile = tile_rows[bound]
     specialized = (rows == 1, rows % 16 == 0)  # Triton's own rule for an integer argument
-    if version >= (0, 1, 12):  # EVEN_MN is a constant, and only the kernel that sums a split specializes
+    if version >= (
+        0,
+        1,
+        12,
+    ):  # EVEN_MN is a constant, and only the kernel that sums a split specializes
         return {("product", bound, rows % tile == 0), ("sum", bound, specialized)}
     return {("product", bound, -(-rows // tile), specialized)}  # GRID_MN is a constant
 

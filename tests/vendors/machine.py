@@ -12,7 +12,11 @@ from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS, preset_platform
 
 STANDINS = Path(__file__).parent / "standins"
-LIBRARIES = {"flashinfer": "flashinfer_python", "aiter": "amd_aiter", "torch_npu": "torch_npu"}  # and pip's names
+LIBRARIES = {
+    "flashinfer": "flashinfer_python",
+    "aiter": "amd_aiter",
+    "torch_npu": "torch_npu",
+}  # and pip's names
 OLD_GEMM, NEW_GEMM = "aiter/ops/triton/gemm_a16w16.py", "aiter/ops/triton/gemm/basic/gemm_a16w16.py"
 AITERS = {
     "0.1.5": (OLD_GEMM, "without_bias.py"),
@@ -34,8 +38,12 @@ class Machine:
         site = self.folder / library
         info = f"{LIBRARIES[library]}-{version}.dist-info"
         metadata = f"Metadata-Version: 2.1\nName: {LIBRARIES[library]}\nVersion: {version}\n"
-        packages = {f"{folder}/__init__.py": "" for path in files for folder in Path(path).parents[:-1]}
-        for path, text in (packages | files | {f"{info}/METADATA": metadata, f"{info}/top_level.txt": library}).items():
+        packages = {
+            f"{folder}/__init__.py": "" for path in files for folder in Path(path).parents[:-1]
+        }
+        for path, text in (
+            packages | files | {f"{info}/METADATA": metadata, f"{info}/top_level.txt": library}
+        ).items():
             (site / path).parent.mkdir(parents=True, exist_ok=True)
             (site / path).write_text(text)
         self.monkeypatch.syspath_prepend(site)
@@ -44,7 +52,10 @@ class Machine:
     def with_flashinfer(self, version="0.7.6.post1", prebuilt=True, **changed):
         """`changed` adds text to the end of modules."""
         files = (STANDINS / "flashinfer").glob("*.py")
-        texts = {f"flashinfer/{file.name}": file.read_text() + changed.get(file.stem, "") for file in files}
+        texts = {
+            f"flashinfer/{file.name}": file.read_text() + changed.get(file.stem, "")
+            for file in files
+        }
         if prebuilt:
             texts["flashinfer/data/aot/fused_moe_90/fused_moe_90.so"] = ""
         return self.install("flashinfer", version, texts)
@@ -52,10 +63,16 @@ class Machine:
     def with_aiter(self, version):
         path, signature = AITERS[version]
         files = {"aiter/product.py": "product.py", path: signature}
-        return self.install("aiter", version, {to: (STANDINS / "aiter" / at).read_text() for to, at in files.items()})
+        return self.install(
+            "aiter",
+            version,
+            {to: (STANDINS / "aiter" / at).read_text() for to, at in files.items()},
+        )
 
     def with_torch_npu(self, version="2.14.0"):
-        return self.install("torch_npu", version, {"torch_npu/__init__.py": (STANDINS / "torch_npu.py").read_text()})
+        return self.install(
+            "torch_npu", version, {"torch_npu/__init__.py": (STANDINS / "torch_npu.py").read_text()}
+        )
 
     def llm(self, folder, **settings):
         return small_llm(folder, **dict(device=self.name, dtype="bfloat16") | settings)
@@ -70,14 +87,24 @@ class Machine:
             result = self.bind(op, spec, provider)(*arguments)
             return floats(arguments if result is None else result)
 
-        exact = outcome(dataclasses.replace(spec, dtype=torch.float32), "reference", copied(arguments, torch.float32))
+        exact = outcome(
+            dataclasses.replace(spec, dtype=torch.float32),
+            "reference",
+            copied(arguments, torch.float32),
+        )
 
         def error(provider):
             worst = []
-            for found, wanted in zip(outcome(spec, provider, copied(arguments)), exact, strict=True):
+            for found, wanted in zip(
+                outcome(spec, provider, copied(arguments)), exact, strict=True
+            ):
                 assert (found.dtype, found.shape) == (spec.dtype, wanted.shape)
-                found, wanted = (each.masked_fill(wanted.isnan(), 0) for each in (found, wanted))  # padding
-                worst.append(((found - wanted).abs().amax(-1) / wanted.abs().amax(-1).clamp(min=1e-30)).max())
+                found, wanted = (
+                    each.masked_fill(wanted.isnan(), 0) for each in (found, wanted)
+                )  # padding
+                worst.append(
+                    ((found - wanted).abs().amax(-1) / wanted.abs().amax(-1).clamp(min=1e-30)).max()
+                )
             return torch.stack(worst).max().item()
 
         return error(provider), error("reference")
@@ -92,7 +119,12 @@ def providers(plan, op):
 
 
 def reasons(plan, op, provider):
-    return {reason for choice in choices(plan, op) for name, reason in choice.rejected if name == provider}
+    return {
+        reason
+        for choice in choices(plan, op)
+        for name, reason in choice.rejected
+        if name == provider
+    }
 
 
 def plan_of(llm):

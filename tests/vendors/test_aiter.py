@@ -35,7 +35,11 @@ def calls():
     ids=["plain", "float16", "fusions"],
 )
 def test_every_version_matches_the_reference(machine, version, spec):
-    error, own = machine("mi355x").with_aiter(version).errors(LINEAR, spec, "aiter", LINEAR.awkward(spec, 131, HOST))
+    error, own = (
+        machine("mi355x")
+        .with_aiter(version)
+        .errors(LINEAR, spec, "aiter", LINEAR.awkward(spec, 131, HOST))
+    )
     assert error <= 3 * own
     assert calls() == {spec.bias and version != "0.1.5": 1}
 
@@ -43,7 +47,9 @@ def test_every_version_matches_the_reference(machine, version, spec):
 def test_aiter_without_a_bias_argument_still_adds_the_bias(machine, gpt_oss, baseline):
     amd, spec = machine("mi300x").with_aiter("0.1.5"), replace(SPEC, bias=True)
     x, weight, bias, _ = LINEAR.sample(spec, 3, HOST)
-    assert torch.equal(amd.bind(LINEAR, spec, "aiter")(torch.zeros_like(x), weight, bias), bias.expand(3, -1))
+    assert torch.equal(
+        amd.bind(LINEAR, spec, "aiter")(torch.zeros_like(x), weight, bias), bias.expand(3, -1)
+    )
 
     exact, own = baseline(gpt_oss)  # whose attention and router have biases
     llm = amd.llm(gpt_oss)
@@ -65,37 +71,62 @@ def test_aiter_with_a_bias_argument_is_given_the_bias(machine, gpt_oss, baseline
 
 @pytest.mark.parametrize(
     ("arch", "dtype", "reason"),
-    [("gfx1201", "bfloat16", "is not made for gfx1201"), ("gfx942", "float32", "does not handle dtype=torch.float32")],
+    [
+        ("gfx1201", "bfloat16", "is not made for gfx1201"),
+        ("gfx942", "float32", "does not handle dtype=torch.float32"),
+    ],
 )
 def test_aiter_is_left_out_where_it_cannot_run(gpt_oss, arch, dtype, reason):
-    plan = setup_for(gpt_oss, replace(preset_platform("mi300x", add=["aiter"]), arch=arch), dtype=dtype).plan
+    plan = setup_for(
+        gpt_oss, replace(preset_platform("mi300x", add=["aiter"]), arch=arch), dtype=dtype
+    ).plan
     assert "aiter" not in providers(plan, "linear")
     assert {each[: len(reason)] for each in reasons(plan, "linear", "aiter")} == {reason}
 
 
 def test_installed_aiter_comes_before_triton(gpt_oss):
-    assert providers(setup_for(gpt_oss, preset_platform("mi300x", add=["aiter"])).plan, "linear") == {"aiter"}
+    assert providers(
+        setup_for(gpt_oss, preset_platform("mi300x", add=["aiter"])).plan, "linear"
+    ) == {"aiter"}
 
 
 def test_the_unrelated_package_called_aiter_is_named_as_the_cause(machine):
     with pytest.raises(ImportError, match="AMD's is distributed as amd-aiter"):
-        machine("mi300x").install("aiter", "0.13", {"aiter/map_aiter.py": ""}).bind(LINEAR, SPEC, "aiter")
+        machine("mi300x").install("aiter", "0.13", {"aiter/map_aiter.py": ""}).bind(
+            LINEAR, SPEC, "aiter"
+        )
 
 
 def test_a_missing_dependency_is_not_mistaken_for_an_old_version(machine):
     with pytest.raises(ModuleNotFoundError, match="aiter_meta"):
-        machine("mi300x").install("aiter", "0.1.20", {NEW_GEMM: "import aiter_meta"}).bind(LINEAR, SPEC, "aiter")
+        machine("mi300x").install("aiter", "0.1.20", {NEW_GEMM: "import aiter_meta"}).bind(
+            LINEAR, SPEC, "aiter"
+        )
 
 
 # Rows of a tile, as in AITER's settings for gfx942, and the fewest that any of its settings had before 0.1.12.
 USUAL_TILES = {64: 64, 128: 128, 256: 128, 512: 128, 2048: 256, None: 256}
 SMALL_TILES = {16: 1, 32: 16, 512: 16, 4096: 32, 8192: 128, None: 128}
-UNEVEN_TILES = {4: 16, 8: 4, 16: 8, 32: 8, 64: 32, 256: 16, 512: 64, 1024: 128, 2048: 64, 4096: 32, 8192: 256, None: 64}
+UNEVEN_TILES = {
+    4: 16,
+    8: 4,
+    16: 8,
+    32: 8,
+    64: 32,
+    256: 16,
+    512: 64,
+    1024: 128,
+    2048: 64,
+    4096: 32,
+    8192: 256,
+    None: 64,
+}
 
 
 @pytest.mark.parametrize("most", [300, 5000, 8192, 10000])
 @pytest.mark.parametrize(
-    ("version", "tiles"), [("0.1.7", [USUAL_TILES, SMALL_TILES]), ("0.1.20", [USUAL_TILES, SMALL_TILES, UNEVEN_TILES])]
+    ("version", "tiles"),
+    [("0.1.7", [USUAL_TILES, SMALL_TILES]), ("0.1.20", [USUAL_TILES, SMALL_TILES, UNEVEN_TILES])],
 )
 def test_every_form_is_compiled_before_the_engine_is_ready(machine, version, tiles, most):
     machine("mi355x").with_aiter(version)
@@ -103,7 +134,9 @@ def test_every_form_is_compiled_before_the_engine_is_ready(machine, version, til
     spec = replace(SPEC, outputs=1, inputs=1)
     catalog = installed_catalog()
     overrides = read_overrides("linear=aiter", catalog)
-    plan = make_plan([OpUse(LINEAR, spec, "qkv")], device.platform, catalog, overrides, MaxBatch(most))
+    plan = make_plan(
+        [OpUse(LINEAR, spec, "qkv")], device.platform, catalog, overrides, MaxBatch(most)
+    )
     plan.compile(device)
     rows = sys.modules["aiter.product"].ROWS
     at_start = rows.copy()
@@ -120,6 +153,10 @@ def test_every_form_is_compiled_before_the_engine_is_ready(machine, version, til
 
 def test_an_old_version_takes_a_large_image_in_pieces_that_it_has_compiled(machine):
     spec = replace(SPEC, outputs=8, inputs=8, bias=True)
-    error, own = machine("mi300x").with_aiter("0.1.7").errors(LINEAR, spec, "aiter", LINEAR.sample(spec, 20000, HOST))
+    error, own = (
+        machine("mi300x")
+        .with_aiter("0.1.7")
+        .errors(LINEAR, spec, "aiter", LINEAR.sample(spec, 20000, HOST))
+    )
     assert error <= 3 * own
     assert sys.modules["aiter.product"].ROWS == [8192, 8192, 3616]

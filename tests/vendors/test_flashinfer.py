@@ -24,7 +24,9 @@ PATHS = [
 
 
 def moe(hidden=96, inner=96, experts=4, top_k=2, **others):
-    return MoeSpec(dtype=torch.bfloat16, experts=experts, top_k=top_k, hidden=hidden, inner=inner, **others)
+    return MoeSpec(
+        dtype=torch.bfloat16, experts=experts, top_k=top_k, hidden=hidden, inner=inner, **others
+    )
 
 
 def chip(arch, *libraries):
@@ -60,7 +62,9 @@ def poisoned_allocations(monkeypatch):
     ],
     ids=["three-groups", "ragged", "unpadded", "wide-hidden", "wide-inner"],
 )
-def test_experts_match_the_unpadded_reference(machine, poisoned_allocations, preset, provider, kernel, spec, tokens):
+def test_experts_match_the_unpadded_reference(
+    machine, poisoned_allocations, preset, provider, kernel, spec, tokens
+):
     arguments = MXFP4_MOE.awkward(spec, tokens, HOST)
     error, own = machine(preset).with_flashinfer().errors(MXFP4_MOE, spec, provider, arguments)
     assert error <= (adapter.MXFP8_BOUND if provider == "flashinfer_mxfp8" else 3 * own)
@@ -70,7 +74,9 @@ def test_experts_match_the_unpadded_reference(machine, poisoned_allocations, pre
 @pytest.mark.parametrize("preset", ["b200", "rtx-pro-6000"])
 def test_mxfp8_needs_its_own_bound(machine, preset):
     arguments = MXFP4_MOE.awkward(moe(), 131, HOST)
-    error, own = machine(preset).with_flashinfer().errors(MXFP4_MOE, moe(), "flashinfer_mxfp8", arguments)
+    error, own = (
+        machine(preset).with_flashinfer().errors(MXFP4_MOE, moe(), "flashinfer_mxfp8", arguments)
+    )
     assert 4 * own < error < adapter.MXFP8_BOUND
 
 
@@ -81,7 +87,9 @@ def test_no_tokens_launch_nothing(machine, preset, provider, kernel):
     assert not calls()
 
 
-@pytest.mark.parametrize(("preset", "kernel"), [("h100", "SM90"), ("b200", "SM100"), ("rtx-pro-6000", "SM120")])
+@pytest.mark.parametrize(
+    ("preset", "kernel"), [("h100", "SM90"), ("b200", "SM100"), ("rtx-pro-6000", "SM120")]
+)
 @pytest.mark.parametrize("spec", [moe(), moe(hidden=256, inner=128)])
 def test_a_layout_declares_the_memory_that_it_adds(machine, preset, kernel, spec):
     machine(preset).with_flashinfer()
@@ -103,7 +111,11 @@ def test_a_changed_signature_is_refused_before_any_call(machine):
 def test_gpt_oss_runs_through_flashinfer(machine, gpt_oss, baseline, preset, provider, kernel):
     exact, own = baseline(gpt_oss)
     mxfp8 = provider == "flashinfer_mxfp8"
-    llm = machine(preset).with_flashinfer().llm(gpt_oss, kernels="+flashinfer_mxfp8" if mxfp8 else None)
+    llm = (
+        machine(preset)
+        .with_flashinfer()
+        .llm(gpt_oss, kernels="+flashinfer_mxfp8" if mxfp8 else None)
+    )
     assert providers(plan_of(llm), "mxfp4_moe") == {provider}
     calls().clear()
     # E4M3 has four fewer bits than bfloat16.
@@ -123,7 +135,9 @@ def test_gpt_oss_starts_on_every_blackwell_with_or_without_flashinfer(
     monkeypatch.setitem(PRESETS, arch, chip(arch))
     blackwell = machine(arch).with_flashinfer() if installed else machine(arch)
     exact, own = baseline(gpt_oss)
-    assert distance(scores(blackwell.llm(gpt_oss)), exact) <= 3 * own  # with no Triton here, the reference is next
+    assert (
+        distance(scores(blackwell.llm(gpt_oss)), exact) <= 3 * own
+    )  # with no Triton here, the reference is next
     assert bool(calls()) if used else "flashinfer" not in sys.modules
 
 
@@ -144,12 +158,17 @@ def test_gpt_oss_starts_on_every_blackwell_with_or_without_flashinfer(
     ],
 )
 def test_the_plan_with_flashinfer_installed(gpt_oss, arch, setting, provider):
-    assert providers(setup_for(gpt_oss, chip(arch, "flashinfer"), kernels=setting).plan, "mxfp4_moe") == {provider}
+    assert providers(
+        setup_for(gpt_oss, chip(arch, "flashinfer"), kernels=setting).plan, "mxfp4_moe"
+    ) == {provider}
 
 
 @pytest.mark.parametrize(
     ("library", "dtype", "reason"),
-    [("flashinfer==0.6.18", "bfloat16", "but 0.6.18 is installed"), ("flashinfer", "float32", "dtype=torch.float32")],
+    [
+        ("flashinfer==0.6.18", "bfloat16", "but 0.6.18 is installed"),
+        ("flashinfer", "float32", "dtype=torch.float32"),
+    ],
 )
 def test_triton_takes_what_flashinfer_cannot(gpt_oss, library, dtype, reason):
     plan = setup_for(gpt_oss, chip("sm_100", library), dtype=dtype).plan
@@ -172,7 +191,9 @@ def test_blackwell_gets_one_hint(gpt_oss, arch, libraries, install, opt_in):
     platform = chip(arch, *libraries)
     plan = setup_for(gpt_oss, platform).plan
     (contest,) = (each for each in plan.contests if each.op is MXFP4_MOE)
-    left_out = [kernel for kernel, reason in contest.excluded.items() if reason and kernel.is_for(platform)]
+    left_out = [
+        kernel for kernel, reason in contest.excluded.items() if reason and kernel.is_for(platform)
+    ]
     assert [hint for kernel in left_out if (hint := kernel.hint(platform))] == [plan.hint]
     assert ("pip install" in plan.hint, "+flashinfer_mxfp8" in plan.hint) == (install, opt_in)
 
@@ -187,7 +208,9 @@ def test_blackwell_gets_one_hint(gpt_oss, arch, libraries, install, opt_in):
         ("sm_120", ["flashinfer"], "+flashinfer_mxfp8"),
     ],
 )
-def test_no_hint_where_there_is_nothing_to_gain_or_the_user_has_decided(gpt_oss, arch, libraries, setting):
+def test_no_hint_where_there_is_nothing_to_gain_or_the_user_has_decided(
+    gpt_oss, arch, libraries, setting
+):
     assert setup_for(gpt_oss, chip(arch, *libraries), kernels=setting).plan.hint is None
 
 
@@ -217,13 +240,26 @@ H20 = dict(name="NVIDIA H20", processors=78)
         pytest.param(prebuilt_wheel(), {}, True, id="wheel"),
         pytest.param(prebuilt_wheel(), H100_SXM, True, id="wheel-h100"),
         pytest.param(prebuilt_wheel(), H20, False, id="wheel-h20"),
-        pytest.param(prebuilt_wheel(version="0.7.7+cu130"), {}, False, id="wheel-of-another-version"),
+        pytest.param(
+            prebuilt_wheel(version="0.7.7+cu130"), {}, False, id="wheel-of-another-version"
+        ),
         pytest.param(prebuilt_wheel(module="gemm_sm90"), {}, False, id="wheel-without-the-module"),
         pytest.param(compiled_earlier("fused_moe_90"), {}, True, id="compiled"),
-        pytest.param(compiled_earlier("fused_moe_90_h100_prebuilt_d"), H100_SXM, True, id="compiled-h100"),
-        pytest.param(compiled_earlier("fused_moe_90"), H100_SXM, False, id="compiled-for-another-card"),
-        pytest.param(compiled_earlier("fused_moe_90", version="0.7.7"), {}, False, id="compiled-before-an-upgrade"),
-        pytest.param(compiled_earlier("fused_moe_90", suffix="o"), {}, False, id="compiled-in-part"),
+        pytest.param(
+            compiled_earlier("fused_moe_90_h100_prebuilt_d"), H100_SXM, True, id="compiled-h100"
+        ),
+        pytest.param(
+            compiled_earlier("fused_moe_90"), H100_SXM, False, id="compiled-for-another-card"
+        ),
+        pytest.param(
+            compiled_earlier("fused_moe_90", version="0.7.7"),
+            {},
+            False,
+            id="compiled-before-an-upgrade",
+        ),
+        pytest.param(
+            compiled_earlier("fused_moe_90", suffix="o"), {}, False, id="compiled-in-part"
+        ),
     ],
 )
 def test_on_hopper_flashinfer_competes_only_if_nothing_is_left_to_compile(
@@ -242,10 +278,16 @@ def test_on_hopper_flashinfer_competes_only_if_nothing_is_left_to_compile(
     assert "flashinfer" not in sys.modules
 
 
-def test_on_hopper_a_plan_file_or_vllm_s_switch_asks_for_flashinfer(machine, monkeypatch, tmp_path, gpt_oss):
+def test_on_hopper_a_plan_file_or_vllm_s_switch_asks_for_flashinfer(
+    machine, monkeypatch, tmp_path, gpt_oss
+):
     machine("h100").with_flashinfer(prebuilt=False)
     platform = preset_platform("h100", add=["flashinfer"])
     with monkeypatch.context() as switched:
         switched.setenv("VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "1")
-        (tmp_path / "plan.json").write_text(json.dumps(plan_as_json(setup_for(gpt_oss, platform).plan)))
-    assert providers(setup_for(gpt_oss, platform, plan=tmp_path / "plan.json").plan, "mxfp4_moe") == {"flashinfer"}
+        (tmp_path / "plan.json").write_text(
+            json.dumps(plan_as_json(setup_for(gpt_oss, platform).plan))
+        )
+    assert providers(
+        setup_for(gpt_oss, platform, plan=tmp_path / "plan.json").plan, "mxfp4_moe"
+    ) == {"flashinfer"}

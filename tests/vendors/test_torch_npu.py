@@ -15,7 +15,14 @@ from turnout.platforms.presets import preset_platform
 
 HOST = torch.device("cpu")
 OLD, NEW = "2.9.0", "2.14.0"  # without cache_mode, and with it
-PLAIN = RopeSpec(dtype=torch.bfloat16, heads=7, kv_heads=1, head_dim=128, rotary_dim=128, frequencies=Frequencies(1e4))
+PLAIN = RopeSpec(
+    dtype=torch.bfloat16,
+    heads=7,
+    kv_heads=1,
+    head_dim=128,
+    rotary_dim=128,
+    frequencies=Frequencies(1e4),
+)
 CHUNKED = replace(PLAIN, sections=(16, 24, 24))
 INTERLEAVED = replace(PLAIN, sections=(24, 20, 20), interleaved=True)
 
@@ -31,7 +38,10 @@ def calls():
         (PLAIN, "plain"),
         (replace(PLAIN, dtype=torch.float16, rotary_dim=32, adjacent=True), "plain"),
         (CHUNKED, "default"),
-        (replace(CHUNKED, head_dim=96, rotary_dim=64, sections=(8, 12, 12), adjacent=True), "default"),
+        (
+            replace(CHUNKED, head_dim=96, rotary_dim=64, sections=(8, 12, 12), adjacent=True),
+            "default",
+        ),
         (INTERLEAVED, "interleave"),
         (replace(CHUNKED, interleaved=True), "interleave"),
         (replace(INTERLEAVED, norm_eps=1e-6, cache_block=16), "interleave"),
@@ -47,7 +57,10 @@ def test_rotation_matches_the_reference(machine, version, spec, mode):
 
 @pytest.mark.parametrize("shape", [(5,), (3, 5)])
 def test_views_are_rotated_in_place_at_any_position(machine, shape):
-    spec, ascend = replace(INTERLEAVED, dtype=torch.float32), machine("ascend-910b").with_torch_npu()
+    spec, ascend = (
+        replace(INTERLEAVED, dtype=torch.float32),
+        machine("ascend-910b").with_torch_npu(),
+    )
     found, positions = torch.randn(5, 9, 128), torch.randint(10**7, shape, dtype=torch.int32)
     wanted = copied(found)
     for provider, qkv in (("torch_npu", found), ("reference", wanted)):
@@ -59,15 +72,32 @@ def test_views_are_rotated_in_place_at_any_position(machine, shape):
 @pytest.mark.parametrize(
     ("spec", "arch", "reason"),
     [
-        (replace(PLAIN, sections=(32, 16, 16)), "ascend910b3", "does not handle sections=(32, 16, 16)"),
-        (replace(PLAIN, rotary_dim=64, sections=(16, 16, 0)), "ascend910b3", "does not handle sections=(16, 16, 0)"),
+        (
+            replace(PLAIN, sections=(32, 16, 16)),
+            "ascend910b3",
+            "does not handle sections=(32, 16, 16)",
+        ),
+        (
+            replace(PLAIN, rotary_dim=64, sections=(16, 16, 0)),
+            "ascend910b3",
+            "does not handle sections=(16, 16, 0)",
+        ),
         (replace(PLAIN, rotary_dim=48), "ascend910b3", "does not handle rotary_dim=48"),
-        (replace(PLAIN, head_dim=80, rotary_dim=64), "ascend910_9391", "does not handle head_dim=80"),
+        (
+            replace(PLAIN, head_dim=80, rotary_dim=64),
+            "ascend910_9391",
+            "does not handle head_dim=80",
+        ),
         (PLAIN, "ascend310p3", "is not made for ascend310p3"),
     ],
 )
 def test_what_the_manual_does_not_allow_is_refused(spec, arch, reason):
-    assert KERNEL.objection(spec, replace(preset_platform("ascend-910b", add=["torch_npu"]), arch=arch)) == reason
+    assert (
+        KERNEL.objection(
+            spec, replace(preset_platform("ascend-910b", add=["torch_npu"]), arch=arch)
+        )
+        == reason
+    )
 
 
 def test_a_model_with_other_sections_gets_the_reference(tiny):
@@ -97,9 +127,13 @@ def test_a_language_model_runs_through_npu_mrope(machine, gpt_oss, baseline, ver
 def test_a_vision_model_runs_through_npu_mrope(
     machine, monkeypatch, tiny, baseline, sections, interleaved, version, mode
 ):
-    folder = tiny("qwen3_vl", head_dim=128, rope_scaling=dict(rope_type="default", mrope_section=sections))
+    folder = tiny(
+        "qwen3_vl", head_dim=128, rope_scaling=dict(rope_type="default", mrope_section=sections)
+    )
     # Qwen3-VL is interleaved whatever its config says. Chunked, it turns its heads as Qwen2.5-VL does.
-    monkeypatch.setattr(decoder, "RopeSpec", lambda **fields: RopeSpec(**fields | dict(interleaved=interleaved)))
+    monkeypatch.setattr(
+        decoder, "RopeSpec", lambda **fields: RopeSpec(**fields | dict(interleaved=interleaved))
+    )
     exact, _ = baseline(folder, "float32", pictures=True)
     llm = machine("ascend-910b").with_torch_npu(version).llm(folder, dtype="float32")
     assert "torch_npu" in {choice.kernel.provider for choice in choices(plan_of(llm), "rope")}

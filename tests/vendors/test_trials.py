@@ -6,7 +6,16 @@ from dataclasses import replace
 import pytest
 
 from tests.support.cases import exhaustive
-from tests.vendors.machine import NEW_GEMM, Machine, choices, distance, plan_of, providers, reasons, scores
+from tests.vendors.machine import (
+    NEW_GEMM,
+    Machine,
+    choices,
+    distance,
+    plan_of,
+    providers,
+    reasons,
+    scores,
+)
 from turnout.dispatch.candidates import MaxBatch
 from turnout.engine import setup
 from turnout.platforms.presets import PRESETS
@@ -25,7 +34,9 @@ def small_batches(monkeypatch):
 
 def tripwire(path):
     """A library that records its import, in whichever process, and then fails."""
-    return {"aiter/__init__.py": f"open({str(path)!r}, 'w').close()\nraise RuntimeError('no ROCm device was found')\n"}
+    return {
+        "aiter/__init__.py": f"open({str(path)!r}, 'w').close()\nraise RuntimeError('no ROCm device was found')\n"
+    }
 
 
 @pytest.mark.parametrize(
@@ -41,7 +52,9 @@ def tripwire(path):
 )
 def test_a_working_library_passes_its_trial(machine, gpt_oss, preset, install, op, provider):
     """It is forced, because a stand-in need not be faster than the reference."""
-    plan = plan_of(install(machine(preset)).llm(gpt_oss, kernels=f"reference,{op}={provider}", **QUICK))
+    plan = plan_of(
+        install(machine(preset)).llm(gpt_oss, kernels=f"reference,{op}={provider}", **QUICK)
+    )
     assert providers(plan, op) == {provider}
     assert all(choice.error for choice in choices(plan, op))
 
@@ -49,13 +62,19 @@ def test_a_working_library_passes_its_trial(machine, gpt_oss, preset, install, o
 @pytest.mark.parametrize(
     ("version", "files", "error"),
     [
-        ("0.1.11", {"aiter/__init__.py": "raise RuntimeError('no ROCm device was found')"}, "no ROCm device was found"),
+        (
+            "0.1.11",
+            {"aiter/__init__.py": "raise RuntimeError('no ROCm device was found')"},
+            "no ROCm device was found",
+        ),
         exhaustive("0.1.12", {"aiter/ops/triton/__init__.py": ""}, "aiter has neither"),
         ("0.1.13", {NEW_GEMM: FAILING_GEMM}, "HIP error: no kernel image"),
     ],
     ids=["fails-on-import", "missing-submodule", "fails-at-first-call"],
 )
-def test_the_engine_starts_beside_a_broken_library(machine, gpt_oss, baseline, version, files, error):
+def test_the_engine_starts_beside_a_broken_library(
+    machine, gpt_oss, baseline, version, files, error
+):
     """Each has its own version, because verdicts are stored under it."""
     exact, own = baseline(gpt_oss)
     llm = machine("mi300x").install("aiter", version, files).llm(gpt_oss, **QUICK)
@@ -66,7 +85,9 @@ def test_the_engine_starts_beside_a_broken_library(machine, gpt_oss, baseline, v
     assert "aiter" not in sys.modules
 
 
-def test_a_library_that_runs_but_is_wrong_is_set_aside_even_at_the_mxfp8_bound(machine, gpt_oss, baseline):
+def test_a_library_that_runs_but_is_wrong_is_set_aside_even_at_the_mxfp8_bound(
+    machine, gpt_oss, baseline
+):
     exact, own = baseline(gpt_oss)
     blackwell = machine("b200").with_flashinfer("0.9.0", fused_moe=OTHER_ROW_ORDER)
     llm = blackwell.llm(gpt_oss, kernels="+flashinfer_mxfp8", **QUICK)

@@ -37,7 +37,13 @@ _ROTATED_BYTES, _MAX_INPUTS = 256 << 20, 256
 def standard_op_uses(dtype: torch.dtype, weight_dtype: torch.dtype | None = None) -> list[OpUse]:
     """Each op at the sizes of Qwen3-VL-4B, the experts at those of gpt-oss-20b, and the windows at Qwen2.5-VL's."""
     heads: dict[str, Any] = dict(dtype=dtype, heads=32, kv_heads=8, head_dim=128)
-    rope = RopeSpec(**heads, rotary_dim=128, frequencies=Frequencies(5e6), sections=(24, 20, 20), interleaved=True)
+    rope = RopeSpec(
+        **heads,
+        rotary_dim=128,
+        frequencies=Frequencies(5e6),
+        sections=(24, 20, 20),
+        interleaved=True,
+    )
     attention = AttentionSpec(**heads, block_size=16)
     linear = LinearSpec(dtype=dtype, outputs=6144, inputs=2560, weight_dtype=weight_dtype)
     return [
@@ -48,11 +54,17 @@ def standard_op_uses(dtype: torch.dtype, weight_dtype: torch.dtype | None = None
         OpUse(NORM, NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True), "decoder"),
         OpUse(LINEAR, linear, "qkv"),
         OpUse(LINEAR, replace(linear, outputs=2 * 9728, activation="swiglu"), "gate and up"),
-        OpUse(MXFP4_MOE, MoeSpec(dtype=dtype, experts=32, top_k=4, hidden=2880, inner=2880), "experts"),
+        OpUse(
+            MXFP4_MOE, MoeSpec(dtype=dtype, experts=32, top_k=4, hidden=2880, inner=2880), "experts"
+        ),
         OpUse(EMBEDDING, EmbeddingSpec(dtype=dtype, vocab_size=151936, size=2560), "tokens"),
         OpUse(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=151936), "logits"),
         OpUse(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=64), "vision"),
-        OpUse(VISION_ATTENTION, VisionAttentionSpec(dtype=dtype, heads=16, head_dim=80, window=64), "vision windows"),
+        OpUse(
+            VISION_ATTENTION,
+            VisionAttentionSpec(dtype=dtype, heads=16, head_dim=80, window=64),
+            "vision windows",
+        ),
     ]
 
 
@@ -75,7 +87,9 @@ class KernelBench:
         self.ceilings_disturbed = disturbance.spoils_timing
 
     @torch.no_grad()
-    def run(self, token_counts: list[int] | None, progress: Callable[[str, float], None]) -> list[dict[str, Any]]:
+    def run(
+        self, token_counts: list[int] | None, progress: Callable[[str, float], None]
+    ) -> list[dict[str, Any]]:
         cases = [
             (choice, tokens)
             for choice in sorted(self.plan.choices, key=lambda choice: choice.kernel.op.name)
@@ -109,8 +123,12 @@ class KernelBench:
             note = "not in a graph" if self.plan.platform.graphs and not capturable else None
             try:
                 function = make()
-                timers[name] = timer(self.device, [partial(function, *each) for each in inputs(layout)], capturable)
-            except Exception as error:  # such as no compiler, or no memory: the others are still worth timing
+                timers[name] = timer(
+                    self.device, [partial(function, *each) for each in inputs(layout)], capturable
+                )
+            except (
+                Exception
+            ) as error:  # such as no compiler, or no memory: the others are still worth timing
                 note = f"failed: {failures.describe(error)}"
             kernels[name] = {"provider": name, "median_us": None, "spread": None, "note": note}
         timings, disturbance = self._monitor.watch(partial(alternate, list(timers.values())))
@@ -130,17 +148,26 @@ class KernelBench:
     def _inputs(self, choice: Choice, tokens: int, layout: Layout | None) -> list[tuple[Any, ...]]:
         op, spec = choice.kernel.op, choice.spec
         inputs = rotating_inputs(layout, op, spec, tokens, self.device, _ROTATED_BYTES, _MAX_INPUTS)
-        return inputs * (_MAX_INPUTS // len(inputs))  # a long round hides the cost of launching its graph
+        return inputs * (
+            _MAX_INPUTS // len(inputs)
+        )  # a long round hides the cost of launching its graph
 
     def _contenders(self, choice: Choice, tokens: int) -> Iterator[Contender]:
         spec = choice.spec
         candidates = self.catalog.candidates(choice.kernel.op, spec, self.plan.platform)
         for kernel in candidates:
-            if tokens in kernel.tokens and not exclusion(kernel, spec, self.plan.platform, self.overrides):
+            if tokens in kernel.tokens and not exclusion(
+                kernel, spec, self.plan.platform, self.overrides
+            ):
                 yield Contender(
-                    kernel.provider, partial(kernel.bind, spec, self.device), kernel.capturable, kernel.layout
+                    kernel.provider,
+                    partial(kernel.bind, spec, self.device),
+                    kernel.capturable,
+                    kernel.layout,
                 )
-        if self.compiled and choice.kernel.op is not MXFP4_MOE:  # which would compile again for every routing
+        if (
+            self.compiled and choice.kernel.op is not MXFP4_MOE
+        ):  # which would compile again for every routing
             reference = candidates[-1]
             torch.compiler.reset()  # or it gives up on a function after a few shapes
             compiled = torch.compile(reference.bind(spec, self.device), dynamic=False)

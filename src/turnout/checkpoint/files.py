@@ -76,7 +76,9 @@ class ModelFiles:
         """Returns the files that transformers would load, after downloading any that are missing."""
         self.refuse_adapter()
         for shard in self.folder.glob(_DISTRIBUTED_SHARDS):  # transformers would prefer these
-            raise ValueError(f"{shard} is part of a distributed checkpoint; save a consolidated one")
+            raise ValueError(
+                f"{shard} is part of a distributed checkpoint; save a consolidated one"
+            )
         (entry,) = self._fetch([self._weights_entry()])
         if not entry.name.endswith(".index.json"):
             return [entry]
@@ -100,7 +102,9 @@ class ModelFiles:
             # Saving over a sharded checkpoint leaves its index behind, so the single file wins.
             sharded = self._has(WEIGHTS_INDEX) and not self._has(SINGLE_WEIGHTS)
             return WEIGHTS_INDEX if sharded else SINGLE_WEIGHTS
-        if not _is_inside(explicit) or not explicit.endswith((".safetensors", ".safetensors.index.json")):
+        if not _is_inside(explicit) or not explicit.endswith(
+            (".safetensors", ".safetensors.index.json")
+        ):
             raise ValueError(
                 f"{self.name}: transformers_weights must name a safetensors file or index "
                 f"in the model's folder, not {explicit!r}"
@@ -109,8 +113,14 @@ class ModelFiles:
 
     def _shard_names(self, index: str) -> list[str]:
         weight_map = self.json(index).get("weight_map")
-        if not weight_map or not isinstance(weight_map, dict) or not all(map(_is_inside, weight_map.values())):
-            raise ValueError(f"{self.folder / index}: weight_map must give each tensor's file, in the model's folder")
+        if (
+            not weight_map
+            or not isinstance(weight_map, dict)
+            or not all(map(_is_inside, weight_map.values()))
+        ):
+            raise ValueError(
+                f"{self.folder / index}: weight_map must give each tensor's file, in the model's folder"
+            )
         return sorted(set(weight_map.values()))
 
     def _fetch(self, names: list[str]) -> list[Path]:
@@ -121,13 +131,17 @@ class ModelFiles:
             hub.download(self.name, self.folder, names)
         for path in paths:
             if not path.is_file():
-                raise ValueError(f"{self.name} has no {path.name}; Turnout reads weights in the safetensors format")
+                raise ValueError(
+                    f"{self.name} has no {path.name}; Turnout reads weights in the safetensors format"
+                )
         return paths
 
 
 def _is_inside(name: object) -> bool:
     """Returns whether a name from one of the model's files is a path within its folder."""
-    return isinstance(name, str) and not name.startswith("/") and ".." not in PurePosixPath(name).parts
+    return (
+        isinstance(name, str) and not name.startswith("/") and ".." not in PurePosixPath(name).parts
+    )
 
 
 def _completeness(snapshot: Path) -> int:

@@ -37,15 +37,27 @@ def snapshot(
         if best is None:
             raise _refusal(name, error) from error
         if not constants.HF_HUB_OFFLINE:
-            logger.warning("using the cached copy of %s: the Hub gave no answer (%s)", name, type(error).__name__)
+            logger.warning(
+                "using the cached copy of %s: the Hub gave no answer (%s)",
+                name,
+                type(error).__name__,
+            )
         return best, frozenset()
     remote_files = frozenset(file.rfilename for file in info.siblings or ())
-    wanted = [file for file in sorted(remote_files) if any(fnmatch(file, pattern) for pattern in patterns)]
+    wanted = [
+        file for file in sorted(remote_files) if any(fnmatch(file, pattern) for pattern in patterns)
+    ]
     if cached and cached.name == info.sha and all((cached / file).is_file() for file in wanted):
         return cached, remote_files
-    config = _fetch(name, revision, "config.json")  # by the revision's name, which the cache then knows offline
+    config = _fetch(
+        name, revision, "config.json"
+    )  # by the revision's name, which the cache then knows offline
     if config is None:
-        advice = "; merge its PEFT adapter into the base model" if "adapter_config.json" in remote_files else ""
+        advice = (
+            "; merge its PEFT adapter into the base model"
+            if "adapter_config.json" in remote_files
+            else ""
+        )
         raise ValueError(f"{name} has no config.json{advice}")
     download(name, config.parent, wanted)
     return config.parent, remote_files
@@ -54,7 +66,11 @@ def snapshot(
 def _cached(name: str, revision: str | None, patterns: Sequence[str]) -> Path | None:
     """Returns the revision's snapshot, unless it is absent or known to lack a file that matches."""
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), local_files_only=True))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=list(patterns), local_files_only=True
+            )
+        )
     except (OSError, ValueError):
         return None
 
@@ -72,7 +88,9 @@ def _earlier_snapshots(name: str, patterns: Sequence[str]) -> list[Path]:
         return []
     if not (repository / "refs" / _DEFAULT_BRANCH).is_file():
         return []
-    snapshots = [_cached(name, folder.name, patterns) for folder in folders if folder.name not in referenced]
+    snapshots = [
+        _cached(name, folder.name, patterns) for folder in folders if folder.name not in referenced
+    ]
     return [folder for folder in snapshots if folder]
 
 
@@ -87,7 +105,9 @@ def _best_cached(
     best = max(earlier, key=completeness, default=None)
     if best is None or completeness(best) <= (completeness(current) if current else 0):
         return current
-    logger.warning("using the earlier commit %s of %s: the latest one is not fully cached", best.name, name)
+    logger.warning(
+        "using the earlier commit %s of %s: the latest one is not fully cached", best.name, name
+    )
     return best
 
 
@@ -97,7 +117,9 @@ def download(name: str, folder: Path, files: Sequence[str]) -> None:
     One by one, because `snapshot_download` asks for the repository's tree, which some mirrors do not serve.
     """
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(partial(_fetch, name, folder.name), files))  # a snapshot's folder is named after its commit
+        list(
+            pool.map(partial(_fetch, name, folder.name), files)
+        )  # a snapshot's folder is named after its commit
 
 
 def _fetch(name: str, revision: str | None, file: str) -> Path | None:
@@ -110,4 +132,6 @@ def _fetch(name: str, revision: str | None, file: str) -> Path | None:
 
 
 def _refusal(name: str, error: Exception) -> ValueError:
-    return ValueError(f"{name} is not a folder, and the Hugging Face Hub did not provide it: {one_line(error)}")
+    return ValueError(
+        f"{name} is not a folder, and the Hugging Face Hub did not provide it: {one_line(error)}"
+    )

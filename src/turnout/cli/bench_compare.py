@@ -19,26 +19,75 @@ _LONGEST_SIDE = 8192  # pixels
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("--a", default="default", metavar="KERNELS", help="such as rope=reference or -triton (default: default)")
-    add("--b", required=True, metavar="KERNELS", help="the setting to judge against A; default is the usual plan")
-    add("--plot", type=Path, metavar="FILE", help="draw the result as .png, .svg or .pdf; needs matplotlib")
+    add(
+        "--a",
+        default="default",
+        metavar="KERNELS",
+        help="such as rope=reference or -triton (default: default)",
+    )
+    add(
+        "--b",
+        required=True,
+        metavar="KERNELS",
+        help="the setting to judge against A; default is the usual plan",
+    )
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the result as .png, .svg or .pdf; needs matplotlib",
+    )
     add("--json", action="store_true", help="print the report as one object")
     add_comparison_flags(parser)
 
 
 def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("workload of one round").add_argument
-    add("--num-prompts", type=int, metavar="N", help="requests, all sent at once (default 16; on a CPU, 4)")
-    add("--input-len", type=int, metavar="N", help="random tokens in each prompt (default 256; on a CPU, 64)")
-    add("--output-len", type=int, metavar="N", help="tokens in each reply (default 64; on a CPU, 16)")
-    add("--image-size", type=_image_size, metavar="WxH", help="add an image to each prompt, such as 1024x768")
+    add(
+        "--num-prompts",
+        type=int,
+        metavar="N",
+        help="requests, all sent at once (default 16; on a CPU, 4)",
+    )
+    add(
+        "--input-len",
+        type=int,
+        metavar="N",
+        help="random tokens in each prompt (default 256; on a CPU, 64)",
+    )
+    add(
+        "--output-len",
+        type=int,
+        metavar="N",
+        help="tokens in each reply (default 64; on a CPU, 16)",
+    )
+    add(
+        "--image-size",
+        type=_image_size,
+        metavar="WxH",
+        help="add an image to each prompt, such as 1024x768",
+    )
     add("--seed", type=int, metavar="N", help="for the prompts and their images (default 0)")
     add = parser.add_argument_group("method").add_argument
-    add("--starts", type=int, default=6, metavar="N", help="fresh engines of each setting (default 6)")
+    add(
+        "--starts",
+        type=int,
+        default=6,
+        metavar="N",
+        help="fresh engines of each setting (default 6)",
+    )
     add("--rounds", type=int, default=4, metavar="N", help="timed rounds in each start (default 4)")
-    add("--threshold", type=float, default=0.01, metavar="SHARE", help="the least difference to count (default 0.01)")
+    add(
+        "--threshold",
+        type=float,
+        default=0.01,
+        metavar="SHARE",
+        help="the least difference to count (default 0.01)",
+    )
     add_engine_flags(parser)
-    unlisted = parser.add_argument_group(conflict_handler="resolve")  # taken only to be refused with a reason
+    unlisted = parser.add_argument_group(
+        conflict_handler="resolve"
+    )  # taken only to be refused with a reason
     for flag in ("--kernels", "--plan"):
         unlisted.add_argument(flag, help=argparse.SUPPRESS)
 
@@ -47,12 +96,16 @@ def comparison_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     """What a Comparison takes beside its two settings."""
     for name in ("kernels", "plan"):
         if getattr(arguments, name) is not None:
-            raise ValueError(f"--{name} cannot go with bench compare, where --a and --b choose the kernels")
+            raise ValueError(
+                f"--{name} cannot go with bench compare, where --a and --b choose the kernels"
+            )
 
     from turnout.bench.compare.comparison import Method
 
     method = Method(arguments.starts, arguments.rounds, arguments.threshold)
-    sizes = {name: getattr(arguments, name) for name in _SIZES if getattr(arguments, name) is not None}
+    sizes = {
+        name: getattr(arguments, name) for name in _SIZES if getattr(arguments, name) is not None
+    }
     return dict(config=engine_config(arguments), method=method, sizes=sizes)
 
 
@@ -97,19 +150,34 @@ def _print_report(report: Mapping[str, Any]) -> None:
     table = []
     for metric in METRICS:
         found = report["metrics"][metric.name]
-        figures = [f"{found['a']:,.2f}", f"{found['b']:,.2f}", f"{found['ratio']:#.4g}", summary.interval(found)]
+        figures = [
+            f"{found['a']:,.2f}",
+            f"{found['b']:,.2f}",
+            f"{found['ratio']:#.4g}",
+            summary.interval(found),
+        ]
         table.append([f"{metric.title}, {metric.unit}", *figures, found["verdict"]])
     print_table(["Metric", *numeric, "Verdict"], table, numeric)
     print(f"\nOutputs   {summary.outputs(report)}")
-    print(f"Verdict   {summary.conclusion(report)}. Differences under {method['threshold'] * 100:g}% do not count.")
+    print(
+        f"Verdict   {summary.conclusion(report)}. Differences under {method['threshold'] * 100:g}% do not count."
+    )
 
 
 def _kernel_row(difference: dict[str, Any]) -> list[str]:
-    return [difference["op"], ", ".join(difference["roles"]), token_range(difference), difference["a"], difference["b"]]
+    return [
+        difference["op"],
+        ", ".join(difference["roles"]),
+        token_range(difference),
+        difference["a"],
+        difference["b"],
+    ]
 
 
 def _image_size(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)[x×](\d+)", text)
     if not match or not all(1 <= int(side) <= _LONGEST_SIDE for side in match.groups()):
-        raise argparse.ArgumentTypeError(f"{text!r} must be WIDTHxHEIGHT, each from 1 to {_LONGEST_SIDE} pixels")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} must be WIDTHxHEIGHT, each from 1 to {_LONGEST_SIDE} pixels"
+        )
     return int(match[1]), int(match[2])

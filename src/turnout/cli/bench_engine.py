@@ -13,7 +13,9 @@ from turnout.cli.tables import print_table
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
-    parser.description = "Time the standard workloads. Weights are random, unless --load-format is auto."
+    parser.description = (
+        "Time the standard workloads. Weights are random, unless --load-format is auto."
+    )
     add = parser.add_argument
     add(
         "--workload",
@@ -23,7 +25,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"{', '.join(NAMES)}; repeatable (default: those that suit the model)",
     )
-    add("--size", choices=SIZES, help="small is about a hundredth of the work (default: standard; on a CPU, small)")
+    add(
+        "--size",
+        choices=SIZES,
+        help="small is about a hundredth of the work (default: standard; on a CPU, small)",
+    )
     add("--json", action="store_true", help="print the report as one object")
     add_engine_flags(parser)
 
@@ -34,7 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.bench.engine.bench import EngineBench
     from turnout.progress import progress_bar
 
-    bench, plain = EngineBench(given_settings(arguments), arguments.workload, arguments.size), not arguments.json
+    bench, plain = (
+        EngineBench(given_settings(arguments), arguments.workload, arguments.size),
+        not arguments.json,
+    )
     paused = perf_counter()
     with progress_bar(plain=plain) as progress:
         progress("Measuring the device's limits", 0)
@@ -44,7 +53,9 @@ def run(arguments: argparse.Namespace) -> None:
     bench.start()
     start_seconds, results = perf_counter() - launched, []
     try:
-        with progress_bar(plain=plain, redraws=1) as progress:  # drawing takes the interpreter from the engine
+        with progress_bar(
+            plain=plain, redraws=1
+        ) as progress:  # drawing takes the interpreter from the engine
             for result in bench.results(progress):
                 results.append(result)
     finally:  # after Ctrl-C or a failure, what was measured is still worth having
@@ -58,11 +69,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _print_report(report: Mapping[str, Any]) -> None:
     model, platform = report["model"], report["platform"]
-    bandwidth, flops = report["ceilings"]["bytes_per_second"], report["ceilings"]["flops_per_second"]
+    bandwidth, flops = (
+        report["ceilings"]["bytes_per_second"],
+        report["ceilings"]["flops_per_second"],
+    )
     versions = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
-    print(f"Model   {model['name']}, with {'random' if model['random_weights'] else 'its own'} weights")
+    print(
+        f"Model   {model['name']}, with {'random' if model['random_weights'] else 'its own'} weights"
+    )
     print(f"Device  {platform['name']}; {versions}")
-    print(f"Floor   at {bandwidth / 1e9:,.0f} GB/s and {flops / 1e12:,.2f} TFLOP/s, as measured here")
+    print(
+        f"Floor   at {bandwidth / 1e9:,.0f} GB/s and {flops / 1e12:,.2f} TFLOP/s, as measured here"
+    )
     print(f"Plan    {report['plan_key']}")
     print(f"Start   {report['start_s']:.1f} s\n")
     numeric = ["Median", "Runs", "Spread", "Floor", "Over floor"]

@@ -17,10 +17,24 @@ RESULTS_VERSION = 1
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="take the sizes from this model (default: Qwen3-VL-4B's)")
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="take the sizes from this model (default: Qwen3-VL-4B's)",
+    )
     add("--op", action="append", default=[], help="such as rope; repeatable (default: every op)")
-    add("--tokens", type=_counts, metavar="N,N", help="token counts (default: a few that suit the op and the device)")
-    add("--no-compile", action="store_true", help="leave out torch.compile, which takes seconds for each row")
+    add(
+        "--tokens",
+        type=_counts,
+        metavar="N,N",
+        help="token counts (default: a few that suit the op and the device)",
+    )
+    add(
+        "--no-compile",
+        action="store_true",
+        help="leave out torch.compile, which takes seconds for each row",
+    )
     add("--json", action="store_true", help="print the results as one object")
     add_device_flags(parser)
 
@@ -48,7 +62,9 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         setup = make_setup(engine_config(arguments), platform)
         needs, overrides = setup.requirements.op_uses, setup.overrides
-    plan = make_plan([need for need in needs if not ops or need.op.name in ops], platform, catalog, overrides)
+    plan = make_plan(
+        [need for need in needs if not ops or need.op.name in ops], platform, catalog, overrides
+    )
     if not plan.choices:
         raise ValueError(f"{arguments.model} does not use {' or '.join(ops)}")
     with progress_bar(plain=not arguments.json) as progress:
@@ -56,7 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
         results = bench.run(arguments.tokens, progress)
     ceilings = bench.ceilings
     if arguments.json:
-        report = dict(platform=platform_as_json(platform), ceilings=ceilings._asdict(), results=results)
+        report = dict(
+            platform=platform_as_json(platform), ceilings=ceilings._asdict(), results=results
+        )
         print(json.dumps({"version": RESULTS_VERSION, **report}, indent=2))
         return
     print(
@@ -67,7 +85,9 @@ def run(arguments: argparse.Namespace) -> None:
     headers = ["Op", "For", *numeric[:2], "Kernel", *numeric[2:], ""]
     print_table(headers, [row for result in results for row in _rows(result)], numeric)
     if any(result["disturbed"] for result in results):
-        print("\nOther work on the device disturbed the times or the floor of the rows that are marked.")
+        print(
+            "\nOther work on the device disturbed the times or the floor of the rows that are marked."
+        )
 
 
 def _rows(result: dict[str, Any]) -> list[list[str]]:
@@ -75,11 +95,22 @@ def _rows(result: dict[str, Any]) -> list[list[str]]:
     floor = result["floor_us"]
     for each in result["kernels"]:
         case = (
-            [""] * 4 if rows else [result["op"], ", ".join(result["roles"]), f"{result['tokens']:,}", f"{floor:,.1f}"]
+            [""] * 4
+            if rows
+            else [
+                result["op"],
+                ", ".join(result["roles"]),
+                f"{result['tokens']:,}",
+                f"{floor:,.1f}",
+            ]
         )
         name = each["provider"] + (" *" if each["provider"] == result["planned"] else "")
         median = each["median_us"]
-        times = ["-"] * 3 if median is None else [f"{median:,.2f}", f"{each['spread']:.0%}", f"{median / floor:.2f}×"]
+        times = (
+            ["-"] * 3
+            if median is None
+            else [f"{median:,.2f}", f"{each['spread']:.0%}", f"{median / floor:.2f}×"]
+        )
         if result["disturbed"]:
             times[-1] = "-"
         notes = filter(None, [each["note"], "disturbed" if result["disturbed"] else None])
@@ -89,6 +120,10 @@ def _rows(result: dict[str, Any]) -> list[list[str]]:
 
 def _counts(text: str) -> list[int]:
     try:
-        return [validation.integer("a token count", int(part), 1, 1 << 20) for part in text.split(",")]
+        return [
+            validation.integer("a token count", int(part), 1, 1 << 20) for part in text.split(",")
+        ]
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} must be a comma list of numbers from 1 to {1 << 20}") from error
+        raise argparse.ArgumentTypeError(
+            f"{text!r} must be a comma list of numbers from 1 to {1 << 20}"
+        ) from error

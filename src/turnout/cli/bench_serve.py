@@ -37,14 +37,19 @@ def run(arguments: argparse.Namespace) -> None:
     result = _settings(arguments, endpoint)
     workload, metadata = read_workload(arguments, endpoint.chat), read_metadata(arguments, result)
     if arguments.ready_check_timeout_sec:
-        print(f"Waiting up to {arguments.ready_check_timeout_sec:g} s for the server...", file=sys.stderr)
+        print(
+            f"Waiting up to {arguments.ready_check_timeout_sec:g} s for the server...",
+            file=sys.stderr,
+        )
     name = arguments.served_model_name or arguments.model
     name, source = asyncio.run(find_model(endpoint, name, arguments.ready_check_timeout_sec))
     result["model_id"] = model = arguments.model or source
     output = _result_file(arguments, model, results.default_name(result))
     if output:
         output.check(make_folder=True)
-    result["tokenizer_id"], tokenizer = _tokenizer(arguments, model, needed=workload.dataset_name.startswith("random"))
+    result["tokenizer_id"], tokenizer = _tokenizer(
+        arguments, model, needed=workload.dataset_name.startswith("random")
+    )
 
     measured = _measure(arguments, endpoint, name, workload, tokenizer)
     shown = (arguments.percentile_metrics, arguments.metric_percentiles)
@@ -60,14 +65,22 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Saved to {output.path}", file=sys.stderr)
     _list_causes(result["failure_causes"])
     if result["interrupted"]:
-        logger.warning("interrupted: %d of %d requests had not finished", result["unfinished"], result["num_prompts"])
+        logger.warning(
+            "interrupted: %d of %d requests had not finished",
+            result["unfinished"],
+            result["num_prompts"],
+        )
         raise KeyboardInterrupt
     if result["failed"]:
         raise RuntimeError(f"{result['failed']} of {result['num_prompts']} requests failed")
 
 
 def _measure(
-    arguments: argparse.Namespace, endpoint: "Endpoint", name: str, workload: "Workload", tokenizer: "Tokenizer | None"
+    arguments: argparse.Namespace,
+    endpoint: "Endpoint",
+    name: str,
+    workload: "Workload",
+    tokenizer: "Tokenizer | None",
 ) -> "Run":
     from dataclasses import replace
     from functools import partial
@@ -77,14 +90,25 @@ def _measure(
     from turnout.bench.serving.metrics import count_tokens, failure_causes
     from turnout.progress import progress_bar
 
-    warmups, limit, shown = arguments.num_warmups, arguments.max_concurrency, not arguments.disable_tqdm
+    warmups, limit, shown = (
+        arguments.num_warmups,
+        arguments.max_concurrency,
+        not arguments.disable_tqdm,
+    )
     with progress_bar(shown, plain=shown) as progress:
         progress("Preparing requests", 0)
-        requests = make_requests(workload, tokenizer, warmups, partial(progress, "Preparing requests"))
-        bodies, count = [endpoint.body(name, request) for request in requests], len(requests) - warmups
+        requests = make_requests(
+            workload, tokenizer, warmups, partial(progress, "Preparing requests")
+        )
+        bodies, count = (
+            [endpoint.body(name, request) for request in requests],
+            len(requests) - warmups,
+        )
         if warmups:
             unnamed = replace(endpoint, request_id_prefix=None)
-            warm = run_load(unnamed, bodies[count:], [0] * warmups, limit, partial(progress, "Warming up"))
+            warm = run_load(
+                unnamed, bodies[count:], [0] * warmups, limit, partial(progress, "Warming up")
+            )
             if warm.unfinished:
                 raise KeyboardInterrupt
             causes = failure_causes(warm.outcomes)
@@ -94,13 +118,25 @@ def _measure(
             for cause, number in causes.items():
                 logger.warning("%d of %d warm-up requests failed: %s", number, warmups, cause)
         arrivals = arrival_times(count, arguments.request_rate, arguments.burstiness, workload.seed)
-        measured = run_load(endpoint, bodies[:count], arrivals, limit, partial(progress, f"Sending {count:,} requests"))
-    finished = [request for index, request in enumerate(requests[:count]) if index not in measured.unfinished]
+        measured = run_load(
+            endpoint,
+            bodies[:count],
+            arrivals,
+            limit,
+            partial(progress, f"Sending {count:,} requests"),
+        )
+    finished = [
+        request
+        for index, request in enumerate(requests[:count])
+        if index not in measured.unfinished
+    ]
     count_tokens(measured.outcomes, finished, tokenizer)
     return measured
 
 
-def _tokenizer(arguments: argparse.Namespace, model: str, needed: bool) -> "tuple[str | None, Tokenizer | None]":
+def _tokenizer(
+    arguments: argparse.Namespace, model: str, needed: bool
+) -> "tuple[str | None, Tokenizer | None]":
     from turnout.checkpoint.files import ModelFiles
     from turnout.prompts.tokenizer import Tokenizer
 
@@ -108,12 +144,16 @@ def _tokenizer(arguments: argparse.Namespace, model: str, needed: bool) -> "tupl
         return None, None
     name = arguments.tokenizer or model
     try:
-        return name, Tokenizer(ModelFiles.find(name if Path(name).expanduser().exists() else name.rstrip("/")))
+        return name, Tokenizer(
+            ModelFiles.find(name if Path(name).expanduser().exists() else name.rstrip("/"))
+        )
     except ValueError as error:
         if arguments.tokenizer:
             raise
         if needed:
-            raise ValueError(f"random prompts need a tokenizer; name one with --tokenizer: {error}") from error
+            raise ValueError(
+                f"random prompts need a tokenizer; name one with --tokenizer: {error}"
+            ) from error
         logger.warning("going on without a tokenizer: %s", error)
         return None, None
 
@@ -136,7 +176,15 @@ def _settings(arguments: argparse.Namespace, endpoint: "Endpoint") -> dict[str, 
 
 
 def _result_file(arguments: argparse.Namespace, model: str, default_name: str) -> OutputFile | None:
-    asking = ("save_result", "save_detailed", "append_result", "result_dir", "result_filename", "metadata", "label")
+    asking = (
+        "save_result",
+        "save_detailed",
+        "append_result",
+        "result_dir",
+        "result_filename",
+        "metadata",
+        "label",
+    )
     if not any(getattr(arguments, name) for name in asking):
         return None
     name = arguments.result_filename or default_name

@@ -21,7 +21,9 @@ FlagUse = tuple[str, list[str]]  # a flag, and the words that would follow it on
 def read_config_file(path: Path, actions: Mapping[str, argparse.Action]) -> list[FlagUse]:
     """Returns the flags that the file gives. `actions` are the parser's, by flag."""
     try:
-        with path.open("rb") as file:  # errors then quote no line of the file, which could hold a key
+        with path.open(
+            "rb"
+        ) as file:  # errors then quote no line of the file, which could hold a key
             loader = yaml.SafeLoader(file)
             return list(_flags(loader, actions))
     except OSError as error:
@@ -43,7 +45,11 @@ def _flags(loader: yaml.SafeLoader, actions: Mapping[str, argparse.Action]) -> I
         name, dot, subkeys = str(key.value).partition(".")
         flag = f"--{name}" if f"--{name}" in actions else f"--{name.replace('_', '-')}"
         action = actions.get(flag) or _switch_action(_negated(flag), actions)
-        if action is None or flag in ("--config", "--help") or (dot and action.type is not json_value):
+        if (
+            action is None
+            or flag in ("--config", "--help")
+            or (dot and action.type is not json_value)
+        ):
             raise ValueError(f"there is no flag {flag}{dot}{subkeys}")
         if _is_blank(node):
             if flag in _NEVER_BLANK:
@@ -94,7 +100,11 @@ def _texts(name: str, node: yaml.Node) -> list[str]:
     """Returns a value, or the items of a list, as they are written."""
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     for item in items:
-        if not isinstance(item, yaml.ScalarNode) or not item.tag.startswith(_STANDARD_TAGS) or _is_null(item):
+        if (
+            not isinstance(item, yaml.ScalarNode)
+            or not item.tag.startswith(_STANDARD_TAGS)
+            or _is_null(item)
+        ):
             raise ValueError(f"YAML does not read a value of {name} as text; {_QUOTE_HINT}")
     return [item.value for item in items]
 

@@ -14,7 +14,9 @@ _FOR_SERVING = ("seed", "allowed_local_media_path")
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of a command that runs kernels, but no engine."""
-    add_flags(parser, (declared for declared in engine_settings() if declared.setting.group == DEVICE))
+    add_flags(
+        parser, (declared for declared in engine_settings() if declared.setting.group == DEVICE)
+    )
     _add_verbose(parser)
 
 
@@ -39,4 +41,6 @@ def engine_config(arguments: argparse.Namespace, **settings: Any) -> EngineConfi
 
 
 def _add_verbose(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--verbose", action="store_true", help="log memory use and start-up times; show tracebacks")
+    parser.add_argument(
+        "--verbose", action="store_true", help="log memory use and start-up times; show tracebacks"
+    )

@@ -51,7 +51,9 @@ def _choose_backend(parsed: argparse.Namespace, in_file: dict[str, Any]) -> None
     """Fill in what neither a flag nor the --config file has set."""
     parsed.model = parsed.model or in_file.get("model") or _BACKEND
     if parsed.model in ("vllm", "vllm-vlm") and importlib.util.find_spec("vllm") is None:
-        raise ValueError(f"--model {parsed.model} needs vllm, which is not installed; --model turnout runs Turnout")
+        raise ValueError(
+            f"--model {parsed.model} needs vllm, which is not installed; --model turnout runs Turnout"
+        )
     if parsed.model == _BACKEND:
         importlib.import_module("turnout.integrations.lm_eval")
         for name, default in _DEFAULTS.items():

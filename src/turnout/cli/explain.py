@@ -26,8 +26,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--retry", action="store_true", help="try every kernel again, whatever verdicts are stored")
     add = parser.add_argument_group("hardware that is not here (nothing is tried)").add_argument
     add("--platform", metavar="NAME", help=PLATFORMS)
-    add("--with", dest="added", action="append", default=[], metavar="LIB[==VERSION]", help="as if it were installed")
-    add("--without", dest="removed", action="append", default=[], metavar="LIB", help="as if it were not")
+    add(
+        "--with",
+        dest="added",
+        action="append",
+        default=[],
+        metavar="LIB[==VERSION]",
+        help="as if it were installed",
+    )
+    add(
+        "--without",
+        dest="removed",
+        action="append",
+        default=[],
+        metavar="LIB",
+        help="as if it were not",
+    )
     add_engine_flags(parser)
 
 
@@ -36,11 +50,15 @@ def run(arguments: argparse.Namespace) -> None:
     imagined = arguments.platform is not None or bool(arguments.added or arguments.removed)
     if (arguments.save or arguments.retry) and (imagined or not config.trial):
         flag = "--save" if arguments.save else "--retry"
-        raise ValueError(f"{flag} needs a trial, so it cannot go with --no-trial, --platform, --with or --without")
+        raise ValueError(
+            f"{flag} needs a trial, so it cannot go with --no-trial, --platform, --with or --without"
+        )
     if arguments.platform is not None and config.device != "auto":
         raise ValueError("give --platform or --device, not both")
     if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
-        raise ValueError(f"cannot write {arguments.save}: it must be a file in a folder that exists")
+        raise ValueError(
+            f"cannot write {arguments.save}: it must be a file in a folder that exists"
+        )
 
     from turnout.engine.proving import run_trial
     from turnout.engine.report import setup_as_json
@@ -82,7 +100,11 @@ def _imagined_platform(arguments: argparse.Namespace, config: EngineConfig) -> "
 
 def _save(output: OutputFile, report: dict[str, Any]) -> None:
     if not report["tried"]:
-        raise ValueError(f"{output.path} was not written, because the plan's kernels were not all tried")
+        raise ValueError(
+            f"{output.path} was not written, because the plan's kernels were not all tried"
+        )
     output.write(json.dumps(report, indent=2).encode() + b"\n")
     if report["disturbed"]:
-        logger.warning("%s pins some kernels by priority; save it again once the machine is idle", output.path)
+        logger.warning(
+            "%s pins some kernels by priority; save it again once the machine is idle", output.path
+        )

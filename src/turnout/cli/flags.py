@@ -19,7 +19,9 @@ def add_flags(parser: argparse.ArgumentParser, settings: Iterable[SettingField])
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         flag = "--" + declared.name.replace("_", "-")
-        groups[title].add_argument(flag, *declared.setting.aliases, help=_help(declared), **_parsing(declared))
+        groups[title].add_argument(
+            flag, *declared.setting.aliases, help=_help(declared), **_parsing(declared)
+        )
 
 
 def given_flags(arguments: argparse.Namespace, settings: Iterable[SettingField]) -> dict[str, Any]:
@@ -43,7 +45,9 @@ def whole_number(text: str) -> int:
     try:
         return int(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or one such as 32k or 32K") from None
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number, or one such as 32k or 32K"
+        ) from None
 
 
 def _whole_number_or_auto(text: str) -> int | None:

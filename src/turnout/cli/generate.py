@@ -47,9 +47,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
             help=about,
         )
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add("--reasoning-effort", choices=REASONING_EFFORTS, help="how long a model such as gpt-oss reasons")
-    add("--json", action="store_true", help="print one object with the text, token ids and log-probabilities")
-    add = parser.add_argument_group("sampling (defaults come from the model's generation config)").add_argument
+    add(
+        "--reasoning-effort",
+        choices=REASONING_EFFORTS,
+        help="how long a model such as gpt-oss reasons",
+    )
+    add(
+        "--json",
+        action="store_true",
+        help="print one object with the text, token ids and log-probabilities",
+    )
+    add = parser.add_argument_group(
+        "sampling (defaults come from the model's generation config)"
+    ).add_argument
     add(
         "--max-tokens",
         type=int,
@@ -60,22 +70,48 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="draw from tokens at least P times as likely as the likeliest")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens of the prompt and the reply")
-    add("--presence-penalty", type=float, metavar="X", help="taken from the logit of each token already in the reply")
-    add("--frequency-penalty", type=float, metavar="X", help="the same, for each time that it is there")
+    add(
+        "--min-p",
+        type=float,
+        metavar="P",
+        help="draw from tokens at least P times as likely as the likeliest",
+    )
+    add(
+        "--repetition-penalty",
+        type=float,
+        metavar="X",
+        help="above 1 discourages tokens of the prompt and the reply",
+    )
+    add(
+        "--presence-penalty",
+        type=float,
+        metavar="X",
+        help="taken from the logit of each token already in the reply",
+    )
+    add(
+        "--frequency-penalty",
+        type=float,
+        metavar="X",
+        help="the same, for each time that it is there",
+    )
     add("--seed", type=int, metavar="N", help="makes the reply repeatable")
-    add("--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable")
+    add(
+        "--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable"
+    )
     add("--ignore-eos", action="store_true", help="go on past the model's end-of-sequence token")
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given: dict[str, Any] = {each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)}
+    given: dict[str, Any] = {
+        each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)
+    }
     given = {name: value for name, value in given.items() if value is not None}
     defaults: dict[str, Any] = {"max_tokens": None}
     SamplingParams(**(defaults | given))  # a bad value is refused before anything slow happens
-    config = engine_config(arguments, max_num_seqs=arguments.max_num_seqs or 1, seed=secrets.randbits(64))
+    config = engine_config(
+        arguments, max_num_seqs=arguments.max_num_seqs or 1, seed=secrets.randbits(64)
+    )
     if not arguments.prompt and not arguments.media:
         raise ValueError("the prompt is empty")
     if arguments.raw and arguments.reasoning_effort:
@@ -88,7 +124,9 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = _prompt(llm_engine, arguments)
     longest = WITH_REASONING if llm_engine.harmony else DEFAULT_MAX_TOKENS
     defaults = {"max_tokens": longest, **llm_engine.generation.sampling_defaults}
-    if _ASK_FOR_SAMPLING.isdisjoint(defaults | given):  # which is what such a generation config means to transformers
+    if _ASK_FOR_SAMPLING.isdisjoint(
+        defaults | given
+    ):  # which is what such a generation config means to transformers
         defaults["temperature"] = 0
     room = llm_engine.memory.cache_length - len(prompt.token_ids)
     defaults["max_tokens"] = max(min(defaults["max_tokens"], room), arguments.min_tokens or 1)
@@ -105,15 +143,23 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         print(flush=True)
         for call in reply.tool_calls:
-            logger.warning("the model called the tool %s with %s", call.name, call.arguments or "no arguments")
+            logger.warning(
+                "the model called the tool %s with %s", call.name, call.arguments or "no arguments"
+            )
     if reply.finish_reason == "error":
         raise ValueError(NOT_FINITE)
     logger.info("%d tokens in %.2f s", len(reply.token_ids), time.perf_counter() - start)
     unanswered = reply.reasoning is not None and not reply.text and not reply.tool_calls
-    if reply.finish_reason == "length" and (unanswered or arguments.max_tokens is None) and not arguments.json:
+    if (
+        reply.finish_reason == "length"
+        and (unanswered or arguments.max_tokens is None)
+        and not arguments.json
+    ):
         cure = "--max-tokens allows more" if len(reply.token_ids) < room else "the context is full"
         when = ", while the model was still reasoning" if unanswered else ""
-        logger.warning("the reply was cut off after %d tokens%s: %s", len(reply.token_ids), when, cure)
+        logger.warning(
+            "the reply was cut off after %d tokens%s: %s", len(reply.token_ids), when, cure
+        )
 
 
 def _give_up(reason: str) -> None:
@@ -125,12 +171,18 @@ def _give_up(reason: str) -> None:
 def _prompt(llm_engine: "LLMEngine", arguments: argparse.Namespace) -> "Prompt":
     if arguments.raw:
         return llm_engine.prompts.raw(arguments.prompt, arguments.media)
-    variables = {"reasoning_effort": arguments.reasoning_effort} if arguments.reasoning_effort else {}
+    variables = (
+        {"reasoning_effort": arguments.reasoning_effort} if arguments.reasoning_effort else {}
+    )
     if variables and not llm_engine.prompts.template().reads("reasoning_effort"):
-        raise ValueError("--reasoning-effort would have no effect: this model's chat template does not read it")
+        raise ValueError(
+            "--reasoning-effort would have no effect: this model's chat template does not read it"
+        )
     media = [{"type": kind, kind: path} for kind, path in arguments.media]
     content = [*media, {"type": "text", "text": arguments.prompt}] if media else arguments.prompt
-    return llm_engine.prompts.chat([{"role": "user", "content": content}], chat_template_kwargs=variables)
+    return llm_engine.prompts.chat(
+        [{"role": "user", "content": content}], chat_template_kwargs=variables
+    )
 
 
 def _file(kind: str, text: str) -> tuple[str, Path]:
@@ -143,7 +195,11 @@ class _Stream:
     """Reasoning goes to standard error, so that standard output holds only the answer."""
 
     def __init__(self) -> None:
-        self._dim = sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR")
+        self._dim = (
+            sys.stderr.isatty()
+            and os.environ.get("TERM") != "dumb"
+            and not os.environ.get("NO_COLOR")
+        )
         self._reasoning = False
 
     def __call__(self, output: RequestOutput, delta: Delta) -> None:
@@ -168,7 +224,10 @@ def _as_json(output: RequestOutput) -> dict[str, Any]:
         "text": reply.text,
         "prompt_token_ids": output.prompt_token_ids,
         "token_ids": reply.token_ids,
-        "logprobs": [step[token].logprob for step, token in zip(reply.logprobs or [], reply.token_ids, strict=True)],
+        "logprobs": [
+            step[token].logprob
+            for step, token in zip(reply.logprobs or [], reply.token_ids, strict=True)
+        ],
         "finish_reason": reply.finish_reason,
     }
 

@@ -79,13 +79,17 @@ class OutputFile:
             for file in source.rglob("*") if source.is_dir() else [source]:
                 with suppress(OSError):  # the command reports an input that is missing
                     if self.path.samefile(file):
-                        raise ValueError(f"cannot write {self.path}: it is this command's input {file}")
+                        raise ValueError(
+                            f"cannot write {self.path}: it is this command's input {file}"
+                        )
 
 
 def model_files(*models: str | os.PathLike[str] | None) -> list[Path]:
     """Returns the files that Turnout reads in those of the models that are local folders."""
     folders = [Path(model).expanduser() for model in models if model]
-    return [file for folder in folders for pattern in _MODEL_FILES for file in _glob(folder, pattern)]
+    return [
+        file for folder in folders for pattern in _MODEL_FILES for file in _glob(folder, pattern)
+    ]
 
 
 def check_writable(path: Path, make_folder: bool = False, in_place: bool = False) -> None:
@@ -96,7 +100,9 @@ def check_writable(path: Path, make_folder: bool = False, in_place: bool = False
     try:
         if make_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
-        if _is_stream(path):  # opening a pipe would wait for its reader, and closing it would end it
+        if _is_stream(
+            path
+        ):  # opening a pipe would wait for its reader, and closing it would end it
             return
         try:
             os.close(os.open(path, os.O_WRONLY))
@@ -110,7 +116,11 @@ def check_writable(path: Path, make_folder: bool = False, in_place: bool = False
 
 
 def unwritable(path: Path, error: OSError) -> ValueError:
-    cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
+    cause = (
+        f"{error.filename} is not a folder"
+        if isinstance(error, FileExistsError)
+        else error.strerror or error
+    )
     return ValueError(f"cannot write {path}: {cause}")
 
 

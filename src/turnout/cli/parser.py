@@ -43,7 +43,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         try:
             words = self._respell(sys.argv[1:] if args is None else args)
             if self._reads_config_files():
-                self.config_files = [Path(path).expanduser() for path in _pop_flag(words, CONFIG_FLAG)]
+                self.config_files = [
+                    Path(path).expanduser() for path in _pop_flag(words, CONFIG_FLAG)
+                ]
             for path in self.config_files:
                 from_files |= self._apply_config(path, words, namespace)
         except ValueError as error:
@@ -58,7 +60,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             return own_flag.dest == argparse.SUPPRESS
         return self._subparsers is None  # otherwise the flag is left to the subcommand
 
-    def _apply_config(self, path: Path, words: list[str], namespace: argparse.Namespace) -> set[argparse.Action]:
+    def _apply_config(
+        self, path: Path, words: list[str], namespace: argparse.Namespace
+    ) -> set[argparse.Action]:
         """Stores the values of the file's flags that the command line lacks, and returns their actions."""
         from turnout.cli.config_file import read_config_file
 
@@ -102,7 +106,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         for word in words:
             name, equals, value = word.partition("=")
             spelt, dot, keys = name.partition(".")
-            action = self._option_string_actions.get(spelt) or self._option_string_actions.get(spelt.replace("_", "-"))
+            action = self._option_string_actions.get(spelt) or self._option_string_actions.get(
+                spelt.replace("_", "-")
+            )
             if action is None or " " in name or (dot and action.nargs == 0):
                 plain.append(word)
                 continue
@@ -122,7 +128,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 self._warn_of_repeat(flag)
             whole = _json_or_text(wholes[-1]) if wholes else {}
             if not isinstance(whole, dict):
-                raise ValueError(f"{flag} must be a JSON object to go with {flag}.{next(iter(tree))}")
+                raise ValueError(
+                    f"{flag} must be a JSON object to go with {flag}.{next(iter(tree))}"
+                )
             plain.append(f"{flag}={json.dumps(_merged(whole, tree))}")
         return plain
 
@@ -152,12 +160,17 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     def _warn_of_repeats(self, words: list[str]) -> None:
         flags = Counter(word.partition("=")[0] for word in words)
         for flag, count in flags.items():
-            if count > 1 and isinstance(self._option_string_actions.get(flag), argparse._StoreAction):
+            if count > 1 and isinstance(
+                self._option_string_actions.get(flag), argparse._StoreAction
+            ):
                 self._warn_of_repeat(flag)
 
     def _warn_of_repeat(self, flag: str) -> None:
         program = self.prog.split()[0]
-        print(f"{program}: warning: {flag} is given more than once; the last one holds", file=sys.stderr)
+        print(
+            f"{program}: warning: {flag} is given more than once; the last one holds",
+            file=sys.stderr,
+        )
 
 
 @contextmanager

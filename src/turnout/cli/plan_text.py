@@ -18,7 +18,8 @@ def print_plan(report: Json) -> None:
         print_table(["Op", "For", "Tokens", "Kernel", *numeric], map(_tried_row, choices), numeric)
     else:
         rows = _merged(
-            [each["op"], _roles(each), token_range(each), each["provider"], each["reason"]] for each in choices
+            [each["op"], _roles(each), token_range(each), each["provider"], each["reason"]]
+            for each in choices
         )
         print_table(["Op", "For", "Tokens", "Kernel", "Why"], rows)
     if losers := list(_losers(choices)):
@@ -37,13 +38,18 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
     yield "Model", f"{model['name']} ({model['architecture']}, {precision}; {size})"
     yield "Platform", f"{platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})"
     if not report["tried"]:
-        state = "only partly tried" if _checked(report) else "not tried: no kernel was checked or timed"
+        state = (
+            "only partly tried" if _checked(report) else "not tried: no kernel was checked or timed"
+        )
         yield "Plan", f"{report['key']}, {state}"
     else:
         timed = any(choice["timings"] for choice in report["ops"]) and not report["disturbed"]
         yield "Plan", f"{report['key']}, checked {'and timed ' if timed else ''}on this device"
     if report["disturbed"]:
-        yield "Timing", "disturbed by other work: priority decides what was not timed, and a later start times it"
+        yield (
+            "Timing",
+            "disturbed by other work: priority decides what was not timed, and a later start times it",
+        )
     for switch in report["switches"]:
         yield "Switch", f"{switch['name']}={switch['value']}: {switch['effect']}"
     if model["weight_bytes"] > platform["memory_bytes"]:
@@ -84,14 +90,23 @@ def _losers(choices: list[Json]) -> Iterator[list[str]]:
     for op in dict.fromkeys(choice["op"] for choice in choices):
         uses = [choice for choice in choices if choice["op"] == op]
         for provider in dict.fromkeys(each["provider"] for use in uses for each in use["rejected"]):
-            losses = [(use, each["reason"]) for use in uses for each in use["rejected"] if each["provider"] == provider]
+            losses = [
+                (use, each["reason"])
+                for use in uses
+                for each in use["rejected"]
+                if each["provider"] == provider
+            ]
             reasons = [reason for _, reason in losses]
             if len(losses) == len(uses) and len(set(reasons)) == 1:
                 yield [op, "all", "any", provider, reasons[0]]
-            elif len(losses) == len(uses) and all(reason.startswith("is slower") for reason in reasons):
+            elif len(losses) == len(uses) and all(
+                reason.startswith("is slower") for reason in reasons
+            ):
                 yield [op, "all", "any", provider, f"{reasons[0]}, for {_roles(uses[0])}"]
             else:
-                yield from _merged([op, _roles(use), token_range(use), provider, reason] for use, reason in losses)
+                yield from _merged(
+                    [op, _roles(use), token_range(use), provider, reason] for use, reason in losses
+                )
 
 
 def _merged(rows: Iterator[list[str]]) -> list[list[str]]:

@@ -30,7 +30,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, settings_of(ServerConfig))
     for flag in _NO_EFFECT_SWITCHES:
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("--disable-uvicorn-access-log", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--disable-uvicorn-access-log",
+        action=argparse.BooleanOptionalAction,
+        help=argparse.SUPPRESS,
+    )
     add_settings(parser, without=["model"])
 
 
@@ -62,18 +66,26 @@ def _server_config(arguments: argparse.Namespace, model: str) -> ServerConfig:
     for name in ("allowed_origins", "allowed_hosts", "allowed_media_domains"):
         if name in given:
             given[name] = _list_of_words(given[name])
-    if isinstance(given.get("allowed_origins"), list):  # a browser's address bar ends an origin with a slash
-        given["allowed_origins"] = [str(origin).removesuffix("/") for origin in given["allowed_origins"]]
+    if isinstance(
+        given.get("allowed_origins"), list
+    ):  # a browser's address bar ends an origin with a slash
+        given["allowed_origins"] = [
+            str(origin).removesuffix("/") for origin in given["allowed_origins"]
+        ]
     if "chat_template" in given:
         given["chat_template"] = _template(given["chat_template"])
-    return ServerConfig(**given, access_log=arguments.verbose and not arguments.disable_uvicorn_access_log)
+    return ServerConfig(
+        **given, access_log=arguments.verbose and not arguments.disable_uvicorn_access_log
+    )
 
 
 def _key_from_environment() -> str:
     """Returns the key in the variable. An empty one is a secret that failed to arrive, not a wish for no key."""
     key = os.environ[KEY_VARIABLE]
     if not key.strip():
-        raise ValueError(f"{KEY_VARIABLE} is empty; give it a key, or unset it to serve without one")
+        raise ValueError(
+            f"{KEY_VARIABLE} is empty; give it a key, or unset it to serve without one"
+        )
     return key
 
 
@@ -89,9 +101,15 @@ def _template(given: str) -> str:
     from turnout.prompts.template import ChatTemplate
 
     try:
-        source = given if "{{" in given or "{%" in given else Path(given).expanduser().read_text(encoding="utf-8-sig")
+        source = (
+            given
+            if "{{" in given or "{%" in given
+            else Path(given).expanduser().read_text(encoding="utf-8-sig")
+        )
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read the chat template {given}: {getattr(error, 'strerror', error)}") from error
+        raise ValueError(
+            f"cannot read the chat template {given}: {getattr(error, 'strerror', error)}"
+        ) from error
     if not ChatTemplate(source, {}).reads("messages"):
         raise ValueError("the chat template never reads `messages`")
     return source

@@ -30,12 +30,24 @@ class AllowedMedia:
         if self.vision is None:
             return 0
         image = self.vision.max_pixels if self.counts.get("image") != 0 else 0
-        return max(image, self.vision.video.max_pixels if self.vision.video and self.counts.get("video") != 0 else 0)
+        return max(
+            image,
+            self.vision.video.max_pixels
+            if self.vision.video and self.counts.get("video") != 0
+            else 0,
+        )
 
     def capped(self, pixels: int) -> "AllowedMedia":
         assert self.vision
-        video = self.vision.video and replace(self.vision.video, max_pixels=min(self.vision.video.max_pixels, pixels))
-        return replace(self, vision=replace(self.vision, max_pixels=min(self.vision.max_pixels, pixels), video=video))
+        video = self.vision.video and replace(
+            self.vision.video, max_pixels=min(self.vision.video.max_pixels, pixels)
+        )
+        return replace(
+            self,
+            vision=replace(
+                self.vision, max_pixels=min(self.vision.max_pixels, pixels), video=video
+            ),
+        )
 
     def check_count(self, kind: str, count: int) -> None:
         if count and kind not in self.placeholders:
@@ -43,17 +55,25 @@ class AllowedMedia:
             raise InputError(f"this model takes only {taken}, but the prompt has {ONE[kind]}")
         if count > (most := self.counts.get(kind, count)):
             if not most:
-                raise InputError(f"the prompt has {ONE[kind]}, but limit_mm_per_prompt switches {SEVERAL[kind]} off")
-            raise InputError(f"the prompt has {count} {SEVERAL[kind]}, but limit_mm_per_prompt allows {most}")
+                raise InputError(
+                    f"the prompt has {ONE[kind]}, but limit_mm_per_prompt switches {SEVERAL[kind]} off"
+                )
+            raise InputError(
+                f"the prompt has {count} {SEVERAL[kind]}, but limit_mm_per_prompt allows {most}"
+            )
 
     def options_for(self, given: object) -> MediaOptions:
         """Reads a request's `mm_processor_kwargs`, which cannot ask for more than memory was set aside for."""
         asked = MediaOptions.read(given)
         if not self.placeholders and asked != MediaOptions():
-            raise InputError("mm_processor_kwargs is for images, video and audio, and this model takes only text")
+            raise InputError(
+                "mm_processor_kwargs is for images, video and audio, and this model takes only text"
+            )
         for name, pixels in (("min_pixels", asked.min_pixels), ("max_pixels", asked.max_pixels)):
             if self.vision and (pixels or 0) > self.largest:
-                raise InputError(f"{name} is {pixels}, but the engine was started with a max_pixels of {self.largest}")
+                raise InputError(
+                    f"{name} is {pixels}, but the engine was started with a max_pixels of {self.largest}"
+                )
         return asked
 
     def for_images(self, asked: MediaOptions) -> MediaOptions:
@@ -95,11 +115,24 @@ def allowed_media(config: EngineConfig, model: ModelConfig) -> AllowedMedia:
         placeholders["audio"] = model.audio.token_id
     allowed = {kind for kind in placeholders if counts.get(kind) != 0}
     if options.use_audio_in_video and "audio" not in allowed:
-        cause = "limit_mm_per_prompt switches audio off" if model.audio else f"{config.model} takes no audio"
+        cause = (
+            "limit_mm_per_prompt switches audio off"
+            if model.audio
+            else f"{config.model} takes no audio"
+        )
         raise InputError(f"mm_processor_kwargs has use_audio_in_video, but {cause}")
     for_files = config.file_options
-    vision = _under(options, for_files, model.vision) if model.vision and allowed - {"audio"} else None
-    return AllowedMedia(placeholders, counts, options, for_files, vision, model.audio if "audio" in allowed else None)
+    vision = (
+        _under(options, for_files, model.vision) if model.vision and allowed - {"audio"} else None
+    )
+    return AllowedMedia(
+        placeholders,
+        counts,
+        options,
+        for_files,
+        vision,
+        model.audio if "audio" in allowed else None,
+    )
 
 
 def _under(options: MediaOptions, for_files: MediaOptions, vision: VisionConfig) -> VisionConfig:

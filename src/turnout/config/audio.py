@@ -9,7 +9,9 @@ from turnout.checkpoint.files import ModelFiles
 from turnout.config.family import AudioSpec
 from turnout.config.towers import BlockConfig, BlockKeys, read_block, read_processor, token_id
 
-_BLOCK_KEYS = BlockKeys("d_model", "encoder_ffn_dim", "encoder_attention_heads", "activation_function")
+_BLOCK_KEYS = BlockKeys(
+    "d_model", "encoder_ffn_dim", "encoder_attention_heads", "activation_function"
+)
 
 
 @dataclass(frozen=True)

@@ -39,31 +39,60 @@ class EngineConfig:
 
     model: str = setting(help=MODEL_HELP, group=MODEL)
     revision: str | None = setting(None, "a branch, tag or commit on the Hub", group=MODEL)
-    load_format: str = setting("auto", "dummy makes random weights, for benchmarks", group=MODEL, choices=LOAD_FORMATS)
+    load_format: str = setting(
+        "auto", "dummy makes random weights, for benchmarks", group=MODEL, choices=LOAD_FORMATS
+    )
     quantization: str | None = setting(
-        None, "only checks the checkpoint, which decides", group=MODEL, choices=("mxfp4",), aliases=("-q",)
+        None,
+        "only checks the checkpoint, which decides",
+        group=MODEL,
+        choices=("mxfp4",),
+        aliases=("-q",),
     )
     generation_config: str = setting(
-        "auto", "vllm sets aside the sampling that the model recommends", group=MODEL, choices=("auto", "vllm")
+        "auto",
+        "vllm sets aside the sampling that the model recommends",
+        group=MODEL,
+        choices=("auto", "vllm"),
     )
-    override_generation_config: Mapping[str, Any] = setting({}, 'such as {"temperature": 0.5}', group=MODEL)
+    override_generation_config: Mapping[str, Any] = setting(
+        {}, 'such as {"temperature": 0.5}', group=MODEL
+    )
 
     device: str = setting("auto", "cpu, cuda, xpu, npu, or one such as cuda:1", group=DEVICE)
-    dtype: str = setting("auto", "bfloat16, float16 or float32", group=DEVICE, choices=DTYPES, metavar="DTYPE")
+    dtype: str = setting(
+        "auto", "bfloat16, float16 or float32", group=DEVICE, choices=DTYPES, metavar="DTYPE"
+    )
     kernels: str | None = setting(
-        None, "override the plan: rope=triton, -triton, -rope.triton or reference", group=DEVICE, metavar="LIST"
+        None,
+        "override the plan: rope=triton, -triton, -rope.triton or reference",
+        group=DEVICE,
+        metavar="LIST",
     )
 
     tensor_parallel_size: int = setting(
-        1, "split the model over N processes and devices", group=PARALLEL, minimum=1, aliases=("-tp",)
+        1,
+        "split the model over N processes and devices",
+        group=PARALLEL,
+        minimum=1,
+        aliases=("-tp",),
     )
     distributed_timeout_seconds: float = setting(
-        60.0, "a rank that hangs for this long ends them all", group=PARALLEL, minimum=2, metavar="SECONDS"
+        60.0,
+        "a rank that hangs for this long ends them all",
+        group=PARALLEL,
+        minimum=2,
+        metavar="SECONDS",
     )
 
-    trial: bool = setting(True, "check and time kernels on a first start; otherwise go by priority", group=KERNELS)
+    trial: bool = setting(
+        True, "check and time kernels on a first start; otherwise go by priority", group=KERNELS
+    )
     plan: str | None = setting(
-        None, "use the kernels that `explain --save` wrote; they are checked, not timed", group=KERNELS, metavar="FILE"
+        None,
+        "use the kernels that `explain --save` wrote; they are checked, not timed",
+        group=KERNELS,
+        metavar="FILE",
     )
     compilation_config: object = setting(
         None, 'as in vLLM, such as {"custom_ops": ["none"]}', group=KERNELS, aliases=("-cc", "-O")
@@ -77,7 +106,9 @@ class EngineConfig:
     max_num_batched_tokens: int | None = setting(
         None, "tokens in one step; a longer prompt takes several", group=ENGINE, minimum=1
     )
-    max_logprobs: int = setting(20, "the likeliest tokens that a request may ask for", group=ENGINE, minimum=0)
+    max_logprobs: int = setting(
+        20, "the likeliest tokens that a request may ask for", group=ENGINE, minimum=0
+    )
     gpu_memory_utilization: float | None = setting(
         None,
         "the share of the device's memory to use (default: 0.9, or more if the model needs it)",
@@ -89,18 +120,31 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = setting(
         None, "the KV cache's size, in place of a share", group=ENGINE, minimum=1
     )
-    block_size: int = setting(16, "tokens in a block of the KV cache", group=ENGINE, minimum=1, maximum=256)
-    enable_prefix_caching: bool = setting(True, "reuse the KV cache of a prompt's start", group=ENGINE)
+    block_size: int = setting(
+        16, "tokens in a block of the KV cache", group=ENGINE, minimum=1, maximum=256
+    )
+    enable_prefix_caching: bool = setting(
+        True, "reuse the KV cache of a prompt's start", group=ENGINE
+    )
     enforce_eager: bool = setting(False, "do not capture graphs", group=ENGINE)
     async_scheduling: bool | None = setting(
         None, "prepare each step while the last one runs (default: on a GPU)", group=ENGINE
     )
 
-    limit_mm_per_prompt: Mapping[str, Any] = setting({}, 'such as {"image": 4, "video": 1, "audio": 0}', group=MEDIA)
-    mm_processor_kwargs: Mapping[str, Any] = setting({}, 'such as {"max_pixels": 1048576, "fps": 1}', group=MEDIA)
-    media_io_kwargs: Mapping[str, Any] = setting({}, 'such as {"video": {"num_frames": 32}}', group=MEDIA)
+    limit_mm_per_prompt: Mapping[str, Any] = setting(
+        {}, 'such as {"image": 4, "video": 1, "audio": 0}', group=MEDIA
+    )
+    mm_processor_kwargs: Mapping[str, Any] = setting(
+        {}, 'such as {"max_pixels": 1048576, "fps": 1}', group=MEDIA
+    )
+    media_io_kwargs: Mapping[str, Any] = setting(
+        {}, 'such as {"video": {"num_frames": 32}}', group=MEDIA
+    )
     allowed_local_media_path: str | None = setting(
-        None, "the folder that file: URLs in a chat may name (default: none)", group=MEDIA, metavar="FOLDER"
+        None,
+        "the folder that file: URLs in a chat may name (default: none)",
+        group=MEDIA,
+        metavar="FOLDER",
     )
 
     @classmethod
@@ -109,10 +153,14 @@ class EngineConfig:
         names = [declared.name for declared in fields(cls)]
         given = {name: _plain(name, value) for name, value in arguments.items()}
         validation.without_effect(given, accepted_values(str(model)), names)
-        settings = {name: value for name, value in given.items() if name in names and value is not None}
+        settings = {
+            name: value for name, value in given.items() if name in names and value is not None
+        }
         config = cls(model=_plain("model", model), **settings)
         if config.tensor_parallel_size > 1 and given.get("mm_encoder_tp_mode") == "data":
-            logger.warning("mm_encoder_tp_mode has no effect: the towers are split by their weights")
+            logger.warning(
+                "mm_encoder_tp_mode has no effect: the towers are split by their weights"
+            )
         return config
 
     def __post_init__(self) -> None:

@@ -22,7 +22,9 @@ def read_experts(config: Mapping[str, Any]) -> ExpertsConfig:
     count = validation.integer("num_local_experts", config.get("num_local_experts"), 1)
     return ExpertsConfig(
         count=count,
-        top_k=validation.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, count),
+        top_k=validation.integer(
+            "num_experts_per_tok", config.get("num_experts_per_tok"), 1, count
+        ),
         limit=validation.positive("swiglu_limit", config["swiglu_limit"]),
         alpha=validation.positive("swiglu_alpha", config["swiglu_alpha"]),
     )

@@ -53,8 +53,12 @@ class VideoSpec:
     processor: ProcessorSpec
     pixels: tuple[int, int]  # the least and the most that the family's own tools use
     total_pixels: bool = False  # the bounds are on all frames together, not on each
-    timestamps: bool = False  # each step is an image after text that gives its time; otherwise positions give it
-    keeps_last_frame: bool = False  # sampling spans the first frame to the last; otherwise it takes whole steps
+    timestamps: bool = (
+        False  # each step is an image after text that gives its time; otherwise positions give it
+    )
+    keeps_last_frame: bool = (
+        False  # sampling spans the first frame to the last; otherwise it takes whole steps
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +79,9 @@ class Family:
     composite: Schema | None = None  # of the config that holds text_config and the towers' configs
     section: str | None = None  # the key of that config, if config.json holds other models too
     flat_text_config: bool = False  # text_config's fields may stand in the composite config instead
-    default_rope: Mapping[str, Any] | None = None  # for a config with neither rope_scaling nor rope_parameters
+    default_rope: Mapping[str, Any] | None = (
+        None  # for a config with neither rope_scaling nor rope_parameters
+    )
     default_mrope_section: tuple[int, ...] = ()  # empty for a family without MRoPE
     default_dtype: str | None = None
 
@@ -89,12 +95,16 @@ class Family:
     prefix: str = "model"  # of the decoder's tensor names
     head: str = "lm_head"
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are not needed
-    spellings: Mapping[str, str] = field(default_factory=dict)  # other prefixes for the same tensors; the first counts
+    spellings: Mapping[str, str] = field(
+        default_factory=dict
+    )  # other prefixes for the same tensors; the first counts
 
     # The decoder
     qk_norm: bool = False
     qkv_bias: bool = False  # true if q, k and v have a bias whatever `attention_bias` says
-    interleaved: bool = False  # MRoPE's sections. The architecture decides: transformers ignores mrope_interleaved.
+    interleaved: bool = (
+        False  # MRoPE's sections. The architecture decides: transformers ignores mrope_interleaved.
+    )
     sinks: bool = False  # each head has a score that takes a share of the softmax and adds no value
     # The layers that have a sliding window, where the config lists no layer types.
     sliding_layers: Literal["none", "even", "from max_window_layers"] = "none"

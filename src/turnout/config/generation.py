@@ -33,10 +33,16 @@ UNAPPLIED_KEYS = {
     "typical_p": 1,
     "encoder_repetition_penalty": 1,
     "guidance_scale": 1,
-    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(
+        ("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0
+    ),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"), 0),
-    **dict.fromkeys(("top_h", "max_time", "sequence_bias", "exponential_decay_length_penalty", "dola_layers")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints")),
+    **dict.fromkeys(
+        ("top_h", "max_time", "sequence_bias", "exponential_decay_length_penalty", "dola_layers")
+    ),
+    **dict.fromkeys(
+        ("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints")
+    ),
     "watermarking_config": None,
 }
 logger = logging.getLogger(__name__)
@@ -61,7 +67,10 @@ class GenerationConfig:
 
 
 def read_generation_config(
-    files: ModelFiles, tokenizer_eos: int | None, source: str = "auto", overrides: Mapping[str, Any] | None = None
+    files: ModelFiles,
+    tokenizer_eos: int | None,
+    source: str = "auto",
+    overrides: Mapping[str, Any] | None = None,
 ) -> GenerationConfig:
     """Reads generation_config.json, or config.json where there is none, as transformers does.
 
@@ -79,7 +88,9 @@ def read_generation_config(
     settings = _usable_settings(stored, name) if source == "auto" else {}
     overrides = _without_nulls(overrides or {})
     defaults = _sampling_defaults(settings) | _sampling_defaults(overrides)
-    return GenerationConfig(eos_token_ids, defaults, _banned_tokens(settings | overrides, eos_token_ids))
+    return GenerationConfig(
+        eos_token_ids, defaults, _banned_tokens(settings | overrides, eos_token_ids)
+    )
 
 
 def check_generation_overrides(overrides: Mapping[str, Any]) -> None:
@@ -92,16 +103,22 @@ def check_generation_overrides(overrides: Mapping[str, Any]) -> None:
 
 def _usable_settings(stored: Mapping[str, Any], file_name: str) -> dict[str, Any]:
     """Returns the keys that Turnout honours, and names those that would shape sampling in transformers."""
-    unapplied = [key for key, off in UNAPPLIED_KEYS.items() if stored.get(key, off) not in (off, [], {})]
+    unapplied = [
+        key for key, off in UNAPPLIED_KEYS.items() if stored.get(key, off) not in (off, [], {})
+    ]
     if unapplied:
-        logger.warning("%s sets %s, which Turnout does not apply", file_name, validation.listed(unapplied))
+        logger.warning(
+            "%s sets %s, which Turnout does not apply", file_name, validation.listed(unapplied)
+        )
     settings = {}
     for key in HONOURED_KEYS:
         if key not in stored:
             continue
         try:
             _check_setting(key, stored[key])
-        except ValueError as error:  # the model is still good, and a request may never use the default
+        except (
+            ValueError
+        ) as error:  # the model is still good, and a request may never use the default
             logger.warning("ignoring a value of %s: %s", file_name, error)
         else:
             settings[key] = stored[key]
@@ -133,7 +150,9 @@ def _banned_tokens(settings: Mapping[str, Any], eos_token_ids: frozenset[int]) -
     bad_words = [_token_ids("bad_words_ids", word) for word in listed_words]
     # As in transformers, a bad word cannot ban the end of a reply.
     ends = {(token,) for token in eos_token_ids}
-    words = [(token,) for token in suppressed] + [word for word in bad_words if word and word not in ends]
+    words = [(token,) for token in suppressed] + [
+        word for word in bad_words if word and word not in ends
+    ]
     return BannedTokens(tuple(words), frozenset(at_start))
 
 

@@ -9,7 +9,12 @@ from turnout.errors import InputError
 
 KINDS = ("image", "video", "audio")
 MAX_FPS = 1000
-_SIZE_HINTS = ("width", "height", "num_frames", "length")  # in vLLM they size the memory and limit no input
+_SIZE_HINTS = (
+    "width",
+    "height",
+    "num_frames",
+    "length",
+)  # in vLLM they size the memory and limit no input
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,13 @@ class MediaOptions:
         if options.fps and options.num_frames:
             raise InputError("mm_processor_kwargs may have fps or num_frames, but not both")
         if options.num_frames and options.do_sample_frames is False:
-            raise InputError("mm_processor_kwargs has num_frames, but do_sample_frames=False takes every frame")
+            raise InputError(
+                "mm_processor_kwargs has num_frames, but do_sample_frames=False takes every frame"
+            )
         if options.min_pixels and options.max_pixels and options.min_pixels > options.max_pixels:
-            raise InputError(f"min_pixels ({options.min_pixels}) is more than max_pixels ({options.max_pixels})")
+            raise InputError(
+                f"min_pixels ({options.min_pixels}) is more than max_pixels ({options.max_pixels})"
+            )
         return options
 
     def over(self, defaults: "MediaOptions") -> "MediaOptions":
@@ -48,7 +57,9 @@ class MediaOptions:
             defaults = replace(defaults, fps=None, num_frames=None)
         if self.num_frames:
             defaults = replace(defaults, do_sample_frames=None)
-        return replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
+        return replace(
+            defaults, **{name: value for name, value in vars(self).items() if value is not None}
+        )
 
 
 def _option(key: str, value: object) -> Any:
@@ -85,6 +96,10 @@ def read_io_options(given: object) -> MediaOptions:
         validation.one_of("the media_io_kwargs['video'] key", key, ("num_frames", "fps"))
     frames, fps = video.get("num_frames", -1), video.get("fps", -1)
     return MediaOptions(
-        max_frames=None if frames == -1 else validation.integer("media_io_kwargs['video']['num_frames']", frames, 1),
-        fps=None if fps == -1 else (validation.positive("media_io_kwargs['video']['fps']", fps, MAX_FPS),),
+        max_frames=None
+        if frames == -1
+        else validation.integer("media_io_kwargs['video']['num_frames']", frames, 1),
+        fps=None
+        if fps == -1
+        else (validation.positive("media_io_kwargs['video']['fps']", fps, MAX_FPS),),
     )

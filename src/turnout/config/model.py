@@ -32,7 +32,9 @@ class ModelConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # for each layer, how many tokens it sees, itself included; None for all
+    windows: tuple[
+        int | None, ...
+    ]  # for each layer, how many tokens it sees, itself included; None for all
     max_length: int
     norm_eps: float
     rope: RopeConfig
@@ -54,8 +56,13 @@ def read_model_config(files: ModelFiles) -> ModelConfig:
         return _read(config, files)
     except ValueError as error:
         raise ValueError(f"{files.name}: {error}") from error
-    except (AttributeError, TypeError) as error:  # such as a number where a list or an object belongs
-        raise ValueError(f"{files.name}: a config file holds a value of the wrong kind: {error}") from error
+    except (
+        AttributeError,
+        TypeError,
+    ) as error:  # such as a number where a list or an object belongs
+        raise ValueError(
+            f"{files.name}: a config file holds a value of the wrong kind: {error}"
+        ) from error
 
 
 def _read(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
@@ -78,13 +85,21 @@ def _read(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
     num_kv_heads = size("num_key_value_heads", if_null=num_heads)
     head_dim = size("head_dim", if_null=hidden_size // num_heads)
     if num_heads % num_kv_heads:
-        raise ValueError(f"num_attention_heads ({num_heads}) is no multiple of num_key_value_heads ({num_kv_heads})")
+        raise ValueError(
+            f"num_attention_heads ({num_heads}) is no multiple of num_key_value_heads ({num_kv_heads})"
+        )
     max_length = size("max_position_embeddings")
     rope = read_decoder_rope(text, family, head_dim, max_length)
-    if rope.frequencies.type == "yarn":  # Qwen's instructions for long contexts add yarn and leave the length alone
-        max_length = max(max_length, int(rope.frequencies.original_length * rope.frequencies.factor))
+    if (
+        rope.frequencies.type == "yarn"
+    ):  # Qwen's instructions for long contexts add yarn and leave the length alone
+        max_length = max(
+            max_length, int(rope.frequencies.original_length * rope.frequencies.factor)
+        )
     attention_bias = read_flag(text, "attention_bias")
-    tied = read_flag(sections.composite, "tie_word_embeddings") or read_flag(text, "tie_word_embeddings")
+    tied = read_flag(sections.composite, "tie_word_embeddings") or read_flag(
+        text, "tie_word_embeddings"
+    )
     named = [name for name in family.architectures if [name] == config.get("architectures")]
     return ModelConfig(
         architecture=(named or family.architectures)[0],
@@ -105,7 +120,9 @@ def _read(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         mlp_bias=read_flag(text, "mlp_bias"),
         experts=read_experts(text) if family.mxfp4_experts else None,
         tied_embeddings=tied,
-        vision=read_vision(sections.composite, files, family.vision, family.video) if family.vision else None,
+        vision=read_vision(sections.composite, files, family.vision, family.video)
+        if family.vision
+        else None,
         audio=read_audio(sections.composite, files, family.audio) if family.audio else None,
     )
 
@@ -114,7 +131,9 @@ def _unsupported(config: Mapping[str, Any]) -> str:
     """Returns the message for a config that belongs to no family."""
     model_type = config.get("model_type")
     architectures = config.get("architectures")
-    supported = ", ".join(f"{family.model_types[0]} ({family.architectures[0]})" for family in FAMILIES)
+    supported = ", ".join(
+        f"{family.model_types[0]} ({family.architectures[0]})" for family in FAMILIES
+    )
     return f"model_type {model_type!r} (architectures {architectures}) is not supported; Turnout supports {supported}"
 
 
@@ -140,10 +159,15 @@ def _read_dtype(sections: Sections) -> str | None:
 
 
 def _check_quantization(sections: Sections, family: Family) -> None:
-    given = [section["quantization_config"] for section in sections if section["quantization_config"]]
+    given = [
+        section["quantization_config"] for section in sections if section["quantization_config"]
+    ]
     method = None
     if given:
-        method = validation.mapping("quantization_config", given[0]).get("quant_method") or "of an unnamed kind"
+        method = (
+            validation.mapping("quantization_config", given[0]).get("quant_method")
+            or "of an unnamed kind"
+        )
     if family.mxfp4_experts and method != "mxfp4":
         found = f"quantization {method}" if method else "a checkpoint with expanded experts"
         raise ValueError(
@@ -155,7 +179,9 @@ def _check_quantization(sections: Sections, family: Family) -> None:
         )
 
 
-def _read_windows(text: Mapping[str, Any], layers: int, max_length: int, family: Family) -> tuple[int | None, ...]:
+def _read_windows(
+    text: Mapping[str, Any], layers: int, max_length: int, family: Family
+) -> tuple[int | None, ...]:
     """Returns each layer's sliding window, or None for a layer with full attention."""
     if family.sliding_layers == "none":
         _refuse_cache_windows(text, layers, max_length)
@@ -175,7 +201,9 @@ def _read_windows(text: Mapping[str, Any], layers: int, max_length: int, family:
     if not any(sliding):
         return (None,) * layers
     if window is None:
-        raise ValueError(f"layer_types has {_SLIDING}, but sliding_window is null or use_sliding_window is off")
+        raise ValueError(
+            f"layer_types has {_SLIDING}, but sliding_window is null or use_sliding_window is off"
+        )
     window = validation.integer("sliding_window", window, 1)
     return tuple(window if slides else None for slides in sliding)
 
@@ -197,8 +225,12 @@ def _refuse_cache_windows(text: Mapping[str, Any], layers: int, max_length: int)
     """
     if text["layer_types"] is not None:
         if any(_read_layer_types(text["layer_types"], layers)):
-            raise ValueError(f"layer_types has {_SLIDING}, but this architecture has no sliding_window")
+            raise ValueError(
+                f"layer_types has {_SLIDING}, but this architecture has no sliding_window"
+            )
         return
     for key in ("sliding_window", "attention_chunk_size"):
         if text[key] is not None and validation.integer(key, text[key]) < max_length:
-            raise ValueError(f"{key} is {text[key]}, but this architecture has only full attention; remove the key")
+            raise ValueError(
+                f"{key} is {text[key]}, but this architecture has only full attention; remove the key"
+            )

@@ -33,11 +33,15 @@ class Frequencies:
 class RopeConfig:
     frequencies: Frequencies
     rotary_dim: int
-    sections: tuple[int, ...] = ()  # frequencies per axis (time, height, width); empty for plain positions
+    sections: tuple[
+        int, ...
+    ] = ()  # frequencies per axis (time, height, width); empty for plain positions
     interleaved: bool = False
 
 
-def read_decoder_rope(text: Mapping[str, Any], family: Family, head_dim: int, max_length: int) -> RopeConfig:
+def read_decoder_rope(
+    text: Mapping[str, Any], family: Family, head_dim: int, max_length: int
+) -> RopeConfig:
     """Returns the rotary settings that transformers gives this family's decoder."""
     parameters = standardize_rope(text, family.default_rope)
     if text["original_max_position_embeddings"] is not None:  # the one top-level key that wins
@@ -47,7 +51,9 @@ def read_decoder_rope(text: Mapping[str, Any], family: Family, head_dim: int, ma
     for key in ("beta_fast", "beta_slow"):  # zero means the default
         parameters[key] = parameters.get(key) or None
     if family.default_mrope_section:
-        parameters["mrope_section"] = parameters.get("mrope_section") or family.default_mrope_section
+        parameters["mrope_section"] = (
+            parameters.get("mrope_section") or family.default_mrope_section
+        )
     else:
         parameters.pop("mrope_section", None)
 
@@ -57,10 +63,14 @@ def read_decoder_rope(text: Mapping[str, Any], family: Family, head_dim: int, ma
     try:
         rope = read_rope({"rope_parameters": parameters}, head_dim, max_length)
     except ValueError as error:
-        raise ValueError(f"in rope_parameters or rope_scaling, for a head_dim of {head_dim}: {error}") from error
+        raise ValueError(
+            f"in rope_parameters or rope_scaling, for a head_dim of {head_dim}: {error}"
+        ) from error
     kind = rope.frequencies.type
     if kind != "default" and partial_factor not in (None, 1):
-        raise ValueError(f"partial_rotary_factor {partial_factor!r} is not supported with rope type {kind}")
+        raise ValueError(
+            f"partial_rotary_factor {partial_factor!r} is not supported with rope type {kind}"
+        )
     return replace(rope, interleaved=family.interleaved)
 
 
@@ -68,11 +78,15 @@ def read_vision_theta(vision: Mapping[str, Any]) -> float:
     """Returns the base of a vision tower's rotary embedding, which cannot be scaled."""
     parameters = standardize_rope(vision)
     kind = parameters.get("rope_type", parameters.get("type", "default"))
-    validation.one_of("in vision_config's rope_parameters or rope_scaling: rope type", kind, ("default", "axial"))
+    validation.one_of(
+        "in vision_config's rope_parameters or rope_scaling: rope type", kind, ("default", "axial")
+    )
     return validation.positive("vision_config.rope_theta", parameters["rope_theta"])
 
 
-def standardize_rope(config: Mapping[str, Any], default: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def standardize_rope(
+    config: Mapping[str, Any], default: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Returns one dict of rotary settings, by transformers' order of precedence.
 
     `rope_scaling` replaces `rope_parameters` as a whole; the two are not merged. A top-level
@@ -101,13 +115,25 @@ def read_rope(config: Mapping[str, Any], head_dim: int, max_length: int) -> Rope
     rope = {key: value for key, value in config["rope_parameters"].items() if value is not None}
     if any(isinstance(value, Mapping) for value in rope.values()):
         raise ValueError("rope_parameters that differ by layer type are not supported")
-    rotary_dim = int(head_dim * validation.positive("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1))
+    rotary_dim = int(
+        head_dim
+        * validation.positive("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
+    )
     if rotary_dim % 2 or not rotary_dim:
         raise ValueError(f"rotary embedding needs an even number of dimensions, not {rotary_dim}")
-    sections = tuple(validation.integer("mrope_section", size, 0) for size in rope.get("mrope_section", ()))
+    sections = tuple(
+        validation.integer("mrope_section", size, 0) for size in rope.get("mrope_section", ())
+    )
     if sections and (len(sections) != 3 or sum(sections) != rotary_dim // 2):
-        raise ValueError(f"mrope_section {list(sections)} must be three numbers that add up to {rotary_dim // 2}")
-    return RopeConfig(_read_frequencies(rope, max_length), rotary_dim, sections, bool(rope.get("mrope_interleaved")))
+        raise ValueError(
+            f"mrope_section {list(sections)} must be three numbers that add up to {rotary_dim // 2}"
+        )
+    return RopeConfig(
+        _read_frequencies(rope, max_length),
+        rotary_dim,
+        sections,
+        bool(rope.get("mrope_interleaved")),
+    )
 
 
 def _read_frequencies(rope: Mapping[str, Any], max_length: int) -> Frequencies:
@@ -127,7 +153,9 @@ def _read_frequencies(rope: Mapping[str, Any], max_length: int) -> Frequencies:
     if kind == "llama3":
         slow, fast = positive("low_freq_factor"), positive("high_freq_factor")
         if fast < slow:
-            raise ValueError(f"high_freq_factor ({fast}) must not be below low_freq_factor ({slow})")
+            raise ValueError(
+                f"high_freq_factor ({fast}) must not be below low_freq_factor ({slow})"
+            )
         return Frequencies(theta, kind, positive("factor"), original, slow, fast)
 
     if theta == 1:
@@ -137,5 +165,11 @@ def _read_frequencies(rope: Mapping[str, Any], max_length: int) -> Frequencies:
     amplitude = 1 + growth
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         amplitude = (1 + growth * positive("mscale")) / (1 + growth * positive("mscale_all_dim"))
-    slow, fast, truncate = positive("beta_slow", 1), positive("beta_fast", 32), bool(rope.get("truncate", True))
-    return Frequencies(theta, kind, factor, original, slow, fast, truncate, positive("attention_factor", amplitude))
+    slow, fast, truncate = (
+        positive("beta_slow", 1),
+        positive("beta_fast", 32),
+        bool(rope.get("truncate", True)),
+    )
+    return Frequencies(
+        theta, kind, factor, original, slow, fast, truncate, positive("attention_factor", amplitude)
+    )

@@ -44,7 +44,12 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 validation.integer(name, getattr(self, name), 0)
-        for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
+        for name in (
+            "ignore_eos",
+            "include_stop_str_in_output",
+            "detokenize",
+            "skip_special_tokens",
+        ):
             validation.boolean(name, getattr(self, name))
         if self.structured_outputs is not None:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
@@ -70,7 +75,9 @@ class SamplingParams:
             if not isinstance(self.logit_bias, Mapping):
                 raise InputError("logit_bias must map token ids to numbers")
             self.logit_bias = {
-                validation.integer("a key of logit_bias", token, 0): validation.number("logit_bias", bias, -100, 100)
+                validation.integer("a key of logit_bias", token, 0): validation.number(
+                    "logit_bias", bias, -100, 100
+                )
                 for token, bias in self.logit_bias.items()
             }
         if self.allowed_token_ids is not None:
@@ -80,8 +87,13 @@ class SamplingParams:
 
     def _check_ending(self) -> None:
         validation.integer("min_tokens", self.min_tokens, 0)
-        if self.max_tokens is not None and validation.integer("max_tokens", self.max_tokens, 0) < self.min_tokens:
-            raise InputError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
+        if (
+            self.max_tokens is not None
+            and validation.integer("max_tokens", self.max_tokens, 0) < self.min_tokens
+        ):
+            raise InputError(
+                f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})"
+            )
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         if not all(isinstance(text, str) and text for text in self.stop):

@@ -110,7 +110,12 @@ CACHE_WINDOW_EXTRAS = {"sliding_window": None, "attention_chunk_size": None, "la
 
 # What the config classes of all vision towers share.
 VISION_TOWER = PRETRAINED.extend(
-    defaults={"num_heads": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "rope_parameters": None},
+    defaults={
+        "num_heads": 16,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "rope_parameters": None,
+    },
     extras={"rope_theta": 10000.0, "rope_scaling": None},
     restricted={"is_causal": (False, None)},
     inert=("in_channels", "out_hidden_size"),

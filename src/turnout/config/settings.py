@@ -40,7 +40,9 @@ class SettingField:
     """A setting together with its field."""
 
     name: str
-    type: type  # bool, int, float, str, Sequence (of strings), Mapping, or object for any JSON value
+    type: (
+        type  # bool, int, float, str, Sequence (of strings), Mapping, or object for any JSON value
+    )
     optional: bool
     default: Any
     setting: Setting
@@ -60,7 +62,9 @@ def settings_of(config_class: type[Any]) -> Iterator[SettingField]:
         else:
             default = None if declared.default is MISSING else declared.default
         value_type = typing.get_origin(annotation) or annotation
-        yield SettingField(declared.name, value_type, optional, default, declared.metadata["setting"])
+        yield SettingField(
+            declared.name, value_type, optional, default, declared.metadata["setting"]
+        )
 
 
 def check_settings(config: object) -> None:
@@ -93,4 +97,6 @@ def _check_value(declared: SettingField, value: object) -> None:
 
 
 def _is_list_of_words(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(word, str) and word.strip() for word in value)
+    return isinstance(value, list | tuple) and all(
+        isinstance(word, str) and word.strip() for word in value
+    )

@@ -7,7 +7,9 @@ from typing import Any
 from turnout import validation
 from turnout.errors import InputError
 
-MAX_DEPTH = 64  # objects and arrays inside each other, in a schema's JSON: 31 levels of "properties"
+MAX_DEPTH = (
+    64  # objects and arrays inside each other, in a schema's JSON: 31 levels of "properties"
+)
 MAX_SIZE = 100_000  # characters
 MAX_TOOLS_SIZE = 500_000  # of the schemas that one request enforces
 
@@ -31,7 +33,9 @@ class StructuredOutputsParams:
             given.remove("json_object")
         if len(given) != 1:
             found = " and ".join(given) or "none"
-            raise InputError(f"structured_outputs takes exactly one of {', '.join(names)}, but has {found}")
+            raise InputError(
+                f"structured_outputs takes exactly one of {', '.join(names)}, but has {found}"
+            )
         if self.json is not None:
             read_schema("the JSON schema", self.json)
         for name in ("regex", "grammar"):
@@ -39,7 +43,11 @@ class StructuredOutputsParams:
                 _check_text(f"the {name}", text)
         if self.choice is not None:
             is_list = isinstance(self.choice, list | tuple)
-            if not is_list or not self.choice or not all(isinstance(text, str) for text in self.choice):
+            if (
+                not is_list
+                or not self.choice
+                or not all(isinstance(text, str) for text in self.choice)
+            ):
                 raise InputError("choice must be a non-empty list of strings")
             self.choice = list(self.choice)
             _check_text("the list of choices", "|".join(self.choice))
@@ -56,9 +64,15 @@ def read_schema(name: str, given: object) -> dict[str, Any]:
             raise InputError(f"{name} must be a JSON object, not {type(given).__name__}")
         level: list[Any] = [given]
         for _ in range(MAX_DEPTH):
-            if sum(map(len, level)) > MAX_SIZE:  # parts that Python objects share could multiply without end
+            if (
+                sum(map(len, level)) > MAX_SIZE
+            ):  # parts that Python objects share could multiply without end
                 raise InputError(f"{name} is longer than {MAX_SIZE:,} characters")
-            children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+            children = (
+                child
+                for node in level
+                for child in (node.values() if isinstance(node, dict) else node)
+            )
             level = [child for child in children if isinstance(child, dict | list | tuple)]
         if level:
             raise InputError(too_deep)

@@ -37,7 +37,9 @@ class BlockKeys(NamedTuple):
     activation: str
 
 
-def read_block(design: BlockSpec, config: Mapping[str, Any], where: str, keys: BlockKeys) -> BlockConfig:
+def read_block(
+    design: BlockSpec, config: Mapping[str, Any], where: str, keys: BlockKeys
+) -> BlockConfig:
     """Returns the sizes and the activation of a tower's blocks."""
     size = validation.integer(f"{where}.{keys.size}", config[keys.size], 1)
     inner = validation.integer(f"{where}.{keys.inner}", config[keys.inner], 1)

@@ -55,7 +55,9 @@ class VisionConfig:
     position_grid: int  # the learned position table is this many patches on each side; 0 for none
     window: int  # tokens on each side; 0 for none
     full_blocks: tuple[int, ...]  # which see the whole image in spite of that
-    deepstack_blocks: tuple[int, ...]  # blocks whose output is added after the decoder's first layers
+    deepstack_blocks: tuple[
+        int, ...
+    ]  # blocks whose output is added after the decoder's first layers
     patch_size: int
     temporal_patch_size: int  # frames in one step of a video
     merge_size: int  # this many patches on each side become one token
@@ -90,7 +92,9 @@ def read_vision(
         depth=size("depth"),
         block=read_block(design.block, vision, "vision_config", _BLOCK_KEYS),
         rope_theta=read_vision_theta(vision),
-        position_grid=math.isqrt(size("num_position_embeddings")) if design.learned_positions else 0,
+        position_grid=math.isqrt(size("num_position_embeddings"))
+        if design.learned_positions
+        else 0,
         window=size("window_size") // token_side if design.windows else 0,
         full_blocks=_read_blocks(vision, "fullatt_block_indexes"),
         deepstack_blocks=_read_blocks(vision, "deepstack_visual_indexes"),
@@ -107,9 +111,15 @@ def read_vision(
     )
     _check_patches(processor, vision, "image")
     if len(set(result.deepstack_blocks) & set(range(result.depth))) < len(result.deepstack_blocks):
-        raise ValueError(f"deepstack_visual_indexes must name different blocks within the depth of {result.depth}")
+        raise ValueError(
+            f"deepstack_visual_indexes must name different blocks within the depth of {result.depth}"
+        )
     # The tower tells a step of a video from an image by its number of frames.
-    if result.video and result.video.normalization != result.normalization and result.temporal_patch_size == 1:
+    if (
+        result.video
+        and result.video.normalization != result.normalization
+        and result.temporal_patch_size == 1
+    ):
         raise ValueError(
             "with a temporal_patch_size of 1, images and videos need the same image_mean, image_std and rescale_factor"
         )
@@ -173,7 +183,9 @@ def _read_pixels(processor: Mapping[str, Any], design: ProcessorSpec) -> tuple[i
         candidates = [processor.get(key), size.get(edge), size.get(key)]
         given = [value for value in candidates if value is not None]
         if size and not given:
-            raise ValueError(f"the processor's size must give shortest_edge and longest_edge, not {size}")
+            raise ValueError(
+                f"the processor's size must give shortest_edge and longest_edge, not {size}"
+            )
         value = given[0] if given else design.schema.defaults["size"][edge]
         bounds.append(validation.integer(f"{key} (size.{edge})", value, 1))
     return bounds[0], bounds[1]
@@ -185,8 +197,12 @@ def _read_normalization(processor: Mapping[str, Any]) -> Normalization:
         rescale = validation.positive("rescale_factor", processor["rescale_factor"])
     if not read_flag(processor, "do_normalize"):
         return Normalization(rescale, (0.0,) * 3, (1.0,) * 3)
-    mean = [validation.number("image_mean", value) for value in _per_channel(processor, "image_mean")]
-    std = [validation.positive("image_std", value) for value in _per_channel(processor, "image_std")]
+    mean = [
+        validation.number("image_mean", value) for value in _per_channel(processor, "image_mean")
+    ]
+    std = [
+        validation.positive("image_std", value) for value in _per_channel(processor, "image_std")
+    ]
     return Normalization(rescale, tuple(mean), tuple(std))
 
 

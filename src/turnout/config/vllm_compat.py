@@ -16,7 +16,9 @@ class NoEffectSettings:
     pipeline_parallel_size: int | None = _accepted(1, aliases=("-pp",))
     data_parallel_size: int | None = _accepted(1, aliases=("-dp",))
     distributed_executor_backend: str | None = _accepted("mp", "uni")
-    disable_custom_all_reduce: bool | None = _accepted(True, False)  # torch.distributed always does the all-reduce
+    disable_custom_all_reduce: bool | None = _accepted(
+        True, False
+    )  # torch.distributed always does the all-reduce
     enable_expert_parallel: bool | None = _accepted(False)
     mm_encoder_tp_mode: str | None = _accepted("weights", "data")  # the results are the same
     mm_processor_cache_gb: float | None = _accepted(0)
@@ -33,6 +35,9 @@ class NoEffectSettings:
 
 def accepted_values(model: str) -> dict[str, tuple[object, ...]]:
     """Returns the values at which each of those settings is accepted for a model."""
-    accepted = {name: declared.metadata["accepted"] for name, declared in NoEffectSettings.__dataclass_fields__.items()}
+    accepted = {
+        name: declared.metadata["accepted"]
+        for name, declared in NoEffectSettings.__dataclass_fields__.items()
+    }
     name = model.rstrip("/")
     return accepted | {"tokenizer": (name, f"{name}/")}

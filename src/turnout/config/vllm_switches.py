@@ -12,7 +12,10 @@ _KERNEL_VARIABLES = {
     "VLLM_ROCM_USE_AITER": ("-aiter", ""),
     "VLLM_ROCM_USE_AITER_TRITON_GEMM": ("-linear.aiter", ""),
     "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16": ("-mxfp4_moe.flashinfer", "+mxfp4_moe.flashinfer"),
-    "VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8": ("-mxfp4_moe.flashinfer_mxfp8", "+mxfp4_moe.flashinfer_mxfp8"),
+    "VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8": (
+        "-mxfp4_moe.flashinfer_mxfp8",
+        "+mxfp4_moe.flashinfer_mxfp8",
+    ),
 }
 _CUSTOM_OPS = {"rotary_embedding": "rope", "rms_norm": "norm"}
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
@@ -43,7 +46,13 @@ def read_switches(compilation_config: object = None) -> list[Switch]:
         kernels = _KERNEL_VARIABLES.get(name, ("", ""))[on]
         switches.append(Switch(name, value, kernels, long_context=on and name == LONG_CONTEXT))
     if items := _custom_ops(compilation_config):
-        switches.append(Switch("custom_ops", ",".join(items), ",".join(f"{op}=reference" for op in _disabled(items))))
+        switches.append(
+            Switch(
+                "custom_ops",
+                ",".join(items),
+                ",".join(f"{op}=reference" for op in _disabled(items)),
+            )
+        )
     return switches
 
 
@@ -53,12 +62,18 @@ def _custom_ops(config: object) -> list[str]:
             config = json.loads(config)
         except ValueError as error:
             raise ValueError(f"compilation_config is not JSON: {error}") from error
-    if config is None or (isinstance(config, int) and not isinstance(config, bool)):  # a level of optimisation
+    if config is None or (
+        isinstance(config, int) and not isinstance(config, bool)
+    ):  # a level of optimisation
         return []
     if not isinstance(config, Mapping):
-        raise ValueError(f'compilation_config must be a dict such as {{"custom_ops": ["none"]}}, not {config!r}')
+        raise ValueError(
+            f'compilation_config must be a dict such as {{"custom_ops": ["none"]}}, not {config!r}'
+        )
     if others := [str(key) for key in config if key != "custom_ops"]:
-        logger.warning("compilation_config: only custom_ops has an effect here, and not %s", ", ".join(others))
+        logger.warning(
+            "compilation_config: only custom_ops has an effect here, and not %s", ", ".join(others)
+        )
     items = config.get("custom_ops") or []
     items = [items] if isinstance(items, str) else items
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
@@ -78,7 +93,13 @@ def _disabled(items: list[str]) -> Iterator[str]:
         if enabled.setdefault(op, item[0] == "+") != (item[0] == "+"):
             raise ValueError(f"custom_ops: {item[1:]} is both enabled and disabled")
         if op == "silu_and_mul":
-            logger.warning("custom_ops: %s has no effect; it is part of linear, which --kernels reaches", item)
+            logger.warning(
+                "custom_ops: %s has no effect; it is part of linear, which --kernels reaches", item
+            )
         elif op not in _CUSTOM_OPS.values():
-            logger.warning("custom_ops: %s has no effect; the names that do are %s", item, ", ".join(_CUSTOM_OPS))
+            logger.warning(
+                "custom_ops: %s has no effect; the names that do are %s",
+                item,
+                ", ".join(_CUSTOM_OPS),
+            )
     return (op for op in _CUSTOM_OPS.values() if not enabled.get(op, "none" not in items))

@@ -21,14 +21,22 @@ def warning(plan: Plan, graphs: bool) -> str | None:
         plain = any(kernel.provider == REFERENCE or kernel.name in blocking for kernel in winners)
         for kernel, cause in _losses(plan, contest, plain):
             causes.setdefault(kernel.provider, cause)
-            slow.update([contest.op.name] if plain and not kernel.plugin else [])  # a plugin's speed is unknown
+            slow.update(
+                [contest.op.name] if plain and not kernel.plugin else []
+            )  # a plugin's speed is unknown
     distinct = list(dict.fromkeys(causes.values()))
-    told = "; ".join(distinct[:_MAX_CAUSES] + (["`turnout explain` has more"] if distinct[_MAX_CAUSES:] else []))
+    told = "; ".join(
+        distinct[:_MAX_CAUSES] + (["`turnout explain` has more"] if distinct[_MAX_CAUSES:] else [])
+    )
     if slow:
-        cost = f"{listed(sorted(slow))} will be much slower" + (", and no graphs are captured" if blocking else "")
+        cost = f"{listed(sorted(slow))} will be much slower" + (
+            ", and no graphs are captured" if blocking else ""
+        )
         return f"{cost}: {told}"
     if blocking:
-        return f"decoding will be slow: {listed(blocking)} cannot run in a graph" + (f"; {told}" if told else "")
+        return f"decoding will be slow: {listed(blocking)} cannot run in a graph" + (
+            f"; {told}" if told else ""
+        )
     return f"other kernels are used: {told}" if told else None
 
 
@@ -39,12 +47,22 @@ def _losses(plan: Plan, contest: Candidates, plain: bool) -> Iterator[tuple[Kern
         verdict = plan.verdicts.get((kernel.name, contest.spec))
         if not reason and verdict and verdict.failure and kernel.provider != REFERENCE:
             told = f"{kernel.name} {verdict.describe(kernel, plan.platform)}"
-            yield kernel, f"{(kernel.libraries or [kernel.name])[0]} finds {verdict.cure}" if verdict.cure else told
+            yield (
+                kernel,
+                f"{(kernel.libraries or [kernel.name])[0]} finds {verdict.cure}"
+                if verdict.cure
+                else told,
+            )
         elif kernel in contest.vetoed:
             yield kernel, f"{kernel.name} {reason}"
         elif reason and kernel.provider in contest.preferred and not contest.forced:
             yield kernel, f"{kernel.name} was asked for, but {reason}"
-        elif reason and reason == kernel.unmet_requirement(plan.platform) and kernel.archs is ANY and not kernel.plugin:
+        elif (
+            reason
+            and reason == kernel.unmet_requirement(plan.platform)
+            and kernel.archs is ANY
+            and not kernel.plugin
+        ):
             missing = kernel  # a vendor's library is never needed
     if plain and missing and not contest.forced and not contest.pinned:
         yield missing, f"install {listed(missing.requires)}"

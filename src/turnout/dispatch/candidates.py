@@ -46,11 +46,15 @@ class Candidates:
     roles: tuple[str, ...]
     captured: bool
     most: int  # tokens in a call
-    excluded: Mapping[Kernel, str | None]  # for every kernel in order of priority: why it is out, or None
+    excluded: Mapping[
+        Kernel, str | None
+    ]  # for every kernel in order of priority: why it is out, or None
     forced: str | None = None
     preferred: tuple[str, ...] = ()
     pinned: tuple[tuple[range, Kernel], ...] = ()
-    vetoed: frozenset[Kernel] = frozenset()  # those that are excluded because some rank cannot run them
+    vetoed: frozenset[Kernel] = (
+        frozenset()
+    )  # those that are excluded because some rank cannot run them
 
     @property
     def title(self) -> str:
@@ -67,8 +71,17 @@ class Candidates:
             return [tokens for tokens, _ in self.pinned]
         spans = [each.fastest(self.spec, self.platform) for each in self.eligible]
         spans += [range(1, rung + 1) for rung in (_RUNGS if len(self.eligible) > 2 else _FEW_RUNGS)]
-        ends = {end for span in spans if span for end in (span.start, span.stop) if 1 <= end <= self.most}
-        ends |= {ANY_COUNT.stop, *(end for each in self.eligible for end in (each.tokens.start, each.tokens.stop))}
+        ends = {
+            end
+            for span in spans
+            if span
+            for end in (span.start, span.stop)
+            if 1 <= end <= self.most
+        }
+        ends |= {
+            ANY_COUNT.stop,
+            *(end for each in self.eligible for end in (each.tokens.start, each.tokens.stop)),
+        }
         return [range(start, stop) for start, stop in itertools.pairwise(sorted(ends))]
 
     def timed_at(self, tokens: range) -> int:
@@ -76,13 +89,19 @@ class Candidates:
         return min(tokens[-1], self.most, _MAX_TIMED)
 
     def counts_to_time(self, kernel: Kernel) -> set[int]:
-        return set() if self.pinned else {count for count in map(self.timed_at, self.ranges) if count in kernel.tokens}
+        return (
+            set()
+            if self.pinned
+            else {count for count in map(self.timed_at, self.ranges) if count in kernel.tokens}
+        )
 
     def counts_to_check(self, kernel: Kernel) -> set[int]:
         """Small and ragged counts, the largest, each compiled variant and each that is timed."""
         if kernel.provider == REFERENCE:  # which is right by definition: this only shows its error
             return {min(_RAGGED, self.most)}
-        return self._within(kernel, {*_CHECKED, self.most, *self.counts_to_time(kernel)}) | self.variant_counts(kernel)
+        return self._within(
+            kernel, {*_CHECKED, self.most, *self.counts_to_time(kernel)}
+        ) | self.variant_counts(kernel)
 
     def variant_counts(self, kernel: Kernel) -> set[int]:
         return self._within(kernel, kernel.variants(self.spec, self.platform))
@@ -93,7 +112,11 @@ class Candidates:
 
 
 def find_candidates(
-    needs: Iterable[OpUse], platform: Platform, catalog: Catalog, overrides: Overrides, largest: MaxBatch
+    needs: Iterable[OpUse],
+    platform: Platform,
+    catalog: Catalog,
+    overrides: Overrides,
+    largest: MaxBatch,
 ) -> list[Candidates]:
     uses: dict[tuple[Op[Any], Any], list[OpUse]] = {}
     for need in needs:
@@ -119,7 +142,10 @@ def find_candidates(
 
 def exclusion(kernel: Kernel, spec: Any, platform: Platform, overrides: Overrides) -> str | None:
     """Why a kernel is out at every token count: it is not eligible, or not allowed."""
-    forced, pair = overrides.forced.get(kernel.op.name) == kernel.provider, (kernel.op.name, kernel.provider)
+    forced, pair = (
+        overrides.forced.get(kernel.op.name) == kernel.provider,
+        (kernel.op.name, kernel.provider),
+    )
     unless_asked = None
     try:
         objection = kernel.objection(spec, platform, forced)
@@ -156,5 +182,7 @@ def _beside_forced(excluded: Mapping[Kernel, str | None], forced: str | None) ->
     """A forced kernel that takes every count leaves nothing for the others, so they are not even tried."""
     if not any(kernel.provider == forced and kernel.tokens == ANY_COUNT for kernel in excluded):
         return {}
-    others = (kernel for kernel, reason in excluded.items() if not reason and kernel.provider != forced)
+    others = (
+        kernel for kernel, reason in excluded.items() if not reason and kernel.provider != forced
+    )
     return dict.fromkeys(others, f"the kernels setting forces {forced}")

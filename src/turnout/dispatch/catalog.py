@@ -24,7 +24,10 @@ class Catalog:
         if platform:
             by_fit = sorted(kernels, key=lambda kernel: _fit(kernel, spec, platform))
             kernels = list({kernel.provider: kernel for kernel in by_fit}.values())
-        return [*sorted(kernels, key=lambda kernel: (-kernel.priority, kernel.provider)), reference_kernel(op)]
+        return [
+            *sorted(kernels, key=lambda kernel: (-kernel.priority, kernel.provider)),
+            reference_kernel(op),
+        ]
 
     def providers(self, op_name: str | None = None) -> list[str]:
         named = {kernel.provider for kernel in self.kernels if op_name in (None, kernel.op.name)}
@@ -33,11 +36,17 @@ class Catalog:
     def with_plugins(self) -> "Catalog":
         def check(kernel: Kernel, earlier: list[Kernel]) -> None:
             if kernel.op not in self.ops:
-                raise ValueError(f"its op must be one of those that turnout.ops exports, not {kernel.op.name}")
-            if kernel.provider in Catalog(self.ops, (*self.kernels, *earlier)).providers(kernel.op.name):
+                raise ValueError(
+                    f"its op must be one of those that turnout.ops exports, not {kernel.op.name}"
+                )
+            if kernel.provider in Catalog(self.ops, (*self.kernels, *earlier)).providers(
+                kernel.op.name
+            ):
                 raise ValueError(f"{kernel.op.name} already has a provider named {kernel.provider}")
 
-        added = (each.brought_by(plugin) for each, plugin in load_plugins(KERNELS, Kernel, check).items())
+        added = (
+            each.brought_by(plugin) for each, plugin in load_plugins(KERNELS, Kernel, check).items()
+        )
         return Catalog(self.ops, (*self.kernels, *added))
 
 

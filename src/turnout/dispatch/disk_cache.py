@@ -26,7 +26,9 @@ def folder() -> Path:
 
 def read(name: str) -> Iterator[bytes]:
     """Each copy of an entry. One in the spare folder was written because the other could not be, so it is newer."""
-    for place in filter(None, (_spare(create=False) if not _writable(folder()) else None, folder())):
+    for place in filter(
+        None, (_spare(create=False) if not _writable(folder()) else None, folder())
+    ):
         with contextlib.suppress(OSError):
             yield (place / name).read_bytes()
 
@@ -37,7 +39,9 @@ def write(name: str, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, content)
     except OSError as error:
-        warn_once(f"cannot write to {folder()} ({error.strerror}), so the next start will be as slow as this one")
+        warn_once(
+            f"cannot write to {folder()} ({error.strerror}), so the next start will be as slow as this one"
+        )
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -56,7 +60,9 @@ def writable_folder() -> Path:
     if _writable(folder()):
         return folder()
     spare = _spare(create=True) or _new_folder()
-    warn_once(f"cannot write to {folder()}, so {spare} is used; set {VARIABLE} to a folder that lasts")
+    warn_once(
+        f"cannot write to {folder()}, so {spare} is used; set {VARIABLE} to a folder that lasts"
+    )
     return spare
 
 
@@ -77,7 +83,11 @@ def _spare(create: bool) -> Path | None:
         found = place.lstat()
     except (OSError, AttributeError):  # Windows has no user ids
         return None
-    return place if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077 else None
+    return (
+        place
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+        else None
+    )
 
 
 @functools.cache

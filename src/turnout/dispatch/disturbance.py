@@ -169,7 +169,9 @@ def foreseen_disturbance(threads: int) -> Disturbance:
         most_idle = max(most_idle, _idle_cores(cpus))
         if most_idle > wanted - 0.5:
             return Disturbance(0.0, "enough cores are idle")
-    return Disturbance(min(wanted - most_idle, 1.0), f"{most_idle:.1f} cores are idle for {wanted} threads")
+    return Disturbance(
+        min(wanted - most_idle, 1.0), f"{most_idle:.1f} cores are idle for {wanted} threads"
+    )
 
 
 def seconds_held_up(pid: int) -> float:
@@ -214,7 +216,9 @@ def _waited_by_thread(process: str) -> dict[str, float]:
     for folder in Path(cgroups.ROOT, "proc", process, "task").glob("*"):
         thread = folder.name
         with suppress(ValueError):  # the thread has ended, or the kernel keeps no accounts
-            _running, waiting_ns, turns = map(int, _read_proc(f"{process}/task/{thread}/schedstat").split())
+            _running, waiting_ns, turns = map(
+                int, _read_proc(f"{process}/task/{thread}/schedstat").split()
+            )
             waited[thread] = waiting_ns / 1e9 - turns * _WAKE_SECONDS
     return waited
 

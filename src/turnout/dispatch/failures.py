@@ -12,7 +12,14 @@ from urllib.error import URLError
 import torch
 
 _LONGEST_LINE = 300
-_TRANSIENT_TYPES = (KeyboardInterrupt, MemoryError, torch.OutOfMemoryError, ConnectionError, TimeoutError, URLError)
+_TRANSIENT_TYPES = (
+    KeyboardInterrupt,
+    MemoryError,
+    torch.OutOfMemoryError,
+    ConnectionError,
+    TimeoutError,
+    URLError,
+)
 _TRANSIENT_SYMPTOMS = (
     # Memory
     r"out of memory|memory exhausted|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc|Memory allocation failure",
@@ -41,7 +48,9 @@ _DIAGNOSTIC = re.compile(
 # The modules in a stack dump that show a process to be waiting for something outside it.
 _WAITS = {
     "a file lock": re.compile(r'File ".*/(filelock/[\w/]+|file_baton)\.py"'),
-    "the network": re.compile(r'File ".*/(socket|ssl|http/client|urllib3/[\w/]+|httpcore/[\w/]+)\.py"'),
+    "the network": re.compile(
+        r'File ".*/(socket|ssl|http/client|urllib3/[\w/]+|httpcore/[\w/]+)\.py"'
+    ),
 }
 
 
@@ -78,13 +87,17 @@ def full_text(error: BaseException) -> str:
         parts.append(str(link))
         if isinstance(link, subprocess.CalledProcessError):
             for output in filter(None, (link.stdout, link.stderr)):
-                parts.append(output.decode(errors="replace") if isinstance(output, bytes) else output)
+                parts.append(
+                    output.decode(errors="replace") if isinstance(output, bytes) else output
+                )
     return "\n".join(dict.fromkeys(parts))
 
 
 def is_transient(error: BaseException) -> bool:
     """Returns whether the error is about the machine's state, and so says nothing of the next start."""
-    by_type = any(isinstance(link, (*_TRANSIENT_TYPES, subprocess.TimeoutExpired)) for link in _chain(error))
+    by_type = any(
+        isinstance(link, (*_TRANSIENT_TYPES, subprocess.TimeoutExpired)) for link in _chain(error)
+    )
     return by_type or shows_transient_fault(full_text(error))
 
 

@@ -27,11 +27,15 @@ class Layout:
                     return f"cannot represent {name}: {objection}"
             weights.update(zip(list(weights), self.arrange(spec, *weights.values()), strict=True))
         except Exception as error:
-            return f"raised {type(error).__name__} on {next(iter(weights))}: {failures.summary(error)}"
+            return (
+                f"raised {type(error).__name__} on {next(iter(weights))}: {failures.summary(error)}"
+            )
         return None
 
 
-def in_layout(layout: Layout | None, op: Op[Any], spec: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def in_layout(
+    layout: Layout | None, op: Op[Any], spec: Any, arguments: tuple[Any, ...]
+) -> tuple[Any, ...]:
     """An op's arguments with their weights in a layout. The weights given may be overwritten."""
     if layout is None:
         return arguments
@@ -40,5 +44,7 @@ def in_layout(layout: Layout | None, op: Op[Any], spec: Any, arguments: tuple[An
     return tuple(by_index.get(index, each) for index, each in enumerate(arguments))
 
 
-def sample_in(layout: Layout | None, op: Op[Any], spec: Any, tokens: int, device: Device) -> tuple[Any, ...]:
+def sample_in(
+    layout: Layout | None, op: Op[Any], spec: Any, tokens: int, device: Device
+) -> tuple[Any, ...]:
     return in_layout(layout, op, spec, op.sample(spec, tokens, device.torch))

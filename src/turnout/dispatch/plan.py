@@ -36,7 +36,9 @@ class Plan:
     choices: tuple[Choice, ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        choices = tuple(choice for each in self.contests for choice in decide(each, self.verdicts, self.refused))
+        choices = tuple(
+            choice for each in self.contests for choice in decide(each, self.verdicts, self.refused)
+        )
         object.__setattr__(self, "choices", choices)
 
     def without(self, layout: Layout | None, reason: str) -> "Plan":
@@ -50,13 +52,20 @@ class Plan:
             except Exception as error:
                 failure = f"raised {type(error).__name__} as the engine loaded it: {failures.summary(error)}"
                 failed = Verdict(failure, transient=True)
-                return replace(self, verdicts={**self.verdicts, (each.kernel.name, each.spec): failed}).loaded(device)
+                return replace(
+                    self, verdicts={**self.verdicts, (each.kernel.name, each.spec): failed}
+                ).loaded(device)
         return self
 
     @cached_property
     def key(self) -> str:
         """A hash of the choices and of what they run on. Anything compiled from a plan must be keyed on it."""
-        return digest([(identity(each.kernel, each.spec, self.platform), each.tokens) for each in self.choices])
+        return digest(
+            [
+                (identity(each.kernel, each.spec, self.platform), each.tokens)
+                for each in self.choices
+            ]
+        )
 
     @property
     def hint(self) -> str | None:
@@ -66,7 +75,10 @@ class Plan:
                 continue
             for kernel, reason in contest.excluded.items():
                 with skipped_if_broken(f"the hint of {kernel.name}"):
-                    curable = (kernel.unmet_requirement(self.platform), opt_in_reason(kernel, self.platform))
+                    curable = (
+                        kernel.unmet_requirement(self.platform),
+                        opt_in_reason(kernel, self.platform),
+                    )
                     wanting = reason and reason in curable
                     if wanting and (hint := kernel.hint(self.platform)):
                         return str(hint)
@@ -75,7 +87,9 @@ class Plan:
     @property
     def uncapturable(self) -> list[str]:
         """The kernels that keep the decode step out of a graph."""
-        kernels = (each.kernel for each in self.choices if each.captured and not each.kernel.capturable)
+        kernels = (
+            each.kernel for each in self.choices if each.captured and not each.kernel.capturable
+        )
         return sorted({kernel.name for kernel in kernels})
 
     def bind(self, op: Op[Any], spec: Any, device: Device) -> Function:
@@ -97,13 +111,18 @@ class Plan:
 
     def compile(self, device: Device) -> None:
         """Run each kernel on samples wherever a token count would make it compile, so that no request waits for it."""
-        chosen = ((each, contest) for contest in self.contests for each in self.choices_for(contest.op, contest.spec))
+        chosen = (
+            (each, contest)
+            for contest in self.contests
+            for each in self.choices_for(contest.op, contest.spec)
+        )
         with device.own_random_numbers():
             for each, contest in chosen:
                 kernel, last = each.kernel, min(each.tokens[-1], contest.most)
                 # The variants that a range begins and ends in may have been declared with counts outside it.
                 counts = {
-                    min(max(count, each.tokens.start), last) for count in kernel.variants(each.spec, self.platform)
+                    min(max(count, each.tokens.start), last)
+                    for count in kernel.variants(each.spec, self.platform)
                 }
                 if counts and not kernel.is_interpreted(self.platform):
                     function = kernel.bind(each.spec, device)
@@ -112,7 +131,11 @@ class Plan:
 
     def able(self, contest: Candidates) -> list[Kernel]:
         """The kernels that nothing sets aside, whether or not they won."""
-        return [kernel for kernel, reason in objections(contest, self.verdicts, self.refused).items() if not reason]
+        return [
+            kernel
+            for kernel, reason in objections(contest, self.verdicts, self.refused).items()
+            if not reason
+        ]
 
     def choices_for(self, op: Op[Any], spec: Any) -> list[Choice]:
         choices = [each for each in self.choices if each.kernel.op is op and each.spec == spec]
@@ -122,7 +145,13 @@ class Plan:
 
 
 def make_plan(
-    needs: Iterable[OpUse], platform: Platform, catalog: Catalog, overrides: Overrides, largest: MaxBatch | None = None
+    needs: Iterable[OpUse],
+    platform: Platform,
+    catalog: Catalog,
+    overrides: Overrides,
+    largest: MaxBatch | None = None,
 ) -> Plan:
     """From the kernels' declarations alone."""
-    return Plan(platform, find_candidates(needs, platform, catalog, overrides, largest or MaxBatch()))
+    return Plan(
+        platform, find_candidates(needs, platform, catalog, overrides, largest or MaxBatch())
+    )

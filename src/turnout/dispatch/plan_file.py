@@ -30,15 +30,26 @@ def read_plan_file(path: Path) -> tuple[dict[str, Any], list[Entry]]:
             raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
         saved = json.loads(content)  # which takes a byte-order mark, and UTF-16
         if saved["version"] != PLAN_VERSION:
-            raise ValueError(f"it has version {saved['version']!r}, and this release reads version {PLAN_VERSION}")
+            raise ValueError(
+                f"it has version {saved['version']!r}, and this release reads version {PLAN_VERSION}"
+            )
         made_on = {name: saved["platform"][name] for name in ("kind", "arch", "name")}
         made_on["ranks"] = dict(saved.get("model", {})).get("tensor_parallel_size", 1)
-        return made_on | {"libraries": dict(saved["platform"]["libraries"])}, list(map(_entry, saved["ops"]))
+        return made_on | {"libraries": dict(saved["platform"]["libraries"])}, list(
+            map(_entry, saved["ops"])
+        )
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is not a plan that `turnout explain --save` could write: {cause}") from error
+        raise ValueError(
+            f"{path} is not a plan that `turnout explain --save` could write: {cause}"
+        ) from error
 
 
 def _entry(saved: dict[str, Any]) -> Entry:
-    tokens = range(saved["min_tokens"], ANY_COUNT.stop if saved["max_tokens"] is None else saved["max_tokens"] + 1)
-    return Entry(saved["op"], list(saved["roles"]), dict(saved["spec"]), tokens, str(saved["provider"]))
+    tokens = range(
+        saved["min_tokens"],
+        ANY_COUNT.stop if saved["max_tokens"] is None else saved["max_tokens"] + 1,
+    )
+    return Entry(
+        saved["op"], list(saved["roles"]), dict(saved["spec"]), tokens, str(saved["provider"])
+    )

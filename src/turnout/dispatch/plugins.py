@@ -11,7 +11,9 @@ from turnout.dispatch.once import warn_once
 
 KERNELS, PLATFORMS = "turnout.kernels", "turnout.platforms"
 T = TypeVar("T")
-_REDIRECTING = threading.RLock()  # threads that restored it out of order would leave standard output redirected
+_REDIRECTING = (
+    threading.RLock()
+)  # threads that restored it out of order would leave standard output redirected
 
 
 class Plugin(NamedTuple):
@@ -28,10 +30,13 @@ def load_plugins(group: str, kind: type[T], check: Callable[[T, list[T]], None])
             items = list(value) if isinstance(value, list | tuple) else [value]
             for item in items:
                 if not isinstance(item, kind):
-                    raise TypeError(f"an entry in {group} must be a {kind.__name__}, not a {type(item).__name__}")
+                    raise TypeError(
+                        f"an entry in {group} must be a {kind.__name__}, not a {type(item).__name__}"
+                    )
                 check(item, list(found))
             found |= dict.fromkeys(
-                items, Plugin(entry.module.partition(".")[0], entry.dist.version if entry.dist else "")
+                items,
+                Plugin(entry.module.partition(".")[0], entry.dist.version if entry.dist else ""),
             )
     return found
 

@@ -25,14 +25,19 @@ def plan_as_json(plan: Plan) -> dict[str, Any]:
 
 
 def platform_as_json(platform: Platform) -> dict[str, Any]:
-    named = {name: getattr(platform, name) for name in ("kind", "arch", "name", "graphs", "libraries")}
+    named = {
+        name: getattr(platform, name) for name in ("kind", "arch", "name", "graphs", "libraries")
+    }
     return {**named, "memory_bytes": platform.memory}
 
 
 def value_as_json(value: Any) -> Any:
     """A spec, or one of its fields."""
     if dataclasses.is_dataclass(value):
-        return {each.name: value_as_json(getattr(value, each.name)) for each in dataclasses.fields(value)}
+        return {
+            each.name: value_as_json(getattr(value, each.name))
+            for each in dataclasses.fields(value)
+        }
     if isinstance(value, tuple):
         return list(map(value_as_json, value))
     return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
@@ -48,6 +53,9 @@ def _choice_as_json(choice: Choice) -> dict[str, Any]:
         "provider": choice.kernel.provider,
         "reason": choice.reason,
         "error": choice.error,
-        "timings": [{"tokens": tokens, **timing._asdict()} for tokens, timing in sorted(choice.timings.items())],
+        "timings": [
+            {"tokens": tokens, **timing._asdict()}
+            for tokens, timing in sorted(choice.timings.items())
+        ],
         "rejected": [rejection._asdict() for rejection in choice.rejected],
     }

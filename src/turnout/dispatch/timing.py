@@ -28,7 +28,11 @@ class Ceilings(NamedTuple):
     launch_us: float
 
     def floor_us(self, cost: Cost) -> float:
-        return max(1e6 * cost.bytes / self.bytes_per_second, 1e6 * cost.flops / self.flops_per_second, self.launch_us)
+        return max(
+            1e6 * cost.bytes / self.bytes_per_second,
+            1e6 * cost.flops / self.flops_per_second,
+            self.launch_us,
+        )
 
 
 def timer(device: Device, calls: Sequence[Call], capturable: bool) -> Callable[[], float]:
@@ -40,10 +44,16 @@ def timer(device: Device, calls: Sequence[Call], capturable: bool) -> Callable[[
     return measure
 
 
-def round_timer(device: Device, calls: Sequence[Call], count: int, capturable: bool) -> Callable[[], float]:
+def round_timer(
+    device: Device, calls: Sequence[Call], count: int, capturable: bool
+) -> Callable[[], float]:
     """A function that makes the next `count` calls, as one graph if it can, and returns the microseconds of each."""
     # On the host, calls so long that a round has no time for them all take no less in a graph.
-    in_graph = capturable and device.platform.graphs and (device.platform.asynchronous or count >= len(calls))
+    in_graph = (
+        capturable
+        and device.platform.graphs
+        and (device.platform.asynchronous or count >= len(calls))
+    )
     turns = itertools.cycle(calls)
 
     def run() -> None:
@@ -56,7 +66,9 @@ def round_timer(device: Device, calls: Sequence[Call], count: int, capturable: b
         replay = device.capture(run).replay
         replay()
 
-    def microseconds(held: object = calls) -> float:  # a graph does not keep alive the tensors that it reads
+    def microseconds(
+        held: object = calls,
+    ) -> float:  # a graph does not keep alive the tensors that it reads
         return undisturbed_seconds(device, replay) * 1e6 / count
 
     return microseconds
@@ -88,24 +100,39 @@ def calls_within(seconds: float, each: float) -> int:
 
 def alternate(timers: Sequence[Callable[[], float]], rounds: int = ROUNDS) -> list[Timing]:
     """The contenders take turns, so that a change of clock speed or load falls on all of them."""
-    return list(map(summarise, zip(*([each() for each in timers] for _ in range(rounds)), strict=True)))
+    return list(
+        map(summarise, zip(*([each() for each in timers] for _ in range(rounds)), strict=True))
+    )
 
 
 def summarise(times: Sequence[float]) -> Timing:
-    low, median, high = statistics.quantiles(times, n=4, method="inclusive") if times[1:] else [times[0]] * 3
+    low, median, high = (
+        statistics.quantiles(times, n=4, method="inclusive") if times[1:] else [times[0]] * 3
+    )
     return Timing(median, (high - low) / median)
 
 
 def rotating_inputs(
-    layout: Layout | None, op: Op[Any], spec: Any, tokens: int, device: Device, touched: int, most: int
+    layout: Layout | None,
+    op: Op[Any],
+    spec: Any,
+    tokens: int,
+    device: Device,
+    touched: int,
+    most: int,
 ) -> list[tuple[Any, ...]]:
     """Samples that between them touch that many bytes. Every layout gets the same: experts' time depends on routing."""
     torch.manual_seed(0)
     inputs = [sample_in(layout, op, spec, tokens, device)]
     size = sum(each.nbytes for each in tensors(inputs))
     count = min(touched // op.cost(spec, tokens).bytes + 2, most, _MAX_MEMORY // size)
-    if device.torch.type == "cpu":  # where drawing them, or even filling so many, takes longer than the timing
-        return [*inputs, *(copied(inputs[0]) for _ in range(min(count - 1, max(touched // size - 1, 1))))]
+    if (
+        device.torch.type == "cpu"
+    ):  # where drawing them, or even filling so many, takes longer than the timing
+        return [
+            *inputs,
+            *(copied(inputs[0]) for _ in range(min(count - 1, max(touched // size - 1, 1)))),
+        ]
     return [*inputs, *(sample_in(layout, op, spec, tokens, device) for _ in range(count - 1))]
 
 
@@ -123,7 +150,9 @@ def measure_ceilings(device: Device, dtype: torch.dtype, rounds: int = ROUNDS) -
         return alternate([timer(device, [call] * count, capturable=True)], rounds)[0].median_us
 
     return Ceilings(
-        bytes_per_second=2e6 * source.nbytes / microseconds(lambda: torch.neg(source, out=target), 4),
+        bytes_per_second=2e6
+        * source.nbytes
+        / microseconds(lambda: torch.neg(source, out=target), 4),
         flops_per_second=2e6 * side**3 / microseconds(lambda: matrix @ matrix, 2),
         launch_us=microseconds(cell.zero_, 200),
     )

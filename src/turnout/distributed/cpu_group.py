@@ -25,11 +25,16 @@ class CPUGroup:
         """Each rank's JSON value."""
         text = json.dumps(value).encode()
         longest = max(map(int, self._from_all(torch.tensor([len(text)], device="cpu"))))
-        return [json.loads(each.numpy().tobytes()) for each in self._from_all(_tensor(text.ljust(longest)))]
+        return [
+            json.loads(each.numpy().tobytes())
+            for each in self._from_all(_tensor(text.ljust(longest)))
+        ]
 
     def send(self, kind: int, arrays: Arrays) -> None:
         """From the first rank to the others, which `receive` it."""
-        content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+        content = safetensors.numpy.save(
+            {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        )
         for tensor in (torch.tensor([kind, len(content)], device="cpu"), _tensor(content)):
             self.run("broadcast", dist.BroadcastOptions(), [tensor])
 
@@ -39,20 +44,30 @@ class CPUGroup:
         with self._watch.doing("idle"):
             self.run("broadcast", dist.BroadcastOptions(), [header], meanwhile=meanwhile)
         kind, size = header.tolist()
-        self.run("broadcast", dist.BroadcastOptions(), [content := torch.empty(size, dtype=torch.uint8)])
+        self.run(
+            "broadcast", dist.BroadcastOptions(), [content := torch.empty(size, dtype=torch.uint8)]
+        )
         return kind, safetensors.numpy.load(content.numpy().tobytes())
 
     def swap(self, own: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor, in one round. Only the group's end can cut the wait short."""
         peers = [rank for rank in range(self._gloo.size()) if rank != self._gloo.rank()]
-        parts = [torch.empty_like(own) if rank in peers else own for rank in range(self._gloo.size())]
+        parts = [
+            torch.empty_like(own) if rank in peers else own for rank in range(self._gloo.size())
+        ]
         with self._watch.doing("waiting"), _as_network_error():
             works = [self._gloo.recv([parts[peer]], peer, 0) for peer in peers]
             for work in works + [self._gloo.send([own], peer, 0) for peer in peers]:
                 work.wait(FOREVER)
         return parts
 
-    def run(self, name: str, options: Any, *tensors: list[Any], meanwhile: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self,
+        name: str,
+        options: Any,
+        *tensors: list[Any],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
         """One of the backend's collectives."""
         options.timeout = FOREVER
         work = getattr(self._gloo, name)(*tensors, options)

@@ -28,7 +28,11 @@ def share_of(platform: Platform, place: RankInfo) -> Platform:
     """A machine's ranks divide its CPU. torchrun sets the number of threads itself."""
     if platform.kind != "cpu":
         return platform
-    threads = platform.processors if place.launched else max(platform.processors // place.local_world_size, 1)
+    threads = (
+        platform.processors
+        if place.launched
+        else max(platform.processors // place.local_world_size, 1)
+    )
     return replace(platform, processors=threads, memory=platform.memory // place.local_world_size)
 
 
@@ -46,7 +50,9 @@ def devices_found(place: RankInfo, device: str, platform: Platform) -> int:
 
 def open_for(place: RankInfo, platform: Platform) -> Device:
     """Opens the device. A CPU keeps to the threads that the container and the other ranks leave it."""
-    if platform.backend == "cpu" and (place.world_size > 1 or platform.processors < torch.get_num_threads()):
+    if platform.backend == "cpu" and (
+        place.world_size > 1 or platform.processors < torch.get_num_threads()
+    ):
         return _SharedHost(platform, follows_user=place.world_size == 1)
     return open_device(platform)
 

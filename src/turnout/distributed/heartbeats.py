@@ -7,7 +7,10 @@ from turnout.distributed.rank_info import RankProcess
 
 # Idle is also a download or a trial, which may take any time. Waiting is for the other ranks.
 State = Literal["idle", "busy", "waiting"]
-_ALL_WAITING, _ALL_BUSY = 2, 10  # times the patience. One layer of a tower can take minutes on a CPU.
+_ALL_WAITING, _ALL_BUSY = (
+    2,
+    10,
+)  # times the patience. One layer of a tower can take minutes on a CPU.
 
 
 class Heartbeat(NamedTuple):
@@ -18,9 +21,12 @@ class Heartbeat(NamedTuple):
     end: str | None = None  # why the group ends; empty if all went well
 
 
-def find_hang(pulses: Mapping[int, Heartbeat], members: Sequence[RankProcess], patience: float) -> str | None:
+def find_hang(
+    pulses: Mapping[int, Heartbeat], members: Sequence[RankProcess], patience: float
+) -> str | None:
     busy, waiting = (
-        {rank: each.seconds for rank, each in pulses.items() if each.state == state} for state in ("busy", "waiting")
+        {rank: each.seconds for rank, each in pulses.items() if each.state == state}
+        for state in ("busy", "waiting")
     )
     waited = max(waiting.values(), default=0.0)
     if not busy:

@@ -42,31 +42,53 @@ def findings(plan: Plan) -> Json:
 
     def of(contest: Candidates) -> Json:
         out = objections(contest, plan.verdicts, plan.refused)
-        known = {each.provider: plan.verdicts.get((each.name, contest.spec), Verdict()) for each in out}
+        known = {
+            each.provider: plan.verdicts.get((each.name, contest.spec), Verdict()) for each in out
+        }
         return dict(
             most=contest.most,
             eligible=[kernel.provider for kernel in contest.eligible],
             out={kernel.provider: reason for kernel, reason in out.items()},
-            timings={provider: list(verdict.timings.items()) for provider, verdict in known.items()},
+            timings={
+                provider: list(verdict.timings.items()) for provider, verdict in known.items()
+            },
         )
 
     contests = list(map(of, plan.contests))
-    return dict(platform=asdict(plan.platform), tried=plan.tried, disturbed=plan.disturbed, contests=contests)
+    return dict(
+        platform=asdict(plan.platform),
+        tried=plan.tried,
+        disturbed=plan.disturbed,
+        contests=contests,
+    )
 
 
 def merged(plan: Plan, everyone: list[Json]) -> Plan:
     """Each rank decides as if it were on the first rank's device, so that all come to the same."""
     first, contests, verdicts = Platform(**everyone[0]["platform"]), [], dict(plan.verdicts)
-    for contest, *found in zip(plan.contests, *(each["contests"] for each in everyone), strict=True):
-        vetoes = {kernel: why for kernel in contest.eligible if (why := _veto(kernel.provider, found))}
+    for contest, *found in zip(
+        plan.contests, *(each["contests"] for each in everyone), strict=True
+    ):
+        vetoes = {
+            kernel: why for kernel in contest.eligible if (why := _veto(kernel.provider, found))
+        }
         for kernel in contest.eligible:
-            timings = {count: Timing(*timing) for count, timing in found[0]["timings"].get(kernel.provider, ())}
+            timings = {
+                count: Timing(*timing)
+                for count, timing in found[0]["timings"].get(kernel.provider, ())
+            }
             key = kernel.name, contest.spec
             verdicts[key] = replace(verdicts.get(key, Verdict()), timings=timings)
         excluded, vetoed = {**contest.excluded, **vetoes}, contest.vetoed.union(vetoes)
-        contests.append(replace(contest, platform=first, most=found[0]["most"], excluded=excluded, vetoed=vetoed))
+        contests.append(
+            replace(
+                contest, platform=first, most=found[0]["most"], excluded=excluded, vetoed=vetoed
+            )
+        )
     tried = all(each["tried"] for each in everyone)
-    return replace(plan, contests=contests, verdicts=verdicts, tried=tried, disturbed=everyone[0]["disturbed"])
+    return replace(
+        plan, contests=contests, verdicts=verdicts, tried=tried, disturbed=everyone[0]["disturbed"]
+    )
 
 
 def _veto(provider: str, found: list[Json]) -> str | None:

@@ -42,14 +42,28 @@ class RankProcess(NamedTuple):
 
 def find_rank_info(count: int) -> RankInfo:
     """With a `count` of 1, each of torchrun's processes has an engine of its own."""
-    if count == 1 or not all(map(os.environ.get, _LAUNCHER_VARIABLES)) or (world := _number("WORLD_SIZE")) == 1:
+    if (
+        count == 1
+        or not all(map(os.environ.get, _LAUNCHER_VARIABLES))
+        or (world := _number("WORLD_SIZE")) == 1
+    ):
         return RankInfo.first(count)
     if world != count:
-        raise ValueError(f"tensor_parallel_size is {count}, but torchrun started {world} processes; they must be equal")
+        raise ValueError(
+            f"tensor_parallel_size is {count}, but torchrun started {world} processes; they must be equal"
+        )
     if (rank := _number("RANK")) >= world:
-        raise ValueError(f"the variable RANK is {rank}, but it must be below WORLD_SIZE, which is {world}")
+        raise ValueError(
+            f"the variable RANK is {rank}, but it must be below WORLD_SIZE, which is {world}"
+        )
     local_rank = _number("LOCAL_RANK", "0")
-    return RankInfo(rank, count, local_rank, max(_number("LOCAL_WORLD_SIZE", "1"), local_rank + 1), launched=True)
+    return RankInfo(
+        rank,
+        count,
+        local_rank,
+        max(_number("LOCAL_WORLD_SIZE", "1"), local_rank + 1),
+        launched=True,
+    )
 
 
 def _number(variable: str, default: str = "") -> int:

@@ -35,9 +35,13 @@ logger = logging.getLogger(__name__)
 class TPGroup(Group):
     """The ranks that this one has started end with it."""
 
-    def __init__(self, config: EngineConfig, place: RankInfo, on_unheard: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, place: RankInfo, on_unheard: Callable[[str], None]
+    ) -> None:
         if not dist.is_available():
-            raise ValueError("tensor_parallel_size needs torch.distributed, which this build of PyTorch lacks")
+            raise ValueError(
+                "tensor_parallel_size needs torch.distributed, which this build of PyTorch lacks"
+            )
         store, self.rank_info = rendezvous.open_store(place)
         followers: dict[int, WorkerProcess] = {}
         try:
@@ -45,14 +49,19 @@ class TPGroup(Group):
                 theirs = replace(self.rank_info, rank=rank, local_rank=rank)
                 followers[rank] = WorkerProcess(config, theirs, usable_threads())
             self._store, self._members = rendezvous.roll_call(store, place, followers)
-            pulses, gloo = (rendezvous.connect(self._store, name, self._members, place) for name in ("pulses", "host"))
+            pulses, gloo = (
+                rendezvous.connect(self._store, name, self._members, place)
+                for name in ("pulses", "host")
+            )
         except BaseException:
             try:
                 rendezvous.check_alive(followers)  # which is the better explanation
             finally:
                 _end_all(followers)
             raise
-        self._device: Any = None  # the devices' own backend; without one, tensors go by way of the host
+        self._device: Any = (
+            None  # the devices' own backend; without one, tensors go by way of the host
+        )
         self._graph_holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
         self._timeout, self._own = config.distributed_timeout_seconds, self._members[place.rank]
         self.watchdog = RankWatchdog(pulses, place, self._members, followers, on_unheard)
@@ -64,7 +73,9 @@ class TPGroup(Group):
         identities = self.all_gather_object(device.identity)
         if len(set(identities)) == len(identities):
             store = dist.PrefixStore("device", self._store)
-            self._device = device.collectives(store, self.rank_info.rank, self.rank_info.world_size, rendezvous.FOREVER)
+            self._device = device.collectives(
+                store, self.rank_info.rank, self.rank_info.world_size, rendezvous.FOREVER
+            )
         self.capturable = self._device is not None
         if self._device:
             self.watchdog.releases.append(partial(_abort, self._device, self._graph_holders))
@@ -73,8 +84,14 @@ class TPGroup(Group):
             with self.waiting():
                 device.synchronize()
         elif device.torch.type != "cpu":
-            why = "share a device" if len(set(identities)) < len(identities) else "have no backend of their own"
-            logger.warning("the ranks %s, so they talk over Gloo and capture no graphs, which is slow", why)
+            why = (
+                "share a device"
+                if len(set(identities)) < len(identities)
+                else "have no backend of their own"
+            )
+            logger.warning(
+                "the ranks %s, so they talk over Gloo and capture no graphs, which is slow", why
+            )
         return identities.count(device.identity)
 
     def all_gather_object(self, value: Any) -> list[Any]:
@@ -102,7 +119,9 @@ class TPGroup(Group):
     @contextmanager
     def working(self) -> Iterator[None]:
         if os.getpid() != self._own.pid:
-            raise RuntimeError("a split model cannot be used in a fork of the process that started it")
+            raise RuntimeError(
+                "a split model cannot be used in a fork of the process that started it"
+            )
         self.watchdog.check()
         try:
             with self.watchdog.doing("busy"):
@@ -123,7 +142,10 @@ class TPGroup(Group):
     @contextmanager
     def one_rank_at_a_time(self) -> Iterator[None]:
         hosts = [each.host for each in self._members]
-        turn, turns = hosts[: self.rank_info.rank].count(self._own.host), max(map(hosts.count, hosts))
+        turn, turns = (
+            hosts[: self.rank_info.rank].count(self._own.host),
+            max(map(hosts.count, hosts)),
+        )
         with self.watchdog.doing("idle"):
             for _ in range(turn):
                 self.all_gather_object(None)

@@ -37,18 +37,31 @@ class RankWatchdog:
         on_unheard: Callable[[str], None],
     ) -> None:
         self.patience, self.terminated, self.ready = STARTUP_TIMEOUT, False, False
-        self.releases: list[Callable[[], None]] = []  # called at the end, to free whatever waits for another rank
-        self.on_sigterm: Callable[[RankProcess], None] | None = None  # of another rank; with None, that ends the group
+        self.releases: list[
+            Callable[[], None]
+        ] = []  # called at the end, to free whatever waits for another rank
+        self.on_sigterm: Callable[[RankProcess], None] | None = (
+            None  # of another rank; with None, that ends the group
+        )
         self.reason: str | None = None
         self._link, self._place, self._members, self._followers = link, place, members, followers
         self._on_unheard, self._ending = on_unheard, threading.Lock()
-        self._over, self._released, self._heard = threading.Event(), threading.Event(), threading.Event()
+        self._over, self._released, self._heard = (
+            threading.Event(),
+            threading.Event(),
+            threading.Event(),
+        )
         self._state: State = "idle"
         self._seconds = 0.0
-        self._ticked, self._awake = time.monotonic(), math.inf  # the seconds since this process last stood still
+        self._ticked, self._awake = (
+            time.monotonic(),
+            math.inf,
+        )  # the seconds since this process last stood still
         peers = [0] if place.rank else range(1, place.world_size)
         self._pulses, self._silence = dict.fromkeys(peers, Heartbeat()), dict.fromkeys(peers, 0.0)
-        self._talkers = [threading.Thread(target=self._talk, args=[peer], daemon=True) for peer in peers]
+        self._talkers = [
+            threading.Thread(target=self._talk, args=[peer], daemon=True) for peer in peers
+        ]
         self._threads = [*self._talkers, threading.Thread(target=self._run, daemon=True)]
         for thread in self._threads:
             thread.start()
@@ -56,7 +69,10 @@ class RankWatchdog:
     @contextmanager
     def doing(self, state: State) -> Iterator[None]:
         before = self._state
-        self._state, self._seconds = before if (before, state) == ("idle", "waiting") else state, 0.0
+        self._state, self._seconds = (
+            before if (before, state) == ("idle", "waiting") else state,
+            0.0,
+        )
         try:
             yield
         finally:
@@ -75,7 +91,9 @@ class RankWatchdog:
         """End the group, and wait until the others know and those that this rank started are gone."""
         self._heard.set()
         self.end(reason)
-        if threading.current_thread() not in self._threads:  # where the garbage collector may call it
+        if (
+            threading.current_thread() not in self._threads
+        ):  # where the garbage collector may call it
             self._released.wait(30)
 
     def check(self, within: float = 0) -> None:
@@ -106,8 +124,12 @@ class RankWatchdog:
     def _loss(self, peer: int) -> str:
         if peer in self._followers:
             return self._followers[peer].exit_reason
-        if self._awake < _FAREWELL or time.monotonic() - self._ticked > self.patience:  # so the others have left
-            return f"{self._members[self._place.rank]} stood still for more than {self.patience:g} s"
+        if (
+            self._awake < _FAREWELL or time.monotonic() - self._ticked > self.patience
+        ):  # so the others have left
+            return (
+                f"{self._members[self._place.rank]} stood still for more than {self.patience:g} s"
+            )
         return f"{self._members[peer]} died, or was cut off"
 
     def _swap(self, peer: int, pulse: Heartbeat) -> Heartbeat:
@@ -148,7 +170,9 @@ class RankWatchdog:
             for release in self.releases:
                 release()
             sever(self._link)
-            for talker in self._talkers:  # one that returned from PyTorch as Python exits would abort the process
+            for talker in (
+                self._talkers
+            ):  # one that returned from PyTorch as Python exits would abort the process
                 talker.join(_FAREWELL)
         finally:
             self._released.set()
@@ -156,9 +180,18 @@ class RankWatchdog:
             self._on_unheard(self.reason or "")
 
     def _fault(self) -> str | None:
-        if self._place.rank and not self._place.launched:  # its parent may rest under Ctrl-Z or a debugger
+        if (
+            self._place.rank and not self._place.launched
+        ):  # its parent may rest under Ctrl-Z or a debugger
             return None
         for peer in (peer for peer, seconds in self._silence.items() if seconds > self.patience):
             return f"{self._members[peer]} hangs, or was cut off: it has not answered for {self.patience:g} s"
-        pulses = {rank: each._replace(seconds=min(each.seconds, self._awake)) for rank, each in self._pulses.items()}
-        return None if self._place.rank else find_hang({0: self._pulse(), **pulses}, self._members, self.patience)
+        pulses = {
+            rank: each._replace(seconds=min(each.seconds, self._awake))
+            for rank, each in self._pulses.items()
+        }
+        return (
+            None
+            if self._place.rank
+            else find_hang({0: self._pulse(), **pulses}, self._members, self.patience)
+        )

@@ -38,7 +38,10 @@ class Admission:
                 f"the prompt has {length} tokens, which leaves no room for a reply: max_model_len is {self.max_length}"
             )
         open_ended = 1 if self.shrinks else self.max_length
-        wanted = min(length + (open_ended if params.max_tokens is None else params.max_tokens), self.max_length)
+        wanted = min(
+            length + (open_ended if params.max_tokens is None else params.max_tokens),
+            self.max_length,
+        )
         if wanted > self.cache_length:
             raise InputError(
                 f"the request needs {wanted} tokens ({length} of prompt and {wanted - length} of reply), but the KV "
@@ -46,10 +49,14 @@ class Admission:
             )
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self.max_logprobs:
-                raise InputError(f"{name} is {count}, more than the engine's max_logprobs of {self.max_logprobs}")
+                raise InputError(
+                    f"{name} is {count}, more than the engine's max_logprobs of {self.max_logprobs}"
+                )
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             if (token := max(getattr(params, name) or [0])) >= self.vocab_size:
-                raise InputError(f"{name} has the token id {token}, outside the vocabulary of {self.vocab_size}")
+                raise InputError(
+                    f"{name} has the token id {token}, outside the vocabulary of {self.vocab_size}"
+                )
         allowed = params.allowed_token_ids or range(self.vocab_size)
         if params.min_tokens and all(map(self._stops(params).__contains__, allowed)):
             which = "one of allowed_token_ids" if params.allowed_token_ids else "token"
@@ -78,7 +85,9 @@ class Admission:
                 has_grammar=new_mask is not None,
                 tokens=list(prompt.token_ids),
                 length=length,
-                unscored=range(1, length if params.prompt_logprobs is not None and index == 0 else 1),
+                unscored=range(
+                    1, length if params.prompt_logprobs is not None and index == 0 else 1
+                ),
             )
             for index in range(params.n)
         ]
@@ -87,7 +96,9 @@ class Admission:
         return self._banned_masks.mask_for(prompt.token_ids, mask) if self._banned_masks else mask
 
     def _stops(self, params: SamplingParams) -> frozenset[int]:
-        return frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_token_ids)
+        return frozenset(params.stop_token_ids or ()).union(
+            () if params.ignore_eos else self.eos_token_ids
+        )
 
     def _only(self, token_ids: list[int]) -> TokenMask:
         @cache  # at first use, so that a waiting request holds no array as long as the vocabulary

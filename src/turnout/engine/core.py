@@ -52,7 +52,11 @@ class EngineCore:
         self.runner.reset()
 
     def add_request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, new_mask: MaskFactory | None = None
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        new_mask: MaskFactory | None = None,
     ) -> None:
         for seq in self.admission.sequences(request_id, prompt, params, new_mask):
             self._unfinished[request_id, seq.index] = seq
@@ -67,7 +71,12 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._launched or self.scheduler.running or self.scheduler.waiting or self.scheduler.paused)
+        return bool(
+            self._launched
+            or self.scheduler.running
+            or self.scheduler.waiting
+            or self.scheduler.paused
+        )
 
     @torch.inference_mode()
     def step(self) -> list[TokenEvent]:
@@ -83,7 +92,9 @@ class EngineCore:
                 self._masks.wait_briefly()
             return self._record()
         with self.runner.device.current():
-            hidden = self.runner.forward(describe_step(work, self.scheduler.tables.layout, self._axes))
+            hidden = self.runner.forward(
+                describe_step(work, self.scheduler.tables.layout, self._axes)
+            )
             sampling = describe_sampling(work, self.admission.vocab_size)
             # A mask follows from the newest token, so it waits for that, while the device runs the forward pass.
             masked = [each.seq for each in work if each.seq.token_mask and each.samples]
@@ -129,7 +140,9 @@ class EngineCore:
         for seq, _, stop, samples, scored in work:
             if scored:
                 top = seq.params.prompt_logprobs or 0
-                seq.prompt_scores += (_top(score, top) for score in itertools.islice(prompt_scores, len(scored)))
+                seq.prompt_scores += (
+                    _top(score, top) for score in itertools.islice(prompt_scores, len(scored))
+                )
             token, score = (next(tokens), next(scores, None)) if samples else (None, None)
             # A sequence that stopped early has run one step too many, whose token is dropped.
             if not seq.finished and (samples or stop == seq.max_length) and seq not in late:
@@ -164,4 +177,6 @@ class EngineCore:
 
 def _top(score: TokenLogprobs, count: int) -> TokenLogprobs:
     """A step reports as many of the likeliest tokens as its greediest request wants."""
-    return score._replace(top_token_ids=score.top_token_ids[:count], top_logprobs=score.top_logprobs[:count])
+    return score._replace(
+        top_token_ids=score.top_token_ids[:count], top_logprobs=score.top_logprobs[:count]
+    )

@@ -28,19 +28,29 @@ class Dimensions(NamedTuple):
     def block_tables(self, device: Device) -> torch.Tensor:
         """For all the graphs: the decodes', and then the prompts'."""
         rows = min(self.max_seqs, MAX_GRAPH_TOKENS) + _PROMPTS + 2
-        return torch.zeros(self.groups, rows, self.table_width, dtype=torch.int32, device=device.torch)
+        return torch.zeros(
+            self.groups, rows, self.table_width, dtype=torch.int32, device=device.torch
+        )
 
 
 def decode_sizes(max_seqs: int, platform: Platform) -> list[int]:
     """On a CPU, padding costs as much as real rows do."""
-    small = (1, 2, 4, *range(8, 128, 8)) if platform.asynchronous else (*range(1, 16), *range(16, 128, 4))
+    small = (
+        (1, 2, 4, *range(8, 128, 8))
+        if platform.asynchronous
+        else (*range(1, 16), *range(16, 128, 4))
+    )
     return _up_to(min(max_seqs, _MAX_DECODES), *small, *range(128, _MAX_DECODES, 16))
 
 
 def mixed_sizes(step_tokens: int, platform: Platform) -> list[int]:
     """The graphs' memory lies idle during a large step, so they take an eighth of its tokens at most."""
     largest = min(max(step_tokens // 8, 16), step_tokens, MAX_GRAPH_TOKENS)
-    return _up_to(largest, 16, *range(32, 128, 32), *range(128, MAX_GRAPH_TOKENS, 64)) if platform.asynchronous else []
+    return (
+        _up_to(largest, 16, *range(32, 128, 32), *range(128, MAX_GRAPH_TOKENS, 64))
+        if platform.asynchronous
+        else []
+    )
 
 
 def _up_to(largest: int, *sizes: int) -> list[int]:
@@ -65,14 +75,18 @@ class Graphs:
         self.device, self.sizes, self.mixed, self._media = device, sizes, mixed, media
         self._axes, self._tables, self._seats = axes, tables, tables.shape[1] - _PROMPTS - 2
         # Token ids, positions, slots, the decodes' lengths, and the prompts' lengths and starts: one copy brings all.
-        self._padding = np.array([0] * (1 + self._axes) + [-1] * len(tables) + [0] * 3, np.int32)[:, None]
+        self._padding = np.array([0] * (1 + self._axes) + [-1] * len(tables) + [0] * 3, np.int32)[
+            :, None
+        ]
         aligned = -(-max(sizes[-1], _PROMPTS + 3) // 4) * 4  # rows start at multiples of 16 bytes
         self._inputs = torch.tensor(self._padding, device=device.torch).repeat(1, aligned)
         self._cu_seqlens = torch.arange(self._seats + 1, dtype=torch.int32, device=device.torch)
         self._graphs: dict[int, Graph] = {}
         self._hidden: dict[int, torch.Tensor] = {}
 
-    def capture(self, size: int, forward: Callable[[Batch], torch.Tensor], share: Graph | None) -> Graph:
+    def capture(
+        self, size: int, forward: Callable[[Batch], torch.Tensor], share: Graph | None
+    ) -> Graph:
         self._graphs[size] = self.device.capture(partial(self._run, forward, size), share)
         return self._graphs[size]
 
@@ -111,7 +125,9 @@ class Graphs:
         groups = []
         for group, table in enumerate(self._tables):
             decode = PagedSequences(table[:seats], seq_lens[:seats], self._cu_seqlens[: seats + 1])
-            prefill = PagedSequences(table[self._seats :], prompt_lens[: _PROMPTS + 2], starts[: _PROMPTS + 3])
+            prefill = PagedSequences(
+                table[self._seats :], prompt_lens[: _PROMPTS + 2], starts[: _PROMPTS + 3]
+            )
             slots = self._inputs[1 + self._axes + group, :size]
             groups.append(AttentionMetadata(slots, decode, prefill if self.mixed else None))
         positions, media = self._inputs[1 : 1 + self._axes, :size].squeeze(0), self._media

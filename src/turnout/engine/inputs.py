@@ -33,10 +33,15 @@ def describe_step(work: list[Work], layout: KVCacheSpec, axes: int) -> Step:
     counts = [each.stop - each.start for each in work]
     rows = [0, *itertools.accumulate(counts)]
     owner = np.repeat(np.arange(len(work)), counts)
-    index = np.arange(rows[-1]) + np.array([each.start - row for each, row in zip(work, rows, strict=False)])[owner]
+    index = (
+        np.arange(rows[-1])
+        + np.array([each.start - row for each, row in zip(work, rows, strict=False)])[owner]
+    )
     deltas = np.array([each.seq.prompt.position_delta for each in work])
     positions = np.tile(index + deltas[owner], (axes, 1)).astype(np.int32)
-    tables = np.zeros((len(layout.windows), len(work), layout.blocks(max(each.stop for each in work))), np.int32)
+    tables = np.zeros(
+        (len(layout.windows), len(work), layout.blocks(max(each.stop for each in work))), np.int32
+    )
     token_ids: list[int] = []
     spans: list[Placeholder] = []
     for number, (each, row) in enumerate(zip(work, rows, strict=False)):
@@ -49,18 +54,29 @@ def describe_step(work: list[Work], layout: KVCacheSpec, axes: int) -> Step:
         if seq.prompt.positions is not None and each.start < seq.prompt_length:
             given = seq.prompt.positions[:, each.start : each.stop]
             positions[:, row : row + given.shape[1]] = given
-            spans += [span.moved(row - each.start) for span in seq.prompt.placeholders_within(each.start, each.stop)]
-    slots = tables[:, owner, index // layout.block_size] * layout.block_size + index % layout.block_size
+            spans += [
+                span.moved(row - each.start)
+                for span in seq.prompt.placeholders_within(each.start, each.stop)
+            ]
+    slots = (
+        tables[:, owner, index // layout.block_size] * layout.block_size + index % layout.block_size
+    )
 
     def pages(first: int, stop: int) -> Pages | None:
         if first == stop:
             return None
         seq_lens = np.array([each.stop for each in work[first:stop]], np.int32)
         cu_seqlens = np.array(rows[first : stop + 1], np.int32) - rows[first]
-        return Pages(tables[:, first:stop, : layout.blocks(int(seq_lens.max()))], seq_lens, cu_seqlens)
+        return Pages(
+            tables[:, first:stop, : layout.blocks(int(seq_lens.max()))], seq_lens, cu_seqlens
+        )
 
     decodes = counts.count(1)
-    outputs = [row for each, end in zip(work, rows[1:], strict=True) for row in range(end - each.outputs, end)]
+    outputs = [
+        row
+        for each, end in zip(work, rows[1:], strict=True)
+        for row in range(end - each.outputs, end)
+    ]
     return Step(
         np.array(token_ids, np.int32),
         positions,

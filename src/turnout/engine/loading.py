@@ -25,10 +25,14 @@ def find_weights(setup: ModelSetup) -> list[Path]:
     rounded = loader.check_checkpoint(files, setup.requirements.params, setup.model.family)
     requirements = setup.requirements
     # Either was chosen from the config, in the hope of losing nothing.
-    guessed = requirements.weight_dtype or (setup.config.dtype == "auto" and setup.model.dtype is None)
+    guessed = requirements.weight_dtype or (
+        setup.config.dtype == "auto" and setup.model.dtype is None
+    )
     if rounded and guessed:
         message = "%d tensors, such as %s, are rounded to %s; dtype float32 would keep them whole"
-        logger.warning(message, len(rounded), rounded[0], requirements.weight_dtype or requirements.dtype)
+        logger.warning(
+            message, len(rounded), rounded[0], requirements.weight_dtype or requirements.dtype
+        )
     return files
 
 
@@ -39,14 +43,22 @@ def untie_if_trained(setup: ModelSetup, files: list[Path]) -> ModelSetup:
     keeps both tensors.
     """
     model = setup.model
-    if not model.tied_embeddings or not loader.has_own_head(files, setup.requirements.params, model.family):
+    if not model.tied_embeddings or not loader.has_own_head(
+        files, setup.requirements.params, model.family
+    ):
         return setup
-    logger.info("tie_word_embeddings is set, but the checkpoint has a head of its own, which is used")
+    logger.info(
+        "tie_word_embeddings is set, but the checkpoint has a head of its own, which is used"
+    )
     return setup.untied()
 
 
 def load_model(
-    setup: ModelSetup, files: list[Path], device: Device, group: Group, progress: Callable[[float], None]
+    setup: ModelSetup,
+    files: list[Path],
+    device: Device,
+    group: Group,
+    progress: Callable[[float], None],
 ) -> tuple[ModelSetup, Model]:
     """The setup returned has another plan if a layout could not represent these weights, on any rank."""
     while True:
@@ -64,7 +76,11 @@ def load_model(
 
 
 def _attempt(
-    setup: ModelSetup, files: list[Path], device: Device, group: Group, progress: Callable[[float], None]
+    setup: ModelSetup,
+    files: list[Path],
+    device: Device,
+    group: Group,
+    progress: Callable[[float], None],
 ) -> Model | tuple[Layout, str]:
     """The model, or a layout's objection. In that case nothing is left holding memory."""
     requirements, plan = setup.requirements, setup.plan
@@ -73,7 +89,14 @@ def _attempt(
         return device.activity.recorded(op, spec, plan.bind(op, spec, device))
 
     ranks = replace(requirements.tp, all_reduce=group.all_reduce, gather=group.gather)
-    builder = Builder(requirements.dtype, requirements.block_size, device.torch, bind, ranks, requirements.weight_dtype)
+    builder = Builder(
+        requirements.dtype,
+        requirements.block_size,
+        device.torch,
+        bind,
+        ranks,
+        requirements.weight_dtype,
+    )
     parts = build_model(builder, setup.model, setup.media)
     if files:
         loader.load_checkpoint(files, builder.params, setup.model.family, progress)

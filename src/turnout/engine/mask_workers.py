@@ -25,7 +25,9 @@ Mask = NDArray[np.bool_]
 
 # All in seconds.
 PATIENCE = 0.01  # a step's wait for the next mask
-ALLOWANCE = 0.001  # for each token. What a mask takes beyond it is debt, and what it saves pays that off.
+ALLOWANCE = (
+    0.001  # for each token. What a mask takes beyond it is debt, and what it saves pays that off.
+)
 SLOW_DEBT = 0.02  # from which a sequence is slow
 _MAX_DEBT = 2 * SLOW_DEBT
 

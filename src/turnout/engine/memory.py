@@ -17,7 +17,9 @@ from turnout.engine.setup import ModelSetup, usual_batch
 from turnout.platforms.platform import Platform
 
 GIB = 1 << 30
-CPU_CACHE_BYTES = 4 * GIB  # unless one full context needs more; a CPU's memory is shared with everything else
+CPU_CACHE_BYTES = (
+    4 * GIB
+)  # unless one full context needs more; a CPU's memory is shared with everything else
 _FIXED_BYTES = GIB // 2  # graphs, compiled kernels, library workspaces, and the references' pieces
 _BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's candidates
 _SLACK = 1.25  # for the gaps that the allocator leaves
@@ -60,11 +62,16 @@ def plan_memory(setup: ModelSetup, free: int, padding: int = 0) -> MemoryPlan:
         steps = f"max_num_batched_tokens {step_tokens} and max_num_seqs {max_seqs}"
         warnings.append(f"memory is tight: taking {_gib(budget)}, with {steps}")
     layout = KVCacheSpec.for_layers(model.windows, config.block_size, step_tokens)
-    block_bytes, working = _block_bytes(setup, layout), _step_bytes(model, step_tokens, max_seqs, itemsize)
+    block_bytes, working = (
+        _block_bytes(setup, layout),
+        _step_bytes(model, step_tokens, max_seqs, itemsize),
+    )
     media, media_bytes = _fit_media(setup, max_length, step_tokens, budget - weights - working)
     working += media_bytes
     if (pixels := media.allowed.largest) < setup.media.largest:
-        warnings.append(f"to fit in memory, images are scaled to {pixels} pixels, not {setup.media.largest}")
+        warnings.append(
+            f"to fit in memory, images are scaled to {pixels} pixels, not {setup.media.largest}"
+        )
 
     least = layout.peak_blocks(config.block_size) * block_bytes
     cache = config.kv_cache_memory_bytes or max(budget - weights - working, least)
@@ -76,18 +83,24 @@ def plan_memory(setup: ModelSetup, free: int, padding: int = 0) -> MemoryPlan:
             f"but {_gib(budget)} is available"
         )
     if cache < least:
-        raise ValueError(f"kv_cache_memory_bytes is {cache}, but the smallest KV cache for this model takes {least}")
+        raise ValueError(
+            f"kv_cache_memory_bytes is {cache}, but the smallest KV cache for this model takes {least}"
+        )
     blocks = cache // block_bytes
     if config.kv_cache_memory_bytes is None:
         blocks = min(blocks, max_seqs * layout.peak_blocks(max_length))
         if on_cpu:
-            blocks = min(blocks, max(CPU_CACHE_BYTES // block_bytes, layout.peak_blocks(max_length)))
+            blocks = min(
+                blocks, max(CPU_CACHE_BYTES // block_bytes, layout.peak_blocks(max_length))
+            )
     blocks = min(blocks, (1 << 31) // config.block_size - 2)  # slots are int32
     cache_length, cache_size = layout.longest(blocks, max_length), _gib(blocks * block_bytes)
     if cache_length < max_length:
         warnings.append(_short_context(config, cache_length, max_length, cache_size))
     summary = f"{_gib(weights)} of weights, {_gib(working)} to work in, {cache_size} of KV cache"
-    return MemoryPlan(layout, blocks + 1, max_seqs, max_length, cache_length, media, summary, tuple(warnings))
+    return MemoryPlan(
+        layout, blocks + 1, max_seqs, max_length, cache_length, media, summary, tuple(warnings)
+    )
 
 
 def _short_context(config: EngineConfig, held: int, wanted: int, cache_size: str) -> str:
@@ -111,22 +124,35 @@ def _fit_batch(setup: ModelSetup, batches: list[_Batch], weights: int, max_lengt
         return layout.longest(left // _block_bytes(setup, layout), wanted)
 
     batch = max(batches, key=context)
-    return batch if context(batch) else batches[-1]  # the refusal then gives the least that the model needs
+    return (
+        batch if context(batch) else batches[-1]
+    )  # the refusal then gives the least that the model needs
 
 
 def _batches(config: EngineConfig, platform: Platform, free: int) -> list[_Batch]:
     """The usual settings, then smaller steps, then a larger share of a GPU. What the user has set never changes."""
     on_cpu = platform.kind == "cpu"
     tokens, seqs = usual_batch(platform)
-    shares = [config.gpu_memory_utilization] if config.gpu_memory_utilization else _SHARES[: 1 if on_cpu else None]
+    shares = (
+        [config.gpu_memory_utilization]
+        if config.gpu_memory_utilization
+        else _SHARES[: 1 if on_cpu else None]
+    )
     # The share is of the device, or of what others have left of it.
     budgets = [
-        int(share * (platform.memory if share * platform.memory + _FIXED_BYTES <= free else free)) for share in shares
+        int(share * (platform.memory if share * platform.memory + _FIXED_BYTES <= free else free))
+        for share in shares
     ]
     if platform.unified_memory and not config.gpu_memory_utilization:
-        budgets = [int(_SHARES[0] * free)]  # unlike a CPU's cache, a GPU's takes all its pages at once
+        budgets = [
+            int(_SHARES[0] * free)
+        ]  # unlike a CPU's cache, a GPU's takes all its pages at once
     return [
-        _Batch(budget, config.max_num_seqs or seqs // part, config.max_num_batched_tokens or tokens // part)
+        _Batch(
+            budget,
+            config.max_num_seqs or seqs // part,
+            config.max_num_batched_tokens or tokens // part,
+        )
         for budget in (budgets if config.kv_cache_memory_bytes is None else [free])
         for part in (1, 2, 4, 8)
     ]
@@ -147,11 +173,15 @@ def _step_bytes(model: ModelConfig, tokens: int, seqs: int, itemsize: int) -> in
     return int(_SLACK * (values * itemsize + logits)) + _FIXED_BYTES
 
 
-def _fit_media(setup: ModelSetup, max_length: int, step_tokens: int, left: int) -> tuple[MediaLimits, int]:
+def _fit_media(
+    setup: ModelSetup, max_length: int, step_tokens: int, left: int
+) -> tuple[MediaLimits, int]:
     """With the bytes that they take: a third of what is `left`, if smaller images can bring them within that."""
     room = (left - (setup.config.kv_cache_memory_bytes or 0)) // 3
     value_bytes = _SLACK * setup.dtype.itemsize
-    limits = fit_media(setup.media, setup.model.hidden_size, max_length, step_tokens, int(room / value_bytes))
+    limits = fit_media(
+        setup.media, setup.model.hidden_size, max_length, step_tokens, int(room / value_bytes)
+    )
     return limits, int(limits.values * value_bytes)
 
 

@@ -20,7 +20,12 @@ from turnout.platforms.device import Arrays, Device
 
 class ModelRunner:
     def __init__(
-        self, device: Device, decoder: Decoder, caches: list[KVCache], media: MediaEncoder | None, sampler: Sampler
+        self,
+        device: Device,
+        decoder: Decoder,
+        caches: list[KVCache],
+        media: MediaEncoder | None,
+        sampler: Sampler,
     ) -> None:
         self.device, self.media, self.sampler = device, media, sampler
         self.graphs: list[Graphs] = []
@@ -31,7 +36,11 @@ class ModelRunner:
         self._decode = partial(_decode, decoder, caches, tokens)
 
     def capture(
-        self, decodes: list[int], mixed: list[int], dimensions: Dimensions, progress: Callable[[float], None]
+        self,
+        decodes: list[int],
+        mixed: list[int],
+        dimensions: Dimensions,
+        progress: Callable[[float], None],
     ) -> None:
         """A graph for each of those numbers of tokens."""
         inputs = dimensions.axes, dimensions.block_tables(self.device)
@@ -40,7 +49,9 @@ class ModelRunner:
             media = self.media.blank(mixed[-1]) if self.media else None
             graphs.append(Graphs(self.device, mixed, *inputs, mixed=True, media=media))
         # The smaller ones fit in the memory that the largest took.
-        wanted = sorted(((size, each) for each in graphs for size in each.sizes), key=lambda pair: -pair[0])
+        wanted = sorted(
+            ((size, each) for each in graphs for size in each.sizes), key=lambda pair: -pair[0]
+        )
         for done, (size, each) in enumerate(wanted, 1):
             graph = each.capture(size, self._decode, share)
             share = share or graph
@@ -55,19 +66,33 @@ class ModelRunner:
         for graphs in self.graphs:
             if graphs.takes(step):
                 return graphs(step, media)
-        arrays = dict(ids=step.token_ids, positions=step.positions, slots=step.slot_mapping, outputs=step.outputs)
+        arrays = dict(
+            ids=step.token_ids,
+            positions=step.positions,
+            slots=step.slot_mapping,
+            outputs=step.outputs,
+        )
         given, decodes = self.device.upload(arrays), len(step.decode.seq_lens) if step.decode else 0
-        decode, prefill = (self._paged(pages, len(step.slot_mapping)) for pages in (step.decode, step.prefill))
-        groups = [AttentionMetadata(*each, decodes) for each in zip(given["slots"], decode, prefill, strict=True)]
+        decode, prefill = (
+            self._paged(pages, len(step.slot_mapping)) for pages in (step.decode, step.prefill)
+        )
+        groups = [
+            AttentionMetadata(*each, decodes)
+            for each in zip(given["slots"], decode, prefill, strict=True)
+        ]
         outputs = given["outputs"] if len(step.outputs) < len(ids) else None
-        return self._decode(Batch(given["ids"], given["positions"].squeeze(0), groups, media, outputs))
+        return self._decode(
+            Batch(given["ids"], given["positions"].squeeze(0), groups, media, outputs)
+        )
 
     def sample(
         self, hidden: torch.Tensor, step: SamplingStep, masks: Mapping[int, NDArray[np.bool_]]
     ) -> Callable[[], Arrays]:
         """The function returned waits for the results."""
         results = self.sampler(hidden, step, masks)
-        if "tokens" in results:  # a sequence that got no token runs one more step before the host knows
+        if (
+            "tokens" in results
+        ):  # a sequence that got no token runs one more step before the host knows
             torch.clamp(results["tokens"], min=0, out=self.last_tokens[: len(results["tokens"])])
         return self.device.download(results)
 
@@ -83,5 +108,7 @@ class ModelRunner:
         return [PagedSequences(table, seq_lens, cu_seqlens, *on_host) for table in tables]
 
 
-def _decode(decoder: Decoder, caches: list[KVCache], tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
+def _decode(
+    decoder: Decoder, caches: list[KVCache], tokens: torch.Tensor, batch: Batch
+) -> torch.Tensor:
     return decoder(batch._replace(token_ids=tokens.index_select(0, batch.token_ids)), caches)

@@ -18,7 +18,11 @@ logger = logging.getLogger(__name__)
 
 
 def run_trial(
-    setup: ModelSetup, progress: Progress, files: Sequence[Path] = (), free: int | None = None, retry: bool = False
+    setup: ModelSetup,
+    progress: Progress,
+    files: Sequence[Path] = (),
+    free: int | None = None,
+    retry: bool = False,
 ) -> ModelSetup:
     """The setup with its plan decided by verdicts, unless the user wants no trial."""
     if not setup.config.trial:
@@ -27,7 +31,9 @@ def run_trial(
     reader = threading.Thread(target=_read_ahead, args=(files, done), daemon=True)
 
     def report(phase: str, share: float) -> None:
-        if reader.ident is None and setup.plan.platform.asynchronous:  # it would disturb a CPU's times
+        if (
+            reader.ident is None and setup.plan.platform.asynchronous
+        ):  # it would disturb a CPU's times
             reader.start()
         progress(phase, share)
 

@@ -20,7 +20,10 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
     return {
         "model": model,
         **plan_as_json(plan),
-        "switches": [{"name": each.name, "value": each.value, "effect": each.effect} for each in setup.switches],
+        "switches": [
+            {"name": each.name, "value": each.value, "effect": each.effect}
+            for each in setup.switches
+        ],
         "warning": advice.warning(plan, setup.wants_graphs),
         "hint": plan.hint,
     }

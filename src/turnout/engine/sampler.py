@@ -25,7 +25,9 @@ def sampling_ops(builder: Builder, vocab_size: int) -> dict[torch.dtype, Functio
     """Logits are sampled as the head made them, or in float32 once penalties, biases or masks have changed them."""
     roles = {torch.float32: "adjusted logits", builder.dtype: "logits"}
     return {
-        dtype: builder.op(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=vocab_size), role, per_sequence=True)
+        dtype: builder.op(
+            SAMPLING, SamplingSpec(dtype=dtype, vocab_size=vocab_size), role, per_sequence=True
+        )
         for dtype, role in roles.items()
     }
 
@@ -42,34 +44,54 @@ class Sampler:
         self.head, self.ops, self.device = head, ops, device
         self.counts = torch.empty(seats, vocab_size, dtype=torch.int32, device=device.torch)
 
-    def __call__(self, hidden: torch.Tensor, step: SamplingStep, masks: Mapping[int, NDArray[np.bool_]]) -> Tensors:
+    def __call__(
+        self, hidden: torch.Tensor, step: SamplingStep, masks: Mapping[int, NDArray[np.bool_]]
+    ) -> Tensors:
         """`masks` holds the allowed tokens of some rows. The result is read by `read_scores`."""
         arrays = dict(step.arrays)
         if masks:
             rows = sorted(masks)
-            arrays |= dict(mask_rows=np.array(rows, np.int64), mask_allowed=np.stack([masks[row] for row in rows]))
+            arrays |= dict(
+                mask_rows=np.array(rows, np.int64),
+                mask_allowed=np.stack([masks[row] for row in rows]),
+            )
         given = self.device.upload(arrays) if arrays else {}
         results: Tensors = {}
         if "sample_from" in given:
             every_token = len(given["sample_from"]) == len(hidden)
-            logits = self.head(hidden if every_token else hidden.index_select(0, given["sample_from"]))
+            logits = self.head(
+                hidden if every_token else hidden.index_select(0, given["sample_from"])
+            )
             adjusted = self._adjust(logits, given)
-            tokens = self.ops[adjusted.dtype](adjusted, RowSettings(*(given[name] for name in RowSettings._fields)))
+            tokens = self.ops[adjusted.dtype](
+                adjusted, RowSettings(*(given[name] for name in RowSettings._fields))
+            )
             results["tokens"] = tokens
             if "penalty_rows" in given:
-                self.counts[given["penalty_seats"], tokens[given["penalty_rows"]].clamp_(min=0)] += PER_OUTPUT
+                self.counts[
+                    given["penalty_seats"], tokens[given["penalty_rows"]].clamp_(min=0)
+                ] += PER_OUTPUT
             if step.logprobs is not None:
                 results |= _score("output", logits, tokens.long().clamp_(min=0), step.logprobs)
         if step.prompt_logprobs is not None:
             at_once = scored_at_once(len(self.counts))
-            pieces = zip(*(given[name].split(at_once) for name in ("score_from", "score_tokens")), strict=True)
-            scores = [_score("prompt", self.head(hidden[rows]), ids, step.prompt_logprobs) for rows, ids in pieces]
+            pieces = zip(
+                *(given[name].split(at_once) for name in ("score_from", "score_tokens")),
+                strict=True,
+            )
+            scores = [
+                _score("prompt", self.head(hidden[rows]), ids, step.prompt_logprobs)
+                for rows, ids in pieces
+            ]
             results |= {name: torch.cat([piece[name] for piece in scores]) for name in scores[0]}
         return results
 
     def head_passes(self, step: SamplingStep) -> list[NDArray[np.int64]]:
         """The rows that a call gives the head, pass by pass. Other ranks must give theirs the same."""
-        scored, at_once = step.arrays.get("score_from", np.empty(0, np.int64)), scored_at_once(len(self.counts))
+        scored, at_once = (
+            step.arrays.get("score_from", np.empty(0, np.int64)),
+            scored_at_once(len(self.counts)),
+        )
         pieces = [scored[start : start + at_once] for start in range(0, len(scored), at_once)]
         return [step.arrays["sample_from"], *pieces] if "sample_from" in step.arrays else pieces
 
@@ -106,11 +128,21 @@ def _score(kind: str, logits: torch.Tensor, tokens: torch.Tensor, top: int) -> T
     """The model's own log-probabilities: before temperature, penalties and filters."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     chosen, best = logprobs.gather(1, tokens[:, None]), logprobs.topk(min(top, logits.shape[1]))
-    values = (tokens, chosen[:, 0], (logprobs > chosen).sum(-1, dtype=torch.int32) + 1, best.indices, best.values)
-    return {f"{kind}_{name}": value for name, value in zip(TokenLogprobs._fields, values, strict=True)}
+    values = (
+        tokens,
+        chosen[:, 0],
+        (logprobs > chosen).sum(-1, dtype=torch.int32) + 1,
+        best.indices,
+        best.values,
+    )
+    return {
+        f"{kind}_{name}": value for name, value in zip(TokenLogprobs._fields, values, strict=True)
+    }
 
 
 def read_scores(kind: str, results: Arrays) -> Iterator[TokenLogprobs]:
     """The scores of the "output" or "prompt" tokens in a step's downloaded results, if it has any."""
     if f"{kind}_token_id" in results:
-        yield from map(TokenLogprobs, *(results[f"{kind}_{name}"].tolist() for name in TokenLogprobs._fields))
+        yield from map(
+            TokenLogprobs, *(results[f"{kind}_{name}"].tolist() for name in TokenLogprobs._fields)
+        )

@@ -27,7 +27,9 @@ class SamplingStep(NamedTuple):
     """
 
     arrays: dict[str, NDArray[Any]]
-    logprobs: int | None  # how many of the likeliest tokens to report; None for no log-probabilities
+    logprobs: (
+        int | None
+    )  # how many of the likeliest tokens to report; None for no log-probabilities
     prompt_logprobs: int | None
 
 
@@ -52,7 +54,9 @@ def describe_sampling(work: list[Work], vocab_size: int) -> SamplingStep:
     arrays: dict[str, NDArray[Any]] = dict(
         sample_from=_indices(sample_from),
         temperature=_floats([_temperature(each) for each in params]),
-        top_k=np.array([each.top_k if 0 < each.top_k < vocab_size else 0 for each in params], np.int32),
+        top_k=np.array(
+            [each.top_k if 0 < each.top_k < vocab_size else 0 for each in params], np.int32
+        ),
         top_p=_floats([max(each.top_p, 1e-30) for each in params]),
         min_p=_floats([each.min_p for each in params]),
         draw=_floats([min(seq.random.random(), _LAST_DRAW) for seq in sampled]),
@@ -69,7 +73,11 @@ def describe_sampling(work: list[Work], vocab_size: int) -> SamplingStep:
 
 
 def _temperature(params: SamplingParams) -> float:
-    return 0.0 if params.temperature < _GREEDY_BELOW or params.top_k == 1 else min(params.temperature, _HOTTEST)
+    return (
+        0.0
+        if params.temperature < _GREEDY_BELOW or params.top_k == 1
+        else min(params.temperature, _HOTTEST)
+    )
 
 
 def _penalties(seqs: list[Sequence]) -> dict[str, NDArray[Any]]:

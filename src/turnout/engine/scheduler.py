@@ -54,7 +54,9 @@ class Scheduler:
         work: list[Work] = []
         budget, preemptions = self.tables.layout.max_step_tokens, self.preemptions
         # After a pre-emption there is no room to admit, and the victim's newest token may still be on the device.
-        while budget and (len(work) < len(self.running) or (self.preemptions == preemptions and self._admit())):
+        while budget and (
+            len(work) < len(self.running) or (self.preemptions == preemptions and self._admit())
+        ):
             seq = self.running[len(work)]
             count = min(seq.length - seq.computed, budget)
             if self.tables.extend(seq, count):

@@ -10,7 +10,9 @@ from turnout.outputs.events import TokenLogprobs
 from turnout.prompts.prompt import Prompt
 from turnout.structured_output.masks import TokenMask
 
-BlockTable: TypeAlias = "array[int]"  # of int32: each step copies it, which for a list would go item by item
+BlockTable: TypeAlias = (
+    "array[int]"  # of int32: each step copies it, which for a list would go item by item
+)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -28,12 +30,16 @@ class Sequence:
 
     tokens: list[int]  # the prompt, and the output that has reached the host
     length: int  # `tokens`, and the output that is scheduled but has not
-    computed: int = 0  # tokens whose keys and values are in the cache, or will be before the next step runs
+    computed: int = (
+        0  # tokens whose keys and values are in the cache, or will be before the next step runs
+    )
     sampled_row: int = 0  # of its newest token, among those sampled in that step
     all_scheduled: bool = False
     finished: bool = False
 
-    unscored: range = range(0)  # prompt tokens whose log-probabilities are wanted and not yet scheduled
+    unscored: range = range(
+        0
+    )  # prompt tokens whose log-probabilities are wanted and not yet scheduled
     prompt_scores: list[TokenLogprobs] = field(default_factory=list)
     cached_tokens: int | None = None  # found in the prefix cache at its first admission
     scheduled_at: float = 0.0  # that admission, by time.monotonic
@@ -48,7 +54,9 @@ class Sequence:
 
     paused_seconds: float = 0.0  # that it has spent waiting for masks, up to its last resumption
 
-    random: "random.Random" = field(init=False)  # its own stream, so that the batch cannot change its draws
+    random: "random.Random" = field(
+        init=False
+    )  # its own stream, so that the batch cannot change its draws
     prompt_length: int = field(init=False)
     penalised: bool = field(init=False)
 
@@ -57,7 +65,9 @@ class Sequence:
         params = self.params
         self.random = random.Random(self.seed)
         self.prompt_length = len(self.prompt.token_ids)
-        self.penalised = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self.penalised = bool(
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
 
     def take_back_sample(self) -> None:
         """Undoes the scheduling of its next token, whose step must then run again.

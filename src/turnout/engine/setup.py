@@ -99,7 +99,9 @@ def usual_batch(platform: Platform) -> MaxBatch:
     """What the limits are if the user sets none and memory allows."""
     if platform.kind == "cpu":
         return MaxBatch(tokens=1024, sequences=64)
-    return MaxBatch(8192 if platform.memory > 39 << 30 else 2048, 256 if platform.memory > 20 << 30 else 128)
+    return MaxBatch(
+        8192 if platform.memory > 39 << 30 else 2048, 256 if platform.memory > 20 << 30 else 128
+    )
 
 
 def build_model(builder: Builder, model: ModelConfig, media: AllowedMedia) -> Model:
@@ -112,7 +114,9 @@ def build_model(builder: Builder, model: ModelConfig, media: AllowedMedia) -> Mo
     return Model(decoder, sampling, towers)
 
 
-def make_setup(config: EngineConfig, platform: Platform | None = None, place: RankInfo | None = None) -> ModelSetup:
+def make_setup(
+    config: EngineConfig, platform: Platform | None = None, place: RankInfo | None = None
+) -> ModelSetup:
     """Its plan goes by the kernels' declarations, or by the plan file. `engine/proving.py` puts it to the trial.
 
     With no `place` it is the first rank's, whether or not there are devices for the others.
@@ -124,25 +128,37 @@ def make_setup(config: EngineConfig, platform: Platform | None = None, place: Ra
     files = ModelFiles.find(config.model, config.revision)
     model, ranks = read_model_config(files), TPInfo(own.rank, own.world_size)
     if config.quantization and not model.experts:
-        raise ValueError(f"quantization is {config.quantization}, but {config.model} is not stored that way")
+        raise ValueError(
+            f"quantization is {config.quantization}, but {config.model} is not stored that way"
+        )
     media = allowed_media(config, model)
 
     def requirements(precision: Precision) -> Builder:
-        builder = Builder(precision.dtype, config.block_size, tp=ranks, weight_dtype=precision.weight_dtype)
+        builder = Builder(
+            precision.dtype, config.block_size, tp=ranks, weight_dtype=precision.weight_dtype
+        )
         build_model(builder, model, media)
         return builder
 
     builder = requirements(precision := choose_precision(config.dtype, platform, model))
-    if config.dtype == "auto" and precision == Precision(torch.float32) and builder.weight_bytes > platform.memory / 2:
+    if (
+        config.dtype == "auto"
+        and precision == Precision(torch.float32)
+        and builder.weight_bytes > platform.memory / 2
+    ):
         builder = requirements(Precision(torch.float32, torch.bfloat16))
     if place and place.world_size > 1:
         _check_devices(config, model, place, platform)
-    plan = make_plan(builder.op_uses, platform, catalog, overrides, _largest_batch(config, platform))
+    plan = make_plan(
+        builder.op_uses, platform, catalog, overrides, _largest_batch(config, platform)
+    )
     plan = pin(plan, Path(config.plan), own.world_size) if config.plan is not None else plan
     return ModelSetup(config, files, model, media, builder, switches, overrides, plan)
 
 
-def _check_devices(config: EngineConfig, model: ModelConfig, place: RankInfo, platform: Platform) -> None:
+def _check_devices(
+    config: EngineConfig, model: ModelConfig, place: RankInfo, platform: Platform
+) -> None:
     if (found := devices_found(place, config.device, platform)) < place.local_world_size:
         sizes = listed((count for count in valid_tp_sizes(model) if count <= found), "or")
         raise ValueError(
@@ -155,4 +171,7 @@ def _largest_batch(config: EngineConfig, platform: Platform) -> MaxBatch:
     """Never less than the usual one, so that lower limits share its verdicts."""
     usual = usual_batch(platform)
     sequences = max(config.max_num_seqs or 0, usual.sequences)
-    return MaxBatch(max(config.max_num_batched_tokens or 0, usual.tokens), max(sequences, scored_at_once(sequences)))
+    return MaxBatch(
+        max(config.max_num_batched_tokens or 0, usual.tokens),
+        max(sequences, scored_at_once(sequences)),
+    )

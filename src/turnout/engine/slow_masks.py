@@ -14,7 +14,9 @@ _VERY_SLOW = 0.05  # seconds. A mask cannot be interrupted, so these have thread
 class RequestQueue:
     """The masks that one request's completions wait for. They share a lexer, so only one is computed at a time."""
 
-    jobs: deque[Callable[[], float]] = field(default_factory=deque)  # each returns its processor time
+    jobs: deque[Callable[[], float]] = field(
+        default_factory=deque
+    )  # each returns its processor time
     running: bool = False
     total_seconds: float = 0.0
     very_slow: bool = False  # its latest mask was

@@ -37,7 +37,12 @@ logger = logging.getLogger(__name__)
 
 @torch.inference_mode()
 def start_runner(
-    setup: ModelSetup, files: list[Path], device: Device, limits: MemoryPlan, group: Group, progress: Progress
+    setup: ModelSetup,
+    files: list[Path],
+    device: Device,
+    limits: MemoryPlan,
+    group: Group,
+    progress: Progress,
 ) -> tuple[ModelSetup, ModelRunner]:
     """The setup returned has the plan that runs, which the weights may have changed."""
     model, media = setup.model, limits.media
@@ -52,7 +57,9 @@ def start_runner(
             parts.decoder,
             _allocate_cache(setup, device, limits),
             MediaEncoder(parts.towers, device, *features) if parts.towers else None,
-            Sampler(parts.decoder.lm_head, parts.sampling, device, limits.max_seqs, model.vocab_size),
+            Sampler(
+                parts.decoder.lm_head, parts.sampling, device, limits.max_seqs, model.vocab_size
+            ),
         )
         if setup.wants_graphs and not setup.plan.uncapturable and group.capturable:
             group.register_graphs(runner)
@@ -63,13 +70,21 @@ def start_runner(
 
 @torch.inference_mode()
 def start_engine(
-    setup: ModelSetup, runner: ModelRunner, limits: MemoryPlan, group: Group, admission: Admission, progress: Progress
+    setup: ModelSetup,
+    runner: ModelRunner,
+    limits: MemoryPlan,
+    group: Group,
+    admission: Admission,
+    progress: Progress,
 ) -> EngineCore:
     """On the first rank."""
     config, platform = setup.config, runner.device.platform
 
     def new_scheduler() -> Scheduler:
-        return Scheduler(KVCacheManager(limits.layout, limits.blocks, config.enable_prefix_caching), limits.max_seqs)
+        return Scheduler(
+            KVCacheManager(limits.layout, limits.blocks, config.enable_prefix_caching),
+            limits.max_seqs,
+        )
 
     overlap = platform.asynchronous if config.async_scheduling is None else config.async_scheduling
     steps = DriverRunner(runner, group) if isinstance(group, TPGroup) else runner
@@ -81,11 +96,23 @@ def start_engine(
     return engine
 
 
-def _capture(runner: ModelRunner, setup: ModelSetup, limits: MemoryPlan, report: Callable[[float], None]) -> None:
+def _capture(
+    runner: ModelRunner, setup: ModelSetup, limits: MemoryPlan, report: Callable[[float], None]
+) -> None:
     layout, plan = limits.layout, setup.plan
-    barred = [each.tokens for each in plan.choices if each.kernel.op is ATTENTION and not each.kernel.capturable]
-    mixed = [size for size in mixed_sizes(layout.max_step_tokens, plan.platform) if all(size not in b for b in barred)]
-    dimensions = Dimensions(_axes(setup), len(layout.windows), layout.blocks(limits.cache_length), limits.max_seqs)
+    barred = [
+        each.tokens
+        for each in plan.choices
+        if each.kernel.op is ATTENTION and not each.kernel.capturable
+    ]
+    mixed = [
+        size
+        for size in mixed_sizes(layout.max_step_tokens, plan.platform)
+        if all(size not in b for b in barred)
+    ]
+    dimensions = Dimensions(
+        _axes(setup), len(layout.windows), layout.blocks(limits.cache_length), limits.max_seqs
+    )
     runner.capture(decode_sizes(limits.max_seqs, plan.platform), mixed, dimensions, report)
 
 
@@ -112,14 +139,20 @@ def _warm_up(engine: EngineCore, limits: MemoryPlan) -> None:
         return
     pieces = []
     if vision := limits.media.allowed.vision:
-        pieces.append(MediaItem.of("vision", np.zeros((1, vision.token_side, vision.token_side, 3), np.uint8), 1))
+        pieces.append(
+            MediaItem.of(
+                "vision", np.zeros((1, vision.token_side, vision.token_side, 3), np.uint8), 1
+            )
+        )
     if audio := limits.media.allowed.audio:
         pieces.append(MediaItem.of("audio", np.zeros((4, audio.mel_bins), np.float32), 1))
     spans = tuple(Placeholder(piece, start, start + 1) for start, piece in enumerate(pieces))
     prompt = Prompt([0, 0], None, spans, np.zeros((3, 2), np.int32) if spans else None)
     for penalty in (0, 1):
         engine.add_request(
-            "warm-up", prompt, SamplingParams(max_tokens=2, seed=0, presence_penalty=penalty, logprobs=0)
+            "warm-up",
+            prompt,
+            SamplingParams(max_tokens=2, seed=0, presence_penalty=penalty, logprobs=0),
         )
         while engine.has_work:
             engine.step()

@@ -84,10 +84,15 @@ def pack(step: Step, kept: Container[MediaItem]) -> Arrays:
     """Every rank has `kept` the features of the same pieces, so those go without their data."""
     arrays: dict[str, NDArray[Any]] = {name: getattr(step, name) for name in _PLAIN}
     for name in (name for name in _PAGED if getattr(step, name)):
-        arrays |= {f"{name}.{field}": array for field, array in getattr(step, name)._asdict().items()}
+        arrays |= {
+            f"{name}.{field}": array for field, array in getattr(step, name)._asdict().items()
+        }
     if step.spans:
         pieces = [span.item for span in step.spans]
-        rows = [(get_args(Tower).index(piece.tower), piece.tokens, *place) for piece, *place in step.spans]
+        rows = [
+            (get_args(Tower).index(piece.tower), piece.tokens, *place)
+            for piece, *place in step.spans
+        ]
         arrays["spans"] = np.array(rows, np.int64)
         arrays["digests"] = np.stack([np.frombuffer(piece.digest, np.uint8) for piece in pieces])
         arrays |= {piece.digest.hex(): piece.data for piece in pieces if piece not in kept}
@@ -96,7 +101,11 @@ def pack(step: Step, kept: Container[MediaItem]) -> Arrays:
 
 def unpack(arrays: Arrays) -> Step:
     def pages(name: str) -> Pages | None:
-        return Pages(*(arrays[f"{name}.{field}"] for field in Pages._fields)) if f"{name}.seq_lens" in arrays else None
+        return (
+            Pages(*(arrays[f"{name}.{field}"] for field in Pages._fields))
+            if f"{name}.seq_lens" in arrays
+            else None
+        )
 
     spans = []
     if "spans" in arrays:
@@ -104,9 +113,14 @@ def unpack(arrays: Arrays) -> Step:
             arrays["spans"].tolist(), map(bytes, arrays["digests"]), strict=True
         ):
             data = arrays.get(digest.hex(), np.empty(0))
-            spans.append(Placeholder(MediaItem(get_args(Tower)[tower], data, tokens, digest), *place))
+            spans.append(
+                Placeholder(MediaItem(get_args(Tower)[tower], data, tokens, digest), *place)
+            )
     return Step(
-        **{name: arrays[name] for name in _PLAIN}, decode=pages("decode"), prefill=pages("prefill"), spans=spans
+        **{name: arrays[name] for name in _PLAIN},
+        decode=pages("decode"),
+        prefill=pages("prefill"),
+        spans=spans,
     )
 
 

@@ -10,7 +10,9 @@ from turnout.platforms.activity import KernelActivity
 _SLOWEST_CORE = 1e9  # FLOPs a second
 
 
-def max_cpu_seconds(activity: KernelActivity, running: Collection[Sequence], weight_bytes: int) -> float:
+def max_cpu_seconds(
+    activity: KernelActivity, running: Collection[Sequence], weight_bytes: int
+) -> float:
     """Returns a bound for the latest kernel, or for a decode step, whose graph runs all its kernels as one call."""
     flops = len(running) * weight_bytes  # two for each 16-bit weight
     if activity.latest is not None:

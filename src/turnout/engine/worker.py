@@ -24,14 +24,23 @@ from turnout.engine.startup import start_runner
 from turnout.models.loader import sample_checkpoint
 
 # Paths may differ between machines, only the first rank samples, and the plan is compared by its choices.
-_OWN_SETTINGS = ("model", "device", "allowed_local_media_path", "seed", "plan", "compilation_config")
+_OWN_SETTINGS = (
+    "model",
+    "device",
+    "allowed_local_media_path",
+    "seed",
+    "plan",
+    "compilation_config",
+)
 logger = logging.getLogger(__name__)
 
 
 class Worker:
     """`on_unheard` gets the reason if the ranks end while no call is there to raise it."""
 
-    def __init__(self, config: EngineConfig, place: RankInfo, on_unheard: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, place: RankInfo, on_unheard: Callable[[str], None]
+    ) -> None:
         # A mistake is found before others are started. If they run already, they must be there to hear of it.
         early = make_setup(config, place=place) if place.starts_others else None
         self.group = TPGroup(config, place, on_unheard) if place.world_size > 1 else Group()
@@ -49,8 +58,12 @@ class Worker:
             progress(phase, done)
 
         with self.group.working():
-            with self.group.one_rank_at_a_time():  # a machine's later ranks then find the files and the verdicts
-                files = find_weights(self.setup)  # before any progress is reported: a download draws its own bar
+            with (
+                self.group.one_rank_at_a_time()
+            ):  # a machine's later ranks then find the files and the verdicts
+                files = find_weights(
+                    self.setup
+                )  # before any progress is reported: a download draws its own bar
                 self.setup = untie_if_trained(self.setup, files)
                 self.memory = plan_memory(self.setup, self._free)  # an untied head takes memory
                 read_ahead = (
@@ -58,7 +71,9 @@ class Worker:
                 )  # which would read every rank's share
                 self.setup = run_trial(self.setup, report, read_ahead, self._free)
             if self.group.rank_info.launched:
-                sample = sample_checkpoint(files, self.setup.requirements.params, self.setup.model.family)
+                sample = sample_checkpoint(
+                    files, self.setup.requirements.params, self.setup.model.family
+                )
                 require_same(self.group, {"the hash of a sample of the weights": sample})
             self._settle()
             logger.info("memory: %s", self.memory.summary)
@@ -71,18 +86,26 @@ class Worker:
 
     def load(self, files: list[Path], progress: Progress) -> ModelRunner:
         """With weights, a KV cache and graphs of its own."""
-        self.setup, runner = start_runner(self.setup, files, self.device, self.memory, self.group, progress)
+        self.setup, runner = start_runner(
+            self.setup, files, self.device, self.memory, self.group, progress
+        )
         return runner
 
     def _check_alike(self) -> None:
         config, requirements = self.setup.config, self.setup.requirements
-        settings = {each.name: getattr(config, each.name) for each in fields(config) if each.name not in _OWN_SETTINGS}
+        settings = {
+            each.name: getattr(config, each.name)
+            for each in fields(config)
+            if each.name not in _OWN_SETTINGS
+        }
         found = {
             "the hash of Turnout's source": source_hash(Path(__file__).parents[1]),
             "PyTorch's version": torch.__version__.partition("+")[0],
             "the kind of device": self.setup.plan.platform.kind,
             "the precision": (requirements.dtype, requirements.weight_dtype),
-            "the hash of the model's config": digest(self.setup.model, [need.spec for need in requirements.op_uses]),
+            "the hash of the model's config": digest(
+                self.setup.model, [need.spec for need in requirements.op_uses]
+            ),
         }
         require_same(self.group, settings | found)
 
@@ -91,10 +114,14 @@ class Worker:
         plan = self.setup.plan
         with self.device.current():
             sharers = self.group.connect(self.device)
-            parts = 1 if plan.platform.kind == "cpu" else sharers  # a CPU's memory is divided already
+            parts = (
+                1 if plan.platform.kind == "cpu" else sharers
+            )  # a CPU's memory is divided already
             own = self.device.free_memory() // sharers, plan.platform.memory // parts
         self._free, memory = map(min, zip(*self.group.all_gather_object(own), strict=True))
-        self.setup = replace(self.setup, plan=replace(plan, platform=replace(plan.platform, memory=memory)))
+        self.setup = replace(
+            self.setup, plan=replace(plan, platform=replace(plan.platform, memory=memory))
+        )
 
     def _settle(self) -> None:
         """The plan, and then the limits: only the trial can tell whether a layout that pads the weights will win."""

@@ -55,15 +55,23 @@ class Life:
                 self._patience = config.distributed_timeout_seconds
                 self._tell(self._patience)
             if place.local_rank == 0:
-                print(f"turnout: rank {place.rank} of {place.world_size} is ready", file=sys.stderr, flush=True)
+                print(
+                    f"turnout: rank {place.rank} of {place.world_size} is ready",
+                    file=sys.stderr,
+                    flush=True,
+                )
             worker_loop(runner, worker.group)
         except BaseException as error:
             reason = self._watch.reason if self._watch else None
             if reason != "" and logger.isEnabledFor(logging.INFO):
                 traceback.print_exc()
-            if reason is None:  # under torchrun, the error says whose it is, or is printed by this rank's parent
+            if (
+                reason is None
+            ):  # under torchrun, the error says whose it is, or is printed by this rank's parent
                 reason = str(error) or type(error).__name__
-                reason = reason if place.launched else f"{RankProcess.here(place.rank)} failed: {reason}"
+                reason = (
+                    reason if place.launched else f"{RankProcess.here(place.rank)} failed: {reason}"
+                )
             self._leave(reason)
 
     def _answer(self) -> None:

@@ -19,7 +19,9 @@ _GEN_KWARGS_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
     "detokenize": (True,),
     "spaces_between_special_tokens": (False,),
 }
-_SAMPLING = [each.name for each in fields(SamplingParams) if each.name not in _GEN_KWARGS_WITHOUT_EFFECT]
+_SAMPLING = [
+    each.name for each in fields(SamplingParams) if each.name not in _GEN_KWARGS_WITHOUT_EFFECT
+]
 
 
 def read_batch_size(given: object) -> int | str:
@@ -37,7 +39,9 @@ def read_settings(model: str, model_args: Mapping[str, Any]) -> dict[str, Any]:
     settings.setdefault("seed", _SEED)
     for name in ("revision", "tokenizer_revision"):
         if name in settings:
-            settings[name] = str(settings[name])  # lm_eval makes a number of a revision that is all digits
+            settings[name] = str(
+                settings[name]
+            )  # lm_eval makes a number of a revision that is all digits
     if "tokenizer" in settings and PurePath(str(settings["tokenizer"])) == PurePath(model):
         del settings["tokenizer"]
     settings.pop("swap_space", None)  # the vllm backend drops it too
@@ -49,21 +53,32 @@ def read_settings(model: str, model_args: Mapping[str, Any]) -> dict[str, Any]:
     validation.without_effect({name: settings.pop(name, None) for name in accepted}, accepted)
     length = settings.pop("max_length", None)
     if settings.setdefault("max_model_len", length) != length and length is not None:
-        raise ValueError(f"max_length ({length}) and max_model_len ({settings['max_model_len']}) differ; give only one")
+        raise ValueError(
+            f"max_length ({length}) and max_model_len ({settings['max_model_len']}) differ; give only one"
+        )
     if settings["max_model_len"] in (-1, "auto"):
         settings["max_model_len"] = None
     settings.setdefault("max_num_seqs", settings.pop("max_batch_size", None))
     return settings
 
 
-def read_gen_kwargs(gen_kwargs: Mapping[str, Any], max_gen_toks: int) -> tuple[dict[str, Any], list[str], int]:
+def read_gen_kwargs(
+    gen_kwargs: Mapping[str, Any], max_gen_toks: int
+) -> tuple[dict[str, Any], list[str], int]:
     """Fields of SamplingParams, the stop strings, and the most tokens to generate."""
     # lm_eval's command line makes a float of a negative integer, as in top_k=-1.
     given = {name: _whole(value) for name, value in gen_kwargs.items() if value is not None}
     validation.number("temperature", given.get("temperature", 0), 0)
-    for name in given.keys() & {"max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"}:
+    for name in given.keys() & {
+        "max_gen_toks",
+        "max_new_tokens",
+        "max_tokens",
+        "max_completion_tokens",
+    }:
         validation.integer(name, given[name], 1)
-    until = [text for name in ("until", "stop") for text in _strings(name, given.pop(name, [])) if text]
+    until = [
+        text for name in ("until", "stop") for text in _strings(name, given.pop(name, [])) if text
+    ]
     given = normalize_gen_kwargs(given, max_gen_toks)
     del given["until"]
     given.setdefault("temperature", 1.0 if given.pop("do_sample") else 0.0)

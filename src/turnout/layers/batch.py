@@ -17,12 +17,18 @@ class AttentionMetadata(NamedTuple):
     slot_mapping: torch.Tensor  # [tokens]
     decode: PagedSequences | None  # the sequences with one token in this step, which come first
     prefill: PagedSequences | None
-    prefill_from: int = 0  # the row at which its sequences begin. In a graph, the first of them is padding.
+    prefill_from: int = (
+        0  # the row at which its sequences begin. In a graph, the first of them is padding.
+    )
 
 
 class MediaFeatures(NamedTuple):
-    mask: torch.Tensor  # [tokens, 1]: those that stand for images, video or audio. The others' features are zero.
-    levels: torch.Tensor  # [levels, tokens, hidden]: the first replaces embeddings, each other is added after a layer
+    mask: (
+        torch.Tensor
+    )  # [tokens, 1]: those that stand for images, video or audio. The others' features are zero.
+    levels: (
+        torch.Tensor
+    )  # [levels, tokens, hidden]: the first replaces embeddings, each other is added after a layer
 
     def rows(self, index: slice | torch.Tensor) -> "MediaFeatures":
         return MediaFeatures(self.mask[index], self.levels[:, index])
@@ -41,4 +47,6 @@ class Batch(NamedTuple):
     positions: torch.Tensor  # [tokens], or [axes, tokens]
     groups: list[AttentionMetadata]
     media: MediaFeatures | None = None
-    logits_indices: torch.Tensor | None = None  # the tokens whose hidden states are wanted; None for all
+    logits_indices: torch.Tensor | None = (
+        None  # the tokens whose hidden states are wanted; None for all
+    )

@@ -15,7 +15,9 @@ class Embedding:
     def __init__(self, builder: Builder, vocab_size: int, size: int) -> None:
         self.ranks, self.share = builder.tp, builder.tp.units(vocab_size)
         rows = self.share.width
-        spec = EmbeddingSpec(dtype=builder.dtype, vocab_size=rows, size=size, weight_dtype=builder.weight_dtype)
+        spec = EmbeddingSpec(
+            dtype=builder.dtype, vocab_size=rows, size=size, weight_dtype=builder.weight_dtype
+        )
         self.lookup = builder.op(EMBEDDING, spec, "tokens", captured=True)
 
     def __call__(self, token_ids: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
@@ -31,13 +33,19 @@ class LMHead:
     """The first rank gets all of the logits. What the others get has no use."""
 
     def __init__(self, builder: Builder, name: str, vocab_size: int, size: int) -> None:
-        self.linear = Linear(builder, "output head", {name: builder.tp.units(vocab_size)}, size, per_sequence=True)
+        self.linear = Linear(
+            builder, "output head", {name: builder.tp.units(vocab_size)}, size, per_sequence=True
+        )
         self.weight, self.gather = self.linear.weight, builder.tp.gather
-        shares = (replace(builder.tp, rank=rank).units(vocab_size) for rank in range(builder.tp.size))
+        shares = (
+            replace(builder.tp, rank=rank).units(vocab_size) for rank in range(builder.tp.size)
+        )
         self.lengths = [share.stop - share.start for share in shares]
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         logits = self.linear(x)
         if len(parts := self.gather(logits)) < 2:
             return logits
-        return torch.cat([part[:, :length] for part, length in zip(parts, self.lengths, strict=True)], dim=1)
+        return torch.cat(
+            [part[:, :length] for part, length in zip(parts, self.lengths, strict=True)], dim=1
+        )

@@ -37,7 +37,10 @@ class Linear:
         self.weight = builder.stacked(shapes, builder.weight_dtype).flatten(1)
         self.bias = None
         if bias:
-            own = {name: ranks.once(Shard.of(size).size) if self.sum else size for name, size in outputs.items()}
+            own = {
+                name: ranks.once(Shard.of(size).size) if self.sum else size
+                for name, size in outputs.items()
+            }
             self.bias = builder.stacked({f"{name}.bias": [size] for name, size in own.items()})
             for name in unbiased:
                 builder.params.pop(f"{name}.bias").destination.zero_()
@@ -60,7 +63,9 @@ class Linear:
 
 
 class Norm:
-    def __init__(self, builder: Builder, role: str, name: str, spec: NormSpec, captured: bool = False) -> None:
+    def __init__(
+        self, builder: Builder, role: str, name: str, spec: NormSpec, captured: bool = False
+    ) -> None:
         self.weight = builder.weight(f"{name}.weight", spec.size)
         self.bias = builder.weight(f"{name}.bias", spec.size) if spec.centered else None
         self.norm = builder.op(NORM, spec, role, captured)

@@ -27,9 +27,13 @@ class GatedMLP:
 class FusedMoE:
     """A rank holds some blocks of every expert's inner size, so all have the same work whatever the routing."""
 
-    def __init__(self, builder: Builder, config: ModelConfig, experts: ExpertsConfig, name: str) -> None:
+    def __init__(
+        self, builder: Builder, config: ModelConfig, experts: ExpertsConfig, name: str
+    ) -> None:
         size, blocks = config.hidden_size, builder.tp.share(config.intermediate_size // GROUP)
-        self.router = Linear(builder, "router", {f"{name}.router": experts.count}, size, bias=True, captured=True)
+        self.router = Linear(
+            builder, "router", {f"{name}.router": experts.count}, size, bias=True, captured=True
+        )
         self.sum = builder.tp.all_reduce
         spec = MoeSpec(
             dtype=builder.dtype,

@@ -28,7 +28,9 @@ class Shard:
     @classmethod
     def of(cls, dimension: "int | Shard") -> "Shard":
         """A plain size is held whole."""
-        return dimension if isinstance(dimension, Shard) else cls(dimension, 0, dimension, dimension)
+        return (
+            dimension if isinstance(dimension, Shard) else cls(dimension, 0, dimension, dimension)
+        )
 
     def times(self, unit: int) -> "Shard":
         """From a share of heads or blocks to that of their values."""
@@ -39,7 +41,9 @@ class Shard:
         """Where each lies in the checkpoint's tensor, and in the rank's."""
         length, repeats = self.stop - self.start, range(self.repeats)
         starts = ((each * self.size + self.start, each * self.width) for each in repeats if length)
-        return [(slice(there, there + length), slice(here, here + length)) for there, here in starts]
+        return [
+            (slice(there, there + length), slice(here, here + length)) for there, here in starts
+        ]
 
 
 Dimension = int | Shard
@@ -52,7 +56,9 @@ class TPInfo:
     rank: int = 0
     size: int = 1
     all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda part: part  # for every rank
-    gather: Callable[[torch.Tensor], list[torch.Tensor]] = lambda part: [part]  # for the first; the others get none
+    gather: Callable[[torch.Tensor], list[torch.Tensor]] = lambda part: [
+        part
+    ]  # for the first; the others get none
 
     def share(self, size: int, align: int = 1) -> Shard:
         start, stop = (size * rank // self.size for rank in (self.rank, self.rank + 1))
@@ -79,17 +85,25 @@ class TPInfo:
         copies, group = self.size // kv_heads, heads // kv_heads
         head, copy = divmod(self.rank, copies)
         own = TPInfo(copy, copies).share(group)
-        queries = replace(own, size=heads, start=head * group + own.start, stop=head * group + own.stop)
+        queries = replace(
+            own, size=heads, start=head * group + own.start, stop=head * group + own.stop
+        )
         return queries, Shard(kv_heads, head, head + 1, 1)
 
 
 def valid_tp_sizes(model: ModelConfig) -> list[int]:
     """Each rank needs a query head, and as many KV heads as the others."""
     counts = range(1, model.num_heads + 1)
-    return [count for count in counts if not model.num_kv_heads % count or not count % model.num_kv_heads]
+    return [
+        count
+        for count in counts
+        if not model.num_kv_heads % count or not count % model.num_kv_heads
+    ]
 
 
 def pieces(shares: list[Shard]) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
     """What to copy of a tensor with these dimensions, and where to."""
     corners = itertools.product(*(share.runs for share in shares))
-    return [(tuple(there for there, _ in runs), tuple(here for _, here in runs)) for runs in corners]
+    return [
+        (tuple(there for there, _ in runs), tuple(here for _, here in runs)) for runs in corners
+    ]

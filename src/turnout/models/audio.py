@@ -39,7 +39,8 @@ class AudioTower:
         lengths = tuple((count + 1) // 2 for count in frames)
         starts = itertools.accumulate(lengths, initial=0)
         pairs = [
-            start + np.arange(count // 2 * 2).reshape(-1, 2) for start, count in zip(starts, lengths, strict=False)
+            start + np.arange(count // 2 * 2).reshape(-1, 2)
+            for start, count in zip(starts, lengths, strict=False)
         ]
         arrays = dict(
             mel=np.concatenate(pieces),
@@ -71,5 +72,7 @@ def _gathered(x: torch.Tensor, taps: torch.Tensor) -> torch.Tensor:
 
 
 def _sinusoids(count: int, size: int) -> torch.Tensor:
-    angles = torch.arange(count)[:, None] * torch.exp(-math.log(10000) / (size // 2 - 1) * torch.arange(size // 2))
+    angles = torch.arange(count)[:, None] * torch.exp(
+        -math.log(10000) / (size // 2 - 1) * torch.arange(size // 2)
+    )
     return torch.cat([angles.sin(), angles.cos()], dim=1)

@@ -21,25 +21,41 @@ _ROWS_COMPARED = 1024  # at a time, so that a head that differs is seldom read w
 logger = logging.getLogger(__name__)
 
 
-def check_checkpoint(files: Collection[Path], slots: Mapping[str, Param], family: Family) -> list[str]:
+def check_checkpoint(
+    files: Collection[Path], slots: Mapping[str, Param], family: Family
+) -> list[str]:
     """Compares the files' headers with what the model needs, and returns the tensors that loading will round."""
     embedding, head = embedding_and_head(family)
     with _open_checkpoint(files, slots, family) as (inventory, view):
         rounded = []
         for name, tensor in inventory.found.items():
-            slot = slots[name] if name in slots else slots[embedding]  # a tied head is like the embedding
+            slot = (
+                slots[name] if name in slots else slots[embedding]
+            )  # a tied head is like the embedding
             header = view(tensor)
             _check_header(tensor, header, slot)
-            if slot.destination.dtype not in (_FLOATS.get(header.get_dtype()), torch.float32, torch.uint8):
+            if slot.destination.dtype not in (
+                _FLOATS.get(header.get_dtype()),
+                torch.float32,
+                torch.uint8,
+            ):
                 rounded.append(name)
         missing = [name for name in slots if name not in inventory.found]
         if missing == [head]:
-            raise ValueError(f"the checkpoint lacks the tensor {head}, and tie_word_embeddings is not set")
+            raise ValueError(
+                f"the checkpoint lacks the tensor {head}, and tie_word_embeddings is not set"
+            )
         if missing:
-            instead = f"; it has {_some([tensor.name for tensor in inventory.unused])}" if inventory.unused else ""
+            instead = (
+                f"; it has {_some([tensor.name for tensor in inventory.unused])}"
+                if inventory.unused
+                else ""
+            )
             raise ValueError(f"the checkpoint lacks the tensor {_some(missing)}{instead}")
         zero_biases = [
-            tensor for tensor in inventory.intruding if tensor.name.endswith(".bias") and not view(tensor)[...].any()
+            tensor
+            for tensor in inventory.intruding
+            if tensor.name.endswith(".bias") and not view(tensor)[...].any()
         ]
     intruding = sorted(tensor.name for tensor in inventory.intruding if tensor not in zero_biases)
     if intruding:
@@ -57,9 +73,13 @@ def _check_header(tensor: StoredTensor, header: Any, slot: Param) -> None:
     kinds = _FLOATS if slot.destination.is_floating_point() else ("U8",)
     subject = f"{tensor.path}: tensor {tensor.name}"
     if header.get_dtype() not in kinds:
-        raise ValueError(f"{subject} is {header.get_dtype()}; the config implies {' or '.join(kinds)}")
+        raise ValueError(
+            f"{subject} is {header.get_dtype()}; the config implies {' or '.join(kinds)}"
+        )
     if header.get_shape() != list(slot.shape):
-        raise ValueError(f"{subject} has shape {header.get_shape()}; the config implies {list(slot.shape)}")
+        raise ValueError(
+            f"{subject} has shape {header.get_shape()}; the config implies {list(slot.shape)}"
+        )
 
 
 def has_own_head(files: Collection[Path], slots: Mapping[str, Param], family: Family) -> bool:
@@ -84,7 +104,10 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def load_checkpoint(
-    files: Collection[Path], slots: Mapping[str, Param], family: Family, progress: Callable[[float], None]
+    files: Collection[Path],
+    slots: Mapping[str, Param],
+    family: Family,
+    progress: Callable[[float], None],
 ) -> None:
     """Each tensor goes from the mapped file straight to its final place. Other ranks' shares are not touched."""
     total = sum(slot.destination.nbytes for slot in slots.values())
@@ -100,7 +123,9 @@ def load_checkpoint(
                 for there, here in slots[name].pieces:
                     slots[name].destination[here].copy_(file.get_slice(stored)[there])
                 if name.endswith("_scales") and slots[name].destination.max() == NAN_SCALE:
-                    raise ValueError(f"{path}: tensor {name} is damaged: it holds the scale {NAN_SCALE}, which is NaN")
+                    raise ValueError(
+                        f"{path}: tensor {name} is damaged: it holds the scale {NAN_SCALE}, which is NaN"
+                    )
                 done += slots[name].destination.nbytes
                 progress(done / total)
 
@@ -115,7 +140,9 @@ def sample_checkpoint(files: Collection[Path], slots: Mapping[str, Param], famil
 def load_dummy(slots: Mapping[str, Param], device: torch.device, split: bool = False) -> None:
     """Weights for benchmarks. Large embeddings keep tokens apart through the layers, as trained ones do."""
     generator = torch.Generator(device).manual_seed(0)
-    for name, there, here in ((name, *piece) for name, slot in slots.items() for piece in slot.pieces):
+    for name, there, here in (
+        (name, *piece) for name, slot in slots.items() for piece in slot.pieces
+    ):
         piece = slots[name].destination[here]
         if split:  # what several ranks hold, such as a router, must be the same on each, and the rest must not
             generator.manual_seed(int(digest(name, there)[:8], 16))
@@ -138,8 +165,13 @@ def _open_checkpoint(
     """Yields the checkpoint's inventory, and a function that gives a lazy view of one of its tensors."""
     with ExitStack() as stack:
         opened = {path: stack.enter_context(_opened(path)) for path in files}
-        stored = [StoredTensor(path, name) for path, file in opened.items() for name in file.offset_keys()]
-        yield take_inventory(stored, slots, family), lambda tensor: opened[tensor.path].get_slice(tensor.name)
+        stored = [
+            StoredTensor(path, name) for path, file in opened.items() for name in file.offset_keys()
+        ]
+        yield (
+            take_inventory(stored, slots, family),
+            lambda tensor: opened[tensor.path].get_slice(tensor.name),
+        )
 
 
 @contextmanager

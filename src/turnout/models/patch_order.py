@@ -28,6 +28,10 @@ def patch_order(grids: Sequence[Grid], merge: int, window: int) -> PatchOrder:
         cells.append(cell[:, order])
         windows += (np.bincount(owner) * merge**2).tolist()
         start += len(order)
-    positions = np.concatenate(cells, axis=1)[..., None] * merge + np.indices((merge, merge)).reshape(2, 1, -1)
+    positions = np.concatenate(cells, axis=1)[..., None] * merge + np.indices(
+        (merge, merge)
+    ).reshape(2, 1, -1)
     pieces = tuple(rows * columns * merge**2 for rows, columns in grids)
-    return PatchOrder(np.concatenate(tokens), positions.reshape(2, -1).astype(np.int32), pieces, tuple(windows))
+    return PatchOrder(
+        np.concatenate(tokens), positions.reshape(2, -1).astype(np.int32), pieces, tuple(windows)
+    )

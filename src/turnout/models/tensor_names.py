@@ -31,7 +31,9 @@ def embedding_and_head(family: Family) -> tuple[str, str]:
     return f"{family.embedding}.weight", f"{family.head}.weight"
 
 
-def take_inventory(stored: Iterable[StoredTensor], wanted: Collection[str], family: Family) -> Inventory:
+def take_inventory(
+    stored: Iterable[StoredTensor], wanted: Collection[str], family: Family
+) -> Inventory:
     """Matches a checkpoint's tensors with the names of those that the model wants.
 
     A tied model wants only the embedding, which may be stored under the head's name. If both are
@@ -50,7 +52,9 @@ def take_inventory(stored: Iterable[StoredTensor], wanted: Collection[str], fami
             if earlier.name != tensor.name:
                 both = " and ".join(sorted([earlier.name, tensor.name]))
                 raise ValueError(f"the checkpoint holds one tensor under two names: {both}")
-            inventory.found[matches[0]] = tensor  # of two shards, the later wins, as in transformers
+            inventory.found[matches[0]] = (
+                tensor  # of two shards, the later wins, as in transformers
+            )
         elif _BUFFER.search(tensor.name) or any(name.startswith(skipped) for name in names):
             continue
         elif any(name.startswith(running) for name in names):
@@ -71,7 +75,9 @@ def _possible_names(stored: str, family: Family) -> list[str]:
 def _skipped_prefixes(wanted: Collection[str], family: Family) -> tuple[str, ...]:
     """Returns the prefixes of the parts that the family never runs, and of towers that are off."""
     towers = [f"{tower.prefix}." for tower in (family.vision, family.audio) if tower]
-    switched_off = [prefix for prefix in towers if not any(name.startswith(prefix) for name in wanted)]
+    switched_off = [
+        prefix for prefix in towers if not any(name.startswith(prefix) for name in wanted)
+    ]
     return (*family.skipped, *switched_off)
 
 

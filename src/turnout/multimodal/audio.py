@@ -21,8 +21,16 @@ class AudioInput:
         config, samples = self._config, self._source.decode()
         sizes = dict(rate=config.rate, bins=config.mel_bins, window=config.fft_size, hop=config.hop)
         mel = log_mel(samples, **sizes, most_samples=config.max_seconds * config.rate)
-        windows = (mel[start : start + config.window] for start in range(0, len(mel), config.window))
-        pieces = [MediaItem.of("audio", each, tokens) for each in windows if (tokens := audio_tokens(len(each)))]
+        windows = (
+            mel[start : start + config.window] for start in range(0, len(mel), config.window)
+        )
+        pieces = [
+            MediaItem.of("audio", each, tokens)
+            for each in windows
+            if (tokens := audio_tokens(len(each)))
+        ]
         if not pieces:
-            raise InputError(f"cannot use {self._name}: at {len(samples) / config.rate:.3f} s it is too short to hear")
+            raise InputError(
+                f"cannot use {self._name}: at {len(samples) / config.rate:.3f} s it is too short to hear"
+            )
         return segments.sound(pieces, config.token_id)

@@ -34,7 +34,9 @@ def conversion_bytes(pixels: int) -> int:
 
 def is_srgb(image: Image.Image) -> bool:
     """Returns whether an image needs no conversion. Its pixels need not be loaded."""
-    return image.mode == "RGB" and not image.has_transparency_data and not _transform_of(image, "RGB")
+    return (
+        image.mode == "RGB" and not image.has_transparency_data and not _transform_of(image, "RGB")
+    )
 
 
 def _strips(image: Image.Image) -> Iterator[tuple[int, int, int, int]]:
@@ -57,7 +59,11 @@ def _convert(strip: Image.Image, white: int | None) -> Image.Image:
         image = transform.apply(image)
     if image.mode != "RGB":
         image = image.convert("RGB")
-    return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    return (
+        image
+        if alpha is None
+        else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    )
 
 
 def _white_level(image: Image.Image) -> int | None:
@@ -94,7 +100,9 @@ def _transform_of(image: Image.Image, mode: str) -> ImageCms.ImageCmsTransform |
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None if the profile is broken, is for another kind of pixel, or is sRGB under any of its many names."""
     try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+        transform = ImageCms.buildTransform(
+            io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB"
+        )
     except ImageCms.PyCMSError:
         return None
     cube = np.indices((6, 6, 6), dtype=np.uint8).reshape(3, 1, -1).T * np.uint8(51)

@@ -24,7 +24,9 @@ MAX_FRAME_PIXELS = 8192 * 4352  # 8K, rounded up to a decoder's blocks
 MAX_PACKETS = 1_000_000  # of one stream: two hours at 120 frames a second, and some more
 _MAX_RESYNCS = 1000  # attempts to find the next packet, each of which skips up to 64 kB of junk
 # FFmpeg knows hundreds more. Some, such as playlists and concat scripts, open other files and URLs.
-_DEMUXERS = "mov,matroska,gif,avi,mpegts,mpeg,flv,asf,ogg,wav,w64,mp3,flac,aac,ac3,eac3,aiff,caf,au,amr"
+_DEMUXERS = (
+    "mov,matroska,gif,avi,mpegts,mpeg,flv,asf,ogg,wav,w64,mp3,flac,aac,ac3,eac3,aiff,caf,au,amr"
+)
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*")
 _IMAGE_BRANDS = (b"WEBP", b"avif", b"heic", b"heix", b"mif1")
 
@@ -68,14 +70,20 @@ def opened(source: object, reported_size: int | None = None) -> Iterator["InputC
             raise InputError("it is an image")
         file.seek(0)
         # Left alone, FFmpeg decodes a few frames and any cover art as it opens a file, whatever their size.
-        options = dict(format_whitelist=_DEMUXERS, protocol_whitelist="none", codec_whitelist=_audio_decoders())
+        options = dict(
+            format_whitelist=_DEMUXERS, protocol_whitelist="none", codec_whitelist=_audio_decoders()
+        )
         if head.startswith(b"FLV"):  # PyAV warns of an option that the demuxer does not take
             options["flv_full_metadata"] = "1"  # for the declared file size
         # Tags are in any encoding. Before 19, PyAV fails on those that are not UTF-8.
-        lenient: dict[str, Any] = dict(metadata_errors="replace") if av.__version__.startswith("18.") else {}
+        lenient: dict[str, Any] = (
+            dict(metadata_errors="replace") if av.__version__.startswith("18.") else {}
+        )
         reader = _Nameless(file, reported_size)
         try:
-            container = av.open(reader, "r", container_options=options, buffer_size=1 << 17, **lenient)
+            container = av.open(
+                reader, "r", container_options=options, buffer_size=1 << 17, **lenient
+            )
         except av.FFmpegError as error:
             if not any(byte < 9 for byte in head):
                 raise InputError("it is text") from error
@@ -97,11 +105,19 @@ def video_stream(container: "InputContainer") -> "VideoStream | None":
 def audio_stream(container: "InputContainer") -> "AudioStream | None":
     from av.stream import Disposition
 
-    streams = container.streams.audio  # beside AAC, an iPhone writes spatial audio that FFmpeg cannot decode
-    return max(streams, key=lambda one: (bool(one.codec_context), one.disposition & Disposition.default), default=None)
+    streams = (
+        container.streams.audio
+    )  # beside AAC, an iPhone writes spatial audio that FFmpeg cannot decode
+    return max(
+        streams,
+        key=lambda one: (bool(one.codec_context), one.disposition & Disposition.default),
+        default=None,
+    )
 
 
-def packets(container: "InputContainer", stream: "VideoStream | AudioStream") -> Iterator["Packet[Any]"]:
+def packets(
+    container: "InputContainer", stream: "VideoStream | AudioStream"
+) -> Iterator["Packet[Any]"]:
     """Yields the packets of one stream for decoding."""
     from av.stream import Discard
 
@@ -116,7 +132,9 @@ def packets(container: "InputContainer", stream: "VideoStream | AudioStream") ->
             yield packet
 
 
-def demux(container: "InputContainer", streams: "Sequence[VideoStream | AudioStream]") -> Iterator["Packet[Any]"]:
+def demux(
+    container: "InputContainer", streams: "Sequence[VideoStream | AudioStream]"
+) -> Iterator["Packet[Any]"]:
     """Yields the streams' packets, without the empty ones, which would end a decoder's stream.
 
     Bytes that FFmpeg cannot parse are junk if no packet follows them, and damage if one does.
@@ -135,7 +153,9 @@ def demux(container: "InputContainer", streams: "Sequence[VideoStream | AudioStr
                     raise InputError(damage)
                 counts[packet.stream_index] += 1
                 if counts[packet.stream_index] > MAX_PACKETS:
-                    raise InputError(f"its {packet.stream.type} has more than {MAX_PACKETS:,} frames")
+                    raise InputError(
+                        f"its {packet.stream.type} has more than {MAX_PACKETS:,} frames"
+                    )
                 yield packet
             return
         except av.BlockingIOError:  # FFmpeg asks to be called again
@@ -182,5 +202,9 @@ class _Nameless:
             return self._reported_size + offset
         try:
             return self._seek(offset, whence)
-        except (OSError, OverflowError, ValueError):  # FFmpeg gets over a failed seek, but PyAV would print it
+        except (
+            OSError,
+            OverflowError,
+            ValueError,
+        ):  # FFmpeg gets over a failed seek, but PyAV would print it
             return -1

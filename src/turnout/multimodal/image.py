@@ -13,8 +13,13 @@ from turnout.multimodal.segments import Segment
 class ImageInput:
     """Planned from the header. Only `expand` decodes."""
 
-    def __init__(self, given: object, name: str, vision: VisionConfig, options: MediaOptions) -> None:
-        least, most = options.min_pixels or vision.min_pixels, options.max_pixels or vision.max_pixels
+    def __init__(
+        self, given: object, name: str, vision: VisionConfig, options: MediaOptions
+    ) -> None:
+        least, most = (
+            options.min_pixels or vision.min_pixels,
+            options.max_pixels or vision.max_pixels,
+        )
         self.given, self.settings = given, Resizer(vision.token_side, least, most)
         self._source, self._vision = ImageSource(given, name), vision
         size = self._source.size()

@@ -12,7 +12,15 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageMode, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    Image,
+    ImageFile,
+    ImageMode,
+    JpegImagePlugin,
+    PngImagePlugin,
+    UnidentifiedImageError,
+)
 
 from turnout.errors import InputError
 from turnout.multimodal.colors import RGB_BYTES, conversion_bytes, is_srgb, to_srgb
@@ -21,7 +29,9 @@ from turnout.multimodal.paths import open_path, with_path
 from turnout.validation import one_line
 
 MAX_PIXELS = 178_956_970  # where Pillow itself refuses
-MAX_JPEG_PIXELS = 256_000_000  # for 200-megapixel phones: past MAX_PIXELS, a JPEG is decoded at half its size
+MAX_JPEG_PIXELS = (
+    256_000_000  # for 200-megapixel phones: past MAX_PIXELS, a JPEG is decoded at half its size
+)
 MAX_ASPECT_RATIO = 200  # as in Qwen's own preprocessing
 # Pillow knows more formats, but few of them hold photos, and it hands some to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
@@ -96,12 +106,16 @@ class ImageSource:
     def _opened(self) -> Iterator[Image.Image]:
         try:
             with ExitStack() as files, warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged EXIF, and sizes that are allowed
+                warnings.filterwarnings(
+                    "ignore", module=r"PIL\."
+                )  # about damaged EXIF, and sizes that are allowed
                 image = _open(self._source, files)
                 _check_size(*image.size)
                 yield image
         except Image.DecompressionBombError as error:
-            raise InputError(f"cannot use {self._name}: it has more than {MAX_PIXELS:,} pixels") from error
+            raise InputError(
+                f"cannot use {self._name}: it has more than {MAX_PIXELS:,} pixels"
+            ) from error
         except Exception as error:  # decoders report damage with nearly every built-in exception
             cause = one_line(getattr(error, "strerror", None) or error) or "it is damaged"
             raise InputError(f"cannot use {self._name}: {cause}") from error
@@ -124,7 +138,9 @@ def _open(source: object, files: ExitStack) -> Image.Image:
         raise InputError("Turnout does not download images; give a file, its bytes or a PIL image")
     if isinstance(source, str | os.PathLike):
         return _from_file(files.enter_context(open_path(source)))
-    raise InputError(f"it must be a PIL image, a path, bytes or a uint8 array, not {type(source).__name__}")
+    raise InputError(
+        f"it must be a PIL image, a path, bytes or a uint8 array, not {type(source).__name__}"
+    )
 
 
 def _opening_bytes(source: object) -> int:
@@ -135,7 +151,10 @@ def _opening_bytes(source: object) -> int:
     if isinstance(source, bytes | bytearray | memoryview):
         head = bytes(source[:10])
     elif isinstance(source, str | os.PathLike):
-        with suppress(OSError, RuntimeError, ValueError), open_path(source) as file:  # `_open` says why
+        with (
+            suppress(OSError, RuntimeError, ValueError),
+            open_path(source) as file,
+        ):  # `_open` says why
             head = file.read(10)
     if not head.startswith(b"GIF8"):
         return 0
@@ -186,7 +205,9 @@ def _from_file(file: IO[bytes]) -> Image.Image:
         return _halved(JpegImagePlugin.JpegImageFile(file))
     except UnidentifiedImageError:
         if header[4:8] != b"ftyp" or header[8:] not in _HEIF_BRANDS:
-            raise InputError(f"it is damaged, or is none of {', '.join(_FORMATS)} and HEIC") from None
+            raise InputError(
+                f"it is damaged, or is none of {', '.join(_FORMATS)} and HEIC"
+            ) from None
     try:
         import pillow_heif
     except ImportError:
@@ -200,7 +221,9 @@ def _from_file(file: IO[bytes]) -> Image.Image:
 
 def _halved(image: JpegImagePlugin.JpegImageFile) -> Image.Image:
     if image.width * image.height > MAX_JPEG_PIXELS:
-        raise InputError(f"at {image.width}x{image.height} it has more than {MAX_JPEG_PIXELS:,} pixels")
+        raise InputError(
+            f"at {image.width}x{image.height} it has more than {MAX_JPEG_PIXELS:,} pixels"
+        )
     image.draft(None, (image.width // 2, image.height // 2))
     return image
 
@@ -222,5 +245,11 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     """ImageOps.exif_transpose copies even an upright image, and fails on EXIF that it cannot write back."""
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (OSError, SyntaxError, TypeError, ValueError, struct.error):  # the pixels are good whatever the EXIF is
+    except (
+        OSError,
+        SyntaxError,
+        TypeError,
+        ValueError,
+        struct.error,
+    ):  # the pixels are good whatever the EXIF is
         return None

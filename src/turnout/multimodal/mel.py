@@ -17,7 +17,9 @@ def log_mel(
 ) -> NDArray[np.float32]:
     """[ceil(len(samples) / hop), bins]: the clip's own frames, as if it were padded with zeros to `most_samples`."""
     if not 0 < len(samples) <= most_samples:
-        raise InputError(f"a clip must have from 1 to {most_samples:,} samples, not {len(samples):,}")
+        raise InputError(
+            f"a clip must have from 1 to {most_samples:,} samples, not {len(samples):,}"
+        )
     count = -(-len(samples) // hop)
     # Frames past the clip's end that still overlap it are dropped, but one of them may hold the maximum.
     heard = max(count, min(-(-(len(samples) + window // 2) // hop), most_samples // hop))
@@ -26,7 +28,9 @@ def log_mel(
     for first in range(0, heard, _BLOCK):
         last = min(first + _BLOCK, heard) - 1
         places = np.abs(np.arange(first * hop, last * hop + window) - window // 2)
-        places = np.minimum(places, 2 * (most_samples - 1) - places)  # the padded clip is mirrored at both ends
+        places = np.minimum(
+            places, 2 * (most_samples - 1) - places
+        )  # the padded clip is mirrored at both ends
         block = np.where(places < len(samples), samples.take(places, mode="clip"), 0)
         spectrum = np.fft.rfft(sliding_window_view(block, window)[::hop] * taper)
         # Not `@`, whose BLAS threads are one for each of the host's cores, whatever the container allows.
@@ -46,5 +50,7 @@ def _filters(rate: int, bins: int, window: int) -> NDArray[np.float64]:
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
     low, middle, high = edges[:-2], edges[1:-1], edges[2:]
     hertz = np.linspace(0, rate // 2, window // 2 + 1)[:, None]
-    triangles = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle)).clip(min=0)
+    triangles = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle)).clip(
+        min=0
+    )
     return np.asarray(triangles * 2 / (high - low))

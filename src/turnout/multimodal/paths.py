@@ -8,7 +8,11 @@ from turnout.errors import InputError
 
 
 def with_path(name: str, source: object) -> str:
-    path = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "filename", "")  # PIL's
+    path = (
+        os.fspath(source)
+        if isinstance(source, str | os.PathLike)
+        else getattr(source, "filename", "")
+    )  # PIL's
     return f"{name} ({str(path)[:200]!r})" if path else name
 
 

@@ -28,7 +28,9 @@ from turnout.prompts.prompt import Prompt
 from turnout.prompts.tokenizer import Tokenizer
 
 Media = Mapping[str, list[object]]  # by kind, in the prompt's order
-MAX_POSITION = 1 << 24  # rotary angles are computed in float32, which holds no larger whole number exactly
+MAX_POSITION = (
+    1 << 24
+)  # rotary angles are computed in float32, which holds no larger whole number exactly
 _SPARE = 0.1  # of the context. Videos shrink to leave this much for the reply, and at least as much for the text.
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,11 @@ def _is_one_sound(given: list[object] | tuple[object, ...]) -> bool:
     return isinstance(last, int | float) or getattr(last, "ndim", None) == 0
 
 
-_IS_ONE: dict[str, Callable[..., bool]] = {"image": lambda _: False, "video": is_one_video, "audio": _is_one_sound}
+_IS_ONE: dict[str, Callable[..., bool]] = {
+    "image": lambda _: False,
+    "video": is_one_video,
+    "audio": _is_one_sound,
+}
 
 
 class MediaPlan:
@@ -70,12 +76,16 @@ class MediaPlan:
         self._use_audio_in_video = options.over(allowed.options).use_audio_in_video
         self._image_headers: dict[int, ImageHeader] = {}  # by the index of its placeholder
         self._warnings: list[str] = []  # for the log, if the prompt is not refused
-        self._items: dict[int, ImageInput | VideoInput | AudioInput] = {}  # by the index of its placeholder
+        self._items: dict[
+            int, ImageInput | VideoInput | AudioInput
+        ] = {}  # by the index of its placeholder
         self._tracks: dict[int, AudioInput] = {}
         places = {kind: _indices(ids, token_id) for kind, token_id in allowed.placeholders.items()}
         videos, sounds = places.get("video", []), places.get("audio", [])
         heard = bool(self._use_audio_in_video and videos)
-        if heard and len(media.get("audio", ())) == len(sounds) + len(videos):  # each video's sound is given apart
+        if heard and len(media.get("audio", ())) == len(sounds) + len(
+            videos
+        ):  # each video's sound is given apart
             places["audio"] = sorted(sounds + videos)
         for kind, found in places.items():
             if len(found) != (count := len(media.get(kind, ()))):
@@ -86,14 +96,18 @@ class MediaPlan:
                 )
 
         def given(kind: str) -> Iterator[tuple[int, object, str]]:
-            for number, (place, item) in enumerate(zip(places.get(kind, ()), media.get(kind, ()), strict=True), 1):
+            for number, (place, item) in enumerate(
+                zip(places.get(kind, ()), media.get(kind, ()), strict=True), 1
+            ):
                 yield place, item, f"{kind} {number}"
 
         for place, item, name in given("image"):
             self._add_image(place, item, name)
         if audio := allowed.audio:
             for place, item, name in given("audio"):
-                (self._tracks if place in videos else self._items)[place] = AudioInput(item, name, audio)
+                (self._tracks if place in videos else self._items)[place] = AudioInput(
+                    item, name, audio
+                )
         if videos:
             self._add_videos(list(given("video")), heard, tokenizer, context)
 
@@ -104,7 +118,11 @@ class MediaPlan:
 
     @property
     def length(self) -> int:
-        return len(self._ids) - sum(len(self._replaced(place)) for place in self._items) + self.media_tokens
+        return (
+            len(self._ids)
+            - sum(len(self._replaced(place)) for place in self._items)
+            + self.media_tokens
+        )
 
     @property
     def video_frames(self) -> int:
@@ -123,14 +141,21 @@ class MediaPlan:
             for place in sorted(self._items):
                 stop_if_abandoned()
                 replaced = self._replaced(place)
-                parts += [segments.text(self._ids[done : replaced.start]), self._passage(place, shared)]
+                parts += [
+                    segments.text(self._ids[done : replaced.start]),
+                    self._passage(place, shared),
+                ]
                 done = replaced.stop
         whole = segments.join([*parts, segments.text(self._ids[done:])])
         if (end := int(whole.positions.max()) + 1) > MAX_POSITION:
-            raise InputError(f"the prompt's videos reach position {end:,} in time, but the most is {MAX_POSITION:,}")
+            raise InputError(
+                f"the prompt's videos reach position {end:,} in time, but the most is {MAX_POSITION:,}"
+            )
         # A sound track's mark is at -1 where its video opens the prompt with no mark of its own.
         positions = whole.positions.clip(min=0).astype(np.int32)
-        return Prompt(whole.token_ids, text, tuple(whole.spans), positions, whole.next - len(whole.token_ids))
+        return Prompt(
+            whole.token_ids, text, tuple(whole.spans), positions, whole.next - len(whole.token_ids)
+        )
 
     def _memory(self) -> MemoryUse:
         """Returns what `expand` takes. It decodes one item at a time, and keeps every result."""
@@ -165,18 +190,26 @@ class MediaPlan:
         assert vision and vision.video
         rates = self._options.fps or ()
         if len(rates) not in (0, 1, len(videos)):
-            raise InputError(f"mm_processor_kwargs has {len(rates)} values of fps, for {len(videos)} video(s)")
+            raise InputError(
+                f"mm_processor_kwargs has {len(rates)} values of fps, for {len(videos)} video(s)"
+            )
         samplers: dict[int, VideoSampler] = {}
         for index, (place, item, name) in enumerate(videos):
-            asked = replace(self._options, fps=(rates[index % len(rates)],)) if rates else self._options
+            asked = (
+                replace(self._options, fps=(rates[index % len(rates)],)) if rates else self._options
+            )
             options = allowed.for_video(asked, is_file(item))
             source = open_video(item, name, (options.fps or [vision.video.fps])[0])
-            samplers[place] = VideoSampler(source, vision, options, allowed.frame_limit(is_file(item)), tokenizer)
+            samplers[place] = VideoSampler(
+                source, vision, options, allowed.frame_limit(is_file(item)), tokenizer
+            )
             if heard and place not in self._tracks:
                 self._add_track(place, source, name)
             has_sound = isinstance(source, VideoFile) and source.has_sound
             if has_sound and allowed.audio and self._use_audio_in_video is None:
-                self._warnings.append(f"{name} has sound, which the model hears only with use_audio_in_video")
+                self._warnings.append(
+                    f"{name} has sound, which the model hears only with use_audio_in_video"
+                )
         spare = int(_SPARE * context)
         room = context - spare - max(len(self._ids), spare) - self.media_tokens
         share = share_room(list(samplers.values()), room)
@@ -184,9 +217,14 @@ class MediaPlan:
             self._items[place] = VideoInput(sampler, share, vision, tokenizer)
 
     def _add_track(self, place: int, video: VideoFile | VideoFrames, name: str) -> None:
-        audio, count = self._allowed.audio, sum(isinstance(item, AudioInput) for item in self._items.values())
+        audio, count = (
+            self._allowed.audio,
+            sum(isinstance(item, AudioInput) for item in self._items.values()),
+        )
         if audio and isinstance(video, VideoFrames):
-            raise InputError(f"with use_audio_in_video, {name} needs its sound as an audio item, since it is no file")
+            raise InputError(
+                f"with use_audio_in_video, {name} needs its sound as an audio item, since it is no file"
+            )
         if audio and isinstance(video, VideoFile) and not video.has_sound:
             return
         try:
@@ -198,7 +236,10 @@ class MediaPlan:
 
     def _replaced(self, place: int) -> range:
         """A video with timestamps has marks around each step, in place of those around the whole."""
-        item, around = self._items[place], (*self._ids[place - 1 : place], *self._ids[place + 1 : place + 2])
+        item, around = (
+            self._items[place],
+            (*self._ids[place - 1 : place], *self._ids[place + 1 : place + 2]),
+        )
         marks = int(isinstance(item, VideoInput) and around == item.own_marks)
         return range(place - marks, place + 1 + marks)
 
@@ -210,7 +251,9 @@ class MediaPlan:
         vision, audio = self._allowed.vision, self._allowed.audio
         assert vision and vision.video and audio
         turn = int(audio.chunk_seconds * vision.video.positions_per_second)
-        return segments.interleave(alone, shared.once(track.given, track.settings, track.expand), turn, audio.marks)
+        return segments.interleave(
+            alone, shared.once(track.given, track.settings, track.expand), turn, audio.marks
+        )
 
 
 def _indices(ids: list[int], token_id: int) -> list[int]:

@@ -28,13 +28,21 @@ class Resizer:
         if rows * columns * cell > self.max_pixels:
             shrink, most = math.sqrt(pixels / self.max_pixels), max(1, self.max_pixels // cell)
             # Where the short side stops at one token, the long side has to give way.
-            rows, columns = (min(most, max(1, math.floor(length / shrink / side))) for length in (height, width))
+            rows, columns = (
+                min(most, max(1, math.floor(length / shrink / side))) for length in (height, width)
+            )
         return rows, columns
 
 
 def scaled(
-    frames: Sequence[Image.Image], grid: tuple[int, int], token_side: int, resample: int = Image.Resampling.BICUBIC
+    frames: Sequence[Image.Image],
+    grid: tuple[int, int],
+    token_side: int,
+    resample: int = Image.Resampling.BICUBIC,
 ) -> MediaItem:
     size = (grid[1] * token_side, grid[0] * token_side)
-    pixels = [np.asarray(frame if frame.size == size else frame.resize(size, resample)) for frame in frames]
+    pixels = [
+        np.asarray(frame if frame.size == size else frame.resize(size, resample))
+        for frame in frames
+    ]
     return MediaItem.of("vision", np.stack(pixels), math.prod(grid))

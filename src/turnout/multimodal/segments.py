@@ -21,7 +21,9 @@ class Segment(NamedTuple):
 
 def text(token_ids: Sequence[int], spans: Iterable[Placeholder] = ()) -> Segment:
     """All three axes advance together."""
-    return Segment(list(token_ids), np.tile(np.arange(len(token_ids)), (3, 1)), list(spans), len(token_ids))
+    return Segment(
+        list(token_ids), np.tile(np.arange(len(token_ids)), (3, 1)), list(spans), len(token_ids)
+    )
 
 
 def sound(windows: Sequence[MediaItem], token_id: int) -> Segment:
@@ -30,10 +32,16 @@ def sound(windows: Sequence[MediaItem], token_id: int) -> Segment:
     return text([token_id] * spans[-1].stop, spans)
 
 
-def pictures(steps: Sequence[MediaItem], grid: tuple[int, int], token_id: int, times: Iterable[int] = (0,)) -> Segment:
+def pictures(
+    steps: Sequence[MediaItem], grid: tuple[int, int], token_id: int, times: Iterable[int] = (0,)
+) -> Segment:
     """An image or a video. A token is at (its step's time, row, column), and text resumes after the largest."""
-    positions = np.array(np.meshgrid(list(times), *map(np.arange, grid), indexing="ij")).reshape(3, -1)
-    return Segment([token_id] * positions.shape[1], positions, _in_a_row(steps), int(positions.max()) + 1)
+    positions = np.array(np.meshgrid(list(times), *map(np.arange, grid), indexing="ij")).reshape(
+        3, -1
+    )
+    return Segment(
+        [token_id] * positions.shape[1], positions, _in_a_row(steps), int(positions.max()) + 1
+    )
 
 
 def join(passages: Iterable[Segment]) -> Segment:
@@ -65,16 +73,24 @@ def interleave(video: Segment, track: Segment, turn: int, marks: tuple[int, int]
     last_turn = video.positions[:, video_turns == video_turns[-1]]
     end = int(last_turn.max()) + 1 if order[-1] < len(index) else track.next
     positions = np.column_stack([np.full(3, -1), positions, np.full(3, end)])
-    return Segment([marks[0], *token_ids, marks[1]], positions, sorted(spans, key=lambda span: span.start), end)
+    return Segment(
+        [marks[0], *token_ids, marks[1]], positions, sorted(spans, key=lambda span: span.start), end
+    )
 
 
 def _in_a_row(pieces: Sequence[MediaItem]) -> list[Placeholder]:
     stops = np.cumsum([piece.tokens for piece in pieces]).tolist()
-    return [Placeholder(piece, stop - piece.tokens, stop) for piece, stop in zip(pieces, stops, strict=True)]
+    return [
+        Placeholder(piece, stop - piece.tokens, stop)
+        for piece, stop in zip(pieces, stops, strict=True)
+    ]
 
 
 def _scattered(span: Placeholder, places: NDArray[np.int64]) -> list[Placeholder]:
     """The runs that a span becomes when token i moves to places[i]."""
     own = places[span.start : span.stop]
     cuts = [0, *(np.flatnonzero(np.diff(own) > 1) + 1).tolist(), len(own)]
-    return [Placeholder(span.item, int(own[a]), int(own[b - 1]) + 1, a) for a, b in itertools.pairwise(cuts)]
+    return [
+        Placeholder(span.item, int(own[a]), int(own[b - 1]) + 1, a)
+        for a, b in itertools.pairwise(cuts)
+    ]

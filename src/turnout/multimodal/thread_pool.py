@@ -17,7 +17,9 @@ _MAX_THREADS = 8
 
 
 @contextmanager
-def built_on_threads(build: Callable[[Any], Prompt], inputs: Sequence[Any], free: int) -> Iterator[Iterator[Prompt]]:
+def built_on_threads(
+    build: Callable[[Any], Prompt], inputs: Sequence[Any], free: int
+) -> Iterator[Iterator[Prompt]]:
     """Yields the prompts in order. Decoding, scaling and hashing let go of the interpreter's lock.
 
     Of the host's `free` bytes, decoding may take one half at a time, and its results the other.

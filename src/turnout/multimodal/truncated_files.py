@@ -59,7 +59,9 @@ def _check_each_stream(container: "InputContainer") -> None:
 
 def _check_duration(present: float, declared: float) -> None:
     if declared - present > min(_MAX_MISSING_SECONDS, _MAX_MISSING_FRACTION * declared):
-        raise InputError(f"it is cut short: it has {present:.2f} of the {declared:.2f} seconds that it declares")
+        raise InputError(
+            f"it is cut short: it has {present:.2f} of the {declared:.2f} seconds that it declares"
+        )
 
 
 def _played_streams(container: "InputContainer") -> list["VideoStream | AudioStream"]:

@@ -9,12 +9,16 @@ from urllib.request import url2pathname
 
 from turnout.errors import InputError
 
-_HEADER = re.compile(r".{,1000}?;base64,", re.IGNORECASE)  # a browser's has commas: video/webm;codecs=vp9,opus
+_HEADER = re.compile(
+    r".{,1000}?;base64,", re.IGNORECASE
+)  # a browser's has commas: video/webm;codecs=vp9,opus
 _FRAMES = "data:video/jpeg;base64,"  # vLLM's form for a video's frames, with commas between them
 _MAX_FRAMES = 1 << 14
 
 
-def read_url(url: str, kind: str, allowed_local_media_path: str | None) -> bytes | Path | list[bytes]:
+def read_url(
+    url: str, kind: str, allowed_local_media_path: str | None
+) -> bytes | Path | list[bytes]:
     scheme = url[:8].partition(":")[0].lower()
     if kind == "video" and url[: len(_FRAMES)].lower() == _FRAMES:
         frames = url[len(_FRAMES) :].split(",", _MAX_FRAMES)
@@ -26,7 +30,9 @@ def read_url(url: str, kind: str, allowed_local_media_path: str | None) -> bytes
     if scheme == "file":
         return _allowed_path(url, allowed_local_media_path)
     if scheme in ("http", "https"):
-        raise InputError(f"Turnout does not download media; send the {kind} as a data: URL, or give its bytes")
+        raise InputError(
+            f"Turnout does not download media; send the {kind} as a data: URL, or give its bytes"
+        )
     raise InputError(
         f"the {kind}'s URL must start with data: or file:, but this is {url[:60]!r}; give a file as a Path"
     )
@@ -54,11 +60,15 @@ def _allowed_path(url: str, allowed: str | None) -> Path:
         raise InputError("file: URLs are refused unless allowed_local_media_path is set")
     try:
         parts = urlsplit(url)
-        path = Path(url2pathname(parts.path)).resolve()  # follows links and "..", which could lead outside
+        path = Path(
+            url2pathname(parts.path)
+        ).resolve()  # follows links and "..", which could lead outside
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"{url[:200]!r} is not a usable path") from error
     if parts.netloc not in ("", "localhost"):
-        raise InputError(f"a file: URL must have the form file:///absolute/path, but this is {url[:200]!r}")
+        raise InputError(
+            f"a file: URL must have the form file:///absolute/path, but this is {url[:200]!r}"
+        )
     if not path.is_relative_to(Path(allowed).expanduser().resolve()):
         raise InputError(f"{url[:200]!r} is outside allowed_local_media_path")
     return path

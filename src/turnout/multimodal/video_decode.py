@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 _THREADS = min(4, usable_cores())
 _MAX_REORDERED = 16  # frames, in H.264 and HEVC
 _MAX_MISSING = 2  # frames in a row
-_SPARE_PIXELS = 2 * MAX_FRAME_PIXELS  # a fraction of a second's work, for a short recording whose frames grow
+_SPARE_PIXELS = (
+    2 * MAX_FRAME_PIXELS
+)  # a fraction of a second's work, for a short recording whose frames grow
 _HD_PIXELS = 2048 * 1152  # 1080p, with room for a decoder's padding
 # Measured bytes a pixel, for any codec and any kind of pixel.
 _FIRST_FRAME_BYTES = 16  # to decode one frame
@@ -99,7 +101,10 @@ class VideoFile:
                     if frame is None or abs(number - target) > _MAX_MISSING:
                         raise InputError(f"it is damaged: frame {target} cannot be decoded")
                     image = _to_image(frame, reformatter)
-                    yield from repeat(image if self._turn is None else image.transpose(self._turn), len(list(repeats)))
+                    yield from repeat(
+                        image if self._turn is None else image.transpose(self._turn),
+                        len(list(repeats)),
+                    )
 
     def _measure(self, stated_width: int, stated_height: int) -> None:
         """Decodes the first frame, with more memory if the header's size is missing or too small."""
@@ -109,7 +114,9 @@ class VideoFile:
             with reserve_memory(_FIRST_FRAME_BYTES * max_pixels), opened(self.given) as container:
                 if self._read_first_frame(container, max_pixels):
                     return
-        raise InputError(f"its first frame is damaged, or has more than {MAX_FRAME_PIXELS:,} pixels")
+        raise InputError(
+            f"its first frame is damaged, or has more than {MAX_FRAME_PIXELS:,} pixels"
+        )
 
     def _read_first_frame(self, container: "InputContainer", max_pixels: int) -> bool:
         """Notes what the first frame tells, and returns False if it is damaged or too large."""
@@ -128,7 +135,9 @@ class VideoFile:
         _check_size(*size)
         signs = _matrix_signs(frame)
         self._turn = _UPRIGHT.get(signs)
-        self.size: tuple[int, int] = (size[1], size[0]) if self._turn is not None and signs[1] else size
+        self.size: tuple[int, int] = (
+            (size[1], size[0]) if self._turn is not None and signs[1] else size
+        )
         # With no times to go by, reordered frames can only be told apart by counting them from the start.
         self._counted = not self._timeline.timed and bool(decoder.has_b_frames)
         # Low-latency encoders refresh the picture in strips, and call the first strip a keyframe.
@@ -141,7 +150,12 @@ class VideoFile:
     def _runs(self, indices: Sequence[int]) -> list[range]:
         runs = self._timeline.runs(self._timeline.frames_at(indices))
         if self._counted and runs:
-            return [range(self._timeline.keys[0], min(runs[-1].stop + _MAX_REORDERED, len(self._timeline.frame_of)))]
+            return [
+                range(
+                    self._timeline.keys[0],
+                    min(runs[-1].stop + _MAX_REORDERED, len(self._timeline.frame_of)),
+                )
+            ]
         return runs
 
     def _decoded(
@@ -157,12 +171,23 @@ class VideoFile:
         allowed = 2 * self._pixels * sum(map(len, runs)) + _SPARE_PIXELS
         stored, position, count = packets(container, stream), 0, 0
         for run in runs:
-            for number, packet in enumerate(islice(stored, run.start - position, run.stop - position), run.start):
-                packet.pts = int(self._timeline.frame_of[number])  # which the decoder hands on to the frame
-                frames = decoder.decode(packet) + (decoder.decode(None) if number == run[-1] else [])
-                allowed -= max(decoder.width * decoder.height, sum(frame.width * frame.height for frame in frames))
+            for number, packet in enumerate(
+                islice(stored, run.start - position, run.stop - position), run.start
+            ):
+                packet.pts = int(
+                    self._timeline.frame_of[number]
+                )  # which the decoder hands on to the frame
+                frames = decoder.decode(packet) + (
+                    decoder.decode(None) if number == run[-1] else []
+                )
+                allowed -= max(
+                    decoder.width * decoder.height,
+                    sum(frame.width * frame.height for frame in frames),
+                )
                 if allowed < 0:
-                    raise InputError("its frames grow far larger than the first one; encode it again at one size")
+                    raise InputError(
+                        "its frames grow far larger than the first one; encode it again at one size"
+                    )
                 for frame in frames:
                     growth = frame.width * frame.height - reserved_pixels
                     if growth > 0:
@@ -176,13 +201,17 @@ class VideoFile:
 
 def _stream(container: "InputContainer") -> "VideoStream":
     if (stream := video_stream(container)) is None:
-        raise InputError("it is audio, with no video" if container.streams.audio else "it holds no video")
+        raise InputError(
+            "it is audio, with no video" if container.streams.audio else "it holds no video"
+        )
     return stream
 
 
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_FRAME_PIXELS:
-        raise InputError(f"at {width}x{height} its frames have more than {MAX_FRAME_PIXELS:,} pixels")
+        raise InputError(
+            f"at {width}x{height} its frames have more than {MAX_FRAME_PIXELS:,} pixels"
+        )
     check_aspect_ratio(width, height)
 
 
@@ -211,24 +240,35 @@ def _with_alpha(stream: "VideoStream") -> "VideoCodecContext | None":
     import av
 
     name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name, "")
-    if name not in av.codecs_available or "1" not in map(stream.metadata.get, ("alpha_mode", "ALPHA_MODE")):
+    if name not in av.codecs_available or "1" not in map(
+        stream.metadata.get, ("alpha_mode", "ALPHA_MODE")
+    ):
         return None
     decoder: Any = av.CodecContext.create(name, "r")
-    decoder.colorspace, decoder.color_range = stream.codec_context.colorspace, stream.codec_context.color_range
+    decoder.colorspace, decoder.color_range = (
+        stream.codec_context.colorspace,
+        stream.codec_context.color_range,
+    )
     return decoder  # type: ignore[no-any-return]
 
 
 def _matrix_signs(frame: "VideoFrame") -> tuple[int, ...]:
     """Of the nearest quarter turn."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
-    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    a, b, _, c, d = (
+        (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    )
     return tuple(np.sign((a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)).tolist())
 
 
 def _to_image(frame: "VideoFrame", reformatter: "VideoReformatter") -> Image.Image:
     from av.video.reformatter import Interpolation
 
-    clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    clear = frame.format.has_palette or any(
+        component.is_alpha for component in frame.format.components
+    )
     exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-    frame = reformatter.reformat(frame, format="rgba" if clear else "rgb24", interpolation=exact, threads=1)
+    frame = reformatter.reformat(
+        frame, format="rgba" if clear else "rgb24", interpolation=exact, threads=1
+    )
     return to_srgb(Image.fromarray(frame.to_ndarray()))

@@ -28,7 +28,11 @@ class Timeline:
         rows = np.fromiter(_rows(packets(container, stream), self.timed, tick), dtype=(np.int64, 4))
         stamps, lengths, keys, hidden = rows.T
         # A GIF's frames are painted over one another, whatever their flags say.
-        self.keys = np.flatnonzero(keys) if keys.any() and container.format.name != "gif" else np.zeros(1, np.int64)
+        self.keys = (
+            np.flatnonzero(keys)
+            if keys.any() and container.format.name != "gif"
+            else np.zeros(1, np.int64)
+        )
         # An edit list hides frames, and a stream that was joined midway starts with some that cannot be decoded.
         shown = np.flatnonzero(hidden == 0)
         shown = shown[shown >= self.keys[0]]
@@ -45,7 +49,9 @@ class Timeline:
         last = float(lengths[self._packet_of[-1]]) * tick
         rate = _constant_rate(stream, times, last, tick)
         self._times = None if rate else times
-        duration = float(times[-1]) + (last if last > 0 else float(times[-1]) / max(1, self.count - 1))
+        duration = float(times[-1]) + (
+            last if last > 0 else float(times[-1]) / max(1, self.count - 1)
+        )
         self.fps = rate or (self.count / duration if duration else 25.0)  # 25 is FFmpeg's guess too
         if self.count / self.fps > MAX_SECONDS:
             raise InputError(_TOO_LONG)
@@ -55,7 +61,11 @@ class Timeline:
         grid = np.array(indices, dtype=np.int64)
         if len(grid) and (grid[0] < 0 or grid[-1] >= self.count or (np.diff(grid) < 0).any()):
             raise InputError(f"frame numbers must ascend, from 0 to {self.count - 1}")
-        return grid if self._times is None else np.searchsorted(self._times, grid / self.fps + 1e-6, "right") - 1
+        return (
+            grid
+            if self._times is None
+            else np.searchsorted(self._times, grid / self.fps + 1e-6, "right") - 1
+        )
 
     def runs(self, frames: NDArray[np.int64]) -> list[range]:
         """The packets that these frames need, as ascending runs that each start at a keyframe."""
@@ -72,14 +82,18 @@ class Timeline:
         return runs
 
 
-def _rows(stored: "Iterator[Packet[Any]]", timed: bool, tick: float) -> Iterator[tuple[int, int, bool, bool]]:
+def _rows(
+    stored: "Iterator[Packet[Any]]", timed: bool, tick: float
+) -> Iterator[tuple[int, int, bool, bool]]:
     """Each packet's time and duration in ticks, whether it is a keyframe, and whether it is hidden."""
     first, latest, end, shift = None, 0, 0, 0
     for packet in stored:
         given, length = packet.pts if timed else packet.dts, packet.duration or 0
         stamp = end if given is None else given + shift
         if not packet.is_discard:
-            if first is not None and packet.is_keyframe and stamp < latest:  # joined recordings start the clock again
+            if (
+                first is not None and packet.is_keyframe and stamp < latest
+            ):  # joined recordings start the clock again
                 shift, stamp = shift + end - stamp, end
             if first is None or stamp >= latest:
                 latest, end = stamp, stamp + length
@@ -89,7 +103,9 @@ def _rows(stored: "Iterator[Packet[Any]]", timed: bool, tick: float) -> Iterator
         yield stamp, length, packet.is_keyframe, packet.is_discard
 
 
-def _constant_rate(stream: "VideoStream", times: NDArray[np.float64], last: float, tick: float) -> float | None:
+def _constant_rate(
+    stream: "VideoStream", times: NDArray[np.float64], last: float, tick: float
+) -> float | None:
     """The nominal rate, if every frame keeps to it as nearly as the file's clock can say."""
     rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
     if times[-1]:

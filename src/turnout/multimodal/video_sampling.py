@@ -49,7 +49,9 @@ class VideoSampler:
         self._is_sampled = self._choose_whether_to_sample()
         self._timestamp_tokens = 0  # in each step, at most
         if vision.video.design.timestamps:
-            longest = tokenizer.encode(timestamp(source.count / source.fps), add_special_tokens=False)
+            longest = tokenizer.encode(
+                timestamp(source.count / source.fps), add_special_tokens=False
+            )
             self._timestamp_tokens = len(longest) + len(vision.marks)
         num_frames = self._choose_num_frames()
         self.wanted = Sampling(num_frames, self._grid(num_frames))  # if the context had room
@@ -60,8 +62,12 @@ class VideoSampler:
             return self.wanted
         options = self.options
         size_is_open = not options.max_pixels
-        count_is_open = self._is_sampled and not (options.fps or options.num_frames or options.max_frames)
-        least = max(_MIN_STEP_TOKENS, (options.min_pixels or self._config.min_pixels) // self._side**2)
+        count_is_open = self._is_sampled and not (
+            options.fps or options.num_frames or options.max_frames
+        )
+        least = max(
+            _MIN_STEP_TOKENS, (options.min_pixels or self._config.min_pixels) // self._side**2
+        )
         num_frames, grid = self.wanted
         if count_is_open:
             smallest = self._grid(self._step, least) if size_is_open else grid
@@ -74,7 +80,9 @@ class VideoSampler:
 
     def tokens(self, sampling: Sampling) -> int:
         """Returns the most tokens that a sampling takes."""
-        return self._steps(sampling.num_frames) * (math.prod(sampling.grid) + self._timestamp_tokens)
+        return self._steps(sampling.num_frames) * (
+            math.prod(sampling.grid) + self._timestamp_tokens
+        )
 
     def indices(self, num_frames: int) -> list[int]:
         """Returns the numbers of so many frames, spread evenly over the video."""
@@ -97,9 +105,13 @@ class VideoSampler:
                     f"since the model takes {self._step} at a time"
                 )
         elif self._is_sampled and wanted.num_frames < self._whole_steps(self._frames_at_fps()):
-            left_to_max_frames = options.max_frames and not options.fps and options.max_frames <= self._frame_limit
+            left_to_max_frames = (
+                options.max_frames and not options.fps and options.max_frames <= self._frame_limit
+            )
             if not left_to_max_frames:
-                changes.append(f"{self._describe_fps()}, and max_frames leaves {wanted.num_frames} of them")
+                changes.append(
+                    f"{self._describe_fps()}, and max_frames leaves {wanted.num_frames} of them"
+                )
         if options.max_pixels and self._exceeds_total_pixels():
             changes.append(
                 f"{name} has {self._describe(wanted)}, under max_pixels, to keep to the model's "
@@ -143,7 +155,9 @@ class VideoSampler:
             return total
         if options.num_frames:
             if options.num_frames > max_frames:
-                raise InputError(f"num_frames is {options.num_frames}, but max_frames is {max_frames}")
+                raise InputError(
+                    f"num_frames is {options.num_frames}, but max_frames is {max_frames}"
+                )
             count = options.num_frames
             if not self._config.design.keeps_last_frame:
                 count = round(count / self._step) * self._step
@@ -190,7 +204,9 @@ class VideoSampler:
             grid = Resizer(side, total_least, total_most, frames).grid(width, height)
             most = total_most // frames
         else:
-            if isinstance(self.source, VideoFile) and not options.max_pixels:  # as Qwen's own tools read a file
+            if (
+                isinstance(self.source, VideoFile) and not options.max_pixels
+            ):  # as Qwen's own tools read a file
                 most = min(most, max(least, config.design.pixels[1]))
             grid = Resizer(side, least, most).grid(width, height)
         if options.min_pixels and most < ceiling and math.prod(grid) * side**2 < least:
@@ -215,7 +231,9 @@ def share_room(samplers: Sequence[VideoSampler], room: int) -> int:
     The shares are equal, except that a short video leaves its rest to the others, and one that
     cannot shrink takes from them.
     """
-    bounds = [(sampler.tokens(sampler.fit(0)), sampler.tokens(sampler.wanted)) for sampler in samplers]
+    bounds = [
+        (sampler.tokens(sampler.fit(0)), sampler.tokens(sampler.wanted)) for sampler in samplers
+    ]
 
     def total(share: int) -> int:
         return sum(min(max(share, least), most) for least, most in bounds)

@@ -42,7 +42,9 @@ class VideoFrames:
     def decoded_pixels(self, indices: Sequence[int]) -> int:
         areas = [math.prod(self._header(index).size) for index in indices]
         if max(areas) > MAX_FRAME_PIXELS:
-            raise InputError(f"cannot use {self.name}: its frames have more than {MAX_FRAME_PIXELS:,} pixels")
+            raise InputError(
+                f"cannot use {self.name}: its frames have more than {MAX_FRAME_PIXELS:,} pixels"
+            )
         return sum(areas)
 
     def frame_memory(self, indices: Sequence[int]) -> FrameMemory:
@@ -75,12 +77,17 @@ class VideoFrames:
             listed = np.asarray(indices).reshape(-1).tolist()
             if len(listed) != self.count:
                 raise InputError(f"it has {self.count} frames, but {len(listed)} frames_indices")
-            self.times = [validation.number("each of frames_indices", index, 0) / self.fps for index in listed]
+            self.times = [
+                validation.number("each of frames_indices", index, 0) / self.fps for index in listed
+            ]
             total = metadata.get("total_num_frames")
             if total is None:  # the last frame then lasts as long as the others do
-                total = (max(listed) - min(listed)) * self.count / max(self.count - 1, 1) or self.count
+                total = (max(listed) - min(listed)) * self.count / max(
+                    self.count - 1, 1
+                ) or self.count
             self.fps = validation.positive(
-                "its frames' rate", self.fps * self.count / validation.positive("total_num_frames", total)
+                "its frames' rate",
+                self.fps * self.count / validation.positive("total_num_frames", total),
             )
         self.whole = rate is not None and indices is None  # it is the original, not a sample of it
         wish = metadata.get("do_sample_frames")
@@ -102,11 +109,19 @@ def open_video(source: object, name: str, fps: float) -> VideoFile | VideoFrames
 def is_one_video(given: Sequence[object]) -> bool:
     """Whether a list or tuple is one video rather than several."""
     first = next(iter(given), None)
-    return _is_pair(given) or isinstance(first, Image.Image) or (_is_array(first) and np.ndim(first) == 3)  # type: ignore[arg-type]
+    return (
+        _is_pair(given)
+        or isinstance(first, Image.Image)
+        or (_is_array(first) and np.ndim(first) == 3)
+    )  # type: ignore[arg-type]
 
 
 def _is_pair(source: object) -> bool:
-    return isinstance(source, list | tuple) and len(source) == 2 and isinstance(source[1], Mapping | None)
+    return (
+        isinstance(source, list | tuple)
+        and len(source) == 2
+        and isinstance(source[1], Mapping | None)
+    )
 
 
 def _is_array(value: object) -> bool:
@@ -125,7 +140,9 @@ def _unpack(source: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
     if _is_array(frames):
         frames = _as_numpy(frames)
         if frames.ndim != 4:
-            raise InputError(f"an array must be [frames, height, width, 3], not {list(frames.shape)}")
+            raise InputError(
+                f"an array must be [frames, height, width, 3], not {list(frames.shape)}"
+            )
     elif not isinstance(frames, list | tuple):
         raise InputError(f"it must be {_FORMS}, not {type(frames).__name__}")
     if not len(frames):

@@ -33,7 +33,9 @@ def settle_keys() -> None:
     """In Triton 3.6 a kernel's key depends on which of its helpers were hashed before it, and so on the kernels that
     ran earlier: what one process compiled, another would compile again. So helpers are always hashed first.
     """
-    for name in [name for name in sys.modules if name.startswith("turnout.ops.") and name.endswith("_code")]:
+    for name in [
+        name for name in sys.modules if name.startswith("turnout.ops.") and name.endswith("_code")
+    ]:
         for value in vars(sys.modules[name]).values():
             _settle(value)
 
@@ -53,7 +55,11 @@ class CheckedCache(CacheManager):  # type: ignore[misc]
 
     def __new__(cls, key: str, override: bool = False, dump: bool = False) -> Any:
         # Those two folders hold files that people read and edit.
-        return FileCacheManager(key, override=override, dump=dump) if override or dump else super().__new__(cls)
+        return (
+            FileCacheManager(key, override=override, dump=dump)
+            if override or dump
+            else super().__new__(cls)
+        )
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
         self.key = key
@@ -113,5 +119,8 @@ def _store(path: Path, content: bytes) -> str:
 @functools.cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     """For when a folder that allows writing fails all the same, as on a full disk. Triton reads back what it stores."""
-    logger.warning("every start will compile the Triton kernels: cannot write to %s", writable_folder() / "triton")
+    logger.warning(
+        "every start will compile the Triton kernels: cannot write to %s",
+        writable_folder() / "triton",
+    )
     return tempfile.TemporaryDirectory(prefix="turnout-")

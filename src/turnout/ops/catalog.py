@@ -14,7 +14,11 @@ from turnout.dispatch.op import Op
 def built_in_catalog() -> Catalog:
     """Files named `*_code.py` hold device code and import their compiler, so only a kernel's `build` loads them."""
     names = [module.name for module in pkgutil.walk_packages(turnout.ops.__path__, "turnout.ops.")]
-    modules = [importlib.import_module(name) for name in names if not name.endswith("_code") and ".library" not in name]
+    modules = [
+        importlib.import_module(name)
+        for name in names
+        if not name.endswith("_code") and ".library" not in name
+    ]
     values = [value for module in modules for value in vars(module).values()]
     ops = dict.fromkeys(value for value in values if isinstance(value, Op))
     kernels = dict.fromkeys(value for value in values if isinstance(value, Kernel))

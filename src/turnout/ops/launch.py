@@ -45,13 +45,17 @@ def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) 
 
 def hopper_kernel(*, handles: dict[str, Any], **declared: Any) -> Kernel:
     """Declare a kernel in Gluon, for the 16-bit tensor cores of Hopper. Triton's interpreter cannot run it."""
-    where: dict[str, Any] = dict(provider="gluon_hopper", platforms=("cuda",), archs=("sm_90",), priority=20)
+    where: dict[str, Any] = dict(
+        provider="gluon_hopper", platforms=("cuda",), archs=("sm_90",), priority=20
+    )
     return triton_kernel(handles=dict(dtype=FLOATS[:2], **handles), **(where | declared))
 
 
 def options(platform: Platform, following: Next, warps: int = 4, **others: int) -> dict[str, Any]:
     """Triton's launch options. Fused multiply-add is asked for because Triton 3.10 drops it as the default."""
-    chained = dict(NEXT=following.value, launch_pdl=True) if platform.dependent_launch else dict(NEXT=0)
+    chained = (
+        dict(NEXT=following.value, launch_pdl=True) if platform.dependent_launch else dict(NEXT=0)
+    )
     return dict(num_warps=warps, enable_fp_fusion=True, **chained, **others)
 
 
@@ -69,14 +73,20 @@ def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
 
-def expect(name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int, dense: int = 1) -> None:
+def expect(
+    name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int, dense: int = 1
+) -> None:
     """Refuse a tensor that a kernel would misread. Its last `dense` dimensions must be contiguous."""
     if tensor.dtype != dtype or tensor.shape != shape:
-        raise ValueError(f"{name} must be {dtype} {list(shape)}, not {tensor.dtype} {list(tensor.shape)}")
+        raise ValueError(
+            f"{name} must be {dtype} {list(shape)}, not {tensor.dtype} {list(tensor.shape)}"
+        )
     strides, step = tensor.stride(), 1
     for axis in range(-1, -dense - 1, -1):
         if strides[axis] != step and shape[axis] > 1:
-            raise ValueError(f"{name} must be contiguous in its last {dense} dimensions, but has strides {strides}")
+            raise ValueError(
+                f"{name} must be contiguous in its last {dense} dimensions, but has strides {strides}"
+            )
         step *= shape[axis]
 
 
@@ -87,7 +97,9 @@ def expect_aligned(**tensors: torch.Tensor) -> None:
             raise ValueError(f"every row of {name} must be aligned to 16 bytes")
 
 
-def expect_if(wanted: bool, name: str, tensor: torch.Tensor | None, dtype: torch.dtype, *shape: int) -> None:
+def expect_if(
+    wanted: bool, name: str, tensor: torch.Tensor | None, dtype: torch.dtype, *shape: int
+) -> None:
     """`expect` for a contiguous tensor that only some specs take."""
     if (tensor is not None) != wanted:
         raise ValueError(f"{name} must be given exactly where the spec asks for it")

@@ -15,13 +15,17 @@ _WINDOW = 12
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, prompt_token_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt_token_ids: Sequence[int], skip_special_tokens: bool
+    ) -> None:
         self._tokenizer = vocabulary.tokenizer
         self._byte_ids = vocabulary.byte_ids
         self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
         continues_text = any(map(self._has_text, prompt_token_ids))
         self._window = list(vocabulary.lead_in) if continues_text else []
-        self._given = vocabulary.lead_in_length if continues_text else 0  # characters of the window's text
+        self._given = (
+            vocabulary.lead_in_length if continues_text else 0
+        )  # characters of the window's text
         self.waiting_bytes = 0  # byte tokens at the window's end
 
     def add(self, token_id: int) -> str:
@@ -29,7 +33,9 @@ class Detokenizer:
         if not self._has_text(token_id):
             return ""
         self._window.append(token_id)
-        if token_id in self._byte_ids:  # one bad byte turns its whole run into replacement characters
+        if (
+            token_id in self._byte_ids
+        ):  # one bad byte turns its whole run into replacement characters
             self.waiting_bytes += 1
             return ""
         self.waiting_bytes = 0

@@ -24,8 +24,12 @@ class TokenEvent:
     index: int
     token_id: int | None  # None where max_tokens is 0, and at an error
     scored: TokenLogprobs | None = None
-    finish_reason: str | None = None  # "stop" at a stop token, "length", or "error" if no token could be chosen
-    stop_token_id: int | None = None  # the one of `stop_token_ids` that ended it; None at end-of-sequence
+    finish_reason: str | None = (
+        None  # "stop" at a stop token, "length", or "error" if no token could be chosen
+    )
+    stop_token_id: int | None = (
+        None  # the one of `stop_token_ids` that ended it; None at end-of-sequence
+    )
     # Set on the first event of completion 0 only. The prompt's first token has no score, so it has no entry.
     prompt_scores: list[TokenLogprobs] | None = None
     num_cached_tokens: int | None = None

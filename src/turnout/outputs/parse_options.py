@@ -7,7 +7,9 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class Tool:
     name: str
-    parameters: dict[str, Any] | None = None  # the JSON schema of its arguments; None takes no arguments
+    parameters: dict[str, Any] | None = (
+        None  # the JSON schema of its arguments; None takes no arguments
+    )
     strict: bool = False  # its arguments fit the schema even where the call is not forced
 
 

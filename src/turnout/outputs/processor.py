@@ -30,10 +30,14 @@ class RequestState:
             CompletionOutput(index, "", [], 0.0 if scored else None, [] if scored else None)
             for index in range(params.n)
         ]
-        self.output = RequestOutput(request_id, prompt_text, list(prompt_token_ids), None, completions, False, 0)
+        self.output = RequestOutput(
+            request_id, prompt_text, list(prompt_token_ids), None, completions, False, 0
+        )
         self._unfinished = params.n
         self._vocabulary = vocabulary = vocabulary_of(tokenizer) if params.detokenize else None
-        self._readers = make_readers(vocabulary, prompt_token_ids, params, reading) if vocabulary else []
+        self._readers = (
+            make_readers(vocabulary, prompt_token_ids, params, reading) if vocabulary else []
+        )
         self._fields = [_Fields() for _ in completions]
 
     def add(self, event: TokenEvent) -> Delta:
@@ -52,9 +56,15 @@ class RequestState:
             completion.token_ids.append(event.token_id)
         if event.scored is not None and completion.logprobs is not None:
             completion.logprobs.append(self._logprobs(event.scored))
-            completion.cumulative_logprob = (completion.cumulative_logprob or 0.0) + event.scored.logprob
+            completion.cumulative_logprob = (
+                completion.cumulative_logprob or 0.0
+            ) + event.scored.logprob
 
-        stop = self._readers[event.index].add(event, len(completion.token_ids), delta) if self._readers else None
+        stop = (
+            self._readers[event.index].add(event, len(completion.token_ids), delta)
+            if self._readers
+            else None
+        )
         self._fields[event.index].add(delta)
         if stop is not None:
             self._finish(completion, "stop", stop)
@@ -62,7 +72,9 @@ class RequestState:
             self._finish(completion, event.finish_reason, event.stop_token_id)
         return delta
 
-    def _finish(self, completion: CompletionOutput, finish_reason: str, stop_reason: int | str | None) -> None:
+    def _finish(
+        self, completion: CompletionOutput, finish_reason: str, stop_reason: int | str | None
+    ) -> None:
         completion.finish_reason, completion.stop_reason = finish_reason, stop_reason
         self._fields[completion.index].fill(completion)
         self._unfinished -= 1
@@ -70,11 +82,17 @@ class RequestState:
 
     def _logprobs(self, scored: TokenLogprobs) -> dict[int, Logprob]:
         def entry(token_id: int, logprob: float, rank: int) -> Logprob:
-            return Logprob(logprob, rank, self._vocabulary.text(token_id) if self._vocabulary else None)
+            return Logprob(
+                logprob, rank, self._vocabulary.text(token_id) if self._vocabulary else None
+            )
 
         entries = {scored.token_id: entry(scored.token_id, scored.logprob, scored.rank)}
-        for rank, (token_id, logprob) in enumerate(zip(scored.top_token_ids, scored.top_logprobs, strict=True), 1):
-            entries[token_id] = entry(token_id, logprob, rank)  # the chosen token keeps its place, and ties one rank
+        for rank, (token_id, logprob) in enumerate(
+            zip(scored.top_token_ids, scored.top_logprobs, strict=True), 1
+        ):
+            entries[token_id] = entry(
+                token_id, logprob, rank
+            )  # the chosen token keeps its place, and ties one rank
         return entries
 
 

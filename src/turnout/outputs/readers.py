@@ -28,7 +28,9 @@ class PlainReader:
 
     in_text = True
 
-    def __init__(self, vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams
+    ) -> None:
         self._params = params
         self._detokenizer = Detokenizer(vocabulary, prompt_token_ids, params.skip_special_tokens)
         self._stops = _stop_strings(params)
@@ -50,7 +52,9 @@ class PlainReader:
 class ParsingReader:
     """Tokens go through the parser, and only the answer past the stop strings, which reasoning is apt to mention."""
 
-    def __init__(self, parser: HarmonyParser | QwenParser, markers: Collection[int], params: SamplingParams) -> None:
+    def __init__(
+        self, parser: HarmonyParser | QwenParser, markers: Collection[int], params: SamplingParams
+    ) -> None:
         """The parser gets one of `markers` even as a stop token."""
         self._parser, self._markers, self._params = parser, markers, params
         self._stops = _stop_strings(params)
@@ -63,7 +67,9 @@ class ParsingReader:
         stops, last = self._stops, event.finish_reason is not None
         if stops and count == self._params.min_tokens + 1:
             stops.arm()
-        if event.token_id is not None and (_is_shown(event, self._params) or event.token_id in self._markers):
+        if event.token_id is not None and (
+            _is_shown(event, self._params) or event.token_id in self._markers
+        ):
             self._parser.add(event.token_id, delta)
         if last:
             self._parser.finish(delta, stopped=event.finish_reason == "stop")
@@ -71,25 +77,41 @@ class ParsingReader:
 
 
 def make_readers(
-    vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams, reading: ParseOptions
+    vocabulary: Vocabulary,
+    prompt_token_ids: Sequence[int],
+    params: SamplingParams,
+    reading: ParseOptions,
 ) -> Sequence[PlainReader | ParsingReader | SpecialStopReader]:
     """Returns a reader for each completion."""
     readers = _format_readers(vocabulary, prompt_token_ids, params, reading)
     stops = special_stops(vocabulary, _stop_list(params))
-    return [SpecialStopReader(reader, vocabulary, stops, params) for reader in readers] if stops else readers
+    return (
+        [SpecialStopReader(reader, vocabulary, stops, params) for reader in readers]
+        if stops
+        else readers
+    )
 
 
 def _format_readers(
-    vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams, reading: ParseOptions
+    vocabulary: Vocabulary,
+    prompt_token_ids: Sequence[int],
+    params: SamplingParams,
+    reading: ParseOptions,
 ) -> Sequence[PlainReader | ParsingReader]:
     """Whoever asks to see special tokens gets harmony as the model wrote it."""
-    harmony = Harmony.of(vocabulary.tokenizer) if params.skip_special_tokens and reading.style != "plain" else None
+    harmony = (
+        Harmony.of(vocabulary.tokenizer)
+        if params.skip_special_tokens and reading.style != "plain"
+        else None
+    )
     if harmony and (message := harmony.open_message(prompt_token_ids)) is not None:
         names = {tool.name for tool in reading.tools} if reading.style == "chat" else None
         new_harmony = partial(HarmonyParser, harmony, vocabulary, message, names)
         return [ParsingReader(new_harmony(), harmony.markers, params) for _ in range(params.n)]
     qwen = Qwen.of(vocabulary.tokenizer)
-    if reading.style == "chat" and (qwen.think or (qwen.call and reading.tools) or reading.must_call):
+    if reading.style == "chat" and (
+        qwen.think or (qwen.call and reading.tools) or reading.must_call
+    ):
         place = qwen.place(prompt_token_ids)
         new_qwen = partial(QwenParser, qwen, vocabulary, place, reading, params.skip_special_tokens)
         return [ParsingReader(new_qwen(), (), params) for _ in range(params.n)]

@@ -24,8 +24,12 @@ class CompletionOutput:
     text: str  # the answer, without the reasoning and tool calls
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest at its place
-    finish_reason: str | None = None  # "stop", "length", or "error" if the logits were not finite or a grammar failed
+    logprobs: (
+        list[dict[int, Logprob]] | None
+    )  # for each token: itself first, then the likeliest at its place
+    finish_reason: str | None = (
+        None  # "stop", "length", or "error" if the logits were not finite or a grammar failed
+    )
     stop_reason: int | str | None = None  # the stop token or stop string; None at end-of-sequence
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -39,7 +43,9 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None  # nothing predicts the first token, so its entry is None
+    prompt_logprobs: (
+        list[dict[int, Logprob] | None] | None
+    )  # nothing predicts the first token, so its entry is None
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int | None = None

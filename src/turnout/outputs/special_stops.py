@@ -38,7 +38,9 @@ class SpecialStopReader:
     it counts in any part of the reply. Text that only spells one is left to the reader.
     """
 
-    def __init__(self, reader: Reader, vocabulary: Vocabulary, stops: Sequence[str], params: SamplingParams) -> None:
+    def __init__(
+        self, reader: Reader, vocabulary: Vocabulary, stops: Sequence[str], params: SamplingParams
+    ) -> None:
         self._reader = reader
         self._vocabulary = vocabulary
         self._stops = [stop.encode(errors="surrogatepass") for stop in stops]

@@ -14,7 +14,9 @@ class StopStrings:
         self._stops = stops
         self._include_stop = include_stop
         self._open = ""  # the longest ending of the text that begins a stop string
-        self._exempt: int | None = None  # a match must end after this many characters of the text to come
+        self._exempt: int | None = (
+            None  # a match must end after this many characters of the text to come
+        )
 
     def arm(self, exempt: int = 0) -> None:
         self._exempt = exempt
@@ -27,7 +29,9 @@ class StopStrings:
         text = self._open + piece
         if match := self._first_match(text):
             end, start = match
-            return text[len(self._open) : end] if self._include_stop else text[:start], text[start:end]
+            return text[len(self._open) : end] if self._include_stop else text[:start], text[
+                start:end
+            ]
         if self._exempt:
             self._exempt = max(0, self._exempt - len(piece))
         safe = min(_start_of_unfinished(stop, text) for stop in self._stops)
@@ -44,7 +48,9 @@ class StopStrings:
             return None
         first_end = len(self._open) + self._exempt + 1
         starts = ((text.find(stop, max(0, first_end - len(stop))), stop) for stop in self._stops)
-        return min(((start + len(stop), start) for start, stop in starts if start >= 0), default=None)
+        return min(
+            ((start + len(stop), start) for start, stop in starts if start >= 0), default=None
+        )
 
 
 def _start_of_unfinished(stop: str, text: str) -> int:

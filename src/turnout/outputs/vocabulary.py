@@ -8,7 +8,10 @@ import tokenizers
 
 # A byte-level vocabulary spells a printable byte as its Latin-1 character, and the others from U+0100 on, in order.
 _UNPRINTABLE = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
-_BYTES = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
+_BYTES = {
+    chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte
+    for byte in range(256)
+}
 _TO_LATIN_1 = str.maketrans(_BYTES)
 
 
@@ -26,7 +29,9 @@ class Vocabulary:
         }
         self.encoding = _encoding(tokenizer)
         # SentencePiece spells a character that it lacks with one such token for each byte.
-        self.byte_ids = frozenset(tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)) - {None}
+        self.byte_ids = frozenset(
+            tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)
+        ) - {None}
         # Decoders treat the first token differently, for example by dropping its leading space. Tokens that continue
         # a text are therefore decoded after this plain one.
         ids = range(tokenizer.get_vocab_size(with_added_tokens=False))
@@ -57,7 +62,9 @@ class Vocabulary:
             return [self.bytes(token_id) for token_id in range(size)]
         # Byte-level vocabularies are the largest, and this is ten times as quick as decoding.
         spellings = (self.tokenizer.id_to_token(token_id) or "" for token_id in range(size))
-        tokens = [spelling.translate(_TO_LATIN_1).encode("latin-1", "ignore") for spelling in spellings]
+        tokens = [
+            spelling.translate(_TO_LATIN_1).encode("latin-1", "ignore") for spelling in spellings
+        ]
         for token_id in self._added_ids:
             tokens[token_id] = self.bytes(token_id)
         return tokens

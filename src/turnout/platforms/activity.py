@@ -9,7 +9,9 @@ import torch
 class KernelActivity:
     def __init__(self) -> None:
         self.calls = 0
-        self.latest: tuple[Any, Any, int] | None = None  # the op, the spec and the tokens of the latest call
+        self.latest: tuple[Any, Any, int] | None = (
+            None  # the op, the spec and the tokens of the latest call
+        )
 
     def recorded(self, op: Any, spec: Any, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns a bound op that records each of its calls. Replaying a graph records none."""

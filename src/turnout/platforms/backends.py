@@ -18,7 +18,9 @@ from turnout.platforms.host import host_memory
 from turnout.platforms.platform import Platform, installed_versions
 from turnout.platforms.threads import usable_threads
 
-AVX512_BF16 = "AVX512_BF16"  # ends the details of a CPU that multiplies bfloat16 faster than float32
+AVX512_BF16 = (
+    "AVX512_BF16"  # ends the details of a CPU that multiplies bfloat16 faster than float32
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -26,7 +28,9 @@ class Backend:
     """A family of devices. `device="NAME"` and `device="NAME:1"` ask for it."""
 
     name: str
-    detect: Callable[[int | None], Platform | None]  # the device of that index, or the current one; None if absent
+    detect: Callable[
+        [int | None], Platform | None
+    ]  # the device of that index, or the current one; None if absent
     open: Callable[[Platform], Device]
 
 
@@ -35,23 +39,33 @@ def detect(device: str = "auto", libraries: Iterable[str] = ()) -> Platform:
     backends = _backends()
     match = re.fullmatch(r"(\w+)(?::(\d+))?", device) if isinstance(device, str) else None
     if device != "auto" and not (match and match[1] in backends):
-        raise ValueError(f"device {device!r} is not supported; use auto, {', '.join(backends)}, or one such as cuda:1")
+        raise ValueError(
+            f"device {device!r} is not supported; use auto, {', '.join(backends)}, or one such as cuda:1"
+        )
 
     def describe(name: str, index: int | None = None) -> Platform | None:
         if (found := backends[name].detect(index)) is None:
             return None
         if not isinstance(found, Platform):
             raise TypeError(f"detect must return a Platform or None, not {found!r}")
-        return replace(found, backend=name, libraries={**installed_versions({"torch", *libraries}), **found.libraries})
+        return replace(
+            found,
+            backend=name,
+            libraries={**installed_versions({"torch", *libraries}), **found.libraries},
+        )
 
     if match and device != "auto":
         if platform := describe(match[1], int(match[2]) if match[2] else None):
             return platform
-        raise ValueError(f"device {device} is not available: PyTorch {torch.__version__} does not see it")
+        raise ValueError(
+            f"device {device} is not available: PyTorch {torch.__version__} does not see it"
+        )
     for name in backends:
         with skipped_if_broken(f"the {name} platform"):
             if platform := describe(name):
-                if backends[name] not in _BUILT_IN:  # opening one of those would take the GPU's memory
+                if (
+                    backends[name] not in _BUILT_IN
+                ):  # opening one of those would take the GPU's memory
                     backends[name].open(platform)
                 return platform
     raise RuntimeError("no device was found, not even the CPU")
@@ -83,7 +97,9 @@ def _detect_cuda(index: int | None) -> Platform | None:
     if not (found := _properties(torch.cuda, index)):
         return None
     (index, gpu), amd = found, torch.version.hip is not None
-    driver = _first_match("/sys/module/amdgpu/version" if amd else "/proc/driver/nvidia/version", r"\d+\.\d+[.\d]*")
+    driver = _first_match(
+        "/sys/module/amdgpu/version" if amd else "/proc/driver/nvidia/version", r"\d+\.\d+[.\d]*"
+    )
     # AMD's integrated GPUs may have memory set aside for them, which only their driver knows of.
     unified = not amd and bool(getattr(gpu, "is_integrated", False))
     return Platform(
@@ -140,7 +156,11 @@ def _detect_npu(index: int | None) -> Platform | None:
 
 def _npu_runtime() -> Any:
     """PyTorch imports torch_npu by itself, unless it was told not to. Its driver's files show that a chip is here."""
-    if not hasattr(torch, "npu") and Path("/dev/davinci_manager").exists() and installed_versions(["torch_npu"]):
+    if (
+        not hasattr(torch, "npu")
+        and Path("/dev/davinci_manager").exists()
+        and installed_versions(["torch_npu"])
+    ):
         importlib.import_module("torch_npu")
     return getattr(torch, "npu", None)
 
@@ -167,7 +187,9 @@ def _detect_cpu(index: int | None) -> Platform | None:
 def _bfloat16_is_faster(model: str) -> bool:
     """Intel's vector instruction for bfloat16 loses to widening, so only its matrix unit, AMX, counts."""
     features = torch.cpu.get_capabilities()
-    return bool(features.get("avx512_bf16") and (features.get("amx_bf16") or "intel" not in model.lower()))
+    return bool(
+        features.get("avx512_bf16") and (features.get("amx_bf16") or "intel" not in model.lower())
+    )
 
 
 def _first_match(path: str, pattern: str) -> str:
@@ -180,6 +202,10 @@ def _first_match(path: str, pattern: str) -> str:
 _BUILT_IN = (
     Backend(name="cuda", detect=_detect_cuda, open=CudaDevice),
     Backend(name="xpu", detect=_detect_xpu, open=lambda platform: Accelerator(platform, "xpu")),
-    Backend(name="npu", detect=_detect_npu, open=lambda platform: _npu_runtime() and Accelerator(platform, "npu")),
+    Backend(
+        name="npu",
+        detect=_detect_npu,
+        open=lambda platform: _npu_runtime() and Accelerator(platform, "npu"),
+    ),
     Backend(name="cpu", detect=_detect_cpu, open=Device),
 )

@@ -31,7 +31,9 @@ def cpu_quota() -> float | None:
     """Returns the cores' worth of CPU time that the process may use, or None if there is no quota."""
     quotas = []
     for folder in folders("cpu"):
-        v1_fields = _read(folder / "cpu.cfs_quota_us").split() + _read(folder / "cpu.cfs_period_us").split()
+        v1_fields = (
+            _read(folder / "cpu.cfs_quota_us").split() + _read(folder / "cpu.cfs_period_us").split()
+        )
         fields = _read(folder / "cpu.max").split() or v1_fields
         with suppress(ValueError):  # no such files, or "max"
             quota, period = map(int, fields)
@@ -88,7 +90,9 @@ def folders(controller: str) -> list[Path]:
 
 
 def _used_memory(folder: Path, stat: dict[str, int]) -> int | None:
-    usage = _read_number(folder / "memory.current") or _read_number(folder / "memory.usage_in_bytes")
+    usage = _read_number(folder / "memory.current") or _read_number(
+        folder / "memory.usage_in_bytes"
+    )
     if usage is None:
         return None
     # Shared memory is on neither list of file pages. In v1, only the totals include child cgroups.
@@ -115,7 +119,9 @@ def _mounts(controller: str) -> list[_Mount]:
     ]
     by_point = {mount.point: mount for mount in usual}
     pattern = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
-    for root, point, kind, options in re.findall(pattern, _read(ROOT / "proc/self/mountinfo"), re.MULTILINE):
+    for root, point, kind, options in re.findall(
+        pattern, _read(ROOT / "proc/self/mountinfo"), re.MULTILINE
+    ):
         controllers = [_V2] if kind == "cgroup2" else options.split(",")
         by_point[point] = _Mount(_unescape(point), _unescape(root), controllers)
     return [mount for mount in by_point.values() if {controller, _V2} & set(mount.controllers)]

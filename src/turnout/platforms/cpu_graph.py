@@ -20,10 +20,27 @@ from turnout.platforms.torch_calls import UNFILLED, tensors
 _SHAPES = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
 # Where these return their argument's memory, they have not changed it.
 _VIEWS = {
-    *("__get__", "__getitem__", "chunk", "contiguous", "expand", "flatten", "float", "reshape", "split"),
+    *(
+        "__get__",
+        "__getitem__",
+        "chunk",
+        "contiguous",
+        "expand",
+        "flatten",
+        "float",
+        "reshape",
+        "split",
+    ),
     *("split_with_sizes", "squeeze", "to", "transpose", "unbind", "unflatten", "unsqueeze", "view"),
 }
-_SIZED_BY_VALUES = {"argwhere", "bincount", "masked_select", "nonzero", "repeat_interleave", "unique"}
+_SIZED_BY_VALUES = {
+    "argwhere",
+    "bincount",
+    "masked_select",
+    "nonzero",
+    "repeat_interleave",
+    "unique",
+}
 
 
 class _Memory:
@@ -31,19 +48,30 @@ class _Memory:
 
     def __init__(self) -> None:
         self._blocks: dict[int, torch.Tensor] = {}  # by address
-        self._loans: defaultdict[int, dict[int, weakref.ref[Any]]] = defaultdict(dict)  # by size, then address
+        self._loans: defaultdict[int, dict[int, weakref.ref[Any]]] = defaultdict(
+            dict
+        )  # by size, then address
 
     def lend(self, like: torch.Tensor) -> torch.Tensor:
         size = 1 << max(like.untyped_storage().nbytes() - 1, 63).bit_length()
-        free = next((self._blocks[place] for place, loan in self._loans[size].items() if loan() is None), None)
+        free = next(
+            (self._blocks[place] for place, loan in self._loans[size].items() if loan() is None),
+            None,
+        )
         block = torch.empty(size, dtype=torch.uint8, device="cpu") if free is None else free
         loan = block.numpy()  # which lives as long as any view of the result
-        self._blocks[block.data_ptr()], self._loans[size][block.data_ptr()] = block, weakref.ref(loan)
+        self._blocks[block.data_ptr()], self._loans[size][block.data_ptr()] = (
+            block,
+            weakref.ref(loan),
+        )
         return _placed(torch.from_numpy(loan), like)
 
     def unlent(self, value: Any) -> Any:
         """The same, with tensors that do not keep their blocks from being lent again."""
-        if isinstance(value, torch.Tensor) and (block := self._blocks.get(_start(value))) is not None:
+        if (
+            isinstance(value, torch.Tensor)
+            and (block := self._blocks.get(_start(value))) is not None
+        ):
             return _placed(block, value)
         if isinstance(value, dict):
             return {name: self.unlent(each) for name, each in value.items()}
@@ -79,7 +107,9 @@ class Recorder(TorchFunctionMode):
         """Zeros where no launch will fill it, since other code may read it."""
         return tensor if self.live else tensor.zero_()
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
         result = function(*arguments, **(options := options or {}))
         if torch.compiler.is_compiling():  # whose code will run unseen
             self.complete = False
@@ -121,7 +151,9 @@ recording = _Recording()
 class CPUGraph:
     """One that shares another's memory is recorded by its first replay, so that those never needed cost nothing."""
 
-    alive: ClassVar[weakref.WeakSet["CPUGraph"]] = weakref.WeakSet()  # each holds its `run`, and so its owner
+    alive: ClassVar[weakref.WeakSet["CPUGraph"]] = (
+        weakref.WeakSet()
+    )  # each holds its `run`, and so its owner
 
     def __init__(self, run: Callable[[], object], share: "CPUGraph | None" = None) -> None:
         self._run, self._memory = run, share._memory if share else _Memory()  # type: ignore[has-type]

@@ -53,7 +53,9 @@ class Device:
 
     def own_random_numbers(self) -> AbstractContextManager[Any]:
         """What is drawn inside this context leaves the user's generators as they were."""
-        return torch.random.fork_rng([] if self.torch.type == "cpu" else [self.torch], device_type=self.torch.type)
+        return torch.random.fork_rng(
+            [] if self.torch.type == "cpu" else [self.torch], device_type=self.torch.type
+        )
 
     def free_memory(self) -> int:
         if CPUGraph.alive:  # a dropped engine's tensors wait in a cycle
@@ -68,7 +70,9 @@ class Device:
 
     def upload(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         """Put arrays on the device without waiting for it. They must not be changed afterwards."""
-        return {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
+        return {
+            name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()
+        }
 
     def download(self, tensors: Mapping[str, torch.Tensor]) -> Callable[[], Arrays]:
         """Start copying tensors to the host. The function returned waits for them, and for no later work."""
@@ -124,14 +128,18 @@ class Accelerator(Device):
 
     def upload(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         # One pinned buffer and one copy. PyTorch does not reuse the buffer until the copy has run.
-        starts = np.cumsum([0, *(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())]).tolist()
+        starts = np.cumsum(
+            [0, *(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())]
+        ).tolist()
         pinned = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=True)
         staged = pinned.numpy()
         for start, array in zip(starts, arrays.values(), strict=False):
             staged[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         packed = pinned.to(self.torch, non_blocking=True)
         return {
-            name: packed[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+            name: packed[start : start + array.nbytes]
+            .view(getattr(torch, array.dtype.name))
+            .view(array.shape)
             for start, (name, array) in zip(starts, arrays.items(), strict=False)
         }
 
@@ -147,7 +155,10 @@ class Accelerator(Device):
         return wait
 
     def seconds(self, run: Callable[[], object]) -> float:
-        start, end = self._runtime.Event(enable_timing=True), self._runtime.Event(enable_timing=True)
+        start, end = (
+            self._runtime.Event(enable_timing=True),
+            self._runtime.Event(enable_timing=True),
+        )
         start.record()
         run()
         end.record()

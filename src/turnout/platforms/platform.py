@@ -21,10 +21,16 @@ class Platform:
     bfloat16: bool = True
     graphs: bool = False
     asynchronous: bool = False  # the host can go on while the device works
-    dependent_launch: bool = False  # a kernel can start before the last has ended, and wait for it on the device
-    details: str = ""  # whatever else may change a kernel's results or speed, such as a driver's version
+    dependent_launch: bool = (
+        False  # a kernel can start before the last has ended, and wait for it on the device
+    )
+    details: str = (
+        ""  # whatever else may change a kernel's results or speed, such as a driver's version
+    )
     backend: str = ""  # set to the one that found it; empty for hardware that is only described
-    libraries: Mapping[str, str] = field(default_factory=dict)  # versions, by import name; those installed are added
+    libraries: Mapping[str, str] = field(
+        default_factory=dict
+    )  # versions, by import name; those installed are added
     interpreted: tuple[str, ...] = ()  # libraries set to interpret their device kernels on the host
 
 
@@ -39,7 +45,9 @@ def _installed_version(module: str) -> str | None:
         if spec is None or spec.origin is None:  # a mere folder of that name has no origin
             return None
         return importlib.metadata.version(module)
-    except importlib.metadata.PackageNotFoundError:  # ROCm's Triton, for one, is distributed under another name
+    except (
+        importlib.metadata.PackageNotFoundError
+    ):  # ROCm's Triton, for one, is distributed under another name
         names = importlib.metadata.packages_distributions().get(module)
         return importlib.metadata.version(names[0]) if names else UNKNOWN_VERSION
     except (ImportError, ValueError):

@@ -8,7 +8,10 @@ from packaging.version import InvalidVersion, Version
 from turnout.platforms.platform import UNKNOWN_VERSION, Platform
 
 _TORCH = {"torch": "2.11.0"}
-_IMPORT_NAMES = {"flashinfer_python": "flashinfer", "amd_aiter": "aiter"}  # of libraries that pip calls otherwise
+_IMPORT_NAMES = {
+    "flashinfer_python": "flashinfer",
+    "amd_aiter": "aiter",
+}  # of libraries that pip calls otherwise
 
 
 def _gpu(kind: str, arch: str, name: str, gib: float, processors: int, shared_kib: int) -> Platform:
@@ -51,7 +54,10 @@ PRESETS = {
 
 
 def preset_platform(
-    base: str | Platform, add: Iterable[str] = (), remove: Iterable[str] = (), known: Collection[str] | None = None
+    base: str | Platform,
+    add: Iterable[str] = (),
+    remove: Iterable[str] = (),
+    known: Collection[str] | None = None,
 ) -> Platform:
     """A preset or a platform, with libraries added as LIB or LIB==VERSION and others removed. It cannot be opened."""
     if isinstance(base, str) and base not in PRESETS:
@@ -61,7 +67,11 @@ def preset_platform(
     removed = {_library(text, known)[0] for text in remove}
     if both := sorted(removed & added.keys()):
         raise ValueError(f"{both[0]} is both added and removed")
-    libraries = {name: version for name, version in {**platform.libraries, **added}.items() if name not in removed}
+    libraries = {
+        name: version
+        for name, version in {**platform.libraries, **added}.items()
+        if name not in removed
+    }
     return replace(platform, backend="", libraries=dict(sorted(libraries.items())))
 
 
@@ -71,7 +81,9 @@ def _library(text: str, known: Collection[str] | None) -> tuple[str, str]:
         name = name.lower().replace("-", "_")
         name = _IMPORT_NAMES.get(name, name)
     if known is not None and name not in known:
-        raise ValueError(f"{text!r} must be LIB or LIB==VERSION, where LIB is one of {', '.join(sorted(known))}")
+        raise ValueError(
+            f"{text!r} must be LIB or LIB==VERSION, where LIB is one of {', '.join(sorted(known))}"
+        )
     try:
         return name, str(Version(version)) if pinned else UNKNOWN_VERSION
     except InvalidVersion:

@@ -52,7 +52,9 @@ class PromptBuilder:
     context: int  # the tokens that videos shrink to fit in
     media: AllowedMedia
     allowed_local_media_path: str | None
-    max_image_pixels: int | None = None  # of all of a prompt's images together, before they are scaled
+    max_image_pixels: int | None = (
+        None  # of all of a prompt's images together, before they are scaled
+    )
     max_video_pixels: int | None = None  # of all the frames that are decoded for a prompt
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -63,7 +65,9 @@ class PromptBuilder:
         """Text, token ids, or a `TextPrompt` or `TokensPrompt`. Special tokens in the text are recognised."""
         if not isinstance(prompt, Mapping):
             if not isinstance(prompt, str | list | tuple | np.ndarray):
-                raise InputError(f"a prompt must be a string, token ids or a dict, not {type(prompt).__name__}")
+                raise InputError(
+                    f"a prompt must be a string, token ids or a dict, not {type(prompt).__name__}"
+                )
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         for key in prompt:
             validation.one_of("the prompt key", key, _PROMPT_KEYS)
@@ -93,11 +97,15 @@ class PromptBuilder:
             tower = self.media.audio if kind == "audio" else self.media.vision
             assert tower
             ids = tower.marks[0], self.media.placeholders[kind], tower.marks[1]
-            start, placeholder, end = (str(self.tokenizer.convert_ids_to_tokens(each)) for each in ids)
+            start, placeholder, end = (
+                str(self.tokenizer.convert_ids_to_tokens(each)) for each in ids
+            )
             before += "" if placeholder in text else start + placeholder + end
         return self.build({"prompt": before + text, "multi_modal_data": media})
 
-    def template(self, choice: str | None = None, tools: object = None) -> ChatTemplate | HarmonyRenderer:
+    def template(
+        self, choice: str | None = None, tools: object = None
+    ) -> ChatTemplate | HarmonyRenderer:
         """Returns what renders a chat. `choice` is a template's source, or the name of one."""
         return self.tokenizer._chat.renderer(self.tokenizer.chat_template, choice, tools)
 
@@ -137,14 +145,25 @@ class PromptBuilder:
         ending = read_ending(add_generation_prompt, continue_final_message)
         functions = read_tools(tools)
         template = self.template(chat_template, functions or None)
-        variables = read_variables(template, chat_template_kwargs, reasoning_effort, default_chat_template_kwargs)
-        read, media = MessageReader(template.reads_field, self.allowed_local_media_path).read(messages)
+        variables = read_variables(
+            template, chat_template_kwargs, reasoning_effort, default_chat_template_kwargs
+        )
+        read, media = MessageReader(template.reads_field, self.allowed_local_media_path).read(
+            messages
+        )
         self.check_counts(media)
         if ending == "continued" and read[-1].calls:
-            raise FieldError.at("continue_final_message", "the last message has tool calls, which follow its text")
-        placeholders = {kind: self.tokenizer.convert_ids_to_tokens(self.media.placeholders[kind]) for kind in media}
+            raise FieldError.at(
+                "continue_final_message", "the last message has tool calls, which follow its text"
+            )
+        placeholders = {
+            kind: self.tokenizer.convert_ids_to_tokens(self.media.placeholders[kind])
+            for kind in media
+        }
         conversation = Conversation(read, functions, ending)
-        chat = self.tokenizer._chat.render_conversation(template, conversation, variables, placeholders, describe_tools)
+        chat = self.tokenizer._chat.render_conversation(
+            template, conversation, variables, placeholders, describe_tools
+        )
         return chat, media
 
     def check_counts(self, media: Mapping[str, Sized]) -> None:
@@ -152,16 +171,27 @@ class PromptBuilder:
             self.media.check_count(kind, len(items))
 
     def _assemble(
-        self, given_ids: object, text: str | None, media: Media, options: object, shared: MediaCache | None
+        self,
+        given_ids: object,
+        text: str | None,
+        media: Media,
+        options: object,
+        shared: MediaCache | None,
     ) -> Prompt:
         ids = self._check_ids(given_ids)
-        plan = MediaPlan(ids, media, self.media, self.media.options_for(options), self.tokenizer, self.context)
+        plan = MediaPlan(
+            ids, media, self.media, self.media.options_for(options), self.tokenizer, self.context
+        )
         if not any(media.values()):
             return Prompt(ids, text)
         if (most := self.max_image_pixels) and (pixels := plan.decoded_pixels(ImageInput)) > most:
-            raise InputError(f"the images have {pixels:,} pixels, but max_request_pixels is {most:,}")
+            raise InputError(
+                f"the images have {pixels:,} pixels, but max_request_pixels is {most:,}"
+            )
         if (pixels := plan.decoded_pixels(VideoInput)) > (most := self.max_video_pixels or pixels):
-            raise InputError(f"the videos need {pixels:,} pixels decoded, but max_request_video_pixels is {most:,}")
+            raise InputError(
+                f"the videos need {pixels:,} pixels decoded, but max_request_video_pixels is {most:,}"
+            )
         self._check_length(plan.length, plan.media_tokens, media, plan.video_frames)
         prompt = plan.expand(text, shared or MediaCache())
         self._check_length(len(prompt.token_ids))  # a header can be wrong
@@ -169,19 +199,30 @@ class PromptBuilder:
 
     def _check_ids(self, ids: object) -> list[int]:
         if not (isinstance(ids, list | tuple) or (isinstance(ids, np.ndarray) and ids.ndim == 1)):
-            raise InputError(f"prompt_token_ids must be a flat list of integers, not {type(ids).__name__}")
+            raise InputError(
+                f"prompt_token_ids must be a flat list of integers, not {type(ids).__name__}"
+            )
         if not len(ids):
             raise InputError("the prompt is empty")
         self._check_length(len(ids))
         listed: list[int] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
         if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < self.vocab_size:
             return listed  # the usual case, at a tenth of the cost
-        return [validation.integer("a token id", token_id, 0, self.vocab_size - 1) for token_id in listed]
+        return [
+            validation.integer("a token id", token_id, 0, self.vocab_size - 1)
+            for token_id in listed
+        ]
 
-    def _check_length(self, length: int, media_tokens: int = 0, media: Media | None = None, frames: int = 0) -> None:
+    def _check_length(
+        self, length: int, media_tokens: int = 0, media: Media | None = None, frames: int = 0
+    ) -> None:
         if length > self.max_length:
             kinds = [kind for kind, items in (media or {}).items() if items]
-            share = f", {media_tokens} of them for {' and '.join(map(SEVERAL.__getitem__, kinds))}" if kinds else ""
+            share = (
+                f", {media_tokens} of them for {' and '.join(map(SEVERAL.__getitem__, kinds))}"
+                if kinds
+                else ""
+            )
             cure = "".join(_CURES.get(kind, "") for kind in kinds).format(frames=frames)
             raise PromptTooLongError(
                 f"the prompt has {length} tokens{share}, but max_model_len is {self.max_length}{cure}"
@@ -196,7 +237,10 @@ class PromptBuilder:
         limit = max_prompt_characters(self.max_length)
         count = 0
         for start in range(0, len(text), _SLICE):
-            count += len(self.tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False)) - _CUT_TOKENS
+            count += (
+                len(self.tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False))
+                - _CUT_TOKENS
+            )
             if count > self.max_length:
                 raise PromptTooLongError(
                     f"the prompt has at least {count} tokens ({len(text)} characters), "

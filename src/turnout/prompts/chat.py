@@ -27,17 +27,25 @@ class ChatFormat:
         self._speaks_harmony = Harmony.of(backend) is not None
         self._has_call_tags = all(backend.token_to_id(tag) is not None for tag in CALL_TAGS)
 
-    def template(self, own: str | Mapping[str, str] | None, choice: str | None, tools: object) -> ChatTemplate:
+    def template(
+        self, own: str | Mapping[str, str] | None, choice: str | None, tools: object
+    ) -> ChatTemplate:
         """`own` is what the model came with. `choice` is a template's source, or the name of one of those."""
         templates = {"default": own} if isinstance(own, str) else own or {}
         if choice is None:
             choice = "tool_use" if tools is not None and "tool_use" in templates else "default"
             if choice not in templates:
                 named = f" by default, only {', '.join(templates)}" if templates else ""
-                raise InputError(f"the model has no chat template{named}; pass chat_template, or send a raw prompt")
+                raise InputError(
+                    f"the model has no chat template{named}; pass chat_template, or send a raw prompt"
+                )
         if not isinstance(choice, str) or (choice not in templates and "{" not in choice):
-            raise InputError(f"chat_template must be Jinja source or a template's name, not {str(choice)[:60]!r}")
-        source = templates.get(choice, choice).removeprefix("\ufeff")  # which open() leaves in a file's text
+            raise InputError(
+                f"chat_template must be Jinja source or a template's name, not {str(choice)[:60]!r}"
+            )
+        source = templates.get(choice, choice).removeprefix(
+            "\ufeff"
+        )  # which open() leaves in a file's text
         return ChatTemplate(source, self._special_tokens)
 
     def renderer(
@@ -70,7 +78,9 @@ class ChatFormat:
         try:
             if isinstance(template, HarmonyRenderer):
                 return ChatText.from_marked(template.render(conversation, variables, escapers.text))
-            renderer = TemplateRenderer(template, self._escape_variables(variables, escapers.text), escapers)
+            renderer = TemplateRenderer(
+                template, self._escape_variables(variables, escapers.text), escapers
+            )
             text = renderer.render(
                 conversation,
                 placeholders=placeholders,
@@ -100,7 +110,9 @@ class ChatFormat:
         except RecursionError:
             raise InputError(_TOO_DEEP) from None
         if not escaped or not _is_list_of_dicts(escaped):
-            raise InputError("messages must be a non-empty list of dicts, each with a role and content")
+            raise InputError(
+                "messages must be a non-empty list of dicts, each with a role and content"
+            )
         if tools is not None and not _is_list_of_dicts(tools):
             raise InputError("tools must be a list of dicts, each a function's JSON schema")
         for message, as_reply in zip(escaped, escapers.reply(messages), strict=True):
@@ -116,7 +128,11 @@ class ChatFormat:
 
     def _escape_variables(self, variables: Mapping[str, Any], escape: Escaper) -> Json:
         """Escapes all but those such as `eos_token`, which are meant to be special tokens."""
-        tokens = {name: variables[name] for name in self._special_tokens if isinstance(variables.get(name), str)}
+        tokens = {
+            name: variables[name]
+            for name in self._special_tokens
+            if isinstance(variables.get(name), str)
+        }
         return {**escape(variables), **tokens}
 
 
@@ -136,7 +152,9 @@ def check_text(text: object) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"the text is not valid Unicode: it holds the lone surrogate {text[error.start]!r}") from None
+        raise InputError(
+            f"the text is not valid Unicode: it holds the lone surrogate {text[error.start]!r}"
+        ) from None
     return text
 
 

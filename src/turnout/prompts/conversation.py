@@ -58,7 +58,9 @@ class Message:
         """Returns the message with `change` applied to each text of its content, in order."""
         if isinstance(self.content, str):
             return replace(self, content=change(self.content))
-        parts = [text_part(change(part["text"])) if "text" in part else part for part in self.content]
+        parts = [
+            text_part(change(part["text"])) if "text" in part else part for part in self.content
+        ]
         return replace(self, content=parts)
 
     def as_json(self) -> Json:
@@ -140,7 +142,9 @@ class _CallMatcher:
     def match(self, results: Sequence[Message]) -> list[Message]:
         # Ids go first, so that a result without one cannot take another's call.
         by_id = [self._take_by_id(result) for result in results]
-        calls = [call or self._take_next(result) for call, result in zip(by_id, results, strict=True)]
+        calls = [
+            call or self._take_next(result) for call, result in zip(by_id, results, strict=True)
+        ]
         return [replace(result, answers=call) for call, result in zip(calls, results, strict=True)]
 
     def _take_by_id(self, result: Message) -> Call | None:

@@ -22,7 +22,9 @@ PUBLISHED_TEMPLATE_DIGEST = "9efe749cc1f2e5d5eac34c1464b3dad1f66b3551c3ca8e05f0f
 _VARIABLES = ("tools", "reasoning_effort", "model_identity", "builtin_tools")
 _BUILTIN_TOOLS = ("browser", "python")
 _IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
-_CHANNELS = "# Valid channels: analysis, commentary, final. Channel must be included for every message."
+_CHANNELS = (
+    "# Valid channels: analysis, commentary, final. Channel must be included for every message."
+)
 _CALL_CHANNEL = "Calls to these tools must go to the commentary channel: 'functions'."
 
 
@@ -93,7 +95,9 @@ class HarmonyRenderer:
         """Returns OpenAI's fixed description of these tools, which the published template holds."""
         param = "chat_template_kwargs.builtin_tools"
         if not isinstance(names, list | tuple) or not all(name in _BUILTIN_TOOLS for name in names):
-            raise FieldError.at(param, f"it must be a list of {validation.listed(_BUILTIN_TOOLS, 'or')}")
+            raise FieldError.at(
+                param, f"it must be a list of {validation.listed(_BUILTIN_TOOLS, 'or')}"
+            )
         if self._published is None:
             raise FieldError.at(param, "it needs gpt-oss's chat template, which this model lacks")
         text = self._published.render([{"role": "user", "content": ""}], {"builtin_tools": names})

@@ -154,7 +154,9 @@ def _default(schema: object, quote_enum: bool = False) -> str | None:
 def _compact_json(value: object) -> str:
     """Returns JSON as Rust's serde_json writes it, which differs from Python's in its numbers."""
     if isinstance(value, dict):
-        members = (f"{_compact_json(str(key))}:{_compact_json(item)}" for key, item in value.items())
+        members = (
+            f"{_compact_json(str(key))}:{_compact_json(item)}" for key, item in value.items()
+        )
         return "{" + ",".join(members) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_compact_json, value)) + "]"

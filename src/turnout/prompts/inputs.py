@@ -6,7 +6,9 @@ from typing import Any, NotRequired, TypedDict
 
 class TextPrompt(TypedDict):
     prompt: str
-    multi_modal_data: NotRequired[dict[str, Any] | None]  # "image", "video" and "audio": one item, or a list
+    multi_modal_data: NotRequired[
+        dict[str, Any] | None
+    ]  # "image", "video" and "audio": one item, or a list
     mm_processor_kwargs: NotRequired[dict[str, Any] | None]  # such as max_pixels or fps
     cache_salt: NotRequired[str]  # only prompts with the same salt share what is cached
 

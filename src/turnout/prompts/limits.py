@@ -25,7 +25,9 @@ _SCALARS = (int, float, type(None))
 class JsonBudget:
     """Counts the values and characters of JSON data, and refuses it once it has too many."""
 
-    def __init__(self, subject: str, max_characters: int = MAX_JSON_CHARACTERS, max_depth: int = MAX_DEPTH) -> None:
+    def __init__(
+        self, subject: str, max_characters: int = MAX_JSON_CHARACTERS, max_depth: int = MAX_DEPTH
+    ) -> None:
         self._subject = subject
         self._max_characters = max_characters
         self._max_depth = max_depth
@@ -48,7 +50,9 @@ class JsonBudget:
             if not below:
                 return
             level = below
-        raise FieldError(f"{param} is nested more than {self._max_depth} objects and arrays deep", param)
+        raise FieldError(
+            f"{param} is nested more than {self._max_depth} objects and arrays deep", param
+        )
 
     def _children(self, node: object, param: str) -> Sequence[object]:
         if not isinstance(node, (*_LISTS, Mapping)):

@@ -44,7 +44,9 @@ _BOOKKEEPING = {
 class MessageReader:
     """Reads the messages of one request. `is_read` says whether the template knows a field."""
 
-    def __init__(self, is_read: Callable[[str], bool], allowed_local_media_path: str | None) -> None:
+    def __init__(
+        self, is_read: Callable[[str], bool], allowed_local_media_path: str | None
+    ) -> None:
         self._is_read = is_read
         self._allowed_local_media_path = allowed_local_media_path
         self._budget = JsonBudget("the tool calls", max_characters=2 * MAX_CHAT_CHARACTERS)
@@ -55,7 +57,9 @@ class MessageReader:
     def read(self, given: object) -> tuple[list[Message], dict[str, list[object]]]:
         """Returns the messages, and their media of each kind in the order of the prompt."""
         if not isinstance(given, list | tuple) or not given:
-            raise InputError("messages must be a non-empty list of dicts, each with a role and content")
+            raise InputError(
+                "messages must be a non-empty list of dicts, each with a role and content"
+            )
         messages = []
         for index, message in enumerate(given):
             self._sources.append([])
@@ -92,7 +96,9 @@ class MessageReader:
             role,
             content,
             reasoning=max(thoughts, key=len, default=None),
-            calls=[self._read_call(call, f"{param}.tool_calls[{i}]") for i, call in enumerate(calls)],
+            calls=[
+                self._read_call(call, f"{param}.tool_calls[{i}]") for i, call in enumerate(calls)
+            ],
             fields=fields,
         )
 
@@ -102,7 +108,9 @@ class MessageReader:
         elif isinstance(content, list | tuple):
             content = [self._read_part(part) for part in content]
         else:
-            raise InputError(f"content must be a string or a list of parts, not {type(content).__name__}")
+            raise InputError(
+                f"content must be a string or a list of parts, not {type(content).__name__}"
+            )
         if content and refusal:
             raise InputError("it may have a refusal or content, not both")
         return self._text("refusal", refusal) or content
@@ -111,20 +119,26 @@ class MessageReader:
         part = {"text": given} if isinstance(given, str) else _fields("a content part", given)
         name = part.get("type") or next((key for key in part if key in _KEYS), None)
         if not isinstance(name, str) or name not in _KEYS:
-            raise InputError(f"content of type {name!r} is not supported; Turnout takes text, images, video and audio")
+            raise InputError(
+                f"content of type {name!r} is not supported; Turnout takes text, images, video and audio"
+            )
         key = _KEYS[name]
         if key not in part:
             raise InputError(f"a part of type {name!r} needs the key {key!r}")
         for other, value in part.items():
             is_empty = isinstance(value, str) and not value
             if other != key and other in _KEYS and not is_empty:
-                raise InputError(f"a part of type {name!r} cannot also hold {other!r}; make that a part of its own")
+                raise InputError(
+                    f"a part of type {name!r} cannot also hold {other!r}; make that a part of its own"
+                )
         if name in _TEXT_KEYS:
             return text_part(self._text("text", part[key]))
         kind = _KINDS[key]
         for option in _QWEN_OPTIONS:
             if option in part:
-                raise InputError(f"{option} in a part is not supported; use mm_processor_kwargs, or change the {kind}")
+                raise InputError(
+                    f"{option} in a part is not supported; use mm_processor_kwargs, or change the {kind}"
+                )
         self._sources[-1].append((kind, _source(key, part[key], self._allowed_local_media_path)))
         return {"type": kind}
 
@@ -153,7 +167,9 @@ class MessageReader:
             raise InputError(f"{name} must be a string, not {type(value).__name__}")
         self._num_characters += len(value)
         if self._num_characters > MAX_CHAT_CHARACTERS:
-            raise PromptTooLongError(f"the messages may hold at most {MAX_CHAT_CHARACTERS:,} characters in all")
+            raise PromptTooLongError(
+                f"the messages may hold at most {MAX_CHAT_CHARACTERS:,} characters in all"
+            )
         return value
 
     def _check_all_read(self, fields: Json, param: str) -> None:
@@ -161,7 +177,9 @@ class MessageReader:
         for key, value in fields.items():
             has_content = isinstance(value, str | list | tuple | Mapping) and len(value) > 0
             if has_content and key not in _BOOKKEEPING and not self._is_read(str(key)):
-                raise FieldError.at(f"{param}.{str(key)[:100]}", "the chat template does not read this field")
+                raise FieldError.at(
+                    f"{param}.{str(key)[:100]}", "the chat template does not read this field"
+                )
 
 
 def read_tools(given: object) -> list[Json]:
@@ -195,7 +213,9 @@ def _check_not_a_reply(fields: Json, param: str) -> None:
         raise InputError("it has no content")
     for key in ("tool_calls", "refusal", *REASONING_KEYS):
         if fields.get(key):
-            raise FieldError.at(f"{param}.{key}", "only a message of the role assistant has this field")
+            raise FieldError.at(
+                f"{param}.{key}", "only a message of the role assistant has this field"
+            )
 
 
 def _name_speakers(messages: Sequence[Message]) -> list[Message]:
@@ -204,7 +224,9 @@ def _name_speakers(messages: Sequence[Message]) -> list[Message]:
     Agent frameworks put one label on all of the model's own turns. Shown that, it would start its
     replies with it, so assistants' names count only where they tell several apart.
     """
-    assistants = {str(message.fields.get("name") or "") for message in messages if message.role == "assistant"}
+    assistants = {
+        str(message.fields.get("name") or "") for message in messages if message.role == "assistant"
+    }
     unnamed_roles = ("tool",) if len(assistants - {""}) > 1 else ("tool", "assistant")
     named = []
     for message in messages:
@@ -259,4 +281,6 @@ def _source(key: str, value: object, allowed_local_media_path: str | None) -> ob
             )
             for each in value
         ]
-    return read_url(value, _KINDS[key], allowed_local_media_path) if isinstance(value, str) else value
+    return (
+        read_url(value, _KINDS[key], allowed_local_media_path) if isinstance(value, str) else value
+    )

@@ -20,7 +20,9 @@ class MediaItem:
     """
 
     tower: Tower
-    data: NDArray[Any]  # uint8 [frames, height, width, 3] RGB, resized to whole tokens; or float32 [frames, mel bins]
+    data: NDArray[
+        Any
+    ]  # uint8 [frames, height, width, 3] RGB, resized to whole tokens; or float32 [frames, mel bins]
     tokens: int
     digest: bytes  # its key in the caches: a hash of the data and its shape, and of the prompt's cache scope
 
@@ -48,15 +50,22 @@ class Prompt:
     token_ids: list[int]
     text: str | None = None  # before placeholders were expanded; None if the user gave token ids
     placeholders: tuple[Placeholder, ...] = ()  # in order
-    positions: NDArray[np.int32] | None = None  # [3, tokens] time, height, width; None if they simply count up
+    positions: NDArray[np.int32] | None = (
+        None  # [3, tokens] time, height, width; None if they simply count up
+    )
     position_delta: int = 0  # a generated token's position is its index plus this
-    cache_scope: bytes = b""  # prompts share cached keys, values and media features only where this is equal
+    cache_scope: bytes = (
+        b""  # prompts share cached keys, values and media features only where this is equal
+    )
 
     def salted(self, salt: bytes) -> "Prompt":
         """Returns the same prompt in a cache scope of its own, which only the same salt reaches."""
         scope = hashlib.sha256(hashlib.sha256(salt).digest() + self.cache_scope).digest()
         pieces = {span.item for span in self.placeholders}
-        salted = {piece: replace(piece, digest=hashlib.sha256(scope + piece.digest).digest()) for piece in pieces}
+        salted = {
+            piece: replace(piece, digest=hashlib.sha256(scope + piece.digest).digest())
+            for piece in pieces
+        }
         spans = tuple(span._replace(item=salted[span.item]) for span in self.placeholders)
         return replace(self, placeholders=spans, cache_scope=scope)
 
@@ -70,7 +79,10 @@ class Prompt:
         high = bisect.bisect_left(self.placeholders, stop, key=attrgetter("start"))
         return [
             Placeholder(
-                span.item, max(span.start, start), min(span.stop, stop), span.first + max(start - span.start, 0)
+                span.item,
+                max(span.start, start),
+                min(span.stop, stop),
+                span.first + max(start - span.start, 0),
             )
             for span in self.placeholders[low:high]
         ]

@@ -71,7 +71,9 @@ def separate_text_from_calls(conversation: Conversation, affected: Collection[in
     return replace(conversation, messages=messages)
 
 
-def write_calls_as_text(conversation: Conversation, affected: Collection[int], tagged: bool) -> Conversation:
+def write_calls_as_text(
+    conversation: Conversation, affected: Collection[int], tagged: bool
+) -> Conversation:
     """Writes calls into the content as the model writes a forced one: JSON, in tags if it has them."""
     messages = []
     for message in conversation.messages:

@@ -138,7 +138,9 @@ class LiteralText:
             return list(encoding.ids)
         return self._encode_around(real_ids, [*between, chat.text[done:]], literal_ids)
 
-    def _encode_around(self, real_ids: list[int], texts: list[str], literal_ids: set[int]) -> list[int]:
+    def _encode_around(
+        self, real_ids: list[int], texts: list[str], literal_ids: set[int]
+    ) -> list[int]:
         """Returns the tokens of `texts` as plain text, with one of `real_ids` between each two."""
         # A stand-in takes each real token's place. Encoding the texts one by one would not do,
         # because SentencePiece puts a space before each.

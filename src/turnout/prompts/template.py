@@ -34,23 +34,36 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
-        self._defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **special_tokens}
+        self._defaults = {
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": False,
+            **special_tokens,
+        }
         self.writes_harmony = "<|channel|>" in source and "<|message|>" in source
         self.thinks = self.writes_harmony or "<think>" in source
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], deadline: float = math.inf) -> str:
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], deadline: float = math.inf
+    ) -> str:
         """Returns the template's output. It gives up once `time.thread_time()` passes `deadline`."""
         output: list[str] = []
         try:
-            chunks = _compile(self.source).generate({**self._defaults, **variables, "messages": messages})
+            chunks = _compile(self.source).generate(
+                {**self._defaults, **variables, "messages": messages}
+            )
             while time.thread_time() <= deadline:
                 batch = list(islice(chunks, _CHUNKS))
                 if not batch:
                     return "".join(output)
                 output += batch
         except Exception as error:  # a template's expressions can raise whatever Python's can
-            raise TemplateFailedError(f"the chat template failed: {one_line(error)[:500]}") from error
-        raise InputError(f"the chat template takes over {MAX_RENDER_SECONDS} s to render these messages and tools")
+            raise TemplateFailedError(
+                f"the chat template failed: {one_line(error)[:500]}"
+            ) from error
+        raise InputError(
+            f"the chat template takes over {MAX_RENDER_SECONDS} s to render these messages and tools"
+        )
 
     def render_unfinished(
         self, messages: Sequence[Message], variables: Mapping[str, Any], deadline: float = math.inf
@@ -60,13 +73,20 @@ class ChatTemplate:
         # The space shows whether the template trims the text.
         if isinstance(content, str):
             content = f"{content}{end} "
-        elif isinstance(content, list) and (texts := [i for i, part in enumerate(content) if "text" in part]):
+        elif isinstance(content, list) and (
+            texts := [i for i, part in enumerate(content) if "text" in part]
+        ):
             content = list(content)
-            content[texts[-1]] = {**content[texts[-1]], "text": f"{content[texts[-1]]['text']}{end} "}
+            content[texts[-1]] = {
+                **content[texts[-1]],
+                "text": f"{content[texts[-1]]['text']}{end} ",
+            }
         marked = [*messages[:-1], {**messages[-1], "content": content}]
         text, found, after = self.render(marked, variables, deadline).rpartition(end)
         if not found:
-            raise InputError("continue_final_message needs a last message whose text the chat template shows")
+            raise InputError(
+                "continue_final_message needs a last message whose text the chat template shows"
+            )
         return text if after.startswith(" ") else text.rstrip()
 
     def shows(self, role: str, as_parts: bool) -> bool:
@@ -75,7 +95,9 @@ class ChatTemplate:
 
     def mentions(self, role: str, first: bool) -> bool:
         """Whether this role's content comes out at all, in the first message or in a later one."""
-        return any(_SAMPLE.split()[0] in self._probe(role, as_parts, first) for as_parts in (False, True))
+        return any(
+            _SAMPLE.split()[0] in self._probe(role, as_parts, first) for as_parts in (False, True)
+        )
 
     def reads(self, variable: str) -> bool:
         return variable in _variables(self.source)
@@ -96,16 +118,27 @@ class ChatTemplate:
 @lru_cache(maxsize=16)
 def _variables(source: str) -> set[str]:
     try:
-        return {node.name for node in _environment().parse(source).find_all(jinja2.nodes.Name) if node.ctx == "load"}
+        return {
+            node.name
+            for node in _environment().parse(source).find_all(jinja2.nodes.Name)
+            if node.ctx == "load"
+        }
     except jinja2.TemplateError as error:
         raise InputError(f"the chat template is not valid Jinja: {error}") from error
 
 
 @lru_cache(maxsize=256)
-def _probe(source: str, variables: tuple[tuple[str, Any], ...], role: str, as_parts: bool, first: bool) -> str:
-    message: Message = {"role": role, "content": [{"type": "text", "text": _SAMPLE}] if as_parts else _SAMPLE}
+def _probe(
+    source: str, variables: tuple[tuple[str, Any], ...], role: str, as_parts: bool, first: bool
+) -> str:
+    message: Message = {
+        "role": role,
+        "content": [{"type": "text", "text": _SAMPLE}] if as_parts else _SAMPLE,
+    }
     question: Message = {"role": "user", "content": "?"}
-    messages = [message] if role == "user" else [message, question] if first else [question, message]
+    messages = (
+        [message] if role == "user" else [message, question] if first else [question, message]
+    )
     try:
         return ChatTemplate(source, {}).render(messages, dict(variables))
     except InputError:
@@ -119,7 +152,9 @@ class _GenerationTag(Extension):
 
     def parse(self, parser: Parser) -> jinja2.nodes.Node:
         line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        return jinja2.nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
+        )
 
 
 def _to_json(
@@ -130,7 +165,9 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter is made for HTML: it sorts keys and escapes angle brackets."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _raise(message: str) -> NoReturn:
@@ -147,5 +184,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    environment.globals.update(
+        raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern)
+    )
     return environment

@@ -18,7 +18,9 @@ from turnout.prompts.rewrites import concatenate, split_calls
 from turnout.prompts.template import ChatTemplate
 
 
-def fit_to_template(conversation: Conversation, template: ChatTemplate) -> tuple[list[Json], list[Json]]:
+def fit_to_template(
+    conversation: Conversation, template: ChatTemplate
+) -> tuple[list[Json], list[Json]]:
     """Returns the template's `messages` and `tools`."""
     if template.writes_harmony:
         conversation = _fit_to_harmony_template(conversation, template)
@@ -38,7 +40,11 @@ def _fit_instructions(messages: Sequence[Message], template: ChatTemplate) -> Se
     for place, message in enumerate(messages):
         if message.role in INSTRUCTION_ROLES:
             # A template that prints any role was trained on `system`.
-            shown = (role for role in ("system", message.role) if template.mentions(role, first=place == 0))
+            shown = (
+                role
+                for role in ("system", message.role)
+                if template.mentions(role, first=place == 0)
+            )
             message = replace(message, role=next(shown, "system"))
         fitted.append(message)
     return fitted
@@ -81,7 +87,9 @@ def _fit_to_harmony_template(conversation: Conversation, template: ChatTemplate)
 def _merge_preamble(message: Message) -> Message:
     """Before a call the template takes reasoning or content, and shows either as reasoning."""
     if message.calls and message.reasoning and message.content and not message.has_media:
-        return replace(message, reasoning="\n".join([message.reasoning, *message.texts]), content="")
+        return replace(
+            message, reasoning="\n".join([message.reasoning, *message.texts]), content=""
+        )
     return message
 
 
@@ -91,7 +99,9 @@ def _fit_harmony_tool(tool: Json) -> Json:
     function["description"] = function.get("description") or ""
     parameters = function.get("parameters")
     if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
-        properties = {name: _spell_default(schema) for name, schema in parameters["properties"].items()}
+        properties = {
+            name: _spell_default(schema) for name, schema in parameters["properties"].items()
+        }
         function["parameters"] = parameters | {"properties": properties}
     return with_function(tool, function)
 

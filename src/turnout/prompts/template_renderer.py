@@ -63,7 +63,9 @@ class TemplateRenderer:
         self._check_media(rewritten, text, placeholders)
         return text
 
-    def _rewrite(self, conversation: Conversation, candidates: list[tuple[Kind, Rewrite]]) -> Conversation:
+    def _rewrite(
+        self, conversation: Conversation, candidates: list[tuple[Kind, Rewrite]]
+    ) -> Conversation:
         """Applies each rewrite that makes the template lose less, until it loses nothing."""
         messages = conversation.messages
         tracing = Tracing(conversation)
@@ -141,13 +143,22 @@ class TemplateRenderer:
         for message in conversation.messages:
             if message.role not in INSTRUCTION_ROLES:
                 is_leading = False
-            elif not any(template.mentions(role, first=is_leading) for role in ("system", message.role)):
+            elif not any(
+                template.mentions(role, first=is_leading) for role in ("system", message.role)
+            ):
                 raise _role_refusal(message.index, message.role)
 
-    def _check_media(self, conversation: Conversation, text: str, placeholders: Mapping[str, str]) -> None:
+    def _check_media(
+        self, conversation: Conversation, text: str, placeholders: Mapping[str, str]
+    ) -> None:
         """Refuses media for which the template wrote no placeholder."""
         for kind, placeholder in placeholders.items():
-            holders = [message for message in conversation.messages for part in message.parts if part["type"] == kind]
+            holders = [
+                message
+                for message in conversation.messages
+                for part in message.parts
+                if part["type"] == kind
+            ]
             written = text.count(placeholder)
             if written >= len(holders):
                 continue

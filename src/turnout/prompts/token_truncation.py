@@ -18,7 +18,9 @@ class AddedTokens:
     def of(cls, backend: tokenizers.Tokenizer) -> "AddedTokens":
         """Returns what this tokenizer adds to every text."""
         encoding = backend.encode("a")
-        of_text = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        of_text = [
+            place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None
+        ]
         if not of_text:
             return cls(encoding.ids)
         return cls(encoding.ids[: of_text[0]], encoding.ids[of_text[-1] + 1 :])
@@ -43,5 +45,7 @@ class AddedTokens:
         added, text = self.split(token_ids)
         room = count - len(added)
         if room < 0:
-            raise InputError(f"the prompt cannot be cut to {count} token(s), as the tokenizer adds {len(added)} to it")
+            raise InputError(
+                f"the prompt cannot be cut to {count} token(s), as the tokenizer adds {len(added)} to it"
+            )
         return added.around(text[max(0, len(text) - room) :])

@@ -10,7 +10,13 @@ from turnout.errors import InputError
 from turnout.prompts.chat import ChatFormat, check_text
 from turnout.prompts.tokenizer_files import read_templates, read_tokenizer
 
-_ENCODING_OPTIONS = ("return_tensors", "return_dict", "padding", "truncation", "return_assistant_tokens_mask")
+_ENCODING_OPTIONS = (
+    "return_tensors",
+    "return_dict",
+    "padding",
+    "truncation",
+    "return_assistant_tokens_mask",
+)
 
 
 class Tokenizer:
@@ -21,7 +27,9 @@ class Tokenizer:
             self.backend, self._named = read_tokenizer(files)
             templates = read_templates(files)
         except (AttributeError, KeyError, TypeError) as error:
-            raise InputError(f"{files.name}: a tokenizer file holds a value of the wrong kind: {error!r}") from error
+            raise InputError(
+                f"{files.name}: a tokenizer file holds a value of the wrong kind: {error!r}"
+            ) from error
         # A string, or strings by name if the model has several templates. Assign to it to replace them.
         self.chat_template: str | dict[str, str] | None = (
             templates["default"] if list(templates) == ["default"] else templates or None
@@ -43,13 +51,17 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this call skips the offsets and lets other threads run.
-        (encoding,) = self.backend.encode_batch_fast([check_text(text)], add_special_tokens=add_special_tokens)
+        (encoding,) = self.backend.encode_batch_fast(
+            [check_text(text)], add_special_tokens=add_special_tokens
+        )
         return list(encoding.ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(_listed(token_ids), skip_special_tokens=skip_special_tokens))
 
-    def batch_decode(self, sequences: Iterable[int | Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+    def batch_decode(
+        self, sequences: Iterable[int | Iterable[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
         return [self.decode(token_ids, skip_special_tokens) for token_ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
@@ -83,14 +95,22 @@ class Tokenizer:
         """
         for name in _ENCODING_OPTIONS:
             if kwargs.pop(name, None):
-                raise InputError(f"{name} is not supported; apply_chat_template returns a string or a list of ids")
+                raise InputError(
+                    f"{name} is not supported; apply_chat_template returns a string or a list of ids"
+                )
         template = self._chat.template(self.chat_template, chat_template, tools)
 
         def apply(messages: Sequence[Any]) -> str | list[int]:
-            chat = self._chat.render(template, messages, tools, add_generation_prompt, continue_final_message, kwargs)
+            chat = self._chat.render(
+                template, messages, tools, add_generation_prompt, continue_final_message, kwargs
+            )
             return self._chat.encode(chat) if tokenize else chat.text
 
-        batched = isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple)
+        batched = (
+            isinstance(conversation, list | tuple)
+            and conversation
+            and isinstance(conversation[0], list | tuple)
+        )
         return [apply(messages) for messages in conversation] if batched else apply(conversation)
 
     def _special(self, name: str) -> tuple[str | None, int | None]:
@@ -111,6 +131,8 @@ class _Encoded(dict[str, list[Any]]):
 
 
 def _listed(token_ids: Any) -> list[int]:
-    token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids  # an array or a tensor
+    token_ids = (
+        token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+    )  # an array or a tensor
     token_ids = token_ids if isinstance(token_ids, Iterable) else [token_ids]
     return [validation.integer("a token id", token_id, 0, 2**32 - 1) for token_id in token_ids]

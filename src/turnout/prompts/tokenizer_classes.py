@@ -24,7 +24,9 @@ class TokenizerClass(NamedTuple):
     forces_special: bool = False  # a named or extra special token is special whatever its flags say
 
 
-def find_tokenizer_class(declared: object, family: Family | None, backend: Tokenizer) -> TokenizerClass | None:
+def find_tokenizer_class(
+    declared: object, family: Family | None, backend: Tokenizer
+) -> TokenizerClass | None:
     """Returns the class that transformers would use, or None if tokenizer.json holds as it is."""
     name = declared
     if family and (family.forces_tokenizer_class or not declared):
@@ -56,14 +58,18 @@ def _set_model_options(backend: Tokenizer, byte_fallback: bool) -> None:
 def _set_gpt2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
     _set_model_options(backend, byte_fallback=False)
     backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(
+        add_prefix_space=bool(config.get("add_prefix_space"))
+    )
     backend.decoder = decoders.ByteLevel()
 
 
 def _set_qwen2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
     _set_model_options(backend, byte_fallback=False)
     words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
+    as_bytes = pre_tokenizers.ByteLevel(
+        add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False
+    )
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     backend.decoder = decoders.ByteLevel()
@@ -93,7 +99,9 @@ _CLASSES = {
         _set_gpt2_pipeline, dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT)
     ),
     "Qwen2Tokenizer": TokenizerClass(
-        _set_qwen2_pipeline, dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT), forces_special=True
+        _set_qwen2_pipeline,
+        dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+        forces_special=True,
     ),
     "LlamaTokenizer": TokenizerClass(_set_llama_pipeline, _LLAMA_TOKENS),
     "CodeLlamaTokenizer": TokenizerClass(_set_code_llama_pipeline, _LLAMA_TOKENS),

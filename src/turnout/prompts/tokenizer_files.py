@@ -16,9 +16,19 @@ from turnout.prompts.tokenizer_classes import find_tokenizer_class
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # In the order in which transformers gives new ones their ids.
-_STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_STANDARD_NAMES = (
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "sep_token",
+    "pad_token",
+    "cls_token",
+    "mask_token",
+)
 # add_bos_token and add_eos_token are not here: beside a tokenizer.json, transformers ignores them.
-_UNSUPPORTED = Schema(restricted={"split_special_tokens": (False, None), "fast_tokenizer_files": (None,)})
+_UNSUPPORTED = Schema(
+    restricted={"split_special_tokens": (False, None), "fast_tokenizer_files": (None,)}
+)
 logger = logging.getLogger(__name__)
 
 
@@ -41,7 +51,9 @@ def read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, str]]:
     extra = _extra_tokens(config)
     _add_tokens(backend, listed, named, extra)
     if tokenizer_class and tokenizer_class.forces_special:
-        backend.add_tokens([AddedToken(token.content, special=True) for token in (*named.values(), *extra)])
+        backend.add_tokens(
+            [AddedToken(token.content, special=True) for token in (*named.values(), *extra)]
+        )
     spellings = {name: token.content for name, token in named.items()}
     if family and family.token_spellings:
         _check_token_ids(backend, spellings, model_config, family)
@@ -51,7 +63,9 @@ def read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, str]]:
 def read_templates(files: ModelFiles) -> dict[str, str]:
     """A model's templates by name. Most have one, which is named "default"."""
     additional = sorted(files.folder.glob("additional_chat_templates/*.jinja"))
-    templates = {path.stem: files.text(f"additional_chat_templates/{path.name}") for path in additional}
+    templates = {
+        path.stem: files.text(f"additional_chat_templates/{path.name}") for path in additional
+    }
     if (files.folder / "chat_template.jinja").is_file():
         return {**templates, "default": files.text("chat_template.jinja")}
     for name in ("processor_config.json", "chat_template.json", "tokenizer_config.json"):
@@ -92,7 +106,10 @@ def _read_tokenizer_config(files: ModelFiles) -> dict[str, Any]:
     if isinstance(older.get("extra_special_tokens"), dict):
         older |= older.pop("extra_special_tokens")
     elif older.get("extra_special_tokens"):
-        older["extra_special_tokens"] = [*(config.get("extra_special_tokens") or []), *older["extra_special_tokens"]]
+        older["extra_special_tokens"] = [
+            *(config.get("extra_special_tokens") or []),
+            *older["extra_special_tokens"],
+        ]
     return config | older
 
 
@@ -100,7 +117,9 @@ def _refuse_unsupported(config: Mapping[str, Any], backend: Tokenizer) -> None:
     _UNSUPPORTED.read(config, "tokenizer_config.json")
     # transformers removes the spaces before punctuation from a BPE model's text only if it is forced to.
     forced = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-    if config.get("clean_up_tokenization_spaces") and (config.get(forced) or not isinstance(backend.model, models.BPE)):
+    if config.get("clean_up_tokenization_spaces") and (
+        config.get(forced) or not isinstance(backend.model, models.BPE)
+    ):
         raise ValueError(
             "clean_up_tokenization_spaces is true in tokenizer_config.json, but Turnout supports only false"
         )
@@ -130,16 +149,22 @@ def _extra_tokens(config: Mapping[str, Any]) -> list[AddedToken]:
     return [_added_token(entry, special=True) for entry in entries or []]
 
 
-def _listed_tokens(files: ModelFiles, config: Mapping[str, Any], backend: Tokenizer) -> list[AddedToken]:
+def _listed_tokens(
+    files: ModelFiles, config: Mapping[str, Any], backend: Tokenizer
+) -> list[AddedToken]:
     """Returns the checkpoint's added tokens, in the order of their ids."""
     by_id = {}
     if "added_tokens_decoder" in config:
         for token_id, entry in (config["added_tokens_decoder"] or {}).items():
             if not token_id.isdecimal():
-                raise ValueError(f"{files.name}: added_tokens_decoder must have ids as keys, not {token_id!r}")
+                raise ValueError(
+                    f"{files.name}: added_tokens_decoder must have ids as keys, not {token_id!r}"
+                )
             by_id[int(token_id)] = _added_token(entry)
     else:
-        special = {token.content for token in (*_named_tokens(config).values(), *_extra_tokens(config))}
+        special = {
+            token.content for token in (*_named_tokens(config).values(), *_extra_tokens(config))
+        }
         for content, token_id in files.json("added_tokens.json").items():
             by_id[token_id] = _added_token(content, special=content in special)
         by_id |= backend.get_added_tokens_decoder()
@@ -153,7 +178,9 @@ def _without_unlisted_tokens(backend: Tokenizer, listed: list[AddedToken]) -> To
     the tokenizer is parsed again; checkpoints whose files agree are spared that time.
     """
     wanted = {repr(token) for token in listed}
-    unlisted = [token for token in backend.get_added_tokens_decoder().values() if repr(token) not in wanted]
+    unlisted = [
+        token for token in backend.get_added_tokens_decoder().values() if repr(token) not in wanted
+    ]
     if not unlisted:
         return backend
     logger.warning(
@@ -167,7 +194,10 @@ def _without_unlisted_tokens(backend: Tokenizer, listed: list[AddedToken]) -> To
 
 
 def _add_tokens(
-    backend: Tokenizer, listed: list[AddedToken], named: Mapping[str, AddedToken], extra: list[AddedToken]
+    backend: Tokenizer,
+    listed: list[AddedToken],
+    named: Mapping[str, AddedToken],
+    extra: list[AddedToken],
 ) -> None:
     """Adds the tokens that tokenizer.json lacks or flags otherwise, in transformers' order."""
     named_contents = {token.content for token in named.values()}
@@ -188,4 +218,6 @@ def _check_token_ids(
         spelling = named.get(key.rpartition("_")[0], usual)  # image_token for image_token_id
         token_id = backend.token_to_id(spelling)
         if token_id not in (None, composite[key]):
-            raise ValueError(f"{key} is {composite[key]} in config.json, but the tokenizer's {spelling} is {token_id}")
+            raise ValueError(
+                f"{key} is {composite[key]} in config.json, but the tokenizer's {spelling} is {token_id}"
+            )

@@ -28,7 +28,9 @@ def read_variables(
     if template.writes_harmony:  # which would pass any word to the model as its effort
         effort = merged.pop("reasoning_effort", None)
         if effort is not None:
-            merged["reasoning_effort"] = validation.one_of("reasoning_effort", effort, REASONING_EFFORTS)
+            merged["reasoning_effort"] = validation.one_of(
+                "reasoning_effort", effort, REASONING_EFFORTS
+            )
     for name, value in variables.items():
         _check_variable(str(name), value)
     return merged

@@ -38,8 +38,15 @@ _LARGE_BODY_BYTES = 1 << 18
 class Routes:
     """Whatever takes longer as a request grows runs on a thread, so that other requests' tokens keep flowing."""
 
-    def __init__(self, model: ServedModel, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> None:
-        self._model, self._engine, self._metrics, self._downloader = model, engine, metrics, downloader
+    def __init__(
+        self, model: ServedModel, engine: EngineClient, metrics: Metrics, downloader: Downloader
+    ) -> None:
+        self._model, self._engine, self._metrics, self._downloader = (
+            model,
+            engine,
+            metrics,
+            downloader,
+        )
         self._created = int(time.time())
         self._decoders = MediaPool()
         self._large_body_threads = ThreadPoolExecutor(min(max(usable_cores() // 2, 1), 4))
@@ -75,20 +82,36 @@ class Routes:
             request = await self._read(protocol.TokenizeText, content, visit)
             encode = partial(model.long_prompts.encode, request.prompt, request.add_special_tokens)
             tokens = await self._on_thread(visit, encode)
-        names = list(map(model.tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None
-        return JSONResponse(dict(count=len(tokens), max_model_len=model.context, tokens=tokens, token_strs=names))
+        names = (
+            list(map(model.tokenizer.backend.id_to_token, tokens))
+            if request.return_token_strs
+            else None
+        )
+        return JSONResponse(
+            dict(count=len(tokens), max_model_len=model.context, tokens=tokens, token_strs=names)
+        )
 
     async def detokenize(self, http: Request) -> Response:
         visit: RequestContext = http.state.visit
         model = self._model
         request = await self._read(protocol.Detokenize, await self._parse(visit), visit)
-        validation.integer("the number of tokens", len(request.tokens), 0, model.long_prompts.max_length)
+        validation.integer(
+            "the number of tokens", len(request.tokens), 0, model.long_prompts.max_length
+        )
         for token in (min(request.tokens, default=0), max(request.tokens, default=0)):
             validation.integer("each of tokens", token, 0, model.admission.vocab_size - 1)
-        return JSONResponse({"prompt": await self._on_thread(visit, partial(model.tokenizer.decode, request.tokens))})
+        return JSONResponse(
+            {
+                "prompt": await self._on_thread(
+                    visit, partial(model.tokenizer.decode, request.tokens)
+                )
+            }
+        )
 
     async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": list(map(self._card, self._model.config.served_model_name))})
+        return JSONResponse(
+            {"object": "list", "data": list(map(self._card, self._model.config.served_model_name))}
+        )
 
     async def one_model(self, name: str) -> Response:
         self._model.check_name(protocol.Addressed(model=name))
@@ -105,7 +128,11 @@ class Routes:
         return JSONResponse(self._model.plan)
 
     def _card(self, name: str) -> dict[str, Any]:
-        about = dict(owned_by="turnout", root=self._model.plan["model"]["name"], max_model_len=self._model.context)
+        about = dict(
+            owned_by="turnout",
+            root=self._model.plan["model"]["name"],
+            max_model_len=self._model.context,
+        )
         return dict(id=name, object="model", created=self._created, **about)
 
     async def _on_thread(self, visit: RequestContext, work: Callable[[], T]) -> T:
@@ -129,8 +156,14 @@ class Routes:
             return await self._engine.unless_closed(self._on_thread(visit, partial(build, {})))
         self._model.prompts.check_counts(media)
         urls = (part.url or "" for parts in media.values() for part in parts)
-        remote = list(dict.fromkeys(url for url in urls if url[:8].lower().startswith(("http:", "https:"))))
-        downloads = dict(zip(remote, await self._downloader.fetch(remote, visit.share), strict=True)) if remote else {}
+        remote = list(
+            dict.fromkeys(url for url in urls if url[:8].lower().startswith(("http:", "https:")))
+        )
+        downloads = (
+            dict(zip(remote, await self._downloader.fetch(remote, visit.share), strict=True))
+            if remote
+            else {}
+        )
         decode = partial(visit.share.charge_decoding, partial(build, downloads))
         with visit.share.budget.queued(visit.share):
             return await self._engine.unless_closed(self._decoders.run(media, decode))
@@ -143,13 +176,17 @@ def _isolated(
 
     A cache hit shows in `cached_tokens` and in the time taken, so it would confirm a guess at another's prompt.
     """
-    salt = visit.tenant + (request.cache_salt or "").encode()  # a server's tenants all have one length
+    salt = (
+        visit.tenant + (request.cache_salt or "").encode()
+    )  # a server's tenants all have one length
     if not salt:
         return jobs
     return [job._replace(prompt=job.prompt.salted(salt)) for job in jobs]
 
 
-def make_app(model: ServedModel, engine: EngineClient, metrics: Metrics, downloader: Downloader) -> FastAPI:
+def make_app(
+    model: ServedModel, engine: EngineClient, metrics: Metrics, downloader: Downloader
+) -> FastAPI:
     app, routes = FastAPI(openapi_url=None), Routes(model, engine, metrics, downloader)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.completions)
@@ -163,11 +200,17 @@ def make_app(model: ServedModel, engine: EngineClient, metrics: Metrics, downloa
     app.exception_handler(HTTPException)(_no_route)
     capacity = Capacity(Amount(model.config.max_num_queued_reqs, model.host_memory // 4))
     app.add_middleware(Guard, config=model.config, capacity=capacity)
-    if origins := model.config.allowed_origins:  # outside the guard: a browser's preflight carries no key
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    if (
+        origins := model.config.allowed_origins
+    ):  # outside the guard: a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
     return app
 
 
 async def _no_route(http: Request, error: HTTPException) -> Response:
     message = f"{http.method} {http.scope['path'][:200]}: {error.detail.lower()}"
-    return JSONResponse(ApiError(error.status_code, message).as_json(), error.status_code, error.headers)
+    return JSONResponse(
+        ApiError(error.status_code, message).as_json(), error.status_code, error.headers
+    )

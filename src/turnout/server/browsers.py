@@ -36,7 +36,10 @@ class BrowserCheck:
         origin = headers.get("origin")
         if origin is None or origin in self._origins or ANY in self._origins:
             return
-        same_origin = host is not None and origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
+        same_origin = host is not None and origin.lower() in (
+            f"http://{host.lower()}",
+            f"https://{host.lower()}",
+        )
         if not (same_origin and self._is_own(host or "")):
             message = f"pages from {origin[:200]!r} may not call this server; --allowed-origins can add them"
             raise ApiError(403, message, code="origin_not_allowed")
@@ -58,7 +61,9 @@ def _listens_on_loopback(config: ServerConfig) -> bool:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         address = socket.getaddrinfo(config.host, config.port, family)[0][4][0]
     except OSError as error:
-        raise ValueError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from error
+        raise ValueError(
+            f"cannot listen on {config.host} port {config.port}: {error.strerror}"
+        ) from error
     return ipaddress.ip_address(address).is_loopback
 
 

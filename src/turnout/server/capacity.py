@@ -65,9 +65,15 @@ class Quota(MemoryAccount):
         most_completions = f"{capacity.limit.completions:,} completions (--max-num-queued-reqs)"
         most_memory = self.budget.description
         if self.completions + completions > capacity.limit.completions:
-            raise ApiError(400, f"the server holds {most_completions}, and this request alone asks for more", "n")
+            raise ApiError(
+                400,
+                f"the server holds {most_completions}, and this request alone asks for more",
+                "n",
+            )
         if self.held + size > self.budget.limit:
-            raise ApiError(413, f"the server holds {most_memory}, and this request alone takes more")
+            raise ApiError(
+                413, f"the server holds {most_memory}, and this request alone takes more"
+            )
         if capacity.completions + completions > capacity.limit.completions:
             raise _full(most_completions)
         if not self.budget.try_take(size):
@@ -123,4 +129,9 @@ class Quota(MemoryAccount):
 
 
 def _full(limit: str) -> ApiError:
-    return ApiError(429, f"the queue is full, at {limit}; try again", code="queue_full", headers={"retry-after": "1"})
+    return ApiError(
+        429,
+        f"the queue is full, at {limit}; try again",
+        code="queue_full",
+        headers={"retry-after": "1"},
+    )

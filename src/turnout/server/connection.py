@@ -16,13 +16,17 @@ class Connection(H11Protocol):
     def __init__(self, *arguments: Any, patience: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._patience = patience
-        self._timers: dict[str, asyncio.TimerHandle] = {}  # for the client to make a request, and to read
+        self._timers: dict[
+            str, asyncio.TimerHandle
+        ] = {}  # for the client to make a request, and to read
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # The kernel would otherwise buffer megabytes, and so hide for many thousands of tokens that nobody reads them.
         with suppress(AttributeError, OSError):
-            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+            transport.get_extra_info("socket").setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES
+            )
         transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._expect_request()
 
@@ -57,7 +61,9 @@ class Connection(H11Protocol):
         if (unsent := self.transport.get_write_buffer_size()) == before:
             self.transport.abort()
         else:
-            self._timers["read"] = self.loop.call_later(self._patience, self._expect_reading, unsent)
+            self._timers["read"] = self.loop.call_later(
+                self._patience, self._expect_reading, unsent
+            )
 
     def _cancel(self, name: str) -> None:
         if timer := self._timers.pop(name, None):

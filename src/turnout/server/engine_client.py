@@ -26,7 +26,11 @@ class EngineClient:
     _writer: asyncio.StreamWriter
 
     def __init__(
-        self, process: EngineProcess, tokenizer: tokenizers.Tokenizer, metrics: Metrics, watchdog: Watchdog
+        self,
+        process: EngineProcess,
+        tokenizer: tokenizers.Tokenizer,
+        metrics: Metrics,
+        watchdog: Watchdog,
     ) -> None:
         self._process, self._tokenizer, self._metrics = process, tokenizer, metrics
         self._ids = map(str, itertools.count())
@@ -38,7 +42,9 @@ class EngineClient:
 
     async def connect(self) -> "asyncio.Task[str]":
         """The task ends if the engine does, and says why."""
-        reader, self._writer = await asyncio.open_unix_connection(sock=self._process.channel, limit=1 << 24)
+        reader, self._writer = await asyncio.open_unix_connection(
+            sock=self._process.channel, limit=1 << 24
+        )
         self.terminated = asyncio.get_running_loop().create_future()
         self._watching = asyncio.create_task(self._watch())
         return asyncio.create_task(self._listen(reader))

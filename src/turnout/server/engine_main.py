@@ -35,7 +35,9 @@ class EngineServer(logging.Handler):
         super().__init__()
         self._channel, self._sending = channel, threading.Lock()
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._compiler = ThreadPoolExecutor(_COMPILER_THREADS)  # a grammar holds up no step and no other request
+        self._compiler = ThreadPoolExecutor(
+            _COMPILER_THREADS
+        )  # a grammar holds up no step and no other request
         self._compiling: dict[str, Future[None]] = {}
         self._busy = False
         self._steps = 0
@@ -68,7 +70,9 @@ class EngineServer(logging.Handler):
         llm_engine.worker.group.on_sigterm(self._terminated)
         defaults = dict(llm_engine.generation.sampling_defaults)
         plan = setup_as_json(llm_engine.setup)
-        self.send(ipc.Ready(llm_engine.prompts, llm_engine.admission, defaults, plan, host_memory().total))
+        self.send(
+            ipc.Ready(llm_engine.prompts, llm_engine.admission, defaults, plan, host_memory().total)
+        )
         # This holds the GIL, so it must precede the first step. The HTTP process loads its tokenizer meanwhile.
         llm_engine.grammars.prepare()
 
@@ -116,7 +120,9 @@ class EngineServer(logging.Handler):
         if not device.platform.asynchronous:
             running = list(self.llm_engine.core.scheduler.running)
             allowance = max_cpu_seconds(device.activity, running, self._weight_bytes)
-        return ipc.Heartbeat(True, self._steps + device.activity.calls, time.process_time(), allowance)
+        return ipc.Heartbeat(
+            True, self._steps + device.activity.calls, time.process_time(), allowance
+        )
 
     def _listen(self) -> None:
         try:
@@ -148,12 +154,20 @@ class EngineServer(logging.Handler):
             return
         prompt, params, reading, _ = message.job
         try:
-            new_mask = self.llm_engine.grammars.compile(prompt.token_ids, params, reading, prompt.cache_scope)
-            self._chores.put(partial(self.llm_engine.core.add_request, message.request_id, prompt, params, new_mask))
+            new_mask = self.llm_engine.grammars.compile(
+                prompt.token_ids, params, reading, prompt.cache_scope
+            )
+            self._chores.put(
+                partial(
+                    self.llm_engine.core.add_request, message.request_id, prompt, params, new_mask
+                )
+            )
         except InputError as error:
             self.send(ipc.Refused(message.request_id, str(error)))
         except Exception as error:
-            self.send(ipc.Log(logging.ERROR, f"a request failed\n{traceback.format_exc().rstrip()}"))
+            self.send(
+                ipc.Log(logging.ERROR, f"a request failed\n{traceback.format_exc().rstrip()}")
+            )
             self.send(ipc.RequestFailed(message.request_id, type(error).__name__))
         self._chores.put(partial(self._count_received, params.n))
 

@@ -28,11 +28,17 @@ class EngineProcess:
     @property
     def name(self) -> str:
         """What an error message calls the process."""
-        return str(RankProcess.here(0, self._process.pid)) if self.has_ranks else "the engine's process"
+        return (
+            str(RankProcess.here(0, self._process.pid))
+            if self.has_ranks
+            else "the engine's process"
+        )
 
     def wait_until_ready(self, progress: Callable[[str, float], None]) -> ipc.Ready:
         while True:
-            if self.has_ranks and not multiprocessing.connection.wait([self.channel], STARTUP_TIMEOUT):
+            if self.has_ranks and not multiprocessing.connection.wait(
+                [self.channel], STARTUP_TIMEOUT
+            ):
                 raise RuntimeError(self.silence(STARTUP_TIMEOUT))
             try:
                 message = ipc.receive(self.channel)

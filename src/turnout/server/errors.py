@@ -43,6 +43,8 @@ class ApiError(Exception):
         return ApiError(self.status, f"{param}: {self}", param, self.code)
 
     def as_json(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        kind = _TYPES.get(
+            self.status, "invalid_request_error" if self.status < 500 else "server_error"
+        )
         message = str(self).encode(errors="backslashreplace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}

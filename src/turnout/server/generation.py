@@ -39,22 +39,41 @@ class Generation:
     """Events are taken as they come, so a client that reads slowly holds up neither the engine nor the others."""
 
     def __init__(
-        self, jobs: Mapping[str, ipc.EngineRequest], tokenizer: tokenizers.Tokenizer, metrics: Metrics, arrived: float
+        self,
+        jobs: Mapping[str, ipc.EngineRequest],
+        tokenizer: tokenizers.Tokenizer,
+        metrics: Metrics,
+        arrived: float,
     ) -> None:
         self.choices: list[Choice] = []
         self._replies: dict[str, tuple[RequestState, list[Choice]]] = {}
         queued = time.monotonic()
         for request_id, job in jobs.items():
-            reply = RequestState(request_id, job.prompt.text, job.prompt.token_ids, job.params, tokenizer, job.reading)
+            reply = RequestState(
+                request_id,
+                job.prompt.text,
+                job.prompt.token_ids,
+                job.params,
+                tokenizer,
+                job.reading,
+            )
             choices = [
-                Choice(index, job, reply.output, output, Timeline(metrics, arrived, queued, len(job.prompt.token_ids)))
+                Choice(
+                    index,
+                    job,
+                    reply.output,
+                    output,
+                    Timeline(metrics, arrived, queued, len(job.prompt.token_ids)),
+                )
                 for index, output in enumerate(reply.output.outputs, len(self.choices))
             ]
             self._replies[request_id] = reply, choices
             self.choices += choices
         self._unfinished = len(self.choices)
         # Every choice that echoes a prompt needs its scores, which come with the first token of the first.
-        self._unscored = {request_id for request_id, job in jobs.items() if job.params.prompt_logprobs is not None}
+        self._unscored = {
+            request_id for request_id, job in jobs.items() if job.params.prompt_logprobs is not None
+        }
         self._pieces: list[Piece] = []
         self._news = asyncio.Event()
         self._error: ApiError | None = None
@@ -73,7 +92,9 @@ class Generation:
         if reason == "error":
             self.fail(_no_token(choice.job))
         else:
-            self._pieces += _pieces(choice, delta, range(before, len(choice.output.token_ids)), bool(reason))
+            self._pieces += _pieces(
+                choice, delta, range(before, len(choice.output.token_ids)), bool(reason)
+            )
             if not self._unscored:
                 self._news.set()
         if reason:
@@ -108,7 +129,11 @@ class Generation:
             sum(len(request.prompt_token_ids) for request in requests),
             sum(len(choice.output.token_ids) for choice in self.choices),
         )
-        return counts | {"prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens or 0 for r in requests)}}
+        return counts | {
+            "prompt_tokens_details": {
+                "cached_tokens": sum(r.num_cached_tokens or 0 for r in requests)
+            }
+        }
 
 
 def _pieces(choice: Choice, delta: Delta, tokens: range, last: bool) -> list[Piece]:
@@ -130,4 +155,8 @@ def _no_token(job: ipc.EngineRequest) -> ApiError:
 
 
 def usage(prompt: int, completion: int) -> dict[str, Any]:
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }

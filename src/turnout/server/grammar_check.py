@@ -56,7 +56,9 @@ class _Checker:
 class GrammarCheck:
     """A few processes, which start as they are needed, so that a slow grammar holds up no other."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]
+    ) -> None:
         self._grammars = StructuredOutputManager(tokenizer, vocab_size, eos_token_ids)
         self._checkers: set[_Checker] = set()
         self._idle: asyncio.Queue[_Checker] = asyncio.Queue()
@@ -68,7 +70,9 @@ class GrammarCheck:
         if not job.constrained:
             return
         prompt, params, reading, _ = job
-        spec = await asyncio.to_thread(self._grammars.describe, prompt.token_ids, params, reading, prompt.cache_scope)
+        spec = await asyncio.to_thread(
+            self._grammars.describe, prompt.token_ids, params, reading, prompt.cache_scope
+        )
         assert spec
         async with self._turn:
             checker = await self._take_idle()
@@ -114,7 +118,9 @@ class GrammarCheck:
         except (EOFError, OSError):
             self._checkers.discard(checker)
             cause = process.cause_of_death(checker.process)
-            raise RuntimeError(f"the process that checks grammars did not start ({cause})") from None
+            raise RuntimeError(
+                f"the process that checks grammars did not start ({cause})"
+            ) from None
         self._idle.put_nowait(checker)
 
     async def _ask(self, checker: _Checker, spec: GrammarSpec) -> str | None:
@@ -130,7 +136,9 @@ class GrammarCheck:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it serves while the server drains, and ends with its socket
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # it serves while the server drains, and ends with its socket
     channel = socket.socket(fileno=int(sys.argv[1]))
     with suppress(EOFError, OSError):
         compiler = Compiler(TokenIndex(ipc.receive(channel), token_bytes=[]))

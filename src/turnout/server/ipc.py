@@ -21,7 +21,9 @@ from turnout.prompts.prompt import Prompt
 
 HEARTBEAT_SECONDS = 0.5
 _HEADER = struct.Struct("QQ")  # the bytes of the arrays, and of the pickle after them
-flatten = attrgetter(*(each.name for each in fields(TokenEvent)))  # a tuple pickles ten times as fast as the event
+flatten = attrgetter(
+    *(each.name for each in fields(TokenEvent))
+)  # a tuple pickles ten times as fast as the event
 
 
 class Start(NamedTuple):

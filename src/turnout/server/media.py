@@ -38,7 +38,9 @@ class AllowList:
         except ValueError:
             url = URL()
         if not url.raw_host or set(entry) & set("/*@?#, "):
-            raise InputError(f"allowed_media_domains takes hosts, such as example.com or [::1]:9000, not {entry!r}")
+            raise InputError(
+                f"allowed_media_domains takes hosts, such as example.com or [::1]:9000, not {entry!r}"
+            )
         return url.raw_host, url.explicit_port
 
 
@@ -56,9 +58,16 @@ class _Resolver(aiohttp.ThreadedResolver):
         for each in found:
             address = ipaddress.ip_address(each["host"])
             address = getattr(address, "ipv4_mapped", None) or address
-            local = address.is_loopback or address.is_link_local or address.is_unspecified or address.is_multicast
+            local = (
+                address.is_loopback
+                or address.is_link_local
+                or address.is_unspecified
+                or address.is_multicast
+            )
             if local and host != "localhost" and str(address) not in self._allowed.hosts:
-                raise InputError(f"{host} is at a local address, which is not in --allowed-media-domains")
+                raise InputError(
+                    f"{host} is at a local address, which is not in --allowed-media-domains"
+                )
         return found
 
 
@@ -69,7 +78,9 @@ class Downloader:
     async def fetch(self, urls: Sequence[str], share: Quota) -> list[bytes]:
         """One request's files, which share the limits on time and bytes."""
         if not self._allowed.hosts:
-            raise InputError("media are not downloaded unless --allowed-media-domains is set; send a data: URL")
+            raise InputError(
+                "media are not downloaded unless --allowed-media-domains is set; send a data: URL"
+            )
         files: list[bytes] = []
         url = ""
         session = aiohttp.ClientSession(
@@ -111,4 +122,6 @@ class Downloader:
             if not (piece := await response.content.readany()):
                 return bytes(body)
             body += piece
-        raise InputError(f"the request's downloads are over {self._config.max_body_bytes:,} bytes (--max-body-bytes)")
+        raise InputError(
+            f"the request's downloads are over {self._config.max_body_bytes:,} bytes (--max-body-bytes)"
+        )

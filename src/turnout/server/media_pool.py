@@ -36,7 +36,9 @@ class MediaPool:
             left.set()
 
 
-def _work(build: Callable[[], T], built: Future[T], release: Callable[[], object], left: threading.Event) -> None:
+def _work(
+    build: Callable[[], T], built: Future[T], release: Callable[[], object], left: threading.Event
+) -> None:
     abandoned.set(left)
     try:
         built.set_result(build())

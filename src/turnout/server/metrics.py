@@ -7,7 +7,27 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from turnout.outputs.events import TokenEvent
 from turnout.server.ipc import Report
 
-_PER_TOKEN = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 40)
+_PER_TOKEN = (
+    0.001,
+    0.0025,
+    0.005,
+    0.0075,
+    0.01,
+    0.025,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.2,
+    0.3,
+    0.5,
+    0.75,
+    1,
+    2.5,
+    5,
+    10,
+    40,
+)
 _SECONDS = tuple(base * 10**power / 1000 for power in range(7) for base in (1, 2.5, 5, 7.5))
 _TOKENS = tuple(base * 10**power for power in range(6) for base in (1, 2, 5))
 _REASONS = ("stop", "length", "abort", "error")
@@ -20,30 +40,59 @@ class Metrics:
         labels = {"model_name": model_name, "engine": "0"}
 
         def add(kind: Any, name: str, meaning: str, **options: Any) -> Any:
-            return kind(f"vllm:{name}", meaning, list(labels), registry=self.registry, **options).labels(**labels)
+            return kind(
+                f"vllm:{name}", meaning, list(labels), registry=self.registry, **options
+            ).labels(**labels)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Any:
             return add(Histogram, name, meaning, buckets=buckets)
 
         self.running = add(Gauge, "num_requests_running", "Requests in the engine's batch.")
         self.waiting = add(Gauge, "num_requests_waiting", "Requests in the engine's queue.")
-        self.cache_usage = add(Gauge, "kv_cache_usage_perc", "The share of KV cache blocks in use, from 0 to 1.")
-        self.preemptions = add(Counter, "num_preemptions", "Requests sent back to the queue for lack of blocks.")
+        self.cache_usage = add(
+            Gauge, "kv_cache_usage_perc", "The share of KV cache blocks in use, from 0 to 1."
+        )
+        self.preemptions = add(
+            Counter, "num_preemptions", "Requests sent back to the queue for lack of blocks."
+        )
         self.prompt_tokens = add(Counter, "prompt_tokens", "Prompt tokens read.")
         self.generation_tokens = add(Counter, "generation_tokens", "Tokens generated.")
-        self.cache_queries = add(Counter, "prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
-        self.cache_hits = add(Counter, "prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        ended = Counter("vllm:request_success", "Requests ended.", [*labels, "finished_reason"], registry=self.registry)
+        self.cache_queries = add(
+            Counter, "prefix_cache_queries", "Prompt tokens looked up in the prefix cache."
+        )
+        self.cache_hits = add(
+            Counter, "prefix_cache_hits", "Prompt tokens found in the prefix cache."
+        )
+        ended = Counter(
+            "vllm:request_success",
+            "Requests ended.",
+            [*labels, "finished_reason"],
+            registry=self.registry,
+        )
         self.ended = {reason: ended.labels(**labels, finished_reason=reason) for reason in _REASONS}
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_tokens = histogram("inter_token_latency_seconds", "Between two tokens.", _PER_TOKEN)
-        self.per_token = histogram("request_time_per_output_token_seconds", "A request's mean of those.", _PER_TOKEN)
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token."
+        )
+        self.between_tokens = histogram(
+            "inter_token_latency_seconds", "Between two tokens.", _PER_TOKEN
+        )
+        self.per_token = histogram(
+            "request_time_per_output_token_seconds", "A request's mean of those.", _PER_TOKEN
+        )
         self.whole = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self.queue = histogram("request_queue_time_seconds", "From being handed to the engine to being scheduled.")
-        self.prefill = histogram("request_prefill_time_seconds", "From being scheduled to the first token.")
+        self.queue = histogram(
+            "request_queue_time_seconds", "From being handed to the engine to being scheduled."
+        )
+        self.prefill = histogram(
+            "request_prefill_time_seconds", "From being scheduled to the first token."
+        )
         self.decode = histogram("request_decode_time_seconds", "From the first token to the last.")
-        self.prompt_length = histogram("request_prompt_tokens", "A request's prompt tokens.", _TOKENS)
-        self.reply_length = histogram("request_generation_tokens", "A request's generated tokens.", _TOKENS)
+        self.prompt_length = histogram(
+            "request_prompt_tokens", "A request's prompt tokens.", _TOKENS
+        )
+        self.reply_length = histogram(
+            "request_generation_tokens", "A request's generated tokens.", _TOKENS
+        )
         self._submitted = 0  # completions
 
     def submit(self, completions: int) -> None:
@@ -62,7 +111,12 @@ class Timeline:
     """One completion's times, by time.monotonic, which the two processes share."""
 
     def __init__(self, metrics: Metrics, arrived: float, queued: float, prompt_length: int) -> None:
-        self._metrics, self._arrived, self._queued, self._prompt_length = metrics, arrived, queued, prompt_length
+        self._metrics, self._arrived, self._queued, self._prompt_length = (
+            metrics,
+            arrived,
+            queued,
+            prompt_length,
+        )
         self._first: float | None = None
         self._last, self._tokens = arrived, 0
 

@@ -34,7 +34,10 @@ class Guard:
 
     def __init__(self, app: ASGIApp, config: ServerConfig, capacity: Capacity) -> None:
         self._app, self._config, self._capacity = app, config, capacity
-        self._keys = [hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest() for key in config.api_key]
+        self._keys = [
+            hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
+            for key in config.api_key
+        ]
         self._browsers = BrowserCheck(config)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,9 +52,13 @@ class Guard:
             await self._serve(scope, receive, watched_send)
         except Exception as cause:
             error = ApiError.of(cause)
-            cause.__traceback__ = None  # a cycle, which would hold decoded media until the next full collection
+            cause.__traceback__ = (
+                None  # a cycle, which would hold decoded media until the next full collection
+            )
             if not started:
-                await JSONResponse(error.as_json(), error.status, error.headers)(scope, receive, send)
+                await JSONResponse(error.as_json(), error.status, error.headers)(
+                    scope, receive, send
+                )
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
@@ -71,9 +78,13 @@ class Guard:
             return b""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = hashlib.sha256(token.strip().encode("latin-1")).digest()
-        if scheme.lower() == "bearer" and any(hmac.compare_digest(given, key) for key in self._keys):
+        if scheme.lower() == "bearer" and any(
+            hmac.compare_digest(given, key) for key in self._keys
+        ):
             return given
-        message = "the API key is missing or wrong; send it in the header 'Authorization: Bearer KEY'"
+        message = (
+            "the API key is missing or wrong; send it in the header 'Authorization: Bearer KEY'"
+        )
         raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
     async def _post(self, scope: Scope, receive: Receive, send: Send, tenant: bytes) -> None:
@@ -84,7 +95,10 @@ class Guard:
                 return
             scope.setdefault("state", {})["visit"] = RequestContext(body, share, arrived, tenant)
             # With the body read, the next message comes when the client leaves, or when the response is complete.
-            work, leaving = asyncio.ensure_future(self._app(scope, receive, send)), asyncio.ensure_future(receive())
+            work, leaving = (
+                asyncio.ensure_future(self._app(scope, receive, send)),
+                asyncio.ensure_future(receive()),
+            )
             try:
                 await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -93,7 +107,9 @@ class Guard:
                 with suppress(asyncio.CancelledError):
                     await work
 
-    async def _read_body(self, headers: Headers, receive: Receive, share: Quota) -> bytearray | None:
+    async def _read_body(
+        self, headers: Headers, receive: Receive, share: Quota
+    ) -> bytearray | None:
         """None if the client leaves."""
         most, patience = self._config.max_body_bytes, self._config.client_timeout
         if headers.get("content-encoding", "identity") != "identity":

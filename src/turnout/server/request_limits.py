@@ -58,10 +58,18 @@ def check_batch(content: dict[str, Any]) -> None:
     prompts = content.get("prompt")
     if not isinstance(prompts, list) or len(prompts) < 2 or not isinstance(prompts[0], str | list):
         return
-    if sum(len(prompt.encode()) for prompt in prompts if isinstance(prompt, str)) > MAX_BATCH_TEXT_BYTES:
-        raise FieldError.at("prompt", f"a batch may hold at most {MAX_BATCH_TEXT_BYTES:,} bytes of text")
+    if (
+        sum(len(prompt.encode()) for prompt in prompts if isinstance(prompt, str))
+        > MAX_BATCH_TEXT_BYTES
+    ):
+        raise FieldError.at(
+            "prompt", f"a batch may hold at most {MAX_BATCH_TEXT_BYTES:,} bytes of text"
+        )
     for name in _COPIED_TO_EACH_PROMPT:
-        if content.get(name) and len(prompts) * len(to_json(content[name])) > MAX_BATCH_SETTINGS_BYTES:
+        if (
+            content.get(name)
+            and len(prompts) * len(to_json(content[name])) > MAX_BATCH_SETTINGS_BYTES
+        ):
             raise FieldError.at(
                 name,
                 f"counted again for each prompt, it is over {MAX_BATCH_SETTINGS_BYTES:,} bytes",

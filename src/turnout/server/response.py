@@ -63,7 +63,11 @@ class GenerationResponse(Response):
     """The jobs run only while this is being sent, so however that ends, they do too."""
 
     def __init__(
-        self, engine: EngineClient, visit: RequestContext, jobs: Sequence[ipc.EngineRequest], shape: Renderer
+        self,
+        engine: EngineClient,
+        visit: RequestContext,
+        jobs: Sequence[ipc.EngineRequest],
+        shape: Renderer,
     ) -> None:
         super().__init__()
         media = sum(job.prompt.media_bytes for job in jobs)
@@ -88,17 +92,24 @@ class GenerationResponse(Response):
         with self._engine.generate(self._jobs, self._visit.arrived) as generation:
             if self._shape.request.stream:
                 headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-                stream = StreamingResponse(self._events(generation), headers=headers, media_type="text/event-stream")
+                stream = StreamingResponse(
+                    self._events(generation), headers=headers, media_type="text/event-stream"
+                )
                 await stream.stream_response(send)
             else:
-                await Response(await self._whole(generation), media_type="application/json")(scope, receive, send)
+                await Response(await self._whole(generation), media_type="application/json")(
+                    scope, receive, send
+                )
 
     async def _whole(self, generation: Generation) -> bytes:
         async for _ in self._pieces(generation):
             pass
 
         def write() -> bytes:
-            body = {"choices": list(map(self._shape.whole, generation.choices)), "usage": generation.usage()}
+            body = {
+                "choices": list(map(self._shape.whole, generation.choices)),
+                "usage": generation.usage(),
+            }
             return _json(self._head | body | self._shape.about_prompt(generation.choices[0]))
 
         return await asyncio.to_thread(write) if self._scored else write()

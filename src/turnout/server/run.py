@@ -48,8 +48,12 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     run_worker_unless_driver(engine_config)
     downloader = Downloader(config)
     BrowserCheck(config)  # a bad entry is refused before the model loads
-    allow_connections(2 * config.max_num_queued_reqs)  # those beyond the queue must still get their 429
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until there is something to drain
+    allow_connections(
+        2 * config.max_num_queued_reqs
+    )  # those beyond the queue must still get their 429
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # until there is something to drain
     _check_certificate(config)
     with _bind(config) as listener, closing(EngineProcess(engine_config)) as process:
         with progress_bar(plain=True) as progress:
@@ -77,15 +81,23 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
 def _engine_timeout(engine_config: EngineConfig, config: ServerConfig) -> float:
     if config.engine_timeout is not None:
         return config.engine_timeout
-    return engine_config.distributed_timeout_seconds if engine_config.tensor_parallel_size > 1 else ENGINE_TIMEOUT
+    return (
+        engine_config.distributed_timeout_seconds
+        if engine_config.tensor_parallel_size > 1
+        else ENGINE_TIMEOUT
+    )
 
 
 def _check_certificate(config: ServerConfig) -> None:
     if config.ssl_certfile:
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_certfile, config.ssl_keyfile)
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                config.ssl_certfile, config.ssl_keyfile
+            )
         except OSError as error:
-            raise ValueError(f"cannot use the certificate {config.ssl_certfile} and its key: {error}") from error
+            raise ValueError(
+                f"cannot use the certificate {config.ssl_certfile} and its key: {error}"
+            ) from error
 
 
 def _bind(config: ServerConfig) -> socket.socket:
@@ -94,14 +106,20 @@ def _bind(config: ServerConfig) -> socket.socket:
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((config.host, config.port))
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it meanwhile
+        listener.setsockopt(
+            socket.SOL_SOCKET, socket.SO_REUSEADDR, 0
+        )  # or a second server could bind it meanwhile
     except OSError as error:
         listener.close()
-        raise ValueError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from error
+        raise ValueError(
+            f"cannot listen on {config.host} port {config.port}: {error.strerror}"
+        ) from error
     return listener
 
 
-async def _serve(server: uvicorn.Server, listener: socket.socket, engine: EngineClient, model: ServedModel) -> None:
+async def _serve(
+    server: uvicorn.Server, listener: socket.socket, engine: EngineClient, model: ServedModel
+) -> None:
     loop, config = asyncio.get_running_loop(), model.config
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     first, second = loop.create_future(), loop.create_future()
@@ -113,7 +131,9 @@ async def _serve(server: uvicorn.Server, listener: socket.socket, engine: Engine
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
     death, terminated = await engine.connect(), engine.terminated
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections inherit it, so a restart can bind
+    listener.setsockopt(
+        socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+    )  # connections inherit it, so a restart can bind
     listener.listen(server.config.backlog)
     host, port = listener.getsockname()[:2]
     address = f"{'https' if config.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
@@ -126,7 +146,11 @@ async def _serve(server: uvicorn.Server, listener: socket.socket, engine: Engine
     await any_of([first, terminated, death, serving])
     server.should_exit = True
     if not death.done():
-        print("turnout: finishing the open requests; a second signal ends them now", file=sys.stderr, flush=True)
+        print(
+            "turnout: finishing the open requests; a second signal ends them now",
+            file=sys.stderr,
+            flush=True,
+        )
     await any_of([second, death, serving], timeout=config.shutdown_timeout)
     failure = death.result() if death.done() else None  # before closing ends that task too
     engine.quit()

@@ -41,11 +41,16 @@ class ServedModel:
             max_video_pixels=config.max_request_video_pixels,
         )
         # For a prompt that is to be counted or truncated, and so may be too long to run.
-        self.long_prompts = replace(self.prompts, max_length=max(2 * self.prompts.max_length, _COUNTED_TOKENS))
+        self.long_prompts = replace(
+            self.prompts, max_length=max(2 * self.prompts.max_length, _COUNTED_TOKENS)
+        )
         self.context = self.admission.cache_length
         self._defaults = ready.sampling_defaults
         vocabulary = self.tokenizer.backend, self.admission.vocab_size, self.admission.eos_token_ids
-        self._grammars, self.grammar_check = StructuredOutputManager(*vocabulary), GrammarCheck(*vocabulary)
+        self._grammars, self.grammar_check = (
+            StructuredOutputManager(*vocabulary),
+            GrammarCheck(*vocabulary),
+        )
         self._check_parsers()
         self.added_tokens = AddedTokens.of(self.tokenizer.backend)
 
@@ -60,16 +65,23 @@ class ServedModel:
             message = f"the model {request.model[:200]!r} is not served here; this server has {', '.join(names)}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    def params(self, request: protocol.Generate, max_tokens: int | None, **logprobs: int | None) -> SamplingParams:
+    def params(
+        self, request: protocol.Generate, max_tokens: int | None, **logprobs: int | None
+    ) -> SamplingParams:
         """All that does not depend on the prompt."""
         if request.stream_options and not request.stream:
             raise ApiError(400, "stream_options needs stream: true", "stream_options")
         if request.stream and request.prompt_logprobs is not None:
             raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
         given = {
-            name: getattr(request, name) for name in request.model_fields_set & set(protocol.Sampling.model_fields)
+            name: getattr(request, name)
+            for name in request.model_fields_set & set(protocol.Sampling.model_fields)
         }
-        given |= dict(max_tokens=max_tokens, logit_bias=_biases(request), structured_outputs=_constraint(request))
+        given |= dict(
+            max_tokens=max_tokens,
+            logit_bias=_biases(request),
+            structured_outputs=_constraint(request),
+        )
         given |= logprobs
         if given["structured_outputs"]:
             given.setdefault("stop", None)  # the model's own stop strings could cut a valid answer
@@ -106,13 +118,22 @@ class ServedModel:
                 f"this model's maximum context length is {self.context} tokens, but the request needs "
                 f"{length + wanted}: {length} of prompt and {wanted} of reply"
             )
-            raise ApiError(400, message, "max_tokens" if length < self.context else None, "context_length_exceeded")
+            raise ApiError(
+                400,
+                message,
+                "max_tokens" if length < self.context else None,
+                "context_length_exceeded",
+            )
         if params.max_tokens is None:
             longest = self._defaults.get("max_tokens", usual) or self.context
-            params = copy.copy(params)  # `replace` would check every setting again, for each prompt of a batch
+            params = copy.copy(
+                params
+            )  # `replace` would check every setting again, for each prompt of a batch
             params.max_tokens = max(min(longest, self.context - length), wanted)
         self.admission.check(prompt, params)
-        return ipc.EngineRequest(prompt, params, reading, self._grammars.constrains(prompt.token_ids, params, reading))
+        return ipc.EngineRequest(
+            prompt, params, reading, self._grammars.constrains(prompt.token_ids, params, reading)
+        )
 
     def _check_parsers(self) -> None:
         qwen, harmony = Qwen.of(self.tokenizer.backend), Harmony.of(self.tokenizer.backend)
@@ -121,7 +142,11 @@ class ServedModel:
             ("--tool-call-parser", self.config.tool_call_parser, qwen.call),
         ]:
             if name and not (harmony if name.startswith("openai") else tags):
-                logger.warning("%s %s has no effect: the model's tokenizer lacks that format's tokens", flag, name)
+                logger.warning(
+                    "%s %s has no effect: the model's tokenizer lacks that format's tokens",
+                    flag,
+                    name,
+                )
 
 
 def _biases(request: protocol.Generate) -> dict[int, Any] | None:
@@ -131,13 +156,22 @@ def _biases(request: protocol.Generate) -> dict[int, Any] | None:
 
 
 def _constraint(request: protocol.Generate) -> StructuredOutputsParams | None:
-    wanted, other = request.response_format or protocol.ResponseFormat(type="text"), request.structured_outputs
+    wanted, other = (
+        request.response_format or protocol.ResponseFormat(type="text"),
+        request.structured_outputs,
+    )
     if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        raise ApiError(400, "response_format has a json_schema if, and only if, that is its type", "response_format")
+        raise ApiError(
+            400,
+            "response_format has a json_schema if, and only if, that is its type",
+            "response_format",
+        )
     if wanted.type == "text":
         return StructuredOutputsParams(**other.model_dump(by_alias=True)) if other else None
     if other:
-        raise ApiError(400, "give response_format or structured_outputs, not both", "structured_outputs")
+        raise ApiError(
+            400, "give response_format or structured_outputs, not both", "structured_outputs"
+        )
     if wanted.json_schema:
         return StructuredOutputsParams(json=wanted.json_schema.body)
     return StructuredOutputsParams(json_object=True)

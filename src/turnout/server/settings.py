@@ -7,7 +7,11 @@ from typing import Any
 from turnout.config.settings import check_settings, setting
 
 MAX_N = 128
-MAX_MEDIA = {"image": 999, "video": 16, "audio": 128}  # in a prompt, unless limit_mm_per_prompt says otherwise
+MAX_MEDIA = {
+    "image": 999,
+    "video": 16,
+    "audio": 128,
+}  # in a prompt, unless limit_mm_per_prompt says otherwise
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias and stop_token_ids, which the engine reads at every step
 MAX_PROMPT_SCORES = 1 << 20  # log-probabilities of a request's prompts
@@ -28,20 +32,31 @@ LIMITS = "limits"
 class ServerConfig:
     """The checked settings of the HTTP server. Each field made by `setting` is a flag of `turnout serve`."""
 
-    served_model_name: Sequence[str] = setting(help="what clients call the model (default: MODEL)", metavar="NAME")
+    served_model_name: Sequence[str] = setting(
+        help="what clients call the model (default: MODEL)", metavar="NAME"
+    )
     host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every interface")
     port: int = setting(8000, "0 takes a free one", minimum=0, maximum=65535)
 
     api_key: Sequence[str] = setting(
-        (), f"needed for every route but /health (default: ${KEY_VARIABLE})", group=ACCESS, metavar="KEY", secret=True
+        (),
+        f"needed for every route but /health (default: ${KEY_VARIABLE})",
+        group=ACCESS,
+        metavar="KEY",
+        secret=True,
     )
-    ssl_certfile: str | None = setting(None, "serve HTTPS with this certificate", group=ACCESS, metavar="FILE")
+    ssl_certfile: str | None = setting(
+        None, "serve HTTPS with this certificate", group=ACCESS, metavar="FILE"
+    )
     ssl_keyfile: str | None = setting(None, "its private key", group=ACCESS, metavar="FILE")
     allowed_origins: Sequence[str] = setting(
         (), "web pages that may call the server (default: none)", group=ACCESS, metavar="ORIGIN"
     )
     allowed_hosts: Sequence[str] = setting(
-        (), "names besides localhost that clients may use, such as a reverse proxy's", group=ACCESS, metavar="HOST"
+        (),
+        "names besides localhost that clients may use, such as a reverse proxy's",
+        group=ACCESS,
+        metavar="HOST",
     )
     allowed_media_domains: Sequence[str] = setting(
         (), "hosts to download media from (default: none)", group=ACCESS, metavar="HOST"
@@ -51,9 +66,13 @@ class ServerConfig:
     chat_template: str | None = setting(
         None, "a Jinja file, or its text, in place of the model's", group=DEFAULTS, metavar="FILE"
     )
-    default_chat_template_kwargs: Mapping[str, Any] = setting({}, 'such as {"enable_thinking": false}', group=DEFAULTS)
+    default_chat_template_kwargs: Mapping[str, Any] = setting(
+        {}, 'such as {"enable_thinking": false}', group=DEFAULTS
+    )
 
-    max_body_bytes: int = setting(32 << 20, "in a request's body, and again in its downloads", group=LIMITS, minimum=1)
+    max_body_bytes: int = setting(
+        32 << 20, "in a request's body, and again in its downloads", group=LIMITS, minimum=1
+    )
     max_request_pixels: int = setting(
         128_000_000, "in a request's images together, before scaling", group=LIMITS, minimum=1
     )
@@ -61,11 +80,19 @@ class ServerConfig:
     max_request_video_pixels: int = setting(
         20_000_000_000, "in the frames that are decoded for a request", group=LIMITS, minimum=1
     )
-    max_num_queued_reqs: int = setting(4096, "completions that run or wait; more get a 429", group=LIMITS, minimum=1)
-    client_timeout: float = setting(
-        30.0, "drop a client that stops sending or reading", group=LIMITS, positive=True, metavar="SECONDS"
+    max_num_queued_reqs: int = setting(
+        4096, "completions that run or wait; more get a 429", group=LIMITS, minimum=1
     )
-    media_timeout: float = setting(10.0, "for a request's downloads", group=LIMITS, positive=True, metavar="SECONDS")
+    client_timeout: float = setting(
+        30.0,
+        "drop a client that stops sending or reading",
+        group=LIMITS,
+        positive=True,
+        metavar="SECONDS",
+    )
+    media_timeout: float = setting(
+        10.0, "for a request's downloads", group=LIMITS, positive=True, metavar="SECONDS"
+    )
     engine_timeout: float | None = setting(
         None,
         f"end the server if the engine makes no progress (default: {ENGINE_TIMEOUT:g}, or the ranks' timeout)",
@@ -74,7 +101,11 @@ class ServerConfig:
         metavar="SECONDS",
     )
     shutdown_timeout: float | None = setting(
-        None, "for open requests after SIGTERM (default: no limit)", group=LIMITS, minimum=0, metavar="SECONDS"
+        None,
+        "for open requests after SIGTERM (default: no limit)",
+        group=LIMITS,
+        minimum=0,
+        metavar="SECONDS",
     )
 
     # Turnout recognises a reply's format by itself, so these two are only checked.

@@ -2,8 +2,12 @@
 
 from turnout.server.ipc import Heartbeat
 
-_COMPUTING = 0.01  # seconds of CPU time between two heartbeats; a process that only waits uses far less
-_SLACK = 2.0  # seconds, so that the ranks' own watchdog speaks first: it can tell which of them hangs
+_COMPUTING = (
+    0.01  # seconds of CPU time between two heartbeats; a process that only waits uses far less
+)
+_SLACK = (
+    2.0  # seconds, so that the ranks' own watchdog speaks first: it can tell which of them hangs
+)
 
 
 class Watchdog:

@@ -54,7 +54,9 @@ class Compiler:
         entry = self._entry(spec)
         with entry.lock:
             if entry.grammar is None:
-                entry.grammar = CompiledGrammar(self._build_on_a_deep_stack(spec), self._index, spec.framing)
+                entry.grammar = CompiledGrammar(
+                    self._build_on_a_deep_stack(spec), self._index, spec.framing
+                )
             return entry.grammar
 
     def _build_on_a_deep_stack(self, spec: GrammarSpec) -> "LLMatcher":
@@ -70,15 +72,23 @@ class Compiler:
     def _build(self, spec: GrammarSpec) -> "LLMatcher":
         distinct = {part.source: part for part in spec.arguments}
         larks = {source: self._checked_lark(part) for source, part in distinct.items()}
-        parts = {f"arguments{index}": larks[part.source] for index, part in enumerate(spec.arguments)}
+        parts = {
+            f"arguments{index}": larks[part.source] for index, part in enumerate(spec.arguments)
+        }
         if spec.answer:
             parts["answer"] = self._checked_lark(spec.answer)
-        if spec.answer and not spec.answer.is_json:  # one that nothing fits must not fail only after the reasoning
+        if (
+            spec.answer and not spec.answer.is_json
+        ):  # one that nothing fits must not fail only after the reasoning
             plain = plain_framing(spec.answer)
             alone = self._start(spec.answer.label, plain.lark, {"answer": parts["answer"]})
             if spec.framing == plain:
                 return alone
-        label = spec.answer.label if spec.answer and not spec.arguments else "the request's tools or schema"
+        label = (
+            spec.answer.label
+            if spec.answer and not spec.arguments
+            else "the request's tools or schema"
+        )
         return self._start(label, spec.framing.lark, parts)
 
     def _checked_lark(self, constraint: Constraint) -> str:

@@ -78,7 +78,9 @@ def to_lark(constraint: Constraint) -> str:
         case "regex":
             return _regex_to_lark(constraint.source)
         case "choice":
-            return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(constraint.source)))
+            return "start: CHOICE\nCHOICE: " + " | ".join(
+                map(json.dumps, json.loads(constraint.source))
+            )
         case "grammar":
             return _grammar_to_lark(constraint.source)
     return _schema_to_lark(constraint)
@@ -86,7 +88,9 @@ def to_lark(constraint: Constraint) -> str:
 
 def refusal(label: str, problem: str) -> InputError:
     """Returns the error for a problem that llguidance reported."""
-    reason = first_line(problem).partition(". Enable '")[0]  # advice to set an option that users lack
+    reason = first_line(problem).partition(". Enable '")[
+        0
+    ]  # advice to set an option that users lack
     is_about_pattern = reason.startswith(("regex parse error", "lookarounds"))
     if is_about_pattern and "schema" in label:
         reason = f"a pattern is not supported: {reason}"
@@ -96,14 +100,25 @@ def refusal(label: str, problem: str) -> InputError:
 def first_line(message: str) -> str:
     """llguidance follows an error with the whole grammar, and may quote any length of it. A regex's reason is last."""
     lines = message.strip().splitlines() or [""]
-    reason = next((line.removeprefix("error") for line in lines[1:] if line.startswith("error: ")), "")
-    line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", lines[0]).removesuffix(":") + reason
+    reason = next(
+        (line.removeprefix("error") for line in lines[1:] if line.startswith("error: ")), ""
+    )
+    line = (
+        re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", lines[0]).removesuffix(
+            ":"
+        )
+        + reason
+    )
     return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"
 
 
-def _schema_constraint(label: str, kind: Literal["json", "arguments"], schema: dict[str, Any]) -> Constraint:
+def _schema_constraint(
+    label: str, kind: Literal["json", "arguments"], schema: dict[str, Any]
+) -> Constraint:
     options = schema.get("x-guidance")
-    limits_escapes = isinstance(options, dict) and any(option in options for option in _ESCAPE_OPTIONS)
+    limits_escapes = isinstance(options, dict) and any(
+        option in options for option in _ESCAPE_OPTIONS
+    )
     return Constraint(label, kind, _compact(schema), limits_escapes)
 
 
@@ -140,7 +155,9 @@ def _grammar_to_lark(grammar: str) -> str:
     try:
         return gbnf_to_lark(_GBNF_ESCAPE.sub(_respell_gbnf_escape, grammar))
     except Exception as error:  # the converter raises nothing narrower
-        raise InputError(f"the grammar is neither Lark nor GBNF: {first_line(str(error))}") from None
+        raise InputError(
+            f"the grammar is neither Lark nor GBNF: {first_line(str(error))}"
+        ) from None
 
 
 def _respell_gbnf_escape(escape: re.Match[str]) -> str:

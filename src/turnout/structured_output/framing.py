@@ -16,7 +16,9 @@ from turnout.outputs.parsers.harmony_header import ROLE
 from turnout.outputs.parsers.hermes import AFTER_THINK, Pair, Place, Qwen
 from turnout.structured_output.constraints import BLANKS, Constraint
 
-_CONTINUED = "structured outputs and forced calls cannot continue an answer, as continue_final_message asks"
+_CONTINUED = (
+    "structured outputs and forced calls cannot continue an answer, as continue_final_message asks"
+)
 _HARMONY_NAME = re.compile(r"[\w./:-]{1,128}", re.ASCII)  # what a header can hold
 _TERMINALS = {
     "TEXT": "/(?s:.+)/",
@@ -38,11 +40,17 @@ class Framing(NamedTuple):
 
 
 def plain_framing(answer: Constraint) -> Framing:
-    return Framing(_lark({"start": _answer_rule(answer)}), answer.is_json, has_json_parts=answer.has_json_parts)
+    return Framing(
+        _lark({"start": _answer_rule(answer)}), answer.is_json, has_json_parts=answer.has_json_parts
+    )
 
 
 def qwen_framing(
-    qwen: Qwen, place: Place, reading: ParseOptions, answer: Constraint | None, free_special_ids: Collection[int]
+    qwen: Qwen,
+    place: Place,
+    reading: ParseOptions,
+    answer: Constraint | None,
+    free_special_ids: Collection[int],
 ) -> Framing:
     """`free_special_ids` are the special tokens that free text may hold, such as grounding tokens."""
     if place.part == "answer" and place.begun and (answer or reading.must_call):
@@ -113,7 +121,9 @@ def harmony_framing(
     rules["next"] = f'_start "{ROLE}" turn'
     rules["aside"] = "text _end next"
     rules["type"] = '" json" | " code" | " "? _constrain CONTENT_TYPE'
-    rules["final"] = f"{_answer_rule(answer)} _end? _return" if answer else "text (_end? _return | _end next)"
+    rules["final"] = (
+        f"{_answer_rule(answer)} _end? _return" if answer else "text (_end? _return | _end next)"
+    )
     rules["any_channel"] = '_channel ("analysis" | "commentary" | "final")'
     turns = ['_channel "analysis" type? _message aside']
     if not reading.must_call:
@@ -122,7 +132,9 @@ def harmony_framing(
         turns.append(f'_channel "commentary" {"type" if answer else "type?"} _message final')
     for index, tool in enumerate(() if reading.forbid_calls else reading.tools):
         if not _HARMONY_NAME.fullmatch(tool.name):
-            raise InputError(f"the tool name {tool.name[:130]!r} must be 1 to 128 letters, digits or any of _-./:")
+            raise InputError(
+                f"the tool name {tool.name[:130]!r} must be 1 to 128 letters, digits or any of _-./:"
+            )
         to = f'" to=functions.{tool.name}"'
         header = f"(any_channel {to} (any_channel {to}?)? | {to} (any_channel {to}?)?) type?"
         turns.append(f"{header} _message MARGIN? @arguments{index} MARGIN? _call")
@@ -136,10 +148,16 @@ def harmony_framing(
         start = "turn"
     elif in_text and header == "<|channel|>analysis":
         start = "aside"
-    elif in_text and header == "<|channel|>final" and not reading.must_call and not (answer and text):
+    elif (
+        in_text and header == "<|channel|>final" and not reading.must_call and not (answer and text)
+    ):
         start = "final"
     else:
-        raise InputError(_CONTINUED if in_text else "a reply cannot be constrained from inside a message's header")
+        raise InputError(
+            _CONTINUED
+            if in_text
+            else "a reply cannot be constrained from inside a message's header"
+        )
     only_json = answer is None or answer.is_json or reading.must_call
     return Framing(_lark(rules | {"start": start}), only_json)
 
@@ -150,7 +168,9 @@ def _answer_rule(answer: Constraint) -> str:
 
 
 def _free(special_ids: Collection[int]) -> str:
-    return f"TEXT? (<[{','.join(map(str, sorted(special_ids)))}]> TEXT?)*" if special_ids else "TEXT?"
+    return (
+        f"TEXT? (<[{','.join(map(str, sorted(special_ids)))}]> TEXT?)*" if special_ids else "TEXT?"
+    )
 
 
 def _lark(rules: dict[str, str]) -> str:

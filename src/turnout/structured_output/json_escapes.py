@@ -20,10 +20,16 @@ Accepts = Callable[[bytes], bool]  # whether the matcher would take this canonic
 
 _HEX = rb"[0-9a-fA-F]"
 _HIGH_SURROGATE = rb"\\u[dD][89abAB]%b{2}" % _HEX
-_ESCAPE = rb'\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])%b{4}|%b\\u[dD][c-fC-F]%b{2}' % (_HEX, _HIGH_SURROGATE, _HEX)
+_ESCAPE = rb'\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])%b{4}|%b\\u[dD][c-fC-F]%b{2}' % (
+    _HEX,
+    _HIGH_SURROGATE,
+    _HEX,
+)
 _BEGUN = rb"\\(?:u%b{0,3})?" % _HEX
 _UNFINISHED = rb"(?:%b(?:%b)?|%b)\Z" % (_HIGH_SURROGATE, _BEGUN, _BEGUN)
-_IN_STRING = re.compile(rb'(?P<quote>")|(?P<escape>%b|\x7f)|(?P<unfinished>%b)|\\' % (_ESCAPE, _UNFINISHED))
+_IN_STRING = re.compile(
+    rb'(?P<quote>")|(?P<escape>%b|\x7f)|(?P<unfinished>%b)|\\' % (_ESCAPE, _UNFINISHED)
+)
 _MAY_DIFFER = re.compile(rb"\\[u/]|\\\Z|\x7f")  # a token from its canonical spelling
 _AFTER_BACKSLASH = re.compile(rb"u(?:%b{4}|%b*\Z)" % (_HEX, _HEX))
 _LEADING_HEX = re.compile(rb"%b+" % _HEX)
@@ -80,8 +86,12 @@ class EscapeTokens:
     def __init__(self, token_bytes: list[bytes], id_of: Callable[[bytes], int]) -> None:
         """`id_of` gives the token for a text, and makes an auxiliary one if there is none."""
         self._token_bytes = token_bytes
-        differing = [token_id for token_id, text in enumerate(token_bytes) if _MAY_DIFFER.search(text)]
-        self._tables = [_Table(differing, token_bytes, in_string, id_of) for in_string in (False, True)]
+        differing = [
+            token_id for token_id, text in enumerate(token_bytes) if _MAY_DIFFER.search(text)
+        ]
+        self._tables = [
+            _Table(differing, token_bytes, in_string, id_of) for in_string in (False, True)
+        ]
 
         # The tokens that could go on with an escape, by the number of hex digits that it lacks.
         after_backslash = set(differing)
@@ -109,9 +119,15 @@ class EscapeTokens:
         table = self._tables[in_string]
         bits[table.whole] |= bits[table.canonical]
         bits[table.opening] |= bits[table.continuations].any(axis=1)
-        return {token_id for token_id, prefix_id in table.doubtful if bits[prefix_id] and not bits[token_id]}
+        return {
+            token_id
+            for token_id, prefix_id in table.doubtful
+            if bits[prefix_id] and not bits[token_id]
+        }
 
-    def allow_inside_escape(self, bits: Bits, bits_before: Bits, unfinished: bytes, accepts: Accepts) -> None:
+    def allow_inside_escape(
+        self, bits: Bits, bits_before: Bits, unfinished: bytes, accepts: Accepts
+    ) -> None:
         """Adds the tokens that go on with an escape. `bits_before` is the mask at its backslash."""
         if unfinished == b"\\":
             bits[self._slashes] = bits_before[self._slashes]
@@ -152,7 +168,11 @@ class _Table:
     """
 
     def __init__(
-        self, candidates: list[int], token_bytes: list[bytes], in_string: bool, id_of: Callable[[bytes], int]
+        self,
+        candidates: list[int],
+        token_bytes: list[bytes],
+        in_string: bool,
+        id_of: Callable[[bytes], int],
     ) -> None:
         whole: dict[int, int] = {}
         opening: dict[int, list[int]] = {}
@@ -166,11 +186,15 @@ class _Table:
             elif unfinished in (b"\\", b"\\u"):
                 opening[token_id] = [id_of(text + bytes([start])) for start in _ESCAPED_STARTS]
             else:
-                self.doubtful += [(token_id, id_of(text + start)) for start in _first_bytes(unfinished)]
+                self.doubtful += [
+                    (token_id, id_of(text + start)) for start in _first_bytes(unfinished)
+                ]
         self.whole = _ids(list(whole))
         self.canonical = _ids(list(whole.values()))
         self.opening = _ids(list(opening))
-        self.continuations = np.array(list(opening.values()), np.intp).reshape(-1, len(_ESCAPED_STARTS))
+        self.continuations = np.array(list(opening.values()), np.intp).reshape(
+            -1, len(_ESCAPED_STARTS)
+        )
 
 
 def _canonical(character: str) -> bytes:
@@ -221,7 +245,11 @@ def _first_bytes(unfinished: bytes) -> set[bytes]:
     """Returns the bytes that an escape's character can begin with, in its canonical spelling."""
     ranges = _code_points(unfinished)
     # Beyond ASCII, code points share their first byte in aligned blocks of 64 or more.
-    samples = [point for first, last in ranges for point in range(first, last + 1, 1 if first < 0x80 else 64)]
+    samples = [
+        point
+        for first, last in ranges
+        for point in range(first, last + 1, 1 if first < 0x80 else 64)
+    ]
     return {_canonical(chr(point))[:1] for point in samples}
 
 

@@ -19,7 +19,9 @@ from turnout.structured_output.token_index import TokenIndex
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-TokenMask = Callable[[list[int]], NDArray[np.bool_]]  # from the output so far to the tokens that may come next
+TokenMask = Callable[
+    [list[int]], NDArray[np.bool_]
+]  # from the output so far to the tokens that may come next
 MaskFactory = Callable[[], TokenMask]  # each completion needs its own
 
 _LONGEST_WITH_GIL = 0.0005  # seconds
@@ -51,7 +53,9 @@ class GrammarMask:
         self._grammar = grammar
         self._index = grammar.index
         self._framing = grammar.framing
-        self._consumed: int | None = None  # None before the first use: a waiting completion holds no matcher
+        self._consumed: int | None = (
+            None  # None before the first use: a waiting completion holds no matcher
+        )
         self._mask_seconds = 0.0  # that the last mask took
         self._is_blank = True  # the reply has nothing but newlines
         self._last_special: int | None = None
@@ -64,8 +68,12 @@ class GrammarMask:
             start = time.perf_counter()
             bits = self._bits_inside_escape() if self._unfinished_escape else self._bits()
             self._mask_seconds = time.perf_counter() - start
-            if self._matcher.is_error():  # its mask is then the end of the sequence, which would pass for success
-                logger.error("a completion's grammar failed: %s", first_line(self._matcher.get_error()))
+            if (
+                self._matcher.is_error()
+            ):  # its mask is then the end of the sequence, which would pass for success
+                logger.error(
+                    "a completion's grammar failed: %s", first_line(self._matcher.get_error())
+                )
                 return np.zeros(self._index.vocab_size, np.bool_)
         return bits[: self._index.vocab_size]
 
@@ -87,7 +95,9 @@ class GrammarMask:
         self._consumed = len(output)
 
     def _take_special(self, token_id: int) -> None:
-        self._consume(self._index.spell(self._unfinished_escape))  # it was in free text, and no escape
+        self._consume(
+            self._index.spell(self._unfinished_escape)
+        )  # it was in free text, and no escape
         self._unfinished_escape = b""
         text_id = self._index.tag_text_ids.get(token_id)
         if text_id is not None and not self._matcher.validate_tokens([token_id]):
@@ -152,7 +162,9 @@ class GrammarMask:
         if self._framing.has_json_parts:
             self._in_string = self._bends_escapes(after=b"")
         in_string = self._in_string if self._framing.only_json or self._in_string else None
-        bits, undecided = self._index.expand(self._matcher.compute_bitmask(), in_string, self._structural_tags())
+        bits, undecided = self._index.expand(
+            self._matcher.compute_bitmask(), in_string, self._structural_tags()
+        )
         for token_id in undecided:
             if is_viable(scan(self._index.token_bytes[token_id], self._in_string), self._accepts):
                 bits = bits.copy()
@@ -191,7 +203,9 @@ class ReasoningCallsMask:
     checked as if they had followed the think block.
     """
 
-    def __init__(self, grammar: CompiledGrammar, parser: QwenParser, before_answer: list[int]) -> None:
+    def __init__(
+        self, grammar: CompiledGrammar, parser: QwenParser, before_answer: list[int]
+    ) -> None:
         """`before_answer` are the fewest tokens that take the grammar to where a call can begin."""
         self._grammar = grammar
         self._mask = GrammarMask(grammar)
@@ -218,5 +232,7 @@ def _consume_without_gil(matcher: "LLMatcher", token_id: int, index: TokenIndex)
 
     if not hasattr(_per_thread, "executor"):
         _per_thread.executor = LLExecutor(1)
-        _per_thread.filler = LLMatcher(index.tokenizer, "", log_level=0)  # it has failed, and does nothing
+        _per_thread.filler = LLMatcher(
+            index.tokenizer, "", log_level=0
+        )  # it has failed, and does nothing
     _per_thread.executor.consume_token_par([(matcher, token_id), (_per_thread.filler, token_id)])

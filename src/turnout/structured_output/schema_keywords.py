@@ -16,7 +16,18 @@ _ENFORCED = {
     *("minLength", "maxLength", "pattern", "format"),
     *("multipleOf", *_LOWER_BOUNDS, *_UPPER_BOUNDS),
 }
-_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
+_FORMATS = (
+    "date-time",
+    "date",
+    "time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uuid",
+)
 _LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a double, which must then fit an int64
 
 # Generators write these with look-ahead, which llguidance lacks. Each pair matches the same strings.
@@ -109,7 +120,9 @@ def property_names_schema(schema: Schema, references: References) -> Schema | No
 
 def _name_pattern(names: Any) -> str | None:
     """Returns the pattern of the keys that fit a schema, or None if every key does."""
-    unsupported = InputError("propertyNames is supported only as an enum, a pattern or bounds on length")
+    unsupported = InputError(
+        "propertyNames is supported only as an enum, a pattern or bounds on length"
+    )
     if not isinstance(names, dict):
         raise unsupported
     keywords = enforced_keywords(names)
@@ -140,11 +153,17 @@ def _name_pattern(names: Any) -> str | None:
 def _composed_name_pattern(keywords: Schema, unsupported: InputError) -> str | None:
     """Returns the pattern of the keys that fit an anyOf or an allOf, or None if every key does."""
     if "anyOf" in keywords:
-        for_strings = [part for part in keywords["anyOf"] if not isinstance(part, dict) or may_be(part, "string")]
+        for_strings = [
+            part
+            for part in keywords["anyOf"]
+            if not isinstance(part, dict) or may_be(part, "string")
+        ]
         alternatives = [_name_pattern(part) for part in for_strings]
         if not alternatives:
             raise unsupported
-        return None if None in alternatives else "|".join(f"({pattern})" for pattern in alternatives)
+        return (
+            None if None in alternatives else "|".join(f"({pattern})" for pattern in alternatives)
+        )
     patterns = [pattern for pattern in map(_name_pattern, keywords["allOf"]) if pattern is not None]
     if len(patterns) > 1:
         raise unsupported
@@ -171,7 +190,9 @@ def _restricts_beyond_llguidance(keyword: str, schema: Schema) -> bool:
         case "uniqueItems":
             return may_be(schema, "array") and bool(value) and schema.get("maxItems") not in (0, 1)
         case "contains":
-            return may_be(schema, "array") and (schema.get("minContains") != 0 or "maxContains" in schema)
+            return may_be(schema, "array") and (
+                schema.get("minContains") != 0 or "maxContains" in schema
+            )
         case "unevaluatedItems":
             all_are_evaluated = isinstance(schema.get("items"), dict | bool)
             return may_be(schema, "array") and not allows_anything(value) and not all_are_evaluated
@@ -190,7 +211,9 @@ def _check_constants(schema: Schema) -> None:
     for value in constants(schema) or ():
         if isinstance(value, int) and (abs(value) > _LARGEST_BOUND or float(value) != value):
             keyword = "const" if "const" in schema else "enum"
-            raise InputError(f"{keyword} has the integer {value!s:.40}, which is too large to match exactly")
+            raise InputError(
+                f"{keyword} has the integer {value!s:.40}, which is too large to match exactly"
+            )
 
 
 def _limit_bounds(schema: Schema) -> None:

@@ -51,13 +51,17 @@ class References:
                 name = step.replace("~1", "/").replace("~0", "~")
                 found = found[int(name) if isinstance(found, list) else name]
         except (LookupError, TypeError, ValueError):
-            raise InputError(f"the $ref {reference!r:.200} points to nothing in the schema") from None
+            raise InputError(
+                f"the $ref {reference!r:.200} points to nothing in the schema"
+            ) from None
         return found
 
     def follow(self, schema: Any) -> Any:
         """Returns the schema at the end of a chain of $refs that have no siblings but annotations."""
         seen = set()
-        while isinstance(schema, dict) and "$ref" in schema and schema.keys() <= _BESIDE_A_PLAIN_REF:
+        while (
+            isinstance(schema, dict) and "$ref" in schema and schema.keys() <= _BESIDE_A_PLAIN_REF
+        ):
             if id(schema) in seen:
                 raise InputError(f"the $ref {schema['$ref']!r:.200} leads only back to itself")
             seen.add(id(schema))
@@ -65,14 +69,18 @@ class References:
         return schema
 
     def _add(self, schema: Schema, base_uri: str) -> None:
-        identifier = schema.get("$id", None if "$ref" in schema else schema.get("id"))  # draft 4 has "id"
+        identifier = schema.get(
+            "$id", None if "$ref" in schema else schema.get("id")
+        )  # draft 4 has "id"
         if isinstance(identifier, str):
             base_uri, anchor = _split(base_uri, identifier)
             self._named.setdefault((base_uri, anchor), schema)
         if isinstance(schema.get("$anchor"), str):
             self._named.setdefault((base_uri, schema["$anchor"]), schema)
         self._base_uris[id(schema)] = base_uri
-        for child in subschemas(schema, *COMPOSITIONS, *ITEM_KEYWORDS, *MAP_KEYWORDS, *_OTHER_KEYWORDS):
+        for child in subschemas(
+            schema, *COMPOSITIONS, *ITEM_KEYWORDS, *MAP_KEYWORDS, *_OTHER_KEYWORDS
+        ):
             self._add(child, base_uri)
 
 

@@ -16,12 +16,24 @@ from turnout.structured_output.schema_keywords import (
     enforced_keywords,
     property_names_schema,
 )
-from turnout.structured_output.schema_refs import COMPOSITIONS, ITEM_KEYWORDS, References, Schema, subschemas
+from turnout.structured_output.schema_refs import (
+    COMPOSITIONS,
+    ITEM_KEYWORDS,
+    References,
+    Schema,
+    subschemas,
+)
 
 Siblings = tuple[Schema, ...]
 
 _VALUE_KEYWORDS = ("properties", "patternProperties", "additionalProperties")
-_SHAPING_KEYWORDS = (*_VALUE_KEYWORDS, *ITEM_KEYWORDS, "required", "minProperties", "unevaluatedProperties")
+_SHAPING_KEYWORDS = (
+    *_VALUE_KEYWORDS,
+    *ITEM_KEYWORDS,
+    "required",
+    "minProperties",
+    "unevaluatedProperties",
+)
 _MAX_STEPS = 200_000  # a small schema can apply its definitions in exponentially many combinations
 
 
@@ -74,12 +86,16 @@ class _Rewriter:
 
     def _parts(self, keywords: Schema, schema: Schema) -> dict[str, list[Any]]:
         """Returns the schemas that a schema is composed of, by keyword."""
-        parts = {name: keywords[name] for name in COMPOSITIONS if isinstance(keywords.get(name), list)}
+        parts = {
+            name: keywords[name] for name in COMPOSITIONS if isinstance(keywords.get(name), list)
+        }
         if "$ref" in keywords:
             parts["$ref"] = [self._references.target(schema)]
         return parts
 
-    def _rewrite_parts(self, result: Schema, schema: Schema, siblings: Siblings, parts: dict[str, list[Any]]) -> None:
+    def _rewrite_parts(
+        self, result: Schema, schema: Schema, siblings: Siblings, parts: dict[str, list[Any]]
+    ) -> None:
         if _shapes_value(schema) and not any(sibling is schema for sibling in siblings):
             siblings = (*siblings, schema)
         for keyword, group in parts.items():
@@ -89,10 +105,16 @@ class _Rewriter:
                 result[keyword] = self._define(group[0], shared)
             elif keyword == "allOf":
                 result[keyword] = [
-                    self._rewrite(part, (*shared, *self._applied(group[:index] + group[index + 1 :])))
+                    self._rewrite(
+                        part, (*shared, *self._applied(group[:index] + group[index + 1 :]))
+                    )
                     for index, part in enumerate(group)
                 ]
-            elif keyword == "oneOf" and "anyOf" not in result and (tagged := self._tagged_branches(schema)):
+            elif (
+                keyword == "oneOf"
+                and "anyOf" not in result
+                and (tagged := self._tagged_branches(schema))
+            ):
                 del result[keyword]
                 result["anyOf"] = [{"$ref": self._define(branch, shared)} for branch in tagged]
             else:  # alternatives are not each other's siblings
@@ -111,13 +133,17 @@ class _Rewriter:
             for_any_key = inside(("patternProperties", "additionalProperties"))
             properties = {}
             for name, child in result["properties"].items():
-                for_this_key = self._applied(_mapping(other, "properties").get(name) for other in others)
+                for_this_key = self._applied(
+                    _mapping(other, "properties").get(name) for other in others
+                )
                 properties[name] = self._rewrite(child, (*for_this_key, *for_any_key))
             result["properties"] = properties
         if isinstance(result.get("patternProperties"), dict):
             siblings = inside(_VALUE_KEYWORDS)
             patterns = result["patternProperties"].items()
-            result["patternProperties"] = {pattern: self._rewrite(child, siblings) for pattern, child in patterns}
+            result["patternProperties"] = {
+                pattern: self._rewrite(child, siblings) for pattern, child in patterns
+            }
         for keyword in ("additionalProperties", *ITEM_KEYWORDS):
             if keyword not in result:
                 continue
@@ -215,7 +241,9 @@ def _allows_other_keys(schema: Schema) -> bool:
 
 def _shapes_value(schema: Schema) -> bool:
     """Returns whether a schema says anything about the keys of a value, or of one inside it."""
-    return any(keyword in schema for keyword in _SHAPING_KEYWORDS) or _has_constant_container(schema)
+    return any(keyword in schema for keyword in _SHAPING_KEYWORDS) or _has_constant_container(
+        schema
+    )
 
 
 def _has_constant_container(schema: Schema) -> bool:

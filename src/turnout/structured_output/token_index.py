@@ -19,7 +19,9 @@ class SpecialTokens(NamedTuple):
     """All that a grammar can say about a vocabulary, which is little enough to send at any time."""
 
     vocab_size: int
-    names: Mapping[int, str]  # of the tokens that a grammar must name, since no pattern matches them
+    names: Mapping[
+        int, str
+    ]  # of the tokens that a grammar must name, since no pattern matches them
     tags: frozenset[int]  # those of them that users read as text, such as <think>
     eos_token_ids: frozenset[int]
 
@@ -75,10 +77,14 @@ class TokenIndex:
             if bits[text_id] and tag not in structural_tags:
                 bits[tag] = True
 
-    def _expand(self, bitmask: bytes, in_string: bool | None, structural_tags: tuple[int, ...]) -> Expanded:
+    def _expand(
+        self, bitmask: bytes, in_string: bool | None, structural_tags: tuple[int, ...]
+    ) -> Expanded:
         """`in_string` is None where the text is not JSON."""
         bits = self.unpack(bitmask)
-        undecided = set() if in_string is None else self.escapes.allow_between_characters(bits, in_string)
+        undecided = (
+            set() if in_string is None else self.escapes.allow_between_characters(bits, in_string)
+        )
         self.allow_tags_as_text(bits, structural_tags)
         bits.flags.writeable = False
         return Expanded(bits, undecided)
@@ -90,7 +96,9 @@ class TokenIndex:
         for token_id, name in self.special.names.items():
             tokens[token_id] = name.encode()
         eos_token_ids = sorted(self.special.eos_token_ids)
-        source = _TokenList(tokens, list(self.special.names), eos_token_ids[0], self._byte_ids.__getitem__)
+        source = _TokenList(
+            tokens, list(self.special.names), eos_token_ids[0], self._byte_ids.__getitem__
+        )
         return LLTokenizer(TokenizerWrapper(source), eos_token=eos_token_ids)
 
 

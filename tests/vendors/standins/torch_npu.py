@@ -25,7 +25,9 @@ def _require(condition, message):
 
 def _merged(waves, sections, cache_mode):
     if cache_mode == "default":
-        return torch.cat([part[axis] for axis, part in enumerate(waves.split(sections, dim=-1))], dim=-1)
+        return torch.cat(
+            [part[axis] for axis, part in enumerate(waves.split(sections, dim=-1))], dim=-1
+        )
     merged = waves[0].clone()
     for axis in (1, 2):
         merged[:, axis : sections[1] * 3 : 3] = waves[axis, :, axis : sections[1] * 3 : 3]
@@ -33,21 +35,47 @@ def _merged(waves, sections, cache_mode):
 
 
 def _mrope(
-    positions, query, key, cos_sin_cache, head_size, *, mrope_section=None, rotary_mode="half", cache_mode="default"
+    positions,
+    query,
+    key,
+    cos_sin_cache,
+    head_size,
+    *,
+    mrope_section=None,
+    rotary_mode="half",
+    cache_mode="default",
 ):
     _require(query.ndim == key.ndim == cos_sin_cache.ndim == 2, "query, key and cache must be 2-D")
-    _require(query.dtype == key.dtype == cos_sin_cache.dtype, "query, key and cache must have one dtype")
-    _require(rotary_mode in ("half", "interleave") and cache_mode in ("default", "interleave"), "unknown mode")
+    _require(
+        query.dtype == key.dtype == cos_sin_cache.dtype, "query, key and cache must have one dtype"
+    )
+    _require(
+        rotary_mode in ("half", "interleave") and cache_mode in ("default", "interleave"),
+        "unknown mode",
+    )
     (length, rotary_dim), step = cos_sin_cache.shape, 16 if query.dtype == torch.float32 else 32
-    _require(rotary_dim <= head_size and rotary_dim % step == head_size % step == 0, f"multiples of {step}")
-    _require(positions.dtype == torch.int64, "positions must be int64")  # the stricter of the two manuals
+    _require(
+        rotary_dim <= head_size and rotary_dim % step == head_size % step == 0,
+        f"multiples of {step}",
+    )
+    _require(
+        positions.dtype == torch.int64, "positions must be int64"
+    )  # the stricter of the two manuals
     _require(((positions >= 0) & (positions < length)).all(), "a position is out of range")
     plain = mrope_section in (None, [0, 0, 0])
-    _require(positions.shape == ((len(query),) if plain else (3, len(query))), "positions do not fit the mode")
+    _require(
+        positions.shape == ((len(query),) if plain else (3, len(query))),
+        "positions do not fit the mode",
+    )
     waves = cos_sin_cache.float()[positions].chunk(2, dim=-1)
     if not plain:
-        _require(mrope_section in ([16, 24, 24], [24, 20, 20], [8, 12, 12]), "mropeSection is not supported")
-        _require(2 * sum(mrope_section) == rotary_dim, "mropeSection must add up to half of rotaryDim")
+        _require(
+            mrope_section in ([16, 24, 24], [24, 20, 20], [8, 12, 12]),
+            "mropeSection is not supported",
+        )
+        _require(
+            2 * sum(mrope_section) == rotary_dim, "mropeSection must add up to half of rotaryDim"
+        )
         waves = [_merged(each, mrope_section, cache_mode) for each in waves]
     turns = torch.complex(*waves)[:, None]
 
@@ -58,7 +86,9 @@ def _mrope(
             turned = torch.complex(*turning.chunk(2, dim=-1)) * turns
             turning = torch.cat([turned.real, turned.imag], dim=-1)
         else:
-            turning = torch.view_as_real(torch.complex(turning[..., 0::2], turning[..., 1::2]) * turns).flatten(-2)
+            turning = torch.view_as_real(
+                torch.complex(turning[..., 0::2], turning[..., 1::2]) * turns
+            ).flatten(-2)
         return torch.cat([turning, rest], dim=-1).flatten(1).to(tensor.dtype)
 
     CALLS["plain" if plain else cache_mode] += 1

@@ -40,27 +40,39 @@ class Method:
 class Comparison:
     """Making one checks all that can be checked without weights. `sizes` are the workload's, where not the usual."""
 
-    def __init__(self, config: EngineConfig, a: str, b: str, method: Method, sizes: Mapping[str, Any]) -> None:
+    def __init__(
+        self, config: EngineConfig, a: str, b: str, method: Method, sizes: Mapping[str, Any]
+    ) -> None:
         if config.tensor_parallel_size > 1:
-            raise ValueError("bench compare runs on one rank; to compare split models, serve each and use bench serve")
+            raise ValueError(
+                "bench compare runs on one rank; to compare split models, serve each and use bench serve"
+            )
         self.settings, self.method = {"a": a, "b": b}, method
         blueprints = {
             side: make_setup(replace(config, kernels="" if setting == DEFAULT_PLAN else setting))
             for side, setting in self.settings.items()
         }
         self.workload = replace(Workload.usual(blueprints["a"].plan.platform), **sizes)
-        self._contenders = {side: Contender(self.workload.engine_config(each)) for side, each in blueprints.items()}
+        self._contenders = {
+            side: Contender(self.workload.engine_config(each)) for side, each in blueprints.items()
+        }
         llm_engine = self._contenders["a"].llm_engine
-        self._prompts = [self.workload.prompts(llm_engine, number) for number in range(method.rounds)]
+        self._prompts = [
+            self.workload.prompts(llm_engine, number) for number in range(method.rounds)
+        ]
 
     def run(self, progress: Progress) -> dict[str, Any]:
         room = [contender.prove(progress) for contender in self._contenders.values()]
         if not (together := all(room)):
-            logger.warning("two engines do not fit in memory, so they run one after the other; intervals may be wider")
+            logger.warning(
+                "two engines do not fit in memory, so they run one after the other; intervals may be wider"
+            )
         results: dict[str, list[list[Result]]] = {"a": [], "b": []}
         for start in range(self.method.starts):
             progress("Comparing", start / self.method.starts)
-            order = ["b", "a"] if start % 2 else ["a", "b"]  # whatever the first to start gains, both gain as often
+            order = (
+                ["b", "a"] if start % 2 else ["a", "b"]
+            )  # whatever the first to start gains, both gain as often
             for sides in [order] if together else [[side] for side in order]:
                 rounds = self._measure(sides)
                 self._release()
@@ -88,8 +100,13 @@ class Comparison:
     def _report(self, results: Mapping[str, list[list[Result]]], together: bool) -> dict[str, Any]:
         """Users' programs read this, so keys are only ever added."""
         setup, rival = (each.llm_engine.setup for each in self._contenders.values())
-        a, b = (np.array([[each.figures for each in start] for start in results[side]]) for side in "ab")
-        replies = ([[reply for each in start for reply in each.replies] for start in results[side]] for side in "ab")
+        a, b = (
+            np.array([[each.figures for each in start] for start in results[side]]) for side in "ab"
+        )
+        replies = (
+            [[reply for each in start for reply in each.replies] for start in results[side]]
+            for side in "ab"
+        )
         estimates = estimate(a, b, self.method.threshold)
         metrics = {
             metric.name: {
@@ -103,7 +120,10 @@ class Comparison:
         }
         return {
             "version": REPORT_VERSION,
-            "model": {"name": setup.config.model, "random_weights": setup.config.load_format == "dummy"},
+            "model": {
+                "name": setup.config.model,
+                "random_weights": setup.config.load_format == "dummy",
+            },
             "platform": platform_as_json(setup.plan.platform),
             "a": {"kernels": self.settings["a"], "plan_key": setup.plan.key},
             "b": {"kernels": self.settings["b"], "plan_key": rival.plan.key},

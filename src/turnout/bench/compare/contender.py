@@ -22,7 +22,9 @@ class Contender:
             free = self.llm_engine.worker.device.free_memory()
         setup = run_trial(self.llm_engine.setup, progress, self._files, free)
         try:
-            return plan_memory(setup, free // 2, sum(setup.padding.values())) == self.llm_engine.memory
+            return (
+                plan_memory(setup, free // 2, sum(setup.padding.values())) == self.llm_engine.memory
+            )
         except ValueError:
             return False
 
@@ -30,8 +32,18 @@ class Contender:
         """With its own weights, KV cache and graphs. The first start settles the plan and gives the warnings."""
         llm_engine = self.llm_engine
         if self._settled:
-            runner, group = llm_engine.worker.load(self._files, _unreported), llm_engine.worker.group
-            return start_engine(llm_engine.setup, runner, llm_engine.memory, group, llm_engine.admission, _unreported)
+            runner, group = (
+                llm_engine.worker.load(self._files, _unreported),
+                llm_engine.worker.group,
+            )
+            return start_engine(
+                llm_engine.setup,
+                runner,
+                llm_engine.memory,
+                group,
+                llm_engine.admission,
+                _unreported,
+            )
         llm_engine.start(_unreported)
         engine, self._settled = llm_engine.core, True
         del llm_engine.core  # or it would hold its memory beside the next

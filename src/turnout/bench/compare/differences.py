@@ -14,8 +14,13 @@ def kernel_differences(a: Plan, b: Plan) -> list[dict[str, Any]]:
     """One entry for the uses of an op that differ in the same way. The plans are of one model."""
     roles: dict[tuple[str, range, str, str], dict[str, None]] = {}
     for contest in a.contests:
-        for ours, theirs in itertools.product(*(plan.choices_for(contest.op, contest.spec) for plan in (a, b))):
-            tokens = range(max(ours.tokens.start, theirs.tokens.start), min(ours.tokens.stop, theirs.tokens.stop))
+        for ours, theirs in itertools.product(
+            *(plan.choices_for(contest.op, contest.spec) for plan in (a, b))
+        ):
+            tokens = range(
+                max(ours.tokens.start, theirs.tokens.start),
+                min(ours.tokens.stop, theirs.tokens.stop),
+            )
             if tokens and ours.kernel.provider != theirs.kernel.provider:
                 key = contest.op.name, tokens, ours.kernel.provider, theirs.kernel.provider
                 roles.setdefault(key, {}).update(dict.fromkeys(contest.roles))
@@ -45,6 +50,11 @@ def output_differences(a: Sequence[Replies], b: Sequence[Replies]) -> dict[str, 
         "differing_requests": len({request for _, request, _, _ in places}),
         "tokens": sum(map(len, a[0])),
         "differing_tokens": len(places),
-        "first": dict(zip(("position", "request", "a", "b"), min(places), strict=True)) if places else None,
-        "repeatable": {side: all(each == starts[0] for each in starts) for side, starts in dict(a=a, b=b).items()},
+        "first": dict(zip(("position", "request", "a", "b"), min(places), strict=True))
+        if places
+        else None,
+        "repeatable": {
+            side: all(each == starts[0] for each in starts)
+            for side, starts in dict(a=a, b=b).items()
+        },
     }

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-_COLORS = {FASTER: "#0072b2", SLOWER: "#d55e00", NO_DIFFERENCE: "#444444"}  # distinct to colour-blind readers too
+_COLORS = {
+    FASTER: "#0072b2",
+    SLOWER: "#d55e00",
+    NO_DIFFERENCE: "#444444",
+}  # distinct to colour-blind readers too
 
 
 def check_plot(output: OutputFile) -> None:
@@ -29,7 +33,9 @@ def check_plot(output: OutputFile) -> None:
 
 def save_plot(report: summary.Json, output: OutputFile) -> None:
     picture = io.BytesIO()
-    draw(report).savefig(picture, format=output.path.suffix[1:].lower(), dpi=150, bbox_inches="tight")
+    draw(report).savefig(
+        picture, format=output.path.suffix[1:].lower(), dpi=150, bbox_inches="tight"
+    )
     output.write(picture.getvalue())
 
 
@@ -45,10 +51,19 @@ def draw(report: summary.Json) -> "Figure":
         color, ratio, starts = _COLORS[found["verdict"]], found["ratio"], found["start_ratios"]
         reach = [[ratio - found["low"]], [found["high"] - ratio]]
         axes.errorbar([ratio], [row], xerr=reach, fmt="o", color=color, capsize=5, markersize=5)
-        axes.plot(starts, [row + 0.24] * len(starts), "|", color="#777777", label="_" if row else "single starts")
+        axes.plot(
+            starts,
+            [row + 0.24] * len(starts),
+            "|",
+            color="#777777",
+            label="_" if row else "single starts",
+        )
         text = f"{ratio:#.4g} ({summary.interval(found)})\n{found['verdict']}"
         axes.text(1.02, row, text, color=color, va="center", transform=axes.get_yaxis_transform())
-    labels = (f"{each.title}\n{'higher' if each.higher_is_faster else 'lower'} is faster" for each in METRICS)
+    labels = (
+        f"{each.title}\n{'higher' if each.higher_is_faster else 'lower'} is faster"
+        for each in METRICS
+    )
     axes.set_yticks(range(len(METRICS)), list(labels))
     axes.set_ylim(len(METRICS) - 0.5, -0.5)
     axes.set_xlabel(f"B / A, with simultaneous {method['confidence']:.0%} intervals")
@@ -61,6 +76,14 @@ def draw(report: summary.Json) -> "Figure":
         f"{Path(report['model']['name']).name}{weights}, on {report['platform']['name']}",
         f"Requests: {summary.workload(report)}",
     )
-    axes.text(0, 1.04, "\n".join(lines), va="bottom", transform=axes.transAxes, parse_math=False, linespacing=1.4)
+    axes.text(
+        0,
+        1.04,
+        "\n".join(lines),
+        va="bottom",
+        transform=axes.transAxes,
+        parse_math=False,
+        linespacing=1.4,
+    )
     axes.set_title(summary.conclusion(report), loc="left", fontweight="bold", pad=58)
     return figure

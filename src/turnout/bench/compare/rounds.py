@@ -37,7 +37,9 @@ def run_round(
 class _Run:
     """One engine's round, on a clock that runs only during its turns."""
 
-    def __init__(self, side: str, engine: EngineCore, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+    def __init__(
+        self, side: str, engine: EngineCore, prompts: Sequence[Prompt], params: SamplingParams
+    ) -> None:
         self.side, self.engine, self._count = side, engine, len(prompts)
         self._seconds = 0.0
         self._steps: list[tuple[float, list[TokenEvent]]] = []

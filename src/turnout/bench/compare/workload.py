@@ -27,7 +27,9 @@ class Workload:
     def __post_init__(self) -> None:
         validation.integer("--num-prompts", self.num_prompts, 1)
         validation.integer("--input-len", self.input_len, 1)
-        validation.integer("--output-len", self.output_len, 2)  # or there is no time per output token
+        validation.integer(
+            "--output-len", self.output_len, 2
+        )  # or there is no time per output token
 
     @classmethod
     def usual(cls, platform: Platform) -> "Workload":
@@ -42,13 +44,19 @@ class Workload:
         config, most = setup.config, setup.config.max_model_len or setup.model.max_length
         length = self._image_tokens(setup) + self.input_len + self.output_len
         if length > most:
-            raise ValueError(f"each request has {length} tokens of prompt and reply, but max_model_len is {most}")
-        roomy = min(length + config.block_size, most)  # the scheduler wants a spare block for each sequence
+            raise ValueError(
+                f"each request has {length} tokens of prompt and reply, but max_model_len is {most}"
+            )
+        roomy = min(
+            length + config.block_size, most
+        )  # the scheduler wants a spare block for each sequence
         return replace(
             config,
             max_model_len=config.max_model_len or roomy,
             max_num_seqs=config.max_num_seqs or self.num_prompts,
-            limit_mm_per_prompt=config.limit_mm_per_prompt if self.image_size else dict.fromkeys(KINDS, 0),
+            limit_mm_per_prompt=config.limit_mm_per_prompt
+            if self.image_size
+            else dict.fromkeys(KINDS, 0),
             enable_prefix_caching=False,
         )
 
@@ -65,7 +73,11 @@ class Workload:
                     [placeholders["image"], *ids],
                     [rng.integers(0, 256, (*self.image_size[::-1], 3), np.uint8)],
                 )
-            prompts.append(llm_engine.prompts.build({"prompt_token_ids": ids, "multi_modal_data": {"image": images}}))
+            prompts.append(
+                llm_engine.prompts.build(
+                    {"prompt_token_ids": ids, "multi_modal_data": {"image": images}}
+                )
+            )
             llm_engine.admission.check(prompts[-1], self.params)
         return prompts
 

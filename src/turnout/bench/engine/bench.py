@@ -47,7 +47,9 @@ class EngineBench:
         self._setup = make_setup(EngineConfig.from_arguments(**self.settings), platform, place)
         self._costs, self._asked = DecoderCosts(self._setup), bool(names)
         wanted = names or usual_names(vision=setup.model.vision is not None)
-        self._workloads = {name: each for name, each in workloads(self.size).items() if name in wanted}
+        self._workloads = {
+            name: each for name, each in workloads(self.size).items() if name in wanted
+        }
         self._obstacles: dict[str, str] = {}
         self._leave_out(plan_memory(self._setup, free))
 
@@ -57,10 +59,25 @@ class EngineBench:
             measure = partial(measure_ceilings, self._device, self._setup.dtype)
             self.ceilings, disturbance = Monitor(self._device).watch(measure)
         self._ceilings_disturbed = disturbance.spoils_timing
-        calls = [call for name, each in self._workloads.items() if name not in self._obstacles for call in each.calls]
-        if (seconds := sum(self._costs.least_seconds(call, self.ceilings) for call in calls)) > _PATIENCE:
-            less = "--workload chooses" if self.size == "small" else "--size small or --workload chooses"
-            logger.warning("these workloads take this device %d minutes at the least; %s less", seconds // 60, less)
+        calls = [
+            call
+            for name, each in self._workloads.items()
+            if name not in self._obstacles
+            for call in each.calls
+        ]
+        if (
+            seconds := sum(self._costs.least_seconds(call, self.ceilings) for call in calls)
+        ) > _PATIENCE:
+            less = (
+                "--workload chooses"
+                if self.size == "small"
+                else "--size small or --workload chooses"
+            )
+            logger.warning(
+                "these workloads take this device %d minutes at the least; %s less",
+                seconds // 60,
+                less,
+            )
 
     def start(self) -> None:
         self.llm = LLM(**self.settings)
@@ -71,7 +88,9 @@ class EngineBench:
         caller = Caller(self.llm, SamplingParams, self._setup.model)
         for number, (name, workload) in enumerate(self._workloads.items(), 1):
             report = partial(progress, f"{workload.title} ({number} of {len(self._workloads)})")
-            yield self._result(name, workload, [] if name in self._obstacles else caller.samples(workload, report))
+            yield self._result(
+                name, workload, [] if name in self._obstacles else caller.samples(workload, report)
+            )
 
     def report(self, start_seconds: float, results: list[dict[str, Any]]) -> dict[str, Any]:
         """Users' programs read this, so keys are only ever added."""
@@ -91,11 +110,15 @@ class EngineBench:
 
     def _leave_out(self, limits: MemoryPlan) -> None:
         """Those that cannot run. It is an error if the user has named one, or if none is left."""
-        self._obstacles = {name: why for name, each in self._workloads.items() if (why := obstacle(each, limits))}
+        self._obstacles = {
+            name: why for name, each in self._workloads.items() if (why := obstacle(each, limits))
+        }
         if self._obstacles and (self._asked or len(self._obstacles) == len(self._workloads)):
             name, why = next(iter(self._obstacles.items()))
             fits = self.size != "small" and not obstacle(workloads("small")[name], limits)
-            raise ValueError(f"the workload {name} cannot run: {why}{'; --size small fits' if fits else ''}")
+            raise ValueError(
+                f"the workload {name} cannot run: {why}{'; --size small fits' if fits else ''}"
+            )
 
     def _result(self, name: str, workload: Workload, samples: list[float]) -> dict[str, Any]:
         return {
@@ -125,7 +148,9 @@ class EngineBench:
                 yield f"{name} is left to the engine ({limits.summary})"
             elif value != usual:
                 yield f"{name} is {value}, not {usual}"
-        for name in sorted(self.settings.keys() - standard.keys() - {"model", "revision", "device"}):
+        for name in sorted(
+            self.settings.keys() - standard.keys() - {"model", "revision", "device"}
+        ):
             yield f"{name} is {self.settings[name]}"
         if (tokens := prompt_tokens(model)) != list(STANDARD_TOKENS):
             yield f"prompts are drawn from token ids {tokens[0]:,} to {tokens[-1]:,}"

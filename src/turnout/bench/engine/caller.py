@@ -20,7 +20,9 @@ def prompt_tokens(model: ModelConfig) -> list[int]:
     """The ids that prompts are drawn from: the standard ones, as far as the model has them and reads them as text."""
     media = set(allowed_media(EngineConfig(model=model.architecture), model).placeholders.values())
     stop = min(STANDARD_TOKENS.stop, model.vocab_size)
-    return [token for token in range(min(STANDARD_TOKENS.start, stop // 4), stop) if token not in media]
+    return [
+        token for token in range(min(STANDARD_TOKENS.start, stop // 4), stop) if token not in media
+    ]
 
 
 class Caller:
@@ -28,9 +30,15 @@ class Caller:
 
     def __init__(self, llm: Any, sampling_params: Callable[..., Any], model: ModelConfig) -> None:
         self.llm, self.vision, self._sampling_params = llm, model.vision, sampling_params
-        self._tokens, self._text, self._pixels = prompt_tokens(model), random.Random(0), np.random.default_rng(0)
+        self._tokens, self._text, self._pixels = (
+            prompt_tokens(model),
+            random.Random(0),
+            np.random.default_rng(0),
+        )
 
-    def samples(self, workload: Workload, progress: Callable[[float], None] = lambda done: None) -> list[float]:
+    def samples(
+        self, workload: Workload, progress: Callable[[float], None] = lambda done: None
+    ) -> list[float]:
         seconds: list[float] = []
         for call in workload.calls:
             progress(len(seconds) / len(workload.calls))
@@ -40,7 +48,9 @@ class Caller:
     def seconds(self, call: Call) -> float:
         prompts = [self._prompt(length, call.image) for length in call.prompts]
         params = [
-            self._sampling_params(temperature=0, max_tokens=length, ignore_eos=True, detokenize=False)
+            self._sampling_params(
+                temperature=0, max_tokens=length, ignore_eos=True, detokenize=False
+            )
             for length in call.replies
         ]
         start = perf_counter()
@@ -62,4 +72,6 @@ class Caller:
 
 def _check_lengths(found: Sequence[int], wanted: Sequence[int]) -> None:
     if short := sum(have != want for have, want in zip(found, wanted, strict=True)):
-        raise RuntimeError(f"{short} of {len(wanted)} replies ended early, so their time says nothing")
+        raise RuntimeError(
+            f"{short} of {len(wanted)} replies ended early, so their time says nothing"
+        )

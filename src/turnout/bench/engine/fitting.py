@@ -11,7 +11,9 @@ from turnout.engine.memory import MemoryPlan, plan_memory
 from turnout.engine.setup import ModelSetup
 
 
-def fit_settings(setup: ModelSetup, given: Mapping[str, Any], size: str, free: int) -> dict[str, Any]:
+def fit_settings(
+    setup: ModelSetup, given: Mapping[str, Any], size: str, free: int
+) -> dict[str, Any]:
     """The arguments of `LLM`: the user's, and then as many of the standard ones as the device has room for."""
     platform, model = setup.plan.platform, setup.model
     settings = standard_settings(vision=model.vision is not None)
@@ -22,7 +24,10 @@ def fit_settings(setup: ModelSetup, given: Mapping[str, Any], size: str, free: i
         del settings["kv_cache_memory_bytes"]
     if size == "small":
         del settings["max_num_seqs"]
-    for name in ("kv_cache_memory_bytes", "max_num_seqs"):  # which the engine then fits to the memory by itself
+    for name in (
+        "kv_cache_memory_bytes",
+        "max_num_seqs",
+    ):  # which the engine then fits to the memory by itself
         if not _has_room(setup, settings | dict(given), free):
             settings.pop(name, None)
     return settings | dict(given)
@@ -30,7 +35,9 @@ def fit_settings(setup: ModelSetup, given: Mapping[str, Any], size: str, free: i
 
 def _has_room(setup: ModelSetup, settings: Mapping[str, Any], free: int) -> bool:
     try:
-        return not plan_memory(replace(setup, config=EngineConfig.from_arguments(**settings)), free).warnings
+        return not plan_memory(
+            replace(setup, config=EngineConfig.from_arguments(**settings)), free
+        ).warnings
     except ValueError:
         return False
 
@@ -44,7 +51,9 @@ def obstacle(workload: Workload, limits: MemoryPlan) -> str | None:
         beside = image_tokens(media, call.image) + 2 if call.image else 0
         length = max(length, beside + max(map(sum, zip(call.prompts, call.replies, strict=True))))
     if length > limits.cache_length:
-        return f"it needs a context of {length:,} tokens, and the engine has {limits.cache_length:,}"
+        return (
+            f"it needs a context of {length:,} tokens, and the engine has {limits.cache_length:,}"
+        )
     batch = workload.step.sequences if workload.step else 1
     if batch > (most := min(limits.max_seqs, limits.layout.max_step_tokens)):
         return f"it decodes {batch} sequences in one step, and the engine takes {most}"

@@ -23,7 +23,10 @@ class DecoderCosts:
 
     def of(self, step: Step) -> Cost:
         costs = [(_cost(need, step), uses) for need, uses in self._uses.items()]
-        return Cost(sum(cost.bytes * uses for cost, uses in costs), sum(cost.flops * uses for cost, uses in costs))
+        return Cost(
+            sum(cost.bytes * uses for cost, uses in costs),
+            sum(cost.flops * uses for cost, uses in costs),
+        )
 
     def floor_ms(self, step: Step, ceilings: Ceilings) -> float:
         """As if the step were one kernel, which reads weights and the KV cache once and keeps activations on chip."""
@@ -31,7 +34,9 @@ class DecoderCosts:
 
     def least_seconds(self, call: Call, ceilings: Ceilings) -> float:
         """A rough bound, for a warning: the FLOPs of the prompts, and the longest reply as if it ran alone."""
-        flops = self.of(Step(len(call.prompts), sum(call.prompts) // len(call.prompts), decodes=False)).flops
+        flops = self.of(
+            Step(len(call.prompts), sum(call.prompts) // len(call.prompts), decodes=False)
+        ).flops
         step_ms = self.floor_ms(Step(1, min(call.prompts), decodes=True), ceilings)
         return flops / ceilings.flops_per_second + (max(call.replies) - 1) * step_ms / 1e3
 
@@ -45,6 +50,8 @@ def _cost(need: OpUse, step: Step) -> Cost:
     if spec.decode != step.decodes:
         return Cost(0)
     if step.decodes:  # the op's cost is that of its sample, whose sequences have another length
-        seen, sampled = (min(tokens, spec.window or tokens) for tokens in (step.tokens, SAMPLE_CONTEXT))
+        seen, sampled = (
+            min(tokens, spec.window or tokens) for tokens in (step.tokens, SAMPLE_CONTEXT)
+        )
         return Cost(*(each * seen // sampled for each in op.cost(spec, step.sequences)))
     return Cost(*(each * step.sequences for each in op.cost(spec, step.tokens)))

@@ -19,7 +19,9 @@ class Call(NamedTuple):
     image: tuple[int, int] | None = None  # the width and height of one in each prompt
 
     @classmethod
-    def alike(cls, count: int, prompt: int, reply: int, image: tuple[int, int] | None = None) -> "Call":
+    def alike(
+        cls, count: int, prompt: int, reply: int, image: tuple[int, int] | None = None
+    ) -> "Call":
         return cls([prompt] * count, [reply] * count, image)
 
 
@@ -33,7 +35,9 @@ class Workload(NamedTuple):
     title: str
     unit: str
     calls: list[Call]
-    samples: Callable[[Sequence[float]], list[float]]  # from the seconds of each call. The figure is their median.
+    samples: Callable[
+        [Sequence[float]], list[float]
+    ]  # from the seconds of each call. The figure is their median.
     step: Step | None = None  # what the figure is the time of, if that is one step of the decoder
 
 
@@ -44,7 +48,11 @@ def workloads(size: str) -> dict[str, Workload]:
         rest = [image((256, 192), warm_up=1), image_batch((256, 192), 8, 16), mixed(16, 16, 64)]
     else:
         text = [decode(1, 128, 256), decode(64, 512, 256), prefill(4096)]
-        rest = [image((1024, 768), warm_up=16), image_batch((1024, 768), 200, 121), mixed(256, 100, 1024)]
+        rest = [
+            image((1024, 768), warm_up=16),
+            image_batch((1024, 768), 200, 121),
+            mixed(256, 100, 1024),
+        ]
     return dict(zip(NAMES, text + rest, strict=True))
 
 
@@ -54,7 +62,9 @@ def usual_names(vision: bool) -> list[str]:
 
 def standard_settings(vision: bool) -> dict[str, Any]:
     """Arguments of `LLM`, which vLLM's takes too."""
-    media = dict(limit_mm_per_prompt={"image": 1, "video": 0}, mm_processor_kwargs={"max_pixels": 1 << 20})
+    media = dict(
+        limit_mm_per_prompt={"image": 1, "video": 0}, mm_processor_kwargs={"max_pixels": 1 << 20}
+    )
     return dict(
         load_format="dummy",
         dtype="bfloat16",
@@ -79,14 +89,20 @@ def decode(batch: int, prompt: int, steps: int) -> Workload:
 
 def prefill(prompt: int) -> Workload:
     calls = _repeated(1, prompt, 1, runs=5)
-    return Workload(f"Prefill of {prompt:,} tokens", "ms", calls, _later_ms, Step(1, prompt, decodes=False))
+    return Workload(
+        f"Prefill of {prompt:,} tokens", "ms", calls, _later_ms, Step(1, prompt, decodes=False)
+    )
 
 
 def mixed(count: int, shortest: int, longest: int) -> Workload:
     lengths = random.Random(0)
-    prompts, replies = ([lengths.randint(shortest, longest) for _ in range(count)] for _ in range(2))
+    prompts, replies = (
+        [lengths.randint(shortest, longest) for _ in range(count)] for _ in range(2)
+    )
     title = f"{count:,} mixed requests"
-    return Workload(title, "tokens/s", [Call(prompts, replies)], lambda seconds: [sum(replies) / seconds[0]])
+    return Workload(
+        title, "tokens/s", [Call(prompts, replies)], lambda seconds: [sum(replies) / seconds[0]]
+    )
 
 
 def image(size: tuple[int, int], warm_up: int) -> Workload:
@@ -96,12 +112,17 @@ def image(size: tuple[int, int], warm_up: int) -> Workload:
 
 def image_batch(size: tuple[int, int], count: int, reply: int) -> Workload:
     calls = [Call.alike(count, 77, reply, size)]
-    return Workload(f"{count} image requests", "requests/s", calls, lambda seconds: [count / seconds[0]])
+    return Workload(
+        f"{count} image requests", "requests/s", calls, lambda seconds: [count / seconds[0]]
+    )
 
 
 def _repeated(batch: int, prompt: int, reply: int, runs: int) -> list[Call]:
     """After one that warms up."""
-    return [Call.alike(batch, prompt, min(reply, _WARM_UP_TOKENS)), *[Call.alike(batch, prompt, reply)] * runs]
+    return [
+        Call.alike(batch, prompt, min(reply, _WARM_UP_TOKENS)),
+        *[Call.alike(batch, prompt, reply)] * runs,
+    ]
 
 
 def _later_ms(seconds: Sequence[float]) -> list[float]:

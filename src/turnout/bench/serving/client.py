@@ -28,7 +28,9 @@ class Endpoint:
     url: str
     chat: bool
     headers: Mapping[str, str] = field(default_factory=dict)
-    fields: Mapping[str, Any] = field(default_factory=dict)  # for every body; None takes a field out
+    fields: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # for every body; None takes a field out
     verify: bool = True
     request_id_prefix: str | None = None
 
@@ -36,21 +38,34 @@ class Endpoint:
         fields: dict[str, Any]
         if self.chat:
             images = [{"type": "image_url", "image_url": {"url": url}} for url in request.images]
-            message = {"role": "user", "content": [{"type": "text", "text": request.prompt}, *images]}
+            message = {
+                "role": "user",
+                "content": [{"type": "text", "text": request.prompt}, *images],
+            }
             fields = {"messages": [message], "max_completion_tokens": request.output_len}
         elif request.images:
             raise ValueError("the data set has images, which need --backend openai-chat")
         else:
-            fields = {"prompt": request.prompt, "max_tokens": request.output_len, "repetition_penalty": 1.0}
+            fields = {
+                "prompt": request.prompt,
+                "max_tokens": request.output_len,
+                "repetition_penalty": 1.0,
+            }
         fields = {"model": model, **fields, "stream": True, "stream_options": {}, **self.fields}
         if isinstance(options := fields["stream_options"], dict):
             fields["stream_options"] = {"include_usage": True, **options}
-        return json.dumps({name: value for name, value in fields.items() if value is not None}).encode()
+        return json.dumps(
+            {name: value for name, value in fields.items() if value is not None}
+        ).encode()
 
     def session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self.verify, keepalive_timeout=_IDLE_SECONDS),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS),
+            connector=aiohttp.TCPConnector(
+                limit=0, ssl=self.verify, keepalive_timeout=_IDLE_SECONDS
+            ),
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS
+            ),
             headers={"content-type": "application/json", **self.headers},
             proxy=_proxy(self.url),
         )
@@ -67,7 +82,9 @@ async def send(
     sent = clock()
     outcome = Outcome(sent if arrived is None else min(arrived, sent), sent)
     try:
-        reply = await session.post(url, data=body, headers={"x-request-id": request_id} if request_id else None)
+        reply = await session.post(
+            url, data=body, headers={"x-request-id": request_id} if request_id else None
+        )
         try:
             await _read(reply, StreamReader(outcome), clock)
         except BaseException:
@@ -86,7 +103,9 @@ async def send(
     return outcome
 
 
-async def _read(reply: aiohttp.ClientResponse, reader: StreamReader, clock: Callable[[], float]) -> None:
+async def _read(
+    reply: aiohttp.ClientResponse, reader: StreamReader, clock: Callable[[], float]
+) -> None:
     if reply.status != 200:
         raise ValueError(await _refusal(reply))
     parser, streamed = EventParser(), False
@@ -123,19 +142,27 @@ async def find_model(endpoint: Endpoint, name: str | None, patience: float = 0) 
                 while True:
                     try:
                         found = await _listed_model(session, endpoint.url, name)
-                        probe = await send(session, endpoint.url, endpoint.body(found[0], Request("Hello", 1)))
+                        probe = await send(
+                            session, endpoint.url, endpoint.body(found[0], Request("Hello", 1))
+                        )
                         if not (cause := probe.error):
                             return found
                     except ValueError as error:
                         cause = str(error)
                     await asyncio.sleep(RETRY_SECONDS)
         except TimeoutError:
-            raise ValueError(f"{endpoint.url} was not ready after {patience:g} s: {cause}") from None
+            raise ValueError(
+                f"{endpoint.url} was not ready after {patience:g} s: {cause}"
+            ) from None
 
 
-async def _listed_model(session: aiohttp.ClientSession, url: str, name: str | None) -> tuple[str, str]:
+async def _listed_model(
+    session: aiohttp.ClientSession, url: str, name: str | None
+) -> tuple[str, str]:
     parts = urlsplit(url)
-    listing = parts._replace(path=parts.path.removesuffix("/completions").removesuffix("/chat") + "/models").geturl()
+    listing = parts._replace(
+        path=parts.path.removesuffix("/completions").removesuffix("/chat") + "/models"
+    ).geturl()
     models, cause = {}, "it lists none"
     try:
         async with session.get(listing, timeout=aiohttp.ClientTimeout(_MODELS_SECONDS)) as reply:
@@ -145,24 +172,41 @@ async def _listed_model(session: aiohttp.ClientSession, url: str, name: str | No
             models = {str(entry["id"]): str(entry.get("root") or entry["id"]) for entry in entries}
     except aiohttp.ClientConnectorError as error:
         raise ValueError(f"cannot reach {url}: {error}") from error
-    except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:  # the route is optional
+    except (
+        aiohttp.ClientError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+    ) as error:  # the route is optional
         cause = str(error) or type(error).__name__
     if name is None:
         if not models:
             raise ValueError(f"give --model, because {listing} does not name one: {cause}")
         return next(iter(models.items()))
     # A folder may have been typed with its slash on one side only.
-    name = name if name in models else next((each for each in models if each.rstrip("/") == name.rstrip("/")), name)
+    name = (
+        name
+        if name in models
+        else next((each for each in models if each.rstrip("/") == name.rstrip("/")), name)
+    )
     return name, models.get(name, name)
 
 
 async def _refusal(reply: aiohttp.ClientResponse) -> str:
-    return f"HTTP {reply.status}: {error_message(await reply.text(errors='replace')) or reply.reason}"
+    return (
+        f"HTTP {reply.status}: {error_message(await reply.text(errors='replace')) or reply.reason}"
+    )
 
 
 def _proxy(url: str) -> str | None:
     """Looked up once, where aiohttp's `trust_env` would do it in a thread for each request."""
     parts = urlsplit(url)
-    if parts.hostname in ("localhost", "127.0.0.1", "0.0.0.0", "::1") or urllib.request.proxy_bypass(parts.netloc):
+    if parts.hostname in (
+        "localhost",
+        "127.0.0.1",
+        "0.0.0.0",
+        "::1",
+    ) or urllib.request.proxy_bypass(parts.netloc):
         return None
     return urllib.request.getproxies().get(parts.scheme)

@@ -41,7 +41,17 @@ def make_requests(
         raise ValueError(f"{workload.dataset_path} has no row that can be used")
     count = workload.num_prompts if wanted else len(drawn)
     if len(drawn) < count:
-        sequel = "they are repeated, and may hit a prefix cache" if workload.oversample else "each is sent once"
-        logger.warning("%s has %d usable rows for %d prompts: %s", workload.dataset_path, len(drawn), count, sequel)
+        sequel = (
+            "they are repeated, and may hit a prefix cache"
+            if workload.oversample
+            else "each is sent once"
+        )
+        logger.warning(
+            "%s has %d usable rows for %d prompts: %s",
+            workload.dataset_path,
+            len(drawn),
+            count,
+            sequel,
+        )
         count = count if workload.oversample else len(drawn)
     return list(islice(cycle(drawn), count + warmups))

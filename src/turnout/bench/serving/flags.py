@@ -11,22 +11,44 @@ from turnout import validation
 
 DATASETS = ("random", "random-mm", "sharegpt", "custom", "hf")
 METRICS = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
-SAMPLING = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verbose", action="store_true", help="show tracebacks")
     _add_server_flags(parser.add_argument_group("server").add_argument)
     _add_load_flags(parser.add_argument_group("load").add_argument)
-    _add_request_flags(parser.add_argument_group("requests (what is not set is left to the server)").add_argument)
+    _add_request_flags(
+        parser.add_argument_group("requests (what is not set is left to the server)").add_argument
+    )
     _add_dataset_flags(parser.add_argument_group("data set").add_argument)
     _add_random_flags(parser.add_argument_group("random and random-mm").add_argument)
-    _add_result_flags(parser.add_argument_group("results (each flag from --save-result on saves them)").add_argument)
+    _add_result_flags(
+        parser.add_argument_group(
+            "results (each flag from --save-result on saves them)"
+        ).add_argument
+    )
 
 
 def _add_server_flags(add: Callable[..., object]) -> None:
-    add("--backend", choices=("openai", "vllm", "openai-chat"), help="completions (openai, vllm) or chat")
-    add("--endpoint", metavar="PATH", help="default: /v1/completions or /v1/chat/completions, as the backend needs")
+    add(
+        "--backend",
+        choices=("openai", "vllm", "openai-chat"),
+        help="completions (openai, vllm) or chat",
+    )
+    add(
+        "--endpoint",
+        metavar="PATH",
+        help="default: /v1/completions or /v1/chat/completions, as the backend needs",
+    )
     add("--host", help="default: 127.0.0.1")
     add("--port", type=_integer(1, 65535), help="default: 8000")
     add("--base-url", metavar="URL", help="in place of --host and --port")
@@ -37,17 +59,63 @@ def _add_server_flags(add: Callable[..., object]) -> None:
     add("--tokenizer", help="a folder, or a name on the Hub (default: the model)")
     add("--tokenizer-mode", choices=("auto", "hf"), help="both read tokenizer.json")
     add("--skip-tokenizer-init", action="store_true", help="go without a tokenizer")
-    add("--trust-remote-code", action="store_true", help="has no effect: downloaded code is never run")
-    add("--ready-check-timeout-sec", type=_number(0), default=0, metavar="SECONDS", help="wait for the server")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="has no effect: downloaded code is never run",
+    )
+    add(
+        "--ready-check-timeout-sec",
+        type=_number(0),
+        default=0,
+        metavar="SECONDS",
+        help="wait for the server",
+    )
 
 
 def _add_load_flags(add: Callable[..., object]) -> None:
-    add("--num-prompts", "--num-prompt", type=int, default=1000, metavar="N", help="default: 1000; 0 sends every row")
-    add("--max-concurrency", type=_integer(1), metavar="N", help="requests in flight (default: no limit)")
-    add("--request-rate", type=_rate, default=math.inf, metavar="RATE", help="a second (default: inf, all at once)")
-    add("--burstiness", type=_rate, default=1.0, metavar="SHAPE", help="1 (the default) is Poisson, and inf is even")
-    add("--num-warmups", type=_integer(0), default=0, metavar="N", help="requests before the clock starts")
-    add("--seed", type=_integer(0), default=0, metavar="N", help="for the prompts and their times (default: 0)")
+    add(
+        "--num-prompts",
+        "--num-prompt",
+        type=int,
+        default=1000,
+        metavar="N",
+        help="default: 1000; 0 sends every row",
+    )
+    add(
+        "--max-concurrency",
+        type=_integer(1),
+        metavar="N",
+        help="requests in flight (default: no limit)",
+    )
+    add(
+        "--request-rate",
+        type=_rate,
+        default=math.inf,
+        metavar="RATE",
+        help="a second (default: inf, all at once)",
+    )
+    add(
+        "--burstiness",
+        type=_rate,
+        default=1.0,
+        metavar="SHAPE",
+        help="1 (the default) is Poisson, and inf is even",
+    )
+    add(
+        "--num-warmups",
+        type=_integer(0),
+        default=0,
+        metavar="N",
+        help="requests before the clock starts",
+    )
+    add(
+        "--seed",
+        type=_integer(0),
+        default=0,
+        metavar="N",
+        help="for the prompts and their times (default: 0)",
+    )
     add("--disable-tqdm", action="store_true", help="show no progress")
 
 
@@ -55,43 +123,141 @@ def _add_request_flags(add: Callable[..., object]) -> None:
     for name in SAMPLING:
         add(f"--{name.replace('_', '-')}", type=int if name == "top_k" else _number(), metavar="N")
     add("--logprobs", type=_integer(0), metavar="N", help="alternatives for each token")
-    add("--ignore-eos", action="store_true", help="generate the whole length; the random data sets always do")
-    add("--extra-body", type=_object, default={}, metavar="JSON", help="more fields; null takes one out")
-    add("--request-id-prefix", metavar="TEXT", help="send this and the request's number as X-Request-Id")
+    add(
+        "--ignore-eos",
+        action="store_true",
+        help="generate the whole length; the random data sets always do",
+    )
+    add(
+        "--extra-body",
+        type=_object,
+        default={},
+        metavar="JSON",
+        help="more fields; null takes one out",
+    )
+    add(
+        "--request-id-prefix",
+        metavar="TEXT",
+        help="send this and the request's number as X-Request-Id",
+    )
 
 
 def _add_dataset_flags(add: Callable[..., object]) -> None:
     add("--dataset-name", choices=DATASETS, default="random", help="default: random")
     add("--dataset-path", metavar="PATH", help="a file; for hf, also a folder or a name on the Hub")
     add("--output-len", type=_integer(1), metavar="N", help="tokens to ask for, with any data set")
-    add("--sharegpt-output-len", type=_integer(1), metavar="N", help="default: as long as the recorded reply")
-    add("--custom-output-len", type=_custom_length, metavar="N", help="default: 256; -1 takes a row's output_tokens")
-    add("--hf-output-len", type=_integer(1), metavar="N", help="default: 128 with images, 256 without")
+    add(
+        "--sharegpt-output-len",
+        type=_integer(1),
+        metavar="N",
+        help="default: as long as the recorded reply",
+    )
+    add(
+        "--custom-output-len",
+        type=_custom_length,
+        metavar="N",
+        help="default: 256; -1 takes a row's output_tokens",
+    )
+    add(
+        "--hf-output-len",
+        type=_integer(1),
+        metavar="N",
+        help="default: 128 with images, 256 without",
+    )
     add("--hf-split", metavar="NAME", help="default: train, or test for GSM8K and HumanEval")
     add("--hf-subset", metavar="NAME")
     add("--hf-name", metavar="NAME", help="the Hub's name for a local copy")
     add("--no-stream", action="store_true", help="download the whole hf data set")
     add("--disable-shuffle", action="store_true", help="take rows in their order")
     add("--no-oversample", action="store_true", help="send fewer prompts rather than repeat rows")
-    add("--skip-chat-template", "--custom-skip-chat-template", action="store_true", help="send prompts as they are")
-    add("--chat-template-kwargs", type=_object, metavar="JSON", help="variables for the chat template")
+    add(
+        "--skip-chat-template",
+        "--custom-skip-chat-template",
+        action="store_true",
+        help="send prompts as they are",
+    )
+    add(
+        "--chat-template-kwargs",
+        type=_object,
+        metavar="JSON",
+        help="variables for the chat template",
+    )
 
 
 def _add_random_flags(add: Callable[..., object]) -> None:
-    add("--random-input-len", "--random-input", "--input-len", type=_integer(0), metavar="N", help="default: 1024")
-    add("--random-output-len", "--random-output", type=_integer(1), metavar="N", help="default: 128")
-    add("--random-prefix-len", type=_integer(0), metavar="N", help="more tokens, with which every prompt starts")
-    add("--random-range-ratio", type=_ratios, metavar="SHARE", help='lengths vary by this, or {"input":…,"output":…}')
-    add("--random-mm-base-items-per-request", type=_integer(0), metavar="N", help="images (default: 1)")
-    add("--random-mm-num-mm-items-range-ratio", type=_number(0, 1), metavar="SHARE", help="their number varies by this")
-    add("--random-mm-limit-mm-per-prompt", type=_image_limit, metavar="JSON", help='such as {"image": 3}')
-    add("--random-mm-bucket-config", type=_buckets, metavar="DICT", help="{(height, width, 1): weight, ...}")
+    add(
+        "--random-input-len",
+        "--random-input",
+        "--input-len",
+        type=_integer(0),
+        metavar="N",
+        help="default: 1024",
+    )
+    add(
+        "--random-output-len", "--random-output", type=_integer(1), metavar="N", help="default: 128"
+    )
+    add(
+        "--random-prefix-len",
+        type=_integer(0),
+        metavar="N",
+        help="more tokens, with which every prompt starts",
+    )
+    add(
+        "--random-range-ratio",
+        type=_ratios,
+        metavar="SHARE",
+        help='lengths vary by this, or {"input":…,"output":…}',
+    )
+    add(
+        "--random-mm-base-items-per-request",
+        type=_integer(0),
+        metavar="N",
+        help="images (default: 1)",
+    )
+    add(
+        "--random-mm-num-mm-items-range-ratio",
+        type=_number(0, 1),
+        metavar="SHARE",
+        help="their number varies by this",
+    )
+    add(
+        "--random-mm-limit-mm-per-prompt",
+        type=_image_limit,
+        metavar="JSON",
+        help='such as {"image": 3}',
+    )
+    add(
+        "--random-mm-bucket-config",
+        type=_buckets,
+        metavar="DICT",
+        help="{(height, width, 1): weight, ...}",
+    )
 
 
 def _add_result_flags(add: Callable[..., object]) -> None:
-    add("--percentile-metrics", type=_metrics, default=METRICS[:3], metavar="LIST", help="default: ttft,tpot,itl")
-    add("--metric-percentiles", type=_percentiles, default=[99.0], metavar="LIST", help="default: 99")
-    add("--goodput", type=_objective, nargs="+", action="extend", default=[], metavar="NAME:MS", help="as in ttft:200")
+    add(
+        "--percentile-metrics",
+        type=_metrics,
+        default=METRICS[:3],
+        metavar="LIST",
+        help="default: ttft,tpot,itl",
+    )
+    add(
+        "--metric-percentiles",
+        type=_percentiles,
+        default=[99.0],
+        metavar="LIST",
+        help="default: 99",
+    )
+    add(
+        "--goodput",
+        type=_objective,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME:MS",
+        help="as in ttft:200",
+    )
     add("--save-result", action="store_true", help="write a JSON file")
     add("--save-detailed", action="store_true", help="with each request's times, text and error")
     add("--append-result", action="store_true", help="as one more line of the file")
@@ -163,10 +329,15 @@ _PAIRS = dict(type=_pair, nargs="*", action="extend", default=[], metavar="KEY=V
 
 @_parser
 def _ratios(text: str) -> tuple[float, float]:
-    ratios = _object(text) if "{" in text else dict.fromkeys(("input", "output"), _numeric(text, float))
+    ratios = (
+        _object(text) if "{" in text else dict.fromkeys(("input", "output"), _numeric(text, float))
+    )
     if set(ratios) != {"input", "output"}:
         raise ValueError('it must have the keys "input" and "output"')
-    pair = validation.number("a ratio", ratios["input"], 0, 1), validation.number("a ratio", ratios["output"], 0, 1)
+    pair = (
+        validation.number("a ratio", ratios["input"], 0, 1),
+        validation.number("a ratio", ratios["output"], 0, 1),
+    )
     if 1 in pair:
         raise ValueError("a ratio must be below 1; 0 gives fixed lengths")
     return pair
@@ -176,25 +347,35 @@ def _ratios(text: str) -> tuple[float, float]:
 def _image_limit(text: str) -> int:
     limits = _object(text)
     for medium in limits:
-        validation.one_of("the medium", medium, ("image", "video"))  # any limit on video is kept, as none is sent
+        validation.one_of(
+            "the medium", medium, ("image", "video")
+        )  # any limit on video is kept, as none is sent
     return validation.integer('"image"', limits.get("image", 255), 0)
 
 
 @_parser
 def _buckets(text: str) -> dict[tuple[int, int], float]:
     try:
-        given = {ast.literal_eval(k) if isinstance(k, str) else k: v for k, v in ast.literal_eval(text).items()}
-        buckets = [(height, width, frames, weight) for (height, width, frames), weight in given.items()]
+        given = {
+            ast.literal_eval(k) if isinstance(k, str) else k: v
+            for k, v in ast.literal_eval(text).items()
+        }
+        buckets = [
+            (height, width, frames, weight) for (height, width, frames), weight in given.items()
+        ]
     except (ValueError, SyntaxError, TypeError, AttributeError) as error:
         raise ValueError(f"{text!r} must look like {{(768, 1024, 1): 1.0}}") from error
     sizes = {}
     for height, width, frames, weight in buckets:
         if validation.number("a weight", weight, 0):
             if frames != 1:
-                raise ValueError(f"{(height, width, frames)} is not one frame, and video is not supported")
-            sizes[validation.integer("a height", height, 1, 16384), validation.integer("a width", width, 1, 16384)] = (
-                weight
-            )
+                raise ValueError(
+                    f"{(height, width, frames)} is not one frame, and video is not supported"
+                )
+            sizes[
+                validation.integer("a height", height, 1, 16384),
+                validation.integer("a width", width, 1, 16384),
+            ] = weight
     if not sizes:
         raise ValueError("no bucket has a weight above 0")
     return sizes
@@ -207,7 +388,9 @@ def _metrics(text: str) -> list[str]:
 
 @_parser
 def _percentiles(text: str) -> list[float]:
-    return [validation.number("a percentile", _numeric(part, float), 0, 100) for part in text.split(",")]
+    return [
+        validation.number("a percentile", _numeric(part, float), 0, 100) for part in text.split(",")
+    ]
 
 
 @_parser

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from turnout import validation
 from turnout.bench.serving.json_rows import Row, read_rows
-from turnout.bench.serving.rows import blamed, conversation_request, make_request, prompt_text, shuffled, templated
+from turnout.bench.serving.rows import (
+    blamed,
+    conversation_request,
+    make_request,
+    prompt_text,
+    shuffled,
+    templated,
+)
 from turnout.bench.serving.workload import Request, Workload
 from turnout.prompts.tokenizer import Tokenizer
 
@@ -35,7 +42,11 @@ _IMAGE_OUTPUT_LEN, _TEXT_OUTPUT_LEN = 128, 256
 
 
 def hf_requests(workload: Workload, tokenizer: Tokenizer | None) -> Generator[Request]:
-    name = validation.one_of("--hf-name", workload.hf_name, _KNOWN) if workload.hf_name else str(workload.dataset_path)
+    name = (
+        validation.one_of("--hf-name", workload.hf_name, _KNOWN)
+        if workload.hf_name
+        else str(workload.dataset_path)
+    )
     layout = _KNOWN.get(name.rstrip("/"), _Layout())
     with closing(_rows(workload, layout)) as rows:
         for row in rows:
@@ -47,16 +58,22 @@ def _column(row: Row) -> str:
     for column in _COLUMNS:
         if column in row.fields:
             return column
-    raise ValueError(f"{row.place}: its columns, {', '.join(row.fields)}, include none of {', '.join(_COLUMNS)}")
+    raise ValueError(
+        f"{row.place}: its columns, {', '.join(row.fields)}, include none of {', '.join(_COLUMNS)}"
+    )
 
 
-def _request(row: Row, column: str, workload: Workload, tokenizer: Tokenizer | None) -> Request | None:
+def _request(
+    row: Row, column: str, workload: Workload, tokenizer: Tokenizer | None
+) -> Request | None:
     if column == "conversations":
         return conversation_request(row, workload, tokenizer)
     with blamed(row):
         prompt = prompt_text(row, column)
     if "images" in row.fields or "image" in row.fields:
-        return make_request(row, prompt, workload.output_len or _IMAGE_OUTPUT_LEN, workload, tokenizer)
+        return make_request(
+            row, prompt, workload.output_len or _IMAGE_OUTPUT_LEN, workload, tokenizer
+        )
     prompt = templated(prompt, workload, tokenizer)
     return make_request(row, prompt, workload.output_len or _TEXT_OUTPUT_LEN, workload, tokenizer)
 
@@ -82,15 +99,23 @@ def _rows(workload: Workload, layout: _Layout) -> Generator[Row]:
     order = " after shuffling" if workload.shuffle else ""
     try:
         rows = datasets.load_dataset(**source, split=split, streaming=workload.hf_stream)
-        for number, fields in enumerate(rows.shuffle(seed=workload.seed) if workload.shuffle else rows, 1):
+        for number, fields in enumerate(
+            rows.shuffle(seed=workload.seed) if workload.shuffle else rows, 1
+        ):
             yield Row(f"{name}, row {number}{order}", fields)
-    except Exception as error:  # they come from the library, Arrow, HTTP and Pillow, and share no base class
-        raise ValueError(f"cannot read the data set {name}: {validation.one_line(error) or repr(error)}") from error
+    except (
+        Exception
+    ) as error:  # they come from the library, Arrow, HTTP and Pillow, and share no base class
+        raise ValueError(
+            f"cannot read the data set {name}: {validation.one_line(error) or repr(error)}"
+        ) from error
 
 
 def _import_datasets() -> Any:
     # Read once, on import. Otherwise it loads PyTorch, and asks a server to count the reading of a local file.
-    switches = {name: "0" for name in ("USE_TORCH", "HF_UPDATE_DOWNLOAD_COUNTS") if name not in os.environ}
+    switches = {
+        name: "0" for name in ("USE_TORCH", "HF_UPDATE_DOWNLOAD_COUNTS") if name not in os.environ
+    }
     os.environ.update(switches)
     try:
         return importlib.import_module("datasets")

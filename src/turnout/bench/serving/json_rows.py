@@ -23,7 +23,9 @@ def read_rows(path: str) -> list[Row]:
         for start, value in _values(text):
             line, counted = line + text.count("\n", counted, start), start
             if not isinstance(value, dict):
-                raise ValueError(f"{path}, line {line}: expected a JSON object, not {json.dumps(value)[:40]}")
+                raise ValueError(
+                    f"{path}, line {line}: expected a JSON object, not {json.dumps(value)[:40]}"
+                )
             rows.append(Row(f"{path}, line {line}", value))
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
@@ -38,7 +40,9 @@ def _text(path: str) -> str:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not {error.encoding.upper()} text; save the file as UTF-8") from error
+        raise ValueError(
+            f"{path}, line {line}: not {error.encoding.upper()} text; save the file as UTF-8"
+        ) from error
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
@@ -65,7 +69,9 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 def _value(text: str, start: int) -> tuple[Any, int]:
     try:
         return _DECODER.raw_decode(text, start)
-    except json.JSONDecodeError as error:  # an unclosed object is noticed only on a later line, so name both
+    except (
+        json.JSONDecodeError
+    ) as error:  # an unclosed object is noticed only on a later line, so name both
         found = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
         raise json.JSONDecodeError(found, text, start) from error
     except RecursionError:

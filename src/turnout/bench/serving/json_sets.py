@@ -26,7 +26,11 @@ def custom_requests(workload: Workload, tokenizer: Tokenizer | None) -> Generato
     entries = []
     for row in read_rows(str(workload.dataset_path)):
         with blamed(row):
-            length = _output_tokens(row) if workload.output_len == -1 else workload.output_len or _CUSTOM_OUTPUT_LEN
+            length = (
+                _output_tokens(row)
+                if workload.output_len == -1
+                else workload.output_len or _CUSTOM_OUTPUT_LEN
+            )
             entries.append((row, prompt_text(row, "prompt"), length))
     for row, prompt, length in shuffled(entries, workload):
         yield make_request(row, templated(prompt, workload, tokenizer), length, workload, tokenizer)
@@ -36,8 +40,14 @@ def sharegpt_requests(workload: Workload, tokenizer: Tokenizer | None) -> Genera
     rows = read_rows(str(workload.dataset_path))
     if others := [row for row in rows if "conversations" not in row.fields]:
         if len(others) == len(rows):
-            raise ValueError(f'{others[0].place}: there is no "conversations"; is --dataset-name right?')
-        logger.warning('rows with no "conversations" are left out: %d, first at %s', len(others), others[0].place)
+            raise ValueError(
+                f'{others[0].place}: there is no "conversations"; is --dataset-name right?'
+            )
+        logger.warning(
+            'rows with no "conversations" are left out: %d, first at %s',
+            len(others),
+            others[0].place,
+        )
     if tokenizer is None and workload.output_len:
         logger.warning("without a tokenizer, conversations are not filtered by length")
     for row in shuffled([row for row in rows if first_exchange(row)], workload):
@@ -47,7 +57,9 @@ def sharegpt_requests(workload: Workload, tokenizer: Tokenizer | None) -> Genera
 
 def _output_tokens(row: Row) -> int:
     value = row.fields.get("output_tokens")
-    if isinstance(value, str) or (isinstance(value, float) and value.is_integer()):  # as tables are exported
+    if isinstance(value, str) or (
+        isinstance(value, float) and value.is_integer()
+    ):  # as tables are exported
         with suppress(ValueError):
             value = int(value)
     return validation.integer('"output_tokens"', value, 1)

@@ -24,12 +24,18 @@ class Run(NamedTuple):
     start: float
     duration: float
     outcomes: list[Outcome]  # of those that finished, in the order of the requests
-    unfinished: frozenset[int] = frozenset()  # the requests that Ctrl-C cut off, or kept from being sent
+    unfinished: frozenset[int] = (
+        frozenset()
+    )  # the requests that Ctrl-C cut off, or kept from being sent
 
 
 def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list[float]:
     """Seconds from the start. Gaps follow a gamma distribution, and are scaled so that the rate is met exactly."""
-    gaps = np.ones(count) if math.isinf(burstiness) else np.random.default_rng(seed).gamma(burstiness, size=count)
+    gaps = (
+        np.ones(count)
+        if math.isinf(burstiness)
+        else np.random.default_rng(seed).gamma(burstiness, size=count)
+    )
     times = np.cumsum(gaps + sys.float_info.min)  # a very low burstiness can draw nothing but zeros
     return [float(each) for each in times / times[-1] * (count / rate)]
 
@@ -49,7 +55,10 @@ def run_load(
         run = runner.run(_load(endpoint, bodies, arrivals, max_concurrency, progress))
         busy = (time.thread_time() - before) / run.duration
     if run.duration > 1 and busy > _MAX_BUSY:
-        logger.warning("this client was busy for %.0f%% of the run, so the server may be faster", min(busy, 1) * 100)
+        logger.warning(
+            "this client was busy for %.0f%% of the run, so the server may be faster",
+            min(busy, 1) * 100,
+        )
     return run
 
 
@@ -79,8 +88,13 @@ async def _load(
     except asyncio.CancelledError:  # how asyncio delivers Ctrl-C
         if not finished:
             raise
-    outcomes, unfinished = [finished[index] for index in sorted(finished)], range(len(bodies)) - finished.keys()
-    return Run(start, max(outcome.ended for outcome in outcomes) - start, outcomes, frozenset(unfinished))
+    outcomes, unfinished = (
+        [finished[index] for index in sorted(finished)],
+        range(len(bodies)) - finished.keys(),
+    )
+    return Run(
+        start, max(outcome.ended for outcome in outcomes) - start, outcomes, frozenset(unfinished)
+    )
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

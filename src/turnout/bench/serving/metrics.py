@@ -44,7 +44,9 @@ LATENCIES = {
     "tpot": Latency("TPOT", "Time per Output Token (excl. 1st token)", _tpots),
     "itl": Latency("ITL", "Inter-token Latency", _itls),
     "e2el": Latency("E2EL", "End-to-end Latency", lambda each: [_e2el(each)]),
-    "client_queue_time": Latency("Client Queue Time", "Client-side Queueing", lambda each: [each.sent - each.arrived]),
+    "client_queue_time": Latency(
+        "Client Queue Time", "Client-side Queueing", lambda each: [each.sent - each.arrived]
+    ),
     "e2el_including_client_queue": Latency(
         "E2EL incl. Client Queue",
         "Queue-inclusive End-to-end Latency",
@@ -53,7 +55,9 @@ LATENCIES = {
 }
 
 
-def count_tokens(outcomes: Sequence[Outcome], requests: Sequence[Request], tokenizer: Tokenizer | None) -> None:
+def count_tokens(
+    outcomes: Sequence[Outcome], requests: Sequence[Request], tokenizer: Tokenizer | None
+) -> None:
     """Fill in the counts that the server did not give."""
     uncounted = 0
     for outcome, request in zip(outcomes, requests, strict=True):
@@ -62,20 +66,34 @@ def count_tokens(outcomes: Sequence[Outcome], requests: Sequence[Request], token
         if outcome.error:
             outcome.output_tokens = 0
         elif outcome.output_tokens is None:
-            text = outcome.text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-            counted = 0 if tokenizer is None else len(tokenizer.encode(text, add_special_tokens=False))
+            text = outcome.text.encode(
+                errors="replace"
+            ).decode()  # JSON can hold half of a surrogate pair
+            counted = (
+                0 if tokenizer is None else len(tokenizer.encode(text, add_special_tokens=False))
+            )
             outcome.output_tokens = counted or len(outcome.chunks)
     if uncounted:
-        method = "chunks are counted, and prompts are not" if tokenizer is None else "only their text is counted"
+        method = (
+            "chunks are counted, and prompts are not"
+            if tokenizer is None
+            else "only their text is counted"
+        )
         logger.warning("the server gave no token counts for %d requests, so %s", uncounted, method)
 
 
 def summarize(
-    run: Run, latencies: Sequence[str], percentiles: Sequence[float], objectives: Mapping[str, float]
+    run: Run,
+    latencies: Sequence[str],
+    percentiles: Sequence[float],
+    objectives: Mapping[str, float],
 ) -> dict[str, Any]:
     """`objectives` are limits in milliseconds. A statistic with no samples is None."""
     good = [outcome for outcome in run.outcomes if not outcome.error]
-    inputs, outputs = sum(each.input_tokens or 0 for each in good), sum(each.output_tokens or 0 for each in good)
+    inputs, outputs = (
+        sum(each.input_tokens or 0 for each in good),
+        sum(each.output_tokens or 0 for each in good),
+    )
     figures: dict[str, Any] = {
         "duration": run.duration,
         "completed": len(good),
@@ -85,7 +103,9 @@ def summarize(
         "total_input_tokens": inputs,
         "total_output_tokens": outputs,
         "request_throughput": len(good) / run.duration,
-        "request_goodput": sum(_meets(each, objectives) for each in good) / run.duration if objectives else None,
+        "request_goodput": sum(_meets(each, objectives) for each in good) / run.duration
+        if objectives
+        else None,
         "output_throughput": outputs / run.duration,
         "total_token_throughput": (inputs + outputs) / run.duration,
         # No second may reach the mean if the run is shorter than one, or is a few bursts just over one apart.
@@ -96,11 +116,15 @@ def summarize(
         "queue_times": [each.sent - each.arrived for each in run.outcomes],
     }
     for name in latencies:
-        samples = np.array([sample for each in good for sample in LATENCIES[name].samples(each)]) * 1000
+        samples = (
+            np.array([sample for each in good for sample in LATENCIES[name].samples(each)]) * 1000
+        )
         for statistic, function in (("mean", np.mean), ("median", np.median), ("std", np.std)):
             figures[f"{statistic}_{name}_ms"] = float(function(samples)) if samples.size else None
         for rank in percentiles:
-            figures[f"p{rank:g}_{name}_ms"] = float(np.percentile(samples, rank)) if samples.size else None
+            figures[f"p{rank:g}_{name}_ms"] = (
+                float(np.percentile(samples, rank)) if samples.size else None
+            )
     return figures
 
 
@@ -126,11 +150,17 @@ def failure_causes(outcomes: Sequence[Outcome]) -> dict[str, int]:
 
 
 def _meets(outcome: Outcome, objectives: Mapping[str, float]) -> bool:
-    return all(each * 1000 <= limit for name, limit in objectives.items() for each in LATENCIES[name].samples(outcome))
+    return all(
+        each * 1000 <= limit
+        for name, limit in objectives.items()
+        for each in LATENCIES[name].samples(outcome)
+    )
 
 
 def _most_at_once(outcomes: Sequence[Outcome]) -> int:
-    changes = sorted([(each.sent, 1) for each in outcomes] + [(each.ended, -1) for each in outcomes])
+    changes = sorted(
+        [(each.sent, 1) for each in outcomes] + [(each.ended, -1) for each in outcomes]
+    )
     return max(accumulate(change for _, change in changes), default=0)
 
 

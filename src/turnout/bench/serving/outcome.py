@@ -38,7 +38,9 @@ class StreamReader:
         self._outcome = outcome
         self.done = False  # [DONE] has come, so there is nothing more to read
         self._finished = False
-        self._closing: Chunk | None = None  # gives the finish reason and no text, and may or may not be a token
+        self._closing: Chunk | None = (
+            None  # gives the finish reason and no text, and may or may not be a token
+        )
 
     def read(self, event: Event, now: float) -> None:
         if event.name == "error":
@@ -59,7 +61,9 @@ class StreamReader:
             empty = [index for index, chunk in enumerate(chunks) if not chunk.text]
             for index in reversed(empty[: len(chunks) - tokens]):
                 del chunks[index]
-        if self._closing and (not chunks or (chunks[-1].tokens_so_far or len(chunks)) + 1 == tokens):
+        if self._closing and (
+            not chunks or (chunks[-1].tokens_so_far or len(chunks)) + 1 == tokens
+        ):
             chunks.append(self._closing)
         if not chunks:
             raise ValueError("the stream had no output")
@@ -101,7 +105,9 @@ def _output(choice: dict[str, Any]) -> str | None:
         return None if choice.get("text") is None else "".join([choice["text"]])
     calls = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
     parts = [delta.get("reasoning") or delta.get("reasoning_content"), delta.get("content")]
-    text = "".join(filter(None, parts + [call.get(key) for call in calls for key in ("name", "arguments")]))
+    text = "".join(
+        filter(None, parts + [call.get(key) for call in calls for key in ("name", "arguments")])
+    )
     return text if text or calls or (delta.get("content") == "" and not delta.get("role")) else None
 
 

@@ -30,16 +30,28 @@ _ROWS = {
 }
 
 
-def result_block(result: Mapping[str, Any], latencies: Sequence[str], percentiles: Sequence[float]) -> str:
-    shown = {**result, "max_concurrent_requests": float(result["max_concurrent_requests"])}  # as vLLM prints it
+def result_block(
+    result: Mapping[str, Any], latencies: Sequence[str], percentiles: Sequence[float]
+) -> str:
+    shown = {
+        **result,
+        "max_concurrent_requests": float(result["max_concurrent_requests"]),
+    }  # as vLLM prints it
     shown["unfinished"] = result["unfinished"] or None
     lines = [" Serving Benchmark Result ".center(_WIDTH, "=")]
-    lines += [_row(label, shown[key]) for key, label in _ROWS.items() if shown[key] not in (None, "inf")]
+    lines += [
+        _row(label, shown[key]) for key, label in _ROWS.items() if shown[key] not in (None, "inf")
+    ]
     for name, latency in LATENCIES.items():
         if name in latencies:
             lines.append(f"{latency.title:-^{_WIDTH}}")
             for statistic in ("mean", "median", *(f"p{rank:g}" for rank in percentiles)):
-                lines.append(_row(f"{statistic.capitalize()} {latency.label} (ms)", result[f"{statistic}_{name}_ms"]))
+                lines.append(
+                    _row(
+                        f"{statistic.capitalize()} {latency.label} (ms)",
+                        result[f"{statistic}_{name}_ms"],
+                    )
+                )
     return "\n".join([*lines, "=" * _WIDTH])
 
 

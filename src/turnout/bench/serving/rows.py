@@ -25,39 +25,63 @@ def first_exchange(row: Row) -> tuple[str, str] | None:
                 return None
             case [{"value": str(prompt)}, {"value": str(reply)}, *_]:
                 return check_text(prompt), check_text(reply)
-        raise ValueError('"conversations" must be a list of objects, each with a "value" that is text')
+        raise ValueError(
+            '"conversations" must be a list of objects, each with a "value" that is text'
+        )
 
 
-def conversation_request(row: Row, workload: Workload, tokenizer: Tokenizer | None) -> Request | None:
+def conversation_request(
+    row: Row, workload: Workload, tokenizer: Tokenizer | None
+) -> Request | None:
     """The first turn, with the length of the second. None if either is out of bounds."""
     prompt, reply = first_exchange(row) or ("", "")
     if tokenizer is None:
         if workload.output_len is None:
-            raise ValueError("measuring the data set's replies needs a tokenizer; give --tokenizer or --output-len")
-        return make_request(row, prompt, workload.output_len, workload, None) if prompt.strip() else None
-    prompt_len, output_len = len(tokenizer.encode(prompt)), workload.output_len or len(tokenizer.encode(reply))
+            raise ValueError(
+                "measuring the data set's replies needs a tokenizer; give --tokenizer or --output-len"
+            )
+        return (
+            make_request(row, prompt, workload.output_len, workload, None)
+            if prompt.strip()
+            else None
+        )
+    prompt_len, output_len = (
+        len(tokenizer.encode(prompt)),
+        workload.output_len or len(tokenizer.encode(reply)),
+    )
     too_short = prompt_len < _SHORTEST or (workload.output_len is None and output_len < _SHORTEST)
     if too_short or prompt_len > _LONGEST_PROMPT or prompt_len + output_len > _LONGEST:
         return None
     return make_request(row, prompt, output_len, workload, tokenizer)
 
 
-def make_request(row: Row, prompt: str, output_len: int, workload: Workload, tokenizer: Tokenizer | None) -> Request:
+def make_request(
+    row: Row, prompt: str, output_len: int, workload: Workload, tokenizer: Tokenizer | None
+) -> Request:
     with blamed(row):
         for medium in ("video", "audio"):
             if row.fields.get(medium):
                 raise ValueError(f"{medium} is not supported")
         images = row.fields.get("images") or row.fields.get("image") or []
         images = images if isinstance(images, list) else [images]
-        sent = images if workload.dataset_name == "custom" else images[:1]  # the others belong to later turns
-        urls = tuple(_image_url(image, Path(str(workload.dataset_path)).expanduser().parent) for image in sent)
-        return Request(prompt, output_len, None if tokenizer is None else len(tokenizer.encode(prompt)), urls)
+        sent = (
+            images if workload.dataset_name == "custom" else images[:1]
+        )  # the others belong to later turns
+        urls = tuple(
+            _image_url(image, Path(str(workload.dataset_path)).expanduser().parent)
+            for image in sent
+        )
+        return Request(
+            prompt, output_len, None if tokenizer is None else len(tokenizer.encode(prompt)), urls
+        )
 
 
 def prompt_text(row: Row, column: str) -> str:
     """A column's text, or that of the first message in it."""
     if column not in row.fields:
-        raise ValueError(f'there is no "{column}", only {", ".join(map(repr, row.fields)) or "an empty object"}')
+        raise ValueError(
+            f'there is no "{column}", only {", ".join(map(repr, row.fields)) or "an empty object"}'
+        )
     value = row.fields[column]
     if column in ("conversation", "turns"):
         while isinstance(value, list) and value:
@@ -72,7 +96,9 @@ def templated(prompt: str, workload: Workload, tokenizer: Tokenizer | None) -> s
     if workload.template_kwargs is None:
         return prompt
     if tokenizer is None or tokenizer.chat_template is None:
-        lacking, remedy = ("no tokenizer", "--tokenizer, ") if tokenizer is None else ("no chat template", "")
+        lacking, remedy = (
+            ("no tokenizer", "--tokenizer, ") if tokenizer is None else ("no chat template", "")
+        )
         raise ValueError(
             f"there is {lacking} to format prompts with; give {remedy}--skip-chat-template or --backend openai-chat"
         )

@@ -39,17 +39,30 @@ def read_endpoint(arguments: argparse.Namespace) -> Endpoint:
     path = urlsplit(url).path
     chat = path.endswith("/chat/completions")
     if not path.endswith("/completions"):
-        raise ValueError(f"the endpoint must end in /completions or /chat/completions, but the URL is {url}")
+        raise ValueError(
+            f"the endpoint must end in /completions or /chat/completions, but the URL is {url}"
+        )
     if arguments.backend and chat != (arguments.backend == "openai-chat"):
         fitting = "openai-chat" if chat else "openai"
-        raise ValueError(f"--backend {arguments.backend} does not fit the endpoint {path}, which takes {fitting}")
+        raise ValueError(
+            f"--backend {arguments.backend} does not fit the endpoint {path}, which takes {fitting}"
+        )
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     headers = {"authorization": f"Bearer {key}"} if key else {}
     headers |= {name.lower(): value for name, value in arguments.header}
     for name, value in headers.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not value.isprintable():
-            raise ValueError(f"the header {name.split(':')[0]!r} has a character that HTTP does not allow")
-    return Endpoint(url, chat, headers, _fields(arguments, chat), not arguments.insecure, arguments.request_id_prefix)
+            raise ValueError(
+                f"the header {name.split(':')[0]!r} has a character that HTTP does not allow"
+            )
+    return Endpoint(
+        url,
+        chat,
+        headers,
+        _fields(arguments, chat),
+        not arguments.insecure,
+        arguments.request_id_prefix,
+    )
 
 
 def read_workload(arguments: argparse.Namespace, chat: bool) -> Workload:
@@ -58,10 +71,17 @@ def read_workload(arguments: argparse.Namespace, chat: bool) -> Workload:
     for flag, (field, users) in _DATASET_FLAGS.items():
         if (value := getattr(arguments, flag)) is not None:
             if name not in users:
-                raise ValueError(f"--{flag.replace('_', '-')} is for --dataset-name {' or '.join(users)}, not {name}")
+                raise ValueError(
+                    f"--{flag.replace('_', '-')} is for --dataset-name {' or '.join(users)}, not {name}"
+                )
             given[field] = value
-    if arguments.output_len and given.setdefault("output_len", arguments.output_len) != arguments.output_len:
-        raise ValueError(f"--output-len is {arguments.output_len}, but the data set's flag says {given['output_len']}")
+    if (
+        arguments.output_len
+        and given.setdefault("output_len", arguments.output_len) != arguments.output_len
+    ):
+        raise ValueError(
+            f"--output-len is {arguments.output_len}, but the data set's flag says {given['output_len']}"
+        )
     if name in _READ and not arguments.dataset_path:
         raise ValueError(f"--dataset-name {name} needs --dataset-path")
     if name in _RANDOM and arguments.num_prompts < 1:
@@ -73,7 +93,9 @@ def read_workload(arguments: argparse.Namespace, chat: bool) -> Workload:
     if name in ("custom", "hf") and not chat and not arguments.skip_chat_template:
         given["template_kwargs"] = arguments.chat_template_kwargs or {}
     elif arguments.chat_template_kwargs and not chat:
-        raise ValueError("--chat-template-kwargs was given, but these prompts go through no chat template")
+        raise ValueError(
+            "--chat-template-kwargs was given, but these prompts go through no chat template"
+        )
     return Workload(
         name,
         num_prompts=arguments.num_prompts,
@@ -88,7 +110,9 @@ def read_workload(arguments: argparse.Namespace, chat: bool) -> Workload:
 def read_metadata(arguments: argparse.Namespace, settings: Collection[str]) -> dict[str, str]:
     """`settings` are the keys that the result has beside its figures."""
     empty = Run(0, 1, [])
-    figures = metrics.summarize(empty, arguments.percentile_metrics, arguments.metric_percentiles, {})
+    figures = metrics.summarize(
+        empty, arguments.percentile_metrics, arguments.metric_percentiles, {}
+    )
     for key, _ in arguments.metadata:
         if key in (*settings, *figures, *metrics.details(empty)):
             raise ValueError(f"--metadata {key} would replace a result of that name")
@@ -100,7 +124,9 @@ def _url(arguments: argparse.Namespace) -> str:
         raise ValueError("give --base-url, or --host and --port, not both")
     host = arguments.host or "127.0.0.1"
     if "/" in host or host.count(":") == 1:
-        raise ValueError(f"--host {host} must be a name or an address alone; --base-url takes a URL")
+        raise ValueError(
+            f"--host {host} must be a name or an address alone; --base-url takes a URL"
+        )
     host = f"[{host.strip('[]')}]" if ":" in host else host
     base = (arguments.base_url or f"http://{host}:{arguments.port or 8000}").rstrip("/")
     try:
@@ -116,15 +142,25 @@ def _url(arguments: argparse.Namespace) -> str:
 
 
 def _fields(arguments: argparse.Namespace, chat: bool) -> dict[str, Any]:
-    fields = {name: getattr(arguments, name) for name in SAMPLING if getattr(arguments, name) is not None}
+    fields = {
+        name: getattr(arguments, name) for name in SAMPLING if getattr(arguments, name) is not None
+    }
     if arguments.ignore_eos or arguments.dataset_name in _RANDOM:
         fields["ignore_eos"] = True
     if arguments.logprobs is not None:
-        fields |= {"logprobs": True, "top_logprobs": arguments.logprobs} if chat else {"logprobs": arguments.logprobs}
+        fields |= (
+            {"logprobs": True, "top_logprobs": arguments.logprobs}
+            if chat
+            else {"logprobs": arguments.logprobs}
+        )
     if chat and arguments.chat_template_kwargs:
         fields["chat_template_kwargs"] = arguments.chat_template_kwargs
     if arguments.extra_body.get("stream", True) is not True:
-        raise ValueError("--extra-body cannot turn streaming off, because tokens are timed as they arrive")
+        raise ValueError(
+            "--extra-body cannot turn streaming off, because tokens are timed as they arrive"
+        )
     if arguments.extra_body.get("n") not in (None, 1):
-        raise ValueError("--extra-body can only set n to 1, because a request's tokens are timed as one reply")
+        raise ValueError(
+            "--extra-body can only set n to 1, because a request's tokens are timed as one reply"
+        )
     return {**fields, **arguments.extra_body}

@@ -38,7 +38,9 @@ class Workload:
     images_range_ratio: float = 0.0
     image_limit: int = 255
     # Weights by (height, width).
-    image_sizes: Mapping[tuple[int, int], float] = field(default_factory=lambda: {(256, 256): 0.5, (720, 1280): 0.5})
+    image_sizes: Mapping[tuple[int, int], float] = field(
+        default_factory=lambda: {(256, 256): 0.5, (720, 1280): 0.5}
+    )
 
     hf_name: str | None = None
     hf_subset: str | None = None

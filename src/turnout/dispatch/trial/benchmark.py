@@ -39,7 +39,9 @@ class Disturbed(Exception):
 
 
 class Racer:
-    def __init__(self, device: Device, running: Callable[[str | None], None], most_lost: float) -> None:
+    def __init__(
+        self, device: Device, running: Callable[[str | None], None], most_lost: float
+    ) -> None:
         self.device = device
         self.running = running
         self._most_lost = most_lost
@@ -55,7 +57,9 @@ class Racer:
             self._ceilings[spec.dtype] = ceilings
         return self._ceilings[spec.dtype].floor_us(op.cost(spec, tokens))
 
-    def race(self, kernels: Sequence[Kernel], spec: Any, tokens: int) -> tuple[dict[str, Timing], Disturbance]:
+    def race(
+        self, kernels: Sequence[Kernel], spec: Any, tokens: int
+    ) -> tuple[dict[str, Timing], Disturbance]:
         """Returns each provider's timing and the slight disturbance that they met, or raises Disturbed."""
         floor_us = self.floor_us(kernels[0].op, spec, tokens)
         inputs: dict[Layout | None, list[tuple[Any, ...]]] = {}
@@ -66,7 +70,9 @@ class Racer:
             calls = self._calls(kernel, spec, tokens, inputs)
             seconds = self.device.seconds(calls[0])  # loads its code
             if seconds > _SLOW_SECONDS:  # the next call may be its only timing
-                seconds, disturbance = self._monitor.watch(functools.partial(self.device.seconds, calls[-1]))
+                seconds, disturbance = self._monitor.watch(
+                    functools.partial(self.device.seconds, calls[-1])
+                )
                 if seconds > _SLOW_SECONDS:
                     disturbances.append(self._require_quiet(disturbance))
                     times[kernel.provider] = [1e6 * seconds]
@@ -83,11 +89,17 @@ class Racer:
         timings = {provider: summarise(rounds) for provider, rounds in times.items()}
         # The ceilings are only the best that was seen, and a kernel that beats them has raised them.
         floor_us = min(floor_us, *(timing.median_us for timing in timings.values()))
-        timings = {provider: timing._replace(floor_us=floor_us) for provider, timing in timings.items()}
+        timings = {
+            provider: timing._replace(floor_us=floor_us) for provider, timing in timings.items()
+        }
         return timings, max(disturbances)
 
     def _calls(
-        self, kernel: Kernel, spec: Any, tokens: int, inputs: dict[Layout | None, list[tuple[Any, ...]]]
+        self,
+        kernel: Kernel,
+        spec: Any,
+        tokens: int,
+        inputs: dict[Layout | None, list[tuple[Any, ...]]],
     ) -> list[Call]:
         """Returns the kernel's call on each sample. Rivals of one layout share the samples in `inputs`."""
         self.running(kernel.provider if kernel.layout else None)
@@ -104,18 +116,26 @@ class Racer:
             raise Disturbed(disturbance)
         return disturbance
 
-    def _take_turns(self, timers: dict[str, Callable[[], float]], times: dict[str, list[float]]) -> None:
+    def _take_turns(
+        self, timers: dict[str, Callable[[], float]], times: dict[str, list[float]]
+    ) -> None:
         """So that a change of clock speed falls on all. Only a close race that costs little gets more rounds."""
         start = time.perf_counter()
         for done in range(1, _MAX_ROUNDS + 1):
             for provider, timer in timers.items():
                 self.running(provider)
-                if self.device.platform.asynchronous:  # this also keeps the device busy while the graph is launched
+                if (
+                    self.device.platform.asynchronous
+                ):  # this also keeps the device busy while the graph is launched
                     self._flushed.sum()
                 times[provider].append(timer())
             if done >= _FEWEST_ROUNDS:
                 near = _CLEAR_LEAD * min(map(statistics.median, times.values()))
-                timers = {name: timer for name, timer in timers.items() if statistics.median(times[name]) < near}
+                timers = {
+                    name: timer
+                    for name, timer in timers.items()
+                    if statistics.median(times[name]) < near
+                }
                 if len(timers) < 2 or time.perf_counter() - start > _RACE_SECONDS:
                     return
 

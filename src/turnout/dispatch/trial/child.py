@@ -17,8 +17,12 @@ from turnout.dispatch import failures
 from turnout.dispatch.disturbance import seconds_held_up
 from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
 
-PATIENCE = 60.0  # seconds for a kernel to load, compile and run, while no compiler is at work outside it
-_OWN_PATIENCE = 600.0  # for the trial's own work: importing PyTorch from a cold network disk takes minutes
+PATIENCE = (
+    60.0  # seconds for a kernel to load, compile and run, while no compiler is at work outside it
+)
+_OWN_PATIENCE = (
+    600.0  # for the trial's own work: importing PyTorch from a cold network disk takes minutes
+)
 _MAX_EXTENSIONS = 60
 _RETURNED_SHARE = 0.9  # of the time without a core; not all, so that a hang always ends
 # OpenMP's idle threads spin for milliseconds, which makes a CPU's trial much slower while a core is busy.
@@ -73,7 +77,9 @@ class Child:
                 self._expect(message)
         except (EOFError, OSError):
             return self._death()
-        if self._process.poll() is not None and not self.connection.poll():  # its own children may hold the pipe
+        if (
+            self._process.poll() is not None and not self.connection.poll()
+        ):  # its own children may hold the pipe
             return self._death()
         self._left -= seconds
         self._compiling = compiling if self._compiling is None else self._compiling
@@ -84,7 +90,11 @@ class Child:
             if not self._extensions and self._running.provider:
                 message = "waiting for a compiler, which can take many minutes, once; --kernels -%s would skip it"
                 logger.warning(message, self._running.provider)
-            self._left, self._compiling, self._extensions = PATIENCE, compiling, self._extensions + 1
+            self._left, self._compiling, self._extensions = (
+                PATIENCE,
+                compiling,
+                self._extensions + 1,
+            )
             return None
         return self._hang()
 
@@ -117,7 +127,9 @@ class Child:
         self._compiling = None
         self._held_up = None
         self._since_look = 0.0
-        self._left = self._patience = running.allowance + (PATIENCE if running.provider else _OWN_PATIENCE)
+        self._left = self._patience = running.allowance + (
+            PATIENCE if running.provider else _OWN_PATIENCE
+        )
         self.providers.update(filter(None, [running.provider]))
 
     def _allow_for_load(self, seconds: float) -> None:
@@ -134,8 +146,12 @@ class Child:
     def _hang(self) -> Failed:
         provider = self._running.provider
         awaited = failures.awaited(self._stack_dump()) if provider else None
-        reason = f"hung for {self._patience:.0f} s" + (f", waiting for {awaited}" if awaited else "")
-        return Failed(provider, reason, transient=provider is None or bool(awaited), fatal=True, hung=True)
+        reason = f"hung for {self._patience:.0f} s" + (
+            f", waiting for {awaited}" if awaited else ""
+        )
+        return Failed(
+            provider, reason, transient=provider is None or bool(awaited), fatal=True, hung=True
+        )
 
     def _stack_dump(self) -> str:
         """Has the child print where it is. The main thread comes last, and ends in `runpy`."""
@@ -150,11 +166,19 @@ class Child:
         """Adds what the task printed to a failure, because builds often give their cause only there."""
         output = self._output()
         if self.task and output:
-            logger.info("%s.%s %s:\n%s", self.task.op, failed.provider, failed.reason, output[-_LOGGED_CHARACTERS:])
+            logger.info(
+                "%s.%s %s:\n%s",
+                self.task.op,
+                failed.provider,
+                failed.reason,
+                output[-_LOGGED_CHARACTERS:],
+            )
         reason = failures.with_cause(failed.reason, output)
         transient = failed.transient or failures.shows_transient_fault(output)
         if failed.raised and not transient and _oom_kills() > self._oom_kills:
-            return failed._replace(reason=f"{reason}, while the host was out of memory", transient=True)
+            return failed._replace(
+                reason=f"{reason}, while the host was out of memory", transient=True
+            )
         return failed._replace(reason=reason, transient=transient)
 
     def _output(self) -> str:
@@ -169,7 +193,13 @@ class Child:
             return Failed(provider, "ran the host out of memory", transient=True, fatal=True)
         last = self._output()[-300:].rpartition("\n")[2]
         reason = f"crashed the process ({cause}{': ' if last else ''}{last})"
-        return Failed(provider, reason, transient=provider is None or cause in _STOP_SIGNALS, fatal=True, died=cause)
+        return Failed(
+            provider,
+            reason,
+            transient=provider is None or cause in _STOP_SIGNALS,
+            fatal=True,
+            died=cause,
+        )
 
 
 def _oom_kills() -> int:

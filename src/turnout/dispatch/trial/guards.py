@@ -10,7 +10,9 @@ from turnout.platforms.torch_calls import UNFILLED, tensors
 
 _GUARD = 64 << 10  # bytes
 _MAX_HELD = 1 << 30  # of results along the way, which would otherwise be freed
-CopyStorage = Callable[[torch.Tensor], torch.Tensor]  # from all of a storage, as one row, to its copy
+CopyStorage = Callable[
+    [torch.Tensor], torch.Tensor
+]  # from all of a storage, as one row, to its copy
 
 
 def whole(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -33,15 +35,24 @@ def copied(value: Any, copy: CopyStorage = torch.clone, lists: bool = True) -> A
         if isinstance(part, list) and not lists and not tensors(part):
             return ()
         if isinstance(part, tuple | list):
-            return type(part)(*map(visit, part)) if hasattr(part, "_fields") else type(part)(map(visit, part))
+            return (
+                type(part)(*map(visit, part))
+                if hasattr(part, "_fields")
+                else type(part)(map(visit, part))
+            )
         return part
 
     return visit(value)
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    ours, theirs = (each.contiguous().as_strided([each.numel()], [1]).view(torch.uint8) for each in (first, second))
-    if all(len(each) % 8 == 0 and each.storage_offset() % 8 == 0 for each in (ours, theirs)):  # fewer values to compare
+    ours, theirs = (
+        each.contiguous().as_strided([each.numel()], [1]).view(torch.uint8)
+        for each in (first, second)
+    )
+    if all(
+        len(each) % 8 == 0 and each.storage_offset() % 8 == 0 for each in (ours, theirs)
+    ):  # fewer values to compare
         ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
     return torch.equal(ours, theirs)
 
@@ -52,10 +63,17 @@ def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _is_new(result: object, given: list[torch.Tensor]) -> bool:
     """Whether it has memory that nothing else knows of, and so can be moved."""
-    if type(result) is not torch.Tensor or result.layout != torch.strided or not result.numel() or result.is_meta:
+    if (
+        type(result) is not torch.Tensor
+        or result.layout != torch.strided
+        or not result.numel()
+        or result.is_meta
+    ):
         return False
     ours = result.untyped_storage().resizable()  # which it is not if NumPy or a library owns it
-    return ours and not any(share_memory(result, each) for each in given if each.layout == torch.strided)
+    return ours and not any(
+        share_memory(result, each) for each in given if each.layout == torch.strided
+    )
 
 
 class Guards(TorchFunctionMode):
@@ -70,19 +88,32 @@ class Guards(TorchFunctionMode):
         return self._poisoned(row).copy_(row)
 
     def intact(self) -> bool:
-        edges = (torch.cat([each[: _GUARD // 2], each[-_GUARD // 2 :]]) != mark for each, mark in self._buffers)
+        edges = (
+            torch.cat([each[: _GUARD // 2], each[-_GUARD // 2 :]]) != mark
+            for each, mark in self._buffers
+        )
         return not any([edge.any() for edge in edges])  # noqa: C419  # queue them all before waiting for the first
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
         result = function(*arguments, **(options or {}))
-        if torch.compiler.is_compiling() or not _is_new(result, tensors([*arguments, *(options or {}).values()])):
+        if torch.compiler.is_compiling() or not _is_new(
+            result, tensors([*arguments, *(options or {}).values()])
+        ):
             return result
-        if (name := getattr(function, "__name__", "")) == "__get__":  # an attribute that some tensor holds
+        if (
+            name := getattr(function, "__name__", "")
+        ) == "__get__":  # an attribute that some tensor holds
             return result
         if name in UNFILLED:
             return copied(result, self._poisoned)
         self._held += result.untyped_storage().nbytes() + 2 * _GUARD
-        return copied(result, self.copy) if self._held <= _MAX_HELD and not result.is_pinned() else result
+        return (
+            copied(result, self.copy)
+            if self._held <= _MAX_HELD and not result.is_pinned()
+            else result
+        )
 
     def _poisoned(self, row: torch.Tensor) -> torch.Tensor:
         """The mark is a signalling NaN in every float dtype. It differs by buffer, so that copying it shows too."""

@@ -34,7 +34,9 @@ class Running(NamedTuple):
 
 
 class Done(NamedTuple):
-    values: dict[str, Any]  # by provider: its error, or its Timing. After a Setup, the "free" memory.
+    values: dict[
+        str, Any
+    ]  # by provider: its error, or its Timing. After a Setup, the "free" memory.
     disturbance: Disturbance = Disturbance()  # of a race, which has no values if it was too great
 
 

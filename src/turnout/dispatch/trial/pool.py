@@ -40,7 +40,9 @@ class Pool:
         self._children: list[Child] = []
         self._crashers: set[str | None] = set()  # providers that have crashed a child of their own
 
-    def run(self, tasks: deque[Task], wanted: Wanted, together: bool) -> Iterator[tuple[Task, Done | Failed]]:
+    def run(
+        self, tasks: deque[Task], wanted: Wanted, together: bool
+    ) -> Iterator[tuple[Task, Done | Failed]]:
         """Each task's end. Tasks may be added meanwhile. Unless they may run `together`, each has the device."""
         while tasks:
             doubtful = []
@@ -55,7 +57,9 @@ class Pool:
                     continue
                 self.shrink(0 if failure.fatal else 1)
                 for again, outcome, _ in self._run(deque([task]), wanted, together=False):
-                    self._crashers.update([outcome.provider] if isinstance(outcome, Failed) and outcome.died else [])
+                    self._crashers.update(
+                        [outcome.provider] if isinstance(outcome, Failed) and outcome.died else []
+                    )
                     yield again, outcome
 
     def shrink(self, size: int) -> None:
@@ -72,7 +76,9 @@ class Pool:
             return together and self._size != 1
         return bool(failure.died) and (len(child.providers) > 1 or failure.died == "SIGKILL")
 
-    def _run(self, tasks: deque[Task], wanted: Wanted, together: bool) -> Iterator[tuple[Task, Done | Failed, Child]]:
+    def _run(
+        self, tasks: deque[Task], wanted: Wanted, together: bool
+    ) -> Iterator[tuple[Task, Done | Failed, Child]]:
         if not together:
             self.shrink(1)
         last = checked = time.monotonic()
@@ -81,7 +87,10 @@ class Pool:
             wait([child.connection for child in working], _TICK)
             now = time.monotonic()
             if now - checked > 4 * _TICK:
-                checked, compiling = now, compiling + sum(child.compiling() for child in self._children)
+                checked, compiling = (
+                    now,
+                    compiling + sum(child.compiling() for child in self._children),
+                )
             seconds, last = min(now - last, 2 * _TICK), now  # a machine that slept has not hung
             for child in working:
                 if (outcome := child.poll(seconds, compiling)) is None:
@@ -99,7 +108,9 @@ class Pool:
         """Give out tasks, and start children for the rest. Returns those to wait for, if there is work left."""
         idle = [child for child in self._children if child.ready and not child.task]
         # A kernel's other tasks wait for those that compile it, or they would compile the same beside them.
-        compiling = {_subject(child.task) for child in self._children if child.task and child.task.compiles}
+        compiling = {
+            _subject(child.task) for child in self._children if child.task and child.task.compiles
+        }
         held = []
         while tasks:
             if (task := wanted(tasks[0])) and not idle:
@@ -115,7 +126,11 @@ class Pool:
         while len(self._children) < min(size, work):
             try:
                 self._children.append(Child(self.setup))
-            except (OSError, ValueError, TypeError) as error:  # such as no sys.executable in an embedded Python
+            except (
+                OSError,
+                ValueError,
+                TypeError,
+            ) as error:  # such as no sys.executable in an embedded Python
                 raise NoChild(f"{type(error).__name__}: {error}") from error
         return [child for child in self._children if child.task or not child.ready] if work else []
 

@@ -29,7 +29,11 @@ logger = logging.getLogger(__name__)
 
 
 def try_plan(
-    plan: Plan, load_catalog: Callable[[], Catalog], progress: Progress, free: int | None = None, retry: bool = False
+    plan: Plan,
+    load_catalog: Callable[[], Catalog],
+    progress: Progress,
+    free: int | None = None,
+    retry: bool = False,
 ) -> Plan:
     """The plan, decided by verdicts. `free` is the device's free memory, and `retry` ignores what is stored."""
     trial = _Trial(plan, retry)
@@ -38,7 +42,9 @@ def try_plan(
         checks = trial.checks()
         trial.run(pool, checks, "Checking kernels", progress)
         trial.set_aside_unchecked()
-        replace(plan, verdicts=trial.verdicts)  # a forced kernel's failure need not wait for the timing
+        replace(
+            plan, verdicts=trial.verdicts
+        )  # a forced kernel's failure need not wait for the timing
         races = trial.races()
         if races and not checks and _host_is_busy(plan.platform):  # then no child need start
             trial.disturbed.update(races)
@@ -50,10 +56,17 @@ def try_plan(
         pool.shrink(0)
         trial.save()
     if trial.obstacle:
-        logger.warning("the trial could not finish, so some kernels may be used untried: %s", trial.obstacle)
-    interpreted = any(kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.eligible)
+        logger.warning(
+            "the trial could not finish, so some kernels may be used untried: %s", trial.obstacle
+        )
+    interpreted = any(
+        kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.eligible
+    )
     if trial.disturbed:
-        logger.info("%d races were disturbed: priority decides them until a later start", len(trial.disturbed))
+        logger.info(
+            "%d races were disturbed: priority decides them until a later start",
+            len(trial.disturbed),
+        )
     tried = not trial.obstacle and not interpreted
     return replace(plan, verdicts=trial.verdicts, tried=tried, disturbed=bool(trial.disturbed))
 
@@ -62,7 +75,9 @@ def _host_is_busy(platform: Platform) -> bool:
     """Returns whether timings on the host would be disturbed now."""
     if platform.asynchronous:
         return False
-    foreseen = disturbance.foreseen_disturbance(platform.processors if platform.kind == "cpu" else 1)
+    foreseen = disturbance.foreseen_disturbance(
+        platform.processors if platform.kind == "cpu" else 1
+    )
     logger.info("before timing kernels: %s", foreseen.evidence)
     return foreseen.spoils_timing
 
@@ -79,10 +94,14 @@ class _Trial:
         self._disturbed_races = 0
         for contest in plan.contests:
             for kernel in contest.eligible:
-                if not kernel.is_interpreted(plan.platform):  # which would take hours at a model's sizes
+                if not kernel.is_interpreted(
+                    plan.platform
+                ):  # which would take hours at a model's sizes
                     known = Verdict() if retry else self.store.read(kernel, contest.spec)
                     self.kernels[kernel.name, contest.spec] = kernel
-                    self.verdicts[kernel.name, contest.spec] = known.up_to(max(contest.most, kernel.tokens.start))
+                    self.verdicts[kernel.name, contest.spec] = known.up_to(
+                        max(contest.most, kernel.tokens.start)
+                    )
 
     def checks(self) -> list[Task]:
         """Every spec's smallest count first, so that children that work side by side compile different code.
@@ -91,14 +110,22 @@ class _Trial:
         """
         ranks = itertools.zip_longest(*map(self._checks_by_count, self.plan.contests), fillvalue=())
         tasks = [task for rank in ranks for tasks in rank for task in tasks]
-        return sorted(tasks, key=lambda task: not task.compiles) if self.plan.platform.asynchronous else tasks
+        return (
+            sorted(tasks, key=lambda task: not task.compiles)
+            if self.plan.platform.asynchronous
+            else tasks
+        )
 
     def races(self) -> list[Task]:
         """If one rival lacks a time, all are timed again: only times that were taken together can be compared."""
         tasks = []
         for contest in self.plan.contests:
             alive = self._alive(contest)
-            counts = {tokens for each, known in alive for tokens in contest.counts_to_time(each) - known.timings.keys()}
+            counts = {
+                tokens
+                for each, known in alive
+                for tokens in contest.counts_to_time(each) - known.timings.keys()
+            }
             for tokens in sorted(counts):
                 providers = tuple(each.provider for each, _ in alive if tokens in each.tokens)
                 tasks.append(Task(contest.op.name, contest.spec, tokens, providers, timed=True))
@@ -109,7 +136,9 @@ class _Trial:
             return
         progress(phase, 0)
         queue, start = deque(tasks), time.perf_counter()
-        for done, (task, outcome) in enumerate(pool.run(queue, self._wanted, together=not tasks[0].timed), 1):
+        for done, (task, outcome) in enumerate(
+            pool.run(queue, self._wanted, together=not tasks[0].timed), 1
+        ):
             if isinstance(outcome, Done):
                 self._record(task, outcome)
                 if task.timed:
@@ -127,17 +156,25 @@ class _Trial:
         """Where the trial's own faults kept it from checking a kernel even once, those that it did check are safer."""
         for key, verdict in self.verdicts.items():
             if not verdict.errors and not verdict.failure:
-                self.verdicts[key] = Verdict(f"could not be checked ({self.obstacle})", transient=True)
+                self.verdicts[key] = Verdict(
+                    f"could not be checked ({self.obstacle})", transient=True
+                )
 
     def save(self) -> None:
         for key, verdict in self._unsaved.items():
             self.store.write(self.kernels[key], key[1], verdict)
 
     def _checks_by_count(self, contest: Candidates) -> Iterator[Sequence[Task]]:
-        missing = {each: contest.counts_to_check(each) - known.errors.keys() for each, known in self._alive(contest)}
+        missing = {
+            each: contest.counts_to_check(each) - known.errors.keys()
+            for each, known in self._alive(contest)
+        }
         # Where a graph must hold an op, it may hold the op's other specs too, as it does the attention of prompts.
         captured = any(other.captured for other in self.plan.contests if other.op is contest.op)
-        compiling = {each: contest.variant_counts(each) or {min(missing[each], default=0)} for each in missing}
+        compiling = {
+            each: contest.variant_counts(each) or {min(missing[each], default=0)}
+            for each in missing
+        }
         for tokens in sorted(set().union(*missing.values())):
             graph = self.plan.platform.graphs and captured and tokens <= MAX_GRAPH_TOKENS
             yield [
@@ -154,7 +191,9 @@ class _Trial:
             ]
 
     def _alive(self, contest: Candidates) -> list[tuple[Kernel, Verdict]]:
-        known = ((kernel, self.verdicts.get((kernel.name, contest.spec))) for kernel in contest.eligible)
+        known = (
+            (kernel, self.verdicts.get((kernel.name, contest.spec))) for kernel in contest.eligible
+        )
         return [(kernel, verdict) for kernel, verdict in known if verdict and not verdict.failure]
 
     def _wanted(self, task: Task) -> Task | None:
@@ -164,7 +203,9 @@ class _Trial:
     def _record(self, task: Task, done: Done) -> None:
         for provider, value in done.values.items():
             key = _key(task, provider)
-            if not (known := self.verdicts[key]).failure:  # which another child may have found meanwhile
+            if not (
+                known := self.verdicts[key]
+            ).failure:  # which another child may have found meanwhile
                 errors, timings = dict(known.errors), dict(known.timings)
                 (timings if task.timed else errors)[task.tokens] = value
                 self.verdicts[key] = self._unsaved[key] = Verdict(errors=errors, timings=timings)
@@ -173,7 +214,14 @@ class _Trial:
         """Queues a disturbed race once more, or empties the queue if the load is too steady for that."""
         lost, evidence = done.disturbance
         state = "quiet" if done.values else "disturbed"
-        logger.info("race of %s at %d tokens: %s, lost %.2f (%s)", task.op, task.tokens, state, lost, evidence)
+        logger.info(
+            "race of %s at %d tokens: %s, lost %.2f (%s)",
+            task.op,
+            task.tokens,
+            state,
+            lost,
+            evidence,
+        )
         if done.values:
             self._quiet_races += 1
             self.disturbed.discard(task)
@@ -189,10 +237,18 @@ class _Trial:
     def _set_aside(self, task: Task, failed: Failed) -> None:
         """A kernel that hangs is out for every spec that it has yet to be timed on: each would cost another wait."""
         name, _ = own = _key(task, failed.provider)
-        others = [key for key, known in self.verdicts.items() if failed.hung and key[0] == name and not known.timings]
-        failure = Verdict(failed.reason, toolchain.cure(failed.reason), failed.transient, task.tokens)
+        others = [
+            key
+            for key, known in self.verdicts.items()
+            if failed.hung and key[0] == name and not known.timings
+        ]
+        failure = Verdict(
+            failed.reason, toolchain.cure(failed.reason), failed.transient, task.tokens
+        )
         for key in (each for each in (own, *others) if not self.verdicts[each].failure):
-            self.verdicts[key] = replace(failure, errors=self.verdicts[key].errors, timings=self.verdicts[key].timings)
+            self.verdicts[key] = replace(
+                failure, errors=self.verdicts[key].errors, timings=self.verdicts[key].timings
+            )
             if not failed.transient:
                 self._unsaved[key] = self.verdicts[key]
 

@@ -16,7 +16,9 @@ class _Tool(NamedTuple):
 
 def _tools() -> list[_Tool]:
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's names the wrong folder
+    scheme = sysconfig.get_default_scheme().replace(
+        "posix_local", "posix_prefix"
+    )  # Debian's names the wrong folder
     nvcc = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin", "nvcc")
     return [
         _Tool(
@@ -29,7 +31,9 @@ def _tools() -> list[_Tool]:
             r"Python\.h|CalledProcessError",
             "no Python.h: install Python's headers (python3-dev)",
         ),
-        _Tool(any(map(shutil.which, ("nvcc", str(nvcc)))), "nvcc", "no nvcc: install the CUDA toolkit"),
+        _Tool(
+            any(map(shutil.which, ("nvcc", str(nvcc)))), "nvcc", "no nvcc: install the CUDA toolkit"
+        ),
         _Tool(shutil.which("ninja") is not None, "[Nn]inja", "no ninja: pip install ninja"),
     ]
 
@@ -40,4 +44,7 @@ def present() -> list[bool]:
 
 
 def cure(failure: str) -> str | None:
-    return next((tool.cure for tool in _tools() if not tool.present and re.search(tool.symptom, failure)), None)
+    return next(
+        (tool.cure for tool in _tools() if not tool.present and re.search(tool.symptom, failure)),
+        None,
+    )

@@ -20,7 +20,10 @@ from turnout.dispatch.trial.check import Expected, Fault, check
 from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
 from turnout.platforms.backends import open_device
 
-_TIMES_REFERENCE, _TIMES_FLOOR = 20, 200  # how much slower than these a kernel may be before it counts as hung
+_TIMES_REFERENCE, _TIMES_FLOOR = (
+    20,
+    200,
+)  # how much slower than these a kernel may be before it counts as hung
 
 
 class Worker:
@@ -50,21 +53,29 @@ class Worker:
             print(failures.full_text(error), file=sys.stderr, flush=True)  # for the parent's log
             reason = f"raised {failures.describe(error)}"
             transient = failures.is_transient(error)
-            return Failed(self.blamed.provider, reason, transient, fatal=not self._healthy(), raised=True)
+            return Failed(
+                self.blamed.provider, reason, transient, fatal=not self._healthy(), raised=True
+            )
 
     def _do(self, task: Task) -> Done:
         (op,) = (each for each in self.catalog.ops if each.name == task.op)
-        known = {each.provider: each for each in self.catalog.candidates(op, task.spec, self.platform)}
+        known = {
+            each.provider: each for each in self.catalog.candidates(op, task.spec, self.platform)
+        }
         kernels = [known[provider] for provider in task.providers]
         if task.timed:
             self._expected = None
-            self.running(None, allowance=_TIMES_FLOOR * self.racer.floor_us(op, task.spec, task.tokens) / 1e6)
+            self.running(
+                None, allowance=_TIMES_FLOOR * self.racer.floor_us(op, task.spec, task.tokens) / 1e6
+            )
             return Done(*self.racer.race(kernels, task.spec, task.tokens))
         (kernel,), (expected, seconds) = kernels, self._expect(op, task)
         if kernel.provider == REFERENCE:
             return Done({REFERENCE: max(own.worst for own in expected.own)})
         self.running(kernel.provider, allowance=_TIMES_REFERENCE * seconds)
-        return Done({kernel.provider: check(kernel, task.spec, self.device, expected, task.in_graph)})
+        return Done(
+            {kernel.provider: check(kernel, task.spec, self.device, expected, task.in_graph)}
+        )
 
     def _expect(self, op: Op[Any], task: Task) -> tuple[Expected, float]:
         """Rivals come one after another, so the last one is kept."""
@@ -86,7 +97,9 @@ class Worker:
 
 def main() -> None:
     process.end_with_parent()
-    with contextlib.suppress(ValueError, OSError):  # a crash here is expected, and its core would take gigabytes
+    with contextlib.suppress(
+        ValueError, OSError
+    ):  # a crash here is expected, and its core would take gigabytes
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.register(signal.SIGUSR1)  # the parent asks where a child that hangs is
     parent = Connection(int(sys.argv[1]))

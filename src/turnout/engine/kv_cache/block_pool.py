@@ -12,7 +12,9 @@ class BlockPool:
         self.published = 0  # blocks, ever
         self._users = [0] * blocks
         self._empty = list(range(blocks - 1, NULL_BLOCK, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # unused but cached, the least recently used first
+        self._idle: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # unused but cached, the least recently used first
         self._block_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
 

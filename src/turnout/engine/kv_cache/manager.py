@@ -25,7 +25,9 @@ class KVCacheManager:
             return False
         tables = self._cached_prefix(seq)
         found = [block for table in tables for block in table if block != NULL_BLOCK]
-        needed = self.layout.peak_blocks(seq.length) - sum(not self.pool.is_idle(block) for block in found)
+        needed = self.layout.peak_blocks(seq.length) - sum(
+            not self.pool.is_idle(block) for block in found
+        )
         if needed + spare > self.pool.free:
             seq.needed_blocks, seq.needed_since = needed, self.pool.published
             return False
@@ -38,7 +40,11 @@ class KVCacheManager:
     def extend(self, seq: Sequence, count: int) -> bool:
         """Make room for `count` more tokens, if there is any."""
         for window, table in zip(self.layout.windows, seq.block_tables, strict=True):
-            if window and (first := self.layout.first_block(window, seq.computed)) and table[first - 1] != NULL_BLOCK:
+            if (
+                window
+                and (first := self.layout.first_block(window, seq.computed))
+                and table[first - 1] != NULL_BLOCK
+            ):
                 self.publish(seq)
                 self._give_back(table, first)
         missing = self.layout.blocks(seq.computed + count) - len(seq.block_tables[0])
@@ -51,7 +57,11 @@ class KVCacheManager:
 
     def publish(self, seq: Sequence) -> None:
         """Offer the blocks that have filled up to the prefix cache."""
-        full = min(seq.computed, len(seq.tokens)) // self.layout.block_size if self.prefix_caching else 0
+        full = (
+            min(seq.computed, len(seq.tokens)) // self.layout.block_size
+            if self.prefix_caching
+            else 0
+        )
         if full <= seq.published_blocks:
             return
         hashes = self._hashes(seq, full)
@@ -76,7 +86,9 @@ class KVCacheManager:
 
     def _cached_prefix(self, seq: Sequence) -> list[BlockTable]:
         # The cache holds no logits, so a token whose logits are wanted must be computed again.
-        usable = (seq.unscored.start if seq.unscored else seq.length) - 1 if self.prefix_caching else 0
+        usable = (
+            (seq.unscored.start if seq.unscored else seq.length) - 1 if self.prefix_caching else 0
+        )
         size, windows = self.layout.block_size, self.layout.windows
         tables, last_gaps, count = [array("i") for _ in windows], [-1] * len(windows), 0
         for index in range(usable // size):
@@ -89,11 +101,14 @@ class KVCacheManager:
             firsts = [self.layout.first_block(window, (index + 1) * size) for window in windows]
             if all(map(operator.lt, last_gaps, firsts)):
                 count = index + 1
-            elif any(gap >= 0 and not window for gap, window in zip(last_gaps, windows, strict=True)):
+            elif any(
+                gap >= 0 and not window for gap, window in zip(last_gaps, windows, strict=True)
+            ):
                 break
         firsts = [self.layout.first_block(window, count * size) for window in windows]
         return [
-            array("i", [NULL_BLOCK] * first) + each[first:count] for each, first in zip(tables, firsts, strict=True)
+            array("i", [NULL_BLOCK] * first) + each[first:count]
+            for each, first in zip(tables, firsts, strict=True)
         ]
 
     def _hashes(self, seq: Sequence, count: int) -> list[bytes]:

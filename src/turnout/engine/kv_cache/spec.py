@@ -19,11 +19,15 @@ class KVCacheSpec:
     places: tuple[tuple[int, int], ...]  # each layer's group, and its place in that group
 
     @classmethod
-    def for_layers(cls, windows: tuple[int | None, ...], block_size: int, max_step_tokens: int) -> "KVCacheSpec":
+    def for_layers(
+        cls, windows: tuple[int | None, ...], block_size: int, max_step_tokens: int
+    ) -> "KVCacheSpec":
         size = math.gcd(*Counter(windows).values())
         order = sorted(range(len(windows)), key=lambda layer: windows[layer] or 0)
         places = tuple(divmod(order.index(layer), size) for layer in range(len(windows)))
-        return cls(block_size, max_step_tokens, tuple(windows[layer] for layer in order[::size]), places)
+        return cls(
+            block_size, max_step_tokens, tuple(windows[layer] for layer in order[::size]), places
+        )
 
     @property
     def group_size(self) -> int:
@@ -39,7 +43,10 @@ class KVCacheSpec:
     def peak_blocks(self, length: int) -> int:
         """The most blocks that a sequence holds at once on its way to `length` tokens."""
         whole = self.blocks(length)
-        return sum(min(whole, self.blocks(w + self.max_step_tokens) + 1) if w else whole for w in self.windows)
+        return sum(
+            min(whole, self.blocks(w + self.max_step_tokens) + 1) if w else whole
+            for w in self.windows
+        )
 
     def longest(self, blocks: int, limit: int) -> int:
         """The length, up to `limit`, of the longest sequence that `blocks` can serve."""

@@ -8,7 +8,8 @@ from typing import Any
 from turnout.config.family import Family
 
 FAMILIES: list[Family] = [
-    importlib.import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)
+    importlib.import_module(f"{__name__}.{module.name}").FAMILY
+    for module in pkgutil.iter_modules(__path__)
 ]
 
 

@@ -30,7 +30,9 @@ FAMILY = Family(
         inert=("router_aux_loss_coef", "output_router_logits"),
         aliases=dict(num_experts="num_local_experts"),
     ),
-    default_rope=dict(rope_type="yarn", factor=32, truncate=False, original_max_position_embeddings=4096),
+    default_rope=dict(
+        rope_type="yarn", factor=32, truncate=False, original_max_position_embeddings=4096
+    ),
     default_dtype="bfloat16",
     sinks=True,
     sliding_layers="even",

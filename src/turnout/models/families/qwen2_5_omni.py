@@ -130,7 +130,9 @@ FAMILY = Family(
         # The rest are of a thinker that was saved alone.
         "model.language_model.": "thinker.model.",
         **{f"model.{part}.": f"thinker.{part}." for part in ("visual", "audio_tower")},
-        **{f"{part}.": f"thinker.{part}." for part in ("model", "lm_head", "visual", "audio_tower")},
+        **{
+            f"{part}.": f"thinker.{part}." for part in ("model", "lm_head", "visual", "audio_tower")
+        },
     },
     qkv_bias=True,
     sliding_layers="from max_window_layers",

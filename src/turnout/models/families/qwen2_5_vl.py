@@ -1,7 +1,13 @@
 """Qwen2.5-VL."""
 
 from turnout.config.family import BlockSpec, Family, ProcessorSpec, VideoSpec, VisionSpec
-from turnout.config.schema import DECODER, PIXEL_PROCESSOR, PRETRAINED, QWEN_WINDOW_DEFAULTS, VISION_TOWER
+from turnout.config.schema import (
+    DECODER,
+    PIXEL_PROCESSOR,
+    PRETRAINED,
+    QWEN_WINDOW_DEFAULTS,
+    VISION_TOWER,
+)
 
 COMPOSITE_CONFIG = PRETRAINED.extend(
     defaults=dict(

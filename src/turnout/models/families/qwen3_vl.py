@@ -3,7 +3,12 @@
 from turnout.config.family import BlockSpec, Family, ProcessorSpec, VideoSpec, VisionSpec
 from turnout.config.schema import CACHE_WINDOW_EXTRAS, DECODER, VISION_TOWER
 from turnout.models.families.qwen2 import SIZES
-from turnout.models.families.qwen2_5_vl import COMPOSITE_CONFIG, FRAME_PROCESSOR, IMAGE_PROCESSOR, TOKEN_SPELLINGS
+from turnout.models.families.qwen2_5_vl import (
+    COMPOSITE_CONFIG,
+    FRAME_PROCESSOR,
+    IMAGE_PROCESSOR,
+    TOKEN_SPELLINGS,
+)
 
 TEXT_CONFIG = DECODER.extend(
     defaults=dict(SIZES, head_dim=128, max_position_embeddings=128000, attention_bias=False),
@@ -22,7 +27,9 @@ VISION_CONFIG = VISION_TOWER.extend(
 )
 
 NORMALIZATION = dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)
-PUBLISHED_IMAGE = dict(NORMALIZATION, patch_size=16, size=dict(shortest_edge=64 * 32**2, longest_edge=16384 * 32**2))
+PUBLISHED_IMAGE = dict(
+    NORMALIZATION, patch_size=16, size=dict(shortest_edge=64 * 32**2, longest_edge=16384 * 32**2)
+)
 PUBLISHED_VIDEO = dict(size=dict(shortest_edge=4 * 32**2, longest_edge=24576 * 32**2))
 VIDEO_PROCESSOR = FRAME_PROCESSOR.extend(
     defaults=dict(
@@ -36,7 +43,11 @@ VIDEO_PROCESSOR = FRAME_PROCESSOR.extend(
 )
 
 BLOCK = BlockSpec(
-    norms=("norm1", "norm2"), qkv=("attn.qkv",), output="attn.proj", up=("mlp.linear_fc1",), down="mlp.linear_fc2"
+    norms=("norm1", "norm2"),
+    qkv=("attn.qkv",),
+    output="attn.proj",
+    up=("mlp.linear_fc1",),
+    down="mlp.linear_fc2",
 )
 FAMILY = Family(
     architectures=("Qwen3VLForConditionalGeneration",),

@@ -15,7 +15,9 @@ ROWS = 128  # 64 for each group of warps that computes
 def build(spec: AttentionSpec, device: Device) -> Function:
     from turnout.ops.attention.hopper_code import prefill_kernel
 
-    keys, stages = (64, 4) if spec.window and spec.window <= 512 else (128, 2)  # measured on an H100
+    keys, stages = (
+        (64, 4) if spec.window and spec.window <= 512 else (128, 2)
+    )  # measured on an H100
     shape, launch = shape_for(spec, ROWS, keys), options(device.platform, Next.AT_ONCE)
 
     def prefill(
@@ -41,5 +43,12 @@ KERNEL = hopper_kernel(
     op=ATTENTION,
     build=build,
     variants=lambda spec, platform: (2,),
-    handles=dict(heads=ANY, kv_heads=ANY, head_dim=(64, 128), block_size=range(16, 1 << 20, 16), window=ANY, sinks=ANY),
+    handles=dict(
+        heads=ANY,
+        kv_heads=ANY,
+        head_dim=(64, 128),
+        block_size=range(16, 1 << 20, 16),
+        window=ANY,
+        sinks=ANY,
+    ),
 )

@@ -9,12 +9,18 @@ import math
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from turnout.ops.attention.triton_code import first_key, locate_tile
 from turnout.ops.chain_code import wait
 
-_fetch = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in Triton 3.6
+_fetch = (
+    getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+)  # its name in Triton 3.6
 _LOG2_E = gl.constexpr(math.log2(math.e))
 _THREADS = gl.constexpr(128)  # of a group
 _ALIGNED = gl.constexpr(16)  # keys. Blocks and tiles begin at its multiples.
@@ -22,10 +28,16 @@ _ALIGNED = gl.constexpr(16)  # keys. Blocks and tiles begin at its multiples.
 
 @gluon.jit
 def _channel(
-    dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, READERS: gl.constexpr, S: gl.constexpr
+    dtype: gl.constexpr,
+    SLOTS: gl.constexpr,
+    ROWS: gl.constexpr,
+    READERS: gl.constexpr,
+    S: gl.constexpr,
 ) -> gl.tuple:
     """A ring of tiles, with barriers that tell when each is filled and when it is free again."""
-    tiles = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, S.head_dim], gl.NVMMASharedLayout(128, 16))
+    tiles = gl.allocate_shared_memory(
+        dtype, [SLOTS, ROWS, S.head_dim], gl.NVMMASharedLayout(128, 16)
+    )
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
@@ -93,16 +105,37 @@ def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexp
         sequence, kv_head, first_token, first_row, rows, _, oldest, stop = _work(batch, lap, S)
         if first_row < rows:
             for half in gl.static_range(2):
-                row = first_row + half * (S.rows // 2) + gl.arange(0, S.rows // 2, gl.SliceLayout(1, QUERIES))
-                token, head = (first_token + row // S.group).to(gl.int64), kv_head * S.group + row % S.group
-                _send(channels[half], done, _vectors(q, token * q_stride + head * S.head_dim, S), (row < rows)[:, None])
+                row = (
+                    first_row
+                    + half * (S.rows // 2)
+                    + gl.arange(0, S.rows // 2, gl.SliceLayout(1, QUERIES))
+                )
+                token, head = (
+                    (first_token + row // S.group).to(gl.int64),
+                    kv_head * S.group + row % S.group,
+                )
+                _send(
+                    channels[half],
+                    done,
+                    _vectors(q, token * q_stride + head * S.head_dim, S),
+                    (row < rows)[:, None],
+                )
             done += 1
             for first in range(oldest // _ALIGNED * _ALIGNED, stop, S.keys):
                 run = first + gl.arange(0, S.keys // RUN, gl.SliceLayout(1, RUNS)) * RUN
-                block = gl.load(block_table + sequence * table_stride + run // S.block_size, run < stop, 0)
-                place = ((block.to(gl.int64) * S.kv_heads + kv_head) * S.block_size + run % S.block_size) * S.head_dim
-                place = place[:, None] + gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :] * S.head_dim
-                place = gl.convert_layout(gl.ravel(place), gl.SliceLayout(1, KEYS), assert_trivial=True)
+                block = gl.load(
+                    block_table + sequence * table_stride + run // S.block_size, run < stop, 0
+                )
+                place = (
+                    (block.to(gl.int64) * S.kv_heads + kv_head) * S.block_size + run % S.block_size
+                ) * S.head_dim
+                place = (
+                    place[:, None]
+                    + gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :] * S.head_dim
+                )
+                place = gl.convert_layout(
+                    gl.ravel(place), gl.SliceLayout(1, KEYS), assert_trivial=True
+                )
                 key = first + gl.arange(0, S.keys, gl.SliceLayout(1, KEYS))[:, None]
                 live = (key < stop) & (key >= oldest if S.window else True)
                 _send(channels[2], turn, _vectors(key_cache, place, S), live)
@@ -114,7 +147,12 @@ def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexp
 
 @gluon.jit
 def _soften(
-    scores: gl.tensor, top: gl.tensor, total: gl.tensor, ages: gl.tensor, masked: gl.tensor, S: gl.constexpr
+    scores: gl.tensor,
+    top: gl.tensor,
+    total: gl.tensor,
+    ages: gl.tensor,
+    masked: gl.tensor,
+    S: gl.constexpr,
 ) -> gl.tuple:
     """One step of the online softmax. `ages` says how far each row's query is past the tile's first key."""
     if masked:
@@ -130,7 +168,12 @@ def _soften(
 
 @gluon.jit
 def _compute(
-    channels: gl.tuple, batch: gl.tuple, sinks: gl.tensor, out: gl.tensor, HALF: gl.constexpr, S: gl.constexpr
+    channels: gl.tuple,
+    batch: gl.tuple,
+    sinks: gl.tensor,
+    out: gl.tensor,
+    HALF: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
     """A tile's softmax runs while the tensor cores weigh the values of the one before."""
     ROWS: gl.constexpr = S.rows // 2
@@ -149,12 +192,19 @@ def _compute(
             first_row, start = first_row + HALF * ROWS, oldest // _ALIGNED * _ALIGNED
             row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
             position, earliest = cached + row // S.group, cached + first_row // S.group
-            top, total = gl.full_like(row, -1e30, dtype=gl.float32), gl.full_like(row, 0, dtype=gl.float32)
+            top, total = (
+                gl.full_like(row, -1e30, dtype=gl.float32),
+                gl.full_like(row, 0, dtype=gl.float32),
+            )
             if sinks is not None:
-                top = gl.maximum(gl.load(sinks + kv_head * S.group + row % S.group).to(gl.float32) * _LOG2_E, top)
+                top = gl.maximum(
+                    gl.load(sinks + kv_head * S.group + row % S.group).to(gl.float32) * _LOG2_E, top
+                )
                 total += 1
             acc, q = gl.zeros([ROWS, WIDTH], gl.float32, SUMS), _receive(queries, done)
-            scores = warpgroup_mma(q, _receive(keys, turn).permute([1, 0]), blank, use_acc=False, is_async=True)
+            scores = warpgroup_mma(
+                q, _receive(keys, turn).permute([1, 0]), blank, use_acc=False, is_async=True
+            )
             scores = warpgroup_mma_wait(0, [scores])
             _release(keys, turn)
             fresh, fade, top, total = _soften(scores, top, total, position - start, True, S)
@@ -167,7 +217,9 @@ def _compute(
                 _release(keys, turn + 1)
                 masked = True if S.window else first + S.keys > earliest + 1
                 fresh, fade, top, total = _soften(scores, top, total, position - first, masked, S)
-                _receive(values, turn)  # long since there, but ptxas would otherwise wait for the product first
+                _receive(
+                    values, turn
+                )  # long since there, but ptxas would otherwise wait for the product first
                 acc, weights = warpgroup_mma_wait(0, [pending, weights])
                 _release(values, turn)
                 acc *= gl.convert_layout(fade, gl.SliceLayout(1, SUMS))[:, None]
@@ -181,12 +233,17 @@ def _compute(
 
             acc *= gl.convert_layout(1 / gl.maximum(total, 1e-30), gl.SliceLayout(1, SUMS))[:, None]
             stored = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, STORED))
-            head = ((first_token + stored // S.group).to(gl.int64) * S.kv_heads + kv_head) * S.group + stored % S.group
+            head = (
+                (first_token + stored // S.group).to(gl.int64) * S.kv_heads + kv_head
+            ) * S.group + stored % S.group
             result = gl.convert_layout(acc.to(q.dtype), STORED)
             gl.store(_vectors(out, head * S.head_dim, S), result, (stored < rows)[:, None])
 
 
-@gluon.jit(do_not_specialize=["table_stride", "sequences", "tiles"], do_not_specialize_on_alignment=["block_table"])
+@gluon.jit(
+    do_not_specialize=["table_stride", "sequences", "tiles"],
+    do_not_specialize_on_alignment=["block_table"],
+)
 def prefill_kernel(
     q: gl.tensor,
     key_cache: gl.tensor,

@@ -40,7 +40,15 @@ class Job(NamedTuple):
 def build(spec: AttentionSpec, device: Device) -> Function:
     launch = launcher("attention", spec.dtype, "decode" if spec.decode else "prefill")
     group, width = spec.heads // spec.kv_heads, padded(spec.head_dim)
-    constants = spec.kv_heads, group, spec.head_dim, width, spec.block_size, spec.window or 1 << 31, spec.head_dim**-0.5
+    constants = (
+        spec.kv_heads,
+        group,
+        spec.head_dim,
+        width,
+        spec.block_size,
+        spec.window or 1 << 31,
+        spec.head_dim**-0.5,
+    )
     rows = group if spec.decode else ROWS
     scratch = 4 * (2 * KEYS * width + rows * (2 * width + KEYS + 2 * padded(1)))
 
@@ -57,7 +65,9 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         if spec.decode:  # threads that would be idle share out a group's heads, though each must then widen its keys
             tiles = min(max(torch.get_num_threads() // (count * spec.kv_heads or 1), 1), group)
         tensors = map(address, Job._fields, (q, key_cache, value_cache, *seqs[:3], out, sinks))
-        job = Job._make((*tensors, q.stride(0), seqs.block_table.stride(0), count, tiles, *constants))
+        job = Job._make(
+            (*tensors, q.stride(0), seqs.block_table.stride(0), count, tiles, *constants)
+        )
         launch(tiles * spec.kv_heads * (count if spec.decode else 1), job, scratch=scratch)
 
     return attention
@@ -67,6 +77,13 @@ KERNEL = numba_kernel(
     op=ATTENTION,
     build=build,
     handles=dict(
-        dtype=FLOATS, heads=ANY, kv_heads=ANY, head_dim=ANY, block_size=ANY, decode=ANY, window=ANY, sinks=ANY
+        dtype=FLOATS,
+        heads=ANY,
+        kv_heads=ANY,
+        head_dim=ANY,
+        block_size=ANY,
+        decode=ANY,
+        window=ANY,
+        sinks=ANY,
     ),
 )

@@ -45,13 +45,19 @@ from turnout.ops.cpu.vectors_code import (
 
 _job, _BYTES = reader(Job), 4 * LANES  # of a vector
 _LOWEST = -3e38  # where a softmax's highest score starts: from -inf, hidden keys would give NaN
-_TALL, _WIDE = (8 if LANES == 16 else 4), 3  # a tile of a prompt's products, in numbers and in vectors
+_TALL, _WIDE = (
+    (8 if LANES == 16 else 4),
+    3,
+)  # a tile of a prompt's products, in numbers and in vectors
 _STRIP = _WIDE * LANES  # rows that are worked on together
 
 
 def _at(builder: Any, address: Any, *terms: tuple[Any, Any]) -> Any:
     for factors in terms:
-        address = builder.add(address, builder.mul(*(I64(each) if isinstance(each, int) else each for each in factors)))
+        address = builder.add(
+            address,
+            builder.mul(*(I64(each) if isinstance(each, int) else each for each in factors)),
+        )
     return pointer(builder, address)
 
 
@@ -65,13 +71,20 @@ def _accumulate(builder: Any, starts: list[Any], count: Any, factors: Any) -> li
 
 
 @primitive(types.void(*[INTEGER] * 6))
-def _add_tile(builder: Any, out: Any, numbers: Any, down: Any, along: Any, strips: Any, count: Any) -> None:
+def _add_tile(
+    builder: Any, out: Any, numbers: Any, down: Any, along: Any, strips: Any, count: Any
+) -> None:
     """out[i] += sum(numbers[i * down + j * along] * strips[j]) for _TALL strips of out. Steps are in bytes."""
 
     def factors(index: Any) -> Any:
-        strip = [load(builder, _at(builder, strips, (index, 4 * _STRIP)), VECTOR, _BYTES * at) for at in range(_WIDE)]
+        strip = [
+            load(builder, _at(builder, strips, (index, 4 * _STRIP)), VECTOR, _BYTES * at)
+            for at in range(_WIDE)
+        ]
         for row in range(_TALL):
-            number = spread(builder, load(builder, _at(builder, numbers, (row, down), (index, along)), F32))
+            number = spread(
+                builder, load(builder, _at(builder, numbers, (row, down), (index, along)), F32)
+            )
             yield from ((number, each) for each in strip)
 
     places = [_at(builder, out, (at, _BYTES)) for at in range(_TALL * _WIDE)]
@@ -85,7 +98,10 @@ def _score_eight(builder: Any, scores: Any, query: Any, keys: Any, vectors: Any)
     def factors(index: Any) -> Any:
         own = load(builder, _at(builder, query, (index, _BYTES)), VECTOR)
         for key in range(8):
-            yield own, load(builder, _at(builder, keys, (vectors, key * _BYTES), (index, _BYTES)), VECTOR)
+            yield (
+                own,
+                load(builder, _at(builder, keys, (vectors, key * _BYTES), (index, _BYTES)), VECTOR),
+            )
 
     (sums,) = totals(builder, _accumulate(builder, [VECTOR(None)] * 8, vectors, factors))
     store(builder, pointer(builder, scores), shuffle(builder, sums, sums, range(8)))
@@ -111,20 +127,37 @@ def _gatherer(dtype: str) -> Any:
     size, _, _, read, _ = storage(dtype)
 
     @inlined
-    def gather(job: Job, sequence: int, head: int, first: int, stop: int, keys: int, values: int) -> int:
+    def gather(
+        job: Job, sequence: int, head: int, first: int, stop: int, keys: int, values: int
+    ) -> int:
         """Up to KEYS keys and values, and zeros to make their number a multiple of 8, which is returned."""
-        table, count = int32s(job.block_table + 4 * sequence * job.table_stride), min(stop - first, KEYS)
-        block, offset, row_bytes = first // job.block_size, first % job.block_size, size * job.head_dim
+        table, count = (
+            int32s(job.block_table + 4 * sequence * job.table_stride),
+            min(stop - first, KEYS),
+        )
+        block, offset, row_bytes = (
+            first // job.block_size,
+            first % job.block_size,
+            size * job.head_dim,
+        )
         for key in range(count):
             row = ((table[block] * job.kv_heads + head) * job.block_size + offset) * row_bytes
-            if first + key + job.block_size < stop:  # the next block is elsewhere, so no processor would guess it
-                ahead = row + (table[block + 1] - table[block]) * job.kv_heads * job.block_size * row_bytes
+            if (
+                first + key + job.block_size < stop
+            ):  # the next block is elsewhere, so no processor would guess it
+                ahead = (
+                    row
+                    + (table[block + 1] - table[block]) * job.kv_heads * job.block_size * row_bytes
+                )
                 for at in range(ahead, ahead + row_bytes, 64):
                     prefetch(job.key_cache + at)
                     prefetch(job.value_cache + at)
             for at in range(0, job.head_dim, LANES):
                 put(keys + 4 * (key * job.width + at), read(job.key_cache + row, at, job.head_dim))
-                put(values + 4 * (key * job.width + at), read(job.value_cache + row, at, job.head_dim))
+                put(
+                    values + 4 * (key * job.width + at),
+                    read(job.value_cache + row, at, job.head_dim),
+                )
             offset += 1
             if offset == job.block_size:
                 block, offset = block + 1, 0
@@ -148,17 +181,31 @@ def _decode(dtype: str) -> Any:
     @entry
     def decode(message: int, task: int, keys: int) -> None:
         job = _job(message)
-        sequence, head, tile = task // job.tiles // job.kv_heads, task // job.tiles % job.kv_heads, task % job.tiles
+        sequence, head, tile = (
+            task // job.tiles // job.kv_heads,
+            task // job.tiles % job.kv_heads,
+            task % job.tiles,
+        )
         top, pitch = head * job.group + job.group * tile // job.tiles, 4 * job.width
         members = job.group * (tile + 1) // job.tiles - job.group * tile // job.tiles
-        length, values, own = int32s(job.seq_lens)[sequence], keys + KEYS * pitch, 2 * pitch + 2 * _BYTES
+        length, values, own = (
+            int32s(job.seq_lens)[sequence],
+            keys + KEYS * pitch,
+            2 * pitch + 2 * _BYTES,
+        )
         scores = values + KEYS * pitch
-        states = scores + 4 * KEYS  # of each head: its query, its sums, its highest score and its weight so far
+        states = (
+            scores + 4 * KEYS
+        )  # of each head: its query, its sums, its highest score and its weight so far
         _clear(keys, states + members * own)
         for member in range(members):
             query, number = states + member * own, top + member
             for at in range(0, job.head_dim, LANES):
-                given = read(job.q + size * (sequence * job.q_stride + number * job.head_dim), at, job.head_dim)
+                given = read(
+                    job.q + size * (sequence * job.q_stride + number * job.head_dim),
+                    at,
+                    job.head_dim,
+                )
                 put(query + 4 * at, given * spread(job.scale))
             sink = total(read(job.sinks, number, number + 1)) if job.sinks else -math.inf
             put(query + 2 * pitch, spread(max(sink, _LOWEST)))
@@ -170,7 +217,12 @@ def _decode(dtype: str) -> Any:
                     _score_eight(scores + 4 * key, query, keys + key * pitch, job.width // LANES)
                 before = highest = get(query + 2 * pitch)
                 for key in range(0, count, LANES):
-                    seen = if_at_least(lanes(), spread(length - first - key), spread(-math.inf), get(scores + 4 * key))
+                    seen = if_at_least(
+                        lanes(),
+                        spread(length - first - key),
+                        spread(-math.inf),
+                        get(scores + 4 * key),
+                    )
                     put(scores + 4 * key, seen)
                     highest = larger(seen, highest)
                 highest = spread(largest(highest))
@@ -186,7 +238,9 @@ def _decode(dtype: str) -> Any:
                     _add_values(query + pitch + at, scores, values + at, pitch, count // 8)
         for member in range(members):
             sums = states + member * own + pitch
-            out = job.out + size * (sequence * job.kv_heads * job.group + top + member) * job.head_dim
+            out = (
+                job.out + size * (sequence * job.kv_heads * job.group + top + member) * job.head_dim
+            )
             weight = spread(total(get(sums + pitch + _BYTES)))
             for at in range(0, job.head_dim, LANES):
                 write(out, at, job.head_dim, get(sums + 4 * at) / weight)
@@ -195,7 +249,9 @@ def _decode(dtype: str) -> Any:
 
 
 @inlined
-def _attend(job: Job, queries: int, keys: int, values: int, scores: int, count: int, origin: int) -> None:
+def _attend(
+    job: Job, queries: int, keys: int, values: int, scores: int, count: int, origin: int
+) -> None:
     """Adds `count` keys to a strip's softmax. The first is at position `origin`, counting as the strip's do."""
     line, pitch = 4 * _STRIP, 4 * job.width
     sums, state = queries + job.width * line, queries + 2 * job.width * line
@@ -206,7 +262,9 @@ def _attend(job: Job, queries: int, keys: int, values: int, scores: int, count: 
         before = highest = get(state + lane)
         age, hidden = get(state + 2 * line + lane) - spread(origin), spread(-math.inf)
         for at in range(scores + lane, scores + count * line, line):
-            seen = if_at_least(age, spread(job.window), hidden, if_at_least(age, spread(0), get(at), hidden))
+            seen = if_at_least(
+                age, spread(job.window), hidden, if_at_least(age, spread(0), get(at), hidden)
+            )
             put(at, seen)
             highest, age = larger(seen, highest), age - spread(1)
         shrink = exp(before - highest)
@@ -234,12 +292,19 @@ def _prefill(dtype: str) -> Any:
             sequence -= 1
         start, queries = starts[sequence], starts[sequence + 1] - starts[sequence]
         top = (tile - start * job.group // ROWS - sequence) * ROWS
-        rows, cached = min(queries * job.group - top, ROWS), int32s(job.seq_lens)[sequence] - queries
+        rows, cached = (
+            min(queries * job.group - top, ROWS),
+            int32s(job.seq_lens)[sequence] - queries,
+        )
         if rows <= 0 or cached < 0:  # a spare task, or padding
             return
         origin, stop = cached + top // job.group, cached + (top + rows - 1) // job.group + 1
         # A strip has a line for each column of its queries and sums, then its highest scores, weights and positions.
-        values, line, own = keys + 4 * KEYS * job.width, 4 * _STRIP, 4 * _STRIP * (2 * job.width + 3)
+        values, line, own = (
+            keys + 4 * KEYS * job.width,
+            4 * _STRIP,
+            4 * _STRIP * (2 * job.width + 3),
+        )
         scores = values + 4 * KEYS * job.width
         strips = scores + KEYS * line
         end = strips + (rows + _STRIP - 1) // _STRIP * own
@@ -252,7 +317,10 @@ def _prefill(dtype: str) -> Any:
                 put(scores, read(query, at, job.head_dim) * spread(job.scale))
                 for each in range(LANES):
                     lane[(at + each) * _STRIP] = floats(scores)[each]
-            sink, state = total(read(job.sinks, number, number + 1)) if job.sinks else -math.inf, 2 * job.width * _STRIP
+            sink, state = (
+                total(read(job.sinks, number, number + 1)) if job.sinks else -math.inf,
+                2 * job.width * _STRIP,
+            )
             lane[state], lane[state + _STRIP] = max(sink, _LOWEST), sink > -math.inf
             lane[state + 2 * _STRIP] = cached + token - origin
         for first in range(max(origin + 1 - job.window, 0), stop, KEYS):
@@ -261,12 +329,20 @@ def _prefill(dtype: str) -> Any:
                 _attend(job, strip, keys, values, scores, count, first - origin)
         for row in range(rows):
             token, number = (top + row) // job.group, head * job.group + (top + row) % job.group
-            out = job.out + size * ((start + token) * job.kv_heads * job.group + number) * job.head_dim
+            out = (
+                job.out
+                + size * ((start + token) * job.kv_heads * job.group + number) * job.head_dim
+            )
             lane = floats(strips + row // _STRIP * own + job.width * line + 4 * (row % _STRIP))
             for at in range(job.width):
                 floats(scores)[at] = lane[at * _STRIP]
             for at in range(0, job.head_dim, LANES):
-                write(out, at, job.head_dim, get(scores + 4 * at) / spread(lane[(job.width + 1) * _STRIP]))
+                write(
+                    out,
+                    at,
+                    job.head_dim,
+                    get(scores + 4 * at) / spread(lane[(job.width + 1) * _STRIP]),
+                )
 
     return prefill
 

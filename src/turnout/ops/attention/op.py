@@ -70,7 +70,10 @@ def check_arguments(
 
 # q [kv_heads, group, queries, head_dim]; k and v [kv_heads, keys, head_dim]; visible [queries, keys], None for all;
 # sinks [kv_heads, group, 1, 1] or None.
-Dense = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None], torch.Tensor]
+Dense = Callable[
+    [torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None],
+    torch.Tensor,
+]
 
 
 def by_sequence(spec: AttentionSpec, dense: Dense) -> Function:
@@ -88,21 +91,39 @@ def by_sequence(spec: AttentionSpec, dense: Dense) -> Function:
         sinks: torch.Tensor | None = None,
     ) -> None:
         end, by_group = 0, None if sinks is None else sinks.view(spec.kv_heads, -1, 1, 1)
-        for table, length, count in zip(seqs.block_table, seqs.host_seq_lens, seqs.host_query_lens, strict=True):
+        for table, length, count in zip(
+            seqs.block_table, seqs.host_seq_lens, seqs.host_query_lens, strict=True
+        ):
             end += count
             if not length:
                 continue
             skipped = first_key(length - count) // spec.block_size
-            blocks, origin = table[skipped : ceil_div(length, spec.block_size)], skipped * spec.block_size
-            k, v = (cache.transpose(0, 1)[:, blocks].flatten(1, 2) for cache in (key_cache, value_cache))
+            blocks, origin = (
+                table[skipped : ceil_div(length, spec.block_size)],
+                skipped * spec.block_size,
+            )
+            k, v = (
+                cache.transpose(0, 1)[:, blocks].flatten(1, 2) for cache in (key_cache, value_cache)
+            )
             piece = max(_SCORES_AT_ONCE // (spec.heads * k.shape[1]), 1)
             for start in range(length - count, length, piece):
                 stop = min(start + piece, length)
-                rows, keys = slice(end - length + start, end - length + stop), range(first_key(start), stop)
-                visible = _visible(range(start, stop), keys, spec.window, q.device) if stop - start > 1 else None
+                rows, keys = (
+                    slice(end - length + start, end - length + stop),
+                    range(first_key(start), stop),
+                )
+                visible = (
+                    _visible(range(start, stop), keys, spec.window, q.device)
+                    if stop - start > 1
+                    else None
+                )
                 seen = slice(keys.start - origin, keys.stop - origin)
                 grouped = q[rows].transpose(0, 1).unflatten(0, (spec.kv_heads, -1))
-                out[rows] = dense(grouped, k[:, seen], v[:, seen], visible, by_group).flatten(0, 1).transpose(0, 1)
+                out[rows] = (
+                    dense(grouped, k[:, seen], v[:, seen], visible, by_group)
+                    .flatten(0, 1)
+                    .transpose(0, 1)
+                )
 
     return attention
 
@@ -115,7 +136,11 @@ def _visible(queries: range, keys: range, window: int | None, device: torch.devi
 
 def _reference(spec: AttentionSpec, device: Device) -> Function:
     def dense(
-        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor | None, sinks: torch.Tensor | None
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        visible: torch.Tensor | None,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         scores = torch.einsum("hgqd,hkd->hgqk", q.float(), k.float()) * spec.head_dim**-0.5
         if visible is not None:
@@ -131,7 +156,13 @@ def sample_batch(
     spec: AttentionSpec, query_lens: list[int], seq_lens: list[int], device: torch.device
 ) -> tuple[Any, ...]:
     """Random arguments for sequences of the given lengths, with their blocks scattered over the cache."""
-    qkv = torch.randn(sum(query_lens), spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=spec.dtype, device=device)
+    qkv = torch.randn(
+        sum(query_lens),
+        spec.heads + 2 * spec.kv_heads,
+        spec.head_dim,
+        dtype=spec.dtype,
+        device=device,
+    )
     widths = [ceil_div(length, spec.block_size) for length in seq_lens]
     shape = (1 + sum(widths), spec.kv_heads, spec.block_size, spec.head_dim)
     blocks = 1 + torch.randperm(sum(widths), dtype=torch.int32, device=device)
@@ -143,7 +174,13 @@ def sample_batch(
         query_lens,
     )
     q = qkv[:, : spec.heads]
-    arguments = q, q.new_empty(shape).normal_(), q.new_empty(shape).normal_(), sequences, q.new_full(q.shape, torch.nan)
+    arguments = (
+        q,
+        q.new_empty(shape).normal_(),
+        q.new_empty(shape).normal_(),
+        sequences,
+        q.new_full(q.shape, torch.nan),
+    )
     return (*arguments, q.new_empty(spec.heads).normal_(2, 2)) if spec.sinks else arguments
 
 
@@ -157,13 +194,22 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
     """Ragged lengths, one sequence that is split, a graph's padding, and NaN in the slots that no query sees."""
     if spec.decode:
         query_lens = [1] * tokens
-        seq_lens = [4099, *itertools.islice(itertools.cycle((1, 17, 0, 131, 16, 67, 300)), tokens - 1)]
+        seq_lens = [
+            4099,
+            *itertools.islice(itertools.cycle((1, 17, 0, 131, 16, 67, 300)), tokens - 1),
+        ]
     else:
-        short = [1, 19, 65] if tokens > 85 else [1, 19] if tokens > 20 else []  # 65 leaves one query in its last tile
+        short = (
+            [1, 19, 65] if tokens > 85 else [1, 19] if tokens > 20 else []
+        )  # 65 leaves one query in its last tile
         padding = min(tokens - sum(short) - 1, 3)
         real = [*short, tokens - sum(short) - padding]
         query_lens = [padding, *real, 0]
-        seq_lens = [0, *(count + cached for count, cached in zip(real, (301, 37, 0, 0), strict=False)), 0]
+        seq_lens = [
+            0,
+            *(count + cached for count, cached in zip(real, (301, 37, 0, 0), strict=False)),
+            0,
+        ]
     q, key_cache, value_cache, seqs, *rest = sample_batch(spec, query_lens, seq_lens, device)
     if not spec.decode:
         rest[0][:padding] = 1
@@ -172,7 +218,9 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
     oldest = seqs.seq_lens - seqs.cu_seqlens.diff() + 1 - (spec.window or len(places))
     sequence, place = torch.where((places >= seqs.seq_lens[:, None]) | (places < oldest[:, None]))
     for cache in (key_cache, value_cache):
-        cache[seqs.block_table[sequence, place // spec.block_size], :, place % spec.block_size] = torch.nan
+        cache[seqs.block_table[sequence, place // spec.block_size], :, place % spec.block_size] = (
+            torch.nan
+        )
     return q, key_cache, value_cache, seqs, *rest
 
 
@@ -180,7 +228,9 @@ def _cost(spec: AttentionSpec, tokens: int) -> Cost:
     lengths = [SAMPLE_CONTEXT] * tokens if spec.decode else range(1, tokens + 1)
     scores = sum(min(length, spec.window or length) for length in lengths)
     vectors = 2 * tokens * spec.heads + 2 * (scores if spec.decode else tokens) * spec.kv_heads
-    return Cost(vectors * spec.head_dim * spec.dtype.itemsize, 4 * scores * spec.heads * spec.head_dim)
+    return Cost(
+        vectors * spec.head_dim * spec.dtype.itemsize, 4 * scores * spec.heads * spec.head_dim
+    )
 
 
 ATTENTION = Op(

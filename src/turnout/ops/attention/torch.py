@@ -10,23 +10,37 @@ from turnout.ops.launch import FLOATS
 from turnout.ops.sdpa import fused_attention
 from turnout.platforms.device import Device
 
-_GATHERED_AT_ONCE = 1 << 22  # values; past this, a call for each sequence costs little beside its work
+_GATHERED_AT_ONCE = (
+    1 << 22
+)  # values; past this, a call for each sequence costs little beside its work
 
 
 def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor | None, sinks: torch.Tensor | None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    visible: torch.Tensor | None,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """k and v may have one head for all of q's. They are never copied for each."""
     mask = visible
-    if sinks is not None and not q.is_cpu:  # a sink is a key and a value of zeros, whose score comes from the mask
-        mask, k, v = q.new_zeros(*q.shape[:3], k.shape[2] + 1), pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
+    if (
+        sinks is not None and not q.is_cpu
+    ):  # a sink is a key and a value of zeros, whose score comes from the mask
+        mask, k, v = (
+            q.new_zeros(*q.shape[:3], k.shape[2] + 1),
+            pad(k, (0, 0, 0, 1)),
+            pad(v, (0, 0, 0, 1)),
+        )
         mask[..., :-1], mask[..., -1:] = 0 if visible is None else _as_scores(visible, q), sinks
     k, v = (each.expand(-1, q.shape[1], -1, -1) for each in (k, v))
     if sinks is None or not q.is_cpu:
         return fused_attention(q, k, v, mask)
     # A mask for each head is five times slower here. This is what the public function calls, and it gives the sums.
     mask = None if visible is None else _as_scores(visible, q)
-    out, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
+    out, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, attn_mask=mask
+    )
     return torch.sigmoid(log_sums[..., None] - sinks).mul(out)
 
 
@@ -35,7 +49,11 @@ def _as_scores(visible: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def _dense(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor | None, sinks: torch.Tensor | None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    visible: torch.Tensor | None,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     if visible is None:  # one query: a group's heads become rows, so that its keys are read once
         rows = None if sinks is None else sinks.flatten(2)
@@ -64,9 +82,15 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         visible, keys = keys >= 0, keys.clamp(min=0)
         blocks = seqs.block_table.gather(1, keys // spec.block_size).long()[:, None]
         rows = (blocks * spec.kv_heads + heads) * spec.block_size + keys[:, None] % spec.block_size
-        k, v = (embedding(rows, cache.view(-1, spec.head_dim)) for cache in (key_cache, value_cache))
+        k, v = (
+            embedding(rows, cache.view(-1, spec.head_dim)) for cache in (key_cache, value_cache)
+        )
         by_group = None if sinks is None else sinks.view(spec.kv_heads, -1, 1)
-        out.copy_(_attend(q.unflatten(1, (spec.kv_heads, -1)), k, v, visible[:, None, None], by_group).flatten(1, 2))
+        out.copy_(
+            _attend(
+                q.unflatten(1, (spec.kv_heads, -1)), k, v, visible[:, None, None], by_group
+            ).flatten(1, 2)
+        )
 
     return decode if spec.decode else one_by_one
 
@@ -78,6 +102,13 @@ KERNEL = Kernel(
     platforms=ANY,
     capturable=False,
     handles=dict(
-        dtype=FLOATS, heads=ANY, kv_heads=ANY, head_dim=ANY, block_size=ANY, decode=ANY, window=ANY, sinks=ANY
+        dtype=FLOATS,
+        heads=ANY,
+        kv_heads=ANY,
+        head_dim=ANY,
+        block_size=ANY,
+        decode=ANY,
+        window=ANY,
+        sinks=ANY,
     ),
 )

@@ -24,8 +24,14 @@ class Tiles(NamedTuple):
 
 def choose_tiles(spec: AttentionSpec, platform: Platform) -> Tiles:
     """The fastest on an H100, shrunk until they fit this device's shared memory."""
-    tiles = Tiles(max(power_of_two(spec.heads // spec.kv_heads), 16), 64, 4, 3) if spec.decode else Tiles(128, 64, 8, 5)
-    if spec.dtype == torch.float32:  # uses no tensor cores, and large tiles of it take long to compile
+    tiles = (
+        Tiles(max(power_of_two(spec.heads // spec.kv_heads), 16), 64, 4, 3)
+        if spec.decode
+        else Tiles(128, 64, 8, 5)
+    )
+    if (
+        spec.dtype == torch.float32
+    ):  # uses no tensor cores, and large tiles of it take long to compile
         tiles = Tiles(tiles.rows if spec.decode else 32, 32, 4, 2)
     tiles = tiles._replace(stages=pipeline_stages(tiles.stages, platform))
     while _shared_bytes(spec, tiles) > platform.shared_memory > 0:
@@ -79,7 +85,9 @@ def build(spec: AttentionSpec, device: Device) -> Function:
     shape = shape_for(spec, tiles.rows, tiles.keys)
     launch = options(device.platform, Next.AT_ONCE, tiles.warps, num_stages=tiles.stages)
     merging = options(device.platform, Next.AT_ONCE)
-    short = spec.window is not None and spec.window <= 2 * tiles.keys  # splitting would save less than a merge takes
+    short = (
+        spec.window is not None and spec.window <= 2 * tiles.keys
+    )  # splitting would save less than a merge takes
 
     def prefill(
         q: torch.Tensor,
@@ -124,7 +132,14 @@ KERNEL = triton_kernel(
     op=ATTENTION,
     build=build,
     handles=dict(
-        dtype=FLOATS, heads=ANY, kv_heads=ANY, head_dim=range(1, 257), block_size=ANY, decode=ANY, window=ANY, sinks=ANY
+        dtype=FLOATS,
+        heads=ANY,
+        kv_heads=ANY,
+        head_dim=range(1, 257),
+        block_size=ANY,
+        decode=ANY,
+        window=ANY,
+        sinks=ANY,
     ),
     variants=lambda spec, platform: (2,),
 )

@@ -65,7 +65,9 @@ def _attend(
         else:
             block = tl.load(table + key // S.block_size)
             live = dim < S.head_dim
-        place = (block.to(tl.int64) * (S.kv_heads * S.block_size) + key % S.block_size)[:, None] * S.head_dim + dim
+        place = (block.to(tl.int64) * (S.kv_heads * S.block_size) + key % S.block_size)[
+            :, None
+        ] * S.head_dim + dim
         scores = dot(q, tl.trans(tl.load(key_cache + place, live, 0.0)), None)
         if MASKED:
             age = position[:, None] - key[None, :]
@@ -93,7 +95,9 @@ def _first_tile(cu_seqlens: tl.tensor, sequence: tl.tensor, S: tl.constexpr) -> 
 
 
 @triton.jit
-def locate_tile(cu_seqlens: tl.tensor, sequences: tl.tensor, tile: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def locate_tile(
+    cu_seqlens: tl.tensor, sequences: tl.tensor, tile: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
     """Its sequence, that sequence's first token and number of queries, and the tile's first row among theirs."""
     sequence, beyond = sequences * 0, sequences
     while beyond - sequence > 1:
@@ -107,7 +111,9 @@ def locate_tile(cu_seqlens: tl.tensor, sequences: tl.tensor, tile: tl.tensor, S:
     return sequence, first_token, queries, (tile - _first_tile(cu_seqlens, sequence, S)) * S.rows
 
 
-@triton.jit(do_not_specialize=["table_stride", "sequences"], do_not_specialize_on_alignment=["block_table"])
+@triton.jit(
+    do_not_specialize=["table_stride", "sequences"], do_not_specialize_on_alignment=["block_table"]
+)
 def prefill_kernel(
     q: tl.tensor,
     key_cache: tl.tensor,
@@ -124,7 +130,9 @@ def prefill_kernel(
     NEXT: tl.constexpr,
 ) -> None:
     wait(NEXT)
-    program = tl.num_programs(0) - 1 - tl.program_id(0)  # later queries see more keys, so they start first
+    program = (
+        tl.num_programs(0) - 1 - tl.program_id(0)
+    )  # later queries see more keys, so they start first
     tile, kv_head = program // S.kv_heads, program % S.kv_heads
     sequence, first_token, queries, first_row = locate_tile(cu_seqlens, sequences, tile, S)
     length = tl.load(seq_lens + sequence)
@@ -141,7 +149,10 @@ def prefill_kernel(
     position = length - queries + row // S.group
     earliest = length - queries + first_row // S.group
     stop = tl.minimum(length - queries + (first_row + S.rows - 1) // S.group + 1, length)
-    keys, values = key_cache + kv_head * S.block_size * S.head_dim, value_cache + kv_head * S.block_size * S.head_dim
+    keys, values = (
+        key_cache + kv_head * S.block_size * S.head_dim,
+        value_cache + kv_head * S.block_size * S.head_dim,
+    )
     table = block_table + sequence * table_stride
     state = _begin(sinks, head, row < queries * S.group, S)
     if S.window:
@@ -150,7 +161,11 @@ def prefill_kernel(
         start = (earliest + 1) // S.keys * S.keys
         state = _attend(state, tile_q, position, keys, values, table, 0, start, S, False)
     acc, _, total = _attend(state, tile_q, position, keys, values, table, start, stop, S, True)
-    tl.store(out + token * (S.kv_heads * S.group * S.head_dim) + column, acc / tl.maximum(total, 1e-30)[:, None], live)
+    tl.store(
+        out + token * (S.kv_heads * S.group * S.head_dim) + column,
+        acc / tl.maximum(total, 1e-30)[:, None],
+        live,
+    )
 
 
 @triton.jit
@@ -161,7 +176,10 @@ def _split(length: tl.tensor, splits: tl.tensor, least: tl.tensor, S: tl.constex
     return start, size, tl.maximum(tl.cdiv(length - start, size), 1)
 
 
-@triton.jit(do_not_specialize=["table_stride", "splits", "least"], do_not_specialize_on_alignment=["block_table"])
+@triton.jit(
+    do_not_specialize=["table_stride", "splits", "least"],
+    do_not_specialize_on_alignment=["block_table"],
+)
 def decode_kernel(
     q: tl.tensor,
     key_cache: tl.tensor,
@@ -181,7 +199,9 @@ def decode_kernel(
 ) -> None:
     """One part of one sequence. A sequence of one part is finished here, and any other by `merge_kernel`."""
     sequence, kv_head = (tl.program_id(0) // S.kv_heads).to(tl.int64), tl.program_id(0) % S.kv_heads
-    part = splits - 1 - tl.program_id(1)  # parts that turn out not to exist leave while the kernel before still runs
+    part = (
+        splits - 1 - tl.program_id(1)
+    )  # parts that turn out not to exist leave while the kernel before still runs
     row, dim = tl.arange(0, S.rows), tl.arange(0, S.width)[None, :]
     head = kv_head * S.group + row
     live = (row < S.group)[:, None] & (dim < S.head_dim)
@@ -191,7 +211,10 @@ def decode_kernel(
         return
 
     start += part * size
-    keys, values = key_cache + kv_head * S.block_size * S.head_dim, value_cache + kv_head * S.block_size * S.head_dim
+    keys, values = (
+        key_cache + kv_head * S.block_size * S.head_dim,
+        value_cache + kv_head * S.block_size * S.head_dim,
+    )
     table, position = block_table + sequence * table_stride, tl.zeros_like(row) + length - 1
     stop = tl.minimum(start + size, length)
     state = _begin(sinks, head, row < tl.where(part == 0, S.group, 0), S)  # a sink counts once
@@ -228,6 +251,12 @@ def merge_kernel(
         part, dim = tl.arange(0, PARTS), tl.arange(0, S.width)
         log_sum = tl.load(log_sums + place * splits + part, part < count, -float("inf"))
         live = (part < count)[:, None] & (dim < S.head_dim)[None, :]
-        acc = tl.load(parts + (place * splits + part)[:, None] * S.head_dim + dim[None, :], live, 0.0)
+        acc = tl.load(
+            parts + (place * splits + part)[:, None] * S.head_dim + dim[None, :], live, 0.0
+        )
         weights = tl.exp2(log_sum - tl.max(log_sum))
-        tl.store(out + place * S.head_dim + dim, tl.sum(acc * weights[:, None], 0) / tl.sum(weights), dim < S.head_dim)
+        tl.store(
+            out + place * S.head_dim + dim,
+            tl.sum(acc * weights[:, None], 0) / tl.sum(weights),
+            dim < S.head_dim,
+        )

@@ -63,7 +63,16 @@ def _write_sums(builder: Any, square: Any, last: Any, out: Any, pitch: Any) -> N
 def _product(form: Format, squares: int) -> Any:
     """Writes squares of sums to `room`, with a line for each row of the weight."""
 
-    def emit(builder: Any, weight: Any, stride: Any, blocks: Any, x: Any, room: Any, ahead: Any, pace: Any) -> None:
+    def emit(
+        builder: Any,
+        weight: Any,
+        stride: Any,
+        blocks: Any,
+        x: Any,
+        room: Any,
+        ahead: Any,
+        pace: Any,
+    ) -> None:
         starts = [at(builder, x, blocks, each * _SQUARE) for each in range(squares)]
         for sums in range(squares):
             _unit(builder, "tilezero", sums)
@@ -72,7 +81,13 @@ def _product(form: Format, squares: int) -> Any:
             _unit(builder, "tileloadd64", _WEIGHTS, at(builder, weight, loop.index, LINE), stride)
             for sums, start in enumerate(starts):
                 values = _VALUES[sums % len(_VALUES)]
-                _unit(builder, "tileloadd64", values, at(builder, start, loop.index, _SQUARE), I64(LINE))
+                _unit(
+                    builder,
+                    "tileloadd64",
+                    values,
+                    at(builder, start, loop.index, _SQUARE),
+                    I64(LINE),
+                )
                 _unit(builder, "tdpbf16ps", sums, _WEIGHTS, values)
         for sums in range(squares):
             _unit(builder, "tilestored64", sums, at(builder, room, sums, _SQUARE), I64(LINE))
@@ -84,14 +99,22 @@ def _product(form: Format, squares: int) -> Any:
 def arrange_squares(job: Job, slot: int, tokens: int, x: int) -> None:
     blocks, stride = job.inputs // BLOCK, 2 * job.inputs
     for token in range(0, tokens, _SIDE):
-        _transpose(job.x + (slot + token) * stride, stride, tokens - 1 - token, blocks, x + token * blocks * LINE)
+        _transpose(
+            job.x + (slot + token) * stride,
+            stride,
+            tokens - 1 - token,
+            blocks,
+            x + token * blocks * LINE,
+        )
 
 
 def square_multiplier(form: Format) -> Any:
     one, most = _product(form, 1), _product(form, _MOST)
 
     @inlined
-    def multiply(job: Job, first: int, rows: int, tokens: int, x: int, room: int, out: int, pitch: int) -> None:
+    def multiply(
+        job: Job, first: int, rows: int, tokens: int, x: int, room: int, out: int, pitch: int
+    ) -> None:
         """Some rows times every token. Meanwhile the rows that follow are fetched, at an even pace."""
         blocks, stride, squares = job.inputs // BLOCK, 2 * job.inputs, (tokens + _SIDE - 1) // _SIDE
         pace = _SQUARE // (squares // _MOST + squares % _MOST)
@@ -108,7 +131,12 @@ def square_multiplier(form: Format) -> Any:
                     most(weight, stride, blocks, x + done * blocks * _SQUARE, room, ahead, pace)
                 for each in range(count):
                     token = (done + each) * _SIDE
-                    _write_sums(room + each * _SQUARE, tokens - 1 - token, out + token * pitch + 4 * row, pitch)
+                    _write_sums(
+                        room + each * _SQUARE,
+                        tokens - 1 - token,
+                        out + token * pitch + 4 * row,
+                        pitch,
+                    )
                 done, ahead = done + count, ahead + blocks * pace
         _release()
 

@@ -53,7 +53,9 @@ def _key(op: str) -> str:
     """A hash of all that decides the machine code: the source, the compiler and its settings, and the processor."""
     here = Path(__file__).parent
     sources = [source_hash(folder) for folder in (here, here.parent / op)]
-    settings = sorted(item for item in os.environ.items() if re.match("NUMBA_(?!CACHE_DIR)", item[0]))
+    settings = sorted(
+        item for item in os.environ.items() if re.match("NUMBA_(?!CACHE_DIR)", item[0])
+    )
     return digest(sources, settings, _target())
 
 
@@ -94,8 +96,14 @@ def _compile(source: str, variant: tuple[str, ...]) -> bytes:
     (result,) = worker.overloads.values()
     module = llvm.parse_assembly(worker.inspect_llvm(*worker.signatures))
     arguments = ", ".join(f"i64 %argument{index}" for index in range(len(result.signature.args)))
-    module.link_in(llvm.parse_assembly(_ENTRY.format(name=result.fndesc.mangled_name, arguments=arguments)))
-    needs = [each.name for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")]
+    module.link_in(
+        llvm.parse_assembly(_ENTRY.format(name=result.fndesc.mangled_name, arguments=arguments))
+    )
+    needs = [
+        each.name
+        for each in module.functions
+        if each.is_declaration and not each.name.startswith("llvm.")
+    ]
     if set(needs) - _C_LIBRARY:  # linking would abort the process
         raise RuntimeError(f"the compiled code depends on {', '.join(needs)}")
     return bytes(_machine(CPU, FEATURES).emit_object(module))
@@ -115,10 +123,16 @@ def _machine(cpu: str = "", features: str = "") -> Any:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=3, jit=True)
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu, features, opt=3, jit=True
+    )
 
 
 def _read(name: str) -> bytes | None:
     """An entry starts with its checksum. A damaged one is a miss."""
-    intact = (entry for entry in disk_cache.read(name) if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST])
+    intact = (
+        entry
+        for entry in disk_cache.read(name)
+        if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST]
+    )
     return next((entry[_DIGEST:] for entry in intact), None)

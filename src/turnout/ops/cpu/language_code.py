@@ -13,7 +13,13 @@ from numba.extending import lower_builtin
 
 _TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 ARM = _TRIPLE.startswith(("aarch64", "arm64"))
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = (
+    ir.IntType(8),
+    ir.IntType(16),
+    ir.IntType(32),
+    ir.IntType(64),
+    ir.FloatType(),
+)
 INTEGER = types.int64
 
 # Nothing may allocate, or raise an exception as Python's division would.
@@ -35,8 +41,15 @@ def primitive(signature: Any, name: Any = None) -> Callable[[Any], Any]:
 
     def declare(emit: Any) -> Any:
         key = name or emit
-        infer_global(key, types.Function(type("Primitive", (ConcreteTemplate,), dict(key=key, cases=[signature]))))
-        lower_builtin(key, *signature.args)(lambda context, builder, _, arguments: emit(builder, *arguments))
+        infer_global(
+            key,
+            types.Function(
+                type("Primitive", (ConcreteTemplate,), dict(key=key, cases=[signature]))
+            ),
+        )
+        lower_builtin(key, *signature.args)(
+            lambda context, builder, _, arguments: emit(builder, *arguments)
+        )
         return emit
 
     return declare
@@ -47,15 +60,21 @@ def pointer(builder: Any, address: Any, kind: Any = I8) -> Any:
 
 
 def load(builder: Any, place: Any, kind: Any, offset: int = 0) -> Any:
-    return builder.load(builder.bitcast(builder.gep(place, [I64(offset)]), kind.as_pointer()), align=1)
+    return builder.load(
+        builder.bitcast(builder.gep(place, [I64(offset)]), kind.as_pointer()), align=1
+    )
 
 
 def store(builder: Any, place: Any, value: Any, offset: int = 0) -> None:
-    builder.store(value, builder.bitcast(builder.gep(place, [I64(offset)]), value.type.as_pointer()), align=1)
+    builder.store(
+        value, builder.bitcast(builder.gep(place, [I64(offset)]), value.type.as_pointer()), align=1
+    )
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))([int(lane) for lane in lanes]))
+    return builder.shuffle_vector(
+        first, second, ir.VectorType(I32, len(lanes))([int(lane) for lane in lanes])
+    )
 
 
 def splat(like: Any, value: float) -> Any:
@@ -73,16 +92,28 @@ def fetch(builder: Any, place: Any) -> None:
 
 
 def _array_of(kind: Any, element: Any) -> Any:
-    return primitive(types.CPointer(kind)(INTEGER))(lambda builder, address: pointer(builder, address, element))
+    return primitive(types.CPointer(kind)(INTEGER))(
+        lambda builder, address: pointer(builder, address, element)
+    )
 
 
 def reader(record: Any) -> Any:
     """A function from an address to the NamedTuple that `launch.py` packed there."""
-    fields = [types.float64 if each is float else INTEGER for each in record.__annotations__.values()]
+    fields = [
+        types.float64 if each is float else INTEGER for each in record.__annotations__.values()
+    ]
     kind = types.BaseTuple.from_types(fields, record)
     stored = cpu_target.target_context.get_value_type(kind)
-    return primitive(kind(INTEGER))(lambda builder, address: load(builder, pointer(builder, address), stored))
+    return primitive(kind(INTEGER))(
+        lambda builder, address: load(builder, pointer(builder, address), stored)
+    )
 
 
-floats, int32s, int64s = _array_of(types.float32, F32), _array_of(types.int32, I32), _array_of(INTEGER, I64)
-prefetch = primitive(types.void(INTEGER))(lambda builder, address: fetch(builder, pointer(builder, address)))
+floats, int32s, int64s = (
+    _array_of(types.float32, F32),
+    _array_of(types.int32, I32),
+    _array_of(INTEGER, I64),
+)
+prefetch = primitive(types.void(INTEGER))(
+    lambda builder, address: fetch(builder, pointer(builder, address))
+)

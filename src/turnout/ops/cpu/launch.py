@@ -19,18 +19,28 @@ _TASK_VALUES = 4096  # fewer are done before another thread could fetch them
 
 def numba_kernel(**declared: Any) -> Kernel:
     """Declare a kernel in Numba, by the fields of `Kernel`."""
-    return Kernel(provider="numba", platforms=("cpu",), requires=("numba>=0.61",), priority=10, **declared)
+    return Kernel(
+        provider="numba", platforms=("cpu",), requires=("numba>=0.61",), priority=10, **declared
+    )
 
 
 def launcher(op: str, *variant: object) -> Callable[..., None]:
     """Launches `worker(*variant)` of the op's `numba_code.py`. A dtype reaches that by its name."""
-    worker = load_worker(f"{op}.numba_code", *(str(each).removeprefix("torch.") for each in variant))
+    worker = load_worker(
+        f"{op}.numba_code", *(str(each).removeprefix("torch.") for each in variant)
+    )
     runner = load_worker("cpu.program_code")
 
     def launch(tasks: int, *job: tuple[Any, ...], scratch: int = 0, keep: object = None) -> None:
         """The NamedTuples of `job` are packed one after another. Each thread gets `scratch` bytes, whose first int64
         is -1 before its first task. `keep` is held for as long as the launch may run."""
-        arguments = worker, tasks, b"".join([_packer(type(each))(*each) for each in job]), scratch, keep
+        arguments = (
+            worker,
+            tasks,
+            b"".join([_packer(type(each))(*each) for each in job]),
+            scratch,
+            keep,
+        )
         if recorder := recording.recorder:
             if not (recorder.steps and isinstance(recorder.steps[-1], Program)):
                 recorder.steps.append(Program(runner))
@@ -45,7 +55,9 @@ def launcher(op: str, *variant: object) -> Callable[..., None]:
 
 @functools.cache
 def _packer(record: type) -> Callable[..., bytes]:
-    return struct.Struct("".join("d" if each is float else "q" for each in record.__annotations__.values())).pack
+    return struct.Struct(
+        "".join("d" if each is float else "q" for each in record.__annotations__.values())
+    ).pack
 
 
 def address(name: str, tensor: torch.Tensor | None) -> int:

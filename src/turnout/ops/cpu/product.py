@@ -47,7 +47,9 @@ class Schedule(NamedTuple):
 
 def multiply(launch: Callable[..., None], job: Job, slots: tuple[int, ...]) -> None:
     """`slots` is how many each expert has. Slots are in the order of their experts."""
-    schedule, tasks, scratch, groups = _schedule(slots, job.outputs, job.inputs, job.parts, torch.get_num_threads())
+    schedule, tasks, scratch, groups = _schedule(
+        slots, job.outputs, job.inputs, job.parts, torch.get_num_threads()
+    )
     launch(tasks, job, schedule, scratch=scratch, keep=groups)
 
 
@@ -61,12 +63,24 @@ def _schedule(
     for expert, count in enumerate(slots):
         if count:
             size = ceil_div(count, ceil_div(count, limit) * TILE) * TILE
-            groups += [(expert, first + start, min(size, count - start)) for start in range(0, count, size)]
+            groups += [
+                (expert, first + start, min(size, count - start)) for start in range(0, count, size)
+            ]
             first += count
     table, most = np.array(groups, np.int64), max((size for _, _, size in groups), default=0)
     # Many tasks for each thread, so that they all end together.
-    rows = min(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP) * _ROW_STEP, _MAX_ROWS) or _ROW_STEP
-    pitch = inputs // BLOCK * BLOCK * 4 + LINE  # an odd number of lines, so that rows fall in different cache sets
+    rows = (
+        min(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP) * _ROW_STEP, _MAX_ROWS)
+        or _ROW_STEP
+    )
+    pitch = (
+        inputs // BLOCK * BLOCK * 4 + LINE
+    )  # an odd number of lines, so that rows fall in different cache sets
     # That copy, a widened tile, and a task's sums.
     scratch = LINE + max(most, MIN_ROOM) * pitch + 4 * TILE * DEPTH + most * 4 * parts * rows
-    return Schedule(table.ctypes.data, most, rows, pitch), len(groups) * ceil_div(outputs, rows), scratch, table
+    return (
+        Schedule(table.ctypes.data, most, rows, pitch),
+        len(groups) * ceil_div(outputs, rows),
+        scratch,
+        table,
+    )

@@ -9,13 +9,23 @@ from turnout.ops.cpu.product import BLOCK, DEPTH, MIN_ROOM, TILE, Job, Schedule
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.strips_code import STRIP, make_strip, strip_multiplier
-from turnout.ops.cpu.tiles_code import ROWS, TOKENS, Format, arranger, packed_tile, wide_tile, widener
+from turnout.ops.cpu.tiles_code import (
+    ROWS,
+    TOKENS,
+    Format,
+    arranger,
+    packed_tile,
+    wide_tile,
+    widener,
+)
 from turnout.ops.cpu.vectors_code import LANES, get, put, spread
 
 _job, _schedule, _JOB_BYTES = reader(Job), reader(Schedule), 8 * len(Job._fields)
 # These were measured on Zen 4, with AVX-512 and with AVX2 alone.
 _MAX_STREAMED, _LEAD = 8, 1536  # tokens; and the bytes by which a stream is fetched ahead
-_MAX_PACKED = 16  # tokens for which 16-bit weights are widened again and again, rather than stored widened
+_MAX_PACKED = (
+    16  # tokens for which 16-bit weights are widened again and again, rather than stored widened
+)
 _MIN_FOR_AMX = 5  # tokens, measured on Sapphire Rapids
 
 
@@ -26,9 +36,16 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
     bias. Each part's are `step` bytes after the last's.
     """
     size, read = storage(dtype).size, storage(dtype).read
-    arrange, multiply, streamed = arranger(form, storage(dtype)), _multiplier(form), form.block_bytes == LINE
+    arrange, multiply, streamed = (
+        arranger(form, storage(dtype)),
+        _multiplier(form),
+        form.block_bytes == LINE,
+    )
     multiply_panel, widened = panel_multiplier(form), not form.paired
-    multiply_strips, with_strips = strip_multiplier(form), streamed and LANES == 8  # with AVX-512, tiles are faster
+    multiply_strips, with_strips = (
+        strip_multiplier(form),
+        streamed and LANES == 8,
+    )  # with AVX-512, tiles are faster
     multiply_squares, amx = square_multiplier(form), form.amx
 
     @entry
@@ -46,17 +63,27 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
                 arrange_squares(job, slot, tokens, x)
             for token in range(0 if in_squares else tokens):
                 source = int64s(job.sources)[slot + token] if job.sources else slot + token
-                arrange(job.x + size * source * job.inputs, x + token * schedule.pitch, job.inputs // BLOCK)
+                arrange(
+                    job.x + size * source * job.inputs,
+                    x + token * schedule.pitch,
+                    job.inputs // BLOCK,
+                )
             for token in range(0, in_strips, STRIP):
                 make_strip(x + token * schedule.pitch, schedule.pitch, job.inputs // BLOCK)
         # Memory is read fastest as several long streams, so with few tokens the rows of a tile are far apart.
-        streams = ROWS if streamed and schedule.most_slots <= _MAX_STREAMED and not in_squares else 1
+        streams = (
+            ROWS if streamed and schedule.most_slots <= _MAX_STREAMED and not in_squares else 1
+        )
         length = schedule.rows // streams
         first, apart = task % pieces * length, pieces * length if streams > 1 else 1
         for at in range(sums, sums + tokens * pitch, 4 * LANES):
             put(at, spread(0))
         for part in range(job.parts):
-            out, top, stop = sums + part * step, origin + part * job.outputs, min(first + length, job.outputs)
+            out, top, stop = (
+                sums + part * step,
+                origin + part * job.outputs,
+                min(first + length, job.outputs),
+            )
             if amx and in_squares:
                 multiply_squares(job, top + first, stop - first, tokens, x, wide, out, pitch)
                 continue
@@ -66,11 +93,19 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
                     multiply_panel(job, top + row, last, tokens, x, schedule.pitch, wide, at, pitch)
                 continue
             if in_strips:
-                multiply_strips(job, top + first, stop - first, in_strips, x, schedule.pitch, wide, out, pitch)
-            rest, values, out = tokens - in_strips, x + in_strips * schedule.pitch, out + in_strips * pitch
+                multiply_strips(
+                    job, top + first, stop - first, in_strips, x, schedule.pitch, wide, out, pitch
+                )
+            rest, values, out = (
+                tokens - in_strips,
+                x + in_strips * schedule.pitch,
+                out + in_strips * pitch,
+            )
             for row in range(first, stop if rest else 0, ROWS // streams):
                 last = min((job.outputs - 1 - row) // apart, ROWS - 1)
-                multiply(job, top + row, apart, last, rest, values, schedule.pitch, wide, out, pitch)
+                multiply(
+                    job, top + row, apart, last, rest, values, schedule.pitch, wide, out, pitch
+                )
                 out += 4 * ROWS
         for stream in range(streams):
             rows = min(length, job.outputs - first)
@@ -78,11 +113,14 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
                 own = wide if streams > 1 else sums + token * pitch
                 for part in range(job.parts):
                     for each in range(rows if streams > 1 else 0):
-                        floats(own + part * step)[each] = floats(sums + token * pitch + part * step)[
-                            each * ROWS + stream
-                        ]
+                        floats(own + part * step)[each] = floats(
+                            sums + token * pitch + part * step
+                        )[each * ROWS + stream]
                     for each in range(0, rows if job.bias else 0, LANES):
-                        at, bias = own + part * step + 4 * each, job.bias + size * (origin + part * job.outputs + first)
+                        at, bias = (
+                            own + part * step + 4 * each,
+                            job.bias + size * (origin + part * job.outputs + first),
+                        )
                         put(at, get(at) + read(bias, each, rows))
                 finish(job, slot + token, first, rows, own, step)
             first += apart
@@ -96,19 +134,49 @@ def _multiplier(form: Format) -> Any:
 
     @inlined
     def multiply(
-        job: Job, row: int, apart: int, last: int, tokens: int, x: int, x_pitch: int, wide: int, out: int, pitch: int
+        job: Job,
+        row: int,
+        apart: int,
+        last: int,
+        tokens: int,
+        x: int,
+        x_pitch: int,
+        wide: int,
+        out: int,
+        pitch: int,
     ) -> None:
         """A tile's rows times every token. Meanwhile the next tile's are fetched, at an even pace."""
         blocks, row_bytes = job.inputs // BLOCK, job.inputs * block_bytes // BLOCK
-        weight, scales, stride = job.weight + row * row_bytes, job.scales + row * blocks, apart * row_bytes
+        weight, scales, stride = (
+            job.weight + row * row_bytes,
+            job.scales + row * blocks,
+            apart * row_bytes,
+        )
         whole, passes = tokens // TOKENS * TOKENS, (tokens + TOKENS - 1) // TOKENS
         ahead, pace, gap = weight + ROWS * stride, (ROWS * block_bytes + passes - 1) // passes, LINE
         if apart > 1:
-            ahead, pace, gap = weight + (_LEAD if passes == 1 else row_bytes), (LINE + passes - 1) // passes, stride
+            ahead, pace, gap = (
+                weight + (_LEAD if passes == 1 else row_bytes),
+                (LINE + passes - 1) // passes,
+                stride,
+            )
         if paired or (block_bytes == LINE and tokens <= _MAX_PACKED):
             for token in range(0, whole, TOKENS):
                 values, sums = x + token * x_pitch, out + token * pitch
-                full(weight, scales, stride, last, blocks, values, x_pitch, sums, pitch, ahead, pace, gap)
+                full(
+                    weight,
+                    scales,
+                    stride,
+                    last,
+                    blocks,
+                    values,
+                    x_pitch,
+                    sums,
+                    pitch,
+                    ahead,
+                    pace,
+                    gap,
+                )
                 ahead += blocks * pace
         else:
             cuts = (blocks * BLOCK + DEPTH - 1) // DEPTH if whole else 0

@@ -43,7 +43,10 @@ _HEADER, _LAUNCH = (struct.Struct(f"{len(each._fields)}q") for each in (Header, 
 class _Scratch(threading.local):
     """Kept between calls, since fresh pages cost more than a small product. Each calling thread has its own."""
 
-    held: tuple[NDArray[np.uint8], int] = np.empty(0, np.uint8), 0  # one value, so that Ctrl-C cannot part them
+    held: tuple[NDArray[np.uint8], int] = (
+        np.empty(0, np.uint8),
+        0,
+    )  # one value, so that Ctrl-C cannot part them
 
     def reserve(self, size: int) -> int:
         if len(self.held[0]) < size + LINE:
@@ -70,9 +73,16 @@ class Program:
     def __call__(self) -> None:
         threads = team.size() if self._most_tasks > 1 else 1
         count, shares = len(self._kept), min(threads, _MAX_SHARES)
-        counters, scratch = _HEADER.size + len(self._launches) + LINE, _scratch.reserve(threads * self._scratch_bytes)
-        header = _HEADER.pack(0, 0, time.CLOCK_MONOTONIC, count, counters, shares, scratch, self._scratch_bytes)
-        memory = bytearray().join((header, self._launches, bytes(LINE * (1 + count * (1 + shares)))))
+        counters, scratch = (
+            _HEADER.size + len(self._launches) + LINE,
+            _scratch.reserve(threads * self._scratch_bytes),
+        )
+        header = _HEADER.pack(
+            0, 0, time.CLOCK_MONOTONIC, count, counters, shares, scratch, self._scratch_bytes
+        )
+        memory = bytearray().join(
+            (header, self._launches, bytes(LINE * (1 + count * (1 + shares))))
+        )
         run_on_threads(self._runner, ctypes.byref(ctypes.c_char.from_buffer(memory)), threads)
         if threads > 1 and (ended := _HEADER.unpack_from(memory)[1]):
             team.waited((time.clock_gettime_ns(time.CLOCK_MONOTONIC) - ended) / 1e9)

@@ -62,7 +62,9 @@ def _rest(builder: Any, waited: Any) -> None:
 def _nanoseconds(builder: Any, clock: Any) -> Any:
     time = cgutils.alloca_once(builder, I64, size=2)
     call(builder, "clock_gettime", I32, builder.trunc(clock, I32), time)
-    return builder.add(builder.mul(builder.load(time), I64(10**9)), builder.load(builder.gep(time, [I64(1)])))
+    return builder.add(
+        builder.mul(builder.load(time), I64(10**9)), builder.load(builder.gep(time, [I64(1)]))
+    )
 
 
 def worker() -> Any:
@@ -76,7 +78,10 @@ def worker() -> Any:
             int64s(scratch)[0] = -1
             for turn in range(header.shares):
                 share = (seat + turn) % header.shares
-                first, stop = launch.tasks * share // header.shares, launch.tasks * (share + 1) // header.shares
+                first, stop = (
+                    launch.tasks * share // header.shares,
+                    launch.tasks * (share + 1) // header.shares,
+                )
                 taken = done + LINE * (1 + share)
                 while first + _peek(taken) < stop:
                     task = first + _add(taken, 1)
@@ -89,6 +94,9 @@ def worker() -> Any:
                 int64s(program)[1] = since
             while _peek(done) < launch.tasks:
                 _rest(_nanoseconds(header.clock) - since)
-            place, done = place + _LAUNCH_BYTES + launch.job_bytes, done + LINE * (1 + header.shares)
+            place, done = (
+                place + _LAUNCH_BYTES + launch.job_bytes,
+                done + LINE * (1 + header.shares),
+            )
 
     return run

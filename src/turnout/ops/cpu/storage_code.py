@@ -8,7 +8,20 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from turnout.ops.cpu.language_code import ARM, F32, I8, I16, I32, I64, INTEGER, has, load, pointer, primitive, splat
+from turnout.ops.cpu.language_code import (
+    ARM,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    INTEGER,
+    has,
+    load,
+    pointer,
+    primitive,
+    splat,
+)
 from turnout.ops.cpu.language_code import store as store_at
 from turnout.ops.cpu.vectors_code import LANES, vector
 
@@ -36,7 +49,10 @@ def _from_bfloat16(builder: Any, bits: Any) -> Any:
 def _rounded(builder: Any, bits: Any, dropped: int) -> Any:
     """Without their low bits, rounded to the nearest, and to even from half way."""
     odd = builder.and_(builder.lshr(bits, splat(bits, dropped)), splat(bits, 1))
-    return builder.lshr(builder.add(builder.add(bits, odd), splat(bits, (1 << dropped - 1) - 1)), splat(bits, dropped))
+    return builder.lshr(
+        builder.add(builder.add(bits, odd), splat(bits, (1 << dropped - 1) - 1)),
+        splat(bits, dropped),
+    )
 
 
 def _to_bfloat16(builder: Any, values: Any) -> Any:
@@ -48,22 +64,36 @@ def _to_bfloat16(builder: Any, values: Any) -> Any:
 def _from_float16(builder: Any, bits: Any) -> Any:
     if _HAS_FLOAT16:
         return builder.fpext(builder.bitcast(bits, _of(ir.HalfType(), bits)), _of(F32, bits))
-    wide = builder.sext(bits, _of(I32, bits))  # move the fields into place, and mend the exponent's bias
+    wide = builder.sext(
+        bits, _of(I32, bits)
+    )  # move the fields into place, and mend the exponent's bias
     moved = builder.and_(builder.shl(wide, splat(wide, 13)), splat(wide, 0x8FFFE000))
-    finite = builder.icmp_unsigned("!=", builder.and_(wide, splat(wide, 0x7C00)), splat(wide, 0x7C00))
-    values = builder.bitcast(builder.select(finite, moved, builder.or_(moved, splat(wide, 0x7F800000))), _of(F32, bits))
+    finite = builder.icmp_unsigned(
+        "!=", builder.and_(wide, splat(wide, 0x7C00)), splat(wide, 0x7C00)
+    )
+    values = builder.bitcast(
+        builder.select(finite, moved, builder.or_(moved, splat(wide, 0x7F800000))), _of(F32, bits)
+    )
     return builder.fmul(values, splat(values, 2.0**112))
 
 
 def _to_float16(builder: Any, values: Any) -> Any:
     if _HAS_FLOAT16:
-        return builder.bitcast(builder.fptrunc(values, _of(ir.HalfType(), values)), _of(I16, values))
+        return builder.bitcast(
+            builder.fptrunc(values, _of(ir.HalfType(), values)), _of(I16, values)
+        )
     bits = builder.bitcast(values, _of(I32, values))
     size = builder.and_(bits, splat(bits, 0x7FFFFFFF))
-    beside_half = builder.fadd(builder.bitcast(size, values.type), splat(values, 0.5))  # whose last bit is 2 ** -24
+    beside_half = builder.fadd(
+        builder.bitcast(size, values.type), splat(values, 0.5)
+    )  # whose last bit is 2 ** -24
     result = builder.sub(builder.bitcast(beside_half, bits.type), splat(bits, 0x3F000000))
     normal = _rounded(builder, builder.sub(size, splat(bits, 112 << 23)), 13)
-    for least, then in ((113 << 23, normal), (143 << 23, splat(bits, 0x7C00)), (0x7F800001, splat(bits, 0x7E00))):
+    for least, then in (
+        (113 << 23, normal),
+        (143 << 23, splat(bits, 0x7C00)),
+        (0x7F800001, splat(bits, 0x7E00)),
+    ):
         result = builder.select(builder.icmp_unsigned(">=", size, splat(bits, least)), then, result)
     sign = builder.and_(builder.lshr(bits, splat(bits, 16)), splat(bits, 0x8000))
     return builder.trunc(builder.or_(result, sign), _of(I16, bits))
@@ -83,7 +113,10 @@ def storage(dtype: str) -> Storage:
 
     def locate(builder: Any, row: Any, column: Any, length: Any) -> tuple[Any, ...]:
         """The place, whether the row ends in this vector, the values left in it, and a buffer for them."""
-        place, left = pointer(builder, builder.add(row, builder.mul(column, I64(size)))), builder.sub(length, column)
+        place, left = (
+            pointer(builder, builder.add(row, builder.mul(column, I64(size)))),
+            builder.sub(length, column),
+        )
         buffer = builder.bitcast(cgutils.alloca_once(builder, stored), I8.as_pointer())
         return place, builder.icmp_signed("<", left, I64(LANES)), left, buffer
 

@@ -14,7 +14,10 @@ from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.tiles_code import Format, at, forget_memory, prefetch, procedure, widened_rows
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma, spread, transposed
 
-STRIP, _ROWS = 2 * LANES, 6  # tokens and rows: their sums, the activations and one weight fit 16 registers
+STRIP, _ROWS = (
+    2 * LANES,
+    6,
+)  # tokens and rows: their sums, the activations and one weight fit 16 registers
 _FIRSTS, _PARTS = range(0, STRIP, LANES), BLOCK // LANES
 
 
@@ -45,25 +48,42 @@ def _outer_product(form: Format) -> Any:
     def emit(builder: Any, *arguments: Any) -> None:
         weight, scales, stride, last, blocks, x, x_pitch, wide, out, out_pitch = arguments
         widened = widened_rows(builder, form, weight, scales, stride, last, _ROWS)
-        cells = [[cgutils.alloca_once_value(builder, VECTOR(None)) for _ in range(_ROWS)] for _ in _FIRSTS]
+        cells = [
+            [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in range(_ROWS)]
+            for _ in _FIRSTS
+        ]
         with cgutils.for_range(builder, blocks) as block:
             prefetch(
-                builder, form, at(builder, weight, _ROWS, stride), _ROWS * form.block_bytes, LINE, block.index, _ROWS
+                builder,
+                form,
+                at(builder, weight, _ROWS, stride),
+                _ROWS * form.block_bytes,
+                LINE,
+                block.index,
+                _ROWS,
             )
             _widen_block(builder, widened, block.index, wide)
             with cgutils.for_range(builder, I64(_PARTS)) as part:
                 square = at(builder, at(builder, x, block.index, 4 * BLOCK), part.index, 4 * LANES)
                 columns = at(builder, wide, part.index, 4 * LANES)
                 for lane in range(LANES):
-                    values = [load(builder, at(builder, square, first + lane, x_pitch), VECTOR) for first in _FIRSTS]
+                    values = [
+                        load(builder, at(builder, square, first + lane, x_pitch), VECTOR)
+                        for first in _FIRSTS
+                    ]
                     for row in range(_ROWS):
                         one = spread(builder, load(builder, columns, F32, 4 * (BLOCK * row + lane)))
                         for sums, each in zip(cells, values, strict=True):
-                            builder.store(fma(builder, one, each, builder.load(sums[row])), sums[row])
+                            builder.store(
+                                fma(builder, one, each, builder.load(sums[row])), sums[row]
+                            )
         for first, sums in zip(_FIRSTS, cells, strict=True):
             rows = [builder.load(cell) for cell in sums] + [VECTOR(None)] * (LANES - _ROWS)
             for token, each in enumerate(transposed(builder, rows), first):
-                place, own = at(builder, out, token, out_pitch), shuffle(builder, each, each, range(_ROWS))
+                place, own = (
+                    at(builder, out, token, out_pitch),
+                    shuffle(builder, each, each, range(_ROWS)),
+                )
                 store(builder, place, builder.fadd(load(builder, place, own.type), own))
 
     return procedure(10)(emit)
@@ -74,14 +94,36 @@ def strip_multiplier(form: Format) -> Any:
 
     @inlined
     def multiply(
-        job: Job, first: int, rows: int, tokens: int, x: int, x_pitch: int, wide: int, out: int, pitch: int
+        job: Job,
+        first: int,
+        rows: int,
+        tokens: int,
+        x: int,
+        x_pitch: int,
+        wide: int,
+        out: int,
+        pitch: int,
     ) -> None:
         """Some rows times every strip. Meanwhile the rows that follow are fetched."""
         blocks, row_bytes = job.inputs // BLOCK, job.inputs * block_bytes // BLOCK
         for row in range(0, rows, _ROWS):
-            weight, scales = job.weight + (first + row) * row_bytes, job.scales + (first + row) * blocks
+            weight, scales = (
+                job.weight + (first + row) * row_bytes,
+                job.scales + (first + row) * blocks,
+            )
             for token in range(0, tokens, STRIP):
                 values, sums = x + token * x_pitch, out + token * pitch + 4 * row
-                outer_product(weight, scales, row_bytes, rows - 1 - row, blocks, values, x_pitch, wide, sums, pitch)
+                outer_product(
+                    weight,
+                    scales,
+                    row_bytes,
+                    rows - 1 - row,
+                    blocks,
+                    values,
+                    x_pitch,
+                    wide,
+                    sums,
+                    pitch,
+                )
 
     return multiply

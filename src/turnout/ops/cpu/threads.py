@@ -17,7 +17,10 @@ import torch
 from turnout.dispatch.disturbance import monitoring
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_BEARABLE, _MAX_LOST = 0.15, 0.015  # a share of the time, and the seconds that may be lost beyond it
+_BEARABLE, _MAX_LOST = (
+    0.15,
+    0.015,
+)  # a share of the time, and the seconds that may be lost beyond it
 _BENCHED_SECONDS = 0.5
 
 
@@ -42,10 +45,16 @@ class Team:
     def waited(self, seconds: float) -> None:
         """For so long, after a call's work was done."""
         now = time.monotonic()
-        self._lost = max(self._lost - _BEARABLE * (now - self._counted), 0) + min(seconds, _MAX_LOST / 3)
+        self._lost = max(self._lost - _BEARABLE * (now - self._counted), 0) + min(
+            seconds, _MAX_LOST / 3
+        )
         self._counted = now
         if self._lost > _MAX_LOST:
-            self._benched, self._lost, self._changed = min(self._benched + 1, torch.get_num_threads() - 1), 0.0, now
+            self._benched, self._lost, self._changed = (
+                min(self._benched + 1, torch.get_num_threads() - 1),
+                0.0,
+                now,
+            )
 
 
 team = Team()
@@ -78,7 +87,9 @@ def _run_on_pool(worker: Callable[[Any], None], argument: Any, threads: int) -> 
 def _openmp() -> Any:
     """What `#pragma omp parallel` calls in the OpenMP library that PyTorch is linked to, or None if there is none."""
     with contextlib.suppress(OSError, AttributeError):
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        signature = ctypes.CFUNCTYPE(
+            None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        )
         return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
     return None
 

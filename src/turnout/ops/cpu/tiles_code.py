@@ -11,7 +11,18 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from turnout.ops.cpu.language_code import I32, I64, INTEGER, call, fetch, load, pointer, primitive, shuffle, store
+from turnout.ops.cpu.language_code import (
+    I32,
+    I64,
+    INTEGER,
+    call,
+    fetch,
+    load,
+    pointer,
+    primitive,
+    shuffle,
+    store,
+)
 from turnout.ops.cpu.product import BLOCK
 from turnout.ops.cpu.storage_code import Storage
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma, totals
@@ -28,15 +39,21 @@ class Format(NamedTuple):
     block_bytes: int
     # Given the builder and pointers to a block and to its scale, the block as float32 vectors.
     widen: Callable[[Any, Any, Any], list[Any]]
-    order: Sequence[int] = range(BLOCK)  # which of the block's weights each lane of those vectors holds
-    paired: bool = False  # neither weights nor activations are widened: the processor multiplies them as PAIRS
+    order: Sequence[int] = range(
+        BLOCK
+    )  # which of the block's weights each lane of those vectors holds
+    paired: bool = (
+        False  # neither weights nor activations are widened: the processor multiplies them as PAIRS
+    )
     amx: bool = False  # and has a matrix unit for them
 
 
 def at(builder: Any, address: Any, index: Any, step: Any) -> Any:
     """A pointer to `address + index * step`."""
     index, step = (I64(each) if isinstance(each, int) else each for each in (index, step))
-    return builder.gep(pointer(builder, address) if address.type == I64 else address, [builder.mul(index, step)])
+    return builder.gep(
+        pointer(builder, address) if address.type == I64 else address, [builder.mul(index, step)]
+    )
 
 
 def procedure(integers: int) -> Any:
@@ -46,7 +63,10 @@ def procedure(integers: int) -> Any:
 
 def up_to(builder: Any, last: Any, count: int) -> list[Any]:
     """0, 1, 2 and so on, staying at `last`."""
-    return [builder.select(builder.icmp_signed("<", last, I64(each)), last, I64(each)) for each in range(count)]
+    return [
+        builder.select(builder.icmp_signed("<", last, I64(each)), last, I64(each))
+        for each in range(count)
+    ]
 
 
 def widened_rows(
@@ -55,16 +75,22 @@ def widened_rows(
     """A function from a row of the tile and a block to its vectors. Rows past the `last` repeat it."""
     rows = up_to(builder, last, count)
     blocks_in_row = builder.udiv(stride, I64(form.block_bytes))
-    starts = [(at(builder, weight, row, stride), at(builder, scales, row, blocks_in_row)) for row in rows]
+    starts = [
+        (at(builder, weight, row, stride), at(builder, scales, row, blocks_in_row)) for row in rows
+    ]
 
     def widened(row: int, block: Any) -> list[Any]:
         weights, scale = starts[row]
-        return form.widen(builder, at(builder, weights, block, form.block_bytes), at(builder, scale, block, 1))
+        return form.widen(
+            builder, at(builder, weights, block, form.block_bytes), at(builder, scale, block, 1)
+        )
 
     return widened
 
 
-def prefetch(builder: Any, form: Format, ahead: Any, pace: Any, gap: Any, block: Any, rows: int = ROWS) -> None:
+def prefetch(
+    builder: Any, form: Format, ahead: Any, pace: Any, gap: Any, block: Any, rows: int = ROWS
+) -> None:
     """Fetch lines that are `gap` bytes apart from `ahead`, which moves on by `pace` bytes for each block."""
     start = at(builder, ahead, block, pace)
     for line in range(-(-rows * form.block_bytes // 64)):
@@ -81,20 +107,29 @@ class _Sums:
 
     def __init__(self, builder: Any, tokens: int) -> None:
         self.builder, self.tokens = builder, tokens
-        self.cells = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in range(tokens * ROWS)]
+        self.cells = [
+            cgutils.alloca_once_value(builder, VECTOR(None)) for _ in range(tokens * ROWS)
+        ]
 
     def add(self, token: int, row: int, x: Any, weights: Any) -> None:
         builder, cell = self.builder, self.cells[token * ROWS + row]
         if weights.type == PAIRS:
-            sums = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, builder.load(cell), x, weights)
+            sums = call(
+                builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, builder.load(cell), x, weights
+            )
         else:
             sums = fma(builder, x, weights, builder.load(cell))
         builder.store(sums, cell)
 
     def add_to(self, out: Any, pitch: Any) -> None:
-        builder, vectors = self.builder, totals(self.builder, [self.builder.load(cell) for cell in self.cells])
+        builder, vectors = (
+            self.builder,
+            totals(self.builder, [self.builder.load(cell) for cell in self.cells]),
+        )
         for token in range(self.tokens):
-            sums = shuffle(builder, vectors[0], vectors[-1], range(token * ROWS, (token + 1) * ROWS))
+            sums = shuffle(
+                builder, vectors[0], vectors[-1], range(token * ROWS, (token + 1) * ROWS)
+            )
             place = at(builder, out, token, pitch)
             store(builder, place, builder.fadd(load(builder, place, sums.type), sums))
 
@@ -112,7 +147,11 @@ def arranger(form: Format, given: Storage) -> Any:
             start = at(builder, source, loop.index, given.size * BLOCK)
             block = load(builder, start, ir.VectorType(given.element, BLOCK))
             block = block if form.paired else given.widen(builder, block)
-            store(builder, at(builder, target, loop.index, _x_bytes(form)), shuffle(builder, block, block, form.order))
+            store(
+                builder,
+                at(builder, target, loop.index, _x_bytes(form)),
+                shuffle(builder, block, block, form.order),
+            )
 
     return procedure(3)(emit)
 
@@ -123,18 +162,32 @@ def packed_tile(form: Format, tokens: int) -> Any:
     rounds = [range(part, part + 1) for part in range(_PARTS)] if crowded else [range(_PARTS)]
 
     def emit(builder: Any, *arguments: Any) -> None:
-        weight, scales, stride, last, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = arguments
-        widened, sums = widened_rows(builder, form, weight, scales, stride, last), _Sums(builder, tokens)
+        weight, scales, stride, last, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = (
+            arguments
+        )
+        widened, sums = (
+            widened_rows(builder, form, weight, scales, stride, last),
+            _Sums(builder, tokens),
+        )
         with cgutils.for_range(builder, blocks) as loop:
             prefetch(builder, form, ahead, pace, gap, loop.index)
             start = at(builder, x, loop.index, _x_bytes(form))
             for parts in rounds:
                 for row in range(ROWS):
-                    for weights, part in zip(widened(row, loop.index)[parts.start :], parts, strict=False):
+                    for weights, part in zip(
+                        widened(row, loop.index)[parts.start :], parts, strict=False
+                    ):
                         for token in range(tokens):
-                            values = load(builder, at(builder, start, token, x_pitch), weights.type, 4 * LANES * part)
+                            values = load(
+                                builder,
+                                at(builder, start, token, x_pitch),
+                                weights.type,
+                                4 * LANES * part,
+                            )
                             sums.add(token, row, values, weights)
-                if len(rounds) > 1:  # or LLVM would keep what it has loaded for the next part, and spill the sums
+                if (
+                    len(rounds) > 1
+                ):  # or LLVM would keep what it has loaded for the next part, and spill the sums
                     forget_memory(builder)
         sums.add_to(out, out_pitch)
 
@@ -144,7 +197,9 @@ def packed_tile(form: Format, tokens: int) -> Any:
 def widener(form: Format) -> Any:
     """Writes ROWS rows to `wide` as float32, in the order in which `wide_tile` reads them."""
 
-    def emit(builder: Any, weight: Any, scales: Any, stride: Any, last: Any, blocks: Any, wide: Any) -> None:
+    def emit(
+        builder: Any, weight: Any, scales: Any, stride: Any, last: Any, blocks: Any, wide: Any
+    ) -> None:
         widened = widened_rows(builder, form, weight, scales, stride, last)
         with cgutils.for_range(builder, blocks) as loop:
             target = at(builder, wide, loop.index, 4 * BLOCK * ROWS)
@@ -163,7 +218,10 @@ def wide_tile(form: Format) -> Any:
         sums = _Sums(builder, TOKENS)
         with cgutils.for_range(builder, blocks) as loop:
             prefetch(builder, form, ahead, pace, gap, loop.index)
-            start, source = at(builder, x, loop.index, 4 * BLOCK), at(builder, wide, loop.index, 4 * BLOCK * ROWS)
+            start, source = (
+                at(builder, x, loop.index, 4 * BLOCK),
+                at(builder, wide, loop.index, 4 * BLOCK * ROWS),
+            )
             starts = [at(builder, start, token, x_pitch) for token in range(TOKENS)]
             for part in range(_PARTS):
                 values = [load(builder, each, VECTOR, 4 * LANES * part) for each in starts]

@@ -9,7 +9,19 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from turnout.ops.cpu.language_code import F32, I32, INTEGER, call, has, load, pointer, primitive, shuffle, splat, store
+from turnout.ops.cpu.language_code import (
+    F32,
+    I32,
+    INTEGER,
+    call,
+    has,
+    load,
+    pointer,
+    primitive,
+    shuffle,
+    splat,
+    store,
+)
 
 LANES = 16 if has("avx512f") else 8  # NEON holds 8 in a pair of registers
 VECTOR, _WORDS, _DOUBLES = (ir.VectorType(each, LANES) for each in (F32, I32, ir.DoubleType()))
@@ -23,7 +35,9 @@ vector = _VectorType("vector")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
 for _name, _emit in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").items():
     for _operator in (_name, f"i{_name}"):
-        primitive(vector(vector, vector), getattr(operator, _operator))(getattr(ir.IRBuilder, _emit))
+        primitive(vector(vector, vector), getattr(operator, _operator))(
+            getattr(ir.IRBuilder, _emit)
+        )
 
 
 @primitive(vector(types.float32))
@@ -72,11 +86,15 @@ def rsqrt(builder: Any, x: Any) -> Any:
 
 def _across(builder: Any, values: Any, combine: Any) -> Any:
     while (half := values.type.count // 2) > 0:
-        values = combine(builder, *(shuffle(builder, values, values, range(at, at + half)) for at in (0, half)))
+        values = combine(
+            builder, *(shuffle(builder, values, values, range(at, at + half)) for at in (0, half))
+        )
     return builder.extract_element(values, I32(0))
 
 
-total = primitive(types.float32(vector))(lambda builder, values: _across(builder, values, ir.IRBuilder.fadd))
+total = primitive(types.float32(vector))(
+    lambda builder, values: _across(builder, values, ir.IRBuilder.fadd)
+)
 largest = primitive(types.float32(vector))(lambda builder, values: _across(builder, values, larger))
 
 
@@ -84,7 +102,9 @@ def totals(builder: Any, vectors: Sequence[Any]) -> list[Any]:
     """Vectors whose lanes are the sums of those given. Each fold halves two into one, so they share shuffles."""
     for _ in range(LANES.bit_length() - 1):
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        halves = [[shuffle(builder, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1)] for pair in pairs]
+        halves = [
+            [shuffle(builder, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1)] for pair in pairs
+        ]
         vectors = [builder.fadd(*each) for each in halves]
     return list(vectors)
 
@@ -94,7 +114,12 @@ def transposed(builder: Any, vectors: list[Any]) -> list[Any]:
     for bit in (1 << each for each in range(LANES.bit_length() - 1)):
         picks = [lane & ~bit | LANES * bool(lane & bit) for lane in range(LANES)]
         vectors = [
-            shuffle(builder, vectors[row & ~bit], vectors[row | bit], [pick | row & bit for pick in picks])
+            shuffle(
+                builder,
+                vectors[row & ~bit],
+                vectors[row | bit],
+                [pick | row & bit for pick in picks],
+            )
             for row in range(LANES)
         ]
     return vectors
@@ -123,7 +148,10 @@ def exp(builder: Any, x: Any) -> Any:
         x = fma(builder, whole, splat(x, -part), x)
     exponent = builder.bitcast(shifted, _WORDS)
     power = builder.shl(builder.add(exponent, splat(exponent, 127)), splat(exponent, 23))
-    return builder.fmul(_series(builder, x, [1 / math.factorial(n) for n in range(8)]), builder.bitcast(power, VECTOR))
+    return builder.fmul(
+        _series(builder, x, [1 / math.factorial(n) for n in range(8)]),
+        builder.bitcast(power, VECTOR),
+    )
 
 
 @primitive(vector(vector))

@@ -27,7 +27,9 @@ def _reference(spec: EmbeddingSpec, device: Device) -> Function:
 
 def _sample(spec: EmbeddingSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
     token_ids = torch.randint(spec.vocab_size, (tokens,), dtype=torch.int32, device=device)
-    table = torch.empty(spec.vocab_size, spec.size, dtype=spec.weight_dtype or spec.dtype, device=device)
+    table = torch.empty(
+        spec.vocab_size, spec.size, dtype=spec.weight_dtype or spec.dtype, device=device
+    )
     return token_ids, random_weight(table, torch.Tensor.normal_)
 
 

@@ -22,11 +22,17 @@ def check(
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if not _fits(tensor.shape, shape):
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+        raise ValueError(
+            f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}"
+        )
     if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} must be {listed(dict.fromkeys(dtypes), 'or')}, not {tensor.dtype}")
+        raise ValueError(
+            f"{name} must be {listed(dict.fromkeys(dtypes), 'or')}, not {tensor.dtype}"
+        )
     if device is not None and tensor.device != device:
-        raise ValueError(f"{name} must be on {device} with the other tensors, not on {tensor.device}")
+        raise ValueError(
+            f"{name} must be on {device} with the other tensors, not on {tensor.device}"
+        )
 
 
 def _fits(found: Sequence[Any], wanted: Sequence[Any]) -> bool:
@@ -35,7 +41,9 @@ def _fits(found: Sequence[Any], wanted: Sequence[Any]) -> bool:
         found = found[-len(wanted) :]
     if len(found) != len(wanted):
         return False
-    return all(isinstance(size, str) or own == size for own, size in zip(found, wanted, strict=True))
+    return all(
+        isinstance(size, str) or own == size for own, size in zip(found, wanted, strict=True)
+    )
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

@@ -21,9 +21,13 @@ class Layer(torch.nn.Module):
         super().__init__()
         kernels = os.environ.get(VARIABLE, "") if kernels is None else kernels
         if not isinstance(kernels, str):
-            raise ValueError(f"kernels must be a string such as 'rope=triton,-aiter', not {kernels!r}")
+            raise ValueError(
+                f"kernels must be a string such as 'rope=triton,-aiter', not {kernels!r}"
+            )
         _check_names(kernels)
-        own = dict(version=SETTINGS_VERSION, kernels=kernels, trial=validation.boolean("trial", trial))
+        own = dict(
+            version=SETTINGS_VERSION, kernels=kernels, trial=validation.boolean("trial", trial)
+        )
         self._settings = json.dumps(own | fields)
 
     def _amend(self, **fields: Any) -> None:
@@ -35,7 +39,9 @@ class Layer(torch.nn.Module):
             if not isinstance(value, torch.Tensor):
                 raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
         tensors = (*weights, *inputs.values())
-        if torch.is_grad_enabled() and any(isinstance(each, torch.Tensor) and each.requires_grad for each in tensors):
+        if torch.is_grad_enabled() and any(
+            isinstance(each, torch.Tensor) and each.requires_grad for each in tensors
+        ):
             raise RuntimeError(
                 "turnout.ops is for inference and has no gradients, but an input or a weight requires one: "
                 "call it under torch.inference_mode() or torch.no_grad()"
@@ -47,7 +53,9 @@ def read_settings(text: str) -> dict[str, Any]:
     """The result is shared, and must not be changed."""
     settings: dict[str, Any] = json.loads(text)
     if settings["version"] != SETTINGS_VERSION:
-        raise ValueError("this layer was saved by another release of Turnout, and must be made again")
+        raise ValueError(
+            "this layer was saved by another release of Turnout, and must be made again"
+        )
     return settings
 
 

@@ -40,7 +40,9 @@ class Linear(Layer):
         super().__init__(kernels, trial, activation=activation)
         check("weight", weight, ("outputs", "inputs"))
         if not weight.numel():
-            raise ValueError(f"weight must have outputs and inputs, unlike one of shape {list(weight.shape)}")
+            raise ValueError(
+                f"weight must have outputs and inputs, unlike one of shape {list(weight.shape)}"
+            )
         if bias is not None:
             check("bias", bias, weight.shape[:1], device=weight.device)
         self.register_parameter("weight", as_parameter(weight))
@@ -48,7 +50,9 @@ class Linear(Layer):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """x is [..., inputs]. The residual and the result, which is a new tensor, are [..., outputs]."""
-        self._admit(self.weight, self.bias, x=x, **({} if residual is None else {"residual": residual}))
+        self._admit(
+            self.weight, self.bias, x=x, **({} if residual is None else {"residual": residual})
+        )
         out: Tensor = _linear(x, self.weight, self.bias, residual, self._settings)
         return out
 
@@ -59,7 +63,9 @@ class Linear(Layer):
 
 
 @torch.library.custom_op("turnout::linear", mutates_args=())
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: str) -> Tensor:
+def _linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: str
+) -> Tensor:
     if not x.numel():
         return _empty_result(x, weight, bias, residual, settings)
     _check(x, weight, bias, residual)
@@ -72,7 +78,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | N
     return out if x.ndim == 2 else out.view(*x.shape[:-1], -1)
 
 
-def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: str) -> Tensor:
+def _empty_result(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: str
+) -> Tensor:
     _check(x, weight, bias, residual)
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
@@ -90,8 +98,18 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | No
         check("residual", residual, (*x.shape[:-1], outputs), (x.dtype,), device)
 
 
-def _kernels(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: str) -> Planned:
-    return _planned(settings, x.device, x.dtype, weight.dtype, weight.shape, bias is not None, residual is not None)
+def _kernels(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: str
+) -> Planned:
+    return _planned(
+        settings,
+        x.device,
+        x.dtype,
+        weight.dtype,
+        weight.shape,
+        bias is not None,
+        residual is not None,
+    )
 
 
 @functools.cache
@@ -114,4 +132,7 @@ def _planned(
         activation=own["activation"],
         residual=residual,
     )
-    return Planned(*plan_for(Request(LINEAR, spec, own["kernels"], own["trial"], device)), token_axes={0: 0, 3: 0})
+    return Planned(
+        *plan_for(Request(LINEAR, spec, own["kernels"], own["trial"], device)),
+        token_axes={0: 0, 3: 0},
+    )

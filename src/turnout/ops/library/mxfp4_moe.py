@@ -61,7 +61,9 @@ class Mxfp4Moe(Layer):
 
     def _hold(self, weights: Sequence[Tensor]) -> None:
         for name, tensor in zip(_BUFFERS, weights, strict=True):
-            self.register_buffer(name, tensor, persistent=False)  # a layout is not a format to store
+            self.register_buffer(
+                name, tensor, persistent=False
+            )  # a layout is not a format to store
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda` and the like call. A layer that is made on the CPU gets its layout where it arrives."""
@@ -86,7 +88,9 @@ class Mxfp4Moe(Layer):
         """Put the weights in the best layout that can hold them. With no layout to choose, nothing is planned yet."""
         weights = self._weights()
         request = _request(self._settings, weights[0].device)
-        if not _has_values(weights[0]) or not any(kernel.layout for kernel in contest_for(request).eligible):
+        if not _has_values(weights[0]) or not any(
+            kernel.layout for kernel in contest_for(request).eligible
+        ):
             return
         plan, device = plan_for(request)
         while layout := plan.layout(MXFP4_MOE, request.spec):
@@ -97,14 +101,24 @@ class Mxfp4Moe(Layer):
                 break
             plan = plan.without(layout, outcome)
             warn_once(f"the experts get a slower kernel: the {layout.name} layout {outcome}")
-        self._amend(layout=_name(layout), refused={_name(each): reason for each, reason in plan.refused.items()})
+        self._amend(
+            layout=_name(layout),
+            refused={_name(each): reason for each, reason in plan.refused.items()},
+        )
 
 
-def _read_spec(gate_up: Sequence[Tensor], down: Sequence[Tensor], top_k: int, limit: float, alpha: float) -> MoeSpec:
+def _read_spec(
+    gate_up: Sequence[Tensor], down: Sequence[Tensor], top_k: int, limit: float, alpha: float
+) -> MoeSpec:
     for name, given in zip(_NAMES, (gate_up, down), strict=True):
         if not isinstance(given, tuple | list) or len(given) != 3:
             raise ValueError(f"{name} must be three tensors: its blocks, scales and bias")
-    check("down's blocks", down[0], ("experts", "hidden", f"inner / {GROUP}", GROUP // 2), (torch.uint8,))
+    check(
+        "down's blocks",
+        down[0],
+        ("experts", "hidden", f"inner / {GROUP}", GROUP // 2),
+        (torch.uint8,),
+    )
     check("down's bias", down[2], down[0].shape[:2])
     (experts, hidden, groups, _), device = down[0].shape, down[0].device
     spec = MoeSpec(
@@ -116,8 +130,16 @@ def _read_spec(gate_up: Sequence[Tensor], down: Sequence[Tensor], top_k: int, li
         limit=validation.positive("limit", limit),
         alpha=validation.number("alpha", alpha),
     )
-    for (name, (outputs, inputs)), (blocks, scales, bias) in zip(spec.shapes.items(), (gate_up, down), strict=True):
-        check(f"{name}'s blocks", blocks, (experts, outputs, inputs // GROUP, GROUP // 2), (torch.uint8,), device)
+    for (name, (outputs, inputs)), (blocks, scales, bias) in zip(
+        spec.shapes.items(), (gate_up, down), strict=True
+    ):
+        check(
+            f"{name}'s blocks",
+            blocks,
+            (experts, outputs, inputs // GROUP, GROUP // 2),
+            (torch.uint8,),
+            device,
+        )
         check(f"{name}'s scales", scales, blocks.shape[:3], (torch.uint8,), device)
         check(f"{name}'s bias", bias, (experts, outputs), (spec.dtype,), device)
         if _has_values(scales) and scales.max() == NAN_SCALE:
@@ -126,17 +148,23 @@ def _read_spec(gate_up: Sequence[Tensor], down: Sequence[Tensor], top_k: int, li
 
 
 def _has_values(tensor: Tensor) -> bool:
-    return tensor.untyped_storage().device.type != "meta"  # which is where a fake tensor's storage is too
+    return (
+        tensor.untyped_storage().device.type != "meta"
+    )  # which is where a fake tensor's storage is too
 
 
 def _in_layout(layout: Layout, spec: MoeSpec, weights: Sequence[Tensor]) -> list[Tensor] | str:
     """A copy in that layout, or why there cannot be one."""
     copies = {
-        name: Projection(*(each.clone() for each in own)) for name, own in zip(_NAMES, _pair(weights), strict=True)
+        name: Projection(*(each.clone() for each in own))
+        for name, own in zip(_NAMES, _pair(weights), strict=True)
     }
     if reason := layout.rearrange(spec, copies):
         return reason
-    if not all(isinstance(each, tuple) and [*map(torch.is_tensor, each)] == [True] * 3 for each in copies.values()):
+    if not all(
+        isinstance(each, tuple) and [*map(torch.is_tensor, each)] == [True] * 3
+        for each in copies.values()
+    ):
         return "is not three tensors for each projection, which an operator needs"
     return [tensor for each in copies.values() for tensor in each]
 
@@ -187,9 +215,12 @@ def _planned(settings: str, where: torch.device) -> Planned:
     plan, device = plan_for(request)
     held = f"the {own['layout']} layout" if own["layout"] else "the checkpoint's layout"
     if own["layout"] not in {_name(kernel.layout) for kernel in plan.able(plan.contests[0])}:
-        raise ValueError(f"these experts are in {held}, which no kernel that may run on {where} reads")
+        raise ValueError(
+            f"these experts are in {held}, which no kernel that may run on {where} reads"
+        )
     while _name(layout := plan.layout(MXFP4_MOE, request.spec)) != own["layout"]:
         plan = plan.without(
-            layout, own["refused"].get(_name(layout), f"does not read {held}, which the weights are in")
+            layout,
+            own["refused"].get(_name(layout), f"does not read {held}, which the weights are in"),
         )
     return Planned(plan, device, token_axes={0: 0, 1: 0})

@@ -23,17 +23,23 @@ class Planned:
         self._most = contest.most if last.libraries or last.plugin else None
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.is_autocast_enabled(self._kind):  # which would change the dtype of PyTorch's kernels alone
+        if torch.is_autocast_enabled(
+            self._kind
+        ):  # which would change the dtype of PyTorch's kernels alone
             with torch.autocast(self._kind, enabled=False):
                 return self(*arguments)
         if self._uncapturable and is_capturing(self._device.torch):
-            raise RuntimeError(f"{listed(self._uncapturable)} cannot run in a graph; `explain` says why it was chosen")
+            raise RuntimeError(
+                f"{listed(self._uncapturable)} cannot run in a graph; `explain` says why it was chosen"
+            )
         tokens = arguments[0].shape[0]
         with self._device.current():
             if self._most is None or tokens <= self._most:
                 return self._function(*arguments)
             starts = range(0, tokens, self._most)
-            results = [self._piece(arguments, start, min(self._most, tokens - start)) for start in starts]
+            results = [
+                self._piece(arguments, start, min(self._most, tokens - start)) for start in starts
+            ]
         return None if results[0] is None else torch.cat(results)
 
     def _piece(self, arguments: tuple[Any, ...], start: int, count: int) -> Any:

@@ -45,11 +45,18 @@ def contest_for(request: Request) -> Candidates:
     if platform.backend == "cpu":  # the layers run between the program's own ops, on its threads
         platform = replace(platform, processors=torch.get_num_threads())
     most = _MAX_ON_CPU if platform.kind == "cpu" else _MAX_TOKENS
-    while most > _MIN_TOKENS and op.cost(spec, 2 * most).bytes - op.cost(spec, most).bytes > _MAX_BYTES:
+    while (
+        most > _MIN_TOKENS
+        and op.cost(spec, 2 * most).bytes - op.cost(spec, most).bytes > _MAX_BYTES
+    ):
         most //= 2
     overrides = read_overrides(request.kernels, catalog, read_switches())
     (contest,) = find_candidates(
-        [OpUse(op, spec, "turnout.ops", captured=True)], platform, catalog, overrides, MaxBatch(most)
+        [OpUse(op, spec, "turnout.ops", captured=True)],
+        platform,
+        catalog,
+        overrides,
+        MaxBatch(most),
     )
     return contest
 
@@ -99,4 +106,6 @@ def apart(device: Device, build: Callable[[], T]) -> T:
 
 def is_capturing(device: torch.device) -> bool:
     runtime: Any = getattr(torch, device.type, None)
-    return hasattr(runtime, "is_current_stream_capturing") and bool(runtime.is_current_stream_capturing())
+    return hasattr(runtime, "is_current_stream_capturing") and bool(
+        runtime.is_current_stream_capturing()
+    )

@@ -17,7 +17,14 @@ from turnout.ops.library.planned import Planned
 from turnout.ops.library.planning import Request, plan_for
 from turnout.ops.rope.op import ROPE, HeadNorm, RopeSpec
 
-_PLAIN = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "rope_type", "type")
+_PLAIN = (
+    "rope_theta",
+    "partial_rotary_factor",
+    "mrope_section",
+    "mrope_interleaved",
+    "rope_type",
+    "type",
+)
 _SCALING = (
     *("factor", "original_max_position_embeddings"),
     *("low_freq_factor", "high_freq_factor"),  # llama3
@@ -52,9 +59,15 @@ class Rope(Layer):
             validation.mapping("rope_parameters", rope_parameters),
         )
         validation.without_effect(given, {}, _PLAIN + _SCALING)
-        rope = read_rope({"rope_parameters": given}, head_dim, max_length=0)  # so no length is taken for granted
-        if rope.frequencies.type == "default" and (unused := [key for key in _SCALING if given.get(key) is not None]):
-            raise ValueError(f"{unused[0]} has no effect without a rope_type that scales, such as yarn")
+        rope = read_rope(
+            {"rope_parameters": given}, head_dim, max_length=0
+        )  # so no length is taken for granted
+        if rope.frequencies.type == "default" and (
+            unused := [key for key in _SCALING if given.get(key) is not None]
+        ):
+            raise ValueError(
+                f"{unused[0]} has no effect without a rope_type that scales, such as yarn"
+            )
         if normed := q_norm is not None or k_norm is not None:
             check("q_norm", q_norm, (head_dim,))
             check("k_norm", k_norm, (head_dim,))
@@ -86,11 +99,20 @@ class Rope(Layer):
     def explain(self, q: Tensor, k: Tensor, positions: Tensor) -> dict[str, Any]:
         """The plan for a call like this one, which is made now if there is none. It changes no tensor."""
         _check(q, k, positions, self.q_norm, self.k_norm, self._settings)
-        return plan_as_json(_planned(self._settings, q.device, q.dtype, q.shape[-2], k.shape[-2]).plan)
+        return plan_as_json(
+            _planned(self._settings, q.device, q.dtype, q.shape[-2], k.shape[-2]).plan
+        )
 
 
 @torch.library.custom_op("turnout::rope", mutates_args=("q", "k"))
-def _rope(q: Tensor, k: Tensor, positions: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, settings: str) -> None:
+def _rope(
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    settings: str,
+) -> None:
     _check(q, k, positions, q_norm, k_norm, settings)
     if not q.numel():
         return
@@ -109,7 +131,12 @@ def _rope(q: Tensor, k: Tensor, positions: Tensor, q_norm: Tensor | None, k_norm
 
 @_rope.register_fake
 def _check(
-    q: Tensor, k: Tensor, positions: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, settings: str
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    settings: str,
 ) -> None:
     own = read_settings(settings)
     check("q", q, ("...", "heads", own["head_dim"]))
@@ -135,7 +162,9 @@ def _by_token(name: str, heads: Tensor) -> Tensor:
 
 
 @functools.cache
-def _planned(settings: str, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int) -> Planned:
+def _planned(
+    settings: str, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int
+) -> Planned:
     own = read_settings(settings)
     spec = RopeSpec(
         dtype=dtype,
@@ -143,7 +172,10 @@ def _planned(settings: str, device: torch.device, dtype: torch.dtype, heads: int
         kv_heads=kv_heads,
         frequencies=Frequencies(**own["frequencies"]),
         sections=tuple(own["sections"]),
-        **{name: own[name] for name in ("head_dim", "rotary_dim", "interleaved", "adjacent", "norm_eps")},
+        **{
+            name: own[name]
+            for name in ("head_dim", "rotary_dim", "interleaved", "adjacent", "norm_eps")
+        },
     )
     request = Request(ROPE, spec, own["kernels"], own["trial"], device)
     return Planned(*plan_for(request), token_axes={0: 0, 1: 0, 2: -1})

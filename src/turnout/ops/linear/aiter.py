@@ -12,7 +12,10 @@ from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
-_MODULES = ("aiter.ops.triton.gemm.basic.gemm_a16w16", "aiter.ops.triton.gemm_a16w16")  # from 0.1.10, and before
+_MODULES = (
+    "aiter.ops.triton.gemm.basic.gemm_a16w16",
+    "aiter.ops.triton.gemm_a16w16",
+)  # from 0.1.10, and before
 # The most tokens for which AITER may choose each of its tile settings.
 _BOUNDS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _TILE_ROWS = (16, 32, 64, 128, 256, 512)
@@ -27,7 +30,9 @@ def _find_gemm() -> Function:
             gemm: Function = importlib.import_module(module).gemm_a16w16
             return gemm
         except ModuleNotFoundError as error:
-            if not f"{module}.".startswith(f"{error.name}."):  # it is there, but something that it imports is not
+            if not f"{module}.".startswith(
+                f"{error.name}."
+            ):  # it is there, but something that it imports is not
                 raise
     raise ImportError(
         f"aiter has neither {' nor '.join(_MODULES)}. AMD's is distributed as amd-aiter; "
@@ -71,7 +76,10 @@ def build(spec: LinearSpec, device: Device) -> Function:
     splits = _compiles_for_each_grid(device.platform)
 
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: None = None,
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
         # By keyword, because `bias` was put in before `dtype`. Without `dtype`, float16 would come back as bfloat16.
@@ -79,7 +87,9 @@ def build(spec: LinearSpec, device: Device) -> Function:
         out: torch.Tensor
         if splits and len(x) > _MAX_AT_ONCE:  # or each new size of image would compile again
             pieces = x.split(_MAX_AT_ONCE)
-            out = torch.cat([gemm(x=piece, w=weight, dtype=spec.dtype, **extra) for piece in pieces])
+            out = torch.cat(
+                [gemm(x=piece, w=weight, dtype=spec.dtype, **extra) for piece in pieces]
+            )
         else:
             out = gemm(x=x, w=weight, dtype=spec.dtype, **extra)
         return out if takes_bias or bias is None else out.add_(bias)
@@ -92,7 +102,11 @@ KERNEL = Kernel(
     provider="aiter",
     build=build,
     platforms=("rocm",),
-    archs=("gfx942", "gfx950", "gfx1250"),  # it has tile sizes for no others, and raises without them
+    archs=(
+        "gfx942",
+        "gfx950",
+        "gfx1250",
+    ),  # it has tile sizes for no others, and raises without them
     requires=("aiter", "triton"),  # this product of its is written in Triton
     priority=15,
     variants=variants,

@@ -40,34 +40,49 @@ def _launcher(spec: LinearSpec, tiles: Tiles, platform: Platform) -> Function:
 
     from turnout.ops.linear.hopper_code import Shape, linear_kernel
 
-    half, steps = spec.outputs // 2, max(ceil_div(spec.inputs, tiles.step), 2)  # a ring needs two stages
-    stages = min(_RING_BYTES // ((tiles.rows + tiles.width) * tiles.step * spec.dtype.itemsize), steps)
+    half, steps = (
+        spec.outputs // 2,
+        max(ceil_div(spec.inputs, tiles.step), 2),
+    )  # a ring needs two stages
+    stages = min(
+        _RING_BYTES // ((tiles.rows + tiles.width) * tiles.step * spec.dtype.itemsize), steps
+    )
     shape = Shape(half, steps, stages, spec.activation or "", weights_left=tiles.width in _WIDTHS)
     inputs = [tiles.width, tiles.step], NVMMASharedLayout(128, 16, rank=2)
     halves = [2, tiles.rows // 2, tiles.step], NVMMASharedLayout(128, 16, rank=3)
     launch, describe = options(platform, Next.AT_ONCE, tiles.warps), TensorDescriptor.from_tensor
 
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
         expect_aligned(x=x, weight=weight)
         out = x.new_empty(x.shape[0], spec.results)
         if count := ceil_div(x.shape[0], tiles.width) * ceil_div(spec.outputs, tiles.rows):
             operands = describe(x, *inputs), describe(weight.view(2, half, -1), *halves)
-            linear_kernel[(min(count, platform.processors),)](*operands, bias, residual, out, count, shape, **launch)
+            linear_kernel[(min(count, platform.processors),)](
+                *operands, bias, residual, out, count, shape, **launch
+            )
         return out
 
     return linear
 
 
 def build_decode(spec: LinearSpec, device: Device) -> Function:
-    runs = {each: _launcher(spec, decode_tiles(spec, device.platform, each), device.platform) for each in _WIDTHS}
+    runs = {
+        each: _launcher(spec, decode_tiles(spec, device.platform, each), device.platform)
+        for each in _WIDTHS
+    }
     return lambda x, *others: runs[max(power_of_two(x.shape[0]), _WIDTHS[0])](x, *others)
 
 
 # The copy engine takes rows that are aligned to 16 bytes. Fewer outputs would leave most of the processors idle.
-_HANDLES: dict[str, Any] = dict(outputs=range(2048, 1 << 24, 16), inputs=range(8, 1 << 24, 8), bias=ANY, residual=ANY)
+_HANDLES: dict[str, Any] = dict(
+    outputs=range(2048, 1 << 24, 16), inputs=range(8, 1 << 24, 8), bias=ANY, residual=ANY
+)
 DECODE = hopper_kernel(
     op=LINEAR,
     build=build_decode,

@@ -19,7 +19,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from turnout.ops.chain_code import wait
 from turnout.ops.linear.triton_code import activate, swiglu
 
-_fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
+_fetch = (
+    getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+)  # its name in Triton 3.6
 _BAND = gl.constexpr(2048)  # tokens whose tiles run together, and share weights through the cache
 
 
@@ -28,11 +30,15 @@ class Shape(NamedTuple):
     steps: int
     stages: int
     activation: str
-    weights_left: bool  # a product's left operand has at least 64 rows, which few tokens would not fill
+    weights_left: (
+        bool  # a product's left operand has at least 64 rows, which few tokens would not fill
+    )
 
 
 @gluon.jit
-def _tile(lap: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descriptor, S: gl.constexpr) -> gl.tuple:
+def _tile(
+    lap: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descriptor, S: gl.constexpr
+) -> gl.tuple:
     """The first token of this program's tile, and its first row in each half."""
     WIDTH: gl.constexpr = x.block_shape[0]
     ROWS: gl.constexpr = weight.block_shape[1]
@@ -45,12 +51,19 @@ def _tile(lap: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descripto
 
 @gluon.jit
 def _finish(
-    acc: gl.tensor, targets: gl.tuple, first: gl.tensor, column: gl.tensor, stop: gl.tensor, S: gl.constexpr
+    acc: gl.tensor,
+    targets: gl.tuple,
+    first: gl.tensor,
+    column: gl.tensor,
+    stop: gl.tensor,
+    S: gl.constexpr,
 ) -> None:
     """Store half of a tile, from the `first` token and `column` on, short of the column `stop`."""
     residual, out, tokens = targets
     ACROSS: gl.constexpr = min(acc.shape[1] // 8, 8)
-    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
+    STORED: gl.constexpr = gl.BlockedLayout(
+        [1, 8], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0]
+    )
     result = gl.convert_layout(acc.to(out.dtype.element_ty), STORED)
     token = first + gl.arange(0, acc.shape[0], gl.SliceLayout(1, STORED))[:, None]
     column += gl.arange(0, acc.shape[1], gl.SliceLayout(0, STORED))[None, :]
@@ -105,24 +118,41 @@ def linear_kernel(
             mbarrier.wait(filled.index(slot), turn // STAGES & 1)
             both = weights.index(slot).reshape([2 * ROWS, STEP])
             if S.weights_left:
-                pending = warpgroup_mma(both, inputs.index(slot).permute([1, 0]), pending, is_async=True)
+                pending = warpgroup_mma(
+                    both, inputs.index(slot).permute([1, 0]), pending, is_async=True
+                )
             else:
-                pending = warpgroup_mma(inputs.index(slot), both.permute([1, 0]), pending, is_async=True)
+                pending = warpgroup_mma(
+                    inputs.index(slot), both.permute([1, 0]), pending, is_async=True
+                )
             pending = warpgroup_mma_init(warpgroup_mma_wait(1, [pending]))
             # The product before this one has ended, so its stage is free.
             free, ahead = (turn + STAGES - 1) % STAGES, step + STAGES - 1
             own = ahead < S.steps
-            wanted, k = (turn > 0) & (own | (lap + 1 < laps)), (ahead if own else ahead - S.steps) * STEP
+            wanted, k = (
+                (turn > 0) & (own | (lap + 1 < laps)),
+                (ahead if own else ahead - S.steps) * STEP,
+            )
             mbarrier.expect(filled.index(free), BYTES, wanted)
-            _fetch(weight, [0, row if own else next_row, k], filled.index(free), weights.index(free), wanted)
-            _fetch(x, [first if own else next_first, k], filled.index(free), inputs.index(free), wanted)
+            _fetch(
+                weight,
+                [0, row if own else next_row, k],
+                filled.index(free),
+                weights.index(free),
+                wanted,
+            )
+            _fetch(
+                x, [first if own else next_first, k], filled.index(free), inputs.index(free), wanted
+            )
             turn += 1
         acc = warpgroup_mma_wait(0, [pending])
         if S.weights_left:
             acc = gl.convert_layout(gl.permute(acc, [1, 0]), BY_TOKEN)
         if bias is not None:
             place = gl.arange(0, 2 * ROWS, gl.SliceLayout(0, acc.type.layout))
-            acc += gl.load(bias + place // ROWS * S.half + row + place % ROWS, row + place % ROWS < S.half)[None, :]
+            acc += gl.load(
+                bias + place // ROWS * S.half + row + place % ROWS, row + place % ROWS < S.half
+            )[None, :]
         low, high = gl.split(gl.permute(gl.reshape(acc, [WIDTH, 2, ROWS]), [0, 2, 1]))
         targets = (residual, out, x.shape[0])
         if S.activation == "swiglu":

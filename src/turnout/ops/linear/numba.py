@@ -13,17 +13,32 @@ from turnout.platforms.platform import Platform
 
 
 def build(spec: LinearSpec, device: Device) -> Function:
-    launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype, "amx" if _uses_amx(spec) else "vectors")
+    launch = launcher(
+        "linear",
+        spec.dtype,
+        spec.weight_dtype or spec.dtype,
+        "amx" if _uses_amx(spec) else "vectors",
+    )
     results, parts = spec.results, spec.outputs // spec.results
 
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
         out = x.new_empty((tokens, results))
-        tensors = address("x", x), address("weight", weight), address("bias", bias), address("out", out)
-        job = Job(*tensors, results, spec.inputs, residual=address("residual", residual), parts=parts)
+        tensors = (
+            address("x", x),
+            address("weight", weight),
+            address("bias", bias),
+            address("out", out),
+        )
+        job = Job(
+            *tensors, results, spec.inputs, residual=address("residual", residual), parts=parts
+        )
         multiply(launch, job, (tokens,))
         return out
 
@@ -38,8 +53,12 @@ def _uses_amx(spec: LinearSpec) -> bool:
 def _fastest(spec: LinearSpec, platform: Platform) -> range:
     """Measured against MKL on two Ice Lake cores, with AVX-512 and with AVX2 alone."""
     if spec.dtype != torch.float32:
-        return ANY_COUNT  # PyTorch's 16-bit products are four times slower without 16-bit arithmetic
-    if spec.weight_dtype is None or spec.inputs > 4096:  # nothing to widen, or too few tokens fit in the L2 cache
+        return (
+            ANY_COUNT  # PyTorch's 16-bit products are four times slower without 16-bit arithmetic
+        )
+    if (
+        spec.weight_dtype is None or spec.inputs > 4096
+    ):  # nothing to widen, or too few tokens fit in the L2 cache
         return range(1, 65)
     return range(1, 513)  # three times faster at 1 token, 1.6 times at 64, level at 512
 

@@ -28,7 +28,10 @@ def _format(dtype: str, weights: str, unit: str) -> Format:
 
     def in_order(builder: Any, block: Any, scale: Any) -> list[Any]:
         kind = ir.VectorType(stored.element, LANES)
-        return [stored.widen(builder, load(builder, block, kind, stored.size * at)) for at in range(0, BLOCK, LANES)]
+        return [
+            stored.widen(builder, load(builder, block, kind, stored.size * at))
+            for at in range(0, BLOCK, LANES)
+        ]
 
     if weights != "bfloat16":
         return Format(stored.size * BLOCK, in_order)
@@ -39,7 +42,10 @@ def _format(dtype: str, weights: str, unit: str) -> Format:
 
 
 def worker(dtype: str, weights: str, unit: str) -> Any:
-    (size, _, _, read, write), (weight_size, _, _, read_weights, _) = storage(dtype), storage(weights)
+    (size, _, _, read, write), (weight_size, _, _, read_weights, _) = (
+        storage(dtype),
+        storage(weights),
+    )
 
     @inlined
     def finish(job: Job, token: int, first: int, rows: int, sums: int, step: int) -> None:
@@ -48,7 +54,9 @@ def worker(dtype: str, weights: str, unit: str) -> Any:
             for each in range(job.parts * rows):
                 part, row = each // rows, each % rows
                 weight = job.weight + weight_size * (part * job.outputs + first + row) * job.inputs
-                floats(sums + part * step)[row] += total(values * read_weights(weight, column, job.inputs))
+                floats(sums + part * step)[row] += total(
+                    values * read_weights(weight, column, job.inputs)
+                )
         start = size * (token * job.outputs + first)
         for row in range(0, rows, LANES):
             values = get(sums + 4 * row)

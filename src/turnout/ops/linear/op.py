@@ -25,7 +25,9 @@ class LinearSpec:
     dtype: torch.dtype
     outputs: int
     inputs: int
-    weight_dtype: torch.dtype | None = None  # a 16-bit one beside a dtype of float32; None if it is the dtype
+    weight_dtype: torch.dtype | None = (
+        None  # a 16-bit one beside a dtype of float32; None if it is the dtype
+    )
     bias: bool = False
     activation: str | None = None  # fusion: "gelu", "gelu_tanh" or "swiglu"
     residual: bool = False  # fusion
@@ -37,7 +39,11 @@ class LinearSpec:
 
 
 def check_arguments(
-    spec: LinearSpec, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None
+    spec: LinearSpec,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
 ) -> None:
     """For kernels that take every tensor as contiguous."""
     expect("x", x, spec.dtype, x.shape[0], spec.inputs, dense=2)
@@ -49,7 +55,12 @@ def check_arguments(
 def _reference(spec: LinearSpec, device: Device) -> Function:
     rows = max(_WIDENED_VALUES // spec.inputs, 1)
 
-    def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None) -> Any:
+    def linear(
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: None = None,
+    ) -> Any:
         wide, out = x.float(), x.new_empty(len(x), spec.outputs)
         for start in range(0, spec.outputs, rows):
             piece = slice(start, start + rows)
@@ -62,7 +73,10 @@ def _reference(spec: LinearSpec, device: Device) -> Function:
 
 def _complete(spec: LinearSpec, plain: Function) -> Function:
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
     ) -> Any:
         out = plain(x, weight, bias)
         if spec.activation == "swiglu":
@@ -83,7 +97,10 @@ def _sample(spec: LinearSpec, tokens: int, device: torch.device) -> tuple[Any, .
 
 
 def _cost(spec: LinearSpec, tokens: int) -> Cost:
-    weights, values = spec.outputs * spec.inputs, tokens * (spec.inputs + spec.results * (1 + spec.residual))
+    weights, values = (
+        spec.outputs * spec.inputs,
+        tokens * (spec.inputs + spec.results * (1 + spec.residual)),
+    )
     moved = weights * (spec.weight_dtype or spec.dtype).itemsize + values * spec.dtype.itemsize
     return Cost(moved, 2 * tokens * weights)
 

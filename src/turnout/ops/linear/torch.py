@@ -15,12 +15,18 @@ _WIDENED_VALUES = 7 << 20
 
 def build(spec: LinearSpec, device: Device) -> Function:
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: None = None,
     ) -> torch.Tensor:
         return torch.nn.functional.linear(x, weight, bias)
 
     def widening(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: None = None,
     ) -> torch.Tensor:
         rows = min(max(_WIDENED_VALUES // spec.inputs, 1), spec.outputs)
         out, wide = x.new_empty(x.shape[0], spec.outputs), x.new_empty(rows, spec.inputs)
@@ -36,5 +42,11 @@ KERNEL = Kernel(
     provider="torch",
     build=build,
     platforms=ANY,
-    handles=dict(dtype=FLOATS, outputs=ANY, inputs=ANY, weight_dtype=(None, torch.bfloat16, torch.float16), bias=ANY),
+    handles=dict(
+        dtype=FLOATS,
+        outputs=ANY,
+        inputs=ANY,
+        weight_dtype=(None, torch.bfloat16, torch.float16),
+        bias=ANY,
+    ),
 )

@@ -18,10 +18,15 @@ def build(spec: LinearSpec, device: Device) -> Function:
     product, launch = plain.build(spec, device), options(device.platform, Next.AT_ONCE)
 
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: None = None,
     ) -> torch.Tensor:
         both, out = product(x, weight, bias), x.new_empty(x.shape[0], spec.results)
-        swiglu_kernel[(x.shape[0] * ceil_div(spec.results, TILE),)](both, out, spec.results, TILE, **launch)
+        swiglu_kernel[(x.shape[0] * ceil_div(spec.results, TILE),)](
+            both, out, spec.results, TILE, **launch
+        )
         return out
 
     return linear
@@ -34,6 +39,11 @@ KERNEL = triton_kernel(
     priority=5,
     variants=lambda spec, platform: (2,),
     handles=dict(
-        dtype=FLOATS, outputs=ANY, inputs=ANY, weight_dtype=(None, *FLOATS[:2]), bias=ANY, activation=("swiglu",)
+        dtype=FLOATS,
+        outputs=ANY,
+        inputs=ANY,
+        weight_dtype=(None, *FLOATS[:2]),
+        bias=ANY,
+        activation=("swiglu",),
     ),
 )

@@ -6,7 +6,15 @@ import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, Next, ceil_div, options, pipeline_stages, power_of_two, triton_kernel
+from turnout.ops.launch import (
+    FLOATS,
+    Next,
+    ceil_div,
+    options,
+    pipeline_stages,
+    power_of_two,
+    triton_kernel,
+)
 from turnout.ops.linear.op import ACTIVATIONS, LINEAR, LinearSpec, check_arguments
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
@@ -32,12 +40,22 @@ def choose_tiles(spec: LinearSpec, platform: Platform, tokens: int) -> Tiles:
     whole, width = power_of_two(spec.inputs), max(power_of_two(tokens), 8)
     least = spec.outputs // spec.results  # rows, since a gate goes with its up projection
     if spec.outputs <= _FEW_OUTPUTS:  # all of the time is latency
-        return Tiles(least, 1, min(whole, 4096), 8) if tokens == 1 else Tiles(2, 1, min(whole, 2048), 4)
-    if tokens == 1 and whole <= 1024:  # programs start at a limited rate, so each must have enough to read
+        return (
+            Tiles(least, 1, min(whole, 4096), 8)
+            if tokens == 1
+            else Tiles(2, 1, min(whole, 2048), 4)
+        )
+    if (
+        tokens == 1 and whole <= 1024
+    ):  # programs start at a limited rate, so each must have enough to read
         return Tiles(min(2048 // whole, 16), 1, whole, 4, following=Next.AT_ONCE)
-    if tokens == 1 and platform.dependent_launch:  # in a model's layers, fetching 2,048 inputs early was the best
+    if (
+        tokens == 1 and platform.dependent_launch
+    ):  # in a model's layers, fetching 2,048 inputs early was the best
         rows, step, warps = (2, 256, 1) if spec.inputs < 8192 else (4, 1024, 4)
-        return Tiles(rows, 1, step, warps, parts=min(2048, spec.inputs) // step, following=Next.AT_ONCE)
+        return Tiles(
+            rows, 1, step, warps, parts=min(2048, spec.inputs) // step, following=Next.AT_ONCE
+        )
     if tokens == 1:
         return Tiles(least, 1, 512, least) if spec.inputs < 8192 else Tiles(least, 1, 1024, 2)
     if spec.dtype == torch.float32:  # no tensor cores: a thread takes a row
@@ -49,7 +67,9 @@ def choose_tiles(spec: LinearSpec, platform: Platform, tokens: int) -> Tiles:
     else:
         tiles = Tiles(16, width, 64, 4, 5, parts=4)
     stage = (tiles.rows + tiles.width) * tiles.step * tiles.parts * spec.dtype.itemsize
-    return tiles._replace(stages=max(min(pipeline_stages(tiles.stages, platform), platform.shared_memory // stage), 1))
+    return tiles._replace(
+        stages=max(min(pipeline_stages(tiles.stages, platform), platform.shared_memory // stage), 1)
+    )
 
 
 def _tall(spec: LinearSpec) -> bool:
@@ -80,7 +100,15 @@ def _launcher(spec: LinearSpec, tiles: Tiles, platform: Platform) -> Function:
 
     kernel = matrix_kernel if tiles.width > 1 else vector_kernel
     launch = options(platform, tiles.following, tiles.warps, num_stages=tiles.stages)
-    shape = Shape(spec.outputs, spec.inputs, spec.activation or "", tiles.rows, tiles.width, tiles.step, tiles.parts)
+    shape = Shape(
+        spec.outputs,
+        spec.inputs,
+        spec.activation or "",
+        tiles.rows,
+        tiles.width,
+        tiles.step,
+        tiles.parts,
+    )
 
     def run(x: torch.Tensor, *others: torch.Tensor | None) -> torch.Tensor:
         tokens = x.shape[0]
@@ -94,10 +122,16 @@ def _launcher(spec: LinearSpec, tiles: Tiles, platform: Platform) -> Function:
 
 def build(spec: LinearSpec, device: Device) -> Function:
     platform = device.platform
-    runs = [_launcher(spec, choose_tiles(spec, platform, tokens), platform) for tokens in range(MAX_TOKENS + 1)]
+    runs = [
+        _launcher(spec, choose_tiles(spec, platform, tokens), platform)
+        for tokens in range(MAX_TOKENS + 1)
+    ]
 
     def linear(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
         out: torch.Tensor = runs[min(x.shape[0], MAX_TOKENS)](x, weight, bias, residual)

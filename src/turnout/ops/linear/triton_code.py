@@ -51,7 +51,12 @@ def _offsets(bias: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _finish(
-    acc: tl.tensor, residual: tl.tensor, out: tl.tensor, token: tl.tensor, tokens: tl.tensor, S: tl.constexpr
+    acc: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    token: tl.tensor,
+    tokens: tl.tensor,
+    S: tl.constexpr,
 ) -> None:
     """`acc` is [tokens, rows]."""
     PAIRED: tl.constexpr = 2 if S.activation == "swiglu" else 1
@@ -59,7 +64,10 @@ def _finish(
         gate, up = tl.split(tl.reshape(acc, [S.width, S.rows // 2, 2]))
         acc = swiglu(gate, up)
     column = tl.program_id(0) * (S.rows // PAIRED) + tl.arange(0, S.rows // PAIRED)[None, :]
-    place, live = token * (S.outputs // PAIRED) + column, (token < tokens) & (column < S.outputs // PAIRED)
+    place, live = (
+        token * (S.outputs // PAIRED) + column,
+        (token < tokens) & (column < S.outputs // PAIRED),
+    )
     acc = activate(acc, S)
     if residual is not None:
         acc += tl.load(residual + place, live).to(tl.float32)
@@ -67,9 +75,13 @@ def _finish(
 
 
 @triton.jit
-def _along(start: tl.tensor, STEP: tl.constexpr, POLICY: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def _along(
+    start: tl.tensor, STEP: tl.constexpr, POLICY: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
     k = STEP * S.step + tl.arange(0, S.step)[None, :]
-    return tl.load(start + k, (k < S.inputs) | (S.inputs // S.step > STEP), 0.0, eviction_policy=POLICY)
+    return tl.load(
+        start + k, (k < S.inputs) | (S.inputs // S.step > STEP), 0.0, eviction_policy=POLICY
+    )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -112,7 +124,11 @@ def matrix_kernel(
     """Weights are the left operand, whose tiles are the taller, so that few tokens waste little of a tensor core."""
     token = tl.program_id(1) * S.width + tl.arange(0, S.width)
     along, down = tl.arange(0, S.step)[None, :], tl.arange(0, S.step)[:, None]
-    weight, inputs, live = weight + _rows(S)[:, None] * S.inputs, x + token[None, :] * S.inputs, token[None, :] < tokens
+    weight, inputs, live = (
+        weight + _rows(S)[:, None] * S.inputs,
+        x + token[None, :] * S.inputs,
+        token[None, :] < tokens,
+    )
     acc, offsets = tl.full([S.rows, S.width], 0, tl.float32), _offsets(bias, S)
     if S.parts > 1:
         part = tl.arange(0, S.parts)[:, None, None] * S.step
@@ -132,10 +148,15 @@ def matrix_kernel(
 
 
 @triton.jit
-def swiglu_kernel(both: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, NEXT: tl.constexpr) -> None:
+def swiglu_kernel(
+    both: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, NEXT: tl.constexpr
+) -> None:
     """After some other product. A program takes one tile of one token's gates and up projections."""
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
-    token, column = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
+    token, column = (
+        (tl.program_id(0) // TILES).to(tl.int64),
+        tl.program_id(0) % TILES * TILE + tl.arange(0, TILE),
+    )
     wait(NEXT)
     gate = tl.load(both + token * 2 * SIZE + column, column < SIZE, 0.0).to(tl.float32)
     up = tl.load(both + token * 2 * SIZE + SIZE + column, column < SIZE, 0.0).to(tl.float32)

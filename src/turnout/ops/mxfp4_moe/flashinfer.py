@@ -41,8 +41,12 @@ SM90 = Kernel(
     priority=15,  # below triton_hopper, whose speed is known
     slow_build=sm90_slow_build,
     layout=SM90_LAYOUT,
-    variants=lambda spec, platform: [1 << power for power in range(17)],  # it loads tiles to suit the next power of two
-    handles=dict(dtype=(torch.bfloat16,), experts=ANY, top_k=ANY, hidden=ANY, inner=ANY, limit=ANY, alpha=ANY),
+    variants=lambda spec, platform: [
+        1 << power for power in range(17)
+    ],  # it loads tiles to suit the next power of two
+    handles=dict(
+        dtype=(torch.bfloat16,), experts=ANY, top_k=ANY, hidden=ANY, inner=ANY, limit=ANY, alpha=ANY
+    ),
 )
 SM100 = replace(
     SM90,
@@ -50,12 +54,22 @@ SM100 = replace(
     archs=("sm_100", "sm_103"),
     slow_build=lambda platform: None,  # here it is the first choice, and worth the wait
     layout=SM100_LAYOUT,
-    handles=dict(SM90.handles, experts=range(1, 2049), top_k=range(1, 33)),  # the limits of its router
-    hint=lambda platform: f"The experts may be faster with FlashInfer, which is used once installed: {_INSTALL}.",
+    handles=dict(
+        SM90.handles, experts=range(1, 2049), top_k=range(1, 33)
+    ),  # the limits of its router
+    hint=lambda platform: (
+        f"The experts may be faster with FlashInfer, which is used once installed: {_INSTALL}."
+    ),
 )
 
-_mxfp8 = partial(replace, provider="flashinfer_mxfp8", priority=30, opt_in=True, error_bound=MXFP8_BOUND)
+_mxfp8 = partial(
+    replace, provider="flashinfer_mxfp8", priority=30, opt_in=True, error_bound=MXFP8_BOUND
+)
 SM100_MXFP8 = _mxfp8(SM100, build=partial(build_trtllm, mxfp8=True), hint=_sm100_mxfp8_hint)
 SM120 = _mxfp8(
-    SM90, build=partial(build_cutlass, mxfp8=True), archs=("sm_120", "sm_121"), layout=SM120_LAYOUT, hint=_sm120_hint
+    SM90,
+    build=partial(build_cutlass, mxfp8=True),
+    archs=("sm_120", "sm_121"),
+    layout=SM120_LAYOUT,
+    hint=_sm120_hint,
 )

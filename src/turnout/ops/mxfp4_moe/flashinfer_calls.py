@@ -15,14 +15,18 @@ from turnout.ops.mxfp4_moe.op import MoeSpec, route
 from turnout.platforms.device import Device
 
 _TOP_K_THEN_SOFTMAX = 1  # RoutingMethodType.Renormalize, in which the lower expert wins a tie
-_FP8 = torch.float8_e4m3fn  # TensorRT-LLM's kernels want every scale under this name, although the bytes are E8M0
+_FP8 = (
+    torch.float8_e4m3fn
+)  # TensorRT-LLM's kernels want every scale under this name, although the bytes are E8M0
 
 
 def _with(function: Function, **settings: Any) -> Function:
     try:
         inspect.signature(function).bind_partial(**settings)
     except TypeError as error:
-        raise TypeError(f"this FlashInfer's {function.__name__} is not the one expected: it {error}") from None
+        raise TypeError(
+            f"this FlashInfer's {function.__name__} is not the one expected: it {error}"
+        ) from None
     return functools.partial(function, **settings)
 
 
@@ -33,7 +37,9 @@ def _per_expert(spec: MoeSpec, device: Device, value: float) -> torch.Tensor:
 def _at_model_width(spec: MoeSpec, width: int, run: Function) -> Function:
     """`run` fills an output as wide as the padded weights."""
 
-    def moe(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
+    def moe(
+        x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
+    ) -> torch.Tensor:
         expect("x", x, spec.dtype, x.shape[0], spec.hidden, dense=2)
         expect("logits", logits, spec.dtype, x.shape[0], spec.experts, dense=2)
         out = x.new_empty(x.shape[0], width)
@@ -48,7 +54,9 @@ def build_trtllm(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Function
     import flashinfer
 
     wide = padded(spec, TRTLLM_ALIGNMENT)
-    quantize = _with(flashinfer.mxfp8_quantize, is_sf_swizzled_layout=False, alignment=TRTLLM_ALIGNMENT)
+    quantize = _with(
+        flashinfer.mxfp8_quantize, is_sf_swizzled_layout=False, alignment=TRTLLM_ALIGNMENT
+    )
     experts = _with(
         flashinfer.trtllm_fp4_block_scale_moe,
         routing_bias=None,
@@ -70,7 +78,13 @@ def build_trtllm(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Function
         hidden_states_scale_layout=flashinfer.SfLayout.layout_linear if mxfp8 else None,
     )
 
-    def run(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection, out: torch.Tensor) -> None:
+    def run(
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        gate_up: Projection,
+        down: Projection,
+        out: torch.Tensor,
+    ) -> None:
         x, scales = quantize(input=x) if mxfp8 else (pad(x, (0, wide.hidden - spec.hidden)), None)
         experts(
             routing_logits=logits,
@@ -92,7 +106,9 @@ def build_cutlass(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Functio
     import flashinfer
 
     wide, ones = padded(spec, CUTLASS_ALIGNMENT), _per_expert(spec, device, 1)
-    quantize = _with(flashinfer.mxfp8_quantize, is_sf_swizzled_layout=True, alignment=CUTLASS_ALIGNMENT)
+    quantize = _with(
+        flashinfer.mxfp8_quantize, is_sf_swizzled_layout=True, alignment=CUTLASS_ALIGNMENT
+    )
     experts = _with(
         flashinfer.cutlass_fused_moe,
         output_dtype=spec.dtype,
@@ -103,9 +119,17 @@ def build_cutlass(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Functio
         use_mxfp8_act_scaling=mxfp8,
         use_fused_finalize=False,  # the fused sum uses atomics, so its result changes from run to run
     )
-    word = torch.int64 if mxfp8 else torch.uint8  # the weights' dtype takes part in choosing the kernel
+    word = (
+        torch.int64 if mxfp8 else torch.uint8
+    )  # the weights' dtype takes part in choosing the kernel
 
-    def run(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection, out: torch.Tensor) -> None:
+    def run(
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        gate_up: Projection,
+        down: Projection,
+        out: torch.Tensor,
+    ) -> None:
         x, scales = quantize(input=x) if mxfp8 else (pad(x, (0, wide.hidden - spec.hidden)), None)
         chosen, weights = route(logits, spec.top_k)
         first, second = gate_up.scales, down.scales
@@ -118,7 +142,9 @@ def build_cutlass(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Functio
             fc1_expert_biases=gate_up.bias,
             fc2_expert_weights=down.blocks.view(word),
             fc2_expert_biases=down.bias,
-            quant_scales=[first.view(torch.int32), ones, second.view(torch.int32), ones] if mxfp8 else [first, second],
+            quant_scales=[first.view(torch.int32), ones, second.view(torch.int32), ones]
+            if mxfp8
+            else [first, second],
             output=out,
         )
 

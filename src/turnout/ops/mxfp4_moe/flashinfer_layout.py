@@ -26,10 +26,14 @@ def padded(spec: MoeSpec, alignment: int) -> MoeSpec:
 
 
 def _layer_bytes(spec: MoeSpec, bias_size: int) -> int:
-    return spec.experts * sum(rows * (size // 2 + size // GROUP + bias_size) for rows, size in spec.shapes.values())
+    return spec.experts * sum(
+        rows * (size // 2 + size // GROUP + bias_size) for rows, size in spec.shapes.values()
+    )
 
 
-def _arranged(projection: Projection, order: torch.Tensor, inputs: int, convert: Convert) -> Projection:
+def _arranged(
+    projection: Projection, order: torch.Tensor, inputs: int, convert: Convert
+) -> Projection:
     """One expert at a time, so that it needs little memory beside the result. Padding is zeros, so it adds nothing."""
     experts, outputs, groups = projection.scales.shape
     more_rows, more_groups = len(order) - outputs, inputs // GROUP - groups
@@ -49,38 +53,56 @@ def _arranged(projection: Projection, order: torch.Tensor, inputs: int, convert:
 def _layout(name: str, alignment: int, convert: Convert, *, paired: bool, bias_size: int) -> Layout:
     """Up projections come before their gates: each before its own if `paired`, and otherwise all before the first."""
 
-    def arrange(spec: MoeSpec, gate_up: Projection, down: Projection) -> tuple[Projection, Projection]:
+    def arrange(
+        spec: MoeSpec, gate_up: Projection, down: Projection
+    ) -> tuple[Projection, Projection]:
         wide, device = padded(spec, alignment), down.bias.device
         ups_first = torch.arange(2 * wide.inner, device=device).view(-1, 2).flip(1)
         return (
-            _arranged(gate_up, (ups_first if paired else ups_first.T).flatten(), wide.hidden, convert),
+            _arranged(
+                gate_up, (ups_first if paired else ups_first.T).flatten(), wide.hidden, convert
+            ),
             _arranged(down, torch.arange(wide.hidden, device=device), wide.inner, convert),
         )
 
     def extra_bytes(spec: MoeSpec) -> int:
-        return _layer_bytes(padded(spec, alignment), bias_size) - _layer_bytes(spec, spec.dtype.itemsize)
+        return _layer_bytes(padded(spec, alignment), bias_size) - _layer_bytes(
+            spec, spec.dtype.itemsize
+        )
 
     return Layout(name=name, arrange=arrange, extra_bytes=extra_bytes)
 
 
-def _for_sm90(blocks: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _for_sm90(
+    blocks: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
     from flashinfer import fused_moe
 
-    blocks = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(weight=blocks[None], quant_type="fp4")[0]
+    blocks = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(
+        weight=blocks[None], quant_type="fp4"
+    )[0]
     return blocks, fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(scales=scales[None])[0], bias
 
 
-def _for_sm100(blocks: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _for_sm100(
+    blocks: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
     import flashinfer
 
     return (
         flashinfer.shuffle_matrix_a(input_tensor=blocks, epilogue_tile_m=_EPILOGUE_TILE),
-        flashinfer.shuffle_matrix_sf_a(input_tensor=scales, epilogue_tile_m=_EPILOGUE_TILE).view(scales.shape),
-        flashinfer.shuffle_matrix_a(input_tensor=bias[:, None], epilogue_tile_m=_EPILOGUE_TILE)[:, 0].float(),
+        flashinfer.shuffle_matrix_sf_a(input_tensor=scales, epilogue_tile_m=_EPILOGUE_TILE).view(
+            scales.shape
+        ),
+        flashinfer.shuffle_matrix_a(input_tensor=bias[:, None], epilogue_tile_m=_EPILOGUE_TILE)[
+            :, 0
+        ].float(),
     )
 
 
-def _for_sm120(blocks: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _for_sm120(
+    blocks: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
     import flashinfer
 
     return blocks, flashinfer.block_scale_interleave(unswizzled_sf=scales).view(scales.shape), bias

@@ -5,7 +5,24 @@ from typing import NamedTuple
 import torch
 
 GROUP = 32  # weights in a block
-VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # by code
+VALUES = (
+    0.0,
+    0.5,
+    1.0,
+    1.5,
+    2.0,
+    3.0,
+    4.0,
+    6.0,
+    -0.0,
+    -0.5,
+    -1.0,
+    -1.5,
+    -2.0,
+    -3.0,
+    -4.0,
+    -6.0,
+)  # by code
 NAN_SCALE = 255  # any other byte stands for 2 ** (byte - 127)
 # What each scale byte stands for. It is a table because not every device has this dtype.
 POWERS = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e8m0fnu).float()
@@ -24,4 +41,6 @@ def unpack(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     values = torch.tensor(VALUES, dtype=torch.float32, device=blocks.device)
     pairs = torch.cartesian_prod(values, values).flip(1)  # by byte
     weights = torch.nn.functional.embedding(blocks.int(), pairs).flatten(-2)
-    return weights.mul_(torch.nn.functional.embedding(scales.int(), POWERS.to(blocks.device)[:, None])).flatten(-2)
+    return weights.mul_(
+        torch.nn.functional.embedding(scales.int(), POWERS.to(blocks.device)[:, None])
+    ).flatten(-2)

@@ -47,16 +47,25 @@ def most_tokens(spec: MoeSpec, strategies: Sequence[Strategy]) -> list[int]:
     return list(itertools.accumulate(counts, lambda last, count: max(last + 1, count), initial=1))
 
 
-def grouped_moe(spec: MoeSpec, platform: Platform, product: Any, strategies: Sequence[Strategy]) -> Function:
+def grouped_moe(
+    spec: MoeSpec, platform: Platform, product: Any, strategies: Sequence[Strategy]
+) -> Function:
     """`product` is the device function that reads the provider's layout."""
     limits = most_tokens(spec, strategies)
-    runs = [_launcher(spec, platform, product, each, limit) for each, limit in zip(strategies, limits, strict=True)]
+    runs = [
+        _launcher(spec, platform, product, each, limit)
+        for each, limit in zip(strategies, limits, strict=True)
+    ]
 
-    def moe(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
+    def moe(
+        x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
+    ) -> torch.Tensor:
         check_arguments(spec, x, logits, gate_up, down)
         if not x.shape[0]:
             return torch.empty_like(x)
-        return runs[bisect.bisect_left(limits, x.shape[0], hi=len(runs) - 1)](x, logits, gate_up, down)
+        return runs[bisect.bisect_left(limits, x.shape[0], hi=len(runs) - 1)](
+            x, logits, gate_up, down
+        )
 
     return moe
 
@@ -69,17 +78,26 @@ def _launcher(
     experts, top_k, splits = spec.experts, spec.top_k, strategy.down.splits
     project_up = _projector(spec, platform, product, "gate_up", strategy.gate_up)
     project_down = _projector(spec, platform, product, "down", strategy.down)
-    span = min(power_of_two(limit), max(16384 // power_of_two(experts), 1))  # tokens that are routed at a time
-    routing = options(platform, Next.AT_ONCE, warps=min(max(span * power_of_two(experts) // 512, 1), 16))
+    span = min(
+        power_of_two(limit), max(16384 // power_of_two(experts), 1)
+    )  # tokens that are routed at a time
+    routing = options(
+        platform, Next.AT_ONCE, warps=min(max(span * power_of_two(experts) // 512, 1), 16)
+    )
     tile = 256 if limit <= 16 else 1024
     combining = options(platform, Next.AT_ONCE, warps=1 if tile == 256 else 2)
     # Unweighted outputs could overflow float16, and parts that cancel would lose precision in bfloat16.
     parts_dtype = spec.dtype if spec.dtype == torch.bfloat16 and splits == 1 else torch.float32
 
-    def run(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
+    def run(
+        x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
+    ) -> torch.Tensor:
         tokens, lists, counts = x.shape[0], None, None
         if strategy.load:
-            lists, counts = x.new_empty(experts, tokens, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
+            lists, counts = (
+                x.new_empty(experts, tokens, dtype=torch.int32),
+                x.new_empty(experts, dtype=torch.int32),
+            )
             route_kernel[(experts,)](logits, lists, counts, tokens, experts, top_k, span, **routing)
         inner, out = x.new_empty(tokens * top_k, spec.inner), torch.empty_like(x)
         parts = x.new_empty(tokens * top_k, splits, spec.hidden, dtype=parts_dtype)
@@ -93,7 +111,9 @@ def _launcher(
     return run
 
 
-def _projector(spec: MoeSpec, platform: Platform, product: Any, name: str, tiles: Tiles) -> Callable[..., None]:
+def _projector(
+    spec: MoeSpec, platform: Platform, product: Any, name: str, tiles: Tiles
+) -> Callable[..., None]:
     from turnout.ops.mxfp4_moe.grouped_code import Shape, experts_kernel
 
     outputs, inputs = spec.shapes[name]
@@ -114,7 +134,9 @@ def _projector(spec: MoeSpec, platform: Platform, product: Any, name: str, tiles
 
     def project(tokens: int, *tensors: torch.Tensor | None) -> None:
         pairs = tokens * spec.top_k
-        most_tiles = min(pairs, (pairs + spec.experts * (tiles.width - 1)) // tiles.width)  # on any routing
+        most_tiles = min(
+            pairs, (pairs + spec.experts * (tiles.width - 1)) // tiles.width
+        )  # on any routing
         grid = (most_tiles * ceil_div(outputs, tiles.rows), tiles.splits)
         experts_kernel[grid](*tensors, tokens, product, shape, **launch)
 

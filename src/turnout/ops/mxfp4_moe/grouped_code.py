@@ -52,14 +52,42 @@ def experts_kernel(
     if lists is None:
         every, _, ranks = rank_experts(logits, S.experts, S.top_k)
         expert, column = tl.sum(tl.where(ranks == tile, every, 0)), tl.arange(0, S.width)
-        _project(x, blocks, scales, bias, out, expert, first_row, column + tile, column == 0, product, S, NEXT)
+        _project(
+            x,
+            blocks,
+            scales,
+            bias,
+            out,
+            expert,
+            first_row,
+            column + tile,
+            column == 0,
+            product,
+            S,
+            NEXT,
+        )
     else:
         expert, start, count = find_tile(counts, tile, S.experts, S.width)
         for halvings in tl.static_range(S.halvings + 1):
             if _fits(count, halvings, S):
                 column = tl.arange(0, S.width >> halvings)
-                pair = tl.load(lists + expert.to(tl.int64) * tokens + start + column, column < count, 0)
-                _project(x, blocks, scales, bias, out, expert, first_row, pair, column < count, product, S, NEXT)
+                pair = tl.load(
+                    lists + expert.to(tl.int64) * tokens + start + column, column < count, 0
+                )
+                _project(
+                    x,
+                    blocks,
+                    scales,
+                    bias,
+                    out,
+                    expert,
+                    first_row,
+                    pair,
+                    column < count,
+                    product,
+                    S,
+                    NEXT,
+                )
 
 
 @triton.jit
@@ -92,7 +120,8 @@ def _project(
     if not S.gated:
         wait(NEXT)
     acc = tl.trans(
-        product(blocks, scales, first_row, inputs[None, :], live[None, :], S) + offset[:, None].to(tl.float32)
+        product(blocks, scales, first_row, inputs[None, :], live[None, :], S)
+        + offset[:, None].to(tl.float32)
     )
     nearly_done(NEXT)
     if S.gated:
@@ -101,7 +130,11 @@ def _project(
         up = tl.clamp(up, -S.limit, S.limit, tl.PropagateNan.ALL)
         row = first_row // 2 + tl.arange(0, S.rows // 2)[None, :]
         inner = gate * tl.sigmoid(S.alpha * gate) * (up + 1)
-        tl.store(out + pair[:, None] * (S.outputs // 2) + row, inner, live[:, None] & (row < S.outputs // 2))
+        tl.store(
+            out + pair[:, None] * (S.outputs // 2) + row,
+            inner,
+            live[:, None] & (row < S.outputs // 2),
+        )
     else:
         place = (pair * S.splits + split)[:, None] * S.outputs + row[None, :]
         tl.store(out + place, acc, live[:, None] & (row < S.outputs)[None, :])

@@ -5,7 +5,13 @@ import torch
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import triton_kernel
-from turnout.ops.mxfp4_moe.grouped import WITHOUT_TENSOR_CORES, Strategy, Tiles, grouped_moe, most_tokens
+from turnout.ops.mxfp4_moe.grouped import (
+    WITHOUT_TENSOR_CORES,
+    Strategy,
+    Tiles,
+    grouped_moe,
+    most_tokens,
+)
 from turnout.ops.mxfp4_moe.hopper_layout import LAYOUT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.platforms.device import Device
@@ -41,6 +47,12 @@ KERNEL = triton_kernel(
     layout=LAYOUT,
     variants=lambda spec, platform: most_tokens(spec, choose_strategies(spec)),
     handles=dict(
-        dtype=(torch.bfloat16, torch.float32), experts=ANY, top_k=ANY, hidden=ANY, inner=ANY, limit=ANY, alpha=ANY
+        dtype=(torch.bfloat16, torch.float32),
+        experts=ANY,
+        top_k=ANY,
+        hidden=ANY,
+        inner=ANY,
+        limit=ANY,
+        alpha=ANY,
     ),
 )

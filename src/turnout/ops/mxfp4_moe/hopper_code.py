@@ -52,14 +52,28 @@ def _unpack(words: tl.tensor, scales: tl.tensor) -> tl.tuple:
     """Each word's four weights, scaled, over 2 ** HEADROOM. `scales` holds a byte for each of its two rows."""
     if INTERPRETED:  # which cannot run PTX
         bits, even, odd = words.to(tl.int32), scales, scales >> 8
-        gathered = (bits >> 8 & 0x6C) * 1057  # the fourth weight's bits are scattered, and one product moves them all
-        return _scaled(bits, even), _scaled(bits << 3, even), _scaled(bits << 6, odd), _scaled(gathered, odd)
-    return tl.inline_asm_elementwise(_UNPACK, "=r,=r,=r,=r,r,r,r", [words, scales], (tl.bfloat16,) * 4, True, 2)
+        gathered = (
+            bits >> 8 & 0x6C
+        ) * 1057  # the fourth weight's bits are scattered, and one product moves them all
+        return (
+            _scaled(bits, even),
+            _scaled(bits << 3, even),
+            _scaled(bits << 6, odd),
+            _scaled(gathered, odd),
+        )
+    return tl.inline_asm_elementwise(
+        _UNPACK, "=r,=r,=r,=r,r,r,r", [words, scales], (tl.bfloat16,) * 4, True, 2
+    )
 
 
 @triton.jit
 def product(
-    blocks: tl.tensor, scales: tl.tensor, first_row: tl.tensor, inputs: tl.tensor, live: tl.tensor, S: tl.constexpr
+    blocks: tl.tensor,
+    scales: tl.tensor,
+    first_row: tl.tensor,
+    inputs: tl.tensor,
+    live: tl.tensor,
+    S: tl.constexpr,
 ) -> tl.tensor:
     """The reshapes in the loop only rename what a thread already holds.
 
@@ -67,9 +81,13 @@ def product(
     """
     SLABS: tl.constexpr = S.rows // 16
     PANEL: tl.constexpr = _panel_slabs(S.outputs)
-    slab = ((first_row // 16 + tl.arange(0, SLABS)) % (S.outputs // 16))[:, None]  # spare rows wrap round
+    slab = ((first_row // 16 + tl.arange(0, SLABS)) % (S.outputs // 16))[
+        :, None
+    ]  # spare rows wrap round
     word, pair = tl.arange(0, S.step * 128)[None, :], tl.arange(0, S.step * 8)[None, :]
-    start = slab // PANEL * (S.groups * PANEL) + slab % PANEL  # a slab's group has 128 words, and 8 pairs of scales
+    start = (
+        slab // PANEL * (S.groups * PANEL) + slab % PANEL
+    )  # a slab's group has 128 words, and 8 pairs of scales
     words = blocks.to(tl.pointer_type(tl.int16)) + (start + word // 128 * PANEL) * 128 + word % 128
     pairs = scales.to(tl.pointer_type(tl.uint16)) + (start + pair // 8 * PANEL) * 8 + pair % 8
     k = tl.arange(0, S.step * 32)[:, None]

@@ -17,8 +17,15 @@ from turnout.dispatch.layout import Layout
 from turnout.ops.mxfp4_moe.format import Projection
 
 HEADROOM = 16
-SCALES = range(2 + HEADROOM, 129 + HEADROOM)  # the bytes at which every weight is then a normal bfloat16
-_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))  # of each weight's four bits, lowest first
+SCALES = range(
+    2 + HEADROOM, 129 + HEADROOM
+)  # the bytes at which every weight is then a normal bfloat16
+_PLACES = (
+    (6, 7, 8, 15),
+    (3, 4, 5, 12),
+    (0, 1, 2, 9),
+    (14, 10, 11, 13),
+)  # of each weight's four bits, lowest first
 
 
 def panel_slabs(outputs: int) -> int:
@@ -30,7 +37,10 @@ def _objection(projection: Projection) -> str | None:
     blocks, scales, _ = projection
     lowest, highest = map(int, scales.aminmax())
     if lowest < SCALES.start:  # quantizers give a block of zeros the least scale, which is harmless
-        used = (each[scale < SCALES.start].bitwise_and(0x77).any() for each, scale in zip(blocks, scales, strict=True))
+        used = (
+            each[scale < SCALES.start].bitwise_and(0x77).any()
+            for each, scale in zip(blocks, scales, strict=True)
+        )
         lowest = lowest if any(used) else SCALES.start
     if lowest < SCALES.start or highest >= SCALES.stop:
         return f"its scales lie outside 2^{SCALES[0] - 127} to 2^{SCALES[-1] - 127}"
@@ -45,7 +55,8 @@ def _arrange(projection: Projection) -> Projection:
     blocks = projection.blocks.view(experts, -1, panel, 8, 2, groups, 2, 8)
     scales = projection.scales.view(experts, -1, panel * 16, groups)
     codes = [
-        [sum((code >> bit & 1) << place for bit, place in enumerate(each)) for code in range(16)] for each in _PLACES
+        [sum((code >> bit & 1) << place for bit, place in enumerate(each)) for code in range(16)]
+        for each in _PLACES
     ]
     # For each of a word's places and each byte of the checkpoint: its two weights, in two neighbouring words.
     pairs = [[[each[byte & 15], each[byte >> 4]] for byte in range(256)] for each in codes]
@@ -59,4 +70,8 @@ def _arrange(projection: Projection) -> Projection:
     return projection
 
 
-LAYOUT = Layout(name="Hopper", objection=_objection, arrange=lambda spec, *weights: tuple(map(_arrange, weights)))
+LAYOUT = Layout(
+    name="Hopper",
+    objection=_objection,
+    arrange=lambda spec, *weights: tuple(map(_arrange, weights)),
+)

@@ -19,24 +19,46 @@ def build(spec: MoeSpec, device: Device) -> Function:
     launch = launcher("mxfp4_moe")
     swiglu = torch.tensor([spec.limit, spec.alpha], dtype=torch.float32, device="cpu")
 
-    def project(x: torch.Tensor, projection: Projection, counts: list[int], width: int, **extras: int) -> torch.Tensor:
+    def project(
+        x: torch.Tensor, projection: Projection, counts: list[int], width: int, **extras: int
+    ) -> torch.Tensor:
         out, bias = x.new_empty(sum(counts), width), projection.bias.float()
-        tensors = address("x", x), address("blocks", projection.blocks), address("bias", bias), out.data_ptr()
-        job = Job(*tensors, bias.shape[1], x.shape[1], address("scales", projection.scales), **extras)
+        tensors = (
+            address("x", x),
+            address("blocks", projection.blocks),
+            address("bias", bias),
+            out.data_ptr(),
+        )
+        job = Job(
+            *tensors, bias.shape[1], x.shape[1], address("scales", projection.scales), **extras
+        )
         multiply(launch, job, tuple(counts))
         return out
 
-    def some(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
+    def some(
+        x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
+    ) -> torch.Tensor:
         experts, weights = route(logits, spec.top_k)
         chosen = experts.numpy().ravel()
         order, counts = chosen.argsort(kind="stable"), np.bincount(chosen).tolist()
         sources = order // spec.top_k
-        inner = project(x.float(), gate_up, counts, spec.inner, sources=sources.ctypes.data, swiglu=swiglu.data_ptr())
+        inner = project(
+            x.float(),
+            gate_up,
+            counts,
+            spec.inner,
+            sources=sources.ctypes.data,
+            swiglu=swiglu.data_ptr(),
+        )
         outputs = project(inner, down, counts, spec.hidden)
         slots = torch.from_numpy(order.argsort()).view(experts.shape)
-        return torch.nn.functional.embedding_bag(slots, outputs, per_sample_weights=weights, mode="sum").to(spec.dtype)
+        return torch.nn.functional.embedding_bag(
+            slots, outputs, per_sample_weights=weights, mode="sum"
+        ).to(spec.dtype)
 
-    def moe(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
+    def moe(
+        x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
+    ) -> torch.Tensor:
         check_arguments(spec, x, logits, gate_up, down)
         if x.shape[0] <= _MAX_TOKENS:
             return some(x, logits, gate_up, down)

@@ -12,7 +12,19 @@ from llvmlite import ir
 from numba import float32
 from numba.core import cgutils
 
-from turnout.ops.cpu.language_code import ARM, I8, I32, I64, call, floats, has, inlined, load, shuffle, splat
+from turnout.ops.cpu.language_code import (
+    ARM,
+    I8,
+    I32,
+    I64,
+    call,
+    floats,
+    has,
+    inlined,
+    load,
+    shuffle,
+    splat,
+)
 from turnout.ops.cpu.product import Job
 from turnout.ops.cpu.product_code import make_worker
 from turnout.ops.cpu.tiles_code import Format
@@ -32,9 +44,13 @@ def _table(builder: Any, tables: Any, scale: Any) -> Any:
     """A pointer to the table for the scale that `scale` points to."""
     whole = builder.module.globals.get("mxfp4_tables")
     if whole is None:
-        whole = cgutils.global_constant(builder.module, "mxfp4_tables", cgutils.make_bytearray(tables.tobytes()))
+        whole = cgutils.global_constant(
+            builder.module, "mxfp4_tables", cgutils.make_bytearray(tables.tobytes())
+        )
         whole.align = 64
-    return builder.gep(whole, [I64(0), builder.mul(builder.zext(builder.load(scale), I64), I64(tables[0].nbytes))])
+    return builder.gep(
+        whole, [I64(0), builder.mul(builder.zext(builder.load(scale), I64), I64(tables[0].nbytes))]
+    )
 
 
 def _widen_by_floats(builder: Any, block: Any, scale: Any) -> list[Any]:
@@ -42,7 +58,9 @@ def _widen_by_floats(builder: Any, block: Any, scale: Any) -> list[Any]:
     table = load(builder, _table(builder, _TABLES, scale), VECTOR)
     codes = builder.zext(load(builder, block, _BYTES), ir.VectorType(I32, LANES))
     nibbles = codes, builder.lshr(codes, splat(codes, 4))
-    return [call(builder, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, each) for each in nibbles]
+    return [
+        call(builder, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, each) for each in nibbles
+    ]
 
 
 def _look_up(builder: Any, table: Any, codes: Any) -> Any:
@@ -52,7 +70,9 @@ def _look_up(builder: Any, table: Any, codes: Any) -> Any:
         return call(builder, "llvm.x86.avx2.pshuf.b", codes.type, twice, codes)
     if ARM:
         halves = (shuffle(builder, codes, codes, range(start, start + 16)) for start in (0, 16))
-        first, second = (call(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, table, half) for half in halves)
+        first, second = (
+            call(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, table, half) for half in halves
+        )
         return shuffle(builder, first, second, range(GROUP))
     found = codes.type(None)
     for lane in map(I32, range(GROUP)):
@@ -63,15 +83,27 @@ def _look_up(builder: Any, table: Any, codes: Any) -> Any:
 
 def _widen_by_bytes(builder: Any, block: Any, scale: Any) -> list[Any]:
     """Looks up the two bytes of every weight, joins them into bfloat16, and widens that."""
-    table, packed = _table(builder, _BYTE_TABLES, scale), load(builder, block, ir.VectorType(I32, 4))
+    table, packed = (
+        _table(builder, _BYTE_TABLES, scale),
+        load(builder, block, ir.VectorType(I32, 4)),
+    )
     twice = shuffle(builder, packed, packed, [*range(4)] * 2)
-    codes = builder.bitcast(builder.lshr(twice, twice.type([0] * 4 + [4] * 4)), ir.VectorType(I8, GROUP))
+    codes = builder.bitcast(
+        builder.lshr(twice, twice.type([0] * 4 + [4] * 4)), ir.VectorType(I8, GROUP)
+    )
     codes = builder.and_(codes, splat(codes, 15))
-    low, high = (_look_up(builder, load(builder, table, _BYTES, offset), codes) for offset in (0, 16))
+    low, high = (
+        _look_up(builder, load(builder, table, _BYTES, offset), codes) for offset in (0, 16)
+    )
     parts = []
     for lanes in _ZIPS:
-        pairs = builder.bitcast(shuffle(builder, low, high, np.c_[lanes, lanes + GROUP].ravel().tolist()), twice.type)
-        parts += [builder.shl(pairs, splat(pairs, 16)), builder.and_(pairs, splat(pairs, 0xFFFF0000))]
+        pairs = builder.bitcast(
+            shuffle(builder, low, high, np.c_[lanes, lanes + GROUP].ravel().tolist()), twice.type
+        )
+        parts += [
+            builder.shl(pairs, splat(pairs, 16)),
+            builder.and_(pairs, splat(pairs, 0xFFFF0000)),
+        ]
     return [builder.bitcast(part, VECTOR) for part in parts]
 
 
@@ -94,6 +126,8 @@ def _finish(job: Job, slot: int, first: int, rows: int, place: int, step: int) -
 
 def worker() -> Any:
     if LANES == 16:
-        return make_worker(Format(GROUP // 2, _widen_by_floats, _BY_NIBBLE.tolist()), "float32", _finish)
+        return make_worker(
+            Format(GROUP // 2, _widen_by_floats, _BY_NIBBLE.tolist()), "float32", _finish
+        )
     order = np.concatenate([_BY_NIBBLE[lanes[odd::2]] for lanes in _ZIPS for odd in (0, 1)])
     return make_worker(Format(GROUP // 2, _widen_by_bytes, order.tolist()), "float32", _finish)

@@ -32,7 +32,9 @@ class MoeSpec:
 
     def __post_init__(self) -> None:
         if self.hidden % GROUP or self.inner % GROUP or not 1 <= self.top_k <= self.experts:
-            raise ValueError(f"sizes must be multiples of {GROUP}, and top_k from 1 to the experts, unlike {self}")
+            raise ValueError(
+                f"sizes must be multiples of {GROUP}, and top_k from 1 to the experts, unlike {self}"
+            )
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
@@ -40,13 +42,28 @@ class MoeSpec:
         return {"gate_up": (2 * self.inner, self.hidden), "down": (self.hidden, self.inner)}
 
 
-def check_arguments(spec: MoeSpec, x: torch.Tensor, logits: torch.Tensor, *projections: Projection) -> None:
+def check_arguments(
+    spec: MoeSpec, x: torch.Tensor, logits: torch.Tensor, *projections: Projection
+) -> None:
     """For kernels that take every tensor as contiguous."""
     expect("x", x, spec.dtype, x.shape[0], spec.hidden, dense=2)
     expect("logits", logits, spec.dtype, x.shape[0], spec.experts, dense=2)
-    for (name, (outputs, inputs)), (blocks, scales, bias) in zip(spec.shapes.items(), projections, strict=True):
-        expect(f"{name}.blocks", blocks, torch.uint8, spec.experts, outputs, inputs // GROUP, GROUP // 2, dense=4)
-        expect(f"{name}.scales", scales, torch.uint8, spec.experts, outputs, inputs // GROUP, dense=3)
+    for (name, (outputs, inputs)), (blocks, scales, bias) in zip(
+        spec.shapes.items(), projections, strict=True
+    ):
+        expect(
+            f"{name}.blocks",
+            blocks,
+            torch.uint8,
+            spec.experts,
+            outputs,
+            inputs // GROUP,
+            GROUP // 2,
+            dense=4,
+        )
+        expect(
+            f"{name}.scales", scales, torch.uint8, spec.experts, outputs, inputs // GROUP, dense=3
+        )
         expect(f"{name}.bias", bias, spec.dtype, spec.experts, outputs, dense=2)
 
 
@@ -58,19 +75,28 @@ def route(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]
 
 def _project(x: torch.Tensor, projection: Projection, expert: int) -> torch.Tensor:
     rows = max(_UNPACKED_VALUES // x.shape[1], 1)
-    pieces = zip(projection.blocks[expert].split(rows), projection.scales[expert].split(rows), strict=True)
+    pieces = zip(
+        projection.blocks[expert].split(rows), projection.scales[expert].split(rows), strict=True
+    )
     wide = x.float()
-    return torch.cat([wide @ unpack(*piece).T for piece in pieces], dim=1).add_(projection.bias[expert])
+    return torch.cat([wide @ unpack(*piece).T for piece in pieces], dim=1).add_(
+        projection.bias[expert]
+    )
 
 
 def _reference(spec: MoeSpec, device: Device) -> Function:
-    def moe(x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection) -> torch.Tensor:
+    def moe(
+        x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
+    ) -> torch.Tensor:
         experts, weights = route(logits, spec.top_k)
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in experts.unique().tolist():
             tokens, ranks = torch.where(experts == expert)
             both = _project(x[tokens], gate_up, expert)
-            gate, up = both[:, 0::2].clamp(max=spec.limit), both[:, 1::2].clamp(-spec.limit, spec.limit)
+            gate, up = (
+                both[:, 0::2].clamp(max=spec.limit),
+                both[:, 1::2].clamp(-spec.limit, spec.limit),
+            )
             inner = (gate * torch.sigmoid(spec.alpha * gate) * (up + 1)).to(x.dtype)
             out[tokens] += _project(inner, down, expert) * weights[tokens, ranks, None]
         return out.to(x.dtype)
@@ -83,13 +109,25 @@ def _sample(spec: MoeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]
         return torch.randn(shape, dtype=spec.dtype, device=device)
 
     def projection(outputs: int, inputs: int, gain: float) -> Projection:
-        shape, middle = (spec.experts, outputs, inputs // GROUP), 127 + round(math.log2(gain / 4 / math.sqrt(inputs)))
-        blocks = random_weight(torch.empty(*shape, GROUP // 2, dtype=torch.uint8, device=device), torch.Tensor.random_)
-        scales = random_weight(blocks.new_empty(shape), lambda values: values.random_(middle - 1, middle + 2))
+        shape, middle = (
+            (spec.experts, outputs, inputs // GROUP),
+            127 + round(math.log2(gain / 4 / math.sqrt(inputs))),
+        )
+        blocks = random_weight(
+            torch.empty(*shape, GROUP // 2, dtype=torch.uint8, device=device), torch.Tensor.random_
+        )
+        scales = random_weight(
+            blocks.new_empty(shape), lambda values: values.random_(middle - 1, middle + 2)
+        )
         return Projection(blocks, scales, normal(spec.experts, outputs))
 
     gate_up, down = spec.shapes.values()  # the first gain makes some values reach the limit
-    return normal(tokens, spec.hidden), normal(tokens, spec.experts), projection(*gate_up, 4), projection(*down, 0.2)
+    return (
+        normal(tokens, spec.hidden),
+        normal(tokens, spec.experts),
+        projection(*gate_up, 4),
+        projection(*down, 0.2),
+    )
 
 
 def _awkward(spec: MoeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
@@ -103,7 +141,10 @@ def _awkward(spec: MoeSpec, tokens: int, device: torch.device) -> tuple[Any, ...
 
 def _cost(spec: MoeSpec, tokens: int) -> Cost:
     """The experts in use are as many as random routing gives on average."""
-    weights, used = 3 * spec.hidden * spec.inner, spec.experts * (1 - (1 - spec.top_k / spec.experts) ** tokens)
+    weights, used = (
+        3 * spec.hidden * spec.inner,
+        spec.experts * (1 - (1 - spec.top_k / spec.experts) ** tokens),
+    )
     moved = used * weights * (1 / 2 + 1 / GROUP) + 2 * tokens * spec.hidden * spec.dtype.itemsize
     return Cost(round(moved), 2 * tokens * spec.top_k * weights)
 

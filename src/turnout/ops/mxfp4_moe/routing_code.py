@@ -62,13 +62,19 @@ def route_kernel(
         token = first + tl.arange(0, SPAN)
         rank = _rank_tokens(logits, own, token, tokens, EXPERTS)
         chosen = (rank < TOP_K).to(tl.int32)
-        tl.store(lists + own.to(tl.int64) * tokens + count + tl.cumsum(chosen) - 1, token * TOP_K + rank, chosen > 0)
+        tl.store(
+            lists + own.to(tl.int64) * tokens + count + tl.cumsum(chosen) - 1,
+            token * TOP_K + rank,
+            chosen > 0,
+        )
         count += tl.sum(chosen)
     tl.store(counts + own, count)
 
 
 @triton.jit
-def find_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+def find_tile(
+    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
     """With each list cut into tiles of WIDTH: this tile's expert, its place in that list, and the pairs from there on.
 
     A tile beyond the last has none.
@@ -78,7 +84,11 @@ def find_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, WIDTH: 
     tiles = tl.cdiv(count, WIDTH)
     start = (tile - tl.cumsum(tiles) + tiles) * WIDTH
     here = (start >= 0) & (start < count)
-    return tl.sum(tl.where(here, every, 0)), tl.sum(tl.where(here, start, 0)), tl.sum(tl.where(here, count - start, 0))
+    return (
+        tl.sum(tl.where(here, every, 0)),
+        tl.sum(tl.where(here, start, 0)),
+        tl.sum(tl.where(here, count - start, 0)),
+    )
 
 
 @triton.jit
@@ -103,7 +113,10 @@ def combine_kernel(
 ) -> None:
     """Sums parts [tokens, top_k, splits, size], weighted by the softmax of the chosen logits."""
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
-    token, column = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
+    token, column = (
+        (tl.program_id(0) // TILES).to(tl.int64),
+        tl.program_id(0) % TILES * TILE + tl.arange(0, TILE),
+    )
     parts += token * (TOP_K * SPLITS * SIZE)
     if not NEXT:  # they then arrive while the weights are worked out
         rows = _rows(parts, column, TOP_K * SPLITS, SIZE)

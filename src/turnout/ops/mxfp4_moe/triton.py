@@ -6,7 +6,13 @@ from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, triton_kernel
 from turnout.ops.mxfp4_moe.format import GROUP
-from turnout.ops.mxfp4_moe.grouped import WITHOUT_TENSOR_CORES, Strategy, Tiles, grouped_moe, most_tokens
+from turnout.ops.mxfp4_moe.grouped import (
+    WITHOUT_TENSOR_CORES,
+    Strategy,
+    Tiles,
+    grouped_moe,
+    most_tokens,
+)
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
@@ -23,7 +29,9 @@ _STRATEGIES = (
 def choose_strategies(spec: MoeSpec, platform: Platform) -> list[Strategy]:
     return [
         Strategy(_fitted(gate_up, spec, platform), _fitted(down, spec, platform), load)
-        for gate_up, down, load in (_STRATEGIES if spec.dtype == torch.bfloat16 else WITHOUT_TENSOR_CORES)
+        for gate_up, down, load in (
+            _STRATEGIES if spec.dtype == torch.bfloat16 else WITHOUT_TENSOR_CORES
+        )
     ]
 
 
@@ -45,7 +53,10 @@ def _shared_bytes(tiles: Tiles, spec: MoeSpec) -> int:
     """An upper bound: each stage's packed weights and inputs, the unpacked weights, and then the transposed result."""
     size = 2 if spec.dtype == torch.bfloat16 else 4
     stage = tiles.step * (tiles.rows * (GROUP // 2 + 1) + tiles.width * GROUP * size)
-    return max(tiles.stages * stage + tiles.step * tiles.rows * GROUP * size, tiles.rows * tiles.width * size)
+    return max(
+        tiles.stages * stage + tiles.step * tiles.rows * GROUP * size,
+        tiles.rows * tiles.width * size,
+    )
 
 
 def build(spec: MoeSpec, device: Device) -> Function:

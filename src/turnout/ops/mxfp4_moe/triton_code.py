@@ -16,9 +16,16 @@ def _value(code: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def product(
-    blocks: tl.tensor, scales: tl.tensor, first_row: tl.tensor, inputs: tl.tensor, live: tl.tensor, S: tl.constexpr
+    blocks: tl.tensor,
+    scales: tl.tensor,
+    first_row: tl.tensor,
+    inputs: tl.tensor,
+    live: tl.tensor,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    row = ((first_row + tl.arange(0, S.rows)) % S.outputs)[:, None]  # spare rows wrap round, and are not stored
+    row = ((first_row + tl.arange(0, S.rows)) % S.outputs)[
+        :, None
+    ]  # spare rows wrap round, and are not stored
     byte, group = tl.arange(0, S.step * 16)[None, :], tl.arange(0, S.step)[None, :]
     k = tl.arange(0, S.step * 32)[:, None]
     acc = tl.full([S.rows, inputs.shape[1]], 0, tl.float32)
@@ -27,9 +34,15 @@ def product(
         x = tl.load(inputs + k + first * 32, live & within(first, k // 32, S), 0.0)
         if x.dtype != tl.bfloat16:  # float16 cannot hold every weight
             x = x.to(tl.float32)
-        packed = tl.load(blocks + (row * S.groups + first) * 16 + byte, within(first, byte // 16, S), 0).to(tl.uint32)
-        exponent = tl.load(scales + row * S.groups + first + group, within(first, group, S), 0).to(tl.int32)
-        scale = tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)  # 2 ** -127 is a subnormal
+        packed = tl.load(
+            blocks + (row * S.groups + first) * 16 + byte, within(first, byte // 16, S), 0
+        ).to(tl.uint32)
+        exponent = tl.load(scales + row * S.groups + first + group, within(first, group, S), 0).to(
+            tl.int32
+        )
+        scale = tl.maximum(exponent << 23, 1 << 22).to(
+            tl.float32, bitcast=True
+        )  # 2 ** -127 is a subnormal
         scale = tl.reshape(tl.broadcast_to(scale[:, :, None], [S.rows, S.step, 16]), packed.shape)
         low, high = _value(packed & 15, 0), _value(packed & 240, 4)
         acc = dot(tl.interleave((low * scale).to(x.dtype), (high * scale).to(x.dtype)), x, acc)

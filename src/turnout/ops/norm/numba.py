@@ -28,7 +28,10 @@ def build(spec: NormSpec, device: Device) -> Function:
     launch = launcher("norm", spec.dtype)
 
     def norm(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
@@ -40,4 +43,6 @@ def build(spec: NormSpec, device: Device) -> Function:
     return norm
 
 
-KERNEL = numba_kernel(op=NORM, build=build, handles=dict(dtype=FLOATS, size=ANY, eps=ANY, centered=ANY, residual=ANY))
+KERNEL = numba_kernel(
+    op=NORM, build=build, handles=dict(dtype=FLOATS, size=ANY, eps=ANY, centered=ANY, residual=ANY)
+)

@@ -22,13 +22,17 @@ def worker(dtype: str) -> Any:
             if job.residual:
                 x = job.residual + start
                 for at in range(0, job.size, LANES):
-                    write(x, at, job.size, read(x, at, job.size) + read(job.x + start, at, job.size))
+                    write(
+                        x, at, job.size, read(x, at, job.size) + read(job.x + start, at, job.size)
+                    )
             if job.bias:
                 for at in range(0, job.size, LANES):
                     mean += read(x, at, job.size)
                 mean = spread(total(mean) / job.size)
             for at in range(0, job.size, LANES):
-                values = if_at_least(lanes(), spread(job.size - at), zero, read(x, at, job.size) - mean)
+                values = if_at_least(
+                    lanes(), spread(job.size - at), zero, read(x, at, job.size) - mean
+                )
                 squares = fma(values, values, squares)
             scale = rsqrt(spread(total(squares) / job.size + job.eps))
             for at in range(0, job.size, LANES):

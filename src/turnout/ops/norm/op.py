@@ -24,7 +24,12 @@ class NormSpec:
 
 
 def _reference(spec: NormSpec, device: Device) -> Function:
-    def norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: None = None) -> Any:
+    def norm(
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: None = None,
+    ) -> Any:
         wide = x.float()
         if spec.centered:
             wide = wide - wide.mean(-1, keepdim=True)
@@ -35,7 +40,11 @@ def _reference(spec: NormSpec, device: Device) -> Function:
 
 
 def check_arguments(
-    spec: NormSpec, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None
+    spec: NormSpec,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
 ) -> None:
     """For kernels that read by address."""
     tokens = x.shape[0]
@@ -46,7 +55,9 @@ def check_arguments(
 
 
 def _complete(spec: NormSpec, plain: Function) -> Function:
-    def norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor) -> Any:
+    def norm(
+        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor
+    ) -> Any:
         return plain(residual.add_(x), weight, bias)
 
     return norm
@@ -56,7 +67,10 @@ def _sample(spec: NormSpec, tokens: int, device: torch.device) -> tuple[Any, ...
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=spec.dtype, device=device)
 
-    bias, residual = normal(spec.size) if spec.centered else None, normal(tokens, spec.size) if spec.residual else None
+    bias, residual = (
+        normal(spec.size) if spec.centered else None,
+        normal(tokens, spec.size) if spec.residual else None,
+    )
     return normal(tokens, spec.size) + 0.5, 1 + 0.2 * normal(spec.size), bias, residual
 
 

@@ -16,7 +16,10 @@ def build(spec: NormSpec, device: Device) -> Function:
     launch = options(device.platform, Next.AT_ONCE, warps=min(max(width // 512, 1), 16))
 
     def norm(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, residual: torch.Tensor | None = None
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
@@ -30,5 +33,7 @@ def build(spec: NormSpec, device: Device) -> Function:
 KERNEL = triton_kernel(
     op=NORM,
     build=build,
-    handles=dict(dtype=FLOATS, size=range(1, 32769), eps=ANY, centered=ANY, residual=ANY),  # a row fits in registers
+    handles=dict(
+        dtype=FLOATS, size=range(1, 32769), eps=ANY, centered=ANY, residual=ANY
+    ),  # a row fits in registers
 )

@@ -11,17 +11,23 @@ def inverse_frequencies(settings: Frequencies, rotary_dim: int) -> torch.Tensor:
     """Radians per position for each of the `rotary_dim / 2` pairs, in float32 as the models were trained."""
     if settings.type == "axial":
         return inverse_frequencies(Frequencies(settings.theta), rotary_dim // 2).repeat(2)
-    base = 1.0 / settings.theta ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim)
+    base = 1.0 / settings.theta ** (
+        torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim
+    )
     if settings.type == "default":
         return base
     if settings.type == "linear":
         return base / settings.factor
     if settings.type == "llama3":
         turns = base * (settings.original_length / math.tau)
-        slowed = (settings.fast_turns - turns) / max(settings.fast_turns - settings.slow_turns, 1e-3)
+        slowed = (settings.fast_turns - turns) / max(
+            settings.fast_turns - settings.slow_turns, 1e-3
+        )
     elif settings.type == "yarn":
         low, high = yarn_limits(settings, rotary_dim)
-        slowed = (torch.arange(len(base), dtype=torch.float32, device="cpu") - low) / ((high - low) or 1e-3)
+        slowed = (torch.arange(len(base), dtype=torch.float32, device="cpu") - low) / (
+            (high - low) or 1e-3
+        )
     else:
         raise ValueError(f"rope type {settings.type!r} is not supported")
     return torch.lerp(base, base / settings.factor, slowed.clamp(0, 1))

@@ -41,18 +41,33 @@ class Job(NamedTuple):
     eps: float
 
 
-def _describe(name: str, heads: torch.Tensor, weight: torch.Tensor | None, cache: torch.Tensor | None) -> Heads:
+def _describe(
+    name: str, heads: torch.Tensor, weight: torch.Tensor | None, cache: torch.Tensor | None
+) -> Heads:
     token, head, _ = heads.stride()
     return Heads(
-        address(name, heads), heads.shape[1], token, head, address("a weight", weight), address("cache", cache)
+        address(name, heads),
+        heads.shape[1],
+        token,
+        head,
+        address("a weight", weight),
+        address("cache", cache),
     )
 
 
 def build(spec: RopeSpec, device: Device) -> Function:
     launch, pairs = launcher("rope", spec.dtype), spec.rotary_dim // 2
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim)
-    axes = torch.tensor(frequency_axes(spec.sections, spec.interleaved) or [0] * pairs, device="cpu")
-    constants = spec.head_dim, pairs, spec.cache_block or 0, spec.frequencies.amplitude, spec.norm_eps or 0.0
+    axes = torch.tensor(
+        frequency_axes(spec.sections, spec.interleaved) or [0] * pairs, device="cpu"
+    )
+    constants = (
+        spec.head_dim,
+        pairs,
+        spec.cache_block or 0,
+        spec.frequencies.amplitude,
+        spec.norm_eps or 0.0,
+    )
 
     def rope(
         q: torch.Tensor,
@@ -63,10 +78,28 @@ def build(spec: RopeSpec, device: Device) -> Function:
     ) -> None:
         check_arguments(spec, q, k, positions, norm, write)
         tokens = q.shape[0]
-        (q_weight, k_weight), (v, keys, values, slots) = norm or (None, None), write or (k, None, None, None)
-        (tasks, rows), steps = by_rows(tokens, spec.heads * spec.head_dim), (0, *positions.stride())[-2:]
-        tables = address("frequencies", frequencies), address("axes", axes), address("slot_mapping", slots)
-        job = (address("positions", positions), positions.element_size(), *steps, *tables, tokens, rows, *constants)
+        (q_weight, k_weight), (v, keys, values, slots) = (
+            norm or (None, None),
+            write or (k, None, None, None),
+        )
+        (tasks, rows), steps = (
+            by_rows(tokens, spec.heads * spec.head_dim),
+            (0, *positions.stride())[-2:],
+        )
+        tables = (
+            address("frequencies", frequencies),
+            address("axes", axes),
+            address("slot_mapping", slots),
+        )
+        job = (
+            address("positions", positions),
+            positions.element_size(),
+            *steps,
+            *tables,
+            tokens,
+            rows,
+            *constants,
+        )
         launch(
             tasks,
             Job._make(job),

@@ -17,7 +17,9 @@ _JOB_BYTES, _HEADS_BYTES = 8 * len(Job._fields), 8 * len(Heads._fields)
 def _waves(job: Job, token: int, cosines: int, sines: int) -> None:
     for pair in range(job.pairs):
         at = int64s(job.axes)[pair] * job.axis_stride + token * job.token_stride
-        position = int64s(job.positions)[at] if job.position_bytes == 8 else int32s(job.positions)[at]
+        position = (
+            int64s(job.positions)[at] if job.position_bytes == 8 else int32s(job.positions)[at]
+        )
         floats(sines)[pair] = float32(position) * floats(job.frequencies)[pair]
     for at in range(0, 4 * job.pairs, 4 * LANES):
         angles = get(sines + at)
@@ -36,7 +38,12 @@ def worker(dtype: str) -> Any:
             squares = fma(values, values, squares)
         scale = rsqrt(spread(total(squares) / job.head_dim + job.eps))
         for at in range(0, job.head_dim, LANES):
-            write(head, at, job.head_dim, read(head, at, job.head_dim) * scale * read(weight, at, job.head_dim))
+            write(
+                head,
+                at,
+                job.head_dim,
+                read(head, at, job.head_dim) * scale * read(weight, at, job.head_dim),
+            )
 
     @entry
     def rope(message: int, task: int, cosines: int) -> None:
@@ -48,11 +55,16 @@ def worker(dtype: str) -> Any:
             for part in range(3):
                 heads = _heads(message + _JOB_BYTES + part * _HEADS_BYTES)
                 for index in range(heads.number):
-                    head = heads.start + size * (token * heads.token_stride + index * heads.head_stride)
+                    head = heads.start + size * (
+                        token * heads.token_stride + index * heads.head_stride
+                    )
                     if heads.weight:
                         normalise(job, head, heads.weight)
                     for at in range(0, job.pairs if part < 2 else 0, LANES):
-                        x, y = read(head, at, job.pairs), read(head + size * job.pairs, at, job.pairs)
+                        x, y = (
+                            read(head, at, job.pairs),
+                            read(head + size * job.pairs, at, job.pairs),
+                        )
                         cosine, sine = get(cosines + 4 * at), get(sines + 4 * at)
                         write(head, at, job.pairs, x * cosine - y * sine)
                         write(head + size * job.pairs, at, job.pairs, y * cosine + x * sine)
@@ -62,7 +74,10 @@ def worker(dtype: str) -> Any:
                         ) * job.cache_block + slot % job.cache_block
                         for at in range(0, job.head_dim, LANES):
                             write(
-                                heads.cache + size * row * job.head_dim, at, job.head_dim, read(head, at, job.head_dim)
+                                heads.cache + size * row * job.head_dim,
+                                at,
+                                job.head_dim,
+                                read(head, at, job.head_dim),
                             )
 
     return rope

@@ -31,11 +31,15 @@ class RopeSpec:
     interleaved: bool = False  # how sections are laid out
     adjacent: bool = False  # pairs are (2i, 2i + 1), not (i, i + rotary_dim / 2)
     norm_eps: float | None = None  # fusion: RMSNorm over each head of q and k first
-    cache_block: int | None = None  # fusion: then write k and v to a cache with blocks of this many tokens
+    cache_block: int | None = (
+        None  # fusion: then write k and v to a cache with blocks of this many tokens
+    )
 
     def __post_init__(self) -> None:
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
-            raise ValueError(f"rotary_dim must be even and within head_dim ({self.head_dim}), not {self.rotary_dim}")
+            raise ValueError(
+                f"rotary_dim must be even and within head_dim ({self.head_dim}), not {self.rotary_dim}"
+            )
         if self.sections and sum(self.sections) != self.rotary_dim // 2:
             raise ValueError(f"sections {self.sections} must add up to {self.rotary_dim // 2}")
 
@@ -56,15 +60,27 @@ class CacheWrite(NamedTuple):
 def _reference(spec: RopeSpec, device: Device) -> Function:
     half = spec.rotary_dim // 2
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim).to(device.torch)
-    axes = torch.tensor(frequency_axes(spec.sections, spec.interleaved), dtype=torch.int64, device=device.torch)
+    axes = torch.tensor(
+        frequency_axes(spec.sections, spec.interleaved), dtype=torch.int64, device=device.torch
+    )
     first, second = slice(0, half), slice(half, 2 * half)
     if spec.adjacent:
         first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
 
-    def rope(q: torch.Tensor, k: torch.Tensor, positions: torch.Tensor, norm: None = None, write: None = None) -> None:
+    def rope(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        positions: torch.Tensor,
+        norm: None = None,
+        write: None = None,
+    ) -> None:
         check_positions(spec, positions, len(q))
-        angles = (positions[:, None] if positions.ndim == 1 else positions[axes].T).float() * frequencies
-        cos, sin = (wave[:, None] * spec.frequencies.amplitude for wave in (angles.cos(), angles.sin()))
+        angles = (
+            positions[:, None] if positions.ndim == 1 else positions[axes].T
+        ).float() * frequencies
+        cos, sin = (
+            wave[:, None] * spec.frequencies.amplitude for wave in (angles.cos(), angles.sin())
+        )
         for heads in (q, k):
             x, y = heads[..., first].float(), heads[..., second].float()
             heads[..., first], heads[..., second] = x * cos - y * sin, y * cos + x * sin
@@ -117,7 +133,9 @@ def _complete(spec: RopeSpec, rotate: Function) -> Function:
         if spec.norm_eps is not None:
             assert norm is not None
             for heads, weight in zip((q, k), norm, strict=True):
-                heads.copy_(torch.rms_norm(heads.float(), [spec.head_dim], weight.float(), spec.norm_eps))
+                heads.copy_(
+                    torch.rms_norm(heads.float(), [spec.head_dim], weight.float(), spec.norm_eps)
+                )
         rotate(q, k, positions)
         if spec.cache_block is not None:
             assert write is not None
@@ -130,7 +148,9 @@ def _complete(spec: RopeSpec, rotate: Function) -> Function:
 
 
 def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    qkv = torch.randn(tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=spec.dtype, device=device)
+    qkv = torch.randn(
+        tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=spec.dtype, device=device
+    )
     q, k, v = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
     shape = (len(spec.sections), tokens) if spec.sections else (tokens,)
     positions = torch.randint(8192, shape, dtype=torch.int32, device=device)
@@ -139,8 +159,14 @@ def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...
         norm = HeadNorm(*(1 + qkv.new_empty(spec.head_dim).normal_(std=0.2) for _ in range(2)))
     if spec.cache_block is not None:
         blocks = tokens // spec.cache_block + 1
-        caches = [qkv.new_zeros(1 + blocks, spec.kv_heads, spec.cache_block, spec.head_dim) for _ in range(2)]
-        slots = torch.randperm(blocks * spec.cache_block, dtype=torch.int32, device=device)[:tokens] + spec.cache_block
+        caches = [
+            qkv.new_zeros(1 + blocks, spec.kv_heads, spec.cache_block, spec.head_dim)
+            for _ in range(2)
+        ]
+        slots = (
+            torch.randperm(blocks * spec.cache_block, dtype=torch.int32, device=device)[:tokens]
+            + spec.cache_block
+        )
         write = CacheWrite(v, caches[0], caches[1], slots)
     return q, k, positions, norm, write
 
@@ -149,9 +175,13 @@ def _awkward(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ..
     """As in a graph, positions are a slice of a wider buffer, and a token is padding. Its results may be anything."""
     q, k, positions, norm, write = _sample(spec, tokens, device)
     add_outliers(k)
-    positions = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(_LONGEST_CONTEXT)[..., :tokens]
+    positions = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(_LONGEST_CONTEXT)[
+        ..., :tokens
+    ]
     if write and tokens > 1:
-        caches = [torch.cat([each, each[:1]]) for each in (write.key_cache, write.value_cache)]  # with a spare block
+        caches = [
+            torch.cat([each, each[:1]]) for each in (write.key_cache, write.value_cache)
+        ]  # with a spare block
         write = write._replace(key_cache=caches[0], value_cache=caches[1])
         write.slot_mapping[-1] = -1
         for free in (q[-1], k[-1], write.v[-1], caches[0][0], caches[1][0]):

@@ -15,7 +15,12 @@ from turnout.platforms.device import Device
 
 _ATLAS_A2 = tuple(f"ascend910b{model}" for model in ("1", "2", "2c", "3", "4", "4-1"))
 _ATLAS_A3 = tuple(f"ascend910_93{model}" for model in (62, 63, 72, 81, 82, 91, 92))
-_SECTIONS = ((), (16, 24, 24), (24, 20, 20), (8, 12, 12))  # CANN refuses others, even if they add up
+_SECTIONS = (
+    (),
+    (16, 24, 24),
+    (24, 20, 20),
+    (8, 12, 12),
+)  # CANN refuses others, even if they add up
 _SIZES = range(32, ANY_COUNT.stop, 32)
 
 
@@ -26,17 +31,34 @@ def build(spec: RopeSpec, device: Device) -> Function:
     # A registered operator has a schema, and no Python signature.
     can_interleave = any(each.name == "cache_mode" for each in mrope.default._schema.arguments)
     plain = dict(head_size=spec.head_dim, rotary_mode="interleave" if spec.adjacent else "half")
-    by_rank = {1: dict(plain, mrope_section=[0, 0, 0]), 2: dict(plain, mrope_section=list(spec.sections))}
+    by_rank = {
+        1: dict(plain, mrope_section=[0, 0, 0]),
+        2: dict(plain, mrope_section=list(spec.sections)),
+    }
     if spec.interleaved and can_interleave:
         by_rank[2]["cache_mode"] = "interleave"
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim).to(device.torch)
-    axes = torch.tensor(frequency_axes(spec.sections, spec.interleaved), dtype=torch.int64, device=device.torch)
+    axes = torch.tensor(
+        frequency_axes(spec.sections, spec.interleaved), dtype=torch.int64, device=device.torch
+    )
 
-    def rope(q: torch.Tensor, k: torch.Tensor, positions: torch.Tensor, norm: None = None, write: None = None) -> None:
+    def rope(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        positions: torch.Tensor,
+        norm: None = None,
+        write: None = None,
+    ) -> None:
         check_positions(spec, positions, len(q))
-        mix_here = positions.ndim == 2 and spec.interleaved and not can_interleave  # which leaves it plain RoPE to do
+        mix_here = (
+            positions.ndim == 2 and spec.interleaved and not can_interleave
+        )  # which leaves it plain RoPE to do
         angles = (positions[axes].T if mix_here else positions[..., None]).float() * frequencies
-        table = torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(spec.frequencies.amplitude).to(spec.dtype)
+        table = (
+            torch.cat([angles.cos(), angles.sin()], dim=-1)
+            .mul_(spec.frequencies.amplitude)
+            .to(spec.dtype)
+        )
         rows = torch.arange(angles.shape[:-1].numel(), device=q.device).view(angles.shape[:-1])
         query, key = mrope(
             positions=rows,

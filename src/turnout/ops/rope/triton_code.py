@@ -25,7 +25,9 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def _angles(source: tl.tuple, pair: tl.tensor, SECTIONS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def _angles(
+    source: tl.tuple, pair: tl.tensor, SECTIONS: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
     """A pair's axis comes from constants, not from a table, so that no load has to wait for another."""
     positions, axis_stride, frequencies = source
     position = tl.load(positions) + tl.zeros_like(pair)
@@ -96,7 +98,10 @@ def _rotate(
             tl.store(copies + rest, z, copied & is_rest)
 
 
-@triton.jit(do_not_specialize=["axis_stride", "position_stride"], do_not_specialize_on_alignment=["slot_mapping"])
+@triton.jit(
+    do_not_specialize=["axis_stride", "position_stride"],
+    do_not_specialize_on_alignment=["slot_mapping"],
+)
 def rope_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -126,7 +131,16 @@ def rope_kernel(
     source = (positions + token * position_stride, axis_stride, frequencies)
     head = (tile * S.tile + tl.arange(0, S.tile)[:, None]).to(tl.int64)
     if tile < Q_TILES:
-        _rotate(q + token * q_stride + head * q_head_stride, head < S.heads, q_weight, source, None, SECTIONS, S, NEXT)
+        _rotate(
+            q + token * q_stride + head * q_head_stride,
+            head < S.heads,
+            q_weight,
+            source,
+            None,
+            SECTIONS,
+            S,
+            NEXT,
+        )
     else:
         kv_head = head - Q_TILES * S.tile
         rows, live = k + token * k_stride + kv_head * k_head_stride, kv_head < S.kv_heads
@@ -134,7 +148,15 @@ def rope_kernel(
             _rotate(rows, live, k_weight, source, None, SECTIONS, S, NEXT)
         else:
             slot = tl.load(slot_mapping + token).to(tl.int64)
-            place = ((slot // S.cache_block * S.kv_heads + kv_head) * S.cache_block + slot % S.cache_block) * S.head_dim
+            place = (
+                (slot // S.cache_block * S.kv_heads + kv_head) * S.cache_block
+                + slot % S.cache_block
+            ) * S.head_dim
             cached = kv_head < tl.where(slot >= 0, S.kv_heads, 0)
-            write = (v + token * v_stride + kv_head * v_head_stride, key_cache + place, value_cache + place, cached)
+            write = (
+                v + token * v_stride + kv_head * v_head_stride,
+                key_cache + place,
+                value_cache + place,
+                cached,
+            )
             _rotate(rows, live, k_weight, source, write, SECTIONS, S, NEXT)

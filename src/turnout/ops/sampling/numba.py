@@ -33,7 +33,9 @@ def build(spec: SamplingSpec, device: Device) -> Function:
             expect(name, values, torch.int32 if name == "top_k" else torch.float32, rows)
         tokens = logits.new_empty(rows, dtype=torch.int32)
         tensors = map(address, Job._fields, (logits, *settings, tokens))
-        launch(rows, Job._make((*tensors, spec.vocab_size)), scratch=2 * 4 * padded(spec.vocab_size))
+        launch(
+            rows, Job._make((*tensors, spec.vocab_size)), scratch=2 * 4 * padded(spec.vocab_size)
+        )
         return tokens
 
     return sampling

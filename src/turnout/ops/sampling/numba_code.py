@@ -5,9 +5,30 @@ from typing import Any
 
 from numba import float32, types
 
-from turnout.ops.cpu.language_code import F32, I32, INTEGER, entry, floats, inlined, int32s, primitive, reader
+from turnout.ops.cpu.language_code import (
+    F32,
+    I32,
+    INTEGER,
+    entry,
+    floats,
+    inlined,
+    int32s,
+    primitive,
+    reader,
+)
 from turnout.ops.cpu.storage_code import storage
-from turnout.ops.cpu.vectors_code import LANES, exp, get, if_at_least, lanes, larger, largest, put, spread, total
+from turnout.ops.cpu.vectors_code import (
+    LANES,
+    exp,
+    get,
+    if_at_least,
+    lanes,
+    larger,
+    largest,
+    put,
+    spread,
+    total,
+)
 from turnout.ops.sampling.numba import Job
 from turnout.ops.sampling.op import NO_TOKEN
 
@@ -20,7 +41,10 @@ def _ranked(builder: Any, rank: Any) -> Any:
     """Floats in their order: 0 gives 0, and ±_INFINITY the infinities."""
     rank = builder.trunc(rank, I32)
     return builder.bitcast(
-        builder.select(builder.icmp_signed("<", rank, I32(0)), builder.sub(I32(-(2**31)), rank), rank), F32
+        builder.select(
+            builder.icmp_signed("<", rank, I32(0)), builder.sub(I32(-(2**31)), rank), rank
+        ),
+        F32,
     )
 
 
@@ -32,13 +56,18 @@ def _keep_highest(logits: int, weights: int, end: int, wanted: float, counting: 
         middle = (low + high) >> 1
         least, sums = spread(_ranked(middle)), zero
         for at in range(0, end, _STEP):
-            sums += if_at_least(get(logits + at), least, spread(1) if counting else get(weights + at), zero)
+            sums += if_at_least(
+                get(logits + at), least, spread(1) if counting else get(weights + at), zero
+            )
         if total(sums) >= wanted:
             low = middle
         else:
             high = middle
     for at in range(0, end, _STEP):
-        put(weights + at, if_at_least(get(logits + at), spread(_ranked(low)), get(weights + at), zero))
+        put(
+            weights + at,
+            if_at_least(get(logits + at), spread(_ranked(low)), get(weights + at), zero),
+        )
 
 
 @inlined
@@ -53,7 +82,9 @@ def _draw(job: Job, row: int, logits: int, end: int, best: float) -> int:
             sums = zero
             for at in range(0, end, _STEP):
                 sums += get(weights + at)
-            _keep_highest(logits, weights, end, float32(top_k) if counting else top_p * total(sums), counting)
+            _keep_highest(
+                logits, weights, end, float32(top_k) if counting else top_p * total(sums), counting
+            )
     mass, last = 0.0, 0
     for at in range(0, end, _STEP):
         mass += total(get(weights + at))
@@ -66,7 +97,9 @@ def _draw(job: Job, row: int, logits: int, end: int, best: float) -> int:
                 break
             mass -= part
     token = NO_TOKEN
-    for each in range(last // 4, last // 4 + LANES):  # whatever the rounding, a token with some weight
+    for each in range(
+        last // 4, last // 4 + LANES
+    ):  # whatever the rounding, a token with some weight
         if floats(weights)[each] > 0 and mass >= 0:
             token = each
             mass -= floats(weights)[each]
@@ -81,8 +114,13 @@ def worker(dtype: str) -> Any:
         job, lowest = _job(message), spread(-math.inf)
         given, highest, broken, end = job.logits + size * row * job.vocab_size, lowest, spread(0), 0
         for at in range(0, job.vocab_size, LANES):
-            values = if_at_least(lanes(), spread(job.vocab_size - at), lowest, read(given, at, job.vocab_size))
-            highest, broken = larger(values, highest), if_at_least(values, lowest, broken, spread(1))
+            values = if_at_least(
+                lanes(), spread(job.vocab_size - at), lowest, read(given, at, job.vocab_size)
+            )
+            highest, broken = (
+                larger(values, highest),
+                if_at_least(values, lowest, broken, spread(1)),
+            )
             put(logits + end, values)
             end += _STEP
         best, token = largest(highest), 0

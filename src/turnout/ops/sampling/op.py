@@ -46,14 +46,21 @@ def _reference(spec: SamplingSpec, device: Device) -> Function:
         for row, (temperature, top_k, top_p, min_p) in enumerate(filters):
             if temperature > 0 and tokens[row] != NO_TOKEN:
                 row_logits = logits[row] if has_float64 else logits[row].cpu()
-                tokens[row] = _draw(row_logits.double(), temperature, top_k, top_p, min_p, draws[row])
+                tokens[row] = _draw(
+                    row_logits.double(), temperature, top_k, top_p, min_p, draws[row]
+                )
         return tokens
 
     return sampling
 
 
 def _draw(
-    logits: torch.Tensor, temperature: float, top_k: int, top_p: float, min_p: float, draw: torch.Tensor
+    logits: torch.Tensor,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    draw: torch.Tensor,
 ) -> torch.Tensor:
     weights = ((logits - logits.max()) / temperature).exp()
     weights *= weights >= min_p
@@ -71,7 +78,9 @@ def _draw(
 def _sample(spec: SamplingSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
     """Qwen3's recommended settings."""
     logits = 3 * torch.randn(tokens, spec.vocab_size, dtype=spec.dtype, device=device)
-    temperature, top_p, min_p = (torch.full((tokens,), value, device=device) for value in (0.7, 0.8, 0.0))
+    temperature, top_p, min_p = (
+        torch.full((tokens,), value, device=device) for value in (0.7, 0.8, 0.0)
+    )
     top_k = torch.full((tokens,), 20, dtype=torch.int32, device=device)
     return logits, RowSettings(temperature, top_k, top_p, min_p, torch.rand(tokens, device=device))
 
@@ -81,18 +90,33 @@ def _awkward(spec: SamplingSpec, tokens: int, device: torch.device) -> tuple[Any
     at which rounding would decide."""
 
     def rows(values: list[Any]) -> torch.Tensor:
-        return torch.tensor(values, device=device)[torch.arange(tokens, device=device) % len(values)]
+        return torch.tensor(values, device=device)[
+            torch.arange(tokens, device=device) % len(values)
+        ]
 
     logits = torch.randn(tokens, spec.vocab_size, dtype=spec.dtype, device=device) - 60
     logits[1::2, ::3] = -torch.inf
     peaks = logits.new_tensor([2, 0.5, 3, 1, 2.5, 0, 3, 2.5])[: spec.vocab_size]
     part = spec.vocab_size // len(peaks)
-    places = torch.randint(part, (tokens, len(peaks)), device=device) + part * torch.arange(len(peaks), device=device)
+    places = torch.randint(part, (tokens, len(peaks)), device=device) + part * torch.arange(
+        len(peaks), device=device
+    )
     places[::2, -1] = spec.vocab_size - 1
     logits.scatter_(1, places, peaks.expand(tokens, -1))
-    filters = rows([(0.7, 3, 0.8, 0), (0, 0, 1, 0), (1, 0, 1, 0), (2, 5, 1, 0), (1.3, 0, 0.7, 0), (1, 20, 1, 0.5)])
+    filters = rows(
+        [
+            (0.7, 3, 0.8, 0),
+            (0, 0, 1, 0),
+            (1, 0, 1, 0),
+            (2, 5, 1, 0),
+            (1.3, 0, 0.7, 0),
+            (1, 20, 1, 0.5),
+        ]
+    )
     temperature, top_k, top_p, min_p = (column.clone() for column in filters.T)
-    return logits, RowSettings(temperature, top_k.int(), top_p, min_p, rows([0.63, 0.03, 0.21, 0.97, 0.44, 0.8, 0.35]))
+    return logits, RowSettings(
+        temperature, top_k.int(), top_p, min_p, rows([0.63, 0.03, 0.21, 0.97, 0.44, 0.8, 0.35])
+    )
 
 
 def _cost(spec: SamplingSpec, tokens: int) -> Cost:

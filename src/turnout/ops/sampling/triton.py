@@ -27,7 +27,9 @@ def build(spec: SamplingSpec, device: Device) -> Function:
             expect(name, values, torch.int32 if name == "top_k" else torch.float32, rows)
         tokens = logits.new_empty(rows, dtype=torch.int32)
         gaps, ids = logits.new_empty(rows, room, dtype=torch.float32), tokens.new_empty(rows, room)
-        sampling_kernel[(rows,)](logits, *settings, gaps, ids, tokens, spec.vocab_size, room, tile, **launch)
+        sampling_kernel[(rows,)](
+            logits, *settings, gaps, ids, tokens, spec.vocab_size, room, tile, **launch
+        )
         return tokens
 
     return sampling

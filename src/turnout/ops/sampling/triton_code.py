@@ -32,7 +32,9 @@ def _weights(gap: tl.tensor, limit: tl.tensor, cooling: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mass(gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def _mass(
+    gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
     mass = tl.zeros([TILE], tl.float32)
     for tile in tl.range(tl.cdiv(count, TILE), loop_unroll_factor=4):
         mass += _weights(tl.load(gaps + tile * TILE + tl.arange(0, TILE)), limit, cooling)
@@ -41,7 +43,12 @@ def _mass(gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tenso
 
 @triton.jit
 def _narrow(
-    gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tensor, wanted: tl.tensor, TILE: tl.constexpr
+    gaps: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    cooling: tl.tensor,
+    wanted: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     """The least limit that keeps the `wanted` mass, or `limit` if there is not that much."""
     low = limit * 0
@@ -55,7 +62,9 @@ def _narrow(
 
 
 @triton.jit
-def _narrow_roughly(some_gaps: tl.tensor, limit: tl.tensor, cooling: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def _narrow_roughly(
+    some_gaps: tl.tensor, limit: tl.tensor, cooling: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
     """A limit that keeps the wanted mass of some tokens keeps at least that much of them all."""
     low = limit * 0
     while limit - low > 1 << 18:  # to within about 3%
@@ -97,7 +106,12 @@ def _gather(
 
 @triton.jit
 def _pick(
-    gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tensor, draw: tl.tensor, TILE: tl.constexpr
+    gaps: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    cooling: tl.tensor,
+    draw: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     """The candidate that the draw falls on, or `count` if rounding carries it past the last."""
     left = draw * _mass(gaps, count, limit, cooling, TILE)
@@ -135,15 +149,28 @@ def sampling_kernel(
     lane_best, lane_token = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)
     for start in tl.range(0, VOCAB, TILE, loop_unroll_factor=4):
         logit = _logits(logits, start + lane, VOCAB)
-        logit = tl.where(logit == logit, logit, float("inf"))  # NaN would lose every comparison, and go unseen
+        logit = tl.where(
+            logit == logit, logit, float("inf")
+        )  # NaN would lose every comparison, and go unseen
         better = logit > lane_best
-        lane_best, lane_token = tl.where(better, logit, lane_best), tl.where(better, start + lane, lane_token)
+        lane_best, lane_token = (
+            tl.where(better, logit, lane_best),
+            tl.where(better, start + lane, lane_token),
+        )
     best = tl.max(lane_best)
-    token = tl.where(tl.abs(best) < float("inf"), tl.min(tl.where(lane_best == best, lane_token, VOCAB)), _NO_TOKEN)
+    token = tl.where(
+        tl.abs(best) < float("inf"),
+        tl.min(tl.where(lane_best == best, lane_token, VOCAB)),
+        _NO_TOKEN,
+    )
 
     temperature = tl.load(temperatures + row)
     if (temperature > 0) & (token != _NO_TOKEN):
-        top_k, top_p, cooling = tl.load(top_ks + row).to(tl.float32), tl.load(top_ps + row), 1 / temperature
+        top_k, top_p, cooling = (
+            tl.load(top_ks + row).to(tl.float32),
+            tl.load(top_ps + row),
+            1 / temperature,
+        )
         limit = _bits(tl.abs(temperature * tl.log(tl.maximum(tl.load(min_ps + row), 1e-37))))
         lane_gap, nucleus = tl.abs(best - lane_best), top_p
         if top_k > 0:
@@ -155,7 +182,9 @@ def sampling_kernel(
             if top_p < 1:
                 mass = tl.zeros([TILE], tl.float32)
                 for start in tl.range(0, VOCAB, TILE, loop_unroll_factor=4):
-                    mass += _weights(tl.abs(best - _logits(logits, start + lane, VOCAB)), limit, cooling)
+                    mass += _weights(
+                        tl.abs(best - _logits(logits, start + lane, VOCAB)), limit, cooling
+                    )
                 nucleus *= tl.sum(mass)
                 limit = _narrow_roughly(lane_gap, limit, cooling, nucleus)
             count = _gather(logits, best, limit, gaps, ids, VOCAB, TILE)

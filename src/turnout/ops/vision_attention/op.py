@@ -27,9 +27,13 @@ class VisionAttentionSpec:
 
 
 def _reference(spec: VisionAttentionSpec, device: Device) -> Function:
-    def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    def attention(
+        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: Sequence[int]
+    ) -> torch.Tensor:
         pieces = []
-        for queries, keys, values in zip(*(each.float().split(list(lengths)) for each in (q, k, v)), strict=True):
+        for queries, keys, values in zip(
+            *(each.float().split(list(lengths)) for each in (q, k, v)), strict=True
+        ):
             for piece in queries.split(max(_SCORES_AT_ONCE // (spec.heads * len(keys)), 1)):
                 scores = torch.einsum("qhd,khd->hqk", piece, keys) * spec.head_dim**-0.5
                 pieces.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(q.dtype))
@@ -53,7 +57,12 @@ def _awkward(spec: VisionAttentionSpec, tokens: int, device: torch.device) -> tu
     q, k, v, runs = _sample(spec, tokens, device)
     add_outliers(q)
     cuts = zip(runs, itertools.cycle(_CUTS))
-    return q, k, v, [part for run, cut in cuts for part in ((run - cut, cut) if 0 < cut < run else (run,))]
+    return (
+        q,
+        k,
+        v,
+        [part for run, cut in cuts for part in ((run - cut, cut) if 0 < cut < run else (run,))],
+    )
 
 
 def _cost(spec: VisionAttentionSpec, tokens: int) -> Cost:

@@ -13,8 +13,13 @@ from turnout.platforms.device import Device
 
 
 def build(spec: VisionAttentionSpec, device: Device) -> Function:
-    def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
-        runs = zip(*(each.transpose(0, 1)[None].split(list(lengths), dim=2) for each in (q, k, v)), strict=True)
+    def attention(
+        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: Sequence[int]
+    ) -> torch.Tensor:
+        runs = zip(
+            *(each.transpose(0, 1)[None].split(list(lengths), dim=2) for each in (q, k, v)),
+            strict=True,
+        )
         pieces = [fused_attention(*run)[0].transpose(0, 1) for run in runs]
         return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces)
 

@@ -36,9 +36,13 @@ def split_head(head_dim: int) -> tuple[int, int]:
 
 def choose_tiles(spec: VisionAttentionSpec, platform: Platform) -> Tiles:
     """Measured on an H100, and shrunk until they fit this device's shared memory."""
-    if spec.dtype == torch.float32:  # uses no tensor cores, and large tiles of it take long to compile
+    if (
+        spec.dtype == torch.float32
+    ):  # uses no tensor cores, and large tiles of it take long to compile
         tiles = Tiles(32, 32, 4, 2)
-    elif spec.window and spec.window <= 128:  # one tile of keys holds a run, which leaves no loop to pipeline
+    elif (
+        spec.window and spec.window <= 128
+    ):  # one tile of keys holds a run, which leaves no loop to pipeline
         side = max(power_of_two(spec.window), _LEAST)
         tiles = Tiles(min(side, 64), side, 4, 1)
     else:  # the smaller tile is 7% faster with heads of 64, and 14% slower with heads of 80
@@ -93,7 +97,9 @@ def build(spec: VisionAttentionSpec, device: Device) -> Function:
         _check_lengths(spec, lengths, count)
         return device.upload({"table": tile_table(lengths, tiles.rows)})["table"]
 
-    def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    def attention(
+        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: Sequence[int]
+    ) -> torch.Tensor:
         size = (q.shape[0], spec.heads, spec.head_dim)
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             expect(name, tensor, spec.dtype, *size, dense=2)
@@ -118,5 +124,7 @@ KERNEL = triton_kernel(
     op=VISION_ATTENTION,
     build=build,
     handles=dict(dtype=FLOATS, heads=ANY, head_dim=range(1, 257), window=ANY),
-    variants=lambda spec, platform: (128,),  # any count will do: none is an argument of the device code
+    variants=lambda spec, platform: (
+        128,
+    ),  # any count will do: none is an argument of the device code
 )

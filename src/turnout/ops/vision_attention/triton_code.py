@@ -26,7 +26,12 @@ class Shape(NamedTuple):
 
 @triton.jit
 def _columns(
-    x: tl.tensor, stride: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, LIVE: tl.constexpr
+    x: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LIVE: tl.constexpr,
 ) -> tl.tuple:
     """The pointers to a tile, and their mask. `count` rows are live, or all if it is None."""
     row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -37,7 +42,9 @@ def _columns(
 
 
 @triton.jit
-def _load(x: tl.tensor, stride: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+def _load(
+    x: tl.tensor, stride: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
     """A body and a tail. Without a tail, the body stands in for it."""
     place, live = _columns(x, stride, count, ROWS, S.body, S.head_dim)
     body = tl.load(place, live, 0.0)
@@ -49,7 +56,9 @@ def _load(x: tl.tensor, stride: tl.tensor, count: tl.tensor, ROWS: tl.constexpr,
 
 
 @triton.jit
-def _attend(state: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, count: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def _attend(
+    state: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, count: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
     """Take in a tile of keys: the first `count` of them, or all if it is None."""
     body, tail, top, total = state
     scores = dot(q[0], tl.trans(k[0]), None)
@@ -88,10 +97,19 @@ def attention_kernel(
 
     body = tl.full([S.rows, S.body], 0, tl.float32)
     tail = tl.full([S.rows, S.tail], 0, tl.float32) if S.tail else body
-    state = body, tail, tl.full([S.rows], -float("inf"), tl.float32), tl.full([S.rows], 0, tl.float32)
+    state = (
+        body,
+        tail,
+        tl.full([S.rows], -float("inf"), tl.float32),
+        tl.full([S.rows], 0, tl.float32),
+    )
     last = 0 if S.short else (length - 1) // S.keys * S.keys
-    if not S.short and length > S.keys:  # where a loop may run no times, ptxas makes its products wait for each other
-        for first in range(0, last, S.keys):  # stepping the pointers would crash Triton 3.6's compiler for AMD
+    if (
+        not S.short and length > S.keys
+    ):  # where a loop may run no times, ptxas makes its products wait for each other
+        for first in range(
+            0, last, S.keys
+        ):  # stepping the pointers would crash Triton 3.6's compiler for AMD
             tile_k = _load(k + tl.cast(first, tl.int64) * k_stride, k_stride, None, S.keys, S)
             tile_v = _load(v + tl.cast(first, tl.int64) * v_stride, v_stride, None, S.keys, S)
             state = _attend(state, tile_q, tile_k, tile_v, None, S)
@@ -105,5 +123,7 @@ def attention_kernel(
     place, live = _columns(out, out_stride, length - offset, S.rows, S.body, S.head_dim)
     tl.store(place, body * share, live)
     if S.tail:
-        place, live = _columns(out + S.body, out_stride, length - offset, S.rows, S.tail, S.head_dim - S.body)
+        place, live = _columns(
+            out + S.body, out_stride, length - offset, S.rows, S.tail, S.head_dim - S.body
+        )
         tl.store(place, tail * share, live)

@@ -44,12 +44,17 @@ class Harmony:
 
         None means that what follows is not the assistant's turn: the prompt is plain text, or ends in another's words.
         """
-        start = next((i for i in reversed(range(len(prompt))) if self.markers.get(prompt[i]) == "start"), None)
+        start = next(
+            (i for i in reversed(range(len(prompt))) if self.markers.get(prompt[i]) == "start"),
+            None,
+        )
         if start is None:
             return None
         if start == len(prompt) - 1 or self.markers.get(prompt[-1]) in _ENDS:
             return []
-        role = self.tokenizer.decode(list(prompt[start + 1 : start + 1 + len(ROLE)]), skip_special_tokens=False)
+        role = self.tokenizer.decode(
+            list(prompt[start + 1 : start + 1 + len(ROLE)]), skip_special_tokens=False
+        )
         return prompt[start:] if role.lstrip().startswith(ROLE) else None
 
 
@@ -72,7 +77,9 @@ class HarmonyParser:
         for token_id in open_message:
             if self._header or token_id in self._markers:
                 self.add(token_id, Delta(0))
-        if self._header and read_header(self._header, "cut").stray:  # the prompt's words must not come out as the reply
+        if (
+            self._header and read_header(self._header, "cut").stray
+        ):  # the prompt's words must not come out as the reply
             self._end_header("open", Delta(0))
         self._begin_reply()  # only the prompt's place in the format counts, not what it said
 
@@ -100,7 +107,9 @@ class HarmonyParser:
             self._header.append(Section(marker))
         if self._header:
             self._header_length += 1
-            if self._header_length > MAX_HEADER:  # it is a message with no <|message|>, and must not be held for ever
+            if (
+                self._header_length > MAX_HEADER
+            ):  # it is a message with no <|message|>, and must not be held for ever
                 self._end_header("open", delta)
 
     def finish(self, delta: Delta, stopped: bool) -> None:

@@ -45,7 +45,11 @@ def read_header(sections: Sequence[Section], ending: Ending) -> Header:
             channel = name or channel or ""
         # Without <|message|> the fields run into the message's own text, where "to=" may be prose.
         found = _RECIPIENT.search(rest)
-        if found and (ending == "complete" or not rest[: found.start()].strip()) and tool in (None, found[1]):
+        if (
+            found
+            and (ending == "complete" or not rest[: found.start()].strip())
+            and tool in (None, found[1])
+        ):
             tool = None if found[1] in _NOT_TOOLS else found[1]
             rest = rest[: found.start()] + rest[found.end() :]
         if section is sections[-1]:
@@ -69,4 +73,6 @@ def _take_name(section: Section) -> tuple[str, str]:
 
 
 def _begins_a_field(section: Section, rest: str) -> bool:
-    return " to=".startswith(rest) or any(name.startswith(section.text) for name in _NAMES[section.marker])
+    return " to=".startswith(rest) or any(
+        name.startswith(section.text) for name in _NAMES[section.marker]
+    )

@@ -12,7 +12,11 @@ class HeldCalls:
     """Holds the tokens from a <tool_call> on, as long as they are only calls, blanks and </think>."""
 
     def __init__(
-        self, vocabulary: Vocabulary, call_tags: tuple[int, int], think_close: int, names: Collection[str]
+        self,
+        vocabulary: Vocabulary,
+        call_tags: tuple[int, int],
+        think_close: int,
+        names: Collection[str],
     ) -> None:
         self.tokens: list[int] = []
         self._call_open, self._call_close = call_tags

@@ -18,7 +18,9 @@ from turnout.outputs.vocabulary import Vocabulary
 
 AFTER_THINK = "\n\n"
 TURN_START = "<|im_start|>"
-_MAX_HELD = 3  # newlines: more than the format puts before a tag. A longer run must not stall a stream.
+_MAX_HELD = (
+    3  # newlines: more than the format puts before a tag. A longer run must not stall a stream.
+)
 _ENDING = 8  # tokens: enough for an empty think block
 
 
@@ -46,7 +48,10 @@ class Qwen:
     @classmethod
     def of(cls, tokenizer: tokenizers.Tokenizer) -> "Qwen":
         def pair(name: str) -> Pair | None:
-            opening, closing = tokenizer.token_to_id(f"<{name}>"), tokenizer.token_to_id(f"</{name}>")
+            opening, closing = (
+                tokenizer.token_to_id(f"<{name}>"),
+                tokenizer.token_to_id(f"</{name}>"),
+            )
             return None if opening is None or closing is None else Pair(opening, closing)
 
         return cls(tokenizer, pair("think"), pair("tool_call"))
@@ -65,7 +70,9 @@ class Qwen:
         """What the prompt holds of the assistant's turn. Users can write the tags, but not <|im_start|>."""
         start_id, end_id = map(self.tokenizer.token_to_id, (TURN_START, "<|im_end|>"))
         start = next((i for i in reversed(range(len(prompt))) if prompt[i] == start_id), None)
-        if start is None:  # another template's turns: only a tag at the very end is surely the template's own
+        if (
+            start is None
+        ):  # another template's turns: only a tag at the very end is surely the template's own
             _, tag, rest = self._decode(prompt[-_ENDING:]).rpartition("<think>")
             return tag + rest if rest.strip("\n") in ("", "</think>") else ""
         role, _, turn = self._decode(prompt[start + 1 :]).partition("\n")
@@ -84,7 +91,12 @@ class QwenParser:
     """
 
     def __init__(
-        self, qwen: Qwen, vocabulary: Vocabulary, place: Place, reading: ParseOptions, skip_special_tokens: bool
+        self,
+        qwen: Qwen,
+        vocabulary: Vocabulary,
+        place: Place,
+        reading: ParseOptions,
+        skip_special_tokens: bool,
     ) -> None:
         self._vocabulary, self._skip_special_tokens = vocabulary, skip_special_tokens
         self._names = frozenset(tool.name for tool in reading.tools)
@@ -100,7 +112,9 @@ class QwenParser:
         self._has_text = False
         self._held = ""  # newlines, which are the format's if a tag follows
         self._owed = place.newlines
-        self._after_tag = place.part == "reasoning" and not place.begun  # and nothing but newlines since
+        self._after_tag = (
+            place.part == "reasoning" and not place.begun
+        )  # and nothing but newlines since
 
     @property
     def in_text(self) -> bool:
@@ -120,8 +134,15 @@ class QwenParser:
             if self._held_calls.add(token_id):
                 return
             self._release_as_reasoning(delta)
-        if self._call_tags and token_id == self._call_tags.open and self._part == "reasoning" and self._think:
-            self._held_calls = HeldCalls(self._vocabulary, self._call_tags, self._think.close, self._names)
+        if (
+            self._call_tags
+            and token_id == self._call_tags.open
+            and self._part == "reasoning"
+            and self._think
+        ):
+            self._held_calls = HeldCalls(
+                self._vocabulary, self._call_tags, self._think.close, self._names
+            )
             self._held_calls.add(token_id)
         else:
             self._read(token_id, delta)
@@ -157,8 +178,18 @@ class QwenParser:
         think, tags = self._think, self._call_tags
         if think and token_id == think.close and self._part == "reasoning":
             self._flush(delta)
-            self._part, self._held, self._after_tag, self._owed = "answer", "", False, len(AFTER_THINK)
-        elif think and token_id == think.open and self._part == "start" and not self._detokenizer.rest().strip("\n"):
+            self._part, self._held, self._after_tag, self._owed = (
+                "answer",
+                "",
+                False,
+                len(AFTER_THINK),
+            )
+        elif (
+            think
+            and token_id == think.open
+            and self._part == "start"
+            and not self._detokenizer.rest().strip("\n")
+        ):
             self._flush(delta)
             self._part, self._held, self._after_tag = "reasoning", "", True
         elif tags and token_id in tags and self._part != "reasoning":

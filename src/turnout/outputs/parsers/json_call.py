@@ -8,7 +8,9 @@ from turnout.outputs.delta import Delta, ToolCallDelta
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _NAME_FIRST = re.compile(rf"\s*\{{\s*({_STRING})\s*:\s*({_STRING})\s*,\s*({_STRING})\s*:\s*")
-_NAME_LAST = re.compile(rf'\s*\{{\s*"arguments"\s*:\s*(\{{.*\}})\s*,\s*"name"\s*:\s*{_STRING}\s*\}}\s*', re.DOTALL)
+_NAME_LAST = re.compile(
+    rf'\s*\{{\s*"arguments"\s*:\s*(\{{.*\}})\s*,\s*"name"\s*:\s*{_STRING}\s*\}}\s*', re.DOTALL
+)
 
 
 class JsonCall:
@@ -81,7 +83,11 @@ class JsonCall:
         if found is None:
             return False
         first_key, name, second_key = map(_load, found.groups())
-        if (first_key, second_key) == ("name", "arguments") and isinstance(name, str) and name in self._names:
+        if (
+            (first_key, second_key) == ("name", "arguments")
+            and isinstance(name, str)
+            and name in self._names
+        ):
             self.named, self._streaming, self._kept = True, True, []
             delta.tool_call = ToolCallDelta(self._index, name)
         return self.named
@@ -97,7 +103,9 @@ def _read_whole(text: str) -> tuple[str, str] | None:
     if list(call) != ["arguments"]:
         return None
     if isinstance(arguments := call["arguments"], str):
-        return name, arguments.encode(errors="backslashreplace").decode()  # an escape may be half a surrogate pair
+        return name, arguments.encode(
+            errors="backslashreplace"
+        ).decode()  # an escape may be half a surrogate pair
     found = _NAME_LAST.fullmatch(text)
     return (name, found[1]) if found else None
 

@@ -20,14 +20,22 @@ from turnout.server.response import Renderer
 from turnout.server.served_model import ServedModel
 
 
-def chat_job(model: ServedModel, request: protocol.ChatRequest, downloads: Downloads) -> ipc.EngineRequest:
+def chat_job(
+    model: ServedModel, request: protocol.ChatRequest, downloads: Downloads
+) -> ipc.EngineRequest:
     if request.top_logprobs and not request.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs: true", "top_logprobs")
     if request.top_logprobs > (most := model.admission.max_logprobs):
-        raise ApiError(400, f"top_logprobs is {request.top_logprobs}, but --max-logprobs is {most}", "top_logprobs")
+        raise ApiError(
+            400,
+            f"top_logprobs is {request.top_logprobs}, but --max-logprobs is {most}",
+            "top_logprobs",
+        )
     limits = {request.max_completion_tokens, request.max_tokens} - {None}
     if len(limits) > 1:
-        raise ApiError(400, "max_tokens and max_completion_tokens differ; give one of them", "max_tokens")
+        raise ApiError(
+            400, "max_tokens and max_completion_tokens differ; give one of them", "max_tokens"
+        )
     top = request.top_logprobs if request.logprobs else None
     params = model.params(request, next(iter(limits), None), logprobs=top)
     # Qwen's Instruct models have the think tokens, but might never close a block that a mask leads them into.
@@ -47,17 +55,25 @@ def _reading(model: ServedModel, request: protocol.ChatRequest) -> ParseOptions:
     for index, function in enumerate(tool.function for tool in request.tools):
         if function.name in tools:
             raise ApiError(400, f"two tools are named {function.name}", "tools")
-        parameters = function.parameters and read_schema(f"tools[{index}].function.parameters", function.parameters)
+        parameters = function.parameters and read_schema(
+            f"tools[{index}].function.parameters", function.parameters
+        )
         tools[function.name] = Tool(function.name, parameters, function.strict)
     choice = request.tool_choice or protocol.ToolChoice(type="auto")
     if (choice.type == "function") != (choice.function is not None):
-        raise ApiError(400, "tool_choice must be none, auto, required, or name a function", "tool_choice")
+        raise ApiError(
+            400, "tool_choice must be none, auto, required, or name a function", "tool_choice"
+        )
     if choice.function:
         if choice.function.name not in tools:
             raise ApiError(
-                400, f"tool_choice names {choice.function.name[:128]!r}, which is not in tools", "tool_choice"
+                400,
+                f"tool_choice names {choice.function.name[:128]!r}, which is not in tools",
+                "tool_choice",
             )
-        return ParseOptions("chat", (tools[choice.function.name],), must_call=True, parallel_calls=False)
+        return ParseOptions(
+            "chat", (tools[choice.function.name],), must_call=True, parallel_calls=False
+        )
     if choice.type == "required" and not tools:
         raise ApiError(400, "tool_choice is required, but there are no tools", "tool_choice")
     if choice.type == "none" or not tools:
@@ -65,10 +81,16 @@ def _reading(model: ServedModel, request: protocol.ChatRequest) -> ParseOptions:
     if choice.type == "auto":
         cure = "; tool_choice can still be required, or name a function"
         if not model.template(request).reads("tools"):
-            raise ApiError(400, f"this model's chat template does not show tools to it{cure}", "tools")
+            raise ApiError(
+                400, f"this model's chat template does not show tools to it{cure}", "tools"
+            )
         if not reads_tool_calls(model.tokenizer.backend):
-            raise ApiError(400, f"Turnout cannot read this model's own way of calling tools{cure}", "tools")
-    return ParseOptions("chat", tuple(tools.values()), choice.type == "required", request.parallel_tool_calls)
+            raise ApiError(
+                400, f"Turnout cannot read this model's own way of calling tools{cure}", "tools"
+            )
+    return ParseOptions(
+        "chat", tuple(tools.values()), choice.type == "required", request.parallel_tool_calls
+    )
 
 
 class ChatShape(Renderer):
@@ -79,15 +101,24 @@ class ChatShape(Renderer):
         output = choice.output
         reasoning = output.reasoning if self.request.include_reasoning else None
         content = output.text or (None if output.tool_calls else "")
-        message: Json = {"role": "assistant", "content": content, "refusal": None, "reasoning": reasoning}
+        message: Json = {
+            "role": "assistant",
+            "content": content,
+            "refusal": None,
+            "reasoning": reasoning,
+        }
         if output.tool_calls:
-            message["tool_calls"] = [_new_call(call.name, call.arguments) for call in output.tool_calls]
+            message["tool_calls"] = [
+                _new_call(call.name, call.arguments) for call in output.tool_calls
+            ]
         return self._entry(choice, range(len(output.token_ids)), last=True) | {"message": message}
 
     def chunks(self, piece: Piece) -> Iterator[Json]:
         choice, delta, tokens, last = piece
         if tokens.start == 0:
-            yield self.entry(choice, range(0), last=False) | {"delta": {"role": "assistant", "content": ""}}
+            yield self.entry(choice, range(0), last=False) | {
+                "delta": {"role": "assistant", "content": ""}
+            }
         news: Json = {}
         if delta.reasoning and self.request.include_reasoning:
             news["reasoning"] = delta.reasoning
@@ -96,7 +127,10 @@ class ChatShape(Renderer):
         if call := delta.tool_call:
             more = {"function": {"arguments": call.arguments}}
             news["tool_calls"] = [
-                {"index": call.index, **(_new_call(call.name, call.arguments) if call.name else more)}
+                {
+                    "index": call.index,
+                    **(_new_call(call.name, call.arguments) if call.name else more),
+                }
             ]
         if news or last or self.request.logprobs or self.request.return_token_ids:
             yield self._entry(choice, tokens, last) | {"delta": news}
@@ -112,8 +146,12 @@ class ChatShape(Renderer):
     def _entry(self, choice: Choice, tokens: range, last: bool) -> Json:
         entry, request, output = self.entry(choice, tokens, last), self.request, choice.output
         if output.logprobs is not None:
-            writer = LogprobWriter(self.model.vocabulary, request.top_logprobs, request.return_tokens_as_token_ids)
-            entry["logprobs"] = writer.for_chat((output.token_ids[place], output.logprobs[place]) for place in tokens)
+            writer = LogprobWriter(
+                self.model.vocabulary, request.top_logprobs, request.return_tokens_as_token_ids
+            )
+            entry["logprobs"] = writer.for_chat(
+                (output.token_ids[place], output.logprobs[place]) for place in tokens
+            )
         return entry
 
 

@@ -27,7 +27,10 @@ def media_parts(request: protocol.Conversation) -> dict[str, list[protocol.Part]
 def chat_prompt(
     model: ServedModel, builder: PromptBuilder, request: protocol.Conversation, downloads: Downloads
 ) -> Prompt:
-    tools = [{"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)} for tool in request.tools]
+    tools = [
+        {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
+        for tool in request.tools
+    ]
     choice = request.tool_choice.type if request.tool_choice else "auto"
     if choice == "none" and not model.template(request).reads("tools"):
         tools = []  # listing them would invite the calls that the request forbids
@@ -58,5 +61,7 @@ def _message(message: protocol.Message, downloads: Downloads) -> Json:
             return {"type": given.kind, given.kind: downloads.get(given.url, given.url)}
         return given.model_dump()
 
-    content = list(map(part, message.content)) if isinstance(message.content, list) else message.content
+    content = (
+        list(map(part, message.content)) if isinstance(message.content, list) else message.content
+    )
     return message.model_dump(exclude={"content"}) | {"content": content}

@@ -21,28 +21,46 @@ class LogprobWriter:
 
     def for_chat(self, tokens: Iterable[tuple[int, Scores]]) -> dict[str, Any]:
         def entry(token: int, score: Logprob) -> dict[str, Any]:
-            return {"token": self._name(token), "logprob": _finite(score), "bytes": list(self._vocabulary.bytes(token))}
+            return {
+                "token": self._name(token),
+                "logprob": _finite(score),
+                "bytes": list(self._vocabulary.bytes(token)),
+            }
 
         content = [
-            entry(token, scores[token]) | {"top_logprobs": [entry(*each) for each in _ranked(scores)[: self._top]]}
+            entry(token, scores[token])
+            | {"top_logprobs": [entry(*each) for each in _ranked(scores)[: self._top]]}
             for token, scores in tokens
         ]
         return {"content": content}
 
-    def for_echo(self, tokens: Iterable[tuple[int, Scores | None]], text: str) -> dict[str, list[Any]]:
+    def for_echo(
+        self, tokens: Iterable[tuple[int, Scores | None]], text: str
+    ) -> dict[str, list[Any]]:
         """Counted from the text's end, since a tokenizer may put a start token or a space before it."""
         columns = self.for_completion(tokens, skip_special=False)
-        columns["text_offset"] = [max(offset + len(text) - self._offset, 0) for offset in columns["text_offset"]]
+        columns["text_offset"] = [
+            max(offset + len(text) - self._offset, 0) for offset in columns["text_offset"]
+        ]
         self._offset = len(text)
         return columns
 
-    def for_completion(self, tokens: Iterable[tuple[int, Scores | None]], skip_special: bool) -> dict[str, list[Any]]:
+    def for_completion(
+        self, tokens: Iterable[tuple[int, Scores | None]], skip_special: bool
+    ) -> dict[str, list[Any]]:
         """The first token of a prompt has no scores."""
-        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        columns: dict[str, list[Any]] = {
+            "tokens": [],
+            "token_logprobs": [],
+            "top_logprobs": [],
+            "text_offset": [],
+        }
         for token, scores in tokens:
             top: dict[str, float] = {}
             for each, score in _ranked(scores or {}):
-                top.setdefault(self._name(each), _finite(score))  # of two that read the same, the likelier
+                top.setdefault(
+                    self._name(each), _finite(score)
+                )  # of two that read the same, the likelier
             row = self._name(token), scores and _finite(scores[token]), top or None, self._offset
             for column, value in zip(columns.values(), row, strict=True):
                 column.append(value)
@@ -61,7 +79,8 @@ class LogprobWriter:
 
 def prompt_logprobs(request: RequestOutput) -> list[Any]:
     return [
-        scores and {token: vars(score) | {"logprob": _finite(score)} for token, score in scores.items()}
+        scores
+        and {token: vars(score) | {"logprob": _finite(score)} for token, score in scores.items()}
         for scores in request.prompt_logprobs or ()
     ]
 

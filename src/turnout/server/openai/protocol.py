@@ -21,10 +21,18 @@ from turnout.prompts.errors import FieldError
 from turnout.prompts.limits import check_chat_limits
 from turnout.server.errors import ApiError
 from turnout.server.request_limits import check_batch, check_body, check_other_fields
-from turnout.server.settings import MAX_ALLOWED_TOKENS, MAX_LISTED_TOKENS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS
+from turnout.server.settings import (
+    MAX_ALLOWED_TOKENS,
+    MAX_LISTED_TOKENS,
+    MAX_N,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+)
 
 T = TypeVar("T")
-List = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items must not make a million errors
+List = Annotated[
+    list[T], Field(fail_fast=True)
+]  # a million wrong items must not make a million errors
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Json = dict[str, Any]
 Values = Mapping[str, tuple[object, ...]]
@@ -54,9 +62,13 @@ class Fields(BaseModel):
         except ValidationError as errors:
             first = errors.errors(include_input=False)[0]
             path = [*first["loc"], *([first["ctx"]["field"]] if first["type"] == "field" else [])]
-            param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)[1:]
+            param = "".join(
+                f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path
+            )[1:]
             message = "it must be a JSON object" if first["type"] == "model_type" else first["msg"]
-            raise ApiError(400, f"{param or 'the body'}: {message[0].lower()}{message[1:]}", param or None) from None
+            raise ApiError(
+                400, f"{param or 'the body'}: {message[0].lower()}{message[1:]}", param or None
+            ) from None
 
     @classmethod
     def check_limits(cls, content: Json) -> None:
@@ -70,13 +82,19 @@ class Fields(BaseModel):
             return given
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for name, value in given.items():
-            if name not in known and value is not None and value not in cls.without_effect.get(name, ()):
+            if (
+                name not in known
+                and value is not None
+                and value not in cls.without_effect.get(name, ())
+            ):
                 if name in cls.without_effect:
                     hint = f", except as {cls.without_effect[name][0]!r}"
                 else:
                     close = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.8)
                     hint = f"; did you mean {close[0]}?" if close else ""
-                raise PydanticCustomError("field", "this field is not supported{hint}", {"field": name, "hint": hint})
+                raise PydanticCustomError(
+                    "field", "this field is not supported{hint}", {"field": name, "hint": hint}
+                )
         return {name: value for name, value in given.items() if name in known and value is not None}
 
 
@@ -104,7 +122,9 @@ class Part(Fields):
     video_url: Annotated[Url | None, OrItsUrl] = None
     audio_url: Annotated[Url | None, OrItsUrl] = None
     input_audio: InputAudio | None = None
-    uuid: str | None = Field(None, exclude=True)  # vLLM's key for its cache; Turnout's goes by the content
+    uuid: str | None = Field(
+        None, exclude=True
+    )  # vLLM's key for its cache; Turnout's goes by the content
 
     @property
     def url(self) -> str | None:
@@ -114,13 +134,21 @@ class Part(Fields):
     @property
     def kind(self) -> str | None:
         """Of media."""
-        return "audio" if self.input_audio else None if self.url is None else self.type.removesuffix("_url")
+        return (
+            "audio"
+            if self.input_audio
+            else None
+            if self.url is None
+            else self.type.removesuffix("_url")
+        )
 
     @model_validator(mode="after")
     def _holds_its_type(self) -> Self:
         for name in (self.model_fields_set - {"uuid"}) ^ {"type", self.type}:
             problem = "needs this field" if name == self.type else "cannot have this field"
-            raise PydanticCustomError("field", f"a part of type {self.type} {problem}", {"field": name})
+            raise PydanticCustomError(
+                "field", f"a part of type {self.type} {problem}", {"field": name}
+            )
         return self
 
 
@@ -159,12 +187,18 @@ class Message(Fields):
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
-        owners = dict.fromkeys(("refusal", "reasoning", "reasoning_content", "tool_calls"), "assistant")
+        owners = dict.fromkeys(
+            ("refusal", "reasoning", "reasoning_content", "tool_calls"), "assistant"
+        )
         for name, role in (owners | {"tool_call_id": "tool"}).items():
             if getattr(self, name) and self.role != role:
-                raise PydanticCustomError("field", f"only a message of the role {role} has this field", {"field": name})
+                raise PydanticCustomError(
+                    "field", f"only a message of the role {role} has this field", {"field": name}
+                )
         if self.refusal and self.content:
-            raise PydanticCustomError("field", "a message has this or content, not both", {"field": "refusal"})
+            raise PydanticCustomError(
+                "field", "a message has this or content, not both", {"field": "refusal"}
+            )
         return self
 
 
@@ -237,7 +271,9 @@ class Sampling(Fields):
     allowed_token_ids: List[int] | None = Field(None, max_length=MAX_ALLOWED_TOKENS)
     min_tokens: int | None = None
     stop: Annotated[
-        List[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS), OneOrMore
+        List[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+        Field(max_length=MAX_STOPS),
+        OneOrMore,
     ] = []
     stop_token_ids: List[int] = Field([], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
@@ -296,7 +332,9 @@ class Conversation(Addressed):
     @classmethod
     def check_limits(cls, content: Json) -> None:
         super().check_limits(content)
-        check_chat_limits(content.get("messages"), content.get("tools"), content.get("chat_template_kwargs"))
+        check_chat_limits(
+            content.get("messages"), content.get("tools"), content.get("chat_template_kwargs")
+        )
 
 
 class ChatRequest(Generate, Conversation):

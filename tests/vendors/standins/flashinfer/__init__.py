@@ -3,7 +3,13 @@
 STAND_IN_ARCH names the chip, so that each kernel refuses to run where the real one does not exist.
 """
 
-from .formats import SfLayout, block_scale_interleave, mxfp8_quantize, shuffle_matrix_a, shuffle_matrix_sf_a
+from .formats import (
+    SfLayout,
+    block_scale_interleave,
+    mxfp8_quantize,
+    shuffle_matrix_a,
+    shuffle_matrix_sf_a,
+)
 from .fused_moe import CALLS, cutlass_fused_moe, trtllm_fp4_block_scale_moe
 
 __all__ = [

@@ -25,7 +25,9 @@ def require(condition, message):
 
 def require_tensor(name, tensor, dtype, *shape):
     found = tensor.dtype, tuple(tensor.shape), tensor.is_contiguous()
-    require(found == (dtype, shape, True), f"{name} must be contiguous {dtype} {shape}, not {found}")
+    require(
+        found == (dtype, shape, True), f"{name} must be contiguous {dtype} {shape}, not {found}"
+    )
 
 
 def require_chip(*archs):
@@ -58,7 +60,13 @@ def shuffled_places(rows):
 def swizzled_places(rows, columns):
     """The offset of each scale in tiles of 128 rows by 4 columns, and the size of the whole."""
     row, column, width = torch.arange(rows)[:, None], torch.arange(columns), -(-columns // 4) * 4
-    places = row // 128 * 128 * width + column // 4 * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    places = (
+        row // 128 * 128 * width
+        + column // 4 * 512
+        + row % 32 * 16
+        + row % 128 // 32 * 4
+        + column % 4
+    )
     return places, -(-rows // 128) * 128 * width
 
 
@@ -71,7 +79,13 @@ def unswizzled(scales, rows, columns):
 def folded_places(rows, columns):
     """The offset of each scale for SM90, where 16 bytes hold four scales of four rows that are 16 apart."""
     row, column = torch.arange(rows)[:, None], torch.arange(columns)
-    return row // 64 * 64 * columns + column // 4 * 256 + row % 16 * 16 + row % 64 // 16 * 4 + column % 4
+    return (
+        row // 64 * 64 * columns
+        + column // 4 * 256
+        + row % 16 * 16
+        + row % 64 // 16 * 4
+        + column % 4
+    )
 
 
 @functools.cache
@@ -97,13 +111,20 @@ def from_sm90(packed):
 
 def interleave_moe_weights_for_sm90_mixed_gemm(weight, quant_type="fp4"):
     require_chip("sm_90")
-    require(weight.ndim == 3 and weight.dtype == torch.uint8 and quant_type == "fp4", "3-D packed FP4 weights")
-    require(weight.shape[1] % 16 == 0 and weight.shape[2] % 32 == 0, "n divisible by 16, and K by 64")
+    require(
+        weight.ndim == 3 and weight.dtype == torch.uint8 and quant_type == "fp4",
+        "3-D packed FP4 weights",
+    )
+    require(
+        weight.shape[1] % 16 == 0 and weight.shape[2] % 32 == 0, "n divisible by 16, and K by 64"
+    )
     return moved_bits(weight.flatten(1)[:, sm90_sources(*weight.shape[1:])], enumerate(SM90_BITS))
 
 
 def interleave_moe_scales_for_sm90_mixed_gemm(scales, group_size=32):
-    require(scales.ndim == 3 and scales.dtype == torch.uint8 and group_size == 32, "3-D E8M0 scales")
+    require(
+        scales.ndim == 3 and scales.dtype == torch.uint8 and group_size == 32, "3-D E8M0 scales"
+    )
     experts, rows, columns = scales.shape
     require(rows % 64 == 0 and columns % 4 == 0, "rows divisible by 64, and K by 128")
     folded = scales.new_zeros(experts, rows * columns)
@@ -112,7 +133,10 @@ def interleave_moe_scales_for_sm90_mixed_gemm(scales, group_size=32):
 
 
 def block_scale_interleave(unswizzled_sf, *, out=None):
-    require(unswizzled_sf.dtype == torch.uint8 and unswizzled_sf.is_contiguous() and out is None, "contiguous bytes")
+    require(
+        unswizzled_sf.dtype == torch.uint8 and unswizzled_sf.is_contiguous() and out is None,
+        "contiguous bytes",
+    )
     places, size = swizzled_places(*unswizzled_sf.shape[-2:])
     swizzled = unswizzled_sf.new_zeros(*unswizzled_sf.shape[:-2], size)
     swizzled[..., places] = unswizzled_sf
@@ -120,7 +144,10 @@ def block_scale_interleave(unswizzled_sf, *, out=None):
 
 
 def shuffle_matrix_a(input_tensor, epilogue_tile_m):
-    require(input_tensor.ndim == 2 and len(input_tensor) % 32 == 0, "a matrix with a multiple of 32 rows")
+    require(
+        input_tensor.ndim == 2 and len(input_tensor) % 32 == 0,
+        "a matrix with a multiple of 32 rows",
+    )
     require(epilogue_tile_m % 128 == 0, "the kernels read the order of a tile of 128")
     return input_tensor[shuffled_places(len(input_tensor)).argsort()]
 
@@ -135,7 +162,10 @@ def mxfp8_quantize(
     batch_invariant=False,
 ):  # fmt: skip
     require_chip("sm_100", "sm_103", "sm_120", "sm_121")
-    require(input.dtype in (torch.bfloat16, torch.float16) and input.is_contiguous(), "contiguous 16-bit input")
+    require(
+        input.dtype in (torch.bfloat16, torch.float16) and input.is_contiguous(),
+        "contiguous 16-bit input",
+    )
     require(input.shape[-1] % 32 == 0 and sf_swizzle_layout is None, "whole blocks")
     values, scales = to_mxfp8(torch.nn.functional.pad(input, (0, -input.shape[-1] % alignment)))
     return values, block_scale_interleave(scales) if is_sf_swizzled_layout else scales.flatten()

@@ -38,7 +38,11 @@ def _experts(x, chosen, weights, decode, swiglu, mxfp8, output):
         (up, up_bias), (gate, gate_bias), (down, down_bias) = decode(expert)
         alpha, beta, limit = (each[expert].item() for each in swiglu)
         gated = (x[tokens] @ gate.T + gate_bias).clamp(max=limit)
-        inner = gated * torch.sigmoid(alpha * gated) * ((x[tokens] @ up.T + up_bias).clamp(-limit, limit) + beta)
+        inner = (
+            gated
+            * torch.sigmoid(alpha * gated)
+            * ((x[tokens] @ up.T + up_bias).clamp(-limit, limit) + beta)
+        )
         if mxfp8:
             values, scales = to_mxfp8(inner)
             inner = values.float() * powers(scales)
@@ -58,18 +62,45 @@ def trtllm_fp4_block_scale_moe(
     nvfp4_4over6=_UNSET, localized_weights=None, localized_streams=None, localized_sm_count=None, fc2_input_out=None,
 ):  # fmt: skip
     require_chip("sm_100", "sm_103")
-    (tokens, hidden), inner, mxfp8 = hidden_states.shape, intermediate_size, hidden_states_scale is not None
-    require(tokens and hidden % 256 == 0 and inner % 128 == 0, "tokens, hidden divisible by 256, and inner by 128")
-    require(top_k <= min(num_experts, 32) and num_experts <= 2048, "no compiled tier covers the experts")
-    unused = routing_bias, output1_scale_scalar, output1_scale_gate_scalar, output2_scale_scalar, routed_scaling_factor
+    (tokens, hidden), inner, mxfp8 = (
+        hidden_states.shape,
+        intermediate_size,
+        hidden_states_scale is not None,
+    )
+    require(
+        tokens and hidden % 256 == 0 and inner % 128 == 0,
+        "tokens, hidden divisible by 256, and inner by 128",
+    )
+    require(
+        top_k <= min(num_experts, 32) and num_experts <= 2048, "no compiled tier covers the experts"
+    )
+    unused = (
+        routing_bias,
+        output1_scale_scalar,
+        output1_scale_gate_scalar,
+        output2_scale_scalar,
+        routed_scaling_factor,
+    )
     unused += n_group, topk_group, valid_hidden_size, valid_intermediate_size
-    require(all(each is None for each in unused) and do_finalize and routing_method_type in (0, 1), "not modelled")
-    require((local_expert_offset, local_num_experts) == (0, num_experts), "expert parallelism is not modelled")
+    require(
+        all(each is None for each in unused) and do_finalize and routing_method_type in (0, 1),
+        "not modelled",
+    )
+    require(
+        (local_expert_offset, local_num_experts) == (0, num_experts),
+        "expert parallelism is not modelled",
+    )
     require_tensor("routing_logits", routing_logits, torch.bfloat16, tokens, num_experts)
     require_tensor("hidden_states", hidden_states, FP8 if mxfp8 else torch.bfloat16, tokens, hidden)
     require_tensor("output", output, torch.bfloat16, tokens, hidden)
-    first, second = (gemm1_weights, gemm1_weights_scale, gemm1_bias), (gemm2_weights, gemm2_weights_scale, gemm2_bias)
-    for (packed, scales, bias), rows, columns in ((first, 2 * inner, hidden), (second, hidden, inner)):
+    first, second = (
+        (gemm1_weights, gemm1_weights_scale, gemm1_bias),
+        (gemm2_weights, gemm2_weights_scale, gemm2_bias),
+    )
+    for (packed, scales, bias), rows, columns in (
+        (first, 2 * inner, hidden),
+        (second, hidden, inner),
+    ):
         require_tensor("weights", packed, torch.uint8, num_experts, rows, columns // 2)
         require_tensor("weights_scale", scales, FP8, num_experts, rows, columns // 32)
         require_tensor("bias", bias, torch.float32, num_experts, rows)
@@ -78,14 +109,23 @@ def trtllm_fp4_block_scale_moe(
         require_tensor("alpha, beta and limit", each, torch.float32, num_experts)
     x = hidden_states.float()
     if mxfp8:
-        require(hidden_states_scale_layout is SfLayout.layout_linear, "the scales must be declared linear")
+        require(
+            hidden_states_scale_layout is SfLayout.layout_linear,
+            "the scales must be declared linear",
+        )
         require_tensor("hidden_states_scale", hidden_states_scale, FP8, tokens, hidden // 32)
         x = x * powers(hidden_states_scale)
 
     # The real router sorts keys that hold the logit above the complement of the index, so the lower expert wins ties.
-    ranked = [sorted(range(num_experts), key=lambda at: (-row[at], at)) for row in routing_logits.tolist()]
+    ranked = [
+        sorted(range(num_experts), key=lambda at: (-row[at], at)) for row in routing_logits.tolist()
+    ]
     chosen, logits = torch.tensor(ranked)[:, :top_k], routing_logits.float()
-    weights = logits.gather(1, chosen).softmax(1) if routing_method_type else logits.softmax(1).gather(1, chosen)
+    weights = (
+        logits.gather(1, chosen).softmax(1)
+        if routing_method_type
+        else logits.softmax(1).gather(1, chosen)
+    )
 
     def matrix(packed, scales, bias):
         places = shuffled_places(len(packed))
@@ -93,7 +133,11 @@ def trtllm_fp4_block_scale_moe(
 
     def decode(expert):
         both, bias = matrix(*(each[expert] for each in first))
-        return (both[0::2], bias[0::2]), (both[1::2], bias[1::2]), matrix(*(each[expert] for each in second))
+        return (
+            (both[0::2], bias[0::2]),
+            (both[1::2], bias[1::2]),
+            matrix(*(each[expert] for each in second)),
+        )
 
     CALLS["trtllm", hidden_states.dtype] += 1
     return _experts(x, chosen, weights.bfloat16().float(), decode, swiglu, mxfp8, output)
@@ -125,17 +169,28 @@ def cutlass_fused_moe(
     factors = quant_scales[1::2] if mxfp8 else [torch.ones(experts)] * 2
     first = fc1_expert_weights, first_scales, factors[0], fc1_expert_biases
     second = fc2_expert_weights, second_scales, factors[1], fc2_expert_biases
-    for (packed, scales, _, bias), rows, columns in ((first, 2 * inner, hidden), (second, hidden, inner)):
+    for (packed, scales, _, bias), rows, columns in (
+        (first, 2 * inner, hidden),
+        (second, hidden, inner),
+    ):
         require_tensor("weights", packed, word, experts, rows, columns // per_word)
         require_tensor("biases", bias, output_dtype, experts, rows)
         form = (torch.int32, experts, rows, columns // 128)
-        require_tensor("scales", scales, *form if mxfp8 else (torch.uint8, experts, rows // 64, columns // 128, 16, 16))
+        require_tensor(
+            "scales",
+            scales,
+            *form if mxfp8 else (torch.uint8, experts, rows // 64, columns // 128, 16, 16),
+        )
     swiglu = swiglu_alpha, swiglu_beta, swiglu_limit
     for each in (*swiglu, *factors):
         require_tensor("alpha, beta, limit and global scales", each, torch.float32, experts)
     x = input.float()
     if mxfp8:
-        x = x * powers(unswizzled(input_sf, tokens, hidden // 32) if swizzled_input_sf else input_sf.view(tokens, -1))
+        x = x * powers(
+            unswizzled(input_sf, tokens, hidden // 32)
+            if swizzled_input_sf
+            else input_sf.view(tokens, -1)
+        )
 
     def matrix(packed, scales, factor, bias):
         packed = packed.view(torch.uint8)
@@ -146,7 +201,11 @@ def cutlass_fused_moe(
 
     def decode(expert):
         both, bias = matrix(*(each[expert] for each in first))
-        return (both[:inner], bias[:inner]), (both[inner:], bias[inner:]), matrix(*(each[expert] for each in second))
+        return (
+            (both[:inner], bias[:inner]),
+            (both[inner:], bias[inner:]),
+            matrix(*(each[expert] for each in second)),
+        )
 
     CALLS["cutlass", input.dtype] += 1
     return _experts(x, token_selected_experts, token_final_scales, decode, swiglu, mxfp8, output)
