@@ -16,7 +16,7 @@ import torch
 from variations import GIB, fill_until
 
 from turnout import LLM, SamplingParams
-from turnout.engine.report import setup_as_json
+from turnout.engine.setup import setup_as_json
 
 RNG = np.random.default_rng(0)
 

@@ -56,7 +56,7 @@ def measure(caller, call, **found):
     caller.llm.reset_prefix_cache()
     with peak_memory(found, caller.llm._engine.worker.device.torch):
         found["seconds"] = round(caller.seconds(call), 4)
-    found["preemptions"] = caller.llm._engine.core.scheduler.preemptions
+    found["preemptions"] = caller.llm._engine.core.stats().num_preemptions
     print(json.dumps(found), flush=True)
     return found
 

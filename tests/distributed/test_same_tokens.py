@@ -92,7 +92,7 @@ def test_sampling_penalties_masks_and_preemption(pair):
     params = [SamplingParams(seed=1, max_tokens=60, logprobs=2, **each) for each in settings]
     expected, outputs = (llm.generate(TEXTS, params) for llm in pair)
     assert_alike(outputs, expected)
-    assert engine_of(pair[1]).scheduler.preemptions
+    assert engine_of(pair[1]).stats().num_preemptions
 
 
 def test_the_tokens_at_the_edges_of_the_shares(pair):

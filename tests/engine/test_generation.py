@@ -163,7 +163,7 @@ def test_only_a_step_with_a_mask_waits_for_the_last_token(tiny, masked):
     engine.runner.sample, tokens = spy, []
     engine.add_request("0", Prompt(PROMPT), greedy(3), (lambda: count_up) if masked else None)
     while engine.has_work:
-        tokens += [event.token_id for event in engine.step()]
+        tokens += [token for event in engine.step() for token in event.token_ids]
     if masked:
         assert (tokens, order) == ([40, 41, 42], ["sample", "wait"] * 3)
     else:

@@ -110,7 +110,7 @@ def test_preempted(model, caching, overlap):
             max_num_batched_tokens=7,
         )
     check(llm, chats * 2, expected * 2)
-    assert engine_of(llm).scheduler.preemptions
+    assert engine_of(llm).stats().num_preemptions
 
 
 def test_the_prefix_cache_tells_images_apart(tiny):
@@ -144,7 +144,7 @@ def test_a_seeded_request_ignores_its_company(tiny):
         reply = llm.generate(prompts, settings)[place].outputs[0]
         assert reply.token_ids == alone.token_ids
         assert logprobs_of(reply) == pytest.approx(logprobs_of(alone), abs=1e-4)
-        assert engine_of(llm).scheduler.preemptions
+        assert engine_of(llm).stats().num_preemptions
 
 
 def test_two_engines_share_a_process(tiny):

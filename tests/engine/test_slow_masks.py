@@ -53,7 +53,7 @@ class Driver:
     def step(self):
         events = self.engine.step()
         for event in events:
-            self.tokens[event.request_id, event.index].append(event.token_id)
+            self.tokens[event.request_id, event.index].extend(event.token_ids)
             if event.finish_reason:
                 self.finished.append(event.request_id)
         return events

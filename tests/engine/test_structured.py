@@ -90,7 +90,7 @@ def test_masks_survive_preemption_and_overlap(tiny):
         tiny("qwen3"), async_scheduling=True, max_model_len=80, kv_cache_memory_bytes=400 << 10
     )
     texts = [output.outputs[0].text for output in tight.generate(prompts, params)]
-    assert engine_of(tight).scheduler.preemptions
+    assert engine_of(tight).stats().num_preemptions
     assert texts == [output.outputs[0].text for output in roomy.generate(prompts, params)]
     assert all(
         re.fullmatch(each.structured_outputs.regex, text)

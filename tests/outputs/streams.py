@@ -9,8 +9,8 @@ def stream(tokenizer, prompt, tokens, reading, ends=(), **params):
     """The completion and its deltas, which are checked to add up to it."""
     params = SamplingParams(max_tokens=None, **params)
     reply = RequestState("r", prompt, tokenizer.encode(prompt).ids, params, tokenizer, reading)
-    events = [TokenEvent("r", 0, token) for token in tokens or [None]]
-    events[-1].finish_reason = "stop" if events[-1].token_id in ends else "length"
+    events = [TokenEvent("r", 0, [token]) for token in tokens] or [TokenEvent("r", 0, [])]
+    events[-1].finish_reason = "stop" if tokens and tokens[-1] in ends else "length"
     deltas = [reply.add(event) for event in events]
     (completion,) = reply.output.outputs
     calls = []

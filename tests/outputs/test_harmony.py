@@ -211,9 +211,9 @@ def test_stop_strings_apply_to_the_answer_alone():
 def test_completions_are_parsed_independently():
     reply = RequestState("r", None, ids(QUESTION + NEXT), SamplingParams(n=2), TOKENIZER)
     for index, text in [(0, THINK), (1, FINAL), (0, "a"), (1, "b")]:
-        assert {reply.add(TokenEvent("r", index, token)).index for token in ids(text)} == {index}
+        assert {reply.add(TokenEvent("r", index, [token])).index for token in ids(text)} == {index}
     for index in range(2):
-        reply.add(TokenEvent("r", index, None, finish_reason="error"))
+        reply.add(TokenEvent("r", index, [], finish_reason="error"))
     assert [(each.reasoning, each.text) for each in reply.output.outputs] == [
         ("a", ""),
         (None, "b"),

@@ -13,8 +13,8 @@ def run(tokens, finish="length", stop_token_id=None, tokenizer=BYTES, **params):
     reply = RequestState(
         "r", "the", tokenizer.encode("the").ids, SamplingParams(**params), tokenizer
     )
-    events = [TokenEvent("r", 0, tokenizer.token_to_id(token)) for token in tokens]
-    assert None not in [event.token_id for event in events]
+    events = [TokenEvent("r", 0, [tokenizer.token_to_id(token)]) for token in tokens]
+    assert [None] not in [event.token_ids for event in events]
     events[-1].finish_reason, events[-1].stop_token_id = finish, stop_token_id
     pieces = [reply.add(event).text for event in events]
     (completion,) = reply.output.outputs
@@ -87,7 +87,9 @@ def test_nothing_is_scored_unless_asked():
 
 def test_without_detokenizing_the_tokenizer_is_not_used():
     reply = RequestState("r", None, [1], SamplingParams(detokenize=False, logprobs=0), None)
-    assert reply.add(TokenEvent("r", 0, 7, TokenLogprobs(7, -1.0, 3, [], []), "length")).text == ""
+    assert (
+        reply.add(TokenEvent("r", 0, [7], [TokenLogprobs(7, -1.0, 3, [], [])], "length")).text == ""
+    )
     (completion,) = reply.output.outputs
     assert (completion.text, completion.token_ids, completion.logprobs) == (
         "",
@@ -108,11 +110,11 @@ def test_logprobs_list_the_chosen_token_first_and_add_up():
             0,
             sky,
             scored,
-            prompt_scores=[TokenLogprobs(the, -3.0, 9, [], [])],
+            prompt_logprobs=[TokenLogprobs(the, -3.0, 9, [], [])],
             num_cached_tokens=1,
         )
     )
-    reply.add(TokenEvent("r", 0, sky, scored, "length"))
+    reply.add(TokenEvent("r", 0, [sky], [scored], "length"))
     (completion,) = reply.output.outputs
     assert list(completion.logprobs[0].items()) == [
         (sky, Logprob(-1.5, 2, " sky")),
@@ -127,7 +129,7 @@ def test_a_request_for_no_tokens_finishes_empty():
     reply = RequestState(
         "r", None, [1], SamplingParams(max_tokens=0, prompt_logprobs=1, stop="x"), BYTES
     )
-    reply.add(TokenEvent("r", 0, None, finish_reason="length", prompt_scores=[]))
+    reply.add(TokenEvent("r", 0, [], finish_reason="length", prompt_logprobs=[]))
     assert ending(reply.output.outputs[0]) == ("", "length", None, 0)
     assert reply.output.prompt_logprobs == [None]
 
@@ -135,9 +137,9 @@ def test_a_request_for_no_tokens_finishes_empty():
 def test_completions_are_independent_and_the_request_ends_with_the_last():
     reply = RequestState("r", None, [1], SamplingParams(n=2, stop="ab"), BYTES)
     for index, token in [(0, "a"), (1, "b"), (0, "b")]:
-        reply.add(TokenEvent("r", index, BYTES.token_to_id(token)))
+        reply.add(TokenEvent("r", index, [BYTES.token_to_id(token)]))
     assert [each.finished() for each in reply.output.outputs] == [True, False]
     assert not reply.output.finished
-    reply.add(TokenEvent("r", 1, BYTES.token_to_id("a"), finish_reason="length"))
+    reply.add(TokenEvent("r", 1, [BYTES.token_to_id("a")], finish_reason="length"))
     assert [each.text for each in reply.output.outputs] == ["", "ba"]
     assert reply.output.finished

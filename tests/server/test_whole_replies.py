@@ -98,7 +98,7 @@ def test_calls_that_one_token_settles_are_streamed_one_by_one():
     for count, token in enumerate(tokens, 1):
         finish_reason = "stop" if count == len(tokens) else None
         generation.add(
-            TokenEvent("r", 0, token, finish_reason=finish_reason, scheduled_at=0), now=1
+            TokenEvent("r", 0, [token], finish_reason=finish_reason, scheduled_at=0), now=1
         )
 
     pieces = asyncio.run(anext(generation.pieces()))

@@ -60,9 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"cannot write {arguments.save}: it must be a file in a folder that exists"
         )
 
-    from turnout.engine.proving import run_trial
-    from turnout.engine.report import setup_as_json
-    from turnout.engine.setup import make_setup
+    from turnout.engine.setup import make_setup, run_trial, setup_as_json
     from turnout.progress import progress_bar
 
     setup = make_setup(config, _imagined_platform(arguments, config) if imagined else None)

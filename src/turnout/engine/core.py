@@ -17,7 +17,7 @@ from turnout.engine.scheduler import Scheduler, Work
 from turnout.engine.sequence import Sequence
 from turnout.engine.tensor_parallel import DriverRunner
 from turnout.ops.sampling.op import NO_TOKEN
-from turnout.outputs.events import TokenEvent, TokenLogprobs
+from turnout.outputs.events import SchedulerStats, TokenEvent, TokenLogprobs
 from turnout.platforms.device import Arrays
 from turnout.prompts.prompt import Prompt
 from turnout.structured_output.masks import MaskFactory
@@ -76,6 +76,17 @@ class EngineCore:
             or self.scheduler.running
             or self.scheduler.waiting
             or self.scheduler.paused
+        )
+
+    def stats(self) -> SchedulerStats:
+        """Returns the scheduler's load."""
+        scheduler = self.scheduler
+        pool = scheduler.tables.pool
+        return SchedulerStats(
+            num_running=len(scheduler.running) + len(scheduler.paused),
+            num_waiting=len(scheduler.waiting),
+            kv_cache_usage=1 - pool.free / pool.size,
+            num_preemptions=scheduler.preemptions,
         )
 
     @torch.inference_mode()
@@ -153,18 +164,21 @@ class EngineCore:
         return events
 
     def _event(self, seq: Sequence, token: int | None, score: TokenLogprobs | None) -> TokenEvent:
-        event, params = TokenEvent(seq.request_id, seq.index, token), seq.params
+        event, params = (
+            TokenEvent(seq.request_id, seq.index, [] if token is None else [token]),
+            seq.params,
+        )
         if seq.index == 0 and len(seq.tokens) == seq.prompt_length:
             event.num_cached_tokens, event.scheduled_at = seq.cached_tokens, seq.scheduled_at
-            event.prompt_scores = None if params.prompt_logprobs is None else seq.prompt_scores
+            event.prompt_logprobs = None if params.prompt_logprobs is None else seq.prompt_scores
         if token == NO_TOKEN:
-            event.token_id, event.finish_reason = None, "error"
+            event.token_ids, event.finish_reason = [], "error"
             self.abort(seq.request_id, seq.index)
             return event
         if token is not None:
             seq.tokens.append(token)
         if score and params.logprobs is not None:
-            event.scored = _top(score, params.logprobs)
+            event.logprobs = [_top(score, params.logprobs)]
         if token in seq.stop_token_ids:
             at_eos = token in self.admission.eos_token_ids and not params.ignore_eos
             event.finish_reason, event.stop_token_id = "stop", None if at_eos else token

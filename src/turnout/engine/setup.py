@@ -1,9 +1,13 @@
 """All that can be settled from a model's config alone: its dtype, its weights' shapes and its plan."""
 
+import contextlib
+import logging
+import threading
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,12 +16,15 @@ from turnout.config.allowed_media import AllowedMedia, allowed_media
 from turnout.config.engine import EngineConfig
 from turnout.config.model import ModelConfig, read_model_config
 from turnout.config.vllm_switches import Switch, read_switches
+from turnout.dispatch import advice
 from turnout.dispatch.candidates import MaxBatch
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.pinned import pin
 from turnout.dispatch.plan import Plan, make_plan
+from turnout.dispatch.report import plan_as_json, value_as_json
+from turnout.dispatch.trial.run import Progress, try_plan
 from turnout.distributed.devices import detect_for, devices_found
 from turnout.distributed.group import Group
 from turnout.distributed.plan_sync import sync_plan
@@ -32,6 +39,7 @@ from turnout.models.decoder import Decoder
 from turnout.models.vision import VisionTower
 from turnout.ops.catalog import installed_catalog
 from turnout.platforms.device import Device
+from turnout.platforms.host import host_memory
 from turnout.platforms.platform import Platform
 from turnout.prompts.prompt import Tower
 from turnout.validation import listed
@@ -175,3 +183,69 @@ def _largest_batch(config: EngineConfig, platform: Platform) -> MaxBatch:
         max(config.max_num_batched_tokens or 0, usual.tokens),
         max(sequences, scored_at_once(sequences)),
     )
+
+
+_READ_BYTES = 16 << 20
+logger = logging.getLogger(__name__)
+
+
+def run_trial(
+    setup: ModelSetup,
+    progress: Progress,
+    files: Sequence[Path] = (),
+    free: int | None = None,
+    retry: bool = False,
+) -> ModelSetup:
+    """The setup with its plan decided by verdicts, unless the user wants no trial."""
+    if not setup.config.trial:
+        return setup
+    done = threading.Event()
+    reader = threading.Thread(target=_read_ahead, args=(files, done), daemon=True)
+
+    def report(phase: str, share: float) -> None:
+        if (
+            reader.ident is None and setup.plan.platform.asynchronous
+        ):  # it would disturb a CPU's times
+            reader.start()
+        progress(phase, share)
+
+    try:
+        return replace(setup, plan=try_plan(setup.plan, installed_catalog, report, free, retry))
+    finally:
+        done.set()
+
+
+def advise(setup: ModelSetup) -> None:
+    for message in filter(None, (advice.warning(setup.plan, setup.wants_graphs), setup.plan.hint)):
+        logger.warning(message)
+
+
+def _read_ahead(files: Sequence[Path], done: threading.Event) -> None:
+    buffer, room = bytearray(_READ_BYTES), host_memory().available // 2
+    with contextlib.suppress(OSError):  # loading reports it
+        for path in files:
+            with path.open("rb", buffering=0) as file:
+                while room > 0 and not done.is_set() and (count := file.readinto(buffer)):
+                    room -= count
+
+
+def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
+    requirements, plan = setup.requirements, setup.plan
+    model = {
+        "name": setup.config.model,
+        "architecture": setup.model.architecture,
+        "dtype": value_as_json(requirements.dtype),
+        "weight_dtype": value_as_json(requirements.weight_dtype or requirements.dtype),
+        "weight_bytes": requirements.weight_bytes + sum(setup.padding.values()),
+        "tensor_parallel_size": requirements.tp.size,
+    }
+    return {
+        "model": model,
+        **plan_as_json(plan),
+        "switches": [
+            {"name": each.name, "value": each.value, "effect": each.effect}
+            for each in setup.switches
+        ],
+        "warning": advice.warning(plan, setup.wants_graphs),
+        "hint": plan.hint,
+    }

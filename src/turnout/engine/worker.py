@@ -18,8 +18,7 @@ from turnout.distributed.tp_group import TPGroup
 from turnout.engine.loading import find_weights, untie_if_trained
 from turnout.engine.memory import plan_memory
 from turnout.engine.model_runner import ModelRunner
-from turnout.engine.proving import advise, run_trial
-from turnout.engine.setup import make_setup
+from turnout.engine.setup import advise, make_setup, run_trial
 from turnout.engine.startup import start_runner
 from turnout.models.loader import sample_checkpoint
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
 from turnout import process
-from turnout.distributed.rank_info import STARTUP_TIMEOUT
+from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankProcess
 from turnout.distributed.worker_process import WorkerArgs
 from turnout.progress import progress_bar
 

@@ -2,6 +2,7 @@
 
 from turnout.config.audio import AudioConfig, audio_tokens
 from turnout.errors import InputError
+from turnout.multimodal import segments
 from turnout.multimodal.audio_source import AudioSource
 from turnout.multimodal.mel import log_mel
 from turnout.multimodal.segments import Segment

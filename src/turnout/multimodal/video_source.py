@@ -112,8 +112,8 @@ def is_one_video(given: Sequence[object]) -> bool:
     return (
         _is_pair(given)
         or isinstance(first, Image.Image)
-        or (_is_array(first) and np.ndim(first) == 3)
-    )  # type: ignore[arg-type]
+        or (_is_array(first) and np.ndim(first) == 3)  # type: ignore[arg-type]
+    )
 
 
 def _is_pair(source: object) -> bool:

@@ -1,6 +1,14 @@
 """What one token adds to a completion. A completion's deltas add up to its final fields."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class OutputToken(NamedTuple):
+    """One token of a completion, and why the completion ends with it, if it does."""
+
+    token_id: int | None  # None where a completion ends without a token
+    finish_reason: str | None = None
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tokenizers
 
 from turnout.config.sampling import SamplingParams
-from turnout.outputs.delta import Delta
+from turnout.outputs.delta import Delta, OutputToken
 from turnout.outputs.events import TokenEvent, TokenLogprobs
 from turnout.outputs.parse_options import OFFLINE, ParseOptions
 from turnout.outputs.readers import make_readers
@@ -50,18 +50,19 @@ class RequestState:
             return delta
         if event.num_cached_tokens is not None:
             self.output.num_cached_tokens = event.num_cached_tokens
-        if event.prompt_scores is not None:
-            self.output.prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
-        if event.token_id is not None:
-            completion.token_ids.append(event.token_id)
-        if event.scored is not None and completion.logprobs is not None:
-            completion.logprobs.append(self._logprobs(event.scored))
-            completion.cumulative_logprob = (
-                completion.cumulative_logprob or 0.0
-            ) + event.scored.logprob
+        if event.prompt_logprobs is not None:
+            self.output.prompt_logprobs = [None, *map(self._logprobs, event.prompt_logprobs)]
+        completion.token_ids += event.token_ids
+        token_id = event.token_ids[0] if event.token_ids else None
+        token = OutputToken(token_id, event.finish_reason)
+        if event.logprobs and completion.logprobs is not None:
+            completion.logprobs.append(self._logprobs(event.logprobs[0]))
+            completion.cumulative_logprob = (completion.cumulative_logprob or 0.0) + event.logprobs[
+                0
+            ].logprob
 
         stop = (
-            self._readers[event.index].add(event, len(completion.token_ids), delta)
+            self._readers[event.index].add(token, len(completion.token_ids), delta)
             if self._readers
             else None
         )

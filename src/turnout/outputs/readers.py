@@ -10,9 +10,8 @@ from functools import partial
 import tokenizers
 
 from turnout.config.sampling import SamplingParams
-from turnout.outputs.delta import Delta
+from turnout.outputs.delta import Delta, OutputToken
 from turnout.outputs.detokenizer import REPLACEMENT, Detokenizer
-from turnout.outputs.events import TokenEvent
 from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers.harmony import Harmony, HarmonyParser
 from turnout.outputs.parsers.hermes import Qwen, QwenParser
@@ -35,12 +34,12 @@ class PlainReader:
         self._detokenizer = Detokenizer(vocabulary, prompt_token_ids, params.skip_special_tokens)
         self._stops = _stop_strings(params)
 
-    def add(self, event: TokenEvent, count: int, delta: Delta) -> str | None:
-        detokenizer, stops, last = self._detokenizer, self._stops, event.finish_reason is not None
+    def add(self, token: OutputToken, count: int, delta: Delta) -> str | None:
+        detokenizer, stops, last = self._detokenizer, self._stops, token.finish_reason is not None
         if stops and count == self._params.min_tokens + 1:
             stops.arm(exempt=len(detokenizer.rest().rstrip(REPLACEMENT)))
-        if event.token_id is not None and _is_shown(event, self._params):
-            delta.text = detokenizer.add(event.token_id)
+        if token.token_id is not None and _is_shown(token, self._params):
+            delta.text = detokenizer.add(token.token_id)
         # To SentencePiece a newline is a byte token, whose text waits. A stop string in it must not wait as well.
         if stops and 0 < detokenizer.waiting_bytes <= _MAX_PEEK:
             last = last or stops.would_stop(detokenizer.rest().rstrip(REPLACEMENT))
@@ -63,16 +62,16 @@ class ParsingReader:
     def in_text(self) -> bool:
         return self._parser.in_text
 
-    def add(self, event: TokenEvent, count: int, delta: Delta) -> str | None:
-        stops, last = self._stops, event.finish_reason is not None
+    def add(self, token: OutputToken, count: int, delta: Delta) -> str | None:
+        stops, last = self._stops, token.finish_reason is not None
         if stops and count == self._params.min_tokens + 1:
             stops.arm()
-        if event.token_id is not None and (
-            _is_shown(event, self._params) or event.token_id in self._markers
+        if token.token_id is not None and (
+            _is_shown(token, self._params) or token.token_id in self._markers
         ):
-            self._parser.add(event.token_id, delta)
+            self._parser.add(token.token_id, delta)
         if last:
-            self._parser.finish(delta, stopped=event.finish_reason == "stop")
+            self._parser.finish(delta, stopped=token.finish_reason == "stop")
         return _cut_at_stop(stops, delta, last) if stops else None
 
 
@@ -132,8 +131,8 @@ def _stop_strings(params: SamplingParams) -> StopStrings | None:
     return StopStrings(stops, params.include_stop_str_in_output) if stops else None
 
 
-def _is_shown(event: TokenEvent, params: SamplingParams) -> bool:
-    return event.finish_reason != "stop" or params.include_stop_str_in_output
+def _is_shown(token: OutputToken, params: SamplingParams) -> bool:
+    return token.finish_reason != "stop" or params.include_stop_str_in_output
 
 
 def _cut_at_stop(stops: StopStrings, delta: Delta, last: bool) -> str | None:

@@ -2,12 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from turnout.config.sampling import SamplingParams
-from turnout.outputs.delta import Delta
-from turnout.outputs.events import TokenEvent
+from turnout.outputs.delta import Delta, OutputToken
 from turnout.outputs.vocabulary import Vocabulary
 
 
@@ -16,11 +14,11 @@ class Reader(Protocol):
     def in_text(self) -> bool:
         """Whether the next token would be a part of the answer."""
 
-    def add(self, event: TokenEvent, count: int, delta: Delta) -> str | None: ...
+    def add(self, token: OutputToken, count: int, delta: Delta) -> str | None: ...
 
 
 class _Held(NamedTuple):
-    event: TokenEvent
+    token: OutputToken
     number: int  # among the completion's tokens, from 1
     text: bytes
     is_marker: bool
@@ -47,16 +45,16 @@ class SpecialStopReader:
         self._params = params
         self._held: deque[_Held] = deque()
 
-    def add(self, event: TokenEvent, count: int, delta: Delta) -> str | None:
-        token_id = event.token_id
+    def add(self, token: OutputToken, count: int, delta: Delta) -> str | None:
+        token_id = token.token_id
         text = b"" if token_id is None else self._vocabulary.bytes(token_id)
-        self._held.append(_Held(event, count, text, token_id in self._vocabulary.markers))
+        self._held.append(_Held(token, count, text, token_id in self._vocabulary.markers))
         written = b"".join(held.text for held in self._held)
 
         match = self._first_match(written) if count > self._params.min_tokens else None
         if match:
             return self._stop_at(written, *match, delta)
-        if event.finish_reason is not None:
+        if token.finish_reason is not None:
             return self._release(len(self._held), delta)
         undecided = min(_start_of_unfinished(stop, written) for stop in self._stops)
         return self._release(self._tokens_within(undecided), delta)
@@ -92,7 +90,7 @@ class SpecialStopReader:
             earlier_stop = earlier_stop or self._release(len(self._held), delta)
             read = len(written)
             kept = end
-        ending = replace(last.event, token_id=None, finish_reason="stop")
+        ending = OutputToken(None, "stop")
         earlier_stop = earlier_stop or self._read(ending, last.number, delta)
         if earlier_stop:
             return earlier_stop
@@ -115,14 +113,14 @@ class SpecialStopReader:
         """Gives the oldest tokens to the reader, and returns the stop string if it finds one."""
         for _ in range(count):
             held = self._held.popleft()
-            stop = self._read(held.event, held.number, delta)
+            stop = self._read(held.token, held.number, delta)
             if stop is not None:
                 return stop
         return None
 
-    def _read(self, event: TokenEvent, count: int, delta: Delta) -> str | None:
+    def _read(self, token: OutputToken, count: int, delta: Delta) -> str | None:
         part = Delta(delta.index)
-        stop = self._reader.add(event, count, part)
+        stop = self._reader.add(token, count, part)
         delta.extend(part)
         return stop
 

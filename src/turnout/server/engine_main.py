@@ -58,7 +58,7 @@ class EngineServer(logging.Handler):
         logging.getLogger("turnout").addHandler(self)
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
-        from turnout.engine.report import setup_as_json
+        from turnout.engine.setup import setup_as_json
         from turnout.llm_engine import LLMEngine
 
         self.llm_engine = llm_engine = LLMEngine(config, self.fail)
@@ -78,14 +78,14 @@ class EngineServer(logging.Handler):
 
     def run(self) -> None:
         engine = self.llm_engine.core
-        scheduler, pool = engine.scheduler, engine.scheduler.tables.pool
         while True:
             self._run_chores()
-            before = scheduler.preemptions
+            before = engine.stats().num_preemptions
             events = list(map(ipc.flatten, engine.step()))
-            running = len(scheduler.running) + len(scheduler.paused)
-            load = running, len(scheduler.waiting), 1 - pool.free / pool.size
-            self.send(ipc.Report(events, *load, scheduler.preemptions - before, self._received))
+            running, waiting, usage, preemptions = engine.stats()
+            self.send(
+                ipc.Report(events, running, waiting, usage, preemptions - before, self._received)
+            )
             self._steps += 1
 
     def fail(self, reason: str) -> NoReturn:

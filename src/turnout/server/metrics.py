@@ -128,9 +128,9 @@ class Timeline:
         else:
             metrics.between_tokens.observe(now - self._last)
         self._last = now
-        if event.token_id is not None:
-            self._tokens += 1
-            metrics.generation_tokens.inc()
+        if event.token_ids:
+            self._tokens += len(event.token_ids)
+            metrics.generation_tokens.inc(len(event.token_ids))
         if event.scheduled_at is not None:  # once for a prompt
             metrics.queue.observe(event.scheduled_at - self._queued)
             metrics.prefill.observe(now - event.scheduled_at)

@@ -5,7 +5,7 @@ from turnout.dispatch.trial.run import Progress
 from turnout.engine.core import EngineCore
 from turnout.engine.loading import find_weights
 from turnout.engine.memory import plan_memory
-from turnout.engine.proving import run_trial
+from turnout.engine.setup import run_trial
 from turnout.engine.startup import start_engine
 from turnout.llm_engine import LLMEngine
 

@@ -62,10 +62,10 @@ class _Run:
         times: list[list[float]] = [[] for _ in range(self._count)]
         for seconds, events in self._steps:
             for event in events:
-                if event.token_id is None:
+                if not event.token_ids:
                     raise RuntimeError(f"with --{self.side}, {NOT_FINITE}")
-                replies[int(event.request_id)].append(event.token_id)
-                times[int(event.request_id)].append(seconds)
+                replies[int(event.request_id)].extend(event.token_ids)
+                times[int(event.request_id)].extend([seconds] * len(event.token_ids))
         first = fmean(each[0] for each in times)
         later = fmean((each[-1] - each[0]) / (len(each) - 1) for each in times)
         throughput = sum(map(len, replies)) / max(each[-1] for each in times)
