@@ -1,0 +1,41 @@
+"""Token masks as bits, in llguidance's layout: token t is bit t % 32 of word t // 32."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+BITS_PER_WORD = 32
+Bitmask = NDArray[np.int32]  # a set bit allows its token. Bits beyond the vocabulary are clear.
+
+
+def num_words(vocab_size: int) -> int:
+    """Returns the length of a vocabulary's masks."""
+    return -(-vocab_size // BITS_PER_WORD)
+
+
+def pack(allowed: NDArray[np.bool_]) -> Bitmask:
+    """Returns the mask for one boolean per token."""
+    mask = np.zeros(num_words(len(allowed)), np.int32)
+    packed = np.packbits(allowed, bitorder="little")
+    mask.view(np.uint8)[: len(packed)] = packed
+    return mask
+
+
+def unpack(mask: Bitmask, vocab_size: int) -> NDArray[np.bool_]:
+    """Returns one boolean per token."""
+    return np.unpackbits(mask.view(np.uint8), count=vocab_size, bitorder="little").view(np.bool_)
+
+
+def allow(mask: Bitmask, token_ids: Iterable[int]) -> None:
+    """Sets these tokens' bits, in place."""
+    octets = mask.view(np.uint8)
+    for token_id in token_ids:
+        octets[token_id // 8] |= 1 << token_id % 8
+
+
+def forbid(mask: Bitmask, token_ids: Iterable[int]) -> None:
+    """Clears these tokens' bits, in place."""
+    octets = mask.view(np.uint8)
+    for token_id in token_ids:
+        octets[token_id // 8] &= 0xFF ^ (1 << token_id % 8)
