@@ -5,8 +5,8 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 
+from turnout.checkpoint.generation_config import read_generation_config
 from turnout.config.engine import EngineConfig
-from turnout.config.generation import read_generation_config
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.trial.run import Progress
 from turnout.distributed.rank_info import find_rank_info

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from turnout.cli.output_files import OutputFile
+from turnout.output_files import OutputFile
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 from turnout import LLM, SamplingParams
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.engine import EngineConfig
-from turnout.config.model import read_model_config
+from turnout.models.hf_config import read_model_config
 
 NAN = float("nan")
 

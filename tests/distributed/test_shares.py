@@ -16,7 +16,6 @@ from tests.support.tiny import FAMILIES
 from tests.support.weights import Weights
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.family import Family
-from turnout.config.model import read_model_config
 from turnout.dispatch.kernel import reference_kernel
 from turnout.engine.memory import plan_memory
 from turnout.engine.setup import build_model
@@ -26,6 +25,7 @@ from turnout.layers.mlp import FusedMoE
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models import loader
 from turnout.models.decoder import Decoder
+from turnout.models.hf_config import read_model_config
 from turnout.ops.catalog import installed_catalog
 from turnout.platforms.presets import PRESETS
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from turnout.checkpoint.files import ModelFiles
-from turnout.config.model import read_model_config
 from turnout.engine.precision import choose_precision
+from turnout.models.hf_config import read_model_config
 from turnout.platforms.presets import PRESETS
 
 

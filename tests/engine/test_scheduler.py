@@ -13,7 +13,8 @@ from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.scheduler import Scheduler
 from turnout.multimodal import segments
-from turnout.prompts.prompt import MediaItem, Prompt
+from turnout.multimodal.items import MediaItem
+from turnout.prompts.prompt import Prompt
 
 ADMISSION = Admission(
     vocab_size=9,

@@ -16,11 +16,11 @@ from tests.support.sweep import edit_json
 from tests.support.tiny import VISION_FAMILIES, VOCAB, decoder_config, make_tiny
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.engine import EngineConfig
-from turnout.config.model import read_model_config
 from turnout.distributed.rank_info import RankInfo
 from turnout.engine.loading import find_weights, untie_if_trained
 from turnout.engine.setup import make_setup
 from turnout.layers.builder import Builder
+from turnout.models.hf_config import read_model_config
 from turnout.models.loader import load_dummy
 
 NAME = "model.layers.2.self_attn.k_proj.weight"

@@ -16,8 +16,8 @@ from tests.support.record import TOO_OLD
 from tests.support.sweep import ABSENT, Sweep, check_each, declared_keys, edit_json
 from tests.support.tiny import VISION_FAMILIES
 from turnout.checkpoint.files import ModelFiles
-from turnout.config.model import read_model_config
 from turnout.models.families import find_family
+from turnout.models.hf_config import read_model_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning:transformers")
 

@@ -15,6 +15,7 @@ from tests.support.containers import audio_bytes, numbered_frames, tone, video_b
 from tests.support.servers import eventually
 from turnout.multimodal import audio_source, colors, video_decode
 from turnout.multimodal.image_source import ImageSource
+from turnout.multimodal.items import MediaItem, Placeholder
 from turnout.multimodal.memory_budget import (
     BudgetFullError,
     MemoryAccount,
@@ -24,7 +25,7 @@ from turnout.multimodal.memory_budget import (
     reserve_memory,
 )
 from turnout.multimodal.thread_pool import built_on_threads
-from turnout.prompts.prompt import MediaItem, Placeholder, Prompt
+from turnout.prompts.prompt import Prompt
 
 MIB = 1 << 20
 

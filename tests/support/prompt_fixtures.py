@@ -4,7 +4,7 @@ from tests.support.tiny import VOCAB, make_tiny
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.allowed_media import allowed_media
 from turnout.config.engine import EngineConfig
-from turnout.config.model import read_model_config
+from turnout.models.hf_config import read_model_config
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.tokenizer import Tokenizer
 

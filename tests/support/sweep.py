@@ -22,7 +22,7 @@ from tests.support.oracle import Oracle, load_model, picture
 from tests.support.record import TOO_OLD
 from tests.support.tiny import VISION_FAMILIES
 from turnout.checkpoint.files import ModelFiles
-from turnout.config.model import read_model_config
+from turnout.models.hf_config import read_model_config
 
 ABSENT = "<absent>"  # as a key's value, it removes the key
 COUNT = 2  # the second token comes from the KV cache

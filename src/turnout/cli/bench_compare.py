@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
-from turnout.cli.output_files import OutputFile, model_files
 from turnout.cli.plan_text import token_range
 from turnout.cli.tables import print_table
+from turnout.output_files import OutputFile, model_files
 
 _SIZES = ("num_prompts", "input_len", "output_len", "image_size")
 _LONGEST_SIDE = 8192  # pixels

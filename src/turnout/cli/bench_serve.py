@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout.bench.serving.flags import add_flags
-from turnout.cli.output_files import OutputFile, model_files
+from turnout.output_files import OutputFile, model_files
 
 if TYPE_CHECKING:
     from turnout.bench.serving.client import Endpoint

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from turnout.cli.flags import json_value
+from turnout.config.flags import json_value
 
 # Any other flag that is left blank keeps its default. For these that would leave a server unprotected.
 _NEVER_BLANK = ("--api-key", "--ssl-certfile")

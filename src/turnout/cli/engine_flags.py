@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
-from turnout.cli.flags import add_flags, given_flags
 from turnout.config.engine import DEVICE, MODEL_HELP, EngineConfig
+from turnout.config.flags import add_flags, given_flags
 from turnout.engine.arg_utils import engine_settings
 
 # Only `serve` has these flags. Other commands take no chat from a stranger, and some have a --seed of their own.

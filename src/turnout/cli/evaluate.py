@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from turnout.cli.output_files import check_writable
+from turnout.output_files import check_writable
 
 _BACKEND = "turnout"
 # lm_eval's defaults, cuda:0 and 1, would fail without an NVIDIA GPU and run one request at a time.

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
-from turnout.cli.output_files import OutputFile, model_files
 from turnout.cli.plan_text import print_plan
 from turnout.config.engine import EngineConfig
+from turnout.output_files import OutputFile, model_files
 
 if TYPE_CHECKING:
     from turnout.platforms.platform import Platform

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from turnout.cli.flags import whole_number
+from turnout.config.flags import whole_number
 
 CONFIG_FLAG = "--config"
 

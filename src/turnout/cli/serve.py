@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from turnout.cli.engine_flags import add_settings, engine_config
-from turnout.cli.flags import add_flags, given_flags, json_value
 from turnout.config.engine import MODEL_HELP
+from turnout.config.flags import add_flags, given_flags, json_value
 from turnout.config.settings import settings_of
 from turnout.server.settings import KEY_VARIABLE, ServerConfig
 

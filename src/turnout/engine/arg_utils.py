@@ -4,8 +4,8 @@ import argparse
 from dataclasses import dataclass, field, make_dataclass
 from typing import Any, Self, TypeVar
 
-from turnout.cli.flags import add_flags, given_flags
 from turnout.config.engine import EngineConfig
+from turnout.config.flags import add_flags, given_flags
 from turnout.config.settings import SettingField, settings_of
 from turnout.config.vllm_compat import NoEffectSettings
 

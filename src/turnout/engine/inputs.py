@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.scheduler import Work
-from turnout.prompts.prompt import Placeholder
+from turnout.multimodal.items import Placeholder
 
 Ints = NDArray[np.int32]
 

@@ -9,8 +9,8 @@ import torch
 from turnout.layers.batch import MediaFeatures
 from turnout.models.audio import AudioTower
 from turnout.models.vision import VisionTower
+from turnout.multimodal.items import MediaItem, Placeholder, Tower
 from turnout.platforms.device import Device
-from turnout.prompts.prompt import MediaItem, Placeholder, Tower
 
 Towers = Mapping[Tower, VisionTower | AudioTower]
 

@@ -14,7 +14,7 @@ import torch
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.allowed_media import AllowedMedia, allowed_media
 from turnout.config.engine import EngineConfig
-from turnout.config.model import ModelConfig, read_model_config
+from turnout.config.model import ModelConfig
 from turnout.config.vllm_switches import Switch, read_switches
 from turnout.dispatch import advice
 from turnout.dispatch.candidates import MaxBatch
@@ -36,12 +36,13 @@ from turnout.layers.builder import Builder
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models.audio import AudioTower
 from turnout.models.decoder import Decoder
+from turnout.models.hf_config import read_model_config
 from turnout.models.vision import VisionTower
+from turnout.multimodal.items import Tower
 from turnout.ops.catalog import installed_catalog
 from turnout.platforms.device import Device
 from turnout.platforms.host import host_memory
 from turnout.platforms.platform import Platform
-from turnout.prompts.prompt import Tower
 from turnout.validation import listed
 
 

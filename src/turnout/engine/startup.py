@@ -27,10 +27,11 @@ from turnout.engine.scheduler import Scheduler
 from turnout.engine.setup import ModelSetup
 from turnout.engine.tensor_parallel import DriverRunner
 from turnout.layers.batch import KVCache
+from turnout.multimodal.items import MediaItem, Placeholder
 from turnout.ops.attention.op import ATTENTION
 from turnout.platforms.device import Device
 from turnout.platforms.threads import usable_threads, using_threads
-from turnout.prompts.prompt import MediaItem, Placeholder, Prompt
+from turnout.prompts.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 

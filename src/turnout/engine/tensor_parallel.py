@@ -15,8 +15,8 @@ from turnout.distributed.tp_group import TPGroup
 from turnout.engine.inputs import Pages, Step
 from turnout.engine.model_runner import ModelRunner
 from turnout.engine.sampling_metadata import SamplingStep
+from turnout.multimodal.items import MediaItem, Placeholder, Tower
 from turnout.platforms.device import Arrays
-from turnout.prompts.prompt import MediaItem, Placeholder, Tower
 
 _PLAIN, _PAGED = ("token_ids", "positions", "slot_mapping", "outputs"), ("decode", "prefill")
 

@@ -4,9 +4,9 @@ from turnout.config.audio import AudioConfig, audio_tokens
 from turnout.errors import InputError
 from turnout.multimodal import segments
 from turnout.multimodal.audio_source import AudioSource
+from turnout.multimodal.items import MediaItem
 from turnout.multimodal.mel import log_mel
 from turnout.multimodal.segments import Segment
-from turnout.prompts.prompt import MediaItem
 
 
 class AudioInput:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from turnout.prompts.prompt import MediaItem
+from turnout.multimodal.items import MediaItem
 
 
 @dataclass(frozen=True)

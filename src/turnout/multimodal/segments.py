@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.prompts.prompt import MediaItem, Placeholder
+from turnout.multimodal.items import MediaItem, Placeholder
 
 
 class Segment(NamedTuple):

@@ -9,9 +9,10 @@ from typing import Any
 
 from turnout.errors import InputError
 from turnout.multimodal.cancellation import abandoned
+from turnout.multimodal.items import MediaItem
 from turnout.multimodal.memory_budget import MemoryAccount, MemoryBudget, memory_account
 from turnout.platforms.host import usable_cores
-from turnout.prompts.prompt import MediaItem, Prompt
+from turnout.prompts.prompt import Prompt
 
 _MAX_THREADS = 8
 

@@ -13,12 +13,12 @@ import numpy as np
 from turnout.config.vision import VisionConfig
 from turnout.multimodal import segments
 from turnout.multimodal.decoding_memory import MemoryUse, scaling_memory
+from turnout.multimodal.items import MediaItem
 from turnout.multimodal.resize import scaled
 from turnout.multimodal.segments import Segment
 from turnout.multimodal.video_sampling import VideoSampler, timestamp
 from turnout.multimodal.video_source import VideoFrames
 from turnout.platforms.host import usable_cores
-from turnout.prompts.prompt import MediaItem
 from turnout.prompts.tokenizer import Tokenizer
 
 _THREADS = min(4, usable_cores())  # that scale frames, while the next are decoded

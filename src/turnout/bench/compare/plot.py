@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from turnout.bench.compare import summary
 from turnout.bench.compare.intervals import FASTER, METRICS, NO_DIFFERENCE, SLOWER
-from turnout.cli.output_files import OutputFile
+from turnout.output_files import OutputFile
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

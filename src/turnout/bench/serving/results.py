@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from turnout.bench.serving.metrics import LATENCIES
-from turnout.cli.output_files import OutputFile
+from turnout.output_files import OutputFile
 
 FORMAT_VERSION = 1  # not saved as "version", which people use for their own `--metadata`
 _WIDTH = 50
