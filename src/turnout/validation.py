@@ -11,26 +11,26 @@ from turnout.errors import InputError
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise InputError(f"{name} must be an integer{_bounds(low, high)}, not {_shown(value)}")
+        raise InputError(f"{name} must be an integer{_bounds(low, high)}, not {short_repr(value)}")
     return int(value)
 
 
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     if not _is_finite(value) or not low <= value <= high:  # type: ignore[operator]
-        raise InputError(f"{name} must be a finite number{_bounds(low, high)}, not {_shown(value)}")
+        raise InputError(f"{name} must be a finite number{_bounds(low, high)}, not {short_repr(value)}")
     return float(value)  # type: ignore[arg-type]
 
 
 def positive(name: str, value: object, high: float = math.inf) -> float:
     if not _is_finite(value) or not 0 < value <= high:  # type: ignore[operator]
         limit = f" and at most {high}" if high < math.inf else ""
-        raise InputError(f"{name} must be a finite number above 0{limit}, not {_shown(value)}")
+        raise InputError(f"{name} must be a finite number above 0{limit}, not {short_repr(value)}")
     return float(value)  # type: ignore[arg-type]
 
 
 def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise InputError(f"{name} must be True or False, not {_shown(value)}")
+        raise InputError(f"{name} must be True or False, not {short_repr(value)}")
     return value
 
 
@@ -44,7 +44,7 @@ def mapping(name: str, value: object) -> dict[Any, Any]:
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(
-            f"{name} {_shown(value)} is not supported; Turnout supports {', '.join(choices)}"
+            f"{name} {short_repr(value)} is not supported; Turnout supports {', '.join(choices)}"
         )
     return value
 
@@ -58,7 +58,7 @@ def without_effect(
     for name, value in arguments.items():
         if name in accepted and value is not None and value not in accepted[name]:
             raise InputError(
-                f"{name}={_shown(value)} is not supported; only {next(iter(accepted[name]))!r} is"
+                f"{name}={short_repr(value)} is not supported; only {next(iter(accepted[name]))!r} is"
             )
         if name not in accepted and name not in known:
             close = difflib.get_close_matches(name, known, n=1)
@@ -88,6 +88,6 @@ def _bounds(low: float, high: float) -> str:
     return f" of at least {low}" if low > -math.inf else ""
 
 
-def _shown(value: object) -> str:
+def short_repr(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from turnout import validation
 from turnout.config.generation import check_generation_overrides
 from turnout.config.media import MediaOptions, read_counts, read_io_options
 from turnout.config.settings import check_settings, setting
-from turnout.config.vllm_compat import accepted_values
+from turnout.config.vllm_compat import check_arguments, no_effect_engine_settings
 
 DTYPES = {
     "auto": "auto",
@@ -152,7 +151,7 @@ class EngineConfig:
         """Reads the arguments of `LLM`. Each is honoured or refused by name, and None means the default."""
         names = [declared.name for declared in fields(cls)]
         given = {name: _plain(name, value) for name, value in arguments.items()}
-        validation.without_effect(given, accepted_values(str(model)), names)
+        check_arguments(given, supported=names, no_effect=no_effect_engine_settings(str(model)))
         settings = {
             name: value for name, value in given.items() if name in names and value is not None
         }
