@@ -1,3 +1,5 @@
+"""Settings and fixtures for the whole suite."""
+
 import gc
 import importlib.util
 import math
@@ -8,6 +10,8 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support import caches
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -15,13 +19,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_sessionstart():
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a shell's background jobs start with Ctrl-C ignored
+    # A shell's background jobs start with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks PyTorch, transformers and every test again
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking the imported modules again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -31,82 +41,83 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
-    for name in [
-        name for name in os.environ if name == "TURNOUT_KERNELS" or name.startswith("VLLM_")
-    ]:
-        monkeypatch.delenv(name)
+    """Hides the user's settings from the test, and seeds PyTorch."""
+    for name in list(os.environ):
+        if name == "TURNOUT_KERNELS" or name.startswith("VLLM_"):
+            monkeypatch.delenv(name)
     torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
 def few_children(monkeypatch):
-    """The run's other workers want the GPU and the cores too."""
+    """Limits a trial's child processes, since the other workers want the GPU and the cores too."""
     monkeypatch.setattr("turnout.dispatch.trial.pool._MAX_CHILDREN", 2)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def timings_count_under_any_load():
-    """The run's other workers disturb them. Tests of that put the limit back."""
+    """Accepts timings that the other workers disturb. Tests of disturbance put the limit back."""
     from turnout.dispatch import disturbance
 
     disturbance.MAX_LOST_FRACTION = math.inf
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    """One for all of a run's workers, and never the user's."""
-    run = tmp_path_factory.getbasetemp()
-    os.environ["TURNOUT_CACHE_DIR"] = str(
-        (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache"
-    )
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A temporary folder that all the workers of this run share."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
 
 
 @pytest.fixture(scope="session", autouse=True)
-def mended_interpreter():
+def isolated_cache(run_folder):
+    """Gives the run a cache folder that is not the user's, and that starts with no verdicts."""
+    os.environ["TURNOUT_CACHE_DIR"] = str(caches.with_compiled_kernels(run_folder / "cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patched_interpreter():
+    """Corrects and speeds up Triton's interpreter, where the kernels run in it."""
     if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
         from tests.support import interpreter
 
-        interpreter.round_as_a_gpu_does()
-        interpreter.compare_to_booleans()
-        interpreter.patch_once_a_launch()
+        interpreter.patch()
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """The folder of a tiny checkpoint, written once. Tests must not change it."""
+def tiny(run_folder):
+    """Returns the folder of a tiny checkpoint, written once a run. Tests must not change it."""
     from tests.support.tiny import make_tiny
 
-    made = {}
+    def checkpoint(family, **changes):
+        folder = run_folder / f"{family}_{caches.short_hash(repr(changes))}"
+        return caches.build_once(folder, partial(make_tiny, family, **changes))
 
-    def folder(family, **changes):
-        key = repr((family, changes))
-        if key not in made:
-            made[key] = make_tiny(family, tmp_path_factory.mktemp(family), **changes)
-        return made[key]
-
-    return folder
+    return checkpoint
 
 
 @pytest.fixture(scope="session")
-def real_vocab(pytestconfig):
-    """The folder of a weightless "qwen3" or "gpt_oss" with its real tokenizer. Tests that use it are marked `pypi`."""
+def real_vocab():
+    """Returns the folder of a weightless "qwen3" or "gpt_oss" with its real tokenizer.
+
+    Tests that use it are marked `pypi`.
+    """
     from tests.support.real_vocab import real_vocab_model
 
-    return partial(real_vocab_model, root=pytestconfig.cache.mkdir("real_vocab"))
+    return partial(real_vocab_model, root=caches.persistent_folder("real_vocab"))
 
 
 @pytest.fixture
 def turnout(capsys):
-    """Runs the command in this process, for its status, output and errors."""
-
+    """Runs the command in this process, and returns its status, output and errors."""
     from turnout.cli.main import main
 
     def run(*arguments):
         capsys.readouterr()
         try:
             status = main(list(map(str, arguments)))
-        except SystemExit as leaving:
-            status = leaving.code
+        except SystemExit as exit_request:
+            status = exit_request.code
         return status, *capsys.readouterr()
 
     return run

@@ -1,49 +1,90 @@
-"""Changes to Triton's interpreter, which runs the kernels where there is no GPU."""
+"""Corrections and speed-ups for Triton's interpreter, which runs the kernels without a GPU."""
+
+import dataclasses
+import functools
 
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
 
-def round_as_a_gpu_does():
-    """It cuts float32 down to bfloat16, where a GPU rounds, and it loses subnormals."""
+def patch():
+    """Applies every change below to this process's interpreter."""
+    _round_as_a_gpu_does()
+    _compare_to_booleans()
+    _patch_language_once_a_launch()
+    _skip_overflow_checks()
+    _cache_numpy_dtypes()
+
+
+def _round_as_a_gpu_does():
+    """Rounds float32 to bfloat16. The interpreter truncates it, and loses subnormals."""
     convert = interpreter._convert_float
 
-    def rounding(values, source, target, mode):
+    def convert_with_rounding(values, source, target, mode):
         if source.is_fp32() and target.is_bf16():
             return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
         if source.is_bf16() and target.is_fp32():
             return torch.tensor(values).view(torch.bfloat16).float().view(torch.uint32).numpy()
         return convert(values, source, target, mode)
 
-    interpreter._convert_float = rounding
+    interpreter._convert_float = convert_with_rounding
 
 
-def compare_to_booleans():
-    """It gives a comparison its operands' type, so a scalar's is spread as integers, which 3.9 refuses as a mask."""
-    binary = interpreter.InterpreterBuilder.binary_op
+def _compare_to_booleans():
+    """Makes a comparison's result boolean.
 
-    def typed(*arguments):
-        result = binary(*arguments)
-        return (
-            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-        )
+    The interpreter gives it the operands' type, so a scalar's is broadcast as integers, which
+    Triton 3.9 refuses as a mask.
+    """
+    binary_op = interpreter.InterpreterBuilder.binary_op
 
-    interpreter.InterpreterBuilder.binary_op = typed
+    def typed_binary_op(*arguments):
+        result = binary_op(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    interpreter.InterpreterBuilder.binary_op = typed_binary_op
 
 
-def patch_once_a_launch():
-    """It patches `triton.language` again at each call of a device function, which takes a third of its time."""
-    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+def _patch_language_once_a_launch():
+    """Patches `triton.language` once a launch for each module, and not at every function call."""
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    patched_modules = set()
 
-    def patching(function):
-        if function.__module__ in modules:
+    def patch_if_needed(function):
+        if function.__module__ in patched_modules:
             return None
-        modules.add(function.__module__)
-        return patch(function)
+        patched_modules.add(function.__module__)
+        return patch_language(function)
 
-    def launching(*arguments, **options):
-        modules.clear()
+    def launch_afresh(*arguments, **options):
+        patched_modules.clear()
         return launch(*arguments, **options)
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patching, launching
+    interpreter._patch_lang = patch_if_needed
+    interpreter.GridExecutor.__call__ = launch_afresh
+
+
+def _skip_overflow_checks():
+    """Stops each integer operation from being repeated in 64 bits.
+
+    The result feeds a device assertion, which is dropped unless Triton is in debug mode.
+    """
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _cache_numpy_dtypes():
+    """Looks up each NumPy dtype once. The interpreter builds its whole table at every call."""
+    look_up = interpreter._get_np_dtype
+    look_up_scalar = functools.cache(look_up)
+
+    def numpy_dtype(triton_type):
+        scalar = triton_type.scalar
+        return look_up(scalar) if scalar.is_ptr() else look_up_scalar(scalar)
+
+    interpreter._get_np_dtype = numpy_dtype
