@@ -15,7 +15,8 @@ from turnout import SamplingParams, ToolCall
 from turnout.outputs.delta import Delta, ToolCallDelta
 from turnout.outputs.events import TokenEvent
 from turnout.outputs.parse_options import OFFLINE
-from turnout.outputs.parsers.harmony import MAX_HEADER, Harmony, HarmonyParser
+from turnout.outputs.parsers import detect_reply_format
+from turnout.outputs.parsers.harmony import MAX_HEADER_TOKENS, HarmonyFormat, HarmonyParser
 from turnout.outputs.processor import RequestState
 from turnout.outputs.vocabulary import Vocabulary
 
@@ -186,11 +187,11 @@ def test_asking_for_special_tokens_gives_the_unparsed_text():
 def test_a_tokenizer_with_only_some_of_the_special_tokens_is_not_harmony():
     tokenizer = byte_level()
     tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
-    assert Harmony.of(tokenizer) is None
+    assert HarmonyFormat.detect(tokenizer, "") is None
 
 
 def test_a_turn_ends_at_return_and_call_but_not_at_end_whatever_the_config_says():
-    assert Harmony.of(TOKENIZER).eos_token_ids(frozenset(ids("</s><|end|>"))) == {
+    assert detect_reply_format(TOKENIZER).eos_token_ids(frozenset(ids("</s><|end|>"))) == {
         *ids("</s><|return|><|call|>")
     }
 
@@ -236,7 +237,7 @@ WORDS = [
     " ",
     "\n",
 ]
-FRAGMENTS = st.sampled_from([*MARKERS, *WORDS, NEXT, THINK, FINAL, CALL, "?" * MAX_HEADER])
+FRAGMENTS = st.sampled_from([*MARKERS, *WORDS, NEXT, THINK, FINAL, CALL, "?" * MAX_HEADER_TOKENS])
 ANY_IDS = st.lists(st.integers(0, TOKENIZER.get_vocab_size() + 3), max_size=4)
 JUNK = st.lists(FRAGMENTS.map(ids) | ANY_IDS, max_size=25).map(
     lambda runs: [token for run in runs for token in run]
@@ -292,7 +293,7 @@ def test_an_endless_header_takes_linear_work_and_bounded_memory(unit):
     vocabulary = Vocabulary(TOKENIZER)
     vocabulary.tokenizer = Mock(spec=[], decode=decode, id_to_token=TOKENIZER.id_to_token)
     parser, tokens = (
-        HarmonyParser(Harmony.of(TOKENIZER), vocabulary, []),
+        HarmonyParser(detect_reply_format(TOKENIZER), vocabulary, []),
         (ids(unit) * 20_000)[:20_000],
     )
     tracemalloc.start()
@@ -305,7 +306,7 @@ def test_an_endless_header_takes_linear_work_and_bounded_memory(unit):
 
 
 def test_a_reply_with_no_header_streams_once_it_is_too_long_to_be_one():
-    text = "€" * MAX_HEADER
+    text = "€" * MAX_HEADER_TOKENS
     completion, deltas = stream(text)
     assert completion.text == text
-    assert re.fullmatch("€+", "".join(delta.text for delta in deltas[: MAX_HEADER + 1]))
+    assert re.fullmatch("€+", "".join(delta.text for delta in deltas[: MAX_HEADER_TOKENS + 1]))

@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.outputs.streams import stream
 from turnout import SamplingParams, StructuredOutputsParams
+from turnout.outputs.parsers import detect_reply_format
 from turnout.structured_output.manager import StructuredOutputManager
 
 
@@ -12,7 +13,9 @@ class Model:
         self.tokenizer, self.prompt = tokenizer, prompt
         self.ends = frozenset(map(tokenizer.token_to_id, ends))
         self.size = tokenizer.get_vocab_size() + 5
-        self.grammars = StructuredOutputManager(tokenizer, self.size, self.ends)
+        self.grammars = StructuredOutputManager(
+            detect_reply_format(tokenizer), self.size, self.ends
+        )
 
     def compile(self, reading, structured=None, after="", **params):
         params = SamplingParams(

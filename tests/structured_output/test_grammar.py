@@ -493,9 +493,10 @@ import sys
 from tests.structured_output.masked_models import Model
 from tests.outputs.sample_tokenizers import byte_level
 from turnout import SamplingParams, StructuredOutputsParams
-from turnout.structured_output.manager import Grammars
+from turnout.structured_output.manager import StructuredOutputManager
 from turnout.outputs.parse_options import OFFLINE
-grammars = Grammars(byte_level(), 400, frozenset([1]))
+from turnout.outputs.parsers import detect_reply_format
+grammars = StructuredOutputManager(detect_reply_format(byte_level()), 400, frozenset([1]))
 assert grammars.compile([5], SamplingParams(), OFFLINE) is None and "llguidance" not in sys.modules
 links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(3000)} | {"3000": {"type": "null"}}
 rules = "start:A0\\n" + "".join(f"A{i}:A{i + 1}\\n" for i in range(8000)) + 'A8000:"a"'

@@ -26,7 +26,7 @@ class Detokenizer:
         self._given = (
             vocabulary.lead_in_length if continues_text else 0
         )  # characters of the window's text
-        self.waiting_bytes = 0  # byte tokens at the window's end
+        self.num_held_bytes = 0  # byte tokens at the window's end
 
     def add(self, token_id: int) -> str:
         """The text that this token settles."""
@@ -36,9 +36,9 @@ class Detokenizer:
         if (
             token_id in self._byte_ids
         ):  # one bad byte turns its whole run into replacement characters
-            self.waiting_bytes += 1
+            self.num_held_bytes += 1
             return ""
-        self.waiting_bytes = 0
+        self.num_held_bytes = 0
         text = self._settled()
         new, self._given = text[self._given :], len(text)
         if len(self._window) > _WINDOW:

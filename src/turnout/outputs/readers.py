@@ -1,11 +1,6 @@
-"""Two ways to read a completion's tokens: as plain text, or through the parser of the model's format.
-
-`add` writes to `delta` what is safe to show after token number `count`, and returns the stop string that ended the
-completion, if one did.
-"""
+"""Turns a completion's tokens into deltas: as plain text, or through its reply format's parser."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
 
 import tokenizers
 
@@ -13,17 +8,44 @@ from turnout.config.sampling import SamplingParams
 from turnout.outputs.delta import Delta, OutputToken
 from turnout.outputs.detokenizer import REPLACEMENT, Detokenizer
 from turnout.outputs.parse_options import ParseOptions
-from turnout.outputs.parsers.harmony import Harmony, HarmonyParser
-from turnout.outputs.parsers.hermes import Qwen, QwenParser
-from turnout.outputs.special_stops import SpecialStopReader, special_stops
+from turnout.outputs.parsers import detect_reply_format
+from turnout.outputs.reply_format import Parser, ReplyFormat
+from turnout.outputs.special_stops import Reader, SpecialStopReader, special_stops
 from turnout.outputs.stop_strings import StopStrings
-from turnout.outputs.vocabulary import Vocabulary
+from turnout.outputs.vocabulary import Vocabulary, vocabulary_of
 
-_MAX_PEEK = 64  # byte tokens; a longer run is searched for stop strings once, when it ends, to keep the work linear
+# A longer run of byte tokens is searched for stop strings only when it ends, to keep work linear.
+_MAX_PEEKED_BYTES = 64
+
+
+def make_readers(
+    reply_format: ReplyFormat | Vocabulary,
+    prompt_token_ids: Sequence[int],
+    params: SamplingParams,
+    options: ParseOptions,
+) -> Sequence[Reader | SpecialStopReader]:
+    """Returns a reader for each of a request's completions."""
+    if isinstance(reply_format, Vocabulary):  # TRANSITIONAL
+        reply_format = detect_reply_format(reply_format.tokenizer)
+    vocabulary = vocabulary_of(reply_format.tokenizer)
+    turn = reply_format.open_turn(prompt_token_ids, options)
+
+    def make_reader() -> Reader:
+        if turn is not None:
+            parser = turn.make_parser(vocabulary, params.skip_special_tokens)
+            if parser is not None:
+                return ParsingReader(parser, turn.parsed_stop_ids, params)
+        return PlainReader(vocabulary, prompt_token_ids, params)
+
+    readers = [make_reader() for _ in range(params.n)]
+    stops = special_stops(vocabulary, _list_stops(params))
+    if stops:
+        return [SpecialStopReader(reader, vocabulary, stops, params) for reader in readers]
+    return readers
 
 
 class PlainReader:
-    """Tokens go through the detokenizer, then past the stop strings."""
+    """Passes tokens through the detokenizer, and searches the text for stop strings."""
 
     in_text = True
 
@@ -32,111 +54,86 @@ class PlainReader:
     ) -> None:
         self._params = params
         self._detokenizer = Detokenizer(vocabulary, prompt_token_ids, params.skip_special_tokens)
-        self._stops = _stop_strings(params)
+        self._stops = _make_stop_strings(params)
 
-    def add(self, token: OutputToken, count: int, delta: Delta) -> str | None:
-        detokenizer, stops, last = self._detokenizer, self._stops, token.finish_reason is not None
-        if stops and count == self._params.min_tokens + 1:
-            stops.arm(exempt=len(detokenizer.rest().rstrip(REPLACEMENT)))
+    def add(self, token: OutputToken, num_tokens: int, delta: Delta) -> str | None:
+        """Writes to `delta` what is safe to show, and returns the stop string that it completes."""
+        detokenizer = self._detokenizer
+        stops = self._stops
+        is_last = token.finish_reason is not None
+        if stops and num_tokens == self._params.min_tokens + 1:
+            stops.arm(exempt=len(self._held_text()))
         if token.token_id is not None and _is_shown(token, self._params):
             delta.text = detokenizer.add(token.token_id)
-        # To SentencePiece a newline is a byte token, whose text waits. A stop string in it must not wait as well.
-        if stops and 0 < detokenizer.waiting_bytes <= _MAX_PEEK:
-            last = last or stops.would_stop(detokenizer.rest().rstrip(REPLACEMENT))
-        if last:
+        # To SentencePiece a newline is a byte token, whose text is held back. A stop string in
+        # that text must end the completion at once.
+        if stops and 0 < detokenizer.num_held_bytes <= _MAX_PEEKED_BYTES:
+            is_last = is_last or stops.would_stop(self._held_text())
+        if is_last:
             delta.text += detokenizer.rest()
-        return _cut_at_stop(stops, delta, last) if stops else None
+        return _cut_at_stop(stops, delta, is_last) if stops else None
+
+    def _held_text(self) -> str:
+        """Returns the whole characters that the detokenizer holds back."""
+        return self._detokenizer.rest().rstrip(REPLACEMENT)
 
 
 class ParsingReader:
-    """Tokens go through the parser, and only the answer past the stop strings, which reasoning is apt to mention."""
+    """Passes tokens through a parser, and searches the answer for stop strings.
+
+    The reasoning is not searched, since it is apt to mention them.
+    """
 
     def __init__(
-        self, parser: HarmonyParser | QwenParser, markers: Collection[int], params: SamplingParams
+        self, parser: Parser, parsed_stop_ids: Collection[int], params: SamplingParams
     ) -> None:
-        """The parser gets one of `markers` even as a stop token."""
-        self._parser, self._markers, self._params = parser, markers, params
-        self._stops = _stop_strings(params)
+        self._parser = parser
+        self._parsed_stop_ids = parsed_stop_ids
+        self._params = params
+        self._stops = _make_stop_strings(params)
 
     @property
     def in_text(self) -> bool:
+        """Whether the next token would be a part of the answer."""
         return self._parser.in_text
 
-    def add(self, token: OutputToken, count: int, delta: Delta) -> str | None:
-        stops, last = self._stops, token.finish_reason is not None
-        if stops and count == self._params.min_tokens + 1:
+    def add(self, token: OutputToken, num_tokens: int, delta: Delta) -> str | None:
+        """Writes to `delta` what is safe to show, and returns the stop string that it completes."""
+        stops = self._stops
+        is_last = token.finish_reason is not None
+        if stops and num_tokens == self._params.min_tokens + 1:
             stops.arm()
-        if token.token_id is not None and (
-            _is_shown(token, self._params) or token.token_id in self._markers
-        ):
+        is_parsed = _is_shown(token, self._params) or token.token_id in self._parsed_stop_ids
+        if token.token_id is not None and is_parsed:
             self._parser.add(token.token_id, delta)
-        if last:
+        if is_last:
             self._parser.finish(delta, stopped=token.finish_reason == "stop")
-        return _cut_at_stop(stops, delta, last) if stops else None
+        return _cut_at_stop(stops, delta, is_last) if stops else None
 
 
-def make_readers(
-    vocabulary: Vocabulary,
-    prompt_token_ids: Sequence[int],
-    params: SamplingParams,
-    reading: ParseOptions,
-) -> Sequence[PlainReader | ParsingReader | SpecialStopReader]:
-    """Returns a reader for each completion."""
-    readers = _format_readers(vocabulary, prompt_token_ids, params, reading)
-    stops = special_stops(vocabulary, _stop_list(params))
-    return (
-        [SpecialStopReader(reader, vocabulary, stops, params) for reader in readers]
-        if stops
-        else readers
-    )
+def reads_tool_calls(tokenizer: tokenizers.Tokenizer) -> bool:  # TRANSITIONAL
+    return detect_reply_format(tokenizer).parses_tool_calls
 
 
-def _format_readers(
-    vocabulary: Vocabulary,
-    prompt_token_ids: Sequence[int],
-    params: SamplingParams,
-    reading: ParseOptions,
-) -> Sequence[PlainReader | ParsingReader]:
-    """Whoever asks to see special tokens gets harmony as the model wrote it."""
-    harmony = (
-        Harmony.of(vocabulary.tokenizer)
-        if params.skip_special_tokens and reading.style != "plain"
-        else None
-    )
-    if harmony and (message := harmony.open_message(prompt_token_ids)) is not None:
-        names = {tool.name for tool in reading.tools} if reading.style == "chat" else None
-        new_harmony = partial(HarmonyParser, harmony, vocabulary, message, names)
-        return [ParsingReader(new_harmony(), harmony.markers, params) for _ in range(params.n)]
-    qwen = Qwen.of(vocabulary.tokenizer)
-    if reading.style == "chat" and (
-        qwen.think or (qwen.call and reading.tools) or reading.must_call
-    ):
-        place = qwen.place(prompt_token_ids)
-        new_qwen = partial(QwenParser, qwen, vocabulary, place, reading, params.skip_special_tokens)
-        return [ParsingReader(new_qwen(), (), params) for _ in range(params.n)]
-    return [PlainReader(vocabulary, prompt_token_ids, params) for _ in range(params.n)]
+def _list_stops(params: SamplingParams) -> list[str]:
+    if isinstance(params.stop, str):
+        return [params.stop]
+    return params.stop or []
 
 
-def reads_tool_calls(tokenizer: tokenizers.Tokenizer) -> bool:
-    """Whether a call that is not forced can be told from an answer."""
-    return Harmony.of(tokenizer) is not None or Qwen.of(tokenizer).call is not None
-
-
-def _stop_list(params: SamplingParams) -> list[str]:
-    return [params.stop] if isinstance(params.stop, str) else params.stop or []
-
-
-def _stop_strings(params: SamplingParams) -> StopStrings | None:
-    stops = _stop_list(params)
+def _make_stop_strings(params: SamplingParams) -> StopStrings | None:
+    stops = _list_stops(params)
     return StopStrings(stops, params.include_stop_str_in_output) if stops else None
 
 
 def _is_shown(token: OutputToken, params: SamplingParams) -> bool:
+    """Returns whether a token's text belongs in the output. A stop token's usually does not."""
     return token.finish_reason != "stop" or params.include_stop_str_in_output
 
 
-def _cut_at_stop(stops: StopStrings, delta: Delta, last: bool) -> str | None:
+def _cut_at_stop(stops: StopStrings, delta: Delta, is_last: bool) -> str | None:
+    """Cuts the delta's text to what is safe to show, and returns the stop string that ends it."""
     delta.text, stop = stops.add(delta.text)
-    if last and stop is None:
+    if is_last and stop is None:
         delta.text += stops.rest()
     return stop

@@ -7,7 +7,8 @@ import tokenizers
 
 from turnout import validation
 from turnout.errors import InputError
-from turnout.outputs.parsers.harmony import Harmony
+from turnout.outputs.parsers import detect_reply_format
+from turnout.outputs.parsers.harmony import HarmonyFormat
 from turnout.prompts import harmony
 from turnout.prompts.conversation import Conversation, Ending, Json
 from turnout.prompts.harmony import HarmonyRenderer
@@ -24,7 +25,7 @@ class ChatFormat:
     def __init__(self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:
         self._special_tokens = special_tokens
         self._literal = LiteralText(backend)
-        self._speaks_harmony = Harmony.of(backend) is not None
+        self._speaks_harmony = isinstance(detect_reply_format(backend), HarmonyFormat)
         self._has_call_tags = all(backend.token_to_id(tag) is not None for tag in CALL_TAGS)
 
     def template(

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from turnout.outputs.framing import Framing, plain_framing
 from turnout.structured_output.constraints import Constraint, refusal, to_lark
-from turnout.structured_output.framing import Framing, plain_framing
 from turnout.structured_output.masks import CompiledGrammar
 from turnout.structured_output.token_index import TokenIndex
 
@@ -80,9 +80,9 @@ class Compiler:
         if (
             spec.answer and not spec.answer.is_json
         ):  # one that nothing fits must not fail only after the reasoning
-            plain = plain_framing(spec.answer)
+            plain = plain_framing(spec.answer.answer_kind)
             alone = self._start(spec.answer.label, plain.lark, {"answer": parts["answer"]})
-            if spec.framing == plain:
+            if spec.framing.lark == plain.lark:
                 return alone
         label = (
             spec.answer.label

@@ -7,13 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from turnout.config.structured import StructuredOutputsParams, read_schema
 from turnout.errors import InputError
+from turnout.outputs.framing import JSON_WHITESPACE, AnswerKind
 from turnout.outputs.parse_options import Tool
 from turnout.structured_output.schema_keywords import may_be
 from turnout.structured_output.schemas import rewrite_schema
-
-# What may stand between two of JSON's tokens. With no bound, a model can run on in blanks.
-_LINE_BREAK = r"(\x0D?\x0A){1,2}[\x20\x09]{0,64}"
-BLANKS = rf"[\x20\x09]{{1,8}}({_LINE_BREAK})?|{_LINE_BREAK}"
 
 _ALL_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _ESCAPE_OPTIONS = ("json_allowed_escapes", *_ALL_ESCAPES)
@@ -41,6 +38,11 @@ class Constraint(NamedTuple):
     def is_json(self) -> bool:
         """Whether it describes JSON that may be spelled in any way."""
         return self.kind in ("json", "arguments") and not self.limits_escapes
+
+    @property
+    def answer_kind(self) -> AnswerKind:
+        """What a reply format must know about it to frame it as the answer."""
+        return "json" if self.is_json else "exact"
 
     @property
     def has_json_parts(self) -> bool:
@@ -135,7 +137,7 @@ def _schema_to_lark(constraint: Constraint) -> str:
         rewritten |= _ANY_OBJECT
     options: dict[str, Any] = _ALL_ESCAPES.copy()
     if given_options.get("whitespace_flexible") is not False:
-        options["whitespace_pattern"] = BLANKS
+        options["whitespace_pattern"] = JSON_WHITESPACE
     return "start: %json " + _compact(rewritten | {"x-guidance": options | given_options})
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout.outputs.delta import Delta
-from turnout.outputs.parsers.hermes import QwenParser
+from turnout.outputs.framing import Framing, ReasoningCalls
+from turnout.outputs.vocabulary import Vocabulary
 from turnout.structured_output.constraints import first_line
-from turnout.structured_output.framing import Framing
 from turnout.structured_output.json_escapes import is_viable, scan
 from turnout.structured_output.token_index import TokenIndex
 
@@ -190,13 +190,13 @@ class GrammarMask:
         if self._is_blank and self._framing.think_tag is not None:
             tags += (self._framing.think_tag,)
         call_tags = self._framing.call_tags
-        if call_tags and not (self._in_string and self._last_special == call_tags.open):
+        if call_tags and not (self._in_string and self._last_special == call_tags.open_id):
             tags += call_tags
         return tags
 
 
 class ReasoningCallsMask:
-    """Lets a Qwen reply end with calls inside its think block, but only if they fit the constraint.
+    """Lets a reply end with calls inside its think block, but only if they fit the constraint.
 
     No grammar can do that: llguidance has one lexer, so the same tokens cannot be free reasoning
     and also a call. The reply's parser says when the reasoning ends in calls, and those are then
@@ -204,13 +204,12 @@ class ReasoningCallsMask:
     """
 
     def __init__(
-        self, grammar: CompiledGrammar, parser: QwenParser, before_answer: list[int]
+        self, grammar: CompiledGrammar, reasoning_calls: ReasoningCalls, vocabulary: Vocabulary
     ) -> None:
-        """`before_answer` are the fewest tokens that take the grammar to where a call can begin."""
         self._grammar = grammar
         self._mask = GrammarMask(grammar)
-        self._parser = parser
-        self._before_answer = before_answer
+        self._parser = reasoning_calls.make_parser(vocabulary)
+        self._before_answer = reasoning_calls.answer_prefix
         self._parsed = 0
 
     def __call__(self, output: list[int]) -> NDArray[np.bool_]:
