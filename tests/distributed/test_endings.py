@@ -14,8 +14,9 @@ from tests.support.planted import plant
 from tests.support.processes import environment
 from tests.support.ranks import SHARED, followers, split_llm, split_server
 from tests.support.servers import assert_gone, eventually
-from turnout.distributed.heartbeats import Heartbeat, find_hang
 from turnout.distributed.rank_info import RankProcess
+from turnout.distributed.watchdog import RankHeartbeat as Heartbeat
+from turnout.distributed.watchdog import find_hang
 
 ENDLESS = dict(max_tokens=8000, extra_body=dict(ignore_eos=True))
 IDLE, BUSY, LONG_BUSY = Heartbeat("idle", 9999), Heartbeat("busy", 1), Heartbeat("busy", 61)

@@ -68,14 +68,13 @@ def test_ranks_that_torchrun_restarts_do_not_meet_the_dead(monkeypatch):
     store, pids = torch.distributed.HashStore(), itertools.count(1)
     monkeypatch.setattr(RankProcess, "here", lambda rank: RankProcess(rank, next(pids), "h"))
 
-    def join(rank):
-        return rendezvous.roll_call(store, RankInfo(rank, 3, rank, 3, launched=True), {})[1]
+    def join(rank, timeout=60):
+        return rendezvous.join_group(store, RankInfo(rank, 3, rank, 3, launched=True), (), timeout)[1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(rendezvous, "START_PATIENCE", 0.1)
         for rank, missing in ((0, "1 and 2"), (2, "0")):
             with pytest.raises(RuntimeError, match=f"rank {missing} did not join"):
-                join(rank)
+                join(rank, 0.1)
     with ThreadPoolExecutor(3) as pool:
         first, *others = pool.map(join, range(3))
     assert (others, {each.pid for each in first}) == ([first, first], {3, 4, 5})

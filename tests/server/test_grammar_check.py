@@ -1,4 +1,4 @@
-"""The processes that try each grammar before the engine does."""
+"""The disposable processes that compile each new grammar before the engine does."""
 
 import asyncio
 import pickle
@@ -10,41 +10,80 @@ import pytest
 from tests.outputs.sample_tokenizers import qwen
 from turnout import SamplingParams, StructuredOutputsParams
 from turnout.outputs.parse_options import ParseOptions
-from turnout.prompts.prompt import Prompt
-from turnout.server import ipc
+from turnout.process.channel import AsyncChannel
+from turnout.process.child import ChildProcess
+from turnout.server import grammar_check
 from turnout.server.errors import ApiError
-from turnout.server.grammar_check import GrammarCheck
+from turnout.structured_output.compiler import GrammarSpec
+from turnout.structured_output.manager import StructuredOutputManager
 
 
-def job(**constraint):
-    params = SamplingParams(structured_outputs=StructuredOutputsParams(**constraint))
-    return ipc.EngineRequest(Prompt([5]), params, ParseOptions("chat"), constrained=True)
+class Harness:
+    """A real GrammarCheck, with a record of the processes it starts and the messages it sends."""
 
+    def __init__(self, monkeypatch):
+        tokenizer = qwen()
+        vocabulary = (tokenizer, tokenizer.get_vocab_size(), frozenset([1]))
+        self.grammars = StructuredOutputManager(*vocabulary)
+        self.grammar_check = grammar_check.GrammarCheck(*vocabulary)
+        self.processes = []
+        self.messages = []
+        send = AsyncChannel.send
 
-def test_a_grammar_that_is_being_compiled_holds_up_no_other(monkeypatch):
-    tokenizer = qwen()
-    sent = []
-    encode = ipc.encode
-    monkeypatch.setattr(ipc, "encode", lambda message: sent.append(message) or encode(message))
+        def start_and_record(module):
+            self.processes.append(ChildProcess(module))
+            return self.processes[-1]
 
-    async def scenario(check):
-        await check.check(job(grammar="start: <think> <[300]>"))
-        (checker,) = check._checkers
-        checker.process.send_signal(signal.SIGSTOP)  # as if it were busy
-        slow = asyncio.create_task(check.check(job(regex="slow")))
-        while not check._idle.empty():
+        def record_and_send(channel, message):
+            self.messages.append(message)
+            send(channel, message)
+
+        monkeypatch.setattr(grammar_check, "ChildProcess", start_and_record)
+        monkeypatch.setattr(AsyncChannel, "send", record_and_send)
+
+    @property
+    def num_compiled(self):
+        return sum(isinstance(message, GrammarSpec) for message in self.messages)
+
+    async def check(self, cache_scope=b"", **constraint):
+        params = SamplingParams(structured_outputs=StructuredOutputsParams(**constraint))
+        spec = self.grammars.describe([5], params, ParseOptions("chat"), cache_scope)
+        await self.grammar_check.check(spec)
+
+    async def start_stuck_check(self, **constraint):
+        """Suspends the only process, and returns a check that has been sent to it."""
+        (process,) = self.processes
+        process.send_signal(signal.SIGSTOP)
+        num_before = self.num_compiled
+        task = asyncio.create_task(self.check(**constraint))
+        while self.num_compiled == num_before:
             await asyncio.sleep(0)
-        await check.check(job(json={"enum": ["é"]}))
+        return task
+
+    def run(self, scenario):
+        with closing(self.grammar_check):
+            asyncio.run(asyncio.wait_for(scenario(), 200))
+
+
+@pytest.fixture
+def harness(monkeypatch):
+    return Harness(monkeypatch)
+
+
+def test_a_grammar_that_is_being_compiled_holds_up_no_other(harness):
+    async def scenario():
+        await harness.check(grammar="start: <think> <[300]>")
+        slow = await harness.start_stuck_check(regex="slow")
+        await harness.check(json={"enum": ["é"]})
         with pytest.raises(ApiError, match="unclosed group"):
-            await check.check(job(regex="("))
+            await harness.check(regex="(")
         assert not slow.done()
-        checker.process.kill()
+
+        harness.processes[0].kill()
         with pytest.raises(ApiError, match=r"compiling them crashes \(SIGKILL\)"):
             await slow
-        await check.check(job(regex="next"))
+        await harness.check(regex="slow")  # the crash is not held against the grammar
 
-    with closing(GrammarCheck(tokenizer, tokenizer.get_vocab_size(), frozenset([1]))) as check:
-        asyncio.run(asyncio.wait_for(scenario(check), 200))
-    assert all(
-        b"tokenizers" not in pickle.dumps(message) for message in sent
-    )  # that would hold the GIL
+    harness.run(scenario)
+    # Pickling a tokenizer would hold the GIL.
+    assert all(b"tokenizers" not in pickle.dumps(message) for message in harness.messages)

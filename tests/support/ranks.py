@@ -70,7 +70,7 @@ def on_threads(count, work):
 
     class Threads(Group):
         def all_gather_object(self, value):
-            values[self.place.rank] = json.loads(json.dumps(value))
+            values[self.rank_info.rank] = json.loads(json.dumps(value))
             barrier.wait()
             everyone = list(values)
             barrier.wait()

@@ -1,1 +1,5 @@
-"""The processes that share a model: starting them, their collectives, their one plan, and their end."""
+"""Tensor parallelism on torch.distributed.
+
+Rank 0 is the driver and the other ranks are its workers. This package starts them, runs their
+collectives, gives them one kernel plan, and ends them all when one fails or hangs.
+"""

@@ -1,4 +1,4 @@
-"""Which device a rank takes, and how much of it."""
+"""Assigns each rank its device, or its part of a CPU's threads and memory."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,60 +13,69 @@ from turnout.platforms.platform import Platform
 from turnout.platforms.threads import using_threads
 
 
-def detect_for(place: RankInfo, device: str, libraries: Iterable[str]) -> Platform:
-    """A machine's nth rank takes its nth device. They share a CPU, or a device that the user names by its index."""
+def detect_for(rank_info: RankInfo, device: str, libraries: Iterable[str]) -> Platform:
+    """Returns the platform of a rank's device. Local rank n takes device n of its machine."""
     platform = detect(device, libraries)
-    if place.world_size == 1 or platform.kind == "cpu" or ":" in device:
-        return share_of(platform, place)
+    if rank_info.world_size == 1 or _is_shared(device, platform):
+        return share_of(platform, rank_info)
     try:
-        return detect(f"{platform.backend}:{place.local_rank}", libraries)
-    except ValueError:  # it is shown only its own, or else `devices_found` will have too few
+        return detect(f"{platform.backend}:{rank_info.local_rank}", libraries)
+    except ValueError:
+        # Either a launcher shows this rank only its own device, or `devices_found` finds too few.
         return platform
 
 
-def share_of(platform: Platform, place: RankInfo) -> Platform:
-    """A machine's ranks divide its CPU. torchrun sets the number of threads itself."""
+def share_of(platform: Platform, rank_info: RankInfo) -> Platform:
+    """Returns a CPU with one local rank's threads and memory, and any other platform unchanged."""
     if platform.kind != "cpu":
         return platform
-    threads = (
-        platform.processors
-        if place.launched
-        else max(platform.processors // place.local_world_size, 1)
-    )
-    return replace(platform, processors=threads, memory=platform.memory // place.local_world_size)
+    num_threads = platform.processors
+    if not rank_info.launched:  # torchrun sets the number of threads itself
+        num_threads = max(num_threads // rank_info.local_world_size, 1)
+    memory = platform.memory // rank_info.local_world_size
+    return replace(platform, processors=num_threads, memory=memory)
 
 
-def devices_found(place: RankInfo, device: str, platform: Platform) -> int:
-    """For how many of this machine's ranks there is a device. A launcher may show each rank only its own."""
-    if platform.kind == "cpu" or ":" in device:
-        return place.local_world_size
-    for index in range(1, place.local_world_size):
+def devices_found(rank_info: RankInfo, device: str, platform: Platform) -> int:
+    """Returns how many of this machine's ranks have a device to run on."""
+    if _is_shared(device, platform):
+        return rank_info.local_world_size
+    for index in range(1, rank_info.local_world_size):
         try:
             detect(f"{platform.backend}:{index}")
         except ValueError:
-            return place.local_world_size if place.launched and index == 1 else index
-    return place.local_world_size
+            # A launcher may show each rank only its own device.
+            sees_only_its_own = rank_info.launched and index == 1
+            return rank_info.local_world_size if sees_only_its_own else index
+    return rank_info.local_world_size
 
 
-def open_for(place: RankInfo, platform: Platform) -> Device:
-    """Opens the device. A CPU keeps to the threads that the container and the other ranks leave it."""
-    if platform.backend == "cpu" and (
-        place.world_size > 1 or platform.processors < torch.get_num_threads()
-    ):
-        return _SharedHost(platform, follows_user=place.world_size == 1)
+def open_for(rank_info: RankInfo, platform: Platform) -> Device:
+    """Opens a rank's device. On a CPU, it keeps to this rank's part of the usable threads."""
+    is_alone = rank_info.world_size == 1
+    has_fewer_threads = platform.processors < torch.get_num_threads()
+    if platform.backend == "cpu" and (has_fewer_threads or not is_alone):
+        return _ThreadLimitedCPU(platform, user_may_override=is_alone)
     return open_device(platform)
 
 
-class _SharedHost(Device):
-    """Keeps to its share of the threads while it works, and leaves the program's own number as it was."""
+def _is_shared(device: str, platform: Platform) -> bool:
+    """Returns whether all local ranks use one device: a CPU, or one named by index ("cuda:0")."""
+    return platform.kind == "cpu" or ":" in device
 
-    def __init__(self, platform: Platform, follows_user: bool) -> None:
-        """With `follows_user`, a later call of `torch.set_num_threads` replaces the share."""
+
+class _ThreadLimitedCPU(Device):
+    """A CPU that limits PyTorch's threads while it works, and restores the program's number after.
+
+    With `user_may_override`, a later call of `torch.set_num_threads` replaces the limit.
+    """
+
+    def __init__(self, platform: Platform, user_may_override: bool) -> None:
         super().__init__(platform)
-        self._follows_user = follows_user
-        self._default_threads = torch.get_num_threads()
+        self._user_may_override = user_may_override
+        self._initial_num_threads = torch.get_num_threads()
 
     def current(self) -> AbstractContextManager[None]:
-        if self._follows_user and torch.get_num_threads() != self._default_threads:
+        if self._user_may_override and torch.get_num_threads() != self._initial_num_threads:
             return nullcontext()
         return using_threads(self.platform.processors)

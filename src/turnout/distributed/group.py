@@ -1,4 +1,4 @@
-"""What an engine asks of the ranks that share its model. A rank that is alone has only itself to ask."""
+"""The interface of a tensor-parallel group, and its trivial form for an engine on one device."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,51 +11,56 @@ from turnout.platforms.device import Device
 
 
 class GraphHolder(Protocol):
+    """An object that keeps captured CUDA graphs, and lets the group drop them."""
+
     graphs: Any
 
 
 class Group:
-    """Every rank must make the same calls in the same order."""
+    """A group of one rank, whose collectives do nothing. `TPGroup` extends it to several ranks.
+
+    Every rank of a group must make the same calls in the same order.
+    """
 
     def __init__(self) -> None:
         self.rank_info = RankInfo.first(1)
-        self.capturable = True  # its sums can be part of a graph
+        self.capturable = True  # whether a CUDA graph can hold its collectives
 
     def connect(self, device: Device) -> int:
-        """Prepare the collectives of tensors. Returns the number of ranks on this device."""
+        """Sets up the collectives on tensors. Returns the number of ranks that use this device."""
         return 1
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Each rank's JSON value."""
+        """Returns every rank's value, in the order of the ranks. The value must suit JSON."""
         return [value]
 
-    def all_reduce(self, part: torch.Tensor) -> torch.Tensor:
-        """In place."""
-        return part
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sums a tensor over all ranks in place, and returns it."""
+        return tensor
 
-    def gather(self, part: torch.Tensor) -> list[torch.Tensor]:
-        """For the first rank. The others get none."""
-        return [part]
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Returns every rank's tensor on the driver, and an empty list on the workers."""
+        return [tensor]
 
     def working(self) -> AbstractContextManager[None]:
-        """For work that the others wait for. If it raises an error or hangs, the group ends."""
+        """Marks work that other ranks wait for. If it raises an error or hangs, the group ends."""
         return nullcontext()
 
     def one_rank_at_a_time(self) -> AbstractContextManager[None]:
-        """For work of any length that the ranks of one machine must do one after another."""
+        """Lets the ranks of each machine run the block one after another, with no timeout."""
         return nullcontext()
 
     def report_progress(self) -> None:
-        """Say that long work goes on. Raises an error if the group has ended."""
+        """Records that long work has advanced. Raises an error if the group has ended."""
 
     def register_graphs(self, holder: GraphHolder) -> None:
-        """They must be dropped when the group ends."""
+        """Has the holder's graphs dropped when the group ends, as NCCL cannot abort until then."""
 
     def ready(self) -> None:
-        """The start is over, and the user's timeout holds from now on."""
+        """Marks the end of start-up. From now on the user's timeout applies."""
 
-    def on_sigterm(self, action: Callable[[RankProcess], None]) -> None:
-        """If another rank gets SIGTERM, call this in place of ending the group."""
+    def on_sigterm(self, handler: Callable[[RankProcess], None]) -> None:
+        """Has `handler` called when another rank gets SIGTERM, which otherwise ends the group."""
 
     def close(self) -> None:
-        """End the other ranks."""
+        """Ends the group, and with it the other ranks."""

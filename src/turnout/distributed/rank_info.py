@@ -1,72 +1,90 @@
-"""A process's place among the ranks, which torchrun gives it or Turnout does."""
+"""A process's rank and world size, which come from torchrun or from Turnout's own driver."""
 
 import os
 import socket
 from dataclasses import dataclass
 from typing import NamedTuple
 
-STARTUP_TIMEOUT = 600.0  # seconds, until the engine is ready: importing PyTorch from a cold network disk takes minutes
+# The timeout in seconds until the engine is ready. Importing PyTorch from a cold network disk
+# takes minutes.
+STARTUP_TIMEOUT = 600.0
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
 class RankInfo:
+    """Where one process stands in its tensor-parallel group.
+
+    Rank 0 is the driver, which schedules and samples. The other ranks are its workers.
+    """
+
     rank: int
     world_size: int
-    local_rank: int  # among those of its machine
+    local_rank: int  # among the ranks of its machine
     local_world_size: int
     launched: bool = False  # by torchrun, or by anything else that sets its variables
-    port: int = 0  # at which the first rank awaits those that it has started
+    port: int = 0  # of the driver's store, for the workers that the driver starts itself
 
     @classmethod
-    def first(cls, count: int) -> "RankInfo":
-        return cls(0, count, 0, count)
+    def first(cls, world_size: int) -> "RankInfo":
+        """Returns the driver of a group on one machine."""
+        return cls(rank=0, world_size=world_size, local_rank=0, local_world_size=world_size)
+
+    @property
+    def is_driver(self) -> bool:
+        return self.rank == 0
 
     @property
     def starts_others(self) -> bool:
-        return not self.rank and not self.launched
+        """Whether this process starts the workers, because no launcher has."""
+        return self.is_driver and not self.launched
 
 
 class RankProcess(NamedTuple):
+    """The process that runs a rank. As text, it is how error messages name that rank."""
+
     rank: int
     pid: int
     host: str
 
     @classmethod
     def here(cls, rank: int, pid: int | None = None) -> "RankProcess":
+        """Returns a process on this machine, by default the calling one."""
         return cls(rank, pid or os.getpid(), socket.gethostname())
 
     def __str__(self) -> str:
         return f"rank {self.rank} (pid {self.pid} on {self.host})"
 
 
-def find_rank_info(count: int) -> RankInfo:
-    """With a `count` of 1, each of torchrun's processes has an engine of its own."""
-    if (
-        count == 1
-        or not all(map(os.environ.get, _LAUNCHER_VARIABLES))
-        or (world := _number("WORLD_SIZE")) == 1
-    ):
-        return RankInfo.first(count)
-    if world != count:
+def find_rank_info(tensor_parallel_size: int) -> RankInfo:
+    """Returns this process's rank from torchrun's variables, or the driver's if they are unset.
+
+    With a size of 1, each of torchrun's processes is the driver of an engine of its own.
+    """
+    has_launcher = all(os.environ.get(name) for name in _LAUNCHER_VARIABLES)
+    if tensor_parallel_size == 1 or not has_launcher:
+        return RankInfo.first(tensor_parallel_size)
+    world_size = _read_int("WORLD_SIZE")
+    if world_size == 1:
+        return RankInfo.first(tensor_parallel_size)
+    if world_size != tensor_parallel_size:
         raise ValueError(
-            f"tensor_parallel_size is {count}, but torchrun started {world} processes; they must be equal"
+            f"tensor_parallel_size is {tensor_parallel_size}, "
+            f"but torchrun started {world_size} processes; they must be equal"
         )
-    if (rank := _number("RANK")) >= world:
+    rank = _read_int("RANK")
+    if rank >= world_size:
         raise ValueError(
-            f"the variable RANK is {rank}, but it must be below WORLD_SIZE, which is {world}"
+            f"the variable RANK is {rank}, but it must be below WORLD_SIZE, which is {world_size}"
         )
-    local_rank = _number("LOCAL_RANK", "0")
-    return RankInfo(
-        rank,
-        count,
-        local_rank,
-        max(_number("LOCAL_WORLD_SIZE", "1"), local_rank + 1),
-        launched=True,
-    )
+    local_rank = _read_int("LOCAL_RANK", default="0")
+    local_world_size = max(_read_int("LOCAL_WORLD_SIZE", default="1"), local_rank + 1)
+    return RankInfo(rank, world_size, local_rank, local_world_size, launched=True)
 
 
-def _number(variable: str, default: str = "") -> int:
-    if not (text := os.environ.get(variable) or default).isdecimal():
+def _read_int(variable: str, default: str = "") -> int:
+    """Returns the value of an environment variable that must hold a whole number."""
+    text = os.environ.get(variable) or default
+    if not text.isdecimal():
         raise ValueError(f"the variable {variable} must be a whole number, not {text!r}")
     return int(text)

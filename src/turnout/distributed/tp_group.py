@@ -1,9 +1,14 @@
-"""Several ranks, joined by torch.distributed."""
+"""A tensor-parallel group of several ranks, on torch.distributed.
+
+Tensors go through the devices' own backend (NCCL on CUDA) where there is one, and otherwise through
+Gloo on the hosts. Control messages and heartbeats always use Gloo, on separate connections.
+"""
 
 import logging
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +17,6 @@ from typing import Any
 
 import torch
 
-from turnout import process
 from turnout.config.engine import EngineConfig
 from turnout.distributed import rendezvous
 from turnout.distributed.cpu_group import CPUGroup
@@ -23,182 +27,225 @@ from turnout.distributed.watchdog import RankWatchdog
 from turnout.distributed.worker_process import WorkerProcess
 from turnout.platforms.device import Device
 from turnout.platforms.threads import usable_threads
+from turnout.process.child import close_all
 
-# Bytes. Gloo's ring takes several rounds, on a thread of its own. On a 16-core host, a sum of 2 KiB took it 370 µs for
-# two ranks and 860 for four, and sending the parts directly 60 and 180.
-_SMALL_SUM = 256 << 10
-_ABORTING = 3.0  # seconds
-_VERDICT = 5.0  # seconds for the watch to say whose fault a broken collective is
+# Up to this size, an all-reduce on the hosts sends each tensor directly to every rank. Gloo's ring
+# takes several rounds, on a thread of its own. For 2 KiB on a 16-core host, the ring took 370 µs
+# with two ranks and 860 µs with four, and direct sends took 60 and 180 µs.
+_MAX_DIRECT_ALL_REDUCE_BYTES = 256 << 10
+_ABORT_TIMEOUT = 3.0  # seconds
+_DIAGNOSIS_TIMEOUT = 5.0  # seconds for the watchdog to say whose fault a broken collective is
 logger = logging.getLogger(__name__)
 
 
 class TPGroup(Group):
-    """The ranks that this one has started end with it."""
+    """One rank's membership of a group of several. `Group` documents the methods.
+
+    Without torchrun the driver starts the workers itself, and they end with its group.
+    `on_failure` gets the reason if the group ends while no call is running that could raise it.
+    """
 
     def __init__(
-        self, config: EngineConfig, place: RankInfo, on_unheard: Callable[[str], None]
+        self, config: EngineConfig, rank_info: RankInfo, on_failure: Callable[[str], None]
     ) -> None:
         if not dist.is_available():
             raise ValueError(
                 "tensor_parallel_size needs torch.distributed, which this build of PyTorch lacks"
             )
-        store, self.rank_info = rendezvous.open_store(place)
-        followers: dict[int, WorkerProcess] = {}
-        try:
-            for rank in range(1, place.world_size) if place.starts_others else ():
-                theirs = replace(self.rank_info, rank=rank, local_rank=rank)
-                followers[rank] = WorkerProcess(config, theirs, usable_threads())
-            self._store, self._members = rendezvous.roll_call(store, place, followers)
-            pulses, gloo = (
-                rendezvous.connect(self._store, name, self._members, place)
-                for name in ("pulses", "host")
-            )
-        except BaseException:
-            try:
-                rendezvous.check_alive(followers)  # which is the better explanation
-            finally:
-                _end_all(followers)
-            raise
-        self._device: Any = (
-            None  # the devices' own backend; without one, tensors go by way of the host
-        )
+        store, self.rank_info = rendezvous.open_store(rank_info)
+        with _start_workers(config, self.rank_info) as workers:
+            self._store, self._processes = rendezvous.join_group(store, rank_info, workers.values())
+            heartbeat_gloo = rendezvous.connect_gloo(self._store, "heartbeats", rank_info)
+            host_gloo = rendezvous.connect_gloo(self._store, "host", rank_info)
+
+        self._this_process = self._processes[rank_info.rank]
+        self._timeout = config.distributed_timeout_seconds
+        self._device_backend: Any = None  # without one, tensors go by way of the host
         self._graph_holders: weakref.WeakSet[GraphHolder] = weakref.WeakSet()
-        self._timeout, self._own = config.distributed_timeout_seconds, self._members[place.rank]
-        self.watchdog = RankWatchdog(pulses, place, self._members, followers, on_unheard)
-        self.watchdog.releases += [partial(_end_all, followers), partial(rendezvous.sever, gloo)]
-        self.cpu_group = CPUGroup(gloo, self.watchdog)
-        self._close = weakref.finalize(self, _close, self.watchdog, self._own)
+        self._is_ready = threading.Event()
+
+        self.watchdog = RankWatchdog(
+            heartbeat_gloo, rank_info, self._processes, workers, on_failure
+        )
+        self.watchdog.add_cleanup(partial(close_all, workers.values()))
+        self.watchdog.add_cleanup(partial(rendezvous.abort_gloo, host_gloo))
+        self.cpu_group = CPUGroup(host_gloo, self.watchdog)
+        # Nothing that the watchdog or this finalizer holds may refer back to the group.
+        self._finalizer = weakref.finalize(
+            self, _close_group, self.watchdog, self._this_process, self._is_ready
+        )
 
     def connect(self, device: Device) -> int:
         identities = self.all_gather_object(device.identity)
-        if len(set(identities)) == len(identities):
-            store = dist.PrefixStore("device", self._store)
-            self._device = device.collectives(
-                store, self.rank_info.rank, self.rank_info.world_size, rendezvous.FOREVER
+        ranks_share_a_device = len(set(identities)) < len(identities)
+        if not ranks_share_a_device:
+            self._device_backend = device.collectives(
+                dist.PrefixStore("device", self._store),
+                self.rank_info.rank,
+                self.rank_info.world_size,
+                rendezvous.NO_TIMEOUT,
             )
-        self.capturable = self._device is not None
-        if self._device:
-            self.watchdog.releases.append(partial(_abort, self._device, self._graph_holders))
-            # Each kind of collective connects on first use, and takes its memory then.
-            self.gather(self.broadcast(self.all_reduce(torch.zeros(1, device=device.torch))))
-            with self.waiting():
-                device.synchronize()
+        self.capturable = self._device_backend is not None
+        if self._device_backend:
+            abort = partial(_abort_device_backend, self._device_backend, self._graph_holders)
+            self.watchdog.add_cleanup(abort)
+            self._warm_up(device)
         elif device.torch.type != "cpu":
-            why = (
-                "share a device"
-                if len(set(identities)) < len(identities)
-                else "have no backend of their own"
-            )
+            cause = "share a device" if ranks_share_a_device else "have no backend of their own"
             logger.warning(
-                "the ranks %s, so they talk over Gloo and capture no graphs, which is slow", why
+                "the ranks %s, so they talk over Gloo and capture no graphs, which is slow", cause
             )
         return identities.count(device.identity)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         return self.cpu_group.all_gather_object(value)
 
-    def all_reduce(self, part: torch.Tensor) -> torch.Tensor:
-        near = self._near(part)
-        if not self._device and near.nbytes <= _SMALL_SUM:
-            return part.copy_(torch.stack(self.cpu_group.swap(near)).sum(0))
-        self._collective("allreduce", dist.AllreduceOptions(), [near])
-        return part if near is part else part.copy_(near)
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        staged = self._stage(tensor)
+        if not self._device_backend and staged.nbytes <= _MAX_DIRECT_ALL_REDUCE_BYTES:
+            addends = self.cpu_group.all_gather_direct(staged)
+            return tensor.copy_(torch.stack(addends).sum(0))
+        self._run_collective("allreduce", dist.AllreduceOptions(), [staged])
+        return tensor if staged is tensor else tensor.copy_(staged)
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The first rank's values, in place."""
-        near = self._near(tensor)
-        self._collective("broadcast", dist.BroadcastOptions(), [near])
-        return tensor if near is tensor else tensor.copy_(near)
+        """Overwrites a tensor with the driver's values, and returns it."""
+        staged = self._stage(tensor)
+        self._run_collective("broadcast", dist.BroadcastOptions(), [staged])
+        return tensor if staged is tensor else tensor.copy_(staged)
 
-    def gather(self, part: torch.Tensor) -> list[torch.Tensor]:
-        near = self._near(part)
-        parts = [] if self.rank_info.rank else [torch.empty_like(near) for _ in self._members]
-        self._collective("gather", dist.GatherOptions(), [parts] if parts else [], [near])
-        return [each.to(part.device) for each in parts]
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        staged = self._stage(tensor)
+        if not self.rank_info.is_driver:
+            self._run_collective("gather", dist.GatherOptions(), [], [staged])
+            return []
+        outputs = [torch.empty_like(staged) for _ in self._processes]
+        self._run_collective("gather", dist.GatherOptions(), [outputs], [staged])
+        return [output.to(tensor.device) for output in outputs]
+
+    def barrier(self) -> None:
+        """Waits until every rank's host has come here."""
+        self.all_gather_object(None)
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        if os.getpid() != self._own.pid:
+        if os.getpid() != self._this_process.pid:
             raise RuntimeError(
                 "a split model cannot be used in a fork of the process that started it"
             )
-        self.watchdog.check()
+        self.watchdog.raise_if_ended()
         try:
-            with self.watchdog.doing("busy"):
+            with self.watchdog.state("busy"):
                 yield
         except BaseException as error:
-            if isinstance(error, RuntimeError):  # which is how another rank's end shows here
-                self.watchdog.check(_VERDICT if isinstance(error, dist.DistError) else 0)
-            self.watchdog.close(f"{self._own} failed: {str(error) or type(error).__name__}")
+            # Another rank's end shows here as a RuntimeError. The watchdog has the real reason.
+            if isinstance(error, dist.DistError):
+                self.watchdog.raise_if_ended(_DIAGNOSIS_TIMEOUT)
+            elif isinstance(error, RuntimeError):
+                self.watchdog.raise_if_ended()
+            message = str(error) or type(error).__name__
+            self.watchdog.close(f"{self._this_process} failed: {message}")
             raise
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """For a device that may be waiting for the others. If the group has ended, what it made is worthless."""
-        with self.watchdog.doing("waiting"):
+        """Marks a wait for the device, which may in turn be waiting for other ranks.
+
+        It raises an error afterwards if the group has ended, as the device's results are then junk.
+        """
+        with self.watchdog.state("waiting"):
             yield
-        self.watchdog.check()
+        self.watchdog.raise_if_ended()
 
     @contextmanager
     def one_rank_at_a_time(self) -> Iterator[None]:
-        hosts = [each.host for each in self._members]
-        turn, turns = (
-            hosts[: self.rank_info.rank].count(self._own.host),
-            max(map(hosts.count, hosts)),
-        )
-        with self.watchdog.doing("idle"):
-            for _ in range(turn):
-                self.all_gather_object(None)
+        hosts = [process.host for process in self._processes]
+        own_turn = hosts[: self.rank_info.rank].count(self._this_process.host)
+        num_turns = max(Counter(hosts).values())
+        # A barrier ends each turn, and every rank takes part in all of them.
+        with self.watchdog.state("idle"):
+            for _ in range(own_turn):
+                self.barrier()
             yield
-            for _ in range(turn, turns):
-                self.all_gather_object(None)
+            for _ in range(own_turn, num_turns):
+                self.barrier()
 
     def report_progress(self) -> None:
-        self.watchdog.advance()
-        self.watchdog.check()
+        self.watchdog.record_progress()
+        self.watchdog.raise_if_ended()
 
     def register_graphs(self, holder: GraphHolder) -> None:
         self._graph_holders.add(holder)
 
     def ready(self) -> None:
-        self.watchdog.patience, self.watchdog.ready = self._timeout, True
+        self.watchdog.timeout = self._timeout
+        self._is_ready.set()
 
-    def on_sigterm(self, action: Callable[[RankProcess], None]) -> None:
-        self.watchdog.on_sigterm = action
+    def on_sigterm(self, handler: Callable[[RankProcess], None]) -> None:
+        self.watchdog.on_sigterm = handler
 
     def close(self) -> None:
-        self._close()
+        self._finalizer()
 
-    def _near(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Where the backend can reach it. The copy is made here, so that a device which hangs is this rank's fault."""
-        return tensor if self._device else tensor.cpu()
+    def _warm_up(self, device: Device) -> None:
+        """Runs each kind of collective once, as it connects and takes its memory on first use."""
+        tensor = torch.zeros(1, device=device.torch)
+        self.all_reduce(tensor)
+        self.broadcast(tensor)
+        self.gather(tensor)
+        with self.waiting():
+            device.synchronize()
 
-    def _collective(self, name: str, options: Any, *tensors: list[Any]) -> None:
-        if not self._device:
-            self.cpu_group.run(name, options, *tensors)
+    def _stage(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor where the backend can reach it, which for Gloo is on the host.
+
+        It is copied before the rank starts to wait, so a device that hangs is blamed on this rank.
+        """
+        return tensor if self._device_backend else tensor.cpu()
+
+    def _run_collective(self, name: str, options: Any, *tensors: list[Any]) -> None:
+        """Calls the method `name` of the devices' backend, or else of Gloo."""
+        if not self._device_backend:
+            self.cpu_group.run_collective(name, options, *tensors)
             return
-        options.asyncOp = False  # on the current stream, which the host does not wait for
-        with self.watchdog.doing("waiting"):
-            if work := getattr(self._device, name)(*tensors, options):
+        options.asyncOp = False  # it runs on the current stream, which the host does not wait for
+        with self.watchdog.state("waiting"):
+            work = getattr(self._device_backend, name)(*tensors, options)
+            if work:
                 work.wait()
 
 
-def _end_all(followers: dict[int, WorkerProcess]) -> None:
-    for follower in followers.values():  # first all, since a GPU takes its time to let each go
-        process.kill(follower.process)
-    for follower in followers.values():
-        follower.close()
+@contextmanager
+def _start_workers(config: EngineConfig, rank_info: RankInfo) -> Iterator[dict[int, WorkerProcess]]:
+    """Starts the workers if that is this rank's job, and ends them again if the block fails."""
+    workers: dict[int, WorkerProcess] = {}
+    try:
+        if rank_info.starts_others:
+            for rank in range(1, rank_info.world_size):
+                worker_rank_info = replace(rank_info, rank=rank, local_rank=rank)
+                workers[rank] = WorkerProcess(config, worker_rank_info, usable_threads())
+        yield workers
+    except BaseException:
+        try:
+            rendezvous.raise_if_any_exited(workers.values())  # that is the better explanation
+        finally:
+            close_all(workers.values())
+        raise
 
 
-def _abort(backend: Any, holders: Iterable[GraphHolder]) -> None:
-    """NCCL frees a device that waits at once, but does not return while a graph holds one of its collectives."""
-    aborting = threading.Thread(target=backend.abort, name="turnout-abort", daemon=True)
-    aborting.start()
-    for holder in list(holders):
+def _abort_device_backend(backend: Any, graph_holders: Iterable[GraphHolder]) -> None:
+    """Aborts the devices' collectives, and drops the graphs that hold any.
+
+    NCCL's abort frees a waiting device at once, but does not return while such a graph exists.
+    """
+    abort_thread = threading.Thread(target=backend.abort, name="turnout-abort", daemon=True)
+    abort_thread.start()
+    for holder in list(graph_holders):
         holder.graphs = []
-    aborting.join(_ABORTING)
+    abort_thread.join(_ABORT_TIMEOUT)
 
 
-def _close(watch: RankWatchdog, own: RankProcess) -> None:
-    if os.getpid() == own.pid:  # and not a fork of it
-        watch.close("" if watch.ready else f"{own} ended before the model had started")
+def _close_group(watchdog: RankWatchdog, owner: RankProcess, is_ready: threading.Event) -> None:
+    """Ends a group that is closed or collected, unless that happens in a fork of its process."""
+    if os.getpid() == owner.pid:
+        watchdog.close("" if is_ready.is_set() else f"{owner} ended before the model had started")

@@ -1,73 +1,97 @@
-"""Starts the ranks after the first. Each is a child process, so that someone is there to end it if it hangs."""
+"""Starts and supervises the processes of the workers, which are the ranks other than 0.
+
+A worker is always a child process, even under torchrun, so that a parent can end it if it hangs.
+"""
 
 import contextlib
 import functools
 import logging
-import multiprocessing
 import signal
 from typing import NamedTuple
 
-from turnout import process
 from turnout.config.engine import EngineConfig
 from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankInfo, RankProcess, find_rank_info
+from turnout.process.channel import ChannelClosed
+from turnout.process.child import ChildProcess
 
+# Extra seconds, so that the ranks' own watchdog fires first: it tells every rank the reason.
+_GRACE_PERIOD = 2.0
 logger = logging.getLogger(__name__)
 
 
 class WorkerArgs(NamedTuple):
-    """Pickled, over a private pair of sockets.
-
-    The child's last word is why it ends, which is empty if all went well. Under torchrun it also answers each second,
-    with the seconds for which it may be silent.
-    """
+    """The one message from a parent to its worker."""
 
     config: EngineConfig
-    place: RankInfo
+    rank_info: RankInfo
     log_level: int
-    threads: int | None  # of PyTorch, for all of the machine's ranks; None where torchrun sets them
+    # PyTorch's threads for all of the machine's ranks together. None if torchrun sets them.
+    num_threads: int | None
 
 
-class WorkerProcess:
-    def __init__(self, config: EngineConfig, place: RankInfo, threads: int | None = None) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self.process = process.start_module("turnout.engine.worker_main", theirs.fileno())
-        self.member = RankProcess.here(place.rank, self.process.pid)
-        with contextlib.suppress(OSError):  # whoever waits for it finds that it has died
-            self.connection.send(WorkerArgs(config, place, logger.getEffectiveLevel(), threads))
+class WorkerHeartbeat(NamedTuple):
+    """A worker's sign of life to its parent. It sends these only under torchrun."""
+
+    timeout: float  # seconds for which it may be silent from now on
+
+
+class WorkerExit(NamedTuple):
+    """A worker's last message to its parent."""
+
+    reason: str  # empty after a clean shutdown
+
+
+class WorkerProcess(ChildProcess):
+    """The child process that runs `engine.worker_main` for one rank."""
+
+    def __init__(
+        self, config: EngineConfig, rank_info: RankInfo, num_threads: int | None = None
+    ) -> None:
+        super().__init__("turnout.engine.worker_main")
+        self._name = RankProcess.here(rank_info.rank, self.pid)
+        self.channel.send(WorkerArgs(config, rank_info, logger.getEffectiveLevel(), num_threads))
 
     @functools.cached_property
     def exit_reason(self) -> str:
-        with contextlib.suppress(EOFError, OSError):
-            if self.connection.poll() and isinstance(reason := self.connection.recv(), str):
-                return reason
-        return f"{self.member} died ({process.cause_of_death(self.process)})"
+        """Why a worker that has exited did so: in its own words, or else by its exit status."""
+        with contextlib.suppress(ChannelClosed):
+            while self.channel.poll():
+                message = self.channel.receive()
+                if isinstance(message, WorkerExit):
+                    return message.reason
+        return f"{self._name} died ({self.exit_status()})"
 
-    def close(self) -> None:
-        process.end(self.process)
-        self.connection.close()
-
-    def wait(self) -> str:
-        """Why it has ended. Silence is counted in waits, so that a machine which slept has not hung."""
-        patience, silence = STARTUP_TIMEOUT, 0
-        while silence <= patience + 1:
+    def supervise(self) -> str:
+        """Waits until the worker exits or its heartbeats stop. Returns the exit reason."""
+        timeout = STARTUP_TIMEOUT
+        while True:
             try:
-                message = self.connection.recv() if self.connection.poll(1) else None
-            except (EOFError, OSError):
+                message: WorkerHeartbeat | WorkerExit = self.channel.receive(
+                    timeout + _GRACE_PERIOD
+                )
+            except ChannelClosed:
                 return self.exit_reason
-            if isinstance(message, str):
-                return message
-            patience, silence = (message, 0) if message else (patience, silence + 1)
-        return f"{self.member} hangs: it has not answered for {patience:g} s"
+            except TimeoutError:
+                return f"{self._name} hangs: it has not answered for {timeout:g} s"
+            if isinstance(message, WorkerExit):
+                return message.reason
+            timeout = message.timeout
 
 
 def run_worker_unless_driver(config: EngineConfig) -> None:
-    """In torchrun's other processes this never returns: it raises SystemExit once the first rank is done."""
-    if not (place := find_rank_info(config.tensor_parallel_size)).rank:
+    """Turns a process that torchrun started as a rank other than 0 into a worker's supervisor.
+
+    There it never returns: it raises SystemExit once the driver is done, or RuntimeError if the
+    group fails. In any other process it returns at once.
+    """
+    rank_info = find_rank_info(config.tensor_parallel_size)
+    if rank_info.is_driver:
         return
-    with contextlib.closing(WorkerProcess(config, place)) as follower:
+    with contextlib.closing(WorkerProcess(config, rank_info)) as worker:
         for number in (signal.SIGINT, signal.SIGTERM):
-            with contextlib.suppress(ValueError):  # on another thread
-                signal.signal(number, lambda *_: follower.process.terminate())
-        reason = follower.wait()
-    raise RuntimeError(reason) if reason else SystemExit(0)
+            with contextlib.suppress(ValueError):  # only the main thread may set handlers
+                signal.signal(number, lambda *_: worker.send_signal(signal.SIGTERM))
+        reason = worker.supervise()
+    if reason:
+        raise RuntimeError(reason)
+    raise SystemExit(0)

@@ -1,19 +1,17 @@
-"""A rank other than the first: `python -m turnout.engine.worker_main FD` runs its share of a model until the group ends."""
+"""The main module of a tensor-parallel worker: runs its shard of the model until the group ends."""
 
 import contextlib
 import logging
 import os
 import signal
 import sys
-import threading
-import time
 import traceback
-from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
-from turnout import process
-from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankProcess
-from turnout.distributed.worker_process import WorkerArgs
+from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankInfo, RankProcess
+from turnout.distributed.worker_process import WorkerArgs, WorkerExit, WorkerHeartbeat
+from turnout.process.channel import Channel, ChannelClosed
+from turnout.process.parent import connect_to_parent, start_heartbeats
 from turnout.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -22,73 +20,74 @@ if TYPE_CHECKING:
 logger = logging.getLogger("turnout")
 
 
-class Life:
-    def __init__(self, parent: Connection) -> None:
-        self._parent, self._sending = parent, threading.Lock()
-        self._orders: WorkerArgs = parent.recv()
-        self._watch: RankWatchdog | None = None
-        self._patience = STARTUP_TIMEOUT
+def main() -> None:
+    parent = connect_to_parent()
+    with contextlib.suppress(ChannelClosed):
+        run_worker(parent, parent.receive())
 
-    def run(self) -> NoReturn:
-        config, place, level, threads = self._orders
-        # The first rank of a machine speaks for it. The others would say the same.
-        speaks = place.local_rank == 0 or level < logging.WARNING
-        logging.basicConfig(format=f"turnout: rank {place.rank}: %(message)s")
-        logger.setLevel(level if speaks else logging.ERROR)
-        if place.launched:
-            threading.Thread(target=self._answer, daemon=True).start()
-        try:
-            import torch
 
-            from turnout.distributed.tp_group import TPGroup
-            from turnout.engine.tensor_parallel import worker_loop
-            from turnout.engine.worker import Worker
+def run_worker(parent: Channel, args: WorkerArgs) -> NoReturn:
+    """Joins the group, loads the model and serves the driver. Tells the parent why it exits."""
+    rank_info = args.rank_info
+    _configure_logging(rank_info, args.log_level)
+    heartbeat = WorkerHeartbeat(STARTUP_TIMEOUT)
+    if rank_info.launched:  # otherwise the parent is the driver, whose watchdog covers this rank
+        start_heartbeats(parent, lambda: heartbeat)
 
-            torch.set_num_threads(threads or torch.get_num_threads())
-            worker = Worker(config, place, self._leave)
-            assert isinstance(worker.group, TPGroup)
-            self._watch = watch = worker.group.watchdog
-            signal.signal(signal.SIGTERM, lambda *_: setattr(watch, "terminated", True))
-            with progress_bar(place.local_rank == 0, plain=place.local_rank == 0) as progress:
-                runner = worker.start(progress)
-            if place.launched:
-                self._patience = config.distributed_timeout_seconds
-                self._tell(self._patience)
-            if place.local_rank == 0:
-                print(
-                    f"turnout: rank {place.rank} of {place.world_size} is ready",
-                    file=sys.stderr,
-                    flush=True,
-                )
-            worker_loop(runner, worker.group)
-        except BaseException as error:
-            reason = self._watch.reason if self._watch else None
-            if reason != "" and logger.isEnabledFor(logging.INFO):
-                traceback.print_exc()
-            if (
-                reason is None
-            ):  # under torchrun, the error says whose it is, or is printed by this rank's parent
-                reason = str(error) or type(error).__name__
-                reason = (
-                    reason if place.launched else f"{RankProcess.here(place.rank)} failed: {reason}"
-                )
-            self._leave(reason)
+    watchdog = None
+    try:
+        # Imported here, so that the parent hears of a failure and gets heartbeats meanwhile.
+        import torch
 
-    def _answer(self) -> None:
-        while True:
-            self._tell(self._patience)
-            time.sleep(1)
+        from turnout.distributed.tp_group import TPGroup
+        from turnout.engine.tensor_parallel import worker_loop
+        from turnout.engine.worker import Worker
 
-    def _tell(self, message: float | str) -> None:
-        with self._sending, contextlib.suppress(OSError):
-            self._parent.send(message)
+        torch.set_num_threads(args.num_threads or torch.get_num_threads())
+        worker = Worker(args.config, rank_info, lambda reason: _exit(parent, reason))
+        assert isinstance(worker.group, TPGroup)
+        watchdog = worker.group.watchdog
+        signal.signal(signal.SIGTERM, lambda *_: watchdog.record_sigterm())
 
-    def _leave(self, reason: str) -> NoReturn:
-        self._tell(reason)
-        os._exit(1 if reason else 0)  # at once: tidying up could wait on a device that has failed
+        shows_progress = rank_info.local_rank == 0
+        with progress_bar(shows_progress, plain=shows_progress) as progress:
+            runner = worker.start(progress)
+        if rank_info.launched:
+            heartbeat = WorkerHeartbeat(args.config.distributed_timeout_seconds)
+            parent.send(heartbeat)
+        if shows_progress:
+            message = f"turnout: rank {rank_info.rank} of {rank_info.world_size} is ready"
+            print(message, file=sys.stderr, flush=True)
+        worker_loop(runner, worker.group)
+    except BaseException as error:
+        reason = _exit_reason(error, rank_info, watchdog)
+        if reason and logger.isEnabledFor(logging.INFO):
+            traceback.print_exc()
+        _exit(parent, reason)
+
+
+def _configure_logging(rank_info: RankInfo, level: int) -> None:
+    """Lets only a machine's first rank log warnings, since the others would repeat them."""
+    logging.basicConfig(format=f"turnout: rank {rank_info.rank}: %(message)s")
+    is_verbose = level < logging.WARNING
+    logger.setLevel(level if rank_info.local_rank == 0 or is_verbose else logging.ERROR)
+
+
+def _exit_reason(error: BaseException, rank_info: RankInfo, watchdog: "RankWatchdog | None") -> str:
+    """Returns the group's reason for ending if it has one, and otherwise describes the error."""
+    if watchdog is not None and watchdog.reason is not None:
+        return watchdog.reason
+    message = str(error) or type(error).__name__
+    if rank_info.launched:  # the error names its rank, or this rank's own parent prints it
+        return message
+    return f"{RankProcess.here(rank_info.rank)} failed: {message}"
+
+
+def _exit(parent: Channel, reason: str) -> NoReturn:
+    """Exits at once, because tidying up could wait on a device that has failed."""
+    parent.send(WorkerExit(reason))
+    os._exit(1 if reason else 0)
 
 
 if __name__ == "__main__":
-    process.end_with_parent()
-    with contextlib.suppress(EOFError):
-        Life(Connection(int(sys.argv[1]))).run()
+    main()

@@ -1,49 +1,52 @@
-"""Starts the engine's process, and waits for its model."""
+"""The HTTP process's handle on the engine's process: starts it, waits for its model, ends it."""
 
 import logging
-import multiprocessing.connection
 import socket
-import subprocess
 from collections.abc import Callable
-from contextlib import suppress
 
-from turnout import process
 from turnout.config.engine import EngineConfig
 from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankProcess
+from turnout.process.channel import AsyncChannel, ChannelClosed
+from turnout.process.child import ChildProcess
 from turnout.server import ipc
 
-_QUITTING = 5.0  # seconds for it to end its other ranks
+_QUIT_TIMEOUT = 5.0  # seconds for the engine to end its tensor-parallel workers
 logger = logging.getLogger(__name__)
 
 
 class EngineProcess:
+    """The child process that runs `engine_main`. Under tensor parallelism it is rank 0."""
+
+    _channel: AsyncChannel  # set by `connect`
+
     def __init__(self, config: EngineConfig) -> None:
         self.has_ranks = config.tensor_parallel_size > 1
         self.quitting = False
-        self.channel, theirs = socket.socketpair()
-        with theirs:
-            self._process = process.start_module("turnout.server.engine_main", theirs.fileno())
-        self.channel.sendall(ipc.encode(ipc.Start(config, logger.getEffectiveLevel())))
+        self._child = ChildProcess("turnout.server.engine_main")
+        self._child.channel.send(ipc.Start(config, logger.getEffectiveLevel()))
 
     @property
     def name(self) -> str:
         """What an error message calls the process."""
-        return (
-            str(RankProcess.here(0, self._process.pid))
-            if self.has_ranks
-            else "the engine's process"
-        )
+        if self.has_ranks:
+            return str(RankProcess.here(0, self._child.pid))
+        return "the engine's process"
+
+    @property
+    def channel(self) -> socket.socket:
+        return self._child.channel._socket
 
     def wait_until_ready(self, progress: Callable[[str, float], None]) -> ipc.Ready:
+        """Relays the engine's progress and logs until it is ready, or raises RuntimeError."""
+        # Other ranks would wait for ever for an engine that has frozen.
+        timeout = STARTUP_TIMEOUT if self.has_ranks else None
         while True:
-            if self.has_ranks and not multiprocessing.connection.wait(
-                [self.channel], STARTUP_TIMEOUT
-            ):
-                raise RuntimeError(self.silence(STARTUP_TIMEOUT))
             try:
-                message = ipc.receive(self.channel)
-            except (EOFError, OSError):
+                message = self._child.channel.receive(timeout)
+            except ChannelClosed:
                 raise RuntimeError(self.exit_reason()) from None
+            except TimeoutError:
+                raise RuntimeError(self.silence(STARTUP_TIMEOUT)) from None
             match message:
                 case ipc.Ready():
                     return message
@@ -54,14 +57,26 @@ class EngineProcess:
                 case ipc.Failed():
                     raise RuntimeError(message.reason)
 
+    async def connect(self) -> AsyncChannel:
+        """Returns the channel to the engine, for the running event loop."""
+        self._channel = await self._child.channel.to_async()
+        return self._channel
+
+    def request_quit(self) -> None:
+        """Asks the engine to end its workers, which must not take its exit for a death."""
+        if self.has_ranks:
+            self._channel.send(ipc.Quit())
+            self.quitting = True
+
     def exit_reason(self) -> str:
-        return f"{self.name} died ({process.cause_of_death(self._process)})"
+        """Returns the error message for an engine that has closed its channel."""
+        return f"{self.name} died ({self._child.exit_status()})"
 
     def silence(self, seconds: float) -> str:
         return f"{self.name} hangs: it has not answered for {seconds:g} s"
 
     def close(self) -> None:
+        """Kills the process, after a short wait if it has been asked to quit."""
         if self.quitting:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_QUITTING)
-        process.end(self._process)
+            self._child.join(_QUIT_TIMEOUT)
+        self._child.close()

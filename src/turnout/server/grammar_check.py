@@ -1,112 +1,164 @@
-"""Compiles each request's grammar in a process that can be lost, before the engine's process is asked to.
+"""Test-compiles each new grammar in a disposable process, before the engine is asked to compile it.
 
-llguidance cannot be interrupted, and a pattern within the size limit can take it a minute and gigabytes. That work
-does not depend on the vocabulary, so these processes get only the special tokens, and are small and quick to start.
+llguidance cannot be interrupted, and a pattern within the size limit can take it a minute and
+gigabytes. That work does not depend on the vocabulary, so the checker processes get only the
+special tokens, and are small and quick to start.
 """
 
 import asyncio
 import signal
-import socket
-import subprocess
-import sys
 from contextlib import suppress
+from typing import NamedTuple
 
 import tokenizers
 
-from turnout import process
 from turnout.errors import InputError
+from turnout.process.channel import AsyncChannel, Channel, ChannelClosed
+from turnout.process.child import ChildProcess, ExitStatus, close_all
+from turnout.process.parent import connect_to_parent
 from turnout.server import ipc
 from turnout.server.errors import ApiError
 from turnout.structured_output.compiler import Compiler, GrammarSpec
 from turnout.structured_output.manager import StructuredOutputManager
 from turnout.structured_output.token_index import SpecialTokens, TokenIndex
 
-MAX_SECONDS = 2  # of processor time
+MAX_COMPILE_SECONDS = 2  # of CPU time
 MAX_PROCESSES = 4
-PATIENCE = 0.1  # seconds that a request waits for a busy process before it starts another
+_SCALE_UP_DELAY = 0.1  # seconds that a request waits for a busy process before it starts another
 
 
-class _Checker:
-    """One process, which checks one grammar at a time."""
+class _CheckResult(NamedTuple):
+    """The outcome of test-compiling one grammar."""
 
-    _reader: asyncio.StreamReader
-    _writer: asyncio.StreamWriter
-
-    def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self.process: subprocess.Popen[bytes] = process.start_module(__name__, theirs.fileno())
-
-    async def connect(self, special: SpecialTokens) -> None:
-        """Returns once the process is ready. Raises EOFError or OSError if it has ended."""
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
-        await self.ask(special)
-
-    async def ask(self, message: SpecialTokens | GrammarSpec) -> str | None:
-        """Returns the reason for a refusal, if any. Raises EOFError or OSError if the process has ended."""
-        self._writer.write(ipc.encode(message))
-        try:
-            refusal: str | None = await ipc.receive_async(self._reader)
-        except (EOFError, OSError):
-            self._writer.close()
-            raise
-        return refusal
+    refusal: str | None = None  # why the grammar cannot be enforced, if it cannot
+    cacheable: bool = True  # False if the outcome may be the host's fault and not the grammar's
 
 
 class GrammarCheck:
-    """A few processes, which start as they are needed, so that a slow grammar holds up no other."""
+    """Checks grammars in a pool of processes."""
 
     def __init__(
         self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]
     ) -> None:
         self._grammars = StructuredOutputManager(tokenizer, vocab_size, eos_token_ids)
-        self._checkers: set[_Checker] = set()
-        self._idle: asyncio.Queue[_Checker] = asyncio.Queue()
-        self._turn = asyncio.Lock()  # to wait for a process
-        self._starting: asyncio.Task[None] | None = None
+        self._pool = _CheckerPool(self._grammars)
+        self._running: set[asyncio.Task[_CheckResult]] = set()
 
-    async def check(self, job: ipc.EngineRequest) -> None:
-        """Raises ApiError or InputError if the job's grammar cannot be enforced."""
-        if not job.constrained:
-            return
-        prompt, params, reading, _ = job
-        spec = await asyncio.to_thread(
-            self._grammars.describe, prompt.token_ids, params, reading, prompt.cache_scope
-        )
-        assert spec
-        async with self._turn:
-            checker = await self._take_idle()
-        # If this client leaves, its answer must still be read before the next one's.
-        refusal = await asyncio.shield(self._ask(checker, spec))
-        if refusal:
-            raise ApiError(400, refusal)
+    async def check(self, spec: GrammarSpec | ipc.EngineRequest) -> None:
+        """Raises ApiError if the grammar cannot be enforced."""
+        if not isinstance(spec, GrammarSpec):
+            prompt, params, reading, constrained = spec
+            if not constrained:
+                return
+            described = await asyncio.to_thread(
+                self._grammars.describe, prompt.token_ids, params, reading, prompt.cache_scope
+            )
+            assert described
+            spec = described
+        result = await self._run_check(spec)
+        if result.refusal:
+            raise ApiError(400, result.refusal)
 
     def close(self) -> None:
-        while self._checkers:
-            process.end(self._checkers.pop().process)
+        """Ends the checker processes."""
+        self._pool.close()
 
-    async def _take_idle(self) -> _Checker:
-        if not self._checkers:
-            self._start_another()
-        while True:
-            try:
-                async with asyncio.timeout(PATIENCE):
-                    checker = await self._idle.get()
-            except TimeoutError:
-                self._start_another()
-                continue
-            if checker.process.poll() is None:
-                return checker
-            self._checkers.discard(checker)
+    async def _run_check(self, spec: GrammarSpec) -> _CheckResult:
+        checker = await self._pool.acquire()
+        # Even if every client leaves, the process's answer must be read before its next one.
+        running = asyncio.create_task(self._check_with(checker, spec))
+        self._running.add(running)
+        running.add_done_callback(self._running.discard)
+        return await asyncio.shield(running)
 
-    def _start_another(self) -> None:
-        """Starts a process if none is starting and there is room. Raises the failure of the last start."""
-        if self._starting and not self._starting.done():
-            return
-        last = self._starting
-        self._starting = None
-        if last:
-            last.result()
+    async def _check_with(self, checker: "_Checker", spec: GrammarSpec) -> _CheckResult:
+        try:
+            result = await checker.check(spec)
+        except ChannelClosed:
+            result = _result_of_death(self._pool.remove(checker))
+        else:
+            self._pool.release(checker)
+        return result
+
+
+def _result_of_death(status: ExitStatus) -> _CheckResult:
+    """Returns the result for a grammar whose checker died. Only a timeout is surely its fault."""
+    timed_out = status.signal is signal.SIGPROF
+    outcome = f"takes over {MAX_COMPILE_SECONDS} s" if timed_out else f"crashes ({status})"
+    refusal = f"the request's schemas or patterns cannot be enforced: compiling them {outcome}"
+    return _CheckResult(refusal, cacheable=timed_out)
+
+
+class _Checker:
+    """The server's handle on one checker process, which compiles one grammar at a time."""
+
+    _channel: AsyncChannel  # set by `connect`
+
+    def __init__(self) -> None:
+        self.process = ChildProcess(__name__)
+
+    async def connect(self, special_tokens: SpecialTokens) -> None:
+        """Waits until the process is ready. Raises ChannelClosed if it has died."""
+        self._channel = await self.process.channel.to_async()
+        self._channel.send(special_tokens)
+        await self._channel.receive()
+
+    async def check(self, spec: GrammarSpec) -> _CheckResult:
+        """Has the process compile a grammar. Raises ChannelClosed if it dies."""
+        self._channel.send(spec)
+        return _CheckResult(*await self._channel.receive())
+
+    def disconnect(self) -> None:
+        self._channel.close()
+
+
+class _CheckerPool:
+    """A few checker processes, started on demand, so that a slow grammar holds up no other."""
+
+    def __init__(self, grammars: StructuredOutputManager) -> None:
+        self._grammars = grammars
+        self._checkers: set[_Checker] = set()
+        self._idle: asyncio.Queue[_Checker] = asyncio.Queue()
+        self._acquire_lock = asyncio.Lock()  # serves requests in their order of arrival
+        self._starting: asyncio.Task[None] | None = None
+
+    async def acquire(self) -> _Checker:
+        """Returns an idle checker, which must be given to `release` or `remove` afterwards."""
+        async with self._acquire_lock:
+            if not self._checkers:
+                self._scale_up()
+            while True:
+                try:
+                    async with asyncio.timeout(_SCALE_UP_DELAY):
+                        checker = await self._idle.get()
+                except TimeoutError:
+                    self._scale_up()
+                    continue
+                if checker.process.is_alive():
+                    return checker
+                self.remove(checker)
+
+    def release(self, checker: _Checker) -> None:
+        self._idle.put_nowait(checker)
+
+    def remove(self, checker: _Checker) -> ExitStatus:
+        """Forgets a checker that has died, and returns how it died."""
+        self._checkers.discard(checker)
+        checker.disconnect()
+        return checker.process.exit_status()
+
+    def close(self) -> None:
+        close_all(checker.process for checker in self._checkers)
+        self._checkers.clear()
+
+    def _scale_up(self) -> None:
+        """Starts a checker if there is room and none is starting. Raises the last start's error."""
+        if self._starting:
+            if not self._starting.done():
+                return
+            last_start = self._starting
+            self._starting = None
+            last_start.result()
         if len(self._checkers) < MAX_PROCESSES:
             checker = _Checker()
             self._checkers.add(checker)
@@ -115,46 +167,41 @@ class GrammarCheck:
     async def _connect(self, checker: _Checker) -> None:
         try:
             await checker.connect(self._grammars.special_tokens)
-        except (EOFError, OSError):
-            self._checkers.discard(checker)
-            cause = process.cause_of_death(checker.process)
-            raise RuntimeError(
-                f"the process that checks grammars did not start ({cause})"
-            ) from None
-        self._idle.put_nowait(checker)
+        except ChannelClosed:
+            status = self.remove(checker)
+            message = f"the process that checks grammars did not start ({status})"
+            raise RuntimeError(message) from None
+        self.release(checker)
 
-    async def _ask(self, checker: _Checker, spec: GrammarSpec) -> str | None:
-        try:
-            refusal = await checker.ask(spec)
-        except (EOFError, OSError):
-            self._checkers.discard(checker)
-            cause = process.cause_of_death(checker.process)
-            outcome = f"takes over {MAX_SECONDS} s" if cause == "SIGPROF" else f"crashes ({cause})"
-            return f"the request's schemas or patterns cannot be enforced: compiling them {outcome}"
-        self._idle.put_nowait(checker)
-        return refusal
+
+def _serve(parent: Channel) -> None:
+    """Compiles the grammars that the server sends, and answers each with its result."""
+    compiler = Compiler(TokenIndex(parent.receive(), token_bytes=[]))
+    parent.send(None)  # ready
+    while True:
+        result = _compile_with_time_limit(compiler, parent.receive())
+        parent.send(tuple(result))  # its class is in `__main__` here, which the server lacks
+
+
+def _compile_with_time_limit(compiler: Compiler, spec: GrammarSpec) -> _CheckResult:
+    """Compiles a grammar. If that takes too long, SIGPROF ends this process."""
+    signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
+    try:
+        compiler.compile(spec)
+    except InputError as error:
+        return _CheckResult(refusal=str(error))
+    except Exception:  # the engine's process will meet the same fault, and log it
+        return _CheckResult(cacheable=False)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return _CheckResult()
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # it serves while the server drains, and ends with its socket
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    with suppress(EOFError, OSError):
-        compiler = Compiler(TokenIndex(ipc.receive(channel), token_bytes=[]))
-        channel.sendall(ipc.encode(None))
-        while True:
-            spec = ipc.receive(channel)
-            refusal = None
-            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # whose signal ends the process
-            try:
-                compiler.compile(spec)
-            except InputError as error:
-                refusal = str(error)
-            except Exception:  # the engine's process meets the same fault, and logs it
-                refusal = None
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            channel.sendall(ipc.encode(refusal))
+    # A service manager signals every process at once, but this one works while the server drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(ChannelClosed):
+        _serve(connect_to_parent())
 
 
 if __name__ == "__main__":

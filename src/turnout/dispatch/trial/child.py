@@ -1,8 +1,7 @@
-"""The parent's end of one child process."""
+"""Supervises one of the trial's child processes, and turns its crash or hang into a failure."""
 
 import contextlib
 import logging
-import multiprocessing
 import os
 import re
 import signal
@@ -12,199 +11,243 @@ from pathlib import Path
 
 import psutil
 
-from turnout import process
 from turnout.dispatch import failures
 from turnout.dispatch.disturbance import seconds_held_up
-from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
+from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Running, Setup, Task
+from turnout.process.channel import ChannelClosed
+from turnout.process.child import ChildProcess
+from turnout.process.timers import SilenceTimer
 
-PATIENCE = (
-    60.0  # seconds for a kernel to load, compile and run, while no compiler is at work outside it
-)
-_OWN_PATIENCE = (
-    600.0  # for the trial's own work: importing PyTorch from a cold network disk takes minutes
-)
-_MAX_EXTENSIONS = 60
-_RETURNED_SHARE = 0.9  # of the time without a core; not all, so that a hang always ends
-# OpenMP's idle threads spin for milliseconds, which makes a CPU's trial much slower while a core is busy.
-_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
-_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
-_LOOK_SECONDS = 1.0  # between readings of that time
-_OUTPUT_BYTES = 1 << 20  # of the end of a task's output, which is searched for a failure's cause
-_LOGGED_CHARACTERS = 4000
-_DUMP_POLLS = 30  # of a tenth of a second, for a child to print its stack
+# Seconds for a kernel to load, compile and run, while no external compiler is at work.
+PATIENCE = 60.0
+# Seconds for the trial's own work: importing PyTorch from a cold network disk takes minutes.
+_HARNESS_TIMEOUT = 600.0
+_MAX_TIMEOUT_EXTENSIONS = 60
+_MIN_COMPILER_SECONDS = 0.1  # of CPU time, which show that a compiler is still at work
+# The part of the time without a core that does not count. It is below 1 so that a hang always ends.
+_STARVED_TIME_DISCOUNT = 0.9
+_STARVED_TIME_POLL_INTERVAL = 1.0  # seconds
+
+# Idle OpenMP threads spin for milliseconds, which slows a CPU's trial badly while a core is busy.
+_DEFAULT_ENV = {"GOMP_SPINCOUNT": "3000"}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # sent by a user, not by a kernel
+_MAX_OUTPUT_BYTES = 1 << 20  # at the end of a task's output, searched for a failure's cause
+_MAX_LOGGED_CHARACTERS = 4000
+_MAX_QUOTED_CHARACTERS = 300
+_STACK_DUMP_POLLS = 30
+_STACK_DUMP_POLL_INTERVAL = 0.1  # seconds
 logger = logging.getLogger(__name__)
 
 
+class HangDetector:
+    """Decides whether the code that a child has announced with `Running` takes too long.
+
+    Time in which the child had no core hardly counts, and a working compiler extends the timeout.
+    """
+
+    def __init__(self, pid: int, running: Running) -> None:
+        self.provider = running.provider
+        base_timeout = PATIENCE if running.provider else _HARNESS_TIMEOUT
+        self.timeout = base_timeout + running.extra_seconds
+        self._pid = pid
+        self._timer = SilenceTimer(self.timeout)
+        self._num_extensions = 0
+        self._compiler_seconds: float | None = None  # when the timer started
+        self._starved_seconds: float | None = None  # at the last reading
+        self._seconds_since_reading = 0.0
+
+    def tick(self, seconds: float, compiler_seconds: float) -> bool:
+        """Counts `seconds`, and returns whether the child hangs.
+
+        `compiler_seconds` is a running total of the CPU time of all the children's compilers.
+        """
+        if self._compiler_seconds is None:
+            self._compiler_seconds = compiler_seconds
+        self._timer.tick(seconds - self._discount_for_starvation(seconds))
+        if not self._timer.expired:
+            return False
+        is_compiling = compiler_seconds > self._compiler_seconds + _MIN_COMPILER_SECONDS
+        if not is_compiling or self._num_extensions >= _MAX_TIMEOUT_EXTENSIONS:
+            return True
+        self._extend_timeout(compiler_seconds)
+        return False
+
+    def _extend_timeout(self, compiler_seconds: float) -> None:
+        if self._num_extensions == 0 and self.provider:
+            logger.warning(
+                "waiting for a compiler, which can take many minutes, once; "
+                "--kernels -%s would skip it",
+                self.provider,
+            )
+        self._num_extensions += 1
+        self._compiler_seconds = compiler_seconds
+        self._timer = SilenceTimer(PATIENCE)
+
+    def _discount_for_starvation(self, seconds: float) -> float:
+        """Returns the seconds to leave uncounted because the child has had no core to run on."""
+        self._seconds_since_reading += seconds
+        if self._seconds_since_reading < _STARVED_TIME_POLL_INTERVAL:
+            return 0.0
+        self._seconds_since_reading = 0.0
+        previous = self._starved_seconds
+        self._starved_seconds = seconds_held_up(self._pid)
+        if previous is None:
+            return 0.0
+        return _STARVED_TIME_DISCOUNT * max(self._starved_seconds - previous, 0.0)
+
+
 class Child:
-    _running: Running
-    _oom_kills: int  # when its task began
-    _patience: float
-    _left: float  # of the patience
-    _extensions: int
-    _compiling: float | None  # the compilers' time when the patience began
-    _held_up: float | None  # how long it had been kept from a core, at the last look
-    _since_look: float  # seconds
-    _output_start: int  # of its task, in the log
+    """The pool's handle on one child process, which runs one task at a time."""
+
+    # These are set anew for each task.
+    _hang_detector: HangDetector
+    _initial_oom_count: int
+    _output_offset: int  # where the task's output begins in the log
 
     def __init__(self, setup: Setup) -> None:
         self.task: Task | None = None  # None while it starts, and when it is idle
-        self.ready, self._compiled = False, 0.0
-        self.providers: set[str] = set()  # all that have run in it
+        self.started = False
+        self.providers_run: set[str] = set()
+        self._compiler_seconds = 0.0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self._process = process.start_module(
-                "turnout.dispatch.trial.worker", theirs.fileno(), self._log, _BRIEF_SPIN
-            )
+        self.process = ChildProcess(
+            "turnout.dispatch.trial.worker", output=self._log, default_env=_DEFAULT_ENV
+        )
         self._send(setup)
 
-    def give(self, task: Task) -> None:
+    @property
+    def is_idle(self) -> bool:
+        return self.started and self.task is None
+
+    def submit(self, task: Task) -> None:
+        """Starts a task on an idle child."""
         self.task = task
         self._send(task)
 
-    def poll(self, seconds: float, compiling: float) -> Done | Failed | None:
-        """How its work ended, if it has. `seconds` have passed, and compilers have had `compiling` in all."""
-        outcome = self._poll(seconds, compiling)
-        if isinstance(outcome, Failed) and (outcome.raised or outcome.hung or outcome.died):
-            return self._with_cause(outcome)
-        return outcome
+    def poll(self, seconds: float, compiler_seconds: float) -> ChildReady | Done | Failed | None:
+        """Returns the result of the child's start or task, or None while that goes on.
 
-    def _poll(self, seconds: float, compiling: float) -> Done | Failed | None:
+        The arguments are those of `HangDetector.tick`.
+        """
+        # Asked first, so that the last messages of a child that has died are still read.
+        is_alive = self.process.is_alive()
         try:
-            while self.connection.poll():
-                if not isinstance(message := self.connection.recv(), Running):
-                    return message  # type: ignore[no-any-return]
-                self._expect(message)
-        except (EOFError, OSError):
-            return self._death()
-        if (
-            self._process.poll() is not None and not self.connection.poll()
-        ):  # its own children may hold the pipe
-            return self._death()
-        self._left -= seconds
-        self._compiling = compiling if self._compiling is None else self._compiling
-        self._allow_for_load(seconds)
-        if self._left > 0:
-            return None
-        if compiling > self._compiling + 0.1 and self._extensions < _MAX_EXTENSIONS:
-            if not self._extensions and self._running.provider:
-                message = "waiting for a compiler, which can take many minutes, once; --kernels -%s would skip it"
-                logger.warning(message, self._running.provider)
-            self._left, self._compiling, self._extensions = (
-                PATIENCE,
-                compiling,
-                self._extensions + 1,
-            )
-            return None
-        return self._hang()
+            result = self._read_messages()
+        except ChannelClosed:
+            result = self._crash_failure()
+        if result is None and not is_alive:  # its own children may hold the channel open
+            result = self._crash_failure()
+        if result is None and self._hang_detector.tick(seconds, compiler_seconds):
+            result = self._hang_failure()
+        return self._add_cause(result) if isinstance(result, Failed) else result
 
-    def compiling(self) -> float:
-        """The processor time that the programs which it has started have taken since the last call."""
-        before = self._compiled
+    def new_compiler_seconds(self) -> float:
+        """Returns the CPU time that the child's subprocesses have used since the last call."""
+        previous = self._compiler_seconds
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self._process.pid)
-            living = (sum(each.cpu_times()[:4]) for each in process.children(recursive=True))
-            self._compiled = sum(process.cpu_times()[2:4]) + sum(living)
-        return max(self._compiled - before, 0.0)
-
-    def kill(self) -> None:
-        process.kill(self._process)
+            self._compiler_seconds = _descendants_cpu_seconds(self.process.pid)
+        return max(self._compiler_seconds - previous, 0.0)
 
     def close(self) -> None:
-        process.end(self._process)
-        self.connection.close()
+        self.process.close()
         self._log.close()
 
     def _send(self, message: Setup | Task) -> None:
-        self._output_start = os.fstat(self._log.fileno()).st_size
-        self._oom_kills = _oom_kills()
-        self._expect(Running(None))
-        with contextlib.suppress(OSError):  # `poll` finds that it has died
-            self.connection.send(message)
+        self._output_offset = os.fstat(self._log.fileno()).st_size
+        self._initial_oom_count = _count_oom_kills()
+        self._hang_detector = HangDetector(self.process.pid, Running(provider=None))
+        self.process.channel.send(message)
 
-    def _expect(self, running: Running) -> None:
-        self._running, self._extensions = running, 0
-        self._compiling = None
-        self._held_up = None
-        self._since_look = 0.0
-        self._left = self._patience = running.allowance + (
-            PATIENCE if running.provider else _OWN_PATIENCE
-        )
-        self.providers.update(filter(None, [running.provider]))
+    def _read_messages(self) -> ChildReady | Done | Failed | None:
+        """Reads what the child has sent, and returns the result if that has come."""
+        channel = self.process.channel
+        while channel.poll():
+            message: Running | ChildReady | Done | Failed = channel.receive()
+            if not isinstance(message, Running):
+                return message
+            self._hang_detector = HangDetector(self.process.pid, message)
+            if message.provider:
+                self.providers_run.add(message.provider)
+        return None
 
-    def _allow_for_load(self, seconds: float) -> None:
-        """Gives back the patience that passed while the child had no core to run on."""
-        self._since_look += seconds
-        if self._since_look < _LOOK_SECONDS:
-            return
-        self._since_look = 0.0
-        held_up = seconds_held_up(self._process.pid)
-        if self._held_up is not None:
-            self._left += _RETURNED_SHARE * max(held_up - self._held_up, 0.0)
-        self._held_up = held_up
-
-    def _hang(self) -> Failed:
-        provider = self._running.provider
-        awaited = failures.awaited(self._stack_dump()) if provider else None
-        reason = f"hung for {self._patience:.0f} s" + (
-            f", waiting for {awaited}" if awaited else ""
-        )
-        return Failed(
-            provider, reason, transient=provider is None or bool(awaited), fatal=True, hung=True
-        )
-
-    def _stack_dump(self) -> str:
-        """Has the child print where it is. The main thread comes last, and ends in `runpy`."""
-        self._process.send_signal(signal.SIGUSR1)
-        for _ in range(_DUMP_POLLS):
-            time.sleep(0.1)
-            if self._output().endswith("_run_module_as_main"):
-                break
-        return self._output()
-
-    def _with_cause(self, failed: Failed) -> Failed:
-        """Adds what the task printed to a failure, because builds often give their cause only there."""
-        output = self._output()
-        if self.task and output:
-            logger.info(
-                "%s.%s %s:\n%s",
-                self.task.op,
-                failed.provider,
-                failed.reason,
-                output[-_LOGGED_CHARACTERS:],
-            )
-        reason = failures.with_cause(failed.reason, output)
-        transient = failed.transient or failures.shows_transient_fault(output)
-        if failed.raised and not transient and _oom_kills() > self._oom_kills:
-            return failed._replace(
-                reason=f"{reason}, while the host was out of memory", transient=True
-            )
-        return failed._replace(reason=reason, transient=transient)
-
-    def _output(self) -> str:
-        """Returns what the child and its compilers have printed during the task."""
-        descriptor = self._log.fileno()
-        start = max(self._output_start, os.fstat(descriptor).st_size - _OUTPUT_BYTES)
-        return os.pread(descriptor, _OUTPUT_BYTES, start).decode(errors="replace").strip()
-
-    def _death(self) -> Failed:
-        cause, provider = process.cause_of_death(self._process), self._running.provider
-        if cause == "SIGKILL" and _oom_kills() > self._oom_kills:
+    def _crash_failure(self) -> Failed:
+        """Returns the failure for a child that has died."""
+        provider = self._hang_detector.provider
+        status = self.process.exit_status()
+        if status.signal is signal.SIGKILL and self._host_ran_out_of_memory():
             return Failed(provider, "ran the host out of memory", transient=True, fatal=True)
-        last = self._output()[-300:].rpartition("\n")[2]
-        reason = f"crashed the process ({cause}{': ' if last else ''}{last})"
+        last_line = self._read_output()[-_MAX_QUOTED_CHARACTERS:].rpartition("\n")[2]
+        detail = f"{status}: {last_line}" if last_line else str(status)
         return Failed(
             provider,
-            reason,
-            transient=provider is None or cause in _STOP_SIGNALS,
+            f"crashed the process ({detail})",
+            transient=provider is None or status.signal in _STOP_SIGNALS,
             fatal=True,
-            died=cause,
+            exit_status=status,
         )
 
+    def _hang_failure(self) -> Failed:
+        """Returns the failure for a child that hangs. A wait for something outside is transient."""
+        provider = self._hang_detector.provider
+        awaited = failures.awaited(self._dump_stack()) if provider else None
+        reason = f"hung for {self._hang_detector.timeout:.0f} s"
+        if awaited:
+            reason += f", waiting for {awaited}"
+        transient = provider is None or bool(awaited)
+        return Failed(provider, reason, transient=transient, fatal=True, hung=True)
 
-def _oom_kills() -> int:
-    """How many processes Linux has ended for lack of memory."""
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(match[1])
-    return 0
+    def _dump_stack(self) -> str:
+        """Has the child print the stacks of its threads, and returns its output."""
+        self.process.send_signal(signal.SIGUSR1)
+        for _ in range(_STACK_DUMP_POLLS):
+            time.sleep(_STACK_DUMP_POLL_INTERVAL)
+            # The main thread comes last, and its outermost frame is in `runpy`.
+            if self._read_output().endswith("_run_module_as_main"):
+                break
+        return self._read_output()
+
+    def _add_cause(self, failure: Failed) -> Failed:
+        """Adds a cause from the task's output, which is often the only place a build gives one."""
+        if not (failure.raised or failure.hung or failure.exit_status):
+            return failure
+        output = self._read_output()
+        if self.task and output:
+            tail = output[-_MAX_LOGGED_CHARACTERS:]
+            logger.info("%s.%s %s:\n%s", self.task.op, failure.provider, failure.reason, tail)
+        reason = failures.with_cause(failure.reason, output)
+        transient = failure.transient or failures.shows_transient_fault(output)
+        if failure.raised and not transient and self._host_ran_out_of_memory():
+            reason += ", while the host was out of memory"
+            transient = True
+        return failure._replace(reason=reason, transient=transient)
+
+    def _read_output(self) -> str:
+        """Returns what the child and its compilers have printed during the task."""
+        log_fd = self._log.fileno()
+        start = max(self._output_offset, os.fstat(log_fd).st_size - _MAX_OUTPUT_BYTES)
+        return os.pread(log_fd, _MAX_OUTPUT_BYTES, start).decode(errors="replace").strip()
+
+    def _host_ran_out_of_memory(self) -> bool:
+        """Returns whether Linux has killed any process for lack of memory during the task."""
+        return _count_oom_kills() > self._initial_oom_count
+
+
+def _descendants_cpu_seconds(pid: int) -> float:
+    """Returns the CPU time of all that a process has started, whether running or finished."""
+    process = psutil.Process(pid)
+    own_times = process.cpu_times()
+    total: float = own_times.children_user + own_times.children_system
+    for descendant in process.children(recursive=True):
+        times = descendant.cpu_times()
+        total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def _count_oom_kills() -> int:
+    """Returns how many processes Linux has killed for lack of memory since it booted."""
+    try:
+        vmstat = Path("/proc/vmstat").read_text()
+    except OSError:
+        return 0
+    match = re.search(r"^oom_kill (\d+)", vmstat, re.MULTILINE)
+    return int(match[1]) if match else 0

@@ -1,143 +1,202 @@
-"""Hands tasks to children, and replaces those that die."""
+"""Runs the trial's tasks on a pool of child processes, and replaces the children that die."""
 
-import time
+import signal
 from collections import deque
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import wait
+from typing import NamedTuple
 
 from turnout.dispatch.trial.child import Child
-from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
+from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Setup, Task
 from turnout.platforms.host import host_memory, usable_cores
 from turnout.platforms.platform import Platform
+from turnout.process.channel import wait_for_any
+from turnout.process.timers import LoopClock, SilenceTimer
 
-_TICK = 0.5  # seconds
-_MAX_CHILDREN, _DEVICE_BYTES_EACH, _HOST_BYTES_EACH = 12, 6 << 30, 3 << 30
-Wanted = Callable[[Task], Task | None]  # what is left to do of a task, just before it starts
+_POLL_INTERVAL = 0.5  # seconds
+_COMPILER_POLL_INTERVAL = 2.0  # seconds between readings of the compilers' CPU time
+_MAX_CHILDREN = 12
+_DEVICE_BYTES_PER_CHILD = 6 << 30
+_HOST_BYTES_PER_CHILD = 3 << 30
+
+# Called just before a task starts. Returns what is left to do of it, or None if nothing is.
+TaskFilter = Callable[[Task], Task | None]
 
 
 class NoChild(Exception):
-    """Not one child could start."""
+    """Not one child process could start."""
 
 
-def max_children(platform: Platform, free: int) -> int:
-    """Most of a GPU's trial is compiling, which takes one core. A CPU's kernels want every core."""
+class _FinishedTask(NamedTuple):
+    task: Task
+    result: Done | Failed
+    child: Child
+
+
+def max_children(platform: Platform, free_memory: int) -> int:
+    """Returns how many children may work at once on a device with `free_memory` bytes.
+
+    Most of a GPU's trial is compiling, which takes one core. A CPU's kernels want every core.
+    """
     if not platform.asynchronous:
         return 1
-    device_bytes = _DEVICE_BYTES_EACH + (_HOST_BYTES_EACH if platform.unified_memory else 0)
-    by_memory = min(free // device_bytes, host_memory().available // _HOST_BYTES_EACH)
-    return max(min(usable_cores() - 1, by_memory, _MAX_CHILDREN), 1)
-
-
-def _subject(task: Task) -> object:
-    return task.op, task.spec, task.providers
+    device_bytes = _DEVICE_BYTES_PER_CHILD
+    if platform.unified_memory:
+        device_bytes += _HOST_BYTES_PER_CHILD
+    by_device_memory = free_memory // device_bytes
+    by_host_memory = host_memory().available // _HOST_BYTES_PER_CHILD
+    by_cores = usable_cores() - 1
+    return max(min(by_cores, by_device_memory, by_host_memory, _MAX_CHILDREN), 1)
 
 
 class Pool:
+    """Child processes that run kernels, started as they are needed.
+
+    `free` is the device's free memory. If it is None, one child reports it before others start.
+    """
+
     def __init__(self, setup: Setup, free: int | None) -> None:
-        """If the device's `free` memory is not known, the first child finds out before others start."""
         self.setup = setup
-        self._size = None if free is None else max_children(setup.platform, free)
+        self._max_size = None if free is None else max_children(setup.platform, free)
         self._children: list[Child] = []
-        self._crashers: set[str | None] = set()  # providers that have crashed a child of their own
+        self._known_crashers: set[str | None] = set()  # providers that crashed again on a retry
 
     def run(
-        self, tasks: deque[Task], wanted: Wanted, together: bool
+        self, tasks: deque[Task], task_filter: TaskFilter, together: bool
     ) -> Iterator[tuple[Task, Done | Failed]]:
-        """Each task's end. Tasks may be added meanwhile. Unless they may run `together`, each has the device."""
+        """Runs the tasks, and yields each with its result. The caller may add tasks meanwhile.
+
+        Unless they may run `together`, each task has the device to itself.
+        """
         while tasks:
-            doubtful = []
-            for task, outcome, child in self._run(tasks, wanted, together):
-                if isinstance(outcome, Failed) and self._in_doubt(outcome, child, together):
-                    doubtful.append((task, outcome))
+            to_retry = []
+            for task, result, child in self._run_queue(tasks, task_filter, together):
+                if isinstance(result, Failed) and self._needs_retry(result, child, together):
+                    to_retry.append((task, result))
                 else:
-                    yield task, outcome
-            for task, failure in doubtful:
-                if not failure.transient and failure.provider in self._crashers:
-                    yield task, failure
-                    continue
-                self.shrink(0 if failure.fatal else 1)
-                for again, outcome, _ in self._run(deque([task]), wanted, together=False):
-                    self._crashers.update(
-                        [outcome.provider] if isinstance(outcome, Failed) and outcome.died else []
-                    )
-                    yield again, outcome
+                    yield task, result
+            for task, failure in to_retry:
+                yield from self._retry_alone(task, failure, task_filter)
 
     def shrink(self, size: int) -> None:
-        self._children.sort(key=lambda child: not child.ready)
-        surplus, self._children = self._children[size:], self._children[:size]
-        for child in surplus:
-            child.kill()
+        """Ends all but `size` children. Those that are still starting go first."""
+        self._children.sort(key=lambda child: not child.started)
+        surplus = self._children[size:]
+        del self._children[size:]
+        for child in surplus:  # all at once, because a GPU is slow to release each one
+            child.process.kill()
         for child in surplus:
             child.close()
 
-    def _in_doubt(self, failure: Failed, child: Child, together: bool) -> bool:
-        """Other children may have taken the memory, another kernel damaged the heap, or someone killed the child."""
+    def _needs_retry(self, failure: Failed, child: Child, together: bool) -> bool:
+        """Returns whether something other than the kernel may have caused its failure."""
         if failure.transient:
-            return together and self._size != 1
-        return bool(failure.died) and (len(child.providers) > 1 or failure.died == "SIGKILL")
+            # Other children may have taken the memory.
+            return together and self._max_size != 1
+        if failure.exit_status is None:
+            return False
+        # An earlier kernel may have damaged the heap, or someone may have killed the child.
+        return len(child.providers_run) > 1 or failure.exit_status.signal is signal.SIGKILL
 
-    def _run(
-        self, tasks: deque[Task], wanted: Wanted, together: bool
-    ) -> Iterator[tuple[Task, Done | Failed, Child]]:
+    def _retry_alone(
+        self, task: Task, failure: Failed, task_filter: TaskFilter
+    ) -> Iterator[tuple[Task, Done | Failed]]:
+        """Runs a failed task again with the device to itself, in a fresh child if it crashed."""
+        if not failure.transient and failure.provider in self._known_crashers:
+            yield task, failure
+            return
+        self.shrink(0 if failure.fatal else 1)
+        for retried, result, _ in self._run_queue(deque([task]), task_filter, together=False):
+            if isinstance(result, Failed) and result.exit_status:
+                self._known_crashers.add(result.provider)
+            yield retried, result
+
+    def _run_queue(
+        self, tasks: deque[Task], task_filter: TaskFilter, together: bool
+    ) -> Iterator[_FinishedTask]:
+        """Keeps the children busy until the queue is empty, and yields each task as it ends."""
         if not together:
             self.shrink(1)
-        last = checked = time.monotonic()
-        compiling = 0.0
-        while working := self._employ(tasks, wanted, (self._size or 1) if together else 1):
-            wait([child.connection for child in working], _TICK)
-            now = time.monotonic()
-            if now - checked > 4 * _TICK:
-                checked, compiling = (
-                    now,
-                    compiling + sum(child.compiling() for child in self._children),
-                )
-            seconds, last = min(now - last, 2 * _TICK), now  # a machine that slept has not hung
-            for child in working:
-                if (outcome := child.poll(seconds, compiling)) is None:
-                    continue
-                task, child.task, child.ready = child.task, None, True
-                if isinstance(outcome, Failed) and outcome.fatal:
-                    self._children.remove(child)
-                    child.close()
-                if task:
-                    yield task, outcome, child
-                else:
-                    self._started(outcome)
+        clock = LoopClock(_POLL_INTERVAL)
+        compiler_poll_timer = SilenceTimer(_COMPILER_POLL_INTERVAL)
+        compiler_seconds = 0.0
+        while True:
+            self._assign_tasks(tasks, task_filter)
+            num_unfinished = len(tasks) + sum(child.task is not None for child in self._children)
+            if num_unfinished == 0:
+                return
+            max_size = self._max_size if together else 1
+            self._grow(min(max_size or 1, num_unfinished))
 
-    def _employ(self, tasks: deque[Task], wanted: Wanted, size: int) -> list[Child]:
-        """Give out tasks, and start children for the rest. Returns those to wait for, if there is work left."""
-        idle = [child for child in self._children if child.ready and not child.task]
-        # A kernel's other tasks wait for those that compile it, or they would compile the same beside them.
-        compiling = {
-            _subject(child.task) for child in self._children if child.task and child.task.compiles
-        }
-        held = []
+            busy = [child for child in self._children if not child.is_idle]
+            wait_for_any([child.process.channel for child in busy], _POLL_INTERVAL)
+            seconds = clock.tick()
+            compiler_poll_timer.tick(seconds)
+            if compiler_poll_timer.expired:
+                compiler_poll_timer.reset()
+                compiler_seconds += sum(child.new_compiler_seconds() for child in self._children)
+            for child in busy:
+                result = child.poll(seconds, compiler_seconds)
+                if result is not None:
+                    yield from self._handle_result(child, result)
+
+    def _assign_tasks(self, tasks: deque[Task], task_filter: TaskFilter) -> None:
+        """Gives tasks from the front of the queue to the idle children.
+
+        A kernel's other tasks wait for those that compile it, or they would compile it again.
+        """
+        idle = [child for child in self._children if child.is_idle]
+        running = [child.task for child in self._children if child.task]
+        being_compiled = {_kernel_key(task) for task in running if task.compiles}
+        deferred = []
         while tasks:
-            if (task := wanted(tasks[0])) and not idle:
+            task = task_filter(tasks[0])
+            if task is not None and not idle:
                 break
             tasks.popleft()
-            if task and not task.compiles and _subject(task) in compiling:
-                held.append(task)
-            elif task:
-                idle.pop().give(task)
-                compiling.update([_subject(task)] if task.compiles else [])
-        tasks.extendleft(reversed(held))
-        work = len(tasks) + sum(child.task is not None for child in self._children)
-        while len(self._children) < min(size, work):
+            if task is None:
+                continue
+            if task.compiles:
+                being_compiled.add(_kernel_key(task))
+            elif _kernel_key(task) in being_compiled:
+                deferred.append(task)
+                continue
+            idle.pop().submit(task)
+        tasks.extendleft(reversed(deferred))
+
+    def _grow(self, size: int) -> None:
+        """Starts children until there are `size`."""
+        while len(self._children) < size:
             try:
                 self._children.append(Child(self.setup))
-            except (
-                OSError,
-                ValueError,
-                TypeError,
-            ) as error:  # such as no sys.executable in an embedded Python
+            except (OSError, ValueError, TypeError) as error:
+                # An embedded Python, for example, may have no `sys.executable`.
                 raise NoChild(f"{type(error).__name__}: {error}") from error
-        return [child for child in self._children if child.task or not child.ready] if work else []
 
-    def _started(self, outcome: Done | Failed) -> None:
-        if isinstance(outcome, Done):
-            self._size = self._size or max_children(self.setup.platform, outcome.values["free"])
-        elif self._children:  # a device may take only so many processes
-            self._size = len(self._children)
-        else:
-            raise NoChild(f"its child {outcome.reason}")
+    def _handle_result(
+        self, child: Child, result: ChildReady | Done | Failed
+    ) -> Iterator[_FinishedTask]:
+        """Frees or removes a child that has answered, and yields its task if it had one."""
+        if isinstance(result, ChildReady):
+            child.started = True
+            if self._max_size is None:
+                self._max_size = max_children(self.setup.platform, result.free_memory)
+            return
+        task = child.task
+        child.task = None
+        if isinstance(result, Failed) and result.fatal:
+            self._children.remove(child)
+            child.close()
+        if task is not None:
+            yield _FinishedTask(task, result, child)
+        elif isinstance(result, Failed):
+            self._handle_failed_start(result)
+
+    def _handle_failed_start(self, failure: Failed) -> None:
+        if not self._children:
+            raise NoChild(f"its child {failure.reason}")
+        self._max_size = len(self._children)  # a device may take only so many processes
+
+
+def _kernel_key(task: Task) -> object:
+    """Returns what the tasks that run the same compiled code have in common."""
+    return task.op, task.spec, task.providers

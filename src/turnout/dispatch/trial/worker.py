@@ -1,4 +1,4 @@
-"""The child: `python -m turnout.dispatch.trial.worker FD` takes tasks until its parent hangs up."""
+"""The main module of a trial's child process: runs tasks until the parent closes the channel."""
 
 import contextlib
 import faulthandler
@@ -6,109 +6,141 @@ import resource
 import signal
 import sys
 import time
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from turnout import process
 from turnout.dispatch import failures
-from turnout.dispatch.kernel import REFERENCE
+from turnout.dispatch.kernel import REFERENCE, Kernel
 from turnout.dispatch.op import Op
 from turnout.dispatch.trial.benchmark import Disturbed, Racer
 from turnout.dispatch.trial.check import Expected, Fault, check
-from turnout.dispatch.trial.messages import Done, Failed, Running, Setup, Task
+from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Running, Setup, Task
 from turnout.platforms.backends import open_device
+from turnout.process.channel import Channel, ChannelClosed
+from turnout.process.parent import connect_to_parent
 
-_TIMES_REFERENCE, _TIMES_FLOOR = (
-    20,
-    200,
-)  # how much slower than these a kernel may be before it counts as hung
+# Before it counts as hung, a kernel may be this many times slower than the reference in a check,
+# or than the device's limit in a timing.
+_MAX_SLOWDOWN_OVER_REFERENCE = 20
+_MAX_SLOWDOWN_OVER_LIMIT = 200
 
 
-class Worker:
-    def __init__(self, parent: Connection, setup: Setup) -> None:
-        self.parent, self.platform = parent, setup.platform
-        self.catalog, self.device = setup.load_catalog(), open_device(setup.platform)
-        torch.set_num_threads(self.platform.processors if self.platform.kind == "cpu" else 1)
-        self.racer = Racer(self.device, self.running, setup.most_lost)
-        self.blamed = Running(None)
-        self._expected: tuple[object, Expected, float] | None = None
+class _ReferenceRun(NamedTuple):
+    """The reference's results for one op, spec and token count."""
 
-    def running(self, provider: str | None, allowance: float | None = None) -> None:
-        self.device.synchronize()  # so that a fault of earlier work is not blamed on the next
-        self.blamed = Running(provider, self.blamed.allowance if allowance is None else allowance)
-        self.parent.send(self.blamed)
+    key: tuple[Op[Any], Any, int]
+    expected: Expected
+    seconds: float
 
-    def do(self, task: Task) -> Done | Failed:
+
+class TaskRunner:
+    """Checks and times kernels, and tells the parent whose code is running at each moment."""
+
+    def __init__(self, parent: Channel, setup: Setup) -> None:
+        self._parent = parent
+        self._platform = setup.platform
+        self._catalog = setup.load_catalog()
+        self._device = open_device(setup.platform)
+        torch.set_num_threads(setup.platform.processors if setup.platform.kind == "cpu" else 1)
+        self._benchmark = Racer(self._device, self._announce, setup.max_lost_fraction)
+        self._running = Running(provider=None)
+        self._last_reference: _ReferenceRun | None = None
+
+    def free_memory(self) -> int:
+        with self._device.current():
+            return self._device.free_memory()
+
+    def run(self, task: Task) -> Done | Failed:
+        """Runs a task, and returns any error in it as a failure."""
         try:
-            with self.device.current(), torch.inference_mode():
-                self.running(None)
-                return self._do(task)
+            with self._device.current(), torch.inference_mode():
+                self._announce(None)
+                op, kernels = self._find_kernels(task)
+                if task.timed:
+                    return self._time(op, kernels, task)
+                (kernel,) = kernels
+                return self._check(op, kernel, task)
         except Disturbed as disturbed:
             return Done({}, disturbed.disturbance)
-        except Fault as fault:  # after a stray write, nothing in this process can be trusted
-            return Failed(self.blamed.provider, str(fault), fatal="outside" in str(fault))
+        except Fault as fault:
+            # After a stray write, nothing in this process can be trusted.
+            return Failed(self._running.provider, str(fault), fatal="outside" in str(fault))
         except BaseException as error:
             print(failures.full_text(error), file=sys.stderr, flush=True)  # for the parent's log
-            reason = f"raised {failures.describe(error)}"
-            transient = failures.is_transient(error)
             return Failed(
-                self.blamed.provider, reason, transient, fatal=not self._healthy(), raised=True
+                self._running.provider,
+                f"raised {failures.describe(error)}",
+                transient=failures.is_transient(error),
+                fatal=not self._device_is_healthy(),
+                raised=True,
             )
 
-    def _do(self, task: Task) -> Done:
-        (op,) = (each for each in self.catalog.ops if each.name == task.op)
-        known = {
-            each.provider: each for each in self.catalog.candidates(op, task.spec, self.platform)
-        }
-        kernels = [known[provider] for provider in task.providers]
-        if task.timed:
-            self._expected = None
-            self.running(
-                None, allowance=_TIMES_FLOOR * self.racer.floor_us(op, task.spec, task.tokens) / 1e6
-            )
-            return Done(*self.racer.race(kernels, task.spec, task.tokens))
-        (kernel,), (expected, seconds) = kernels, self._expect(op, task)
+    def _announce(self, provider: str | None, extra_seconds: float | None = None) -> None:
+        """Tells the parent whose code runs next. By default, `extra_seconds` is unchanged."""
+        self._device.synchronize()  # so that a fault of earlier work is not blamed on the next
+        if extra_seconds is None:
+            extra_seconds = self._running.extra_seconds
+        self._running = Running(provider, extra_seconds)
+        self._parent.send(self._running)
+
+    def _find_kernels(self, task: Task) -> tuple[Op[Any], list[Kernel]]:
+        """Returns the op and the kernels that a task names."""
+        (op,) = (op for op in self._catalog.ops if op.name == task.op)
+        candidates = self._catalog.candidates(op, task.spec, self._platform)
+        by_provider = {kernel.provider: kernel for kernel in candidates}
+        return op, [by_provider[provider] for provider in task.providers]
+
+    def _time(self, op: Op[Any], kernels: list[Kernel], task: Task) -> Done:
+        self._last_reference = None  # frees its memory
+        min_seconds = self._benchmark.floor_us(op, task.spec, task.tokens) / 1e6
+        self._announce(None, extra_seconds=_MAX_SLOWDOWN_OVER_LIMIT * min_seconds)
+        timings, disturbance = self._benchmark.race(kernels, task.spec, task.tokens)
+        return Done(timings, disturbance)
+
+    def _check(self, op: Op[Any], kernel: Kernel, task: Task) -> Done:
+        reference = self._run_reference(op, task)
         if kernel.provider == REFERENCE:
-            return Done({REFERENCE: max(own.worst for own in expected.own)})
-        self.running(kernel.provider, allowance=_TIMES_REFERENCE * seconds)
-        return Done(
-            {kernel.provider: check(kernel, task.spec, self.device, expected, task.in_graph)}
-        )
+            return Done({REFERENCE: max(errors.worst for errors in reference.expected.own)})
+        extra_seconds = _MAX_SLOWDOWN_OVER_REFERENCE * reference.seconds
+        self._announce(kernel.provider, extra_seconds)
+        error = check(kernel, task.spec, self._device, reference.expected, task.in_graph)
+        return Done({kernel.provider: error})
 
-    def _expect(self, op: Op[Any], task: Task) -> tuple[Expected, float]:
-        """Rivals come one after another, so the last one is kept."""
-        if self._expected is None or self._expected[0] != (op, task.spec, task.tokens):
-            self._expected, start = None, time.perf_counter()
-            self.device.release_memory()  # other children share the device
-            expected = Expected(op, task.spec, task.tokens, self.device)
-            self._expected = (op, task.spec, task.tokens), expected, time.perf_counter() - start
-        return self._expected[1:]
+    def _run_reference(self, op: Op[Any], task: Task) -> _ReferenceRun:
+        """Returns the reference's results. The last are kept, as an op's kernels come in a row."""
+        key = (op, task.spec, task.tokens)
+        if self._last_reference is None or self._last_reference.key != key:
+            start = time.perf_counter()
+            self._last_reference = None
+            self._device.release_memory()  # other children share the device
+            expected = Expected(op, task.spec, task.tokens, self._device)
+            self._last_reference = _ReferenceRun(key, expected, time.perf_counter() - start)
+        return self._last_reference
 
-    def _healthy(self) -> bool:
-        """A device's fault, or a capture that was cut short, makes every later call fail."""
+    def _device_is_healthy(self) -> bool:
+        """Returns whether the device still works.
+
+        A fault on the device, or a graph capture that was cut short, makes every later call fail.
+        """
         try:
-            with self.device.current():
-                return bool(torch.rand(1, device=self.device.torch).isfinite())
+            with self._device.current():
+                return bool(torch.rand(1, device=self._device.torch).isfinite())
         except Exception:
             return False
 
 
 def main() -> None:
-    process.end_with_parent()
-    with contextlib.suppress(
-        ValueError, OSError
-    ):  # a crash here is expected, and its core would take gigabytes
+    parent = connect_to_parent()
+    # A crash here is expected, and its core dump would take gigabytes.
+    with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.register(signal.SIGUSR1)  # the parent asks where a child that hangs is
-    parent = Connection(int(sys.argv[1]))
-    with contextlib.suppress(EOFError):
-        worker = Worker(parent, parent.recv())
-        with worker.device.current():
-            parent.send(Done({"free": worker.device.free_memory()}))
+    with contextlib.suppress(ChannelClosed):
+        runner = TaskRunner(parent, parent.receive())
+        parent.send(ChildReady(runner.free_memory()))
         while True:
-            parent.send(worker.do(parent.recv()))
+            parent.send(runner.run(parent.receive()))
 
 
 if __name__ == "__main__":
