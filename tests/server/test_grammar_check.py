@@ -87,3 +87,67 @@ def test_a_grammar_that_is_being_compiled_holds_up_no_other(harness):
     harness.run(scenario)
     # Pickling a tokenizer would hold the GIL.
     assert all(b"tokenizers" not in pickle.dumps(message) for message in harness.messages)
+
+
+def test_a_grammar_is_compiled_once_for_each_tenant_while_it_is_cached(harness, monkeypatch):
+    monkeypatch.setattr(grammar_check, "MAX_CACHED_RESULTS", 3)
+
+    async def scenario():
+        await asyncio.gather(*(harness.check(regex="a") for _ in range(5)))
+        await harness.check(regex="a")
+        assert harness.num_compiled == 1
+
+        await harness.check(regex="a", cache_scope=b"another tenant")
+        assert harness.num_compiled == 2
+
+        for _ in range(2):
+            with pytest.raises(ApiError, match="unclosed group"):
+                await harness.check(regex="(")
+        assert harness.num_compiled == 3
+
+        await harness.check(regex="a")
+        await harness.check(regex="b")  # evicts the least recently used, the other tenant's
+        await harness.check(regex="a")
+        assert harness.num_compiled == 4
+        await harness.check(regex="a", cache_scope=b"another tenant")
+        assert harness.num_compiled == 5
+
+    harness.run(scenario)
+
+
+def test_a_grammar_that_ran_out_of_time_is_refused_without_another_try(harness):
+    async def scenario():
+        await harness.check(regex="a")
+        slow = await harness.start_stuck_check(regex="slow")
+        harness.processes[0].send_signal(signal.SIGPROF)  # as its CPU timer would
+        harness.processes[0].send_signal(signal.SIGCONT)
+        for attempt in (slow, harness.check(regex="slow")):
+            with pytest.raises(ApiError, match="compiling them takes over 2 s"):
+                await attempt
+        assert harness.num_compiled == 2
+
+    harness.run(scenario)
+
+
+def test_clients_that_leave_disturb_no_other_check(harness, monkeypatch):
+    monkeypatch.setattr(grammar_check, "MAX_PROCESSES", 1)
+
+    async def scenario():
+        await harness.check(regex="a")
+        leaves = await harness.start_stuck_check(regex="(")
+        stays = asyncio.create_task(harness.check(regex="("))
+        queued = asyncio.create_task(harness.check(regex="never compiled"))
+        await asyncio.sleep(0.01)
+        leaves.cancel()
+        queued.cancel()
+        harness.processes[0].send_signal(signal.SIGCONT)
+        with pytest.raises(ApiError, match="unclosed group"):
+            await stays
+
+        abandoned = await harness.start_stuck_check(regex="[")
+        abandoned.cancel()
+        harness.processes[0].send_signal(signal.SIGCONT)
+        await harness.check(regex="b")  # it does not get the abandoned check's refusal
+        assert harness.num_compiled == 4
+
+    harness.run(scenario)

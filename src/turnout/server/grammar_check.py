@@ -7,7 +7,9 @@ special tokens, and are small and quick to start.
 
 import asyncio
 import signal
+from collections import OrderedDict
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import tokenizers
@@ -24,6 +26,7 @@ from turnout.structured_output.token_index import SpecialTokens, TokenIndex
 
 MAX_COMPILE_SECONDS = 2  # of CPU time
 MAX_PROCESSES = 4
+MAX_CACHED_RESULTS = 64  # each keeps its schemas in memory
 _SCALE_UP_DELAY = 0.1  # seconds that a request waits for a busy process before it starts another
 
 
@@ -34,14 +37,27 @@ class _CheckResult(NamedTuple):
     cacheable: bool = True  # False if the outcome may be the host's fault and not the grammar's
 
 
+@dataclass
+class _PendingCheck:
+    """A check that is queued or running, which all requests with its grammar share."""
+
+    task: "asyncio.Task[_CheckResult]"
+    num_waiters: int = 0
+
+
 class GrammarCheck:
-    """Checks grammars in a pool of processes."""
+    """Checks each distinct grammar once, and remembers the latest results.
+
+    A `GrammarSpec` includes its cache scope, so tenants never share a result.
+    """
 
     def __init__(
         self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]
     ) -> None:
         self._grammars = StructuredOutputManager(tokenizer, vocab_size, eos_token_ids)
         self._pool = _CheckerPool(self._grammars)
+        self._results: OrderedDict[GrammarSpec, _CheckResult] = OrderedDict()  # oldest use first
+        self._pending: dict[GrammarSpec, _PendingCheck] = {}
         self._running: set[asyncio.Task[_CheckResult]] = set()
 
     async def check(self, spec: GrammarSpec | ipc.EngineRequest) -> None:
@@ -55,13 +71,33 @@ class GrammarCheck:
             )
             assert described
             spec = described
-        result = await self._run_check(spec)
+        result = self._results.get(spec)
+        if result is None:
+            result = await self._join_check(spec)
+        else:
+            self._results.move_to_end(spec)
         if result.refusal:
             raise ApiError(400, result.refusal)
 
     def close(self) -> None:
         """Ends the checker processes."""
         self._pool.close()
+
+    async def _join_check(self, spec: GrammarSpec) -> _CheckResult:
+        """Waits for the grammar's check, and starts it unless another request has done so."""
+        pending = self._pending.get(spec)
+        if pending is None:
+            pending = _PendingCheck(asyncio.create_task(self._run_check(spec)))
+            self._pending[spec] = pending
+        pending.num_waiters += 1
+        try:
+            return await asyncio.shield(pending.task)
+        finally:
+            pending.num_waiters -= 1
+            if pending.num_waiters == 0:
+                # Clients that have left must not leave work in the queue.
+                pending.task.cancel()
+                del self._pending[spec]
 
     async def _run_check(self, spec: GrammarSpec) -> _CheckResult:
         checker = await self._pool.acquire()
@@ -78,6 +114,10 @@ class GrammarCheck:
             result = _result_of_death(self._pool.remove(checker))
         else:
             self._pool.release(checker)
+        if result.cacheable:
+            self._results[spec] = result
+            if len(self._results) > MAX_CACHED_RESULTS:
+                self._results.popitem(last=False)
         return result
 
 
