@@ -10,6 +10,7 @@ import pytest
 from tests.outputs.sample_tokenizers import qwen
 from turnout import SamplingParams, StructuredOutputsParams
 from turnout.outputs.parse_options import ParseOptions
+from turnout.outputs.parsers import detect_reply_format
 from turnout.process.channel import AsyncChannel
 from turnout.process.child import ChildProcess
 from turnout.server import grammar_check
@@ -23,9 +24,10 @@ class Harness:
 
     def __init__(self, monkeypatch):
         tokenizer = qwen()
-        vocabulary = (tokenizer, tokenizer.get_vocab_size(), frozenset([1]))
-        self.grammars = StructuredOutputManager(*vocabulary)
-        self.grammar_check = grammar_check.GrammarCheck(*vocabulary)
+        self.grammars = StructuredOutputManager(
+            detect_reply_format(tokenizer), tokenizer.get_vocab_size(), frozenset([1])
+        )
+        self.grammar_check = grammar_check.GrammarCheck(self.grammars)
         self.processes = []
         self.messages = []
         send = AsyncChannel.send

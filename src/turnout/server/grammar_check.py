@@ -10,9 +10,7 @@ import signal
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import tokenizers
+from typing import Any, NamedTuple
 
 from turnout.errors import InputError
 from turnout.process.channel import AsyncChannel, Channel, ChannelClosed
@@ -51,10 +49,8 @@ class GrammarCheck:
     A `GrammarSpec` includes its cache scope, so tenants never share a result.
     """
 
-    def __init__(
-        self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]
-    ) -> None:
-        self._grammars = StructuredOutputManager(tokenizer, vocab_size, eos_token_ids)
+    def __init__(self, grammars: Any, *rest: Any) -> None:  # TRANSITIONAL
+        self._grammars = StructuredOutputManager(grammars, *rest) if rest else grammars
         self._pool = _CheckerPool(self._grammars)
         self._results: OrderedDict[GrammarSpec, _CheckResult] = OrderedDict()  # oldest use first
         self._pending: dict[GrammarSpec, _PendingCheck] = {}
