@@ -21,7 +21,7 @@ from turnout.engine.memory import plan_memory
 from turnout.engine.setup import build_model
 from turnout.layers.builder import Builder
 from turnout.layers.linear import Linear
-from turnout.layers.mlp import FusedMoE
+from turnout.layers.moe import FusedMoE
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models import loader
 from turnout.models.decoder import Decoder
@@ -161,7 +161,7 @@ def test_a_rank_reads_and_holds_only_its_share(tiny, monkeypatch, family, count)
     made, read, opened = (
         setup_for(tiny(family, **sizes), DEVICE.platform),
         Counter(),
-        loader._opened,
+        loader._open_file,
     )
 
     class Counting:
@@ -180,7 +180,7 @@ def test_a_rank_reads_and_holds_only_its_share(tiny, monkeypatch, family, count)
         with opened(path) as file:
             yield Counting(file)
 
-    monkeypatch.setattr(loader, "_opened", counting)
+    monkeypatch.setattr(loader, "_open_file", counting)
     held = {}
     for rank in ("whole", *range(count)):
         builder = Builder(

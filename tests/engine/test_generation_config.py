@@ -12,8 +12,8 @@ from tests.support.sweep import ABSENT, edit_json
 from tests.support.tiny import EOS, PAD
 from turnout import SamplingParams, StructuredOutputsParams
 from turnout.checkpoint.files import ModelFiles
-from turnout.checkpoint.generation_config import read_generation_config
-from turnout.config.generation import HONOURED_KEYS, UNAPPLIED_KEYS
+from turnout.checkpoint.generation_config import UNAPPLIED_KEYS, read_generation_config
+from turnout.config.generation import HONOURED_KEYS
 
 PROMPT = list(b"Hello there, 12 friends.")
 COUNT = 8

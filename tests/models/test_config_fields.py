@@ -191,10 +191,10 @@ def sweeps(tiny, tmp_path_factory):
 def schemas_by_level(name):
     """Returns a family's schemas, by the path to their object in config.json."""
     family = families.find_family({"model_type": name})
-    if family.composite is None:
+    if family.composite_schema is None:
         return {(): family.schema}
-    outer = (family.section,) if family.section else ()
-    schemas = {outer: family.composite, (*outer, "text_config"): family.schema}
+    outer = (family.composite_key,) if family.composite_key else ()
+    schemas = {outer: family.composite_schema, (*outer, "text_config"): family.schema}
     for key, tower in (("vision_config", family.vision), ("audio_config", family.audio)):
         if tower:
             schemas[(*outer, key)] = tower.schema

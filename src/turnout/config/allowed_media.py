@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from turnout.config.audio import AudioConfig
 from turnout.config.engine import EngineConfig
 from turnout.config.media import MediaOptions
 from turnout.config.model import ModelConfig
-from turnout.config.vision import VisionConfig
+from turnout.config.towers import AudioConfig, VisionConfig
 from turnout.errors import InputError
 from turnout.validation import listed
 

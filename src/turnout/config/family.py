@@ -1,27 +1,36 @@
-"""Describes an architecture: its config classes, its tensors' names and its variations.
+"""`Family`, which describes an architecture: its config classes, tensor names and variations.
 
-Each has a file in `families/`.
+Each file in `models/families/` defines one. That package's docstring says how to add a model.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from turnout.config.schema import DECODER, Schema
+from turnout.config.schema import Schema
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
-    """A tower's block, by its tensors' names."""
+    """A tower's transformer block: what the checkpoint calls its modules, and its kind of norm."""
 
-    norms: tuple[str, str]  # before the attention, and before the MLP
-    qkv: tuple[str, ...]  # one tensor, or three
-    output: str
-    up: tuple[str, ...]  # one tensor, or a gate and one
-    down: str
-    unbiased: tuple[str, ...] = ()  # those of `qkv` that have no bias
-    centered: bool = True  # LayerNorm; otherwise RMSNorm
+    norm1: str  # before the attention
+    qkv_proj: tuple[str, ...]  # one fused module, or q, k and v
+    o_proj: str
+    norm2: str  # before the MLP
+    up_proj: tuple[str, ...]  # one module, or gate and up
+    down_proj: str
+    unbiased: tuple[str, ...] = ()  # those of `qkv_proj` that have no bias
+    layer_norm: bool = True  # otherwise RMSNorm
     eps: float = 1e-6
+
+
+class MergerNames(NamedTuple):
+    """What the checkpoint calls the modules of a vision tower's patch merger."""
+
+    norm: str
+    up_proj: str
+    down_proj: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,32 +47,40 @@ class ProcessorSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionSpec:
-    prefix: str
+    """A family's vision tower and image processor."""
+
+    prefix: str  # of the tower's tensor names
     schema: Schema  # of vision_config
     processor: ProcessorSpec
     block: BlockSpec
-    merger: tuple[str, str, str]  # its norm and its two linear layers
+    merger: MergerNames
     patch_bias: bool = False
-    learned_positions: bool = False
-    windows: bool = False  # most blocks attend only within squares of the image
+    learned_positions: bool = False  # A table of position embeddings is added to the patches.
+    window_attention: bool = False  # Most blocks attend only within squares of the image.
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoSpec:
+    """How a family samples videos and puts them in a prompt.
+
+    A step of a video is the `temporal_patch_size` frames that the tower takes together.
+    """
+
     processor: ProcessorSpec
-    pixels: tuple[int, int]  # the least and the most that the family's own tools use
-    total_pixels: bool = False  # the bounds are on all frames together, not on each
-    timestamps: bool = (
-        False  # each step is an image after text that gives its time; otherwise positions give it
-    )
-    keeps_last_frame: bool = (
-        False  # sampling spans the first frame to the last; otherwise it takes whole steps
-    )
+    pixels: tuple[int, int]  # the minimum and the maximum that the family's own tools use
+    # The bounds on pixels are for all frames together, not for each.
+    total_pixels: bool = False
+    # Each step is an image after text that gives its time. Otherwise its positions give the time.
+    timestamps: bool = False
+    # Sampling spans the first frame to the last. Otherwise it takes whole steps.
+    keeps_last_frame: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class AudioSpec:
-    prefix: str
+    """A family's audio tower and feature extractor."""
+
+    prefix: str  # of the tower's tensor names
     schema: Schema  # of audio_config
     processor: ProcessorSpec
     block: BlockSpec
@@ -71,54 +88,62 @@ class AudioSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """All that Turnout must know about an architecture and that its config.json does not say."""
+
     architectures: tuple[str, ...]  # used only if config.json has no model_type
     model_types: tuple[str, ...] = ()
 
-    # config.json
-    schema: Schema = DECODER  # of the decoder's config
-    composite: Schema | None = None  # of the config that holds text_config and the towers' configs
-    section: str | None = None  # the key of that config, if config.json holds other models too
-    flat_text_config: bool = False  # text_config's fields may stand in the composite config instead
-    default_rope: Mapping[str, Any] | None = (
-        None  # for a config with neither rope_scaling nor rope_parameters
-    )
+    # How config.json is read
+
+    schema: Schema  # of the decoder's config
+    # The schema of the composite config, which holds text_config and the towers' configs.
+    composite_schema: Schema | None = None
+    # The key of the composite config, if config.json holds other models too.
+    composite_key: str | None = None
+    # The fields of text_config may stand directly in the composite config instead.
+    flat_text_config: bool = False
+    # For a config with neither rope_scaling nor rope_parameters.
+    default_rope: Mapping[str, Any] | None = None
     default_mrope_section: tuple[int, ...] = ()  # empty for a family without MRoPE
     default_dtype: str | None = None
 
     # The tokenizer
+
     tokenizer_class: str | None = None  # for a checkpoint that names none
-    forces_tokenizer_class: bool = False  # and for one that names another
-    # Ids in the composite config that transformers' processor looks up in the tokenizer instead.
-    token_spellings: Mapping[str, str] = field(default_factory=dict)
+    forces_tokenizer_class: bool = False  # Use it also for a checkpoint that names another.
+    # The composite config's keys for token ids that transformers' processor looks up in the
+    # tokenizer instead, each with its token.
+    media_tokens: Mapping[str, str] = field(default_factory=dict)
 
-    # The tensors
-    prefix: str = "model"  # of the decoder's tensor names
-    head: str = "lm_head"
-    skipped: tuple[str, ...] = ()  # prefixes of tensors that are not needed
-    spellings: Mapping[str, str] = field(
-        default_factory=dict
-    )  # other prefixes for the same tensors; the first counts
+    # The names of the tensors
 
-    # The decoder
-    qk_norm: bool = False
-    qkv_bias: bool = False  # true if q, k and v have a bias whatever `attention_bias` says
-    interleaved: bool = (
-        False  # MRoPE's sections. The architecture decides: transformers ignores mrope_interleaved.
-    )
-    sinks: bool = False  # each head has a score that takes a share of the softmax and adds no value
+    prefix: str = "model"  # of the decoder's
+    lm_head: str = "lm_head"
+    skipped_prefixes: tuple[str, ...] = ()  # of tensors that are never needed
+    # Other prefixes that checkpoints use, each with the model's. The first that matches applies.
+    weight_renames: Mapping[str, str] = field(default_factory=dict)
+
+    # The decoder's variations
+
+    qk_norm: bool = False  # RMSNorm over each head of q and k
+    qkv_bias: bool = False  # q, k and v have a bias, whatever `attention_bias` says.
+    # MRoPE's sections are interleaved. The architecture decides this, because transformers ignores
+    # the config's key of the same name.
+    mrope_interleaved: bool = False
+    # Each head has a learned score that takes part in the softmax and adds no value.
+    attention_sinks: bool = False
     # The layers that have a sliding window, where the config lists no layer types.
     sliding_layers: Literal["none", "even", "from max_window_layers"] = "none"
-    mxfp4_experts: bool = False
-    overflows_float16: bool = False
+    mxfp4_experts: bool = False  # A mixture of experts with MXFP4 weights replaces the MLP.
+    overflows_float16: bool = False  # The activations are too large for float16.
+
+    # The towers
 
     vision: VisionSpec | None = None
     video: VideoSpec | None = None
     audio: AudioSpec | None = None
 
     @property
-    def embedding(self) -> str:
+    def embed_tokens(self) -> str:
+        """The name of the token embedding in the checkpoint."""
         return f"{self.prefix}.embed_tokens"
-
-    def own_name(self, tensor: str) -> str:
-        other = next((prefix for prefix in self.spellings if tensor.startswith(prefix)), None)
-        return tensor if other is None else self.spellings[other] + tensor.removeprefix(other)

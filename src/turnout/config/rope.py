@@ -1,28 +1,33 @@
-"""A model's rotary settings, in the published spelling or the one that transformers 5 saves."""
+"""The settings of a rotary position embedding (RoPE).
 
-import logging
+A model's config and the standalone `Rope` layer both give them as a `rope_parameters` dict, in the
+form that transformers 5 uses.
+"""
+
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from turnout import validation
-from turnout.config.family import Family
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Frequencies:
-    """How fast each pair of a head turns. Fields that `type` does not use stay at their defaults."""
+    """How fast each pair of a head turns. The fields that `type` does not use keep their defaults.
+
+    This class is part of the rope op's spec, so plan files store its fields by name.
+    """
 
     theta: float = 10000.0
-    type: str = "default"  # one of ROPE_TYPES, or "axial": a vision tower's, which starts again on its second axis
+    # One of ROPE_TYPES, or "axial": a vision tower's, whose frequencies restart on its second axis.
+    type: str = "default"
     factor: float = 1.0
     original_length: int = 0
-    # Pairs that turn fewer than `slow_turns` times in the original length are slowed by `factor`; those that
-    # turn more than `fast_turns` times are left alone; those between are blended.
+    # Pairs that turn fewer than `slow_turns` times in the original length are slowed by `factor`.
+    # Those that turn more than `fast_turns` times are left alone, and those between are blended.
     slow_turns: float = 0.0
     fast_turns: float = 0.0
     truncate: bool = False  # yarn: round the ends of the blend outwards to whole pairs
@@ -31,145 +36,126 @@ class Frequencies:
 
 @dataclass(frozen=True)
 class RopeConfig:
+    """A rotary embedding, plain or multimodal (MRoPE)."""
+
     frequencies: Frequencies
-    rotary_dim: int
-    sections: tuple[
-        int, ...
-    ] = ()  # frequencies per axis (time, height, width); empty for plain positions
-    interleaved: bool = False
+    rotary_dim: int  # The rest of each head is not rotated.
+    sections: tuple[int, ...] = ()  # MRoPE's pairs for time, height and width; empty without MRoPE
+    interleaved: bool = False  # The sections' pairs alternate, instead of following each other.
 
+    @classmethod
+    def from_parameters(
+        cls, rope_parameters: Mapping[str, Any], head_dim: int, max_length: int
+    ) -> "RopeConfig":
+        """Checks and converts a `rope_parameters` dict.
 
-def read_decoder_rope(
-    text: Mapping[str, Any], family: Family, head_dim: int, max_length: int
-) -> RopeConfig:
-    """Returns the rotary settings that transformers gives this family's decoder."""
-    parameters = standardize_rope(text, family.default_rope)
-    if text["original_max_position_embeddings"] is not None:  # the one top-level key that wins
-        parameters["original_max_position_embeddings"] = text["original_max_position_embeddings"]
-    if "truncate" in parameters:  # null turns it off
-        parameters["truncate"] = bool(parameters["truncate"])
-    for key in ("beta_fast", "beta_slow"):  # zero means the default
-        parameters[key] = parameters.get(key) or None
-    if family.default_mrope_section:
-        parameters["mrope_section"] = (
-            parameters.get("mrope_section") or family.default_mrope_section
+        `max_length` is the default of original_max_position_embeddings. If it is 0, there is none.
+        """
+        parameters = {key: value for key, value in rope_parameters.items() if value is not None}
+        if any(isinstance(value, Mapping) for value in parameters.values()):
+            raise ValueError("rope_parameters that differ by layer type are not supported")
+
+        rotary_fraction = validation.positive(
+            "partial_rotary_factor", parameters.get("partial_rotary_factor", 1), high=1
         )
-    else:
-        parameters.pop("mrope_section", None)
-
-    # These families rotate the whole head. transformers ignores a partial factor with the
-    # default type, and fails on it with any other.
-    partial_factor = parameters.pop("partial_rotary_factor", text["partial_rotary_factor"])
-    try:
-        rope = read_rope({"rope_parameters": parameters}, head_dim, max_length)
-    except ValueError as error:
-        raise ValueError(
-            f"in rope_parameters or rope_scaling, for a head_dim of {head_dim}: {error}"
-        ) from error
-    kind = rope.frequencies.type
-    if kind != "default" and partial_factor not in (None, 1):
-        raise ValueError(
-            f"partial_rotary_factor {partial_factor!r} is not supported with rope type {kind}"
-        )
-    return replace(rope, interleaved=family.interleaved)
-
-
-def read_vision_theta(vision: Mapping[str, Any]) -> float:
-    """Returns the base of a vision tower's rotary embedding, which cannot be scaled."""
-    parameters = standardize_rope(vision)
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
-    validation.one_of(
-        "in vision_config's rope_parameters or rope_scaling: rope type", kind, ("default", "axial")
-    )
-    return validation.positive("vision_config.rope_theta", parameters["rope_theta"])
-
-
-def standardize_rope(
-    config: Mapping[str, Any], default: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
-    """Returns one dict of rotary settings, by transformers' order of precedence.
-
-    `rope_scaling` replaces `rope_parameters` as a whole; the two are not merged. A top-level
-    `rope_theta` counts only if the winner has none.
-    """
-    scaling = validation.mapping("rope_scaling", config["rope_scaling"])
-    saved = validation.mapping("rope_parameters", config["rope_parameters"])
-    parameters = dict(scaling or saved)
-    if not scaling and config["rope_parameters"] is None:
-        parameters = dict(default or {})
-    if parameters.get("rope_theta") is None:
-        parameters["rope_theta"] = config["rope_theta"]
-    for key in ("rope_theta", "mrope_section"):
-        if saved.get(key) is not None and key not in scaling and saved[key] != parameters.get(key):
-            logger.warning(
-                "config.json's rope_scaling replaces all of its rope_parameters, as in transformers, "
-                "so their %s of %s is not used; copy it into rope_scaling to keep it",
-                key,
-                saved[key],
+        rotary_dim = int(head_dim * rotary_fraction)
+        if rotary_dim % 2 or not rotary_dim:
+            raise ValueError(
+                f"rotary embedding needs an even number of dimensions, not {rotary_dim}"
             )
-    return parameters
+
+        num_pairs = rotary_dim // 2
+        sections = [
+            validation.integer("mrope_section", size, low=0)
+            for size in parameters.get("mrope_section", ())
+        ]
+        if sections and (len(sections) != 3 or sum(sections) != num_pairs):
+            raise ValueError(
+                f"mrope_section {sections} must be three numbers that add up to {num_pairs}"
+            )
+        return cls(
+            frequencies=_frequencies(parameters, max_length),
+            rotary_dim=rotary_dim,
+            sections=tuple(sections),
+            interleaved=bool(parameters.get("mrope_interleaved")),
+        )
 
 
 def read_rope(config: Mapping[str, Any], head_dim: int, max_length: int) -> RopeConfig:
-    """Returns the settings in `config["rope_parameters"]`, which are already standardized."""
-    rope = {key: value for key, value in config["rope_parameters"].items() if value is not None}
-    if any(isinstance(value, Mapping) for value in rope.values()):
-        raise ValueError("rope_parameters that differ by layer type are not supported")
-    rotary_dim = int(
-        head_dim
-        * validation.positive("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
-    )
-    if rotary_dim % 2 or not rotary_dim:
-        raise ValueError(f"rotary embedding needs an even number of dimensions, not {rotary_dim}")
-    sections = tuple(
-        validation.integer("mrope_section", size, 0) for size in rope.get("mrope_section", ())
-    )
-    if sections and (len(sections) != 3 or sum(sections) != rotary_dim // 2):
-        raise ValueError(
-            f"mrope_section {list(sections)} must be three numbers that add up to {rotary_dim // 2}"
-        )
-    return RopeConfig(
-        _read_frequencies(rope, max_length),
-        rotary_dim,
-        sections,
-        bool(rope.get("mrope_interleaved")),
-    )
+    """TRANSITIONAL: call RopeConfig.from_parameters."""
+    return RopeConfig.from_parameters(config["rope_parameters"], head_dim, max_length)
 
 
-def _read_frequencies(rope: Mapping[str, Any], max_length: int) -> Frequencies:
-    def positive(key: str, default: float | None = None) -> float:
-        return validation.positive(key, rope.get(key, default))
+def rope_type(parameters: Mapping[str, Any]) -> Any:
+    """Returns the type that `rope_parameters` name, under its new key or its old one."""
+    return parameters.get("rope_type", parameters.get("type", "default"))
 
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    kind = validation.one_of("rope type", "default" if kind == "mrope" else kind, ROPE_TYPES)
-    theta = positive("rope_theta", 10000.0)
+
+def _frequencies(parameters: Mapping[str, Any], max_length: int) -> Frequencies:
+    kind = rope_type(parameters)
+    if kind == "mrope":  # Qwen2.5-VL's name for no scaling
+        kind = "default"
+    validation.one_of("rope type", kind, ROPE_TYPES)
+
+    theta = _positive(parameters, "rope_theta", default=10000.0)
     if kind == "default":
         return Frequencies(theta)
     if kind == "linear":
-        return Frequencies(theta, kind, positive("factor"))
-    if not max_length and "original_max_position_embeddings" not in rope:
-        raise ValueError(f"rope type {kind} needs original_max_position_embeddings")
-    original = int(positive("original_max_position_embeddings", max_length))
-    if kind == "llama3":
-        slow, fast = positive("low_freq_factor"), positive("high_freq_factor")
-        if fast < slow:
-            raise ValueError(
-                f"high_freq_factor ({fast}) must not be below low_freq_factor ({slow})"
-            )
-        return Frequencies(theta, kind, positive("factor"), original, slow, fast)
+        return Frequencies(theta, "linear", factor=_positive(parameters, "factor"))
 
+    length_key = "original_max_position_embeddings"
+    if not max_length and length_key not in parameters:
+        raise ValueError(f"rope type {kind} needs {length_key}")
+    original_length = int(_positive(parameters, length_key, default=max_length))
+    if kind == "llama3":
+        return _llama3_frequencies(parameters, theta, original_length)
+    return _yarn_frequencies(parameters, theta, original_length, max_length)
+
+
+def _llama3_frequencies(
+    parameters: Mapping[str, Any], theta: float, original_length: int
+) -> Frequencies:
+    slow_turns = _positive(parameters, "low_freq_factor")
+    fast_turns = _positive(parameters, "high_freq_factor")
+    if fast_turns < slow_turns:
+        raise ValueError(
+            f"high_freq_factor ({fast_turns}) must not be below low_freq_factor ({slow_turns})"
+        )
+    return Frequencies(
+        theta=theta,
+        type="llama3",
+        factor=_positive(parameters, "factor"),
+        original_length=original_length,
+        slow_turns=slow_turns,
+        fast_turns=fast_turns,
+    )
+
+
+def _yarn_frequencies(
+    parameters: Mapping[str, Any], theta: float, original_length: int, max_length: int
+) -> Frequencies:
     if theta == 1:
         raise ValueError("rope type yarn needs a rope_theta other than 1")
-    factor = positive("factor", max_length / original)
+    factor = _positive(parameters, "factor", default=max_length / original_length)
+
     growth = 0.1 * math.log(max(factor, 1))
-    amplitude = 1 + growth
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        amplitude = (1 + growth * positive("mscale")) / (1 + growth * positive("mscale_all_dim"))
-    slow, fast, truncate = (
-        positive("beta_slow", 1),
-        positive("beta_fast", 32),
-        bool(rope.get("truncate", True)),
-    )
+    default_amplitude = 1 + growth
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        mscale = _positive(parameters, "mscale")
+        mscale_all_dim = _positive(parameters, "mscale_all_dim")
+        default_amplitude = (1 + growth * mscale) / (1 + growth * mscale_all_dim)
+
     return Frequencies(
-        theta, kind, factor, original, slow, fast, truncate, positive("attention_factor", amplitude)
+        theta=theta,
+        type="yarn",
+        factor=factor,
+        original_length=original_length,
+        slow_turns=_positive(parameters, "beta_slow", default=1),
+        fast_turns=_positive(parameters, "beta_fast", default=32),
+        truncate=bool(parameters.get("truncate", True)),
+        amplitude=_positive(parameters, "attention_factor", default=default_amplitude),
     )
+
+
+def _positive(parameters: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    return validation.positive(key, parameters.get(key, default))

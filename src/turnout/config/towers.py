@@ -1,90 +1,111 @@
-"""What the configs of the vision and audio towers share."""
+"""The sizes of the vision and audio towers, and how media are prepared for them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-from turnout import validation
-from turnout.checkpoint.files import ModelFiles
-from turnout.config.family import BlockSpec, ProcessorSpec
-
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_python_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_accurate": "gelu_tanh",
-}
+from turnout.config.family import BlockSpec, VideoSpec, VisionSpec
 
 
 @dataclass(frozen=True)
 class BlockConfig:
-    design: BlockSpec
-    size: int
-    inner: int
-    heads: int
-    activation: str | None  # None for a gated MLP, whose is SiLU
+    """The transformer blocks of one tower."""
+
+    spec: BlockSpec
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    activation: str | None  # None for a gated MLP, which always uses SiLU
+
+    @property
+    def size(self) -> int:  # TRANSITIONAL
+        return self.hidden_size
+
+    @property
+    def inner(self) -> int:  # TRANSITIONAL
+        return self.intermediate_size
 
 
-class BlockKeys(NamedTuple):
-    """What a tower's config calls the fields of `BlockConfig`."""
+@dataclass(frozen=True)
+class Normalization:
+    """Turns a byte of each channel into `(byte * rescale - mean) / std`."""
 
-    size: str
-    inner: str
-    heads: str
-    activation: str
-
-
-def read_block(
-    design: BlockSpec, config: Mapping[str, Any], where: str, keys: BlockKeys
-) -> BlockConfig:
-    """Returns the sizes and the activation of a tower's blocks."""
-    size = validation.integer(f"{where}.{keys.size}", config[keys.size], 1)
-    inner = validation.integer(f"{where}.{keys.inner}", config[keys.inner], 1)
-    heads = validation.integer(f"{where}.{keys.heads}", config[keys.heads], 1)
-    if size % heads:
-        raise ValueError(f"{where}.{keys.size} ({size}) is no multiple of {keys.heads} ({heads})")
-    choices = ["silu", "swish"] if len(design.up) == 2 else _ACTIVATIONS
-    name = validation.one_of(f"{where}.{keys.activation}", config[keys.activation], choices)
-    return BlockConfig(design, size, inner, heads, _ACTIVATIONS.get(name))
+    rescale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
 
-def read_processor(files: ModelFiles, design: ProcessorSpec, part: str) -> dict[str, Any]:
-    """Returns the settings of the image_processor, video_processor or feature_extractor.
+@dataclass(frozen=True)
+class VideoConfig:
+    """How a video is sampled, scaled and given positions."""
 
-    transformers 5 saves all parts in processor_config.json. Published checkpoints have a file for
-    one part, or a flat preprocessor_config.json for all.
+    spec: VideoSpec
+    token_id: int  # the placeholder
+    positions_per_second: float  # on MRoPE's time axis; 0 for a family with timestamps
+    resample: int  # one of Pillow's filters
+    normalization: Normalization
+    min_pixels: int  # of a frame
+    max_pixels: int
+    total_pixels: tuple[int, int] | None  # the minimum and the maximum of all frames together
+    fps: float  # the rate at which frames are sampled
+    min_frames: int
+    max_frames: int
+    samples_arrays: bool  # By default, frames that come already decoded are sampled too.
+
+    @property
+    def design(self) -> VideoSpec:  # TRANSITIONAL
+        return self.spec
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    """The vision tower, and how an image is prepared for it."""
+
+    spec: VisionSpec
+    depth: int  # the number of blocks
+    block: BlockConfig
+    rope_theta: float
+    position_grid: int  # the side of the learned position table, in patches; 0 for none
+    window_size: int  # the side of an attention window, in tokens; 0 for none
+    full_attention_blocks: tuple[int, ...]  # These see the whole image even if there are windows.
+    # The blocks whose output is also added to the decoder's residual, after its first layers.
+    deepstack_blocks: tuple[int, ...]
+    patch_size: int  # in pixels
+    temporal_patch_size: int  # the frames in one step of a video
+    merge_size: int  # A square with this many patches on each side becomes one token.
+    image_token_id: int  # the placeholder
+    marks: tuple[int, int]  # the ids of the tokens before and after an image or a video
+    resample: int  # one of Pillow's filters
+    normalization: Normalization
+    min_pixels: int  # An image is scaled until its area is within these two bounds.
+    max_pixels: int
+    video: VideoConfig | None
+
+    @property
+    def token_side(self) -> int:
+        """The side in pixels of the square that one token covers."""
+        return self.patch_size * self.merge_size
+
+
+@dataclass(frozen=True)
+class AudioConfig:
+    """The audio tower, and how a waveform becomes its mel spectrogram."""
+
+    prefix: str  # of the tower's tensor names
+    depth: int  # the number of blocks
+    block: BlockConfig
+    window: int  # the mel frames that the tower takes together. No window sees another.
+    token_id: int  # the placeholder
+    marks: tuple[int, int]  # the ids of the tokens before and after a clip
+    chunk_seconds: float  # A video and its sound track are interleaved in chunks of this length.
+    rate: int  # samples a second
+    mel_bins: int
+    fft_size: int
+    hop: int  # the samples from one mel frame to the next
+    max_seconds: int
+
+
+def audio_tokens(num_frames: int) -> int:
+    """Returns the number of tokens that the audio tower makes of a window's mel frames.
+
+    A strided convolution halves the frames, rounding up. Pooling halves them again, rounding down.
     """
-    given, where = _find_processor(files, part)
-    settings = design.schema.read(design.published if given is None else given, where)
-    settings.update(design.overrides)
-    if part == "feature_extractor":
-        return settings
-    # Arguments of AutoProcessor.from_pretrained, such as max_pixels, are saved with the tokenizer
-    # too, and transformers passes that copy to the image and video processors on every call.
-    saved = files.json("tokenizer_config.json")
-    for key, value in design.schema.read(saved, "tokenizer_config.json").items():
-        if saved.get(key) is not None:
-            settings[key] = value
-    return settings
-
-
-def _find_processor(files: ModelFiles, part: str) -> tuple[object, str]:
-    """Returns a part's settings, or None if no file has them, and where they were found."""
-    combined = files.json("processor_config.json")
-    keys = [part, "audio_processor"] if part == "feature_extractor" else [part]
-    for key in keys:
-        if combined.get(key) is not None:
-            return combined[key], f"processor_config.json's {key}"
-    own_files = ["video_preprocessor_config.json"] if part == "video_processor" else []
-    for name in (*own_files, "preprocessor_config.json"):
-        if (files.folder / name).is_file():
-            return files.json(name), name
-    return None, part
-
-
-def token_id(config: Mapping[str, Any], name: str) -> int:
-    key = f"{name}_token_index" if f"{name}_token_index" in config else f"{name}_token_id"
-    return validation.integer(key, config[key], 0)
+    return (num_frames + 1) // 4

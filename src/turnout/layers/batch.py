@@ -1,4 +1,8 @@
-"""What the decoder is given for one step, on the device."""
+"""The decoder's inputs for one step, as tensors on the device.
+
+The tokens of all sequences are packed into one dimension: first those of the sequences that decode,
+then those of the sequences that prefill.
+"""
 
 from typing import NamedTuple
 
@@ -8,45 +12,50 @@ from turnout.ops.attention.op import PagedSequences
 
 
 class KVCache(NamedTuple):
-    group: int  # the layers of a group share their block tables
-    keys: torch.Tensor  # [blocks, kv_heads, block_size, head_dim]
-    values: torch.Tensor
+    """One layer's paged KV cache."""
+
+    group: int  # The index in `Batch.groups`. The layers of a group share their block tables.
+    keys: torch.Tensor  # [num_blocks, num_kv_heads, block_size, head_dim]
+    values: torch.Tensor  # shaped like `keys`
 
 
 class AttentionMetadata(NamedTuple):
-    slot_mapping: torch.Tensor  # [tokens]
-    decode: PagedSequences | None  # the sequences with one token in this step, which come first
-    prefill: PagedSequences | None
-    prefill_from: int = (
-        0  # the row at which its sequences begin. In a graph, the first of them is padding.
-    )
+    """Where the layers of one KV cache group write and read their keys and values in this step."""
+
+    slot_mapping: torch.Tensor  # [num_tokens]: each token's slot in the cache, or -1 for padding
+    decode: PagedSequences | None  # the sequences with one token in this step
+    prefill: PagedSequences | None  # the other sequences
+    # The row at which the sequences of `prefill` begin. In a graph, the first of them is padding.
+    prefill_from: int = 0
 
 
 class MediaFeatures(NamedTuple):
-    mask: (
-        torch.Tensor
-    )  # [tokens, 1]: those that stand for images, video or audio. The others' features are zero.
-    levels: (
-        torch.Tensor
-    )  # [levels, tokens, hidden]: the first replaces embeddings, each other is added after a layer
+    """The towers' output for the tokens that stand for images, video or audio."""
+
+    mask: torch.Tensor  # [num_tokens, 1]: true for those tokens. The features of the rest are zero.
+    # [num_levels, num_tokens, hidden_size]. Level 0 replaces the tokens' embeddings. Level i is
+    # added to the residual after the i-th decoder layer (Qwen3-VL's DeepStack).
+    levels: torch.Tensor
 
     def rows(self, index: slice | torch.Tensor) -> "MediaFeatures":
+        """Returns the features of some of the tokens. A slice gives views."""
         return MediaFeatures(self.mask[index], self.levels[:, index])
 
-    def become(self, other: "MediaFeatures | None") -> None:
-        """In place. Any rows beyond the other's are text."""
+    def become(self, source: "MediaFeatures | None") -> None:
+        """Copies `source` into the first rows, in place, and marks all other rows as text."""
         self.mask.zero_()
         self.levels.zero_()
-        if other:
-            for own, given in zip(self.rows(slice(len(other.mask))), other, strict=True):
-                own.copy_(given)
+        if source is not None:
+            first_rows = self.rows(slice(len(source.mask)))
+            first_rows.mask.copy_(source.mask)
+            first_rows.levels.copy_(source.levels)
 
 
 class Batch(NamedTuple):
-    token_ids: torch.Tensor  # [tokens]
-    positions: torch.Tensor  # [tokens], or [axes, tokens]
-    groups: list[AttentionMetadata]
+    """Everything about one step that the decoder's layers need."""
+
+    token_ids: torch.Tensor  # [num_tokens]
+    positions: torch.Tensor  # [num_tokens], or [num_axes, num_tokens] with MRoPE
+    groups: list[AttentionMetadata]  # one for each KV cache group
     media: MediaFeatures | None = None
-    logits_indices: torch.Tensor | None = (
-        None  # the tokens whose hidden states are wanted; None for all
-    )
+    logits_indices: torch.Tensor | None = None  # the rows that need logits; None for all

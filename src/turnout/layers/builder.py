@@ -1,7 +1,10 @@
-"""Where a model gets its ops and its weights from.
+"""The `Builder`, from which a model's layers get their weights and their kernels.
 
-A model is constructed twice. The first time, on the meta device, only lists what it needs, so the plan is made and
-the checkpoint is checked before any memory is taken. The second time it gets the planned kernels and real tensors.
+A model is constructed twice:
+
+1. On the meta device, with no `bind`. This only lists the model's weights and ops, so that the plan
+   is made and the checkpoint is checked before any memory is taken.
+2. On the real device. The layers now get the planned kernels, and tensors for the loader to fill.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,74 +15,102 @@ import torch
 
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.op import Function, Op
-from turnout.layers.sharding import Dimension, Shard, TPInfo, pieces
+from turnout.layers.sharding import Dimension, Shard, SliceCopy, TPInfo, slice_copies
 
 
 class Param(NamedTuple):
-    """Where one tensor of the checkpoint goes."""
+    """Tells the loader where one tensor of the checkpoint goes."""
 
     shape: tuple[int, ...]  # in the checkpoint
-    destination: torch.Tensor  # this rank's share, with its padding
-    pieces: list[
-        tuple[tuple[slice, ...], tuple[slice, ...]]
-    ]  # to copy: where each is there, and here
+    destination: torch.Tensor  # this rank's shard, with its padding
+    copies: list[SliceCopy]
 
 
 class Repackable(NamedTuple):
-    """Weights that go into their kernel's layout once they are filled."""
+    """Weights that are converted to their kernel's layout after they are loaded."""
 
     op: Op[Any]
     spec: Any
-    weights: dict[str, Any]  # by name. The layer holds this dict, so that they can be replaced.
+    # By name. The layer reads this same dict, so replacing an entry replaces the layer's weight.
+    weights: dict[str, Any]
 
 
 @dataclass
 class Builder:
-    dtype: torch.dtype
-    block_size: int
+    """Hands weights and kernels to a model's layers, and records what they asked for."""
+
+    dtype: torch.dtype  # of activations and of the KV cache
+    block_size: int  # of the KV cache
     device: torch.device = field(default_factory=lambda: torch.device("meta"))
-    bind: Callable[[Op[Any], Any], Function] | None = None  # None while needs are only listed
+    # Returns the planned kernel for an op and a spec. It is None in the first pass.
+    bind: Callable[[Op[Any], Any], Function] | None = None
     tp: TPInfo = field(default_factory=TPInfo)
-    weight_dtype: torch.dtype | None = (
-        None  # of linear layers and embeddings; None if it is the dtype
-    )
+    # The dtype of linear layers' weights and of embeddings, if it is not `dtype`.
+    weight_dtype: torch.dtype | None = None
+
+    # What the layers have asked for.
     op_uses: list[OpUse] = field(default_factory=list)
-    params: dict[str, Param] = field(default_factory=dict)
+    params: dict[str, Param] = field(default_factory=dict)  # by name in the checkpoint
     repackable: list[Repackable] = field(default_factory=list)
-    _bound: dict[tuple[Op[Any], Any], Function] = field(default_factory=dict)
+
+    _kernels: dict[tuple[Op[Any], Any], Function] = field(default_factory=dict)
 
     def op(
         self, op: Op[Any], spec: Any, role: str, captured: bool = False, per_sequence: bool = False
     ) -> Function:
+        """Records a use of an op, and returns the kernel that the plan has for it.
+
+        `role` names the use in plans. `captured` says that it runs in the decode step's CUDA graph,
+        and `per_sequence` that it gets a row for each sequence instead of each token.
+        """
         self.op_uses.append(OpUse(op, spec, role, captured, per_sequence))
-        if self.bind and (op, spec) not in self._bound:
-            self._bound[op, spec] = self.bind(op, spec)
-        return self._bound.get((op, spec), _unplanned)
+        if self.bind is None:
+            return _unplanned_kernel
+        if (op, spec) not in self._kernels:
+            self._kernels[op, spec] = self.bind(op, spec)
+        return self._kernels[op, spec]
 
     def weight(
         self, name: str, *shape: Dimension, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        return self.stacked({name: shape}, dtype)
+        """Allocates this rank's shard of one tensor of the checkpoint, for the loader to fill."""
+        return self.stacked_weight({name: shape}, dtype)
 
-    def stacked(
+    def stacked_weight(
         self, shapes: Mapping[str, Sequence[Dimension]], dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """One tensor, still to be filled, that holds this rank's share of each named tensor, one below the other."""
-        shares = {name: list(map(Shard.of, shape)) for name, shape in shapes.items()}
-        sizes = [[each.repeats * each.width for each in own] for own in shares.values()]
-        padded = any(each.stop - each.start < each.width for own in shares.values() for each in own)
-        rows, allocate = [size[0] for size in sizes], torch.zeros if padded else torch.empty
-        whole = allocate(sum(rows), *sizes[0][1:], dtype=dtype or self.dtype, device=self.device)
-        for (name, own), place in zip(shares.items(), whole.split(rows), strict=True):
-            self.params[name] = Param(
-                tuple(each.repeats * each.size for each in own), place, pieces(own)
-            )
-        return whole
+        """Allocates one tensor for this rank's shards of several, stacked along dimension 0.
+
+        This is how q_proj, k_proj and v_proj become one matrix. `shapes` is by checkpoint name.
+        """
+        shards_by_name = {name: list(map(Shard.of, shape)) for name, shape in shapes.items()}
+        local_shapes = []
+        has_padding = False
+        for shards in shards_by_name.values():
+            local_shapes.append([shard.repeats * shard.padded_size for shard in shards])
+            has_padding |= any(shard.length < shard.padded_size for shard in shards)
+
+        row_counts = [shape[0] for shape in local_shapes]
+        row_shape = local_shapes[0][1:]
+        # The loader never writes the padding, which must be zero.
+        allocate = torch.zeros if has_padding else torch.empty
+        stack = allocate(sum(row_counts), *row_shape, dtype=dtype or self.dtype, device=self.device)
+
+        destinations = stack.split(row_counts)
+        for (name, shards), destination in zip(shards_by_name.items(), destinations, strict=True):
+            checkpoint_shape = tuple(shard.repeats * shard.size for shard in shards)
+            self.params[name] = Param(checkpoint_shape, destination, slice_copies(shards))
+        return stack
+
+    def fill_with_zeros(self, name: str) -> None:
+        """Zeroes a part of a stacked weight that no checkpoint has, so the loader will not ask."""
+        self.params.pop(name).destination.zero_()
 
     @property
     def weight_bytes(self) -> int:
-        return sum(slot.destination.nbytes for slot in self.params.values())
+        """The memory that this rank's weights take."""
+        return sum(param.destination.nbytes for param in self.params.values())
 
 
-def _unplanned(*arguments: Any) -> Any:
+def _unplanned_kernel(*arguments: Any) -> Any:
     raise RuntimeError("this model was built only to list its needs")

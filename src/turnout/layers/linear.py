@@ -1,75 +1,167 @@
-"""The layers that the decoder and the towers share. Each holds its weights and its planned kernel."""
+"""Linear layers: replicated, column-parallel and row-parallel, as in Megatron-LM.
 
-from collections.abc import Collection, Mapping
+A column-parallel layer feeds a row-parallel one with no communication between them. Each attention
+block and each MLP therefore needs one all-reduce, at its end.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
 from turnout.layers.builder import Builder
 from turnout.layers.sharding import Dimension, Shard
 from turnout.ops.linear.op import LINEAR, LinearSpec
-from turnout.ops.norm.op import NORM, NormSpec
 
 
 class Linear:
-    """One product for all the checkpoint's layers that `outputs` names, with their outputs side by side.
+    """The base of the linear layers: `activation(x @ weight.T + bias) + residual`, as one op.
 
-    With a share of the inputs, each rank makes a partial sum. They are added up, with the bias and the residual once.
+    `weight` and `bias` come from the builder. `residual` says whether calls will pass one. `role`,
+    `captured` and `per_sequence` go to `Builder.op`.
     """
 
     def __init__(
         self,
         builder: Builder,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        *,
         role: str,
-        outputs: Mapping[str, Dimension],
-        *inputs: Dimension,
-        bias: bool = False,
-        unbiased: Collection[str] = (),
         activation: str | None = None,
         residual: bool = False,
         captured: bool = False,
         per_sequence: bool = False,
     ) -> None:
-        ranks = builder.tp
-        self.sum = ranks.all_reduce if ranks.size > 1 and isinstance(inputs[0], Shard) else None
-        if self.sum and activation:
-            raise ValueError(f"{role}: an activation cannot be applied to a partial sum")
-        shapes = {f"{name}.weight": (size, *inputs) for name, size in outputs.items()}
-        self.weight = builder.stacked(shapes, builder.weight_dtype).flatten(1)
-        self.bias = None
-        if bias:
-            own = {
-                name: ranks.once(Shard.of(size).size) if self.sum else size
-                for name, size in outputs.items()
-            }
-            self.bias = builder.stacked({f"{name}.bias": [size] for name, size in own.items()})
-            for name in unbiased:
-                builder.params.pop(f"{name}.bias").destination.zero_()
+        self.weight = weight.flatten(1)
+        self.bias = bias
+        output_size, input_size = self.weight.shape
         spec = LinearSpec(
             dtype=builder.dtype,
-            outputs=self.weight.shape[0],
-            inputs=self.weight.shape[1],
+            outputs=output_size,
+            inputs=input_size,
             weight_dtype=builder.weight_dtype,
-            bias=bias,
+            bias=bias is not None,
             activation=activation,
-            residual=residual and not self.sum,
+            residual=residual,
         )
-        self.linear = builder.op(LINEAR, spec, role, captured, per_sequence)
+        self.kernel = builder.op(LINEAR, spec, role, captured, per_sequence)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        out: torch.Tensor = self.linear(x, self.weight, self.bias, None if self.sum else residual)
-        if not self.sum:
-            return out
-        return self.sum(out) if residual is None else self.sum(out).add_(residual)
+        output: torch.Tensor = self.kernel(x, self.weight, self.bias, residual)
+        return output
 
 
-class Norm:
+class ReplicatedLinear(Linear):
+    """A linear layer that every rank holds whole.
+
+    `input_shape` has several dimensions where the checkpoint stores a convolution's weight, which
+    is flattened.
+    """
+
     def __init__(
-        self, builder: Builder, role: str, name: str, spec: NormSpec, captured: bool = False
+        self,
+        builder: Builder,
+        name: str,
+        input_shape: Sequence[int],
+        output_size: int,
+        *,
+        role: str,
+        bias: bool = False,
+        activation: str | None = None,
+        residual: bool = False,
+        captured: bool = False,
     ) -> None:
-        self.weight = builder.weight(f"{name}.weight", spec.size)
-        self.bias = builder.weight(f"{name}.bias", spec.size) if spec.centered else None
-        self.norm = builder.op(NORM, spec, role, captured)
+        shape = (output_size, *input_shape)
+        super().__init__(
+            builder,
+            builder.weight(f"{name}.weight", *shape, dtype=builder.weight_dtype),
+            builder.weight(f"{name}.bias", output_size) if bias else None,
+            role=role,
+            activation=activation,
+            residual=residual,
+            captured=captured,
+        )
+
+
+class ColumnParallelLinear(Linear):
+    """A linear layer whose outputs are split over the ranks. Each rank returns its own shard.
+
+    `output_shards` has an entry for each of the checkpoint's layers that this one merges, such as
+    gate_proj and up_proj. Their outputs lie side by side, in that order. `unbiased` names those of
+    them that have no bias although the others do.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        input_size: int,
+        output_shards: Mapping[str, Shard],
+        *,
+        role: str,
+        bias: bool = False,
+        unbiased: Collection[str] = (),
+        activation: str | None = None,
+        captured: bool = False,
+        per_sequence: bool = False,
+    ) -> None:
+        weight_shapes: dict[str, Sequence[Dimension]] = {
+            f"{name}.weight": (shard, input_size) for name, shard in output_shards.items()
+        }
+        stacked_weight = builder.stacked_weight(weight_shapes, builder.weight_dtype)
+        stacked_bias = None
+        if bias:
+            bias_shapes = {f"{name}.bias": (shard,) for name, shard in output_shards.items()}
+            stacked_bias = builder.stacked_weight(bias_shapes)
+            for name in unbiased:
+                builder.fill_with_zeros(f"{name}.bias")
+        super().__init__(
+            builder,
+            stacked_weight,
+            stacked_bias,
+            role=role,
+            activation=activation,
+            captured=captured,
+            per_sequence=per_sequence,
+        )
+
+
+class RowParallelLinear(Linear):
+    """A linear layer whose inputs are split over the ranks. Every rank returns the whole output.
+
+    Each rank computes a partial sum, and an all-reduce adds them up. The bias and the residual must
+    count once, so only rank 0 holds the bias, and the residual is added after the all-reduce.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        name: str,
+        input_shard: Shard,
+        output_size: int,
+        *,
+        role: str,
+        bias: bool = False,
+        residual: bool = False,
+        captured: bool = False,
+    ) -> None:
+        tp = builder.tp
+        self.tp_size = tp.size
+        self.all_reduce = tp.all_reduce
+        super().__init__(
+            builder,
+            builder.weight(f"{name}.weight", output_size, input_shard, dtype=builder.weight_dtype),
+            builder.weight(f"{name}.bias", tp.on_first_rank(output_size)) if bias else None,
+            role=role,
+            residual=residual and tp.size == 1,
+            captured=captured,
+        )
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        out: torch.Tensor = self.norm(x, self.weight, self.bias, residual)
-        return out
+        if self.tp_size == 1:
+            output: torch.Tensor = self.kernel(x, self.weight, self.bias, residual)
+            return output
+        partial_sum = self.kernel(x, self.weight, self.bias, None)
+        output = self.all_reduce(partial_sum)
+        if residual is not None:
+            output.add_(residual)
+        return output

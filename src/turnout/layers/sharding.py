@@ -1,109 +1,166 @@
-"""How ranks share out a model's dimensions.
+"""How tensor parallelism splits a model's dimensions over the ranks.
 
-Where a dimension does not divide, zeros pad the smaller shares. Every rank then has the same shapes, and so one plan.
+Where a dimension does not divide evenly, zeros pad the smaller shards. Every rank then has the same
+shapes, so one plan serves them all.
 """
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from turnout.config.model import ModelConfig
 from turnout.validation import listed
 
-_ROW_MULTIPLE = 8  # values. Fast matrix products need rows that start at multiples of 16 bytes.
+# In elements. Fast matrix products need rows that start at multiples of 16 bytes.
+_ROW_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Of a dimension of `size`, a rank holds [start, stop), padded to `width`."""
+    """The part [start, stop) that one rank holds of a dimension of `size`."""
 
     size: int
     start: int
     stop: int
-    width: int
-    repeats: int = 1  # the dimension is this many such runs, as where one tensor holds q, k and v
+    padded_size: int  # what the rank allocates, which is the same on every rank
+    # The checkpoint's dimension is this many runs of `size`, and each is sharded by itself. It is
+    # 3 where one stored tensor holds q, k and v.
+    repeats: int = 1
 
     @classmethod
     def of(cls, dimension: "int | Shard") -> "Shard":
-        """A plain size is held whole."""
-        return (
-            dimension if isinstance(dimension, Shard) else cls(dimension, 0, dimension, dimension)
-        )
-
-    def times(self, unit: int) -> "Shard":
-        """From a share of heads or blocks to that of their values."""
-        return Shard(self.size * unit, self.start * unit, self.stop * unit, self.width * unit)
+        """Returns a dimension as a shard. Every rank holds the whole of a plain size."""
+        if isinstance(dimension, Shard):
+            return dimension
+        return cls(size=dimension, start=0, stop=dimension, padded_size=dimension)
 
     @property
-    def runs(self) -> list[tuple[slice, slice]]:
-        """Where each lies in the checkpoint's tensor, and in the rank's."""
-        length, repeats = self.stop - self.start, range(self.repeats)
-        starts = ((each * self.size + self.start, each * self.width) for each in repeats if length)
-        return [
-            (slice(there, there + length), slice(here, here + length)) for there, here in starts
-        ]
+    def length(self) -> int:
+        """The size without the padding."""
+        return self.stop - self.start
+
+    @property
+    def width(self) -> int:  # TRANSITIONAL
+        return self.padded_size
+
+    def times(self, unit: int) -> "Shard":
+        """Converts a shard of heads or blocks, each of `unit` elements, to a shard of elements."""
+        return Shard(
+            size=self.size * unit,
+            start=self.start * unit,
+            stop=self.stop * unit,
+            padded_size=self.padded_size * unit,
+        )
 
 
+# One dimension of a weight: a plain size is replicated on every rank, and a Shard is split.
 Dimension = int | Shard
+
+
+class HeadShards(NamedTuple):
+    """One rank's attention heads."""
+
+    query: Shard
+    kv: Shard
 
 
 @dataclass(frozen=True)
 class TPInfo:
-    """This process's place among those that share a model."""
+    """This process's rank in the tensor-parallel group, and the collectives that layers call."""
 
     rank: int = 0
     size: int = 1
-    all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda part: part  # for every rank
-    gather: Callable[[torch.Tensor], list[torch.Tensor]] = lambda part: [
-        part
-    ]  # for the first; the others get none
+    # Returns the sum over all ranks.
+    all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+    # Returns every rank's tensor on rank 0, and an empty list on the others.
+    gather: Callable[[torch.Tensor], list[torch.Tensor]] = lambda tensor: [tensor]
 
-    def share(self, size: int, align: int = 1) -> Shard:
-        start, stop = (size * rank // self.size for rank in (self.rank, self.rank + 1))
-        return Shard(size, start, stop, -(-size // (self.size * align)) * align)
-
-    def units(self, size: int) -> Shard:
-        """Of an MLP or a vocabulary, which splitting must not leave unaligned."""
-        return self.share(size, _ROW_MULTIPLE if self.size > 1 else 1)
-
-    def once(self, size: int) -> Shard:
-        """Of a bias that is added to partial sums: all for the first rank, and zeros for the others."""
-        return Shard(size, 0, 0 if self.rank else size, size)
-
-    def heads(self, model: ModelConfig) -> tuple[Shard, Shard]:
-        """Of the query heads, and of the KV heads. Ranks that outnumber the latter hold copies of one."""
-        heads, kv_heads = model.num_heads, model.num_kv_heads
-        if self.size not in (sizes := valid_tp_sizes(model)):
-            raise ValueError(
-                f"tensor_parallel_size is {self.size}, but this model's {heads} attention heads and {kv_heads} KV "
-                f"heads can be split only over {listed(sizes, 'or')} ranks"
-            )
-        if self.size <= kv_heads:
-            return self.share(heads), self.share(kv_heads)
-        copies, group = self.size // kv_heads, heads // kv_heads
-        head, copy = divmod(self.rank, copies)
-        own = TPInfo(copy, copies).share(group)
-        queries = replace(
-            own, size=heads, start=head * group + own.start, stop=head * group + own.stop
+    def shard(self, size: int, align: int = 1) -> Shard:
+        """Returns this rank's shard of a dimension, padded to a multiple of `align`."""
+        return Shard(
+            size=size,
+            start=size * self.rank // self.size,
+            stop=size * (self.rank + 1) // self.size,
+            padded_size=math.ceil(size / (self.size * align)) * align,
         )
-        return queries, Shard(kv_heads, head, head + 1, 1)
+
+    def aligned_shard(self, size: int) -> Shard:
+        """Returns this rank's shard of an MLP or a vocabulary, padded for fast matrix products."""
+        return self.shard(size, align=_ROW_ALIGNMENT if self.size > 1 else 1)
+
+    def on_first_rank(self, size: int) -> Shard:
+        """Returns the whole dimension on rank 0, and only padding on the others.
+
+        A bias that is sharded like this counts once in an all-reduce of partial sums.
+        """
+        return Shard(size=size, start=0, stop=size if self.rank == 0 else 0, padded_size=size)
+
+    def heads(self, config: ModelConfig) -> HeadShards:
+        """Returns this rank's query and KV heads. Raises ValueError if they cannot be split."""
+        num_heads = config.num_heads
+        num_kv_heads = config.num_kv_heads
+        valid_sizes = valid_tp_sizes(config)
+        if self.size not in valid_sizes:
+            raise ValueError(
+                f"tensor_parallel_size is {self.size}, but this model's {num_heads} attention "
+                f"heads and {num_kv_heads} KV heads can be split only over "
+                f"{listed(valid_sizes, 'or')} ranks"
+            )
+        if self.size <= num_kv_heads:
+            return HeadShards(query=self.shard(num_heads), kv=self.shard(num_kv_heads))
+
+        # There are more ranks than KV heads. Each KV head is replicated on several ranks, and
+        # those ranks split the query heads that attend to it.
+        num_replicas = self.size // num_kv_heads
+        kv_head, replica = divmod(self.rank, num_replicas)
+        queries_per_kv_head = num_heads // num_kv_heads
+        first_query_head = kv_head * queries_per_kv_head
+        within_group = TPInfo(rank=replica, size=num_replicas).shard(queries_per_kv_head)
+        query = Shard(
+            size=num_heads,
+            start=first_query_head + within_group.start,
+            stop=first_query_head + within_group.stop,
+            padded_size=within_group.padded_size,
+        )
+        kv = Shard(size=num_kv_heads, start=kv_head, stop=kv_head + 1, padded_size=1)
+        return HeadShards(query, kv)
 
 
-def valid_tp_sizes(model: ModelConfig) -> list[int]:
-    """Each rank needs a query head, and as many KV heads as the others."""
-    counts = range(1, model.num_heads + 1)
+def valid_tp_sizes(config: ModelConfig) -> list[int]:
+    """Returns the tensor-parallel sizes that a model can run at.
+
+    Each rank needs a query head, and as many KV heads as every other rank.
+    """
     return [
-        count
-        for count in counts
-        if not model.num_kv_heads % count or not count % model.num_kv_heads
+        tp_size
+        for tp_size in range(1, config.num_heads + 1)
+        if config.num_kv_heads % tp_size == 0 or tp_size % config.num_kv_heads == 0
     ]
 
 
-def pieces(shares: list[Shard]) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-    """What to copy of a tensor with these dimensions, and where to."""
-    corners = itertools.product(*(share.runs for share in shares))
-    return [
-        (tuple(there for there, _ in runs), tuple(here for _, here in runs)) for runs in corners
-    ]
+class SliceCopy(NamedTuple):
+    """One copy that loads a shard: `rank_tensor[destination] = checkpoint_tensor[source]`."""
+
+    source: tuple[slice, ...]
+    destination: tuple[slice, ...]
+
+
+def slice_copies(shards: Sequence[Shard]) -> list[SliceCopy]:
+    """Returns the copies that load a tensor whose dimensions are sharded like this."""
+    if any(shard.length == 0 for shard in shards):
+        return []
+    copies = []
+    for runs in itertools.product(*(range(shard.repeats) for shard in shards)):
+        source = []
+        destination = []
+        for shard, run in zip(shards, runs, strict=True):
+            source_start = run * shard.size + shard.start
+            destination_start = run * shard.padded_size
+            source.append(slice(source_start, source_start + shard.length))
+            destination.append(slice(destination_start, destination_start + shard.length))
+        copies.append(SliceCopy(tuple(source), tuple(destination)))
+    return copies

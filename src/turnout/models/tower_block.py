@@ -1,103 +1,176 @@
-"""The transformer block of every tower. A `BlockDesign` says what its tensors are called."""
+"""The transformer block that the vision and audio towers share.
+
+A tower is the encoder for one kind of media. Its family's `BlockSpec` gives the names of a block's
+tensors in the checkpoint.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from turnout.config.rope import Frequencies
 from turnout.config.towers import BlockConfig
 from turnout.layers.builder import Builder
-from turnout.layers.linear import Linear, Norm
-from turnout.ops.norm.op import NormSpec
+from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
+from turnout.layers.norm import LayerNorm, RMSNorm
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 
-_ALIGNMENT = (
-    64  # Qwen2.5-VL's MLP has 3,420 units, and fast matrix products need rows that are aligned
-)
+# Qwen2.5-VL's gated MLP has 3,420 units, and fast matrix products need aligned rows.
+_GATED_MLP_ALIGNMENT = 64
 
 
 def tower_norm(
-    builder: Builder, role: str, config: BlockConfig, name: str, size: int | None = None
-) -> Norm:
-    design = config.design
-    spec = NormSpec(
-        dtype=builder.dtype, size=size or config.size, eps=design.eps, centered=design.centered
-    )
-    return Norm(builder, role, name, spec)
+    builder: Builder, config: BlockConfig, name: str, *, role: str, size: int | None = None
+) -> LayerNorm | RMSNorm:
+    """Builds a norm of the kind that a tower uses, over `size` or the tower's hidden size."""
+    norm_class = LayerNorm if config.spec.layer_norm else RMSNorm
+    return norm_class(builder, name, size or config.hidden_size, config.spec.eps, role=role)
 
 
-class Block:
-    """No more rows than `window` attend to one another. With `theta`, positions turn q and k."""
+class TowerAttention:
+    """Bidirectional self-attention with no KV cache. Tensor parallelism splits it by heads."""
 
     def __init__(
         self,
         builder: Builder,
-        role: str,
         config: BlockConfig,
         name: str,
+        *,
+        role: str,
         window: int | None,
-        theta: float = 0,
+        rope_theta: float | None,
     ) -> None:
-        design, size, own = config.design, config.size, builder.tp.share(config.heads)
-        heads, head_dim = own.width, size // config.heads
-        self.window, self.qkv_shape, values = window, (3, heads, head_dim), own.times(head_dim)
-        linear = partial(Linear, builder, bias=True)
-        self.attention_norm, self.mlp_norm = (
-            tower_norm(builder, role, config, f"{name}.{n}") for n in design.norms
+        spec = config.spec
+        head_shard = builder.tp.shard(config.num_heads)
+        self.num_heads = head_shard.padded_size  # on this rank
+        self.head_dim = config.hidden_size // config.num_heads
+        hidden_shard = head_shard.times(self.head_dim)
+
+        # The checkpoint has either three tensors, or one that holds q, k and v in turn.
+        stored_shard = replace(hidden_shard, repeats=3 // len(spec.qkv_proj))
+        self.qkv_proj = ColumnParallelLinear(
+            builder,
+            input_size=config.hidden_size,
+            output_shards={f"{name}.{part}": stored_shard for part in spec.qkv_proj},
+            role=f"{role} qkv",
+            bias=True,
+            unbiased=[f"{name}.{part}" for part in spec.unbiased],
         )
-        qkv = {
-            f"{name}.{part}": replace(values, repeats=3 // len(design.qkv)) for part in design.qkv
-        }
-        self.qkv = linear(
-            f"{role} qkv", qkv, size, unbiased=[f"{name}.{part}" for part in design.unbiased]
+
+        self.rope = None
+        if rope_theta is not None:
+            # Half of the rotary pairs turn with a patch's row, and half with its column.
+            rope_spec = RopeSpec(
+                dtype=builder.dtype,
+                heads=self.num_heads,
+                kv_heads=self.num_heads,
+                head_dim=self.head_dim,
+                rotary_dim=self.head_dim,
+                frequencies=Frequencies(rope_theta, "axial"),
+                sections=(self.head_dim // 4, self.head_dim // 4),
+            )
+            self.rope = builder.op(ROPE, rope_spec, role)
+
+        attention_spec = VisionAttentionSpec(
+            dtype=builder.dtype, heads=self.num_heads, head_dim=self.head_dim, window=window
         )
-        self.rope = (
-            builder.op(ROPE, _axial_rope(builder.dtype, heads, head_dim, theta), role)
-            if theta
-            else None
+        attention_role = f"{role} windows" if window else role
+        self.attention = builder.op(VISION_ATTENTION, attention_spec, attention_role)
+
+        self.o_proj = RowParallelLinear(
+            builder,
+            f"{name}.{spec.o_proj}",
+            input_shard=hidden_shard,
+            output_size=config.hidden_size,
+            role=f"{role} attention output",
+            bias=True,
+            residual=True,
         )
-        attention = VisionAttentionSpec(
-            dtype=builder.dtype, heads=heads, head_dim=head_dim, window=window
-        )
-        self.attention = builder.op(
-            VISION_ATTENTION, attention, f"{role} windows" if window else role
-        )
-        self.output = linear(
-            f"{role} attention output", {f"{name}.{design.output}": size}, values, residual=True
-        )
-        inner = (
-            builder.tp.units(config.inner)
-            if config.activation
-            else builder.tp.share(config.inner, _ALIGNMENT)
-        )
-        up, title = (
-            {f"{name}.{part}": inner for part in design.up},
-            "up" if config.activation else "gate and up",
-        )
-        self.up = linear(f"{role} {title}", up, size, activation=config.activation or "swiglu")
-        self.down = linear(f"{role} down", {f"{name}.{design.down}": size}, inner, residual=True)
 
     def __call__(
-        self, x: torch.Tensor, lengths: Sequence[int], positions: torch.Tensor | None = None
+        self,
+        hidden_states: torch.Tensor,
+        residual: torch.Tensor,
+        seq_lens: Sequence[int],
+        positions: torch.Tensor | None,
     ) -> torch.Tensor:
-        """Attention stays within each run of `lengths` rows."""
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(1, self.qkv_shape).unbind(1)
-        if self.rope:
-            self.rope(q, k, positions)
-        x = self.output(self.attention(q, k, v, lengths).flatten(1), x)
-        return self.down(self.up(self.mlp_norm(x)), x)
+        """Returns `residual` plus the attention's output, as a new tensor."""
+        qkv = self.qkv_proj(hidden_states)
+        q, k, v = qkv.unflatten(1, (3, self.num_heads, self.head_dim)).unbind(1)
+        if self.rope is not None:
+            self.rope(q, k, positions)  # in place
+        attn_output = self.attention(q, k, v, seq_lens)
+        return self.o_proj(attn_output.flatten(1), residual)
 
 
-def _axial_rope(dtype: torch.dtype, heads: int, head_dim: int, theta: float) -> RopeSpec:
-    return RopeSpec(
-        dtype=dtype,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=head_dim,
-        rotary_dim=head_dim,
-        frequencies=Frequencies(theta, "axial"),
-        sections=(head_dim // 4, head_dim // 4),
-    )
+class TowerMLP:
+    """A two-layer MLP, or a gated one where the block has no `activation` of its own."""
+
+    def __init__(self, builder: Builder, config: BlockConfig, name: str, *, role: str) -> None:
+        spec = config.spec
+        if config.activation is None:
+            intermediate = builder.tp.shard(config.intermediate_size, align=_GATED_MLP_ALIGNMENT)
+            up_role = f"{role} gate and up"
+        else:
+            intermediate = builder.tp.aligned_shard(config.intermediate_size)
+            up_role = f"{role} up"
+        self.up_proj = ColumnParallelLinear(
+            builder,
+            input_size=config.hidden_size,
+            output_shards={f"{name}.{part}": intermediate for part in spec.up_proj},
+            role=up_role,
+            bias=True,
+            activation=config.activation or "swiglu",
+        )
+        self.down_proj = RowParallelLinear(
+            builder,
+            f"{name}.{spec.down_proj}",
+            input_shard=intermediate,
+            output_size=config.hidden_size,
+            role=f"{role} down",
+            bias=True,
+            residual=True,
+        )
+
+    def __call__(self, hidden_states: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        """Returns `residual` plus the MLP's output, as a new tensor."""
+        hidden_states = self.up_proj(hidden_states)
+        return self.down_proj(hidden_states, residual)
+
+
+class TowerBlock:
+    """One pre-norm encoder layer: attention, then an MLP.
+
+    `window` is the longest sequence that the block's attention gets, or None if there is no limit.
+    Without a `rope_theta`, the block has no rotary embedding.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        config: BlockConfig,
+        name: str,
+        *,
+        role: str,
+        window: int | None,
+        rope_theta: float | None = None,
+    ) -> None:
+        self.window = window
+        self.norm1 = tower_norm(builder, config, f"{name}.{config.spec.norm1}", role=role)
+        self.norm2 = tower_norm(builder, config, f"{name}.{config.spec.norm2}", role=role)
+        self.attn = TowerAttention(
+            builder, config, name, role=role, window=window, rope_theta=rope_theta
+        )
+        self.mlp = TowerMLP(builder, config, name, role=role)
+
+    def __call__(
+        self,
+        hidden_states: torch.Tensor,
+        seq_lens: Sequence[int],
+        positions: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Runs the block on packed sequences of `seq_lens` rows. Attention stays within each."""
+        hidden_states = self.attn(self.norm1(hidden_states), hidden_states, seq_lens, positions)
+        return self.mlp(self.norm2(hidden_states), hidden_states)

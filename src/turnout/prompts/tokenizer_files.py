@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Tokenizer, models
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.family import Family
 from turnout.config.schema import Schema
-from turnout.config.sections import read_sections
 from turnout.models.families import find_family
+from turnout.models.hf_config.sections import read_section, read_sections
 from turnout.prompts.tokenizer_classes import find_tokenizer_class
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -55,7 +55,7 @@ def read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, str]]:
             [AddedToken(token.content, special=True) for token in (*named.values(), *extra)]
         )
     spellings = {name: token.content for name, token in named.items()}
-    if family and family.token_spellings:
+    if family and family.media_tokens:
         _check_token_ids(backend, spellings, model_config, family)
     return backend, spellings
 
@@ -114,7 +114,7 @@ def _read_tokenizer_config(files: ModelFiles) -> dict[str, Any]:
 
 
 def _refuse_unsupported(config: Mapping[str, Any], backend: Tokenizer) -> None:
-    _UNSUPPORTED.read(config, "tokenizer_config.json")
+    read_section(config, _UNSUPPORTED, "tokenizer_config.json")
     # transformers removes the spaces before punctuation from a BPE model's text only if it is forced to.
     forced = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
     if config.get("clean_up_tokenization_spaces") and (
@@ -214,7 +214,7 @@ def _check_token_ids(
 ) -> None:
     """Refuses a config whose id of a placeholder or a marker is not the tokenizer's."""
     composite = read_sections(model_config, family).composite
-    for key, usual in family.token_spellings.items():
+    for key, usual in family.media_tokens.items():
         spelling = named.get(key.rpartition("_")[0], usual)  # image_token for image_token_id
         token_id = backend.token_to_id(spelling)
         if token_id not in (None, composite[key]):

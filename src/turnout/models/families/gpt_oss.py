@@ -1,7 +1,7 @@
-"""gpt-oss."""
+"""gpt-oss: MXFP4 experts, attention sinks, and a sliding window in every other layer."""
 
 from turnout.config.family import Family
-from turnout.config.schema import DECODER
+from turnout.models.base_schemas import DECODER
 
 FAMILY = Family(
     architectures=("GptOssForCausalLM",),
@@ -34,7 +34,7 @@ FAMILY = Family(
         rope_type="yarn", factor=32, truncate=False, original_max_position_embeddings=4096
     ),
     default_dtype="bfloat16",
-    sinks=True,
+    attention_sinks=True,
     sliding_layers="even",
     mxfp4_experts=True,
     overflows_float16=True,

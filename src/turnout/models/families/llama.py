@@ -1,7 +1,7 @@
 """Llama, and the models that keep its layout, such as SmolLM2."""
 
 from turnout.config.family import Family
-from turnout.config.schema import CACHE_WINDOW_EXTRAS, DECODER
+from turnout.models.base_schemas import CACHE_WINDOW_EXTRAS, DECODER
 
 FAMILY = Family(
     architectures=("LlamaForCausalLM",),

@@ -1,8 +1,9 @@
-"""Qwen2 and Qwen2.5."""
+"""Qwen2 and Qwen2.5: Llama's decoder with biases on q, k and v."""
 
 from turnout.config.family import Family
-from turnout.config.schema import DECODER, QWEN_WINDOW_DEFAULTS
+from turnout.models.base_schemas import DECODER, QWEN_WINDOW_DEFAULTS
 
+# The default sizes, which the Qwen3 classes share.
 SIZES = dict(
     vocab_size=151936,
     hidden_size=4096,

@@ -1,9 +1,13 @@
-"""Qwen2.5-Omni's thinker, which writes text. The talker and token2wav, which speak it, are skipped."""
+"""Qwen2.5-Omni's thinker, which reads images, video and audio and writes text.
+
+The talker and token2wav, which turn that text into speech, are skipped.
+"""
 
 from dataclasses import replace
 
 from turnout.config.family import AudioSpec, BlockSpec, Family, ProcessorSpec
-from turnout.config.schema import DECODER, PRETRAINED, QWEN_WINDOW_DEFAULTS, Schema
+from turnout.config.schema import Schema
+from turnout.models.base_schemas import DECODER, PRETRAINED, QWEN_WINDOW_DEFAULTS
 from turnout.models.families.qwen2_5_vl import BLOCK, VIDEO, VISION, VISION_CONFIG
 
 THINKER_CONFIG = PRETRAINED.extend(
@@ -44,7 +48,7 @@ TEXT_CONFIG = DECODER.extend(
         sliding_window=32768,
     ),
     extras=dict(rope_theta=1e6, head_dim=None),
-    inert=("tie_word_embeddings",),  # the thinker's own decides
+    inert=("tie_word_embeddings",),  # The thinker's key of that name decides.
 )
 AUDIO_CONFIG = PRETRAINED.extend(
     defaults=dict(
@@ -91,12 +95,13 @@ VIDEO_OVERRIDES = dict(
 )
 
 AUDIO_BLOCK = BlockSpec(
-    norms=("self_attn_layer_norm", "final_layer_norm"),
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    norm1="self_attn_layer_norm",
+    qkv_proj=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     unbiased=("self_attn.k_proj",),
-    output="self_attn.out_proj",
-    up=("fc1",),
-    down="fc2",
+    o_proj="self_attn.out_proj",
+    norm2="final_layer_norm",
+    up_proj=("fc1",),
+    down_proj="fc2",
     eps=1e-5,
 )
 FAMILY = Family(
@@ -107,11 +112,11 @@ FAMILY = Family(
     ),
     model_types=("qwen2_5_omni", "qwen2_5_omni_thinker"),
     schema=TEXT_CONFIG,
-    composite=THINKER_CONFIG,
-    section="thinker_config",
+    composite_schema=THINKER_CONFIG,
+    composite_key="thinker_config",
     default_mrope_section=(16, 24, 24),
     tokenizer_class="Qwen2Tokenizer",
-    token_spellings=dict(
+    media_tokens=dict(
         image_token_index="<|IMAGE|>",
         video_token_index="<|VIDEO|>",
         audio_token_index="<|AUDIO|>",
@@ -121,18 +126,20 @@ FAMILY = Family(
         audio_end_token_id="<|audio_eos|>",
     ),
     prefix="thinker.model",
-    head="thinker.lm_head",
-    skipped=("talker.", "token2wav.", "thinker.audio_tower.audio_bos_eos_token."),
-    spellings={
+    lm_head="thinker.lm_head",
+    skipped_prefixes=("talker.", "token2wav.", "thinker.audio_tower.audio_bos_eos_token."),
+    weight_renames={
         "thinker.model.language_model.": "thinker.model.",
         "thinker.model.visual.": "thinker.visual.",
         "thinker.model.audio_tower.": "thinker.audio_tower.",
-        # The rest are of a thinker that was saved alone.
+        # The rest are for a thinker that was saved alone.
         "model.language_model.": "thinker.model.",
-        **{f"model.{part}.": f"thinker.{part}." for part in ("visual", "audio_tower")},
-        **{
-            f"{part}.": f"thinker.{part}." for part in ("model", "lm_head", "visual", "audio_tower")
-        },
+        "model.visual.": "thinker.visual.",
+        "model.audio_tower.": "thinker.audio_tower.",
+        "model.": "thinker.model.",
+        "lm_head.": "thinker.lm_head.",
+        "visual.": "thinker.visual.",
+        "audio_tower.": "thinker.audio_tower.",
     },
     qkv_bias=True,
     sliding_layers="from max_window_layers",
@@ -140,7 +147,7 @@ FAMILY = Family(
         VISION,
         prefix="thinker.visual",
         schema=VISION_CONFIG,
-        block=replace(BLOCK, qkv=("attn.q", "attn.k", "attn.v")),
+        block=replace(BLOCK, qkv_proj=("attn.q", "attn.k", "attn.v")),
     ),
     video=replace(VIDEO, processor=replace(VIDEO.processor, overrides=VIDEO_OVERRIDES)),
     audio=AudioSpec(

@@ -1,7 +1,14 @@
-"""Qwen2.5-VL."""
+"""Qwen2.5-VL: Qwen2's decoder with MRoPE, and a vision tower with window attention."""
 
-from turnout.config.family import BlockSpec, Family, ProcessorSpec, VideoSpec, VisionSpec
-from turnout.config.schema import (
+from turnout.config.family import (
+    BlockSpec,
+    Family,
+    MergerNames,
+    ProcessorSpec,
+    VideoSpec,
+    VisionSpec,
+)
+from turnout.models.base_schemas import (
     DECODER,
     PIXEL_PROCESSOR,
     PRETRAINED,
@@ -75,7 +82,7 @@ IMAGE_PROCESSOR = PIXEL_PROCESSOR.extend(
 FRAME_PROCESSOR = PIXEL_PROCESSOR.extend(
     defaults=dict(min_frames=4, max_frames=768),
     restricted=dict(num_frames=(None,), cap_pixels_per_frame=(False, None), video_metadata=(None,)),
-    inert=("max_video_tokens", "return_metadata"),  # the first is the cap's size
+    inert=("max_video_tokens", "return_metadata"),  # The first only sizes the cap.
 )
 VIDEO_PROCESSOR = FRAME_PROCESSOR.extend(
     defaults=dict(
@@ -90,26 +97,27 @@ VIDEO_PROCESSOR = FRAME_PROCESSOR.extend(
 )
 
 BLOCK = BlockSpec(
-    norms=("norm1", "norm2"),
-    qkv=("attn.qkv",),
-    output="attn.proj",
-    up=("mlp.gate_proj", "mlp.up_proj"),
-    down="mlp.down_proj",
-    centered=False,
+    norm1="norm1",
+    qkv_proj=("attn.qkv",),
+    o_proj="attn.proj",
+    norm2="norm2",
+    up_proj=("mlp.gate_proj", "mlp.up_proj"),
+    down_proj="mlp.down_proj",
+    layer_norm=False,
 )
 VISION = VisionSpec(
     prefix="visual",
     schema=VISION_CONFIG.extend(defaults=dict(tokens_per_second=4)),
     processor=ProcessorSpec(schema=IMAGE_PROCESSOR, published=PUBLISHED_PIXELS),
     block=BLOCK,
-    merger=("ln_q", "mlp.0", "mlp.2"),
-    windows=True,
+    merger=MergerNames(norm="ln_q", up_proj="mlp.0", down_proj="mlp.2"),
+    window_attention=True,
 )
 VIDEO = VideoSpec(
     processor=ProcessorSpec(schema=VIDEO_PROCESSOR, published=PUBLISHED_PIXELS),
     pixels=(128 * 28**2, 768 * 28**2),
 )
-TOKEN_SPELLINGS = dict(
+MEDIA_TOKENS = dict(
     image_token_id="<|image_pad|>",
     video_token_id="<|video_pad|>",
     vision_start_token_id="<|vision_start|>",
@@ -119,12 +127,12 @@ FAMILY = Family(
     architectures=("Qwen2_5_VLForConditionalGeneration",),
     model_types=("qwen2_5_vl", "qwen2_5_vl_text"),  # the model's own class loads either
     schema=TEXT_CONFIG,
-    composite=COMPOSITE_CONFIG,
+    composite_schema=COMPOSITE_CONFIG,
     flat_text_config=True,
     default_mrope_section=(16, 24, 24),
     tokenizer_class="Qwen2Tokenizer",
-    token_spellings=TOKEN_SPELLINGS,
-    spellings={"model.language_model.": "model.", "model.visual.": "visual."},
+    media_tokens=MEDIA_TOKENS,
+    weight_renames={"model.language_model.": "model.", "model.visual.": "visual."},
     qkv_bias=True,
     sliding_layers="from max_window_layers",
     vision=VISION,

@@ -1,7 +1,7 @@
-"""Qwen3's dense models."""
+"""Qwen3's dense models: Llama's decoder with an RMSNorm over each head of q and k."""
 
 from turnout.config.family import Family
-from turnout.config.schema import DECODER, QWEN_WINDOW_DEFAULTS
+from turnout.models.base_schemas import DECODER, QWEN_WINDOW_DEFAULTS
 from turnout.models.families.qwen2 import SIZES
 
 FAMILY = Family(

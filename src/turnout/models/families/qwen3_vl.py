@@ -1,13 +1,20 @@
-"""Qwen3-VL's dense models."""
+"""Qwen3-VL's dense models: Qwen3's decoder with interleaved MRoPE, and a DeepStack vision tower."""
 
-from turnout.config.family import BlockSpec, Family, ProcessorSpec, VideoSpec, VisionSpec
-from turnout.config.schema import CACHE_WINDOW_EXTRAS, DECODER, VISION_TOWER
+from turnout.config.family import (
+    BlockSpec,
+    Family,
+    MergerNames,
+    ProcessorSpec,
+    VideoSpec,
+    VisionSpec,
+)
+from turnout.models.base_schemas import CACHE_WINDOW_EXTRAS, DECODER, VISION_TOWER
 from turnout.models.families.qwen2 import SIZES
 from turnout.models.families.qwen2_5_vl import (
     COMPOSITE_CONFIG,
     FRAME_PROCESSOR,
     IMAGE_PROCESSOR,
-    TOKEN_SPELLINGS,
+    MEDIA_TOKENS,
 )
 
 TEXT_CONFIG = DECODER.extend(
@@ -43,29 +50,30 @@ VIDEO_PROCESSOR = FRAME_PROCESSOR.extend(
 )
 
 BLOCK = BlockSpec(
-    norms=("norm1", "norm2"),
-    qkv=("attn.qkv",),
-    output="attn.proj",
-    up=("mlp.linear_fc1",),
-    down="mlp.linear_fc2",
+    norm1="norm1",
+    qkv_proj=("attn.qkv",),
+    o_proj="attn.proj",
+    norm2="norm2",
+    up_proj=("mlp.linear_fc1",),
+    down_proj="mlp.linear_fc2",
 )
 FAMILY = Family(
     architectures=("Qwen3VLForConditionalGeneration",),
     model_types=("qwen3_vl",),
     schema=TEXT_CONFIG,
-    composite=COMPOSITE_CONFIG,
+    composite_schema=COMPOSITE_CONFIG,
     default_mrope_section=(24, 20, 20),
     tokenizer_class="Qwen2Tokenizer",
-    token_spellings=TOKEN_SPELLINGS,
+    media_tokens=MEDIA_TOKENS,
     prefix="model.language_model",
     qk_norm=True,
-    interleaved=True,
+    mrope_interleaved=True,
     vision=VisionSpec(
         prefix="model.visual",
         schema=VISION_CONFIG,
         processor=ProcessorSpec(schema=IMAGE_PROCESSOR, published=PUBLISHED_IMAGE),
         block=BLOCK,
-        merger=("norm", "linear_fc1", "linear_fc2"),
+        merger=MergerNames(norm="norm", up_proj="linear_fc1", down_proj="linear_fc2"),
         patch_bias=True,
         learned_positions=True,
     ),

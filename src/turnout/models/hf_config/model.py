@@ -1,0 +1,236 @@
+"""Reads config.json: the model's family, and the decoder's sizes and variations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from turnout import validation
+from turnout.checkpoint.files import ModelFiles
+from turnout.config.engine import DTYPES
+from turnout.config.family import Family
+from turnout.config.model import ExpertsConfig, ModelConfig
+from turnout.models.families import FAMILIES, find_family
+from turnout.models.hf_config.rope import read_decoder_rope
+from turnout.models.hf_config.sections import Sections, read_flag, read_sections, read_size
+from turnout.models.hf_config.towers import read_audio, read_vision
+
+# The endings of architectures that have another head than a language model's.
+_OTHER_HEADS = ("Classification", "ForQuestionAnswering", "RewardModel", "ForScore")
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
+_MXFP4_BLOCK_SIZE = 32
+
+
+def read_model_config(files: ModelFiles) -> ModelConfig:
+    """Reads a checkpoint's config files. Raises ValueError for a model that Turnout cannot run."""
+    if not (files.folder / "config.json").is_file():
+        files.refuse_adapter()
+        raise ValueError(f"{files.name} has no config.json")
+    config = files.json("config.json")
+    try:
+        return _read_model(config, files)
+    except ValueError as error:
+        raise ValueError(f"{files.name}: {error}") from error
+    except (AttributeError, TypeError) as error:
+        # For example, there is a number where a list or an object belongs.
+        raise ValueError(
+            f"{files.name}: a config file holds a value of the wrong kind: {error}"
+        ) from error
+
+
+def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
+    family = _read_family(config)
+    sections = read_sections(config, family)
+    text = sections.text
+    _check_quantization(sections, family)
+    if not family.mxfp4_experts:  # Experts have their own activation, whatever the config says.
+        validation.one_of("hidden_act", text["hidden_act"], ["silu", "swish"])
+
+    hidden_size = read_size(text, "hidden_size")
+    num_heads = read_size(text, "num_attention_heads")
+    num_kv_heads = read_size(text, "num_key_value_heads", if_null=num_heads)
+    head_dim = read_size(text, "head_dim", if_null=hidden_size // num_heads)
+    if num_heads % num_kv_heads:
+        raise ValueError(
+            f"num_attention_heads ({num_heads}) is no multiple of "
+            f"num_key_value_heads ({num_kv_heads})"
+        )
+
+    max_length = read_size(text, "max_position_embeddings")
+    rope = read_decoder_rope(text, family, head_dim, max_length)
+    if rope.frequencies.type == "yarn":
+        # Qwen's instructions for long contexts add YaRN and leave max_position_embeddings alone.
+        scaled_length = int(rope.frequencies.original_length * rope.frequencies.factor)
+        max_length = max(max_length, scaled_length)
+
+    attention_bias = read_flag(text, "attention_bias")
+    is_tied = any(read_flag(level, "tie_word_embeddings") for level in (sections.composite, text))
+    return ModelConfig(
+        architecture=_read_architecture(config, family),
+        family=family,
+        dtype=_read_dtype(sections) or family.default_dtype,
+        vocab_size=read_size(text, "vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=read_size(text, "intermediate_size"),
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        windows=_read_windows(text, family, max_length),
+        max_length=max_length,
+        rms_norm_eps=validation.positive("rms_norm_eps", text["rms_norm_eps"]),
+        rope=rope,
+        qkv_bias=family.qkv_bias or attention_bias,
+        o_proj_bias=attention_bias,
+        mlp_bias=read_flag(text, "mlp_bias"),
+        experts=_read_experts(text) if family.mxfp4_experts else None,
+        tied_embeddings=is_tied,
+        vision=read_vision(sections.composite, files, family),
+        audio=read_audio(sections.composite, files, family),
+    )
+
+
+def _read_family(config: Mapping[str, Any]) -> Family:
+    """Returns the config's family, or raises ValueError with a list of the supported ones."""
+    family = find_family(config)
+    if family is None:
+        supported = [f"{known.model_types[0]} ({known.architectures[0]})" for known in FAMILIES]
+        raise ValueError(
+            f"model_type {config.get('model_type')!r} "
+            f"(architectures {config.get('architectures')}) is not supported; "
+            f"Turnout supports {', '.join(supported)}"
+        )
+    _refuse_other_architecture(config, family)
+    return family
+
+
+def _refuse_other_architecture(config: Mapping[str, Any], family: Family) -> None:
+    """Refuses a checkpoint that has a family's `model_type`, but is another model."""
+    architectures = config.get("architectures") or [""]
+    architecture = str(architectures[0])
+    known_architectures = [name.lower() for name in family.architectures]
+    if not architecture or architecture.lower() in known_architectures:
+        return
+    custom_classes = validation.mapping("auto_map", config.get("auto_map"))
+    if any(name.startswith("AutoModel") for name in custom_classes):
+        raise ValueError(f"auto_map gives {architecture} code of its own, which Turnout never runs")
+    if architecture.endswith(_OTHER_HEADS):
+        raise ValueError(f"architectures names {architecture}, which does not generate text")
+
+
+def _read_architecture(config: Mapping[str, Any], family: Family) -> str:
+    """Returns the family's architecture that the config names, or else the family's first."""
+    for architecture in family.architectures:
+        if config.get("architectures") == [architecture]:
+            return architecture
+    return family.architectures[0]
+
+
+def _read_dtype(sections: Sections) -> str | None:
+    """Returns the outermost dtype that the config names."""
+    for section in sections:
+        name = section["dtype"] or section["torch_dtype"]
+        if name:
+            return DTYPES.get(str(name), str(name))
+    return None
+
+
+def _check_quantization(sections: Sections, family: Family) -> None:
+    """Refuses a checkpoint whose weights are stored otherwise than its family's layers read."""
+    method = _read_quantization_method(sections)
+    if family.mxfp4_experts and method != "mxfp4":
+        subject = f"quantization {method}" if method else "a checkpoint with expanded experts"
+        raise ValueError(
+            f"{subject} is not supported; "
+            "use the published checkpoint, whose quantization_config is for MXFP4"
+        )
+    if method and not family.mxfp4_experts:
+        raise ValueError(
+            f"quantization {method} is not supported; "
+            "use a 16-bit or 32-bit checkpoint, with no quantization_config"
+        )
+
+
+def _read_quantization_method(sections: Sections) -> Any:
+    """Returns the method of the outermost quantization_config, or None if there is none."""
+    for section in sections:
+        if section["quantization_config"]:
+            quantization = validation.mapping("quantization_config", section["quantization_config"])
+            return quantization.get("quant_method") or "of an unnamed kind"
+    return None
+
+
+def _read_experts(text: Mapping[str, Any]) -> ExpertsConfig:
+    for key in ("hidden_size", "intermediate_size"):
+        if read_size(text, key) % _MXFP4_BLOCK_SIZE:
+            raise ValueError(
+                f"MXFP4 comes in blocks of {_MXFP4_BLOCK_SIZE} weights, but {key} is {text[key]}"
+            )
+    num_experts = read_size(text, "num_local_experts")
+    top_k = text.get("num_experts_per_tok")
+    return ExpertsConfig(
+        num_experts=num_experts,
+        top_k=validation.integer("num_experts_per_tok", top_k, low=1, high=num_experts),
+        swiglu_limit=validation.positive("swiglu_limit", text["swiglu_limit"]),
+        swiglu_alpha=validation.positive("swiglu_alpha", text["swiglu_alpha"]),
+    )
+
+
+def _read_windows(
+    text: Mapping[str, Any], family: Family, max_length: int
+) -> tuple[int | None, ...]:
+    """Returns each layer's sliding window, or None for a layer with full attention."""
+    num_layers = read_size(text, "num_hidden_layers")
+    if family.sliding_layers == "none":
+        _refuse_cache_windows(text, num_layers, max_length)
+        return (None,) * num_layers
+
+    window = text["sliding_window"]
+    if family.sliding_layers == "even":
+        is_sliding = [index % 2 == 0 for index in range(num_layers)]
+    elif read_flag(text, "use_sliding_window") and window is not None:
+        first_sliding = validation.integer("max_window_layers", text["max_window_layers"])
+        is_sliding = [index >= first_sliding for index in range(num_layers)]
+    else:
+        is_sliding = [False] * num_layers
+        window = None
+    if text["layer_types"] is not None:
+        is_sliding = _read_layer_types(text["layer_types"], num_layers)
+
+    if not any(is_sliding):
+        return (None,) * num_layers
+    if window is None:
+        raise ValueError(
+            f"layer_types has {_SLIDING}, but sliding_window is null or use_sliding_window is off"
+        )
+    window = validation.integer("sliding_window", window, low=1)
+    return tuple(window if layer_slides else None for layer_slides in is_sliding)
+
+
+def _read_layer_types(layer_types: Any, num_layers: int) -> list[bool]:
+    """Returns whether each layer has a sliding window."""
+    if not isinstance(layer_types, list) or len(layer_types) != num_layers:
+        raise ValueError(
+            f"layer_types must list one type for each of num_hidden_layers ({num_layers})"
+        )
+    for layer_type in layer_types:
+        validation.one_of("layer_types: layer type", layer_type, (_FULL, _SLIDING, "attention"))
+    return [layer_type == _SLIDING for layer_type in layer_types]
+
+
+def _refuse_cache_windows(text: Mapping[str, Any], num_layers: int, max_length: int) -> None:
+    """Refuses a window for a family whose attention has none.
+
+    transformers would attend to the whole prompt and then decode from a cache that has dropped
+    all but the window, which is neither of the two models that the config could mean.
+    """
+    if text["layer_types"] is not None:
+        if any(_read_layer_types(text["layer_types"], num_layers)):
+            raise ValueError(
+                f"layer_types has {_SLIDING}, but this architecture has no sliding_window"
+            )
+        return
+    for key in ("sliding_window", "attention_chunk_size"):
+        if text[key] is not None and validation.integer(key, text[key]) < max_length:
+            raise ValueError(
+                f"{key} is {text[key]}, but this architecture has only full attention; "
+                "remove the key"
+            )
