@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.support.containers import audio_bytes, numbered_frames, tone, video_bytes
-from turnout.multimodal.audio_source import AudioSource
+from turnout.multimodal.audio import AudioSource
 
 RATE = 16000
 FORMATS = ["wav", "aiff", "mp3", "flac", "m4a", "aac", "ogg", "webm"]
@@ -241,7 +241,7 @@ def test_audio_at_the_limit_is_taken_and_longer_audio_is_refused(container, monk
     source = audio_bytes(samples, 44100, container) if container else (samples, 44100)
     assert read(source, 2).length() == len(read(source, 2).decode()) == 2 * RATE
     assert "longer than 1.99 seconds" in refusal(source, max_seconds=1.99)
-    monkeypatch.setattr("turnout.multimodal.audio_source._mono", None)  # nothing may be decoded
+    monkeypatch.setattr("turnout.multimodal.audio._to_mono", None)  # nothing may be decoded
     assert "longer than 1.99 seconds" in refusal(source, "length", max_seconds=1.99)
 
 

@@ -13,10 +13,10 @@ from PIL import Image, ImageFile
 
 from tests.support.containers import audio_bytes, numbered_frames, tone, video_bytes
 from tests.support.servers import eventually
-from turnout.multimodal import audio_source, colors, video_decode
-from turnout.multimodal.image_source import ImageSource
+from turnout.multimodal import audio, colors, video_decode
+from turnout.multimodal.image import ImageSource
 from turnout.multimodal.items import MediaItem, Placeholder
-from turnout.multimodal.memory_budget import (
+from turnout.multimodal.memory import (
     BudgetFullError,
     MemoryAccount,
     MemoryBudget,
@@ -24,7 +24,7 @@ from turnout.multimodal.memory_budget import (
     memory_account,
     reserve_memory,
 )
-from turnout.multimodal.thread_pool import built_on_threads
+from turnout.multimodal.processor import built_on_threads
 from turnout.prompts.prompt import Prompt
 
 MIB = 1 << 20
@@ -77,7 +77,7 @@ class Decoder:
             lambda: self.result.done() or self.account in [r.account for r in budget._reservations],
             20,
         )
-        with budget._changed:  # which a thread that may start holds until it has its bytes
+        with budget._condition:  # which a thread that may start holds until it has its bytes
             return self
 
     def finish(self):
@@ -144,7 +144,7 @@ def test_a_prompt_s_images_are_decoded_one_at_a_time(omni):
 def test_a_video_s_first_frame_and_the_rest_are_charged(omni, monkeypatch, container):
     data = video_bytes(numbered_frames(12, 480, 640), container, fps=2)
     with charged(100 * MIB) as budget:
-        first = watch(monkeypatch, budget, video_decode, "_alone")
+        first = watch(monkeypatch, budget, video_decode, "_decode_alone")
         rest = watch(monkeypatch, budget, video_decode, "_to_image")
         omni.raw("a", [("video", data)])
     assert first[-1] > 3 * 480 * 640
@@ -173,7 +173,7 @@ def test_a_list_of_frames_is_charged_for_its_largest(omni, monkeypatch):
 
 def test_a_sound_is_charged_before_it_is_decoded(omni, monkeypatch):
     with charged(100 * MIB) as budget:
-        seen = watch(monkeypatch, budget, audio_source, "_mono")
+        seen = watch(monkeypatch, budget, audio, "_to_mono")
         prompt = omni.raw("a", [("audio", audio_bytes(tone(440, 20, 16000), 16000, "flac"))])
     assert min(seen) > 2 * 4 * 20 * 16000 + prompt.media_bytes
     assert budget.held == 0
@@ -186,7 +186,7 @@ def test_a_failed_decoding_frees_its_pixels_with_its_reservation(omni, monkeypat
         images.append(weakref.ref(image))
         raise OSError("broken")
 
-    monkeypatch.setattr("turnout.multimodal.image_source.to_srgb", fail)
+    monkeypatch.setattr("turnout.multimodal.image.to_srgb", fail)
     with charged(MIB) as budget, pytest.raises(ValueError, match="broken") as caught:
         omni.raw("a", [("image", saved(Image.new("L", (56, 56)), "PNG"))])
     assert caught.value.__traceback__ and images[0]() is None and budget.held == 0
@@ -276,7 +276,7 @@ def test_many_decoders_all_finish_within_the_limit():
 
 @pytest.fixture
 def eight_cores(monkeypatch):
-    monkeypatch.setattr("turnout.multimodal.thread_pool.usable_cores", lambda: 8)
+    monkeypatch.setattr("turnout.multimodal.processor.usable_cores", lambda: 8)
 
 
 def test_a_call_s_threads_share_half_of_the_free_memory(eight_cores):
@@ -287,10 +287,10 @@ def test_a_call_s_threads_share_half_of_the_free_memory(eight_cores):
             together.wait()
             return Prompt([memory_account.get().budget.held])
 
-    with built_on_threads(build, [30 * MIB] * 8, free=200 * MIB) as prompts:
+    with built_on_threads(build, [30 * MIB] * 8, free_bytes=200 * MIB) as prompts:
         assert max(prompt.token_ids[0] for prompt in prompts) == 60 * MIB
     with (
-        built_on_threads(build, [101 * MIB], free=200 * MIB) as prompts,
+        built_on_threads(build, [101 * MIB], free_bytes=200 * MIB) as prompts,
         pytest.raises(
             ValueError, match="takes 101 MiB, but the limit is 100 MiB, half of the free memory"
         ),
@@ -299,7 +299,7 @@ def test_a_call_s_threads_share_half_of_the_free_memory(eight_cores):
 
 
 def test_threads_stop_decoding_ahead_of_a_slow_prompt_once_the_memory_is_full(monkeypatch):
-    monkeypatch.setattr("turnout.multimodal.thread_pool.usable_cores", lambda: 2)
+    monkeypatch.setattr("turnout.multimodal.processor.usable_cores", lambda: 2)
     built = []
     full = threading.Event()
 
@@ -310,11 +310,12 @@ def test_threads_stop_decoding_ahead_of_a_slow_prompt_once_the_memory_is_full(mo
         if len(built) == 5:
             full.set()
         return Prompt(
-            [1], spans=(Placeholder(MediaItem.of("vision", np.zeros(MIB, np.uint8), 1), 0, 1),)
+            [1],
+            placeholders=(Placeholder(MediaItem.of("vision", np.zeros(MIB, np.uint8), 1), 0, 1),),
         )
 
     with (
-        built_on_threads(build, range(50), free=8 * MIB) as prompts,
+        built_on_threads(build, range(50), free_bytes=8 * MIB) as prompts,
         pytest.raises(ValueError, match="over 4 MiB"),
     ):
         list(prompts)

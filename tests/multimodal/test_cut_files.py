@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.containers import audio_bytes, number_of, numbered_frames, tone, video_bytes
-from turnout.multimodal.audio_source import AudioSource
+from turnout.multimodal.audio import AudioSource
 from turnout.multimodal.video_decode import VideoFile
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from tests.support.oracle import picture
-from turnout.multimodal.image_source import ImageSource
+from turnout.multimodal.image import ImageSource
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -92,7 +92,7 @@ def test_every_form_of_an_image_gives_its_pixels(tmp_path):
         PIXELS,
         np.asfortranarray(PIXELS),
     ):
-        assert ImageSource(source, "image 1").size() == (40, 24)
+        assert ImageSource(source, "image 1").header().size == (40, 24)
         assert np.array_equal(read(source), PIXELS)
 
 
@@ -247,7 +247,7 @@ def test_the_callers_image_is_not_changed(builder):
 
 
 def test_the_header_of_a_108_megapixel_photo_passes_without_a_warning():
-    assert ImageSource(png_claiming(12000, 9000), "image 1").size() == (12000, 9000)
+    assert ImageSource(png_claiming(12000, 9000), "image 1").header().size == (12000, 9000)
 
 
 EPS = b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 10 10\n%%EndComments\n"

@@ -5,7 +5,7 @@ import pytest
 from transformers import WhisperFeatureExtractor
 
 from tests.support.containers import tone
-from turnout.multimodal.mel import log_mel
+from turnout.multimodal.audio import log_mel
 
 WHISPER = dict(rate=16000, bins=128, window=400, hop=160)
 
@@ -16,9 +16,7 @@ def assert_as_whisper(samples, seconds, rate, bins, window, hop):
     )
     given = extractor(samples, sampling_rate=rate, padding="max_length", return_attention_mask=True)
     expected = given["input_features"][0].T[: given["attention_mask"][0].sum()]
-    mel = log_mel(
-        samples, rate=rate, bins=bins, window=window, hop=hop, most_samples=seconds * rate
-    )
+    mel = log_mel(samples, rate=rate, bins=bins, window=window, hop=hop, max_samples=seconds * rate)
     assert mel.dtype == np.float32 and mel.shape == expected.shape == (
         -(-len(samples) // hop),
         bins,
@@ -59,7 +57,7 @@ def test_memory_depends_on_the_result_and_not_on_the_padding():
     samples = noise(120 * 16000)
     tracemalloc.start()
     try:
-        mel = log_mel(samples, most_samples=10**12, **WHISPER)
+        mel = log_mel(samples, max_samples=10**12, **WHISPER)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -69,4 +67,4 @@ def test_memory_depends_on_the_result_and_not_on_the_padding():
 @pytest.mark.parametrize("count", [0, 16_001])
 def test_an_empty_or_overlong_clip_is_refused(count):
     with pytest.raises(ValueError, match="from 1 to 16,000 samples"):
-        log_mel(noise(count), most_samples=16000, **WHISPER)
+        log_mel(noise(count), max_samples=16000, **WHISPER)

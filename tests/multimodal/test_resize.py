@@ -6,7 +6,7 @@ from transformers import Qwen2VLImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tests.support.oracle import picture
-from turnout.multimodal.resize import Resizer, scaled
+from turnout.multimodal.image import Resizer, resize_frames
 
 RESIZER = Resizer(32, 4096, 65536)
 sides = st.integers(1, 100) | st.integers(1, 12000)
@@ -45,7 +45,7 @@ def test_pixels_are_those_of_transformers(size, vl_files):
     patches = processor(images=[image], do_rescale=False, do_normalize=False, return_tensors="np")[
         "pixel_values"
     ]
-    pixels = scaled([image], grid := RESIZER.grid(*image.size), 32).data[0]
+    pixels = resize_frames([image], grid := RESIZER.grid(*image.size), 32).data[0]
     theirs = patches.reshape(*grid, 2, 2, 3, 2, 16, 16)[:, :, :, :, :, 0]
     assert np.array_equal(pixels, theirs.transpose(0, 2, 5, 1, 3, 6, 4).reshape(pixels.shape))
     assert pixels.dtype == np.uint8
@@ -55,7 +55,7 @@ def test_pixels_are_those_of_transformers(size, vl_files):
 
 def test_the_digest_follows_the_pixels_and_their_shape():
     def digest(image):
-        return scaled([image], RESIZER.grid(*image.size), 32).digest
+        return resize_frames([image], RESIZER.grid(*image.size), 32).digest
 
     assert digest(picture(64, 96, 1)) == digest(picture(64, 96, 1))
     assert digest(picture(64, 96, 1)) != digest(picture(64, 96, 2))

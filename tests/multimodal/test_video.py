@@ -13,7 +13,7 @@ from tests.support.containers import audio_bytes, number_of, numbered_frames, to
 from tests.support.media_cases import RATE, frames, sound
 from tests.support.oracle import picture
 from tests.support.tiny import AUDIO, AUDIO_END, AUDIO_START, IMAGE, VIDEO, VISION_END, VISION_START
-from turnout.multimodal.audio_source import AudioSource
+from turnout.multimodal.audio import AudioSource
 from turnout.multimodal.video_decode import VideoFile
 
 ONE_TOKEN = dict(min_pixels=28 * 28, max_pixels=28 * 28)
@@ -126,7 +126,7 @@ def test_every_form_of_frames_gives_the_same_prompt(vl):
     assert (
         len(
             {
-                (tuple(span.item.digest for span in each.spans), each.positions.tobytes())
+                (tuple(span.item.digest for span in each.placeholders), each.positions.tobytes())
                 for each in prompts
             }
         )

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from tests.support.containers import audio_bytes, number_of, numbered_frames, tone, video_bytes
-from turnout.multimodal.container import is_file
+from turnout.multimodal.io import is_file
 from turnout.multimodal.video_decode import VideoFile
 
 PIXELS = 32 * 64
@@ -64,7 +64,7 @@ def remuxed(data, path, change=list, **options):
 @pytest.mark.parametrize("container", ["mp4", "mov", "webm", "mkv", "gif", "avi", "ts", "flv"])
 def test_each_format_gives_its_frames(container):
     video = read(video_bytes(numbered_frames(20), container, fps=25))
-    assert (video.size, video.count, video.fps, video.has_sound) == ((64, 32), 20, 25, False)
+    assert (video.size, video.count, video.fps, video.has_audio) == ((64, 32), 20, 25, False)
     assert numbers(video) == list(range(20))
     assert numbers(video, [3, 3, 11, 19, 19]) == [3, 3, 11, 19, 19]
     assert numbers(video, []) == []
@@ -174,7 +174,7 @@ def test_files_as_recorders_write_them(container, options):
     sound = tone(440, 2, 44100)
     data = video_bytes(numbered_frames(20), container, sound=sound, options=options, streamed=True)
     video = read(data)
-    assert (video.count, video.fps, video.has_sound, numbers(video)) == (
+    assert (video.count, video.fps, video.has_audio, numbers(video)) == (
         20,
         10,
         True,
@@ -205,7 +205,7 @@ def test_an_hdr_phone_video_with_stereo_sound_is_read():
     )
     stored = np.rot90(numbered_frames(5), axes=(1, 2))
     video = read(video_bytes(stored, "mov", rotation=-90, sound=[tone(440, 0.5, 44100)] * 2, **hdr))
-    assert (video.size, video.has_sound, numbers(video)) == ((64, 32), True, list(range(5)))
+    assert (video.size, video.has_audio, numbers(video)) == ((64, 32), True, list(range(5)))
 
 
 def test_what_a_phone_appends_to_a_file_is_ignored():
@@ -327,7 +327,7 @@ def test_audio_is_refused_as_audio_even_with_cover_art(container):
 
 
 def test_limits_are_refused_before_any_decoding(monkeypatch):
-    monkeypatch.setattr("turnout.multimodal.video_decode._limited", None)
+    monkeypatch.setattr("turnout.multimodal.video_decode._configure_decoder", None)
     for container in ("mp4", "webm"):
         long = video_bytes(
             numbered_frames(4), container, times=[0, 2000, 4000, 7201], codec_options={"bf": "0"}
@@ -367,5 +367,5 @@ def test_without_pyav_the_error_says_how_to_install_it(monkeypatch):
 
 
 def test_importing_the_readers_does_not_import_pyav():
-    code = "import sys, turnout.multimodal.video_decode, turnout.multimodal.audio_source; sys.exit('av' in sys.modules)"
+    code = "import sys, turnout.multimodal.video_decode, turnout.multimodal.audio; sys.exit('av' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

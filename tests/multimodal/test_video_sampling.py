@@ -102,7 +102,9 @@ def test_a_max_pixels_keeps_the_size_and_leaves_the_count_to_shrink(roomy_builde
     whole = build(roomy_builder(family, 8192), [clip], max_pixels=140_000)
     builder = roomy_builder(family, 1000)
     shrunk = build(builder, [clip], max_pixels=140_000)
-    assert area_of(shrunk.spans[0]) == area_of(whole.spans[0]) and frames_of(shrunk) < 40
+    assert (
+        area_of(shrunk.placeholders[0]) == area_of(whole.placeholders[0]) and frames_of(shrunk) < 40
+    )
     with pytest.raises(PromptTooLongError):
         build(roomy_builder(family, 2000), [clip], max_pixels=140_000, fps=2)
 

@@ -1,7 +1,7 @@
 """What an image of a workload comes to in a prompt."""
 
 from turnout.config.allowed_media import AllowedMedia
-from turnout.multimodal.resize import Resizer
+from turnout.multimodal.image import Resizer
 
 
 def why_no_images(media: AllowedMedia) -> str | None:

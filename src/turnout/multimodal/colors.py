@@ -1,4 +1,4 @@
-"""Any kind of pixel as 8-bit sRGB, the way a viewer shows it on a white page."""
+"""Converts any kind of pixel to 8-bit sRGB, the way a viewer shows it on a white page."""
 
 import io
 from collections.abc import Iterator
@@ -34,18 +34,20 @@ def conversion_bytes(pixels: int) -> int:
 
 def is_srgb(image: Image.Image) -> bool:
     """Returns whether an image needs no conversion. Its pixels need not be loaded."""
-    return (
-        image.mode == "RGB" and not image.has_transparency_data and not _transform_of(image, "RGB")
-    )
+    if image.mode != "RGB" or image.has_transparency_data:
+        return False
+    return _transform_of(image, "RGB") is None
 
 
 def _strips(image: Image.Image) -> Iterator[tuple[int, int, int, int]]:
+    """Yields the boxes of horizontal strips that cover the image."""
     rows = max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
         yield 0, top, image.width, min(top + rows, image.height)
 
 
 def _convert(strip: Image.Image, white: int | None) -> Image.Image:
+    """Returns one strip in sRGB. `white` is the white level of deep greyscale."""
     image = strip if white is None else _to_8_bits(strip, white)
     alpha = None
     if image.has_transparency_data:
@@ -59,11 +61,10 @@ def _convert(strip: Image.Image, white: int | None) -> Image.Image:
         image = transform.apply(image)
     if image.mode != "RGB":
         image = image.convert("RGB")
-    return (
-        image
-        if alpha is None
-        else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    )
+    if alpha is None:
+        return image
+    background = Image.new("RGB", image.size, "white")
+    return Image.composite(image, background, alpha)
 
 
 def _white_level(image: Image.Image) -> int | None:
@@ -74,8 +75,10 @@ def _white_level(image: Image.Image) -> int | None:
         return 65535
     # 32-bit pixels do not say what their range is. The margin is for resampling, which overshoots.
     brightest = max(_values(image.crop(box)).max() for box in _strips(image))
-    ranges = (1, 255) if image.mode == "F" else (255,)
-    return next((top for top in ranges if brightest <= 1.5 * top), 65535)
+    for level in (1, 255) if image.mode == "F" else (255,):
+        if brightest <= 1.5 * level:
+            return level
+    return 65535
 
 
 def _values(image: Image.Image) -> NDArray[np.float32]:
@@ -83,7 +86,7 @@ def _values(image: Image.Image) -> NDArray[np.float32]:
 
 
 def _to_8_bits(image: Image.Image, white: int) -> Image.Image:
-    """Scale deep greyscale, which Pillow's own conversion clips to white."""
+    """Scales deep greyscale to 8 bits, which Pillow's own conversion would clip to white."""
     values = _values(image)
     if "transparency" in image.info:
         values[values == image.info["transparency"]] = white
@@ -98,13 +101,16 @@ def _transform_of(image: Image.Image, mode: str) -> ImageCms.ImageCmsTransform |
 
 @lru_cache(maxsize=8)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None if the profile is broken, is for another kind of pixel, or is sRGB under any of its many names."""
+    """Returns the transform from an ICC profile to sRGB, or None if none is needed or possible.
+
+    A profile may be broken, be for another kind of pixel, or be sRGB under one of its many names.
+    """
+    srgb = ImageCms.createProfile("sRGB")
     try:
-        transform = ImageCms.buildTransform(
-            io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB"
-        )
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
     except ImageCms.PyCMSError:
         return None
+    # The transform is kept only if it changes one of 216 evenly spread colours.
     cube = np.indices((6, 6, 6), dtype=np.uint8).reshape(3, 1, -1).T * np.uint8(51)
     sample = Image.fromarray(cube).convert(mode)
     change = np.array(transform.apply(sample), dtype=int) - np.array(sample.convert("RGB"))

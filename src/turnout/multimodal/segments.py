@@ -1,4 +1,4 @@
-"""How text and media are laid out as tokens, with their positions in time, height and width."""
+"""Lays out text and media as tokens, with their M-RoPE positions in time, height and width."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -11,86 +11,113 @@ from turnout.multimodal.items import MediaItem, Placeholder
 
 
 class Segment(NamedTuple):
-    """A run of tokens. Its indices and positions count from its own start, so it can go anywhere in a prompt."""
+    """A run of tokens.
+
+    Its indices and positions count from its own start, so it can go anywhere in a prompt.
+    """
 
     token_ids: list[int]
     positions: NDArray[np.int64]  # [3, tokens]
-    spans: list[Placeholder]
-    next: int  # the position of what follows
+    placeholders: list[Placeholder]
+    next_position: int  # of whatever follows the segment
 
 
-def text(token_ids: Sequence[int], spans: Iterable[Placeholder] = ()) -> Segment:
-    """All three axes advance together."""
-    return Segment(
-        list(token_ids), np.tile(np.arange(len(token_ids)), (3, 1)), list(spans), len(token_ids)
-    )
+def text(token_ids: Sequence[int], placeholders: Iterable[Placeholder] = ()) -> Segment:
+    """Returns a segment in which all three axes advance together."""
+    positions = np.tile(np.arange(len(token_ids)), (3, 1))
+    return Segment(list(token_ids), positions, list(placeholders), len(token_ids))
 
 
-def sound(windows: Sequence[MediaItem], token_id: int) -> Segment:
-    """It advances as text does."""
-    spans = _in_a_row(windows)
-    return text([token_id] * spans[-1].stop, spans)
+def audio(windows: Sequence[MediaItem], token_id: int) -> Segment:
+    """Returns the segment of an audio clip, whose positions advance as those of text do."""
+    placeholders = _consecutive_placeholders(windows)
+    return text([token_id] * placeholders[-1].stop, placeholders)
 
 
 def pictures(
     steps: Sequence[MediaItem], grid: tuple[int, int], token_id: int, times: Iterable[int] = (0,)
 ) -> Segment:
-    """An image or a video. A token is at (its step's time, row, column), and text resumes after the largest."""
-    positions = np.array(np.meshgrid(list(times), *map(np.arange, grid), indexing="ij")).reshape(
-        3, -1
-    )
-    return Segment(
-        [token_id] * positions.shape[1], positions, _in_a_row(steps), int(positions.max()) + 1
-    )
+    """Returns the segment of an image or a video.
 
-
-def join(passages: Iterable[Segment]) -> Segment:
-    token_ids: list[int] = []
-    positions, spans, origin = [], [], 0
-    for each in passages:
-        spans += [span.moved(len(token_ids)) for span in each.spans]
-        token_ids += each.token_ids
-        positions.append(each.positions + origin)
-        origin += each.next
-    return Segment(token_ids, np.concatenate(positions, axis=1), spans, origin)
-
-
-def interleave(video: Segment, track: Segment, turn: int, marks: tuple[int, int]) -> Segment:
-    """A video and its sound share one origin, and take turns of `turn` positions of time, the video first.
-
-    The sound's marks share their positions with the video's, which stand just outside this passage.
+    A token's position is (its step's time, row, column). Text resumes after the largest of them.
     """
-    index = np.arange(len(video.token_ids))
-    # As in transformers, a token is at most one turn after the one before it, even if its step is several later.
-    video_turns = np.minimum.accumulate(video.positions[0] // turn - index) + index
-    order = np.argsort(np.concatenate([video_turns, track.positions[0] // turn]), kind="stable")
+    rows, columns = grid
+    axes = np.meshgrid(list(times), np.arange(rows), np.arange(columns), indexing="ij")
+    positions = np.array(axes).reshape(3, -1)
+    return Segment(
+        token_ids=[token_id] * positions.shape[1],
+        positions=positions,
+        placeholders=_consecutive_placeholders(steps),
+        next_position=int(positions.max()) + 1,
+    )
+
+
+def join(segments: Iterable[Segment]) -> Segment:
+    """Returns the segments one after another, as one."""
+    token_ids: list[int] = []
+    positions = []
+    placeholders = []
+    next_position = 0
+    for segment in segments:
+        placeholders += [placeholder.moved(len(token_ids)) for placeholder in segment.placeholders]
+        token_ids += segment.token_ids
+        positions.append(segment.positions + next_position)
+        next_position += segment.next_position
+    return Segment(token_ids, np.concatenate(positions, axis=1), placeholders, next_position)
+
+
+def interleave(video: Segment, track: Segment, chunk_size: int, marks: tuple[int, int]) -> Segment:
+    """Returns a video and its audio track in alternating chunks, the video first.
+
+    Both start at one origin, and a chunk covers `chunk_size` positions in time. The track's marks
+    share their positions with the video's marks, which stand just outside this segment.
+    """
+    num_video_tokens = len(video.token_ids)
+    # As in transformers, a video token is at most one chunk after the token before it, even if its
+    # step is several chunks later.
+    indices = np.arange(num_video_tokens)
+    video_chunks = np.minimum.accumulate(video.positions[0] // chunk_size - indices) + indices
+    track_chunks = track.positions[0] // chunk_size
+    order = np.argsort(np.concatenate([video_chunks, track_chunks]), kind="stable")
     token_ids = np.array(video.token_ids + track.token_ids)[order].tolist()
     positions = np.concatenate([video.positions, track.positions], axis=1)[:, order]
-    places = np.argsort(order) + 1  # after the opening mark
-    spans = [part for span in video.spans for part in _scattered(span, places)]
-    spans += [part for span in track.spans for part in _scattered(span, places[len(index) :])]
-    # Also as in transformers, text resumes after the last turn, although an earlier one may have reached further.
-    last_turn = video.positions[:, video_turns == video_turns[-1]]
-    end = int(last_turn.max()) + 1 if order[-1] < len(index) else track.next
-    positions = np.column_stack([np.full(3, -1), positions, np.full(3, end)])
-    return Segment(
-        [marks[0], *token_ids, marks[1]], positions, sorted(spans, key=lambda span: span.start), end
-    )
+
+    new_indices = np.argsort(order) + 1  # after the opening mark
+    placeholders = []
+    for placeholder in video.placeholders:
+        placeholders += _scatter(placeholder, new_indices[:num_video_tokens])
+    for placeholder in track.placeholders:
+        placeholders += _scatter(placeholder, new_indices[num_video_tokens:])
+    placeholders.sort(key=lambda placeholder: placeholder.start)
+
+    # Also as in transformers, text resumes after the last chunk, although an earlier one may have
+    # reached further.
+    ends_with_video = order[-1] < num_video_tokens
+    if ends_with_video:
+        last_chunk = video.positions[:, video_chunks == video_chunks[-1]]
+        next_position = int(last_chunk.max()) + 1
+    else:
+        next_position = track.next_position
+    positions = np.column_stack([np.full(3, -1), positions, np.full(3, next_position)])
+    return Segment([marks[0], *token_ids, marks[1]], positions, placeholders, next_position)
 
 
-def _in_a_row(pieces: Sequence[MediaItem]) -> list[Placeholder]:
-    stops = np.cumsum([piece.tokens for piece in pieces]).tolist()
+def _consecutive_placeholders(items: Sequence[MediaItem]) -> list[Placeholder]:
+    """Returns a placeholder for each item, with no tokens between them."""
+    placeholders = []
+    start = 0
+    for item in items:
+        placeholders.append(Placeholder(item, start, start + item.tokens))
+        start += item.tokens
+    return placeholders
+
+
+def _scatter(placeholder: Placeholder, new_indices: NDArray[np.int64]) -> list[Placeholder]:
+    """Returns the runs that a placeholder becomes when token i moves to `new_indices[i]`."""
+    indices = new_indices[placeholder.start : placeholder.stop]
+    run_starts = np.flatnonzero(np.diff(indices) > 1) + 1
+    bounds = [0, *run_starts.tolist(), len(indices)]
     return [
-        Placeholder(piece, stop - piece.tokens, stop)
-        for piece, stop in zip(pieces, stops, strict=True)
-    ]
-
-
-def _scattered(span: Placeholder, places: NDArray[np.int64]) -> list[Placeholder]:
-    """The runs that a span becomes when token i moves to places[i]."""
-    own = places[span.start : span.stop]
-    cuts = [0, *(np.flatnonzero(np.diff(own) > 1) + 1).tolist(), len(own)]
-    return [
-        Placeholder(span.item, int(own[a]), int(own[b - 1]) + 1, a)
-        for a, b in itertools.pairwise(cuts)
+        Placeholder(placeholder.item, int(indices[first]), int(indices[stop - 1]) + 1, first)
+        for first, stop in itertools.pairwise(bounds)
     ]

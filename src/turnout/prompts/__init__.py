@@ -1,1 +1,1 @@
-"""From what users send to what the engine takes: tokenizer, chat templates, images and positions."""
+"""Turns what users send into what the engine takes: the tokenizer, chat templates and prompts."""

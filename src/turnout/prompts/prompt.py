@@ -8,55 +8,65 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.multimodal.items import Placeholder
+from turnout.multimodal.items import MediaItem, Placeholder
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """The token ids of one prompt, with the media and the 3-D positions that belong to them."""
+
     token_ids: list[int]
     text: str | None = None  # before placeholders were expanded; None if the user gave token ids
     placeholders: tuple[Placeholder, ...] = ()  # in order
-    positions: NDArray[np.int32] | None = (
-        None  # [3, tokens] time, height, width; None if they simply count up
-    )
+    # [3, tokens] in time, height and width, or None if the positions simply count up.
+    positions: NDArray[np.int32] | None = None
     position_delta: int = 0  # a generated token's position is its index plus this
-    cache_scope: bytes = (
-        b""  # prompts share cached keys, values and media features only where this is equal
-    )
+    # Prompts share cached keys, values and media features only where this is equal.
+    cache_scope: bytes = b""
 
     def salted(self, salt: bytes) -> "Prompt":
         """Returns the same prompt in a cache scope of its own, which only the same salt reaches."""
         scope = hashlib.sha256(hashlib.sha256(salt).digest() + self.cache_scope).digest()
-        pieces = {span.item for span in self.placeholders}
-        salted = {
-            piece: replace(piece, digest=hashlib.sha256(scope + piece.digest).digest())
-            for piece in pieces
+        salted_items = {
+            item: replace(item, digest=hashlib.sha256(scope + item.digest).digest())
+            for item in self._media_items()
         }
-        spans = tuple(span._replace(item=salted[span.item]) for span in self.placeholders)
-        return replace(self, placeholders=spans, cache_scope=scope)
+        placeholders = tuple(
+            placeholder._replace(item=salted_items[placeholder.item])
+            for placeholder in self.placeholders
+        )
+        return replace(self, placeholders=placeholders, cache_scope=scope)
 
     @property
     def media_bytes(self) -> int:
-        return sum(piece.data.nbytes for piece in {span.item for span in self.placeholders})
+        """The memory that the decoded media hold."""
+        return sum(item.data.nbytes for item in self._media_items())
 
     def placeholders_within(self, start: int, stop: int) -> list[Placeholder]:
-        """Cut to tokens [start, stop)."""
+        """Returns the placeholders that overlap tokens [start, stop), cut to that range."""
         low = bisect.bisect_right(self.placeholders, start, key=attrgetter("stop"))
         high = bisect.bisect_left(self.placeholders, stop, key=attrgetter("start"))
         return [
             Placeholder(
-                span.item,
-                max(span.start, start),
-                min(span.stop, stop),
-                span.first + max(start - span.start, 0),
+                item=placeholder.item,
+                start=max(placeholder.start, start),
+                stop=min(placeholder.stop, stop),
+                first=placeholder.first + max(start - placeholder.start, 0),
             )
-            for span in self.placeholders[low:high]
+            for placeholder in self.placeholders[low:high]
         ]
 
     def position_shifts(self, start: int, stop: int) -> NDArray[np.int32]:
-        """How far the positions of tokens [start, stop), generated ones included, are from their indices."""
+        """Returns each position minus its token's index, [3, stop - start].
+
+        The range may reach past the prompt, into generated tokens.
+        """
         shifts = np.full((3, stop - start), self.position_delta, np.int32)
         if self.positions is not None:
-            given = self.positions[:, start:stop]
-            shifts[:, : given.shape[1]] = given - np.arange(start, start + given.shape[1])
+            positions = self.positions[:, start:stop]
+            num_prompt_tokens = positions.shape[1]
+            shifts[:, :num_prompt_tokens] = positions - np.arange(start, start + num_prompt_tokens)
         return shifts
+
+    def _media_items(self) -> set[MediaItem]:
+        return {placeholder.item for placeholder in self.placeholders}

@@ -8,7 +8,7 @@ from typing import Any
 
 from turnout.bench.serving.json_rows import Row
 from turnout.bench.serving.workload import Request, Workload, jpeg_url
-from turnout.multimodal.image_source import ImageSource
+from turnout.multimodal.image import ImageSource
 from turnout.prompts.chat import check_text
 from turnout.prompts.tokenizer import Tokenizer
 
