@@ -354,7 +354,8 @@ def _shown_packets(
         raise InputError("it has no frames")
     earliest = min(timestamps[first_keyframe], timestamps[shown].max())
     shown = shown[timestamps[shown] >= earliest]
-    return shown[np.argsort(timestamps[shown], kind="stable")]
+    order: NDArray[np.int64] = np.argsort(timestamps[shown], kind="stable")
+    return shown[order]
 
 
 def _constant_fps(
