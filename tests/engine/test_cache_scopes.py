@@ -27,7 +27,7 @@ def test_only_the_same_salt_hits_the_prefix_cache(llm):
 
 
 def test_only_the_same_salt_skips_the_tower(llm, monkeypatch):
-    towers = engine_of(llm).runner.media.towers
+    towers = engine_of(llm).runner.media_encoder.towers
     tower = towers["vision"]
     passes = []
 

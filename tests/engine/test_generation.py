@@ -11,6 +11,7 @@ from tests.support.oracle import Oracle
 from turnout import SamplingParams
 from turnout.engine import sampler
 from turnout.prompts.prompt import Prompt
+from turnout.structured_output import bitmask
 
 PROMPT = list(range(65, 98))
 
@@ -64,10 +65,10 @@ def test_prompt_logprobs_cover_the_prompt_even_when_it_is_cached(llm, oracle, ma
 
 def test_a_long_prompt_s_logits_are_made_a_piece_at_a_time(tiny):
     llm, rows = small_llm(tiny("qwen3"), max_num_batched_tokens=1024), []
-    head = engine_of(llm).runner.sampler.head
-    engine_of(llm).runner.sampler.head = lambda hidden: rows.append(len(hidden)) or head(hidden)
+    head = engine_of(llm).runner.sampler.lm_head
+    engine_of(llm).runner.sampler.lm_head = lambda hidden: rows.append(len(hidden)) or head(hidden)
     assert len(llm.generate(PROMPT * 20, greedy(1, prompt_logprobs=0))[0].prompt_logprobs) == 660
-    assert (sum(rows), max(rows)) == (660, sampler.scored_at_once(8))
+    assert (sum(rows), max(rows)) == (660, sampler.prompt_logprobs_batch_size(8))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_a_stop_string_ends_the_request_and_frees_its_blocks(llm):
 @pytest.mark.parametrize("masked", [False, True])
 def test_only_a_step_with_a_mask_waits_for_the_last_token(tiny, masked):
     engine, order = engine_of(small_llm(tiny("qwen3"), async_scheduling=True)), []
-    sample = engine.runner.sample
+    sample = engine.runner.sample_tokens
 
     def spy(*arguments):
         order.append("sample")
@@ -158,9 +159,9 @@ def test_only_a_step_with_a_mask_waits_for_the_last_token(tiny, masked):
         return lambda: order.append("wait") or wait()
 
     def count_up(output):
-        return np.arange(288) == (output[-1] + 1 if output else 40)
+        return bitmask.pack(np.arange(288) == (output[-1] + 1 if output else 40))
 
-    engine.runner.sample, tokens = spy, []
+    engine.runner.sample_tokens, tokens = spy, []
     engine.add_request("0", Prompt(PROMPT), greedy(3), (lambda: count_up) if masked else None)
     while engine.has_work:
         tokens += [token for event in engine.step() for token in event.token_ids]

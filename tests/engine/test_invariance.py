@@ -12,6 +12,7 @@ from tests.support.engines import (
     TEXTS,
     assert_drained,
     assert_same,
+    cramped,
     engine_of,
     greedy,
     logprobs_of,
@@ -56,13 +57,6 @@ def check(llm, chats, expected):
     return outputs
 
 
-def cramped(folder, tokens, **settings):
-    """An engine whose KV cache holds this many tokens of every layer."""
-    config = small_llm(folder, enforce_eager=True)._engine.setup.model
-    size = tokens * len(config.windows) * 2 * config.num_kv_heads * config.head_dim * 4
-    return small_llm(folder, kv_cache_memory_bytes=size, block_size=4, **settings)
-
-
 def test_alone(model):
     folder, chats, expected = model
     check(small_llm(folder, max_num_seqs=1, enable_prefix_caching=False), chats, expected)
@@ -99,7 +93,7 @@ def test_preempted(model, caching, overlap):
         async_scheduling=overlap,
         max_num_batched_tokens=19,
     )
-    windows = engine_of(llm).scheduler.tables.layout.windows
+    windows = engine_of(llm).scheduler.kv_cache.spec.windows
     if windows[-1]:  # its sliding layers need far less
         tokens = tokens * windows.count(None) // len(windows) + tokens // 4
         llm = cramped(

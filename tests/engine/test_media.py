@@ -63,15 +63,15 @@ def test_a_piece_that_takes_several_steps_is_encoded_once(tiny, passes):
 
 def test_passes_and_kept_features_stay_within_their_memory(tiny, passes):
     llm = started(passes, tiny("qwen2_5_vl"), max_num_batched_tokens=200, mm_processor_kwargs=SMALL)
-    encoder = engine_of(llm).runner.media
-    encoder.pass_tokens = 40
+    encoder = engine_of(llm).runner.media_encoder
+    encoder.max_batch_tokens = 40
     llm.generate(Case(frames(60, 112, 112), "Hi").prompt("qwen2_5_vl"), greedy(1))
     assert max(map(len, passes)) == 2
     assert sum(map(len, passes)) == 30
     held = sum(
-        each.untyped_storage().nbytes() // each[:, 0].nbytes for each in encoder._kept.values()
+        each.untyped_storage().nbytes() // each[:, 0].nbytes for each in encoder._cache.values()
     )
-    assert encoder.kept_tokens - 16 < held <= encoder.kept_tokens == 200
+    assert encoder.max_cached_tokens - 16 < held <= encoder.max_cached_tokens == 200
 
 
 def test_a_position_far_beyond_the_model_s_length_is_computed(tiny):

@@ -12,8 +12,9 @@ import pytest
 from tests.support.engines import assert_drained, cramped, engine_of, small_llm
 from turnout import SamplingParams
 from turnout.engine import mask_workers, scheduler
-from turnout.engine.slow_masks import SlowMaskPool
+from turnout.engine.mask_workers import SlowMaskPool
 from turnout.prompts.prompt import Prompt
+from turnout.structured_output import bitmask
 
 MAX_STEPS = 20_000  # only keeps a broken test from hanging
 
@@ -30,7 +31,7 @@ class Masks:
         if len(output) in self.blocks_at:
             assert self.permits.acquire(timeout=200)
         is_letter = (self.ids >= ord("a")) & (self.ids <= ord("h"))
-        return is_letter & (self.ids % 2 != sum(output[-1:]) % 2)
+        return bitmask.pack(is_letter & (self.ids % 2 != sum(output[-1:]) % 2))
 
 
 class Driver:
@@ -133,7 +134,7 @@ def test_lateness_changes_no_token(drive, cache, blocks_at):
         driver.drain()
         results.append(driver.tokens)
     assert pauses
-    assert cache == "roomy" or driver.engine.scheduler.preemptions
+    assert cache == "roomy" or driver.engine.scheduler.num_preemptions
     assert results[0] == results[1]
 
 
@@ -142,11 +143,13 @@ def test_a_step_with_only_late_masks_waits_a_little_and_returns(drive, monkeypat
     driver.add("slow", blocks_at=[0])
     driver.run_until(lambda: driver.engine.scheduler.paused)
     driver.step()
-    finished = driver.engine._masks._finished
+    finished = driver.engine._mask_workers._job_finished
     monkeypatch.setattr(finished, "wait", Mock(wraps=finished.wait))
-    monkeypatch.setattr(driver.engine.runner, "forward", None)
+    monkeypatch.setattr(driver.engine.runner, "execute_model", None)
     assert [driver.step() for _ in range(3)] == [[], [], []]
-    assert [call.args for call in finished.wait.call_args_list] == [(mask_workers.PATIENCE,)] * 3
+    assert [call.args for call in finished.wait.call_args_list] == [
+        (mask_workers.MASK_TIMEOUT_SECONDS,)
+    ] * 3
     assert driver.engine.has_work
 
 
@@ -166,15 +169,15 @@ def test_a_completion_can_end_while_its_mask_is_late(drive, how):
     assert (driver.finished, len(driver.tokens["slow", 0])) == (["next"], 1)
 
 
-def test_late_completions_give_up_their_seats_after_a_while(drive, monkeypatch):
-    monkeypatch.setattr(scheduler, "LONG_PAUSE", float("inf"))
+def test_late_completions_give_up_their_rows_after_a_while(drive, monkeypatch):
+    monkeypatch.setattr(scheduler, "LONG_PAUSE_SECONDS", float("inf"))
     driver = drive()
     driver.add("slow", blocks_at=[1], n=10)
     driver.add("quick")
     driver.run_until(lambda: len(driver.engine.scheduler.paused) == 8)
     driver.step()
     assert len(driver.engine.scheduler.waiting) == 3
-    monkeypatch.setattr(scheduler, "LONG_PAUSE", 0)
+    monkeypatch.setattr(scheduler, "LONG_PAUSE_SECONDS", 0)
     driver.run_until(lambda: driver.finished == ["quick"])
     driver.drain()
     assert all(len(driver.tokens["slow", index]) == 8 for index in range(10))
@@ -200,7 +203,7 @@ def test_no_step_waits_for_a_completion_whose_masks_keep_being_slow(drive, monke
 
 
 def test_a_request_with_many_slow_completions_takes_one_turn_among_the_requests():
-    pool = SlowMaskPool(threads=1)
+    pool = SlowMaskPool(num_threads=1)
     crowd, single = pool.queue_of("crowd"), pool.queue_of("single")
     all_queued = threading.Event()
     order = SimpleQueue()
@@ -224,7 +227,7 @@ def test_a_request_with_many_slow_completions_takes_one_turn_among_the_requests(
 
 
 def test_a_very_slow_mask_holds_up_no_request_whose_masks_are_only_slow():
-    pool = SlowMaskPool(threads=1)
+    pool = SlowMaskPool(num_threads=1)
     ambiguous, ordinary = pool.queue_of("ambiguous"), pool.queue_of("ordinary")
     begun, done = threading.Event(), threading.Event()
     pool.submit(ambiguous, lambda: 1.0)
@@ -236,7 +239,7 @@ def test_a_very_slow_mask_holds_up_no_request_whose_masks_are_only_slow():
 
 def test_allowed_token_ids_need_no_thread(drive, monkeypatch):
     driver = drive()
-    monkeypatch.setattr(driver.engine._masks, "_quick", None)
+    monkeypatch.setattr(driver.engine._mask_workers, "_fast_pool", None)
     driver.add("r", constrained=False, allowed_token_ids=[5])
     driver.drain()
     assert driver.tokens["r", 0] == [5] * 8

@@ -134,17 +134,17 @@ def test_sliding_layers_give_their_old_blocks_back_and_never_read_them(tiny, mon
         tiny("gpt_oss"), enable_prefix_caching=False, async_scheduling=False, **settings
     )
     engine = engine_of(llm)
-    caches, step, pool = engine.runner._decode.args[1], engine.step, engine.scheduler.tables.pool
+    caches, step, pool = engine.runner.kv_caches, engine.step, engine.scheduler.kv_cache.pool
 
     @torch.inference_mode()
     def poisoning_step():
         for cache in caches:
-            cache.keys[pool._empty] = cache.values[pool._empty] = torch.nan
+            cache.keys[pool._empty_blocks] = cache.values[pool._empty_blocks] = torch.nan
         return step()
 
     monkeypatch.setattr(engine, "step", poisoning_step)
     (output,) = llm.chat(turn(TEXTS[2]), greedy(30))
-    assert 2 * (len(output.prompt_token_ids) + 30) > 1.5 * pool.size * 4
+    assert 2 * (len(output.prompt_token_ids) + 30) > 1.5 * pool.num_usable_blocks * 4
     assert_same(output, Oracle(tiny("gpt_oss")).greedy(TEXTS[2], count=30))
     assert_drained(llm)
 

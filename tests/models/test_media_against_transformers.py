@@ -95,15 +95,15 @@ def test_preempted(tiny, family, caching, monkeypatch):
     )
     scheduler, victims = engine_of(llm).scheduler, set()
 
-    def extend(seq, count, with_room=scheduler.tables.extend):
-        if seq in victims or seq.computed <= seq.prompt_length:
+    def extend(seq, count, with_room=scheduler.kv_cache.allocate_slots):
+        if seq in victims or seq.num_computed_tokens <= seq.num_prompt_tokens:
             return with_room(seq, count)
         victims.update({seq} & {scheduler.running[-1]})  # the newest goes first
         return False
 
-    monkeypatch.setattr(scheduler.tables, "extend", extend)
+    monkeypatch.setattr(scheduler.kv_cache, "allocate_slots", extend)
     check(llm, family)
-    assert scheduler.preemptions >= len(victims) == len(media_cases(family))
+    assert scheduler.num_preemptions >= len(victims) == len(media_cases(family))
 
 
 def test_the_prefix_cache_tells_frame_rates_apart(tiny, family):

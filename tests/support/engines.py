@@ -93,6 +93,6 @@ def engine_of(llm):
 
 def assert_drained(llm):
     engine = engine_of(llm)
-    pool = engine.scheduler.tables.pool
+    pool = engine.scheduler.kv_cache.pool
     assert not engine.has_work
-    assert pool.free == pool.size
+    assert pool.num_free_blocks == pool.num_usable_blocks

@@ -1,1 +1,12 @@
-"""Continuous batching over a paged KV cache: token ids in, token ids out."""
+"""The engine: schedules requests, manages the KV cache, and runs the model.
+
+A step is `EngineCore.step` in core.py, which goes through these modules:
+
+    scheduler.py          chooses the tokens, with blocks from kv_cache/manager.py
+    inputs.py             turns them into arrays
+    model_runner.py       runs the model, eagerly or through graphs.py, on request_states.py
+    sampling_metadata.py  gathers the sampling parameters
+    sampler.py            samples
+
+Start-up is `Worker.start` in worker.py, which uses setup.py, memory.py and loading.py.
+"""

@@ -1,55 +1,84 @@
-"""The engine's loop: choose work, launch it, and record what the step before it gave."""
+"""The engine's loop: schedule a step, launch it, and turn the results into events.
+
+`LLM` and the server both drive this one class.
+"""
 
 import itertools
-from collections.abc import Callable, Collection
+import random
 from typing import NamedTuple
-
-import torch
 
 from turnout.config.sampling import SamplingParams
 from turnout.engine.admission import Admission
-from turnout.engine.inputs import describe_step
-from turnout.engine.mask_workers import Mask, MaskWorkers, is_slow
-from turnout.engine.model_runner import ModelRunner
-from turnout.engine.sampler import read_scores
-from turnout.engine.sampling_metadata import describe_sampling
-from turnout.engine.scheduler import Scheduler, Work
+from turnout.engine.inputs import prepare_inputs
+from turnout.engine.mask_workers import MaskWorkers, has_slow_masks
+from turnout.engine.model_runner import PendingOutput, Runner
+from turnout.engine.sampling_metadata import prepare_sampling
+from turnout.engine.scheduler import ScheduledChunk, Scheduler
 from turnout.engine.sequence import Sequence
-from turnout.engine.tensor_parallel import DriverRunner
+from turnout.engine.token_masks import TokenMaskBuilder
+from turnout.errors import InputError
 from turnout.ops.sampling.op import NO_TOKEN
 from turnout.outputs.events import SchedulerStats, TokenEvent, TokenLogprobs
-from turnout.platforms.device import Arrays
 from turnout.prompts.prompt import Prompt
+from turnout.structured_output.bitmask import Bitmask
 from turnout.structured_output.masks import MaskFactory
 
 
-class Launched(NamedTuple):
-    work: list[Work]
-    wait: Callable[[], Arrays]
-    late: Collection[Sequence]  # sampled without their masks
+class InFlightStep(NamedTuple):
+    """A step that has been launched, and whose results the host has not read."""
+
+    chunks: list[ScheduledChunk]
+    wait: PendingOutput
+    late_seqs: set[Sequence]  # whose masks were not ready, so their tokens are discarded
 
 
 class EngineCore:
-    def __init__(
-        self,
-        admission: Admission,
-        new_scheduler: Callable[[], Scheduler],
-        runner: ModelRunner | DriverRunner,
-        axes: int,
-        overlap: bool,
-    ) -> None:
-        self.admission, self.runner, self.overlap = admission, runner, overlap
-        self._new_scheduler, self._axes = new_scheduler, axes
-        self._masks = MaskWorkers()
-        self.reset()
+    """Takes requests as tokens, and gives events with tokens. It knows nothing of text."""
 
-    def reset(self) -> None:
-        """Drop every request and all that is cached. After an interrupted step, nothing in the cache can be trusted."""
-        self.scheduler = self._new_scheduler()
+    def __init__(
+        self, admission: Admission, scheduler: Scheduler, runner: Runner, overlap: bool
+    ) -> None:
+        self.admission = admission
+        self.scheduler = scheduler
+        self.runner = runner
+        self.overlap = overlap
+        self._mask_builder = TokenMaskBuilder(admission.banned, admission.vocab_size)
+        self._mask_workers = MaskWorkers()
+        self._seeds = random.Random(str(admission.seed))  # for requests that bring no seed
         self._unfinished: dict[tuple[str, int], Sequence] = {}
-        self._launched: Launched | None = None
-        self._masks.clear()
-        self.runner.reset()
+        self._in_flight: InFlightStep | None = None
+
+    def step(self) -> list[TokenEvent]:
+        """Runs one step, and returns the events that are ready.
+
+        With overlap, those are the events of the step before: this step is launched before the host
+        waits for that one, so the device never waits for the host.
+        """
+        self._resume_paused()
+        chunks = self.scheduler.schedule()
+        if not chunks:
+            if self.scheduler.paused and not self._in_flight:
+                self._mask_workers.wait_briefly()
+            return self._collect_events()
+
+        self.runner.execute_model(prepare_inputs(chunks, self.runner.num_mrope_axes))
+        sampling = prepare_sampling(chunks, self.admission.vocab_size)
+
+        # A token mask depends on the token before, so it needs the last step's results. The host
+        # waits for those and computes the masks while the device runs the forward pass.
+        events = []
+        late_seqs: set[Sequence] = set()
+        if any(chunk.samples and chunk.seq.token_mask for chunk in chunks):
+            events += self._collect_events()
+            masks, late_seqs = self._collect_masks(chunks)
+            sampling = sampling.with_masks(masks)
+
+        launched = InFlightStep(chunks, self.runner.sample_tokens(sampling), late_seqs)
+        events += self._collect_events()
+        self._in_flight = launched
+        if not self.overlap:
+            events += self._collect_events()
+        return events
 
     def add_request(
         self,
@@ -58,139 +87,187 @@ class EngineCore:
         params: SamplingParams,
         new_mask: MaskFactory | None = None,
     ) -> None:
-        for seq in self.admission.sequences(request_id, prompt, params, new_mask):
-            self._unfinished[request_id, seq.index] = seq
-            self.scheduler.waiting.append(seq)
+        """Queues a sequence for each of a request's completions, or raises InputError.
+
+        `new_mask` makes the masks of the request's compiled grammar, if it has one.
+        """
+        admission = self.admission
+        admission.check(prompt, params)
+        if params.structured_outputs and not new_mask:
+            raise InputError("structured_outputs needs the masks of a compiled grammar")
+
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        max_length = admission.cache_length
+        if params.max_tokens is not None:
+            max_length = min(len(prompt.token_ids) + params.max_tokens, max_length)
+        stop_token_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_token_ids |= admission.eos_token_ids
+
+        for index in range(params.n):
+            grammar_mask = new_mask() if new_mask else None
+            seq = Sequence(
+                request_id=request_id,
+                index=index,
+                prompt=prompt,
+                params=params,
+                max_length=max_length,
+                stop_token_ids=stop_token_ids,
+                seed=f"{seed}/{index}",
+                token_mask=self._mask_builder.build(
+                    prompt.token_ids, params.allowed_token_ids, grammar_mask
+                ),
+                has_grammar=grammar_mask is not None,
+            )
+            self._unfinished[request_id, index] = seq
+            self.scheduler.add(seq)
 
     def abort(self, request_id: str, index: int) -> None:
-        """End a completion, unless it has ended. Its blocks are free from the next step on."""
-        if seq := self._unfinished.pop((request_id, index), None):
-            seq.finished = True
-            self.scheduler.withdraw(seq)
-            self._masks.cancel(seq)
+        """Ends one completion, unless it has ended. Its blocks are free from the next step on."""
+        seq = self._unfinished.get((request_id, index))
+        if seq:
+            self._finish(seq)
+
+    def reset(self) -> None:
+        """Drops every request, and empties the caches.
+
+        After an interrupted step, nothing in the KV cache can be trusted.
+        """
+        self.scheduler.reset()
+        self._unfinished.clear()
+        self._in_flight = None
+        self._mask_workers.clear()
+        self.runner.reset()
 
     @property
     def has_work(self) -> bool:
-        return bool(
-            self._launched
-            or self.scheduler.running
-            or self.scheduler.waiting
-            or self.scheduler.paused
-        )
+        return self._in_flight is not None or self.scheduler.has_sequences
 
     def stats(self) -> SchedulerStats:
         """Returns the scheduler's load."""
         scheduler = self.scheduler
-        pool = scheduler.tables.pool
         return SchedulerStats(
             num_running=len(scheduler.running) + len(scheduler.paused),
             num_waiting=len(scheduler.waiting),
-            kv_cache_usage=1 - pool.free / pool.size,
-            num_preemptions=scheduler.preemptions,
+            kv_cache_usage=scheduler.kv_cache.usage,
+            num_preemptions=scheduler.num_preemptions,
         )
 
-    @torch.inference_mode()
-    def step(self) -> list[TokenEvent]:
-        """With overlap, the events are those of the step before: the device is never left waiting for the host.
-
-        It never waits long for a mask, so it returns no events while only paused sequences remain.
-        """
-        if self.scheduler.paused:
-            self._resume_ready()
-        work = self.scheduler.schedule()
-        if not work:
-            if self.scheduler.paused and not self._launched:
-                self._masks.wait_briefly()
-            return self._record()
-        with self.runner.device.current():
-            hidden = self.runner.forward(
-                describe_step(work, self.scheduler.tables.layout, self._axes)
-            )
-            sampling = describe_sampling(work, self.admission.vocab_size)
-            # A mask follows from the newest token, so it waits for that, while the device runs the forward pass.
-            masked = [each.seq for each in work if each.seq.token_mask and each.samples]
-            events = self._record() if masked else []
-            masks, late = self._collect_masks(masked) if masked else ({}, ())
-            launched = Launched(work, self.runner.sample(hidden, sampling, masks), late)
-        events += self._record()
-        self._launched = launched
-        return events if self.overlap else events + self._record()
-
-    def _collect_masks(self, seqs: list[Sequence]) -> tuple[dict[int, Mask], set[Sequence]]:
-        """Returns the step's masks by row, and the sequences whose masks were late.
-
-        A late sequence is sampled with the others, but its token is dropped, and it is paused until
-        its mask is ready. One whose masks are known to be slow is paused before it can be late.
-        """
-        seqs = [seq for seq in seqs if not seq.finished]
-        masks = {}
-        late = set()
-        for seq, mask in zip(seqs, self._masks.collect(seqs), strict=True):
-            if mask is None:
-                late.add(seq)
-                seq.take_back_sample()
-            else:
-                masks[seq.sampled_row] = mask
-            if mask is None or (is_slow(seq) and not seq.all_scheduled):
-                self.scheduler.pause(seq)
-        return masks, late
-
-    def _resume_ready(self) -> None:
-        for seq in [seq for seq in self.scheduler.paused if self._masks.is_ready(seq)]:
-            self.scheduler.resume(seq)
-
-    def _record(self) -> list[TokenEvent]:
-        if self._launched is None:
+    def _collect_events(self) -> list[TokenEvent]:
+        """Waits for the step in flight, if there is one, and records its results."""
+        if self._in_flight is None:
             return []
-        work, wait, late = self._launched
-        results = wait()
-        self._launched = None
-        tokens = iter(results["tokens"].tolist() if "tokens" in results else ())
-        scores, prompt_scores = read_scores("output", results), read_scores("prompt", results)
+        chunks, wait, late_seqs = self._in_flight
+        output = wait()
+        self._in_flight = None
+
+        token_ids = iter(output.token_ids)
+        logprobs = iter(output.logprobs)
+        prompt_logprobs = iter(output.prompt_logprobs)
         events = []
-        for seq, _, stop, samples, scored in work:
-            if scored:
-                top = seq.params.prompt_logprobs or 0
-                seq.prompt_scores += (
-                    _top(score, top) for score in itertools.islice(prompt_scores, len(scored))
-                )
-            token, score = (next(tokens), next(scores, None)) if samples else (None, None)
-            # A sequence that stopped early has run one step too many, whose token is dropped.
-            if not seq.finished and (samples or stop == seq.max_length) and seq not in late:
-                events.append(self._event(seq, token, score))
-        for seq in self.scheduler.paused:
-            if len(seq.tokens) == seq.length:
-                self._masks.start(seq)
+        for chunk in chunks:
+            seq = chunk.seq
+            if chunk.prompt_logprobs:
+                for entry in itertools.islice(prompt_logprobs, len(chunk.prompt_logprobs)):
+                    seq.prompt_logprobs.append(_keep_top(entry, seq.params.prompt_logprobs or 0))
+            if chunk.samples:
+                token_id = next(token_ids)
+                token_logprobs = next(logprobs, None)
+                # With overlap, a sequence that stops early has run one step too many.
+                if not seq.is_finished and seq not in late_seqs:
+                    events.append(self._record_token(seq, token_id, token_logprobs))
+            elif chunk.stop == seq.max_length and not seq.is_finished:  # max_tokens is 0
+                events.append(_new_event(seq, finish_reason="length"))
+                self._finish(seq)
+
+        self._start_paused_masks()
         return events
 
-    def _event(self, seq: Sequence, token: int | None, score: TokenLogprobs | None) -> TokenEvent:
-        event, params = (
-            TokenEvent(seq.request_id, seq.index, [] if token is None else [token]),
-            seq.params,
-        )
-        if seq.index == 0 and len(seq.tokens) == seq.prompt_length:
-            event.num_cached_tokens, event.scheduled_at = seq.cached_tokens, seq.scheduled_at
-            event.prompt_logprobs = None if params.prompt_logprobs is None else seq.prompt_scores
-        if token == NO_TOKEN:
-            event.token_ids, event.finish_reason = [], "error"
-            self.abort(seq.request_id, seq.index)
+    def _record_token(
+        self, seq: Sequence, token_id: int, logprobs: TokenLogprobs | None
+    ) -> TokenEvent:
+        """Appends a sampled token to its sequence, checks for a stop, and returns the event."""
+        params = seq.params
+        event = _new_event(seq)
+        if token_id == NO_TOKEN:
+            event.finish_reason = "error"
+            self._finish(seq)
             return event
-        if token is not None:
-            seq.tokens.append(token)
-        if score and params.logprobs is not None:
-            event.logprobs = [_top(score, params.logprobs)]
-        if token in seq.stop_token_ids:
-            at_eos = token in self.admission.eos_token_ids and not params.ignore_eos
-            event.finish_reason, event.stop_token_id = "stop", None if at_eos else token
-        elif len(seq.tokens) == seq.max_length:
+
+        seq.token_ids.append(token_id)
+        event.token_ids.append(token_id)
+        if logprobs and params.logprobs is not None:
+            event.logprobs = [_keep_top(logprobs, params.logprobs)]
+
+        if token_id in seq.stop_token_ids:
+            is_eos = token_id in self.admission.eos_token_ids and not params.ignore_eos
+            event.finish_reason = "stop"
+            event.stop_token_id = None if is_eos else token_id
+        elif len(seq.token_ids) == seq.max_length:
             event.finish_reason = "length"
         if event.finish_reason:
-            self.abort(seq.request_id, seq.index)
+            self._finish(seq)
         return event
 
+    def _finish(self, seq: Sequence) -> None:
+        self._unfinished.pop((seq.request_id, seq.index), None)
+        self.scheduler.finish(seq)
+        self._mask_workers.cancel(seq)
 
-def _top(score: TokenLogprobs, count: int) -> TokenLogprobs:
-    """A step reports as many of the likeliest tokens as its greediest request wants."""
-    return score._replace(
-        top_token_ids=score.top_token_ids[:count], top_logprobs=score.top_logprobs[:count]
+    def _collect_masks(
+        self, chunks: list[ScheduledChunk]
+    ) -> tuple[dict[int, Bitmask], set[Sequence]]:
+        """Returns a step's token masks by row, and the sequences whose masks were late.
+
+        A late sequence is sampled with the others, but its token is discarded, and it is paused
+        until its mask is ready. One whose masks are known to be slow is paused before it is late.
+        """
+        sampled_seqs = [chunk.seq for chunk in chunks if chunk.samples]
+        rows = {
+            seq: row
+            for row, seq in enumerate(sampled_seqs)
+            if seq.token_mask and not seq.is_finished
+        }
+        masks = {}
+        late_seqs = set()
+        for seq, mask in self._mask_workers.collect(list(rows)).items():
+            if mask is None:
+                late_seqs.add(seq)
+                seq.discard_sampled_token()
+                self.scheduler.pause(seq)
+                continue
+            masks[rows[seq]] = mask
+            if has_slow_masks(seq) and not seq.is_fully_scheduled:
+                self.scheduler.pause(seq)
+        return masks, late_seqs
+
+    def _start_paused_masks(self) -> None:
+        """Starts on the next mask of each paused sequence whose tokens have all arrived."""
+        for seq in self.scheduler.paused:
+            if len(seq.token_ids) == seq.num_tokens:
+                self._mask_workers.start(seq)
+
+    def _resume_paused(self) -> None:
+        """Resumes the paused sequences whose masks are ready."""
+        for seq in list(self.scheduler.paused):
+            if self._mask_workers.is_ready(seq):
+                self.scheduler.resume(seq)
+
+
+def _new_event(seq: Sequence, finish_reason: str | None = None) -> TokenEvent:
+    """Returns an event with no tokens yet. A request's first one reports on its prompt."""
+    event = TokenEvent(seq.request_id, seq.index, token_ids=[], finish_reason=finish_reason)
+    if seq.index == 0 and len(seq.token_ids) == seq.num_prompt_tokens:
+        event.num_cached_tokens = seq.num_cached_tokens
+        event.scheduled_at = seq.scheduled_at
+        if seq.params.prompt_logprobs is not None:
+            event.prompt_logprobs = seq.prompt_logprobs
+    return event
+
+
+def _keep_top(logprobs: TokenLogprobs, num_top: int) -> TokenLogprobs:
+    """Cuts the likeliest tokens to a request's count. A step gives the most that any asks for."""
+    return logprobs._replace(
+        top_token_ids=logprobs.top_token_ids[:num_top],
+        top_logprobs=logprobs.top_logprobs[:num_top],
     )

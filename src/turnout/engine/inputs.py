@@ -1,88 +1,187 @@
-"""The model's part of a step as plain arrays, which refer to no sequence and can be sent to other ranks."""
+"""Turns scheduled chunks into the arrays that the host sends to the device for one step.
+
+Block tables, lengths and last tokens stay on the device (see `request_states.py`), so these arrays
+hold only the step's own tokens and what has changed. They refer to no sequence, and so eager steps,
+CUDA graphs and the other tensor-parallel ranks all take the same ones.
+"""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.engine.kv_cache.spec import KVCacheSpec
-from turnout.engine.scheduler import Work
+from turnout.engine.scheduler import ScheduledChunk
+from turnout.engine.sequence import NULL_REQ_INDEX
 from turnout.multimodal.items import Placeholder
 
-Ints = NDArray[np.int32]
+Int32s: TypeAlias = NDArray[np.int32]
+Array = TypeVar("Array")  # a NumPy array on the host, or a tensor on the device
+PENDING_TOKEN = -1  # stands for a sequence's last sampled token, which is still on the device
 
 
-class Pages(NamedTuple):
-    block_tables: Ints  # [groups, sequences, width]
-    seq_lens: Ints
-    cu_seqlens: Ints
+class InputBuffers(NamedTuple, Generic[Array]):
+    """The inputs of a forward pass, all int32. `padding_buffers` gives their shapes and padding.
+
+    The decodes' tokens come first, then the prefills'. Prefill attention is given all the tokens,
+    and skips the decodes' as one leading sequence of padding.
+    """
+
+    token_ids: Array
+    token_req_indices: Array  # each token's sequence
+    token_offsets: Array  # each token's place in its chunk
+    position_shifts: Array  # MRoPE positions less the tokens' indices; no rows for plain RoPE
+    decode_req_indices: Array
+    decode_query_lens: Array  # 1, or 0 for padding
+    prefill_req_indices: Array
+    prefill_query_lens: Array
+    prefill_cu_seqlens: Array  # the token at which each prefill begins, and the last one's end
 
 
-class Step(NamedTuple):
-    token_ids: Ints  # -1 - n stands for the nth token that the last step sampled, which is still on the device
-    positions: Ints  # [axes, tokens]
-    slot_mapping: Ints  # [groups, tokens]
-    outputs: Ints  # the tokens whose hidden states are wanted
-    decode: Pages | None
-    prefill: Pages | None
-    spans: list[Placeholder]  # which count the step's rows
-
-
-def describe_step(work: list[Work], layout: KVCacheSpec, axes: int) -> Step:
-    counts = [each.stop - each.start for each in work]
-    rows = [0, *itertools.accumulate(counts)]
-    owner = np.repeat(np.arange(len(work)), counts)
-    index = (
-        np.arange(rows[-1])
-        + np.array([each.start - row for each, row in zip(work, rows, strict=False)])[owner]
+def padding_buffers(
+    num_tokens: int, num_decodes: int, num_prefills: int, num_mrope_axes: int
+) -> InputBuffers[Int32s]:
+    """Returns the inputs of a step that is all padding, which a graph's inputs are laid over."""
+    return InputBuffers(
+        token_ids=np.zeros(num_tokens, np.int32),
+        token_req_indices=np.full(num_tokens, NULL_REQ_INDEX, np.int32),
+        token_offsets=np.zeros(num_tokens, np.int32),
+        position_shifts=np.zeros((num_mrope_axes, num_tokens), np.int32),
+        decode_req_indices=np.full(num_decodes, NULL_REQ_INDEX, np.int32),
+        decode_query_lens=np.zeros(num_decodes, np.int32),
+        prefill_req_indices=np.full(num_prefills, NULL_REQ_INDEX, np.int32),
+        prefill_query_lens=np.zeros(num_prefills, np.int32),
+        prefill_cu_seqlens=_int32s([0] + [num_tokens] * num_prefills),
     )
-    deltas = np.array([each.seq.prompt.position_delta for each in work])
-    positions = np.tile(index + deltas[owner], (axes, 1)).astype(np.int32)
-    tables = np.zeros(
-        (len(layout.windows), len(work), layout.blocks(max(each.stop for each in work))), np.int32
-    )
+
+
+class StateUpdates(NamedTuple, Generic[Array]):
+    """What the host writes to the device's per-sequence state before a step.
+
+    The indices are int64, as PyTorch wants them, and the values are int32.
+    """
+
+    # Sequences that were just admitted, or set back by a token.
+    length_req_indices: Array
+    num_computed_tokens: Array
+    # The block tables' new entries.
+    block_req_indices: Array
+    block_indices: Array
+    block_ids: Array  # [groups, entries]
+
+
+class StepInputs(NamedTuple):
+    """All that a rank needs for a step's forward pass."""
+
+    buffers: InputBuffers[Int32s]
+    updates: StateUpdates[NDArray[Any]]
+    logits_indices: Int32s  # the tokens whose hidden states the model returns
+    placeholders: list[Placeholder]  # of media, counted in the step's tokens
+    # The lengths after this step, for attention kernels that read them on the host.
+    decode_seq_lens: Int32s
+    prefill_seq_lens: Int32s
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.buffers.token_ids)
+
+
+def prepare_inputs(chunks: list[ScheduledChunk], num_mrope_axes: int) -> StepInputs:
+    """Returns a step's inputs, and notes in each sequence what the device will then hold."""
+    query_lens = [chunk.stop - chunk.start for chunk in chunks]
+    seq_lens = [chunk.stop for chunk in chunks]
+    req_indices = [chunk.seq.req_index for chunk in chunks]
+    cu_seqlens = [0, *itertools.accumulate(query_lens)]
+    num_tokens = cu_seqlens[-1]
+    num_decodes = query_lens.count(1)
+    leading_padding = [0] if num_decodes < len(chunks) else []  # the null sequence, of length 0
+
     token_ids: list[int] = []
-    spans: list[Placeholder] = []
-    for number, (each, row) in enumerate(zip(work, rows, strict=False)):
-        seq = each.seq
-        token_ids += seq.tokens[each.start : each.stop]
-        if each.stop > len(seq.tokens):
-            token_ids.append(-1 - seq.sampled_row)
-        for group, table in enumerate(seq.block_tables):
-            tables[group, number, : len(table)] = table
-        if seq.prompt.positions is not None and each.start < seq.prompt_length:
-            given = seq.prompt.positions[:, each.start : each.stop]
-            positions[:, row : row + given.shape[1]] = given
-            spans += [
-                span.moved(row - each.start)
-                for span in seq.prompt.placeholders_within(each.start, each.stop)
-            ]
-    slots = (
-        tables[:, owner, index // layout.block_size] * layout.block_size + index % layout.block_size
+    logits_indices: list[int] = []
+    for chunk in chunks:
+        known_token_ids = chunk.seq.token_ids
+        token_ids += known_token_ids[chunk.start : chunk.stop]
+        if chunk.stop > len(known_token_ids):
+            token_ids.append(PENDING_TOKEN)
+        logits_indices += range(len(token_ids) - chunk.num_logits, len(token_ids))
+
+    chunk_starts = np.repeat(_int32s(cu_seqlens[:-1]), query_lens)
+    buffers = InputBuffers(
+        token_ids=_int32s(token_ids),
+        token_req_indices=np.repeat(_int32s(req_indices), query_lens),
+        token_offsets=np.arange(num_tokens, dtype=np.int32) - chunk_starts,
+        position_shifts=_position_shifts(chunks, cu_seqlens, num_mrope_axes),
+        decode_req_indices=_int32s(req_indices[:num_decodes]),
+        decode_query_lens=np.ones(num_decodes, np.int32),
+        prefill_req_indices=_int32s(leading_padding + req_indices[num_decodes:]),
+        prefill_query_lens=_int32s(leading_padding + query_lens[num_decodes:]),
+        prefill_cu_seqlens=_int32s([0, *cu_seqlens[num_decodes:]] if leading_padding else [0]),
+    )
+    return StepInputs(
+        buffers=buffers,
+        updates=_take_state_updates(chunks),
+        logits_indices=_int32s(logits_indices),
+        placeholders=_placeholders(chunks, cu_seqlens),
+        decode_seq_lens=_int32s(seq_lens[:num_decodes]),
+        prefill_seq_lens=_int32s(leading_padding + seq_lens[num_decodes:]),
     )
 
-    def pages(first: int, stop: int) -> Pages | None:
-        if first == stop:
-            return None
-        seq_lens = np.array([each.stop for each in work[first:stop]], np.int32)
-        cu_seqlens = np.array(rows[first : stop + 1], np.int32) - rows[first]
-        return Pages(
-            tables[:, first:stop, : layout.blocks(int(seq_lens.max()))], seq_lens, cu_seqlens
-        )
 
-    decodes = counts.count(1)
-    outputs = [
-        row
-        for each, end in zip(work, rows[1:], strict=True)
-        for row in range(end - each.outputs, end)
-    ]
-    return Step(
-        np.array(token_ids, np.int32),
-        positions,
-        slots.astype(np.int32),
-        np.array(outputs, np.int32),
-        pages(0, decodes),
-        pages(decodes, len(work)),
-        spans,
+def _take_state_updates(chunks: list[ScheduledChunk]) -> StateUpdates[NDArray[Any]]:
+    """Returns what the device's state lacks for these chunks, and marks that as sent."""
+    length_req_indices = []
+    num_computed_tokens = []
+    block_req_indices: list[int] = []
+    block_indices: list[int] = []
+    block_ids: list[list[int]] = [[] for _ in chunks[0].seq.block_tables]
+    for chunk in chunks:
+        seq = chunk.seq
+        if seq.num_computed_on_device != chunk.start:
+            length_req_indices.append(seq.req_index)
+            num_computed_tokens.append(chunk.start)
+        seq.num_computed_on_device = chunk.stop  # the step itself advances the device's count
+
+        new_indices = range(seq.num_blocks_on_device, seq.num_blocks)
+        if new_indices:
+            block_req_indices += [seq.req_index] * len(new_indices)
+            block_indices += new_indices
+            for group_ids, table in zip(block_ids, seq.block_tables, strict=True):
+                group_ids += table[new_indices.start :]
+            seq.num_blocks_on_device = new_indices.stop
+
+    return StateUpdates(
+        length_req_indices=np.array(length_req_indices, np.int64),
+        num_computed_tokens=np.array(num_computed_tokens, np.int32),
+        block_req_indices=np.array(block_req_indices, np.int64),
+        block_indices=np.array(block_indices, np.int64),
+        block_ids=np.array(block_ids, np.int32),
     )
+
+
+def _position_shifts(chunks: list[ScheduledChunk], cu_seqlens: list[int], num_axes: int) -> Int32s:
+    shifts = np.zeros((num_axes, cu_seqlens[-1]), np.int32)
+    if num_axes == 0:
+        return shifts
+    for chunk, (first, last) in zip(chunks, itertools.pairwise(cu_seqlens), strict=True):
+        prompt = chunk.seq.prompt
+        if prompt.positions is None:
+            continue
+        if chunk.start < chunk.seq.num_prompt_tokens:
+            shifts[:, first:last] = prompt.position_shifts(chunk.start, chunk.stop)
+        else:
+            shifts[:, first:last] = prompt.position_delta
+    return shifts
+
+
+def _placeholders(chunks: list[ScheduledChunk], cu_seqlens: list[int]) -> list[Placeholder]:
+    placeholders = []
+    for chunk, first in zip(chunks, cu_seqlens, strict=False):
+        prompt = chunk.seq.prompt
+        if prompt.placeholders and chunk.start < chunk.seq.num_prompt_tokens:
+            for placeholder in prompt.placeholders_within(chunk.start, chunk.stop):
+                placeholders.append(placeholder.moved(first - chunk.start))
+    return placeholders
+
+
+def _int32s(values: list[int]) -> Int32s:
+    return np.array(values, np.int32)

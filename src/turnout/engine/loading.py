@@ -1,4 +1,4 @@
-"""Builds a model on its device and fills its weights, in the layouts that the plan's kernels read."""
+"""Builds a model on its device, and loads its weights in the layouts that its kernels read."""
 
 import logging
 from collections.abc import Callable
@@ -17,40 +17,51 @@ from turnout.platforms.device import Device
 logger = logging.getLogger(__name__)
 
 
+class UnsupportedLayoutError(Exception):
+    """A kernel's weight layout cannot represent this checkpoint's values."""
+
+    def __init__(self, layout: Layout, reason: str) -> None:
+        super().__init__(f"the {layout.name} layout {reason}")
+        self.layout = layout
+        self.reason = reason
+
+
 def find_weights(setup: ModelSetup) -> list[Path]:
-    """The checkpoint's files, downloaded and checked against the config. None are needed for random weights."""
+    """Returns the checkpoint's files, downloaded and checked against the config.
+
+    Random weights need none.
+    """
     if setup.config.load_format == "dummy":
         return []
     files = setup.files.weights()
-    rounded = loader.check_checkpoint(files, setup.requirements.params, setup.model.family)
     requirements = setup.requirements
-    # Either was chosen from the config, in the hope of losing nothing.
-    guessed = requirements.weight_dtype or (
-        setup.config.dtype == "auto" and setup.model.dtype is None
-    )
-    if rounded and guessed:
-        message = "%d tensors, such as %s, are rounded to %s; dtype float32 would keep them whole"
+    rounded = loader.check_checkpoint(files, requirements.params, setup.model.family)
+    # In either case Turnout chose the weights' dtype from the config, expecting to lose nothing.
+    has_no_dtype = setup.config.dtype == "auto" and setup.model.dtype is None
+    if rounded and (requirements.weight_dtype or has_no_dtype):
         logger.warning(
-            message, len(rounded), rounded[0], requirements.weight_dtype or requirements.dtype
+            "%d tensors, such as %s, are rounded to %s; dtype float32 would keep them whole",
+            len(rounded),
+            rounded[0],
+            requirements.weight_dtype or requirements.dtype,
         )
     return files
 
 
 def untie_if_trained(setup: ModelSetup, files: list[Path]) -> ModelSetup:
-    """Returns the setup, untied if the checkpoint's head differs from its embedding.
+    """Returns the setup, untied if the checkpoint's LM head differs from its embedding.
 
-    Merging an adapter that trained the head leaves tie_word_embeddings set. transformers then
-    keeps both tensors.
+    Merging an adapter that trained the head leaves tie_word_embeddings set. transformers then keeps
+    both tensors.
     """
-    model = setup.model
-    if not model.tied_embeddings or not loader.has_own_head(
-        files, setup.requirements.params, model.family
-    ):
+    if not setup.model.tied_embeddings:
+        return setup
+    if not loader.has_own_head(files, setup.requirements.params, setup.model.family):
         return setup
     logger.info(
         "tie_word_embeddings is set, but the checkpoint has a head of its own, which is used"
     )
-    return setup.untied()
+    return setup.with_untied_head()
 
 
 def load_model(
@@ -60,50 +71,63 @@ def load_model(
     group: Group,
     progress: Callable[[float], None],
 ) -> tuple[ModelSetup, Model]:
-    """The setup returned has another plan if a layout could not represent these weights, on any rank."""
+    """Returns the loaded model, and the setup whose plan it runs.
+
+    If a layout cannot represent the weights on any rank, every rank plans without that layout and
+    loads again.
+    """
     while True:
-        outcome = _attempt(setup, files, device, group, progress)
-        own = None if isinstance(outcome, Model) else f"the {outcome[0].name} layout {outcome[1]}"
-        refusal = next(filter(None, group.all_gather_object(own)), None)
-        if not isinstance(outcome, Model):
-            setup = setup.without(*outcome)
-        elif not refusal:
-            return setup, outcome
-        del outcome
-        setup = setup.agreed(group, device)
+        model = None
+        problem = None
+        try:
+            model = _load_weights(setup, files, device, group, progress)
+        except UnsupportedLayoutError as error:
+            setup = setup.without_layout(error.layout, error.reason)
+            problem = str(error)
+
+        problems = [reported for reported in group.all_gather_object(problem) if reported]
+        if model and not problems:
+            return setup, model
+        del model  # compiling needs the memory
+        setup = setup.synced(group, device)
         setup.plan.compile(device)
-        logger.warning("loading again for a slower kernel: %s", refusal)
+        logger.warning("loading again for a slower kernel: %s", problems[0])
 
 
-def _attempt(
+def _load_weights(
     setup: ModelSetup,
     files: list[Path],
     device: Device,
     group: Group,
     progress: Callable[[float], None],
-) -> Model | tuple[Layout, str]:
-    """The model, or a layout's objection. In that case nothing is left holding memory."""
-    requirements, plan = setup.requirements, setup.plan
+) -> Model:
+    """Builds the model with the plan's kernels, fills its weights, and repacks them."""
+    requirements = setup.requirements
 
     def bind(op: Op[Any], spec: Any) -> Function:
-        return device.activity.recorded(op, spec, plan.bind(op, spec, device))
+        return device.activity.recorded(op, spec, setup.plan.bind(op, spec, device))
 
-    ranks = replace(requirements.tp, all_reduce=group.all_reduce, gather=group.gather)
     builder = Builder(
-        requirements.dtype,
-        requirements.block_size,
-        device.torch,
-        bind,
-        ranks,
-        requirements.weight_dtype,
+        dtype=requirements.dtype,
+        block_size=requirements.block_size,
+        device=device.torch,
+        bind=bind,
+        tp=replace(requirements.tp, all_reduce=group.all_reduce, gather=group.gather),
+        weight_dtype=requirements.weight_dtype,
     )
-    parts = build_model(builder, setup.model, setup.media)
+    model = build_model(builder, setup.model, setup.media)
+
     if files:
         loader.load_checkpoint(files, builder.params, setup.model.family, progress)
     else:
-        loader.load_dummy(builder.params, device.torch, split=ranks.size > 1)
-    builder.params.clear()  # or they would keep alive the weights that a layout replaces
+        loader.load_dummy(builder.params, device.torch, split=builder.tp.size > 1)
+    builder.params.clear()  # or they would keep alive the weights that repacking replaces
+
     for op, spec, weights in builder.repackable:
-        if (layout := plan.layout(op, spec)) and (reason := layout.rearrange(spec, weights)):
-            return layout, reason
-    return parts
+        layout = setup.plan.layout(op, spec)
+        if layout is None:
+            continue
+        problem = layout.rearrange(spec, weights)
+        if problem:
+            raise UnsupportedLayoutError(layout, problem)
+    return model

@@ -1,189 +1,292 @@
-"""Shares out the device's memory, and shrinks the limits that the user left open until they fit.
+"""Divides the device's memory among the weights, the activations and the KV cache.
 
-Working memory is worked out from the model's sizes rather than measured, so a model that cannot fit is refused
-before its weights are downloaded.
+Limits that the user left open shrink until the model fits. Activation memory is estimated from the
+model's sizes rather than profiled, so a model that cannot fit is refused before its weights are
+downloaded.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnout.config.engine import EngineConfig
-from turnout.config.model import ModelConfig
 from turnout.config.vllm_switches import LONG_CONTEXT
 from turnout.engine.kv_cache.spec import KVCacheSpec
-from turnout.engine.media_limits import MediaLimits, fit_media
-from turnout.engine.sampler import scored_at_once
-from turnout.engine.setup import ModelSetup, usual_batch
+from turnout.engine.media_memory import MediaMemory, plan_media_memory
+from turnout.engine.sampler import prompt_logprobs_batch_size
+from turnout.engine.setup import GIB, ModelSetup, usual_batch
 from turnout.platforms.platform import Platform
 
-GIB = 1 << 30
-CPU_CACHE_BYTES = (
-    4 * GIB
-)  # unless one full context needs more; a CPU's memory is shared with everything else
-_FIXED_BYTES = GIB // 2  # graphs, compiled kernels, library workspaces, and the references' pieces
+# A CPU shares its memory with everything else, so its KV cache stops here, or at one full context.
+_CPU_CACHE_BYTES = 4 * GIB
+# Graphs, block tables, compiled kernels, library workspaces and the reference kernels' buffers.
+_FIXED_BYTES = GIB // 2
 _BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's candidates
-_SLACK = 1.25  # for the gaps that the allocator leaves
-_SHARES = (0.9, 0.98)  # of the memory, where the user names none
-_USEFUL_CONTEXT = 4096  # tokens
+_FRAGMENTATION = 1.25  # a factor for the gaps that the allocator leaves
+_DEFAULT_UTILIZATION = 0.9
+_TIGHT_UTILIZATION = 0.98  # of a GPU on which the default leaves too little
+_USEFUL_CONTEXT_TOKENS = 4096
+_MAX_SLOTS = 1 << 31  # slot mappings are int32
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    layout: KVCacheSpec
-    blocks: int  # the null block included
-    max_seqs: int
-    max_length: int
-    cache_length: int  # the longest sequence that the cache holds, up to max_length
-    media: MediaLimits
-    summary: str  # of how the memory is shared out
+    """The engine's limits, as the device's memory allows them."""
+
+    kv_cache_spec: KVCacheSpec
+    num_blocks: int  # the null block included
+    max_num_seqs: int
+    max_length: int  # the user's max_model_len, or the model's
+    cache_length: int  # the longest sequence that the KV cache holds, up to max_length
+    media: MediaMemory
+    summary: str  # of how the memory is divided
     warnings: tuple[str, ...]
 
+    # TEMP
+    @property
+    def layout(self) -> KVCacheSpec:
+        return self.kv_cache_spec
 
-class _Batch(NamedTuple):
-    budget: int  # bytes for everything
-    max_seqs: int
-    step_tokens: int
+    @property
+    def blocks(self) -> int:
+        return self.num_blocks
+
+    @property
+    def max_seqs(self) -> int:
+        return self.max_num_seqs
+
+    # END TEMP
 
 
-def plan_memory(setup: ModelSetup, free: int, padding: int = 0) -> MemoryPlan:
-    """`padding` is the bytes that layouts add to the weights."""
-    config, model, platform = setup.config, setup.model, setup.plan.platform
-    on_cpu, itemsize = platform.kind == "cpu", setup.dtype.itemsize
-    weights = setup.requirements.weight_bytes + padding
-    max_length, warnings = config.max_model_len or model.max_length, []
-    if max_length > model.max_length:
-        message = f"max_model_len is {max_length}, but {config.model} was made for {model.max_length} tokens"
-        if not any(switch.long_context for switch in setup.switches):
-            raise ValueError(f"{message}; {LONG_CONTEXT}=1 allows it")
-        warnings.append(f"{message}: beyond those, its output may be poor")
-    batches = _batches(config, platform, free)
-    budget, max_seqs, step_tokens = batch = _fit_batch(setup, batches, weights, max_length)
-    if batch != batches[0]:
-        steps = f"max_num_batched_tokens {step_tokens} and max_num_seqs {max_seqs}"
-        warnings.append(f"memory is tight: taking {_gib(budget)}, with {steps}")
-    layout = KVCacheSpec.for_layers(model.windows, config.block_size, step_tokens)
-    block_bytes, working = (
-        _block_bytes(setup, layout),
-        _step_bytes(model, step_tokens, max_seqs, itemsize),
-    )
-    media, media_bytes = _fit_media(setup, max_length, step_tokens, budget - weights - working)
-    working += media_bytes
-    if (pixels := media.allowed.largest) < setup.media.largest:
+class _Limits(NamedTuple):
+    """One choice of the settings that trade speed for memory."""
+
+    budget_bytes: int  # for everything
+    max_num_seqs: int
+    max_step_tokens: int
+
+
+class _Estimate(NamedTuple):
+    """What the model needs under some limits, apart from its weights and its KV cache."""
+
+    kv_cache_spec: KVCacheSpec
+    block_bytes: int
+    media: MediaMemory
+    activation_bytes: int  # the towers' included
+
+
+def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> MemoryPlan:
+    """Returns the limits that fit in `free_bytes`, or raises ValueError if none do.
+
+    `padding_bytes` is what the plan's layouts add to the weights.
+    """
+    config = setup.config
+    weight_bytes = setup.requirements.weight_bytes + padding_bytes
+    max_length = config.max_model_len or setup.model.max_length
+    warnings = _check_max_length(setup, max_length)
+
+    candidates = _candidate_limits(config, setup.plan.platform, free_bytes)
+    limits = _choose_limits(setup, candidates, weight_bytes, max_length)
+    if limits != candidates[0]:
         warnings.append(
-            f"to fit in memory, images are scaled to {pixels} pixels, not {setup.media.largest}"
+            f"memory is tight: taking {_format_bytes(limits.budget_bytes)}, with "
+            f"max_num_batched_tokens {limits.max_step_tokens} and "
+            f"max_num_seqs {limits.max_num_seqs}"
         )
 
-    least = layout.peak_blocks(config.block_size) * block_bytes
-    cache = config.kv_cache_memory_bytes or max(budget - weights - working, least)
-    if weights + working + cache > budget:
-        who = "it" if config.tensor_parallel_size == 1 else "each rank"
-        raise ValueError(
-            f"{config.model} does not fit on {platform.name}: {who} needs {_gib(weights)} for weights, {_gib(working)} "
-            f"to work in and {'' if config.kv_cache_memory_bytes else 'more than '}{_gib(cache)} for the KV cache, "
-            f"but {_gib(budget)} is available"
+    estimate = _estimate(setup, limits, weight_bytes, max_length)
+    max_pixels = estimate.media.allowed.largest
+    if max_pixels < setup.media.largest:
+        warnings.append(
+            f"to fit in memory, images are scaled to {max_pixels} pixels, not {setup.media.largest}"
         )
-    if cache < least:
-        raise ValueError(
-            f"kv_cache_memory_bytes is {cache}, but the smallest KV cache for this model takes {least}"
-        )
-    blocks = cache // block_bytes
-    if config.kv_cache_memory_bytes is None:
-        blocks = min(blocks, max_seqs * layout.peak_blocks(max_length))
-        if on_cpu:
-            blocks = min(
-                blocks, max(CPU_CACHE_BYTES // block_bytes, layout.peak_blocks(max_length))
-            )
-    blocks = min(blocks, (1 << 31) // config.block_size - 2)  # slots are int32
-    cache_length, cache_size = layout.longest(blocks, max_length), _gib(blocks * block_bytes)
+
+    num_blocks = _num_blocks(setup, limits, estimate, weight_bytes, max_length)
+    cache_length = estimate.kv_cache_spec.max_sequence_length(num_blocks, max_length)
+    cache_size = _format_bytes(num_blocks * estimate.block_bytes)
     if cache_length < max_length:
-        warnings.append(_short_context(config, cache_length, max_length, cache_size))
-    summary = f"{_gib(weights)} of weights, {_gib(working)} to work in, {cache_size} of KV cache"
+        warnings.append(_short_context_warning(config, cache_length, max_length, cache_size))
+
     return MemoryPlan(
-        layout, blocks + 1, max_seqs, max_length, cache_length, media, summary, tuple(warnings)
+        kv_cache_spec=estimate.kv_cache_spec,
+        num_blocks=num_blocks + 1,
+        max_num_seqs=limits.max_num_seqs,
+        max_length=max_length,
+        cache_length=cache_length,
+        media=estimate.media,
+        summary=(
+            f"{_format_bytes(weight_bytes)} of weights, "
+            f"{_format_bytes(estimate.activation_bytes)} to work in, {cache_size} of KV cache"
+        ),
+        warnings=tuple(warnings),
     )
 
 
-def _short_context(config: EngineConfig, held: int, wanted: int, cache_size: str) -> str:
-    if config.max_model_len:
-        return f"max_model_len is {wanted}, but the KV cache holds {held} tokens: longer requests will be refused"
-    return f"the context is limited to {held} of {wanted} tokens, which is what a KV cache of {cache_size} holds"
-
-
-def _fit_batch(setup: ModelSetup, batches: list[_Batch], weights: int, max_length: int) -> _Batch:
-    """The first with room for the user's context, or for a useful one. Failing that, the roomiest."""
-    config, model, itemsize = setup.config, setup.model, setup.dtype.itemsize
-    wanted = config.max_model_len or min(max_length, _USEFUL_CONTEXT)
-
-    def context(batch: _Batch) -> int:
-        layout = KVCacheSpec.for_layers(model.windows, config.block_size, batch.step_tokens)
-        working = _step_bytes(model, batch.step_tokens, batch.max_seqs, itemsize)
-        left = batch.budget - weights - working
-        left -= _fit_media(setup, max_length, batch.step_tokens, left)[1]
-        if config.kv_cache_memory_bytes:
-            return wanted if left >= config.kv_cache_memory_bytes else 0
-        return layout.longest(left // _block_bytes(setup, layout), wanted)
-
-    batch = max(batches, key=context)
-    return (
-        batch if context(batch) else batches[-1]
-    )  # the refusal then gives the least that the model needs
-
-
-def _batches(config: EngineConfig, platform: Platform, free: int) -> list[_Batch]:
-    """The usual settings, then smaller steps, then a larger share of a GPU. What the user has set never changes."""
-    on_cpu = platform.kind == "cpu"
-    tokens, seqs = usual_batch(platform)
-    shares = (
-        [config.gpu_memory_utilization]
-        if config.gpu_memory_utilization
-        else _SHARES[: 1 if on_cpu else None]
+def _check_max_length(setup: ModelSetup, max_length: int) -> list[str]:
+    """Refuses a context longer than the model's, or returns a warning if the user allows that."""
+    if max_length <= setup.model.max_length:
+        return []
+    message = (
+        f"max_model_len is {max_length}, but {setup.config.model} was made for "
+        f"{setup.model.max_length} tokens"
     )
-    # The share is of the device, or of what others have left of it.
-    budgets = [
-        int(share * (platform.memory if share * platform.memory + _FIXED_BYTES <= free else free))
-        for share in shares
-    ]
-    if platform.unified_memory and not config.gpu_memory_utilization:
-        budgets = [
-            int(_SHARES[0] * free)
-        ]  # unlike a CPU's cache, a GPU's takes all its pages at once
+    if not any(switch.long_context for switch in setup.switches):
+        raise ValueError(f"{message}; {LONG_CONTEXT}=1 allows it")
+    return [f"{message}: beyond those, its output may be poor"]
+
+
+def _candidate_limits(config: EngineConfig, platform: Platform, free_bytes: int) -> list[_Limits]:
+    """Returns the default limits, then smaller steps, then the same with more of a GPU's memory.
+
+    What the user has set never changes.
+    """
+    default = usual_batch(platform)
     return [
-        _Batch(
-            budget,
-            config.max_num_seqs or seqs // part,
-            config.max_num_batched_tokens or tokens // part,
+        _Limits(
+            budget_bytes,
+            max_num_seqs=config.max_num_seqs or default.sequences // divisor,
+            max_step_tokens=config.max_num_batched_tokens or default.tokens // divisor,
         )
-        for budget in (budgets if config.kv_cache_memory_bytes is None else [free])
-        for part in (1, 2, 4, 8)
+        for budget_bytes in _candidate_budgets(config, platform, free_bytes)
+        for divisor in (1, 2, 4, 8)
     ]
 
 
-def _block_bytes(setup: ModelSetup, layout: KVCacheSpec) -> int:
-    values = layout.group_size * 2 * setup.kv_heads * layout.block_size * setup.model.head_dim
-    return values * setup.dtype.itemsize
+def _candidate_budgets(config: EngineConfig, platform: Platform, free_bytes: int) -> list[int]:
+    """Returns the bytes that the engine may take, in order of preference."""
+    if config.kv_cache_memory_bytes is not None:
+        return [free_bytes]
+    if config.gpu_memory_utilization:
+        utilizations = [config.gpu_memory_utilization]
+    elif platform.unified_memory:
+        # A GPU's cache takes all its pages at once, and the host needs some of that memory.
+        return [int(_DEFAULT_UTILIZATION * free_bytes)]
+    elif platform.kind == "cpu":
+        utilizations = [_DEFAULT_UTILIZATION]
+    else:
+        utilizations = [_DEFAULT_UTILIZATION, _TIGHT_UTILIZATION]
+
+    budgets = []
+    for utilization in utilizations:
+        # The fraction is of the whole device, or else of what other processes have left of it.
+        is_free = utilization * platform.memory + _FIXED_BYTES <= free_bytes
+        budgets.append(int(utilization * (platform.memory if is_free else free_bytes)))
+    return budgets
 
 
-def _step_bytes(model: ModelConfig, tokens: int, seqs: int, itemsize: int) -> int:
-    attention = (3 * model.num_heads + 2 * model.num_kv_heads) * model.head_dim
-    mlp = 3 * model.intermediate_size
-    if model.experts:
-        mlp = model.experts.top_k * (model.intermediate_size + 2 * model.hidden_size)
-    values = tokens * (4 * model.hidden_size + attention + mlp)
-    logits = max(seqs, scored_at_once(seqs) // 2) * _BYTES_PER_LOGIT * model.vocab_size
-    return int(_SLACK * (values * itemsize + logits)) + _FIXED_BYTES
+def _choose_limits(
+    setup: ModelSetup, candidates: list[_Limits], weight_bytes: int, max_length: int
+) -> _Limits:
+    """Returns the first limits that leave room for the user's context, or for a useful one.
+
+    Failing that, it returns those that leave the most room.
+    """
+    config = setup.config
+    wanted_length = config.max_model_len or min(max_length, _USEFUL_CONTEXT_TOKENS)
+
+    def context_length(limits: _Limits) -> int:
+        estimate = _estimate(setup, limits, weight_bytes, max_length)
+        cache_bytes = limits.budget_bytes - weight_bytes - estimate.activation_bytes
+        if config.kv_cache_memory_bytes:
+            return wanted_length if cache_bytes >= config.kv_cache_memory_bytes else 0
+        num_blocks = cache_bytes // estimate.block_bytes
+        return estimate.kv_cache_spec.max_sequence_length(num_blocks, wanted_length)
+
+    best = max(candidates, key=context_length)
+    # If none fits, the smallest limits make the error give the least that the model needs.
+    return best if context_length(best) else candidates[-1]
 
 
-def _fit_media(
-    setup: ModelSetup, max_length: int, step_tokens: int, left: int
-) -> tuple[MediaLimits, int]:
-    """With the bytes that they take: a third of what is `left`, if smaller images can bring them within that."""
-    room = (left - (setup.config.kv_cache_memory_bytes or 0)) // 3
-    value_bytes = _SLACK * setup.dtype.itemsize
-    limits = fit_media(
-        setup.media, setup.model.hidden_size, max_length, step_tokens, int(room / value_bytes)
+def _estimate(setup: ModelSetup, limits: _Limits, weight_bytes: int, max_length: int) -> _Estimate:
+    model = setup.model
+    itemsize = setup.dtype.itemsize
+    spec = KVCacheSpec.for_layers(model.windows, setup.config.block_size, limits.max_step_tokens)
+    layer_block_values = 2 * math.prod(spec.block_shape(setup.num_kv_heads, model.head_dim))
+    block_bytes = spec.layers_per_group * layer_block_values * itemsize
+    decoder_bytes = _decoder_activation_bytes(setup, limits)
+
+    # The towers get a third of what is left, if smaller images can bring them within that.
+    bytes_left = limits.budget_bytes - weight_bytes - decoder_bytes
+    media_budget = (bytes_left - (setup.config.kv_cache_memory_bytes or 0)) // 3
+    bytes_per_value = _FRAGMENTATION * itemsize
+    media = plan_media_memory(
+        setup.media,
+        model.hidden_size,
+        max_length,
+        limits.max_step_tokens,
+        max_values=int(media_budget / bytes_per_value),
     )
-    return limits, int(limits.values * value_bytes)
+    media_bytes = int(media.num_values * bytes_per_value)
+    return _Estimate(spec, block_bytes, media, decoder_bytes + media_bytes)
 
 
-def _gib(size: int) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB // 10 else f"{size / (1 << 20):.2f} MiB"
+def _decoder_activation_bytes(setup: ModelSetup, limits: _Limits) -> int:
+    """Estimates the memory that the largest step takes in one layer and in the sampler."""
+    model = setup.model
+    attention_values = (3 * model.num_heads + 2 * model.num_kv_heads) * model.head_dim
+    if model.experts:
+        mlp_values = model.experts.top_k * (model.intermediate_size + 2 * model.hidden_size)
+    else:
+        mlp_values = 3 * model.intermediate_size
+    values_per_token = 4 * model.hidden_size + attention_values + mlp_values
+    layer_bytes = limits.max_step_tokens * values_per_token * setup.dtype.itemsize
+
+    # A prompt's logits need about half the memory of sampled ones.
+    num_prompt_rows = prompt_logprobs_batch_size(limits.max_num_seqs) // 2
+    num_logits = max(limits.max_num_seqs, num_prompt_rows) * model.vocab_size
+    return int(_FRAGMENTATION * (layer_bytes + num_logits * _BYTES_PER_LOGIT)) + _FIXED_BYTES
+
+
+def _num_blocks(
+    setup: ModelSetup, limits: _Limits, estimate: _Estimate, weight_bytes: int, max_length: int
+) -> int:
+    """Returns the KV cache's usable blocks, or raises ValueError if not even one fits."""
+    config = setup.config
+    spec = estimate.kv_cache_spec
+    min_bytes = spec.peak_blocks(config.block_size) * estimate.block_bytes
+    bytes_left = limits.budget_bytes - weight_bytes - estimate.activation_bytes
+    cache_bytes = config.kv_cache_memory_bytes or max(bytes_left, min_bytes)
+    if cache_bytes > bytes_left:
+        subject = "it" if config.tensor_parallel_size == 1 else "each rank"
+        at_least = "" if config.kv_cache_memory_bytes else "more than "
+        raise ValueError(
+            f"{config.model} does not fit on {setup.plan.platform.name}: {subject} needs "
+            f"{_format_bytes(weight_bytes)} for weights, "
+            f"{_format_bytes(estimate.activation_bytes)} to work in and "
+            f"{at_least}{_format_bytes(cache_bytes)} for the KV cache, "
+            f"but {_format_bytes(limits.budget_bytes)} is available"
+        )
+    if cache_bytes < min_bytes:
+        raise ValueError(
+            f"kv_cache_memory_bytes is {cache_bytes}, but the smallest KV cache for this model "
+            f"takes {min_bytes}"
+        )
+
+    num_blocks = cache_bytes // estimate.block_bytes
+    if config.kv_cache_memory_bytes is None:
+        full_context_blocks = spec.peak_blocks(max_length)
+        num_blocks = min(num_blocks, limits.max_num_seqs * full_context_blocks)
+        if setup.plan.platform.kind == "cpu":
+            cpu_blocks = max(_CPU_CACHE_BYTES // estimate.block_bytes, full_context_blocks)
+            num_blocks = min(num_blocks, cpu_blocks)
+    return min(num_blocks, _MAX_SLOTS // config.block_size - 2)
+
+
+def _short_context_warning(
+    config: EngineConfig, cache_length: int, max_length: int, cache_size: str
+) -> str:
+    if config.max_model_len:
+        return (
+            f"max_model_len is {max_length}, but the KV cache holds {cache_length} tokens: "
+            "longer requests will be refused"
+        )
+    return (
+        f"the context is limited to {cache_length} of {max_length} tokens, which is what a KV "
+        f"cache of {cache_size} holds"
+    )
+
+
+def _format_bytes(num_bytes: int) -> str:
+    if num_bytes >= GIB // 10:
+        return f"{num_bytes / GIB:.1f} GiB"
+    return f"{num_bytes / (1 << 20):.2f} MiB"

@@ -1,114 +1,174 @@
-"""Runs steps on the device. It sees arrays, never sequences, and never waits."""
+"""Runs steps on the device. The runner sees arrays, never sequences, and never waits."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from turnout.engine.graphs import Dimensions, Graphs
-from turnout.engine.inputs import Pages, Step
+from turnout.engine.graphs import GraphRunner, GraphShape
+from turnout.engine.inputs import InputBuffers, Int32s, StateUpdates, StepInputs
 from turnout.engine.media_encoder import MediaEncoder
-from turnout.engine.sampler import Sampler
-from turnout.engine.sampling_metadata import SamplingStep
-from turnout.layers.batch import AttentionMetadata, Batch, KVCache
+from turnout.engine.request_states import RequestStates
+from turnout.engine.sampler import Sampler, SamplerOutput
+from turnout.engine.sampling_metadata import SamplingMetadata
+from turnout.engine.transfer import upload_groups
+from turnout.layers.batch import Batch, KVCache, MediaFeatures
 from turnout.models.decoder import Decoder
 from turnout.ops.attention.op import PagedSequences
-from turnout.platforms.device import Arrays, Device
+from turnout.platforms.device import Device
+
+PendingOutput = Callable[[], SamplerOutput]  # waits for a step's results
+
+
+class Runner(Protocol):
+    """What the engine core needs of the model: a ModelRunner, or the driver of several ranks'."""
+
+    @property
+    def num_mrope_axes(self) -> int: ...
+
+    def execute_model(self, inputs: StepInputs) -> None: ...
+
+    def sample_tokens(self, metadata: SamplingMetadata) -> PendingOutput: ...
+
+    def reset(self) -> None: ...
 
 
 class ModelRunner:
+    """Holds one rank's model, KV cache and per-sequence state."""
+
+    hidden_states: torch.Tensor  # of the last step's `logits_indices`
+
     def __init__(
         self,
         device: Device,
-        decoder: Decoder,
-        caches: list[KVCache],
-        media: MediaEncoder | None,
+        model: Decoder,
+        kv_caches: list[KVCache],
+        states: RequestStates,
         sampler: Sampler,
+        media_encoder: MediaEncoder | None,
+        num_mrope_axes: int,
     ) -> None:
-        self.device, self.media, self.sampler = device, media, sampler
-        self.graphs: list[Graphs] = []
-        # Every token, and then those that the last step sampled: one lookup fills in what the host has not seen yet.
-        seats, self._vocab_size = sampler.counts.shape
-        tokens = torch.arange(self._vocab_size + seats, dtype=torch.int32, device=device.torch)
-        self.last_tokens = tokens[self._vocab_size :].zero_()
-        self._decode = partial(_decode, decoder, caches, tokens)
+        self.device = device
+        self.model = model
+        self.kv_caches = kv_caches
+        self.states = states
+        self.sampler = sampler
+        self.media_encoder = media_encoder
+        self.num_mrope_axes = num_mrope_axes
+        self.graphs: list[GraphRunner] = []  # a step takes the first that it fits
 
-    def capture(
-        self,
-        decodes: list[int],
-        mixed: list[int],
-        dimensions: Dimensions,
-        progress: Callable[[float], None],
-    ) -> None:
-        """A graph for each of those numbers of tokens."""
-        inputs = dimensions.axes, dimensions.block_tables(self.device)
-        graphs, share = [Graphs(self.device, decodes, *inputs, mixed=False)], None
-        if mixed:
-            media = self.media.blank(mixed[-1]) if self.media else None
-            graphs.append(Graphs(self.device, mixed, *inputs, mixed=True, media=media))
-        # The smaller ones fit in the memory that the largest took.
-        wanted = sorted(
-            ((size, each) for each in graphs for size in each.sizes), key=lambda pair: -pair[0]
-        )
-        for done, (size, each) in enumerate(wanted, 1):
-            graph = each.capture(size, self._decode, share)
-            share = share or graph
-            progress(done / len(wanted))
+    def capture_graphs(self, shapes: list[GraphShape], progress: Callable[[float], None]) -> None:
+        """Captures a graph of each shape."""
+        mixed_sizes = [shape.num_tokens for shape in shapes if shape.num_prefills]
+        media = None
+        if self.media_encoder and mixed_sizes:
+            media = self.media_encoder.zeros(max(mixed_sizes))
+        graphs = [
+            GraphRunner(
+                shape, self.num_mrope_axes, media if shape.num_prefills else None, self.device
+            )
+            for shape in shapes
+        ]
+
+        # The graphs must not refer to `self`, or a cycle would keep a dropped engine's memory.
+        model, kv_caches, states = self.model, self.kv_caches, self.states
+
+        def forward(
+            inputs: InputBuffers[torch.Tensor], media: MediaFeatures | None
+        ) -> torch.Tensor:
+            batch = states.make_batch(inputs, max_seq_len=None)
+            return model(batch._replace(media=media), kv_caches)
+
+        # The largest goes first, and the others fit in the memory that it took.
+        largest_first = sorted(graphs, key=lambda graph: graph.shape.num_tokens, reverse=True)
+        memory_of = None
+        for num_done, graph in enumerate(largest_first, start=1):
+            captured = graph.capture(forward, memory_of)
+            memory_of = memory_of or captured
+            progress(num_done / len(graphs))
         self.graphs = graphs
 
-    def forward(self, step: Step) -> torch.Tensor:
-        """The hidden states of the step's `outputs`, valid until the next call."""
-        ids = step.token_ids
-        step = step._replace(token_ids=np.where(ids < 0, self._vocab_size + ~ids, ids))
-        media = self.media(step.spans, len(ids)) if self.media and step.spans else None
-        for graphs in self.graphs:
-            if graphs.takes(step):
-                return graphs(step, media)
-        arrays = dict(
-            ids=step.token_ids,
-            positions=step.positions,
-            slots=step.slot_mapping,
-            outputs=step.outputs,
-        )
-        given, decodes = self.device.upload(arrays), len(step.decode.seq_lens) if step.decode else 0
-        decode, prefill = (
-            self._paged(pages, len(step.slot_mapping)) for pages in (step.decode, step.prefill)
-        )
-        groups = [
-            AttentionMetadata(*each, decodes)
-            for each in zip(given["slots"], decode, prefill, strict=True)
-        ]
-        outputs = given["outputs"] if len(step.outputs) < len(ids) else None
-        return self._decode(
-            Batch(given["ids"], given["positions"].squeeze(0), groups, media, outputs)
-        )
+    @torch.inference_mode()
+    def execute_model(self, inputs: StepInputs) -> None:
+        """Launches a step's forward pass, through a graph if one fits."""
+        with self.device.current():
+            media = None
+            if self.media_encoder and inputs.placeholders:
+                media = self.media_encoder(inputs.placeholders, inputs.num_tokens)
+            graph = next((graph for graph in self.graphs if graph.shape.fits(inputs)), None)
+            if graph:
+                self.hidden_states = self._run_graph(graph, inputs, media)
+            else:
+                self.hidden_states = self._run_eager(inputs, media)
 
-    def sample(
-        self, hidden: torch.Tensor, step: SamplingStep, masks: Mapping[int, NDArray[np.bool_]]
-    ) -> Callable[[], Arrays]:
-        """The function returned waits for the results."""
-        results = self.sampler(hidden, step, masks)
-        if (
-            "tokens" in results
-        ):  # a sequence that got no token runs one more step before the host knows
-            torch.clamp(results["tokens"], min=0, out=self.last_tokens[: len(results["tokens"])])
-        return self.device.download(results)
+    @torch.inference_mode()
+    def sample_tokens(self, metadata: SamplingMetadata) -> PendingOutput:
+        """Launches the sampling for the last forward pass."""
+        with self.device.current():
+            results = self.sampler(self.hidden_states, metadata, self.states)
+            del self.hidden_states
+            wait = self.device.download(results)
+        return lambda: SamplerOutput.from_arrays(wait())
 
     def reset(self) -> None:
-        if self.media:
-            self.media.clear()
+        """Forgets the media features that are cached."""
+        if self.media_encoder:
+            self.media_encoder.clear()
 
-    def _paged(self, pages: Pages | None, groups: int) -> list[PagedSequences | None]:
-        if pages is None:
-            return [None] * groups
-        tables, seq_lens, cu_seqlens = self.device.upload(pages._asdict()).values()
-        on_host = pages.seq_lens.tolist(), np.diff(pages.cu_seqlens).tolist()
-        return [PagedSequences(table, seq_lens, cu_seqlens, *on_host) for table in tables]
+    def _run_graph(
+        self, graph: GraphRunner, inputs: StepInputs, media: MediaFeatures | None
+    ) -> torch.Tensor:
+        padded, updates, logits_indices = upload_groups(
+            self.device, graph.pad(inputs.buffers), *_optional_inputs(inputs)
+        )
+        if updates is not None:
+            self.states.update(updates)
+        hidden_states = graph.replay(padded, media)
+        if logits_indices is None:
+            return hidden_states[: inputs.num_tokens]
+        return hidden_states.index_select(0, logits_indices)
+
+    def _run_eager(self, inputs: StepInputs, media: MediaFeatures | None) -> torch.Tensor:
+        buffers, updates, logits_indices = upload_groups(
+            self.device, inputs.buffers, *_optional_inputs(inputs)
+        )
+        if updates is not None:
+            self.states.update(updates)
+        max_seq_len = max(inputs.decode_seq_lens.tolist() + inputs.prefill_seq_lens.tolist())
+        batch = _with_host_lengths(self.states.make_batch(buffers, max_seq_len), inputs)
+        batch = batch._replace(media=media, logits_indices=logits_indices)
+        return self.model(batch, self.kv_caches)
 
 
-def _decode(
-    decoder: Decoder, caches: list[KVCache], tokens: torch.Tensor, batch: Batch
-) -> torch.Tensor:
-    return decoder(batch._replace(token_ids=tokens.index_select(0, batch.token_ids)), caches)
+def _optional_inputs(inputs: StepInputs) -> tuple[StateUpdates[Any] | None, Int32s | None]:
+    """Returns a step's state updates and logits indices, with None for either that is not needed.
+
+    Most decode steps need neither.
+    """
+    updates = inputs.updates
+    has_updates = len(updates.length_req_indices) or len(updates.block_req_indices)
+    drops_tokens = len(inputs.logits_indices) < inputs.num_tokens
+    return updates if has_updates else None, inputs.logits_indices if drops_tokens else None
+
+
+def _with_host_lengths(batch: Batch, inputs: StepInputs) -> Batch:
+    """Adds the lengths as lists, for attention kernels that cannot read them on the device."""
+
+    def add(
+        seqs: PagedSequences | None, seq_lens: Int32s, query_lens: Int32s
+    ) -> PagedSequences | None:
+        if seqs is None:
+            return None
+        return seqs._replace(host_seq_lens=seq_lens.tolist(), host_query_lens=query_lens.tolist())
+
+    # These count the leading padding's tokens, which `prefill_query_lens` does not.
+    prefill_query_lens = np.diff(inputs.buffers.prefill_cu_seqlens)
+    groups = [
+        group._replace(
+            decode=add(group.decode, inputs.decode_seq_lens, inputs.buffers.decode_query_lens),
+            prefill=add(group.prefill, inputs.prefill_seq_lens, prefill_query_lens),
+        )
+        for group in batch.groups
+    ]
+    return batch._replace(groups=groups)

@@ -1,148 +1,218 @@
-"""From hidden states to tokens and log-probabilities, without waiting for the device."""
+"""Turns hidden states into tokens and log-probabilities, without waiting for the device."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from turnout.dispatch.op import Function
-from turnout.engine.sampling_metadata import PER_OUTPUT, SamplingStep
+from turnout.engine.request_states import RequestStates
+from turnout.engine.sampling_metadata import (
+    PER_OUTPUT,
+    LogitBiases,
+    Penalties,
+    PromptTargets,
+    SamplingMetadata,
+    TokenCounts,
+    TokenMasks,
+)
+from turnout.engine.transfer import upload_groups
 from turnout.layers.builder import Builder
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
 from turnout.outputs.events import TokenLogprobs
 from turnout.platforms.device import Arrays, Device
 
-Tensors = dict[str, torch.Tensor]
+
+class SamplerOutput(NamedTuple):
+    """A step's results on the host, in the order of its chunks."""
+
+    token_ids: list[int]  # one for each row; NO_TOKEN where none could be chosen
+    logprobs: list[TokenLogprobs]  # one for each row, or none if no row asked
+    prompt_logprobs: list[TokenLogprobs]  # one for each prompt target
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "SamplerOutput":
+        """Reads the downloaded tensors that `Sampler` returned."""
+        token_ids = arrays["token_ids"].tolist() if "token_ids" in arrays else []
+        return cls(token_ids, _read_logprobs(arrays, "output"), _read_logprobs(arrays, "prompt"))
 
 
-def scored_at_once(seats: int) -> int:
-    """Rows of a prompt. All of 8,192 rows over 152,000 tokens would take 5 GB in float32."""
-    return min(max(2 * seats, 32), 256)
+def prompt_logprobs_batch_size(max_num_seqs: int) -> int:
+    """Returns how many prompt tokens' logits are computed at once.
+
+    The logits of a whole step, 8,192 tokens over a vocabulary of 152,000, would take 5 GB.
+    """
+    return min(max(2 * max_num_seqs, 32), 256)
 
 
-def sampling_ops(builder: Builder, vocab_size: int) -> dict[torch.dtype, Function]:
-    """Logits are sampled as the head made them, or in float32 once penalties, biases or masks have changed them."""
+def build_sampling_ops(builder: Builder, vocab_size: int) -> dict[torch.dtype, Function]:
+    """Returns the sampling op for each dtype that logits come in.
+
+    That is the model's dtype, or float32 once penalties, biases or masks have changed them.
+    """
     roles = {torch.float32: "adjusted logits", builder.dtype: "logits"}
-    return {
-        dtype: builder.op(
-            SAMPLING, SamplingSpec(dtype=dtype, vocab_size=vocab_size), role, per_sequence=True
-        )
-        for dtype, role in roles.items()
-    }
+    ops = {}
+    for dtype, role in roles.items():
+        spec = SamplingSpec(dtype=dtype, vocab_size=vocab_size)
+        ops[dtype] = builder.op(SAMPLING, spec, role, per_sequence=True)
+    return ops
 
 
 class Sampler:
+    """Computes logits, applies biases, penalties and masks to them, and samples."""
+
     def __init__(
         self,
-        head: Callable[[torch.Tensor], torch.Tensor],
+        lm_head: Callable[[Tensor], Tensor],
         ops: Mapping[torch.dtype, Function],
         device: Device,
-        seats: int,
+        max_num_seqs: int,
         vocab_size: int,
     ) -> None:
-        self.head, self.ops, self.device = head, ops, device
-        self.counts = torch.empty(seats, vocab_size, dtype=torch.int32, device=device.torch)
+        self.lm_head = lm_head
+        self._ops = ops
+        self._device = device
+        self._prompt_batch_size = prompt_logprobs_batch_size(max_num_seqs)
+        # By req_index. A row is filled in when a sequence with penalties takes it.
+        self._token_counts = torch.empty(
+            1 + max_num_seqs, vocab_size, dtype=torch.int32, device=device.torch
+        )
+        bit_values = [1 << bit for bit in range(8)]
+        self._bit_values = torch.tensor(bit_values, dtype=torch.uint8, device=device.torch)
 
     def __call__(
-        self, hidden: torch.Tensor, step: SamplingStep, masks: Mapping[int, NDArray[np.bool_]]
-    ) -> Tensors:
-        """`masks` holds the allowed tokens of some rows. The result is read by `read_scores`."""
-        arrays = dict(step.arrays)
-        if masks:
-            rows = sorted(masks)
-            arrays |= dict(
-                mask_rows=np.array(rows, np.int64),
-                mask_allowed=np.stack([masks[row] for row in rows]),
-            )
-        given = self.device.upload(arrays) if arrays else {}
-        results: Tensors = {}
-        if "sample_from" in given:
-            every_token = len(given["sample_from"]) == len(hidden)
-            logits = self.head(
-                hidden if every_token else hidden.index_select(0, given["sample_from"])
-            )
-            adjusted = self._adjust(logits, given)
-            tokens = self.ops[adjusted.dtype](
-                adjusted, RowSettings(*(given[name] for name in RowSettings._fields))
-            )
-            results["tokens"] = tokens
-            if "penalty_rows" in given:
-                self.counts[
-                    given["penalty_seats"], tokens[given["penalty_rows"]].clamp_(min=0)
-                ] += PER_OUTPUT
-            if step.logprobs is not None:
-                results |= _score("output", logits, tokens.long().clamp_(min=0), step.logprobs)
-        if step.prompt_logprobs is not None:
-            at_once = scored_at_once(len(self.counts))
-            pieces = zip(
-                *(given[name].split(at_once) for name in ("score_from", "score_tokens")),
-                strict=True,
-            )
-            scores = [
-                _score("prompt", self.head(hidden[rows]), ids, step.prompt_logprobs)
-                for rows, ids in pieces
-            ]
-            results |= {name: torch.cat([piece[name] for piece in scores]) for name in scores[0]}
+        self, hidden_states: Tensor, metadata: SamplingMetadata, states: RequestStates
+    ) -> dict[str, Tensor]:
+        """Returns the tensors of a SamplerOutput, and saves the sampled tokens in `states`."""
+        rows, penalties, token_counts, biases, masks, prompt_targets = upload_groups(
+            self._device,
+            metadata.rows,
+            metadata.penalties,
+            metadata.token_counts,
+            metadata.biases,
+            metadata.masks,
+            metadata.prompt_targets,
+        )
+        results = {}
+        if token_counts:
+            self._set_token_counts(token_counts)
+        if rows:
+            if len(rows.hidden_indices) == len(hidden_states):
+                logits = self.lm_head(hidden_states)
+            else:
+                logits = self.lm_head(hidden_states.index_select(0, rows.hidden_indices))
+            adjusted = self._adjust_logits(logits, biases, penalties, masks)
+            settings = RowSettings(rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.draw)
+            results["token_ids"] = self._ops[adjusted.dtype](adjusted, settings)
+
+            # A row with NO_TOKEN goes on with token 0 until the host sees it, a step later.
+            token_ids = results["token_ids"].clamp(min=0)
+            states.last_token_ids[rows.req_indices] = token_ids
+            if penalties:
+                self._token_counts[penalties.req_indices, token_ids[penalties.rows]] += PER_OUTPUT
+            if metadata.num_logprobs is not None:
+                logprobs = _gather_logprobs(logits, token_ids.long(), metadata.num_logprobs)
+                results |= _name_logprobs("output", logprobs)
+        if prompt_targets:
+            num_top = metadata.num_prompt_logprobs or 0
+            logprobs = self._prompt_logprobs(hidden_states, prompt_targets, num_top)
+            results |= _name_logprobs("prompt", logprobs)
         return results
 
-    def head_passes(self, step: SamplingStep) -> list[NDArray[np.int64]]:
-        """The rows that a call gives the head, pass by pass. Other ranks must give theirs the same."""
-        scored, at_once = (
-            step.arrays.get("score_from", np.empty(0, np.int64)),
-            scored_at_once(len(self.counts)),
-        )
-        pieces = [scored[start : start + at_once] for start in range(0, len(scored), at_once)]
-        return [step.arrays["sample_from"], *pieces] if "sample_from" in step.arrays else pieces
+    def lm_head_calls(self, metadata: SamplingMetadata) -> list[NDArray[np.int64]]:
+        """Returns the hidden states' indices for each call of the LM head that sampling makes.
 
-    def _adjust(self, logits: torch.Tensor, given: Tensors) -> torch.Tensor:
-        if given.keys().isdisjoint(("bias_rows", "penalty_rows", "mask_rows")):
+        The other tensor-parallel ranks must make the same calls.
+        """
+        calls = []
+        if metadata.rows:
+            calls.append(metadata.rows.hidden_indices)
+        if metadata.prompt_targets:
+            indices = metadata.prompt_targets.hidden_indices
+            for start in range(0, len(indices), self._prompt_batch_size):
+                calls.append(indices[start : start + self._prompt_batch_size])
+        return calls
+
+    def _set_token_counts(self, new: TokenCounts[Tensor]) -> None:
+        self._token_counts.index_fill_(0, new.cleared_req_indices, 0)
+        self._token_counts[new.req_indices, new.token_ids] = new.counts
+
+    def _adjust_logits(
+        self,
+        logits: Tensor,
+        biases: LogitBiases[Tensor] | None,
+        penalties: Penalties[Tensor] | None,
+        masks: TokenMasks[Tensor] | None,
+    ) -> Tensor:
+        """Returns the logits to sample from. Any changes are made in a float32 copy."""
+        if not (biases or penalties or masks):
             return logits
         logits = logits.to(torch.float32, copy=True)
-        if "bias_rows" in given:
-            logits[given["bias_rows"], given["bias_tokens"]] += given["bias_values"]
-        if "reset_seats" in given:
-            self.counts.index_fill_(0, given["reset_seats"], 0)
-            self.counts[given["count_seats"], given["count_tokens"]] = given["count_values"]
-        if "penalty_rows" in given:
-            logits[given["penalty_rows"]] = self._penalise(logits[given["penalty_rows"]], given)
-        if "mask_rows" in given:
-            rows = given["mask_rows"]
-            if len(rows) == len(logits):
-                return torch.where(given["mask_allowed"], logits, -torch.inf)
-            logits[rows] = logits[rows].masked_fill_(~given["mask_allowed"], -torch.inf)
+        if biases:
+            logits[biases.rows, biases.token_ids] += biases.values
+        if penalties:
+            logits[penalties.rows] = self._apply_penalties(logits[penalties.rows], penalties)
+        if masks:
+            self._apply_masks(logits, masks)
         return logits
 
-    def _penalise(self, logits: torch.Tensor, given: Tensors) -> torch.Tensor:
-        """Repetition counts the prompt and the output; frequency and presence count the output alone."""
-        counts = self.counts[given["penalty_seats"]]
-        repetition = given["penalty_repetition"][:, None]
-        logits *= torch.where(logits > 0, 1 / repetition, repetition).masked_fill_(counts == 0, 1)
-        counts //= PER_OUTPUT
-        logits -= given["penalty_frequency"][:, None] * counts
-        logits -= given["penalty_presence"][:, None] * (counts > 0)
+    def _apply_penalties(self, logits: Tensor, penalties: Penalties[Tensor]) -> Tensor:
+        """Applies the repetition penalty to all tokens so far, and the others to the output's."""
+        counts = self._token_counts[penalties.req_indices]
+        repetition = penalties.repetition[:, None]
+        factors = torch.where(logits > 0, 1 / repetition, repetition)
+        logits *= factors.masked_fill_(counts == 0, 1)
+        output_counts = counts.floor_divide_(PER_OUTPUT)
+        logits -= penalties.frequency[:, None] * output_counts
+        logits -= penalties.presence[:, None] * (output_counts > 0)
         return logits
 
+    def _apply_masks(self, logits: Tensor, masks: TokenMasks[Tensor]) -> None:
+        """Sets the logits of the tokens whose bits are clear to minus infinity, in place."""
+        mask_bytes = masks.bitmasks.view(torch.uint8)
+        is_clear = (mask_bytes[:, :, None] & self._bit_values) == 0
+        forbidden = is_clear.flatten(1)[:, : logits.shape[1]]
+        if len(masks.rows) == len(logits):
+            logits.masked_fill_(forbidden, -torch.inf)
+        else:
+            logits[masks.rows] = logits[masks.rows].masked_fill_(forbidden, -torch.inf)
 
-def _score(kind: str, logits: torch.Tensor, tokens: torch.Tensor, top: int) -> Tensors:
-    """The model's own log-probabilities: before temperature, penalties and filters."""
+    def _prompt_logprobs(
+        self, hidden_states: Tensor, targets: PromptTargets[Tensor], num_top: int
+    ) -> list[Tensor]:
+        """Returns the prompt targets' log-probabilities, computed a batch of logits at a time."""
+        all_indices = targets.hidden_indices.split(self._prompt_batch_size)
+        all_token_ids = targets.token_ids.split(self._prompt_batch_size)
+        batches = []
+        for indices, token_ids in zip(all_indices, all_token_ids, strict=True):
+            batches.append(
+                _gather_logprobs(self.lm_head(hidden_states[indices]), token_ids, num_top)
+            )
+        return [torch.cat(field) for field in zip(*batches, strict=True)]
+
+
+def _gather_logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> list[Tensor]:
+    """Returns a tensor for each field of TokenLogprobs.
+
+    These are the model's own log-probabilities, before temperature, penalties and filters.
+    """
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    chosen, best = logprobs.gather(1, tokens[:, None]), logprobs.topk(min(top, logits.shape[1]))
-    values = (
-        tokens,
-        chosen[:, 0],
-        (logprobs > chosen).sum(-1, dtype=torch.int32) + 1,
-        best.indices,
-        best.values,
-    )
-    return {
-        f"{kind}_{name}": value for name, value in zip(TokenLogprobs._fields, values, strict=True)
-    }
+    chosen = logprobs.gather(1, token_ids[:, None])
+    ranks = (logprobs > chosen).sum(-1, dtype=torch.int32) + 1
+    top = logprobs.topk(min(num_top, logits.shape[1]))
+    return [token_ids, chosen[:, 0], ranks, top.indices, top.values]
 
 
-def read_scores(kind: str, results: Arrays) -> Iterator[TokenLogprobs]:
-    """The scores of the "output" or "prompt" tokens in a step's downloaded results, if it has any."""
-    if f"{kind}_token_id" in results:
-        yield from map(
-            TokenLogprobs, *(results[f"{kind}_{name}"].tolist() for name in TokenLogprobs._fields)
-        )
+def _name_logprobs(kind: str, tensors: list[Tensor]) -> dict[str, Tensor]:
+    names = [f"{kind}.{field}" for field in TokenLogprobs._fields]
+    return dict(zip(names, tensors, strict=True))
+
+
+def _read_logprobs(arrays: Arrays, kind: str) -> list[TokenLogprobs]:
+    if f"{kind}.token_id" not in arrays:
+        return []
+    fields = [arrays[f"{kind}.{field}"].tolist() for field in TokenLogprobs._fields]
+    return list(map(TokenLogprobs, *fields))

@@ -1,32 +1,35 @@
-"""Chooses the tokens of each step, first come, first served. Plain Python, with no tensors."""
+"""Continuous batching with chunked prefill: chooses each step's tokens, first come, first served.
+
+The scheduler is plain Python, with no tensors.
+"""
 
 import time
 from collections import OrderedDict
 from typing import NamedTuple
 
 from turnout.engine.kv_cache.manager import KVCacheManager
-from turnout.engine.sequence import Sequence
+from turnout.engine.sequence import NULL_REQ_INDEX, Sequence
 
-LONG_PAUSE = 1.0  # seconds in all, after which a paused sequence yields its place to waiting ones
+LONG_PAUSE_SECONDS = 1.0  # in all, after which a paused sequence is preempted for waiting ones
 
 
-class Work(NamedTuple):
-    """Tokens [start, stop) of one sequence."""
+class ScheduledChunk(NamedTuple):
+    """Tokens [start, stop) of one sequence, which one step computes."""
 
     seq: Sequence
     start: int
     stop: int
-    samples: bool  # the last of them gives the next token
-    scored: range  # the prompt tokens that they give log-probabilities to
+    samples: bool  # the last token's logits give the sequence's next token
+    prompt_logprobs: range  # the prompt tokens that get their log-probabilities from this chunk
 
     @property
-    def outputs(self) -> int:
-        """How many of the last tokens' hidden states are kept."""
-        return self.stop - self.start if self.scored else 1
+    def num_logits(self) -> int:
+        """How many of its last tokens' hidden states the model returns."""
+        return self.stop - self.start if self.prompt_logprobs else 1
 
 
-class Queue(OrderedDict[Sequence, None]):
-    """Unlike in a deque, leaving from the middle takes constant time. Thousands may leave at once."""
+class WaitingQueue(OrderedDict[Sequence, None]):
+    """A queue from which any sequence is removed in constant time, as thousands may be aborted."""
 
     def append(self, seq: Sequence) -> None:
         self[seq] = None
@@ -35,45 +38,92 @@ class Queue(OrderedDict[Sequence, None]):
         self.append(seq)
         self.move_to_end(seq, last=False)
 
+    def peek(self) -> Sequence:
+        return next(iter(self))
+
 
 class Scheduler:
-    """It advances a sequence when it schedules it, so it can plan a step before the last one's tokens are known."""
+    """Keeps the waiting, running and paused sequences.
 
-    def __init__(self, tables: KVCacheManager, max_seqs: int) -> None:
-        self.tables = tables
-        self.waiting = Queue()
+    A sequence advances when it is scheduled, not when its step ends. So a step can be scheduled
+    while the device still runs the one before.
+    """
+
+    def __init__(self, kv_cache: KVCacheManager, max_num_seqs: int) -> None:
+        self.kv_cache = kv_cache
+        self.max_num_seqs = max_num_seqs
+        self.reset()
+
+    def reset(self) -> None:
+        """Drops every sequence, and empties the KV cache."""
+        self.kv_cache.reset()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # the oldest first
-        # Those that wait for a mask, each since when. They keep their seats and blocks until others need them.
+        # Sequences that wait for a slow grammar's mask, with the time at which each was paused.
+        # They keep their blocks until others need them.
         self.paused: dict[Sequence, float] = {}
-        self.preemptions = 0
-        self._free_seats = list(reversed(range(max_seqs)))
+        self.num_preemptions = 0
+        self._free_req_indices = list(range(self.max_num_seqs, NULL_REQ_INDEX, -1))
 
-    def schedule(self) -> list[Work]:
-        """The work of one step, with single tokens first. Of those the longest lead, so that attention ends evenly."""
-        self._retire()
-        work: list[Work] = []
-        budget, preemptions = self.tables.layout.max_step_tokens, self.preemptions
-        # After a pre-emption there is no room to admit, and the victim's newest token may still be on the device.
-        while budget and (
-            len(work) < len(self.running) or (self.preemptions == preemptions and self._admit())
-        ):
-            seq = self.running[len(work)]
-            count = min(seq.length - seq.computed, budget)
-            if self.tables.extend(seq, count):
-                work.append(self._advance(seq, count))
-                budget -= count
-            elif not self._preempt_paused(at_least=0):
-                self._preempt_newest()
-        return sorted(work, key=lambda each: -each.stop if each.stop - each.start == 1 else 0)
+    @property
+    def has_sequences(self) -> bool:
+        return bool(self.running or self.waiting or self.paused)
 
-    def withdraw(self, seq: Sequence) -> None:
-        """Forget a finished sequence that waits or is paused, with its media. One that runs retires by itself."""
+    def add(self, seq: Sequence) -> None:
+        self.waiting.append(seq)
+
+    def schedule(self) -> list[ScheduledChunk]:
+        """Returns the next step's chunks: the decodes, and then the prefills."""
+        self._free_finished()
+        chunks = []
+        token_budget = self.kv_cache.spec.max_step_tokens
+        preempted = False
+
+        # Running sequences come first.
+        index = 0
+        while token_budget and index < len(self.running):
+            seq = self.running[index]
+            num_new_tokens = min(seq.num_tokens - seq.num_computed_tokens, token_budget)
+            has_room = self.kv_cache.allocate_slots(seq, num_new_tokens)
+            if not has_room:
+                self._preempt(self._find_paused(min_seconds=0) or self.running[-1])
+                preempted = True
+                continue
+            chunks.append(self._advance(seq, num_new_tokens))
+            token_budget -= num_new_tokens
+            index += 1
+
+        # Then waiting ones are admitted, unless memory has just run out. The preempted sequence
+        # leads the queue, and its newest token may still be on the device.
+        while token_budget and self.waiting and not preempted:
+            seq = self.waiting.peek()
+            admitted = self._admit(seq)
+            if not admitted:
+                victim = self._find_paused(min_seconds=LONG_PAUSE_SECONDS)
+                if victim is None:
+                    break
+                self._preempt(victim)
+                continue
+            num_new_tokens = min(seq.num_tokens - seq.num_computed_tokens, token_budget)
+            has_room = self.kv_cache.allocate_slots(seq, num_new_tokens)
+            assert has_room, "admission leaves room for all of a sequence's tokens"
+            chunks.append(self._advance(seq, num_new_tokens))
+            token_budget -= num_new_tokens
+
+        # Any chunk of one token counts as a decode. The longest lead, so attention ends evenly.
+        decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
+        prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
+        decodes.sort(key=lambda chunk: chunk.stop, reverse=True)
+        return decodes + prefills
+
+    def finish(self, seq: Sequence) -> None:
+        """Ends a sequence. A running one is freed when the next step is scheduled."""
+        seq.is_finished = True
+        self.waiting.pop(seq, None)
         if seq in self.paused:
             del self.paused[seq]
-            if seq.block_tables:
-                self._unseat(seq)
-        elif not seq.block_tables and not seq.all_scheduled:
-            del self.waiting[seq]
+            if seq.is_resident:
+                self._free(seq)
 
     def pause(self, seq: Sequence) -> None:
         """Leaves a running sequence out of the steps until it is resumed."""
@@ -81,65 +131,87 @@ class Scheduler:
         self.paused[seq] = time.monotonic()
 
     def resume(self, seq: Sequence) -> None:
-        seq.paused_seconds += time.monotonic() - self.paused.pop(seq)
-        if seq.block_tables:
+        """Ends a pause. A sequence that was preempted meanwhile must be admitted again."""
+        paused_at = self.paused.pop(seq)
+        seq.paused_seconds += time.monotonic() - paused_at
+        if seq.is_resident:
             self.running.append(seq)
-        elif seq.paused_seconds < LONG_PAUSE:
+        elif seq.paused_seconds < LONG_PAUSE_SECONDS:
             self.waiting.prepend(seq)
         else:
             self.waiting.append(seq)
 
-    def _retire(self) -> None:
-        """Blocks are reused as soon as a sequence's last step is launched: later steps run after it."""
-        for seq in self.running:
-            if seq.finished or seq.all_scheduled:
-                self._unseat(seq)
-        self.running = [seq for seq in self.running if seq.block_tables]
+    def _free_finished(self) -> None:
+        """Frees the running sequences that need no more steps.
 
-    def _admit(self) -> bool:
-        seq = next(iter(self.waiting), None)
-        if seq is None:
+        Their last step may still be running. Reusing their blocks is safe, because the device runs
+        steps in order.
+        """
+        still_running = []
+        for seq in self.running:
+            if seq.is_finished or seq.is_fully_scheduled:
+                self._free(seq)
+            else:
+                still_running.append(seq)
+        self.running = still_running
+
+    def _admit(self, seq: Sequence) -> bool:
+        """Moves a waiting sequence to the running ones, and returns whether there was room."""
+        if not self._free_req_indices:
             return False
-        # A spare block for each running sequence keeps a newcomer from being pre-empted at once.
-        while not (self._free_seats and self.tables.admit(seq, spare=len(self.running))):
-            if not self._preempt_paused(at_least=LONG_PAUSE):
-                return False
+        # A spare block for each running sequence keeps the new one from being preempted at once.
+        fits = self.kv_cache.admit(seq, num_spare_blocks=len(self.running))
+        if not fits:
+            return False
         del self.waiting[seq]
-        seq.seat, seq.counted = self._free_seats.pop(), False
-        if seq.cached_tokens is None:
-            seq.cached_tokens, seq.scheduled_at = seq.computed, time.monotonic()
         self.running.append(seq)
+        seq.assign_row(self._free_req_indices.pop())
+        if seq.num_cached_tokens is None:
+            seq.num_cached_tokens = seq.num_computed_tokens
+            seq.scheduled_at = time.monotonic()
         return True
 
-    def _advance(self, seq: Sequence, count: int) -> Work:
-        start, seq.computed = seq.computed, seq.computed + count
-        self.tables.publish(seq)
-        scored = seq.unscored
-        if scored:
-            reached = max(seq.computed + 1 - scored.start, 0)
-            scored, seq.unscored = scored[:reached], scored[reached:]
-        caught_up = seq.computed == seq.length
-        samples = caught_up and seq.length < seq.max_length
-        seq.length += samples
-        seq.all_scheduled = caught_up and seq.length == seq.max_length
-        return Work(seq, start, seq.computed, samples, scored)
+    def _advance(self, seq: Sequence, num_new_tokens: int) -> ScheduledChunk:
+        """Counts a sequence's next tokens as computed, and returns their chunk."""
+        start = seq.num_computed_tokens
+        stop = start + num_new_tokens
+        seq.num_computed_tokens = stop
+        self.kv_cache.cache_full_blocks(seq)
 
-    def _preempt_newest(self) -> None:
-        """It keeps its tokens, and computes again whatever the prefix cache has lost by the time it is back."""
-        seq = self.running.pop()
-        self._unseat(seq)
-        self.waiting.prepend(seq)
-        self.preemptions += 1
+        # A token's logits give the next token's log-probability, so the chunk reaches token `stop`.
+        prompt_logprobs = seq.pending_prompt_logprobs
+        if prompt_logprobs:
+            num_reached = max(stop + 1 - prompt_logprobs.start, 0)
+            seq.pending_prompt_logprobs = prompt_logprobs[num_reached:]
+            prompt_logprobs = prompt_logprobs[:num_reached]
 
-    def _preempt_paused(self, at_least: float) -> bool:
-        """Frees the place of a sequence that has been paused for so many seconds, if there is one."""
-        for seq, since in self.paused.items():
-            if seq.block_tables and seq.paused_seconds + time.monotonic() - since >= at_least:
-                self._unseat(seq)
-                self.preemptions += 1
-                return True
-        return False
+        is_last_chunk = stop == seq.num_tokens
+        samples = is_last_chunk and seq.num_tokens < seq.max_length
+        if samples:
+            seq.num_tokens += 1
+        seq.is_fully_scheduled = is_last_chunk and seq.num_tokens == seq.max_length
+        return ScheduledChunk(seq, start, stop, samples, prompt_logprobs)
 
-    def _unseat(self, seq: Sequence) -> None:
-        self.tables.release(seq)
-        self._free_seats.append(seq.seat)
+    def _find_paused(self, min_seconds: float) -> Sequence | None:
+        """Returns a sequence that holds blocks and has been paused for at least so long in all."""
+        for seq, paused_at in self.paused.items():
+            seconds = seq.paused_seconds + time.monotonic() - paused_at
+            if seq.is_resident and seconds >= min_seconds:
+                return seq
+        return None
+
+    def _preempt(self, seq: Sequence) -> None:
+        """Frees a running or paused sequence's blocks.
+
+        It keeps its tokens, and later recomputes whatever the prefix cache has lost by then.
+        """
+        self._free(seq)
+        self.num_preemptions += 1
+        if seq not in self.paused:
+            self.running.remove(seq)
+            self.waiting.prepend(seq)
+
+    def _free(self, seq: Sequence) -> None:
+        self.kv_cache.free(seq)
+        self._free_req_indices.append(seq.req_index)
+        seq.req_index = NULL_REQ_INDEX

@@ -1,4 +1,4 @@
-"""The state of one completion."""
+"""The state of one completion. A request with `n` completions has `n` sequences."""
 
 import random
 from array import array
@@ -10,74 +10,103 @@ from turnout.outputs.events import TokenLogprobs
 from turnout.prompts.prompt import Prompt
 from turnout.structured_output.masks import TokenMask
 
-BlockTable: TypeAlias = (
-    "array[int]"  # of int32: each step copies it, which for a list would go item by item
-)
+BlockTable: TypeAlias = "array[int]"  # of int32 block ids
+NULL_REQ_INDEX = 0  # of a sequence that is not running, and of a graph's padding rows
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Sequence:
+    """One completion, from its request to its last token.
+
+    With overlap, the scheduler runs one step ahead of the host's knowledge. So the counts here
+    include what is scheduled, while `token_ids` holds only what has reached the host.
+    """
+
     request_id: str
-    index: int
+    index: int  # among the request's completions
     prompt: Prompt
     params: SamplingParams
-    max_length: int  # of prompt and output together
+    max_length: int  # of the prompt and the output together
     stop_token_ids: frozenset[int]
     seed: str
-    token_mask: TokenMask | None = None
-    has_grammar: bool = False  # its masks can take any time, so they are computed on other threads
-    mask_debt: float = 0.0  # seconds by which its recent masks exceeded their allowance
 
-    tokens: list[int]  # the prompt, and the output that has reached the host
-    length: int  # `tokens`, and the output that is scheduled but has not
-    computed: int = (
-        0  # tokens whose keys and values are in the cache, or will be before the next step runs
-    )
-    sampled_row: int = 0  # of its newest token, among those sampled in that step
-    all_scheduled: bool = False
-    finished: bool = False
+    # Progress.
+    token_ids: list[int] = field(init=False)  # the prompt, and the output that has reached the host
+    num_prompt_tokens: int = field(init=False)
+    num_tokens: int = field(init=False)  # `token_ids`, and a token that is being sampled
+    num_computed_tokens: int = 0  # whose keys and values are cached, or will be by the next step
+    is_fully_scheduled: bool = False  # its last step has been scheduled
+    is_finished: bool = False
 
-    unscored: range = range(
-        0
-    )  # prompt tokens whose log-probabilities are wanted and not yet scheduled
-    prompt_scores: list[TokenLogprobs] = field(default_factory=list)
-    cached_tokens: int | None = None  # found in the prefix cache at its first admission
+    # What the request's first event reports.
+    pending_prompt_logprobs: range = range(0)  # the prompt tokens that are still to be scheduled
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    num_cached_tokens: int | None = None  # that the prefix cache had at its first admission
     scheduled_at: float = 0.0  # that admission, by time.monotonic
 
-    seat: int = 0  # its place among the running, and so its row of the penalty counts
-    counted: bool = False  # that row holds its tokens
-    block_tables: list[BlockTable] = field(default_factory=list)  # for each cache group
+    # The KV cache, kept by KVCacheManager.
+    block_tables: list[BlockTable] = field(default_factory=list)  # one for each group of layers
     block_hashes: list[bytes] = field(default_factory=list)
-    published_blocks: int = 0  # offered to the prefix cache
-    needed_blocks: int = 0  # to be admitted, when it was last refused
-    needed_since: int = 0  # the pool's count of published blocks then
+    num_cached_blocks: int = 0  # that have been entered in the prefix cache
+    num_needed_at_refusal: int = 0  # the free blocks that it needed when it last did not fit
+    num_cached_at_refusal: int = 0  # BlockPool.num_blocks_ever_cached at that time
 
-    paused_seconds: float = 0.0  # that it has spent waiting for masks, up to its last resumption
+    # Its row of the device's per-sequence state, and what the host has written to that row.
+    req_index: int = NULL_REQ_INDEX
+    num_blocks_on_device: int = 0
+    num_computed_on_device: int | None = None
+    has_token_counts_on_device: bool = False
 
-    random: "random.Random" = field(
-        init=False
-    )  # its own stream, so that the batch cannot change its draws
-    prompt_length: int = field(init=False)
-    penalised: bool = field(init=False)
+    # Sampling.
+    rng: random.Random = field(init=False)  # its own, so that the batch cannot change its draws
+    has_penalties: bool = field(init=False)
+    token_mask: TokenMask | None = None
+    has_grammar: bool = False  # its masks can take any time, so other threads compute them
+    excess_mask_seconds: float = 0.0  # by which its recent masks ran over their time budget
+    paused_seconds: float = 0.0  # spent waiting for masks, up to when it last resumed
 
     def __post_init__(self) -> None:
-        """These are read at every step."""
         params = self.params
-        self.random = random.Random(self.seed)
-        self.prompt_length = len(self.prompt.token_ids)
-        self.penalised = bool(
+        self.token_ids = list(self.prompt.token_ids)
+        self.num_prompt_tokens = len(self.token_ids)
+        self.num_tokens = len(self.token_ids)
+        if params.prompt_logprobs is not None and self.index == 0:
+            self.pending_prompt_logprobs = range(1, self.num_prompt_tokens)
+        self.rng = random.Random(self.seed)
+        self.has_penalties = bool(
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         )
 
-    def take_back_sample(self) -> None:
+    @property
+    def output_token_ids(self) -> list[int]:
+        return self.token_ids[self.num_prompt_tokens :]
+
+    @property
+    def num_blocks(self) -> int:
+        """The length of each of its block tables."""
+        return len(self.block_tables[0])
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether it holds blocks and a row of the device's state."""
+        return self.req_index != NULL_REQ_INDEX
+
+    def assign_row(self, req_index: int) -> None:
+        """Gives it a row of the device's state, which still holds another sequence's values."""
+        self.req_index = req_index
+        self.num_blocks_on_device = 0
+        self.num_computed_on_device = None
+        self.has_token_counts_on_device = False
+
+    def discard_sampled_token(self) -> None:
         """Undoes the scheduling of its next token, whose step must then run again.
 
         The tokens before that one must have reached the host.
         """
-        self.length -= 1
-        self.computed -= 1
-        self.all_scheduled = False
-        self.counted = False  # the device has counted a token that is to be dropped
-        self.random.seed(self.seed)
-        for _ in range(self.length - self.prompt_length):  # each token took one draw
-            self.random.random()
+        self.num_tokens -= 1
+        self.num_computed_tokens -= 1
+        self.is_fully_scheduled = False
+        self.has_token_counts_on_device = False  # the device has counted the discarded token
+        self.rng.seed(self.seed)
+        for _ in range(self.num_tokens - self.num_prompt_tokens):  # each token took one draw
+            self.rng.random()

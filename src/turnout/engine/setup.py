@@ -1,7 +1,6 @@
-"""All that can be settled from a model's config alone: its dtype, its weights' shapes and its plan."""
+"""All that follows from a model's config alone: its dtype, its weights' shapes and its plan."""
 
 import contextlib
-import logging
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -31,7 +30,7 @@ from turnout.distributed.plan_sync import sync_plan
 from turnout.distributed.rank_info import RankInfo
 from turnout.engine.media_encoder import Towers
 from turnout.engine.precision import Precision, choose_precision
-from turnout.engine.sampler import sampling_ops, scored_at_once
+from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
 from turnout.layers.builder import Builder
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models.audio import AudioTower
@@ -45,22 +44,27 @@ from turnout.platforms.host import host_memory
 from turnout.platforms.platform import Platform
 from turnout.validation import listed
 
+GIB = 1 << 30
+_READ_AHEAD_CHUNK_BYTES = 16 << 20
+
 
 class Model(NamedTuple):
     """Everything that asks a Builder for an op or a weight."""
 
     decoder: Decoder
-    sampling: dict[torch.dtype, Function]
+    sampling_ops: dict[torch.dtype, Function]
     towers: Towers
 
 
 @dataclass(frozen=True)
 class ModelSetup:
+    """One rank's model, described before any weight is loaded, and the plan of its kernels."""
+
     config: EngineConfig
     files: ModelFiles
     model: ModelConfig
     media: AllowedMedia
-    requirements: Builder  # which has listed the model's needs, and holds no memory
+    requirements: Builder  # the model's ops and weights, listed on the meta device
     switches: list[Switch]
     overrides: Overrides
     plan: Plan
@@ -74,120 +78,90 @@ class ModelSetup:
         return self.plan.platform.graphs and not self.config.enforce_eager
 
     @property
+    def num_kv_heads(self) -> int:
+        """The KV heads of this rank."""
+        return self.requirements.tp.heads(self.model).kv.padded_size
+
+    @property
     def padding(self) -> dict[Layout, int]:
-        """The bytes that each of the plan's layouts adds to the weights."""
+        """The bytes that each of the plan's layouts adds to the weights, if it adds any."""
         added: Counter[Layout] = Counter()
         for op, spec, _ in self.requirements.repackable:
-            if layout := self.plan.layout(op, spec):
+            layout = self.plan.layout(op, spec)
+            if layout:
                 added[layout] += layout.extra_bytes(spec)
-        return +added
+        return {layout: num_bytes for layout, num_bytes in added.items() if num_bytes > 0}
 
-    def without(self, layout: Layout, reason: str) -> "ModelSetup":
-        """Planned again, with no kernel that reads this layout."""
+    def without_layout(self, layout: Layout, reason: str) -> "ModelSetup":
+        """Returns the setup planned again, with no kernel that reads this layout."""
         return replace(self, plan=self.plan.without(layout, reason))
 
-    def untied(self) -> "ModelSetup":
-        """Returns the setup with a head of its own. That takes more memory, and the same plan."""
+    def with_untied_head(self) -> "ModelSetup":
+        """Returns the setup with an LM head of its own, which takes more memory."""
         model = replace(self.model, tied_embeddings=False)
         requirements = replace(self.requirements, op_uses=[], params={}, repackable=[])
         build_model(requirements, model, self.media)
         return replace(self, model=model, requirements=requirements)
 
-    def agreed(self, group: Group, device: Device) -> "ModelSetup":
-        """With a plan whose kernels every rank can run, and has loaded."""
+    def synced(self, group: Group, device: Device) -> "ModelSetup":
+        """Returns the setup with a plan whose kernels every rank can run, and has loaded."""
         with device.current():
             return replace(self, plan=sync_plan(self.plan, group, device))
-
-    @property
-    def kv_heads(self) -> int:
-        """Of one rank."""
-        return self.requirements.tp.heads(self.model)[1].width
-
-
-def usual_batch(platform: Platform) -> MaxBatch:
-    """What the limits are if the user sets none and memory allows."""
-    if platform.kind == "cpu":
-        return MaxBatch(tokens=1024, sequences=64)
-    return MaxBatch(
-        8192 if platform.memory > 39 << 30 else 2048, 256 if platform.memory > 20 << 30 else 128
-    )
-
-
-def build_model(builder: Builder, model: ModelConfig, media: AllowedMedia) -> Model:
-    decoder, sampling = Decoder(builder, model), sampling_ops(builder, model.vocab_size)
-    towers: dict[Tower, VisionTower | AudioTower] = {}
-    if media.vision:
-        towers["vision"] = VisionTower(builder, media.vision, model.hidden_size)
-    if media.audio:
-        towers["audio"] = AudioTower(builder, media.audio, model.hidden_size)
-    return Model(decoder, sampling, towers)
 
 
 def make_setup(
     config: EngineConfig, platform: Platform | None = None, place: RankInfo | None = None
 ) -> ModelSetup:
-    """Its plan goes by the kernels' declarations, or by the plan file. `engine/proving.py` puts it to the trial.
+    """Reads a model's config, and plans its kernels by their declarations or by the plan file.
 
-    With no `place` it is the first rank's, whether or not there are devices for the others.
+    `run_trial` then decides the plan by measurement. With no `place` the setup is rank 0's,
+    whether or not there are devices for the other ranks.
     """
-    catalog, switches = installed_catalog(), read_switches(config.compilation_config)
+    catalog = installed_catalog()
+    switches = read_switches(config.compilation_config)
     overrides = read_overrides(config.kernels, catalog, switches)
-    own = place or RankInfo.first(config.tensor_parallel_size)
-    platform = platform or detect_for(own, config.device, catalog.libraries)
+    rank = place or RankInfo.first(config.tensor_parallel_size)
+    platform = platform or detect_for(rank, config.device, catalog.libraries)
+
     files = ModelFiles.find(config.model, config.revision)
-    model, ranks = read_model_config(files), TPInfo(own.rank, own.world_size)
+    model = read_model_config(files)
     if config.quantization and not model.experts:
         raise ValueError(
             f"quantization is {config.quantization}, but {config.model} is not stored that way"
         )
     media = allowed_media(config, model)
-
-    def requirements(precision: Precision) -> Builder:
-        builder = Builder(
-            precision.dtype, config.block_size, tp=ranks, weight_dtype=precision.weight_dtype
-        )
-        build_model(builder, model, media)
-        return builder
-
-    builder = requirements(precision := choose_precision(config.dtype, platform, model))
-    if (
-        config.dtype == "auto"
-        and precision == Precision(torch.float32)
-        and builder.weight_bytes > platform.memory / 2
-    ):
-        builder = requirements(Precision(torch.float32, torch.bfloat16))
+    tp = TPInfo(rank.rank, rank.world_size)
+    requirements = _list_requirements(config, model, media, platform, tp)
     if place and place.world_size > 1:
-        _check_devices(config, model, place, platform)
-    plan = make_plan(
-        builder.op_uses, platform, catalog, overrides, _largest_batch(config, platform)
-    )
-    plan = pin(plan, Path(config.plan), own.world_size) if config.plan is not None else plan
-    return ModelSetup(config, files, model, media, builder, switches, overrides, plan)
+        _check_enough_devices(config, model, place, platform)
+
+    max_batch = _max_planned_batch(config, platform)
+    plan = make_plan(requirements.op_uses, platform, catalog, overrides, max_batch)
+    if config.plan is not None:
+        plan = pin(plan, Path(config.plan), rank.world_size)
+    return ModelSetup(config, files, model, media, requirements, switches, overrides, plan)
 
 
-def _check_devices(
-    config: EngineConfig, model: ModelConfig, place: RankInfo, platform: Platform
-) -> None:
-    if (found := devices_found(place, config.device, platform)) < place.local_world_size:
-        sizes = listed((count for count in valid_tp_sizes(model) if count <= found), "or")
-        raise ValueError(
-            f"tensor_parallel_size puts {place.local_world_size} ranks on this machine, which has devices for {found}: "
-            f"alone, it can run a size of {sizes}. For a slow test, device {platform.backend}:0 lets ranks share one"
-        )
+def build_model(builder: Builder, config: ModelConfig, media: AllowedMedia) -> Model:
+    """Constructs the decoder, the sampling ops and the towers of the media that are allowed."""
+    decoder = Decoder(builder, config)
+    sampling_ops = build_sampling_ops(builder, config.vocab_size)
+    towers: dict[Tower, VisionTower | AudioTower] = {}
+    if media.vision:
+        towers["vision"] = VisionTower(builder, media.vision, config.hidden_size)
+    if media.audio:
+        towers["audio"] = AudioTower(builder, media.audio, config.hidden_size)
+    return Model(decoder, sampling_ops, towers)
 
 
-def _largest_batch(config: EngineConfig, platform: Platform) -> MaxBatch:
-    """Never less than the usual one, so that lower limits share its verdicts."""
-    usual = usual_batch(platform)
-    sequences = max(config.max_num_seqs or 0, usual.sequences)
+def usual_batch(platform: Platform) -> MaxBatch:
+    """Returns max_num_batched_tokens and max_num_seqs, where memory allows and none are set."""
+    if platform.kind == "cpu":
+        return MaxBatch(tokens=1024, sequences=64)
     return MaxBatch(
-        max(config.max_num_batched_tokens or 0, usual.tokens),
-        max(sequences, scored_at_once(sequences)),
+        tokens=8192 if platform.memory > 39 * GIB else 2048,
+        sequences=256 if platform.memory > 20 * GIB else 128,
     )
-
-
-_READ_BYTES = 16 << 20
-logger = logging.getLogger(__name__)
 
 
 def run_trial(
@@ -197,41 +171,31 @@ def run_trial(
     free: int | None = None,
     retry: bool = False,
 ) -> ModelSetup:
-    """The setup with its plan decided by verdicts, unless the user wants no trial."""
+    """Returns the setup with its plan decided by verdicts, unless the user wants no trial.
+
+    While kernels are tried on a GPU, the host reads `files` into its page cache. On a CPU that
+    would disturb the timings. `free` is the device memory that the trial may use, in bytes.
+    """
     if not setup.config.trial:
         return setup
-    done = threading.Event()
-    reader = threading.Thread(target=_read_ahead, args=(files, done), daemon=True)
+    trial_ended = threading.Event()
+    reader = threading.Thread(target=_read_ahead, args=(files, trial_ended), daemon=True)
 
-    def report(phase: str, share: float) -> None:
-        if (
-            reader.ident is None and setup.plan.platform.asynchronous
-        ):  # it would disturb a CPU's times
+    def report(phase: str, done: float) -> None:
+        # Progress is reported only if some verdict is missing, so a warm start reads nothing twice.
+        if setup.plan.platform.asynchronous and reader.ident is None:
             reader.start()
-        progress(phase, share)
+        progress(phase, done)
 
     try:
         return replace(setup, plan=try_plan(setup.plan, installed_catalog, report, free, retry))
     finally:
-        done.set()
-
-
-def advise(setup: ModelSetup) -> None:
-    for message in filter(None, (advice.warning(setup.plan, setup.wants_graphs), setup.plan.hint)):
-        logger.warning(message)
-
-
-def _read_ahead(files: Sequence[Path], done: threading.Event) -> None:
-    buffer, room = bytearray(_READ_BYTES), host_memory().available // 2
-    with contextlib.suppress(OSError):  # loading reports it
-        for path in files:
-            with path.open("rb", buffering=0) as file:
-                while room > 0 and not done.is_set() and (count := file.readinto(buffer)):
-                    room -= count
+        trial_ended.set()
 
 
 def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
-    requirements, plan = setup.requirements, setup.plan
+    """Returns what `turnout explain --json` prints, and the server gives at /plan."""
+    requirements = setup.requirements
     model = {
         "name": setup.config.model,
         "architecture": setup.model.architecture,
@@ -240,13 +204,76 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
         "weight_bytes": requirements.weight_bytes + sum(setup.padding.values()),
         "tensor_parallel_size": requirements.tp.size,
     }
+    switches = [
+        {"name": switch.name, "value": switch.value, "effect": switch.effect}
+        for switch in setup.switches
+    ]
     return {
         "model": model,
-        **plan_as_json(plan),
-        "switches": [
-            {"name": each.name, "value": each.value, "effect": each.effect}
-            for each in setup.switches
-        ],
-        "warning": advice.warning(plan, setup.wants_graphs),
-        "hint": plan.hint,
+        **plan_as_json(setup.plan),
+        "switches": switches,
+        "warning": advice.warning(setup.plan, setup.wants_graphs),
+        "hint": setup.plan.hint,
     }
+
+
+def _list_requirements(
+    config: EngineConfig, model: ModelConfig, media: AllowedMedia, platform: Platform, tp: TPInfo
+) -> Builder:
+    """Chooses the precision, and builds the model on the meta device to list what it needs."""
+
+    def build(precision: Precision) -> Builder:
+        builder = Builder(
+            precision.dtype, config.block_size, tp=tp, weight_dtype=precision.weight_dtype
+        )
+        build_model(builder, model, media)
+        return builder
+
+    precision = choose_precision(config.dtype, platform, model)
+    builder = build(precision)
+    defaults_to_float32 = config.dtype == "auto" and precision == Precision(torch.float32)
+    if defaults_to_float32 and builder.weight_bytes > platform.memory / 2:
+        return build(Precision(torch.float32, weight_dtype=torch.bfloat16))
+    return builder
+
+
+def _check_enough_devices(
+    config: EngineConfig, model: ModelConfig, rank_info: RankInfo, platform: Platform
+) -> None:
+    num_devices = devices_found(rank_info, config.device, platform)
+    if num_devices >= rank_info.local_world_size:
+        return
+    sizes = listed((size for size in valid_tp_sizes(model) if size <= num_devices), "or")
+    raise ValueError(
+        f"tensor_parallel_size puts {rank_info.local_world_size} ranks on this machine, which has "
+        f"devices for {num_devices}: alone, it can run a size of {sizes}. For a slow test, device "
+        f"{platform.backend}:0 lets ranks share one"
+    )
+
+
+def _max_planned_batch(config: EngineConfig, platform: Platform) -> MaxBatch:
+    """Returns the largest batch to plan for.
+
+    It is never less than the default one, so that engines with lower limits share its verdicts.
+    """
+    default = usual_batch(platform)
+    num_tokens = max(config.max_num_batched_tokens or 0, default.tokens)
+    num_seqs = max(config.max_num_seqs or 0, default.sequences)
+    return MaxBatch(num_tokens, max(num_seqs, prompt_logprobs_batch_size(num_seqs)))
+
+
+def _read_ahead(files: Sequence[Path], stop: threading.Event) -> None:
+    """Reads files into the page cache, up to half of the host's free memory.
+
+    posix_fadvise cannot do this, as Linux reads only the first few megabytes that it asks for.
+    """
+    buffer = bytearray(_READ_AHEAD_CHUNK_BYTES)
+    bytes_left = host_memory().available // 2
+    with contextlib.suppress(OSError):  # loading reports it
+        for path in files:
+            with path.open("rb", buffering=0) as file:
+                while bytes_left > 0 and not stop.is_set():
+                    num_read = file.readinto(buffer)
+                    if not num_read:
+                        break
+                    bytes_left -= num_read

@@ -1,9 +1,13 @@
-"""The first rank schedules and samples. It relays each step to the others, which run their share of the model."""
+"""Runs steps on all tensor-parallel ranks.
+
+Rank 0, the driver, schedules and samples. It broadcasts each step's inputs to the other ranks,
+whose `worker_loop` runs their shards of the model.
+"""
 
 import enum
 import signal
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, get_args
 
@@ -12,140 +16,159 @@ import torch
 from numpy.typing import NDArray
 
 from turnout.distributed.tp_group import TPGroup
-from turnout.engine.inputs import Pages, Step
-from turnout.engine.model_runner import ModelRunner
-from turnout.engine.sampling_metadata import SamplingStep
+from turnout.engine.inputs import PENDING_TOKEN, InputBuffers, StateUpdates, StepInputs
+from turnout.engine.model_runner import ModelRunner, PendingOutput
+from turnout.engine.sampler import SamplerOutput
+from turnout.engine.sampling_metadata import SamplingMetadata
 from turnout.multimodal.items import MediaItem, Placeholder, Tower
 from turnout.platforms.device import Arrays
 
-_PLAIN, _PAGED = ("token_ids", "positions", "slot_mapping", "outputs"), ("decode", "prefill")
+_TOWERS = get_args(Tower)
 
 
-class Order(enum.IntEnum):
-    FORWARD = enum.auto()
-    HEAD = enum.auto()
+class Command(enum.IntEnum):
+    """What the driver tells the other ranks to do."""
+
+    EXECUTE_MODEL = enum.auto()
+    COMPUTE_LOGITS = enum.auto()
     RESET = enum.auto()
 
 
 class DriverRunner:
-    """Stands in for the first rank's runner."""
+    """Wraps rank 0's ModelRunner, and has the other ranks make each call too."""
 
     def __init__(self, runner: ModelRunner, group: TPGroup) -> None:
-        self.runner, self.group, self.device = runner, group, runner.device
+        self.runner = runner
+        self.group = group
+        self.num_mrope_axes = runner.num_mrope_axes
 
-    def forward(self, step: Step) -> torch.Tensor:
-        with self._ordering(Order.FORWARD, pack(step, self.runner.media or ())):
-            return _forward(self.runner, self.group, step)
+    def execute_model(self, inputs: StepInputs) -> None:
+        arrays = serialize_inputs(inputs, cached_items=self.runner.media_encoder or ())
+        with self._on_all_ranks(Command.EXECUTE_MODEL, arrays):
+            _execute_model(self.runner, self.group, inputs)
 
-    def sample(
-        self, hidden: torch.Tensor, step: SamplingStep, masks: Mapping[int, NDArray[np.bool_]]
-    ) -> Callable[[], Arrays]:
-        passes = self.runner.sampler.head_passes(step)
-        with self._ordering(Order.HEAD, {str(number): rows for number, rows in enumerate(passes)}):
-            wait = self.runner.sample(hidden, step, masks)
+    def sample_tokens(self, metadata: SamplingMetadata) -> PendingOutput:
+        calls = self.runner.sampler.lm_head_calls(metadata)
+        arrays = {str(number): indices for number, indices in enumerate(calls)}
+        with self._on_all_ranks(Command.COMPUTE_LOGITS, arrays):
+            wait = self.runner.sample_tokens(metadata)
 
-        def results() -> Arrays:
-            with _uninterrupted(), self.group.working(), self.group.waiting():
+        def wait_for_all_ranks() -> SamplerOutput:
+            with _defer_interrupt(), self.group.working(), self.group.waiting():
                 return wait()
 
-        return results
+        return wait_for_all_ranks
 
     def reset(self) -> None:
-        if self.group.watchdog.reason is None:
-            with self._ordering(Order.RESET, {}):
+        if self.group.watchdog.reason is None:  # the group has not ended
+            with self._on_all_ranks(Command.RESET, {}):
                 self.runner.reset()
 
     @contextmanager
-    def _ordering(self, order: Order, arrays: Arrays) -> Iterator[None]:
-        with _uninterrupted(), self.group.working():
-            self.group.cpu_group.send(order, arrays)
+    def _on_all_ranks(self, command: Command, arrays: Arrays) -> Iterator[None]:
+        """Sends a command to the other ranks. The block is rank 0's part in it."""
+        with _defer_interrupt(), self.group.working():
+            self.group.cpu_group.send(command, arrays)
             yield
 
 
 def worker_loop(runner: ModelRunner, group: TPGroup) -> NoReturn:
-    """Do as the first rank orders, until the group ends."""
-    device, hidden = runner.device, torch.empty(0)
+    """Runs the driver's commands until the group ends."""
+    device = runner.device
     with group.working(), device.current(), torch.inference_mode():
         while True:
-            order, arrays = group.cpu_group.receive(
-                device.synchronize
-            )  # which brings a fault of the last step to light
-            if order == Order.FORWARD:
-                hidden = _forward(runner, group, unpack(arrays))
-            elif order == Order.RESET:
+            # Synchronizing while idle brings a device fault of the last step to light.
+            command, arrays = group.cpu_group.receive(device.synchronize)
+            if command == Command.EXECUTE_MODEL:
+                _execute_model(runner, group, deserialize_inputs(arrays))
+            elif command == Command.COMPUTE_LOGITS:
+                _compute_logits(runner, arrays)
+            else:
                 runner.reset()
-            elif arrays:
-                passes = device.upload(arrays)
-                for number in range(len(passes)):
-                    runner.sampler.head(hidden.index_select(0, passes[str(number)]))
 
 
-def pack(step: Step, kept: Container[MediaItem]) -> Arrays:
-    """Every rank has `kept` the features of the same pieces, so those go without their data."""
-    arrays: dict[str, NDArray[Any]] = {name: getattr(step, name) for name in _PLAIN}
-    for name in (name for name in _PAGED if getattr(step, name)):
-        arrays |= {
-            f"{name}.{field}": array for field, array in getattr(step, name)._asdict().items()
-        }
-    if step.spans:
-        pieces = [span.item for span in step.spans]
-        rows = [
-            (get_args(Tower).index(piece.tower), piece.tokens, *place)
-            for piece, *place in step.spans
-        ]
-        arrays["spans"] = np.array(rows, np.int64)
-        arrays["digests"] = np.stack([np.frombuffer(piece.digest, np.uint8) for piece in pieces])
-        arrays |= {piece.digest.hex(): piece.data for piece in pieces if piece not in kept}
+@torch.inference_mode()
+def _execute_model(runner: ModelRunner, group: TPGroup, inputs: StepInputs) -> None:
+    if PENDING_TOKEN in inputs.buffers.token_ids:  # only rank 0 samples, so only it has those
+        with runner.device.current():
+            group.broadcast(runner.states.last_token_ids)
+    runner.execute_model(inputs)
+
+
+def _compute_logits(runner: ModelRunner, calls: Arrays) -> None:
+    """Runs this rank's shard of the LM head, which sends its logits to rank 0."""
+    if not calls:
+        return
+    indices = runner.device.upload(calls)
+    for number in range(len(calls)):
+        runner.sampler.lm_head(runner.hidden_states.index_select(0, indices[str(number)]))
+
+
+def serialize_inputs(inputs: StepInputs, cached_items: Container[MediaItem]) -> Arrays:
+    """Returns a step's inputs as named arrays.
+
+    Every rank has cached the features of the same media items, so those go without their data.
+    """
+    arrays: dict[str, NDArray[Any]] = {
+        **inputs.buffers._asdict(),
+        **inputs.updates._asdict(),
+        "logits_indices": inputs.logits_indices,
+        "decode_seq_lens": inputs.decode_seq_lens,
+        "prefill_seq_lens": inputs.prefill_seq_lens,
+    }
+    if not inputs.placeholders:
+        return arrays
+
+    rows = []
+    digests = []
+    for item, *offsets in inputs.placeholders:
+        rows.append((_TOWERS.index(item.tower), item.tokens, *offsets))
+        digests.append(np.frombuffer(item.digest, np.uint8))
+        if item not in cached_items:
+            arrays[item.digest.hex()] = item.data
+    arrays["placeholders"] = np.array(rows, np.int64)
+    arrays["digests"] = np.stack(digests)
     return arrays
 
 
-def unpack(arrays: Arrays) -> Step:
-    def pages(name: str) -> Pages | None:
-        return (
-            Pages(*(arrays[f"{name}.{field}"] for field in Pages._fields))
-            if f"{name}.seq_lens" in arrays
-            else None
-        )
-
-    spans = []
-    if "spans" in arrays:
-        for (tower, tokens, *place), digest in zip(
-            arrays["spans"].tolist(), map(bytes, arrays["digests"]), strict=True
-        ):
+def deserialize_inputs(arrays: Arrays) -> StepInputs:
+    """Reverses `serialize_inputs`."""
+    placeholders = []
+    if "placeholders" in arrays:
+        for row, digest_array in zip(arrays["placeholders"], arrays["digests"], strict=True):
+            tower, num_tokens, *offsets = row.tolist()
+            digest = digest_array.tobytes()
             data = arrays.get(digest.hex(), np.empty(0))
-            spans.append(
-                Placeholder(MediaItem(get_args(Tower)[tower], data, tokens, digest), *place)
-            )
-    return Step(
-        **{name: arrays[name] for name in _PLAIN},
-        decode=pages("decode"),
-        prefill=pages("prefill"),
-        spans=spans,
+            item = MediaItem(_TOWERS[tower], data, num_tokens, digest)
+            placeholders.append(Placeholder(item, *offsets))
+    return StepInputs(
+        buffers=InputBuffers(*(arrays[name] for name in InputBuffers._fields)),
+        updates=StateUpdates(*(arrays[name] for name in StateUpdates._fields)),
+        logits_indices=arrays["logits_indices"],
+        placeholders=placeholders,
+        decode_seq_lens=arrays["decode_seq_lens"],
+        prefill_seq_lens=arrays["prefill_seq_lens"],
     )
 
 
-def _forward(runner: ModelRunner, group: TPGroup, step: Step) -> torch.Tensor:
-    if step.token_ids.min() < 0:  # those are still on the first rank's device
-        group.broadcast(runner.last_tokens)
-    return runner.forward(step)
-
-
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the ranks are in step again. A second one does not, and ends the group."""
-    usual, pending = signal.getsignal(signal.SIGINT), []
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+def _defer_interrupt() -> Iterator[None]:
+    """Holds back Ctrl-C until the ranks are in step again. A second one ends the group at once."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
 
+    deferred = []
+
     def defer(*arguments: Any) -> None:
-        pending.append(arguments)
-        signal.signal(signal.SIGINT, usual)
+        deferred.append(arguments)
+        signal.signal(signal.SIGINT, handler)
 
     signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
-    for arguments in pending:
-        usual(*arguments)
+        signal.signal(signal.SIGINT, handler)
+    for arguments in deferred:
+        handler(*arguments)

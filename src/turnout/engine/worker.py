@@ -1,13 +1,17 @@
-"""One rank's part of an engine, from the settings to a runner. Every rank takes these steps, in this order."""
+"""One rank's start-up, from the settings to a model runner. Every rank takes the same steps."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from turnout.config.engine import EngineConfig
+from turnout.dispatch import advice
 from turnout.dispatch.hashing import digest, source_hash
 from turnout.dispatch.trial.run import Progress
 from turnout.distributed.devices import open_for
@@ -15,15 +19,23 @@ from turnout.distributed.group import Group
 from turnout.distributed.plan_sync import require_same
 from turnout.distributed.rank_info import RankInfo
 from turnout.distributed.tp_group import TPGroup
-from turnout.engine.loading import find_weights, untie_if_trained
+from turnout.engine.graphs import decode_graph_shapes, mixed_graph_shapes
+from turnout.engine.kv_cache.tensors import allocate_kv_caches
+from turnout.engine.loading import find_weights, load_model, untie_if_trained
+from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.memory import plan_memory
 from turnout.engine.model_runner import ModelRunner
-from turnout.engine.setup import advise, make_setup, run_trial
-from turnout.engine.startup import start_runner
+from turnout.engine.request_states import RequestStates
+from turnout.engine.sampler import Sampler
+from turnout.engine.setup import GIB, Model, make_setup, run_trial
+from turnout.layers.batch import KVCache
 from turnout.models.loader import sample_checkpoint
+from turnout.ops.attention.op import ATTENTION
+from turnout.platforms.threads import usable_threads, using_threads
 
-# Paths may differ between machines, only the first rank samples, and the plan is compared by its choices.
-_OWN_SETTINGS = (
+# Settings in which ranks may differ. Paths vary between machines, only rank 0 samples, and plans
+# are compared by their choices.
+_PER_RANK_SETTINGS = (
     "model",
     "device",
     "allowed_local_media_path",
@@ -35,104 +47,211 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """`on_unheard` gets the reason if the ranks end while no call is there to raise it."""
+    """Owns one device, and starts a model on it.
+
+    Constructing it reads only the model's config, so a model that cannot fit is refused before its
+    weights are downloaded.
+    """
 
     def __init__(
-        self, config: EngineConfig, place: RankInfo, on_unheard: Callable[[str], None]
+        self, config: EngineConfig, rank_info: RankInfo, on_failure: Callable[[str], None]
     ) -> None:
-        # A mistake is found before others are started. If they run already, they must be there to hear of it.
-        early = make_setup(config, place=place) if place.starts_others else None
-        self.group = TPGroup(config, place, on_unheard) if place.world_size > 1 else Group()
+        """`on_failure` gets the reason if the ranks end while no call is there to raise it."""
+        is_parallel = rank_info.world_size > 1
+        # A rank that starts the others finds bad settings first. Under torchrun the others already
+        # run, and must be connected to hear of them.
+        setup = make_setup(config, place=rank_info) if rank_info.starts_others else None
+        self.group = TPGroup(config, rank_info, on_failure) if is_parallel else Group()
+        self._weight_files: list[Path] = []
         with self.group.working():
-            self.setup = early or make_setup(config, place=place)
-            self.device = open_for(place, self.setup.plan.platform)
-            if place.world_size > 1:
-                self._check_alike()
-            self._share_memory()
-            self.memory = plan_memory(self.setup, self._free)
+            self.setup = setup or make_setup(config, place=rank_info)
+            self.device = open_for(rank_info, self.setup.plan.platform)
+            if is_parallel:
+                self._check_ranks_match()
+            self._measure_memory()
+            self.memory = plan_memory(self.setup, self._free_bytes)
 
     def start(self, progress: Progress) -> ModelRunner:
+        """Plans the kernels, loads the model, allocates the KV cache and captures the graphs."""
+
         def report(phase: str, done: float) -> None:
             self.group.report_progress()
             progress(phase, done)
 
         with self.group.working():
-            with (
-                self.group.one_rank_at_a_time()
-            ):  # a machine's later ranks then find the files and the verdicts
-                files = find_weights(
-                    self.setup
-                )  # before any progress is reported: a download draws its own bar
-                self.setup = untie_if_trained(self.setup, files)
-                self.memory = plan_memory(self.setup, self._free)  # an untied head takes memory
-                read_ahead = (
-                    files if self.group.rank_info.world_size == 1 else []
-                )  # which would read every rank's share
-                self.setup = run_trial(self.setup, report, read_ahead, self._free)
-            if self.group.rank_info.launched:
-                sample = sample_checkpoint(
-                    files, self.setup.requirements.params, self.setup.model.family
-                )
-                require_same(self.group, {"the hash of a sample of the weights": sample})
-            self._settle()
-            logger.info("memory: %s", self.memory.summary)
-            for message in self.memory.warnings:
-                logger.warning(message)
+            self.plan_kernels(report)
             try:
-                return self.load(files, report)
-            finally:  # last, because the weights can change the plan; and it may explain a failure
-                advise(self.setup)
+                return self.make_runner(report)
+            finally:  # last, since the weights can change the plan; and it may explain a failure
+                self._warn_about_plan()
 
-    def load(self, files: list[Path], progress: Progress) -> ModelRunner:
-        """With weights, a KV cache and graphs of its own."""
-        self.setup, runner = start_runner(
-            self.setup, files, self.device, self.memory, self.group, progress
-        )
+    @torch.inference_mode()
+    def make_runner(self, progress: Progress) -> ModelRunner:
+        """Returns a new runner for the plan, with its own weights, KV cache and graphs."""
+        # Loading for a GPU uses the host's threads too.
+        with self.device.current(), using_threads(usable_threads()):
+            model = self.load_model(progress)
+            kv_caches = self.init_kv_cache()
+            runner = self.init_runner(model, kv_caches)
+            self.capture_graphs(runner, progress)
         return runner
 
-    def _check_alike(self) -> None:
-        config, requirements = self.setup.config, self.setup.requirements
-        settings = {
-            each.name: getattr(config, each.name)
-            for each in fields(config)
-            if each.name not in _OWN_SETTINGS
-        }
-        found = {
-            "the hash of Turnout's source": source_hash(Path(__file__).parents[1]),
-            "PyTorch's version": torch.__version__.partition("+")[0],
-            "the kind of device": self.setup.plan.platform.kind,
-            "the precision": (requirements.dtype, requirements.weight_dtype),
-            "the hash of the model's config": digest(
-                self.setup.model, [need.spec for need in requirements.op_uses]
-            ),
-        }
-        require_same(self.group, settings | found)
+    def plan_kernels(self, progress: Progress) -> None:
+        """Fetches the weights' files, runs the trial, and settles the plan and the memory."""
+        rank_info = self.group.rank_info
+        # A machine's later ranks find the files and the verdicts that its first rank left.
+        with self.group.one_rank_at_a_time():
+            files = find_weights(self.setup)  # before any progress, as a download draws its own bar
+            self.setup = untie_if_trained(self.setup, files)
+            self.memory = plan_memory(self.setup, self._free_bytes)
+            read_ahead = files if rank_info.world_size == 1 else []  # a rank reads only its shards
+            self.setup = run_trial(self.setup, progress, read_ahead, self._free_bytes)
+        self._weight_files = files
 
-    def _share_memory(self) -> None:
-        """All go by the rank that has the least, so that their limits are the same."""
-        plan = self.setup.plan
-        with self.device.current():
-            sharers = self.group.connect(self.device)
-            parts = (
-                1 if plan.platform.kind == "cpu" else sharers
-            )  # a CPU's memory is divided already
-            own = self.device.free_memory() // sharers, plan.platform.memory // parts
-        self._free, memory = map(min, zip(*self.group.all_gather_object(own), strict=True))
-        self.setup = replace(
-            self.setup, plan=replace(plan, platform=replace(plan.platform, memory=memory))
+        if rank_info.launched:  # the ranks may be on several machines, with copies that differ
+            params = self.setup.requirements.params
+            sample = sample_checkpoint(files, params, self.setup.model.family)
+            require_same(self.group, {"the hash of a sample of the weights": sample})
+        self._fit_layouts()
+
+        logger.info("memory: %s", self.memory.summary)
+        for message in self.memory.warnings:
+            logger.warning(message)
+
+    def load_model(self, progress: Progress) -> Model:
+        """Compiles the plan's kernels, and loads the weights."""
+        with timed_phase("Compiling kernels", progress):  # first, while its samples have memory
+            self.setup.plan.compile(self.device)
+        with timed_phase("Loading weights", progress) as report:
+            self.setup, model = load_model(
+                self.setup, self._weight_files, self.device, self.group, report
+            )
+        return model
+
+    def init_kv_cache(self) -> list[KVCache]:
+        """Allocates the KV cache, and returns each layer's part of it."""
+        spec = self.memory.kv_cache_spec
+        block_shape = spec.block_shape(self.setup.num_kv_heads, self.setup.model.head_dim)
+        return allocate_kv_caches(
+            spec, self.memory.num_blocks, block_shape, self.setup.dtype, self.device
         )
 
-    def _settle(self) -> None:
-        """The plan, and then the limits: only the trial can tell whether a layout that pads the weights will win."""
-        while True:
-            self.setup = self.setup.agreed(self.group, self.device)
-            if not (padding := self.setup.padding):
-                return
+    def init_runner(self, model: Model, kv_caches: list[KVCache]) -> ModelRunner:
+        """Returns a runner, with the state, the sampler and the media encoder that it needs."""
+        config = self.setup.model
+        memory = self.memory
+        device = self.device
+        states = RequestStates(
+            memory.kv_cache_spec, memory.max_num_seqs, memory.cache_length, device.torch
+        )
+        sampler = Sampler(
+            model.decoder.lm_head,
+            model.sampling_ops,
+            device,
+            memory.max_num_seqs,
+            config.vocab_size,
+        )
+        media_encoder = None
+        if model.towers:
+            media_encoder = MediaEncoder(
+                model.towers,
+                device,
+                memory.media.max_batch_tokens,
+                memory.media.max_cached_tokens,
+                config.hidden_size,
+                self.setup.dtype,
+            )
+        num_mrope_axes = len(config.rope.sections)
+        return ModelRunner(
+            device, model.decoder, kv_caches, states, sampler, media_encoder, num_mrope_axes
+        )
+
+    def capture_graphs(self, runner: ModelRunner, progress: Progress) -> None:
+        """Captures the graphs, unless the settings, a kernel or the collectives rule them out."""
+        plan = self.setup.plan
+        if not self.setup.wants_graphs or plan.uncapturable or not self.group.capturable:
+            return
+
+        # Prefill attention may be a kernel that cannot be captured, at some token counts.
+        uncapturable_counts = [
+            choice.tokens
+            for choice in plan.choices
+            if choice.kernel.op is ATTENTION and not choice.kernel.capturable
+        ]
+        max_num_seqs = self.memory.max_num_seqs
+        max_step_tokens = self.memory.kv_cache_spec.max_step_tokens
+        shapes = decode_graph_shapes(max_num_seqs, plan.platform)
+        for shape in mixed_graph_shapes(max_step_tokens, max_num_seqs, plan.platform):
+            if not any(shape.num_tokens in counts for counts in uncapturable_counts):
+                shapes.append(shape)
+
+        self.group.register_graphs(runner)
+        with timed_phase("Capturing graphs", progress) as report:
+            runner.capture_graphs(shapes, report)
+
+    def _check_ranks_match(self) -> None:
+        """Raises an error if the ranks differ in their settings, their code or their model."""
+        setup = self.setup
+        values = {
+            field.name: getattr(setup.config, field.name)
+            for field in fields(setup.config)
+            if field.name not in _PER_RANK_SETTINGS
+        }
+        specs = [use.spec for use in setup.requirements.op_uses]
+        values |= {
+            "the hash of Turnout's source": source_hash(Path(__file__).parents[1]),
+            "PyTorch's version": torch.__version__.partition("+")[0],
+            "the kind of device": setup.plan.platform.kind,
+            "the precision": (setup.dtype, setup.requirements.weight_dtype),
+            "the hash of the model's config": digest(setup.model, specs),
+        }
+        require_same(self.group, values)
+
+    def _measure_memory(self) -> None:
+        """Finds the memory of the rank that has the least, so that all ranks get equal limits."""
+        platform = self.setup.plan.platform
+        with self.device.current():
+            ranks_on_device = self.group.connect(self.device)
+            free_bytes = self.device.free_memory() // ranks_on_device
+        total_bytes = platform.memory
+        if platform.kind != "cpu":  # a CPU's memory is already divided among its ranks
+            total_bytes //= ranks_on_device
+
+        all_ranks = self.group.all_gather_object((free_bytes, total_bytes))
+        self._free_bytes = min(free for free, _ in all_ranks)
+        platform = replace(platform, memory=min(total for _, total in all_ranks))
+        self.setup = replace(self.setup, plan=replace(self.setup.plan, platform=platform))
+
+    def _fit_layouts(self) -> None:
+        """Syncs the plan across the ranks, and drops the layouts whose padding does not fit.
+
+        Only the trial can tell whether a layout that pads the weights will win.
+        """
+        self.setup = self.setup.synced(self.group, self.device)
+        while self.setup.padding:
+            padding = self.setup.padding
             try:
-                self.memory = plan_memory(self.setup, self._free, sum(padding.values()))
+                self.memory = plan_memory(self.setup, self._free_bytes, sum(padding.values()))
                 return
             except ValueError:
-                layout = max(padding, key=padding.__getitem__)
-                reason = f"pads the weights by {padding[layout] / 2**30:.2f} GiB, for which there is no room"
-                self.setup = self.setup.without(layout, reason)
-                logger.warning("using a slower kernel: the %s layout %s", layout.name, reason)
+                layout = max(padding, key=lambda layout: padding[layout])
+            size = f"{padding[layout] / GIB:.2f} GiB"
+            reason = f"pads the weights by {size}, for which there is no room"
+            logger.warning("using a slower kernel: the %s layout %s", layout.name, reason)
+            self.setup = self.setup.without_layout(layout, reason).synced(self.group, self.device)
+
+    def _warn_about_plan(self) -> None:
+        plan = self.setup.plan
+        for message in (advice.warning(plan, self.setup.wants_graphs), plan.hint):
+            if message:
+                logger.warning(message)
+
+
+@contextmanager
+def timed_phase(name: str, progress: Progress) -> Iterator[Callable[[float], None]]:
+    """Reports a phase of start-up and logs its time. It yields a function for the fraction done."""
+    start = time.perf_counter()
+    progress(name, 0.0)
+    yield partial(progress, name)
+    progress(name, 1.0)
+    logger.info("%s took %.1f s", name.lower(), time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""One setting of the kernels, from which any number of fresh engines are started."""
+"""One side of a comparison: a setting of the kernels, from which fresh engines are started."""
 
 from turnout.config.engine import EngineConfig
 from turnout.dispatch.trial.run import Progress
@@ -11,44 +11,52 @@ from turnout.llm_engine import LLMEngine
 
 
 class Contender:
+    """Plans once, and then starts any number of engine cores."""
+
     def __init__(self, config: EngineConfig) -> None:
         self.llm_engine = LLMEngine(config)
         self._files = find_weights(self.llm_engine.setup)
-        self._settled = False
+        self._has_started = False
 
     def prove(self, progress: Progress) -> bool:
-        """Run the trial while the device is empty, and tell whether half of its memory is as good as all of it."""
-        with self.llm_engine.worker.device.current():
-            free = self.llm_engine.worker.device.free_memory()
-        setup = run_trial(self.llm_engine.setup, progress, self._files, free)
+        """Runs the trial while the device is empty.
+
+        Returns whether half of the device's memory gives the same limits as all of it, so that two
+        engines can be loaded at once.
+        """
+        device = self.llm_engine.worker.device
+        with device.current():
+            free_bytes = device.free_memory()
+        setup = run_trial(self.llm_engine.setup, progress, self._files, free_bytes)
         try:
-            return (
-                plan_memory(setup, free // 2, sum(setup.padding.values())) == self.llm_engine.memory
-            )
+            with_half = plan_memory(setup, free_bytes // 2, sum(setup.padding.values()))
         except ValueError:
             return False
+        return with_half == self.llm_engine.memory
 
     def start(self) -> EngineCore:
-        """With its own weights, KV cache and graphs. The first start settles the plan and gives the warnings."""
+        """Returns a new core, with its own weights, KV cache and graphs.
+
+        The first start settles the plan and logs its warnings.
+        """
         llm_engine = self.llm_engine
-        if self._settled:
-            runner, group = (
-                llm_engine.worker.load(self._files, _unreported),
-                llm_engine.worker.group,
-            )
+        if self._has_started:
+            worker = llm_engine.worker
+            runner = worker.make_runner(_ignore_progress)
             return start_engine(
-                llm_engine.setup,
+                worker.setup,
                 runner,
-                llm_engine.memory,
-                group,
+                worker.memory,
+                worker.group,
                 llm_engine.admission,
-                _unreported,
+                _ignore_progress,
             )
-        llm_engine.start(_unreported)
-        engine, self._settled = llm_engine.core, True
-        del llm_engine.core  # or it would hold its memory beside the next
-        return engine
+        llm_engine.start(_ignore_progress)
+        self._has_started = True
+        core = llm_engine.core
+        del llm_engine.core  # or it would hold its memory beside the next core's
+        return core
 
 
-def _unreported(phase: str, done: float) -> None:
-    """A comparison has a dozen starts, and one bar for them all."""
+def _ignore_progress(phase: str, done: float) -> None:
+    """Drops a start's progress. A comparison has a dozen starts, and one bar for them all."""

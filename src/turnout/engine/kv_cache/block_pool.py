@@ -1,57 +1,66 @@
-"""Which blocks of the KV cache are in use, and what the idle ones still hold."""
+"""The KV cache's blocks: their reference counts, and the prefix cache's index of their contents."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
 
-NULL_BLOCK = 0  # never handed out: it stands for padding and for blocks that were given back
+NULL_BLOCK = 0  # never allocated: it stands for padding, and for blocks that a window has passed
 
 
 class BlockPool:
-    def __init__(self, blocks: int) -> None:
-        self.size = blocks - 1
-        self.published = 0  # blocks, ever
-        self._users = [0] * blocks
-        self._empty = list(range(blocks - 1, NULL_BLOCK, -1))
-        self._idle: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # unused but cached, the least recently used first
-        self._block_of: dict[Hashable, int] = {}
-        self._key_of: dict[int, Hashable] = {}
+    """Allocates blocks, and evicts cached ones in least-recently-used order."""
+
+    def __init__(self, num_blocks: int) -> None:
+        """`num_blocks` includes the null block."""
+        self.num_usable_blocks = num_blocks - 1
+        self.num_blocks_ever_cached = 0
+        self._ref_counts = [0] * num_blocks
+        self._empty_blocks = list(range(num_blocks - 1, NULL_BLOCK, -1))
+        # Cached blocks that no sequence uses, the least recently used first.
+        self._evictable_blocks: OrderedDict[int, None] = OrderedDict()
+        self._key_to_block: dict[Hashable, int] = {}
+        self._block_to_key: dict[int, Hashable] = {}
 
     @property
-    def free(self) -> int:
-        return len(self._empty) + len(self._idle)
+    def num_free_blocks(self) -> int:
+        return len(self._empty_blocks) + len(self._evictable_blocks)
 
-    def take(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
+    def allocate(self) -> int:
+        """Returns a free block. A cached one is evicted only when no empty one is left."""
+        if self._empty_blocks:
+            block = self._empty_blocks.pop()
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._users[block] = 1
+            block, _ = self._evictable_blocks.popitem(last=False)
+            key = self._block_to_key.pop(block)
+            del self._key_to_block[key]
+        self._ref_counts[block] = 1
         return block
 
-    def share(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self._users[block] += 1
+    def incref(self, block: int) -> None:
+        """Adds a reference to a cached block."""
+        self._evictable_blocks.pop(block, None)
+        self._ref_counts[block] += 1
 
-    def release(self, block: int) -> None:
-        self._users[block] -= 1
-        if self._users[block]:
+    def free(self, block: int) -> None:
+        """Drops a reference. A cached block keeps its contents until it is evicted."""
+        self._ref_counts[block] -= 1
+        if self._ref_counts[block]:
             return
-        if block in self._key_of:
-            self._idle[block] = None
+        if block in self._block_to_key:
+            self._evictable_blocks[block] = None
         else:
-            self._empty.append(block)
+            self._empty_blocks.append(block)
 
-    def publish(self, block: int, key: Hashable) -> None:
-        """Let a full block be found by its content, unless another holds the same."""
-        if self._block_of.setdefault(key, block) == block:
-            self._key_of[block] = key
-            self.published += 1
+    def cache_block(self, block: int, key: Hashable) -> None:
+        """Enters a full block in the prefix cache, unless another block has the same contents."""
+        if key in self._key_to_block:
+            return
+        self._key_to_block[key] = block
+        self._block_to_key[block] = key
+        self.num_blocks_ever_cached += 1
 
-    def find(self, key: Hashable) -> int | None:
-        return self._block_of.get(key)
+    def get_cached_block(self, key: Hashable) -> int:
+        """Returns the block with these contents, or the null block."""
+        return self._key_to_block.get(key, NULL_BLOCK)
 
-    def is_idle(self, block: int) -> bool:
-        return block in self._idle
+    def is_in_use(self, block: int) -> bool:
+        return self._ref_counts[block] > 0

@@ -1,7 +1,6 @@
-"""Gives sequences their blocks, reusing those of any prefix that was seen before."""
+"""Allocates KV-cache blocks to sequences, with prefix caching and sliding windows."""
 
 import hashlib
-import operator
 from array import array
 
 from turnout.engine.kv_cache.block_pool import NULL_BLOCK, BlockPool
@@ -10,124 +9,184 @@ from turnout.engine.sequence import BlockTable, Sequence
 
 
 class KVCacheManager:
-    """A block counts as written once its step is scheduled, because the device runs steps in order, and within a
-    step each layer writes all its keys before it reads any. So `n` completions share their prompt from the start.
+    """Keeps each sequence's block tables, one for each group of layers.
+
+    A block counts as written once its step is scheduled: the device runs steps in order, and within
+    a step each layer writes all its keys before it reads any. So the `n` completions of a request
+    share their prompt from the start.
     """
 
-    def __init__(self, layout: KVCacheSpec, blocks: int, prefix_caching: bool) -> None:
-        self.layout, self.pool, self.prefix_caching = layout, BlockPool(blocks), prefix_caching
+    def __init__(self, spec: KVCacheSpec, num_blocks: int, enable_prefix_caching: bool) -> None:
+        self.spec = spec
+        self.enable_prefix_caching = enable_prefix_caching
+        self._num_blocks = num_blocks
+        self.reset()
 
-    def admit(self, seq: Sequence, spare: int) -> bool:
-        """Start `seq` on its longest cached prefix, if its known tokens fit with `spare` blocks left over."""
-        # One that does not fit is asked about at every step, and looking up a long prompt takes a millisecond. Its
-        # need falls by about one for each block that is published, so it waits until that could be enough.
-        if seq.needed_blocks - (self.pool.published - seq.needed_since) + spare > self.pool.free:
+    def reset(self) -> None:
+        """Frees every block, and empties the prefix cache."""
+        self.pool = BlockPool(self._num_blocks)
+
+    @property
+    def usage(self) -> float:
+        """The fraction of the blocks that sequences hold."""
+        return 1 - self.pool.num_free_blocks / self.pool.num_usable_blocks
+
+    def admit(self, seq: Sequence, num_spare_blocks: int) -> bool:
+        """Starts a waiting sequence on its longest cached prefix, and returns whether it did.
+
+        It does so only if all the sequence's tokens fit, with `num_spare_blocks` left over.
+        """
+        pool = self.pool
+        num_available = pool.num_free_blocks - num_spare_blocks
+
+        # A sequence that does not fit is tried again at every step, and looking up a long prompt
+        # takes a millisecond. Each newly cached block lowers its need by about one, so the lookup
+        # is skipped until enough blocks have been cached or freed.
+        num_newly_cached = pool.num_blocks_ever_cached - seq.num_cached_at_refusal
+        if seq.num_needed_at_refusal - num_newly_cached > num_available:
             return False
-        tables = self._cached_prefix(seq)
-        found = [block for table in tables for block in table if block != NULL_BLOCK]
-        needed = self.layout.peak_blocks(seq.length) - sum(
-            not self.pool.is_idle(block) for block in found
-        )
-        if needed + spare > self.pool.free:
-            seq.needed_blocks, seq.needed_since = needed, self.pool.published
+
+        block_tables = self._find_cached_prefix(seq)
+        hits = [block for table in block_tables for block in table if block != NULL_BLOCK]
+        num_shared = sum(map(pool.is_in_use, hits))
+        num_needed = self.spec.peak_blocks(seq.num_tokens) - num_shared
+        if num_needed > num_available:
+            seq.num_needed_at_refusal = num_needed
+            seq.num_cached_at_refusal = pool.num_blocks_ever_cached
             return False
-        for block in found:
-            self.pool.share(block)
-        seq.block_tables, seq.published_blocks, seq.needed_blocks = tables, len(tables[0]), 0
-        seq.computed = len(tables[0]) * self.layout.block_size
+
+        for block in hits:
+            pool.incref(block)
+        seq.block_tables = block_tables
+        seq.num_cached_blocks = seq.num_blocks
+        seq.num_computed_tokens = seq.num_blocks * self.spec.block_size
+        seq.num_needed_at_refusal = 0
         return True
 
-    def extend(self, seq: Sequence, count: int) -> bool:
-        """Make room for `count` more tokens, if there is any."""
-        for window, table in zip(self.layout.windows, seq.block_tables, strict=True):
-            if (
-                window
-                and (first := self.layout.first_block(window, seq.computed))
-                and table[first - 1] != NULL_BLOCK
-            ):
-                self.publish(seq)
-                self._give_back(table, first)
-        missing = self.layout.blocks(seq.computed + count) - len(seq.block_tables[0])
-        if missing > 0:
-            if missing * len(seq.block_tables) > self.pool.free:
-                return False
-            for table in seq.block_tables:
-                table.extend(self.pool.take() for _ in range(missing))
-        return True
-
-    def publish(self, seq: Sequence) -> None:
-        """Offer the blocks that have filled up to the prefix cache."""
-        full = (
-            min(seq.computed, len(seq.tokens)) // self.layout.block_size
-            if self.prefix_caching
-            else 0
-        )
-        if full <= seq.published_blocks:
-            return
-        hashes = self._hashes(seq, full)
-        for group, table in enumerate(seq.block_tables):
-            for index in range(seq.published_blocks, full):
-                self.pool.publish(table[index], (group, hashes[index]))
-        seq.published_blocks = full
-
-    def release(self, seq: Sequence) -> None:
-        self.publish(seq)
+    def allocate_slots(self, seq: Sequence, num_new_tokens: int) -> bool:
+        """Extends a sequence's block tables for more tokens, and returns whether there was room."""
+        self._free_blocks_outside_windows(seq)
+        num_blocks = self.spec.num_blocks(seq.num_computed_tokens + num_new_tokens)
+        num_new_blocks = num_blocks - seq.num_blocks
+        if num_new_blocks <= 0:
+            return True
+        if num_new_blocks * self.spec.num_groups > self.pool.num_free_blocks:
+            return False
         for table in seq.block_tables:
-            self._give_back(table, len(table))
-        seq.block_tables, seq.computed = [], 0
+            table.extend(self.pool.allocate() for _ in range(num_new_blocks))
+        return True
 
-    def _give_back(self, table: BlockTable, stop: int) -> None:
-        """Last first, so that a prefix is evicted from its end."""
+    def cache_full_blocks(self, seq: Sequence) -> None:
+        """Enters the blocks that a sequence has filled in the prefix cache."""
+        if not self.enable_prefix_caching:
+            return
+        # A token that has not reached the host cannot be hashed yet.
+        num_known_tokens = min(seq.num_computed_tokens, len(seq.token_ids))
+        num_full_blocks = num_known_tokens // self.spec.block_size
+        for index in range(seq.num_cached_blocks, num_full_blocks):
+            block_hash = self.block_hash(seq, index)
+            for group, table in enumerate(seq.block_tables):
+                self.pool.cache_block(table[index], (group, block_hash))
+            seq.num_cached_blocks = index + 1
+
+    def free(self, seq: Sequence) -> None:
+        """Frees all of a sequence's blocks. The full ones stay in the prefix cache."""
+        self.cache_full_blocks(seq)
+        for table in seq.block_tables:
+            self._free_blocks_before(table, len(table))
+        seq.block_tables = []
+        seq.num_computed_tokens = 0
+
+    def block_hash(self, seq: Sequence, index: int) -> bytes:
+        """Returns the hash of a sequence's block number `index`, and of all that precedes it."""
+        while len(seq.block_hashes) <= index:
+            seq.block_hashes.append(_hash_next_block(seq, self.spec.block_size))
+        return seq.block_hashes[index]
+
+    def _free_blocks_outside_windows(self, seq: Sequence) -> None:
+        """Frees the blocks of sliding-window layers that no later token attends to."""
+        for window, table in zip(self.spec.windows, seq.block_tables, strict=True):
+            if window is None:
+                continue
+            first_visible = self.spec.first_visible_block(window, seq.num_computed_tokens)
+            if first_visible > 0 and table[first_visible - 1] != NULL_BLOCK:
+                self.cache_full_blocks(seq)
+                self._free_blocks_before(table, first_visible)
+
+    def _free_blocks_before(self, table: BlockTable, stop: int) -> None:
+        """Frees `table[:stop]`, the last block first, so that a prefix is evicted from its end."""
         for index in reversed(range(stop)):
             if table[index] == NULL_BLOCK:
                 break
-            self.pool.release(table[index])
+            self.pool.free(table[index])
             table[index] = NULL_BLOCK
 
-    def _cached_prefix(self, seq: Sequence) -> list[BlockTable]:
-        # The cache holds no logits, so a token whose logits are wanted must be computed again.
-        usable = (
-            (seq.unscored.start if seq.unscored else seq.length) - 1 if self.prefix_caching else 0
-        )
-        size, windows = self.layout.block_size, self.layout.windows
-        tables, last_gaps, count = [array("i") for _ in windows], [-1] * len(windows), 0
-        for index in range(usable // size):
-            key = self._hashes(seq, index + 1)[index]
-            for group, table in enumerate(tables):
-                table.append(self.pool.find((group, key)) or NULL_BLOCK)
-                if table[-1] == NULL_BLOCK:
-                    last_gaps[group] = index
-            # Each group needs every block that the next token sees. Only a window can move past a gap.
-            firsts = [self.layout.first_block(window, (index + 1) * size) for window in windows]
-            if all(map(operator.lt, last_gaps, firsts)):
-                count = index + 1
-            elif any(
-                gap >= 0 and not window for gap, window in zip(last_gaps, windows, strict=True)
-            ):
+    def _find_cached_prefix(self, seq: Sequence) -> list[BlockTable]:
+        """Returns the block tables of the longest prefix that the sequence can start from.
+
+        A prefix is usable if each group has every block that the next token attends to. So a miss
+        ends the search in a full-attention group, but a sliding window can move past one.
+        """
+        spec = self.spec
+        tables = [array("i") for _ in spec.windows]
+        last_misses = [-1] * spec.num_groups
+        num_hit_blocks = 0
+        for index in range(self._max_cached_tokens(seq) // spec.block_size):
+            block_hash = self.block_hash(seq, index)
+            next_position = (index + 1) * spec.block_size
+            is_usable = True
+            for group, window in enumerate(spec.windows):
+                block = self.pool.get_cached_block((group, block_hash))
+                tables[group].append(block)
+                if block == NULL_BLOCK:
+                    last_misses[group] = index
+                if last_misses[group] >= spec.first_visible_block(window, next_position):
+                    is_usable = False
+            if is_usable:
+                num_hit_blocks = index + 1
+            elif self._full_attention_missed(last_misses):
                 break
-        firsts = [self.layout.first_block(window, count * size) for window in windows]
-        return [
-            array("i", [NULL_BLOCK] * first) + each[first:count]
-            for each, first in zip(tables, firsts, strict=True)
-        ]
 
-    def _hashes(self, seq: Sequence, count: int) -> list[bytes]:
-        """At least `count` hashes, each of a block's tokens, media and positions, and of all that came before."""
-        hashes, size = seq.block_hashes, self.layout.block_size
-        for start in range(len(hashes) * size, count * size, size):
-            parent = hashes[-1] if hashes else _root_hash(seq)
-            digest = hashlib.sha256(parent)
-            digest.update(array("i", seq.tokens[start : start + size]))
-            if seq.prompt.placeholders:
-                for piece, *place in seq.prompt.placeholders_within(start, start + size):
-                    digest.update(piece.digest + array("i", place).tobytes())
-                # The same frames at another rate differ only in this. Text before any media hashes as plain text does.
-                if (shifts := seq.prompt.position_shifts(start, start + size)).any():
-                    digest.update(shifts.data)
-            hashes.append(digest.digest())
-        return hashes
+        for window, table in zip(spec.windows, tables, strict=True):
+            del table[num_hit_blocks:]
+            first_visible = spec.first_visible_block(window, num_hit_blocks * spec.block_size)
+            table[:first_visible] = array("i", [NULL_BLOCK] * first_visible)
+        return tables
+
+    def _full_attention_missed(self, last_misses: list[int]) -> bool:
+        groups = zip(self.spec.windows, last_misses, strict=True)
+        return any(window is None and last_miss >= 0 for window, last_miss in groups)
+
+    def _max_cached_tokens(self, seq: Sequence) -> int:
+        """Returns how many of a sequence's tokens may come from the prefix cache.
+
+        The cache holds no logits, so a token whose logits are needed must be computed again.
+        """
+        if not self.enable_prefix_caching:
+            return 0
+        if seq.pending_prompt_logprobs:
+            return seq.pending_prompt_logprobs.start - 1
+        return seq.num_tokens - 1
 
 
-def _root_hash(seq: Sequence) -> bytes:
-    """Returns the hash that precedes a sequence's first block, which keeps cache scopes apart."""
-    return hashlib.sha256(b"root" + seq.prompt.cache_scope).digest()
+def _hash_next_block(seq: Sequence, block_size: int) -> bytes:
+    """Hashes the first unhashed block's tokens, media and positions with the hash before it."""
+    prompt = seq.prompt
+    start = len(seq.block_hashes) * block_size
+    stop = start + block_size
+    if seq.block_hashes:
+        parent = seq.block_hashes[-1]
+    else:
+        parent = hashlib.sha256(b"root" + prompt.cache_scope).digest()  # keeps tenants apart
+
+    digest = hashlib.sha256(parent)
+    digest.update(array("i", seq.token_ids[start:stop]))
+    if prompt.placeholders:
+        for item, *offsets in prompt.placeholders_within(start, stop):
+            digest.update(item.digest + array("i", offsets).tobytes())
+        # The same frames at another frame rate differ only in their positions. Text before any
+        # media has no shifts, and so hashes as it does in a prompt of text alone.
+        shifts = prompt.position_shifts(start, stop)
+        if shifts.any():
+            digest.update(shifts.data)
+    return digest.digest()

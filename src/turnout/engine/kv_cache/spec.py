@@ -1,53 +1,81 @@
-"""How the KV cache is cut into blocks, and how many of them a sequence needs."""
+"""The shape of the paged KV cache, and how many of its blocks a sequence needs."""
 
 import bisect
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class LayerLocation(NamedTuple):
+    """Where a layer keeps its keys and values."""
+
+    group: int  # whose block tables it uses
+    tensor_index: int  # its place within its group
 
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """Layers of one type form groups of equal size, so that any block can serve any group.
+    """How layers are grouped and tokens are cut into blocks.
 
-    A sequence has a block table for each group. That lets sliding-window layers give old blocks back.
+    Layers with the same attention window form groups of equal size, so any block can serve any
+    group. A sequence has a block table for each group, which lets sliding-window layers free their
+    old blocks while full-attention layers keep theirs.
     """
 
     block_size: int
     max_step_tokens: int
-    windows: tuple[int | None, ...]  # of each group
-    places: tuple[tuple[int, int], ...]  # each layer's group, and its place in that group
+    windows: tuple[int | None, ...]  # of each group; None for full attention
+    layers: tuple[LayerLocation, ...]
 
     @classmethod
     def for_layers(
-        cls, windows: tuple[int | None, ...], block_size: int, max_step_tokens: int
+        cls, layer_windows: tuple[int | None, ...], block_size: int, max_step_tokens: int
     ) -> "KVCacheSpec":
-        size = math.gcd(*Counter(windows).values())
-        order = sorted(range(len(windows)), key=lambda layer: windows[layer] or 0)
-        places = tuple(divmod(order.index(layer), size) for layer in range(len(windows)))
-        return cls(
-            block_size, max_step_tokens, tuple(windows[layer] for layer in order[::size]), places
+        """Groups layers by their attention windows, with the full-attention groups first."""
+        group_size = math.gcd(*Counter(layer_windows).values())
+        layer_ids = range(len(layer_windows))
+        by_window = sorted(layer_ids, key=lambda layer: layer_windows[layer] or 0)
+        windows = tuple(layer_windows[layer] for layer in by_window[::group_size])
+        layers = tuple(
+            LayerLocation(*divmod(by_window.index(layer), group_size)) for layer in layer_ids
         )
+        return cls(block_size, max_step_tokens, windows, layers)
 
     @property
-    def group_size(self) -> int:
-        return len(self.places) // len(self.windows)
+    def num_groups(self) -> int:
+        return len(self.windows)
 
-    def blocks(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+    @property
+    def layers_per_group(self) -> int:
+        return len(self.layers) // self.num_groups
 
-    def first_block(self, window: int | None, position: int) -> int:
-        """The first block that the token at `position` sees."""
-        return max(position + 1 - window, 0) // self.block_size if window else 0
+    def block_shape(self, num_kv_heads: int, head_dim: int) -> tuple[int, int, int]:
+        """Returns the shape of one layer's keys, or of its values, in one block."""
+        return num_kv_heads, self.block_size, head_dim
 
-    def peak_blocks(self, length: int) -> int:
-        """The most blocks that a sequence holds at once on its way to `length` tokens."""
-        whole = self.blocks(length)
-        return sum(
-            min(whole, self.blocks(w + self.max_step_tokens) + 1) if w else whole
-            for w in self.windows
-        )
+    def num_blocks(self, num_tokens: int) -> int:
+        """Returns how many blocks of one group hold this many tokens."""
+        return -(-num_tokens // self.block_size)
 
-    def longest(self, blocks: int, limit: int) -> int:
-        """The length, up to `limit`, of the longest sequence that `blocks` can serve."""
-        return bisect.bisect_right(range(1, limit + 1), blocks, key=self.peak_blocks)
+    def first_visible_block(self, window: int | None, position: int) -> int:
+        """Returns the index of the first block that the token at `position` attends to."""
+        if window is None:
+            return 0
+        return max(position + 1 - window, 0) // self.block_size
+
+    def peak_blocks(self, num_tokens: int) -> int:
+        """Returns the most blocks, of all groups, that a sequence holds on its way to a length."""
+        full_length = self.num_blocks(num_tokens)
+        total = 0
+        for window in self.windows:
+            if window is None:
+                total += full_length
+            else:
+                # One step's tokens and the window before them, which may begin inside a block.
+                total += min(full_length, self.num_blocks(window + self.max_step_tokens) + 1)
+        return total
+
+    def max_sequence_length(self, num_blocks: int, limit: int) -> int:
+        """Returns the length, up to `limit`, of the longest sequence that the blocks can hold."""
+        return bisect.bisect_right(range(1, limit + 1), num_blocks, key=self.peak_blocks)

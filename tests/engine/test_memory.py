@@ -53,7 +53,9 @@ def test_a_large_card_keeps_the_model_s_limits(four_billion):
 
 def test_unified_memory_keeps_a_tenth_of_what_is_free_for_the_host(four_billion):
     def blocks(free, **platform):
-        return plan_memory(setup_for(four_billion, replace(H100, **platform)), free * GIB).blocks
+        return plan_memory(
+            setup_for(four_billion, replace(H100, **platform)), free * GIB
+        ).num_blocks
 
     assert blocks(73, unified_memory=True) == blocks(73, memory=73 * GIB) < blocks(73)
 
