@@ -140,7 +140,7 @@ def test_empty_blocks_are_used_before_the_least_recently_used_cached_one():
     pool.cache_block(old, "old")
     pool.cache_block(new, "new")
     for block in (old, uncached, new):
-        pool.num_free_blocks(block)
+        pool.free(block)
     assert [pool.allocate(), pool.allocate()] == [uncached, old]
     assert pool.get_cached_block("old") == NULL_BLOCK
     assert pool.get_cached_block("new") == new

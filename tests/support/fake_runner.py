@@ -95,12 +95,14 @@ class CheckingRunner:
             assert table[index // size] != NULL_BLOCK
             return table[index // size] * size + index % size
 
-        prefixes = []
-        for (table, index), token_id, own in zip(queries, token_ids, slot_mapping, strict=True):
-            assert own == slot(table, index)
+        assert slot_mapping == [slot(*query) for query in queries]
+        # A token may follow one that another sequence writes in this step, so low indices go first.
+        prefixes = [None] * len(queries)
+        for row in sorted(range(len(queries)), key=lambda row: queries[row][1]):
+            table, index = queries[row]
             before = self.slots[slot(table, index - 1)][1] if index else ()
-            prefixes.append((*before, token_id))
-            self.slots[own] = group, prefixes[-1]
+            prefixes[row] = (*before, token_ids[row])
+            self.slots[slot_mapping[row]] = group, prefixes[row]
         window = self.spec.windows[group]
         for (table, index), prefix in zip(queries, prefixes, strict=True):
             for key in range(max(index + 1 - window, 0) if window else 0, index + 1):
