@@ -1,4 +1,4 @@
-"""Prompts with different salts share no prefix, no features of the towers, and no compiled grammar."""
+"""Prompts with different salts share no prefix, no media features and no compiled grammar."""
 
 import pytest
 

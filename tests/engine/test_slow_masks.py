@@ -1,4 +1,4 @@
-"""A slow mask delays only its own completion. The masks here are stand-ins that wait for the test."""
+"""A slow mask delays only its own completion. These stand-in masks wait for the test."""
 
 import threading
 from collections import defaultdict
@@ -20,7 +20,7 @@ MAX_STEPS = 20_000  # only keeps a broken test from hanging
 
 
 class Masks:
-    """Allows the letters whose parity differs from the last one's. It blocks at some output lengths."""
+    """Allows letters of the other parity than the last one. It blocks at some output lengths."""
 
     def __init__(self, vocab_size, blocks_at=()):
         self.ids = np.arange(vocab_size)

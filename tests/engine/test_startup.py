@@ -1,15 +1,22 @@
-"""Once the engine is ready, no request waits for a compiler."""
+"""What start-up leaves ready: compiled kernels, the KV cache and the graphs."""
 
+import gc
 import logging
+import weakref
 from unittest.mock import Mock
 
 import pytest
 import torch
 
-from tests.support.engines import PICTURES, greedy, small_llm, turn
+from tests.support.engines import PICTURES, engine_of, greedy, small_llm, turn
+from tests.support.plugins import pretend
 from turnout import SamplingParams
 from turnout.dispatch.kernel import Kernel
+from turnout.engine.kv_cache.spec import KVCacheSpec
+from turnout.engine.kv_cache.tensors import allocate_kv_caches
 from turnout.ops.cpu import cache
+from turnout.platforms.device import Device
+from turnout.platforms.presets import PRESETS
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_vl"])
@@ -44,3 +51,36 @@ def test_each_phase_is_timed_and_a_fast_start_leaves_out_the_trial_and_the_graph
         "loading weights",
         *["warming up"] * torch.cuda.is_available(),
     ]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_vl"])
+def test_a_dropped_engine_frees_its_memory_without_the_garbage_collector(tiny, family):
+    gc.disable()
+    try:
+        llm = small_llm(tiny(family))
+        llm.generate(["Hi", "Hello"], greedy(3))
+        runner = engine_of(llm).runner
+        tensors = [weakref.ref(runner.kv_caches[0].keys), weakref.ref(runner.model.lm_head.weight)]
+        del llm, runner
+        assert [tensor() is None for tensor in tensors] == [True, True]
+    finally:
+        gc.enable()
+
+
+def test_an_intel_gpu_s_kv_cache_is_not_one_allocation():
+    spec = KVCacheSpec.for_layers((None,) * 3, block_size=4, max_step_tokens=8)
+
+    def count_allocations(preset):
+        caches = allocate_kv_caches(spec, 5, (2, 4, 8), torch.float16, Device(PRESETS[preset]))
+        return len({cache.keys.untyped_storage().data_ptr() for cache in caches})
+
+    assert count_allocations("xpu") == 3
+    assert count_allocations("h100") == 1
+
+
+@pytest.mark.parametrize("preset", ["mi300x", "xpu", "ascend-910b"])
+def test_a_platform_without_graphs_captures_none(tiny, monkeypatch, tmp_path, preset):
+    device = pretend(monkeypatch, tmp_path, preset)
+    assert (
+        engine_of(small_llm(tiny("llama"), device=device, kernels="reference")).runner.graphs == []
+    )

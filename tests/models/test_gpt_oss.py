@@ -122,7 +122,7 @@ def test_what_a_card_without_bfloat16_would_run(tiny, monkeypatch):
 
 
 def test_sliding_layers_give_their_old_blocks_back_and_never_read_them(tiny, monkeypatch):
-    """The cache holds the full layers' 138 tokens and little more, and every free block is filled with NaN."""
+    """The cache holds little more than the full layers' 138 tokens. Free blocks hold NaN."""
     block_bytes = 2 * 2 * 2 * 4 * 64 * 4  # two layers' keys and values
     settings = dict(
         block_size=4,

@@ -1,4 +1,4 @@
-"""Images, video and audio beside what transformers gave, as `python -m tests.support.record` wrote it down."""
+"""Images, video and audio beside what transformers gave, as tests.support.record wrote it."""
 
 import functools
 

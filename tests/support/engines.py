@@ -69,7 +69,10 @@ def assert_same(output, expected, tolerance=1e-4):
 
 
 def assert_error_within_twice(outputs, exact, peer, record_property):
-    """`exact` and `peer` are the oracle's scores of each output's prompt and reply, in float32 and in 16 bits."""
+    """Asserts that the error is at most twice the peer's.
+
+    `exact` and `peer` are the oracle's scores of each output, in float32 and in 16 bits.
+    """
     errors = {"prompt": [], "output": []}
     for output, *scores in zip(outputs, exact, peer, strict=True):
         reply = output.outputs[0]

@@ -81,6 +81,7 @@ class GraphRunner:
         self.shape = shape
         self._media = media
         self._device = device
+        self._outputs: dict[str, torch.Tensor] = {}
 
         padding = padding_buffers(*shape, num_mrope_axes)
         self._regions: list[tuple[slice, tuple[int, ...]]] = []
@@ -98,8 +99,12 @@ class GraphRunner:
         buffers = InputBuffers(*views)
         media = self._media.rows(slice(self.shape.num_tokens)) if self._media else None
 
+        # A CPU's graph keeps `run`. If that referred to `self`, the cycle would keep the model's
+        # memory after the engine is dropped.
+        outputs = self._outputs
+
         def run() -> None:
-            self._hidden_states = forward(buffers, media)
+            outputs["hidden_states"] = forward(buffers, media)
 
         self._graph = self._device.capture(run, memory_of)
         return self._graph
@@ -118,4 +123,4 @@ class GraphRunner:
         if self._media:
             self._media.become(media)
         self._graph.replay()
-        return self._hidden_states
+        return self._outputs["hidden_states"]
