@@ -1,4 +1,7 @@
-"""Rewrites the table in hardware.md from the plans of `turnout explain --platform`: python docs/hardware_table.py"""
+"""Rewrites the table in hardware.md from the plans of `turnout explain --platform`.
+
+Run it as `python docs/hardware_table.py`.
+"""
 
 import re
 from pathlib import Path
@@ -17,35 +20,35 @@ VENDORS = ("flashinfer", "aiter", "torch_npu")
 
 
 def providers(platform: Platform) -> dict[str, str]:
-    """By op, from few tokens to many."""
-    needs = standard_op_uses(*choose_precision("auto", platform))
-    found: dict[str, dict[str, None]] = {}
-    for choice in make_plan(needs, platform, built_in_catalog(), Overrides()).choices:
-        found.setdefault(choice.kernel.op.name, {})[f"`{choice.kernel.provider}`"] = None
-    return {op: ", ".join(names) for op, names in found.items()}
+    """Returns the providers that each op gets on a platform, from few tokens to many."""
+    op_uses = standard_op_uses(*choose_precision("auto", platform))
+    plan = make_plan(op_uses, platform, built_in_catalog(), Overrides())
+    names_by_op: dict[str, list[str]] = {}
+    for choice in plan.choices:
+        names_by_op.setdefault(choice.kernel.op.name, []).append(f"`{choice.kernel.provider}`")
+    return {op: ", ".join(dict.fromkeys(names)) for op, names in names_by_op.items()}
+
+
+def row(preset: str) -> list[str]:
+    """Returns the cells of one preset's row."""
+    platform = PRESETS[preset]
+    default = providers(platform)
+    with_vendors = providers(preset_platform(preset, VENDORS))
+    changes = [f"`{op}`: {names}" for op, names in with_vendors.items() if names != default[op]]
+    op_cells = [default[op] for op in COLUMNS]
+    graphs = "yes" if platform.graphs else "no"
+    return [f"`{preset}`", platform.arch, *op_cells, graphs, "; ".join(changes)]
 
 
 def table() -> str:
-    rows = [
-        ["Platform", "Chip", *(f"`{op}`" for op in COLUMNS), "Graphs", "With the vendor's library"]
-    ]
-    rows.append(["---"] * len(rows[0]))
-    for name, platform in PRESETS.items():
-        plain, full = providers(platform), providers(preset_platform(name, VENDORS))
-        changes = "; ".join(f"`{op}`: {full[op]}" for op in full if full[op] != plain[op])
-        rows.append(
-            [
-                f"`{name}`",
-                platform.arch,
-                *map(plain.get, COLUMNS),
-                "yes" if platform.graphs else "no",
-                changes,
-            ]
-        )
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    op_headers = [f"`{op}`" for op in COLUMNS]
+    headers = ["Platform", "Chip", *op_headers, "Graphs", "With the vendor's library"]
+    rows = [headers, ["---"] * len(headers), *map(row, PRESETS)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
 
 
 def page() -> str:
+    """Returns the text of hardware.md with a new table."""
     return re.sub(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", table(), PAGE.read_text())
 
 

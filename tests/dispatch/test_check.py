@@ -12,8 +12,8 @@ from tests.support.kernels import CATALOG, DEVICE, DTYPES, device_for
 from tests.support.planted import past_the_end
 from turnout.config.rope import Frequencies
 from turnout.dispatch.kernel import reference_kernel
-from turnout.dispatch.trial.check import Expected, Fault, check
-from turnout.dispatch.trial.guards import Guards, whole
+from turnout.dispatch.trial.check import Expected, KernelFault, check
+from turnout.dispatch.trial.guards import Guards, flat_storage
 from turnout.ops import (
     ATTENTION,
     EMBEDDING,
@@ -138,14 +138,16 @@ def one_wrong_value(out, *arguments):
 )
 def test_a_fault_is_named(change, message):
     assert checked(LINEAR, PRODUCT, afterwards(lambda out, *_: out)) < 2**-8
-    with pytest.raises(Fault, match=message):
+    with pytest.raises(KernelFault, match=message):
         checked(LINEAR, PRODUCT, afterwards(change))
 
 
 def test_a_write_into_the_rest_of_a_shared_buffer_is_found():
-    with pytest.raises(Fault, match="into its inputs"):
+    with pytest.raises(KernelFault, match="into its inputs"):
         checked(
-            ROPE, MROPE, afterwards(lambda out, q, *_: whole(q)[-1].mul_(1.01).tolist() and None)
+            ROPE,
+            MROPE,
+            afterwards(lambda out, q, *_: flat_storage(q)[-1].mul_(1.01).tolist() and None),
         )
 
 
@@ -159,7 +161,7 @@ def test_a_write_into_the_rest_of_a_shared_buffer_is_found():
     ids=["only the first axis", "as if dense", "a table that is too short"],
 )
 def test_misread_positions_are_found(positions):
-    with pytest.raises(Fault, match="wrong numbers"):
+    with pytest.raises(KernelFault, match="wrong numbers"):
         checked(ROPE, MROPE, lambda rope: lambda q, k, given, *rest: rope(q, k, positions(given)))
 
 
@@ -168,20 +170,20 @@ def test_a_kernel_that_keeps_the_first_weights_it_saw_is_found():
         kept = []
         return lambda x, weight, *rest: kept.append(weight.clone()) or linear(x, kept[0], *rest)
 
-    with pytest.raises(Fault, match="wrong numbers"):
+    with pytest.raises(KernelFault, match="wrong numbers"):
         checked(LINEAR, PRODUCT, packing, tokens=5)
 
 
 @pytest.mark.parametrize("tokens", [1, 35])
 def test_a_kernel_that_reuses_its_output_is_found(tokens):
     held = torch.empty(64, 72, dtype=BF16, device=DEVICE.torch)
-    with pytest.raises(Fault, match="memory that is not new"):
+    with pytest.raises(KernelFault, match="memory that is not new"):
         checked(LINEAR, PRODUCT, afterwards(lambda out, *_: held[:tokens].copy_(out)), tokens)
 
 
 def test_a_kernel_that_returns_a_view_of_its_weights_is_found():
     spec = EmbeddingSpec(dtype=BF16, vocab_size=50, size=16)
-    with pytest.raises(Fault, match="memory that is not new"):
+    with pytest.raises(KernelFault, match="memory that is not new"):
         checked(EMBEDDING, spec, lambda _: lambda ids, weight: weight[int(ids[0])][None], tokens=1)
 
 
@@ -199,7 +201,7 @@ def test_a_cache_write_that_does_not_know_padding_is_found():
         dict(reference_kernel(ROPE).handles, cache_block=[4]),
     )
     assert checked(ROPE, spec, wrapping, tokens=1, handles=handles) < 2**-7
-    with pytest.raises(Fault, match="NaN"):
+    with pytest.raises(KernelFault, match="NaN"):
         checked(ROPE, spec, wrapping, handles=handles)
 
 
@@ -221,7 +223,7 @@ def test_reading_a_slot_that_nothing_wrote_is_found():
     def multiplies_by_zero(result, q, keys, values, seqs, out, *rest):
         out += 0 * values[seqs.block_table[1, 0]].sum()
 
-    with pytest.raises(Fault, match="NaN"):
+    with pytest.raises(KernelFault, match="NaN"):
         checked(ATTENTION, replace(PREFILL, decode=True), afterwards(multiplies_by_zero))
 
 
@@ -239,7 +241,7 @@ def test_reading_a_key_before_the_window_is_found(decode):
 
     spec = replace(PREFILL, decode=decode, window=40)
     assert checked(ATTENTION, spec, reading(39)) < 2**-6
-    with pytest.raises(Fault, match="NaN"):
+    with pytest.raises(KernelFault, match="NaN"):
         checked(ATTENTION, spec, reading(40))
 
 
@@ -253,7 +255,7 @@ def test_a_prefill_that_writes_its_padding_rows_is_found():
             if not length:
                 out[start : start + count] = 0
 
-    with pytest.raises(Fault, match="wrong numbers"):
+    with pytest.raises(KernelFault, match="wrong numbers"):
         checked(ATTENTION, PREFILL, afterwards(clears_padding))
 
 
@@ -262,7 +264,7 @@ def test_16_bit_arithmetic_does_not_pass_for_float32_unless_the_kernel_has_its_o
         replace(PRODUCT, dtype=torch.float32),
         afterwards(lambda out, *_: out.half().float()),
     )
-    with pytest.raises(Fault, match="wrong numbers"):
+    with pytest.raises(KernelFault, match="wrong numbers"):
         checked(LINEAR, spec, rounding)
     assert 1e-4 < checked(LINEAR, spec, rounding, error_bound=1e-3, opt_in=True) < 1e-3
 
@@ -276,7 +278,7 @@ def test_ignoring_one_sampling_filter_is_found():
                 logits, rows._replace(**{name: getattr(rows, name) * 0 + off})
             )
 
-        with pytest.raises(Fault, match="other integers"):
+        with pytest.raises(KernelFault, match="other integers"):
             checked(SAMPLING, spec, ignoring, tokens=42)
 
 
@@ -297,7 +299,7 @@ def test_a_kernel_that_a_graph_does_not_record_is_found():
             else linear(x, *rest)
         )
 
-    with pytest.raises(Fault, match="when it is replayed from a graph"):
+    with pytest.raises(KernelFault, match="when it is replayed from a graph"):
         checked(LINEAR, PRODUCT, absent_from_graphs, in_graph=True)
 
 

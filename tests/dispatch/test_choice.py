@@ -41,12 +41,12 @@ def decided(kernels, spread=0.0, platform=H100, **times):
     plan = make_plan(
         [OpUse(OP, SPEC, "test", captured=True)], platform, Catalog((OP,), kernels), Overrides()
     )
-    (contest,), verdicts = plan.contests, {}
-    for each in contest.eligible:
+    (candidates,), verdicts = plan.candidates, {}
+    for each in candidates.eligible:
         time = times.get(each.provider, 1e6)
         timings = {
             n: Timing(time(n) if callable(time) else time, spread)
-            for n in contest.counts_to_time(each)
+            for n in candidates.counts_to_time(each)
         }
         verdicts[each.name, SPEC] = Verdict(errors={1: 0.0}, timings=timings)
     return {
@@ -107,20 +107,25 @@ def test_the_layout_is_chosen_first_by_its_time_over_all_ranges():
 
 
 def test_every_variant_a_ragged_count_and_the_largest_batch_are_checked(tiny):
-    for contest in setup_for(
+    for candidates in setup_for(
         tiny("gpt_oss"), max_num_batched_tokens=20000, max_num_seqs=300
-    ).plan.contests:
-        for each in contest.eligible[:-1]:
-            counts, most = contest.counts_to_check(each), min(contest.most, each.tokens[-1])
+    ).plan.candidates:
+        for each in candidates.eligible[:-1]:
+            counts, most = (
+                candidates.counts_to_check(each),
+                min(candidates.max_tokens, each.tokens[-1]),
+            )
             assert {
                 1,
                 most,
-                *each.variants(contest.spec, H100),
-                *contest.counts_to_time(each),
+                *each.variants(candidates.spec, H100),
+                *candidates.counts_to_time(each),
             } <= counts
             assert any(count % 2 for count in counts - {1})
         per_sequence = {"output head", "logits", "adjusted logits", "decode", "sliding decode"}
-        assert contest.most == (300 if per_sequence.issuperset(contest.roles) else 20000)
+        assert candidates.max_tokens == (
+            300 if per_sequence.issuperset(candidates.roles) else 20000
+        )
 
 
 def test_a_faulty_declaration_is_a_reason():
@@ -139,7 +144,7 @@ def test_all_that_one_missing_tool_costs_is_one_warning(tiny):
     failure = Verdict("raised RuntimeError", cure="no C compiler: install gcc")
     failed = {
         (each.name, c.spec): failure
-        for c in plan.contests
+        for c in plan.candidates
         for each in c.eligible
         if "triton" in each.libraries
     }
@@ -184,12 +189,13 @@ def test_every_platform_model_and_set_of_libraries_has_a_plan(
     platform = replace(platform, arch=arch or platform.arch)
     made = setup_for(tiny(family), platform, dtype=dtype)
     verdicts = {}
-    for contest in made.plan.contests:
-        for each in contest.eligible:
+    for candidates in made.plan.candidates:
+        for each in candidates.eligible:
             timings = {
-                count: Timing(10 ** random.random(), 0.01) for count in contest.counts_to_time(each)
+                count: Timing(10 ** random.random(), 0.01)
+                for count in candidates.counts_to_time(each)
             }
-            verdicts[each.name, contest.spec] = (
+            verdicts[each.name, candidates.spec] = (
                 Verdict("crashed") if random.random() < 0.3 else Verdict(timings=timings)
             )
     for plan in (made.plan, replace(made.plan, verdicts=verdicts)):

@@ -24,7 +24,7 @@ from turnout.dispatch.disturbance import (
     MAX_LOST_FRACTION,
     Disturbance,
     Monitor,
-    foreseen_disturbance,
+    predict_disturbance,
 )
 from turnout.dispatch.timing import Ceilings
 from turnout.dispatch.trial import benchmark, child
@@ -105,7 +105,7 @@ def test_a_second_on_the_host_is_judged_by_the_scheduler_s_accounts(
 def test_a_host_that_keeps_no_accounts_is_never_disturbed(monkeypatch, tmp_path):
     container(monkeypatch, tmp_path, {"/proc/stat": "cpu0 0 0 0 0 0 0 0 0 0 0"})
     assert Monitor(CPU).watch(lambda: "result")[1].lost == 0
-    assert foreseen_disturbance(4).lost == 0
+    assert predict_disturbance(4).lost == 0
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_brief_look_tells_whether_timing_is_worth_a_child(
 
     clock.sleep = sleep
     container(monkeypatch, tmp_path, accounts() | {"cpu.max": f"{quota} 100000"})
-    assert foreseen_disturbance(threads).spoils_timing == busy
+    assert predict_disturbance(threads).spoils_timing == busy
 
 
 class Gpu(Accelerator):
@@ -211,12 +211,12 @@ def test_disturbed_ceilings_are_not_kept_and_no_kernel_is_faster_than_its_floor(
     )
     monkeypatch.setattr(benchmark, "measure_ceilings", Mock(return_value=slow))
     monkeypatch.setattr(Device, "seconds", lambda device, run: 0.01)
-    racer = benchmark.Racer(
+    racer = benchmark.KernelBenchmark(
         Device(replace(CPU.platform, graphs=False)), lambda provider: None, MAX_LOST_FRACTION
     )
-    with pytest.raises(benchmark.Disturbed):
+    with pytest.raises(benchmark.DisturbedError):
         racer.floor_us(NORM, SPEC, 1)
-    timings, _ = racer.race([declared().choices[0].kernel], SPEC, 1)
+    timings, _ = racer.run([declared().choices[0].kernel], SPEC, 1)
     assert benchmark.measure_ceilings.call_count == 2
     assert timings["reference"].floor_us == timings["reference"].median_us
 
@@ -266,7 +266,7 @@ def test_under_steady_load_priority_decides_and_a_later_start_times_without_chec
 ):
     def start(foreseen, lost):
         monkeypatch.setattr(
-            disturbance, "foreseen_disturbance", lambda threads: Disturbance(foreseen)
+            disturbance, "predict_disturbance", lambda threads: Disturbance(foreseen)
         )
         counts = stand_in_children(monkeypatch, itertools.repeat(lost))
         plan, _ = tried(declared(platform=CPU.platform, specs=SPECS))

@@ -7,8 +7,7 @@ import pytest
 from tests.support.described import H100, setup_for, without
 from tests.support.planted import plant
 from tests.support.trials import declared, tried, warnings, winners
-from turnout.dispatch.pinned import pin
-from turnout.dispatch.report import plan_as_json
+from turnout.dispatch.plan_file import pin, plan_as_json
 from turnout.platforms.presets import preset_platform
 
 

@@ -152,7 +152,9 @@ def test_a_library_that_fails_to_load_in_the_engine_s_own_process_is_set_aside()
         raise OSError("libcuda.so.1 is missing")
 
     (choice,) = (
-        plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",))).loaded(DEVICE).choices
+        plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",)))
+        .load_kernels(DEVICE)
+        .choices
     )
     assert choice.kernel.provider == "reference"
     assert (

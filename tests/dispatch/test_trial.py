@@ -147,7 +147,9 @@ def test_a_build_s_cause_is_kept_and_only_a_lasting_one_is_stored(monkeypatch, t
         assert cause in reasons(plan)[provider]
     store = Store(plan.platform)
     stored = [
-        kernel.provider for kernel in plan.contests[0].eligible if store.read(kernel, SPEC).failure
+        kernel.provider
+        for kernel in plan.candidates[0].eligible
+        if store.read(kernel, SPEC).failure
     ]
     assert stored == ["compiler_refuses"]
 

@@ -42,10 +42,10 @@ def tried(kernels=(FIRST, SECOND), platform=H100, setting=None, tokens=8192, **f
     catalog = Catalog((OP,), kernels)
     overrides = read_overrides(setting, catalog) if setting else Overrides()
     plan = make_plan([OpUse(OP, SPEC, "decoder")], platform, catalog, overrides, MaxBatch(tokens))
-    (contest,), verdicts = plan.contests, {}
-    for each in contest.eligible:
+    (candidates,), verdicts = plan.candidates, {}
+    for each in candidates.eligible:
         time = found.get(each.provider, 1e6 if each.provider == "reference" else 100)
-        timings = dict.fromkeys(contest.counts_to_time(each), Timing(time, 0))
+        timings = dict.fromkeys(candidates.counts_to_time(each), Timing(time, 0))
         verdicts[each.name, SPEC] = (
             Verdict(time) if isinstance(time, str) else Verdict(errors={1: 0}, timings=timings)
         )

@@ -37,11 +37,11 @@ def as_in_a_new_process():
 
 def forget_plans():
     for cached in (
-        planning.contest_for,
-        planning._plan,
-        linear._planned,
-        rope._planned,
-        mxfp4_moe._planned,
+        planning.candidates_for,
+        planning._make_plan,
+        linear._bind,
+        rope._bind,
+        mxfp4_moe._bind,
     ):
         cached.cache_clear()
 
@@ -332,7 +332,7 @@ def test_shapes_are_found_on_meta_and_fake_tensors_with_no_plan():
     with FakeTensorMode():
         block = Block("cpu")
         assert [each.shape for each in block(*block.inputs(4))] == [(4, WIDTH), (4, HIDDEN)]
-    assert planning.contest_for.cache_info().currsize == 0
+    assert planning.candidates_for.cache_info().currsize == 0
 
 
 def test_layers_are_copied_pickled_and_exported():
@@ -349,8 +349,8 @@ def test_threads_share_one_plan_and_later_calls_look_for_none(monkeypatch):
     with ThreadPoolExecutor(4) as threads:
         for found, own in zip(threads.map(lambda own: block(*own), inputs), inputs, strict=True):
             block.check(found, *own)
-    assert planning._plan.cache_info().misses == 3
-    monkeypatch.setattr(planning, "_PLANNING", None)
+    assert planning._make_plan.cache_info().misses == 3
+    monkeypatch.setattr(planning, "_PLANNING_LOCK", None)
     block.check(block(*(own := block.inputs(100))), *own)
 
 

@@ -17,9 +17,9 @@ from turnout.dispatch.trial.check import Expected
 from turnout.engine.precision import choose_precision
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.platforms.backends import detect, open_device
+from turnout.platforms.cpu_graph import find_tensors
 from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS
-from turnout.platforms.torch_calls import tensors
 
 
 def runtime(**properties):
@@ -135,11 +135,11 @@ class NoFloat64(TorchFunctionMode):
         result = function(*arguments, **(keywords or {}))
         if function is torch.Tensor.cpu:
             result = result.clone()
-        given = tensors([*arguments, *(keywords or {}).values()])
+        given = find_tensors([*arguments, *(keywords or {}).values()])
         on_host = function is torch.Tensor.cpu or any(
             hasattr(tensor, "on_host") for tensor in given
         )
-        for tensor in tensors(result):
+        for tensor in find_tensors(result):
             assert on_host or tensor.dtype != torch.float64, (
                 f"{function} makes float64 on the device"
             )
@@ -159,8 +159,8 @@ def test_a_gpu_without_float64_is_checked_and_samples(tiny, monkeypatch, tmp_pat
     with NoFloat64():
         llm = small_llm(folder, device=device)
         (output,) = llm.chat(messages, params)
-        for contest in plan_of(llm).contests:
-            Expected(contest.op, contest.spec, 5, engine_of(llm).runner.device)
+        for candidates in plan_of(llm).candidates:
+            Expected(candidates.op, candidates.spec, 5, engine_of(llm).runner.device)
     (wanted,) = small_llm(folder, device="cpu", kernels="reference").chat(messages, params)
     assert output.outputs[0].token_ids == wanted.outputs[0].token_ids
 

@@ -1,4 +1,13 @@
-"""Chooses a kernel for each op, and says why the others lost. Knows no op and no model. The exports are for plugins."""
+"""Chooses a kernel for each op, and records why the others lost. It knows no op and no model.
+
+A plan is made in three steps:
+
+1. `candidates` lists, for each op and spec, the kernels whose declarations fit.
+2. `trial` checks and benchmarks them in child processes, and stores a `Verdict` for each.
+3. `choice` picks one for each range of token counts. `Plan.bind` returns the function to call.
+
+The names exported here are the API for plugins.
+"""
 
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.layout import Layout

@@ -1,24 +1,27 @@
-"""For each spec that a model needs: the kernels that may compete for it, and the token counts that they meet at."""
+"""Lists the kernels that may compete for each spec, and the token counts to compare them at."""
 
+import enum
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from turnout.dispatch.catalog import Catalog
-from turnout.dispatch.kernel import ANY_COUNT, REFERENCE, Kernel
+from turnout.dispatch.kernel import ANY_COUNT, Kernel
 from turnout.dispatch.op import Op
 from turnout.dispatch.overrides import Overrides
 from turnout.platforms.platform import Platform
 
-_RUNGS = (1, 8, 16, 32, 64, 512)  # where kernels for decoding tend to overtake one another
-_FEW_RUNGS = (1, 64)  # for a kernel whose only rival is the reference
-_MAX_TIMED = 4096  # beyond this, time grows in step with the tokens
-MAX_GRAPH_TOKENS = 1024  # tokens. Beyond this, a step takes long enough to hide its launches.
-_RAGGED = 131  # a prime, so that it fills no tile
-_CHECKED = (1, 5, 16, 64, _RAGGED)
+MAX_GRAPH_TOKENS = 1024  # beyond this, a step takes long enough to hide its launches
+
+# The token counts at which kernels for decoding tend to overtake one another.
+_BUCKET_SIZES = (1, 8, 16, 32, 64, 512)
+_COARSE_BUCKET_SIZES = (1, 64)  # for a kernel whose only rival is the reference
+_MAX_TIMED_TOKENS = 4096  # beyond this, time grows in proportion to the tokens
+_RAGGED_TOKENS = 131  # a prime, so that it fills no tile
+_CHECKED_TOKENS = (1, 5, 16, 64, _RAGGED_TOKENS)
 
 
 class OpUse(NamedTuple):
@@ -26,35 +29,53 @@ class OpUse(NamedTuple):
 
     op: Op[Any]
     spec: Any
-    role: str  # for people, such as "qkv"
-    captured: bool = False  # it is part of the decode step, which runs in a graph
+    role: str  # a label for people, such as "qkv"
+    captured: bool = False  # it is part of the decode step, which runs in a CUDA graph
     per_sequence: bool = False  # it gets a row for each sequence, not for each token
 
 
 class MaxBatch(NamedTuple):
-    """The largest batch."""
+    """The size of the largest batch that a plan must serve."""
 
     tokens: int = 8192
     sequences: int = 256
 
 
+class ExclusionKind(enum.Enum):
+    """The ways in which a kernel can be ruled out, apart from failing its trial."""
+
+    UNSUPPORTED = enum.auto()  # it is not made for the device or the spec
+    MISSING_LIBRARY = enum.auto()  # it would be eligible if its library were installed
+    FAULTY_DECLARATION = enum.auto()
+    BANNED = enum.auto()
+    NOT_OPTED_IN = enum.auto()  # it would be eligible if the user asked for it
+    OTHER_FORCED = enum.auto()
+    NOT_PINNED = enum.auto()
+    VETOED_BY_RANK = enum.auto()  # some tensor-parallel rank cannot run it
+
+
+class Exclusion(NamedTuple):
+    """Why a kernel is ruled out at every token count."""
+
+    kind: ExclusionKind
+    reason: str  # for people; it follows the kernel's name
+
+
 @dataclass(frozen=True)
 class Candidates:
+    """The kernels for one op and spec, and what the user and the declarations say about them."""
+
     op: Op[Any]
     spec: Any
     platform: Platform
     roles: tuple[str, ...]
     captured: bool
-    most: int  # tokens in a call
-    excluded: Mapping[
-        Kernel, str | None
-    ]  # for every kernel in order of priority: why it is out, or None
-    forced: str | None = None
-    preferred: tuple[str, ...] = ()
-    pinned: tuple[tuple[range, Kernel], ...] = ()
-    vetoed: frozenset[Kernel] = (
-        frozenset()
-    )  # those that are excluded because some rank cannot run them
+    max_tokens: int  # in one call
+    kernels: tuple[Kernel, ...]  # in order of priority, with the reference last
+    excluded: Mapping[Kernel, Exclusion]
+    forced: str | None = None  # a provider
+    preferred: tuple[str, ...] = ()  # providers
+    pinned: Mapping[range, Kernel] = field(default_factory=dict)  # by a plan file
 
     @property
     def title(self) -> str:
@@ -62,127 +83,162 @@ class Candidates:
 
     @property
     def eligible(self) -> list[Kernel]:
-        return [kernel for kernel, reason in self.excluded.items() if not reason]
+        """The kernels that are not excluded, in order of priority."""
+        return [kernel for kernel in self.kernels if kernel not in self.excluded]
 
     @functools.cached_property
     def ranges(self) -> list[range]:
-        """Token counts, cut wherever the winner may change."""
+        """All token counts, split into ranges wherever the winner may change."""
         if self.pinned:
-            return [tokens for tokens, _ in self.pinned]
-        spans = [each.fastest(self.spec, self.platform) for each in self.eligible]
-        spans += [range(1, rung + 1) for rung in (_RUNGS if len(self.eligible) > 2 else _FEW_RUNGS)]
-        ends = {
-            end
-            for span in spans
-            if span
-            for end in (span.start, span.stop)
-            if 1 <= end <= self.most
-        }
-        ends |= {
-            ANY_COUNT.stop,
-            *(end for each in self.eligible for end in (each.tokens.start, each.tokens.stop)),
-        }
-        return [range(start, stop) for start, stop in itertools.pairwise(sorted(ends))]
+            return list(self.pinned)
+        eligible = self.eligible
+        bucket_sizes = _BUCKET_SIZES if len(eligible) > 2 else _COARSE_BUCKET_SIZES
+
+        # Where speed may change matters only up to the largest call.
+        boundaries = {1, *(size + 1 for size in bucket_sizes)}
+        for kernel in eligible:
+            fastest = kernel.fastest(self.spec, self.platform)
+            if fastest:
+                boundaries |= {fastest.start, fastest.stop}
+        boundaries = {count for count in boundaries if 1 <= count <= self.max_tokens}
+
+        # Where a kernel stops working matters at any size.
+        boundaries.add(ANY_COUNT.stop)
+        for kernel in eligible:
+            boundaries |= {kernel.tokens.start, kernel.tokens.stop}
+        return [range(start, stop) for start, stop in itertools.pairwise(sorted(boundaries))]
 
     def timed_at(self, tokens: range) -> int:
-        """The count whose times decide a range."""
-        return min(tokens[-1], self.most, _MAX_TIMED)
+        """Returns the token count whose timings decide a range."""
+        return min(tokens[-1], self.max_tokens, _MAX_TIMED_TOKENS)
 
     def counts_to_time(self, kernel: Kernel) -> set[int]:
-        return (
-            set()
-            if self.pinned
-            else {count for count in map(self.timed_at, self.ranges) if count in kernel.tokens}
-        )
+        """Returns the token counts at which the trial benchmarks a kernel."""
+        if self.pinned:
+            return set()
+        return {count for count in map(self.timed_at, self.ranges) if count in kernel.tokens}
 
     def counts_to_check(self, kernel: Kernel) -> set[int]:
-        """Small and ragged counts, the largest, each compiled variant and each that is timed."""
-        if kernel.provider == REFERENCE:  # which is right by definition: this only shows its error
-            return {min(_RAGGED, self.most)}
-        return self._within(
-            kernel, {*_CHECKED, self.most, *self.counts_to_time(kernel)}
-        ) | self.variant_counts(kernel)
+        """Returns the token counts at which the trial checks a kernel.
+
+        They are small and ragged counts, the largest, each that is timed, and one for each
+        compiled variant.
+        """
+        if kernel.is_reference:  # it is right by definition, so one check only measures its error
+            return {min(_RAGGED_TOKENS, self.max_tokens)}
+        counts = {*_CHECKED_TOKENS, self.max_tokens, *self.counts_to_time(kernel)}
+        return self._clamp(kernel, counts) | self.variant_counts(kernel)
 
     def variant_counts(self, kernel: Kernel) -> set[int]:
-        return self._within(kernel, kernel.variants(self.spec, self.platform))
+        """Returns token counts that between them make a kernel compile all that it will need."""
+        return self._clamp(kernel, kernel.variants(self.spec, self.platform))
 
-    def _within(self, kernel: Kernel, counts: Iterable[int]) -> set[int]:
-        last = min(self.most, kernel.tokens[-1])
-        return {max(min(count, last), kernel.tokens.start) for count in counts}
+    def _clamp(self, kernel: Kernel, counts: Iterable[int]) -> set[int]:
+        largest = min(self.max_tokens, kernel.tokens[-1])
+        return {max(min(count, largest), kernel.tokens.start) for count in counts}
 
 
 def find_candidates(
-    needs: Iterable[OpUse],
+    op_uses: Iterable[OpUse],
     platform: Platform,
     catalog: Catalog,
     overrides: Overrides,
-    largest: MaxBatch,
+    max_batch: MaxBatch,
 ) -> list[Candidates]:
-    uses: dict[tuple[Op[Any], Any], list[OpUse]] = {}
-    for need in needs:
-        uses.setdefault((need.op, need.spec), []).append(need)
-    contests = []
-    for (op, spec), alike in uses.items():
-        candidates, forced = catalog.candidates(op, spec, platform), overrides.forced.get(op.name)
-        excluded = {kernel: exclusion(kernel, spec, platform, overrides) for kernel in candidates}
-        contest = Candidates(
-            op,
-            spec,
-            platform,
-            roles=tuple(dict.fromkeys(need.role for need in alike)),
-            captured=any(need.captured for need in alike),
-            most=max(largest.sequences if need.per_sequence else largest.tokens for need in alike),
-            excluded=excluded | _beside_forced(excluded, forced),
-            forced=forced,
+    """Returns the candidates for each distinct op and spec among `op_uses`."""
+    uses_by_spec: dict[tuple[Op[Any], Any], list[OpUse]] = {}
+    for use in op_uses:
+        uses_by_spec.setdefault((use.op, use.spec), []).append(use)
+
+    all_candidates = []
+    for (op, spec), uses in uses_by_spec.items():
+        kernels = catalog.candidates(op, spec, platform)
+        num_rows = [max_batch.sequences if use.per_sequence else max_batch.tokens for use in uses]
+        candidates = Candidates(
+            op=op,
+            spec=spec,
+            platform=platform,
+            roles=tuple(dict.fromkeys(use.role for use in uses)),
+            captured=any(use.captured for use in uses),
+            max_tokens=max(num_rows),
+            kernels=tuple(kernels),
+            excluded=_find_exclusions(kernels, spec, platform, overrides),
+            forced=overrides.forced.get(op.name),
             preferred=tuple(provider for name, provider in overrides.preferred if name == op.name),
         )
-        contests.append(contest)
-    return contests
+        all_candidates.append(candidates)
+    return all_candidates
 
 
-def exclusion(kernel: Kernel, spec: Any, platform: Platform, overrides: Overrides) -> str | None:
-    """Why a kernel is out at every token count: it is not eligible, or not allowed."""
-    forced, pair = (
-        overrides.forced.get(kernel.op.name) == kernel.provider,
-        (kernel.op.name, kernel.provider),
-    )
-    unless_asked = None
+def find_exclusion(
+    kernel: Kernel, spec: Any, platform: Platform, overrides: Overrides
+) -> Exclusion | None:
+    """Returns why its declaration or the user's overrides rule a kernel out, or None."""
+    op_and_provider = (kernel.op.name, kernel.provider)
+    forced = overrides.forced.get(kernel.op.name) == kernel.provider
     try:
-        objection = kernel.objection(spec, platform, forced)
-        if not objection:
-            _evaluate(kernel, spec, platform)
-            unless_asked = opt_in_reason(kernel, platform)
+        exclusion = _declared_exclusion(kernel, spec, platform, forced)
     except Exception as error:
-        objection = f"has a faulty declaration, which raised {type(error).__name__}: {error}"
-    if pair in overrides.banned and objection in (None, kernel.unmet_requirement(platform)):
-        return "banned by the kernels setting"
-    if not objection and not forced and pair not in overrides.preferred:
-        return unless_asked
-    return objection
+        reason = f"has a faulty declaration, which raised {type(error).__name__}: {error}"
+        return Exclusion(ExclusionKind.FAULTY_DECLARATION, reason)
+
+    kind = exclusion.kind if exclusion else None
+    if op_and_provider in overrides.banned and kind is not ExclusionKind.UNSUPPORTED:
+        return Exclusion(ExclusionKind.BANNED, "banned by the kernels setting")
+    if kind is ExclusionKind.NOT_OPTED_IN and (forced or op_and_provider in overrides.preferred):
+        return None
+    return exclusion
 
 
-def _evaluate(kernel: Kernel, spec: Any, platform: Platform) -> None:
-    """A plugin's declaration must fail here, where that is a reason, or not at all."""
-    padding = kernel.layout.extra_bytes(spec) if kernel.layout else 0
-    for number in (kernel.fastest(spec, platform).start, *kernel.variants(spec, platform), padding):
-        operator.index(number)
-
-
-def opt_in_reason(kernel: Kernel, platform: Platform) -> str | None:
-    """Returns why a kernel runs only when it is asked for, or None if asking makes no difference."""
-    why = None
-    if kernel.opt_in:
-        why = "changes the numbers"
-    elif kernel.is_for(platform) and not kernel.unmet_requirement(platform):
-        why = kernel.slow_build(platform)
-    return f"{why}, so it is opt-in: --kernels +{kernel.provider}" if why else None
-
-
-def _beside_forced(excluded: Mapping[Kernel, str | None], forced: str | None) -> dict[Kernel, str]:
-    """A forced kernel that takes every count leaves nothing for the others, so they are not even tried."""
-    if not any(kernel.provider == forced and kernel.tokens == ANY_COUNT for kernel in excluded):
-        return {}
-    others = (
-        kernel for kernel, reason in excluded.items() if not reason and kernel.provider != forced
+def _find_exclusions(
+    kernels: Sequence[Kernel], spec: Any, platform: Platform, overrides: Overrides
+) -> dict[Kernel, Exclusion]:
+    forced = overrides.forced.get(kernels[0].op.name)
+    # A forced kernel that takes every token count leaves nothing to try the others for.
+    forced_takes_all = any(
+        kernel.provider == forced and kernel.tokens == ANY_COUNT for kernel in kernels
     )
-    return dict.fromkeys(others, f"the kernels setting forces {forced}")
+    displaced = Exclusion(ExclusionKind.OTHER_FORCED, f"the kernels setting forces {forced}")
+
+    excluded = {}
+    for kernel in kernels:
+        exclusion = find_exclusion(kernel, spec, platform, overrides)
+        if exclusion:
+            excluded[kernel] = exclusion
+        elif forced_takes_all and kernel.provider != forced:
+            excluded[kernel] = displaced
+    return excluded
+
+
+def _declared_exclusion(
+    kernel: Kernel, spec: Any, platform: Platform, forced: bool
+) -> Exclusion | None:
+    """Returns why a kernel's declaration rules it out. A faulty declaration raises an error."""
+    unsupported = kernel.unsupported(spec, platform, forced)
+    if unsupported:
+        return Exclusion(ExclusionKind.UNSUPPORTED, unsupported)
+    unmet = kernel.unmet_requirement(platform)
+    if unmet:
+        return Exclusion(ExclusionKind.MISSING_LIBRARY, unmet)
+
+    _call_declared_functions(kernel, spec, platform)
+    drawback = None
+    if kernel.opt_in:
+        drawback = "changes the numbers"
+    elif kernel.is_for(platform):
+        drawback = kernel.slow_build(platform)
+    if drawback:
+        reason = f"{drawback}, so it is opt-in: --kernels +{kernel.provider}"
+        return Exclusion(ExclusionKind.NOT_OPTED_IN, reason)
+    return None
+
+
+def _call_declared_functions(kernel: Kernel, spec: Any, platform: Platform) -> None:
+    """Raises an error if a function in the declaration fails or does not return integers.
+
+    A plugin's declaration must fail here, where the failure becomes a reason, or not at all.
+    """
+    padding = kernel.layout.extra_bytes(spec) if kernel.layout else 0
+    fastest = kernel.fastest(spec, platform)
+    for number in (fastest.start, *kernel.variants(spec, platform), padding):
+        operator.index(number)

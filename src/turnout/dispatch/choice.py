@@ -1,4 +1,4 @@
-"""Decides a contest: first the layout of the weights, then a kernel for each range of token counts."""
+"""Selects among candidates: first the weight layout, then a kernel for each range of tokens."""
 
 import itertools
 import statistics
@@ -7,24 +7,34 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from turnout.dispatch.candidates import Candidates
-from turnout.dispatch.kernel import ANY_COUNT, REFERENCE, Kernel
+from turnout.dispatch.kernel import ANY_COUNT, Kernel
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.verdict import Timing, Verdict, Verdicts
 
-# The least gain that overturns a priority. Times from graphs repeat far better than those that include the host.
-_GRAPH_MARGIN, _HOST_MARGIN = 0.02, 0.2
-# With dependent launch, this much of a kernel's start can overlap a small op before it, which no race of one op shows.
+# The smallest relative gain that overturns a priority. Timings of a CUDA graph repeat far better
+# than those that include the host.
+_GRAPH_MARGIN = 0.02
+_EAGER_MARGIN = 0.2
+# With dependent launch, a kernel's start can overlap a small op before it. A benchmark of one op
+# does not show that, so a rival must gain this much, or this fraction of its time if that is less.
 _OVERLAP_US = 2.0
-Refused = Mapping[Layout | None, str]  # layouts that the weights cannot be held in, and why
+_OVERLAP_FRACTION = 0.2
+
+# The layouts that the weights cannot be held in, each with the reason. None is the checkpoint's.
+RefusedLayouts = Mapping[Layout | None, str]
 
 
 class Rejection(NamedTuple):
+    """Why a provider's kernel was not chosen."""
+
     provider: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The kernel that runs for one spec and range of token counts, and why."""
+
     spec: Any
     roles: tuple[str, ...]
     captured: bool
@@ -36,37 +46,48 @@ class Choice:
     timings: Mapping[int, Timing] = field(default_factory=dict)  # by token count
 
 
-def decide(contest: Candidates, verdicts: Verdicts, refused: Refused) -> list[Choice]:
-    judge = _Judge(contest, verdicts, refused)
-    choices = []
-    for _, alike in itertools.groupby(
-        map(judge.choose, contest.ranges), key=lambda choice: choice.kernel
-    ):
-        run = list(
-            alike
-        )  # neighbours with one winner become one choice, with the reasons of the first
-        timings = {count: timing for each in run for count, timing in each.timings.items()}
-        choices.append(
-            replace(run[0], tokens=range(run[0].tokens.start, run[-1].tokens.stop), timings=timings)
-        )
-    return choices
+def select_kernels(
+    candidates: Candidates, verdicts: Verdicts, refused_layouts: RefusedLayouts
+) -> list[Choice]:
+    """Returns choices that between them cover every token count, in ascending order.
+
+    It raises ValueError if a kernel that is forced or pinned cannot run.
+    """
+    selector = _Selector(candidates, verdicts, refused_layouts)
+    choices = [selector.select(tokens) for tokens in candidates.ranges]
+    by_winner = itertools.groupby(choices, key=lambda choice: choice.kernel)
+    return [_merge(list(neighbours)) for _, neighbours in by_winner]
 
 
-def objections(
-    contest: Candidates, verdicts: Verdicts, refused: Refused
-) -> dict[Kernel, str | None]:
-    """Why each kernel is out at every token count. The reference is the last resort, so no failure sets it aside."""
+def unusable_kernels(
+    candidates: Candidates, verdicts: Verdicts, refused_layouts: RefusedLayouts
+) -> dict[Kernel, str]:
+    """Returns the kernels that cannot run at any token count, each with the reason.
 
-    def found(kernel: Kernel) -> str | None:
-        verdict = verdicts.get((kernel.name, contest.spec))
-        if verdict and verdict.failure and kernel.provider != REFERENCE:
-            return verdict.describe(kernel, contest.platform)
-        return refused.get(kernel.layout)
+    The reference is the last resort, so a failed trial does not rule it out.
+    """
+    reasons = {}
+    for kernel in candidates.kernels:
+        verdict = verdicts.get((kernel.name, candidates.spec))
+        if kernel in candidates.excluded:
+            reasons[kernel] = candidates.excluded[kernel].reason
+        elif verdict and verdict.failure and not kernel.is_reference:
+            reasons[kernel] = verdict.describe(kernel, candidates.platform)
+        elif kernel.layout in refused_layouts:
+            reasons[kernel] = refused_layouts[kernel.layout]
+    return reasons
 
-    return {kernel: reason or found(kernel) for kernel, reason in contest.excluded.items()}
+
+def _merge(neighbours: list[Choice]) -> Choice:
+    """Joins adjacent choices of one kernel into one, which keeps the reasons of the first."""
+    timings: dict[int, Timing] = {}
+    for choice in neighbours:
+        timings.update(choice.timings)
+    tokens = range(neighbours[0].tokens.start, neighbours[-1].tokens.stop)
+    return replace(neighbours[0], tokens=tokens, timings=timings)
 
 
-def describe(tokens: range) -> str:
+def _format_tokens(tokens: range) -> str:
     if tokens.stop == ANY_COUNT.stop:
         return f"{tokens.start} or more tokens"
     if len(tokens) == 1:
@@ -74,183 +95,221 @@ def describe(tokens: range) -> str:
     return f"{tokens.start} to {tokens.stop - 1} tokens"
 
 
-class _Judge:
-    def __init__(self, contest: Candidates, verdicts: Verdicts, refused: Refused) -> None:
-        self.contest = contest
-        self.verdicts = {
-            each: verdicts.get((each.name, contest.spec), Verdict()) for each in contest.excluded
-        }
-        self.margin = _GRAPH_MARGIN if contest.platform.graphs else _HOST_MARGIN
-        self.out = objections(contest, verdicts, refused)
-        for kernel, reason in self.out.items():
-            if reason and kernel.provider == contest.forced:
-                roles = ", ".join(contest.roles)
-                raise ValueError(
-                    f"kernels: {contest.op.name}={kernel.provider} is not possible ({roles}): it {reason}"
-                )
-            if reason and any(kernel is pinned for _, pinned in contest.pinned):
-                raise ValueError(
-                    f"the plan does not fit: for {contest.title} it has {kernel.provider}, which {reason}"
-                )
-        self.other_layouts = self._in_other_layouts()
-        self.out |= self.other_layouts
+class _UserChoice(NamedTuple):
+    """A kernel that the user pinned, forced or preferred."""
 
-    def choose(self, tokens: range) -> Choice:
-        contest, count = self.contest, self.contest.timed_at(tokens)
-        out = {
-            kernel: reason
-            or (None if tokens.start in kernel.tokens else f"handles {describe(kernel.tokens)}")
-            for kernel, reason in self.out.items()
+    kernel: Kernel
+    win_reason: str
+    loss_reason: str  # for each of the others
+
+
+class _Selector:
+    """Selects kernels for one spec. Making it settles the layout."""
+
+    def __init__(
+        self, candidates: Candidates, verdicts: Verdicts, refused_layouts: RefusedLayouts
+    ) -> None:
+        self._candidates = candidates
+        self._platform = candidates.platform
+        self._verdicts = {
+            kernel: verdicts.get((kernel.name, candidates.spec), Verdict())
+            for kernel in candidates.kernels
         }
-        able = self._by_priority([kernel for kernel, reason in out.items() if not reason], tokens)
-        if asked := self._asked_for(able, tokens):
-            winner, won, lost = asked
-            reasons = dict.fromkeys(able, lost)
+        self._margin = _GRAPH_MARGIN if self._platform.graphs else _EAGER_MARGIN
+        self._unusable = unusable_kernels(candidates, verdicts, refused_layouts)
+        self._require_user_choices_usable()
+        self._in_other_layouts = self._select_layout()
+
+    def select(self, tokens: range) -> Choice:
+        """Returns the choice for one of the candidates' ranges."""
+        candidates = self._candidates
+        count = candidates.timed_at(tokens)
+        reasons = self._unusable | self._in_other_layouts
+        for kernel in candidates.kernels:
+            if tokens.start not in kernel.tokens:
+                reasons.setdefault(kernel, f"handles {_format_tokens(kernel.tokens)}")
+
+        # A kernel's priority holds only at the token counts where it claims to be the fastest.
+        usable = [kernel for kernel in candidates.kernels if kernel not in reasons]
+        usable.sort(key=lambda kernel: tokens.start not in self._claimed_tokens(kernel))
+
+        user_choice = self._user_choice(usable, tokens)
+        winner = user_choice.kernel if user_choice else self._first_unbeaten(usable, count)
+        rivals = [kernel for kernel in usable if kernel is not winner]
+        if user_choice:
+            win_reason = user_choice.win_reason
+            reasons |= dict.fromkeys(rivals, user_choice.loss_reason)
         else:
-            winner = self._quickest(able, count)
-            reasons = {
-                kernel: self._loss(kernel, winner, tokens)
-                for kernel in able
-                if kernel is not winner
-            }
-            won = self._win(winner, able, count)
-        rejected = tuple(
-            Rejection(each.provider, why or reasons[each])
-            for each, why in out.items()
-            if each is not winner
-        )
-        error = max(self.verdicts[winner].errors.values(), default=None)
-        timing = self._timing(winner, count) if count in tokens and not contest.pinned else None
-        timings = {count: timing} if timing else {}
+            win_reason = self._win_reason(winner, rivals, count)
+            reasons |= {rival: self._loss_reason(rival, winner, tokens) for rival in rivals}
+
+        losers = [kernel for kernel in candidates.kernels if kernel is not winner]
+        timing = self._timing(winner, count) if count in tokens and not candidates.pinned else None
         return Choice(
-            contest.spec,
-            contest.roles,
-            contest.captured,
-            tokens,
-            winner,
-            won,
-            rejected,
-            error,
-            timings,
+            spec=candidates.spec,
+            roles=candidates.roles,
+            captured=candidates.captured,
+            tokens=tokens,
+            kernel=winner,
+            reason=win_reason,
+            rejected=tuple(Rejection(kernel.provider, reasons[kernel]) for kernel in losers),
+            error=max(self._verdicts[winner].errors.values(), default=None),
+            timings={count: timing} if timing else {},
         )
 
-    def _by_priority(self, kernels: list[Kernel], tokens: range) -> list[Kernel]:
-        spec, platform = self.contest.spec, self.contest.platform
-        return sorted(
-            kernels, key=lambda kernel: tokens.start not in kernel.fastest(spec, platform)
-        )
+    # What the user asked for
 
-    def _asked_for(self, able: list[Kernel], tokens: range) -> tuple[Kernel, str, str] | None:
-        """The kernel that the user chose, why it won, and why the others lost."""
-        if pinned := dict(self.contest.pinned).get(tokens):
-            return pinned, "pinned by the plan file", f"the plan file pins {pinned.provider}"
-        for providers, verb in (
-            ([self.contest.forced], "force"),
-            (self.contest.preferred, "prefer"),
-        ):
-            for kernel in (
-                each for each in self.out if each in able and each.provider in providers
-            ):
-                done = "forced" if verb == "force" else "preferred"
-                return (
-                    kernel,
-                    f"{done} by the kernels setting",
-                    f"the kernels setting {verb}s {kernel.provider}",
+    def _require_user_choices_usable(self) -> None:
+        candidates = self._candidates
+        for kernel, reason in self._unusable.items():
+            if kernel.provider == candidates.forced:
+                raise ValueError(
+                    f"kernels: {candidates.op.name}={kernel.provider} is not possible "
+                    f"({', '.join(candidates.roles)}): it {reason}"
                 )
+            if kernel in candidates.pinned.values():
+                raise ValueError(
+                    f"the plan does not fit: for {candidates.title} it has {kernel.provider}, "
+                    f"which {reason}"
+                )
+
+    def _user_choice(self, usable: list[Kernel], tokens: range) -> _UserChoice | None:
+        """Returns the kernel that is pinned, else forced, else preferred, if there is one."""
+        candidates = self._candidates
+        pinned = candidates.pinned.get(tokens)
+        if pinned:
+            loss_reason = f"the plan file pins {pinned.provider}"
+            return _UserChoice(pinned, "pinned by the plan file", loss_reason)
+        by_priority = [kernel for kernel in candidates.kernels if kernel in usable]
+        for kernel in by_priority:
+            if kernel.provider == candidates.forced:
+                loss_reason = f"the kernels setting forces {kernel.provider}"
+                return _UserChoice(kernel, "forced by the kernels setting", loss_reason)
+        for kernel in by_priority:
+            if kernel.provider in candidates.preferred:
+                loss_reason = f"the kernels setting prefers {kernel.provider}"
+                return _UserChoice(kernel, "preferred by the kernels setting", loss_reason)
         return None
 
-    def _quickest(self, able: list[Kernel], count: int) -> Kernel:
-        """The first that no other beats."""
+    # Comparing timings
+
+    def _first_unbeaten(self, kernels: list[Kernel], count: int) -> Kernel:
+        """Returns the first of the kernels that no other clearly beats at a token count."""
         return next(
             kernel
-            for kernel in able
-            if not any(self._beats(rival, kernel, count) for rival in able)
+            for kernel in kernels
+            if not any(self._beats(rival, kernel, count) for rival in kernels)
         )
-
-    def _timing(self, kernel: Kernel, count: int) -> Timing | None:
-        return self.verdicts[kernel].timings.get(count)
-
-    def _keeps_graphs(self, kernel: Kernel) -> bool:
-        return kernel.capturable and self.contest.captured and self.contest.platform.graphs
 
     def _beats(self, rival: Kernel, kernel: Kernel, count: int) -> bool:
-        ours, theirs = self._timing(rival, count), self._timing(kernel, count)
-        # No gain in one op pays for running the whole step without a graph.
-        if not ours or not theirs or self._keeps_graphs(kernel) > self._keeps_graphs(rival):
+        """Returns whether `rival` is faster than `kernel` by more than the noise."""
+        rival_timing = self._timing(rival, count)
+        timing = self._timing(kernel, count)
+        # No gain in one op pays for running the whole step without a CUDA graph.
+        if not rival_timing or not timing or self._would_lose_graphs(rival, instead_of=kernel):
             return False
-        margin = self.margin if rival.capturable and kernel.capturable else _HOST_MARGIN
-        noise = ours.median_us * max(margin, min(ours.spread + theirs.spread, 1))
-        overlap = (
-            min(_OVERLAP_US, ours.median_us / 5) if self.contest.platform.dependent_launch else 0
-        )
-        return ours.median_us + max(noise, overlap) < theirs.median_us
+        margin = self._margin if rival.capturable and kernel.capturable else _EAGER_MARGIN
+        spread = min(rival_timing.spread + timing.spread, 1)
+        min_gain_us = rival_timing.median_us * max(margin, spread)
+        if self._platform.dependent_launch:
+            overlap_us = min(_OVERLAP_US, rival_timing.median_us * _OVERLAP_FRACTION)
+            min_gain_us = max(min_gain_us, overlap_us)
+        return rival_timing.median_us + min_gain_us < timing.median_us
 
-    def _win(self, winner: Kernel, able: list[Kernel], count: int) -> str:
-        rivals = [kernel for kernel in able if kernel is not winner]
-        if not rivals and not self.other_layouts:
+    def _would_lose_graphs(self, kernel: Kernel, instead_of: Kernel) -> bool:
+        runs_in_graph = self._candidates.captured and self._platform.graphs
+        return runs_in_graph and instead_of.capturable and not kernel.capturable
+
+    def _timing(self, kernel: Kernel, count: int) -> Timing | None:
+        return self._verdicts[kernel].timings.get(count)
+
+    def _claimed_tokens(self, kernel: Kernel) -> range:
+        return kernel.fastest(self._candidates.spec, self._platform)
+
+    # Explaining the result
+
+    def _win_reason(self, winner: Kernel, rivals: list[Kernel], count: int) -> str:
+        if not rivals and not self._in_other_layouts:
             return "no other kernel is left"
         if not self._timing(winner, count):
             return "highest priority of those left"
         if not rivals:
             return "no other layout of the weights is clearly faster"
-        return (
-            "fastest"
-            if all(self._beats(winner, each, count) for each in rivals)
-            else "no rival is clearly faster"
-        )
+        if all(self._beats(winner, rival, count) for rival in rivals):
+            return "fastest"
+        return "no rival is clearly faster"
 
-    def _loss(self, kernel: Kernel, winner: Kernel, tokens: range) -> str:
-        count = self.contest.timed_at(tokens)
-        own, best = self._timing(kernel, count), self._timing(winner, count)
-        if own and best:
-            times = f"{own.median_us:,.1f} µs against {best.median_us:,.1f} at {describe(range(count, count + 1))}"
-            if self._beats(winner, kernel, count):
+    def _loss_reason(self, loser: Kernel, winner: Kernel, tokens: range) -> str:
+        count = self._candidates.timed_at(tokens)
+        loser_timing = self._timing(loser, count)
+        winner_timing = self._timing(winner, count)
+        if loser_timing and winner_timing:
+            times = (
+                f"{loser_timing.median_us:,.1f} µs against {winner_timing.median_us:,.1f} "
+                f"at {_format_tokens(range(count, count + 1))}"
+            )
+            if self._beats(winner, loser, count):
                 return f"is slower: {times}"
-            blocks = self._keeps_graphs(winner) > self._keeps_graphs(kernel)
-            return (
-                f"cannot run in a graph: {times}" if blocks else f"is not clearly faster: {times}"
-            )
-        if tokens.start not in (
-            fastest := kernel.fastest(self.contest.spec, self.contest.platform)
-        ):
-            return (
-                f"is known to be faster only at {describe(fastest)}"
-                if fastest
-                else "is not known to be faster here"
-            )
+            if self._would_lose_graphs(loser, instead_of=winner):
+                return f"cannot run in a graph: {times}"
+            return f"is not clearly faster: {times}"
+
+        claimed = self._claimed_tokens(loser)
+        if not claimed:
+            return "is not known to be faster here"
+        if tokens.start not in claimed:
+            return f"is known to be faster only at {_format_tokens(claimed)}"
         return f"{winner.provider} has a higher priority"
 
-    def _in_other_layouts(self) -> dict[Kernel, str]:
-        """Weights are held once: in the layout that is asked for, or else the first that no other beats overall."""
-        able = [kernel for kernel, reason in self.out.items() if not reason]
-        times = {
-            kernel.layout: self._overall([each for each in able if each.layout is kernel.layout])
-            for kernel in able
-        }
-        asked = self._asked_for(able, self.contest.ranges[0])
-        best = min((time for time in times.values() if time), default=0.0)
-        near = (
-            kernel for kernel in able if (times[kernel.layout] or best) <= best * (1 + self.margin)
-        )
-        first = asked[0] if asked else next(near)
+    # The layout
 
-        def reason(layout: Layout | None) -> str:
-            own, chosen = times[layout], times[first.layout]
-            why = asked[2] if asked else f"{first.provider} has a higher priority"
-            if own and chosen and not asked:
-                return f"reads a layout whose best kernels take {own / chosen:.2f} times as long as {first.provider}"
-            return f"{why}, and holds the weights in another layout"
+    def _select_layout(self) -> dict[Kernel, str]:
+        """Selects the layout, and returns the kernels that read another, each with a reason.
 
-        return {
-            kernel: reason(kernel.layout) for kernel in able if kernel.layout is not first.layout
-        }
+        Weights are held once. The layout is that of the kernel that the user asked for, or else
+        that of the first kernel whose layout is within the margin of the fastest.
+        """
+        usable = [kernel for kernel in self._candidates.kernels if kernel not in self._unusable]
+        layouts = {kernel.layout for kernel in usable}
+        times = {layout: self._layout_time(layout, usable) for layout in layouts}
 
-    def _overall(self, kernels: list[Kernel]) -> float | None:
-        """The geometric mean of the best that these kernels do at each count. None if a count was not timed."""
+        user_choice = self._user_choice(usable, self._candidates.ranges[0])
+        if user_choice:
+            winner = user_choice.kernel
+            untimed_reason = user_choice.loss_reason
+        else:
+            best_time = min(filter(None, times.values()), default=0.0)
+            limit = best_time * (1 + self._margin)
+            # A layout with no timings is not known to be slower.
+            winner = next(kernel for kernel in usable if (times[kernel.layout] or 0.0) <= limit)
+            untimed_reason = f"{winner.provider} has a higher priority"
+
+        reasons = {}
+        winner_time = times[winner.layout]
+        for kernel in usable:
+            if kernel.layout is winner.layout:
+                continue
+            time = times[kernel.layout]
+            if time and winner_time and not user_choice:
+                reasons[kernel] = (
+                    f"reads a layout whose best kernels take {time / winner_time:.2f} times "
+                    f"as long as {winner.provider}"
+                )
+            else:
+                reasons[kernel] = f"{untimed_reason}, and holds the weights in another layout"
+        return reasons
+
+    def _layout_time(self, layout: Layout | None, usable: list[Kernel]) -> float | None:
+        """Returns the geometric mean of a layout's best time at each token count.
+
+        It returns None if any count has no timing.
+        """
+        kernels = [kernel for kernel in usable if kernel.layout is layout]
         times = []
-        for count in {self.contest.timed_at(tokens) for tokens in self.contest.ranges}:
+        for count in set(map(self._candidates.timed_at, self._candidates.ranges)):
             timed = [kernel for kernel in kernels if self._timing(kernel, count)]
             if not timed:
                 return None
-            times.append(self.verdicts[self._quickest(timed, count)].timings[count].median_us)
+            best = self._first_unbeaten(timed, count)
+            times.append(self._verdicts[best].timings[count].median_us)
         return statistics.geometric_mean(times)

@@ -1,6 +1,7 @@
-"""The folder that verdicts and compiled code are kept in. Nothing that is wrong with it stops a start.
+"""The folder that verdicts and compiled code are kept in. No problem with it stops a start.
 
-Entries are replaced whole, so there are no locks to wait for or to leave behind. Each reader checks what it reads.
+Entries are replaced atomically, so there are no locks to wait for or to leave behind. Each reader
+validates what it reads.
 """
 
 import contextlib
@@ -14,82 +15,90 @@ from pathlib import Path
 
 import platformdirs
 
-from turnout.dispatch.once import warn_once
+from turnout.platforms.once import warn_once
 
 VARIABLE = "TURNOUT_CACHE_DIR"
 
 
 def folder() -> Path:
-    named = os.environ.get(VARIABLE) or platformdirs.user_cache_dir("turnout")
-    return Path(os.path.expanduser(named)).absolute()  # noqa: PTH111  # Path's raises an error if there is no home
+    """Returns the configured cache folder, which may not exist or be writable."""
+    configured = os.environ.get(VARIABLE) or platformdirs.user_cache_dir("turnout")
+    # Path.expanduser raises an error if there is no home folder.
+    return Path(os.path.expanduser(configured)).absolute()  # noqa: PTH111
 
 
 def read(name: str) -> Iterator[bytes]:
-    """Each copy of an entry. One in the spare folder was written because the other could not be, so it is newer."""
-    for place in filter(
-        None, (_spare(create=False) if not _writable(folder()) else None, folder())
-    ):
+    """Yields each copy of an entry, newest first.
+
+    A copy in the fallback folder is newer, since it was written because the other could not be.
+    """
+    fallback = None if _is_writable(folder()) else _fallback_folder(create=False)
+    for root in filter(None, (fallback, folder())):
         with contextlib.suppress(OSError):
-            yield (place / name).read_bytes()
+            yield (root / name).read_bytes()
 
 
 def write(name: str, content: bytes) -> None:
+    """Writes an entry, or warns once if it cannot."""
     try:
         path = writable_folder() / name
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, content)
     except OSError as error:
         warn_once(
-            f"cannot write to {folder()} ({error.strerror}), so the next start will be as slow as this one"
+            f"cannot write to {folder()} ({error.strerror}), "
+            "so the next start will be as slow as this one"
         )
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader finds the old content or the new, never a part."""
-    draft = path.with_name(f".{uuid.uuid4().hex}")
+    """Replaces a file atomically: a reader finds the old content or the new, never a part."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        temporary.write_bytes(content)
+        temporary.replace(path)
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def writable_folder() -> Path:
-    """The cache folder, or else a temporary one that only this user can write to."""
-    if _writable(folder()):
+    """Returns the cache folder, or else a temporary one that only this user can write to."""
+    if _is_writable(folder()):
         return folder()
-    spare = _spare(create=True) or _new_folder()
+    fallback = _fallback_folder(create=True) or _process_folder()
     warn_once(
-        f"cannot write to {folder()}, so {spare} is used; set {VARIABLE} to a folder that lasts"
+        f"cannot write to {folder()}, so {fallback} is used; set {VARIABLE} to a folder that lasts"
     )
-    return spare
+    return fallback
 
 
-def _writable(place: Path) -> bool:
+def _is_writable(path: Path) -> bool:
+    """Creates a folder if it can, and returns whether this process may write to it."""
     try:
-        place.mkdir(parents=True, exist_ok=True)
+        path.mkdir(parents=True, exist_ok=True)
     except OSError:
         return False
-    return os.access(place, os.W_OK | os.X_OK)
+    return os.access(path, os.W_OK | os.X_OK)
 
 
-def _spare(create: bool) -> Path | None:
-    """Its name can be guessed, and code is loaded from it, so it counts only if it is this user's alone."""
+def _fallback_folder(create: bool) -> Path | None:
+    """Returns this user's temporary folder, or None if it is missing or not private.
+
+    Its name can be guessed and code is loaded from it, so nobody else may have access.
+    """
     try:
-        place = Path(tempfile.gettempdir(), f"turnout-{os.getuid()}")
+        path = Path(tempfile.gettempdir(), f"turnout-{os.getuid()}")
         if create:
-            place.mkdir(mode=0o700, exist_ok=True)
-        found = place.lstat()
+            path.mkdir(mode=0o700, exist_ok=True)
+        status = path.lstat()
     except (OSError, AttributeError):  # Windows has no user ids
         return None
-    return (
-        place
-        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
-        else None
-    )
+    is_private = status.st_uid == os.getuid() and not status.st_mode & 0o077
+    return path if stat.S_ISDIR(status.st_mode) and is_private else None
 
 
 @functools.cache
-def _new_folder() -> Path:
+def _process_folder() -> Path:
+    """Returns a new temporary folder, which no later process will find."""
     return Path(tempfile.mkdtemp(prefix="turnout-"))

@@ -1,7 +1,7 @@
 """Measures how much of the device other work took while something was being timed.
 
 A spread does not show this: under steady load every round is slow. On the host, the evidence is
-the scheduler's own accounts. On an accelerator, it is the gaps in a queue of equal kernels, in
+the OS scheduler's statistics. On an accelerator, it is the gaps in a queue of equal kernels, in
 which another process had its time slices.
 """
 
@@ -33,7 +33,8 @@ _IDLE_SAMPLE_SECONDS = 0.1
 
 _PROBE_BYTES = 256 << 20  # summing them takes longer than launching the sum
 _PROBE_SECONDS = 0.008  # a GPU's time slice is about 2 ms
-_PROBE_CALLS = range(16, 257)
+_MIN_PROBE_CALLS = 16
+_MAX_PROBE_CALLS = 256
 _PROBE_PERIOD = 1.0  # seconds between probes, while nothing suggests another process
 _MIN_GAP = 0.0003  # seconds
 
@@ -41,7 +42,9 @@ monitoring = threading.Event()  # while it is set, kernels must not adapt themse
 
 
 class Disturbance(NamedTuple):
-    lost: float = 0.0  # the share of a core's or an accelerator's time that went to other work
+    """How much other work interfered with a timing, and how that is known."""
+
+    lost: float = 0.0  # the fraction of a core's or an accelerator's time that went to other work
     evidence: str = "nothing was measured"
 
     @property
@@ -57,11 +60,11 @@ class CpuTimes(NamedTuple):
     rounding: float  # how far off a difference of two totals may be, since each line is in ticks
 
 
-class HostAccounts(NamedTuple):
-    """The scheduler's running totals, in seconds."""
+class SchedulerStats(NamedTuple):
+    """The OS scheduler's running totals, in seconds."""
 
     wall: float
-    own: float  # CPU time of this process
+    process_time: float  # the CPU time of this process
     waited: dict[str, float]  # for a core, by each of its threads
     throttled: float  # by a quota, for each thread
     cpus: CpuTimes | None
@@ -80,25 +83,25 @@ class Monitor:
         """Calls `timing`, and returns its result with the disturbance that it met."""
         platform = self._device.platform
         needs_host = not (platform.asynchronous and platform.graphs)  # a graph replays by itself
-        before = self._read_accounts() if needs_host else None
+        before = self._read_stats() if needs_host else None
         monitoring.set()
         try:
             result = timing()
         finally:
             monitoring.clear()
-        found = []
+        disturbances = []
         if before:
-            found.append(host_disturbance(before, self._read_accounts(), len(self._cpus)))
+            disturbances.append(host_disturbance(before, self._read_stats(), len(self._cpus)))
         if platform.asynchronous:
-            found.append(self._device_disturbance())
-        return result, max(found)
+            disturbances.append(self._device_disturbance())
+        return result, max(disturbances)
 
-    def _read_accounts(self) -> HostAccounts:
-        return HostAccounts(
+    def _read_stats(self) -> SchedulerStats:
+        return SchedulerStats(
             waited=_waited_by_thread("self"),
             throttled=cgroups.throttled_seconds(self._cpu_cgroups) / torch.get_num_threads(),
             cpus=_cpu_times(self._cpus),
-            own=time.process_time(),
+            process_time=time.process_time(),
             wall=time.perf_counter(),
         )
 
@@ -117,13 +120,14 @@ class Monitor:
         return Disturbance(probe.lost, f"{answered}; {probe.evidence}")
 
     def _probe(self) -> Disturbance:
+        """Queues equal kernels for a few time slices, and looks for gaps between them."""
         values = torch.zeros(_PROBE_BYTES // 4, dtype=torch.float32, device=self._device.torch)
         shortest = max(min(self._device.intervals(values.sum, 3)), 1e-6)
-        count = min(max(int(_PROBE_SECONDS / shortest), _PROBE_CALLS[0]), _PROBE_CALLS[-1])
+        count = min(max(int(_PROBE_SECONDS / shortest), _MIN_PROBE_CALLS), _MAX_PROBE_CALLS)
         return queue_disturbance(self._device.intervals(values.sum, count))
 
 
-def host_disturbance(before: HostAccounts, after: HostAccounts, cpu_count: int) -> Disturbance:
+def host_disturbance(before: SchedulerStats, after: SchedulerStats, cpu_count: int) -> Disturbance:
     """Returns what this process lost to other processes, to a hypervisor and to its quota."""
     wall = after.wall - before.wall
     waits = (total - before.waited.get(thread, 0.0) for thread, total in after.waited.items())
@@ -134,7 +138,8 @@ def host_disturbance(before: HostAccounts, after: HostAccounts, cpu_count: int) 
         all_stolen = after.cpus.stolen - before.cpus.stolen
         stolen = max(all_stolen - after.cpus.rounding, 0.0) / cpu_count
         # Threads also wait for one another, so waiting counts only as far as others have run.
-        others = cpu_count * wall - idle - all_stolen - (after.own - before.own)
+        process_time = after.process_time - before.process_time
+        others = cpu_count * wall - idle - all_stolen - process_time
         if idle:
             others -= after.cpus.rounding
         waited = min(waited, max(others, 0.0))
@@ -147,31 +152,34 @@ def host_disturbance(before: HostAccounts, after: HostAccounts, cpu_count: int) 
 
 
 def queue_disturbance(intervals: list[float]) -> Disturbance:
-    """Returns the share of a queue of equal kernels that went in gaps.
+    """Returns the fraction of a queue of equal kernels that was lost in gaps.
 
     A change of clock speed makes no kernel take twice as long, so it does not count.
     """
     usual = statistics.quantiles(intervals, n=4)[0]
     gaps = [interval - usual for interval in intervals if interval > 2 * usual + _MIN_GAP]
-    evidence = f"{len(intervals)} kernels of {usual * 1e6:.0f} µs had {len(gaps)} gaps, of {sum(gaps) * 1e3:.1f} ms"
+    evidence = (
+        f"{len(intervals)} kernels of {usual * 1e6:.0f} µs had {len(gaps)} gaps, "
+        f"of {sum(gaps) * 1e3:.1f} ms"
+    )
     return Disturbance(sum(gaps) / max(sum(intervals), 1e-9), evidence)
 
 
-def foreseen_disturbance(threads: int) -> Disturbance:
+def predict_disturbance(threads: int) -> Disturbance:
     """Returns what a timing on `threads` threads would lose now, from a brief look at the host."""
     cpus = allowed_cpus()
-    wanted = min(threads, len(cpus))
+    num_threads = min(threads, len(cpus))
     quota = cgroups.cpu_quota()
-    if quota and 1 - quota / wanted > MAX_LOST_FRACTION:
-        return Disturbance(1 - quota / wanted, f"the CPU quota is {quota:g} for {wanted} threads")
-    most_idle = 0.0
+    throttled = 1 - quota / num_threads if quota else 0.0
+    if throttled > MAX_LOST_FRACTION:
+        return Disturbance(throttled, f"the CPU quota is {quota:g} for {num_threads} threads")
+    max_idle = 0.0
     for _ in range(_IDLE_SAMPLES):
-        most_idle = max(most_idle, _idle_cores(cpus))
-        if most_idle > wanted - 0.5:
+        max_idle = max(max_idle, _idle_cores(cpus))
+        if max_idle > num_threads - 0.5:
             return Disturbance(0.0, "enough cores are idle")
-    return Disturbance(
-        min(wanted - most_idle, 1.0), f"{most_idle:.1f} cores are idle for {wanted} threads"
-    )
+    lost = min(num_threads - max_idle, 1.0)
+    return Disturbance(lost, f"{max_idle:.1f} cores are idle for {num_threads} threads")
 
 
 def seconds_held_up(pid: int) -> float:
@@ -181,7 +189,7 @@ def seconds_held_up(pid: int) -> float:
 
 
 def _idle_cores(cpus: set[int]) -> float:
-    """Returns how many of the CPUs are idle over a short sleep: all, if the system does not say."""
+    """Returns how many of the CPUs are idle over a short sleep, or all if that is unknown."""
     start = time.perf_counter()
     before = _cpu_times(cpus)
     time.sleep(_IDLE_SAMPLE_SECONDS)
@@ -215,11 +223,10 @@ def _waited_by_thread(process: str) -> dict[str, float]:
     waited = {}
     for folder in Path(cgroups.ROOT, "proc", process, "task").glob("*"):
         thread = folder.name
-        with suppress(ValueError):  # the thread has ended, or the kernel keeps no accounts
-            _running, waiting_ns, turns = map(
-                int, _read_proc(f"{process}/task/{thread}/schedstat").split()
-            )
-            waited[thread] = waiting_ns / 1e9 - turns * _WAKE_SECONDS
+        schedstat = _read_proc(f"{process}/task/{thread}/schedstat")
+        with suppress(ValueError):  # the thread has ended, or the kernel keeps no statistics
+            _running, waiting_ns, timeslices = map(int, schedstat.split())
+            waited[thread] = waiting_ns / 1e9 - timeslices * _WAKE_SECONDS
     return waited
 
 

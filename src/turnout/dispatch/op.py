@@ -1,4 +1,4 @@
-"""An operation: what it computes, apart from who computes it."""
+"""An op: what an operation computes, apart from the kernels that compute it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +8,14 @@ import torch
 
 from turnout.platforms.device import Device
 
-Spec = TypeVar(
-    "Spec"
-)  # a frozen dataclass with everything that affects an op's result or the choice of kernel
-Function = Callable[
-    ..., Any
-]  # an op bound to a spec; its first argument has one row for each token
+# A frozen dataclass with everything that affects an op's result or the choice of kernel.
+Spec = TypeVar("Spec")
+# An op bound to a spec. Its first argument has one row for each token.
+Function = Callable[..., Any]
 
 
 class Cost(NamedTuple):
-    """The least that any kernel must move and compute."""
+    """The memory traffic and arithmetic that no kernel can avoid."""
 
     bytes: int
     flops: int = 0
@@ -25,24 +23,23 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Op(Generic[Spec]):
+    """An operation, with all that the trial needs to check and time any kernel for it."""
+
     name: str
     spec: type[Spec]
-    reference: Callable[
-        [Spec, Device], Function
-    ]  # plain PyTorch, for any device, in bounded memory
-    reference_capturable: bool = True  # false if it reads values on the host
-    sample: Callable[
-        [Spec, int, torch.device], tuple[Any, ...]
-    ]  # realistic arguments for a number of tokens
-    awkward: Callable[
-        [Spec, int, torch.device], tuple[Any, ...]
-    ]  # valid ones that are made to expose faults
+    # Builds the plain PyTorch implementation, which runs on any device in bounded memory.
+    reference: Callable[[Spec, Device], Function]
+    reference_capturable: bool = True  # false if the reference reads values on the host
+    # Makes realistic arguments for a number of tokens, to time kernels on.
+    sample: Callable[[Spec, int, torch.device], tuple[Any, ...]]
+    # Makes valid arguments that are designed to expose bugs, to check kernels on.
+    awkward: Callable[[Spec, int, torch.device], tuple[Any, ...]]
     cost: Callable[[Spec, int], Cost]  # of a call on a sample
-    weight_arguments: tuple[
-        int, ...
-    ] = ()  # large and only read; the reference takes them in any float dtype
-    takes_layouts: bool = False  # a kernel may hold those in a layout of its own
-    # Spec fields that ask for extra steps. A kernel that lacks one is built for the spec with all of them at
-    # their defaults, and `complete` adds the steps around it. The reference is always completed this way.
+    # The positions of the large, read-only arguments. The reference takes them in any float dtype.
+    weight_arguments: tuple[int, ...] = ()
+    takes_layouts: bool = False  # a kernel may repack those arguments into its own layout
+    # The spec fields that ask for extra steps. A kernel that lacks one is built for the spec with
+    # all of them at their defaults, and `complete` adds the steps around it. The reference is
+    # always completed this way.
     fusions: tuple[str, ...] = ()
-    complete: Callable[[Spec, Function], Function] = lambda spec, plain: plain
+    complete: Callable[[Spec, Function], Function] = lambda spec, unfused: unfused

@@ -1,112 +1,176 @@
-"""The one setting that overrides the choice of kernels."""
+"""Parses the `kernels` setting, which is the one way to override the choice of kernels.
+
+The setting is a comma list. OP=PROVIDER or PROVIDER forces a provider, -[OP.]PROVIDER bans it,
+and +[OP.]PROVIDER prefers it.
+"""
 
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from turnout.config.vllm_switches import Switch
 from turnout.dispatch import disk_cache
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.kernel import REFERENCE
-from turnout.dispatch.once import warn_once
+from turnout.platforms.once import warn_once
 
 VARIABLE = "TURNOUT_KERNELS"
+
+_BAN = "-"
+_PREFER = "+"
+_FORCE = ""
+
+_OpAndProvider = tuple[str, str]
 
 
 @dataclass(frozen=True)
 class Overrides:
-    forced: dict[str, str] = field(default_factory=dict)  # provider, by op
-    banned: frozenset[tuple[str, str]] = frozenset()  # (op, provider)
-    preferred: frozenset[tuple[str, str]] = frozenset()  # each wins wherever it can run
+    """The kernels that the user forces, bans or prefers."""
 
-    def over(self, weaker: "Overrides") -> "Overrides":
-        """Both, with this one deciding wherever they disagree."""
-        wanted = self.preferred | self.forced.items()
-        decided = {op for op, _ in wanted}
-        forced = {
-            op: each
-            for op, each in weaker.forced.items()
-            if op not in decided and (op, each) not in self.banned
-        }
-        preferred = {pair for pair in weaker.preferred - self.banned if pair[0] not in decided}
+    forced: dict[str, str] = field(default_factory=dict)  # the provider, by op
+    banned: frozenset[_OpAndProvider] = frozenset()
+    preferred: frozenset[_OpAndProvider] = frozenset()  # each wins wherever it can run
+
+    def with_defaults(self, defaults: "Overrides") -> "Overrides":
+        """Returns these overrides, plus those of `defaults` that do not conflict with them."""
+        requested = self.preferred | self.forced.items()
+        decided_ops = {op for op, _ in requested}
+
+        def still_applies(op: str, provider: str) -> bool:
+            return op not in decided_ops and (op, provider) not in self.banned
+
+        forced = dict(pair for pair in defaults.forced.items() if still_applies(*pair))
+        preferred = {pair for pair in defaults.preferred if still_applies(*pair)}
         return Overrides(
-            forced | self.forced, self.banned | (weaker.banned - wanted), self.preferred | preferred
+            forced=forced | self.forced,
+            banned=self.banned | (defaults.banned - requested),
+            preferred=self.preferred | preferred,
         )
+
+
+class _Item(NamedTuple):
+    """One element of the comma list."""
+
+    action: str  # _BAN, _PREFER or _FORCE
+    op: str | None  # None for every op that the provider has a kernel for
+    provider: str
 
 
 def read_overrides(
     setting: str | None, catalog: Catalog, switches: Iterable[Switch] = ()
 ) -> Overrides:
-    """None reads the environment. The setting overrules vLLM's switches."""
+    """Returns the overrides in `setting`, or in TURNOUT_KERNELS if that is None.
+
+    vLLM's `switches` apply wherever the setting does not overrule them.
+    """
+    _warn_of_unknown_variables()
+    if setting is None:
+        setting = os.environ.get(VARIABLE, "")
+    from_setting = _parse(setting, catalog)
+    from_switches = _parse(",".join(switch.kernels for switch in switches), catalog)
+    return from_setting.with_defaults(from_switches)
+
+
+def _warn_of_unknown_variables() -> None:
     for name in os.environ:
         if name.startswith("TURNOUT_") and name not in (VARIABLE, disk_cache.VARIABLE):
             warn_once(
-                f"{name} has no effect: Turnout's only variables are {VARIABLE} and {disk_cache.VARIABLE}"
+                f"{name} has no effect: "
+                f"Turnout's only variables are {VARIABLE} and {disk_cache.VARIABLE}"
             )
-    own = _parse(os.environ.get(VARIABLE, "") if setting is None else setting, catalog)
-    return own.over(_parse(",".join(switch.kernels for switch in switches), catalog))
 
 
 def _parse(setting: str, catalog: Catalog) -> Overrides:
-    """A comma list of OP=PROVIDER or PROVIDER to force, -[OP.]PROVIDER to ban and +[OP.]PROVIDER to prefer."""
-    ops = [op.name for op in catalog.ops]
-    everywhere: dict[str, str] = {}
-    by_op: dict[str, str] = {}
-    signed: dict[str, set[tuple[str, str]]] = {"-": set(), "+": set()}
-    for item in filter(None, map(str.strip, setting.split(","))):
-        sign = item[0] if item[0] in signed else ""
-        op, separator, provider = map(
-            str.strip, item.removeprefix(sign).rpartition("." if sign else "=")
-        )
-        if separator:
-            _check_name(item, "op", op, ops)
-        _check_name(
-            item, f"provider of {op}" if op else "provider", provider, catalog.providers(op or None)
-        )
-        if sign == "-" and provider == REFERENCE:
-            raise ValueError(
-                f"kernels: {item!r} is not possible, because the reference is every op's last resort"
-            )
-        if (
-            sign == "-" and not op
-        ):  # a library is banned because it is broken, so all that needs it goes too
-            signed[sign] |= {
-                (each.op.name, each.provider)
-                for each in catalog.kernels
-                if provider in each.libraries
-            }
-        for target in [op] if op else [name for name in ops if provider in catalog.providers(name)]:
-            if sign:
-                signed[sign].add((target, provider))
-            else:
-                chosen = by_op if op else everywhere
-                chosen[target] = _one_of(target, chosen.get(target, provider), provider, catalog)
-    banned = frozenset(signed["-"])
-    # What names an op wins over what does not: "triton,-rope.triton" and "reference,rope=triton" both work.
-    forced = {
-        op: provider for op, provider in everywhere.items() if (op, provider) not in banned
-    } | by_op
-    if conflicts := sorted(banned & by_op.items()):
-        raise ValueError("kernels: {}.{} is both forced and banned".format(*conflicts[0]))
-    if overruled := set(everywhere.values()) - {
-        provider for op, provider in everywhere.items() - banned
-    }:
-        raise ValueError(f"kernels: {overruled.pop()} is both forced and banned")
-    return Overrides(forced, banned, frozenset(signed["+"] - banned))
+    texts = [text.strip() for text in setting.split(",")]
+    items = [_parse_item(text, catalog) for text in texts if text]
+
+    banned: set[_OpAndProvider] = set()
+    preferred: set[_OpAndProvider] = set()
+    forced_everywhere: dict[str, str] = {}
+    forced_by_op: dict[str, str] = {}
+    for item in items:
+        ops = _ops_of(item, catalog)
+        if item.action == _BAN:
+            banned |= {(op, item.provider) for op in ops}
+            if item.op is None:
+                banned |= _kernels_that_require(item.provider, catalog)
+        elif item.action == _PREFER:
+            preferred |= {(op, item.provider) for op in ops}
+        else:
+            forced = forced_by_op if item.op else forced_everywhere
+            for op in ops:
+                earlier = forced.get(op, item.provider)
+                forced[op] = _resolve_forced(op, earlier, item.provider, catalog)
+
+    return Overrides(
+        forced=_merge_forced(forced_everywhere, forced_by_op, banned),
+        banned=frozenset(banned),
+        preferred=frozenset(preferred - banned),
+    )
 
 
-def _one_of(op: str, first: str, second: str, catalog: Catalog) -> str:
-    """Of two providers that are both forced, a library's opt-in one wins over its default one."""
+def _parse_item(text: str, catalog: Catalog) -> _Item:
+    action = text[0] if text[0] in (_BAN, _PREFER) else _FORCE
+    separator = "=" if action == _FORCE else "."
+    op, names_op, provider = map(str.strip, text.removeprefix(action).rpartition(separator))
+    if names_op:
+        _check_name(text, "op", op, [known.name for known in catalog.ops])
+        _check_name(text, f"provider of {op}", provider, catalog.providers(op))
+    else:
+        _check_name(text, "provider", provider, catalog.providers())
+    if action == _BAN and provider == REFERENCE:
+        raise ValueError(
+            f"kernels: {text!r} is not possible, because the reference is every op's last resort"
+        )
+    return _Item(action, op or None, provider)
+
+
+def _ops_of(item: _Item, catalog: Catalog) -> list[str]:
+    """Returns the names of the ops that an item applies to."""
+    if item.op:
+        return [item.op]
+    return [op.name for op in catalog.ops if item.provider in catalog.providers(op.name)]
+
+
+def _kernels_that_require(library: str, catalog: Catalog) -> set[_OpAndProvider]:
+    """Returns the kernels that a ban on a library takes with it, since it is presumably broken."""
+    kernels = [kernel for kernel in catalog.kernels if library in kernel.libraries]
+    return {(kernel.op.name, kernel.provider) for kernel in kernels}
+
+
+def _resolve_forced(op: str, first: str, second: str, catalog: Catalog) -> str:
+    """Returns the winner of two providers that are both forced for an op.
+
+    A library's opt-in kernel wins over its default one. Any other pair is a contradiction.
+    """
+    if first == second:
+        return first
     for kernel in catalog.kernels:
-        if (
-            kernel.opt_in
-            and kernel.op.name == op
-            and {first, second} - {*kernel.libraries} == {kernel.provider}
-        ):
-            return kernel.provider
-    if first != second:
-        raise ValueError(f"kernels: both {first} and {second} are forced for {op}")
-    return first
+        if kernel.opt_in and kernel.op.name == op:
+            others = {first, second}.difference(kernel.libraries)
+            if others == {kernel.provider}:
+                return kernel.provider
+    raise ValueError(f"kernels: both {first} and {second} are forced for {op}")
+
+
+def _merge_forced(
+    everywhere: dict[str, str], by_op: dict[str, str], banned: set[_OpAndProvider]
+) -> dict[str, str]:
+    """Returns the forced provider for each op, or raises ValueError if a ban contradicts it.
+
+    An item that names an op wins over one that does not, so "triton,-rope.triton" and
+    "reference,rope=triton" both work.
+    """
+    conflicts = banned & by_op.items()
+    if conflicts:
+        op, provider = min(conflicts)
+        raise ValueError(f"kernels: {op}.{provider} is both forced and banned")
+    unbanned = {op: provider for op, provider in everywhere.items() if (op, provider) not in banned}
+    wholly_banned = set(everywhere.values()) - set(unbanned.values())
+    if wholly_banned:
+        raise ValueError(f"kernels: {min(wholly_banned)} is both forced and banned")
+    return unbanned | by_op
 
 
 def _check_name(item: str, kind: str, name: str, known: Collection[str]) -> None:

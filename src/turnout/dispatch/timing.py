@@ -1,115 +1,127 @@
-"""Times calls as the engine would make them, and measures the limits that a device sets."""
+"""Times calls as the engine would make them, and measures a device's roofline."""
 
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from turnout.dispatch.layout import Layout, sample_in
 from turnout.dispatch.op import Cost, Op
-from turnout.dispatch.trial.guards import copied
+from turnout.dispatch.trial.guards import copy_arguments
 from turnout.dispatch.verdict import Timing
 from turnout.platforms.backends import AVX512_BF16
+from turnout.platforms.cpu_graph import find_tensors
 from turnout.platforms.device import Device
-from turnout.platforms.torch_calls import tensors
 
 ROUNDS = 9
-_LONGEST_ROUND = 0.05  # seconds; a slower call is long enough to time in smaller numbers
-_MAX_ATTEMPTS = 4
-_MAX_MEMORY = 2 << 30  # for one kernel's inputs
+_MAX_ROUND_SECONDS = 0.05  # slow calls are long enough to time in smaller numbers
+_MAX_ATTEMPTS = 4  # at a round that is not preempted
+_MAX_INPUT_BYTES = 2 << 30  # for all of one kernel's inputs
+
 Call = Callable[[], object]
+# Runs one round of calls, and returns the microseconds for each call.
+Timer = Callable[[], float]
+# Takes the names that ran in the last round and all samples so far. Returns the names to run next.
+SelectNext = Callable[[list[str], Mapping[str, list[float]]], list[str]]
 
 
 class Ceilings(NamedTuple):
+    """A device's measured roofline: its bandwidth, its arithmetic and its launch latency."""
+
     bytes_per_second: float
     flops_per_second: float
     launch_us: float
 
     def floor_us(self, cost: Cost) -> float:
-        return max(
-            1e6 * cost.bytes / self.bytes_per_second,
-            1e6 * cost.flops / self.flops_per_second,
-            self.launch_us,
-        )
+        """Returns the shortest time in which any kernel could do this work."""
+        memory_us = 1e6 * cost.bytes / self.bytes_per_second
+        compute_us = 1e6 * cost.flops / self.flops_per_second
+        return max(memory_us, compute_us, self.launch_us)
 
 
-def timer(device: Device, calls: Sequence[Call], capturable: bool) -> Callable[[], float]:
-    """A `round_timer` that is warm, of as many of the calls as a round has time for."""
+def round_robin(
+    timers: Mapping[str, Timer], rounds: int = ROUNDS, select_next: SelectNext | None = None
+) -> dict[str, Timing]:
+    """Runs the timers in turn for a number of rounds, and returns the timing of each.
+
+    Taking turns lets a change of clock speed or load fall on all of them. After each round,
+    `select_next` may drop timers, or stop early by dropping them all.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    active = list(timers)
+    for _ in range(rounds):
+        for name in active:
+            samples[name].append(timers[name]())
+        if select_next:
+            active = select_next(active, samples)
+        if not active:
+            break
+    return {name: summarise(times) for name, times in samples.items()}
+
+
+def summarise(times: Sequence[float]) -> Timing:
+    """Returns the median of some times, and their interquartile range as a fraction of it."""
+    if len(times) == 1:
+        return Timing(times[0], spread=0.0)
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+    return Timing(median, spread=(high - low) / median)
+
+
+def make_warm_timer(device: Device, calls: Sequence[Call], capturable: bool) -> Timer:
+    """Returns a warmed-up timer of as many of the calls as fit in a round."""
     calls[0]()  # compiles
-    count = min(calls_within(_LONGEST_ROUND, device.seconds(calls[0])), len(calls))
-    measure = round_timer(device, calls[:count], count, capturable)
-    measure()
-    return measure
+    num_calls = min(calls_within(_MAX_ROUND_SECONDS, device.seconds(calls[0])), len(calls))
+    timer = make_timer(device, calls[:num_calls], num_calls, capturable)
+    timer()
+    return timer
 
 
-def round_timer(
-    device: Device, calls: Sequence[Call], count: int, capturable: bool
-) -> Callable[[], float]:
-    """A function that makes the next `count` calls, as one graph if it can, and returns the microseconds of each."""
-    # On the host, calls so long that a round has no time for them all take no less in a graph.
-    in_graph = (
-        capturable
-        and device.platform.graphs
-        and (device.platform.asynchronous or count >= len(calls))
-    )
-    turns = itertools.cycle(calls)
+def make_timer(device: Device, calls: Sequence[Call], num_calls: int, capturable: bool) -> Timer:
+    """Returns a timer that makes the next `num_calls` of the calls, in a CUDA graph if it can."""
+    platform = device.platform
+    # On the host, calls that are too long to fit in one round gain nothing from a graph.
+    worth_a_graph = platform.asynchronous or num_calls >= len(calls)
+    in_graph = capturable and platform.graphs and worth_a_graph
+    if in_graph:
+        num_calls = min(num_calls, len(calls))  # a repeat would find its inputs in the cache
+    endless_calls = itertools.cycle(calls)
 
-    def run() -> None:
-        for call in itertools.islice(turns, count):
+    def run_eagerly() -> None:
+        for call in itertools.islice(endless_calls, num_calls):
             call()
 
-    replay: Call = run
+    run_round: Call = run_eagerly
     if in_graph:
-        count = min(count, len(calls))  # a repeat would find its inputs in the cache
-        replay = device.capture(run).replay
-        replay()
+        run_round = device.capture(run_eagerly).replay
+        run_round()
 
-    def microseconds(
-        held: object = calls,
-    ) -> float:  # a graph does not keep alive the tensors that it reads
-        return undisturbed_seconds(device, replay) * 1e6 / count
+    # The default argument keeps alive the tensors that a graph reads, which the graph does not.
+    def timer(keep_alive: object = calls) -> float:
+        return unpreempted_seconds(device, run_round) * 1e6 / num_calls
 
-    return microseconds
+    return timer
 
 
-def undisturbed_seconds(device: Device, run: Call) -> float:
-    """Seconds. On a CPU, a short run is repeated if it lost a core meanwhile: that would outweigh all else."""
+def unpreempted_seconds(device: Device, run: Call) -> float:
+    """Returns the seconds that `run` takes.
+
+    On a CPU, a short run is repeated if it was preempted, which would outweigh all else.
+    """
+    attempts = _MAX_ATTEMPTS if device.platform.kind == "cpu" else 1
     times = []
-    for _ in range(_MAX_ATTEMPTS if device.platform.kind == "cpu" else 1):
-        before = _preemptions()
+    for _ in range(attempts):
+        preemptions_before = _num_preemptions()
         times.append(device.seconds(run))
-        if _preemptions() == before or sum(times) > _LONGEST_ROUND:
+        if _num_preemptions() == preemptions_before or sum(times) > _MAX_ROUND_SECONDS:
             break
     return min(times)
 
 
-def _preemptions() -> int:
-    """Of all this process's threads."""
-    try:
-        import resource
-    except ImportError:  # Windows
-        return 0
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
-
-
-def calls_within(seconds: float, each: float) -> int:
-    return max(int(seconds / max(each, 1e-9)), 1)
-
-
-def alternate(timers: Sequence[Callable[[], float]], rounds: int = ROUNDS) -> list[Timing]:
-    """The contenders take turns, so that a change of clock speed or load falls on all of them."""
-    return list(
-        map(summarise, zip(*([each() for each in timers] for _ in range(rounds)), strict=True))
-    )
-
-
-def summarise(times: Sequence[float]) -> Timing:
-    low, median, high = (
-        statistics.quantiles(times, n=4, method="inclusive") if times[1:] else [times[0]] * 3
-    )
-    return Timing(median, (high - low) / median)
+def calls_within(seconds: float, seconds_per_call: float) -> int:
+    """Returns how many calls fit in a time, and at least one."""
+    return max(int(seconds / max(seconds_per_call, 1e-9)), 1)
 
 
 def rotating_inputs(
@@ -118,41 +130,57 @@ def rotating_inputs(
     spec: Any,
     tokens: int,
     device: Device,
-    touched: int,
-    most: int,
+    *,
+    total_bytes: int,
+    max_inputs: int,
 ) -> list[tuple[Any, ...]]:
-    """Samples that between them touch that many bytes. Every layout gets the same: experts' time depends on routing."""
+    """Returns sample arguments for calls that between them touch `total_bytes`, to defeat caches.
+
+    Every layout gets the same values, because the experts' time depends on the routing.
+    """
     torch.manual_seed(0)
-    inputs = [sample_in(layout, op, spec, tokens, device)]
-    size = sum(each.nbytes for each in tensors(inputs))
-    count = min(touched // op.cost(spec, tokens).bytes + 2, most, _MAX_MEMORY // size)
-    if (
-        device.torch.type == "cpu"
-    ):  # where drawing them, or even filling so many, takes longer than the timing
-        return [
-            *inputs,
-            *(copied(inputs[0]) for _ in range(min(count - 1, max(touched // size - 1, 1)))),
-        ]
-    return [*inputs, *(sample_in(layout, op, spec, tokens, device) for _ in range(count - 1))]
+    first = sample_in(layout, op, spec, tokens, device)
+    input_bytes = sum(tensor.nbytes for tensor in find_tensors(first))
+    num_needed = total_bytes // op.cost(spec, tokens).bytes + 2
+    num_others = min(num_needed, max_inputs, _MAX_INPUT_BYTES // input_bytes) - 1
+    if device.torch.type == "cpu":
+        # Drawing new values, or even filling so many copies, would take longer than the timing.
+        num_others = min(num_others, max(total_bytes // input_bytes - 1, 1))
+        others = [copy_arguments(first) for _ in range(num_others)]
+    else:
+        others = [sample_in(layout, op, spec, tokens, device) for _ in range(num_others)]
+    return [first, *others]
 
 
 def measure_ceilings(device: Device, dtype: torch.dtype, rounds: int = ROUNDS) -> Ceilings:
-    """From a large copy, a large matrix product and a kernel with next to nothing to do."""
-    side, values = (8192, 1 << 27) if device.platform.asynchronous else (1024, 1 << 25)
-    if device.platform.kind == "cpu" and not (
-        dtype == torch.bfloat16 and device.platform.details.endswith(AVX512_BF16)
-    ):
-        dtype = torch.float32  # which kernels widen to, where PyTorch would emulate 16 bits
-    source, target = torch.ones(2, values, device=device.torch)
-    matrix, cell = torch.randn(side, side, dtype=dtype, device=device.torch), source[:1]
+    """Measures the roofline with a large copy, a large matrix product and a trivial kernel."""
+    platform = device.platform
+    matrix_size = 8192 if platform.asynchronous else 1024
+    num_values = 1 << 27 if platform.asynchronous else 1 << 25
+    is_native = dtype == torch.bfloat16 and platform.details.endswith(AVX512_BF16)
+    if platform.kind == "cpu" and not is_native:
+        dtype = torch.float32  # kernels widen to this, where PyTorch would emulate 16 bits
+    source, target = torch.ones(2, num_values, device=device.torch)
+    matrix = torch.randn(matrix_size, matrix_size, dtype=dtype, device=device.torch)
 
-    def microseconds(call: Call, count: int) -> float:
-        return alternate([timer(device, [call] * count, capturable=True)], rounds)[0].median_us
+    def median_us(call: Call, num_calls: int) -> float:
+        timer = make_warm_timer(device, [call] * num_calls, capturable=True)
+        return summarise([timer() for _ in range(rounds)]).median_us
 
+    copy_us = median_us(lambda: torch.neg(source, out=target), num_calls=4)
+    product_us = median_us(lambda: matrix @ matrix, num_calls=2)
+    launch_us = median_us(source[:1].zero_, num_calls=200)
     return Ceilings(
-        bytes_per_second=2e6
-        * source.nbytes
-        / microseconds(lambda: torch.neg(source, out=target), 4),
-        flops_per_second=2e6 * side**3 / microseconds(lambda: matrix @ matrix, 2),
-        launch_us=microseconds(cell.zero_, 200),
+        bytes_per_second=1e6 * 2 * source.nbytes / copy_us,
+        flops_per_second=1e6 * 2 * matrix_size**3 / product_us,
+        launch_us=launch_us,
     )
+
+
+def _num_preemptions() -> int:
+    """Returns how often this process's threads have been preempted so far."""
+    try:
+        import resource
+    except ImportError:  # Windows
+        return 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw

@@ -1,4 +1,4 @@
-"""What the trial found out about one kernel on one spec."""
+"""Verdicts: what the trial found out about one kernel on one spec."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,38 +9,45 @@ from turnout.platforms.platform import Platform
 
 
 class Timing(NamedTuple):
+    """The time of one call, summarised over several rounds."""
+
     median_us: float
-    spread: float  # the interquartile range, as a share of the median
-    floor_us: float = 0.0
+    spread: float  # the interquartile range, as a fraction of the median
+    floor_us: float = 0.0  # the roofline time, which no kernel can beat
 
 
 @dataclass(frozen=True)
 class Verdict:
-    failure: str | None = None  # what it did, such as "raised ..."
-    cure: str | None = None
-    transient: bool = False  # the failure may not come again, so it is not stored
-    failed_at: int = 0  # tokens
-    errors: Mapping[int, float] = field(
-        default_factory=dict
-    )  # relative, at each token count that it passed at
+    """A kernel's errors and timings, and its failure if it had one. It is empty if untried."""
+
+    failure: str | None = None  # what the kernel did, such as "raised ..."
+    cure: str | None = None  # what the user can do about it
+    transient: bool = False  # the failure may not recur, so it is not stored
+    failed_at: int = 0  # the token count of the failure
+    # The relative error at each token count where it passed.
+    errors: Mapping[int, float] = field(default_factory=dict)
     timings: Mapping[int, Timing] = field(default_factory=dict)  # by token count
 
     def describe(self, kernel: Kernel, platform: Platform) -> str:
-        """The failure, as a reason that follows the kernel's name."""
-        found = "".join(f" with {name} {platform.libraries[name]}" for name in kernel.libraries[:1])
-        after = "it will be tried again at the next start" if self.transient else self.cure
-        what = (
-            f"{self.failure}, at {self.failed_at} tokens"
-            if self.errors and self.failed_at > 1
-            else self.failure
-        )
-        return f"failed its trial{found}: it {what}; {after or '`turnout explain --retry` tries it again'}"
+        """Returns the failure as a reason, worded to follow the kernel's name."""
+        with_library = ""
+        if kernel.libraries:
+            library = kernel.libraries[0]
+            with_library = f" with {library} {platform.libraries[library]}"
+        failure = self.failure
+        if self.errors and self.failed_at > 1:
+            failure = f"{failure}, at {self.failed_at} tokens"
+        if self.transient:
+            next_step = "it will be tried again at the next start"
+        else:
+            next_step = self.cure or "`turnout explain --retry` tries it again"
+        return f"failed its trial{with_library}: it {failure}; {next_step}"
 
-    def up_to(self, tokens: int) -> "Verdict":
-        """A failure at a larger count does not hold against a kernel that will never be given so many."""
-        return (
-            Verdict(errors=self.errors, timings=self.timings) if self.failed_at > tokens else self
-        )
+    def up_to(self, max_tokens: int) -> "Verdict":
+        """Returns the verdict without its failure, if that took more than `max_tokens` tokens."""
+        if self.failed_at > max_tokens:
+            return Verdict(errors=self.errors, timings=self.timings)
+        return self
 
 
 Verdicts = Mapping[tuple[str, Any], Verdict]  # by kernel name and spec

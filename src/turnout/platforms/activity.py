@@ -1,4 +1,4 @@
-"""Records a model's kernel calls, so that another thread can tell a slow step from one that hangs."""
+"""Records a model's kernel calls, so that another thread can tell a slow step from a hang."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,12 @@ import torch
 
 
 class KernelActivity:
+    """The number of kernel calls so far, and the latest of them."""
+
     def __init__(self) -> None:
         self.calls = 0
-        self.latest: tuple[Any, Any, int] | None = (
-            None  # the op, the spec and the tokens of the latest call
-        )
+        # The op, the spec and the token count. A plain tuple is quicker to make at every call.
+        self.latest: tuple[Any, Any, int] | None = None
 
     def recorded(self, op: Any, spec: Any, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns a bound op that records each of its calls. Replaying a graph records none."""

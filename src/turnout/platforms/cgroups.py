@@ -28,13 +28,12 @@ class _Mount(NamedTuple):
 
 
 def cpu_quota() -> float | None:
-    """Returns the cores' worth of CPU time that the process may use, or None if there is no quota."""
+    """Returns the process's CPU quota in cores, or None if it has none."""
     quotas = []
     for folder in folders("cpu"):
-        v1_fields = (
-            _read(folder / "cpu.cfs_quota_us").split() + _read(folder / "cpu.cfs_period_us").split()
-        )
-        fields = _read(folder / "cpu.max").split() or v1_fields
+        fields = _read(folder / "cpu.max").split()
+        if not fields:  # v1 has a file for each
+            fields = [_read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
         with suppress(ValueError):  # no such files, or "max"
             quota, period = map(int, fields)
             if quota > 0 and period > 0:
@@ -55,7 +54,7 @@ def cpuset_size() -> int | None:
 
 
 def memory_limits() -> Iterator[MemoryLimit]:
-    """Yields each limit on memory. memory.high is one, because a process beyond it all but stops."""
+    """Yields each limit on memory, including memory.high: a process beyond it all but stops."""
     for folder in folders("memory"):
         stat = _read_table(folder / "memory.stat")
         limits = [_read_number(folder / name) for name in _MEMORY_LIMITS]
@@ -77,22 +76,22 @@ def throttled_seconds(cpu_folders: list[Path]) -> float:
 def folders(controller: str) -> list[Path]:
     """Returns the folders of the process's cgroups and their ancestors. Some may not exist."""
     memberships = _memberships()
-    found = []
+    candidates = []
     for mount in _mounts(controller):
         hierarchy = controller if controller in mount.controllers else _V2
         top = ROOT / mount.point.lstrip("/")
         if hierarchy != _V2 and _read(top / "cgroup.type"):
             continue  # a cgroup of v2 that is merely named after a controller
-        own = _below_mount(memberships.get(hierarchy, "/"), mount.root, top)
-        if own is not None:
-            found += [top / part for part in (own, *own.parents)]
-    return list(dict.fromkeys(folder.resolve() for folder in found))
+        cgroup = _below_mount(memberships.get(hierarchy, "/"), mount.root, top)
+        if cgroup is not None:
+            candidates += [top / part for part in (cgroup, *cgroup.parents)]
+    return list(dict.fromkeys(folder.resolve() for folder in candidates))
 
 
 def _used_memory(folder: Path, stat: dict[str, int]) -> int | None:
-    usage = _read_number(folder / "memory.current") or _read_number(
-        folder / "memory.usage_in_bytes"
-    )
+    """Returns the bytes of a cgroup that the kernel cannot reclaim, or None if it does not say."""
+    v2_usage = _read_number(folder / "memory.current")
+    usage = v2_usage or _read_number(folder / "memory.usage_in_bytes")
     if usage is None:
         return None
     # Shared memory is on neither list of file pages. In v1, only the totals include child cgroups.
@@ -119,9 +118,8 @@ def _mounts(controller: str) -> list[_Mount]:
     ]
     by_point = {mount.point: mount for mount in usual}
     pattern = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
-    for root, point, kind, options in re.findall(
-        pattern, _read(ROOT / "proc/self/mountinfo"), re.MULTILINE
-    ):
+    mountinfo = _read(ROOT / "proc/self/mountinfo")
+    for root, point, kind, options in re.findall(pattern, mountinfo, re.MULTILINE):
         controllers = [_V2] if kind == "cgroup2" else options.split(",")
         by_point[point] = _Mount(_unescape(point), _unescape(root), controllers)
     return [mount for mount in by_point.values() if {controller, _V2} & set(mount.controllers)]

@@ -1,11 +1,14 @@
-"""The running side of a Platform: memory, transfers, graphs and clocks. Nothing else touches `torch.cuda`."""
+"""An opened device: its memory, transfers, CUDA graphs and timers.
+
+Nothing outside this package touches `torch.cuda`.
+"""
 
 import gc
 import itertools
 import socket
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Protocol
@@ -24,11 +27,13 @@ _ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is a
 
 
 class Graph(Protocol):
+    """A CUDA graph, or another device's equivalent."""
+
     def replay(self) -> None: ...
 
 
 class Device:
-    """The host. Work is done by the time a call returns."""
+    """The host as a device, and the base of all others. Its work is done when a call returns."""
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
@@ -41,51 +46,62 @@ class Device:
 
     @property
     def identity(self) -> str:
-        """The same in every process that uses this device, on any machine."""
+        """A name for the physical device that is unique across machines and processes."""
         return f"{socket.gethostname()} {self.torch}"
 
     def collectives(self, store: Any, rank: int, count: int, timeout: timedelta) -> Any:
-        """The torch.distributed backend that joins such devices, and whose work a graph can hold. None for Gloo."""
+        """Returns a torch.distributed backend whose collectives a graph can hold, or None for Gloo.
+
+        `count` is the world size.
+        """
 
     def current(self) -> AbstractContextManager[Any]:
-        """Kernels are launched inside this context."""
+        """Returns a context that makes this the current device. Kernels are launched inside it."""
         return nullcontext()
 
-    def own_random_numbers(self) -> AbstractContextManager[Any]:
-        """What is drawn inside this context leaves the user's generators as they were."""
-        return torch.random.fork_rng(
-            [] if self.torch.type == "cpu" else [self.torch], device_type=self.torch.type
-        )
+    def fork_rng(self) -> AbstractContextManager[Any]:
+        """Returns a context that restores the user's random number generators when it ends."""
+        devices = [] if self.torch.type == "cpu" else [self.torch]
+        return torch.random.fork_rng(devices, device_type=self.torch.type)
 
     def free_memory(self) -> int:
-        if CPUGraph.alive:  # a dropped engine's tensors wait in a cycle
+        """Returns the bytes that can still be allocated."""
+        if CPUGraph.instances:  # a dropped engine's tensors wait in a reference cycle
             gc.collect()
         return host_memory().available
 
     def release_memory(self) -> None:
-        """Give other processes what PyTorch holds in reserve."""
+        """Frees the memory that PyTorch's allocator has cached, for other processes to use."""
 
     def synchronize(self) -> None:
-        """Wait for all work, and raise any fault of it."""
+        """Waits for all queued work, and raises any error that it caused."""
 
     def upload(self, arrays: Arrays) -> dict[str, torch.Tensor]:
-        """Put arrays on the device without waiting for it. They must not be changed afterwards."""
+        """Starts copying arrays to the device. The caller must not change them afterwards."""
         return {
             name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()
         }
 
     def download(self, tensors: Mapping[str, torch.Tensor]) -> Callable[[], Arrays]:
-        """Start copying tensors to the host. The function returned waits for them, and for no later work."""
+        """Starts copying tensors to the host, and returns a function that waits for the arrays.
+
+        That function does not wait for work that is queued later.
+        """
         return lambda: {name: tensor.numpy() for name, tensor in tensors.items()}
 
-    def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
-        """Record `run`. Graphs that `share` memory must not be replayed at the same time, and the tensors that their
-        `run` makes may not exist until their first replay."""
+    def capture(self, run: Callable[[], object], pool_owner: Graph | None = None, /) -> Graph:
+        """Captures the work of `run` in a graph.
+
+        With a `pool_owner`, the new graph allocates from that earlier graph's memory pool. Graphs
+        in one pool must not be replayed at the same time, and the tensors that their `run` makes
+        may not exist until their first replay.
+        """
         if self.torch.type != "cpu":
             raise ValueError(f"{self.platform.name} cannot capture graphs")
-        return CPUGraph(run, share if isinstance(share, CPUGraph) else None)
+        return CPUGraph(run, pool_owner if isinstance(pool_owner, CPUGraph) else None)
 
     def seconds(self, run: Callable[[], object]) -> float:
+        """Calls `run`, and returns the seconds that its work took on the device."""
         start = time.perf_counter()
         run()
         return time.perf_counter() - start
@@ -96,7 +112,10 @@ class Device:
 
 
 class Accelerator(Device):
-    """A device that PyTorch drives through a module shaped like `torch.cuda`. Work is queued on its current stream."""
+    """A device that PyTorch drives through a module shaped like `torch.cuda`.
+
+    Work is queued on the current stream.
+    """
 
     def __init__(self, platform: Platform, device_type: str) -> None:
         self.platform = platform
@@ -108,9 +127,9 @@ class Accelerator(Device):
         return context
 
     def free_memory(self) -> int:
-        gc.collect()  # a dropped engine's tensors may wait in a cycle
+        gc.collect()  # a dropped engine's tensors may wait in a reference cycle
         self.release_memory()
-        # On unified memory, the driver counts the host's page cache as used and ignores containers.
+        # With unified memory, the driver counts the page cache as used and ignores containers.
         if not self.platform.unified_memory:
             try:
                 return int(self._runtime.mem_get_info(self.platform.index)[0])
@@ -128,19 +147,21 @@ class Accelerator(Device):
 
     def upload(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         # One pinned buffer and one copy. PyTorch does not reuse the buffer until the copy has run.
-        starts = np.cumsum(
-            [0, *(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())]
-        ).tolist()
-        pinned = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=True)
-        staged = pinned.numpy()
-        for start, array in zip(starts, arrays.values(), strict=False):
-            staged[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        spans = {}
+        total_bytes = 0
+        for name, array in arrays.items():
+            spans[name] = slice(total_bytes, total_bytes + array.nbytes)
+            total_bytes += (array.nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+        pinned = torch.empty(total_bytes, dtype=torch.uint8, pin_memory=True)
+        staging = pinned.numpy()
+        for name, array in arrays.items():
+            staging[spans[name]].view(array.dtype).reshape(array.shape)[...] = array
+
         packed = pinned.to(self.torch, non_blocking=True)
         return {
-            name: packed[start : start + array.nbytes]
-            .view(getattr(torch, array.dtype.name))
-            .view(array.shape)
-            for start, (name, array) in zip(starts, arrays.items(), strict=False)
+            name: packed[spans[name]].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for name, array in arrays.items()
         }
 
     def download(self, tensors: Mapping[str, torch.Tensor]) -> Callable[[], Arrays]:
@@ -155,10 +176,8 @@ class Accelerator(Device):
         return wait
 
     def seconds(self, run: Callable[[], object]) -> float:
-        start, end = (
-            self._runtime.Event(enable_timing=True),
-            self._runtime.Event(enable_timing=True),
-        )
+        start = self._runtime.Event(enable_timing=True)
+        end = self._runtime.Event(enable_timing=True)
         start.record()
         run()
         end.record()
@@ -175,7 +194,7 @@ class Accelerator(Device):
 
 
 class CudaDevice(Accelerator):
-    """An NVIDIA or AMD GPU, which can also capture graphs."""
+    """An NVIDIA or AMD GPU, which can also capture CUDA graphs."""
 
     def __init__(self, platform: Platform) -> None:
         super().__init__(platform, "cuda")
@@ -192,21 +211,29 @@ class CudaDevice(Accelerator):
         options._timeout = timeout
         return torch.distributed.ProcessGroupNCCL(store, rank, count, options)
 
-    def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        pool = share.pool() if isinstance(share, torch.cuda.CUDAGraph) else None
+    def capture(self, run: Callable[[], object], pool_owner: Graph | None = None, /) -> Graph:
+        graph = torch.cuda.CUDAGraph()
+        pool = pool_owner.pool() if isinstance(pool_owner, torch.cuda.CUDAGraph) else None
         torch.cuda.synchronize()
         with torch.cuda.stream(self._capture_stream):
-            run()  # compiles kernels and gives cuBLAS its workspace for this stream, which a capture cannot do
+            # A capture can neither compile kernels nor give cuBLAS its workspace for this stream.
+            run()
             torch.cuda.synchronize()
-            gc.disable()  # collecting some other graph now would void the capture
-            try:
+            with _gc_disabled():  # collecting some other graph now would void the capture
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     run()
                 finally:
                     graph.capture_end()
-            finally:
-                if collecting:
-                    gc.enable()
         return graph
+
+
+@contextmanager
+def _gc_disabled() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

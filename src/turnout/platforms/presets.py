@@ -1,4 +1,7 @@
-"""Hardware that need not be here, from its makers' data sheets. Each has only what installing Turnout brings."""
+"""Platforms described from their makers' data sheets, to plan for hardware that is not here.
+
+Each has only the libraries that installing Turnout brings.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -8,10 +11,8 @@ from packaging.version import InvalidVersion, Version
 from turnout.platforms.platform import UNKNOWN_VERSION, Platform
 
 _TORCH = {"torch": "2.11.0"}
-_IMPORT_NAMES = {
-    "flashinfer_python": "flashinfer",
-    "amd_aiter": "aiter",
-}  # of libraries that pip calls otherwise
+# The import names of libraries that pip knows by another name.
+_IMPORT_NAMES = {"flashinfer_python": "flashinfer", "amd_aiter": "aiter"}
 
 
 def _gpu(kind: str, arch: str, name: str, gib: float, processors: int, shared_kib: int) -> Platform:
@@ -30,6 +31,7 @@ def _gpu(kind: str, arch: str, name: str, gib: float, processors: int, shared_ki
     )
 
 
+# The numbers are GiB of memory, multiprocessors and KiB of shared memory.
 PRESETS = {
     "t4": _gpu("cuda", "sm_75", "NVIDIA T4", 15, 40, 64),
     "a100": _gpu("cuda", "sm_80", "NVIDIA A100 80GB", 79, 108, 163),
@@ -59,24 +61,26 @@ def preset_platform(
     remove: Iterable[str] = (),
     known: Collection[str] | None = None,
 ) -> Platform:
-    """A preset or a platform, with libraries added as LIB or LIB==VERSION and others removed. It cannot be opened."""
+    """Returns a preset or a platform with other libraries. The result cannot be opened.
+
+    `add` holds LIB or LIB==VERSION. If `known` is given, every library must be in it.
+    """
     if isinstance(base, str) and base not in PRESETS:
         raise ValueError(f"platform {base!r} is not known; choose from {', '.join(PRESETS)}")
     platform = PRESETS[base] if isinstance(base, str) else base
-    added = dict(_library(text, known) for text in add)
-    removed = {_library(text, known)[0] for text in remove}
-    if both := sorted(removed & added.keys()):
-        raise ValueError(f"{both[0]} is both added and removed")
-    libraries = {
-        name: version
-        for name, version in {**platform.libraries, **added}.items()
-        if name not in removed
-    }
-    return replace(platform, backend="", libraries=dict(sorted(libraries.items())))
+    added = dict(_parse_library(text, known) for text in add)
+    removed = dict(_parse_library(text, known) for text in remove)
+    conflicts = removed.keys() & added.keys()
+    if conflicts:
+        raise ValueError(f"{min(conflicts)} is both added and removed")
+    versions = {**platform.libraries, **added}
+    libraries = {name: versions[name] for name in sorted(versions) if name not in removed}
+    return replace(platform, backend="", libraries=libraries)
 
 
-def _library(text: str, known: Collection[str] | None) -> tuple[str, str]:
-    name, pinned, version = map(str.strip, text.partition("=="))
+def _parse_library(text: str, known: Collection[str] | None) -> tuple[str, str]:
+    """Returns the import name and the version in LIB or LIB==VERSION."""
+    name, separator, version = map(str.strip, text.partition("=="))
     if name not in (known or ()):
         name = name.lower().replace("-", "_")
         name = _IMPORT_NAMES.get(name, name)
@@ -84,7 +88,9 @@ def _library(text: str, known: Collection[str] | None) -> tuple[str, str]:
         raise ValueError(
             f"{text!r} must be LIB or LIB==VERSION, where LIB is one of {', '.join(sorted(known))}"
         )
+    if not separator:
+        return name, UNKNOWN_VERSION
     try:
-        return name, str(Version(version)) if pinned else UNKNOWN_VERSION
+        return name, str(Version(version))
     except InvalidVersion:
         raise ValueError(f"in {text!r}, {version!r} is not a version") from None

@@ -49,7 +49,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 def _set_by_user() -> bool:
-    """Returns whether PyTorch's number of threads comes from a variable or `torch.set_num_threads`."""
+    """Returns whether the number of threads comes from a variable or `torch.set_num_threads`."""
     if any(map(os.environ.get, _COUNT_VARIABLES)):
         return True
     set_openmp = getattr(_torch_library(), "omp_set_num_threads", None)
@@ -72,5 +72,5 @@ def _set_by_user() -> bool:
 
 @functools.cache
 def _torch_library() -> ctypes.CDLL:
-    """Returns a handle to the symbols of PyTorch, and of the OpenMP and MKL that it is linked to."""
+    """Returns a handle to the symbols of PyTorch, and of its OpenMP and MKL."""
     return ctypes.CDLL(torch._C.__file__)

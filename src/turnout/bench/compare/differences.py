@@ -1,60 +1,82 @@
-"""Where two plans differ, and where their replies do. Both as JSON values."""
+"""Finds where two plans differ, and where their outputs do, as JSON values."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.plan import Plan
+from turnout.dispatch.plan_file import tokens_as_json
 
 Replies = Sequence[Sequence[int]]  # token ids, by request
 
 
+class _KernelDifference(NamedTuple):
+    op: str
+    tokens: range
+    a: str  # a provider
+    b: str
+
+
+class _TokenDifference(NamedTuple):
+    position: int
+    request: int
+    a: int  # a token id
+    b: int
+
+
 def kernel_differences(a: Plan, b: Plan) -> list[dict[str, Any]]:
-    """One entry for the uses of an op that differ in the same way. The plans are of one model."""
-    roles: dict[tuple[str, range, str, str], dict[str, None]] = {}
-    for contest in a.contests:
-        for ours, theirs in itertools.product(
-            *(plan.choices_for(contest.op, contest.spec) for plan in (a, b))
-        ):
-            tokens = range(
-                max(ours.tokens.start, theirs.tokens.start),
-                min(ours.tokens.stop, theirs.tokens.stop),
+    """Returns the ops and token counts for which two plans of one model use different kernels.
+
+    Uses of an op that differ in the same way are listed in one entry.
+    """
+    roles_by_difference: dict[_KernelDifference, list[str]] = {}
+    for candidates in a.candidates:
+        a_choices = a.choices_for(candidates.op, candidates.spec)
+        b_choices = b.choices_for(candidates.op, candidates.spec)
+        for a_choice, b_choice in itertools.product(a_choices, b_choices):
+            difference = _KernelDifference(
+                op=candidates.op.name,
+                tokens=_intersect(a_choice.tokens, b_choice.tokens),
+                a=a_choice.kernel.provider,
+                b=b_choice.kernel.provider,
             )
-            if tokens and ours.kernel.provider != theirs.kernel.provider:
-                key = contest.op.name, tokens, ours.kernel.provider, theirs.kernel.provider
-                roles.setdefault(key, {}).update(dict.fromkeys(contest.roles))
+            if difference.tokens and difference.a != difference.b:
+                roles_by_difference.setdefault(difference, []).extend(candidates.roles)
     return [
         {
-            "op": op,
-            "roles": list(named),
-            "min_tokens": tokens.start,
-            "max_tokens": None if tokens.stop == ANY_COUNT.stop else tokens.stop - 1,
-            "a": in_a,
-            "b": in_b,
+            "op": difference.op,
+            "roles": list(dict.fromkeys(roles)),
+            **tokens_as_json(difference.tokens),
+            "a": difference.a,
+            "b": difference.b,
         }
-        for (op, tokens, in_a, in_b), named in roles.items()
+        for difference, roles in roles_by_difference.items()
     ]
 
 
 def output_differences(a: Sequence[Replies], b: Sequence[Replies]) -> dict[str, Any]:
-    """`a` and `b` hold the replies of each start. The first start's are compared, and the rest show if they repeat."""
-    places = [
-        (position, request, ours, theirs)
-        for request, replies in enumerate(zip(a[0], b[0], strict=True))
-        for position, (ours, theirs) in enumerate(zip(*replies, strict=True))
-        if ours != theirs
-    ]
+    """Returns how the two sides' tokens differ, and whether each side repeats its own.
+
+    `a` and `b` hold the replies of each engine start. Those of the first starts are compared.
+    """
+    differences = []
+    for request, (a_reply, b_reply) in enumerate(zip(a[0], b[0], strict=True)):
+        for position, (a_token, b_token) in enumerate(zip(a_reply, b_reply, strict=True)):
+            if a_token != b_token:
+                differences.append(_TokenDifference(position, request, a_token, b_token))
     return {
         "requests": len(a[0]),
-        "differing_requests": len({request for _, request, _, _ in places}),
+        "differing_requests": len({difference.request for difference in differences}),
         "tokens": sum(map(len, a[0])),
-        "differing_tokens": len(places),
-        "first": dict(zip(("position", "request", "a", "b"), min(places), strict=True))
-        if places
-        else None,
-        "repeatable": {
-            side: all(each == starts[0] for each in starts)
-            for side, starts in dict(a=a, b=b).items()
-        },
+        "differing_tokens": len(differences),
+        "first": min(differences)._asdict() if differences else None,
+        "repeatable": {"a": _is_repeatable(a), "b": _is_repeatable(b)},
     }
+
+
+def _intersect(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def _is_repeatable(starts: Sequence[Replies]) -> bool:
+    return all(replies == starts[0] for replies in starts)

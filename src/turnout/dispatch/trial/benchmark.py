@@ -1,9 +1,9 @@
-"""Times rival kernels as they will run: in a graph where there are graphs, on inputs that are not in the cache."""
+"""Benchmarks rival kernels as they will run: in CUDA graphs, on inputs that are not cached."""
 
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,130 +15,159 @@ from turnout.dispatch.op import Op
 from turnout.dispatch.timing import (
     Call,
     Ceilings,
+    Timer,
     calls_within,
+    make_timer,
     measure_ceilings,
     rotating_inputs,
-    round_timer,
-    summarise,
-    undisturbed_seconds,
+    round_robin,
+    unpreempted_seconds,
 )
 from turnout.dispatch.verdict import Timing
 from turnout.platforms.device import Device
 
-_MAX_CALLS, _ROTATED_BYTES, _FLUSHED_BYTES = 16, 128 << 20, 256 << 20
-_ROUND_SECONDS, _SLOW_SECONDS = 0.005, 0.1  # a call slower than the second is timed once
-_FEWEST_ROUNDS, _MAX_ROUNDS, _RACE_SECONDS = 3, 11, 0.25
-_CLEAR_LEAD = 1.5  # which more rounds would not change
+_MAX_CALLS_PER_ROUND = 16
+_ROTATED_BYTES = 128 << 20  # that a kernel's inputs touch between them
+_FLUSH_BYTES = 256 << 20  # read before each round, to flush a GPU's L2 cache
+_ROUND_SECONDS = 0.005
+_SLOW_CALL_SECONDS = 0.1  # a slower call is timed only once
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 11
+_MAX_SECONDS = 0.25  # after which no more rounds than the minimum are run
+_CLEAR_LEAD = 1.5  # a ratio of times that more rounds would not overturn
+
+_InputsByLayout = dict[Layout | None, list[tuple[Any, ...]]]
 
 
-class Disturbed(Exception):
-    """Other work took too much of the device for the times to mean anything."""
+class DisturbedError(Exception):
+    """Other work took too much of the device for the timings to mean anything."""
 
     def __init__(self, disturbance: Disturbance) -> None:
         self.disturbance = disturbance
 
 
-class Racer:
+class KernelBenchmark:
+    """Times kernels side by side on one device.
+
+    `on_running` gets the name of a provider before its code runs, or None before the trial's own
+    code does, so that a crash or a hang can be blamed on the right one.
+    """
+
     def __init__(
-        self, device: Device, running: Callable[[str | None], None], most_lost: float
+        self, device: Device, on_running: Callable[[str | None], None], max_lost_fraction: float
     ) -> None:
-        self.device = device
-        self.running = running
-        self._most_lost = most_lost
+        self._device = device
+        self._on_running = on_running
+        self._max_lost_fraction = max_lost_fraction
         self._monitor = Monitor(device)
         self._ceilings: dict[torch.dtype, Ceilings] = {}
 
     def floor_us(self, op: Op[Any], spec: Any, tokens: int) -> float:
-        """Returns the least time that the device's ceilings allow, or raises Disturbed."""
+        """Returns the shortest time that the roofline allows, or raises DisturbedError."""
         if spec.dtype not in self._ceilings:
-            measure = functools.partial(measure_ceilings, self.device, spec.dtype, _FEWEST_ROUNDS)
+            measure = functools.partial(measure_ceilings, self._device, spec.dtype, _MIN_ROUNDS)
             ceilings, disturbance = self._monitor.watch(measure)
             self._require_quiet(disturbance)
             self._ceilings[spec.dtype] = ceilings
         return self._ceilings[spec.dtype].floor_us(op.cost(spec, tokens))
 
-    def race(
+    def run(
         self, kernels: Sequence[Kernel], spec: Any, tokens: int
     ) -> tuple[dict[str, Timing], Disturbance]:
-        """Returns each provider's timing and the slight disturbance that they met, or raises Disturbed."""
+        """Returns each provider's timing and the worst disturbance, or raises DisturbedError."""
         floor_us = self.floor_us(kernels[0].op, spec, tokens)
-        inputs: dict[Layout | None, list[tuple[Any, ...]]] = {}
-        timers = {}
-        times: dict[str, list[float]] = {}
+        inputs: _InputsByLayout = {}
+        timers: dict[str, Timer] = {}
+        timings: dict[str, Timing] = {}
         disturbances = []
         for kernel in kernels:
-            calls = self._calls(kernel, spec, tokens, inputs)
-            seconds = self.device.seconds(calls[0])  # loads its code
-            if seconds > _SLOW_SECONDS:  # the next call may be its only timing
-                seconds, disturbance = self._monitor.watch(
-                    functools.partial(self.device.seconds, calls[-1])
-                )
-                if seconds > _SLOW_SECONDS:
-                    disturbances.append(self._require_quiet(disturbance))
-                    times[kernel.provider] = [1e6 * seconds]
-                    continue
+            calls = self._make_calls(kernel, spec, tokens, inputs)
+            seconds, disturbance = self._time_one_call(calls)
+            if disturbance is not None:
+                self._require_quiet(disturbance)
+                disturbances.append(disturbance)
+                timings[kernel.provider] = Timing(1e6 * seconds, spread=0.0)
             else:
-                seconds = undisturbed_seconds(self.device, calls[-1])
-            count = min(calls_within(_ROUND_SECONDS, seconds), _MAX_CALLS)
-            timers[kernel.provider] = round_timer(self.device, calls, count, kernel.capturable)
-            times[kernel.provider] = []
-        if timers:
-            _, disturbance = self._monitor.watch(functools.partial(self._take_turns, timers, times))
-            disturbances.append(self._require_quiet(disturbance))
+                timers[kernel.provider] = self._make_timer(kernel, calls, seconds)
 
-        timings = {provider: summarise(rounds) for provider, rounds in times.items()}
-        # The ceilings are only the best that was seen, and a kernel that beats them has raised them.
+        if timers:
+            run_rounds = functools.partial(self._run_rounds, timers, dict(timings))
+            timings_of_rounds, disturbance = self._monitor.watch(run_rounds)
+            self._require_quiet(disturbance)
+            disturbances.append(disturbance)
+            timings |= timings_of_rounds
+
+        # The ceilings are only the best that was seen, so a kernel that beats them raises them.
         floor_us = min(floor_us, *(timing.median_us for timing in timings.values()))
-        timings = {
-            provider: timing._replace(floor_us=floor_us) for provider, timing in timings.items()
-        }
+        for provider, timing in timings.items():
+            timings[provider] = timing._replace(floor_us=floor_us)
         return timings, max(disturbances)
 
-    def _calls(
-        self,
-        kernel: Kernel,
-        spec: Any,
-        tokens: int,
-        inputs: dict[Layout | None, list[tuple[Any, ...]]],
+    def _make_calls(
+        self, kernel: Kernel, spec: Any, tokens: int, inputs: _InputsByLayout
     ) -> list[Call]:
-        """Returns the kernel's call on each sample. Rivals of one layout share the samples in `inputs`."""
-        self.running(kernel.provider if kernel.layout else None)
+        """Returns the kernel's call on each sample. Kernels of one layout use the same `inputs`."""
+        self._on_running(kernel.provider if kernel.layout else None)
         if kernel.layout not in inputs:
             inputs[kernel.layout] = rotating_inputs(
-                kernel.layout, kernel.op, spec, tokens, self.device, _ROTATED_BYTES, _MAX_CALLS
+                kernel.layout,
+                kernel.op,
+                spec,
+                tokens,
+                self._device,
+                total_bytes=_ROTATED_BYTES,
+                max_inputs=_MAX_CALLS_PER_ROUND,
             )
-        self.running(kernel.provider)
-        function = kernel.bind(spec, self.device)
+        self._on_running(kernel.provider)
+        function = kernel.bind(spec, self._device)
         return [functools.partial(function, *arguments) for arguments in inputs[kernel.layout]]
 
-    def _require_quiet(self, disturbance: Disturbance) -> Disturbance:
-        if disturbance.lost > self._most_lost:
-            raise Disturbed(disturbance)
-        return disturbance
+    def _time_one_call(self, calls: list[Call]) -> tuple[float, Disturbance | None]:
+        """Returns the seconds of one warm call.
 
-    def _take_turns(
-        self, timers: dict[str, Callable[[], float]], times: dict[str, list[float]]
-    ) -> None:
-        """So that a change of clock speed falls on all. Only a close race that costs little gets more rounds."""
+        A call that is too slow to repeat has no other timing, so its disturbance is returned too.
+        """
+        cold_seconds = self._device.seconds(calls[0])  # loads the kernel's code
+        if cold_seconds <= _SLOW_CALL_SECONDS:
+            return unpreempted_seconds(self._device, calls[-1]), None
+        seconds, disturbance = self._monitor.watch(lambda: self._device.seconds(calls[-1]))
+        return seconds, disturbance if seconds > _SLOW_CALL_SECONDS else None
+
+    def _make_timer(self, kernel: Kernel, calls: list[Call], seconds_per_call: float) -> Timer:
+        num_calls = min(calls_within(_ROUND_SECONDS, seconds_per_call), _MAX_CALLS_PER_ROUND)
+        timer = make_timer(self._device, calls, num_calls, kernel.capturable)
+
+        def time_with_cold_cache() -> float:
+            self._on_running(kernel.provider)
+            if self._device.platform.asynchronous:
+                self._flush_buffer.sum()  # also keeps the device busy while the graph is launched
+            return timer()
+
+        return time_with_cold_cache
+
+    def _run_rounds(
+        self, timers: dict[str, Timer], slow_timings: dict[str, Timing]
+    ) -> dict[str, Timing]:
+        """Runs the timers in turn. Only close rivals that cost little get more than the minimum."""
         start = time.perf_counter()
-        for done in range(1, _MAX_ROUNDS + 1):
-            for provider, timer in timers.items():
-                self.running(provider)
-                if (
-                    self.device.platform.asynchronous
-                ):  # this also keeps the device busy while the graph is launched
-                    self._flushed.sum()
-                times[provider].append(timer())
-            if done >= _FEWEST_ROUNDS:
-                near = _CLEAR_LEAD * min(map(statistics.median, times.values()))
-                timers = {
-                    name: timer
-                    for name, timer in timers.items()
-                    if statistics.median(times[name]) < near
-                }
-                if len(timers) < 2 or time.perf_counter() - start > _RACE_SECONDS:
-                    return
+        slow_times = [timing.median_us for timing in slow_timings.values()]
+
+        def close_rivals(active: list[str], samples: Mapping[str, list[float]]) -> list[str]:
+            if len(samples[active[0]]) < _MIN_ROUNDS:
+                return active
+            medians = {provider: statistics.median(times) for provider, times in samples.items()}
+            limit = _CLEAR_LEAD * min([*medians.values(), *slow_times])
+            close = [provider for provider in active if medians[provider] < limit]
+            if len(close) < 2 or time.perf_counter() - start > _MAX_SECONDS:
+                return []
+            return close
+
+        return round_robin(timers, _MAX_ROUNDS, select_next=close_rivals)
+
+    def _require_quiet(self, disturbance: Disturbance) -> None:
+        if disturbance.lost > self._max_lost_fraction:
+            raise DisturbedError(disturbance)
 
     @functools.cached_property
-    def _flushed(self) -> torch.Tensor:
-        return torch.zeros(_FLUSHED_BYTES // 4, device=self.device.torch)
+    def _flush_buffer(self) -> torch.Tensor:
+        return torch.zeros(_FLUSH_BYTES // 4, device=self._device.torch)

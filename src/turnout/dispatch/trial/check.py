@@ -1,4 +1,4 @@
-"""Compares a kernel with the float32 reference, on awkward arguments."""
+"""Checks a kernel against the float32 reference, on arguments that are made to expose bugs."""
 
 import dataclasses
 import math
@@ -9,202 +9,300 @@ import torch
 from turnout.dispatch.kernel import Kernel, reference_kernel
 from turnout.dispatch.layout import in_layout, sample_in
 from turnout.dispatch.op import Op
-from turnout.dispatch.trial.guards import Guards, copied, same_bits, share_memory, whole
+from turnout.dispatch.trial.guards import (
+    Guards,
+    copy_arguments,
+    flat_storage,
+    same_bits,
+    same_storage,
+)
+from turnout.platforms.cpu_graph import find_tensors
 from turnout.platforms.device import Device
-from turnout.platforms.torch_calls import tensors
 
-_TIMES_OWN_ERROR = (
-    4  # the reference rounds once; a kernel may round its operands and partial sums too
-)
-_MIN_ROUNDING = (
-    1e-4  # for float32, whose long sums differ with their order. TF32 is worse, and fails.
-)
-_MAX_PRIMED = 5  # tokens
-_VALUES_AT_ONCE = 1 << 24
+# A kernel's error may be this many times the reference's at the same dtype. The reference rounds
+# once, while a kernel may round its operands and partial sums too.
+_TOLERANCE_FACTOR = 4
+# This stands in for float32's epsilon, because long sums differ with their order. TF32 is worse
+# than this, and fails.
+_MIN_EPSILON = 1e-4
+_MAX_PRIMED_TOKENS = 5  # checks up to this size first call the kernel on other inputs
+_VALUES_PER_CHUNK = 1 << 24  # bounds the memory that a comparison takes
+_TINY = 1e-30  # keeps a divisor from zero
 
 
-class Fault(Exception):
-    """Says what the kernel did."""
+class KernelFault(Exception):
+    """A kernel failed its check. The message says what it did, worded to follow "it"."""
+
+    def __init__(self, message: str, *, corrupts_memory: bool = False) -> None:
+        super().__init__(message)
+        self.corrupts_memory = corrupts_memory  # if so, nothing in this process can be trusted
 
 
 class Errors(NamedTuple):
-    """Both are relative to each row's largest value, so that outliers in some rows hide nothing in others."""
+    """The largest error of any value, and the root mean square error."""
 
     worst: float
     rms: float
 
 
+def relative_errors(
+    actual: torch.Tensor, exact: torch.Tensor, plain: torch.Tensor | None = None
+) -> Errors:
+    """Returns how far `actual` is from `exact`, relative to the largest value in each row.
+
+    Going by rows keeps outliers in some rows from hiding errors in others. Integers must be equal.
+    Any value is allowed where `exact` is not finite, as in a CUDA graph's padding, or where
+    `plain`, the reference's result at the kernel's dtype, is not.
+    """
+    if not actual.is_floating_point():
+        return Errors(0.0, 0.0) if torch.equal(actual, exact) else Errors(math.inf, math.inf)
+    if plain is None:
+        plain = exact
+    rows_per_chunk = max(_VALUES_PER_CHUNK // max(actual[0].numel(), 1), 1)
+    splits = [tensor.split(rows_per_chunk) for tensor in (actual, exact, plain)]
+    chunks = [_row_statistics(*chunk) for chunk in zip(*splits, strict=True)]
+    # Some GPUs have no float64.
+    error_max, error_norm, exact_max, exact_norm = torch.cat(chunks, dim=1).cpu().double()
+
+    # A short row may be small by chance, so no row's scale is below the median.
+    scale = exact_max.clamp(min=max(exact_max.median().item(), _TINY))
+    worst = (error_max / scale).max()
+    rms = (error_norm / scale).norm() / (exact_norm / scale).norm().clamp(min=_TINY)
+    return Errors(worst.item(), rms.item())
+
+
+def _row_statistics(actual: torch.Tensor, exact: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
+    """Returns [4, rows]: the largest magnitude and the norm of the error, and then of `exact`."""
+    ignored = ~(exact.isfinite() & plain.isfinite())
+    statistics = []
+    for values in (actual.float() - exact, exact.float()):
+        rows = values.masked_fill(ignored, 0).reshape(len(values), -1)
+        statistics.append(rows.abs().amax(1))
+        statistics.append(rows.square().sum(1).sqrt())
+    return torch.stack(statistics)
+
+
 class Expected:
-    """Awkward arguments, and what the reference makes of them in float32 and at the spec's dtype."""
+    """An op's awkward arguments for a token count, and the reference's outputs for them.
+
+    The outputs are the tensors that the op returns, followed by the arguments that it writes to.
+    `plain` has them at the spec's dtype and `exact` in float32.
+    """
 
     def __init__(self, op: Op[Any], spec: Any, tokens: int, device: Device) -> None:
         torch.manual_seed(tokens)
-        self.op, self.tokens, self.arguments = op, tokens, op.awkward(spec, tokens, device.torch)
-        plain, after = self._reference(spec, device)
-        pairs = zip(self.beside_weights(self.arguments), after, strict=True)
-        self.written = [not same_bits(*pair) for pair in pairs]
-        self.has_result = bool(plain)
-        self.plain = self.exact = [*plain, *self.outputs(after)]
+        self.op = op
+        self.tokens = tokens
+        self.arguments = op.awkward(spec, tokens, device.torch)
+
+        results, arguments_after = self._run_reference(spec, device)
+        before = self._activations(self.arguments)
+        after = self._activations(arguments_after)
+        self._is_written = [not same_bits(*pair) for pair in zip(before, after, strict=True)]
+        self.has_result = bool(results)
+        self.plain = [*results, *self.written_arguments(arguments_after)]
+
+        self.exact = self.plain
         if spec.dtype != torch.float32:
-            exact, after = self._reference(dataclasses.replace(spec, dtype=torch.float32), device)
-            self.exact = [*exact, *self.outputs(after)]
-        self.own = [
-            _errors(own, wanted, own) for own, wanted in zip(self.plain, self.exact, strict=True)
+            float32_spec = dataclasses.replace(spec, dtype=torch.float32)
+            results, arguments_after = self._run_reference(float32_spec, device)
+            self.exact = [*results, *self.written_arguments(arguments_after)]
+
+        self.plain_errors = [
+            relative_errors(plain, exact, plain)
+            for plain, exact in zip(self.plain, self.exact, strict=True)
         ]
 
-    def beside_weights(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-        return tensors(
-            [each for index, each in enumerate(arguments) if index not in self.op.weight_arguments]
-        )
+    @property
+    def reference_error(self) -> float:
+        """The reference's largest error at the spec's dtype."""
+        return max(errors.worst for errors in self.plain_errors)
 
-    def outputs(self, found: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Those of the arguments' tensors that the op writes to."""
-        return [tensor for tensor, written in zip(found, self.written, strict=True) if written]
+    def written_arguments(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        """Returns those tensors in a copy of the arguments that the op writes to."""
+        pairs = zip(self._activations(arguments), self._is_written, strict=True)
+        return [tensor for tensor, is_written in pairs if is_written]
 
-    def _reference(
+    def _activations(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        """Returns the tensors in all the arguments but the weights."""
+        return find_tensors(self._without_weights(arguments))
+
+    def _without_weights(self, arguments: tuple[Any, ...]) -> list[Any]:
+        weight_indices = self.op.weight_arguments
+        return [None if index in weight_indices else value for index, value in enumerate(arguments)]
+
+    def _run_reference(
         self, spec: Any, device: Device
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        def copy(row: torch.Tensor) -> torch.Tensor:
-            return row.to(
-                spec.dtype if row.is_floating_point() and spec.dtype == torch.float32 else None,
-                copy=True,
-            )
+    ) -> tuple[list[torch.Tensor], tuple[Any, ...]]:
+        """Calls the reference on a copy of the arguments, and returns its results and that copy."""
 
-        weights = {index: self.arguments[index] for index in self.op.weight_arguments}
-        others = copied(
-            [None if index in weights else each for index, each in enumerate(self.arguments)], copy
-        )
-        arguments = tuple(weights.get(index, each) for index, each in enumerate(others))
-        return tensors(
-            reference_kernel(self.op).bind(spec, device)(*arguments)
-        ), self.beside_weights(arguments)
+        def copy_storage(flat: torch.Tensor) -> torch.Tensor:
+            widen = flat.is_floating_point() and spec.dtype == torch.float32
+            return flat.to(torch.float32 if widen else flat.dtype, copy=True)
+
+        # The weights are large and only read, so they are not copied.
+        arguments = copy_arguments(self._without_weights(self.arguments), copy_storage)
+        for index in self.op.weight_arguments:
+            arguments[index] = self.arguments[index]
+        result = reference_kernel(self.op).bind(spec, device)(*arguments)
+        return find_tensors(result), tuple(arguments)
 
 
 def check(kernel: Kernel, spec: Any, device: Device, expected: Expected, in_graph: bool) -> float:
-    """The kernel's error, or a Fault."""
-    function, guards = kernel.bind(spec, device), Guards()
-    before = in_layout(
-        kernel.layout,
-        kernel.op,
-        spec,
-        copied(expected.arguments) if kernel.layout else expected.arguments,
-    )
-    given = copied(before, guards.copy)
-    # One function serves every layer, so it must keep nothing from another call.
-    if expected.tokens <= max(_MAX_PRIMED, kernel.tokens.start):
-        other = copied(
-            sample_in(kernel.layout, kernel.op, spec, expected.tokens, device), guards.copy
-        )
-        with guards:
-            function(*other)
-    outputs, originals = (
-        expected.outputs(expected.beside_weights(each)) for each in (given, before)
-    )
+    """Returns the kernel's largest relative error, or raises KernelFault.
 
-    def restore() -> None:
-        for output, original in zip(outputs, originals, strict=True):
-            output.copy_(original)
-
-    def judge(result: object) -> float:
-        device.synchronize()
-        if not guards.intact():
-            raise Fault("writes outside its output")
-        error = _compare([*tensors(result), *outputs], expected, kernel.error_bound)
-        restore()
-        pairs = zip(tensors(given), tensors(before), strict=True)
-        if not all(
-            same_bits(whole(now, torch.uint8), whole(then, torch.uint8)) for now, then in pairs
-        ):
-            raise Fault("writes outside its output, into its inputs")
-        return error
-
-    with guards:
-        result = function(*given)
-    error = judge(result)
-    if expected.has_result:
-        again = function(*given)
-        _check_ownership(result, others=[given, again])
-    if in_graph:  # a kernel on a stream of its own is not captured, and one that reads values on the host cannot be
-        results, on_device = [], copied(given, lambda row: row, lists=False)
-        graph = device.capture(lambda: results.append(function(*on_device)))
-        restore()
-        for tensor in tensors(results[-1]):
-            tensor.fill_(math.nan if tensor.is_floating_point() else 0)
-        graph.replay()
-        try:
-            judge(results[-1])
-        except Fault as fault:
-            raise Fault(f"{fault} when it is replayed from a graph") from None
+    With `in_graph`, it also checks a replay of the kernel from a CUDA graph.
+    """
+    checker = _Checker(kernel, spec, device, expected)
+    if expected.tokens <= max(_MAX_PRIMED_TOKENS, kernel.tokens.start):
+        checker.call_on_other_inputs()
+    error = checker.check_eager_call()
+    if in_graph:
+        checker.check_graph_replay()
     return error
 
 
-def _check_ownership(result: object, others: object) -> None:
-    """Models keep results across calls, change them in place, and give them to kernels that take no strides."""
+class _Checker:
+    """Calls one kernel on guarded copies of the expected arguments, and verifies what it did."""
+
+    def __init__(self, kernel: Kernel, spec: Any, device: Device, expected: Expected) -> None:
+        self._kernel = kernel
+        self._spec = spec
+        self._device = device
+        self._expected = expected
+        self._function = kernel.bind(spec, device)
+        self._guards = Guards()
+        # Repacking may overwrite the weights, which other kernels' checks still need.
+        originals = copy_arguments(expected.arguments) if kernel.layout else expected.arguments
+        self._originals = in_layout(kernel.layout, kernel.op, spec, originals)
+        self._arguments = copy_arguments(self._originals, self._guards.copy)
+
+    def call_on_other_inputs(self) -> None:
+        """Calls the kernel on a sample, so that anything it keeps makes the next call wrong.
+
+        One function serves every layer, so it must keep nothing from an earlier call.
+        """
+        kernel = self._kernel
+        tokens = self._expected.tokens
+        sample = sample_in(kernel.layout, kernel.op, self._spec, tokens, self._device)
+        guarded_sample = copy_arguments(sample, self._guards.copy)
+        with self._guards:
+            self._function(*guarded_sample)
+
+    def check_eager_call(self) -> float:
+        """Verifies a plain call, and returns its error."""
+        with self._guards:
+            result = self._function(*self._arguments)
+        error = self._verify(result)
+        if self._expected.has_result:
+            next_result = self._function(*self._arguments)
+            _require_new_tensor(result, others=[self._arguments, next_result])
+        return error
+
+    def check_graph_replay(self) -> None:
+        """Verifies a replay from a CUDA graph.
+
+        Work on a kernel's own stream is not captured, and reading values on the host cannot be.
+        """
+        arguments = copy_arguments(self._arguments, lambda flat: flat, drop_host_lists=True)
+        results = []
+        graph = self._device.capture(lambda: results.append(self._function(*arguments)))
+
+        # Capturing ran the kernel, so wipe its outputs for the replay to write again.
+        self._restore_written_arguments()
+        for tensor in find_tensors(results[-1]):
+            tensor.fill_(math.nan if tensor.is_floating_point() else 0)
+        graph.replay()
+        try:
+            self._verify(results[-1])
+        except KernelFault as fault:
+            message = f"{fault} when it is replayed from a graph"
+            raise KernelFault(message, corrupts_memory=fault.corrupts_memory) from None
+
+    def _verify(self, result: object) -> float:
+        """Verifies the latest call, restores the arguments that it wrote, and returns its error."""
+        self._device.synchronize()
+        if not self._guards.intact():
+            raise KernelFault("writes outside its output", corrupts_memory=True)
+
+        outputs = [*find_tensors(result), *self._expected.written_arguments(self._arguments)]
+        error = _compare(outputs, self._expected, self._kernel.error_bound)
+
+        self._restore_written_arguments()
+        pairs = zip(find_tensors(self._arguments), find_tensors(self._originals), strict=True)
+        for tensor, original in pairs:
+            storage = flat_storage(tensor, torch.uint8)
+            if not same_bits(storage, flat_storage(original, torch.uint8)):
+                message = "writes outside its output, into its inputs"
+                raise KernelFault(message, corrupts_memory=True)
+        return error
+
+    def _restore_written_arguments(self) -> None:
+        written = self._expected.written_arguments(self._arguments)
+        originals = self._expected.written_arguments(self._originals)
+        for tensor, original in zip(written, originals, strict=True):
+            tensor.copy_(original)
+
+
+def _require_new_tensor(result: object, others: object) -> None:
+    """Raises KernelFault unless the result is a contiguous tensor with memory of its own.
+
+    Models keep results across calls, change them in place, and pass them to kernels that take no
+    strides.
+    """
     if not isinstance(result, torch.Tensor):
-        raise Fault(f"returns a {type(result).__name__} in place of a tensor")
+        raise KernelFault(f"returns a {type(result).__name__} in place of a tensor")
     if not result.is_contiguous():
-        raise Fault(f"returns a tensor that is not contiguous: its strides are {result.stride()}")
-    if any(share_memory(result, other) for other in tensors(others)):
-        raise Fault("returns memory that is not new: an argument or its next result has it too")
-
-
-def _compare(found: list[torch.Tensor], expected: Expected, own_bound: float | None) -> float:
-    if _forms(found) != _forms(expected.plain):
-        raise Fault(f"gives {_forms(found) or 'nothing'} in place of {_forms(expected.plain)}")
-    worst = 0.0
-    for tensor, plain, exact, own in zip(
-        found, expected.plain, expected.exact, expected.own, strict=True
-    ):
-        errors = _errors(tensor, exact, plain)
-        if not math.isfinite(errors.worst):
-            what = (
-                "NaN, infinity or an output left unwritten"
-                if tensor.is_floating_point()
-                else "other integers"
-            )
-            raise Fault(f"returns wrong numbers: {what}")
-        # A few values may round luckily in the reference, so its error counts as no less than one rounding's.
-        rounding = (
-            max(torch.finfo(tensor.dtype).eps, _MIN_ROUNDING) if tensor.is_floating_point() else 0
+        strides = result.stride()
+        raise KernelFault(f"returns a tensor that is not contiguous: its strides are {strides}")
+    if any(same_storage(result, other) for other in find_tensors(others)):
+        raise KernelFault(
+            "returns memory that is not new: an argument or its next result has it too"
         )
-        for error, reference, least in zip(errors, own, (rounding / 2, rounding / 4), strict=True):
-            if error > (bound := own_bound or _TIMES_OWN_ERROR * max(reference, least)):
-                raise Fault(
+
+
+def _compare(outputs: list[torch.Tensor], expected: Expected, error_bound: float | None) -> float:
+    """Returns the largest error of the outputs, or raises KernelFault if any is out of bounds."""
+    if list(map(_signature, outputs)) != list(map(_signature, expected.plain)):
+        actual = _format_signatures(outputs) or "nothing"
+        raise KernelFault(f"gives {actual} in place of {_format_signatures(expected.plain)}")
+
+    worst = 0.0
+    for index, output in enumerate(outputs):
+        errors = relative_errors(output, expected.exact[index], expected.plain[index])
+        if not output.is_floating_point() and errors.worst:
+            raise KernelFault("returns wrong numbers: other integers")
+        if not math.isfinite(errors.worst):
+            raise KernelFault("returns wrong numbers: NaN, infinity or an output left unwritten")
+        if error_bound:
+            bounds = Errors(error_bound, error_bound)
+        else:
+            bounds = _derived_bounds(output.dtype, expected.plain_errors[index])
+        for error, bound in zip(errors, bounds, strict=True):
+            if error > bound:
+                raise KernelFault(
                     f"returns wrong numbers: an error of {error:.2g}, where {bound:.2g} is allowed"
                 )
         worst = max(worst, errors.worst)
     return worst
 
 
-def _forms(found: list[torch.Tensor]) -> str:
-    return ", ".join(f"{each.dtype} {list(each.shape)} on {each.device.type}" for each in found)
+def _derived_bounds(dtype: torch.dtype, reference: Errors) -> Errors:
+    """Returns the errors that a kernel may make, given the reference's at the same dtype.
+
+    A few values may round luckily in the reference, so its error counts as at least one rounding.
+    """
+    epsilon = max(torch.finfo(dtype).eps, _MIN_EPSILON) if dtype.is_floating_point else 0
+    return Errors(
+        worst=_TOLERANCE_FACTOR * max(reference.worst, epsilon / 2),
+        rms=_TOLERANCE_FACTOR * max(reference.rms, epsilon / 4),
+    )
 
 
-def _errors(found: torch.Tensor, exact: torch.Tensor, plain: torch.Tensor) -> Errors:
-    """Where the reference is not finite, as in a graph's padding, anything is allowed."""
-    if not found.is_floating_point():
-        return Errors(0.0, 0.0) if torch.equal(found, exact) else Errors(math.inf, math.inf)
-    rows, step = [], max(_VALUES_AT_ONCE // max(found[0].numel(), 1), 1)
-    for ours, wanted, own in zip(
-        *(each.split(step) for each in (found, exact, plain)), strict=True
-    ):
-        free = ~(wanted.isfinite() & own.isfinite())
-        both = (
-            each.masked_fill(free, 0).reshape(len(each), -1)
-            for each in (ours.float() - wanted, wanted.float())
-        )
-        rows.append(
-            torch.stack(
-                [
-                    size
-                    for each in both
-                    for size in (each.abs().amax(1), each.square().sum(1).sqrt())
-                ]
-            )
-        )
-    worst, norm, largest, wanted_norm = torch.cat(rows, dim=1).cpu().double()
-    scale = largest.clamp(
-        min=max(largest.median().item(), 1e-30)
-    )  # a short row may be small by chance
-    rms = (norm / scale).norm() / (wanted_norm / scale).norm().clamp(min=1e-30)
-    return Errors((worst / scale).max().item(), rms.item())
+def _signature(tensor: torch.Tensor) -> tuple[torch.dtype, list[int], str]:
+    return tensor.dtype, list(tensor.shape), tensor.device.type
+
+
+def _format_signatures(tensors: list[torch.Tensor]) -> str:
+    signatures = map(_signature, tensors)
+    return ", ".join(f"{dtype} {shape} on {device}" for dtype, shape, device in signatures)

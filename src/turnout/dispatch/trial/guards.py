@@ -1,123 +1,145 @@
-"""Tensors with marked bytes on both sides, so that a stray write shows and a stray read gives NaN."""
+"""Puts guard bytes around tensors, so that a stray write shows and a stray read gives NaN."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from turnout.platforms.torch_calls import UNFILLED, tensors
+from turnout.platforms.cpu_graph import EMPTY_FUNCTIONS, find_tensors
 
-_GUARD = 64 << 10  # bytes
-_MAX_HELD = 1 << 30  # of results along the way, which would otherwise be freed
-CopyStorage = Callable[
-    [torch.Tensor], torch.Tensor
-]  # from all of a storage, as one row, to its copy
+_GUARD_BYTES = 64 << 10  # on each side
+_GUARD_VALUES = _GUARD_BYTES // 2  # a guard is made of int16
+# These int16 values are signalling NaNs in every float dtype.
+_POISON_VALUES = range(-127, -64)
+_MAX_HELD_BYTES = 1 << 30  # of intermediate results, which would otherwise be freed
+
+# Takes the whole of a storage as a flat tensor, and returns its replacement.
+CopyStorage = Callable[[torch.Tensor], torch.Tensor]
 
 
-def whole(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """All of the memory that a tensor is a view of, as one row."""
+def flat_storage(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Returns all of the memory that a tensor is a view of, as a flat tensor."""
     return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage())
 
 
-def copied(value: Any, copy: CopyStorage = torch.clone, lists: bool = True) -> Any:
-    """A deep copy of arguments. Views keep their strides, and those that shared memory still do.
+def copy_arguments(
+    value: Any, copy_storage: CopyStorage = torch.clone, *, drop_host_lists: bool = False
+) -> Any:
+    """Returns a deep copy of arguments. Views keep their strides, and aliases stay aliases.
 
-    Lists hold values on the host, which the engine leaves out of a graph.
+    `drop_host_lists` empties the lists of values on the host, as the engine does for a CUDA graph.
     """
-    copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+    storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
-    def visit(part: Any) -> Any:
-        if isinstance(part, torch.Tensor):
-            if (key := (part.untyped_storage().data_ptr(), part.dtype)) not in copies:
-                copies[key] = copy(whole(part))
-            return copies[key].as_strided(part.shape, part.stride(), part.storage_offset())
-        if isinstance(part, list) and not lists and not tensors(part):
+    def visit(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            key = (item.untyped_storage().data_ptr(), item.dtype)
+            if key not in storages:
+                storages[key] = copy_storage(flat_storage(item))
+            return storages[key].as_strided(item.shape, item.stride(), item.storage_offset())
+        if not isinstance(item, tuple | list):
+            return item
+        if drop_host_lists and isinstance(item, list) and not find_tensors(item):
             return ()
-        if isinstance(part, tuple | list):
-            return (
-                type(part)(*map(visit, part))
-                if hasattr(part, "_fields")
-                else type(part)(map(visit, part))
-            )
-        return part
+        copies = map(visit, item)
+        is_named_tuple = hasattr(item, "_fields")
+        return type(item)(*copies) if is_named_tuple else type(item)(copies)
 
     return visit(value)
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    ours, theirs = (
-        each.contiguous().as_strided([each.numel()], [1]).view(torch.uint8)
-        for each in (first, second)
-    )
-    if all(
-        len(each) % 8 == 0 and each.storage_offset() % 8 == 0 for each in (ours, theirs)
-    ):  # fewer values to compare
-        ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
-    return torch.equal(ours, theirs)
+    """Returns whether two tensors are equal bit for bit, NaNs included."""
+    first = _flat_bytes(first)
+    second = _flat_bytes(second)
+    if _fits_int64(first) and _fits_int64(second):  # there are then fewer values to compare
+        return torch.equal(first.view(torch.int64), second.view(torch.int64))
+    return torch.equal(first, second)
 
 
-def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Returns whether two tensors are views of one allocation."""
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def _is_new(result: object, given: list[torch.Tensor]) -> bool:
-    """Whether it has memory that nothing else knows of, and so can be moved."""
-    if (
-        type(result) is not torch.Tensor
-        or result.layout != torch.strided
-        or not result.numel()
-        or result.is_meta
-    ):
-        return False
-    ours = result.untyped_storage().resizable()  # which it is not if NumPy or a library owns it
-    return ours and not any(
-        share_memory(result, each) for each in given if each.layout == torch.strided
-    )
+class _GuardedBuffer(NamedTuple):
+    values: torch.Tensor  # a guard, a tensor's memory, and another guard
+    poison: int
 
 
 class Guards(TorchFunctionMode):
-    """As a context, it also guards the tensors that a kernel makes, and poisons those that it leaves unfilled."""
+    """Makes guarded copies of tensors, and checks their guards afterwards.
+
+    As a context, it also guards the tensors that a kernel allocates, and fills those that are
+    uninitialized with NaN.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._buffers: list[tuple[torch.Tensor, int]] = []  # each with its mark
-        self._held = 0
+        self._buffers: list[_GuardedBuffer] = []
+        self._held_bytes = 0
 
-    def copy(self, row: torch.Tensor) -> torch.Tensor:
-        return self._poisoned(row).copy_(row)
+    def copy(self, flat: torch.Tensor) -> torch.Tensor:
+        """Returns a copy of a flat tensor with a guard on each side."""
+        return self._allocate_poisoned(flat).copy_(flat)
 
     def intact(self) -> bool:
-        edges = (
-            torch.cat([each[: _GUARD // 2], each[-_GUARD // 2 :]]) != mark
-            for each, mark in self._buffers
-        )
-        return not any([edge.any() for edge in edges])  # noqa: C419  # queue them all before waiting for the first
+        """Returns whether nothing has written to any guard."""
+        # Every comparison is queued on the device before the first is waited for.
+        overwritten = []
+        for values, poison in self._buffers:
+            guards = torch.cat([values[:_GUARD_VALUES], values[-_GUARD_VALUES:]])
+            overwritten.append((guards != poison).any())
+        return not any(overwritten)
 
     def __torch_function__(
-        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = function(*arguments, **(options or {}))
-        if torch.compiler.is_compiling() or not _is_new(
-            result, tensors([*arguments, *(options or {}).values()])
-        ):
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if torch.compiler.is_compiling():
             return result
-        if (
-            name := getattr(function, "__name__", "")
-        ) == "__get__":  # an attribute that some tensor holds
+        if not _is_new_allocation(result, inputs=find_tensors([*args, *kwargs.values()])):
             return result
-        if name in UNFILLED:
-            return copied(result, self._poisoned)
-        self._held += result.untyped_storage().nbytes() + 2 * _GUARD
-        return (
-            copied(result, self.copy)
-            if self._held <= _MAX_HELD and not result.is_pinned()
-            else result
-        )
+        name = getattr(function, "__name__", "")
+        if name == "__get__":  # an attribute, which some tensor holds
+            return result
+        if name in EMPTY_FUNCTIONS:
+            return copy_arguments(result, self._allocate_poisoned)
+        self._held_bytes += result.untyped_storage().nbytes() + 2 * _GUARD_BYTES
+        if self._held_bytes > _MAX_HELD_BYTES or result.is_pinned():
+            return result
+        return copy_arguments(result, self.copy)
 
-    def _poisoned(self, row: torch.Tensor) -> torch.Tensor:
-        """The mark is a signalling NaN in every float dtype. It differs by buffer, so that copying it shows too."""
-        mark = -127 + len(self._buffers) % 63
-        buffer = row.new_full((_GUARD + (row.nbytes + 1) // 2,), mark, dtype=torch.int16)
-        self._buffers.append((buffer, mark))
-        return row.new_empty(0).set_(buffer.untyped_storage()[_GUARD : _GUARD + row.nbytes])
+    def _allocate_poisoned(self, like: torch.Tensor) -> torch.Tensor:
+        """Returns a guarded flat tensor that is full of NaN.
+
+        The NaN differs from buffer to buffer, so that copying one guard over another shows too.
+        """
+        poison = _POISON_VALUES[len(self._buffers) % len(_POISON_VALUES)]
+        num_values = 2 * _GUARD_VALUES + (like.nbytes + 1) // 2
+        values = like.new_full((num_values,), poison, dtype=torch.int16)
+        self._buffers.append(_GuardedBuffer(values, poison))
+        between_guards = values.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + like.nbytes]
+        return like.new_empty(0).set_(between_guards)
+
+
+def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _fits_int64(flat_bytes: torch.Tensor) -> bool:
+    return len(flat_bytes) % 8 == 0 and flat_bytes.storage_offset() % 8 == 0
+
+
+def _is_new_allocation(result: object, inputs: list[torch.Tensor]) -> bool:
+    """Returns whether a result has memory that nothing else knows of, and so can be moved."""
+    if type(result) is not torch.Tensor or result.layout != torch.strided:
+        return False
+    if not result.numel() or result.is_meta:
+        return False
+    if not result.untyped_storage().resizable():  # NumPy or another library owns the memory
+        return False
+    strided = [tensor for tensor in inputs if tensor.layout == torch.strided]
+    return not any(same_storage(result, tensor) for tensor in strided)

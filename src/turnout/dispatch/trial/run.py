@@ -1,16 +1,17 @@
-"""Gets a verdict for every kernel that competes in a plan: from the store, or else by trying it."""
+"""Gets a verdict for every eligible kernel in a plan: from the store, or else by trying it."""
 
 import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from turnout.dispatch import disturbance
 from turnout.dispatch.candidates import MAX_GRAPH_TOKENS, Candidates
 from turnout.dispatch.catalog import Catalog
+from turnout.dispatch.choice import select_kernels
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.trial import toolchain
@@ -20,11 +21,13 @@ from turnout.dispatch.trial.store import Store
 from turnout.dispatch.verdict import Verdict
 from turnout.platforms.platform import Platform
 
-Progress = Callable[[str, float], None]  # a phase, and the share of it that is done
-_Key = tuple[str, Any]  # a kernel's name, and a spec
-# Timing is given up once more races are disturbed than this, plus a share of those that were not.
+Progress = Callable[[str, float], None]  # takes a phase, and the fraction of it that is done
+_VerdictKey = tuple[str, Any]  # a kernel's name and a spec
+
+# Timing is given up once more benchmarks are disturbed than this, plus a part for each quiet one.
 _MAX_DISTURBED = 3
-_DISTURBED_SHARE = 0.25
+_DISTURBED_PER_QUIET = 0.25
+
 logger = logging.getLogger(__name__)
 
 
@@ -32,226 +35,281 @@ def try_plan(
     plan: Plan,
     load_catalog: Callable[[], Catalog],
     progress: Progress,
-    free: int | None = None,
+    free_memory: int | None = None,
     retry: bool = False,
 ) -> Plan:
-    """The plan, decided by verdicts. `free` is the device's free memory, and `retry` ignores what is stored."""
-    trial = _Trial(plan, retry)
-    pool = Pool(Setup(plan.platform, load_catalog, disturbance.MAX_LOST_FRACTION), free)
+    """Checks and benchmarks the plan's kernels, and returns the plan that their verdicts give.
+
+    Each child imports and calls `load_catalog`. `free_memory` is the device's, in bytes, if it is
+    known. `retry` ignores the stored verdicts.
+    """
+    pool = Pool(Setup(plan.platform, load_catalog, disturbance.MAX_LOST_FRACTION), free_memory)
+    trial = _Trial(plan, pool, progress, retry)
     try:
-        checks = trial.checks()
-        trial.run(pool, checks, "Checking kernels", progress)
-        trial.set_aside_unchecked()
-        replace(
-            plan, verdicts=trial.verdicts
-        )  # a forced kernel's failure need not wait for the timing
-        races = trial.races()
-        if races and not checks and _host_is_busy(plan.platform):  # then no child need start
-            trial.disturbed.update(races)
-        else:
-            trial.run(pool, races, "Timing kernels", progress)
+        trial.run()
     except NoChild as error:
-        trial.obstacle = str(error)
+        trial.internal_error = str(error)
     finally:
         pool.shrink(0)
         trial.save()
-    if trial.obstacle:
+
+    if trial.internal_error:
         logger.warning(
-            "the trial could not finish, so some kernels may be used untried: %s", trial.obstacle
+            "the trial could not finish, so some kernels may be used untried: %s",
+            trial.internal_error,
         )
-    interpreted = any(
-        kernel.is_interpreted(plan.platform) for each in plan.contests for kernel in each.eligible
-    )
-    if trial.disturbed:
+    if trial.disturbed_tasks:
         logger.info(
             "%d races were disturbed: priority decides them until a later start",
-            len(trial.disturbed),
+            len(trial.disturbed_tasks),
         )
-    tried = not trial.obstacle and not interpreted
-    return replace(plan, verdicts=trial.verdicts, tried=tried, disturbed=bool(trial.disturbed))
+    return replace(
+        plan,
+        verdicts=trial.verdicts,
+        tried=not trial.internal_error and not trial.skipped_interpreted,
+        disturbed=bool(trial.disturbed_tasks),
+    )
+
+
+class _Trial:
+    """The state of one trial: the verdicts so far, and the tasks that would complete them."""
+
+    def __init__(self, plan: Plan, pool: Pool, progress: Progress, retry: bool) -> None:
+        self.verdicts: dict[_VerdictKey, Verdict] = {}
+        self.internal_error: str | None = None  # a failure of the trial itself, not of a kernel
+        self.skipped_interpreted = False
+        self.disturbed_tasks: set[Task] = set()  # benchmarks that other work left without timings
+
+        self._plan = plan
+        self._pool = pool
+        self._progress = progress
+        self._store = Store(plan.platform)
+        self._kernels: dict[_VerdictKey, Kernel] = {}
+        self._unsaved: dict[_VerdictKey, Verdict] = {}
+        self._num_quiet = 0
+        self._num_disturbed = 0
+        for candidates in plan.candidates:
+            self._load_verdicts(candidates, retry)
+
+    def run(self) -> None:
+        """Runs the checks that have no stored result, and then the benchmarks."""
+        checks = self._check_tasks()
+        self._run_tasks(checks, "Checking kernels")
+        self._fail_unchecked_kernels()
+
+        # This raises an error if a forced kernel failed, which need not wait for the benchmarks.
+        for candidates in self._plan.candidates:
+            select_kernels(candidates, self.verdicts, self._plan.refused_layouts)
+
+        benchmarks = self._benchmark_tasks()
+        if benchmarks and not checks and _host_is_busy(self._plan.platform):
+            self.disturbed_tasks.update(benchmarks)  # so no child has to start at all
+        else:
+            self._run_tasks(benchmarks, "Timing kernels")
+
+    def save(self) -> None:
+        """Stores the verdicts that have changed, apart from transient failures."""
+        for (name, spec), verdict in self._unsaved.items():
+            self._store.write(self._kernels[name, spec], spec, verdict)
+
+    def _load_verdicts(self, candidates: Candidates, retry: bool) -> None:
+        for kernel in candidates.eligible:
+            if kernel.is_interpreted(self._plan.platform):  # it would take hours at a model's sizes
+                self.skipped_interpreted = True
+                continue
+            key = (kernel.name, candidates.spec)
+            stored = Verdict() if retry else self._store.read(kernel, candidates.spec)
+            self._kernels[key] = kernel
+            self.verdicts[key] = stored.up_to(max(candidates.max_tokens, kernel.tokens.start))
+
+    # Making tasks
+
+    def _check_tasks(self) -> list[Task]:
+        """Returns the checks that have no stored result, in the order to run them.
+
+        The specs are interleaved from their smallest token counts up, so that children that work
+        side by side compile different code. On a GPU compiling is most of the work, so all the
+        checks that compile come first.
+        """
+        groups_by_spec = [self._check_groups(candidates) for candidates in self._plan.candidates]
+        tasks: list[Task] = []
+        for one_group_of_each_spec in itertools.zip_longest(*groups_by_spec, fillvalue=()):
+            for group in one_group_of_each_spec:
+                tasks.extend(group)
+        if self._plan.platform.asynchronous:
+            tasks.sort(key=lambda task: not task.compiles)
+        return tasks
+
+    def _check_groups(self, candidates: Candidates) -> list[list[Task]]:
+        """Returns one spec's missing checks, grouped by token count in ascending order."""
+        # If a graph must hold an op, it may hold its other specs too, as with prefill attention.
+        op_is_captured = self._plan.platform.graphs and any(
+            other.captured for other in self._plan.candidates if other.op is candidates.op
+        )
+        groups: dict[int, list[Task]] = {}
+        for kernel, verdict in self._unfailed_kernels(candidates).items():
+            missing = candidates.counts_to_check(kernel) - verdict.errors.keys()
+            compiling_counts = candidates.variant_counts(kernel) or {min(missing, default=0)}
+            for tokens in missing:
+                task = Task(
+                    op=candidates.op.name,
+                    spec=candidates.spec,
+                    tokens=tokens,
+                    providers=(kernel.provider,),
+                    in_graph=op_is_captured and kernel.capturable and tokens <= MAX_GRAPH_TOKENS,
+                    compiles=tokens in compiling_counts,
+                )
+                groups.setdefault(tokens, []).append(task)
+        return [groups[tokens] for tokens in sorted(groups)]
+
+    def _benchmark_tasks(self) -> list[Task]:
+        """Returns a benchmark for each spec and token count at which some kernel has no timing.
+
+        All of its rivals are timed again, because only timings taken together can be compared.
+        """
+        tasks = []
+        for candidates in self._plan.candidates:
+            kernels = self._unfailed_kernels(candidates)
+            missing: set[int] = set()
+            for kernel, verdict in kernels.items():
+                missing |= candidates.counts_to_time(kernel) - verdict.timings.keys()
+            for tokens in sorted(missing):
+                providers = tuple(kernel.provider for kernel in kernels if tokens in kernel.tokens)
+                task = Task(candidates.op.name, candidates.spec, tokens, providers, timed=True)
+                tasks.append(task)
+        return tasks
+
+    def _unfailed_kernels(self, candidates: Candidates) -> dict[Kernel, Verdict]:
+        """Returns the candidates that are in the trial and have not failed, with their verdicts."""
+        kernels = {}
+        for kernel in candidates.eligible:
+            verdict = self.verdicts.get((kernel.name, candidates.spec))
+            if verdict and not verdict.failure:
+                kernels[kernel] = verdict
+        return kernels
+
+    # Running tasks
+
+    def _run_tasks(self, tasks: list[Task], phase: str) -> None:
+        if not tasks:
+            return
+        self._progress(phase, 0)
+        start = time.perf_counter()
+        queue = deque(tasks)
+        in_parallel = not tasks[0].timed  # a benchmark needs the device to itself
+        outcomes = self._pool.run(queue, self._without_failed_kernels, in_parallel)
+        for num_done, (task, outcome) in enumerate(outcomes, 1):
+            if isinstance(outcome, Done):
+                self._record_results(task, outcome)
+                if task.timed:
+                    self._handle_disturbance(task, outcome, queue)
+            elif outcome.provider is None:
+                self.internal_error = f"for {task.op} at {task.tokens} tokens, it {outcome.reason}"
+            else:
+                self._record_failure(task, outcome)
+                queue.append(task)  # for the task's other kernels
+            self._progress(phase, min(num_done / len(tasks), 1))
+        self._progress(phase, 1)
+        logger.info("%s took %.1f s", phase.lower(), time.perf_counter() - start)
+
+    def _without_failed_kernels(self, task: Task) -> Task | None:
+        """Returns the task without the kernels that failed while it was queued, if any are left."""
+        providers = tuple(
+            provider
+            for provider in task.providers
+            if not self.verdicts[_verdict_key(task, provider)].failure
+        )
+        return task._replace(providers=providers) if providers else None
+
+    def _handle_disturbance(self, task: Task, done: Done, queue: deque[Task]) -> None:
+        """Queues a disturbed benchmark once more, or empties the queue if the load is steady."""
+        was_quiet = bool(done.values)
+        logger.info(
+            "race of %s at %d tokens: %s, lost %.2f (%s)",
+            task.op,
+            task.tokens,
+            "quiet" if was_quiet else "disturbed",
+            done.disturbance.lost,
+            done.disturbance.evidence,
+        )
+        if was_quiet:
+            self._num_quiet += 1
+            self.disturbed_tasks.discard(task)
+            return
+        self._num_disturbed += 1
+        if task not in self.disturbed_tasks:
+            self.disturbed_tasks.add(task)
+            queue.append(task)
+        if self._num_disturbed > _MAX_DISTURBED + _DISTURBED_PER_QUIET * self._num_quiet:
+            self.disturbed_tasks.update(queue)
+            queue.clear()
+
+    # Recording outcomes
+
+    def _record_results(self, task: Task, done: Done) -> None:
+        for provider, value in done.values.items():
+            key = _verdict_key(task, provider)
+            verdict = self.verdicts[key]
+            if verdict.failure:  # another child found one meanwhile
+                continue
+            if task.timed:
+                verdict = replace(verdict, timings={**verdict.timings, task.tokens: value})
+            else:
+                verdict = replace(verdict, errors={**verdict.errors, task.tokens: value})
+            self._set_verdict(key, verdict)
+
+    def _record_failure(self, task: Task, failed: Failed) -> None:
+        """Fails the kernel for the task's spec.
+
+        A kernel that hung also fails for every spec that it has no timings for yet, because each
+        would cost another timeout.
+        """
+        kernel_name, spec = _verdict_key(task, failed.provider)
+        specs = [spec]
+        if failed.hung:
+            for (name, other_spec), verdict in self.verdicts.items():
+                if name == kernel_name and not verdict.timings:
+                    specs.append(other_spec)
+
+        cure = toolchain.cure(failed.reason)
+        for failed_spec in specs:
+            key = (kernel_name, failed_spec)
+            if self.verdicts[key].failure:
+                continue
+            verdict = replace(
+                self.verdicts[key],
+                failure=failed.reason,
+                cure=cure,
+                transient=failed.transient,
+                failed_at=task.tokens,
+            )
+            self._set_verdict(key, verdict)
+
+    def _fail_unchecked_kernels(self) -> None:
+        """Fails, for this start, each kernel that an internal error kept from any check.
+
+        The kernels that were checked are safer.
+        """
+        failure = f"could not be checked ({self.internal_error})"
+        for key, verdict in self.verdicts.items():
+            if not verdict.errors and not verdict.failure:
+                self._set_verdict(key, Verdict(failure, transient=True))
+
+    def _set_verdict(self, key: _VerdictKey, verdict: Verdict) -> None:
+        self.verdicts[key] = verdict
+        if not verdict.transient:
+            self._unsaved[key] = verdict
+
+
+def _verdict_key(task: Task, provider: str | None) -> _VerdictKey:
+    return f"{task.op}.{provider}", task.spec
 
 
 def _host_is_busy(platform: Platform) -> bool:
     """Returns whether timings on the host would be disturbed now."""
     if platform.asynchronous:
         return False
-    foreseen = disturbance.foreseen_disturbance(
-        platform.processors if platform.kind == "cpu" else 1
-    )
-    logger.info("before timing kernels: %s", foreseen.evidence)
-    return foreseen.spoils_timing
-
-
-class _Trial:
-    def __init__(self, plan: Plan, retry: bool) -> None:
-        self.plan, self.store = plan, Store(plan.platform)
-        self.obstacle: str | None = None  # to the trial itself
-        self.kernels: dict[_Key, Kernel] = {}
-        self.verdicts: dict[_Key, Verdict] = {}
-        self.disturbed: set[Task] = set()  # races that other work has left without times
-        self._unsaved: dict[_Key, Verdict] = {}
-        self._quiet_races = 0
-        self._disturbed_races = 0
-        for contest in plan.contests:
-            for kernel in contest.eligible:
-                if not kernel.is_interpreted(
-                    plan.platform
-                ):  # which would take hours at a model's sizes
-                    known = Verdict() if retry else self.store.read(kernel, contest.spec)
-                    self.kernels[kernel.name, contest.spec] = kernel
-                    self.verdicts[kernel.name, contest.spec] = known.up_to(
-                        max(contest.most, kernel.tokens.start)
-                    )
-
-    def checks(self) -> list[Task]:
-        """Every spec's smallest count first, so that children that work side by side compile different code.
-
-        On a GPU compiling is most of the work, so all the checks that compile come before any other.
-        """
-        ranks = itertools.zip_longest(*map(self._checks_by_count, self.plan.contests), fillvalue=())
-        tasks = [task for rank in ranks for tasks in rank for task in tasks]
-        return (
-            sorted(tasks, key=lambda task: not task.compiles)
-            if self.plan.platform.asynchronous
-            else tasks
-        )
-
-    def races(self) -> list[Task]:
-        """If one rival lacks a time, all are timed again: only times that were taken together can be compared."""
-        tasks = []
-        for contest in self.plan.contests:
-            alive = self._alive(contest)
-            counts = {
-                tokens
-                for each, known in alive
-                for tokens in contest.counts_to_time(each) - known.timings.keys()
-            }
-            for tokens in sorted(counts):
-                providers = tuple(each.provider for each, _ in alive if tokens in each.tokens)
-                tasks.append(Task(contest.op.name, contest.spec, tokens, providers, timed=True))
-        return tasks
-
-    def run(self, pool: Pool, tasks: list[Task], phase: str, progress: Progress) -> None:
-        if not tasks:
-            return
-        progress(phase, 0)
-        queue, start = deque(tasks), time.perf_counter()
-        for done, (task, outcome) in enumerate(
-            pool.run(queue, self._wanted, together=not tasks[0].timed), 1
-        ):
-            if isinstance(outcome, Done):
-                self._record(task, outcome)
-                if task.timed:
-                    self._follow_race(task, outcome, queue)
-            elif outcome.provider is None:
-                self.obstacle = f"for {task.op} at {task.tokens} tokens, it {outcome.reason}"
-            else:
-                self._set_aside(task, outcome)
-                queue.append(task)  # for its rivals
-            progress(phase, min(done / len(tasks), 1))
-        progress(phase, 1)
-        logger.info("%s took %.1f s", phase.lower(), time.perf_counter() - start)
-
-    def set_aside_unchecked(self) -> None:
-        """Where the trial's own faults kept it from checking a kernel even once, those that it did check are safer."""
-        for key, verdict in self.verdicts.items():
-            if not verdict.errors and not verdict.failure:
-                self.verdicts[key] = Verdict(
-                    f"could not be checked ({self.obstacle})", transient=True
-                )
-
-    def save(self) -> None:
-        for key, verdict in self._unsaved.items():
-            self.store.write(self.kernels[key], key[1], verdict)
-
-    def _checks_by_count(self, contest: Candidates) -> Iterator[Sequence[Task]]:
-        missing = {
-            each: contest.counts_to_check(each) - known.errors.keys()
-            for each, known in self._alive(contest)
-        }
-        # Where a graph must hold an op, it may hold the op's other specs too, as it does the attention of prompts.
-        captured = any(other.captured for other in self.plan.contests if other.op is contest.op)
-        compiling = {
-            each: contest.variant_counts(each) or {min(missing[each], default=0)}
-            for each in missing
-        }
-        for tokens in sorted(set().union(*missing.values())):
-            graph = self.plan.platform.graphs and captured and tokens <= MAX_GRAPH_TOKENS
-            yield [
-                Task(
-                    contest.op.name,
-                    contest.spec,
-                    tokens,
-                    (each.provider,),
-                    in_graph=graph and each.capturable,
-                    compiles=tokens in compiling[each],
-                )
-                for each in missing
-                if tokens in missing[each]
-            ]
-
-    def _alive(self, contest: Candidates) -> list[tuple[Kernel, Verdict]]:
-        known = (
-            (kernel, self.verdicts.get((kernel.name, contest.spec))) for kernel in contest.eligible
-        )
-        return [(kernel, verdict) for kernel, verdict in known if verdict and not verdict.failure]
-
-    def _wanted(self, task: Task) -> Task | None:
-        left = tuple(each for each in task.providers if not self.verdicts[_key(task, each)].failure)
-        return task._replace(providers=left) if left else None
-
-    def _record(self, task: Task, done: Done) -> None:
-        for provider, value in done.values.items():
-            key = _key(task, provider)
-            if not (
-                known := self.verdicts[key]
-            ).failure:  # which another child may have found meanwhile
-                errors, timings = dict(known.errors), dict(known.timings)
-                (timings if task.timed else errors)[task.tokens] = value
-                self.verdicts[key] = self._unsaved[key] = Verdict(errors=errors, timings=timings)
-
-    def _follow_race(self, task: Task, done: Done, queue: deque[Task]) -> None:
-        """Queues a disturbed race once more, or empties the queue if the load is too steady for that."""
-        lost, evidence = done.disturbance
-        state = "quiet" if done.values else "disturbed"
-        logger.info(
-            "race of %s at %d tokens: %s, lost %.2f (%s)",
-            task.op,
-            task.tokens,
-            state,
-            lost,
-            evidence,
-        )
-        if done.values:
-            self._quiet_races += 1
-            self.disturbed.discard(task)
-            return
-        self._disturbed_races += 1
-        if task not in self.disturbed:
-            self.disturbed.add(task)
-            queue.append(task)
-        if self._disturbed_races > _MAX_DISTURBED + _DISTURBED_SHARE * self._quiet_races:
-            self.disturbed.update(queue)
-            queue.clear()
-
-    def _set_aside(self, task: Task, failed: Failed) -> None:
-        """A kernel that hangs is out for every spec that it has yet to be timed on: each would cost another wait."""
-        name, _ = own = _key(task, failed.provider)
-        others = [
-            key
-            for key, known in self.verdicts.items()
-            if failed.hung and key[0] == name and not known.timings
-        ]
-        failure = Verdict(
-            failed.reason, toolchain.cure(failed.reason), failed.transient, task.tokens
-        )
-        for key in (each for each in (own, *others) if not self.verdicts[each].failure):
-            self.verdicts[key] = replace(
-                failure, errors=self.verdicts[key].errors, timings=self.verdicts[key].timings
-            )
-            if not failed.transient:
-                self._unsaved[key] = self.verdicts[key]
-
-
-def _key(task: Task, provider: str | None) -> _Key:
-    return f"{task.op}.{provider}", task.spec
+    num_threads = platform.processors if platform.kind == "cpu" else 1
+    predicted = disturbance.predict_disturbance(num_threads)
+    logger.info("before timing kernels: %s", predicted.evidence)
+    return predicted.spoils_timing

@@ -1,4 +1,4 @@
-"""The programs that kernels compile with, and what to do when one is missing."""
+"""Finds the tools that kernels compile with, and says what to do when one is missing."""
 
 import os
 import re
@@ -9,42 +9,50 @@ from typing import NamedTuple
 
 
 class _Tool(NamedTuple):
-    present: bool
-    symptom: str  # a pattern in the error
+    installed: bool
+    # A pattern in the error that its absence causes. Libraries give such errors no type or code.
+    symptom: str
     cure: str
 
 
-def _tools() -> list[_Tool]:
-    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    scheme = sysconfig.get_default_scheme().replace(
-        "posix_local", "posix_prefix"
-    )  # Debian's names the wrong folder
-    nvcc = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin", "nvcc")
-    return [
-        _Tool(
-            any(map(shutil.which, compilers)),
-            rf"C compiler|Errno.*: '{re.escape(compilers[0])}'",
-            "no C compiler: install gcc, or set CC to one that exists",
-        ),
-        _Tool(
-            os.access(Path(sysconfig.get_path("include", scheme), "Python.h"), os.R_OK),
-            r"Python\.h|CalledProcessError",
-            "no Python.h: install Python's headers (python3-dev)",
-        ),
-        _Tool(
-            any(map(shutil.which, ("nvcc", str(nvcc)))), "nvcc", "no nvcc: install the CUDA toolkit"
-        ),
-        _Tool(shutil.which("ninja") is not None, "[Nn]inja", "no ninja: pip install ninja"),
-    ]
-
-
-def present() -> list[bool]:
-    """A verdict holds only as long as this does."""
-    return [tool.present for tool in _tools()]
+def installed_tools() -> list[bool]:
+    """Returns whether each tool is installed. A verdict holds only while this is unchanged."""
+    return [tool.installed for tool in _find_tools()]
 
 
 def cure(failure: str) -> str | None:
-    return next(
-        (tool.cure for tool in _tools() if not tool.present and re.search(tool.symptom, failure)),
-        None,
-    )
+    """Returns what to install, if a missing tool explains the failure."""
+    for tool in _find_tools():
+        if not tool.installed and re.search(tool.symptom, failure):
+            return tool.cure
+    return None
+
+
+def _find_tools() -> list[_Tool]:
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    # Debian's default scheme names the wrong folder for the headers.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    python_header = Path(sysconfig.get_path("include", scheme), "Python.h")
+    nvcc = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin", "nvcc")
+    return [
+        _Tool(
+            installed=any(map(shutil.which, compilers)),
+            symptom=rf"C compiler|Errno.*: '{re.escape(compilers[0])}'",
+            cure="no C compiler: install gcc, or set CC to one that exists",
+        ),
+        _Tool(
+            installed=os.access(python_header, os.R_OK),
+            symptom=r"Python\.h|CalledProcessError",
+            cure="no Python.h: install Python's headers (python3-dev)",
+        ),
+        _Tool(
+            installed=any(map(shutil.which, ("nvcc", str(nvcc)))),
+            symptom="nvcc",
+            cure="no nvcc: install the CUDA toolkit",
+        ),
+        _Tool(
+            installed=shutil.which("ninja") is not None,
+            symptom="[Nn]inja",
+            cure="no ninja: pip install ninja",
+        ),
+    ]

@@ -13,8 +13,8 @@ import torch
 from turnout.dispatch import failures
 from turnout.dispatch.kernel import REFERENCE, Kernel
 from turnout.dispatch.op import Op
-from turnout.dispatch.trial.benchmark import Disturbed, Racer
-from turnout.dispatch.trial.check import Expected, Fault, check
+from turnout.dispatch.trial.benchmark import DisturbedError, KernelBenchmark
+from turnout.dispatch.trial.check import Expected, KernelFault, check
 from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Running, Setup, Task
 from turnout.platforms.backends import open_device
 from turnout.process.channel import Channel, ChannelClosed
@@ -43,7 +43,7 @@ class TaskRunner:
         self._catalog = setup.load_catalog()
         self._device = open_device(setup.platform)
         torch.set_num_threads(setup.platform.processors if setup.platform.kind == "cpu" else 1)
-        self._benchmark = Racer(self._device, self._announce, setup.max_lost_fraction)
+        self._benchmark = KernelBenchmark(self._device, self._announce, setup.max_lost_fraction)
         self._running = Running(provider=None)
         self._last_reference: _ReferenceRun | None = None
 
@@ -61,11 +61,11 @@ class TaskRunner:
                     return self._time(op, kernels, task)
                 (kernel,) = kernels
                 return self._check(op, kernel, task)
-        except Disturbed as disturbed:
+        except DisturbedError as disturbed:
             return Done({}, disturbed.disturbance)
-        except Fault as fault:
+        except KernelFault as fault:
             # After a stray write, nothing in this process can be trusted.
-            return Failed(self._running.provider, str(fault), fatal="outside" in str(fault))
+            return Failed(self._running.provider, str(fault), fatal=fault.corrupts_memory)
         except BaseException as error:
             print(failures.full_text(error), file=sys.stderr, flush=True)  # for the parent's log
             return Failed(
@@ -95,13 +95,13 @@ class TaskRunner:
         self._last_reference = None  # frees its memory
         min_seconds = self._benchmark.floor_us(op, task.spec, task.tokens) / 1e6
         self._announce(None, extra_seconds=_MAX_SLOWDOWN_OVER_LIMIT * min_seconds)
-        timings, disturbance = self._benchmark.race(kernels, task.spec, task.tokens)
+        timings, disturbance = self._benchmark.run(kernels, task.spec, task.tokens)
         return Done(timings, disturbance)
 
     def _check(self, op: Op[Any], kernel: Kernel, task: Task) -> Done:
         reference = self._run_reference(op, task)
-        if kernel.provider == REFERENCE:
-            return Done({REFERENCE: max(errors.worst for errors in reference.expected.own)})
+        if kernel.is_reference:
+            return Done({REFERENCE: reference.expected.reference_error})
         extra_seconds = _MAX_SLOWDOWN_OVER_REFERENCE * reference.seconds
         self._announce(kernel.provider, extra_seconds)
         error = check(kernel, task.spec, self._device, reference.expected, task.in_graph)

@@ -1,5 +1,5 @@
-"""Rope, linear and the experts as layers for any PyTorch program.
+"""Rope, linear and the MXFP4 experts as `torch.nn.Module`s for any PyTorch program.
 
-Each layer calls one custom operator, with its tensors and a string of settings. The operator finds its kernel when it
-runs, so a compiled or cached graph holds the question and never the answer.
+Each module calls one custom operator, with its tensors and a string of settings. The operator
+looks up its kernel when it runs, so no compiled or cached graph holds a choice of kernel.
 """

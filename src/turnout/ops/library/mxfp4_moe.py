@@ -1,4 +1,4 @@
-"""The `Mxfp4Moe` layer and its operator."""
+"""The `Mxfp4Moe` layer and its custom operator."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from turnout import validation
-from turnout.dispatch.layout import Layout
-from turnout.dispatch.once import warn_once
-from turnout.dispatch.report import plan_as_json, value_as_json
+from turnout.dispatch.layout import Layout, UnsupportedLayoutError
+from turnout.dispatch.plan_file import plan_as_json, value_as_json
 from turnout.ops.launch import FLOATS
-from turnout.ops.library.arguments import check, dense, rows
-from turnout.ops.library.layer import Layer, read_settings
-from turnout.ops.library.planned import Planned
-from turnout.ops.library.planning import Request, contest_for, plan_for
+from turnout.ops.library.arguments import check_tensor, dense, dense_rows
+from turnout.ops.library.layer import OpLayer, read_settings
+from turnout.ops.library.planning import BoundOp, PlanRequest, candidates_for, plan_for
 from turnout.ops.mxfp4_moe.format import GROUP, NAN_SCALE, Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
+from turnout.platforms.once import warn_once
 
-_NAMES = ("gate_up", "down")
-_BUFFERS = tuple(f"_{name}_{part}" for name in _NAMES for part in Projection._fields)
+_PROJECTIONS = ("gate_up", "down")
+_BUFFER_NAMES = tuple(f"_{name}_{part}" for name in _PROJECTIONS for part in Projection._fields)
+_TOKEN_AXES = {0: 0, 1: 0}  # of x and the router's logits
 
 
-class Mxfp4Moe(Layer):
-    """Top-k routing and gpt-oss's experts. `gate_up` and `down` are each a checkpoint's blocks, scales and bias.
+class Mxfp4Moe(OpLayer):
+    """Routes each token to its top-k gpt-oss experts, and sums their weighted outputs.
 
-    The tensors given are never written to. If the winning kernel has a layout of its own, the layer holds a copy in it.
+    `gate_up` and `down` are each a checkpoint's blocks, scales and bias. They are never written
+    to. If the winning kernel has its own layout, the layer holds a repacked copy.
     """
 
     def __init__(
@@ -42,138 +43,143 @@ class Mxfp4Moe(Layer):
     ) -> None:
         spec = _read_spec(gate_up, down, top_k, limit, alpha)
         super().__init__(kernels, trial, spec=value_as_json(spec), layout=None, refused={})
-        self._hold([each.detach().contiguous() for each in (*gate_up, *down)])
-        self._arrange()
+        self._set_weights([tensor.detach().contiguous() for tensor in (*gate_up, *down)])
+        self._repack_weights()
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
-        """x and the result, which is a new tensor, are [..., hidden]. The router's logits are [..., experts]."""
-        self._admit(x=x, router_logits=router_logits)
+        """Returns a new [..., hidden] for x of that shape and logits of [..., experts]."""
+        self._check_inputs(x=x, router_logits=router_logits)
         out: Tensor = _mxfp4_moe(x, router_logits, self._weights(), self._settings)
         return out
 
     def explain(self, x: Tensor, router_logits: Tensor) -> dict[str, Any]:
-        """The plan for a call like this one, which is made now if there is none."""
-        _check(x, router_logits, self._weights(), self._settings)
-        return plan_as_json(_planned(self._settings, x.device).plan)
+        """Returns the plan for a call like this one, making it now if there is none."""
+        _check_arguments(x, router_logits, self._weights(), self._settings)
+        return plan_as_json(_bind(self._settings, x.device).plan)
 
     def _weights(self) -> list[Tensor]:
-        return [getattr(self, name) for name in _BUFFERS]
+        return [getattr(self, name) for name in _BUFFER_NAMES]
 
-    def _hold(self, weights: Sequence[Tensor]) -> None:
-        for name, tensor in zip(_BUFFERS, weights, strict=True):
-            self.register_buffer(
-                name, tensor, persistent=False
-            )  # a layout is not a format to store
+    def _set_weights(self, weights: Sequence[Tensor]) -> None:
+        for name, tensor in zip(_BUFFER_NAMES, weights, strict=True):
+            # A kernel's layout is not a format to save, so these stay out of the state dict.
+            self.register_buffer(name, tensor, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to`, `cuda` and the like call. A layer that is made on the CPU gets its layout where it arrives."""
-        own, device = read_settings(self._settings), self._weights()[0].device
-        before = torch.empty(0, dtype=getattr(torch, own["spec"]["dtype"]), device=device)
-        after = fn(before)
-        if (after.dtype, after.device) == (before.dtype, before.device):
+        """Moves or casts the weights for `to`, `cuda` and the like, and then repacks them.
+
+        So a layer that is made on the CPU gets the layout of the device that it is moved to.
+        """
+        settings = read_settings(self._settings)
+        device = self._weights()[0].device
+        dtype = getattr(torch, settings["spec"]["dtype"])
+        converted = fn(torch.empty(0, dtype=dtype, device=device))
+        if converted.dtype == dtype and converted.device == device:
             return self
-        if own["layout"]:
+        if settings["layout"]:
             raise ValueError(
-                f"these experts are in the {own['layout']} layout, for {before.dtype} on {device}, and cannot be "
-                "converted: make another Mxfp4Moe from the checkpoint's tensors"
+                f"these experts are in the {settings['layout']} layout, for {dtype} on {device}, "
+                "and cannot be converted: make another Mxfp4Moe from the checkpoint's tensors"
             )
-        if after.dtype not in FLOATS:
-            raise ValueError(f"the experts' dtype cannot be {after.dtype}")
+        if converted.dtype not in FLOATS:
+            raise ValueError(f"the experts' dtype cannot be {converted.dtype}")
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._amend(spec=own["spec"] | {"dtype": value_as_json(after.dtype)}, refused={})
-        self._arrange()
+        spec = settings["spec"] | {"dtype": value_as_json(converted.dtype)}
+        self._update_settings(spec=spec, refused={})
+        self._repack_weights()
         return self
 
-    def _arrange(self) -> None:
-        """Put the weights in the best layout that can hold them. With no layout to choose, nothing is planned yet."""
+    def _repack_weights(self) -> None:
+        """Repacks the weights into the best layout that can represent them.
+
+        If no eligible kernel has its own layout, planning waits for the first call.
+        """
         weights = self._weights()
-        request = _request(self._settings, weights[0].device)
-        if not _has_values(weights[0]) or not any(
-            kernel.layout for kernel in contest_for(request).eligible
-        ):
+        if not _has_values(weights[0]):
             return
+        request = _plan_request(self._settings, weights[0].device)
+        if not any(kernel.layout for kernel in candidates_for(request).eligible):
+            return
+
         plan, device = plan_for(request)
         while layout := plan.layout(MXFP4_MOE, request.spec):
-            with device.current():
-                outcome = _in_layout(layout, request.spec, weights)
-            if not isinstance(outcome, str):
-                self._hold(outcome)
+            try:
+                with device.current():
+                    self._set_weights(_repacked_copy(layout, request.spec, weights))
                 break
-            plan = plan.without(layout, outcome)
-            warn_once(f"the experts get a slower kernel: the {layout.name} layout {outcome}")
-        self._amend(
-            layout=_name(layout),
-            refused={_name(each): reason for each, reason in plan.refused.items()},
-        )
+            except UnsupportedLayoutError as error:
+                plan = plan.without(layout, error.reason)
+                warn_once(f"the experts get a slower kernel: {error}")
+        refused = {_layout_name(other): reason for other, reason in plan.refused_layouts.items()}
+        self._update_settings(layout=_layout_name(layout), refused=refused)
 
 
 def _read_spec(
     gate_up: Sequence[Tensor], down: Sequence[Tensor], top_k: int, limit: float, alpha: float
 ) -> MoeSpec:
-    for name, given in zip(_NAMES, (gate_up, down), strict=True):
-        if not isinstance(given, tuple | list) or len(given) != 3:
+    """Validates the layer's arguments, and returns the spec that they describe."""
+    projections = {"gate_up": gate_up, "down": down}
+    for name, tensors in projections.items():
+        if not isinstance(tensors, tuple | list) or len(tensors) != 3:
             raise ValueError(f"{name} must be three tensors: its blocks, scales and bias")
-    check(
-        "down's blocks",
-        down[0],
-        ("experts", "hidden", f"inner / {GROUP}", GROUP // 2),
-        (torch.uint8,),
-    )
-    check("down's bias", down[2], down[0].shape[:2])
-    (experts, hidden, groups, _), device = down[0].shape, down[0].device
+
+    blocks, _, bias = down
+    blocks_shape = ("experts", "hidden", f"inner / {GROUP}", GROUP // 2)
+    check_tensor("down's blocks", blocks, blocks_shape, (torch.uint8,))
+    check_tensor("down's bias", bias, blocks.shape[:2])
+    experts, hidden, num_groups, _ = blocks.shape
     spec = MoeSpec(
-        dtype=down[2].dtype,
+        dtype=bias.dtype,
         experts=experts,
         top_k=validation.integer("top_k", top_k, 1, experts),
         hidden=validation.integer("the hidden size", hidden, GROUP),
-        inner=validation.integer("the inner size", groups * GROUP, GROUP),
+        inner=validation.integer("the inner size", num_groups * GROUP, GROUP),
         limit=validation.positive("limit", limit),
         alpha=validation.number("alpha", alpha),
     )
-    for (name, (outputs, inputs)), (blocks, scales, bias) in zip(
-        spec.shapes.items(), (gate_up, down), strict=True
-    ):
-        check(
-            f"{name}'s blocks",
-            blocks,
-            (experts, outputs, inputs // GROUP, GROUP // 2),
-            (torch.uint8,),
-            device,
-        )
-        check(f"{name}'s scales", scales, blocks.shape[:3], (torch.uint8,), device)
-        check(f"{name}'s bias", bias, (experts, outputs), (spec.dtype,), device)
-        if _has_values(scales) and scales.max() == NAN_SCALE:
-            raise ValueError(f"{name}'s scales hold the byte {NAN_SCALE}, which means NaN")
+    for name, tensors in projections.items():
+        _check_projection(name, tensors, spec, blocks.device)
     return spec
 
 
+def _check_projection(
+    name: str, tensors: Sequence[Tensor], spec: MoeSpec, device: torch.device
+) -> None:
+    blocks, scales, bias = tensors
+    outputs, inputs = spec.shapes[name]
+    scales_shape = (spec.experts, outputs, inputs // GROUP)
+    check_tensor(f"{name}'s blocks", blocks, (*scales_shape, GROUP // 2), (torch.uint8,), device)
+    check_tensor(f"{name}'s scales", scales, scales_shape, (torch.uint8,), device)
+    check_tensor(f"{name}'s bias", bias, (spec.experts, outputs), (spec.dtype,), device)
+    if _has_values(scales) and scales.max() == NAN_SCALE:
+        raise ValueError(f"{name}'s scales hold the byte {NAN_SCALE}, which means NaN")
+
+
 def _has_values(tensor: Tensor) -> bool:
-    return (
-        tensor.untyped_storage().device.type != "meta"
-    )  # which is where a fake tensor's storage is too
+    """Returns False for a meta tensor, and for a fake one, whose storage is on meta too."""
+    return tensor.untyped_storage().device.type != "meta"
 
 
-def _in_layout(layout: Layout, spec: MoeSpec, weights: Sequence[Tensor]) -> list[Tensor] | str:
-    """A copy in that layout, or why there cannot be one."""
-    copies = {
-        name: Projection(*(each.clone() for each in own))
-        for name, own in zip(_NAMES, _pair(weights), strict=True)
-    }
-    if reason := layout.rearrange(spec, copies):
-        return reason
-    if not all(
-        isinstance(each, tuple) and [*map(torch.is_tensor, each)] == [True] * 3
-        for each in copies.values()
-    ):
-        return "is not three tensors for each projection, which an operator needs"
-    return [tensor for each in copies.values() for tensor in each]
+def _repacked_copy(layout: Layout, spec: MoeSpec, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Returns a copy of the weights in `layout`, or raises UnsupportedLayoutError."""
+    copies = _as_projections([tensor.clone() for tensor in weights])
+    projections = dict(zip(_PROJECTIONS, copies, strict=True))
+    layout.repack(spec, projections)
+    if not all(map(_is_three_tensors, projections.values())):
+        reason = "is not three tensors for each projection, which an operator needs"
+        raise UnsupportedLayoutError(layout, reason)
+    return [tensor for projection in projections.values() for tensor in projection]
 
 
-def _pair(weights: Sequence[Tensor]) -> tuple[Projection, Projection]:
+def _is_three_tensors(value: object) -> bool:
+    return isinstance(value, tuple) and len(value) == 3 and all(map(torch.is_tensor, value))
+
+
+def _as_projections(weights: Sequence[Tensor]) -> tuple[Projection, Projection]:
     return Projection(*weights[:3]), Projection(*weights[3:])
 
 
-def _name(layout: Layout | None) -> str | None:
+def _layout_name(layout: Layout | None) -> str | None:
     return layout.name if layout else None
 
 
@@ -181,46 +187,65 @@ def _name(layout: Layout | None) -> str | None:
 def _mxfp4_moe(x: Tensor, router_logits: Tensor, weights: list[Tensor], settings: str) -> Tensor:
     if not x.numel():
         return _empty_result(x, router_logits, weights, settings)
-    _check(x, router_logits, weights, settings)
-    if not read_settings(settings)["layout"]:  # a layout's strides are its own affair
-        weights = [*map(dense, weights)]
-    out: Tensor = _planned(settings, x.device)(rows(x), rows(router_logits), *_pair(weights))
+    _check_arguments(x, router_logits, weights, settings)
+    if not read_settings(settings)["layout"]:  # a layout chooses its own strides
+        weights = [dense(tensor) for tensor in weights]
+    bound_op = _bind(settings, x.device)
+    out: Tensor = bound_op(dense_rows(x), dense_rows(router_logits), *_as_projections(weights))
     return out if x.ndim == 2 else out.view(x.shape)
 
 
 def _empty_result(x: Tensor, router_logits: Tensor, weights: list[Tensor], settings: str) -> Tensor:
-    _check(x, router_logits, weights, settings)
+    _check_arguments(x, router_logits, weights, settings)
     return x.new_empty(x.shape)
 
 
 _mxfp4_moe.register_fake(_empty_result)
 
 
-def _check(x: Tensor, router_logits: Tensor, weights: list[Tensor], settings: str) -> None:
-    spec, device = read_settings(settings)["spec"], weights[0].device
-    check("x", x, ("...", spec["hidden"]), (getattr(torch, spec["dtype"]),), device)
-    check("router_logits", router_logits, (*x.shape[:-1], spec["experts"]), (x.dtype,), device)
+def _check_arguments(
+    x: Tensor, router_logits: Tensor, weights: list[Tensor], settings: str
+) -> None:
+    spec = read_settings(settings)["spec"]
+    dtypes = (getattr(torch, spec["dtype"]),)
+    device = weights[0].device
+    check_tensor("x", x, ("...", spec["hidden"]), dtypes, device)
+    check_tensor("router_logits", router_logits, (*x.shape[:-1], spec["experts"]), dtypes, device)
 
 
-def _request(settings: str, device: torch.device) -> Request:
-    own = read_settings(settings)
-    spec = MoeSpec(**own["spec"] | {"dtype": getattr(torch, own["spec"]["dtype"])})
-    return Request(MXFP4_MOE, spec, own["kernels"], own["trial"], device)
+def _plan_request(settings_json: str, device: torch.device) -> PlanRequest:
+    settings = read_settings(settings_json)
+    fields = dict(settings["spec"])
+    fields["dtype"] = getattr(torch, fields["dtype"])
+    spec = MoeSpec(**fields)
+    return PlanRequest(MXFP4_MOE, spec, settings["kernels"], settings["trial"], device)
 
 
 @functools.cache
-def _planned(settings: str, where: torch.device) -> Planned:
-    """Only kernels that read the layout at hand compete: a saved layer may meet another device, or other times."""
-    own, request = read_settings(settings), _request(settings, where)
+def _bind(settings_json: str, torch_device: torch.device) -> BoundOp:
+    """Returns the best kernels among those that read the layout that the weights are in.
+
+    That need not be the plan's first choice: a saved layer may meet another device or timings.
+    """
+    settings = read_settings(settings_json)
+    current_layout = settings["layout"]
+    description = f"the {current_layout} layout" if current_layout else "the checkpoint's layout"
+    request = _plan_request(settings_json, torch_device)
     plan, device = plan_for(request)
-    held = f"the {own['layout']} layout" if own["layout"] else "the checkpoint's layout"
-    if own["layout"] not in {_name(kernel.layout) for kernel in plan.able(plan.contests[0])}:
+
+    (candidates,) = plan.candidates
+    unusable = plan.unusable(candidates)
+    usable = [kernel for kernel in candidates.kernels if kernel not in unusable]
+    if current_layout not in {_layout_name(kernel.layout) for kernel in usable}:
         raise ValueError(
-            f"these experts are in {held}, which no kernel that may run on {where} reads"
+            f"these experts are in {description}, "
+            f"which no kernel that may run on {torch_device} reads"
         )
-    while _name(layout := plan.layout(MXFP4_MOE, request.spec)) != own["layout"]:
-        plan = plan.without(
-            layout,
-            own["refused"].get(_name(layout), f"does not read {held}, which the weights are in"),
-        )
-    return Planned(plan, device, token_axes={0: 0, 1: 0})
+
+    default_reason = f"does not read {description}, which the weights are in"
+    layout = plan.layout(MXFP4_MOE, request.spec)
+    while _layout_name(layout) != current_layout:
+        reason = settings["refused"].get(_layout_name(layout), default_reason)
+        plan = plan.without(layout, reason)
+        layout = plan.layout(MXFP4_MOE, request.spec)
+    return BoundOp(plan, device, token_axes=_TOKEN_AXES)
