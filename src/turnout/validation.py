@@ -1,52 +1,69 @@
-"""Checks on single values that come from users or from their files. Each error names the value."""
+"""Checks on single values that come from users or from their files, and helpers for messages.
+
+Each check takes the value's name and the value. It returns the value as the plain Python type, or
+raises InputError with a message that names it. pydantic is not used here, because importing it
+would more than triple the time of `import turnout`.
+"""
 
 import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeGuard
 
 from turnout.errors import InputError
 
+_MAX_REPR_LENGTH = 60
+_MAX_FLOAT = 1e308
+
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise InputError(f"{name} must be an integer{_bounds(low, high)}, not {short_repr(value)}")
-    return int(value)
+    """Returns an integer from `low` to `high`. A bool is refused, and so is a float such as 2.0."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    bounds = _describe_bounds(low, high)
+    raise InputError(f"{name} must be an integer{bounds}, not {short_repr(value)}")
 
 
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
-    if not _is_finite(value) or not low <= value <= high:  # type: ignore[operator]
-        raise InputError(f"{name} must be a finite number{_bounds(low, high)}, not {short_repr(value)}")
-    return float(value)  # type: ignore[arg-type]
+    """Returns a finite number from `low` to `high`."""
+    if _is_finite(value) and low <= value <= high:
+        return float(value)
+    bounds = _describe_bounds(low, high)
+    raise InputError(f"{name} must be a finite number{bounds}, not {short_repr(value)}")
 
 
 def positive(name: str, value: object, high: float = math.inf) -> float:
-    if not _is_finite(value) or not 0 < value <= high:  # type: ignore[operator]
-        limit = f" and at most {high}" if high < math.inf else ""
-        raise InputError(f"{name} must be a finite number above 0{limit}, not {short_repr(value)}")
-    return float(value)  # type: ignore[arg-type]
+    """Returns a finite number that is above 0 and at most `high`."""
+    if _is_finite(value) and 0 < value <= high:
+        return float(value)
+    upper_bound = f" and at most {high}" if high < math.inf else ""
+    raise InputError(
+        f"{name} must be a finite number above 0{upper_bound}, not {short_repr(value)}"
+    )
 
 
 def boolean(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be True or False, not {short_repr(value)}")
-    return value
+    """Returns True or False. Other values, such as 1, are refused."""
+    if isinstance(value, bool):
+        return value
+    raise InputError(f"{name} must be True or False, not {short_repr(value)}")
 
 
 def mapping(name: str, value: object) -> dict[Any, Any]:
-    """None is an empty one."""
-    if not isinstance(value, Mapping | None):
-        raise InputError(f"{name} must be a dict, not {type(value).__name__}")
-    return dict(value or {})
+    """Returns a copy of a mapping as a dict, and an empty dict for None."""
+    if isinstance(value, Mapping | None):
+        return dict(value or {})
+    raise InputError(f"{name} must be a dict, not {type(value).__name__}")
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(
-            f"{name} {short_repr(value)} is not supported; Turnout supports {', '.join(choices)}"
-        )
-    return value
+    """Returns a string that is one of the choices."""
+    if isinstance(value, str) and value in choices:
+        return value
+    raise InputError(
+        f"{name} {short_repr(value)} is not supported; Turnout supports {', '.join(choices)}"
+    )
 
 
 def without_effect(
@@ -54,7 +71,7 @@ def without_effect(
     accepted: Mapping[str, Collection[object]],
     known: Collection[str] = (),
 ) -> None:
-    """Refuse each argument that is not `known`, unless it has one of its `accepted` values or is None."""
+    """TRANSITIONAL: call config.vllm_compat.check_arguments."""
     for name, value in arguments.items():
         if name in accepted and value is not None and value not in accepted[name]:
             raise InputError(
@@ -69,25 +86,35 @@ def without_effect(
 
 
 def listed(items: Iterable[object], conjunction: str = "and") -> str:
+    """Returns one or more items as a phrase, such as "a, b and c"."""
     *others, last = map(str, items)
-    return f"{', '.join(others)} {conjunction} {last}" if others else last
+    if not others:
+        return last
+    return f"{', '.join(others)} {conjunction} {last}"
 
 
 def one_line(text: object) -> str:
-    """Another library's message, fit to be quoted in one of Turnout's."""
+    """Returns another library's message on one line, so that Turnout's can quote it."""
     return " ".join(str(text).split())
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e308  # type: ignore[operator]
+def short_repr(value: object) -> str:
+    """Returns a value's repr, cut to a length that suits a message."""
+    text = repr(value)
+    if len(text) <= _MAX_REPR_LENGTH:
+        return text
+    return text[: _MAX_REPR_LENGTH - 3] + "..."
 
 
-def _bounds(low: float, high: float) -> str:
+def _is_finite(value: Any) -> TypeGuard[float]:
+    # math.isfinite would raise for an integer that is too large for a float.
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and bool(abs(value) < _MAX_FLOAT)
+
+
+def _describe_bounds(low: float, high: float) -> str:
     if high < math.inf:
         return f" from {low} to {high}"
-    return f" of at least {low}" if low > -math.inf else ""
-
-
-def short_repr(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    if low > -math.inf:
+        return f" of at least {low}"
+    return ""

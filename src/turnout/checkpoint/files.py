@@ -1,7 +1,8 @@
-"""A model's files, in a local folder or on the Hugging Face Hub."""
+"""Finds and reads a model's files, in a local folder or on the Hugging Face Hub."""
 
 import json
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,8 +11,9 @@ SINGLE_WEIGHTS = "model.safetensors"
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _DISTRIBUTED_SHARDS = "shard-?????-model-?????-of-?????.safetensors"
-# Whole names, because a `*` would also match in folders that are not needed, such as original/.
-_DESCRIPTIONS = (
+# Every file that Turnout reads, except the weights. The names are whole, because a `*` would also
+# match in folders that are not needed, such as original/.
+_METADATA_FILES = (
     "config.json",
     "generation_config.json",
     "processor_config.json",
@@ -30,15 +32,20 @@ _DESCRIPTIONS = (
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """Everything but the weights is in `folder`. A hub model's weights arrive when `weights` is called."""
+    """The files of one model.
 
-    name: str
+    Everything but the weights is already in `folder`. The weights of a model on the Hub are
+    downloaded only when `weights` is called, so `explain` and dummy weights need none.
+    """
+
+    name: str  # as the user gave it
     folder: Path
     on_hub: bool = False
     remote_files: frozenset[str] = frozenset()  # all that the Hub lists, if it answered
 
     @classmethod
     def find(cls, model: str, revision: str | None = None) -> "ModelFiles":
+        """Returns the files in the folder `model`, or else those of that name on the Hub."""
         path = Path(model).expanduser()
         if path.is_dir():
             return cls(model, path)
@@ -46,10 +53,11 @@ class ModelFiles:
             raise ValueError(f"{model} is a file; give the folder that holds config.json")
         if model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise ValueError(f"the model folder {model} does not exist")
-        from turnout.checkpoint import hub
 
-        folder, remote_files = hub.snapshot(model, revision, _DESCRIPTIONS, _completeness)
-        return cls(model, folder, on_hub=True, remote_files=remote_files)
+        from turnout.checkpoint import hub  # It is slow to import.
+
+        snapshot = hub.find_snapshot(model, revision, _METADATA_FILES, _completeness)
+        return cls(model, snapshot.folder, on_hub=True, remote_files=snapshot.remote_files)
 
     def text(self, name: str) -> str:
         """Returns a file's text, without a byte-order mark and with plain line feeds."""
@@ -60,7 +68,7 @@ class ModelFiles:
             raise ValueError(f"cannot read {path} as UTF-8 text: {error}") from error
 
     def json(self, name: str) -> dict[str, Any]:
-        """The object in a JSON file, which is empty if the model has no such file."""
+        """Returns the object in a JSON file, or an empty one if the model has no such file."""
         path = self.folder / name
         if not path.is_file():
             return {}
@@ -73,81 +81,96 @@ class ModelFiles:
         return content
 
     def weights(self) -> list[Path]:
-        """Returns the files that transformers would load, after downloading any that are missing."""
+        """Returns the files that transformers would load, and downloads any that are missing."""
         self.refuse_adapter()
-        for shard in self.folder.glob(_DISTRIBUTED_SHARDS):  # transformers would prefer these
-            raise ValueError(
-                f"{shard} is part of a distributed checkpoint; save a consolidated one"
-            )
-        (entry,) = self._fetch([self._weights_entry()])
-        if not entry.name.endswith(".index.json"):
-            return [entry]
-        return self._fetch(self._shard_names(str(entry.relative_to(self.folder))))
+        self._refuse_distributed_checkpoint()
+        name = self._weights_or_index_name()
+        paths = self._fetch([name])
+        if name.endswith(".index.json"):
+            return self._fetch(self._shard_names(name))
+        return paths
 
     def refuse_adapter(self) -> None:
         """Refuses a PEFT adapter, which transformers would apply on top of the base weights."""
         if self._has(_ADAPTER_CONFIG) and any(self._has(name) for name in _ADAPTER_WEIGHTS):
             raise ValueError(
-                f"{self.name} holds a PEFT adapter ({_ADAPTER_CONFIG}), which Turnout does not apply; "
-                "merge it with merge_and_unload() and save the result in another folder"
+                f"{self.name} holds a PEFT adapter ({_ADAPTER_CONFIG}), which Turnout does not "
+                "apply; merge it with merge_and_unload() and save the result in another folder"
+            )
+
+    def _refuse_distributed_checkpoint(self) -> None:
+        """Refuses a folder with files for each rank, which transformers would prefer."""
+        shard = next(self.folder.glob(_DISTRIBUTED_SHARDS), None)
+        if shard is not None:
+            raise ValueError(
+                f"{shard} is part of a distributed checkpoint; save a consolidated one"
             )
 
     def _has(self, name: str) -> bool:
         return name in self.remote_files or (self.folder / name).is_file()
 
-    def _weights_entry(self) -> str:
+    def _weights_or_index_name(self) -> str:
         """Returns the name of the one weights file, or of the index of several."""
         explicit = self.json("config.json").get("transformers_weights")
         if explicit is None:
             # Saving over a sharded checkpoint leaves its index behind, so the single file wins.
-            sharded = self._has(WEIGHTS_INDEX) and not self._has(SINGLE_WEIGHTS)
-            return WEIGHTS_INDEX if sharded else SINGLE_WEIGHTS
-        if not _is_inside(explicit) or not explicit.endswith(
-            (".safetensors", ".safetensors.index.json")
-        ):
+            is_sharded = self._has(WEIGHTS_INDEX) and not self._has(SINGLE_WEIGHTS)
+            return WEIGHTS_INDEX if is_sharded else SINGLE_WEIGHTS
+        suffixes = (".safetensors", ".safetensors.index.json")
+        if not _is_inside_folder(explicit) or not explicit.endswith(suffixes):
             raise ValueError(
                 f"{self.name}: transformers_weights must name a safetensors file or index "
                 f"in the model's folder, not {explicit!r}"
             )
         return str(explicit)
 
-    def _shard_names(self, index: str) -> list[str]:
-        weight_map = self.json(index).get("weight_map")
-        if (
-            not weight_map
-            or not isinstance(weight_map, dict)
-            or not all(map(_is_inside, weight_map.values()))
-        ):
+    def _shard_names(self, index_name: str) -> list[str]:
+        """Returns the names of the files that an index lists."""
+        weight_map = self.json(index_name).get("weight_map")
+        names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+        if not names or not all(map(_is_inside_folder, names)):
             raise ValueError(
-                f"{self.folder / index}: weight_map must give each tensor's file, in the model's folder"
+                f"{self.folder / index_name}: weight_map must give each tensor's file, "
+                "in the model's folder"
             )
-        return sorted(set(weight_map.values()))
+        return sorted(set(names))
 
     def _fetch(self, names: list[str]) -> list[Path]:
+        """Returns the paths of weights files, after downloading any that are missing."""
         paths = [self.folder / name for name in names]
         if self.on_hub and not all(path.is_file() for path in paths):
             from turnout.checkpoint import hub
 
-            hub.download(self.name, self.folder, names)
+            hub.download_into(self.name, self.folder, names)
         for path in paths:
             if not path.is_file():
                 raise ValueError(
-                    f"{self.name} has no {path.name}; Turnout reads weights in the safetensors format"
+                    f"{self.name} has no {path.name}; "
+                    "Turnout reads weights in the safetensors format"
                 )
         return paths
 
 
-def _is_inside(name: object) -> bool:
+def _is_inside_folder(name: object) -> bool:
     """Returns whether a name from one of the model's files is a path within its folder."""
-    return (
-        isinstance(name, str) and not name.startswith("/") and ".." not in PurePosixPath(name).parts
-    )
+    if not isinstance(name, str):
+        return False
+    return not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 
-def _completeness(snapshot: Path) -> int:
-    """Ranks a cached snapshot: 0 without all its weights, 1 with them, 2 with a tokenizer too."""
+class _Completeness(IntEnum):
+    """How much of a model a cached snapshot holds."""
+
+    LACKS_WEIGHTS = 0
+    WEIGHTS = 1
+    WEIGHTS_AND_TOKENIZER = 2
+
+
+def _completeness(snapshot: Path) -> _Completeness:
     try:
         ModelFiles(snapshot.name, snapshot).weights()
     except ValueError:
-        return 0
-    return 2 if (snapshot / "tokenizer.json").is_file() else 1
+        return _Completeness.LACKS_WEIGHTS
+    if (snapshot / "tokenizer.json").is_file():
+        return _Completeness.WEIGHTS_AND_TOKENIZER
+    return _Completeness.WEIGHTS

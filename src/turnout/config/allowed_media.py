@@ -1,4 +1,4 @@
-"""The media that an engine takes: what its model can, under the user's settings."""
+"""The media that an engine accepts: what its model can take, narrowed by the user's settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,136 +10,158 @@ from turnout.config.towers import AudioConfig, VisionConfig
 from turnout.errors import InputError
 from turnout.validation import listed
 
+# How messages name each kind of media.
 ONE = {"image": "an image", "video": "a video", "audio": "audio"}
 SEVERAL = {"image": "images", "video": "videos", "audio": "audio clips"}
 
 
 @dataclass(frozen=True)
 class AllowedMedia:
-    placeholders: Mapping[str, int]  # the token of each kind that the model knows, allowed or not
-    counts: Mapping[str, int]  # in a prompt. A kind that is left out has no limit.
-    options: MediaOptions  # for what a request leaves out
-    file_options: MediaOptions  # for video files, under those
-    vision: VisionConfig | None  # None where no allowed kind needs the tower
+    """An engine's limits and default options for images, video and audio."""
+
+    # The placeholder token's id for each kind that the model knows, whether or not it is allowed.
+    placeholders: Mapping[str, int]
+    counts: Mapping[str, int]  # `limit_mm_per_prompt`. A kind that is left out has no limit.
+    options: MediaOptions  # the engine's `mm_processor_kwargs`, for what a request leaves out
+    file_options: MediaOptions  # `media_io_kwargs`, for what both leave out about a video file
+    vision: VisionConfig | None  # None if no allowed kind needs the tower
     audio: AudioConfig | None
 
     @property
     def largest(self) -> int:
-        """The pixels of the largest image or frame, by which memory is set aside."""
+        """The pixels of the largest image or frame, for which the engine reserves memory."""
         if self.vision is None:
             return 0
-        image = self.vision.max_pixels if self.counts.get("image") != 0 else 0
-        return max(
-            image,
-            self.vision.video.max_pixels
-            if self.vision.video and self.counts.get("video") != 0
-            else 0,
-        )
+        pixels = 0
+        if self.counts.get("image") != 0:
+            pixels = self.vision.max_pixels
+        if self.vision.video and self.counts.get("video") != 0:
+            pixels = max(pixels, self.vision.video.max_pixels)
+        return pixels
 
-    def capped(self, pixels: int) -> "AllowedMedia":
+    def capped(self, max_pixels: int) -> "AllowedMedia":
+        """Returns a copy in which no image or frame has more than `max_pixels`."""
         assert self.vision
-        video = self.vision.video and replace(
-            self.vision.video, max_pixels=min(self.vision.video.max_pixels, pixels)
-        )
-        return replace(
-            self,
-            vision=replace(
-                self.vision, max_pixels=min(self.vision.max_pixels, pixels), video=video
-            ),
-        )
+        video = self.vision.video
+        if video:
+            video = replace(video, max_pixels=min(video.max_pixels, max_pixels))
+        image_pixels = min(self.vision.max_pixels, max_pixels)
+        return replace(self, vision=replace(self.vision, max_pixels=image_pixels, video=video))
 
     def check_count(self, kind: str, count: int) -> None:
-        if count and kind not in self.placeholders:
-            taken = listed(["text", *(SEVERAL[each] for each in self.placeholders)])
-            raise InputError(f"this model takes only {taken}, but the prompt has {ONE[kind]}")
-        if count > (most := self.counts.get(kind, count)):
-            if not most:
-                raise InputError(
-                    f"the prompt has {ONE[kind]}, but limit_mm_per_prompt switches {SEVERAL[kind]} off"
-                )
+        """Raises InputError if a prompt may not have this many items of a kind."""
+        if count == 0:
+            return
+        if kind not in self.placeholders:
+            accepted = listed(["text", *(SEVERAL[known] for known in self.placeholders)])
+            raise InputError(f"this model takes only {accepted}, but the prompt has {ONE[kind]}")
+        limit = self.counts.get(kind)
+        if limit == 0:
             raise InputError(
-                f"the prompt has {count} {SEVERAL[kind]}, but limit_mm_per_prompt allows {most}"
+                f"the prompt has {ONE[kind]}, but limit_mm_per_prompt switches {SEVERAL[kind]} off"
+            )
+        if limit is not None and count > limit:
+            raise InputError(
+                f"the prompt has {count} {SEVERAL[kind]}, but limit_mm_per_prompt allows {limit}"
             )
 
-    def options_for(self, given: object) -> MediaOptions:
-        """Reads a request's `mm_processor_kwargs`, which cannot ask for more than memory was set aside for."""
-        asked = MediaOptions.read(given)
-        if not self.placeholders and asked != MediaOptions():
+    def options_for(self, mm_processor_kwargs: object) -> MediaOptions:
+        """Reads a request's options, which cannot ask for more pixels than there is memory for."""
+        requested = MediaOptions.read(mm_processor_kwargs)
+        if not self.placeholders and requested != MediaOptions():
             raise InputError(
                 "mm_processor_kwargs is for images, video and audio, and this model takes only text"
             )
-        for name, pixels in (("min_pixels", asked.min_pixels), ("max_pixels", asked.max_pixels)):
-            if self.vision and (pixels or 0) > self.largest:
+        bounds = {"min_pixels": requested.min_pixels, "max_pixels": requested.max_pixels}
+        for name, pixels in bounds.items():
+            if self.vision and pixels and pixels > self.largest:
                 raise InputError(
-                    f"{name} is {pixels}, but the engine was started with a max_pixels of {self.largest}"
+                    f"{name} is {pixels}, "
+                    f"but the engine was started with a max_pixels of {self.largest}"
                 )
-        return asked
+        return requested
 
-    def for_images(self, asked: MediaOptions) -> MediaOptions:
-        """Returns a request's options over the engine's. The model's max_pixels yields to a min_pixels."""
+    def for_images(self, requested: MediaOptions) -> MediaOptions:
+        """Returns the options for a request's images, with the engine's as defaults."""
         assert self.vision
-        options = asked.over(self.options)
-        usual = max(self.vision.max_pixels, options.min_pixels or 0)
-        return replace(options, max_pixels=options.max_pixels or usual)
+        options = requested.over(self.options)
+        return replace(options, max_pixels=_max_pixels(options, self.vision.max_pixels))
 
-    def for_video(self, asked: MediaOptions, is_file: bool) -> MediaOptions:
-        """Returns a request's options over the engine's, for one video.
+    def for_video(self, requested: MediaOptions, is_file: bool) -> MediaOptions:
+        """Returns the options for one of a request's videos, with the engine's as defaults.
 
-        The `max_frames` of the result may thin out an `fps`. The engine's does not thin out a
-        request's, so it is left out then, and acts as the `frame_limit`.
+        The result's `max_frames` may lower the rate that `fps` asks for. The engine's `max_frames`
+        must not lower a request's own `fps`, so it is then left out and acts only as `frame_limit`.
         """
         defaults = self.options.over(self.file_options) if is_file else self.options
-        if asked.fps:
+        if requested.fps:
             defaults = replace(defaults, max_frames=None)
         elif defaults.max_frames:
             defaults = replace(defaults, max_frames=self.frame_limit(is_file))
-        if asked.fps and is_file:  # for decoded frames it may only say how far apart they are
+        # For a file, an fps asks for sampling. For decoded frames it may only give their spacing.
+        if requested.fps and is_file:
             defaults = replace(defaults, do_sample_frames=None)
-        return asked.over(defaults)
+        return requested.over(defaults)
 
     def frame_limit(self, is_file: bool) -> int:
-        """Returns the most frames of a video that a request can ask for."""
+        """Returns the maximum number of a video's frames that a request can ask for."""
         assert self.vision and self.vision.video
         limit = self.vision.video.max_frames
-        return min(limit, self.file_options.max_frames or limit) if is_file else limit
+        if is_file and self.file_options.max_frames:
+            return min(limit, self.file_options.max_frames)
+        return limit
 
 
 def allowed_media(config: EngineConfig, model: ModelConfig) -> AllowedMedia:
-    counts, options, placeholders = config.media_counts, config.media_options, {}
+    """Combines what a model can take with the engine's settings."""
+    placeholders = {}
     if model.vision:
         placeholders["image"] = model.vision.image_token_id
     if model.vision and model.vision.video:
         placeholders["video"] = model.vision.video.token_id
     if model.audio:
         placeholders["audio"] = model.audio.token_id
-    allowed = {kind for kind in placeholders if counts.get(kind) != 0}
-    if options.use_audio_in_video and "audio" not in allowed:
-        cause = (
-            "limit_mm_per_prompt switches audio off"
-            if model.audio
-            else f"{config.model} takes no audio"
-        )
+
+    counts = config.media_counts
+    allowed_kinds = {kind for kind in placeholders if counts.get(kind) != 0}
+    options = config.media_options
+    file_options = config.file_options
+    if options.use_audio_in_video and "audio" not in allowed_kinds:
+        if model.audio:
+            cause = "limit_mm_per_prompt switches audio off"
+        else:
+            cause = f"{config.model} takes no audio"
         raise InputError(f"mm_processor_kwargs has use_audio_in_video, but {cause}")
-    for_files = config.file_options
-    vision = (
-        _under(options, for_files, model.vision) if model.vision and allowed - {"audio"} else None
-    )
+
+    vision = None
+    if model.vision and allowed_kinds & {"image", "video"}:
+        vision = _apply_options(model.vision, options, file_options)
     return AllowedMedia(
-        placeholders,
-        counts,
-        options,
-        for_files,
-        vision,
-        model.audio if "audio" in allowed else None,
+        placeholders=placeholders,
+        counts=counts,
+        options=options,
+        file_options=file_options,
+        vision=vision,
+        audio=model.audio if "audio" in allowed_kinds else None,
     )
 
 
-def _under(options: MediaOptions, for_files: MediaOptions, vision: VisionConfig) -> VisionConfig:
-    def most(usual: int) -> int:
-        return options.max_pixels or max(usual, options.min_pixels or 0)
+def _apply_options(
+    vision: VisionConfig, options: MediaOptions, file_options: MediaOptions
+) -> VisionConfig:
+    """Returns the model's vision config with the engine's limits on pixels and frames."""
+    video = vision.video
+    if video:
+        video = replace(
+            video,
+            max_pixels=_max_pixels(options, video.max_pixels),
+            max_frames=options.max_frames or max(video.max_frames, file_options.max_frames or 0),
+        )
+    max_pixels = _max_pixels(options, vision.max_pixels)
+    min_pixels = options.min_pixels or min(vision.min_pixels, max_pixels)
+    return replace(vision, min_pixels=min_pixels, max_pixels=max_pixels, video=video)
 
-    if video := vision.video:
-        frames = options.max_frames or max(video.max_frames, for_files.max_frames or 0)
-        video = replace(video, max_pixels=most(video.max_pixels), max_frames=frames)
-    least = options.min_pixels or min(vision.min_pixels, most(vision.max_pixels))
-    return replace(vision, min_pixels=least, max_pixels=most(vision.max_pixels), video=video)
+
+def _max_pixels(options: MediaOptions, default: int) -> int:
+    """Returns the options' max_pixels, or else the default, raised to their min_pixels."""
+    return options.max_pixels or max(default, options.min_pixels or 0)

@@ -1,4 +1,8 @@
-"""The engine's settings, under vLLM's names. Each field is an argument of `LLM` and a command-line flag."""
+"""The engine's settings, under vLLM's names.
+
+Each field of `EngineConfig` is an argument of `LLM`, a field of `EngineArgs` and a command-line
+flag. To add a setting, add a field here.
+"""
 
 import logging
 import os
@@ -11,6 +15,7 @@ from turnout.config.media import MediaOptions, read_counts, read_io_options
 from turnout.config.settings import check_settings, setting
 from turnout.config.vllm_compat import check_arguments, no_effect_engine_settings
 
+# The names that a user or a config.json may give, each with the one that Turnout uses.
 DTYPES = {
     "auto": "auto",
     "bfloat16": "bfloat16",
@@ -29,12 +34,13 @@ PARALLEL = "tensor parallelism (on several machines, run the command under torch
 KERNELS = "kernels"
 ENGINE = "engine (limits that are not set fit the model and the memory)"
 MEDIA = "images, video and audio"
+
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """The checked settings of one engine. A setting of None is chosen from the model and the device."""
+    """The checked settings of one engine. For None, the engine chooses by model and device."""
 
     model: str = setting(help=MODEL_HELP, group=MODEL)
     revision: str | None = setting(None, "a branch, tag or commit on the Hub", group=MODEL)
@@ -148,15 +154,18 @@ class EngineConfig:
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> "EngineConfig":
-        """Reads the arguments of `LLM`. Each is honoured or refused by name, and None means the default."""
-        names = [declared.name for declared in fields(cls)]
-        given = {name: _plain(name, value) for name, value in arguments.items()}
-        check_arguments(given, supported=names, no_effect=no_effect_engine_settings(str(model)))
-        settings = {
-            name: value for name, value in given.items() if name in names and value is not None
-        }
-        config = cls(model=_plain("model", model), **settings)
-        if config.tensor_parallel_size > 1 and given.get("mm_encoder_tp_mode") == "data":
+        """Builds a config from the arguments of `LLM`, where None means the default.
+
+        Each argument is either honoured or refused by name.
+        """
+        arguments = {name: _as_plain_data(name, value) for name, value in arguments.items()}
+        supported = [field.name for field in fields(cls)]
+        no_effect = no_effect_engine_settings(str(model))
+        check_arguments(arguments, supported=supported, no_effect=no_effect)
+
+        settings = {name: arguments[name] for name in supported if arguments.get(name) is not None}
+        config = cls(model=_as_plain_data("model", model), **settings)
+        if config.tensor_parallel_size > 1 and arguments.get("mm_encoder_tp_mode") == "data":
             logger.warning(
                 "mm_encoder_tp_mode has no effect: the towers are split by their weights"
             )
@@ -166,29 +175,34 @@ class EngineConfig:
         if not isinstance(self.model, str) or not self.model:
             raise ValueError(f"model must be {MODEL_HELP}, not {self.model!r}")
         check_settings(self)
-        if self.block_size & (self.block_size - 1):
+        if int(self.block_size).bit_count() != 1:
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
         check_generation_overrides(self.override_generation_config)
+        # Reading the media settings checks them.
         read_counts(self.limit_mm_per_prompt)
         read_io_options(self.media_io_kwargs)
-        if len(self.media_options.fps or ()) > 1:
+        fps = MediaOptions.read(self.mm_processor_kwargs).fps
+        if fps is not None and len(fps) > 1:
             raise ValueError("the engine's mm_processor_kwargs must have one fps for all videos")
 
     @property
     def media_counts(self) -> dict[str, int]:
+        """`limit_mm_per_prompt`, as a count for each kind of media that has a limit."""
         return read_counts(self.limit_mm_per_prompt)
 
     @property
     def media_options(self) -> MediaOptions:
+        """`mm_processor_kwargs`, as the default options for all media."""
         return MediaOptions.read(self.mm_processor_kwargs)
 
     @property
     def file_options(self) -> MediaOptions:
+        """`media_io_kwargs`, as the default options for video files."""
         return read_io_options(self.media_io_kwargs)
 
 
-def _plain(name: str, value: object) -> Any:
-    """Returns an argument as plain data, which can be pickled for the engine's other processes."""
+def _as_plain_data(name: str, value: object) -> Any:
+    """Converts an argument to data that can be pickled for the engine's other processes."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):

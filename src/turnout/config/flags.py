@@ -1,4 +1,4 @@
-"""Makes command-line flags from the settings' fields."""
+"""Makes command-line flags from the fields that `config/settings.py` declares."""
 
 import argparse
 import json
@@ -12,25 +12,26 @@ _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30
 
 
 def add_flags(parser: argparse.ArgumentParser, settings: Iterable[SettingField]) -> None:
-    """Adds a flag for each setting, under the heading of its group. A flag that is not given is None."""
+    """Adds a flag for each setting, under its group's heading. A flag that is left out is None."""
     groups: dict[str | None, Any] = {None: parser}
-    for declared in settings:
-        title = declared.setting.group
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        flag = "--" + declared.name.replace("_", "-")
-        groups[title].add_argument(
-            flag, *declared.setting.aliases, help=_help(declared), **_parsing(declared)
+    for field in settings:
+        heading = field.setting.group
+        if heading not in groups:
+            groups[heading] = parser.add_argument_group(heading)
+        flag = "--" + field.name.replace("_", "-")
+        groups[heading].add_argument(
+            flag, *field.setting.aliases, help=_help(field), **_parsing_options(field)
         )
 
 
 def given_flags(arguments: argparse.Namespace, settings: Iterable[SettingField]) -> dict[str, Any]:
-    """Returns the values of those settings that the command line gave."""
-    values = {declared.name: getattr(arguments, declared.name, None) for declared in settings}
+    """Returns the values of those settings that are on the command line."""
+    values = {field.name: getattr(arguments, field.name, None) for field in settings}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def json_value(text: str) -> Any:
+    """Parses a flag's value as JSON."""
     try:
         return json.loads(text)
     except ValueError as error:
@@ -38,10 +39,10 @@ def json_value(text: str) -> Any:
 
 
 def whole_number(text: str) -> int:
-    """Reads an integer with vLLM's suffixes: 1k is 1,000 and 1K is 1,024."""
-    with_unit = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgKMG])", text.strip())
-    if with_unit:
-        return round(float(with_unit[1]) * _UNITS[with_unit[2]])
+    """Parses an integer with vLLM's suffixes: 1k is 1,000 and 1K is 1,024."""
+    match = re.fullmatch(r"(?P<number>\d{1,18}(\.\d+)?)(?P<unit>[kmgKMG])", text.strip())
+    if match:
+        return round(float(match["number"]) * _UNITS[match["unit"]])
     try:
         return int(text)
     except ValueError:
@@ -54,30 +55,32 @@ def _whole_number_or_auto(text: str) -> int | None:
     return None if text in ("auto", "-1") else whole_number(text)
 
 
-def _parsing(declared: SettingField) -> dict[str, Any]:
-    """Returns the arguments of `add_argument` that say how the flag's value is read."""
-    setting = declared.setting
-    if declared.type is bool:
+def _parsing_options(field: SettingField) -> dict[str, Any]:
+    """Returns the arguments of `add_argument` that say how the flag's value is parsed."""
+    setting = field.setting
+    if field.type is bool:
         return dict(action=argparse.BooleanOptionalAction)
-    if declared.type is int:
+    if field.type is int:
         return dict(type=_whole_number_or_auto if setting.auto else whole_number, metavar="N")
-    if declared.type is float:
+    if field.type is float:
         return dict(type=float, metavar=setting.metavar)
-    if declared.type is Sequence:
+    if field.type is Sequence:
         return dict(nargs="+", metavar=setting.metavar)
-    if declared.type in (Mapping, object):
+    if field.type in (Mapping, object):
         return dict(type=json_value, metavar="JSON")
     return dict(choices=setting.choices or None, metavar=setting.metavar)
 
 
-def _help(declared: SettingField) -> str:
-    text = declared.setting.help
+def _help(field: SettingField) -> str:
+    """Returns a flag's help, with its default unless that is off or empty."""
+    text = field.setting.help
     if text is None:
         return argparse.SUPPRESS
-    default = declared.default
+    default = field.default
     if default is True:
         return f"{text} (default: on)"
     if default is False or default in (None, (), {}):
         return text
-    shown = f"{default:g}" if isinstance(default, float) else default
-    return f"{text} (default: {shown})"
+    if isinstance(default, float):
+        return f"{text} (default: {default:g})"
+    return f"{text} (default: {default})"

@@ -1,7 +1,10 @@
-"""`EngineArgs`, as vLLM's scripts use it: the arguments of `LLM` as a dataclass, and as flags."""
+"""`EngineArgs`, as vLLM's scripts use it: the arguments of `LLM` as a dataclass, and as flags.
+
+The settings themselves are declared in `config/engine.py`.
+"""
 
 import argparse
-from dataclasses import dataclass, field, make_dataclass
+import dataclasses
 from typing import Any, Self, TypeVar
 
 from turnout.config.engine import EngineConfig
@@ -17,31 +20,41 @@ def engine_settings() -> list[SettingField]:
     return [*settings_of(EngineConfig), *settings_of(NoEffectSettings)]
 
 
-def _as_field(declared: SettingField) -> tuple[str, Any, Any]:
-    keyword_only = declared.name != "model"
-    if isinstance(declared.default, dict):
-        return declared.name, Any, field(default_factory=dict, kw_only=keyword_only)
-    return declared.name, Any, field(default=declared.default, kw_only=keyword_only)
+def _make_base_class() -> Any:
+    """Returns a dataclass with an unchecked field for each setting. Only `model` is positional."""
+    specs = []
+    for setting in engine_settings():
+        kw_only = setting.name != "model"
+        field: Any
+        if isinstance(setting.default, dict):
+            field = dataclasses.field(default_factory=dict, kw_only=kw_only)
+        else:
+            field = dataclasses.field(default=setting.default, kw_only=kw_only)
+        specs.append((setting.name, Any, field))
+    return dataclasses.make_dataclass("_EngineArgsFields", specs)
 
 
-_Fields: Any = make_dataclass("_Fields", map(_as_field, engine_settings()))
+_EngineArgsFields = _make_base_class()
 
 
-@dataclass
-class EngineArgs(_Fields):  # type: ignore[misc]
-    """The arguments of `LLM`, with a field for each. They may be changed, and are checked when an `LLM` takes them."""
+@dataclasses.dataclass
+class EngineArgs(_EngineArgsFields):  # type: ignore[misc, valid-type]
+    """The arguments of `LLM`, with a field for each.
+
+    The fields may be assigned to. They are checked when an `LLM` takes them.
+    """
 
     @staticmethod
     def add_cli_args(parser: Parser) -> Parser:
         """Adds a flag for each field, so that `LLM(**vars(parser.parse_args()))` works."""
         settings = engine_settings()
         add_flags(parser, settings)
-        for declared in settings:
-            if parser.get_default(declared.name) is None:  # the script may have set its own
-                parser.set_defaults(**{declared.name: declared.default})
+        for setting in settings:
+            if parser.get_default(setting.name) is None:  # The script may have set a default.
+                parser.set_defaults(**{setting.name: setting.default})
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        """Takes the engine's settings from parsed flags, and leaves the script's own."""
+        """Takes the engine's settings from parsed flags, and ignores the script's other flags."""
         return cls(**given_flags(args, engine_settings()))

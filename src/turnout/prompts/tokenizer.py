@@ -10,73 +10,104 @@ from turnout.errors import InputError
 from turnout.prompts.chat import ChatFormat, check_text
 from turnout.prompts.tokenizer_files import read_templates, read_tokenizer
 
-_ENCODING_OPTIONS = (
+# Arguments of transformers' `apply_chat_template` that are refused unless they are off.
+_UNSUPPORTED_OPTIONS = (
     "return_tensors",
     "return_dict",
     "padding",
     "truncation",
     "return_assistant_tokens_mask",
 )
+_MAX_TOKEN_ID = 2**32 - 1  # The `tokenizers` library stores ids in 32 bits.
+
+
+class BatchEncoding(dict[str, list[Any]]):
+    """What calling a tokenizer returns. Both `["input_ids"]` and `.input_ids` work."""
+
+    @property
+    def input_ids(self) -> list[Any]:
+        return self["input_ids"]
+
+    @property
+    def attention_mask(self) -> list[Any]:
+        return self["attention_mask"]
 
 
 class Tokenizer:
-    """Token ids are plain lists: there are no tensors, padding or truncation."""
+    """The tokenizer that `LLM.get_tokenizer` returns, over the `tokenizers` library's `backend`.
+
+    Token ids are plain lists: there are no tensors, padding or truncation.
+    """
 
     def __init__(self, files: ModelFiles) -> None:
         try:
-            self.backend, self._named = read_tokenizer(files)
+            self.backend, self._named_tokens = read_tokenizer(files)
             templates = read_templates(files)
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(
                 f"{files.name}: a tokenizer file holds a value of the wrong kind: {error!r}"
             ) from error
-        # A string, or strings by name if the model has several templates. Assign to it to replace them.
-        self.chat_template: str | dict[str, str] | None = (
-            templates["default"] if list(templates) == ["default"] else templates or None
-        )
-        self.bos_token, self.bos_token_id = self._special("bos_token")
-        self.eos_token, self.eos_token_id = self._special("eos_token")
-        self.pad_token, self.pad_token_id = self._special("pad_token")
-        self._chat = ChatFormat(self.backend, self._named)
+
+        # One template, or several by name. Users may assign to it, as in transformers.
+        self.chat_template: str | dict[str, str] | None = templates or None
+        if list(templates) == ["default"]:
+            self.chat_template = templates["default"]
+
+        self.bos_token = self._named_tokens.get("bos_token")
+        self.eos_token = self._named_tokens.get("eos_token")
+        self.pad_token = self._named_tokens.get("pad_token")
+        self.bos_token_id = self._named_token_id("bos_token")
+        self.eos_token_id = self._named_token_id("eos_token")
+        self.pad_token_id = self._named_token_id("pad_token")
+        self._chat = ChatFormat(self.backend, self._named_tokens)
 
     def __len__(self) -> int:
         return int(self.backend.get_vocab_size())
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> "_Encoded":
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> BatchEncoding:
+        """Encodes one text or a list of them."""
         if isinstance(text, str):
             ids = self.encode(text, add_special_tokens)
-            return _Encoded(input_ids=ids, attention_mask=[1] * len(ids))
-        batch = [self.encode(each, add_special_tokens) for each in text]
-        return _Encoded(input_ids=batch, attention_mask=[[1] * len(ids) for ids in batch])
+            return BatchEncoding(input_ids=ids, attention_mask=[1] * len(ids))
+        batch = [self.encode(item, add_special_tokens) for item in text]
+        return BatchEncoding(input_ids=batch, attention_mask=[[1] * len(ids) for ids in batch])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Unlike `encode`, this call skips the offsets and lets other threads run.
+        """Returns a text's token ids."""
+        # Unlike the backend's `encode`, this call skips the offsets and releases the GIL.
         (encoding,) = self.backend.encode_batch_fast(
             [check_text(text)], add_special_tokens=add_special_tokens
         )
         return list(encoding.ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        return str(self.backend.decode(_listed(token_ids), skip_special_tokens=skip_special_tokens))
+        """Returns the text of one token id or of several."""
+        ids = _as_token_ids(token_ids)
+        return str(self.backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def batch_decode(
         self, sequences: Iterable[int | Iterable[int]], skip_special_tokens: bool = False
     ) -> list[str]:
+        """Returns the text of each sequence."""
         return [self.decode(token_ids, skip_special_tokens) for token_ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
-        """An id, or a list of them. A token that is not in the vocabulary gets the unknown token's, or None."""
+        """Returns a token's id, or a list for several tokens.
+
+        A token that is not in the vocabulary gets the id of `unk_token`, or None if there is none.
+        """
         if not isinstance(tokens, str):
             return [self.convert_tokens_to_ids(token) for token in tokens]
         token_id = self.backend.token_to_id(tokens)
-        return self._special("unk_token")[1] if token_id is None else token_id
+        return self._named_token_id("unk_token") if token_id is None else token_id
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
-        """A token, or a list of them. An id that is not in the vocabulary gets None."""
-        tokens = [self.backend.id_to_token(token_id) for token_id in _listed(ids)]
+        """Returns an id's token, or a list for several ids. An unknown id gets None."""
+        tokens = [self.backend.id_to_token(token_id) for token_id in _as_token_ids(ids)]
         return tokens[0] if isinstance(ids, Integral) else tokens
 
     def get_vocab(self) -> dict[str, int]:
+        """Returns every token's id, those of the added tokens included."""
         return dict(self.backend.get_vocab())
 
     def apply_chat_template(
@@ -89,14 +120,16 @@ class Tokenizer:
         chat_template: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        """A conversation's token ids or text, or a list of those for a list of conversations.
+        """Returns a conversation's token ids or text, or a list of those for several conversations.
 
-        `kwargs` are variables for the template. In the token ids, a message that spells a special token stays text.
+        `kwargs` are variables for the template. If a message holds the text of a special token, it
+        is encoded as ordinary text.
         """
-        for name in _ENCODING_OPTIONS:
+        for name in _UNSUPPORTED_OPTIONS:
             if kwargs.pop(name, None):
                 raise InputError(
-                    f"{name} is not supported; apply_chat_template returns a string or a list of ids"
+                    f"{name} is not supported; "
+                    "apply_chat_template returns a string or a list of ids"
                 )
         template = self._chat.template(self.chat_template, chat_template, tools)
 
@@ -106,33 +139,28 @@ class Tokenizer:
             )
             return self._chat.encode(chat) if tokenize else chat.text
 
-        batched = (
-            isinstance(conversation, list | tuple)
-            and conversation
-            and isinstance(conversation[0], list | tuple)
-        )
-        return [apply(messages) for messages in conversation] if batched else apply(conversation)
+        if _is_batch(conversation):
+            return [apply(messages) for messages in conversation]
+        return apply(conversation)
 
-    def _special(self, name: str) -> tuple[str | None, int | None]:
-        token = self._named.get(name)
-        return token, None if token is None else self.backend.token_to_id(token)
-
-
-class _Encoded(dict[str, list[Any]]):
-    """Users write both `encoded["input_ids"]` and `encoded.input_ids`."""
-
-    @property
-    def input_ids(self) -> list[Any]:
-        return self["input_ids"]
-
-    @property
-    def attention_mask(self) -> list[Any]:
-        return self["attention_mask"]
+    def _named_token_id(self, name: str) -> int | None:
+        """Returns the id of a token such as "eos_token", or None if the model has no such token."""
+        token = self._named_tokens.get(name)
+        token_id: int | None = None if token is None else self.backend.token_to_id(token)
+        return token_id
 
 
-def _listed(token_ids: Any) -> list[int]:
-    token_ids = (
-        token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-    )  # an array or a tensor
-    token_ids = token_ids if isinstance(token_ids, Iterable) else [token_ids]
-    return [validation.integer("a token id", token_id, 0, 2**32 - 1) for token_id in token_ids]
+def _is_batch(conversation: object) -> bool:
+    """Returns whether the argument is a list of conversations, and not a list of messages."""
+    if not isinstance(conversation, list | tuple) or not conversation:
+        return False
+    return isinstance(conversation[0], list | tuple)
+
+
+def _as_token_ids(values: Any) -> list[int]:
+    """Returns one id, or an iterable, array or tensor of them, as a checked list."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, Iterable):
+        values = [values]
+    return [validation.integer("a token id", value, low=0, high=_MAX_TOKEN_ID) for value in values]

@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from turnout.config.family import Family
 
-_QWEN2_WORDS = (
+_QWEN2_SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -19,23 +19,29 @@ _END_OF_TEXT = "<|endoftext|>"
 
 
 class TokenizerClass(NamedTuple):
-    set_pipeline: Callable[[Tokenizer, Mapping[str, Any]], None]  # takes tokenizer_config.json
-    default_tokens: Mapping[str, str]  # for those that tokenizer_config.json leaves out
-    forces_special: bool = False  # a named or extra special token is special whatever its flags say
+    """What one of transformers' tokenizer classes changes in the tokenizer that it loads."""
+
+    # Replaces the normalizer, pre-tokenizer and decoder. It takes tokenizer_config.json's content.
+    set_pipeline: Callable[[Tokenizer, Mapping[str, Any]], None]
+    default_tokens: Mapping[str, str]  # the named tokens that tokenizer_config.json may leave out
+    forces_special: bool = False  # A named or extra token is special, whatever its flags say.
 
 
 def find_tokenizer_class(
     declared: object, family: Family | None, backend: Tokenizer
 ) -> TokenizerClass | None:
-    """Returns the class that transformers would use, or None if tokenizer.json holds as it is."""
+    """Returns the class that transformers would use, or None if tokenizer.json applies unchanged.
+
+    `declared` is the `tokenizer_class` in the checkpoint's files, if they have one.
+    """
     name = declared
     if family and (family.forces_tokenizer_class or not declared):
         name = family.tokenizer_class
     name = str(name).removesuffix("Fast")
     if not isinstance(backend.model, models.BPE):
         return None
-    if name == "LlamaTokenizer" and _is_byte_level(backend):  # as DeepSeek's checkpoints declare
-        return None
+    if name == "LlamaTokenizer" and _is_byte_level(backend):
+        return None  # DeepSeek's checkpoints declare this class, and do not mean it.
     return _CLASSES.get(name)
 
 
@@ -44,7 +50,8 @@ def _is_byte_level(backend: Tokenizer) -> bool:
     return any(step is not None and b'"ByteLevel"' in step.__getstate__() for step in steps)
 
 
-def _set_model_options(backend: Tokenizer, byte_fallback: bool) -> None:
+def _reset_bpe_options(backend: Tokenizer, byte_fallback: bool) -> None:
+    """Sets the BPE model's options to those that a class builds it with."""
     model = backend.model
     model.dropout = None
     model.unk_token = None
@@ -56,7 +63,7 @@ def _set_model_options(backend: Tokenizer, byte_fallback: bool) -> None:
 
 
 def _set_gpt2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
-    _set_model_options(backend, byte_fallback=False)
+    _reset_bpe_options(backend, byte_fallback=False)
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(
         add_prefix_space=bool(config.get("add_prefix_space"))
@@ -65,8 +72,8 @@ def _set_gpt2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
 
 
 def _set_qwen2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
-    _set_model_options(backend, byte_fallback=False)
-    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+    _reset_bpe_options(backend, byte_fallback=False)
+    words = pre_tokenizers.Split(Regex(_QWEN2_SPLIT_PATTERN), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(
         add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False
     )
@@ -76,8 +83,12 @@ def _set_qwen2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
 
 
 def _set_llama_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
-    """Llama 2's file puts a space after every special token; the config says whether that is wanted."""
-    _set_model_options(backend, byte_fallback=True)
+    """Sets SentencePiece's steps.
+
+    Llama 2's tokenizer.json puts a space after every special token. The config's `legacy` says
+    whether that is wanted.
+    """
+    _reset_bpe_options(backend, byte_fallback=True)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if config.get("add_prefix_space") is False:
         scheme = "never"
@@ -93,16 +104,12 @@ def _set_code_llama_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> N
     _set_llama_pipeline(backend, {"add_prefix_space": config.get("add_prefix_space")})
 
 
+_GPT2_TOKENS = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT}
+_QWEN2_TOKENS = {"eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT, "pad_token": _END_OF_TEXT}
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _CLASSES = {
-    "GPT2Tokenizer": TokenizerClass(
-        _set_gpt2_pipeline, dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT)
-    ),
-    "Qwen2Tokenizer": TokenizerClass(
-        _set_qwen2_pipeline,
-        dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
-        forces_special=True,
-    ),
+    "GPT2Tokenizer": TokenizerClass(_set_gpt2_pipeline, _GPT2_TOKENS),
+    "Qwen2Tokenizer": TokenizerClass(_set_qwen2_pipeline, _QWEN2_TOKENS, forces_special=True),
     "LlamaTokenizer": TokenizerClass(_set_llama_pipeline, _LLAMA_TOKENS),
     "CodeLlamaTokenizer": TokenizerClass(_set_code_llama_pipeline, _LLAMA_TOKENS),
 }

@@ -1,4 +1,9 @@
-"""Reading a model's tokenizer.json, and the tokens and chat templates that the files beside it add."""
+"""Reads a model's tokenizer.json, and the tokens and chat templates that the files beside it add.
+
+Those files give added tokens in three ways. A listed token has an id in `added_tokens_decoder` or
+in added_tokens.json. A named token has a key such as `eos_token`. An extra token is a special
+token with no name.
+"""
 
 import json
 import logging
@@ -29,6 +34,7 @@ _STANDARD_NAMES = (
 _UNSUPPORTED = Schema(
     restricted={"split_special_tokens": (False, None), "fast_tokenizer_files": (None,)}
 )
+
 logger = logging.getLogger(__name__)
 
 
@@ -51,44 +57,45 @@ def read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, str]]:
     extra = _extra_tokens(config)
     _add_tokens(backend, listed, named, extra)
     if tokenizer_class and tokenizer_class.forces_special:
-        backend.add_tokens(
-            [AddedToken(token.content, special=True) for token in (*named.values(), *extra)]
-        )
-    spellings = {name: token.content for name, token in named.items()}
+        special_tokens = [*named.values(), *extra]
+        backend.add_tokens([AddedToken(token.content, special=True) for token in special_tokens])
+
+    texts_by_name = {name: token.content for name, token in named.items()}
     if family and family.media_tokens:
-        _check_token_ids(backend, spellings, model_config, family)
-    return backend, spellings
+        _check_media_token_ids(backend, texts_by_name, model_config, family)
+    return backend, texts_by_name
 
 
 def read_templates(files: ModelFiles) -> dict[str, str]:
-    """A model's templates by name. Most have one, which is named "default"."""
-    additional = sorted(files.folder.glob("additional_chat_templates/*.jinja"))
-    templates = {
-        path.stem: files.text(f"additional_chat_templates/{path.name}") for path in additional
-    }
+    """Returns a model's chat templates by name. Most models have one, which is named "default"."""
+    templates = {}
+    for path in sorted(files.folder.glob("additional_chat_templates/*.jinja")):
+        templates[path.stem] = files.text(f"additional_chat_templates/{path.name}")
     if (files.folder / "chat_template.jinja").is_file():
         return {**templates, "default": files.text("chat_template.jinja")}
-    for name in ("processor_config.json", "chat_template.json", "tokenizer_config.json"):
-        match files.json(name).get("chat_template"):
+    for file_name in ("processor_config.json", "chat_template.json", "tokenizer_config.json"):
+        match files.json(file_name).get("chat_template"):
             case str(source):
                 return {**templates, "default": source}
             case list(entries):
                 return {entry["name"]: entry["template"] for entry in entries} | templates
-            case dict(named):
-                return named | templates
+            case dict(sources_by_name):
+                return sources_by_name | templates
     return templates
 
 
 def _read_backend(files: ModelFiles) -> Tokenizer:
+    """Loads tokenizer.json with the `tokenizers` library."""
     path = files.folder / "tokenizer.json"
     if not path.is_file():
         raise ValueError(f"{files.name} has no tokenizer.json")
     text = files.text("tokenizer.json")
     try:
         backend = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # The library raises nothing narrower.
         raise ValueError(f"cannot read {path}: {error}") from error
-    backend.no_truncation()  # training scripts leave these behind
+    # Training scripts leave these two settings behind.
+    backend.no_truncation()
     backend.no_padding()
     return backend
 
@@ -100,28 +107,29 @@ def _read_tokenizer_config(files: ModelFiles) -> dict[str, Any]:
         config["extra_special_tokens"] = config.pop("additional_special_tokens")
     if isinstance(config.get("extra_special_tokens"), dict):
         config |= config.pop("extra_special_tokens")
-    if "added_tokens_decoder" in config:
+    if "added_tokens_decoder" in config:  # the newer layout
         return config
-    older = files.json("special_tokens_map.json")
-    if isinstance(older.get("extra_special_tokens"), dict):
-        older |= older.pop("extra_special_tokens")
-    elif older.get("extra_special_tokens"):
-        older["extra_special_tokens"] = [
+
+    tokens_map = files.json("special_tokens_map.json")
+    if isinstance(tokens_map.get("extra_special_tokens"), dict):
+        tokens_map |= tokens_map.pop("extra_special_tokens")
+    elif tokens_map.get("extra_special_tokens"):
+        tokens_map["extra_special_tokens"] = [
             *(config.get("extra_special_tokens") or []),
-            *older["extra_special_tokens"],
+            *tokens_map["extra_special_tokens"],
         ]
-    return config | older
+    return config | tokens_map
 
 
 def _refuse_unsupported(config: Mapping[str, Any], backend: Tokenizer) -> None:
     read_section(config, _UNSUPPORTED, "tokenizer_config.json")
-    # transformers removes the spaces before punctuation from a BPE model's text only if it is forced to.
-    forced = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-    if config.get("clean_up_tokenization_spaces") and (
-        config.get(forced) or not isinstance(backend.model, models.BPE)
-    ):
+    # With a BPE model, transformers removes the spaces before punctuation only if it is forced to.
+    force_key = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    clean_up_applies = config.get(force_key) or not isinstance(backend.model, models.BPE)
+    if config.get("clean_up_tokenization_spaces") and clean_up_applies:
         raise ValueError(
-            "clean_up_tokenization_spaces is true in tokenizer_config.json, but Turnout supports only false"
+            "clean_up_tokenization_spaces is true in tokenizer_config.json, "
+            "but Turnout supports only false"
         )
 
 
@@ -133,6 +141,7 @@ def _added_token(entry: str | Mapping[str, Any], **overrides: bool) -> AddedToke
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
+    """Returns the special tokens that have a name, such as eos_token, by that name."""
     names = [*_STANDARD_NAMES, *(name for name in config if name.endswith("_token"))]
     named = {}
     for name in names:
@@ -162,11 +171,10 @@ def _listed_tokens(
                 )
             by_id[int(token_id)] = _added_token(entry)
     else:
-        special = {
-            token.content for token in (*_named_tokens(config).values(), *_extra_tokens(config))
-        }
+        special_tokens = [*_named_tokens(config).values(), *_extra_tokens(config)]
+        special_contents = {token.content for token in special_tokens}
         for content, token_id in files.json("added_tokens.json").items():
-            by_id[token_id] = _added_token(content, special=content in special)
+            by_id[token_id] = _added_token(content, special=content in special_contents)
         by_id |= backend.get_added_tokens_decoder()
     return [by_id[token_id] for token_id in sorted(by_id)]
 
@@ -177,10 +185,9 @@ def _without_unlisted_tokens(backend: Tokenizer, listed: list[AddedToken]) -> To
     A tokenizer class takes its added tokens from the list alone. The library cannot remove one, so
     the tokenizer is parsed again; checkpoints whose files agree are spared that time.
     """
-    wanted = {repr(token) for token in listed}
-    unlisted = [
-        token for token in backend.get_added_tokens_decoder().values() if repr(token) not in wanted
-    ]
+    listed_reprs = {repr(token) for token in listed}  # A token's repr has its flags too.
+    added_tokens = backend.get_added_tokens_decoder().values()
+    unlisted = [token for token in added_tokens if repr(token) not in listed_reprs]
     if not unlisted:
         return backend
     logger.warning(
@@ -209,15 +216,17 @@ def _add_tokens(
     backend.add_tokens([*listed, *unlisted])
 
 
-def _check_token_ids(
+def _check_media_token_ids(
     backend: Tokenizer, named: Mapping[str, str], model_config: Mapping[str, Any], family: Family
 ) -> None:
-    """Refuses a config whose id of a placeholder or a marker is not the tokenizer's."""
+    """Refuses a config whose id for a media placeholder or marker is not the tokenizer's."""
     composite = read_sections(model_config, family).composite
-    for key, usual in family.media_tokens.items():
-        spelling = named.get(key.rpartition("_")[0], usual)  # image_token for image_token_id
-        token_id = backend.token_to_id(spelling)
+    for key, default_token in family.media_tokens.items():
+        token_name = key.rpartition("_")[0]  # such as image_token, for image_token_id
+        token = named.get(token_name, default_token)
+        token_id = backend.token_to_id(token)
         if token_id not in (None, composite[key]):
             raise ValueError(
-                f"{key} is {composite[key]} in config.json, but the tokenizer's {spelling} is {token_id}"
+                f"{key} is {composite[key]} in config.json, "
+                f"but the tokenizer's {token} is {token_id}"
             )
