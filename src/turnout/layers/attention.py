@@ -120,8 +120,5 @@ class Attention:
                 q[rows], keys, values, metadata.decode, attn_output[rows], self.sinks
             )
         if metadata.prefill is not None:
-            rows = slice(metadata.prefill_from, None)
-            self.prefill_attention(
-                q[rows], keys, values, metadata.prefill, attn_output[rows], self.sinks
-            )
+            self.prefill_attention(q, keys, values, metadata.prefill, attn_output, self.sinks)
         return self.o_proj(attn_output.flatten(1))

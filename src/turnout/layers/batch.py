@@ -24,9 +24,9 @@ class AttentionMetadata(NamedTuple):
 
     slot_mapping: torch.Tensor  # [num_tokens]: each token's slot in the cache, or -1 for padding
     decode: PagedSequences | None  # the sequences with one token in this step
-    prefill: PagedSequences | None  # the other sequences
-    # The row at which the sequences of `prefill` begin. In a graph, the first of them is padding.
-    prefill_from: int = 0
+    # The other sequences. This spans all of the step's rows: those of the decodes come first, as
+    # one padding sequence with no keys.
+    prefill: PagedSequences | None
 
 
 class MediaFeatures(NamedTuple):
