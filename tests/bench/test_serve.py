@@ -5,6 +5,7 @@ import shlex
 import signal
 import socket
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,8 @@ from tests.bench.mock_openai import (
 )
 from tests.support.processes import run_python
 from turnout.bench.serving import load
+from turnout.bench.serving.client import Endpoint
+from turnout.bench.serving.datasets import SampleRequest
 
 SMALL = "--num-prompts 3 --random-input-len 5 --random-output-len 2"
 CUSTOM = "--dataset-name custom --dataset-path rows.jsonl --num-prompts 0 --output-len 2"
@@ -238,14 +241,25 @@ def test_requests_are_due_at_the_rate(bench):
     assert due == pytest.approx([0.02, 0.04, 0.06])
 
 
-@pytest.mark.parametrize(("cpu_seconds", "warned"), [(9.5, True), (5, False)])
-def test_a_client_that_cannot_keep_up_says_so(monkeypatch, caplog, cpu_seconds, warned):
-    async def ten_seconds(*arguments):
-        return load.Run(0, 10, [])
+def compute():
+    deadline = time.thread_time() + 0.1
+    while time.thread_time() < deadline:
+        pass
 
-    monkeypatch.setattr(load, "_load", ten_seconds)
-    monkeypatch.setattr(load.time, "thread_time", iter([0, cpu_seconds]).__next__)
-    load.run_load(None, [b""], [0], None)
+
+@pytest.mark.parametrize(("hold_up", "warned"), [(compute, True), (lambda: time.sleep(0.3), False)])
+def test_a_client_that_cannot_keep_up_says_so(server, monkeypatch, caplog, hold_up, warned):
+    monkeypatch.setattr(load, "_MIN_BUSY_CHECK_SECONDS", 0)
+    monkeypatch.setattr(load, "_MAX_BUSY_FRACTION", 0.1)  # other tests may be sharing the core
+
+    def progress(fraction_done):
+        if fraction_done == 0.5:  # on the client's thread, between its two requests
+            hold_up()
+
+    endpoint = Endpoint(f"http://127.0.0.1:{server.port}/v1/completions", chat=False)
+    body = endpoint.body("model", SampleRequest("w1", output_len=1))
+    run = load.run_load(endpoint, [body] * 2, [0, 0], max_concurrency=1, progress=progress)
+    assert [result.error for result in run.results] == ["", ""]
     assert ("the server may be faster" in caplog.text) == warned
 
 

@@ -8,8 +8,8 @@ import tokenizers
 from PIL import Image
 
 from tests.bench.mock_openai import needs_datasets, write_vision_arena, write_word_model
-from turnout.bench.serving.drawing import make_requests
-from turnout.bench.serving.workload import Workload
+from turnout.bench.serving.datasets import make_requests
+from turnout.bench.serving.datasets import DatasetConfig
 from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
@@ -30,7 +30,8 @@ def load(tmp_path):
             content if isinstance(content, bytes) else json.dumps(content, indent=1).encode()
         )
         return make_requests(
-            Workload(name, str(path), **{"num_prompts": 0, "shuffle": False, **settings}), tokenizer
+            DatasetConfig(name, str(path), **{"num_prompts": 0, "shuffle": False, **settings}),
+            tokenizer,
         )
 
     return requests
@@ -59,13 +60,13 @@ def test_random_prompts_keep_their_length_when_tokens_merge(tmp_path):
     )
     backend.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(ModelFiles.find(str(tmp_path)))
-    for request in make_requests(Workload(num_prompts=30, input_len=200), tokenizer):
+    for request in make_requests(DatasetConfig(num_prompts=30, input_len=200), tokenizer):
         assert len(tokenizer.encode(request.prompt)) == request.prompt_len == 200
         assert "<s>" not in request.prompt and "\ufffd" not in request.prompt
 
 
 def test_random_lengths_vary_around_the_mean_after_a_shared_prefix(words):
-    workload = Workload(
+    workload = DatasetConfig(
         num_prompts=200, input_len=10, output_len=4, prefix_len=5, range_ratio=(0.2, 0.5)
     )
     requests = make_requests(workload, words)
@@ -79,10 +80,10 @@ def test_random_lengths_vary_around_the_mean_after_a_shared_prefix(words):
 def test_a_seed_fixes_the_requests_whatever_the_warm_ups(words):
     settings = dict(dataset_name="random-mm", num_prompts=3, input_len=8, image_sizes={(8, 8): 1})
     plain, warmed = (
-        make_requests(Workload(**settings), words),
-        make_requests(Workload(**settings), words, warmups=2),
+        make_requests(DatasetConfig(**settings), words),
+        make_requests(DatasetConfig(**settings), words, warmups=2),
     )
-    assert warmed[:3] == plain != make_requests(Workload(**settings, seed=1), words)
+    assert warmed[:3] == plain != make_requests(DatasetConfig(**settings, seed=1), words)
     assert len({each.prompt for each in warmed}) == len({each.images for each in warmed}) == 5
 
 
@@ -93,7 +94,9 @@ def test_random_images_have_the_sizes_and_numbers_asked_for(words):
         image_limit=3,
         image_sizes={(8, 16): 3, (24, 8): 1},
     )
-    requests = make_requests(Workload("random-mm", num_prompts=40, input_len=2, **images), words)
+    requests = make_requests(
+        DatasetConfig("random-mm", num_prompts=40, input_len=2, **images), words
+    )
     assert {len(each.images) for each in requests} == {0, 1, 2, 3}
     assert {image_size(url) for each in requests for url in each.images} == {(16, 8), (8, 24)}
 
@@ -107,6 +110,7 @@ def test_random_images_have_the_sizes_and_numbers_asked_for(words):
         "\r\n".join(LINES).encode("utf-16"),
         b"".join(f"{line}\n\n".encode("utf-8-sig") for line in LINES),
         f"[{','.join(LINES)}]\n".encode("utf-8-sig"),
+        "\n".join(json.dumps({"prompt": prompt}, indent=2) for prompt in PROMPTS).encode(),
     ],
 )
 def test_files_load_as_people_save_them(load, content):
@@ -139,8 +143,8 @@ def test_a_bad_line_is_named(load, start, line, cause):
     ("content", "cause"),
     [
         (b"\n", "has no row"),
-        (b'[{"prompt": "a"}\n', "line 1: .* must follow"),
-        (b"[]\n[]", "line 2: .* more after"),
+        (b'[{"prompt": "a"}\n', "line 2: not valid JSON: Expecting ',' delimiter"),
+        (b"[]\n[]", "line 2: not valid JSON: Extra data"),
     ],
 )
 def test_an_empty_or_broken_array_is_refused(load, content, cause):
@@ -152,7 +156,7 @@ def test_custom_rows_can_give_their_own_lengths(load):
     rows = [{"prompt": "a", "output_tokens": length} for length in (3, 4.0, "5")]
     assert [each.output_len for each in load("custom", rows, output_len=-1)] == [3, 4, 5]
     assert [each.output_len for each in load("custom", rows)] == [256] * 3
-    with pytest.raises(ValueError, match='line 2: "output_tokens" must be an integer'):
+    with pytest.raises(ValueError, match='row 1: "output_tokens" must be an integer'):
         load("custom", [{"prompt": "a", "output_tokens": 2.5}], output_len=-1)
 
 
@@ -210,26 +214,26 @@ def test_a_conversations_image_is_found_beside_its_file(load, words, tmp_path):
     ],
 )
 def test_a_bad_conversation_is_named(load, words, row, cause):
-    with pytest.raises(ValueError, match=f"line 2: .*{cause}"):
+    with pytest.raises(ValueError, match=f"row 1: .*{cause}"):
         load("sharegpt", [row], words)
 
 
 @pytest.mark.parametrize("stream", [True, False])
 @needs_datasets
 def test_a_parquet_file_in_vision_arenas_columns_loads(tmp_path, monkeypatch, stream):
-    from turnout.bench.serving.hf import _import_datasets
+    from turnout.bench.serving.datasets import _import_datasets
 
     monkeypatch.setattr(_import_datasets().config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(_import_datasets().config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     path = write_vision_arena(tmp_path / "arena [1].parquet", 4)
-    requests = make_requests(Workload("hf", str(path), num_prompts=4, hf_stream=stream), None)
+    requests = make_requests(DatasetConfig("hf", str(path), num_prompts=4, hf_stream=stream), None)
     found = sorted(
         (each.prompt, each.output_len, *map(image_size, each.images)) for each in requests
     )
     assert found == [(f"question {number}", 128, (20 + number, 10)) for number in range(4)]
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ValueError, match="cannot read the data set"):
-        make_requests(Workload("hf", str(path), hf_stream=stream), None)
+        make_requests(DatasetConfig("hf", str(path), hf_stream=stream), None)
 
 
 def test_hf_rows_are_understood_by_their_columns(load, words):
@@ -237,7 +241,7 @@ def test_hf_rows_are_understood_by_their_columns(load, words):
     assert [each.prompt for each in load("hf", rows, words, template_kwargs={})] == [
         f"<user> {x} <bot>" for x in "ace"
     ]
-    with pytest.raises(ValueError, match="line 2: its columns, text, include none of"):
+    with pytest.raises(ValueError, match="row 1: its columns, text, include none of"):
         load("hf", [{"text": "a"}])
     with pytest.raises(ValueError, match='no "conversation"'):
         load("hf", rows, hf_name="lmarena-ai/VisionArena-Chat")
@@ -259,4 +263,4 @@ def test_a_custom_row_sends_all_its_images_and_a_conversation_its_first(load, wo
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(ValueError, match="pip install datasets"):
-        make_requests(Workload("hf", str(tmp_path)), None)
+        make_requests(DatasetConfig("hf", str(tmp_path)), None)

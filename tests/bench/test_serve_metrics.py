@@ -5,19 +5,19 @@ import numpy as np
 import pytest
 
 from turnout.bench.serving import flags
-from turnout.bench.serving.load import Run, arrival_times
+from turnout.bench.serving.load import LoadResult, arrival_times
 from turnout.bench.serving.metrics import LATENCIES, failure_causes, summarize
-from turnout.bench.serving.outcome import Chunk, Outcome
+from turnout.bench.serving.stream import StreamChunk, RequestResult
 from turnout.bench.serving.results import result_block
 
 
 def outcome(sent, times, tokens=None, error=""):
-    chunks = [each if isinstance(each, Chunk) else Chunk(each, "a") for each in times]
-    return Outcome(0, sent, chunks[-1].time, chunks, 10, tokens or len(chunks), error)
+    chunks = [each if isinstance(each, StreamChunk) else StreamChunk(each, "a") for each in times]
+    return RequestResult(0, sent, chunks[-1].time, chunks, 10, tokens or len(chunks), error)
 
 
 def figures(*outcomes, objectives=None):
-    run = Run(0, float(max(each.ended for each in outcomes)), list(outcomes))
+    run = LoadResult(0, float(max(each.end_time for each in outcomes)), list(outcomes))
     return summarize(run, flags.METRICS, [50, 99.9], objectives or {})
 
 
@@ -77,8 +77,8 @@ def test_the_peak_slides_across_whole_seconds():
 
 
 def test_the_peak_counts_the_tokens_that_a_chunk_bundles():
-    by_text = outcome(0, [Chunk(1, "a"), Chunk(5, "a" * 9)], 12)
-    by_count = outcome(0, [Chunk(1, "a", 11), Chunk(5, "a" * 9, 12)], 12)
+    by_text = outcome(0, [StreamChunk(1, "a"), StreamChunk(5, "a" * 9)], 12)
+    by_count = outcome(0, [StreamChunk(1, "a", 11), StreamChunk(5, "a" * 9, 12)], 12)
     assert [figures(each)["max_output_tokens_per_s"] for each in (by_text, by_count)] == [10, 11]
 
 
@@ -102,7 +102,7 @@ def test_peaks_match_a_count_at_every_moment():
         )
         result = figures(*outcomes)
         assert result["max_concurrent_requests"] == max(
-            sum(o.sent <= t < o.ended for o in outcomes) for t in moments
+            sum(o.send_time <= t < o.end_time for o in outcomes) for t in moments
         )
         assert result["max_output_tokens_per_s"] == max(
             sum(t <= each < t + 1 for each in times) for t in moments
@@ -117,7 +117,7 @@ def test_causes_that_differ_only_in_numbers_are_one():
         "HTTP 400: 12 tokens",
         "HTTP 400: no model",
     ]
-    causes = failure_causes([Outcome(0, 0, error=error) for error in errors])
+    causes = failure_causes([RequestResult(0, 0, error=error) for error in errors])
     assert list(causes.items()) == [
         ("HTTP 400: 9 tokens", 2),
         ("HTTP 500: 7 tokens", 1),

@@ -8,16 +8,18 @@ from aiohttp import web
 from tests.bench.mock_openai import delta, event, serving, stream, usage
 from turnout.bench.serving.client import Endpoint, send
 from turnout.bench.serving.load import run_load
-from turnout.bench.serving.outcome import Outcome, StreamReader
-from turnout.bench.serving.sse import Event, EventParser
+from turnout.bench.serving.stream import RequestResult, ReplyReader
+from turnout.bench.serving.stream import ServerSentEvent, EventParser
 
 
 def read(*contents):
     """The nth event arrives at time n."""
-    outcome = Outcome(0, 0)
-    reader = StreamReader(outcome)
+    outcome = RequestResult(0, 0)
+    reader = ReplyReader(outcome)
     for now, content in enumerate(contents, 1):
-        reader.read(Event("", content if isinstance(content, str) else json.dumps(content)), now)
+        reader.read(
+            ServerSentEvent("", content if isinstance(content, str) else json.dumps(content)), now
+        )
     reader.close()
     return outcome
 
@@ -42,7 +44,11 @@ def sent_to(reply):
 def test_events_are_the_same_wherever_the_bytes_are_cut(newline):
     text = "\ufeffdata: 日本\u2028語\x85🙂\n\n: hi\n\nid: 1\ndata:a\n:\ndata:  b\n\nevent: error\ndata: x\n\ndata: c"
     raw = text.replace("\n", newline).encode()
-    expected = [Event("", "日本\u2028語\x85🙂"), Event("", "a\n b"), Event("error", "x")]
+    expected = [
+        ServerSentEvent("", "日本\u2028語\x85🙂"),
+        ServerSentEvent("", "a\n b"),
+        ServerSentEvent("error", "x"),
+    ]
     halves = [[raw[:cut], raw[cut:]] for cut in range(1, len(raw))]
     for pieces in [[raw], [bytes([byte]) for byte in raw], *halves]:
         parser = EventParser()
@@ -145,7 +151,7 @@ def test_a_reply_held_open_after_done_delays_nothing_and_its_connection_is_reuse
             [0] * 3,
             1,
         )
-    assert [(each.error, each.text) for each in run.outcomes] == [("", "a")] * 3
+    assert [(each.error, each.text) for each in run.results] == [("", "a")] * 3
     assert peers[0] == peers[2] != peers[1]
 
 
@@ -181,4 +187,4 @@ def test_a_refusal_keeps_the_servers_words(response, cause):
 def test_an_event_may_be_longer_than_any_buffer():
     outcome = sent_to(lambda request, body: stream(request, [delta("stop", content="é" * 500_000)]))
     assert (outcome.error, outcome.text) == ("", "é" * 500_000)
-    assert outcome.sent < outcome.chunks[0].time < outcome.ended
+    assert outcome.send_time < outcome.chunks[0].time < outcome.end_time

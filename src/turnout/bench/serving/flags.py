@@ -1,4 +1,7 @@
-"""The flags of `turnout bench serve`, under vLLM's names. This is imported for `--help`, so it loads nothing heavy."""
+"""Declares the flags of `turnout bench serve`, under vLLM's names.
+
+This is imported for `--help`, so it loads nothing heavy.
+"""
 
 import argparse
 import ast
@@ -11,7 +14,7 @@ from turnout import validation
 
 DATASETS = ("random", "random-mm", "sharegpt", "custom", "hf")
 METRICS = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
-SAMPLING = (
+SAMPLING_FIELDS = (
     "temperature",
     "top_p",
     "top_k",
@@ -23,19 +26,18 @@ SAMPLING = (
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds every flag of the command, in groups."""
     parser.add_argument("--verbose", action="store_true", help="show tracebacks")
-    _add_server_flags(parser.add_argument_group("server").add_argument)
-    _add_load_flags(parser.add_argument_group("load").add_argument)
-    _add_request_flags(
-        parser.add_argument_group("requests (what is not set is left to the server)").add_argument
-    )
-    _add_dataset_flags(parser.add_argument_group("data set").add_argument)
-    _add_random_flags(parser.add_argument_group("random and random-mm").add_argument)
-    _add_result_flags(
-        parser.add_argument_group(
-            "results (each flag from --save-result on saves them)"
-        ).add_argument
-    )
+    groups = {
+        "server": _add_server_flags,
+        "load": _add_load_flags,
+        "requests (what is not set is left to the server)": _add_request_flags,
+        "data set": _add_dataset_flags,
+        "random and random-mm": _add_random_flags,
+        "results (each flag from --save-result on saves them)": _add_result_flags,
+    }
+    for title, add_group_flags in groups.items():
+        add_group_flags(parser.add_argument_group(title).add_argument)
 
 
 def _add_server_flags(add: Callable[..., object]) -> None:
@@ -52,7 +54,11 @@ def _add_server_flags(add: Callable[..., object]) -> None:
     add("--host", help="default: 127.0.0.1")
     add("--port", type=_integer(1, 65535), help="default: 8000")
     add("--base-url", metavar="URL", help="in place of --host and --port")
-    add("--header", **_PAIRS, help="for every request; OPENAI_API_KEY is sent as a bearer token")
+    add(
+        "--header",
+        **_KEY_VALUE_LIST,
+        help="for every request; OPENAI_API_KEY is sent as a bearer token",
+    )
     add("--insecure", action="store_true", help="do not verify the server's certificate")
     add("--model", help="a folder, or a name on the Hugging Face Hub (default: the server's first)")
     add("--served-model-name", metavar="NAME", help="the server's name for it, if that differs")
@@ -120,7 +126,7 @@ def _add_load_flags(add: Callable[..., object]) -> None:
 
 
 def _add_request_flags(add: Callable[..., object]) -> None:
-    for name in SAMPLING:
+    for name in SAMPLING_FIELDS:
         add(f"--{name.replace('_', '-')}", type=int if name == "top_k" else _number(), metavar="N")
     add("--logprobs", type=_integer(0), metavar="N", help="alternatives for each token")
     add(
@@ -130,7 +136,7 @@ def _add_request_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--extra-body",
-        type=_object,
+        type=_json_object,
         default={},
         metavar="JSON",
         help="more fields; null takes one out",
@@ -178,7 +184,7 @@ def _add_dataset_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--chat-template-kwargs",
-        type=_object,
+        type=_json_object,
         metavar="JSON",
         help="variables for the chat template",
     )
@@ -204,7 +210,7 @@ def _add_random_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--random-range-ratio",
-        type=_ratios,
+        type=_range_ratios,
         metavar="SHARE",
         help='lengths vary by this, or {"input":…,"output":…}',
     )
@@ -228,7 +234,7 @@ def _add_random_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--random-mm-bucket-config",
-        type=_buckets,
+        type=_image_buckets,
         metavar="DICT",
         help="{(height, width, 1): weight, ...}",
     )
@@ -237,7 +243,7 @@ def _add_random_flags(add: Callable[..., object]) -> None:
 def _add_result_flags(add: Callable[..., object]) -> None:
     add(
         "--percentile-metrics",
-        type=_metrics,
+        type=_metric_names,
         default=METRICS[:3],
         metavar="LIST",
         help="default: ttft,tpot,itl",
@@ -251,7 +257,7 @@ def _add_result_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--goodput",
-        type=_objective,
+        type=_goodput_limit,
         nargs="+",
         action="extend",
         default=[],
@@ -264,22 +270,23 @@ def _add_result_flags(add: Callable[..., object]) -> None:
     add("--result-dir", metavar="FOLDER")
     add("--result-filename", metavar="FILE")
     add("--label", help="starts the file's name (default: the backend)")
-    add("--metadata", **_PAIRS, help="more entries for the file")
+    add("--metadata", **_KEY_VALUE_LIST, help="more entries for the file")
 
 
-def _parser(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse would replace a ValueError's message with its own."""
+def _argument_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wraps a parser so that argparse shows its ValueError's message, and not one of its own."""
 
-    def parsed(text: str) -> Any:
+    def parse_argument(text: str) -> Any:
         try:
             return parse(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
-    return parsed
+    return parse_argument
 
 
-def _numeric(text: str, kind: type) -> object:
+def _try_convert(text: str, kind: type) -> object:
+    """Returns the text as a number, or unchanged, so that the range check reports it."""
     try:
         return kind(text)
     except ValueError:
@@ -287,26 +294,30 @@ def _numeric(text: str, kind: type) -> object:
 
 
 def _integer(low: int, high: float = math.inf) -> Callable[[str], Any]:
-    return _parser(lambda text: validation.integer("it", _numeric(text, int), low, high))
+    return _argument_type(lambda text: validation.integer("it", _try_convert(text, int), low, high))
 
 
 def _number(low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    return _parser(lambda text: validation.number("it", _numeric(text, float), low, high))
+    return _argument_type(
+        lambda text: validation.number("it", _try_convert(text, float), low, high)
+    )
 
 
-@_parser
+@_argument_type
 def _rate(text: str) -> float:
-    value = _numeric(text, float)
+    value = _try_convert(text, float)
     return math.inf if value == math.inf else validation.positive("unless it is inf, it", value)
 
 
-@_parser
+@_argument_type
 def _custom_length(text: str) -> int:
-    return -1 if text == "-1" else validation.integer("unless it is -1, it", _numeric(text, int), 1)
+    if text == "-1":
+        return -1
+    return validation.integer("unless it is -1, it", _try_convert(text, int), 1)
 
 
-@_parser
-def _object(text: str) -> dict[str, Any]:
+@_argument_type
+def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -316,85 +327,84 @@ def _object(text: str) -> dict[str, Any]:
     return value
 
 
-@_parser
-def _pair(text: str) -> tuple[str, str]:
+@_argument_type
+def _key_value(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise ValueError("each entry must be KEY=VALUE")  # not shown, since a header may hold a key
     return key.strip(), value.strip()
 
 
-_PAIRS = dict(type=_pair, nargs="*", action="extend", default=[], metavar="KEY=VALUE")
+_KEY_VALUE_LIST = dict(type=_key_value, nargs="*", action="extend", default=[], metavar="KEY=VALUE")
 
 
-@_parser
-def _ratios(text: str) -> tuple[float, float]:
-    ratios = (
-        _object(text) if "{" in text else dict.fromkeys(("input", "output"), _numeric(text, float))
-    )
+@_argument_type
+def _range_ratios(text: str) -> tuple[float, float]:
+    """Parses one ratio for both lengths, or a JSON object with one for each."""
+    if "{" in text:
+        ratios = _json_object(text)
+    else:
+        ratios = dict.fromkeys(("input", "output"), _try_convert(text, float))
     if set(ratios) != {"input", "output"}:
         raise ValueError('it must have the keys "input" and "output"')
-    pair = (
-        validation.number("a ratio", ratios["input"], 0, 1),
-        validation.number("a ratio", ratios["output"], 0, 1),
-    )
-    if 1 in pair:
+    input_ratio = validation.number("a ratio", ratios["input"], 0, 1)
+    output_ratio = validation.number("a ratio", ratios["output"], 0, 1)
+    if 1 in (input_ratio, output_ratio):
         raise ValueError("a ratio must be below 1; 0 gives fixed lengths")
-    return pair
+    return input_ratio, output_ratio
 
 
-@_parser
+@_argument_type
 def _image_limit(text: str) -> int:
-    limits = _object(text)
-    for medium in limits:
-        validation.one_of(
-            "the medium", medium, ("image", "video")
-        )  # any limit on video is kept, as none is sent
+    """Parses the limits by kind. Any limit on video is met, since none is sent."""
+    limits = _json_object(text)
+    for kind in limits:
+        validation.one_of("the medium", kind, ("image", "video"))
     return validation.integer('"image"', limits.get("image", 255), 0)
 
 
-@_parser
-def _buckets(text: str) -> dict[tuple[int, int], float]:
+@_argument_type
+def _image_buckets(text: str) -> dict[tuple[int, int], float]:
+    """Parses vLLM's {(height, width, frames): weight} into weights by (height, width)."""
+    buckets = {}
     try:
-        given = {
-            ast.literal_eval(k) if isinstance(k, str) else k: v
-            for k, v in ast.literal_eval(text).items()
-        }
-        buckets = [
-            (height, width, frames, weight) for (height, width, frames), weight in given.items()
-        ]
+        for key, weight in ast.literal_eval(text).items():
+            # In JSON, each key is a string.
+            height, width, frames = ast.literal_eval(key) if isinstance(key, str) else key
+            buckets[height, width, frames] = weight
     except (ValueError, SyntaxError, TypeError, AttributeError) as error:
         raise ValueError(f"{text!r} must look like {{(768, 1024, 1): 1.0}}") from error
-    sizes = {}
-    for height, width, frames, weight in buckets:
-        if validation.number("a weight", weight, 0):
-            if frames != 1:
-                raise ValueError(
-                    f"{(height, width, frames)} is not one frame, and video is not supported"
-                )
-            sizes[
-                validation.integer("a height", height, 1, 16384),
-                validation.integer("a width", width, 1, 16384),
-            ] = weight
-    if not sizes:
+
+    weights = {}
+    for bucket, weight in buckets.items():
+        height, width, frames = bucket
+        if validation.number("a weight", weight, 0) == 0:
+            continue
+        if frames != 1:
+            raise ValueError(f"{bucket} is not one frame, and video is not supported")
+        height = validation.integer("a height", height, 1, 16384)
+        width = validation.integer("a width", width, 1, 16384)
+        weights[height, width] = weight
+    if not weights:
         raise ValueError("no bucket has a weight above 0")
-    return sizes
+    return weights
 
 
-@_parser
-def _metrics(text: str) -> list[str]:
+@_argument_type
+def _metric_names(text: str) -> list[str]:
     return [validation.one_of("the metric", name.strip(), METRICS) for name in text.split(",")]
 
 
-@_parser
+@_argument_type
 def _percentiles(text: str) -> list[float]:
     return [
-        validation.number("a percentile", _numeric(part, float), 0, 100) for part in text.split(",")
+        validation.number("a percentile", _try_convert(part, float), 0, 100)
+        for part in text.split(",")
     ]
 
 
-@_parser
-def _objective(text: str) -> tuple[str, float]:
+@_argument_type
+def _goodput_limit(text: str) -> tuple[str, float]:
     name, _, limit = text.partition(":")
     validation.one_of("the metric", name, ("ttft", "tpot", "e2el"))
-    return name, validation.number(f"{name}'s limit in milliseconds", _numeric(limit, float), 0)
+    return name, validation.number(f"{name}'s limit in milliseconds", _try_convert(limit, float), 0)

@@ -1,4 +1,4 @@
-"""A run's figures, under the keys that vLLM saves them with."""
+"""Computes a run's figures, under the keys that vLLM saves them with."""
 
 import logging
 import re
@@ -8,179 +8,213 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turnout.bench.serving.load import Run
-from turnout.bench.serving.outcome import Outcome
-from turnout.bench.serving.workload import Request
+from turnout.bench.serving.datasets import SampleRequest
+from turnout.bench.serving.load import LoadResult
+from turnout.bench.serving.stream import RequestResult
 from turnout.prompts.tokenizer import Tokenizer
+
+_WORD_WITH_DIGIT = re.compile(r"[\w-]*\d[\w-]*")
 
 logger = logging.getLogger(__name__)
 
 
-class Latency(NamedTuple):
+class LatencyMetric(NamedTuple):
+    """A latency that can be reported, with its headings in the result block."""
+
     label: str
     title: str
-    samples: Callable[[Outcome], list[float]]  # in seconds, of a request that succeeded
+    samples: Callable[[RequestResult], list[float]]  # in seconds, of a request that succeeded
 
 
-def _ttft(outcome: Outcome) -> float:
-    return outcome.chunks[0].time - outcome.sent if outcome.chunks else 0.0
+def _ttft(result: RequestResult) -> float:
+    return result.chunks[0].time - result.send_time if result.chunks else 0.0
 
 
-def _e2el(outcome: Outcome) -> float:
-    return outcome.chunks[-1].time - outcome.sent if outcome.chunks else 0.0
+def _e2el(result: RequestResult) -> float:
+    return result.chunks[-1].time - result.send_time if result.chunks else 0.0
 
 
-def _itls(outcome: Outcome) -> list[float]:
-    return [later.time - earlier.time for earlier, later in pairwise(outcome.chunks)]
+def _queue_time(result: RequestResult) -> float:
+    return result.send_time - result.arrival_time
 
 
-def _tpots(outcome: Outcome) -> list[float]:
-    gaps = (outcome.output_tokens or 0) - 1
-    return [(_e2el(outcome) - _ttft(outcome)) / gaps] if gaps > 0 else []
+def _itls(result: RequestResult) -> list[float]:
+    return [later.time - earlier.time for earlier, later in pairwise(result.chunks)]
+
+
+def _tpots(result: RequestResult) -> list[float]:
+    num_gaps = (result.output_tokens or 0) - 1
+    return [(_e2el(result) - _ttft(result)) / num_gaps] if num_gaps > 0 else []
 
 
 LATENCIES = {
-    "ttft": Latency("TTFT", "Time to First Token", lambda each: [_ttft(each)]),
-    "tpot": Latency("TPOT", "Time per Output Token (excl. 1st token)", _tpots),
-    "itl": Latency("ITL", "Inter-token Latency", _itls),
-    "e2el": Latency("E2EL", "End-to-end Latency", lambda each: [_e2el(each)]),
-    "client_queue_time": Latency(
-        "Client Queue Time", "Client-side Queueing", lambda each: [each.sent - each.arrived]
+    "ttft": LatencyMetric("TTFT", "Time to First Token", lambda result: [_ttft(result)]),
+    "tpot": LatencyMetric("TPOT", "Time per Output Token (excl. 1st token)", _tpots),
+    "itl": LatencyMetric("ITL", "Inter-token Latency", _itls),
+    "e2el": LatencyMetric("E2EL", "End-to-end Latency", lambda result: [_e2el(result)]),
+    "client_queue_time": LatencyMetric(
+        "Client Queue Time", "Client-side Queueing", lambda result: [_queue_time(result)]
     ),
-    "e2el_including_client_queue": Latency(
+    "e2el_including_client_queue": LatencyMetric(
         "E2EL incl. Client Queue",
         "Queue-inclusive End-to-end Latency",
-        lambda each: [each.chunks[-1].time - each.arrived],
+        lambda result: [result.chunks[-1].time - result.arrival_time],
     ),
 }
 
 
-def count_tokens(
-    outcomes: Sequence[Outcome], requests: Sequence[Request], tokenizer: Tokenizer | None
+def fill_token_counts(
+    results: Sequence[RequestResult], requests: Sequence[SampleRequest], tokenizer: Tokenizer | None
 ) -> None:
-    """Fill in the counts that the server did not give."""
-    uncounted = 0
-    for outcome, request in zip(outcomes, requests, strict=True):
-        uncounted += not outcome.error and None in (outcome.input_tokens, outcome.output_tokens)
-        outcome.input_tokens = outcome.input_tokens or request.prompt_len or 0
-        if outcome.error:
-            outcome.output_tokens = 0
-        elif outcome.output_tokens is None:
-            text = outcome.text.encode(
-                errors="replace"
-            ).decode()  # JSON can hold half of a surrogate pair
-            counted = (
-                0 if tokenizer is None else len(tokenizer.encode(text, add_special_tokens=False))
-            )
-            outcome.output_tokens = counted or len(outcome.chunks)
-    if uncounted:
-        method = (
-            "chunks are counted, and prompts are not"
-            if tokenizer is None
-            else "only their text is counted"
-        )
-        logger.warning("the server gave no token counts for %d requests, so %s", uncounted, method)
+    """Fills in the token counts that the server did not give."""
+    num_uncounted = 0
+    for result, request in zip(results, requests, strict=True):
+        if not result.error and None in (result.input_tokens, result.output_tokens):
+            num_uncounted += 1
+        result.input_tokens = result.input_tokens or request.prompt_len or 0
+        if result.error:
+            result.output_tokens = 0
+        elif result.output_tokens is None:
+            result.output_tokens = _count_output_tokens(result, tokenizer)
+    if num_uncounted:
+        if tokenizer is None:
+            method = "chunks are counted, and prompts are not"
+        else:
+            method = "only their text is counted"
+        message = "the server gave no token counts for %d requests, so %s"
+        logger.warning(message, num_uncounted, method)
+
+
+def _count_output_tokens(result: RequestResult, tokenizer: Tokenizer | None) -> int:
+    if tokenizer is None:
+        return len(result.chunks)
+    text = result.text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+    return len(tokenizer.encode(text, add_special_tokens=False)) or len(result.chunks)
 
 
 def summarize(
-    run: Run,
+    load: LoadResult,
     latencies: Sequence[str],
     percentiles: Sequence[float],
-    objectives: Mapping[str, float],
+    goodput_limits: Mapping[str, float],
 ) -> dict[str, Any]:
-    """`objectives` are limits in milliseconds. A statistic with no samples is None."""
-    good = [outcome for outcome in run.outcomes if not outcome.error]
-    inputs, outputs = (
-        sum(each.input_tokens or 0 for each in good),
-        sum(each.output_tokens or 0 for each in good),
-    )
+    """Returns the run's figures. A statistic with no samples is None.
+
+    `goodput_limits` are in milliseconds, by the name of a latency.
+    """
+    succeeded = [result for result in load.results if not result.error]
+    input_tokens = sum(result.input_tokens or 0 for result in succeeded)
+    output_tokens = sum(result.output_tokens or 0 for result in succeeded)
+    output_throughput = output_tokens / load.duration
+    goodput = None
+    if goodput_limits:
+        goodput = sum(_is_within(result, goodput_limits) for result in succeeded) / load.duration
     figures: dict[str, Any] = {
-        "duration": run.duration,
-        "completed": len(good),
-        "failed": len(run.outcomes) - len(good),
-        "interrupted": bool(run.unfinished),
-        "unfinished": len(run.unfinished),
-        "total_input_tokens": inputs,
-        "total_output_tokens": outputs,
-        "request_throughput": len(good) / run.duration,
-        "request_goodput": sum(_meets(each, objectives) for each in good) / run.duration
-        if objectives
-        else None,
-        "output_throughput": outputs / run.duration,
-        "total_token_throughput": (inputs + outputs) / run.duration,
-        # No second may reach the mean if the run is shorter than one, or is a few bursts just over one apart.
-        "max_output_tokens_per_s": max(_busiest_second(good), outputs / run.duration),
-        "max_concurrent_requests": _most_at_once(run.outcomes),
-        "failure_causes": failure_causes(run.outcomes),
-        "latencies": [_e2el(each) for each in run.outcomes],
-        "queue_times": [each.sent - each.arrived for each in run.outcomes],
+        "duration": load.duration,
+        "completed": len(succeeded),
+        "failed": len(load.results) - len(succeeded),
+        "interrupted": bool(load.unfinished),
+        "unfinished": len(load.unfinished),
+        "total_input_tokens": input_tokens,
+        "total_output_tokens": output_tokens,
+        "request_throughput": len(succeeded) / load.duration,
+        "request_goodput": goodput,
+        "output_throughput": output_throughput,
+        "total_token_throughput": (input_tokens + output_tokens) / load.duration,
+        # No second may reach the mean if the run is shorter than one, or is a few bursts just over
+        # one apart.
+        "max_output_tokens_per_s": max(_peak_tokens_per_second(succeeded), output_throughput),
+        "max_concurrent_requests": _peak_concurrency(load.results),
+        "failure_causes": failure_causes(load.results),
+        "latencies": [_e2el(result) for result in load.results],
+        "queue_times": [_queue_time(result) for result in load.results],
     }
     for name in latencies:
-        samples = (
-            np.array([sample for each in good for sample in LATENCIES[name].samples(each)]) * 1000
-        )
-        for statistic, function in (("mean", np.mean), ("median", np.median), ("std", np.std)):
-            figures[f"{statistic}_{name}_ms"] = float(function(samples)) if samples.size else None
-        for rank in percentiles:
-            figures[f"p{rank:g}_{name}_ms"] = (
-                float(np.percentile(samples, rank)) if samples.size else None
-            )
+        figures |= _latency_statistics(name, succeeded, percentiles)
     return figures
 
 
-def details(run: Run) -> dict[str, list[Any]]:
+def _latency_statistics(
+    name: str, results: Sequence[RequestResult], percentiles: Sequence[float]
+) -> dict[str, float | None]:
+    """Returns the mean, median, standard deviation and percentiles of one latency."""
+    seconds = [sample for result in results for sample in LATENCIES[name].samples(result)]
+    samples = np.array(seconds) * 1000
+    statistics = {}
+    for statistic, function in (("mean", np.mean), ("median", np.median), ("std", np.std)):
+        statistics[f"{statistic}_{name}_ms"] = float(function(samples)) if seconds else None
+    for percentile in percentiles:
+        value = float(np.percentile(samples, percentile)) if seconds else None
+        statistics[f"p{percentile:g}_{name}_ms"] = value
+    return statistics
+
+
+def details(load: LoadResult) -> dict[str, list[Any]]:
+    """Returns the lists that `--save-detailed` adds, with one entry for each request."""
     return {
-        "input_lens": [each.input_tokens for each in run.outcomes],
-        "output_lens": [each.output_tokens for each in run.outcomes],
-        "start_times": [each.sent - run.start for each in run.outcomes],
-        "ttfts": [_ttft(each) for each in run.outcomes],
-        "itls": [_itls(each) for each in run.outcomes],
-        "generated_texts": [each.text for each in run.outcomes],
-        "errors": [each.error for each in run.outcomes],
+        "input_lens": [result.input_tokens for result in load.results],
+        "output_lens": [result.output_tokens for result in load.results],
+        "start_times": [result.send_time - load.start_time for result in load.results],
+        "ttfts": [_ttft(result) for result in load.results],
+        "itls": [_itls(result) for result in load.results],
+        "generated_texts": [result.text for result in load.results],
+        "errors": [result.error for result in load.results],
     }
 
 
-def failure_causes(outcomes: Sequence[Outcome]) -> dict[str, int]:
-    """Counts, the commonest first. Messages that differ only in a length or an id are one cause."""
+def failure_causes(results: Sequence[RequestResult]) -> dict[str, int]:
+    """Returns how often each error occurred, the commonest first.
+
+    Messages that differ only in a length or an id count as one.
+    """
     groups: dict[tuple[str, str], list[str]] = {}
-    for error in filter(None, (outcome.error for outcome in outcomes)):
-        kind, _, message = error.partition(":")
-        groups.setdefault((kind, re.sub(r"[\w-]*\d[\w-]*", "", message)), []).append(error)
+    for result in results:
+        if result.error:
+            kind, _, message = result.error.partition(":")
+            key = (kind, _WORD_WITH_DIGIT.sub("", message))
+            groups.setdefault(key, []).append(result.error)
     return {errors[0]: len(errors) for errors in sorted(groups.values(), key=len, reverse=True)}
 
 
-def _meets(outcome: Outcome, objectives: Mapping[str, float]) -> bool:
+def _is_within(result: RequestResult, limits_ms: Mapping[str, float]) -> bool:
     return all(
-        each * 1000 <= limit
-        for name, limit in objectives.items()
-        for each in LATENCIES[name].samples(outcome)
+        seconds * 1000 <= limit_ms
+        for name, limit_ms in limits_ms.items()
+        for seconds in LATENCIES[name].samples(result)
     )
 
 
-def _most_at_once(outcomes: Sequence[Outcome]) -> int:
-    changes = sorted(
-        [(each.sent, 1) for each in outcomes] + [(each.ended, -1) for each in outcomes]
-    )
-    return max(accumulate(change for _, change in changes), default=0)
+def _peak_concurrency(results: Sequence[RequestResult]) -> int:
+    changes = [(result.send_time, 1) for result in results]
+    changes += [(result.end_time, -1) for result in results]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)
 
 
-def _busiest_second(outcomes: Sequence[Outcome]) -> float:
-    if not outcomes:
+def _peak_tokens_per_second(results: Sequence[RequestResult]) -> float:
+    """Returns the most tokens that arrived in any window of one second."""
+    if not results:
         return 0.0
-    times = np.array([chunk.time for outcome in outcomes for chunk in outcome.chunks])
-    tokens = np.array([count for outcome in outcomes for count in _chunk_tokens(outcome)])
+    times = np.array([chunk.time for result in results for chunk in result.chunks])
+    tokens = np.array([count for result in results for count in _tokens_per_chunk(result)])
     order = np.argsort(times)
-    times, before = times[order], np.concatenate([[0], np.cumsum(tokens[order])])
-    return float(np.max(before[np.searchsorted(times, times + 1)] - before[:-1]))
+    times = times[order]
+    tokens_before = np.concatenate([[0], np.cumsum(tokens[order])])
+    window_ends = np.searchsorted(times, times + 1)
+    return float(np.max(tokens_before[window_ends] - tokens_before[:-1]))
 
 
-def _chunk_tokens(outcome: Outcome) -> list[float]:
-    """The server's running count if there is one. Otherwise a token each, and the rest by the length of the text."""
-    chunks, total = outcome.chunks, outcome.output_tokens or 0
-    running = [chunk.tokens_so_far for chunk in chunks[:-1] if chunk.tokens_so_far is not None]
-    if len(running) == len(chunks) - 1:
-        return [later - earlier for earlier, later in pairwise([0, *running, total])]
-    rest, length = total - len(chunks), sum(len(chunk.text) for chunk in chunks)
-    if rest <= 0 or not length:
+def _tokens_per_chunk(result: RequestResult) -> list[float]:
+    """Returns the tokens in each chunk, by the server's running count if there is one.
+
+    Otherwise each chunk gets one token, and the rest are divided by the length of their texts.
+    """
+    chunks = result.chunks
+    total = result.output_tokens or 0
+    counts = [chunk.tokens_so_far for chunk in chunks[:-1] if chunk.tokens_so_far is not None]
+    if len(counts) == len(chunks) - 1:
+        return [later - earlier for earlier, later in pairwise([0, *counts, total])]
+    extra_tokens = total - len(chunks)
+    text_length = sum(len(chunk.text) for chunk in chunks)
+    if extra_tokens <= 0 or not text_length:
         return [total / len(chunks)] * len(chunks)
-    return [1 + rest * len(chunk.text) / length for chunk in chunks]
+    return [1 + extra_tokens * len(chunk.text) / text_length for chunk in chunks]

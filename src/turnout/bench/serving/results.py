@@ -1,4 +1,4 @@
-"""The result block, in vLLM's layout, and the result file."""
+"""Formats the result block in vLLM's layout, and names and writes the result file."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from turnout.output_files import OutputFile
 
 FORMAT_VERSION = 1  # not saved as "version", which people use for their own `--metadata`
 _WIDTH = 50
-_ROWS = {
+_LABELS = {
     "completed": "Successful requests",
     "failed": "Failed requests",
     "unfinished": "Unfinished requests (interrupted)",
@@ -33,40 +33,48 @@ _ROWS = {
 def result_block(
     result: Mapping[str, Any], latencies: Sequence[str], percentiles: Sequence[float]
 ) -> str:
-    shown = {
-        **result,
-        "max_concurrent_requests": float(result["max_concurrent_requests"]),
-    }  # as vLLM prints it
-    shown["unfinished"] = result["unfinished"] or None
+    """Returns the text that is printed at the end of a run."""
+    values = dict(result)
+    values["max_concurrent_requests"] = float(result["max_concurrent_requests"])  # as in vLLM
+    values["unfinished"] = result["unfinished"] or None
     lines = [" Serving Benchmark Result ".center(_WIDTH, "=")]
-    lines += [
-        _row(label, shown[key]) for key, label in _ROWS.items() if shown[key] not in (None, "inf")
-    ]
+    for key, label in _LABELS.items():
+        if values[key] not in (None, "inf"):
+            lines.append(_format_row(label, values[key]))
+
+    statistics = ["mean", "median", *(f"p{percentile:g}" for percentile in percentiles)]
     for name, latency in LATENCIES.items():
-        if name in latencies:
-            lines.append(f"{latency.title:-^{_WIDTH}}")
-            for statistic in ("mean", "median", *(f"p{rank:g}" for rank in percentiles)):
-                lines.append(
-                    _row(
-                        f"{statistic.capitalize()} {latency.label} (ms)",
-                        result[f"{statistic}_{name}_ms"],
-                    )
-                )
-    return "\n".join([*lines, "=" * _WIDTH])
+        if name not in latencies:
+            continue
+        lines.append(f"{latency.title:-^{_WIDTH}}")
+        for statistic in statistics:
+            label = f"{statistic.capitalize()} {latency.label} (ms)"
+            lines.append(_format_row(label, result[f"{statistic}_{name}_ms"]))
+    lines.append("=" * _WIDTH)
+    return "\n".join(lines)
 
 
 def default_name(result: Mapping[str, Any]) -> str:
-    model = Path(os.path.abspath(result["model_id"])).name  # noqa: PTH100 - `resolve` would follow links
-    limit = f"-concurrency{result['max_concurrency']}" if result["max_concurrency"] else ""
-    name = f"{result['label'] or result['backend']}-{result['request_rate']}qps{limit}-{model}-{result['date']}.json"
-    return re.sub(r'[\\/:*?"<>|]', "_", name)
+    """Returns the name that vLLM would give the result file."""
+    model = Path(os.path.abspath(result["model_id"])).name  # noqa: PTH100 - `resolve` follows links
+    parts = [result["label"] or result["backend"], f"{result['request_rate']}qps"]
+    if result["max_concurrency"]:
+        parts.append(f"concurrency{result['max_concurrency']}")
+    parts += [model, result["date"]]
+    return re.sub(r'[\\/:*?"<>|]', "_", "-".join(parts)) + ".json"
 
 
 def save(result: Mapping[str, Any], output: OutputFile) -> None:
+    """Writes the result as one line of JSON."""
     line = json.dumps(result, allow_nan=False) + "\n"
     output.write(line.encode())
 
 
-def _row(label: str, value: float | None) -> str:
-    text = "n/a" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+def _format_row(label: str, value: float | None) -> str:
+    if value is None:
+        text = "n/a"
+    elif isinstance(value, float):
+        text = f"{value:.2f}"
+    else:
+        text = str(value)
     return f"{label + ':':<40} {text:<10}"
