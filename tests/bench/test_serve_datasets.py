@@ -8,8 +8,7 @@ import tokenizers
 from PIL import Image
 
 from tests.bench.mock_openai import needs_datasets, write_vision_arena, write_word_model
-from turnout.bench.serving.datasets import make_requests
-from turnout.bench.serving.datasets import DatasetConfig
+from turnout.bench.serving.datasets import DatasetConfig, make_requests
 from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 

@@ -7,8 +7,8 @@ import pytest
 from turnout.bench.serving import flags
 from turnout.bench.serving.load import LoadResult, arrival_times
 from turnout.bench.serving.metrics import LATENCIES, failure_causes, summarize
-from turnout.bench.serving.stream import StreamChunk, RequestResult
 from turnout.bench.serving.results import result_block
+from turnout.bench.serving.stream import RequestResult, StreamChunk
 
 
 def outcome(sent, times, tokens=None, error=""):

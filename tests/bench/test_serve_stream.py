@@ -8,8 +8,7 @@ from aiohttp import web
 from tests.bench.mock_openai import delta, event, serving, stream, usage
 from turnout.bench.serving.client import Endpoint, send
 from turnout.bench.serving.load import run_load
-from turnout.bench.serving.stream import RequestResult, ReplyReader
-from turnout.bench.serving.stream import ServerSentEvent, EventParser
+from turnout.bench.serving.stream import EventParser, ReplyReader, RequestResult, ServerSentEvent
 
 
 def read(*contents):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from turnout.config.audio import AudioConfig, audio_tokens
+from turnout.config.towers import AudioConfig, audio_tokens
 from turnout.errors import InputError
 from turnout.multimodal import segments
 from turnout.multimodal.container import (

@@ -24,7 +24,7 @@ from PIL import (
 )
 
 from turnout.config.media import MediaOptions
-from turnout.config.vision import VisionConfig
+from turnout.config.towers import VisionConfig
 from turnout.errors import InputError
 from turnout.multimodal import segments
 from turnout.multimodal.colors import RGB_BYTES, conversion_bytes, is_srgb, to_srgb

@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from turnout.config.media import MediaOptions
-from turnout.config.vision import VisionConfig
+from turnout.config.towers import VisionConfig
 from turnout.errors import InputError
 from turnout.multimodal import segments
 from turnout.multimodal.image import Resizer, estimate_resize_memory, resize_frames
@@ -82,7 +82,7 @@ class VideoInput:
 
         # With timestamps, each step has its time and an opening mark before it, and a closing
         # mark after it.
-        self.has_timestamps = vision.video.design.timestamps
+        self.has_timestamps = vision.video.spec.timestamps
         self._step_prefixes: list[list[int]] = []
         if self.has_timestamps:
             for seconds in self._step_times():
@@ -185,7 +185,7 @@ class VideoSampler:
         self._fps = options.fps[0] if options.fps else vision.video.fps
         self._is_sampled = self._should_sample()
         self._timestamp_tokens = 0  # in each step, at most
-        if vision.video.design.timestamps:
+        if vision.video.spec.timestamps:
             longest = _encode_timestamp(tokenizer, video.count / video.fps)
             self._timestamp_tokens = len(longest) + len(vision.marks)
         num_frames = self._requested_num_frames()
@@ -224,7 +224,7 @@ class VideoSampler:
     def frame_indices(self, num_frames: int) -> list[int]:
         """Returns the indices of so many frames, spread evenly over the video."""
         total = self.video.count
-        if self._config.design.keeps_last_frame:
+        if self._config.spec.keeps_last_frame:
             indices: list[int] = np.linspace(0, total - 1, num_frames).round().astype(int).tolist()
             return indices
         return [index * total // num_frames for index in range(num_frames)]
@@ -306,7 +306,7 @@ class VideoSampler:
             count = options.num_frames
             if count > max_frames:
                 raise InputError(f"num_frames is {count}, but max_frames is {max_frames}")
-            if not self._config.design.keeps_last_frame:
+            if not self._config.spec.keeps_last_frame:
                 count = round(count / self._frames_per_step) * self._frames_per_step
             return self._round_to_steps(min(count, total, max_frames))
 
@@ -325,7 +325,7 @@ class VideoSampler:
 
     def _round_to_steps(self, num_frames: int) -> int:
         """Rounds a number of frames down, for a model whose processor samples whole steps."""
-        if self._config.design.keeps_last_frame:
+        if self._config.spec.keeps_last_frame:
             return num_frames
         return max(1, num_frames // self._frames_per_step * self._frames_per_step)
 
@@ -356,7 +356,7 @@ class VideoSampler:
         else:
             if isinstance(self.video, VideoFile) and not options.max_pixels:
                 # This is the limit with which Qwen's own tools read a file.
-                max_pixels = min(max_pixels, max(min_pixels, config.design.pixels[1]))
+                max_pixels = min(max_pixels, max(min_pixels, config.spec.pixels[1]))
             grid = Resizer(side, min_pixels, max_pixels).grid(width, height)
 
         is_too_small = math.prod(grid) * side**2 < min_pixels

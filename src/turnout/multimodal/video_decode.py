@@ -354,8 +354,7 @@ def _shown_packets(
         raise InputError("it has no frames")
     earliest = min(timestamps[first_keyframe], timestamps[shown].max())
     shown = shown[timestamps[shown] >= earliest]
-    order: NDArray[np.int64] = np.argsort(timestamps[shown], kind="stable")
-    return shown[order]
+    return shown.take(np.argsort(timestamps[shown], kind="stable"))
 
 
 def _constant_fps(

@@ -14,7 +14,7 @@ import numpy as np
 
 from turnout.bench.serving.client import Endpoint, send
 from turnout.bench.serving.stream import RequestResult
-from turnout.process import allow_connections
+from turnout.process.limits import allow_connections
 
 # A client that computes for more than this fraction of a run may be what limits the throughput.
 _MAX_BUSY_FRACTION = 0.9
