@@ -1,8 +1,8 @@
-"""What splitting a model costs and saves, and how soon a rank's death or silence ends the group.
+"""Measures what tensor parallelism costs and saves, and how soon a dead rank ends the group.
 
     python ranks.py MODEL SIZE [SIZE ...] [--device cuda:0] [--dummy]
 
-The first size is the one that the others' tokens are compared with. A line of JSON is printed for each.
+It prints a line of JSON for each size, whose tokens are compared with those of the first size.
 """
 
 import argparse
@@ -16,29 +16,77 @@ import psutil
 from turnout import LLM, SamplingParams
 
 PROMPT = {"prompt_token_ids": list(range(1000, 1128))}
-STEPS = 32
+DECODE_STEPS = 32
 
 
-def generate(llm, count):
+def generate(llm, num_tokens):
+    """Returns the greedy completion of the prompt."""
+    params = SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True, logprobs=0)
+    return llm.generate(PROMPT, params, use_tqdm=False)[0].outputs[0]
+
+
+def seconds_to_generate(llm, num_tokens):
     start = time.perf_counter()
-    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0)
-    return llm.generate(PROMPT, params, use_tqdm=False)[0].outputs[0], time.perf_counter() - start
+    generate(llm, num_tokens)
+    return time.perf_counter() - start
 
 
-def seconds_to_end(llm, number):
-    followers = [
-        each
-        for each in psutil.Process().children()
-        if "turnout.engine.worker_main" in each.cmdline()
+def seconds_per_decode_step(llm):
+    """Returns the median time of a decode step, with the prefill's time taken off."""
+    decode_times = [
+        seconds_to_generate(llm, DECODE_STEPS + 1) - seconds_to_generate(llm, 1) for _ in range(3)
     ]
+    return statistics.median(decode_times) / DECODE_STEPS
+
+
+def max_logprob_error(completion, baseline):
+    """Returns the largest difference in the log-probability of a token that both have chosen."""
+    steps = zip(completion.logprobs, baseline.logprobs, baseline.token_ids, strict=True)
+    return max(
+        abs(logprobs[token_id].logprob - baseline_logprobs[token_id].logprob)
+        for logprobs, baseline_logprobs, token_id in steps
+        if token_id in logprobs
+    )
+
+
+def seconds_to_end(llm, signal_number):
+    """Sends a signal to the last worker, and returns how long the group then takes to end."""
+    children = psutil.Process().children()
+    workers = [child for child in children if "turnout.engine.worker_main" in child.cmdline()]
     start = time.perf_counter()
-    followers[-1].send_signal(number)
+    workers[-1].send_signal(signal_number)
     try:
         generate(llm, 1)
     except RuntimeError:
-        assert not any(each.is_running() for each in followers)
-        return round(time.perf_counter() - start, 1)
+        assert not any(worker.is_running() for worker in workers)
+        return time.perf_counter() - start
     raise AssertionError("the group went on")
+
+
+def measure(args, size, baseline):
+    """Returns the results for one size and its completion. The first size has no `baseline`."""
+    start = time.perf_counter()
+    llm = LLM(
+        args.model,
+        tensor_parallel_size=size,
+        device=args.device,
+        max_model_len=1024,
+        load_format="dummy" if args.dummy else "auto",
+        kv_cache_memory_bytes=1 << 30,
+        enable_prefix_caching=False,
+    )
+    result = dict(size=size, start_s=round(time.perf_counter() - start, 1))
+    result["weights_mib"] = round(llm._engine.setup.requirements.weight_bytes / 2**20)
+    completion = generate(llm, DECODE_STEPS + 1)
+    result["decode_ms"] = round(seconds_per_decode_step(llm) * 1e3, 2)
+    if not args.dummy:
+        baseline = baseline or completion
+        result["same_tokens"] = completion.token_ids == baseline.token_ids
+        result["logprob_error"] = max_logprob_error(completion, baseline)
+    if size > 1:
+        signal_number = signal.SIGSTOP if args.freeze else signal.SIGKILL
+        result["ended_s"] = round(seconds_to_end(llm, signal_number), 1)
+    return result, completion
 
 
 def main():
@@ -52,34 +100,13 @@ def main():
     parser.add_argument(
         "--freeze", action="store_true", help="end by stopping a rank, not by killing it"
     )
-    arguments, first = parser.parse_args(), None
-    for size in arguments.sizes:
-        start = time.perf_counter()
-        llm = LLM(
-            arguments.model, tensor_parallel_size=size, device=arguments.device, max_model_len=1024,
-            load_format="dummy" if arguments.dummy else "auto", kv_cache_memory_bytes=1 << 30,
-            enable_prefix_caching=False,
-        )  # fmt: skip
-        result = dict(size=size, start_s=round(time.perf_counter() - start, 1))
-        result["weights_mib"] = round(llm._engine.setup.requirements.weight_bytes / 2**20)
-        reply = generate(llm, STEPS + 1)[0]
-        step = (
-            statistics.median(generate(llm, STEPS + 1)[1] - generate(llm, 1)[1] for _ in range(3))
-            / STEPS
-        )
-        result["decode_ms"], first = round(step * 1e3, 2), first or reply
-        if not arguments.dummy:
-            result["same_tokens"] = reply.token_ids == first.token_ids
-            pairs = zip(reply.logprobs, first.logprobs, first.token_ids, strict=True)
-            result["logprob_error"] = max(
-                abs(a[token].logprob - b[token].logprob) for a, b, token in pairs if token in a
-            )
-        if size > 1:
-            result["ended_s"] = seconds_to_end(
-                llm, signal.SIGSTOP if arguments.freeze else signal.SIGKILL
-            )
+    args = parser.parse_args()
+
+    baseline = None
+    for size in args.sizes:
+        result, completion = measure(args, size, baseline)
+        baseline = baseline or completion
         print(json.dumps(result), flush=True)
-        del llm
 
 
 if __name__ == "__main__":

@@ -84,9 +84,10 @@ def seconds_until_hung(monkeypatch, starved_fraction=0.0, compiles_for=0):
     starved_seconds = itertools.count(0, starved_fraction)
     monkeypatch.setattr(child, "seconds_held_up", lambda pid: next(starved_seconds))
     detector = child.HangDetector(os.getpid(), Running("slow"))
-    for second in itertools.count(1):
-        if detector.tick(1, compiler_seconds=min(second, compiles_for)):
-            return second
+    seconds = 1
+    while not detector.tick(1, compiler_seconds=min(seconds, compiles_for)):
+        seconds += 1
+    return seconds
 
 
 def test_time_without_a_core_does_not_count_towards_a_hang(monkeypatch):

@@ -1,7 +1,10 @@
+"""How a server starts, drains and exits, and that it leaves no process behind."""
+
 import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import pytest
@@ -12,6 +15,12 @@ from tests.support.servers import Server, assert_gone, eventually
 from tests.support.tiny import make_tiny
 
 ENDLESS = dict(max_tokens=8000, n=8, extra_body=dict(ignore_eos=True))
+QUICK_START = ("--kernels", "reference", "--enforce-eager")  # nothing is compiled or captured
+
+
+@pytest.fixture
+def start_server(tiny):
+    return partial(Server, tiny("llama"), *QUICK_START)
 
 
 def refuses_connections(server):
@@ -19,34 +28,35 @@ def refuses_connections(server):
         return connection.connect_ex(("127.0.0.1", server.port)) != 0
 
 
-def test_sigterm_drains_even_when_the_engine_gets_it_too(tiny):
-    with Server(tiny("llama")) as server, ThreadPoolExecutor() as pool:
+def test_sigterm_drains_even_when_the_engine_gets_it_too(start_server):
+    fields = dict(
+        stream=True,
+        stream_options=dict(include_usage=True),
+        max_tokens=30,
+        n=6,  # so that some of the second request's completions have to wait
+        extra_body=dict(ignore_eos=True),
+    )
+    with start_server() as server, ThreadPoolExecutor() as pool:
         (engine,) = server.children()
-        fields = dict(max_tokens=200, n=6, extra_body=dict(ignore_eos=True))
         engine.suspend()  # so that the requests are surely open
-        streams = [
-            server.complete(stream=True, stream_options=dict(include_usage=True), **fields)
-            for _ in range(2)
-        ]
+        streams = [server.complete(**fields) for _ in range(2)]
         server.process.terminate()
         engine.terminate()
         eventually(lambda: refuses_connections(server))
         engine.resume()
-        assert [chunks[-1].usage.completion_tokens for chunks in pool.map(list, streams)] == [
-            1200,
-            1200,
-        ]
+        for chunks in pool.map(list, streams):
+            assert chunks[-1].usage.completion_tokens == 6 * 30
         assert server.process.wait(60) == 0
         assert_gone([engine])
         assert "error" not in server.log
 
 
-def test_a_second_signal_ends_the_open_requests_with_an_error(tiny):
-    with Server(tiny("llama")) as server:
-        server.complete(
-            extra_body=dict(structured_outputs=dict(regex="a"))
-        )  # which starts one more process
-        children, stream = server.children(), server.complete(stream=True, **ENDLESS)
+def test_a_second_signal_ends_the_open_requests_with_an_error(start_server):
+    with start_server() as server:
+        # This starts one more process, to check the grammar.
+        server.complete(extra_body=dict(structured_outputs=dict(regex="a")))
+        children = server.children()
+        stream = server.complete(stream=True, **ENDLESS)
         server.process.send_signal(signal.SIGINT)
         eventually(lambda: "a second signal" in server.log)
         server.process.send_signal(signal.SIGINT)
@@ -56,25 +66,24 @@ def test_a_second_signal_ends_the_open_requests_with_an_error(tiny):
         assert_gone(children)
 
 
-def test_if_the_engine_dies_requests_get_an_error_and_the_server_exits(tiny):
-    with Server(tiny("llama")) as server, ThreadPoolExecutor() as pool:
-        stream, whole = (
-            server.complete(stream=True, **ENDLESS),
-            pool.submit(server.complete, **ENDLESS),
-        )
+def test_if_the_engine_dies_requests_get_an_error_and_the_server_exits(start_server):
+    with start_server() as server, ThreadPoolExecutor() as pool:
+        stream = server.complete(stream=True, **ENDLESS)
+        unstreamed = pool.submit(server.complete, **ENDLESS)
         eventually(lambda: server.load() == (8, 8))
         (engine,) = server.children()
         engine.kill()
         with pytest.raises(openai.APIError, match=r"engine's process died \(SIGKILL\)"):
             list(stream)
-        assert (whole.exception().status_code, whole.exception().type) == (503, "server_error")
+        assert unstreamed.exception().status_code == 503
+        assert unstreamed.exception().type == "server_error"
         assert server.process.wait(60) == 1
         assert server.log.endswith("turnout: error: the engine's process died (SIGKILL)\n")
         assert_gone([engine])
 
 
-def test_sigterm_for_the_engine_alone_is_a_failure_too(tiny):
-    with Server(tiny("llama")) as server:
+def test_sigterm_for_the_engine_alone_is_a_failure_too(start_server):
+    with start_server() as server:
         (engine,) = server.children()
         engine.terminate()
         assert server.process.wait(60) == 1
@@ -82,28 +91,32 @@ def test_sigterm_for_the_engine_alone_is_a_failure_too(tiny):
         assert_gone([engine])
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_the_engine_does_not_outlive_a_server_that_is_killed_as_it_starts(tiny, number):
-    with Server(tiny("llama"), wait=False) as server:
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_engine_does_not_outlive_a_server_that_is_killed_as_it_starts(
+    start_server, signal_number
+):
+    with start_server(wait=False) as server:
         children = eventually(server.children)
         eventually(lambda: children[0].num_threads() > 1)
-        server.process.send_signal(number)
+        server.process.send_signal(signal_number)
         assert server.process.wait(60) != 0
         assert_gone(children)
         assert "Traceback" not in server.log
 
 
-def test_a_model_that_cannot_start_is_one_line_of_error(tiny):
-    with Server(tiny("llama"), "--max-model-len", "9k", wait=False) as server:
+def test_a_model_that_cannot_start_is_one_line_of_error(start_server):
+    with start_server("--max-model-len", "9k", wait=False) as server:
         assert server.process.wait(200) == 1
         assert server.log.startswith("turnout: error: max_model_len is 9000")
         assert server.log.count("\n") == 1
 
 
-def test_a_port_in_use_is_refused_before_the_model_is_looked_for(server):
-    with Server("./no/such/model", "--port", server.port, wait=False) as second:
-        assert second.process.wait(200) == 1
-        assert f"cannot listen on 127.0.0.1 port {server.port}" in second.log
+def test_a_port_in_use_is_refused_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        with Server("./no/such/model", "--port", port, wait=False) as server:
+            assert server.process.wait(200) == 1
+            assert f"cannot listen on 127.0.0.1 port {port}" in server.log
 
 
 def test_logits_that_are_not_finite_fail_that_request_alone(tmp_path):
@@ -114,7 +127,11 @@ def test_logits_that_are_not_finite_fail_that_request_alone(tmp_path):
     with Server(tmp_path) as server:
         with pytest.raises(openai.InternalServerError, match="not finite"):
             server.complete("!")
+
         status, text = server.ask("/v1/completions", dict(prompt="!", stream=True))
+        assert status == 200
         error, done = (event.removeprefix("data: ") for event in text.strip().split("\n\n"))
-        assert (status, json.loads(error)["error"]["type"], done) == (200, "server_error", "[DONE]")
+        assert json.loads(error)["error"]["type"] == "server_error"
+        assert done == "[DONE]"
+
         assert server.complete("a", max_tokens=1).usage.completion_tokens == 1

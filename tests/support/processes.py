@@ -1,3 +1,5 @@
+"""Runs fresh Python processes on this checkout, and finds the processes that they start."""
+
 import os
 import subprocess
 import sys
@@ -10,23 +12,27 @@ ROOT = Path(__file__).parents[2]
 
 
 def environment(**variables):
-    """For a fresh Python that can import the project, and that has Triton's interpreter off."""
-    paths = os.pathsep.join(
-        [str(ROOT / "src"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    )
-    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    return {**os.environ, "TRITON_INTERPRET": "0", **threads, "PYTHONPATH": paths, **variables}
+    """Returns the environment of a Python that finds the project, with Triton's interpreter off."""
+    paths = [str(ROOT / "src"), str(ROOT)]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
+    return {
+        **os.environ,
+        "TRITON_INTERPRET": "0",
+        "OMP_NUM_THREADS": str(torch.get_num_threads()),
+        "PYTHONPATH": os.pathsep.join(paths),
+        **variables,
+    }
 
 
 def descendants(pid=None):
-    """The oldest first, which their pids do not tell: those wrap around."""
-    return sorted(
-        psutil.Process(pid).children(recursive=True),
-        key=lambda each: (each.create_time(), each.pid),
-    )
+    """Returns all that a process has started, oldest first. Pids wrap around, so ages decide."""
+    processes = psutil.Process(pid).children(recursive=True)
+    return sorted(processes, key=lambda process: (process.create_time(), process.pid))
 
 
 def run_python(*arguments, **variables):
+    """Runs Python to its end, and returns the result with its output as text."""
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, env=environment(**variables), capture_output=True, text=True, timeout=600

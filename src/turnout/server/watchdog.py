@@ -9,7 +9,7 @@ from turnout.server.ipc import Heartbeat
 # CPU seconds between two heartbeats that show a process to be computing. Waiting takes far less.
 _MIN_COMPUTING_SECONDS = 0.01
 # Extra seconds, so that the ranks' own watchdog fires first: it can tell which rank hangs.
-_GRACE_PERIOD = 2.0
+GRACE_PERIOD = 2.0
 
 
 class EngineWatchdog:
@@ -21,8 +21,8 @@ class EngineWatchdog:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._since_message = SilenceTimer(timeout + _GRACE_PERIOD)
-        self._since_progress = SilenceTimer(timeout + _GRACE_PERIOD)
+        self._since_message = SilenceTimer(timeout + GRACE_PERIOD)
+        self._since_progress = SilenceTimer(timeout + GRACE_PERIOD)
         self._last_heartbeat: Heartbeat | None = None
         self._is_computing = False
         self._cpu_seconds_at_progress = 0.0
