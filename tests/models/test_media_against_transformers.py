@@ -93,15 +93,19 @@ def test_preempted(tiny, family, caching, monkeypatch):
     llm = small_llm(
         tiny(family), enable_prefix_caching=caching, max_num_batched_tokens=101, block_size=4
     )
-    scheduler, victims = engine_of(llm).scheduler, set()
+    scheduler = engine_of(llm).scheduler
+    allocate_slots = scheduler.kv_cache.allocate_slots
+    victims = set()
 
-    def extend(seq, count, with_room=scheduler.kv_cache.allocate_slots):
-        if seq in victims or seq.num_computed_tokens <= seq.num_prompt_tokens:
-            return with_room(seq, count)
-        victims.update({seq} & {scheduler.running[-1]})  # the newest goes first
+    def allocate_or_run_out(seq, num_new_tokens):
+        is_decoding = (seq.num_computed_on_device or 0) > seq.num_prompt_tokens
+        if seq in victims or not is_decoding:
+            return allocate_slots(seq, num_new_tokens)
+        if seq is scheduler.running[-1]:  # the newest is preempted first
+            victims.add(seq)
         return False
 
-    monkeypatch.setattr(scheduler.kv_cache, "allocate_slots", extend)
+    monkeypatch.setattr(scheduler.kv_cache, "allocate_slots", allocate_or_run_out)
     check(llm, family)
     assert scheduler.num_preemptions >= len(victims) == len(media_cases(family))
 
