@@ -1,4 +1,7 @@
-"""The operations that models are made of. Layers are for any PyTorch program; ops and specs are for plugins."""
+"""The operations that models are made of.
+
+The layers are for any PyTorch program. The ops and their specs are for plugins.
+"""
 
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec

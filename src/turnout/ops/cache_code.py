@@ -1,7 +1,8 @@
-"""Triton's disk cache, made unable to stop a start.
+"""A manager of Triton's disk cache that cannot stop a start.
 
-Triton's own manager raises an error if it cannot write, and trusts whatever it reads: a truncated kernel goes to the
-driver, and a truncated C stub kills the process with a bus error. Files keep the names and places that it gives them.
+Triton's own manager raises an error if it cannot write, and trusts whatever it reads: a truncated
+kernel goes to the driver, and a truncated C stub kills the process with a bus error. Files keep the
+names and places that it gives them.
 """
 
 import contextlib
@@ -25,41 +26,47 @@ logger = logging.getLogger(__name__)
 
 
 def install() -> None:
+    """Makes Triton use `CheckedCache`, unless the user has chosen a manager."""
     if knobs.cache.manager_class is None:
         knobs.cache.manager_class = CheckedCache
 
 
 def settle_keys() -> None:
-    """In Triton 3.6 a kernel's key depends on which of its helpers were hashed before it, and so on the kernels that
-    ran earlier: what one process compiled, another would compile again. So helpers are always hashed first.
+    """Computes the cache key of every imported Triton function, helpers first.
+
+    In Triton 3.6 a kernel's key depends on which of its helpers were hashed before it, and so on
+    the kernels that ran earlier: what one process compiled, another would compile again.
     """
-    for name in [
-        name for name in sys.modules if name.startswith("turnout.ops.") and name.endswith("_code")
-    ]:
-        for value in vars(sys.modules[name]).values():
-            _settle(value)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("turnout.ops.") and name.endswith("_code"):
+            for value in vars(module).values():
+                _settle(value)
 
 
 def _settle(function: Any) -> None:
-    if isinstance(function, JITFunction) and function.hash is None:
-        for name in set(function.fn.__code__.co_names) - {function.fn.__name__}:
-            _settle(function.fn.__globals__.get(name))
-        try:
-            _ = function.cache_key
-        except Exception:  # it must fail no other kernel. Without Triton's placeholder, its own launch raises it again.
-            function.hash = None
+    """Hashes a Triton function after the helpers that it calls. Other values are ignored."""
+    if not isinstance(function, JITFunction) or function.hash is not None:
+        return
+    for name in set(function.fn.__code__.co_names) - {function.fn.__name__}:
+        _settle(function.fn.__globals__.get(name))
+    try:
+        _ = function.cache_key
+    except Exception:
+        # This must fail no other kernel. With Triton's placeholder cleared, the function's own
+        # launch raises the error again.
+        function.hash = None
 
 
 class CheckedCache(CacheManager):  # type: ignore[misc]
-    """A file counts only beside its checksum. What Triton's folder cannot take goes to Turnout's."""
+    """A cache that trusts a file only beside its checksum.
+
+    What cannot be written to Triton's folder goes to Turnout's.
+    """
 
     def __new__(cls, key: str, override: bool = False, dump: bool = False) -> Any:
-        # Those two folders hold files that people read and edit.
-        return (
-            FileCacheManager(key, override=override, dump=dump)
-            if override or dump
-            else super().__new__(cls)
-        )
+        if override or dump:  # those two folders hold files that people read and edit
+            return FileCacheManager(key, override=override, dump=dump)
+        return super().__new__(cls)
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
         self.key = key
@@ -95,7 +102,11 @@ class CheckedCache(CacheManager):  # type: ignore[misc]
         return self.put(json.dumps({"child_paths": group}), f"__grp__{filename}")
 
     def _folders(self) -> Iterator[Path]:
-        """Triton's is read even if it cannot be written: an image may come with it filled, and with no compiler."""
+        """Yields the folders that may hold this key's files, Triton's first.
+
+        Triton's is read even if it cannot be written: an image may come with it filled, and with no
+        compiler.
+        """
         if knobs.cache.dir:
             yield Path(knobs.cache.dir, self.key)
         yield writable_folder() / "triton" / self.key
@@ -118,7 +129,10 @@ def _store(path: Path, content: bytes) -> str:
 
 @functools.cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """For when a folder that allows writing fails all the same, as on a full disk. Triton reads back what it stores."""
+    """Returns a temporary folder, for when the others fail, as on a full disk.
+
+    Some folder is needed, because Triton reads back what it stores.
+    """
     logger.warning(
         "every start will compile the Triton kernels: cannot write to %s",
         writable_folder() / "triton",

@@ -12,18 +12,20 @@ from turnout.dispatch.op import Op
 
 @functools.cache
 def built_in_catalog() -> Catalog:
-    """Files named `*_code.py` hold device code and import their compiler, so only a kernel's `build` loads them."""
-    names = [module.name for module in pkgutil.walk_packages(turnout.ops.__path__, "turnout.ops.")]
-    modules = [
-        importlib.import_module(name)
-        for name in names
-        if not name.endswith("_code") and ".library" not in name
-    ]
-    values = [value for module in modules for value in vars(module).values()]
+    """Returns every op and kernel that a module of this package defines.
+
+    Files named `*_code.py` hold device code and import their compiler, so only a kernel's `build`
+    loads them.
+    """
+    values: list[object] = []
+    for module in pkgutil.walk_packages(turnout.ops.__path__, "turnout.ops."):
+        if not module.name.endswith("_code") and ".library" not in module.name:
+            values += vars(importlib.import_module(module.name)).values()
     ops = dict.fromkeys(value for value in values if isinstance(value, Op))
     kernels = dict.fromkeys(value for value in values if isinstance(value, Kernel))
     return Catalog(tuple(ops), tuple(kernels))
 
 
 def installed_catalog() -> Catalog:
+    """Returns the built-in ops and kernels, with those of the installed plugins."""
     return built_in_catalog().with_plugins()

@@ -1,7 +1,8 @@
-"""Dependent launch: a kernel starts while the last still runs, and waits for it on the device.
+"""Programmatic dependent launch: a kernel starts while the last still runs, and waits for it.
 
-Before `wait`, a kernel writes nothing, and reads only what no kernel of a step writes: weights, and the batch's
-positions, slots and lengths. At least one of its programs waits, so its own end shows that all before it have ended.
+Before `wait`, a kernel writes nothing, and reads only what no kernel of a step writes: weights, and
+the batch's positions, slots and lengths. At least one of its programs waits, so its own end shows
+that all before it have ended.
 """
 
 import triton
@@ -10,12 +11,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from turnout.ops.launch import Next
 
-_AT_ONCE, _LATE = (tl.constexpr(each.value) for each in Next)
+_AT_ONCE = tl.constexpr(Next.AT_ONCE.value)
+_LATE = tl.constexpr(Next.LATE.value)
 
 
 @triton.jit
 def wait(NEXT: tl.constexpr) -> None:
-    """NEXT is a `Next`, or 0 where there is no dependent launch."""
+    """Waits for the kernel before. NEXT is a `Next`, or 0 where there is no dependent launch."""
     if NEXT == _AT_ONCE:
         gdc_launch_dependents()
     if NEXT:
@@ -24,5 +26,6 @@ def wait(NEXT: tl.constexpr) -> None:
 
 @triton.jit
 def nearly_done(NEXT: tl.constexpr) -> None:
+    """Lets the next kernel start, if NEXT is `Next.LATE`."""
     if NEXT == _LATE:
         gdc_launch_dependents()

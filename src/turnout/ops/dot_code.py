@@ -8,7 +8,8 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """acc + a @ b, with float32 operands kept whole."""
-    if INTERPRETED:  # which multiplies bfloat16 values as if they were integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
+    """Returns acc + a @ b, with float32 operands kept at full precision."""
+    if INTERPRETED:  # the interpreter multiplies bfloat16 values as if they were integers
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
     return tl.dot(a, b, acc, input_precision="ieee")

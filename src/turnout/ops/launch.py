@@ -1,9 +1,9 @@
-"""What the launchers of device kernels share."""
+"""Helpers for declaring device kernels, sizing their tiles and checking their arguments."""
 
 import enum
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
@@ -19,17 +19,30 @@ _PORTABLE: dict[str, Any] = dict(
 
 
 class Next(enum.Enum):
-    """When a kernel lets the next one start, with dependent launch. Each kernel's was measured on an H100.
+    """When a kernel lets the next one start, with programmatic dependent launch.
 
-    A kernel that starts early fetches its weights early, but its programs crowd onto the processors that have room.
+    A kernel that starts early fetches its weights early, but its programs crowd onto the processors
+    that have room. Each kernel's choice was measured on an H100.
     """
 
     AT_ONCE = 1
-    LATE = 2  # where it says that it is nearly done, or else as it ends
+    LATE = 2  # where it calls `nearly_done`, or else as it ends
+
+
+class _PipelinedTiles(Protocol):
+    """A NamedTuple of tile sizes, with a field for the number of pipeline stages."""
+
+    @property
+    def stages(self) -> int: ...
+
+    def _replace(self, *, stages: int) -> Self: ...
+
+
+_Tiles = TypeVar("_Tiles", bound=_PipelinedTiles)
 
 
 def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) -> Kernel:
-    """Declare a kernel in Triton, by the fields of `Kernel`. Unless they say otherwise, it is for any GPU."""
+    """Declares a Triton kernel by the fields of `Kernel`. By default it is for any GPU."""
 
     @functools.wraps(build)
     def build_with_safe_cache(spec: Any, device: Device) -> Function:
@@ -44,28 +57,57 @@ def triton_kernel(*, build: Callable[[Any, Device], Function], **declared: Any) 
 
 
 def hopper_kernel(*, handles: dict[str, Any], **declared: Any) -> Kernel:
-    """Declare a kernel in Gluon, for the 16-bit tensor cores of Hopper. Triton's interpreter cannot run it."""
-    where: dict[str, Any] = dict(
+    """Declares a Gluon kernel for the 16-bit tensor cores of Hopper.
+
+    Triton's interpreter cannot run it.
+    """
+    defaults: dict[str, Any] = dict(
         provider="gluon_hopper", platforms=("cuda",), archs=("sm_90",), priority=20
     )
-    return triton_kernel(handles=dict(dtype=FLOATS[:2], **handles), **(where | declared))
+    return triton_kernel(handles=dict(dtype=FLOATS[:2], **handles), **(defaults | declared))
 
 
-def options(platform: Platform, following: Next, warps: int = 4, **others: int) -> dict[str, Any]:
-    """Triton's launch options. Fused multiply-add is asked for because Triton 3.10 drops it as the default."""
-    chained = (
-        dict(NEXT=following.value, launch_pdl=True) if platform.dependent_launch else dict(NEXT=0)
-    )
-    return dict(num_warps=warps, enable_fp_fusion=True, **chained, **others)
+def options(platform: Platform, start_next: Next, warps: int = 4, **others: int) -> dict[str, Any]:
+    """Returns the keyword arguments of a Triton launch.
+
+    Fused multiply-add is asked for because Triton 3.10 drops it as the default.
+    """
+    launch_options = dict(num_warps=warps, enable_fp_fusion=True, NEXT=0, **others)
+    if platform.dependent_launch:
+        launch_options.update(NEXT=start_next.value, launch_pdl=True)
+    return launch_options
 
 
 def pipeline_stages(wanted: int, platform: Platform) -> int:
-    """On gfx950, Triton 3.9 pads each stage, so that five can overflow the chip, and takes 15 s to compile six."""
+    """Returns the `wanted` number of pipeline stages, capped on AMD GPUs.
+
+    On gfx950, Triton 3.9 pads each stage, so that five can overflow the chip, and it takes 15 s to
+    compile six.
+    """
     return min(wanted, 3) if platform.kind == "rocm" else wanted
 
 
-def power_of_two(size: int) -> int:
-    """The least power of two that is at least `size`."""
+def shrink_to_fit(
+    tiles: _Tiles,
+    platform: Platform,
+    shared_bytes: Callable[[_Tiles], int],
+    halve: Callable[[_Tiles], _Tiles | None],
+) -> _Tiles:
+    """Returns the tiles, shrunk until they fit the device's shared memory.
+
+    Pipeline stages go first, down to two. Then `halve` makes the tiles smaller until it returns
+    None. The last resort is a single stage.
+    """
+    while shared_bytes(tiles) > platform.shared_memory > 0:
+        smaller = tiles._replace(stages=tiles.stages - 1) if tiles.stages > 2 else halve(tiles)
+        if smaller is None:
+            return tiles._replace(stages=1)
+        tiles = smaller
+    return tiles
+
+
+def next_power_of_two(size: int) -> int:
+    """Returns the smallest power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -73,35 +115,40 @@ def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
 
-def expect(
-    name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int, dense: int = 1
+def check_tensor(
+    name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int, contiguous_dims: int = 1
 ) -> None:
-    """Refuse a tensor that a kernel would misread. Its last `dense` dimensions must be contiguous."""
+    """Raises ValueError for a tensor that a kernel would misread.
+
+    It must have this dtype and shape, and be contiguous in its last `contiguous_dims` dimensions.
+    """
     if tensor.dtype != dtype or tensor.shape != shape:
         raise ValueError(
             f"{name} must be {dtype} {list(shape)}, not {tensor.dtype} {list(tensor.shape)}"
         )
-    strides, step = tensor.stride(), 1
-    for axis in range(-1, -dense - 1, -1):
-        if strides[axis] != step and shape[axis] > 1:
+    strides = tensor.stride()
+    expected_stride = 1
+    for axis in range(-1, -contiguous_dims - 1, -1):
+        if strides[axis] != expected_stride and shape[axis] > 1:
             raise ValueError(
-                f"{name} must be contiguous in its last {dense} dimensions, but has strides {strides}"
+                f"{name} must be contiguous in its last {contiguous_dims} dimensions, "
+                f"but has strides {strides}"
             )
-        step *= shape[axis]
+        expected_stride *= shape[axis]
 
 
-def expect_aligned(**tensors: torch.Tensor) -> None:
-    """For code that reads 16 bytes at a time, whatever it is given."""
+def check_aligned(**tensors: torch.Tensor) -> None:
+    """Raises ValueError unless every row is aligned, for kernels that read 16 bytes at a time."""
     for name, tensor in tensors.items():
         if (tensor.data_ptr() | tensor.stride(0) * tensor.itemsize) % 16:
             raise ValueError(f"every row of {name} must be aligned to 16 bytes")
 
 
-def expect_if(
-    wanted: bool, name: str, tensor: torch.Tensor | None, dtype: torch.dtype, *shape: int
+def check_optional(
+    required: bool, name: str, tensor: torch.Tensor | None, dtype: torch.dtype, *shape: int
 ) -> None:
-    """`expect` for a contiguous tensor that only some specs take."""
-    if (tensor is not None) != wanted:
+    """Checks a contiguous tensor that must be given if `required`, and be None otherwise."""
+    if (tensor is not None) != required:
         raise ValueError(f"{name} must be given exactly where the spec asks for it")
     if tensor is not None:
-        expect(name, tensor, dtype, *shape, dense=len(shape))
+        check_tensor(name, tensor, dtype, *shape, contiguous_dims=len(shape))

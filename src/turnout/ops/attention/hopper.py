@@ -1,4 +1,4 @@
-"""The attention of prompts on Hopper, whose tensor cores work on while the threads compute the softmax."""
+"""Prefill attention on Hopper, whose tensor cores run while the threads compute the softmax."""
 
 import torch
 
@@ -6,7 +6,7 @@ from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
 from turnout.ops.attention.triton import shape_for
-from turnout.ops.launch import Next, expect_aligned, hopper_kernel, options
+from turnout.ops.launch import Next, check_aligned, hopper_kernel, options
 from turnout.platforms.device import Device
 
 ROWS = 128  # 64 for each group of warps that computes
@@ -15,10 +15,12 @@ ROWS = 128  # 64 for each group of warps that computes
 def build(spec: AttentionSpec, device: Device) -> Function:
     from turnout.ops.attention.hopper_code import prefill_kernel
 
-    keys, stages = (
-        (64, 4) if spec.window and spec.window <= 512 else (128, 2)
-    )  # measured on an H100
-    shape, launch = shape_for(spec, ROWS, keys), options(device.platform, Next.AT_ONCE)
+    # These sizes were measured on an H100.
+    short_window = bool(spec.window and spec.window <= 512)
+    keys = 64 if short_window else 128
+    stages = 4 if short_window else 2
+    shape = shape_for(spec, ROWS, keys)
+    launch_options = options(device.platform, Next.AT_ONCE)
 
     def prefill(
         q: torch.Tensor,
@@ -28,12 +30,13 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        count = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
-        expect_aligned(q=q, key_cache=key_cache, value_cache=value_cache, out=out)
-        tiles = (q.shape[0] * shape.group // ROWS + count) * spec.kv_heads
+        num_seqs = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
+        check_aligned(q=q, key_cache=key_cache, value_cache=value_cache, out=out)
+        tiles = (q.shape[0] * shape.group // ROWS + num_seqs) * spec.kv_heads
         prefill_kernel[(min(tiles, device.platform.processors),)](
             q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
-            q.stride(0), seqs.block_table.stride(0), count, tiles, shape, stages, **launch,
+            q.stride(0), seqs.block_table.stride(0), num_seqs, tiles, shape, stages,
+            **launch_options,
         )  # fmt: skip
 
     return prefill

@@ -1,6 +1,7 @@
-"""Device code for the attention of prompts on Hopper, in Gluon, because Triton cannot overlap softmax with products.
+"""Device code for prefill attention on Hopper.
 
-A program has three groups of four warps. One copies queries, keys and values to shared memory, and each of the others
+It is in Gluon, because Triton cannot overlap the softmax with the products. A program has three
+groups of four warps. One copies queries, keys and values to shared memory, and each of the others
 computes half of a tile's rows. Tiles and their rows are numbered as in `triton_code.py`.
 """
 
@@ -18,9 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from turnout.ops.attention.triton_code import first_key, locate_tile
 from turnout.ops.chain_code import wait
 
-_fetch = (
-    getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-)  # its name in Triton 3.6
+# The second is its name in Triton 3.6.
+_fetch = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _LOG2_E = gl.constexpr(math.log2(math.e))
 _THREADS = gl.constexpr(128)  # of a group
 _ALIGNED = gl.constexpr(16)  # keys. Blocks and tiles begin at its multiples.
@@ -34,7 +34,7 @@ def _channel(
     READERS: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tuple:
-    """A ring of tiles, with barriers that tell when each is filled and when it is free again."""
+    """Allocates a ring of tiles, with a "filled" and a "free" barrier for each."""
     tiles = gl.allocate_shared_memory(
         dtype, [SLOTS, ROWS, S.head_dim], gl.NVMMASharedLayout(128, 16)
     )
@@ -48,23 +48,27 @@ def _channel(
 
 @gluon.jit
 def _vectors(base: gl.tensor, starts: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    """Pointers to a head at each start. Triton 3.6 forgets how arguments are aligned when warps take roles."""
+    """Returns pointers to a head at each start.
+
+    They are marked as aligned, because Triton 3.6 forgets that when warps are specialized.
+    """
     dim = gl.arange(0, S.head_dim, gl.SliceLayout(0, starts.type.layout.parent))
     return gl.multiple_of(base + (starts[:, None] + dim[None, :]), [16, 16])
 
 
 @gluon.jit
-def _send(channel: gl.tuple, turn: gl.tensor, source: gl.tensor, live: gl.tensor) -> None:
-    """What is not live arrives as zeros."""
+def _send(channel: gl.tuple, turn: gl.tensor, source: gl.tensor, mask: gl.tensor) -> None:
+    """Starts a copy into the ring's next tile, once it is free. Masked values arrive as zeros."""
     tiles, filled, free = channel
     slot = turn % tiles.shape[0]
     mbarrier.wait(free.index(slot), (turn // tiles.shape[0] & 1) ^ 1)
-    _fetch(tiles.index(slot), source, live)
+    _fetch(tiles.index(slot), source, mask)
     async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
 
 
 @gluon.jit
 def _receive(channel: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    """Waits until this turn's tile is filled, and returns it."""
     tiles, filled, _ = channel
     mbarrier.wait(filled.index(turn % tiles.shape[0]), turn // tiles.shape[0] & 1)
     return tiles.index(turn % tiles.shape[0])
@@ -72,20 +76,26 @@ def _receive(channel: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def _release(channel: gl.tuple, turn: gl.tensor) -> None:
+    """Tells the copying warps that this turn's tile has been read."""
     tiles, _, free = channel
     mbarrier.arrive(free.index(turn % tiles.shape[0]))
 
 
 @gluon.jit
-def _work(batch: gl.tuple, lap: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    """This program's tile of a lap. The longest come first, and laps go back and forth, which evens out the work."""
+def _work(batch: gl.tuple, wave: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """Returns the coordinates of this program's tile in one wave.
+
+    The longest tiles come first, and waves go back and forth, which evens out the work.
+    """
     seq_lens, cu_seqlens, sequences, tiles = batch
-    programs, own = gl.num_programs(0), gl.program_id(0)
-    number = tiles - 1 - lap * programs - (programs - 1 - own if lap % 2 else own)
+    programs = gl.num_programs(0)
+    program = gl.program_id(0)
+    number = tiles - 1 - wave * programs - (programs - 1 - program if wave % 2 else program)
     tile = gl.maximum(number, 0) // S.kv_heads
     sequence, first_token, queries, first_row = locate_tile(cu_seqlens, sequences, tile, S)
     length = gl.load(seq_lens + sequence)
-    cached, rows = length - queries, queries * S.group if (number >= 0) & (length > 0) else 0
+    cached = length - queries
+    rows = queries * S.group if (number >= 0) & (length > 0) else 0
     oldest = first_key(cached + first_row // S.group, S)
     stop = gl.minimum(cached + (first_row + S.rows - 1) // S.group + 1, length)
     return sequence, number % S.kv_heads, first_token, first_row, rows, cached, oldest, stop
@@ -93,27 +103,27 @@ def _work(batch: gl.tuple, lap: gl.tensor, S: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexpr) -> None:
-    """Like `_compute`, it counts the tiles of queries that are `done`, and each `turn` of keys and values."""
+    """Copies this program's queries, keys and values to shared memory.
+
+    Like `_compute`, it counts the tiles of queries that are `done`, and each `turn` of keys and
+    values.
+    """
     q, key_cache, value_cache, block_table, q_stride, table_stride = sources
     ACROSS: gl.constexpr = S.head_dim // 8
     RUN: gl.constexpr = S.keys * ACROSS // _THREADS  # a thread's keys, which lie in one block
     QUERIES: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
     KEYS: gl.constexpr = gl.BlockedLayout([RUN, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
     RUNS: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    done, turn = 0, 0
-    for lap in range(gl.cdiv(batch[3], gl.num_programs(0))):
-        sequence, kv_head, first_token, first_row, rows, _, oldest, stop = _work(batch, lap, S)
+    done = 0
+    turn = 0
+    for wave in range(gl.cdiv(batch[3], gl.num_programs(0))):
+        sequence, kv_head, first_token, first_row, rows, _, oldest, stop = _work(batch, wave, S)
         if first_row < rows:
             for half in gl.static_range(2):
-                row = (
-                    first_row
-                    + half * (S.rows // 2)
-                    + gl.arange(0, S.rows // 2, gl.SliceLayout(1, QUERIES))
-                )
-                token, head = (
-                    (first_token + row // S.group).to(gl.int64),
-                    kv_head * S.group + row % S.group,
-                )
+                half_start = first_row + half * (S.rows // 2)
+                row = half_start + gl.arange(0, S.rows // 2, gl.SliceLayout(1, QUERIES))
+                token = (first_token + row // S.group).to(gl.int64)
+                head = kv_head * S.group + row % S.group
                 _send(
                     channels[half],
                     done,
@@ -126,44 +136,44 @@ def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexp
                 block = gl.load(
                     block_table + sequence * table_stride + run // S.block_size, run < stop, 0
                 )
-                place = (
-                    (block.to(gl.int64) * S.kv_heads + kv_head) * S.block_size + run % S.block_size
-                ) * S.head_dim
-                place = (
-                    place[:, None]
-                    + gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :] * S.head_dim
-                )
-                place = gl.convert_layout(
-                    gl.ravel(place), gl.SliceLayout(1, KEYS), assert_trivial=True
-                )
+                head_block = block.to(gl.int64) * S.kv_heads + kv_head
+                run_start = (head_block * S.block_size + run % S.block_size) * S.head_dim
+                run_start = run_start[:, None]
+                in_run = gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :] * S.head_dim
+                offset = gl.ravel(run_start + in_run)
+                offset = gl.convert_layout(offset, gl.SliceLayout(1, KEYS), assert_trivial=True)
                 key = first + gl.arange(0, S.keys, gl.SliceLayout(1, KEYS))[:, None]
-                live = (key < stop) & (key >= oldest if S.window else True)
-                _send(channels[2], turn, _vectors(key_cache, place, S), live)
-                _send(channels[3], turn, _vectors(value_cache, place, S), live)
+                mask = (key < stop) & (key >= oldest if S.window else True)
+                _send(channels[2], turn, _vectors(key_cache, offset, S), mask)
+                _send(channels[3], turn, _vectors(value_cache, offset, S), mask)
                 turn += 1
     async_copy.commit_group()
     async_copy.wait_group(0)
 
 
 @gluon.jit
-def _soften(
+def _softmax_step(
     scores: gl.tensor,
-    top: gl.tensor,
-    total: gl.tensor,
-    ages: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    distances: gl.tensor,
     masked: gl.tensor,
     S: gl.constexpr,
 ) -> gl.tuple:
-    """One step of the online softmax. `ages` says how far each row's query is past the tile's first key."""
+    """Takes one tile of scores into the online softmax.
+
+    `distances` says how far each row's query is past the tile's first key.
+    """
     if masked:
         key = gl.arange(0, S.keys, gl.SliceLayout(0, scores.type.layout))[None, :]
-        seen = key <= ages[:, None]
+        visible = key <= distances[:, None]
         if S.window:
-            seen &= key > ages[:, None] - S.window
-        scores = gl.where(seen, scores, -float("inf"))
-    new_top = gl.maximum(top, gl.max(scores, 1) * S.scale)
-    weights, fade = gl.exp2(scores * S.scale - new_top[:, None]), gl.exp2(top - new_top)
-    return weights, fade, new_top, total * fade + gl.sum(weights, 1)
+            visible &= key > distances[:, None] - S.window
+        scores = gl.where(visible, scores, -float("inf"))
+    new_max = gl.maximum(row_max, gl.max(scores, 1) * S.scale)
+    weights = gl.exp2(scores * S.scale - new_max[:, None])
+    rescale = gl.exp2(row_max - new_max)
+    return weights, rescale, new_max, row_sum * rescale + gl.sum(weights, 1)
 
 
 @gluon.jit
@@ -175,7 +185,10 @@ def _compute(
     HALF: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    """A tile's softmax runs while the tensor cores weigh the values of the one before."""
+    """Computes and stores one half of each of this program's tiles.
+
+    A tile's softmax runs while the tensor cores weigh the values of the one before.
+    """
     ROWS: gl.constexpr = S.rows // 2
     KEYS: gl.constexpr = S.keys
     WIDTH: gl.constexpr = S.head_dim
@@ -183,59 +196,70 @@ def _compute(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    queries, keys, values = channels[HALF], channels[2], channels[3]
-    blank = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
-    done, turn = 0, 0
-    for lap in range(gl.cdiv(batch[3], gl.num_programs(0))):
-        _, kv_head, first_token, first_row, rows, cached, oldest, stop = _work(batch, lap, S)
+    queries = channels[HALF]
+    keys = channels[2]
+    values = channels[3]
+    zeros = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+    done = 0
+    turn = 0
+    for wave in range(gl.cdiv(batch[3], gl.num_programs(0))):
+        _, kv_head, first_token, first_row, rows, cached, oldest, stop = _work(batch, wave, S)
         if first_row < rows:
-            first_row, start = first_row + HALF * ROWS, oldest // _ALIGNED * _ALIGNED
+            first_row = first_row + HALF * ROWS
+            start = oldest // _ALIGNED * _ALIGNED
             row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-            position, earliest = cached + row // S.group, cached + first_row // S.group
-            top, total = (
-                gl.full_like(row, -1e30, dtype=gl.float32),
-                gl.full_like(row, 0, dtype=gl.float32),
-            )
+            position = cached + row // S.group
+            earliest = cached + first_row // S.group
+            row_max = gl.full_like(row, -1e30, dtype=gl.float32)
+            row_sum = gl.full_like(row, 0, dtype=gl.float32)
             if sinks is not None:
-                top = gl.maximum(
-                    gl.load(sinks + kv_head * S.group + row % S.group).to(gl.float32) * _LOG2_E, top
+                row_max = gl.maximum(
+                    gl.load(sinks + kv_head * S.group + row % S.group).to(gl.float32) * _LOG2_E,
+                    row_max,
                 )
-                total += 1
-            acc, q = gl.zeros([ROWS, WIDTH], gl.float32, SUMS), _receive(queries, done)
+                row_sum += 1
+            acc = gl.zeros([ROWS, WIDTH], gl.float32, SUMS)
+            q = _receive(queries, done)
             scores = warpgroup_mma(
-                q, _receive(keys, turn).permute([1, 0]), blank, use_acc=False, is_async=True
+                q, _receive(keys, turn).permute([1, 0]), zeros, use_acc=False, is_async=True
             )
             scores = warpgroup_mma_wait(0, [scores])
             _release(keys, turn)
-            fresh, fade, top, total = _soften(scores, top, total, position - start, True, S)
-            weights = gl.convert_layout(fresh.to(q.dtype), WEIGHTS)
+            probs, rescale, row_max, row_sum = _softmax_step(
+                scores, row_max, row_sum, position - start, True, S
+            )
+            weights = gl.convert_layout(probs.to(q.dtype), WEIGHTS)
             for first in range(start + S.keys, stop, S.keys):
                 k = _receive(keys, turn + 1).permute([1, 0])
-                scores = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
+                scores = warpgroup_mma(q, k, zeros, use_acc=False, is_async=True)
                 pending = warpgroup_mma(weights, _receive(values, turn), acc, is_async=True)
                 scores = warpgroup_mma_wait(1, [scores])
                 _release(keys, turn + 1)
                 masked = True if S.window else first + S.keys > earliest + 1
-                fresh, fade, top, total = _soften(scores, top, total, position - first, masked, S)
-                _receive(
-                    values, turn
-                )  # long since there, but ptxas would otherwise wait for the product first
+                probs, rescale, row_max, row_sum = _softmax_step(
+                    scores, row_max, row_sum, position - first, masked, S
+                )
+                # The values are long since there, but ptxas would otherwise wait for the product
+                # first.
+                _receive(values, turn)
                 acc, weights = warpgroup_mma_wait(0, [pending, weights])
                 _release(values, turn)
-                acc *= gl.convert_layout(fade, gl.SliceLayout(1, SUMS))[:, None]
-                weights = gl.convert_layout(fresh.to(q.dtype), WEIGHTS)
+                acc *= gl.convert_layout(rescale, gl.SliceLayout(1, SUMS))[:, None]
+                weights = gl.convert_layout(probs.to(q.dtype), WEIGHTS)
                 turn += 1
             _release(queries, done)
             pending = warpgroup_mma(weights, _receive(values, turn), acc, is_async=True)
             acc, weights = warpgroup_mma_wait(0, [pending, weights])
             _release(values, turn)
-            done, turn = done + 1, turn + 1
+            done = done + 1
+            turn = turn + 1
 
-            acc *= gl.convert_layout(1 / gl.maximum(total, 1e-30), gl.SliceLayout(1, SUMS))[:, None]
+            acc *= gl.convert_layout(1 / gl.maximum(row_sum, 1e-30), gl.SliceLayout(1, SUMS))[
+                :, None
+            ]
             stored = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, STORED))
-            head = (
-                (first_token + stored // S.group).to(gl.int64) * S.kv_heads + kv_head
-            ) * S.group + stored % S.group
+            token = (first_token + stored // S.group).to(gl.int64)
+            head = (token * S.kv_heads + kv_head) * S.group + stored % S.group
             result = gl.convert_layout(acc.to(q.dtype), STORED)
             gl.store(_vectors(out, head * S.head_dim, S), result, (stored < rows)[:, None])
 
@@ -261,6 +285,7 @@ def prefill_kernel(
     STAGES: gl.constexpr,
     NEXT: gl.constexpr,
 ) -> None:
+    """Computes prefill attention, with warps that are specialized to copy or to compute."""
     dtype: gl.constexpr = q.dtype.element_ty
     channels = (  # each half of the queries, the keys, and the values
         _channel(dtype, 1, S.rows // 2, 1, S),

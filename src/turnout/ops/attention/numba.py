@@ -1,4 +1,7 @@
-"""Paged attention on a CPU. A task is one KV head, for a decode sequence or for some of a prompt's queries."""
+"""Paged attention on a CPU.
+
+A task is one KV head, for a decode sequence or for some of a prompt's queries.
+"""
 
 from typing import NamedTuple
 
@@ -16,6 +19,8 @@ ROWS = 96  # in a task of a prompt; a row is one head of one query
 
 
 class Job(NamedTuple):
+    """The arguments of a launch. Tensors are addresses, and strides are in values."""
+
     q: int
     key_cache: int
     value_cache: int
@@ -39,16 +44,11 @@ class Job(NamedTuple):
 
 def build(spec: AttentionSpec, device: Device) -> Function:
     launch = launcher("attention", spec.dtype, "decode" if spec.decode else "prefill")
-    group, width = spec.heads // spec.kv_heads, padded(spec.head_dim)
-    constants = (
-        spec.kv_heads,
-        group,
-        spec.head_dim,
-        width,
-        spec.block_size,
-        spec.window or 1 << 31,
-        spec.head_dim**-0.5,
-    )
+    group = spec.heads // spec.kv_heads
+    width = padded(spec.head_dim)
+    window = spec.window or 1 << 31
+    scale = spec.head_dim**-0.5
+    constants = (spec.kv_heads, group, spec.head_dim, width, spec.block_size, window, scale)
     rows = group if spec.decode else ROWS
     scratch = 4 * (2 * KEYS * width + rows * (2 * width + KEYS + 2 * padded(1)))
 
@@ -60,15 +60,22 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        count = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
-        tiles = q.shape[0] * group // ROWS + count  # enough, wherever the sequences end
-        if spec.decode:  # threads that would be idle share out a group's heads, though each must then widen its keys
-            tiles = min(max(torch.get_num_threads() // (count * spec.kv_heads or 1), 1), group)
-        tensors = map(address, Job._fields, (q, key_cache, value_cache, *seqs[:3], out, sinks))
-        job = Job._make(
-            (*tensors, q.stride(0), seqs.block_table.stride(0), count, tiles, *constants)
+        num_seqs = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
+        if spec.decode:
+            # Threads that would be idle divide a group's heads, though each must then widen the
+            # keys.
+            num_groups = num_seqs * spec.kv_heads
+            tiles = min(max(torch.get_num_threads() // (num_groups or 1), 1), group)
+            tasks = tiles * num_groups
+        else:
+            tiles = q.shape[0] * group // ROWS + num_seqs  # enough, wherever the sequences end
+            tasks = tiles * spec.kv_heads
+        tensors = (q, key_cache, value_cache, *seqs[:3], out, sinks)
+        addresses = map(address, Job._fields, tensors)
+        strides = (q.stride(0), seqs.block_table.stride(0))
+        launch(
+            tasks, Job._make((*addresses, *strides, num_seqs, tiles, *constants)), scratch=scratch
         )
-        launch(tiles * spec.kv_heads * (count if spec.decode else 1), job, scratch=scratch)
 
     return attention
 

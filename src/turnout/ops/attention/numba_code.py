@@ -1,6 +1,8 @@
-"""CPU code for `attention`. Keys and values are widened into scratch memory a few at a time, under a running softmax.
+"""CPU code for `attention`.
 
-In decode, a vector's lanes lie along a head. In a prompt they lie across rows, so that no lanes are ever added up.
+Keys and values are widened into scratch memory a few at a time, under an online softmax. In decode,
+a vector's lanes lie along a head. In a prompt they lie across rows, so that no lanes are ever added
+up.
 """
 
 import math
@@ -30,40 +32,39 @@ from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.vectors_code import (
     LANES,
     VECTOR,
+    broadcast,
     exp,
     fma,
     get,
-    if_at_least,
     lanes,
-    larger,
-    largest,
+    maximum,
     put,
-    spread,
-    total,
-    totals,
+    reduce_max,
+    reduce_sum,
+    reduce_sums,
+    select_ge,
 )
 
-_job, _BYTES = reader(Job), 4 * LANES  # of a vector
+_job = reader(Job)
+_BYTES = 4 * LANES  # of a vector
 _LOWEST = -3e38  # where a softmax's highest score starts: from -inf, hidden keys would give NaN
-_TALL, _WIDE = (
-    (8 if LANES == 16 else 4),
-    3,
-)  # a tile of a prompt's products, in numbers and in vectors
+# A tile of a prompt's products is _TALL scalars by _WIDE vectors.
+_TALL = 8 if LANES == 16 else 4
+_WIDE = 3
 _STRIP = _WIDE * LANES  # rows that are worked on together
 
 
 def _at(builder: Any, address: Any, *terms: tuple[Any, Any]) -> Any:
-    for factors in terms:
-        address = builder.add(
-            address,
-            builder.mul(*(I64(each) if isinstance(each, int) else each for each in factors)),
-        )
+    """Returns a pointer to `address` plus the product of each pair in `terms`."""
+    for term in terms:
+        factors = [I64(factor) if isinstance(factor, int) else factor for factor in term]
+        address = builder.add(address, builder.mul(*factors))
     return pointer(builder, address)
 
 
 def _accumulate(builder: Any, starts: list[Any], count: Any, factors: Any) -> list[Any]:
-    """To each vector of `starts`, add the product of its pair in `factors(index)`, for `count` indices."""
-    cells = [cgutils.alloca_once_value(builder, each) for each in starts]
+    """Returns each vector of `starts`, plus the products of its pairs in `factors(0..count)`."""
+    cells = [cgutils.alloca_once_value(builder, start) for start in starts]
     with cgutils.for_range(builder, count) as loop:
         for cell, pair in zip(cells, factors(loop.index), strict=True):
             builder.store(fma(builder, *pair, builder.load(cell)), cell)
@@ -72,9 +73,12 @@ def _accumulate(builder: Any, starts: list[Any], count: Any, factors: Any) -> li
 
 @primitive(types.void(*[INTEGER] * 6))
 def _add_tile(
-    builder: Any, out: Any, numbers: Any, down: Any, along: Any, strips: Any, count: Any
+    builder: Any, out: Any, scalars: Any, down: Any, along: Any, strips: Any, count: Any
 ) -> None:
-    """out[i] += sum(numbers[i * down + j * along] * strips[j]) for _TALL strips of out. Steps are in bytes."""
+    """Adds sum(scalars[i * down + j * along] * strips[j]) to out[i], for _TALL strips of out.
+
+    The steps `down` and `along` are in bytes.
+    """
 
     def factors(index: Any) -> Any:
         strip = [
@@ -82,39 +86,44 @@ def _add_tile(
             for at in range(_WIDE)
         ]
         for row in range(_TALL):
-            number = spread(
-                builder, load(builder, _at(builder, numbers, (row, down), (index, along)), F32)
+            scalar = broadcast(
+                builder, load(builder, _at(builder, scalars, (row, down), (index, along)), F32)
             )
-            yield from ((number, each) for each in strip)
+            yield from ((scalar, vector) for vector in strip)
 
-    places = [_at(builder, out, (at, _BYTES)) for at in range(_TALL * _WIDE)]
-    sums = _accumulate(builder, [load(builder, each, VECTOR) for each in places], count, factors)
-    for place, each in zip(places, sums, strict=True):
-        store(builder, place, each)
+    targets = [_at(builder, out, (at, _BYTES)) for at in range(_TALL * _WIDE)]
+    sums = _accumulate(
+        builder, [load(builder, vector, VECTOR) for vector in targets], count, factors
+    )
+    for target, vector in zip(targets, sums, strict=True):
+        store(builder, target, vector)
 
 
 @primitive(types.void(*[INTEGER] * 4))
 def _score_eight(builder: Any, scores: Any, query: Any, keys: Any, vectors: Any) -> None:
-    def factors(index: Any) -> Any:
-        own = load(builder, _at(builder, query, (index, _BYTES)), VECTOR)
-        for key in range(8):
-            yield (
-                own,
-                load(builder, _at(builder, keys, (vectors, key * _BYTES), (index, _BYTES)), VECTOR),
-            )
+    """Writes the dot products of one query with eight keys to `scores`."""
 
-    (sums,) = totals(builder, _accumulate(builder, [VECTOR(None)] * 8, vectors, factors))
+    def factors(index: Any) -> Any:
+        query_part = load(builder, _at(builder, query, (index, _BYTES)), VECTOR)
+        for key in range(8):
+            key_part = _at(builder, keys, (vectors, key * _BYTES), (index, _BYTES))
+            yield query_part, load(builder, key_part, VECTOR)
+
+    (sums,) = reduce_sums(builder, _accumulate(builder, [VECTOR(None)] * 8, vectors, factors))
     store(builder, pointer(builder, scores), shuffle(builder, sums, sums, range(8)))
 
 
 @primitive(types.void(*[INTEGER] * 5))
 def _add_values(builder: Any, out: Any, weights: Any, values: Any, pitch: Any, eights: Any) -> None:
-    """To one vector. Eight sums are kept, since each addition must wait for the one before."""
+    """Adds weighted values to one vector of `out`.
+
+    Eight sums are kept, since each addition must wait for the one before.
+    """
 
     def factors(index: Any) -> Any:
         for key in range(8):
             row = builder.add(builder.mul(index, I64(8)), I64(key))
-            weight = spread(builder, load(builder, _at(builder, weights, (row, 4)), F32))
+            weight = broadcast(builder, load(builder, _at(builder, weights, (row, 4)), F32))
             yield weight, load(builder, _at(builder, values, (row, pitch)), VECTOR)
 
     sums = _accumulate(builder, [get(builder, out), *[VECTOR(None)] * 7], eights, factors)
@@ -130,25 +139,18 @@ def _gatherer(dtype: str) -> Any:
     def gather(
         job: Job, sequence: int, head: int, first: int, stop: int, keys: int, values: int
     ) -> int:
-        """Up to KEYS keys and values, and zeros to make their number a multiple of 8, which is returned."""
-        table, count = (
-            int32s(job.block_table + 4 * sequence * job.table_stride),
-            min(stop - first, KEYS),
-        )
-        block, offset, row_bytes = (
-            first // job.block_size,
-            first % job.block_size,
-            size * job.head_dim,
-        )
+        """Widens up to KEYS keys and values, and returns their number, padded with zeros to 8s."""
+        table = int32s(job.block_table + 4 * sequence * job.table_stride)
+        count = min(stop - first, KEYS)
+        block = first // job.block_size
+        offset = first % job.block_size
+        row_bytes = size * job.head_dim
         for key in range(count):
             row = ((table[block] * job.kv_heads + head) * job.block_size + offset) * row_bytes
-            if (
-                first + key + job.block_size < stop
-            ):  # the next block is elsewhere, so no processor would guess it
-                ahead = (
-                    row
-                    + (table[block + 1] - table[block]) * job.kv_heads * job.block_size * row_bytes
-                )
+            # The next block is elsewhere, so no processor would guess it.
+            if first + key + job.block_size < stop:
+                jump = table[block + 1] - table[block]
+                ahead = row + jump * job.kv_heads * job.block_size * row_bytes
                 for at in range(ahead, ahead + row_bytes, 64):
                     prefetch(job.key_cache + at)
                     prefetch(job.value_cache + at)
@@ -160,88 +162,88 @@ def _gatherer(dtype: str) -> Any:
                 )
             offset += 1
             if offset == job.block_size:
-                block, offset = block + 1, 0
-        whole = (count + 7) // 8 * 8
-        for at in range(4 * count * job.width, 4 * whole * job.width, _BYTES):
-            put(values + at, spread(0))
-        return whole
+                block = block + 1
+                offset = 0
+        padded_count = (count + 7) // 8 * 8
+        for at in range(4 * count * job.width, 4 * padded_count * job.width, _BYTES):
+            put(values + at, broadcast(0))
+        return padded_count
 
     return gather
 
 
 @inlined
 def _clear(start: int, stop: int) -> None:
+    """Zeroes the memory from `start` to `stop`."""
     for at in range(start, stop, _BYTES):
-        put(at, spread(0))
+        put(at, broadcast(0))
 
 
 def _decode(dtype: str) -> Any:
-    (size, _, _, read, write), gather = storage(dtype), _gatherer(dtype)
+    """Compiles the worker whose task is some heads of one decode sequence."""
+    size, _, _, read, write = storage(dtype)
+    gather = _gatherer(dtype)
 
     @entry
-    def decode(message: int, task: int, keys: int) -> None:
-        job = _job(message)
-        sequence, head, tile = (
-            task // job.tiles // job.kv_heads,
-            task // job.tiles % job.kv_heads,
-            task % job.tiles,
-        )
-        top, pitch = head * job.group + job.group * tile // job.tiles, 4 * job.width
-        members = job.group * (tile + 1) // job.tiles - job.group * tile // job.tiles
-        length, values, own = (
-            int32s(job.seq_lens)[sequence],
-            keys + KEYS * pitch,
-            2 * pitch + 2 * _BYTES,
-        )
+    def decode(job_address: int, task: int, keys: int) -> None:
+        job = _job(job_address)
+        sequence = task // job.tiles // job.kv_heads
+        head = task // job.tiles % job.kv_heads
+        tile = task % job.tiles
+        first_head = head * job.group + job.group * tile // job.tiles
+        pitch = 4 * job.width
+        num_heads = job.group * (tile + 1) // job.tiles - job.group * tile // job.tiles
+        length = int32s(job.seq_lens)[sequence]
+        values = keys + KEYS * pitch
+        state_bytes = 2 * pitch + 2 * _BYTES
         scores = values + KEYS * pitch
-        states = (
-            scores + 4 * KEYS
-        )  # of each head: its query, its sums, its highest score and its weight so far
-        _clear(keys, states + members * own)
-        for member in range(members):
-            query, number = states + member * own, top + member
+        # Each head's state is its query, its sums, its highest score and its weight so far.
+        states = scores + 4 * KEYS
+        _clear(keys, states + num_heads * state_bytes)
+        for index in range(num_heads):
+            query = states + index * state_bytes
+            q_head = first_head + index
             for at in range(0, job.head_dim, LANES):
-                given = read(
-                    job.q + size * (sequence * job.q_stride + number * job.head_dim),
+                values_in = read(
+                    job.q + size * (sequence * job.q_stride + q_head * job.head_dim),
                     at,
                     job.head_dim,
                 )
-                put(query + 4 * at, given * spread(job.scale))
-            sink = total(read(job.sinks, number, number + 1)) if job.sinks else -math.inf
-            put(query + 2 * pitch, spread(max(sink, _LOWEST)))
+                put(query + 4 * at, values_in * broadcast(job.scale))
+            sink = reduce_sum(read(job.sinks, q_head, q_head + 1)) if job.sinks else -math.inf
+            put(query + 2 * pitch, broadcast(max(sink, _LOWEST)))
             floats(query + 2 * pitch + _BYTES)[0] = sink > -math.inf or not length
         for first in range(max(length - job.window, 0), length, KEYS):
             count = gather(job, sequence, head, first, length, keys, values)
-            for query in range(states, states + members * own, own):
+            for query in range(states, states + num_heads * state_bytes, state_bytes):
                 for key in range(0, count, 8):
                     _score_eight(scores + 4 * key, query, keys + key * pitch, job.width // LANES)
-                before = highest = get(query + 2 * pitch)
+                old_max = row_max = get(query + 2 * pitch)
                 for key in range(0, count, LANES):
-                    seen = if_at_least(
+                    masked = select_ge(
                         lanes(),
-                        spread(length - first - key),
-                        spread(-math.inf),
+                        broadcast(length - first - key),
+                        broadcast(-math.inf),
                         get(scores + 4 * key),
                     )
-                    put(scores + 4 * key, seen)
-                    highest = larger(seen, highest)
-                highest = spread(largest(highest))
-                shrink = exp(before - highest)
-                weight = get(query + 2 * pitch + _BYTES) * shrink
+                    put(scores + 4 * key, masked)
+                    row_max = maximum(masked, row_max)
+                row_max = broadcast(reduce_max(row_max))
+                rescale = exp(old_max - row_max)
+                weight = get(query + 2 * pitch + _BYTES) * rescale
                 for at in range(scores, scores + 4 * count, _BYTES):
-                    put(at, exp(get(at) - highest))
+                    put(at, exp(get(at) - row_max))
                     weight += get(at)
-                put(query + 2 * pitch, highest)
+                put(query + 2 * pitch, row_max)
                 put(query + 2 * pitch + _BYTES, weight)
                 for at in range(0, pitch, _BYTES):
-                    put(query + pitch + at, get(query + pitch + at) * shrink)
+                    put(query + pitch + at, get(query + pitch + at) * rescale)
                     _add_values(query + pitch + at, scores, values + at, pitch, count // 8)
-        for member in range(members):
-            sums = states + member * own + pitch
-            out = (
-                job.out + size * (sequence * job.kv_heads * job.group + top + member) * job.head_dim
-            )
-            weight = spread(total(get(sums + pitch + _BYTES)))
+        for index in range(num_heads):
+            sums = states + index * state_bytes + pitch
+            out_row = sequence * job.kv_heads * job.group + first_head + index
+            out = job.out + size * out_row * job.head_dim
+            weight = broadcast(reduce_sum(get(sums + pitch + _BYTES)))
             for at in range(0, job.head_dim, LANES):
                 write(out, at, job.head_dim, get(sums + 4 * at) / weight)
 
@@ -252,88 +254,102 @@ def _decode(dtype: str) -> Any:
 def _attend(
     job: Job, queries: int, keys: int, values: int, scores: int, count: int, origin: int
 ) -> None:
-    """Adds `count` keys to a strip's softmax. The first is at position `origin`, counting as the strip's do."""
-    line, pitch = 4 * _STRIP, 4 * job.width
-    sums, state = queries + job.width * line, queries + 2 * job.width * line
+    """Adds `count` keys to a strip's softmax.
+
+    The first key is at position `origin`, counted as the strip's positions are.
+    """
+    line = 4 * _STRIP
+    pitch = 4 * job.width
+    sums = queries + job.width * line
+    state = queries + 2 * job.width * line
     _clear(scores, scores + count * line)
     for key in range(0, count, _TALL):
         _add_tile(scores + key * line, keys + key * pitch, pitch, 4, queries, job.head_dim)
     for lane in range(0, line, _BYTES):
-        before = highest = get(state + lane)
-        age, hidden = get(state + 2 * line + lane) - spread(origin), spread(-math.inf)
+        old_max = row_max = get(state + lane)
+        distance = get(state + 2 * line + lane) - broadcast(origin)
+        hidden = broadcast(-math.inf)
         for at in range(scores + lane, scores + count * line, line):
-            seen = if_at_least(
-                age, spread(job.window), hidden, if_at_least(age, spread(0), get(at), hidden)
+            masked = select_ge(
+                distance,
+                broadcast(job.window),
+                hidden,
+                select_ge(distance, broadcast(0), get(at), hidden),
             )
-            put(at, seen)
-            highest, age = larger(seen, highest), age - spread(1)
-        shrink = exp(before - highest)
-        weight = get(state + line + lane) * shrink
+            put(at, masked)
+            row_max = maximum(masked, row_max)
+            distance = distance - broadcast(1)
+        rescale = exp(old_max - row_max)
+        weight = get(state + line + lane) * rescale
         for at in range(scores + lane, scores + count * line, line):
-            put(at, exp(get(at) - highest))
+            put(at, exp(get(at) - row_max))
             weight += get(at)
-        put(state + lane, highest)
+        put(state + lane, row_max)
         put(state + line + lane, weight)
         for at in range(sums + lane, state, line):
-            put(at, get(at) * shrink)
+            put(at, get(at) * rescale)
     for column in range(0, job.head_dim, _TALL):
         _add_tile(sums + column * line, values + 4 * column, 4, pitch, scores, count)
 
 
 def _prefill(dtype: str) -> Any:
-    (size, _, _, read, write), gather = storage(dtype), _gatherer(dtype)
+    """Compiles the worker whose task is ROWS rows of one prompt."""
+    size, _, _, read, write = storage(dtype)
+    gather = _gatherer(dtype)
 
     @entry
-    def prefill(message: int, task: int, keys: int) -> None:
-        job = _job(message)
-        head, tile, starts = task // job.tiles, task % job.tiles, int32s(job.cu_seqlens)
+    def prefill(job_address: int, task: int, keys: int) -> None:
+        job = _job(job_address)
+        head = task // job.tiles
+        tile = task % job.tiles
+        starts = int32s(job.cu_seqlens)
         sequence = job.sequences - 1
         while starts[sequence] * job.group // ROWS + sequence > tile:
             sequence -= 1
-        start, queries = starts[sequence], starts[sequence + 1] - starts[sequence]
-        top = (tile - start * job.group // ROWS - sequence) * ROWS
-        rows, cached = (
-            min(queries * job.group - top, ROWS),
-            int32s(job.seq_lens)[sequence] - queries,
-        )
+        start = starts[sequence]
+        queries = starts[sequence + 1] - starts[sequence]
+        first_row = (tile - start * job.group // ROWS - sequence) * ROWS
+        rows = min(queries * job.group - first_row, ROWS)
+        cached = int32s(job.seq_lens)[sequence] - queries
         if rows <= 0 or cached < 0:  # a spare task, or padding
             return
-        origin, stop = cached + top // job.group, cached + (top + rows - 1) // job.group + 1
-        # A strip has a line for each column of its queries and sums, then its highest scores, weights and positions.
-        values, line, own = (
-            keys + 4 * KEYS * job.width,
-            4 * _STRIP,
-            4 * _STRIP * (2 * job.width + 3),
-        )
+        origin = cached + first_row // job.group
+        stop = cached + (first_row + rows - 1) // job.group + 1
+        # A strip has a line for each column of its queries and sums, then its highest scores,
+        # weights and positions.
+        values = keys + 4 * KEYS * job.width
+        line = 4 * _STRIP
+        strip_bytes = 4 * _STRIP * (2 * job.width + 3)
         scores = values + 4 * KEYS * job.width
         strips = scores + KEYS * line
-        end = strips + (rows + _STRIP - 1) // _STRIP * own
+        end = strips + (rows + _STRIP - 1) // _STRIP * strip_bytes
         _clear(keys, end)
         for row in range(rows):
-            token, number = (top + row) // job.group, head * job.group + (top + row) % job.group
-            query = job.q + size * ((start + token) * job.q_stride + number * job.head_dim)
-            lane = floats(strips + row // _STRIP * own + 4 * (row % _STRIP))
+            token = (first_row + row) // job.group
+            q_head = head * job.group + (first_row + row) % job.group
+            query = job.q + size * ((start + token) * job.q_stride + q_head * job.head_dim)
+            lane = floats(strips + row // _STRIP * strip_bytes + 4 * (row % _STRIP))
             for at in range(0, job.head_dim, LANES):
-                put(scores, read(query, at, job.head_dim) * spread(job.scale))
-                for each in range(LANES):
-                    lane[(at + each) * _STRIP] = floats(scores)[each]
-            sink, state = (
-                total(read(job.sinks, number, number + 1)) if job.sinks else -math.inf,
-                2 * job.width * _STRIP,
-            )
-            lane[state], lane[state + _STRIP] = max(sink, _LOWEST), sink > -math.inf
+                put(scores, read(query, at, job.head_dim) * broadcast(job.scale))
+                for element in range(LANES):
+                    lane[(at + element) * _STRIP] = floats(scores)[element]
+            sink = reduce_sum(read(job.sinks, q_head, q_head + 1)) if job.sinks else -math.inf
+            state = 2 * job.width * _STRIP
+            lane[state] = max(sink, _LOWEST)
+            lane[state + _STRIP] = sink > -math.inf
             lane[state + 2 * _STRIP] = cached + token - origin
         for first in range(max(origin + 1 - job.window, 0), stop, KEYS):
             count = gather(job, sequence, head, first, stop, keys, values)
-            for strip in range(strips, end, own):
+            for strip in range(strips, end, strip_bytes):
                 _attend(job, strip, keys, values, scores, count, first - origin)
         for row in range(rows):
-            token, number = (top + row) // job.group, head * job.group + (top + row) % job.group
-            out = (
-                job.out
-                + size * ((start + token) * job.kv_heads * job.group + number) * job.head_dim
+            token = (first_row + row) // job.group
+            q_head = head * job.group + (first_row + row) % job.group
+            out_row = (start + token) * job.kv_heads * job.group + q_head
+            out = job.out + size * out_row * job.head_dim
+            lane = floats(
+                strips + row // _STRIP * strip_bytes + job.width * line + 4 * (row % _STRIP)
             )
-            lane = floats(strips + row // _STRIP * own + job.width * line + 4 * (row % _STRIP))
             for at in range(job.width):
                 floats(scores)[at] = lane[at * _STRIP]
             for at in range(0, job.head_dim, LANES):
@@ -341,11 +357,12 @@ def _prefill(dtype: str) -> Any:
                     out,
                     at,
                     job.head_dim,
-                    get(scores + 4 * at) / spread(lane[(job.width + 1) * _STRIP]),
+                    get(scores + 4 * at) / broadcast(lane[(job.width + 1) * _STRIP]),
                 )
 
     return prefill
 
 
 def worker(dtype: str, kind: str) -> Any:
+    """Compiles the worker for this dtype and for "decode" or "prefill"."""
     return _decode(dtype) if kind == "decode" else _prefill(dtype)

@@ -1,8 +1,12 @@
-"""`attention(q, key_cache, value_cache, sequences, out, sinks=None)` writes each query's attention into `out`.
+"""The paged attention op: its spec, reference and samples.
 
-q and out are [tokens, heads, head_dim], and the caches are [blocks, kv_heads, block_size, head_dim]. The queries
-are the last tokens of their sequences, whose keys and values are all in the cache already. Slots that no query
-may see can hold anything, NaN included. A head's sink is one more score in each softmax, with no value.
+`attention(q, key_cache, value_cache, sequences, out, sinks=None)` writes each query's attention
+into `out`.
+
+q and out are [tokens, heads, head_dim], and the caches are [blocks, kv_heads, block_size,
+head_dim]. The queries are the last tokens of their sequences, whose keys and values are all in the
+cache already. Slots that no query may see can hold anything, NaN included. A head's sink is one
+more score in each softmax, with no value.
 """
 
 import itertools
@@ -13,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.dispatch.op import Cost, Function, Op
-from turnout.ops.launch import ceil_div, expect, expect_if
+from turnout.ops.launch import ceil_div, check_optional, check_tensor
 from turnout.ops.samples import add_outliers
 from turnout.platforms.device import Device
 
@@ -23,6 +27,8 @@ _SCORES_AT_ONCE = 1 << 25
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
+    """The shapes and features of one attention layer, in one phase."""
+
     dtype: torch.dtype
     heads: int
     kv_heads: int
@@ -34,7 +40,11 @@ class AttentionSpec:
 
 
 class PagedSequences(NamedTuple):
-    """All tensors are int32. A sequence of length 0 is padding, whose rows of `out` only a decode may change."""
+    """The sequences of a batch, and their blocks in the KV cache.
+
+    All tensors are int32. A sequence of length 0 is padding, whose rows of `out` only a decode may
+    change.
+    """
 
     block_table: torch.Tensor  # [sequences, width]
     seq_lens: torch.Tensor  # [sequences], the queries included
@@ -53,23 +63,24 @@ def check_arguments(
     out: torch.Tensor,
     sinks: torch.Tensor | None,
 ) -> int:
-    """For kernels that read the lengths on the device. Returns the number of sequences."""
-    count, width = seqs.block_table.shape
-    tokens = count if spec.decode else q.shape[0]
-    expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, dense=2)
-    expect("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, dense=3)
-    shape = (key_cache.shape[0], spec.kv_heads, spec.block_size, spec.head_dim)
-    expect("key_cache", key_cache, spec.dtype, *shape, dense=4)
-    expect("value_cache", value_cache, spec.dtype, *shape, dense=4)
-    expect("block_table", seqs.block_table, torch.int32, count, width)
-    expect("seq_lens", seqs.seq_lens, torch.int32, count)
-    expect("cu_seqlens", seqs.cu_seqlens, torch.int32, count + 1)
-    expect_if(spec.sinks, "sinks", sinks, spec.dtype, spec.heads)
-    return count
+    """Checks the tensors for a kernel that reads by address. Returns the number of sequences."""
+    num_seqs, max_blocks = seqs.block_table.shape
+    tokens = num_seqs if spec.decode else q.shape[0]
+    check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=2)
+    check_tensor("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=3)
+    cache_shape = (key_cache.shape[0], spec.kv_heads, spec.block_size, spec.head_dim)
+    check_tensor("key_cache", key_cache, spec.dtype, *cache_shape, contiguous_dims=4)
+    check_tensor("value_cache", value_cache, spec.dtype, *cache_shape, contiguous_dims=4)
+    check_tensor("block_table", seqs.block_table, torch.int32, num_seqs, max_blocks)
+    check_tensor("seq_lens", seqs.seq_lens, torch.int32, num_seqs)
+    check_tensor("cu_seqlens", seqs.cu_seqlens, torch.int32, num_seqs + 1)
+    check_optional(spec.sinks, "sinks", sinks, spec.dtype, spec.heads)
+    return num_seqs
 
 
-# q [kv_heads, group, queries, head_dim]; k and v [kv_heads, keys, head_dim]; visible [queries, keys], None for all;
-# sinks [kv_heads, group, 1, 1] or None.
+# Attention over one sequence's gathered keys. It takes q [kv_heads, group, queries, head_dim];
+# k and v [kv_heads, keys, head_dim]; visible [queries, keys], or None for all; and sinks
+# [kv_heads, group, 1, 1] or None.
 Dense = Callable[
     [torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None],
     torch.Tensor,
@@ -77,7 +88,10 @@ Dense = Callable[
 
 
 def by_sequence(spec: AttentionSpec, dense: Dense) -> Function:
-    """Paged attention out of dense attention: gather each sequence, and take its queries a bounded piece at a time."""
+    """Returns paged attention that gathers each sequence's blocks and calls `dense` on them.
+
+    Queries go in chunks, which bounds the memory of the scores.
+    """
 
     def first_key(query: int) -> int:
         return max(query + 1 - spec.window, 0) if spec.window else 0
@@ -90,48 +104,42 @@ def by_sequence(spec: AttentionSpec, dense: Dense) -> Function:
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        end, by_group = 0, None if sinks is None else sinks.view(spec.kv_heads, -1, 1, 1)
-        for table, length, count in zip(
-            seqs.block_table, seqs.host_seq_lens, seqs.host_query_lens, strict=True
-        ):
-            end += count
-            if not length:
+        grouped_sinks = None if sinks is None else sinks.view(spec.kv_heads, -1, 1, 1)
+        sequences = zip(seqs.block_table, seqs.host_seq_lens, seqs.host_query_lens, strict=True)
+        end_row = 0
+        for table, seq_len, query_len in sequences:
+            end_row += query_len
+            if not seq_len:
                 continue
-            skipped = first_key(length - count) // spec.block_size
-            blocks, origin = (
-                table[skipped : ceil_div(length, spec.block_size)],
-                skipped * spec.block_size,
-            )
-            k, v = (
-                cache.transpose(0, 1)[:, blocks].flatten(1, 2) for cache in (key_cache, value_cache)
-            )
-            piece = max(_SCORES_AT_ONCE // (spec.heads * k.shape[1]), 1)
-            for start in range(length - count, length, piece):
-                stop = min(start + piece, length)
-                rows, keys = (
-                    slice(end - length + start, end - length + stop),
-                    range(first_key(start), stop),
-                )
-                visible = (
-                    _visible(range(start, stop), keys, spec.window, q.device)
-                    if stop - start > 1
-                    else None
-                )
-                seen = slice(keys.start - origin, keys.stop - origin)
-                grouped = q[rows].transpose(0, 1).unflatten(0, (spec.kv_heads, -1))
-                out[rows] = (
-                    dense(grouped, k[:, seen], v[:, seen], visible, by_group)
-                    .flatten(0, 1)
-                    .transpose(0, 1)
-                )
+            first_query = seq_len - query_len
+            first_block = first_key(first_query) // spec.block_size
+            blocks = table[first_block : ceil_div(seq_len, spec.block_size)]
+            k = key_cache.transpose(0, 1)[:, blocks].flatten(1, 2)
+            v = value_cache.transpose(0, 1)[:, blocks].flatten(1, 2)
+            first_gathered = first_block * spec.block_size
+
+            chunk_size = max(_SCORES_AT_ONCE // (spec.heads * k.shape[1]), 1)
+            for start in range(first_query, seq_len, chunk_size):
+                stop = min(start + chunk_size, seq_len)
+                rows = slice(end_row - seq_len + start, end_row - seq_len + stop)
+                keys = range(first_key(start), stop)
+                visible = None
+                if stop - start > 1:
+                    visible = _visible(range(start, stop), keys, spec.window, q.device)
+                seen = slice(keys.start - first_gathered, keys.stop - first_gathered)
+                grouped_q = q[rows].transpose(0, 1).unflatten(0, (spec.kv_heads, -1))
+                result = dense(grouped_q, k[:, seen], v[:, seen], visible, grouped_sinks)
+                out[rows] = result.flatten(0, 1).transpose(0, 1)
 
     return attention
 
 
 def _visible(queries: range, keys: range, window: int | None, device: torch.device) -> torch.Tensor:
-    query, key = (torch.arange(each.start, each.stop, device=device) for each in (queries, keys))
-    age = query[:, None] - key
-    return (age >= 0) & (age < window) if window else age >= 0
+    """Returns the causal mask [queries, keys] for these positions, within the window."""
+    query_positions = torch.arange(queries.start, queries.stop, device=device)
+    key_positions = torch.arange(keys.start, keys.stop, device=device)
+    distance = query_positions[:, None] - key_positions
+    return (distance >= 0) & (distance < window) if window else distance >= 0
 
 
 def _reference(spec: AttentionSpec, device: Device) -> Function:
@@ -155,33 +163,27 @@ def _reference(spec: AttentionSpec, device: Device) -> Function:
 def sample_batch(
     spec: AttentionSpec, query_lens: list[int], seq_lens: list[int], device: torch.device
 ) -> tuple[Any, ...]:
-    """Random arguments for sequences of the given lengths, with their blocks scattered over the cache."""
-    qkv = torch.randn(
-        sum(query_lens),
-        spec.heads + 2 * spec.kv_heads,
-        spec.head_dim,
-        dtype=spec.dtype,
-        device=device,
+    """Returns random arguments for sequences of these lengths, in scattered blocks of the cache."""
+    qkv_shape = (sum(query_lens), spec.heads + 2 * spec.kv_heads, spec.head_dim)
+    q = torch.randn(qkv_shape, dtype=spec.dtype, device=device)[:, : spec.heads]
+
+    block_counts = [ceil_div(seq_len, spec.block_size) for seq_len in seq_lens]
+    blocks = 1 + torch.randperm(sum(block_counts), dtype=torch.int32, device=device)
+    tables = list(blocks.split(block_counts))
+    seqs = PagedSequences(
+        block_table=torch.nn.utils.rnn.pad_sequence(tables, batch_first=True),
+        seq_lens=blocks.new_tensor(seq_lens),
+        cu_seqlens=blocks.new_tensor([0, *itertools.accumulate(query_lens)]),
+        host_seq_lens=seq_lens,
+        host_query_lens=query_lens,
     )
-    widths = [ceil_div(length, spec.block_size) for length in seq_lens]
-    shape = (1 + sum(widths), spec.kv_heads, spec.block_size, spec.head_dim)
-    blocks = 1 + torch.randperm(sum(widths), dtype=torch.int32, device=device)
-    sequences = PagedSequences(
-        torch.nn.utils.rnn.pad_sequence(list(blocks.split(widths)), batch_first=True),
-        blocks.new_tensor(seq_lens),
-        blocks.new_tensor([0, *itertools.accumulate(query_lens)]),
-        seq_lens,
-        query_lens,
-    )
-    q = qkv[:, : spec.heads]
-    arguments = (
-        q,
-        q.new_empty(shape).normal_(),
-        q.new_empty(shape).normal_(),
-        sequences,
-        q.new_full(q.shape, torch.nan),
-    )
-    return (*arguments, q.new_empty(spec.heads).normal_(2, 2)) if spec.sinks else arguments
+
+    cache_shape = (1 + sum(block_counts), spec.kv_heads, spec.block_size, spec.head_dim)
+    key_cache = q.new_empty(cache_shape).normal_()
+    value_cache = q.new_empty(cache_shape).normal_()
+    out = q.new_full(q.shape, torch.nan)
+    sinks = [q.new_empty(spec.heads).normal_(2, 2)] if spec.sinks else []
+    return q, key_cache, value_cache, seqs, out, *sinks
 
 
 def _sample(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
@@ -191,46 +193,52 @@ def _sample(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any
 
 
 def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    """Ragged lengths, one sequence that is split, a graph's padding, and NaN in the slots that no query sees."""
+    """Returns arguments with ragged lengths, a graph's padding and NaN where no query looks."""
     if spec.decode:
         query_lens = [1] * tokens
-        seq_lens = [
-            4099,
-            *itertools.islice(itertools.cycle((1, 17, 0, 131, 16, 67, 300)), tokens - 1),
-        ]
+        short_lens = itertools.cycle((1, 17, 0, 131, 16, 67, 300))
+        seq_lens = [4099, *itertools.islice(short_lens, tokens - 1)]  # kernels split the first
     else:
-        short = (
-            [1, 19, 65] if tokens > 85 else [1, 19] if tokens > 20 else []
-        )  # 65 leaves one query in its last tile
-        padding = min(tokens - sum(short) - 1, 3)
-        real = [*short, tokens - sum(short) - padding]
-        query_lens = [padding, *real, 0]
-        seq_lens = [
-            0,
-            *(count + cached for count, cached in zip(real, (301, 37, 0, 0), strict=False)),
-            0,
-        ]
-    q, key_cache, value_cache, seqs, *rest = sample_batch(spec, query_lens, seq_lens, device)
+        query_lens, seq_lens = _awkward_prefill_lengths(tokens)
+    arguments = sample_batch(spec, query_lens, seq_lens, device)
+    q, key_cache, value_cache, seqs, out = arguments[:5]
     if not spec.decode:
-        rest[0][:padding] = 1
+        out[: query_lens[0]] = 1  # the rows of padding, which must stay as they are
     add_outliers(q)
-    places = torch.arange(seqs.block_table.shape[1] * spec.block_size, device=device)
-    oldest = seqs.seq_lens - seqs.cu_seqlens.diff() + 1 - (spec.window or len(places))
-    sequence, place = torch.where((places >= seqs.seq_lens[:, None]) | (places < oldest[:, None]))
+
+    positions = torch.arange(seqs.block_table.shape[1] * spec.block_size, device=device)
+    oldest_seen = seqs.seq_lens - seqs.cu_seqlens.diff() + 1 - (spec.window or len(positions))
+    unseen = (positions >= seqs.seq_lens[:, None]) | (positions < oldest_seen[:, None])
+    sequence, position = torch.where(unseen)
+    blocks = seqs.block_table[sequence, position // spec.block_size]
     for cache in (key_cache, value_cache):
-        cache[seqs.block_table[sequence, place // spec.block_size], :, place % spec.block_size] = (
-            torch.nan
-        )
-    return q, key_cache, value_cache, seqs, *rest
+        cache[blocks, :, position % spec.block_size] = torch.nan
+    return arguments
+
+
+def _awkward_prefill_lengths(tokens: int) -> tuple[list[int], list[int]]:
+    """Returns query and sequence lengths for some prompts, between two sequences of padding."""
+    query_lens = []
+    if tokens > 20:
+        query_lens += [1, 19]
+    if tokens > 85:
+        query_lens.append(65)  # which leaves one query in its last tile
+    remaining = tokens - sum(query_lens)
+    padding = min(remaining - 1, 3)
+    query_lens.append(remaining - padding)
+    cached_lens = (301, 37, 0, 0)
+    seq_lens = [queries + cached for queries, cached in zip(query_lens, cached_lens, strict=False)]
+    return [padding, *query_lens, 0], [0, *seq_lens, 0]
 
 
 def _cost(spec: AttentionSpec, tokens: int) -> Cost:
     lengths = [SAMPLE_CONTEXT] * tokens if spec.decode else range(1, tokens + 1)
     scores = sum(min(length, spec.window or length) for length in lengths)
-    vectors = 2 * tokens * spec.heads + 2 * (scores if spec.decode else tokens) * spec.kv_heads
-    return Cost(
-        vectors * spec.head_dim * spec.dtype.itemsize, 4 * scores * spec.heads * spec.head_dim
-    )
+    keys_read = scores if spec.decode else tokens
+    vectors = 2 * tokens * spec.heads + 2 * keys_read * spec.kv_heads
+    bytes_moved = vectors * spec.head_dim * spec.dtype.itemsize
+    flops = 4 * scores * spec.heads * spec.head_dim
+    return Cost(bytes_moved, flops)
 
 
 ATTENTION = Op(

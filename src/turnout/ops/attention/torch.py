@@ -10,9 +10,8 @@ from turnout.ops.launch import FLOATS
 from turnout.ops.sdpa import fused_attention
 from turnout.platforms.device import Device
 
-_GATHERED_AT_ONCE = (
-    1 << 22
-)  # values; past this, a call for each sequence costs little beside its work
+# Past this many values, a call for each sequence costs little beside its work.
+_GATHERED_AT_ONCE = 1 << 22
 
 
 def _attend(
@@ -22,21 +21,25 @@ def _attend(
     visible: torch.Tensor | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """k and v may have one head for all of q's. They are never copied for each."""
+    """Returns attention with optional sinks, through PyTorch's fused kernels.
+
+    k and v may have one head for all of q's. They are never copied for each.
+    """
     mask = visible
-    if (
-        sinks is not None and not q.is_cpu
-    ):  # a sink is a key and a value of zeros, whose score comes from the mask
-        mask, k, v = (
-            q.new_zeros(*q.shape[:3], k.shape[2] + 1),
-            pad(k, (0, 0, 0, 1)),
-            pad(v, (0, 0, 0, 1)),
-        )
-        mask[..., :-1], mask[..., -1:] = 0 if visible is None else _as_scores(visible, q), sinks
-    k, v = (each.expand(-1, q.shape[1], -1, -1) for each in (k, v))
+    if sinks is not None and not q.is_cpu:
+        # A sink is a key and a value of zeros, whose score comes from the mask.
+        k = pad(k, (0, 0, 0, 1))
+        v = pad(v, (0, 0, 0, 1))
+        mask = q.new_zeros(*q.shape[:3], k.shape[2])
+        if visible is not None:
+            mask[..., :-1] = _as_scores(visible, q)
+        mask[..., -1:] = sinks
+    k = k.expand(-1, q.shape[1], -1, -1)
+    v = v.expand(-1, q.shape[1], -1, -1)
     if sinks is None or not q.is_cpu:
         return fused_attention(q, k, v, mask)
-    # A mask for each head is five times slower here. This is what the public function calls, and it gives the sums.
+    # A mask for each head is five times slower on a CPU. The public function calls this one, which
+    # also returns the softmax's sums.
     mask = None if visible is None else _as_scores(visible, q)
     out, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, attn_mask=mask
@@ -45,6 +48,7 @@ def _attend(
 
 
 def _as_scores(visible: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Returns an additive mask: 0 where a key is visible, and -inf elsewhere."""
     return like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
 
 
@@ -55,9 +59,10 @@ def _dense(
     visible: torch.Tensor | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
+    """Returns attention over one sequence, as `op.Dense` describes."""
     if visible is None:  # one query: a group's heads become rows, so that its keys are read once
-        rows = None if sinks is None else sinks.flatten(2)
-        return _attend(q.flatten(1, 2)[None], k[None], v[None], None, rows).reshape(q.shape)
+        row_sinks = None if sinks is None else sinks.flatten(2)
+        return _attend(q.flatten(1, 2)[None], k[None], v[None], None, row_sinks).reshape(q.shape)
     return _attend(q, k[:, None], v[:, None], visible, sinks)
 
 
@@ -73,24 +78,27 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        """Short sequences go together, newest key first, padded with a key of their own: other slots may hold NaN."""
+        """Decodes short sequences in one call, and long ones one by one.
+
+        Keys are gathered newest first. A sequence is padded with a key of its own, because other
+        slots may hold NaN.
+        """
         longest = min(max(seqs.host_seq_lens), spec.window or 1 << 31)
         if len(q) == 1 or len(q) * longest * spec.kv_heads * spec.head_dim > _GATHERED_AT_ONCE:
             one_by_one(q, key_cache, value_cache, seqs, out, sinks)
             return
-        keys = seqs.seq_lens[:, None] - torch.arange(1, longest + 1, device=q.device)
-        visible, keys = keys >= 0, keys.clamp(min=0)
-        blocks = seqs.block_table.gather(1, keys // spec.block_size).long()[:, None]
-        rows = (blocks * spec.kv_heads + heads) * spec.block_size + keys[:, None] % spec.block_size
-        k, v = (
-            embedding(rows, cache.view(-1, spec.head_dim)) for cache in (key_cache, value_cache)
-        )
-        by_group = None if sinks is None else sinks.view(spec.kv_heads, -1, 1)
-        out.copy_(
-            _attend(
-                q.unflatten(1, (spec.kv_heads, -1)), k, v, visible[:, None, None], by_group
-            ).flatten(1, 2)
-        )
+        positions = seqs.seq_lens[:, None] - torch.arange(1, longest + 1, device=q.device)
+        visible = positions >= 0
+        positions = positions.clamp(min=0)
+        blocks = seqs.block_table.gather(1, positions // spec.block_size).long()[:, None]
+        offsets = positions[:, None] % spec.block_size
+        rows = (blocks * spec.kv_heads + heads) * spec.block_size + offsets
+        k = embedding(rows, key_cache.view(-1, spec.head_dim))
+        v = embedding(rows, value_cache.view(-1, spec.head_dim))
+        grouped_q = q.unflatten(1, (spec.kv_heads, -1))
+        grouped_sinks = None if sinks is None else sinks.view(spec.kv_heads, -1, 1)
+        result = _attend(grouped_q, k, v, visible[:, None, None], grouped_sinks)
+        out.copy_(result.flatten(1, 2))
 
     return decode if spec.decode else one_by_one
 

@@ -1,7 +1,7 @@
 """Device code for `attention`.
 
-A tile's rows are (query, head) pairs that share one KV head, so keys are read once for a whole group of heads, and
-the group may have any size. Softmax is computed online, in base 2.
+A tile's rows are (query, head) pairs that share one KV head, so keys are read once for a whole
+group of heads, and the group may have any size. Softmax is computed online, in base 2.
 """
 
 import math
@@ -17,6 +17,8 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Shape(NamedTuple):
+    """The compile-time constants of the kernels."""
+
     kv_heads: int
     group: int  # heads for each KV head
     head_dim: int
@@ -29,16 +31,21 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def _begin(sinks: tl.tensor, head: tl.tensor, sinking: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """The weighted sum, the highest score and the sum of weights. Rows that are `sinking` start with their sink.
+def _initial_state(
+    sinks: tl.tensor, head: tl.tensor, has_sink: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Returns the online softmax's first state: the accumulator, row maximum and row sum.
 
-    A finite score keeps unseeing rows free of NaN.
+    Rows with `has_sink` start with their sink. A finite maximum keeps rows that see no key free of
+    NaN.
     """
-    top, total = tl.full([S.rows], -1e30, tl.float32), tl.full([S.rows], 0, tl.float32)
+    row_max = tl.full([S.rows], -1e30, tl.float32)
+    row_sum = tl.full([S.rows], 0, tl.float32)
     if sinks is not None:
-        sink = tl.load(sinks + head, sinking, 0.0).to(tl.float32) * _LOG2_E
-        top, total = tl.where(sinking, tl.maximum(sink, top), top), sinking.to(tl.float32)
-    return tl.full([S.rows, S.width], 0, tl.float32), top, total
+        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * _LOG2_E
+        row_max = tl.where(has_sink, tl.maximum(sink, row_max), row_max)
+        row_sum = has_sink.to(tl.float32)
+    return tl.full([S.rows, S.width], 0, tl.float32), row_max, row_sum
 
 
 @triton.jit
@@ -54,43 +61,52 @@ def _attend(
     S: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Take in keys [start, stop). Unless MASKED, they are whole tiles that every row sees."""
-    acc, top, total = state
+    """Takes keys [start, stop) into the online softmax, and returns its new state.
+
+    Unless MASKED, they are whole tiles that every row sees.
+    """
+    acc, row_max, row_sum = state
     dim = tl.arange(0, S.width)[None, :]
     for first in range(start, stop, S.keys):
         key = first + tl.arange(0, S.keys)
         if MASKED:
             block = tl.load(table + key // S.block_size, key < stop, 0)
-            live = (key < stop)[:, None] & (dim < S.head_dim)
+            mask = (key < stop)[:, None] & (dim < S.head_dim)
         else:
             block = tl.load(table + key // S.block_size)
-            live = dim < S.head_dim
-        place = (block.to(tl.int64) * (S.kv_heads * S.block_size) + key % S.block_size)[
-            :, None
-        ] * S.head_dim + dim
-        scores = dot(q, tl.trans(tl.load(key_cache + place, live, 0.0)), None)
+            mask = dim < S.head_dim
+        slot = block.to(tl.int64) * (S.kv_heads * S.block_size) + key % S.block_size
+        offset = slot[:, None] * S.head_dim + dim
+        scores = dot(q, tl.trans(tl.load(key_cache + offset, mask, 0.0)), None)
         if MASKED:
-            age = position[:, None] - key[None, :]
-            seen = (age >= 0) & (key < stop)[None, :]
+            distance = position[:, None] - key[None, :]
+            visible = (distance >= 0) & (key < stop)[None, :]
             if S.window:
-                seen &= age < S.window
-            scores = tl.where(seen, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * S.scale)
-        weights, fade = tl.exp2(scores * S.scale - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * fade + tl.sum(weights, 1)
-        acc = dot(weights.to(q.dtype), tl.load(value_cache + place, live, 0.0), acc * fade[:, None])
-        top = new_top
-    return acc, top, total
+                visible &= distance < S.window
+            scores = tl.where(visible, scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * S.scale)
+        weights = tl.exp2(scores * S.scale - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        acc = dot(
+            weights.to(q.dtype), tl.load(value_cache + offset, mask, 0.0), acc * rescale[:, None]
+        )
+        row_max = new_max
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def first_key(position: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns the position of the oldest key that a query at `position` sees."""
     return tl.maximum(position + 1 - S.window, 0) if S.window else position * 0
 
 
 @triton.jit
 def _first_tile(cu_seqlens: tl.tensor, sequence: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Tiles are numbered with one to spare for each sequence, so that the numbering needs no table."""
+    """Returns the number of a sequence's first tile.
+
+    Tiles are numbered with one to spare for each sequence, so that the numbering needs no table.
+    """
     return tl.load(cu_seqlens + sequence) * S.group // S.rows + sequence
 
 
@@ -98,14 +114,15 @@ def _first_tile(cu_seqlens: tl.tensor, sequence: tl.tensor, S: tl.constexpr) -> 
 def locate_tile(
     cu_seqlens: tl.tensor, sequences: tl.tensor, tile: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    """Its sequence, that sequence's first token and number of queries, and the tile's first row among theirs."""
-    sequence, beyond = sequences * 0, sequences
-    while beyond - sequence > 1:
-        middle = (sequence + beyond) // 2
+    """Returns a tile's sequence, that one's first token and query count, and its first row."""
+    sequence = sequences * 0
+    upper = sequences
+    while upper - sequence > 1:
+        middle = (sequence + upper) // 2
         if _first_tile(cu_seqlens, middle, S) <= tile:
             sequence = middle
         else:
-            beyond = middle
+            upper = middle
     first_token = tl.load(cu_seqlens + sequence)
     queries = tl.load(cu_seqlens + sequence + 1) - first_token
     return sequence, first_token, queries, (tile - _first_tile(cu_seqlens, sequence, S)) * S.rows
@@ -129,55 +146,55 @@ def prefill_kernel(
     S: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
+    """Computes one tile of a prompt's rows, for one KV head."""
     wait(NEXT)
-    program = (
-        tl.num_programs(0) - 1 - tl.program_id(0)
-    )  # later queries see more keys, so they start first
-    tile, kv_head = program // S.kv_heads, program % S.kv_heads
+    # Later queries see more keys, so they start first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile = program // S.kv_heads
+    kv_head = program % S.kv_heads
     sequence, first_token, queries, first_row = locate_tile(cu_seqlens, sequences, tile, S)
     length = tl.load(seq_lens + sequence)
     if (first_row >= queries * S.group) | (length == 0):
         return
 
-    row, dim = first_row + tl.arange(0, S.rows), tl.arange(0, S.width)[None, :]
+    row = first_row + tl.arange(0, S.rows)
+    dim = tl.arange(0, S.width)[None, :]
     token = (first_token + row // S.group).to(tl.int64)[:, None]
     head = kv_head * S.group + row % S.group
     column = head[:, None] * S.head_dim + dim
-    live = (row < queries * S.group)[:, None] & (dim < S.head_dim)
-    tile_q = tl.load(q + token * q_stride + column, live, 0.0)
+    mask = (row < queries * S.group)[:, None] & (dim < S.head_dim)
+    tile_q = tl.load(q + token * q_stride + column, mask, 0.0)
 
     position = length - queries + row // S.group
     earliest = length - queries + first_row // S.group
     stop = tl.minimum(length - queries + (first_row + S.rows - 1) // S.group + 1, length)
-    keys, values = (
-        key_cache + kv_head * S.block_size * S.head_dim,
-        value_cache + kv_head * S.block_size * S.head_dim,
-    )
+    keys = key_cache + kv_head * S.block_size * S.head_dim
+    values = value_cache + kv_head * S.block_size * S.head_dim
     table = block_table + sequence * table_stride
-    state = _begin(sinks, head, row < queries * S.group, S)
+    state = _initial_state(sinks, head, row < queries * S.group, S)
     if S.window:
         start = first_key(earliest, S)
     else:
         start = (earliest + 1) // S.keys * S.keys
         state = _attend(state, tile_q, position, keys, values, table, 0, start, S, False)
-    acc, _, total = _attend(state, tile_q, position, keys, values, table, start, stop, S, True)
+    acc, _, row_sum = _attend(state, tile_q, position, keys, values, table, start, stop, S, True)
     tl.store(
         out + token * (S.kv_heads * S.group * S.head_dim) + column,
-        acc / tl.maximum(total, 1e-30)[:, None],
-        live,
+        acc / tl.maximum(row_sum, 1e-30)[:, None],
+        mask,
     )
 
 
 @triton.jit
-def _split(length: tl.tensor, splits: tl.tensor, least: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """The first key that a decode query sees, the keys in each part, and the number of parts."""
+def _split(length: tl.tensor, splits: tl.tensor, min_keys: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Returns a decode query's first visible key, the keys in a part, and the number of parts."""
     start = first_key(length - 1, S)
-    size = tl.cdiv(tl.maximum(tl.cdiv(length - start, splits), least), S.keys) * S.keys
+    size = tl.cdiv(tl.maximum(tl.cdiv(length - start, splits), min_keys), S.keys) * S.keys
     return start, size, tl.maximum(tl.cdiv(length - start, size), 1)
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "splits", "least"],
+    do_not_specialize=["table_stride", "splits", "min_keys"],
     do_not_specialize_on_alignment=["block_table"],
 )
 def decode_kernel(
@@ -193,70 +210,77 @@ def decode_kernel(
     q_stride: tl.tensor,
     table_stride: tl.tensor,
     splits: tl.tensor,
-    least: tl.tensor,
+    min_keys: tl.tensor,
     S: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """One part of one sequence. A sequence of one part is finished here, and any other by `merge_kernel`."""
-    sequence, kv_head = (tl.program_id(0) // S.kv_heads).to(tl.int64), tl.program_id(0) % S.kv_heads
-    part = (
-        splits - 1 - tl.program_id(1)
-    )  # parts that turn out not to exist leave while the kernel before still runs
-    row, dim = tl.arange(0, S.rows), tl.arange(0, S.width)[None, :]
+    """Computes one part of one sequence, for one KV head.
+
+    A sequence of one part is finished here, and any other by `merge_kernel`.
+    """
+    sequence = (tl.program_id(0) // S.kv_heads).to(tl.int64)
+    kv_head = tl.program_id(0) % S.kv_heads
+    # Parts that turn out not to exist leave while the kernel before still runs.
+    part = splits - 1 - tl.program_id(1)
+    row = tl.arange(0, S.rows)
+    dim = tl.arange(0, S.width)[None, :]
     head = kv_head * S.group + row
-    live = (row < S.group)[:, None] & (dim < S.head_dim)
+    mask = (row < S.group)[:, None] & (dim < S.head_dim)
     length = tl.load(seq_lens + sequence)
-    start, size, count = _split(length, splits, least, S)
+    start, size, count = _split(length, splits, min_keys, S)
     if part >= count:
         return
 
     start += part * size
-    keys, values = (
-        key_cache + kv_head * S.block_size * S.head_dim,
-        value_cache + kv_head * S.block_size * S.head_dim,
-    )
-    table, position = block_table + sequence * table_stride, tl.zeros_like(row) + length - 1
+    keys = key_cache + kv_head * S.block_size * S.head_dim
+    values = value_cache + kv_head * S.block_size * S.head_dim
+    table = block_table + sequence * table_stride
+    position = tl.zeros_like(row) + length - 1
     stop = tl.minimum(start + size, length)
-    state = _begin(sinks, head, row < tl.where(part == 0, S.group, 0), S)  # a sink counts once
+    # A sink counts once.
+    state = _initial_state(sinks, head, row < tl.where(part == 0, S.group, 0), S)
     wait(NEXT)
-    tile_q = tl.load(q + sequence * q_stride + head[:, None] * S.head_dim + dim, live, 0.0)
-    acc, top, total = _attend(state, tile_q, position, keys, values, table, start, stop, S, True)
-    acc /= tl.maximum(total, 1e-30)[:, None]
-    place = sequence * (S.kv_heads * S.group) + head
+    tile_q = tl.load(q + sequence * q_stride + head[:, None] * S.head_dim + dim, mask, 0.0)
+    acc, row_max, row_sum = _attend(
+        state, tile_q, position, keys, values, table, start, stop, S, True
+    )
+    acc /= tl.maximum(row_sum, 1e-30)[:, None]
+    offset = sequence * (S.kv_heads * S.group) + head
     if count == 1:
-        tl.store(out + place[:, None] * S.head_dim + dim, acc, live)
+        tl.store(out + offset[:, None] * S.head_dim + dim, acc, mask)
     else:
-        tl.store(parts + (place * splits + part)[:, None] * S.head_dim + dim, acc, live)
-        tl.store(log_sums + place * splits + part, top + tl.log2(total), row < S.group)
+        tl.store(parts + (offset * splits + part)[:, None] * S.head_dim + dim, acc, mask)
+        tl.store(log_sums + offset * splits + part, row_max + tl.log2(row_sum), row < S.group)
 
 
-@triton.jit(do_not_specialize=["splits", "least"])
+@triton.jit(do_not_specialize=["splits", "min_keys"])
 def merge_kernel(
     parts: tl.tensor,
     log_sums: tl.tensor,
     seq_lens: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
-    least: tl.tensor,
+    min_keys: tl.tensor,
     S: tl.constexpr,
     PARTS: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """The parts of one head, weighted by their shares of the softmax."""
-    place = tl.program_id(0).to(tl.int64)
-    _, _, count = _split(tl.load(seq_lens + place // (S.kv_heads * S.group)), splits, least, S)
-    if (count > 1) | (place == 0):
+    """Sums the parts of one head, weighted by their fractions of the softmax."""
+    offset = tl.program_id(0).to(tl.int64)
+    _, _, count = _split(tl.load(seq_lens + offset // (S.kv_heads * S.group)), splits, min_keys, S)
+    if (count > 1) | (offset == 0):
         wait(NEXT)
     if count > 1:
-        part, dim = tl.arange(0, PARTS), tl.arange(0, S.width)
-        log_sum = tl.load(log_sums + place * splits + part, part < count, -float("inf"))
-        live = (part < count)[:, None] & (dim < S.head_dim)[None, :]
+        part = tl.arange(0, PARTS)
+        dim = tl.arange(0, S.width)
+        log_sum = tl.load(log_sums + offset * splits + part, part < count, -float("inf"))
+        mask = (part < count)[:, None] & (dim < S.head_dim)[None, :]
         acc = tl.load(
-            parts + (place * splits + part)[:, None] * S.head_dim + dim[None, :], live, 0.0
+            parts + (offset * splits + part)[:, None] * S.head_dim + dim[None, :], mask, 0.0
         )
         weights = tl.exp2(log_sum - tl.max(log_sum))
         tl.store(
-            out + place * S.head_dim + dim,
+            out + offset * S.head_dim + dim,
             tl.sum(acc * weights[:, None], 0) / tl.sum(weights),
             dim < S.head_dim,
         )

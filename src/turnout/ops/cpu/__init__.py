@@ -1,1 +1,1 @@
-"""What the Numba kernels share: their threads, their cache, a vector type, and one matrix product."""
+"""What the Numba kernels share: threads, a cache, a vector type and one matrix product."""

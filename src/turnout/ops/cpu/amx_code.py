@@ -1,7 +1,8 @@
 """The product's inner loops for Intel's matrix unit, AMX, in bfloat16.
 
-One instruction multiplies two squares, each of 16 lines. One is a block of 16 rows of the weight, read where it lies.
-The other is a block of 16 tokens, transposed so that each token has a column of pairs.
+One instruction multiplies two squares, each of 16 lines. One is a block of 16 rows of the weight,
+read where it lies. The other is a block of 16 tokens, transposed so that each token has a column of
+pairs.
 """
 
 import struct
@@ -18,24 +19,27 @@ from turnout.ops.cpu.vectors_code import VECTOR, transposed
 
 _SIDE = 16
 _SQUARE = _SIDE * LINE  # bytes
-_MOST = 4  # squares of tokens that share one of weights; the unit's first registers hold their sums
-_WEIGHTS, _VALUES = _MOST, range(_MOST + 1, 8)  # its other registers
+# So many squares of tokens go with one of weights. The unit's first registers hold their sums.
+_MAX_SQUARES = 4
+# These are the unit's other registers.
+_WEIGHTS = _MAX_SQUARES
+_VALUES = range(_MAX_SQUARES + 1, 8)
 
 
 def _unit(builder: Any, instruction: str, *arguments: Any) -> None:
-    """Python's integers name registers."""
-    arguments = tuple(I8(each) if isinstance(each, int) else each for each in arguments)
+    """Emits an instruction of the matrix unit. Python's integers name its registers."""
+    arguments = tuple(I8(value) if isinstance(value, int) else value for value in arguments)
     call(builder, f"llvm.x86.{instruction}", ir.VoidType(), *arguments)
 
 
 @procedure(2)
-def _configure(builder: Any, rows: Any, room: Any) -> None:
+def _configure(builder: Any, rows: Any, buffer: Any) -> None:
     """Sets the registers' shapes, so that no more than `rows` rows of the weight are read."""
     shapes = struct.pack("<B15x8H16x8B8x", 1, *[LINE] * 8, *[_SIDE] * 8)
-    store(builder, pointer(builder, room), ir.VectorType(I8, LINE)(list(shapes)))
+    store(builder, pointer(builder, buffer), ir.VectorType(I8, LINE)(list(shapes)))
     for register in range(_WEIGHTS + 1):
-        store(builder, pointer(builder, room), builder.trunc(rows, I8), 48 + register)
-    _unit(builder, "ldtilecfg", pointer(builder, room))
+        store(builder, pointer(builder, buffer), builder.trunc(rows, I8), 48 + register)
+    _unit(builder, "ldtilecfg", pointer(builder, buffer))
 
 
 @procedure(0)
@@ -55,13 +59,14 @@ def _transpose(builder: Any, source: Any, stride: Any, last: Any, blocks: Any, t
 
 @procedure(4)
 def _write_sums(builder: Any, square: Any, last: Any, out: Any, pitch: Any) -> None:
+    """Writes a square of sums to `out`, transposed so that each token has a row."""
     lines = [load(builder, pointer(builder, square), VECTOR, LINE * row) for row in range(_SIDE)]
     for token, sums in zip(up_to(builder, last, _SIDE), transposed(builder, lines), strict=True):
         store(builder, at(builder, out, token, pitch), sums)
 
 
-def _product(form: Format, squares: int) -> Any:
-    """Writes squares of sums to `room`, with a line for each row of the weight."""
+def _product(weight_format: Format, squares: int) -> Any:
+    """Returns a procedure that writes squares of sums to `buffer`, with a line for each row."""
 
     def emit(
         builder: Any,
@@ -69,75 +74,77 @@ def _product(form: Format, squares: int) -> Any:
         stride: Any,
         blocks: Any,
         x: Any,
-        room: Any,
+        buffer: Any,
         ahead: Any,
         pace: Any,
     ) -> None:
-        starts = [at(builder, x, blocks, each * _SQUARE) for each in range(squares)]
+        starts = [at(builder, x, blocks, square * _SQUARE) for square in range(squares)]
         for sums in range(squares):
             _unit(builder, "tilezero", sums)
         with cgutils.for_range(builder, blocks) as loop:
-            prefetch(builder, form, ahead, pace, I64(LINE), loop.index, _SIDE)
+            prefetch(builder, weight_format, ahead, pace, I64(LINE), loop.index, _SIDE)
             _unit(builder, "tileloadd64", _WEIGHTS, at(builder, weight, loop.index, LINE), stride)
             for sums, start in enumerate(starts):
                 values = _VALUES[sums % len(_VALUES)]
-                _unit(
-                    builder,
-                    "tileloadd64",
-                    values,
-                    at(builder, start, loop.index, _SQUARE),
-                    I64(LINE),
-                )
+                source = at(builder, start, loop.index, _SQUARE)
+                _unit(builder, "tileloadd64", values, source, I64(LINE))
                 _unit(builder, "tdpbf16ps", sums, _WEIGHTS, values)
         for sums in range(squares):
-            _unit(builder, "tilestored64", sums, at(builder, room, sums, _SQUARE), I64(LINE))
+            _unit(builder, "tilestored64", sums, at(builder, buffer, sums, _SQUARE), I64(LINE))
 
     return procedure(7)(emit)
 
 
 @inlined
 def arrange_squares(job: Job, slot: int, tokens: int, x: int) -> None:
-    blocks, stride = job.inputs // BLOCK, 2 * job.inputs
+    """Copies a group's activations to `x`, as squares."""
+    blocks = job.inputs // BLOCK
+    stride = 2 * job.inputs
     for token in range(0, tokens, _SIDE):
-        _transpose(
-            job.x + (slot + token) * stride,
-            stride,
-            tokens - 1 - token,
-            blocks,
-            x + token * blocks * LINE,
-        )
+        source = job.x + (slot + token) * stride
+        _transpose(source, stride, tokens - 1 - token, blocks, x + token * blocks * LINE)
 
 
-def square_multiplier(form: Format) -> Any:
-    one, most = _product(form, 1), _product(form, _MOST)
+def square_multiplier(weight_format: Format) -> Any:
+    """Returns the product's inner loop for AMX."""
+    multiply_one = _product(weight_format, 1)
+    multiply_many = _product(weight_format, _MAX_SQUARES)
 
     @inlined
     def multiply(
-        job: Job, first: int, rows: int, tokens: int, x: int, room: int, out: int, pitch: int
+        job: Job, first: int, rows: int, tokens: int, x: int, buffer: int, out: int, pitch: int
     ) -> None:
-        """Some rows times every token. Meanwhile the rows that follow are fetched, at an even pace."""
-        blocks, stride, squares = job.inputs // BLOCK, 2 * job.inputs, (tokens + _SIDE - 1) // _SIDE
-        pace = _SQUARE // (squares // _MOST + squares % _MOST)
+        """Multiplies some rows by every token, and prefetches the next rows at an even pace."""
+        blocks = job.inputs // BLOCK
+        stride = 2 * job.inputs
+        squares = (tokens + _SIDE - 1) // _SIDE
+        pace = _SQUARE // (squares // _MAX_SQUARES + squares % _MAX_SQUARES)
         for row in range(0, rows, _SIDE):
             if row == 0 or rows - row < _SIDE:
-                _configure(min(rows - row, _SIDE), room)
-            weight, done = job.weight + (first + row) * stride, 0
+                _configure(min(rows - row, _SIDE), buffer)
+            weight = job.weight + (first + row) * stride
+            done = 0
             ahead = weight + _SIDE * stride
             while done < squares:
-                count = _MOST if squares - done >= _MOST else 1
+                count = _MAX_SQUARES if squares - done >= _MAX_SQUARES else 1
                 if count == 1:
-                    one(weight, stride, blocks, x + done * blocks * _SQUARE, room, ahead, pace)
+                    multiply_one(
+                        weight, stride, blocks, x + done * blocks * _SQUARE, buffer, ahead, pace
+                    )
                 else:
-                    most(weight, stride, blocks, x + done * blocks * _SQUARE, room, ahead, pace)
-                for each in range(count):
-                    token = (done + each) * _SIDE
+                    multiply_many(
+                        weight, stride, blocks, x + done * blocks * _SQUARE, buffer, ahead, pace
+                    )
+                for square in range(count):
+                    token = (done + square) * _SIDE
                     _write_sums(
-                        room + each * _SQUARE,
+                        buffer + square * _SQUARE,
                         tokens - 1 - token,
                         out + token * pitch + 4 * row,
                         pitch,
                     )
-                done, ahead = done + count, ahead + blocks * pace
+                done = done + count
+                ahead = ahead + blocks * pace
         _release()
 
     return multiply

@@ -1,4 +1,7 @@
-"""What kernels are written with. They run without Numba's run time, and their addresses are plain integers."""
+"""The building blocks of the CPU kernels.
+
+The kernels run without Numba's run time, and their addresses are plain integers.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,40 +16,42 @@ from numba.extending import lower_builtin
 
 _TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 ARM = _TRIPLE.startswith(("aarch64", "arm64"))
-I8, I16, I32, I64, F32 = (
-    ir.IntType(8),
-    ir.IntType(16),
-    ir.IntType(32),
-    ir.IntType(64),
-    ir.FloatType(),
-)
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
 INTEGER = types.int64
 
 # Nothing may allocate, or raise an exception as Python's division would.
 _OPTIONS = dict(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-compiled, inlined = numba.njit(**_OPTIONS), numba.njit(inline="always", **_OPTIONS)
+compiled = numba.njit(**_OPTIONS)
+inlined = numba.njit(inline="always", **_OPTIONS)
 
 
 def has(feature: str) -> bool:
+    """Returns whether the target processor has this LLVM feature."""
     return f"+{feature}" in FEATURES.split(",")
 
 
 def entry(function: Any) -> Any:
-    """Compiles a function of integers for `cache.py`. A kernel's is `(job's address, task, scratch memory)`."""
+    """Compiles a function of integers as an entry point for `cache.py`.
+
+    A kernel's arguments are its job's address, its task and its scratch memory.
+    """
     return numba.njit(types.void(*[INTEGER] * function.__code__.co_argcount), **_OPTIONS)(function)
 
 
 def primitive(signature: Any, name: Any = None) -> Callable[[Any], Any]:
-    """Lets compiled code call `emit(builder, *arguments)`, which writes LLVM code. `name` may be an operator."""
+    """Returns a decorator that lets compiled code call `emit(builder, *arguments)`.
+
+    `emit` writes LLVM code. `name` may be an operator, which `emit` then implements.
+    """
 
     def declare(emit: Any) -> Any:
         key = name or emit
-        infer_global(
-            key,
-            types.Function(
-                type("Primitive", (ConcreteTemplate,), dict(key=key, cases=[signature]))
-            ),
-        )
+        template = type("Primitive", (ConcreteTemplate,), dict(key=key, cases=[signature]))
+        infer_global(key, types.Function(template))
         lower_builtin(key, *signature.args)(
             lambda context, builder, _, arguments: emit(builder, *arguments)
         )
@@ -56,51 +61,56 @@ def primitive(signature: Any, name: Any = None) -> Callable[[Any], Any]:
 
 
 def pointer(builder: Any, address: Any, kind: Any = I8) -> Any:
+    """Emits the conversion of an integer address to a pointer."""
     return builder.inttoptr(address, kind.as_pointer())
 
 
-def load(builder: Any, place: Any, kind: Any, offset: int = 0) -> Any:
-    return builder.load(
-        builder.bitcast(builder.gep(place, [I64(offset)]), kind.as_pointer()), align=1
-    )
+def load(builder: Any, base: Any, kind: Any, offset: int = 0) -> Any:
+    """Emits an unaligned load, from `offset` bytes after a pointer."""
+    source = builder.gep(base, [I64(offset)])
+    return builder.load(builder.bitcast(source, kind.as_pointer()), align=1)
 
 
-def store(builder: Any, place: Any, value: Any, offset: int = 0) -> None:
-    builder.store(
-        value, builder.bitcast(builder.gep(place, [I64(offset)]), value.type.as_pointer()), align=1
-    )
+def store(builder: Any, base: Any, value: Any, offset: int = 0) -> None:
+    """Emits an unaligned store, to `offset` bytes after a pointer."""
+    target = builder.gep(base, [I64(offset)])
+    builder.store(value, builder.bitcast(target, value.type.as_pointer()), align=1)
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    return builder.shuffle_vector(
-        first, second, ir.VectorType(I32, len(lanes))([int(lane) for lane in lanes])
-    )
+    """Emits a vector of these lanes, which are counted through `first` and on into `second`."""
+    mask = ir.VectorType(I32, len(lanes))([int(lane) for lane in lanes])
+    return builder.shuffle_vector(first, second, mask)
 
 
 def splat(like: Any, value: float) -> Any:
+    """Returns a constant vector of `like`'s type, with `value` in every lane."""
     return like.type([value] * like.type.count)
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [each.type for each in arguments])
+    """Emits a call to an LLVM intrinsic or a C function."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def fetch(builder: Any, place: Any) -> None:
-    """Into the L2 cache. No address makes it fault."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
+def fetch(builder: Any, base: Any) -> None:
+    """Emits a prefetch into the L2 cache. No address makes it fault."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), base, I32(0), I32(2), I32(1))
 
 
 def _array_of(kind: Any, element: Any) -> Any:
+    """Returns a primitive that views an address as an array."""
     return primitive(types.CPointer(kind)(INTEGER))(
         lambda builder, address: pointer(builder, address, element)
     )
 
 
 def reader(record: Any) -> Any:
-    """A function from an address to the NamedTuple that `launch.py` packed there."""
+    """Returns a primitive that reads, from an address, the NamedTuple that `launch.py` packed."""
     fields = [
-        types.float64 if each is float else INTEGER for each in record.__annotations__.values()
+        types.float64 if annotation is float else INTEGER
+        for annotation in record.__annotations__.values()
     ]
     kind = types.BaseTuple.from_types(fields, record)
     stored = cpu_target.target_context.get_value_type(kind)
@@ -109,11 +119,9 @@ def reader(record: Any) -> Any:
     )
 
 
-floats, int32s, int64s = (
-    _array_of(types.float32, F32),
-    _array_of(types.int32, I32),
-    _array_of(INTEGER, I64),
-)
+floats = _array_of(types.float32, F32)
+int32s = _array_of(types.int32, I32)
+int64s = _array_of(INTEGER, I64)
 prefetch = primitive(types.void(INTEGER))(
     lambda builder, address: fetch(builder, pointer(builder, address))
 )

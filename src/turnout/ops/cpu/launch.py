@@ -1,4 +1,7 @@
-"""What the launchers of CPU kernels share. A launch is some tasks, which threads may take in any order."""
+"""Helpers for declaring and launching CPU kernels.
+
+A launch is a number of tasks, which threads may take in any order.
+"""
 
 import functools
 import struct
@@ -18,36 +21,36 @@ _TASK_VALUES = 4096  # fewer are done before another thread could fetch them
 
 
 def numba_kernel(**declared: Any) -> Kernel:
-    """Declare a kernel in Numba, by the fields of `Kernel`."""
+    """Declares a Numba kernel by the fields of `Kernel`."""
     return Kernel(
         provider="numba", platforms=("cpu",), requires=("numba>=0.61",), priority=10, **declared
     )
 
 
 def launcher(op: str, *variant: object) -> Callable[..., None]:
-    """Launches `worker(*variant)` of the op's `numba_code.py`. A dtype reaches that by its name."""
-    worker = load_worker(
-        f"{op}.numba_code", *(str(each).removeprefix("torch.") for each in variant)
-    )
+    """Returns a function that launches `worker(*variant)` of the op's `numba_code.py`.
+
+    A dtype in `variant` reaches `worker` as its name.
+    """
+    variant_names = [str(part).removeprefix("torch.") for part in variant]
+    worker = load_worker(f"{op}.numba_code", *variant_names)
     runner = load_worker("cpu.program_code")
 
     def launch(tasks: int, *job: tuple[Any, ...], scratch: int = 0, keep: object = None) -> None:
-        """The NamedTuples of `job` are packed one after another. Each thread gets `scratch` bytes, whose first int64
-        is -1 before its first task. `keep` is held for as long as the launch may run."""
-        arguments = (
-            worker,
-            tasks,
-            b"".join([_packer(type(each))(*each) for each in job]),
-            scratch,
-            keep,
-        )
-        if recorder := recording.recorder:
+        """Runs the tasks, or adds them to the graph that is being recorded.
+
+        The NamedTuples of `job` are packed one after another. Each thread gets `scratch` bytes,
+        whose first int64 is -1 before its first task. `keep` is held while the launch may run.
+        """
+        packed_job = b"".join([_packer(type(record))(*record) for record in job])
+        recorder = recording.recorder
+        if recorder:
             if not (recorder.steps and isinstance(recorder.steps[-1], Program)):
                 recorder.steps.append(Program(runner))
-            recorder.steps[-1].add(*arguments)
+            recorder.steps[-1].add(worker, tasks, packed_job, scratch, keep)
         if not recorder or recorder.live:
             program = Program(runner)
-            program.add(*arguments)
+            program.add(worker, tasks, packed_job, scratch, keep)
             program()
 
     return launch
@@ -55,13 +58,13 @@ def launcher(op: str, *variant: object) -> Callable[..., None]:
 
 @functools.cache
 def _packer(record: type) -> Callable[..., bytes]:
-    return struct.Struct(
-        "".join("d" if each is float else "q" for each in record.__annotations__.values())
-    ).pack
+    """Returns a function that packs a NamedTuple's fields as float64 and int64."""
+    codes = ["d" if kind is float else "q" for kind in record.__annotations__.values()]
+    return struct.Struct("".join(codes)).pack
 
 
 def address(name: str, tensor: torch.Tensor | None) -> int:
-    """Where a tensor is in the host's memory, or 0 for None."""
+    """Returns a tensor's address in the host's memory, or 0 for None."""
     if tensor is None:
         return 0
     if not tensor.is_cpu:
@@ -70,10 +73,11 @@ def address(name: str, tensor: torch.Tensor | None) -> int:
 
 
 def by_rows(rows: int, width: int) -> tuple[int, int]:
-    """The tasks, and the rows in each, for light work on rows of `width` values."""
-    each = ceil_div(_TASK_VALUES, width)
-    return ceil_div(rows, each), each
+    """Returns the number of tasks and the rows in each, for light work on rows of this width."""
+    rows_per_task = ceil_div(_TASK_VALUES, width)
+    return ceil_div(rows, rows_per_task), rows_per_task
 
 
 def padded(values: int) -> int:
+    """Returns `values` rounded up to whole vectors."""
     return ceil_div(values, MAX_LANES) * MAX_LANES

@@ -1,4 +1,4 @@
-"""Launches the product in `product_code.py`: cuts it into tasks, and describes them to the threads."""
+"""Launches the matrix product of `product_code.py`, cut into tasks for the threads."""
 
 import functools
 from collections.abc import Callable
@@ -15,13 +15,18 @@ TILE = 12  # a multiple of the rows and of the tokens in a tile, on every proces
 # These were measured on Ice Lake, whose cores each have 48 KiB of L1 and 1.25 MiB of L2 cache.
 DEPTH = 1024  # the most inputs in a widened tile, which stays in L1
 _GROUP_VALUES = 3 << 16  # the most activations in a group, which stay in L2
-_MAX_SLOTS, _MAX_ROWS = 22 * TILE, 32 * TILE  # in a task
+_MAX_SLOTS = 22 * TILE  # in a task
+_MAX_ROWS = 32 * TILE  # in a task
 MIN_ROOM = 8  # slots whose float32 activations have room; a square of AMX takes as much
 _ROW_STEP = 48  # whole tiles, whole panels, and whole vectors of results
 
 
 class Job(NamedTuple):
-    """out[slot] = finish(x[sources[slot]] @ weight[expert].T + bias[expert]). Tensors are addresses, or 0 if absent."""
+    """The arguments of out[slot] = finish(x[sources[slot]] @ weight[expert].T + bias[expert]).
+
+    A slot is a row of `out`: one token with one of its experts. Tensors are addresses, or 0 if they
+    are absent.
+    """
 
     x: int  # [tokens, inputs]
     weight: int  # [experts, outputs, inputs], in the worker's format
@@ -33,20 +38,25 @@ class Job(NamedTuple):
     sources: int = 0  # int64 [slots]; without it, a slot reads its own row of x
     swiglu: int = 0  # float32 [2]: the limit and alpha
     residual: int = 0  # shaped like out
-    parts: int = 1  # the weight and the bias have so many times the outputs, and `finish` gets the sums of each part
+    # The weight and the bias have so many times the outputs, and `finish` gets the sums of each
+    # part.
+    parts: int = 1
 
 
 class Schedule(NamedTuple):
-    """A task is some rows of an expert's weight, times a group of that expert's slots."""
+    """How a product is cut into tasks.
+
+    A task is some rows of an expert's weight, times a group of that expert's slots.
+    """
 
     groups: int  # int64 [groups, 3]: the expert, the first slot and the number of slots
-    most_slots: int  # in a group
+    max_slots: int  # in a group
     rows: int  # in a task
     pitch: int  # bytes between the rows of a thread's copy of a group's activations
 
 
 def multiply(launch: Callable[..., None], job: Job, slots: tuple[int, ...]) -> None:
-    """`slots` is how many each expert has. Slots are in the order of their experts."""
+    """Launches a product. `slots` says how many each expert has, in the order of the experts."""
     schedule, tasks, scratch, groups = _schedule(
         slots, job.outputs, job.inputs, job.parts, torch.get_num_threads()
     )
@@ -57,30 +67,35 @@ def multiply(launch: Callable[..., None], job: Job, slots: tuple[int, ...]) -> N
 def _schedule(
     slots: tuple[int, ...], outputs: int, inputs: int, parts: int, threads: int
 ) -> tuple[Schedule, int, int, object]:
-    """Also returns the number of tasks, a thread's scratch bytes, and the array that the schedule points to."""
+    """Returns a schedule, its number of tasks, a thread's scratch bytes and its array of groups."""
+    groups = _group_slots(slots, inputs)
+    table = np.array(groups, np.int64)
+    max_slots = max((size for _, _, size in groups), default=0)
+
+    # Each thread gets many tasks, so that they all end together.
+    row_steps = max(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP), 1)
+    rows = min(row_steps * _ROW_STEP, _MAX_ROWS)
+    tasks = len(groups) * ceil_div(outputs, rows)
+
+    # The pitch is an odd number of lines, so that rows fall in different cache sets.
+    pitch = inputs // BLOCK * BLOCK * 4 + LINE
+    activation_bytes = max(max_slots, MIN_ROOM) * pitch
+    tile_bytes = 4 * TILE * DEPTH
+    sum_bytes = 4 * max_slots * parts * rows
+    scratch = LINE + activation_bytes + tile_bytes + sum_bytes
+    return Schedule(table.ctypes.data, max_slots, rows, pitch), tasks, scratch, table
+
+
+def _group_slots(slots: tuple[int, ...], inputs: int) -> list[tuple[int, int, int]]:
+    """Returns (expert, first slot, number of slots) for groups whose activations fit in L2."""
     limit = min(max(_GROUP_VALUES // inputs // TILE, 2) * TILE, _MAX_SLOTS)
-    groups, first = [], 0
+    groups = []
+    first_slot = 0
     for expert, count in enumerate(slots):
         if count:
-            size = ceil_div(count, ceil_div(count, limit) * TILE) * TILE
-            groups += [
-                (expert, first + start, min(size, count - start)) for start in range(0, count, size)
-            ]
-            first += count
-    table, most = np.array(groups, np.int64), max((size for _, _, size in groups), default=0)
-    # Many tasks for each thread, so that they all end together.
-    rows = (
-        min(ceil_div(outputs * len(groups), 32 * threads * _ROW_STEP) * _ROW_STEP, _MAX_ROWS)
-        or _ROW_STEP
-    )
-    pitch = (
-        inputs // BLOCK * BLOCK * 4 + LINE
-    )  # an odd number of lines, so that rows fall in different cache sets
-    # That copy, a widened tile, and a task's sums.
-    scratch = LINE + max(most, MIN_ROOM) * pitch + 4 * TILE * DEPTH + most * 4 * parts * rows
-    return (
-        Schedule(table.ctypes.data, most, rows, pitch),
-        len(groups) * ceil_div(outputs, rows),
-        scratch,
-        table,
-    )
+            num_groups = ceil_div(count, limit)
+            size = ceil_div(count, num_groups * TILE) * TILE
+            for start in range(0, count, size):
+                groups.append((expert, first_slot + start, min(size, count - start)))
+            first_slot += count
+    return groups

@@ -18,47 +18,55 @@ from turnout.ops.cpu.tiles_code import (
     wide_tile,
     widener,
 )
-from turnout.ops.cpu.vectors_code import LANES, get, put, spread
+from turnout.ops.cpu.vectors_code import LANES, broadcast, get, put
 
-_job, _schedule, _JOB_BYTES = reader(Job), reader(Schedule), 8 * len(Job._fields)
+_job = reader(Job)
+_schedule = reader(Schedule)
+_JOB_BYTES = 8 * len(Job._fields)
 # These were measured on Zen 4, with AVX-512 and with AVX2 alone.
-_MAX_STREAMED, _LEAD = 8, 1536  # tokens; and the bytes by which a stream is fetched ahead
-_MAX_PACKED = (
-    16  # tokens for which 16-bit weights are widened again and again, rather than stored widened
-)
+_MAX_STREAMED = 8  # tokens
+_LEAD = 1536  # the bytes by which a stream is fetched ahead
+# Up to this many tokens, 16-bit weights are widened again and again rather than stored widened.
+_MAX_PACKED = 16
 _MIN_FOR_AMX = 5  # tokens, measured on Sapphire Rapids
 
 
-def make_worker(form: Format, dtype: str, finish: Any) -> Any:
-    """`dtype` is that of x and the bias.
+def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
+    """Compiles a worker for weights of this format. `dtype` is that of x and the bias.
 
-    `finish(job, slot, first, rows, sums, step)` is given a slot's sums over the whole blocks of some rows, with their
-    bias. Each part's are `step` bytes after the last's.
+    `finish(job, slot, first, rows, sums, step)` is given a slot's sums over the whole blocks of
+    some rows, with their bias. Each part's are `step` bytes after the last's.
     """
-    size, read = storage(dtype).size, storage(dtype).read
-    arrange, multiply, streamed = (
-        arranger(form, storage(dtype)),
-        _multiplier(form),
-        form.block_bytes == LINE,
-    )
-    multiply_panel, widened = panel_multiplier(form), not form.paired
-    multiply_strips, with_strips = (
-        strip_multiplier(form),
-        streamed and LANES == 8,
-    )  # with AVX-512, tiles are faster
-    multiply_squares, amx = square_multiplier(form), form.amx
+    size = storage(dtype).size
+    read = storage(dtype).read
+    arrange = arranger(weight_format, storage(dtype))
+    multiply = _multiplier(weight_format)
+    streamed = weight_format.block_bytes == LINE
+    multiply_panel = panel_multiplier(weight_format)
+    widened = not weight_format.paired
+    multiply_strips = strip_multiplier(weight_format)
+    with_strips = streamed and LANES == 8  # with AVX-512, tiles are faster
+    multiply_squares = square_multiplier(weight_format)
+    amx = weight_format.amx
 
     @entry
-    def worker(message: int, task: int, scratch: int) -> None:
-        job, schedule, x = _job(message), _schedule(message + _JOB_BYTES), scratch + LINE
-        pieces, step = (job.outputs + schedule.rows - 1) // schedule.rows, 4 * schedule.rows
-        wide, pitch = x + max(schedule.most_slots, MIN_ROOM) * schedule.pitch, job.parts * step
-        sums, members = wide + 4 * TILE * DEPTH, int64s(schedule.groups + 24 * (task // pieces))
-        origin, slot, tokens = members[0] * job.outputs, members[1], members[2]
+    def worker(job_address: int, task: int, scratch: int) -> None:
+        job = _job(job_address)
+        schedule = _schedule(job_address + _JOB_BYTES)
+        x = scratch + LINE
+        row_tasks = (job.outputs + schedule.rows - 1) // schedule.rows
+        step = 4 * schedule.rows
+        wide = x + max(schedule.max_slots, MIN_ROOM) * schedule.pitch
+        pitch = job.parts * step
+        sums = wide + 4 * TILE * DEPTH
+        group = int64s(schedule.groups + 24 * (task // row_tasks))
+        origin = group[0] * job.outputs
+        slot = group[1]
+        tokens = group[2]
         in_strips = tokens // STRIP * STRIP if with_strips and tokens < MIN_TOKENS else 0
-        in_squares = amx and schedule.most_slots >= _MIN_FOR_AMX
-        if task // pieces != int64s(scratch)[0]:
-            int64s(scratch)[0] = task // pieces
+        in_squares = amx and schedule.max_slots >= _MIN_FOR_AMX
+        if task // row_tasks != int64s(scratch)[0]:
+            int64s(scratch)[0] = task // row_tasks
             if amx and in_squares:
                 arrange_squares(job, slot, tokens, x)
             for token in range(0 if in_squares else tokens):
@@ -70,73 +78,73 @@ def make_worker(form: Format, dtype: str, finish: Any) -> Any:
                 )
             for token in range(0, in_strips, STRIP):
                 make_strip(x + token * schedule.pitch, schedule.pitch, job.inputs // BLOCK)
-        # Memory is read fastest as several long streams, so with few tokens the rows of a tile are far apart.
-        streams = (
-            ROWS if streamed and schedule.most_slots <= _MAX_STREAMED and not in_squares else 1
-        )
+        # Memory is read fastest as several long streams, so with few tokens the rows of a tile are
+        # far apart.
+        streams = ROWS if streamed and schedule.max_slots <= _MAX_STREAMED and not in_squares else 1
         length = schedule.rows // streams
-        first, apart = task % pieces * length, pieces * length if streams > 1 else 1
+        first = task % row_tasks * length
+        row_gap = row_tasks * length if streams > 1 else 1
         for at in range(sums, sums + tokens * pitch, 4 * LANES):
-            put(at, spread(0))
+            put(at, broadcast(0))
         for part in range(job.parts):
-            out, top, stop = (
-                sums + part * step,
-                origin + part * job.outputs,
-                min(first + length, job.outputs),
-            )
+            out = sums + part * step
+            base = origin + part * job.outputs
+            stop = min(first + length, job.outputs)
             if amx and in_squares:
-                multiply_squares(job, top + first, stop - first, tokens, x, wide, out, pitch)
+                multiply_squares(job, base + first, stop - first, tokens, x, wide, out, pitch)
                 continue
             if widened and tokens >= MIN_TOKENS:
                 for row in range(first, stop, PANEL):
-                    last, at = job.outputs - 1 - row, out + 4 * (row - first)
-                    multiply_panel(job, top + row, last, tokens, x, schedule.pitch, wide, at, pitch)
+                    last = job.outputs - 1 - row
+                    at = out + 4 * (row - first)
+                    multiply_panel(
+                        job, base + row, last, tokens, x, schedule.pitch, wide, at, pitch
+                    )
                 continue
             if in_strips:
                 multiply_strips(
-                    job, top + first, stop - first, in_strips, x, schedule.pitch, wide, out, pitch
+                    job, base + first, stop - first, in_strips, x, schedule.pitch, wide, out, pitch
                 )
-            rest, values, out = (
-                tokens - in_strips,
-                x + in_strips * schedule.pitch,
-                out + in_strips * pitch,
-            )
+            rest = tokens - in_strips
+            values = x + in_strips * schedule.pitch
+            out = out + in_strips * pitch
             for row in range(first, stop if rest else 0, ROWS // streams):
-                last = min((job.outputs - 1 - row) // apart, ROWS - 1)
+                last = min((job.outputs - 1 - row) // row_gap, ROWS - 1)
                 multiply(
-                    job, top + row, apart, last, rest, values, schedule.pitch, wide, out, pitch
+                    job, base + row, row_gap, last, rest, values, schedule.pitch, wide, out, pitch
                 )
                 out += 4 * ROWS
         for stream in range(streams):
             rows = min(length, job.outputs - first)
             for token in range(tokens):
-                own = wide if streams > 1 else sums + token * pitch
+                token_sums = wide if streams > 1 else sums + token * pitch
                 for part in range(job.parts):
-                    for each in range(rows if streams > 1 else 0):
-                        floats(own + part * step)[each] = floats(
-                            sums + token * pitch + part * step
-                        )[each * ROWS + stream]
-                    for each in range(0, rows if job.bias else 0, LANES):
-                        at, bias = (
-                            own + part * step + 4 * each,
-                            job.bias + size * (origin + part * job.outputs + first),
-                        )
-                        put(at, get(at) + read(bias, each, rows))
-                finish(job, slot + token, first, rows, own, step)
-            first += apart
+                    for index in range(rows if streams > 1 else 0):
+                        interleaved = floats(sums + token * pitch + part * step)
+                        floats(token_sums + part * step)[index] = interleaved[index * ROWS + stream]
+                    for index in range(0, rows if job.bias else 0, LANES):
+                        at = token_sums + part * step + 4 * index
+                        bias = job.bias + size * (origin + part * job.outputs + first)
+                        put(at, get(at) + read(bias, index, rows))
+                finish(job, slot + token, first, rows, token_sums, step)
+            first += row_gap
 
     return worker
 
 
-def _multiplier(form: Format) -> Any:
-    widen, tile, block_bytes, paired = widener(form), wide_tile(form), form.block_bytes, form.paired
-    one, two, three, full = (packed_tile(form, tokens) for tokens in (1, 2, 3, TOKENS))
+def _multiplier(weight_format: Format) -> Any:
+    """Returns the product's inner loop for tiles."""
+    widen = widener(weight_format)
+    tile = wide_tile(weight_format)
+    block_bytes = weight_format.block_bytes
+    paired = weight_format.paired
+    one, two, three, full = (packed_tile(weight_format, tokens) for tokens in (1, 2, 3, TOKENS))
 
     @inlined
     def multiply(
         job: Job,
         row: int,
-        apart: int,
+        row_gap: int,
         last: int,
         tokens: int,
         x: int,
@@ -145,55 +153,48 @@ def _multiplier(form: Format) -> Any:
         out: int,
         pitch: int,
     ) -> None:
-        """A tile's rows times every token. Meanwhile the next tile's are fetched, at an even pace."""
-        blocks, row_bytes = job.inputs // BLOCK, job.inputs * block_bytes // BLOCK
-        weight, scales, stride = (
-            job.weight + row * row_bytes,
-            job.scales + row * blocks,
-            apart * row_bytes,
-        )
-        whole, passes = tokens // TOKENS * TOKENS, (tokens + TOKENS - 1) // TOKENS
-        ahead, pace, gap = weight + ROWS * stride, (ROWS * block_bytes + passes - 1) // passes, LINE
-        if apart > 1:
-            ahead, pace, gap = (
-                weight + (_LEAD if passes == 1 else row_bytes),
-                (LINE + passes - 1) // passes,
-                stride,
-            )
+        """Multiplies a tile's rows by every token, and prefetches the next at an even pace."""
+        blocks = job.inputs // BLOCK
+        row_bytes = job.inputs * block_bytes // BLOCK
+        weight = job.weight + row * row_bytes
+        scales = job.scales + row * blocks
+        stride = row_gap * row_bytes
+        tiled_tokens = tokens // TOKENS * TOKENS
+        passes = (tokens + TOKENS - 1) // TOKENS
+        ahead = weight + ROWS * stride
+        pace = (ROWS * block_bytes + passes - 1) // passes
+        gap = LINE
+        if row_gap > 1:
+            ahead = weight + (_LEAD if passes == 1 else row_bytes)
+            pace = (LINE + passes - 1) // passes
+            gap = stride
         if paired or (block_bytes == LINE and tokens <= _MAX_PACKED):
-            for token in range(0, whole, TOKENS):
-                values, sums = x + token * x_pitch, out + token * pitch
+            for token in range(0, tiled_tokens, TOKENS):
+                values = x + token * x_pitch
+                sums = out + token * pitch
                 full(
-                    weight,
-                    scales,
-                    stride,
-                    last,
-                    blocks,
-                    values,
-                    x_pitch,
-                    sums,
-                    pitch,
-                    ahead,
-                    pace,
-                    gap,
-                )
+                    weight, scales, stride, last, blocks, values, x_pitch, sums, pitch,
+                    ahead, pace, gap,
+                )  # fmt: skip
                 ahead += blocks * pace
         else:
-            cuts = (blocks * BLOCK + DEPTH - 1) // DEPTH if whole else 0
-            for cut in range(cuts):
-                start = blocks * cut // cuts
-                depth = blocks * (cut + 1) // cuts - start
+            chunks = (blocks * BLOCK + DEPTH - 1) // DEPTH if tiled_tokens else 0
+            for chunk in range(chunks):
+                start = blocks * chunk // chunks
+                depth = blocks * (chunk + 1) // chunks - start
                 widen(weight + start * block_bytes, scales + start, stride, last, depth, wide)
-                for token in range(0, whole, TOKENS):
-                    values, sums = x + token * x_pitch + 4 * BLOCK * start, out + token * pitch
+                for token in range(0, tiled_tokens, TOKENS):
+                    values = x + token * x_pitch + 4 * BLOCK * start
+                    sums = out + token * pitch
                     tile(wide, depth, values, x_pitch, sums, pitch, ahead, pace, gap)
                     ahead += depth * pace
-        x, out = x + whole * x_pitch, out + whole * pitch
-        if tokens - whole == 1:
+        x = x + tiled_tokens * x_pitch
+        out = out + tiled_tokens * pitch
+        if tokens - tiled_tokens == 1:
             one(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace, gap)
-        elif tokens - whole == 2:
+        elif tokens - tiled_tokens == 2:
             two(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace, gap)
-        elif TOKENS > 3 and tokens - whole == 3:
+        elif TOKENS > 3 and tokens - tiled_tokens == 3:
             three(weight, scales, stride, last, blocks, x, x_pitch, out, pitch, ahead, pace, gap)
 
     return multiply

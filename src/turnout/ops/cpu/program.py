@@ -1,4 +1,7 @@
-"""Launches that threads run one after another, without returning to Python. `program_code.py` is their loop."""
+"""Launches that threads run one after another, without returning to Python.
+
+`program_code.py` has the threads' loop.
+"""
 
 import ctypes
 import struct
@@ -13,76 +16,92 @@ from turnout.ops.cpu.threads import run_on_threads, team
 from turnout.ops.launch import ceil_div
 
 LINE = 64  # bytes in a cache line
-_MAX_SHARES = 8  # a thread with no task left looks at each
+_MAX_QUEUES = 8  # of tasks; a thread with none left in its own looks at every other
 
 
 class Header(NamedTuple):
-    """The launches follow it, and then each one's counters: of the tasks done, and of those taken from each share."""
+    """The start of a program's memory.
 
-    seats: int  # counts the threads that have come
-    ended: int  # is set to the clock's nanoseconds when the last task is done
+    The launches follow it, and then each one's counters: of the tasks done, and of those taken
+    from each queue.
+    """
+
+    threads_started: int  # counted up by the threads
+    ended_ns: int  # set to the clock's time when the last task is done
     clock: int
     launches: int
     counters: int  # bytes from here
-    shares: int
+    queues: int
     scratch: int
     scratch_bytes: int  # for each thread
 
 
 class Launch(NamedTuple):
-    """Its job follows it."""
+    """One launch in a program's memory. Its job follows it."""
 
     worker: int
     tasks: int
     job_bytes: int
 
 
-_HEADER, _LAUNCH = (struct.Struct(f"{len(each._fields)}q") for each in (Header, Launch))
+_HEADER = struct.Struct(f"{len(Header._fields)}q")
+_LAUNCH = struct.Struct(f"{len(Launch._fields)}q")
+_ENDED_NS = Header._fields.index("ended_ns")
 
 
 class _Scratch(threading.local):
-    """Kept between calls, since fresh pages cost more than a small product. Each calling thread has its own."""
+    """The scratch memory of one calling thread.
 
-    held: tuple[NDArray[np.uint8], int] = (
-        np.empty(0, np.uint8),
-        0,
-    )  # one value, so that Ctrl-C cannot part them
+    It is kept between calls, since fresh pages cost more than a small product.
+    """
+
+    # The memory and its aligned address are one value, so that Ctrl-C cannot part them.
+    held: tuple[NDArray[np.uint8], int] = (np.empty(0, np.uint8), 0)
 
     def reserve(self, size: int) -> int:
-        if len(self.held[0]) < size + LINE:
+        """Returns the address of at least `size` bytes that start on a cache line."""
+        memory, start = self.held
+        if len(memory) < size + LINE:
             memory = np.empty(size + LINE, np.uint8)
-            self.held = memory, ceil_div(memory.ctypes.data, LINE) * LINE
-        return self.held[1]
+            start = ceil_div(memory.ctypes.data, LINE) * LINE
+            self.held = memory, start
+        return start
 
 
 _scratch = _Scratch()
 
 
 class Program:
+    """A list of launches that one call runs in order. `runner` is the address of the loop."""
+
     def __init__(self, runner: int) -> None:
-        self._runner, self._launches = runner, bytearray()
-        self._most_tasks, self._scratch_bytes = 1, LINE
+        self._runner = runner
+        self._launches = bytearray()
+        self._max_tasks = 1
+        self._scratch_bytes = LINE
         self._kept: list[object] = []  # by each launch
 
     def add(self, worker: int, tasks: int, job: bytes, scratch: int, keep: object) -> None:
+        """Appends a launch, and holds on to `keep` for it."""
         self._launches += _LAUNCH.pack(worker, tasks, len(job)) + job
-        self._most_tasks = max(self._most_tasks, tasks)
+        self._max_tasks = max(self._max_tasks, tasks)
         self._scratch_bytes = max(self._scratch_bytes, ceil_div(scratch, LINE) * LINE)
         self._kept.append(keep)
 
     def __call__(self) -> None:
-        threads = team.size() if self._most_tasks > 1 else 1
-        count, shares = len(self._kept), min(threads, _MAX_SHARES)
-        counters, scratch = (
-            _HEADER.size + len(self._launches) + LINE,
-            _scratch.reserve(threads * self._scratch_bytes),
-        )
+        threads = team.size() if self._max_tasks > 1 else 1
+        num_launches = len(self._kept)
+        queues = min(threads, _MAX_QUEUES)
+        counters = _HEADER.size + len(self._launches) + LINE
+        scratch = _scratch.reserve(threads * self._scratch_bytes)
         header = _HEADER.pack(
-            0, 0, time.CLOCK_MONOTONIC, count, counters, shares, scratch, self._scratch_bytes
+            0, 0, time.CLOCK_MONOTONIC, num_launches, counters, queues, scratch, self._scratch_bytes
         )
-        memory = bytearray().join(
-            (header, self._launches, bytes(LINE * (1 + count * (1 + shares))))
-        )
+        # Each counter has a cache line to itself.
+        zeroed_counters = bytes(LINE * (1 + num_launches * (1 + queues)))
+        memory = bytearray().join((header, self._launches, zeroed_counters))
         run_on_threads(self._runner, ctypes.byref(ctypes.c_char.from_buffer(memory)), threads)
-        if threads > 1 and (ended := _HEADER.unpack_from(memory)[1]):
-            team.waited((time.clock_gettime_ns(time.CLOCK_MONOTONIC) - ended) / 1e9)
+        if threads > 1:
+            ended_ns = _HEADER.unpack_from(memory)[_ENDED_NS]
+            if ended_ns:
+                team.waited((time.clock_gettime_ns(time.CLOCK_MONOTONIC) - ended_ns) / 1e9)

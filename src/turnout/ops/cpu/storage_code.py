@@ -29,15 +29,19 @@ _HAS_FLOAT16 = has("f16c") or ARM  # elsewhere LLVM would call a library that ma
 
 
 class Storage(NamedTuple):
+    """How compiled code reads and writes one dtype."""
+
     size: int  # bytes
     element: Any
     widen: Callable[[Any, Any], Any]  # from the builder and a vector of elements
-    # These take a row's address, a column and the row's length. Lanes past its end are read as 0, and not written.
+    # These take a row's address, a column and the row's length. Lanes past its end are read as 0,
+    # and not written.
     read: Any
     write: Any  # and the vector
 
 
 def _of(element: Any, like: Any) -> Any:
+    """Returns the type of a vector of `element` that is as long as `like`."""
     return ir.VectorType(element, like.type.count)
 
 
@@ -47,12 +51,10 @@ def _from_bfloat16(builder: Any, bits: Any) -> Any:
 
 
 def _rounded(builder: Any, bits: Any, dropped: int) -> Any:
-    """Without their low bits, rounded to the nearest, and to even from half way."""
+    """Returns `bits` without the `dropped` low ones, rounded to the nearest and ties to even."""
     odd = builder.and_(builder.lshr(bits, splat(bits, dropped)), splat(bits, 1))
-    return builder.lshr(
-        builder.add(builder.add(bits, odd), splat(bits, (1 << dropped - 1) - 1)),
-        splat(bits, dropped),
-    )
+    biased = builder.add(builder.add(bits, odd), splat(bits, (1 << dropped - 1) - 1))
+    return builder.lshr(biased, splat(bits, dropped))
 
 
 def _to_bfloat16(builder: Any, values: Any) -> Any:
@@ -64,9 +66,8 @@ def _to_bfloat16(builder: Any, values: Any) -> Any:
 def _from_float16(builder: Any, bits: Any) -> Any:
     if _HAS_FLOAT16:
         return builder.fpext(builder.bitcast(bits, _of(ir.HalfType(), bits)), _of(F32, bits))
-    wide = builder.sext(
-        bits, _of(I32, bits)
-    )  # move the fields into place, and mend the exponent's bias
+    # Move the fields into place, and mend the exponent's bias.
+    wide = builder.sext(bits, _of(I32, bits))
     moved = builder.and_(builder.shl(wide, splat(wide, 13)), splat(wide, 0x8FFFE000))
     finite = builder.icmp_unsigned(
         "!=", builder.and_(wide, splat(wide, 0x7C00)), splat(wide, 0x7C00)
@@ -84,17 +85,18 @@ def _to_float16(builder: Any, values: Any) -> Any:
         )
     bits = builder.bitcast(values, _of(I32, values))
     size = builder.and_(bits, splat(bits, 0x7FFFFFFF))
-    beside_half = builder.fadd(
-        builder.bitcast(size, values.type), splat(values, 0.5)
-    )  # whose last bit is 2 ** -24
+    # The last bit of this sum is 2 ** -24.
+    beside_half = builder.fadd(builder.bitcast(size, values.type), splat(values, 0.5))
     result = builder.sub(builder.bitcast(beside_half, bits.type), splat(bits, 0x3F000000))
     normal = _rounded(builder, builder.sub(size, splat(bits, 112 << 23)), 13)
-    for least, then in (
+    for threshold, value in (
         (113 << 23, normal),
         (143 << 23, splat(bits, 0x7C00)),
         (0x7F800001, splat(bits, 0x7E00)),
     ):
-        result = builder.select(builder.icmp_unsigned(">=", size, splat(bits, least)), then, result)
+        result = builder.select(
+            builder.icmp_unsigned(">=", size, splat(bits, threshold)), value, result
+        )
     sign = builder.and_(builder.lshr(bits, splat(bits, 16)), splat(bits, 0x8000))
     return builder.trunc(builder.or_(result, sign), _of(I16, bits))
 
@@ -108,31 +110,30 @@ _DTYPES = {
 
 @functools.cache
 def storage(dtype: str) -> Storage:
+    """Returns the primitives for the dtype of this name."""
     size, element, widen, narrow = _DTYPES[dtype]
     stored = ir.VectorType(element, LANES)
 
     def locate(builder: Any, row: Any, column: Any, length: Any) -> tuple[Any, ...]:
-        """The place, whether the row ends in this vector, the values left in it, and a buffer for them."""
-        place, left = (
-            pointer(builder, builder.add(row, builder.mul(column, I64(size)))),
-            builder.sub(length, column),
-        )
+        """Returns the address, whether the row ends in this vector, its rest, and a buffer."""
+        address = pointer(builder, builder.add(row, builder.mul(column, I64(size))))
+        left = builder.sub(length, column)
         buffer = builder.bitcast(cgutils.alloca_once(builder, stored), I8.as_pointer())
-        return place, builder.icmp_signed("<", left, I64(LANES)), left, buffer
+        return address, builder.icmp_signed("<", left, I64(LANES)), left, buffer
 
     @primitive(vector(INTEGER, INTEGER, INTEGER))
     def read(builder: Any, *where: Any) -> Any:
-        place, short, left, buffer = locate(builder, *where)
+        address, short, left, buffer = locate(builder, *where)
         with builder.if_then(short, likely=False):
             store_at(builder, buffer, stored(None))
-            cgutils.raw_memcpy(builder, buffer, place, left, size)
-        return widen(builder, load(builder, builder.select(short, buffer, place), stored))
+            cgutils.raw_memcpy(builder, buffer, address, left, size)
+        return widen(builder, load(builder, builder.select(short, buffer, address), stored))
 
     @primitive(types.void(INTEGER, INTEGER, INTEGER, vector))
     def write(builder: Any, row: Any, column: Any, length: Any, values: Any) -> None:
-        place, short, left, buffer = locate(builder, row, column, length)
-        store_at(builder, builder.select(short, buffer, place), narrow(builder, values))
+        address, short, left, buffer = locate(builder, row, column, length)
+        store_at(builder, builder.select(short, buffer, address), narrow(builder, values))
         with builder.if_then(short, likely=False):
-            cgutils.raw_memcpy(builder, place, buffer, left, size)
+            cgutils.raw_memcpy(builder, address, buffer, left, size)
 
     return Storage(size, element, widen, read, write)

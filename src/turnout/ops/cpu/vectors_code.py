@@ -24,7 +24,9 @@ from turnout.ops.cpu.language_code import (
 )
 
 LANES = 16 if has("avx512f") else 8  # NEON holds 8 in a pair of registers
-VECTOR, _WORDS, _DOUBLES = (ir.VectorType(each, LANES) for each in (F32, I32, ir.DoubleType()))
+VECTOR = ir.VectorType(F32, LANES)
+_WORDS = ir.VectorType(I32, LANES)
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -41,42 +43,47 @@ for _name, _emit in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").ite
 
 
 @primitive(vector(types.float32))
-def spread(builder: Any, value: Any) -> Any:
+def broadcast(builder: Any, value: Any) -> Any:
+    """Returns a vector with `value` in every lane."""
     one = builder.insert_element(VECTOR(None), value, I32(0))
     return shuffle(builder, one, one, [0] * LANES)
 
 
 @primitive(vector())
 def lanes(builder: Any) -> Any:
-    """0, 1, 2 and so on."""
+    """Returns the vector 0, 1, 2 and so on."""
     return VECTOR([float(lane) for lane in range(LANES)])
 
 
 @primitive(vector(INTEGER))
 def get(builder: Any, address: Any) -> Any:
+    """Loads a vector."""
     return load(builder, pointer(builder, address), VECTOR)
 
 
 @primitive(types.void(INTEGER, vector))
 def put(builder: Any, address: Any, values: Any) -> None:
+    """Stores a vector."""
     store(builder, pointer(builder, address), values)
 
 
 @primitive(vector(vector, vector, vector))
 def fma(builder: Any, first: Any, second: Any, addend: Any) -> Any:
+    """Returns first * second + addend."""
     name = f"llvm.fmuladd.v{LANES}f{32 if addend.type == VECTOR else 64}"
     return call(builder, name, addend.type, first, second, addend)
 
 
 @primitive(vector(vector, vector))
-def larger(builder: Any, first: Any, second: Any) -> Any:
-    """The second, where either is NaN."""
+def maximum(builder: Any, first: Any, second: Any) -> Any:
+    """Returns the larger of each pair of lanes, and the second where either is NaN."""
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
 
 @primitive(vector(vector, vector, vector, vector))
-def if_at_least(builder: Any, values: Any, least: Any, then: Any, otherwise: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">=", values, least), then, otherwise)
+def select_ge(builder: Any, values: Any, threshold: Any, then: Any, otherwise: Any) -> Any:
+    """Returns `then` in the lanes where values >= threshold, and `otherwise` in the rest."""
+    return builder.select(builder.fcmp_ordered(">=", values, threshold), then, otherwise)
 
 
 @primitive(vector(vector))
@@ -85,63 +92,76 @@ def rsqrt(builder: Any, x: Any) -> Any:
 
 
 def _across(builder: Any, values: Any, combine: Any) -> Any:
-    while (half := values.type.count // 2) > 0:
-        values = combine(
-            builder, *(shuffle(builder, values, values, range(at, at + half)) for at in (0, half))
-        )
+    """Reduces a vector to one value, by combining its halves again and again."""
+    while values.type.count > 1:
+        half = values.type.count // 2
+        low = shuffle(builder, values, values, range(half))
+        high = shuffle(builder, values, values, range(half, 2 * half))
+        values = combine(builder, low, high)
     return builder.extract_element(values, I32(0))
 
 
-total = primitive(types.float32(vector))(
+reduce_sum = primitive(types.float32(vector))(
     lambda builder, values: _across(builder, values, ir.IRBuilder.fadd)
 )
-largest = primitive(types.float32(vector))(lambda builder, values: _across(builder, values, larger))
+reduce_max = primitive(types.float32(vector))(
+    lambda builder, values: _across(builder, values, maximum)
+)
 
 
-def totals(builder: Any, vectors: Sequence[Any]) -> list[Any]:
-    """Vectors whose lanes are the sums of those given. Each fold halves two into one, so they share shuffles."""
+def reduce_sums(builder: Any, vectors: Sequence[Any]) -> list[Any]:
+    """Returns vectors whose lanes are the sums of the given vectors.
+
+    Each round folds two vectors into one, so that they share their shuffles.
+    """
     for _ in range(LANES.bit_length() - 1):
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         halves = [
             [shuffle(builder, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1)] for pair in pairs
         ]
-        vectors = [builder.fadd(*each) for each in halves]
+        vectors = [builder.fadd(*even_and_odd) for even_and_odd in halves]
     return list(vectors)
 
 
 def transposed(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Each round exchanges one bit of the lane's number with that bit of the vector's."""
-    for bit in (1 << each for each in range(LANES.bit_length() - 1)):
+    """Returns the transpose of a square of vectors.
+
+    Each round exchanges one bit of the lane's number with that bit of the vector's.
+    """
+    for bit in (1 << power for power in range(LANES.bit_length() - 1)):
         picks = [lane & ~bit | LANES * bool(lane & bit) for lane in range(LANES)]
-        vectors = [
-            shuffle(
-                builder,
-                vectors[row & ~bit],
-                vectors[row | bit],
-                [pick | row & bit for pick in picks],
-            )
-            for row in range(LANES)
-        ]
+        exchanged = []
+        for row in range(LANES):
+            row_picks = [pick | row & bit for pick in picks]
+            exchanged.append(shuffle(builder, vectors[row & ~bit], vectors[row | bit], row_picks))
+        vectors = exchanged
     return vectors
 
 
 def _series(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
+    """Evaluates a polynomial by Horner's rule. Its constant term comes first."""
     result = splat(x, coefficients[-1])
-    for each in reversed(coefficients[:-1]):
-        result = fma(builder, result, x, splat(x, each))
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(builder, result, x, splat(x, coefficient))
     return result
 
 
 def _split(builder: Any, x: Any, bits: int) -> tuple[Any, Any]:
-    """A sum whose low bits are the whole number nearest to x, and that number. `bits` are those of x's fraction."""
+    """Returns a sum whose low bits are the integer nearest to x, and that integer as a float.
+
+    `bits` is the width of x's fraction.
+    """
     shifted = builder.fadd(x, splat(x, 1.5 * 2**bits))
     return shifted, builder.fsub(shifted, splat(x, 1.5 * 2**bits))
 
 
 @primitive(vector(vector))
 def exp(builder: Any, x: Any) -> Any:
-    """Within two roundings. It is 0 below -87.7, where results are subnormal, and infinite above 88.4."""
-    x = larger(builder, splat(x, -88.0), x)
+    """Returns e ** x, to within two roundings.
+
+    It is 0 below -87.7, where results are subnormal, and infinite above 88.4.
+    """
+    x = maximum(builder, splat(x, -88.0), x)
     x = builder.select(builder.fcmp_ordered(">", x, splat(x, 89.0)), splat(x, 89.0), x)
     shifted, whole = _split(builder, builder.fmul(x, splat(x, math.log2(math.e))), 23)
     for part in (355 / 512, math.log(2) - 355 / 512):  # the first product is exact
@@ -159,8 +179,11 @@ def silu(builder: Any, x: Any) -> Any:
     return builder.fdiv(x, builder.fadd(splat(x, 1.0), exp(builder, builder.fneg(x))))
 
 
-def _wave(builder: Any, angles: Any, lead: float) -> Any:
-    """The cosine, `lead` turns later. Whole turns are taken off in float64, so large angles lose nothing."""
+def _shifted_cos(builder: Any, angles: Any, lead: float) -> Any:
+    """Returns the cosine of the angles plus `lead` turns.
+
+    Whole turns are taken off in float64, so large angles lose nothing.
+    """
     wide = builder.fpext(angles, _DOUBLES)
     turns = fma(builder, wide, splat(wide, 1 / math.tau), splat(wide, lead))
     rest = builder.fsub(turns, _split(builder, turns, 52)[1])
@@ -168,5 +191,5 @@ def _wave(builder: Any, angles: Any, lead: float) -> Any:
     return builder.fptrunc(_series(builder, builder.fmul(rest, rest), terms), VECTOR)
 
 
-cos = primitive(vector(vector))(lambda builder, angles: _wave(builder, angles, 0.0))
-sin = primitive(vector(vector))(lambda builder, angles: _wave(builder, angles, -0.25))
+cos = primitive(vector(vector))(lambda builder, angles: _shifted_cos(builder, angles, 0.0))
+sin = primitive(vector(vector))(lambda builder, angles: _shifted_cos(builder, angles, -0.25))

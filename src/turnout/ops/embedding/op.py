@@ -1,4 +1,7 @@
-"""`embedding(token_ids, weight)` returns the rows of weight [vocab_size, size] that the ids name."""
+"""The embedding op: its spec, reference and samples.
+
+`embedding(token_ids, weight)` returns the rows of weight [vocab_size, size] that the ids name.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +15,8 @@ from turnout.platforms.device import Device
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingSpec:
+    """The shape and dtypes of an embedding table."""
+
     dtype: torch.dtype
     vocab_size: int
     size: int

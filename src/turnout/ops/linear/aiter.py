@@ -13,9 +13,9 @@ from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 _MODULES = (
-    "aiter.ops.triton.gemm.basic.gemm_a16w16",
-    "aiter.ops.triton.gemm_a16w16",
-)  # from 0.1.10, and before
+    "aiter.ops.triton.gemm.basic.gemm_a16w16",  # from 0.1.10
+    "aiter.ops.triton.gemm_a16w16",  # before that
+)
 # The most tokens for which AITER may choose each of its tile settings.
 _BOUNDS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _TILE_ROWS = (16, 32, 64, 128, 256, 512)
@@ -25,14 +25,14 @@ _MAX_AT_ONCE = max(_MIN_TILE_ROWS)
 
 
 def _find_gemm() -> Function:
+    """Imports AITER's product from wherever the installed version keeps it."""
     for module in _MODULES:
         try:
             gemm: Function = importlib.import_module(module).gemm_a16w16
             return gemm
         except ModuleNotFoundError as error:
-            if not f"{module}.".startswith(
-                f"{error.name}."
-            ):  # it is there, but something that it imports is not
+            missing_itself = f"{module}.".startswith(f"{error.name}.")
+            if not missing_itself:  # it is there, but something that it imports is not
                 raise
     raise ImportError(
         f"aiter has neither {' nor '.join(_MODULES)}. AMD's is distributed as amd-aiter; "
@@ -41,7 +41,7 @@ def _find_gemm() -> Function:
 
 
 def _compiles_for_each_grid(platform: Platform) -> bool:
-    """Returns whether the number of tiles is a constant of AITER's kernel, as it is before 0.1.12."""
+    """Returns whether the number of tiles is a constant of AITER's kernel, as before 0.1.12."""
     try:
         return Version(platform.libraries.get("aiter", "")) < Version("0.1.12")
     except InvalidVersion:
@@ -73,7 +73,7 @@ def variants(spec: LinearSpec, platform: Platform) -> list[int]:
 def build(spec: LinearSpec, device: Device) -> Function:
     gemm = _find_gemm()
     takes_bias = "bias" in inspect.signature(gemm).parameters
-    splits = _compiles_for_each_grid(device.platform)
+    needs_chunks = _compiles_for_each_grid(device.platform)
 
     def linear(
         x: torch.Tensor,
@@ -82,16 +82,17 @@ def build(spec: LinearSpec, device: Device) -> Function:
         residual: None = None,
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
-        # By keyword, because `bias` was put in before `dtype`. Without `dtype`, float16 would come back as bfloat16.
-        extra = dict(bias=bias) if takes_bias else {}
+        # By keyword, because `bias` was put in before `dtype`. Without `dtype`, float16 would come
+        # back as bfloat16.
+        bias_argument = dict(bias=bias) if takes_bias else {}
         out: torch.Tensor
-        if splits and len(x) > _MAX_AT_ONCE:  # or each new size of image would compile again
-            pieces = x.split(_MAX_AT_ONCE)
+        if needs_chunks and len(x) > _MAX_AT_ONCE:  # or each size of image would compile again
+            chunks = x.split(_MAX_AT_ONCE)
             out = torch.cat(
-                [gemm(x=piece, w=weight, dtype=spec.dtype, **extra) for piece in pieces]
+                [gemm(x=chunk, w=weight, dtype=spec.dtype, **bias_argument) for chunk in chunks]
             )
         else:
-            out = gemm(x=x, w=weight, dtype=spec.dtype, **extra)
+            out = gemm(x=x, w=weight, dtype=spec.dtype, **bias_argument)
         return out if takes_bias or bias is None else out.add_(bias)
 
     return linear
@@ -102,12 +103,9 @@ KERNEL = Kernel(
     provider="aiter",
     build=build,
     platforms=("rocm",),
-    archs=(
-        "gfx942",
-        "gfx950",
-        "gfx1250",
-    ),  # it has tile sizes for no others, and raises without them
-    requires=("aiter", "triton"),  # this product of its is written in Triton
+    # AITER has tile sizes for no others, and raises without them.
+    archs=("gfx942", "gfx950", "gfx1250"),
+    requires=("aiter", "triton"),  # this product is written in Triton
     priority=15,
     variants=variants,
     handles=dict(dtype=(torch.bfloat16, torch.float16), outputs=ANY, inputs=ANY, bias=ANY),

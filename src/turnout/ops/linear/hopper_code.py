@@ -1,7 +1,9 @@
-"""Device code for `linear` on Hopper, in Gluon, so that weights are on their way while the kernel before still runs.
+"""Device code for `linear` on Hopper.
 
-A tile takes its rows from both halves of the weight, which for SwiGLU are the gates and their up projections. A program
-takes tiles in turn, and the copy engine keeps a ring of stages filled from one tile into the next.
+It is in Gluon, so that weights are on their way while the kernel before still runs. A tile takes
+its rows from both halves of the weight, which for SwiGLU are the gates and their up projections. A
+program takes tiles in turn, and the copy engine keeps a ring of stages filled from one tile into
+the next.
 """
 
 from typing import NamedTuple
@@ -19,34 +21,35 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from turnout.ops.chain_code import wait
 from turnout.ops.linear.triton_code import activate, swiglu
 
-_fetch = (
-    getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-)  # its name in Triton 3.6
+# The second is its name in Triton 3.6.
+_fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _BAND = gl.constexpr(2048)  # tokens whose tiles run together, and share weights through the cache
 
 
 class Shape(NamedTuple):
+    """The compile-time constants of the kernel."""
+
     half: int  # of the weight's rows
     steps: int
     stages: int
     activation: str
-    weights_left: (
-        bool  # a product's left operand has at least 64 rows, which few tokens would not fill
-    )
+    # A product's left operand has at least 64 rows, which few tokens would not fill.
+    weights_left: bool
 
 
 @gluon.jit
 def _tile(
-    lap: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descriptor, S: gl.constexpr
+    wave: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descriptor, S: gl.constexpr
 ) -> gl.tuple:
-    """The first token of this program's tile, and its first row in each half."""
+    """Returns the first token of this program's tile, and its first row in each half."""
     WIDTH: gl.constexpr = x.block_shape[0]
     ROWS: gl.constexpr = weight.block_shape[1]
     IN_BAND: gl.constexpr = (S.half + ROWS - 1) // ROWS * (_BAND // WIDTH)
-    number = lap * gl.num_programs(0) + gl.program_id(0)
-    first, place = number // IN_BAND * _BAND, number % IN_BAND
+    number = wave * gl.num_programs(0) + gl.program_id(0)
+    first = number // IN_BAND * _BAND
+    offset = number % IN_BAND
     across = gl.cdiv(gl.maximum(gl.minimum(x.shape[0] - first, _BAND), 1), WIDTH)
-    return first + place % across * WIDTH, place // across * ROWS
+    return first + offset % across * WIDTH, offset // across * ROWS
 
 
 @gluon.jit
@@ -58,7 +61,7 @@ def _finish(
     stop: gl.tensor,
     S: gl.constexpr,
 ) -> None:
-    """Store half of a tile, from the `first` token and `column` on, short of the column `stop`."""
+    """Stores half of a tile, from the `first` token and `column` on, short of the column `stop`."""
     residual, out, tokens = targets
     ACROSS: gl.constexpr = min(acc.shape[1] // 8, 8)
     STORED: gl.constexpr = gl.BlockedLayout(
@@ -67,11 +70,11 @@ def _finish(
     result = gl.convert_layout(acc.to(out.dtype.element_ty), STORED)
     token = first + gl.arange(0, acc.shape[0], gl.SliceLayout(1, STORED))[:, None]
     column += gl.arange(0, acc.shape[1], gl.SliceLayout(0, STORED))[None, :]
-    place = token.to(gl.int64) * (S.half if S.activation == "swiglu" else 2 * S.half) + column
-    live = (token < tokens) & (column < stop)
+    offset = token.to(gl.int64) * (S.half if S.activation == "swiglu" else 2 * S.half) + column
+    mask = (token < tokens) & (column < stop)
     if residual is not None:
-        result += gl.load(residual + place, live)
-    gl.store(out + place, result, live)
+        result += gl.load(residual + offset, mask)
+    gl.store(out + offset, result, mask)
 
 
 @gluon.jit(do_not_specialize=["tiles"])
@@ -85,6 +88,7 @@ def linear_kernel(
     S: gl.constexpr,
     NEXT: gl.constexpr,
 ) -> None:
+    """Computes this program's tiles of the product, one in each wave."""
     WIDTH: gl.constexpr = x.block_shape[0]
     STEP: gl.constexpr = x.block_shape[1]
     ROWS: gl.constexpr = weight.block_shape[1]
@@ -97,8 +101,8 @@ def linear_kernel(
     inputs = gl.allocate_shared_memory(x.dtype, [STAGES, WIDTH, STEP], x.layout)
     weights = gl.allocate_shared_memory(x.dtype, [STAGES, 2, ROWS, STEP], weight.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    laps = gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
-    first, row = _tile(laps * 0, x, weight, S)
+    waves = gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
+    first, row = _tile(waves * 0, x, weight, S)
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), 1)
     for stage in gl.static_range(STAGES):
@@ -109,49 +113,52 @@ def linear_kernel(
         _fetch(x, [first, stage * STEP], filled.index(stage), inputs.index(stage))
 
     turn = 0
-    for lap in range(laps):
-        next_first, next_row = _tile(lap + 1, x, weight, S)
+    for wave in range(waves):
+        next_first, next_row = _tile(wave + 1, x, weight, S)
         acc = gl.zeros([2 * ROWS, WIDTH] if S.weights_left else [WIDTH, 2 * ROWS], gl.float32, SUMS)
         pending = warpgroup_mma_init(acc)
         for step in range(S.steps):
             slot = turn % STAGES
             mbarrier.wait(filled.index(slot), turn // STAGES & 1)
-            both = weights.index(slot).reshape([2 * ROWS, STEP])
+            weight_tile = weights.index(slot).reshape([2 * ROWS, STEP])
             if S.weights_left:
                 pending = warpgroup_mma(
-                    both, inputs.index(slot).permute([1, 0]), pending, is_async=True
+                    weight_tile, inputs.index(slot).permute([1, 0]), pending, is_async=True
                 )
             else:
                 pending = warpgroup_mma(
-                    inputs.index(slot), both.permute([1, 0]), pending, is_async=True
+                    inputs.index(slot), weight_tile.permute([1, 0]), pending, is_async=True
                 )
             pending = warpgroup_mma_init(warpgroup_mma_wait(1, [pending]))
             # The product before this one has ended, so its stage is free.
-            free, ahead = (turn + STAGES - 1) % STAGES, step + STAGES - 1
-            own = ahead < S.steps
-            wanted, k = (
-                (turn > 0) & (own | (lap + 1 < laps)),
-                (ahead if own else ahead - S.steps) * STEP,
-            )
-            mbarrier.expect(filled.index(free), BYTES, wanted)
+            free = (turn + STAGES - 1) % STAGES
+            ahead = step + STAGES - 1
+            same_tile = ahead < S.steps
+            needed = (turn > 0) & (same_tile | (wave + 1 < waves))
+            k = (ahead if same_tile else ahead - S.steps) * STEP
+            mbarrier.expect(filled.index(free), BYTES, needed)
             _fetch(
                 weight,
-                [0, row if own else next_row, k],
+                [0, row if same_tile else next_row, k],
                 filled.index(free),
                 weights.index(free),
-                wanted,
+                needed,
             )
             _fetch(
-                x, [first if own else next_first, k], filled.index(free), inputs.index(free), wanted
+                x,
+                [first if same_tile else next_first, k],
+                filled.index(free),
+                inputs.index(free),
+                needed,
             )
             turn += 1
         acc = warpgroup_mma_wait(0, [pending])
         if S.weights_left:
             acc = gl.convert_layout(gl.permute(acc, [1, 0]), BY_TOKEN)
         if bias is not None:
-            place = gl.arange(0, 2 * ROWS, gl.SliceLayout(0, acc.type.layout))
+            offset = gl.arange(0, 2 * ROWS, gl.SliceLayout(0, acc.type.layout))
             acc += gl.load(
-                bias + place // ROWS * S.half + row + place % ROWS, row + place % ROWS < S.half
+                bias + offset // ROWS * S.half + row + offset % ROWS, row + offset % ROWS < S.half
             )[None, :]
         low, high = gl.split(gl.permute(gl.reshape(acc, [WIDTH, 2, ROWS]), [0, 2, 1]))
         targets = (residual, out, x.shape[0])
@@ -160,4 +167,5 @@ def linear_kernel(
         else:
             _finish(activate(low, S), targets, first, row, S.half, S)
             _finish(activate(high, S), targets, first, S.half + row, 2 * S.half, S)
-        first, row = next_first, next_row
+        first = next_first
+        row = next_row

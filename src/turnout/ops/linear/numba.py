@@ -1,4 +1,4 @@
-"""A matrix product for CPUs that reads weights as they are stored, usually in 16 bits, and sums in float32."""
+"""A matrix product for CPUs that reads weights as they are stored and sums in float32."""
 
 import torch
 
@@ -13,13 +13,10 @@ from turnout.platforms.platform import Platform
 
 
 def build(spec: LinearSpec, device: Device) -> Function:
-    launch = launcher(
-        "linear",
-        spec.dtype,
-        spec.weight_dtype or spec.dtype,
-        "amx" if _uses_amx(spec) else "vectors",
-    )
-    results, parts = spec.results, spec.outputs // spec.results
+    unit = "amx" if _uses_amx(spec) else "vectors"
+    launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype, unit)
+    results = spec.results
+    parts = spec.outputs // spec.results
 
     def linear(
         x: torch.Tensor,
@@ -30,14 +27,15 @@ def build(spec: LinearSpec, device: Device) -> Function:
         check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
         out = x.new_empty((tokens, results))
-        tensors = (
+        job = Job(
             address("x", x),
             address("weight", weight),
             address("bias", bias),
             address("out", out),
-        )
-        job = Job(
-            *tensors, results, spec.inputs, residual=address("residual", residual), parts=parts
+            results,
+            spec.inputs,
+            residual=address("residual", residual),
+            parts=parts,
         )
         multiply(launch, job, (tokens,))
         return out
@@ -46,19 +44,24 @@ def build(spec: LinearSpec, device: Device) -> Function:
 
 
 def _uses_amx(spec: LinearSpec) -> bool:
-    """Linux kills a process that uses the unit without having asked, and may refuse. PyTorch knows how to ask."""
-    return spec.dtype == torch.bfloat16 and bool(getattr(torch.cpu, "_init_amx", bool)())
+    """Returns whether the product may use Intel's matrix unit, after asking the system for it.
+
+    Linux kills a process that uses the unit without having asked, and it may refuse.
+    """
+    ask_for_amx = getattr(torch.cpu, "_init_amx", None)
+    return spec.dtype == torch.bfloat16 and ask_for_amx is not None and bool(ask_for_amx())
 
 
 def _fastest(spec: LinearSpec, platform: Platform) -> range:
-    """Measured against MKL on two Ice Lake cores, with AVX-512 and with AVX2 alone."""
+    """Returns the token counts at which this kernel is faster than PyTorch's product.
+
+    They were measured against MKL on two Ice Lake cores, with AVX-512 and with AVX2 alone.
+    """
     if spec.dtype != torch.float32:
-        return (
-            ANY_COUNT  # PyTorch's 16-bit products are four times slower without 16-bit arithmetic
-        )
-    if (
-        spec.weight_dtype is None or spec.inputs > 4096
-    ):  # nothing to widen, or too few tokens fit in the L2 cache
+        # PyTorch's 16-bit products are four times slower without 16-bit arithmetic.
+        return ANY_COUNT
+    # There is nothing to widen, or too few tokens fit in the L2 cache.
+    if spec.weight_dtype is None or spec.inputs > 4096:
         return range(1, 65)
     return range(1, 513)  # three times faster at 1 token, 1.6 times at 64, level at 512
 

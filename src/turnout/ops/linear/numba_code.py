@@ -1,4 +1,4 @@
-"""CPU code for `linear`: how weights widen, the inputs that follow the last whole block, and the fusions."""
+"""CPU code for `linear`: how weights widen, the inputs after the last block, and the fusions."""
 
 from typing import Any
 
@@ -9,22 +9,26 @@ from turnout.ops.cpu.product import BLOCK, Job
 from turnout.ops.cpu.product_code import make_worker
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.tiles_code import PAIRS, Format
-from turnout.ops.cpu.vectors_code import LANES, VECTOR, get, silu, total
+from turnout.ops.cpu.vectors_code import LANES, VECTOR, get, reduce_sum, silu
 
 
 def _format(dtype: str, weights: str, unit: str) -> Format:
+    """Returns how the product reads weights of this dtype on this processor."""
     stored = storage(weights)
 
     def pairs(builder: Any, block: Any, scale: Any) -> list[Any]:
         return [load(builder, block, PAIRS, 2 * start) for start in range(0, BLOCK, 2 * LANES)]
 
     def from_pairs(builder: Any, block: Any, scale: Any) -> list[Any]:
-        """A shift gives the even weights and a mask the odd ones, so no value changes its lane."""
-        both = [
-            (builder.shl(each, splat(each, 16)), builder.and_(each, splat(each, 0xFFFF0000)))
-            for each in pairs(builder, block, scale)
-        ]
-        return [builder.bitcast(each, VECTOR) for pair in both for each in pair]
+        """Widens a block by a shift for its even weights and a mask for its odd ones.
+
+        That way no value changes its lane.
+        """
+        halves = []
+        for pair in pairs(builder, block, scale):
+            halves.append(builder.shl(pair, splat(pair, 16)))
+            halves.append(builder.and_(pair, splat(pair, 0xFFFF0000)))
+        return [builder.bitcast(half, VECTOR) for half in halves]
 
     def in_order(builder: Any, block: Any, scale: Any) -> list[Any]:
         kind = ir.VectorType(stored.element, LANES)
@@ -42,19 +46,20 @@ def _format(dtype: str, weights: str, unit: str) -> Format:
 
 
 def worker(dtype: str, weights: str, unit: str) -> Any:
-    (size, _, _, read, write), (weight_size, _, _, read_weights, _) = (
-        storage(dtype),
-        storage(weights),
-    )
+    """Compiles the worker for activations of `dtype`, on the "amx" or "vectors" unit."""
+    size, _, _, read, write = storage(dtype)
+    weight_size, _, _, read_weights, _ = storage(weights)
 
     @inlined
     def finish(job: Job, token: int, first: int, rows: int, sums: int, step: int) -> None:
+        """Adds the inputs after the last whole block, applies the fusions and writes the rows."""
         for column in range(job.inputs // BLOCK * BLOCK, job.inputs, LANES):
             values = read(job.x + size * token * job.inputs, column, job.inputs)
-            for each in range(job.parts * rows):
-                part, row = each // rows, each % rows
+            for index in range(job.parts * rows):
+                part = index // rows
+                row = index % rows
                 weight = job.weight + weight_size * (part * job.outputs + first + row) * job.inputs
-                floats(sums + part * step)[row] += total(
+                floats(sums + part * step)[row] += reduce_sum(
                     values * read_weights(weight, column, job.inputs)
                 )
         start = size * (token * job.outputs + first)

@@ -1,7 +1,9 @@
-"""`linear(x, weight, bias=None, residual=None)` returns activation(x @ weight.T + bias) + residual.
+"""The linear op: its spec, reference and samples.
 
-x is [tokens, inputs] and weight is [outputs, inputs]. The activation "swiglu" takes the first half of the outputs as
-gates and the second as their up projections, and gives silu(gate) * up.
+`linear(x, weight, bias=None, residual=None)` returns activation(x @ weight.T + bias) + residual.
+
+x is [tokens, inputs] and weight is [outputs, inputs]. The activation "swiglu" takes the first half
+of the outputs as gates and the second as their up projections, and gives silu(gate) * up.
 """
 
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from turnout.dispatch.op import Cost, Function, Op
-from turnout.ops.launch import expect, expect_if
+from turnout.ops.launch import check_optional, check_tensor
 from turnout.ops.samples import random_weight, with_outliers
 from turnout.platforms.device import Device
 
@@ -22,19 +24,19 @@ _WIDENED_VALUES = 1 << 24  # of the weight, at one time
 
 @dataclass(frozen=True, kw_only=True)
 class LinearSpec:
+    """The shape, dtypes and fusions of a linear layer."""
+
     dtype: torch.dtype
     outputs: int
     inputs: int
-    weight_dtype: torch.dtype | None = (
-        None  # a 16-bit one beside a dtype of float32; None if it is the dtype
-    )
+    weight_dtype: torch.dtype | None = None  # a 16-bit one beside float32; None for the dtype
     bias: bool = False
     activation: str | None = None  # fusion: "gelu", "gelu_tanh" or "swiglu"
     residual: bool = False  # fusion
 
     @property
     def results(self) -> int:
-        """For each token."""
+        """Returns the number of values that the layer gives for each token."""
         return self.outputs // 2 if self.activation == "swiglu" else self.outputs
 
 
@@ -45,15 +47,22 @@ def check_arguments(
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
 ) -> None:
-    """For kernels that take every tensor as contiguous."""
-    expect("x", x, spec.dtype, x.shape[0], spec.inputs, dense=2)
-    expect("weight", weight, spec.weight_dtype or spec.dtype, spec.outputs, spec.inputs, dense=2)
-    expect_if(spec.bias, "bias", bias, spec.dtype, spec.outputs)
-    expect_if(spec.residual, "residual", residual, spec.dtype, x.shape[0], spec.results)
+    """Checks the arguments for a kernel that takes every tensor as contiguous."""
+    check_tensor("x", x, spec.dtype, x.shape[0], spec.inputs, contiguous_dims=2)
+    check_tensor(
+        "weight",
+        weight,
+        spec.weight_dtype or spec.dtype,
+        spec.outputs,
+        spec.inputs,
+        contiguous_dims=2,
+    )
+    check_optional(spec.bias, "bias", bias, spec.dtype, spec.outputs)
+    check_optional(spec.residual, "residual", residual, spec.dtype, x.shape[0], spec.results)
 
 
 def _reference(spec: LinearSpec, device: Device) -> Function:
-    rows = max(_WIDENED_VALUES // spec.inputs, 1)
+    chunk_rows = max(_WIDENED_VALUES // spec.inputs, 1)
 
     def linear(
         x: torch.Tensor,
@@ -61,17 +70,20 @@ def _reference(spec: LinearSpec, device: Device) -> Function:
         bias: torch.Tensor | None = None,
         residual: None = None,
     ) -> Any:
-        wide, out = x.float(), x.new_empty(len(x), spec.outputs)
-        for start in range(0, spec.outputs, rows):
-            piece = slice(start, start + rows)
-            product = wide @ weight[piece].float().T
-            out[:, piece] = product if bias is None else product + bias[piece]
+        x_float = x.float()
+        out = x.new_empty(len(x), spec.outputs)
+        for start in range(0, spec.outputs, chunk_rows):
+            chunk = slice(start, start + chunk_rows)
+            product = x_float @ weight[chunk].float().T
+            out[:, chunk] = product if bias is None else product + bias[chunk]
         return out
 
     return linear
 
 
 def _complete(spec: LinearSpec, plain: Function) -> Function:
+    """Returns `plain`, followed by the spec's activation and residual in PyTorch."""
+
     def linear(
         x: torch.Tensor,
         weight: torch.Tensor,
@@ -93,14 +105,13 @@ def _sample(spec: LinearSpec, tokens: int, device: torch.device) -> tuple[Any, .
     weight = x.new_empty(spec.outputs, spec.inputs, dtype=spec.weight_dtype)
     random_weight(weight, lambda values: values.normal_(std=spec.inputs**-0.5))
     bias = x.new_empty(spec.outputs).normal_() if spec.bias else None
-    return x, weight, bias, x.new_empty(tokens, spec.results).normal_() if spec.residual else None
+    residual = x.new_empty(tokens, spec.results).normal_() if spec.residual else None
+    return x, weight, bias, residual
 
 
 def _cost(spec: LinearSpec, tokens: int) -> Cost:
-    weights, values = (
-        spec.outputs * spec.inputs,
-        tokens * (spec.inputs + spec.results * (1 + spec.residual)),
-    )
+    weights = spec.outputs * spec.inputs
+    values = tokens * (spec.inputs + spec.results * (1 + spec.residual))
     moved = weights * (spec.weight_dtype or spec.dtype).itemsize + values * spec.dtype.itemsize
     return Cost(moved, 2 * tokens * weights)
 

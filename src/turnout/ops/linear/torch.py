@@ -8,8 +8,8 @@ from turnout.ops.launch import FLOATS
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.platforms.device import Device
 
-# Of a 16-bit weight, at one time. PyTorch's product rearranges x for each piece, so pieces should be large, but from
-# 32 MiB glibc takes fresh pages for every allocation.
+# The values of a 16-bit weight that are widened at one time. PyTorch's product rearranges x for
+# each chunk, so chunks should be large, but from 32 MiB glibc takes fresh pages for each.
 _WIDENED_VALUES = 7 << 20
 
 
@@ -22,19 +22,20 @@ def build(spec: LinearSpec, device: Device) -> Function:
     ) -> torch.Tensor:
         return torch.nn.functional.linear(x, weight, bias)
 
-    def widening(
+    def widening_linear(
         x: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None = None,
         residual: None = None,
     ) -> torch.Tensor:
         rows = min(max(_WIDENED_VALUES // spec.inputs, 1), spec.outputs)
-        out, wide = x.new_empty(x.shape[0], spec.outputs), x.new_empty(rows, spec.inputs)
-        for piece, columns in zip(weight.split(rows), out.split(rows, dim=1), strict=True):
-            torch.mm(x, wide[: len(piece)].copy_(piece).T, out=columns)
+        out = x.new_empty(x.shape[0], spec.outputs)
+        buffer = x.new_empty(rows, spec.inputs)
+        for chunk, columns in zip(weight.split(rows), out.split(rows, dim=1), strict=True):
+            torch.mm(x, buffer[: len(chunk)].copy_(chunk).T, out=columns)
         return out if bias is None else out.add_(bias)
 
-    return widening if spec.weight_dtype else linear
+    return widening_linear if spec.weight_dtype else linear
 
 
 KERNEL = Kernel(

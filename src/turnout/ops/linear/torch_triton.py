@@ -15,7 +15,8 @@ TILE = 1024  # with four warps, one 16-byte load of 16-bit values for each threa
 def build(spec: LinearSpec, device: Device) -> Function:
     from turnout.ops.linear.triton_code import swiglu_kernel
 
-    product, launch = plain.build(spec, device), options(device.platform, Next.AT_ONCE)
+    product = plain.build(spec, device)
+    launch_options = options(device.platform, Next.AT_ONCE)
 
     def linear(
         x: torch.Tensor,
@@ -23,10 +24,10 @@ def build(spec: LinearSpec, device: Device) -> Function:
         bias: torch.Tensor | None = None,
         residual: None = None,
     ) -> torch.Tensor:
-        both, out = product(x, weight, bias), x.new_empty(x.shape[0], spec.results)
-        swiglu_kernel[(x.shape[0] * ceil_div(spec.results, TILE),)](
-            both, out, spec.results, TILE, **launch
-        )
+        gate_up = product(x, weight, bias)
+        out = x.new_empty(x.shape[0], spec.results)
+        programs = x.shape[0] * ceil_div(spec.results, TILE)
+        swiglu_kernel[(programs,)](gate_up, out, spec.results, TILE, **launch_options)
         return out
 
     return linear

@@ -1,4 +1,4 @@
-"""Device code for `linear` with few tokens, where reading the weights is nearly all of the work."""
+"""Device code for `linear` with few tokens, where reading the weights is most of the work."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from turnout.ops.dot_code import dot
 
 
 class Shape(NamedTuple):
+    """The compile-time constants of the kernels."""
+
     outputs: int
     inputs: int
     activation: str
@@ -23,6 +25,7 @@ class Shape(NamedTuple):
 
 @triton.jit
 def activate(acc: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Applies the GELU that the shape names, if any."""
     if S.activation == "gelu":
         acc *= 0.5 + 0.5 * tl.erf(acc * 0.5**0.5)
     elif S.activation == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
@@ -37,7 +40,10 @@ def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rows(S: tl.constexpr) -> tl.tensor:
-    """This program's rows of the weight: each gate before its up projection. Spare rows wrap round."""
+    """Returns this program's rows of the weight, with each gate before its up projection.
+
+    Spare rows wrap round.
+    """
     row = tl.program_id(0) * S.rows + tl.arange(0, S.rows)
     if S.outputs % S.rows:
         row %= S.outputs
@@ -45,7 +51,8 @@ def _rows(S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _offsets(bias: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _load_bias(bias: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns the bias of this program's rows, or 0 if there is none."""
     return 0.0 if bias is None else tl.load(bias + _rows(S)[None, :]).to(tl.float32)
 
 
@@ -58,26 +65,25 @@ def _finish(
     tokens: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """`acc` is [tokens, rows]."""
+    """Applies the activation and the residual to `acc` [tokens, rows], and stores it."""
     PAIRED: tl.constexpr = 2 if S.activation == "swiglu" else 1
     if S.activation == "swiglu":
         gate, up = tl.split(tl.reshape(acc, [S.width, S.rows // 2, 2]))
         acc = swiglu(gate, up)
     column = tl.program_id(0) * (S.rows // PAIRED) + tl.arange(0, S.rows // PAIRED)[None, :]
-    place, live = (
-        token * (S.outputs // PAIRED) + column,
-        (token < tokens) & (column < S.outputs // PAIRED),
-    )
+    offset = token * (S.outputs // PAIRED) + column
+    mask = (token < tokens) & (column < S.outputs // PAIRED)
     acc = activate(acc, S)
     if residual is not None:
-        acc += tl.load(residual + place, live).to(tl.float32)
-    tl.store(out + place, acc, live)
+        acc += tl.load(residual + offset, mask).to(tl.float32)
+    tl.store(out + offset, acc, mask)
 
 
 @triton.jit
-def _along(
+def _load_step(
     start: tl.tensor, STEP: tl.constexpr, POLICY: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
+    """Loads the inputs of step number STEP, from each row at `start`."""
     k = STEP * S.step + tl.arange(0, S.step)[None, :]
     return tl.load(
         start + k, (k < S.inputs) | (S.inputs // S.step > STEP), 0.0, eviction_policy=POLICY
@@ -95,19 +101,24 @@ def vector_kernel(
     S: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """A few outputs of one token, with no tensor cores. The loop is unrolled, so that all its loads are in flight."""
-    token, weight = tl.program_id(1), weight + _rows(S)[:, None] * S.inputs
+    """Computes a few outputs of one token, with no tensor cores.
+
+    The loop is unrolled, so that all its loads are in flight together.
+    """
+    token = tl.program_id(1)
+    weight = weight + _rows(S)[:, None] * S.inputs
     EARLY: tl.constexpr = S.parts
-    offsets, early = _offsets(bias, S), ()
+    biases = _load_bias(bias, S)
+    prefetched = ()
     for step in tl.static_range(EARLY):
-        early += (_along(weight, step, "evict_first", S),)  # type: ignore[assignment]
+        prefetched += (_load_step(weight, step, "evict_first", S),)  # type: ignore[assignment]
     wait(NEXT)
     acc = tl.full([S.rows, S.step], 0, tl.float32)
     for step in tl.static_range((S.inputs + S.step - 1) // S.step):
-        weights = early[step] if step < EARLY else _along(weight, step, "evict_first", S)
-        acc += weights.to(tl.float32) * _along(x + token * S.inputs, step, "", S).to(tl.float32)
+        weights = prefetched[step] if step < EARLY else _load_step(weight, step, "evict_first", S)
+        acc += weights.to(tl.float32) * _load_step(x + token * S.inputs, step, "", S).to(tl.float32)
     nearly_done(NEXT)
-    _finish(tl.sum(acc, 1)[None, :] + offsets, residual, out, token, tokens, S)
+    _finish(tl.sum(acc, 1)[None, :] + biases, residual, out, token, tokens, S)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -121,43 +132,48 @@ def matrix_kernel(
     S: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Weights are the left operand, whose tiles are the taller, so that few tokens waste little of a tensor core."""
+    """Computes a tile of outputs for a tile of tokens.
+
+    Weights are the left operand, whose tiles are the taller, so that few tokens waste little of a
+    tensor core.
+    """
     token = tl.program_id(1) * S.width + tl.arange(0, S.width)
-    along, down = tl.arange(0, S.step)[None, :], tl.arange(0, S.step)[:, None]
-    weight, inputs, live = (
-        weight + _rows(S)[:, None] * S.inputs,
-        x + token[None, :] * S.inputs,
-        token[None, :] < tokens,
-    )
-    acc, offsets = tl.full([S.rows, S.width], 0, tl.float32), _offsets(bias, S)
+    along = tl.arange(0, S.step)[None, :]
+    down = tl.arange(0, S.step)[:, None]
+    weight = weight + _rows(S)[:, None] * S.inputs
+    inputs = x + token[None, :] * S.inputs
+    mask = token[None, :] < tokens
+    acc = tl.full([S.rows, S.width], 0, tl.float32)
+    biases = _load_bias(bias, S)
     if S.parts > 1:
         part = tl.arange(0, S.parts)[:, None, None] * S.step
-        along, down = part + along[None], part + down[None]
-        weight, inputs, live = weight[None], inputs[None], live[None]
+        along = part + along[None]
+        down = part + down[None]
+        weight = weight[None]
+        inputs = inputs[None]
+        mask = mask[None]
         acc = tl.full([S.parts, S.rows, S.width], 0, tl.float32)
-    WHOLE: tl.constexpr = S.inputs % (S.step * S.parts) == 0
+    EVEN_K: tl.constexpr = S.inputs % (S.step * S.parts) == 0
     wait(NEXT)
     for first in range(0, S.inputs, S.step * S.parts):
-        weights = tl.load(weight + first + along, (first + along < S.inputs) | WHOLE, 0.0)
-        values = tl.load(inputs + first + down, live & ((first + down < S.inputs) | WHOLE), 0.0)
+        weights = tl.load(weight + first + along, (first + along < S.inputs) | EVEN_K, 0.0)
+        values = tl.load(inputs + first + down, mask & ((first + down < S.inputs) | EVEN_K), 0.0)
         acc = dot(weights.to(values.dtype), values, acc)
     nearly_done(NEXT)
     if S.parts > 1:
         acc = tl.sum(acc, 0)
-    _finish(tl.trans(acc) + offsets, residual, out, token[:, None], tokens, S)
+    _finish(tl.trans(acc) + biases, residual, out, token[:, None], tokens, S)
 
 
 @triton.jit
 def swiglu_kernel(
-    both: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, NEXT: tl.constexpr
+    gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, NEXT: tl.constexpr
 ) -> None:
-    """After some other product. A program takes one tile of one token's gates and up projections."""
+    """Applies SwiGLU to one tile of one token's results from some other product."""
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
-    token, column = (
-        (tl.program_id(0) // TILES).to(tl.int64),
-        tl.program_id(0) % TILES * TILE + tl.arange(0, TILE),
-    )
+    token = (tl.program_id(0) // TILES).to(tl.int64)
+    column = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
     wait(NEXT)
-    gate = tl.load(both + token * 2 * SIZE + column, column < SIZE, 0.0).to(tl.float32)
-    up = tl.load(both + token * 2 * SIZE + SIZE + column, column < SIZE, 0.0).to(tl.float32)
+    gate = tl.load(gate_up + token * 2 * SIZE + column, column < SIZE, 0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + column, column < SIZE, 0.0).to(tl.float32)
     tl.store(out + token * SIZE + column, swiglu(gate, up), column < SIZE)

@@ -1,4 +1,4 @@
-"""Finds out whether FlashInfer has its Hopper kernels for the experts ready, without importing it."""
+"""Finds out, without importing FlashInfer, whether its Hopper kernels for the experts are built."""
 
 import importlib.metadata
 import importlib.util
@@ -30,6 +30,7 @@ def sm90_slow_build(platform: Platform) -> str | None:
 
 
 def _module_for(platform: Platform) -> str:
+    """Returns the name of the module that FlashInfer compiles for this GPU."""
     if platform.processors == H20_PROCESSORS:
         return H20_MODULE
     return H100_MODULE if platform.name == H100_NAME else GENERIC_MODULE
@@ -54,7 +55,8 @@ def _is_prebuilt(module: str, version: str) -> bool:
 
 
 def _is_cached(module: str, version: str) -> bool:
-    """Returns whether an earlier run has compiled the module. Its folder names the GPUs' architectures."""
-    base = os.environ.get("FLASHINFER_WORKSPACE_BASE") or os.path.expanduser("~")  # noqa: PTH111 - Path's may raise
+    """Returns whether an earlier run has compiled the module, for any set of architectures."""
+    home = os.path.expanduser("~")  # noqa: PTH111 - Path's may raise
+    base = os.environ.get("FLASHINFER_WORKSPACE_BASE") or home
     workspace = Path(base, ".cache", "flashinfer", version)
     return any(workspace.glob(f"*/cached_ops/{module}/{module}.so"))

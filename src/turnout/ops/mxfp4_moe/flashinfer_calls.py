@@ -1,4 +1,4 @@
-"""Calls to FlashInfer's two families of kernels for the experts, on weights in the layout that each reads."""
+"""Calls to FlashInfer's two families of kernels for the experts, TensorRT-LLM's and CUTLASS's."""
 
 import functools
 import inspect
@@ -8,19 +8,19 @@ import torch
 from torch.nn.functional import pad
 
 from turnout.dispatch.op import Function
-from turnout.ops.launch import expect
+from turnout.ops.launch import check_tensor
 from turnout.ops.mxfp4_moe.flashinfer_layout import CUTLASS_ALIGNMENT, TRTLLM_ALIGNMENT, padded
 from turnout.ops.mxfp4_moe.format import Projection
 from turnout.ops.mxfp4_moe.op import MoeSpec, route
 from turnout.platforms.device import Device
 
 _TOP_K_THEN_SOFTMAX = 1  # RoutingMethodType.Renormalize, in which the lower expert wins a tie
-_FP8 = (
-    torch.float8_e4m3fn
-)  # TensorRT-LLM's kernels want every scale under this name, although the bytes are E8M0
+# TensorRT-LLM's kernels want every scale under this name, although the bytes are E8M0.
+_FP8 = torch.float8_e4m3fn
 
 
-def _with(function: Function, **settings: Any) -> Function:
+def _bind_checked(function: Function, **settings: Any) -> Function:
+    """Returns `function` with these keyword arguments bound. Raises TypeError if it lacks one."""
     try:
         inspect.signature(function).bind_partial(**settings)
     except TypeError as error:
@@ -31,17 +31,18 @@ def _with(function: Function, **settings: Any) -> Function:
 
 
 def _per_expert(spec: MoeSpec, device: Device, value: float) -> torch.Tensor:
+    """Returns a float32 tensor that has `value` for each expert."""
     return torch.full((spec.experts,), value, dtype=torch.float32, device=device.torch)
 
 
 def _at_model_width(spec: MoeSpec, width: int, run: Function) -> Function:
-    """`run` fills an output as wide as the padded weights."""
+    """Returns the op around `run`, which fills an output as wide as the padded weights."""
 
     def moe(
         x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
     ) -> torch.Tensor:
-        expect("x", x, spec.dtype, x.shape[0], spec.hidden, dense=2)
-        expect("logits", logits, spec.dtype, x.shape[0], spec.experts, dense=2)
+        check_tensor("x", x, spec.dtype, x.shape[0], spec.hidden, contiguous_dims=2)
+        check_tensor("logits", logits, spec.dtype, x.shape[0], spec.experts, contiguous_dims=2)
         out = x.new_empty(x.shape[0], width)
         if x.shape[0]:
             run(x, logits, gate_up, down, out)
@@ -51,13 +52,14 @@ def _at_model_width(spec: MoeSpec, width: int, run: Function) -> Function:
 
 
 def build_trtllm(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Function:
+    """Returns the op through TensorRT-LLM's kernels, which also do the routing."""
     import flashinfer
 
-    wide = padded(spec, TRTLLM_ALIGNMENT)
-    quantize = _with(
+    padded_spec = padded(spec, TRTLLM_ALIGNMENT)
+    quantize = _bind_checked(
         flashinfer.mxfp8_quantize, is_sf_swizzled_layout=False, alignment=TRTLLM_ALIGNMENT
     )
-    experts = _with(
+    experts = _bind_checked(
         flashinfer.trtllm_fp4_block_scale_moe,
         routing_bias=None,
         gemm1_alpha=_per_expert(spec, device, spec.alpha),
@@ -70,7 +72,7 @@ def build_trtllm(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Function
         top_k=spec.top_k,
         n_group=None,
         topk_group=None,
-        intermediate_size=wide.inner,
+        intermediate_size=padded_spec.inner,
         local_expert_offset=0,
         local_num_experts=spec.experts,
         routed_scaling_factor=None,
@@ -85,11 +87,16 @@ def build_trtllm(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Function
         down: Projection,
         out: torch.Tensor,
     ) -> None:
-        x, scales = quantize(input=x) if mxfp8 else (pad(x, (0, wide.hidden - spec.hidden)), None)
+        scales = None
+        if mxfp8:
+            x, scales = quantize(input=x)
+            scales = scales.view(_FP8).view(len(x), -1)
+        else:
+            x = pad(x, (0, padded_spec.hidden - spec.hidden))
         experts(
             routing_logits=logits,
             hidden_states=x,
-            hidden_states_scale=None if scales is None else scales.view(_FP8).view(len(x), -1),
+            hidden_states_scale=scales,
             gemm1_weights=gate_up.blocks,
             gemm1_weights_scale=gate_up.scales.view(_FP8),
             gemm1_bias=gate_up.bias,
@@ -99,17 +106,19 @@ def build_trtllm(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Function
             output=out,
         )
 
-    return _at_model_width(spec, wide.hidden, run)
+    return _at_model_width(spec, padded_spec.hidden, run)
 
 
 def build_cutlass(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Function:
+    """Returns the op through CUTLASS's kernels, with the routing in PyTorch."""
     import flashinfer
 
-    wide, ones = padded(spec, CUTLASS_ALIGNMENT), _per_expert(spec, device, 1)
-    quantize = _with(
+    padded_spec = padded(spec, CUTLASS_ALIGNMENT)
+    ones = _per_expert(spec, device, 1)
+    quantize = _bind_checked(
         flashinfer.mxfp8_quantize, is_sf_swizzled_layout=True, alignment=CUTLASS_ALIGNMENT
     )
-    experts = _with(
+    experts = _bind_checked(
         flashinfer.cutlass_fused_moe,
         output_dtype=spec.dtype,
         swiglu_alpha=_per_expert(spec, device, spec.alpha),
@@ -117,11 +126,11 @@ def build_cutlass(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Functio
         swiglu_limit=_per_expert(spec, device, spec.limit),
         use_w4_group_scaling=not mxfp8,
         use_mxfp8_act_scaling=mxfp8,
-        use_fused_finalize=False,  # the fused sum uses atomics, so its result changes from run to run
+        # The fused sum uses atomics, so its result changes from run to run.
+        use_fused_finalize=False,
     )
-    word = (
-        torch.int64 if mxfp8 else torch.uint8
-    )  # the weights' dtype takes part in choosing the kernel
+    # The weights' dtype takes part in choosing the kernel.
+    weight_dtype = torch.int64 if mxfp8 else torch.uint8
 
     def run(
         x: torch.Tensor,
@@ -130,22 +139,30 @@ def build_cutlass(spec: MoeSpec, device: Device, mxfp8: bool = False) -> Functio
         down: Projection,
         out: torch.Tensor,
     ) -> None:
-        x, scales = quantize(input=x) if mxfp8 else (pad(x, (0, wide.hidden - spec.hidden)), None)
-        chosen, weights = route(logits, spec.top_k)
-        first, second = gate_up.scales, down.scales
+        if mxfp8:
+            x, scales = quantize(input=x)
+            quant_scales = [
+                gate_up.scales.view(torch.int32),
+                ones,
+                down.scales.view(torch.int32),
+                ones,
+            ]
+        else:
+            x = pad(x, (0, padded_spec.hidden - spec.hidden))
+            scales = None
+            quant_scales = [gate_up.scales, down.scales]
+        expert_ids, weights = route(logits, spec.top_k)
         experts(
             input=x,
             input_sf=scales,
-            token_selected_experts=chosen.int(),
+            token_selected_experts=expert_ids.int(),
             token_final_scales=weights,
-            fc1_expert_weights=gate_up.blocks.view(word),
+            fc1_expert_weights=gate_up.blocks.view(weight_dtype),
             fc1_expert_biases=gate_up.bias,
-            fc2_expert_weights=down.blocks.view(word),
+            fc2_expert_weights=down.blocks.view(weight_dtype),
             fc2_expert_biases=down.bias,
-            quant_scales=[first.view(torch.int32), ones, second.view(torch.int32), ones]
-            if mxfp8
-            else [first, second],
+            quant_scales=quant_scales,
             output=out,
         )
 
-    return _at_model_width(spec, wide.hidden, run)
+    return _at_model_width(spec, padded_spec.hidden, run)

@@ -1,28 +1,15 @@
-"""MXFP4 as checkpoints store it: blocks of 32 E2M1 codes, low nibble first, each block with a power-of-two scale."""
+"""MXFP4 as checkpoints store it.
+
+A block is 32 E2M1 codes, low nibble first, with one power-of-two scale.
+"""
 
 from typing import NamedTuple
 
 import torch
 
 GROUP = 32  # weights in a block
-VALUES = (
-    0.0,
-    0.5,
-    1.0,
-    1.5,
-    2.0,
-    3.0,
-    4.0,
-    6.0,
-    -0.0,
-    -0.5,
-    -1.0,
-    -1.5,
-    -2.0,
-    -3.0,
-    -4.0,
-    -6.0,
-)  # by code
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+VALUES = (*_MAGNITUDES, *(-value for value in _MAGNITUDES))  # by code
 NAN_SCALE = 255  # any other byte stands for 2 ** (byte - 127)
 # What each scale byte stands for. It is a table because not every device has this dtype.
 POWERS = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e8m0fnu).float()
@@ -37,10 +24,9 @@ class Projection(NamedTuple):
 
 
 def unpack(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Blocks [..., groups, 16] and their scales as float32 [..., groups * 32], exactly."""
+    """Returns blocks [..., groups, 16] times their scales as exact float32 [..., groups * 32]."""
     values = torch.tensor(VALUES, dtype=torch.float32, device=blocks.device)
     pairs = torch.cartesian_prod(values, values).flip(1)  # by byte
     weights = torch.nn.functional.embedding(blocks.int(), pairs).flatten(-2)
-    return weights.mul_(
-        torch.nn.functional.embedding(scales.int(), POWERS.to(blocks.device)[:, None])
-    ).flatten(-2)
+    factors = torch.nn.functional.embedding(scales.int(), POWERS.to(blocks.device)[:, None])
+    return weights.mul_(factors).flatten(-2)

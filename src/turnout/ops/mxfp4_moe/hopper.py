@@ -1,4 +1,7 @@
-"""The experts on Hopper, which has no 4-bit tensor cores: weights are unpacked in registers, from their own layout."""
+"""The experts on Hopper, which has no 4-bit tensor cores.
+
+Weights are unpacked in registers, from a layout of their own.
+"""
 
 import torch
 
@@ -10,13 +13,14 @@ from turnout.ops.mxfp4_moe.grouped import (
     Strategy,
     Tiles,
     grouped_moe,
-    most_tokens,
+    max_token_counts,
 )
 from turnout.ops.mxfp4_moe.hopper_layout import LAYOUT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.platforms.device import Device
 
-# The fastest on an H100 for gpt-oss. Up to 8 tokens wide they use mma instructions, and from 16 wgmma.
+# The fastest on an H100 for gpt-oss. Up to 8 tokens wide they use mma instructions, and from 16
+# wgmma.
 STRATEGIES = (
     Strategy(Tiles(16, 1, 8, 1, 3), Tiles(16, 1, 8, 1, 3, splits=2)),
     Strategy(Tiles(128, 8, 4, 4, 3), Tiles(64, 8, 8, 4, 3), load=0.625),
@@ -28,6 +32,7 @@ STRATEGIES = (
 
 
 def choose_strategies(spec: MoeSpec) -> tuple[Strategy, ...]:
+    """Returns the strategies for the spec's dtype."""
     return STRATEGIES if spec.dtype == torch.bfloat16 else WITHOUT_TENSOR_CORES
 
 
@@ -45,7 +50,7 @@ KERNEL = triton_kernel(
     archs=("sm_90",),
     priority=20,
     layout=LAYOUT,
-    variants=lambda spec, platform: most_tokens(spec, choose_strategies(spec)),
+    variants=lambda spec, platform: max_token_counts(spec, choose_strategies(spec)),
     handles=dict(
         dtype=(torch.bfloat16, torch.float32),
         experts=ANY,

@@ -11,8 +11,8 @@ _REBIAS = tl.constexpr(126 - HEADROOM)  # added to a scale's exponent
 _RESTORE = tl.constexpr(2.0**HEADROOM)
 _panel_slabs = triton.constexpr_function(panel_slabs)
 
-# `_unpack` for two words at once: 13 instructions for 8 weights. Neighbouring words share their scales, and ptxas then
-# merges the two halves of the first part.
+# `_unpack` for two words at once: 13 instructions for 8 weights. Neighbouring words share their
+# scales, and ptxas then merges the two halves of the first part.
 _UNPACK = tl.constexpr(f"""{{
 .reg .b32 a, b, c, d, first, second, even, odd;
 .reg .b16 even0, odd0, even1, odd1;
@@ -43,18 +43,24 @@ mul.rn.bf16x2 $3, d, odd;
 
 @triton.jit
 def _scaled(bits: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    value, factor = (bits & 0x81C0) << 16, ((scale & 255) + _REBIAS) << 23
+    """Returns the weight whose bits are in bfloat16's positions, times its scale."""
+    value = (bits & 0x81C0) << 16
+    factor = ((scale & 255) + _REBIAS) << 23
     return value.to(tl.float32, bitcast=True) * factor.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _unpack(words: tl.tensor, scales: tl.tensor) -> tl.tuple:
-    """Each word's four weights, scaled, over 2 ** HEADROOM. `scales` holds a byte for each of its two rows."""
-    if INTERPRETED:  # which cannot run PTX
-        bits, even, odd = words.to(tl.int32), scales, scales >> 8
-        gathered = (
-            bits >> 8 & 0x6C
-        ) * 1057  # the fourth weight's bits are scattered, and one product moves them all
+    """Returns each word's four weights, scaled and divided by 2 ** HEADROOM.
+
+    `scales` holds a byte for each of the word's two rows.
+    """
+    if INTERPRETED:  # the interpreter cannot run PTX
+        bits = words.to(tl.int32)
+        even = scales
+        odd = scales >> 8
+        # The fourth weight's bits are scattered, and one product moves them all.
+        gathered = (bits >> 8 & 0x6C) * 1057
         return (
             _scaled(bits, even),
             _scaled(bits << 3, even),
@@ -72,22 +78,22 @@ def product(
     scales: tl.tensor,
     first_row: tl.tensor,
     inputs: tl.tensor,
-    live: tl.tensor,
+    mask: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """The reshapes in the loop only rename what a thread already holds.
+    """Returns a tile of the weights times the inputs, as float32 [rows, pairs].
 
-    Scales are fetched ahead only if each thread has four bytes of them: rows * step must be at least 128 * warps.
+    The reshapes in the loop only rename what a thread already holds. Scales are fetched ahead only
+    if each thread has four bytes of them: rows * step must be at least 128 * warps.
     """
     SLABS: tl.constexpr = S.rows // 16
     PANEL: tl.constexpr = _panel_slabs(S.outputs)
-    slab = ((first_row // 16 + tl.arange(0, SLABS)) % (S.outputs // 16))[
-        :, None
-    ]  # spare rows wrap round
-    word, pair = tl.arange(0, S.step * 128)[None, :], tl.arange(0, S.step * 8)[None, :]
-    start = (
-        slab // PANEL * (S.groups * PANEL) + slab % PANEL
-    )  # a slab's group has 128 words, and 8 pairs of scales
+    # Spare rows wrap round.
+    slab = ((first_row // 16 + tl.arange(0, SLABS)) % (S.outputs // 16))[:, None]
+    word = tl.arange(0, S.step * 128)[None, :]
+    pair = tl.arange(0, S.step * 8)[None, :]
+    # A slab's group has 128 words, and 8 pairs of scales.
+    start = slab // PANEL * (S.groups * PANEL) + slab % PANEL
     words = blocks.to(tl.pointer_type(tl.int16)) + (start + word // 128 * PANEL) * 128 + word % 128
     pairs = scales.to(tl.pointer_type(tl.uint16)) + (start + pair // 8 * PANEL) * 8 + pair % 8
     k = tl.arange(0, S.step * 32)[:, None]
@@ -95,7 +101,7 @@ def product(
     acc = tl.full([S.rows, inputs.shape[1]], 0, tl.float32)
     for step in range(S.steps):
         first = first_group(S) + step * S.step
-        x = tl.load(inputs + k + first * 32, live & within(first, k // 32, S), 0.0)
+        x = tl.load(inputs + k + first * 32, mask & within(first, k // 32, S), 0.0)
         packed = tl.load(words + first * (PANEL * 128), within(first, word // 128, S), 0)
         scale = tl.load(pairs + first * (PANEL * 8), within(first, pair // 8, S), 0).to(tl.int32)
         a, b, c, d = _unpack(tl.reshape(packed, [SLABS, S.step * 8, 16]), scale[:, :, None])

@@ -1,7 +1,11 @@
-"""The experts on a CPU, from their packed weights. A slot is one token's turn in one expert."""
+"""The experts on a CPU, from their packed weights.
+
+A slot is one token with one of its chosen experts.
+"""
 
 import numpy as np
 import torch
+from torch.nn.functional import embedding_bag
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
@@ -22,25 +26,28 @@ def build(spec: MoeSpec, device: Device) -> Function:
     def project(
         x: torch.Tensor, projection: Projection, counts: list[int], width: int, **extras: int
     ) -> torch.Tensor:
-        out, bias = x.new_empty(sum(counts), width), projection.bias.float()
-        tensors = (
+        out = x.new_empty(sum(counts), width)
+        bias = projection.bias.float()
+        job = Job(
             address("x", x),
             address("blocks", projection.blocks),
             address("bias", bias),
             out.data_ptr(),
-        )
-        job = Job(
-            *tensors, bias.shape[1], x.shape[1], address("scales", projection.scales), **extras
+            outputs=bias.shape[1],
+            inputs=x.shape[1],
+            scales=address("scales", projection.scales),
+            **extras,
         )
         multiply(launch, job, tuple(counts))
         return out
 
-    def some(
+    def run_chunk(
         x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
     ) -> torch.Tensor:
         experts, weights = route(logits, spec.top_k)
-        chosen = experts.numpy().ravel()
-        order, counts = chosen.argsort(kind="stable"), np.bincount(chosen).tolist()
+        expert_ids = experts.numpy().ravel()
+        order = expert_ids.argsort(kind="stable")
+        counts = np.bincount(expert_ids).tolist()
         sources = order // spec.top_k
         inner = project(
             x.float(),
@@ -52,18 +59,17 @@ def build(spec: MoeSpec, device: Device) -> Function:
         )
         outputs = project(inner, down, counts, spec.hidden)
         slots = torch.from_numpy(order.argsort()).view(experts.shape)
-        return torch.nn.functional.embedding_bag(
-            slots, outputs, per_sample_weights=weights, mode="sum"
-        ).to(spec.dtype)
+        weighted_sums = embedding_bag(slots, outputs, per_sample_weights=weights, mode="sum")
+        return weighted_sums.to(spec.dtype)
 
     def moe(
         x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
     ) -> torch.Tensor:
         check_arguments(spec, x, logits, gate_up, down)
         if x.shape[0] <= _MAX_TOKENS:
-            return some(x, logits, gate_up, down)
-        pieces = zip(x.split(_MAX_TOKENS), logits.split(_MAX_TOKENS), strict=True)
-        return torch.cat([some(*piece, gate_up, down) for piece in pieces])
+            return run_chunk(x, logits, gate_up, down)
+        chunks = zip(x.split(_MAX_TOKENS), logits.split(_MAX_TOKENS), strict=True)
+        return torch.cat([run_chunk(*chunk, gate_up, down) for chunk in chunks])
 
     return moe
 

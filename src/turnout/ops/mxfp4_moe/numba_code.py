@@ -1,7 +1,7 @@
 """CPU code for `mxfp4_moe`: how a block widens, and the activation.
 
-A block's scale chooses one of 256 tables of the 16 values, and its codes index that table in a register. So weights are
-exact at every scale, subnormal ones included, and cost no multiplication.
+A block's scale chooses one of 256 tables of the 16 values, and its codes index that table in a
+register. So weights are exact at every scale, subnormal ones included, and cost no multiplication.
 """
 
 import math
@@ -33,38 +33,47 @@ from turnout.ops.mxfp4_moe.format import GROUP, POWERS, VALUES
 
 _BYTES = ir.VectorType(I8, GROUP // 2)
 _TABLES = (POWERS[:, None] * POWERS.new_tensor(VALUES)).numpy()
-# A float's two low bytes are zero for every value. These are the other two, each in a table of its own.
+# A float's two low bytes are zero for every value. These are the other two, each in a table of its
+# own.
 _BYTE_TABLES = _TABLES.view(np.uint8).reshape(256, 16, 4).transpose(0, 2, 1)[:, 2:]
 _BY_NIBBLE = np.r_[0:GROUP:2, 1:GROUP:2]  # the weights in the low nibbles, then those in the high
-# Interleaves two vectors of 32 bytes within their halves, which takes one instruction for each of the two results.
+# Interleaves two vectors of 32 bytes within their halves, which takes one instruction for each of
+# the two results.
 _ZIPS = [np.r_[start : start + 8, start + 16 : start + 24] for start in (0, 8)]
 
 
 def _table(builder: Any, tables: Any, scale: Any) -> Any:
-    """A pointer to the table for the scale that `scale` points to."""
-    whole = builder.module.globals.get("mxfp4_tables")
-    if whole is None:
-        whole = cgutils.global_constant(
+    """Returns a pointer to the table for the scale that `scale` points to."""
+    constant = builder.module.globals.get("mxfp4_tables")
+    if constant is None:
+        constant = cgutils.global_constant(
             builder.module, "mxfp4_tables", cgutils.make_bytearray(tables.tobytes())
         )
-        whole.align = 64
+        constant.align = 64
     return builder.gep(
-        whole, [I64(0), builder.mul(builder.zext(builder.load(scale), I64), I64(tables[0].nbytes))]
+        constant,
+        [I64(0), builder.mul(builder.zext(builder.load(scale), I64), I64(tables[0].nbytes))],
     )
 
 
 def _widen_by_floats(builder: Any, block: Any, scale: Any) -> list[Any]:
-    """AVX-512 holds a whole table in one register, and reads only the low four bits of an index."""
+    """Widens a block by looking up floats.
+
+    AVX-512 holds a whole table in one register, and reads only the low four bits of an index.
+    """
     table = load(builder, _table(builder, _TABLES, scale), VECTOR)
     codes = builder.zext(load(builder, block, _BYTES), ir.VectorType(I32, LANES))
     nibbles = codes, builder.lshr(codes, splat(codes, 4))
     return [
-        call(builder, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, each) for each in nibbles
+        call(builder, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, nibble) for nibble in nibbles
     ]
 
 
 def _look_up(builder: Any, table: Any, codes: Any) -> Any:
-    """The 32 bytes that `codes` choose from a table of 16. LLVM has no portable instruction for it."""
+    """Returns the 32 bytes that `codes` choose from a table of 16.
+
+    LLVM has no portable instruction for it.
+    """
     if has("avx2"):
         twice = shuffle(builder, table, table, [*range(16)] * 2)
         return call(builder, "llvm.x86.avx2.pshuf.b", codes.type, twice, codes)
@@ -74,19 +83,17 @@ def _look_up(builder: Any, table: Any, codes: Any) -> Any:
             call(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, table, half) for half in halves
         )
         return shuffle(builder, first, second, range(GROUP))
-    found = codes.type(None)
+    result = codes.type(None)
     for lane in map(I32, range(GROUP)):
         byte = builder.extract_element(table, builder.extract_element(codes, lane))
-        found = builder.insert_element(found, byte, lane)
-    return found
+        result = builder.insert_element(result, byte, lane)
+    return result
 
 
 def _widen_by_bytes(builder: Any, block: Any, scale: Any) -> list[Any]:
     """Looks up the two bytes of every weight, joins them into bfloat16, and widens that."""
-    table, packed = (
-        _table(builder, _BYTE_TABLES, scale),
-        load(builder, block, ir.VectorType(I32, 4)),
-    )
+    table = _table(builder, _BYTE_TABLES, scale)
+    packed = load(builder, block, ir.VectorType(I32, 4))
     twice = shuffle(builder, packed, packed, [*range(4)] * 2)
     codes = builder.bitcast(
         builder.lshr(twice, twice.type([0] * 4 + [4] * 4)), ir.VectorType(I8, GROUP)
@@ -108,23 +115,30 @@ def _widen_by_bytes(builder: Any, block: Any, scale: Any) -> list[Any]:
 
 
 @inlined
-def _finish(job: Job, slot: int, first: int, rows: int, place: int, step: int) -> None:
-    """With SwiGLU, two rows give one output. A task's rows are even in number, so it holds whole pairs."""
-    sums = floats(place)
+def _finish(job: Job, slot: int, first: int, rows: int, sums_address: int, step: int) -> None:
+    """Writes a slot's sums, through SwiGLU if the job has it.
+
+    With SwiGLU, two rows give one output. A task's rows are even in number, so it holds whole
+    pairs.
+    """
+    sums = floats(sums_address)
     if not job.swiglu:
         for row in range(rows):
             floats(job.out)[slot * job.outputs + first + row] = sums[row]
         return
-    limit, alpha = floats(job.swiglu)[0], floats(job.swiglu)[1]
+    limit = floats(job.swiglu)[0]
+    alpha = floats(job.swiglu)[1]
     out = floats(job.out + 4 * ((slot * job.outputs + first) // 2))
     for pair in range(rows // 2):
-        gate, up = sums[2 * pair], sums[2 * pair + 1]
+        gate = sums[2 * pair]
+        up = sums[2 * pair + 1]
         gate = limit if gate > limit else gate  # comparisons keep a NaN
         up = limit if up > limit else -limit if up < -limit else up
         out[pair] = gate / (float32(1) + math.exp(-alpha * gate)) * (up + float32(1))
 
 
 def worker() -> Any:
+    """Compiles the worker for this processor's vectors."""
     if LANES == 16:
         return make_worker(
             Format(GROUP // 2, _widen_by_floats, _BY_NIBBLE.tolist()), "float32", _finish

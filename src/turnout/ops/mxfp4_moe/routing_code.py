@@ -12,35 +12,40 @@ _LOWEST = tl.constexpr(-(1 << 31))  # below the key of any logit
 
 
 @triton.jit
-def _keys(logits: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Integers in the order of the logits. NaN counts as infinity, so that every token has exactly top_k experts."""
+def _keys(logits: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Returns integers that sort as the logits do.
+
+    NaN counts as infinity, so that every token has exactly top_k experts.
+    """
     bits = tl.where(logits == logits, logits, float("inf")).to(tl.int32, bitcast=True)
-    return tl.where(live, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _LOWEST)
+    return tl.where(mask, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _LOWEST)
 
 
 @triton.jit
 def rank_experts(logits: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr) -> tl.tuple:
-    """Of one token: every expert's number, its logit, and its rank, which is TOP_K unless it is chosen."""
+    """Returns every expert's number, logit and rank for one token. Unchosen ones rank TOP_K."""
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
     logit = tl.load(logits + expert, expert < EXPERTS, 0.0).to(tl.float32)
-    keys, ranks = _keys(logit, expert < EXPERTS), tl.zeros_like(expert) + TOP_K
+    keys = _keys(logit, expert < EXPERTS)
+    ranks = tl.zeros_like(expert) + TOP_K
     for rank in tl.static_range(TOP_K):
         best = expert == tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
-        keys, ranks = tl.where(best, _LOWEST, keys), tl.where(best, rank, ranks)
+        keys = tl.where(best, _LOWEST, keys)
+        ranks = tl.where(best, rank, ranks)
     return expert, logit, ranks
 
 
 @triton.jit
 def _rank_tokens(
-    logits: tl.tensor, own: tl.tensor, token: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr
+    logits: tl.tensor, expert: tl.tensor, token: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr
 ) -> tl.tensor:
-    """Of one expert: the rank that each token gives it, and EXPERTS past the last token."""
+    """Returns the rank that each token gives one expert, and EXPERTS past the last token."""
     other = tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
-    live = (token < tokens)[:, None] & (other < EXPERTS)
-    logit = tl.load(logits + token.to(tl.int64)[:, None] * EXPERTS + other, live, 0.0)
+    mask = (token < tokens)[:, None] & (other < EXPERTS)
+    logit = tl.load(logits + token.to(tl.int64)[:, None] * EXPERTS + other, mask, 0.0)
     keys = _keys(logit.to(tl.float32), other < EXPERTS)
-    key = tl.sum(tl.where(other == own, keys, 0), 1, keep_dims=True)
-    ahead = keys + (other < own) > key  # the lower number wins a tie
+    key = tl.sum(tl.where(other == expert, keys, 0), 1, keep_dims=True)
+    ahead = keys + (other < expert) > key  # the lower number wins a tie
     return tl.where(token < tokens, tl.sum(ahead.to(tl.int32), 1), EXPERTS)
 
 
@@ -55,47 +60,50 @@ def route_kernel(
     SPAN: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """A program lists one expert's pairs in its row of `lists` [experts, tokens]. It needs no atomics and no sort."""
+    """Lists one expert's pairs in its row of `lists` [experts, tokens], with no atomics or sort."""
     wait(NEXT)
-    own, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     for first in tl.range(0, tokens, SPAN, num_stages=2):
         token = first + tl.arange(0, SPAN)
-        rank = _rank_tokens(logits, own, token, tokens, EXPERTS)
+        rank = _rank_tokens(logits, expert, token, tokens, EXPERTS)
         chosen = (rank < TOP_K).to(tl.int32)
         tl.store(
-            lists + own.to(tl.int64) * tokens + count + tl.cumsum(chosen) - 1,
+            lists + expert.to(tl.int64) * tokens + count + tl.cumsum(chosen) - 1,
             token * TOP_K + rank,
             chosen > 0,
         )
         count += tl.sum(chosen)
-    tl.store(counts + own, count)
+    tl.store(counts + expert, count)
 
 
 @triton.jit
 def find_tile(
     counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    """With each list cut into tiles of WIDTH: this tile's expert, its place in that list, and the pairs from there on.
+    """Returns a tile's expert, its start in that expert's list, and the pairs from there on.
 
-    A tile beyond the last has none.
+    Each list is cut into tiles of WIDTH. A tile beyond the last has no pairs.
     """
-    every = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    count = tl.load(counts + every, every < EXPERTS, 0)
+    expert_ids = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    count = tl.load(counts + expert_ids, expert_ids < EXPERTS, 0)
     tiles = tl.cdiv(count, WIDTH)
     start = (tile - tl.cumsum(tiles) + tiles) * WIDTH
-    here = (start >= 0) & (start < count)
+    is_tile = (start >= 0) & (start < count)
     return (
-        tl.sum(tl.where(here, every, 0)),
-        tl.sum(tl.where(here, start, 0)),
-        tl.sum(tl.where(here, count - start, 0)),
+        tl.sum(tl.where(is_tile, expert_ids, 0)),
+        tl.sum(tl.where(is_tile, start, 0)),
+        tl.sum(tl.where(is_tile, count - start, 0)),
     )
 
 
 @triton.jit
 def _rows(parts: tl.tensor, column: tl.tensor, COUNT: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """Loads these columns of COUNT rows of `parts`."""
     rows = ()
     for row in tl.static_range(COUNT):
-        rows += (tl.load(parts + row * SIZE + column, column < SIZE, 0.0),)  # type: ignore[assignment]
+        values = tl.load(parts + row * SIZE + column, column < SIZE, 0.0)
+        rows += (values,)  # type: ignore[assignment]
     return rows
 
 
@@ -113,22 +121,21 @@ def combine_kernel(
 ) -> None:
     """Sums parts [tokens, top_k, splits, size], weighted by the softmax of the chosen logits."""
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
-    token, column = (
-        (tl.program_id(0) // TILES).to(tl.int64),
-        tl.program_id(0) % TILES * TILE + tl.arange(0, TILE),
-    )
+    token = (tl.program_id(0) // TILES).to(tl.int64)
+    column = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
     parts += token * (TOP_K * SPLITS * SIZE)
-    if not NEXT:  # they then arrive while the weights are worked out
+    if not NEXT:  # the rows then arrive while the weights are worked out
         rows = _rows(parts, column, TOP_K * SPLITS, SIZE)
     _, logit, ranks = rank_experts(logits + token * EXPERTS, EXPERTS, TOP_K)
     weights = tl.where(ranks < TOP_K, tl.exp(logit - tl.sum(tl.where(ranks == 0, logit, 0.0))), 0.0)
-    weights, shares = weights / tl.sum(weights), ()
+    weights = weights / tl.sum(weights)
+    rank_weights = ()
     for rank in tl.static_range(TOP_K):
-        shares += (tl.sum(tl.where(ranks == rank, weights, 0.0)),)  # type: ignore[assignment]
+        rank_weights += (tl.sum(tl.where(ranks == rank, weights, 0.0)),)  # type: ignore[assignment]
     wait(NEXT)
     if NEXT:
         rows = _rows(parts, column, TOP_K * SPLITS, SIZE)
     total = tl.zeros([TILE], tl.float32)
     for row in tl.static_range(TOP_K * SPLITS):
-        total += rows[row].to(tl.float32) * shares[row // SPLITS]
+        total += rows[row].to(tl.float32) * rank_weights[row // SPLITS]
     tl.store(out + token * SIZE + column, total, column < SIZE)

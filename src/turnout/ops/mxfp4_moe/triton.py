@@ -1,17 +1,19 @@
 """The experts in plain Triton, for any GPU, on weights as the checkpoint stores them."""
 
+from functools import partial
+
 import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, triton_kernel
+from turnout.ops.launch import FLOATS, shrink_to_fit, triton_kernel
 from turnout.ops.mxfp4_moe.format import GROUP
 from turnout.ops.mxfp4_moe.grouped import (
     WITHOUT_TENSOR_CORES,
     Strategy,
     Tiles,
     grouped_moe,
-    most_tokens,
+    max_token_counts,
 )
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.platforms.device import Device
@@ -27,36 +29,35 @@ _STRATEGIES = (
 
 
 def choose_strategies(spec: MoeSpec, platform: Platform) -> list[Strategy]:
-    return [
-        Strategy(_fitted(gate_up, spec, platform), _fitted(down, spec, platform), load)
-        for gate_up, down, load in (
-            _STRATEGIES if spec.dtype == torch.bfloat16 else WITHOUT_TENSOR_CORES
-        )
-    ]
+    """Returns the strategies for the spec's dtype, shrunk to fit this device's shared memory."""
+
+    def fitted(tiles: Tiles) -> Tiles:
+        return shrink_to_fit(tiles, platform, partial(_shared_bytes, spec=spec), _halve)
+
+    strategies = _STRATEGIES if spec.dtype == torch.bfloat16 else WITHOUT_TENSOR_CORES
+    return [Strategy(fitted(gate_up), fitted(down), load) for gate_up, down, load in strategies]
 
 
-def _fitted(tiles: Tiles, spec: MoeSpec, platform: Platform) -> Tiles:
-    """Shrunk until they fit this device's shared memory. Their width stays, because it sets a strategy's range."""
-    while _shared_bytes(tiles, spec) > platform.shared_memory > 0:
-        if tiles.stages > 2:
-            tiles = tiles._replace(stages=tiles.stages - 1)
-        elif tiles.step > 1:
-            tiles = tiles._replace(step=tiles.step // 2)
-        elif tiles.rows > 32:
-            tiles = tiles._replace(rows=tiles.rows // 2, warps=min(tiles.warps, 4))
-        else:
-            return tiles._replace(stages=1)
-    return tiles
+def _halve(tiles: Tiles) -> Tiles | None:
+    """Returns the tiles with half the step or half the rows, or None if they cannot shrink.
+
+    Their width stays, because it sets a strategy's range.
+    """
+    if tiles.step > 1:
+        return tiles._replace(step=tiles.step // 2)
+    if tiles.rows > 32:
+        return tiles._replace(rows=tiles.rows // 2, warps=min(tiles.warps, 4))
+    return None
 
 
 def _shared_bytes(tiles: Tiles, spec: MoeSpec) -> int:
-    """An upper bound: each stage's packed weights and inputs, the unpacked weights, and then the transposed result."""
-    size = 2 if spec.dtype == torch.bfloat16 else 4
-    stage = tiles.step * (tiles.rows * (GROUP // 2 + 1) + tiles.width * GROUP * size)
-    return max(
-        tiles.stages * stage + tiles.step * tiles.rows * GROUP * size,
-        tiles.rows * tiles.width * size,
-    )
+    """Returns an upper bound of the shared memory that the tiles take."""
+    itemsize = 2 if spec.dtype == torch.bfloat16 else 4
+    packed_weights = tiles.step * tiles.rows * (GROUP // 2 + 1)
+    inputs = tiles.step * tiles.width * GROUP * itemsize
+    unpacked_weights = tiles.step * tiles.rows * GROUP * itemsize
+    transposed_result = tiles.rows * tiles.width * itemsize  # needed only after the others
+    return max(tiles.stages * (packed_weights + inputs) + unpacked_weights, transposed_result)
 
 
 def build(spec: MoeSpec, device: Device) -> Function:
@@ -68,6 +69,6 @@ def build(spec: MoeSpec, device: Device) -> Function:
 KERNEL = triton_kernel(
     op=MXFP4_MOE,
     build=build,
-    variants=lambda spec, platform: most_tokens(spec, choose_strategies(spec, platform)),
+    variants=lambda spec, platform: max_token_counts(spec, choose_strategies(spec, platform)),
     handles=dict(dtype=FLOATS, experts=ANY, top_k=ANY, hidden=ANY, inner=ANY, limit=ANY, alpha=ANY),
 )

@@ -13,6 +13,8 @@ from turnout.platforms.device import Device
 
 
 class Job(NamedTuple):
+    """The arguments of a launch. Tensors are addresses, or 0 if they are absent."""
+
     x: int
     weight: int
     bias: int  # LayerNorm has one
@@ -35,9 +37,10 @@ def build(spec: NormSpec, device: Device) -> Function:
     ) -> torch.Tensor:
         check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
-        out, (tasks, rows) = x.new_empty((tokens, spec.size)), by_rows(tokens, spec.size)
-        tensors = map(address, Job._fields, (x, weight, bias, residual, out))
-        launch(tasks, Job._make((*tensors, tokens, rows, spec.size, spec.eps)))
+        out = x.new_empty((tokens, spec.size))
+        tasks, rows = by_rows(tokens, spec.size)
+        addresses = map(address, Job._fields, (x, weight, bias, residual, out))
+        launch(tasks, Job._make((*addresses, tokens, rows, spec.size, spec.eps)))
         return out
 
     return norm

@@ -4,21 +4,25 @@ from typing import Any
 
 from turnout.ops.cpu.language_code import entry, reader
 from turnout.ops.cpu.storage_code import storage
-from turnout.ops.cpu.vectors_code import LANES, fma, if_at_least, lanes, rsqrt, spread, total
+from turnout.ops.cpu.vectors_code import LANES, broadcast, fma, lanes, reduce_sum, rsqrt, select_ge
 from turnout.ops.norm.numba import Job
 
 _job = reader(Job)
 
 
 def worker(dtype: str) -> Any:
+    """Compiles the worker, whose task is `job.rows` tokens."""
     size, _, _, read, write = storage(dtype)
 
     @entry
-    def norm(message: int, task: int, scratch: int) -> None:
-        job, zero = _job(message), spread(0)
+    def norm(job_address: int, task: int, scratch: int) -> None:
+        job = _job(job_address)
+        zero = broadcast(0)
         for token in range(task * job.rows, min((task + 1) * job.rows, job.tokens)):
             start = size * token * job.size
-            x, mean, squares = job.x + start, zero, zero
+            x = job.x + start
+            mean = zero
+            squares = zero
             if job.residual:
                 x = job.residual + start
                 for at in range(0, job.size, LANES):
@@ -28,13 +32,13 @@ def worker(dtype: str) -> Any:
             if job.bias:
                 for at in range(0, job.size, LANES):
                     mean += read(x, at, job.size)
-                mean = spread(total(mean) / job.size)
+                mean = broadcast(reduce_sum(mean) / job.size)
             for at in range(0, job.size, LANES):
-                values = if_at_least(
-                    lanes(), spread(job.size - at), zero, read(x, at, job.size) - mean
+                values = select_ge(
+                    lanes(), broadcast(job.size - at), zero, read(x, at, job.size) - mean
                 )
                 squares = fma(values, values, squares)
-            scale = rsqrt(spread(total(squares) / job.size + job.eps))
+            scale = rsqrt(broadcast(reduce_sum(squares) / job.size + job.eps))
             for at in range(0, job.size, LANES):
                 values = (read(x, at, job.size) - mean) * scale * read(job.weight, at, job.size)
                 if job.bias:

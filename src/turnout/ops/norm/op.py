@@ -1,4 +1,6 @@
-"""`norm(x, weight, bias=None, residual=None)` returns x [tokens, size], normalised.
+"""The op of RMSNorm and LayerNorm: its spec, reference and samples.
+
+`norm(x, weight, bias=None, residual=None)` returns x [tokens, size], normalised.
 
 Where the spec has a residual, x is first added to it in place, and that sum is what is normalised.
 """
@@ -9,13 +11,15 @@ from typing import Any
 import torch
 
 from turnout.dispatch.op import Cost, Function, Op
-from turnout.ops.launch import expect, expect_if
+from turnout.ops.launch import check_optional, check_tensor
 from turnout.ops.samples import with_outliers
 from turnout.platforms.device import Device
 
 
 @dataclass(frozen=True, kw_only=True)
 class NormSpec:
+    """The size and kind of a norm."""
+
     dtype: torch.dtype
     size: int
     eps: float
@@ -30,10 +34,10 @@ def _reference(spec: NormSpec, device: Device) -> Function:
         bias: torch.Tensor | None = None,
         residual: None = None,
     ) -> Any:
-        wide = x.float()
+        values = x.float()
         if spec.centered:
-            wide = wide - wide.mean(-1, keepdim=True)
-        scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + spec.eps) * weight
+            values = values - values.mean(-1, keepdim=True)
+        scaled = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + spec.eps) * weight
         return (scaled if bias is None else scaled + bias).to(x.dtype)
 
     return norm
@@ -46,15 +50,17 @@ def check_arguments(
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
 ) -> None:
-    """For kernels that read by address."""
+    """Checks the arguments for a kernel that reads by address."""
     tokens = x.shape[0]
-    expect("x", x, spec.dtype, tokens, spec.size, dense=2)
-    expect("weight", weight, spec.dtype, spec.size)
-    expect_if(spec.centered, "bias", bias, spec.dtype, spec.size)
-    expect_if(spec.residual, "residual", residual, spec.dtype, tokens, spec.size)
+    check_tensor("x", x, spec.dtype, tokens, spec.size, contiguous_dims=2)
+    check_tensor("weight", weight, spec.dtype, spec.size)
+    check_optional(spec.centered, "bias", bias, spec.dtype, spec.size)
+    check_optional(spec.residual, "residual", residual, spec.dtype, tokens, spec.size)
 
 
 def _complete(spec: NormSpec, plain: Function) -> Function:
+    """Returns `plain`, after the addition to the residual in PyTorch."""
+
     def norm(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor
     ) -> Any:
@@ -67,11 +73,11 @@ def _sample(spec: NormSpec, tokens: int, device: torch.device) -> tuple[Any, ...
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=spec.dtype, device=device)
 
-    bias, residual = (
-        normal(spec.size) if spec.centered else None,
-        normal(tokens, spec.size) if spec.residual else None,
-    )
-    return normal(tokens, spec.size) + 0.5, 1 + 0.2 * normal(spec.size), bias, residual
+    bias = normal(spec.size) if spec.centered else None
+    residual = normal(tokens, spec.size) if spec.residual else None
+    x = normal(tokens, spec.size) + 0.5
+    weight = 1 + 0.2 * normal(spec.size)
+    return x, weight, bias, residual
 
 
 def _cost(spec: NormSpec, tokens: int) -> Cost:

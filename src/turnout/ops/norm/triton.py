@@ -4,7 +4,7 @@ import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, Next, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, Next, next_power_of_two, options, triton_kernel
 from turnout.ops.norm.op import NORM, NormSpec, check_arguments
 from turnout.platforms.device import Device
 
@@ -12,8 +12,8 @@ from turnout.platforms.device import Device
 def build(spec: NormSpec, device: Device) -> Function:
     from turnout.ops.norm.triton_code import norm_kernel
 
-    width = power_of_two(spec.size)
-    launch = options(device.platform, Next.AT_ONCE, warps=min(max(width // 512, 1), 16))
+    width = next_power_of_two(spec.size)
+    launch_options = options(device.platform, Next.AT_ONCE, warps=min(max(width // 512, 1), 16))
 
     def norm(
         x: torch.Tensor,
@@ -24,7 +24,9 @@ def build(spec: NormSpec, device: Device) -> Function:
         check_arguments(spec, x, weight, bias, residual)
         tokens = x.shape[0]
         out = torch.empty_like(x)
-        norm_kernel[(tokens,)](x, weight, bias, residual, out, spec.size, spec.eps, width, **launch)
+        norm_kernel[(tokens,)](
+            x, weight, bias, residual, out, spec.size, spec.eps, width, **launch_options
+        )
         return out
 
     return norm
@@ -33,7 +35,6 @@ def build(spec: NormSpec, device: Device) -> Function:
 KERNEL = triton_kernel(
     op=NORM,
     build=build,
-    handles=dict(
-        dtype=FLOATS, size=range(1, 32769), eps=ANY, centered=ANY, residual=ANY
-    ),  # a row fits in registers
+    # A row must fit in registers.
+    handles=dict(dtype=FLOATS, size=range(1, 32769), eps=ANY, centered=ANY, residual=ANY),
 )

@@ -18,18 +18,19 @@ def norm_kernel(
     WIDTH: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
+    """Normalises one row, after adding it to the residual if there is one."""
     column = tl.arange(0, WIDTH)
-    live = column < SIZE
-    place = tl.program_id(0).to(tl.int64) * SIZE + column
-    scale = tl.load(weight + column, live).to(tl.float32)
+    mask = column < SIZE
+    offset = tl.program_id(0).to(tl.int64) * SIZE + column
+    scale = tl.load(weight + column, mask).to(tl.float32)
     wait(NEXT)
-    row = tl.load(x + place, live, 0.0).to(tl.float32)
+    row = tl.load(x + offset, mask, 0.0).to(tl.float32)
     if residual is not None:
-        row += tl.load(residual + place, live, 0.0).to(tl.float32)
-        tl.store(residual + place, row, live)
+        row += tl.load(residual + offset, mask, 0.0).to(tl.float32)
+        tl.store(residual + offset, row, mask)
     if bias is not None:
-        row = tl.where(live, row - tl.sum(row) / SIZE, 0.0)
+        row = tl.where(mask, row - tl.sum(row) / SIZE, 0.0)
     row = row * tl.rsqrt(tl.sum(row * row) / SIZE + EPS) * scale
     if bias is not None:
-        row += tl.load(bias + column, live).to(tl.float32)
-    tl.store(out + place, row, live)
+        row += tl.load(bias + column, mask).to(tl.float32)
+    tl.store(out + offset, row, mask)

@@ -1,1 +1,1 @@
-"""Rotary embedding, plain or multimodal, with the q/k norm before it and the KV-cache write after it."""
+"""Rotary embedding, plain or multimodal, with the q/k norm and the KV-cache write."""

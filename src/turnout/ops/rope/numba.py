@@ -14,7 +14,7 @@ from turnout.platforms.device import Device
 
 
 class Heads(NamedTuple):
-    """One each for q, k and v follows the job. Strides are in values."""
+    """The heads of q, k or v. One of each follows the job. Strides are in values."""
 
     start: int
     number: int
@@ -25,6 +25,8 @@ class Heads(NamedTuple):
 
 
 class Job(NamedTuple):
+    """The arguments of a launch. Tensors are addresses, and strides are in values."""
+
     positions: int
     position_bytes: int
     axis_stride: int
@@ -44,30 +46,26 @@ class Job(NamedTuple):
 def _describe(
     name: str, heads: torch.Tensor, weight: torch.Tensor | None, cache: torch.Tensor | None
 ) -> Heads:
-    token, head, _ = heads.stride()
+    token_stride, head_stride, _ = heads.stride()
     return Heads(
         address(name, heads),
         heads.shape[1],
-        token,
-        head,
+        token_stride,
+        head_stride,
         address("a weight", weight),
         address("cache", cache),
     )
 
 
 def build(spec: RopeSpec, device: Device) -> Function:
-    launch, pairs = launcher("rope", spec.dtype), spec.rotary_dim // 2
+    launch = launcher("rope", spec.dtype)
+    pairs = spec.rotary_dim // 2
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim)
-    axes = torch.tensor(
-        frequency_axes(spec.sections, spec.interleaved) or [0] * pairs, device="cpu"
-    )
-    constants = (
-        spec.head_dim,
-        pairs,
-        spec.cache_block or 0,
-        spec.frequencies.amplitude,
-        spec.norm_eps or 0.0,
-    )
+    axis_of_pair = frequency_axes(spec.sections, spec.interleaved) or [0] * pairs
+    axes = torch.tensor(axis_of_pair, device="cpu")
+    amplitude = spec.frequencies.amplitude
+    constants = (spec.head_dim, pairs, spec.cache_block or 0, amplitude, spec.norm_eps or 0.0)
+    scratch = 2 * 4 * padded(pairs)  # a token's cosines and sines
 
     def rope(
         q: torch.Tensor,
@@ -78,14 +76,10 @@ def build(spec: RopeSpec, device: Device) -> Function:
     ) -> None:
         check_arguments(spec, q, k, positions, norm, write)
         tokens = q.shape[0]
-        (q_weight, k_weight), (v, keys, values, slots) = (
-            norm or (None, None),
-            write or (k, None, None, None),
-        )
-        (tasks, rows), steps = (
-            by_rows(tokens, spec.heads * spec.head_dim),
-            (0, *positions.stride())[-2:],
-        )
+        q_weight, k_weight = norm or (None, None)
+        v, key_cache, value_cache, slots = write or (k, None, None, None)
+        tasks, rows = by_rows(tokens, spec.heads * spec.head_dim)
+        position_strides = (0, *positions.stride())[-2:]
         tables = (
             address("frequencies", frequencies),
             address("axes", axes),
@@ -94,7 +88,7 @@ def build(spec: RopeSpec, device: Device) -> Function:
         job = (
             address("positions", positions),
             positions.element_size(),
-            *steps,
+            *position_strides,
             *tables,
             tokens,
             rows,
@@ -104,9 +98,9 @@ def build(spec: RopeSpec, device: Device) -> Function:
             tasks,
             Job._make(job),
             _describe("q", q, q_weight, None),
-            _describe("k", k, k_weight, keys),
-            _describe("v", v, None, values),
-            scratch=2 * 4 * padded(pairs),
+            _describe("k", k, k_weight, key_cache),
+            _describe("v", v, None, value_cache),
+            scratch=scratch,
         )
 
     return rope

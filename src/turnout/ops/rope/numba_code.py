@@ -1,4 +1,7 @@
-"""CPU code for `rope`. A token's cosines and sines are made once, in scratch memory, for all of its heads."""
+"""CPU code for `rope`.
+
+A token's cosines and sines are made once, in scratch memory, for all of its heads.
+"""
 
 from typing import Any
 
@@ -6,15 +9,28 @@ from numba import float32
 
 from turnout.ops.cpu.language_code import entry, floats, inlined, int32s, int64s, reader
 from turnout.ops.cpu.storage_code import storage
-from turnout.ops.cpu.vectors_code import LANES, cos, fma, get, put, rsqrt, sin, spread, total
+from turnout.ops.cpu.vectors_code import (
+    LANES,
+    broadcast,
+    cos,
+    fma,
+    get,
+    put,
+    reduce_sum,
+    rsqrt,
+    sin,
+)
 from turnout.ops.rope.numba import Heads, Job
 
-_job, _heads = reader(Job), reader(Heads)
-_JOB_BYTES, _HEADS_BYTES = 8 * len(Job._fields), 8 * len(Heads._fields)
+_job = reader(Job)
+_heads = reader(Heads)
+_JOB_BYTES = 8 * len(Job._fields)
+_HEADS_BYTES = 8 * len(Heads._fields)
 
 
 @inlined
-def _waves(job: Job, token: int, cosines: int, sines: int) -> None:
+def _cos_and_sin(job: Job, token: int, cosines: int, sines: int) -> None:
+    """Writes one token's cosines and sines."""
     for pair in range(job.pairs):
         at = int64s(job.axes)[pair] * job.axis_stride + token * job.token_stride
         position = (
@@ -23,20 +39,21 @@ def _waves(job: Job, token: int, cosines: int, sines: int) -> None:
         floats(sines)[pair] = float32(position) * floats(job.frequencies)[pair]
     for at in range(0, 4 * job.pairs, 4 * LANES):
         angles = get(sines + at)
-        put(cosines + at, cos(angles) * spread(job.amplitude))
-        put(sines + at, sin(angles) * spread(job.amplitude))
+        put(cosines + at, cos(angles) * broadcast(job.amplitude))
+        put(sines + at, sin(angles) * broadcast(job.amplitude))
 
 
 def worker(dtype: str) -> Any:
+    """Compiles the worker, whose task is `job.rows` tokens."""
     size, _, _, read, write = storage(dtype)
 
     @inlined
     def normalise(job: Job, head: int, weight: int) -> None:
-        squares = spread(0)
+        squares = broadcast(0)
         for at in range(0, job.head_dim, LANES):
             values = read(head, at, job.head_dim)
             squares = fma(values, values, squares)
-        scale = rsqrt(spread(total(squares) / job.head_dim + job.eps))
+        scale = rsqrt(broadcast(reduce_sum(squares) / job.head_dim + job.eps))
         for at in range(0, job.head_dim, LANES):
             write(
                 head,
@@ -46,14 +63,14 @@ def worker(dtype: str) -> Any:
             )
 
     @entry
-    def rope(message: int, task: int, cosines: int) -> None:
-        job = _job(message)
+    def rope(job_address: int, task: int, cosines: int) -> None:
+        job = _job(job_address)
         sines = cosines + 4 * ((job.pairs + LANES - 1) // LANES * LANES)
         for token in range(task * job.rows, min((task + 1) * job.rows, job.tokens)):
-            _waves(job, token, cosines, sines)
+            _cos_and_sin(job, token, cosines, sines)
             slot = int32s(job.slots)[token] if job.slots else -1
             for part in range(3):
-                heads = _heads(message + _JOB_BYTES + part * _HEADS_BYTES)
+                heads = _heads(job_address + _JOB_BYTES + part * _HEADS_BYTES)
                 for index in range(heads.number):
                     head = heads.start + size * (
                         token * heads.token_stride + index * heads.head_stride
@@ -61,23 +78,17 @@ def worker(dtype: str) -> Any:
                     if heads.weight:
                         normalise(job, head, heads.weight)
                     for at in range(0, job.pairs if part < 2 else 0, LANES):
-                        x, y = (
-                            read(head, at, job.pairs),
-                            read(head + size * job.pairs, at, job.pairs),
-                        )
-                        cosine, sine = get(cosines + 4 * at), get(sines + 4 * at)
+                        x = read(head, at, job.pairs)
+                        y = read(head + size * job.pairs, at, job.pairs)
+                        cosine = get(cosines + 4 * at)
+                        sine = get(sines + 4 * at)
                         write(head, at, job.pairs, x * cosine - y * sine)
                         write(head + size * job.pairs, at, job.pairs, y * cosine + x * sine)
                     if heads.cache and slot >= 0:
-                        row = (
-                            slot // job.cache_block * heads.number + index
-                        ) * job.cache_block + slot % job.cache_block
+                        head_block = slot // job.cache_block * heads.number + index
+                        row = head_block * job.cache_block + slot % job.cache_block
                         for at in range(0, job.head_dim, LANES):
-                            write(
-                                heads.cache + size * row * job.head_dim,
-                                at,
-                                job.head_dim,
-                                read(head, at, job.head_dim),
-                            )
+                            target = heads.cache + size * row * job.head_dim
+                            write(target, at, job.head_dim, read(head, at, job.head_dim))
 
     return rope

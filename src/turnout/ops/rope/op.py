@@ -1,7 +1,9 @@
-"""`rope(q, k, positions, norm=None, write=None)` rotates q and k in place.
+"""The rotary embedding op: its spec, reference and samples.
 
-q is [tokens, heads, head_dim] and k is [tokens, kv_heads, head_dim]; both may be views of one qkv buffer.
-positions is [tokens], or [axes, tokens] where the spec has sections.
+`rope(q, k, positions, norm=None, write=None)` rotates q and k in place.
+
+q is [tokens, heads, head_dim] and k is [tokens, kv_heads, head_dim]; both may be views of one qkv
+buffer. positions is [tokens], or [axes, tokens] where the spec has sections.
 """
 
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import torch
 
 from turnout.config.rope import Frequencies
 from turnout.dispatch.op import Cost, Function, Op
-from turnout.ops.launch import expect
+from turnout.ops.launch import check_tensor
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
 from turnout.ops.samples import add_outliers
 from turnout.platforms.device import Device
@@ -21,6 +23,8 @@ _LONGEST_CONTEXT = 262_144  # Qwen3-VL's
 
 @dataclass(frozen=True, kw_only=True)
 class RopeSpec:
+    """The shapes, frequencies and fusions of a rotary embedding."""
+
     dtype: torch.dtype
     heads: int
     kv_heads: int
@@ -31,29 +35,33 @@ class RopeSpec:
     interleaved: bool = False  # how sections are laid out
     adjacent: bool = False  # pairs are (2i, 2i + 1), not (i, i + rotary_dim / 2)
     norm_eps: float | None = None  # fusion: RMSNorm over each head of q and k first
-    cache_block: int | None = (
-        None  # fusion: then write k and v to a cache with blocks of this many tokens
-    )
+    cache_block: int | None = None  # fusion: then write k and v to a cache with this block size
 
     def __post_init__(self) -> None:
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
             raise ValueError(
-                f"rotary_dim must be even and within head_dim ({self.head_dim}), not {self.rotary_dim}"
+                f"rotary_dim must be even and within head_dim ({self.head_dim}), "
+                f"not {self.rotary_dim}"
             )
         if self.sections and sum(self.sections) != self.rotary_dim // 2:
             raise ValueError(f"sections {self.sections} must add up to {self.rotary_dim // 2}")
 
 
 class HeadNorm(NamedTuple):
+    """The weights of the RMSNorm over each head of q and of k."""
+
     q_weight: torch.Tensor  # [head_dim]
     k_weight: torch.Tensor
 
 
 class CacheWrite(NamedTuple):
+    """The values to store beside the rotated keys, and where both go in the KV cache."""
+
     v: torch.Tensor  # shaped like k
     key_cache: torch.Tensor  # [blocks, kv_heads, cache_block, head_dim]
     value_cache: torch.Tensor
-    # [tokens] int32: block * cache_block + offset. A negative slot is padding, which may be written to block 0.
+    # [tokens] int32: block * cache_block + offset. A negative slot is padding, which may be written
+    # to block 0.
     slot_mapping: torch.Tensor
 
 
@@ -63,9 +71,11 @@ def _reference(spec: RopeSpec, device: Device) -> Function:
     axes = torch.tensor(
         frequency_axes(spec.sections, spec.interleaved), dtype=torch.int64, device=device.torch
     )
-    first, second = slice(0, half), slice(half, 2 * half)
+    first = slice(0, half)
+    second = slice(half, 2 * half)
     if spec.adjacent:
-        first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
+        first = slice(0, 2 * half, 2)
+        second = slice(1, 2 * half, 2)
 
     def rope(
         q: torch.Tensor,
@@ -75,25 +85,27 @@ def _reference(spec: RopeSpec, device: Device) -> Function:
         write: None = None,
     ) -> None:
         check_positions(spec, positions, len(q))
-        angles = (
-            positions[:, None] if positions.ndim == 1 else positions[axes].T
-        ).float() * frequencies
-        cos, sin = (
-            wave[:, None] * spec.frequencies.amplitude for wave in (angles.cos(), angles.sin())
-        )
+        pair_positions = positions[:, None] if positions.ndim == 1 else positions[axes].T
+        angles = pair_positions.float() * frequencies
+        cos = angles.cos()[:, None] * spec.frequencies.amplitude
+        sin = angles.sin()[:, None] * spec.frequencies.amplitude
         for heads in (q, k):
-            x, y = heads[..., first].float(), heads[..., second].float()
+            x = heads[..., first].float()
+            y = heads[..., second].float()
+            # In float32, x and y are views of `heads`, so both results come before either store.
             heads[..., first], heads[..., second] = x * cos - y * sin, y * cos + x * sin
 
     return rope
 
 
 def check_positions(spec: RopeSpec, positions: torch.Tensor, tokens: int) -> None:
+    """Raises ValueError unless `positions` has a shape and dtype that the spec allows."""
     shapes = [(tokens,), (len(spec.sections), tokens)] if spec.sections else [(tokens,)]
     if positions.shape not in shapes or positions.dtype not in (torch.int32, torch.int64):
         allowed = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(
-            f"positions must be integers of shape {allowed}, not {positions.dtype} {list(positions.shape)}"
+            f"positions must be integers of shape {allowed}, "
+            f"not {positions.dtype} {list(positions.shape)}"
         )
 
 
@@ -105,24 +117,26 @@ def check_arguments(
     norm: HeadNorm | None,
     write: CacheWrite | None,
 ) -> None:
-    """For kernels that read by address."""
+    """Checks the arguments for a kernel that reads by address."""
     tokens = q.shape[0]
-    expect("q", q, spec.dtype, tokens, spec.heads, spec.head_dim)
-    expect("k", k, spec.dtype, tokens, spec.kv_heads, spec.head_dim)
+    check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.head_dim)
+    check_tensor("k", k, spec.dtype, tokens, spec.kv_heads, spec.head_dim)
     check_positions(spec, positions, tokens)
     if (norm is None) != (spec.norm_eps is None) or (write is None) != (spec.cache_block is None):
         raise ValueError("norm and write must be given exactly where the spec asks for them")
     for weight in norm or ():
-        expect("a norm weight", weight, spec.dtype, spec.head_dim)
+        check_tensor("a norm weight", weight, spec.dtype, spec.head_dim)
     if write and spec.cache_block:
-        expect("v", write.v, spec.dtype, *k.shape)
-        expect("slot_mapping", write.slot_mapping, torch.int32, tokens)
+        check_tensor("v", write.v, spec.dtype, *k.shape)
+        check_tensor("slot_mapping", write.slot_mapping, torch.int32, tokens)
         shape = (write.key_cache.shape[0], spec.kv_heads, spec.cache_block, spec.head_dim)
-        expect("key_cache", write.key_cache, spec.dtype, *shape, dense=4)
-        expect("value_cache", write.value_cache, spec.dtype, *shape, dense=4)
+        check_tensor("key_cache", write.key_cache, spec.dtype, *shape, contiguous_dims=4)
+        check_tensor("value_cache", write.value_cache, spec.dtype, *shape, contiguous_dims=4)
 
 
 def _complete(spec: RopeSpec, rotate: Function) -> Function:
+    """Returns `rotate`, between the spec's norm and its cache write in PyTorch."""
+
     def rope(
         q: torch.Tensor,
         k: torch.Tensor,
@@ -133,14 +147,16 @@ def _complete(spec: RopeSpec, rotate: Function) -> Function:
         if spec.norm_eps is not None:
             assert norm is not None
             for heads, weight in zip((q, k), norm, strict=True):
-                heads.copy_(
-                    torch.rms_norm(heads.float(), [spec.head_dim], weight.float(), spec.norm_eps)
+                normed = torch.rms_norm(
+                    heads.float(), [spec.head_dim], weight.float(), spec.norm_eps
                 )
+                heads.copy_(normed)
         rotate(q, k, positions)
         if spec.cache_block is not None:
             assert write is not None
             slots = write.slot_mapping.clamp(min=0)
-            blocks, offsets = slots // spec.cache_block, slots % spec.cache_block
+            blocks = slots // spec.cache_block
+            offsets = slots % spec.cache_block
             write.key_cache[blocks, :, offsets] = k
             write.value_cache[blocks, :, offsets] = write.v
 
@@ -159,33 +175,30 @@ def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...
         norm = HeadNorm(*(1 + qkv.new_empty(spec.head_dim).normal_(std=0.2) for _ in range(2)))
     if spec.cache_block is not None:
         blocks = tokens // spec.cache_block + 1
-        caches = [
-            qkv.new_zeros(1 + blocks, spec.kv_heads, spec.cache_block, spec.head_dim)
-            for _ in range(2)
-        ]
-        slots = (
-            torch.randperm(blocks * spec.cache_block, dtype=torch.int32, device=device)[:tokens]
-            + spec.cache_block
-        )
-        write = CacheWrite(v, caches[0], caches[1], slots)
+        key_cache = qkv.new_zeros(1 + blocks, spec.kv_heads, spec.cache_block, spec.head_dim)
+        slots = torch.randperm(blocks * spec.cache_block, dtype=torch.int32, device=device)
+        slot_mapping = slots[:tokens] + spec.cache_block  # block 0 is for padding
+        write = CacheWrite(v, key_cache, torch.zeros_like(key_cache), slot_mapping)
     return q, k, positions, norm, write
 
 
 def _awkward(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    """As in a graph, positions are a slice of a wider buffer, and a token is padding. Its results may be anything."""
+    """Returns arguments as a graph has them, with a token of padding, whose results are free.
+
+    The positions are a slice of a wider buffer.
+    """
     q, k, positions, norm, write = _sample(spec, tokens, device)
     add_outliers(k)
-    positions = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(_LONGEST_CONTEXT)[
-        ..., :tokens
-    ]
+    buffer = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(_LONGEST_CONTEXT)
+    positions = buffer[..., :tokens]
     if write and tokens > 1:
-        caches = [
-            torch.cat([each, each[:1]]) for each in (write.key_cache, write.value_cache)
-        ]  # with a spare block
-        write = write._replace(key_cache=caches[0], value_cache=caches[1])
+        # Each cache gets a spare block.
+        key_cache = torch.cat([write.key_cache, write.key_cache[:1]])
+        value_cache = torch.cat([write.value_cache, write.value_cache[:1]])
+        write = write._replace(key_cache=key_cache, value_cache=value_cache)
         write.slot_mapping[-1] = -1
-        for free in (q[-1], k[-1], write.v[-1], caches[0][0], caches[1][0]):
-            free.fill_(torch.nan)
+        for padding in (q[-1], k[-1], write.v[-1], key_cache[0], value_cache[0]):
+            padding.fill_(torch.nan)
     return q, k, positions, norm, write
 
 

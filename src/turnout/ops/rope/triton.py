@@ -4,7 +4,7 @@ import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
-from turnout.ops.launch import FLOATS, Next, ceil_div, options, power_of_two, triton_kernel
+from turnout.ops.launch import FLOATS, Next, ceil_div, next_power_of_two, options, triton_kernel
 from turnout.ops.rope.frequencies import inverse_frequencies
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_arguments
 from turnout.platforms.device import Device
@@ -29,12 +29,12 @@ def build(spec: RopeSpec, device: Device) -> Function:
         norm_eps=spec.norm_eps or 0.0,
         cache_block=spec.cache_block or 0,
         tile=HEADS_PER_PROGRAM,
-        pairs=power_of_two(spec.rotary_dim // 2),
-        rest=power_of_two(spec.head_dim - spec.rotary_dim),
-        width=power_of_two(spec.head_dim),
+        pairs=next_power_of_two(spec.rotary_dim // 2),
+        rest=next_power_of_two(spec.head_dim - spec.rotary_dim),
+        width=next_power_of_two(spec.head_dim),
     )
     tiles = ceil_div(spec.heads, shape.tile) + ceil_div(spec.kv_heads, shape.tile)
-    launch = options(device.platform, Next.AT_ONCE, WARPS)
+    launch_options = options(device.platform, Next.AT_ONCE, WARPS)
 
     def rope(
         q: torch.Tensor,
@@ -59,7 +59,7 @@ def build(spec: RopeSpec, device: Device) -> Function:
             positions.stride(-1),
             sections,
             shape,
-            **launch,
+            **launch_options,
         )
 
     return rope

@@ -7,12 +7,14 @@ import torch
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, launcher, numba_kernel, padded
-from turnout.ops.launch import FLOATS, expect
-from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
+from turnout.ops.launch import FLOATS
+from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec, check_arguments
 from turnout.platforms.device import Device
 
 
 class Job(NamedTuple):
+    """The arguments of a launch. Tensors are addresses."""
+
     logits: int
     temperature: int
     top_k: int
@@ -25,17 +27,13 @@ class Job(NamedTuple):
 
 def build(spec: SamplingSpec, device: Device) -> Function:
     launch = launcher("sampling", spec.dtype)
+    scratch = 2 * 4 * padded(spec.vocab_size)  # a row's logits and weights
 
     def sampling(logits: torch.Tensor, settings: RowSettings) -> torch.Tensor:
-        rows = logits.shape[0]
-        expect("logits", logits, spec.dtype, rows, spec.vocab_size, dense=2)
-        for name, values in zip(RowSettings._fields, settings, strict=True):
-            expect(name, values, torch.int32 if name == "top_k" else torch.float32, rows)
+        rows = check_arguments(spec, logits, settings)
         tokens = logits.new_empty(rows, dtype=torch.int32)
-        tensors = map(address, Job._fields, (logits, *settings, tokens))
-        launch(
-            rows, Job._make((*tensors, spec.vocab_size)), scratch=2 * 4 * padded(spec.vocab_size)
-        )
+        addresses = map(address, Job._fields, (logits, *settings, tokens))
+        launch(rows, Job._make((*addresses, spec.vocab_size)), scratch=scratch)
         return tokens
 
     return sampling

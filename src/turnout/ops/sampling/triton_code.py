@@ -1,8 +1,9 @@
 """Device code for `sampling`. A program takes one row.
 
-A token's gap is how far its logit is below the highest. Each filter keeps the tokens up to some gap, its limit, so
-it is a search for one number. Gaps are never negative, so their bits sort as integers do and can be bisected
-exactly. The searches run over a list of candidates, which a rough first search keeps short.
+A token's gap is how far its logit is below the highest. Each filter keeps the tokens up to some
+gap, its limit, so it is a search for one number. Gaps are never negative, so their bits sort as
+integers do and can be bisected exactly. The searches run over a list of candidates, which a rough
+first search keeps short.
 """
 
 import triton
@@ -25,19 +26,27 @@ def _logits(logits: tl.tensor, index: tl.tensor, VOCAB: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _weights(gap: tl.tensor, limit: tl.tensor, cooling: tl.tensor) -> tl.tensor:
-    """Unnormalised probabilities, zero past the gap whose bits are `limit`. With no cooling, each token weighs 1."""
+def _weights(gap: tl.tensor, limit: tl.tensor, inv_temperature: tl.tensor) -> tl.tensor:
+    """Returns unnormalised probabilities, which are zero past the gap whose bits are `limit`.
+
+    With an `inv_temperature` of 0, each token weighs 1.
+    """
     kept = _bits(gap) <= limit
-    return tl.where(kept, tl.exp(-tl.where(kept, gap, 0.0) * cooling), 0.0)
+    return tl.where(kept, tl.exp(-tl.where(kept, gap, 0.0) * inv_temperature), 0.0)
 
 
 @triton.jit
 def _mass(
-    gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, cooling: tl.tensor, TILE: tl.constexpr
+    gaps: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    inv_temperature: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
+    """Returns the total weight of the candidates within the limit."""
     mass = tl.zeros([TILE], tl.float32)
     for tile in tl.range(tl.cdiv(count, TILE), loop_unroll_factor=4):
-        mass += _weights(tl.load(gaps + tile * TILE + tl.arange(0, TILE)), limit, cooling)
+        mass += _weights(tl.load(gaps + tile * TILE + tl.arange(0, TILE)), limit, inv_temperature)
     return tl.sum(mass)
 
 
@@ -46,15 +55,15 @@ def _narrow(
     gaps: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
-    cooling: tl.tensor,
-    wanted: tl.tensor,
+    inv_temperature: tl.tensor,
+    target: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The least limit that keeps the `wanted` mass, or `limit` if there is not that much."""
+    """Returns the lowest limit that keeps the `target` mass, or `limit` if there is less."""
     low = limit * 0
     while low < limit:
         middle = low + (limit - low) // 2
-        if _mass(gaps, count, middle, cooling, TILE) >= wanted:
+        if _mass(gaps, count, middle, inv_temperature, TILE) >= target:
             limit = middle
         else:
             low = middle + 1
@@ -63,13 +72,13 @@ def _narrow(
 
 @triton.jit
 def _narrow_roughly(
-    some_gaps: tl.tensor, limit: tl.tensor, cooling: tl.tensor, wanted: tl.tensor
+    some_gaps: tl.tensor, limit: tl.tensor, inv_temperature: tl.tensor, target: tl.tensor
 ) -> tl.tensor:
-    """A limit that keeps the wanted mass of some tokens keeps at least that much of them all."""
+    """Returns a limit that keeps the `target` mass of some tokens, and so at least that of all."""
     low = limit * 0
     while limit - low > 1 << 18:  # to within about 3%
         middle = low + (limit - low) // 2
-        if tl.sum(_weights(some_gaps, middle, cooling)) >= wanted:
+        if tl.sum(_weights(some_gaps, middle, inv_temperature)) >= target:
             limit = middle
         else:
             low = middle
@@ -86,19 +95,20 @@ def _gather(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """List the tokens within the limit, in order and padded to whole tiles, and return their number."""
-    count, lane = limit * 0, tl.arange(0, TILE)
+    """Lists the tokens within the limit, in order and padded to tiles. Returns their number."""
+    count = limit * 0
+    lane = tl.arange(0, TILE)
     for start in range(0, VOCAB, TILE):
         gap = tl.abs(best - _logits(logits, start + lane, VOCAB))
         kept = (_bits(gap) <= limit).to(tl.int32)
-        found = tl.sum(kept)
-        if found > 0:
-            place = count + lane
-            if found < TILE:
-                place = count + tl.cumsum(kept) - 1
-            tl.store(gaps + place, gap, kept > 0)
-            tl.store(ids + place, start + lane, kept > 0)
-        count += found
+        num_kept = tl.sum(kept)
+        if num_kept > 0:
+            index = count + lane
+            if num_kept < TILE:
+                index = count + tl.cumsum(kept) - 1
+            tl.store(gaps + index, gap, kept > 0)
+            tl.store(ids + index, start + lane, kept > 0)
+        count += num_kept
     tl.store(gaps + count + lane, float("inf"), count + lane < tl.cdiv(count, TILE) * TILE)
     tl.debug_barrier()  # other threads of this program read the list
     return count
@@ -109,20 +119,23 @@ def _pick(
     gaps: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
-    cooling: tl.tensor,
+    inv_temperature: tl.tensor,
     draw: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The candidate that the draw falls on, or `count` if rounding carries it past the last."""
-    left = draw * _mass(gaps, count, limit, cooling, TILE)
-    tile, picked = count * 0, count
+    """Returns the candidate that the draw falls on, or `count` if rounding carries it past them."""
+    remaining = draw * _mass(gaps, count, limit, inv_temperature, TILE)
+    tile = count * 0
+    picked = count
     while (tile * TILE < count) & (picked == count):
         index = tile * TILE + tl.arange(0, TILE)
-        weights = _weights(tl.load(gaps + index), limit, cooling)
+        weights = _weights(tl.load(gaps + index), limit, inv_temperature)
         mass = tl.sum(weights)
-        if mass > left:
-            picked = tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > left), index, count))
-        left -= mass
+        if mass > remaining:
+            picked = tl.min(
+                tl.where((weights > 0) & (tl.cumsum(weights) > remaining), index, count)
+            )
+        remaining -= mass
         tile += 1
     return picked
 
@@ -139,24 +152,26 @@ def sampling_kernel(
     ids: tl.tensor,
     tokens: tl.tensor,
     VOCAB: tl.constexpr,
-    ROOM: tl.constexpr,  # for one row's candidates
+    PADDED_VOCAB: tl.constexpr,  # for one row's candidates
     TILE: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
+    """Samples one row's token."""
     wait(NEXT)
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    logits, gaps, ids = logits + row * VOCAB, gaps + row * ROOM, ids + row * ROOM
-    lane_best, lane_token = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)
+    row = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, TILE)
+    logits = logits + row * VOCAB
+    gaps = gaps + row * PADDED_VOCAB
+    ids = ids + row * PADDED_VOCAB
+    lane_best = tl.full([TILE], -float("inf"), tl.float32)
+    lane_token = tl.zeros([TILE], tl.int32)
     for start in tl.range(0, VOCAB, TILE, loop_unroll_factor=4):
         logit = _logits(logits, start + lane, VOCAB)
-        logit = tl.where(
-            logit == logit, logit, float("inf")
-        )  # NaN would lose every comparison, and go unseen
+        # NaN would lose every comparison, and go unseen.
+        logit = tl.where(logit == logit, logit, float("inf"))
         better = logit > lane_best
-        lane_best, lane_token = (
-            tl.where(better, logit, lane_best),
-            tl.where(better, start + lane, lane_token),
-        )
+        lane_best = tl.where(better, logit, lane_best)
+        lane_token = tl.where(better, start + lane, lane_token)
     best = tl.max(lane_best)
     token = tl.where(
         tl.abs(best) < float("inf"),
@@ -166,31 +181,30 @@ def sampling_kernel(
 
     temperature = tl.load(temperatures + row)
     if (temperature > 0) & (token != _NO_TOKEN):
-        top_k, top_p, cooling = (
-            tl.load(top_ks + row).to(tl.float32),
-            tl.load(top_ps + row),
-            1 / temperature,
-        )
+        top_k = tl.load(top_ks + row).to(tl.float32)
+        top_p = tl.load(top_ps + row)
+        inv_temperature = 1 / temperature
         limit = _bits(tl.abs(temperature * tl.log(tl.maximum(tl.load(min_ps + row), 1e-37))))
-        lane_gap, nucleus = tl.abs(best - lane_best), top_p
+        lane_gap = tl.abs(best - lane_best)
+        nucleus = top_p
         if top_k > 0:
-            limit = _narrow_roughly(lane_gap, limit, cooling * 0, top_k)
+            limit = _narrow_roughly(lane_gap, limit, inv_temperature * 0, top_k)
             count = _gather(logits, best, limit, gaps, ids, VOCAB, TILE)
-            limit = _narrow(gaps, count, limit, cooling * 0, top_k, TILE)
-            nucleus *= _mass(gaps, count, limit, cooling, TILE)
+            limit = _narrow(gaps, count, limit, inv_temperature * 0, top_k, TILE)
+            nucleus *= _mass(gaps, count, limit, inv_temperature, TILE)
         else:
             if top_p < 1:
                 mass = tl.zeros([TILE], tl.float32)
                 for start in tl.range(0, VOCAB, TILE, loop_unroll_factor=4):
                     mass += _weights(
-                        tl.abs(best - _logits(logits, start + lane, VOCAB)), limit, cooling
+                        tl.abs(best - _logits(logits, start + lane, VOCAB)), limit, inv_temperature
                     )
                 nucleus *= tl.sum(mass)
-                limit = _narrow_roughly(lane_gap, limit, cooling, nucleus)
+                limit = _narrow_roughly(lane_gap, limit, inv_temperature, nucleus)
             count = _gather(logits, best, limit, gaps, ids, VOCAB, TILE)
         if top_p < 1:
-            limit = _narrow(gaps, count, limit, cooling, nucleus, TILE)
-        picked = _pick(gaps, count, limit, cooling, tl.load(draws + row), TILE)
+            limit = _narrow(gaps, count, limit, inv_temperature, nucleus, TILE)
+        picked = _pick(gaps, count, limit, inv_temperature, tl.load(draws + row), TILE)
         if picked < count:
             token = tl.load(ids + picked)
     tl.store(tokens + row, token)

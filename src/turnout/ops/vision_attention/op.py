@@ -1,6 +1,10 @@
-"""`vision_attention(q, k, v, lengths)` returns attention within each run of `lengths` rows, with no mask.
+"""The attention op of the towers: its spec, reference and samples.
 
-q, k, v and the result are [patches, heads, head_dim]. `lengths` is on the host, and adds up to the patches.
+`vision_attention(q, k, v, lengths)` returns attention within each run of `lengths` rows, with no
+mask.
+
+q, k, v and the result are [patches, heads, head_dim]. `lengths` is on the host, and adds up to the
+patches.
 """
 
 import itertools
@@ -20,6 +24,8 @@ _CUTS = (12, 0, 1, 28)  # rows that awkward arguments split off each run in turn
 
 @dataclass(frozen=True, kw_only=True)
 class VisionAttentionSpec:
+    """The shapes of one attention layer of a tower."""
+
     dtype: torch.dtype
     heads: int
     head_dim: int
@@ -30,20 +36,20 @@ def _reference(spec: VisionAttentionSpec, device: Device) -> Function:
     def attention(
         q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: Sequence[int]
     ) -> torch.Tensor:
-        pieces = []
-        for queries, keys, values in zip(
-            *(each.float().split(list(lengths)) for each in (q, k, v)), strict=True
-        ):
-            for piece in queries.split(max(_SCORES_AT_ONCE // (spec.heads * len(keys)), 1)):
-                scores = torch.einsum("qhd,khd->hqk", piece, keys) * spec.head_dim**-0.5
-                pieces.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(q.dtype))
-        return torch.cat(pieces)
+        split_qkv = [tensor.float().split(list(lengths)) for tensor in (q, k, v)]
+        results = []
+        for queries, keys, values in zip(*split_qkv, strict=True):
+            chunk_size = max(_SCORES_AT_ONCE // (spec.heads * len(keys)), 1)
+            for chunk in queries.split(chunk_size):
+                scores = torch.einsum("qhd,khd->hqk", chunk, keys) * spec.head_dim**-0.5
+                results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(q.dtype))
+        return torch.cat(results)
 
     return attention
 
 
 def _runs(spec: VisionAttentionSpec, tokens: int) -> list[int]:
-    """The fewest that hold the tokens."""
+    """Returns the lengths of the fewest runs that hold the tokens."""
     longest = spec.window or max(tokens, 1)
     return [min(longest, tokens - start) for start in range(0, tokens, longest)]
 
@@ -54,19 +60,18 @@ def _sample(spec: VisionAttentionSpec, tokens: int, device: torch.device) -> tup
 
 
 def _awkward(spec: VisionAttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+    """Returns arguments with outliers, and with runs of uneven lengths."""
     q, k, v, runs = _sample(spec, tokens, device)
     add_outliers(q)
-    cuts = zip(runs, itertools.cycle(_CUTS))
-    return (
-        q,
-        k,
-        v,
-        [part for run, cut in cuts for part in ((run - cut, cut) if 0 < cut < run else (run,))],
-    )
+    lengths = []
+    for run, cut in zip(runs, itertools.cycle(_CUTS)):
+        lengths += [run - cut, cut] if 0 < cut < run else [run]
+    return q, k, v, lengths
 
 
 def _cost(spec: VisionAttentionSpec, tokens: int) -> Cost:
-    width, pairs = spec.heads * spec.head_dim, sum(run * run for run in _runs(spec, tokens))
+    width = spec.heads * spec.head_dim
+    pairs = sum(run * run for run in _runs(spec, tokens))
     return Cost(4 * tokens * width * spec.dtype.itemsize, 4 * pairs * width)
 
 

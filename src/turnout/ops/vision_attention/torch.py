@@ -16,12 +16,11 @@ def build(spec: VisionAttentionSpec, device: Device) -> Function:
     def attention(
         q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: Sequence[int]
     ) -> torch.Tensor:
-        runs = zip(
-            *(each.transpose(0, 1)[None].split(list(lengths), dim=2) for each in (q, k, v)),
-            strict=True,
-        )
-        pieces = [fused_attention(*run)[0].transpose(0, 1) for run in runs]
-        return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces)
+        split_qkv = [
+            tensor.transpose(0, 1)[None].split(list(lengths), dim=2) for tensor in (q, k, v)
+        ]
+        results = [fused_attention(*run)[0].transpose(0, 1) for run in zip(*split_qkv, strict=True)]
+        return results[0].contiguous() if len(results) == 1 else torch.cat(results)
 
     return attention
 

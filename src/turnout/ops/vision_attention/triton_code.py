@@ -1,7 +1,7 @@
 """Device code for `vision_attention`.
 
-A program computes one tile of queries for one head. Triton's sizes are powers of two, so a head is held as a body and
-a tail, such as 64 and 16 for 80. Softmax is computed online, in base 2.
+A program computes one tile of queries for one head. Triton's sizes are powers of two, so a head is
+held as a body and a tail, such as 64 and 16 for 80. Softmax is computed online, in base 2.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from turnout.ops.dot_code import dot
 
 
 class Shape(NamedTuple):
+    """The compile-time constants of the kernel."""
+
     heads: int
     head_dim: int
     body: int
@@ -31,27 +33,28 @@ def _columns(
     count: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    LIVE: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """The pointers to a tile, and their mask. `count` rows are live, or all if it is None."""
-    row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    live = dim < LIVE
+    """Returns a tile's pointers and mask. It has `count` rows, or all if that is None."""
+    row = tl.arange(0, ROWS)[:, None]
+    dim = tl.arange(0, WIDTH)[None, :]
+    mask = dim < COLUMNS
     if count is not None:
-        live &= row < count
-    return x + (row * stride + dim), live
+        mask &= row < count
+    return x + (row * stride + dim), mask
 
 
 @triton.jit
 def _load(
     x: tl.tensor, stride: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
-    """A body and a tail. Without a tail, the body stands in for it."""
-    place, live = _columns(x, stride, count, ROWS, S.body, S.head_dim)
-    body = tl.load(place, live, 0.0)
+    """Loads a tile's body and tail. Without a tail, the body stands in for it."""
+    pointers, mask = _columns(x, stride, count, ROWS, S.body, S.head_dim)
+    body = tl.load(pointers, mask, 0.0)
     tail = body
     if S.tail:
-        place, live = _columns(x + S.body, stride, count, ROWS, S.tail, S.head_dim - S.body)
-        tail = tl.load(place, live, 0.0)
+        pointers, mask = _columns(x + S.body, stride, count, ROWS, S.tail, S.head_dim - S.body)
+        tail = tl.load(pointers, mask, 0.0)
     return body, tail
 
 
@@ -59,20 +62,22 @@ def _load(
 def _attend(
     state: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, count: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    """Take in a tile of keys: the first `count` of them, or all if it is None."""
-    body, tail, top, total = state
+    """Takes a tile of keys into the online softmax: the first `count`, or all if that is None."""
+    body, tail, row_max, row_sum = state
     scores = dot(q[0], tl.trans(k[0]), None)
     if S.tail:
         scores = dot(q[1], tl.trans(k[1]), scores)
     if count is not None:
         scores = tl.where(tl.arange(0, S.keys)[None, :] < count, scores, -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * S.scale)
-    weights, fade = tl.exp2(scores * S.scale - new_top[:, None]), tl.exp2(top - new_top)
-    total, weights = total * fade + tl.sum(weights, 1), weights.to(q[0].dtype)
-    body *= fade[:, None]
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * S.scale)
+    weights = tl.exp2(scores * S.scale - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
+    weights = weights.to(q[0].dtype)
+    body *= rescale[:, None]
     if S.tail:
-        tail = dot(weights, v[1], tail * fade[:, None])
-    return dot(weights, v[0], body), tail, new_top, total
+        tail = dot(weights, v[1], tail * rescale[:, None])
+    return dot(weights, v[0], body), tail, new_max, row_sum
 
 
 @triton.jit
@@ -88,9 +93,13 @@ def attention_kernel(
     S: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
+    """Computes one tile of queries, for one head."""
     wait(NEXT)
-    entry, column = table + 3 * tl.program_id(0), tl.program_id(1) * S.head_dim
-    start, length, offset = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+    entry = table + 3 * tl.program_id(0)
+    column = tl.program_id(1) * S.head_dim
+    start = tl.load(entry).to(tl.int64)
+    length = tl.load(entry + 1)
+    offset = tl.load(entry + 2)
     tile_q = _load(q + (start + offset) * q_stride + column, q_stride, length - offset, S.rows, S)
     k += start * k_stride + column
     v += start * v_stride + column
@@ -104,26 +113,25 @@ def attention_kernel(
         tl.full([S.rows], 0, tl.float32),
     )
     last = 0 if S.short else (length - 1) // S.keys * S.keys
-    if (
-        not S.short and length > S.keys
-    ):  # where a loop may run no times, ptxas makes its products wait for each other
-        for first in range(
-            0, last, S.keys
-        ):  # stepping the pointers would crash Triton 3.6's compiler for AMD
+    # Where a loop may run no times, ptxas makes its products wait for each other.
+    if not S.short and length > S.keys:
+        # Stepping the pointers would crash Triton 3.6's compiler for AMD.
+        for first in range(0, last, S.keys):
             tile_k = _load(k + tl.cast(first, tl.int64) * k_stride, k_stride, None, S.keys, S)
             tile_v = _load(v + tl.cast(first, tl.int64) * v_stride, v_stride, None, S.keys, S)
             state = _attend(state, tile_q, tile_k, tile_v, None, S)
-    left = length - last  # only the last tile of keys needs a mask
-    tile_k = _load(k + tl.cast(last, tl.int64) * k_stride, k_stride, left, S.keys, S)
-    tile_v = _load(v + tl.cast(last, tl.int64) * v_stride, v_stride, left, S.keys, S)
-    body, tail, _, total = _attend(state, tile_q, tile_k, tile_v, left, S)
+    remaining = length - last  # only the last tile of keys needs a mask
+    tile_k = _load(k + tl.cast(last, tl.int64) * k_stride, k_stride, remaining, S.keys, S)
+    tile_v = _load(v + tl.cast(last, tl.int64) * v_stride, v_stride, remaining, S.keys, S)
+    body, tail, _, row_sum = _attend(state, tile_q, tile_k, tile_v, remaining, S)
 
-    out_stride, share = S.heads * S.head_dim, 1 / total[:, None]
+    out_stride = S.heads * S.head_dim
+    inverse_sum = 1 / row_sum[:, None]
     out += (start + offset) * out_stride + column
-    place, live = _columns(out, out_stride, length - offset, S.rows, S.body, S.head_dim)
-    tl.store(place, body * share, live)
+    pointers, mask = _columns(out, out_stride, length - offset, S.rows, S.body, S.head_dim)
+    tl.store(pointers, body * inverse_sum, mask)
     if S.tail:
-        place, live = _columns(
+        pointers, mask = _columns(
             out + S.body, out_stride, length - offset, S.rows, S.tail, S.head_dim - S.body
         )
-        tl.store(place, tail * share, live)
+        tl.store(pointers, tail * inverse_sum, mask)
