@@ -5,7 +5,9 @@ import importlib.util
 import math
 import os
 import signal
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,18 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # workers that each want every core are several times slower
+
+
+# Workers take these files first, so that no long one is left for the end. The first two differ in
+# what they compile, so that two workers do not both compile Numba's kernels.
+SLOWEST_FILES = ("ops/test_compilation.py", "ops/test_numba.py")
+
+
+def pytest_configure():
+    gc.set_threshold(100_000)  # tests make many objects that are not garbage
+    child_site = str(Path(__file__).parent / "support" / "child_site")
+    paths = filter(None, [os.environ.get("PYTHONPATH"), child_site])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 
 def pytest_sessionstart():
@@ -34,9 +48,26 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        order = {f"tests/{name}": index for index, name in enumerate(SLOWEST_FILES)}
+        items.sort(key=lambda item: order.get(item.nodeid.partition("::")[0], len(order)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freeze_new_imports():
+    """Hides a large package from the garbage collector, once a file's tests have imported it."""
+    num_modules = len(sys.modules)
+    yield
+    if len(sys.modules) > num_modules + 100:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)
