@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import socket
 import threading
 from collections import deque
@@ -11,12 +12,20 @@ import pytest
 
 from tests.support.described import H100
 from turnout.dispatch.trial import child, pool
-from turnout.dispatch.trial.messages import ChildReady, Done, Running, Setup, Task
+from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Running, Setup, Task
 from turnout.process.channel import Channel, ChannelClosed
+from turnout.process.child import ExitStatus
+
+
+class Segfault(Exception):
+    pass
 
 
 class ThreadChild:
-    """Speaks a trial child's protocol from a thread, and calls `work` for each task."""
+    """Speaks a trial child's protocol from a thread, and calls `work` for each task.
+
+    If that raises Segfault, the child seems to have crashed.
+    """
 
     pid = os.getpid()
 
@@ -25,22 +34,46 @@ class ThreadChild:
         threading.Thread(target=self._serve, args=[parent, work], daemon=True).start()
 
     def _serve(self, parent, work):
-        with suppress(ChannelClosed):
+        with suppress(ChannelClosed, Segfault):
             parent.receive()
             parent.send(ChildReady(free_memory=0))
             while True:
-                work(parent.receive())
+                task = parent.receive()
+                parent.send(Running(task.providers[0]))
+                work(task)
                 parent.send(Done({}))
         parent.close()
 
     def is_alive(self):
         return True
 
+    def exit_status(self):
+        return ExitStatus(-signal.SIGSEGV)
+
     def kill(self):
         pass
 
     def close(self):
         self.channel.close()
+
+
+def run_tasks(monkeypatch, tasks, work, num_children):
+    """Returns each task with its result. As in a trial, a kernel that fails is out for its spec."""
+    monkeypatch.setattr(child, "ChildProcess", lambda *_, **__: ThreadChild(work))
+    monkeypatch.setattr(pool, "max_children", lambda platform, free_memory: num_children)
+    failed = set()
+    results = []
+
+    def unless_failed(task):
+        return None if (task.spec, task.providers) in failed else task
+
+    trial_pool = pool.Pool(Setup(H100, None), free=1)
+    for task, result in trial_pool.run(deque(tasks), unless_failed, together=True):
+        results.append((task, result))
+        if isinstance(result, Failed):
+            failed.add((task.spec, task.providers))
+    trial_pool.shrink(0)
+    return results
 
 
 def test_a_kernel_s_later_checks_wait_for_those_that_compile_it_and_then_run_side_by_side(
@@ -67,16 +100,47 @@ def test_a_kernel_s_later_checks_wait_for_those_that_compile_it_and_then_run_sid
             (later_barrier if task in later else first_barrier).wait()
         finished.append(task)
 
-    monkeypatch.setattr(child, "ChildProcess", lambda *_, **__: ThreadChild(work))
-    monkeypatch.setattr(pool, "max_children", lambda platform, free_memory: 4)
-    trial_pool = pool.Pool(Setup(H100, None), free=1)
-    results = list(trial_pool.run(deque(tasks), lambda task: task, together=True))
-    trial_pool.shrink(0)
-
+    results = run_tasks(monkeypatch, tasks, work, num_children=4)
     assert not started_too_early
     assert not first_barrier.broken
     assert not later_barrier.broken
     assert sorted(task for task, _ in results) == sorted(tasks)
+
+
+def checks_of(*providers):
+    return [
+        Task("norm", spec, tokens, (provider,))
+        for tokens in (1, 5, 16, 64)
+        for spec in ("narrow", "wide")
+        for provider in providers
+    ]
+
+
+def test_a_kernel_that_crashes_costs_one_child_for_each_spec_and_one_for_a_retry(monkeypatch):
+    crashed = []
+
+    def work(task):
+        if task.providers == ("faulty",):
+            crashed.append(task.spec)
+            raise Segfault
+
+    results = run_tasks(monkeypatch, checks_of("sound", "faulty"), work, num_children=1)
+    assert sorted(crashed) == ["narrow", "narrow", "wide"]
+    passed = [task for task, result in results if isinstance(result, Done)]
+    assert sorted(passed) == sorted(checks_of("sound"))
+
+
+def test_a_kernel_whose_crash_does_not_recur_gets_all_its_checks(monkeypatch):
+    crashed = []
+
+    def work(task):
+        if task.providers == ("unlucky",) and not crashed:
+            crashed.append(task)
+            raise Segfault
+
+    tasks = checks_of("sound", "unlucky")
+    results = run_tasks(monkeypatch, tasks, work, num_children=1)
+    assert sorted(results) == sorted((task, Done({})) for task in tasks)
 
 
 def seconds_until_hung(monkeypatch, starved_fraction=0.0, compiles_for=0):

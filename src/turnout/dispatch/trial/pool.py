@@ -69,13 +69,18 @@ class Pool:
         """
         while tasks:
             to_retry = []
+            postponed = []
             for task, result, child in self._run_queue(tasks, task_filter, together):
                 if isinstance(result, Failed) and self._needs_retry(result, child, together):
                     to_retry.append((task, result))
+                    if result.exit_status:
+                        # Until the retry has judged the kernel, each of them could cost a child.
+                        postponed += _remove_tasks_of(tasks, task.op, result.provider)
                 else:
                     yield task, result
             for task, failure in to_retry:
                 yield from self._retry_alone(task, failure, task_filter)
+            tasks.extend(postponed)
 
     def shrink(self, size: int) -> None:
         """Ends all but `size` children. Those that are still starting go first."""
@@ -92,7 +97,7 @@ class Pool:
         if failure.transient:
             # Other children may have taken the memory.
             return together and self._max_size != 1
-        if failure.exit_status is None:
+        if failure.exit_status is None or failure.provider in self._known_crashers:
             return False
         # An earlier kernel may have damaged the heap, or someone may have killed the child.
         return len(child.providers_run) > 1 or failure.exit_status.signal is signal.SIGKILL
@@ -195,6 +200,14 @@ class Pool:
         if not self._children:
             raise NoChild(f"its child {failure.reason}")
         self._max_size = len(self._children)  # a device may take only so many processes
+
+
+def _remove_tasks_of(tasks: deque[Task], op: str, provider: str | None) -> list[Task]:
+    """Takes the tasks that would run a provider's kernel out of the queue, and returns them."""
+    removed = [task for task in tasks if task.op == op and provider in task.providers]
+    for task in removed:
+        tasks.remove(task)
+    return removed
 
 
 def _kernel_key(task: Task) -> object:
