@@ -14,6 +14,7 @@ from tests.outputs.streams import fields, stream
 from tests.structured_output.masked_models import Model
 from tests.structured_output.spellings import spell
 from turnout.outputs.parse_options import ParseOptions, Tool
+from turnout.structured_output import bitmask
 
 pytestmark = pytest.mark.pypi
 
@@ -141,7 +142,7 @@ def test_a_walk_through_tokens_with_backslashes_gives_a_call_that_fits(request, 
         mask = new_mask()
         tokens = []
         while not model.ends.intersection(tokens[-1:]):
-            odds = np.cumsum(weights * mask(tokens))
+            odds = np.cumsum(weights * bitmask.unpack(mask(tokens), model.size))
             assert odds[-1], model.tokenizer.decode(tokens)
             tokens.append(int(np.searchsorted(odds, rng.random() * odds[-1])))
         (call,) = stream(model.tokenizer, model.prompt, tokens, reading, model.ends)[0].tool_calls

@@ -5,14 +5,15 @@ import numpy as np
 from tests.outputs.streams import stream
 from turnout import SamplingParams, StructuredOutputsParams
 from turnout.outputs.parsers import detect_reply_format
+from turnout.structured_output import bitmask
 from turnout.structured_output.manager import StructuredOutputManager
 
 
 class Model:
-    def __init__(self, tokenizer, prompt, *ends):
+    def __init__(self, tokenizer, prompt, *ends, padding=5):
         self.tokenizer, self.prompt = tokenizer, prompt
         self.ends = frozenset(map(tokenizer.token_to_id, ends))
-        self.size = tokenizer.get_vocab_size() + 5
+        self.size = tokenizer.get_vocab_size() + padding
         self.grammars = StructuredOutputManager(
             detect_reply_format(tokenizer), self.size, self.ends
         )
@@ -32,7 +33,9 @@ class Model:
             if isinstance(reply, str)
             else reply
         )
-        return all(mask(tokens[:index])[token] for index, token in enumerate(tokens))
+        return all(
+            bitmask.is_allowed(mask(tokens[:index]), token) for index, token in enumerate(tokens)
+        )
 
     def walks(self, reading, structured=None, after="", count=12):
         """Added tokens and JSON's closing marks are favoured, so that each part ends soon."""
@@ -45,7 +48,7 @@ class Model:
         for _ in range(count):
             mask, tokens = new_mask(), []
             while not tokens or tokens[-1] not in self.ends:
-                odds = weights * mask(tokens)
+                odds = weights * bitmask.unpack(mask(tokens), self.size)
                 tokens.append(int(random.choice(self.size, p=odds / odds.sum())))
                 assert tokens[-1] < self.tokenizer.get_vocab_size()
             yield stream(self.tokenizer, self.prompt + after, tokens, reading, self.ends)[0]

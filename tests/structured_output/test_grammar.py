@@ -19,10 +19,10 @@ from pydantic import BaseModel, Field
 from tests.outputs.sample_tokenizers import byte_level, harmony, qwen, sentence_piece, word_level
 from tests.outputs.streams import stream
 from tests.structured_output.masked_models import Model
-from turnout import StructuredOutputsParams
+from turnout import SamplingParams, StructuredOutputsParams
 from turnout.config.structured import MAX_DEPTH, MAX_SIZE
 from turnout.outputs.parse_options import ParseOptions, Tool
-from turnout.structured_output import compiler, constraints, masks
+from turnout.structured_output import bitmask, compiler, constraints, masks
 
 
 class Point(BaseModel, extra="forbid", strict=True):
@@ -72,6 +72,10 @@ CHAT, AUTO, REQUIRED = (
 PATH = dict(json=Path.model_json_schema())
 CALL = '<tool_call>\n{"name": "point", "arguments": {"x": 1, "label": ""}}\n</tool_call>'
 WRONG = CALL.replace("1", "true")
+
+
+def allowed_ids(mask):
+    return np.flatnonzero(bitmask.unpack(mask, len(mask) * bitmask.BITS_PER_WORD)).tolist()
 
 
 def assert_calls_fit(completion):
@@ -261,7 +265,7 @@ def test_a_second_call_ends_a_reply_that_may_have_only_one():
     assert QWEN.allows(f"{CALL}\nDone.{END}", single)
     tokens = QWEN.tokenizer.encode(f"{CALL}\n<tool_call>{END}").ids
     assert QWEN.allows(tokens, single)
-    assert np.flatnonzero(QWEN.compile(single)()(tokens[:-1])).tolist() == tokens[-1:]
+    assert allowed_ids(QWEN.compile(single)()(tokens[:-1])) == tokens[-1:]
     completion, _ = stream(QWEN.tokenizer, QWEN.prompt, tokens, single, QWEN.ends)
     assert (completion.text, len(completion.tool_calls)) == ("", 1)
 
@@ -290,7 +294,7 @@ def test_calls_inside_the_think_block_end_the_reply_only_if_they_fit(after):
 def test_a_slow_grammar_is_advanced_without_the_gil(monkeypatch):
     without_gil = Mock(wraps=masks._consume_without_gil)
     monkeypatch.setattr(masks, "_consume_without_gil", without_gil)
-    monkeypatch.setattr(masks, "_LONGEST_WITH_GIL", 0)
+    monkeypatch.setattr(masks, "_MAX_SECONDS_WITH_GIL", 0)
     grammar = dict(grammar='start: s\ns: s s | s s s | "x"')
     assert BARE.allows("xxx</s>", CHAT, grammar)
     assert without_gil.call_count == 3
@@ -514,7 +518,28 @@ def test_a_failed_matcher_allows_nothing_and_spoils_no_other(caplog):
     new_mask = BARE.compile(CHAT, dict(choice=["a"]))
     assert not new_mask()(BARE.tokenizer.encode("b").ids).any()
     assert "grammar failed" in caplog.text
-    assert np.flatnonzero(new_mask()([])).tolist() == BARE.tokenizer.encode("a").ids
+    assert allowed_ids(new_mask()([])) == BARE.tokenizer.encode("a").ids
+
+
+@pytest.mark.parametrize("text", ['"', '"\\', '"\\u0'])
+@pytest.mark.parametrize("padding", [0, 5, 31])
+def test_a_mask_has_a_bit_for_each_of_the_model_s_tokens_and_no_other(text, padding):
+    model = Model(QWEN.tokenizer, QWEN.prompt, END, padding=padding)
+    mask = model.compile(CHAT, dict(json={"type": "string"}))()(model.tokenizer.encode(text).ids)
+    assert (mask.dtype, mask.shape) == (np.int32, (bitmask.num_words(model.size),))
+    assert max(allowed_ids(mask)) < model.tokenizer.get_vocab_size()
+
+
+@pytest.mark.parametrize("after", ["", "<think>\n"])
+def test_one_process_can_describe_a_grammar_and_another_compile_it(after):
+    prompt = QWEN.tokenizer.encode(QWEN.prompt + after).ids
+    spec = QWEN.grammars.describe(prompt, SamplingParams(), REQUIRED)
+    received = pickle.loads(pickle.dumps(spec))
+    assert {received} == {spec}  # so the compiler's cache finds it
+    make_mask = Model(qwen(), "", END).grammars.compile_spec(received)
+    for call, may_end in [(CALL, True), (WRONG, False)]:
+        reply = QWEN.tokenizer.encode(f"<think>\nSo.\n{call}".removeprefix(after)).ids
+        assert bitmask.is_allowed(make_mask()(reply), *QWEN.ends) == may_end
 
 
 def test_threads_can_compile_at_once_what_another_process_sent():

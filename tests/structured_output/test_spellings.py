@@ -12,6 +12,7 @@ from tests.outputs.sample_tokenizers import byte_level, sentence_piece
 from tests.structured_output.masked_models import Model
 from tests.structured_output.spellings import spell
 from turnout.outputs.parse_options import ParseOptions
+from turnout.structured_output import bitmask
 
 PLAIN = ParseOptions("plain")
 BYTES = Model(byte_level(), "Hi", "</s>")
@@ -54,7 +55,7 @@ def test_a_walk_that_favours_escapes_never_meets_a_dead_end_or_leaves_the_schema
         mask = new_mask()
         tokens = []
         while not BYTES.ends.intersection(tokens[-1:]):
-            odds = weights * mask(tokens)
+            odds = weights * bitmask.unpack(mask(tokens), BYTES.size)
             tokens.append(int(rng.choice(BYTES.size, p=odds / odds.sum())))
         Entry.model_validate_json(BYTES.tokenizer.decode(tokens))
 

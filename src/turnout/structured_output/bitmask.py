@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 BITS_PER_WORD = 32
 Bitmask = NDArray[np.int32]  # a set bit allows its token. Bits beyond the vocabulary are clear.
+TokenIds = NDArray[np.intp]
 
 
 def num_words(vocab_size: int) -> int:
@@ -39,3 +40,27 @@ def forbid(mask: Bitmask, token_ids: Iterable[int]) -> None:
     octets = mask.view(np.uint8)
     for token_id in token_ids:
         octets[token_id // 8] &= 0xFF ^ (1 << token_id % 8)
+
+
+def is_allowed(mask: Bitmask, token_id: int) -> bool:
+    """Returns whether a token's bit is set."""
+    return bool(mask.item(token_id // BITS_PER_WORD) >> token_id % BITS_PER_WORD & 1)
+
+
+def are_allowed(mask: Bitmask, token_ids: TokenIds) -> NDArray[np.bool_]:
+    """Returns whether each token's bit is set, in the shape of `token_ids`."""
+    return (mask[token_ids >> 5] >> (token_ids & 31) & 1).astype(np.bool_)
+
+
+def allow_array(mask: Bitmask, token_ids: TokenIds) -> None:
+    """Sets these tokens' bits, in place. For more than a few tokens it is quicker than `allow`."""
+    np.bitwise_or.at(mask.view(np.uint8), token_ids >> 3, (1 << (token_ids & 7)).astype(np.uint8))
+
+
+def truncate(mask: Bitmask, vocab_size: int) -> Bitmask:
+    """Returns a copy of a longer mask for only its first `vocab_size` tokens."""
+    truncated = mask[: num_words(vocab_size)].copy()
+    num_last_bits = vocab_size % BITS_PER_WORD
+    if num_last_bits:
+        truncated[-1] &= (1 << num_last_bits) - 1
+    return truncated

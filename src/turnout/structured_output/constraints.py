@@ -90,7 +90,7 @@ def to_lark(constraint: Constraint) -> str:
 
 def refusal(label: str, problem: str) -> InputError:
     """Returns the error for a problem that llguidance reported."""
-    reason = first_line(problem).partition(". Enable '")[
+    reason = summarize_error(problem).partition(". Enable '")[
         0
     ]  # advice to set an option that users lack
     is_about_pattern = reason.startswith(("regex parse error", "lookarounds"))
@@ -99,7 +99,7 @@ def refusal(label: str, problem: str) -> InputError:
     return InputError(f"{label} cannot be enforced: {reason}")
 
 
-def first_line(message: str) -> str:
+def summarize_error(message: str) -> str:
     """llguidance follows an error with the whole grammar, and may quote any length of it. A regex's reason is last."""
     lines = message.strip().splitlines() or [""]
     reason = next(
@@ -158,7 +158,7 @@ def _grammar_to_lark(grammar: str) -> str:
         return gbnf_to_lark(_GBNF_ESCAPE.sub(_respell_gbnf_escape, grammar))
     except Exception as error:  # the converter raises nothing narrower
         raise InputError(
-            f"the grammar is neither Lark nor GBNF: {first_line(str(error))}"
+            f"the grammar is neither Lark nor GBNF: {summarize_error(str(error))}"
         ) from None
 
 
