@@ -324,6 +324,23 @@ def test_a_slow_compilation_holds_up_no_other_and_is_shared(monkeypatch):
     assert sources == ["slow", "quick"]
 
 
+def test_a_schema_is_compiled_only_as_a_part_of_the_reply_unless_it_is_at_fault(monkeypatch):
+    import llguidance
+
+    matcher_class = Mock(wraps=llguidance.LLMatcher)
+    monkeypatch.setattr(llguidance, "LLMatcher", matcher_class)
+    model = Model(QWEN.tokenizer, QWEN.prompt, END)
+    model.compile(REQUIRED, PATH)
+    assert len(matcher_class.mock_calls) == 1
+
+    unsatisfiable = {"type": "integer", "minimum": 2, "maximum": 1}
+    with pytest.raises(ValueError, match=r"^the JSON schema cannot be enforced"):
+        model.compile(REQUIRED, dict(json=unsatisfiable))
+    faulty = Tool("faulty", {"properties": {"a": {"pattern": "(?=a)"}}})
+    with pytest.raises(ValueError, match="'faulty' cannot be enforced: a pattern is not supported"):
+        model.compile(replace(REQUIRED, tools=(*TOOLS, faulty)))
+
+
 def test_no_grammar_reads_the_vocabulary_once_it_is_prepared(monkeypatch):
     model = Model(qwen(), QWEN.prompt, END)
     model.grammars.prepare()

@@ -9,7 +9,7 @@ from turnout.config.structured import StructuredOutputsParams, read_schema
 from turnout.errors import InputError
 from turnout.outputs.framing import JSON_WHITESPACE, AnswerKind
 from turnout.outputs.parse_options import Tool
-from turnout.structured_output.schema_keywords import may_be
+from turnout.structured_output.schema_keywords import allows_type
 from turnout.structured_output.schemas import rewrite_schema
 
 _ALL_ESCAPES = {"json_allow_general_unicode_escapes": True}
@@ -17,27 +17,35 @@ _ESCAPE_OPTIONS = ("json_allowed_escapes", *_ALL_ESCAPES)
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
-_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|([\[\]])|.)")
-# Lark's strings, comments and regexes are matched only so that nothing is found inside them.
+_GBNF_ESCAPE = re.compile(
+    r"\\(?:u(?P<short>[0-9a-fA-F]{4})|U(?P<long>[0-9a-fA-F]{8})|(?P<bracket>[\[\]])|.)"
+)
+# Lark's strings, comments and regexes are matched only so that nothing is match inside them.
 _LARK_PART = re.compile(
     r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\\n]|\\.)++/?'
     r"|(?P<json>%json\s*+)(?=\{)|(?P<temperature>[\[,]\s*+temperature\s*+=)"
 )
+_ERROR_POSITION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 logger = logging.getLogger(__name__)
 
 
 class Constraint(NamedTuple):
     """One constraint as the user gave it. It is cheap to make, to hash and to send."""
 
-    label: str  # for errors
+    label: str  # what errors call it
     kind: Literal["json", "arguments", "regex", "choice", "grammar"]
-    source: str  # a schema or a list of choices is in JSON
+    source: str  # JSON, for a schema or a list of choices
     limits_escapes: bool = False  # the schema's x-guidance says which escapes it allows
+
+    @property
+    def is_schema(self) -> bool:
+        """Whether its source is a JSON schema."""
+        return self.kind in ("json", "arguments")
 
     @property
     def is_json(self) -> bool:
         """Whether it describes JSON that may be spelled in any way."""
-        return self.kind in ("json", "arguments") and not self.limits_escapes
+        return self.is_schema and not self.limits_escapes
 
     @property
     def answer_kind(self) -> AnswerKind:
@@ -52,24 +60,29 @@ class Constraint(NamedTuple):
         return "%json" in self.source
 
 
-def answer_constraint(given: StructuredOutputsParams) -> Constraint:
-    if given.regex is not None:
-        return Constraint("the regex", "regex", given.regex)
-    if given.choice is not None:
-        return Constraint("the choice", "choice", json.dumps(given.choice))
-    if given.grammar is not None:
-        return Constraint("the grammar", "grammar", given.grammar)
+def answer_constraint(params: StructuredOutputsParams) -> Constraint:
+    """Returns the constraint on a reply's answer."""
+    if params.regex is not None:
+        return Constraint("the regex", "regex", params.regex)
+    if params.choice is not None:
+        return Constraint("the choice", "choice", json.dumps(params.choice))
+    if params.grammar is not None:
+        return Constraint("the grammar", "grammar", params.grammar)
     label = "the JSON schema"
-    schema = _ANY_OBJECT if given.json is None else read_schema(label, given.json)
+    schema = _ANY_OBJECT if params.json is None else read_schema(label, params.json)
     return _schema_constraint(label, "json", schema)
 
 
 def arguments_constraint(tool: Tool, forced: bool) -> Constraint:
+    """Returns the constraint on a tool's arguments.
+
+    They may be any object, unless the call is forced or the tool is strict.
+    """
     label = f"the schema of the tool {tool.name!r}"
     schema: dict[str, Any] = _ANY_OBJECT
     if forced or tool.strict:
         schema = _NO_ARGUMENTS if tool.parameters is None else read_schema(label, tool.parameters)
-    if not may_be(schema, "object"):
+    if not allows_type(schema, "object"):
         raise InputError(f"{label} must have the type object")
     return _schema_constraint(label, "arguments", schema)
 
@@ -80,54 +93,55 @@ def to_lark(constraint: Constraint) -> str:
         case "regex":
             return _regex_to_lark(constraint.source)
         case "choice":
-            return "start: CHOICE\nCHOICE: " + " | ".join(
-                map(json.dumps, json.loads(constraint.source))
-            )
+            choices = map(json.dumps, json.loads(constraint.source))
+            return "start: CHOICE\nCHOICE: " + " | ".join(choices)
         case "grammar":
             return _grammar_to_lark(constraint.source)
     return _schema_to_lark(constraint)
 
 
-def refusal(label: str, problem: str) -> InputError:
-    """Returns the error for a problem that llguidance reported."""
-    reason = summarize_error(problem).partition(". Enable '")[
-        0
-    ]  # advice to set an option that users lack
+def enforcement_error(label: str, message: str, is_schema: bool) -> InputError:
+    """Returns the error for a problem that llguidance reported.
+
+    Its errors have no type or code, so this is where they are told apart by their text.
+    """
+    # What follows is advice to set an option that users lack.
+    reason, _, _ = summarize_error(message).partition(". Enable '")
     is_about_pattern = reason.startswith(("regex parse error", "lookarounds"))
-    if is_about_pattern and "schema" in label:
+    if is_about_pattern and is_schema:
         reason = f"a pattern is not supported: {reason}"
     return InputError(f"{label} cannot be enforced: {reason}")
 
 
 def summarize_error(message: str) -> str:
-    """llguidance follows an error with the whole grammar, and may quote any length of it. A regex's reason is last."""
-    lines = message.strip().splitlines() or [""]
-    reason = next(
-        (line.removeprefix("error") for line in lines[1:] if line.startswith("error: ")), ""
-    )
-    line = (
-        re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", lines[0]).removesuffix(
-            ":"
-        )
-        + reason
-    )
-    return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"
+    """Returns an error of llguidance's as one short line.
+
+    It follows an error with the whole grammar, and may quote any length of it. The reason why a
+    regex is invalid comes on a later line.
+    """
+    first_line, *later_lines = message.strip().splitlines() or [""]
+    summary = _ERROR_POSITION.sub("", first_line).removesuffix(":")
+    for line in later_lines:
+        if line.startswith("error: "):
+            summary += line.removeprefix("error")
+            break
+    if len(summary) > 300:
+        return f"{summary[:150]} ... {summary[-150:]}"
+    return summary
 
 
 def _schema_constraint(
     label: str, kind: Literal["json", "arguments"], schema: dict[str, Any]
 ) -> Constraint:
     options = schema.get("x-guidance")
-    limits_escapes = isinstance(options, dict) and any(
-        option in options for option in _ESCAPE_OPTIONS
-    )
-    return Constraint(label, kind, _compact(schema), limits_escapes)
+    limits_escapes = isinstance(options, dict) and not options.keys().isdisjoint(_ESCAPE_OPTIONS)
+    return Constraint(label, kind, _compact_json(schema), limits_escapes)
 
 
 def _schema_to_lark(constraint: Constraint) -> str:
     schema = json.loads(constraint.source)
-    given_options = schema.get("x-guidance") or {}
-    if not isinstance(given_options, dict):
+    user_options = schema.get("x-guidance") or {}
+    if not isinstance(user_options, dict):
         raise InputError(f"the x-guidance of {constraint.label} must be an object")
     try:
         rewritten = rewrite_schema(schema)
@@ -136,20 +150,22 @@ def _schema_to_lark(constraint: Constraint) -> str:
     if constraint.kind == "arguments":
         rewritten |= _ANY_OBJECT
     options: dict[str, Any] = _ALL_ESCAPES.copy()
-    if given_options.get("whitespace_flexible") is not False:
+    if user_options.get("whitespace_flexible") is not False:
         options["whitespace_pattern"] = JSON_WHITESPACE
-    return "start: %json " + _compact(rewritten | {"x-guidance": options | given_options})
+    return "start: %json " + _compact_json(rewritten | {"x-guidance": options | user_options})
 
 
 def _regex_to_lark(regex: str) -> str:
     from llguidance import regex_to_lark
 
-    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # the converter would drop it
+    num_last_backslashes = len(regex) - len(regex.rstrip("\\"))
+    if num_last_backslashes % 2:  # the converter would drop the odd one
         raise InputError("the regex ends in a backslash that escapes nothing")
     return f"start: /{regex_to_lark(regex, '')}/" if regex else 'start: ""'
 
 
 def _grammar_to_lark(grammar: str) -> str:
+    """Returns a grammar in GBNF or in Lark as one in Lark."""
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     if not _GBNF_RULE.search(grammar):
@@ -163,37 +179,46 @@ def _grammar_to_lark(grammar: str) -> str:
 
 
 def _respell_gbnf_escape(escape: re.Match[str]) -> str:
-    """The converter drops the leading zeros of a code point, and Lark's strings lack \\[ and \\]."""
-    digits = escape[1] or escape[2]
-    if not digits and not escape[3]:
+    r"""Returns a GBNF escape in a spelling that survives conversion to Lark.
+
+    The converter drops the leading zeros of a code point, and Lark's strings lack \[ and \].
+    """
+    digits = escape["short"] or escape["long"]
+    if digits:
+        code_point = int(digits, 16)
+    elif escape["bracket"]:
+        code_point = ord(escape["bracket"])
+    else:
         return escape[0]
-    code_point = int(digits, 16) if digits else ord(escape[3])
     if 0xD800 <= code_point <= 0xDFFF:
         return escape[0]
     return f"\\x{code_point:02x}" if code_point < 0x80 else chr(code_point)
 
 
 def _adjust_lark(lark: str) -> str:
-    """Returns the grammar with every \\u escape allowed in its %json parts."""
-    pieces = []
+    """Returns the grammar with every \\u escape allowed in its %json parts.
+
+    It also warns of a temperature in the grammar.
+    """
+    chunks = []
     position = 0
     has_temperature = False
-    while found := _LARK_PART.search(lark, position):
-        pieces.append(lark[position : found.end()])
-        position = found.end()
-        has_temperature |= bool(found["temperature"])
-        if not found["json"]:
+    while match := _LARK_PART.search(lark, position):
+        chunks.append(lark[position : match.end()])
+        position = match.end()
+        has_temperature |= bool(match["temperature"])
+        if not match["json"]:
             continue
         try:
             schema, position = json.JSONDecoder().raw_decode(lark, position)
             schema["x-guidance"] = _ALL_ESCAPES | schema.get("x-guidance", {})
         except (ValueError, TypeError, RecursionError):
             return lark  # llguidance says what is wrong with it
-        pieces.append(json.dumps(schema, separators=(",", ":")))
+        chunks.append(json.dumps(schema, separators=(",", ":")))
     if has_temperature:
         logger.warning("a grammar's temperature= has no effect: the request's temperature applies")
-    return "".join(pieces) + lark[position:]
+    return "".join(chunks) + lark[position:]
 
 
-def _compact(value: Any) -> str:
+def _compact_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -49,7 +49,7 @@ class StructuredOutputManager:
     def constrains(
         self, prompt_token_ids: Sequence[int], params: SamplingParams, options: ParseOptions
     ) -> bool:
-        """Returns whether a reply needs a grammar. Settings that contradict one raise InputError."""
+        """Returns whether a reply needs a grammar. Contradictory settings raise InputError."""
         return _needs_grammar(self._format.open_turn(prompt_token_ids, options), params, options)
 
     def describe(
@@ -136,7 +136,7 @@ class StructuredOutputManager:
 
 
 def _needs_grammar(turn: Turn | None, params: SamplingParams, options: ParseOptions) -> bool:
-    """Returns whether a reply needs a grammar. Settings that contradict one raise InputError."""
+    """Returns whether a reply needs a grammar. Contradictory settings raise InputError."""
     can_call = turn is not None and options.tools and not options.forbid_calls
     if options.must_call and not can_call:
         raise InputError("a call is required, but there is no tool that this reply could call")

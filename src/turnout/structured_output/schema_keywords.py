@@ -9,7 +9,7 @@ from turnout.structured_output.schema_refs import COMPOSITIONS, ITEM_KEYWORDS, R
 
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
-_ENFORCED = {
+_ENFORCED_KEYWORDS = {
     *("$ref", "type", "const", "enum", *COMPOSITIONS),
     *("properties", "patternProperties", "additionalProperties", "required"),
     *("minProperties", "maxProperties", "minItems", "maxItems", *ITEM_KEYWORDS),
@@ -30,12 +30,14 @@ _FORMATS = (
 )
 _LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a double, which must then fit an int64
 
-# Generators write these with look-ahead, which llguidance lacks. Each pair matches the same strings.
+# Schema generators write these patterns with look-ahead, which llguidance lacks. Each replacement
+# matches the same strings.
 _WITHOUT_LOOKAHEAD = {
     # pydantic's Decimal
     r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
     # Zod's email()
-    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$": (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$": (
         r"^([\w'+-]+\.)*[\w'+-]*[\w+-]@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
     ),
 }
@@ -51,6 +53,7 @@ _KEY_FORMATS = {
     "date": rf"^\d{{4}}-({_DAYS})$",
     "date-time": rf"^\d{{4}}-({_DAYS})[tT]{_TIME}$",
 }
+_UNSUPPORTED_NAMES = "propertyNames is supported only as an enum, a pattern or bounds on length"
 
 
 def enforced_keywords(schema: Schema) -> Schema:
@@ -59,20 +62,23 @@ def enforced_keywords(schema: Schema) -> Schema:
     Annotations, unknown keywords and unknown formats restrict nothing, and are dropped. A keyword
     that does restrict, and that llguidance lacks, raises InputError.
     """
-    given = {name: value for name, value in schema.items() if value is not None or name == "const"}
-    for keyword in given:
-        if _restricts_beyond_llguidance(keyword, given):
+    # A null stands for a missing keyword, except as a const.
+    present = {
+        name: value for name, value in schema.items() if value is not None or name == "const"
+    }
+    for keyword in present:
+        if _restricts_beyond_llguidance(keyword, present):
             raise InputError(f"{keyword} is not supported")
 
-    kept = {name: value for name, value in given.items() if name in _ENFORCED}
-    if "unevaluatedProperties" in given and not _is_composed(given):
-        kept.setdefault("additionalProperties", given["unevaluatedProperties"])
+    kept = {name: value for name, value in present.items() if name in _ENFORCED_KEYWORDS}
+    if "unevaluatedProperties" in present and not _is_composed(present):
+        kept.setdefault("additionalProperties", present["unevaluatedProperties"])
     if kept.get("format") not in _FORMATS:
         kept.pop("format", None)
     if isinstance(kept.get("pattern"), str):
         kept["pattern"] = _WITHOUT_LOOKAHEAD.get(kept["pattern"], kept["pattern"])
     _check_constants(kept)
-    _limit_bounds(kept)
+    _clamp_bounds(kept)
     return kept
 
 
@@ -81,10 +87,10 @@ def allows_anything(schema: Any) -> bool:
     return schema is True or schema == {}
 
 
-def may_be(schema: Schema, kind: str) -> bool:
-    """Returns whether the schema's `type` lets a value of this kind pass."""
-    kinds = schema.get("type") or kind
-    return kind in (kinds if isinstance(kinds, list) else [kinds])
+def allows_type(schema: Schema, type_name: str) -> bool:
+    """Returns whether the schema's `type` lets a value of this type pass."""
+    types = schema.get("type") or type_name
+    return type_name in (types if isinstance(types, list) else [types])
 
 
 def constants(schema: Any) -> list[Any] | None:
@@ -102,7 +108,7 @@ def property_names_schema(schema: Schema, references: References) -> Schema | No
     It is made of `patternProperties`, since `properties` would fix the order of the keys.
     """
     names = references.follow(schema.get("propertyNames"))
-    if names is None or names is True or not may_be(schema, "object"):
+    if names is None or names is True or not allows_type(schema, "object"):
         return None
     if names is False or constants(names) == []:
         return {"additionalProperties": False}
@@ -120,57 +126,57 @@ def property_names_schema(schema: Schema, references: References) -> Schema | No
 
 def _name_pattern(names: Any) -> str | None:
     """Returns the pattern of the keys that fit a schema, or None if every key does."""
-    unsupported = InputError(
-        "propertyNames is supported only as an enum, a pattern or bounds on length"
-    )
     if not isinstance(names, dict):
-        raise unsupported
+        raise InputError(_UNSUPPORTED_NAMES)
     keywords = enforced_keywords(names)
     if len(keywords) == 1 and isinstance(keywords.get("anyOf") or keywords.get("allOf"), list):
-        return _composed_name_pattern(keywords, unsupported)
+        return _composed_name_pattern(keywords)
     values = constants(keywords)
     if values and keywords.keys() <= {"type", "const", "enum"}:
         # pydantic gives the keys of an IntEnum as numbers.
         keys = [value if isinstance(value, str) else json.dumps(value) for value in values]
         return f"^({'|'.join(map(_literal_pattern, keys))})$"
 
-    if not may_be(keywords, "string"):
-        raise unsupported
+    if not allows_type(keywords, "string"):
+        raise InputError(_UNSUPPORTED_NAMES)
     keywords.pop("type", None)
     if not keywords.get("minLength"):
         keywords.pop("minLength", None)
     if not keywords:
         return None
     if keywords.keys() <= {"minLength", "maxLength"}:
-        return rf"^[\s\S]{{{keywords.get('minLength', 0)},{keywords.get('maxLength', '')}}}$"
+        min_length = keywords.get("minLength", 0)
+        max_length = keywords.get("maxLength", "")
+        return rf"^[\s\S]{{{min_length},{max_length}}}$"
     if "pattern" in keywords and keywords.keys() <= {"pattern", "format"}:
         return str(keywords["pattern"])  # Zod spells out the format in it
     if keywords.keys() == {"format"} and keywords["format"] in _KEY_FORMATS:
         return _KEY_FORMATS[keywords["format"]]
-    raise unsupported
+    raise InputError(_UNSUPPORTED_NAMES)
 
 
-def _composed_name_pattern(keywords: Schema, unsupported: InputError) -> str | None:
+def _composed_name_pattern(keywords: Schema) -> str | None:
     """Returns the pattern of the keys that fit an anyOf or an allOf, or None if every key does."""
     if "anyOf" in keywords:
-        for_strings = [
+        string_parts = [
             part
             for part in keywords["anyOf"]
-            if not isinstance(part, dict) or may_be(part, "string")
+            if not isinstance(part, dict) or allows_type(part, "string")
         ]
-        alternatives = [_name_pattern(part) for part in for_strings]
+        alternatives = [_name_pattern(part) for part in string_parts]
         if not alternatives:
-            raise unsupported
-        return (
-            None if None in alternatives else "|".join(f"({pattern})" for pattern in alternatives)
-        )
+            raise InputError(_UNSUPPORTED_NAMES)
+        if None in alternatives:
+            return None
+        return "|".join(f"({pattern})" for pattern in alternatives)
     patterns = [pattern for pattern in map(_name_pattern, keywords["allOf"]) if pattern is not None]
     if len(patterns) > 1:
-        raise unsupported
+        raise InputError(_UNSUPPORTED_NAMES)
     return patterns[0] if patterns else None
 
 
 def _literal_pattern(text: str) -> str:
+    """Returns the pattern that matches exactly this text."""
     return "".join(letter if letter.isalnum() else rf"\x{{{ord(letter):x}}}" for letter in text)
 
 
@@ -179,6 +185,7 @@ def _is_composed(schema: Schema) -> bool:
 
 
 def _restricts_beyond_llguidance(keyword: str, schema: Schema) -> bool:
+    """Returns whether llguidance lacks a keyword, and its value here forbids some document."""
     value = schema[keyword]
     match keyword:
         case "$dynamicRef" | "$recursiveRef":
@@ -188,21 +195,21 @@ def _restricts_beyond_llguidance(keyword: str, schema: Schema) -> bool:
         case "if":
             return not all(allows_anything(schema.get(branch, True)) for branch in ("then", "else"))
         case "uniqueItems":
-            return may_be(schema, "array") and bool(value) and schema.get("maxItems") not in (0, 1)
+            can_repeat = allows_type(schema, "array") and schema.get("maxItems") not in (0, 1)
+            return can_repeat and bool(value)
         case "contains":
-            return may_be(schema, "array") and (
-                schema.get("minContains") != 0 or "maxContains" in schema
-            )
+            has_bound = schema.get("minContains") != 0 or "maxContains" in schema
+            return allows_type(schema, "array") and has_bound
         case "unevaluatedItems":
-            all_are_evaluated = isinstance(schema.get("items"), dict | bool)
-            return may_be(schema, "array") and not allows_anything(value) and not all_are_evaluated
+            is_open = not isinstance(schema.get("items"), dict | bool)
+            return is_open and allows_type(schema, "array") and not allows_anything(value)
         case "unevaluatedProperties":
-            is_open = "additionalProperties" not in schema and may_be(schema, "object")
+            is_open = "additionalProperties" not in schema and allows_type(schema, "object")
             return is_open and not allows_anything(value) and _is_composed(schema)
         case "dependencies" | "dependentRequired" | "dependentSchemas":
             demands = value.values() if isinstance(value, dict) else [value]
-            is_idle = all(demand == [] or allows_anything(demand) for demand in demands)
-            return may_be(schema, "object") and not is_idle
+            demands_nothing = all(demand == [] or allows_anything(demand) for demand in demands)
+            return allows_type(schema, "object") and not demands_nothing
     return False
 
 
@@ -216,8 +223,8 @@ def _check_constants(schema: Schema) -> None:
             )
 
 
-def _limit_bounds(schema: Schema) -> None:
-    """Draws in a bound that is too large for llguidance, and drops one that every double meets."""
+def _clamp_bounds(schema: Schema) -> None:
+    """Clamps a bound that is too large for llguidance, and drops one that every double meets."""
     for keywords, sign in ((_LOWER_BOUNDS, -1), (_UPPER_BOUNDS, 1)):
         for keyword in keywords:
             bound = schema.get(keyword)
