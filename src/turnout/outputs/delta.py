@@ -13,6 +13,8 @@ class OutputToken(NamedTuple):
 
 @dataclass(slots=True)
 class ToolCallDelta:
+    """More of one tool call."""
+
     index: int  # among the completion's tool calls
     name: str | None = None  # whole, and in the call's first delta only
     arguments: str = ""
@@ -20,14 +22,17 @@ class ToolCallDelta:
 
 @dataclass(slots=True)
 class Delta:
+    """More of one completion: text, reasoning and tool calls that are now safe to show."""
+
     index: int  # of the completion
     text: str = ""
     reasoning: str = ""
     tool_call: ToolCallDelta | None = None
-    later_calls: tuple[ToolCallDelta, ...] = ()  # where one token settles several calls
+    later_calls: tuple[ToolCallDelta, ...] = ()  # where one token releases several calls
 
     @property
     def calls(self) -> list[ToolCallDelta]:
+        """All the calls that this delta adds to, in order."""
         return [self.tool_call, *self.later_calls] if self.tool_call else []
 
     def extend(self, other: "Delta") -> None:

@@ -1,4 +1,4 @@
-"""How a request's reply is to be read, and which tools it may call."""
+"""How a request's reply is to be parsed, and which tools it may call."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -6,16 +6,19 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that a reply may call."""
+
     name: str
-    parameters: dict[str, Any] | None = (
-        None  # the JSON schema of its arguments; None takes no arguments
-    )
+    # The JSON schema of its arguments. With None it takes no arguments.
+    parameters: dict[str, Any] | None = None
     strict: bool = False  # its arguments fit the schema even where the call is not forced
 
 
 @dataclass(frozen=True)
 class ParseOptions:
-    # "offline" parses harmony, "chat" also Qwen's format, and "plain" nothing.
+    """What a request says about the parsing of its reply, and about the reply's tool calls."""
+
+    # "chat" parses every reply format, "offline" those that set `parses_offline`, and "plain" none.
     style: Literal["offline", "plain", "chat"] = "offline"
     tools: tuple[Tool, ...] = ()  # those that may be called
     must_call: bool = False

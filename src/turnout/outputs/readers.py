@@ -10,8 +10,7 @@ from turnout.outputs.detokenizer import REPLACEMENT, Detokenizer
 from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.reply_format import Parser, ReplyFormat
-from turnout.outputs.special_stops import Reader, SpecialStopReader, special_stops
-from turnout.outputs.stop_strings import StopStrings
+from turnout.outputs.stop_strings import Reader, SpecialStopReader, StopStrings, special_stops
 from turnout.outputs.vocabulary import Vocabulary, vocabulary_of
 
 # A longer run of byte tokens is searched for stop strings only when it ends, to keep work linear.
@@ -23,7 +22,7 @@ def make_readers(
     prompt_token_ids: Sequence[int],
     params: SamplingParams,
     options: ParseOptions,
-) -> Sequence[Reader | SpecialStopReader]:
+) -> Sequence[Reader]:
     """Returns a reader for each of a request's completions."""
     if isinstance(reply_format, Vocabulary):  # TRANSITIONAL
         reply_format = detect_reply_format(reply_format.tokenizer)
