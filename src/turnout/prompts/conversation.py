@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 Json = dict[str, Any]
 Content = str | list[Json]  # a part of media holds only its type
-Ending = Literal["generation_prompt", "closed", "continued"]
+# A prompt ends by opening the assistant's turn, after its last message, or inside that message.
+PromptEnding = Literal["generation_prompt", "closed", "continued"]
 
 INSTRUCTION_ROLES = ("system", "developer")
 ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
@@ -16,45 +17,51 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients and t
 
 
 @dataclass(frozen=True)
-class Call:
+class ChatToolCall:
     """A tool call of an earlier turn."""
 
     number: int  # among all the calls of the conversation
     name: str
     arguments: Json | str  # text, unless it holds an object
     arguments_text: str  # as the model wrote it
-    fields: Json  # the others, such as `id`
-    nested: bool  # the name and arguments came under "function", as in OpenAI's API
+    extra_fields: Json  # such as `id`
+    is_nested: bool  # the name and arguments came under "function", as in OpenAI's API
 
     def as_json(self) -> Json:
+        """Returns the call as a chat template takes it."""
         function = {"name": self.name, "arguments": self.arguments}
-        return self.fields | ({"function": function} if self.nested else function)
+        return self.extra_fields | ({"function": function} if self.is_nested else function)
 
 
 @dataclass(frozen=True)
-class Message:
+class ChatMessage:
+    """One message of a conversation."""
+
     index: int  # in the request, for errors
     role: str
     content: Content
     name: str | None = None  # of the speaker, where it tells the model something
     reasoning: str | None = None
-    calls: Sequence[Call] = ()
-    answers: Call | None = None  # the call whose result this is
-    fields: Json = field(default_factory=dict)  # the others, such as `tool_call_id`
+    calls: Sequence[ChatToolCall] = ()
+    answered_call: ChatToolCall | None = None  # the call whose result this is
+    extra_fields: Json = field(default_factory=dict)  # such as `tool_call_id`
 
     @property
     def parts(self) -> list[Json]:
+        """The content as a list of parts."""
         return [text_part(self.content)] if isinstance(self.content, str) else self.content
 
     @property
     def texts(self) -> list[str]:
+        """The texts of the content, without its media."""
         return [part["text"] for part in self.parts if part["type"] == "text"]
 
     @property
     def has_media(self) -> bool:
+        """Whether the content holds an image, a video or audio."""
         return any(part["type"] != "text" for part in self.parts)
 
-    def map_texts(self, change: Callable[[str], str]) -> "Message":
+    def map_texts(self, change: Callable[[str], str]) -> "ChatMessage":
         """Returns the message with `change` applied to each text of its content, in order."""
         if isinstance(self.content, str):
             return replace(self, content=change(self.content))
@@ -64,7 +71,8 @@ class Message:
         return replace(self, content=parts)
 
     def as_json(self) -> Json:
-        message: Json = {"role": self.role, "content": self.content, **self.fields}
+        """Returns the message as a chat template takes it."""
+        message: Json = {"role": self.role, "content": self.content, **self.extra_fields}
         if self.name is not None:
             message["name"] = self.name
         if self.reasoning is not None:
@@ -76,12 +84,15 @@ class Message:
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: Sequence[Message]
+    """All that a chat prompt must show, and how it ends."""
+
+    messages: Sequence[ChatMessage]
     tools: Sequence[Json]
-    ending: Ending
+    ending: PromptEnding
 
 
 def text_part(text: str) -> Json:
+    """Returns the content part for a text."""
     return {"type": "text", "text": text}
 
 
@@ -96,75 +107,86 @@ def with_function(tool: Json, function: Json) -> Json:
     return function if function_of(tool) is tool else tool | {"function": function}
 
 
-def match_results(messages: Sequence[Message]) -> list[Message]:
+def match_tool_results(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Finds the call that each tool result answers, and puts results in the order of their calls.
 
     Prompts have no ids, so the order is all that tells the model which result is which.
     """
     matcher = _CallMatcher()
-    ordered: list[Message] = []
+    ordered: list[ChatMessage] = []
     for are_results, group in groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
         if are_results:
             run = matcher.match(run)
-            if all(result.answers for result in run):
-                run.sort(key=lambda result: result.answers.number if result.answers else 0)
+            if all(result.answered_call for result in run):
+                run.sort(key=_call_number)
         else:
             for message in run:
-                matcher.add(message.calls)
+                matcher.add_calls(message.calls)
         ordered += run
     return ordered
+
+
+def _call_number(result: ChatMessage) -> int:
+    assert result.answered_call
+    return result.answered_call.number
 
 
 class _CallMatcher:
     """Matches results with calls by `tool_call_id`, else by `name`, else by order."""
 
     def __init__(self) -> None:
-        self._by_id: dict[str, deque[Call]] = {}
-        self._latest: Sequence[Call] = ()  # of the last message that made any
+        self._calls_by_id: dict[str, deque[ChatToolCall]] = {}  # some clients repeat an id
+        self._answered_numbers: set[int] = set()
+        # The calls of the last message that made any. The name None stands for all of them.
+        self._latest_calls: Sequence[ChatToolCall] = ()
+        self._latest_by_name: dict[str | None, deque[ChatToolCall]] = {}
         self._latest_have_ids = False
-        self._by_name: dict[str | None, deque[Call]] = {}  # of those; under None, all of them
-        self._answered: set[int] = set()
 
-    def add(self, calls: Sequence[Call]) -> None:
+    def add_calls(self, calls: Sequence[ChatToolCall]) -> None:
+        """Records the calls of one message."""
         if not calls:
             return
-        by_id: dict[str, deque[Call]] = defaultdict(deque)  # some clients repeat an id
-        self._by_name = defaultdict(deque, {None: deque(calls)})
+        calls_by_id: dict[str, deque[ChatToolCall]] = defaultdict(deque)
+        self._latest_by_name = defaultdict(deque, {None: deque(calls)})
         for call in calls:
-            self._by_name[call.name].append(call)
-            if call.fields.get("id"):
-                by_id[str(call.fields["id"])].append(call)
-        self._by_id |= by_id
-        self._latest = calls
-        self._latest_have_ids = bool(by_id)
+            self._latest_by_name[call.name].append(call)
+            call_id = call.extra_fields.get("id")
+            if call_id:
+                calls_by_id[str(call_id)].append(call)
+        self._calls_by_id |= calls_by_id
+        self._latest_calls = calls
+        self._latest_have_ids = bool(calls_by_id)
 
-    def match(self, results: Sequence[Message]) -> list[Message]:
+    def match(self, results: Sequence[ChatMessage]) -> list[ChatMessage]:
+        """Returns a run of results, each with the call that it answers if there is one."""
         # Ids go first, so that a result without one cannot take another's call.
-        by_id = [self._take_by_id(result) for result in results]
-        calls = [
-            call or self._take_next(result) for call, result in zip(by_id, results, strict=True)
-        ]
-        return [replace(result, answers=call) for call, result in zip(calls, results, strict=True)]
+        calls = [self._take_by_id(result) for result in results]
+        matched = []
+        for result, call in zip(results, calls, strict=True):
+            if call is None:
+                call = self._take_by_name_or_order(result)
+            matched.append(replace(result, answered_call=call))
+        return matched
 
-    def _take_by_id(self, result: Message) -> Call | None:
-        calls = self._by_id.get(str(result.fields.get("tool_call_id", "")))
+    def _take_by_id(self, result: ChatMessage) -> ChatToolCall | None:
+        calls = self._calls_by_id.get(str(result.extra_fields.get("tool_call_id", "")))
         if not calls:
             return None
-        call = calls.popleft() if len(calls) > 1 else calls[0]
-        self._answered.add(call.number)
+        call = calls.popleft() if len(calls) > 1 else calls[0]  # the last may have several results
+        self._answered_numbers.add(call.number)
         return call
 
-    def _take_next(self, result: Message) -> Call | None:
-        if len(self._latest) == 1:
-            return self._latest[0]
-        if self._latest_have_ids and result.fields.get("tool_call_id"):
+    def _take_by_name_or_order(self, result: ChatMessage) -> ChatToolCall | None:
+        if len(self._latest_calls) == 1:
+            return self._latest_calls[0]
+        if self._latest_have_ids and result.extra_fields.get("tool_call_id"):
             return None
-        name = str(result.fields.get("name", ""))
-        calls = self._by_name.get(name if name in self._by_name else None)
+        name = str(result.extra_fields.get("name", ""))
+        calls = self._latest_by_name.get(name if name in self._latest_by_name else None)
         while calls:
             call = calls.popleft()
-            if call.number not in self._answered:
-                self._answered.add(call.number)
+            if call.number not in self._answered_numbers:
+                self._answered_numbers.add(call.number)
                 return call
         return None

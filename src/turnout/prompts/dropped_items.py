@@ -2,7 +2,7 @@
 
 Searching the prompt for the user's own words would not do: templates trim and escape them, and
 "yes" may be there for another reason. So a copy of the conversation is rendered in which each item
-ends in a unique number, its tracer. An item is lost if its tracer is not in the output.
+ends in a unique number, its tracer. An item was dropped if its tracer is not in the output.
 """
 
 import re
@@ -11,71 +11,75 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from turnout.prompts.conversation import (
-    Call,
+    ChatMessage,
+    ChatToolCall,
     Conversation,
     Json,
-    Message,
     function_of,
     with_function,
 )
 
-Kind = Literal["text", "name", "call", "tool"]
+ItemKind = Literal["text", "name", "call", "tool"]
 
-_PREFIX = str(10**15 + secrets.randbelow(10**15))  # digits survive JSON, repr and changes of case
-_TRACER = re.compile(_PREFIX + r"\d{6}")
+# Digits survive JSON, repr and changes of case.
+_TRACER_PREFIX = str(10**15 + secrets.randbelow(10**15))
+_TRACER = re.compile(_TRACER_PREFIX + r"\d{6}")
 
 
-class Item(NamedTuple):
+class TracedItem(NamedTuple):
     """Something that the model must see."""
 
-    kind: Kind
+    kind: ItemKind
     position: int  # of its message or tool in the request
-    param: str
+    param: str  # its path in the request
+    is_tool_name: bool = False
 
 
-class Tracing:
+class TracedConversation:
     """Holds the traced copy of a conversation, and knows which item each tracer stands for."""
 
     def __init__(self, conversation: Conversation) -> None:
-        self._items: dict[str, Item] = {}
+        self._items: dict[str, TracedItem] = {}
         messages = [self._trace_message(message) for message in conversation.messages]
         tools = [self._trace_tool(index, tool) for index, tool in enumerate(conversation.tools)]
         self.conversation = replace(conversation, messages=messages, tools=tools)
 
-    def lost(self, output: str) -> list[Item]:
-        """Returns the items whose tracers are missing from `output`."""
-        found = set(_TRACER.findall(output))
-        return [item for tracer, item in self._items.items() if tracer not in found]
+    def dropped_items(self, output: str) -> list[TracedItem]:
+        """Returns the items whose tracers are missing from a template's output."""
+        shown = set(_TRACER.findall(output))
+        return [item for tracer, item in self._items.items() if tracer not in shown]
 
-    def _tracer(self, kind: Kind, position: int, param: str) -> str:
-        tracer = f"{_PREFIX}{len(self._items):06}"
-        self._items[tracer] = Item(kind, position, param)
+    def _new_tracer(
+        self, kind: ItemKind, position: int, param: str, is_tool_name: bool = False
+    ) -> str:
+        tracer = f"{_TRACER_PREFIX}{len(self._items):06}"
+        self._items[tracer] = TracedItem(kind, position, param, is_tool_name)
         return tracer
 
-    def _trace_message(self, message: Message) -> Message:
+    def _trace_message(self, message: ChatMessage) -> ChatMessage:
         index = message.index
         param = f"messages[{index}]"
 
         def trace_text(text: str) -> str:
             # A blank result is still a result, and tells which call the next one answers.
             if text.strip() or message.role == "tool":
-                return text + self._tracer("text", index, f"{param}.content")
+                return text + self._new_tracer("text", index, f"{param}.content")
             return text
 
         message = message.map_texts(trace_text)
         name = message.name
         if name:
-            name += self._tracer("name", index, f"{param}.name")
+            name += self._new_tracer("name", index, f"{param}.name")
         calls = []
-        for place, call in enumerate(message.calls):
-            calls.append(self._trace_call(call, index, f"{param}.tool_calls[{place}]"))
+        for position, call in enumerate(message.calls):
+            calls.append(self._trace_call(call, index, f"{param}.tool_calls[{position}]"))
         return replace(message, name=name, calls=calls)
 
-    def _trace_call(self, call: Call, index: int, param: str) -> Call:
-        name = call.name + self._tracer("call", index, param)
+    def _trace_call(self, call: ChatToolCall, index: int, param: str) -> ChatToolCall:
+        name = call.name + self._new_tracer("call", index, param)
         if not call.arguments:
             return replace(call, name=name)
-        tracer = self._tracer("call", index, f"{param}.function.arguments")
+        tracer = self._new_tracer("call", index, f"{param}.function.arguments")
         if isinstance(call.arguments, str):
             return replace(call, name=name, arguments=call.arguments + tracer)
         return replace(call, name=name, arguments=call.arguments | {"traced": tracer})
@@ -86,11 +90,13 @@ class Tracing:
         function = dict(function_of(tool))
         for key in ("name", "description"):
             if isinstance(function.get(key), str) and function[key].strip():
-                function[key] += self._tracer("tool", index, f"{param}.{key}")
+                function[key] += self._new_tracer(
+                    "tool", index, f"{param}.{key}", is_tool_name=key == "name"
+                )
         parameters = function.get("parameters")
         properties = parameters.get("properties") if isinstance(parameters, dict) else None
         if isinstance(properties, dict) and properties:
-            tracer = self._tracer("tool", index, f"{param}.parameters")
+            tracer = self._new_tracer("tool", index, f"{param}.parameters")
             traced = properties | {tracer: {"type": "string", "description": ""}}
             function["parameters"] = function["parameters"] | {"properties": traced}
         return with_function(tool, function)

@@ -18,8 +18,8 @@ MAX_JSON_CHARACTERS = 1 << 20  # of the keys and strings in the tools, or in the
 MAX_CHAT_CHARACTERS = 1 << 23  # of the messages, with the reasoning that a template may drop
 MAX_RENDER_SECONDS = 4  # of processor time. Some templates are quadratic in the messages.
 
-_LISTS = (list, tuple)
-_SCALARS = (int, float, type(None))
+_LIST_TYPES = (list, tuple)
+_SCALAR_TYPES = (int, float, type(None))
 
 
 class JsonBudget:
@@ -28,41 +28,43 @@ class JsonBudget:
     def __init__(
         self, subject: str, max_characters: int = MAX_JSON_CHARACTERS, max_depth: int = MAX_DEPTH
     ) -> None:
+        """Starts at nothing. `subject` is what errors call the data."""
         self._subject = subject
         self._max_characters = max_characters
         self._max_depth = max_depth
-        self._values = 0
-        self._characters = 0
+        self._num_values = 0
+        self._num_characters = 0
 
     def spend(self, value: object, param: str) -> None:
         """Adds `value`, the content of the field `param`, to the counts."""
         level = [value]
-        self._count(1, param)
+        self._count_values(1, param)
         for _ in range(self._max_depth + 1):
-            below: list[object] = []
+            next_level: list[object] = []
             for node in level:
                 if isinstance(node, str):
-                    self._characters += len(node)
-                elif not isinstance(node, _SCALARS):
-                    below += self._children(node, param)
-            if self._characters > self._max_characters:
+                    self._num_characters += len(node)
+                elif not isinstance(node, _SCALAR_TYPES):
+                    next_level += self._children(node, param)
+            if self._num_characters > self._max_characters:
                 raise self._error(param, f"{self._max_characters:,} characters")
-            if not below:
+            if not next_level:
                 return
-            level = below
+            level = next_level
         raise FieldError(
             f"{param} is nested more than {self._max_depth} objects and arrays deep", param
         )
 
     def _children(self, node: object, param: str) -> Sequence[object]:
-        if not isinstance(node, (*_LISTS, Mapping)):
+        """Counts the values in a list or an object, and returns them with their keys."""
+        if not isinstance(node, (*_LIST_TYPES, Mapping)):
             return ()
-        self._count(len(node), param)
+        self._count_values(len(node), param)
         return [*node, *node.values()] if isinstance(node, Mapping) else node
 
-    def _count(self, values: int, param: str) -> None:
-        self._values += values
-        if self._values > MAX_JSON_VALUES:
+    def _count_values(self, count: int, param: str) -> None:
+        self._num_values += count
+        if self._num_values > MAX_JSON_VALUES:
             raise self._error(param, f"{MAX_JSON_VALUES:,} JSON values")
 
     def _error(self, param: str, limit: str) -> FieldError:
@@ -76,20 +78,20 @@ def max_prompt_characters(max_tokens: int) -> int:
 
 def check_chat_limits(messages: object, tools: object, variables: object) -> None:
     """Raises FieldError if a request's messages, tools or template variables are past a limit."""
-    if isinstance(messages, _LISTS):
+    if isinstance(messages, _LIST_TYPES):
         _check_count("messages", "messages", len(messages), MAX_MESSAGES)
-        _check_count("messages", "content parts", _total(messages, "content"), MAX_PARTS)
-        _check_count("messages", "tool calls", _total(messages, "tool_calls"), MAX_TOOL_CALLS)
-    if isinstance(tools, _LISTS):
+        _check_count("messages", "content parts", _count_items(messages, "content"), MAX_PARTS)
+        _check_count("messages", "tool calls", _count_items(messages, "tool_calls"), MAX_TOOL_CALLS)
+    if isinstance(tools, _LIST_TYPES):
         _check_count("tools", "tools", len(tools), MAX_TOOLS)
         _check_tool_sizes(tools)
     JsonBudget("the template's variables").spend(variables, "chat_template_kwargs")
 
 
-def _total(messages: Sequence[object], key: str) -> int:
+def _count_items(messages: Sequence[object], key: str) -> int:
     """Returns how many items the messages have in their lists named `key`."""
     fields = (message.get(key) for message in messages if isinstance(message, Mapping))
-    return sum(len(field) for field in fields if isinstance(field, _LISTS))
+    return sum(len(field) for field in fields if isinstance(field, _LIST_TYPES))
 
 
 def _check_count(param: str, items: str, count: int, limit: int) -> None:

@@ -1,29 +1,129 @@
-"""Other ways to say the same thing, for a chat template that would leave something out.
+"""Rewrites a conversation so that a chat template shows all of it.
 
-Each rewrite takes the indices of the messages (or tools) that lost an item, and changes only those.
+`fit_to_template` is always applied, and gives messages the forms that the template is known to
+take. The other rewrites say the same thing in another way, and are tried when the template drops an
+item. Each takes the indices of the affected messages (or tools), and changes only those.
+
 All texts are already escaped, so the tags that a rewrite adds become tokens where the tokenizer
 has them. No rewrite changes the order of media.
 """
 
 import json
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
+from typing import Any
 
 from turnout.prompts.conversation import (
     INSTRUCTION_ROLES,
-    Call,
+    ChatMessage,
+    ChatToolCall,
     Content,
     Conversation,
     Json,
-    Message,
     function_of,
     text_part,
+    with_function,
 )
 from turnout.prompts.special_tokens import CALL_TAGS
+from turnout.prompts.template import ChatTemplate
 
 _TOOLS_HEADING = "You can call these functions, which are given as JSON schemas:"
+
+
+def fit_to_template(
+    conversation: Conversation, template: ChatTemplate
+) -> tuple[list[Json], list[Json]]:
+    """Returns the template's `messages` and `tools`."""
+    if template.writes_harmony:
+        conversation = _fit_to_harmony_template(conversation, template)
+        messages = conversation.messages
+    else:
+        messages = _fit_instructions(conversation.messages, template)
+    fitted = [_fit_content(message, template).as_json() for message in messages]
+    return fitted, list(conversation.tools)
+
+
+def _fit_instructions(
+    messages: Sequence[ChatMessage], template: ChatTemplate
+) -> Sequence[ChatMessage]:
+    """Makes `developer` a system message, and merges the leading ones if only one is shown."""
+    leading = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
+    if len(leading) > 1 and not template.shows_role("system", first=False):
+        messages = [_merge_instructions(leading), *messages[len(leading) :]]
+    fitted = []
+    for position, message in enumerate(messages):
+        if message.role == "developer":
+            # A template that prints any role was trained on `system`.
+            first = position == 0
+            shows_system = template.shows_role("system", first)
+            if shows_system or not template.shows_role("developer", first):
+                message = replace(message, role="system")
+        fitted.append(message)
+    return fitted
+
+
+def _merge_instructions(instructions: Sequence[ChatMessage]) -> ChatMessage:
+    content = _concatenate([message.content for message in instructions], "\n\n")
+    return replace(instructions[0], content=content)
+
+
+def _fit_content(message: ChatMessage, template: ChatTemplate) -> ChatMessage:
+    """Returns a message with its content as a string or as parts, as the template takes it."""
+    takes_parts = template.shows_content(message.role, as_parts=True)
+    if isinstance(message.content, str):
+        needs_parts = takes_parts and not template.shows_content(message.role, as_parts=False)
+        return replace(message, content=message.parts) if needs_parts else message
+    if takes_parts or message.has_media:
+        return message
+    return replace(message, content="\n".join(message.texts))
+
+
+def _fit_to_harmony_template(conversation: Conversation, template: ChatTemplate) -> Conversation:
+    """Works around the limits that templates inherit from gpt-oss's published one.
+
+    That one reads instructions from the first message alone, shows only a message's first call,
+    and credits each result to the call before it.
+    """
+    messages = [_merge_preamble(message) for message in conversation.messages]
+    instructions = [message for message in messages if message.role in INSTRUCTION_ROLES]
+    if instructions and not template.shows_role("developer", first=False):
+        others = [message for message in messages if message.role not in INSTRUCTION_ROLES]
+        messages = [_merge_instructions(instructions), *others]
+    tools = [_fit_harmony_tool(tool) for tool in conversation.tools]
+    conversation = replace(conversation, messages=messages, tools=tools)
+    return split_calls(conversation, affected={message.index for message in messages})
+
+
+def _merge_preamble(message: ChatMessage) -> ChatMessage:
+    """Moves the text before a call into the reasoning.
+
+    Before a call the template takes reasoning or content, and shows either as reasoning.
+    """
+    if message.calls and message.reasoning and message.content and not message.has_media:
+        reasoning = "\n".join([message.reasoning, *message.texts])
+        return replace(message, reasoning=reasoning, content="")
+    return message
+
+
+def _fit_harmony_tool(tool: Json) -> Json:
+    """Returns a tool with a description, and with each choice's default as a string."""
+    function = dict(function_of(tool))
+    function["description"] = function.get("description") or ""
+    parameters = function.get("parameters")
+    if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
+        properties = {
+            name: _stringify_default(schema) for name, schema in parameters["properties"].items()
+        }
+        function["parameters"] = parameters | {"properties": properties}
+    return with_function(tool, function)
+
+
+def _stringify_default(schema: Any) -> Any:
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
 
 
 def join_text_parts(conversation: Conversation, affected: Collection[int]) -> Conversation:
@@ -31,7 +131,7 @@ def join_text_parts(conversation: Conversation, affected: Collection[int]) -> Co
     messages = []
     for message in conversation.messages:
         if message.index in affected and isinstance(message.content, list):
-            message = replace(message, content=_joined(message.content, "\n"))
+            message = replace(message, content=_join_text_runs(message.content, "\n"))
         messages.append(message)
     return replace(conversation, messages=messages)
 
@@ -39,22 +139,27 @@ def join_text_parts(conversation: Conversation, affected: Collection[int]) -> Co
 def split_calls(conversation: Conversation, affected: Collection[int]) -> Conversation:
     """Gives each call a message of its own, which its results follow."""
     callers = [message for message in conversation.messages if message.index in affected]
-    moved = {call.number for message in callers for call in message.calls}
-    results: dict[int, list[Message]] = defaultdict(list)
+    # The results of the affected calls are taken out, and put back after their own call.
+    results: dict[int, list[ChatMessage]] = {
+        call.number: [] for message in callers for call in message.calls
+    }
     others = []
     for message in conversation.messages:
-        if message.answers and message.answers.number in moved:
-            results[message.answers.number].append(message)
+        if message.answered_call and message.answered_call.number in results:
+            results[message.answered_call.number].append(message)
         else:
             others.append(message)
+
     messages = []
     for message in others:
         if message.index not in affected or not message.calls:
             messages.append(message)
             continue
+        caller = message
         for call in message.calls:
-            messages += [replace(message, calls=[call]), *results[call.number]]
-            message = Message(message.index, message.role, "")
+            messages.append(replace(caller, calls=[call]))
+            messages += results[call.number]
+            caller = ChatMessage(message.index, message.role, content="")  # only the first has text
     if _media_order(messages) != _media_order(conversation.messages):
         return conversation
     return replace(conversation, messages=messages)
@@ -74,12 +179,12 @@ def separate_text_from_calls(conversation: Conversation, affected: Collection[in
 def write_calls_as_text(
     conversation: Conversation, affected: Collection[int], tagged: bool
 ) -> Conversation:
-    """Writes calls into the content as the model writes a forced one: JSON, in tags if it has them."""
+    """Writes calls into the content as the model writes a forced one: as JSON, maybe in tags."""
     messages = []
     for message in conversation.messages:
         if message.index in affected and message.calls:
             calls = [_call_text(call, tagged) for call in message.calls]
-            content = concatenate([message.content, *calls], "\n")
+            content = _concatenate([message.content, *calls], "\n")
             message = replace(message, content=content, calls=())
         messages.append(message)
     return replace(conversation, messages=messages)
@@ -88,7 +193,7 @@ def write_calls_as_text(
 def write_results_as_user(conversation: Conversation, affected: Collection[int]) -> Conversation:
     """Makes one user message of each run of tool results, as Qwen's templates do."""
 
-    def is_result(message: Message) -> bool:
+    def is_result(message: ChatMessage) -> bool:
         return message.role == "tool" and message.index in affected
 
     messages = []
@@ -98,7 +203,7 @@ def write_results_as_user(conversation: Conversation, affected: Collection[int])
             contents: list[Content] = []
             for result in run:
                 contents += ["<tool_response>", result.content, "</tool_response>"]
-            run = [Message(run[0].index, "user", concatenate(contents, "\n"))]
+            run = [ChatMessage(run[0].index, "user", _concatenate(contents, "\n"))]
         messages += run
     return replace(conversation, messages=messages)
 
@@ -114,11 +219,8 @@ def write_names_as_text(conversation: Conversation, affected: Collection[int]) -
                 # The name follows a think block, which the template may drop.
                 before, tag, content = content.rpartition("</think>")
                 reasoning = before + tag
-            message = replace(
-                message,
-                content=concatenate([f"{reasoning}{message.name}:", content], " "),
-                name=None,
-            )
+            content = _concatenate([f"{reasoning}{message.name}:", content], " ")
+            message = replace(message, content=content, name=None)
         messages.append(message)
     return replace(conversation, messages=messages)
 
@@ -126,17 +228,17 @@ def write_names_as_text(conversation: Conversation, affected: Collection[int]) -
 def write_tools_as_text(conversation: Conversation, affected: Collection[int]) -> Conversation:
     """Lists the tools at the start of the first system or user message."""
     functions = [function_of(conversation.tools[index]) for index in sorted(affected)]
-    listing = "\n".join([_TOOLS_HEADING, *map(_json, functions)])
+    listing = "\n".join([_TOOLS_HEADING, *map(_to_json, functions)])
     messages = list(conversation.messages)
-    for place, message in enumerate(messages):
+    for position, message in enumerate(messages):
         if message.role in (*INSTRUCTION_ROLES, "user"):
-            content = concatenate([listing, message.content], "\n\n")
-            messages[place] = replace(message, content=content)
+            content = _concatenate([listing, message.content], "\n\n")
+            messages[position] = replace(message, content=content)
             break
     return replace(conversation, messages=messages)
 
 
-def concatenate(contents: Sequence[Content], separator: str) -> Content:
+def _concatenate(contents: Sequence[Content], separator: str) -> Content:
     """Joins the contents that are not empty. The result is a string if they all are."""
     contents = [content for content in contents if content]
     if all(isinstance(content, str) for content in contents):
@@ -144,25 +246,28 @@ def concatenate(contents: Sequence[Content], separator: str) -> Content:
     parts: list[Json] = []
     for content in contents:
         parts += [text_part(content)] if isinstance(content, str) else content
-    return _joined(parts, separator)
+    return _join_text_runs(parts, separator)
 
 
-def _joined(parts: Sequence[Json], separator: str) -> list[Json]:
+def _join_text_runs(parts: Sequence[Json], separator: str) -> list[Json]:
     joined: list[Json] = []
     for is_text, group in groupby(parts, lambda part: part["type"] == "text"):
-        run = list(group)
-        joined += [text_part(separator.join(part["text"] for part in run))] if is_text else run
+        if is_text:
+            joined.append(text_part(separator.join(part["text"] for part in group)))
+        else:
+            joined += group
     return joined
 
 
-def _media_order(messages: Sequence[Message]) -> list[int]:
+def _media_order(messages: Sequence[ChatMessage]) -> list[int]:
     return [message.index for message in messages if message.has_media]
 
 
-def _call_text(call: Call, tagged: bool) -> str:
-    text = _json({"name": call.name, "arguments": call.arguments})
-    return f"{CALL_TAGS[0]}\n{text}\n{CALL_TAGS[1]}" if tagged else text
+def _call_text(call: ChatToolCall, tagged: bool) -> str:
+    text = _to_json({"name": call.name, "arguments": call.arguments})
+    opening, closing = CALL_TAGS
+    return f"{opening}\n{text}\n{closing}" if tagged else text
 
 
-def _json(value: Json) -> str:
+def _to_json(value: Json) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Keeping what users write apart from what a chat template writes.
+"""Keeps what users write apart from what a chat template writes.
 
 Only the template may write markers: the tokens that open and close turns, media and tool calls.
 Yet it returns one string, and cutting that at the edges of messages would change how ordinary text
@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-_MARK = str(10**31 + secrets.randbelow(10**31))  # digits survive JSON, repr and changes of case
-_SHIELD = str(2 * 10**31 + secrets.randbelow(10**31))
-_GAP = secrets.token_hex(16)
+# These go into a text and come out of the template. Digits survive JSON, repr and changes of case.
+_MARK = str(10**31 + secrets.randbelow(10**31))  # says that a marker is only text
+_SHIELD = str(2 * 10**31 + secrets.randbelow(10**31))  # hides a tag from the template
+# This stands in for a real marker while the text around it is tokenized.
+_STAND_IN = secrets.token_hex(16)
 
 # Tokens that point at things in an image, such as <|box_start|>, </ref> or <loc0123>. Models are
 # trained with them inside messages.
@@ -34,16 +36,21 @@ CALL_TAGS = ("<tool_call>", "</tool_call>")
 
 @dataclass(frozen=True)
 class ChatText:
+    """The text of a chat prompt, and which of the markers in it are only text."""
+
     text: str
-    literal: list[int]  # ascending offsets of characters that cannot be part of a marker
+    literal_offsets: list[int]  # ascending, of characters that cannot be a part of a marker
 
     @classmethod
     def from_marked(cls, marked: str) -> "ChatText":
-        pieces = marked.replace(_SHIELD, "").split(_MARK)
-        return cls("".join(pieces), [end - 1 for end in accumulate(map(len, pieces[:-1]))])
+        """Returns a template's output, with the marks taken out and their offsets noted."""
+        chunks = marked.replace(_SHIELD, "").split(_MARK)
+        mark_offsets = accumulate(map(len, chunks[:-1]))
+        return cls("".join(chunks), [offset - 1 for offset in mark_offsets])
 
     def is_literal(self, start: int, end: int) -> bool:
-        return bisect_left(self.literal, start) < bisect_left(self.literal, end)
+        """Returns whether this range of the text holds a character that was marked."""
+        return bisect_left(self.literal_offsets, start) < bisect_left(self.literal_offsets, end)
 
 
 def shield(text: str, tag: str) -> str:
@@ -57,10 +64,10 @@ class Escaper:
     def __init__(self, markers: Collection[str]) -> None:
         spellings = sorted(markers, key=len, reverse=True)
         initials = {spelling[0] for spelling in spellings}
-        self._pattern = _any_of(spellings)
-        self._initials = _any_of(initials)
-        self._beginnings = {marker[:end] for marker in spellings for end in range(1, len(marker))}
-        self._longest = max(map(len, spellings), default=0)
+        self._any_marker = _any_of(spellings)
+        self._any_initial = _any_of(initials)
+        self._prefixes = {marker[:end] for marker in spellings for end in range(1, len(marker))}
+        self._max_length = max(map(len, spellings), default=0)
 
     def __call__(self, value: object) -> Any:
         """Returns a copy in JSON's types, with every string marked.
@@ -75,68 +82,80 @@ class Escaper:
             return [self(item) for item in value]
         if isinstance(value, Mapping):
             return {self(key): self(item) for key, item in value.items()}
-        dump = getattr(value, "model_dump", None)  # the OpenAI client's objects
-        return self(dump(exclude_none=True)) if callable(dump) else f"<{type(value).__name__}>"
+        model_dump = getattr(value, "model_dump", None)  # the OpenAI client's objects
+        if callable(model_dump):
+            return self(model_dump(exclude_none=True))
+        return f"<{type(value).__name__}>"
 
     def _mark(self, text: str) -> str:
-        if not self._initials.search(text):
+        if not self._any_initial.search(text):
             return text
-        text = self._pattern.sub(lambda match: match[0][0] + _MARK + match[0][1:], text)
+        text = self._any_marker.sub(lambda match: _insert_mark(match[0], 1), text)
         # The next part of the message could complete a marker that this text only begins.
         end = len(text.rstrip())
-        initials = self._initials.finditer(text, max(0, end - self._longest), end)
-        cuts = [match.end() for match in initials if text[match.start() : end] in self._beginnings]
-        for cut in reversed(cuts):
-            text = text[:cut] + _MARK + text[cut:]
+        initials = self._any_initial.finditer(text, max(0, end - self._max_length), end)
+        offsets = [match.end() for match in initials if text[match.start() : end] in self._prefixes]
+        for offset in reversed(offsets):
+            text = _insert_mark(text, offset)
         return text
 
 
+def _insert_mark(text: str, offset: int) -> str:
+    return text[:offset] + _MARK + text[offset:]
+
+
 class Escapers(NamedTuple):
+    """The two escapers for one tokenizer and chat template."""
+
     text: Escaper
     # For an assistant's content. `LLM` returns Qwen's calls in the text, tags included, and the
     # model must get them back as the tokens that it wrote.
     reply: Escaper
 
     def for_content(self, role: object) -> Escaper:
+        """Returns the escaper for the content of a message with this role."""
         return self.reply if role == "assistant" else self.text
 
 
-class LiteralText:
+class ChatEncoder:
     """Knows which of a tokenizer's added tokens are markers, and encodes marked ones as text."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         added = backend.get_added_tokens_decoder()
-        self._added = {token_id: token.content for token_id, token in added.items()}
-        self._special = tuple(token.content for token in added.values() if token.special)
+        self._added_tokens = {token_id: token.content for token_id, token in added.items()}
+        self._special_tokens = tuple(token.content for token in added.values() if token.special)
         ordinary = (token.content for token in added.values() if not token.special)
         self._tags = tuple(filter(_TAG.fullmatch, ordinary))
 
     def escapers(self, template_source: str) -> Escapers:
-        return _escapers(self._special, self._tags, template_source)
+        """Returns the escapers for the text that goes into this template."""
+        return _escapers(self._special_tokens, self._tags, template_source)
 
     def encode(self, chat: ChatText) -> list[int]:
+        """Returns a prompt's tokens, in which a marked marker is spelled as text."""
         # The batch calls let other threads run.
-        if not chat.literal:
+        if not chat.literal_offsets:
             (encoding,) = self._backend.encode_batch_fast([chat.text], add_special_tokens=False)
             return list(encoding.ids)
         (encoding,) = self._backend.encode_batch([chat.text], add_special_tokens=False)
-        real_ids: list[int] = []
+        real_ids: list[int] = []  # the added tokens that the template wrote, in order
         literal_ids: set[int] = set()
-        between: list[str] = []
-        done = 0
+        texts_between: list[str] = []
+        text_start = 0
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token_id not in self._added:
+            if token_id not in self._added_tokens:
                 continue
             if chat.is_literal(start, end):
                 literal_ids.add(token_id)
             else:
                 real_ids.append(token_id)
-                between.append(chat.text[done:start])
-                done = end
+                texts_between.append(chat.text[text_start:start])
+                text_start = end
         if not literal_ids:
             return list(encoding.ids)
-        return self._encode_around(real_ids, [*between, chat.text[done:]], literal_ids)
+        texts_between.append(chat.text[text_start:])
+        return self._encode_around(real_ids, texts_between, literal_ids)
 
     def _encode_around(
         self, real_ids: list[int], texts: list[str], literal_ids: set[int]
@@ -144,25 +163,25 @@ class LiteralText:
         """Returns the tokens of `texts` as plain text, with one of `real_ids` between each two."""
         # A stand-in takes each real token's place. Encoding the texts one by one would not do,
         # because SentencePiece puts a space before each.
-        (encoding,) = self._plain.encode_batch([_GAP.join(texts)], add_special_tokens=False)
+        (encoding,) = self._plain.encode_batch([_STAND_IN.join(texts)], add_special_tokens=False)
         remaining = iter(real_ids)
         ids: list[int] = []
         for token_id, token in zip(encoding.ids, encoding.tokens, strict=True):
-            if token == _GAP:
+            if token == _STAND_IN:
                 ids.append(next(remaining))
             elif token_id in literal_ids:  # a vocabulary of whole words holds the markers too
-                ids += self._plain.encode(" ".join(self._added[token_id])).ids
+                ids += self._plain.encode(" ".join(self._added_tokens[token_id])).ids
             else:
                 ids.append(token_id)
         return ids
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        """Returns the tokenizer without its added tokens. The two share one vocabulary."""
+        """The tokenizer without its added tokens. The two share one vocabulary."""
         plain = tokenizers.Tokenizer(self._backend.model)
         plain.normalizer = self._backend.normalizer
         plain.pre_tokenizer = self._backend.pre_tokenizer
-        plain.add_tokens([tokenizers.AddedToken(_GAP, normalized=False)])
+        plain.add_tokens([tokenizers.AddedToken(_STAND_IN, normalized=False)])
         return plain
 
 

@@ -1,4 +1,4 @@
-"""Running a chat template, in the Jinja dialect that they are written for."""
+"""Runs a chat template, in the Jinja dialect that chat templates are written in."""
 
 import json
 import math
@@ -17,12 +17,14 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from turnout.errors import InputError
+from turnout.prompts.conversation import Json, text_part
 from turnout.prompts.limits import MAX_RENDER_SECONDS
 from turnout.validation import one_line
 
-Message = dict[str, Any]
-_SAMPLE = "271828\n314159"  # digits survive filters, and a template that merely prints a list escapes the newline
-_CHUNKS = 32  # of a template's output, between two looks at the clock
+# A probe's content. Digits survive filters, and a template that merely prints a list escapes the
+# newline.
+_PROBE_TEXT = "271828\n314159"
+_CHUNKS_PER_CLOCK_CHECK = 32
 
 
 class TemplateFailedError(InputError):
@@ -30,7 +32,10 @@ class TemplateFailedError(InputError):
 
 
 class ChatTemplate:
-    """Runs in a sandbox, since a template is code that came with a download."""
+    """A Jinja chat template, and what can be found out about it.
+
+    It runs in a sandbox, since a template is code that came with a download.
+    """
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -44,63 +49,53 @@ class ChatTemplate:
         self.thinks = self.writes_harmony or "<think>" in source
 
     def render(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], deadline: float = math.inf
+        self, messages: Sequence[Json], variables: Mapping[str, Any], deadline: float = math.inf
     ) -> str:
-        """Returns the template's output. It gives up once `time.thread_time()` passes `deadline`."""
+        """Returns the output, unless `time.thread_time()` passes `deadline` first."""
+        context = {**self._defaults, **variables, "messages": messages}
         output: list[str] = []
         try:
-            chunks = _compile(self.source).generate(
-                {**self._defaults, **variables, "messages": messages}
-            )
+            chunks = _compile(self.source).generate(context)
             while time.thread_time() <= deadline:
-                batch = list(islice(chunks, _CHUNKS))
+                batch = list(islice(chunks, _CHUNKS_PER_CLOCK_CHECK))
                 if not batch:
                     return "".join(output)
                 output += batch
         except Exception as error:  # a template's expressions can raise whatever Python's can
-            raise TemplateFailedError(
-                f"the chat template failed: {one_line(error)[:500]}"
-            ) from error
+            reason = one_line(error)[:500]
+            raise TemplateFailedError(f"the chat template failed: {reason}") from error
         raise InputError(
-            f"the chat template takes over {MAX_RENDER_SECONDS} s to render these messages and tools"
+            f"the chat template takes over {MAX_RENDER_SECONDS} s "
+            "to render these messages and tools"
         )
 
     def render_unfinished(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], deadline: float = math.inf
+        self, messages: Sequence[Json], variables: Mapping[str, Any], deadline: float = math.inf
     ) -> str:
-        """Stop where the last message's text does, so that the model carries on with it."""
-        end, content = secrets.token_hex(16), messages[-1].get("content")
+        """Returns the output up to the end of the last message's text, for the model to go on."""
+        sentinel = secrets.token_hex(16)
         # The space shows whether the template trims the text.
-        if isinstance(content, str):
-            content = f"{content}{end} "
-        elif isinstance(content, list) and (
-            texts := [i for i, part in enumerate(content) if "text" in part]
-        ):
-            content = list(content)
-            content[texts[-1]] = {
-                **content[texts[-1]],
-                "text": f"{content[texts[-1]]['text']}{end} ",
-            }
-        marked = [*messages[:-1], {**messages[-1], "content": content}]
-        text, found, after = self.render(marked, variables, deadline).rpartition(end)
-        if not found:
+        last_message = _append_text(messages[-1], f"{sentinel} ")
+        output = self.render([*messages[:-1], last_message], variables, deadline)
+        if sentinel not in output:
             raise InputError(
                 "continue_final_message needs a last message whose text the chat template shows"
             )
+        text, _, after = output.rpartition(sentinel)
         return text if after.startswith(" ") else text.rstrip()
 
-    def shows(self, role: str, as_parts: bool) -> bool:
-        """Whether this role's content comes out right when it is a list of parts, or when it is a string."""
-        return _SAMPLE in self._probe(role, as_parts, first=role in ("system", "user"))
+    def shows_content(self, role: str, as_parts: bool) -> bool:
+        """Returns whether a role's content comes out right as a list of parts, or as a string."""
+        return _PROBE_TEXT in self._probe(role, as_parts, first=role in ("system", "user"))
 
-    def mentions(self, role: str, first: bool) -> bool:
-        """Whether this role's content comes out at all, in the first message or in a later one."""
-        return any(
-            _SAMPLE.split()[0] in self._probe(role, as_parts, first) for as_parts in (False, True)
-        )
+    def shows_role(self, role: str, first: bool) -> bool:
+        """Returns whether a role's content comes out at all, in the first or a later message."""
+        first_line, _ = _PROBE_TEXT.split()
+        return any(first_line in self._probe(role, as_parts, first) for as_parts in (False, True))
 
     def reads(self, variable: str) -> bool:
-        return variable in _variables(self.source)
+        """Returns whether the source uses a variable."""
+        return variable in _find_variables(self.source)
 
     def reads_field(self, key: str) -> bool:
         """Returns whether the source looks up `key`, as an attribute or in quotes."""
@@ -109,36 +104,48 @@ class ChatTemplate:
     def opens_reasoning(self) -> bool:
         """Returns whether the generation prompt ends in <think>, which replies then lack."""
         variables = (*self._defaults.items(), ("add_generation_prompt", True))
-        return _probe(self.source, variables, "user", False, True).rstrip().endswith("<think>")
+        output = _render_probe(self.source, variables, "user", as_parts=False, first=True)
+        return output.rstrip().endswith("<think>")
 
     def _probe(self, role: str, as_parts: bool, first: bool) -> str:
-        return _probe(self.source, tuple(self._defaults.items()), role, as_parts, first)
+        return _render_probe(self.source, tuple(self._defaults.items()), role, as_parts, first)
+
+
+def _append_text(message: Json, suffix: str) -> Json:
+    """Returns the message with a suffix on its last text, if it has any text."""
+    content = message.get("content")
+    if isinstance(content, str):
+        content += suffix
+    elif isinstance(content, list):
+        text_indices = [index for index, part in enumerate(content) if "text" in part]
+        if text_indices:
+            last = text_indices[-1]
+            content = list(content)
+            content[last] = {**content[last], "text": f"{content[last]['text']}{suffix}"}
+    return {**message, "content": content}
 
 
 @lru_cache(maxsize=16)
-def _variables(source: str) -> set[str]:
+def _find_variables(source: str) -> set[str]:
     try:
-        return {
-            node.name
-            for node in _environment().parse(source).find_all(jinja2.nodes.Name)
-            if node.ctx == "load"
-        }
+        tree = _environment().parse(source)
     except jinja2.TemplateError as error:
         raise InputError(f"the chat template is not valid Jinja: {error}") from error
+    return {node.name for node in tree.find_all(jinja2.nodes.Name) if node.ctx == "load"}
 
 
 @lru_cache(maxsize=256)
-def _probe(
+def _render_probe(
     source: str, variables: tuple[tuple[str, Any], ...], role: str, as_parts: bool, first: bool
 ) -> str:
-    message: Message = {
-        "role": role,
-        "content": [{"type": "text", "text": _SAMPLE}] if as_parts else _SAMPLE,
-    }
-    question: Message = {"role": "user", "content": "?"}
-    messages = (
-        [message] if role == "user" else [message, question] if first else [question, message]
-    )
+    """Returns a template's output for one message of a role, or nothing if the template fails.
+
+    Many templates need a user's message too, which then comes second or first.
+    """
+    content = [text_part(_PROBE_TEXT)] if as_parts else _PROBE_TEXT
+    messages: list[Json] = [{"role": role, "content": content}]
+    if role != "user":
+        messages.insert(1 if first else 0, {"role": "user", "content": "?"})
     try:
         return ChatTemplate(source, {}).render(messages, dict(variables))
     except InputError:
@@ -146,15 +153,14 @@ def _probe(
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes nothing in a prompt."""
+    """The tag `{% generation %}`, which marks text for training and leaves a prompt as it is."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
     def parse(self, parser: Parser) -> jinja2.nodes.Node:
         line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
-        )
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
 
 
 def _to_json(
@@ -164,13 +170,13 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter is made for HTML: it sorts keys and escapes angle brackets."""
+    """Returns JSON for the `tojson` filter. Jinja's own sorts keys and escapes angle brackets."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
-def _raise(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
@@ -185,6 +191,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(
-        raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern)
+        raise_exception=_raise_exception,
+        strftime_now=lambda pattern: datetime.now().strftime(pattern),
     )
     return environment

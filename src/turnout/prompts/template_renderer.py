@@ -8,21 +8,21 @@ from functools import partial
 
 from turnout.config.allowed_media import ONE
 from turnout.prompts import rewrites
-from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, Conversation, Json, Message
-from turnout.prompts.dropped_items import Item, Kind, Tracing
+from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, ChatMessage, Conversation, Json
+from turnout.prompts.dropped_items import ItemKind, TracedConversation, TracedItem
 from turnout.prompts.errors import FieldError
 from turnout.prompts.limits import MAX_RENDER_SECONDS
 from turnout.prompts.special_tokens import THINK_TAGS, Escapers, shield
 from turnout.prompts.template import ChatTemplate, TemplateFailedError
-from turnout.prompts.template_forms import fit_to_template
 
 Rewrite = Callable[[Conversation, Collection[int]], Conversation]
 
 
 class TemplateRenderer:
-    """Renders one request, within one allowance of processor time. `variables` are escaped."""
+    """Renders one request, within one allowance of processor time."""
 
     def __init__(self, template: ChatTemplate, variables: Json, escapers: Escapers) -> None:
+        """Starts the clock. `variables` must be escaped already."""
         self._template = template
         self._variables = variables
         self._escapers = escapers
@@ -41,7 +41,7 @@ class TemplateRenderer:
         `placeholders` has the token that stands for each kind of media. With `describe_tools`,
         tools that the template does not show are listed in a message.
         """
-        candidates: list[tuple[Kind, Rewrite]] = [
+        candidates: list[tuple[ItemKind, Rewrite]] = [
             ("text", rewrites.join_text_parts),
             ("call", rewrites.split_calls),
             ("call", partial(rewrites.write_calls_as_text, tagged=has_call_tags)),
@@ -51,45 +51,45 @@ class TemplateRenderer:
         ]
         if describe_tools:
             candidates.append(("tool", rewrites.write_tools_as_text))
-        messages = [self._escape(message) for message in conversation.messages]
+        messages = [self._escape_message(message) for message in conversation.messages]
         tools = self._escapers.text(conversation.tools)
         conversation = replace(conversation, messages=messages, tools=tools)
         try:
-            rewritten = self._rewrite(conversation, candidates)
+            rewritten = self._apply_rewrites(conversation, candidates)
         except TemplateFailedError:
             self._check_instruction_roles(conversation)
             raise
-        text = self._run(rewritten)
+        text = self._run_template(rewritten)
         self._check_media(rewritten, text, placeholders)
         return text
 
-    def _rewrite(
-        self, conversation: Conversation, candidates: list[tuple[Kind, Rewrite]]
+    def _apply_rewrites(
+        self, conversation: Conversation, candidates: list[tuple[ItemKind, Rewrite]]
     ) -> Conversation:
-        """Applies each rewrite that makes the template lose less, until it loses nothing."""
-        messages = conversation.messages
-        tracing = Tracing(conversation)
+        """Applies each rewrite that makes the template drop less, until it drops nothing."""
+        roles = {message.index: message.role for message in conversation.messages}
+        tracing = TracedConversation(conversation)
         traced = tracing.conversation
-        lost = tracing.lost(self._run(traced))
+        dropped = tracing.dropped_items(self._run_template(traced))
         for kind, rewrite in candidates:
-            affected = {item.position for item in lost if item.kind == kind}
+            affected = {item.position for item in dropped if item.kind == kind}
             attempt = rewrite(traced, affected) if affected else traced
             if attempt == traced:
                 continue
             try:
-                still_lost = tracing.lost(self._run(attempt))
+                still_dropped = tracing.dropped_items(self._run_template(attempt))
             except TemplateFailedError:
                 continue
-            if len(still_lost) < len(lost):
+            if len(still_dropped) < len(dropped):
                 conversation = rewrite(conversation, affected)
                 traced = attempt
-                lost = still_lost
-        if lost:
-            raise _refusal(lost[0], {message.index: message.role for message in messages})
+                dropped = still_dropped
+        if dropped:
+            raise _dropped_item_error(dropped[0], roles)
         return conversation
 
-    def _run(self, conversation: Conversation) -> str:
-        messages, tools = fit_to_template(conversation, self._template)
+    def _run_template(self, conversation: Conversation) -> str:
+        messages, tools = rewrites.fit_to_template(conversation, self._template)
         variables = {
             "tools": tools or None,
             "add_generation_prompt": conversation.ending == "generation_prompt",
@@ -99,14 +99,15 @@ class TemplateRenderer:
             return self._template.render_unfinished(messages, variables, self._deadline)
         return self._template.render(messages, variables, self._deadline)
 
-    def _escape(self, message: Message) -> Message:
+    def _escape_message(self, message: ChatMessage) -> ChatMessage:
+        """Returns a message with its markers marked, and any stray </think> hidden."""
         escape = self._escapers.text
         calls = [
             replace(
                 call,
                 name=escape(call.name),
                 arguments=escape(call.arguments),
-                fields=escape(call.fields),
+                extra_fields=escape(call.extra_fields),
             )
             for call in message.calls
         ]
@@ -117,11 +118,12 @@ class TemplateRenderer:
             name=escape(message.name),
             reasoning=escape(message.reasoning),
             calls=calls,
-            fields=escape(message.fields),
+            extra_fields=escape(message.extra_fields),
         )
         if message.role == "assistant" and message.reasoning is None:
             return message.map_texts(self._shield_answer)
-        return message.map_texts(partial(shield, tag=THINK_TAGS[1]))
+        _, closing = THINK_TAGS
+        return message.map_texts(partial(shield, tag=closing))
 
     def _shield_answer(self, text: str) -> str:
         """Hides each </think> but the one that ends the reasoning.
@@ -137,61 +139,68 @@ class TemplateRenderer:
     def _check_instruction_roles(self, conversation: Conversation) -> None:
         """Names the system message that made the template fail, if one did."""
         template = self._template
-        if template.writes_harmony or not template.mentions("user", first=True):
+        if template.writes_harmony or not template.shows_role("user", first=True):
             return  # its instructions were merged, or it fails on anything
         is_leading = True
         for message in conversation.messages:
             if message.role not in INSTRUCTION_ROLES:
                 is_leading = False
-            elif not any(
-                template.mentions(role, first=is_leading) for role in ("system", message.role)
-            ):
-                raise _role_refusal(message.index, message.role)
+                continue
+            roles = ("system", message.role)
+            if not any(template.shows_role(role, first=is_leading) for role in roles):
+                raise _role_error(message.index, message.role)
 
     def _check_media(
         self, conversation: Conversation, text: str, placeholders: Mapping[str, str]
     ) -> None:
         """Refuses media for which the template wrote no placeholder."""
         for kind, placeholder in placeholders.items():
-            holders = [
+            owners = [  # the message of each item
                 message
                 for message in conversation.messages
                 for part in message.parts
                 if part["type"] == kind
             ]
-            written = text.count(placeholder)
-            if written >= len(holders):
+            num_written = text.count(placeholder)
+            if num_written >= len(owners):
                 continue
-            # The role at fault is one whose media can be taken out at a loss of too few placeholders.
-            for role, count in Counter(message.role for message in holders).items():
-                messages = [_without(message, role, kind) for message in conversation.messages]
-                remaining = self._run(replace(conversation, messages=messages)).count(placeholder)
-                if written - remaining < count:
-                    index = next(message.index for message in holders if message.role == role)
-                    problem = f"this model's chat template does not show {ONE[kind]} in this {role} message"
-                    raise FieldError.at(f"messages[{index}].content", problem)
+            # A role is at fault if taking its media out takes out too few placeholders.
+            for role, num_items in Counter(message.role for message in owners).items():
+                without_media = self._run_template(_remove_media(conversation, role, kind))
+                if num_written - without_media.count(placeholder) < num_items:
+                    index = next(message.index for message in owners if message.role == role)
+                    raise FieldError.at(
+                        f"messages[{index}].content",
+                        f"this model's chat template does not show {ONE[kind]} "
+                        f"in this {role} message",
+                    )
 
 
-def _without(message: Message, role: str, kind: str) -> Message:
-    """Returns the message without its media of this kind, if it has this role."""
-    if message.role != role or not message.has_media:
-        return message
-    return replace(message, content=[part for part in message.parts if part["type"] != kind])
+def _remove_media(conversation: Conversation, role: str, kind: str) -> Conversation:
+    """Returns the conversation without one role's media of one kind."""
+    messages = []
+    for message in conversation.messages:
+        if message.role == role and message.has_media:
+            parts = [part for part in message.parts if part["type"] != kind]
+            message = replace(message, content=parts)
+        messages.append(message)
+    return replace(conversation, messages=messages)
 
 
-def _refusal(item: Item, roles: Mapping[int, str]) -> FieldError:
-    """Returns the error for a lost item. `roles` has each message's role by its index."""
-    if item.kind == "tool" and item.param.endswith(".name"):
+def _dropped_item_error(item: TracedItem, roles: Mapping[int, str]) -> FieldError:
+    """Returns the error for a dropped item. `roles` has each message's role by its index."""
+    if item.is_tool_name:
         return FieldError(
             "this model's chat template does not show tools to it; pass a template that does",
             "tools",
         )
     if item.kind == "text" and roles[item.position] not in ("user", "assistant", "tool"):
-        return _role_refusal(item.position, roles[item.position])
+        return _role_error(item.position, roles[item.position])
     return FieldError.at(item.param, "this model's chat template would leave it out of the prompt")
 
 
-def _role_refusal(index: int, role: str) -> FieldError:
-    place = " after the first" if index and role in ROLES else ""
-    problem = f"this model's chat template takes no {role[:60]} message{place}"
+def _role_error(index: int, role: str) -> FieldError:
+    """Returns the error for a message whose role the template does not show there."""
+    where = " after the first" if index and role in ROLES else ""
+    problem = f"this model's chat template takes no {role[:60]} message{where}"
     return FieldError.at(f"messages[{index}].role", problem)

@@ -15,17 +15,17 @@ _REQUEST_FIELDS = ("messages", "tools", "add_generation_prompt")
 
 def read_variables(
     template: ChatTemplate | HarmonyRenderer,
-    given: object,
+    chat_template_kwargs: object,
     reasoning_effort: str | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> Json:
     """Returns the variables from `chat_template_kwargs` and `reasoning_effort`, over `defaults`."""
-    variables = validation.mapping("chat_template_kwargs", given)
+    variables = validation.mapping("chat_template_kwargs", chat_template_kwargs)
     implied = _effort_variables(template, reasoning_effort)
     if any(variables.get(name) not in (None, value) for name, value in implied.items()):
         raise FieldError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
     merged = {**(defaults or {}), **variables, **implied}
-    if template.writes_harmony:  # which would pass any word to the model as its effort
+    if template.writes_harmony:  # it would pass any word to the model as its effort
         effort = merged.pop("reasoning_effort", None)
         if effort is not None:
             merged["reasoning_effort"] = validation.one_of(
@@ -46,6 +46,7 @@ def check_all_read(template: ChatTemplate | HarmonyRenderer, variables: Mapping[
 
 
 def _check_variable(name: str, value: object) -> None:
+    """Refuses a variable that is invalid for every template."""
     if name in _REQUEST_FIELDS:
         raise FieldError.at(_param(name), "this is a field of the request itself")
     if name == "enable_thinking" and not isinstance(value, bool | None):
@@ -65,5 +66,5 @@ def _effort_variables(template: ChatTemplate | HarmonyRenderer, effort: str | No
     can_switch_off = template.reads("enable_thinking")
     if effort == "none" and can_switch_off:
         return {"enable_thinking": False}
-    only = "; only 'none' is, which switches reasoning off" if can_switch_off else ""
-    raise FieldError(f"reasoning_effort is not supported by this model{only}", "reasoning_effort")
+    hint = "; only 'none' is, which switches reasoning off" if can_switch_off else ""
+    raise FieldError(f"reasoning_effort is not supported by this model{hint}", "reasoning_effort")
