@@ -1,9 +1,9 @@
-"""Draw docs/engine.png from the first table in the "Engine" section of docs/performance.md.
+"""Draws docs/engine.png from the first table in the "Engine" section of docs/performance.md.
 
     python benchmarks/chart.py [PAGE [PICTURE]]
 
-It reads the columns Model and Workload, and those that COLORS names. A workload's name ends in a comma and its unit.
-Where that is so many a second, more is faster.
+It reads the columns Model and Workload, and those that COLORS names. A workload's name ends in a
+comma and its unit. Where that is so many a second, more is faster.
 """
 
 import argparse
@@ -22,60 +22,62 @@ TIE = 1.05  # cards of one kind differ by this much
 
 
 def read_rows(page):
+    """Returns the table's rows by column name. An empty Model cell repeats the one above."""
     section = re.split(r"^## Engine\n", page, flags=re.MULTILINE)[1].splitlines()
-    lines = itertools.takewhile(
-        str.strip, itertools.dropwhile(lambda line: not line.startswith("|"), section)
-    )
-    header, _, *cells = (
-        [cell.strip(" *`") for cell in line.strip()[1:-1].split("|")] for line in lines
-    )
-    rows, model = [dict(zip(header, each, strict=True)) for each in cells], None
-    for row in rows:
-        row["Model"] = model = row["Model"] or model
+    from_table_on = itertools.dropwhile(lambda line: not line.startswith("|"), section)
+    lines = itertools.takewhile(str.strip, from_table_on)
+    header, _rule, *body = [split_cells(line) for line in lines]
+    rows = [dict(zip(header, cells, strict=True)) for cells in body]
+    for previous, row in itertools.pairwise(rows):
+        row["Model"] = row["Model"] or previous["Model"]
     return rows
 
 
+def split_cells(line):
+    return [cell.strip(" *`") for cell in line.strip()[1:-1].split("|")]
+
+
 def relative_times(row):
-    """Each contender's time for the work, as a share of vLLM's, or of Turnout's if vLLM has no figure."""
-    found = {name: re.match(r"\d[\d,]*\.?\d*", row[name]) for name in COLORS}
-    power = -1 if row["Workload"].endswith("/s") else 1
-    times = {
-        name: float(match[0].replace(",", "")) ** power for name, match in found.items() if match
-    }
-    return {name: time / times.get("vLLM", times["Turnout"]) for name, time in times.items()}
+    """Returns each column's time as a fraction of vLLM's, or of Turnout's if vLLM has no figure."""
+    is_rate = row["Workload"].endswith("/s")
+    times = {}
+    for name in COLORS:
+        match = re.match(r"\d[\d,]*\.?\d*", row[name])
+        if match:
+            figure = float(match[0].replace(",", ""))
+            times[name] = 1 / figure if is_rate else figure
+    baseline = times.get("vLLM", times["Turnout"])
+    return {name: time / baseline for name, time in times.items()}
 
 
-def verdict(ratio):
-    """Its words and its colour."""
-    factor, word, color = (
-        (ratio, "slower", SLOWER) if ratio > 1 else (1 / ratio, "faster", COLORS["Turnout"])
-    )
-    return (
-        (f"{factor:.2f}× {word}", color)
-        if factor >= TIE
-        else (f"a tie: {factor - 1:.0%} {word}", "#555555")
-    )
+def describe_ratio(ratio):
+    """Returns the words and the colour for Turnout's time over a peer's."""
+    factor = max(ratio, 1 / ratio)
+    word = "slower" if ratio > 1 else "faster"
+    if factor < TIE:
+        return f"a tie: {factor - 1:.0%} {word}", "#555555"
+    return f"{factor:.2f}× {word}", SLOWER if ratio > 1 else COLORS["Turnout"]
 
 
 def label_speedup(axes, y, ratio, suffix=""):
-    """Writes in the right margin how much faster or slower Turnout is, given its time over the peer's."""
-    text, color = verdict(ratio)
+    """Writes in the right margin how much faster or slower than a peer Turnout is."""
+    text, color = describe_ratio(ratio)
     margin = axes.get_yaxis_transform()
     axes.text(1.01, y, text + suffix, color=color, weight="bold", va="center", transform=margin)
 
 
 def draw_model(axes, model, rows):
-    for place, row in enumerate(rows):
+    for y, row in enumerate(rows):
         times = relative_times(row)
         for index, (name, time) in enumerate(times.items()):
             offset = (index - (len(times) - 1) / 2) * BAR_PITCH
-            bar = axes.barh(place + offset, time, height=0.9 * BAR_PITCH, color=COLORS[name])
+            bar = axes.barh(y + offset, time, height=0.9 * BAR_PITCH, color=COLORS[name])
             axes.bar_label(bar, [row[name]], padding=3, fontsize=8.5)
         if "vLLM" in times:
-            label_speedup(axes, place - BAR_PITCH / 2, times["Turnout"])
+            label_speedup(axes, y - BAR_PITCH / 2, times["Turnout"])
         if "vLLM in FP8" in times:
             label_speedup(
-                axes, place + BAR_PITCH / 2, times["Turnout"] / times["vLLM in FP8"], " than FP8"
+                axes, y + BAR_PITCH / 2, times["Turnout"] / times["vLLM in FP8"], " than FP8"
             )
     axes.set_yticks(range(len(rows)), [row["Workload"] for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
@@ -86,18 +88,20 @@ def draw_model(axes, model, rows):
 
 def draw(rows):
     models = {
-        model: list(own) for model, own in itertools.groupby(rows, key=lambda row: row["Model"])
+        model: list(model_rows)
+        for model, model_rows in itertools.groupby(rows, key=lambda row: row["Model"])
     }
     figure = Figure(figsize=(10.5, 1.6 + 0.8 * len(rows)), layout="constrained")
     figure.get_layout_engine().set(w_pad=0.12, h_pad=0.08)
     panels = figure.subplots(
         len(models), sharex=True, squeeze=False, height_ratios=list(map(len, models.values()))
     )
-    for [axes], (model, own) in zip(panels, models.items(), strict=True):
-        draw_model(axes, model, own)
+    for [axes], (model, model_rows) in zip(panels, models.items(), strict=True):
+        draw_model(axes, model, model_rows)
     axes.set_xlim(0, 1.12 * max(max(relative_times(row).values()) for row in rows))
     axes.set_xlabel(
-        "Time for the same work, as a share of vLLM's: shorter is faster.\nLabels are in each row's unit."
+        "Time for the same work, as a share of vLLM's: shorter is faster.\n"
+        "Labels are in each row's unit."
     )
     figure.suptitle(
         "Turnout beside vLLM and the floor: H100, bfloat16, random weights", fontweight="bold"

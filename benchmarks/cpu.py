@@ -1,9 +1,10 @@
-"""Time SmolLM2-135M on the CPU beside transformers in both dtypes, and llama.cpp if given, taking turns.
+"""Times SmolLM2-135M on the CPU in turns with transformers in both dtypes, and llama.cpp if given.
 
-python benchmarks/cpu.py [--llama-cpp PATH/llama-batched-bench MODEL.gguf ...]
+    python benchmarks/cpu.py [--llama-cpp PATH/llama-batched-bench MODEL.gguf ...]
 
-That program of llama.cpp's is the one that can decode several requests. The last line printed is RESULT and a JSON
-object. Rates are in tokens per second, and every figure is the median of the rounds.
+That program of llama.cpp's is the one that can decode several requests. The last line printed is
+RESULT and a JSON object. Rates are in tokens per second, and every figure is the median of the
+rounds.
 """
 
 import argparse
@@ -21,75 +22,71 @@ from transformers import AutoModelForCausalLM
 from turnout import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHORT, LONG, DECODED, BATCHES = 16, 256, 32, (1, 16)
+DECODE_INPUT_LEN = 16
+DECODE_STEPS = 32
+BATCH_SIZES = (1, 16)
+PREFILL_LEN = 256
 TRANSFORMERS_SCRIPT = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer
-tokenizer, model = AutoTokenizer.from_pretrained("{MODEL}"), AutoModelForCausalLM.from_pretrained("{MODEL}")
+tokenizer = AutoTokenizer.from_pretrained("{MODEL}")
+model = AutoModelForCausalLM.from_pretrained("{MODEL}")
 chat = [dict(role="user", content="Hi")]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]))
 """
+# The arguments of Python for each program whose start is timed.
 COMMANDS = {
-    "turnout": [
-        "-m",
-        "turnout",
-        "generate",
-        MODEL,
-        "--device",
-        "cpu",
-        "--prompt",
-        "Hi",
-        "--max-tokens",
-        "1",
-    ],
+    "turnout": f"-m turnout generate {MODEL} --device cpu --prompt Hi --max-tokens 1".split(),
     "transformers": ["-c", TRANSFORMERS_SCRIPT],
     "import torch": ["-c", "import torch; print(torch.__version__)"],
 }
 
 
-def run_turnout(llm, ids, count):
-    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
-    llm.generate(ids.tolist(), params, use_tqdm=False)
+def run_turnout(llm, token_ids, output_len):
+    params = SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True, detokenize=False)
+    llm.generate(token_ids.tolist(), params, use_tqdm=False)
 
 
-def run_transformers(model, ids, count):
-    lengths = dict(min_new_tokens=count, max_new_tokens=count)
-    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+def run_transformers(model, token_ids, output_len):
+    lengths = dict(min_new_tokens=output_len, max_new_tokens=output_len)
+    model.generate(token_ids, attention_mask=torch.ones_like(token_ids), do_sample=False, **lengths)
 
 
-def measure(run):
-    def seconds(batch, length, count):
-        ids = torch.randint(1000, 40000, (batch, length))
+def measure_rates(generate):
+    """Returns the decode and prefill rates of an engine in this process."""
+
+    def seconds(batch_size, input_len, output_len):
+        token_ids = torch.randint(1000, 40000, (batch_size, input_len))
         start = time.perf_counter()
-        run(ids, count)
+        generate(token_ids, output_len)
         return time.perf_counter() - start
 
-    rates = {
-        f"decode_{n}": n * DECODED / (seconds(n, SHORT, DECODED + 1) - seconds(n, SHORT, 1))
-        for n in BATCHES
-    }
-    return rates | {f"prefill_{LONG}": LONG / seconds(1, LONG, 1)}
+    rates = {}
+    for batch_size in BATCH_SIZES:
+        total = seconds(batch_size, DECODE_INPUT_LEN, DECODE_STEPS + 1)
+        first_token = seconds(batch_size, DECODE_INPUT_LEN, 1)
+        rates[f"decode_{batch_size}"] = batch_size * DECODE_STEPS / (total - first_token)
+    rates[f"prefill_{PREFILL_LEN}"] = PREFILL_LEN / seconds(1, PREFILL_LEN, 1)
+    return rates
 
 
 def measure_llama_cpp(program, weights):
-    def run(length, count, batches):
-        sizes = dict(
-            npp=length,
-            ntg=count,
-            npl=",".join(map(str, batches)),
-            c=4096,
-            t=torch.get_num_threads(),
-        )
-        flags = [str(part) for name, value in sizes.items() for part in (f"-{name}", value)]
-        done = subprocess.run(
-            [program, "-m", weights, "--output-format", "jsonl", *flags], capture_output=True
-        )
+    """Returns the same rates as `measure_rates`, from llama-batched-bench."""
+
+    def run(input_len, output_len, batch_sizes):
+        command = [program, "-m", weights, "--output-format", "jsonl", "-c", "4096"]
+        command += ["-npp", str(input_len), "-ntg", str(output_len)]
+        command += ["-npl", ",".join(map(str, batch_sizes)), "-t", str(torch.get_num_threads())]
+        done = subprocess.run(command, capture_output=True)
         if done.returncode:
             sys.exit(f"{program} failed: {done.stderr.decode(errors='replace')[-500:]}")
         return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
 
-    rates = {f"decode_{each['pl']}": each["speed_tg"] for each in run(SHORT, DECODED, BATCHES)}
-    return rates | {f"prefill_{LONG}": run(LONG, 1, [1, 1])[-1]["speed_pp"]}  # the first warms up
+    decodes = run(DECODE_INPUT_LEN, DECODE_STEPS, BATCH_SIZES)
+    rates = {f"decode_{row['pl']}": row["speed_tg"] for row in decodes}
+    _warm_up, prefill = run(PREFILL_LEN, 1, [1, 1])
+    rates[f"prefill_{PREFILL_LEN}"] = prefill["speed_pp"]
+    return rates
 
 
 def beside_a_busy_core(measure):
@@ -100,38 +97,39 @@ def beside_a_busy_core(measure):
             loop.kill()
 
 
-def first_output(arguments):
+def time_first_output(arguments):
+    """Returns the seconds from launching Python to its first byte of output."""
+    command = [sys.executable, "-u", *arguments]
     start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-u", *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as run:
-        run.stdout.read(1)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        process.stdout.read(1)
         seconds = time.perf_counter() - start
-        run.stdout.read()
-    if run.returncode:
+        process.stdout.read()
+    if process.returncode:
         sys.exit(f"python {' '.join(arguments)} failed")
     return {"seconds": seconds}
 
 
-def take_turns(contenders, count):
-    rounds = [{name: each() for name, each in contenders.items()} for _ in range(count + 1)][
-        1:
-    ]  # the first warms up
+def median_of_rounds(measures, num_rounds):
+    """Calls each function in turn, and returns the median of each of its figures."""
+    for measure in measures.values():  # to warm up
+        measure()
+    samples = {name: [] for name in measures}
+    for _ in range(num_rounds):
+        for name, measure in measures.items():
+            samples[name].append(measure())
     return {
-        name: {
-            figure: round(statistics.median(each[name][figure] for each in rounds), 2)
-            for figure in figures
-        }
-        for name, figures in rounds[0].items()
+        name: {key: round(statistics.median(row[key] for row in rows), 2) for key in rows[0]}
+        for name, rows in samples.items()
     }
 
 
-def over_best(rates, peer):
-    """Turnout's rates over the best of the peer's dtypes."""
-    theirs = [each for name, each in rates.items() if name.startswith(peer)]
+def ratios_to_best(rates, peer):
+    """Returns Turnout's rates over the best of the peer's dtypes."""
+    peer_rates = [figures for name, figures in rates.items() if name.startswith(peer)]
     return {
-        name: round(rate / max(each[name] for each in theirs), 2)
-        for name, rate in rates["turnout"].items()
+        key: round(rate / max(figures[key] for figures in peer_rates), 2)
+        for key, rate in rates["turnout"].items()
     }
 
 
@@ -149,30 +147,30 @@ def main():
             "--llama-cpp takes a program and at least one GGUF file, and --rounds is at least 1"
         )
 
-    turnout = partial(measure, partial(run_turnout, LLM(MODEL, device="cpu")))
+    turnout = partial(measure_rates, partial(run_turnout, LLM(MODEL, device="cpu")))
     engines = {
         "turnout": turnout,
         "turnout beside a busy core": partial(beside_a_busy_core, turnout),
     }
+    peers = ["transformers"]
     for dtype in ("float32", "bfloat16"):
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-        engines[f"transformers {dtype}"] = partial(measure, partial(run_transformers, model))
-    for weights in options.llama_cpp[1:]:
-        engines[f"llama.cpp {Path(weights).stem}"] = partial(
-            measure_llama_cpp, options.llama_cpp[0], weights
-        )
-    rates = take_turns(engines, options.rounds)
-    ratios = {
-        peer: over_best(rates, peer)
-        for peer in ("transformers", "llama.cpp")[: 1 + bool(options.llama_cpp)]
+        engines[f"transformers {dtype}"] = partial(measure_rates, partial(run_transformers, model))
+    if options.llama_cpp:
+        peers.append("llama.cpp")
+        program, *gguf_files = options.llama_cpp
+        for path in gguf_files:
+            engines[f"llama.cpp {Path(path).stem}"] = partial(measure_llama_cpp, program, path)
+    rates = median_of_rounds(engines, options.rounds)
+
+    launches = {name: partial(time_first_output, command) for name, command in COMMANDS.items()}
+    starts = median_of_rounds(launches, options.rounds)
+    result = {
+        "rates": rates,
+        "ratios": {peer: ratios_to_best(rates, peer) for peer in peers},
+        "seconds_to_first_token": {name: start["seconds"] for name, start in starts.items()},
     }
-    starts = take_turns(
-        {name: partial(first_output, each) for name, each in COMMANDS.items()}, options.rounds
-    )
-    first_token = {name: each["seconds"] for name, each in starts.items()}
-    print(
-        "RESULT", json.dumps(dict(rates=rates, ratios=ratios, seconds_to_first_token=first_token))
-    )
+    print("RESULT", json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""Answer GSM8K with lm_eval's hf backend and with Turnout's, on SmolLM2-135M in float32: python gsm8k.py FOLDER
+"""Answers GSM8K with lm_eval's hf backend and with Turnout's, on SmolLM2-135M in float32.
 
-FOLDER has GSM8K's train.jsonl and test.jsonl. The task is lm_eval's own, with its five shots. Each question whose
-responses differ is printed. The last line is RESULT and a JSON object.
+    python gsm8k.py FOLDER
+
+FOLDER has GSM8K's train.jsonl and test.jsonl. The task is lm_eval's own, with its five shots. Each
+question whose responses differ is printed. The last line is RESULT and a JSON object.
 """
 
 import argparse
@@ -21,9 +23,9 @@ FILTERS = ("strict-match", "flexible-extract")
 
 
 def evaluate(backend, arguments, **options):
-    task = yaml.safe_load(
-        (files("lm_eval.tasks") / "gsm8k" / "gsm8k.yaml").read_text(encoding="utf-8")
-    )
+    """Returns a backend's responses, what each filter extracts from them, and its scores."""
+    task_file = files("lm_eval.tasks") / "gsm8k" / "gsm8k.yaml"
+    task = yaml.safe_load(task_file.read_text(encoding="utf-8"))
     splits = {split: str(arguments.folder / f"{split}.jsonl") for split in ("train", "test")}
     task |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": splits}}
     results = lm_eval.simple_evaluate(
@@ -35,17 +37,13 @@ def evaluate(backend, arguments, **options):
         device=arguments.device,
         **options,
     )
-    samples = results["samples"]["gsm8k"]
-    return {
-        "responses": [each["resps"][0][0] for each in samples if each["filter"] == FILTERS[0]],
-        **{
-            name: [each["filtered_resps"][0] for each in samples if each["filter"] == name]
-            for name in FILTERS
-        },
-        "scores": {
-            name: float(results["results"]["gsm8k"][f"exact_match,{name}"]) for name in FILTERS
-        },
-    }
+    evaluation = {"scores": {}}
+    for name in FILTERS:
+        samples = [sample for sample in results["samples"]["gsm8k"] if sample["filter"] == name]
+        evaluation["responses"] = [sample["resps"][0][0] for sample in samples]  # before filters
+        evaluation[name] = [sample["filtered_resps"][0] for sample in samples]
+        evaluation["scores"][name] = float(results["results"]["gsm8k"][f"exact_match,{name}"])
+    return evaluation
 
 
 def main():
@@ -57,15 +55,13 @@ def main():
         "--hf-cache", metavar="PATH", help="keep hf's responses here, and reuse them in a later run"
     )
     arguments = parser.parse_args()
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = (
-        False  # it would report even local files over the network
-    )
+    # It would report even local files over the network.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
     theirs = evaluate("hf", arguments, batch_size=1, use_cache=arguments.hf_cache)
     ours = evaluate("turnout", arguments, batch_size="auto")
-    for index, (expected, response) in enumerate(
-        zip(theirs["responses"], ours["responses"], strict=True)
-    ):
+    response_pairs = zip(theirs["responses"], ours["responses"], strict=True)
+    for index, (expected, response) in enumerate(response_pairs):
         if response != expected:
             print(f"question {index}\n  hf:      {expected!r}\n  turnout: {response!r}")
     agree = {
@@ -73,10 +69,8 @@ def main():
         for name in ("responses", *FILTERS)
     }
     scores = {"hf": theirs["scores"], "turnout": ours["scores"]}
-    print(
-        "RESULT",
-        json.dumps({"questions": len(ours["responses"]), "agree": agree, "scores": scores}),
-    )
+    result = {"questions": len(ours["responses"]), "agree": agree, "scores": scores}
+    print("RESULT", json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""Whether ten times the load costs time and memory in proportion to the work, with random weights.
+"""Measures whether ten times the load costs time and memory in proportion to the work.
 
     python scale.py MODEL_DIR [--requests 256] [--prompt 4000] [--lengths 32 96] [--kv-cache-gib 24]
 
-One engine, with the prefix cache on, answers a queue of requests and one ten times as long, then a prompt and one ten
-times as long. The work of a queue is its tokens. That of a prompt is its FLOPs, since attention is quadratic. Memory is
-the peak above what was in use before the call. The last line printed is RESULT and a JSON object.
+One engine, with random weights and the prefix cache on, answers a queue of requests and one ten
+times as long, then a prompt and one ten times as long. The work of a queue is its tokens. That of a
+prompt is its FLOPs, since attention is quadratic. Memory is the peak above what was in use before
+the call. The last line printed is RESULT and a JSON object.
 """
 
 import argparse
@@ -17,53 +18,62 @@ import psutil
 import torch
 
 from turnout import LLM, SamplingParams
-from turnout.bench.engine.caller import Caller
 from turnout.bench.engine.floors import DecoderCosts
-from turnout.bench.engine.workloads import Call, Step, mixed
+from turnout.bench.engine.runner import WorkloadRunner
+from turnout.bench.engine.workloads import GenerateCall, StepShape, mixed
 
-MIB, FACTOR = 1 << 20, 10
+MIB = 1 << 20
+FACTOR = 10
 
 
 @contextmanager
-def peak_memory(found, device):
-    """The system's own peak for a process cannot be reset everywhere, so a thread watches."""
+def record_peak_memory(figures, device):
+    """Adds the block's peak memory on the host, and on a GPU, to `figures`.
+
+    The system's own peak for a process cannot be reset everywhere, so a thread samples it.
+    """
     gc.collect()
-    process, done, on_gpu = psutil.Process(), threading.Event(), device.type == "cuda"
-    host = [process.memory_info().rss]
-    if on_gpu:
+    process = psutil.Process()
+    done = threading.Event()
+    host_samples = [process.memory_info().rss]
+    if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        device_before = torch.cuda.memory_allocated(device)
 
-    def watch():
+    def sample():
         while not done.wait(0.05):
-            host.append(process.memory_info().rss)
+            host_samples.append(process.memory_info().rss)
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
+    sampler = threading.Thread(target=sample, daemon=True)
+    sampler.start()
     yield
-    host.append(process.memory_info().rss)
+    host_samples.append(process.memory_info().rss)
     done.set()
-    watcher.join()
-    found.update(
-        host_mib=round(max(host) / MIB), host_added_mib=round((max(host) - host[0]) / MIB, 1)
-    )
-    if on_gpu:
-        peak = torch.cuda.max_memory_allocated(device)
-        found.update(device_mib=round(peak / MIB), device_added_mib=round((peak - before) / MIB, 1))
+    sampler.join()
+    figures["host_mib"] = round(max(host_samples) / MIB)
+    figures["host_added_mib"] = round((max(host_samples) - host_samples[0]) / MIB, 1)
+    if device.type == "cuda":
+        device_peak = torch.cuda.max_memory_allocated(device)
+        figures["device_mib"] = round(device_peak / MIB)
+        figures["device_added_mib"] = round((device_peak - device_before) / MIB, 1)
 
 
-def measure(caller, call, **found):
-    caller.llm.reset_prefix_cache()
-    with peak_memory(found, caller.llm._engine.worker.device.torch):
-        found["seconds"] = round(caller.seconds(call), 4)
-    found["preemptions"] = caller.llm._engine.core.stats().num_preemptions
-    print(json.dumps(found), flush=True)
-    return found
+def measure(runner, call, **figures):
+    """Makes one call, and returns `figures` with its time, memory and preemptions added."""
+    runner.llm.reset_prefix_cache()
+    with record_peak_memory(figures, runner.llm._engine.worker.device.torch):
+        figures["seconds"] = round(runner.time_call(call), 4)
+    figures["preemptions"] = runner.llm._engine.core.stats().num_preemptions
+    print(json.dumps(figures), flush=True)
+    return figures
 
 
-def compare(usual, tenfold, work):
-    ratios = {f"{name}_ratio": round(tenfold[name] / usual[name], 2) for name in (work, "seconds")}
-    return {"usual": usual, "tenfold": tenfold, **ratios}
+def compare(usual, tenfold, work_key):
+    """Returns both runs' figures, with the ratios of their work and of their time."""
+    result = {"usual": usual, "tenfold": tenfold}
+    for key in (work_key, "seconds"):
+        result[f"{key}_ratio"] = round(tenfold[key] / usual[key], 2)
+    return result
 
 
 def main():
@@ -88,23 +98,30 @@ def main():
         kv_cache_memory_bytes=int(arguments.kv_cache_gib * (1 << 30)),
     )
     setup = llm._engine.setup
-    caller, costs = Caller(llm, SamplingParams, setup.model), DecoderCosts(setup)
+    runner = WorkloadRunner(llm, SamplingParams, setup.model)
+    costs = DecoderCosts(setup)
 
-    def queue(count):
+    def measure_queue(count):
         [call] = mixed(count, *arguments.lengths).calls
-        return measure(caller, call, requests=count, tokens=sum(call.prompts) + sum(call.replies))
+        num_tokens = sum(call.input_lens) + sum(call.output_lens)
+        return measure(runner, call, requests=count, tokens=num_tokens)
 
-    def prompt(length):
-        flops = costs.of(Step(1, length, decodes=False)).flops
-        return measure(caller, Call.alike(1, length, 1), prompt_tokens=length, flops=flops)
+    def measure_prompt(length):
+        flops = costs.step_cost(StepShape(1, length, is_decode=False)).flops
+        call = GenerateCall.uniform(1, length, output_len=1)
+        return measure(runner, call, prompt_tokens=length, flops=flops)
 
-    caller.seconds(Call.alike(arguments.requests, arguments.lengths[1], 4))  # these two warm up
-    caller.seconds(Call.alike(1, arguments.prompt, 1))
-    result = {"model": arguments.model, "device": setup.plan.platform.name}
-    result["queue"] = compare(
-        queue(arguments.requests), queue(FACTOR * arguments.requests), "tokens"
-    )
-    result["prompt"] = compare(prompt(arguments.prompt), prompt(FACTOR * arguments.prompt), "flops")
+    # These two calls warm up.
+    runner.time_call(GenerateCall.uniform(arguments.requests, arguments.lengths[1], output_len=4))
+    runner.time_call(GenerateCall.uniform(1, arguments.prompt, output_len=1))
+    queues = [measure_queue(factor * arguments.requests) for factor in (1, FACTOR)]
+    prompts = [measure_prompt(factor * arguments.prompt) for factor in (1, FACTOR)]
+    result = {
+        "model": arguments.model,
+        "device": setup.plan.platform.name,
+        "queue": compare(*queues, work_key="tokens"),
+        "prompt": compare(*prompts, work_key="flops"),
+    }
     print("RESULT", json.dumps(result), flush=True)
 
 

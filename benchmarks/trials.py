@@ -1,4 +1,4 @@
-"""Whether fresh trials give equally fast plans, and what a trial adds to a start.
+"""Measures whether fresh trials give equally fast plans, and what a trial adds to a start.
 
     python benchmarks/trials.py MODEL_DIR [--runs 5]
 
@@ -19,20 +19,29 @@ from workloads import START, start_engine
 
 from turnout.bench.engine.workloads import decode
 
-BATCHES, PROMPT, STEPS = (1, 16, 64), 16, 128
+BATCH_SIZES = (1, 16, 64)
+INPUT_LEN = 16
+NUM_STEPS = 128
 
 
 def measure(model: Path) -> dict[str, object]:
-    caller = start_engine("turnout", model)
-    found = {
-        "key": caller.llm._engine.setup.plan.key,
+    """Starts an engine in this process, and returns its plan's key and its times."""
+    runner = start_engine("turnout", model)
+    result = {
+        "key": runner.llm._engine.setup.plan.key,
         "start_s": round(time.perf_counter() - START, 1),
     }
-    for batch in BATCHES:
-        found[f"decode_b{batch}_ms"] = round(
-            median(caller.samples(decode(batch, PROMPT, STEPS))), 3
-        )
-    return found
+    for batch_size in BATCH_SIZES:
+        samples = runner.run(decode(batch_size, INPUT_LEN, NUM_STEPS))
+        result[f"decode_b{batch_size}_ms"] = round(median(samples), 3)
+    return result
+
+
+def measure_in_fresh_process(model: Path) -> dict[str, object]:
+    command = [sys.executable, __file__, str(model), "--runs", "0"]
+    with tempfile.TemporaryDirectory() as cache:
+        output = subprocess.check_output(command, env=os.environ | {"TURNOUT_CACHE_DIR": cache})
+    return json.loads(output)
 
 
 def main() -> None:
@@ -47,19 +56,12 @@ def main() -> None:
         return
     runs = []
     for _ in range(arguments.runs):
-        with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, __file__, str(arguments.model), "--runs", "0"]
-            runs.append(
-                json.loads(
-                    subprocess.check_output(command, env=os.environ | {"TURNOUT_CACHE_DIR": cache})
-                )
-            )
+        runs.append(measure_in_fresh_process(arguments.model))
         print(json.dumps(runs[-1]), flush=True)
-    for batch in BATCHES:
-        times = [run[f"decode_b{batch}_ms"] for run in runs]
-        print(
-            f"batch {batch}: {min(times)} to {max(times)} ms, {max(times) / min(times) - 1:.2%} apart"
-        )
+    for batch_size in BATCH_SIZES:
+        times = [run[f"decode_b{batch_size}_ms"] for run in runs]
+        spread = max(times) / min(times) - 1
+        print(f"batch {batch_size}: {min(times)} to {max(times)} ms, {spread:.2%} apart")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ _MODEL_FILES = (
     "additional_chat_templates/*",
 )
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
-_LONGEST_STEM = 200  # bytes, which leaves a file's name room for a number
+_MAX_STEM_BYTES = 200  # which leaves a file's name room for a number
 logger = logging.getLogger(__name__)
 
 
@@ -51,7 +51,7 @@ class OutputFile:
             else:
                 _replace(self.path, content)
         except OSError as error:
-            raise unwritable(self.path, error) from error
+            raise _write_error(self.path, error) from error
 
     def _write_in_place(self, content: bytes) -> None:
         """Adds all of `content` to the file, or none of it. Other runs wait their turn."""
@@ -67,13 +67,15 @@ class OutputFile:
                     content = b"\n" + content
             try:
                 while content:
-                    content = content[file.write(content) :]
+                    num_written = file.write(content)
+                    content = content[num_written:]
             except BaseException:
                 file.truncate(size)
                 raise
 
     def _refuse_inputs(self) -> None:
-        if not os.path.isfile(self.path):  # noqa: PTH113 - Path's raises for a name that is too long
+        # `Path.is_file` would raise for a name that is too long.
+        if not os.path.isfile(self.path):  # noqa: PTH113
             return
         for source in self.inputs:
             for file in source.rglob("*") if source.is_dir() else [source]:
@@ -86,10 +88,11 @@ class OutputFile:
 
 def model_files(*models: str | os.PathLike[str] | None) -> list[Path]:
     """Returns the files that Turnout reads in those of the models that are local folders."""
-    folders = [Path(model).expanduser() for model in models if model]
-    return [
-        file for folder in folders for pattern in _MODEL_FILES for file in _glob(folder, pattern)
-    ]
+    files: list[Path] = []
+    for model in filter(None, models):
+        for pattern in _MODEL_FILES:
+            files += _glob(Path(model).expanduser(), pattern)
+    return files
 
 
 def check_writable(path: Path, make_folder: bool = False, in_place: bool = False) -> None:
@@ -100,9 +103,8 @@ def check_writable(path: Path, make_folder: bool = False, in_place: bool = False
     try:
         if make_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
-        if _is_stream(
-            path
-        ):  # opening a pipe would wait for its reader, and closing it would end it
+        # Opening a pipe would wait for its reader, and closing it would end it.
+        if _is_stream(path):
             return
         try:
             os.close(os.open(path, os.O_WRONLY))
@@ -112,16 +114,13 @@ def check_writable(path: Path, make_folder: bool = False, in_place: bool = False
         if needs_folder:
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
-        raise unwritable(path, error) from error
+        raise _write_error(path, error) from error
 
 
-def unwritable(path: Path, error: OSError) -> ValueError:
-    cause = (
-        f"{error.filename} is not a folder"
-        if isinstance(error, FileExistsError)
-        else error.strerror or error
-    )
-    return ValueError(f"cannot write {path}: {cause}")
+def _write_error(path: Path, error: OSError) -> ValueError:
+    if isinstance(error, FileExistsError):
+        return ValueError(f"cannot write {path}: {error.filename} is not a folder")
+    return ValueError(f"cannot write {path}: {error.strerror or error}")
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -134,28 +133,28 @@ def _replace(path: Path, content: bytes) -> None:
     with suppress(OSError):
         if target.stat().st_size == len(content) and target.read_bytes() == content:
             return
-    draft = target.with_name(f".turnout-{uuid.uuid4().hex}")
+    temporary = target.with_name(f".turnout-{uuid.uuid4().hex}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         with suppress(OSError):
-            shutil.copymode(target, draft)
-        while not _publish(draft, target):
-            _move_aside(target, draft)
+            shutil.copymode(target, temporary)
+        while not _publish(temporary, target):
+            _move_aside(target, temporary)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _publish(draft: Path, target: Path) -> bool:
-    """Gives the draft the target's name, and returns False if that name is taken."""
+def _publish(temporary: Path, target: Path) -> bool:
+    """Gives the temporary file the target's name, and returns False if that name is taken."""
     try:
-        target.hardlink_to(draft)
+        target.hardlink_to(temporary)
     except FileExistsError:
         return False
     except OSError:  # the file system has no hard links
-        return _create(target, draft.read_bytes())
+        return _create(target, temporary.read_bytes())
     return True
 
 
@@ -173,15 +172,15 @@ def _create(target: Path, content: bytes) -> bool:
     return True
 
 
-def _move_aside(target: Path, draft: Path) -> None:
-    """Moves the earlier file to a numbered name. If it cannot be moved, the draft takes that name."""
-    kept = _reserve(_numbered_names(target))
+def _move_aside(target: Path, temporary: Path) -> None:
+    """Moves the earlier file to a numbered name, or else gives that name to the new content."""
+    kept = _reserve_name(_numbered_names(target))
     try:
         target.replace(kept)
     except FileNotFoundError:  # another run has just moved it
         kept.unlink()
     except OSError as error:  # such as a single file that is mounted into a container
-        draft.replace(kept)
+        temporary.replace(kept)
         raise OSError(error.errno, f"{error.strerror}, so the result is in {kept}") from error
     else:
         logger.warning("%s existed, and is kept as %s", target.name, kept)
@@ -189,12 +188,12 @@ def _move_aside(target: Path, draft: Path) -> None:
 
 def _numbered_names(path: Path) -> Iterator[Path]:
     """Yields result.1.json, result.2.json and so on for result.json."""
-    stem = os.fsencode(path.stem)[:_LONGEST_STEM].decode(errors="ignore")
+    stem = os.fsencode(path.stem)[:_MAX_STEM_BYTES].decode(errors="ignore")
     for number in itertools.count(1):
         yield path.with_name(f"{stem}.{number}{path.suffix}")
 
 
-def _reserve(names: Iterator[Path]) -> Path:
+def _reserve_name(names: Iterator[Path]) -> Path:
     """Makes an empty file under the first name that is free, so that no other run takes it."""
     while True:
         name = next(names)
@@ -212,12 +211,15 @@ def _lock(descriptor: int) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """Returns whether the path is a pipe, a device or an open descriptor, which cannot be renamed."""
+    """Returns whether the path is a pipe, a device or an open descriptor.
+
+    None of those can be renamed.
+    """
     return str(path).startswith(_DESCRIPTORS) or path.is_fifo() or path.is_char_device()
 
 
 def _is_empty(path: Path) -> bool:
-    """Returns whether the path is an empty file, such as `mktemp` makes. That is no earlier result."""
+    """Returns whether the path is an empty file, as `mktemp` makes, and so no earlier result."""
     try:
         return path.is_file() and path.stat().st_size == 0
     except FileNotFoundError:

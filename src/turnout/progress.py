@@ -11,22 +11,23 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 def progress_bar(
     shown: bool = True, plain: bool = False, redraws: int = 10
 ) -> Iterator[Callable[[str, float], None]]:
-    """Yields a function that takes a phase and the share of it that is done.
+    """Yields a function that takes the name of a phase and the fraction of it that is done.
 
-    The bar is drawn on a terminal or in a notebook, `redraws` times a second. Elsewhere, `plain` gives each phase one
-    line instead.
+    The bar is drawn on a terminal or in a notebook, `redraws` times a second. Elsewhere, `plain`
+    gives each phase one line instead.
     """
     console = Console(stderr=True)
     drawn = shown and (console.is_terminal or console.is_jupyter)
-    columns = (
+    bar = Progress(
         SpinnerColumn(),
         "{task.description}",
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
-    )
-    bar = Progress(
-        *columns, console=console, refresh_per_second=redraws, transient=True, redirect_stdout=False
+        console=console,
+        refresh_per_second=redraws,
+        transient=True,
+        redirect_stdout=False,
     )
     task = bar.add_task("", total=1)
 

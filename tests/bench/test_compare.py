@@ -10,10 +10,10 @@ from PIL import Image
 
 from benchmarks import calibration
 from tests.support.described import setup_for
-from turnout.bench.compare import plot
 from turnout.bench.compare.comparison import Comparison
 from turnout.bench.compare.differences import kernel_differences, output_differences
-from turnout.bench.compare.workload import Workload
+from turnout.bench.compare.report import draw_plot
+from turnout.bench.compare.workload import RoundWorkload
 from turnout.engine.memory import plan_memory
 from turnout.models.vision import VisionTower
 from turnout.platforms.backends import detect, open_device
@@ -214,7 +214,7 @@ def test_the_cache_holds_the_whole_workload_and_little_more(tiny):
     def limits(**settings):
         return plan_memory(setup_for(tiny("qwen3"), PRESETS["h100"], **settings), 70 << 30)
 
-    config = Workload(16, 256, 64).engine_config(setup_for(tiny("qwen3"), PRESETS["h100"]))
+    config = RoundWorkload(16, 256, 64).engine_config(setup_for(tiny("qwen3"), PRESETS["h100"]))
     blocks = limits(max_model_len=config.max_model_len, max_num_seqs=config.max_num_seqs).blocks
     assert blocks == 16 * (320 // 16 + 1) + 1
 
@@ -224,7 +224,7 @@ def test_the_plot_shows_the_report_s_intervals(compare, lab, tmp_path):
     report = report_of(compare("--json", "--plot", tmp_path / "ab.PNG"))
     with Image.open(tmp_path / "ab.PNG") as image:
         assert image.format == "PNG"
-    (axes,) = plot.draw(report).axes
+    (axes,) = draw_plot(report).axes
     drawn = [bars.get_segments()[0][:, 0].tolist() for bars in axes.collections]
     assert drawn == [
         pytest.approx([each["low"], each["high"]]) for each in report["metrics"].values()
@@ -235,7 +235,9 @@ def test_the_plot_shows_the_report_s_intervals(compare, lab, tmp_path):
 def test_the_seed_chooses_the_prompts(compare, monkeypatch):
     drawn = []
     monkeypatch.setattr(
-        Comparison, "run", lambda self, progress: drawn.append(self._prompts[0][0].token_ids)
+        Comparison,
+        "run",
+        lambda self, progress: drawn.append(self._prompts_by_round[0][0].token_ids),
     )
     assert [compare("--json", *flags)[0] for flags in ([], ["--seed=0"], ["--seed=1"])] == [0, 0, 0]
     assert list(drawn[0]) == list(drawn[1]) != list(drawn[2])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from turnout.bench.compare.intervals import NO_DIFFERENCE, estimate, overall, student_t
+from turnout.bench.compare.intervals import NO_DIFFERENCE, estimate, overall_verdict, student_t
 
 REPORTS = 1000
 MACHINES = {
@@ -42,7 +42,9 @@ def reports(threshold=0.01, **machine):
 
 
 def share_with(verdict, found):
-    return np.mean([overall([each.verdict for each in report]) == verdict for report in found])
+    return np.mean(
+        [overall_verdict([each.verdict for each in report]) == verdict for report in found]
+    )
 
 
 def coverage(found, slowdown=1.0):
@@ -98,8 +100,8 @@ def test_swapping_the_sides_inverts_ratios_intervals_and_verdicts():
 
 
 def test_metrics_that_disagree_are_mixed():
-    assert overall(["faster", NO_DIFFERENCE, "slower"]) == "mixed"
-    assert overall(["faster", NO_DIFFERENCE, "faster"]) == "faster"
+    assert overall_verdict(["faster", NO_DIFFERENCE, "slower"]) == "mixed"
+    assert overall_verdict(["faster", NO_DIFFERENCE, "faster"]) == "faster"
 
 
 @pytest.mark.parametrize(

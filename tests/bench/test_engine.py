@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.described import GIB, H100, card, setup_for
-from turnout.bench.engine import bench, caller, workloads
-from turnout.bench.engine.caller import Caller, prompt_tokens
-from turnout.bench.engine.fitting import fit_settings, obstacle
+from turnout.bench.engine import bench, runner, workloads
+from turnout.bench.engine.bench import fit_settings, why_cannot_run
 from turnout.bench.engine.floors import DecoderCosts
-from turnout.bench.engine.workloads import Call, standard_settings, usual_names
+from turnout.bench.engine.runner import WorkloadRunner, prompt_tokens
+from turnout.bench.engine.workloads import GenerateCall, default_names, standard_settings
 from turnout.dispatch.disturbance import Disturbance
 from turnout.dispatch.timing import Ceilings
 from turnout.engine.memory import plan_memory
 
-STANDARD = workloads.workloads("standard")
+STANDARD = workloads.make_workloads("standard")
 CEILINGS = Ceilings(3.07e12, 795e12, 1.06)  # an H100's
 PUBLISHED = {
     "qwen3-8b": dict(
@@ -51,12 +51,12 @@ def quick(monkeypatch):
         [workloads.decode(1, 4, 2), workloads.decode(3, 4, 2), workloads.prefill(200)],
     )
     rest = [
-        workloads.image(size, warm_up=1),
+        workloads.image(size, warm_up_requests=1),
         workloads.image_batch(size, 2, 2),
         workloads.mixed(3, 2, 5),
     ]
     monkeypatch.setattr(
-        bench, "workloads", lambda size: dict(zip(workloads.NAMES, text + rest, strict=True))
+        bench, "make_workloads", lambda size: dict(zip(workloads.NAMES, text + rest, strict=True))
     )
     monkeypatch.setattr(bench, "measure_ceilings", lambda device, dtype: CEILINGS)
     return ["--no-trial", "--size", "small", "--device", "cpu", "--max-model-len", "128"]
@@ -83,19 +83,19 @@ def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_t
     published, monkeypatch
 ):
     llm = Recorder()
-    monkeypatch.setattr(caller, "perf_counter", lambda: llm.now)
-    calls = Caller(llm, dict, setup_for(published("qwen3-8b")).model)
-    samples = [calls.samples(STANDARD[name]) for name in usual_names(vision=False)]
+    monkeypatch.setattr(runner, "perf_counter", lambda: llm.now)
+    calls = WorkloadRunner(llm, dict, setup_for(published("qwen3-8b")).model)
+    samples = [calls.run(STANDARD[name]) for name in default_names(vision=False)]
     [mixed] = STANDARD["mixed"].calls
-    throughput = sum(mixed.replies) / (1 + 0.002 * (max(mixed.replies) - 1))
+    throughput = sum(mixed.output_lens) / (1 + 0.002 * (max(mixed.output_lens) - 1))
     assert samples == list(map(pytest.approx, [[2] * 3, [2] * 3, [1000] * 5, [throughput]]))
     assert hashlib.sha256(repr(llm.prompts).encode()).hexdigest()[:16] == "bf2796a64d3c6d59"
 
 
 def test_a_reply_that_ends_early_gives_no_figure(tiny):
     with pytest.raises(RuntimeError, match="2 of 2 replies ended early"):
-        Caller(Recorder(missing=1), dict, setup_for(tiny("qwen3")).model).seconds(
-            Call.alike(2, 4, 4)
+        WorkloadRunner(Recorder(missing=1), dict, setup_for(tiny("qwen3")).model).time_call(
+            GenerateCall.uniform(2, 4, 4)
         )
 
 
@@ -156,7 +156,9 @@ def test_only_what_does_not_fit_departs_from_the_standard(
     )
     limits = plan_memory(setup_for(settings.pop("model"), platform, **settings), free)
     found = {
-        name: why for name in usual_names(vision=False) if (why := obstacle(STANDARD[name], limits))
+        name: why
+        for name in default_names(vision=False)
+        if (why := why_cannot_run(STANDARD[name], limits))
     }
     assert found.keys() == left_out.keys()
     assert all(left_out[name] in why for name, why in found.items())
@@ -200,7 +202,7 @@ def test_ctrl_c_keeps_the_figures_so_far(turnout, tiny, quick, monkeypatch):
         progress(0)
         return [2.0, 3.0, 5.0]
 
-    monkeypatch.setattr(Caller, "samples", samples)
+    monkeypatch.setattr(WorkloadRunner, "run", samples)
     status, out, err = turnout(
         "bench", "engine", tiny("llama"), *quick, "--workload", "mixed", "--workload", "decode"
     )

@@ -1,1 +1,1 @@
-"""Measurements of speed."""
+"""The benchmarks of `turnout bench`: kernels, engine, serve and compare."""

@@ -12,8 +12,8 @@ from turnout.cli.plan_text import token_range
 from turnout.cli.tables import print_table
 from turnout.output_files import OutputFile, model_files
 
-_SIZES = ("num_prompts", "input_len", "output_len", "image_size")
-_LONGEST_SIDE = 8192  # pixels
+_WORKLOAD_FLAGS = ("num_prompts", "input_len", "output_len", "image_size")
+_MAX_IMAGE_SIDE = 8192  # pixels
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of the workload, the method and the engine."""
     add = parser.add_argument_group("workload of one round").add_argument
     add(
         "--num-prompts",
@@ -85,32 +86,33 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
         help="the least difference to count (default 0.01)",
     )
     add_engine_flags(parser)
-    unlisted = parser.add_argument_group(
-        conflict_handler="resolve"
-    )  # taken only to be refused with a reason
+    # These are hidden from the help, and taken only to be refused with a reason.
+    unlisted = parser.add_argument_group(conflict_handler="resolve")
     for flag in ("--kernels", "--plan"):
         unlisted.add_argument(flag, help=argparse.SUPPRESS)
 
 
 def comparison_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    """What a Comparison takes beside its two settings."""
+    """Returns the arguments of a `Comparison`, apart from its two settings."""
     for name in ("kernels", "plan"):
         if getattr(arguments, name) is not None:
             raise ValueError(
                 f"--{name} cannot go with bench compare, where --a and --b choose the kernels"
             )
 
-    from turnout.bench.compare.comparison import Method
+    from turnout.bench.compare.comparison import ComparisonMethod
 
-    method = Method(arguments.starts, arguments.rounds, arguments.threshold)
+    method = ComparisonMethod(arguments.starts, arguments.rounds, arguments.threshold)
     sizes = {
-        name: getattr(arguments, name) for name in _SIZES if getattr(arguments, name) is not None
+        name: getattr(arguments, name)
+        for name in _WORKLOAD_FLAGS
+        if getattr(arguments, name) is not None
     }
     return dict(config=engine_config(arguments), method=method, sizes=sizes)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from turnout.bench.compare.plot import check_plot, save_plot
+    from turnout.bench.compare.report import check_plot, save_plot
 
     inputs = model_files(arguments.model) + arguments.parser.config_files
     plot = OutputFile(arguments.plot, inputs) if arguments.plot else None
@@ -132,36 +134,44 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_report(report: Mapping[str, Any]) -> None:
-    from turnout.bench.compare import summary
-    from turnout.bench.compare.intervals import METRICS
+    from turnout.bench.compare.report import describe_outputs, describe_verdict, describe_workload
 
     method = report["method"]
     turns = "interleaved" if method["interleaved"] else "one engine at a time"
     print(f"Model     {report['model']['name']} on {report['platform']['name']}")
-    print(f"A         {report['a']['kernels']}\nB         {report['b']['kernels']}")
-    print(f"Requests  {summary.workload(report)}")
+    print(f"A         {report['a']['kernels']}")
+    print(f"B         {report['b']['kernels']}")
+    print(f"Requests  {describe_workload(report)}")
     print(f"Rounds    {method['rounds']} in each of {method['starts']} starts, {turns}\n")
     if report["kernels"]:
         print_table(["Op", "For", "Tokens", "A", "B"], map(_kernel_row, report["kernels"]))
     else:
         print("No kernel differs: both settings give the same plan.")
     print()
-    numeric = ["A", "B", "B / A", f"{method['confidence']:.0%} interval"]
-    table = []
+    _print_metrics(report)
+    print(f"\nOutputs   {describe_outputs(report)}")
+    threshold = f"{method['threshold'] * 100:g}%"
+    print(f"Verdict   {describe_verdict(report)}. Differences under {threshold} do not count.")
+
+
+def _print_metrics(report: Mapping[str, Any]) -> None:
+    from turnout.bench.compare.intervals import METRICS
+    from turnout.bench.compare.report import describe_interval
+
+    rows = []
     for metric in METRICS:
-        found = report["metrics"][metric.name]
-        figures = [
-            f"{found['a']:,.2f}",
-            f"{found['b']:,.2f}",
-            f"{found['ratio']:#.4g}",
-            summary.interval(found),
+        entry = report["metrics"][metric.name]
+        row = [
+            f"{metric.title}, {metric.unit}",
+            f"{entry['a']:,.2f}",
+            f"{entry['b']:,.2f}",
+            f"{entry['ratio']:#.4g}",
+            describe_interval(entry),
+            entry["verdict"],
         ]
-        table.append([f"{metric.title}, {metric.unit}", *figures, found["verdict"]])
-    print_table(["Metric", *numeric, "Verdict"], table, numeric)
-    print(f"\nOutputs   {summary.outputs(report)}")
-    print(
-        f"Verdict   {summary.conclusion(report)}. Differences under {method['threshold'] * 100:g}% do not count."
-    )
+        rows.append(row)
+    numeric = ["A", "B", "B / A", f"{report['method']['confidence']:.0%} interval"]
+    print_table(["Metric", *numeric, "Verdict"], rows, numeric)
 
 
 def _kernel_row(difference: dict[str, Any]) -> list[str]:
@@ -176,8 +186,8 @@ def _kernel_row(difference: dict[str, Any]) -> list[str]:
 
 def _image_size(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)[x×](\d+)", text)
-    if not match or not all(1 <= int(side) <= _LONGEST_SIDE for side in match.groups()):
+    if not match or not all(1 <= int(side) <= _MAX_IMAGE_SIDE for side in match.groups()):
         raise argparse.ArgumentTypeError(
-            f"{text!r} must be WIDTHxHEIGHT, each from 1 to {_LONGEST_SIDE} pixels"
+            f"{text!r} must be WIDTHxHEIGHT, each from 1 to {_MAX_IMAGE_SIDE} pixels"
         )
     return int(match[1]), int(match[2])

@@ -35,28 +35,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    launched = perf_counter()  # a start includes importing PyTorch
+    launch_time = perf_counter()  # a start includes importing PyTorch
 
     from turnout.bench.engine.bench import EngineBench
     from turnout.progress import progress_bar
 
-    bench, plain = (
-        EngineBench(given_settings(arguments), arguments.workload, arguments.size),
-        not arguments.json,
-    )
-    paused = perf_counter()
-    with progress_bar(plain=plain) as progress:
+    bench = EngineBench(given_settings(arguments), arguments.workload, arguments.size)
+    ceilings_start = perf_counter()
+    with progress_bar(plain=not arguments.json) as progress:
         progress("Measuring the device's limits", 0)
         bench.measure_ceilings()
         progress("Starting the engine", 0)  # which draws its own bar
-    launched += perf_counter() - paused
-    bench.start()
-    start_seconds, results = perf_counter() - launched, []
+    ceilings_seconds = perf_counter() - ceilings_start
+    bench.start_engine()
+    start_seconds = perf_counter() - launch_time - ceilings_seconds
+
+    results = []
     try:
-        with progress_bar(
-            plain=plain, redraws=1
-        ) as progress:  # drawing takes the interpreter from the engine
-            for result in bench.results(progress):
+        # The bar is redrawn seldom, since drawing takes the GIL from the engine.
+        with progress_bar(plain=not arguments.json, redraws=1) as progress:
+            for result in bench.run(progress):
                 results.append(result)
     finally:  # after Ctrl-C or a failure, what was measured is still worth having
         if results:
@@ -68,23 +66,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _print_report(report: Mapping[str, Any]) -> None:
-    model, platform = report["model"], report["platform"]
-    bandwidth, flops = (
-        report["ceilings"]["bytes_per_second"],
-        report["ceilings"]["flops_per_second"],
-    )
+    platform = report["platform"]
+    weights = "random" if report["model"]["random_weights"] else "its own"
     versions = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
-    print(
-        f"Model   {model['name']}, with {'random' if model['random_weights'] else 'its own'} weights"
-    )
+    gigabytes = report["ceilings"]["bytes_per_second"] / 1e9
+    teraflops = report["ceilings"]["flops_per_second"] / 1e12
+    print(f"Model   {report['model']['name']}, with {weights} weights")
     print(f"Device  {platform['name']}; {versions}")
-    print(
-        f"Floor   at {bandwidth / 1e9:,.0f} GB/s and {flops / 1e12:,.2f} TFLOP/s, as measured here"
-    )
+    print(f"Floor   at {gigabytes:,.0f} GB/s and {teraflops:,.2f} TFLOP/s, as measured here")
     print(f"Plan    {report['plan_key']}")
     print(f"Start   {report['start_s']:.1f} s\n")
     numeric = ["Median", "Runs", "Spread", "Floor", "Over floor"]
-    print_table(["Workload", *numeric], map(_row, report["results"]), numeric)
+    print_table(["Workload", *numeric], map(_result_row, report["results"]), numeric)
     for result in report["results"]:
         if result["note"]:
             print(f"\n{result['title']} did not run: {result['note']}.")
@@ -92,17 +85,25 @@ def _print_report(report: Mapping[str, Any]) -> None:
         print("\nThis is not a standard run:", *report["departures"], sep="\n  ")
 
 
-def _row(result: Mapping[str, Any]) -> list[str]:
-    median, spread, floor = result["median"], result["spread"], result["floor"]
+def _result_row(result: Mapping[str, Any]) -> list[str]:
+    median = result["median"]
+    floor = result["floor"]
     return [
         f"{result['title']}, {result['unit']}",
-        _figure(median),
+        _format_figure(median),
         str(len(result["samples"])),
-        "-" if spread is None else f"{spread:.1%}",
-        _figure(floor),
+        "-" if result["spread"] is None else f"{result['spread']:.1%}",
+        _format_figure(floor),
         f"{median / floor:.2f}×" if median and floor else "-",
     ]
 
 
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.{2 if value < 100 else 1 if value < 1000 else 0}f}"
+def _format_figure(value: float | None) -> str:
+    """Formats a figure with fewer decimals the larger it is."""
+    if value is None:
+        return "-"
+    if value < 100:
+        return f"{value:,.2f}"
+    if value < 1000:
+        return f"{value:,.1f}"
+    return f"{value:,.0f}"

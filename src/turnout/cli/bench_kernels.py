@@ -1,9 +1,12 @@
-"""`turnout bench kernels`: every eligible kernel of an op, beside the reference, torch.compile and the floor."""
+"""`turnout bench kernels`: times every eligible kernel of an op.
+
+Each is shown beside the reference, torch.compile and the floor.
+"""
 
 import argparse
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from turnout import validation
 from turnout.cli.engine_flags import add_device_flags, engine_config
@@ -11,7 +14,11 @@ from turnout.cli.tables import print_table
 from turnout.config.vllm_switches import read_switches
 from turnout.platforms.host import usable_cores
 
+if TYPE_CHECKING:
+    from turnout.dispatch.timing import Ceilings
+
 RESULTS_VERSION = 1
+_MAX_TOKENS = 1 << 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--op", action="append", default=[], help="such as rope; repeatable (default: every op)")
     add(
         "--tokens",
-        type=_counts,
+        type=_token_counts,
         metavar="N,N",
         help="token counts (default: a few that suit the op and the device)",
     )
@@ -54,76 +61,82 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.progress import progress_bar
 
     catalog = installed_catalog()
-    ops = [validation.one_of("op", name, [op.name for op in catalog.ops]) for name in arguments.op]
+    known_ops = [op.name for op in catalog.ops]
+    ops = [validation.one_of("op", name, known_ops) for name in arguments.op]
     platform = detect(arguments.device or "auto", catalog.libraries)
     if arguments.model is None:
-        needs = standard_op_uses(*choose_precision(arguments.dtype or "auto", platform))
+        op_uses = standard_op_uses(*choose_precision(arguments.dtype or "auto", platform))
         overrides = read_overrides(arguments.kernels, catalog, read_switches())
     else:
         setup = make_setup(engine_config(arguments), platform)
-        needs, overrides = setup.requirements.op_uses, setup.overrides
-    plan = make_plan(
-        [need for need in needs if not ops or need.op.name in ops], platform, catalog, overrides
-    )
+        op_uses = setup.requirements.op_uses
+        overrides = setup.overrides
+    if ops:
+        op_uses = [use for use in op_uses if use.op.name in ops]
+    plan = make_plan(op_uses, platform, catalog, overrides)
     if not plan.choices:
         raise ValueError(f"{arguments.model} does not use {' or '.join(ops)}")
+
     with progress_bar(plain=not arguments.json) as progress:
         bench = KernelBench(plan, catalog, overrides, compiled=not arguments.no_compile)
         results = bench.run(arguments.tokens, progress)
-    ceilings = bench.ceilings
     if arguments.json:
-        report = dict(
-            platform=platform_as_json(platform), ceilings=ceilings._asdict(), results=results
-        )
-        print(json.dumps({"version": RESULTS_VERSION, **report}, indent=2))
-        return
+        report = {
+            "version": RESULTS_VERSION,
+            "platform": platform_as_json(platform),
+            "ceilings": bench.ceilings._asdict(),
+            "results": results,
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        _print_results(platform.name, bench.ceilings, results)
+
+
+def _print_results(device_name: str, ceilings: "Ceilings", results: list[dict[str, Any]]) -> None:
     print(
-        f"{platform.name}: {ceilings.bytes_per_second / 1e9:,.0f} GB/s, {ceilings.flops_per_second / 1e12:,.2f} "
-        f"TFLOP/s and {ceilings.launch_us:.2f} µs a launch give the floor. * marks the first choice by priority.\n"
+        f"{device_name}: {ceilings.bytes_per_second / 1e9:,.0f} GB/s, "
+        f"{ceilings.flops_per_second / 1e12:,.2f} TFLOP/s and {ceilings.launch_us:.2f} µs a launch "
+        "give the floor. * marks the first choice by priority.\n"
     )
-    numeric = ["Tokens", "Floor, µs", "Median, µs", "Spread", "Over floor"]
-    headers = ["Op", "For", *numeric[:2], "Kernel", *numeric[2:], ""]
-    print_table(headers, [row for result in results for row in _rows(result)], numeric)
+    case_numbers = ["Tokens", "Floor, µs"]
+    kernel_numbers = ["Median, µs", "Spread", "Over floor"]
+    headers = ["Op", "For", *case_numbers, "Kernel", *kernel_numbers, ""]
+    rows = [row for result in results for row in _result_rows(result)]
+    print_table(headers, rows, numeric=case_numbers + kernel_numbers)
     if any(result["disturbed"] for result in results):
         print(
-            "\nOther work on the device disturbed the times or the floor of the rows that are marked."
+            "\nOther work on the device disturbed the times or the floor "
+            "of the rows that are marked."
         )
 
 
-def _rows(result: dict[str, Any]) -> list[list[str]]:
-    rows: list[list[str]] = []
+def _result_rows(result: dict[str, Any]) -> list[list[str]]:
+    """Returns a row for each kernel of one case. Only the first row names the case."""
     floor = result["floor_us"]
-    for each in result["kernels"]:
-        case = (
-            [""] * 4
-            if rows
-            else [
-                result["op"],
-                ", ".join(result["roles"]),
-                f"{result['tokens']:,}",
-                f"{floor:,.1f}",
-            ]
-        )
-        name = each["provider"] + (" *" if each["provider"] == result["planned"] else "")
-        median = each["median_us"]
-        times = (
-            ["-"] * 3
-            if median is None
-            else [f"{median:,.2f}", f"{each['spread']:.0%}", f"{median / floor:.2f}×"]
-        )
+    case = [result["op"], ", ".join(result["roles"]), f"{result['tokens']:,}", f"{floor:,.1f}"]
+    rows = []
+    for kernel in result["kernels"]:
+        name = kernel["provider"]
+        if name == result["planned"]:
+            name += " *"
+        median = kernel["median_us"]
+        times = ["-", "-", "-"]
+        if median is not None:
+            over_floor = "-" if result["disturbed"] else f"{median / floor:.2f}×"
+            times = [f"{median:,.2f}", f"{kernel['spread']:.0%}", over_floor]
+        notes = [kernel["note"]] if kernel["note"] else []
         if result["disturbed"]:
-            times[-1] = "-"
-        notes = filter(None, [each["note"], "disturbed" if result["disturbed"] else None])
+            notes.append("disturbed")
         rows.append([*case, name, *times, "; ".join(notes)])
+        case = [""] * len(case)
     return rows
 
 
-def _counts(text: str) -> list[int]:
+def _token_counts(text: str) -> list[int]:
     try:
-        return [
-            validation.integer("a token count", int(part), 1, 1 << 20) for part in text.split(",")
-        ]
+        counts = [int(part) for part in text.split(",")]
+        return [validation.integer("a token count", count, 1, _MAX_TOKENS) for count in counts]
     except ValueError as error:
         raise argparse.ArgumentTypeError(
-            f"{text!r} must be a comma list of numbers from 1 to {1 << 20}"
+            f"{text!r} must be a comma list of numbers from 1 to {_MAX_TOKENS}"
         ) from error

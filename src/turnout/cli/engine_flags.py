@@ -8,15 +8,15 @@ from turnout.config.engine import DEVICE, MODEL_HELP, EngineConfig
 from turnout.config.flags import add_flags, given_flags
 from turnout.engine.arg_utils import engine_settings
 
-# Only `serve` has these flags. Other commands take no chat from a stranger, and some have a --seed of their own.
+# Only `serve` has these flags. Other commands take no chat from a stranger, and some have a --seed
+# of their own.
 _FOR_SERVING = ("seed", "allowed_local_media_path")
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of a command that runs kernels, but no engine."""
-    add_flags(
-        parser, (declared for declared in engine_settings() if declared.setting.group == DEVICE)
-    )
+    settings = [declared for declared in engine_settings() if declared.setting.group == DEVICE]
+    add_flags(parser, settings)
     _add_verbose(parser)
 
 
@@ -27,6 +27,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_settings(parser: argparse.ArgumentParser, without: Collection[str]) -> None:
+    """Adds a flag for each of the engine's settings, apart from those named in `without`."""
     add_flags(parser, (declared for declared in engine_settings() if declared.name not in without))
     _add_verbose(parser)
 
@@ -37,6 +38,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def engine_config(arguments: argparse.Namespace, **settings: Any) -> EngineConfig:
+    """Returns the config that the flags give, with `settings` in place of their flags."""
     return EngineConfig.from_arguments(**(given_settings(arguments) | settings))
 
 

@@ -25,17 +25,18 @@ def run(arguments: argparse.Namespace) -> None:
     from lm_eval.utils import setup_logging
 
     setup_logging()
-    harness, argv = HarnessCLI(), sys.argv
+    harness = HarnessCLI()
+    original_argv = sys.argv
     sys.argv = ["lm_eval", *arguments.rest]  # its parser reads nothing else
     try:
         parsed = harness.parse_args()
         if parsed.command == "run":
-            in_file = _read_config(parsed.config)
-            _choose_backend(parsed, in_file)
-            _check_output(parsed.output_path or in_file.get("output_path"))
+            file_config = _read_config(parsed.config)
+            _choose_backend(parsed, file_config)
+            _check_output_path(parsed.output_path or file_config.get("output_path"))
         harness.execute(parsed)
     finally:
-        sys.argv = argv
+        sys.argv = original_argv
 
 
 def _read_config(path: str | None) -> dict[str, Any]:
@@ -47,22 +48,26 @@ def _read_config(path: str | None) -> dict[str, Any]:
         raise ValueError(str(error)) from error
 
 
-def _choose_backend(parsed: argparse.Namespace, in_file: dict[str, Any]) -> None:
-    """Fill in what neither a flag nor the --config file has set."""
-    parsed.model = parsed.model or in_file.get("model") or _BACKEND
+def _choose_backend(parsed: argparse.Namespace, file_config: dict[str, Any]) -> None:
+    """Fills in what neither a flag nor the --config file has set."""
+    parsed.model = parsed.model or file_config.get("model") or _BACKEND
     if parsed.model in ("vllm", "vllm-vlm") and importlib.util.find_spec("vllm") is None:
         raise ValueError(
-            f"--model {parsed.model} needs vllm, which is not installed; --model turnout runs Turnout"
+            f"--model {parsed.model} needs vllm, which is not installed; "
+            "--model turnout runs Turnout"
         )
     if parsed.model == _BACKEND:
         importlib.import_module("turnout.integrations.lm_eval")
         for name, default in _DEFAULTS.items():
-            if getattr(parsed, name, None) is None and name not in in_file:
+            if getattr(parsed, name, None) is None and name not in file_config:
                 setattr(parsed, name, default)
 
 
-def _check_output(given: object) -> None:
-    """lm_eval would try it after the run, and only log that it failed. Unless it ends in .json, it is a folder."""
-    if given:
-        path = Path(str(given))
+def _check_output_path(output_path: object) -> None:
+    """Refuses a path that cannot be written. Unless it ends in .json, it is a folder.
+
+    lm_eval would try it only after the run, and merely log that it failed.
+    """
+    if output_path:
+        path = Path(str(output_path))
         check_writable(path if path.suffix == ".json" else path / "results.json", make_folder=True)

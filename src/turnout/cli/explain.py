@@ -1,4 +1,4 @@
-"""`turnout explain`: a model's plan, from its config alone."""
+"""`turnout explain`: shows a model's plan, from its config alone."""
 
 import argparse
 import json
@@ -14,7 +14,9 @@ from turnout.output_files import OutputFile, model_files
 if TYPE_CHECKING:
     from turnout.platforms.platform import Platform
 
-PLATFORMS = "t4 a100 rtx-3090 h100 b200 rtx-pro-6000 mi300x mi355x xpu ascend-910b cpu"  # --help loads no PyTorch
+# The names of the presets, repeated here so that --help loads no PyTorch.
+PLATFORMS = "t4 a100 rtx-3090 h100 b200 rtx-pro-6000 mi300x mi355x xpu ascend-910b cpu"
+
 logger = logging.getLogger(__name__)
 
 
@@ -47,23 +49,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = engine_config(arguments)
-    imagined = arguments.platform is not None or bool(arguments.added or arguments.removed)
-    if (arguments.save or arguments.retry) and (imagined or not config.trial):
-        flag = "--save" if arguments.save else "--retry"
-        raise ValueError(
-            f"{flag} needs a trial, so it cannot go with --no-trial, --platform, --with or --without"
-        )
-    if arguments.platform is not None and config.device != "auto":
-        raise ValueError("give --platform or --device, not both")
-    if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
-        raise ValueError(
-            f"cannot write {arguments.save}: it must be a file in a folder that exists"
-        )
+    is_hypothetical = arguments.platform is not None or bool(arguments.added or arguments.removed)
+    _check_flags(arguments, config, is_hypothetical)
 
     from turnout.engine.setup import make_setup, run_trial, setup_as_json
     from turnout.progress import progress_bar
 
-    setup = make_setup(config, _imagined_platform(arguments, config) if imagined else None)
+    platform = _hypothetical_platform(arguments, config) if is_hypothetical else None
+    setup = make_setup(config, platform)
     output = None
     if arguments.save:
         inputs = model_files(setup.files.folder) + arguments.parser.config_files
@@ -71,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
             inputs.append(Path(config.plan).expanduser())
         output = OutputFile(arguments.save, inputs)
         output.check()
-    if not imagined:
+    if not is_hypothetical:
         with progress_bar(plain=not arguments.json) as progress:
             setup = run_trial(setup, progress, retry=arguments.retry)
     report = setup_as_json(setup)
@@ -83,7 +76,26 @@ def run(arguments: argparse.Namespace) -> None:
         _save(output, report)
 
 
-def _imagined_platform(arguments: argparse.Namespace, config: EngineConfig) -> "Platform":
+def _check_flags(
+    arguments: argparse.Namespace, config: EngineConfig, is_hypothetical: bool
+) -> None:
+    """Refuses flags that contradict one another, before PyTorch is imported."""
+    if (arguments.save or arguments.retry) and (is_hypothetical or not config.trial):
+        flag = "--save" if arguments.save else "--retry"
+        raise ValueError(
+            f"{flag} needs a trial, "
+            "so it cannot go with --no-trial, --platform, --with or --without"
+        )
+    if arguments.platform is not None and config.device != "auto":
+        raise ValueError("give --platform or --device, not both")
+    if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
+        raise ValueError(
+            f"cannot write {arguments.save}: it must be a file in a folder that exists"
+        )
+
+
+def _hypothetical_platform(arguments: argparse.Namespace, config: EngineConfig) -> "Platform":
+    """Returns the first rank's platform as `--platform`, `--with` and `--without` describe it."""
     from turnout.distributed.devices import share_of
     from turnout.distributed.rank_info import RankInfo
     from turnout.ops.catalog import installed_catalog

@@ -21,8 +21,25 @@ from turnout.cli import (
 )
 from turnout.cli.parser import FlexibleArgumentParser
 
+_COMMANDS = (
+    ("generate", generate.configure, "answer one prompt"),
+    ("serve", serve.configure, "serve the OpenAI API"),
+    ("explain", explain.configure, "show which kernels a model would run, and why"),
+)
+_BENCHMARKS = (
+    ("kernels", bench_kernels.configure, "time every eligible kernel of each op"),
+    ("engine", bench_engine.configure, "time the standard workloads on a model"),
+    ("serve", bench_serve.configure, "load any OpenAI-compatible server, and time it"),
+    ("compare", bench_compare.configure, "tell whether one choice of kernels is faster"),
+)
+# As a shell reports SIGINT and SIGPIPE.
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
 
-class Parser(FlexibleArgumentParser):
+
+class CommandParser(FlexibleArgumentParser):
+    """The parser of `turnout` and of each of its subcommands. An error is one line."""
+
     free_text_flags = ("--kernels", "--prompt", "--stop", "--a", "--b")
 
     def __init__(self, **options: object) -> None:
@@ -34,79 +51,65 @@ class Parser(FlexibleArgumentParser):
         self.exit(2, f"turnout: error: {message} (see {self.prog} --help)\n")
 
 
-class _Log(logging.Handler):
-    def emit(
-        self, record: logging.LogRecord
-    ) -> None:  # looks up sys.stderr each time: a progress bar replaces it
+class _StderrHandler(logging.Handler):
+    """Prints log records to whatever `sys.stderr` is at the time, since a progress bar swaps it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
         print(f"turnout: {record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
 
 
-def make_parser() -> Parser:
-    parser = Parser(
-        prog="turnout", description="Run language models, with images, video and audio."
-    )
+def make_parser() -> CommandParser:
+    """Returns the parser of the whole command. Each subcommand's module adds its own flags."""
+    description = "Run language models, with images, video and audio."
+    parser = CommandParser(prog="turnout", description=description)
     parser.add_argument("--version", action="version", version=f"turnout {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    generate.configure(commands.add_parser("generate", help="answer one prompt"))
-    serve.configure(commands.add_parser("serve", help="serve the OpenAI API"))
-    explain.configure(
-        commands.add_parser("explain", help="show which kernels a model would run, and why")
-    )
-    benchmarks = commands.add_parser("bench", help="measure speed").add_subparsers(
-        required=True, metavar="BENCHMARK"
-    )
-    bench_kernels.configure(
-        benchmarks.add_parser("kernels", help="time every eligible kernel of each op")
-    )
-    bench_engine.configure(
-        benchmarks.add_parser("engine", help="time the standard workloads on a model")
-    )
-    bench_serve.configure(
-        benchmarks.add_parser("serve", help="load any OpenAI-compatible server, and time it")
-    )
-    bench_compare.configure(
-        benchmarks.add_parser("compare", help="tell whether one choice of kernels is faster")
-    )
-    evaluate.configure(
-        commands.add_parser("eval", help="run lm_eval, with Turnout as a backend", add_help=False)
-    )
-    for name in ("generate", "serve", "explain"):
-        commands.choices[name].add_config_flag()
-    for benchmark in benchmarks.choices.values():
-        benchmark.add_config_flag()
+    for name, configure, summary in _COMMANDS:
+        command = commands.add_parser(name, help=summary)
+        configure(command)
+        command.add_config_flag()
+
+    bench = commands.add_parser("bench", help="measure speed")
+    benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
+    for name, configure, summary in _BENCHMARKS:
+        command = benchmarks.add_parser(name, help=summary)
+        configure(command)
+        command.add_config_flag()
+
+    # lm_eval has a --help and a --config of its own.
+    summary = "run lm_eval, with Turnout as a backend"
+    evaluate.configure(commands.add_parser("eval", help=summary, add_help=False))
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a terminal that cannot show a character must not lose the rest
+    """Runs a command, and returns its exit status."""
+    # A terminal that cannot show one character must not lose the rest.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-    logger, log = logging.getLogger("turnout"), _Log()
+    logger = logging.getLogger("turnout")
     logger.setLevel(logging.INFO if arguments.verbose else logging.WARNING)
-    logger.addHandler(log)
+    handler = _StderrHandler()
+    logger.addHandler(handler)
     try:
         arguments.run(arguments)
-        print(end="", flush=True)
+        print(end="", flush=True)  # so that a closed pipe is noticed here
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        return 130
-    except (
-        BrokenPipeError
-    ):  # the reader has left, as `head` does; Python would complain again when it flushes at exit
+        return _EXIT_INTERRUPTED
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _EXIT_BROKEN_PIPE
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
         if arguments.verbose:
             raise
-        print(
-            f"turnout: error: {' '.join(str(error).splitlines()) or type(error).__name__}",
-            file=sys.stderr,
-        )
+        message = " ".join(str(error).splitlines()) or type(error).__name__
+        print(f"turnout: error: {message}", file=sys.stderr)
         return 1
     finally:
-        logger.removeHandler(log)
+        logger.removeHandler(handler)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""An argument parser that takes vLLM's spellings: underscores, dotted keys, repeated flags and `--config FILE`."""
+"""An argument parser that takes vLLM's spellings: underscores, dotted keys and `--config FILE`."""
 
 import argparse
 import json
@@ -19,10 +19,12 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 
     - `--max_model_len` for `--max-model-len`;
     - `--limit-mm-per-prompt.video 0` for `--limit-mm-per-prompt '{"video": 0}'`;
-    - `--config FILE`, a YAML file of flags that the command line overrules, unless it has a `--config` of its own.
+    - `--config FILE`, a YAML file of flags that the command line overrules, unless the parser has
+      a `--config` of its own.
     """
 
-    # Flags whose value may start with a dash, as in `--kernels -triton`. argparse would take it for a flag.
+    # Flags whose value may start with a dash, as in `--kernels -triton`. argparse would take that
+    # value for a flag.
     free_text_flags: tuple[str, ...] = ("--kernels",)
 
     def __init__(self, *arguments: Any, add_json_tip: bool = False, **options: Any) -> None:
@@ -38,20 +40,20 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     def parse_known_args(  # type: ignore[override]
         self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
+        """Applies the config files, and parses the command line in argparse's own spelling."""
         namespace = argparse.Namespace() if namespace is None else namespace
         from_files: set[argparse.Action] = set()
         try:
-            words = self._respell(sys.argv[1:] if args is None else args)
+            words = self._normalize(sys.argv[1:] if args is None else args)
             if self._reads_config_files():
-                self.config_files = [
-                    Path(path).expanduser() for path in _pop_flag(words, CONFIG_FLAG)
-                ]
+                paths = _pop_flag(words, CONFIG_FLAG)
+                self.config_files = [Path(path).expanduser() for path in paths]
             for path in self.config_files:
                 from_files |= self._apply_config(path, words, namespace)
         except ValueError as error:
             self.error(str(error))
         self._warn_of_repeats(words)
-        with _optional(from_files):
+        with _made_optional(from_files):
             return super().parse_known_args(words, namespace)
 
     def _reads_config_files(self) -> bool:
@@ -63,7 +65,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     def _apply_config(
         self, path: Path, words: list[str], namespace: argparse.Namespace
     ) -> set[argparse.Action]:
-        """Stores the values of the file's flags that the command line lacks, and returns their actions."""
+        """Stores the file's flags that the command line lacks, and returns their actions."""
         from turnout.cli.config_file import read_config_file
 
         actions = self._option_string_actions
@@ -79,7 +81,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                     self._check_value(action, value)
             except argparse.ArgumentError as error:
                 raise ValueError(f"{path}: {error}") from None
-            action(self, namespace, values[0] if action.nargs in (None, "?") else values, flag)
+            takes_one_value = action.nargs in (None, "?")
+            action(self, namespace, values[0] if takes_one_value else values, flag)
             applied.add(action)
         return applied
 
@@ -93,62 +96,67 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 words.append(f"{flag}={texts[0]}")
             else:
                 joined.append((flag, texts))
-        for word in self._respell(words):
+        for word in self._normalize(words):
             flag, _, text = word.partition("=")
             joined.append((flag, [text]))
         return joined
 
-    def _respell(self, argv: Iterable[str]) -> list[str]:
-        """Returns the same command as argparse takes it."""
-        plain: list[str] = []
-        nested: dict[str, dict[str, Any]] = {}
+    def _normalize(self, argv: Iterable[str]) -> list[str]:
+        """Returns the same command line in the spelling that argparse takes."""
+        actions = self._option_string_actions
+        normalized: list[str] = []
+        dotted_values: dict[str, dict[str, Any]] = {}  # the JSON object that each flag builds
         words = iter(argv)
         for word in words:
             name, equals, value = word.partition("=")
-            spelt, dot, keys = name.partition(".")
-            action = self._option_string_actions.get(spelt) or self._option_string_actions.get(
-                spelt.replace("_", "-")
-            )
+            spelling, dot, keys = name.partition(".")
+            action = actions.get(spelling) or actions.get(spelling.replace("_", "-"))
             if action is None or " " in name or (dot and action.nargs == 0):
-                plain.append(word)
+                normalized.append(word)
                 continue
-            flag = self._own_spelling(action, spelt)
+            flag = self._canonical_flag(action, spelling)
             if dot:
-                value = value if equals else _next_value(words, name)
-                self._put(nested.setdefault(flag, {}), name, keys, value)
+                if not equals:
+                    value = _next_value(words, name)
+                self._set_dotted(dotted_values.setdefault(flag, {}), name, keys, value)
             elif flag in self.free_text_flags and action.nargs is None and not equals:
                 following = next(words, None)
-                plain.append(flag if following is None else f"{flag}={following}")
+                normalized.append(flag if following is None else f"{flag}={following}")
             else:
-                plain.append(flag + equals + value)
+                normalized.append(flag + equals + value)
 
-        for flag, tree in nested.items():
-            wholes = _pop_flag(plain, flag)
-            if len(wholes) > 1:
-                self._warn_of_repeat(flag)
-            whole = _json_or_text(wholes[-1]) if wholes else {}
-            if not isinstance(whole, dict):
-                raise ValueError(
-                    f"{flag} must be a JSON object to go with {flag}.{next(iter(tree))}"
-                )
-            plain.append(f"{flag}={json.dumps(_merged(whole, tree))}")
-        return plain
+        for flag, tree in dotted_values.items():
+            self._add_json_flag(normalized, flag, tree)
+        return normalized
+
+    def _add_json_flag(self, words: list[str], flag: str, tree: dict[str, Any]) -> None:
+        """Adds a flag with the JSON value `tree`, merged into any that the words already give."""
+        json_texts = _pop_flag(words, flag)
+        if len(json_texts) > 1:
+            self._warn_of_repeat(flag)
+        base = _json_or_text(json_texts[-1]) if json_texts else {}
+        if not isinstance(base, dict):
+            raise ValueError(f"{flag} must be a JSON object to go with {flag}.{next(iter(tree))}")
+        words.append(f"{flag}={json.dumps(_deep_merge(base, tree))}")
 
     @staticmethod
-    def _own_spelling(action: argparse.Action, spelt: str) -> str:
-        """Returns one name for all the names of a flag that has a value. A switch's name says whether it is on."""
+    def _canonical_flag(action: argparse.Action, spelling: str) -> str:
+        """Returns one name for all the names of a flag that has a value.
+
+        A switch keeps its name, since that says whether it is on.
+        """
         if action.nargs != 0:
             return max(action.option_strings, key=len)
-        return spelt if spelt in action.option_strings else spelt.replace("_", "-")
+        return spelling if spelling in action.option_strings else spelling.replace("_", "-")
 
-    def _put(self, tree: dict[str, Any], name: str, keys: str, value: str) -> None:
+    def _set_dotted(self, tree: dict[str, Any], name: str, keys: str, value: str) -> None:
         """Stores the value of a dotted flag in the JSON object that the flag builds."""
         *parents, last = keys.split(".")
         for key in parents:
             tree = tree.setdefault(key, {})
             if not isinstance(tree, dict):
                 raise ValueError(f"{name} contradicts an earlier flag")
-        if last.endswith("+"):
+        if last.endswith("+"):  # appends to a list
             earlier = tree.get(last[:-1], [])
             items = earlier if isinstance(earlier, list) else [earlier]
             tree[last[:-1]] = items + [_json_or_text(item) for item in value.split(",")]
@@ -160,21 +168,18 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     def _warn_of_repeats(self, words: list[str]) -> None:
         flags = Counter(word.partition("=")[0] for word in words)
         for flag, count in flags.items():
-            if count > 1 and isinstance(
-                self._option_string_actions.get(flag), argparse._StoreAction
-            ):
+            action = self._option_string_actions.get(flag)
+            if count > 1 and isinstance(action, argparse._StoreAction):
                 self._warn_of_repeat(flag)
 
     def _warn_of_repeat(self, flag: str) -> None:
         program = self.prog.split()[0]
-        print(
-            f"{program}: warning: {flag} is given more than once; the last one holds",
-            file=sys.stderr,
-        )
+        message = f"{flag} is given more than once; the last one holds"
+        print(f"{program}: warning: {message}", file=sys.stderr)
 
 
 @contextmanager
-def _optional(actions: set[argparse.Action]) -> Iterator[None]:
+def _made_optional(actions: set[argparse.Action]) -> Iterator[None]:
     """Lets the command line leave out these flags, even if they are required."""
     required = [action for action in actions if action.required]
     for action in required:
@@ -208,13 +213,15 @@ def _pop_flag(words: list[str], flag: str) -> list[str]:
     return values
 
 
-def _merged(base: Any, changes: Any) -> Any:
+def _deep_merge(base: Any, changes: Any) -> Any:
+    """Returns `base` with the changes applied, key by key in nested objects."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
-    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    return base | {key: _deep_merge(base.get(key), value) for key, value in changes.items()}
 
 
 def _json_or_text(text: str) -> Any:
+    """Returns a dotted flag's value as JSON, as a number with a suffix, or else as text."""
     with suppress(ValueError):
         return json.loads(text)
     with suppress(argparse.ArgumentTypeError):

@@ -1,63 +1,95 @@
-"""A plan for people, from the object that `turnout explain --json` prints."""
+"""Prints a plan for people, from the object that `turnout explain --json` prints."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from turnout.cli.tables import print_table
 
 Json = dict[str, Any]
 
 
+class _ReasonRow(NamedTuple):
+    """A table's row that says why a kernel was chosen, or passed over."""
+
+    op: str
+    roles: str
+    tokens: str
+    provider: str
+    reason: str
+
+    @classmethod
+    def of(cls, choice: Json, provider: str, reason: str) -> "_ReasonRow":
+        return cls(choice["op"], _roles(choice), token_range(choice), provider, reason)
+
+
 def print_plan(report: Json) -> None:
+    """Prints a heading, a table of the chosen kernels, and one of those that were passed over."""
     for label, text in _heading(report):
         print(f"{label:<9} {text}")
     choices = sorted(report["ops"], key=lambda choice: choice["op"])
     print()
-    if _checked(report):
+    if _any_checked(report):
         numeric = ["Error", "At", "Time, µs", "Of floor"]
         print_table(["Op", "For", "Tokens", "Kernel", *numeric], map(_tried_row, choices), numeric)
     else:
-        rows = _merged(
-            [each["op"], _roles(each), token_range(each), each["provider"], each["reason"]]
-            for each in choices
-        )
-        print_table(["Op", "For", "Tokens", "Kernel", "Why"], rows)
-    if losers := list(_losers(choices)):
+        rows = [_ReasonRow.of(choice, choice["provider"], choice["reason"]) for choice in choices]
+        print_table(["Op", "For", "Tokens", "Kernel", "Why"], _merge_roles(rows))
+    rejections = _rejection_rows(choices)
+    if rejections:
         print()
-        print_table(["Op", "For", "Tokens", "Passed over", "Why"], losers)
+        print_table(["Op", "For", "Tokens", "Passed over", "Why"], rejections)
+
+
+def token_range(choice: Json) -> str:
+    """Returns the token counts for which a kernel is used, in words."""
+    low = choice["min_tokens"]
+    high = choice["max_tokens"]
+    if high is None:
+        return "any" if low == 1 else f"from {low}"
+    return str(low) if low == high else f"{low} to {high}"
 
 
 def _heading(report: Json) -> Iterator[tuple[str, str]]:
-    model, platform = report["model"], report["platform"]
-    precision = model["dtype"] + (
-        "" if model["weight_dtype"] == model["dtype"] else f" on {model['weight_dtype']} weights"
-    )
+    """Yields the label and the text of each line above the tables."""
+    model = report["model"]
+    platform = report["platform"]
     libraries = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
-    size, ranks = f"{model['weight_bytes'] / 2**30:.1f} GiB", model["tensor_parallel_size"]
-    size += f" on each of {ranks} ranks" if ranks > 1 else ""
-    yield "Model", f"{model['name']} ({model['architecture']}, {precision}; {size})"
+    yield "Model", _describe_model(model)
     yield "Platform", f"{platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})"
-    if not report["tried"]:
-        state = (
-            "only partly tried" if _checked(report) else "not tried: no kernel was checked or timed"
-        )
-        yield "Plan", f"{report['key']}, {state}"
-    else:
-        timed = any(choice["timings"] for choice in report["ops"]) and not report["disturbed"]
-        yield "Plan", f"{report['key']}, checked {'and timed ' if timed else ''}on this device"
+    yield "Plan", f"{report['key']}, {_describe_trial(report)}"
     if report["disturbed"]:
-        yield (
-            "Timing",
-            "disturbed by other work: priority decides what was not timed, and a later start times it",
-        )
+        consequence = "priority decides what was not timed, and a later start times it"
+        yield "Timing", f"disturbed by other work: {consequence}"
     for switch in report["switches"]:
         yield "Switch", f"{switch['name']}={switch['value']}: {switch['effect']}"
     if model["weight_bytes"] > platform["memory_bytes"]:
         yield "Memory", f"the weights do not fit in its {platform['memory_bytes'] / 2**30:.0f} GiB"
-    yield from ((name.title(), report[name]) for name in ("warning", "hint") if report[name])
+    if report["warning"]:
+        yield "Warning", report["warning"]
+    if report["hint"]:
+        yield "Hint", report["hint"]
 
 
-def _checked(report: Json) -> bool:
+def _describe_model(model: Json) -> str:
+    precision = model["dtype"]
+    if model["weight_dtype"] != model["dtype"]:
+        precision += f" on {model['weight_dtype']} weights"
+    size = f"{model['weight_bytes'] / 2**30:.1f} GiB"
+    if model["tensor_parallel_size"] > 1:
+        size += f" on each of {model['tensor_parallel_size']} ranks"
+    return f"{model['name']} ({model['architecture']}, {precision}; {size})"
+
+
+def _describe_trial(report: Json) -> str:
+    if report["tried"]:
+        timed = any(choice["timings"] for choice in report["ops"]) and not report["disturbed"]
+        return "checked and timed on this device" if timed else "checked on this device"
+    if _any_checked(report):
+        return "only partly tried"
+    return "not tried: no kernel was checked or timed"
+
+
+def _any_checked(report: Json) -> bool:
     return any(choice["error"] is not None for choice in report["ops"])
 
 
@@ -65,53 +97,62 @@ def _roles(choice: Json) -> str:
     return ", ".join(choice["roles"])
 
 
-def token_range(choice: Json) -> str:
-    low, high = choice["min_tokens"], choice["max_tokens"]
-    if high is None:
-        return "any" if low == 1 else f"from {low}"
-    return str(low) if low == high else f"{low} to {high}"
-
-
 def _tried_row(choice: Json) -> list[str]:
-    """The smallest and the largest count that it was timed at."""
-    shown = choice["timings"][:1] + choice["timings"][1:][-1:]
-    columns = (
-        [f"{each['tokens']:,}" for each in shown],
-        [f"{each['median_us']:,.1f}" for each in shown],
-        [f"{each['floor_us'] / each['median_us']:.0%}" for each in shown],
-    )
-    error = "-" if choice["error"] is None else f"{choice['error']:.0e}" if choice["error"] else "0"
-    times = ("\n".join(column) or "-" for column in columns)
-    return [choice["op"], _roles(choice), token_range(choice), choice["provider"], error, *times]
+    """Returns a chosen kernel's row, with its times at the smallest and the largest token count."""
+    timings = choice["timings"]
+    if len(timings) > 2:
+        timings = [timings[0], timings[-1]]
+    counts = [f"{timing['tokens']:,}" for timing in timings]
+    medians = [f"{timing['median_us']:,.1f}" for timing in timings]
+    fractions = [f"{timing['floor_us'] / timing['median_us']:.0%}" for timing in timings]
+    cells = ["\n".join(lines) or "-" for lines in (counts, medians, fractions)]
+    error = _format_error(choice["error"])
+    return [choice["op"], _roles(choice), token_range(choice), choice["provider"], error, *cells]
 
 
-def _losers(choices: list[Json]) -> Iterator[list[str]]:
-    """A kernel that loses in the same way in all of an op's uses gets one row, with the figures of the first."""
-    for op in dict.fromkeys(choice["op"] for choice in choices):
-        uses = [choice for choice in choices if choice["op"] == op]
-        for provider in dict.fromkeys(each["provider"] for use in uses for each in use["rejected"]):
-            losses = [
-                (use, each["reason"])
-                for use in uses
-                for each in use["rejected"]
-                if each["provider"] == provider
-            ]
-            reasons = [reason for _, reason in losses]
-            if len(losses) == len(uses) and len(set(reasons)) == 1:
-                yield [op, "all", "any", provider, reasons[0]]
-            elif len(losses) == len(uses) and all(
-                reason.startswith("is slower") for reason in reasons
-            ):
-                yield [op, "all", "any", provider, f"{reasons[0]}, for {_roles(uses[0])}"]
-            else:
-                yield from _merged(
-                    [op, _roles(use), token_range(use), provider, reason] for use, reason in losses
-                )
+def _format_error(error: float | None) -> str:
+    if error is None:
+        return "-"
+    return f"{error:.0e}" if error else "0"
 
 
-def _merged(rows: Iterator[list[str]]) -> list[list[str]]:
-    """One row for those that differ only in their roles."""
-    roles: dict[tuple[str, ...], dict[str, None]] = {}
-    for op, role, *rest in rows:
-        roles.setdefault((op, *rest), {})[role] = None
-    return [[op, ", ".join(named), *rest] for (op, *rest), named in roles.items()]
+def _rejection_rows(choices: list[Json]) -> list[_ReasonRow]:
+    """Returns the rows of the kernels that were passed over.
+
+    A kernel that loses in the same way in all of an op's uses gets one row, with the figures of
+    the first use.
+    """
+    rows_by_kernel: dict[tuple[str, str], list[_ReasonRow]] = {}
+    for choice in choices:
+        for rejection in choice["rejected"]:
+            row = _ReasonRow.of(choice, rejection["provider"], rejection["reason"])
+            rows_by_kernel.setdefault((row.op, row.provider), []).append(row)
+
+    table = []
+    for (op, provider), rows in rows_by_kernel.items():
+        first = rows[0]
+        loses_everywhere = len(rows) == sum(choice["op"] == op for choice in choices)
+        if loses_everywhere and all(row.reason == first.reason for row in rows):
+            table.append(_ReasonRow(op, "all", "any", provider, first.reason))
+        elif loses_everywhere and all(_lost_on_speed(row) for row in rows):
+            reason = f"{first.reason}, for {first.roles}"
+            table.append(_ReasonRow(op, "all", "any", provider, reason))
+        else:
+            table += _merge_roles(rows)
+    return table
+
+
+def _lost_on_speed(row: _ReasonRow) -> bool:
+    # Version 1 of the plan file gives a rejection no field but its reason. This decides only how
+    # rows are grouped.
+    return row.reason.startswith("is slower")
+
+
+def _merge_roles(rows: Iterable[_ReasonRow]) -> list[_ReasonRow]:
+    """Returns one row for those that differ only in their roles."""
+    roles_by_row: dict[_ReasonRow, list[str]] = {}
+    for row in rows:
+        roles = roles_by_row.setdefault(row._replace(roles=""), [])
+        if row.roles not in roles:
+            roles.append(row.roles)
+    return [row._replace(roles=", ".join(roles)) for row, roles in roles_by_row.items()]

@@ -12,13 +12,13 @@ from rich.text import Text
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str] = ()
 ) -> None:
-    columns = (
+    """Prints a table, with the columns that `numeric` names aligned to the right."""
+    columns = [
         Column(name, justify="right" if name in numeric else "left", overflow="fold")
         for name in headers
-    )
+    ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*map(Text, row))
-    Console(width=None if sys.stdout.isatty() else 200).print(
-        table
-    )  # a file has room for whole lines
+    width = None if sys.stdout.isatty() else 200  # a file has room for whole lines
+    Console(width=width).print(table)

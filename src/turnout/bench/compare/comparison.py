@@ -1,4 +1,8 @@
-"""The experiment: which engine starts when and goes first, and the report of what they did."""
+"""Runs an A/B comparison of two settings of the kernels, and builds its report.
+
+Each setting is a side, "a" or "b". Both sides' engines are started several times, and each start
+runs several rounds of the same requests.
+"""
 
 import gc
 import logging
@@ -11,9 +15,9 @@ import numpy as np
 from turnout import validation
 from turnout.bench.compare.contender import Contender
 from turnout.bench.compare.differences import kernel_differences, output_differences
-from turnout.bench.compare.intervals import CONFIDENCE, METRICS, estimate, overall
-from turnout.bench.compare.rounds import Result, run_round
-from turnout.bench.compare.workload import Workload
+from turnout.bench.compare.intervals import CONFIDENCE, METRICS, estimate, overall_verdict
+from turnout.bench.compare.rounds import RoundResult, run_round
+from turnout.bench.compare.workload import RoundWorkload
 from turnout.config.engine import EngineConfig
 from turnout.dispatch.report import platform_as_json
 from turnout.dispatch.trial.run import Progress
@@ -22,14 +26,17 @@ from turnout.engine.setup import make_setup
 
 REPORT_VERSION = 1
 DEFAULT_PLAN = "default"
+
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Method:
+class ComparisonMethod:
+    """How much is measured, and what counts as a difference."""
+
     starts: int  # of each setting
     rounds: int  # timed in each start
-    threshold: float  # the smallest difference that counts, as a share
+    threshold: float  # the smallest difference that counts, as a fraction
 
     def __post_init__(self) -> None:
         validation.integer("--starts", self.starts, 2)  # one has no spread to make an interval from
@@ -38,100 +45,128 @@ class Method:
 
 
 class Comparison:
-    """Making one checks all that can be checked without weights. `sizes` are the workload's, where not the usual."""
+    """One run of `turnout bench compare`."""
 
     def __init__(
-        self, config: EngineConfig, a: str, b: str, method: Method, sizes: Mapping[str, Any]
+        self,
+        config: EngineConfig,
+        a: str,
+        b: str,
+        method: ComparisonMethod,
+        sizes: Mapping[str, Any],
     ) -> None:
+        """Checks all that can be checked without weights.
+
+        `a` and `b` are values of `--kernels`. `sizes` replace fields of the default workload.
+        """
         if config.tensor_parallel_size > 1:
             raise ValueError(
-                "bench compare runs on one rank; to compare split models, serve each and use bench serve"
+                "bench compare runs on one rank; "
+                "to compare split models, serve each and use bench serve"
             )
-        self.settings, self.method = {"a": a, "b": b}, method
-        blueprints = {
+        self.settings = {"a": a, "b": b}
+        self.method = method
+        setups = {
             side: make_setup(replace(config, kernels="" if setting == DEFAULT_PLAN else setting))
             for side, setting in self.settings.items()
         }
-        self.workload = replace(Workload.usual(blueprints["a"].plan.platform), **sizes)
+        self.workload = replace(RoundWorkload.default_for(setups["a"].plan.platform), **sizes)
         self._contenders = {
-            side: Contender(self.workload.engine_config(each)) for side, each in blueprints.items()
+            side: Contender(self.workload.engine_config(setup)) for side, setup in setups.items()
         }
         llm_engine = self._contenders["a"].llm_engine
-        self._prompts = [
-            self.workload.prompts(llm_engine, number) for number in range(method.rounds)
+        self._prompts_by_round = [
+            self.workload.make_prompts(llm_engine, index) for index in range(method.rounds)
         ]
 
     def run(self, progress: Progress) -> dict[str, Any]:
-        room = [contender.prove(progress) for contender in self._contenders.values()]
-        if not (together := all(room)):
+        """Tries both sides' kernels, measures every start, and returns the report."""
+        fits_in_half = [contender.prove(progress) for contender in self._contenders.values()]
+        interleaved = all(fits_in_half)
+        if not interleaved:
             logger.warning(
-                "two engines do not fit in memory, so they run one after the other; intervals may be wider"
+                "two engines do not fit in memory, so they run one after the other; "
+                "intervals may be wider"
             )
-        results: dict[str, list[list[Result]]] = {"a": [], "b": []}
+        results: dict[str, list[list[RoundResult]]] = {"a": [], "b": []}  # by start, then round
         for start in range(self.method.starts):
             progress("Comparing", start / self.method.starts)
-            order = (
-                ["b", "a"] if start % 2 else ["a", "b"]
-            )  # whatever the first to start gains, both gain as often
-            for sides in [order] if together else [[side] for side in order]:
-                rounds = self._measure(sides)
-                self._release()
+            # Whatever the first engine to start gains, both sides gain as often.
+            order = ["b", "a"] if start % 2 else ["a", "b"]
+            groups = [order] if interleaved else [[side] for side in order]
+            for sides in groups:
+                rounds = self._measure_start(sides)
+                self._release_memory()
                 for side in sides:
-                    results[side].append([each[side] for each in rounds])
-        return self._report(results, together)
+                    results[side].append([round_results[side] for round_results in rounds])
+        return self._report(results, interleaved)
 
     def start_engine(self, side: str) -> EngineCore:
+        """Returns a fresh engine for one side."""
         return self._contenders[side].start()
 
-    def _measure(self, sides: Sequence[str]) -> list[dict[str, Result]]:
-        engines, params = {side: self.start_engine(side) for side in sides}, self.workload.params
+    def _measure_start(self, sides: Sequence[str]) -> list[dict[str, RoundResult]]:
+        """Starts an engine for each of these sides, and returns the results of the timed rounds."""
+        engines = {side: self.start_engine(side) for side in sides}
+        params = self.workload.sampling_params
+        run_round(engines, self._prompts_by_round[-1], params)  # to warm up
         rounds = []
-        for prompts in [self._prompts[-1], *self._prompts]:
+        for prompts in self._prompts_by_round:
+            engines = dict(reversed(engines.items()))  # the sides go first in turn
             rounds.append(run_round(engines, prompts, params))
-            engines = dict(reversed(engines.items()))
-        return rounds[1:]  # the first warms up
+        return rounds
 
-    def _release(self) -> None:
+    def _release_memory(self) -> None:
         gc.collect()
         device = self._contenders["a"].llm_engine.worker.device
         with device.current():
             device.release_memory()
 
-    def _report(self, results: Mapping[str, list[list[Result]]], together: bool) -> dict[str, Any]:
-        """Users' programs read this, so keys are only ever added."""
-        setup, rival = (each.llm_engine.setup for each in self._contenders.values())
-        a, b = (
-            np.array([[each.figures for each in start] for start in results[side]]) for side in "ab"
-        )
-        replies = (
-            [[reply for each in start for reply in each.replies] for start in results[side]]
-            for side in "ab"
-        )
-        estimates = estimate(a, b, self.method.threshold)
-        metrics = {
-            metric.name: {
-                "unit": metric.unit,
-                "a": float(np.median(a[..., index])),
-                "b": float(np.median(b[..., index])),
-                **estimates[index]._asdict(),
-                "samples": {"a": a[..., index].tolist(), "b": b[..., index].tolist()},
-            }
-            for index, metric in enumerate(METRICS)
-        }
+    def _report(
+        self, results: Mapping[str, list[list[RoundResult]]], interleaved: bool
+    ) -> dict[str, Any]:
+        """Returns what `--json` prints. Users' programs read it, so keys are only ever added."""
+        setup_a = self._contenders["a"].llm_engine.setup
+        setup_b = self._contenders["b"].llm_engine.setup
+        metrics = _compare_metrics(results["a"], results["b"], self.method.threshold)
         return {
             "version": REPORT_VERSION,
             "model": {
-                "name": setup.config.model,
-                "random_weights": setup.config.load_format == "dummy",
+                "name": setup_a.config.model,
+                "random_weights": setup_a.config.load_format == "dummy",
             },
-            "platform": platform_as_json(setup.plan.platform),
-            "a": {"kernels": self.settings["a"], "plan_key": setup.plan.key},
-            "b": {"kernels": self.settings["b"], "plan_key": rival.plan.key},
+            "platform": platform_as_json(setup_a.plan.platform),
+            "a": {"kernels": self.settings["a"], "plan_key": setup_a.plan.key},
+            "b": {"kernels": self.settings["b"], "plan_key": setup_b.plan.key},
             "workload": asdict(self.workload),
-            "seed": setup.config.seed,
-            "method": {**asdict(self.method), "confidence": CONFIDENCE, "interleaved": together},
-            "kernels": kernel_differences(setup.plan, rival.plan),
+            "seed": setup_a.config.seed,
+            "method": {**asdict(self.method), "confidence": CONFIDENCE, "interleaved": interleaved},
+            "kernels": kernel_differences(setup_a.plan, setup_b.plan),
             "metrics": metrics,
-            "verdict": overall([each.verdict for each in estimates]),
-            "outputs": output_differences(*replies),
+            "verdict": overall_verdict([metric["verdict"] for metric in metrics.values()]),
+            "outputs": output_differences(_replies(results["a"]), _replies(results["b"])),
         }
+
+
+def _compare_metrics(
+    starts_a: list[list[RoundResult]], starts_b: list[list[RoundResult]], threshold: float
+) -> dict[str, dict[str, Any]]:
+    """Returns the report's entry for each metric."""
+    a = np.array([[result.figures for result in rounds] for rounds in starts_a])
+    b = np.array([[result.figures for result in rounds] for rounds in starts_b])
+    estimates = estimate(a, b, threshold)
+    return {
+        metric.name: {
+            "unit": metric.unit,
+            "a": float(np.median(a[..., index])),
+            "b": float(np.median(b[..., index])),
+            **estimates[index]._asdict(),
+            "samples": {"a": a[..., index].tolist(), "b": b[..., index].tolist()},
+        }
+        for index, metric in enumerate(METRICS)
+    }
+
+
+def _replies(starts: list[list[RoundResult]]) -> list[list[list[int]]]:
+    """Returns, for each start, the replies of all its rounds."""
+    return [[reply for result in rounds for reply in result.replies] for rounds in starts]

@@ -16,8 +16,8 @@ from turnout.prompts.prompt import Prompt
 
 
 @dataclass(frozen=True)
-class Workload:
-    """One round. All its requests arrive at once."""
+class RoundWorkload:
+    """The requests of one round, which all arrive at once."""
 
     num_prompts: int
     input_len: int  # tokens, beside those of the image
@@ -27,63 +27,68 @@ class Workload:
     def __post_init__(self) -> None:
         validation.integer("--num-prompts", self.num_prompts, 1)
         validation.integer("--input-len", self.input_len, 1)
-        validation.integer(
-            "--output-len", self.output_len, 2
-        )  # or there is no time per output token
+        # With a single token there is no time per output token.
+        validation.integer("--output-len", self.output_len, 2)
 
     @classmethod
-    def usual(cls, platform: Platform) -> "Workload":
-        return cls(4, 64, 16) if platform.kind == "cpu" else cls(16, 256, 64)
+    def default_for(cls, platform: Platform) -> "RoundWorkload":
+        if platform.kind == "cpu":
+            return cls(num_prompts=4, input_len=64, output_len=16)
+        return cls(num_prompts=16, input_len=256, output_len=64)
 
     @property
-    def params(self) -> SamplingParams:
+    def sampling_params(self) -> SamplingParams:
         return SamplingParams(temperature=0, max_tokens=self.output_len, ignore_eos=True)
 
     def engine_config(self, setup: ModelSetup) -> EngineConfig:
-        """The KV cache never outgrows max_num_seqs whole contexts, so setting those two leaves room for a rival."""
-        config, most = setup.config, setup.config.max_model_len or setup.model.max_length
-        length = self._image_tokens(setup) + self.input_len + self.output_len
-        if length > most:
+        """Returns the setup's config, with limits that are just large enough for this workload.
+
+        The KV cache never outgrows `max_num_seqs` sequences of `max_model_len`, so setting those
+        two leaves memory for the other engine.
+        """
+        config = setup.config
+        max_model_len = config.max_model_len or setup.model.max_length
+        seq_len = self._image_tokens(setup) + self.input_len + self.output_len
+        if seq_len > max_model_len:
             raise ValueError(
-                f"each request has {length} tokens of prompt and reply, but max_model_len is {most}"
+                f"each request has {seq_len} tokens of prompt and reply, "
+                f"but max_model_len is {max_model_len}"
             )
-        roomy = min(
-            length + config.block_size, most
-        )  # the scheduler wants a spare block for each sequence
+        # The scheduler wants a spare block for each sequence.
+        fitted_len = min(seq_len + config.block_size, max_model_len)
+        no_media = dict.fromkeys(KINDS, 0)
         return replace(
             config,
-            max_model_len=config.max_model_len or roomy,
+            max_model_len=config.max_model_len or fitted_len,
             max_num_seqs=config.max_num_seqs or self.num_prompts,
-            limit_mm_per_prompt=config.limit_mm_per_prompt
-            if self.image_size
-            else dict.fromkeys(KINDS, 0),
+            limit_mm_per_prompt=config.limit_mm_per_prompt if self.image_size else no_media,
             enable_prefix_caching=False,
         )
 
-    def prompts(self, llm_engine: LLMEngine, number: int) -> list[Prompt]:
-        """Random tokens, each after an image of noise if there is one. They follow from the seed and the number."""
-        config, model = llm_engine.setup.config, llm_engine.setup.model
-        rng = np.random.default_rng([abs(config.seed), number])
-        placeholders = llm_engine.setup.media.placeholders
-        tokens, prompts = np.delete(np.arange(model.vocab_size), list(placeholders.values())), []
+    def make_prompts(self, llm_engine: LLMEngine, round_index: int) -> list[Prompt]:
+        """Returns one round's prompts: random tokens, after an image of noise if there is one."""
+        setup = llm_engine.setup
+        rng = np.random.default_rng([abs(setup.config.seed), round_index])
+        placeholder_ids = setup.media.placeholders
+        text_ids = np.delete(np.arange(setup.model.vocab_size), list(placeholder_ids.values()))
+        prompts = []
         for _ in range(self.num_prompts):
-            ids, images = rng.choice(tokens, self.input_len).tolist(), []
+            token_ids = rng.choice(text_ids, self.input_len).tolist()
+            images = []
             if self.image_size:
-                ids, images = (
-                    [placeholders["image"], *ids],
-                    [rng.integers(0, 256, (*self.image_size[::-1], 3), np.uint8)],
-                )
-            prompts.append(
-                llm_engine.prompts.build(
-                    {"prompt_token_ids": ids, "multi_modal_data": {"image": images}}
-                )
-            )
-            llm_engine.admission.check(prompts[-1], self.params)
+                width, height = self.image_size
+                token_ids.insert(0, placeholder_ids["image"])
+                images.append(rng.integers(0, 256, (height, width, 3), np.uint8))
+            tokens_prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": images}}
+            prompt = llm_engine.prompts.build(tokens_prompt)
+            llm_engine.admission.check(prompt, self.sampling_params)
+            prompts.append(prompt)
         return prompts
 
     def _image_tokens(self, setup: ModelSetup) -> int:
         if self.image_size is None:
             return 0
-        if cause := why_no_images(setup.media):
-            raise ValueError(f"--image-size is not possible for {setup.config.model}: {cause}")
+        reason = why_no_images(setup.media)
+        if reason:
+            raise ValueError(f"--image-size is not possible for {setup.config.model}: {reason}")
         return image_tokens(setup.media, self.image_size)

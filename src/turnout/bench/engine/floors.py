@@ -1,9 +1,9 @@
-"""The least work that a step of the decoder takes, from the costs of its ops."""
+"""Computes the roofline floor of a step of the decoder, from the costs of its ops."""
 
 from collections import Counter
 from dataclasses import replace
 
-from turnout.bench.engine.workloads import Call, Step
+from turnout.bench.engine.workloads import GenerateCall, StepShape
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.op import Cost
 from turnout.dispatch.timing import Ceilings
@@ -14,44 +14,66 @@ from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 
 
 class DecoderCosts:
-    """Of one rank's share. The towers, sampling and the ranks' sums are left out."""
+    """The bytes and FLOPs of one rank's shard of the decoder.
+
+    The towers, sampling and all-reduces are left out.
+    """
 
     def __init__(self, setup: ModelSetup) -> None:
+        # Building the decoder once more lists its ops without those of the towers.
         builder = replace(setup.requirements, op_uses=[], params={}, repackable=[])
         Decoder(builder, setup.model)
-        self._uses = Counter(builder.op_uses)
+        self._use_counts = Counter(builder.op_uses)
 
-    def of(self, step: Step) -> Cost:
-        costs = [(_cost(need, step), uses) for need, uses in self._uses.items()]
-        return Cost(
-            sum(cost.bytes * uses for cost, uses in costs),
-            sum(cost.flops * uses for cost, uses in costs),
-        )
+    def step_cost(self, step: StepShape) -> Cost:
+        """Returns the bytes that a step must move and the FLOPs that it must do."""
+        total_bytes = 0
+        total_flops = 0
+        for use, count in self._use_counts.items():
+            cost = _attention_cost(use, step) if use.op is ATTENTION else _op_cost(use, step)
+            total_bytes += cost.bytes * count
+            total_flops += cost.flops * count
+        return Cost(total_bytes, total_flops)
 
-    def floor_ms(self, step: Step, ceilings: Ceilings) -> float:
-        """As if the step were one kernel, which reads weights and the KV cache once and keeps activations on chip."""
-        return ceilings.floor_us(self.of(step)) / 1e3
+    def floor_ms(self, step: StepShape, ceilings: Ceilings) -> float:
+        """Returns the time of a step if it were one kernel.
 
-    def least_seconds(self, call: Call, ceilings: Ceilings) -> float:
-        """A rough bound, for a warning: the FLOPs of the prompts, and the longest reply as if it ran alone."""
-        flops = self.of(
-            Step(len(call.prompts), sum(call.prompts) // len(call.prompts), decodes=False)
-        ).flops
-        step_ms = self.floor_ms(Step(1, min(call.prompts), decodes=True), ceilings)
-        return flops / ceilings.flops_per_second + (max(call.replies) - 1) * step_ms / 1e3
+        That kernel reads the weights and the KV cache once, and keeps activations on the chip.
+        """
+        return ceilings.floor_us(self.step_cost(step)) / 1e3
+
+    def min_seconds(self, call: GenerateCall, ceilings: Ceilings) -> float:
+        """Returns a rough lower bound on the time of a call, for a warning.
+
+        It counts the FLOPs of the prompts, and the longest reply as if it ran alone.
+        """
+        num_seqs = len(call.input_lens)
+        prefill = StepShape(num_seqs, sum(call.input_lens) // num_seqs, is_decode=False)
+        prefill_seconds = self.step_cost(prefill).flops / ceilings.flops_per_second
+        step_ms = self.floor_ms(StepShape(1, min(call.input_lens), is_decode=True), ceilings)
+        return prefill_seconds + (max(call.output_lens) - 1) * step_ms / 1e3
 
 
-def _cost(need: OpUse, step: Step) -> Cost:
-    op, spec = need.op, need.spec
-    if op is not ATTENTION:
-        rows = step.sequences * (1 if step.decodes or need.per_sequence else step.tokens)
-        # With no rows, an op moves only its weights. But it is the rows that tell which experts are read.
-        return Cost(op.cost(spec, rows if op is MXFP4_MOE else 0).bytes, op.cost(spec, rows).flops)
-    if spec.decode != step.decodes:
+def _op_cost(use: OpUse, step: StepShape) -> Cost:
+    """Returns the cost of any op but attention, without the bytes of its activations."""
+    rows_per_seq = 1 if step.is_decode or use.per_sequence else step.seq_len
+    num_rows = step.num_seqs * rows_per_seq
+    cost = use.op.cost(use.spec, num_rows)
+    if use.op is MXFP4_MOE:  # it is the rows that tell which experts are read
+        return cost
+    weight_bytes = use.op.cost(use.spec, 0).bytes  # with no rows, an op moves only its weights
+    return Cost(weight_bytes, cost.flops)
+
+
+def _attention_cost(use: OpUse, step: StepShape) -> Cost:
+    spec = use.spec
+    if spec.decode != step.is_decode:
         return Cost(0)
-    if step.decodes:  # the op's cost is that of its sample, whose sequences have another length
-        seen, sampled = (
-            min(tokens, spec.window or tokens) for tokens in (step.tokens, SAMPLE_CONTEXT)
-        )
-        return Cost(*(each * seen // sampled for each in op.cost(spec, step.sequences)))
-    return Cost(*(each * step.sequences for each in op.cost(spec, step.tokens)))
+    if not step.is_decode:
+        cost = use.op.cost(spec, step.seq_len)
+        return Cost(cost.bytes * step.num_seqs, cost.flops * step.num_seqs)
+    # The op's cost is that of its sample inputs, whose sequences have another length.
+    cost = use.op.cost(spec, step.num_seqs)
+    context = min(step.seq_len, spec.window or step.seq_len)
+    sample_context = min(SAMPLE_CONTEXT, spec.window or SAMPLE_CONTEXT)
+    return Cost(cost.bytes * context // sample_context, cost.flops * context // sample_context)
