@@ -78,7 +78,7 @@ class EngineBench:
         self._warn_if_long()
 
     def start_engine(self) -> None:
-        """Loads the model, and checks the workloads again, since the trial can change the limits."""
+        """Loads the model, and checks the workloads again, since the trial may change limits."""
         self.llm = LLM(**self.settings)
         self._setup = self.llm._engine.setup
         self._skip_reasons = self._find_skip_reasons(self.llm._engine.memory)
