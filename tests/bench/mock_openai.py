@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server that does what a test tells it to, and files for the load client to read."""
+"""An OpenAI-compatible server that does what a test tells it to, and files for the client."""
 
 import asyncio
 import importlib.util
@@ -14,7 +14,8 @@ from PIL import Image
 
 
 def event(content):
-    return f"data: {content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)}\n\n".encode()
+    data = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    return f"data: {data}\n\n".encode()
 
 
 def delta(finish_reason=None, **fields):
@@ -38,7 +39,7 @@ async def stream(request, events):
 
 
 async def whole_reply(request, body):
-    """As many tokens as were asked for, to a prompt of seven."""
+    """Streams as many tokens as were asked for, to a prompt of seven."""
     count = body.get("max_tokens") or body["max_completion_tokens"]
     chunks = [
         {"choices": [{"text": "w1 ", "finish_reason": reason}]}
@@ -53,8 +54,11 @@ async def whole_reply(request, body):
 
 class MockServer:
     def __init__(self):
-        self.reply, self.models = whole_reply, []
-        self.bodies, self.headers, self.port = [], [], None
+        self.reply = whole_reply
+        self.models = []
+        self.bodies = []
+        self.headers = []
+        self.port = None
 
     @property
     def prompts(self):
@@ -72,11 +76,9 @@ class MockServer:
 
 @contextmanager
 def serving():
-    server, app, loop = (
-        MockServer(),
-        web.Application(client_max_size=1 << 26),
-        asyncio.new_event_loop(),
-    )
+    server = MockServer()
+    app = web.Application(client_max_size=1 << 26)
+    loop = asyncio.new_event_loop()
     app.add_routes(
         [web.post(path, server.complete) for path in ("/v1/completions", "/v1/chat/completions")]
     )
@@ -97,7 +99,7 @@ def serving():
 
 
 def write_word_model(folder):
-    """A model folder whose tokenizer has a token for each word."""
+    """Writes a model folder whose tokenizer has a token for each word."""
     folder.mkdir(parents=True)
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({f"w{i}": i for i in range(500)}, "w0")
@@ -115,7 +117,7 @@ needs_datasets = pytest.mark.skipif(
 
 
 def write_vision_arena(path, count):
-    """Row n asks "question n" about an image that is 20 + n pixels wide."""
+    """Writes a Parquet file whose row n asks "question n" about an image of width 20 + n."""
     import pyarrow
     import pyarrow.parquet
 

@@ -26,13 +26,16 @@ def figures(
     drift=0.0,
     first=0.0,
 ):
-    """A's and B's, with independent noise in each metric: the hardest case for intervals that must all hold."""
+    """Returns A's and B's figures.
+
+    The noise of each metric is independent, the hardest case for intervals that must all hold.
+    """
     shape = (2, starts, count, 3)
     side, start, number, _ = np.indices(shape)
-    place = (side + start + number + 1) % 2  # in its round
+    order = (side + start + number + 1) % 2  # in its round
     logs = rng.normal(0, engines, (2, starts, 1, 3)) + rng.normal(0, rounds, shape)
     logs += (rng.random((2, starts, count, 1)) < outliers) * rng.uniform(0.3, 2, shape)
-    logs += drift * (2 * (start * count + number) + place) + first * (place + (side + start) % 2)
+    logs += drift * (2 * (start * count + number) + order) + first * (order + (side + start) % 2)
     return np.exp((logs + side * np.log(slowdown)) * [-1, 1, 1])
 
 
@@ -41,35 +44,37 @@ def reports(threshold=0.01, **machine):
     return [estimate(*figures(rng, **machine), threshold) for _ in range(REPORTS)]
 
 
-def share_with(verdict, found):
+def fraction_with(verdict, all_reports):
     return np.mean(
-        [overall_verdict([each.verdict for each in report]) == verdict for report in found]
+        [
+            overall_verdict([metric.verdict for metric in report]) == verdict
+            for report in all_reports
+        ]
     )
 
 
-def coverage(found, slowdown=1.0):
+def coverage(all_reports, slowdown=1.0):
     truth = (1 / slowdown, slowdown, slowdown)
     return np.mean(
         [
             all(e.low <= true <= e.high for e, true in zip(report, truth, strict=True))
-            for report in found
+            for report in all_reports
         ]
     )
 
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_setting_against_itself_gives_no_difference_even_with_no_threshold(machine):
-    assert (
-        share_with(NO_DIFFERENCE, reports(threshold=0, **MACHINES[machine])) > 0.93
-    )  # 0.95, less three errors
+    # The bound is 0.95, less three standard errors.
+    assert fraction_with(NO_DIFFERENCE, reports(threshold=0, **MACHINES[machine])) > 0.93
 
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_slowdown_of_a_tenth_is_found_and_lies_in_all_the_intervals(machine):
-    found = reports(slowdown=1.1, **MACHINES[machine])
-    assert share_with("slower", found) > 0.9
-    assert share_with("faster", found) == share_with("mixed", found) == 0
-    assert coverage(found, 1.1) > 0.93
+    all_reports = reports(slowdown=1.1, **MACHINES[machine])
+    assert fraction_with("slower", all_reports) > 0.9
+    assert fraction_with("faster", all_reports) == fraction_with("mixed", all_reports) == 0
+    assert coverage(all_reports, 1.1) > 0.93
 
 
 @pytest.mark.parametrize(("starts", "count"), [(2, 1), (3, 2), (6, 4), (6, 50), (20, 3)])
@@ -83,13 +88,13 @@ def test_one_spoilt_round_in_each_start_changes_nothing():
     a, b = figures(np.random.default_rng(0), slowdown=1.1)
     a[:3, 0] *= 5
     b[3:, 2] *= 9
-    assert [each.ratio for each in estimate(a, b, 0.01)] == pytest.approx([1 / 1.1, 1.1, 1.1])
+    assert [metric.ratio for metric in estimate(a, b, 0.01)] == pytest.approx([1 / 1.1, 1.1, 1.1])
 
 
 def test_a_difference_that_is_certain_but_below_the_threshold_does_not_count():
     a, b = figures(np.random.default_rng(0), slowdown=1.004, engines=0.0002)
-    assert {each.verdict for each in estimate(a, b, 0.01)} == {NO_DIFFERENCE}
-    assert {each.verdict for each in estimate(a, b, 0.002)} == {"slower"}
+    assert {metric.verdict for metric in estimate(a, b, 0.01)} == {NO_DIFFERENCE}
+    assert {metric.verdict for metric in estimate(a, b, 0.002)} == {"slower"}
 
 
 def test_swapping_the_sides_inverts_ratios_intervals_and_verdicts():
@@ -105,7 +110,7 @@ def test_metrics_that_disagree_are_mixed():
 
 
 @pytest.mark.parametrize(
-    ("share", "degrees", "bound"),
+    ("probability", "degrees", "bound"),
     [
         (0.95, 1, 12.706),
         (0.99, 1, 63.657),
@@ -115,5 +120,5 @@ def test_metrics_that_disagree_are_mixed():
         (0.95, 100, 1.984),
     ],
 )
-def test_student_t_matches_the_tables(share, degrees, bound):
-    assert student_t(share, degrees) == pytest.approx(bound, abs=1e-3)
+def test_student_t_matches_the_tables(probability, degrees, bound):
+    assert student_t(probability, degrees) == pytest.approx(bound, abs=1e-3)

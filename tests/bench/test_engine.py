@@ -1,4 +1,4 @@
-"""`turnout bench engine`: its calls, arithmetic and floors, and what it does where the standard run cannot be had."""
+"""`turnout bench engine`: its calls, arithmetic and floors, and runs that cannot be standard."""
 
 import hashlib
 import json
@@ -21,17 +21,32 @@ STANDARD = workloads.make_workloads("standard")
 CEILINGS = Ceilings(3.07e12, 795e12, 1.06)  # an H100's
 PUBLISHED = {
     "qwen3-8b": dict(
-        architectures=["Qwen3ForCausalLM"], vocab_size=151936, hidden_size=4096, intermediate_size=12288,
-        num_hidden_layers=36, num_attention_heads=32, num_key_value_heads=8, head_dim=128,
+        architectures=["Qwen3ForCausalLM"],
+        vocab_size=151936,
+        hidden_size=4096,
+        intermediate_size=12288,
+        num_hidden_layers=36,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=128,
         max_position_embeddings=40960,
     ),
     "gpt-oss-20b": dict(
-        architectures=["GptOssForCausalLM"], vocab_size=201088, hidden_size=2880, intermediate_size=2880,
-        num_hidden_layers=24, num_attention_heads=64, num_key_value_heads=8, head_dim=64, sliding_window=128,
-        num_local_experts=32, num_experts_per_tok=4, max_position_embeddings=131072,
+        architectures=["GptOssForCausalLM"],
+        vocab_size=201088,
+        hidden_size=2880,
+        intermediate_size=2880,
+        num_hidden_layers=24,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        head_dim=64,
+        sliding_window=128,
+        num_local_experts=32,
+        num_experts_per_tok=4,
+        max_position_embeddings=131072,
         quantization_config={"quant_method": "mxfp4"},
     ),
-}  # fmt: skip
+}
 
 
 @pytest.fixture
@@ -46,18 +61,15 @@ def published(tmp_path):
 @pytest.fixture
 def quick(monkeypatch):
     """Workloads of a few tokens, and ceilings that take no time to measure."""
-    size, text = (
-        (64, 32),
-        [workloads.decode(1, 4, 2), workloads.decode(3, 4, 2), workloads.prefill(200)],
-    )
-    rest = [
-        workloads.image(size, warm_up_requests=1),
-        workloads.image_batch(size, 2, 2),
-        workloads.mixed(3, 2, 5),
-    ]
-    monkeypatch.setattr(
-        bench, "make_workloads", lambda size: dict(zip(workloads.NAMES, text + rest, strict=True))
-    )
+    tiny_workloads = {
+        "decode": workloads.decode(batch_size=1, input_len=4, num_steps=2),
+        "decode-batch": workloads.decode(batch_size=3, input_len=4, num_steps=2),
+        "prefill": workloads.prefill(input_len=200),
+        "image": workloads.image((64, 32), warm_up_requests=1),
+        "image-batch": workloads.image_batch((64, 32), count=2, output_len=2),
+        "mixed": workloads.mixed(count=3, min_len=2, max_len=5),
+    }
+    monkeypatch.setattr(bench, "make_workloads", lambda size: tiny_workloads)
     monkeypatch.setattr(bench, "measure_ceilings", lambda device, dtype: CEILINGS)
     return ["--no-trial", "--size", "small", "--device", "cpu", "--max-model-len", "128"]
 
@@ -66,10 +78,12 @@ class Recorder:
     """Its clock gives a call 1 s, and each step after the first 2 ms."""
 
     def __init__(self, missing=0):
-        self.now, self.prompts, self.missing = 0.0, [], missing
+        self.now = 0.0
+        self.prompts = []
+        self.missing = missing
 
     def generate(self, prompts, params, use_tqdm):
-        lengths = [each.pop("max_tokens") for each in params]
+        lengths = [request.pop("max_tokens") for request in params]
         assert params == [dict(temperature=0, ignore_eos=True, detokenize=False)] * len(prompts)
         self.prompts.append([prompt["prompt_token_ids"] for prompt in prompts])
         self.now += 1 + 0.002 * (max(lengths) - 1)
@@ -92,6 +106,11 @@ def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_t
     assert hashlib.sha256(repr(llm.prompts).encode()).hexdigest()[:16] == "bf2796a64d3c6d59"
 
 
+@pytest.mark.parametrize("size", workloads.SIZES)
+def test_the_flag_offers_every_workload(size):
+    assert tuple(workloads.make_workloads(size)) == workloads.NAMES
+
+
 def test_a_reply_that_ends_early_gives_no_figure(tiny):
     with pytest.raises(RuntimeError, match="2 of 2 replies ended early"):
         WorkloadRunner(Recorder(missing=1), dict, setup_for(tiny("qwen3")).model).time_call(
@@ -112,12 +131,14 @@ def test_prompts_hold_no_placeholder_and_nothing_beyond_the_vocabulary(tiny):
 )
 def test_floors_are_those_worked_out_from_the_models_sizes(published, name, floors):
     costs = DecoderCosts(setup_for(published(name)))
-    found = [costs.floor_ms(each.step, CEILINGS) for each in STANDARD.values() if each.step]
+    found = [
+        costs.floor_ms(workload.step, CEILINGS) for workload in STANDARD.values() if workload.step
+    ]
     assert found == pytest.approx(floors, rel=0.01)
 
 
 @pytest.mark.parametrize(
-    ("platform", "given", "dropped", "left_out"),
+    ("platform", "user_settings", "dropped", "left_out"),
     [
         (H100, {}, [], {}),
         (H100, {"gpu_memory_utilization": 0.5}, ["kv_cache_memory_bytes"], {}),
@@ -144,52 +165,48 @@ def test_floors_are_those_worked_out_from_the_models_sizes(published, name, floo
     ],
 )
 def test_only_what_does_not_fit_departs_from_the_standard(
-    published, platform, given, dropped, left_out
+    published, platform, user_settings, dropped, left_out
 ):
-    given = {"model": (model := published("qwen3-8b")), **given}
+    model = published("qwen3-8b")
+    user_settings = {"model": model, **user_settings}
     free = platform.memory - GIB // 2
-    settings = fit_settings(setup_for(model, platform), given, "standard", free)
-    assert (
-        settings
-        == {name: value for name, value in standard_settings(False).items() if name not in dropped}
-        | given
-    )
+    settings = fit_settings(setup_for(model, platform), user_settings, "standard", free)
+    standard = standard_settings(vision=False)
+    kept = {name: value for name, value in standard.items() if name not in dropped}
+    assert settings == kept | user_settings
     limits = plan_memory(setup_for(settings.pop("model"), platform, **settings), free)
-    found = {
-        name: why
-        for name in default_names(vision=False)
-        if (why := why_cannot_run(STANDARD[name], limits))
-    }
-    assert found.keys() == left_out.keys()
-    assert all(left_out[name] in why for name, why in found.items())
+    for name in default_names(vision=False):
+        reason = why_cannot_run(STANDARD[name], limits)
+        if name in left_out:
+            assert left_out[name] in reason
+        else:
+            assert reason is None
 
 
 def test_the_report_has_each_figure_or_the_reason_for_none(turnout, tiny, quick):
     status, out, _ = turnout("bench", "engine", tiny("qwen2_5_omni"), *quick, "--json")
     report = json.loads(out)
-    assert (status, report["version"], report["model"]["random_weights"], report["size"]) == (
-        0,
-        1,
-        True,
-        "small",
-    )
-    assert (
-        report["plan_key"] and "torch" in report["platform"]["libraries"] and report["start_s"] > 0
-    )
+    assert status == 0
+    assert report["version"] == 1
+    assert report["model"]["random_weights"] is True
+    assert report["size"] == "small"
+    assert report["plan_key"]
+    assert "torch" in report["platform"]["libraries"]
+    assert report["start_s"] > 0
     assert {"the workloads are small", "max_model_len is 128, not 8192", "trial is False"} <= set(
         report["departures"]
     )
-    results = {each["workload"]: each for each in report["results"]}
-    runs = {name: len(each["samples"]) for name, each in results.items()}
+    results = {result["workload"]: result for result in report["results"]}
+    runs = {name: len(result["samples"]) for name, result in results.items()}
     assert runs == {"decode": 3, "decode-batch": 3, "prefill": 0, "image": 7, "image-batch": 1}
     assert results["prefill"]["note"] == "it needs a context of 201 tokens, and the engine has 128"
     assert results["image"]["median"] == sorted(results["image"]["samples"])[3]
-    assert [name for name, each in results.items() if each["floor"]] == [
+    assert [name for name, result in results.items() if result["floor"]] == [
         "decode",
         "decode-batch",
         "prefill",
     ]
-    assert [name for name, each in results.items() if each["spread"] is None] == [
+    assert [name for name, result in results.items() if result["spread"] is None] == [
         "prefill",
         "image-batch",
     ]
@@ -218,10 +235,8 @@ def test_the_benchmarks_say_when_other_work_disturbed_their_floors(
     status, out, _ = turnout(
         "bench", "engine", tiny("qwen3"), *quick, "--workload", workloads.NAMES[0]
     )
-    assert (status, "other work disturbed the measurement of the device's limits" in out) == (
-        0,
-        True,
-    )
+    assert status == 0
+    assert "other work disturbed the measurement of the device's limits" in out
     monkeypatch.setattr("turnout.bench.kernels.measure_ceilings", lambda device, dtype: CEILINGS)
     status, out, _ = turnout(
         "bench", "kernels", "--op", "norm", "--tokens", "1", "--no-compile", "--device", "cpu"

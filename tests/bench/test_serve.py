@@ -64,8 +64,9 @@ def test_vllms_vision_arena_command_works_and_loads_no_pytorch(server, tmp_path)
     write_word_model(Path("Qwen/Qwen3-VL-4B-Instruct"))
     write_vision_arena(Path("lmarena-ai/VisionArena-Chat/data/train-00000-of-00001.parquet"), 210)
     command = (
-        "bench serve --backend openai-chat --endpoint /v1/chat/completions --model Qwen/Qwen3-VL-4B-Instruct "
-        "--dataset-name hf --dataset-path lmarena-ai/VisionArena-Chat --hf-split train --num-prompts 200 "
+        "bench serve --backend openai-chat --endpoint /v1/chat/completions "
+        "--model Qwen/Qwen3-VL-4B-Instruct --dataset-name hf "
+        "--dataset-path lmarena-ai/VisionArena-Chat --hf-split train --num-prompts 200 "
         f"--max-concurrency 64 --port {server.port}"
     )
     script = (
@@ -87,7 +88,8 @@ def test_vllms_vision_arena_command_works_and_loads_no_pytorch(server, tmp_path)
 
 def test_flags_reach_the_server(bench, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "key")
-    flags = "--served-model-name m --temperature 0 --top-k -1 --logprobs 2 --header a=b=c d=e --request-id-prefix run-"
+    flags = "--served-model-name m --temperature 0 --top-k -1 --logprobs 2"
+    flags += " --header a=b=c d=e --request-id-prefix run-"
     extra = """--extra-body '{"seed": 1, "repetition_penalty": null}'"""
     assert bench(f"{SMALL} --backend vllm {flags} {extra}")[0] == 0
     assert server.bodies[0] == {
@@ -111,11 +113,9 @@ def test_flags_reach_the_server(bench, server, monkeypatch):
 def test_the_last_of_a_repeated_flag_wins_but_headers_add_up(bench, server):
     assert bench(f"{SMALL} --num_prompts 2 --header a=1 --header b=2 --extra-body.seed 4")[0] == 0
     assert len(server.bodies) == 2
-    assert (server.headers[0]["a"], server.headers[0]["b"], server.bodies[0]["seed"]) == (
-        "1",
-        "2",
-        4,
-    )
+    assert server.headers[0]["a"] == "1"
+    assert server.headers[0]["b"] == "2"
+    assert server.bodies[0]["seed"] == 4
 
 
 def test_the_abbreviations_in_vllms_recipes_are_taken(bench, server):
@@ -161,7 +161,8 @@ def test_ctrl_c_keeps_the_requests_that_had_finished(bench, server):
         "".join(json.dumps({"prompt": "w1 " * length}) + "\n" for length in range(1, 6))
     )
     interrupt_at(server, 4, hanging=["w1 "])
-    flags = "--backend openai-chat --disable-shuffle --max-concurrency 2 --save-detailed --result-filename out.json"
+    flags = "--backend openai-chat --disable-shuffle --max-concurrency 2"
+    flags += " --save-detailed --result-filename out.json"
     status, output, errors = bench(f"{CUSTOM} {flags}")
     assert status == 130 and "interrupted: 3 of 5 requests had not finished" in errors
     assert re.search(r"Successful requests: +2 +\nFailed requests: +0 +\nUnfinished.*: +3", output)
@@ -182,7 +183,8 @@ def test_ctrl_c_before_any_result_leaves_the_file_as_it_was(bench, server, numbe
 
 
 def test_random_images_take_vllms_flags(bench, server):
-    flags = """--random-mm-bucket-config '{(8, 16, 1): 1.0, (8, 8, 4): 0}' --random-mm-base-items-per-request 2
+    flags = """--random-mm-bucket-config '{(8, 16, 1): 1.0, (8, 8, 4): 0}'
+        --random-mm-base-items-per-request 2
         --random-mm-limit-mm-per-prompt '{"image": 2, "video": 0}'"""
     assert bench(f"{SMALL} --backend openai-chat --dataset-name random-mm {flags}")[0] == 0
     assert [len(body["messages"][0]["content"]) for body in server.bodies] == [3, 3, 3]
@@ -207,7 +209,9 @@ def test_the_chat_template_is_applied_once(bench, server, flags, prompt, kwargs)
 
 @pytest.mark.parametrize(("flags", "peak"), [("--max-concurrency 4", 4), ("", 120)])
 def test_concurrency_reaches_the_limit_and_no_more(bench, server, flags, peak):
-    barrier, inside, counts = asyncio.Barrier(peak), set(), []
+    barrier = asyncio.Barrier(peak)
+    inside = set()
+    counts = []
 
     async def reply(request, body):
         inside.add(id(request))
@@ -217,22 +221,14 @@ def test_concurrency_reaches_the_limit_and_no_more(bench, server, flags, peak):
         return await whole_reply(request, body)
 
     server.reply = reply
-    assert (
-        bench(f"--num-prompts 120 --input-len 2 --output-len 1 --result-filename out.json {flags}")[
-            0
-        ]
-        == 0
-    )
+    sizes = "--num-prompts 120 --input-len 2 --output-len 1"
+    assert bench(f"{sizes} --result-filename out.json {flags}")[0] == 0
     assert saved()["max_concurrent_requests"] == max(counts) == peak
 
 
 def test_requests_are_due_at_the_rate(bench):
-    assert (
-        bench(
-            f"{SMALL} --request-rate 50 --burstiness inf --save-detailed --result-filename out.json"
-        )[0]
-        == 0
-    )
+    flags = "--request-rate 50 --burstiness inf --save-detailed --result-filename out.json"
+    assert bench(f"{SMALL} {flags}")[0] == 0
     result = saved()
     due = [
         sent - queued
@@ -291,17 +287,16 @@ def test_failures_are_listed_and_the_results_are_kept(bench, server):
 def test_a_run_with_no_success_has_no_latencies(bench, server):
     server.reply = lambda request, body: stream(request, [])
     status, output, _ = bench(f"{SMALL} --result-filename out.json")
-    assert (
-        status == 1
-        and re.search(r"Mean TTFT \(ms\): +n/a", output)
-        and saved()["p99_ttft_ms"] is None
-    )
+    assert status == 1
+    assert re.search(r"Mean TTFT \(ms\): +n/a", output)
+    assert saved()["p99_ttft_ms"] is None
     assert "every warm-up request failed" in bench(f"{SMALL} --num-warmups 1")[2]
 
 
 def test_the_file_is_named_after_the_model_even_with_a_slash(bench, server):
     server.models = [{"id": "other"}, {"id": "./model"}]
-    flags = "--save-result --result-dir a/b/ --max-concurrency 2 --metadata version=0.3 tp=1 --goodput e2el:1e9"
+    flags = "--save-result --result-dir a/b/ --max-concurrency 2"
+    flags += " --metadata version=0.3 tp=1 --goodput e2el:1e9"
     assert bench(f"{SMALL} {flags}", model="./model/")[0] == 0
     (path,) = Path("a/b").iterdir()
     assert re.fullmatch(r"openai-infqps-concurrency2-model-\d{8}-\d{6}\.json", path.name)
@@ -311,19 +306,15 @@ def test_the_file_is_named_after_the_model_even_with_a_slash(bench, server):
         "0.3",
         "inf",
     ]
-    assert (
-        result["request_goodput"] == result["request_throughput"]
-        and "generated_texts" not in result
-    )
+    assert result["request_goodput"] == result["request_throughput"]
+    assert "generated_texts" not in result
     assert server.bodies[0]["model"] == "./model"
 
 
 def test_appending_keeps_earlier_results(bench):
     Path("out.json").write_text('{"completed": 9}')
-    assert [bench(f"{SMALL} --append-result --result-filename out.json")[0] for _ in range(2)] == [
-        0,
-        0,
-    ]
+    for _ in range(2):
+        assert bench(f"{SMALL} --append-result --result-filename out.json")[0] == 0
     assert [
         json.loads(line)["completed"] for line in Path("out.json").read_text().splitlines()
     ] == [9, 3, 3]

@@ -69,21 +69,23 @@ def test_random_lengths_vary_around_the_mean_after_a_shared_prefix(words):
         num_prompts=200, input_len=10, output_len=4, prefix_len=5, range_ratio=(0.2, 0.5)
     )
     requests = make_requests(workload, words)
-    assert {len(each.prompt.split()) for each in requests} == set(range(13, 18))
-    assert {each.output_len for each in requests} == set(range(2, 7))
+    assert {len(request.prompt.split()) for request in requests} == set(range(13, 18))
+    assert {request.output_len for request in requests} == set(range(2, 7))
     assert [
-        len({tuple(each.prompt.split()[:count]) for each in requests}) for count in (5, 13)
+        len({tuple(request.prompt.split()[:count]) for request in requests}) for count in (5, 13)
     ] == [1, 200]
 
 
 def test_a_seed_fixes_the_requests_whatever_the_warm_ups(words):
     settings = dict(dataset_name="random-mm", num_prompts=3, input_len=8, image_sizes={(8, 8): 1})
-    plain, warmed = (
-        make_requests(DatasetConfig(**settings), words),
-        make_requests(DatasetConfig(**settings), words, warmups=2),
-    )
+    plain = make_requests(DatasetConfig(**settings), words)
+    warmed = make_requests(DatasetConfig(**settings), words, warmups=2)
     assert warmed[:3] == plain != make_requests(DatasetConfig(**settings, seed=1), words)
-    assert len({each.prompt for each in warmed}) == len({each.images for each in warmed}) == 5
+    assert (
+        len({request.prompt for request in warmed})
+        == len({request.images for request in warmed})
+        == 5
+    )
 
 
 def test_random_images_have_the_sizes_and_numbers_asked_for(words):
@@ -96,8 +98,8 @@ def test_random_images_have_the_sizes_and_numbers_asked_for(words):
     requests = make_requests(
         DatasetConfig("random-mm", num_prompts=40, input_len=2, **images), words
     )
-    assert {len(each.images) for each in requests} == {0, 1, 2, 3}
-    assert {image_size(url) for each in requests for url in each.images} == {(16, 8), (8, 24)}
+    assert {len(request.images) for request in requests} == {0, 1, 2, 3}
+    assert {image_size(url) for request in requests for url in request.images} == {(16, 8), (8, 24)}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +115,7 @@ def test_random_images_have_the_sizes_and_numbers_asked_for(words):
     ],
 )
 def test_files_load_as_people_save_them(load, content):
-    assert [each.prompt for each in load("custom", content)] == PROMPTS
+    assert [request.prompt for request in load("custom", content)] == PROMPTS
 
 
 @pytest.mark.parametrize(
@@ -153,15 +155,15 @@ def test_an_empty_or_broken_array_is_refused(load, content, cause):
 
 def test_custom_rows_can_give_their_own_lengths(load):
     rows = [{"prompt": "a", "output_tokens": length} for length in (3, 4.0, "5")]
-    assert [each.output_len for each in load("custom", rows, output_len=-1)] == [3, 4, 5]
-    assert [each.output_len for each in load("custom", rows)] == [256] * 3
+    assert [request.output_len for request in load("custom", rows, output_len=-1)] == [3, 4, 5]
+    assert [request.output_len for request in load("custom", rows)] == [256] * 3
     with pytest.raises(ValueError, match='row 1: "output_tokens" must be an integer'):
         load("custom", [{"prompt": "a", "output_tokens": 2.5}], output_len=-1)
 
 
 def test_too_few_rows_are_repeated_unless_that_is_forbidden(load, caplog):
     rows = [{"prompt": "a"}, {"prompt": "b"}]
-    assert [each.prompt for each in load("custom", rows, num_prompts=5)] == list("ababa")
+    assert [request.prompt for request in load("custom", rows, num_prompts=5)] == list("ababa")
     assert "2 usable rows for 5 prompts" in caplog.text
     assert len(load("custom", rows, num_prompts=5, oversample=False)) == 2
 
@@ -184,12 +186,16 @@ def test_conversations_are_filtered_by_length(load, words, name):
         exchange(1025, 6),
         exchange(1024, 1025),
     ]
-    assert [(each.prompt_len, each.output_len) for each in load(name, rows, words)] == [(5, 6)]
-    assert [each.prompt_len for each in load(name, rows, words, output_len=2)] == [5, 6, 1024]
+    assert [(request.prompt_len, request.output_len) for request in load(name, rows, words)] == [
+        (5, 6)
+    ]
+    assert [request.prompt_len for request in load(name, rows, words, output_len=2)] == [5, 6, 1024]
 
 
 def test_sharegpt_needs_a_tokenizer_only_for_its_lengths(load):
-    assert [each.output_len for each in load("sharegpt", [exchange(5, 6)], output_len=9)] == [9]
+    assert [request.output_len for request in load("sharegpt", [exchange(5, 6)], output_len=9)] == [
+        9
+    ]
     with pytest.raises(ValueError, match="--tokenizer or --output-len"):
         load("sharegpt", [exchange(5, 6)])
 
@@ -227,7 +233,8 @@ def test_a_parquet_file_in_vision_arenas_columns_loads(tmp_path, monkeypatch, st
     path = write_vision_arena(tmp_path / "arena [1].parquet", 4)
     requests = make_requests(DatasetConfig("hf", str(path), num_prompts=4, hf_stream=stream), None)
     found = sorted(
-        (each.prompt, each.output_len, *map(image_size, each.images)) for each in requests
+        (request.prompt, request.output_len, *map(image_size, request.images))
+        for request in requests
     )
     assert found == [(f"question {number}", 128, (20 + number, 10)) for number in range(4)]
     path.write_bytes(path.read_bytes()[:-20])
@@ -237,7 +244,7 @@ def test_a_parquet_file_in_vision_arenas_columns_loads(tmp_path, monkeypatch, st
 
 def test_hf_rows_are_understood_by_their_columns(load, words):
     rows = [{"turns": ["a", "b"]}, {"question": "c", "answer": "d"}, {"prompt": "e"}]
-    assert [each.prompt for each in load("hf", rows, words, template_kwargs={})] == [
+    assert [request.prompt for request in load("hf", rows, words, template_kwargs={})] == [
         f"<user> {x} <bot>" for x in "ace"
     ]
     with pytest.raises(ValueError, match="row 1: its columns, text, include none of"):

@@ -11,19 +11,21 @@ from turnout.bench.serving.results import result_block
 from turnout.bench.serving.stream import RequestResult, StreamChunk
 
 
-def outcome(sent, times, tokens=None, error=""):
-    chunks = [each if isinstance(each, StreamChunk) else StreamChunk(each, "a") for each in times]
+def request_result(sent, times, tokens=None, error=""):
+    chunks = [time if isinstance(time, StreamChunk) else StreamChunk(time, "a") for time in times]
     return RequestResult(0, sent, chunks[-1].time, chunks, 10, tokens or len(chunks), error)
 
 
-def figures(*outcomes, objectives=None):
-    run = LoadResult(0, float(max(each.end_time for each in outcomes)), list(outcomes))
+def figures(*results, objectives=None):
+    run = LoadResult(0, float(max(result.end_time for result in results)), list(results))
     return summarize(run, flags.METRICS, [50, 99.9], objectives or {})
 
 
 def test_the_block_has_vllms_layout_and_counts_only_successes():
     result = figures(
-        outcome(0, [0.1, 0.2, 0.5], 5), outcome(1, [1.3]), outcome(0, [1, 2], error="no")
+        request_result(0, [0.1, 0.2, 0.5], 5),
+        request_result(1, [1.3]),
+        request_result(0, [1, 2], error="no"),
     )
     block = result_block(
         {**result, "max_concurrency": 2, "request_rate": "inf"}, ["itl", "tpot", "ttft"], [99.9]
@@ -58,33 +60,36 @@ def test_the_block_has_vllms_layout_and_counts_only_successes():
 
 
 def test_waiting_in_the_client_is_reported_apart():
-    result = figures(outcome(2, [2.5, 3]))
+    result = figures(request_result(2, [2.5, 3]))
     assert [result[f"mean_{name}_ms"] for name in LATENCIES] == [500, 500, 500, 1000, 2000, 3000]
 
 
 def test_goodput_needs_every_objective():
-    outcomes = (
-        outcome(0, [0.1, 0.2]),
-        outcome(0, [0.1]),
-        outcome(0, [0.3, 0.4]),
-        outcome(0, [0.1, 4]),
+    results = (
+        request_result(0, [0.1, 0.2]),
+        request_result(0, [0.1]),
+        request_result(0, [0.3, 0.4]),
+        request_result(0, [0.1, 4]),
     )
-    assert figures(*outcomes, objectives={"ttft": 200, "tpot": 150})["request_goodput"] == 2 / 4
+    assert figures(*results, objectives={"ttft": 200, "tpot": 150})["request_goodput"] == 2 / 4
 
 
 def test_the_peak_slides_across_whole_seconds():
-    assert figures(outcome(0, [0.8, 0.9, 1.1, 1.2, 9]))["max_output_tokens_per_s"] == 4
+    assert figures(request_result(0, [0.8, 0.9, 1.1, 1.2, 9]))["max_output_tokens_per_s"] == 4
 
 
 def test_the_peak_counts_the_tokens_that_a_chunk_bundles():
-    by_text = outcome(0, [StreamChunk(1, "a"), StreamChunk(5, "a" * 9)], 12)
-    by_count = outcome(0, [StreamChunk(1, "a", 11), StreamChunk(5, "a" * 9, 12)], 12)
-    assert [figures(each)["max_output_tokens_per_s"] for each in (by_text, by_count)] == [10, 11]
+    by_text = request_result(0, [StreamChunk(1, "a"), StreamChunk(5, "a" * 9)], 12)
+    by_count = request_result(0, [StreamChunk(1, "a", 11), StreamChunk(5, "a" * 9, 12)], 12)
+    assert [figures(result)["max_output_tokens_per_s"] for result in (by_text, by_count)] == [
+        10,
+        11,
+    ]
 
 
 @pytest.mark.parametrize(("times", "peak"), [([0.1, 0.25], 8), ([0.1, 1.25], 1.6)])
 def test_the_peak_of_a_short_run_is_not_below_its_mean(times, peak):
-    result = figures(outcome(0, times))
+    result = figures(request_result(0, times))
     assert result["max_output_tokens_per_s"] == result["output_throughput"] == peak
 
 
@@ -92,20 +97,18 @@ def test_peaks_match_a_count_at_every_moment():
     draw = random.Random(0)
     for _ in range(30):
         starts = [draw.randrange(40) for _ in range(12)]
-        outcomes = [
-            outcome(at / 8, sorted((at + draw.randint(1, 20)) / 8 for _ in range(5)))
+        results = [
+            request_result(at / 8, sorted((at + draw.randint(1, 20)) / 8 for _ in range(5)))
             for at in starts
         ]
-        moments, times = (
-            np.arange(0, 8, 1 / 16),
-            [chunk.time for each in outcomes for chunk in each.chunks],
-        )
-        result = figures(*outcomes)
+        moments = np.arange(0, 8, 1 / 16)
+        times = [chunk.time for result in results for chunk in result.chunks]
+        result = figures(*results)
         assert result["max_concurrent_requests"] == max(
-            sum(o.send_time <= t < o.end_time for o in outcomes) for t in moments
+            sum(o.send_time <= t < o.end_time for o in results) for t in moments
         )
         assert result["max_output_tokens_per_s"] == max(
-            sum(t <= each < t + 1 for each in times) for t in moments
+            sum(t <= time < t + 1 for time in times) for t in moments
         )
 
 

@@ -13,18 +13,18 @@ from turnout.bench.serving.stream import EventParser, ReplyReader, RequestResult
 
 def read(*contents):
     """The nth event arrives at time n."""
-    outcome = RequestResult(0, 0)
-    reader = ReplyReader(outcome)
+    result = RequestResult(0, 0)
+    reader = ReplyReader(result)
     for now, content in enumerate(contents, 1):
         reader.read(
             ServerSentEvent("", content if isinstance(content, str) else json.dumps(content)), now
         )
     reader.close()
-    return outcome
+    return result
 
 
-def times(outcome):
-    return [chunk.time for chunk in outcome.chunks]
+def times(result):
+    return [chunk.time for chunk in result.chunks]
 
 
 def sent_to(reply):
@@ -41,7 +41,8 @@ def sent_to(reply):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_events_are_the_same_wherever_the_bytes_are_cut(newline):
-    text = "\ufeffdata: 日本\u2028語\x85🙂\n\n: hi\n\nid: 1\ndata:a\n:\ndata:  b\n\nevent: error\ndata: x\n\ndata: c"
+    text = "\ufeffdata: 日本\u2028語\x85🙂\n\n: hi\n\nid: 1\ndata:a\n:\ndata:  b\n\n"
+    text += "event: error\ndata: x\n\ndata: c"
     raw = text.replace("\n", newline).encode()
     expected = [
         ServerSentEvent("", "日本\u2028語\x85🙂"),
@@ -49,14 +50,14 @@ def test_events_are_the_same_wherever_the_bytes_are_cut(newline):
         ServerSentEvent("error", "x"),
     ]
     halves = [[raw[:cut], raw[cut:]] for cut in range(1, len(raw))]
-    for pieces in [[raw], [bytes([byte]) for byte in raw], *halves]:
+    for blocks in [[raw], [bytes([byte]) for byte in raw], *halves]:
         parser = EventParser()
-        assert [each for piece in pieces for each in parser.feed(piece)] == expected
+        assert [parsed for block in blocks for parsed in parser.feed(block)] == expected
 
 
 def test_reasoning_and_tool_calls_are_output_but_a_role_is_not():
     call = {"index": 0, "function": {"name": "f", "arguments": "{}"}}
-    outcome = read(
+    result = read(
         delta(role="assistant", content=""),
         delta(reasoning="a"),
         delta(reasoning_content="b"),
@@ -66,16 +67,16 @@ def test_reasoning_and_tool_calls_are_output_but_a_role_is_not():
         usage(9, 6),
         "[DONE]",
     )
-    assert (times(outcome), outcome.text) == ([2, 3, 4, 5], "abf{}")
-    assert (outcome.input_tokens, outcome.output_tokens) == (9, 6)
+    assert (times(result), result.text) == ([2, 3, 4, 5], "abf{}")
+    assert (result.input_tokens, result.output_tokens) == (9, 6)
 
 
 @pytest.mark.parametrize(("tokens", "expected"), [(2, [1, 2]), (3, [1, 2, 3]), (4, [1, 2])])
 def test_an_empty_last_chunk_counts_only_if_one_token_is_left_for_it(tokens, expected):
-    outcome = read(
+    result = read(
         delta(content="a"), delta(content="b"), delta("stop", content=""), usage(1, tokens)
     )
-    assert times(outcome) == expected
+    assert times(result) == expected
 
 
 @pytest.mark.parametrize(("so_far", "expected"), [(1, [1, 2]), (2, [1])])
@@ -130,7 +131,8 @@ def test_a_bad_stream_is_a_failed_request(contents, cause):
 
 def test_a_reply_held_open_after_done_delays_nothing_and_its_connection_is_reused(monkeypatch):
     monkeypatch.setattr("turnout.bench.serving.client._LINGER_SECONDS", 600)
-    peers, second = [], asyncio.Event()
+    peers = []
+    second = asyncio.Event()
 
     async def reply(request, body):
         """The first reply ends only once the second request has come, and the others never do."""
@@ -138,19 +140,21 @@ def test_a_reply_held_open_after_done_delays_nothing_and_its_connection_is_reuse
         if len(peers) == 2:
             await replies[0].write_eof()
             second.set()
-        replies.append(response := await stream(request, [delta(content="a"), "[DONE]", "{oops"]))
+        response = await stream(request, [delta(content="a"), "[DONE]", "{oops"])
+        replies.append(response)
         await asyncio.wait_for(second.wait() if len(peers) == 1 else asyncio.Future(), 60)
         return response
 
     with serving() as server:
-        server.reply, replies = reply, []
+        server.reply = reply
+        replies = []
         run = run_load(
             Endpoint(f"http://127.0.0.1:{server.port}/v1/completions", False),
             [b"{}"] * 3,
             [0] * 3,
             1,
         )
-    assert [(each.error, each.text) for each in run.results] == [("", "a")] * 3
+    assert [(result.error, result.text) for result in run.results] == [("", "a")] * 3
     assert peers[0] == peers[2] != peers[1]
 
 
@@ -184,6 +188,6 @@ def test_a_refusal_keeps_the_servers_words(response, cause):
 
 
 def test_an_event_may_be_longer_than_any_buffer():
-    outcome = sent_to(lambda request, body: stream(request, [delta("stop", content="é" * 500_000)]))
-    assert (outcome.error, outcome.text) == ("", "é" * 500_000)
-    assert outcome.send_time < outcome.chunks[0].time < outcome.end_time
+    result = sent_to(lambda request, body: stream(request, [delta("stop", content="é" * 500_000)]))
+    assert (result.error, result.text) == ("", "é" * 500_000)
+    assert result.send_time < result.chunks[0].time < result.end_time

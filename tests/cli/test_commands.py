@@ -11,36 +11,28 @@ from tests.support.oracle import Oracle
 from tests.support.processes import run_python
 from turnout.cli import generate
 
-GREEDY = [
-    "--temperature",
-    "0",
-    "--max-tokens",
-    "12",
-    "--dtype",
-    "float32",
-    "--max-model-len",
-    "256",
-]
+GREEDY = ["--temperature=0", "--max-tokens=12", "--dtype=float32", "--max-model-len=256"]
 
 
 @pytest.mark.parametrize(("images", "raw"), [(0, False), (0, True), (2, False)])
 def test_generate_gives_what_transformers_gives(turnout, tiny, tmp_path, images, raw):
     flags = ["generate", tiny("qwen3_vl"), "--prompt", "-What is this?", *GREEDY, *["--raw"] * raw]
+    flags.append("--no-trial")  # the test without Triton runs a tried plan beside transformers
     for number, image in enumerate(PICTURES[:images]):
         image.save(tmp_path / f"{number}.png")
         flags += ["--image", tmp_path / f"{number}.png"]
     expected = Oracle(tiny("qwen3_vl")).greedy("-What is this?", PICTURES[:images], 12, raw)
     status, out, _ = turnout(*flags, "--json")
     text = bytes(expected.token_ids).decode(errors="replace")
-    assert (status, json.loads(out)) == (
-        0,
+    assert status == 0
+    assert json.loads(out) == (
         dict(
             text=text,
             prompt_token_ids=expected.prompt_token_ids,
             token_ids=expected.token_ids,
             logprobs=pytest.approx(expected.logprobs, abs=1e-4),
             finish_reason="length",
-        ),
+        )
     )
     status, out, err = turnout(*flags)
     assert (status, out) == (0, text + "\n")
@@ -48,13 +40,15 @@ def test_generate_gives_what_transformers_gives(turnout, tiny, tmp_path, images,
 
 
 def test_generate_streams_and_says_when_its_default_limit_cut_the_reply(turnout, tiny, monkeypatch):
-    pieces = []
+    finished_flags = []
     monkeypatch.setattr(generate, "DEFAULT_MAX_TOKENS", 9)
     monkeypatch.setattr(
-        generate._Stream, "__call__", lambda self, output, delta: pieces.append(output.finished)
+        generate._Stream,
+        "__call__",
+        lambda self, output, delta: finished_flags.append(output.finished),
     )
     _, _, err = turnout("generate", tiny("llama"), "--prompt", "Hi", "--ignore-eos", "--no-trial")
-    assert pieces == [False] * 8 + [True]
+    assert finished_flags == [False] * 8 + [True]
     assert "cut off after 9 tokens: --max-tokens allows more" in err
 
 
@@ -96,32 +90,22 @@ def test_generate_works_without_triton_or_transformers(tiny):
 
 @pytest.mark.parametrize("compiled", [False, exhaustive(True)])
 def test_bench_kernels_reports_every_contender_and_the_floor(turnout, compiled):
-    status, out, _ = turnout(
-        "bench",
-        "kernels",
-        "--op",
-        "norm",
-        "--tokens",
-        "3",
-        "--json",
-        *["--no-compile"] * (not compiled),
-    )
+    flags = [] if compiled else ["--no-compile"]
+    status, out, _ = turnout("bench", "kernels", "--op", "norm", "--tokens", "3", "--json", *flags)
     (result,) = json.loads(out)["results"]
     providers = [
         "triton" if torch.cuda.is_available() else "numba",
         "reference",
         *["torch.compile"] * compiled,
     ]
-    assert (status, result["op"], result["tokens"], result["planned"]) == (
-        0,
-        "norm",
-        3,
-        providers[0],
-    )
-    assert [(each["provider"], each["note"]) for each in result["kernels"]] == [
+    assert status == 0
+    assert result["op"] == "norm"
+    assert result["tokens"] == 3
+    assert result["planned"] == providers[0]
+    assert [(kernel["provider"], kernel["note"]) for kernel in result["kernels"]] == [
         (name, None) for name in providers
     ]
-    assert all(each["median_us"] > 0 for each in result["kernels"])
+    assert all(kernel["median_us"] > 0 for kernel in result["kernels"])
     assert result["floor_us"] > 0
 
 
@@ -144,16 +128,14 @@ def test_an_overflow_is_an_error_and_not_a_reply(turnout, tiny, tmp_path):
     status, out, err = turnout(
         "generate", tmp_path, "--prompt", "Hi", "--dtype", "float16", "--json", "--no-trial"
     )
-    assert (status, json.loads(out)["logprobs"], json.loads(out)["finish_reason"]) == (
-        1,
-        [],
-        "error",
-    )
+    assert status == 1
+    assert json.loads(out)["logprobs"] == []
+    assert json.loads(out)["finish_reason"] == "error"
     assert "logits are not finite" in err
 
 
 def test_a_terminal_that_knows_only_ascii_still_gets_the_reply(tiny):
-    flags = ["--prompt", "Hi", "--enforce-eager", *GREEDY]
+    flags = ["--prompt", "Hi", "--enforce-eager", "--no-trial", *GREEDY]
     done = run_python("-m", "turnout", "generate", tiny("qwen3"), *flags, PYTHONIOENCODING="ascii")
     text = bytes(Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids).decode(errors="replace")
     assert not text.isascii()
@@ -165,21 +147,14 @@ def test_a_terminal_that_knows_only_ascii_still_gets_the_reply(tiny):
 
 def test_generate_is_greedy_unless_the_model_or_a_flag_asks_for_sampling(turnout, tiny, tmp_path):
     def reply(folder, *flags):
-        return turnout(
-            "generate",
-            folder,
-            "--prompt",
-            "Hi",
-            "--max-tokens",
-            "20",
-            "--ignore-eos",
-            "--no-trial",
-            *flags,
-        )[1]
+        common = ["--prompt=Hi", "--max-tokens=20", "--ignore-eos", "--no-trial"]
+        _, out, _ = turnout("generate", folder, *common, *flags)
+        return out
 
     shutil.copytree(tiny("qwen3"), tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text('{"do_sample": true}')
-    greedy, seeded = reply(tiny("qwen3")), reply(tiny("qwen3"), "--seed", "1")
+    greedy = reply(tiny("qwen3"))
+    seeded = reply(tiny("qwen3"), "--seed", "1")
     assert (
         reply(tmp_path, "--temperature", "0") == greedy != seeded == reply(tmp_path, "--seed", "1")
     )

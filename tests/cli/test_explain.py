@@ -23,7 +23,7 @@ def explained(turnout, tiny):
 
 
 def first(plan, op):
-    return next(each for each in plan["ops"] if each["op"] == op)
+    return next(choice for choice in plan["ops"] if choice["op"] == op)
 
 
 def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(
@@ -38,14 +38,16 @@ def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(
     assert (tmp_path / "plan.1.json").read_text() == "an earlier plan"
     assert all(
         timing["floor_us"] <= timing["median_us"]
-        for each in saved["ops"]
-        for timing in each["timings"]
+        for choice in saved["ops"]
+        for timing in choice["timings"]
     )
     assert f"{saved['key']}, checked and timed on this device" in out
     assert re.search(r"Op +For +Tokens +Kernel +Error +At +Time, µs +Of floor", out)
     assert re.search(r"\nlinear +qkv +(any|1|1 to \d+) +\w+ +(0|\de-\d+) +1 +[\d,.]+ +\d+%", out)
     assert re.search(r"\nlinear +all +any +aiter +does not run on", out)
-    assert all(each["error"] < 1e-4 and each["timings"][0]["floor_us"] > 0 for each in saved["ops"])
+    assert all(
+        choice["error"] < 1e-4 and choice["timings"][0]["floor_us"] > 0 for choice in saved["ops"]
+    )
 
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", "/no/child/can/start")
@@ -66,7 +68,7 @@ def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(
         turnout("explain", tmp_path, *flags, "--json", "--plan", tmp_path / "plan.json")[1]
     )
     assert (pinned["key"], pinned["tried"]) == (saved["key"], True)
-    assert {each["reason"] for each in pinned["ops"]} == {"pinned by the plan file"}
+    assert {choice["reason"] for choice in pinned["ops"]} == {"pinned by the plan file"}
 
 
 @pytest.mark.parametrize("name", ["config.json", "plan.json"])
@@ -94,12 +96,10 @@ def test_disturbed_timings_are_named_and_not_shown(turnout, tiny, tmp_path, monk
 def test_no_trial_goes_by_priority_and_says_so(turnout, explained, tiny):
     plan = explained("qwen3_vl", "--device", "cpu", "--no-trial")
     rope = first(plan, "rope")
-    assert (plan["tried"], plan["platform"]["kind"], rope["error"], rope["timings"]) == (
-        False,
-        "cpu",
-        None,
-        [],
-    )
+    assert plan["tried"] is False
+    assert plan["platform"]["kind"] == "cpu"
+    assert rope["error"] is None
+    assert rope["timings"] == []
     assert (rope["provider"], rope["spec"]["sections"]) == ("numba", [12, 10, 10])
     assert {"provider": "triton", "reason": "does not run on cpu"} in rope["rejected"]
     _, out, _ = turnout(

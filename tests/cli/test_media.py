@@ -22,9 +22,8 @@ FEW = dict(media_io_kwargs=dict(video=dict(num_frames=4)))
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     PICTURES[0].save(folder / "picture.png")
-    (folder / "clip.mp4").write_bytes(
-        clip := video_bytes(numbered_frames(30, 64, 96), sound=tone(440, 3, 44100))
-    )
+    clip = video_bytes(numbered_frames(30, 64, 96), sound=tone(440, 3, 44100))
+    (folder / "clip.mp4").write_bytes(clip)
     (folder / "cut.mp4").write_bytes(clip[: len(clip) // 2])
     (folder / "tone.flac").write_bytes(audio_bytes(tone(300, 1, 22050), 22050, "flac"))
     return folder
@@ -47,10 +46,8 @@ def files(tmp_path_factory):
 def test_generate_gives_what_llm_gives_in_the_order_of_the_flags(
     turnout, tiny, files, family, kinds, raw, settings
 ):
-    llm, paths = (
-        small_llm(tiny(family), enforce_eager=True, **settings),
-        {kind: files / NAMES[kind] for kind in kinds},
-    )
+    llm = small_llm(tiny(family), enforce_eager=True, **settings)
+    paths = {kind: files / NAMES[kind] for kind in kinds}
     if raw:
         text = "".join(PLACEHOLDERS[family][kind] for kind in kinds) + "Hi"
         (expected,) = llm.generate(dict(prompt=text, multi_modal_data=paths), greedy(4))
@@ -67,10 +64,8 @@ def test_generate_gives_what_llm_gives_in_the_order_of_the_flags(
     )
     assert status == 0, err
     reply = json.loads(out)
-    assert (reply["prompt_token_ids"], reply["token_ids"]) == (
-        expected.prompt_token_ids,
-        expected.outputs[0].token_ids,
-    )
+    assert reply["prompt_token_ids"] == expected.prompt_token_ids
+    assert reply["token_ids"] == expected.outputs[0].token_ids
     assert reply["logprobs"] == pytest.approx(logprobs_of(expected.outputs[0]), abs=1e-3)
 
 
@@ -138,7 +133,7 @@ def test_explain_plans_the_towers_that_the_allowed_kinds_need(turnout, tiny, fam
     ]
     ops = json.loads(turnout(*flags, "--json")[1])["ops"]
     assert {
-        role for each in ops if each["op"] == "vision_attention" for role in each["roles"]
+        role for choice in ops if choice["op"] == "vision_attention" for role in choice["roles"]
     } == roles
     status, out, _ = turnout(*flags)
     assert (status, "vision_attention" in out) == (0, bool(roles))

@@ -20,7 +20,7 @@ SMALL = "--no-trial --dtype float32 --max_model_len 256 --max-num-seqs=4 --kv-ca
 
 @pytest.fixture
 def parser():
-    """Is set up as in vLLM's examples: the engine's flags, a default model, and flags of the script's own."""
+    """A parser as in vLLM's examples: the engine's flags, a default model, and flags of its own."""
     parser = FlexibleArgumentParser()
     assert EngineArgs.add_cli_args(parser) is parser
     parser.set_defaults(model="some/model")
@@ -128,8 +128,11 @@ def test_a_command_does_not_replace_its_config_file(request, tiny, tmp_path):
 
 
 def test_a_script_s_help_needs_no_pytorch():
-    script = "import sys, turnout.outputs, turnout.inputs, turnout.sampling_params, turnout.utils.argparse_utils as u"
-    script += "; print(turnout.EngineArgs.add_cli_args(u.FlexibleArgumentParser()).format_help(), *sys.modules)"
+    script = """
+import sys, turnout.outputs, turnout.inputs, turnout.sampling_params
+from turnout.utils.argparse_utils import FlexibleArgumentParser
+print(turnout.EngineArgs.add_cli_args(FlexibleArgumentParser()).format_help(), *sys.modules)
+"""
     words = run_python("-c", script).stdout.split()
     assert "--max-model-len" in words
     assert "torch" not in words

@@ -5,13 +5,15 @@ import pytest
 
 @pytest.fixture
 def serve(turnout, monkeypatch):
-    """The two configs that a command gives, and what it says."""
+    """Runs `turnout serve` up to the start, and returns its two configs and its errors."""
 
     def run(command, *more):
         configs = [None, None]
-        monkeypatch.setattr(
-            "turnout.server.run.serve", lambda *given: configs.__setitem__(slice(None), given)
-        )
+
+        def record_configs(*arguments):
+            configs[:] = arguments
+
+        monkeypatch.setattr("turnout.server.run.serve", record_configs)
         status, _, errors = turnout("serve", *command.split(), *more)
         assert (status == 0) == (configs[0] is not None)
         return *configs, errors
@@ -31,10 +33,9 @@ def test_vllms_command_works_as_it_is(serve):
 
 
 def test_flags_for_what_needs_no_flag_are_accepted(serve):
-    flags = "-tp 1 --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --trust-remote-code"
-    flags += (
-        " --mm-encoder-tp-mode data --mm-processor-cache-gb 0 --disable-log-requests --tokenizer m/"
-    )
+    flags = "-tp 1 --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
+    flags += " --trust-remote-code --mm-encoder-tp-mode data --mm-processor-cache-gb 0"
+    flags += " --disable-log-requests --tokenizer m/"
     engine, _, errors = serve(f"--model m {flags}")
     assert (engine, errors) == (serve("m")[0], "")
 
@@ -95,29 +96,28 @@ def test_the_command_line_overrules_a_config_file(serve, tmp_path, encoding):
         "seed:",
     ]
     lines.append("verbose: true")
-    (path := tmp_path / "serve.yaml").write_text("\r\n".join(lines), encoding=encoding)
+    path = tmp_path / "serve.yaml"
+    path.write_text("\r\n".join(lines), encoding=encoding)
     engine, server, errors = serve("--port 2 --max-model-len auto --config", path)
-    assert (engine.model, server.port, server.served_model_name, errors) == (
-        "modèle",
-        2,
-        ["a", "b"],
-        "",
-    )
-    assert (engine.max_model_len, engine.enforce_eager, engine.enable_prefix_caching) == (
-        None,
-        True,
-        False,
-    )
+    assert engine.model == "modèle"
+    assert server.port == 2
+    assert server.served_model_name == ["a", "b"]
+    assert errors == ""
+    assert engine.max_model_len is None
+    assert engine.enforce_eager is True
+    assert engine.enable_prefix_caching is False
     assert (engine.limit_mm_per_prompt, server.access_log) == ({"image": 2}, True)
 
 
 def test_a_config_file_may_spell_out_a_default_that_has_no_flag(serve, tmp_path):
-    (path := tmp_path / "serve.yaml").write_text("verbose: false\ntrial: true")
+    path = tmp_path / "serve.yaml"
+    path.write_text("verbose: false\ntrial: true")
     assert serve("m --config", path) == serve("m")
 
 
 def test_sampling_defaults_can_be_overridden_or_set_aside(serve):
-    override = "m --override-generation-config.temperature 0.1 --override-generation-config.max_new_tokens 9"
+    override = "m --override-generation-config.temperature 0.1"
+    override += " --override-generation-config.max_new_tokens 9"
     assert serve(override)[0].override_generation_config == dict(temperature=0.1, max_new_tokens=9)
     assert serve("m --generation-config vllm")[0].generation_config == "vllm"
 
@@ -154,7 +154,8 @@ def test_a_bad_command_is_one_line_that_names_the_cause(serve, command, cause):
     ("text", "cause"), [("prot: 1", "--prot"), ("a: [", "line 1"), ("- port", "must map flags")]
 )
 def test_a_bad_config_file_is_named(serve, tmp_path, text, cause):
-    (path := tmp_path / "serve.yaml").write_text(text)
+    path = tmp_path / "serve.yaml"
+    path.write_text(text)
     errors = serve("m --config", path)[2]
     assert cause in errors
     assert str(path) in errors
@@ -226,11 +227,9 @@ def test_yaml_never_retypes_a_string_setting(serve_from_file, text):
     engine, server, _ = serve_from_file(
         f"revision: {text}\napi-key: {text}\nserved-model-name: [first, {text}]"
     )
-    assert (engine.revision, server.api_key, server.served_model_name) == (
-        text,
-        [text],
-        ["first", text],
-    )
+    assert engine.revision == text
+    assert server.api_key == [text]
+    assert server.served_model_name == ["first", text]
 
 
 def test_a_config_file_may_have_dotted_keys_and_anchors(serve_from_file):
@@ -241,12 +240,10 @@ def test_a_config_file_may_have_dotted_keys_and_anchors(serve_from_file):
         "seed: *n",
     ]
     engine, server, errors = serve_from_file("\n".join(lines))
-    assert (engine.limit_mm_per_prompt, engine.seed, server.port, errors) == (
-        dict(image=2, video=0),
-        1000,
-        1000,
-        "",
-    )
+    assert engine.limit_mm_per_prompt == dict(image=2, video=0)
+    assert engine.seed == 1000
+    assert server.port == 1000
+    assert errors == ""
 
 
 def test_a_nested_value_is_a_number_only_as_in_json(serve_from_file):

@@ -8,9 +8,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from tests.support.tasks import CHOICE, GENERATION, offline
+from tests.support.tasks import CHOICE, GENERATION, needs_lm_eval, offline
 
-pytest.importorskip("lm_eval")
+pytestmark = needs_lm_eval
 
 SMALL = (
     "dtype=float32,trial=False,enforce_eager=True,max_model_len=512,kv_cache_memory_bytes=16777216"
@@ -19,7 +19,8 @@ WITHOUT_THE_HF_EXTRA = """
 import sys
 from importlib.machinery import PathFinder
 find = PathFinder.find_spec
-PathFinder.find_spec = lambda name, *rest: None if name in ("transformers", "accelerate") else find(name, *rest)
+hidden = ("transformers", "accelerate")
+PathFinder.find_spec = lambda name, *rest: None if name in hidden else find(name, *rest)
 from tests.support.tasks import offline
 from turnout.cli.main import main
 with offline():
@@ -45,25 +46,11 @@ def own_logs(monkeypatch):
 def test_a_vllm_command_runs_with_only_the_name_replaced_and_needs_no_transformers(
     tiny, tasks, tmp_path
 ):
-    command = [
-        "eval",
-        "--model",
-        "turnout",
-        "--model_args",
-        f"pretrained={tiny('gpt_oss')}/",
-        "--trust_remote_code",
-    ]
-    command += ["--tasks", f"{CHOICE},{GENERATION}", "--num_fewshot", "5", "--batch_size", "auto"]
-    command += [
-        "--num_fewshot",
-        "1",
-        "--model_args",
-        SMALL,
-        "--include_path",
-        f"{tasks}/",
-        "-o",
-        f"{tmp_path}/",
-    ]
+    command = f"""
+        eval --model turnout --model_args pretrained={tiny("gpt_oss")}/ --trust_remote_code
+        --tasks {CHOICE},{GENERATION} --num_fewshot 5 --batch_size auto
+        --num_fewshot 1 --model_args {SMALL} --include_path {tasks}/ -o {tmp_path}/
+    """.split()
     script = [sys.executable, "-c", WITHOUT_THE_HF_EXTRA]
     done = subprocess.run(
         [*script, *command], cwd=Path(__file__).parents[2], capture_output=True, text=True
@@ -90,7 +77,8 @@ def test_a_vllm_command_runs_with_only_the_name_replaced_and_needs_no_transforme
 def test_defaults_yield_to_flags_and_to_a_config_file(
     evaluate, monkeypatch, tmp_path, flags, config, expected
 ):
-    monkeypatch.setattr("lm_eval.evaluator.simple_evaluate", run := Mock(return_value=None))
+    run = Mock(return_value=None)
+    monkeypatch.setattr("lm_eval.evaluator.simple_evaluate", run)
     if config:
         (tmp_path / "run.yaml").write_text(config)
         flags = [*flags, "--config", tmp_path / "run.yaml"]
@@ -104,10 +92,8 @@ def test_defaults_yield_to_flags_and_to_a_config_file(
 
 def test_a_refused_argument_is_one_line(evaluate, tiny):
     status, _, errors = evaluate("--model_args", f"pretrained={tiny('llama')},data_parallel_size=2")
-    assert (status, errors) == (
-        1,
-        "turnout: error: data_parallel_size=2 is not supported; only 1 is\n",
-    )
+    assert status == 1
+    assert errors == "turnout: error: data_parallel_size=2 is not supported; only 1 is\n"
 
 
 def test_the_vllm_backend_without_vllm_points_to_turnouts(evaluate, monkeypatch):
@@ -118,7 +104,8 @@ def test_the_vllm_backend_without_vllm_points_to_turnouts(evaluate, monkeypatch)
 
 @pytest.mark.parametrize("name", ["file", "file/out", "file/out.json"])
 def test_a_bad_output_path_is_refused_before_the_run(evaluate, monkeypatch, tmp_path, name):
-    monkeypatch.setattr("lm_eval.evaluator.simple_evaluate", run := Mock(return_value=None))
+    run = Mock(return_value=None)
+    monkeypatch.setattr("lm_eval.evaluator.simple_evaluate", run)
     (tmp_path / "file").write_text(f"output_path: {tmp_path / name}")
     for flags in (["--output_path", tmp_path / name], ["--config", tmp_path / "file"]):
         status, _, errors = evaluate(*flags)

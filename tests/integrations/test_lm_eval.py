@@ -1,4 +1,4 @@
-"""The backend beside lm_eval's hf backend on tiny checkpoints, and with a token mask that scripts what a model says."""
+"""The backend beside lm_eval's hf backend on tiny checkpoints, and with scripted replies."""
 
 import json
 import shutil
@@ -9,16 +9,19 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-pytest.importorskip("lm_eval")
-
-from lm_eval.api.instance import Instance
-from lm_eval.api.model import CachingLM
-
 from tests.support.engines import greedy
-from tests.support.tasks import CHOICE, GENERATION, PERPLEXITY, TASKS, responses, run_tasks
+from tests.support.tasks import (
+    CHOICE,
+    GENERATION,
+    PERPLEXITY,
+    TASKS,
+    needs_lm_eval,
+    responses,
+    run_tasks,
+)
 from turnout.engine.core import EngineCore
-from turnout.integrations import lm_eval as integration
-from turnout.integrations.lm_eval import TurnoutLM
+
+pytestmark = needs_lm_eval
 
 SMALL = dict(
     dtype="float32", trial=False, enforce_eager=True, max_num_seqs=8, kv_cache_memory_bytes=16 << 20
@@ -27,8 +30,15 @@ QUESTION = [{"role": "user", "content": "Why?"}]
 THOUGHT = "<|channel|>analysis<|message|>Q: hm\n<|end|><|start|>assistant"
 
 
+def backend_class():
+    """Imports the backend, and with it lm_eval, which is too slow for collection."""
+    from turnout.integrations.lm_eval import TurnoutLM
+
+    return TurnoutLM
+
+
 def backend(folder, **arguments):
-    return TurnoutLM(folder, **(SMALL | dict(max_length=256) | arguments))
+    return backend_class()(folder, **(SMALL | dict(max_length=256) | arguments))
 
 
 def hf(folder, **arguments):
@@ -39,7 +49,9 @@ def hf(folder, **arguments):
 
 
 def requests(*arguments):
-    return [Instance("generate_until", {}, each, index) for index, each in enumerate(arguments)]
+    from lm_eval.api.instance import Instance
+
+    return [Instance("generate_until", {}, args, index) for index, args in enumerate(arguments)]
 
 
 def generate(lm, context="Hi", **gen_kwargs):
@@ -76,7 +88,8 @@ def changed(tiny, tmp_path):
 @pytest.fixture
 def calls(shared, monkeypatch):
     """Records the shared backend's calls of LLM.generate."""
-    monkeypatch.setattr(shared().llm, "generate", spy := Mock(wraps=shared().llm.generate))
+    spy = Mock(wraps=shared().llm.generate)
+    monkeypatch.setattr(shared().llm, "generate", spy)
     return spy
 
 
@@ -86,7 +99,8 @@ def answer(monkeypatch):
     add = EngineCore.add
 
     def respond(lm, text, context=None, **gen_kwargs):
-        tokens, ids = lm.tokenizer.encode(text), np.arange(lm.llm._engine.admission.vocab_size)
+        tokens = lm.tokenizer.encode(text)
+        ids = np.arange(lm.llm._engine.admission.vocab_size)
 
         def add_scripted(engine, request_id, prompt, params, *_):
             add(
@@ -133,12 +147,13 @@ def test_continuations_of_any_length_are_scored_as_by_hf(tiny, shared):
 def test_a_continuation_is_greedy_only_if_each_of_its_tokens_is(shared):
     context = shared().tok_encode("The sky is")
     first, second = shared().llm.generate(context, greedy(2))[0].outputs[0].token_ids
+    # As text, these bytes would not be UTF-8.
     ends = [
         [first],
         [first, second],
         [first + 1],
         [first, second + 1],
-    ]  # as text, these bytes would not be UTF-8
+    ]
     scores = shared()._loglikelihood_tokens([(("", ""), context, end) for end in ends])
     assert [is_greedy for _, is_greedy in scores] == [True, True, False, False]
 
@@ -153,7 +168,8 @@ def test_empty_texts_have_a_response(shared):
 
 
 def test_choices_of_one_token_share_their_context(shared, monkeypatch):
-    outputs, run = [], shared().llm.generate
+    outputs = []
+    run = shared().llm.generate
     monkeypatch.setattr(
         shared().llm,
         "generate",
@@ -164,16 +180,14 @@ def test_choices_of_one_token_share_their_context(shared, monkeypatch):
 
 
 def test_long_texts_are_cut_as_by_hf_with_a_warning(tiny, caplog, monkeypatch):
-    monkeypatch.setattr("lm_eval.models.utils.maybe_warn", warn := Mock())
-    lm, text = (
-        backend(tiny("llama"), max_length=24),
-        "The quick brown fox jumps over the lazy dog, twice.",
-    )
+    warn = Mock()
+    monkeypatch.setattr("lm_eval.models.utils.maybe_warn", warn)
+    lm = backend(tiny("llama"), max_length=24)
+    text = "The quick brown fox jumps over the lazy dog, twice."
     assert generate(lm, text) == generate(hf(tiny("llama"), max_length=24), text, do_sample=False)
     assert "exceeds model's max length (24)" in warn.call_args.args[0]
-    theirs = hf(
-        tiny("llama"), max_length=22
-    )  # the vllm backend scores two tokens fewer than hf does
+    # The vllm backend scores two tokens fewer than hf does.
+    theirs = hf(tiny("llama"), max_length=22)
     pairs = requests((text, " Yes"), (text, "!"), ("Short", " one"))
     assert_same_scores(lm.loglikelihood(pairs), theirs.loglikelihood(pairs))
     assert "cutting the start of 2 context(s) to fit max_model_len, which is 24" in caplog.text
@@ -189,7 +203,8 @@ def test_long_texts_are_cut_as_by_hf_with_a_warning(tiny, caplog, monkeypatch):
 
 def test_a_long_text_keeps_its_bos_token(changed, monkeypatch):
     lm = backend(changed(bos_token="<|im_start|>"), max_length=16, add_bos_token=True)
-    monkeypatch.setattr(lm.llm, "generate", spy := Mock(wraps=lm.llm.generate))
+    spy = Mock(wraps=lm.llm.generate)
+    monkeypatch.setattr(lm.llm, "generate", spy)
     generate(lm, "Drop this, keep end")
     lm.loglikelihood(requests(("Drop this, and keep the end", "ing")))
     prompts = [lm.tokenizer.decode(call.args[0][0]) for call in spy.call_args_list]
@@ -218,10 +233,8 @@ def test_the_context_is_what_the_cache_holds_by_default(tiny):
 @pytest.mark.parametrize("add_bos_token", [None, True, False])
 def test_the_bos_token_is_added_as_by_hf(changed, add_bos_token):
     folder = changed(bos_token="<|im_start|>")
-    ours, theirs = (
-        backend(folder, add_bos_token=add_bos_token),
-        hf(folder, add_bos_token=add_bos_token),
-    )
+    ours = backend(folder, add_bos_token=add_bos_token)
+    theirs = hf(folder, add_bos_token=add_bos_token)
     for text in ("Hi", "<|im_start|>Hi"):
         assert ours.tok_encode(text) == theirs.tok_encode(text)
     assert ours.prefix_token_id == theirs.prefix_token_id
@@ -242,14 +255,16 @@ def test_gen_kwargs_reach_the_sampler(shared, calls):
     generate(shared(), do_sample=True, max_gen_toks=None, max_new_tokens=3)
     generate(shared())
     first, *others = (call.args[1][0] for call in calls.call_args_list)
-    assert (first.stop, first.temperature, first.top_k, first.top_p, first.seed) == (
-        ["\n", "Q:"],
-        0.5,
-        -1,
-        0.9,
-        3,
-    )
-    assert [(each.temperature, each.max_tokens) for each in others] == [(0, 12), (1, 3), (0, 12)]
+    assert first.stop == ["\n", "Q:"]
+    assert first.temperature == 0.5
+    assert first.top_k == -1
+    assert first.top_p == 0.9
+    assert first.seed == 3
+    assert [(params.temperature, params.max_tokens) for params in others] == [
+        (0, 12),
+        (1, 3),
+        (0, 12),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -284,30 +299,30 @@ def test_an_automatic_length_is_the_default(tiny, length):
     given = ",".join(
         f"{name}={value}" for name, value in (settings | dict(max_model_len=length)).items()
     )
-    assert TurnoutLM.create_from_arg_string(given).max_length == TurnoutLM(**settings).max_length
+    assert (
+        backend_class().create_from_arg_string(given).max_length
+        == backend_class()(**settings).max_length
+    )
 
 
 def test_model_args_of_the_vllm_backend_are_honoured(tiny):
     folder = tiny("llama")
-    model_args = f"pretrained={folder}/,tokenizer={folder},dtype=float32,max_model_len=64,gpu_memory_utilization=0.8,"
-    model_args += "tensor_parallel_size=1,data_parallel_size=1,trust_remote_code=True,swap_space=4,max_gen_toks=3,"
+    model_args = f"pretrained={folder}/,tokenizer={folder},dtype=float32,max_model_len=64,"
+    model_args += "gpu_memory_utilization=0.8,swap_space=4,max_gen_toks=3,"
+    model_args += "tensor_parallel_size=1,data_parallel_size=1,trust_remote_code=True,"
     model_args += "max_lora_rank=16,distributed_executor_backend=mp,enable_expert_parallel=False,"
     model_args += "revision=123,tokenizer_revision=123,prefix_token_id=7,trial=False,device=cpu"
-    lm = TurnoutLM.create_from_arg_string(
+    lm = backend_class().create_from_arg_string(
         model_args, dict(device="cuda:0", batch_size="auto:4", max_batch_size=2)
     )
     config = lm.llm._engine.setup.config
-    assert (config.device, config.dtype, config.revision, config.seed) == (
-        "cpu",
-        "float32",
-        "123",
-        1234,
-    )
-    assert (config.max_model_len, config.max_num_seqs, config.gpu_memory_utilization) == (
-        64,
-        2,
-        0.8,
-    )
+    assert config.device == "cpu"
+    assert config.dtype == "float32"
+    assert config.revision == "123"
+    assert config.seed == 1234
+    assert config.max_model_len == 64
+    assert config.max_num_seqs == 2
+    assert config.gpu_memory_utilization == 0.8
     assert (lm.batch_size, lm.max_length, lm.prefix_token_id) == ("auto", 64, 7)
     assert lm.generate_until(requests(("Hi", {}))) == [generate(lm, max_gen_toks=3)]
 
@@ -339,21 +354,21 @@ def test_model_args_of_the_vllm_backend_are_honoured(tiny):
 )
 def test_other_model_args_are_refused_by_name(tiny, arguments, message):
     with pytest.raises(ValueError, match=message):
-        TurnoutLM(**(SMALL | dict(pretrained=tiny("llama")) | arguments))
+        backend_class()(**(SMALL | dict(pretrained=tiny("llama")) | arguments))
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "most_scored", "sizes"),
+    ("batch_size", "max_scored_tokens", "sizes"),
     [("auto", 99, [5]), (2, 99, [2, 2, 1]), ("auto", 12, [3, 2])],
 )
 def test_batches_bound_a_call_and_keep_the_order(
-    shared, calls, monkeypatch, batch_size, most_scored, sizes
+    shared, calls, monkeypatch, batch_size, max_scored_tokens, sizes
 ):
     pairs = requests(*[("Hi", f" {index}") for index in range(5)])
     alone = [shared().loglikelihood([pair])[0] for pair in pairs]
     calls.reset_mock()
     monkeypatch.setattr(shared(), "batch_size", batch_size)
-    monkeypatch.setattr(integration, "_MAX_SCORED", most_scored)
+    monkeypatch.setattr("turnout.integrations.lm_eval._MAX_SCORED_TOKENS", max_scored_tokens)
     assert_same_scores(shared().loglikelihood(pairs), alone)
     assert [len(call.args[0]) for call in calls.call_args_list] == sizes
 
@@ -369,10 +384,14 @@ def test_batches_bound_a_call_and_keep_the_order(
 def test_an_interrupted_run_resumes_from_the_response_cache(
     shared, calls, monkeypatch, tmp_path, method, rest
 ):
-    lm, asked = shared(), requests(("One", *rest), ("Two", *rest))
+    from lm_eval.api.model import CachingLM
+
+    lm = shared()
+    asked = requests(("One", *rest), ("Two", *rest))
     monkeypatch.setattr(lm, "batch_size", 1)
     monkeypatch.setattr(lm, "cache_hook", lm.cache_hook)  # CachingLM replaces it
-    expected, cached = getattr(lm, method)(asked), CachingLM(lm, str(tmp_path / "responses.db"))
+    expected = getattr(lm, method)(asked)
+    cached = CachingLM(lm, str(tmp_path / "responses.db"))
     calls.side_effect = [DEFAULT, KeyboardInterrupt]
     with pytest.raises(KeyboardInterrupt):
         getattr(cached, method)(asked)
@@ -416,10 +435,8 @@ def test_gpt_oss_also_takes_the_arguments_that_the_vllm_backend_needs(tiny, answ
 @pytest.mark.parametrize("as_id", [False, True])
 def test_thinking_is_dropped_before_the_stop_strings_apply(tiny, shared, answer, as_id):
     end = shared("qwen3").tokenizer.convert_tokens_to_ids("</think>") if as_id else "</think>"
-    lm, said = (
-        backend(tiny("qwen3"), enable_thinking=True, think_end_token=end),
-        "<think>a\nb</think>\n\nSo.\nMore",
-    )
+    lm = backend(tiny("qwen3"), enable_thinking=True, think_end_token=end)
+    said = "<think>a\nb</think>\n\nSo.\nMore"
     assert answer(lm, said, until=["\n"]) == "So."
     assert answer(shared("qwen3"), said, until=["\n"]) == "<think>a"
     with pytest.raises(ValueError, match="enable_thinking=True needs a generation task"):
@@ -435,20 +452,17 @@ def test_a_template_gets_its_variables_and_can_be_chosen_by_name(changed):
         chat_template=[dict(name=name, template=source) for name, source in sources.items()]
     )
     lm = backend(folder, enable_thinking=False, chat_template_args={"mood": "calm"})
-    assert (lm.chat_template(True), lm.apply_chat_template(QUESTION)) == (
-        sources["default"],
-        "Why? calm",
-    )
+    assert lm.chat_template(True) == sources["default"]
+    assert lm.apply_chat_template(QUESTION) == "Why? calm"
     name = lm.tokenizer_name
-    assert (lm.chat_template("plain"), lm.apply_chat_template(QUESTION)) == (
-        sources["plain"],
-        "calm: Why?",
-    )
+    assert lm.chat_template("plain") == sources["plain"]
+    assert lm.apply_chat_template(QUESTION) == "calm: Why?"
     assert lm.tokenizer_name != name
 
 
 def test_a_system_message_that_the_template_refuses_goes_before_the_question(changed):
-    refusing = "{{ raise_exception('users first') if messages[0].role != 'user' else messages[0].content }}"
+    refusing = "{{ raise_exception('users first') if messages[0].role != 'user' "
+    refusing += "else messages[0].content }}"
     lm = backend(changed(chat_template=refusing))
     assert (
         lm.apply_chat_template([{"role": "system", "content": "Be brief."}, *QUESTION])

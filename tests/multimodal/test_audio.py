@@ -77,9 +77,8 @@ def test_a_streamed_file_with_no_stated_length_is_read(container):
     options = {"movflags": "empty_moov", "frag_duration": "200000"} if container == "m4a" else None
     audio = read(audio_bytes(tone(440, 1, 44100), 44100, container, options=options, streamed=True))
     assert_tone(audio.decode(), 440, 0.5)
-    assert audio.length() == pytest.approx(RATE, rel=0.06) and len(audio.decode()) == pytest.approx(
-        RATE, rel=0.06
-    )
+    assert audio.length() == pytest.approx(RATE, rel=0.06)
+    assert len(audio.decode()) == pytest.approx(RATE, rel=0.06)
 
 
 @pytest.mark.parametrize("size", [0, 0x7FFF_F000, 0xFFFF_FFFF])
@@ -154,7 +153,8 @@ def test_a_sound_track_starts_at_the_first_frame(container, sound_start):
 
 def test_a_gap_in_a_sound_track_is_filled_with_silence():
     def part(start):
-        times, sound = start + np.arange(5) / 10, tone(440, 0.5, 44100)
+        times = start + np.arange(5) / 10
+        sound = tone(440, 0.5, 44100)
         return video_bytes(numbered_frames(5), "ts", 10, times, sound=sound, sound_start=start)
 
     samples = read(part(1) + part(3), track=True).decode()
@@ -228,7 +228,8 @@ def test_bad_input_is_refused_with_its_cause(source, cause):
 
 
 def test_a_mislabelled_file_is_refused_with_what_it_is():
-    Image.new("RGB", (8, 8)).save(image := io.BytesIO(), "PNG")
+    image = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(image, "PNG")
     for step in ("length", "decode"):
         assert "it is an image" in refusal(image.getvalue(), step)
         assert "a video with no sound" in refusal(video_bytes(numbered_frames(2)), step)
@@ -248,13 +249,15 @@ def test_audio_at_the_limit_is_taken_and_longer_audio_is_refused(container, monk
 def test_decoding_stops_at_the_limit():
     samples = np.zeros(20 * RATE, np.float32)
     samples[-1] = np.nan
-    assert "NaN" in refusal(data := audio_bytes(samples, RATE, codec="pcm_f32le"))
+    data = audio_bytes(samples, RATE, codec="pcm_f32le")
+    assert "NaN" in refusal(data)
     assert "longer than 1 seconds" in refusal(data, max_seconds=1)
 
 
 @pytest.mark.parametrize("container", ["wav", "mp3", "flac", "m4a", "ogg"])
 def test_damage_gives_samples_or_one_line(container):
-    whole, rng = audio_bytes(tone(440, 0.2, RATE), RATE, container), random.Random(0)
+    whole = audio_bytes(tone(440, 0.2, RATE), RATE, container)
+    rng = random.Random(0)
     for _ in range(15):
         data = bytearray(whole)
         for reach in (100, len(data), len(data)):

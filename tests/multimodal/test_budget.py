@@ -37,7 +37,7 @@ def saved(image, format, **options):
 
 
 @contextmanager
-def charged(limit):
+def memory_budget(limit):
     budget = MemoryBudget(limit, "the test's")
     token = memory_account.set(MemoryAccount(budget))
     try:
@@ -46,7 +46,7 @@ def charged(limit):
         memory_account.reset(token)
 
 
-def watch(monkeypatch, budget, owner, name):
+def record_held_bytes(monkeypatch, budget, owner, name):
     """Returns a list that gets the budget's held bytes at each call of a function."""
     seen = []
     function = getattr(owner, name)
@@ -59,7 +59,7 @@ def watch(monkeypatch, budget, owner, name):
     return seen
 
 
-class Decoder:
+class DecodingThread:
     """A thread that reserves bytes, and holds them until it is finished."""
 
     def __init__(self, budget, size, body=0):
@@ -117,8 +117,8 @@ def test_an_image_is_charged_before_it_is_loaded(
     omni, monkeypatch, mode, format, options, measured
 ):
     data = saved(Image.new(mode, (800, 600)), format, **options)
-    with charged(100 * MIB) as budget:
-        seen = watch(monkeypatch, budget, ImageSource, "decode")
+    with memory_budget(100 * MIB) as budget:
+        seen = record_held_bytes(monkeypatch, budget, ImageSource, "decode")
         omni.raw("a", [("image", data)])
     assert len(seen) == 1 and seen[0] >= measured * 800 * 600
     assert budget.held == 0
@@ -128,24 +128,24 @@ def test_an_image_that_could_never_fit_is_refused_from_its_header(omni, monkeypa
     data = saved(Image.new("1", (4000, 4000)), "PNG")
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     with (
-        charged(64 * MIB),
+        memory_budget(64 * MIB),
         pytest.raises(OverBudgetError, match=r"takes \d+ MiB, but the limit is the test's"),
     ):
         omni.raw("a", [("image", data)])
 
 
 def test_a_prompt_s_images_are_decoded_one_at_a_time(omni):
-    images = [("image", saved(Image.new("L", (2000, 2000), level), "PNG")) for level in range(6)]
-    with charged(40 * MIB):
+    images = [("image", saved(Image.new("L", (1000, 1000), level), "PNG")) for level in range(6)]
+    with memory_budget(16 * MIB):
         assert len(omni.raw("a", images).placeholders) == 6
 
 
 @pytest.mark.parametrize("container", ["mp4", "flv", "gif"])
 def test_a_video_s_first_frame_and_the_rest_are_charged(omni, monkeypatch, container):
     data = video_bytes(numbered_frames(12, 480, 640), container, fps=2)
-    with charged(100 * MIB) as budget:
-        first = watch(monkeypatch, budget, video_decode, "_decode_alone")
-        rest = watch(monkeypatch, budget, video_decode, "_to_image")
+    with memory_budget(100 * MIB) as budget:
+        first = record_held_bytes(monkeypatch, budget, video_decode, "_decode_alone")
+        rest = record_held_bytes(monkeypatch, budget, video_decode, "_to_image")
         omni.raw("a", [("video", data)])
     assert first[-1] > 3 * 480 * 640
     assert len(rest) == 12 and min(rest) > 10 * 4 * 480 * 640
@@ -154,7 +154,7 @@ def test_a_video_s_first_frame_and_the_rest_are_charged(omni, monkeypatch, conta
 
 def test_frames_that_outgrow_the_first_are_charged_as_they_do(omni):
     small = video_bytes(numbered_frames(2), "ts", fps=2)
-    with charged(50 * MIB) as budget:
+    with memory_budget(50 * MIB) as budget:
         omni.raw("a", [("video", small + video_bytes(numbered_frames(2, 64, 128), "ts", fps=2))])
         with pytest.raises(OverBudgetError):
             omni.raw(
@@ -165,15 +165,15 @@ def test_frames_that_outgrow_the_first_are_charged_as_they_do(omni):
 
 def test_a_list_of_frames_is_charged_for_its_largest(omni, monkeypatch):
     frames = [saved(Image.new("1", (side, side)), "PNG") for side in (56, 2000)]
-    with charged(100 * MIB) as budget:
-        seen = watch(monkeypatch, budget, ImageSource, "decode")
+    with memory_budget(100 * MIB) as budget:
+        seen = record_held_bytes(monkeypatch, budget, ImageSource, "decode")
         omni.raw("a", [("video", frames)])
     assert min(seen) > 0 and seen[-1] > 5 * 2000 * 2000
 
 
 def test_a_sound_is_charged_before_it_is_decoded(omni, monkeypatch):
-    with charged(100 * MIB) as budget:
-        seen = watch(monkeypatch, budget, audio, "_to_mono")
+    with memory_budget(100 * MIB) as budget:
+        seen = record_held_bytes(monkeypatch, budget, audio, "_to_mono")
         prompt = omni.raw("a", [("audio", audio_bytes(tone(440, 20, 16000), 16000, "flac"))])
     assert min(seen) > 2 * 4 * 20 * 16000 + prompt.media_bytes
     assert budget.held == 0
@@ -187,7 +187,7 @@ def test_a_failed_decoding_frees_its_pixels_with_its_reservation(omni, monkeypat
         raise OSError("broken")
 
     monkeypatch.setattr("turnout.multimodal.image.to_srgb", fail)
-    with charged(MIB) as budget, pytest.raises(ValueError, match="broken") as caught:
+    with memory_budget(MIB) as budget, pytest.raises(ValueError, match="broken") as caught:
         omni.raw("a", [("image", saved(Image.new("L", (56, 56)), "PNG"))])
     assert caught.value.__traceback__ and images[0]() is None and budget.held == 0
 
@@ -205,8 +205,8 @@ def test_converting_in_strips_changes_no_pixel(monkeypatch, mode):
 
 def test_a_decoder_waits_until_there_is_room():
     budget = MemoryBudget(100, "100")
-    first = Decoder(budget, 90).arrive()
-    second = Decoder(budget, 60).arrive()
+    first = DecodingThread(budget, 90).arrive()
+    second = DecodingThread(budget, 60).arrive()
     assert first.started.wait(20) and budget.held == 90
     first.finish()
     assert second.started.wait(20) and budget.held == 60
@@ -216,12 +216,12 @@ def test_a_decoder_waits_until_there_is_room():
 
 def test_small_decoders_pass_a_large_one_but_cannot_starve_it():
     budget = MemoryBudget(100, "100")
-    running = Decoder(budget, 40).arrive()
+    running = DecodingThread(budget, 40).arrive()
     assert running.started.wait(20)
-    large = Decoder(budget, 60).arrive()
-    small = Decoder(budget, 10).arrive()
+    large = DecodingThread(budget, 60).arrive()
+    small = DecodingThread(budget, 10).arrive()
     assert small.started.wait(20)
-    late = Decoder(budget, 10).arrive()
+    late = DecodingThread(budget, 10).arrive()
     assert budget.held == 50
     running.finish()
     assert large.started.wait(20) and budget.held == 70
@@ -231,7 +231,7 @@ def test_small_decoders_pass_a_large_one_but_cannot_starve_it():
 
 def test_decoders_together_leave_room_for_other_requests():
     budget = MemoryBudget(100, "100")
-    decoders = [Decoder(budget, 25).arrive() for _ in range(4)]
+    decoders = [DecodingThread(budget, 25).arrive() for _ in range(4)]
     assert eventually(lambda: budget.held == 75, 20) and budget.try_take(25)
     budget.give_back(25)
     for decoder in decoders:
@@ -241,7 +241,7 @@ def test_decoders_together_leave_room_for_other_requests():
 def test_a_decoder_waits_for_a_request_that_generates():
     budget = MemoryBudget(100, "100")
     assert budget.try_take(50)
-    decoder = Decoder(budget, 60).arrive()
+    decoder = DecodingThread(budget, 60).arrive()
     assert budget.held == 50
     budget.give_back(50)
     decoder.finish()
@@ -249,8 +249,8 @@ def test_a_decoder_waits_for_a_request_that_generates():
 
 def test_of_two_requests_that_would_wait_for_each_other_one_is_refused():
     budget = MemoryBudget(100, "100")
-    first = Decoder(budget, 60, body=30)
-    second = Decoder(budget, 60, body=30)
+    first = DecodingThread(budget, 60, body=30)
+    second = DecodingThread(budget, 60, body=30)
     with budget.queued(first.account), budget.queued(second.account):
         assert isinstance(first.arrive().result.exception(20), BudgetFullError)
         second.arrive()

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 RATE = 16000
 NOISE = np.random.default_rng(0).normal(0, 0.1, 4 * RATE)
-# Noise makes every frame equally large, so that a share of the bytes is that share of the time.
+# Noise makes every frame equally large, so that a fraction of the bytes is that fraction of the time.
 NOISY_FRAMES = np.random.default_rng(0).integers(0, 256, (40, 32, 32, 3), np.uint8)
 FRAGMENTED = {"movflags": "empty_moov", "frag_duration": "4000000"}
 JUNK = [b"\r\n", b"TAG" + bytes(125), bytes(5000), np.random.default_rng(0).bytes(70_000)]
@@ -27,12 +27,12 @@ def nothing_is_printed(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def sound_of(data, track=False):
+def audio_of(data, track=False):
     return AudioSource(data, "audio 1", RATE, 30, track)
 
 
 def seconds_of(data):
-    source = sound_of(data)
+    source = audio_of(data)
     assert source.length() > 0
     return len(source.decode()) / RATE
 
@@ -46,8 +46,8 @@ def numbers_of(data):
     return list(map(number_of, frames_of(data)))
 
 
-def cut(data, share):
-    return data[: int(len(data) * share)]
+def cut(data, fraction):
+    return data[: int(len(data) * fraction)]
 
 
 def patched(data, marker, offset, layout, change):
@@ -78,7 +78,7 @@ def test_a_wav_whose_sizes_count_its_header_gives_every_sample(excess):
     data = patched(whole, b"data", 4, "<I", lambda size: size + excess)
     both = patched(data, b"RIFF", 4, "<I", lambda size: size + excess)
     for source in (data, both):
-        np.testing.assert_array_equal(sound_of(source).decode(), sound_of(whole).decode())
+        np.testing.assert_array_equal(audio_of(source).decode(), audio_of(whole).decode())
 
 
 @pytest.mark.parametrize("size", [0, 36, 10**6, 0x7FFF_FFFF, 0xFFFF_FFFF])
@@ -178,9 +178,9 @@ def test_streams_of_unequal_length_are_whole(container, sound_seconds):
 @pytest.mark.parametrize("container", ["wav", "aiff", "mp3", "flac", "webm"])
 def test_a_sound_that_lost_its_end_is_refused_with_the_seconds(container):
     data = audio_bytes(NOISE, RATE, container)
-    for share in (0.2, 0.5, 0.75):
-        source = cut(data, share)
-        for read in (sound_of(source).length, sound_of(source).decode):
+    for fraction in (0.2, 0.5, 0.75):
+        source = cut(data, fraction)
+        for read in (audio_of(source).length, audio_of(source).decode):
             with pytest.raises(
                 ValueError, match=r"cut short: it has [0-3]\.\d\d of the 4\.0\d seconds"
             ):
@@ -213,18 +213,18 @@ def test_a_video_that_lost_its_end_is_refused_with_the_seconds(kind, tmp_path):
         data = video_bytes(NOISY_FRAMES, options=FRAGMENTED)
     else:
         data = video_bytes(NOISY_FRAMES, kind)
-    for share in (0.25, 0.5, 0.75):
+    for fraction in (0.25, 0.5, 0.75):
         with pytest.raises(
             ValueError, match=r"cut short: it has [0-3]\.\d\d of the 4\.\d\d seconds"
         ):
-            frames_of(cut(data, share))
+            frames_of(cut(data, fraction))
     assert len(frames_of(cut(data, 0.99))) >= 39
 
 
 def test_an_mp4_that_lost_only_its_sound_is_refused():
     data = video_bytes(numbered_frames(40), sound=NOISE, sound_rate=RATE, options=FRAGMENTED)
     with pytest.raises(ValueError, match="cut short: it has"):
-        sound_of(cut(data, 0.6), track=True).decode()
+        audio_of(cut(data, 0.6), track=True).decode()
 
 
 @pytest.mark.parametrize("container", ["mp4", "mov"])
@@ -237,8 +237,8 @@ def test_an_mp4_that_lost_its_index_is_refused(container):
 def test_a_streamed_video_is_read_to_where_its_recorder_stopped(container):
     data = video_bytes(NOISY_FRAMES, container, streamed=True)
     assert len(frames_of(data)) == 40
-    for share in (0.5, 0.61, 0.72):
-        assert len(frames_of(cut(data, share))) == pytest.approx(40 * share, abs=3)
+    for fraction in (0.5, 0.61, 0.72):
+        assert len(frames_of(cut(data, fraction))) == pytest.approx(40 * fraction, abs=3)
 
 
 @pytest.mark.parametrize("container", ["wav", "mp3", "aac", "ogg", "webm"])

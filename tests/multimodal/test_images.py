@@ -20,9 +20,8 @@ GREY = PIXELS[..., 0]
 COLOURS = np.array(
     [[[200, 40, 40], [40, 200, 40]], [[40, 40, 200], [230, 230, 230]]], dtype=np.uint8
 )
-BLOCKS = Image.fromarray(
-    COLOURS.repeat(32, 0).repeat(48, 1)
-)  # lossy formats keep the middle of each block
+# Lossy formats keep the middle of each block.
+BLOCKS = Image.fromarray(COLOURS.repeat(32, 0).repeat(48, 1))
 # What a camera stores for each orientation, given the upright scene.
 STORED = {
     1: lambda scene: scene,
@@ -55,7 +54,7 @@ def exif(orientation):
 
 
 def assert_shows_the_blocks(pixels):
-    """Converting to 8-bit YCbCr and back, with quantization between, moves a flat colour by up to three levels."""
+    """Allows three levels, by which quantized 8-bit YCbCr can move a flat colour."""
     assert pixels.shape == (64, 96, 3)
     assert np.abs(pixels[16::32, 24::48].astype(int) - COLOURS).max() <= 3
 
@@ -82,7 +81,8 @@ def display_p3():
 
 def test_every_form_of_an_image_gives_its_pixels(tmp_path):
     data = saved(CLEAN, "PNG")
-    (path := tmp_path / "wrong extension.jpg").write_bytes(data)
+    path = tmp_path / "wrong extension.jpg"
+    path.write_bytes(data)
     for source in (
         CLEAN,
         data,
@@ -213,9 +213,8 @@ def test_display_p3_is_converted_to_srgb(mode):
     p3 = (255 * (1.055 * (to_p3 @ linear) ** (1 / 2.4) - 0.055)).round().astype(int)
     image = Image.new("RGB", (4, 4), tuple(p3.tolist())).quantize(1).convert(mode)
     assert np.abs(p3 - srgb).max() > 10
-    assert (
-        np.abs(read(saved(image, "PNG", icc_profile=display_p3())) - srgb).max() <= 1
-    )  # P3 was rounded to 8 bits
+    # P3 was rounded to 8 bits.
+    assert np.abs(read(saved(image, "PNG", icc_profile=display_p3())) - srgb).max() <= 1
 
 
 def test_an_srgb_broken_or_mismatched_profile_changes_nothing():
@@ -240,10 +239,14 @@ def test_the_callers_image_is_not_changed(builder):
         io.BytesIO(saved(CLEAN.convert("RGBA"), "PNG", exif=exif(6), icc_profile=display_p3()))
     )
     clean = picture(64, 64)  # needs no conversion and no resizing
-    before = [(each.tobytes(), each.size, each.mode, dict(each.info)) for each in (image, clean)]
-    for span in builder.raw("a", [("image", image), ("image", clean)]).placeholders:
-        span.item.data[0].fill(0)
-    assert [(each.tobytes(), each.size, each.mode, each.info) for each in (image, clean)] == before
+    before = [
+        (source.tobytes(), source.size, source.mode, dict(source.info)) for source in (image, clean)
+    ]
+    for placeholder in builder.raw("a", [("image", image), ("image", clean)]).placeholders:
+        placeholder.item.data[0].fill(0)
+    assert [
+        (source.tobytes(), source.size, source.mode, source.info) for source in (image, clean)
+    ] == before
 
 
 def test_the_header_of_a_108_megapixel_photo_passes_without_a_warning():

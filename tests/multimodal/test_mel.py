@@ -2,7 +2,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from transformers import WhisperFeatureExtractor
 
 from tests.support.containers import tone
 from turnout.multimodal.audio import log_mel
@@ -11,15 +10,22 @@ WHISPER = dict(rate=16000, bins=128, window=400, hop=160)
 
 
 def assert_as_whisper(samples, seconds, rate, bins, window, hop):
+    from transformers import WhisperFeatureExtractor
+
     extractor = WhisperFeatureExtractor(
         bins, rate, hop_length=hop, chunk_length=seconds, n_fft=window
     )
     given = extractor(samples, sampling_rate=rate, padding="max_length", return_attention_mask=True)
     expected = given["input_features"][0].T[: given["attention_mask"][0].sum()]
     mel = log_mel(samples, rate=rate, bins=bins, window=window, hop=hop, max_samples=seconds * rate)
-    assert mel.dtype == np.float32 and mel.shape == expected.shape == (
-        -(-len(samples) // hop),
-        bins,
+    assert mel.dtype == np.float32
+    assert (
+        mel.shape
+        == expected.shape
+        == (
+            -(-len(samples) // hop),
+            bins,
+        )
     )
     np.testing.assert_allclose(mel, expected, atol=1e-4)
 

@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
-from transformers import Qwen2VLImageProcessorPil
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tests.support.oracle import picture
 from turnout.multimodal.image import Resizer, resize_frames
@@ -15,24 +13,25 @@ areas = st.integers(1, 20_000) | st.integers(1, 1 << 24)
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=500)
 @given(height=sides, width=sides, min_pixels=areas, max_pixels=areas)
-@example(
-    height=40, width=8000, min_pixels=4096, max_pixels=65536
-)  # the short side stops at one token
-@example(
-    height=50, width=70, min_pixels=65536, max_pixels=65536
-)  # rounding up to min_pixels passes max_pixels
+# The short side stops at one token.
+@example(height=40, width=8000, min_pixels=4096, max_pixels=65536)
+# Rounding up to min_pixels passes max_pixels.
+@example(height=50, width=70, min_pixels=65536, max_pixels=65536)
 def test_the_size_is_that_of_transformers_unless_that_exceeds_max_pixels(
     height, width, min_pixels, max_pixels
 ):
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
     assume(max(height, width) <= 200 * min(height, width))
     resizer = Resizer(32, min_pixels, max_pixels)
     rows, columns = resizer.grid(width, height)
     assert min(rows, columns) >= 1
     assert rows * columns <= max(1, max_pixels // 1024)
+    # Tokens are counted before EXIF turns the image.
     assert resizer.grid(height, width) == (
         columns,
         rows,
-    )  # tokens are counted before EXIF turns the image
+    )
     theirs = smart_resize(height, width, 32, min_pixels, max_pixels)
     if theirs[0] * theirs[1] <= max_pixels:
         assert (rows * 32, columns * 32) == theirs
@@ -40,12 +39,15 @@ def test_the_size_is_that_of_transformers_unless_that_exceeds_max_pixels(
 
 @pytest.mark.parametrize("size", [(64, 96), (70, 113), (9, 20), (700, 333)])
 def test_pixels_are_those_of_transformers(size, vl_files):
+    from transformers import Qwen2VLImageProcessorPil
+
     image = picture(*size)
     processor = Qwen2VLImageProcessorPil.from_pretrained(vl_files.folder)
     patches = processor(images=[image], do_rescale=False, do_normalize=False, return_tensors="np")[
         "pixel_values"
     ]
-    pixels = resize_frames([image], grid := RESIZER.grid(*image.size), 32).data[0]
+    grid = RESIZER.grid(*image.size)
+    pixels = resize_frames([image], grid, 32).data[0]
     theirs = patches.reshape(*grid, 2, 2, 3, 2, 16, 16)[:, :, :, :, :, 0]
     assert np.array_equal(pixels, theirs.transpose(0, 2, 5, 1, 3, 6, 4).reshape(pixels.shape))
     assert pixels.dtype == np.uint8

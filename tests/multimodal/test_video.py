@@ -1,4 +1,4 @@
-"""Which frames and sounds a prompt gets, and at which positions. Expected values are worked out by hand."""
+"""Which frames and audio a prompt gets, and at which positions, as worked out by hand."""
 
 import base64
 from dataclasses import replace
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers.video_utils import VideoMetadata
 
 from tests.support.containers import audio_bytes, number_of, numbered_frames, tone, video_bytes
 from tests.support.media_cases import RATE, frames, sound
@@ -38,9 +37,13 @@ def build(builder, ids, options=None, **media):
 def numbers(prompt):
     return [
         number_of(Image.fromarray(frame))
-        for span in prompt.placeholders
-        for frame in span.item.data
+        for placeholder in prompt.placeholders
+        for frame in placeholder.item.data
     ]
+
+
+def digests(prompt):
+    return [placeholder.item.digest for placeholder in prompt.placeholders]
 
 
 def test_steps_a_thousand_seconds_apart_are_not_clamped(make_builder):
@@ -103,11 +106,11 @@ def test_the_frames_that_are_taken_from_a_file(make_builder, settings, options, 
 
 
 def test_every_form_of_frames_gives_the_same_prompt(vl):
+    from transformers.video_utils import VideoMetadata
+
     array = frames(4, 56, 84)
-    images, floats = (
-        list(map(Image.fromarray, array)),
-        torch.from_numpy(array).permute(0, 3, 1, 2).float(),
-    )
+    images = list(map(Image.fromarray, array))
+    floats = torch.from_numpy(array).permute(0, 3, 1, 2).float()
     forms = [
         array,
         [array],
@@ -122,16 +125,10 @@ def test_every_form_of_frames_gives_the_same_prompt(vl):
         (array, VideoMetadata(total_num_frames=4, fps=2.0)),
         (array, dict(fps=30, frames_indices=[0, 15, 30, 45])),
     ]
-    prompts = [build(vl, [VIDEO], video=form) for form in forms]
-    assert (
-        len(
-            {
-                (tuple(span.item.digest for span in each.placeholders), each.positions.tobytes())
-                for each in prompts
-            }
-        )
-        == 1
-    )
+    first, *others = [build(vl, [VIDEO], video=form) for form in forms]
+    for other in others:
+        assert digests(other) == digests(first)
+        assert np.array_equal(other.positions, first.positions)
 
 
 def test_media_io_kwargs_leave_decoded_frames_alone(vl, make_builder):
@@ -143,11 +140,13 @@ def test_media_io_kwargs_leave_decoded_frames_alone(vl, make_builder):
 
 
 def test_a_file_s_frames_have_768_tokens_at_most_unless_more_are_asked_for(make_builder):
-    builder, film = make_builder(family="qwen2_5_vl"), numbered_frames(2, 896, 896)
+    builder = make_builder(family="qwen2_5_vl")
+    clip_frames = numbered_frames(2, 896, 896)
     vision = builder.media.vision  # the published checkpoints allow this much
     vision = replace(vision, video=replace(vision.video, max_pixels=12_845_056))
-    builder, file = replace(builder, media=replace(builder.media, vision=vision)), video_bytes(film)
-    cases = [(file, {}), (file, dict(max_pixels=1 << 20)), (film, {})]
+    builder = replace(builder, media=replace(builder.media, vision=vision))
+    file = video_bytes(clip_frames)
+    cases = [(file, {}), (file, dict(max_pixels=1 << 20)), (clip_frames, {})]
     assert [
         len(build(builder, [VIDEO], options, video=video).token_ids) for video, options in cases
     ] == [
@@ -180,10 +179,8 @@ def test_every_form_of_a_sound_gives_the_same_prompt(omni):
 
 
 def test_a_long_video_shrinks_to_leave_room_in_the_context(make_builder):
-    builder, video = (
-        make_builder(family="qwen2_5_omni", max_length=1000),
-        video_bytes(numbered_frames(200), fps=2),
-    )
+    builder = make_builder(family="qwen2_5_omni", max_length=1000)
+    video = video_bytes(numbered_frames(200), fps=2)
     for text in (1, 500):
         prompt = build(builder, [VIDEO] + [1] * text, video=video)
         assert 700 < len(prompt.token_ids) <= 900
@@ -191,12 +188,13 @@ def test_a_long_video_shrinks_to_leave_room_in_the_context(make_builder):
 
 
 def test_a_sound_track_is_heard_only_when_asked_for(omni):
-    film = numbered_frames(20)
-    with_sound, silent = video_bytes(film, sound=tone(440, 2, 44100)), video_bytes(film)
-    heard = dict(ONE_TOKEN, use_audio_in_video=True)
-    assert build(omni, [1, VIDEO], heard, video=with_sound).token_ids.count(AUDIO) == 50
+    clip_frames = numbered_frames(20)
+    with_sound = video_bytes(clip_frames, sound=tone(440, 2, 44100))
+    silent = video_bytes(clip_frames)
+    with_audio = dict(ONE_TOKEN, use_audio_in_video=True)
+    assert build(omni, [1, VIDEO], with_audio, video=with_sound).token_ids.count(AUDIO) == 50
     assert build(omni, [1, VIDEO], ONE_TOKEN, video=with_sound).token_ids == [1, VIDEO, VIDEO]
-    assert build(omni, [1, VIDEO], heard, video=silent).token_ids == [1, VIDEO, VIDEO]
+    assert build(omni, [1, VIDEO], with_audio, video=silent).token_ids == [1, VIDEO, VIDEO]
 
 
 def test_what_cannot_fit_is_refused_before_it_is_decoded(make_builder, monkeypatch):
@@ -223,18 +221,25 @@ def test_what_cannot_fit_is_refused_before_it_is_decoded(make_builder, monkeypat
         ),
         (
             dict(audio=2),
-            "with use_audio_in_video, the prompt has 3 audio clips, but limit_mm_per_prompt allows 2",
+            "with use_audio_in_video, the prompt has 3 audio clips, "
+            "but limit_mm_per_prompt allows 2",
         ),
     ],
 )
 def test_each_kind_has_its_own_limit(make_builder, limits, message):
     video = video_bytes(numbered_frames(4), sound=tone(440, 0.4, 44100))
     media = dict(image=[picture(56, 56)] * 2, video=[video] * 2, audio=[sound(4000)])
-    ids, heard = [IMAGE, IMAGE, VIDEO, VIDEO, AUDIO], dict(ONE_TOKEN, use_audio_in_video=True)
+    ids = [IMAGE, IMAGE, VIDEO, VIDEO, AUDIO]
+    with_audio = dict(ONE_TOKEN, use_audio_in_video=True)
     with pytest.raises(ValueError, match=message):
-        build(make_builder(family="qwen2_5_omni", limit_mm_per_prompt=limits), ids, heard, **media)
+        build(
+            make_builder(family="qwen2_5_omni", limit_mm_per_prompt=limits),
+            ids,
+            with_audio,
+            **media,
+        )
     exact = make_builder(family="qwen2_5_omni", limit_mm_per_prompt=dict(image=2, video=2, audio=3))
-    assert build(exact, ids, heard, **media).token_ids.count(AUDIO_START) == 2
+    assert build(exact, ids, with_audio, **media).token_ids.count(AUDIO_START) == 2
 
 
 @pytest.mark.parametrize(
@@ -324,7 +329,8 @@ def test_a_browser_s_data_url_may_list_codecs(vl):
 
 
 def test_a_string_among_a_message_s_frames_is_never_a_path(vl, tmp_path):
-    picture(56, 56).save(path := tmp_path / "frame.png")
+    path = tmp_path / "frame.png"
+    picture(56, 56).save(path)
     for frames_given in ([str(path)], ([str(path)], {}), [[str(path)]]):
         with pytest.raises(ValueError, match="URL must start with data: or file:"):
             vl.chat([{"role": "user", "content": [{"type": "video", "video": frames_given}]}])

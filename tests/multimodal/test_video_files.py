@@ -91,7 +91,8 @@ def test_a_variable_rate_is_read_by_time(container):
 
 
 def test_a_gif_that_lingers_on_its_last_frame_is_read_by_time():
-    file, (first, *rest) = io.BytesIO(), map(Image.fromarray, numbered_frames(4))
+    file = io.BytesIO()
+    (first, *rest) = map(Image.fromarray, numbered_frames(4))
     first.save(file, "GIF", save_all=True, append_images=rest, duration=[100, 100, 100, 700])
     video = read(file.getvalue())
     assert video.fps == pytest.approx(4) and numbers(video) == [0, 2, 3, 3]
@@ -140,7 +141,8 @@ def test_frames_that_an_edit_list_hides_are_not_counted(tmp_path):
     def start_at_the_fifth(packets):
         for packet in packets:
             shift = round(0.5 / packet.time_base)
-            packet.pts, packet.dts = packet.pts - shift, packet.dts - shift
+            packet.pts = packet.pts - shift
+            packet.dts = packet.dts - shift
         return packets
 
     whole = video_bytes(numbered_frames(30), codec_options={"x264-params": B_FRAMES})
@@ -174,12 +176,10 @@ def test_files_as_recorders_write_them(container, options):
     sound = tone(440, 2, 44100)
     data = video_bytes(numbered_frames(20), container, sound=sound, options=options, streamed=True)
     video = read(data)
-    assert (video.count, video.fps, video.has_audio, numbers(video)) == (
-        20,
-        10,
-        True,
-        list(range(20)),
-    )
+    assert video.count == 20
+    assert video.fps == 10
+    assert video.has_audio is True
+    assert numbers(video) == list(range(20))
 
 
 def test_an_mp4_with_its_index_first_is_read_unless_it_is_cut_short(tmp_path):
@@ -192,9 +192,8 @@ def test_an_mp4_with_its_index_first_is_read_unless_it_is_cut_short(tmp_path):
 def test_a_browser_recording_with_no_duration_or_rate_is_read_by_time(container, codec):
     times = [0, 0.09, 0.18, 0.29, 0.38, 0.5]
     data = video_bytes(numbered_frames(6), container, times=times, codec=codec, streamed=True)
-    at = data.index(
-        b"\x23\xe3\x83\x84"
-    )  # the default duration of a frame, which browsers leave out
+    # The default duration of a frame, which browsers leave out.
+    at = data.index(b"\x23\xe3\x83\x84")
     video = read(data[:at] + b"\xec\x86" + bytes(6) + data[at + 8 :])
     assert video.fps == pytest.approx(10, rel=0.05) and numbers(video, range(5)) == list(range(5))
 
@@ -251,7 +250,8 @@ def test_transparency_is_shown_on_white(container):
     frames = np.zeros((2, 32, 32, 4), np.uint8)
     frames[:, 16:] = (255, 0, 0, 255)
     if container == "gif":
-        Image.fromarray(frames[0]).save(file := io.BytesIO(), "GIF")
+        file = io.BytesIO()
+        Image.fromarray(frames[0]).save(file, "GIF")
         data = file.getvalue()
     else:
         settings = (
@@ -263,7 +263,8 @@ def test_transparency_is_shown_on_white(container):
 
 def test_a_path_is_read_by_its_content_and_not_kept_open(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    data, path = video_bytes(numbered_frames(5), "webm"), tmp_path / "clip%d.m3u8"
+    data = video_bytes(numbered_frames(5), "webm")
+    path = tmp_path / "clip%d.m3u8"
     path.write_bytes(data)
     for source in (path, str(path), "~/clip%d.m3u8", bytearray(data), memoryview(data)):
         frames = read(source).frames([4, 4])
@@ -273,7 +274,8 @@ def test_a_path_is_read_by_its_content_and_not_kept_open(tmp_path, monkeypatch):
 
 
 def test_a_file_that_changes_after_it_was_measured_is_refused(tmp_path):
-    (path := tmp_path / "clip.mp4").write_bytes(video_bytes(numbered_frames(20)))
+    path = tmp_path / "clip.mp4"
+    path.write_bytes(video_bytes(numbered_frames(20)))
     video = read(path)
     path.write_bytes(video_bytes(numbered_frames(5)))
     with pytest.raises(ValueError, match="frame 19 cannot be decoded"):
@@ -283,9 +285,8 @@ def test_a_file_that_changes_after_it_was_measured_is_refused(tmp_path):
 def test_what_is_no_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert refusal("absent.mp4") == "cannot use video 1 ('absent.mp4'): there is no such file"
-    assert "not a regular file" in refusal(tmp_path) and "not a regular file" in refusal(
-        tmp_path / "pipe"
-    )
+    assert "not a regular file" in refusal(tmp_path)
+    assert "not a regular file" in refusal(tmp_path / "pipe")
     assert "does not download" in refusal("https://example.invalid/clip.mp4")
     assert "not int" in refusal(7) and not is_file(7)
     assert "it is empty" in refusal(b"")
@@ -314,7 +315,8 @@ def test_text_is_refused_and_a_playlist_is_not_followed(name, text, tmp_path, mo
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF"])
 def test_a_still_image_is_refused_as_one(kind):
-    Image.new("RGB", (32, 32)).save(file := io.BytesIO(), kind)
+    file = io.BytesIO()
+    Image.new("RGB", (32, 32)).save(file, kind)
     assert refusal(file.getvalue()).endswith("it is an image")
 
 
@@ -348,7 +350,8 @@ def test_a_size_that_no_header_states_is_limited_in_the_decoder(monkeypatch):
 
 @pytest.mark.parametrize("container", ["mp4", "webm", "gif", "ts"])
 def test_damage_gives_frames_or_one_line(container):
-    whole, rng = video_bytes(numbered_frames(10), container), random.Random(0)
+    whole = video_bytes(numbered_frames(10), container)
+    rng = random.Random(0)
     for _ in range(20):
         data = bytearray(whole)
         for _ in range(4):
@@ -367,5 +370,5 @@ def test_without_pyav_the_error_says_how_to_install_it(monkeypatch):
 
 
 def test_importing_the_readers_does_not_import_pyav():
-    code = "import sys, turnout.multimodal.video_decode, turnout.multimodal.audio; sys.exit('av' in sys.modules)"
+    code = "import sys, turnout.multimodal.processor; sys.exit('av' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

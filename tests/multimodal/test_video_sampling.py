@@ -12,7 +12,7 @@ from tests.support.tiny import IMAGE, VIDEO
 from turnout.prompts.builder import PromptTooLongError
 
 FAMILIES = ["qwen3_vl", "qwen2_5_vl", "qwen2_5_omni"]
-FILM = numbered_frames(40, 336, 448)  # a step is 140 to 192 tokens
+FRAMES = numbered_frames(40, 336, 448)  # a step is 140 to 192 tokens
 SMALL = numbered_frames(800, 8, 8)
 ONE_TOKEN = dict(min_pixels=28 * 28, max_pixels=28 * 28)
 
@@ -20,7 +20,7 @@ ONE_TOKEN = dict(min_pixels=28 * 28, max_pixels=28 * 28)
 @pytest.fixture(scope="module")
 def clip():
     """Twenty seconds, at the default rate of sampling."""
-    return video_bytes(FILM, fps=2)
+    return video_bytes(FRAMES, fps=2)
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +44,11 @@ def build(builder, videos, **options):
 
 
 def frames_of(prompt):
-    return sum(len(span.item.data) for span in prompt.placeholders)
+    return sum(len(placeholder.item.data) for placeholder in prompt.placeholders)
 
 
-def area_of(span):
-    return span.item.data.shape[1] * span.item.data.shape[2]
+def area_of(placeholder):
+    return placeholder.item.data.shape[1] * placeholder.item.data.shape[2]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -91,7 +91,7 @@ def test_a_count_of_frames_that_the_user_set_is_kept_or_refused(
 
 def test_decoded_frames_that_are_sampled_keep_an_explicit_fps_too(roomy_builder):
     builder = roomy_builder("qwen3_vl", 1000)
-    video = (FILM, dict(fps=2.0))
+    video = (FRAMES, dict(fps=2.0))
     assert frames_of(build(builder, [video])) < 40
     with pytest.raises(PromptTooLongError):
         build(builder, [video], fps=2)
@@ -102,9 +102,8 @@ def test_a_max_pixels_keeps_the_size_and_leaves_the_count_to_shrink(roomy_builde
     whole = build(roomy_builder(family, 8192), [clip], max_pixels=140_000)
     builder = roomy_builder(family, 1000)
     shrunk = build(builder, [clip], max_pixels=140_000)
-    assert (
-        area_of(shrunk.placeholders[0]) == area_of(whole.placeholders[0]) and frames_of(shrunk) < 40
-    )
+    assert area_of(shrunk.placeholders[0]) == area_of(whole.placeholders[0])
+    assert frames_of(shrunk) < 40
     with pytest.raises(PromptTooLongError):
         build(roomy_builder(family, 2000), [clip], max_pixels=140_000, fps=2)
 
@@ -134,20 +133,20 @@ def test_a_request_s_min_pixels_overrules_the_model_s_max_pixels(roomy_builder):
         "prompt_token_ids": [IMAGE],
         "multi_modal_data": {"image": Image.new("RGB", (56, 56))},
     }
-    (span,) = builder.build(
+    (placeholder,) = builder.build(
         prompt | {"mm_processor_kwargs": dict(min_pixels=min_pixels)}
     ).placeholders
-    assert area_of(span) == min_pixels
+    assert area_of(placeholder) == min_pixels
 
 
 def test_a_video_that_cannot_shrink_takes_room_from_one_that_can(roomy_builder, clip):
-    prompt = build(roomy_builder("qwen2_5_omni", 2600), [FILM[:24], clip])
+    prompt = build(roomy_builder("qwen2_5_omni", 2600), [FRAMES[:24], clip])
     assert len(prompt.token_ids) <= 2080
     assert 24 < frames_of(prompt) < 64
 
 
 def test_a_short_video_leaves_its_room_to_a_long_one(roomy_builder, clip, caplog):
-    prompt = build(roomy_builder("qwen2_5_vl", 5200), [FILM[:2], clip])
+    prompt = build(roomy_builder("qwen2_5_vl", 5200), [FRAMES[:2], clip])
     assert len(prompt.token_ids) == 21 * 192 and not caplog.messages
 
 
@@ -238,6 +237,7 @@ def test_sound_before_the_first_frame_is_logged(make_builder, caplog):
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_image_with_further_frames_is_logged(builder, format, count, caplog):
     first, *rest = map(Image.fromarray, numbered_frames(count))
-    first.save(file := io.BytesIO(), format, save_all=True, append_images=rest)
+    file = io.BytesIO()
+    first.save(file, format, save_all=True, append_images=rest)
     builder.raw("a", [("image", file.getvalue())])
     assert ("image 1 has several frames or pages" in caplog.text) == (count > 1 and format != "MPO")

@@ -39,7 +39,7 @@ def tone(hertz, seconds, rate, level=0.5):
 
 
 def numbered_frames(count, height=32, width=64):
-    """Each frame shows its number in eight black or white stripes, which survive any codec."""
+    """Returns frames that show their numbers in eight stripes, which survive any codec."""
     bits = np.arange(count)[:, None] >> (np.arange(width) * 8 // width) & 1
     return np.broadcast_to(
         (bits * 255).astype(np.uint8)[:, None, :, None], (count, height, width, 3)
@@ -52,15 +52,31 @@ def number_of(image):
 
 
 def video_bytes(
-    frames, container="mp4", fps=10, times=None, rotation=0, sound=None, sound_rate=44100, *,
-    mirrored=False, sound_start=0.0, codec=None, codec_options=None, options=None, streamed=False, **settings,
-):  # fmt: skip
-    """`frames` is uint8 [T, H, W, 3 or 4], and `times` their seconds. A player turns them left by `rotation`.
+    frames,
+    container="mp4",
+    fps=10,
+    times=None,
+    rotation=0,
+    sound=None,
+    sound_rate=44100,
+    *,
+    mirrored=False,
+    sound_start=0.0,
+    codec=None,
+    codec_options=None,
+    options=None,
+    streamed=False,
+    **settings,
+):
+    """Returns a video file.
 
-    `options` go to the muxer, and `settings` are attributes of the encoder, such as `pix_fmt` and `colorspace`.
+    `frames` is uint8 [T, H, W, 3 or 4], and `times` their seconds. A player turns them left by
+    `rotation`. `options` go to the muxer, and `settings` are attributes of the encoder, such as
+    `pix_fmt` and `colorspace`.
     """
     muxer, default_codec, sound_codec = _KINDS[container]
-    codec, fps = codec or default_codec, Fraction(fps).limit_denominator(1001)
+    codec = codec or default_codec
+    fps = Fraction(fps).limit_denominator(1001)
     tick = 1 / fps if times is None else Fraction(1, 1000)
     stamps = range(len(frames)) if times is None else [round(time * 1000) for time in times]
     file = _Pipe() if streamed else io.BytesIO()
@@ -68,7 +84,8 @@ def video_bytes(
         stream = output.add_stream(
             codec, fps, options=_CODEC_OPTIONS.get(codec, {}) | (codec_options or {})
         )
-        encoder, (height, width) = stream.codec_context, frames[0].shape[:2]
+        encoder = stream.codec_context
+        (height, width) = frames[0].shape[:2]
         pixels = "rgb8" if codec == "gif" else "yuv420p"
         for key, value in (
             dict(width=width, height=height, pix_fmt=pixels, time_base=tick) | settings
@@ -93,7 +110,8 @@ def video_bytes(
                 np.ascontiguousarray(array), "rgba" if array.shape[2] == 4 else "rgb24"
             )
             frame = frame.reformat(format=encoder.pix_fmt, threads=1, **colors)
-            frame.pts, frame.time_base = stamp, tick
+            frame.pts = stamp
+            frame.time_base = tick
             packets += stream.encode(frame)
         packets += stream.encode(None)
         output.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
@@ -111,12 +129,15 @@ def audio_bytes(
     options=None,
     streamed=False,
 ):
-    """`samples` is float [samples] or [channels, samples]. `cover` is a uint8 [H, W, 3] picture."""
+    """Returns an audio file.
+
+    `samples` is float [samples] or [channels, samples]. `cover` is a uint8 [H, W, 3] image.
+    """
     muxer, _, default_codec = _KINDS[container]
-    if (
-        muxer == "ipod" and cover is not None
-    ):  # PyAV takes this muxer to have no place for a picture
-        muxer, options = "mp4", {"brand": "M4A "} | (options or {})
+    # PyAV takes this muxer to have no place for a picture.
+    if muxer == "ipod" and cover is not None:
+        muxer = "mp4"
+        options = {"brand": "M4A "} | (options or {})
     file = _Pipe() if streamed else io.BytesIO()
     with av.open(file, "w", muxer, container_options=options) as output:
         output.metadata.update(tags or {})
@@ -140,7 +161,9 @@ def _sound_packets(output, codec, samples, rate, start):
     layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[len(channels)]
     stream = output.add_stream(codec, 48000 if codec == "libopus" else rate, layout=layout)
     frame = av.AudioFrame.from_ndarray(channels, "fltp", layout)
-    frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), round(start * rate)
+    frame.sample_rate = rate
+    frame.time_base = Fraction(1, rate)
+    frame.pts = round(start * rate)
     if codec.startswith("pcm"):  # which would otherwise be one packet
         frames = av.AudioResampler("fltp", layout, rate, frame_size=1024)
         return [
@@ -156,4 +179,5 @@ class _Pipe:
 
     def __init__(self):
         file = io.BytesIO()
-        self.write, self.getvalue = file.write, file.getvalue
+        self.write = file.write
+        self.getvalue = file.getvalue

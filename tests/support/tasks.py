@@ -5,10 +5,17 @@ results = run_tasks(folder, "local-completions", dict(base_url=...), tasks=[CHOI
 responses(results, CHOICE)
 """
 
+import importlib.util
 import json
 from contextlib import contextmanager
 from functools import partialmethod
 from unittest.mock import patch
+
+import pytest
+
+needs_lm_eval = pytest.mark.skipif(
+    not importlib.util.find_spec("lm_eval"), reason="needs the eval extra"
+)
 
 CHOICE, GENERATION, PERPLEXITY = TASKS = ("toy_choice", "toy_generation", "toy_perplexity")
 QUESTIONS = [
@@ -61,7 +68,7 @@ def write_tasks(folder):
 
 @contextmanager
 def offline():
-    """In this process, lm_eval neither uses the network nor spends seconds listing its own tasks and pip's packages."""
+    """Keeps lm_eval off the network, and from spending seconds on listing tasks and packages."""
     from lm_eval.tasks import TaskManager
 
     with (
@@ -76,7 +83,7 @@ def offline():
 
 
 def run_tasks(folder, model, model_args=None, tasks=(CHOICE, GENERATION), **options):
-    """`model` is a backend's name or an instance. `options` are those of `lm_eval.simple_evaluate`."""
+    """Runs `lm_eval.simple_evaluate` with `options`, on a backend's name or an instance."""
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
@@ -93,6 +100,6 @@ def run_tasks(folder, model, model_args=None, tasks=(CHOICE, GENERATION), **opti
 
 
 def responses(results, task):
-    """In the questions' order: texts, a log-probability for each choice, or one for each whole text."""
+    """Returns a task's texts, or its log-probabilities of each choice or whole text, in order."""
     answers = [answer for sample in results["samples"][task] for (answer,) in sample["resps"]]
     return [logprob for logprob, _ in answers] if task == CHOICE else answers
