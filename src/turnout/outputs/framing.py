@@ -5,7 +5,7 @@ constraints are grammars of their own, so that each schema's $ref finds its own 
 refers to them as `@answer`, and as `@arguments0` and on for the tools.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Literal, NamedTuple, Protocol
 
 from turnout.outputs.delta import Delta
@@ -51,7 +51,7 @@ class ReasoningCallParser(Protocol):
         """Returns the tokens of the calls that the reasoning would yield if the turn ended here."""
 
 
-class ReasoningCalls(Protocol):
+class ReasoningCalls(Hashable, Protocol):
     """Describes a reply that may end in calls inside its reasoning. It is hashed and pickled."""
 
     @property

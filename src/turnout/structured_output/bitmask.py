@@ -49,12 +49,15 @@ def is_allowed(mask: Bitmask, token_id: int) -> bool:
 
 def are_allowed(mask: Bitmask, token_ids: TokenIds) -> NDArray[np.bool_]:
     """Returns whether each token's bit is set, in the shape of `token_ids`."""
-    return (mask[token_ids >> 5] >> (token_ids & 31) & 1).astype(np.bool_)
+    words = mask[token_ids >> 5]
+    allowed: NDArray[np.bool_] = (words >> (token_ids & 31) & 1).astype(np.bool_)
+    return allowed
 
 
 def allow_array(mask: Bitmask, token_ids: TokenIds) -> None:
     """Sets these tokens' bits, in place. For more than a few tokens it is quicker than `allow`."""
-    np.bitwise_or.at(mask.view(np.uint8), token_ids >> 3, (1 << (token_ids & 7)).astype(np.uint8))
+    bits = (1 << (token_ids & 7)).astype(np.uint8)
+    np.bitwise_or.at(mask.view(np.uint8), token_ids >> 3, bits)
 
 
 def truncate(mask: Bitmask, vocab_size: int) -> Bitmask:

@@ -74,9 +74,12 @@ class HarmonyFormat(ReplyFormat):
 
     @classmethod
     def detect(cls, tokenizer: tokenizers.Tokenizer, chat_template: str) -> Self | None:
-        marker_ids = {marker: tokenizer.token_to_id(f"<|{marker}|>") for marker in _MARKERS}
-        if None in marker_ids.values():
-            return None
+        marker_ids = {}
+        for marker in _MARKERS:
+            token_id = tokenizer.token_to_id(f"<|{marker}|>")
+            if token_id is None:
+                return None
+            marker_ids[marker] = token_id
         return cls(tokenizer, marker_ids)
 
     @classmethod
