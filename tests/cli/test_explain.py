@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support.caches import with_compiled_kernels
 from tests.support.processes import ROOT
 from tests.support.trials import stand_in_children
 from turnout.cli.explain import PLATFORMS
@@ -53,7 +54,9 @@ def test_a_tried_plan_is_shown_saved_and_pinned_from_the_config_alone(
         patch.setattr(sys, "executable", "/no/child/can/start")
         assert json.loads(turnout("explain", tmp_path, *flags, "--json")[1]) == saved
 
-    monkeypatch.setenv("TURNOUT_CACHE_DIR", str(tmp_path / "another machine"))
+    monkeypatch.setenv(
+        "TURNOUT_CACHE_DIR", str(with_compiled_kernels(tmp_path / "another machine"))
+    )
     status, _, err = turnout(
         "generate",
         tiny("qwen3"),

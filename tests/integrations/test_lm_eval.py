@@ -1,6 +1,7 @@
 """The backend beside lm_eval's hf backend on tiny checkpoints, and with scripted replies."""
 
 import json
+import math
 import shutil
 from functools import cache
 from unittest.mock import DEFAULT, Mock
@@ -95,29 +96,24 @@ def calls(shared, monkeypatch):
 
 @pytest.fixture
 def answer(monkeypatch):
-    """The backend's response to a chat, if the model says `text` and then "x" for ever."""
-    add = EngineCore.add
+    """Returns the backend's response to a chat, if the model says `text` and then "x" for ever."""
+    add_request = EngineCore.add_request
 
     def respond(lm, text, context=None, **gen_kwargs):
-        tokens = lm.tokenizer.encode(text)
-        ids = np.arange(lm.llm._engine.admission.vocab_size)
+        script = lm.tokenizer.encode(text)
+        num_mask_bits = math.ceil(lm.llm._engine.admission.vocab_size / 32) * 32
 
-        def add_scripted(engine, request_id, prompt, params, *_):
-            add(
-                engine,
-                request_id,
-                prompt,
-                params,
-                lambda: lambda output: ids == [*tokens[len(output) :], ord("x")][0],
-            )
+        def allow_only_the_next_token(output):
+            token_id = script[len(output)] if len(output) < len(script) else ord("x")
+            allowed = np.arange(num_mask_bits) == token_id
+            return np.packbits(allowed, bitorder="little").view(np.int32)
 
-        monkeypatch.setattr(EngineCore, "add", add_scripted)
-        return generate(
-            lm,
-            context or lm.apply_chat_template(QUESTION),
-            max_gen_toks=len(tokens) + 2,
-            **gen_kwargs,
-        )
+        def add_scripted(engine, request_id, prompt, params, *_, **__):
+            add_request(engine, request_id, prompt, params, lambda: allow_only_the_next_token)
+
+        monkeypatch.setattr(EngineCore, "add_request", add_scripted)
+        context = context or lm.apply_chat_template(QUESTION)
+        return generate(lm, context, max_gen_toks=len(script) + 2, **gen_kwargs)
 
     return respond
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 RATE = 16000
 NOISE = np.random.default_rng(0).normal(0, 0.1, 4 * RATE)
-# Noise makes every frame equally large, so that a fraction of the bytes is that fraction of the time.
+# Noise makes every frame equally large, so that half of the bytes are half of the time.
 NOISY_FRAMES = np.random.default_rng(0).integers(0, 256, (40, 32, 32, 3), np.uint8)
 FRAGMENTED = {"movflags": "empty_moov", "frag_duration": "4000000"}
 JUNK = [b"\r\n", b"TAG" + bytes(125), bytes(5000), np.random.default_rng(0).bytes(70_000)]
