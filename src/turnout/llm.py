@@ -2,24 +2,22 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from numbers import Number
 from typing import Any
 
-from turnout import validation
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
+from turnout.config.vllm_compat import NO_EFFECT_CALL_ARGUMENTS, check_arguments
 from turnout.engine.arg_utils import EngineArgs
 from turnout.errors import InputError
-from turnout.llm_engine import LLMEngine, Request
-from turnout.multimodal.cache import MediaCache
-from turnout.multimodal.thread_pool import built_on_threads
-from turnout.outputs.delta import Delta
+from turnout.llm_engine import LLMEngine, OfflineRequest
+from turnout.multimodal.processor import MediaCache, built_on_threads
 from turnout.outputs.events import NOT_FINITE
-from turnout.outputs.parse_options import OFFLINE
+from turnout.outputs.processor import CompletionUpdate
 from turnout.outputs.request_output import RequestOutput
 from turnout.platforms.host import host_memory
 from turnout.progress import progress_bar
@@ -27,20 +25,16 @@ from turnout.prompts.inputs import PromptType
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.tokenizer import Tokenizer
 
-Conversation = Sequence[Mapping[str, Any]]
-# Arguments of vLLM's methods that are accepted where the value asks for what Turnout does anyway.
-_WITHOUT_EFFECT = {
-    "lora_request": (None,),
-    "tokenization_kwargs": (None,),
-    "chat_template_content_format": ("auto",),
-}
+Messages = Sequence[Mapping[str, Any]]
+BuildPrompt = Callable[[Any], Prompt]
 logger = logging.getLogger(__name__)
 
 
 class LLM:
-    """A model, loaded from a folder or from the Hugging Face Hub. docs/python.md lists the settings.
+    """A model, loaded from a folder or the Hugging Face Hub. docs/python.md lists the settings.
 
-    Bad input raises ValueError before any prompt of that call has run, and leaves the engine as it was.
+    Bad input raises ValueError before any prompt of that call has run, and leaves the engine as it
+    was.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -58,16 +52,20 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
-        **others: object,
+        **vllm_arguments: object,
     ) -> list[RequestOutput]:
-        """Continue one prompt or several, with one SamplingParams for all or one each. Outputs are in their order."""
-        validation.without_effect(others, _WITHOUT_EFFECT)
-        build = partial(self._engine.prompts.build, shared=MediaCache())
-        return self._run(_batch(prompts, of=Number), build, sampling_params, use_tqdm)
+        """Continues one prompt or several, and returns the outputs in the prompts' order.
+
+        `sampling_params` is one `SamplingParams` for all prompts, or a list with one for each.
+        """
+        check_arguments(vllm_arguments, no_effect=NO_EFFECT_CALL_ARGUMENTS)
+        build = partial(self._engine.prompts.build, media_cache=MediaCache())
+        inputs = _as_batch(prompts, item_type=Number)
+        return self._run(self._make_requests(inputs, build, sampling_params), use_tqdm)
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
@@ -77,10 +75,10 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
-        **others: object,
+        **vllm_arguments: object,
     ) -> list[RequestOutput]:
-        """Answer one conversation or several, through the model's chat template."""
-        validation.without_effect(others, _WITHOUT_EFFECT)
+        """Answers one conversation or several, through the model's chat template."""
+        check_arguments(vllm_arguments, no_effect=NO_EFFECT_CALL_ARGUMENTS)
         build = partial(
             self._engine.prompts.chat,
             chat_template=chat_template,
@@ -89,97 +87,109 @@ class LLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             mm_processor_kwargs=mm_processor_kwargs,
-            shared=MediaCache(),
+            media_cache=MediaCache(),
         )
-        return self._run(_batch(messages, of=Mapping) or [[]], build, sampling_params, use_tqdm)
+        # An empty list is one conversation with no messages, which the prompt builder refuses.
+        conversations = _as_batch(messages, item_type=Mapping) or [[]]
+        return self._run(self._make_requests(conversations, build, sampling_params), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What the model's generation config recommends. It is used where a call gives no SamplingParams."""
+        """Returns what the model's generation config recommends, for calls that pass no params."""
         return SamplingParams(**self._engine.generation.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
-        self._engine.reset()
+        """Empties the prefix cache, and returns True, which in vLLM means success."""
+        self._engine.reset_prefix_cache()
         return True
 
-    def _run(
-        self,
-        inputs: list[Any],
-        build: Callable[[Any], Prompt],
-        sampling_params: object,
-        use_tqdm: bool,
-    ) -> list[RequestOutput]:
-        requests = self._requests(inputs, build, self._params(sampling_params, len(inputs)))
-        with progress_bar(bool(use_tqdm)) as progress:
-            finished: set[str] = set()
-
-            def count(output: RequestOutput, delta: Delta) -> None:
-                if output.finished:
-                    finished.add(output.request_id)
-                    progress("Generating", len(finished) / len(requests))
-
-            progress("Generating", 0)
-            outputs = self._engine.run(requests, count)
-        if failed := sum(
-            each.finish_reason == "error" for output in outputs for each in output.outputs
-        ):
-            constrained = any(params.structured_outputs for _, params in requests)
-            cause = f"a grammar failed or {NOT_FINITE}" if constrained else NOT_FINITE
-            logger.error(
-                '%d completion(s) ended with the finish_reason "error", because %s', failed, cause
-            )
-        return outputs
-
-    def _requests(
-        self, inputs: list[Any], build: Callable[[Any], Prompt], settings: Sequence[SamplingParams]
-    ) -> list[Request]:
-        media, requests = self._engine.prompts.media, []
-        many = len(inputs) > 1 and (media.vision or media.audio)
-        with (
-            built_on_threads(build, inputs, host_memory().available)
-            if many
-            else nullcontext(map(build, inputs)) as prompts
-        ):
-            for index, given in enumerate(settings):
+    def _make_requests(
+        self, inputs: list[Any], build: BuildPrompt, sampling_params: object
+    ) -> list[OfflineRequest]:
+        """Returns a checked request for each input. An error in a batch names the input's index."""
+        params_list = self._params_per_prompt(sampling_params, len(inputs))
+        requests = []
+        with self._build_prompts(inputs, build) as prompts:
+            for index, params in enumerate(params_list):
                 try:
-                    prompt = next(prompts)
-                    params = self._with_stop_strings(given)
-                    self._engine.admission.check(prompt, params)
-                    self._engine.grammars.compile(
-                        prompt.token_ids, params, OFFLINE, prompt.cache_scope
-                    )
-                    requests.append((prompt, params))
+                    request = self._engine.make_request(next(prompts), self._final_params(params))
                 except InputError as error:
                     if len(inputs) == 1:
                         raise
                     raise InputError(f"prompt at index {index}: {error}") from error
+                requests.append(request)
         return requests
 
-    def _with_stop_strings(self, params: SamplingParams) -> SamplingParams:
-        """Returns a checked copy. It gets the model's stop strings, unless it has its own way to end."""
+    def _build_prompts(
+        self, inputs: list[Any], build: BuildPrompt
+    ) -> AbstractContextManager[Iterator[Prompt]]:
+        """Returns the prompts in order. A batch that may hold media is built on threads."""
+        media = self._engine.prompts.media
+        if len(inputs) > 1 and (media.vision or media.audio):
+            return built_on_threads(build, inputs, host_memory().available)
+        return nullcontext(map(build, inputs))
+
+    def _params_per_prompt(
+        self, sampling_params: object, num_prompts: int
+    ) -> Sequence[SamplingParams]:
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        if isinstance(sampling_params, SamplingParams):
+            return [sampling_params] * num_prompts
+        if not isinstance(sampling_params, Sequence) or not all(
+            isinstance(params, SamplingParams) for params in sampling_params
+        ):
+            raise InputError("sampling_params must be a SamplingParams, a list of them or None")
+        if len(sampling_params) != num_prompts:
+            raise InputError(
+                f"there are {num_prompts} prompts but {len(sampling_params)} SamplingParams"
+            )
+        return sampling_params
+
+    def _final_params(self, params: SamplingParams) -> SamplingParams:
+        """Returns a checked copy, with the model's stop strings unless it says how to end."""
         if params.stop or params.structured_outputs or not params.detokenize:
             return params.clone()
         return replace(params, stop=self._engine.generation.sampling_defaults.get("stop"))
 
-    def _params(self, given: object, count: int) -> Sequence[SamplingParams]:
-        if given is None:
-            given = self.get_default_sampling_params()
-        if isinstance(given, SamplingParams):
-            return [given] * count
-        if not isinstance(given, Sequence) or not all(
-            isinstance(each, SamplingParams) for each in given
-        ):
-            raise InputError("sampling_params must be a SamplingParams, a list of them or None")
-        if len(given) != count:
-            raise InputError(f"there are {count} prompts but {len(given)} SamplingParams")
-        return given
+    def _run(self, requests: list[OfflineRequest], use_tqdm: bool) -> list[RequestOutput]:
+        finished_ids: set[str] = set()
+        with progress_bar(bool(use_tqdm)) as progress:
+
+            def report_progress(update: CompletionUpdate) -> None:
+                if update.request_output.finished:
+                    finished_ids.add(update.request_output.request_id)
+                    progress("Generating", len(finished_ids) / len(requests))
+
+            progress("Generating", 0)
+            outputs = self._engine.run(requests, report_progress)
+        _log_failed_completions(requests, outputs)
+        return outputs
 
 
-def _batch(given: object, of: type) -> list[Any]:
-    """One input or several, as a list. A list of items `of` this type is one input: token ids, or messages."""
-    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-        return [given]
-    items = list(given)
-    return [items] if items and isinstance(items[0], of) else items
+def _as_batch(inputs: object, item_type: type) -> list[Any]:
+    """Returns one input or several as a list.
+
+    A list whose items are of `item_type` is a single input: token ids, or messages.
+    """
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+        return [inputs]
+    items = list(inputs)
+    if items and isinstance(items[0], item_type):
+        return [items]
+    return items
+
+
+def _log_failed_completions(requests: list[OfflineRequest], outputs: list[RequestOutput]) -> None:
+    num_failed = sum(
+        completion.finish_reason == "error" for output in outputs for completion in output.outputs
+    )
+    if not num_failed:
+        return
+    has_grammar = any(request.params.structured_outputs for request in requests)
+    cause = f"a grammar failed or {NOT_FINITE}" if has_grammar else NOT_FINITE
+    logger.error(
+        '%d completion(s) ended with the finish_reason "error", because %s', num_failed, cause
+    )

@@ -1,9 +1,14 @@
-"""A request's whole way: prompts, engine, replies. The Python API and the commands are both thin layers on it."""
+"""The synchronous engine: prompt building, the engine core and output processing in one process.
+
+`LLM` and the commands are thin layers on it. The server uses it to start an engine core, and
+processes the outputs in its HTTP process.
+"""
 
 import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from turnout.checkpoint.generation_config import read_generation_config
 from turnout.config.engine import EngineConfig
@@ -17,37 +22,48 @@ from turnout.engine.memory import MemoryPlan
 from turnout.engine.setup import ModelSetup
 from turnout.engine.startup import start_engine
 from turnout.engine.worker import Worker
-from turnout.outputs.delta import Delta
 from turnout.outputs.parse_options import OFFLINE
-from turnout.outputs.parsers.harmony import Harmony
-from turnout.outputs.processor import RequestState
+from turnout.outputs.parsers import detect_reply_format
+from turnout.outputs.processor import CompletionUpdate, OutputProcessor
 from turnout.outputs.request_output import RequestOutput
 from turnout.prompts.builder import PromptBuilder
+from turnout.prompts.context_length import ContextLength
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.structured_output.manager import StructuredOutputManager
+from turnout.structured_output.masks import MaskFactory
 
-Request = tuple[Prompt, SamplingParams]
-Listener = Callable[
-    [RequestOutput, Delta], None
-]  # called at each token, with what is now safe to show
 logger = logging.getLogger(__name__)
 
 
-class LLMEngine:
-    """It can build and check requests before `start` has loaded the weights."""
+class OfflineRequest(NamedTuple):
+    """A request that has been checked, with its compiled grammar if it has one."""
 
-    core: EngineCore
+    prompt: Prompt
+    params: SamplingParams
+    new_mask: MaskFactory | None
+
+
+class LLMEngine:
+    """Runs requests on one model. It can build and check them before `start` loads the weights."""
+
+    core: EngineCore  # set by `start`
 
     def __init__(
-        self, config: EngineConfig, on_unheard: Callable[[str], None] = logger.error
+        self, config: EngineConfig, on_failure: Callable[[str], None] = logger.error
     ) -> None:
-        """`on_unheard` gets the reason if the ranks of a split model end while no call is there to raise it."""
+        """Reads the model's configs and tokenizer, and plans its kernels and memory.
+
+        `on_failure` gets the reason if the ranks of a tensor-parallel model end while no call
+        is there to raise it.
+        """
         run_worker_unless_driver(config)
-        self.worker = Worker(config, find_rank_info(config.tensor_parallel_size), on_unheard)
+        self.worker = Worker(config, find_rank_info(config.tensor_parallel_size), on_failure)
         with self.worker.group.working():
             self.tokenizer = Tokenizer(self.setup.files)
-            self.harmony = Harmony.of(self.tokenizer.backend)
+            self.reply_format = detect_reply_format(
+                self.tokenizer.backend, self.tokenizer.chat_template
+            )
             self.generation = read_generation_config(
                 self.setup.files,
                 self.tokenizer.eos_token_id,
@@ -56,10 +72,12 @@ class LLMEngine:
             )
             self._apply_limits()
             self.grammars = StructuredOutputManager(
-                self.tokenizer.backend, self.admission.vocab_size, self.admission.eos_token_ids
+                self.reply_format, self.admission.vocab_size, self.admission.eos_token_ids
             )
-        self._request_ids = map(str, itertools.count())
-        self._turn = threading.Lock()
+        self.harmony = self.reply_format.parses_offline  # TRANSITIONAL
+        self.output_processor = OutputProcessor(self.reply_format)
+        self._request_counter = itertools.count()
+        self._lock = threading.Lock()
 
     @property
     def setup(self) -> ModelSetup:
@@ -70,65 +88,86 @@ class LLMEngine:
         return self.worker.memory
 
     def start(self, progress: Progress) -> None:
-        before, runner = self.memory, self.worker.start(progress)
-        if self.memory != before:
+        """Loads the weights, allocates the KV cache and creates the engine core."""
+        planned_memory = self.memory
+        runner = self.worker.start(progress)
+        if self.memory != planned_memory:
             self._apply_limits()
         self.core = start_engine(
             self.setup, runner, self.memory, self.worker.group, self.admission, progress
         )
 
+    def make_request(self, prompt: Prompt, params: SamplingParams) -> OfflineRequest:
+        """Checks a request and compiles its grammar. Raises InputError if it cannot run."""
+        self.admission.check(prompt, params, on_overflow="clamp")
+        new_mask = self.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
+        return OfflineRequest(prompt, params, new_mask)
+
+    def add_request(self, request: OfflineRequest) -> RequestOutput:
+        """Queues a request, and returns its output, which `step` updates in place."""
+        request_id = str(next(self._request_counter))
+        prompt = request.prompt
+        self.core.add_request(request_id, prompt, request.params, request.new_mask)
+        return self.output_processor.add_request(
+            request_id, prompt.text, prompt.token_ids, request.params
+        )
+
+    def step(self) -> list[CompletionUpdate]:
+        """Runs one step of the engine core, and returns what it has added to the completions."""
+        processed = self.output_processor.process_outputs(self.core.step())
+        for request_id, index in processed.to_abort:
+            self.core.abort(request_id, index)
+        if processed.failures:  # a call returns all of its outputs or none
+            raise next(iter(processed.failures.values()))
+        return processed.updates
+
+    def run(
+        self,
+        requests: Sequence[OfflineRequest],
+        on_update: Callable[[CompletionUpdate], None] | None = None,
+    ) -> list[RequestOutput]:
+        """Runs the requests until all have finished. Calls from other threads wait until then."""
+        with self._lock:
+            try:
+                outputs = [self.add_request(request) for request in requests]
+                while self.core.has_work:
+                    for update in self.step():
+                        if on_update:
+                            on_update(update)
+            except BaseException:  # Ctrl-C too
+                self.output_processor.reset()
+                self.core.reset()
+                raise
+        return outputs
+
+    def reset_prefix_cache(self) -> None:
+        """Empties the caches, once no call is running."""
+        with self._lock:
+            self.core.reset()
+
     def _apply_limits(self) -> None:
-        config, model = self.setup.config, self.setup.model
+        """Makes the prompt builder and the request checks for the current memory plan."""
+        config = self.setup.config
+        vocab_size = self.setup.model.vocab_size
         self.prompts = PromptBuilder(
             self.tokenizer,
-            vocab_size=model.vocab_size,
+            vocab_size=vocab_size,
             max_length=self.memory.max_length,
-            context=self.memory.cache_length,
+            cache_length=self.memory.cache_length,
             media=self.memory.media.allowed,
             allowed_local_media_path=config.allowed_local_media_path,
         )
-        ends = self.generation.eos_token_ids
-        if self.harmony:
-            ends = self.harmony.eos_token_ids(ends)
-        self.admission = Admission(
-            vocab_size=model.vocab_size,
-            eos_token_ids=frozenset(token for token in ends if token < model.vocab_size),
-            max_length=self.memory.max_length,
+        eos_token_ids = self.reply_format.eos_token_ids(self.generation.eos_token_ids)
+        context_length = ContextLength(
+            max_model_len=self.memory.max_length,
             cache_length=self.memory.cache_length,
+            shrinks_to_cache=config.max_model_len is None,
+        )
+        self.admission = Admission(
+            vocab_size=vocab_size,
+            eos_token_ids=frozenset(token for token in eos_token_ids if token < vocab_size),
+            context_length=context_length,
             max_logprobs=config.max_logprobs,
             seed=config.seed,
-            shrinks=config.max_model_len is None,
             banned=self.generation.banned,
         )
-
-    def reset(self) -> None:
-        with self._turn:
-            self.core.reset()
-
-    def run(self, requests: Sequence[Request], listener: Listener) -> list[RequestOutput]:
-        """Run requests to their end. Callers on other threads wait their turn."""
-        with self._turn:
-            try:
-                return self._run(requests, listener)
-            except BaseException:  # Ctrl-C too
-                self.core.reset()
-                raise
-
-    def _run(self, requests: Sequence[Request], listener: Listener) -> list[RequestOutput]:
-        replies = {}
-        for (prompt, params), request_id in zip(requests, self._request_ids, strict=False):
-            new_mask = self.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
-            self.core.add_request(request_id, prompt, params, new_mask)
-            replies[request_id] = RequestState(
-                request_id, prompt.text, prompt.token_ids, params, self.tokenizer.backend
-            )
-        while self.core.has_work:
-            for event in self.core.step():
-                reply = replies[event.request_id]
-                delta = reply.add(event)
-                if reply.output.outputs[
-                    event.index
-                ].finished():  # the engine does not see stop strings
-                    self.core.abort(event.request_id, event.index)
-                listener(reply.output, delta)
-        return [reply.output for reply in replies.values()]

@@ -105,7 +105,7 @@ def test_an_interrupted_step_leaves_nothing_half_written_in_the_cache(tiny, monk
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine_of(llm).runner, "forward", interrupt)
+        patch.setattr(engine_of(llm).runner, "execute_model", interrupt)
         tokens(llm, prompt)
     assert_drained(llm)
     assert tokens(llm, prompt) == tokens(small_llm(tiny("qwen3")), prompt)
@@ -122,7 +122,7 @@ def test_threads_take_turns(llm):
 def test_dropping_an_llm_frees_its_memory(tiny):
     llm = small_llm(tiny("qwen3"))
     tokens(llm)
-    weight = weakref.ref(engine_of(llm).runner.sampler.head.weight)
+    weight = weakref.ref(engine_of(llm).runner.sampler.lm_head.weight)
     del llm
     gc.collect()
     assert weight() is None
@@ -139,7 +139,7 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(tiny, overlap, c
     llm = small_llm(tiny("qwen3"), async_scheduling=overlap)
     expected = tokens(llm, [65, 66])
     with torch.inference_mode():
-        engine_of(llm).runner._decode.args[0].table[256] = torch.nan
+        engine_of(llm).runner.model.embed_tokens.weight[256] = torch.nan
     params = [greedy(5, presence_penalty=1), greedy(5)]
     broken, sound = (each.outputs[0] for each in llm.generate([[65, 256], [65, 66]], params))
     assert (broken.token_ids, broken.logprobs, broken.finish_reason) == ([], [], "error")

@@ -210,7 +210,9 @@ def test_stop_strings_apply_to_the_answer_alone():
 
 
 def test_completions_are_parsed_independently():
-    reply = RequestState("r", None, ids(QUESTION + NEXT), SamplingParams(n=2), TOKENIZER)
+    reply = RequestState(
+        "r", None, ids(QUESTION + NEXT), SamplingParams(n=2), detect_reply_format(TOKENIZER)
+    )
     for index, text in [(0, THINK), (1, FINAL), (0, "a"), (1, "b")]:
         assert {reply.add(TokenEvent("r", index, [token])).index for token in ids(text)} == {index}
     for index in range(2):

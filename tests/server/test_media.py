@@ -13,9 +13,8 @@ import pytest
 from PIL import Image
 
 from tests.support.engines import PICTURES, greedy, turn
-from turnout.server.capacity import Amount, Capacity, Quota
-from turnout.server.errors import ApiError
-from turnout.server.media import Downloader
+from turnout.server.capacity import Capacity, Quota
+from turnout.server.downloader import Downloader
 from turnout.server.settings import ServerConfig
 
 
@@ -68,7 +67,7 @@ def fetch(allowed, *urls, **limits):
     downloader = Downloader(
         ServerConfig(served_model_name=["m"], allowed_media_domains=allowed, **limits)
     )
-    return asyncio.run(downloader.fetch(urls, Quota(Capacity(Amount(1, 1 << 30)))))
+    return asyncio.run(downloader.fetch(urls, Quota(Capacity(1, 1 << 30))))
 
 
 def test_allowed_hosts_and_folders_give_the_image(server, llm, site, media_folder):
@@ -168,14 +167,3 @@ def test_a_requests_downloads_share_the_limits_on_time_and_bytes(site):
 def test_an_allow_list_holds_only_hosts(entry):
     with pytest.raises(ValueError, match="takes hosts"):
         fetch([entry])
-
-
-def test_requests_together_hold_no_more_memory_than_the_limit():
-    capacity = Capacity(Amount(10, 3 << 20))
-    with capacity.share() as first:
-        first.take(1, 2 << 20)
-        for size, status in ((2 << 20, 429), (4 << 20, 413)):
-            with capacity.share() as second, pytest.raises(ApiError, match="3 MiB") as error:
-                second.take(1, size)
-            assert error.value.status == status
-    assert capacity.held == Amount(0, 0)

@@ -163,7 +163,7 @@ def test_a_bad_field_is_refused_by_name(server, path, fields, named):
 @pytest.mark.parametrize(
     ("path", "theirs", "ours"),
     [
-        (CHAT, chat_params.CompletionCreateParamsBase, protocol.ChatRequest),
+        (CHAT, chat_params.CompletionCreateParamsBase, protocol.ChatCompletionRequest),
         (COMPLETE, completion_params.CompletionCreateParamsBase, protocol.CompletionRequest),
     ],
 )
@@ -270,7 +270,8 @@ VALUES = st.recursive(
 
 
 @pytest.mark.parametrize(
-    ("path", "kind"), [(CHAT, protocol.ChatRequest), (COMPLETE, protocol.CompletionRequest)]
+    ("path", "kind"),
+    [(CHAT, protocol.ChatCompletionRequest), (COMPLETE, protocol.CompletionRequest)],
 )
 @settings(
     max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

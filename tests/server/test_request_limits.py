@@ -16,27 +16,27 @@ BATCH = dict(prompt=["a"] * 4096)
     ("kind", "content", "param"),
     [
         (
-            protocol.ChatRequest,
+            protocol.ChatCompletionRequest,
             dict(messages=[dict(role="user", content=[dict(type="text", text="")] * 300_000)]),
             "messages",
         ),
         (
-            protocol.TokenizeChat,
+            protocol.TokenizeChatRequest,
             dict(messages=[dict(role="assistant", tool_calls=[{}] * 9000)]),
             "messages",
         ),
         (
-            protocol.ChatRequest,
+            protocol.ChatCompletionRequest,
             CHAT | dict(tools=[dict(function=dict(description="x" * 3_000_000))]),
             "tools[0].function.description",
         ),
         (
-            protocol.ChatRequest,
+            protocol.ChatCompletionRequest,
             CHAT | dict(chat_template_kwargs=dict(a=[0] * 200_000)),
             "chat_template_kwargs",
         ),
         (
-            protocol.ChatRequest,
+            protocol.ChatCompletionRequest,
             CHAT | dict(mm_processor_kwargs=dict(fps=[1] * 200_000)),
             "mm_processor_kwargs",
         ),
@@ -61,7 +61,7 @@ BATCH = dict(prompt=["a"] * 4096)
 def test_a_request_past_a_limit_is_not_validated(monkeypatch, kind, content, param):
     monkeypatch.setattr(kind, "model_validate", validate := Mock())
     with pytest.raises(ApiError) as caught:
-        kind.read(content)
+        kind.from_json(content)
     assert (caught.value.status, caught.value.param) == (400, param)
     validate.assert_not_called()
 
@@ -69,16 +69,19 @@ def test_a_request_past_a_limit_is_not_validated(monkeypatch, kind, content, par
 def test_a_body_of_a_million_arrays_is_not_parsed(monkeypatch):
     monkeypatch.setattr(protocol, "from_json", parse := Mock())
     with pytest.raises(ApiError, match="at most 1,048,576 of the characters"):
-        protocol.parse(bytearray(b'{"metadata": [' + b"[]," * 1_100_000 + b"[]]}"))
+        protocol.parse_json(bytearray(b'{"metadata": [' + b"[]," * 1_100_000 + b"[]]}"))
     parse.assert_not_called()
 
 
 def test_an_evaluations_batch_is_within_the_limits():
     for prompts in (["word " * 800] * 1024, [[7] * 2000] * 512):
         body = json.dumps(dict(prompt=prompts, stop=["Question:", "\n\n"])).encode()
-        assert protocol.CompletionRequest.read(protocol.parse(bytearray(body))).prompt == prompts
+        assert (
+            protocol.CompletionRequest.from_json(protocol.parse_json(bytearray(body))).prompt
+            == prompts
+        )
 
 
 def test_a_flat_array_of_millions_is_refused_before_it_is_parsed():
     with pytest.raises(ApiError, match="at most 2,097,152 commas"):
-        protocol.parse(bytearray(b'{"prompt": [' + b"1," * 3_000_000))
+        protocol.parse_json(bytearray(b'{"prompt": [' + b"1," * 3_000_000))

@@ -11,8 +11,8 @@ from turnout.llm_engine import LLMEngine
 from turnout.server import ipc
 from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
-from turnout.server.openai.chat import chat_job
-from turnout.server.openai.completions import completion_jobs
+from turnout.server.openai.chat import translate_chat
+from turnout.server.openai.completions import translate_completion
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import ServerConfig
 
@@ -38,10 +38,10 @@ def model(tiny, tmp_path_factory):
 
 
 def prompts(model, prompt, count, **fields):
-    request = protocol.CompletionRequest.read(
+    request = protocol.CompletionRequest.from_json(
         dict(prompt=prompt, truncate_prompt_tokens=count, max_tokens=1) | fields
     )
-    return [job.prompt.token_ids for job in completion_jobs(model, request)]
+    return [translated.prompt.token_ids for translated in translate_completion(model, request)]
 
 
 @pytest.mark.parametrize(("count", "kept"), [(2, b""), (3, b"j"), (4, b"ij"), (-1, b"fghij")])
@@ -69,7 +69,8 @@ def test_a_prompt_to_which_nothing_was_added_keeps_its_last_tokens(model):
 
 
 def test_a_chat_keeps_the_start_token_that_its_template_wrote(model):
-    request = protocol.ChatRequest.read(
+    request = protocol.ChatCompletionRequest.from_json(
         dict(messages=[dict(role="user", content="Hi")], truncate_prompt_tokens=4)
     )
-    assert chat_job(model, request, {}).prompt.token_ids == [START, *b"nt\n"]
+    (translated,) = translate_chat(model, request, downloads={})
+    assert translated.prompt.token_ids == [START, *b"nt\n"]

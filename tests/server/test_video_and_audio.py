@@ -23,9 +23,9 @@ from tests.support.processes import environment
 from tests.support.servers import Server, eventually
 from turnout.errors import InputError
 from turnout.multimodal.video_decode import VideoFile
-from turnout.server.capacity import Amount, Capacity
-from turnout.server.media_pool import THREADS, MediaPool
-from turnout.server.middleware import Guard
+from turnout.server.capacity import Capacity
+from turnout.server.media_pool import MAX_THREADS, MediaPool
+from turnout.server.middleware import RequestMiddleware
 from turnout.server.settings import ServerConfig
 
 QUESTION = dict(type="text", text="What is it?")
@@ -37,15 +37,15 @@ import sys, time
 if "serve" in sys.orig_argv:
     from turnout.multimodal.video_decode import VideoFile
     def frames(self, indices, frames=VideoFile.frames):
-        if getattr(self.given, "name", "") == "held.mp4":
+        if getattr(self.source, "name", "") == "held.mp4":
             print("a decoder waits", file=sys.stderr, flush=True)
-            while self.given.exists():
+            while self.source.exists():
                 time.sleep(0.01)
         return frames(self, indices)
     VideoFile.frames = frames
-    from turnout.server.capacity import Amount, Capacity
-    def start(self, limit, start=Capacity.__init__):
-        start(self, Amount(limit.completions, 256 << 20))
+    from turnout.server.capacity import Capacity
+    def start(self, max_completions, max_bytes, start=Capacity.__init__):
+        start(self, max_completions, 256 << 20)
     Capacity.__init__ = start
 """
 
@@ -311,7 +311,7 @@ def test_a_bad_file_fails_only_its_own_request(omni, files):
 def held_videos(server, files):
     """Requests that take every video decoder until the block is left."""
     (held := files / "held.mp4").write_bytes((files / "clip.mp4").read_bytes())
-    count, before = THREADS["video"], server.log.count("a decoder waits")
+    count, before = MAX_THREADS["video"], server.log.count("a decoder waits")
     with ThreadPoolExecutor(count) as pool:
         try:
             requests = [
@@ -356,15 +356,15 @@ def test_a_client_that_leaves_gives_its_turn_back_when_its_thread_ends():
                 decoders.run(["video"], lambda: started.append(number) or gate.wait())
             )
 
-        *leaving, staying = map(ask, range(THREADS["video"] + 2))
-        await asyncio.to_thread(eventually, lambda: len(started) == THREADS["video"])
+        *leaving, staying = map(ask, range(MAX_THREADS["video"] + 2))
+        await asyncio.to_thread(eventually, lambda: len(started) == MAX_THREADS["video"])
         for task in leaving:
             task.cancel()
         await asyncio.wait(leaving)
-        assert await decoders.run(["image"], lambda: len(started)) == THREADS["video"]
+        assert await decoders.run(["image"], lambda: len(started)) == MAX_THREADS["video"]
         gate.set()
         assert await staying
-        assert sorted(started) == [*range(THREADS["video"]), THREADS["video"] + 1]
+        assert sorted(started) == [*range(MAX_THREADS["video"]), MAX_THREADS["video"] + 1]
 
     asyncio.run(run())
 
@@ -412,10 +412,14 @@ def test_a_refused_requests_frames_are_freed_without_a_collection():
         sent.append(message)
 
     config = ServerConfig(served_model_name=["m"])
-    guard = Guard(lambda *_: MediaPool().run(["video"], build), config, Capacity(Amount(1, 1)))
+    middleware = RequestMiddleware(
+        lambda *_: MediaPool().run(["video"], build), config, Capacity(1, 1)
+    )
     gc.disable()
     try:
-        asyncio.run(guard(dict(type="http", method="POST", path="/", headers=[]), receive, send))
+        asyncio.run(
+            middleware(dict(type="http", method="POST", path="/", headers=[]), receive, send)
+        )
         assert sent[0]["status"] == 400
         assert eventually(lambda: held[0]() is None, 20)
     finally:

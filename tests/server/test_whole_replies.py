@@ -1,6 +1,5 @@
 """Served replies lose nothing that the model wrote, whole or streamed."""
 
-import asyncio
 import itertools
 
 import pytest
@@ -9,16 +8,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer
 
-from tests.outputs.sample_tokenizers import qwen
 from tests.support.servers import Server
 from tests.support.tiny import make_tiny
-from turnout import SamplingParams
-from turnout.outputs.events import TokenEvent
-from turnout.outputs.parse_options import ParseOptions, Tool
-from turnout.prompts.prompt import Prompt
-from turnout.server import ipc
-from turnout.server.generation import Generation
-from turnout.server.metrics import Metrics
 
 THINKER = [
     "\n",
@@ -82,26 +73,3 @@ def test_a_served_completion_stops_at_a_special_token(reciter):
     assert (choice.text, choice.stop_reason) == ("Yes", ".<|im_start|>user")
     chunks = reciter.complete("1", stop=".<|im_start|>user", stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == "Yes"
-
-
-def test_calls_that_one_token_settles_are_streamed_one_by_one():
-    tokenizer = qwen()
-    prompt = Prompt(tokenizer.encode("<|im_start|>assistant\n<think>\n").ids)
-    job = ipc.EngineRequest(
-        prompt,
-        SamplingParams(max_tokens=None),
-        ParseOptions("chat", (Tool("f"),)),
-        constrained=False,
-    )
-    generation = Generation({"r": job}, tokenizer, Metrics("m"), arrived=0)
-    tokens = tokenizer.encode('<tool_call>{"name": "f"}</tool_call>' * 3 + "<|im_end|>").ids
-    for count, token in enumerate(tokens, 1):
-        finish_reason = "stop" if count == len(tokens) else None
-        generation.add(
-            TokenEvent("r", 0, [token], finish_reason=finish_reason, scheduled_at=0), now=1
-        )
-
-    pieces = asyncio.run(anext(generation.pieces()))
-    calls = [(piece.delta.tool_call.index, piece.last) for piece in pieces if piece.delta.tool_call]
-    assert calls == [(0, False), (1, False), (2, True)]
-    assert [place for piece in pieces for place in piece.tokens] == list(range(len(tokens)))

@@ -15,6 +15,7 @@ from turnout.engine.request_states import RequestStates
 from turnout.engine.sampler import SamplerOutput
 from turnout.engine.scheduler import Scheduler
 from turnout.outputs.events import TokenLogprobs
+from turnout.prompts.context_length import ContextLength
 from turnout.prompts.prompt import Prompt
 
 VOCAB_SIZE = 1 << 17
@@ -135,8 +136,7 @@ class FakeEngine:
         admission = Admission(
             vocab_size=VOCAB_SIZE,
             eos_token_ids=frozenset(),
-            max_length=max_length,
-            cache_length=max_length,
+            context_length=ContextLength(max_model_len=max_length, cache_length=max_length),
             max_logprobs=0,
             seed=0,
         )

@@ -21,7 +21,7 @@ def vl_tokenizer(vl_files):
 
 @pytest.fixture(scope="session")
 def make_builder(tiny, vl_tokenizer):
-    """`settings` are the engine's."""
+    """Returns a function that makes a prompt builder. Its `settings` are the engine's."""
 
     def make(tokenizer=None, family="qwen3_vl", max_length=8192, vocab_size=VOCAB, **settings):
         files = ModelFiles.find(str(tiny(family)))
@@ -30,7 +30,7 @@ def make_builder(tiny, vl_tokenizer):
             tokenizer or (vl_tokenizer if family == "qwen3_vl" else Tokenizer(files)),
             vocab_size=vocab_size,
             max_length=max_length,
-            context=max_length,
+            cache_length=max_length,
             media=allowed_media(config, read_model_config(files)),
             allowed_local_media_path=config.allowed_local_media_path,
         )

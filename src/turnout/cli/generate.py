@@ -1,4 +1,4 @@
-"""`turnout generate`: one prompt in, its reply streamed out."""
+"""`turnout generate`: answers one prompt, and streams the reply to the terminal."""
 
 import argparse
 import json
@@ -10,227 +10,252 @@ import time
 from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
 from turnout.config.allowed_media import ONE
 from turnout.config.media import KINDS
 from turnout.config.sampling import SamplingParams
-from turnout.outputs.delta import Delta
 from turnout.outputs.events import NOT_FINITE
 from turnout.outputs.parsers.harmony import REASONING_EFFORTS
 from turnout.outputs.request_output import CompletionOutput, RequestOutput
 
 if TYPE_CHECKING:
     from turnout.llm_engine import LLMEngine
+    from turnout.outputs.processor import CompletionUpdate
     from turnout.prompts.prompt import Prompt
 
 DEFAULT_MAX_TOKENS = 1024
-WITH_REASONING = 16384
-_ASK_FOR_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
+DEFAULT_MAX_TOKENS_WITH_REASONING = 16384
+_RANDOM_SAMPLING_SETTINGS = {"temperature", "top_k", "top_p", "min_p", "seed"}
 logger = logging.getLogger(__name__)
 
 
+class _NumberFlag(NamedTuple):
+    name: str
+    type: type
+    metavar: str
+    help: str
+
+
+_SAMPLING_FLAGS = (
+    _NumberFlag(
+        "--max-tokens",
+        int,
+        "N",
+        f"the longest reply (default {DEFAULT_MAX_TOKENS}; "
+        f"{DEFAULT_MAX_TOKENS_WITH_REASONING} for gpt-oss)",
+    ),
+    _NumberFlag("--min-tokens", int, "N", "do not stop before this many tokens"),
+    _NumberFlag("--temperature", float, "T", "0 always takes the likeliest token"),
+    _NumberFlag("--top-k", int, "K", "draw from the K likeliest tokens"),
+    _NumberFlag("--top-p", float, "P", "draw from the likeliest tokens that add up to P"),
+    _NumberFlag(
+        "--min-p", float, "P", "draw from tokens at least P times as likely as the likeliest"
+    ),
+    _NumberFlag(
+        "--repetition-penalty", float, "X", "above 1 discourages tokens of the prompt and the reply"
+    ),
+    _NumberFlag(
+        "--presence-penalty", float, "X", "taken from the logit of each token already in the reply"
+    ),
+    _NumberFlag("--frequency-penalty", float, "X", "the same, for each time that it is there"),
+    _NumberFlag("--seed", int, "N", "makes the reply repeatable"),
+)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Adds the command's flags to its parser."""
     parser.set_defaults(run=run)
-    add = parser.add_argument
-    add("--prompt", required=True, metavar="TEXT", help="the user's message")
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the user's message")
     for kind in KINDS:
-        about = f"{ONE[kind]} to put before the text; repeatable"
-        add(
+        parser.add_argument(
             f"--{kind}",
             action="append",
             dest="media",
             default=[],
-            type=partial(_file, kind),
+            type=partial(_parse_media_file, kind),
             metavar="FILE",
-            help=about,
+            help=f"{ONE[kind]} to put before the text; repeatable",
         )
-    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add(
+    parser.add_argument(
+        "--raw", action="store_true", help="continue the prompt as it is, with no chat template"
+    )
+    parser.add_argument(
         "--reasoning-effort",
         choices=REASONING_EFFORTS,
         help="how long a model such as gpt-oss reasons",
     )
-    add(
+    parser.add_argument(
         "--json",
         action="store_true",
         help="print one object with the text, token ids and log-probabilities",
     )
-    add = parser.add_argument_group(
-        "sampling (defaults come from the model's generation config)"
-    ).add_argument
-    add(
-        "--max-tokens",
-        type=int,
-        metavar="N",
-        help=f"the longest reply (default {DEFAULT_MAX_TOKENS}; {WITH_REASONING} for gpt-oss)",
-    )
-    add("--min-tokens", type=int, metavar="N", help="do not stop before this many tokens")
-    add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
-    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P")
-    add(
-        "--min-p",
-        type=float,
-        metavar="P",
-        help="draw from tokens at least P times as likely as the likeliest",
-    )
-    add(
-        "--repetition-penalty",
-        type=float,
-        metavar="X",
-        help="above 1 discourages tokens of the prompt and the reply",
-    )
-    add(
-        "--presence-penalty",
-        type=float,
-        metavar="X",
-        help="taken from the logit of each token already in the reply",
-    )
-    add(
-        "--frequency-penalty",
-        type=float,
-        metavar="X",
-        help="the same, for each time that it is there",
-    )
-    add("--seed", type=int, metavar="N", help="makes the reply repeatable")
-    add(
-        "--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable"
-    )
-    add("--ignore-eos", action="store_true", help="go on past the model's end-of-sequence token")
+    _add_sampling_flags(parser)
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given: dict[str, Any] = {
-        each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)
-    }
-    given = {name: value for name, value in given.items() if value is not None}
-    defaults: dict[str, Any] = {"max_tokens": None}
-    SamplingParams(**(defaults | given))  # a bad value is refused before anything slow happens
-    config = engine_config(
-        arguments, max_num_seqs=arguments.max_num_seqs or 1, seed=secrets.randbits(64)
-    )
+    """Checks the flags and the prompt, loads the model, and prints its reply."""
+    sampling_flags = _read_sampling_flags(arguments)
+    max_num_seqs = arguments.max_num_seqs or 1
+    config = engine_config(arguments, max_num_seqs=max_num_seqs, seed=secrets.randbits(64))
     if not arguments.prompt and not arguments.media:
         raise ValueError("the prompt is empty")
     if arguments.raw and arguments.reasoning_effort:
         raise ValueError("--reasoning-effort is read by the chat template, which --raw leaves out")
 
+    # These are slow to import, so `--help` and the checks above do without them.
     from turnout.llm_engine import LLMEngine
     from turnout.progress import progress_bar
 
-    llm_engine = LLMEngine(config, _give_up)
-    prompt = _prompt(llm_engine, arguments)
-    longest = WITH_REASONING if llm_engine.harmony else DEFAULT_MAX_TOKENS
-    defaults = {"max_tokens": longest, **llm_engine.generation.sampling_defaults}
-    if _ASK_FOR_SAMPLING.isdisjoint(
-        defaults | given
-    ):  # which is what such a generation config means to transformers
-        defaults["temperature"] = 0
-    room = llm_engine.memory.cache_length - len(prompt.token_ids)
-    defaults["max_tokens"] = max(min(defaults["max_tokens"], room), arguments.min_tokens or 1)
-    params = SamplingParams(**(defaults | given), logprobs=0 if arguments.json else None)
-    llm_engine.admission.check(prompt, params)
+    llm_engine = LLMEngine(config, _exit_on_rank_failure)
+    prompt = _build_prompt(llm_engine, arguments)
+    params = _sampling_params(llm_engine, prompt, sampling_flags, with_logprobs=arguments.json)
+    request = llm_engine.make_request(prompt, params)
+    num_free_tokens = llm_engine.memory.cache_length - len(prompt.token_ids)
     with progress_bar(plain=not arguments.json) as progress:
         llm_engine.start(progress)
 
-    start = time.perf_counter()
-    (output,) = llm_engine.run([(prompt, params)], _ignore if arguments.json else _Stream())
-    reply = output.outputs[0]
+    start_time = time.perf_counter()
+    (output,) = llm_engine.run([request], None if arguments.json else _StreamPrinter())
+    completion = output.outputs[0]
     if arguments.json:
-        print(json.dumps(_as_json(output) | (_parsed_as_json(reply) if llm_engine.harmony else {})))
+        print(json.dumps(_as_json(output, is_parsed=llm_engine.reply_format.parses_offline)))
     else:
         print(flush=True)
-        for call in reply.tool_calls:
-            logger.warning(
-                "the model called the tool %s with %s", call.name, call.arguments or "no arguments"
-            )
-    if reply.finish_reason == "error":
+        _warn_of_tool_calls(completion)
+    if completion.finish_reason == "error":
         raise ValueError(NOT_FINITE)
-    logger.info("%d tokens in %.2f s", len(reply.token_ids), time.perf_counter() - start)
-    unanswered = reply.reasoning is not None and not reply.text and not reply.tool_calls
-    if (
-        reply.finish_reason == "length"
-        and (unanswered or arguments.max_tokens is None)
-        and not arguments.json
-    ):
-        cure = "--max-tokens allows more" if len(reply.token_ids) < room else "the context is full"
-        when = ", while the model was still reasoning" if unanswered else ""
-        logger.warning(
-            "the reply was cut off after %d tokens%s: %s", len(reply.token_ids), when, cure
-        )
+    logger.info("%d tokens in %.2f s", len(completion.token_ids), time.perf_counter() - start_time)
+    if completion.finish_reason == "length" and not arguments.json:
+        _warn_of_cut_off(completion, num_free_tokens, has_flag=arguments.max_tokens is not None)
 
 
-def _give_up(reason: str) -> None:
-    """The ranks have ended, and this one is too stuck to raise the error."""
-    print(f"\nturnout: error: {reason}", file=sys.stderr, flush=True)
-    os._exit(1)
-
-
-def _prompt(llm_engine: "LLMEngine", arguments: argparse.Namespace) -> "Prompt":
-    if arguments.raw:
-        return llm_engine.prompts.raw(arguments.prompt, arguments.media)
-    variables = (
-        {"reasoning_effort": arguments.reasoning_effort} if arguments.reasoning_effort else {}
+def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling (defaults come from the model's generation config)")
+    for flag in _SAMPLING_FLAGS:
+        group.add_argument(flag.name, type=flag.type, metavar=flag.metavar, help=flag.help)
+    group.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable"
     )
-    if variables and not llm_engine.prompts.template().reads("reasoning_effort"):
-        raise ValueError(
-            "--reasoning-effort would have no effect: this model's chat template does not read it"
-        )
-    media = [{"type": kind, kind: path} for kind, path in arguments.media]
-    content = [*media, {"type": "text", "text": arguments.prompt}] if media else arguments.prompt
-    return llm_engine.prompts.chat(
-        [{"role": "user", "content": content}], chat_template_kwargs=variables
+    group.add_argument(
+        "--ignore-eos", action="store_true", help="go on past the model's end-of-sequence token"
     )
 
 
-def _file(kind: str, text: str) -> tuple[str, Path]:
+def _parse_media_file(kind: str, text: str) -> tuple[str, Path]:
     if text.startswith(("http://", "https://")):
         raise argparse.ArgumentTypeError("Turnout does not download media; give a file")
     return kind, Path(text)
 
 
-class _Stream:
-    """Reasoning goes to standard error, so that standard output holds only the answer."""
+def _read_sampling_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the sampling settings that flags set. It refuses bad ones before the model loads."""
+    settings: dict[str, Any] = {}
+    for field in fields(SamplingParams):
+        value = getattr(arguments, field.name, None)
+        if value is not None:
+            settings[field.name] = value
+    unlimited: dict[str, Any] = {"max_tokens": None}
+    SamplingParams(**(unlimited | settings))
+    return settings
+
+
+def _sampling_params(
+    llm_engine: "LLMEngine", prompt: "Prompt", flags: dict[str, Any], *, with_logprobs: bool
+) -> SamplingParams:
+    """Returns the flags' settings, and for the rest the generation config's or the command's."""
+    settings = {**llm_engine.generation.sampling_defaults, **flags}
+    if _RANDOM_SAMPLING_SETTINGS.isdisjoint(settings):
+        settings["temperature"] = 0  # which is what such a generation config means to transformers
+    if "max_tokens" not in flags:
+        reasons = llm_engine.reply_format.parses_offline
+        default = DEFAULT_MAX_TOKENS_WITH_REASONING if reasons else DEFAULT_MAX_TOKENS
+        settings["max_tokens"] = llm_engine.admission.context_length.default_max_tokens(
+            len(prompt.token_ids),
+            preferred=settings.get("max_tokens", default),
+            min_tokens=flags.get("min_tokens", 0),
+        )
+    return SamplingParams(**settings, logprobs=0 if with_logprobs else None)
+
+
+def _build_prompt(llm_engine: "LLMEngine", arguments: argparse.Namespace) -> "Prompt":
+    builder = llm_engine.prompts
+    if arguments.raw:
+        return builder.raw(arguments.prompt, arguments.media)
+    variables = {}
+    if arguments.reasoning_effort:
+        if not builder.template().reads("reasoning_effort"):
+            raise ValueError(
+                "--reasoning-effort would have no effect: "
+                "this model's chat template does not read it"
+            )
+        variables["reasoning_effort"] = arguments.reasoning_effort
+    content = arguments.prompt
+    if arguments.media:
+        media_parts = [{"type": kind, kind: path} for kind, path in arguments.media]
+        content = [*media_parts, {"type": "text", "text": arguments.prompt}]
+    return builder.chat([{"role": "user", "content": content}], chat_template_kwargs=variables)
+
+
+def _exit_on_rank_failure(reason: str) -> None:
+    """Exits at once: the other ranks have ended, and this one is too stuck to raise an error."""
+    print(f"\nturnout: error: {reason}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+class _StreamPrinter:
+    """Prints the answer to standard output as it comes, and the reasoning to standard error."""
 
     def __init__(self) -> None:
-        self._dim = (
-            sys.stderr.isatty()
-            and os.environ.get("TERM") != "dumb"
-            and not os.environ.get("NO_COLOR")
-        )
-        self._reasoning = False
+        is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._dims_reasoning = is_terminal and not os.environ.get("NO_COLOR")
+        self._in_reasoning = False
 
-    def __call__(self, output: RequestOutput, delta: Delta) -> None:
+    def __call__(self, update: "CompletionUpdate") -> None:
+        delta = update.delta
         if delta.reasoning:
-            self._reasoning = True
-            # Each piece resets the style, so that Ctrl-C cannot leave the terminal dim.
-            piece = f"\x1b[2m{delta.reasoning}\x1b[0m" if self._dim else delta.reasoning
-            print(piece, end="", file=sys.stderr, flush=True)
-        if self._reasoning and (delta.text or output.finished):
-            self._reasoning = False
+            self._in_reasoning = True
+            # Each delta resets the style, so that Ctrl-C cannot leave the terminal dim.
+            text = f"\x1b[2m{delta.reasoning}\x1b[0m" if self._dims_reasoning else delta.reasoning
+            print(text, end="", file=sys.stderr, flush=True)
+        if self._in_reasoning and (delta.text or update.finish_reason):
+            self._in_reasoning = False
             print("\n" if delta.text else "", file=sys.stderr, flush=True)
         print(delta.text, end="", flush=True)
 
 
-def _ignore(output: RequestOutput, delta: Delta) -> None:
-    pass
-
-
-def _as_json(output: RequestOutput) -> dict[str, Any]:
-    reply = output.outputs[0]
-    return {
-        "text": reply.text,
+def _as_json(output: RequestOutput, *, is_parsed: bool) -> dict[str, Any]:
+    """Returns what `--json` prints. A parsed reply also has reasoning and tool calls."""
+    completion = output.outputs[0]
+    positions = zip(completion.token_ids, completion.logprobs or [], strict=True)
+    result: dict[str, Any] = {
+        "text": completion.text,
         "prompt_token_ids": output.prompt_token_ids,
-        "token_ids": reply.token_ids,
-        "logprobs": [
-            step[token].logprob
-            for step, token in zip(reply.logprobs or [], reply.token_ids, strict=True)
-        ],
-        "finish_reason": reply.finish_reason,
+        "token_ids": completion.token_ids,
+        "logprobs": [logprobs[token_id].logprob for token_id, logprobs in positions],
+        "finish_reason": completion.finish_reason,
     }
+    if is_parsed:
+        result["reasoning"] = completion.reasoning
+        result["tool_calls"] = [asdict(call) for call in completion.tool_calls]
+    return result
 
 
-def _parsed_as_json(reply: CompletionOutput) -> dict[str, Any]:
-    return {"reasoning": reply.reasoning, "tool_calls": [asdict(call) for call in reply.tool_calls]}
+def _warn_of_tool_calls(completion: CompletionOutput) -> None:
+    for call in completion.tool_calls:
+        call_arguments = call.arguments or "no arguments"
+        logger.warning("the model called the tool %s with %s", call.name, call_arguments)
+
+
+def _warn_of_cut_off(completion: CompletionOutput, num_free_tokens: int, *, has_flag: bool) -> None:
+    """Warns that a reply was cut off, unless --max-tokens asked for it and an answer has begun."""
+    has_answer = completion.text or completion.tool_calls
+    still_reasoning = completion.reasoning is not None and not has_answer
+    if has_flag and not still_reasoning:
+        return
+    num_tokens = len(completion.token_ids)
+    when = ", while the model was still reasoning" if still_reasoning else ""
+    hint = "--max-tokens allows more" if num_tokens < num_free_tokens else "the context is full"
+    logger.warning("the reply was cut off after %d tokens%s: %s", num_tokens, when, hint)

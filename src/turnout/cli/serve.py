@@ -24,6 +24,7 @@ _NO_EFFECT_SWITCHES = (
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Adds the command's flags to its parser."""
     parser.set_defaults(run=run)
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--model", help=argparse.SUPPRESS)
@@ -39,48 +40,51 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Checks the flags, and serves until the server is shut down."""
     model = arguments.model_tag or arguments.model
     if not model:
         arguments.parser.error("the following arguments are required: MODEL")
-    engine = engine_config(arguments, model=model)
-    server = _server_config(arguments, model)
-    folder = engine.allowed_local_media_path
-    if folder and not Path(folder).expanduser().is_dir():
-        raise ValueError(f"allowed_local_media_path is {folder}, which is not a folder")
+    config = engine_config(arguments, model=model)
+    server_config = _server_config(arguments, model)
+    media_path = config.allowed_local_media_path
+    if media_path and not Path(media_path).expanduser().is_dir():
+        raise ValueError(f"allowed_local_media_path is {media_path}, which is not a folder")
 
+    # This is slow to import, so `--help` and the checks above do without it.
     from turnout.server.run import serve
 
-    if server.access_log:
-        logging.getLogger("uvicorn.access").setLevel(logging.INFO)
-        logging.getLogger("uvicorn.access").addHandler(logging.StreamHandler(sys.stderr))
-    serve(engine, server)
+    if server_config.access_log:
+        access_logger = logging.getLogger("uvicorn.access")
+        access_logger.setLevel(logging.INFO)
+        access_logger.addHandler(logging.StreamHandler(sys.stderr))
+    serve(config, server_config)
 
 
 def _server_config(arguments: argparse.Namespace, model: str) -> ServerConfig:
-    given = given_flags(arguments, settings_of(ServerConfig))
-    given.setdefault("served_model_name", [model])
-    if given.get("api_key") == []:  # which argparse makes of --api-key=--
+    settings = given_flags(arguments, settings_of(ServerConfig))
+    settings.setdefault("served_model_name", [model])
+    if settings.get("api_key") == []:  # which argparse makes of --api-key=--
         raise ValueError("--api-key has no key")
-    if "api_key" not in given and KEY_VARIABLE in os.environ:
-        given["api_key"] = [_key_from_environment()]
+    if "api_key" not in settings and KEY_VARIABLE in os.environ:
+        settings["api_key"] = [_key_from_environment()]
     for name in ("allowed_origins", "allowed_hosts", "allowed_media_domains"):
-        if name in given:
-            given[name] = _list_of_words(given[name])
-    if isinstance(
-        given.get("allowed_origins"), list
-    ):  # a browser's address bar ends an origin with a slash
-        given["allowed_origins"] = [
-            str(origin).removesuffix("/") for origin in given["allowed_origins"]
-        ]
-    if "chat_template" in given:
-        given["chat_template"] = _template(given["chat_template"])
-    return ServerConfig(
-        **given, access_log=arguments.verbose and not arguments.disable_uvicorn_access_log
-    )
+        if name in settings:
+            settings[name] = _parse_list_flag(settings[name])
+    origins = settings.get("allowed_origins")
+    if isinstance(origins, list):
+        # A browser's address bar ends an origin with a slash.
+        settings["allowed_origins"] = [str(origin).removesuffix("/") for origin in origins]
+    if "chat_template" in settings:
+        settings["chat_template"] = _load_chat_template(settings["chat_template"])
+    access_log = arguments.verbose and not arguments.disable_uvicorn_access_log
+    return ServerConfig(**settings, access_log=access_log)
 
 
 def _key_from_environment() -> str:
-    """Returns the key in the variable. An empty one is a secret that failed to arrive, not a wish for no key."""
+    """Returns the API key in the environment.
+
+    An empty one is refused: it is a secret that failed to arrive, not a wish for no key.
+    """
     key = os.environ[KEY_VARIABLE]
     if not key.strip():
         raise ValueError(
@@ -89,27 +93,28 @@ def _key_from_environment() -> str:
     return key
 
 
-def _list_of_words(words: list[str]) -> object:
-    """Reads the words of a flag that vLLM takes as one JSON list."""
+def _parse_list_flag(words: list[str]) -> object:
+    """Returns the values of a flag that takes several words, or as in vLLM one JSON list."""
     if len(words) == 1 and words[0].startswith(('["', '[ "', "[]")):
         with suppress(argparse.ArgumentTypeError):
             return json_value(words[0])
     return words
 
 
-def _template(given: str) -> str:
+def _load_chat_template(source_or_path: str) -> str:
+    """Returns the Jinja source that `--chat-template` holds or names."""
     from turnout.prompts.template import ChatTemplate
 
-    try:
-        source = (
-            given
-            if "{{" in given or "{%" in given
-            else Path(given).expanduser().read_text(encoding="utf-8-sig")
-        )
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"cannot read the chat template {given}: {getattr(error, 'strerror', error)}"
-        ) from error
+    is_source = "{{" in source_or_path or "{%" in source_or_path
+    source = source_or_path if is_source else _read_template_file(source_or_path)
     if not ChatTemplate(source, {}).reads("messages"):
         raise ValueError("the chat template never reads `messages`")
     return source
+
+
+def _read_template_file(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ValueError(f"cannot read the chat template {path}: {cause}") from error

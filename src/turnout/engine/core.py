@@ -97,12 +97,9 @@ class EngineCore:
             raise InputError("structured_outputs needs the masks of a compiled grammar")
 
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        max_length = admission.cache_length
-        if params.max_tokens is not None:
-            max_length = min(len(prompt.token_ids) + params.max_tokens, max_length)
-        stop_token_ids = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_token_ids |= admission.eos_token_ids
+        prompt_len = len(prompt.token_ids)
+        max_length = admission.context_length.max_sequence_length(prompt_len, params.max_tokens)
+        stop_token_ids = admission.stop_token_ids(params)
 
         for index in range(params.n):
             grammar_mask = new_mask() if new_mask else None

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Logprob:
+    """A token's log-probability at one position."""
+
     logprob: float
     rank: int | None = None  # 1 is the likeliest token
     decoded_token: str | None = None  # None with detokenize=False
@@ -12,6 +14,8 @@ class Logprob:
 
 @dataclass
 class ToolCall:
+    """A call of a tool that the model has written."""
+
     name: str
     arguments: str  # as the model wrote them: usually JSON, but not checked
 
@@ -24,12 +28,10 @@ class CompletionOutput:
     text: str  # the answer, without the reasoning and tool calls
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: (
-        list[dict[int, Logprob]] | None
-    )  # for each token: itself first, then the likeliest at its place
-    finish_reason: str | None = (
-        None  # "stop", "length", or "error" if the logits were not finite or a grammar failed
-    )
+    # For each token: its own entry first, then those of the likeliest tokens at its position.
+    logprobs: list[dict[int, Logprob]] | None
+    # "stop", "length", or "error" if the logits were not finite or a grammar failed.
+    finish_reason: str | None = None
     stop_reason: int | str | None = None  # the stop token or stop string; None at end-of-sequence
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -40,12 +42,13 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """A prompt and its completions."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: (
-        list[dict[int, Logprob] | None] | None
-    )  # nothing predicts the first token, so its entry is None
+    # Nothing predicts the first token, so its entry is None.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int | None = None

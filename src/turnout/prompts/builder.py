@@ -1,4 +1,7 @@
-"""From what a user sends to a checked `Prompt`. Cheap checks come first, so that a huge request is refused quickly."""
+"""Builds a checked `Prompt` from what a user sends.
+
+Cheap checks come first, so that a huge request is refused quickly.
+"""
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
@@ -7,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from turnout import validation
-from turnout.config.allowed_media import SEVERAL, AllowedMedia
+from turnout.config.allowed_media import AllowedMedia
 from turnout.errors import InputError
-from turnout.multimodal.cache import MediaCache
 from turnout.multimodal.image import ImageInput
-from turnout.multimodal.processor import Media, MediaPlan, read_media
+from turnout.multimodal.processor import Media, MediaCache, MediaPlan, read_media
 from turnout.multimodal.video import VideoInput
 from turnout.prompts.chat import read_ending
+from turnout.prompts.context_length import MediaTokens, check_prompt_length
 from turnout.prompts.conversation import Conversation
 from turnout.prompts.errors import FieldError, PromptTooLongError
 from turnout.prompts.harmony import HarmonyRenderer
@@ -33,75 +36,68 @@ _PROMPT_KEYS = (
     "multi_modal_uuids",
     "cache_salt",
 )
-_SLICE = 1 << 16  # characters that are tokenized at a time to see whether a long text can fit
-_CUT_TOKENS = 64  # far more than cutting a text in two adds to its count
-_CURES = {
-    "image": "; a lower max_pixels in mm_processor_kwargs makes images smaller",
-    "video": "; num_frames or a lower fps in mm_processor_kwargs takes fewer than these {frames} frames",
-}
+# A long text is tokenized in chunks of this many characters, to see early whether it can fit.
+_CHUNK_CHARACTERS = 1 << 16
+_CHUNK_SLACK_TOKENS = 64  # far more than cutting a text in two adds to its token count
+_MAX_USUAL_BYTES_PER_TOKEN = 6  # prose has about four
 
 
 @dataclass(frozen=True)
 class PromptBuilder:
-    """Whatever is wrong with a prompt is an InputError of one line."""
+    """Builds one model's prompts from texts, token ids, conversations and media.
+
+    Whatever is wrong with a prompt raises an InputError of one line.
+    """
 
     tokenizer: Tokenizer
     _: KW_ONLY
     vocab_size: int
-    max_length: int
-    context: int  # the tokens that videos shrink to fit in
+    max_length: int  # the longest prompt
+    cache_length: int  # the longest sequence that the KV cache holds; videos shrink to fit in it
     media: AllowedMedia
     allowed_local_media_path: str | None
-    max_image_pixels: int | None = (
-        None  # of all of a prompt's images together, before they are scaled
-    )
+    max_image_pixels: int | None = None  # of all of a prompt's images, before they are scaled
     max_video_pixels: int | None = None  # of all the frames that are decoded for a prompt
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        self._refuse_far_too_long(text)
+        """Returns the token ids of a text, unless it is plainly too long."""
+        self._check_text_length(text)
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def build(self, prompt: object, shared: MediaCache | None = None) -> Prompt:
-        """Text, token ids, or a `TextPrompt` or `TokensPrompt`. Special tokens in the text are recognised."""
-        if not isinstance(prompt, Mapping):
-            if not isinstance(prompt, str | list | tuple | np.ndarray):
-                raise InputError(
-                    f"a prompt must be a string, token ids or a dict, not {type(prompt).__name__}"
-                )
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        for key in prompt:
-            validation.one_of("the prompt key", key, _PROMPT_KEYS)
-        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        if text is None and ids is None:
-            raise InputError('a prompt dict needs "prompt" or "prompt_token_ids"')
-        if not isinstance(text, str | None):
-            raise InputError(f'"prompt" must be a string, not {type(text).__name__}')
-        salt = prompt.get("cache_salt")
-        if salt is not None and not (isinstance(salt, str) and salt):
-            raise InputError('"cache_salt" must be a non-empty string')
-        media = read_media(prompt.get("multi_modal_data"))
+    def build(self, prompt: object, media_cache: MediaCache | None = None) -> Prompt:
+        """Returns the prompt for a text, token ids, a `TextPrompt` or a `TokensPrompt`.
+
+        Special tokens in the text are recognised. Prompts that share a `media_cache` decode an
+        item that they have in common only once.
+        """
+        fields = _read_prompt_fields(prompt)
+        text = fields.get("prompt")
+        token_ids = fields.get("prompt_token_ids")
+        media = read_media(fields.get("multi_modal_data"))
         self.check_counts(media)
-        if ids is None:
-            if not text:  # checked here, because a start token could hide it
+        if token_ids is None:
+            if not text:  # this is checked here, because a start token could hide it
                 raise InputError("the prompt is empty")
-            ids = self.encode(text)
-        built = self._assemble(ids, text, media, prompt.get("mm_processor_kwargs"), shared)
-        return built.salted(salt.encode(errors="surrogatepass")) if salt else built
+            token_ids = self.encode(text)
+        mm_processor_kwargs = fields.get("mm_processor_kwargs")
+        built = self._assemble(token_ids, text, media, mm_processor_kwargs, media_cache)
+        cache_salt = fields.get("cache_salt")
+        return built.salted(cache_salt.encode(errors="surrogatepass")) if cache_salt else built
 
     def raw(self, text: str, items: Sequence[tuple[str, object]]) -> Prompt:
-        """Text with no chat template. Each (kind, item) goes first, unless the text has placeholders for its kind."""
-        media = {kind: [item for own, item in items if own == kind] for kind, _ in items}
+        """Returns the prompt for a text with no chat template.
+
+        Each (kind, item) goes before the text, unless the text has placeholders for its kind.
+        """
+        media: dict[str, list[object]] = {}
+        for kind, item in items:
+            media.setdefault(kind, []).append(item)
         self.check_counts(media)
-        before = ""
+        prefix = ""
         for kind, _ in items:
-            tower = self.media.audio if kind == "audio" else self.media.vision
-            assert tower
-            ids = tower.marks[0], self.media.placeholders[kind], tower.marks[1]
-            start, placeholder, end = (
-                str(self.tokenizer.convert_ids_to_tokens(each)) for each in ids
-            )
-            before += "" if placeholder in text else start + placeholder + end
-        return self.build({"prompt": before + text, "multi_modal_data": media})
+            if self._token_text(self.media.placeholders[kind]) not in text:
+                prefix += self._marked_placeholder(kind)
+        return self.build({"prompt": prefix + text, "multi_modal_data": media})
 
     def template(
         self, choice: str | None = None, tools: object = None
@@ -114,14 +110,14 @@ class PromptBuilder:
         messages: object,
         *,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
-        shared: MediaCache | None = None,
+        media_cache: MediaCache | None = None,
         **options: Any,
     ) -> Prompt:
         """Returns the prompt of one conversation. `options` are those of `render_chat`."""
         chat, media = self.render_chat(messages, **options)
-        self._refuse_far_too_long(chat.text)
-        ids = self.tokenizer._chat.encode(chat)  # the tokenizer's public names are kept for users
-        return self._assemble(ids, chat.text, media, mm_processor_kwargs, shared)
+        self._check_text_length(chat.text)
+        token_ids = self.tokenizer._chat.encode(chat)  # the tokenizer's public names are for users
+        return self._assemble(token_ids, chat.text, media, mm_processor_kwargs, media_cache)
 
     def render_chat(
         self,
@@ -148,106 +144,140 @@ class PromptBuilder:
         variables = read_variables(
             template, chat_template_kwargs, reasoning_effort, default_chat_template_kwargs
         )
-        read, media = MessageReader(template.reads_field, self.allowed_local_media_path).read(
-            messages
-        )
+        reader = MessageReader(template.reads_field, self.allowed_local_media_path)
+        chat_messages, media = reader.read(messages)
         self.check_counts(media)
-        if ending == "continued" and read[-1].calls:
-            raise FieldError.at(
-                "continue_final_message", "the last message has tool calls, which follow its text"
-            )
-        placeholders = {
-            kind: self.tokenizer.convert_ids_to_tokens(self.media.placeholders[kind])
-            for kind in media
-        }
-        conversation = Conversation(read, functions, ending)
+        if ending == "continued" and chat_messages[-1].calls:
+            problem = "the last message has tool calls, which follow its text"
+            raise FieldError.at("continue_final_message", problem)
+        placeholders = {kind: self._token_text(self.media.placeholders[kind]) for kind in media}
+        conversation = Conversation(chat_messages, functions, ending)
         chat = self.tokenizer._chat.render_conversation(
             template, conversation, variables, placeholders, describe_tools
         )
         return chat, media
 
     def check_counts(self, media: Mapping[str, Sized]) -> None:
+        """Raises InputError if a prompt has more items of some kind than are allowed."""
         for kind, items in media.items():
             self.media.check_count(kind, len(items))
 
+    def _token_text(self, token_id: int) -> str:
+        return str(self.tokenizer.convert_ids_to_tokens(token_id))
+
+    def _marked_placeholder(self, kind: str) -> str:
+        """Returns the text of an item's placeholder, between its tower's start and end marks."""
+        tower = self.media.audio if kind == "audio" else self.media.vision
+        assert tower
+        start_id, end_id = tower.marks
+        return "".join(map(self._token_text, (start_id, self.media.placeholders[kind], end_id)))
+
     def _assemble(
         self,
-        given_ids: object,
+        unchecked_ids: object,
         text: str | None,
         media: Media,
-        options: object,
-        shared: MediaCache | None,
+        mm_processor_kwargs: object,
+        media_cache: MediaCache | None,
     ) -> Prompt:
-        ids = self._check_ids(given_ids)
-        plan = MediaPlan(
-            ids, media, self.media, self.media.options_for(options), self.tokenizer, self.context
-        )
-        if not any(media.values()):
-            return Prompt(ids, text)
-        if (most := self.max_image_pixels) and (pixels := plan.decoded_pixels(ImageInput)) > most:
-            raise InputError(
-                f"the images have {pixels:,} pixels, but max_request_pixels is {most:,}"
-            )
-        if (pixels := plan.decoded_pixels(VideoInput)) > (most := self.max_video_pixels or pixels):
-            raise InputError(
-                f"the videos need {pixels:,} pixels decoded, but max_request_video_pixels is {most:,}"
-            )
-        self._check_length(plan.length, plan.media_tokens, media, plan.video_frames)
-        prompt = plan.expand(text, shared or MediaCache())
-        self._check_length(len(prompt.token_ids))  # a header can be wrong
-        return prompt
+        """Returns the prompt with its media decoded and their placeholders expanded.
 
-    def _check_ids(self, ids: object) -> list[int]:
+        The limits are checked from the media's headers, before anything is decoded.
+        """
+        token_ids = self._check_token_ids(unchecked_ids)
+        options = self.media.options_for(mm_processor_kwargs)
+        plan = MediaPlan(token_ids, media, self.media, options, self.tokenizer, self.cache_length)
+        kinds = [kind for kind, items in media.items() if items]
+        if not kinds:
+            return Prompt(token_ids, text)
+        self._check_pixels(plan)
+        media_tokens = MediaTokens(plan.media_tokens, kinds, plan.video_frames)
+        check_prompt_length(plan.length, self.max_length, media_tokens)
+        expanded = plan.decode(media_cache or MediaCache())
+        check_prompt_length(len(expanded.token_ids), self.max_length)  # a header can be wrong
+        return Prompt(
+            token_ids=expanded.token_ids,
+            text=text,
+            placeholders=expanded.placeholders,
+            positions=expanded.positions,
+            position_delta=expanded.position_delta,
+        )
+
+    def _check_pixels(self, plan: MediaPlan) -> None:
+        image_pixels = plan.decoded_pixels(ImageInput)
+        if self.max_image_pixels and image_pixels > self.max_image_pixels:
+            raise InputError(
+                f"the images have {image_pixels:,} pixels, "
+                f"but max_request_pixels is {self.max_image_pixels:,}"
+            )
+        video_pixels = plan.decoded_pixels(VideoInput)
+        if self.max_video_pixels and video_pixels > self.max_video_pixels:
+            raise InputError(
+                f"the videos need {video_pixels:,} pixels decoded, "
+                f"but max_request_video_pixels is {self.max_video_pixels:,}"
+            )
+
+    def _check_token_ids(self, ids: object) -> list[int]:
+        """Returns the ids as a new list of Python integers, or raises InputError."""
         if not (isinstance(ids, list | tuple) or (isinstance(ids, np.ndarray) and ids.ndim == 1)):
             raise InputError(
                 f"prompt_token_ids must be a flat list of integers, not {type(ids).__name__}"
             )
-        if not len(ids):
+        if len(ids) == 0:
             raise InputError("the prompt is empty")
-        self._check_length(len(ids))
-        listed: list[int] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
-        if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < self.vocab_size:
-            return listed  # the usual case, at a tenth of the cost
-        return [
-            validation.integer("a token id", token_id, 0, self.vocab_size - 1)
-            for token_id in listed
-        ]
+        check_prompt_length(len(ids), self.max_length)
+        token_ids: list[int] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
+        largest_id = self.vocab_size - 1
+        are_ints = set(map(type, token_ids)) == {int}
+        if are_ints and min(token_ids) >= 0 and max(token_ids) <= largest_id:
+            return token_ids  # this is the usual case, at a tenth of the cost
+        return [validation.integer("a token id", token_id, 0, largest_id) for token_id in token_ids]
 
-    def _check_length(
-        self, length: int, media_tokens: int = 0, media: Media | None = None, frames: int = 0
-    ) -> None:
-        if length > self.max_length:
-            kinds = [kind for kind, items in (media or {}).items() if items]
-            share = (
-                f", {media_tokens} of them for {' and '.join(map(SEVERAL.__getitem__, kinds))}"
-                if kinds
-                else ""
-            )
-            cure = "".join(_CURES.get(kind, "") for kind in kinds).format(frames=frames)
-            raise PromptTooLongError(
-                f"the prompt has {length} tokens{share}, but max_model_len is {self.max_length}{cure}"
-            )
+    def _check_text_length(self, text: str) -> None:
+        """Raises PromptTooLongError as soon as a long text is seen not to fit.
 
-    def _refuse_far_too_long(self, text: str) -> None:
-        """Tokenizing takes about a second a megabyte, so stop as soon as a long text cannot fit."""
-        size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-        if size <= max(_SLICE, 6 * self.max_length):  # prose has about four bytes to a token
+        Tokenizing takes about a second for each megabyte, so it stops early.
+        """
+        num_bytes = len(text) if text.isascii() else len(text.encode(errors="replace"))
+        if num_bytes <= max(_CHUNK_CHARACTERS, _MAX_USUAL_BYTES_PER_TOKEN * self.max_length):
             return
         # A token can be a run of 128 spaces, so the context alone would let in many megabytes.
-        limit = max_prompt_characters(self.max_length)
-        count = 0
-        for start in range(0, len(text), _SLICE):
-            count += (
-                len(self.tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False))
-                - _CUT_TOKENS
-            )
-            if count > self.max_length:
+        max_characters = max_prompt_characters(self.max_length)
+        min_tokens = 0
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            chunk = text[start : start + _CHUNK_CHARACTERS]
+            chunk_ids = self.tokenizer.encode(chunk, add_special_tokens=False)
+            min_tokens += len(chunk_ids) - _CHUNK_SLACK_TOKENS
+            if min_tokens > self.max_length:
                 raise PromptTooLongError(
-                    f"the prompt has at least {count} tokens ({len(text)} characters), "
+                    f"the prompt has at least {min_tokens} tokens ({len(text)} characters), "
                     f"but max_model_len is {self.max_length}"
                 )
-            if len(text) > limit:
+            if len(text) > max_characters:
                 raise PromptTooLongError(
                     f"the prompt has {len(text):,} characters, "
-                    f"but the most for a max_model_len of {self.max_length} is {limit:,}"
+                    f"but the most for a max_model_len of {self.max_length} is {max_characters:,}"
                 )
+
+
+def _read_prompt_fields(prompt: object) -> Mapping[str, Any]:
+    """Returns a prompt in the form of a dict, with its keys, text and cache salt checked."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list | tuple | np.ndarray):
+        return {"prompt_token_ids": prompt}
+    if not isinstance(prompt, Mapping):
+        raise InputError(
+            f"a prompt must be a string, token ids or a dict, not {type(prompt).__name__}"
+        )
+    for key in prompt:
+        validation.one_of("the prompt key", key, _PROMPT_KEYS)
+    text = prompt.get("prompt")
+    if text is None and prompt.get("prompt_token_ids") is None:
+        raise InputError('a prompt dict needs "prompt" or "prompt_token_ids"')
+    if not isinstance(text, str | None):
+        raise InputError(f'"prompt" must be a string, not {type(text).__name__}')
+    cache_salt = prompt.get("cache_salt")
+    if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+        raise InputError('"cache_salt" must be a non-empty string')
+    return prompt

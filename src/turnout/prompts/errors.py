@@ -7,6 +7,10 @@ class PromptTooLongError(InputError):
     """The prompt cannot fit in the context."""
 
 
+class ReplyTooLongError(InputError):
+    """The prompt fits in the context, but not together with the reply that is asked for."""
+
+
 class FieldError(InputError):
     """Bad input in one field. `param` is its path in OpenAI's API, such as `messages[1].role`."""
 
@@ -15,7 +19,7 @@ class FieldError(InputError):
         self.param = param
 
     def __reduce__(self) -> tuple[type["FieldError"], tuple[str, str]]:
-        """Lets the error pass from a program's worker processes to their parent."""
+        """Makes the error picklable, so that it can pass from a worker process to its parent."""
         return type(self), (str(self), self.param)
 
     @classmethod

@@ -18,18 +18,21 @@ class AddedTokens:
     def of(cls, backend: tokenizers.Tokenizer) -> "AddedTokens":
         """Returns what this tokenizer adds to every text."""
         encoding = backend.encode("a")
-        of_text = [
-            place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None
+        # The tokens that were added belong to no input sequence.
+        text_indices = [
+            index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None
         ]
-        if not of_text:
-            return cls(encoding.ids)
-        return cls(encoding.ids[: of_text[0]], encoding.ids[of_text[-1] + 1 :])
+        if not text_indices:
+            return cls(before=encoding.ids)
+        start = text_indices[0]
+        stop = text_indices[-1] + 1
+        return cls(before=encoding.ids[:start], after=encoding.ids[stop:])
 
     def __len__(self) -> int:
         return len(self.before) + len(self.after)
 
     def split(self, token_ids: list[int]) -> tuple["AddedTokens", list[int]]:
-        """Returns those of these tokens that `token_ids` has at its ends, and the tokens between."""
+        """Returns the added tokens that `token_ids` has at its ends, and the tokens between."""
         before = self.before if token_ids[: len(self.before)] == self.before else []
         text = token_ids[len(before) :]
         end = len(text) - len(self.after)
@@ -38,6 +41,7 @@ class AddedTokens:
         return AddedTokens(before), text
 
     def around(self, text: list[int]) -> list[int]:
+        """Returns a text's token ids with the added tokens around them."""
         return self.before + text + self.after
 
     def keep_last(self, token_ids: list[int], count: int) -> list[int]:
@@ -46,6 +50,7 @@ class AddedTokens:
         room = count - len(added)
         if room < 0:
             raise InputError(
-                f"the prompt cannot be cut to {count} token(s), as the tokenizer adds {len(added)} to it"
+                f"the prompt cannot be cut to {count} token(s), "
+                f"as the tokenizer adds {len(added)} to it"
             )
         return added.around(text[max(0, len(text) - room) :])

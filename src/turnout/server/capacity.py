@@ -1,12 +1,14 @@
-"""How much work the server holds at once. Decoding waits for room, and all else gets a 429."""
+"""Bounds the completions and the memory that the server's open requests hold.
+
+Media decoding waits for memory to become free. Everything else that does not fit gets a 429.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeVar
 
-from turnout.multimodal.memory_budget import (
+from turnout.multimodal.memory import (
     BudgetFullError,
     MemoryAccount,
     MemoryBudget,
@@ -16,122 +18,119 @@ from turnout.multimodal.memory_budget import (
 from turnout.server.errors import ApiError
 
 T = TypeVar("T")
-_MEDIA_COPIES = 2  # of a prompt's decoded media: here, and in the engine's process
-
-
-@dataclass
-class Amount:
-    completions: int = 0
-    size: int = 0  # bytes of bodies, decoding, decoded media and tokens
+MEDIA_COPIES = 2  # a prompt's decoded media are held here, and in the engine's process
 
 
 class Capacity:
-    def __init__(self, limit: Amount) -> None:
-        self.limit = limit
-        self.completions = 0
-        description = f"{limit.size >> 20:,} MiB of requests, media and tokens"
-        self.memory = MemoryBudget(limit.size, description)
+    """The server's limits, and how much of them is in use.
+
+    The bytes are those of request bodies, decoding, decoded media and tokens.
+    """
+
+    def __init__(self, max_completions: int, max_bytes: int) -> None:
+        self.max_completions = max_completions
+        self.num_completions = 0
+        description = f"{max_bytes >> 20:,} MiB of requests, media and tokens"
+        self.memory = MemoryBudget(max_bytes, description)
 
     @property
-    def held(self) -> Amount:
-        return Amount(self.completions, self.memory.held)
+    def num_bytes(self) -> int:
+        return self.memory.held
 
     @contextmanager
-    def share(self) -> Iterator["Quota"]:
-        share = Quota(self)
+    def open_quota(self) -> Iterator["Quota"]:
+        """Yields a request's empty quota, and releases whatever is charged to it afterwards."""
+        quota = Quota(self)
         try:
-            with share.in_use():
-                yield share
+            with quota.retain():
+                yield quota
         finally:
-            self.completions -= share.completions
+            self.num_completions -= quota.num_completions
 
 
 class Quota(MemoryAccount):
-    """One request's part of the capacity."""
+    """The part of the server's capacity that one request holds."""
 
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity.memory)
+        self.num_completions = 0
         self._capacity = capacity
-        self.completions = 0
-        self._prepaid = 0  # bytes of `held` that decoding has set aside for `take`
-        self._users = 0
-        self._users_lock = threading.Lock()
+        self._prepaid_bytes = 0  # which decoding has kept for a later `charge_bytes`
+        self._ref_count = 0
+        self._ref_count_lock = threading.Lock()
 
-    def take(self, completions: int = 0, size: int = 0) -> None:
-        """Holds more until the request ends, or raises an ApiError. It never waits."""
+    def charge_completions(self, count: int) -> None:
+        """Holds `count` more completions until the request ends, or raises ApiError."""
         capacity = self._capacity
-        prepaid = min(size, self._prepaid)
-        size -= prepaid
-        most_completions = f"{capacity.limit.completions:,} completions (--max-num-queued-reqs)"
-        most_memory = self.budget.description
-        if self.completions + completions > capacity.limit.completions:
-            raise ApiError(
-                400,
-                f"the server holds {most_completions}, and this request alone asks for more",
-                "n",
-            )
-        if self.held + size > self.budget.limit:
-            raise ApiError(
-                413, f"the server holds {most_memory}, and this request alone takes more"
-            )
-        if capacity.completions + completions > capacity.limit.completions:
-            raise _full(most_completions)
-        if not self.budget.try_take(size):
-            raise _full(most_memory)
-        capacity.completions += completions
-        self.completions += completions
-        self.held += size
-        self._prepaid -= prepaid
+        limit = f"{capacity.max_completions:,} completions (--max-num-queued-reqs)"
+        if self.num_completions + count > capacity.max_completions:
+            message = f"the server holds {limit}, and this request alone asks for more"
+            raise ApiError(400, message, param="n")
+        if capacity.num_completions + count > capacity.max_completions:
+            raise _queue_full(limit)
+        capacity.num_completions += count
+        self.num_completions += count
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Gives the memory back when the last such block ends: a thread can outlast its client."""
-        with self._users_lock:
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._users_lock:
-                self._users -= 1
-                if not self._users:
-                    self.budget.give_back(self.held)
-                    self.held = 0
+    def charge_bytes(self, count: int) -> None:
+        """Holds `count` more bytes until the request ends, or raises ApiError. It never waits."""
+        prepaid = min(count, self._prepaid_bytes)
+        unpaid = count - prepaid
+        limit = self.budget.description
+        if self.held + unpaid > self.budget.limit:
+            raise ApiError(413, f"the server holds {limit}, and this request alone takes more")
+        if not self.budget.try_take(unpaid):
+            raise _queue_full(limit)
+        self.held += unpaid
+        self._prepaid_bytes -= prepaid
 
     def charge_decoding(self, build: Callable[[], T]) -> T:
-        """Builds a prompt on the calling thread, with its decoding charged to this request."""
-        token = memory_account.set(self)
+        """Builds a prompt on the calling thread, with its media decoding charged to this quota."""
+        reset_token = memory_account.set(self)
         try:
-            with self.in_use():
+            with self.retain():
                 return build()
         except OverBudgetError as error:
             raise ApiError(413, str(error)) from None
         except BudgetFullError:
-            raise _full(self.budget.description) from None
+            raise _queue_full(self.budget.description) from None
         finally:
-            memory_account.reset(token)
+            memory_account.reset(reset_token)
+
+    @contextmanager
+    def retain(self) -> Iterator[None]:
+        """Keeps the quota's memory charged until the last such block has ended.
+
+        A decoding thread can outlast its client, and holds its memory for as long as it runs.
+        """
+        with self._ref_count_lock:
+            self._ref_count += 1
+        try:
+            yield
+        finally:
+            with self._ref_count_lock:
+                self._ref_count -= 1
+                if self._ref_count == 0:
+                    self.budget.give_back(self.held)
+                    self.held = 0
 
     @contextmanager
     def reserve(self, working: int, decoded: int) -> Iterator[None]:
         """Holds the memory for one decoding, and keeps that of its result until the request ends.
 
-        So a request that has been decoded is not refused for want of room for the result.
+        A request that has been decoded is therefore never refused for lack of room for the result.
         """
-        kept = _MEDIA_COPIES * decoded
-        size = max(working + decoded, kept)
-        self.check_fits(size)
-        with self.budget.reserve(self, size) as reservation:
-            if decoded:  # the prompt's last reservation; earlier ones read its headers
+        result_bytes = MEDIA_COPIES * decoded
+        peak_bytes = max(working + decoded, result_bytes)
+        self.check_fits(peak_bytes)
+        with self.budget.reserve(self, peak_bytes) as reservation:
+            if decoded:  # this is the prompt's last reservation; earlier ones read its headers
                 self.budget.dequeue(self)
             yield
-            reservation.size -= kept
-            self.held += kept
-            self._prepaid += kept
+            reservation.size -= result_bytes
+            self.held += result_bytes
+            self._prepaid_bytes += result_bytes
 
 
-def _full(limit: str) -> ApiError:
-    return ApiError(
-        429,
-        f"the queue is full, at {limit}; try again",
-        code="queue_full",
-        headers={"retry-after": "1"},
-    )
+def _queue_full(limit: str) -> ApiError:
+    message = f"the queue is full, at {limit}; try again"
+    return ApiError(429, message, code="queue_full", headers={"retry-after": "1"})

@@ -1,4 +1,4 @@
-"""A connection that is dropped when its client stalls. uvicorn alone would wait for ever."""
+"""An HTTP connection that is dropped when its client stalls. uvicorn alone would wait for ever."""
 
 import asyncio
 import socket
@@ -7,64 +7,78 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-_UNSENT_BYTES = 1 << 14
+_MAX_UNSENT_BYTES = 1 << 14
 
 
-class Connection(H11Protocol):
-    """Not on httptools, which has no limit on headers, and drops the body of a request that offers HTTP/2."""
+class TimeoutH11Protocol(H11Protocol):
+    """Aborts the connection if the client sends no request, or reads nothing, within the timeout.
 
-    def __init__(self, *arguments: Any, patience: float, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._patience = patience
-        self._timers: dict[
-            str, asyncio.TimerHandle
-        ] = {}  # for the client to make a request, and to read
+    It builds on h11 because httptools has no limit on headers, and drops the body of a request that
+    offers HTTP/2.
+    """
+
+    def __init__(self, *args: Any, client_timeout: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._client_timeout = client_timeout
+        self._request_timer: asyncio.TimerHandle | None = None
+        self._read_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # The kernel would otherwise buffer megabytes, and so hide for many thousands of tokens that nobody reads them.
+        # The kernel would otherwise buffer megabytes, and so hide for many thousands of tokens that
+        # nobody reads them.
         with suppress(AttributeError, OSError):
-            transport.get_extra_info("socket").setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES
-            )
-        transport.set_write_buffer_limits(_UNSENT_BYTES)
-        self._expect_request()
+            tcp_socket = transport.get_extra_info("socket")
+            tcp_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+        transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
+        self._update_request_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        for name in list(self._timers):
-            self._cancel(name)
+        self._cancel_request_timer()
+        self._cancel_read_timer()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        self._expect_request()
+        self._update_request_timer()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._expect_reading(None)
+        self._check_client_reads(unsent_before=None)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._cancel("read")
+        self._cancel_read_timer()
 
     def _unsupported_upgrade_warning(self) -> None:
-        """Java's client offers HTTP/2 with every request, and is content without."""
+        """Logs nothing: Java's client offers HTTP/2 with every request, and works without it."""
 
-    def _expect_request(self) -> None:
-        """What comes between requests is the head of the next, or the rest of a body that was refused."""
+    def _update_request_timer(self) -> None:
+        """Keeps the timer running while no request is being served.
+
+        What arrives then is the head of the next request, or the rest of a body that was refused.
+        """
         if self.cycle and not self.cycle.response_complete:
-            self._cancel("request")
-        elif "request" not in self._timers:
-            self._timers["request"] = self.loop.call_later(self._patience, self.transport.abort)
+            self._cancel_request_timer()
+        elif self._request_timer is None:
+            self._request_timer = self.loop.call_later(self._client_timeout, self.transport.abort)
 
-    def _expect_reading(self, before: int | None) -> None:
-        if (unsent := self.transport.get_write_buffer_size()) == before:
+    def _check_client_reads(self, unsent_before: int | None) -> None:
+        """Aborts if the client has read nothing since the last check, or else sets the next."""
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
             self.transport.abort()
-        else:
-            self._timers["read"] = self.loop.call_later(
-                self._patience, self._expect_reading, unsent
-            )
+            return
+        self._read_timer = self.loop.call_later(
+            self._client_timeout, self._check_client_reads, unsent
+        )
 
-    def _cancel(self, name: str) -> None:
-        if timer := self._timers.pop(name, None):
-            timer.cancel()
+    def _cancel_request_timer(self) -> None:
+        if self._request_timer:
+            self._request_timer.cancel()
+            self._request_timer = None
+
+    def _cancel_read_timer(self) -> None:
+        if self._read_timer:
+            self._read_timer.cancel()
+            self._read_timer = None

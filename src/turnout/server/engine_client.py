@@ -1,151 +1,172 @@
-"""The HTTP process's end of the engine: sends it jobs, and routes its tokens to whoever waits for them."""
+"""The HTTP process's client of the engine: sends it requests, and routes their outputs back."""
 
 import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-import tokenizers
-
-from turnout.outputs.events import TokenEvent
+from turnout.outputs.processor import CompletionId, OutputProcessor
+from turnout.process.channel import AsyncChannel, ChannelClosed
 from turnout.server import ipc
 from turnout.server.engine_process import EngineProcess
 from turnout.server.errors import ApiError
-from turnout.server.generation import Generation
 from turnout.server.metrics import Metrics
-from turnout.server.watchdog import Watchdog
+from turnout.server.output_collector import OutputCollector
+from turnout.server.watchdog import EngineWatchdog
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
 class EngineClient:
-    _writer: asyncio.StreamWriter
+    """The asynchronous counterpart of `LLMEngine`, for an engine core in another process."""
+
+    # `connect` sets these.
+    _channel: AsyncChannel
+    output_handler: "asyncio.Task[str]"  # ends when the engine does, and returns the reason
+    terminated: "asyncio.Future[str]"  # gets the name of an engine process that received SIGTERM
 
     def __init__(
         self,
         process: EngineProcess,
-        tokenizer: tokenizers.Tokenizer,
+        output_processor: OutputProcessor,
         metrics: Metrics,
-        watchdog: Watchdog,
+        watchdog: EngineWatchdog,
     ) -> None:
-        self._process, self._tokenizer, self._metrics = process, tokenizer, metrics
-        self._ids = map(str, itertools.count())
-        self._open: dict[str, Generation] = {}  # by the id of each of its jobs
-        self._closed: str | None = None
-        self._closing = asyncio.Event()
+        self._process = process
+        self._output_processor = output_processor
+        self._metrics = metrics
         self._watchdog = watchdog
-        self.terminated: asyncio.Future[str]  # with who got SIGTERM
+        self._request_counter = itertools.count()
+        self._collectors: dict[str, OutputCollector] = {}  # by the id of each open request
+        self._close_reason: str | None = None
+        self._closed = asyncio.Event()
 
-    async def connect(self) -> "asyncio.Task[str]":
-        """The task ends if the engine does, and says why."""
-        reader, self._writer = await asyncio.open_unix_connection(
-            sock=self._process.channel, limit=1 << 24
-        )
+    async def connect(self) -> None:
+        """Starts to receive the engine's messages, and to watch for a hang."""
+        self._channel = await self._process.connect()
         self.terminated = asyncio.get_running_loop().create_future()
-        self._watching = asyncio.create_task(self._watch())
-        return asyncio.create_task(self._listen(reader))
+        self._watchdog_task = asyncio.create_task(self._run_watchdog())
+        self.output_handler = asyncio.create_task(self._run_output_handler())
 
-    def quit(self) -> None:
-        """Close, and have a split model end its other ranks."""
-        if self._process.has_ranks and not self._closed:
-            self._send(ipc.Quit())
-            self._process.quitting = True
-        self.close("the server is shutting down")
+    @contextmanager
+    def generate(
+        self, requests: Sequence[ipc.EngineRequest], arrival_time: float
+    ) -> Iterator[OutputCollector]:
+        """Submits the requests, and yields the collector of their outputs.
 
-    def check_alive(self) -> None:
-        if self._closed:
-            raise ApiError(503, self._closed)
-
-    def close(self, reason: str) -> None:
-        """Fail every request, present and future."""
-        self._closed = self._closed or reason
-        self._closing.set()
-        for generation in self._open.values():
-            generation.fail(ApiError(503, self._closed))
+        Leaving the block aborts the completions that have not finished, which frees their blocks.
+        """
+        self.check_alive()
+        collector = OutputCollector(self._metrics, arrival_time)
+        request_ids = [str(next(self._request_counter)) for _ in requests]
+        try:
+            for request_id, request in zip(request_ids, requests, strict=True):
+                self._add_request(request_id, request, collector)
+            yield collector
+        finally:
+            collector.close()
+            for request_id in request_ids:
+                self._collectors.pop(request_id, None)
+                self._abort(self._output_processor.abort_request(request_id))
 
     async def unless_closed(self, work: Awaitable[T]) -> T:
-        """For slow work on a request that has no jobs yet, which `close` must fail too."""
-        task, closing = asyncio.ensure_future(work), asyncio.ensure_future(self._closing.wait())
+        """Awaits slow work that precedes `generate`, or raises a 503 if the client closes first."""
+        task = asyncio.ensure_future(work)
+        closed = asyncio.ensure_future(self._closed.wait())
         try:
-            await asyncio.wait([task, closing], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, closed], return_when=asyncio.FIRST_COMPLETED)
         finally:
             task.cancel()
-            closing.cancel()
+            closed.cancel()
         if not task.done():
             self.check_alive()
         return task.result()
 
-    @contextmanager
-    def generate(self, jobs: Sequence[ipc.EngineRequest], arrived: float) -> Iterator[Generation]:
-        """Whatever is unfinished when the block is left is stopped, and gives its blocks back."""
-        self.check_alive()
-        by_id = dict(zip(self._ids, jobs, strict=False))
-        generation = Generation(by_id, self._tokenizer, self._metrics, arrived)
-        try:
-            for request_id, job in by_id.items():
-                self._open[request_id] = generation
-                self._send(ipc.Add(request_id, job))
-                self._metrics.submit(job.params.n)
-            yield generation
-        finally:
-            for request_id in by_id:
-                self._open.pop(request_id, None)
-            for stop in generation.abandon():
-                self._send(stop)
+    def check_alive(self) -> None:
+        """Raises a 503 once the client has closed."""
+        if self._close_reason:
+            raise ApiError(503, self._close_reason)
 
-    def _send(self, message: ipc.Add | ipc.Abort | ipc.Quit) -> None:
-        if not self._writer.is_closing():
-            self._writer.writelines(ipc.encode_in_parts(message))
+    def shutdown(self) -> None:
+        """Fails the open requests, and asks a tensor-parallel engine to end its workers."""
+        if not self._close_reason:
+            self._process.request_quit()
+        self._close("the server is shutting down")
 
-    async def _watch(self) -> None:
-        """Fails every request and drops the connection to the engine once it hangs, which ends the server."""
-        watchdog = self._watchdog
-        while not (watchdog.silent or watchdog.stalled):
-            await asyncio.sleep(ipc.HEARTBEAT_SECONDS)
-            watchdog.tick(ipc.HEARTBEAT_SECONDS)
-        if watchdog.silent:
-            cause = self._process.silence(watchdog.timeout)
-        else:
-            cause = f"{self._process.name} hangs: a step has made no progress for {watchdog.timeout:g} s"
-        self.close(f"the engine failed: {cause}")
-        self._writer.transport.abort()
+    def _add_request(
+        self, request_id: str, request: ipc.EngineRequest, collector: OutputCollector
+    ) -> None:
+        prompt = request.prompt
+        request_output = self._output_processor.add_request(
+            request_id, prompt.text, prompt.token_ids, request.params, request.parse_options
+        )
+        collector.add_request(request, request_output)
+        self._collectors[request_id] = collector
+        self._channel.send(ipc.AddRequest(request_id, prompt, request.params, request.grammar))
+        self._metrics.record_submitted(request.params.n)
 
-    async def _listen(self, reader: asyncio.StreamReader) -> str:
-        while not self._closed:
+    def _abort(self, completions: Iterable[CompletionId]) -> None:
+        for request_id, index in completions:
+            self._channel.send(ipc.AbortCompletion(request_id, index))
+
+    def _fail_request(self, request_id: str, error: ApiError) -> None:
+        collector = self._collectors.get(request_id)
+        if collector:  # otherwise its client has left
+            collector.fail(error)
+
+    def _close(self, reason: str) -> None:
+        """Fails every request, present and future. The first reason stays."""
+        self._close_reason = self._close_reason or reason
+        self._closed.set()
+        for collector in self._collectors.values():
+            collector.fail(ApiError(503, self._close_reason))
+
+    async def _run_output_handler(self) -> str:
+        while not self._close_reason:
             try:
-                message = await ipc.receive_async(reader)
-            except (EOFError, OSError):
-                self.close(self._closed or self._process.exit_reason())
-                break
-            self._watchdog.heard(message)
-            match message:
-                case ipc.Report():
-                    self._route(message)
-                case ipc.Refused() if generation := self._open.get(message.request_id):
-                    generation.fail(ApiError(400, message.reason))
-                case ipc.RequestFailed() if generation := self._open.get(message.request_id):
-                    generation.fail(ApiError.internal(message.error_name))
-                case ipc.Log():
-                    logger.log(message.level, "%s", message.message)
-                case ipc.Terminated() if not self.terminated.done():
-                    self.terminated.set_result(message.who)
-                case ipc.Failed():
-                    self.close(f"the engine failed: {message.reason}")
-        return str(self._closed)
+                message = await self._channel.receive()
+            except ChannelClosed:
+                self._close(self._close_reason or self._process.exit_reason())
+            else:
+                self._watchdog.record(message)
+                self._handle_message(message)
+        return self._close_reason
 
-    def _route(self, report: ipc.Report) -> None:
+    def _handle_message(self, message: object) -> None:
+        match message:
+            case ipc.StepOutput():
+                self._handle_step(message)
+            case ipc.RequestRefused():
+                self._fail_request(message.request_id, ApiError(400, message.reason))
+            case ipc.RequestFailed():
+                self._fail_request(message.request_id, ApiError.internal(message.error_name))
+            case ipc.Log():
+                logger.log(message.level, "%s", message.message)
+            case ipc.Terminated() if not self.terminated.done():
+                self.terminated.set_result(message.process_name)
+            case ipc.Failed():
+                self._close(f"the engine failed: {message.reason}")
+
+    def _handle_step(self, step: ipc.StepOutput) -> None:
         now = time.monotonic()
-        self._metrics.step(report)
-        for event in itertools.starmap(TokenEvent, report.events):
-            if generation := self._open.get(event.request_id):
-                try:
-                    finished = generation.add(event, now)
-                except Exception as error:  # it must not take the other requests with it
-                    generation.fail(ApiError.of(error))
-                    continue
-                if finished and event.finish_reason is None:  # the engine does not see stop strings
-                    self._send(ipc.Abort(event.request_id, event.index))
+        self._metrics.record_step(step.stats, step.num_received)
+        processed = self._output_processor.process_outputs(step.events())
+        for update in processed.updates:
+            collector = self._collectors[update.request_output.request_id]
+            try:
+                collector.put(update, now)
+            except Exception as error:  # it must not take the other requests with it
+                collector.fail(ApiError.from_exception(error))
+        for request_id, failure in processed.failures.items():
+            self._fail_request(request_id, ApiError.from_exception(failure))
+        self._abort(processed.to_abort)
+
+    async def _run_watchdog(self) -> None:
+        """Fails every request and closes the channel if the engine hangs, which ends the server."""
+        symptom = await self._watchdog.wait_for_hang()
+        self._close(f"the engine failed: {self._process.name} hangs: {symptom}")
+        self._channel.close()

@@ -1,190 +1,233 @@
-"""The engine's process: requests in, tokens out. It ends when the HTTP process does."""
+"""The engine's process: it receives requests, steps the engine core, and sends token events back.
+
+It ends when the HTTP process does.
+"""
 
 import gc
 import logging
 import os
 import signal
-import socket
-import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from turnout.errors import InputError
 from turnout.platforms.host import host_memory
+from turnout.process.channel import Channel, ChannelClosed
+from turnout.process.parent import connect_to_parent, kill_own_process_group, start_heartbeats
 from turnout.server import ipc
+from turnout.structured_output.masks import MaskFactory
 
 if TYPE_CHECKING:
     from turnout.llm_engine import LLMEngine
 
 _COMPILER_THREADS = 32  # started on demand, and mostly waiting for a grammar that they share
+_EXPECTED_ERRORS = (ValueError, OSError, RuntimeError, MemoryError)  # whose messages say enough
 
 
-class EngineServer(logging.Handler):
-    """Only the main thread touches the engine. Another reads the socket, and leaves it chores for between steps."""
+class _CompiledRequest(NamedTuple):
+    """A request whose grammar, if it has one, has been compiled."""
 
-    llm_engine: "LLMEngine"
+    request: ipc.AddRequest
+    new_mask: MaskFactory | None
 
-    def __init__(self, channel: socket.socket) -> None:
+
+class _RejectedRequest(NamedTuple):
+    """A request whose grammar did not compile. It still counts as received."""
+
+    num_completions: int
+
+
+_Input = _CompiledRequest | _RejectedRequest | ipc.AbortCompletion | ipc.Terminated
+
+
+class _LogForwarder(logging.Handler):
+    """Sends log records to the HTTP process, which owns the terminal."""
+
+    def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self._channel, self._sending = channel, threading.Lock()
-        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._compiler = ThreadPoolExecutor(
-            _COMPILER_THREADS
-        )  # a grammar holds up no step and no other request
-        self._compiling: dict[str, Future[None]] = {}
-        self._busy = False
-        self._steps = 0
-        self._weight_bytes = 0
-        self._received = 0  # completions
-
-    def send(self, message: object) -> None:
-        with self._sending, suppress(OSError):  # the listener finds that the other end has gone
-            self._channel.sendall(ipc.encode(message))
+        self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(ipc.Log(record.levelno, record.getMessage()))
+        self._channel.send(ipc.Log(record.levelno, record.getMessage()))
+
+
+class EngineServer:
+    """Runs an engine core for the HTTP process at the other end of a channel.
+
+    Only the main thread touches the core. An input thread reads the channel, and queues what it
+    reads for between two steps. Grammars are compiled on further threads, so that a slow one holds
+    up no step and no other request.
+    """
+
+    llm_engine: "LLMEngine"  # set by `start`
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._input_queue: SimpleQueue[_Input] = SimpleQueue()
+        self._compiler_threads = ThreadPoolExecutor(_COMPILER_THREADS)
+        self._compilations: dict[str, Future[None]] = {}  # that are running, by request id
+        self._num_received = 0  # completions
+        # The heartbeat thread reads these.
+        self._busy = False
+        self._num_steps = 0
+        self._weight_bytes = 0
 
     def start(self) -> None:
-        config, level = ipc.receive(self._channel)
-        threading.Thread(target=self._listen, daemon=True).start()
-        logging.getLogger("turnout").setLevel(level)
-        logging.getLogger("turnout").addHandler(self)
-        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        """Loads the model that the first message names, and reports that the engine is ready."""
+        start: ipc.Start = self._channel.receive()
+        threading.Thread(target=self._run_input_thread, daemon=True).start()
+        logger = logging.getLogger("turnout")
+        logger.setLevel(start.log_level)
+        logger.addHandler(_LogForwarder(self._channel))
+        start_heartbeats(self._channel, self._heartbeat)
 
+        # These import PyTorch, which takes seconds, so the heartbeats begin first.
         from turnout.engine.setup import setup_as_json
         from turnout.llm_engine import LLMEngine
 
-        self.llm_engine = llm_engine = LLMEngine(config, self.fail)
-        llm_engine.start(lambda phase, done: self.send(ipc.Progress(phase, done)))
+        llm_engine = LLMEngine(start.config, self.fail)
+        self.llm_engine = llm_engine
+        llm_engine.start(lambda phase, done: self._channel.send(ipc.Progress(phase, done)))
         self._weight_bytes = llm_engine.setup.requirements.weight_bytes
-        gc.freeze()  # a full collection would otherwise walk PyTorch's objects, and stall every stream
-        # A service manager signals every process at once.
-        signal.signal(signal.SIGTERM, lambda *_: self._terminated("the engine's process"))
-        llm_engine.worker.group.on_sigterm(self._terminated)
-        defaults = dict(llm_engine.generation.sampling_defaults)
-        plan = setup_as_json(llm_engine.setup)
-        self.send(
-            ipc.Ready(llm_engine.prompts, llm_engine.admission, defaults, plan, host_memory().total)
+        gc.freeze()  # or a full collection would walk PyTorch's objects, and stall every stream
+        # A service manager signals every process at once, and the server must still drain.
+        signal.signal(signal.SIGTERM, lambda *_: self._on_sigterm("the engine's process"))
+        llm_engine.worker.group.on_sigterm(self._on_sigterm)
+        ready = ipc.Ready(
+            prompts=llm_engine.prompts,
+            admission=llm_engine.admission,
+            sampling_defaults=dict(llm_engine.generation.sampling_defaults),
+            plan=setup_as_json(llm_engine.setup),
+            host_memory=host_memory().total,
         )
-        # This holds the GIL, so it must precede the first step. The HTTP process loads its tokenizer meanwhile.
+        self._channel.send(ready)
+        # This holds the GIL, so it must precede the first step. The HTTP process loads its
+        # tokenizer meanwhile.
         llm_engine.grammars.prepare()
 
-    def run(self) -> None:
-        engine = self.llm_engine.core
+    def run_busy_loop(self) -> NoReturn:
+        """Applies new inputs, runs a step and sends its output, until the process ends."""
+        core = self.llm_engine.core
         while True:
-            self._run_chores()
-            before = engine.stats().num_preemptions
-            events = list(map(ipc.flatten, engine.step()))
-            running, waiting, usage, preemptions = engine.stats()
-            self.send(
-                ipc.Report(events, running, waiting, usage, preemptions - before, self._received)
-            )
-            self._steps += 1
+            self.process_input_queue()
+            events = core.step()
+            self._channel.send(ipc.StepOutput.pack(events, core.stats(), self._num_received))
+            self._num_steps += 1
 
-    def fail(self, reason: str) -> NoReturn:
-        self.send(ipc.Failed(reason))
-        os._exit(1)  # at once: tidying up could wait on a device that has failed
-
-    def _terminated(self, who: object) -> None:
-        self._chores.put(partial(self.send, ipc.Terminated(str(who))))
-
-    def _run_chores(self) -> None:
-        """Runs the chores that have come in. An engine with no requests waits for one."""
+    def process_input_queue(self) -> None:
+        """Applies the inputs that are queued. If the core has no work, it first waits for one."""
         if not self.llm_engine.core.has_work:
             self._busy = False
-            chore = self._chores.get()
+            first_input = self._input_queue.get()
             self._busy = True
-            chore()
-        for _ in range(self._chores.qsize()):
-            self._chores.get()()
+            self._apply_input(first_input)
+        for _ in range(self._input_queue.qsize()):
+            self._apply_input(self._input_queue.get())
 
-    def _send_heartbeats(self) -> None:
-        while True:
-            self.send(self._heartbeat())
-            time.sleep(ipc.HEARTBEAT_SECONDS)
+    def receive(self, message: ipc.AddRequest | ipc.AbortCompletion) -> None:
+        """Queues a message for the main thread. A request's grammar is compiled first."""
+        request_id = message.request_id
+        if isinstance(message, ipc.AbortCompletion):
+            compilation = self._compilations.get(request_id)
+            if compilation:  # an abort must not overtake its request
+                compilation.add_done_callback(lambda _: self._input_queue.put(message))
+            else:
+                self._input_queue.put(message)
+        elif message.grammar is None:
+            self._input_queue.put(_CompiledRequest(message, new_mask=None))
+        else:
+            compilation = self._compiler_threads.submit(self._compile_and_queue, message)
+            self._compilations[request_id] = compilation
+            compilation.add_done_callback(lambda _: self._compilations.pop(request_id))
 
-    def _heartbeat(self) -> ipc.Heartbeat:
-        if not self._busy:
-            return ipc.Heartbeat(cpu_seconds=time.process_time())
-        from turnout.engine.work_bound import max_cpu_seconds
+    def fail(self, reason: str) -> NoReturn:
+        """Reports why the engine cannot go on, and exits."""
+        self._channel.send(ipc.Failed(reason))
+        os._exit(1)  # at once, since tidying up could wait on a device that has failed
 
-        device = self.llm_engine.worker.device
-        allowance = 0.0  # a host that waits for a GPU spins, so its processor time says nothing
-        if not device.platform.asynchronous:
-            running = list(self.llm_engine.core.scheduler.running)
-            allowance = max_cpu_seconds(device.activity, running, self._weight_bytes)
-        return ipc.Heartbeat(
-            True, self._steps + device.activity.calls, time.process_time(), allowance
-        )
+    def _apply_input(self, item: _Input) -> None:
+        core = self.llm_engine.core
+        match item:
+            case _CompiledRequest(request, new_mask):
+                core.add_request(request.request_id, request.prompt, request.params, new_mask)
+                self._num_received += request.params.n
+            case _RejectedRequest():
+                self._num_received += item.num_completions
+            case ipc.AbortCompletion():
+                core.abort(item.request_id, item.completion_index)
+            case ipc.Terminated():
+                self._channel.send(item)
 
-    def _listen(self) -> None:
+    def _run_input_thread(self) -> None:
+        """Reads the channel until the server quits or dies, and then ends this process."""
         try:
-            while not isinstance(message := ipc.receive(self._channel), ipc.Quit):
-                self._route(message)
-                del message  # or it would hold a video until the next one
+            while True:
+                message = self._channel.receive()
+                if isinstance(message, ipc.Quit):
+                    break
+                self.receive(message)
+                del message  # or it would hold a video until the next message
             self.llm_engine.worker.group.close()
-        except (EOFError, OSError):
+        except (ChannelClosed, OSError):
             pass
         except BaseException:
             traceback.print_exc()
-        os.killpg(0, signal.SIGKILL)
+        kill_own_process_group()
 
-    def _route(self, message: ipc.Add | ipc.Abort) -> None:
-        request_id = message.request_id
-        compiling = self._compiling.get(request_id)
-        if compiling:  # a Stop must not overtake its Add
-            compiling.add_done_callback(lambda _: self._take(message))
-        elif isinstance(message, ipc.Add) and message.job.constrained:
-            compiling = self._compiler.submit(self._take, message)
-            self._compiling[request_id] = compiling
-            compiling.add_done_callback(lambda _: self._compiling.pop(request_id))
-        else:
-            self._take(message)
-
-    def _take(self, message: ipc.Add | ipc.Abort) -> None:
-        if isinstance(message, ipc.Abort):
-            self._chores.put(partial(self.llm_engine.core.abort, *message))
-            return
-        prompt, params, reading, _ = message.job
+    def _compile_and_queue(self, request: ipc.AddRequest) -> None:
+        assert request.grammar is not None
         try:
-            new_mask = self.llm_engine.grammars.compile(
-                prompt.token_ids, params, reading, prompt.cache_scope
-            )
-            self._chores.put(
-                partial(
-                    self.llm_engine.core.add_request, message.request_id, prompt, params, new_mask
-                )
-            )
-        except InputError as error:
-            self.send(ipc.Refused(message.request_id, str(error)))
+            new_mask = self.llm_engine.grammars.compile_spec(request.grammar)
         except Exception as error:
-            self.send(
-                ipc.Log(logging.ERROR, f"a request failed\n{traceback.format_exc().rstrip()}")
-            )
-            self.send(ipc.RequestFailed(message.request_id, type(error).__name__))
-        self._chores.put(partial(self._count_received, params.n))
+            self._report_rejection(request.request_id, error)
+            self._input_queue.put(_RejectedRequest(request.params.n))
+        else:
+            self._input_queue.put(_CompiledRequest(request, new_mask))
 
-    def _count_received(self, completions: int) -> None:
-        self._received += completions
+    def _report_rejection(self, request_id: str, error: Exception) -> None:
+        if isinstance(error, InputError):
+            self._channel.send(ipc.RequestRefused(request_id, str(error)))
+            return
+        details = "".join(traceback.format_exception(error)).rstrip()
+        self._channel.send(ipc.Log(logging.ERROR, f"a request failed\n{details}"))
+        self._channel.send(ipc.RequestFailed(request_id, type(error).__name__))
+
+    def _on_sigterm(self, process: object) -> None:
+        """Queues the report. A signal handler must not send: it may have interrupted a send."""
+        self._input_queue.put(ipc.Terminated(str(process)))
+
+    def _heartbeat(self) -> ipc.Heartbeat:
+        if not self._busy:
+            return ipc.Heartbeat(busy=False, cpu_seconds=time.process_time())
+        from turnout.engine.work_bound import max_cpu_seconds
+
+        device = self.llm_engine.worker.device
+        allowed_cpu_seconds = 0.0  # a host that waits for a GPU spins, so its CPU time says nothing
+        if not device.platform.asynchronous:
+            running = list(self.llm_engine.core.scheduler.running)
+            allowed_cpu_seconds = max_cpu_seconds(device.activity, running, self._weight_bytes)
+        return ipc.Heartbeat(
+            busy=True,
+            progress=self._num_steps + device.activity.calls,
+            cpu_seconds=time.process_time(),
+            allowed_cpu_seconds=allowed_cpu_seconds,
+        )
 
 
 def main() -> None:
-    worker = EngineServer(socket.socket(fileno=int(sys.argv[1])))
+    server = EngineServer(connect_to_parent())
     try:
-        worker.start()
-        worker.run()
+        server.start()
+        server.run_busy_loop()
     except Exception as error:
-        expected = isinstance(error, ValueError | OSError | RuntimeError | MemoryError)
-        if not expected or logging.getLogger("turnout").isEnabledFor(logging.INFO):
+        is_verbose = logging.getLogger("turnout").isEnabledFor(logging.INFO)
+        if is_verbose or not isinstance(error, _EXPECTED_ERRORS):
             traceback.print_exc()
-        worker.fail(str(error) or type(error).__name__)
+        server.fail(str(error) or type(error).__name__)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
-"""Errors in OpenAI's shape."""
+"""The error that becomes an HTTP error response."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from turnout.errors import InputError
-from turnout.prompts.errors import PromptTooLongError
+from turnout.prompts.errors import FieldError, PromptTooLongError, ReplyTooLongError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
+    """A refused or failed request, with its HTTP status. `param` names the field at fault."""
+
     def __init__(
         self,
         status: int,
@@ -21,30 +23,47 @@ class ApiError(Exception):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, headers
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers
 
     @classmethod
-    def of(cls, error: Exception) -> "ApiError":
-        """Returns the answer to an exception. One that does not stand for bad input is logged."""
-        if isinstance(error, ApiError):
-            return error
-        if isinstance(error, PromptTooLongError):
-            return cls(400, str(error), code="context_length_exceeded")
-        if isinstance(error, InputError):
-            return cls(400, str(error))
+    def from_exception(cls, error: Exception) -> "ApiError":
+        """Returns a 400 for bad input. Any other exception is logged, and becomes a 500."""
+        match error:
+            case ApiError():
+                return error
+            case PromptTooLongError():
+                return cls(400, str(error), code="context_length_exceeded")
+            case ReplyTooLongError():
+                return cls(400, str(error), param="max_tokens", code="context_length_exceeded")
+            case FieldError():
+                return cls(400, str(error), param=error.param)
+            case InputError():
+                return cls(400, str(error))
         logger.error("a request failed", exc_info=error)
         return cls.internal(type(error).__name__)
 
     @classmethod
     def internal(cls, error_name: str) -> "ApiError":
+        """Returns the 500 for a fault that has been logged. The client learns only its type."""
         return cls(500, f"the server failed with {error_name}; its log has the details")
 
-    def about(self, param: str) -> "ApiError":
+    def for_param(self, param: str) -> "ApiError":
+        """Returns the same error, attributed to a field of the request."""
         return ApiError(self.status, f"{param}: {self}", param, self.code)
 
     def as_json(self) -> dict[str, Any]:
-        kind = _TYPES.get(
-            self.status, "invalid_request_error" if self.status < 500 else "server_error"
-        )
+        """Returns the response's body. Every route reports errors in OpenAI's format."""
+        default_type = "invalid_request_error" if self.status < 500 else "server_error"
+        # The message may quote a lone surrogate from the request, which UTF-8 cannot encode.
         message = str(self).encode(errors="backslashreplace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        return {
+            "error": {
+                "message": message,
+                "type": _ERROR_TYPES.get(self.status, default_type),
+                "param": self.param,
+                "code": self.code,
+            }
+        }

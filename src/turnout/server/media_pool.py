@@ -1,4 +1,4 @@
-"""The threads that build prompts with media. Each kind has its own, so that no request waits behind a slower kind."""
+"""The threads that build prompts with media."""
 
 import asyncio
 import threading
@@ -9,41 +9,52 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from turnout.multimodal.cancellation import abandoned
+from turnout.multimodal.io import cancel_event
 
 T = TypeVar("T")
-THREADS = {"video": 4, "audio": 4, "image": 8}  # the slowest kind is first
+MAX_THREADS = {"video": 4, "audio": 4, "image": 8}  # the slowest kind is first
 
 
 class MediaPool:
+    """Limits the threads for each kind of media, so that no request waits behind a slower kind."""
+
     def __init__(self) -> None:
         # Threads undo one another's temporary filters, and Pillow warns of sizes that are allowed.
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        self._turns = {kind: asyncio.Semaphore(count) for kind, count in THREADS.items()}
+        self._semaphores = {kind: asyncio.Semaphore(count) for kind, count in MAX_THREADS.items()}
 
     async def run(self, kinds: Collection[str], build: Callable[[], T]) -> T:
-        turns = next(turns for kind, turns in self._turns.items() if kind in kinds)
-        await turns.acquire()  # the thread gives it back, since it can outlast a client that leaves
-        built: Future[T] = Future()
-        built.set_running_or_notify_cancel()
-        release = partial(asyncio.get_running_loop().call_soon_threadsafe, turns.release)
-        left = threading.Event()
-        # Not in a pool, whose threads the process would wait for as it exits: a video can take minutes.
-        threading.Thread(target=_work, args=(build, built, release, left), daemon=True).start()
+        """Runs `build` on a thread of the slowest of `kinds`. Cancelling this stops decoding."""
+        slowest_kind = next(kind for kind in MAX_THREADS if kind in kinds)
+        semaphore = self._semaphores[slowest_kind]
+        await semaphore.acquire()
+        # The thread releases the semaphore, since it can outlast a client that leaves.
+        release = partial(asyncio.get_running_loop().call_soon_threadsafe, semaphore.release)
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        cancelled = threading.Event()
+        # The process would wait for an executor's threads as it exits, and a video takes minutes.
+        thread = threading.Thread(
+            target=_run_thread, args=(build, future, release, cancelled), daemon=True
+        )
+        thread.start()
         try:
-            return await asyncio.wrap_future(built)
+            return await asyncio.wrap_future(future)
         finally:
-            left.set()
+            cancelled.set()
 
 
-def _work(
-    build: Callable[[], T], built: Future[T], release: Callable[[], object], left: threading.Event
+def _run_thread(
+    build: Callable[[], T],
+    future: Future[T],
+    release: Callable[[], object],
+    cancelled: threading.Event,
 ) -> None:
-    abandoned.set(left)
+    cancel_event.set(cancelled)
     try:
-        built.set_result(build())
+        future.set_result(build())
     except BaseException as error:
-        built.set_exception(error)
-        del built  # or it and the traceback would keep each other, and the frames, alive
-    with suppress(RuntimeError):  # the loop has closed
+        future.set_exception(error)
+        del future  # or it and the traceback would keep each other, and the frames, alive
+    with suppress(RuntimeError):  # the event loop has closed
         release()

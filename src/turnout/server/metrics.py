@@ -1,151 +1,175 @@
-"""Prometheus metrics under vLLM's names, so that its dashboards work. Each completion counts as a request."""
+"""Prometheus metrics under vLLM's names, so that its dashboards work.
 
-from typing import Any
+Each completion counts as a request.
+"""
+
+from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from turnout.outputs.events import TokenEvent
-from turnout.server.ipc import Report
+from turnout.outputs.events import SchedulerStats
+from turnout.outputs.processor import CompletionUpdate
 
-_PER_TOKEN = (
-    0.001,
-    0.0025,
-    0.005,
-    0.0075,
-    0.01,
-    0.025,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.2,
-    0.3,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    10,
-    40,
+_PER_TOKEN_BUCKETS = (
+    *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075),
+    *(0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 40),
 )
-_SECONDS = tuple(base * 10**power / 1000 for power in range(7) for base in (1, 2.5, 5, 7.5))
-_TOKENS = tuple(base * 10**power for power in range(6) for base in (1, 2, 5))
-_REASONS = ("stop", "length", "abort", "error")
+_SECONDS_BUCKETS = tuple(base * 10**power / 1000 for power in range(7) for base in (1, 2.5, 5, 7.5))
+_TOKENS_BUCKETS = tuple(base * 10**power for power in range(6) for base in (1, 2, 5))
+_FINISH_REASONS = ("stop", "length", "abort", "error")
 
 
 class Metrics:
+    """The server's registry, and the metrics in it."""
+
     def __init__(self, model_name: str) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        labels = {"model_name": model_name, "engine": "0"}
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._num_submitted = 0  # completions that have been sent to the engine
+        self._num_preemptions = 0
 
-        def add(kind: Any, name: str, meaning: str, **options: Any) -> Any:
-            return kind(
-                f"vllm:{name}", meaning, list(labels), registry=self.registry, **options
-            ).labels(**labels)
+        gauge = self._gauge
+        self.num_running = gauge("num_requests_running", "Requests in the engine's batch.")
+        self.num_waiting = gauge("num_requests_waiting", "Requests in the engine's queue.")
+        self.kv_cache_usage = gauge(
+            "kv_cache_usage_perc", "The share of KV cache blocks in use, from 0 to 1."
+        )
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Any:
-            return add(Histogram, name, meaning, buckets=buckets)
+        counter = self._counter
+        self.preemptions = counter(
+            "num_preemptions", "Requests sent back to the queue for lack of blocks."
+        )
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens read.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.prefix_cache_queries = counter(
+            "prefix_cache_queries", "Prompt tokens looked up in the prefix cache."
+        )
+        self.prefix_cache_hits = counter(
+            "prefix_cache_hits", "Prompt tokens found in the prefix cache."
+        )
+        self.finished_requests = self._counter_by_reason("request_success", "Requests ended.")
 
-        self.running = add(Gauge, "num_requests_running", "Requests in the engine's batch.")
-        self.waiting = add(Gauge, "num_requests_waiting", "Requests in the engine's queue.")
-        self.cache_usage = add(
-            Gauge, "kv_cache_usage_perc", "The share of KV cache blocks in use, from 0 to 1."
-        )
-        self.preemptions = add(
-            Counter, "num_preemptions", "Requests sent back to the queue for lack of blocks."
-        )
-        self.prompt_tokens = add(Counter, "prompt_tokens", "Prompt tokens read.")
-        self.generation_tokens = add(Counter, "generation_tokens", "Tokens generated.")
-        self.cache_queries = add(
-            Counter, "prefix_cache_queries", "Prompt tokens looked up in the prefix cache."
-        )
-        self.cache_hits = add(
-            Counter, "prefix_cache_hits", "Prompt tokens found in the prefix cache."
-        )
-        ended = Counter(
-            "vllm:request_success",
-            "Requests ended.",
-            [*labels, "finished_reason"],
-            registry=self.registry,
-        )
-        self.ended = {reason: ended.labels(**labels, finished_reason=reason) for reason in _REASONS}
-        self.first_token = histogram(
+        histogram = self._histogram
+        self.time_to_first_token = histogram(
             "time_to_first_token_seconds", "From arrival to the first token."
         )
-        self.between_tokens = histogram(
-            "inter_token_latency_seconds", "Between two tokens.", _PER_TOKEN
+        self.inter_token_latency = histogram(
+            "inter_token_latency_seconds", "Between two tokens.", _PER_TOKEN_BUCKETS
         )
-        self.per_token = histogram(
-            "request_time_per_output_token_seconds", "A request's mean of those.", _PER_TOKEN
+        self.time_per_output_token = histogram(
+            "request_time_per_output_token_seconds",
+            "A request's mean of those.",
+            _PER_TOKEN_BUCKETS,
         )
-        self.whole = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self.queue = histogram(
+        self.e2e_latency = histogram(
+            "e2e_request_latency_seconds", "From arrival to the last token."
+        )
+        self.queue_time = histogram(
             "request_queue_time_seconds", "From being handed to the engine to being scheduled."
         )
-        self.prefill = histogram(
+        self.prefill_time = histogram(
             "request_prefill_time_seconds", "From being scheduled to the first token."
         )
-        self.decode = histogram("request_decode_time_seconds", "From the first token to the last.")
-        self.prompt_length = histogram(
-            "request_prompt_tokens", "A request's prompt tokens.", _TOKENS
+        self.decode_time = histogram(
+            "request_decode_time_seconds", "From the first token to the last."
         )
-        self.reply_length = histogram(
-            "request_generation_tokens", "A request's generated tokens.", _TOKENS
+        self.request_prompt_tokens = histogram(
+            "request_prompt_tokens", "A request's prompt tokens.", _TOKENS_BUCKETS
         )
-        self._submitted = 0  # completions
-
-    def submit(self, completions: int) -> None:
-        """Counts completions as waiting from the time that they are sent, since the engine may be slow to report."""
-        self._submitted += completions
-        self.waiting.inc(completions)
-
-    def step(self, report: Report) -> None:
-        self.running.set(report.running)
-        self.waiting.set(report.waiting + self._submitted - report.received)
-        self.cache_usage.set(report.cache_usage)
-        self.preemptions.inc(report.preemptions)
-
-
-class Timeline:
-    """One completion's times, by time.monotonic, which the two processes share."""
-
-    def __init__(self, metrics: Metrics, arrived: float, queued: float, prompt_length: int) -> None:
-        self._metrics, self._arrived, self._queued, self._prompt_length = (
-            metrics,
-            arrived,
-            queued,
-            prompt_length,
+        self.request_generation_tokens = histogram(
+            "request_generation_tokens", "A request's generated tokens.", _TOKENS_BUCKETS
         )
-        self._first: float | None = None
-        self._last, self._tokens = arrived, 0
 
-    def add(self, event: TokenEvent, now: float) -> None:
+    def record_submitted(self, num_completions: int) -> None:
+        """Counts completions as waiting once they are sent, since the engine may report late."""
+        self._num_submitted += num_completions
+        self.num_waiting.inc(num_completions)
+
+    def record_step(self, stats: SchedulerStats, num_received: int) -> None:
+        """Records the engine's load. `num_received` counts the completions that have reached it."""
+        num_in_transit = self._num_submitted - num_received
+        self.num_running.set(stats.num_running)
+        self.num_waiting.set(stats.num_waiting + num_in_transit)
+        self.kv_cache_usage.set(stats.kv_cache_usage)
+        self.preemptions.inc(stats.num_preemptions - self._num_preemptions)
+        self._num_preemptions = stats.num_preemptions
+
+    def _gauge(self, name: str, description: str) -> Gauge:
+        family = Gauge(f"vllm:{name}", description, list(self._labels), registry=self.registry)
+        return family.labels(**self._labels)
+
+    def _counter(self, name: str, description: str) -> Counter:
+        family = Counter(f"vllm:{name}", description, list(self._labels), registry=self.registry)
+        return family.labels(**self._labels)
+
+    def _counter_by_reason(self, name: str, description: str) -> dict[str, Counter]:
+        label_names = [*self._labels, "finished_reason"]
+        family = Counter(f"vllm:{name}", description, label_names, registry=self.registry)
+        return {
+            reason: family.labels(**self._labels, finished_reason=reason)
+            for reason in _FINISH_REASONS
+        }
+
+    def _histogram(
+        self, name: str, description: str, buckets: Sequence[float] = _SECONDS_BUCKETS
+    ) -> Histogram:
+        family = Histogram(
+            f"vllm:{name}", description, list(self._labels), registry=self.registry, buckets=buckets
+        )
+        return family.labels(**self._labels)
+
+
+class RequestMetrics:
+    """Records one completion's latencies and token counts.
+
+    Times are by `time.monotonic`, which is the same clock in the engine's process.
+    """
+
+    def __init__(
+        self, metrics: Metrics, *, arrival_time: float, queued_time: float, num_prompt_tokens: int
+    ) -> None:
+        self._metrics = metrics
+        self._arrival_time = arrival_time
+        self._queued_time = queued_time
+        self._first_token_time: float | None = None
+        self._last_token_time = arrival_time
+        self._num_prompt_tokens = num_prompt_tokens
+        self._num_generation_tokens = 0
+
+    def record_update(self, update: CompletionUpdate, now: float) -> None:
+        """Records the tokens of one step. Tokens that come together divide the wait among them."""
         metrics = self._metrics
-        if self._first is None:
-            self._first = now
-            metrics.first_token.observe(now - self._arrived)
-        else:
-            metrics.between_tokens.observe(now - self._last)
-        self._last = now
-        if event.token_ids:
-            self._tokens += len(event.token_ids)
-            metrics.generation_tokens.inc(len(event.token_ids))
-        if event.scheduled_at is not None:  # once for a prompt
-            metrics.queue.observe(event.scheduled_at - self._queued)
-            metrics.prefill.observe(now - event.scheduled_at)
-            metrics.prompt_tokens.inc(self._prompt_length)
-            metrics.cache_queries.inc(self._prompt_length)
-            metrics.cache_hits.inc(event.num_cached_tokens or 0)
+        num_tokens = len(update.token_range)
+        num_intervals = num_tokens
+        if self._first_token_time is None:
+            metrics.time_to_first_token.observe(now - self._arrival_time)
+            self._first_token_time = now
+            self._last_token_time = now
+            num_intervals -= 1
+        for _ in range(num_intervals):
+            metrics.inter_token_latency.observe((now - self._last_token_time) / num_intervals)
+        self._last_token_time = now
+        self._num_generation_tokens += num_tokens
+        metrics.generation_tokens.inc(num_tokens)
 
-    def end(self, reason: str) -> None:
+        if update.scheduled_at is not None:  # once for each prompt
+            metrics.queue_time.observe(update.scheduled_at - self._queued_time)
+            metrics.prefill_time.observe(now - update.scheduled_at)
+            metrics.prompt_tokens.inc(self._num_prompt_tokens)
+            metrics.prefix_cache_queries.inc(self._num_prompt_tokens)
+            metrics.prefix_cache_hits.inc(update.request_output.num_cached_tokens or 0)
+
+    def record_finish(self, reason: str) -> None:
+        """Counts the completion as finished, and records its totals unless it was aborted."""
         metrics = self._metrics
-        metrics.ended[reason].inc()
-        if self._first is None or reason == "abort":
+        metrics.finished_requests[reason].inc()
+        if self._first_token_time is None or reason == "abort":
             return
-        metrics.whole.observe(self._last - self._arrived)
-        metrics.decode.observe(self._last - self._first)
-        metrics.prompt_length.observe(self._prompt_length)
-        metrics.reply_length.observe(self._tokens)
-        if self._tokens > 1:
-            metrics.per_token.observe((self._last - self._first) / (self._tokens - 1))
+        decode_time = self._last_token_time - self._first_token_time
+        metrics.e2e_latency.observe(self._last_token_time - self._arrival_time)
+        metrics.decode_time.observe(decode_time)
+        metrics.request_prompt_tokens.observe(self._num_prompt_tokens)
+        metrics.request_generation_tokens.observe(self._num_generation_tokens)
+        if self._num_generation_tokens > 1:
+            metrics.time_per_output_token.observe(decode_time / (self._num_generation_tokens - 1))

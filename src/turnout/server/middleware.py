@@ -1,4 +1,4 @@
-"""What every request passes: checks of its origin and key, limits on its body, and a watch for a disconnect."""
+"""The middleware that every request passes: access checks, body limits and disconnect handling."""
 
 import asyncio
 import hashlib
@@ -16,118 +16,143 @@ from turnout.server.capacity import Capacity, Quota
 from turnout.server.errors import ApiError
 from turnout.server.settings import ServerConfig
 
-_SLOWEST = 4096  # bytes a second; a body that comes more slowly counts as stalled
+_MIN_UPLOAD_RATE = 4096  # bytes a second; a body that comes more slowly counts as stalled
 
 
 @dataclass
 class RequestContext:
-    """What a route finds in `request.state.visit`."""
+    """What the middleware passes to a POST route, in `request.state.context`."""
 
     body: bytearray
-    share: Quota
-    arrived: float
-    tenant: bytes  # a digest of the API key, or empty where the server has none. Tenants share no cache.
+    quota: Quota
+    arrival_time: float  # by time.monotonic
+    tenant: bytes  # the digest of the API key, or empty if the server has no keys
+
+    def cache_salt(self, requested_salt: str | None) -> bytes:
+        """Returns the salt that keeps this request's cached prefixes from other tenants and salts.
+
+        A cache hit shows in `cached_tokens` and in the time taken, so it would confirm a guess at
+        another client's prompt. All tenants have one length, so the two parts cannot be confused.
+        """
+        return self.tenant + (requested_salt or "").encode()
 
 
-class Guard:
-    """Plain ASGI, because Starlette's middleware class hides a disconnect from the route."""
+class RequestMiddleware:
+    """Checks access, reads the body, cancels the route if the client leaves, and sends errors.
+
+    It is plain ASGI, because Starlette's middleware class hides a disconnect from the route.
+    """
 
     def __init__(self, app: ASGIApp, config: ServerConfig, capacity: Capacity) -> None:
-        self._app, self._config, self._capacity = app, config, capacity
-        self._keys = [
+        self._app = app
+        self._config = config
+        self._capacity = capacity
+        self._browser_check = BrowserCheck(config)
+        self._key_digests = [
             hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
             for key in config.api_key
         ]
-        self._browsers = BrowserCheck(config)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
+        response_started = False
 
-        async def watched_send(message: Message) -> None:
-            nonlocal started
-            started = True
+        async def tracked_send(message: Message) -> None:
+            nonlocal response_started
+            response_started = True
             await send(message)
 
         try:
-            await self._serve(scope, receive, watched_send)
+            await self._dispatch(scope, receive, tracked_send)
         except Exception as cause:
-            error = ApiError.of(cause)
-            cause.__traceback__ = (
-                None  # a cycle, which would hold decoded media until the next full collection
-            )
-            if not started:
-                await JSONResponse(error.as_json(), error.status, error.headers)(
-                    scope, receive, send
-                )
+            error = ApiError.from_exception(cause)
+            # The traceback is a cycle, which would hold decoded media until a full collection.
+            cause.__traceback__ = None
+            if not response_started:
+                response = JSONResponse(error.as_json(), error.status, error.headers)
+                await response(scope, receive, send)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
-        self._browsers.check(headers)
+        self._browser_check.check(headers)
         tenant = self._authenticate(headers)
-        if scope["method"] == "POST":
-            await self._post(scope, receive, send, tenant)
-        else:
+        if scope["method"] != "POST":
             await self._app(scope, receive, send)
+            return
+
+        arrival_time = time.monotonic()
+        with self._capacity.open_quota() as quota:
+            quota.charge_completions(1)  # a route charges the rest, once it knows their number
+            body = await self._read_body(headers, receive, quota)
+            if body is None:
+                return
+            state = scope.setdefault("state", {})
+            state["context"] = RequestContext(body, quota, arrival_time, tenant)
+            await self._run_until_disconnect(scope, receive, send)
 
     def _authenticate(self, headers: Headers) -> bytes:
         """Returns the digest of the request's API key, or raises a 401."""
-        if not self._keys:
+        if not self._key_digests:
             return b""
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = hashlib.sha256(token.strip().encode("latin-1")).digest()
-        if scheme.lower() == "bearer" and any(
-            hmac.compare_digest(given, key) for key in self._keys
-        ):
-            return given
-        message = (
-            "the API key is missing or wrong; send it in the header 'Authorization: Bearer KEY'"
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        is_known = any(hmac.compare_digest(digest, known) for known in self._key_digests)
+        if scheme.lower() == "bearer" and is_known:
+            return digest
+        raise ApiError(
+            401,
+            "the API key is missing or wrong; send it in the header 'Authorization: Bearer KEY'",
+            code="invalid_api_key",
+            headers={"www-authenticate": "Bearer"},
         )
-        raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
-
-    async def _post(self, scope: Scope, receive: Receive, send: Send, tenant: bytes) -> None:
-        arrived = time.monotonic()
-        with self._capacity.share() as share:
-            share.take(completions=1)
-            if (body := await self._read_body(Headers(scope=scope), receive, share)) is None:
-                return
-            scope.setdefault("state", {})["visit"] = RequestContext(body, share, arrived, tenant)
-            # With the body read, the next message comes when the client leaves, or when the response is complete.
-            work, leaving = (
-                asyncio.ensure_future(self._app(scope, receive, send)),
-                asyncio.ensure_future(receive()),
-            )
-            try:
-                await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                leaving.cancel()
-                work.cancel()
-                with suppress(asyncio.CancelledError):
-                    await work
 
     async def _read_body(
-        self, headers: Headers, receive: Receive, share: Quota
+        self, headers: Headers, receive: Receive, quota: Quota
     ) -> bytearray | None:
-        """None if the client leaves."""
-        most, patience = self._config.max_body_bytes, self._config.client_timeout
+        """Returns the request's body, or None if the client disconnects first."""
         if headers.get("content-encoding", "identity") != "identity":
             raise ApiError(415, "a compressed body is not supported")
-        body, declared = bytearray(), int(headers.get("content-length", 0))
-        start = time.monotonic()
-        while max(len(body), declared) <= most:
-            earned = start + len(body) / _SLOWEST - time.monotonic()
-            try:
-                async with asyncio.timeout(patience + min(earned, 0)):
-                    message = await receive()
-            except TimeoutError:
-                reason = f"the body stalled for {patience:g} s (--client-timeout)"
-                raise ApiError(408, reason, headers={"connection": "close"}) from None
+        self._check_body_size(int(headers.get("content-length", 0)))
+        body = bytearray()
+        start_time = time.monotonic()
+        while True:
+            seconds_behind = time.monotonic() - start_time - len(body) / _MIN_UPLOAD_RATE
+            message = await self._receive_in_time(receive, max(seconds_behind, 0))
             if message["type"] == "http.disconnect":
                 return None
             body += message["body"]
-            share.take(size=len(message["body"]))
-            if not message.get("more_body") and len(body) <= most:
+            quota.charge_bytes(len(message["body"]))
+            self._check_body_size(len(body))
+            if not message.get("more_body"):
                 return body
-        raise ApiError(413, f"the body is larger than {most:,} bytes (--max-body-bytes)")
+
+    def _check_body_size(self, num_bytes: int) -> None:
+        limit = self._config.max_body_bytes
+        if num_bytes > limit:
+            raise ApiError(413, f"the body is larger than {limit:,} bytes (--max-body-bytes)")
+
+    async def _receive_in_time(self, receive: Receive, seconds_behind: float) -> Message:
+        """Returns the next message, or raises a 408. A slow client's lag counts as stalled time."""
+        timeout = self._config.client_timeout
+        try:
+            async with asyncio.timeout(timeout - seconds_behind):
+                return await receive()
+        except TimeoutError:
+            message = f"the body stalled for {timeout:g} s (--client-timeout)"
+            raise ApiError(408, message, headers={"connection": "close"}) from None
+
+    async def _run_until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Runs the route, and cancels it if the client disconnects."""
+        route = asyncio.ensure_future(self._app(scope, receive, send))
+        # The body has been read, so the next message comes when the client leaves, or when the
+        # response is complete.
+        disconnect = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            disconnect.cancel()
+            route.cancel()
+            with suppress(asyncio.CancelledError):
+                await route

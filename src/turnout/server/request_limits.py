@@ -16,7 +16,7 @@ MAX_BODY_COMMAS = 1 << 21  # which bound the items of its arrays
 MAX_BATCH_TEXT_BYTES = 1 << 22
 MAX_BATCH_SETTINGS_BYTES = 1 << 23  # counted again for each prompt
 
-_WITH_OWN_LIMITS = (
+_FIELDS_WITH_SEPARATE_LIMITS = (
     "messages",
     "tools",
     "chat_template_kwargs",
@@ -24,7 +24,7 @@ _WITH_OWN_LIMITS = (
     "tokens",
     "allowed_token_ids",
 )
-_COPIED_TO_EACH_PROMPT = (
+_FIELDS_COPIED_TO_EACH_PROMPT = (
     "response_format",
     "structured_outputs",
     "logit_bias",
@@ -35,42 +35,43 @@ _COPIED_TO_EACH_PROMPT = (
 
 def check_body(body: bytearray) -> None:
     """Refuses a body with millions of values, as parsing it would hold up every thread."""
-    if sum(map(body.count, (b"[", b"{", b":"))) > MAX_BODY_PUNCTUATION:
-        raise ApiError(
-            400,
-            f"the body may hold at most {MAX_BODY_PUNCTUATION:,} of the characters [, {{ and : in all",
+    if body.count(b"[") + body.count(b"{") + body.count(b":") > MAX_BODY_PUNCTUATION:
+        message = (
+            f"the body may hold at most {MAX_BODY_PUNCTUATION:,} "
+            "of the characters [, { and : in all"
         )
+        raise ApiError(400, message)
     if body.count(b",") > MAX_BODY_COMMAS:
         raise ApiError(400, f"the body may hold at most {MAX_BODY_COMMAS:,} commas")
 
 
 def check_other_fields(content: dict[str, Any]) -> None:
-    """Raises FieldError if the fields that have no limit of their own are large together."""
-    # A schema's own limit on depth is lower, and counts from the schema's root.
+    """Raises FieldError if the fields that have no separate limit are too large together."""
+    # A schema's separate limit on depth is lower, and counts from the schema's root.
     budget = JsonBudget("a request's settings", max_characters=MAX_CHAT_CHARACTERS, max_depth=128)
     for name, value in content.items():
-        if name not in _WITH_OWN_LIMITS:
+        if name not in _FIELDS_WITH_SEPARATE_LIMITS:
             budget.spend(value, name[:100])
+
+
+def is_batch(prompt: object) -> bool:
+    """Returns whether a `prompt` field is a list of prompts, and not one prompt's token ids."""
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
 
 
 def check_batch(content: dict[str, Any]) -> None:
     """Raises FieldError if a completion request has a batch of prompts that is too large."""
-    prompts = content.get("prompt")
-    if not isinstance(prompts, list) or len(prompts) < 2 or not isinstance(prompts[0], str | list):
+    prompts = content.get("prompt", [])
+    if not is_batch(prompts) or len(prompts) == 1:
         return
-    if (
-        sum(len(prompt.encode()) for prompt in prompts if isinstance(prompt, str))
-        > MAX_BATCH_TEXT_BYTES
-    ):
-        raise FieldError.at(
-            "prompt", f"a batch may hold at most {MAX_BATCH_TEXT_BYTES:,} bytes of text"
-        )
-    for name in _COPIED_TO_EACH_PROMPT:
-        if (
-            content.get(name)
-            and len(prompts) * len(to_json(content[name])) > MAX_BATCH_SETTINGS_BYTES
-        ):
-            raise FieldError.at(
-                name,
-                f"counted again for each prompt, it is over {MAX_BATCH_SETTINGS_BYTES:,} bytes",
+    text_bytes = sum(len(prompt.encode()) for prompt in prompts if isinstance(prompt, str))
+    if text_bytes > MAX_BATCH_TEXT_BYTES:
+        problem = f"a batch may hold at most {MAX_BATCH_TEXT_BYTES:,} bytes of text"
+        raise FieldError.at("prompt", problem)
+    for name in _FIELDS_COPIED_TO_EACH_PROMPT:
+        value = content.get(name)
+        if value and len(prompts) * len(to_json(value)) > MAX_BATCH_SETTINGS_BYTES:
+            problem = (
+                f"counted again for each prompt, it is over {MAX_BATCH_SETTINGS_BYTES:,} bytes"
             )
+            raise FieldError.at(name, problem)

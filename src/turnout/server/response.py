@@ -1,156 +1,145 @@
-"""Runs a request's jobs, and sends the result whole or as server-sent events."""
+"""Runs an HTTP request's prompts, and sends the result whole or as server-sent events.
+
+Nothing here depends on an API's format: each API supplies a `Renderer`.
+"""
 
 import asyncio
-import secrets
-import time
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import ClassVar
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
 
-from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from turnout.server import ipc
+from turnout.outputs.processor import CompletionUpdate
+from turnout.server.capacity import MEDIA_COPIES
 from turnout.server.engine_client import EngineClient
 from turnout.server.errors import ApiError
-from turnout.server.generation import Choice, Generation, Piece, usage
+from turnout.server.ipc import EngineRequest
 from turnout.server.middleware import RequestContext
-from turnout.server.openai import protocol
-from turnout.server.openai.protocol import Json
-from turnout.server.served_model import ServedModel
-from turnout.server.settings import MAX_PROMPT_SCORES
+from turnout.server.output_collector import CompletionState, OutputCollector, UpdateBatch
+from turnout.server.settings import MAX_PROMPT_LOGPROBS
 
-_BYTES_A_TOKEN = 16  # in each completion's lists, in the two processes
-_BYTES_A_SCORE = 512
+_BYTES_PER_TOKEN = 16  # in each completion's lists, in the two processes
+_BYTES_PER_LOGPROB = 512
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
-class Renderer(ABC):
-    """How one request's choices are written: as a chat's, or as a completion's."""
+class Renderer(Protocol):
+    """Writes the response to one request in an API's format.
 
-    prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    A stream is `start`, a `delta` for each update, and then `finish` or `error`. Any of them may
+    return no bytes. A response that is not streamed is `whole`.
+    """
 
-    def __init__(self, model: ServedModel, request: protocol.Generate) -> None:
-        self.model, self.request = model, request
+    def start(self, completions: Sequence[CompletionState]) -> bytes:
+        """Returns the events that open the stream."""
 
-    @abstractmethod
-    def whole(self, choice: Choice) -> Json: ...
+    def delta(self, completion: CompletionState, update: CompletionUpdate) -> bytes:
+        """Returns the events for one update. The completion's output may be further ahead."""
 
-    @abstractmethod
-    def chunks(self, piece: Piece) -> Iterator[Json]:
-        """None, where the piece's text is held back and nothing else is asked for."""
+    def finish(self, completions: Sequence[CompletionState]) -> bytes:
+        """Returns the events that close the stream once every completion has finished."""
 
-    def about_prompt(self, choice: Choice) -> Json:
-        """What the response has beside its choices; a stream has it in its first chunk."""
-        return {}
+    def error(self, error: ApiError) -> bytes:
+        """Returns the events that close the stream after a failure."""
 
-    def entry(self, choice: Choice, tokens: range, last: bool) -> Json:
-        """What the two shapes share."""
-        output = choice.output
-        entry: Json = {"index": choice.index, "logprobs": None, "finish_reason": None}
-        if last:
-            called = output.tool_calls and output.finish_reason == "stop"
-            entry |= {"finish_reason": "tool_calls" if called else output.finish_reason}
-            entry |= {"stop_reason": output.stop_reason}
-        if self.request.return_token_ids:
-            entry["token_ids"] = output.token_ids[tokens.start : tokens.stop]
-        return entry
+    def whole(self, completions: Sequence[CompletionState]) -> bytes:
+        """Returns the JSON body for completions that have all finished."""
 
 
 class GenerationResponse(Response):
-    """The jobs run only while this is being sent, so however that ends, they do too."""
+    """A response that generates its content while it is being sent.
+
+    However the sending ends, the requests end with it.
+    """
 
     def __init__(
         self,
         engine: EngineClient,
-        visit: RequestContext,
-        jobs: Sequence[ipc.EngineRequest],
-        shape: Renderer,
+        context: RequestContext,
+        requests: Sequence[EngineRequest],
+        renderer: Renderer,
+        *,
+        stream: bool,
     ) -> None:
         super().__init__()
-        media = sum(job.prompt.media_bytes for job in jobs)
-        tokens = sum(len(job.prompt.token_ids) * job.params.n for job in jobs)
-        params = jobs[0].params
-        scores = 0 if params.prompt_logprobs is None else tokens * (params.prompt_logprobs + 1)
-        if scores > MAX_PROMPT_SCORES:
-            message = f"the request asks for {scores:,} log-probabilities of prompts; the most is {MAX_PROMPT_SCORES:,}"
-            raise ApiError(400, message, "logprobs")
-        visit.share.take(size=2 * media + _BYTES_A_TOKEN * tokens + _BYTES_A_SCORE * scores)
-        self._engine, self._visit, self._jobs, self._shape = engine, visit, jobs, shape
-        self._scores_a_token = 0 if params.logprobs is None else params.logprobs + 1
-        self._scored = bool(scores or self._scores_a_token)
-        self._head = {
-            "id": f"{shape.prefix}-{shape.request.request_id or secrets.token_hex(16)}",
-            "object": shape.chunk_object if shape.request.stream else shape.whole_object,
-            "created": int(time.time()),
-            "model": shape.model.name,
-        }
+        self._engine = engine
+        self._context = context
+        self._requests = requests
+        self._renderer = renderer
+        self._stream = stream
+        params = requests[0].params  # the requests of a batch differ only in prompt and max_tokens
+        self._logprobs_per_token = _entries_per_token(params.logprobs)
+        self._logprobs_per_prompt_token = _entries_per_token(params.prompt_logprobs)
+        self._has_logprobs = bool(self._logprobs_per_token or self._logprobs_per_prompt_token)
+        self._charge_for_prompts()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._engine.generate(self._jobs, self._visit.arrived) as generation:
-            if self._shape.request.stream:
-                headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        with self._engine.generate(self._requests, self._context.arrival_time) as collector:
+            if self._stream:
+                events = self._stream_events(collector)
                 stream = StreamingResponse(
-                    self._events(generation), headers=headers, media_type="text/event-stream"
+                    events, headers=_STREAM_HEADERS, media_type="text/event-stream"
                 )
                 await stream.stream_response(send)
             else:
-                await Response(await self._whole(generation), media_type="application/json")(
-                    scope, receive, send
-                )
+                body = await self._whole_body(collector)
+                await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _whole(self, generation: Generation) -> bytes:
-        async for _ in self._pieces(generation):
-            pass
+    async def _whole_body(self, collector: OutputCollector) -> bytes:
+        async for batch in collector.batches():
+            self._charge_for_logprobs(batch)
+        if self._has_logprobs:  # there can be enough of them to hold up the event loop
+            return await asyncio.to_thread(self._renderer.whole, collector.completions)
+        return self._renderer.whole(collector.completions)
 
-        def write() -> bytes:
-            body = {
-                "choices": list(map(self._shape.whole, generation.choices)),
-                "usage": generation.usage(),
-            }
-            return _json(self._head | body | self._shape.about_prompt(generation.choices[0]))
-
-        return await asyncio.to_thread(write) if self._scored else write()
-
-    async def _pieces(self, generation: Generation) -> AsyncIterator[list[Piece]]:
-        async for pieces in generation.pieces():
-            if self._scores_a_token:
-                self._visit.share.take(size=len(pieces) * self._scores_a_token * _BYTES_A_SCORE)
-            yield pieces
-
-    async def _events(self, generation: Generation) -> AsyncIterator[bytes]:
-        options = self._shape.request.stream_options or protocol.StreamOptions()
-        head = self._head | ({"usage": None} if options.include_usage else {})
-        once = self._shape.about_prompt(generation.choices[0])
-
-        def write(pieces: list[Piece]) -> bytes:
-            events = []
-            for piece in pieces:
-                if options.continuous_usage_stats:
-                    head["usage"] = usage(len(piece.choice.job.prompt.token_ids), piece.tokens.stop)
-                for entry in self._shape.chunks(piece):
-                    events.append(_event({**head, "choices": [entry], **once}))
-                    once.clear()
-            return b"".join(events)
-
+    async def _stream_events(self, collector: OutputCollector) -> AsyncIterator[bytes]:
         try:
-            async for pieces in self._pieces(generation):
-                may_echo = self._scored and any(piece.tokens.start == 0 for piece in pieces)
-                if events := await asyncio.to_thread(write, pieces) if may_echo else write(pieces):
+            opening = self._renderer.start(collector.completions)
+            if opening:
+                yield opening
+            async for batch in collector.batches():
+                self._charge_for_logprobs(batch)
+                if self._has_logprobs and any(update.is_first for _, update in batch):
+                    # A first chunk may echo the log-probabilities of a whole prompt.
+                    events = await asyncio.to_thread(self._render_batch, batch)
+                else:
+                    events = self._render_batch(batch)
+                if events:
                     yield events
-            if options.include_usage:
-                yield _event(head | {"choices": [], "usage": generation.usage()})
-        except Exception as error:  # the status has been sent
-            yield _event(ApiError.of(error).as_json())
-        yield b"data: [DONE]\n\n"
+            closing = self._renderer.finish(collector.completions)
+        except Exception as error:  # it is too late for an error status
+            closing = self._renderer.error(ApiError.from_exception(error))
+        yield closing
+
+    def _render_batch(self, batch: UpdateBatch) -> bytes:
+        return b"".join([self._renderer.delta(completion, update) for completion, update in batch])
+
+    def _charge_for_prompts(self) -> None:
+        """Charges the quota for the prompts' media, tokens and log-probabilities."""
+        requests = self._requests
+        media_bytes = sum(request.prompt.media_bytes for request in requests)
+        num_tokens = sum(len(request.prompt.token_ids) * request.params.n for request in requests)
+        num_logprobs = num_tokens * self._logprobs_per_prompt_token
+        if num_logprobs > MAX_PROMPT_LOGPROBS:
+            message = (
+                f"the request asks for {num_logprobs:,} log-probabilities of prompts; "
+                f"the most is {MAX_PROMPT_LOGPROBS:,}"
+            )
+            raise ApiError(400, message, param="logprobs")
+        self._context.quota.charge_bytes(
+            MEDIA_COPIES * media_bytes
+            + _BYTES_PER_TOKEN * num_tokens
+            + _BYTES_PER_LOGPROB * num_logprobs
+        )
+
+    def _charge_for_logprobs(self, batch: UpdateBatch) -> None:
+        if self._logprobs_per_token:
+            num_tokens = sum(len(update.token_range) for _, update in batch)
+            num_logprobs = num_tokens * self._logprobs_per_token
+            self._context.quota.charge_bytes(_BYTES_PER_LOGPROB * num_logprobs)
 
 
-def _event(content: Json) -> bytes:
-    return b"data: %b\n\n" % _json(content)
-
-
-def _json(content: Json) -> bytes:
-    """In ASCII, because some clients split a stream at Unicode's line separators, or read it as Latin-1."""
-    return to_json(content, ensure_ascii=True, inf_nan_mode="null")
+def _entries_per_token(num_top_logprobs: int | None) -> int:
+    """Returns how many log-probabilities a token has: its own, and those of the likeliest."""
+    return 0 if num_top_logprobs is None else num_top_logprobs + 1

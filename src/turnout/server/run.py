@@ -1,4 +1,4 @@
-"""The server's life: start the engine, serve, drain, and leave nothing behind."""
+"""The server's life cycle: start the engine, serve, drain, and leave no process behind."""
 
 import asyncio
 import gc
@@ -10,153 +10,189 @@ import ssl
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, cast
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from turnout.config.engine import EngineConfig
 from turnout.distributed.worker_process import run_worker_unless_driver
-from turnout.process import allow_connections
+from turnout.outputs.processor import OutputProcessor
+from turnout.process.limits import allow_connections
 from turnout.progress import progress_bar
 from turnout.server.app import make_app
 from turnout.server.browsers import BrowserCheck
-from turnout.server.connection import Connection
+from turnout.server.connection import TimeoutH11Protocol
+from turnout.server.downloader import Downloader
 from turnout.server.engine_client import EngineClient
 from turnout.server.engine_process import EngineProcess
-from turnout.server.media import Downloader
 from turnout.server.metrics import Metrics
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import ENGINE_TIMEOUT, ServerConfig
-from turnout.server.watchdog import Watchdog
+from turnout.server.watchdog import EngineWatchdog
 
-_THREADS = 8  # that prepare requests
-_FAREWELL = 2.0  # seconds for errors to reach their clients
+_PREPROCESSING_THREADS = 8
+_MAX_HEADER_BYTES = 1 << 16
+# This is longer than clients keep an idle connection, so that it is they who close it.
+_KEEP_ALIVE_SECONDS = 75
+_ERROR_FLUSH_SECONDS = 2.0  # for the last errors to reach their clients
 logger = logging.getLogger(__name__)
 
 
-class _Server(uvicorn.Server):
+class _HttpServer(uvicorn.Server):
+    """uvicorn's server without its signal handlers, which `_ShutdownSignals` replaces."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `_serve` has them
+        yield
+
+
+class _ShutdownSignals:
+    """Futures for SIGINT and SIGTERM. The first signal drains the server; the second ends it."""
+
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.first: asyncio.Future[None] = loop.create_future()
+        self.second: asyncio.Future[None] = loop.create_future()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self._on_signal)
+
+    def _on_signal(self) -> None:
+        if not self.first.done():
+            self.first.set_result(None)
+        elif not self.second.done():
+            self.second.set_result(None)
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
-    """Returns once a signal has drained the server. Raises RuntimeError if the engine ends first."""
+    """Serves until a signal drains the server. Raises RuntimeError if the engine ends first."""
     run_worker_unless_driver(engine_config)
+    # Bad settings are refused here, before the model loads.
     downloader = Downloader(config)
-    BrowserCheck(config)  # a bad entry is refused before the model loads
-    allow_connections(
-        2 * config.max_num_queued_reqs
-    )  # those beyond the queue must still get their 429
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # until there is something to drain
+    BrowserCheck(config)
     _check_certificate(config)
-    with _bind(config) as listener, closing(EngineProcess(engine_config)) as process:
+    # Connections beyond the queue's length must still get their 429.
+    allow_connections(2 * config.max_num_queued_reqs)
+    # Until there is something to drain, SIGTERM just exits.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    with _bind(config) as listener, closing(EngineProcess(engine_config)) as engine_process:
         with progress_bar(plain=True) as progress:
-            model = ServedModel(config, process.wait_until_ready(progress))
+            model = ServedModel(config, engine_process.wait_until_ready(progress))
         metrics = Metrics(model.name)
-        watchdog = Watchdog(_engine_timeout(engine_config, config))
-        engine = EngineClient(process, model.tokenizer.backend, metrics, watchdog)
-        http = uvicorn.Config(
-            make_app(model, engine, metrics, downloader),
-            http=cast(Any, partial(Connection, patience=config.client_timeout)),
-            ws="none",
-            h11_max_incomplete_event_size=1 << 16,
-            lifespan="off",
-            log_config=None,
-            access_log=config.access_log,
-            timeout_keep_alive=75,  # longer than clients keep an idle connection, so that it is they who close it
-            ssl_certfile=config.ssl_certfile,
-            ssl_keyfile=config.ssl_keyfile,
-        )
+        watchdog = EngineWatchdog(_engine_timeout(engine_config, config))
+        output_processor = OutputProcessor(model.reply_format)
+        engine = EngineClient(engine_process, output_processor, metrics, watchdog)
+        http_server = _make_http_server(make_app(model, engine, metrics, downloader), config)
         gc.freeze()
-        with closing(model.grammar_check):
-            uvloop.run(_serve(_Server(http), listener, engine, model))
+        with closing(model):
+            uvloop.run(_serve_until_shutdown(http_server, listener, engine, model))
+
+
+def _check_certificate(config: ServerConfig) -> None:
+    if not config.ssl_certfile:
+        return
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile)
+    except OSError as error:
+        message = f"cannot use the certificate {config.ssl_certfile} and its key: {error}"
+        raise ValueError(message) from error
+
+
+def _bind(config: ServerConfig) -> socket.socket:
+    """Returns a socket that is bound but does not listen yet, so that nothing can connect.
+
+    Binding comes first, so that a port in use is not found after minutes of loading.
+    """
+    listener = socket.socket(config.address_family)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((config.host, config.port))
+        # With the option left on, a second server could bind the port while this one loads.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError as error:
+        listener.close()
+        raise config.listen_error(error) from error
+    return listener
 
 
 def _engine_timeout(engine_config: EngineConfig, config: ServerConfig) -> float:
     if config.engine_timeout is not None:
         return config.engine_timeout
-    return (
-        engine_config.distributed_timeout_seconds
-        if engine_config.tensor_parallel_size > 1
-        else ENGINE_TIMEOUT
+    if engine_config.tensor_parallel_size > 1:
+        return engine_config.distributed_timeout_seconds
+    return ENGINE_TIMEOUT
+
+
+def _make_http_server(app: FastAPI, config: ServerConfig) -> uvicorn.Server:
+    protocol = partial(TimeoutH11Protocol, client_timeout=config.client_timeout)
+    uvicorn_config = uvicorn.Config(
+        app,
+        http=cast(Any, protocol),
+        ws="none",
+        h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
+        lifespan="off",
+        log_config=None,
+        access_log=config.access_log,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        ssl_certfile=config.ssl_certfile,
+        ssl_keyfile=config.ssl_keyfile,
     )
+    return _HttpServer(uvicorn_config)
 
 
-def _check_certificate(config: ServerConfig) -> None:
-    if config.ssl_certfile:
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-                config.ssl_certfile, config.ssl_keyfile
-            )
-        except OSError as error:
-            raise ValueError(
-                f"cannot use the certificate {config.ssl_certfile} and its key: {error}"
-            ) from error
-
-
-def _bind(config: ServerConfig) -> socket.socket:
-    """First, so that a port in use is not found after minutes of loading. Nothing connects until it listens."""
-    listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((config.host, config.port))
-        listener.setsockopt(
-            socket.SOL_SOCKET, socket.SO_REUSEADDR, 0
-        )  # or a second server could bind it meanwhile
-    except OSError as error:
-        listener.close()
-        raise ValueError(
-            f"cannot listen on {config.host} port {config.port}: {error.strerror}"
-        ) from error
-    return listener
-
-
-async def _serve(
-    server: uvicorn.Server, listener: socket.socket, engine: EngineClient, model: ServedModel
+async def _serve_until_shutdown(
+    http_server: uvicorn.Server, listener: socket.socket, engine: EngineClient, model: ServedModel
 ) -> None:
-    loop, config = asyncio.get_running_loop(), model.config
-    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-    first, second = loop.create_future(), loop.create_future()
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPROCESSING_THREADS))
+    signals = _ShutdownSignals()
+    await engine.connect()
+    engine_ended = engine.output_handler
+    # Connections inherit this option, so that a restarted server can bind the port.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.listen(http_server.config.backlog)
+    serving = asyncio.create_task(http_server.serve([listener]))
+    _announce(listener, model)
+    await _wait_for_any(signals.first, engine.terminated, engine_ended, serving)
 
-    def on_signal() -> None:
-        with suppress(asyncio.InvalidStateError):
-            (second if first.done() else first).set_result(None)
+    # Accept no more connections, and let the open requests finish.
+    http_server.should_exit = True
+    if not engine_ended.done():
+        _print_status("finishing the open requests; a second signal ends them now")
+    timeout = model.config.shutdown_timeout
+    await _wait_for_any(signals.second, engine_ended, serving, timeout=timeout)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, on_signal)
-    death, terminated = await engine.connect(), engine.terminated
-    listener.setsockopt(
-        socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
-    )  # connections inherit it, so a restart can bind
-    listener.listen(server.config.backlog)
-    host, port = listener.getsockname()[:2]
-    address = f"{'https' if config.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    serving = asyncio.create_task(server.serve([listener]))
-    if not config.api_key and not ipaddress.ip_address(host).is_loopback:
-        logger.warning("anyone who can reach %s can use this server: it has no --api-key", address)
-    print(f"turnout: serving {model.name} at {address}", file=sys.stderr, flush=True)
-
-    any_of = partial(asyncio.wait, return_when=asyncio.FIRST_COMPLETED)
-    await any_of([first, terminated, death, serving])
-    server.should_exit = True
-    if not death.done():
-        print(
-            "turnout: finishing the open requests; a second signal ends them now",
-            file=sys.stderr,
-            flush=True,
-        )
-    await any_of([second, death, serving], timeout=config.shutdown_timeout)
-    failure = death.result() if death.done() else None  # before closing ends that task too
-    engine.quit()
-    await any_of([serving], timeout=_FAREWELL)
-    for connection in list(server.server_state.connections):
+    # Fail the requests that remain. That ends the output handler too, so its result is read first.
+    failure = engine_ended.result() if engine_ended.done() else None
+    engine.shutdown()
+    await _wait_for_any(serving, timeout=_ERROR_FLUSH_SECONDS)
+    for connection in list(http_server.server_state.connections):
         connection.transport.abort()
     await serving
-    if failure or not first.done():
-        raise RuntimeError(failure or f"{terminated.result()} got SIGTERM")
+
+    if failure:
+        raise RuntimeError(failure)
+    if not signals.first.done():
+        raise RuntimeError(f"{engine.terminated.result()} got SIGTERM")
+
+
+async def _wait_for_any(*futures: "asyncio.Future[Any]", timeout: float | None = None) -> None:
+    await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _announce(listener: socket.socket, model: ServedModel) -> None:
+    """Prints the server's URL, with a warning if other machines can use it without a key."""
+    host, port = listener.getsockname()[:2]
+    scheme = "https" if model.config.ssl_certfile else "http"
+    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    if not model.config.api_key and not ipaddress.ip_address(host).is_loopback:
+        logger.warning("anyone who can reach %s can use this server: it has no --api-key", url)
+    _print_status(f"serving {model.name} at {url}")
+
+
+def _print_status(message: str) -> None:
+    print(f"turnout: {message}", file=sys.stderr, flush=True)

@@ -1,24 +1,21 @@
 """The server's settings and limits, as plain data."""
 
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from turnout.config.settings import check_settings, setting
+from turnout.outputs.parsers import reasoning_parser_names, tool_call_parser_names
 
 MAX_N = 128
-MAX_MEDIA = {
-    "image": 999,
-    "video": 16,
-    "audio": 128,
-}  # in a prompt, unless limit_mm_per_prompt says otherwise
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+# In one prompt, unless limit_mm_per_prompt says otherwise.
+MAX_MEDIA = {"image": 999, "video": 16, "audio": 128}
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias and stop_token_ids, which the engine reads at every step
-MAX_PROMPT_SCORES = 1 << 20  # log-probabilities of a request's prompts
+MAX_PROMPT_LOGPROBS = 1 << 20  # for all of a request's prompts
 MAX_ALLOWED_TOKENS = 1 << 20  # counted again for each prompt
-# vLLM's names for the formats that Turnout recognises by itself.
-REASONING_PARSERS = ("qwen3", "deepseek_r1", "openai_gptoss")
-TOOL_CALL_PARSERS = ("hermes", "openai")
 ENGINE_TIMEOUT = 45.0  # seconds
 KEY_VARIABLE = "VLLM_API_KEY"
 
@@ -30,7 +27,7 @@ LIMITS = "limits"
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
-    """The checked settings of the HTTP server. Each field made by `setting` is a flag of `turnout serve`."""
+    """The HTTP server's settings. Each field made by `setting` is a flag of `turnout serve`."""
 
     served_model_name: Sequence[str] = setting(
         help="what clients call the model (default: MODEL)", metavar="NAME"
@@ -95,7 +92,8 @@ class ServerConfig:
     )
     engine_timeout: float | None = setting(
         None,
-        f"end the server if the engine makes no progress (default: {ENGINE_TIMEOUT:g}, or the ranks' timeout)",
+        "end the server if the engine makes no progress "
+        f"(default: {ENGINE_TIMEOUT:g}, or the ranks' timeout)",
         group=LIMITS,
         minimum=2,
         metavar="SECONDS",
@@ -109,8 +107,8 @@ class ServerConfig:
     )
 
     # Turnout recognises a reply's format by itself, so these two are only checked.
-    reasoning_parser: str | None = setting(None, choices=REASONING_PARSERS)
-    tool_call_parser: str | None = setting(None, choices=TOOL_CALL_PARSERS)
+    reasoning_parser: str | None = setting(None, choices=reasoning_parser_names())
+    tool_call_parser: str | None = setting(None, choices=tool_call_parser_names())
     access_log: bool = False
 
     def __post_init__(self) -> None:
@@ -121,3 +119,11 @@ class ServerConfig:
             raise ValueError("ssl_certfile is empty; leave it out to serve plain HTTP")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile needs ssl_certfile")
+
+    @property
+    def address_family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    def listen_error(self, cause: OSError) -> ValueError:
+        """Returns the error for a host that cannot be resolved, or a port that cannot be bound."""
+        return ValueError(f"cannot listen on {self.host} port {self.port}: {cause.strerror}")

@@ -1,1 +1,1 @@
-"""OpenAI's API: its request bodies, and the renderers of its responses."""
+"""OpenAI's API: its request bodies, their translation to engine requests, and its renderers."""

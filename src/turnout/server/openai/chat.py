@@ -1,161 +1,214 @@
-"""/v1/chat/completions: a conversation to a job, and choices to JSON."""
+"""/v1/chat/completions: the translation of its request, and the renderer of its response."""
 
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from turnout.config.structured import read_schema
+from turnout.outputs.delta import Delta, ToolCallDelta
 from turnout.outputs.parse_options import ParseOptions, Tool
-from turnout.outputs.readers import reads_tool_calls
+from turnout.outputs.processor import CompletionUpdate
 from turnout.prompts.token_truncation import AddedTokens
-from turnout.server import ipc
 from turnout.server.errors import ApiError
-from turnout.server.generation import Choice, Piece
+from turnout.server.ipc import EngineRequest
 from turnout.server.openai import protocol
-from turnout.server.openai.conversation import Downloads, chat_prompt
-from turnout.server.openai.logprobs import LogprobWriter, prompt_logprobs
+from turnout.server.openai.conversation import chat_prompt
+from turnout.server.openai.logprobs import LogprobWriter, output_logprobs, prompt_logprobs_json
 from turnout.server.openai.protocol import Json
-from turnout.server.response import Renderer
+from turnout.server.openai.renderer import OpenAIRenderer
+from turnout.server.openai.sampling import to_sampling_params
+from turnout.server.output_collector import CompletionState
+from turnout.server.preprocessor import Downloads
 from turnout.server.served_model import ServedModel
 
+_NO_TOKENS = range(0)
 
-def chat_job(
-    model: ServedModel, request: protocol.ChatRequest, downloads: Downloads
-) -> ipc.EngineRequest:
-    if request.top_logprobs and not request.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs: true", "top_logprobs")
-    if request.top_logprobs > (most := model.admission.max_logprobs):
-        raise ApiError(
-            400,
-            f"top_logprobs is {request.top_logprobs}, but --max-logprobs is {most}",
-            "top_logprobs",
-        )
-    limits = {request.max_completion_tokens, request.max_tokens} - {None}
-    if len(limits) > 1:
-        raise ApiError(
-            400, "max_tokens and max_completion_tokens differ; give one of them", "max_tokens"
-        )
-    top = request.top_logprobs if request.logprobs else None
-    params = model.params(request, next(iter(limits), None), logprobs=top)
-    # Qwen's Instruct models have the think tokens, but might never close a block that a mask leads them into.
-    reading = replace(_reading(model, request), may_think=model.template(request).thinks)
-    if request.continue_final_message and (params.structured_outputs or reading.must_call):
+
+def translate_chat(
+    model: ServedModel,
+    request: protocol.ChatCompletionRequest,
+    downloads: Downloads,
+    *,
+    cache_salt: bytes = b"",
+) -> list[EngineRequest]:
+    """Returns the one engine request that answers the conversation."""
+    num_logprobs = _num_logprobs(request, model.admission.max_logprobs)
+    params = to_sampling_params(
+        request,
+        model.sampling_defaults,
+        max_tokens=_max_tokens(request),
+        logprobs=num_logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+    )
+    parse_options = _tool_options(model, request)
+    # Qwen's Instruct models have the think tokens, but might never close a block that a mask leads
+    # them into.
+    parse_options = replace(parse_options, may_think=model.chat_template(request.tools).thinks)
+    if request.continue_final_message and (params.structured_outputs or parse_options.must_call):
         message = "continue_final_message cannot be used with a constrained answer or a forced call"
         raise ApiError(400, message, "continue_final_message")
-    builder = model.prompts if request.truncate_prompt_tokens is None else model.long_prompts
-    prompt = chat_prompt(model, builder, request, downloads)
-    # The template writes the start token that the tokenizer would add to a text.
-    prompt = model.truncate(request, prompt, params, AddedTokens(before=model.added_tokens.before))
-    return model.job(prompt, params, reading, usual=None)
+
+    if request.truncate_prompt_tokens is None:
+        prompt = chat_prompt(model, model.prompts, request, downloads)
+    else:
+        prompt = chat_prompt(model, model.long_prompts, request, downloads)
+        # The template writes the start token that the tokenizer would add to a text.
+        added_tokens = AddedTokens(before=model.added_tokens.before)
+        prompt = model.truncate(prompt, request.truncate_prompt_tokens, params, added_tokens)
+    return model.make_requests([prompt], params, parse_options, cache_salt=cache_salt)
 
 
-def _reading(model: ServedModel, request: protocol.ChatRequest) -> ParseOptions:
-    tools: dict[str, Tool] = {}
-    for index, function in enumerate(tool.function for tool in request.tools):
-        if function.name in tools:
-            raise ApiError(400, f"two tools are named {function.name}", "tools")
-        parameters = function.parameters and read_schema(
-            f"tools[{index}].function.parameters", function.parameters
-        )
-        tools[function.name] = Tool(function.name, parameters, function.strict)
-    choice = request.tool_choice or protocol.ToolChoice(type="auto")
-    if (choice.type == "function") != (choice.function is not None):
-        raise ApiError(
-            400, "tool_choice must be none, auto, required, or name a function", "tool_choice"
-        )
-    if choice.function:
-        if choice.function.name not in tools:
-            raise ApiError(
-                400,
-                f"tool_choice names {choice.function.name[:128]!r}, which is not in tools",
-                "tool_choice",
-            )
-        return ParseOptions(
-            "chat", (tools[choice.function.name],), must_call=True, parallel_calls=False
-        )
-    if choice.type == "required" and not tools:
+def _num_logprobs(request: protocol.ChatCompletionRequest, max_logprobs: int) -> int | None:
+    """Returns the value of `SamplingParams.logprobs`."""
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs: true", "top_logprobs")
+    if request.top_logprobs > max_logprobs:
+        message = f"top_logprobs is {request.top_logprobs}, but --max-logprobs is {max_logprobs}"
+        raise ApiError(400, message, "top_logprobs")
+    return request.top_logprobs if request.logprobs else None
+
+
+def _max_tokens(request: protocol.ChatCompletionRequest) -> int | None:
+    """Returns the limit on the reply, which the API has under an old and a new name."""
+    if request.max_completion_tokens is None:
+        return request.max_tokens
+    if request.max_tokens not in (None, request.max_completion_tokens):
+        message = "max_tokens and max_completion_tokens differ; give one of them"
+        raise ApiError(400, message, "max_tokens")
+    return request.max_completion_tokens
+
+
+def _tool_options(model: ServedModel, request: protocol.ChatCompletionRequest) -> ParseOptions:
+    """Returns which tools the reply may or must call, from `tools` and `tool_choice`."""
+    tools = _tools_by_name(request)
+    tool_choice = request.tool_choice or protocol.ToolChoice(type="auto")
+    if (tool_choice.type == "function") != (tool_choice.function is not None):
+        message = "tool_choice must be none, auto, required, or name a function"
+        raise ApiError(400, message, "tool_choice")
+    if tool_choice.function:
+        name = tool_choice.function.name
+        if name not in tools:
+            message = f"tool_choice names {name[:128]!r}, which is not in tools"
+            raise ApiError(400, message, "tool_choice")
+        return ParseOptions("chat", tools=(tools[name],), must_call=True, parallel_calls=False)
+    if tool_choice.type == "required" and not tools:
         raise ApiError(400, "tool_choice is required, but there are no tools", "tool_choice")
-    if choice.type == "none" or not tools:
+    if tool_choice.type == "none" or not tools:
         return ParseOptions("chat", forbid_calls=bool(tools))
-    if choice.type == "auto":
-        cure = "; tool_choice can still be required, or name a function"
-        if not model.template(request).reads("tools"):
-            raise ApiError(
-                400, f"this model's chat template does not show tools to it{cure}", "tools"
-            )
-        if not reads_tool_calls(model.tokenizer.backend):
-            raise ApiError(
-                400, f"Turnout cannot read this model's own way of calling tools{cure}", "tools"
-            )
+    if tool_choice.type == "auto":
+        _check_auto_tool_choice(model, request)
     return ParseOptions(
-        "chat", tuple(tools.values()), choice.type == "required", request.parallel_tool_calls
+        "chat",
+        tools=tuple(tools.values()),
+        must_call=tool_choice.type == "required",
+        parallel_calls=request.parallel_tool_calls,
     )
 
 
-class ChatShape(Renderer):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    request: protocol.ChatRequest
+def _tools_by_name(request: protocol.ChatCompletionRequest) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for index, tool in enumerate(request.tools):
+        function = tool.function
+        if function.name in tools:
+            raise ApiError(400, f"two tools are named {function.name}", "tools")
+        parameters = function.parameters
+        if parameters:
+            parameters = read_schema(f"tools[{index}].function.parameters", parameters)
+        tools[function.name] = Tool(function.name, parameters, function.strict)
+    return tools
 
-    def whole(self, choice: Choice) -> Json:
-        output = choice.output
-        reasoning = output.reasoning if self.request.include_reasoning else None
-        content = output.text or (None if output.tool_calls else "")
+
+def _check_auto_tool_choice(model: ServedModel, request: protocol.ChatCompletionRequest) -> None:
+    """Raises ApiError unless the model is shown the tools, and its calls can be parsed."""
+    hint = "tool_choice can still be required, or name a function"
+    if not model.chat_template(request.tools).reads("tools"):
+        message = f"this model's chat template does not show tools to it; {hint}"
+        raise ApiError(400, message, "tools")
+    if not model.reply_format.parses_tool_calls:
+        message = f"Turnout cannot read this model's own way of calling tools; {hint}"
+        raise ApiError(400, message, "tools")
+
+
+class ChatRenderer(OpenAIRenderer):
+    """Writes each completion as a choice with a `message`, or in a stream with a `delta`."""
+
+    id_prefix = "chatcmpl"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    request: protocol.ChatCompletionRequest
+
+    def whole_choice(self, completion: CompletionState) -> Json:
+        output = completion.output
         message: Json = {
             "role": "assistant",
-            "content": content,
+            "content": output.text,
             "refusal": None,
-            "reasoning": reasoning,
+            "reasoning": output.reasoning if self.request.include_reasoning else None,
         }
         if output.tool_calls:
+            message["content"] = output.text or None
             message["tool_calls"] = [
-                _new_call(call.name, call.arguments) for call in output.tool_calls
+                _new_tool_call(call.name, call.arguments) for call in output.tool_calls
             ]
-        return self._entry(choice, range(len(output.token_ids)), last=True) | {"message": message}
+        choice = self._choice(completion, range(len(output.token_ids)), is_last=True)
+        choice["message"] = message
+        return choice
 
-    def chunks(self, piece: Piece) -> Iterator[Json]:
-        choice, delta, tokens, last = piece
-        if tokens.start == 0:
-            yield self.entry(choice, range(0), last=False) | {
-                "delta": {"role": "assistant", "content": ""}
-            }
-        news: Json = {}
-        if delta.reasoning and self.request.include_reasoning:
-            news["reasoning"] = delta.reasoning
-        if delta.text:
-            news["content"] = delta.text
-        if call := delta.tool_call:
-            more = {"function": {"arguments": call.arguments}}
-            news["tool_calls"] = [
-                {
-                    "index": call.index,
-                    **(_new_call(call.name, call.arguments) if call.name else more),
-                }
-            ]
-        if news or last or self.request.logprobs or self.request.return_token_ids:
-            yield self._entry(choice, tokens, last) | {"delta": news}
+    def chunk_choices(
+        self, completion: CompletionState, update: CompletionUpdate
+    ) -> Iterator[Json]:
+        if update.is_first:
+            choice = self.base_choice(completion, _NO_TOKENS, is_last=False)
+            yield choice | {"delta": {"role": "assistant", "content": ""}}
 
-    def about_prompt(self, choice: Choice) -> Json:
-        about: dict[str, Any] = {}
+        message_delta = self._message_delta(update.delta)
+        token_range = update.token_range
+        for call in update.delta.later_calls:  # a chunk holds one tool call at most
+            yield self._choice(completion, token_range, is_last=False) | {"delta": message_delta}
+            message_delta = {"tool_calls": [_tool_call_delta(call)]}
+            token_range = _NO_TOKENS
+
+        is_last = update.finish_reason is not None
+        if message_delta or is_last or self.request.logprobs or self.request.return_token_ids:
+            yield self._choice(completion, token_range, is_last=is_last) | {"delta": message_delta}
+
+    def prompt_fields(self, completion: CompletionState) -> Json:
+        fields: Json = {}
         if self.request.return_token_ids:
-            about["prompt_token_ids"] = choice.job.prompt.token_ids
+            fields["prompt_token_ids"] = completion.request.prompt.token_ids
         if self.request.prompt_logprobs is not None:
-            about["prompt_logprobs"] = prompt_logprobs(choice.request)
-        return about
+            fields["prompt_logprobs"] = prompt_logprobs_json(completion.request_output)
+        return fields
 
-    def _entry(self, choice: Choice, tokens: range, last: bool) -> Json:
-        entry, request, output = self.entry(choice, tokens, last), self.request, choice.output
-        if output.logprobs is not None:
+    def _choice(self, completion: CompletionState, token_range: range, *, is_last: bool) -> Json:
+        choice = self.base_choice(completion, token_range, is_last=is_last)
+        if self.request.logprobs:
             writer = LogprobWriter(
-                self.model.vocabulary, request.top_logprobs, request.return_tokens_as_token_ids
+                self.model.vocabulary, as_token_ids=self.request.return_tokens_as_token_ids
             )
-            entry["logprobs"] = writer.for_chat(
-                (output.token_ids[place], output.logprobs[place]) for place in tokens
-            )
-        return entry
+            tokens = output_logprobs(completion.output, token_range)
+            choice["logprobs"] = writer.for_chat(tokens, self.request.top_logprobs)
+        return choice
+
+    def _message_delta(self, delta: Delta) -> Json:
+        """Returns the reasoning, the text and the first tool call of a delta."""
+        message_delta: Json = {}
+        if delta.reasoning and self.request.include_reasoning:
+            message_delta["reasoning"] = delta.reasoning
+        if delta.text:
+            message_delta["content"] = delta.text
+        if delta.tool_call:
+            message_delta["tool_calls"] = [_tool_call_delta(delta.tool_call)]
+        return message_delta
 
 
-def _new_call(name: str, arguments: str) -> Json:
+def _tool_call_delta(call: ToolCallDelta) -> Json:
+    if call.name:
+        return {"index": call.index, **_new_tool_call(call.name, call.arguments)}
+    return {"index": call.index, "function": {"arguments": call.arguments}}
+
+
+def _new_tool_call(name: str, arguments: str) -> Json:
     return {
         "id": f"call_{secrets.token_hex(12)}",
         "type": "function",

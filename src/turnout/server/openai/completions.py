@@ -1,119 +1,149 @@
-"""/v1/completions: prompts to jobs, and choices to JSON."""
+"""/v1/completions: the translation of its request, and the renderer of its response."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from turnout.config.sampling import SamplingParams
 from turnout.errors import InputError
 from turnout.outputs.parse_options import ParseOptions
+from turnout.outputs.processor import CompletionUpdate
+from turnout.prompts.builder import PromptBuilder
+from turnout.prompts.prompt import Prompt
 from turnout.prompts.token_truncation import AddedTokens
-from turnout.server import ipc
 from turnout.server.errors import ApiError
-from turnout.server.generation import Choice, Piece
+from turnout.server.ipc import EngineRequest
 from turnout.server.openai import protocol
-from turnout.server.openai.logprobs import LogprobWriter, prompt_logprobs
+from turnout.server.openai.logprobs import LogprobWriter, output_logprobs, prompt_logprobs_json
 from turnout.server.openai.protocol import Json
-from turnout.server.response import Renderer
+from turnout.server.openai.renderer import OpenAIRenderer
+from turnout.server.openai.sampling import to_sampling_params
+from turnout.server.output_collector import CompletionState
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import MAX_ALLOWED_TOKENS
 
-USUAL_MAX_TOKENS = 16
+DEFAULT_MAX_TOKENS = 16  # as in OpenAI's API
 
 
-def prompts_of(request: protocol.CompletionRequest) -> list[Any]:
-    """A text, token ids, or a list of either."""
-    given = request.prompt
-    return (
-        given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    )
-
-
-def completion_jobs(
-    model: ServedModel, request: protocol.CompletionRequest
-) -> list[ipc.EngineRequest]:
-    jobs, prompts, scored = [], prompts_of(request), request.prompt_logprobs
-    if len(prompts) * len(request.allowed_token_ids or ()) > MAX_ALLOWED_TOKENS:
-        message = f"allowed_token_ids, counted again for each prompt, has more than {MAX_ALLOWED_TOKENS:,} ids"
-        raise ApiError(400, message, "allowed_token_ids")
-    if request.echo and request.logprobs is not None:
-        if scored not in (None, request.logprobs):
-            raise ApiError(400, "with echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
-        scored = request.logprobs
-    params = model.params(
-        request, request.max_tokens, logprobs=request.logprobs, prompt_logprobs=scored
-    )
-    builder = model.prompts if request.truncate_prompt_tokens is None else model.long_prompts
-    for index, given in enumerate(prompts):
-        try:
-            if not isinstance(given, str | list):
-                raise InputError("it must be a string or a list of token ids")
-            gets_added_tokens = isinstance(given, str) and request.add_special_tokens
-            if given and isinstance(given, str):
-                given = {
-                    "prompt": given,
-                    "prompt_token_ids": builder.encode(given, request.add_special_tokens),
-                }
-            prompt = builder.build(given)
-        except InputError as error:
-            raise ApiError.of(error).about(
-                f"prompt[{index}]" if len(prompts) > 1 else "prompt"
-            ) from error
-        prompt = model.truncate(
-            request, prompt, params, model.added_tokens if gets_added_tokens else AddedTokens()
+def translate_completion(
+    model: ServedModel, request: protocol.CompletionRequest, *, cache_salt: bytes = b""
+) -> list[EngineRequest]:
+    """Returns an engine request for each of the request's prompts."""
+    if len(request.prompts) * len(request.allowed_token_ids or ()) > MAX_ALLOWED_TOKENS:
+        message = (
+            "allowed_token_ids, counted again for each prompt, "
+            f"has more than {MAX_ALLOWED_TOKENS:,} ids"
         )
-        jobs.append(model.job(prompt, params, ParseOptions("plain"), USUAL_MAX_TOKENS))
-    return jobs
+        raise ApiError(400, message, "allowed_token_ids")
+    params = to_sampling_params(
+        request,
+        model.sampling_defaults,
+        max_tokens=request.max_tokens,
+        logprobs=request.logprobs,
+        prompt_logprobs=_num_prompt_logprobs(request),
+    )
+    return model.make_requests(
+        _build_prompts(model, request, params),
+        params,
+        ParseOptions("plain"),
+        cache_salt=cache_salt,
+        default_max_tokens=DEFAULT_MAX_TOKENS,
+    )
 
 
-class CompletionShape(Renderer):
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+def _num_prompt_logprobs(request: protocol.CompletionRequest) -> int | None:
+    """Returns `prompt_logprobs`, which `echo` with `logprobs` implies."""
+    if not request.echo or request.logprobs is None:
+        return request.prompt_logprobs
+    if request.prompt_logprobs not in (None, request.logprobs):
+        raise ApiError(400, "with echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
+    return request.logprobs
+
+
+def _build_prompts(
+    model: ServedModel, request: protocol.CompletionRequest, params: SamplingParams
+) -> Iterator[Prompt]:
+    """Yields the prompts one at a time, so that none is tokenized after one has been refused."""
+    truncate_to = request.truncate_prompt_tokens
+    builder = model.prompts if truncate_to is None else model.long_prompts
+    for index, source in enumerate(request.prompts):
+        try:
+            prompt = _build_prompt(builder, source, request.add_special_tokens)
+        except InputError as error:
+            param = f"prompt[{index}]" if len(request.prompts) > 1 else "prompt"
+            raise ApiError.from_exception(error).for_param(param) from error
+        if truncate_to is not None:
+            has_added_tokens = isinstance(source, str) and request.add_special_tokens
+            added_tokens = model.added_tokens if has_added_tokens else AddedTokens()
+            prompt = model.truncate(prompt, truncate_to, params, added_tokens)
+        yield prompt
+
+
+def _build_prompt(builder: PromptBuilder, source: object, add_special_tokens: bool) -> Prompt:
+    if not isinstance(source, str | list):
+        raise InputError("it must be a string or a list of token ids")
+    if isinstance(source, list) or not source:  # the builder refuses an empty text
+        return builder.build(source)
+    token_ids = builder.encode(source, add_special_tokens)
+    return builder.build({"prompt": source, "prompt_token_ids": token_ids})
+
+
+class CompletionRenderer(OpenAIRenderer):
+    """Writes each completion as a choice with `text`."""
+
+    id_prefix = "cmpl"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
     request: protocol.CompletionRequest
 
     def __init__(self, model: ServedModel, request: protocol.CompletionRequest) -> None:
         super().__init__(model, request)
-        self._writers: dict[int, LogprobWriter] = {}
+        self._logprob_writers: dict[int, LogprobWriter] = {}  # by the completion's index
 
-    def whole(self, choice: Choice) -> Json:
-        entry = self._entry(
-            choice, choice.output.text, range(len(choice.output.token_ids)), last=True
-        )
+    def whole_choice(self, completion: CompletionState) -> Json:
+        output = completion.output
+        choice = self._choice(completion, output.text, range(len(output.token_ids)), is_last=True)
         if self.request.prompt_logprobs is not None:
-            entry["prompt_logprobs"] = prompt_logprobs(choice.request)
-        return entry
+            choice["prompt_logprobs"] = prompt_logprobs_json(completion.request_output)
+        return choice
 
-    def chunks(self, piece: Piece) -> Iterator[Json]:
-        entry = self._entry(piece.choice, piece.delta.text, piece.tokens, piece.last)
-        if piece.last or entry["text"] or entry["logprobs"] or "token_ids" in entry:
-            yield entry
+    def chunk_choices(
+        self, completion: CompletionState, update: CompletionUpdate
+    ) -> Iterator[Json]:
+        is_last = update.finish_reason is not None
+        choice = self._choice(completion, update.delta.text, update.token_range, is_last=is_last)
+        if is_last or choice["text"] or choice["logprobs"] or self.request.return_token_ids:
+            yield choice
 
-    def _entry(self, choice: Choice, text: str, tokens: range, last: bool) -> Json:
-        request, prompt, echo = self.request, choice.job.prompt, ""
-        entry = self.entry(choice, tokens, last)
-        if tokens.start == 0 and request.echo:
-            echo = (
-                self.model.tokenizer.decode(prompt.token_ids)
-                if prompt.text is None
-                else prompt.text
-            )
-        if tokens.start == 0 and request.return_token_ids:
-            entry["prompt_token_ids"] = prompt.token_ids
+    def _choice(
+        self, completion: CompletionState, text: str, token_range: range, *, is_last: bool
+    ) -> Json:
+        request = self.request
+        prompt = completion.request.prompt
+        is_first = token_range.start == 0
+        echo = self._prompt_text(prompt) if is_first and request.echo else None
+        choice = self.base_choice(completion, token_range, is_last=is_last)
+        if is_first and request.return_token_ids:
+            choice["prompt_token_ids"] = prompt.token_ids
         if request.logprobs is not None:
-            entry["logprobs"] = self._logprobs(choice, tokens, echo)
-        return entry | {"text": echo + text}
+            choice["logprobs"] = self._logprobs(completion, token_range, echo)
+        choice["text"] = echo + text if echo else text
+        return choice
 
-    def _logprobs(self, choice: Choice, tokens: range, echo: str) -> Json:
-        request, output, echoed = self.request, choice.output, None
-        if tokens.start == 0:
-            writer = LogprobWriter(
-                self.model.vocabulary, request.logprobs or 0, request.return_tokens_as_token_ids
+    def _prompt_text(self, prompt: Prompt) -> str:
+        if prompt.text is None:
+            return self.model.tokenizer.decode(prompt.token_ids)
+        return prompt.text
+
+    def _logprobs(self, completion: CompletionState, token_range: range, echo: str | None) -> Json:
+        """Returns the log-probabilities of some tokens, after the prompt's if that is echoed."""
+        request = self.request
+        if token_range.start == 0:
+            self._logprob_writers[completion.index] = LogprobWriter(
+                self.model.vocabulary, as_token_ids=request.return_tokens_as_token_ids
             )
-            self._writers[choice.index] = writer
-            if request.echo:
-                scores = zip(
-                    choice.job.prompt.token_ids, choice.request.prompt_logprobs or (), strict=True
-                )
-                echoed = writer.for_echo(scores, echo)
-        own = [(output.token_ids[place], (output.logprobs or [])[place]) for place in tokens]
-        columns = self._writers[choice.index].for_completion(own, request.skip_special_tokens)
-        return (
-            {name: echoed[name] + values for name, values in columns.items()} if echoed else columns
-        )
+        writer = self._logprob_writers[completion.index]
+        tokens = output_logprobs(completion.output, token_range)
+        if echo is None:
+            return writer.for_completion(tokens, skip_special=request.skip_special_tokens)
+        prompt_columns = writer.for_echo(completion.request_output, echo)
+        columns = writer.for_completion(tokens, skip_special=request.skip_special_tokens)
+        return {name: prompt_columns[name] + values for name, values in columns.items()}

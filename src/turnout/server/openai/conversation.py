@@ -1,67 +1,70 @@
 """Hands a request's messages, tools and template variables to the prompt builder."""
 
-from collections.abc import Mapping
-
 from turnout.prompts.builder import PromptBuilder
-from turnout.prompts.errors import FieldError
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.variables import check_all_read
-from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
 from turnout.server.openai.protocol import Json
+from turnout.server.preprocessor import Downloads, MediaUrls
 from turnout.server.served_model import ServedModel
 
-Downloads = Mapping[str, bytes]  # by URL
 
-
-def media_parts(request: protocol.Conversation) -> dict[str, list[protocol.Part]]:
-    """By kind."""
-    found: dict[str, list[protocol.Part]] = {}
+def media_urls(request: protocol.ConversationRequest) -> MediaUrls:
+    """Returns the URL of each of the conversation's media parts, by kind."""
+    urls: dict[str, list[str | None]] = {}
     for message in request.messages:
-        for part in message.content if isinstance(message.content, list) else ():
-            if part.kind:
-                found.setdefault(part.kind, []).append(part)
-    return found
+        if not isinstance(message.content, list):
+            continue
+        for part in message.content:
+            if part.media_kind:
+                urls.setdefault(part.media_kind, []).append(part.url)
+    return urls
 
 
 def chat_prompt(
-    model: ServedModel, builder: PromptBuilder, request: protocol.Conversation, downloads: Downloads
+    model: ServedModel,
+    builder: PromptBuilder,
+    request: protocol.ConversationRequest,
+    downloads: Downloads,
 ) -> Prompt:
+    """Returns the prompt that the chat template makes of the conversation."""
+    template = model.chat_template(request.tools)
+    tool_choice = request.tool_choice.type if request.tool_choice else "auto"
     tools = [
         {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
         for tool in request.tools
     ]
-    choice = request.tool_choice.type if request.tool_choice else "auto"
-    if choice == "none" and not model.template(request).reads("tools"):
+    if tool_choice == "none" and not template.reads("tools"):
         tools = []  # listing them would invite the calls that the request forbids
     add_generation_prompt = request.add_generation_prompt
     if add_generation_prompt is None:
         add_generation_prompt = not request.continue_final_message
-    try:
-        check_all_read(model.template(request), request.chat_template_kwargs)
-        return builder.chat(
-            [_message(message, downloads) for message in request.messages],
-            chat_template=model.config.chat_template,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=request.continue_final_message,
-            tools=tools,
-            describe_tools=choice != "auto",
-            chat_template_kwargs=request.chat_template_kwargs,
-            default_chat_template_kwargs=model.config.default_chat_template_kwargs,
-            reasoning_effort=request.reasoning_effort,
-            mm_processor_kwargs=request.mm_processor_kwargs,
-        )
-    except FieldError as error:
-        raise ApiError(400, str(error), error.param) from error
-
-
-def _message(message: protocol.Message, downloads: Downloads) -> Json:
-    def part(given: protocol.Part) -> Json:
-        if given.kind and given.url is not None:
-            return {"type": given.kind, given.kind: downloads.get(given.url, given.url)}
-        return given.model_dump()
-
-    content = (
-        list(map(part, message.content)) if isinstance(message.content, list) else message.content
+    check_all_read(template, request.chat_template_kwargs)
+    return builder.chat(
+        [_message_dict(message, downloads) for message in request.messages],
+        chat_template=model.config.chat_template,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        tools=tools,
+        describe_tools=tool_choice != "auto",
+        chat_template_kwargs=request.chat_template_kwargs,
+        default_chat_template_kwargs=model.config.default_chat_template_kwargs,
+        reasoning_effort=request.reasoning_effort,
+        mm_processor_kwargs=request.mm_processor_kwargs,
     )
-    return message.model_dump(exclude={"content"}) | {"content": content}
+
+
+def _message_dict(message: protocol.ChatMessage, downloads: Downloads) -> Json:
+    fields = message.model_dump(exclude={"content"})
+    if isinstance(message.content, list):
+        fields["content"] = [_part_dict(part, downloads) for part in message.content]
+    else:
+        fields["content"] = message.content
+    return fields
+
+
+def _part_dict(part: protocol.ContentPart, downloads: Downloads) -> Json:
+    """Returns a part as `LLM.chat` takes it, with a downloaded file in place of its URL."""
+    if part.media_kind is None or part.url is None:
+        return part.model_dump()
+    return {"type": part.media_kind, part.media_kind: downloads.get(part.url, part.url)}

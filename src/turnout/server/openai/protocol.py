@@ -1,8 +1,9 @@
-"""Request bodies. A field that is not declared here is refused by name, and null is the same as leaving one out."""
+"""The request bodies, as pydantic models.
+
+A field that is not declared here is refused by name, and null is the same as leaving a field out.
+"""
 
 import codecs
-import difflib
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -17,10 +18,11 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError, from_json
 
+from turnout.config.vllm_compat import NoEffect, did_you_mean, find_unsupported
 from turnout.prompts.errors import FieldError
 from turnout.prompts.limits import check_chat_limits
 from turnout.server.errors import ApiError
-from turnout.server.request_limits import check_batch, check_body, check_other_fields
+from turnout.server.request_limits import check_batch, check_body, check_other_fields, is_batch
 from turnout.server.settings import (
     MAX_ALLOWED_TOKENS,
     MAX_LISTED_TOKENS,
@@ -30,15 +32,21 @@ from turnout.server.settings import (
 )
 
 T = TypeVar("T")
-List = Annotated[
-    list[T], Field(fail_fast=True)
-]  # a million wrong items must not make a million errors
-OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Json = dict[str, Any]
-Values = Mapping[str, tuple[object, ...]]
+# A list whose validation ends at the first wrong item: a million must not make a million errors.
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
+StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+# Shorthands: a string may stand for a list of one, or for an object with this one field.
+StringAsList = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+StringAsUrl = BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)
+StringAsType = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
+
+_FIELD_ERROR_TYPE = "field"
 
 
-def parse(body: bytearray) -> Any:
+def parse_json(body: bytearray) -> Any:
+    """Returns the JSON value in a request's body, or raises a 400."""
     check_body(body)
     try:
         return from_json(bytes(body).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
@@ -46,29 +54,42 @@ def parse(body: bytearray) -> Any:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
 
 
-class Fields(BaseModel):
+def _field_error(name: str, problem: str) -> PydanticCustomError:
+    """Returns the error by which a validator of a whole object blames one of its fields."""
+    return PydanticCustomError(_FIELD_ERROR_TYPE, "{problem}", {"field": name, "problem": problem})
+
+
+def _to_api_error(validation_error: ValidationError) -> ApiError:
+    """Returns a 400 that names the first wrong field by its path, such as `messages[1].role`."""
+    error = validation_error.errors(include_input=False)[0]
+    path = list(error["loc"])
+    if error["type"] == _FIELD_ERROR_TYPE:
+        path.append(error["ctx"]["field"])
+    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in path)
+    param = param.removeprefix(".")
+    problem = "it must be a JSON object" if error["type"] == "model_type" else error["msg"]
+    problem = problem[0].lower() + problem[1:]
+    return ApiError(400, f"{param or 'the body'}: {problem}", param or None)
+
+
+class OpenAIBaseModel(BaseModel):
+    """An object of the API, which is validated strictly."""
+
     model_config = ConfigDict(strict=True)
-    # Fields of OpenAI's or vLLM's that are accepted where the value asks for what Turnout does anyway.
-    without_effect: ClassVar[Values] = {}
+    # Fields of OpenAI's or vLLM's that are accepted at the values that ask for no change.
+    no_effect: ClassVar[NoEffect] = {}
 
     @classmethod
-    def read(cls, content: Any) -> Self:
+    def from_json(cls, content: Any) -> Self:
+        """Returns the validated request, or raises a 400."""
         try:
             if isinstance(content, dict):
                 cls.check_limits(content)
             return cls.model_validate(content)
         except FieldError as error:
-            raise ApiError(400, str(error), error.param) from None
-        except ValidationError as errors:
-            first = errors.errors(include_input=False)[0]
-            path = [*first["loc"], *([first["ctx"]["field"]] if first["type"] == "field" else [])]
-            param = "".join(
-                f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path
-            )[1:]
-            message = "it must be a JSON object" if first["type"] == "model_type" else first["msg"]
-            raise ApiError(
-                400, f"{param or 'the body'}: {message[0].lower()}{message[1:]}", param or None
-            ) from None
+            raise ApiError.from_exception(error) from None
+        except ValidationError as error:
+            raise _to_api_error(error) from None
 
     @classmethod
     def check_limits(cls, content: Json) -> None:
@@ -77,187 +98,187 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        for name, value in given.items():
-            if (
-                name not in known
-                and value is not None
-                and value not in cls.without_effect.get(name, ())
-            ):
-                if name in cls.without_effect:
-                    hint = f", except as {cls.without_effect[name][0]!r}"
-                else:
-                    close = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.8)
-                    hint = f"; did you mean {close[0]}?" if close else ""
-                raise PydanticCustomError(
-                    "field", "this field is not supported{hint}", {"field": name, "hint": hint}
-                )
-        return {name: value for name, value in given.items() if name in known and value is not None}
+    def _keep_declared_fields(cls, content: Any) -> Any:
+        """Drops null and no-effect fields, and refuses any other that is not declared."""
+        if not isinstance(content, dict):
+            return content
+        declared = {field.alias or name for name, field in cls.model_fields.items()}
+        present = {name: value for name, value in content.items() if value is not None}
+        unsupported = find_unsupported(present, declared, cls.no_effect)
+        if unsupported is None:
+            return {name: value for name, value in present.items() if name in declared}
+        if unsupported in cls.no_effect:
+            hint = f", except as {cls.no_effect[unsupported][0]!r}"
+        else:
+            hint = did_you_mean(unsupported, declared, cutoff=0.8)
+        raise _field_error(unsupported, f"this field is not supported{hint}")
 
 
-class Url(Fields):
+# Messages.
+
+
+class MediaUrl(OpenAIBaseModel):
     url: str
 
 
-class ImageUrl(Url):
-    without_effect: ClassVar[Values] = {"detail": ("auto", "high")}
+class ImageUrl(MediaUrl):
+    no_effect: ClassVar[NoEffect] = {"detail": ("auto", "high")}
 
 
-class InputAudio(Fields):
+class InputAudio(OpenAIBaseModel):
     data: str  # base64
-    format: str | None = None  # not needed, since the data tells
+    format: str | None = None  # unused, since the data shows its format
 
 
-OrItsUrl = BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)
+class ContentPart(OpenAIBaseModel):
+    """One part of a message's content. It has the one field that its `type` names."""
 
-
-class Part(Fields):
     type: Literal["text", "image_url", "video_url", "audio_url", "input_audio", "refusal"]
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[ImageUrl | None, OrItsUrl] = None
-    video_url: Annotated[Url | None, OrItsUrl] = None
-    audio_url: Annotated[Url | None, OrItsUrl] = None
+    image_url: Annotated[ImageUrl | None, StringAsUrl] = None
+    video_url: Annotated[MediaUrl | None, StringAsUrl] = None
+    audio_url: Annotated[MediaUrl | None, StringAsUrl] = None
     input_audio: InputAudio | None = None
-    uuid: str | None = Field(
-        None, exclude=True
-    )  # vLLM's key for its cache; Turnout's goes by the content
+    # vLLM's key for its media cache. Turnout's cache goes by the content.
+    uuid: str | None = Field(None, exclude=True)
 
     @property
     def url(self) -> str | None:
-        named = self.image_url or self.video_url or self.audio_url
-        return named.url if named else None
+        media_url = self.image_url or self.video_url or self.audio_url
+        return media_url.url if media_url else None
 
     @property
-    def kind(self) -> str | None:
-        """Of media."""
-        return (
-            "audio"
-            if self.input_audio
-            else None
-            if self.url is None
-            else self.type.removesuffix("_url")
-        )
+    def media_kind(self) -> str | None:
+        """Returns "image", "video" or "audio", or None for text."""
+        if self.input_audio:
+            return "audio"
+        if self.url is None:
+            return None
+        return self.type.removesuffix("_url")
 
     @model_validator(mode="after")
-    def _holds_its_type(self) -> Self:
-        for name in (self.model_fields_set - {"uuid"}) ^ {"type", self.type}:
-            problem = "needs this field" if name == self.type else "cannot have this field"
-            raise PydanticCustomError(
-                "field", f"a part of type {self.type} {problem}", {"field": name}
-            )
+    def _check_fields_match_type(self) -> Self:
+        if self.type not in self.model_fields_set:
+            raise _field_error(self.type, f"a part of type {self.type} needs this field")
+        extra_fields = self.model_fields_set - {"type", self.type, "uuid"}
+        if extra_fields:
+            problem = f"a part of type {self.type} cannot have this field"
+            raise _field_error(min(extra_fields), problem)
         return self
 
 
-class Call(Fields):
+class FunctionCall(OpenAIBaseModel):
     name: str
     arguments: str = ""
     parsed_arguments: Any = Field(None, exclude=True)  # the OpenAI client's copy of `arguments`
 
 
-class ToolCall(Fields):
+class MessageToolCall(OpenAIBaseModel):
     id: str | None = None
     type: Literal["function"] = "function"
-    function: Call
+    function: FunctionCall
     index: int | None = Field(None, exclude=True)  # left over from a stream
 
 
-_PARTS: TypeAdapter[list[Part]] = TypeAdapter(List[Part])
+_CONTENT_PARTS: TypeAdapter[list[ContentPart]] = TypeAdapter(FailFastList[ContentPart])
+_ROLE_OF_FIELD = {
+    "refusal": "assistant",
+    "reasoning": "assistant",
+    "reasoning_content": "assistant",
+    "tool_calls": "assistant",
+    "tool_call_id": "tool",
+}
 
 
-def _text_or_parts(given: Any) -> Any:
-    """A union would blame a wrong part for not being a string."""
-    return given if isinstance(given, str) else _PARTS.validate_python(given)
+def _validate_content(content: Any) -> str | list[ContentPart]:
+    """Validates a text or a list of parts. A union would blame a wrong part for being no string."""
+    return content if isinstance(content, str) else _CONTENT_PARTS.validate_python(content)
 
 
-class Message(Fields):
+class ChatMessage(OpenAIBaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | List[Part] | None, PlainValidator(_text_or_parts)] = None
+    content: Annotated[str | list[ContentPart] | None, PlainValidator(_validate_content)] = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: List[ToolCall] = []
+    tool_calls: FailFastList[MessageToolCall] = []
     tool_call_id: str | None = None
     parsed: Any = Field(None, exclude=True)  # the OpenAI client's copy of `content`
-    without_effect: ClassVar[Values] = {"annotations": ([],)}
+    no_effect: ClassVar[NoEffect] = {"annotations": ([],)}
 
     @model_validator(mode="after")
-    def _suits_its_role(self) -> Self:
-        owners = dict.fromkeys(
-            ("refusal", "reasoning", "reasoning_content", "tool_calls"), "assistant"
-        )
-        for name, role in (owners | {"tool_call_id": "tool"}).items():
+    def _check_fields_match_role(self) -> Self:
+        for name, role in _ROLE_OF_FIELD.items():
             if getattr(self, name) and self.role != role:
-                raise PydanticCustomError(
-                    "field", f"only a message of the role {role} has this field", {"field": name}
-                )
+                raise _field_error(name, f"only a message of the role {role} has this field")
         if self.refusal and self.content:
-            raise PydanticCustomError(
-                "field", "a message has this or content, not both", {"field": "refusal"}
-            )
+            raise _field_error("refusal", "a message has this or content, not both")
         return self
 
 
-class Function(Fields):
+# Tools and structured outputs.
+
+
+class FunctionDefinition(OpenAIBaseModel):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
 
 
-class Tool(Fields):
+class ToolDefinition(OpenAIBaseModel):
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionDefinition
 
 
-class NamedFunction(Fields):
+class NamedFunction(OpenAIBaseModel):
     name: str
 
 
-class ToolChoice(Fields):
+class ToolChoice(OpenAIBaseModel):
     type: Literal["function", "none", "auto", "required"] = "function"
     function: NamedFunction | None = None
 
 
-OrItsType = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
-
-
-class JsonSchema(Fields):
+class JsonSchemaFormat(OpenAIBaseModel):
     name: str | None = None
     description: str | None = None
-    body: Json = Field(alias="schema")
+    schema_: Json = Field(alias="schema")
     strict: bool = False  # the schema is enforced either way
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(OpenAIBaseModel):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+    json_schema: JsonSchemaFormat | None = None
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(OpenAIBaseModel):
     schema_: Any = Field(None, alias="json")
     regex: str | None = None
-    choice: List[str] | None = None
+    choice: FailFastList[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
 
 
-class StreamOptions(Fields):
+# Requests.
+
+
+class StreamOptions(OpenAIBaseModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    without_effect: ClassVar[Values] = {"include_obfuscation": (False,)}
+    no_effect: ClassVar[NoEffect] = {"include_obfuscation": (False,)}
 
 
-class Addressed(Fields):
+class ModelRequest(OpenAIBaseModel):
+    """A request that may name the model."""
+
     model: str | None = None
 
 
-class Sampling(Fields):
-    """The fields that SamplingParams takes as they are, and checks."""
+class SamplingFields(OpenAIBaseModel):
+    """The fields that `SamplingParams` takes as they are, and checks."""
 
     n: int = Field(1, ge=1, le=MAX_N)
     temperature: float | None = None
@@ -268,21 +289,19 @@ class Sampling(Fields):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    allowed_token_ids: List[int] | None = Field(None, max_length=MAX_ALLOWED_TOKENS)
+    allowed_token_ids: FailFastList[int] | None = Field(None, max_length=MAX_ALLOWED_TOKENS)
     min_tokens: int | None = None
-    stop: Annotated[
-        List[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOPS),
-        OneOrMore,
-    ] = []
-    stop_token_ids: List[int] = Field([], max_length=MAX_LISTED_TOKENS)
+    stop: Annotated[FailFastList[StopString], Field(max_length=MAX_STOPS), StringAsList] = []
+    stop_token_ids: FailFastList[int] = Field([], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: int | None = None
 
 
-class Generate(Addressed, Sampling):
+class GenerationRequest(ModelRequest, SamplingFields):
+    """The fields that chat and completion requests share."""
+
     max_tokens: int | None = Field(None, ge=0)
     logit_bias: Json = Field({}, max_length=MAX_LISTED_TOKENS)
     stream: bool = False
@@ -295,7 +314,7 @@ class Generate(Addressed, Sampling):
     request_id: str | None = Field(None, max_length=256)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     user: str | None = None  # a label, which by definition does not change the reply
-    without_effect: ClassVar[Values] = {
+    no_effect: ClassVar[NoEffect] = {
         "best_of": (1,),
         "use_beam_search": (False,),
         "length_penalty": (1,),
@@ -306,12 +325,18 @@ class Generate(Addressed, Sampling):
     }
 
 
-class CompletionRequest(Generate):
-    prompt: Any
+class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
+    prompt: Any  # a text, token ids, or a list of either; the prompt builder checks each
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-    without_effect: ClassVar[Values] = {**Generate.without_effect, "suffix": ("",)}
+    no_effect: ClassVar[NoEffect] = {**GenerationRequest.no_effect, "suffix": ("",)}
+
+    @property
+    def prompts(self) -> list[Any]:
+        return self.prompt if is_batch(self.prompt) else [self.prompt]
 
     @classmethod
     def check_limits(cls, content: Json) -> None:
@@ -319,10 +344,12 @@ class CompletionRequest(Generate):
         check_batch(content)
 
 
-class Conversation(Addressed):
-    messages: Annotated[List[Message], Field(min_length=1)]
-    tools: List[Tool] = []
-    tool_choice: Annotated[ToolChoice | None, OrItsType] = None
+class ConversationRequest(ModelRequest):
+    """The fields that a chat's prompt is made from."""
+
+    messages: Annotated[FailFastList[ChatMessage], Field(min_length=1)]
+    tools: FailFastList[ToolDefinition] = []
+    tool_choice: Annotated[ToolChoice | None, StringAsType] = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
@@ -337,17 +364,20 @@ class Conversation(Addressed):
         )
 
 
-class ChatRequest(Generate, Conversation):
+class ChatCompletionRequest(GenerationRequest, ConversationRequest):
+    """The body of /v1/chat/completions."""
+
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
-    metadata: Json = {}  # labels, as `user` is
+    # These three are labels, as `user` is.
+    metadata: Json = {}
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
-    without_effect: ClassVar[Values] = {
-        **Generate.without_effect,
+    no_effect: ClassVar[NoEffect] = {
+        **GenerationRequest.no_effect,
         "store": (False,),
         "modalities": (["text"],),
         "service_tier": ("auto", "default"),
@@ -356,16 +386,22 @@ class ChatRequest(Generate, Conversation):
     }
 
 
-class TokenizeText(Addressed):
+class TokenizeCompletionRequest(ModelRequest):
+    """The body of /tokenize for a text."""
+
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class TokenizeChat(Conversation):
+class TokenizeChatRequest(ConversationRequest):
+    """The body of /tokenize for a conversation."""
+
     return_token_strs: bool = False
-    without_effect: ClassVar[Values] = {"add_special_tokens": (False,)}
+    no_effect: ClassVar[NoEffect] = {"add_special_tokens": (False,)}
 
 
-class Detokenize(Addressed):
-    tokens: List[int]
+class DetokenizeRequest(ModelRequest):
+    """The body of /detokenize."""
+
+    tokens: FailFastList[int]

@@ -1,0 +1,214 @@
+"""The HTTP side with a scripted engine, for steps that a real engine cannot be made to send."""
+
+import asyncio
+import json
+import random
+from functools import partial
+
+import pytest
+
+from tests.outputs.streams import grouped_events
+from turnout.config.engine import EngineConfig
+from turnout.llm_engine import LLMEngine
+from turnout.outputs.events import SchedulerStats, TokenEvent
+from turnout.outputs.processor import OutputProcessor
+from turnout.server import ipc
+from turnout.server.app import make_app
+from turnout.server.downloader import Downloader
+from turnout.server.engine_client import EngineClient
+from turnout.server.metrics import Metrics
+from turnout.server.served_model import ServedModel
+from turnout.server.settings import ServerConfig
+from turnout.server.watchdog import EngineWatchdog
+
+CHAT = "/v1/chat/completions"
+COMPLETE = "/v1/completions"
+TEMPLATE = "{{ tools | tojson }}{{ messages[0].content }}<|im_start|>assistant\n<think>\n"
+CALL = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+FRAGMENTS = ["So", " END", "EN", "\n", "東京", "</think>", "</think>", CALL, CALL]
+BODIES = {
+    CHAT: dict(
+        messages=[dict(role="user", content="Hi")],
+        tools=[dict(type="function", function=dict(name="f"))],
+        logprobs=True,
+        top_logprobs=1,
+    ),
+    COMPLETE: dict(prompt="Hi", logprobs=1),
+}
+
+
+class ScriptedEngine:
+    """Stands in for the engine's process and its channel, and sends the events of `script`."""
+
+    def __init__(self):
+        self.script = None  # takes an `AddRequest`, and returns the events of each step
+        self._messages = asyncio.Queue()
+
+    async def connect(self):
+        return self
+
+    async def receive(self):
+        await asyncio.sleep(0)
+        return await self._messages.get()
+
+    def send(self, message):
+        if isinstance(message, ipc.AddRequest):
+            stats = SchedulerStats(0, 0, 0.0, 0)
+            for events in self.script(message):
+                self._messages.put_nowait(ipc.StepOutput.pack(events, stats, num_received=0))
+
+
+class ScriptedServer:
+    """The real app and engine client on a `ScriptedEngine`, called without a socket."""
+
+    def __init__(self, model):
+        self.engine = ScriptedEngine()
+        self._metrics = Metrics("m")
+        processor = OutputProcessor(model.reply_format)
+        self._client = EngineClient(self.engine, processor, self._metrics, EngineWatchdog(600))
+        self._app = make_app(model, self._client, self._metrics, Downloader(model.config))
+
+    async def __aenter__(self):
+        await self._client.connect()
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
+    async def whole(self, path, **fields):
+        return json.loads(await self._post(path, fields))
+
+    async def chunks(self, path, **fields):
+        body = await self._post(path, fields | dict(stream=True))
+        *events, done = body.strip().split(b"\n\n")
+        assert done == b"data: [DONE]"
+        return [json.loads(event.removeprefix(b"data: ")) for event in events]
+
+    async def _post(self, path, fields):
+        body = json.dumps(BODIES[path] | fields).encode()
+        received = asyncio.Queue()
+        received.put_nowait(dict(type="http.request", body=body))
+        sent = []
+
+        async def send(message):
+            sent.append(message.get("body", b""))
+
+        scope = dict(type="http", method="POST", path=path, headers=[], query_string=b"")
+        await self._app(scope, received.get, send)
+        return b"".join(sent)
+
+    def metric(self, name):
+        labels = dict(model_name="m", engine="0")
+        return self._metrics.registry.get_sample_value(f"vllm:{name}", labels)
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    config = EngineConfig.from_arguments(tiny("qwen3"), trial=False, kv_cache_memory_bytes=8 << 20)
+    llm_engine = LLMEngine(config)
+    ready = ipc.Ready(
+        llm_engine.prompts, llm_engine.admission, sampling_defaults={}, plan={}, host_memory=1 << 30
+    )
+    return ServedModel(ServerConfig(served_model_name=["m"], chat_template=TEMPLATE), ready)
+
+
+def recite(tokens, group_size):
+    """Returns a script that sends these tokens, `group_size()` of them in each step."""
+
+    def script(request):
+        events = grouped_events(request.request_id, tokens, "stop", group_size)
+        return [[event] for event in events]
+
+    return script
+
+
+def summarize(choices):
+    """Returns what a client makes of a whole choice, or of the choices of a stream's chunks."""
+    summary = dict(text="", reasoning="", calls=[], token_ids=[], logprobs={})
+    for choice in choices:
+        message = choice.get("message") or choice.get("delta") or {}
+        summary["text"] += choice.get("text") or message.get("content") or ""
+        summary["reasoning"] += message.get("reasoning") or ""
+        summary["token_ids"] += choice["token_ids"]
+        for name, values in (choice["logprobs"] or {}).items():
+            summary["logprobs"].setdefault(name, []).extend(values)
+        for call in message.get("tool_calls", []):
+            if "id" in call:
+                summary["calls"].append(call["function"]["name"])
+            summary["calls"][-1] += call["function"]["arguments"]
+    assert all(choice["finish_reason"] is None for choice in choices[:-1])
+    return summary | dict(ending=(choices[-1]["finish_reason"], choices[-1]["stop_reason"]))
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_any_grouping_of_tokens_into_steps_gives_the_same_response(model, path):
+    rng = random.Random(path)
+    stream_options = dict(include_usage=True, continuous_usage_stats=True)
+
+    async def check_one_reply(server):
+        text = "".join(rng.choices(FRAGMENTS, k=rng.randint(1, 6)))
+        tokens = model.tokenizer.encode(text + "<|im_end|>")
+        fields = dict(stop=rng.choice([[], ["END"], ["京"]]), return_token_ids=True)
+        server.engine.script = recite(tokens, lambda: 1)
+        expected = await server.whole(path, **fields)
+        num_tokens = expected["usage"]["completion_tokens"]
+
+        server.engine.script = recite(tokens, partial(rng.randint, 1, rng.choice([3, 200])))
+        tokens_before = server.metric("generation_tokens_total")
+        intervals_before = server.metric("inter_token_latency_seconds_count")
+        whole = await server.whole(path, **fields)
+        assert summarize(whole["choices"]) == summarize(expected["choices"])
+        assert server.metric("generation_tokens_total") == tokens_before + num_tokens
+        num_intervals = server.metric("inter_token_latency_seconds_count") - intervals_before
+        assert num_intervals == num_tokens - 1
+
+        *chunks, last = await server.chunks(path, stream_options=stream_options, **fields)
+        streamed = summarize([chunk["choices"][0] for chunk in chunks])
+        assert streamed == summarize(expected["choices"])
+        assert last["usage"] == whole["usage"] == expected["usage"]
+        assert chunks[-1]["usage"]["completion_tokens"] == num_tokens
+
+    async def run():
+        async with ScriptedServer(model) as server:
+            for _ in range(30):
+                await check_one_reply(server)
+
+    asyncio.run(run())
+
+
+def test_calls_that_one_token_settles_are_streamed_one_by_one(model):
+    tokens = model.tokenizer.encode(CALL * 3 + "<|im_end|>")  # all inside the think block
+
+    async def run():
+        async with ScriptedServer(model) as server:
+            server.engine.script = recite(tokens, lambda: 1)
+            return await server.chunks(CHAT, return_token_ids=True)
+
+    choices = [chunk["choices"][0] for chunk in asyncio.run(run())]
+    calls = [
+        ([call["index"] for call in choice["delta"]["tool_calls"]], choice["finish_reason"])
+        for choice in choices
+        if "tool_calls" in choice["delta"]
+    ]
+    assert calls == [([0], None), ([1], None), ([2], "tool_calls")]
+    assert summarize(choices)["token_ids"] == tokens
+
+
+def test_a_fault_in_one_request_s_output_fails_no_other_request_of_that_step(model, caplog):
+    events = []
+
+    def script(request):
+        """Answers both requests in one step, the first with an id that no tokenizer can decode."""
+        token_id = ord("a") if events else -1
+        events.append(TokenEvent(request.request_id, 0, [token_id], finish_reason="length"))
+        return [events] if len(events) == 2 else []
+
+    async def run():
+        async with ScriptedServer(model) as server:
+            server.engine.script = script
+            return await asyncio.gather(*(server.whole(COMPLETE, logprobs=None) for _ in range(2)))
+
+    broken, sound = sorted(asyncio.run(run()), key=lambda body: "choices" in body)
+    assert broken["error"]["type"] == "server_error"
+    assert sound["choices"][0]["text"] == "a"
+    assert "a request failed" in caplog.text
