@@ -1,4 +1,4 @@
-"""Seeded prompts with images, video and audio, whose results in transformers are recorded by `record.py`."""
+"""Seeded prompts with images, video and audio. `record.py` records transformers' results."""
 
 import functools
 from typing import Any
@@ -15,22 +15,22 @@ MEL = 160  # samples a mel frame; the audio tower's window is 200 frames
 
 
 def width_first():
-    """From 13 on, Pillow may scale the height first, which rounds differently. The record must hold for any version."""
+    """Returns a patch that makes Pillow scale an image's width before its height.
+
+    From version 13 on, it may scale the height first, which rounds differently. The record must
+    hold for any version.
+    """
     resize = Image.Image.resize
 
     def in_two_passes(image, size, *arguments, **options):
-        return resize(
-            resize(image, (size[0], image.height), *arguments, **options),
-            size,
-            *arguments,
-            **options,
-        )
+        scaled_in_width = resize(image, (size[0], image.height), *arguments, **options)
+        return resize(scaled_in_width, size, *arguments, **options)
 
     return mock.patch.object(Image.Image, "resize", in_two_passes)
 
 
 def frames(count: int, height: int, width: int, seed: int = 0) -> np.ndarray:
-    """Noise on a coarser pattern, so that frames still differ much once they are shrunk."""
+    """Returns noise on a coarser pattern, so that the frames still differ once they are shrunk."""
     rng = np.random.default_rng(seed)
     coarse = rng.integers(0, 192, (count, height // 8 + 1, width // 8 + 1, 3), dtype=np.uint8)
     fine = rng.integers(0, 64, (count, height, width, 3), dtype=np.uint8)
@@ -38,18 +38,21 @@ def frames(count: int, height: int, width: int, seed: int = 0) -> np.ndarray:
 
 
 def sound(samples: int, seed: int = 0) -> tuple[np.ndarray, int]:
-    """Notes of a tenth of a second, over noise."""
+    """Returns notes of a tenth of a second over noise, and their sampling rate."""
     rng = np.random.default_rng(seed)
-    pitch, volume = (
-        rng.uniform((100, 0.05), (6000, 0.6), (samples // 1600 + 1, 2)).repeat(1600, 0)[:samples].T
-    )
+    note_length = RATE // 10
+    num_notes = samples // note_length + 1
+    pitches_and_volumes = rng.uniform(low=(100, 0.05), high=(6000, 0.6), size=(num_notes, 2))
+    pitch, volume = pitches_and_volumes.repeat(note_length, 0)[:samples].T
     notes = volume * np.sin(2 * np.pi * np.cumsum(pitch) / RATE)
     return (notes + rng.uniform(-0.02, 0.02, samples)).astype(np.float32), RATE
 
 
 def kind_of(part: Any) -> str:
-    if isinstance(part, str | Image.Image):
-        return "text" if isinstance(part, str) else "image"
+    if isinstance(part, str):
+        return "text"
+    if isinstance(part, Image.Image):
+        return "image"
     return "audio" if isinstance(part, tuple) and part[0].ndim == 1 else "video"
 
 
@@ -62,13 +65,14 @@ class Case:
         self.options = options | (dict(use_audio_in_video=True) if self.has_sound else {})
 
     def prompt(self, family: str) -> dict[str, Any]:
-        """For `generate`, and for the oracle."""
-        text, media = "", {}
+        """Returns the prompt for `generate`, and for the oracle."""
+        text = ""
+        media = {}
         for part in self.parts:
-            items = part if isinstance(part, list) else [part]
             if isinstance(part, str):
                 text += part
                 continue
+            items = part if isinstance(part, list) else [part]
             text += PLACEHOLDERS[family][kind_of(items[0])]
             for item in items:
                 media.setdefault(kind_of(item), []).append(item)
@@ -76,7 +80,7 @@ class Case:
         return dict(prompt=text, multi_modal_data=media, mm_processor_kwargs=self.options)
 
     def messages(self) -> list[dict[str, Any]]:
-        """For `chat`, which cannot give an array of frames a sound."""
+        """Returns the messages for `chat`, which cannot give an array of frames a sound."""
         types = [kind_of(part).replace("image", "image_pil") for part in self.parts]
         content = [{"type": kind, kind: part} for kind, part in zip(types, self.parts, strict=True)]
         return [{"role": "user", "content": content}]
@@ -84,12 +88,13 @@ class Case:
 
 @functools.cache
 def media_cases(family: str) -> dict[str, Case]:
+    """Returns a family's cases, by name."""
     cell = 32 if family == "qwen3_vl" else 28
     limits = dict(min_pixels=4 * cell**2, max_pixels=12 * cell**2)
-    small = (
-        limits if family == "qwen2_5_omni" else {}
-    )  # left alone, Omni enlarges a frame to 128 tokens
-    clip, sampled = frames(47, 56, 60, 1), dict(do_sample_frames=True)
+    # Left alone, Omni enlarges a frame to 128 tokens.
+    small = limits if family == "qwen2_5_omni" else {}
+    clip = frames(47, 56, 60, 1)
+    sampled = dict(do_sample_frames=True)
     chosen = (
         frames(6, 60, 56, 2),
         dict(fps=25.0, total_num_frames=190, frames_indices=[3, 20, 71, 100, 150, 189]),
@@ -132,22 +137,41 @@ def media_cases(family: str) -> dict[str, Case]:
 
 
 def _audio_cases(small: dict[str, int]) -> dict[str, Case]:
-    film, image = frames(10, 56, 56, 11), picture(56, 84, 11)
+    film = frames(10, 56, 56, 11)
+    image = picture(56, 84, 11)
     wide = dict(small, max_pixels=64 * 28 * 28)
     return {
         "short audio": Case(sound(11_111, 1), "Hear?"),
         "audio with a ragged tail": Case(sound(537 * MEL - 7, 2), "Words?"),
-        "tails of one and two frames": Case(sound(200 * MEL + 1, 3), " then ", sound(402 * MEL, 4), "Ends?"),
-        "a whole window and a tail of three": Case(sound(200 * MEL, 5), sound(203 * MEL, 6), "Both?"),
+        "tails of one and two frames": Case(
+            sound(200 * MEL + 1, 3), " then ", sound(402 * MEL, 4), "Ends?"
+        ),
+        "a whole window and a tail of three": Case(
+            sound(200 * MEL, 5), sound(203 * MEL, 6), "Both?"
+        ),
         "longer sound": Case([film[:6], sound(5 * RATE + 900, 7)], "Song?", **small),
         "shorter sound": Case([film, sound(RATE + 5000, 8)], "Tune?", **small),
-        "sound at two thirds of a second a step": Case([film, sound(3 * RATE + 99, 9)], "Beat?", fps=3, **small),
-        # No later token of the prompt reaches the position of the frame's last column.
-        "a frame wider than its sound": Case([frames(2, 28, 50 * 28, 12), sound(RATE // 4, 10)], "Far?", **wide),
-        "sound at five seconds a step": Case([film[:6], sound(7 * RATE, 18)], "Slow?", fps=0.4, **small),
-        "audio, video, image": Case(sound(9000, 12), film[:4], "with", image, sound(7000, 13), "Mix?", **small),
-        "every kind, with sound": Case(
-            sound(8000, 14), [film[:6], sound(41_000, 15)], image, " and ", [film[6:], sound(20_000, 16)],
-            sound(6000, 17), "All?", **small,
+        "sound at two thirds of a second a step": Case(
+            [film, sound(3 * RATE + 99, 9)], "Beat?", fps=3, **small
         ),
-    }  # fmt: skip
+        # No later token of the prompt reaches the position of the frame's last column.
+        "a frame wider than its sound": Case(
+            [frames(2, 28, 50 * 28, 12), sound(RATE // 4, 10)], "Far?", **wide
+        ),
+        "sound at five seconds a step": Case(
+            [film[:6], sound(7 * RATE, 18)], "Slow?", fps=0.4, **small
+        ),
+        "audio, video, image": Case(
+            sound(9000, 12), film[:4], "with", image, sound(7000, 13), "Mix?", **small
+        ),
+        "every kind, with sound": Case(
+            sound(8000, 14),
+            [film[:6], sound(41_000, 15)],
+            image,
+            " and ",
+            [film[6:], sound(20_000, 16)],
+            sound(6000, 17),
+            "All?",
+            **small,
+        ),
+    }

@@ -1,7 +1,9 @@
 """transformers' processors for the vision families, made to run without torchvision.
 
-Sampling, sizes, patches, timestamps and placeholders are all transformers' own. Only torchvision's resize and
-normalise are stood in for. Its resize differs from Pillow's by up to two 8-bit levels.
+Sampling, sizes, patches, timestamps and placeholders are all transformers' own. Only torchvision's
+resize and normalize are replaced. Its resize differs from Pillow's by up to two 8-bit levels.
+
+This module takes seconds to import, so import it inside the tests that use it.
 """
 
 import importlib
@@ -21,13 +23,15 @@ from transformers.video_utils import VideoMetadata
 
 
 def _import_without_torchvision(module: str) -> Any:
-    """For a module that imports torchvision only for its annotations."""
-    names = ["torchvision", "torchvision.transforms", "torchvision.transforms.v2"]
-    names = (
-        []
-        if importlib.util.find_spec("torchvision")
-        else [*names, "torchvision.transforms.v2.functional"]
-    )
+    """Imports a module that needs torchvision only for its annotations."""
+    if importlib.util.find_spec("torchvision"):
+        return importlib.import_module(module)
+    names = [
+        "torchvision",
+        "torchvision.transforms",
+        "torchvision.transforms.v2",
+        "torchvision.transforms.v2.functional",
+    ]
     sys.modules.update({name: types.ModuleType(name) for name in names})
     try:
         return importlib.import_module(module)
@@ -45,15 +49,10 @@ class _WithPillow(BaseVideoProcessor):
 
     def resize(self, image, size, resample, **_):
         frames = image.flatten(0, -4).permute(0, 2, 3, 1).numpy()
-        resized = np.stack(
-            [Image.fromarray(frame).resize((size.width, size.height), resample) for frame in frames]
-        )
-        return (
-            torch.from_numpy(resized)
-            .permute(0, 3, 1, 2)
-            .unflatten(0, image.shape[:-3])
-            .contiguous()
-        )
+        target = (size.width, size.height)
+        resized = np.stack([Image.fromarray(frame).resize(target, resample) for frame in frames])
+        channels_first = torch.from_numpy(resized).permute(0, 3, 1, 2)
+        return channels_first.unflatten(0, image.shape[:-3]).contiguous()
 
     def normalize(self, image, mean, std, **_):
         return (image - torch.as_tensor(mean).view(-1, 1, 1)) / torch.as_tensor(std).view(-1, 1, 1)
@@ -75,7 +74,7 @@ VIDEO_PROCESSORS = dict(qwen2_5_omni=_Qwen2Videos, qwen2_5_vl=_Qwen2Videos, qwen
 
 class _AnyParts:
     def check_argument_for_proper_class(self, name, part):
-        """Without torchvision, the class that a video processor is checked against is a dummy."""
+        """Skips the check, which without torchvision is against a dummy class."""
 
 
 class _Qwen2_5VL(_AnyParts, hf.Qwen2_5_VLProcessor):
@@ -88,7 +87,7 @@ class _Qwen3VL(_AnyParts, hf.Qwen3VLProcessor):
 
 class _Omni(_AnyParts, hf.Qwen2_5OmniProcessor):
     def replace_video_token(self, video_inputs, video_idx, **kwargs):
-        """Give each video its true rate. The processor takes one `fps` for all, whatever was sampled."""
+        """Gives each video its true rate. The processor would take one `fps` for all of them."""
         rate = self.rates[video_idx]
         video_inputs["video_second_per_grid"][video_idx] = (
             self.video_processor.temporal_patch_size / rate
@@ -96,8 +95,11 @@ class _Omni(_AnyParts, hf.Qwen2_5OmniProcessor):
         return super().replace_video_token(video_inputs, video_idx, **kwargs)
 
 
+_PROCESSORS = dict(qwen2_5_omni=_Omni, qwen2_5_vl=_Qwen2_5VL, qwen3_vl=_Qwen3VL)
+
+
 class Processor:
-    """From a prompt as `LLM.generate` takes it, whose media are lists, to the model's inputs."""
+    """Turns a prompt as `LLM.generate` takes it, with its media in lists, into model inputs."""
 
     def __init__(self, path: Path, family: str, tokenizer: Any) -> None:
         videos = VIDEO_PROCESSORS[family].from_pretrained(path)
@@ -106,12 +108,11 @@ class Processor:
         if family == "qwen2_5_omni":
             parts["feature_extractor"] = hf.WhisperFeatureExtractor.from_pretrained(path)
         self.family = family
-        self.processor = dict(qwen2_5_omni=_Omni, qwen2_5_vl=_Qwen2_5VL, qwen3_vl=_Qwen3VL)[family](
-            **parts
-        )
+        self.processor = _PROCESSORS[family](**parts)
 
     def __call__(self, prompt: dict[str, Any]) -> dict[str, Any]:
-        media, options = prompt["multi_modal_data"], prompt.get("mm_processor_kwargs", {})
+        media = prompt["multi_modal_data"]
+        options = prompt.get("mm_processor_kwargs", {})
         edges = dict(
             shortest_edge=options.get("min_pixels"), longest_edge=options.get("max_pixels")
         )
@@ -125,12 +126,14 @@ class Processor:
             arguments.update(self._videos(media["video"], options, size))
         if "audio" in media:
             arguments.update(audio=[samples for samples, _ in media["audio"]])
-        if sound := options.get("use_audio_in_video"):
-            arguments.update(
-                load_audio_from_video=True, audio_from_video_indices=self._owners(prompt["prompt"])
-            )
+        use_audio_in_video = options.get("use_audio_in_video")
+        if use_audio_in_video:
+            video_indices = self._video_of_each_clip(prompt["prompt"])
+            arguments.update(load_audio_from_video=True, audio_from_video_indices=video_indices)
         inputs = dict(self.processor(text=[prompt["prompt"]], return_tensors="pt", **arguments))
-        return inputs | (dict(use_audio_in_video=True) if sound else {})
+        if use_audio_in_video:
+            inputs["use_audio_in_video"] = True
+        return inputs
 
     def save(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
@@ -138,42 +141,49 @@ class Processor:
     def _videos(
         self, videos: list[Any], options: dict[str, Any], size: dict[str, int] | None
     ) -> dict[str, Any]:
-        frames, metadata = map(
-            list, zip(*(self._sample(video, options) for video in videos), strict=True)
-        )
-        self.processor.rates = [each.sampled_fps for each in metadata]
-        if size and self.family == "qwen3_vl":  # whose limits are on the whole video
-            (count,) = {len(each) + len(each) % 2 for each in frames}
-            size = {edge: pixels * count for edge, pixels in size.items()}
+        """Returns the processor's arguments for the videos, which are sampled here."""
+        samples = [self._sample(video, options) for video in videos]
+        all_frames = [frames for frames, _ in samples]
+        all_metadata = [metadata for _, metadata in samples]
+        self.processor.rates = [metadata.sampled_fps for metadata in all_metadata]
+        if size and self.family == "qwen3_vl":  # Its limits are on the whole video.
+            (padded_length,) = {len(frames) + len(frames) % 2 for frames in all_frames}
+            size = {edge: pixels * padded_length for edge, pixels in size.items()}
         settings = dict(
-            video_metadata=metadata, do_sample_frames=False, input_data_format="channels_last"
+            video_metadata=all_metadata, do_sample_frames=False, input_data_format="channels_last"
         )
-        return dict(videos=frames, videos_kwargs=settings | (dict(size=size) if size else {}))
+        if size:
+            settings["size"] = size
+        return dict(videos=all_frames, videos_kwargs=settings)
 
     def _sample(self, video: Any, options: dict[str, Any]) -> tuple[np.ndarray, VideoMetadata]:
-        """One at a time, because a call to the processor samples all of its videos or none."""
-        bare = dict(fps=options.get("fps", 2), do_sample_frames=False)
-        frames, given = video if isinstance(video, tuple) else (video, bare)
-        indices = list(given.get("frames_indices", range(len(frames))))
+        """Samples one video. A call to the processor would sample all of its videos or none."""
+        if isinstance(video, tuple):
+            frames, info = video
+        else:
+            frames = video
+            info = dict(fps=options.get("fps", 2), do_sample_frames=False)
         metadata = VideoMetadata(
-            given.get("total_num_frames", len(frames)), given["fps"], frames_indices=indices
+            total_num_frames=info.get("total_num_frames", len(frames)),
+            fps=info["fps"],
+            frames_indices=list(info.get("frames_indices", range(len(frames)))),
         )
-        videos = self.processor.video_processor
-        if "frames_indices" not in given and (options | given).get(
-            "do_sample_frames", videos.do_sample_frames
-        ):
-            wanted = {name: options[name] for name in ("fps", "num_frames") if name in options}
-            metadata.frames_indices = videos.sample_frames(metadata, **wanted).tolist()
+        video_processor = self.processor.video_processor
+        do_sample = (options | info).get("do_sample_frames", video_processor.do_sample_frames)
+        if do_sample and "frames_indices" not in info:
+            sampling = {name: options[name] for name in ("fps", "num_frames") if name in options}
+            metadata.frames_indices = video_processor.sample_frames(metadata, **sampling).tolist()
             frames = frames[metadata.frames_indices]
         return frames, metadata
 
-    def _owners(self, text: str) -> list[int | None]:
-        """For each clip of audio in the prompt's order, the video whose sound it is."""
-        video, audio = self.processor.video_token_id, self.processor.audio_token_id
-        marks = [
-            token for token in self.processor.tokenizer.encode(text) if token in (video, audio)
-        ]
-        return [
-            marks[:place].count(video) if token == video else None
-            for place, token in enumerate(marks)
-        ]
+    def _video_of_each_clip(self, text: str) -> list[int | None]:
+        """Returns, for each audio clip in the prompt, the video whose sound it is, or None."""
+        video_indices: list[int | None] = []
+        num_videos = 0
+        for token_id in self.processor.tokenizer.encode(text):
+            if token_id == self.processor.video_token_id:
+                video_indices.append(num_videos)
+                num_videos += 1
+            elif token_id == self.processor.audio_token_id:
+                video_indices.append(None)
+        return video_indices

@@ -1,10 +1,14 @@
-"""`python -m tests.support.record` writes what transformers gives for `media_cases` to tests/models/recorded.json.
+"""Records what transformers gives for `media_cases`, in tests/models/recorded.json.
 
-Before 5.27, transformers gives video other tokens and positions. With the record, the comparisons run beside any
-version. Token ids, and the steps from each position to the next, are stored as runs: "7 0*3" is 7, 0, 0, 0.
+    python -m tests.support.record
+
+Before 5.27, transformers gives video other tokens and positions. With the record, the comparisons
+run beside any version. Token ids, and the steps from each position to the next, are stored as runs:
+"7 0*3" is 7, 0, 0, 0.
 """
 
 import functools
+import importlib.metadata
 import itertools
 import json
 import sys
@@ -15,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import transformers as hf
 from packaging.version import Version
 
 from tests.support.media_cases import Case, media_cases, width_first
@@ -23,13 +26,16 @@ from tests.support.oracle import Oracle
 from tests.support.tiny import VISION_FAMILIES, make_tiny
 
 FILE = Path(__file__).parents[1] / "models" / "recorded.json"
-TOO_OLD = Version(hf.__version__).release < (5, 27)
+TRANSFORMERS_VERSION = importlib.metadata.version("transformers")
+TOO_OLD = Version(TRANSFORMERS_VERSION).release < (5, 27)
 COUNT = 8
 MIN_MARGIN = 0.005  # fifty times the comparisons' tolerance
 
 
 @dataclass(frozen=True)
 class Result:
+    """What transformers gives for one case."""
+
     prompt_token_ids: list[int]
     positions: list[list[int]]  # [3, tokens + 1]: the last is the first generated token's
     token_ids: list[int]
@@ -37,6 +43,7 @@ class Result:
 
 
 def compute(oracle: Oracle, name: str, case: Case) -> Result:
+    """Runs a case in the installed transformers."""
     with width_first(), oracle.watching_positions() as positions:
         greedy = oracle.greedy(case.prompt(oracle.family), count=COUNT)
     if min(greedy.margins) < MIN_MARGIN:
@@ -49,6 +56,7 @@ def compute(oracle: Oracle, name: str, case: Case) -> Result:
 
 @functools.cache
 def recorded(family: str) -> dict[str, Result]:
+    """Returns a family's recorded results, by the name of the case."""
     cases = json.loads(FILE.read_text(encoding="utf-8"))["cases"]
     return {name: _unpack(cases[f"{family}: {name}"]) for name in media_cases(family)}
 
@@ -58,7 +66,7 @@ def _pack(result: Result) -> dict[str, Any]:
         prompt=_to_runs(result.prompt_token_ids),
         steps=[_to_runs(np.diff(axis, prepend=0).tolist()) for axis in result.positions],
         tokens=result.token_ids,
-        logprobs=[round(each, 6) for each in result.logprobs],
+        logprobs=[round(logprob, 6) for logprob in result.logprobs],
     )
 
 
@@ -73,13 +81,16 @@ def _to_runs(values: Iterable[int]) -> str:
 
 
 def _from_runs(text: str) -> list[int]:
-    runs = [run.partition("*") for run in text.split()]
-    return [int(value) for value, _, count in runs for _ in range(int(count or 1))]
+    values = []
+    for run in text.split():
+        value, _, count = run.partition("*")
+        values += [int(value)] * int(count or 1)
+    return values
 
 
 def main() -> None:
     if TOO_OLD:
-        sys.exit(f"recording needs transformers 5.27 or newer, not {hf.__version__}")
+        sys.exit(f"recording needs transformers 5.27 or newer, not {TRANSFORMERS_VERSION}")
     lines = []
     for family in VISION_FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
@@ -87,7 +98,7 @@ def main() -> None:
             for name, case in media_cases(family).items():
                 entry = json.dumps(_pack(compute(oracle, name, case)), separators=(",", ":"))
                 lines.append(f"{json.dumps(f'{family}: {name}')}: {entry}")
-    head = f'{{"version": 1, "transformers": "{hf.__version__}", "cases": {{\n'
+    head = f'{{"version": 1, "transformers": "{TRANSFORMERS_VERSION}", "cases": {{\n'
     FILE.write_text(head + ",\n".join(lines) + "\n}}\n", encoding="utf-8")
 
 

@@ -1,8 +1,8 @@
 """Tiny random checkpoints in each family's published format.
 
-Names and shapes are spelled out here, independent of transformers. So that bugs change the greedy tokens, attention
-is sharp, rope_theta is small (every frequency turns within a short prompt) and no norm or bias is neutral.
-Token ids 0..255 are the bytes; special tokens follow, with rows scaled down so that they lose the argmax.
+Names and shapes are spelled out here, independently of transformers. So that bugs change the greedy
+tokens, attention is sharp, rope_theta is small (every frequency turns within a short prompt) and no
+norm or bias is neutral. Token ids 0 to 255 are the bytes, and the special tokens follow.
 """
 
 import json
@@ -45,6 +45,8 @@ PLACEHOLDERS = dict(
 )
 VISION_FAMILIES = tuple(PLACEHOLDERS)
 VOCAB = 288  # larger than the tokenizer, as in the published Qwen checkpoints
+
+# The names of the special tokens, in the order of their ids.
 CHATML = ["endoftext", "im_start", "im_end"]
 QWEN = [*CHATML, "vision_start", "vision_end", "image_pad", "video_pad"]
 OMNI = [*CHATML, "vision_bos", "vision_eos", "IMAGE", "VIDEO", "AUDIO", "audio_bos", "audio_eos"]
@@ -59,18 +61,38 @@ HARMONY = [
     "message",
     "call",
 ]
-PAD, START, EOS, VISION_START, VISION_END, IMAGE, VIDEO, AUDIO, AUDIO_START, AUDIO_END = range(
-    256, 266
-)
+
+# The special tokens' ids in the Qwen families. The first three are the same in all families.
+PAD = 256
+START = 257
+EOS = 258
+VISION_START = 259
+VISION_END = 260
+IMAGE = 261
+VIDEO = 262
+AUDIO = 263
+AUDIO_START = 264
+AUDIO_END = 265
 
 
 def decoder_config(family: str) -> Json:
+    """Returns the config of a family's tiny decoder."""
     config: Json = dict(
-        vocab_size=VOCAB, intermediate_size=192, num_hidden_layers=4, hidden_act="silu",
-        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=8192, rms_norm_eps=1e-6,
-        rope_theta=10.0, rope_scaling=None, tie_word_embeddings=family in ("llama", "qwen3_vl"),
-        bos_token_id=START if family == "llama" else PAD, eos_token_id=EOS, use_cache=True,
-    )  # fmt: skip
+        vocab_size=VOCAB,
+        intermediate_size=192,
+        num_hidden_layers=4,
+        hidden_act="silu",
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=8192,
+        rms_norm_eps=1e-6,
+        rope_theta=10.0,
+        rope_scaling=None,
+        tie_word_embeddings=family in ("llama", "qwen3_vl"),
+        bos_token_id=START if family == "llama" else PAD,
+        eos_token_id=EOS,
+        use_cache=True,
+    )
     if family == "llama":
         config.update(
             hidden_size=192,
@@ -84,15 +106,14 @@ def decoder_config(family: str) -> Json:
         # The published window is switched off too; this one is short enough to punish using it.
         config.update(sliding_window=8, use_sliding_window=False, max_window_layers=2)
     elif family.startswith("qwen2_5"):
-        kind = (
-            dict(type="mrope")
-            if family == "qwen2_5_vl"
-            else dict(type="default", rope_type="default")
-        )
+        if family == "qwen2_5_vl":
+            kind = dict(type="mrope")
+        else:
+            kind = dict(type="default", rope_type="default")
         config.update(hidden_size=256, rope_scaling=dict(kind, mrope_section=[8, 12, 12]))
         config.update(sliding_window=8, use_sliding_window=False)
     elif family == "gpt_oss":
-        kept = [
+        unquantized = [
             "model.layers.*.self_attn",
             "model.layers.*.mlp.router",
             "model.embed_tokens",
@@ -100,12 +121,22 @@ def decoder_config(family: str) -> Json:
         ]
         yarn = dict(rope_type="yarn", factor=32.0, beta_fast=32.0, beta_slow=1.0, truncate=False)
         config.update(
-            hidden_size=160, intermediate_size=96, head_dim=64, attention_bias=True, rms_norm_eps=1e-5,
-            num_local_experts=8, num_experts_per_tok=4, swiglu_limit=7.0, pad_token_id=PAD, bos_token_id=None,
-            sliding_window=8, layer_types=["sliding_attention", "full_attention"] * 2, rope_theta=1000,
+            hidden_size=160,
+            intermediate_size=96,
+            head_dim=64,
+            attention_bias=True,
+            rms_norm_eps=1e-5,
+            num_local_experts=8,
+            num_experts_per_tok=4,
+            swiglu_limit=7.0,
+            pad_token_id=PAD,
+            bos_token_id=None,
+            sliding_window=8,
+            layer_types=["sliding_attention", "full_attention"] * 2,
+            rope_theta=1000,
             rope_scaling=dict(yarn, original_max_position_embeddings=256),
-            quantization_config=dict(quant_method="mxfp4", modules_to_not_convert=kept),
-        )  # fmt: skip
+            quantization_config=dict(quant_method="mxfp4", modules_to_not_convert=unquantized),
+        )
     else:
         mrope = dict(mrope_interleaved=True, mrope_section=[12, 10, 10], rope_type="default")
         config.update(
@@ -114,169 +145,215 @@ def decoder_config(family: str) -> Json:
     return config
 
 
-def add_decoder(w: Weights, family: str, config: Json) -> None:
+def add_decoder(weights: Weights, family: str, config: Json) -> None:
     root = "thinker." if family == "qwen2_5_omni" else ""
-    model = "model.language_model" if family == "qwen3_vl" else f"{root}model"
-    size, inner, heads = (
-        config["hidden_size"],
-        config["intermediate_size"],
-        config["num_attention_heads"],
-    )
-    head_dim = config.get("head_dim", size // heads)
-    kv_size = config["num_key_value_heads"] * head_dim
-    output_bias = not family.startswith("qwen2") and config.get("attention_bias", False)
-    qkv_bias = family.startswith("qwen2") or output_bias
-    tied, sharp = (
-        config["tie_word_embeddings"],
-        1.1 if family == "gpt_oss" else 1.5,
-    )  # YaRN sharpens as well
-    w.vocabulary(f"{model}.embed_tokens", config["vocab_size"], size, std=0.25 if tied else 0.5)
+    prefix = "model.language_model" if family == "qwen3_vl" else f"{root}model"
+    vocab_size = config["vocab_size"]
+    hidden_size = config["hidden_size"]
+    is_tied = config["tie_word_embeddings"]
+
+    embedding_std = 0.25 if is_tied else 0.5
+    weights.vocabulary(f"{prefix}.embed_tokens", vocab_size, hidden_size, std=embedding_std)
     for index in range(config["num_hidden_layers"]):
-        layer = f"{model}.layers.{index}"
-        w.norm(f"{layer}.input_layernorm", size)
-        w.norm(f"{layer}.post_attention_layernorm", size)
-        w.linear(f"{layer}.self_attn.q_proj", heads * head_dim, size, bias=qkv_bias, gain=sharp)
-        w.linear(f"{layer}.self_attn.k_proj", kv_size, size, bias=qkv_bias, gain=sharp)
-        w.linear(f"{layer}.self_attn.v_proj", kv_size, size, bias=qkv_bias)
-        w.linear(f"{layer}.self_attn.o_proj", size, heads * head_dim, bias=output_bias)
-        if family in ("qwen3", "qwen3_vl"):
-            w.norm(f"{layer}.self_attn.q_norm", head_dim, gain=sharp)
-            w.norm(f"{layer}.self_attn.k_norm", head_dim, gain=sharp)
-        if experts := config.get("num_local_experts"):
-            w.add(f"{layer}.self_attn.sinks", heads, std=1.0, mean=3.0)
-            w.linear(f"{layer}.mlp.router", experts, size, bias=True)
-            w.mxfp4(
-                f"{layer}.mlp.experts.gate_up_proj", experts, 2 * inner, size, gain=5.0
-            )  # reaches the clamp
-            w.mxfp4(f"{layer}.mlp.experts.down_proj", experts, size, inner, gain=0.07)
-        else:
-            w.gated_mlp(f"{layer}.mlp", size, inner, bias=config.get("mlp_bias", False))
-    if tied:  # mixed signs, or the output head would favour repeating the input token
-        w.add(f"{model}.norm.weight", size, std=0.6)
+        layer = f"{prefix}.layers.{index}"
+        weights.norm(f"{layer}.input_layernorm", hidden_size)
+        weights.norm(f"{layer}.post_attention_layernorm", hidden_size)
+        add_attention(weights, family, config, f"{layer}.self_attn")
+        add_mlp(weights, config, f"{layer}.mlp")
+    if is_tied:
+        # The signs are mixed, or the LM head would favour repeating the input token.
+        weights.add(f"{prefix}.norm.weight", hidden_size, std=0.6)
     else:
-        w.norm(f"{model}.norm", size)
-        w.vocabulary(f"{root}lm_head", config["vocab_size"], size, std=2 / math.sqrt(size))
+        weights.norm(f"{prefix}.norm", hidden_size)
+        head_std = 2 / math.sqrt(hidden_size)
+        weights.vocabulary(f"{root}lm_head", vocab_size, hidden_size, std=head_std)
 
 
-def add_model(family: str, w: Weights, config_changes: Json) -> Json:
-    """Make the weights and return config.json."""
+def add_attention(weights: Weights, family: str, config: Json, name: str) -> None:
+    hidden_size = config["hidden_size"]
+    num_heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim", hidden_size // num_heads)
+    q_size = num_heads * head_dim
+    kv_size = config["num_key_value_heads"] * head_dim
+    o_proj_bias = not family.startswith("qwen2") and config.get("attention_bias", False)
+    qkv_bias = family.startswith("qwen2") or o_proj_bias
+    sharpness = 1.1 if family == "gpt_oss" else 1.5  # gpt-oss's YaRN sharpens attention as well.
+
+    weights.linear(f"{name}.q_proj", q_size, hidden_size, bias=qkv_bias, gain=sharpness)
+    weights.linear(f"{name}.k_proj", kv_size, hidden_size, bias=qkv_bias, gain=sharpness)
+    weights.linear(f"{name}.v_proj", kv_size, hidden_size, bias=qkv_bias)
+    weights.linear(f"{name}.o_proj", hidden_size, q_size, bias=o_proj_bias)
+    if family in ("qwen3", "qwen3_vl"):
+        weights.norm(f"{name}.q_norm", head_dim, gain=sharpness)
+        weights.norm(f"{name}.k_norm", head_dim, gain=sharpness)
+    if family == "gpt_oss":
+        weights.add(f"{name}.sinks", num_heads, std=1.0, mean=3.0)
+
+
+def add_mlp(weights: Weights, config: Json, name: str) -> None:
+    hidden_size = config["hidden_size"]
+    inner_size = config["intermediate_size"]
+    num_experts = config.get("num_local_experts")
+    if not num_experts:
+        weights.gated_mlp(name, hidden_size, inner_size, bias=config.get("mlp_bias", False))
+        return
+    weights.linear(f"{name}.router", num_experts, hidden_size, bias=True)
+    # With this gain, the activation reaches its clamp.
+    gate_up_proj = f"{name}.experts.gate_up_proj"
+    weights.mxfp4(gate_up_proj, num_experts, 2 * inner_size, hidden_size, gain=5.0)
+    weights.mxfp4(f"{name}.experts.down_proj", num_experts, hidden_size, inner_size, gain=0.07)
+
+
+def add_model(weights: Weights, family: str, config_changes: Json) -> Json:
+    """Adds a whole model's weights, and returns its config.json."""
     text = decoder_config(family) | config_changes
-    add_decoder(w, family, text)
-    head: Json = dict(architectures=[ARCHITECTURES[family]], model_type=family)
-    if family == "gpt_oss":  # whose published config names no dtype
-        return head | text
-    size, marks = (
-        text["hidden_size"],
-        dict(vision_start_token_id=VISION_START, vision_end_token_id=VISION_END),
+    add_decoder(weights, family, text)
+    hidden_size = text["hidden_size"]
+    config: Json = dict(architectures=[ARCHITECTURES[family]], model_type=family)
+    vision_token_ids = dict(
+        vision_start_token_id=VISION_START,
+        vision_end_token_id=VISION_END,
+        image_token_id=IMAGE,
+        video_token_id=VIDEO,
     )
-    ids = dict(marks, image_token_id=IMAGE, video_token_id=VIDEO)
+
+    if family == "gpt_oss":  # Its published config names no dtype.
+        return config | text
     if family == "qwen3_vl":
         return dict(
-            head | ids,
+            config | vision_token_ids,
             text_config=dict(model_type="qwen3_vl_text", dtype="bfloat16") | text,
-            vision_config=add_qwen3_vision(w, "model.visual", size),
+            vision_config=add_qwen3_vision(weights, "model.visual", hidden_size),
             tie_word_embeddings=text["tie_word_embeddings"],
         )
-    head["torch_dtype"] = "bfloat16"
+    config["torch_dtype"] = "bfloat16"
     if family == "qwen2_5_vl":
-        return dict(
-            head | ids | text, vision_config=add_qwen2_5_vision(w, "visual", size, fused_qkv=True)
-        )
+        vision = add_qwen2_5_vision(weights, "visual", hidden_size, fused_qkv=True)
+        return dict(config | vision_token_ids | text, vision_config=vision)
     if family == "qwen2_5_omni":
-        vision = add_qwen2_5_vision(w, "thinker.visual", size, fused_qkv=False)
-        thinker = dict(
-            marks, model_type="qwen2_5_omni_thinker", image_token_index=IMAGE, video_token_index=VIDEO,
-            audio_token_index=AUDIO, audio_start_token_id=AUDIO_START, audio_end_token_id=AUDIO_END,
-            bos_token_id=START, eos_token_id=EOS, pad_token_id=PAD, position_id_per_seconds=25, seconds_per_chunk=2,
-            text_config=dict(text, model_type="qwen2_5_omni_text", bos_token_id=None, eos_token_id=None),
-            vision_config=dict(vision, model_type="qwen2_5_omni_vision_encoder"),
-            audio_config=add_audio(w, "thinker.audio_tower", size),
-        )  # fmt: skip
-        w.norm("talker.model.norm", 8)  # stand-ins for the speech stages, which a loader must skip
-        w.linear("token2wav.code2wav_dit_model.proj_out", 8, 8)
-        return dict(head, thinker_config=thinker, enable_audio_output=False, enable_talker=False)
-    return head | text
+        thinker = add_omni_towers(weights, text)
+        return dict(config, thinker_config=thinker, enable_audio_output=False, enable_talker=False)
+    return config | text
 
 
-def write_tokenizer(family: str, out: Path) -> None:
-    """Write tokenizer.json, tokenizer_config.json and the chat template."""
-    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
-    vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
-    tokens = [
-        f"<|{name}|>"
-        for name in dict(llama=CHATML, gpt_oss=HARMONY, qwen2_5_omni=OMNI).get(family, QWEN)
-    ]
-    tokenizer = Tokenizer(models.BPE(vocab, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
+def add_omni_towers(weights: Weights, text: Json) -> Json:
+    """Adds all of Qwen2.5-Omni but its decoder, and returns its thinker_config."""
+    vision = add_qwen2_5_vision(weights, "thinker.visual", text["hidden_size"], fused_qkv=False)
+    audio = add_audio(weights, "thinker.audio_tower", text["hidden_size"])
+    # These stand in for the speech stages, which a loader must skip.
+    weights.norm("talker.model.norm", 8)
+    weights.linear("token2wav.code2wav_dit_model.proj_out", 8, 8)
+    return dict(
+        model_type="qwen2_5_omni_thinker",
+        vision_start_token_id=VISION_START,
+        vision_end_token_id=VISION_END,
+        image_token_index=IMAGE,
+        video_token_index=VIDEO,
+        audio_token_index=AUDIO,
+        audio_start_token_id=AUDIO_START,
+        audio_end_token_id=AUDIO_END,
+        bos_token_id=START,
+        eos_token_id=EOS,
+        pad_token_id=PAD,
+        position_id_per_seconds=25,
+        seconds_per_chunk=2,
+        text_config=text
+        | dict(model_type="qwen2_5_omni_text", bos_token_id=None, eos_token_id=None),
+        vision_config=dict(vision, model_type="qwen2_5_omni_vision_encoder"),
+        audio_config=audio,
     )
-    tokenizer.add_special_tokens(tokens)
+
+
+def byte_level_alphabet() -> list[str]:
+    """Returns the character that stands for each byte in a byte-level BPE vocabulary."""
+    alphabet = [chr(byte) for byte in range(256)]
+    unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    for index, byte in enumerate(unprintable):
+        alphabet[byte] = chr(256 + index)
+    return alphabet
+
+
+def write_tokenizer(family: str, folder: Path) -> None:
+    """Writes tokenizer.json, tokenizer_config.json and the chat template."""
+    vocab = {character: byte for byte, character in enumerate(byte_level_alphabet())}
+    names = dict(llama=CHATML, gpt_oss=HARMONY, qwen2_5_omni=OMNI).get(family, QWEN)
+    special_tokens = [f"<|{name}|>" for name in names]
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special_tokens)
     config: Json = dict(
-        tokenizer_class="PreTrainedTokenizerFast", pad_token=tokens[0], eos_token=tokens[2]
+        tokenizer_class="PreTrainedTokenizerFast",
+        pad_token=tokenizer.id_to_token(PAD),
+        eos_token=tokenizer.id_to_token(EOS),
     )
     if family.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
-        tokenizer.add_tokens(
-            ["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if "qwen3" in family else [])]
-        )
+        tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
         config.update(tokenizer_class="Qwen2Tokenizer", bos_token=None, unk_token=None)
+    if family.startswith("qwen3"):
+        tokenizer.add_tokens(["<think>", "</think>"])
     if family == "qwen2_5_omni":
+        media_names = [name for name in OMNI if name not in CHATML]
         config["extra_special_tokens"] = {
-            f"{name.lower()}_token": f"<|{name}|>" for name in OMNI[3:]
+            f"{name.lower()}_token": f"<|{name}|>" for name in media_names
         }
-    tokenizer.save(str(out / "tokenizer.json"))
-    (out / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+    (folder / "chat_template.jinja").write_text(chat_template(family))
 
+
+def chat_template(family: str) -> str:
+    """Returns a minimal template in the family's format, which is ChatML or Harmony."""
     parts = {"text": "{{ part.text }}"} | PLACEHOLDERS.get(family, {})
     branches = "".join(
         f"{{% if part.type == '{kind}' %}}{text}{{% endif %}}" for kind, text in parts.items()
     )
-    body = "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    body += branches + "{% endfor %}{% endif %}"
-    turn, reply = "<|im_start|>{{ m.role }}\n" + body + "<|im_end|>\n", "<|im_start|>assistant\n"
+    content = "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    content += branches + "{% endfor %}{% endif %}"
     if family == "gpt_oss":
         channel = "{% if m.role == 'assistant' %}<|channel|>final{% endif %}"
-        turn, reply = (
-            "<|start|>{{ m.role }}" + channel + "<|message|>" + body + "<|end|>",
-            "<|start|>assistant",
-        )
-    template = (
-        "{% for m in messages %}"
-        + turn
-        + "{% endfor %}{% if add_generation_prompt %}"
-        + reply
-        + "{% endif %}"
-    )
-    (out / "chat_template.jinja").write_text(template)
+        turn = "<|start|>{{ m.role }}" + channel + "<|message|>" + content + "<|end|>"
+        generation_prompt = "<|start|>assistant"
+    else:
+        turn = "<|im_start|>{{ m.role }}\n" + content + "<|im_end|>\n"
+        generation_prompt = "<|im_start|>assistant\n"
+    turns = "{% for m in messages %}" + turn + "{% endfor %}"
+    return turns + "{% if add_generation_prompt %}" + generation_prompt + "{% endif %}"
 
 
-def make_tiny(family: str, out: Path, seed: int = 0, **config_changes: Any) -> Path:
-    """Write a checkpoint into `out`. `config_changes` update the decoder's config before its weights are made."""
-    out.mkdir(parents=True, exist_ok=True)
-    w = Weights(seed)
-    files = dict(config=add_model(family, w, config_changes))
-    files["generation_config"] = dict(eos_token_id=[EOS, PAD], pad_token_id=PAD)
+def write_sharded_weights(weights: Weights, folder: Path) -> None:
+    """Writes two files and their index. The tensors alternate, so every layer spans both files."""
+    file_names = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    weight_map = {name: file_names[index % 2] for index, name in enumerate(weights.tensors)}
+    for file_name in file_names:
+        names = [name for name in weights.tensors if weight_map[name] == file_name]
+        shard = {name: weights.tensors[name] for name in names}
+        save_file(shard, folder / file_name, {"format": "pt"})
+    total_size = sum(tensor.nbytes for tensor in weights.tensors.values())
+    index = dict(metadata=dict(total_size=total_size), weight_map=weight_map)
+    write_json(folder / "model.safetensors.index.json", index)
+
+
+def write_json(path: Path, content: Json) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
+def make_tiny(family: str, folder: Path, seed: int = 0, **config_changes: Any) -> Path:
+    """Writes a checkpoint into `folder`, and returns the folder.
+
+    `config_changes` update the decoder's config before its weights are made.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = Weights(seed)
+    write_json(folder / "config.json", add_model(weights, family, config_changes))
+    write_json(folder / "generation_config.json", dict(eos_token_id=[EOS, PAD], pad_token_id=PAD))
     if family in VISION_FAMILIES:
-        files |= processor_files(family)
-    write_tokenizer(family, out)
-    shards = (
-        ["model.safetensors"]
-        if family == "llama"
-        else [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
-    )
-    where = {
-        name: shards[index % len(shards)] for index, name in enumerate(w.tensors)
-    }  # layers span shards
-    for shard in shards:
-        save_file(
-            {name: t for name, t in w.tensors.items() if where[name] == shard},
-            out / shard,
-            {"format": "pt"},
-        )
-    if len(shards) > 1:
-        metadata = dict(total_size=sum(tensor.nbytes for tensor in w.tensors.values()))
-        files["model.safetensors.index"] = dict(metadata=metadata, weight_map=where)
-    for name, content in files.items():
-        (out / f"{name}.json").write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
-    return out
+        for name, content in processor_files(family).items():
+            write_json(folder / f"{name}.json", content)
+    write_tokenizer(family, folder)
+    if family == "llama":
+        save_file(weights.tensors, folder / "model.safetensors", {"format": "pt"})
+    else:
+        write_sharded_weights(weights, folder)
+    return folder
