@@ -1,3 +1,5 @@
+"""Settings and configs that are read, and those that are refused by name."""
+
 import json
 from pathlib import Path
 
@@ -14,9 +16,8 @@ NAN = float("nan")
 
 def read(tiny, tmp_path, **changes):
     config = json.loads((tiny("llama") / "config.json").read_text()) | changes
-    (tmp_path / "config.json").write_text(
-        json.dumps(config), encoding="utf-8-sig"
-    )  # as Notepad may save it
+    # The file has a byte-order mark, as Notepad may save it.
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     return read_model_config(ModelFiles.find(f"{tmp_path}/"))
 
 
@@ -60,10 +61,8 @@ def test_yarn_lengthens_the_context_and_raises_the_amplitude(tiny, tmp_path):
         tmp_path,
         rope_scaling=dict(rope_type="yarn", factor=32, original_max_position_embeddings=4096),
     )
-    assert (config.max_length, config.rope.frequencies.amplitude) == (
-        131072,
-        pytest.approx(1.3466, abs=1e-4),
-    )
+    assert config.max_length == 131072
+    assert config.rope.frequencies.amplitude == pytest.approx(1.3466, abs=1e-4)
 
 
 def test_a_model_that_is_not_there(tmp_path):
@@ -78,7 +77,7 @@ def test_a_model_that_is_not_there(tmp_path):
         LLM(tmp_path / "config.json")
 
 
-def test_vllm_s_spellings_are_read():
+def test_vllm_s_arguments_are_read():
     arguments = dict(
         dtype=torch.float16,
         tensor_parallel_size=1,
@@ -86,9 +85,8 @@ def test_vllm_s_spellings_are_read():
         tokenizer=None,
         max_model_len=None,
     )
-    assert EngineConfig.from_arguments(Path("a/b"), **arguments) == EngineConfig(
-        model="a/b", dtype="float16"
-    )
+    config = EngineConfig.from_arguments(Path("a/b"), **arguments)
+    assert config == EngineConfig(model="a/b", dtype="float16")
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ from tests.support.engines import greedy, small_llm
 from tests.support.trials import warnings, winners
 from turnout.platforms.presets import preset_platform
 
-AITER, GEMM = "VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_TRITON_GEMM"
-BF16, MXFP8 = "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8"
+AITER = "VLLM_ROCM_USE_AITER"
+GEMM = "VLLM_ROCM_USE_AITER_TRITON_GEMM"
+BF16 = "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16"
+MXFP8 = "VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8"
 
 
 @pytest.mark.parametrize(
@@ -45,9 +47,8 @@ BF16, MXFP8 = "VLLM_USE_FLASHINFER_MOE_MXFP4_BF16", "VLLM_USE_FLASHINFER_MOE_MXF
 def test_the_variables(tiny, monkeypatch, caplog, variables, preset, kernels, op, provider):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    plan = setup_for(
-        tiny("gpt_oss"), preset_platform(preset, ["aiter", "flashinfer"]), kernels=kernels
-    ).plan
+    platform = preset_platform(preset, ["aiter", "flashinfer"])
+    plan = setup_for(tiny("gpt_oss"), platform, kernels=kernels).plan
     assert winners(plan, op) == {provider}
     assert not warnings(caplog)
 
@@ -59,7 +60,7 @@ def test_a_value_that_is_neither_on_nor_off_is_refused(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "plain"),
+    ("config", "reference_ops"),
     [
         ({"custom_ops": ["all"]}, set()),
         ({"custom_ops": ["none"]}, {"rope", "norm"}),
@@ -70,14 +71,11 @@ def test_a_value_that_is_neither_on_nor_off_is_refused(tiny, monkeypatch):
         (3, set()),
     ],
 )
-def test_custom_ops_reaches_only_the_ops_that_it_reaches_in_vllm(tiny, config, plain):
+def test_custom_ops_reaches_only_the_ops_that_it_reaches_in_vllm(tiny, config, reference_ops):
     plan = setup_for(tiny("qwen3_vl"), compilation_config=config).plan
-    assert {
-        each.kernel.op.name for each in plan.choices if each.kernel.provider == "reference"
-    } == {
-        "embedding",
-        *plain,
-    }
+    kernels = [choice.kernel for choice in plan.choices]
+    on_reference = {kernel.op.name for kernel in kernels if kernel.provider == "reference"}
+    assert on_reference == {"embedding", *reference_ops}
 
 
 def test_silu_and_mul_changes_nothing_and_says_why(tiny, caplog):
@@ -92,10 +90,8 @@ def test_the_kernels_setting_overrules_custom_ops_and_unknown_names_only_warn(ti
     config = {"custom_ops": ["none", "+quant_fp8"], "level": 3}
     plan = setup_for(tiny("llama"), H100, compilation_config=config, kernels="rope=triton").plan
     assert (winners(plan, "rope"), winners(plan, "norm")) == ({"triton"}, {"reference"})
-    assert [
-        "not level" in warnings(caplog)[0],
-        "+quant_fp8 has no effect" in warnings(caplog)[1],
-    ] == [True, True]
+    assert "not level" in warnings(caplog)[0]
+    assert "+quant_fp8 has no effect" in warnings(caplog)[1]
 
 
 @pytest.mark.parametrize(
@@ -121,9 +117,7 @@ def test_a_longer_context_than_the_model_s_needs_vllm_s_variable(tiny, monkeypat
     ):
         small_llm(folder, max_model_len=128)
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    long, usual = (
-        small_llm(each, max_model_len=128).generate("x" * 100, greedy(4))
-        for each in (folder, tiny("llama"))
-    )
-    assert long[0].outputs[0].token_ids == usual[0].outputs[0].token_ids
+    (extended,) = small_llm(folder, max_model_len=128).generate("x" * 100, greedy(4))
+    (usual,) = small_llm(tiny("llama"), max_model_len=128).generate("x" * 100, greedy(4))
+    assert extended.outputs[0].token_ids == usual.outputs[0].token_ids
     assert "its output may be poor" in warnings(caplog)[0]

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-import transformers
 
 from tests.support.engines import greedy, small_llm
 from tests.support.sweep import ABSENT, edit_json
@@ -17,15 +16,18 @@ from turnout.config.generation import HONOURED_KEYS
 
 PROMPT = list(b"Hello there, 12 friends.")
 COUNT = 8
-# transformers' keys that choose no token: what it returns, how it computes, beam search's details and its helpers.
-WITHOUT_EFFECT = """_from_model_config _commit_hash transformers_version pad_token_id bos_token_id
-eos_token_id max_length decoder_start_token_id use_cache cache_implementation cache_config max_cache_len
-compile_config disable_compile low_memory prefill_chunk_size continuous_batching_config renormalize_logits
-remove_invalid_values output_attentions output_scores output_hidden_states output_logits
-return_dict_in_generate early_stopping length_penalty diversity_penalty is_assistant num_assistant_tokens
-num_assistant_tokens_schedule assistant_confidence_threshold prompt_lookup_num_tokens use_mtp
-max_matching_ngram_size assistant_early_exit assistant_lookbehind target_lookbehind assistant_ensemble_weight
-speculation_type"""
+# transformers' keys that choose no token. They are for what it returns and how it computes, for the
+# details of beam search, and for speculative decoding.
+NO_EFFECT_KEYS = """
+    _from_model_config _commit_hash transformers_version pad_token_id bos_token_id eos_token_id
+    max_length decoder_start_token_id use_cache cache_implementation cache_config max_cache_len
+    compile_config disable_compile low_memory prefill_chunk_size continuous_batching_config
+    renormalize_logits remove_invalid_values output_attentions output_scores output_hidden_states
+    output_logits return_dict_in_generate early_stopping length_penalty diversity_penalty
+    is_assistant num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
+    prompt_lookup_num_tokens use_mtp max_matching_ngram_size assistant_early_exit
+    assistant_lookbehind target_lookbehind assistant_ensemble_weight speculation_type
+"""
 
 
 @pytest.fixture
@@ -42,10 +44,8 @@ def configure(folder, **settings):
     edit_json(folder / "generation_config.json", settings)
 
 
-def read(folder, **options):
-    return read_generation_config(
-        ModelFiles.find(str(folder)), **({"tokenizer_eos": None} | options)
-    )
+def read(folder, tokenizer_eos=None, **options):
+    return read_generation_config(ModelFiles.find(str(folder)), tokenizer_eos, **options)
 
 
 def reply(llm, **settings):
@@ -54,15 +54,18 @@ def reply(llm, **settings):
 
 
 def transformers_reply(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return model.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=COUNT)[
-        0, len(PROMPT) :
-    ].tolist()
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    (token_ids,) = model.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=COUNT)
+    return token_ids[len(PROMPT) :].tolist()
 
 
 def test_every_key_that_transformers_knows_is_honoured_named_or_without_effect():
-    known = set(vars(transformers.GenerationConfig()))
-    assert known - {*HONOURED_KEYS, *UNAPPLIED_KEYS, *WITHOUT_EFFECT.split()} == set()
+    from transformers import GenerationConfig
+
+    known = set(vars(GenerationConfig()))
+    assert known - {*HONOURED_KEYS, *UNAPPLIED_KEYS, *NO_EFFECT_KEYS.split()} == set()
 
 
 @pytest.mark.parametrize("generation_eos", [[EOS, PAD], ABSENT])
@@ -130,11 +133,9 @@ def test_the_user_may_override_the_model_s_settings_or_set_them_aside(folder):
     assert overridden.sampling_defaults == dict(temperature=0.1, top_k=20, max_tokens=9)
     assert not overridden.banned
     aside = read(folder, source="vllm")
-    assert (aside.sampling_defaults, bool(aside.banned), aside.eos_token_ids) == (
-        {},
-        False,
-        {EOS, PAD},
-    )
+    assert aside.sampling_defaults == {}
+    assert not aside.banned
+    assert aside.eos_token_ids == {EOS, PAD}
 
 
 def test_keys_that_shape_sampling_and_are_not_applied_are_named(folder, caplog):
@@ -151,10 +152,8 @@ def test_keys_that_shape_sampling_and_are_not_applied_are_named(folder, caplog):
     assert not caplog.text
     configure(folder, num_beams=4, no_repeat_ngram_size=3, forced_bos_token_id=0)
     read(folder)
-    assert (
-        "sets num_beams, no_repeat_ngram_size and forced_bos_token_id, which Turnout does not apply"
-        in caplog.text
-    )
+    keys = "num_beams, no_repeat_ngram_size and forced_bos_token_id"
+    assert f"sets {keys}, which Turnout does not apply" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
-"""Whole models beside transformers. On a GPU they run through the Triton kernels and graphs."""
+"""Compares whole models with transformers. On a GPU they run in Triton kernels and CUDA graphs."""
+
+import functools
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tests.support.engines import (
     assert_same,
     engine_of,
     greedy,
+    logprobs_of,
     small_llm,
     turn,
 )
@@ -31,63 +34,97 @@ VARIANTS = {
     "biases": ("llama", dict(attention_bias=True, mlp_bias=True)),
     "sliding window": ("qwen2", SLIDING),
 }
+# Triton's interpreter takes time for every tile of every weight, so these models have few.
+SMALLEST = dict(
+    num_hidden_layers=2,
+    hidden_size=64,
+    intermediate_size=64,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    vision_sizes=dict(size=32, inner=32, depth=1, deepstack_blocks=[0]),
+)
+
+
+@pytest.fixture(scope="module")
+def oracle_for():
+    """Returns the float32 oracle for a checkpoint, which is loaded once."""
+    return functools.cache(Oracle)
 
 
 def cases(family):
-    texts = [(text, []) for text in TEXTS]
-    return texts + (
-        [(TEXTS[0], PICTURES[:1]), (TEXTS[1], PICTURES)] if family in VISION_FAMILIES else []
-    )
+    """Returns the family's prompts, each as a text and a list of images."""
+    prompts = [(text, []) for text in TEXTS]
+    if family in VISION_FAMILIES:
+        prompts += [(TEXTS[0], PICTURES[:1]), (TEXTS[1], PICTURES)]
+    return prompts
+
+
+def planned_kernels(llm):
+    """Returns the op and the provider of every kernel in an engine's plan."""
+    choices = llm._engine.setup.plan.choices
+    return {(choice.kernel.op.name, choice.kernel.provider) for choice in choices}
+
+
+def ops_on_triton(llm):
+    return {op for op, provider in planned_kernels(llm) if provider.startswith("triton")}
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *VARIANTS])
-def test_greedy_tokens_and_logprobs(tiny, name):
+def test_greedy_tokens_and_logprobs(tiny, oracle_for, name):
     family, changes = VARIANTS.get(name, (name, {}))
     folder = tiny(family, **changes)
-    llm, oracle = small_llm(folder), Oracle(folder)
+    llm = small_llm(folder)
     outputs = llm.chat([turn(*case) for case in cases(family)], greedy(16))
     for output, case in zip(outputs, cases(family), strict=True):
-        assert_same(output, oracle.greedy(*case, count=16))
+        assert_same(output, oracle_for(folder).greedy(*case, count=16))
     if GPU:
         assert engine_of(llm).runner.graphs
-        kernels = {
-            (each.kernel.op.name, each.kernel.provider) for each in llm._engine.setup.plan.choices
-        }
-        on_triton = {op for op, provider in kernels if provider.startswith("triton")}
-        assert on_triton == {
-            "rope",
-            "attention",
-            "norm",
-            "sampling",
-            *(["mxfp4_moe"] if name == "gpt_oss" else []),
-            *(["vision_attention"] if family in VISION_FAMILIES else []),
-        }
-        assert (("linear", "torch_triton") in kernels) == (name != "gpt_oss")
+        expected_ops = {"rope", "attention", "norm", "sampling"}
+        if family == "gpt_oss":
+            expected_ops.add("mxfp4_moe")
+        if family in VISION_FAMILIES:
+            expected_ops.add("vision_attention")
+        assert ops_on_triton(llm) == expected_ops
+        assert (("linear", "torch_triton") in planned_kernels(llm)) == (family != "gpt_oss")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+def test_a_whole_model_through_triton(tiny, family):
+    """A prefill and a decode, which without a GPU run in Triton's interpreter."""
+    pytest.importorskip("triton")
+    folder = tiny(family, **SMALLEST)
+    images = PICTURES[2:] if family == "qwen3_vl" else []
+    llm = small_llm(folder, kernels="triton", enforce_eager=not GPU)
+    assert ops_on_triton(llm) >= {"linear", "rope", "attention", "norm", "sampling"}
+    assert ("vision_attention" in ops_on_triton(llm)) == bool(images)
+    (output,) = llm.chat(turn("Hi", images), greedy(2))
+    assert_same(output, Oracle(folder).greedy("Hi", images, count=2))
 
 
 @pytest.mark.parametrize(
     ("family", "kernels"),
     [
         ("llama", "reference"),
-        exhaustive("llama", "triton"),  # each takes over a minute in the interpreter
         ("qwen3_vl", "reference"),
+        # The test above covers these with smaller models.
+        exhaustive("llama", "triton"),
         exhaustive("qwen3_vl", "triton"),
     ],
 )
-def test_forced_providers(tiny, family, kernels):
+def test_forced_providers(tiny, oracle_for, family, kernels):
     if kernels == "triton":
         pytest.importorskip("triton")
-    case = ("Hi", PICTURES[2:] if family == "qwen3_vl" else [])
-    (output,) = small_llm(tiny(family), kernels=kernels).chat(turn(*case), greedy(3))
-    assert_same(output, Oracle(tiny(family)).greedy(*case, count=3))
+    images = PICTURES[2:] if family == "qwen3_vl" else []
+    (output,) = small_llm(tiny(family), kernels=kernels).chat(turn("Hi", images), greedy(3))
+    assert_same(output, oracle_for(tiny(family)).greedy("Hi", images, count=3))
 
 
-@pytest.mark.parametrize(
-    "family", [name for name in FAMILIES if name != "gpt_oss"]
-)  # it would save experts expanded
-def test_a_checkpoint_saved_by_transformers(tiny, tmp_path, family):
-    """Of Omni, that is the thinker alone."""
-    oracle, case = Oracle(tiny(family)), cases(family)[-1]
+# transformers would save gpt-oss with its experts expanded.
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])
+def test_a_checkpoint_saved_by_transformers(tiny, oracle_for, tmp_path, family):
+    """For Omni, that is the thinker alone."""
+    oracle = oracle_for(tiny(family))
+    case = cases(family)[-1]
     expected = oracle.greedy(*case)
     oracle.model.save_pretrained(tmp_path)
     oracle.tokenizer.save_pretrained(tmp_path)
@@ -96,40 +133,44 @@ def test_a_checkpoint_saved_by_transformers(tiny, tmp_path, family):
 
         Qwen2VLImageProcessorPil.from_pretrained(tiny(family)).save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
-    assert_same(small_llm(tmp_path).chat(turn(*case), greedy(16))[0], expected)
+    (output,) = small_llm(tmp_path).chat(turn(*case), greedy(16))
+    assert_same(output, expected)
 
 
 @pytest.mark.parametrize(
     "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)], ids=str
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_16_bit_error_is_within_twice_that_of_transformers(tiny, family, dtype, record_property):
-    """Both are scored on the tokens that Turnout chose, and on the prompt, against transformers in float32."""
-    exact, peer = Oracle(tiny(family)), Oracle(tiny(family), dtype, "cuda" if GPU else "cpu")
-    outputs = small_llm(tiny(family), dtype=dtype).chat(
-        [turn(*each) for each in cases(family)], greedy(32, prompt_logprobs=0)
-    )
-    scored = [
-        (*case, output.outputs[0].token_ids)
-        for case, output in zip(cases(family), outputs, strict=True)
-    ]
-    scores = ([oracle.score(*each) for each in scored] for oracle in (exact, peer))
-    assert_error_within_twice(outputs, *scores, record_property)
+def test_16_bit_error_is_within_twice_that_of_transformers(
+    tiny, oracle_for, family, dtype, record_property
+):
+    """Both are compared with transformers in float32, on the prompt and on Turnout's tokens."""
+    exact = oracle_for(tiny(family))
+    peer = Oracle(tiny(family), dtype, device="cuda" if GPU else "cpu")
+    llm = small_llm(tiny(family), dtype=dtype)
+    outputs = llm.chat([turn(*case) for case in cases(family)], greedy(32, prompt_logprobs=0))
+    exact_scores = []
+    peer_scores = []
+    for (text, images), output in zip(cases(family), outputs, strict=True):
+        token_ids = output.outputs[0].token_ids
+        exact_scores.append(exact.score(text, images, token_ids))
+        peer_scores.append(peer.score(text, images, token_ids))
+    assert_error_within_twice(outputs, exact_scores, peer_scores, record_property)
 
 
 @pytest.mark.hub
 def test_smollm2_with_its_real_weights():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    llm = small_llm(name)
-    oracle, texts = (
-        Oracle(ModelFiles.find(name).folder),
-        ["Why is the sky blue?", "Count from 1 to 10 in French."],
-    )
-    for output, text in zip(
-        llm.chat([turn(text) for text in texts], greedy(32)), texts, strict=True
-    ):
-        expected = oracle.greedy(text, count=32)
-        assert_same(output, expected, tolerance=1e-3)
-        assert output.outputs[0].text == oracle.tokenizer.decode(
-            expected.token_ids, skip_special_tokens=True
-        )
+    texts = ["Why is the sky blue?", "Count from 1 to 10 in French."]
+    outputs = small_llm(name).chat([turn(text) for text in texts], greedy(32))
+    oracle = Oracle(ModelFiles.find(name).folder)
+    for output, text in zip(outputs, texts, strict=True):
+        # If each token is the likeliest after those before it, greedy decoding gives these tokens.
+        # One pass over them shows that, in place of 32 steps.
+        reply = output.outputs[0]
+        assert len(reply.token_ids) == 32
+        assert output.prompt_token_ids == oracle.inputs(text, [])["input_ids"][0].tolist()
+        likeliest = oracle.score(text, [], reply.token_ids)[-33:-1].max(dim=1)
+        assert reply.token_ids == likeliest.indices.tolist()
+        assert logprobs_of(reply) == pytest.approx(likeliest.values.tolist(), abs=1e-3)
+        assert reply.text == oracle.tokenizer.decode(reply.token_ids, skip_special_tokens=True)

@@ -6,8 +6,6 @@ import json
 import shutil
 
 import pytest
-import transformers as hf
-from transformers.modeling_rope_utils import RopeParameters
 
 from tests.support.engines import assert_same
 from tests.support.record import TOO_OLD
@@ -150,24 +148,25 @@ HARMLESS_READS = {
     "head_dim",  # sizes only the rotary table there, so that any other value fails
     "max_position_embeddings",  # a warning about the length
     "tie_word_embeddings",  # of a part that has no head
-    *("gradient_checkpointing", "init_std", "initializer_factor"),  # for training
-    *(
-        "decoder",
-        "generator",
-        "text_config",
-        "text_encoder",
-    ),  # places to look for the decoder's config
-    *(
-        "vision_aspect_ratio",
-        "vision_feature_layer",
-        "vision_feature_select_strategy",
-    ),  # other families' arguments
+    # For training
+    "gradient_checkpointing",
+    "init_std",
+    "initializer_factor",
+    # Places to look for the decoder's config
+    "decoder",
+    "generator",
+    "text_config",
+    "text_encoder",
+    # Other families' arguments
+    "vision_aspect_ratio",
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
 }
 
 
 @pytest.fixture(scope="module")
 def sweeps(tiny, tmp_path_factory):
-    """Returns a family's sweep. YaRN and the window are on, so that their settings have an effect."""
+    """Returns a family's sweep. YaRN and the window are on, so that their settings count."""
 
     @functools.cache
     def sweep(family):
@@ -203,8 +202,10 @@ def schemas_by_level(name):
 
 def schemas_and_classes(name):
     """Yields each of a family's schemas with the class that it mirrors."""
+    from transformers import CONFIG_MAPPING
+
     for path, schema in schemas_by_level(name).items():
-        config_class = hf.CONFIG_MAPPING[name]
+        config_class = CONFIG_MAPPING[name]
         for key in path:
             config_class = config_class.sub_configs[key]
         yield schema, config_class
@@ -212,11 +213,11 @@ def schemas_and_classes(name):
 
 def levels(section, path=()):
     """Returns the path to each config in config.json, with its content."""
-    nested = [key for key in section if key in SUB_CONFIGS or key == "thinker_config"]
-    return [
-        (path, section),
-        *(level for key in nested for level in levels(section[key], (*path, key))),
-    ]
+    result = [(path, section)]
+    for key in section:
+        if key in SUB_CONFIGS or key == "thinker_config":
+            result += levels(section[key], (*path, key))
+    return result
 
 
 def decoder_level(sweep):
@@ -232,10 +233,12 @@ def test_every_family_has_a_tiny_checkpoint():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_field_of_transformers_is_declared_with_its_default(family):
+    from transformers.modeling_rope_utils import RopeParameters
+
     for schema, config_class in schemas_and_classes(family):
         defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
         assert set(defaults) <= declared_keys(schema) <= set(CHANGES) | SUB_CONFIGS, config_class
-        if TOO_OLD:  # whose classes lack some of the fields and aliases
+        if TOO_OLD:  # Its classes lack some of the fields and aliases
             continue
         as_json = json.loads(json.dumps({key: defaults[key] for key in schema.defaults}))
         assert schema.defaults == as_json, config_class
@@ -249,37 +252,42 @@ def test_every_field_of_transformers_is_declared_with_its_default(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_key_that_transformers_reads_is_declared(sweeps, family):
     """Its code also reads keys that are no fields, such as is_causal."""
-    generation_keys = set(hf.GenerationConfig().to_dict())
+    from transformers import GenerationConfig
+
+    generation_keys = set(GenerationConfig().to_dict())
     for schema, config_class in schemas_and_classes(family):
-        read = {
-            name for name in sweeps(family).reads[config_class] if not hasattr(config_class, name)
-        }
-        assert sorted(read - HARMLESS_READS - generation_keys - declared_keys(schema)) == [], (
-            config_class
-        )
+        reads = sweeps(family).reads[config_class]
+        non_fields = {name for name in reads if not hasattr(config_class, name)}
+        undeclared = non_fields - HARMLESS_READS - generation_keys - declared_keys(schema)
+        assert sorted(undeclared) == [], config_class
 
 
 def ignored_by_older_transformers(key, path):
-    return key in ("swiglu_alpha", "swiglu_limit") or (
-        key == "num_hidden_layers" and "vision_config" in path
-    )
+    if key == "num_hidden_layers":
+        return "vision_config" in path
+    return key in ("swiglu_alpha", "swiglu_limit")
 
 
-def field_cases(sweep, family, own):
-    """Returns the changes to keys that transformers has in a level's class or in any decoder's, or to the rest."""
+def field_cases(sweep, family, declared):
+    """Returns changes to config.json, each with the path to its level.
+
+    With `declared`, they are to the keys of that level's class, and at the decoder's level to those
+    of any family's decoder. Otherwise they are to all other keys.
+    """
     decoder_keys = {key for other in families.FAMILIES for key in declared_keys(other.schema)}
     cases = []
     for path, section in levels(json.loads((sweep.folder / "config.json").read_text())):
-        own_keys = declared_keys(schemas_by_level(family).get(path, Schema()))
+        level_keys = declared_keys(schemas_by_level(family).get(path, Schema()))
         if "vocab_size" in section:
-            own_keys |= decoder_keys
+            level_keys |= decoder_keys
         for key, values in CHANGES.items():
-            if (key in own_keys) == own and not (
-                TOO_OLD and ignored_by_older_transformers(key, path)
-            ):
-                others = [value for value in (*values, None) if value != section.get(key, ABSENT)]
-                others += [ABSENT] if key in section else []
-                cases += [({key: value}, path) for value in others]
+            if (key in level_keys) != declared:
+                continue
+            if TOO_OLD and ignored_by_older_transformers(key, path):
+                continue
+            for value in (*values, None, ABSENT):
+                if value != section.get(key, ABSENT):
+                    cases.append(({key: value}, path))
     return cases
 
 
@@ -287,13 +295,13 @@ def field_cases(sweep, family, own):
 def test_each_field_changed_left_out_or_null(sweeps, family):
     sweep = sweeps(family)
     assert_same(sweep.output(), sweep.baseline)
-    check_each(sweep.check_config, field_cases(sweep, family, own=True))
+    check_each(sweep.check_config, field_cases(sweep, family, declared=True))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_field_at_a_level_where_it_does_not_belong(sweeps, family):
-    check_each(sweeps(family).check_config, field_cases(sweeps(family), family, own=False))
+    check_each(sweeps(family).check_config, field_cases(sweeps(family), family, declared=False))
 
 
 @pytest.mark.parametrize(

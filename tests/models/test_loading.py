@@ -1,3 +1,5 @@
+"""Loading checkpoints: which files and tensors are read, and which are refused."""
+
 import json
 import re
 import shutil
@@ -6,7 +8,6 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import Qwen2_5_VLVisionConfig
 
 from tests.support.described import setup_for
 from tests.support.engines import PICTURES, assert_same, greedy, logprobs_of, small_llm, turn
@@ -31,16 +32,6 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny("llama"), tmp_path / "model")
 
 
-def edit_weights(folder, **changes):
-    tensors = {
-        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
-    } | changes
-    save_file(
-        {name: tensor for name, tensor in tensors.items() if tensor is not None},
-        folder / "model.safetensors",
-    )
-
-
 def read_weights(folder):
     return {
         name: tensor.clone()
@@ -55,15 +46,32 @@ def write_weights(folder, tensors):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def edit_weights(folder, **changes):
+    """Replaces or adds tensors, and removes those that are None."""
+    tensors = read_weights(folder) | changes
+    write_weights(folder, {name: tensor for name, tensor in tensors.items() if tensor is not None})
+
+
+def plain_llm(folder, **settings):
+    """Returns an engine that compiles and captures nothing."""
+    return small_llm(folder, kernels="reference", enforce_eager=True, **settings)
+
+
+@pytest.fixture(scope="module")
+def llama_reply(tiny):
+    """The reply of the unchanged checkpoint."""
+    return reply(tiny("llama"))
+
+
 def reply(folder):
-    (output,) = small_llm(folder, kernels="reference").chat(turn("Hi"), greedy(3))
+    (output,) = plain_llm(folder).chat(turn("Hi"), greedy(3))
     return output.prompt_token_ids, output.outputs[0].token_ids, logprobs_of(output.outputs[0])
 
 
 def assert_as_transformers(folder):
     oracle = Oracle(folder)
     case = ("Hi", PICTURES[2:] if oracle.family in VISION_FAMILIES else [])
-    (output,) = small_llm(folder, kernels="reference").chat(turn(*case), greedy(3))
+    (output,) = plain_llm(folder).chat(turn(*case), greedy(3))
     assert_same(output, oracle.greedy(*case, count=3))
 
 
@@ -89,12 +97,12 @@ def test_a_missing_or_misshapen_tensor_is_refused_by_name(folder, tensor, messag
     "name",
     ["model.layers.0.mlp.up_proj.bias", "v_head.summary.weight", "model.layers.9.norm.weight"],
 )
-def test_a_tensor_that_cannot_change_the_result_is_only_reported(tiny, folder, caplog, name):
+def test_a_tensor_that_cannot_change_the_result_is_only_reported(llama_reply, folder, caplog, name):
     edit_weights(
         folder,
         **{name: torch.zeros(192), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)},
     )
-    assert reply(folder) == reply(tiny("llama"))
+    assert reply(folder) == llama_reply
     assert f"tensor {name}\n" in caplog.text
 
 
@@ -124,7 +132,7 @@ def test_one_tensor_under_two_names_is_refused(folder):
 
 
 def with_head(source, folder, family, last_row=None):
-    """Returns a copy of a tied checkpoint that also stores its head: for Qwen3-VL, in another dtype."""
+    """Returns a copy of a tied checkpoint that stores its head too, for Qwen3-VL in float32."""
     shutil.copytree(source, folder)
     tensors = read_weights(folder)
     (head,) = (tensor.clone() for name, tensor in tensors.items() if "embed_tokens" in name)
@@ -147,37 +155,36 @@ def test_a_stored_head_that_differs_is_used_in_spite_of_the_config(tiny, tmp_pat
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
 def test_a_stored_head_takes_memory_only_if_it_differs(tiny, tmp_path, family):
     def weight_bytes(folder):
-        return small_llm(folder, kernels="reference")._engine.setup.requirements.weight_bytes
+        return plain_llm(folder)._engine.setup.requirements.weight_bytes
 
     tied = weight_bytes(tiny(family))
     head_bytes = 4 * VOCAB * decoder_config(family)["hidden_size"]
-    assert weight_bytes(with_head(tiny(family), tmp_path / "equal", family)) == tied
-    assert (
-        weight_bytes(with_head(tiny(family), tmp_path / "trained", family, last_row=1.0))
-        == tied + head_bytes
-    )
+    equal = with_head(tiny(family), tmp_path / "equal", family)
+    trained = with_head(tiny(family), tmp_path / "trained", family, last_row=1.0)
+    assert weight_bytes(equal) == tied
+    assert weight_bytes(trained) == tied + head_bytes
 
 
 def test_the_memory_limits_count_a_trained_head(tiny, tmp_path):
     trained = with_head(tiny("llama"), tmp_path / "trained", "llama", last_row=1.0)
-    tied, untied = (
-        small_llm(path, kernels="reference")._engine.memory.summary
-        for path in (tiny("llama"), trained)
-    )
-    assert float(untied.split()[0]) - float(tied.split()[0]) == pytest.approx(
-        4 * VOCAB * 192 / 2**20, abs=0.011
-    )
+
+    def mib_of_weights(folder):
+        return float(plain_llm(folder)._engine.memory.summary.split()[0])
+
+    head_mib = 4 * VOCAB * 192 / 2**20
+    extra_mib = mib_of_weights(trained) - mib_of_weights(tiny("llama"))
+    assert extra_mib == pytest.approx(head_mib, abs=0.011)
 
 
-def test_every_rank_unties_a_head_that_differs_in_one_rank_s_share(tiny, tmp_path):
+def test_every_rank_unties_a_head_that_differs_in_one_rank_s_shard(tiny, tmp_path):
     trained = with_head(tiny("llama"), tmp_path / "trained", "llama", last_row=1.0)
     for rank in range(2):
-        made = make_setup(
+        setup = make_setup(
             EngineConfig(model=str(trained), device="cpu"),
             place=replace(RankInfo.first(2), rank=rank),
         )
-        slots = untie_if_trained(made, find_weights(made)).requirements.params
-        assert slots["lm_head.weight"].destination.shape == (VOCAB // 2, 192)
+        params = untie_if_trained(setup, find_weights(setup)).requirements.params
+        assert params["lm_head.weight"].destination.shape == (VOCAB // 2, 192)
 
 
 def test_a_stored_head_of_another_shape_is_refused(folder):
@@ -211,7 +218,7 @@ def test_other_names_that_transformers_loads(tiny, tmp_path, family, renames):
     for pattern, replacement in renames.items():
         tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
     write_weights(folder, tensors)
-    if family == "qwen2_5_omni" and TOO_OLD:  # which has no such names
+    if family == "qwen2_5_omni" and TOO_OLD:  # It has no such names.
         assert reply(folder) == reply(tiny(family))
     else:
         assert_as_transformers(folder)
@@ -225,9 +232,9 @@ def test_an_unknown_prefix_is_shown_in_the_refusal(folder):
         small_llm(folder)
 
 
-def test_float64_weights_are_read(tiny, folder):
+def test_float64_weights_are_read(llama_reply, folder):
     write_weights(folder, {name: tensor.double() for name, tensor in read_weights(folder).items()})
-    assert reply(folder) == reply(tiny("llama"))
+    assert reply(folder) == llama_reply
 
 
 @pytest.mark.parametrize("explicit", [None, "other.safetensors", "model.safetensors.index.json"])
@@ -241,9 +248,9 @@ def test_of_several_saves_in_one_folder_the_one_that_transformers_reads_is_used(
     assert_as_transformers(folder)
 
 
-def test_an_index_left_by_an_earlier_save_is_not_read(tiny, folder):
+def test_an_index_left_by_an_earlier_save_is_not_read(tiny, llama_reply, folder):
     shutil.copy(tiny("qwen3") / "model.safetensors.index.json", folder)
-    assert reply(folder) == reply(tiny("llama"))
+    assert reply(folder) == llama_reply
 
 
 @pytest.mark.parametrize("name", ["../model/model.safetensors", "pytorch_model.bin", 3])
@@ -253,9 +260,9 @@ def test_transformers_weights_must_name_safetensors_in_the_folder(folder, name):
         small_llm(folder)
 
 
-def test_an_adapter_is_refused_but_not_the_config_that_a_merge_left_behind(tiny, folder):
+def test_an_adapter_is_refused_but_not_the_config_that_a_merge_left_behind(llama_reply, folder):
     (folder / "adapter_config.json").write_text("{}")
-    assert reply(folder) == reply(tiny("llama"))
+    assert reply(folder) == llama_reply
     (folder / "adapter_model.safetensors").touch()
     with pytest.raises(ValueError, match=r"PEFT adapter \(adapter_config\.json\)"):
         small_llm(folder)
@@ -301,9 +308,8 @@ def test_rounding_is_reported_where_the_config_names_no_dtype(folder, caplog):
 def test_weights_that_are_wider_than_the_config_says_are_not_rounded_silently(
     folder, caplog, monkeypatch
 ):
-    monkeypatch.setattr(
-        "turnout.engine.precision.AVX512_BF16", "no CPU"
-    )  # such a one computes as a GPU does
+    # A CPU with this feature would compute in bfloat16, as a GPU does.
+    monkeypatch.setattr("turnout.engine.precision.AVX512_BF16", "no CPU")
     small_llm(folder, dtype="auto", device="cpu")
     edit_weights(folder, **{NAME: torch.randn(64, 192)})
     small_llm(folder, dtype="float32", device="cpu")
@@ -320,12 +326,8 @@ def test_a_truncated_or_absent_file_is_refused_by_name(folder):
     weights.unlink()
     with pytest.raises(ValueError, match=r"has no model\.safetensors"):
         small_llm(folder)
-    assert (
-        len(
-            small_llm(folder, load_format="dummy").generate("Hi", greedy(3))[0].outputs[0].token_ids
-        )
-        == 3
-    )
+    (output,) = plain_llm(folder, load_format="dummy").generate("Hi", greedy(3))
+    assert len(output.outputs[0].token_ids) == 3
 
 
 @pytest.mark.parametrize(
@@ -345,18 +347,15 @@ def test_a_malformed_index_is_refused_by_name(tmp_path, weight_map):
 
 
 def test_the_generation_config_gives_defaults_and_stop_tokens(folder):
-    first = small_llm(folder).generate("Hi", greedy())[0].outputs[0].token_ids[0]
+    first = plain_llm(folder).generate("Hi", greedy())[0].outputs[0].token_ids[0]
     settings = dict(temperature=0.6, top_k=1, top_p=0.95, eos_token_id=[first])
     (folder / "generation_config.json").write_text(json.dumps(settings))
-    llm = small_llm(folder)
-    defaults, reply = llm.get_default_sampling_params(), llm.generate("Hi")[0].outputs[0]
+    llm = plain_llm(folder)
+    defaults = llm.get_default_sampling_params()
     assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, 1, 0.95)
-    assert (reply.token_ids, reply.text, reply.finish_reason, reply.stop_reason) == (
-        [first],
-        "",
-        "stop",
-        None,
-    )
+    completion = llm.generate("Hi")[0].outputs[0]
+    assert (completion.token_ids, completion.text) == ([first], "")
+    assert (completion.finish_reason, completion.stop_reason) == ("stop", None)
 
 
 @pytest.mark.parametrize(
@@ -371,7 +370,7 @@ def test_the_generation_config_gives_defaults_and_stop_tokens(folder):
     ],
 )
 def test_a_tower_that_no_allowed_kind_needs_is_not_loaded(tiny, caplog, family, off, towers):
-    llm = small_llm(tiny(family), limit_mm_per_prompt=dict.fromkeys(off, 0), enforce_eager=True)
+    llm = plain_llm(tiny(family), limit_mm_per_prompt=dict.fromkeys(off, 0))
     loaded = {part for name in llm._engine.setup.requirements.params for part in name.split(".")}
     assert loaded & {"visual", "audio_tower"} == towers
     assert not caplog.records
@@ -391,6 +390,8 @@ def test_dummy_weights_have_their_stated_spread():
 
 def test_a_vision_config_may_leave_out_what_transformers_assumes(tmp_path):
     """Qwen2.5-VL-32B's does."""
+    from transformers import Qwen2_5_VLVisionConfig
+
     config = json.loads((make_tiny("qwen2_5_vl", tmp_path) / "config.json").read_text())
 
     def read(vision):
@@ -404,5 +405,5 @@ def test_a_loaded_tower_s_unused_tensors_get_a_warning(tmp_path, caplog):
     config = json.loads((make_tiny("qwen3_vl", tmp_path) / "config.json").read_text())
     config["vision_config"]["depth"] -= 1
     (tmp_path / "config.json").write_text(json.dumps(config))
-    small_llm(tmp_path, enforce_eager=True)
+    plain_llm(tmp_path)
     assert "gives no use to the checkpoint's tensor model.visual.blocks.4." in caplog.text

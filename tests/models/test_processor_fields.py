@@ -8,10 +8,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-import transformers as hf
 
 from tests.support.engines import assert_same
-from tests.support.processors import VIDEO_PROCESSORS
 from tests.support.record import TOO_OLD
 from tests.support.sweep import ABSENT, Sweep, check_each, declared_keys, edit_json
 from tests.support.tiny import VISION_FAMILIES
@@ -86,7 +84,8 @@ def sweeps(tiny, tmp_path_factory):
         folder = tmp_path_factory.mktemp("sweep") / family
         shutil.copytree(tiny(family, num_hidden_layers=2), folder)
         if family == "qwen2_5_vl":
-            # Sampling needs a rate. Turnout never exceeds max_pixels, so it must be above video's default min_pixels.
+            # Sampling needs a rate. Turnout never exceeds max_pixels, so that must be above the
+            # video processor's default min_pixels.
             edit_json(folder / IMAGE_FILE, dict(fps=2, max_pixels=150_000))
         return Sweep(folder)
 
@@ -95,16 +94,13 @@ def sweeps(tiny, tmp_path_factory):
 
 
 def field_cases(sweep, name, changes):
-    given = json.loads((sweep.folder / name).read_text())
+    """Returns the edits of one file that change each key, set it to null or leave it out."""
+    stored = json.loads((sweep.folder / name).read_text())
     cases = []
     for key, values in changes.items():
-        others = [value for value in (*values, None) if value != given.get(key, ABSENT)]
-        others += [ABSENT] if key in given else []
-        if TOO_OLD and key in (
-            "size",
-            "min_pixels",
-            "max_pixels",
-        ):  # whose defaults it overwrites as it loads
+        others = [value for value in (*values, None, ABSENT) if value != stored.get(key, ABSENT)]
+        # An older transformers overwrites these keys' defaults as it loads.
+        if TOO_OLD and key in ("size", "min_pixels", "max_pixels"):
             others = values
         cases += [(name, {key: value}) for value in others]
     return cases
@@ -112,22 +108,28 @@ def field_cases(sweep, name, changes):
 
 @pytest.mark.parametrize("name", VISION_FAMILIES)
 def test_every_image_and_video_field_of_transformers_is_declared_with_its_default(name):
+    from transformers import Qwen2VLImageProcessorPil
+
+    from tests.support.processors import VIDEO_PROCESSORS
+
     family = find_family({"model_type": name})
-    for design, processor_class in (
-        (family.vision, hf.Qwen2VLImageProcessorPil),
+    for spec, processor_class in (
+        (family.vision, Qwen2VLImageProcessorPil),
         (family.video, VIDEO_PROCESSORS[name]),
     ):
-        schema = design.processor.schema
+        schema = spec.processor.schema
         assert set(processor_class.valid_kwargs.__annotations__) <= declared_keys(schema)
         assert declared_keys(schema) <= set(PIXEL_CHANGES | VIDEO_CHANGES)
-        if not TOO_OLD:  # whose processors change their class's `size` when they are made
+        if not TOO_OLD:  # Its processors change their class's `size` when they are made
             defaults = {key: getattr(processor_class, key, None) for key in schema.defaults}
             assert schema.defaults == json.loads(json.dumps(defaults))
 
 
 def test_every_audio_field_of_transformers_is_declared_with_its_default():
+    from transformers import WhisperFeatureExtractor
+
     schema = find_family({"model_type": "qwen2_5_omni"}).audio.processor.schema
-    parameters = inspect.signature(hf.WhisperFeatureExtractor).parameters
+    parameters = inspect.signature(WhisperFeatureExtractor).parameters
     assert set(parameters) - {"kwargs"} <= declared_keys(schema) <= set(AUDIO_CHANGES)
     assert schema.defaults == {key: parameters[key].default for key in schema.defaults}
 
@@ -180,7 +182,7 @@ def test_pixel_bounds_that_were_saved_with_the_tokenizer_win(sweeps, family):
         assert len(sweep.output().prompt_token_ids) < len(sweep.baseline.prompt_token_ids)
 
 
-def test_the_older_spelling_of_size_is_honoured(sweeps):
+def test_the_older_form_of_size_is_honoured(sweeps):
     sweep = sweeps("qwen2_5_vl")
     bounds = dict(min_pixels=4000, max_pixels=13_000)
     with sweep.edited(IMAGE_FILE, bounds):
@@ -205,10 +207,8 @@ def test_a_folder_without_processor_files_gets_its_own_family_s_normalization(
 ):
     bare, _ = media_settings(without_processor_files(tiny(family), tmp_path))
     whole, _ = media_settings(tiny(family))
-    assert (bare.normalization, bare.video.normalization) == (
-        whole.normalization,
-        whole.video.normalization,
-    )
+    assert bare.normalization == whole.normalization
+    assert bare.video.normalization == whole.video.normalization
 
 
 @pytest.mark.skipif(

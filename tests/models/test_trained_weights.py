@@ -1,9 +1,10 @@
 """A trained model on a GPU's tuned kernels, with default settings, against transformers.
 
-Random weights have no outlier channels and no attention sinks, which is where a kernel's precision shows. These tests
-download nothing, and skip unless they are given their inputs:
+Random weights have no outlier channels and no attention sinks, which is where a kernel's precision
+shows. These tests download nothing, and skip unless they are given their inputs:
 
-    TRAINED_MODEL=SmolLM2-135M-Instruct/ GSM8K=test.jsonl pytest -rP tests/models/test_trained_weights.py
+    export TRAINED_MODEL=SmolLM2-135M-Instruct/ GSM8K=test.jsonl
+    pytest -rP tests/models/test_trained_weights.py
 """
 
 import json
@@ -12,7 +13,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.engines import engine_of, logprobs_of, prompt_logprobs_of
 from tests.support.processes import run_python
@@ -35,6 +35,8 @@ QUESTION = "What is the capital of France?"
 @pytest.fixture(scope="module")
 def sequences():
     """GSM8K's problems with their worked answers, [SEQUENCES, 1 + SCORED_TOKENS]."""
+    from transformers import AutoTokenizer
+
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     problems = map(json.loads, Path(GSM8K).read_text(encoding="utf-8").splitlines())
     rows = []
@@ -52,6 +54,8 @@ def sequences():
 
 @torch.inference_mode()
 def transformers_logprobs(sequences, dtype):
+    from transformers import AutoModelForCausalLM
+
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).cuda()
     logprobs = []
     for batch in sequences.cuda().split(8):
@@ -72,7 +76,11 @@ def transformers_error(sequences, exact):
 
 @pytest.fixture(scope="module", params=["default", "by priority"])
 def llm(request):
-    """The trial may prefer cuBLAS for so small a model. Priority picks Turnout's own kernel wherever there is one."""
+    """An engine with and without the trial.
+
+    The trial may prefer cuBLAS for so small a model. Priority picks Turnout's own kernel wherever
+    there is one.
+    """
     llm = LLM(MODEL) if request.param == "default" else LLM(MODEL, trial=False)
     yield llm
     del llm
@@ -89,7 +97,7 @@ def score_in_prefill(llm, rows):
 
 
 def score_step_by_step(llm, rows):
-    """Forces each token with a grammar. The log-probabilities are the model's own, from before the mask."""
+    """Forces each token with a grammar. The log-probabilities are those from before the mask."""
     params = []
     for row in rows:
         grammar = "start: " + " ".join(f"<[{token_id}]>" for token_id in row[1:])
@@ -120,8 +128,9 @@ def test_the_bfloat16_error_is_about_that_of_transformers(
 ):
     logprobs = [row for rows in sequences.split(batch) for row in score(llm, rows.tolist())]
     error = rms(torch.tensor(logprobs) - exact)
+    ratio = error / transformers_error
     print(
-        f"{exact.numel()} tokens: {error:.4f} against {transformers_error:.4f}, {error / transformers_error:.2f} times"
+        f"{exact.numel()} tokens: {error:.4f} against {transformers_error:.4f}, {ratio:.2f} times"
     )
     assert error <= MAX_ERROR_RATIO * transformers_error
 

@@ -1,4 +1,4 @@
-"""Turnout's tokenizer on the real vocabularies of Qwen3 and gpt-oss, beside tiktoken on the same ranks."""
+"""Compares Turnout's tokenizer with tiktoken, on the real vocabularies of Qwen3 and gpt-oss."""
 
 import pytest
 

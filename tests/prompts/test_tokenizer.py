@@ -1,9 +1,10 @@
+"""Turnout's tokenizer gives the tokens of transformers', or refuses a setting by name."""
+
 import json
 
 import numpy as np
 import pytest
 from tokenizers import normalizers, pre_tokenizers
-from transformers import AutoTokenizer
 
 from tests.outputs.sample_tokenizers import byte_level, sentence_piece
 from tests.support.record import TOO_OLD
@@ -31,27 +32,31 @@ def save(folder, backend, **config):
     return ModelFiles.find(str(folder))
 
 
+def transformers_tokenizer(folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
 def assert_same_as_transformers(files):
-    ours, theirs = Tokenizer(files), AutoTokenizer.from_pretrained(files.folder)
+    ours = Tokenizer(files)
+    theirs = transformers_tokenizer(files.folder)
     for text in TEXTS:
         ids = theirs.encode(text)
+        bare_ids = theirs.encode(text, add_special_tokens=False)
         assert ours.encode(text) == ids
-        assert ours.encode(text, add_special_tokens=False) == theirs.encode(
-            text, add_special_tokens=False
-        )
+        assert ours.encode(text, add_special_tokens=False) == bare_ids
         assert ours.decode(ids) == theirs.decode(ids)
-        assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(
-            ids, skip_special_tokens=True
-        )
+        bare_text = theirs.decode(ids, skip_special_tokens=True)
+        assert ours.decode(ids, skip_special_tokens=True) == bare_text
         tokens = theirs.convert_ids_to_tokens(ids)
         assert ours.convert_ids_to_tokens(ids) == tokens
         assert ours.convert_tokens_to_ids(tokens) == ids
     assert ours(TEXTS).input_ids == theirs(TEXTS).input_ids
     assert ours(TEXTS[1]) == {key: theirs(TEXTS[1])[key] for key in ("input_ids", "attention_mask")}
     assert (len(ours), ours.get_vocab()) == (len(theirs), theirs.get_vocab())
-    assert ours.convert_tokens_to_ids("no such token") == theirs.convert_tokens_to_ids(
-        "no such token"
-    )
+    unknown = "no such token"
+    assert ours.convert_tokens_to_ids(unknown) == theirs.convert_tokens_to_ids(unknown)
     for name in ("bos_token", "eos_token", "pad_token"):
         assert getattr(ours, name) == getattr(theirs, name)
         assert getattr(ours, f"{name}_id") == getattr(theirs, f"{name}_id")
@@ -146,25 +151,17 @@ def test_the_tokenizer_class_is_chosen_as_in_transformers(tmp_path, model_type):
         assert_same_as_transformers(files)
 
     names = ["Qwen2Tokenizer", "GPT2TokenizerFast", "PreTrainedTokenizerFast", "TokenizersBackend"]
-    names += (
-        [] if TOO_OLD else ["LlamaTokenizerFast"]
-    )  # which 5.17 applies to a byte-level vocabulary too
+    if not TOO_OLD:  # transformers 5.17 applies this class to a byte-level vocabulary too.
+        names.append("LlamaTokenizerFast")
     cases = [(name, "tokenizer") for name in names] + [("GPT2Tokenizer", "model")]
-    check_each(check, cases + ([(None, None)] if model_type else []))
+    if model_type:
+        cases.append((None, None))
+    check_each(check, cases)
 
 
 def token_entry(content, **flags):
-    return (
-        dict(
-            content=content,
-            lstrip=False,
-            rstrip=False,
-            single_word=False,
-            normalized=False,
-            special=True,
-        )
-        | flags
-    )
+    defaults = dict(lstrip=False, rstrip=False, single_word=False, normalized=False, special=True)
+    return dict(content=content) | defaults | flags
 
 
 def tokenizer_file_changes(backend):
@@ -250,10 +247,10 @@ def test_each_field_gives_transformers_tokens_or_a_refusal_that_names_it(tmp_pat
 
 def test_code_llama_puts_no_space_after_a_special_token(tmp_path):
     files = save(tmp_path, sentence_piece(), tokenizer_class="CodeLlamaTokenizer")
-    theirs = AutoTokenizer.from_pretrained(tmp_path)
-    assert [Tokenizer(files).encode(text) for text in TEXTS] == [
-        theirs.encode(text) for text in TEXTS
-    ]
+    theirs = transformers_tokenizer(tmp_path)
+    ours = Tokenizer(files)
+    for text in TEXTS:
+        assert ours.encode(text) == theirs.encode(text)
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/default.jinja"])
@@ -265,7 +262,5 @@ def test_a_byte_order_mark_is_no_part_of_a_template(tmp_path, name):
 
 def test_a_template_in_the_processor_s_config_is_read(tmp_path):
     edit_json(tmp_path / "processor_config.json", dict(chat_template="processor"))
-    assert (
-        Tokenizer(save(tmp_path, byte_level(), chat_template="tokenizer")).chat_template
-        == "processor"
-    )
+    files = save(tmp_path, byte_level(), chat_template="tokenizer")
+    assert Tokenizer(files).chat_template == "processor"

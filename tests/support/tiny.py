@@ -204,7 +204,7 @@ def add_mlp(weights: Weights, config: Json, name: str) -> None:
     weights.mxfp4(f"{name}.experts.down_proj", num_experts, hidden_size, inner_size, gain=0.07)
 
 
-def add_model(weights: Weights, family: str, config_changes: Json) -> Json:
+def add_model(weights: Weights, family: str, config_changes: Json, vision_sizes: Json) -> Json:
     """Adds a whole model's weights, and returns its config.json."""
     text = decoder_config(family) | config_changes
     add_decoder(weights, family, text)
@@ -223,7 +223,7 @@ def add_model(weights: Weights, family: str, config_changes: Json) -> Json:
         return dict(
             config | vision_token_ids,
             text_config=dict(model_type="qwen3_vl_text", dtype="bfloat16") | text,
-            vision_config=add_qwen3_vision(weights, "model.visual", hidden_size),
+            vision_config=add_qwen3_vision(weights, "model.visual", hidden_size, **vision_sizes),
             tie_word_embeddings=text["tie_word_embeddings"],
         )
     config["torch_dtype"] = "bfloat16"
@@ -339,14 +339,22 @@ def write_json(path: Path, content: Json) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
-def make_tiny(family: str, folder: Path, seed: int = 0, **config_changes: Any) -> Path:
+def make_tiny(
+    family: str,
+    folder: Path,
+    seed: int = 0,
+    vision_sizes: Json | None = None,
+    **config_changes: Any,
+) -> Path:
     """Writes a checkpoint into `folder`, and returns the folder.
 
-    `config_changes` update the decoder's config before its weights are made.
+    `config_changes` update the decoder's config before its weights are made. For Qwen3-VL,
+    `vision_sizes` are arguments of `add_qwen3_vision`.
     """
     folder.mkdir(parents=True, exist_ok=True)
     weights = Weights(seed)
-    write_json(folder / "config.json", add_model(weights, family, config_changes))
+    config = add_model(weights, family, config_changes, vision_sizes or {})
+    write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", dict(eos_token_id=[EOS, PAD], pad_token_id=PAD))
     if family in VISION_FAMILIES:
         for name, content in processor_files(family).items():

@@ -3,6 +3,7 @@
 Each `add_` function adds a tower's weights and returns its config.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from tests.support.weights import Weights
@@ -44,11 +45,15 @@ def add_qwen2_5_vision(weights: Weights, prefix: str, output_size: int, fused_qk
     )
 
 
-def add_qwen3_vision(weights: Weights, prefix: str, output_size: int) -> Json:
-    size = 64
-    inner = 96
-    depth = 5
-    deepstack_blocks = [1, 2, 3]
+def add_qwen3_vision(
+    weights: Weights,
+    prefix: str,
+    output_size: int,
+    size: int = 64,
+    inner: int = 96,
+    depth: int = 5,
+    deepstack_blocks: Sequence[int] = (1, 2, 3),
+) -> Json:
     weights.linear(f"{prefix}.patch_embed.proj", size, 3, 2, 16, 16, bias=True, gain=2.0)
     weights.add(f"{prefix}.pos_embed.weight", 36, size, std=1.0)
     for index in range(depth):
@@ -77,7 +82,7 @@ def add_qwen3_vision(weights: Weights, prefix: str, output_size: int) -> Json:
         spatial_merge_size=2,
         temporal_patch_size=2,
         num_position_embeddings=36,
-        deepstack_visual_indexes=deepstack_blocks,
+        deepstack_visual_indexes=list(deepstack_blocks),
     )
 
 
