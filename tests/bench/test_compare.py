@@ -102,9 +102,8 @@ def test_a_slowdown_is_reported_with_each_metric_s_figures(compare, fake_clock):
         throughput=(8 / 0.08, 1 / 1.1), ttft=(50, 1.1), tpot=(10, 1.1)
     ).items():
         metric = report["metrics"][name]
-        assert [metric[key] for key in ("a", "b", "low", "high")] == pytest.approx(
-            [a, a * ratio, ratio, ratio]
-        )
+        figures = [metric[key] for key in ("a", "b", "low", "high")]
+        assert figures == pytest.approx([a, a * ratio, ratio, ratio])
         assert metric["samples"]["a"] == [pytest.approx([a, a])] * 2
 
 
@@ -113,11 +112,8 @@ def test_faster_decoding_beside_a_slower_prefill_is_mixed(compare, fake_clock):
         0.01 if side == "a" else 0.013 if is_prefill(events) else 0.009
     )
     report = report_of(compare("--json"))
-    assert [metric["verdict"] for metric in report["metrics"].values()] == [
-        "no detectable difference",
-        "slower",
-        "faster",
-    ]
+    verdicts = [metric["verdict"] for metric in report["metrics"].values()]
+    assert verdicts == ["no detectable difference", "slower", "faster"]
     assert report["verdict"] == "mixed"
 
 
@@ -140,10 +136,8 @@ def test_engines_that_overlap_their_steps_alternate_by_round(compare, fake_clock
 
 def test_the_first_round_of_an_engine_is_not_counted(compare, fake_clock):
     fake_clock.seconds = lambda side, events: 1 if (len(fake_clock.steps) - 1) % 30 < 10 else 0.01
-    assert (
-        report_of(compare("--json"))["metrics"]["tpot"]["samples"]["b"]
-        == [pytest.approx([10, 10])] * 2
-    )
+    samples = report_of(compare("--json"))["metrics"]["tpot"]["samples"]["b"]
+    assert samples == [pytest.approx([10, 10])] * 2
 
 
 def test_weights_that_fit_only_once_are_compared_one_engine_at_a_time(
@@ -175,11 +169,12 @@ def test_kernels_differ_only_over_the_token_counts_where_they_do(tiny):
     assert {(difference["op"], difference["a"], difference["b"]) for difference in found} == {
         ("linear", "numba", "torch")
     }
-    assert [
+    qkv_ranges = [
         (difference["min_tokens"], difference["max_tokens"])
         for difference in found
         if "qkv" in difference["roles"]
-    ] == [(1, 512)]
+    ]
+    assert qkv_ranges == [(1, 512)]
 
 
 def test_outputs_that_differ_are_counted_and_placed(compare, fake_clock):

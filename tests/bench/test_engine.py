@@ -121,9 +121,8 @@ def test_a_reply_that_ends_early_gives_no_figure(tiny):
 def test_prompts_hold_no_placeholder_and_nothing_beyond_the_vocabulary(tiny):
     omni = setup_for(tiny("qwen2_5_omni"))
     assert len(omni.media.placeholders) == 3
-    assert set(prompt_tokens(omni.model)) == set(range(72, 288)) - set(
-        omni.media.placeholders.values()
-    )
+    text_ids = set(range(72, 288)) - set(omni.media.placeholders.values())
+    assert set(prompt_tokens(omni.model)) == text_ids
 
 
 @pytest.mark.parametrize(
@@ -193,23 +192,17 @@ def test_the_report_has_each_figure_or_the_reason_for_none(turnout, tiny, quick)
     assert report["plan_key"]
     assert "torch" in report["platform"]["libraries"]
     assert report["start_s"] > 0
-    assert {"the workloads are small", "max_model_len is 128, not 8192", "trial is False"} <= set(
-        report["departures"]
-    )
+    departures = {"the workloads are small", "max_model_len is 128, not 8192", "trial is False"}
+    assert departures <= set(report["departures"])
     results = {result["workload"]: result for result in report["results"]}
     runs = {name: len(result["samples"]) for name, result in results.items()}
     assert runs == {"decode": 3, "decode-batch": 3, "prefill": 0, "image": 7, "image-batch": 1}
     assert results["prefill"]["note"] == "it needs a context of 201 tokens, and the engine has 128"
     assert results["image"]["median"] == sorted(results["image"]["samples"])[3]
-    assert [name for name, result in results.items() if result["floor"]] == [
-        "decode",
-        "decode-batch",
-        "prefill",
-    ]
-    assert [name for name, result in results.items() if result["spread"] is None] == [
-        "prefill",
-        "image-batch",
-    ]
+    with_floor = [name for name, result in results.items() if result["floor"]]
+    assert with_floor == ["decode", "decode-batch", "prefill"]
+    without_spread = [name for name, result in results.items() if result["spread"] is None]
+    assert without_spread == ["prefill", "image-batch"]
 
 
 def test_ctrl_c_keeps_the_figures_so_far(turnout, tiny, quick, monkeypatch):

@@ -80,10 +80,8 @@ def test_vllms_vision_arena_command_works_and_loads_no_pytorch(server, tmp_path)
         r"Successful requests: +200 .*Total generated tokens: +25600 ", done.stdout, re.DOTALL
     )
     assert len(set(server.prompts)) == 200
-    assert [part["type"] for part in server.bodies[0]["messages"][0]["content"]] == [
-        "text",
-        "image_url",
-    ]
+    part_types = [part["type"] for part in server.bodies[0]["messages"][0]["content"]]
+    assert part_types == ["text", "image_url"]
 
 
 def test_flags_reach_the_server(bench, server, monkeypatch):
@@ -102,11 +100,8 @@ def test_flags_reach_the_server(bench, server, monkeypatch):
         ),
         **dict(temperature=0, top_k=-1, ignore_eos=True, logprobs=2, seed=1),
     }
-    assert [server.headers[0][name] for name in ("authorization", "a", "d")] == [
-        "Bearer key",
-        "b=c",
-        "e",
-    ]
+    header_values = [server.headers[0][name] for name in ("authorization", "a", "d")]
+    assert header_values == ["Bearer key", "b=c", "e"]
     assert {headers["x-request-id"] for headers in server.headers} == {"run-0", "run-1", "run-2"}
 
 
@@ -166,12 +161,8 @@ def test_ctrl_c_keeps_the_requests_that_had_finished(bench, server):
     status, output, errors = bench(f"{CUSTOM} {flags}")
     assert status == 130 and "interrupted: 3 of 5 requests had not finished" in errors
     assert re.search(r"Successful requests: +2 +\nFailed requests: +0 +\nUnfinished.*: +3", output)
-    assert [saved()[key] for key in ("interrupted", "unfinished", "num_prompts", "input_lens")] == [
-        True,
-        3,
-        5,
-        [2, 3],
-    ]
+    values = [saved()[key] for key in ("interrupted", "unfinished", "num_prompts", "input_lens")]
+    assert values == [True, 3, 5, [2, 3]]
 
 
 @pytest.mark.parametrize(("number", "flags"), [(1, ""), (2, "--num-warmups 3")])
@@ -301,11 +292,8 @@ def test_the_file_is_named_after_the_model_even_with_a_slash(bench, server):
     (path,) = Path("a/b").iterdir()
     assert re.fullmatch(r"openai-infqps-concurrency2-model-\d{8}-\d{6}\.json", path.name)
     result = saved(path)
-    assert [result[key] for key in ("format_version", "version", "request_rate")] == [
-        1,
-        "0.3",
-        "inf",
-    ]
+    values = [result[key] for key in ("format_version", "version", "request_rate")]
+    assert values == [1, "0.3", "inf"]
     assert result["request_goodput"] == result["request_throughput"]
     assert "generated_texts" not in result
     assert server.bodies[0]["model"] == "./model"
@@ -342,10 +330,8 @@ def test_a_result_is_never_written_onto_an_input(bench, server, name, append):
 def test_a_run_that_never_starts_leaves_files_as_they_were(bench):
     Path("old.json").write_text("{}")
     for name in ("old.json", "new.json"):
-        assert (
-            "cannot read nowhere"
-            in bench(f"--dataset-name custom --dataset-path nowhere --result-filename {name}")[2]
-        )
+        errors = bench(f"--dataset-name custom --dataset-path nowhere --result-filename {name}")[2]
+        assert "cannot read nowhere" in errors
     assert Path("old.json").read_text() == "{}" and not Path("new.json").exists()
 
 
@@ -367,10 +353,8 @@ def test_a_tokenizer_is_needed_only_by_some_data_sets(bench):
 @pytest.mark.parametrize(("flags", "counts"), [("", [8, 12]), ("--skip-tokenizer-init", [0, 4])])
 def test_the_client_counts_tokens_if_the_server_does_not(bench, server, flags, counts):
     server.reply = lambda request, body: stream(request, [delta("stop", content="w1 w2 w3")])
-    assert (
-        "gave no token counts"
-        in bench(f"{CUSTOM} --backend openai-chat --result-filename out.json {flags}")[2]
-    )
+    errors = bench(f"{CUSTOM} --backend openai-chat --result-filename out.json {flags}")[2]
+    assert "gave no token counts" in errors
     assert [saved()["total_input_tokens"], saved()["total_output_tokens"]] == counts
 
 

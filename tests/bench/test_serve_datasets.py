@@ -202,10 +202,8 @@ def test_sharegpt_needs_a_tokenizer_only_for_its_lengths(load):
 
 def test_a_conversations_image_is_found_beside_its_file(load, words, tmp_path):
     Image.new("P", (7, 5)).save(tmp_path / "a.png")
-    assert image_size(load("sharegpt", [exchange(5, 6, image="a.png")], words)[0].images[0]) == (
-        7,
-        5,
-    )
+    size = image_size(load("sharegpt", [exchange(5, 6, image="a.png")], words)[0].images[0])
+    assert size == (7, 5)
 
 
 @pytest.mark.parametrize(

@@ -81,10 +81,8 @@ def test_the_peak_slides_across_whole_seconds():
 def test_the_peak_counts_the_tokens_that_a_chunk_bundles():
     by_text = request_result(0, [StreamChunk(1, "a"), StreamChunk(5, "a" * 9)], 12)
     by_count = request_result(0, [StreamChunk(1, "a", 11), StreamChunk(5, "a" * 9, 12)], 12)
-    assert [figures(result)["max_output_tokens_per_s"] for result in (by_text, by_count)] == [
-        10,
-        11,
-    ]
+    peaks = [figures(result)["max_output_tokens_per_s"] for result in (by_text, by_count)]
+    assert peaks == [10, 11]
 
 
 @pytest.mark.parametrize(("times", "peak"), [([0.1, 0.25], 8), ([0.1, 1.25], 1.6)])
@@ -104,12 +102,12 @@ def test_peaks_match_a_count_at_every_moment():
         moments = np.arange(0, 8, 1 / 16)
         times = [chunk.time for result in results for chunk in result.chunks]
         result = figures(*results)
-        assert result["max_concurrent_requests"] == max(
-            sum(o.send_time <= t < o.end_time for o in results) for t in moments
+        peak_requests = max(
+            (sum((o.send_time <= t < o.end_time for o in results)) for t in moments)
         )
-        assert result["max_output_tokens_per_s"] == max(
-            sum(t <= time < t + 1 for time in times) for t in moments
-        )
+        assert result["max_concurrent_requests"] == peak_requests
+        peak_tokens = max((sum((t <= time < t + 1 for time in times)) for t in moments))
+        assert result["max_output_tokens_per_s"] == peak_tokens
 
 
 def test_causes_that_differ_only_in_numbers_are_one():

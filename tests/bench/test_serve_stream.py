@@ -81,10 +81,10 @@ def test_an_empty_last_chunk_counts_only_if_one_token_is_left_for_it(tokens, exp
 
 @pytest.mark.parametrize(("so_far", "expected"), [(1, [1, 2]), (2, [1])])
 def test_a_running_count_tells_whether_the_last_chunk_is_a_token(so_far, expected):
-    assert (
-        times(read(usage(1, so_far) | delta(content="ab"), usage(1, 2) | delta("stop", content="")))
-        == expected
+    chunk_times = times(
+        read(usage(1, so_far) | delta(content="ab"), usage(1, 2) | delta("stop", content=""))
     )
+    assert chunk_times == expected
 
 
 @pytest.mark.parametrize(
@@ -92,10 +92,10 @@ def test_a_running_count_tells_whether_the_last_chunk_is_a_token(so_far, expecte
 )
 def test_empty_chunks_beyond_the_tokens_are_dropped_earliest_first(tokens, expected):
     chunks = [delta(content=text) for text in ("", "a", "", "b")]
-    assert (
-        times(read(delta(role="assistant"), *chunks, delta("stop", content=""), usage(1, tokens)))
-        == expected
+    chunk_times = times(
+        read(delta(role="assistant"), *chunks, delta("stop", content=""), usage(1, tokens))
     )
+    assert chunk_times == expected
 
 
 def test_a_reply_that_stops_at_once_succeeds():
@@ -103,10 +103,10 @@ def test_a_reply_that_stops_at_once_succeeds():
 
 
 def test_usage_may_come_with_the_last_choice():
-    assert (
-        read({**usage(4, 2), "choices": [{"text": "ab", "finish_reason": "length"}]}).output_tokens
-        == 2
-    )
+    output_tokens = read(
+        {**usage(4, 2), "choices": [{"text": "ab", "finish_reason": "length"}]}
+    ).output_tokens
+    assert output_tokens == 2
 
 
 @pytest.mark.parametrize(

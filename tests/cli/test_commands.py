@@ -81,10 +81,8 @@ def test_generate_works_without_triton_or_transformers(tiny):
     )
     done = run_python("-c", script, "generate", tiny("qwen3"), "--prompt", "Hi", "--json", *GREEDY)
     assert done.returncode == 0, done.stderr
-    assert (
-        json.loads(done.stdout)["token_ids"]
-        == Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids
-    )
+    expected_ids = Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids
+    assert json.loads(done.stdout)["token_ids"] == expected_ids
     assert ("no graphs are captured: install triton" in done.stderr) == torch.cuda.is_available()
 
 
@@ -139,10 +137,8 @@ def test_a_terminal_that_knows_only_ascii_still_gets_the_reply(tiny):
     done = run_python("-m", "turnout", "generate", tiny("qwen3"), *flags, PYTHONIOENCODING="ascii")
     text = bytes(Oracle(tiny("qwen3")).greedy("Hi", count=12).token_ids).decode(errors="replace")
     assert not text.isascii()
-    assert (
-        done.stdout.splitlines()
-        == (text + "\n").encode("ascii", "backslashreplace").decode().splitlines()
-    )
+    escaped_lines = (text + "\n").encode("ascii", "backslashreplace").decode().splitlines()
+    assert done.stdout.splitlines() == escaped_lines
 
 
 def test_generate_is_greedy_unless_the_model_or_a_flag_asks_for_sampling(turnout, tiny, tmp_path):

@@ -150,10 +150,11 @@ def test_libraries_can_be_added_and_removed(explained):
     assert experts("--with", "flashinfer")["provider"] == "flashinfer"
     assert experts("--with", "flashinfer-python==0.7.8")["provider"] == "flashinfer"
     old = experts("--with", "flashinfer==0.2.1")["rejected"]
-    assert {
+    rejection = {
         "provider": "flashinfer",
         "reason": "needs flashinfer>=0.7.6, but 0.2.1 is installed",
-    } in old
+    }
+    assert rejection in old
     bare = explained("gpt_oss", "--platform", "a100", "--without", "triton")
     assert first(bare, "mxfp4_moe")["provider"] == "reference"
     assert bare["warning"].endswith(

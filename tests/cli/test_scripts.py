@@ -144,8 +144,5 @@ def test_the_docs_name_every_setting():
 
 
 def test_the_command_prints_the_package_s_version(request):
-    assert request.getfixturevalue("turnout")("--version") == (
-        0,
-        f"turnout {turnout.__version__}\n",
-        "",
-    )
+    outcome = request.getfixturevalue("turnout")("--version")
+    assert outcome == (0, f"turnout {turnout.__version__}\n", "")

@@ -60,9 +60,8 @@ def generate(lm, context="Hi", **gen_kwargs):
 
 
 def assert_same_scores(ours, theirs):
-    assert [logprob for logprob, _ in ours] == pytest.approx(
-        [logprob for logprob, _ in theirs], abs=1e-3
-    )
+    our_logprobs = [logprob for logprob, _ in ours]
+    assert our_logprobs == pytest.approx([logprob for logprob, _ in theirs], abs=0.001)
     assert [flag for _, flag in ours] == [flag for _, flag in theirs]
 
 
@@ -256,11 +255,8 @@ def test_gen_kwargs_reach_the_sampler(shared, calls):
     assert first.top_k == -1
     assert first.top_p == 0.9
     assert first.seed == 3
-    assert [(params.temperature, params.max_tokens) for params in others] == [
-        (0, 12),
-        (1, 3),
-        (0, 12),
-    ]
+    limits = [(params.temperature, params.max_tokens) for params in others]
+    assert limits == [(0, 12), (1, 3), (0, 12)]
 
 
 @pytest.mark.parametrize(
@@ -460,9 +456,7 @@ def test_a_system_message_that_the_template_refuses_goes_before_the_question(cha
     refusing = "{{ raise_exception('users first') if messages[0].role != 'user' "
     refusing += "else messages[0].content }}"
     lm = backend(changed(chat_template=refusing))
-    assert (
-        lm.apply_chat_template([{"role": "system", "content": "Be brief."}, *QUESTION])
-        == "Be brief.\n\nWhy?"
-    )
+    text = lm.apply_chat_template([{"role": "system", "content": "Be brief."}, *QUESTION])
+    assert text == "Be brief.\n\nWhy?"
     with pytest.raises(ValueError, match="users first"):
         lm.apply_chat_template([{"role": "assistant", "content": "Hi"}])

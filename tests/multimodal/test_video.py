@@ -99,10 +99,10 @@ def test_a_video_and_its_sound_take_turns_of_two_seconds(omni):
 )
 def test_the_frames_that_are_taken_from_a_file(make_builder, settings, options, expected):
     video = video_bytes(numbered_frames(40), fps=10)
-    assert (
-        numbers(build(make_builder(family="qwen2_5_vl", **settings), [VIDEO], options, video=video))
-        == expected
+    taken = numbers(
+        build(make_builder(family="qwen2_5_vl", **settings), [VIDEO], options, video=video)
     )
+    assert taken == expected
 
 
 def test_every_form_of_frames_gives_the_same_prompt(vl):
@@ -147,13 +147,10 @@ def test_a_file_s_frames_have_768_tokens_at_most_unless_more_are_asked_for(make_
     builder = replace(builder, media=replace(builder.media, vision=vision))
     file = video_bytes(clip_frames)
     cases = [(file, {}), (file, dict(max_pixels=1 << 20)), (clip_frames, {})]
-    assert [
+    lengths = [
         len(build(builder, [VIDEO], options, video=video).token_ids) for video, options in cases
-    ] == [
-        729,
-        1024,
-        1024,
     ]
+    assert lengths == [729, 1024, 1024]
 
 
 def test_a_model_that_cannot_hear_refuses_a_video_s_sound(vl):
@@ -334,9 +331,7 @@ def test_a_string_among_a_message_s_frames_is_never_a_path(vl, tmp_path):
     for frames_given in ([str(path)], ([str(path)], {}), [[str(path)]]):
         with pytest.raises(ValueError, match="URL must start with data: or file:"):
             vl.chat([{"role": "user", "content": [{"type": "video", "video": frames_given}]}])
-    assert (
-        vl.chat(
-            [{"role": "user", "content": [{"type": "video", "video": [path]}]}]
-        ).token_ids.count(VIDEO)
-        == 4
-    )
+    num_video_tokens = vl.chat(
+        [{"role": "user", "content": [{"type": "video", "video": [path]}]}]
+    ).token_ids.count(VIDEO)
+    assert num_video_tokens == 4

@@ -152,9 +152,8 @@ def test_frames_that_an_edit_list_hides_are_not_counted(tmp_path):
 
 def test_a_stream_joined_midway_starts_at_its_first_keyframe(tmp_path):
     whole = video_bytes(numbered_frames(30), "ts", codec_options={"x264-params": B_FRAMES})
-    assert numbers(read(remuxed(whole, tmp_path / "clip.ts", lambda packets: packets[5:]))) == list(
-        range(12, 30)
-    )
+    shown = numbers(read(remuxed(whole, tmp_path / "clip.ts", lambda packets: packets[5:])))
+    assert shown == list(range(12, 30))
 
 
 def test_joined_recordings_follow_one_another_even_at_other_sizes():
@@ -208,9 +207,8 @@ def test_an_hdr_phone_video_with_stereo_sound_is_read():
 
 
 def test_what_a_phone_appends_to_a_file_is_ignored():
-    assert numbers(
-        read(video_bytes(numbered_frames(3)) + b"\x7f\0\0\0 the maker's own data SEFT")
-    ) == [0, 1, 2]
+    shown = numbers(read(video_bytes(numbered_frames(3)) + b"\x7f\0\0\0 the maker's own data SEFT"))
+    assert shown == [0, 1, 2]
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -228,12 +226,10 @@ def test_a_phone_video_is_turned_upright(rotation, mirrored):
     ("container", "rotation", "size"), [("ts", 0, (128, 32)), ("mp4", 90, (32, 128))]
 )
 def test_pixels_that_are_not_square_stretch_the_size(container, rotation, size):
-    assert (
-        read(
-            video_bytes(numbered_frames(2), container, rotation=rotation, sample_aspect_ratio=2)
-        ).size
-        == size
-    )
+    shown_size = read(
+        video_bytes(numbered_frames(2), container, rotation=rotation, sample_aspect_ratio=2)
+    ).size
+    assert shown_size == size
 
 
 @pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuv420p10le"])
@@ -323,9 +319,8 @@ def test_a_still_image_is_refused_as_one(kind):
 @pytest.mark.parametrize("container", ["wav", "mp3", "flac", "m4a"])
 def test_audio_is_refused_as_audio_even_with_cover_art(container):
     cover = None if container == "wav" else numbered_frames(1)[0]
-    assert "it is audio" in refusal(
-        audio_bytes(tone(440, 0.2, 16000), 16000, container, cover=cover)
-    )
+    message = refusal(audio_bytes(tone(440, 0.2, 16000), 16000, container, cover=cover))
+    assert "it is audio" in message
 
 
 def test_limits_are_refused_before_any_decoding(monkeypatch):
