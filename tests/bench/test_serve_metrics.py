@@ -102,11 +102,9 @@ def test_peaks_match_a_count_at_every_moment():
         moments = np.arange(0, 8, 1 / 16)
         times = [chunk.time for result in results for chunk in result.chunks]
         result = figures(*results)
-        peak_requests = max(
-            (sum((o.send_time <= t < o.end_time for o in results)) for t in moments)
-        )
+        peak_requests = max(sum(o.send_time <= t < o.end_time for o in results) for t in moments)
         assert result["max_concurrent_requests"] == peak_requests
-        peak_tokens = max((sum((t <= time < t + 1 for time in times)) for t in moments))
+        peak_tokens = max(sum(t <= time < t + 1 for time in times) for t in moments)
         assert result["max_output_tokens_per_s"] == peak_tokens
 
 

@@ -33,7 +33,6 @@ from turnout.integrations.lm_eval_arguments import (
 from turnout.llm import LLM
 from turnout.outputs.events import NOT_FINITE
 from turnout.outputs.parse_options import OFFLINE
-from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.request_output import RequestOutput
 from turnout.progress import progress_bar
 from turnout.prompts.errors import FieldError
@@ -110,9 +109,7 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
         self.tokenizer = self.llm.get_tokenizer()
         self.max_length: int = settings["max_model_len"] or self.llm._engine.memory.cache_length
         self._think_end = self._think_end_text(think_end_token)
-        self._reply_format = detect_reply_format(
-            self.tokenizer.backend, self.tokenizer.chat_template
-        )
+        self._reply_format = self.llm._engine.reply_format
         self._prompts = self.llm._engine.prompts
         if self._reply_format.parses_offline:
             self._read_variables()  # a bad one is refused before any task is loaded

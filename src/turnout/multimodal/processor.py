@@ -31,7 +31,6 @@ from turnout.multimodal.video import TokenizerLike, VideoInput, VideoSampler, sp
 from turnout.multimodal.video_decode import VideoFile
 from turnout.multimodal.video_source import VideoFrames, VideoSource, is_one_video, open_video
 from turnout.platforms.host import usable_cores
-from turnout.prompts.prompt import Prompt
 
 Media = Mapping[str, list[object]]  # the user's sources by kind, in the prompt's order
 MediaInput = ImageInput | VideoInput | AudioInput
@@ -144,10 +143,6 @@ class MediaPlan:
         """Returns the pixels that will be decoded for all the images, or for all the videos."""
         inputs = self._inputs.values()
         return sum(visual.decoded_pixels for visual in inputs if isinstance(visual, kind))
-
-    def expand(self, text: str | None, cache: "MediaCache") -> Prompt:
-        expanded = self.decode(cache)
-        return Prompt(expanded.token_ids, text, *expanded[1:])
 
     def decode(self, cache: "MediaCache") -> ExpandedPrompt:
         """Decodes the media, once the memory for that is free, and returns the whole prompt."""

@@ -1,3 +1,0 @@
-from turnout.multimodal.processor import MediaCache
-
-__all__ = ["MediaCache"]

@@ -1,3 +1,0 @@
-from turnout.multimodal.io import cancel_event
-
-abandoned = cancel_event
