@@ -12,9 +12,7 @@ def build(spec: NormSpec, device: Device) -> Callable[..., torch.Tensor]:
     """Called once for each spec. A vendor's library is imported here, and named in `requires`."""
     shape = [spec.size]
 
-    def norm(
-        x: torch.Tensor, weight: torch.Tensor, bias: None = None, residual: None = None
-    ) -> torch.Tensor:
+    def norm(x: torch.Tensor, weight: torch.Tensor, bias: None = None, residual: None = None) -> torch.Tensor:
         return torch.rms_norm(x, shape, weight, spec.eps)
 
     return norm

@@ -55,44 +55,49 @@ CASES = [
 
 
 @torch.inference_mode()
-def checked(op, spec, wrap, tokens=35, in_graph=False, **declared):
-    """The error of the reference once `wrap` has changed it."""
-    kernel = reference_kernel(op)
-    kernel = replace(
-        kernel, build=lambda spec, device: wrap(op.reference(spec, device)), **declared
-    )
+def check_wrapped(op, spec, wrap, tokens=35, in_graph=False, **declaration):
+    """Checks a kernel that is `wrap(reference)`, and returns its error."""
+
+    def build(spec, device):
+        return wrap(op.reference(spec, device))
+
+    kernel = replace(reference_kernel(op), build=build, **declaration)
     return check(kernel, spec, DEVICE, Expected(op, spec, tokens, DEVICE), in_graph)
 
 
 def afterwards(change):
+    """Returns a wrapper that passes the reference's result and arguments through `change`."""
     return lambda reference: lambda *arguments: change(reference(*arguments), *arguments)
 
 
+def find_kernel(op, spec, provider):
+    (kernel,) = (kernel for kernel in CATALOG.candidates(op, spec) if kernel.provider == provider)
+    return kernel
+
+
+def built_in_cases():
+    for op, spec in CASES:
+        for provider in CATALOG.providers(op.name):
+            name = f"{op.name}-{provider}"
+            if provider == "triton":
+                yield exhaustive(op, spec, provider, id=name)
+            elif provider in ("torch", "numba") or (provider == "torch_triton" and spec == GATED):
+                yield pytest.param(op, spec, provider, id=name)
+
+
 @pytest.mark.parametrize("dtype", sampled(DTYPES, BF16), ids=str)
-@pytest.mark.parametrize(
-    ("op", "spec", "provider"),
-    [
-        (exhaustive if provider == "triton" else pytest.param)(
-            op, spec, provider, id=f"{op.name}-{provider}"
-        )
-        for op, spec in CASES
-        for provider in CATALOG.providers(op.name)
-        if provider in ("torch", "triton", "numba") or (provider, spec) == ("torch_triton", GATED)
-    ],
-)
+@pytest.mark.parametrize(("op", "spec", "provider"), list(built_in_cases()))
 def test_every_built_in_kernel_passes(op, spec, provider, dtype):
-    spec, device = replace(spec, dtype=dtype), device_for(provider)
-    (kernel,) = (each for each in CATALOG.candidates(op, spec) if each.provider == provider)
-    tokens = (
-        42
-        if op is SAMPLING and dtype == BF16
-        else 22
-        if spec == replace(PREFILL, sinks=True, dtype=dtype)
-        else 6
-    )
-    in_graph = (
-        device.platform.graphs and kernel.capturable and op is not VISION_ATTENTION
-    )  # as in a decode step
+    spec = replace(spec, dtype=dtype)
+    device = device_for(provider)
+    kernel = find_kernel(op, spec, provider)
+    tokens = 6
+    if op is SAMPLING and dtype == BF16:
+        tokens = 42
+    elif op is ATTENTION and not spec.decode:
+        tokens = 22
+    # As in the engine, the vision tower runs outside any graph.
+    in_graph = device.platform.graphs and kernel.capturable and op is not VISION_ATTENTION
     with torch.inference_mode():
         error = check(kernel, spec, device, Expected(op, spec, tokens, device), in_graph)
     assert error < 2 * max(torch.finfo(dtype).eps, 1e-5)
@@ -101,7 +106,7 @@ def test_every_built_in_kernel_passes(op, spec, provider, dtype):
 @pytest.mark.parametrize(("op", "spec"), CASES, ids=[op.name for op, _ in CASES])
 @pytest.mark.parametrize("tokens", [1, 2, 13, 21])
 def test_the_reference_passes_at_any_count(op, spec, tokens):
-    assert checked(op, spec, lambda reference: reference, tokens) < 2**-6
+    assert check_wrapped(op, spec, lambda reference: reference, tokens) < 2**-6
 
 
 def unwritten_tail(out, *arguments):
@@ -137,32 +142,35 @@ def one_wrong_value(out, *arguments):
     ],
 )
 def test_a_fault_is_named(change, message):
-    assert checked(LINEAR, PRODUCT, afterwards(lambda out, *_: out)) < 2**-8
-    with pytest.raises(KernelFault, match=message):
-        checked(LINEAR, PRODUCT, afterwards(change))
+    assert check_wrapped(LINEAR, PRODUCT, afterwards(lambda out, *_: out)) < 2**-8
+    with pytest.raises(KernelFault, match=message) as raised:
+        check_wrapped(LINEAR, PRODUCT, afterwards(change))
+    assert raised.value.corrupts_memory == str(raised.value).startswith("writes outside")
 
 
 def test_a_write_into_the_rest_of_a_shared_buffer_is_found():
+    def stray_write(out, q, *rest):
+        flat_storage(q)[-1].mul_(1.01)
+
     with pytest.raises(KernelFault, match="into its inputs"):
-        checked(
-            ROPE,
-            MROPE,
-            afterwards(lambda out, q, *_: flat_storage(q)[-1].mul_(1.01).tolist() and None),
-        )
+        check_wrapped(ROPE, MROPE, afterwards(stray_write))
 
 
 @pytest.mark.parametrize(
-    "positions",
+    "misread",
     [
-        lambda given: given[0],
-        lambda given: given.as_strided(given.shape, (given.shape[1], 1)),
-        lambda given: given % 131072,
+        lambda positions: positions[0],
+        lambda positions: positions.as_strided(positions.shape, (positions.shape[1], 1)),
+        lambda positions: positions % 131072,
     ],
     ids=["only the first axis", "as if dense", "a table that is too short"],
 )
-def test_misread_positions_are_found(positions):
+def test_misread_positions_are_found(misread):
+    def wrap(rope):
+        return lambda q, k, positions, *rest: rope(q, k, misread(positions))
+
     with pytest.raises(KernelFault, match="wrong numbers"):
-        checked(ROPE, MROPE, lambda rope: lambda q, k, given, *rest: rope(q, k, positions(given)))
+        check_wrapped(ROPE, MROPE, wrap)
 
 
 def test_a_kernel_that_keeps_the_first_weights_it_saw_is_found():
@@ -171,20 +179,22 @@ def test_a_kernel_that_keeps_the_first_weights_it_saw_is_found():
         return lambda x, weight, *rest: kept.append(weight.clone()) or linear(x, kept[0], *rest)
 
     with pytest.raises(KernelFault, match="wrong numbers"):
-        checked(LINEAR, PRODUCT, packing, tokens=5)
+        check_wrapped(LINEAR, PRODUCT, packing, tokens=5)
 
 
 @pytest.mark.parametrize("tokens", [1, 35])
 def test_a_kernel_that_reuses_its_output_is_found(tokens):
     held = torch.empty(64, 72, dtype=BF16, device=DEVICE.torch)
     with pytest.raises(KernelFault, match="memory that is not new"):
-        checked(LINEAR, PRODUCT, afterwards(lambda out, *_: held[:tokens].copy_(out)), tokens)
+        check_wrapped(LINEAR, PRODUCT, afterwards(lambda out, *_: held[:tokens].copy_(out)), tokens)
 
 
 def test_a_kernel_that_returns_a_view_of_its_weights_is_found():
     spec = EmbeddingSpec(dtype=BF16, vocab_size=50, size=16)
     with pytest.raises(KernelFault, match="memory that is not new"):
-        checked(EMBEDDING, spec, lambda _: lambda ids, weight: weight[int(ids[0])][None], tokens=1)
+        check_wrapped(
+            EMBEDDING, spec, lambda _: lambda ids, weight: weight[int(ids[0])][None], tokens=1
+        )
 
 
 def test_a_cache_write_that_does_not_know_padding_is_found():
@@ -196,13 +206,11 @@ def test_a_cache_write_that_does_not_know_padding_is_found():
 
         return fused
 
-    spec, handles = (
-        replace(MROPE, cache_block=4),
-        dict(reference_kernel(ROPE).handles, cache_block=[4]),
-    )
-    assert checked(ROPE, spec, wrapping, tokens=1, handles=handles) < 2**-7
+    spec = replace(MROPE, cache_block=4)
+    handles = dict(reference_kernel(ROPE).handles, cache_block=[4])
+    assert check_wrapped(ROPE, spec, wrapping, tokens=1, handles=handles) < 2**-7
     with pytest.raises(KernelFault, match="NaN"):
-        checked(ROPE, spec, wrapping, handles=handles)
+        check_wrapped(ROPE, spec, wrapping, handles=handles)
 
 
 def test_sound_kernels_that_use_numpy_or_torch_compile_pass():
@@ -212,11 +220,9 @@ def test_sound_kernels_that_use_numpy_or_torch_compile_pass():
         array[:] = out.float().cpu().numpy()
         return shared.to(out)
 
-    assert checked(LINEAR, PRODUCT, afterwards(through_numpy)) < 2**-8
-    assert (
-        checked(*CASES[0], partial(torch.compile, backend="eager", fullgraph=True), tokens=5)
-        < 2**-7
-    )
+    assert check_wrapped(LINEAR, PRODUCT, afterwards(through_numpy)) < 2**-8
+    compile_eagerly = partial(torch.compile, backend="eager", fullgraph=True)
+    assert check_wrapped(LINEAR, GATED, compile_eagerly, tokens=5) < 2**-7
 
 
 def test_reading_a_slot_that_nothing_wrote_is_found():
@@ -224,7 +230,7 @@ def test_reading_a_slot_that_nothing_wrote_is_found():
         out += 0 * values[seqs.block_table[1, 0]].sum()
 
     with pytest.raises(KernelFault, match="NaN"):
-        checked(ATTENTION, replace(PREFILL, decode=True), afterwards(multiplies_by_zero))
+        check_wrapped(ATTENTION, replace(PREFILL, decode=True), afterwards(multiplies_by_zero))
 
 
 @pytest.mark.parametrize("decode", [False, True])
@@ -234,15 +240,15 @@ def test_reading_a_key_before_the_window_is_found(decode):
     def reading(age):
         def change(result, q, keys, values, seqs, out, *rest):
             sequence = 0 if decode else 1  # the first that is not padding
-            place = seqs.host_seq_lens[sequence] - seqs.host_query_lens[sequence] - age
-            out[-1] += 0 * keys[seqs.block_table[sequence, place // 16], 0, place % 16]
+            position = seqs.host_seq_lens[sequence] - seqs.host_query_lens[sequence] - age
+            out[-1] += 0 * keys[seqs.block_table[sequence, position // 16], 0, position % 16]
 
         return afterwards(change)
 
     spec = replace(PREFILL, decode=decode, window=40)
-    assert checked(ATTENTION, spec, reading(39)) < 2**-6
+    assert check_wrapped(ATTENTION, spec, reading(39)) < 2**-6
     with pytest.raises(KernelFault, match="NaN"):
-        checked(ATTENTION, spec, reading(40))
+        check_wrapped(ATTENTION, spec, reading(40))
 
 
 def test_a_prefill_that_writes_its_padding_rows_is_found():
@@ -256,37 +262,37 @@ def test_a_prefill_that_writes_its_padding_rows_is_found():
                 out[start : start + count] = 0
 
     with pytest.raises(KernelFault, match="wrong numbers"):
-        checked(ATTENTION, PREFILL, afterwards(clears_padding))
+        check_wrapped(ATTENTION, PREFILL, afterwards(clears_padding))
 
 
 def test_16_bit_arithmetic_does_not_pass_for_float32_unless_the_kernel_has_its_own_bound():
-    spec, rounding = (
-        replace(PRODUCT, dtype=torch.float32),
-        afterwards(lambda out, *_: out.half().float()),
-    )
+    spec = replace(PRODUCT, dtype=torch.float32)
+    rounding = afterwards(lambda out, *_: out.half().float())
     with pytest.raises(KernelFault, match="wrong numbers"):
-        checked(LINEAR, spec, rounding)
-    assert 1e-4 < checked(LINEAR, spec, rounding, error_bound=1e-3, opt_in=True) < 1e-3
+        check_wrapped(LINEAR, spec, rounding)
+    assert 1e-4 < check_wrapped(LINEAR, spec, rounding, error_bound=1e-3, opt_in=True) < 1e-3
 
 
-def test_ignoring_one_sampling_filter_is_found():
-    spec = SamplingSpec(dtype=BF16, vocab_size=101)
-    for name, off in dict(top_k=0, top_p=1, min_p=0, temperature=1).items():
+@pytest.mark.parametrize(
+    ("name", "off"), [("top_k", 0), ("top_p", 1), ("min_p", 0), ("temperature", 1)]
+)
+def test_ignoring_one_sampling_filter_is_found(name, off):
+    def wrap(sampling):
+        def without_filter(logits, rows):
+            switched_off = torch.full_like(getattr(rows, name), off)
+            return sampling(logits, rows._replace(**{name: switched_off}))
 
-        def ignoring(sampling, name=name, off=off):
-            return lambda logits, rows: sampling(
-                logits, rows._replace(**{name: getattr(rows, name) * 0 + off})
-            )
+        return without_filter
 
-        with pytest.raises(KernelFault, match="other integers"):
-            checked(SAMPLING, spec, ignoring, tokens=42)
+    with pytest.raises(KernelFault, match="other integers"):
+        check_wrapped(SAMPLING, SamplingSpec(dtype=BF16, vocab_size=101), wrap, tokens=42)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_what_a_kernel_leaves_unfilled_is_nan(dtype):
     with Guards() as guards:
-        made = [torch.empty(3, 5, dtype=dtype, device=DEVICE.torch).T for _ in range(70)]
-    assert all(each.isnan().all() and each.stride() == (1, 5) for each in made)
+        tensors = [torch.empty(3, 5, dtype=dtype, device=DEVICE.torch).T for _ in range(70)]
+    assert all(tensor.isnan().all() and tensor.stride() == (1, 5) for tensor in tensors)
     assert guards.intact()
 
 
@@ -300,13 +306,13 @@ def test_a_kernel_that_a_graph_does_not_record_is_found():
         )
 
     with pytest.raises(KernelFault, match="when it is replayed from a graph"):
-        checked(LINEAR, PRODUCT, absent_from_graphs, in_graph=True)
+        check_wrapped(LINEAR, PRODUCT, absent_from_graphs, in_graph=True)
 
 
 @pytest.mark.gpu
 def test_a_graph_has_no_lengths_on_the_host():
     with pytest.raises(ValueError, match="zip"):
-        checked(
+        check_wrapped(
             ATTENTION, replace(PREFILL, decode=True), lambda reference: reference, in_graph=True
         )
 
@@ -316,9 +322,7 @@ def test_a_graph_has_no_lengths_on_the_host():
 @pytest.mark.parametrize("tokens", [131, 4096])
 def test_prefill_passes_at_the_sizes_of_qwen3(provider, tokens):
     spec = replace(PREFILL, heads=32, kv_heads=8, head_dim=128)
-    (kernel,) = (each for each in CATALOG.candidates(ATTENTION, spec) if each.provider == provider)
+    kernel = find_kernel(ATTENTION, spec, provider)
     with torch.inference_mode():
-        assert (
-            check(kernel, spec, DEVICE, Expected(ATTENTION, spec, tokens, DEVICE), in_graph=False)
-            < 2**-6
-        )
+        expected = Expected(ATTENTION, spec, tokens, DEVICE)
+        assert check(kernel, spec, DEVICE, expected, in_graph=False) < 2**-6

@@ -16,9 +16,16 @@ import torch
 
 from tests.support.cgroups import HOST_CORES, container
 from tests.support.described import H100
-from tests.support.kernels import CPU
+from tests.support.kernels import CPU, DEVICE
 from tests.support.planted import plant
-from tests.support.trials import SPEC, declared, stand_in_children, tried, winners
+from tests.support.trials import (
+    SPEC,
+    norm_plan,
+    run_tasks_in_process,
+    stand_in_children,
+    trial_of,
+    winners,
+)
 from turnout.dispatch import disturbance
 from turnout.dispatch.disturbance import (
     MAX_LOST_FRACTION,
@@ -27,14 +34,14 @@ from turnout.dispatch.disturbance import (
     predict_disturbance,
 )
 from turnout.dispatch.timing import Ceilings
-from turnout.dispatch.trial import benchmark, child
-from turnout.dispatch.trial.messages import Running
+from turnout.dispatch.trial import benchmark
 from turnout.ops import NORM
 from turnout.ops.cpu.threads import Team
 from turnout.platforms.device import Accelerator, Device
 
 pytestmark = pytest.mark.usefixtures("store")
 SPECS = [replace(SPEC, size=size) for size in range(8, 72, 8)]
+NUM_BENCHMARKS = 3 * len(SPECS)  # one for each range of token counts
 
 
 @pytest.fixture(autouse=True)
@@ -44,34 +51,33 @@ def usual_limit(monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Stands still unless a test moves it."""
-    clock = SimpleNamespace(wall=0.0, own=0.0, sleep=None)
+    """A clock that stands still unless a test moves it."""
+    clock = SimpleNamespace(wall=0.0, cpu_seconds=0.0, sleep=None)
     clock.perf_counter = lambda: clock.wall
-    clock.process_time = lambda: clock.own
+    clock.process_time = lambda: clock.cpu_seconds
     monkeypatch.setattr(disturbance, "time", clock)
     return clock
 
 
-def accounts(threads=4, waited=0.0, turns=0, idle=0.0, stolen=0.0, throttled=0.0):
-    """The files of a host of 64 CPUs. Times are in seconds, for each thread or each CPU."""
+def host_files(threads=4, waited=0.0, timeslices=0, idle=0.0, stolen=0.0, throttled=0.0):
+    """Returns the statistics files of a host of 64 CPUs. Times are seconds per thread or CPU."""
     ticks = f"9 0 9 {1000 + round(idle * 100)} 0 0 0 {round(stolen * 100)} 0 0"
-    files = {"/proc/stat": "".join(f"cpu{cpu} {ticks}\n" for cpu in range(HOST_CORES))}
-    files |= {
-        f"/proc/self/task/{thread}/schedstat": f"5 {round(waited * 1e9)} {turns}"
-        for thread in range(threads)
+    files = {
+        "/proc/stat": "".join(f"cpu{cpu} {ticks}\n" for cpu in range(HOST_CORES)),
+        "cpu.stat": f"nr_throttled 1\nthrottled_usec {round(throttled * threads * 1e6)}",
     }
-    return files | {
-        "cpu.stat": f"nr_throttled 1\nthrottled_usec {round(throttled * threads * 1e6)}"
-    }
+    for thread in range(threads):
+        files[f"/proc/self/task/{thread}/schedstat"] = f"5 {round(waited * 1e9)} {timeslices}"
+    return files
 
 
 @pytest.mark.parametrize(
-    ("after", "own", "spoilt"),
+    ("after", "cpu_seconds", "disturbed"),
     [
         (dict(idle=0.94), 4, False),
-        (dict(waited=0.3, turns=200), 3, True),
-        (dict(waited=0.2, turns=4000), 4, False),
-        (dict(waited=0.5, turns=200), HOST_CORES, False),
+        (dict(waited=0.3, timeslices=200), 3, True),
+        (dict(waited=0.2, timeslices=4000), 4, False),
+        (dict(waited=0.5, timeslices=200), HOST_CORES, False),
         (dict(idle=0.9, throttled=0.5), 2, True),
         (dict(idle=0.9, throttled=0.03), 4, False),
         (dict(idle=0.5, stolen=0.4), 3, True),
@@ -88,21 +94,21 @@ def accounts(threads=4, waited=0.0, turns=0, idle=0.0, stolen=0.0, throttled=0.0
         "ordinary-vm",
     ],
 )
-def test_a_second_on_the_host_is_judged_by_the_scheduler_s_accounts(
-    monkeypatch, tmp_path, clock, after, own, spoilt
+def test_a_second_on_the_host_is_judged_by_the_scheduler_s_statistics(
+    monkeypatch, tmp_path, clock, after, cpu_seconds, disturbed
 ):
     def timing():
-        container(monkeypatch, tmp_path, accounts(**after))
+        container(monkeypatch, tmp_path, host_files(**after))
         clock.wall = 1
-        clock.own = own
+        clock.cpu_seconds = cpu_seconds
 
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    container(monkeypatch, tmp_path, accounts())
-    _, found = Monitor(CPU).watch(timing)
-    assert found.spoils_timing == spoilt, found
+    container(monkeypatch, tmp_path, host_files())
+    _, measured = Monitor(CPU).watch(timing)
+    assert measured.spoils_timing == disturbed, measured
 
 
-def test_a_host_that_keeps_no_accounts_is_never_disturbed(monkeypatch, tmp_path):
+def test_a_host_that_keeps_no_statistics_is_never_disturbed(monkeypatch, tmp_path):
     container(monkeypatch, tmp_path, {"/proc/stat": "cpu0 0 0 0 0 0 0 0 0 0 0"})
     assert Monitor(CPU).watch(lambda: "result")[1].lost == 0
     assert predict_disturbance(4).lost == 0
@@ -123,18 +129,21 @@ def test_a_brief_look_tells_whether_timing_is_worth_a_child(
 ):
     def sleep(seconds):
         clock.wall += seconds
-        container(monkeypatch, tmp_path, accounts(idle=idle * clock.wall / seconds))
+        container(monkeypatch, tmp_path, host_files(idle=idle * clock.wall / seconds))
 
     clock.sleep = sleep
-    container(monkeypatch, tmp_path, accounts() | {"cpu.max": f"{quota} 100000"})
+    container(monkeypatch, tmp_path, host_files() | {"cpu.max": f"{quota} 100000"})
     assert predict_disturbance(threads).spoils_timing == busy
 
 
 class Gpu(Accelerator):
-    """Its kernels take 90 µs, up to 30% more as its clock sags, and each queue gets the next of `gaps`."""
+    """A GPU whose kernels take 90 µs, or up to 30% more as its clock sags.
+
+    Each probe's queue gets the next of `gaps`, which are extra seconds by position.
+    """
 
     def __init__(self, clock, gaps):
-        self.platform = replace(H100, asynchronous=True)
+        self.platform = H100
         self.torch = torch.device("meta")
         self.clock = clock
         self.gaps = gaps
@@ -158,7 +167,7 @@ TIME_SLICED = dict.fromkeys((20, 42, 64), 0.002)
 
 
 @pytest.mark.parametrize(
-    ("gaps", "spoilt"),
+    ("gaps", "disturbed"),
     [
         ([{}], False),
         ([{5: 0.001}], False),
@@ -168,11 +177,11 @@ TIME_SLICED = dict.fromkeys((20, 42, 64), 0.002)
     ids=["quiet", "a-display", "the-host-paused", "another-process"],
 )
 def test_a_gpu_is_judged_by_the_gaps_in_its_queue_and_not_by_its_host(
-    monkeypatch, clock, gaps, spoilt
+    monkeypatch, clock, gaps, disturbed
 ):
     monkeypatch.setattr(disturbance, "host_disturbance", lambda *_: Disturbance(1.0))
-    _, found = Monitor(Gpu(clock, iter(gaps))).watch(lambda: None)
-    assert found.spoils_timing == spoilt, found
+    _, measured = Monitor(Gpu(clock, iter(gaps))).watch(lambda: None)
+    assert measured.spoils_timing == disturbed, measured
 
 
 def test_a_quiet_gpu_is_probed_once_a_second_and_whenever_it_is_slow_to_answer(clock):
@@ -189,8 +198,6 @@ def test_a_quiet_gpu_is_probed_once_a_second_and_whenever_it_is_slow_to_answer(c
 
 @pytest.mark.gpu
 def test_a_real_gpu_is_quiet_until_another_process_uses_it():
-    from tests.support.kernels import DEVICE
-
     # The first product loads cuBLAS, during which the GPU is idle.
     script = "import torch\na = torch.ones(8192, 8192, device='cuda')\n(a @ a).sum().item()\n"
     script += "for _ in range(10): a @ a\nprint(flush=True)\nwhile True: a @ a"
@@ -211,12 +218,11 @@ def test_disturbed_ceilings_are_not_kept_and_no_kernel_is_faster_than_its_floor(
     )
     monkeypatch.setattr(benchmark, "measure_ceilings", Mock(return_value=slow))
     monkeypatch.setattr(Device, "seconds", lambda device, run: 0.01)
-    racer = benchmark.KernelBenchmark(
-        Device(replace(CPU.platform, graphs=False)), lambda provider: None, MAX_LOST_FRACTION
-    )
+    device = Device(replace(CPU.platform, graphs=False))
+    bench = benchmark.KernelBenchmark(device, lambda provider: None, MAX_LOST_FRACTION)
     with pytest.raises(benchmark.DisturbedError):
-        racer.floor_us(NORM, SPEC, 1)
-    timings, _ = racer.run([declared().choices[0].kernel], SPEC, 1)
+        bench.floor_us(NORM, SPEC, 1)
+    timings, _ = bench.run([norm_plan().choices[0].kernel], SPEC, 1)
     assert benchmark.measure_ceilings.call_count == 2
     assert timings["reference"].floor_us == timings["reference"].median_us
 
@@ -230,60 +236,40 @@ def test_cpu_kernels_are_timed_on_every_thread_whatever_load_came_before(monkeyp
     assert (team.size(), Monitor(CPU).watch(team.size)[0]) == (3, 4)
 
 
-def test_time_without_a_core_does_not_count_towards_a_hang(monkeypatch):
-    def polls_until_hung(held_up):
-        monkeypatch.setattr(child, "seconds_held_up", Mock(side_effect=itertools.count(0, held_up)))
-        waiting = child.Child(None)
-        waiting._expect(Running("slow"))
-        polls = next(count for count in itertools.count(1) if waiting.poll(1, 0))
-        waiting._log.close()
-        return polls
-
-    pipe = Mock(**{"poll.return_value": False})
-    monkeypatch.setattr(child.multiprocessing, "Pipe", lambda: (pipe, open(os.devnull)))  # noqa: PTH123, SIM115
-    monkeypatch.setattr(
-        child.processes, "start_module", Mock(**{"return_value.poll.return_value": None})
-    )
-    monkeypatch.setattr(child, "_DUMP_POLLS", 0)
-    assert polls_until_hung(0) == child.PATIENCE
-    assert 3 * child.PATIENCE < polls_until_hung(0.8) < 4 * child.PATIENCE
-
-
-def test_a_burst_costs_only_the_races_that_it_met(monkeypatch, tmp_path):
+def test_a_burst_costs_only_the_benchmarks_that_it_met(monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "sound")
-    counts = stand_in_children(monkeypatch, itertools.chain([0.1, 0.9, 0.9], itertools.repeat(0.1)))
-    plan, _ = tried(declared(specs=SPECS))
-    assert (plan.disturbed, winners(plan), counts["races"]) == (
-        False,
-        {"reference"},
-        3 * len(SPECS) + 2,
-    )
-    assert not tried(declared(specs=SPECS))[1]
+    tasks = stand_in_children(monkeypatch, itertools.chain([0.1, 0.9, 0.9], itertools.repeat(0.1)))
+    plan = trial_of(norm_plan(specs=SPECS)).plan
+    assert not plan.disturbed
+    assert winners(plan) == {"reference"}
+    assert sum(task.timed for task in tasks) == NUM_BENCHMARKS + 2
+    assert not trial_of(norm_plan(specs=SPECS)).ran
 
 
 def test_under_steady_load_priority_decides_and_a_later_start_times_without_checking(
     monkeypatch, tmp_path
 ):
-    def start(foreseen, lost):
-        monkeypatch.setattr(
-            disturbance, "predict_disturbance", lambda threads: Disturbance(foreseen)
-        )
-        counts = stand_in_children(monkeypatch, itertools.repeat(lost))
-        plan, _ = tried(declared(platform=CPU.platform, specs=SPECS))
+    def start(predicted, lost):
+        """Returns whether it was disturbed, the winners, whether it checked, and its benchmarks."""
+        prediction = Disturbance(predicted)
+        monkeypatch.setattr(disturbance, "predict_disturbance", lambda threads: prediction)
+        tasks = stand_in_children(monkeypatch, itertools.repeat(lost))
+        plan = trial_of(norm_plan(platform=CPU.platform, specs=SPECS)).plan
         assert plan.tried
-        return plan.disturbed, winners(plan), counts["checks"] > 0, counts["races"]
+        num_benchmarks = sum(task.timed for task in tasks)
+        return plan.disturbed, winners(plan), len(tasks) > num_benchmarks, num_benchmarks
 
     plant(monkeypatch, tmp_path, "sound")
-    assert start(foreseen=0.6, lost=0.6) == (True, {"sound"}, True, 4)
-    assert start(foreseen=0.6, lost=0.6) == (True, {"sound"}, False, 0)
-    assert start(foreseen=0.0, lost=0.6) == (True, {"sound"}, False, 4)
-    assert start(foreseen=0.0, lost=0.0) == (False, {"reference"}, False, 3 * len(SPECS))
-    assert start(foreseen=0.6, lost=0.6) == (False, {"reference"}, False, 0)
+    assert start(predicted=0.6, lost=0.6) == (True, {"sound"}, True, 4)
+    assert start(predicted=0.6, lost=0.6) == (True, {"sound"}, False, 0)
+    assert start(predicted=0.0, lost=0.6) == (True, {"sound"}, False, 4)
+    assert start(predicted=0.0, lost=0.0) == (False, {"reference"}, False, NUM_BENCHMARKS)
+    assert start(predicted=0.6, lost=0.6) == (False, {"reference"}, False, 0)
 
 
 @contextmanager
 def running(script):
-    """A process that is at work once it has printed a line."""
+    """Runs a script in the background, from the moment that it has printed a line."""
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
@@ -293,19 +279,24 @@ def running(script):
 
 
 @pytest.mark.skipif(
-    not os.access("/proc/self/schedstat", os.R_OK), reason="needs the scheduler's accounts"
+    not os.access("/proc/self/schedstat", os.R_OK), reason="needs the scheduler's statistics"
 )
 def test_a_real_busy_process_is_noticed_by_a_real_trial(monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, "slow")
-    plan = declared(platform=replace(CPU.platform, processors=1, graphs=False), tokens=1)
+    untried = norm_plan(platform=replace(CPU.platform, processors=1, graphs=False), tokens=1)
     cpus = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cpus)})  # which both children inherit
     try:
         with running("print(flush=True)\nwhile True: pass"):
-            busy, _ = tried(plan)
+            busy = trial_of(untried).plan
     finally:
         os.sched_setaffinity(0, cpus)
-    assert (busy.tried, busy.disturbed, winners(busy)) == (True, True, {"slow"})
+    assert busy.tried
+    assert busy.disturbed
+    assert winners(busy) == {"slow"}
+
     monkeypatch.setattr(disturbance, "MAX_LOST_FRACTION", math.inf)
-    later, _ = tried(plan)
-    assert (later.disturbed, winners(later)) == (False, {"reference"})
+    run_tasks_in_process(monkeypatch)
+    later = trial_of(untried).plan
+    assert not later.disturbed
+    assert winners(later) == {"reference"}

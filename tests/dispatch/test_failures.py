@@ -1,4 +1,4 @@
-"""A failure keeps its cause, and one that is about the machine's state is known to be transient."""
+"""A failure keeps its cause, and one that comes from the machine's state counts as transient."""
 
 import errno
 import os
@@ -39,10 +39,8 @@ NINJA = (
 def test_a_build_s_cause_is_found_among_ninja_s_output(line, transient):
     with pytest.raises(RuntimeError) as raised:
         fail_to_build(NINJA.format(line))
-    assert (
-        failures.describe(raised.value)
-        == f"RuntimeError: Ninja build failed. Ninja output: ({line})"
-    )
+    description = failures.describe(raised.value)
+    assert description == f"RuntimeError: Ninja build failed. Ninja output: ({line})"
     assert failures.is_transient(raised.value) == transient
 
 

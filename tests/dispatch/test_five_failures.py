@@ -1,18 +1,26 @@
-"""The five failures of other engines that Turnout exists to end."""
+"""The five failures of other engines that Turnout exists to end. All of them run in `make test`."""
 
+import itertools
 import json
 import random
 from dataclasses import replace
 
 import pytest
 
-from tests.support.cases import sampled
 from tests.support.described import setup_for
 from tests.support.engines import PICTURES, assert_same, greedy, small_llm, turn
 from tests.support.oracle import Oracle
 from tests.support.planted import plant
 from tests.support.plugins import install, pretend
-from tests.support.trials import declared, plan_of, reasons, tried, winners
+from tests.support.trials import (
+    fill_store,
+    norm_plan,
+    plan_of,
+    reasons,
+    stand_in_children,
+    trial_of,
+    winners,
+)
 from turnout.bench.compare.comparison import Comparison
 from turnout.platforms.backends import detect
 from turnout.platforms.presets import PRESETS, preset_platform
@@ -26,40 +34,47 @@ def test_1_triton_mrope_is_the_default_and_a_missing_triton_is_a_reason_not_a_cr
     assert reasons(plan, "rope")["triton"] == "needs triton>=3.6, which is not installed"
 
 
+def use_noisy_clock(monkeypatch, gain):
+    """Times `bench compare` by a made-up clock, on which side b's steps take `gain` times as long.
+
+    Every engine has a pace of its own, and a few steps are far slower than the rest.
+    """
+    rng = random.Random(0)
+    start_engine = Comparison.start_engine
+    now = 0.0
+
+    def start_noisy_engine(comparison, side):
+        engine = start_engine(comparison, side)
+        step = engine.step
+        pace = rng.gauss(1, 0.005) * (gain if side == "b" else 1)
+
+        def noisy_step():
+            nonlocal now
+            now += pace * (5 if rng.random() < 0.02 else rng.gauss(1, 0.02))
+            return step()
+
+        engine.step = noisy_step
+        return engine
+
+    monkeypatch.setattr(Comparison, "start_engine", start_noisy_engine)
+    monkeypatch.setattr("turnout.bench.compare.rounds.perf_counter", lambda: now)
+
+
 @pytest.mark.parametrize(("gain", "verdict"), [(1, "no detectable difference"), (0.9, "faster")])
 def test_1_one_command_tells_through_the_noise_whether_a_kernel_helps(
     tiny, turnout, monkeypatch, gain, verdict
 ):
-    """By a made-up clock, on which every engine has a pace of its own and a few steps are far slower."""
-    rng, start_engine, times = random.Random(0), Comparison.start_engine, []
-
-    def noisy(self, side):
-        engine = start_engine(self, side)
-        step, pace = engine.step, rng.gauss(1, 0.005) * (gain if side == "b" else 1)
-        engine.step = lambda: (
-            times.append(pace * (5 if rng.random() < 0.02 else rng.gauss(1, 0.02))) or step()
-        )
-        return engine
-
-    monkeypatch.setattr(Comparison, "start_engine", noisy)
-    monkeypatch.setattr("turnout.bench.compare.rounds.perf_counter", lambda: sum(times))
-    sizes = (
-        "--num-prompts=1",
-        "--input-len=8",
-        "--output-len=3",
-        "--no-trial",
-        "--device=cpu",
-        "--json",
-    )
-    _, out, _ = turnout(
-        "bench", "compare", tiny("qwen3_vl"), "--a=attention=reference", "--b=default", *sizes
-    )
+    use_noisy_clock(monkeypatch, gain)
+    sides = ["--a=attention=reference", "--b=default"]
+    sizes = ["--num-prompts=1", "--input-len=8", "--output-len=3"]
+    flags = ["--no-trial", "--device=cpu", "--json"]
+    _, out, _ = turnout("bench", "compare", tiny("qwen3_vl"), *sides, *sizes, *flags)
     report = json.loads(out)
-    assert [(each["op"], each["a"], each["b"]) for each in report["kernels"]] == [
-        ("attention", "reference", "numba")
-    ]
+    differences = [(entry["op"], entry["a"], entry["b"]) for entry in report["kernels"]]
+    assert differences == [("attention", "reference", "numba")]
     assert report["metrics"]["ttft"]["low"] < gain < report["metrics"]["ttft"]["high"]
-    assert (report["verdict"], report["outputs"]["differing_tokens"]) == (verdict, 0)
+    assert report["verdict"] == verdict
+    assert report["outputs"]["differing_tokens"] == 0
 
 
 def test_2_mrope_on_xpu_never_inherits_a_plain_rotary_kernel(tiny, monkeypatch, tmp_path):
@@ -67,29 +82,33 @@ def test_2_mrope_on_xpu_never_inherits_a_plain_rotary_kernel(tiny, monkeypatch, 
         from turnout.dispatch import ANY, Kernel
         from turnout.ops import ROPE
 
-        handles = dict.fromkeys(["dtype", "heads", "kv_heads", "head_dim", "rotary_dim", "frequencies"], ANY)
-        PLUGIN = Kernel(op=ROPE, provider="plain", build=None, handles=handles, platforms=["xpu"], priority=99)
+        fields = ["dtype", "heads", "kv_heads", "head_dim", "rotary_dim", "frequencies"]
+        handles = dict.fromkeys(fields, ANY)
+        PLUGIN = Kernel(
+            op=ROPE, provider="plain", build=None, handles=handles, platforms=["xpu"], priority=99
+        )
     """
     install(monkeypatch, tmp_path, source)
     assert winners(setup_for(tiny("qwen3"), PRESETS["xpu"]).plan, "rope") == {"plain"}
     plan = setup_for(tiny("qwen3_vl"), PRESETS["xpu"]).plan
     assert winners(plan, "rope") == {"triton"}
-    assert (
-        reasons(plan, "rope")["plain"] == "does not handle sections=(12, 10, 10), interleaved=True"
-    )
+    reason = reasons(plan, "rope")["plain"]
+    assert reason == "does not handle sections=(12, 10, 10), interleaved=True"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.usefixtures("store")
 def test_3_an_mrope_kernel_that_kills_the_process_on_ascend_does_not_stop_the_start(
     tiny, monkeypatch, tmp_path
 ):
+    folder = tiny("qwen3_vl")
+    ascend = pretend(monkeypatch, tmp_path, "ascend-910b")
+    fill_store(lambda: small_llm(folder, device=ascend, trial=True))
+
     plant(monkeypatch, tmp_path, "crashing_mrope")
-    llm = small_llm(
-        tiny("qwen3_vl"), device=pretend(monkeypatch, tmp_path, "ascend-910b"), trial=True
-    )
+    llm = small_llm(folder, device=ascend, trial=True)
     assert "crashed the process (SIGABRT" in reasons(plan_of(llm), "rope")["crashing_mrope"]
-    expected = Oracle(tiny("qwen3_vl")).greedy("Hi", PICTURES[:1], 4)
-    assert_same(llm.chat(turn("Hi", PICTURES[:1]), greedy(4))[0], expected)
+    (output,) = llm.chat(turn("Hi", PICTURES[:1]), greedy(4))
+    assert_same(output, Oracle(folder).greedy("Hi", PICTURES[:1], 4))
 
 
 @pytest.mark.parametrize(
@@ -97,38 +116,58 @@ def test_3_an_mrope_kernel_that_kills_the_process_on_ascend_does_not_stop_the_st
 )
 def test_4_every_blackwell_has_a_4_bit_path_with_no_flag(tiny, preset, with_flashinfer):
     """tests/vendors runs these plans."""
-    assert winners(setup_for(tiny("gpt_oss"), PRESETS[preset]).plan, "mxfp4_moe") == {"triton"}
-    assert winners(
-        setup_for(tiny("gpt_oss"), preset_platform(preset, ["flashinfer"])).plan, "mxfp4_moe"
-    ) == {with_flashinfer}
+    plan = setup_for(tiny("gpt_oss"), PRESETS[preset]).plan
+    assert winners(plan, "mxfp4_moe") == {"triton"}
+    plan = setup_for(tiny("gpt_oss"), preset_platform(preset, ["flashinfer"])).plan
+    assert winners(plan, "mxfp4_moe") == {with_flashinfer}
 
 
-def test_5_the_plan_key_follows_aiter_s_version_and_its_switch_with_no_list_of_variables(
-    tiny, monkeypatch
-):
+def mi355x_plan(folder, aiter_version, **settings):
+    platform = preset_platform("mi355x", [f"aiter=={aiter_version}"])
+    return setup_for(folder, platform, **settings).plan
+
+
+@pytest.mark.usefixtures("store")
+def test_5_stored_verdicts_follow_aiter_s_version_with_no_list_of_variables(tiny, monkeypatch):
     """tests/vendors runs the versions that have no bias argument."""
 
-    def key(version="0.1.5", **settings):
-        return setup_for(
-            tiny("gpt_oss"), preset_platform("mi355x", [f"aiter=={version}"]), **settings
-        ).plan.key
+    def kernels_tried(aiter_version):
+        """Returns the kernels that a start has to check, because the store has no verdict."""
+        tasks = stand_in_children(monkeypatch, itertools.repeat(0))
+        trial_of(mi355x_plan(tiny("gpt_oss"), aiter_version))
+        return {f"{task.op}.{task.providers[0]}" for task in tasks if not task.timed}
 
-    with_aiter, newer, banned = key(), key("0.1.20"), key(kernels="-aiter")
+    assert {"linear.aiter", "linear.triton"} <= kernels_tried("0.1.5")
+    assert kernels_tried("0.1.5") == set()
+    assert kernels_tried("0.1.20") == {"linear.aiter"}
+
+    # The switch changes which kernels are eligible, so no stored verdict can bring AITER back.
     monkeypatch.setenv("VLLM_ROCM_USE_AITER_TRITON_GEMM", "0")
-    assert key() == banned
-    assert len({with_aiter, newer, banned}) == 3
+    plan = trial_of(mi355x_plan(tiny("gpt_oss"), "0.1.5")).plan
+    assert reasons(plan, "linear")["aiter"] == "banned by the kernels setting"
 
 
-@pytest.mark.parametrize("arch", sampled(["sm_100", "sm_110", "sm_120", "sm_121"], "sm_120"))
+def test_5_the_plan_key_follows_aiter_s_version_and_its_switch(tiny, monkeypatch):
+    with_aiter = mi355x_plan(tiny("gpt_oss"), "0.1.5").key
+    with_newer_aiter = mi355x_plan(tiny("gpt_oss"), "0.1.20").key
+    banned = mi355x_plan(tiny("gpt_oss"), "0.1.5", kernels="-aiter").key
+    assert len({with_aiter, with_newer_aiter, banned}) == 3
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER_TRITON_GEMM", "0")
+    assert mi355x_plan(tiny("gpt_oss"), "0.1.5").key == banned
+
+
+@pytest.mark.usefixtures("store", "in_process")
+@pytest.mark.parametrize("arch", ["sm_100", "sm_110", "sm_120", "sm_121"])
 def test_no_chip_inherits_a_kernel_for_being_new_enough_and_a_wrong_one_is_set_aside(
     tiny, monkeypatch, tmp_path, arch
 ):
-    plan = setup_for(
-        tiny("gpt_oss"), replace(preset_platform("b200", ["flashinfer"]), arch=arch)
-    ).plan
+    platform = replace(preset_platform("b200", ["flashinfer"]), arch=arch)
+    plan = setup_for(tiny("gpt_oss"), platform).plan
     assert reasons(plan, "mxfp4_moe")["triton_hopper"] == f"is not made for {arch}"
     assert winners(plan, "mxfp4_moe") == {"flashinfer" if arch == "sm_100" else "triton"}
+
     plant(monkeypatch, tmp_path, "wrong")
-    plan, _ = tried(declared(platform=replace(detect("cpu"), kind="cuda", arch=arch)))
+    host_as_chip = replace(detect("cpu"), kind="cuda", arch=arch)
+    plan = trial_of(norm_plan(platform=host_as_chip, tokens=16)).plan
     assert winners(plan) == {"reference"}
     assert "returns wrong numbers" in reasons(plan)["wrong"]

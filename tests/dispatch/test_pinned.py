@@ -1,3 +1,6 @@
+"""Plan files are written, read back and pinned, or refused with the difference."""
+
+import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -6,64 +9,59 @@ import pytest
 
 from tests.support.described import H100, setup_for, without
 from tests.support.planted import plant
-from tests.support.trials import declared, tried, warnings, winners
+from tests.support.trials import norm_plan, trial_of, warnings, winners
 from turnout.dispatch.plan_file import pin, plan_as_json
 from turnout.platforms.presets import preset_platform
 
 
 @pytest.fixture
 def save(tmp_path):
-    def saved(plan, change=lambda content: None, encoding="utf-8"):
-        change(content := plan_as_json(plan))
-        (tmp_path / "plan.json").write_text(
-            json.dumps(content, indent=2), encoding=encoding, newline="\r\n"
-        )
-        return tmp_path / "plan.json"
+    """Writes a plan to a file, once `change` has edited its JSON, and returns the path."""
 
-    return saved
+    def save_plan(plan, change=lambda content: None, encoding="utf-8"):
+        content = plan_as_json(plan)
+        change(content)
+        path = tmp_path / "plan.json"
+        path.write_text(json.dumps(content, indent=2), encoding=encoding, newline="\r\n")
+        return path
+
+    return save_plan
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_brings_back_the_choices_and_the_key(tiny, save, caplog, encoding):
-    unusual = setup_for(
-        tiny("gpt_oss"), kernels="rope=reference,linear=triton,mxfp4_moe=triton"
-    ).plan
+    kernels = "rope=reference,linear=triton,mxfp4_moe=triton"
+    unusual = setup_for(tiny("gpt_oss"), kernels=kernels).plan
     pinned = setup_for(tiny("gpt_oss"), plan=save(unusual, encoding=encoding)).plan
     assert pinned.key == unusual.key != setup_for(tiny("gpt_oss")).plan.key
     assert not warnings(caplog)
 
 
-def test_a_file_of_version_1_opens(tiny):
+def test_a_file_that_an_earlier_release_saved_still_pins(tiny):
     """The file is as `turnout explain --save` wrote it on an H100. It must never be changed."""
     path = Path(__file__).with_name("plan_v1.json")
-    wanted = [
-        (each["op"], each["min_tokens"], each["provider"])
-        for each in json.loads(path.read_text())["ops"]
-    ]
+    assert hashlib.sha256(path.read_bytes()).hexdigest().startswith("ed1cf227952e4cd6")
+    entries = json.loads(path.read_text())["ops"]
     choices = setup_for(tiny("gpt_oss"), plan=path).plan.choices
-    assert [
-        (each.kernel.op.name, each.tokens.start, each.kernel.provider) for each in choices
-    ] == wanted
+    for choice, entry in zip(choices, entries, strict=True):
+        assert choice.kernel.name == f"{entry['op']}.{entry['provider']}"
+        assert choice.tokens.start == entry["min_tokens"]
+        assert choice.reason == "pinned by the plan file"
 
 
 def test_a_field_that_the_file_lacks_is_at_its_default(tiny, save):
     def forget(content):
-        for each in content["ops"]:
-            each["spec"].pop("adjacent", None)
-            each["spec"].get("frequencies", {}).pop("factor", None)
+        for entry in content["ops"]:
+            entry["spec"].pop("adjacent", None)
+            entry["spec"].get("frequencies", {}).pop("factor", None)
 
     plan = setup_for(tiny("qwen3")).plan
     assert setup_for(tiny("qwen3"), plan=save(plan, forget)).plan.key == plan.key
 
 
 def test_an_opt_in_kernel_can_be_pinned_and_other_versions_only_warn(tiny, save, caplog):
-    path = save(
-        setup_for(
-            tiny("gpt_oss"),
-            preset_platform("b200", ["flashinfer==0.7.8"]),
-            kernels="+flashinfer_mxfp8",
-        ).plan
-    )
+    older = preset_platform("b200", ["flashinfer==0.7.8"])
+    path = save(setup_for(tiny("gpt_oss"), older, kernels="+flashinfer_mxfp8").plan)
     plan = setup_for(tiny("gpt_oss"), preset_platform("b200", ["flashinfer==0.8"]), plan=path).plan
     assert winners(plan, "mxfp4_moe") == {"flashinfer_mxfp8"}
     assert warnings(caplog)[0].endswith("it was timed with flashinfer 0.7.8, not flashinfer 0.8")
@@ -109,7 +107,7 @@ def test_a_plan_that_does_not_fit_is_refused_with_the_difference(
 
 
 def first_linear(content):
-    return next(each for each in content["ops"] if each["op"] == "linear")
+    return next(entry for entry in content["ops"] if entry["op"] == "linear")
 
 
 @pytest.mark.parametrize(
@@ -140,7 +138,7 @@ def first_linear(content):
             "do not cover each count once",
         ),
         (
-            lambda content: [each.update(provider="triton") for each in content["ops"][1:]],
+            lambda content: [entry.update(provider="triton") for entry in content["ops"][1:]],
             "does not take those token",
         ),
     ],
@@ -159,11 +157,10 @@ def test_another_kind_of_file_is_refused(tiny, tmp_path, content):
         setup_for(tiny("llama"), plan=tmp_path / "plan.json")
 
 
-@pytest.mark.usefixtures("store")
+@pytest.mark.usefixtures("store", "in_process")
 def test_a_pinned_kernel_is_still_checked(monkeypatch, tmp_path, save):
     plant(monkeypatch, tmp_path, "wrong")
-    with pytest.raises(
-        ValueError,
-        match=r"for norm \(decoder\) it has wrong, which failed its trial: it returns wrong",
-    ):
-        tried(pin(declared(), save(declared())))
+    pinned = pin(norm_plan(), save(norm_plan()))
+    refusal = r"for norm \(decoder\) it has wrong, which failed its trial: it returns wrong"
+    with pytest.raises(ValueError, match=refusal):
+        trial_of(pinned)

@@ -1,4 +1,7 @@
+"""Plans that follow from the kernels' declarations and the user's overrides."""
+
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -7,6 +10,7 @@ from tests.support.described import H100, setup_for, without
 from tests.support.engines import PICTURES, greedy, small_llm, turn
 from tests.support.kernels import CATALOG, DEVICE, bind, floats
 from tests.support.processes import run_python
+from tests.support.trials import plan_of
 from turnout.config.rope import Frequencies
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.catalog import Catalog
@@ -24,23 +28,19 @@ PLAIN = RopeSpec(
 
 
 def vendor_kernel(**changes):
-    """A kernel for plain rotary embedding, which has never heard of sections or fusions."""
-    handles = dict.fromkeys(
-        ["dtype", "heads", "kv_heads", "head_dim", "rotary_dim", "frequencies"], ANY
+    """Returns a kernel for plain rotary embedding, which knows nothing of sections or fusions."""
+    fields = ["dtype", "heads", "kv_heads", "head_dim", "rotary_dim", "frequencies"]
+    handles = dict.fromkeys(fields, ANY)
+    kernel = Kernel(
+        op=ROPE, provider="vendor", build=ROPE.reference, handles=handles, platforms=ANY
     )
-    return Kernel(
-        **(
-            dict(op=ROPE, provider="vendor", build=ROPE.reference, handles=handles, platforms=ANY)
-            | changes
-        )
-    )
+    return replace(kernel, **changes)
 
 
 def plan_for(spec, *kernels, overrides=None):
     op = kernels[0].op
-    return make_plan(
-        [OpUse(op, spec, "test")], H100, Catalog((op,), kernels), overrides or Overrides()
-    )
+    catalog = Catalog((op,), kernels)
+    return make_plan([OpUse(op, spec, "test")], H100, catalog, overrides or Overrides())
 
 
 def ops_with(plan, provider):
@@ -66,9 +66,8 @@ def test_multimodal_rope_runs_on_triton_with_no_flag(tiny, kind):
 def test_a_missing_library_is_a_stated_reason(tiny, platform, reason):
     plan = setup_for(tiny("qwen3_vl"), platform).plan
     for choice in plan.choices:
-        assert dict(choice.rejected).get("triton") == (
-            reason if choice.kernel.op.name in TRITON_OPS else None
-        )
+        expected = reason if choice.kernel.op.name in TRITON_OPS else None
+        assert dict(choice.rejected).get("triton") == expected
     assert plan.uncapturable == ["attention.torch"]
 
 
@@ -79,33 +78,33 @@ def test_every_kernel_is_chosen_or_has_a_reason(tiny):
         assert all(reasons.values())
 
 
-@pytest.mark.parametrize("field", [dict(sections=(2, 1, 1)), dict(adjacent=True)], ids=str)
-def test_a_plain_rotary_kernel_is_never_inherited_by_another_scheme(field):
+@pytest.mark.parametrize(("field", "value"), [("sections", (2, 1, 1)), ("adjacent", True)])
+def test_a_plain_rotary_kernel_is_never_inherited_by_another_scheme(field, value):
     assert plan_for(PLAIN, vendor_kernel()).choices[0].kernel.provider == "vendor"
-    (choice,) = plan_for(replace(PLAIN, **field), vendor_kernel()).choices
+    (choice,) = plan_for(replace(PLAIN, **{field: value}), vendor_kernel()).choices
     assert choice.kernel.provider == "reference"
-    assert choice.rejected == (
-        ("vendor", "does not handle {}={}".format(*next(iter(field.items())))),
-    )
+    assert choice.rejected == (("vendor", f"does not handle {field}={value}"),)
 
 
 def test_an_unfused_kernel_is_completed_with_the_steps_that_it_lacks():
-    spec, built_for = replace(PLAIN, norm_eps=1e-6, cache_block=4), []
-    kernel = vendor_kernel(
-        build=lambda spec, device: built_for.append(spec) or ROPE.reference(spec, device)
-    )
+    spec = replace(PLAIN, norm_eps=1e-6, cache_block=4)
+    build = Mock(wraps=ROPE.reference)
+    completed = plan_for(spec, vendor_kernel(build=build)).bind(ROPE, spec, DEVICE)
+    build.assert_called_once_with(PLAIN, DEVICE)
     outcomes = []
-    for function in (plan_for(spec, kernel).bind(ROPE, spec, DEVICE), bind(ROPE, spec, "triton")):
+    for function in (completed, bind(ROPE, spec, "triton")):
         torch.manual_seed(0)
-        function(*(arguments := ROPE.sample(spec, 5, DEVICE.torch)))
+        arguments = ROPE.sample(spec, 5, DEVICE.torch)
+        function(*arguments)
         outcomes.append(floats(arguments))
-    assert built_for == [PLAIN]
     torch.testing.assert_close(*outcomes)
 
 
 def test_kernels_are_picked_by_token_count():
-    def named(name, **declared):
-        return vendor_kernel(provider=name, build=lambda spec, device: lambda q: name, **declared)
+    def named(name, **declaration):
+        return vendor_kernel(
+            provider=name, build=lambda spec, device: lambda q: name, **declaration
+        )
 
     plan = plan_for(PLAIN, named("many"), named("few", tokens=range(2, 17), priority=1))
     rope = plan.bind(ROPE, PLAIN, DEVICE)
@@ -114,21 +113,15 @@ def test_kernels_are_picked_by_token_count():
 
 
 def test_weights_are_held_in_one_layout_at_every_token_count():
-    layout, op = (
-        Layout(name="vendor", arrange=lambda spec, *weights: weights),
-        replace(ROPE, takes_layouts=True),
-    )
-    few, own = (
-        vendor_kernel(op=op, provider="few", tokens=range(1, 9), priority=1),
-        vendor_kernel(op=op, layout=layout),
-    )
-    assert [each.kernel.provider for each in plan_for(PLAIN, few, own).choices] == [
-        "few",
-        "reference",
-    ]
-    plan = plan_for(PLAIN, few, own, overrides=Overrides({"rope": "vendor"}))
+    layout = Layout(name="vendor", arrange=lambda spec, *weights: weights)
+    op = replace(ROPE, takes_layouts=True)
+    few = vendor_kernel(op=op, provider="few", tokens=range(1, 9), priority=1)
+    packed = vendor_kernel(op=op, layout=layout)
+    choices = plan_for(PLAIN, few, packed).choices
+    assert [choice.kernel.provider for choice in choices] == ["few", "reference"]
+    plan = plan_for(PLAIN, few, packed, overrides=Overrides({"rope": "vendor"}))
     assert (len(plan.choices), plan.layout(op, PLAIN)) == (1, layout)
-    (choice,) = plan_for(PLAIN, few, replace(own, priority=2)).choices
+    (choice,) = plan_for(PLAIN, few, replace(packed, priority=2)).choices
     assert "holds the weights in another layout" in dict(choice.rejected)["few"]
     with pytest.raises(ValueError, match="must take any number of tokens"):
         replace(few, layout=layout)
@@ -151,29 +144,22 @@ def test_a_library_that_fails_to_load_in_the_engine_s_own_process_is_set_aside()
     def build(spec, device):
         raise OSError("libcuda.so.1 is missing")
 
-    (choice,) = (
-        plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",)))
-        .load_kernels(DEVICE)
-        .choices
-    )
+    plan = plan_for(PLAIN, vendor_kernel(build=build, requires=("triton",)))
+    (choice,) = plan.load_kernels(DEVICE).choices
     assert choice.kernel.provider == "reference"
-    assert (
-        "with triton 3.6.0: it raised OSError as the engine loaded it: libcuda.so.1"
-        in choice.rejected[0].reason
-    )
+    reason = choice.rejected[0].reason
+    assert "with triton 3.6.0: it raised OSError as the engine loaded it: libcuda.so.1" in reason
 
 
 def test_of_a_provider_s_kernels_the_one_that_fits_is_used():
     handles = vendor_kernel().handles
-    kernels = [
-        vendor_kernel(handles=dict(handles, dtype=[dtype]))
+    kernels = {
+        dtype: vendor_kernel(handles=dict(handles, dtype=[dtype]))
         for dtype in (torch.float32, torch.bfloat16)
-    ]
-    for kernel in kernels:
-        assert (
-            plan_for(replace(PLAIN, dtype=kernel.handles["dtype"][0]), *kernels).choices[0].kernel
-            is kernel
-        )
+    }
+    for dtype, kernel in kernels.items():
+        (choice,) = plan_for(replace(PLAIN, dtype=dtype), *kernels.values()).choices
+        assert choice.kernel is kernel
 
 
 def test_a_hint_that_raises_is_skipped(caplog):
@@ -186,10 +172,8 @@ def test_the_key_follows_the_choices_and_not_the_setting_or_the_folder(tiny, tmp
     key = setup_for(tiny("llama")).plan.key
     assert setup_for(tmp_path, kernels="rope=triton").plan.key == key
     assert setup_for(tmp_path, kernels="rope=reference").plan.key != key
-    assert (
-        setup_for(tmp_path, replace(H100, libraries={**H100.libraries, "triton": "3.7.0"})).plan.key
-        != key
-    )
+    newer_triton = replace(H100, libraries={**H100.libraries, "triton": "3.7.0"})
+    assert setup_for(tmp_path, newer_triton).plan.key != key
 
 
 @pytest.mark.parametrize(
@@ -223,7 +207,8 @@ def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported
         ("mrope=triton", "'mrope' is not a known op; choose from .*rope"),
         (
             "rope=tirton",
-            "'tirton' is not a known provider of rope; choose from numba, torch_npu, triton, reference",
+            "'tirton' is not a known provider of rope; "
+            "choose from numba, torch_npu, triton, reference",
         ),
         ("embedding=triton", "not a known provider of embedding"),
         ("-marlin", "'marlin' is not a known provider"),
@@ -234,7 +219,8 @@ def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported
         ("triton,-triton", "triton is both forced and banned"),
         (
             "rope=triton",
-            r"rope=triton is not possible \(decoder\): it needs triton>=3.6, which is not installed",
+            r"rope=triton is not possible \(decoder\): "
+            "it needs triton>=3.6, which is not installed",
         ),
     ],
 )
@@ -245,23 +231,28 @@ def test_unknown_names_and_impossible_choices_are_errors(tiny, setting, message)
 
 @pytest.mark.parametrize("setting", ["", "reference", "-attention.torch,rope=reference"])
 def test_what_runs_is_what_the_plan_says(tiny, monkeypatch, setting):
-    ran, original = set(), Kernel.bind
+    calls = set()
+    original_bind = Kernel.bind
 
-    def spying(kernel, spec, device):
-        function = original(kernel, spec, device)
-        return lambda *arguments: (
-            ran.add((kernel.provider, spec, len(arguments[0]))) or function(*arguments)
-        )
+    def recording_bind(kernel, spec, device):
+        function = original_bind(kernel, spec, device)
 
-    monkeypatch.setattr(Kernel, "bind", spying)
+        def call(*arguments):
+            calls.add((kernel.provider, spec, len(arguments[0])))
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(Kernel, "bind", recording_bind)
     llm = small_llm(tiny("qwen3_vl"), kernels=setting)
     llm.chat(turn("Hi", PICTURES[:1]), greedy(2))
-    choices = llm._engine.setup.plan.choices
-    assert {spec for _, spec, _ in ran} == {choice.spec for choice in choices}
-    for provider, spec, tokens in ran:
-        assert [provider] == [
-            each.kernel.provider for each in choices if each.spec == spec and tokens in each.tokens
-        ]
+    choices = plan_of(llm).choices
+    assert {spec for _, spec, _ in calls} == {choice.spec for choice in choices}
+    for provider, spec, tokens in calls:
+        (choice,) = (
+            choice for choice in choices if choice.spec == spec and tokens in choice.tokens
+        )
+        assert choice.kernel.provider == provider
 
 
 def test_planning_imports_no_optional_library(tiny):
@@ -271,7 +262,8 @@ import turnout
 assert "torch" not in sys.modules
 from tests.support.described import setup_for
 setup_for({str(tiny("qwen3_vl"))!r})
-print(sorted({{"triton", "numba", "transformers", "huggingface_hub", "flashinfer", "aiter"}} & sys.modules.keys()))
+optional = {{"triton", "numba", "transformers", "huggingface_hub", "flashinfer", "aiter"}}
+print(sorted(optional & sys.modules.keys()))
 """
     done = run_python("-c", script)
     assert done.stdout == "[]\n", done.stderr

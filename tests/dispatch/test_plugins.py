@@ -1,5 +1,9 @@
+"""Installed packages add kernels, layouts and platforms, and a broken one is skipped."""
+
+import hashlib
 import json
 import shutil
+import tomllib
 
 import pytest
 
@@ -10,12 +14,17 @@ from tests.support.oracle import Oracle
 from tests.support.planted import plant
 from tests.support.plugins import install
 from tests.support.processes import ROOT, run_python
-from tests.support.trials import declared, plan_of, warnings, winners
+from tests.support.trials import norm_plan, plan_of, trial_of, warnings, winners
 from turnout import dispatch, ops
 from turnout.dispatch import advice
 from turnout.platforms.backends import detect
 
-KERNEL = "from dataclasses import replace\nfrom tests.support.planted import KERNELS\nsound = KERNELS['sound']\n"
+EXAMPLE = ROOT / "examples" / "plugin"
+KERNEL = """
+from dataclasses import replace
+from tests.support.planted import KERNELS
+sound = KERNELS["sound"]
+"""
 PLATFORM = "from turnout.dispatch import *\nfrom turnout.platforms.presets import PRESETS\n"
 WITH_A_LAYOUT = """
 from turnout.dispatch import *
@@ -28,20 +37,36 @@ PLUGIN = replace(reference_kernel(MXFP4_MOE), provider="roomy", layout=LAYOUT, p
 """
 
 
+@pytest.mark.usefixtures("store", "in_process")
+def test_the_example_runs_unedited(tiny, monkeypatch, tmp_path):
+    """Released plugins look like it, so no change to Turnout may need a change to it."""
+    source = (EXAMPLE / "turnout_example_plugin.py").read_text()
+    assert hashlib.sha256(source.encode()).hexdigest().startswith("ced9e3da6e6d25e1")
+    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
+    ((group, entry_points),) = project["entry-points"].items()
+    install(monkeypatch, tmp_path, source, group, target=entry_points["example"].partition(":")[2])
+
+    (choice,) = trial_of(norm_plan("+example", tokens=16)).plan.choices
+    assert choice.kernel.provider == "example"
+    assert choice.timings
+
+    llm = small_llm(tiny("llama"), kernels="norm=example")
+    (output,) = llm.generate(TEXTS[0], greedy())
+    assert_same(output, Oracle(tiny("llama")).greedy(TEXTS[0], count=12, raw=True))
+
+
 @pytest.mark.pypi
 @pytest.mark.exhaustive
 def test_the_example_is_installed_and_chosen(tiny, tmp_path):
-    source, site = (
-        shutil.copytree(ROOT / "examples" / "plugin", tmp_path / "source"),
-        tmp_path / "site",
-    )
+    source = shutil.copytree(EXAMPLE, tmp_path / "source")
+    site = tmp_path / "site"
     done = run_python("-m", "pip", "install", "--quiet", "--target", site, source)
     assert done.returncode == 0, done.stderr
     script = f"import sys; sys.path.append({str(site)!r}); import turnout.__main__"
     flags = "--json", "--device=cpu", "--dtype=float32", "--kernels=-numba"
     done = run_python("-c", script, "explain", tiny("llama"), *flags)
-    norms = [each for each in json.loads(done.stdout)["ops"] if each["op"] == "norm"]
-    assert "example" in {each["provider"] for each in norms if each["timings"]}, norms
+    norms = [entry for entry in json.loads(done.stdout)["ops"] if entry["op"] == "norm"]
+    assert "example" in {entry["provider"] for entry in norms if entry["timings"]}, norms
 
 
 @pytest.mark.parametrize(
@@ -79,7 +104,7 @@ def test_a_broken_plugin_is_reported_once_and_skipped(
 ):
     plant(monkeypatch, tmp_path, "sound")
     name = install(monkeypatch, tmp_path, source).stem
-    assert winners(declared()) == winners(declared()) == {"sound"}
+    assert winners(norm_plan()) == winners(norm_plan()) == {"sound"}
     (warning,) = warnings(caplog)
     assert warning.startswith(f"the plugin {name} ({name}:PLUGIN) is skipped: ")
     assert message in warning
@@ -89,17 +114,16 @@ def test_a_broken_plugin_is_reported_once_and_skipped(
 def test_a_plugin_adds_a_platform_that_the_engine_and_the_trial_run_on(tiny, monkeypatch, tmp_path):
     source = """
 def find(index):
-    return None if index else Platform(kind="abacus", arch="wood", name="Abacus", memory=4 << 30, processors=1)
+    if not index:
+        return Platform(kind="abacus", arch="wood", name="Abacus", memory=4 << 30, processors=1)
 
 PLUGIN = Backend(name="abacus", detect=find, open=Device)
 """
     install(monkeypatch, tmp_path, PLATFORM + source, "turnout.platforms")
     llm = small_llm(tiny("qwen3"), trial=True)
     assert (plan_of(llm).platform.kind, plan_of(llm).tried) == ("abacus", True)
-    assert_same(
-        llm.generate(TEXTS[0], greedy())[0],
-        Oracle(tiny("qwen3")).greedy(TEXTS[0], count=12, raw=True),
-    )
+    (output,) = llm.generate(TEXTS[0], greedy())
+    assert_same(output, Oracle(tiny("qwen3")).greedy(TEXTS[0], count=12, raw=True))
     assert detect("cpu").kind == "cpu"
     with pytest.raises(ValueError, match="abacus:1 is not available"):
         detect("abacus:1")
@@ -122,18 +146,14 @@ PLUGIN = Backend(name="abacus", detect=find, open=Device)
 )
 def test_a_broken_platform_is_reported_and_skipped(monkeypatch, tmp_path, caplog, backend, message):
     usual = detect()
-    install(
-        monkeypatch,
-        tmp_path,
-        f"{PLATFORM}PLUGIN = Backend({backend}, open=None)",
-        "turnout.platforms",
-    )
+    source = f"{PLATFORM}PLUGIN = Backend({backend}, open=None)"
+    install(monkeypatch, tmp_path, source, "turnout.platforms")
     assert detect() == usual
     assert message in warnings(caplog)[0]
 
 
 @pytest.mark.parametrize(
-    ("declared", "warning"),
+    ("declaration", "warning"),
     [
         ("extra_bytes=lambda spec: 1 << 50", "the roomy layout pads the weights by"),
         (
@@ -143,9 +163,9 @@ def test_a_broken_platform_is_reported_and_skipped(monkeypatch, tmp_path, caplog
     ],
 )
 def test_a_layout_that_cannot_be_had_gives_way_to_another(
-    tiny, monkeypatch, tmp_path, caplog, declared, warning
+    tiny, monkeypatch, tmp_path, caplog, declaration, warning
 ):
-    install(monkeypatch, tmp_path, WITH_A_LAYOUT.format(declared))
+    install(monkeypatch, tmp_path, WITH_A_LAYOUT.format(declaration))
     assert winners(setup_for(tiny("gpt_oss")).plan, "mxfp4_moe") == {"roomy"}
     assert "roomy" not in winners(plan_of(small_llm(tiny("gpt_oss"))), "mxfp4_moe")
     assert warning in warnings(caplog)[-1]
@@ -175,7 +195,7 @@ def test_the_warning_is_about_the_plan_that_the_weights_leave(tiny, monkeypatch,
 def test_what_a_library_prints_as_it_loads_stays_out_of_the_results(
     tiny, monkeypatch, tmp_path, capsys
 ):
-    kernel = "PLUGIN = replace(sound, build=lambda *given: print('built') or sound.build(*given))"
+    kernel = "PLUGIN = replace(sound, build=lambda *args: print('built') or sound.build(*args))"
     install(monkeypatch, tmp_path, f"{KERNEL}print('imported')\n{kernel}")
     backend = "PLUGIN = Backend(name='absent', detect=lambda index: print('detected'), open=None)"
     install(monkeypatch, tmp_path, PLATFORM + backend, "turnout.platforms")

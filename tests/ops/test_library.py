@@ -17,12 +17,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.cases import exhaustive
 from tests.support.plugins import install
+from tests.support.trials import run_tasks_in_process, stand_in_children
 from turnout.ops import Linear, Mxfp4Moe, Rope
 from turnout.ops.library import linear, mxfp4_moe, planning, rope
 
-HEADS, KV_HEADS, HEAD_DIM, HIDDEN, INNER, EXPERTS, TOP_K = 6, 2, 32, 128, 64, 5, 2
+HEADS = 6
+KV_HEADS = 2
+HEAD_DIM = 32
+HIDDEN = 128
+INNER = 64
+EXPERTS = 5
+TOP_K = 2
 WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM
 MROPE = dict(rope_theta=5e6, mrope_section=[6, 5, 5], mrope_interleaved=True)
+QUICK_CPP_BUILD = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
@@ -46,13 +54,12 @@ def forget_plans():
         cached.cache_clear()
 
 
-def assert_close(found, wanted):
-    """`wanted` is in float32 or wider. A 16-bit kernel may round a few times on its way."""
-    share = 1e-4 if found.dtype == torch.float32 else 4 * torch.finfo(found.dtype).eps
-    wanted = wanted.float().cpu()
-    torch.testing.assert_close(
-        found.float().cpu(), wanted, rtol=0, atol=share * wanted.abs().max().item()
-    )
+def assert_close(actual, expected):
+    """Compares with a result in float32 or wider. A 16-bit kernel may round a few times."""
+    tolerance = 1e-4 if actual.dtype == torch.float32 else 4 * torch.finfo(actual.dtype).eps
+    expected = expected.float().cpu()
+    atol = tolerance * expected.abs().max().item()
+    torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=atol)
 
 
 def winners(plan):
@@ -60,50 +67,50 @@ def winners(plan):
 
 
 def reasons(plan):
-    return {each["provider"]: each["reason"] for each in plan["ops"][0]["rejected"]}
+    return {entry["provider"]: entry["reason"] for entry in plan["ops"][0]["rejected"]}
 
 
 def plain_rope(
-    heads, positions, theta=1e4, axes=None, factor=1, turned=HEAD_DIM, adjacent=False, norm=None
+    heads, positions, theta=1e4, axes=None, factor=1, rotary_dim=HEAD_DIM, adjacent=False, norm=None
 ):
-    """By complex numbers. `axes` gives each pair's row of the positions."""
-    heads, positions = heads.double().cpu(), positions.double().cpu()
+    """Rotates heads as complex numbers. `axes` gives each pair's row of the positions."""
+    heads = heads.double().cpu()
+    positions = positions.double().cpu()
     if norm is not None:
         heads = heads / (heads.square().mean(-1, keepdim=True) + 1e-6).sqrt() * norm.double().cpu()
-    each_pair = positions[..., None] if axes is None else positions[axes].movedim(0, -1)
-    angles = (each_pair / factor / theta ** (torch.arange(0, turned, 2) / turned))[..., None, :]
-    part = heads[..., :turned]
-    pairs = torch.complex(*((part[..., 0::2], part[..., 1::2]) if adjacent else part.chunk(2, -1)))
-    pairs = pairs * torch.polar(torch.ones_like(angles), angles)
-    part = (
-        torch.view_as_real(pairs).flatten(-2)
-        if adjacent
-        else torch.cat([pairs.real, pairs.imag], -1)
-    )
-    return torch.cat([part, heads[..., turned:]], -1)
+    pair_positions = positions[..., None] if axes is None else positions[axes].movedim(0, -1)
+    wavelengths = factor * theta ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
+    angles = (pair_positions / wavelengths)[..., None, :]
+    rotations = torch.polar(torch.ones_like(angles), angles)
+
+    rotary = heads[..., :rotary_dim]
+    if adjacent:
+        pairs = torch.complex(rotary[..., 0::2], rotary[..., 1::2]) * rotations
+        rotated = torch.view_as_real(pairs).flatten(-2)
+    else:
+        pairs = torch.complex(*rotary.chunk(2, -1)) * rotations
+        rotated = torch.cat([pairs.real, pairs.imag], -1)
+    return torch.cat([rotated, heads[..., rotary_dim:]], -1)
+
+
+def plain_projection(x, equation, blocks, scales, bias):
+    """Dequantizes one MXFP4 projection of all the experts, and applies it with `einsum`."""
+    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).long().cpu()
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2 * (codes >> 3))
+    weight = values * 2.0 ** (scales[..., None].cpu().float() - 127)
+    return torch.einsum(equation, x, weight.flatten(-2)) + bias.float().cpu()
 
 
 def plain_experts(x, logits, gate_up, down):
-    """Every expert on every token."""
-
-    def widened(blocks, scales, bias):
-        codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).long().cpu()
-        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2 * (codes >> 3))
-        return (values * 2.0 ** (scales[..., None].cpu().float() - 127)).flatten(
-            -2
-        ), bias.float().cpu()
-
-    (first, first_bias), (second, second_bias) = widened(*gate_up), widened(*down)
-    both = torch.einsum("...h,eoh->...eo", x.float().cpu(), first) + first_bias
-    gate, up = both[..., 0::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
-    outputs = (
-        torch.einsum("...ei,ehi->...eh", gate * torch.sigmoid(1.702 * gate) * (up + 1), second)
-        + second_bias
-    )
-    best, chosen = logits.float().cpu().topk(TOP_K)
-    return (
-        torch.zeros(logits.shape).scatter(-1, chosen, best.softmax(-1))[..., None] * outputs
-    ).sum(-2)
+    """Runs every expert on every token, and sums the outputs of the chosen ones."""
+    interleaved = plain_projection(x.float().cpu(), "...h,eoh->...eo", *gate_up)
+    gate = interleaved[..., 0::2].clamp(max=7)
+    up = interleaved[..., 1::2].clamp(-7, 7)
+    activated = gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    outputs = plain_projection(activated, "...ei,ehi->...eh", *down)
+    top_logits, chosen = logits.float().cpu().topk(TOP_K)
+    weights = torch.zeros(logits.shape).scatter(-1, chosen, top_logits.softmax(-1))
+    return (weights[..., None] * outputs).sum(-2)
 
 
 def checkpoint(device, dtype=torch.float32):
@@ -149,15 +156,14 @@ class Block(torch.nn.Module):
         positions = torch.randint(100, (3, *tokens), device=like["device"])
         return torch.randn(*tokens, HIDDEN).to(**like), positions, logits.to(**like)
 
-    def check(self, found, x, positions, logits):
-        q, k, v = split(
-            functional.linear(*(each.float().cpu() for each in (x, self.qkv.weight, self.qkv.bias)))
-        )
+    def check(self, actual, x, positions, logits):
+        operands = [tensor.float().cpu() for tensor in (x, self.qkv.weight, self.qkv.bias)]
+        q, k, v = split(functional.linear(*operands))
         axes = [0, 1, 2] * 5 + [0]
         q = plain_rope(q, positions, 5e6, axes, norm=self.rope.q_norm)
         k = plain_rope(k, positions, 5e6, axes, norm=self.rope.k_norm)
-        assert_close(found[0], torch.cat([q, k, v], -2).flatten(-2))
-        assert_close(found[1], plain_experts(x, logits, *self.stored))
+        assert_close(actual[0], torch.cat([q, k, v], -2).flatten(-2))
+        assert_close(actual[1], plain_experts(x, logits, *self.stored))
 
 
 def block_on(device, **options):
@@ -170,7 +176,7 @@ def test_any_leading_dimensions_and_more_tokens_than_are_tried(device):
     for tokens in [(), (1,), (7,), (2, 3, 5), (1030 if device == "cpu" else 8200,)]:
         inputs = block.inputs(*tokens)
         block.check(block(*inputs), *inputs)
-    assert [each.shape for each in block(*block.inputs(2, 0))] == [(2, 0, WIDTH), (2, 0, HIDDEN)]
+    assert [out.shape for out in block(*block.inputs(2, 0))] == [(2, 0, WIDTH), (2, 0, HIDDEN)]
 
 
 @on_each_device
@@ -180,7 +186,7 @@ def test_any_leading_dimensions_and_more_tokens_than_are_tried(device):
         (None, {}),
         (
             dict(rope_type="linear", factor=4, partial_rotary_factor=0.5),
-            dict(factor=4, turned=16, adjacent=True),
+            dict(factor=4, rotary_dim=16, adjacent=True),
         ),
         (dict(mrope_section=[4, 6, 6]), dict(axes=[0] * 4 + [1] * 6 + [2] * 6)),
         (MROPE, dict(theta=5e6)),  # text alone, with one row of positions
@@ -189,26 +195,30 @@ def test_any_leading_dimensions_and_more_tokens_than_are_tried(device):
 )
 def test_rope_changes_q_and_k_where_they_lie(device, parameters, plain):
     layer = Rope(HEAD_DIM, parameters, adjacent=plain.get("adjacent", False), trial=False)
-    positions = torch.randint(
-        100, (3, 5, 3) if "axes" in plain else (5, 3), device=device
-    ).transpose(-1, -2)
-    placings = [
+    transposed_shape = (3, 5, 3) if "axes" in plain else (5, 3)
+    positions = torch.randint(100, transposed_shape, device=device).transpose(-1, -2)
+
+    def heads_first(buffer):
+        heads = buffer[1:].view(3, -1, 5, HEAD_DIM).transpose(1, 2)
+        return heads.split([HEADS, KV_HEADS, KV_HEADS], 2)
+
+    memory_layouts = [
         lambda buffer: split(buffer[:-1].view(3, 5, WIDTH)),
         lambda buffer: split(buffer[1:].view(3, 5, WIDTH)),  # misaligned
-        lambda buffer: (
-            buffer[1:]
-            .view(3, -1, 5, HEAD_DIM)
-            .transpose(1, 2)
-            .split([HEADS, KV_HEADS, KV_HEADS], 2)
-        ),
+        heads_first,
         lambda buffer: split(buffer[1:].view(WIDTH, 3, 5).movedim(0, -1)),
     ]
-    for place in placings:
-        q, k, v = place(torch.randn(15 * WIDTH + 1, device=device))
-        wanted = [plain_rope(q, positions, **plain), plain_rope(k, positions, **plain), v.clone()]
-        assert [id(each) for each in layer(q, k, positions)] == [id(q), id(k)]
-        for found, own in zip((q, k, v), wanted, strict=True):
-            assert_close(found, own)
+    for make_views in memory_layouts:
+        q, k, v = make_views(torch.randn(15 * WIDTH + 1, device=device))
+        expected_q = plain_rope(q, positions, **plain)
+        expected_k = plain_rope(k, positions, **plain)
+        expected_v = v.clone()
+        returned_q, returned_k = layer(q, k, positions)
+        assert returned_q is q
+        assert returned_k is k
+        assert_close(q, expected_q)
+        assert_close(k, expected_k)
+        assert_close(v, expected_v)
 
 
 def test_rope_takes_a_transformers_config_with_yarn():
@@ -218,35 +228,40 @@ def test_rope_takes_a_transformers_config_with_yarn():
         apply_rotary_pos_emb,
     )
 
-    config, positions = GptOssConfig(head_dim=HEAD_DIM), torch.randint(100, (2, 5))
-    q, k = torch.randn(2, HEADS, 5, HEAD_DIM), torch.randn(2, KV_HEADS, 5, HEAD_DIM)
-    wanted = apply_rotary_pos_emb(q, k, *GptOssRotaryEmbedding(config)(q, positions))
-    Rope(HEAD_DIM, config.rope_parameters, trial=False)(
-        q.transpose(1, 2), k.transpose(1, 2), positions
-    )
-    assert_close(q, wanted[0])
-    assert_close(k, wanted[1])
+    config = GptOssConfig(head_dim=HEAD_DIM)
+    positions = torch.randint(100, (2, 5))
+    q = torch.randn(2, HEADS, 5, HEAD_DIM)
+    k = torch.randn(2, KV_HEADS, 5, HEAD_DIM)
+    expected = apply_rotary_pos_emb(q, k, *GptOssRotaryEmbedding(config)(q, positions))
+    layer = Rope(HEAD_DIM, config.rope_parameters, trial=False)
+    layer(q.transpose(1, 2), k.transpose(1, 2), positions)
+    assert_close(q, expected[0])
+    assert_close(k, expected[1])
 
 
 @on_each_device
 @pytest.mark.parametrize(("activation", "form"), [("gelu", "none"), ("gelu_tanh", "tanh")])
 def test_linear_on_strided_and_misaligned_tensors_under_autocast(device, activation, form):
-    weight, bias = torch.randn(96, 131, device=device).T / 10, torch.randn(132, device=device)[1:]
+    weight = torch.randn(96, 131, device=device).T / 10
+    bias = torch.randn(132, device=device)[1:]
     layer = Linear(weight, bias, activation=activation, trial=False)
     for x in (
         torch.randn(96, 7, 2, device=device).permute(2, 1, 0),
         torch.randn(97, device=device)[1:],
     ):
         residual = torch.randn(131, device=device).expand(*x.shape[:-1], 131)
-        wanted = functional.gelu(x.double() @ weight.double().T + bias, approximate=form) + residual
+        expected = (
+            functional.gelu(x.double() @ weight.double().T + bias, approximate=form) + residual
+        )
         with torch.autocast(device):
-            found = layer(x, residual)
-        assert found.dtype == torch.float32
-        assert_close(found, wanted)
+            actual = layer(x, residual)
+        assert actual.dtype == torch.float32
+        assert_close(actual, expected)
 
 
 def test_linear_shares_16_bit_parameters_and_takes_float32_inputs():
-    plain, x = torch.nn.Linear(96, 5, dtype=torch.bfloat16), torch.randn(3, 96)
+    plain = torch.nn.Linear(96, 5, dtype=torch.bfloat16)
+    x = torch.randn(3, 96)
     layer = Linear(plain.weight, plain.bias, kernels="torch", trial=False)
     assert layer.weight is plain.weight
     assert layer.state_dict().keys() == plain.state_dict().keys()
@@ -274,8 +289,8 @@ def test_opcheck(device):
         f"turnout.{name}.default" for name in ("linear", "mxfp4_moe", "rope")
     ]
     for operator, arguments in recorder.calls.items():
-        own = [each.clone() if isinstance(each, torch.Tensor) else each for each in arguments]
-        assert set(torch.library.opcheck(operator, own).values()) == {"SUCCESS"}
+        copies = [value.clone() if torch.is_tensor(value) else value for value in arguments]
+        assert set(torch.library.opcheck(operator, copies).values()) == {"SUCCESS"}
 
 
 @on_each_device
@@ -283,12 +298,11 @@ def test_opcheck(device):
     ("backend", "mode"),
     [("aot_eager", torch.inference_mode), exhaustive("inductor", torch.no_grad)],
 )
-@torch._inductor.config.patch(
-    {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-)  # or C++ takes long
+@torch._inductor.config.patch(QUICK_CPP_BUILD)
 def test_one_full_graph_serves_every_token_count(device, backend, mode):
-    """Its first call is the layers' first. In the buffer that is given, k lies at a symbolic offset."""
-    block, counter = block_on(device), CompileCounterWithBackend(backend)
+    """The graph's first call is the layers' first too. In `buffer`, k has a symbolic offset."""
+    block = block_on(device)
+    counter = CompileCounterWithBackend(backend)
 
     @torch.compile(backend=counter, fullgraph=True, dynamic=True)
     def compiled(buffer, x, positions, logits):
@@ -299,8 +313,9 @@ def test_one_full_graph_serves_every_token_count(device, backend, mode):
         with mode():
             inputs = block.inputs(tokens)
             buffer = functional.linear(inputs[0], block.qkv.weight, block.qkv.bias)
-            block.check(found := compiled(buffer, *inputs), *inputs)
-            block.check((buffer, found[1]), *inputs)
+            actual = compiled(buffer, *inputs)
+            block.check(actual, *inputs)
+            block.check((buffer, actual[1]), *inputs)
     assert counter.frame_count == 1
 
 
@@ -308,30 +323,30 @@ def test_one_full_graph_serves_every_token_count(device, backend, mode):
 @pytest.mark.parametrize("views_are_inputs", [False, True])
 def test_compiled_rope_changes_the_callers_buffer(device, views_are_inputs):
     layer = Rope(HEAD_DIM, trial=False)
-    function = (
-        layer if views_are_inputs else lambda qkv, positions: layer(*split(qkv)[:2], positions)
-    )
+
+    def split_and_rotate(qkv, positions):
+        q, k, _ = split(qkv)
+        return layer(q, k, positions)
+
+    function = layer if views_are_inputs else split_and_rotate
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     for tokens in (7, 4, 9):
-        qkv, positions = (
-            torch.randn(tokens, WIDTH, device=device),
-            torch.arange(tokens, device=device),
-        )
+        qkv = torch.randn(tokens, WIDTH, device=device)
+        positions = torch.arange(tokens, device=device)
         q, k, v = split(qkv)
-        wanted = torch.cat(
-            [plain_rope(q, positions), plain_rope(k, positions), v.cpu()], 1
-        ).flatten(1)
-        found = compiled(q, k, positions) if views_are_inputs else compiled(qkv, positions)
-        assert_close(qkv, wanted)
-        assert_close(found[1], split(wanted)[1])
+        heads = [plain_rope(q, positions), plain_rope(k, positions), v.cpu()]
+        expected = torch.cat(heads, 1).flatten(1)
+        actual = compiled(q, k, positions) if views_are_inputs else compiled(qkv, positions)
+        assert_close(qkv, expected)
+        assert_close(actual[1], split(expected)[1])
 
 
 def test_shapes_are_found_on_meta_and_fake_tensors_with_no_plan():
     block = Block("meta")
-    assert [each.shape for each in block(*block.inputs(2, 3))] == [(2, 3, WIDTH), (2, 3, HIDDEN)]
+    assert [out.shape for out in block(*block.inputs(2, 3))] == [(2, 3, WIDTH), (2, 3, HIDDEN)]
     with FakeTensorMode():
         block = Block("cpu")
-        assert [each.shape for each in block(*block.inputs(4))] == [(4, WIDTH), (4, HIDDEN)]
+        assert [out.shape for out in block(*block.inputs(4))] == [(4, WIDTH), (4, HIDDEN)]
     assert planning.candidates_for.cache_info().currsize == 0
 
 
@@ -345,30 +360,43 @@ def test_layers_are_copied_pickled_and_exported():
 
 def test_threads_share_one_plan_and_later_calls_look_for_none(monkeypatch):
     block = Block("cpu")
-    inputs = [block.inputs(tokens) for tokens in range(1, 9)]
+    batches = [block.inputs(tokens) for tokens in range(1, 9)]
     with ThreadPoolExecutor(4) as threads:
-        for found, own in zip(threads.map(lambda own: block(*own), inputs), inputs, strict=True):
-            block.check(found, *own)
+        results = list(threads.map(lambda inputs: block(*inputs), batches))
+    for result, inputs in zip(results, batches, strict=True):
+        block.check(result, *inputs)
     assert planning._make_plan.cache_info().misses == 3
     monkeypatch.setattr(planning, "_PLANNING_LOCK", None)
-    block.check(block(*(own := block.inputs(100))), *own)
+    inputs = block.inputs(100)
+    block.check(block(*inputs), *inputs)
 
 
 PLUGIN = """
-    import dataclasses
+    from tests.support.planted import unfused_handles
     from turnout.dispatch import ANY, Kernel, Layout
     from turnout.ops import LINEAR, MXFP4_MOE, ROPE
 
-    def kernel(op, provider, wrap, **declared):
-        handles = {each.name: ANY for each in dataclasses.fields(op.spec) if each.name not in op.fusions}
-        build = lambda spec, device: wrap(op.reference(spec, device))
-        return Kernel(op=op, provider=provider, build=build, handles=handles, platforms=ANY, priority=99, **declared)
+    def kernel(op, provider, wrap, **declaration):
+        return Kernel(
+            op=op,
+            provider=provider,
+            build=lambda spec, device: wrap(op.reference(spec, device)),
+            handles=unfused_handles(op),
+            platforms=ANY,
+            priority=99,
+            **declaration,
+        )
 
-    def inverted(*projections):
-        return tuple(each._replace(blocks=each.blocks.bitwise_not_()) for each in projections)
+    def invert_in_place(spec, *projections):
+        for projection in projections:
+            projection.blocks.bitwise_not_()
+        return projections
 
     def from_inverted(plain):
-        return lambda x, logits, *own: plain(x, logits, *(each._replace(blocks=~each.blocks) for each in own))
+        def run(x, logits, *projections):
+            restored = [weights._replace(blocks=~weights.blocks) for weights in projections]
+            return plain(x, logits, *restored)
+        return run
 
     def up_to_1024(plain):
         def run(first, *rest):
@@ -376,11 +404,10 @@ PLUGIN = """
             return plain(first, *rest)
         return run
 
-    layout = Layout(
-        name="inverted",
-        arrange=lambda spec, *projections: inverted(*projections),
-        objection=lambda projection: "it has a tiny scale" if projection.scales.min() < 100 else None,
-    )
+    def objection(projection):
+        return "it has a tiny scale" if projection.scales.min() < 100 else None
+
+    layout = Layout(name="inverted", arrange=invert_in_place, objection=objection)
     PLUGIN = [
         kernel(LINEAR, "wrong", lambda plain: lambda *arguments: plain(*arguments) * 1.05),
         kernel(LINEAR, "limited", up_to_1024, opt_in=True),
@@ -398,7 +425,8 @@ def plugin(monkeypatch, tmp_path):
 def test_the_trial_sets_a_wrong_plugin_aside_once_and_a_compiled_graph_holds_no_choice(
     monkeypatch, tmp_path, caplog
 ):
-    weight, x = torch.randn(5, 8), torch.randn(3, 8)
+    weight = torch.randn(5, 8)
+    x = torch.randn(3, 8)
     untried = torch.compile(
         Linear(weight, kernels="-numba", trial=False), backend="aot_eager", fullgraph=True
     )
@@ -408,6 +436,7 @@ def test_the_trial_sets_a_wrong_plugin_aside_once_and_a_compiled_graph_holds_no_
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_close(untried(x), x @ weight.T * 1.05)
 
+    run_tasks_in_process(monkeypatch)
     layer = Linear(weight, kernels="-numba")
     assert_close(layer(x), x @ weight.T)
     plan = layer.explain(x)
@@ -415,8 +444,9 @@ def test_the_trial_sets_a_wrong_plugin_aside_once_and_a_compiled_graph_holds_no_
     assert "returns wrong numbers" in reasons(plan)["wrong"]
     assert "linear.wrong failed its trial" in caplog.text
     forget_plans()
-    monkeypatch.setattr("turnout.dispatch.trial.pool.Child", None)
+    tasks = stand_in_children(monkeypatch, losses=[])
     assert layer.explain(x) == plan
+    assert not tasks
 
 
 def test_no_kernel_gets_more_tokens_than_it_is_tried_with(plugin, monkeypatch):
@@ -424,24 +454,28 @@ def test_no_kernel_gets_more_tokens_than_it_is_tried_with(plugin, monkeypatch):
     block = Block("cpu")
     inputs = block.inputs(2, 1025)
     block.check(block(*inputs), *inputs)
-    layer, residual = Linear(block.qkv.weight, trial=False), torch.randn(2, 1025, WIDTH)
+    layer = Linear(block.qkv.weight, trial=False)
+    residual = torch.randn(2, 1025, WIDTH)
     assert winners(layer.explain(inputs[0], residual)) == ["limited"]
     assert_close(layer(inputs[0], residual), inputs[0] @ layer.weight.T + residual)
 
 
 def test_the_argument_overrules_the_variable_and_kernels_go_by_range(monkeypatch):
     monkeypatch.setenv("TURNOUT_KERNELS", "reference")
-    weight, x = torch.randn(5, 8), torch.randn(3, 8)
+    weight = torch.randn(5, 8)
+    x = torch.randn(3, 8)
     assert winners(Linear(weight, trial=False).explain(x)) == ["reference"]
     plan = Linear(weight, kernels="", trial=False).explain(x)
-    assert [(each["provider"], each["max_tokens"]) for each in plan["ops"]] == [
+    assert [(entry["provider"], entry["max_tokens"]) for entry in plan["ops"]] == [
         ("numba", 64),
         ("torch", None),
     ]
 
 
 def test_experts_keep_a_copy_in_the_winners_layout_unless_it_objects(plugin, caplog):
-    stored, x, logits = checkpoint("cpu"), torch.randn(3, HIDDEN), torch.randn(3, EXPERTS)
+    stored = checkpoint("cpu")
+    x = torch.randn(3, HIDDEN)
+    logits = torch.randn(3, EXPERTS)
     before = copy.deepcopy(stored)
     layer = Mxfp4Moe(*stored, top_k=TOP_K, trial=False)
     torch.testing.assert_close(stored, before)
@@ -467,11 +501,9 @@ def test_experts_keep_a_copy_in_the_winners_layout_unless_it_objects(plugin, cap
 
 
 def test_experts_are_never_read_in_another_layout_than_they_are_in(monkeypatch, tmp_path):
-    stored, x, logits = (
-        checkpoint("cpu", torch.bfloat16),
-        torch.randn(3, HIDDEN),
-        torch.randn(3, EXPERTS),
-    )
+    stored = checkpoint("cpu", torch.bfloat16)
+    x = torch.randn(3, HIDDEN)
+    logits = torch.randn(3, EXPERTS)
     early, converted = (Mxfp4Moe(*stored, top_k=TOP_K, trial=False) for _ in range(2))
     with monkeypatch.context() as patch:
         install(patch, tmp_path, PLUGIN)
@@ -506,7 +538,9 @@ def test_gradients_are_refused(compiled):
 
 
 def test_bad_settings_and_tensors_are_refused_by_name():
-    block, (gate_up, down), ones = Block("cpu"), checkpoint("cpu"), torch.ones
+    block = Block("cpu")
+    gate_up, down = checkpoint("cpu")
+    ones = torch.ones
     x, positions, logits = block.inputs(4)
     q, k, _ = split(ones(4, WIDTH))
     cases = [
@@ -581,15 +615,10 @@ def test_bad_settings_and_tensors_are_refused_by_name():
 
 
 def test_importing_it_loads_no_compiler():
-    code = (
-        "import sys, turnout.ops; print(*{'triton', 'numba', 'torch._dynamo'} & sys.modules.keys())"
-    )
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", code], capture_output=True, text=True, check=True
-        ).stdout
-        == "\n"
-    )
+    compilers = {"triton", "numba", "torch._dynamo"}
+    code = f"import sys, turnout.ops; print(*{compilers!r} & sys.modules.keys())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout == "\n"
 
 
 @pytest.mark.gpu
@@ -597,24 +626,24 @@ def test_a_gpus_kernels_win_the_trial_wherever_the_layers_were_made():
     block = Block("cpu", torch.bfloat16, trial=True).cuda()
     for tokens in (1, 40, 700):
         inputs = x, positions, logits = block.inputs(tokens)
-        block.check(found := block(*inputs), *inputs)
+        actual = block(*inputs)
+        block.check(actual, *inputs)
     plans = [
         block.qkv.explain(x),
-        block.rope.explain(*split(found[0])[:2], positions),
+        block.rope.explain(*split(actual[0])[:2], positions),
         block.experts.explain(x, logits),
     ]
     assert all(plan["tried"] and "reference" not in winners(plan) for plan in plans)
-    assert not [
-        why
-        for plan in plans
-        for why in reasons(plan).values()
-        if "failed" in why or "does not read" in why
-    ]
+    for plan in plans:
+        for reason in reasons(plan).values():
+            assert "failed" not in reason
+            assert "does not read" not in reason
 
 
 @pytest.mark.gpu
 def test_a_graph_is_captured_after_a_first_call_and_not_before():
-    block, graph = block_on("cuda"), torch.cuda.CUDAGraph()
+    block = block_on("cuda")
+    graph = torch.cuda.CUDAGraph()
     inputs = block.inputs(5)
     with (
         pytest.raises(RuntimeError, match="call the layer once before"),
@@ -623,14 +652,14 @@ def test_a_graph_is_captured_after_a_first_call_and_not_before():
         block(inputs[0] + 1, *inputs[1:])
     block(*inputs)
     with torch.cuda.graph(graph):
-        found = block(*inputs)
-    for held, new in zip(inputs, block.inputs(5), strict=True):
-        held.copy_(new)
+        actual = block(*inputs)
+    for captured, new in zip(inputs, block.inputs(5), strict=True):
+        captured.copy_(new)
     graph.replay()
-    block.check(found, *inputs)
+    block.check(actual, *inputs)
 
     plain = Mxfp4Moe(*block.stored, top_k=TOP_K, kernels="reference", trial=False)
-    assert_close(plain(inputs[0], inputs[2]), found[1])
+    assert_close(plain(inputs[0], inputs[2]), actual[1])
     with (
         pytest.raises(RuntimeError, match="cannot run in a graph"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
@@ -642,7 +671,8 @@ def test_a_graph_is_captured_after_a_first_call_and_not_before():
 def test_a_first_call_leaves_nothing_in_the_pool_of_torch_compiles_graphs():
     from torch._dynamo.utils import counters
 
-    block, skipped = block_on("cuda"), counters["inductor"]["cudagraph_skips"]
+    block = block_on("cuda")
+    skipped = counters["inductor"]["cudagraph_skips"]
     compiled = torch.compile(block, mode="reduce-overhead", fullgraph=True)
     for _ in range(4):  # warm up, record, replay
         inputs = block.inputs(5)

@@ -13,18 +13,17 @@ import pytest
 from tests.support.cgroups import GIB, HOST_CORES, HOST_MEMORY, container, mount
 from tests.support.described import H100
 from tests.support.processes import run_python
-from turnout import process
 from turnout.dispatch.trial.pool import max_children
 from turnout.platforms.host import host_memory, usable_cores
+from turnout.process.child import ChildProcess
 
 NO_LIMIT_IN_V1 = 9223372036854771712
 
 
 def v2(folder):
-    """Three cores, and 8 GiB of which 2 are used and 5 more hold page cache."""
-    stat = (
-        f"anon {GIB}\nfile {6 * GIB}\nshmem {GIB}\ninactive_file {3 * GIB}\nactive_file {2 * GIB}"
-    )
+    """Returns the files of three cores, and of 8 GiB of which 2 are used and 5 hold page cache."""
+    stat = f"anon {GIB}\nfile {6 * GIB}\nshmem {GIB}\n"
+    stat += f"inactive_file {3 * GIB}\nactive_file {2 * GIB}"
     files = {
         "cpu.max": "300000 100000",
         "memory.max": 8 * GIB,
@@ -35,8 +34,9 @@ def v2(folder):
 
 
 def v1(cpu, memory):
-    """The same limits."""
-    stat = f"inactive_file 0\nactive_file 0\ntotal_inactive_file {3 * GIB}\ntotal_active_file {2 * GIB}"
+    """Returns the files of the same limits as `v2`."""
+    stat = "inactive_file 0\nactive_file 0\n"
+    stat += f"total_inactive_file {3 * GIB}\ntotal_active_file {2 * GIB}"
     return {
         f"{cpu}cpu.cfs_quota_us": 150000,
         f"{cpu}cpu.cfs_period_us": 50000,
@@ -47,9 +47,9 @@ def v1(cpu, memory):
 
 
 def v1_mounts(root="/"):
-    return mount("/sys/fs/cgroup/cpu,cpuacct", "cpu,cpuacct", root) + mount(
-        "/sys/fs/cgroup/memory", "memory", root
-    )
+    cpu = mount("/sys/fs/cgroup/cpu,cpuacct", "cpu,cpuacct", root)
+    memory = mount("/sys/fs/cgroup/memory", "memory", root)
+    return cpu + memory
 
 
 def v1_cgroup(path):
@@ -154,7 +154,7 @@ def test_with_no_limit_of_its_own_a_process_has_the_host(monkeypatch, tmp_path, 
         ({"cpuset/cpuset.cpus": "4", "cpu.max": "400000 100000"}, 1),
     ],
 )
-def test_cores_are_the_least_of_the_quota_the_cpuset_and_the_affinity(
+def test_cores_are_the_minimum_of_the_quota_the_cpuset_and_the_affinity(
     monkeypatch, tmp_path, files, cores
 ):
     container(monkeypatch, tmp_path, files)
@@ -179,7 +179,9 @@ def test_cores_are_the_least_of_the_quota_the_cpuset_and_the_affinity(
     ],
     ids=["high", "beyond-high", "beyond-the-host", "no-usage", "hidden-ancestor"],
 )
-def test_memory_is_the_least_that_any_limit_leaves(monkeypatch, tmp_path, files, available, total):
+def test_memory_is_the_minimum_that_any_limit_leaves(
+    monkeypatch, tmp_path, files, available, total
+):
     container(monkeypatch, tmp_path, files)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda process: SimpleNamespace(rss=GIB))
     assert host_memory() == (available * GIB, total * GIB)
@@ -197,9 +199,7 @@ def test_memory_is_the_least_that_any_limit_leaves(monkeypatch, tmp_path, files,
 def test_the_trial_s_children_fit_the_container(monkeypatch, tmp_path, files, unified, children):
     container(monkeypatch, tmp_path, files)
     monkeypatch.setattr("turnout.dispatch.trial.pool._MAX_CHILDREN", 12)
-    assert (
-        max_children(replace(H100, asynchronous=True, unified_memory=unified), 36 * GIB) == children
-    )
+    assert max_children(replace(H100, unified_memory=unified), 36 * GIB) == children
 
 
 def test_a_child_s_compilers_fit_the_container_unless_the_user_says_otherwise(
@@ -215,7 +215,7 @@ def test_a_child_s_compilers_fit_the_container_unless_the_user_says_otherwise(
         monkeypatch.delenv(name, raising=False)
 
     def sizes():
-        process.start_module("any", 0)
+        ChildProcess("any").channel.close()
         variables = subprocess.Popen.call_args.kwargs["env"]
         return variables["MAX_JOBS"], variables.get("OPENBLAS_NUM_THREADS")
 
@@ -226,7 +226,7 @@ def test_a_child_s_compilers_fit_the_container_unless_the_user_says_otherwise(
 
 
 def test_pytorch_keeps_to_the_quota_while_the_engine_works_unless_the_user_has_chosen(tmp_path):
-    """In a new process, where nothing has set the number of threads."""
+    """This runs in a new process, where nothing has set the number of threads."""
     (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
     (tmp_path / "sys/fs/cgroup/cpu.max").write_text("100000 100000\n")
     script = f"""
@@ -237,14 +237,14 @@ def test_pytorch_keeps_to_the_quota_while_the_engine_works_unless_the_user_has_c
         from turnout.platforms import cgroups
         from turnout.platforms.backends import detect
         from turnout.distributed.devices import open_for
-        from turnout.distributed.rank_info import Place
+        from turnout.distributed.rank_info import RankInfo
 
         def threads_at_work(device):
             with device.current():
                 return torch.get_num_threads()
 
         def new_device():
-            return open_for(Place.first(1), detect("cpu"))
+            return open_for(RankInfo.first(1), detect("cpu"))
 
         default = torch.get_num_threads()
         if default == 1:

@@ -1,4 +1,4 @@
-"""Faulty kernels for `norm` and `rope`, as a plugin brings them. Each is the reference with one thing wrong."""
+"""Faulty plugin kernels for `norm` and `rope`. Each is the reference with one thing wrong."""
 
 import ctypes
 import os
@@ -15,17 +15,20 @@ import torch
 
 from tests.support.plugins import install
 from turnout.dispatch import ANY, Kernel
-from turnout.ops import NORM, ROPE, NormSpec, RopeSpec
+from turnout.ops import NORM, ROPE
 
 
 def plant(monkeypatch, folder, *providers):
     """Installs the kernels of these names."""
-    source = f"from tests.support.planted import KERNELS\nPLUGIN = [KERNELS[name] for name in {providers!r}]\n"
+    source = f"""
+        from tests.support.planted import KERNELS
+        PLUGIN = [KERNELS[name] for name in {providers!r}]
+    """
     return install(monkeypatch, folder, source)
 
 
 def past_the_end(tensor):
-    """A write that PyTorch knows nothing of, as a kernel with no mask makes."""
+    """Writes past a tensor's end without PyTorch's knowledge, as a kernel with no mask does."""
     if tensor.is_cpu:
         ctypes.memset(tensor.data_ptr() + tensor.nbytes, 0, 8)
     else:
@@ -43,7 +46,7 @@ def fault_the_device(out):
 
 
 def unless_mended(fault):
-    """For faults that pass: the file that the variable names mends it."""
+    """Returns a transient fault, which ends once the file $PLANTED_MENDED exists."""
     return lambda out: out if Path(os.environ["PLANTED_MENDED"]).exists() else fault()
 
 
@@ -52,9 +55,15 @@ def fail(error):
 
 
 def on_cue(fault):
-    """For a fault of one process, whose pid the test writes to the file that the variable names."""
-    cue = lambda: Path(os.environ["PLANTED_CUE"])  # noqa: E731
-    return lambda out: fault() if cue().exists() and cue().read_text() == str(os.getpid()) else out
+    """Returns a fault of only the process whose pid the test writes to the file $PLANTED_CUE."""
+
+    def run(out):
+        cue = Path(os.environ["PLANTED_CUE"])
+        if cue.exists() and cue.read_text() == str(os.getpid()):
+            fault()
+        return out
+
+    return run
 
 
 def run_out_once():
@@ -72,7 +81,7 @@ def outlive_the_parent(out):
 
 
 def compile_for_long(out):
-    """As a library that builds its kernels on first use does."""
+    """Keeps a subprocess busy once, like a library that builds its kernels on first use."""
     if not Path(os.environ["PLANTED_MENDED"]).exists():
         os.system("end=$(($(date +%s) + 9)); while [ $(date +%s) -lt $end ]; do :; done")
         Path(os.environ["PLANTED_MENDED"]).touch()
@@ -80,13 +89,13 @@ def compile_for_long(out):
 
 
 def fail_to_build(output):
-    """As FlashInfer reports every failure of ninja."""
+    """Raises the error with which FlashInfer reports every failure of ninja."""
     failed = subprocess.CalledProcessError(1, ["ninja", "-v"], output)
     raise RuntimeError(f"Ninja build failed. Ninja output:\n{output}") from failed
 
 
 def fail_to_download(out):
-    """As FlashInfer does, it only logs the cause."""
+    """Raises an error whose cause is only logged, as FlashInfer does."""
     print(
         "Downloading meta.h: attempt 4 failed: Temporary failure in name resolution",
         file=sys.stderr,
@@ -98,7 +107,8 @@ def wait_for_a_lock(out):
     filelock.FileLock(os.environ["PLANTED_MENDED"]).acquire()
 
 
-AFTERWARDS = dict(
+# By provider: what its kernel does with the reference's result.
+POSTPROCESS = dict(
     sound=lambda out: out,
     slow=lambda out: time.sleep(0.02) or out,
     raises=lambda out: fail(RuntimeError("no kernel image is available\nand more")),
@@ -128,17 +138,22 @@ AFTERWARDS = dict(
     compiles_for_long=compile_for_long,
     wrong_on_rank_1=lambda out: out * 1.05 if os.environ["RANK"] == "1" else out,
     hangs_on_cue=on_cue(lambda: time.sleep(600)),
-    slow_on_cue=lambda out: on_cue(lambda: time.sleep(0.7) or out)(out),
+    slow_on_cue=on_cue(lambda: time.sleep(0.7)),
     raises_on_cue=on_cue(lambda: fail(RuntimeError("an illegal memory access was encountered"))),
 )
 
 
-def norm_kernel(provider, afterwards):
+def unfused_handles(op):
+    """Returns `handles` for a kernel that takes any value of every field but the fusions."""
+    return {field.name: ANY for field in fields(op.spec) if field.name not in op.fusions}
+
+
+def norm_kernel(provider, postprocess):
     def build(spec, device):
         reference = NORM.reference(spec, device)
-        return lambda *arguments: afterwards(reference(*arguments))
+        return lambda *arguments: postprocess(reference(*arguments))
 
-    handles = {each.name: ANY for each in fields(NormSpec) if each.name not in NORM.fusions}
+    handles = unfused_handles(NORM)
     return Kernel(
         op=NORM, provider=provider, build=build, handles=handles, platforms=ANY, priority=99
     )
@@ -146,24 +161,28 @@ def norm_kernel(provider, afterwards):
 
 def build_crashing_rope(spec, device):
     reference = ROPE.reference(spec, device)
-    return lambda q, k, positions, *rest: (
-        os.abort() if positions.ndim == 2 else reference(q, k, positions)
-    )
+
+    def rope(q, k, positions, *rest):
+        if positions.ndim == 2:
+            os.abort()
+        return reference(q, k, positions)
+
+    return rope
 
 
 def build_with_a_c_stub(spec, device):
-    """Triton's own route to its launcher."""
+    """Compiles C in the way that Triton builds its launcher."""
     from triton.runtime.build import compile_module_from_src
 
     compile_module_from_src("#include <Python.h>", "stub")
 
 
-KERNELS = {name: norm_kernel(name, afterwards) for name, afterwards in AFTERWARDS.items()}
+KERNELS = {name: norm_kernel(name, postprocess) for name, postprocess in POSTPROCESS.items()}
 KERNELS["crashing_mrope"] = Kernel(
     op=ROPE,
     provider="crashing_mrope",
     build=build_crashing_rope,
-    handles={each.name: ANY for each in fields(RopeSpec) if each.name not in ROPE.fusions},
+    handles=unfused_handles(ROPE),
     platforms=("npu",),
     priority=99,
 )

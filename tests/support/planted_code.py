@@ -1,3 +1,5 @@
+"""Device code for the planted kernels."""
+
 import triton
 import triton.language as tl
 

@@ -1,17 +1,24 @@
-"""Trials of one small op, which take little more than a child's start."""
+"""Trials of one small op, and quick replacements for the trial's child processes."""
 
-from collections import Counter
+import itertools
+from typing import NamedTuple
+from unittest.mock import Mock
 
+import pytest
 import torch
 
 from tests.support.kernels import DEVICE
+from turnout.dispatch import disturbance
 from turnout.dispatch.candidates import MaxBatch, OpUse
 from turnout.dispatch.disturbance import MAX_LOST_FRACTION, Disturbance
 from turnout.dispatch.overrides import read_overrides
-from turnout.dispatch.plan import make_plan
-from turnout.dispatch.trial import run
+from turnout.dispatch.plan import Plan, make_plan
+from turnout.dispatch.timing import Ceilings
+from turnout.dispatch.trial import benchmark
 from turnout.dispatch.trial.messages import Done
+from turnout.dispatch.trial.pool import Pool
 from turnout.dispatch.trial.run import try_plan
+from turnout.dispatch.trial.worker import TaskRunner
 from turnout.dispatch.verdict import Timing
 from turnout.ops import NORM, NormSpec
 from turnout.ops.catalog import installed_catalog
@@ -19,57 +26,96 @@ from turnout.ops.catalog import installed_catalog
 SPEC = NormSpec(dtype=torch.float32, size=96, eps=1e-6)
 
 
-def declared(kernels="", platform=DEVICE.platform, specs=(SPEC,), tokens=1024):
-    """The reference is the only rival of what a test plants."""
-    catalog, needs = (
-        installed_catalog(),
-        [OpUse(NORM, spec, "decoder", captured=True) for spec in specs],
-    )
+class TrialResult(NamedTuple):
+    plan: Plan
+    ran: bool  # false if the store had every verdict
+
+
+def norm_plan(kernels="", platform=DEVICE.platform, specs=(SPEC,), tokens=1024):
+    """Returns an untried plan for `norm`, in which planted kernels face only the reference."""
+    catalog = installed_catalog()
+    op_uses = [OpUse(NORM, spec, "decoder", captured=True) for spec in specs]
     overrides = read_overrides(f"-norm.triton,-norm.numba,{kernels}", catalog)
-    return make_plan(needs, platform, catalog, overrides, MaxBatch(tokens))
+    return make_plan(op_uses, platform, catalog, overrides, MaxBatch(tokens))
 
 
-def tried(plan=None, **options):
-    """The plan, and whether a trial had to run."""
-    phases = []
-    plan = try_plan(
-        plan or declared(), installed_catalog, lambda phase, done: phases.append(phase), **options
-    )
-    return plan, bool(phases)
+def trial_of(plan=None, **options):
+    """Puts a plan, by default `norm_plan()`, to the trial."""
+    progress = Mock()
+    plan = try_plan(plan or norm_plan(), installed_catalog, progress, **options)
+    return TrialResult(plan, ran=progress.called)
+
+
+def _replace_children(monkeypatch, make_runner):
+    """Makes the pool run each task in this process, with the function `make_runner(setup)`."""
+
+    def run(pool, tasks, task_filter, together):
+        run_task = make_runner(pool.setup)
+        while tasks:
+            task = task_filter(tasks.popleft())
+            if task:
+                yield task, run_task(task)
+
+    monkeypatch.setattr(Pool, "run", run)
+
+
+def _assume_idle_host(monkeypatch):
+    monkeypatch.setattr(disturbance, "predict_disturbance", lambda threads: Disturbance())
+
+
+def run_tasks_in_process(monkeypatch):
+    """Makes trials check and time kernels for real, but in this process and with a given roofline.
+
+    This saves a child's start, for tests in which no kernel crashes or hangs.
+    """
+    ceilings = Ceilings(bytes_per_second=1e13, flops_per_second=1e15, launch_us=0.1)
+    monkeypatch.setattr(benchmark, "measure_ceilings", lambda *arguments: ceilings)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    _assume_idle_host(monkeypatch)
+    _replace_children(monkeypatch, lambda setup: TaskRunner(Mock(), setup).run)
 
 
 def stand_in_children(monkeypatch, losses):
-    """Every check passes, the reference wins every race, and the races lose these shares of the device in turn.
+    """Makes every check pass and the reference win every benchmark, without running any kernel.
 
-    Returns the count of the checks and races that were run.
+    The benchmarks lose the fractions of the device in `losses`, in turn. Returns a list, to which
+    each task is added as it runs.
     """
-    counts = Counter()
+    tasks = []
     losses = iter(losses)
 
-    def run_tasks(pool, tasks, wanted, together):
-        while tasks:
-            task = tasks.popleft()
-            counts["races" if task.timed else "checks"] += 1
-            if not task.timed:
-                yield task, Done(dict.fromkeys(task.providers, 1e-7))
-                continue
-            lost = next(losses)
-            timings = {
-                provider: Timing(10 if provider == "reference" else 99, 0, 5)
-                for provider in task.providers
-            }
-            yield task, Done({} if lost > MAX_LOST_FRACTION else timings, Disturbance(lost))
+    def run_task(task):
+        tasks.append(task)
+        if not task.timed:
+            return Done(dict.fromkeys(task.providers, 1e-7))
+        lost = next(losses)
+        if lost > MAX_LOST_FRACTION:
+            return Done({}, Disturbance(lost))
+        timings = {
+            provider: Timing(median_us=10 if provider == "reference" else 99, spread=0, floor_us=5)
+            for provider in task.providers
+        }
+        return Done(timings, Disturbance(lost))
 
-    monkeypatch.setattr(run.Pool, "run", run_tasks)
-    return counts
+    _replace_children(monkeypatch, lambda setup: run_task)
+    return tasks
+
+
+def fill_store(run_trial):
+    """Calls `run_trial` with stand-in children, so that a later trial tries only what is new."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        _assume_idle_host(monkeypatch)
+        stand_in_children(monkeypatch, itertools.repeat(0))
+        run_trial()
 
 
 def reasons(plan, op="norm"):
-    """By provider, for the op's smallest token counts."""
+    """Returns why each provider lost, at the op's smallest token counts."""
     return dict(next(choice for choice in plan.choices if choice.kernel.op.name == op).rejected)
 
 
 def winners(plan, op="norm"):
+    """Returns the providers that run an op at any token count."""
     return {choice.kernel.provider for choice in plan.choices if choice.kernel.op.name == op}
 
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -207,14 +207,10 @@ class CPUGraph:
     are never needed cost nothing.
     """
 
-    # Each holds its `run`, and through that the object that owns the graph.
-    instances: ClassVar[weakref.WeakSet["CPUGraph"]] = weakref.WeakSet()
-
     def __init__(self, run: Callable[[], object], pool_owner: "CPUGraph | None" = None) -> None:
         self._run = run
         self._pool: _MemoryPool = pool_owner._pool if pool_owner else _MemoryPool()
         self._recorder = None if pool_owner else self._record(live=False)
-        self.instances.add(self)
 
     @torch.inference_mode()
     def replay(self) -> None:

@@ -66,8 +66,6 @@ class Device:
 
     def free_memory(self) -> int:
         """Returns the bytes that can still be allocated."""
-        if CPUGraph.instances:  # a dropped engine's tensors wait in a reference cycle
-            gc.collect()
         return host_memory().available
 
     def release_memory(self) -> None:
