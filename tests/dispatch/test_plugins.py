@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import tomllib
 
@@ -53,6 +54,17 @@ def test_the_example_runs_unedited(tiny, monkeypatch, tmp_path):
     llm = small_llm(tiny("llama"), kernels="norm=example")
     (output,) = llm.generate(TEXTS[0], greedy())
     assert_same(output, Oracle(tiny("llama")).greedy(TEXTS[0], count=12, raw=True))
+
+
+def test_a_plugin_that_is_installed_or_removed_between_starts_is_noticed(monkeypatch, tmp_path):
+    site = plant(monkeypatch, tmp_path, "sound").parent
+    (info,) = site.glob("*.dist-info")
+    assert winners(norm_plan()) == {"sound"}
+    for source, target, expected in [(site, tmp_path, "reference"), (tmp_path, site, "sound")]:
+        modified = site.stat().st_mtime
+        (source / info.name).rename(target / info.name)
+        os.utime(site, (modified + 1, modified + 1))  # a file system's clock may be coarse
+        assert winners(norm_plan()) == {expected}
 
 
 @pytest.mark.pypi

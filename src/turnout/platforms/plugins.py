@@ -3,6 +3,8 @@
 A broken plugin is reported and skipped.
 """
 
+import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -37,7 +39,7 @@ def load_plugins(
     the earlier plugins, and raises an error to have the whole entry point skipped.
     """
     loaded: dict[T, Plugin] = {}
-    for entry in sorted(entry_points(group=group), key=lambda entry: (entry.name, entry.value)):
+    for entry in _find_entry_points(group, _import_path_state()):
         with skipped_if_broken(f"the plugin {entry.name} ({entry.value})"):
             value = entry.load()
             items = list(value) if isinstance(value, list | tuple) else [value]
@@ -70,6 +72,28 @@ def skipped_if_broken(description: str) -> Iterator[None]:
             yield
     except (Exception, SystemExit) as error:
         warn_once(f"{description} is skipped: {type(error).__name__}: {error}")
+
+
+@functools.lru_cache(maxsize=8)
+def _find_entry_points(group: str, import_path_state: object) -> list[EntryPoint]:
+    """Returns a group's entry points in a fixed order.
+
+    The search reads every installed package's metadata, and one start asks several times. So the
+    result is kept for as long as `import_path_state` is the same.
+    """
+    return sorted(entry_points(group=group), key=lambda entry: (entry.name, entry.value))
+
+
+def _import_path_state() -> tuple[object, ...]:
+    """Returns a value that changes when `sys.path` does, or a package is installed or removed."""
+    state: list[object] = []
+    for folder in sys.path:
+        try:
+            status = os.stat(folder or os.curdir)  # noqa: PTH116  # Path is several times slower
+        except OSError:
+            continue
+        state.append((folder, status.st_ino, status.st_mtime_ns))
+    return tuple(state)
 
 
 def _plugin_of(entry: EntryPoint) -> Plugin:
