@@ -15,7 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
-from turnout.platforms.once import warn_once
+from turnout.errors import warn_once
 
 VARIABLE = "TURNOUT_CACHE_DIR"
 

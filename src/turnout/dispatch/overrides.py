@@ -13,7 +13,7 @@ from turnout.config.vllm_switches import Switch
 from turnout.dispatch import disk_cache
 from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.kernel import REFERENCE
-from turnout.platforms.once import warn_once
+from turnout.errors import warn_once
 
 VARIABLE = "TURNOUT_KERNELS"
 

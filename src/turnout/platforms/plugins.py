@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple, TypeVar
 
-from turnout.platforms.once import warn_once
+from turnout.errors import warn_once
 
 KERNELS_GROUP = "turnout.kernels"
 PLATFORMS_GROUP = "turnout.platforms"

@@ -10,13 +10,13 @@ from torch import Tensor
 from turnout import validation
 from turnout.dispatch.layout import Layout, UnsupportedLayoutError
 from turnout.dispatch.plan_file import plan_as_json, value_as_json
+from turnout.errors import warn_once
 from turnout.ops.launch import FLOATS
 from turnout.ops.library.arguments import check_tensor, dense, dense_rows
 from turnout.ops.library.layer import OpLayer, read_settings
 from turnout.ops.library.planning import BoundOp, PlanRequest, candidates_for, plan_for
 from turnout.ops.mxfp4_moe.format import GROUP, NAN_SCALE, Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
-from turnout.platforms.once import warn_once
 
 _PROJECTIONS = ("gate_up", "down")
 _BUFFER_NAMES = tuple(f"_{name}_{part}" for name in _PROJECTIONS for part in Projection._fields)

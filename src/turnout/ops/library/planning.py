@@ -19,10 +19,10 @@ from turnout.dispatch.op import Op
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.trial.run import try_plan
+from turnout.errors import warn_once
 from turnout.ops.catalog import installed_catalog
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.device import Device
-from turnout.platforms.once import warn_once
 from turnout.platforms.platform import Platform
 from turnout.validation import listed
 
