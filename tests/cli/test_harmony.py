@@ -1,4 +1,7 @@
-"""gpt-oss's replies through the engine, from Python and from the command. A token mask scripts what the model says."""
+"""gpt-oss's replies through the engine, from Python and from the command.
+
+A token mask scripts what the model says.
+"""
 
 import json
 import shutil
@@ -14,6 +17,7 @@ from tests.support.engines import assert_drained, small_llm, turn
 from turnout import SamplingParams, ToolCall
 from turnout.cli.main import main
 from turnout.engine.core import EngineCore
+from turnout.structured_output import bitmask
 
 NEXT = "<|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Hm…<|end|>{NEXT}"
@@ -27,13 +31,12 @@ EXTRAS = """{% if reasoning_effort %}{{ reasoning_effort }}{% endif %}
 
 @pytest.fixture(scope="module")
 def folder(tiny, tmp_path_factory):
-    """Its generation config does not stop at <|call|>, and its template shows the effort and the tools."""
+    """A model that does not stop at <|call|>, whose template shows the effort and the tools."""
     folder = shutil.copytree(tiny("gpt_oss"), tmp_path_factory.mktemp("harmony") / "model")
     end = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("<|end|>")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [end]}))
-    (folder / "chat_template.jinja").write_text(
-        EXTRAS + (folder / "chat_template.jinja").read_text()
-    )
+    template = folder / "chat_template.jinja"
+    template.write_text(EXTRAS + template.read_text())
     return folder
 
 
@@ -45,24 +48,20 @@ def llm(folder):
 @pytest.fixture
 def say(folder, monkeypatch):
     """Makes the model say a text and then "x" for ever, and returns the text's tokens."""
-    add, tokenizer = EngineCore.add, Tokenizer.from_file(str(folder / "tokenizer.json"))
+    add_request = EngineCore.add_request
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     def script(text):
         tokens = tokenizer.encode(text).ids
 
-        def add_scripted(
-            engine, request_id, prompt, params, new_mask=None
-        ):  # a GPU's warm-up gives none
-            ids = np.arange(engine.admission.vocab_size)
-            add(
-                engine,
-                request_id,
-                prompt,
-                params,
-                lambda: lambda output: ids == [*tokens[len(output) :], ord("x")][0],
-            )
+        def add_scripted(core, request_id, prompt, params, *grammar):
+            def mask(output):
+                next_token = tokens[len(output)] if len(output) < len(tokens) else ord("x")
+                return bitmask.pack(np.arange(core.admission.vocab_size) == next_token)
 
-        monkeypatch.setattr(EngineCore, "add", add_scripted)
+            add_request(core, request_id, prompt, params, lambda: mask)
+
+        monkeypatch.setattr(EngineCore, "add_request", add_scripted)
         return tokens
 
     return script
@@ -70,20 +69,12 @@ def say(folder, monkeypatch):
 
 @pytest.fixture
 def generate(folder, capsys):
+    """Runs `turnout generate`, and returns its status, its output and its error output."""
+
     def run(*flags, model=folder):
         capsys.readouterr()
-        status = main(
-            [
-                "generate",
-                str(model),
-                "--prompt",
-                "Hi",
-                "--max-model-len",
-                "256",
-                "--enforce-eager",
-                *flags,
-            ]
-        )
+        common = ["--prompt=Hi", "--max-model-len=256", "--enforce-eager", "--no-trial"]
+        status = main(["generate", str(model), *common, *flags])
         return status, *capsys.readouterr()
 
     return run
@@ -96,20 +87,15 @@ def fields(outputs):
 
 def test_chat_and_tools_need_no_network_and_no_cache(folder, say, monkeypatch, tmp_path):
     network = Mock(side_effect=OSError("no network"))
-    for owner, name in [
-        (socket.socket, "connect"),
-        (socket.socket, "connect_ex"),
-        (socket, "getaddrinfo"),
-    ]:
-        monkeypatch.setattr(owner, name, network)
+    monkeypatch.setattr(socket.socket, "connect", network)
+    monkeypatch.setattr(socket.socket, "connect_ex", network)
+    monkeypatch.setattr(socket, "getaddrinfo", network)
     for variable in ("HF_HOME", "TIKTOKEN_CACHE_DIR", "TIKTOKEN_RS_CACHE_DIR"):
         monkeypatch.setenv(variable, str(tmp_path))
-    for library in (
-        "openai_harmony",
-        "tiktoken",
-    ):  # which would download from outside Python's sockets
+    for library in ("openai_harmony", "tiktoken"):  # they could download without Python's sockets
         monkeypatch.setitem(sys.modules, library, None)
-    llm, messages = small_llm(folder), turn("Weather?")
+    llm = small_llm(folder)
+    messages = turn("Weather?")
 
     tokens = say(THOUGHT + CALL)
     outputs = llm.chat(messages, PARAMS, tools=TOOLS)
@@ -136,12 +122,8 @@ def test_chat_and_tools_need_no_network_and_no_cache(folder, say, monkeypatch, t
 
 def test_ignore_eos_goes_on_past_a_call(llm, say):
     params = SamplingParams(max_tokens=len(say(CALL)) + 2, ignore_eos=True)
-    assert fields(llm.chat(turn("Hi"), params)) == (
-        None,
-        "xx",
-        [ToolCall("sky", '{"a":1}]')],
-        "length",
-    )
+    outputs = llm.chat(turn("Hi"), params)
+    assert fields(outputs) == (None, "xx", [ToolCall("sky", '{"a":1}]')], "length")
 
 
 def test_a_reply_cut_off_in_a_header_still_finishes(llm, say):
@@ -153,15 +135,10 @@ def test_a_continued_message_and_a_raw_prompt_are_read_from_where_they_end(llm, 
     say(" is up.<|end|><|return|>")
     messages = [*turn("Hi"), {"role": "assistant", "content": "The sun"}]
     outputs = llm.chat(messages, PARAMS, add_generation_prompt=False, continue_final_message=True)
-    assert (
-        fields(outputs) == fields(llm.generate("The sun", PARAMS)) == (None, " is up.", [], "stop")
-    )
-    assert fields(llm.generate(f"{NEXT}<|channel|>analysis<|message|>The sun", PARAMS)) == (
-        " is up.",
-        "",
-        [],
-        "stop",
-    )
+    assert fields(outputs) == (None, " is up.", [], "stop")
+    assert fields(llm.generate("The sun", PARAMS)) == (None, " is up.", [], "stop")
+    in_reasoning = f"{NEXT}<|channel|>analysis<|message|>The sun"
+    assert fields(llm.generate(in_reasoning, PARAMS)) == (" is up.", "", [], "stop")
 
 
 def test_the_command_keeps_reasoning_off_standard_output(generate, say):
@@ -178,7 +155,8 @@ def test_reasoning_is_dim_on_a_terminal(generate, say, monkeypatch, no_color, sh
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("NO_COLOR", no_color)
     _, out, err = generate()
-    assert (out, shown in err) == ("Sun.\n", True)
+    assert out == "Sun.\n"
+    assert shown in err
 
 
 def test_the_command_reports_a_tool_call(generate, say):
@@ -196,16 +174,15 @@ def test_the_command_says_when_the_limit_came_before_the_answer(generate, say):
     say("<|channel|>analysis<|message|>")
     status, out, err = generate("--max-tokens", "12")
     assert (status, out) == (0, "\n")
-    assert (
-        "xx\nturnout: warning: the reply was cut off after 12 tokens, while the model was still reasoning"
-        in err
-    )
+    warning = "the reply was cut off after 12 tokens, while the model was still reasoning"
+    assert f"xx\nturnout: warning: {warning}" in err
 
 
-def test_a_reasoning_effort_that_would_do_nothing_is_refused(generate, tiny):
-    for flags, model, cause in [
-        (["--raw"], "gpt_oss", "--raw leaves out"),
-        ([], "llama", "does not read it"),
-    ]:
-        status, out, err = generate("--reasoning-effort", "low", *flags, model=tiny(model))
-        assert (status, out, cause in err) == (1, "", True)
+@pytest.mark.parametrize(
+    ("flags", "family", "cause"),
+    [(["--raw"], "gpt_oss", "--raw leaves out"), ([], "llama", "does not read it")],
+)
+def test_a_reasoning_effort_that_would_do_nothing_is_refused(generate, tiny, flags, family, cause):
+    status, out, err = generate("--reasoning-effort", "low", *flags, model=tiny(family))
+    assert (status, out) == (1, "")
+    assert cause in err

@@ -14,23 +14,29 @@ from tokenizers import (
 CORPUS = "aE N Db END the sky is blue, naïve café. 天空是蓝色的 天空 небо синее आकाश 🌍🌎 🙂\n\n"
 
 
-def byte_level() -> Tokenizer:
-    """Its merges cross the edges of characters, as Qwen's and Llama 3's do."""
+def _train_byte_level(texts, special_tokens, normalizer=None) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        initial_alphabet=alphabet, special_tokens=["<s>", "</s>"], show_progress=False
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        special_tokens=special_tokens,
+        show_progress=False,
     )
-    tokenizer.train_from_iterator([CORPUS], trainer)
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def byte_level() -> Tokenizer:
+    """Returns a tokenizer whose merges cross the edges of characters, as Qwen's do."""
+    tokenizer = _train_byte_level([CORPUS], ["<s>", "</s>"])
     tokenizer.add_tokens(["<think>"])
     return tokenizer
 
 
 def harmony() -> Tokenizer:
+    """Returns a byte-level tokenizer with harmony's special tokens."""
     tokenizer = byte_level()
     names = ["start", "channel", "constrain", "message", "end", "return", "call"]
     tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
@@ -38,43 +44,24 @@ def harmony() -> Tokenizer:
 
 
 def qwen() -> Tokenizer:
-    """Its tags are added tokens, but not special ones. Some merges cross the edges of a call's parts."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    special = ["<|im_start|>", "<|im_end|>"]
-    trainer = trainers.BpeTrainer(
-        initial_alphabet=alphabet, special_tokens=special, show_progress=False
-    )
-    tokenizer.train_from_iterator([CORPUS, '{"name": "f", "arguments": {"a": "b"}} {}}\n'], trainer)
+    """Returns a tokenizer with Qwen's tags, which are added tokens but not special ones.
+
+    Some merges cross the edges of a call's parts.
+    """
+    texts = [CORPUS, '{"name": "f", "arguments": {"a": "b"}} {}}\n']
+    tokenizer = _train_byte_level(texts, ["<|im_start|>", "<|im_end|>"], normalizers.NFC())
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "<think>", "</think>"])
     return tokenizer
 
 
 def sentence_piece() -> Tokenizer:
-    """Laid out like Llama 2's tokenizer.json."""
+    """Returns a tokenizer that is laid out like Llama 2's tokenizer.json."""
     special = ["<unk>", "<s>", "</s>"]
-    merges = [
-        ("▁", "t"),
-        ("h", "e"),
-        ("▁t", "he"),
-        ("▁", "s"),
-        ("k", "y"),
-        ("▁s", "ky"),
-        ("▁", "▁"),
-        ("a", "E"),
-    ]
-    pieces = [
-        *special,
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        *"▁theskyaENDb<>/",
-        *map("".join, merges),
-    ]
-    vocab = {piece: index for index, piece in enumerate(pieces)}
+    pairs = ["▁ t", "h e", "▁t he", "▁ s", "k y", "▁s ky", "▁ ▁", "a E"]
+    merges = [tuple(pair.split()) for pair in pairs]
+    byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+    tokens = [*special, *byte_tokens, *"▁theskyaENDb<>/", *map("".join, merges)]
+    vocab = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(
         models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
     )
@@ -96,7 +83,7 @@ def sentence_piece() -> Tokenizer:
 
 
 def word_level() -> Tokenizer:
-    """It has no decoder, so words are joined with spaces."""
+    """Returns a tokenizer with no decoder, so that words are joined with spaces."""
     words = ["t0", "<s>", "</s>", "the", "sky", "END"]
     tokenizer = Tokenizer(
         models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="t0")

@@ -1,4 +1,6 @@
-from unittest.mock import Mock
+"""The incremental detokenizer, beside decoding all tokens at once."""
+
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -26,7 +28,8 @@ def test_streamed_text_equals_decoding_at_once(kind, data, skip, prompt_text):
     words = st.text(CORPUS + "\ufffd", max_size=8).map(lambda text: tokenizer.encode(text).ids)
     any_ids = st.lists(st.integers(0, tokenizer.get_vocab_size() + 3), max_size=8)
     runs = data.draw(st.lists(words | words.map(lambda ids: ids[:-1]) | any_ids, max_size=12))
-    prompt, ids = tokenizer.encode(prompt_text).ids, [token for run in runs for token in run]
+    prompt = tokenizer.encode(prompt_text).ids
+    ids = [token for run in runs for token in run]
     streamed = "".join(stream(vocabulary_of(tokenizer), prompt, ids, skip))
     assert tokenizer.decode(prompt, skip) + streamed == tokenizer.decode(prompt + ids, skip)
 
@@ -47,18 +50,21 @@ def test_the_first_word_keeps_its_space_only_after_text():
 
 def test_a_cut_character_in_the_prompt_stays_out_of_the_reply():
     tokenizer = TOKENIZERS["byte_level"]
-    assert stream(
-        vocabulary_of(tokenizer), tokenizer.encode("€").ids[:2], tokenizer.encode("a").ids
-    ) == ["a", ""]
+    prompt = tokenizer.encode("€").ids[:2]
+    assert stream(vocabulary_of(tokenizer), prompt, tokenizer.encode("a").ids) == ["a", ""]
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentence_piece"])
 @pytest.mark.parametrize("text", ["the", "€", "</s>"])
 def test_work_is_linear_even_for_runs_of_invalid_bytes_or_skipped_tokens(kind, text):
     tokenizer = TOKENIZERS[kind]
-    spy = Mock(wraps=tokenizer)
-    vocabulary = Vocabulary(spy)
-    decoded = []
-    spy.decode = lambda ids, **options: decoded.append(len(ids)) or tokenizer.decode(ids, **options)
+    decoded_lengths = []
+
+    def decode(ids, **options):
+        decoded_lengths.append(len(ids))
+        return tokenizer.decode(ids, **options)
+
+    vocabulary = Vocabulary(tokenizer)
+    vocabulary.tokenizer = SimpleNamespace(decode=decode, id_to_token=tokenizer.id_to_token)
     stream(vocabulary, [0], tokenizer.encode(text).ids[-1:] * 500)
-    assert sum(decoded) < 15 * 500
+    assert sum(decoded_lengths) < 15 * 500

@@ -3,7 +3,7 @@
 import copy
 import re
 import tracemalloc
-from unittest.mock import Mock
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import assume, given, settings
@@ -25,9 +25,10 @@ LITERAL = copy.deepcopy(TOKENIZER)
 LITERAL.encode_special_tokens = True
 QUESTION = "<|start|>user<|message|>Hi<|end|>"
 NEXT = "<|start|>assistant"
-THINK, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+THINK = "<|channel|>analysis<|message|>"
+FINAL = "<|channel|>final<|message|>"
 CALL = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+property_test = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
 def ids(text):
@@ -35,7 +36,7 @@ def ids(text):
 
 
 def stream(tokens, prompt=QUESTION + NEXT, **params):
-    """The completion and its deltas, which are checked to add up to it."""
+    """Returns the completion and its deltas, which are checked to add up to it."""
     tokens = ids(tokens) if isinstance(tokens, str) else tokens
     completion, deltas = streams.stream(
         TOKENIZER, prompt, tokens, OFFLINE, ids("<|return|><|call|></s>"), **params
@@ -46,22 +47,16 @@ def stream(tokens, prompt=QUESTION + NEXT, **params):
 
 
 def parse(tokens, prompt=QUESTION + NEXT, **params):
+    """Returns the reasoning, the text, and each call's name and arguments."""
     completion, _ = stream(tokens, prompt, **params)
-    return (
-        completion.reasoning,
-        completion.text,
-        *((call.name, call.arguments) for call in completion.tool_calls),
-    )
+    return streams.fields(completion)
 
 
 def test_channels_become_reasoning_text_and_tool_calls():
     assert parse(f"{THINK}Easy.<|end|>{NEXT}{FINAL} 4\n<|return|>") == ("Easy.", " 4\n")
     preamble = f"{NEXT}<|channel|>commentary<|message|>Let me see.<|end|>"
-    assert parse(f"{THINK}Hm.<|end|>{preamble}{NEXT}{CALL}{{}}<|call|>") == (
-        "Hm.",
-        "Let me see.",
-        ("f", "{}"),
-    )
+    reply = f"{THINK}Hm.<|end|>{preamble}{NEXT}{CALL}{{}}<|call|>"
+    assert parse(reply) == ("Hm.", "Let me see.", ("f", "{}"))
 
 
 @pytest.mark.parametrize(
@@ -122,15 +117,16 @@ def test_what_breaks_the_format_is_kept(tokens, expected):
     "header", [FINAL, THINK, CALL, " to=functions.f<|channel|>commentary json<|message|>"]
 )
 def test_a_header_cut_off_anywhere_adds_nothing(header):
-    before, tokens = ids(f"{THINK}Hm.<|end|>"), ids(NEXT + header)
+    before = ids(f"{THINK}Hm.<|end|>")
+    tokens = ids(NEXT + header)
     for length in range(len(tokens)):
         assert parse(before + tokens[:length]) == ("Hm.", "")
 
 
 def test_a_call_streams_its_name_first_and_then_whole_characters():
     completion, deltas = stream(f"{CALL}€1")
-    pieces = [delta.tool_call for delta in deltas if delta.tool_call]
-    assert pieces == [
+    call_deltas = [delta.tool_call for delta in deltas if delta.tool_call]
+    assert call_deltas == [
         ToolCallDelta(0, "f"),
         ToolCallDelta(0, None, "€"),
         ToolCallDelta(0, None, "1"),
@@ -140,10 +136,8 @@ def test_a_call_streams_its_name_first_and_then_whole_characters():
 
 def test_a_cut_character_stays_in_its_own_message():
     first, *others = ids("€")
-    assert parse([*ids(THINK), first, *ids(f"<|end|>{NEXT}{FINAL}"), *others]) == (
-        "\ufffd",
-        "\ufffd\ufffd",
-    )
+    tokens = [*ids(THINK), first, *ids(f"<|end|>{NEXT}{FINAL}"), *others]
+    assert parse(tokens) == ("\ufffd", "\ufffd\ufffd")
 
 
 def test_text_that_spells_a_special_token_stays_text():
@@ -191,20 +185,17 @@ def test_a_tokenizer_with_only_some_of_the_special_tokens_is_not_harmony():
 
 
 def test_a_turn_ends_at_return_and_call_but_not_at_end_whatever_the_config_says():
-    assert detect_reply_format(TOKENIZER).eos_token_ids(frozenset(ids("</s><|end|>"))) == {
-        *ids("</s><|return|><|call|>")
-    }
+    configured = frozenset(ids("</s><|end|>"))
+    eos_token_ids = detect_reply_format(TOKENIZER).eos_token_ids(configured)
+    assert eos_token_ids == set(ids("</s><|return|><|call|>"))
 
 
 def test_stop_strings_apply_to_the_answer_alone():
     before = f"{THINK}END<|end|>{NEXT}{CALL}END<|end|>{NEXT}{FINAL}"
     completion, _ = stream(f"{before}aENDb", stop=["END", "final"])
     assert (completion.reasoning, completion.tool_calls) == ("END", [ToolCall("f", "END")])
-    assert (completion.text, completion.finish_reason, completion.stop_reason) == (
-        "a",
-        "stop",
-        "END",
-    )
+    assert completion.text == "a"
+    assert (completion.finish_reason, completion.stop_reason) == ("stop", "END")
     assert parse(f"{FINAL}aEN", stop="END") == (None, "aEN")
     assert parse(f"{FINAL}xaxaxa", stop="a", min_tokens=len(ids(FINAL)) + 2) == (None, "xax")
 
@@ -217,28 +208,14 @@ def test_completions_are_parsed_independently():
         assert {reply.add(TokenEvent("r", index, [token])).index for token in ids(text)} == {index}
     for index in range(2):
         reply.add(TokenEvent("r", index, [], finish_reason="error"))
-    assert [(each.reasoning, each.text) for each in reply.output.outputs] == [
-        ("a", ""),
-        (None, "b"),
-    ]
+    assert list(map(streams.fields, reply.output.outputs)) == [("a", ""), (None, "b")]
 
 
 MARKERS = [
     f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "return", "call")
 ]
-WORDS = [
-    "assistant",
-    "analysis",
-    "commentary",
-    "final",
-    " to=",
-    "functions.",
-    "f",
-    "python",
-    " json",
-    " ",
-    "\n",
-]
+CHANNELS = ["analysis", "commentary", "final"]
+WORDS = ["assistant", *CHANNELS, " to=", "functions.", "f", "python", " json", " ", "\n"]
 FRAGMENTS = st.sampled_from([*MARKERS, *WORDS, NEXT, THINK, FINAL, CALL, "?" * MAX_HEADER_TOKENS])
 ANY_IDS = st.lists(st.integers(0, TOKENIZER.get_vocab_size() + 3), max_size=4)
 JUNK = st.lists(FRAGMENTS.map(ids) | ANY_IDS, max_size=25).map(
@@ -246,37 +223,35 @@ JUNK = st.lists(FRAGMENTS.map(ids) | ANY_IDS, max_size=25).map(
 )
 
 
-@quick
+@property_test
 @given(JUNK, st.lists(FRAGMENTS, max_size=5), st.sampled_from([{}, {"stop": ["a", "??\n"]}]))
 def test_any_tokens_after_any_prompt_give_deltas_that_add_up(tokens, ending, params):
     completion, _ = stream(tokens, QUESTION + NEXT + "".join(ending), **params)
     assert all(call.name for call in completion.tool_calls)
 
 
-@quick
+@property_test
 @given(st.lists(FRAGMENTS | st.just("🌍"), max_size=30))
 def test_no_text_is_lost_or_repeated_wherever_it_falls(fragments):
     reasoning, text, *calls = parse("".join(fragments))
     assert str([reasoning, text, calls]).count("🌍") == fragments.count("🌍")
 
 
-@quick
+@property_test
 @given(
     JUNK,
     st.lists(st.tuples(st.sampled_from([THINK, FINAL, CALL]), st.text(CORPUS + "<|>", min_size=1))),
 )
 def test_whole_messages_are_read_exactly_after_any_junk(junk, messages):
-    assume(
-        not any(re.search(r"<\|\w+\|>", text) for _, text in messages)
-    )  # `ids` would make a control token of it
+    # `ids` would make a special token of such a text.
+    assume(not any(re.search(r"<\|\w+\|>", text) for _, text in messages))
     junk = junk + ids("<|end|>")
     tokens = [token for header, text in messages for token in ids(f"{NEXT}{header}{text}<|end|>")]
     reasoning, answer, *calls = parse(junk)
 
     def joined(first, kind):
-        return "\n".join(
-            filter(None, [first, *(text for header, text in messages if header == kind)])
-        )
+        texts = [text for header, text in messages if header == kind]
+        return "\n".join(filter(None, [first, *texts]))
 
     calls += [("f", text) for header, text in messages if header == CALL]
     assert parse(junk + tokens) == (joined(reasoning, THINK) or None, joined(answer, FINAL), *calls)
@@ -286,24 +261,23 @@ def test_whole_messages_are_read_exactly_after_any_junk(junk, messages):
     "unit", ["x", " ", "€", "<s>", "<|channel|>", "<|constrain|>", "<|channel|>x to=", NEXT]
 )
 def test_an_endless_header_takes_linear_work_and_bounded_memory(unit):
-    decoded = [0]
+    num_decoded = 0
 
     def decode(tokens, **options):
-        decoded[0] += len(tokens)
+        nonlocal num_decoded
+        num_decoded += len(tokens)
         return TOKENIZER.decode(tokens, **options)
 
     vocabulary = Vocabulary(TOKENIZER)
-    vocabulary.tokenizer = Mock(spec=[], decode=decode, id_to_token=TOKENIZER.id_to_token)
-    parser, tokens = (
-        HarmonyParser(detect_reply_format(TOKENIZER), vocabulary, []),
-        (ids(unit) * 20_000)[:20_000],
-    )
+    vocabulary.tokenizer = SimpleNamespace(decode=decode, id_to_token=TOKENIZER.id_to_token)
+    parser = HarmonyParser(detect_reply_format(TOKENIZER), vocabulary, open_message=[])
+    tokens = (ids(unit) * 20_000)[:20_000]
     tracemalloc.start()
     for token in tokens:
         parser.add(token, Delta(0))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert decoded[0] < 15 * len(tokens)
+    assert num_decoded < 15 * len(tokens)
     assert peak < 40_000
 
 

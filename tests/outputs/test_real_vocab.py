@@ -11,10 +11,11 @@ from pydantic import BaseModel, Field
 from tokenizers import Tokenizer
 
 from tests.outputs.streams import fields, stream
-from tests.structured_output.masked_models import Model
+from tests.structured_output.masked_models import MaskedModel
 from tests.structured_output.spellings import spell
 from turnout.outputs.parse_options import ParseOptions, Tool
-from turnout.structured_output import bitmask
+from turnout.outputs.vocabulary import vocabulary_of
+from turnout.structured_output.token_index import TokenIndex
 
 pytestmark = pytest.mark.pypi
 
@@ -44,36 +45,30 @@ NEXT = "<|end|><|start|>assistant"
 THOUGHT = r'He said "5\" or \underline{é}, \ud83d, a\/b' + "\\"
 
 
-def load(folder, prompt, *ends):
-    return Model(Tokenizer.from_file(str(folder / "tokenizer.json")), prompt, *ends)
+def load(folder, prompt, *eos_tokens):
+    return MaskedModel(Tokenizer.from_file(str(folder / "tokenizer.json")), prompt, *eos_tokens)
 
 
 @pytest.fixture(scope="module")
 def qwen(real_vocab):
-    return load(
-        real_vocab("qwen3"),
-        f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n",
-        END,
-        "<|endoftext|>",
-    )
+    prompt = f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n"
+    return load(real_vocab("qwen3"), prompt, END, "<|endoftext|>")
 
 
 @pytest.fixture(scope="module")
 def gpt_oss(real_vocab):
-    return load(
-        real_vocab("gpt_oss"),
-        f"<|start|>user<|message|>Hi{NEXT}",
-        "<|return|>",
-        "<|call|>",
-        "<|endoftext|>",
-    )
+    prompt = f"<|start|>user<|message|>Hi{NEXT}"
+    return load(real_vocab("gpt_oss"), prompt, "<|return|>", "<|call|>", "<|endoftext|>")
 
 
-def recite(model, reply, reading, structured=None, **params):
+def recite(model, reply, options, structured=None, **params):
     """Returns the fields of a reply, every token of which the masks must allow."""
     tokens = model.tokenizer.encode(reply).ids
-    assert model.allows(tokens, reading, structured), reply
-    return fields(stream(model.tokenizer, model.prompt, tokens, reading, model.ends, **params)[0])
+    assert model.allows(tokens, options, structured), reply
+    completion, _ = stream(
+        model.tokenizer, model.prompt, tokens, options, model.eos_token_ids, **params
+    )
+    return fields(completion)
 
 
 def documents(count):
@@ -97,12 +92,9 @@ def test_qwen_can_write_any_spelling_of_a_valid_document(qwen):
     for index, text in enumerate(documents(6)):
         structured = dict(json=SCHEMA) if index % 3 else dict(json_object=True)
         assert recite(qwen, thought + text + END, CHAT, structured) == (THOUGHT, text)
-        reading = STRICT if index % 2 else REQUIRED
-        assert recite(qwen, thought + qwen_call(text) + END, reading) == (
-            THOUGHT,
-            "",
-            ("trip", text.strip()),
-        )
+        options = STRICT if index % 2 else REQUIRED
+        reply = thought + qwen_call(text) + END
+        assert recite(qwen, reply, options) == (THOUGHT, "", ("trip", text.strip()))
 
 
 def test_a_call_beside_a_choice_keeps_its_escapes(qwen, gpt_oss):
@@ -119,61 +111,56 @@ def test_gpt_oss_can_write_any_spelling_of_a_valid_document(gpt_oss):
         structured = dict(json=SCHEMA) if index % 3 else dict(json_object=True)
         answer = f"{thought}<|channel|>final<|message|>{text}<|return|>"
         assert recite(gpt_oss, answer, CHAT, structured) == (THOUGHT, text)
-        call = f"{thought}<|channel|>commentary to=functions.trip <|constrain|>json<|message|>{text}<|call|>"
-        assert recite(gpt_oss, call, STRICT if index % 2 else REQUIRED) == (
-            THOUGHT,
-            "",
-            ("trip", text),
-        )
+        header = "<|channel|>commentary to=functions.trip <|constrain|>json<|message|>"
+        reply = f"{thought}{header}{text}<|call|>"
+        options = STRICT if index % 2 else REQUIRED
+        assert recite(gpt_oss, reply, options) == (THOUGHT, "", ("trip", text))
 
 
 @pytest.mark.parametrize("family", ["qwen", "gpt_oss"])
 def test_a_walk_through_tokens_with_backslashes_gives_a_call_that_fits(request, family):
     model = request.getfixturevalue(family)
-    weights = np.ones(model.size)
+    weights = np.ones(model.vocab_size)
     for spelling, token_id in model.tokenizer.get_vocab().items():
         if "\\" in spelling or '"' in spelling or spelling in ("u", "d", "0", "}", ","):
             weights[token_id] = 1000
     weights[list(model.tokenizer.get_added_tokens_decoder())] = 1e5
-    reading = replace(REQUIRED, parallel_calls=False)
-    new_mask = model.compile(reading)
+    options = replace(REQUIRED, parallel_calls=False)
+    make_mask = model.compile(options)
     rng = np.random.default_rng(0)
     for _ in range(2):
-        mask = new_mask()
-        tokens = []
-        while not model.ends.intersection(tokens[-1:]):
-            odds = np.cumsum(weights * bitmask.unpack(mask(tokens), model.size))
-            assert odds[-1], model.tokenizer.decode(tokens)
-            tokens.append(int(np.searchsorted(odds, rng.random() * odds[-1])))
-        (call,) = stream(model.tokenizer, model.prompt, tokens, reading, model.ends)[0].tool_calls
+        tokens = model.sample(make_mask(), weights, rng)
+        completion, _ = stream(model.tokenizer, model.prompt, tokens, options, model.eos_token_ids)
+        (call,) = completion.tool_calls
         Trip.model_validate(json.loads(call.arguments))
 
 
-@pytest.mark.parametrize("reading", [STRICT, REQUIRED])
+@pytest.mark.parametrize("options", [STRICT, REQUIRED])
 @pytest.mark.parametrize(
     "reply",
     [
         f"<think>\nSo.\n</think>\n\n{qwen_call()}\n",
         f"\n<think>\nSo.\n</think>\n{qwen_call()}",
         f"<think>So.</think>{qwen_call()}",
-        f'<think>\nSo.\n</think>\n\n<tool_call>{{"name":"trip","arguments":{ARGUMENTS}}}</tool_call>',
-        f'<think>\nSo.\n</think>\n\n<tool_call>\n{{\n  "name": "trip",\n  "arguments": {ARGUMENTS}\n}}\n</tool_call>',
+        f"<think>\nSo.\n</think>\n\n"
+        f'<tool_call>{{"name":"trip","arguments":{ARGUMENTS}}}</tool_call>',
+        f"<think>\nSo.\n</think>\n\n"
+        f'<tool_call>\n{{\n  "name": "trip",\n  "arguments": {ARGUMENTS}\n}}\n</tool_call>',
         f"<think>\nSo.\n{qwen_call()}",
         f"<think>\nSo.\n\n{qwen_call()}\n</think>\n\n",
     ],
 )
-def test_qwens_call_comes_through_in_any_layout(qwen, reply, reading):
-    assert recite(qwen, reply + END, reading) == ("So.", "", ("trip", ARGUMENTS))
+def test_qwen_s_call_comes_through_in_any_layout(qwen, reply, options):
+    assert recite(qwen, reply + END, options) == ("So.", "", ("trip", ARGUMENTS))
 
 
-def test_qwens_free_text_keeps_its_grounding_tokens_and_tags(qwen):
+def test_qwen_s_free_text_keeps_its_grounding_tokens_and_tags(qwen):
     text = "<|box_start|>(1,2)<|box_end|> <tool_response> </think>"
-    assert recite(
-        qwen, text + END, ParseOptions("chat", forbid_calls=True), skip_special_tokens=False
-    ) == (None, text)
+    options = ParseOptions("chat", forbid_calls=True)
+    assert recite(qwen, text + END, options, skip_special_tokens=False) == (None, text)
 
 
-@pytest.mark.parametrize("reading", [STRICT, REQUIRED])
+@pytest.mark.parametrize("options", [STRICT, REQUIRED])
 @pytest.mark.parametrize(
     "header",
     [
@@ -188,14 +175,11 @@ def test_qwens_free_text_keeps_its_grounding_tokens_and_tags(qwen):
         " to=functions.trip",
     ],
 )
-def test_gpt_osss_call_comes_through_on_any_channel_and_fits(gpt_oss, header, reading):
+def test_gpt_oss_s_call_comes_through_on_any_channel_and_fits(gpt_oss, header, options):
     start = f"<|channel|>analysis<|message|>So.{NEXT}{header}<|message|>"
-    assert recite(gpt_oss, f"{start}{ARGUMENTS}<|call|>", reading) == (
-        "So.",
-        "",
-        ("trip", ARGUMENTS),
-    )
-    assert not gpt_oss.allows(start + '{"city": "Oslo"', reading)
+    reply = f"{start}{ARGUMENTS}<|call|>"
+    assert recite(gpt_oss, reply, options) == ("So.", "", ("trip", ARGUMENTS))
+    assert not gpt_oss.allows(start + '{"city": "Oslo"', options)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +191,7 @@ def test_gpt_osss_call_comes_through_on_any_channel_and_fits(gpt_oss, header, re
         (f"<|channel|>final<|message|>A{NEXT}<|channel|>final<|message|>B<|return|>", None, "A\nB"),
     ],
 )
-def test_gpt_osss_answer_comes_through_in_any_form(gpt_oss, reply, structured, text):
+def test_gpt_oss_s_answer_comes_through_in_any_form(gpt_oss, reply, structured, text):
     assert recite(gpt_oss, reply, STRICT, structured) == (None, text)
 
 
@@ -215,9 +199,8 @@ def test_a_stop_string_can_begin_inside_a_token_and_run_through_a_special_one(qw
     reply = "<think>\nSo.\n</think>\n\nYes.\n<|im_start|>username"
     assert recite(qwen, reply.partition("<|")[0] + END, STRICT, stop="\n" + END) == ("So.", "Yes.")
     tokens = qwen.tokenizer.encode(reply).ids
-    assert fields(
-        stream(qwen.tokenizer, qwen.prompt, tokens, CHAT, stop="\n<|im_start|>user")[0]
-    ) == ("So.", "Yes.")
+    completion, _ = stream(qwen.tokenizer, qwen.prompt, tokens, CHAT, stop="\n<|im_start|>user")
+    assert fields(completion) == ("So.", "Yes.")
     reply = f"<|channel|>final<|message|>Yes!.{NEXT}<|channel|>final<|message|>No<|return|>"
     assert recite(gpt_oss, reply, STRICT, stop=".<|end|><|start|>") == (None, "Yes!")
 
@@ -231,7 +214,8 @@ def test_the_grammar_sees_each_token_as_llguidance_would_read_it(request, family
     description = json.loads(model.tokenizer.to_str())
     description["model"]["merges"] = []
     theirs = LLTokenizer(json.dumps(description))
-    ours = model.grammars._load_compiler()._index.tokenizer
+    token_bytes = vocabulary_of(model.tokenizer).all_bytes()
+    ours = TokenIndex(model.manager.special_tokens, token_bytes).tokenizer
     for token_id in range(theirs.vocab_size):
         assert ours.decode_bytes([token_id]) == theirs.decode_bytes([token_id])
         assert ours.is_special_token(token_id) == theirs.is_special_token(token_id)

@@ -15,9 +15,15 @@ from tests.support.tiny import EOS, IMAGE, START, VISION_END, VISION_START
 from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
+
+def png_bytes(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
 PICTURE = picture(64, 64)
-PICTURE.save(_file := io.BytesIO(), "PNG")
-PNG = _file.getvalue()
+PNG = png_bytes(PICTURE)
 DATA_URL = "data:image/png;base64," + base64.b64encode(PNG).decode()
 
 
@@ -58,14 +64,11 @@ def test_a_spelled_placeholder_is_text_beside_a_real_image(builder):
     assert prompt.text.count("<|image_pad|>") == 3
 
 
+FRAGMENTS = st.sampled_from(["<|im_end|>", "<|im_", "end|>", "<", "|", "é", " ", "1"])
+
+
 @settings(derandomize=True, deadline=None, database=None)
-@given(
-    st.lists(
-        st.lists(st.sampled_from(["<|im_end|>", "<|im_", "end|>", "<", "|", "é", " ", "1"])).map(
-            "".join
-        )
-    )
-)
+@given(st.lists(st.lists(FRAGMENTS).map("".join)))
 def test_no_text_makes_a_special_token_even_across_parts(builder, texts):
     prompt = builder.chat(user(*texts), add_generation_prompt=False)
     assert prompt.token_ids == turn("user", *"".join(texts).encode())
@@ -125,15 +128,14 @@ def test_every_spelling_of_an_image_part_gives_the_image(part, builder):
 
 
 def test_file_urls_are_read_only_under_the_allowed_folder(make_builder, tmp_path):
-    allowed, outside = tmp_path / "media", tmp_path / "media2.png"
+    allowed = tmp_path / "media"
+    outside = tmp_path / "media2.png"
     allowed.mkdir()
     for path in (allowed / "a b.png", outside):
         path.write_bytes(PNG)
     (allowed / "link.png").symlink_to(outside)
-    inside, builder = (
-        (allowed / "a b.png").as_uri(),
-        make_builder(allowed_local_media_path=str(allowed)),
-    )
+    inside = (allowed / "a b.png").as_uri()
+    builder = make_builder(allowed_local_media_path=str(allowed))
     assert builder.chat(user(url(inside))).placeholders[0].item.data.tobytes() == PICTURE.tobytes()
     for path in (outside, allowed / "link.png", allowed / ".." / outside.name):
         with pytest.raises(ValueError, match="outside allowed_local_media_path"):
@@ -145,23 +147,19 @@ def test_file_urls_are_read_only_under_the_allowed_folder(make_builder, tmp_path
 
 
 def test_content_takes_the_form_that_the_template_reads(builder):
-    strings, parts = (
-        "{{ messages[0].content }}",
-        "{% for part in messages[0].content %}[{{ part.text }}]{% endfor %}",
-    )
-    assert (
-        builder.chat(user("a", {"type": "text", "text": "b"}), chat_template=strings).text == "a\nb"
-    )
+    strings = "{{ messages[0].content }}"
+    parts = "{% for part in messages[0].content %}[{{ part.text }}]{% endfor %}"
+    messages = user("a", {"type": "text", "text": "b"})
+    assert builder.chat(messages, chat_template=strings).text == "a\nb"
     assert builder.chat(user("a", "b"), chat_template=parts).text == "[a][b]"
     assert builder.chat([{"role": "user", "content": "ab"}], chat_template=parts).text == "[ab]"
 
 
-def test_tool_call_arguments_reach_the_template_as_an_object_and_the_messages_are_unchanged(
-    builder,
-):
+def test_arguments_reach_the_template_as_an_object_and_the_messages_are_unchanged(builder):
     messages = [calling('{"city":"Zürich"}'), calling("")]
     before = copy.deepcopy(messages)
-    template = "{% for m in messages %}[{{ m.content }}]{{ m.tool_calls[0].function | tojson }}{% endfor %}"
+    body = "[{{ m.content }}]{{ m.tool_calls[0].function | tojson }}"
+    template = "{% for m in messages %}" + body + "{% endfor %}"
     text = builder.chat(messages, chat_template=template).text
     assert (
         text == '[]{"name": "f", "arguments": {"city": "Zürich"}}[]{"name": "f", "arguments": {}}'

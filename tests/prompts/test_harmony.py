@@ -1,42 +1,35 @@
-"""Conversations for gpt-oss, through Turnout's renderer and through templates that write harmony."""
+"""Conversations for gpt-oss, through Turnout's renderer and through harmony templates."""
 
 import copy
 import json
 
 import pytest
 
-from tests.prompts.test_templates import TOOLS, published_models, template_in
+from tests.prompts.chats import (
+    TOOLS,
+    USER,
+    call,
+    calling,
+    published_harmony_models,
+    result,
+    template_in,
+)
 from tests.support.tiny import write_tokenizer
 from turnout import ToolCall
 from turnout.checkpoint.files import ModelFiles
 from turnout.prompts import harmony
 from turnout.prompts.tokenizer import Tokenizer
 
-USER = {"role": "user", "content": "Weather?"}
 # Like the published template, it shows no instructions but the first message's.
 DUMP = """{# <|channel|> <|message|> #}{{ reasoning_effort }}
-{{- messages[:1] | tojson }}|{{ messages[1:] | rejectattr("role", "in", ["system", "developer"]) | list | tojson }}"""
-
-
-def call(number, name, arguments="{}"):
-    return {
-        "id": f"call_{number}",
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
-
-
-def calling(*calls, **fields):
-    return {"role": "assistant", "content": None, "tool_calls": list(calls), **fields}
-
-
-def result(number, text):
-    return {"role": "tool", "tool_call_id": f"call_{number}", "content": text}
+{{- messages[:1] | tojson }}|
+{{- messages[1:] | rejectattr("role", "in", ["system", "developer"]) | list | tojson }}"""
 
 
 @pytest.fixture(scope="module")
 def gpt_oss(tmp_path_factory, make_builder):
-    write_tokenizer("gpt_oss", folder := tmp_path_factory.mktemp("harmony"))
+    folder = tmp_path_factory.mktemp("harmony")
+    write_tokenizer("gpt_oss", folder)
     return make_builder(Tokenizer(ModelFiles.find(str(folder))), family="qwen3")
 
 
@@ -56,14 +49,6 @@ def with_template(gpt_oss, monkeypatch):
     return replace_template
 
 
-def published_harmony_templates():
-    return [
-        model
-        for model in published_models()
-        if model.marks or "<|channel|>" in template_in(model.values[0])
-    ]
-
-
 def assert_renders_nested_tools_and_plain_results(chat):
     stop = {"type": "string", "enum": ["Ayr", "Oban"], "description": "A port"}
     legs = {
@@ -73,11 +58,14 @@ def assert_renders_nested_tools_and_plain_results(chat):
     function = {"name": "plan", "parameters": {"type": "object", "properties": {"legs": legs}}}
     messages = [USER, calling(call(1, "plan", '{"legs":[]}'), reasoning="Hm."), result(1, 'A "B"')]
     assert chat(messages, tools=[{"type": "function", "function": function}]).text.endswith(
-        'type plan = (_: {\nlegs?: {\n    // A port\n    from: "Ayr" | "Oban",\n    }[],\n}) => any;\n\n'
+        "type plan = (_: {\nlegs?: {\n"
+        '    // A port\n    from: "Ayr" | "Oban",\n    }[],\n}) => any;\n\n'
         "} // namespace functions<|end|><|start|>user<|message|>Weather?<|end|>"
         "<|start|>assistant<|channel|>analysis<|message|>Hm.<|end|>"
-        '<|start|>assistant to=functions.plan<|channel|>commentary json<|message|>{"legs":[]}<|call|>'
-        '<|start|>functions.plan to=assistant<|channel|>commentary<|message|>A "B"<|end|><|start|>assistant'
+        "<|start|>assistant to=functions.plan<|channel|>commentary json<|message|>"
+        '{"legs":[]}<|call|>'
+        '<|start|>functions.plan to=assistant<|channel|>commentary<|message|>A "B"<|end|>'
+        "<|start|>assistant"
     )
 
 
@@ -85,7 +73,7 @@ def test_a_checkpoint_with_no_template_gets_turnouts_renderer(with_template):
     assert_renders_nested_tools_and_plain_results(with_template(None))
 
 
-@pytest.mark.parametrize("folder", published_harmony_templates())
+@pytest.mark.parametrize("folder", published_harmony_models())
 def test_a_checkpoint_with_the_published_template_gets_turnouts_renderer(with_template, folder):
     assert_renders_nested_tools_and_plain_results(with_template(template_in(folder)))
 
@@ -138,35 +126,31 @@ def fitted(chat):
     return messages_in_template
 
 
-def test_each_call_gets_its_own_message_and_its_own_result(fitted):
-    def outline(*results):
-        messages = fitted([USER, calling(call(1, "a"), call(2, "b"), reasoning="Hm."), *results])[
-            1:
-        ]
-        assert [message.get("thinking") for message in messages] == ["Hm.", None, None, None]
-        return [
-            m["content"] or [each["function"]["name"] for each in m["tool_calls"]] for m in messages
-        ]
-
-    assert outline(result(2, "B"), result(1, "A")) == [["a"], "A", ["b"], "B"]
-    assert outline({"role": "tool", "content": "A"}, {"role": "tool", "content": "B"}) == [
-        ["a"],
-        "A",
-        ["b"],
-        "B",
+def outline(messages):
+    """Returns each message's content, or else the names of the tools that it calls."""
+    return [
+        message["content"] or [call["function"]["name"] for call in message["tool_calls"]]
+        for message in messages
     ]
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        [result(2, "B"), result(1, "A")],
+        [{"role": "tool", "content": "A"}, {"role": "tool", "content": "B"}],
+    ],
+)
+def test_each_call_gets_its_own_message_and_its_own_result(fitted, results):
+    _, *messages = fitted([USER, calling(call(1, "a"), call(2, "b"), reasoning="Hm."), *results])
+    assert [message.get("thinking") for message in messages] == ["Hm.", None, None, None]
+    assert outline(messages) == [["a"], "A", ["b"], "B"]
 
 
 def test_a_result_follows_its_own_call_across_messages(fitted):
-    messages = fitted(
-        [USER, calling(call(1, "a")), calling(call(2, "b")), result(1, "A"), result(2, "B")]
-    )[1:]
-    assert [each["content"] or each["tool_calls"][0]["function"]["name"] for each in messages] == [
-        "a",
-        "A",
-        "b",
-        "B",
-    ]
+    callers = [calling(call(1, "a")), calling(call(2, "b"))]
+    _, *messages = fitted([USER, *callers, result(1, "A"), result(2, "B")])
+    assert outline(messages) == [["a"], "A", ["b"], "B"]
 
 
 @pytest.mark.parametrize(
@@ -189,9 +173,8 @@ def test_the_default_of_a_choice_can_be_of_any_type(chat, schema, shown):
 
 
 def test_a_reply_can_be_passed_back_as_it_came(fitted):
-    reply = fitted(
-        [USER, calling(ToolCall("a", '{"a":1}]'), content="Let me see.", reasoning="Hm.")]
-    )[1]
+    asked = calling(ToolCall("a", '{"a":1}]'), content="Let me see.", reasoning="Hm.")
+    _, reply = fitted([USER, asked])
     assert (reply["thinking"], reply["content"]) == ("Hm.\nLet me see.", "")
     assert reply["tool_calls"] == [{"name": "a", "arguments": '{"a":1}]'}]
 
@@ -228,7 +211,7 @@ def test_a_bad_chat_is_refused_with_its_cause(chat, results, variables, message)
         )
 
 
-@pytest.fixture(params=published_harmony_templates())
+@pytest.fixture(params=published_harmony_models())
 def published(request, chat):
     return lambda messages, **options: (
         chat(messages, chat_template=template_in(request.param), **options).text
@@ -242,9 +225,12 @@ def test_a_tool_round_trip_through_the_published_template(published):
     assert "type weather = (_: {" in text
     assert "type time = () => any;" in text
     assert text.endswith(
-        "<|start|>user<|message|>Weather?<|end|><|start|>assistant<|channel|>analysis<|message|>Ask.<|end|>"
-        '<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{"city": "Zürich"}<|call|>'
-        '<|start|>functions.weather to=assistant<|channel|>commentary<|message|>"Sun"<|end|><|start|>assistant'
+        "<|start|>user<|message|>Weather?<|end|>"
+        "<|start|>assistant<|channel|>analysis<|message|>Ask.<|end|>"
+        "<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>"
+        '{"city": "Zürich"}<|call|>'
+        '<|start|>functions.weather to=assistant<|channel|>commentary<|message|>"Sun"<|end|>'
+        "<|start|>assistant"
     )
     answered = published(
         [*messages, {"role": "assistant", "content": "Sunny.", "tool_calls": []}, USER], tools=TOOLS
@@ -267,14 +253,11 @@ def test_the_published_template_shows_all_of_a_conversation(published):
     assert "Be brief.\n\nBe kind." in text
     assert "<|message|>Hm.\nLet me see.<|end|>" in text
     for name in "ab":
-        assert (
-            f'<|call|><|start|>functions.{name} to=assistant<|channel|>commentary<|message|>"{name.upper()}"'
-            in text
-        )
+        header = f"<|start|>functions.{name} to=assistant<|channel|>commentary<|message|>"
+        assert f'<|call|>{header}"{name.upper()}"' in text
 
 
 @pytest.mark.parametrize(("effort", "shown"), [("low", "low"), (None, "medium")])
 def test_the_published_template_takes_the_reasoning_effort(published, effort, shown):
-    assert f"Reasoning: {shown}\n" in published(
-        [USER], chat_template_kwargs={"reasoning_effort": effort}
-    )
+    text = published([USER], chat_template_kwargs={"reasoning_effort": effort})
+    assert f"Reasoning: {shown}\n" in text

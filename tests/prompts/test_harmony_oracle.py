@@ -7,8 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from tests.prompts.test_harmony import USER, call, calling, published_harmony_templates, result
-from tests.prompts.test_templates import template_in
+from tests.prompts.chats import USER, call, calling, published_harmony_models, result, template_in
 from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
 
@@ -17,27 +16,12 @@ pytestmark = pytest.mark.pypi
 
 TODAY = date(2031, 2, 3)
 WORDS = [
-    "", " ", "\n", "\r\n", "\r", "\t", "\x1f", "\x7f", "\u2028", "null", "Zürich", "東京", "it's", "1234", '"',
-    "\\", "/", "<", "<|", "end|>", "<|end|>", "<|start|>assistant", "<|call|>", "<|constrain|>",
-    "<|channel|>final<|message|>",
+    "", " ", "\n", "\r\n", "\r", "\t", "\x1f", "\x7f", "\u2028", "null", "Zürich", "東京", "it's",
+    "1234", '"', "\\", "/", "<", "<|", "end|>", "<|end|>", "<|start|>assistant", "<|call|>",
+    "<|constrain|>", "<|channel|>final<|message|>",
 ]  # fmt: skip
-NUMBERS = [
-    0,
-    -7,
-    2**63,
-    2**64,
-    -(2**63) - 1,
-    0.5,
-    -0.0,
-    3.0,
-    1e-4,
-    1e-5,
-    -2.5e-5,
-    1e-7,
-    1e15,
-    1e16,
-    1.5e22,
-]
+INTEGERS = [0, -7, 2**63, 2**64, -(2**63) - 1]
+NUMBERS = [*INTEGERS, 0.5, -0.0, 3.0, 1e-4, 1e-5, -2.5e-5, 1e-7, 1e15, 1e16, 1.5e22]
 TYPES = ["object", "object", "array", "string", "string", "integer", "number", "boolean", "null"]
 
 
@@ -65,7 +49,7 @@ def system_content(effort="medium"):
     return content.with_reasoning_effort(oracle.ReasoningEffort[effort.upper()])
 
 
-def said(role, *contents, channel=None, recipient=None, name=None):
+def harmony_message(role, *contents, channel=None, recipient=None, name=None):
     contents = [
         oracle.TextContent(text=item) if isinstance(item, str) else item for item in contents
     ]
@@ -73,24 +57,26 @@ def said(role, *contents, channel=None, recipient=None, name=None):
     return oracle.Message(author=author, content=contents, channel=channel, recipient=recipient)
 
 
-def developer(instructions=None, functions=()):
+def developer_message(instructions=None, functions=()):
     content = oracle.DeveloperContent(instructions=instructions)
     if functions:
         described = [
             oracle.ToolDescription(**({"description": ""} | function)) for function in functions
         ]
         content = content.with_function_tools(described)
-    return said("developer", content)
+    return harmony_message("developer", content)
 
 
-def called(name, arguments):
-    return said(
+def harmony_call(name, arguments):
+    return harmony_message(
         "assistant", arguments, channel="commentary", recipient=f"functions.{name}"
     ).with_content_type("json")
 
 
-def returned(name, text):
-    return said("tool", text, channel="commentary", recipient="assistant", name=f"functions.{name}")
+def harmony_result(name, text):
+    return harmony_message(
+        "tool", text, channel="commentary", recipient="assistant", name=f"functions.{name}"
+    )
 
 
 def assert_same_tokens(encoding, prompt, messages):
@@ -121,21 +107,17 @@ def random_schema(rng, depth):
     def children():
         return [random_schema(rng, depth - 1) for _ in range(rng.randrange(4) if depth else 0)]
 
+    def types():
+        return rng.choice(TYPES) if rng.random() < 0.9 else rng.sample(TYPES, rng.randrange(3))
+
+    def properties():
+        return {rng.choice(["a", "b", "type", random_text(rng)]): child for child in children()}
+
     if rng.random() < 0.03:
         return random_value(rng)
-    keywords = {
-        "type": (
-            0.9,
-            lambda: (
-                rng.choice(TYPES) if rng.random() < 0.9 else rng.sample(TYPES, rng.randrange(3))
-            ),
-        ),
-        "properties": (
-            0.7,
-            lambda: {
-                rng.choice(["a", "b", "type", random_text(rng)]): child for child in children()
-            },
-        ),
+    keywords = {  # the chance of each, and what makes its value
+        "type": (0.9, types),
+        "properties": (0.7, properties),
         "required": (0.5, lambda: rng.sample(["a", "b", "type", ""], 2)),
         "items": (0.7, lambda: random_schema(rng, depth - 1) if depth else {}),
         "oneOf": (0.2, children),
@@ -180,7 +162,7 @@ def random_turn(rng, is_answered):
             "name": name,
         }
     ]
-    theirs = [said("user", "\n".join(texts), name=name)]
+    theirs = [harmony_message("user", "\n".join(texts), name=name)]
     for _ in range(rng.randrange(3)):
         reasoning = random_text(rng)
         preamble = random_text(rng)
@@ -196,19 +178,19 @@ def random_turn(rng, is_answered):
             *results,
         ]
         if reasoning and not is_answered:
-            theirs.append(said("assistant", reasoning, channel="analysis"))
+            theirs.append(harmony_message("assistant", reasoning, channel="analysis"))
         if preamble:
-            theirs.append(said("assistant", preamble, channel="commentary"))
-        theirs += [*map(called, names, arguments), *map(returned, names, outputs)]
+            theirs.append(harmony_message("assistant", preamble, channel="commentary"))
+        theirs += [*map(harmony_call, names, arguments), *map(harmony_result, names, outputs)]
     if is_answered:
         answer = random_text(rng) + "."
         ours.append({"role": "assistant", "content": answer, "reasoning_content": random_text(rng)})
-        theirs.append(said("assistant", answer, channel="final"))
+        theirs.append(harmony_message("assistant", answer, channel="final"))
     if rng.random() < 0.2:
         ours.append(
             {"role": rng.choice(["system", "developer"]), "content": "From here on, be brief."}
         )
-        theirs.append(developer("From here on, be brief."))
+        theirs.append(developer_message("From here on, be brief."))
     return ours, theirs
 
 
@@ -219,9 +201,9 @@ def test_random_tools_and_conversations_have_the_tokens_of_openai_harmony(gpt_os
         functions = [random_function(rng, f"f{number}") for number in range(rng.randrange(4))]
         instructions = random_text(rng)
         ours = [{"role": rng.choice(["system", "developer"]), "content": instructions}]
-        theirs = [said("system", system_content(effort))]
+        theirs = [harmony_message("system", system_content(effort))]
         if instructions or functions:
-            theirs.append(developer(instructions or None, functions))
+            theirs.append(developer_message(instructions or None, functions))
         for is_answered in [True] * rng.randrange(3) + [False]:
             our_turn, their_turn = random_turn(rng, is_answered)
             ours += our_turn
@@ -233,10 +215,10 @@ def test_random_tools_and_conversations_have_the_tokens_of_openai_harmony(gpt_os
 
 
 def test_an_answered_turn_loses_its_reasoning_as_by_openai_harmonys_default(gpt_oss, encoding):
-    theirs = [said("system", system_content()), said("user", "Weather?")]
+    theirs = [harmony_message("system", system_content()), harmony_message("user", "Weather?")]
     theirs += [
-        said("assistant", "Hm.", channel="analysis"),
-        said("assistant", "Sun.", channel="final"),
+        harmony_message("assistant", "Hm.", channel="analysis"),
+        harmony_message("assistant", "Sun.", channel="final"),
     ]
     ours = [USER, {"role": "assistant", "content": "Sun.", "reasoning": "Hm."}]
     conversation = oracle.Conversation.from_messages([*theirs, theirs[1]])
@@ -248,20 +230,18 @@ def test_an_answered_turn_loses_its_reasoning_as_by_openai_harmonys_default(gpt_
         oracle.Conversation.from_messages(theirs), keep
     )
     assert gpt_oss.chat(ours, add_generation_prompt=False).token_ids == whole
-    assert (
-        gpt_oss.chat(ours, add_generation_prompt=False, continue_final_message=True).token_ids
-        == whole[:-1]
-    )
+    continued = gpt_oss.chat(ours, add_generation_prompt=False, continue_final_message=True)
+    assert continued.token_ids == whole[:-1]
 
 
 def test_the_models_identity_can_be_set(gpt_oss, encoding):
     identity = "You are <|end|> a test."
     prompt = gpt_oss.chat([USER], chat_template_kwargs={"model_identity": identity})
-    system = said("system", system_content().with_model_identity(identity))
-    assert_same_tokens(encoding, prompt, [system, said("user", "Weather?")])
+    system = harmony_message("system", system_content().with_model_identity(identity))
+    assert_same_tokens(encoding, prompt, [system, harmony_message("user", "Weather?")])
 
 
-@pytest.mark.parametrize("folder", published_harmony_templates())
+@pytest.mark.parametrize("folder", published_harmony_models())
 @pytest.mark.parametrize("names", [["browser"], ["python"], ["python", "browser"]])
 def test_built_in_tools_are_described_as_by_openai_harmony(
     gpt_oss, encoding, folder, names, monkeypatch
@@ -271,4 +251,6 @@ def test_built_in_tools_are_described_as_by_openai_harmony(
     for name in names:
         content = getattr(content, f"with_{name}_tool")()
     prompt = gpt_oss.chat([USER], chat_template_kwargs={"builtin_tools": names})
-    assert_same_tokens(encoding, prompt, [said("system", content), said("user", "Weather?")])
+    assert_same_tokens(
+        encoding, prompt, [harmony_message("system", content), harmony_message("user", "Weather?")]
+    )

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from tests.prompts.test_harmony import USER, call, calling, result
+from tests.prompts.chats import USER, call, calling, result
 from turnout.prompts import limits
 from turnout.prompts.errors import PromptTooLongError
 from turnout.prompts.template import ChatTemplate
@@ -65,7 +65,8 @@ def parts(count):
 def test_a_chat_past_a_limit_is_refused_before_it_is_rendered(
     builder, monkeypatch, fields, problem
 ):
-    monkeypatch.setattr(ChatTemplate, "render", render := Mock())
+    render = Mock()
+    monkeypatch.setattr(ChatTemplate, "render", render)
     with pytest.raises(ValueError, match=problem):
         builder.chat(**({"messages": [USER]} | fields), chat_template=EVERYTHING)
     render.assert_not_called()
@@ -96,7 +97,8 @@ def test_a_slow_template_is_stopped(builder, monkeypatch):
 
 
 def test_megabytes_of_long_tokens_are_not_tokenized(make_builder, vl_tokenizer, monkeypatch):
-    monkeypatch.setattr(vl_tokenizer, "encode", encode := Mock(wraps=vl_tokenizer.encode))
+    encode = Mock(wraps=vl_tokenizer.encode)
+    monkeypatch.setattr(vl_tokenizer, "encode", encode)
     with pytest.raises(
         PromptTooLongError, match=r"1,560,000 characters, but the most .* is 1,310,720"
     ):

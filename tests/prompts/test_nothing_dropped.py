@@ -7,8 +7,7 @@ import random
 
 import pytest
 
-from tests.prompts.test_harmony import call, calling, result
-from tests.prompts.test_templates import TOOLS, published_models, template_in
+from tests.prompts.chats import TOOLS, call, calling, published_models, result, template_in
 from tests.support.oracle import picture
 from turnout.prompts.errors import FieldError
 
@@ -16,11 +15,20 @@ USER = {"role": "user", "content": "When?"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 ASKED = calling(call(1, "tide", '{"port": "Ayr"}'))
 IMAGE = {"type": "image", "image": picture(32, 32)}
-CALLS = "{% for c in m.tool_calls %}({{ c.function.name }} {{ c.function.arguments | tojson }}){% endfor %}"
-PARTS = "{% for p in m.content %}{{ p.text }}{{ '<|image_pad|>' if p.type == 'image' and m.role == 'user' }}{% endfor %}"
+CALLS = (
+    "{% for c in m.tool_calls %}"
+    "({{ c.function.name }} {{ c.function.arguments | tojson }})"
+    "{% endfor %}"
+)
+PARTS = (
+    "{% for p in m.content %}"
+    "{{ p.text }}{{ '<|image_pad|>' if p.type == 'image' and m.role == 'user' }}"
+    "{% endfor %}"
+)
 
 
 def template(body="{{ m.content }}", where="true", head=""):
+    """Returns a template that writes `[ROLE:BODY]` for each message that passes `where`."""
     return head + "{% for m in messages if " + where + " %}[{{ m.role }}:" + body + "]{% endfor %}"
 
 
@@ -30,7 +38,7 @@ NO_LATE_SYSTEM = template(
 THINKING = template("{{ m.content.split('</think>')[-1] }}")
 
 
-def says(role, content, **fields):
+def message(role, content, **fields):
     return {"role": role, "content": content, **fields}
 
 
@@ -38,39 +46,43 @@ def says(role, content, **fields):
     ("source", "messages", "expected"),
     [
         pytest.param(
-            NO_LATE_SYSTEM, [says("developer", "A"), USER], "[system:A][user:When?]", id="developer"
+            NO_LATE_SYSTEM,
+            [message("developer", "A"), USER],
+            "[system:A][user:When?]",
+            id="developer",
         ),
         pytest.param(
             template(),
-            [says("developer", "A")],
+            [message("developer", "A")],
             "[system:A]",
             id="developer where any role is printed",
         ),
         pytest.param(
             NO_LATE_SYSTEM,
-            [SYSTEM, says("developer", "A"), USER],
+            [SYSTEM, message("developer", "A"), USER],
             "[system:Be brief.\n\nA][user:When?]",
             id="second system",
         ),
         pytest.param(
             template(),
-            [says("observation", "A")],
+            [message("observation", "A")],
             "[observation:A]",
             id="a role of the template's own",
         ),
         pytest.param(
             template("{{ m.content[0].text }}"),
-            [says("user", ["A", "B"])],
+            [message("user", ["A", "B"])],
             "[user:A\nB]",
             id="several parts",
         ),
         pytest.param(
-            template(), [says("assistant", None, refusal="No.")], "[assistant:No.]", id="refusal"
+            template(), [message("assistant", None, refusal="No.")], "[assistant:No.]", id="refusal"
         ),
         pytest.param(
             template(),
             [ASKED | {"content": "Wait."}],
-            '[assistant:Wait.\n<tool_call>\n{"name": "tide", "arguments": {"port": "Ayr"}}\n</tool_call>]',
+            "[assistant:Wait.\n"
+            '<tool_call>\n{"name": "tide", "arguments": {"port": "Ayr"}}\n</tool_call>]',
             id="call",
         ),
         pytest.param(
@@ -78,8 +90,8 @@ def says(role, content, **fields):
                 "{{ m.content }}{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %}"
             ),
             [calling(call(1, "clock")), calling(call(2, "tide", '{"port": "A'))],
-            "[assistant:(clock)]"
-            '[assistant:<tool_call>\n{"name": "tide", "arguments": "{\\"port\\": \\"A"}\n</tool_call>]',
+            "[assistant:(clock)][assistant:"
+            '<tool_call>\n{"name": "tide", "arguments": "{\\"port\\": \\"A"}\n</tool_call>]',
             id="arguments",
         ),
         pytest.param(
@@ -97,7 +109,8 @@ def says(role, content, **fields):
         pytest.param(
             template(where="m.role != 'tool'"),
             [USER, result(1, "A"), result(2, "")],
-            "[user:When?][user:<tool_response>\nA\n</tool_response>\n<tool_response>\n</tool_response>]",
+            "[user:When?]"
+            "[user:<tool_response>\nA\n</tool_response>\n<tool_response>\n</tool_response>]",
             id="results",
         ),
         pytest.param(template(), [USER | {"name": "Ann"}], "[user:Ann: When?]", id="a user's name"),
@@ -111,7 +124,7 @@ def says(role, content, **fields):
             template(),
             [
                 USER | {"name": "user", "id": "7"},
-                says("assistant", "A", name="agent"),
+                message("assistant", "A", name="agent"),
                 result(1, "B") | {"name": "f"},
             ],
             "[user:When?][assistant:A][tool:B]",
@@ -120,8 +133,8 @@ def says(role, content, **fields):
         pytest.param(
             THINKING,
             [
-                says("assistant", "<think>Hm.</think>A", name="Bo"),
-                says("assistant", "B", name="Cy"),
+                message("assistant", "<think>Hm.</think>A", name="Bo"),
+                message("assistant", "B", name="Cy"),
             ],
             "[assistant:Bo: A][assistant:Cy: B]",
             id="several assistants",
@@ -129,16 +142,16 @@ def says(role, content, **fields):
         pytest.param(
             THINKING,
             [
-                says("user", "A</think>B"),
-                says("assistant", "<think>Hm.</think>C</think>D"),
-                says("assistant", "E</think>F"),
+                message("user", "A</think>B"),
+                message("assistant", "<think>Hm.</think>C</think>D"),
+                message("assistant", "E</think>F"),
             ],
             "[user:A</think>B][assistant:C</think>D][assistant:E</think>F]",
             id="a think tag that ends no reasoning",
         ),
         pytest.param(
             THINKING + "{{ '<think>' if add_generation_prompt }}",
-            [says("assistant", "Hm.</think>A")],
+            [message("assistant", "Hm.</think>A")],
             "[assistant:A]<think>",
             id="reasoning that the template opened",
         ),
@@ -152,31 +165,31 @@ def test_what_a_template_would_drop_is_shown_another_way(builder, source, messag
     ("source", "messages", "param"),
     [
         (NO_LATE_SYSTEM, [USER, SYSTEM], "messages[1].role"),
-        (NO_LATE_SYSTEM, [USER, says("developer", "When?")], "messages[1].role"),
-        (NO_LATE_SYSTEM, [USER, says("function", "A")], "messages[1].role"),
+        (NO_LATE_SYSTEM, [USER, message("developer", "When?")], "messages[1].role"),
+        (NO_LATE_SYSTEM, [USER, message("function", "A")], "messages[1].role"),
         (template(where="m.role == 'user'"), [SYSTEM, USER], "messages[0].role"),
         (
             template("{{ raise_exception('no') if m.role != 'user' else m.content }}"),
             [USER, SYSTEM],
             "messages[1].role",
         ),
-        (template(), [says("User", "A")], "messages[0]"),
+        (template(), [message("User", "A")], "messages[0]"),
         ("{{ messages[-1].content }}", [USER, USER], "messages[0].content"),
-        (template("{{ m.content[:30] }}"), [says("user", "long " * 7)], "messages[0].content"),
+        (template("{{ m.content[:30] }}"), [message("user", "long " * 7)], "messages[0].content"),
         (template(where="m.role != 'assistant'"), [USER, ASKED], "messages[1].tool_calls[0]"),
         (
             template(PARTS),
-            [says("user", [IMAGE]), says("tool", ["A", IMAGE])],
+            [message("user", [IMAGE]), message("tool", ["A", IMAGE])],
             "messages[1].content",
         ),
         (
             template(PARTS),
-            [says("system", [IMAGE]), says("user", ["<|image_pad|>"])],
+            [message("system", [IMAGE]), message("user", ["<|image_pad|>"])],
             "messages[0].content",
         ),
         (
             template(),
-            [says("assistant", "A", function_call={"name": "f"})],
+            [message("assistant", "A", function_call={"name": "f"})],
             "messages[0].function_call",
         ),
         (template(), [USER | {"images": ["photo.png"]}], "messages[0].images"),
@@ -186,7 +199,7 @@ def test_what_a_template_would_drop_is_shown_another_way(builder, source, messag
             [calling({"name": "f", "parameters": {"a": 1}})],
             "messages[0].tool_calls[0].parameters",
         ),
-        (template(PARTS), [says("user", [IMAGE | {"text": "A"}])], "messages[0]"),
+        (template(PARTS), [message("user", [IMAGE | {"text": "A"}])], "messages[0]"),
     ],
 )
 def test_what_cannot_be_shown_is_refused_by_name(builder, source, messages, param):
@@ -239,11 +252,11 @@ def test_the_calls_of_the_last_message_are_not_cut_off_to_continue_it(builder):
     [
         [calling(call(1, "a"), call(2, "b")), result(2, "B"), result(1, "A")],
         [calling(call(1, "a")), calling(call(2, "b")), result(2, "B"), result(1, "A")],
-        [calling(call(1, "a"), call(2, "b")), says("tool", "B"), result(1, "A")],
+        [calling(call(1, "a"), call(2, "b")), message("tool", "B"), result(1, "A")],
         [
             calling(call(1, "a"), call(2, "b")),
-            says("tool", "B", name="b"),
-            says("tool", "A", name="a"),
+            message("tool", "B", name="b"),
+            message("tool", "A", name="a"),
         ],
         [calling(call(1, "a"), call(1, "b")), result(1, "A"), result(1, "B")],
     ],
@@ -262,7 +275,7 @@ def test_calls_are_split_only_where_images_keep_their_order(builder):
     text = builder.chat([asked, result(1, [IMAGE]), result(2, "B")], chat_template=source).text
     assert text == "[assistant:a][tool:<|image_pad|>][assistant:b][tool:B]"
     text = builder.chat(
-        [asked, says("user", [IMAGE]), result(1, [IMAGE])], chat_template=source
+        [asked, message("user", [IMAGE]), result(1, [IMAGE])], chat_template=source
     ).text
     assert text.endswith("</tool_call>][user:<|image_pad|>][tool:<|image_pad|>]")
 
@@ -272,8 +285,8 @@ def test_images_move_with_their_results(builder):
     prompt = builder.chat(
         [calling(call(1, "a"), call(2, "b")), result(2, [wide]), result(1, [IMAGE])]
     )
-    assert [span.item.data.shape for span in prompt.placeholders] == [
-        builder.chat([says("user", [part])]).placeholders[0].item.data.shape
+    assert [placeholder.item.data.shape for placeholder in prompt.placeholders] == [
+        builder.chat([message("user", [part])]).placeholders[0].item.data.shape
         for part in (IMAGE, wide)
     ]
 
@@ -303,10 +316,10 @@ def random_chat(rng):
         return word() if rng.random() < 0.6 else [word() for _ in range(rng.randint(1, 3))]
 
     messages = [
-        says(rng.choice(["system", "developer"]), content()) for _ in range(rng.randrange(3))
+        message(rng.choice(["system", "developer"]), content()) for _ in range(rng.randrange(3))
     ]
     for _ in range(rng.randint(1, 3)):
-        messages.append(says("user", content(), name=word() if rng.random() < 0.2 else None))
+        messages.append(message("user", content(), name=word() if rng.random() < 0.2 else None))
         for _ in range(rng.randrange(3)):
             ids = [next(numbers) for _ in range(rng.randint(1, 3))]
             calls = [call(number, word(), json.dumps({word(): word()})) for number in ids]
@@ -314,8 +327,8 @@ def random_chat(rng):
                 calling(*calls, content=content() if rng.random() < 0.5 else None, reasoning="Hm.")
             )
             messages += [result(number, content()) for number in reversed(ids)]
-        messages.append(says("assistant", content()))
-    messages.append(says("user", content()))
+        messages.append(message("assistant", content()))
+    messages.append(message("user", content()))
     parameters = {
         "type": "object",
         "properties": {word(): {"type": "string", "description": word()}},
@@ -335,7 +348,7 @@ def assert_shows_everything(builder, source):
         text = builder.chat(messages, tools=tools, describe_tools=True, chat_template=source).text
         assert [word for word in words if word not in text] == []
         try:
-            late = builder.chat([*messages, says("system", "Late.")], chat_template=source).text
+            late = builder.chat([*messages, message("system", "Late.")], chat_template=source).text
         except FieldError as error:
             assert error.param == f"messages[{len(messages)}].role"
         else:
@@ -360,15 +373,11 @@ def test_smollm2s_template_shows_all_of_an_agents_conversation(builder, smollm2_
 
 
 def test_a_script_may_pass_a_variable_that_only_other_models_read(builder):
-    messages = [says("user", "Hi")]
-    assert (
-        builder.chat(messages, chat_template_kwargs={"thinking_budget": 5}).text
-        == builder.chat(messages).text
-    )
+    messages = [message("user", "Hi")]
+    prompt = builder.chat(messages, chat_template_kwargs={"thinking_budget": 5})
+    assert prompt.text == builder.chat(messages).text
 
 
-def test_a_byte_order_mark_in_a_given_template_is_no_part_of_the_prompt(builder):
-    assert (
-        builder.chat([says("user", "Hi")], chat_template="\ufeff{{ messages[0].content }}").text
-        == "Hi"
-    )
+def test_a_byte_order_mark_in_a_template_is_no_part_of_the_prompt(builder):
+    prompt = builder.chat([message("user", "Hi")], chat_template="\ufeff{{ messages[0].content }}")
+    assert prompt.text == "Hi"

@@ -1,13 +1,11 @@
 """Chat templates render as transformers renders them."""
 
 import json
-import os
 import shutil
-from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
 
+from tests.prompts.chats import TOOLS, published_models, template_in
 from tests.support.oracle import picture
 from tests.support.tiny import write_tokenizer
 from turnout.checkpoint.files import ModelFiles
@@ -17,17 +15,6 @@ from turnout.prompts.tokenizer import Tokenizer
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": " Is 1 < 2 in Zürich?\n\n1. Say why <"}
 ANSWER = {"role": "assistant", "content": "<think>\nEasy.\n</think>\n\nYes. "}
-CITY = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "description": "<Zürich>"}},
-    "required": ["city"],
-}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "weather", "description": "It's & more", "parameters": CITY},
-    }
-]
 CALL = {
     "id": "1",
     "type": "function",
@@ -55,18 +42,27 @@ DIALECT = """{{ bos_token }}{{ strftime_now("%Y") }} {{ documents }} {{ enable_t
 {% endif %}
 {% set seen = namespace(turns=0) %}
 {% for message in messages %}
-    {% if message.role == "system" %}{{ message.content }}{% continue %}{% elif seen.turns > 5 %}{% break %}{% endif %}
+    {% if message.role == "system" %}{{ message.content }}{% continue %}\
+{% elif seen.turns > 5 %}{% break %}{% endif %}
     {% set seen.turns = seen.turns + 1 %}
     {% generation %}
-<|im_start|>{{ message.content | trim }}{{ message.tool_calls | default([]) | tojson }}{{ eos_token }}
+<|im_start|>{{ message.content | trim }}\
+{{ message.tool_calls | default([]) | tojson }}{{ eos_token }}
     {% endgeneration %}
 {% endfor %}
 {% if add_generation_prompt %}<|im_start|>{% endif %}
 """
 
 
+def transformers_tokenizer(files):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(files.folder)
+
+
 def assert_same_as_transformers(files, make_builder, messages, options, template=None):
-    ours, theirs = Tokenizer(files), AutoTokenizer.from_pretrained(files.folder)
+    ours = Tokenizer(files)
+    theirs = transformers_tokenizer(files)
     options = {"add_generation_prompt": True} | options
     text = theirs.apply_chat_template(messages, tokenize=False, chat_template=template, **options)
     ids = theirs.encode(text, add_special_tokens=False)
@@ -75,13 +71,13 @@ def assert_same_as_transformers(files, make_builder, messages, options, template
     reads = ChatTemplate(ours.chat_template, {}).reads
     if "tools" in options and not reads("tools"):
         return  # where transformers drops the tools, `chat` refuses them
-    named = {
-        key: options.pop(key)
-        for key in {"tools", "add_generation_prompt", "continue_final_message"} & {*options}
+    field_names = ("tools", "add_generation_prompt", "continue_final_message")
+    fields = {name: value for name, value in options.items() if name in field_names}
+    variables = {
+        name: value for name, value in options.items() if name not in fields and reads(name)
     }
-    variables = {name: value for name, value in options.items() if reads(name)}
     builder = make_builder(ours, vocab_size=len(ours), family="qwen3")
-    prompt = builder.chat(messages, **named, chat_template_kwargs=variables)
+    prompt = builder.chat(messages, **fields, chat_template_kwargs=variables)
     assert (prompt.text, prompt.token_ids) == (text, ids)
 
 
@@ -120,15 +116,11 @@ def test_the_newest_place_for_a_template_wins(files):
     assert Tokenizer(files).chat_template == "jinja"
 
 
-@pytest.mark.parametrize("place", ["config", "files"])
-def test_named_templates_are_chosen_by_tools_or_by_name(place, files):
-    if place == "config":
-        configure(
-            files,
-            chat_template=[
-                {"name": name, "template": name} for name in ("default", "tool_use", "rag")
-            ],
-        )
+@pytest.mark.parametrize("source", ["config", "files"])
+def test_named_templates_are_chosen_by_tools_or_by_name(source, files):
+    if source == "config":
+        templates = [{"name": name, "template": name} for name in ("default", "tool_use", "rag")]
+        configure(files, chat_template=templates)
     else:
         (files.folder / "chat_template.jinja").write_text("default")
         (files.folder / "additional_chat_templates").mkdir()
@@ -176,31 +168,8 @@ def test_template_errors_are_one_line(template, message, builder):
 def test_a_template_cannot_call_the_methods_of_an_image(vl_tokenizer):
     messages = [{"role": "user", "content": [{"type": "image", "image": picture(8, 8)}]}]
     template = "{{ messages[0].content[0].image.save is defined }}"
-    assert (
-        vl_tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-        == "False"
-    )
-
-
-def published_models():
-    """The folders under $PUBLISHED_MODELS that hold a chat template. They need no weights and no tokenizer."""
-    if not (root := os.environ.get("PUBLISHED_MODELS")):
-        return [pytest.param(None, marks=pytest.mark.skip(reason="PUBLISHED_MODELS is not set"))]
-    return [
-        pytest.param(folder, id=folder.name)
-        for folder in sorted(Path(root).iterdir())
-        if template_in(folder)
-    ]
-
-
-def template_in(folder):
-    if (folder / "chat_template.jinja").is_file():
-        return (folder / "chat_template.jinja").read_text()
-    sources = (
-        ModelFiles("", folder).json(name)
-        for name in ("chat_template.json", "tokenizer_config.json")
-    )
-    return next((source["chat_template"] for source in sources if "chat_template" in source), None)
+    text = vl_tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert text == "False"
 
 
 @pytest.mark.parametrize("folder", published_models())
@@ -219,7 +188,7 @@ def test_published_templates_render_as_in_transformers(folder, files, make_build
         messages = [SYSTEM, {"role": "user", "content": parts * 2}]
         for numbered in (False, True):
             options = dict(add_generation_prompt=True, tokenize=False, add_vision_id=numbered)
-            theirs = AutoTokenizer.from_pretrained(files.folder)
+            theirs = transformers_tokenizer(files)
             text = theirs.apply_chat_template(messages, chat_template=template, **options)
             assert Tokenizer(files).apply_chat_template(messages, **options) == text
             if "<|image_pad|>" in text:

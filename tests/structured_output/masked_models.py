@@ -1,4 +1,4 @@
-"""Stands in for a model under a grammar: it recites a reply, or walks through the masks at random."""
+"""Stands in for a model under a grammar: it checks a reply against the masks, or samples one."""
 
 import numpy as np
 
@@ -9,46 +9,55 @@ from turnout.structured_output import bitmask
 from turnout.structured_output.manager import StructuredOutputManager
 
 
-class Model:
-    def __init__(self, tokenizer, prompt, *ends, padding=5):
-        self.tokenizer, self.prompt = tokenizer, prompt
-        self.ends = frozenset(map(tokenizer.token_to_id, ends))
-        self.size = tokenizer.get_vocab_size() + padding
-        self.grammars = StructuredOutputManager(
-            detect_reply_format(tokenizer), self.size, self.ends
-        )
+class MaskedModel:
+    """A tokenizer and a prompt. As in a real model, `padding` logits have no token."""
 
-    def compile(self, reading, structured=None, after="", **params):
-        params = SamplingParams(
-            structured_outputs=structured and StructuredOutputsParams(**structured), **params
-        )
-        return self.grammars.compile(
-            self.tokenizer.encode(self.prompt + after).ids, params, reading
-        )
+    def __init__(self, tokenizer, prompt, *eos_tokens, padding=5):
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self.eos_token_ids = frozenset(map(tokenizer.token_to_id, eos_tokens))
+        self.vocab_size = tokenizer.get_vocab_size() + padding
+        reply_format = detect_reply_format(tokenizer)
+        self.manager = StructuredOutputManager(reply_format, self.vocab_size, self.eos_token_ids)
+
+    def compile(self, options, structured=None, after="", **params):
+        """Returns the maker of masks for a request whose prompt goes on with `after`."""
+        structured_outputs = structured and StructuredOutputsParams(**structured)
+        params = SamplingParams(structured_outputs=structured_outputs, **params)
+        return self.manager.compile(self.tokenizer.encode(self.prompt + after).ids, params, options)
 
     def allows(self, reply, *request, **settings):
+        """Returns whether the masks allow every token of a reply, which is text or token ids."""
         mask = self.compile(*request, **settings)()
-        tokens = (
-            self.tokenizer.encode(reply, add_special_tokens=False).ids
-            if isinstance(reply, str)
-            else reply
-        )
-        return all(
-            bitmask.is_allowed(mask(tokens[:index]), token) for index, token in enumerate(tokens)
-        )
+        if isinstance(reply, str):
+            reply = self.tokenizer.encode(reply, add_special_tokens=False).ids
+        return all(bitmask.is_allowed(mask(reply[:i]), token) for i, token in enumerate(reply))
 
-    def walks(self, reading, structured=None, after="", count=12):
-        """Added tokens and JSON's closing marks are favoured, so that each part ends soon."""
-        new_mask, random = self.compile(reading, structured, after), np.random.default_rng(0)
-        weights = np.ones(self.size)
-        weights[[*self.tokenizer.get_added_tokens_decoder(), *self.tokenizer.encode('"}]').ids]] = (
-            30
-        )
+    def walks(self, options, structured=None, after="", count=12):
+        """Yields completions that are sampled at random from what the masks allow.
+
+        Added tokens and JSON's closing marks are favoured, so that each part ends soon.
+        """
+        make_mask = self.compile(options, structured, after)
+        rng = np.random.default_rng(0)
+        weights = np.ones(self.vocab_size)
+        weights[list(self.tokenizer.get_added_tokens_decoder())] = 30
+        weights[self.tokenizer.encode('"}]').ids] = 30
         weights[self.tokenizer.encode(" ").ids] = 10  # which begins harmony's recipient
         for _ in range(count):
-            mask, tokens = new_mask(), []
-            while not tokens or tokens[-1] not in self.ends:
-                odds = weights * bitmask.unpack(mask(tokens), self.size)
-                tokens.append(int(random.choice(self.size, p=odds / odds.sum())))
-                assert tokens[-1] < self.tokenizer.get_vocab_size()
-            yield stream(self.tokenizer, self.prompt + after, tokens, reading, self.ends)[0]
+            tokens = self.sample(make_mask(), weights, rng)
+            completion, _ = stream(
+                self.tokenizer, self.prompt + after, tokens, options, self.eos_token_ids
+            )
+            yield completion
+
+    def sample(self, mask, weights, rng):
+        """Returns the tokens of one reply, drawn with these weights. It must meet no dead end."""
+        tokens = []
+        num_tokens = self.tokenizer.get_vocab_size()
+        while not tokens or tokens[-1] not in self.eos_token_ids:
+            odds = np.cumsum(weights * bitmask.unpack(mask(tokens), self.vocab_size))
+            assert odds[-1], self.tokenizer.decode(tokens)
+            tokens.append(int(np.searchsorted(odds, rng.random() * odds[-1], side="right")))
+            assert tokens[-1] < num_tokens
+        return tokens

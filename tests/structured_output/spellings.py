@@ -6,6 +6,7 @@ BLANKS = ["", "", "", " ", "  ", "\t", "\n", "\r\n    ", " \n\n\t"]
 
 
 def spell(value, rng):
+    """Returns a JSON document for a value."""
     margins = [rng.choice(["", " "]), rng.choice(["", " ", "\n", "\r\n"])]
     return _value(value, rng, escape_rate=rng.choice([0, 0.5, 1])).join(margins)
 

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 
 from tests.outputs.sample_tokenizers import byte_level, harmony, qwen, sentence_piece, word_level
 from tests.outputs.streams import stream
-from tests.structured_output.masked_models import Model
+from tests.structured_output.masked_models import MaskedModel
 from turnout import SamplingParams, StructuredOutputsParams
 from turnout.config.structured import MAX_DEPTH, MAX_SIZE
 from turnout.outputs.parse_options import ParseOptions, Tool
@@ -39,24 +39,26 @@ class Empty(BaseModel, extra="forbid"):
     pass
 
 
-END, NEXT = "<|im_end|>", "<|start|>assistant"
-QWEN = Model(qwen(), f"<|im_start|>user\n<think>{END}\n<|im_start|>assistant\n", END)
-HARMONY = Model(
+END = "<|im_end|>"
+NEXT = "<|start|>assistant"
+QWEN = MaskedModel(qwen(), f"<|im_start|>user\n<think>{END}\n<|im_start|>assistant\n", END)
+HARMONY = MaskedModel(
     harmony(), f"<|start|>user<|message|>Hi<|end|>{NEXT}", "<|return|>", "<|call|>", "</s>"
 )
-BARE, PIECES = Model(byte_level(), "Hi", "</s>"), Model(sentence_piece(), "the", "</s>")
-THOUGHT, FINAL = f"<|channel|>analysis<|message|>Hm<|end|>{NEXT}", "<|channel|>final<|message|>"
-PLACES = [
-    *(
-        (QWEN, after)
-        for after in ("", "<think>\n", "<think>\n\n</think>\n\n", "<think>\n\n</think>")
-    ),
-    *(
-        (HARMONY, after)
-        for after in ("", "<|channel|>analysis<|message|>So", THOUGHT.removesuffix(NEXT))
-    ),
+BARE = MaskedModel(byte_level(), "Hi", "</s>")  # it has no tags for reasoning or calls
+SENTENCE_PIECE = MaskedModel(sentence_piece(), "the", "</s>")
+THOUGHT = f"<|channel|>analysis<|message|>Hm<|end|>{NEXT}"
+FINAL = "<|channel|>final<|message|>"
+PROMPT_ENDINGS = [
+    (QWEN, ""),
+    (QWEN, "<think>\n"),
+    (QWEN, "<think>\n\n</think>\n\n"),
+    (QWEN, "<think>\n\n</think>"),
+    (HARMONY, ""),
+    (HARMONY, "<|channel|>analysis<|message|>So"),
+    (HARMONY, THOUGHT.removesuffix(NEXT)),
     (BARE, ""),
-    (PIECES, ""),
+    (SENTENCE_PIECE, ""),
 ]
 SCHEMAS = {"point": Point, "go.path-2": Path, "none": Empty}
 TOOLS = (
@@ -64,11 +66,10 @@ TOOLS = (
     Tool("go.path-2", Path.model_json_schema()),
     Tool("none"),
 )
-CHAT, AUTO, REQUIRED = (
-    ParseOptions("chat"),
-    ParseOptions("chat", TOOLS),
-    ParseOptions("chat", TOOLS, must_call=True),
-)
+CHAT = ParseOptions("chat")
+AUTO = ParseOptions("chat", TOOLS)
+REQUIRED = ParseOptions("chat", TOOLS, must_call=True)
+STRICT = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
 PATH = dict(json=Path.model_json_schema())
 CALL = '<tool_call>\n{"name": "point", "arguments": {"x": 1, "label": ""}}\n</tool_call>'
 WRONG = CALL.replace("1", "true")
@@ -83,49 +84,40 @@ def assert_calls_fit(completion):
         SCHEMAS[call.name].model_validate_json(call.arguments)
 
 
-@pytest.mark.parametrize(("model", "after"), PLACES)
+@pytest.mark.parametrize(("model", "after"), PROMPT_ENDINGS)
 def test_any_walk_gives_an_answer_that_fits(model, after):
     for completion in model.walks(CHAT, PATH, after):
         Path.model_validate_json(completion.text)
         assert not completion.tool_calls
 
 
-@pytest.mark.parametrize(("model", "after"), PLACES)
+@pytest.mark.parametrize(("model", "after"), PROMPT_ENDINGS)
 def test_any_walk_gives_the_required_call(model, after):
     for completion in model.walks(REQUIRED, after=after):
         assert completion.tool_calls and not completion.text
         assert_calls_fit(completion)
-    for completion in model.walks(
-        ParseOptions("chat", TOOLS[1:2], True, False), after=after, count=4
-    ):
+    named = ParseOptions("chat", TOOLS[1:2], must_call=True, parallel_calls=False)
+    for completion in model.walks(named, after=after, count=4):
         assert [call.name for call in completion.tool_calls] == ["go.path-2"]
 
 
 @pytest.mark.parametrize("model", [QWEN, HARMONY])
 def test_a_schema_beside_tools_gives_a_call_or_an_answer_that_fits(model):
-    strict = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
-    completions = list(model.walks(strict, PATH, count=30))
-    assert (
-        {bool(each.tool_calls) for each in completions}
-        == {bool(each.reasoning) for each in completions}
-        == {0, 1}
-    )
+    completions = list(model.walks(STRICT, PATH, count=30))
+    assert {bool(completion.tool_calls) for completion in completions} == {False, True}
+    assert {bool(completion.reasoning) for completion in completions} == {False, True}
     for completion in completions:
         assert_calls_fit(completion)
-        assert (
-            not completion.text
-            if completion.tool_calls
-            else Path.model_validate_json(completion.text)
-        )
+        if completion.tool_calls:
+            assert not completion.text
+        else:
+            Path.model_validate_json(completion.text)
 
 
 @pytest.mark.parametrize("model", [QWEN, HARMONY])
 def test_unforced_calls_keep_to_what_was_asked(model):
-    strict = ParseOptions(
-        "chat", tuple(replace(tool, strict=True) for tool in TOOLS), parallel_calls=False
-    )
-    completions = list(model.walks(strict, count=30))
-    assert {len(each.tool_calls) for each in completions} == {0, 1}
+    completions = list(model.walks(replace(STRICT, parallel_calls=False), count=30))
+    assert {len(completion.tool_calls) for completion in completions} == {0, 1}
     for completion in completions:
         assert_calls_fit(completion)
     for completion in model.walks(ParseOptions("chat", forbid_calls=True), count=30):
@@ -146,8 +138,8 @@ def test_unforced_calls_keep_to_what_was_asked(model):
 )
 @pytest.mark.parametrize("model", [QWEN, HARMONY, BARE])
 def test_each_kind_of_constraint_holds_the_text(model, structured, pattern):
-    for reading in (CHAT, ParseOptions(), ParseOptions("plain")):
-        for completion in model.walks(reading, structured, count=5):
+    for options in (CHAT, ParseOptions(), ParseOptions("plain")):
+        for completion in model.walks(options, structured, count=5):
             assert re.fullmatch(pattern, completion.text)
 
 
@@ -190,13 +182,13 @@ def test_calls_are_as_free_as_the_request_leaves_them():
     assert not QWEN.allows(f"{CALL}\n{CALL}", single)
     assert QWEN.allows(f"{CALL}\n{CALL}{END}", REQUIRED)
     assert not QWEN.allows(WRONG, REQUIRED)
-    for model, reading in [
+    for model, options in [
         (QWEN, AUTO),
         (QWEN, CHAT),
         (HARMONY, single),
         (BARE, ParseOptions("chat", forbid_calls=True)),
     ]:
-        assert model.compile(reading, min_tokens=1) is None
+        assert model.compile(options, min_tokens=1) is None
 
 
 @pytest.mark.parametrize(
@@ -228,9 +220,9 @@ def test_calls_are_as_free_as_the_request_leaves_them():
     ],
 )
 def test_any_grammar_that_llguidance_takes_is_enforced(grammar, reply, other):
-    for reading, before in [(ParseOptions(), ""), (CHAT, "<think>\nHm\n</think>\n\n")]:
-        assert QWEN.allows(before + reply + END, reading, dict(grammar=grammar))
-        assert not QWEN.allows(before + other + END, reading, dict(grammar=grammar))
+    for options, before in [(ParseOptions(), ""), (CHAT, "<think>\nHm\n</think>\n\n")]:
+        assert QWEN.allows(before + reply + END, options, dict(grammar=grammar))
+        assert not QWEN.allows(before + other + END, options, dict(grammar=grammar))
 
 
 def test_a_temperature_in_a_grammar_is_not_ignored_silently(caplog):
@@ -266,28 +258,27 @@ def test_a_second_call_ends_a_reply_that_may_have_only_one():
     tokens = QWEN.tokenizer.encode(f"{CALL}\n<tool_call>{END}").ids
     assert QWEN.allows(tokens, single)
     assert allowed_ids(QWEN.compile(single)()(tokens[:-1])) == tokens[-1:]
-    completion, _ = stream(QWEN.tokenizer, QWEN.prompt, tokens, single, QWEN.ends)
+    completion, _ = stream(QWEN.tokenizer, QWEN.prompt, tokens, single, QWEN.eos_token_ids)
     assert (completion.text, len(completion.tool_calls)) == ("", 1)
 
 
 @pytest.mark.parametrize("after", ["", "<think>\n"])
 def test_calls_inside_the_think_block_end_the_reply_only_if_they_fit(after):
-    strict = ParseOptions("chat", tuple(replace(tool, strict=True) for tool in TOOLS))
     thought = "<think>\nSo.\n".removeprefix(after)
-    for reading, structured in [
-        (strict, None),
-        (strict, PATH),
-        (strict, dict(regex="a")),
+    for options, structured in [
+        (STRICT, None),
+        (STRICT, PATH),
+        (STRICT, dict(regex="a")),
         (REQUIRED, None),
     ]:
         for ending in ("", "\n", "\n</think>\n\n"):
             assert QWEN.allows(
-                f"{thought}{WRONG} No.\n{CALL}\n{CALL}{ending}{END}", reading, structured, after
+                f"{thought}{WRONG} No.\n{CALL}\n{CALL}{ending}{END}", options, structured, after
             )
-            assert not QWEN.allows(f"{thought}{WRONG}{ending}{END}", reading, structured, after)
-        assert not QWEN.allows(f"{thought}{CALL} or not{END}", reading, structured, after)
+            assert not QWEN.allows(f"{thought}{WRONG}{ending}{END}", options, structured, after)
+        assert not QWEN.allows(f"{thought}{CALL} or not{END}", options, structured, after)
     assert not QWEN.allows(
-        f"{thought}{CALL}\n{CALL}{END}", replace(strict, parallel_calls=False), after=after
+        f"{thought}{CALL}\n{CALL}{END}", replace(STRICT, parallel_calls=False), after=after
     )
 
 
@@ -302,7 +293,7 @@ def test_a_slow_grammar_is_advanced_without_the_gil(monkeypatch):
 
 
 def test_a_slow_compilation_holds_up_no_other_and_is_shared(monkeypatch):
-    model = Model(BARE.tokenizer, BARE.prompt, "</s>")
+    model = MaskedModel(BARE.tokenizer, BARE.prompt, "</s>")
     begun = threading.Semaphore(0)
     release = threading.Event()
     sources = []
@@ -329,7 +320,7 @@ def test_a_schema_is_compiled_only_as_a_part_of_the_reply_unless_it_is_at_fault(
 
     matcher_class = Mock(wraps=llguidance.LLMatcher)
     monkeypatch.setattr(llguidance, "LLMatcher", matcher_class)
-    model = Model(QWEN.tokenizer, QWEN.prompt, END)
+    model = MaskedModel(QWEN.tokenizer, QWEN.prompt, END)
     model.compile(REQUIRED, PATH)
     assert len(matcher_class.mock_calls) == 1
 
@@ -342,14 +333,13 @@ def test_a_schema_is_compiled_only_as_a_part_of_the_reply_unless_it_is_at_fault(
 
 
 def test_no_grammar_reads_the_vocabulary_once_it_is_prepared(monkeypatch):
-    model = Model(qwen(), QWEN.prompt, END)
-    model.grammars.prepare()
+    model = MaskedModel(qwen(), QWEN.prompt, END)
+    model.manager.prepare()
     monkeypatch.setattr("turnout.structured_output.manager.TokenIndex", None)
     monkeypatch.setattr("turnout.outputs.vocabulary.Vocabulary.all_bytes", None)
     assert model.allows(CALL + END, REQUIRED)
-    Model(
-        word_level(), "the", "</s>"
-    ).grammars.prepare()  # such a model can still serve free requests
+    # A model that no grammar can constrain can still serve free requests.
+    MaskedModel(word_level(), "the", "</s>").manager.prepare()
 
 
 @pytest.mark.parametrize(
@@ -362,7 +352,8 @@ def test_no_grammar_reads_the_vocabulary_once_it_is_prepared(monkeypatch):
             }
         ),
         dict(
-            grammar='start: %json {"x-guidance": {"lenient": true}, "type": "number", "not": {"const": 2}}'
+            grammar='start: %json {"x-guidance": {"lenient": true}, '
+            '"type": "number", "not": {"const": 2}}'
         ),
     ],
 )
@@ -385,6 +376,14 @@ def test_property_names_may_be_composed_or_have_a_format(names, good, bad):
     structured = dict(json={"type": "object", "propertyNames": names})
     assert BARE.allows(json.dumps({good: 1}) + "</s>", CHAT, structured)
     assert bad is None or not BARE.allows(json.dumps({bad: 1}), CHAT, structured)
+
+
+def test_a_warning_about_one_tool_is_not_hidden_by_another_that_is_lenient():
+    overlapping = {"properties": {"a": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}}
+    lenient = Tool("lenient", overlapping | {"x-guidance": {"coerce_one_of": True}})
+    assert QWEN.compile(replace(REQUIRED, tools=(lenient,)))
+    with pytest.raises(ValueError, match="'exact' cannot be enforced"):
+        QWEN.compile(replace(REQUIRED, tools=(lenient, Tool("exact", overlapping))))
 
 
 def test_blanks_in_json_are_bounded():
@@ -426,7 +425,7 @@ def test_what_cannot_be_enforced_is_refused_in_a_line(structured, message):
 
 
 @pytest.mark.parametrize(
-    ("model", "reading", "settings", "message"),
+    ("model", "options", "settings", "message"),
     [
         (QWEN, REQUIRED, dict(ignore_eos=True), "ignore_eos cannot be used with a required"),
         (
@@ -440,11 +439,11 @@ def test_what_cannot_be_enforced_is_refused_in_a_line(structured, message):
         (HARMONY, AUTO, dict(skip_special_tokens=False), "skip_special_tokens"),
         (QWEN, CHAT, dict(structured=PATH, after="{"), "continue_final_message"),
         (HARMONY, REQUIRED, dict(after=FINAL), "continue_final_message"),
-        (HARMONY, ParseOptions("chat", (Tool("a b"),), True), {}, "tool name 'a b'"),
+        (HARMONY, ParseOptions("chat", (Tool("a b"),), must_call=True), {}, "tool name 'a b'"),
         (QWEN, ParseOptions("chat", must_call=True), {}, "no tool"),
         (
             QWEN,
-            ParseOptions("chat", (Tool("f", {"type": "string"}),), True),
+            ParseOptions("chat", (Tool("f", {"type": "string"}),), must_call=True),
             {},
             "'f' must have the type object",
         ),
@@ -456,16 +455,21 @@ def test_what_cannot_be_enforced_is_refused_in_a_line(structured, message):
         ),
         (
             QWEN,
-            ParseOptions("chat", (Tool("f", {"title": "a" * 90_000}),) * 6, True),
+            ParseOptions("chat", (Tool("f", {"title": "a" * 90_000}),) * 6, must_call=True),
             {},
             "together are longer",
         ),
-        (Model(word_level(), "the", "</s>"), REQUIRED, {}, "cannot use the model's tokenizer"),
+        (
+            MaskedModel(word_level(), "the", "</s>"),
+            REQUIRED,
+            {},
+            "cannot use the model's tokenizer",
+        ),
     ],
 )
-def test_what_contradicts_a_grammar_is_refused_by_name(model, reading, settings, message):
+def test_what_contradicts_a_grammar_is_refused_by_name(model, options, settings, message):
     with pytest.raises(ValueError, match=message):
-        model.compile(reading, **settings)
+        model.compile(options, **settings)
 
 
 def nested(depth):
@@ -488,7 +492,7 @@ def test_the_limits_on_a_schema_are_exact_and_need_no_recursion():
 
 
 @pytest.mark.parametrize(
-    "given",
+    "fields",
     [
         {},
         dict(json_object=False),
@@ -503,27 +507,26 @@ def test_the_limits_on_a_schema_are_exact_and_need_no_recursion():
         dict(grammar="\ud800"),
     ],
 )
-def test_a_malformed_constraint_is_refused(given):
+def test_a_malformed_constraint_is_refused(fields):
     with pytest.raises(ValueError, match=r"(?i)json|choice|regex|grammar"):
-        StructuredOutputsParams(**given)
+        StructuredOutputsParams(**fields)
 
 
 def test_a_long_chain_of_references_does_not_crash_and_nothing_heavy_is_imported():
     script = """
 import sys
-from tests.structured_output.masked_models import Model
 from tests.outputs.sample_tokenizers import byte_level
 from turnout import SamplingParams, StructuredOutputsParams
 from turnout.structured_output.manager import StructuredOutputManager
 from turnout.outputs.parse_options import OFFLINE
 from turnout.outputs.parsers import detect_reply_format
-grammars = StructuredOutputManager(detect_reply_format(byte_level()), 400, frozenset([1]))
-assert grammars.compile([5], SamplingParams(), OFFLINE) is None and "llguidance" not in sys.modules
+manager = StructuredOutputManager(detect_reply_format(byte_level()), 400, frozenset([1]))
+assert manager.compile([5], SamplingParams(), OFFLINE) is None and "llguidance" not in sys.modules
 links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(3000)} | {"3000": {"type": "null"}}
 rules = "start:A0\\n" + "".join(f"A{i}:A{i + 1}\\n" for i in range(8000)) + 'A8000:"a"'
-for given in (dict(json={"$ref": "#/$defs/0", "$defs": links}), dict(grammar=rules)):
-    params = SamplingParams(structured_outputs=StructuredOutputsParams(**given))
-    assert grammars.compile([5], params, OFFLINE)()([]).any()
+for fields in (dict(json={"$ref": "#/$defs/0", "$defs": links}), dict(grammar=rules)):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(**fields))
+    assert manager.compile([5], params, OFFLINE)()([]).any()
 assert "torch" not in sys.modules
 """
     subprocess.run(
@@ -532,34 +535,35 @@ assert "torch" not in sys.modules
 
 
 def test_a_failed_matcher_allows_nothing_and_spoils_no_other(caplog):
-    new_mask = BARE.compile(CHAT, dict(choice=["a"]))
-    assert not new_mask()(BARE.tokenizer.encode("b").ids).any()
+    make_mask = BARE.compile(CHAT, dict(choice=["a"]))
+    assert not make_mask()(BARE.tokenizer.encode("b").ids).any()
     assert "grammar failed" in caplog.text
-    assert allowed_ids(new_mask()([])) == BARE.tokenizer.encode("a").ids
+    assert allowed_ids(make_mask()([])) == BARE.tokenizer.encode("a").ids
 
 
 @pytest.mark.parametrize("text", ['"', '"\\', '"\\u0'])
 @pytest.mark.parametrize("padding", [0, 5, 31])
 def test_a_mask_has_a_bit_for_each_of_the_model_s_tokens_and_no_other(text, padding):
-    model = Model(QWEN.tokenizer, QWEN.prompt, END, padding=padding)
+    model = MaskedModel(QWEN.tokenizer, QWEN.prompt, END, padding=padding)
     mask = model.compile(CHAT, dict(json={"type": "string"}))()(model.tokenizer.encode(text).ids)
-    assert (mask.dtype, mask.shape) == (np.int32, (bitmask.num_words(model.size),))
+    assert (mask.dtype, mask.shape) == (np.int32, (bitmask.num_words(model.vocab_size),))
     assert max(allowed_ids(mask)) < model.tokenizer.get_vocab_size()
 
 
 @pytest.mark.parametrize("after", ["", "<think>\n"])
 def test_one_process_can_describe_a_grammar_and_another_compile_it(after):
     prompt = QWEN.tokenizer.encode(QWEN.prompt + after).ids
-    spec = QWEN.grammars.describe(prompt, SamplingParams(), REQUIRED)
+    spec = QWEN.manager.describe(prompt, SamplingParams(), REQUIRED)
     received = pickle.loads(pickle.dumps(spec))
     assert {received} == {spec}  # so the compiler's cache finds it
-    make_mask = Model(qwen(), "", END).grammars.compile_spec(received)
+    make_mask = MaskedModel(qwen(), "", END).manager.compile_spec(received)
     for call, may_end in [(CALL, True), (WRONG, False)]:
         reply = QWEN.tokenizer.encode(f"<think>\nSo.\n{call}".removeprefix(after)).ids
-        assert bitmask.is_allowed(make_mask()(reply), *QWEN.ends) == may_end
+        assert bitmask.is_allowed(make_mask()(reply), *QWEN.eos_token_ids) == may_end
 
 
 def test_threads_can_compile_at_once_what_another_process_sent():
-    model, reading = Model(QWEN.tokenizer, QWEN.prompt, END), pickle.loads(pickle.dumps(REQUIRED))
+    model = MaskedModel(QWEN.tokenizer, QWEN.prompt, END)
+    options = pickle.loads(pickle.dumps(REQUIRED))
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda _: model.allows(CALL + END, reading), range(8)))
+        assert all(pool.map(lambda _: model.allows(CALL + END, options), range(8)))

@@ -16,11 +16,11 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.outputs.sample_tokenizers import byte_level
-from tests.structured_output.masked_models import Model
+from tests.structured_output.masked_models import MaskedModel
 from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.structured_output.schema_keywords import _WITHOUT_LOOKAHEAD
 
-MODEL = Model(byte_level(), "Hi", "</s>")
+MODEL = MaskedModel(byte_level(), "Hi", "</s>")
 INTEGER = {"type": "integer"}
 A = {"type": "object", "properties": {"a": INTEGER}}
 B = {"type": "object", "properties": {"b": INTEGER}}
@@ -83,10 +83,10 @@ def ref(name):
     ],
 )
 def test_an_object_that_lists_its_properties_takes_no_others(schema, valid, invented):
-    given = copy.deepcopy(schema)
+    before = copy.deepcopy(schema)
     assert allows(schema, valid)
     assert not allows(schema, invented)
-    assert schema == given
+    assert schema == before
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_tools_arguments_are_closed_too():
 
 
 @pytest.mark.parametrize(
-    "idle",
+    "keywords",
     [
         {"propertyNames": {"type": "string"}},
         {"propertyNames": {"type": "string", "format": "path", "minLength": 0, "title": "Key"}},
@@ -145,8 +145,8 @@ def test_a_tools_arguments_are_closed_too():
         {"minimum": -sys.float_info.max, "maximum": sys.float_info.max},
     ],
 )
-def test_a_keyword_that_restricts_nothing_is_dropped(idle):
-    schema = {"type": "array", "items": {"additionalProperties": INTEGER} | idle}
+def test_a_keyword_that_restricts_nothing_is_dropped(keywords):
+    schema = {"type": "array", "items": {"additionalProperties": INTEGER} | keywords}
     assert allows(schema, [AB])
     assert not allows(schema, [{"a": "x"}])
 

@@ -9,14 +9,13 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.outputs.sample_tokenizers import byte_level, sentence_piece
-from tests.structured_output.masked_models import Model
+from tests.structured_output.masked_models import MaskedModel
 from tests.structured_output.spellings import spell
 from turnout.outputs.parse_options import ParseOptions
-from turnout.structured_output import bitmask
 
 PLAIN = ParseOptions("plain")
-BYTES = Model(byte_level(), "Hi", "</s>")
-PIECES = Model(sentence_piece(), "the", "</s>")
+BYTES = MaskedModel(byte_level(), "Hi", "</s>")
+SENTENCE_PIECE = MaskedModel(sentence_piece(), "the", "</s>")
 
 
 class Entry(BaseModel, extra="forbid", strict=True):
@@ -36,7 +35,7 @@ DOCUMENT = {
 }
 
 
-@pytest.mark.parametrize("model", [BYTES, PIECES])
+@pytest.mark.parametrize("model", [BYTES, SENTENCE_PIECE])
 def test_any_spelling_of_a_valid_document_is_allowed(model):
     rng = random.Random(0)
     for city in Entry.model_fields["city"].annotation.__args__ * 3:
@@ -47,16 +46,12 @@ def test_any_spelling_of_a_valid_document_is_allowed(model):
 
 
 def test_a_walk_that_favours_escapes_never_meets_a_dead_end_or_leaves_the_schema():
-    new_mask = BYTES.compile(PLAIN, dict(json=Entry.model_json_schema()))
+    make_mask = BYTES.compile(PLAIN, dict(json=Entry.model_json_schema()))
     rng = np.random.default_rng(0)
-    weights = np.ones(BYTES.size)
+    weights = np.ones(BYTES.vocab_size)
     weights[[BYTES.tokenizer.token_to_id(letter) for letter in '\\"}ud/']] = 100
     for _ in range(8):
-        mask = new_mask()
-        tokens = []
-        while not BYTES.ends.intersection(tokens[-1:]):
-            odds = weights * bitmask.unpack(mask(tokens), BYTES.size)
-            tokens.append(int(rng.choice(BYTES.size, p=odds / odds.sum())))
+        tokens = BYTES.sample(make_mask(), weights, rng)
         Entry.model_validate_json(BYTES.tokenizer.decode(tokens))
 
 

@@ -1,4 +1,4 @@
-"""Replies in Qwen's format, from scripted and arbitrary tokens."""
+"""Replies in Qwen's format (hermes), from scripted and arbitrary tokens."""
 
 import json
 
@@ -10,23 +10,23 @@ from tests.outputs.sample_tokenizers import CORPUS, byte_level, harmony, qwen, s
 from tests.outputs.streams import fields, stream
 from turnout.outputs.delta import ToolCallDelta
 from turnout.outputs.parse_options import ParseOptions, Tool
-from turnout.outputs.readers import reads_tool_calls
+from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.vocabulary import Vocabulary
 
 TOKENIZER = qwen()
 END = "<|im_end|>"
 ASK = f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n"
 CHAT = ParseOptions("chat", (Tool("f"), Tool("天")))
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+property_test = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
 
 def ids(text):
     return TOKENIZER.encode(text).ids
 
 
-def parse(reply, prompt=ASK, reading=CHAT, **params):
+def parse(reply, prompt=ASK, options=CHAT, **params):
     tokens = ids(reply) if isinstance(reply, str) else reply
-    return fields(stream(TOKENIZER, prompt, tokens, reading, ends=ids(END), **params)[0])
+    return fields(stream(TOKENIZER, prompt, tokens, options, ends=ids(END), **params)[0])
 
 
 def call(arguments="{}", name="f"):
@@ -103,11 +103,8 @@ def test_any_other_call_inside_the_think_block_stays_reasoning(reasoning):
 
 def test_a_call_inside_the_think_block_is_reasoning_if_the_reply_goes_on_or_is_cut_off():
     assert parse(f"<think>\n{call()}") == (call(), "")
-    assert parse(f"<think>\n{call()}\n</think>\n\n{call(name='天')}{END}") == (
-        call(),
-        "",
-        ("天", "{}"),
-    )
+    reply = f"<think>\n{call()}\n</think>\n\n{call(name='天')}{END}"
+    assert parse(reply) == (call(), "", ("天", "{}"))
 
 
 def test_reasoning_about_the_tag_does_not_stall_the_stream():
@@ -147,12 +144,8 @@ def test_the_name_comes_whole_and_the_arguments_as_they_are_written():
     ],
 )
 def test_a_call_is_read_in_any_usual_form_and_leaves_the_next_alone(body, arguments):
-    assert parse(f"<tool_call>\n{body}\n</tool_call>\n{call()}") == (
-        None,
-        "",
-        ("f", arguments),
-        ("f", "{}"),
-    )
+    reply = f"<tool_call>\n{body}\n</tool_call>\n{call()}"
+    assert parse(reply) == (None, "", ("f", arguments), ("f", "{}"))
 
 
 @pytest.mark.parametrize(
@@ -173,28 +166,18 @@ def test_a_malformed_call_is_kept_as_text(text):
 
 
 def test_a_call_that_has_begun_keeps_what_it_got():
-    assert parse('<tool_call>\n{"name": "f", "arguments": {"a": "x') == (
-        None,
-        "",
-        ("f", '{"a": "x'),
-    )
+    cut_off = '<tool_call>\n{"name": "f", "arguments": {"a": "x'
+    assert parse(cut_off) == (None, "", ("f", '{"a": "x'))
     assert parse(call('{"a":1}]')) == (None, "]}", ("f", '{"a":1}'))
-    assert parse(call().removesuffix("</tool_call>") + call()) == (
-        None,
-        "",
-        ("f", "{}"),
-        ("f", "{}"),
-    )
+    unclosed = call().removesuffix("</tool_call>")
+    assert parse(unclosed + call()) == (None, "", ("f", "{}"), ("f", "{}"))
 
 
-def test_the_reading_decides_what_is_parsed():
+def test_the_parse_options_decide_what_is_parsed():
     reply = f"<think>\nA\n</think>\n\n{call()}"
-    assert parse(reply, reading=ParseOptions("chat")) == ("A", call())
-    assert (
-        parse(reply, reading=ParseOptions())
-        == parse(reply, reading=ParseOptions("plain"))
-        == (None, reply)
-    )
+    assert parse(reply, options=ParseOptions("chat")) == ("A", call())
+    assert parse(reply, options=ParseOptions("offline")) == (None, reply)
+    assert parse(reply, options=ParseOptions("plain")) == (None, reply)
     assert parse(reply + END, skip_special_tokens=False) == ("A", "", ("f", "{}"))
 
 
@@ -205,40 +188,36 @@ def test_stop_strings_apply_to_the_answer_alone():
     assert parse("<think>\nA\nB\n</think>\n\nC\nD", stop="\n") == ("A\nB", "C")
 
 
-@quick
+@property_test
 @given(*[st.text(CORPUS + '{}"\\<>').map(lambda text: text.strip("\n"))] * 3)
 def test_what_the_template_would_write_reads_back_in_any_script(reasoning, text, value):
     arguments = json.dumps({"a": value + "</tool_call>"}, ensure_ascii=False)
-    reply = f"<think>\n{reasoning}\n</think>\n\n{text}{text and chr(10)}{call(arguments)}\n{call()}{END}"
+    answer = f"{text}\n" if text else ""
+    reply = f"<think>\n{reasoning}\n</think>\n\n{answer}{call(arguments)}\n{call()}{END}"
     assert parse(reply) == (reasoning or None, text, ("f", arguments), ("f", "{}"))
 
 
-PIECES = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    '{"name": "f", "arguments": {',
-    *'{}"\\\n7',
-]
-ANY = st.sampled_from(PIECES).map(ids) | st.integers(2, TOKENIZER.get_vocab_size() + 3).map(
-    lambda token: [token]
-)
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+FRAGMENTS = st.sampled_from([*TAGS, '{"name": "f", "arguments": {', *'{}"\\\n7']).map(ids)
+ANY_TOKEN = st.integers(2, TOKENIZER.get_vocab_size() + 3).map(lambda token: [token])
 
 
-@quick
-@given(st.lists(ANY, max_size=30), st.sampled_from([ASK, ASK + "<think>\n"]))
-def test_any_tokens_have_a_reading_that_loses_no_words(pieces, prompt):
-    tokens = [token for piece in pieces for token in (*piece, *ids("7" * (len(piece) % 2)))]
+@property_test
+@given(st.lists(FRAGMENTS | ANY_TOKEN, max_size=30), st.sampled_from([ASK, ASK + "<think>\n"]))
+def test_any_tokens_can_be_parsed_and_lose_no_words(runs, prompt):
+    tokens = []
+    for run in runs:
+        tokens += run + ids("7" * (len(run) % 2))
     assert str(parse(tokens, prompt)).count("7") >= TOKENIZER.decode(tokens).count("7")
 
 
-def test_harmony_is_parsed_by_the_reading_too():
-    tokenizer, prompt = harmony(), "<|start|>assistant"
+def test_the_parse_options_apply_to_harmony_too():
+    tokenizer = harmony()
+    prompt = "<|start|>assistant"
 
-    def read(name, reading):
+    def read(name, options):
         tokens = tokenizer.encode(f"<|channel|>commentary to={name}<|message|>{{}}<|call|>").ids
-        return fields(stream(tokenizer, prompt, tokens, reading)[0])
+        return fields(stream(tokenizer, prompt, tokens, options)[0])
 
     assert read("functions.f", CHAT) == (None, "", ("f", "{}"))
     assert read("python", CHAT) == ("to=python {}", "")
@@ -247,11 +226,9 @@ def test_harmony_is_parsed_by_the_reading_too():
 
 
 def test_only_a_model_with_a_format_has_its_unforced_calls_read():
-    assert [reads_tool_calls(each) for each in (TOKENIZER, harmony(), byte_level())] == [
-        True,
-        True,
-        False,
-    ]
+    assert detect_reply_format(TOKENIZER).parses_tool_calls
+    assert detect_reply_format(harmony()).parses_tool_calls
+    assert not detect_reply_format(byte_level()).parses_tool_calls
 
 
 @pytest.mark.parametrize("make", [qwen, sentence_piece])

@@ -1,4 +1,4 @@
-"""Stop strings that hold special tokens or tags."""
+"""Stop strings in a reply's text, and those that hold special tokens or tags."""
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.outputs.sample_tokenizers import byte_level, harmony, qwen, sentence_piece
 from tests.outputs.streams import fields, stream
 from turnout.outputs.parse_options import ParseOptions, Tool
+from turnout.outputs.stop_strings import StopStrings
 
 BYTES = byte_level()
 QWEN = qwen()
@@ -16,14 +17,51 @@ CHAT = ParseOptions("chat", (Tool("f"),))
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 
 
-def read(tokenizer, prompt, reply, reading, **params):
+def read(tokenizer, prompt, reply, options, **params):
     """Returns the stop reason and the fields."""
     tokens = tokenizer.encode(reply, add_special_tokens=False).ids
     ends = [
         tokenizer.token_to_id(name) for name in ("</s>", "<|im_end|>", "<|return|>", "<|call|>")
     ]
-    completion, _ = stream(tokenizer, prompt, tokens, reading, ends, **params)
+    completion, _ = stream(tokenizer, prompt, tokens, options, ends, **params)
     return completion.stop_reason, *fields(completion)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=400)
+@given(
+    chunks=st.lists(st.text("abc", max_size=4), max_size=8),
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
+    include=st.booleans(),
+    exempt=st.integers(0, 4),
+)
+def test_the_first_completed_stop_wins_however_the_text_is_cut(chunks, stops, include, exempt):
+    text = "".join(chunks)
+    expected = (text, None)
+    for end in range(exempt + 1, len(text) + 1):
+        stop = max(filter(text[:end].endswith, stops), key=len, default=None)
+        if stop:
+            expected = (text[: end if include else end - len(stop)], stop)
+            break
+
+    search = StopStrings(stops, include)
+    search.arm(exempt)
+    shown = ""
+    stop = None
+    for chunk in chunks:
+        safe, stop = search.add(chunk)
+        shown += safe
+        if stop:
+            break
+    else:
+        shown += search.rest()
+    assert (shown, stop) == expected
+
+
+def test_only_what_could_begin_a_stop_is_held_back():
+    search = StopStrings(["END"], include_stop=False)
+    search.arm()
+    shown = [search.add(chunk)[0] for chunk in ["abc", "dE", "N", "E", "x"]]
+    assert shown == ["abc", "d", "", "EN", "Ex"]
 
 
 @pytest.mark.parametrize("skip", [True, False])
@@ -55,13 +93,13 @@ def test_a_special_token_stops_nothing_before_min_tokens():
     st.lists(st.sampled_from(["", "E", "y", "€", "\n", "<s>", " s"]), min_size=2, max_size=2),
     st.booleans(),
 )
-def test_the_text_ends_where_the_stop_string_first_occurs(pieces, around, include):
-    reply = "".join(pieces)
+def test_the_text_ends_where_the_stop_string_first_occurs(chunks, around, include):
+    reply = "".join(chunks)
     stop = "<s>".join(around)
-    before, found, _ = reply.partition(stop)
-    text = before.replace("<s>", "") + (found if include else "")
+    before, match, _ = reply.partition(stop)
+    text = before.replace("<s>", "") + (match if include else "")
     result = read(BYTES, "the", reply, PLAIN, stop=stop, include_stop_str_in_output=include)
-    assert result == (found or None, None, text)
+    assert result == (match or None, None, text)
 
 
 @pytest.mark.parametrize(
@@ -79,10 +117,8 @@ def test_a_qwen_reply_stops_at_a_tag_or_a_special_token(stop, without, included)
     reply = f"<think>\nSo.\n</think>\n\nYes.\n{CALL}\nBye<|im_start|>user\nMore{CALL}<|im_end|>"
     assert read(QWEN, prompt, reply, CHAT, stop=stop) == (stop, *without)
     included = included or (without[0], without[1] + stop, without[2])
-    assert read(QWEN, prompt, reply, CHAT, stop=stop, include_stop_str_in_output=True) == (
-        stop,
-        *included,
-    )
+    result = read(QWEN, prompt, reply, CHAT, stop=stop, include_stop_str_in_output=True)
+    assert result == (stop, *included)
 
 
 def test_stopping_after_a_call_inside_the_think_block_keeps_the_call():
@@ -95,8 +131,8 @@ def test_stopping_after_a_call_inside_the_think_block_keeps_the_call():
 def test_reasoning_that_only_spells_a_tag_does_not_stop():
     tokens = [
         token
-        for piece in ("<think>", "a</", "think>b", "</think>", "c")
-        for token in QWEN.encode(piece).ids
+        for chunk in ("<think>", "a</", "think>b", "</think>", "c")
+        for token in QWEN.encode(chunk).ids
     ]
     completion, _ = stream(QWEN, "<|im_start|>assistant\n", tokens, CHAT, stop="</think>")
     assert (completion.reasoning, completion.stop_reason) == ("a</think>b", "</think>")
@@ -121,7 +157,5 @@ def test_a_harmony_reply_stops_at_a_special_token(stop, params, expected):
         "commentary to=functions.f<|message|>{}<|call|>",
     ]
     reply = "<|end|><|start|>assistant".join(f"<|channel|>{message}" for message in messages)
-    assert read(HARMONY, "<|start|>assistant", reply, ParseOptions(), stop=stop, **params) == (
-        stop,
-        *expected,
-    )
+    result = read(HARMONY, "<|start|>assistant", reply, ParseOptions(), stop=stop, **params)
+    assert result == (stop, *expected)

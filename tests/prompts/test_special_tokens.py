@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
-from tests.prompts.test_harmony import call, calling
+from tests.prompts.chats import call, calling
 from tests.support.tiny import write_tokenizer
 from turnout.checkpoint.files import ModelFiles
 from turnout.prompts.tokenizer import Tokenizer
@@ -26,7 +26,10 @@ MARKERS = [
 MARKERS += ["<tool_response>", "</tool_response>", *CALL_TAGS]
 CONTENT = [*GROUNDING, "<think>", "</think>", "<|fim_prefix|>"]
 SPELLED = " ".join(CONTENT + MARKERS)
-BARE = "{% for m in messages %}{{ m.content }}{{ m.tool_calls | default('') | tojson }}{% endfor %}{{ tools | tojson }}"
+BARE = (
+    "{% for m in messages %}{{ m.content }}{{ m.tool_calls | default('') | tojson }}{% endfor %}"
+    "{{ tools | tojson }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +48,8 @@ def added_tokens(tokenizer, token_ids):
 def test_grounding_tokens_stay_tokens_and_markers_stay_text(qwen, role):
     messages = [{"role": role, "content": SPELLED}]
     prompt = qwen.chat(messages, chat_template=BARE)
-    assert added_tokens(qwen.tokenizer, prompt.token_ids) == CONTENT + (
-        CALL_TAGS if role == "assistant" else []
-    )
+    expected = CONTENT + CALL_TAGS if role == "assistant" else CONTENT
+    assert added_tokens(qwen.tokenizer, prompt.token_ids) == expected
     assert qwen.tokenizer.decode(prompt.token_ids) == prompt.text
     assert qwen.tokenizer.apply_chat_template(messages, chat_template=BARE) == prompt.token_ids
 
@@ -59,11 +61,8 @@ def test_markers_stay_text_in_arguments_and_tools(qwen):
     native = qwen.chat(messages, tools=tools, chat_template=BARE)
     assert added_tokens(qwen.tokenizer, native.token_ids) == CONTENT * 2
     rewritten = qwen.chat(messages, chat_template="{{ messages[0].content }}")
-    assert added_tokens(qwen.tokenizer, rewritten.token_ids) == [
-        CALL_TAGS[0],
-        *CONTENT,
-        CALL_TAGS[1],
-    ]
+    opening, closing = CALL_TAGS
+    assert added_tokens(qwen.tokenizer, rewritten.token_ids) == [opening, *CONTENT, closing]
 
 
 @pytest.mark.pypi
@@ -83,20 +82,13 @@ def test_a_fine_tunes_tokens_are_sorted_by_their_names_and_by_the_template(tmp_p
     write_tokenizer("llama", tmp_path)
     backend = Backend.from_file(str(tmp_path / "tokenizer.json"))
     backend.add_special_tokens([*grounding, "<|reference|>"])
-    backend.add_tokens(
-        [
-            AddedToken(token, normalized=False)
-            for token in ("<answer>", "<｜User｜>", "[TOOL_CALLS]")
-        ]
-    )
+    tags = ("<answer>", "<｜User｜>", "[TOOL_CALLS]")
+    backend.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
     backend.save(str(tmp_path / "tokenizer.json"))
     builder = make_builder(Tokenizer(ModelFiles.find(str(tmp_path))), family="llama")
     content = "".join(grounding) + "<|reference|><answer><｜User｜>[TOOL_CALLS]"
     prompt = builder.chat(
         [{"role": "user", "content": content}], chat_template="<｜User｜>{{ messages[0].content }}"
     )
-    assert added_tokens(builder.tokenizer, prompt.token_ids) == [
-        "<｜User｜>",
-        *grounding,
-        "<answer>",
-    ]
+    expected = ["<｜User｜>", *grounding, "<answer>"]
+    assert added_tokens(builder.tokenizer, prompt.token_ids) == expected
