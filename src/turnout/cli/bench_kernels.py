@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.bench.kernels import KernelBench, standard_op_uses
     from turnout.dispatch.overrides import read_overrides
     from turnout.dispatch.plan import make_plan
-    from turnout.dispatch.report import platform_as_json
+    from turnout.dispatch.plan_file import platform_as_json
     from turnout.engine.precision import choose_precision
     from turnout.engine.setup import make_setup
     from turnout.ops.catalog import installed_catalog

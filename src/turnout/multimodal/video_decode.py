@@ -354,7 +354,8 @@ def _shown_packets(
         raise InputError("it has no frames")
     earliest = min(timestamps[first_keyframe], timestamps[shown].max())
     shown = shown[timestamps[shown] >= earliest]
-    return shown.take(np.argsort(timestamps[shown], kind="stable"))
+    in_order: NDArray[np.int64] = shown[np.argsort(timestamps[shown], kind="stable")]
+    return in_order
 
 
 def _constant_fps(

@@ -19,7 +19,7 @@ from turnout.bench.compare.intervals import CONFIDENCE, METRICS, estimate, overa
 from turnout.bench.compare.rounds import RoundResult, run_round
 from turnout.bench.compare.workload import RoundWorkload
 from turnout.config.engine import EngineConfig
-from turnout.dispatch.report import platform_as_json
+from turnout.dispatch.plan_file import platform_as_json
 from turnout.dispatch.trial.run import Progress
 from turnout.engine.core import EngineCore
 from turnout.engine.setup import make_setup

@@ -19,7 +19,7 @@ from turnout.bench.images import image_tokens, why_no_images
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.disturbance import Monitor
-from turnout.dispatch.report import platform_as_json, value_as_json
+from turnout.dispatch.plan_file import platform_as_json, value_as_json
 from turnout.dispatch.timing import Ceilings, measure_ceilings, summarise
 from turnout.dispatch.trial.run import Progress
 from turnout.distributed.devices import open_for
