@@ -28,8 +28,13 @@ SLOWEST_FILES = ("ops/test_compilation.py", "ops/test_numba.py")
 def pytest_configure():
     gc.set_threshold(100_000)  # tests make many objects that are not garbage
     child_site = str(Path(__file__).parent / "support" / "child_site")
+    sys.path.append(child_site)  # Turnout's own child processes get this process's import paths
     paths = filter(None, [os.environ.get("PYTHONPATH"), child_site])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report their frozen objects as leaks
 
 
 def pytest_sessionstart():

@@ -1,6 +1,7 @@
+"""Paged attention: the reference, and the PyTorch and Triton kernels against it."""
+
 import math
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -30,13 +31,12 @@ SHAPES = {
 
 
 def poisoned_batch(spec, query_lens, seq_lens):
-    """Every slot that no query may see holds NaN."""
+    """Returns a batch in which every slot that no query may see holds NaN."""
     q, keys, values, sequences, *rest = sample_batch(spec, query_lens, seq_lens, DEVICE.torch)
     unseen = torch.ones(len(keys), spec.block_size, dtype=torch.bool, device=DEVICE.torch)
     for table, count, length in zip(sequences.block_table, query_lens, seq_lens, strict=True):
-        seen = torch.arange(
-            max(length - count + 1 - (spec.window or length), 0), length, device=DEVICE.torch
-        )
+        oldest = max(length - count + 1 - (spec.window or length), 0)
+        seen = torch.arange(oldest, length, device=DEVICE.torch)
         unseen[table[seen // spec.block_size], seen % spec.block_size] = False
     for cache in (keys, values):
         cache.transpose(1, 2)[unseen] = torch.nan
@@ -53,35 +53,35 @@ def check(spec, provider, query_lens, seq_lens):
 @pytest.mark.parametrize("dtype", sampled(DTYPES[:2], DTYPES[1]), ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_whole_prompts_chunks_and_single_tokens_in_one_batch(provider, dtype, shape):
-    check(
-        replace(SPEC, dtype=dtype, **SHAPES[shape]),
-        provider,
-        [67, 1, 9, 2, 16],
-        [67, 40, 150, 2, 64],
-    )
+    spec = replace(SPEC, dtype=dtype, **SHAPES[shape])
+    check(spec, provider, query_lens=[67, 1, 9, 2, 16], seq_lens=[67, 40, 150, 2, 64])
 
 
 @KERNELS
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_decode(provider, dtype, shape):
-    check(
-        replace(SPEC, dtype=dtype, decode=True, **SHAPES[shape]),
-        provider,
-        [1] * 4,
-        [131, 1, 64, 17],
-    )
+    spec = replace(SPEC, dtype=dtype, decode=True, **SHAPES[shape])
+    check(spec, provider, query_lens=[1] * 4, seq_lens=[131, 1, 64, 17])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("shape", ["qwen3", "gpt-oss"])
-def test_a_query_is_never_left_alone_in_pytorch_s_last_tile(monkeypatch, dtype, shape):
-    """On a GPU it would get the first query's mask."""
-    attend = Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+def test_torch_is_right_although_pytorch_misreads_the_mask_of_a_lone_last_query(
+    monkeypatch, dtype, shape
+):
+    """The fault is in PyTorch's memory-efficient GPU kernel, and is imitated here."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def faulty_attend(q, k, v, mask=None):
+        num_queries = q.shape[2]
+        if mask is not None and k.stride(1) == 0 and num_queries > 1 and num_queries % 32 == 1:
+            mask = mask.expand(*mask.shape[:-2], num_queries, -1).clone()
+            mask[..., -1, :] = mask[..., 0, :]
+        return attend(q, k, v, mask)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", faulty_attend)
     check(replace(SPEC, dtype=dtype, **SHAPES[shape]), "torch", [33, 65, 257], [40, 65, 300])
-    expected = [] if shape == "gpt-oss" and DEVICE.torch.type == "cpu" else [31, 2, 63, 2, 255, 2]
-    assert [call.args[0].shape[2] for call in attend.call_args_list] == expected
 
 
 @pytest.mark.gpu
@@ -90,22 +90,14 @@ def test_a_query_is_never_left_alone_in_pytorch_s_last_tile(monkeypatch, dtype, 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_length_of_a_prompt_s_last_tile(provider, dtype, shape):
     counts = list(range(1, 131))
-    check(
-        replace(SPEC, dtype=dtype, **SHAPES[shape]),
-        provider,
-        counts * 2,
-        [*counts, *(each + 45 for each in counts)],
-    )
+    seq_lens = counts + [count + 45 for count in counts]
+    check(replace(SPEC, dtype=dtype, **SHAPES[shape]), provider, counts * 2, seq_lens)
 
 
 @pytest.mark.parametrize("decode", [False, True])
 def test_float16(decode):
-    check(
-        replace(SPEC, dtype=torch.float16, decode=decode),
-        "triton",
-        [1, 1] if decode else [70, 3],
-        [131, 3],
-    )
+    query_lens = [1, 1] if decode else [70, 3]
+    check(replace(SPEC, dtype=torch.float16, decode=decode), "triton", query_lens, [131, 3])
 
 
 @pytest.mark.parametrize("window", [None, 200])
@@ -148,7 +140,8 @@ def test_a_window_counts_the_query_itself(provider, window, mean, decode):
 @pytest.mark.parametrize("decode", [False, True])
 @pytest.mark.parametrize("sequences", [1, 2])
 def test_a_sink_takes_its_share_of_the_softmax_and_adds_no_value(provider, decode, sequences):
-    spec, queries = replace(SPEC, sinks=True, decode=decode), 1 if decode else 4
+    spec = replace(SPEC, sinks=True, decode=decode)
+    queries = 1 if decode else 4
     q, keys, values, pages, out, sinks = sample_batch(
         spec, [queries] * sequences, [4] * sequences, DEVICE.torch
     )
@@ -159,7 +152,7 @@ def test_a_sink_takes_its_share_of_the_softmax_and_adds_no_value(provider, decod
 
 @pytest.mark.parametrize("splits", [1, 2, 4, 5])
 def test_a_sink_counts_once_in_any_number_of_parts(monkeypatch, splits):
-    """A part has whole tiles of keys, so the four keys are four tiles, and a fifth part stays empty."""
+    """A part has whole tiles of keys, so there are four tiles, and a fifth part stays empty."""
     monkeypatch.setattr(attention_triton, "choose_splits", lambda *_: (splits, 1))
     spec = replace(SPEC, sinks=True, decode=True)
     tile = attention_triton.choose_tiles(spec, DEVICE.platform).keys
@@ -224,7 +217,8 @@ def test_a_prefill_leaves_the_rows_of_padding_alone(provider):
 def test_blocks_past_two_billion_values(decode):
     spec = replace(SPEC, dtype=torch.bfloat16, decode=decode)
     q, small, _, near, expected = sample_batch(spec, [1], [9], DEVICE.torch)
-    large, out = q.new_empty((1 << 21) + 1, *small.shape[1:]), torch.empty_like(expected)
+    large = q.new_empty((1 << 21) + 1, *small.shape[1:])
+    out = torch.empty_like(expected)
     large[-1] = small[1]
     attention = bind(ATTENTION, spec, "triton")
     attention(q, small, small, near, expected)

@@ -14,29 +14,28 @@ pytest.importorskip("triton")
 from tests.support.compile_ahead import CHIPS
 
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950")
-UNLIKE = ("sm_75", "sm_90", "sm_100", "gfx942")  # those that differ most
+QUICK_ARCH = "sm_90"  # it has the most kernels; `make test-all` compiles for the others too
 TENSOR_MEMORY = {"sm_100": 512}  # columns
 THREADS = 1024
 DEPENDENT_LAUNCH = ("sm_90", "sm_100", "sm_120")
 GLUON = {"attention.gluon_hopper", "linear.gluon_hopper", "linear.gluon_hopper_prefill"}
 DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic
 KERNELS = {
-    f"{each.op.name}.{each.provider}": each
-    for each in built_in_catalog().kernels
-    if each.libraries == ["triton"]
+    kernel.name: kernel for kernel in built_in_catalog().kernels if kernel.libraries == ["triton"]
 }
 
 
 def launchable_functions(*languages):
-    """The device functions in `ops` that no other one names."""
-    defined, called = [], set()
+    """Returns the device functions in `ops` that no other one calls."""
+    defined = []
+    called = set()
     for path in (ROOT / "src/turnout/ops").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_bytes())):
             for decorator in map(ast.unparse, getattr(node, "decorator_list", ())):
                 if decorator.startswith(("triton.jit", "gluon.jit")):
                     defined.append((module, node.name, decorator.partition(".")[0]))
-                    called |= {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+                    called |= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
     return {
         f"{module}.{name}"
         for module, name, language in defined
@@ -47,7 +46,7 @@ def launchable_functions(*languages):
 @pytest.mark.parametrize(
     ("arch", "dtypes"),
     [
-        (arch, dtypes) if arch in UNLIKE else exhaustive(arch, dtypes)
+        (arch, dtypes) if arch == QUICK_ARCH else exhaustive(arch, dtypes)
         for arch in ARCHS
         for dtypes in DTYPES.get(arch, ["bfloat16"])
     ],
@@ -56,14 +55,11 @@ def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes):
     done = run_python("-m", "tests.support.compile_ahead", arch, dtypes)
     assert done.returncode == 0, done.stderr
     launches = json.loads(done.stdout)
-    assert {each["kernel"] for each in launches} == {
-        name for name, kernel in KERNELS.items() if arch in kernel.archs
-    }
-    assert {each["kernel"] for each in launches if "gluon" in each["kernel"]} == (
-        GLUON if arch == "sm_90" else set()
-    )
+    kernels = {launch["kernel"] for launch in launches}
+    assert kernels == {name for name, kernel in KERNELS.items() if arch in kernel.archs}
+    assert {name for name in kernels if "gluon" in name} == (GLUON if arch == "sm_90" else set())
     languages = ("triton", "gluon") if arch == "sm_90" else ("triton",)
-    assert {each["function"] for each in launches} == launchable_functions(*languages)
+    assert {launch["function"] for launch in launches} == launchable_functions(*languages)
     for launch in launches:
         assert launch["shared_memory"] <= CHIPS[arch].shared_memory, launch
         assert launch["tensor_memory"] <= TENSOR_MEMORY.get(arch, 0), launch
@@ -71,9 +67,8 @@ def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes):
         assert launch["chained"] == (arch in DEPENDENT_LAUNCH), launch
         if launch["chained"]:
             assert (launch["order"][0], "store" in launch["order"]) == ("wait", True), launch
-    assert any(each["tensor_memory"] for each in launches) == (
-        arch in TENSOR_MEMORY
-    )  # or Triton has renamed it
+    # This fails if Triton renames the field, which would make the check above say nothing.
+    assert any(launch["tensor_memory"] for launch in launches) == (arch in TENSOR_MEMORY)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -40,7 +40,8 @@ def test_attention(heads, batch):
 def test_attention_reaches_blocks_past_two_billion_values():
     spec = attention_spec("qwen3")
     q, small, _, near, expected = sample_batch(spec, [9], [9], DEVICE.torch)
-    large, out = q.new_empty((1 << 19) + 1, *small.shape[1:]), torch.empty_like(expected)
+    large = q.new_empty((1 << 19) + 1, *small.shape[1:])
+    out = torch.empty_like(expected)
     large[-1] = small[1]
     attention = bind(ATTENTION, spec, PROVIDER)
     attention(q, small, small, near, expected)
@@ -72,7 +73,5 @@ def test_linear_in_every_kind_of_tile_with_ragged_edges(outputs, inputs, dtype, 
             assert_matches_reference(
                 LINEAR, spec, provider, LINEAR.sample(spec, tokens, DEVICE.torch)
             )
-    assert bind(LINEAR, spec, PROVIDER)(*LINEAR.sample(spec, 0, DEVICE.torch)).shape == (
-        0,
-        spec.results,
-    )
+    no_tokens = LINEAR.sample(spec, 0, DEVICE.torch)
+    assert bind(LINEAR, spec, PROVIDER)(*no_tokens).shape == (0, spec.results)

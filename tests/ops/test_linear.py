@@ -1,3 +1,5 @@
+"""The linear op: its kernels against the reference, and which of them the plan takes."""
+
 import pytest
 import torch
 from torch.nn import functional
@@ -57,8 +59,8 @@ def test_16_bit_weights_with_float32_activations(provider, weight_dtype, tokens)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "tokens"),
     [
-        (5, 4100, 1), (5, 2880, 3), (129, 1031, 1), (129, 8200, 1), (130, 1, 1), (130, 513, 2), (130, 256, 16),
-        (130, 70, 17), (2561, 130, 9), (2561, 128, 33), (4097, 40, 64),
+        (5, 4100, 1), (5, 2880, 3), (129, 1031, 1), (129, 8200, 1), (130, 1, 1), (130, 513, 2),
+        (130, 256, 16), (130, 70, 17), (2561, 130, 9), (2561, 128, 33), (4097, 40, 64),
     ],
 )  # fmt: skip
 def test_every_kind_of_triton_tile_with_ragged_edges(outputs, inputs, tokens):
@@ -77,9 +79,8 @@ def test_at_the_sizes_of_real_layers(outputs, inputs, tokens):
 @pytest.mark.parametrize("provider", ["reference", "torch", "triton", "numba"])
 def test_no_tokens(provider):
     spec = LinearSpec(dtype=torch.bfloat16, outputs=131, inputs=96)
-    assert bind(LINEAR, spec, provider)(
-        *LINEAR.sample(spec, 0, device_for(provider).torch)
-    ).shape == (0, 131)
+    arguments = LINEAR.sample(spec, 0, device_for(provider).torch)
+    assert bind(LINEAR, spec, provider)(*arguments).shape == (0, 131)
 
 
 def test_the_residual_is_added_after_the_activation():
@@ -87,8 +88,8 @@ def test_the_residual_is_added_after_the_activation():
         dtype=torch.float32, outputs=5, inputs=8, bias=True, activation="gelu", residual=True
     )
     x, weight, bias, residual = LINEAR.sample(spec, 3, DEVICE.torch)
-    found = bind(LINEAR, spec, "reference")(x, weight, bias, residual)
-    torch.testing.assert_close(found, functional.gelu(x @ weight.T + bias) + residual)
+    actual = bind(LINEAR, spec, "reference")(x, weight, bias, residual)
+    torch.testing.assert_close(actual, functional.gelu(x @ weight.T + bias) + residual)
 
 
 @pytest.mark.parametrize("provider", ["reference", "torch", "torch_triton", "triton", "numba"])
@@ -117,18 +118,19 @@ def test_swiglu_is_that_of_two_plain_layers(provider, size, tokens, dtype, field
         gate, up = map(functional.linear, [x.to(dtype)] * 2, weight.to(dtype).chunk(2), biases)
         return functional.silu(gate) * up + (residual.to(dtype) if spec.residual else 0)
 
-    found, exact = bind(LINEAR, spec, provider)(x, weight, bias, residual), plain(torch.float64)
+    actual = bind(LINEAR, spec, provider)(x, weight, bias, residual)
+    exact = plain(torch.float64)
     bound = 3 * (plain(dtype) - exact).abs().max() + 1e-5 * exact.abs().max()
-    assert found.dtype == dtype
-    torch.testing.assert_close(found.double(), exact, rtol=0, atol=bound.item())
+    assert actual.dtype == dtype
+    torch.testing.assert_close(actual.double(), exact, rtol=0, atol=bound.item())
 
 
 def planned(platform, outputs, inputs, setting="", dtype=torch.bfloat16, **fields):
-    need = OpUse(LINEAR, LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **fields), "test")
-    choices = make_plan([need], platform, CATALOG, read_overrides(setting, CATALOG)).choices
-    return {each.tokens.start: each.kernel.provider for each in choices}, dict(
-        choices[-1].rejected
-    )["triton"]
+    """Returns the plan's provider from each token count on, and why Triton lost the last range."""
+    use = OpUse(LINEAR, LinearSpec(dtype=dtype, outputs=outputs, inputs=inputs, **fields), "test")
+    choices = make_plan([use], platform, CATALOG, read_overrides(setting, CATALOG)).choices
+    providers = {choice.tokens.start: choice.kernel.provider for choice in choices}
+    return providers, dict(choices[-1].rejected)["triton"]
 
 
 def test_the_plan_takes_triton_only_where_it_is_known_to_win():
@@ -151,12 +153,9 @@ def test_the_plan_takes_triton_only_where_it_is_known_to_win():
         {1: "triton", 65: "torch"},
         "handles 1 to 64 tokens",
     )
-    assert (
-        planned(card("sm_75", 16), 5120, 2880, dtype=torch.float32, weight_dtype=torch.bfloat16)[0][
-            1
-        ]
-        == "triton"
-    )
+    widening = dict(dtype=torch.float32, weight_dtype=torch.bfloat16)
+    providers, _ = planned(card("sm_75", 16), 5120, 2880, **widening)
+    assert providers[1] == "triton"
 
 
 def test_the_plan_takes_gluon_on_hopper_alone_and_never_leaves_swiglu_to_pytorch():

@@ -1,3 +1,5 @@
+"""The op of the MXFP4 experts: the format, the reference, and the kernels against it."""
+
 import math
 from dataclasses import replace
 
@@ -15,9 +17,8 @@ from turnout.ops.mxfp4_moe.format import Projection, unpack
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 
 E2M1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
-SPEC = MoeSpec(
-    dtype=torch.bfloat16, experts=4, top_k=2, hidden=96, inner=96
-)  # three groups fit no tile
+# Three groups of inputs fill no tile exactly.
+SPEC = MoeSpec(dtype=torch.bfloat16, experts=4, top_k=2, hidden=96, inner=96)
 PROVIDERS = ["triton", "triton_hopper", "numba"]
 KERNELS = pytest.mark.parametrize("provider", PROVIDERS)
 EVERY_PROVIDER = pytest.mark.parametrize("provider", ["reference", *PROVIDERS])
@@ -35,7 +36,7 @@ def with_dtypes(*providers):
 
 @pytest.fixture(autouse=True)
 def new_buffers_hold_nan(monkeypatch):
-    """Bytes of 0xFF are NaN as floats and -1 as integers."""
+    """Fills new tensors with bytes of 0xFF, which are NaN as floats and -1 as integers."""
 
     def poisoning(make):
         def poisoned(*arguments, **options):
@@ -50,7 +51,7 @@ def new_buffers_hold_nan(monkeypatch):
 
 
 def sample(spec, provider, tokens):
-    """Whatever lies next to a tensor is NaN as well."""
+    """Returns sample arguments, each with NaN in the memory on both sides of it."""
 
     def surrounded(tensor):
         size = tensor.numel()
@@ -60,7 +61,7 @@ def sample(spec, provider, tokens):
     return (
         surrounded(x),
         surrounded(logits),
-        *(Projection(*map(surrounded, each)) for each in projections),
+        *(Projection(*map(surrounded, projection)) for projection in projections),
     )
 
 
@@ -69,8 +70,10 @@ def check(spec, provider, tokens):
 
 
 def strategy_edges(spec, provider):
-    """The first and the last token count of each strategy."""
-    kernel = next(each for each in CATALOG.candidates(MXFP4_MOE, spec) if each.provider == provider)
+    """Returns the first and the last token count of each strategy."""
+    kernel = next(
+        kernel for kernel in CATALOG.candidates(MXFP4_MOE, spec) if kernel.provider == provider
+    )
     lasts = list(kernel.variants(spec, device_for(provider).platform)) or [1, 7, 70]
     return sorted({1, *lasts, *(last + 1 for last in lasts)})
 
@@ -154,7 +157,9 @@ def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(provider, token
     x, logits, *weights = sample(SPEC, provider, tokens)
     moe = bind(MXFP4_MOE, SPEC, provider)
     before = moe(x, logits, *weights)
-    x[0, 5], logits[1], logits[2, 3] = math.nan, -math.nan, math.nan
+    x[0, 5] = math.nan
+    logits[1] = -math.nan
+    logits[2, 3] = math.nan
     after = moe(x, logits, *weights)
     assert after[:3].isnan().all()
     torch.testing.assert_close(after[3:], before[3:])
@@ -163,7 +168,7 @@ def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(provider, token
 @with_dtypes(*PROVIDERS)
 @pytest.mark.parametrize("tokens", [1, exhaustive(20)])
 def test_activations_in_the_tens_of_thousands(provider, dtype, tokens):
-    """The weights are small enough for such inputs to land inside the clamp, and the outputs are as large."""
+    """The weights are small enough to keep such inputs inside the clamp. Outputs are as large."""
     spec = replace(SPEC, dtype=dtype)
     x, logits, gate_up, down = sample(spec, provider, tokens)
     x.mul_(15000).clamp_(-60000, 60000)
@@ -177,25 +182,27 @@ def test_all_16_codes_at_all_256_scales_unpack_to_their_values():
     blocks = torch.tensor(
         [[code | (15 - code) << 4 for code in range(16)]], dtype=torch.uint8
     ).expand(256, 1, 16)
-    found = unpack(
-        blocks.to(DEVICE.torch), torch.arange(256, dtype=torch.uint8, device=DEVICE.torch)[:, None]
-    ).cpu()
-    wanted = torch.tensor(
+    scales = torch.arange(256, dtype=torch.uint8, device=DEVICE.torch)[:, None]
+    actual = unpack(blocks.to(DEVICE.torch), scales).cpu()
+    expected = torch.tensor(
         [[value * 2.0 ** (scale - 127) for value in E2M1] for scale in range(255)]
     )
-    assert torch.equal(found[:255, 0::2], wanted)
-    assert torch.equal(found[:255, 1::2], wanted.flip(1))
-    assert found[[0, 127, 134], 4].tolist() == [2.0**-127, 1, 128]
-    assert found[255].isnan().all()
+    assert torch.equal(actual[:255, 0::2], expected)
+    assert torch.equal(actual[:255, 1::2], expected.flip(1))
+    assert actual[[0, 127, 134], 4].tolist() == [2.0**-127, 1, 128]
+    assert actual[255].isnan().all()
 
 
 @with_dtypes("reference", *PROVIDERS)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # the largest weights are infinite
 def test_every_code_at_every_scale_is_exact(provider, dtype):
-    """Expert e has one weight in each row, of code e, which meets an activation of exactly 1. Row s has scale s."""
+    """Expert e has one weight in each row, of code e, and row s has scale s.
+
+    That weight meets an activation of exactly 1.
+    """
     spec = MoeSpec(dtype=dtype, experts=16, top_k=1, hidden=256, inner=32, alpha=100.0)
-    held = hopper_layout.SCALES if provider == "triton_hopper" else range(255)
-    scales = torch.arange(256).clamp(held[0], held[-1])
+    supported = hopper_layout.SCALES if provider == "triton_hopper" else range(255)
+    scales = torch.arange(256).clamp(supported[0], supported[-1])
     x, logits, gate_up, down = sample(spec, provider, 16)
     gate_up.blocks.zero_()
     gate_up.bias.copy_(torch.tensor([1, 0] * 32))
@@ -205,14 +212,15 @@ def test_every_code_at_every_scale_is_exact(provider, dtype):
     for code in range(16):
         down.blocks[code, :, 0, code] = code << 4 * (code % 2)
     out = bind(MXFP4_MOE, spec, provider)(x, logits.copy_(torch.eye(16)), gate_up, down)
-    wanted = torch.tensor(E2M1, dtype=torch.float64)[:, None] * 2.0 ** (scales.double() - 127)
-    assert torch.equal(out.cpu(), wanted.to(dtype))
+    expected = torch.tensor(E2M1, dtype=torch.float64)[:, None] * 2.0 ** (scales.double() - 127)
+    assert torch.equal(out.cpu(), expected.to(dtype))
 
 
 def test_the_hopper_layout_objects_to_exactly_the_scales_that_it_cannot_hold():
     def objection(scale, byte=0x10):
         _, _, _, down = MXFP4_MOE.sample(SPEC, 0, DEVICE.torch)
-        down.scales[3, 95, 2], down.blocks[3, 95, 2] = scale, byte
+        down.scales[3, 95, 2] = scale
+        down.blocks[3, 95, 2] = byte
         return hopper_layout.LAYOUT.objection(down)
 
     assert [scale for scale in range(256) if objection(scale) is None] == list(range(18, 145))
@@ -223,14 +231,16 @@ def test_the_hopper_layout_objects_to_exactly_the_scales_that_it_cannot_hold():
 
 def test_the_reference_unpacks_only_the_experts_in_use_a_piece_at_a_time(monkeypatch):
     x, logits, *weights = sample(SPEC, "reference", 1)
-    moe, sizes = bind(MXFP4_MOE, SPEC, "reference"), []
+    moe = bind(MXFP4_MOE, SPEC, "reference")
+    sizes = []
     whole = moe(x, logits, *weights)
     monkeypatch.setattr(moe_op, "_UNPACKED_VALUES", 1000)
-    monkeypatch.setattr(
-        moe_op,
-        "unpack",
-        lambda blocks, scales: sizes.append(2 * blocks.numel()) or unpack(blocks, scales),
-    )
+
+    def counting_unpack(blocks, scales):
+        sizes.append(2 * blocks.numel())
+        return unpack(blocks, scales)
+
+    monkeypatch.setattr(moe_op, "unpack", counting_unpack)
     torch.testing.assert_close(moe(x, logits, *weights), whole)
     assert (max(sizes), sum(sizes)) == (960, SPEC.top_k * 3 * 96 * 96)
 
@@ -259,8 +269,8 @@ def test_portable_tiles_shrink_to_the_chip_and_stay_right(shared_memory, monkeyp
     strategies = portable.choose_strategies(SPEC, card("sm_86", 24, shared_memory))
     assert all(
         portable._shared_bytes(tiles, SPEC) <= shared_memory
-        for each in strategies
-        for tiles in each[:2]
+        for strategy in strategies
+        for tiles in strategy[:2]
     )
     assert (strategies == portable.choose_strategies(SPEC, H100)) == (shared_memory == 101376)
     monkeypatch.setattr(portable, "choose_strategies", lambda *_: strategies)
@@ -274,7 +284,8 @@ def test_portable_tiles_shrink_to_the_chip_and_stay_right(shared_memory, monkeyp
 )
 @pytest.mark.parametrize("tokens", [1, 8, 70])
 def test_a_graph_replays_on_another_routing(kernel, tokens):
-    device, outs = device_for(kernel.provider), []
+    device = device_for(kernel.provider)
+    outs = []
     x, logits, *weights = sample_in(kernel.layout, MXFP4_MOE, SPEC, tokens, device)
     moe = kernel.bind(SPEC, device)
     graph = device.capture(lambda: outs.append(moe(x, logits, *weights)))

@@ -1,3 +1,5 @@
+"""The norm op: Triton's kernel against the reference, and the reference against PyTorch."""
+
 import pytest
 import torch
 from torch.nn import functional
@@ -13,10 +15,9 @@ from turnout.ops.norm.op import NORM, NormSpec
 def test_norm(dtype, size, centered, residual):
     spec = NormSpec(dtype=dtype, size=size, eps=1e-6, centered=centered, residual=residual)
     arguments = NORM.sample(spec, 5, DEVICE.torch)
-    arguments[0][0, 0], arguments[0][1] = (
-        20000,
-        0,
-    )  # an outlier whose square overflows float16, and nothing at all
+    x = arguments[0]
+    x[0, 0] = 20000  # an outlier whose square overflows float16
+    x[1] = 0
     assert_matches_reference(NORM, spec, "triton", arguments)
 
 
@@ -24,6 +25,6 @@ def test_the_norm_reference_is_pytorch_s():
     spec = NormSpec(dtype=torch.float32, size=33, eps=1e-5, centered=True, residual=True)
     x, weight, bias, residual = NORM.sample(spec, 4, DEVICE.torch)
     total = x + residual
-    found = bind(NORM, spec, "reference")(x, weight, bias, residual)
-    torch.testing.assert_close(found, functional.layer_norm(total, [33], weight, bias))
+    actual = bind(NORM, spec, "reference")(x, weight, bias, residual)
+    torch.testing.assert_close(actual, functional.layer_norm(total, [33], weight, bias))
     assert torch.equal(residual, total)

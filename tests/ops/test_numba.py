@@ -1,4 +1,4 @@
-"""What is particular to the CPU kernels: their tiles, threads, instruction sets and cache of machine code."""
+"""What is particular to the CPU kernels: tiles, threads, instruction sets and the code cache."""
 
 import ctypes
 import mmap
@@ -36,65 +36,71 @@ def linear_spec(outputs, inputs, weight_dtype=torch.bfloat16, dtype=torch.float3
 
 
 def check_linear(spec, tokens, provider=linear_numba, device=CPU):
-    """Small whole numbers sum exactly in any order, so the result must be the exact one, rounded once."""
+    """Requires the exact result, rounded once: small whole numbers sum exactly in any order."""
     x, weight, bias, _ = LINEAR.sample(spec, tokens, device.torch)
-    for each in (x, weight, bias) if spec.bias else (x, weight):
-        each.random_(-8, 9)
-    wanted = x.double() @ weight.double().T + (bias if spec.bias else 0)
-    found = provider.KERNEL.bind(spec, device)(x, weight, bias)
-    torch.testing.assert_close(found, wanted.to(spec.dtype), rtol=0, atol=0)
+    for operand in (x, weight, bias) if spec.bias else (x, weight):
+        operand.random_(-8, 9)
+    expected = x.double() @ weight.double().T + (bias if spec.bias else 0)
+    actual = provider.KERNEL.bind(spec, device)(x, weight, bias)
+    torch.testing.assert_close(actual, expected.to(spec.dtype), rtol=0, atol=0)
 
 
 def check_experts(spec, arguments):
-    """Only the float32 sums and the last rounding may differ from the reference in float32."""
-    wanted = MXFP4_MOE.reference(spec, CPU)(*copied(arguments, torch.float32))
-    found = moe_numba.KERNEL.bind(spec, CPU)(*arguments)
-    assert found.dtype == spec.dtype
-    rounding, sums = torch.finfo(spec.dtype).eps / 2, 1e-5 * wanted.nan_to_num().abs().max().item()
-    torch.testing.assert_close(found.float(), wanted, rtol=rounding, atol=sums, equal_nan=True)
+    """Requires the reference's float32 result, but for the sums' order and the last rounding."""
+    expected = MXFP4_MOE.reference(spec, CPU)(*copied(arguments, torch.float32))
+    actual = moe_numba.KERNEL.bind(spec, CPU)(*arguments)
+    assert actual.dtype == spec.dtype
+    rounding = torch.finfo(spec.dtype).eps / 2
+    sums = 1e-5 * expected.nan_to_num().abs().max().item()
+    torch.testing.assert_close(actual.float(), expected, rtol=rounding, atol=sums, equal_nan=True)
 
 
 def check_every_weight(dtype):
-    """Each of the 65,536 values, once inside a block and once after the last."""
+    """Checks each of the 65,536 values, once inside a block and once after the last."""
     values = torch.arange(1 << 16).to(torch.uint16).view(dtype)
     linear = linear_numba.KERNEL.bind(linear_spec(1 << 16, 33, dtype, bias=False), CPU)
     for column in (21, 32):
         weight = torch.zeros(1 << 16, 33, dtype=dtype)
         weight[:, column] = values
-        found = linear(torch.ones(5, 33), weight)
+        actual = linear(torch.ones(5, 33), weight)
         torch.testing.assert_close(
-            found, values.float().expand(5, -1), rtol=0, atol=0, equal_nan=True
+            actual, values.float().expand(5, -1), rtol=0, atol=0, equal_nan=True
         )
 
 
 def check_every_rounding(dtype):
-    """A product of two 16-bit values is exact in float32. These give ties, subnormal numbers and overflow."""
+    """Checks the rounding of products that give ties, subnormal numbers and overflow.
+
+    A product of two 16-bit values is exact in float32.
+    """
     weight = torch.arange(1 << 16).to(torch.uint16).view(dtype)[:, None]
     x = torch.tensor([[1.0], [1.5], [-0.3], [77.0]], dtype=dtype)
-    found = linear_numba.KERNEL.bind(linear_spec(1 << 16, 1, None, dtype, bias=False), CPU)(
-        x, weight
-    )
+    linear = linear_numba.KERNEL.bind(linear_spec(1 << 16, 1, None, dtype, bias=False), CPU)
+    actual = linear(x, weight)
     torch.testing.assert_close(
-        found, (x.float() * weight.float().T).to(dtype), rtol=0, atol=0, equal_nan=True
+        actual, (x.float() * weight.float().T).to(dtype), rtol=0, atol=0, equal_nan=True
     )
 
 
 def check_every_code_and_scale():
-    """Expert 0 makes its first inner value exactly 1, so the result is the first column of `down`."""
+    """Checks that every MXFP4 code widens exactly at every scale.
+
+    Expert 0 makes its first inner value exactly 1, so the result is the first column of `down`.
+    """
     spec = MoeSpec(dtype=torch.float32, experts=1, top_k=1, hidden=4096, inner=32, alpha=100.0)
     x, logits, gate_up, down = MXFP4_MOE.sample(spec, 5, CPU.torch)
-    for each in (gate_up.blocks, gate_up.bias, down.blocks, down.bias):
-        each.zero_()
+    for tensor in (gate_up.blocks, gate_up.bias, down.blocks, down.bias):
+        tensor.zero_()
     gate_up.bias[0, 0] = 1
     down.blocks[0, :, 0, 0] = torch.arange(4096) % 16
     down.scales[0, :, 0] = (torch.arange(4096) // 16).clamp(max=254)
-    wanted = unpack(down.blocks, down.scales)[0, :, 0]
-    found = moe_numba.KERNEL.bind(spec, CPU)(x, logits, gate_up, down)
-    torch.testing.assert_close(found, wanted.expand(5, -1), rtol=0, atol=0)
+    expected = unpack(down.blocks, down.scales)[0, :, 0]
+    actual = moe_numba.KERNEL.bind(spec, CPU)(x, logits, gate_up, down)
+    torch.testing.assert_close(actual, expected.expand(5, -1), rtol=0, atol=0)
 
 
 def check_strips():
-    """Whole strips, and tokens left to tiles, by every remainder of a strip's rows."""
+    """Checks whole strips, and tokens left to tiles, with every remainder of a strip's rows."""
     for outputs in (*range(1, 8), 131):
         for inputs in (1, 32, 1100):
             for tokens in (STRIP - 1, STRIP, STRIP + 1, 2 * STRIP, 2 * STRIP + 5):
@@ -104,6 +110,7 @@ def check_strips():
 
 
 def before_a_forbidden_page(tensor):
+    """Returns a copy of the tensor that ends where a page that cannot be read begins."""
     size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
     assert (
@@ -113,7 +120,7 @@ def before_a_forbidden_page(tensor):
 
 
 def check_bounds(dtype):
-    """Run in a fresh process, which a read past the end kills."""
+    """Checks that `linear` reads nothing past its tensors. Such a read kills the process."""
     for outputs, inputs in ((1, 32), (17, 64), (50, 33)):
         spec = linear_spec(
             outputs, inputs, None if dtype == torch.bfloat16 else torch.bfloat16, dtype
@@ -125,7 +132,7 @@ def check_bounds(dtype):
 
 
 def check_instruction_set(whole_step):
-    """Run in a fresh process, since Numba chooses its target once."""
+    """Checks the kernels in a fresh process, since Numba chooses its target once."""
     spec = MoeSpec(dtype=torch.float32, experts=3, top_k=2, hidden=1056, inner=96)
     for tokens in (*range(1, 10), 19, 77):
         check_linear(
@@ -176,9 +183,9 @@ def test_amx_is_left_alone_when_the_system_refuses_it():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_linear_reads_nothing_past_its_tensors(dtype):
-    done = run_python("-c", f"from tests.ops.test_numba import *; check_bounds({dtype})")
+def test_linear_reads_nothing_past_its_tensors():
+    checks = "check_bounds(torch.float32); check_bounds(torch.bfloat16)"
+    done = run_python("-c", f"from tests.ops.test_numba import *; {checks}")
     assert done.returncode == 0, done.stderr
 
 
@@ -195,7 +202,7 @@ def test_linear_takes_more_than_one_task_holds(outputs, inputs, tokens, dtypes):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype"),
-    [*((torch.float32, each) for each in HALVES), *((each, None) for each in DTYPES)],
+    [(torch.float32, half) for half in HALVES] + [(dtype, None) for dtype in DTYPES],
 )
 def test_linear_sums_in_float32_at_every_dtype(dtype, weight_dtype, bias):
     for tokens in (1, 7, 18, 50):
@@ -240,16 +247,14 @@ def test_a_nan_spoils_its_own_token_and_no_other():
     x, logits, *projections = MXFP4_MOE.sample(spec, 23, CPU.torch)
     x[3, 40] = logits[7] = logits[22, 1] = torch.nan
     check_experts(spec, (x, logits, *projections))
-    found = moe_numba.KERNEL.bind(spec, CPU)(x, logits, *projections)
-    assert found.isnan().any(1).nonzero().flatten().tolist() == [3, 7, 22]
+    actual = moe_numba.KERNEL.bind(spec, CPU)(x, logits, *projections)
+    assert actual.isnan().any(1).nonzero().flatten().tolist() == [3, 7, 22]
 
 
 def test_tensors_that_would_be_misread_are_refused():
     spec = linear_spec(8, 32, bias=False)
-    linear, (x, weight, _, _) = (
-        linear_numba.KERNEL.bind(spec, CPU),
-        LINEAR.sample(spec, 4, CPU.torch),
-    )
+    linear = linear_numba.KERNEL.bind(spec, CPU)
+    x, weight, _, _ = LINEAR.sample(spec, 4, CPU.torch)
     with pytest.raises(ValueError, match="x must be contiguous"):
         linear(x[::2], weight)
     with pytest.raises(ValueError, match="weight must be on the CPU"):
@@ -258,24 +263,28 @@ def test_tensors_that_would_be_misread_are_refused():
     x, logits, gate_up, down = MXFP4_MOE.sample(spec, 1, CPU.torch)
     with pytest.raises(ValueError, match=r"down\.blocks must be"):
         moe_numba.KERNEL.bind(spec, CPU)(
-            x, logits, gate_up, Projection(*(each[:1] for each in down))
+            x, logits, gate_up, Projection(*(tensor[:1] for tensor in down))
         )
 
 
 @pytest.mark.parametrize("openmp", [True, False])
 def test_the_result_does_not_depend_on_the_threads(set_threads, monkeypatch, openmp):
     spec = MoeSpec(dtype=torch.float32, experts=4, top_k=2, hidden=160, inner=96)
-    moe, arguments = moe_numba.KERNEL.bind(spec, CPU), MXFP4_MOE.sample(spec, 19, CPU.torch)
-    wanted = moe(*arguments)
+    moe = moe_numba.KERNEL.bind(spec, CPU)
+    arguments = MXFP4_MOE.sample(spec, 19, CPU.torch)
+    expected = moe(*arguments)
     if not openmp:
         monkeypatch.setattr(threads, "_openmp", lambda: None)
     for count in (1, 2, 7):
         set_threads(count)
-        assert torch.equal(moe(*arguments), wanted)
+        assert torch.equal(moe(*arguments), expected)
 
 
 def test_ctrl_c_waits_for_the_threads_that_are_still_writing(monkeypatch):
-    interrupts, release, finished, wait = iter([True, True]), threading.Event(), [], threads.wait
+    interrupts = iter([True, True])
+    release = threading.Event()
+    finished = []
+    wait = threads.wait
 
     def interrupted(running):
         if next(interrupts, False):
@@ -313,17 +322,17 @@ def test_a_thread_is_left_out_only_while_much_time_is_lost(set_threads, monkeypa
     monkeypatch.setattr(time, "monotonic", clock := Mock(return_value=0.0))
     team = threads.Team()
 
-    def after(calls, each, lost):
+    def after(calls, interval, lost):
         for _ in range(calls):
-            clock.return_value += each
+            clock.return_value += interval
             team.waited(lost)
         return team.size()
 
-    assert after(100, each=0.01, lost=0.001) == 3
-    assert after(1, each=5, lost=5) == 3  # such as a process that was stopped
-    assert after(5, each=0.005, lost=0.004) == 2
-    assert after(100, each=0.005, lost=0.004) == 1
-    assert [after(60, each=0.01, lost=0) for _ in range(3)] == [2, 3, 3]
+    assert after(100, interval=0.01, lost=0.001) == 3
+    assert after(1, interval=5, lost=5) == 3  # such as a process that was stopped
+    assert after(5, interval=0.005, lost=0.004) == 2
+    assert after(100, interval=0.005, lost=0.004) == 1
+    assert [after(60, interval=0.01, lost=0) for _ in range(3)] == [2, 3, 3]
 
 
 def test_two_threads_can_call_at_once(set_threads):
@@ -331,63 +340,65 @@ def test_two_threads_can_call_at_once(set_threads):
     spec = linear_spec(300, 1056)
     linear = linear_numba.KERNEL.bind(spec, CPU)
 
-    def repeat(arguments, wanted):
-        return all(torch.equal(linear(*arguments), wanted) for _ in range(50))
+    def repeat(arguments, expected):
+        return all(torch.equal(linear(*arguments), expected) for _ in range(50))
 
     samples = [LINEAR.sample(spec, tokens, CPU.torch) for tokens in (9, 40)]
     with ThreadPoolExecutor(2) as pool:
-        assert all(pool.map(repeat, samples, [linear(*each) for each in samples]))
+        assert all(pool.map(repeat, samples, [linear(*arguments) for arguments in samples]))
 
 
 @pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2"
 )
-def test_linear_takes_every_remainder_of_a_strip(tmp_path):
-    avx2 = dict(
-        NUMBA_CPU_NAME="haswell",
-        NUMBA_CPU_FEATURES="+avx2,+fma,+f16c",
-        TURNOUT_CACHE_DIR=str(tmp_path),
-    )
+def test_linear_takes_every_remainder_of_a_strip():
+    avx2 = dict(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
     done = run_python("-c", "from tests.ops.test_numba import check_strips; check_strips()", **avx2)
     assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx2,+fma,+f16c")])
-def test_other_instruction_sets_give_the_same_results(tmp_path, name, features):
+def test_other_instruction_sets_give_the_same_results(name, features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs AVX2")
-    code = f"from tests.ops.test_numba import check_instruction_set; check_instruction_set({bool(features)})"
-    done = run_python(
-        "-c",
-        code,
-        NUMBA_CPU_NAME=name,
-        NUMBA_CPU_FEATURES=features,
-        TURNOUT_CACHE_DIR=str(tmp_path),
-    )
+    code = f"from tests.ops.test_numba import *; check_instruction_set({bool(features)})"
+    done = run_python("-c", code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
     assert done.returncode == 0, done.stderr
 
 
+START = """
+import sys, torch
+from turnout.ops.norm.numba import KERNEL
+from turnout.ops.norm.op import NORM, NormSpec
+
+spec = NormSpec(dtype=torch.float32, size=97, eps=1e-5, centered=True)
+x, weight, bias, _ = NORM.sample(spec, 5, torch.device("cpu"))
+actual = KERNEL.build(spec, None)(x, weight, bias)
+assert torch.allclose(actual, torch.layer_norm(x, [97], weight, bias), rtol=0, atol=1e-5)
+print("numba" in sys.modules)
+"""
+
+
 def start(cache, **variables):
-    """Whether a fresh process had to import Numba to compute a norm, and what it logged."""
-    code = (
-        "from tests.ops.test_numba_ops import *; import sys; check_kernel(*SPECS['LayerNorm'], 5);"
-    )
-    done = run_python(
-        "-c", code + "print('numba' in sys.modules)", TURNOUT_CACHE_DIR=str(cache), **variables
-    )
+    """Returns whether a fresh process had to import Numba to compute a norm, and what it logged."""
+    done = run_python("-c", START, TURNOUT_CACHE_DIR=str(cache), **variables)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip() == "True", done.stderr
 
 
 def test_a_second_start_compiles_nothing_and_a_damaged_entry_is_replaced(tmp_path):
     assert start(tmp_path) == (True, "")
-    (entry,) = (tmp_path / "numba").glob("norm-*")
-    content = bytearray(entry.read_bytes())
-    content[len(content) // 2] ^= 1
-    for damaged in (content, b""):
-        entry.write_bytes(damaged)
-        assert start(tmp_path) == (True, "")
+    (flipped,) = (tmp_path / "numba").glob("norm-*")
+    (emptied,) = (tmp_path / "numba").glob("cpu-*")
+    damaged = bytearray(flipped.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    flipped.write_bytes(damaged)
+    emptied.write_bytes(b"")
+    assert start(tmp_path) == (True, "")
+    assert flipped.read_bytes() != damaged
+    assert emptied.read_bytes()
+
     assert start(tmp_path) == (False, "")
     assert start(tmp_path, NUMBA_CPU_NAME="generic") == (True, "")
 
@@ -429,8 +440,10 @@ def test_torch_never_holds_a_large_weight_in_float32():
 @pytest.mark.gpu
 def test_torch_widens_inside_a_graph(monkeypatch):
     monkeypatch.setattr(linear_torch, "_WIDENED_VALUES", 1000)
-    spec, results = linear_spec(131, 96), []
-    linear, arguments = linear_torch.KERNEL.bind(spec, DEVICE), LINEAR.sample(spec, 3, DEVICE.torch)
+    spec = linear_spec(131, 96)
+    results = []
+    linear = linear_torch.KERNEL.bind(spec, DEVICE)
+    arguments = LINEAR.sample(spec, 3, DEVICE.torch)
     graph = DEVICE.capture(lambda: results.append(linear(*arguments)))
     arguments[0].normal_()
     graph.replay()

@@ -45,7 +45,9 @@ CALLED_AGAIN = {
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("name", RECORDED | CALLED_AGAIN)
 def test_a_replay_computes_from_what_its_inputs_hold_now(name, shared):
-    function, x, results = (RECORDED | CALLED_AGAIN)[name], torch.randn(3, 40), []
+    function = (RECORDED | CALLED_AGAIN)[name]
+    x = torch.randn(3, 40)
+    results = []
     graph = CPU.capture(
         lambda: results.append(function(x)), CPU.capture(lambda: function(x)) if shared else None
     )
@@ -59,7 +61,9 @@ def test_a_replay_computes_from_what_its_inputs_hold_now(name, shared):
 
 @pytest.mark.exhaustive
 def test_compiled_code_runs_at_each_replay():
-    compiled, x, results = torch.compile(lambda x: x.sin() + 1), torch.randn(3, 40), []
+    compiled = torch.compile(lambda x: x.sin() + 1)
+    x = torch.randn(3, 40)
+    results = []
     for _ in range(2):  # the second time, nothing is traced
         graph = CPU.capture(lambda: results.append(norm(compiled(x))))
         x.normal_()
@@ -68,47 +72,50 @@ def test_compiled_code_runs_at_each_replay():
 
 
 def test_layers_compute_in_the_same_memory():
-    x, places = torch.randn(3, 40), set()
+    x = torch.randn(3, 40)
+    addresses = set()
 
     def layers():
         y = x
         for _ in range(20):
             y = norm(y) + 1
             with torch._C.DisableTorchFunction():
-                places.add(y.data_ptr())
+                addresses.add(y.data_ptr())
 
     CPU.capture(layers, CPU.capture(layers)).replay()
-    assert 1 < len(places) <= 3
+    assert 1 < len(addresses) <= 3
 
 
 def test_a_recording_that_fails_leaves_launches_working():
     x = torch.randn(3, 40)
-    wanted = norm(x)
+    expected = norm(x)
     with pytest.raises(ValueError, match="x must be"):
         CPU.capture(lambda: norm(norm(x)[:, 1:]))
-    assert torch.equal(norm(x), wanted)
+    assert torch.equal(norm(x), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
 def test_the_layers_of_a_decode_step_are_one_program(tiny, family, monkeypatch):
-    replay, seen = CPUGraph.replay, []
+    replay = CPUGraph.replay
+    seen = []
     monkeypatch.setattr(
         CPUGraph, "replay", lambda graph: replay(graph) or seen.append(graph._recorded)
     )
-    found, wanted = (
+    actual, expected = (
         small_llm(tiny(family), device="cpu", enforce_eager=eager).generate(TEXTS, greedy())
         for eager in (False, True)
     )
-    assert [each.outputs for each in found] == [each.outputs for each in wanted]
+    assert [output.outputs for output in actual] == [output.outputs for output in expected]
     assert seen
     assert all(
-        each.complete and sum(isinstance(step, Program) for step in each.steps) == 1
-        for each in seen
+        recording.complete and sum(isinstance(step, Program) for step in recording.steps) == 1
+        for recording in seen
     )
 
 
 def test_code_that_follows_a_launch_not_yet_run_reads_zeros():
-    x, seen = torch.randn(3, 40), []
+    x = torch.randn(3, 40)
+    seen = []
 
     def step():
         x.new_empty(3, 40).fill_(torch.nan)  # the next result is lent this memory
@@ -119,7 +126,8 @@ def test_code_that_follows_a_launch_not_yet_run_reads_zeros():
 
 
 def test_it_reads_zeros_after_the_recording_has_proved_incomplete_too():
-    x, seen = torch.randn(3, 40), []
+    x = torch.randn(3, 40)
+    seen = []
 
     def step():
         x.numpy()  # as Triton's interpreter does
@@ -144,7 +152,8 @@ def test_it_reads_zeros_after_the_recording_has_proved_incomplete_too():
     ],
 )
 def test_a_replay_does_not_make_unfilled_tensors_again(unfilled):
-    x, seen = torch.randn(3, 40), []
+    x = torch.randn(3, 40)
+    seen = []
     graph = CPUGraph(lambda: seen.append(unfilled(x)))
     assert graph._recorded.steps == []
     assert torch.equal(seen[0], torch.zeros(3, 40))

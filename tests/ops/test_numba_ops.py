@@ -1,4 +1,4 @@
-"""The CPU's kernels for the small ops, held to the trial's check: awkward arguments, guarded memory, and a graph."""
+"""The CPU kernels of the small ops, under the trial's check and on their own edge cases."""
 
 import itertools
 from dataclasses import replace
@@ -68,22 +68,23 @@ SPECS = {
 
 @torch.inference_mode()
 def check_kernel(op, spec, tokens):
-    (kernel,) = (each for each in CATALOG.kernels if each.op is op and each.provider == "numba")
+    (kernel,) = (
+        kernel for kernel in CATALOG.kernels if kernel.op is op and kernel.provider == "numba"
+    )
     assert kernel.objection(spec, CPU.platform) is None
     check(kernel, spec, CPU, Expected(op, spec, tokens, CPU), in_graph=True)
 
 
 def draw(provider, logits, rows):
-    """A row of settings is (temperature, top_k, top_p, min_p, draw)."""
+    """Returns a token for each row of (temperature, top_k, top_p, min_p, draw)."""
     temperature, top_k, *rest = (
         column.clone() for column in torch.tensor(rows, dtype=torch.float32).T
     )
     sampling = bind(
         SAMPLING, SamplingSpec(dtype=logits.dtype, vocab_size=logits.shape[-1]), provider, CPU
     )
-    return sampling(
-        logits.expand(len(rows), -1).contiguous(), RowSettings(temperature, top_k.int(), *rest)
-    ).tolist()
+    settings = RowSettings(temperature, top_k.int(), *rest)
+    return sampling(logits.expand(len(rows), -1).contiguous(), settings).tolist()
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES[:2], exhaustive(DTYPES[2])], ids=str)
@@ -98,11 +99,11 @@ def test_each_passes_the_trial_s_check(name, dtype):
 def test_rope_is_exact_at_far_positions_in_any_layout(dtype):
     spec = SPECS["interleaved MRoPE"][1]
     positions = torch.randint(1 << 24, (9, 3), dtype=dtype).T
-    for given in (positions, positions[1], positions[0].expand(3, -1)):
-        found, wanted = torch.randn(9, 6, 64).repeat(2, 1, 1, 1)
-        for provider, heads in (("numba", found), ("reference", wanted)):
-            bind(ROPE, spec, provider, CPU)(heads[:, :5], heads[:, 5:], given)
-        torch.testing.assert_close(found, wanted, rtol=0, atol=2e-6)
+    for view in (positions, positions[1], positions[0].expand(3, -1)):
+        actual, expected = torch.randn(9, 6, 64).repeat(2, 1, 1, 1)
+        for provider, heads in (("numba", actual), ("reference", expected)):
+            bind(ROPE, spec, provider, CPU)(heads[:, :5], heads[:, 5:], view)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize("decode", [False, True])
@@ -117,24 +118,26 @@ def test_a_sink_takes_its_share_of_the_softmax_however_large(decode):
 @pytest.mark.parametrize("threads", [4, 6, 99])
 def test_decode_gives_the_same_however_many_threads_share_a_group(monkeypatch, threads):
     spec = SPECS["sliding decode"][1]
-    q, keys, values, pages, found, sinks = sample_batch(spec, [1], [150], CPU.torch)
+    q, keys, values, pages, actual, sinks = sample_batch(spec, [1], [150], CPU.torch)
     attention = bind(ATTENTION, spec, "numba", CPU)
-    for count, out in ((1, wanted := found.clone()), (threads, found)):
+    expected = actual.clone()
+    for count, out in ((1, expected), (threads, actual)):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
         monkeypatch.setattr(team, "size", lambda: 2)
         attention(q, keys, values, pages, out, sinks)
-    assert torch.equal(found, wanted)
+    assert torch.equal(actual, expected)
 
 
 def test_a_chunk_of_a_prompt_reads_no_key_outside_its_window():
     spec = replace(PAGED, window=37)
-    q, keys, values, pages, found = sample_batch(spec, [70], [200], CPU.torch)
+    q, keys, values, pages, actual = sample_batch(spec, [70], [200], CPU.torch)
     unseen = torch.cat([torch.arange(200 - 70 - 36), torch.arange(200, 208)])
     for cache in (keys, values):
         cache[pages.block_table[0, unseen // 16], :, unseen % 16] = torch.nan
-    for provider, out in (("numba", found), ("reference", wanted := found.clone())):
+    expected = actual.clone()
+    for provider, out in (("numba", actual), ("reference", expected)):
         bind(ATTENTION, spec, provider, CPU)(q, keys, values, pages, out)
-    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
@@ -149,16 +152,14 @@ def test_sampling_draws_the_reference_s_tokens(dtype, vocab_size):
 def test_sampling_at_the_ends_of_its_settings():
     logits = torch.tensor([-torch.inf, 0, 1, -torch.inf, 1, -0.0, -torch.inf])
     rows = [
-        (*each, at)
-        for each in [(1, 0, 1, 0), (1e30, 3, 1, 0), (1, 6, 1e-30, 0), (1, 0, 1, 1)]
-        for at in (0, 1 - 2**-24)
+        (*filters, uniform)
+        for filters in [(1, 0, 1, 0), (1e30, 3, 1, 0), (1, 6, 1e-30, 0), (1, 0, 1, 1)]
+        for uniform in (0, 1 - 2**-24)
     ]
     assert draw("numba", logits, [*rows, (0, 0, 1, 0, 0.9)]) == [1, 5, 1, 5, 2, 4, 2, 4, 2]
 
 
 @pytest.mark.parametrize("logits", [[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf] * 3])
 def test_broken_logits_give_no_token(logits):
-    assert (
-        draw("numba", torch.tensor(logits), [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)])
-        == [NO_TOKEN] * 2
-    )
+    rows = [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)]
+    assert draw("numba", torch.tensor(logits), rows) == [NO_TOKEN] * 2

@@ -1,3 +1,5 @@
+"""The rope op: the reference and Triton's kernel."""
+
 import math
 from dataclasses import replace
 
@@ -79,30 +81,30 @@ def test_each_frequency_follows_its_own_axis(provider, interleaved, axes):
     angles = torch.tensor(
         [dict(T=1, H=5, W=9)[axis] * 100 ** (-pair / 8) for pair, axis in enumerate(axes)]
     )
-    found = rotated(spec, provider, torch.tensor([1.0] * 8 + [0.0] * 8), tensor([[1], [5], [9]]))
-    torch.testing.assert_close(found[0], torch.cat([angles.cos(), angles.sin()]))
+    actual = rotated(spec, provider, torch.tensor([1.0] * 8 + [0.0] * 8), tensor([[1], [5], [9]]))
+    torch.testing.assert_close(actual[0], torch.cat([angles.cos(), angles.sin()]))
 
 
 @BOTH
 def test_dimensions_past_the_rotary_part_keep_their_bits(provider):
     spec = replace(SPECS["interleaved and partial"], dtype=torch.bfloat16)
     heads = torch.randn(256).bfloat16().float()
-    found = rotated(spec, provider, heads, tensor([[262143], [262142], [262141]]))[0]
-    assert torch.equal(found[64:], heads[64:])
-    assert not torch.equal(found[:64], heads[:64])
+    actual = rotated(spec, provider, heads, tensor([[262143], [262142], [262141]]))[0]
+    assert torch.equal(actual[64:], heads[64:])
+    assert not torch.equal(actual[:64], heads[:64])
 
 
 @BOTH
 @pytest.mark.parametrize(("head_dim", "rotary_dim"), [(128, 96), (192, 192), (80, 80)])
 def test_rotation_keeps_the_length_of_each_pair(provider, head_dim, rotary_dim):
     heads = torch.randn(head_dim)
-    found = rotated(
+    actual = rotated(
         rope_spec(head_dim, rotary_dim=rotary_dim, frequencies=YARN),
         provider,
         heads,
         tensor([3, 77]),
     )
-    lengths = found[:, :rotary_dim].unflatten(1, (2, -1)).norm(dim=1)
+    lengths = actual[:, :rotary_dim].unflatten(1, (2, -1)).norm(dim=1)
     torch.testing.assert_close(
         lengths, 1.3466 * heads[:rotary_dim].view(2, -1).norm(dim=0).expand(2, -1)
     )
@@ -122,9 +124,11 @@ def test_views_give_the_result_of_copies_and_nothing_else_changes(provider, layo
     spec = rope_spec(sections=(12, 10, 10), interleaved=True)
     qkv = torch.randn(6, 7, 64, device=DEVICE.torch)
     expected = qkv.clone()
-    q, k = qkv[1:5, :5].clone(), qkv[1:5, 5:6].clone()
+    q = qkv[1:5, :5].clone()
+    k = qkv[1:5, 5:6].clone()
     bind(ROPE, spec, "reference")(q, k, positions.expand(3, 4).contiguous())
-    expected[1:5, :5], expected[1:5, 5:6] = q, k
+    expected[1:5, :5] = q
+    expected[1:5, 5:6] = k
     bind(ROPE, spec, provider)(qkv[1:5, :5], qkv[1:5, 5:6], positions)
     torch.testing.assert_close(qkv, expected)
     assert torch.equal(qkv[:, 6], expected[:, 6])
@@ -133,9 +137,8 @@ def test_views_give_the_result_of_copies_and_nothing_else_changes(provider, layo
 
 def test_rows_more_than_two_billion_values_apart():
     spec = rope_spec(dtype=torch.bfloat16)
-    storage = torch.empty(
-        (1 << 31) + 6 * 64, dtype=spec.dtype, device=DEVICE.torch
-    )  # a CPU maps only what is touched
+    # A CPU maps only what is touched.
+    storage = torch.empty((1 << 31) + 6 * 64, dtype=spec.dtype, device=DEVICE.torch)
     rows = storage.as_strided((3, 6, 64), (1 << 30, 64, 1)).copy_(torch.randn(3, 6, 64))
     assert_matches_reference(ROPE, spec, "triton", (rows[:, :5], rows[:, 5:], tensor([1, 2, 3])))
 
@@ -167,13 +170,12 @@ def test_padding_rows_write_to_no_sequence_s_block(provider):
 def test_angles_are_not_rounded_to_the_model_s_dtype(provider):
     positions = [256, 257, 131071]
     spec = rope_spec(dtype=torch.bfloat16, frequencies=Frequencies(1e6))
-    found = rotated(spec, provider, torch.tensor([1.0] * 32 + [0.0] * 32), tensor(positions))
+    actual = rotated(spec, provider, torch.tensor([1.0] * 32 + [0.0] * 32), tensor(positions))
     angles = torch.tensor(positions).double()[:, None] * 1e6 ** -(torch.arange(32).double() / 32)
-    error = (found - torch.cat([angles.cos(), angles.sin()], 1)).abs()
-    assert (
-        error <= 2**-8 + angles.repeat(1, 2) * 2**-22
-    ).all()  # one step of bfloat16, and float32's in the angle
-    assert (found[0] - found[1]).abs().max() > 0.5
+    error = (actual - torch.cat([angles.cos(), angles.sin()], 1)).abs()
+    # The bound is one step of bfloat16, plus the error of float32 in the angle.
+    assert (error <= 2**-8 + angles.repeat(1, 2) * 2**-22).all()
+    assert (actual[0] - actual[1]).abs().max() > 0.5
 
 
 @BOTH

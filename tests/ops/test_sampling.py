@@ -1,3 +1,5 @@
+"""The sampling op: the reference and Triton's kernel."""
+
 import itertools
 
 import pytest
@@ -12,22 +14,18 @@ FILTERS = list(itertools.product([0.6, 1.7], [0, 20, 300], [1.0, 0.8], [0.0, 0.0
 
 
 def sample(provider, logits, rows):
-    """A row of settings is (temperature, top_k, top_p, min_p, draw)."""
-    columns = zip(RowSettings._fields, zip(*rows, strict=True), strict=True)
-    settings = RowSettings(
-        *(tensor(each, torch.int32 if name == "top_k" else torch.float32) for name, each in columns)
-    )
+    """Returns a token for each row of (temperature, top_k, top_p, min_p, draw)."""
+    temperature, top_k, *others = tensor(rows, torch.float32).T
+    settings = RowSettings(temperature.clone(), top_k.int(), *map(torch.clone, others))
     logits = logits.to(DEVICE.torch).expand(len(rows), -1).contiguous()
-    return bind(SAMPLING, SamplingSpec(dtype=logits.dtype, vocab_size=logits.shape[1]), provider)(
-        logits, settings
-    ).tolist()
+    spec = SamplingSpec(dtype=logits.dtype, vocab_size=logits.shape[1])
+    return bind(SAMPLING, spec, provider)(logits, settings).tolist()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_triton_draws_the_reference_s_tokens(monkeypatch, dtype):
-    monkeypatch.setattr(
-        sampling_triton, "TILE", 256
-    )  # several tiles, and a top-k on either side of one
+    # There are several tiles, and a top-k on either side of one.
+    monkeypatch.setattr(sampling_triton, "TILE", 256)
     logits = (3 * torch.randn(len(FILTERS), 700)).to(dtype)
     rows = [(*settings, torch.rand(()).item()) for settings in FILTERS]
     assert sample("triton", logits, rows) == sample("reference", logits, rows)
@@ -46,7 +44,7 @@ def test_triton_draws_the_reference_s_tokens_from_a_full_vocabulary(dtype):
 
 @BOTH
 @pytest.mark.parametrize(
-    ("settings", "shares"),
+    ("settings", "counts"),
     [
         ((1, 0, 1, 0), [2, 8, 0, 4, 6]),
         ((0.5, 0, 1, 0), [1, 10, 0, 3, 6]),  # squared: 1, 16, 0, 4 and 9 in 30
@@ -60,10 +58,10 @@ def test_triton_draws_the_reference_s_tokens_from_a_full_vocabulary(dtype):
         ((1e-5, 0, 1, 0), [0, 20, 0, 0, 0]),
     ],
 )
-def test_evenly_spread_draws_follow_the_filtered_distribution(provider, settings, shares):
+def test_evenly_spread_draws_follow_the_filtered_distribution(provider, settings, counts):
     logits = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3]).log()
     tokens = sample(provider, logits, [(*settings, (step + 0.5) / 20) for step in range(20)])
-    assert [tokens.count(token) for token in range(5)] == shares
+    assert [tokens.count(token) for token in range(5)] == counts
 
 
 @BOTH
@@ -85,7 +83,5 @@ def test_the_ends_of_the_draw_never_take_a_banned_token(provider):
     "logits", [[1, torch.nan, 2], [torch.nan] * 3, [1, torch.inf, 2], [-torch.inf] * 3], ids=str
 )
 def test_broken_logits_give_no_token(provider, logits):
-    assert (
-        sample(provider, torch.tensor(logits), [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)])
-        == [NO_TOKEN] * 2
-    )
+    rows = [(0, 0, 1, 0, 0.5), (1, 2, 0.9, 0.1, 0.5)]
+    assert sample(provider, torch.tensor(logits), rows) == [NO_TOKEN] * 2

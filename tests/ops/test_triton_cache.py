@@ -1,4 +1,7 @@
-"""Triton's disk cache must never stop a start. Each start here is a process that compiles a kernel and a C stub."""
+"""Triton's disk cache must never stop a start.
+
+Each start here is a process that compiles a kernel and a C stub.
+"""
 
 import json
 import os
@@ -40,18 +43,22 @@ PyMODINIT_FUNC PyInit_stub(void) { return PyModule_Create(&stub); }
 gpu, kernels, hits = AbsentGpu("sm_90"), [], []
 knobs.compilation.listener = lambda *, cache_hit, **others: hits.append(cache_hit)
 for size in range(1, int(sys.argv[1]) + 1):
-    kernels += [compiled for _, compiled in gpu.compile(KERNEL, NormSpec(dtype=torch.float16, size=size, eps=1e-6))]
+    spec = NormSpec(dtype=torch.float16, size=size, eps=1e-6)
+    kernels += [compiled for _, compiled in gpu.compile(KERNEL, spec)]
 stub = compile_module_from_src(src=STUB, name="stub")
 assert stub.__doc__ == "works"
-code = [hashlib.sha256(each.kernel).hexdigest() for each in kernels]
-print(json.dumps(dict(hits=hits, code=code, files=[each.metadata_group for each in kernels], stub=stub.__file__)))
+code = [hashlib.sha256(compiled.kernel).hexdigest() for compiled in kernels]
+files = [compiled.metadata_group for compiled in kernels]
+print(json.dumps(dict(hits=hits, code=code, files=files, stub=stub.__file__)))
 """
 KEYS = """
 import json, sys, torch
 from tests.support.compile_ahead import AbsentGpu, eligible
 
 gpu, keys = AbsentGpu("sm_90"), {}
-gpu.launcher = lambda function, grid: lambda *_, **__: keys.setdefault(repr(function), function.cache_key)
+def launcher(function, grid):
+    return lambda *_, **__: keys.setdefault(repr(function), function.cache_key)
+gpu.launcher = launcher
 for kernel, spec in eligible(gpu.platform, torch.bfloat16)[:: int(sys.argv[1])]:
     gpu.compile(kernel, spec)
 print(json.dumps(keys))
@@ -61,7 +68,7 @@ KEY = "ab" * 32
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """Every cache is at its usual place, in a home of this test's own."""
+    """Puts every cache at its usual place, in a home folder of this test's own."""
     for name in [name for name in os.environ if name.startswith(("TRITON_", "TURNOUT_", "XDG_"))]:
         if name != "TRITON_INTERPRET":
             monkeypatch.delenv(name)
@@ -129,7 +136,7 @@ def test_an_unwritable_home_gives_one_warning_and_a_private_folder(home, tmp_pat
 
 @pytest.mark.exhaustive
 def test_a_kernel_s_key_does_not_depend_on_the_kernels_that_ran_before():
-    """Or the engine would compile again what the trial's children have compiled. Nothing is compiled here."""
+    """Otherwise the engine would compile again what the trial's children have compiled."""
     runs = [run_python("-c", KEYS, step) for step in (1, -1)]
     assert [done.returncode for done in runs] == [0, 0], [done.stderr for done in runs]
     forwards, backwards = (json.loads(done.stdout) for done in runs)
@@ -176,7 +183,7 @@ def test_the_users_own_manager_is_kept(monkeypatch):
 
 @pytest.mark.parametrize(
     "kernel",
-    [each for each in built_in_catalog().kernels if each.libraries == ["triton"]],
+    [kernel for kernel in built_in_catalog().kernels if kernel.libraries == ["triton"]],
     ids=lambda kernel: f"{kernel.op.name}.{kernel.provider}",
 )
 def test_building_any_triton_kernel_installs_the_manager(kernel):

@@ -30,7 +30,8 @@ def test_attention_stays_within_each_run(provider, dtype):
     attention = bind(VISION_ATTENTION, spec, provider)
     before = attention(q, k, v, lengths)
     torch.testing.assert_close(before[28], v[28])
-    k[28], v[28] = math.nan, math.nan
+    k[28] = math.nan
+    v[28] = math.nan
     after = attention(q, k, v, lengths)
     assert torch.equal(after[:28], before[:28]) and torch.equal(after[29:], before[29:])
 
@@ -77,15 +78,16 @@ def test_each_argument_may_have_its_own_stride():
     spec = spec_of()
     q, k, v, lengths = arguments(spec, (140, 5))
     attention = bind(VISION_ATTENTION, spec, "triton")
-    found = attention(q, k.contiguous(), torch.stack([v, v], dim=1)[:, 1], lengths)
-    assert torch.equal(found, attention(q, k, v, lengths))
+    actual = attention(q, k.contiguous(), torch.stack([v, v], dim=1)[:, 1], lengths)
+    assert torch.equal(actual, attention(q, k, v, lengths))
 
 
 @pytest.mark.gpu
 def test_offsets_beyond_32_bits():
-    spec, lengths = spec_of(heads=1), (4200, 100)
+    spec = spec_of(heads=1)
+    lengths = (4200, 100)
     wide = torch.empty(sum(lengths), 1, 1 << 19, dtype=spec.dtype, device=DEVICE.torch)
-    q, k, v = (each.normal_() for each in wide[..., :48].split(16, dim=2))
+    q, k, v = (view.normal_() for view in wide[..., :48].split(16, dim=2))
     assert_matches_reference(VISION_ATTENTION, spec, "triton", (q, k, v, lengths))
 
 
@@ -94,10 +96,13 @@ def test_the_table_has_a_row_for_each_tile():
 
 
 def test_a_pass_uploads_each_table_once(monkeypatch):
-    spec, device, uploads = spec_of(heads=1), device_for("triton"), []
+    spec = spec_of(heads=1)
+    device = device_for("triton")
+    uploads = []
     upload = device.upload
     monkeypatch.setattr(device, "upload", lambda arrays: uploads.append(arrays) or upload(arrays))
-    attention, (q, k, v, _) = bind(VISION_ATTENTION, spec, "triton"), arguments(spec, [8])
+    attention = bind(VISION_ATTENTION, spec, "triton")
+    q, k, v, _ = arguments(spec, [8])
     for lengths in [(8,), (4, 4), [8], (4, 4)]:
         attention(q, k, v, lengths)
     assert len(uploads) == 2
@@ -105,7 +110,8 @@ def test_a_pass_uploads_each_table_once(monkeypatch):
 
 def test_what_the_kernel_would_misread_is_refused():
     spec = spec_of(window=6)
-    attention, (q, k, v, _) = bind(VISION_ATTENTION, spec, "triton"), arguments(spec, [8])
+    attention = bind(VISION_ATTENTION, spec, "triton")
+    q, k, v, _ = arguments(spec, [8])
     for wrong, message in [
         ((q, k, v, (4, 5)), "add up to the 8 rows of q, not to 9"),
         ((q, k, v, (7, 1)), "from 1 to 6, not 7"),

@@ -1,1 +1,1 @@
-"""Tiny checkpoints, and transformers as the independent judge of what they should produce."""
+"""Helpers that the tests share: tiny checkpoints, oracles, engines, servers and processes."""

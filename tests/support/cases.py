@@ -4,10 +4,11 @@ import pytest
 
 
 def exhaustive(*values, **options):
+    """Returns a case that only `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
 
 
 def sampled(values, *quick):
-    """All the values, of which only these are for `make test`."""
+    """Returns all the values as cases, of which `make test` runs only the `quick` ones."""
     assert set(quick) <= set(values)
     return [value if value in quick else exhaustive(value) for value in values]

@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for a GPU that need not be here, and prints what each launch takes of the chip.
+"""Compiles every Triton kernel for a GPU that need not be here, and prints what each one takes.
 
 It is a program of its own because a process that has set up Triton's interpreter cannot compile.
 """
@@ -18,10 +18,9 @@ from turnout.ops.catalog import built_in_catalog
 from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS
 
-CHIPS = {each.arch: each for each in PRESETS.values() if each.kind in ("cuda", "rocm")}
-CHIPS.setdefault(
-    "sm_89", replace(CHIPS["sm_86"], arch="sm_89")
-)  # the CUDA programming guide gives both 99 KiB
+CHIPS = {chip.arch: chip for chip in PRESETS.values() if chip.kind in ("cuda", "rocm")}
+# The CUDA programming guide gives both 99 KiB.
+CHIPS.setdefault("sm_89", replace(CHIPS["sm_86"], arch="sm_89"))
 # In PTX: a wait for the kernel before, and each way to write global memory.
 WAIT = r"griddepcontrol\.wait"
 STORE = (
@@ -30,15 +29,14 @@ STORE = (
 
 
 class AbsentGpu:
-    """Triton's driver from now on. A launch only compiles its kernel, and adds it to `launches`."""
+    """Replaces Triton's driver, so that a launch only compiles its kernel and is recorded."""
 
     def __init__(self, arch):
         self.platform = replace(CHIPS[arch], libraries={"triton": triton.__version__})
-        self.target = (
-            GPUTarget("cuda", int(arch[3:]), 32)
-            if arch.startswith("sm_")
-            else GPUTarget("hip", arch, 64)
-        )
+        if arch.startswith("sm_"):
+            self.target = GPUTarget("cuda", int(arch[3:]), warp_size=32)
+        else:
+            self.target = GPUTarget("hip", arch, warp_size=64)
         self.launches = []
         triton.runtime.driver.set_active(self)
         JITFunction.__getitem__ = lambda function, grid: self.launcher(function, grid)
@@ -54,47 +52,41 @@ class AbsentGpu:
 
     def launcher(self, function, grid):
         def launch(*arguments, **options):
-            self.launches.append(
-                (function.fn, function.run(*arguments, grid=grid, warmup=True, **options))
-            )
+            compiled = function.run(*arguments, grid=grid, warmup=True, **options)
+            self.launches.append((function.fn, compiled))
 
         return launch
 
     def compile(self, kernel, spec):
-        """Each launch of each of the kernel's variants, as its Python function and its compiled form."""
+        """Returns the launches of the kernel's variants, as (Python function, compiled kernel)."""
         self.launches = []
-        function, counts = (
-            kernel.bind(spec, Device(self.platform)),
-            kernel.variants(spec, self.platform),
-        )
+        function = kernel.bind(spec, Device(self.platform))
+        counts = kernel.variants(spec, self.platform)
         for tokens in counts or [2]:
             function(*kernel.op.sample(spec, tokens, torch.device("meta" if counts else "cpu")))
         return self.launches
 
 
 def specs(*dtypes):
-    # Between them, two products take every kind of tile and both kinds of activation.
+    """Returns (op, spec) pairs that between them reach every path of the device code."""
+    # These two products take every kind of tile and both kinds of activation.
     products = {"qkv": dict(activation="gelu"), "gate and up": dict(outputs=2048)}
-    needs = [
-        (need.op, replace(need.spec, **products.get(need.role, {})))
-        for need in standard_op_uses(*dtypes)
+    standard = [
+        (use.op, replace(use.spec, **products.get(use.role, {})))
+        for use in standard_op_uses(*dtypes)
     ]
-    needs += [
-        (op, replace(spec, sinks=True, window=128, head_dim=64))
-        for op, spec in needs
-        if op.name == "attention"
-    ]
-    towers = [(op, spec) for op, spec in needs if op.name == "vision_attention" and not spec.window]
-    needs += [
-        (op, replace(spec, **other))
-        for op, spec in towers
-        for other in (dict(head_dim=72), dict(window=100))
-    ]
-    return needs
+    variations = []
+    for op, spec in standard:
+        if op.name == "attention":
+            variations.append((op, replace(spec, sinks=True, window=128, head_dim=64)))
+        if op.name == "vision_attention" and not spec.window:
+            variations.append((op, replace(spec, head_dim=72)))
+            variations.append((op, replace(spec, window=100)))
+    return standard + variations
 
 
 def eligible(platform, *dtypes):
-    """Each kernel that Triton compiles, with each spec that it takes."""
+    """Returns each kernel that Triton compiles, with each spec that it takes."""
     return [
         (kernel, spec)
         for op, spec in specs(*dtypes)
@@ -104,30 +96,31 @@ def eligible(platform, *dtypes):
 
 
 def waits_and_stores(ptx):
+    """Returns "wait" or "store" for each such instruction of the PTX, in order."""
     return [
-        "wait" if re.fullmatch(WAIT, each) else "store"
-        for each in re.findall(f"{WAIT}|{STORE}", ptx)
+        "wait" if re.fullmatch(WAIT, match) else "store"
+        for match in re.findall(f"{WAIT}|{STORE}", ptx)
     ]
 
 
-def main(arch, dtypes):
+def main(arch, dtype_names):
     gpu = AbsentGpu(arch)
-    launches = [
-        dict(
-            kernel=kernel.name,
-            function=f"{function.__module__}.{function.__name__}",
-            spec=repr(spec),
-            shared_memory=compiled.metadata.shared,
-            tensor_memory=getattr(compiled.metadata, "tmem_size", None) or 0,
-            threads=compiled.metadata.num_warps * gpu.target.warp_size,
-            chained="griddepcontrol" in compiled.asm.get("ptx", ""),
-            order=waits_and_stores(compiled.asm.get("ptx", "")),
-        )
-        for kernel, spec in eligible(
-            gpu.platform, *(getattr(torch, name) for name in dtypes.split(","))
-        )
-        for function, compiled in gpu.compile(kernel, spec)
-    ]
+    dtypes = [getattr(torch, name) for name in dtype_names.split(",")]
+    launches = []
+    for kernel, spec in eligible(gpu.platform, *dtypes):
+        for function, compiled in gpu.compile(kernel, spec):
+            ptx = compiled.asm.get("ptx", "")
+            launch = dict(
+                kernel=kernel.name,
+                function=f"{function.__module__}.{function.__name__}",
+                spec=repr(spec),
+                shared_memory=compiled.metadata.shared,
+                tensor_memory=getattr(compiled.metadata, "tmem_size", None) or 0,
+                threads=compiled.metadata.num_warps * gpu.target.warp_size,
+                chained="griddepcontrol" in ptx,
+                order=waits_and_stores(ptx),
+            )
+            launches.append(launch)
     print(json.dumps(launches))
 
 

@@ -15,6 +15,7 @@ def patch():
     _patch_language_once_a_launch()
     _skip_overflow_checks()
     _cache_numpy_dtypes()
+    _cache_shapes()
 
 
 def _round_as_a_gpu_does():
@@ -88,3 +89,27 @@ def _cache_numpy_dtypes():
         return look_up(scalar) if scalar.is_ptr() else look_up_scalar(scalar)
 
     interpreter._get_np_dtype = numpy_dtype
+
+
+def _cache_shapes():
+    """Builds and validates the shape of each kind of tensor once, and not for every result."""
+    init_block_type = tl.block_type.__init__
+    init_tensor = tl.tensor.__init__
+    block_type_fields = {}
+    tensor_fields = {}
+
+    def init_block_type_from_cache(self, element_ty, shape):
+        key = (element_ty.name, *(getattr(size, "value", size) for size in shape))
+        if key not in block_type_fields:
+            init_block_type(self, element_ty, shape)
+            block_type_fields[key] = dict(vars(self))
+        vars(self).update(block_type_fields[key])
+
+    def init_tensor_from_cache(self, handle, type):
+        if type.name not in tensor_fields:
+            init_tensor(self, None, type)
+            tensor_fields[type.name] = dict(vars(self))
+        vars(self).update(tensor_fields[type.name], handle=handle)
+
+    tl.block_type.__init__ = init_block_type_from_cache
+    tl.tensor.__init__ = init_tensor_from_cache

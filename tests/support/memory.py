@@ -8,34 +8,28 @@ from torch.utils._pytree import tree_leaves
 
 
 class PeakBytes(TorchDispatchMode):
-    """`peak` is the most that was held at once by tensors that PyTorch's operations allocated inside the block."""
+    """Finds the `peak` bytes held at once by the tensors that PyTorch allocates in the block."""
 
     def __init__(self):
         super().__init__()
-        self.peak, self._held = 0, {}
+        self.peak = 0
+        self._live_bytes = {}  # by address
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        given = {each.data_ptr() for each in self._storages((args, kwargs))}
+        argument_addresses = {storage.data_ptr() for storage in _storages((args, kwargs))}
         result = function(*args, **(kwargs or {}))
-        for storage in self._storages(result):
-            if (
-                (address := storage.data_ptr())
-                and address not in given
-                and address not in self._held
-            ):
-                self._held[address] = storage.nbytes()
-                weakref.finalize(storage, self._held.pop, address)
-                self.peak = max(self.peak, sum(self._held.values()))
+        for storage in _storages(result):
+            address = storage.data_ptr()
+            if address and address not in argument_addresses and address not in self._live_bytes:
+                self._live_bytes[address] = storage.nbytes()
+                weakref.finalize(storage, self._live_bytes.pop, address)
+                self.peak = max(self.peak, sum(self._live_bytes.values()))
         return result
 
-    def _storages(self, values):
-        """A mapped file arrives as a bare storage."""
-        leaves = (
-            each.untyped_storage() if isinstance(each, torch.Tensor) else each
-            for each in tree_leaves(values)
-        )
-        return [
-            each
-            for each in leaves
-            if isinstance(each, torch.UntypedStorage) and each.device.type != "meta"
-        ]
+
+def _storages(values):
+    """Yields the storages that hold memory. A mapped file arrives as a bare one."""
+    for leaf in tree_leaves(values):
+        storage = leaf.untyped_storage() if isinstance(leaf, torch.Tensor) else leaf
+        if isinstance(storage, torch.UntypedStorage) and storage.device.type != "meta":
+            yield storage

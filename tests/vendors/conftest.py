@@ -9,7 +9,7 @@ from tests.vendors.machine import LIBRARIES, Machine, distance, scores
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Makes a Machine from a preset's name. The stand-ins that it imported are forgotten afterwards."""
+    """Makes a Machine from a preset's name, and afterwards forgets the stand-ins it imported."""
 
     def imported():
         return [name for name in sys.modules if name.partition(".")[0] in LIBRARIES]
@@ -23,7 +23,7 @@ def machine(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def baseline():
-    """A model's scores from the references in float32, and the references' own distance from them at a dtype."""
+    """Returns a model's float32 scores from the references, and their distance at a dtype."""
 
     @functools.cache
     def from_references(folder, dtype, pictures):

@@ -1,4 +1,4 @@
-"""A pretended machine: a vendor's chip whose tensors stay on the host, and the stand-ins installed on it."""
+"""A simulated machine: a vendor's chip whose tensors stay on the host, with stand-in libraries."""
 
 import dataclasses
 from pathlib import Path
@@ -8,16 +8,15 @@ import torch
 from tests.support.engines import PICTURES, TEXTS, greedy, prompt_logprobs_of, small_llm, turn
 from tests.support.kernels import bind, copied, floats
 from tests.support.plugins import pretend
+from turnout.dispatch.trial.check import relative_errors
 from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS, preset_platform
 
 STANDINS = Path(__file__).parent / "standins"
-LIBRARIES = {
-    "flashinfer": "flashinfer_python",
-    "aiter": "amd_aiter",
-    "torch_npu": "torch_npu",
-}  # and pip's names
-OLD_GEMM, NEW_GEMM = "aiter/ops/triton/gemm_a16w16.py", "aiter/ops/triton/gemm/basic/gemm_a16w16.py"
+# The name that each library is imported by, and the one that pip knows.
+LIBRARIES = {"flashinfer": "flashinfer_python", "aiter": "amd_aiter", "torch_npu": "torch_npu"}
+OLD_GEMM = "aiter/ops/triton/gemm_a16w16.py"
+NEW_GEMM = "aiter/ops/triton/gemm/basic/gemm_a16w16.py"
 AITERS = {
     "0.1.5": (OLD_GEMM, "without_bias.py"),
     "0.1.7": (OLD_GEMM, "with_bias.py"),
@@ -27,30 +26,33 @@ AITERS = {
 
 
 class Machine:
+    """A preset's platform, on which stand-in libraries can be installed for one test."""
+
     def __init__(self, monkeypatch, folder, preset):
-        self.monkeypatch, self.folder, self.preset = monkeypatch, folder, preset
+        self.monkeypatch = monkeypatch
+        self.folder = folder
+        self.preset = preset
         self.name = pretend(monkeypatch, folder, preset)
         monkeypatch.setenv("STAND_IN_ARCH", PRESETS[preset].arch)
         monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(folder / "home"))
 
     def install(self, library, version, files):
-        """`files` are texts, by path. Every folder among them becomes a package."""
+        """Installs `files`, which are texts by path. Every folder among them becomes a package."""
         site = self.folder / library
         info = f"{LIBRARIES[library]}-{version}.dist-info"
         metadata = f"Metadata-Version: 2.1\nName: {LIBRARIES[library]}\nVersion: {version}\n"
         packages = {
             f"{folder}/__init__.py": "" for path in files for folder in Path(path).parents[:-1]
         }
-        for path, text in (
-            packages | files | {f"{info}/METADATA": metadata, f"{info}/top_level.txt": library}
-        ).items():
+        dist_info = {f"{info}/METADATA": metadata, f"{info}/top_level.txt": library}
+        for path, text in (packages | files | dist_info).items():
             (site / path).parent.mkdir(parents=True, exist_ok=True)
             (site / path).write_text(text)
         self.monkeypatch.syspath_prepend(site)
         return self
 
     def with_flashinfer(self, version="0.7.6.post1", prebuilt=True, **changed):
-        """`changed` adds text to the end of modules."""
+        """Installs the FlashInfer stand-in. `changed` adds text to the end of its modules."""
         files = (STANDINS / "flashinfer").glob("*.py")
         texts = {
             f"flashinfer/{file.name}": file.read_text() + changed.get(file.stem, "")
@@ -81,33 +83,27 @@ class Machine:
         return bind(op, spec, provider, Device(preset_platform(self.preset, add=LIBRARIES)))
 
     def errors(self, op, spec, provider, arguments):
-        """The provider's error and the reference's own at that dtype, as the worst row's over its largest value."""
+        """Returns the worst relative error of the provider, and that of the reference."""
 
-        def outcome(spec, provider, arguments):
+        def outputs(spec, provider, arguments):
             result = self.bind(op, spec, provider)(*arguments)
             return floats(arguments if result is None else result)
 
-        exact = outcome(
-            dataclasses.replace(spec, dtype=torch.float32),
-            "reference",
-            copied(arguments, torch.float32),
-        )
+        float32_spec = dataclasses.replace(spec, dtype=torch.float32)
+        all_exact = outputs(float32_spec, "reference", copied(arguments, torch.float32))
 
-        def error(provider):
-            worst = []
-            for found, wanted in zip(
-                outcome(spec, provider, copied(arguments)), exact, strict=True
-            ):
-                assert (found.dtype, found.shape) == (spec.dtype, wanted.shape)
-                found, wanted = (
-                    each.masked_fill(wanted.isnan(), 0) for each in (found, wanted)
-                )  # padding
-                worst.append(
-                    ((found - wanted).abs().amax(-1) / wanted.abs().amax(-1).clamp(min=1e-30)).max()
-                )
-            return torch.stack(worst).max().item()
+        def worst_error(provider):
+            errors = []
+            all_actual = outputs(spec, provider, copied(arguments))
+            for actual, exact in zip(all_actual, all_exact, strict=True):
+                assert (actual.dtype, actual.shape) == (spec.dtype, exact.shape)
+                # The trial spares rows that are small. Scaling them up holds them to the same
+                # bound.
+                scale = exact.nan_to_num().abs().amax(-1, keepdim=True).clamp(min=1e-30)
+                errors.append(relative_errors(actual / scale, exact / scale).worst)
+            return torch.tensor(errors).max().item()  # which keeps a NaN
 
-        return error(provider), error("reference")
+        return worst_error(provider), worst_error("reference")
 
 
 def choices(plan, op):
@@ -132,14 +128,20 @@ def plan_of(llm):
 
 
 def scores(llm, pictures=False):
-    """The log-probability of every prompt token, which no near tie can send down another path. It decodes too."""
-    run, prompts = (llm.chat, [turn(TEXTS[2], PICTURES[:2])]) if pictures else (llm.generate, TEXTS)
-    outputs = run(prompts, greedy(2, prompt_logprobs=0), use_tqdm=False)
+    """Returns the log-probability of every prompt token, from a run that also decodes.
+
+    Unlike generated tokens, these cannot be sent down another path by a near tie.
+    """
+    params = greedy(2, prompt_logprobs=0)
+    if pictures:
+        outputs = llm.chat([turn(TEXTS[2], PICTURES[:2])], params, use_tqdm=False)
+    else:
+        outputs = llm.generate(TEXTS, params, use_tqdm=False)
     assert all(len(output.outputs[0].token_ids) == 2 for output in outputs)
-    return torch.tensor([each for output in outputs for each in prompt_logprobs_of(output)])
+    return torch.tensor([logprob for output in outputs for logprob in prompt_logprobs_of(output)])
 
 
-def distance(found, wanted):
-    """The median, because rounding now and then sends a token to another expert."""
-    assert found.isfinite().all()
-    return (found - wanted).abs().median().item()
+def distance(actual, expected):
+    """Returns the median difference, since rounding sometimes sends a token to another expert."""
+    assert actual.isfinite().all()
+    return (actual - expected).abs().median().item()

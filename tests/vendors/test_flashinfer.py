@@ -1,3 +1,5 @@
+"""The FlashInfer adapters, against a stand-in, and when the plan takes them."""
+
 import json
 import sys
 from dataclasses import replace
@@ -8,7 +10,7 @@ import torch
 from tests.support.described import setup_for
 from tests.support.kernels import copied
 from tests.vendors.machine import distance, plan_of, providers, reasons, scores
-from turnout.dispatch.report import plan_as_json
+from turnout.dispatch.plan_file import plan_as_json
 from turnout.ops.mxfp4_moe import flashinfer as adapter
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.platforms.presets import PRESETS, preset_platform
@@ -39,7 +41,7 @@ def calls():
 
 @pytest.fixture
 def poisoned_allocations(monkeypatch):
-    """Fresh memory is all ones: NaN as a float and as a scale."""
+    """Fills new tensors with bytes of 0xFF, which are NaN as a float and as a scale."""
     new_empty = torch.Tensor.new_empty
 
     def poisoned(*arguments, **settings):
@@ -66,18 +68,20 @@ def test_experts_match_the_unpadded_reference(
     machine, poisoned_allocations, preset, provider, kernel, spec, tokens
 ):
     arguments = MXFP4_MOE.awkward(spec, tokens, HOST)
-    error, own = machine(preset).with_flashinfer().errors(MXFP4_MOE, spec, provider, arguments)
-    assert error <= (adapter.MXFP8_BOUND if provider == "flashinfer_mxfp8" else 3 * own)
+    error, reference_error = (
+        machine(preset).with_flashinfer().errors(MXFP4_MOE, spec, provider, arguments)
+    )
+    assert error <= (adapter.MXFP8_BOUND if provider == "flashinfer_mxfp8" else 3 * reference_error)
     assert calls() == {kernel: 1}
 
 
 @pytest.mark.parametrize("preset", ["b200", "rtx-pro-6000"])
 def test_mxfp8_needs_its_own_bound(machine, preset):
     arguments = MXFP4_MOE.awkward(moe(), 131, HOST)
-    error, own = (
+    error, reference_error = (
         machine(preset).with_flashinfer().errors(MXFP4_MOE, moe(), "flashinfer_mxfp8", arguments)
     )
-    assert 4 * own < error < adapter.MXFP8_BOUND
+    assert 4 * reference_error < error < adapter.MXFP8_BOUND
 
 
 @pytest.mark.parametrize(("preset", "provider", "kernel"), PATHS)
@@ -93,10 +97,13 @@ def test_no_tokens_launch_nothing(machine, preset, provider, kernel):
 @pytest.mark.parametrize("spec", [moe(), moe(hidden=256, inner=128)])
 def test_a_layout_declares_the_memory_that_it_adds(machine, preset, kernel, spec):
     machine(preset).with_flashinfer()
-    layout, weights = getattr(adapter, kernel).layout, MXFP4_MOE.sample(spec, 1, HOST)[2:]
+    layout = getattr(adapter, kernel).layout
+    weights = MXFP4_MOE.sample(spec, 1, HOST)[2:]
     before, after = (
-        sum(tensor.untyped_storage().nbytes() for projection in each for tensor in projection)
-        for each in (weights, layout.arrange(spec, *copied(weights)))
+        sum(
+            tensor.untyped_storage().nbytes() for projection in projections for tensor in projection
+        )
+        for projections in (weights, layout.arrange(spec, *copied(weights)))
     )
     assert layout.extra_bytes(spec) == after - before
 
@@ -109,17 +116,14 @@ def test_a_changed_signature_is_refused_before_any_call(machine):
 
 @pytest.mark.parametrize(("preset", "provider", "kernel"), PATHS)
 def test_gpt_oss_runs_through_flashinfer(machine, gpt_oss, baseline, preset, provider, kernel):
-    exact, own = baseline(gpt_oss)
+    exact, reference_error = baseline(gpt_oss)
     mxfp8 = provider == "flashinfer_mxfp8"
-    llm = (
-        machine(preset)
-        .with_flashinfer()
-        .llm(gpt_oss, kernels="+flashinfer_mxfp8" if mxfp8 else None)
-    )
+    kernels = "+flashinfer_mxfp8" if mxfp8 else None
+    llm = machine(preset).with_flashinfer().llm(gpt_oss, kernels=kernels)
     assert providers(plan_of(llm), "mxfp4_moe") == {provider}
     calls().clear()
     # E4M3 has four fewer bits than bfloat16.
-    assert distance(scores(llm), exact) <= (2**4 if mxfp8 else 3) * own
+    assert distance(scores(llm), exact) <= (2**4 if mxfp8 else 3) * reference_error
     assert list(calls()) == [kernel]
 
 
@@ -134,10 +138,9 @@ def test_gpt_oss_starts_on_every_blackwell_with_or_without_flashinfer(
 
     monkeypatch.setitem(PRESETS, arch, chip(arch))
     blackwell = machine(arch).with_flashinfer() if installed else machine(arch)
-    exact, own = baseline(gpt_oss)
-    assert (
-        distance(scores(blackwell.llm(gpt_oss)), exact) <= 3 * own
-    )  # with no Triton here, the reference is next
+    exact, reference_error = baseline(gpt_oss)
+    # With no Triton here, the reference is next.
+    assert distance(scores(blackwell.llm(gpt_oss)), exact) <= 3 * reference_error
     assert bool(calls()) if used else "flashinfer" not in sys.modules
 
 
@@ -158,9 +161,8 @@ def test_gpt_oss_starts_on_every_blackwell_with_or_without_flashinfer(
     ],
 )
 def test_the_plan_with_flashinfer_installed(gpt_oss, arch, setting, provider):
-    assert providers(
-        setup_for(gpt_oss, chip(arch, "flashinfer"), kernels=setting).plan, "mxfp4_moe"
-    ) == {provider}
+    plan = setup_for(gpt_oss, chip(arch, "flashinfer"), kernels=setting).plan
+    assert providers(plan, "mxfp4_moe") == {provider}
 
 
 @pytest.mark.parametrize(
@@ -173,8 +175,8 @@ def test_the_plan_with_flashinfer_installed(gpt_oss, arch, setting, provider):
 def test_triton_takes_what_flashinfer_cannot(gpt_oss, library, dtype, reason):
     plan = setup_for(gpt_oss, chip("sm_100", library), dtype=dtype).plan
     assert providers(plan, "mxfp4_moe") == {"triton"}
-    (found,) = reasons(plan, "mxfp4_moe", "flashinfer")
-    assert reason in found
+    (rejection,) = reasons(plan, "mxfp4_moe", "flashinfer")
+    assert reason in rejection
 
 
 @pytest.mark.parametrize(
@@ -190,11 +192,9 @@ def test_triton_takes_what_flashinfer_cannot(gpt_oss, library, dtype, reason):
 def test_blackwell_gets_one_hint(gpt_oss, arch, libraries, install, opt_in):
     platform = chip(arch, *libraries)
     plan = setup_for(gpt_oss, platform).plan
-    (contest,) = (each for each in plan.contests if each.op is MXFP4_MOE)
-    left_out = [
-        kernel for kernel, reason in contest.excluded.items() if reason and kernel.is_for(platform)
-    ]
-    assert [hint for kernel in left_out if (hint := kernel.hint(platform))] == [plan.hint]
+    (candidates,) = (candidates for candidates in plan.candidates if candidates.op is MXFP4_MOE)
+    hints = [kernel.hint(platform) for kernel in candidates.excluded if kernel.is_for(platform)]
+    assert list(filter(None, hints)) == [plan.hint]
     assert ("pip install" in plan.hint, "+flashinfer_mxfp8" in plan.hint) == (install, opt_in)
 
 
@@ -215,12 +215,14 @@ def test_no_hint_where_there_is_nothing_to_gain_or_the_user_has_decided(
 
 
 def prebuilt_wheel(module="fused_moe_90", version="0.7.8+cu130"):
-    """The files of flashinfer-jit-cache-sm90a."""
+    """Returns the files of flashinfer-jit-cache-sm90a."""
     info = f"site/flashinfer_jit_cache_sm90a-{version}.dist-info"
     package = "flashinfer_jit_cache.providers.sm90a"
+    metadata = f"Metadata-Version: 2.1\nName: flashinfer-jit-cache-sm90a\nVersion: {version}\n"
+    entry_points = f"[flashinfer.jit_cache.providers]\nsm90a = {package}:get_provider\n"
     return {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: flashinfer-jit-cache-sm90a\nVersion: {version}\n",
-        f"{info}/entry_points.txt": f"[flashinfer.jit_cache.providers]\nsm90a = {package}:get_provider\n",
+        f"{info}/METADATA": metadata,
+        f"{info}/entry_points.txt": entry_points,
         f"site/{package.replace('.', '/')}/jit_cache/{module}/{module}.so": "",
     }
 
@@ -273,7 +275,10 @@ def test_on_hopper_flashinfer_competes_only_if_nothing_is_left_to_compile(
     platform = replace(preset_platform("h100", add=["flashinfer==0.7.8"]), **gpu)
     plan = setup_for(gpt_oss, platform, kernels="-triton_hopper").plan
     assert providers(plan, "mxfp4_moe") == {"flashinfer" if competes else "triton"}
-    why = "is not prebuilt for this GPU, and compiling it can take an hour, so it is opt-in: --kernels +flashinfer"
+    why = (
+        "is not prebuilt for this GPU, and compiling it can take an hour, "
+        "so it is opt-in: --kernels +flashinfer"
+    )
     assert reasons(plan, "mxfp4_moe", "flashinfer") == (set() if competes else {why})
     assert "flashinfer" not in sys.modules
 
@@ -288,6 +293,5 @@ def test_on_hopper_a_plan_file_or_vllm_s_switch_asks_for_flashinfer(
         (tmp_path / "plan.json").write_text(
             json.dumps(plan_as_json(setup_for(gpt_oss, platform).plan))
         )
-    assert providers(
-        setup_for(gpt_oss, platform, plan=tmp_path / "plan.json").plan, "mxfp4_moe"
-    ) == {"flashinfer"}
+    plan = setup_for(gpt_oss, platform, plan=tmp_path / "plan.json").plan
+    assert providers(plan, "mxfp4_moe") == {"flashinfer"}

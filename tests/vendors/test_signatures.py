@@ -1,15 +1,18 @@
-"""Holds the stand-ins to the published wheels, which are downloaded and read, but neither installed nor imported."""
+"""Holds the stand-ins to the published wheels, which are read but never installed or imported."""
 
 import ast
 import json
 import re
 import subprocess
 import sys
+import tempfile
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support import caches
 from tests.vendors.aiter_forms import forms
 from tests.vendors.machine import STANDINS
 from tests.vendors.standins.flashinfer import formats
@@ -18,6 +21,7 @@ from turnout.ops.mxfp4_moe import flashinfer_cache
 from turnout.platforms.presets import preset_platform
 
 pytestmark = pytest.mark.pypi
+TEXT_SUFFIXES = (".py", ".json", ".yaml")
 
 # By the file that defines each: the functions that the adapter calls.
 FLASHINFER = {
@@ -36,60 +40,41 @@ FLASHINFER = {
 
 
 @pytest.fixture
-def wheel(tmp_path):
-    """Downloads a wheel, and returns a reader of its files. Wheels are large, so they are deleted afterwards."""
-    opened = []
+def wheel():
+    """Returns the folder of a wheel's unpacked source, downloaded once and kept between runs."""
 
-    def download(requirement):
-        target = [
-            "--platform",
-            "manylinux_2_28_x86_64",
-            "--python-version",
-            "3.11",
-            "--only-binary",
-            ":all:",
-        ]
-        command = [
-            sys.executable,
-            "-m",
-            "pip",
-            "download",
-            "--quiet",
-            "--no-deps",
-            "--dest",
-            tmp_path,
-            *target,
-        ]
-        subprocess.run([*command, requirement], check=True, timeout=600)
-        (path,) = tmp_path.glob("*.whl")
-        opened.append(archive := zipfile.ZipFile(path))
+    def unpacked(requirement):
+        folder = caches.persistent_folder("wheels") / requirement
+        return caches.build_once(folder, lambda target: download(requirement, target))
 
-        def read(name):
-            return archive.read(name).decode()
+    return unpacked
 
-        read.names = archive.namelist()
-        return read
 
-    yield download
-    for archive in opened:
-        archive.close()
-    for path in tmp_path.glob("*.whl"):
-        path.unlink()
+def download(requirement, target):
+    """Unpacks a wheel's text files into `target`. The rest is large, and is not kept."""
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    platform = ["--platform=manylinux_2_28_x86_64", "--python-version=3.11"]
+    with tempfile.TemporaryDirectory() as downloads:
+        subprocess.run([*pip, *platform, "--dest", downloads, requirement], check=True, timeout=600)
+        (path,) = Path(downloads).glob("*.whl")
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.endswith(TEXT_SUFFIXES)]
+            archive.extractall(target, names)
 
 
 def definitions(source):
-    """A module's functions, classes and constants, by name."""
-    found = {}
+    """Returns a module's functions, classes and constants, by name."""
+    by_name = {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            found[node.name] = node
+            by_name[node.name] = node
         elif isinstance(node, ast.Assign):
-            found[ast.unparse(node.targets[0])] = node
-    return found
+            by_name[ast.unparse(node.targets[0])] = node
+    return by_name
 
 
 def signature(function):
-    """Names, order, kinds and defaults."""
+    """Returns a function's parameters as text: their names, order, kinds and defaults."""
     for argument in ast.walk(function.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
@@ -105,9 +90,9 @@ def members(enumeration):
     return {ast.unparse(node) for node in enumeration.body if isinstance(node, ast.Assign)}
 
 
-def extracted(found, *names):
-    """Just these definitions, run with PyTorch alone."""
-    nodes = [found[name] for name in names]
+def extracted(by_name, *names):
+    """Runs just these definitions, with PyTorch alone, and returns the last."""
+    nodes = [by_name[name] for name in names]
     for node in nodes:
         node.decorator_list = []
     scope = dict(torch=torch)
@@ -117,9 +102,9 @@ def extracted(found, *names):
 
 @pytest.mark.parametrize("version", ["0.7.6.post1", "0.7.8"])
 def test_the_flashinfer_stand_in_has_the_real_signatures_and_layouts(wheel, version):
-    read = wheel(f"flashinfer-python=={version}")
+    source = wheel(f"flashinfer-python=={version}")
     real = {
-        file: definitions(read(f"flashinfer/{file}"))
+        file: definitions((source / f"flashinfer/{file}").read_text())
         for file in (*FLASHINFER, "utils.py", "tllm_enums.py")
     }
     ours = {}
@@ -130,19 +115,19 @@ def test_the_flashinfer_stand_in_has_the_real_signatures_and_layouts(wheel, vers
             name: signature(real[file][name]) for name in names
         }
     assert exports((STANDINS / "flashinfer/__init__.py").read_text()) - {"CALLS"} <= exports(
-        read("flashinfer/__init__.py")
+        (source / "flashinfer/__init__.py").read_text()
     )
     assert set(FLASHINFER["fused_moe/prepare.py"]) <= exports(
-        read("flashinfer/fused_moe/__init__.py")
+        (source / "flashinfer/fused_moe/__init__.py").read_text()
     )
     assert members(ours["SfLayout"]) == members(real["tllm_enums.py"]["SfLayout"])
     assert "Renormalize = (1,)" in members(real["tllm_enums.py"]["RoutingMethodType"])
 
-    modules = read("flashinfer/jit/fused_moe.py")
+    modules = (source / "flashinfer/jit/fused_moe.py").read_text()
     for name in ("GENERIC_MODULE", "H100_MODULE", "H20_MODULE", "H100_NAME"):
         assert f'"{getattr(flashinfer_cache, name)}"' in modules
     assert f"multi_processor_count == {flashinfer_cache.H20_PROCESSORS}" in modules
-    folders = read("flashinfer/jit/env.py")
+    folders = (source / "flashinfer/jit/env.py").read_text()
     for part in (
         '"FLASHINFER_WORKSPACE_BASE"',
         '".cache" / "flashinfer"',
@@ -165,33 +150,42 @@ def test_the_flashinfer_stand_in_has_the_real_signatures_and_layouts(wheel, vers
 
 @pytest.mark.parametrize("version", ["2.9.0", "2.14.0"])
 def test_the_torch_npu_stand_in_has_the_real_schema(wheel, version):
-    read = wheel(f"torch-npu=={version}")
+    source = wheel(f"torch-npu=={version}")
     schemas = ast.literal_eval(
         definitions((STANDINS / "torch_npu.py").read_text())["SCHEMAS"].value
     )
-    assert f"func: {schemas[version]}\n" in read(
-        "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
+    assert (
+        f"func: {schemas[version]}\n"
+        in (source / "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").read_text()
     )
-    assert "torch_npu.npu_mrope = torch.ops.npu.npu_mrope\n" in read(
-        "torch_npu/utils/custom_ops.py"
+    assert (
+        "torch_npu.npu_mrope = torch.ops.npu.npu_mrope\n"
+        in (source / "torch_npu/utils/custom_ops.py").read_text()
     )
 
 
 def test_the_aiter_stand_in_has_the_real_signature_and_the_variants_cover_the_real_tiles(wheel):
     """PyPI has only this version. The others' signatures are from the tags of AMD's repository."""
-    read = wheel("amd-aiter==0.1.7.post2.dev18")
-    real = read("aiter/ops/triton/gemm_a16w16.py")
+    source = wheel("amd-aiter==0.1.7.post2.dev18")
+    real = (source / "aiter/ops/triton/gemm_a16w16.py").read_text()
     ours = (STANDINS / "aiter/with_bias.py").read_text()
     assert signature(definitions(ours)["gemm_a16w16"]) == signature(
         definitions(real)["gemm_a16w16"]
     )
 
-    assert "GRID_MN: tl.constexpr" in read("aiter/ops/triton/_triton_kernels/gemm_a16w16.py")
+    assert (
+        "GRID_MN: tl.constexpr"
+        in (source / "aiter/ops/triton/_triton_kernels/gemm_a16w16.py").read_text()
+    )
     counts = aiter.variants(None, preset_platform("mi300x", add=["aiter==0.1.7.post2.dev18"]))
-    files = [name for name in read.names if re.search(r"X-GEMM-A16W16(-N.*)?\.json", name)]
+    files = [
+        path
+        for path in source.rglob("*.json")
+        if re.search(r"X-GEMM-A16W16(-N.*)?\.json", path.name)
+    ]
     assert files
     for file in files:
-        settings = json.loads(read(file))
+        settings = json.loads(file.read_text())
         tiles = {
             int(key[6:]): value["BLOCK_SIZE_M"]
             for key, value in settings.items()

@@ -1,3 +1,5 @@
+"""The torch_npu adapter, against stand-ins for two of its versions."""
+
 import sys
 from dataclasses import replace
 
@@ -8,13 +10,15 @@ from tests.support.described import setup_for
 from tests.support.kernels import copied
 from tests.vendors.machine import choices, distance, plan_of, reasons, scores
 from turnout.config.rope import Frequencies
-from turnout.models import decoder
+from turnout.layers import attention
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.rope.torch_npu import KERNEL
 from turnout.platforms.presets import preset_platform
 
 HOST = torch.device("cpu")
-OLD, NEW = "2.9.0", "2.14.0"  # without cache_mode, and with it
+# Without cache_mode, and with it.
+OLD = "2.9.0"
+NEW = "2.14.0"
 PLAIN = RopeSpec(
     dtype=torch.bfloat16,
     heads=7,
@@ -50,22 +54,21 @@ def calls():
 )
 def test_rotation_matches_the_reference(machine, version, spec, mode):
     ascend = machine("ascend-910b").with_torch_npu(version)
-    error, own = ascend.errors(ROPE, spec, "torch_npu", ROPE.awkward(spec, 131, HOST))
-    assert error <= 3 * own
+    error, reference_error = ascend.errors(ROPE, spec, "torch_npu", ROPE.awkward(spec, 131, HOST))
+    assert error <= 3 * reference_error
     assert calls() == {"plain" if (mode, version) == ("interleave", OLD) else mode: 1}
 
 
 @pytest.mark.parametrize("shape", [(5,), (3, 5)])
 def test_views_are_rotated_in_place_at_any_position(machine, shape):
-    spec, ascend = (
-        replace(INTERLEAVED, dtype=torch.float32),
-        machine("ascend-910b").with_torch_npu(),
-    )
-    found, positions = torch.randn(5, 9, 128), torch.randint(10**7, shape, dtype=torch.int32)
-    wanted = copied(found)
-    for provider, qkv in (("torch_npu", found), ("reference", wanted)):
+    spec = replace(INTERLEAVED, dtype=torch.float32)
+    ascend = machine("ascend-910b").with_torch_npu()
+    actual = torch.randn(5, 9, 128)
+    positions = torch.randint(10**7, shape, dtype=torch.int32)
+    expected = copied(actual)
+    for provider, qkv in (("torch_npu", actual), ("reference", expected)):
         ascend.bind(ROPE, spec, provider)(qkv[:, :7], qkv[:, 7:8], positions)
-    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(actual, expected)
     assert calls() == {"plain" if len(shape) == 1 else "interleave": 1}
 
 
@@ -92,12 +95,8 @@ def test_views_are_rotated_in_place_at_any_position(machine, shape):
     ],
 )
 def test_what_the_manual_does_not_allow_is_refused(spec, arch, reason):
-    assert (
-        KERNEL.objection(
-            spec, replace(preset_platform("ascend-910b", add=["torch_npu"]), arch=arch)
-        )
-        == reason
-    )
+    platform = replace(preset_platform("ascend-910b", add=["torch_npu"]), arch=arch)
+    assert KERNEL.objection(spec, platform) == reason
 
 
 def test_a_model_with_other_sections_gets_the_reference(tiny):
@@ -108,10 +107,10 @@ def test_a_model_with_other_sections_gets_the_reference(tiny):
 
 @pytest.mark.parametrize("version", [OLD, NEW])
 def test_a_language_model_runs_through_npu_mrope(machine, gpt_oss, baseline, version):
-    exact, own = baseline(gpt_oss)  # whose YaRN also scales the table
+    exact, reference_error = baseline(gpt_oss)  # whose YaRN also scales the table
     llm = machine("ascend-910b").with_torch_npu(version).llm(gpt_oss)
     calls().clear()
-    assert distance(scores(llm), exact) <= 3 * own
+    assert distance(scores(llm), exact) <= 3 * reference_error
     assert list(calls()) == ["plain"]
 
 
@@ -130,9 +129,10 @@ def test_a_vision_model_runs_through_npu_mrope(
     folder = tiny(
         "qwen3_vl", head_dim=128, rope_scaling=dict(rope_type="default", mrope_section=sections)
     )
-    # Qwen3-VL is interleaved whatever its config says. Chunked, it turns its heads as Qwen2.5-VL does.
+    # Qwen3-VL is interleaved whatever its config says. Chunked, it turns its heads as Qwen2.5-VL
+    # does.
     monkeypatch.setattr(
-        decoder, "RopeSpec", lambda **fields: RopeSpec(**fields | dict(interleaved=interleaved))
+        attention, "RopeSpec", lambda **fields: RopeSpec(**fields | dict(interleaved=interleaved))
     )
     exact, _ = baseline(folder, "float32", pictures=True)
     llm = machine("ascend-910b").with_torch_npu(version).llm(folder, dtype="float32")

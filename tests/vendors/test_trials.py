@@ -1,4 +1,4 @@
-"""Installed is not the same as usable. The trial's child is where a library is first imported and called."""
+"""Installed is not the same as usable: the trial's child imports and calls a library first."""
 
 import sys
 from dataclasses import replace
@@ -20,23 +20,26 @@ from turnout.dispatch.candidates import MaxBatch
 from turnout.engine import setup
 from turnout.platforms.presets import PRESETS
 
-FAILING_GEMM = "def gemm_a16w16(x, w, bias=None, dtype=None):\n    raise RuntimeError('HIP error: no kernel image')\n"
-# As if a release had changed the order of rows that its kernel reads, and not the helper that makes it.
+FAILING_GEMM = """
+def gemm_a16w16(x, w, bias=None, dtype=None):
+    raise RuntimeError('HIP error: no kernel image')
+"""
+# As if a release had changed the order of rows that its kernel reads, and not the helper that makes
+# it.
 OTHER_ROW_ORDER = "\nshuffled_places = torch.arange\n"
 QUICK = dict(trial=True, max_num_batched_tokens=16)
 
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    """A trial goes up to a GPU's usual batch whatever the limits, and timing that much attention on a CPU is slow."""
+    """Caps the trial's batches. It would go up to a GPU's usual batch, which is slow on a CPU."""
     monkeypatch.setattr(setup, "usual_batch", lambda platform: MaxBatch(tokens=16, sequences=8))
 
 
 def tripwire(path):
-    """A library that records its import, in whichever process, and then fails."""
-    return {
-        "aiter/__init__.py": f"open({str(path)!r}, 'w').close()\nraise RuntimeError('no ROCm device was found')\n"
-    }
+    """Returns a library that records its import, in whichever process, and then fails."""
+    source = f"open({str(path)!r}, 'w').close()\nraise RuntimeError('no ROCm device was found')\n"
+    return {"aiter/__init__.py": source}
 
 
 @pytest.mark.parametrize(
@@ -76,22 +79,22 @@ def test_the_engine_starts_beside_a_broken_library(
     machine, gpt_oss, baseline, version, files, error
 ):
     """Each has its own version, because verdicts are stored under it."""
-    exact, own = baseline(gpt_oss)
+    exact, reference_error = baseline(gpt_oss)
     llm = machine("mi300x").install("aiter", version, files).llm(gpt_oss, **QUICK)
-    assert distance(scores(llm), exact) <= 3 * own
-    found = reasons(plan_of(llm), "linear", "aiter")
-    assert found
-    assert all(version in reason and error in reason for reason in found), found
+    assert distance(scores(llm), exact) <= 3 * reference_error
+    rejections = reasons(plan_of(llm), "linear", "aiter")
+    assert rejections
+    assert all(version in reason and error in reason for reason in rejections), rejections
     assert "aiter" not in sys.modules
 
 
 def test_a_library_that_runs_but_is_wrong_is_set_aside_even_at_the_mxfp8_bound(
     machine, gpt_oss, baseline
 ):
-    exact, own = baseline(gpt_oss)
+    exact, reference_error = baseline(gpt_oss)
     blackwell = machine("b200").with_flashinfer("0.9.0", fused_moe=OTHER_ROW_ORDER)
     llm = blackwell.llm(gpt_oss, kernels="+flashinfer_mxfp8", **QUICK)
-    assert distance(scores(llm), exact) <= 3 * own
+    assert distance(scores(llm), exact) <= 3 * reference_error
     for provider in ("flashinfer", "flashinfer_mxfp8"):
         (reason,) = reasons(plan_of(llm), "mxfp4_moe", provider)
         assert "returns wrong numbers" in reason

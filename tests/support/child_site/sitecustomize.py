@@ -6,6 +6,12 @@ modules again and again while they load, and then all of them at exit.
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def skip_the_last_collection():
+    if "triton" not in sys.modules:  # its bindings would report their frozen objects as leaks
+        gc.freeze()

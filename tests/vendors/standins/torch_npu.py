@@ -1,4 +1,6 @@
-"""A stand-in for torch_npu. As there, `npu_mrope` is a registered operator, whose schema depends on the version.
+"""A stand-in for torch_npu.
+
+As there, `npu_mrope` is a registered operator, whose schema depends on the version.
 
 It follows the formulas and limits in the manuals of torch_npu and of CANN's RopeWithSinCosCache.
 """
@@ -10,10 +12,15 @@ from collections import Counter
 import torch
 
 SCHEMAS = {
-    "2.9.0": "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int head_size, *, "
-    "int[]? mrope_section=None, str? rotary_mode='half') -> (Tensor, Tensor)",
-    "2.14.0": "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int head_size, *, "
-    "int[]? mrope_section=None, str? rotary_mode='half', str? cache_mode='default') -> (Tensor, Tensor)",
+    "2.9.0": (
+        "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, "
+        "int head_size, *, int[]? mrope_section=None, str? rotary_mode='half') -> (Tensor, Tensor)"
+    ),
+    "2.14.0": (
+        "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, "
+        "int head_size, *, int[]? mrope_section=None, str? rotary_mode='half', "
+        "str? cache_mode='default') -> (Tensor, Tensor)"
+    ),
 }
 CALLS = Counter()  # by how the axes were merged: "plain", "default" or "interleave"
 
@@ -53,14 +60,14 @@ def _mrope(
         rotary_mode in ("half", "interleave") and cache_mode in ("default", "interleave"),
         "unknown mode",
     )
-    (length, rotary_dim), step = cos_sin_cache.shape, 16 if query.dtype == torch.float32 else 32
+    length, rotary_dim = cos_sin_cache.shape
+    step = 16 if query.dtype == torch.float32 else 32
     _require(
         rotary_dim <= head_size and rotary_dim % step == head_size % step == 0,
         f"multiples of {step}",
     )
-    _require(
-        positions.dtype == torch.int64, "positions must be int64"
-    )  # the stricter of the two manuals
+    # The stricter of the two manuals.
+    _require(positions.dtype == torch.int64, "positions must be int64")
     _require(((positions >= 0) & (positions < length)).all(), "a position is out of range")
     plain = mrope_section in (None, [0, 0, 0])
     _require(
@@ -76,12 +83,13 @@ def _mrope(
         _require(
             2 * sum(mrope_section) == rotary_dim, "mropeSection must add up to half of rotaryDim"
         )
-        waves = [_merged(each, mrope_section, cache_mode) for each in waves]
+        waves = [_merged(wave, mrope_section, cache_mode) for wave in waves]
     turns = torch.complex(*waves)[:, None]
 
     def rotated(tensor):
         heads = tensor.float().unflatten(1, (-1, head_size))
-        turning, rest = heads[..., :rotary_dim], heads[..., rotary_dim:]
+        turning = heads[..., :rotary_dim]
+        rest = heads[..., rotary_dim:]
         if rotary_mode == "half":
             turned = torch.complex(*turning.chunk(2, dim=-1)) * turns
             turning = torch.cat([turned.real, turned.imag], dim=-1)

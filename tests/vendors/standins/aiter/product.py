@@ -1,4 +1,7 @@
-"""A stand-in for what every version of AITER's `gemm_a16w16` computes. Each signature has a file beside this one."""
+"""A stand-in for what every version of AITER's `gemm_a16w16` computes.
+
+Each signature has a file beside this one.
+"""
 
 from collections import Counter
 

@@ -1,4 +1,6 @@
-"""A stand-in for FlashInfer. Its kernels see only the bytes that they are given, and import nothing from Turnout.
+"""A stand-in for FlashInfer.
+
+Its kernels see only the bytes that they are given, and import nothing from Turnout.
 
 STAND_IN_ARCH names the chip, so that each kernel refuses to run where the real one does not exist.
 """

@@ -1,4 +1,4 @@
-"""Where each value lies in FlashInfer's buffers: the public helpers write there, and the kernels read there."""
+"""Where each value lies in FlashInfer's buffers, for its public helpers and for its kernels."""
 
 import enum
 import functools
@@ -59,7 +59,9 @@ def shuffled_places(rows):
 
 def swizzled_places(rows, columns):
     """The offset of each scale in tiles of 128 rows by 4 columns, and the size of the whole."""
-    row, column, width = torch.arange(rows)[:, None], torch.arange(columns), -(-columns // 4) * 4
+    row = torch.arange(rows)[:, None]
+    column = torch.arange(columns)
+    width = -(-columns // 4) * 4
     places = (
         row // 128 * 128 * width
         + column // 4 * 512
@@ -77,8 +79,9 @@ def unswizzled(scales, rows, columns):
 
 
 def folded_places(rows, columns):
-    """The offset of each scale for SM90, where 16 bytes hold four scales of four rows that are 16 apart."""
-    row, column = torch.arange(rows)[:, None], torch.arange(columns)
+    """Returns each scale's offset for SM90, where 16 bytes hold 4 scales of 4 rows, 16 apart."""
+    row = torch.arange(rows)[:, None]
+    column = torch.arange(columns)
     return (
         row // 64 * 64 * columns
         + column // 4 * 256
@@ -90,8 +93,9 @@ def folded_places(rows, columns):
 
 @functools.cache
 def sm90_sources(rows, columns):
-    """For each byte of the interleaved matrix, the offset of the byte that is put there before its bits are moved."""
-    row, column = torch.arange(rows)[:, None], torch.arange(columns)
+    """Returns the source offset of each byte of the interleaved matrix, before its bits move."""
+    row = torch.arange(rows)[:, None]
+    column = torch.arange(columns)
     instruction = column % 32 // 16 * 2 + row % 16 // 8
     from_row = row // 16 * 16 + row % 8 + column % 2 * 8
     from_column = column // 32 * 32 + instruction * 8 + column % 16 // 4 + column % 4 // 2 * 4
@@ -158,9 +162,15 @@ def shuffle_matrix_sf_a(input_tensor, epilogue_tile_m, num_elts_per_sf=16):
 
 
 def mxfp8_quantize(
-    input, is_sf_swizzled_layout=True, alignment=32, enable_pdl=None, backend="auto", sf_swizzle_layout=None, *,
+    input,
+    is_sf_swizzled_layout=True,
+    alignment=32,
+    enable_pdl=None,
+    backend="auto",
+    sf_swizzle_layout=None,
+    *,
     batch_invariant=False,
-):  # fmt: skip
+):
     require_chip("sm_100", "sm_103", "sm_120", "sm_121")
     require(
         input.dtype in (torch.bfloat16, torch.float16) and input.is_contiguous(),
