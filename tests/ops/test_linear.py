@@ -1,5 +1,7 @@
 """The linear op: its kernels against the reference, and which of them the plan takes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -134,25 +136,23 @@ def planned(platform, outputs, inputs, setting="", dtype=torch.bfloat16, **field
 
 
 def test_the_plan_takes_triton_only_where_it_is_known_to_win():
-    assert planned(H100, 5120, 2880) == (
-        {1: "triton", 33: "torch"},
-        "is known to be faster only at 1 to 32 tokens",
-    )
-    assert (
-        planned(H100, 3584, 3584)[0] == planned(H100, 24576, 4096)[0] == {1: "triton", 17: "torch"}
-    )
-    assert planned(H100, 512, 8192) == (
-        {1: "triton", 2: "torch"},
-        "is known to be faster only at 1 token",
-    )
-    assert planned(card("sm_89", 24), 5120, 2880) == (
-        {1: "torch"},
-        "is not known to be faster here",
-    )
-    assert planned(card("sm_89", 24), 512, 8192, "triton") == (
-        {1: "triton", 65: "torch"},
-        "handles 1 to 64 tokens",
-    )
+    hopper = replace(H100, dependent_launch=False)  # with it, Gluon takes 2 to 64 tokens
+    providers, reason = planned(hopper, 5120, 2880)
+    assert providers == {1: "triton", 33: "torch"}
+    assert reason == "is known to be faster only at 1 to 32 tokens"
+    for shape in [(3584, 3584), (24576, 4096)]:
+        providers, _ = planned(hopper, *shape)
+        assert providers == {1: "triton", 17: "torch"}
+    providers, reason = planned(hopper, 512, 8192)
+    assert providers == {1: "triton", 2: "torch"}
+    assert reason == "is known to be faster only at 1 token"
+
+    ada = card("sm_89", 24)
+    assert planned(ada, 5120, 2880) == ({1: "torch"}, "is not known to be faster here")
+    providers, reason = planned(ada, 512, 8192, "triton")
+    assert providers == {1: "triton", 65: "torch"}
+    assert reason == "handles 1 to 64 tokens"
+
     widening = dict(dtype=torch.float32, weight_dtype=torch.bfloat16)
     providers, _ = planned(card("sm_75", 16), 5120, 2880, **widening)
     assert providers[1] == "triton"

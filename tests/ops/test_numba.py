@@ -113,9 +113,8 @@ def before_a_forbidden_page(tensor):
     """Returns a copy of the tensor that ends where a page that cannot be read begins."""
     size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    assert (
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
-    )
+    last_page = ctypes.c_void_p(memory.data_ptr() + size)
+    assert ctypes.CDLL(None).mprotect(last_page, mmap.PAGESIZE, 0) == 0
     return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
@@ -319,7 +318,8 @@ def test_a_thread_that_never_comes_is_not_waited_for(set_threads, monkeypatch):
 
 def test_a_thread_is_left_out_only_while_much_time_is_lost(set_threads, monkeypatch):
     set_threads(3)
-    monkeypatch.setattr(time, "monotonic", clock := Mock(return_value=0.0))
+    clock = Mock(return_value=0.0)
+    monkeypatch.setattr(time, "monotonic", clock)
     team = threads.Team()
 
     def after(calls, interval, lost):

@@ -99,7 +99,7 @@ def test_the_layers_of_a_decode_step_are_one_program(tiny, family, monkeypatch):
     replay = CPUGraph.replay
     seen = []
     monkeypatch.setattr(
-        CPUGraph, "replay", lambda graph: replay(graph) or seen.append(graph._recorded)
+        CPUGraph, "replay", lambda graph: replay(graph) or seen.append(graph._recorder)
     )
     actual, expected = (
         small_llm(tiny(family), device="cpu", enforce_eager=eager).generate(TEXTS, greedy())
@@ -155,5 +155,5 @@ def test_a_replay_does_not_make_unfilled_tensors_again(unfilled):
     x = torch.randn(3, 40)
     seen = []
     graph = CPUGraph(lambda: seen.append(unfilled(x)))
-    assert graph._recorded.steps == []
+    assert graph._recorder.steps == []
     assert torch.equal(seen[0], torch.zeros(3, 40))

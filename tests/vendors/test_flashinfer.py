@@ -68,9 +68,8 @@ def test_experts_match_the_unpadded_reference(
     machine, poisoned_allocations, preset, provider, kernel, spec, tokens
 ):
     arguments = MXFP4_MOE.awkward(spec, tokens, HOST)
-    error, reference_error = (
-        machine(preset).with_flashinfer().errors(MXFP4_MOE, spec, provider, arguments)
-    )
+    nvidia = machine(preset).with_flashinfer()
+    error, reference_error = nvidia.errors(MXFP4_MOE, spec, provider, arguments)
     assert error <= (adapter.MXFP8_BOUND if provider == "flashinfer_mxfp8" else 3 * reference_error)
     assert calls() == {kernel: 1}
 
@@ -78,9 +77,8 @@ def test_experts_match_the_unpadded_reference(
 @pytest.mark.parametrize("preset", ["b200", "rtx-pro-6000"])
 def test_mxfp8_needs_its_own_bound(machine, preset):
     arguments = MXFP4_MOE.awkward(moe(), 131, HOST)
-    error, reference_error = (
-        machine(preset).with_flashinfer().errors(MXFP4_MOE, moe(), "flashinfer_mxfp8", arguments)
-    )
+    blackwell = machine(preset).with_flashinfer()
+    error, reference_error = blackwell.errors(MXFP4_MOE, moe(), "flashinfer_mxfp8", arguments)
     assert 4 * reference_error < error < adapter.MXFP8_BOUND
 
 

@@ -154,14 +154,10 @@ def test_the_torch_npu_stand_in_has_the_real_schema(wheel, version):
     schemas = ast.literal_eval(
         definitions((STANDINS / "torch_npu.py").read_text())["SCHEMAS"].value
     )
-    assert (
-        f"func: {schemas[version]}\n"
-        in (source / "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").read_text()
-    )
-    assert (
-        "torch_npu.npu_mrope = torch.ops.npu.npu_mrope\n"
-        in (source / "torch_npu/utils/custom_ops.py").read_text()
-    )
+    functions = source / "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
+    assert f"func: {schemas[version]}\n" in functions.read_text()
+    custom_ops = source / "torch_npu/utils/custom_ops.py"
+    assert "torch_npu.npu_mrope = torch.ops.npu.npu_mrope\n" in custom_ops.read_text()
 
 
 def test_the_aiter_stand_in_has_the_real_signature_and_the_variants_cover_the_real_tiles(wheel):
@@ -173,10 +169,8 @@ def test_the_aiter_stand_in_has_the_real_signature_and_the_variants_cover_the_re
         definitions(real)["gemm_a16w16"]
     )
 
-    assert (
-        "GRID_MN: tl.constexpr"
-        in (source / "aiter/ops/triton/_triton_kernels/gemm_a16w16.py").read_text()
-    )
+    kernel = source / "aiter/ops/triton/_triton_kernels/gemm_a16w16.py"
+    assert "GRID_MN: tl.constexpr" in kernel.read_text()
     counts = aiter.variants(None, preset_platform("mi300x", add=["aiter==0.1.7.post2.dev18"]))
     files = [
         path
