@@ -2,13 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-import tokenizers
-
 from turnout.config.sampling import SamplingParams
 from turnout.outputs.delta import Delta, OutputToken
 from turnout.outputs.detokenizer import REPLACEMENT, Detokenizer
 from turnout.outputs.parse_options import ParseOptions
-from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.reply_format import Parser, ReplyFormat
 from turnout.outputs.stop_strings import Reader, SpecialStopReader, StopStrings, special_stops
 from turnout.outputs.vocabulary import Vocabulary, vocabulary_of
@@ -18,14 +15,12 @@ _MAX_PEEKED_BYTES = 64
 
 
 def make_readers(
-    reply_format: ReplyFormat | Vocabulary,
+    reply_format: ReplyFormat,
     prompt_token_ids: Sequence[int],
     params: SamplingParams,
     options: ParseOptions,
 ) -> Sequence[Reader]:
     """Returns a reader for each of a request's completions."""
-    if isinstance(reply_format, Vocabulary):  # TRANSITIONAL
-        reply_format = detect_reply_format(reply_format.tokenizer)
     vocabulary = vocabulary_of(reply_format.tokenizer)
     turn = reply_format.open_turn(prompt_token_ids, options)
 
@@ -108,10 +103,6 @@ class ParsingReader:
         if is_last:
             self._parser.finish(delta, stopped=token.finish_reason == "stop")
         return _cut_at_stop(stops, delta, is_last) if stops else None
-
-
-def reads_tool_calls(tokenizer: tokenizers.Tokenizer) -> bool:  # TRANSITIONAL
-    return detect_reply_format(tokenizer).parses_tool_calls
 
 
 def _list_stops(params: SamplingParams) -> list[str]:

@@ -4,14 +4,11 @@ import threading
 from collections.abc import Sequence
 from functools import cached_property, partial
 
-import tokenizers
-
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import MAX_TOOLS_SIZE
 from turnout.errors import InputError
 from turnout.outputs.framing import Framing, plain_framing
 from turnout.outputs.parse_options import ParseOptions
-from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.reply_format import ReplyFormat, Turn
 from turnout.outputs.vocabulary import vocabulary_of
 from turnout.structured_output.compiler import Compiler, GrammarSpec
@@ -32,25 +29,14 @@ class StructuredOutputManager:
     """
 
     def __init__(
-        self,
-        reply_format: ReplyFormat | tokenizers.Tokenizer,
-        vocab_size: int,
-        eos_token_ids: frozenset[int],
+        self, reply_format: ReplyFormat, vocab_size: int, eos_token_ids: frozenset[int]
     ) -> None:
-        if not isinstance(reply_format, ReplyFormat):  # TRANSITIONAL
-            reply_format = detect_reply_format(reply_format)
         self._format = reply_format
         self._tokenizer = reply_format.tokenizer
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
-
-    def constrains(
-        self, prompt_token_ids: Sequence[int], params: SamplingParams, options: ParseOptions
-    ) -> bool:
-        """Returns whether a reply needs a grammar. Contradictory settings raise InputError."""
-        return _needs_grammar(self._format.open_turn(prompt_token_ids, options), params, options)
 
     def describe(
         self,
@@ -59,7 +45,10 @@ class StructuredOutputManager:
         options: ParseOptions,
         cache_scope: bytes = b"",
     ) -> GrammarSpec | None:
-        """Returns what is to be compiled for a reply, or None if the reply is free."""
+        """Returns what is to be compiled for a reply, or None if the reply is free.
+
+        Settings that contradict a grammar raise InputError.
+        """
         turn = self._format.open_turn(prompt_token_ids, options)
         if not _needs_grammar(turn, params, options):
             return None

@@ -82,10 +82,6 @@ class HarmonyFormat(ReplyFormat):
             marker_ids[marker] = token_id
         return cls(tokenizer, marker_ids)
 
-    @classmethod
-    def of(cls, tokenizer: tokenizers.Tokenizer) -> Self | None:  # TRANSITIONAL
-        return cls.detect(tokenizer, "")
-
     def eos_token_ids(self, configured: frozenset[int]) -> frozenset[int]:
         """Returns the tokens that end a turn.
 
@@ -97,14 +93,14 @@ class HarmonyFormat(ReplyFormat):
     def open_turn(self, prompt_token_ids: Sequence[int], options: ParseOptions) -> Turn | None:
         if options.style == "plain":
             return None
-        open_message = self.open_message(prompt_token_ids)
+        open_message = self._find_open_message(prompt_token_ids)
         if open_message is None:
             # A chat template of the user's need not write harmony.
             return HermesFormat(self.tokenizer).open_turn(prompt_token_ids, options)
         ends_in_start = prompt_token_ids[-1] == self.marker_ids["start"]
         return _HarmonyTurn(self, options, open_message, ends_in_start)
 
-    def open_message(self, prompt: Sequence[int]) -> Sequence[int] | None:
+    def _find_open_message(self, prompt: Sequence[int]) -> Sequence[int] | None:
         """Returns the tokens of the assistant's message that a prompt ends in.
 
         There are none if it ends between messages. None means that what follows is not the
@@ -430,4 +426,3 @@ def _is_start_of_field(section: _HeaderSection, rest: str) -> bool:
 
 
 FORMAT = HarmonyFormat
-Harmony = HarmonyFormat  # TRANSITIONAL

@@ -538,12 +538,3 @@ class _HeldCalls:
 
 
 FORMAT = HermesFormat
-
-
-class Qwen(NamedTuple):  # TRANSITIONAL
-    think: TagPair | None
-    call: TagPair | None
-
-    @classmethod
-    def of(cls, tokenizer: tokenizers.Tokenizer) -> "Qwen":
-        return cls(_find_tags(tokenizer, "think"), _find_tags(tokenizer, "tool_call"))
