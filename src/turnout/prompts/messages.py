@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from turnout import validation
 from turnout.errors import InputError
-from turnout.multimodal.urls import read_base64, read_url
+from turnout.multimodal.io import read_base64, read_url
 from turnout.outputs.request_output import ToolCall
 from turnout.prompts.conversation import (
     REASONING_KEYS,
