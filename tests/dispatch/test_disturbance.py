@@ -227,6 +227,24 @@ def test_disturbed_ceilings_are_not_kept_and_no_kernel_is_faster_than_its_floor(
     assert timings["reference"].floor_us == timings["reference"].median_us
 
 
+def test_a_call_that_is_too_slow_to_repeat_is_timed_once_and_only_if_it_is_quiet(monkeypatch):
+    losses = iter([0, 0.6, 0])  # of the ceilings, and then of each warm call
+    ceilings = Ceilings(bytes_per_second=1e12, flops_per_second=1e12, launch_us=1)
+    seconds = Mock(return_value=0.5)
+    monkeypatch.setattr(Monitor, "watch", lambda _, timing: (timing(), Disturbance(next(losses))))
+    monkeypatch.setattr(benchmark, "measure_ceilings", Mock(return_value=ceilings))
+    monkeypatch.setattr(Device, "seconds", seconds)
+    bench = benchmark.KernelBenchmark(CPU, lambda provider: None, MAX_LOST_FRACTION)
+    kernels = [norm_plan().choices[0].kernel]
+    with pytest.raises(benchmark.DisturbedError):
+        bench.run(kernels, SPEC, 1)
+
+    seconds.reset_mock()
+    timings, _ = bench.run(kernels, SPEC, 1)
+    assert timings["reference"].median_us == 0.5e6
+    assert seconds.call_count == 2, "a cold call and a warm one"
+
+
 def test_cpu_kernels_are_timed_on_every_thread_whatever_load_came_before(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.setattr("turnout.ops.cpu.threads.time", SimpleNamespace(monotonic=lambda: 0.0))

@@ -4,6 +4,7 @@ import gc
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -19,7 +20,7 @@ from turnout.engine.precision import choose_precision
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.cpu_graph import find_tensors
-from turnout.platforms.device import Device
+from turnout.platforms.device import Accelerator, Device
 from turnout.platforms.presets import PRESETS
 
 
@@ -122,6 +123,22 @@ def test_unified_memory_is_what_the_host_has_available(
     chip = dict(major=12, minor=1, multi_processor_count=48, is_integrated=integrated)
     device = open_fake_gpu(monkeypatch, torch.cuda, **chip)
     assert (device.platform.memory, device.free_memory()) == (total * GIB, free * GIB)
+
+
+def test_an_accelerator_uploads_arrays_in_one_buffer_with_each_aligned(monkeypatch):
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, pin_memory: empty(size, dtype=dtype))
+    arrays = {
+        "flags": np.array([True, False, True]),
+        "none": np.zeros((0, 4), np.int32),
+        "strided": np.arange(10).reshape(2, 5).T,
+        "floats": np.ones(4, np.float32),
+    }
+    tensors = Accelerator(PRESETS["h100"], "cpu").upload(arrays)
+    for name, array in arrays.items():
+        torch.testing.assert_close(tensors[name], torch.from_numpy(array))
+        assert tensors[name].data_ptr() % 16 == 0
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors.values()}) == 1
 
 
 class NoFloat64(TorchFunctionMode):

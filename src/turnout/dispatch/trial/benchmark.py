@@ -4,7 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,6 +37,12 @@ _MAX_SECONDS = 0.25  # after which no more rounds than the minimum are run
 _CLEAR_LEAD = 1.5  # a ratio of times that more rounds would not overturn
 
 _InputsByLayout = dict[Layout | None, list[tuple[Any, ...]]]
+
+
+class _WarmCall(NamedTuple):
+    seconds: float
+    disturbance: Disturbance = Disturbance()
+    is_only_timing: bool = False  # the call is too slow to repeat
 
 
 class DisturbedError(Exception):
@@ -82,13 +88,13 @@ class KernelBenchmark:
         disturbances = []
         for kernel in kernels:
             calls = self._make_calls(kernel, spec, tokens, inputs)
-            seconds, disturbance = self._time_one_call(calls)
-            if disturbance is not None:
-                self._require_quiet(disturbance)
-                disturbances.append(disturbance)
-                timings[kernel.provider] = Timing(1e6 * seconds, spread=0.0)
+            warm_call = self._time_warm_call(calls)
+            if warm_call.is_only_timing:
+                self._require_quiet(warm_call.disturbance)
+                disturbances.append(warm_call.disturbance)
+                timings[kernel.provider] = Timing(1e6 * warm_call.seconds, spread=0.0)
             else:
-                timers[kernel.provider] = self._make_timer(kernel, calls, seconds)
+                timers[kernel.provider] = self._make_timer(kernel, calls, warm_call.seconds)
 
         if timers:
             run_rounds = functools.partial(self._run_rounds, timers, dict(timings))
@@ -122,16 +128,13 @@ class KernelBenchmark:
         function = kernel.bind(spec, self._device)
         return [functools.partial(function, *arguments) for arguments in inputs[kernel.layout]]
 
-    def _time_one_call(self, calls: list[Call]) -> tuple[float, Disturbance | None]:
-        """Returns the seconds of one warm call.
-
-        A call that is too slow to repeat has no other timing, so its disturbance is returned too.
-        """
-        cold_seconds = self._device.seconds(calls[0])  # loads the kernel's code
+    def _time_warm_call(self, calls: list[Call]) -> _WarmCall:
+        """Makes one call to load the kernel's code, and times the next."""
+        cold_seconds = self._device.seconds(calls[0])
         if cold_seconds <= _SLOW_CALL_SECONDS:
-            return unpreempted_seconds(self._device, calls[-1]), None
+            return _WarmCall(unpreempted_seconds(self._device, calls[-1]))
         seconds, disturbance = self._monitor.watch(lambda: self._device.seconds(calls[-1]))
-        return seconds, disturbance if seconds > _SLOW_CALL_SECONDS else None
+        return _WarmCall(seconds, disturbance, is_only_timing=seconds > _SLOW_CALL_SECONDS)
 
     def _make_timer(self, kernel: Kernel, calls: list[Call], seconds_per_call: float) -> Timer:
         num_calls = min(calls_within(_ROUND_SECONDS, seconds_per_call), _MAX_CALLS_PER_ROUND)
