@@ -5,7 +5,6 @@ raises InputError with a message that names it. pydantic is not used here, becau
 would more than triple the time of `import turnout`.
 """
 
-import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
@@ -64,25 +63,6 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     raise InputError(
         f"{name} {short_repr(value)} is not supported; Turnout supports {', '.join(choices)}"
     )
-
-
-def without_effect(
-    arguments: Mapping[str, object],
-    accepted: Mapping[str, Collection[object]],
-    known: Collection[str] = (),
-) -> None:
-    """TRANSITIONAL: call config.vllm_compat.check_arguments."""
-    for name, value in arguments.items():
-        if name in accepted and value is not None and value not in accepted[name]:
-            raise InputError(
-                f"{name}={short_repr(value)} is not supported; only {next(iter(accepted[name]))!r} is"
-            )
-        if name not in accepted and name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            raise InputError(
-                f"{name} is not a setting of Turnout"
-                + (f"; did you mean {close[0]}?" if close else "")
-            )
 
 
 def listed(items: Iterable[object], conjunction: str = "and") -> str:

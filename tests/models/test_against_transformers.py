@@ -19,7 +19,7 @@ from tests.support.engines import (
     turn,
 )
 from tests.support.oracle import Oracle
-from tests.support.tiny import FAMILIES, VISION_FAMILIES
+from tests.support.tiny import FAMILIES, VISION_FAMILIES, VL_PLACEHOLDERS
 from turnout.checkpoint.files import ModelFiles
 
 GPU = torch.cuda.is_available()
@@ -38,7 +38,7 @@ VARIANTS = {
 SMALLEST = dict(
     num_hidden_layers=2,
     hidden_size=64,
-    intermediate_size=64,
+    intermediate_size=96,  # gate_up_proj is then wide enough for the matrix kernel.
     num_attention_heads=2,
     num_key_value_heads=1,
     vision_sizes=dict(size=32, inner=32, depth=1, deepstack_blocks=[0]),
@@ -90,15 +90,16 @@ def test_greedy_tokens_and_logprobs(tiny, oracle_for, name):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
 def test_a_whole_model_through_triton(tiny, family):
-    """A prefill and a decode, which without a GPU run in Triton's interpreter."""
+    """A prefill and two decodes, which without a GPU run in Triton's interpreter."""
     pytest.importorskip("triton")
     folder = tiny(family, **SMALLEST)
     images = PICTURES[2:] if family == "qwen3_vl" else []
+    text = VL_PLACEHOLDERS["image"] + "Hi" if images else "Hello"
     llm = small_llm(folder, kernels="triton", enforce_eager=not GPU)
     assert ops_on_triton(llm) >= {"linear", "rope", "attention", "norm", "sampling"}
     assert ("vision_attention" in ops_on_triton(llm)) == bool(images)
-    (output,) = llm.chat(turn("Hi", images), greedy(2))
-    assert_same(output, Oracle(folder).greedy("Hi", images, count=2))
+    (output,) = llm.generate(dict(prompt=text, multi_modal_data=dict(image=images)), greedy(3))
+    assert_same(output, Oracle(folder).greedy(text, images, count=3, raw=True))
 
 
 @pytest.mark.parametrize(

@@ -81,11 +81,6 @@ class RopeConfig:
         )
 
 
-def read_rope(config: Mapping[str, Any], head_dim: int, max_length: int) -> RopeConfig:
-    """TRANSITIONAL: call RopeConfig.from_parameters."""
-    return RopeConfig.from_parameters(config["rope_parameters"], head_dim, max_length)
-
-
 def rope_type(parameters: Mapping[str, Any]) -> Any:
     """Returns the type that `rope_parameters` name, under its new key or its old one."""
     return parameters.get("rope_type", parameters.get("type", "default"))

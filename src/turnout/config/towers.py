@@ -15,14 +15,6 @@ class BlockConfig:
     num_heads: int
     activation: str | None  # None for a gated MLP, which always uses SiLU
 
-    @property
-    def size(self) -> int:  # TRANSITIONAL
-        return self.hidden_size
-
-    @property
-    def inner(self) -> int:  # TRANSITIONAL
-        return self.intermediate_size
-
 
 @dataclass(frozen=True)
 class Normalization:
@@ -49,10 +41,6 @@ class VideoConfig:
     min_frames: int
     max_frames: int
     samples_arrays: bool  # By default, frames that come already decoded are sampled too.
-
-    @property
-    def design(self) -> VideoSpec:  # TRANSITIONAL
-        return self.spec
 
 
 @dataclass(frozen=True)

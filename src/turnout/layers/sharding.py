@@ -43,10 +43,6 @@ class Shard:
         """The size without the padding."""
         return self.stop - self.start
 
-    @property
-    def width(self) -> int:  # TRANSITIONAL
-        return self.padded_size
-
     def times(self, unit: int) -> "Shard":
         """Converts a shard of heads or blocks, each of `unit` elements, to a shard of elements."""
         return Shard(

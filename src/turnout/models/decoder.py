@@ -104,10 +104,6 @@ class Decoder:
         self.num_heads = self.layers[0].self_attn.num_heads  # on this rank
         self.head_dim = config.head_dim
 
-    @property
-    def table(self) -> torch.Tensor:  # TRANSITIONAL
-        return self.embed_tokens.weight
-
     def __call__(self, batch: Batch, kv_caches: list[KVCache]) -> torch.Tensor:
         """Returns the final hidden states of the rows in `batch.logits_indices`, or of all rows."""
         hidden_states = self.embed_tokens(batch.token_ids)
