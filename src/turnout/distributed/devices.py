@@ -21,7 +21,8 @@ def detect_for(rank_info: RankInfo, device: str, libraries: Iterable[str]) -> Pl
     try:
         return detect(f"{platform.backend}:{rank_info.local_rank}", libraries)
     except ValueError:
-        # Either a launcher shows this rank only its own device, or `devices_found` finds too few.
+        # Either a launcher shows this rank only its own device, or the machine has too few,
+        # which `devices_found` reports.
         return platform
 
 

@@ -1,7 +1,6 @@
 """The HTTP process's handle on the engine's process: starts it, waits for its model, ends it."""
 
 import logging
-import socket
 from collections.abc import Callable
 
 from turnout.config.engine import EngineConfig
@@ -20,33 +19,30 @@ class EngineProcess:
     _channel: AsyncChannel  # set by `connect`
 
     def __init__(self, config: EngineConfig) -> None:
-        self.has_ranks = config.tensor_parallel_size > 1
-        self.quitting = False
+        self._has_workers = config.tensor_parallel_size > 1
+        self._quit_requested = False
         self._child = ChildProcess("turnout.server.engine_main")
         self._child.channel.send(ipc.Start(config, logger.getEffectiveLevel()))
 
     @property
     def name(self) -> str:
         """What an error message calls the process."""
-        if self.has_ranks:
+        if self._has_workers:
             return str(RankProcess.here(0, self._child.pid))
         return "the engine's process"
-
-    @property
-    def channel(self) -> socket.socket:
-        return self._child.channel._socket
 
     def wait_until_ready(self, progress: Callable[[str, float], None]) -> ipc.Ready:
         """Relays the engine's progress and logs until it is ready, or raises RuntimeError."""
         # Other ranks would wait for ever for an engine that has frozen.
-        timeout = STARTUP_TIMEOUT if self.has_ranks else None
+        timeout = STARTUP_TIMEOUT if self._has_workers else None
         while True:
             try:
                 message = self._child.channel.receive(timeout)
             except ChannelClosed:
                 raise RuntimeError(self.exit_reason()) from None
             except TimeoutError:
-                raise RuntimeError(self.silence(STARTUP_TIMEOUT)) from None
+                symptom = f"it has not answered for {STARTUP_TIMEOUT:g} s"
+                raise RuntimeError(f"{self.name} hangs: {symptom}") from None
             match message:
                 case ipc.Ready():
                     return message
@@ -64,19 +60,16 @@ class EngineProcess:
 
     def request_quit(self) -> None:
         """Asks the engine to end its workers, which must not take its exit for a death."""
-        if self.has_ranks:
+        if self._has_workers:
             self._channel.send(ipc.Quit())
-            self.quitting = True
+            self._quit_requested = True
 
     def exit_reason(self) -> str:
         """Returns the error message for an engine that has closed its channel."""
         return f"{self.name} died ({self._child.exit_status()})"
 
-    def silence(self, seconds: float) -> str:
-        return f"{self.name} hangs: it has not answered for {seconds:g} s"
-
     def close(self) -> None:
         """Kills the process, after a short wait if it has been asked to quit."""
-        if self.quitting:
+        if self._quit_requested:
             self._child.join(_QUIT_TIMEOUT)
         self._child.close()

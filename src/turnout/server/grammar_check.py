@@ -10,13 +10,12 @@ import signal
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from turnout.errors import InputError
 from turnout.process.channel import AsyncChannel, Channel, ChannelClosed
 from turnout.process.child import ChildProcess, ExitStatus, close_all
 from turnout.process.parent import connect_to_parent
-from turnout.server import ipc
 from turnout.server.errors import ApiError
 from turnout.structured_output.compiler import Compiler, GrammarSpec
 from turnout.structured_output.manager import StructuredOutputManager
@@ -49,24 +48,15 @@ class GrammarCheck:
     A `GrammarSpec` includes its cache scope, so tenants never share a result.
     """
 
-    def __init__(self, grammars: Any, *rest: Any) -> None:  # TRANSITIONAL
-        self._grammars = StructuredOutputManager(grammars, *rest) if rest else grammars
-        self._pool = _CheckerPool(self._grammars)
+    def __init__(self, grammars: StructuredOutputManager) -> None:
+        self._pool = _CheckerPool(grammars)
         self._results: OrderedDict[GrammarSpec, _CheckResult] = OrderedDict()  # oldest use first
         self._pending: dict[GrammarSpec, _PendingCheck] = {}
+        # The event loop refers to its tasks only weakly.
         self._running: set[asyncio.Task[_CheckResult]] = set()
 
-    async def check(self, spec: GrammarSpec | ipc.EngineRequest) -> None:
+    async def check(self, spec: GrammarSpec) -> None:
         """Raises ApiError if the grammar cannot be enforced."""
-        if not isinstance(spec, GrammarSpec):
-            prompt, params, reading, constrained = spec
-            if not constrained:
-                return
-            described = await asyncio.to_thread(
-                self._grammars.describe, prompt.token_ids, params, reading, prompt.cache_scope
-            )
-            assert described
-            spec = described
         result = self._results.get(spec)
         if result is None:
             result = await self._join_check(spec)
@@ -96,6 +86,7 @@ class GrammarCheck:
                 del self._pending[spec]
 
     async def _run_check(self, spec: GrammarSpec) -> _CheckResult:
+        """Checks the grammar once a process is free. Only the wait can be cancelled."""
         checker = await self._pool.acquire()
         # Even if every client leaves, the process's answer must be read before its next one.
         running = asyncio.create_task(self._check_with(checker, spec))
@@ -103,7 +94,8 @@ class GrammarCheck:
         running.add_done_callback(self._running.discard)
         return await asyncio.shield(running)
 
-    async def _check_with(self, checker: "_Checker", spec: GrammarSpec) -> _CheckResult:
+    async def _check_with(self, checker: "_CheckerHandle", spec: GrammarSpec) -> _CheckResult:
+        """Runs one check, hands the checker back to the pool, and caches the result."""
         try:
             result = await checker.check(spec)
         except ChannelClosed:
@@ -125,7 +117,7 @@ def _result_of_death(status: ExitStatus) -> _CheckResult:
     return _CheckResult(refusal, cacheable=timed_out)
 
 
-class _Checker:
+class _CheckerHandle:
     """The server's handle on one checker process, which compiles one grammar at a time."""
 
     _channel: AsyncChannel  # set by `connect`
@@ -153,12 +145,12 @@ class _CheckerPool:
 
     def __init__(self, grammars: StructuredOutputManager) -> None:
         self._grammars = grammars
-        self._checkers: set[_Checker] = set()
-        self._idle: asyncio.Queue[_Checker] = asyncio.Queue()
+        self._checkers: set[_CheckerHandle] = set()
+        self._idle: asyncio.Queue[_CheckerHandle] = asyncio.Queue()
         self._acquire_lock = asyncio.Lock()  # serves requests in their order of arrival
         self._starting: asyncio.Task[None] | None = None
 
-    async def acquire(self) -> _Checker:
+    async def acquire(self) -> _CheckerHandle:
         """Returns an idle checker, which must be given to `release` or `remove` afterwards."""
         async with self._acquire_lock:
             if not self._checkers:
@@ -174,10 +166,10 @@ class _CheckerPool:
                     return checker
                 self.remove(checker)
 
-    def release(self, checker: _Checker) -> None:
+    def release(self, checker: _CheckerHandle) -> None:
         self._idle.put_nowait(checker)
 
-    def remove(self, checker: _Checker) -> ExitStatus:
+    def remove(self, checker: _CheckerHandle) -> ExitStatus:
         """Forgets a checker that has died, and returns how it died."""
         self._checkers.discard(checker)
         checker.disconnect()
@@ -196,11 +188,11 @@ class _CheckerPool:
             self._starting = None
             last_start.result()
         if len(self._checkers) < MAX_PROCESSES:
-            checker = _Checker()
+            checker = _CheckerHandle()
             self._checkers.add(checker)
             self._starting = asyncio.create_task(self._connect(checker))
 
-    async def _connect(self, checker: _Checker) -> None:
+    async def _connect(self, checker: _CheckerHandle) -> None:
         try:
             await checker.connect(self._grammars.special_tokens)
         except ChannelClosed:

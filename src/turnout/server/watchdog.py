@@ -48,8 +48,6 @@ class EngineWatchdog:
             self._since_progress.reset()
             self._cpu_seconds_at_progress = message.cpu_seconds
 
-    heard = record
-
     def tick(self, seconds: float) -> None:
         """Counts the seconds that have passed since the last call."""
         self._since_message.tick(seconds)
@@ -73,6 +71,3 @@ class EngineWatchdog:
         if self._is_computing and cpu_seconds_used < heartbeat.allowed_cpu_seconds:
             return False
         return self._since_progress.expired
-
-
-Watchdog = EngineWatchdog
