@@ -105,9 +105,10 @@ def close_all(children: Iterable[ChildProcess]) -> None:
 def _spawn(
     module: str,
     channel_fd: int,
-    output: IO[bytes] | int = _STDERR,
-    default_env: Mapping[str, str] | None = None,
+    output: IO[bytes] | int,
+    default_env: Mapping[str, str] | None,
 ) -> "subprocess.Popen[bytes]":
+    """Starts the module, whose only argument is the file descriptor of its end of the channel."""
     environment = {
         **pool_size_variables(),
         **(default_env or {}),
