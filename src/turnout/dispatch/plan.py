@@ -48,11 +48,6 @@ class Plan:
             choices += select_kernels(candidates, self.verdicts, self.refused_layouts)
         object.__setattr__(self, "choices", tuple(choices))
 
-    @property
-    def contests(self) -> Sequence[Candidates]:
-        """Deprecated: use `candidates`."""
-        return self.candidates
-
     @cached_property
     def key(self) -> str:
         """A hash of the choices and of the code and device that they run on.
