@@ -1,10 +1,10 @@
-"""Whether `turnout bench compare` can be trusted on this machine, by the real clock.
+"""Measures whether `turnout bench compare` can be trusted on this machine, by the real clock.
 
-    python benchmarks/calibration.py MODEL [--same 10] [--planted 3] [--minutes M] [the flags of bench compare]
+    python benchmarks/calibration.py MODEL [--same 10] [--planted 3] [--minutes M] [FLAGS]
 
-It compares a setting with itself, and then with a copy that wastes time in its steps. Every comparison starts its own
-engines, so starts take most of the time: a small model and --starts 3 shorten it most. The last line printed is RESULT
-and a JSON object.
+FLAGS are those of `bench compare`. It compares a setting with itself, and then with a copy that
+wastes time in its steps. Every comparison starts its own engines, so starts take most of the time:
+a small model and --starts 3 shorten it most. The last line printed is RESULT and a JSON object.
 """
 
 import argparse
@@ -14,29 +14,32 @@ import time
 
 from turnout.bench.compare.comparison import DEFAULT_PLAN, Comparison
 from turnout.bench.compare.intervals import NO_DIFFERENCE, SLOWER
+from turnout.bench.compare.report import describe_interval
 from turnout.cli.bench_compare import add_comparison_flags, comparison_arguments
 
 
-def slow_down(engine, share):
-    """Make an engine's steps take `share` longer.
+def slow_down(engine, fraction):
+    """Makes an engine's steps take longer by a fraction.
 
-    Overlap would hide a short wait behind the device's work, so there the waits are saved up for the steps that give
-    first tokens and for the last. One step's work still hides, which makes the slowdown a little less than `share`.
+    Overlap would hide a short wait behind the device's work, so there the waits are saved up for
+    the steps that give first tokens, and for the last step. One step's work still hides, which
+    makes the slowdown a little less than the fraction.
     """
-    step, owed = engine.step, 0.0
+    step = engine.step
+    delay = 0.0
 
     def slow_step():
-        nonlocal owed
+        nonlocal delay
         start = time.perf_counter()
         events = step()
         now = time.perf_counter()
-        owed += share * (now - start)
-        if not (engine.overlap and engine.has_work) or any(
-            event.num_cached_tokens is not None for event in events
-        ):
-            while time.perf_counter() < now + owed:  # a sleep would overshoot
+        delay += fraction * (now - start)
+        is_hidden = engine.overlap and engine.has_work
+        gives_first_token = any(event.num_cached_tokens is not None for event in events)
+        if gives_first_token or not is_hidden:
+            while time.perf_counter() < now + delay:  # a sleep would overshoot
                 pass
-            owed = 0.0
+            delay = 0.0
         return events
 
     engine.step = slow_step
@@ -52,6 +55,11 @@ class Planted(Comparison):
         return engine
 
 
+def count(reports, holds):
+    """Returns in how many reports a condition holds for every metric."""
+    return sum(all(map(holds, report["metrics"].values())) for report in reports)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
@@ -64,43 +72,38 @@ def main(argv=None):
         "--minutes", type=float, default=math.inf, help="begin no comparison after this long"
     )
     add_comparison_flags(parser)
-    arguments, began = parser.parse_args(argv), time.perf_counter()
+    arguments = parser.parse_args(argv)
+    start = time.perf_counter()
     comparison = Planted(
         a=arguments.setting, b=arguments.setting, **comparison_arguments(arguments)
     )
+
+    # The two kinds are mixed evenly, so that both meet the same disturbances and deadline.
     counts = {"same": arguments.same, "planted": arguments.planted}
-    reports = {kind: [] for kind in counts}
-    # Mixed evenly, so that both kinds meet the same disturbances and the same deadline.
-    for _, kind in sorted(
-        (index / count, kind) for kind, count in counts.items() for index in range(count)
-    ):
-        if time.perf_counter() - began > arguments.minutes * 60:
+    order = [(index / total, kind) for kind, total in counts.items() for index in range(total)]
+    reports = {"same": [], "planted": []}
+    for _, kind in sorted(order):
+        if time.perf_counter() - start > arguments.minutes * 60:
             break
         comparison.slowdown = arguments.slowdown if kind == "planted" else 0
-        reports[kind].append(report := comparison.run(lambda phase, done: None))
-        ratios = (
-            f"{name} {each['ratio']:.3f} ({report.interval(each)})"
-            for name, each in report["metrics"].items()
-        )
-        print(
-            f"{time.perf_counter() - began:4.0f} s  {kind:7}",
-            *ratios,
-            report["verdict"],
-            sep="  ",
-            flush=True,
-        )
-    same, planted = reports.values()
+        report = comparison.run(lambda phase, done: None)
+        reports[kind].append(report)
+        ratios = [
+            f"{name} {metric['ratio']:.3f} ({describe_interval(metric)})"
+            for name, metric in report["metrics"].items()
+        ]
+        elapsed = time.perf_counter() - start
+        print(f"{elapsed:4.0f} s  {kind:7}", *ratios, report["verdict"], sep="  ", flush=True)
+
+    same = reports["same"]
+    planted = reports["planted"]
     result = {
         "same": len(same),
-        "no_difference": sum(each["verdict"] == NO_DIFFERENCE for each in same),
-        "intervals_hold_1": sum(
-            all(m["low"] <= 1 <= m["high"] for m in each["metrics"].values()) for each in same
-        ),
+        "no_difference": sum(report["verdict"] == NO_DIFFERENCE for report in same),
+        "intervals_hold_1": count(same, lambda metric: metric["low"] <= 1 <= metric["high"]),
         "planted": len(planted),
-        "slower": sum(each["verdict"] == SLOWER for each in planted),
-        "slower_by_every_metric": sum(
-            all(m["verdict"] == SLOWER for m in e["metrics"].values()) for e in planted
-        ),
+        "slower": sum(report["verdict"] == SLOWER for report in planted),
+        "slower_by_every_metric": count(planted, lambda metric: metric["verdict"] == SLOWER),
     }
     print("RESULT", json.dumps(result))
 

@@ -1,26 +1,26 @@
-"""The host's time for each decode step, which a GPU's must exceed for overlap to hide it.
+"""Measures the host's time for each decode step, which a GPU's must exceed for overlap to hide it.
 
-    python host.py MODEL_DIR      any small model: only its tokenizer and its kinds of layers matter
+    python benchmarks/host.py MODEL_DIR
 
-Requests go through `LLM.generate` to a runner that computes nothing, so uploads and launches are not included. The last
+Any small model will do: only its tokenizer and its kinds of layers matter. Requests go through
+`LLM.generate` to a runner that computes nothing, so uploads and launches are not included. The last
 line printed is RESULT and a JSON object, in milliseconds of processor time.
 """
 
 import json
 import sys
 import time
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 
 from turnout import LLM, SamplingParams
-from turnout.bench.engine.caller import prompt_tokens
-from turnout.engine.core import EngineCore
+from turnout.bench.engine.runner import prompt_tokens
 from turnout.engine.kv_cache.manager import KVCacheManager
+from turnout.engine.sampler import SamplerOutput
 from turnout.engine.scheduler import Scheduler
 
-STEPS, BLOCKS = 256, 1 << 16
+NUM_STEPS = 256
+NUM_BLOCKS = 1 << 16
 SETTINGS = {
     "greedy": dict(temperature=0, detokenize=False),
     "sampled, with text and a stop string": dict(
@@ -30,17 +30,19 @@ SETTINGS = {
 
 
 class IdleRunner:
-    device = SimpleNamespace(current=nullcontext)
+    """Computes nothing, and samples tokens at random."""
 
-    def __init__(self, draw):
-        self.draw = draw
+    num_mrope_axes = 0
 
-    def forward(self, step):
+    def __init__(self, random_tokens):
+        self.random_tokens = random_tokens
+
+    def execute_model(self, inputs):
         pass
 
-    def sample(self, hidden, step, masks):
-        results = {"tokens": self.draw(len(step.arrays.get("sample_from", ())))}
-        return lambda: results
+    def sample_tokens(self, metadata):
+        token_ids = self.random_tokens(len(metadata.rows.req_indices) if metadata.rows else 0)
+        return lambda: SamplerOutput(token_ids, [], [])
 
     def reset(self):
         pass
@@ -50,38 +52,35 @@ def main():
     llm = LLM(
         sys.argv[1], load_format="dummy", device="cpu", trial=False, max_num_batched_tokens=8192
     )
-    llm_engine, rng = llm._engine, np.random.default_rng(0)
-    tokens = np.array(prompt_tokens(llm_engine.setup.model))
+    engine = llm._engine
+    rng = np.random.default_rng(0)
+    vocabulary = np.array(prompt_tokens(engine.setup.model))
 
-    def draw(*shape):
-        return tokens[rng.integers(len(tokens), size=shape)]
+    def random_tokens(*shape):
+        return vocabulary[rng.integers(len(vocabulary), size=shape)].tolist()
 
-    def new_scheduler():
-        return Scheduler(
-            KVCacheManager(llm_engine.memory.layout, BLOCKS, prefix_caching=True), max_seqs=256
-        )
+    def best_seconds(batch, length, params):
+        seconds = []
+        for _ in range(3):
+            prompts = random_tokens(batch, length)
+            start = time.process_time()
+            llm.generate(prompts, params, use_tqdm=False)
+            seconds.append(time.process_time() - start)
+        return min(seconds)
 
-    def seconds(batch, length, reply, settings):
-        prompts, params = (
-            draw(batch, length).tolist(),
-            SamplingParams(max_tokens=reply, ignore_eos=True, **settings),
-        )
-        start = time.process_time()
-        llm.generate(prompts, params, use_tqdm=False)
-        return time.process_time() - start
+    kv_cache = KVCacheManager(engine.memory.kv_cache_spec, NUM_BLOCKS, enable_prefix_caching=True)
+    engine.core.scheduler = Scheduler(kv_cache, max_num_seqs=256)
+    engine.core.runner = IdleRunner(random_tokens)
+    engine.core.overlap = True
 
-    llm_engine.core = EngineCore(
-        llm_engine.admission, new_scheduler, IdleRunner(draw), axes=1, overlap=True
-    )
     result = {}
     for batch, length in ((64, 512), (256, 512), (64, 4000)):
         for name, settings in SETTINGS.items():
-            whole, first = (
-                min(seconds(batch, length, n, settings) for _ in range(3)) for n in (STEPS + 1, 1)
-            )
-            result[f"batch {batch} after {length} tokens, {name}"] = round(
-                (whole - first) / STEPS * 1e3, 2
-            )
+            whole = SamplingParams(max_tokens=NUM_STEPS + 1, ignore_eos=True, **settings)
+            first = SamplingParams(max_tokens=1, ignore_eos=True, **settings)
+            seconds = best_seconds(batch, length, whole) - best_seconds(batch, length, first)
+            label = f"batch {batch} after {length} tokens, {name}"
+            result[label] = round(seconds / NUM_STEPS * 1e3, 2)
     print("RESULT", json.dumps(result))
 
 

@@ -8,7 +8,6 @@ import pytest
 from tests.support.engines import assert_drained, engine_of, small_llm, turn
 from turnout import LLM, SamplingParams, StructuredOutputsParams
 from turnout.outputs.parse_options import ParseOptions, Tool
-from turnout.outputs.processor import RequestState
 
 SCHEMA = {
     "type": "object",
@@ -30,23 +29,21 @@ def sampling(structured=None, **settings):
 def closing(llm):
     """A bias that ends a random model's reasoning soon."""
     ids = map(llm.get_tokenizer().backend.token_to_id, ("</think>", "<|end|>"))
-    return {token: 6 for token in ids if token is not None} | {
-        ord("a"): -100
-    }  # and begins no other "analysis"
+    bias = {token: 6 for token in ids if token is not None}
+    return bias | {ord("a"): -100}  # and begins no other "analysis"
 
 
-def run(llm, prompt, params, reading):
-    llm_engine = llm._engine
-    llm_engine.core.add_request(
-        "r", prompt, params, llm_engine.grammars.compile(prompt.token_ids, params, reading)
+def run(llm, prompt, params, options):
+    """Returns a request's completions, parsed as the server would parse them."""
+    engine = llm._engine
+    new_mask = engine.grammars.compile(prompt.token_ids, params, options)
+    engine.core.add_request("r", prompt, params, new_mask)
+    output = engine.output_processor.add_request(
+        "r", prompt.text, prompt.token_ids, params, options
     )
-    reply = RequestState(
-        "r", prompt.text, prompt.token_ids, params, llm_engine.tokenizer.backend, reading
-    )
-    while llm_engine.core.has_work:
-        for event in llm_engine.core.step():
-            reply.add(event)
-    return reply.output.outputs
+    while engine.core.has_work:
+        engine.step()
+    return output.outputs
 
 
 @pytest.fixture(scope="module", params=["qwen3", "gpt_oss", "llama"])
@@ -65,14 +62,18 @@ def test_each_completion_of_an_offline_call_fits_the_schema(llm):
 
 def test_a_named_call_follows_free_reasoning(llm):
     llm_engine = llm._engine
-    opening = "<|channel|>analysis<|message|>" if llm_engine.harmony else "<think>\n"
-    thinks = llm_engine.harmony or llm_engine.tokenizer.backend.token_to_id("<think>")
+    opening = (
+        "<|channel|>analysis<|message|>" if llm_engine.reply_format.parses_offline else "<think>\n"
+    )
+    thinks = llm_engine.reply_format.parses_offline or llm_engine.tokenizer.backend.token_to_id(
+        "<think>"
+    )
     text = llm_engine.tokenizer.apply_chat_template(
         turn("Hi"), tokenize=False, add_generation_prompt=True
     )
     prompt = llm_engine.prompts.build(text + (opening if thinks else ""))
-    reading = ParseOptions("chat", (Tool("pick", SCHEMA),), must_call=True, parallel_calls=False)
-    completions = run(llm, prompt, sampling(n=3, logit_bias=closing(llm)), reading)
+    options = ParseOptions("chat", (Tool("pick", SCHEMA),), must_call=True, parallel_calls=False)
+    completions = run(llm, prompt, sampling(n=3, logit_bias=closing(llm)), options)
     for completion in completions:
         (call,) = completion.tool_calls
         assert (call.name, completion.text, completion.finish_reason) == ("pick", "", "stop")
@@ -132,9 +133,9 @@ def test_a_trained_model_fills_a_schema_and_a_required_call():
         question, sampling(dict(json=schema | {"type": "object"}), temperature=0, max_tokens=40)
     )
     assert json.loads(output.outputs[0].text) == {"capital": "Paris"}
-    reading = ParseOptions("chat", (Tool("answer", schema),), must_call=True)
+    options = ParseOptions("chat", (Tool("answer", schema),), must_call=True)
     (completion,) = run(
-        llm, llm._engine.prompts.chat(question), sampling(temperature=0, max_tokens=40), reading
+        llm, llm._engine.prompts.chat(question), sampling(temperature=0, max_tokens=40), options
     )
     assert [(call.name, json.loads(call.arguments)) for call in completion.tool_calls] == [
         ("answer", {"capital": "Paris"})

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from turnout.dispatch.layout import Layout
+from turnout.dispatch.layout import UnsupportedLayoutError
 from turnout.dispatch.op import Function, Op
 from turnout.distributed.group import Group
 from turnout.engine.setup import Model, ModelSetup, build_model
@@ -15,15 +15,6 @@ from turnout.models import loader
 from turnout.platforms.device import Device
 
 logger = logging.getLogger(__name__)
-
-
-class UnsupportedLayoutError(Exception):
-    """A kernel's weight layout cannot represent this checkpoint's values."""
-
-    def __init__(self, layout: Layout, reason: str) -> None:
-        super().__init__(f"the {layout.name} layout {reason}")
-        self.layout = layout
-        self.reason = reason
 
 
 def find_weights(setup: ModelSetup) -> list[Path]:
@@ -83,7 +74,7 @@ def load_model(
             model = _load_weights(setup, files, device, group, progress)
         except UnsupportedLayoutError as error:
             setup = setup.without_layout(error.layout, error.reason)
-            problem = str(error)
+            problem = f"the {error.layout.name} layout {error.reason}"
 
         problems = [reported for reported in group.all_gather_object(problem) if reported]
         if model and not problems:
@@ -125,9 +116,6 @@ def _load_weights(
 
     for op, spec, weights in builder.repackable:
         layout = setup.plan.layout(op, spec)
-        if layout is None:
-            continue
-        problem = layout.rearrange(spec, weights)
-        if problem:
-            raise UnsupportedLayoutError(layout, problem)
+        if layout:
+            layout.repack(spec, weights)
     return model

@@ -20,9 +20,8 @@ from turnout.dispatch.candidates import MaxBatch
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides, read_overrides
-from turnout.dispatch.pinned import pin
 from turnout.dispatch.plan import Plan, make_plan
-from turnout.dispatch.report import plan_as_json, value_as_json
+from turnout.dispatch.plan_file import pin, plan_as_json, value_as_json
 from turnout.dispatch.trial.run import Progress, try_plan
 from turnout.distributed.devices import detect_for, devices_found
 from turnout.distributed.group import Group

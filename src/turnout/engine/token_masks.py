@@ -37,11 +37,6 @@ class TokenMaskBuilder:
     ) -> TokenMask | None:
         """Returns a sequence's mask, or None if it may take any token."""
         mask = grammar_mask
-        if mask:
-            inner = mask
-            mask = lambda output: (
-                m if (m := inner(output)).dtype != bool else bitmask.pack(m)
-            )  # TEMP
         if allowed_token_ids:
             mask = self._only_allowed(mask, allowed_token_ids)
         if self._has_bans:
