@@ -1,17 +1,20 @@
+"""A bad or interrupted call of `LLM` leaves the engine as it was."""
+
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from tests.support.engines import PICTURES, assert_drained, engine_of, greedy, small_llm, turn
-from turnout import SamplingParams
+from turnout import SamplingParams, StructuredOutputsParams
 
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    return small_llm(tiny("qwen3_vl"), max_model_len=64)
+    return small_llm(tiny("qwen3_vl"), max_model_len=64, enforce_eager=True)
 
 
 def tokens(llm, prompt="Hello", count=5):
@@ -81,14 +84,16 @@ def test_the_number_of_params_must_match(llm):
     assert llm.generate([]) == []
 
 
-def test_text_that_spells_a_placeholder_stays_text(tiny):
-    (output,) = small_llm(tiny("qwen3_vl")).chat(turn("<|image_pad|>", PICTURES[:1]), greedy(2))
+def test_text_that_spells_a_placeholder_stays_text(llm):
+    (output,) = llm.chat(turn("<|image_pad|>", PICTURES[:1]), greedy(2))
     assert output.prompt_token_ids.count(261) == 6
     assert b"<|image_pad|>" in bytes(token for token in output.prompt_token_ids if token < 256)
 
 
 def test_a_request_larger_than_the_kv_cache_is_refused(tiny, caplog):
-    llm = small_llm(tiny("qwen3"), kv_cache_memory_bytes=48 * 4096, max_model_len=None)
+    llm = small_llm(
+        tiny("qwen3"), kv_cache_memory_bytes=48 * 4096, max_model_len=None, enforce_eager=True
+    )
     assert "the context is limited to 48 of 8192 tokens" in caplog.text
     with pytest.raises(
         ValueError,
@@ -99,7 +104,8 @@ def test_a_request_larger_than_the_kv_cache_is_refused(tiny, caplog):
 
 
 def test_an_interrupted_step_leaves_nothing_half_written_in_the_cache(tiny, monkeypatch):
-    llm, prompt = small_llm(tiny("qwen3")), list(range(60, 120))
+    llm = small_llm(tiny("qwen3"))
+    prompt = list(range(60, 120))
 
     def interrupt(step):
         raise KeyboardInterrupt
@@ -108,15 +114,14 @@ def test_an_interrupted_step_leaves_nothing_half_written_in_the_cache(tiny, monk
         patch.setattr(engine_of(llm).runner, "execute_model", interrupt)
         tokens(llm, prompt)
     assert_drained(llm)
-    assert tokens(llm, prompt) == tokens(small_llm(tiny("qwen3")), prompt)
+    assert tokens(llm, prompt) == tokens(small_llm(tiny("qwen3"), enforce_eager=True), prompt)
 
 
 def test_threads_take_turns(llm):
     prompts = ["one", "two", "three", "four"]
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(lambda prompt: tokens(llm, prompt), prompts)) == [
-            tokens(llm, each) for each in prompts
-        ]
+        replies = list(threads.map(lambda prompt: tokens(llm, prompt), prompts))
+    assert replies == [tokens(llm, prompt) for prompt in prompts]
 
 
 def test_dropping_an_llm_frees_its_memory(tiny):
@@ -129,7 +134,9 @@ def test_dropping_an_llm_frees_its_memory(tiny):
 
 
 def test_a_length_that_the_user_set_is_never_shortened(tiny):
-    llm = small_llm(tiny("qwen3"), kv_cache_memory_bytes=48 * 4096, max_model_len=100)
+    llm = small_llm(
+        tiny("qwen3"), kv_cache_memory_bytes=48 * 4096, max_model_len=100, enforce_eager=True
+    )
     with pytest.raises(ValueError, match="needs 100 tokens"):
         tokens(llm, [65] * 40, None)
 
@@ -141,7 +148,8 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(tiny, overlap, c
     with torch.inference_mode():
         engine_of(llm).runner.model.embed_tokens.weight[256] = torch.nan
     params = [greedy(5, presence_penalty=1), greedy(5)]
-    broken, sound = (each.outputs[0] for each in llm.generate([[65, 256], [65, 66]], params))
+    outputs = llm.generate([[65, 256], [65, 66]], params)
+    broken, sound = (output.outputs[0] for output in outputs)
     assert (broken.token_ids, broken.logprobs, broken.finish_reason) == ([], [], "error")
     assert sound.token_ids == expected == tokens(llm, [65, 66])
     assert "logits are not finite" in caplog.text
@@ -150,18 +158,23 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(tiny, overlap, c
 
 def test_vllm_s_arguments_are_accepted_only_where_they_change_nothing(tiny):
     llm = small_llm(
-        tiny("qwen3_vl"), mm_processor_kwargs={"min_pixels": 784, "fps": 1}, runner="generate"
+        tiny("qwen3_vl"),
+        mm_processor_kwargs={"min_pixels": 784, "fps": 1},
+        runner="generate",
+        enforce_eager=True,
     )
     prompt = {"prompt": "<|image_pad|>", "multi_modal_data": {"image": PICTURES[0], "video": None}}
     assert len(llm.generate(prompt, lora_request=None)[0].prompt_token_ids) == 6
     with pytest.raises(ValueError, match="lora_request='adapter' is not supported"):
         llm.generate("Hi", lora_request="adapter")
+    part = {"type": "image", "image": PICTURES[0], "max_pixels": 4096}
     with pytest.raises(ValueError, match="max_pixels in a part is not supported"):
-        llm.chat(
-            [
-                {
-                    "role": "user",
-                    "content": [{"type": "image", "image": PICTURES[0], "max_pixels": 4096}],
-                }
-            ]
-        )
+        llm.chat([{"role": "user", "content": [part]}])
+
+
+def test_a_grammar_is_compiled_once_for_each_request(llm, monkeypatch):
+    compile_spec = Mock(wraps=llm._engine.grammars.compile_spec)
+    monkeypatch.setattr(llm._engine.grammars, "compile_spec", compile_spec)
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="ok"))
+    assert llm.generate("Hi", params)[0].outputs[0].text == "ok"
+    compile_spec.assert_called_once()

@@ -32,9 +32,9 @@ def test_every_form_of_a_prompt_gives_the_same_tokens(builder):
 def test_positions_around_an_image_are_those_worked_out_by_hand(builder):
     prompt = builder.build(with_images([1, 2, 3, IMAGE, 4, 5], picture(64, 96)))
     assert prompt.token_ids == [1, 2, 3, *[IMAGE] * 6, 4, 5]
-    assert [(span.start, span.stop, span.item.data.shape) for span in prompt.placeholders] == [
-        (3, 9, (1, 64, 96, 3))
-    ]
+    (placeholder,) = prompt.placeholders
+    assert (placeholder.start, placeholder.stop) == (3, 9)
+    assert placeholder.item.data.shape == (1, 64, 96, 3)
     assert prompt.positions.tolist() == [
         [0, 1, 2, 3, 3, 3, 3, 3, 3, 6, 7],
         [0, 1, 2, 3, 3, 3, 4, 4, 4, 6, 7],
@@ -44,10 +44,8 @@ def test_positions_around_an_image_are_those_worked_out_by_hand(builder):
 
 
 def test_a_chat_with_several_images_has_the_tokens_and_positions_of_transformers(builder, vl_files):
-    images, oracle = (
-        [picture(150, 70, 1), picture(20, 30, 2), picture(300, 500, 3)],
-        Oracle(vl_files.folder),
-    )
+    images = [picture(150, 70, 1), picture(20, 30, 2), picture(300, 500, 3)]
+    oracle = Oracle(vl_files.folder)
     content = [*({"type": "image", "image": image} for image in images), "Which?"]
     prompt = builder.chat([{"role": "user", "content": content}])
     inputs = oracle.inputs("Which?", images)
@@ -57,10 +55,8 @@ def test_a_chat_with_several_images_has_the_tokens_and_positions_of_transformers
         image_grid_thw=inputs["image_grid_thw"],
     )
     assert prompt.token_ids == inputs["input_ids"][0].tolist()
-    assert (prompt.positions.tolist(), prompt.position_delta) == (
-        positions[:, 0].tolist(),
-        delta.item(),
-    )
+    assert prompt.positions.tolist() == positions[:, 0].tolist()
+    assert prompt.position_delta == delta.item()
 
 
 def test_raw_text_gets_placeholders_unless_it_has_them(builder):
@@ -89,7 +85,8 @@ def test_the_length_limit_is_exact_and_counts_images(make_builder):
 
 
 def test_a_huge_text_is_refused_after_tokenizing_a_little_of_it(builder, vl_tokenizer, monkeypatch):
-    monkeypatch.setattr(vl_tokenizer, "encode", encode := Mock(wraps=vl_tokenizer.encode))
+    encode = Mock(wraps=vl_tokenizer.encode)
+    monkeypatch.setattr(vl_tokenizer, "encode", encode)
     text = "word " * 1_000_000
     for send in (builder.build, lambda text: builder.chat([{"role": "user", "content": text}])):
         with pytest.raises(ValueError, match=r"at least \d+ tokens \(50000\d\d characters\)"):
@@ -102,8 +99,10 @@ def test_a_long_text_of_few_tokens_is_accepted(builder):
 
 
 def test_images_that_cannot_fit_are_refused_before_any_is_decoded(builder, tmp_path, monkeypatch):
-    picture(256, 256).save(path := tmp_path / "a.jpg")
-    monkeypatch.setattr(ImageFile.ImageFile, "load", load := Mock())
+    path = tmp_path / "a.jpg"
+    picture(256, 256).save(path)
+    load = Mock()
+    monkeypatch.setattr(ImageFile.ImageFile, "load", load)
     with pytest.raises(ValueError, match="has 64000 tokens"):
         builder.build(with_images([IMAGE] * 1000, [path] * 1000))
     load.assert_not_called()

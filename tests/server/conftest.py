@@ -5,6 +5,14 @@ pytest.importorskip("openai")
 from tests.support.engines import small_llm
 from tests.support.servers import Server
 
+# As vLLM's users write them: with dotted keys, underscores and a repeated flag.
+FLAGS = """
+    --tensor-parallel-size 1 --limit-mm-per-prompt.video 0 --limit_mm_per_prompt.image=3
+    --max-model-len 64 --max-model-len 8K
+    --max-body-bytes 1M --max-request-pixels 4m --max-num-queued-reqs 300 --client-timeout 2
+    --allowed-media-domains 127.0.0.1 --allowed-origins http://app.example
+"""
+
 
 @pytest.fixture(scope="session")
 def media_folder(tmp_path_factory):
@@ -13,26 +21,14 @@ def media_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tiny, media_folder):
-    """Started as vLLM's users start theirs: with a folder's slash, a dotted key and a repeated flag."""
-    flags = "--tensor-parallel-size 1 --limit-mm-per-prompt.video 0 --limit_mm_per_prompt.image=3 --max-model-len 64"
-    flags += (
-        " --max-model-len 8K --max-body-bytes 1M --max-request-pixels 4m --max-num-queued-reqs 300"
-    )
-    flags += (
-        " --client-timeout 3 --allowed-media-domains 127.0.0.1 --allowed-origins http://app.example"
-    )
-    with Server(
-        f"{tiny('qwen3_vl')}/",
-        *flags.split(),
-        "--allowed-local-media-path",
-        media_folder,
-        key="sesame",
-    ) as it:
-        yield it
-        assert "Traceback" not in it.log
+    """The server that most tests share. Its model's name ends in a slash, as a shell writes it."""
+    flags = [*FLAGS.split(), "--allowed-local-media-path", media_folder]
+    with Server(f"{tiny('qwen3_vl')}/", *flags, key="sesame") as server:
+        yield server
+        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="session")
 def llm(tiny):
     """The same model, offline."""
-    return small_llm(tiny("qwen3_vl"))
+    return small_llm(tiny("qwen3_vl"), enforce_eager=True)

@@ -1,4 +1,4 @@
-"""A web page cannot use the server through a visitor's browser, and other clients notice nothing."""
+"""A web page cannot use the server through a visitor's browser. Other clients notice nothing."""
 
 import pytest
 from starlette.datastructures import Headers
@@ -11,13 +11,12 @@ EVERYWHERE = dict(host="0.0.0.0")
 
 
 def refusal(host, origin=None, config=None):
-    headers = {
-        name: value for name, value in dict(host=host, origin=origin).items() if value is not None
-    }
+    """Returns the code of the 403 that these headers get, or None if they pass."""
+    headers = dict(host=host, origin=origin)
+    headers = {name: value for name, value in headers.items() if value is not None}
+    browser_check = BrowserCheck(ServerConfig(served_model_name=["m"], **(config or {})))
     try:
-        BrowserCheck(ServerConfig(served_model_name=["m"], **(config or {}))).check(
-            Headers(headers)
-        )
+        browser_check.check(Headers(headers))
     except ApiError as error:
         assert error.status == 403
         return error.code
@@ -72,10 +71,8 @@ def test_a_reverse_proxy_s_host_can_be_allowed():
 
 def test_a_server_on_every_interface_answers_to_any_name_but_not_to_a_rebound_page():
     assert refusal("gpu-7.example:8000", config=EVERYWHERE) is None
-    assert (
-        refusal("rebound.example:8000", "http://rebound.example:8000", config=EVERYWHERE)
-        == "origin_not_allowed"
-    )
+    rebound = "rebound.example:8000"
+    assert refusal(rebound, f"http://{rebound}", config=EVERYWHERE) == "origin_not_allowed"
 
 
 @pytest.mark.parametrize(
@@ -90,10 +87,8 @@ def test_a_foreign_origin_is_refused(origin, config):
 
 @pytest.mark.parametrize("allowed", ["http://app.example", "*"])
 def test_an_allowed_origin_passes(allowed):
-    assert (
-        refusal("localhost:8000", "http://app.example", config=dict(allowed_origins=[allowed]))
-        is None
-    )
+    config = dict(allowed_origins=[allowed])
+    assert refusal("localhost:8000", "http://app.example", config=config) is None
 
 
 @pytest.mark.parametrize("entry", ["http://llm.example", "*.example", "a b"])

@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.support.engines import PICTURES, greedy, logprobs_of, turn
 from tests.support.tiny import EOS, IMAGE
 
-LONG = dict(extra_body=dict(ignore_eos=True))
+IGNORE_EOS = dict(extra_body=dict(ignore_eos=True))
 
 
 def image_part(image):
@@ -21,19 +21,18 @@ def image_part(image):
 def test_a_chat_with_images_is_the_offline_one(server, llm):
     expected = llm.chat(turn("What are these?", PICTURES[:2]), greedy())[0]
     content = [*map(image_part, PICTURES[:2]), {"type": "text", "text": "What are these?"}]
-    reply = server.chat(content, logprobs=True, top_logprobs=3, **LONG)
+    reply = server.chat(content, logprobs=True, top_logprobs=3, **IGNORE_EOS)
     ChatCompletion.model_validate(reply.to_dict())
     (choice,) = reply.choices
     assert (choice.message.role, choice.message.content) == ("assistant", expected.outputs[0].text)
     assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
-    scores = choice.logprobs.content
-    assert [each.logprob for each in scores] == pytest.approx(
-        logprobs_of(expected.outputs[0]), abs=1e-4
-    )
-    assert [each.bytes for each in scores] == [[token] for token in expected.outputs[0].token_ids]
-    assert all(
-        len(each.top_logprobs) == 3 and each.top_logprobs[0].token == each.token for each in scores
-    )
+    entries = choice.logprobs.content
+    completion = expected.outputs[0]
+    assert [entry.logprob for entry in entries] == pytest.approx(logprobs_of(completion), abs=1e-4)
+    assert [entry.bytes for entry in entries] == [[token] for token in completion.token_ids]
+    for entry in entries:
+        assert len(entry.top_logprobs) == 3
+        assert entry.top_logprobs[0].token == entry.token
 
 
 def test_roles_and_results_are_arranged_as_offline(server, llm):
@@ -53,19 +52,24 @@ def test_roles_and_results_are_arranged_as_offline(server, llm):
 
 def test_a_stream_has_the_role_first_and_adds_up_to_the_whole_reply(server):
     fields = dict(
-        n=2, seed=2, temperature=1, logprobs=True, max_tokens=None, max_completion_tokens=30, **LONG
+        n=2,
+        seed=2,
+        temperature=1,
+        logprobs=True,
+        max_tokens=None,
+        max_completion_tokens=30,
+        **IGNORE_EOS,
     )
-    whole, chunks = server.chat(**fields), list(server.chat(stream=True, **fields))
+    whole = server.chat(**fields)
+    chunks = list(server.chat(stream=True, **fields))
     assert len({ChatCompletionChunk.model_validate(chunk.to_dict()).id for chunk in chunks}) == 1
+    streamed = [part for chunk in chunks for part in chunk.choices]
     for choice in whole.choices:
-        first, *parts = (
-            each for chunk in chunks for each in chunk.choices if each.index == choice.index
-        )
+        first, *parts = [part for part in streamed if part.index == choice.index]
         assert (first.delta.role, parts[-1].finish_reason) == ("assistant", "length")
         assert "".join(part.delta.content or "" for part in parts) == choice.message.content
-        assert [part.logprobs.content[0].bytes for part in parts] == [
-            each.bytes for each in choice.logprobs.content
-        ]
+        expected_bytes = [entry.bytes for entry in choice.logprobs.content]
+        assert [part.logprobs.content[0].bytes for part in parts] == expected_bytes
 
 
 def test_text_that_spells_a_special_token_stays_text(server):
@@ -83,9 +87,7 @@ def test_text_that_spells_a_special_token_stays_text(server):
 def test_a_reply_can_be_passed_back_as_the_client_holds_it(server):
     question = dict(role="user", content="Hi")
     message = server.chat().choices[0].message
-    replies = [
-        server.chat([question, given, question]) for given in (message, message.model_dump())
-    ]
+    replies = [server.chat([question, form, question]) for form in (message, message.model_dump())]
     assert replies[0].choices[0].message.content == replies[1].choices[0].message.content
     assert replies[1].usage.prompt_tokens_details.cached_tokens >= 32
 
@@ -99,7 +101,7 @@ def test_the_last_message_can_be_continued(server):
 
 
 def test_a_reply_with_no_limit_may_fill_the_context(server):
-    reply = server.chat("x" * 8150, max_tokens=None, **LONG)
+    reply = server.chat("x" * 8150, max_tokens=None, **IGNORE_EOS)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (8192, "length")
 
 
@@ -120,9 +122,8 @@ def test_a_response_format_is_enforced(server):
 
 def test_tools_that_may_not_be_called_are_not_listed_for_a_template_that_shows_none(server):
     def prompt(**fields):
-        return server.ask("/tokenize", dict(messages=[dict(role="user", content="Hi")], **fields))[
-            1
-        ]["tokens"]
+        _, body = server.ask("/tokenize", dict(messages=turn("Hi"), **fields))
+        return body["tokens"]
 
     tools = [dict(type="function", function=dict(name="tide"))]
     assert prompt(tools=tools, tool_choice="none") == prompt()

@@ -1,29 +1,22 @@
 """Clients that leave, stall, or come in too great a number."""
 
 import select
-import socket
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
 
-from tests.support.servers import eventually
+from tests.support.servers import eventually, read_to_end
 
 ENDLESS = dict(prompt="Hi", max_tokens=8000, ignore_eos=True)
 
 
 def ended(server):
+    """Returns how many completions have been aborted, and how many have run to their length."""
     server.wait_until_idle()
     metrics = server.metrics()
     return metrics["request_success_total[abort]"], metrics["request_success_total[length]"]
-
-
-def read_to_end(connection):
-    received = b""
-    with connection, suppress(ConnectionResetError):
-        while piece := connection.recv(1 << 16):
-            received += piece
-    return received
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -46,31 +39,53 @@ def test_a_client_that_stops_reading_frees_its_blocks(server):
         assert b"[DONE]" not in read_to_end(connection)
 
 
-def test_a_client_that_stops_sending_is_dropped(server):
-    head = f"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {server.key}\r\n".encode()
-    head += b"Content-Length: 9\r\n"
-    connections = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(3)]
-    for connection, sent in zip(connections, (b"", head, head + b"\r\n{"), strict=True):
-        connection.sendall(sent)
-    assert [read_to_end(connection)[:12] for connection in connections] == [
-        b"",
-        b"",
-        b"HTTP/1.1 408",
-    ]
+def stall_after(server, data):
+    """Sends the start of a request, and returns all that the server then sends."""
+    connection = server.connect()
+    connection.sendall(data)
+    return read_to_end(connection)
 
 
-def test_a_client_that_drips_is_dropped_too(server):
-    for key, status in ((server.key, b"408"), ("wrong", b"401")):
-        head = f"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
-        with socket.create_connection(("127.0.0.1", server.port)) as connection:
-            connection.sendall(head.encode() + b"Content-Length: 9000\r\n\r\n")
-            received = b""
-            with pytest.raises(ConnectionError):
-                for _ in range(1000):
-                    connection.sendall(b" ")
-                    if select.select([connection], [], [], 0.1)[0]:
-                        received += connection.recv(1000)
-            assert received[9:12] == status
+def drip(server, key):
+    """Sends a body a byte at a time until the server hangs up, and returns the response."""
+    head = server.post_head("/tokenize", {"Authorization": f"Bearer {key}"})
+    received = b""
+    with server.connect() as connection, pytest.raises(ConnectionError):
+        connection.sendall(head + b"Content-Length: 9000\r\n\r\n")
+        for _ in range(1000):
+            connection.sendall(b" ")
+            readable, _, _ = select.select([connection], [], [], 0.1)
+            if readable:
+                received += connection.recv(1000)
+    return received
+
+
+@pytest.fixture(scope="module")
+def slow_clients(server):
+    """The future responses to clients that stall or drip, which wait out one timeout together."""
+    head = server.post_head("/tokenize") + b"Content-Length: 9\r\n"
+    with ThreadPoolExecutor(5) as pool:
+        return {
+            "sends nothing": pool.submit(stall_after, server, b""),
+            "stalls in the head": pool.submit(stall_after, server, head),
+            "stalls in the body": pool.submit(stall_after, server, head + b"\r\n{"),
+            "drips": pool.submit(drip, server, server.key),
+            "drips with a wrong key": pool.submit(drip, server, "wrong"),
+        }
+
+
+@pytest.mark.parametrize(
+    ("client", "status_line"),
+    [
+        ("sends nothing", b""),
+        ("stalls in the head", b""),
+        ("stalls in the body", b"HTTP/1.1 408"),
+        ("drips", b"HTTP/1.1 408"),
+        ("drips with a wrong key", b"HTTP/1.1 401"),
+    ],
+)
+def test_a_client_that_stops_sending_or_drips_is_dropped(slow_clients, client, status_line):
+    assert slow_clients[client].result()[:12] == status_line
 
 
 def test_a_client_that_leaves_is_noticed_even_with_a_second_request_behind_the_first(server):
@@ -86,7 +101,7 @@ def test_a_client_that_offers_http_2_is_served(server):
 
 
 def test_endless_headers_are_refused(server):
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+    with server.connect() as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * 70_000)
         assert connection.recv(12) == b"HTTP/1.1 400"
 

@@ -4,16 +4,17 @@ import pytest
 
 from tests.support.servers import Server
 
-# Every process of the server imports this, so the faults are in the HTTP process and in the engine's alike.
+# Every process of the server imports this, so both the HTTP process and the engine have the faults.
 FAULTS = """
+import tests.support.child_site.sitecustomize  # which this file hides
 from turnout.prompts.messages import MessageReader
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.structured_output.compiler import Compiler
 
 
-def broken(place):
+def broken(stage):
     def method(*arguments, **options):
-        raise ValueError(f"a fault in {place}")
+        raise ValueError(f"a fault in {stage}")
 
     return method
 
@@ -39,11 +40,11 @@ def broken_server(tiny, tmp_path_factory):
             yield server
 
 
-@pytest.mark.parametrize("place", REQUESTS)
-def test_an_internal_value_error_is_a_logged_500(broken_server, place):
-    status, answer = broken_server.ask(*REQUESTS[place])
-    assert (status, answer["error"]["type"]) == (500, "server_error")
-    assert "a fault" not in answer["error"]["message"]
-    assert f"ValueError: a fault in {place}" in broken_server.log
+@pytest.mark.parametrize("stage", REQUESTS)
+def test_an_internal_value_error_is_a_logged_500(broken_server, stage):
+    status, body = broken_server.ask(*REQUESTS[stage])
+    assert (status, body["error"]["type"]) == (500, "server_error")
+    assert "a fault" not in body["error"]["message"]
+    assert f"ValueError: a fault in {stage}" in broken_server.log
     assert broken_server.ask("/v1/completions", dict(prompt=[1], max_tokens=1))[0] == 200
     assert broken_server.ask("/v1/completions", dict(prompt=[1], top_p=7))[0] == 400

@@ -26,7 +26,7 @@ def png(image):
 
 class Pages(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.visits.append(self.path)
+        self.server.paths_requested.append(self.path)
         name, _, target = self.path[1:].partition("?")
         self.send_response(dict(to=302, loop=302, missing=404).get(name, 200))
         self.send_header("Location", target or self.path)
@@ -46,7 +46,8 @@ class Pages(BaseHTTPRequestHandler):
 @contextmanager
 def mock_site():
     with ThreadingHTTPServer(("127.0.0.1", 0), Pages) as site:
-        site.visits, site.host = [], f"127.0.0.1:{site.server_port}"
+        site.paths_requested = []
+        site.host = f"127.0.0.1:{site.server_port}"
         threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
         yield site
         site.shutdown()
@@ -67,7 +68,7 @@ def fetch(allowed, *urls, **limits):
     downloader = Downloader(
         ServerConfig(served_model_name=["m"], allowed_media_domains=allowed, **limits)
     )
-    return asyncio.run(downloader.fetch(urls, Quota(Capacity(1, 1 << 30))))
+    return asyncio.run(downloader.fetch(urls, Quota(Capacity(1, max_bytes=1 << 30))))
 
 
 def test_allowed_hosts_and_folders_give_the_image(server, llm, site, media_folder):
@@ -94,8 +95,10 @@ def test_a_bad_download_is_the_requests_fault(server, site, path, cause):
 
 
 def test_files_outside_the_folder_are_refused(server, media_folder, tmp_path):
-    PICTURES[0].save(outside := tmp_path / "private.png")
-    (link := media_folder / "link.png").symlink_to(outside)
+    outside = tmp_path / "private.png"
+    PICTURES[0].save(outside)
+    link = media_folder / "link.png"
+    link.symlink_to(outside)
     for url in (
         outside.as_uri(),
         link.as_uri(),
@@ -108,7 +111,8 @@ def test_files_outside_the_folder_are_refused(server, media_folder, tmp_path):
 
 
 def test_pixels_are_limited_over_all_of_a_requests_images(server, media_folder):
-    Image.new("1", (2000, 1500)).save(path := media_folder / "large.png")
+    path = media_folder / "large.png"
+    Image.new("1", (2000, 1500)).save(path)
     assert ask(server, path.as_uri()).usage.prompt_tokens > 48
     with pytest.raises(
         openai.BadRequestError, match="6,000,000 pixels, but max_request_pixels is 4,000,000"
@@ -126,7 +130,7 @@ def test_a_prompt_that_overflows_only_with_its_image_is_refused_with_the_counts(
 def test_nothing_is_downloaded_by_default(site):
     with pytest.raises(ValueError, match="unless --allowed-media-domains is set"):
         fetch([], f"http://{site.host}/image")
-    assert not site.visits
+    assert not site.paths_requested
 
 
 def test_each_redirect_is_checked(site):
@@ -137,19 +141,18 @@ def test_each_redirect_is_checked(site):
         ):
             with pytest.raises(ValueError, match=f"{other.host} is not in --allowed-media-domains"):
                 fetch([site.host], url)
-        assert not other.visits
-        assert fetch(
-            [site.host, other.host], f"http://{site.host}/to?http://{other.host}/image"
-        ) == [png(PICTURES[0])]
+        assert not other.paths_requested
+        url = f"http://{site.host}/to?http://{other.host}/image"
+        assert fetch([site.host, other.host], url) == [png(PICTURES[0])]
 
 
 def test_an_allowed_name_cannot_lead_to_this_machine(site, monkeypatch):
-    found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", site.server_address)]
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    addresses = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", site.server_address)]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: addresses)
     url = f"http://Images.test:{site.server_port}/image"
     with pytest.raises(ValueError, match=r"images\.test is at a local address"):
         fetch(["images.test"], url)
-    assert not site.visits
+    assert not site.paths_requested
     assert fetch(["images.test", "127.0.0.1"], url) == [png(PICTURES[0])]
 
 

@@ -1,5 +1,4 @@
 import json
-import socket
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,19 +8,20 @@ from openai.types.chat import completion_create_params as chat_params
 
 from turnout.server.openai import protocol
 
-CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
-USUAL = {
+CHAT = "/v1/chat/completions"
+COMPLETE = "/v1/completions"
+VALID = {
     CHAT: dict(messages=[dict(role="user", content="Hi")], max_tokens=2),
     COMPLETE: dict(prompt="a", max_tokens=2),
 }
 TOOL = dict(type="function", function=dict(name="f"))
 
 
-def says(**message):
+def with_message(**message):
     return dict(messages=[dict(role="user") | message])
 
 
-def fitting(schema):
+def with_schema(schema):
     return dict(response_format=dict(type="json_schema", json_schema=dict(name="x", schema=schema)))
 
 
@@ -30,14 +30,15 @@ def nested(depth):
 
 
 def refusal(server, path, body, status=400):
-    got, answer = server.ask(path, body)
-    assert got == status, answer
-    assert list(answer) == ["error"]
-    assert list(answer["error"]) == ["message", "type", "param", "code"]
-    return answer["error"]
+    """Returns the error that a request gets, which must be in OpenAI's format."""
+    actual_status, response = server.ask(path, body)
+    assert actual_status == status, response
+    assert list(response) == ["error"]
+    assert list(response["error"]) == ["message", "type", "param", "code"]
+    return response["error"]
 
 
-BOTH = [
+BAD_IN_BOTH = [
     (dict(max_token=5), "max_token: this field is not supported; did you mean max_tokens?"),
     (dict(best_of=3), "best_of: this field is not supported, except as 1"),
     (dict(cache_salt=""), "cache_salt"),
@@ -64,14 +65,14 @@ BOTH = [
     (dict(truncate_prompt_tokens=0), "truncate_prompt_tokens"),
     (dict(response_format=dict(type="xml")), "response_format.type"),
     (dict(response_format=dict(type="json_schema")), "json_schema"),
-    (fitting(nested(80)), "nested more than 64"),
-    (fitting(dict(type="array", uniqueItems=True)) | dict(stream=True), "uniqueItems"),
-    (fitting({}) | dict(structured_outputs=dict(regex="a")), "not both"),
+    (with_schema(nested(80)), "nested more than 64"),
+    (with_schema(dict(type="array", uniqueItems=True)) | dict(stream=True), "uniqueItems"),
+    (with_schema({}) | dict(structured_outputs=dict(regex="a")), "not both"),
     (dict(structured_outputs=dict(regex="(")), "regex"),
     (dict(structured_outputs=dict(regex="a\\")), "backslash"),
     (dict(min_tokens=1, stop_token_ids=list(range(288))), "every token is a stop token"),
 ]
-OF_COMPLETIONS = [
+BAD_IN_COMPLETIONS = [
     (dict(prompt=None), "prompt: field required"),
     (dict(prompt=""), "empty"),
     (dict(prompt=[]), "empty"),
@@ -89,22 +90,25 @@ OF_COMPLETIONS = [
     (dict(prompt="a" * 2000, n=128, echo=True, logprobs=20), "5,376,000 log-probabilities"),
     (dict(prompt=["a"] * 200, allowed_token_ids=[1] * 6000), "allowed_token_ids"),
 ]
-OF_CHATS = [
+BAD_IN_CHATS = [
     (dict(messages=[]), "messages"),
-    (says(role="robot", content="a"), "messages[0].role"),
-    (says(), "no content"),
-    (says(content=5), "messages[0].content"),
-    (says(content="a", mood="b"), "messages[0].mood"),
-    (says(content=[dict(type="file")]), "messages[0].content[0].type"),
-    (says(content=[dict(type="text")]), "messages[0].content[0].text"),
-    (says(content=[dict(type="text", text="a", image_url="b")]), "content[0].image_url"),
+    (with_message(role="robot", content="a"), "messages[0].role"),
+    (with_message(), "no content"),
+    (with_message(content=5), "messages[0].content"),
+    (with_message(content="a", mood="b"), "messages[0].mood"),
+    (with_message(content=[dict(type="file")]), "messages[0].content[0].type"),
+    (with_message(content=[dict(type="text")]), "messages[0].content[0].text"),
+    (with_message(content=[dict(type="text", text="a", image_url="b")]), "content[0].image_url"),
     (
-        says(content=[dict(type="image_url", image_url=dict(url="data:,", detail="low"))]),
+        with_message(content=[dict(type="image_url", image_url=dict(url="data:,", detail="low"))]),
         "image_url.detail",
     ),
-    (says(content=[dict(type="image_url", image_url="data:image/png;base64,AAAA")]), "image 1"),
     (
-        says(content=[dict(type="image_url", image_url="data:,")] * 4),
+        with_message(content=[dict(type="image_url", image_url="data:image/png;base64,AAAA")]),
+        "image 1",
+    ),
+    (
+        with_message(content=[dict(type="image_url", image_url="data:,")] * 4),
         "limit_mm_per_prompt allows 3",
     ),
     (dict(top_logprobs=2), "top_logprobs needs logprobs"),
@@ -122,7 +126,7 @@ OF_CHATS = [
     ),
     (dict(chat_template_kwargs=dict(enable_thinking="false")), "true or false"),
     (
-        says(content="a", reasoning="b"),
+        with_message(content="a", reasoning="b"),
         "messages[0].reasoning: only a message of the role assistant",
     ),
     (dict(mm_processor_kwargs=dict(size=1)), "mm_processor_kwargs"),
@@ -146,33 +150,35 @@ OF_CHATS = [
         "continue_final_message",
     ),
 ]
-CASES = [(CHAT, *case) for case in BOTH + OF_CHATS] + [
-    (COMPLETE, *case) for case in BOTH + OF_COMPLETIONS
+CASES = [
+    *((CHAT, fields, message) for fields, message in BAD_IN_BOTH + BAD_IN_CHATS),
+    *((COMPLETE, fields, message) for fields, message in BAD_IN_BOTH + BAD_IN_COMPLETIONS),
 ]
+CASE_IDS = [f"{path.split('/')[2]}-{message}" for path, _, message in CASES]
 
 
-@pytest.mark.parametrize(
-    ("path", "fields", "named"), CASES, ids=[f"{case[0][4:8]}-{case[2]}" for case in CASES]
-)
-def test_a_bad_field_is_refused_by_name(server, path, fields, named):
-    error = refusal(server, path, USUAL[path] | fields)
-    assert named in error["message"]
+@pytest.mark.parametrize(("path", "fields", "message"), CASES, ids=CASE_IDS)
+def test_a_bad_field_is_refused_by_name(server, path, fields, message):
+    error = refusal(server, path, VALID[path] | fields)
+    assert message in error["message"]
     assert error["type"] == "invalid_request_error"
 
 
 @pytest.mark.parametrize(
-    ("path", "theirs", "ours"),
+    ("path", "openai_type", "body_type"),
     [
         (CHAT, chat_params.CompletionCreateParamsBase, protocol.ChatCompletionRequest),
         (COMPLETE, completion_params.CompletionCreateParamsBase, protocol.CompletionRequest),
     ],
 )
-def test_every_other_field_of_openais_is_refused_unless_it_is_null(server, path, theirs, ours):
-    others = theirs.__annotations__.keys() - ours.model_fields.keys()
+def test_every_other_field_of_openais_is_refused_unless_it_is_null(
+    server, path, openai_type, body_type
+):
+    others = openai_type.__annotations__.keys() - body_type.model_fields.keys()
     assert others
     for name in others:
-        assert refusal(server, path, USUAL[path] | {name: "something"})["param"] == name
-    assert server.ask(path, dict.fromkeys(theirs.__annotations__) | USUAL[path])[0] == 200
+        assert refusal(server, path, VALID[path] | {name: "something"})["param"] == name
+    assert server.ask(path, dict.fromkeys(openai_type.__annotations__) | VALID[path])[0] == 200
 
 
 @pytest.mark.parametrize(
@@ -196,10 +202,8 @@ def test_a_body_that_is_no_json_object_is_refused(server, body):
 def test_a_grammar_that_takes_too_long_is_refused_and_the_next_one_works(server):
     error = refusal(server, COMPLETE, dict(prompt="a", structured_outputs=dict(regex="a?" * 40000)))
     assert "takes over 2 s" in error["message"]
-    assert (
-        server.complete(extra_body=dict(structured_outputs=dict(regex="ok"))).choices[0].text
-        == "ok"
-    )
+    reply = server.complete(extra_body=dict(structured_outputs=dict(regex="ok")))
+    assert reply.choices[0].text == "ok"
 
 
 def test_a_grammar_with_a_dead_end_fails_its_request_alone(server):
@@ -211,14 +215,12 @@ def test_a_grammar_with_a_dead_end_fails_its_request_alone(server):
 
 
 def test_a_model_that_never_thinks_can_be_told_not_to(server):
-    assert (
-        server.ask(CHAT, USUAL[CHAT] | dict(chat_template_kwargs=dict(enable_thinking=False)))[0]
-        == 200
-    )
+    body = VALID[CHAT] | dict(chat_template_kwargs=dict(enable_thinking=False))
+    assert server.ask(CHAT, body)[0] == 200
 
 
 def test_a_body_may_start_with_a_byte_order_mark(server):
-    assert server.ask(COMPLETE, json.dumps(USUAL[COMPLETE]).encode("utf-8-sig"))[0] == 200
+    assert server.ask(COMPLETE, json.dumps(VALID[COMPLETE]).encode("utf-8-sig"))[0] == 200
 
 
 def test_wrong_routes_and_tokens_have_openais_shape_too(server):
@@ -243,10 +245,10 @@ def test_a_prompt_that_does_not_fit_is_refused_with_the_counts_before_any_stream
 
 
 def test_a_large_body_is_refused_before_it_is_sent_or_as_it_comes(server):
-    head = f"POST {COMPLETE} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {server.key}\r\n".encode()
+    head = server.post_head(COMPLETE)
     chunked = b"Transfer-Encoding: chunked\r\n\r\n" + (b"10000\r\n" + b" " * 0x10000 + b"\r\n") * 17
     for rest in (b"Content-Length: 1048577\r\n\r\n", chunked):
-        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        with server.connect() as connection:
             connection.sendall(head + rest)
             assert connection.recv(12) == b"HTTP/1.1 413"
 
@@ -270,14 +272,14 @@ VALUES = st.recursive(
 
 
 @pytest.mark.parametrize(
-    ("path", "kind"),
+    ("path", "body_type"),
     [(CHAT, protocol.ChatCompletionRequest), (COMPLETE, protocol.CompletionRequest)],
 )
 @settings(
     max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 @given(data=st.data())
-def test_no_value_of_any_field_is_a_server_error(server, path, kind, data):
-    names = st.sampled_from(sorted(kind.model_fields.keys() - {"max_tokens", "n"}))
+def test_no_value_of_any_field_is_a_server_error(server, path, body_type, data):
+    names = st.sampled_from(sorted(body_type.model_fields.keys() - {"max_tokens", "n"}))
     fields = data.draw(st.dictionaries(names, VALUES, min_size=1, max_size=2))
-    assert server.ask(path, USUAL[path] | fields)[0] in (200, 400, 404)
+    assert server.ask(path, VALID[path] | fields)[0] in (200, 400, 404)

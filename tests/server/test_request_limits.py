@@ -13,7 +13,7 @@ BATCH = dict(prompt=["a"] * 4096)
 
 
 @pytest.mark.parametrize(
-    ("kind", "content", "param"),
+    ("body_type", "content", "param"),
     [
         (
             protocol.ChatCompletionRequest,
@@ -58,16 +58,18 @@ BATCH = dict(prompt=["a"] * 4096)
         ),
     ],
 )
-def test_a_request_past_a_limit_is_not_validated(monkeypatch, kind, content, param):
-    monkeypatch.setattr(kind, "model_validate", validate := Mock())
+def test_a_request_past_a_limit_is_not_validated(monkeypatch, body_type, content, param):
+    validate = Mock()
+    monkeypatch.setattr(body_type, "model_validate", validate)
     with pytest.raises(ApiError) as caught:
-        kind.from_json(content)
+        body_type.from_json(content)
     assert (caught.value.status, caught.value.param) == (400, param)
     validate.assert_not_called()
 
 
 def test_a_body_of_a_million_arrays_is_not_parsed(monkeypatch):
-    monkeypatch.setattr(protocol, "from_json", parse := Mock())
+    parse = Mock()
+    monkeypatch.setattr(protocol, "from_json", parse)
     with pytest.raises(ApiError, match="at most 1,048,576 of the characters"):
         protocol.parse_json(bytearray(b'{"metadata": [' + b"[]," * 1_100_000 + b"[]]}"))
     parse.assert_not_called()

@@ -17,10 +17,8 @@ def test_the_model_goes_by_the_name_that_was_typed_with_or_without_its_slash(ser
     (card,) = server.client.models.list().data
     assert (card.id, card.max_model_len) == (server.model, 8192)
     assert server.model.endswith("/")
-    assert (
-        server.ask("/v1/completions", dict(model=server.model[:-1], prompt="a"))[1]["model"]
-        == server.model
-    )
+    _, body = server.ask("/v1/completions", dict(model=server.model[:-1], prompt="a"))
+    assert body["model"] == server.model
     assert server.client.models.retrieve(server.model).id == server.model
     with pytest.raises(openai.NotFoundError, match="'other' is not served here") as error:
         server.client.completions.create(model="other", prompt="a")
@@ -32,14 +30,14 @@ def test_a_repeated_flag_only_warns(server):
 
 
 def test_it_listens_on_this_machine_alone_and_its_engine_is_another_process(server):
-    process = psutil.Process(server.process.pid)
-    assert [each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"] == [
-        "127.0.0.1"
-    ]
-    engine = server.children()[0]
-    assert [
-        any("libtorch" in each.path for each in p.memory_maps()) for p in (process, engine)
-    ] == [False, True]
+    def has_loaded_torch(process):
+        return any("libtorch" in mapping.path for mapping in process.memory_maps())
+
+    http_process = psutil.Process(server.process.pid)
+    sockets = http_process.net_connections()
+    assert [socket.laddr.ip for socket in sockets if socket.status == "LISTEN"] == ["127.0.0.1"]
+    assert not has_loaded_torch(http_process)
+    assert has_loaded_torch(server.children()[0])
 
 
 @pytest.mark.parametrize(
@@ -77,17 +75,8 @@ def test_tokenize_counts_a_chat_even_if_it_is_too_long_to_run(server, llm):
 
 
 def test_the_plan_is_what_explain_prints(server):
-    command = [
-        sys.executable,
-        "-m",
-        "turnout",
-        "explain",
-        server.model,
-        "--no-trial",
-        "--dtype",
-        "float32",
-        "--json",
-    ]
+    flags = ["--no-trial", "--dtype", "float32", "--json"]
+    command = [sys.executable, "-m", "turnout", "explain", server.model, *flags]
     explained = subprocess.run(command, env=environment(), capture_output=True, check=True).stdout
     assert server.ask("/plan") == (200, json.loads(explained))
 
@@ -114,7 +103,5 @@ def test_metrics_count_what_was_served(server):
         "request_generation_tokens_sum": 10,
     }
     assert {name: added[name] for name in expected} == expected
-    assert (
-        f'vllm:num_requests_running{{engine="0",model_name="{server.model}"}} 0.0'
-        in server.ask("/metrics")[1]
-    )
+    _, text = server.ask("/metrics")
+    assert f'vllm:num_requests_running{{engine="0",model_name="{server.model}"}} 0.0' in text

@@ -21,85 +21,101 @@ WEATHER = dict(
     function=dict(name="weather", parameters=CITY | dict(additionalProperties=False)),
 )
 CLOCK = dict(type="function", function=dict(name="clock"))
-SCRIPT = ["\n", "<think>", "\nThe END is 東京?\n", "</think>", "\n\nOn it. END\n", "<tool_call>"]
-SCRIPT += [
-    '\n{"name": "weather", "arguments": {"city"',
-    ': "Zürich"}}\n',
-    "</tool_call>",
-    "<|im_end|>",
+# Each script is a list of tokens, in which the model goes from one to the next.
+SCRIPT = [
+    *("\n", "<think>", "\nThe END is 東京?\n", "</think>", "\n\nOn it. END\n", "<tool_call>"),
+    *('\n{"name": "weather", "arguments": {"city"', ': "Zürich"}}\n', "</tool_call>", "<|im_end|>"),
 ]
+# Its second token loses to that of SCRIPT, unless a request has a bias for it.
+CALL_WHILE_THINKING = ["<think>", "\nSo.\n", "<tool_call>"]
+RAMBLING = ["1", "Yes.", "<|im_start|>", "user again", "<|im_end|>"]
 TEMPLATE = """{% if tools %}{{ tools | tojson }}{% endif %}
 {%- for m in messages if m.role != 'system' or m == messages[0] -%}
-{{ '<|im_start|>' ~ m.role ~ '\\n' ~ m.content ~ (m.tool_calls | default('') | tojson) ~ '<|im_end|>' }}
-{%- endfor %}{{ '<|im_start|>assistant\\n' ~ ('<think>\\n\\n</think>' if enable_thinking is false else '') }}"""
+{{ '<|im_start|>' ~ m.role ~ '\\n' ~ m.content -}}
+{{ (m.tool_calls | default('') | tojson) ~ '<|im_end|>' }}
+{%- endfor %}{{ '<|im_start|>assistant\\n' -}}
+{{ '<think>\\n\\n</think>' if enable_thinking is false else '' }}"""
 
 
 class Count(pydantic.BaseModel):
     count: int = pydantic.Field(ge=1, le=5)
 
 
-@pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
-    """A model whose layers add nothing, and whose head maps each token of the script to the next."""
-    folder = make_tiny("qwen3", tmp_path_factory.mktemp("scripted"), num_hidden_layers=1)
+def write_scripted_model(folder):
+    """Writes a model whose layers add nothing, and whose head maps a script's token to the next."""
+    make_tiny("qwen3", folder, num_hidden_layers=1)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(
-        [AddedToken(piece, normalized=False) for piece in SCRIPT[1:] if piece[0] != "<"]
-    )
+    texts = SCRIPT[1:] + CALL_WHILE_THINKING + RAMBLING[1:]
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in texts if text[0] != "<"])
     tokenizer.save(str(folder / "tokenizer.json"))
+
     shards = {path: load_file(path) for path in folder.glob("*.safetensors")}
     weights = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
-    for name in ("model.layers.0.self_attn.o_proj.weight", "model.layers.0.mlp.down_proj.weight"):
-        weights[name].zero_()
-    ids = [tokenizer.encode(piece).ids[0] for piece in SCRIPT]
-    for before, after in itertools.pairwise(ids):
-        weights["lm_head.weight"][after] = torch.nn.functional.normalize(
-            weights["model.embed_tokens.weight"]
-        )[before]
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        weights[f"model.layers.0.{name}.weight"].zero_()
+    directions = torch.nn.functional.normalize(weights["model.embed_tokens.weight"])
+    head = weights["lm_head.weight"]
+    links = [
+        (tokenizer.encode(before).ids[0], tokenizer.encode(after).ids[0], strength)
+        for script, strength in [(SCRIPT, 1), (CALL_WHILE_THINKING, 0.9), (RAMBLING, 1)]
+        for before, after in itertools.pairwise(script)
+    ]
+    head[[after for _, after, _ in links]] = 0
+    for before, after, strength in links:
+        head[after] += strength * directions[before]
     for path, shard in shards.items():
         save_file(shard, path)
-    (template := folder / "other.jinja").write_text(TEMPLATE)
-    with Server(
-        folder, "--chat-template", template, "--served-model-name", "qwen", folder
-    ) as server:
+
+
+def token_id(server, text):
+    return Tokenizer.from_file(f"{server.model}/tokenizer.json").token_to_id(text)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripted")
+    write_scripted_model(folder)
+    template = folder / "other.jinja"
+    template.write_text(TEMPLATE)
+    flags = ["--chat-template", template, "--served-model-name", "qwen", folder]
+    with Server(folder, *flags) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def gpt_oss(tiny):
-    with Server(
-        tiny("gpt_oss"), "--tool-call-parser", "hermes", "--reasoning-parser", "openai_gptoss"
-    ) as server:
-        server.ids = Tokenizer.from_file(f"{server.model}/tokenizer.json").token_to_id
+    flags = ["--tool-call-parser", "hermes", "--reasoning-parser", "openai_gptoss"]
+    with Server(tiny("gpt_oss"), *flags) as server:
         yield server
 
 
+def parts_of(reply):
+    """Returns a reply's reasoning, content, tool calls and finish reason."""
+    (choice,) = reply.choices
+    message = choice.message
+    calls = []
+    for call in message.tool_calls or []:
+        assert call.id.startswith("call_")
+        assert call.type == "function"
+        calls.append((call.function.name, json.loads(call.function.arguments)))
+    return getattr(message, "reasoning", None), message.content or "", calls, choice.finish_reason
+
+
 def read(server, **fields):
-    """The reasoning, content, calls and finish reason, which are the same whole and as OpenAI's client streams them."""
-    fields = (
-        dict(model=server.model, messages=[dict(role="user", content="hi")], temperature=0) | fields
-    )
+    """Returns the parts of a reply, which must be the same whole and through OpenAI's stream."""
+    messages = [dict(role="user", content="hi")]
+    fields = dict(model=server.model, messages=messages, temperature=0) | fields
     state = ChatCompletionStreamState()
     for chunk in server.client.chat.completions.create(stream=True, **fields):
         state.handle_chunk(chunk)
-    results = []
-    for reply in (
-        server.client.chat.completions.create(**fields),
-        state.current_completion_snapshot,
-    ):
-        message, calls = reply.choices[0].message, reply.choices[0].message.tool_calls or []
-        assert all(call.id.startswith("call_") and call.type == "function" for call in calls)
-        made = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
-        results.append(
-            (
-                getattr(message, "reasoning", None),
-                message.content or "",
-                made,
-                reply.choices[0].finish_reason,
-            )
-        )
-    assert results[0] == results[1]
-    return results[0]
+    parts = parts_of(server.client.chat.completions.create(**fields))
+    assert parts_of(state.current_completion_snapshot) == parts
+    return parts
+
+
+def detokenize(server, token_ids):
+    _, body = server.ask("/detokenize", dict(tokens=token_ids))
+    return body["prompt"]
 
 
 CALLED = [("weather", {"city": "Zürich"})], "tool_calls"
@@ -110,16 +126,27 @@ def test_qwens_reasoning_answer_and_call_come_apart(qwen):
 
 
 def test_reasoning_can_be_hidden_or_switched_off(qwen):
-    hidden, kwargs = (
-        dict(include_reasoning=False),
-        dict(chat_template_kwargs=dict(enable_thinking=False)),
-    )
+    hidden = dict(include_reasoning=False)
+    kwargs = dict(chat_template_kwargs=dict(enable_thinking=False))
     for fields in (dict(extra_body=hidden), dict(extra_body=kwargs), dict(reasoning_effort="none")):
         assert read(qwen, tools=[WEATHER], **fields) == (None, "On it. END", *CALLED)
 
 
 def test_in_a_chat_a_stop_string_ends_the_answer_and_not_the_reasoning(qwen):
     assert read(qwen, stop="END") == ("The END is 東京?", "On it. ", [], "stop")
+
+
+@pytest.mark.parametrize("fields", [{}, dict(parallel_tool_calls=False), dict(stop="</tool_call>")])
+def test_a_call_that_ends_the_turn_inside_the_think_block_is_served(qwen, fields):
+    logit_bias = {str(token_id(qwen, CALL_WHILE_THINKING[1])): 2}
+    assert read(qwen, tools=[WEATHER], logit_bias=logit_bias, **fields) == ("So.", "", *CALLED)
+
+
+def test_a_served_completion_stops_at_a_special_token(qwen):
+    (choice,) = qwen.complete("1", stop=".<|im_start|>user").choices
+    assert (choice.text, choice.stop_reason) == ("Yes", ".<|im_start|>user")
+    chunks = qwen.complete("1", stop=".<|im_start|>user", stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "Yes"
 
 
 def test_completions_are_never_parsed(qwen):
@@ -135,10 +162,8 @@ def test_a_call_and_its_result_go_back_to_the_model(qwen):
         call,
         dict(role="tool", tool_call_id=call.tool_calls[0].id, content="Rain"),
     ]
-    ids = qwen.chat(
-        messages, tools=[WEATHER], extra_body=dict(return_token_ids=True)
-    ).prompt_token_ids
-    prompt = qwen.ask("/detokenize", dict(tokens=ids))[1]["prompt"]
+    reply = qwen.chat(messages, tools=[WEATHER], extra_body=dict(return_token_ids=True))
+    prompt = detokenize(qwen, reply.prompt_token_ids)
     assert prompt.startswith(
         json.dumps([WEATHER], ensure_ascii=False) + "<|im_start|>system\nBe brief."
     )
@@ -156,10 +181,8 @@ def test_results_are_shown_in_the_order_of_their_calls_and_a_refusal_as_text(qwe
         dict(role="assistant", tool_calls=calls),
         *results,
     ]
-    prompt = qwen.ask(
-        "/detokenize", dict(tokens=qwen.ask("/tokenize", dict(messages=messages))[1]["tokens"])
-    )[1]
-    assert re.findall(r"No\.|of .", prompt["prompt"]) == ["No.", "of a", "of b"]
+    _, body = qwen.ask("/tokenize", dict(messages=messages))
+    assert re.findall(r"No\.|of .", detokenize(qwen, body["tokens"])) == ["No.", "of a", "of b"]
 
 
 def test_a_parser_flag_that_does_not_suit_the_model_warns(gpt_oss):
@@ -180,10 +203,9 @@ def test_a_forced_call_shows_tools_and_earlier_calls_whatever_the_template(serve
     messages = [dict(role="user", content="hi"), dict(role="assistant", tool_calls=[call])]
     messages.append(dict(role="tool", tool_call_id="a", content="Rain"))
     body = dict(messages=messages, tools=[WEATHER], tool_choice="required")
-    ids = server.ask("/v1/chat/completions", body | dict(max_tokens=1, return_token_ids=True))[1][
-        "prompt_token_ids"
-    ]
-    prompt = server.ask("/detokenize", dict(tokens=ids))[1]["prompt"]
+    _, reply = server.ask("/v1/chat/completions", body | dict(max_tokens=1, return_token_ids=True))
+    ids = reply["prompt_token_ids"]
+    prompt = detokenize(server, ids)
     assert json.dumps(WEATHER["function"], ensure_ascii=False) in prompt
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Ayr"}}\n</tool_call>' in prompt
     assert server.ask("/tokenize", body)[1]["tokens"] == ids
@@ -204,12 +226,8 @@ def test_qwens_answer_is_constrained_and_its_reasoning_is_not(qwen):
 
 def test_tool_choice_decides_whether_and_what_qwen_calls(qwen):
     named = dict(type="function", function=dict(name="clock"))
-    assert read(qwen, tools=[WEATHER, CLOCK], tool_choice=named) == (
-        "The END is 東京?",
-        "",
-        [("clock", {})],
-        "tool_calls",
-    )
+    parts = read(qwen, tools=[WEATHER, CLOCK], tool_choice=named)
+    assert parts == ("The END is 東京?", "", [("clock", {})], "tool_calls")
     *_, calls, reason = read(qwen, tools=[WEATHER], tool_choice="required", max_tokens=400)
     assert (calls[0][1]["city"] in ("Zürich", "東京"), reason) == (True, "tool_calls")
     _, content, calls, _ = read(qwen, tools=[WEATHER], tool_choice="none", max_tokens=30)
@@ -217,8 +235,13 @@ def test_tool_choice_decides_whether_and_what_qwen_calls(qwen):
 
 
 def reasons_briefly(server):
-    """Steers a random model: into reasoning the first time that it has the choice, and soon out of it."""
-    bias = {ord("a"): 12, server.ids("<|channel|>"): 20, ord("x"): 10, server.ids("<|end|>"): 9}
+    """Returns fields that steer a random model into reasoning once, and soon out of it."""
+    bias = {
+        ord("a"): 12,
+        token_id(server, "<|channel|>"): 20,
+        ord("x"): 10,
+        token_id(server, "<|end|>"): 9,
+    }
     return dict(
         logit_bias={str(token): value for token, value in bias.items()},
         frequency_penalty=2,
@@ -227,11 +250,11 @@ def reasons_briefly(server):
 
 
 def test_gpt_osss_answer_is_constrained_and_its_reasoning_is_not(gpt_oss):
-    wanted = dict(
+    response_format = dict(
         type="json_schema", json_schema=dict(name="count", schema=WEATHER["function"]["parameters"])
     )
     reasoning, content, calls, reason = read(
-        gpt_oss, response_format=wanted, **reasons_briefly(gpt_oss)
+        gpt_oss, response_format=response_format, **reasons_briefly(gpt_oss)
     )
     assert "x" in reasoning
     assert (json.loads(content)["city"] in ("Zürich", "東京"), calls, reason) == (True, [], "stop")

@@ -29,11 +29,12 @@ from turnout.server.middleware import RequestMiddleware
 from turnout.server.settings import ServerConfig
 
 QUESTION = dict(type="text", text="What is it?")
-HEARD = dict(use_audio_in_video=True)
-# Python imports this as it starts. Until the file held.mp4 is deleted, whoever reads its frames waits.
-# The memory budget is 256 MiB, whatever the host has.
+WITH_SOUND = dict(use_audio_in_video=True)
+# Python imports this as it starts. Whoever reads the frames of held.mp4 waits until it is deleted.
+# The memory budget is 64 MiB, whatever the host has.
 GATE = """
 import sys, time
+import tests.support.child_site.sitecustomize  # which this file hides
 if "serve" in sys.orig_argv:
     from turnout.multimodal.video_decode import VideoFile
     def frames(self, indices, frames=VideoFile.frames):
@@ -45,18 +46,16 @@ if "serve" in sys.orig_argv:
     VideoFile.frames = frames
     from turnout.server.capacity import Capacity
     def start(self, max_completions, max_bytes, start=Capacity.__init__):
-        start(self, max_completions, 256 << 20)
+        start(self, max_completions, 64 << 20)
     Capacity.__init__ = start
 """
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder, frames, sound = (
-        tmp_path_factory.mktemp("files"),
-        numbered_frames(30, 56, 84),
-        tone(300, 1, 22050),
-    )
+    folder = tmp_path_factory.mktemp("files")
+    frames = numbered_frames(30, 56, 84)
+    sound = tone(300, 1, 22050)
     contents = {
         "clip.mp4": video_bytes(frames, sound=tone(440, 3, 44100)),
         "silent.webm": video_bytes(frames[::-1], "webm"),
@@ -92,17 +91,18 @@ def gated(files, tmp_path_factory):
     """Starts a server that has the gate."""
     folder = tmp_path_factory.mktemp("gate")
     (folder / "sitecustomize.py").write_text(GATE)
-    flags, path = (
-        ["--enforce-eager", "--allowed-local-media-path", files],
-        f"{folder}:{environment()['PYTHONPATH']}",
-    )
+    flags = ["--enforce-eager", "--allowed-local-media-path", files]
+    path = f"{folder}:{environment()['PYTHONPATH']}"
     return lambda model, *more: Server(model, *flags, *more, PYTHONPATH=path)
 
 
 @pytest.fixture(scope="module")
 def omni(tiny, gated):
-    flags = "--limit-mm-per-prompt.video 2 --limit-mm-per-prompt.audio 3 --media-io-kwargs.video.num_frames 4"
-    flags += " --max-request-video-pixels 1m --mm-processor-kwargs.max_pixels 12544 --allowed-media-domains 127.0.0.1"
+    flags = """
+        --limit-mm-per-prompt.video 2 --limit-mm-per-prompt.audio 3
+        --media-io-kwargs.video.num_frames 4 --mm-processor-kwargs.max_pixels 12544
+        --max-request-video-pixels 1m --allowed-media-domains 127.0.0.1
+    """
     with gated(tiny("qwen2_5_omni"), *flags.split()) as server:
         yield server
         assert "Traceback" not in server.log
@@ -129,7 +129,7 @@ def inline(kind, path):
 
 
 def assert_as_offline(omni, offline, parts, items, **options):
-    """`items` are what `parts` hold, as (kind, item). Returns the prompt's length."""
+    """Checks the reply to `parts`, which hold `items`, and returns the prompt's length."""
     messages = [
         dict(role="user", content=[*({"type": kind, kind: item} for kind, item in items), QUESTION])
     ]
@@ -137,12 +137,10 @@ def assert_as_offline(omni, offline, parts, items, **options):
     fields = dict(ignore_eos=True, return_token_ids=True, mm_processor_kwargs=options)
     reply = omni.chat([*parts, QUESTION], max_tokens=6, logprobs=True, extra_body=fields)
     (choice,) = reply.choices
-    assert (reply.prompt_token_ids, choice.token_ids) == (
-        expected.prompt_token_ids,
-        expected.outputs[0].token_ids,
-    )
-    scores = [each.logprob for each in choice.logprobs.content]
-    assert scores == pytest.approx(logprobs_of(expected.outputs[0]), abs=1e-3)
+    assert reply.prompt_token_ids == expected.prompt_token_ids
+    assert choice.token_ids == expected.outputs[0].token_ids
+    logprobs = [entry.logprob for entry in choice.logprobs.content]
+    assert logprobs == pytest.approx(logprobs_of(expected.outputs[0]), abs=1e-3)
     body = dict(
         messages=[dict(role="user", content=[*parts, QUESTION])], mm_processor_kwargs=options
     )
@@ -182,10 +180,9 @@ def test_kinds_mix_and_a_videos_sound_is_heard_when_asked_for(omni, offline, fil
         ("image", files / "picture.png"),
     ]
     parts = [inline(*item) for item in items]
-    deaf, heard = (
-        assert_as_offline(omni, offline, parts, items, **options) for options in ({}, HEARD)
-    )
-    assert heard - deaf == 3 * 25 + 2  # with the sound's two marks
+    without_sound = assert_as_offline(omni, offline, parts, items)
+    with_sound = assert_as_offline(omni, offline, parts, items, **WITH_SOUND)
+    assert with_sound - without_sound == 3 * 25 + 2  # with the sound's two marks
 
 
 @pytest.mark.parametrize(
@@ -195,7 +192,7 @@ def test_kinds_mix_and_a_videos_sound_is_heard_when_asked_for(omni, offline, fil
         ([("audio", "tone.wav")] * 4, {}, "4 audio clips, but limit_mm_per_prompt allows 3"),
         (
             [("audio", "tone.wav")] * 3 + [("video", "clip.mp4")],
-            dict(mm_processor_kwargs=HEARD),
+            dict(mm_processor_kwargs=WITH_SOUND),
             "4 audio clips",
         ),
         (
@@ -257,18 +254,18 @@ def test_the_log_tells_of_a_sound_track_that_is_not_heard(omni, files):
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize"])
 def test_an_image_that_could_never_be_decoded_within_the_budget_is_refused(omni, tmp_path, route):
-    Image.new("1", (8000, 8000)).save(path := tmp_path / "huge.png")
+    path = tmp_path / "huge.png"
+    Image.new("1", (4000, 4000)).save(path)
     status, reply = omni.ask(
         route, dict(messages=[dict(role="user", content=[inline("image", path)])])
     )
     assert status == 413
-    assert (
-        "MiB, but the limit is 256 MiB of requests, media and tokens" in reply["error"]["message"]
-    )
+    assert "MiB, but the limit is 64 MiB of requests, media and tokens" in reply["error"]["message"]
 
 
 def test_images_that_fit_the_budget_only_one_at_a_time_all_succeed(omni, tmp_path):
-    Image.new("1", (4400, 4400)).save(path := tmp_path / "large.png")
+    path = tmp_path / "large.png"
+    Image.new("1", (2200, 2200)).save(path)
     with ThreadPoolExecutor(10) as pool:
         requests = [
             pool.submit(omni.chat, [inline("image", path)], max_tokens=1) for _ in range(10)
@@ -294,7 +291,8 @@ def test_a_bad_file_fails_only_its_own_request(omni, files):
         ("audio", "silent.webm", "it is a video with no sound"),
         ("image", "clip.mp4", "it is damaged, or is none of JPEG"),
     ]
-    expected, (engine,) = text_of(streamed(omni)), omni.children()
+    expected = text_of(streamed(omni))
+    (engine,) = omni.children()
     engine.suspend()  # so that the stream is surely open
     try:
         beside = streamed(omni)
@@ -309,9 +307,11 @@ def test_a_bad_file_fails_only_its_own_request(omni, files):
 
 @contextmanager
 def held_videos(server, files):
-    """Requests that take every video decoder until the block is left."""
-    (held := files / "held.mp4").write_bytes((files / "clip.mp4").read_bytes())
-    count, before = MAX_THREADS["video"], server.log.count("a decoder waits")
+    """Yields requests that occupy every video thread until the block is left."""
+    held = files / "held.mp4"
+    held.write_bytes((files / "clip.mp4").read_bytes())
+    count = MAX_THREADS["video"]
+    before = server.log.count("a decoder waits")
     with ThreadPoolExecutor(count) as pool:
         try:
             requests = [
@@ -347,13 +347,15 @@ def test_a_second_signal_does_not_wait_for_a_decoder(tiny, gated, files):
         assert "Traceback" not in server.log
 
 
-def test_a_client_that_leaves_gives_its_turn_back_when_its_thread_ends():
+def test_a_client_that_leaves_counts_against_the_pool_until_its_thread_ends():
     async def run():
-        decoders, gate, started = MediaPool(), threading.Event(), []
+        pool = MediaPool()
+        gate = threading.Event()
+        started = []
 
         def ask(number):
             return asyncio.create_task(
-                decoders.run(["video"], lambda: started.append(number) or gate.wait())
+                pool.run(["video"], lambda: started.append(number) or gate.wait())
             )
 
         *leaving, staying = map(ask, range(MAX_THREADS["video"] + 2))
@@ -361,7 +363,7 @@ def test_a_client_that_leaves_gives_its_turn_back_when_its_thread_ends():
         for task in leaving:
             task.cancel()
         await asyncio.wait(leaving)
-        assert await decoders.run(["image"], lambda: len(started)) == MAX_THREADS["video"]
+        assert await pool.run(["image"], lambda: len(started)) == MAX_THREADS["video"]
         gate.set()
         assert await staying
         assert sorted(started) == [*range(MAX_THREADS["video"]), MAX_THREADS["video"] + 1]
@@ -370,11 +372,9 @@ def test_a_client_that_leaves_gives_its_turn_back_when_its_thread_ends():
 
 
 def test_decoding_stops_when_the_client_leaves(files):
-    video, gate, outcome = (
-        VideoFile(files / "clip.mp4", "video 1"),
-        threading.Barrier(2, timeout=200),
-        [],
-    )
+    video = VideoFile(files / "clip.mp4", "video 1")
+    gate = threading.Barrier(2, timeout=200)
+    outcome = []
 
     def build():
         frames = video.frames(range(video.count))
@@ -398,7 +398,9 @@ def test_decoding_stops_when_the_client_leaves(files):
 
 
 def test_a_refused_requests_frames_are_freed_without_a_collection():
-    held, sent, messages = [], [], [dict(type="http.request", body=b"")]
+    held = []
+    sent = []
+    messages = [dict(type="http.request", body=b"")]
 
     def build():
         frames = np.zeros(1)

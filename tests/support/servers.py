@@ -9,27 +9,35 @@ import sys
 import tempfile
 import time
 from contextlib import closing, suppress
+from functools import cached_property
 from pathlib import Path
 
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import descendants, environment
 
-SMALL = "--no-trial --dtype float32 --max-num-seqs 8 --max-num-batched-tokens 512 --kv-cache-memory-bytes 64M"
+SMALL_ENGINE_FLAGS = (
+    "--no-trial --dtype float32 --max-num-seqs 8 --max-num-batched-tokens 512 "
+    "--kv-cache-memory-bytes 64M"
+)
+_GREEDY = dict(temperature=0, max_tokens=12)
 
 
 def eventually(condition, seconds=200):
-    """Its first true value. The limit only keeps a broken test from hanging."""
+    """Returns the condition's first true value. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        value = condition()
+        if value:
+            return value
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.02)
-    return value
 
 
 def assert_gone(processes):
+    """Asserts that the processes end soon."""
+
     def has_ended(process):
         try:
             return process.status() == psutil.STATUS_ZOMBIE
@@ -40,29 +48,37 @@ def assert_gone(processes):
     assert eventually(lambda: all(map(has_ended, processes)), 30)
 
 
+def read_to_end(connection):
+    """Returns all that a socket receives until the server closes it."""
+    received = b""
+    with connection, suppress(ConnectionResetError):
+        while chunk := connection.recv(1 << 16):
+            received += chunk
+    return received
+
+
 class Server:
+    """A server on a free port, which is killed when its `with` block ends.
+
+    `launcher` goes between `python` and `-m turnout`, and `variables` into the environment.
+    """
+
     def __init__(self, model, *flags, key=None, wait=True, launcher=(), small=True, **variables):
-        self.model, self.key = str(model), key
+        self.model = str(model)
+        self.key = key
         self.keys = [key, f"{key}-2"] if key else []  # the second is another tenant's
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [sys.executable, *launcher, "-m", "turnout", "serve", self.model, "--port", "0"]
-        command += SMALL.split() if small else []
-        command += [*map(str, flags), *(["--api-key", *self.keys] if key else [])]
+        if small:
+            command += SMALL_ENGINE_FLAGS.split()
+        command += map(str, flags)
+        if key:
+            command += ["--api-key", *self.keys]
         self.process = subprocess.Popen(
             command, env=environment(**variables), stdout=self._log, stderr=self._log
         )
         if wait:
             self.wait()
-
-    def wait(self):
-        found = eventually(
-            lambda: re.search(r"serving .* at (\S+:(\d+))", self.log) or self.process.poll()
-        )
-        assert isinstance(found, re.Match), self.log
-        self.url, self.port = found[1], int(found[2])
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0
-        )
 
     def __enter__(self):
         return self
@@ -73,6 +89,25 @@ class Server:
                 process.kill()
         self.process.wait()
         self._log.close()
+
+    def wait(self):
+        """Waits until the server listens, and notes its address."""
+
+        def announcement():
+            return re.search(r"serving .* at (\S+:(\d+))", self.log)
+
+        eventually(lambda: announcement() or self.process.poll())
+        address = announcement()
+        assert address, self.log
+        self.url = address[1]
+        self.port = int(address[2])
+
+    @cached_property
+    def client(self):
+        """OpenAI's client, which is imported only by the tests that use it."""
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     @property
     def log(self):
@@ -86,61 +121,63 @@ class Server:
         return descendants(self.process.pid)
 
     def chat(self, content="Hi", **fields):
-        messages = (
-            content
-            if isinstance(content, list) and "role" in content[0]
-            else [dict(role="user", content=content)]
-        )
-        return self.client.chat.completions.create(
-            model=self.model, messages=messages, **(_GREEDY | fields)
-        )
+        """Returns a greedy reply to a user message's content, or to a list of messages."""
+        is_conversation = isinstance(content, list) and "role" in content[0]
+        messages = content if is_conversation else [dict(role="user", content=content)]
+        create = self.client.chat.completions.create
+        return create(model=self.model, messages=messages, **(_GREEDY | fields))
 
     def complete(self, prompt="Hi", **fields):
+        """Returns a greedy completion."""
         return self.client.completions.create(model=self.model, prompt=prompt, **(_GREEDY | fields))
 
     def ask(self, path, body=None, headers=None, method=None):
-        """The status and the content. `body` is bytes, or a value to send as JSON."""
+        """Returns a response's status and content. `body` is bytes, or a value to send as JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        method = method or ("GET" if body is None else "POST")
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=200)) as connection:
-            method = method or ("GET" if body is None else "POST")
             connection.request(method, path, data, self.headers if headers is None else headers)
             response = connection.getresponse()
             text = response.read().decode()
-            return response.status, json.loads(text) if "json" in response.getheader(
-                "content-type", ""
-            ) else text
+        is_json = "json" in response.getheader("content-type", "")
+        return response.status, json.loads(text) if is_json else text
+
+    def connect(self):
+        """Returns a raw socket to the server."""
+        return socket.create_connection(("127.0.0.1", self.port))
+
+    def post_head(self, path, headers=None):
+        """Returns the first lines of a raw POST, to which more headers can be added."""
+        lines = [f"POST {path} HTTP/1.1", "Host: localhost"]
+        lines += [f"{name}: {value}" for name, value in (headers or self.headers).items()]
+        return "".join(f"{line}\r\n" for line in lines).encode()
 
     def open(self, body, then=b""):
-        """A socket that has sent a request, and has room for little of the answer."""
+        """Returns a socket that has sent a completion request, and buffers little of the reply."""
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", self.port))
         data = json.dumps(body).encode()
-        headers = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data + then)
+        head = self.post_head("/v1/completions") + b"Content-Length: %d\r\n\r\n" % len(data)
+        connection.sendall(head + data + then)
         return connection
 
     def metrics(self):
-        """By name without its prefix, and with the finish reason where there is one."""
-        samples = (
-            s
-            for family in text_string_to_metric_families(self.ask("/metrics")[1])
-            for s in family.samples
-        )
-        return {
-            s.name.removeprefix("vllm:")
-            + (f"[{why}]" if (why := s.labels.get("finished_reason")) else ""): s.value
-            for s in samples
-        }
+        """Returns the values by name, without its prefix and with any finish reason after it."""
+        _, text = self.ask("/metrics")
+        values = {}
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                name = sample.name.removeprefix("vllm:")
+                reason = sample.labels.get("finished_reason")
+                values[f"{name}[{reason}]" if reason else name] = sample.value
+        return values
 
     def load(self):
+        """Returns the numbers of running and waiting requests."""
         metrics = self.metrics()
         return metrics["num_requests_running"], metrics["num_requests_waiting"]
 
     def wait_until_idle(self):
         eventually(lambda: self.load() == (0, 0))
         assert self.metrics()["kv_cache_usage_perc"] == 0
-
-
-_GREEDY = dict(temperature=0, max_tokens=12)
