@@ -155,6 +155,7 @@ class EngineClient:
         now = time.monotonic()
         self._metrics.record_step(step.stats, step.num_received)
         processed = self._output_processor.process_outputs(step.events())
+        self._metrics.record_generated(processed.updates)
         for update in processed.updates:
             collector = self._collectors[update.request_output.request_id]
             try:

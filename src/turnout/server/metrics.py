@@ -95,6 +95,10 @@ class Metrics:
         self.preemptions.inc(stats.num_preemptions - self._num_preemptions)
         self._num_preemptions = stats.num_preemptions
 
+    def record_generated(self, updates: Sequence[CompletionUpdate]) -> None:
+        """Counts a step's tokens in one call, since each call takes a lock."""
+        self.generation_tokens.inc(sum([len(update.token_range) for update in updates]))
+
     def _gauge(self, name: str, description: str) -> Gauge:
         family = Gauge(f"vllm:{name}", description, list(self._labels), registry=self.registry)
         return family.labels(**self._labels)
@@ -151,7 +155,6 @@ class RequestMetrics:
             metrics.inter_token_latency.observe((now - self._last_token_time) / num_intervals)
         self._last_token_time = now
         self._num_generation_tokens += num_tokens
-        metrics.generation_tokens.inc(num_tokens)
 
         if update.scheduled_at is not None:  # once for each prompt
             metrics.queue_time.observe(update.scheduled_at - self._queued_time)

@@ -170,7 +170,9 @@ class ChatRenderer(OpenAIRenderer):
 
         is_last = update.finish_reason is not None
         if message_delta or is_last or self.request.logprobs or self.request.return_token_ids:
-            yield self._choice(completion, token_range, is_last=is_last) | {"delta": message_delta}
+            choice = self._choice(completion, token_range, is_last=is_last)
+            choice["delta"] = message_delta
+            yield choice
 
     def prompt_fields(self, completion: CompletionState) -> Json:
         fields: Json = {}
