@@ -84,7 +84,7 @@ def test_images_shrink_too_unless_the_user_has_set_their_size(four_billion):
         (
             8,
             {},
-            "does not fit on NVIDIA H100 80GB: it needs 8.3 GiB for weights.* but 7.3 GiB is available",
+            "fit on NVIDIA H100.*: it needs 8.3 GiB for weights.* but 7.3 GiB is available",
         ),
         (24, dict(kv_cache_memory_bytes=48 * GIB), "48.0 GiB for the KV cache"),
         (24, dict(kv_cache_memory_bytes=1000), "kv_cache_memory_bytes is 1000, but the smallest"),

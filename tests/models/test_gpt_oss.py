@@ -309,16 +309,19 @@ def test_the_hopper_layout_gives_way_to_one_that_holds_the_scales(
     tiny, tmp_path, monkeypatch, caplog, scale
 ):
     device_for("triton_hopper")
-    folder, objection = with_one_scale(tiny("gpt_oss"), tmp_path, scale), Kernel.objection
+    folder = with_one_scale(tiny("gpt_oss"), tmp_path, scale)
     with pytest.raises(
         ValueError, match=f"triton_hopper is not possible .* cannot represent {SCALES[:-7]}"
     ):
         small_llm(folder, **through("triton_hopper"))
 
     # With no GPU, the interpreter stands in for one.
-    monkeypatch.setattr(
-        Kernel, "objection", lambda self, *given: objection(self, *given[:2], self is hopper.KERNEL)
-    )
+    unsupported = Kernel.unsupported
+
+    def as_if_forced(kernel, spec, platform, forced=False):
+        return unsupported(kernel, spec, platform, forced=kernel is hopper.KERNEL)
+
+    monkeypatch.setattr(Kernel, "unsupported", as_if_forced)
     llm = small_llm(folder)
     assert experts_provider(llm._engine.setup.plan) == (
         "numba" if DEVICE.platform.kind == "cpu" else "triton"
