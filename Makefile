@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder \
 	--quiet --durations=30
 
-# pip compiles nothing ahead, so without bytecode each of the tests' processes would compile PyTorch.
+# pip compiles nothing ahead, so without saved bytecode every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint release-check

@@ -55,9 +55,14 @@ def pytest_collection():
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    def priority(item):
+        for index, prefix in enumerate(SLOWEST_FIRST):
+            if item.nodeid.startswith(prefix):
+                return index
+        return len(SLOWEST_FIRST)
+
     if "PYTEST_XDIST_WORKER" in os.environ:
-        order = {f"tests/{name}": index for index, name in enumerate(SLOWEST_FILES)}
-        items.sort(key=lambda item: order.get(item.nodeid.partition("::")[0], len(order)))
+        items.sort(key=priority)
 
 
 def pytest_runtest_setup(item):
