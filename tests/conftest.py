@@ -20,9 +20,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # workers that each want every core are several times slower
 
 
-# Workers take these files first, so that no long one is left for the end. The first two differ in
-# what they compile, so that two workers do not both compile Numba's kernels.
-SLOWEST_FILES = ("ops/test_compilation.py", "ops/test_numba.py")
+# Workers take whole files in this order, and then the rest, so that no long one is left for the
+# end. While one worker compiles for a GPU, another fills Numba's cache for all of them.
+SLOWEST_FIRST = (
+    "tests/ops/test_compilation",
+    "tests/ops/test_numba",
+    "tests/dispatch/test_trial",
+    "tests/distributed/",
+    "tests/models/",
+    "tests/cli/",
+    "tests/vendors/",
+    "tests/dispatch/",
+    "tests/engine/",
+    "tests/ops/",
+    "tests/server/",
+    "tests/bench/",
+    "tests/integrations/",
+)
 
 
 def pytest_configure():
