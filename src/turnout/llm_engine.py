@@ -74,7 +74,6 @@ class LLMEngine:
             self.grammars = StructuredOutputManager(
                 self.reply_format, self.admission.vocab_size, self.admission.eos_token_ids
             )
-        self.harmony = self.reply_format.parses_offline  # TRANSITIONAL
         self.output_processor = OutputProcessor(self.reply_format)
         self._request_counter = itertools.count()
         self._lock = threading.Lock()

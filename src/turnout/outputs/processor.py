@@ -87,38 +87,34 @@ class OutputProcessor:
 
         The engine runs on until an abort reaches it, so late events are expected, and ignored.
         """
-        processed = ProcessedOutputs([], [], {})
+        updates: list[CompletionUpdate] = []
+        to_abort: list[CompletionId] = []
+        failures: dict[str, Exception] = {}
         for event in events:
             state = self._states.get(event.request_id)
             if state is None:
                 continue
+            output = state.output
             try:
-                self._process_event(state, event, processed)
+                completion = output.outputs[event.index]
+                if completion.finish_reason is not None:
+                    continue
+                start = len(completion.token_ids)
+                delta = state.add(event)
             except Exception as error:  # it must not take the other requests with it
-                processed.failures[event.request_id] = error
-                processed.to_abort.extend(self.abort_request(event.request_id))
-        return processed
+                failures[event.request_id] = error
+                to_abort += self.abort_request(event.request_id)
+                continue
 
-    def _process_event(
-        self, state: "RequestState", event: TokenEvent, processed: ProcessedOutputs
-    ) -> None:
-        output = state.output
-        completion = output.outputs[event.index]
-        if completion.finish_reason is not None:
-            return
-        start = len(completion.token_ids)
-        delta = state.add(event)
-        token_range = range(start, len(completion.token_ids))
-        finish_reason: str | None = completion.finish_reason
-        processed.updates.append(
-            CompletionUpdate(output, delta, token_range, finish_reason, event.scheduled_at)
-        )
-        if finish_reason is None:
-            return
-        if event.finish_reason is None:  # the engine does not see stop strings
-            processed.to_abort.append(CompletionId(event.request_id, event.index))
-        if output.finished:
-            del self._states[event.request_id]
+            token_range = range(start, len(completion.token_ids))
+            reason: str | None = completion.finish_reason
+            updates.append(CompletionUpdate(output, delta, token_range, reason, event.scheduled_at))
+            if reason is not None:
+                if event.finish_reason is None:  # the engine does not see stop strings
+                    to_abort.append(CompletionId(event.request_id, event.index))
+                if output.finished:
+                    del self._states[event.request_id]
+        return ProcessedOutputs(updates, to_abort, failures)
 
 
 class RequestState:
@@ -151,10 +147,6 @@ class RequestState:
         self._vocabulary = None
         self._readers = None
         if params.detokenize:
-            if not isinstance(reply_format, ReplyFormat):  # TRANSITIONAL
-                from turnout.outputs.parsers import detect_reply_format
-
-                reply_format = detect_reply_format(reply_format)
             self._vocabulary = vocabulary_of(reply_format.tokenizer)
             self._readers = make_readers(reply_format, prompt_token_ids, params, parse_options)
 
