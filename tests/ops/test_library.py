@@ -299,8 +299,10 @@ def test_opcheck(device):
     [("aot_eager", torch.inference_mode), exhaustive("inductor", torch.no_grad)],
 )
 @torch._inductor.config.patch(QUICK_CPP_BUILD)
-def test_one_full_graph_serves_every_token_count(device, backend, mode):
+def test_one_full_graph_serves_every_token_count(monkeypatch, tmp_path, device, backend, mode):
     """The graph's first call is the layers' first too. In `buffer`, k has a symbolic offset."""
+    # Inductor's shared cache may hold vectorised C++, which QUICK_CPP_BUILD cannot compile.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     block = block_on(device)
     counter = CompileCounterWithBackend(backend)
 
