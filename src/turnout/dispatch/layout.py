@@ -47,14 +47,6 @@ class Layout:
         if reason is not None:
             raise UnsupportedLayoutError(self, reason)
 
-    def rearrange(self, spec: Any, weights: dict[str, Any]) -> str | None:
-        """Deprecated: use `repack`."""
-        try:
-            self.repack(spec, weights)
-        except UnsupportedLayoutError as error:
-            return error.reason
-        return None
-
     def _first_objection(self, weights: dict[str, Any]) -> str | None:
         for name, weight in weights.items():
             objection = self.objection(weight)

@@ -1,5 +1,0 @@
-"""Deprecated: import from `turnout.dispatch.plan_file`."""
-
-from turnout.dispatch.plan_file import pin
-
-__all__ = ["pin"]
