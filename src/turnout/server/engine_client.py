@@ -148,7 +148,7 @@ class EngineClient:
                 logger.log(message.level, "%s", message.message)
             case ipc.Terminated() if not self.terminated.done():
                 self.terminated.set_result(message.process_name)
-            case ipc.Failed():
+            case ipc.EngineFailed():
                 self._close(f"the engine failed: {message.reason}")
 
     def _handle_step(self, step: ipc.StepOutput) -> None:

@@ -91,7 +91,7 @@ class EngineServer:
 
         llm_engine = LLMEngine(start.config, self.fail)
         self.llm_engine = llm_engine
-        llm_engine.start(lambda phase, done: self._channel.send(ipc.Progress(phase, done)))
+        llm_engine.start(lambda phase, done: self._channel.send(ipc.StartupProgress(phase, done)))
         self._weight_bytes = llm_engine.setup.requirements.weight_bytes
         gc.freeze()  # or a full collection would walk PyTorch's objects, and stall every stream
         # A service manager signals every process at once, and the server must still drain.
@@ -146,7 +146,7 @@ class EngineServer:
 
     def fail(self, reason: str) -> NoReturn:
         """Reports why the engine cannot go on, and exits."""
-        self._channel.send(ipc.Failed(reason))
+        self._channel.send(ipc.EngineFailed(reason))
         os._exit(1)  # at once, since tidying up could wait on a device that has failed
 
     def _apply_input(self, item: _Input) -> None:

@@ -46,11 +46,11 @@ class EngineProcess:
             match message:
                 case ipc.Ready():
                     return message
-                case ipc.Progress():
+                case ipc.StartupProgress():
                     progress(*message)
                 case ipc.Log():
                     logger.log(message.level, "%s", message.message)
-                case ipc.Failed():
+                case ipc.EngineFailed():
                     raise RuntimeError(message.reason)
 
     async def connect(self) -> AsyncChannel:

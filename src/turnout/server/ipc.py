@@ -60,7 +60,7 @@ class Quit(NamedTuple):
 # From the engine to the HTTP process.
 
 
-class Progress(NamedTuple):
+class StartupProgress(NamedTuple):
     """How far start-up has come."""
 
     phase: str
@@ -130,7 +130,7 @@ class Terminated(NamedTuple):
     process_name: str
 
 
-class Failed(NamedTuple):
+class EngineFailed(NamedTuple):
     """The engine cannot go on, and its process is about to exit."""
 
     reason: str
