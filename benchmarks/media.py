@@ -93,7 +93,7 @@ def memory(model, gib="24"):
     allowed = limits.media.allowed
     max_media_tokens = limits.cache_length - 100
     token_side = allowed.vision.token_side
-    side = int(min(allowed.largest // token_side**2, max_media_tokens) ** 0.5) * token_side
+    side = int(min(allowed.max_pixels // token_side**2, max_media_tokens) ** 0.5) * token_side
     prompt = partial(make_prompt, llm)
     prompts = [prompt(image=[noise(side, side)]) for _ in range(2)]
     prompts.append(prompt(dict(do_sample_frames=True), video=[noise(768, 448, 448)]))
@@ -101,13 +101,13 @@ def memory(model, gib="24"):
     if allowed.audio:
         audio_seconds = min(allowed.audio.max_seconds, max_media_tokens // 25)  # tokens a second
         prompts.append(prompt(audio=[audio_clip(audio_seconds)]))
-    prompts += [prompt() for _ in range(limits.max_seqs)]
+    prompts += [prompt() for _ in range(limits.max_num_seqs)]
 
     seconds, _ = time_generate(llm, prompts, output_len=8)
     return dict(
         memory=limits.summary,
         context=limits.cache_length,
-        largest_pixels=allowed.largest,
+        largest_pixels=allowed.max_pixels,
         work_gib=round((torch.cuda.max_memory_allocated() - allocated_when_ready) / GIB, 2),
         peak_gib=peak_gib(ballast),
         seconds=round(seconds, 1),

@@ -26,7 +26,7 @@ CONCURRENCY = 256
 WAVES = [1000, 2000, 2000, 2000]  # requests in each
 CHAT = "/v1/chat/completions"
 COMPLETE = "/v1/completions"
-KINDS = ("good", "malformed", "good", "abandoned", "good")  # which the requests take in turn
+MEDIA_KINDS = ("good", "malformed", "good", "abandoned", "good")  # which the requests take in turn
 FAULTS = [
     dict(temperature=-1),
     dict(n=10**6),
@@ -59,7 +59,7 @@ def random_request(rng: random.Random, images: bool) -> tuple[str, dict]:
 async def send(session: aiohttp.ClientSession, number: int, images: bool) -> str:
     """Sends request number `number`, and returns its kind and its outcome."""
     rng = random.Random(number)
-    kind = KINDS[number % len(KINDS)]
+    kind = MEDIA_KINDS[number % len(MEDIA_KINDS)]
     path, body = random_request(rng, images)
     timeout = None
     if kind == "malformed":

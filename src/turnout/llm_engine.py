@@ -4,10 +4,12 @@
 processes the outputs in its HTTP process.
 """
 
+import gc
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from turnout.checkpoint.generation_config import read_generation_config
@@ -16,11 +18,11 @@ from turnout.config.sampling import SamplingParams
 from turnout.dispatch.trial.run import Progress
 from turnout.distributed.rank_info import find_rank_info
 from turnout.distributed.worker_process import run_worker_unless_driver
-from turnout.engine.admission import Admission
 from turnout.engine.core import EngineCore
 from turnout.engine.memory import MemoryPlan
+from turnout.engine.request_validator import RequestValidator
 from turnout.engine.setup import ModelSetup
-from turnout.engine.startup import start_engine
+from turnout.engine.startup import start_engine_core
 from turnout.engine.worker import Worker
 from turnout.outputs.parse_options import OFFLINE
 from turnout.outputs.parsers import detect_reply_format
@@ -33,6 +35,8 @@ from turnout.prompts.tokenizer import Tokenizer
 from turnout.structured_output.manager import StructuredOutputManager
 from turnout.structured_output.masks import MaskFactory
 
+# Allocations between two collections. A step of a large batch makes thousands, and frees them.
+_GC_THRESHOLD = 100_000
 logger = logging.getLogger(__name__)
 
 
@@ -72,7 +76,7 @@ class LLMEngine:
             )
             self._apply_limits()
             self.grammars = StructuredOutputManager(
-                self.reply_format, self.admission.vocab_size, self.admission.eos_token_ids
+                self.reply_format, self.validator.vocab_size, self.validator.eos_token_ids
             )
         self.output_processor = OutputProcessor(self.reply_format)
         self._request_counter = itertools.count()
@@ -92,13 +96,11 @@ class LLMEngine:
         runner = self.worker.start(progress)
         if self.memory != planned_memory:
             self._apply_limits()
-        self.core = start_engine(
-            self.setup, runner, self.memory, self.worker.group, self.admission, progress
-        )
+        self.core = start_engine_core(self.worker, runner, self.validator, progress)
 
     def make_request(self, prompt: Prompt, params: SamplingParams) -> OfflineRequest:
         """Checks a request and compiles its grammar. Raises InputError if it cannot run."""
-        self.admission.check(prompt, params, on_overflow="clamp")
+        self.validator.check(prompt, params, on_overflow="clamp")
         new_mask = self.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
         return OfflineRequest(prompt, params, new_mask)
 
@@ -126,7 +128,7 @@ class LLMEngine:
         on_update: Callable[[CompletionUpdate], None] | None = None,
     ) -> list[RequestOutput]:
         """Runs the requests until all have finished. Calls from other threads wait until then."""
-        with self._lock:
+        with self._lock, _rare_garbage_collection():
             try:
                 outputs = [self.add_request(request) for request in requests]
                 while self.core.has_work:
@@ -162,7 +164,7 @@ class LLMEngine:
             cache_length=self.memory.cache_length,
             shrinks_to_cache=config.max_model_len is None,
         )
-        self.admission = Admission(
+        self.validator = RequestValidator(
             vocab_size=vocab_size,
             eos_token_ids=frozenset(token for token in eos_token_ids if token < vocab_size),
             context_length=context_length,
@@ -170,3 +172,22 @@ class LLMEngine:
             seed=config.seed,
             banned=self.generation.banned,
         )
+
+
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Raises the garbage collector's threshold within the block.
+
+    At Python's default, each step's short-lived objects start a collection, and those lead to full
+    ones, which walk all of PyTorch's objects while the device idles for 150 ms. The server's
+    processes freeze their heaps instead, which a library cannot do to its user's.
+    """
+    threshold, *older = gc.get_threshold()
+    if not 0 < threshold < _GC_THRESHOLD:  # the user's own choice, or another engine's
+        yield
+        return
+    gc.set_threshold(_GC_THRESHOLD, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(threshold, *older)

@@ -229,7 +229,7 @@ def test_the_cache_holds_the_whole_workload_and_little_more(tiny):
         return plan_memory(setup_for(tiny("qwen3"), PRESETS["h100"], **settings), 70 << 30)
 
     config = RoundWorkload(16, 256, 64).engine_config(setup_for(tiny("qwen3"), PRESETS["h100"]))
-    blocks = limits(max_model_len=config.max_model_len, max_num_seqs=config.max_num_seqs).blocks
+    blocks = limits(max_model_len=config.max_model_len, max_num_seqs=config.max_num_seqs).num_blocks
     assert blocks == 16 * (320 // 16 + 1) + 1
 
 

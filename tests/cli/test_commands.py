@@ -43,9 +43,9 @@ def test_generate_streams_and_says_when_its_default_limit_cut_the_reply(turnout,
     finished_flags = []
     monkeypatch.setattr(generate, "DEFAULT_MAX_TOKENS", 9)
     monkeypatch.setattr(
-        generate._Stream,
+        generate._StreamPrinter,
         "__call__",
-        lambda self, output, delta: finished_flags.append(output.finished),
+        lambda self, update: finished_flags.append(update.request_output.finished),
     )
     _, _, err = turnout("generate", tiny("llama"), "--prompt", "Hi", "--ignore-eos", "--no-trial")
     assert finished_flags == [False] * 8 + [True]

@@ -57,7 +57,7 @@ def say(folder, monkeypatch):
         def add_scripted(core, request_id, prompt, params, *grammar):
             def mask(output):
                 next_token = tokens[len(output)] if len(output) < len(tokens) else ord("x")
-                return bitmask.pack(np.arange(core.admission.vocab_size) == next_token)
+                return bitmask.pack(np.arange(core.validator.vocab_size) == next_token)
 
             add_request(core, request_id, prompt, params, lambda: mask)
 

@@ -12,7 +12,14 @@ import pytest
 
 from tests.support.described import H100
 from turnout.dispatch.trial import child, pool
-from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Running, Setup, Task
+from turnout.dispatch.trial.messages import (
+    ChildReady,
+    Running,
+    Task,
+    TaskDone,
+    TaskFailed,
+    TrialSetup,
+)
 from turnout.process.channel import Channel, ChannelClosed
 from turnout.process.child import ExitStatus
 
@@ -41,7 +48,7 @@ class ThreadChild:
                 task = parent.receive()
                 parent.send(Running(task.providers[0]))
                 work(task)
-                parent.send(Done({}))
+                parent.send(TaskDone({}))
         parent.close()
 
     def is_alive(self):
@@ -67,10 +74,10 @@ def run_tasks(monkeypatch, tasks, work, num_children):
     def unless_failed(task):
         return None if (task.spec, task.providers) in failed else task
 
-    trial_pool = pool.Pool(Setup(H100, None), free=1)
+    trial_pool = pool.TrialPool(TrialSetup(H100, None), free=1)
     for task, result in trial_pool.run(deque(tasks), unless_failed, together=True):
         results.append((task, result))
-        if isinstance(result, Failed):
+        if isinstance(result, TaskFailed):
             failed.add((task.spec, task.providers))
     trial_pool.shrink(0)
     return results
@@ -126,7 +133,7 @@ def test_a_kernel_that_crashes_costs_one_child_for_each_spec_and_one_for_a_retry
 
     results = run_tasks(monkeypatch, checks_of("sound", "faulty"), work, num_children=1)
     assert sorted(crashed) == ["narrow", "narrow", "wide"]
-    passed = [task for task, result in results if isinstance(result, Done)]
+    passed = [task for task, result in results if isinstance(result, TaskDone)]
     assert sorted(passed) == sorted(checks_of("sound"))
 
 
@@ -140,7 +147,7 @@ def test_a_kernel_whose_crash_does_not_recur_gets_all_its_checks(monkeypatch):
 
     tasks = checks_of("sound", "unlucky")
     results = run_tasks(monkeypatch, tasks, work, num_children=1)
-    assert sorted(results) == sorted((task, Done({})) for task in tasks)
+    assert sorted(results) == sorted((task, TaskDone({})) for task in tasks)
 
 
 def seconds_until_hung(monkeypatch, starved_fraction=0.0, compiles_for=0):
@@ -155,9 +162,9 @@ def seconds_until_hung(monkeypatch, starved_fraction=0.0, compiles_for=0):
 
 
 def test_time_without_a_core_does_not_count_towards_a_hang(monkeypatch):
-    assert seconds_until_hung(monkeypatch) == child.PATIENCE
+    assert seconds_until_hung(monkeypatch) == child.KERNEL_TIMEOUT
     starved = seconds_until_hung(monkeypatch, starved_fraction=0.8)
-    assert 3 * child.PATIENCE < starved < 4 * child.PATIENCE
+    assert 3 * child.KERNEL_TIMEOUT < starved < 4 * child.KERNEL_TIMEOUT
 
 
 @pytest.mark.parametrize(("compiles_for", "hung_after"), [(150, 240), (10**9, 61 * 60)])

@@ -100,11 +100,11 @@ def test_faulty_kernels_are_set_aside_and_the_same_start_generates_correctly(
 def test_a_hang_costs_one_wait_for_all_specs_and_waiting_for_a_lock_is_not_stored_as_one(
     monkeypatch, tmp_path
 ):
-    start_child = Mock(wraps=child.Child)
-    monkeypatch.setattr(pool, "Child", start_child)
+    start_child = Mock(wraps=child.TrialChild)
+    monkeypatch.setattr(pool, "TrialChild", start_child)
     monkeypatch.setattr(pool, "max_children", lambda platform, free_memory: 1)
     monkeypatch.setattr(pool, "_POLL_INTERVAL", 0.1)
-    monkeypatch.setattr(child, "PATIENCE", 1)
+    monkeypatch.setattr(child, "KERNEL_TIMEOUT", 1)
     specs = [replace(SPEC, size=size) for size in (8, 16, 24)]
     fill_store(lambda: trial_of(norm_plan(specs=specs, tokens=1)))
 
@@ -123,7 +123,7 @@ def test_a_hang_costs_one_wait_for_all_specs_and_waiting_for_a_lock_is_not_store
 
 @pytest.mark.exhaustive
 def test_waiting_for_a_compiler_is_not_hanging(monkeypatch, tmp_path):
-    monkeypatch.setattr(child, "PATIENCE", 5)
+    monkeypatch.setattr(child, "KERNEL_TIMEOUT", 5)
     plant(monkeypatch, tmp_path, "compiles_for_long")
     plan = trial_of(norm_plan("compiles_for_long", tokens=1)).plan
     assert winners(plan) == {"compiles_for_long"}

@@ -8,7 +8,7 @@ import torch
 from tests.support.engines import engine_of, greedy, small_llm
 from tests.support.plugins import install
 from tests.support.ranks import assert_alike, prompts_for, split_llm, worker_processes
-from turnout.distributed.devices import detect_for, devices_found, open_for
+from turnout.distributed.devices import count_local_devices, detect_rank_platform, open_rank_device
 from turnout.distributed.rank_info import RankInfo
 from turnout.platforms.backends import detect
 
@@ -39,7 +39,7 @@ def test_a_rank_takes_the_device_of_its_local_rank(monkeypatch, tmp_path):
     install(monkeypatch, tmp_path, THREE_CARDS, "turnout.platforms")
     rank_info = RankInfo(rank=5, world_size=6, local_rank=2, local_world_size=3, launched=True)
     for device, index in (("auto", 2), ("cards", 2), ("cards:1", 1)):
-        platform = detect_for(rank_info, device, ())
+        platform = detect_rank_platform(rank_info, device, ())
         assert platform.index == index
         assert platform.memory == detect("cards").memory
 
@@ -48,10 +48,10 @@ def test_a_launcher_may_show_each_rank_only_its_own_device(monkeypatch, tmp_path
     one_card = THREE_CARDS.replace("< 3", "< 1")
     install(monkeypatch, tmp_path, one_card, "turnout.platforms")
     rank_info = RankInfo(rank=5, world_size=8, local_rank=5, local_world_size=8, launched=True)
-    platform = detect_for(rank_info, "auto", ())
+    platform = detect_rank_platform(rank_info, "auto", ())
     assert platform.index == 0
-    assert devices_found(rank_info, "auto", platform) == 8
-    assert devices_found(RankInfo.first(8), "auto", platform) == 1
+    assert count_local_devices(rank_info, "auto", platform) == 8
+    assert count_local_devices(RankInfo.driver(8), "auto", platform) == 1
 
 
 def test_more_ranks_than_devices_are_refused_with_the_sizes_that_fit(tiny, monkeypatch, tmp_path):
@@ -65,8 +65,8 @@ def test_ranks_divide_a_cpu_s_threads_and_restore_the_program_s_number():
     num_threads = torch.get_num_threads()
     torch.set_num_threads(6)
     try:
-        rank_info = RankInfo.first(2)
-        device = open_for(rank_info, detect_for(rank_info, "cpu", ()))
+        rank_info = RankInfo.driver(2)
+        device = open_rank_device(rank_info, detect_rank_platform(rank_info, "cpu", ()))
         with device.current():
             assert torch.get_num_threads() == 3
         assert torch.get_num_threads() == 6

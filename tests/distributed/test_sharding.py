@@ -244,8 +244,8 @@ def test_gpt_oss_120b_divides_its_memory(tiny, tmp_path, tp_size, max_ratio):
     shard = setup_for(tmp_path, H100, kv_cache_memory_bytes=1 << 30, tensor_parallel_size=tp_size)
     ratio = shard.requirements.weight_bytes * tp_size / whole.requirements.weight_bytes
     assert 1 <= ratio <= max_ratio
-    whole_blocks = plan_memory(whole, 78 << 30).blocks
-    shard_blocks = plan_memory(shard, 78 << 30).blocks
+    whole_blocks = plan_memory(whole, 78 << 30).num_blocks
+    shard_blocks = plan_memory(shard, 78 << 30).num_blocks
     assert shard_blocks == pytest.approx(tp_size * whole_blocks, rel=0.01)
 
 

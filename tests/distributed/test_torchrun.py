@@ -61,9 +61,9 @@ def single_rank_completion(folder, kernels=UNCOMPILED_KERNELS):
     ("size", "changes", "expected"),
     [
         (4, {}, RankInfo(rank=3, world_size=4, local_rank=1, local_world_size=2, launched=True)),
-        (1, {}, RankInfo.first(1)),
-        (4, dict(MASTER_ADDR=""), RankInfo.first(4)),
-        (4, dict(RANK="0", WORLD_SIZE="1"), RankInfo.first(4)),
+        (1, {}, RankInfo.driver(1)),
+        (4, dict(MASTER_ADDR=""), RankInfo.driver(4)),
+        (4, dict(RANK="0", WORLD_SIZE="1"), RankInfo.driver(4)),
     ],
 )
 def test_a_process_finds_its_rank(monkeypatch, size, changes, expected):

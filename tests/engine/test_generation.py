@@ -1,5 +1,6 @@
 """What SamplingParams asks for, through the Python API."""
 
+import gc
 from collections import Counter
 
 import numpy as np
@@ -169,3 +170,14 @@ def test_only_a_step_with_a_mask_waits_for_the_last_token(tiny, masked):
         assert (tokens, order) == ([40, 41, 42], ["sample", "wait"] * 3)
     else:
         assert order == ["sample", "sample", "wait", "sample", "wait", "wait"]
+
+
+def test_a_large_batch_s_steps_start_no_garbage_collection(tiny):
+    engine = small_llm(tiny("llama"), max_num_seqs=256)._engine
+    request = engine.make_request(Prompt([1]), greedy(4, logprobs=None, n=256))
+    thresholds = gc.get_threshold()
+    counts = []
+    engine.run([request], lambda update: counts.append(gc.get_stats()[0]["collections"]))
+    assert len(counts) == 4 * 256
+    assert counts[0] == counts[-1]
+    assert gc.get_threshold() == thresholds

@@ -22,7 +22,7 @@ from tests.support.engines import (
 from tests.support.oracle import Oracle, picture
 from tests.support.processes import run_python
 from turnout import SamplingParams
-from turnout.multimodal.image_source import ImageSource
+from turnout.multimodal.image import ImageSource
 
 MODELS = {
     "gpt-oss": ("gpt_oss", {}),

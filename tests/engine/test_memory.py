@@ -44,7 +44,7 @@ def limits(folder, memory, **settings):
 
 def test_a_large_card_keeps_the_model_s_limits(four_billion):
     fitted = limits(four_billion, 80)
-    assert (fitted.cache_length, fitted.media.allowed.largest, fitted.warnings) == (
+    assert (fitted.cache_length, fitted.media.allowed.max_pixels, fitted.warnings) == (
         262144,
         1 << 24,
         (),
@@ -70,10 +70,12 @@ def test_24_gib_shrinks_the_context_and_says_so(four_billion):
 
 def test_images_shrink_too_unless_the_user_has_set_their_size(four_billion):
     fitted = limits(four_billion, 16)
-    assert fitted.media.allowed.largest == 1 << 22
+    assert fitted.media.allowed.max_pixels == 1 << 22
     assert "images are scaled to 4194304 pixels" in fitted.warnings[0]
     assert (
-        limits(four_billion, 16, mm_processor_kwargs={"max_pixels": 1 << 23}).media.allowed.largest
+        limits(
+            four_billion, 16, mm_processor_kwargs={"max_pixels": 1 << 23}
+        ).media.allowed.max_pixels
         == 1 << 23
     )
 

@@ -43,7 +43,7 @@ class Driver:
         self.masks = []
 
     def add(self, name, blocks_at=(), constrained=True, prompt="One, two, three", **settings):
-        masks = Masks(self.engine.admission.vocab_size, blocks_at)
+        masks = Masks(self.engine.validator.vocab_size, blocks_at)
         self.masks.append(masks)
         params = SamplingParams(**(dict(max_tokens=8, seed=len(name), ignore_eos=True) | settings))
         self.engine.add_request(
@@ -188,7 +188,7 @@ def test_no_step_waits_for_a_completion_whose_masks_keep_being_slow(drive, monke
     monkeypatch.setattr(mask_workers, "time", Mock(thread_time=lambda: getattr(clock, "now", 0)))
     driver = drive()
     threads = []
-    inner = Masks(driver.engine.admission.vocab_size)
+    inner = Masks(driver.engine.validator.vocab_size)
 
     def mask(output):
         threads.append(threading.current_thread().name.rpartition("_")[0])

@@ -62,12 +62,9 @@ def test_each_completion_of_an_offline_call_fits_the_schema(llm):
 
 def test_a_named_call_follows_free_reasoning(llm):
     llm_engine = llm._engine
-    opening = (
-        "<|channel|>analysis<|message|>" if llm_engine.reply_format.parses_offline else "<think>\n"
-    )
-    thinks = llm_engine.reply_format.parses_offline or llm_engine.tokenizer.backend.token_to_id(
-        "<think>"
-    )
+    is_harmony = llm_engine.reply_format.parses_offline
+    opening = "<|channel|>analysis<|message|>" if is_harmony else "<think>\n"
+    thinks = is_harmony or llm_engine.tokenizer.backend.token_to_id("<think>")
     text = llm_engine.tokenizer.apply_chat_template(
         turn("Hi"), tokenize=False, add_generation_prompt=True
     )

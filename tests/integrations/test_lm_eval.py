@@ -100,7 +100,7 @@ def answer(monkeypatch):
 
     def respond(lm, text, context=None, **gen_kwargs):
         script = lm.tokenizer.encode(text)
-        num_mask_bits = math.ceil(lm.llm._engine.admission.vocab_size / 32) * 32
+        num_mask_bits = math.ceil(lm.llm._engine.validator.vocab_size / 32) * 32
 
         def allow_only_the_next_token(output):
             token_id = script[len(output)] if len(output) < len(script) else ord("x")

@@ -181,7 +181,7 @@ def test_every_rank_unties_a_head_that_differs_in_one_rank_s_shard(tiny, tmp_pat
     for rank in range(2):
         setup = make_setup(
             EngineConfig(model=str(trained), device="cpu"),
-            place=replace(RankInfo.first(2), rank=rank),
+            rank_info=replace(RankInfo.driver(2), rank=rank),
         )
         params = untie_if_trained(setup, find_weights(setup)).requirements.params
         assert params["lm_head.weight"].destination.shape == (VOCAB // 2, 192)

@@ -66,7 +66,7 @@ class DecodingThread:
         self.started = threading.Event()
         self._finish = threading.Event()
         self.account = MemoryAccount(budget)
-        assert budget.try_take(body)
+        assert budget.try_acquire(body)
         self.account.held = body
         self._size = size
 
@@ -232,18 +232,18 @@ def test_small_decoders_pass_a_large_one_but_cannot_starve_it():
 def test_decoders_together_leave_room_for_other_requests():
     budget = MemoryBudget(100, "100")
     decoders = [DecodingThread(budget, 25).arrive() for _ in range(4)]
-    assert eventually(lambda: budget.held == 75, 20) and budget.try_take(25)
-    budget.give_back(25)
+    assert eventually(lambda: budget.held == 75, 20) and budget.try_acquire(25)
+    budget.release(25)
     for decoder in decoders:
         decoder.finish()
 
 
 def test_a_decoder_waits_for_a_request_that_generates():
     budget = MemoryBudget(100, "100")
-    assert budget.try_take(50)
+    assert budget.try_acquire(50)
     decoder = DecodingThread(budget, 60).arrive()
     assert budget.held == 50
-    budget.give_back(50)
+    budget.release(50)
     decoder.finish()
 
 
@@ -254,7 +254,7 @@ def test_of_two_requests_that_would_wait_for_each_other_one_is_refused():
     with budget.queued(first.account), budget.queued(second.account):
         assert isinstance(first.arrive().result.exception(20), BudgetFullError)
         second.arrive()
-        budget.give_back(30)
+        budget.release(30)
         second.finish()
 
 

@@ -236,7 +236,7 @@ def test_pytorch_keeps_to_the_quota_while_the_engine_works_unless_the_user_has_c
         import torch
         from turnout.platforms import cgroups
         from turnout.platforms.backends import detect
-        from turnout.distributed.devices import open_for
+        from turnout.distributed.devices import open_rank_device
         from turnout.distributed.rank_info import RankInfo
 
         def threads_at_work(device):
@@ -244,7 +244,7 @@ def test_pytorch_keeps_to_the_quota_while_the_engine_works_unless_the_user_has_c
                 return torch.get_num_threads()
 
         def new_device():
-            return open_for(RankInfo.first(1), detect("cpu"))
+            return open_rank_device(RankInfo.driver(1), detect("cpu"))
 
         default = torch.get_num_threads()
         if default == 1:

@@ -107,7 +107,7 @@ def model(tiny):
     config = EngineConfig.from_arguments(tiny("qwen3"), trial=False, kv_cache_memory_bytes=8 << 20)
     llm_engine = LLMEngine(config)
     ready = ipc.Ready(
-        llm_engine.prompts, llm_engine.admission, sampling_defaults={}, plan={}, host_memory=1 << 30
+        llm_engine.prompts, llm_engine.validator, sampling_defaults={}, plan={}, host_memory=1 << 30
     )
     return ServedModel(ServerConfig(served_model_name=["m"], chat_template=TEMPLATE), ready)
 

@@ -32,7 +32,7 @@ def model(tiny, tmp_path_factory):
         )
     )
     ready = ipc.Ready(
-        llm_engine.prompts, llm_engine.admission, sampling_defaults={}, plan={}, host_memory=1 << 30
+        llm_engine.prompts, llm_engine.validator, sampling_defaults={}, plan={}, host_memory=1 << 30
     )
     return ServedModel(ServerConfig(served_model_name=["tiny"]), ready)
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 import torch
 
 from turnout import SamplingParams
-from turnout.engine.admission import Admission
 from turnout.engine.core import EngineCore
 from turnout.engine.inputs import InputBuffers, StateUpdates
 from turnout.engine.kv_cache.block_pool import NULL_BLOCK
 from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.request_states import RequestStates
+from turnout.engine.request_validator import RequestValidator
 from turnout.engine.sampler import SamplerOutput
 from turnout.engine.scheduler import Scheduler
 from turnout.outputs.events import TokenLogprobs
@@ -133,14 +133,14 @@ class FakeEngine:
         self.runner = IdleRunner()
         if checked:
             self.runner = CheckingRunner(spec, max_num_seqs, max_length, num_mrope_axes)
-        admission = Admission(
+        validator = RequestValidator(
             vocab_size=VOCAB_SIZE,
             eos_token_ids=frozenset(),
             context_length=ContextLength(max_model_len=max_length, cache_length=max_length),
             max_logprobs=0,
             seed=0,
         )
-        self.core = EngineCore(admission, self.scheduler, self.runner, overlap)
+        self.core = EngineCore(validator, self.scheduler, self.runner, overlap)
         self.events = defaultdict(list)
         self._num_requests = 0
 

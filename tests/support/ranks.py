@@ -88,7 +88,7 @@ def on_threads(world_size, work):
 
     def run_rank(rank):
         group = ThreadGroup()
-        group.rank_info = replace(RankInfo.first(world_size), rank=rank)
+        group.rank_info = replace(RankInfo.driver(world_size), rank=rank)
         return work(group)
 
     with ThreadPoolExecutor(world_size) as pool:

@@ -15,8 +15,8 @@ from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import Plan, make_plan
 from turnout.dispatch.timing import Ceilings
 from turnout.dispatch.trial import benchmark
-from turnout.dispatch.trial.messages import Done
-from turnout.dispatch.trial.pool import Pool
+from turnout.dispatch.trial.messages import TaskDone
+from turnout.dispatch.trial.pool import TrialPool
 from turnout.dispatch.trial.run import try_plan
 from turnout.dispatch.trial.worker import TaskRunner
 from turnout.dispatch.verdict import Timing
@@ -56,7 +56,7 @@ def _replace_children(monkeypatch, make_runner):
             if task:
                 yield task, run_task(task)
 
-    monkeypatch.setattr(Pool, "run", run)
+    monkeypatch.setattr(TrialPool, "run", run)
 
 
 def _assume_idle_host(monkeypatch):
@@ -87,15 +87,15 @@ def stand_in_children(monkeypatch, losses):
     def run_task(task):
         tasks.append(task)
         if not task.timed:
-            return Done(dict.fromkeys(task.providers, 1e-7))
+            return TaskDone(dict.fromkeys(task.providers, 1e-7))
         lost = next(losses)
         if lost > MAX_LOST_FRACTION:
-            return Done({}, Disturbance(lost))
+            return TaskDone({}, Disturbance(lost))
         timings = {
             provider: Timing(median_us=10 if provider == "reference" else 99, spread=0, floor_us=5)
             for provider in task.providers
         }
-        return Done(timings, Disturbance(lost))
+        return TaskDone(timings, Disturbance(lost))
 
     _replace_children(monkeypatch, lambda setup: run_task)
     return tasks

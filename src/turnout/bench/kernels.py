@@ -21,7 +21,7 @@ from turnout.dispatch.plan import Plan
 from turnout.dispatch.plan_file import value_as_json
 from turnout.dispatch.timing import make_warm_timer, measure_ceilings, rotating_inputs, round_robin
 from turnout.dispatch.verdict import Timing
-from turnout.distributed.devices import open_for
+from turnout.distributed.devices import open_rank_device
 from turnout.distributed.rank_info import RankInfo
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
@@ -91,7 +91,7 @@ class KernelBench:
         self._overrides = overrides
         self._compiled = compiled
         platform = replace(plan.platform, dependent_launch=False)  # each call is timed by itself
-        self._device = open_for(RankInfo.first(1), platform)
+        self._device = open_rank_device(RankInfo.driver(1), platform)
         self._monitor = Monitor(self._device)
         with self._device.current():
             measure = partial(measure_ceilings, self._device, plan.choices[0].spec.dtype)

@@ -96,7 +96,7 @@ def _check_flags(
 
 def _hypothetical_platform(arguments: argparse.Namespace, config: EngineConfig) -> "Platform":
     """Returns the first rank's platform as `--platform`, `--with` and `--without` describe it."""
-    from turnout.distributed.devices import share_of
+    from turnout.distributed.devices import divide_cpu
     from turnout.distributed.rank_info import RankInfo
     from turnout.ops.catalog import installed_catalog
     from turnout.platforms.backends import detect
@@ -105,7 +105,7 @@ def _hypothetical_platform(arguments: argparse.Namespace, config: EngineConfig) 
     libraries = installed_catalog().libraries
     base = detect(config.device, libraries) if arguments.platform is None else arguments.platform
     platform = preset_platform(base, arguments.added, arguments.removed, known=libraries)
-    return share_of(platform, RankInfo.first(config.tensor_parallel_size))
+    return divide_cpu(platform, RankInfo.driver(config.tensor_parallel_size))
 
 
 def _save(output: OutputFile, report: dict[str, Any]) -> None:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
-from turnout.config.allowed_media import ONE
-from turnout.config.media import KINDS
+from turnout.config.allowed_media import SINGULAR
+from turnout.config.media import MEDIA_KINDS
 from turnout.config.sampling import SamplingParams
 from turnout.outputs.events import NOT_FINITE
 from turnout.outputs.parsers.harmony import REASONING_EFFORTS
@@ -68,7 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Adds the command's flags to its parser."""
     parser.set_defaults(run=run)
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="the user's message")
-    for kind in KINDS:
+    for kind in MEDIA_KINDS:
         parser.add_argument(
             f"--{kind}",
             action="append",
@@ -76,7 +76,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             default=[],
             type=partial(_parse_media_file, kind),
             metavar="FILE",
-            help=f"{ONE[kind]} to put before the text; repeatable",
+            help=f"{SINGULAR[kind]} to put before the text; repeatable",
         )
     parser.add_argument(
         "--raw", action="store_true", help="continue the prompt as it is, with no chat template"
@@ -172,7 +172,7 @@ def _sampling_params(
     if "max_tokens" not in flags:
         reasons = llm_engine.reply_format.parses_offline
         default = DEFAULT_MAX_TOKENS_WITH_REASONING if reasons else DEFAULT_MAX_TOKENS
-        settings["max_tokens"] = llm_engine.admission.context_length.default_max_tokens(
+        settings["max_tokens"] = llm_engine.validator.context_length.default_max_tokens(
             len(prompt.token_ids),
             preferred=settings.get("max_tokens", default),
             min_tokens=flags.get("min_tokens", 0),

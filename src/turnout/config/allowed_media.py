@@ -11,8 +11,8 @@ from turnout.errors import InputError
 from turnout.validation import listed
 
 # How messages name each kind of media.
-ONE = {"image": "an image", "video": "a video", "audio": "audio"}
-SEVERAL = {"image": "images", "video": "videos", "audio": "audio clips"}
+SINGULAR = {"image": "an image", "video": "a video", "audio": "audio"}
+PLURAL = {"image": "images", "video": "videos", "audio": "audio clips"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class AllowedMedia:
     audio: AudioConfig | None
 
     @property
-    def largest(self) -> int:
+    def max_pixels(self) -> int:
         """The pixels of the largest image or frame, for which the engine reserves memory."""
         if self.vision is None:
             return 0
@@ -39,7 +39,7 @@ class AllowedMedia:
             pixels = max(pixels, self.vision.video.max_pixels)
         return pixels
 
-    def capped(self, max_pixels: int) -> "AllowedMedia":
+    def with_max_pixels(self, max_pixels: int) -> "AllowedMedia":
         """Returns a copy in which no image or frame has more than `max_pixels`."""
         assert self.vision
         video = self.vision.video
@@ -53,16 +53,19 @@ class AllowedMedia:
         if count == 0:
             return
         if kind not in self.placeholders:
-            accepted = listed(["text", *(SEVERAL[known] for known in self.placeholders)])
-            raise InputError(f"this model takes only {accepted}, but the prompt has {ONE[kind]}")
+            accepted = listed(["text", *(PLURAL[known] for known in self.placeholders)])
+            raise InputError(
+                f"this model takes only {accepted}, but the prompt has {SINGULAR[kind]}"
+            )
         limit = self.counts.get(kind)
         if limit == 0:
             raise InputError(
-                f"the prompt has {ONE[kind]}, but limit_mm_per_prompt switches {SEVERAL[kind]} off"
+                f"the prompt has {SINGULAR[kind]}, but limit_mm_per_prompt switches "
+                f"{PLURAL[kind]} off"
             )
         if limit is not None and count > limit:
             raise InputError(
-                f"the prompt has {count} {SEVERAL[kind]}, but limit_mm_per_prompt allows {limit}"
+                f"the prompt has {count} {PLURAL[kind]}, but limit_mm_per_prompt allows {limit}"
             )
 
     def options_for(self, mm_processor_kwargs: object) -> MediaOptions:
@@ -74,17 +77,17 @@ class AllowedMedia:
             )
         bounds = {"min_pixels": requested.min_pixels, "max_pixels": requested.max_pixels}
         for name, pixels in bounds.items():
-            if self.vision and pixels and pixels > self.largest:
+            if self.vision and pixels and pixels > self.max_pixels:
                 raise InputError(
                     f"{name} is {pixels}, "
-                    f"but the engine was started with a max_pixels of {self.largest}"
+                    f"but the engine was started with a max_pixels of {self.max_pixels}"
                 )
         return requested
 
     def for_images(self, requested: MediaOptions) -> MediaOptions:
         """Returns the options for a request's images, with the engine's as defaults."""
         assert self.vision
-        options = requested.over(self.options)
+        options = requested.with_defaults(self.options)
         return replace(options, max_pixels=_max_pixels(options, self.vision.max_pixels))
 
     def for_video(self, requested: MediaOptions, is_file: bool) -> MediaOptions:
@@ -93,7 +96,7 @@ class AllowedMedia:
         The result's `max_frames` may lower the rate that `fps` asks for. The engine's `max_frames`
         must not lower a request's own `fps`, so it is then left out and acts only as `frame_limit`.
         """
-        defaults = self.options.over(self.file_options) if is_file else self.options
+        defaults = self.options.with_defaults(self.file_options) if is_file else self.options
         if requested.fps:
             defaults = replace(defaults, max_frames=None)
         elif defaults.max_frames:
@@ -101,7 +104,7 @@ class AllowedMedia:
         # For a file, an fps asks for sampling. For decoded frames it may only give their spacing.
         if requested.fps and is_file:
             defaults = replace(defaults, do_sample_frames=None)
-        return requested.over(defaults)
+        return requested.with_defaults(defaults)
 
     def frame_limit(self, is_file: bool) -> int:
         """Returns the maximum number of a video's frames that a request can ask for."""

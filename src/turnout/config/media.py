@@ -7,7 +7,7 @@ from typing import Any
 from turnout import validation
 from turnout.errors import InputError
 
-KINDS = ("image", "video", "audio")  # of media; vLLM calls them modalities
+MEDIA_KINDS = ("image", "video", "audio")  # of media; vLLM calls them modalities
 MAX_FPS = 1000
 # Keys of `limit_mm_per_prompt` that are ignored. In vLLM they size the memory and limit no input.
 _SIZE_HINTS = ("width", "height", "num_frames", "length")
@@ -51,7 +51,7 @@ class MediaOptions:
                 f"min_pixels ({self.min_pixels}) is more than max_pixels ({self.max_pixels})"
             )
 
-    def over(self, defaults: "MediaOptions") -> "MediaOptions":
+    def with_defaults(self, defaults: "MediaOptions") -> "MediaOptions":
         """Returns these options, filled in with those of the defaults that do not conflict."""
         if self.fps or self.num_frames:
             defaults = replace(defaults, fps=None, num_frames=None)
@@ -76,7 +76,7 @@ def read_counts(limit_mm_per_prompt: object) -> dict[str, int]:
     """Returns the limit on each kind of media in a prompt. A kind that is left out has none."""
     counts = {}
     for kind, limit in validation.mapping("limit_mm_per_prompt", limit_mm_per_prompt).items():
-        validation.one_of("limit_mm_per_prompt key", kind, KINDS)
+        validation.one_of("limit_mm_per_prompt key", kind, MEDIA_KINDS)
         name = f"limit_mm_per_prompt[{kind!r}]"
         if not isinstance(limit, Mapping):
             counts[kind] = validation.integer(name, limit, low=0)

@@ -40,7 +40,7 @@ class ModelConfig:
     mlp_bias: bool
     experts: ExpertsConfig | None  # None for a dense model
     # As the config says. An LM head that is stored and differs from the embedding overrules it.
-    tied_embeddings: bool
+    tie_word_embeddings: bool
     vision: VisionConfig | None
     audio: AudioConfig | None
 

@@ -13,20 +13,20 @@ from turnout.platforms.platform import Platform
 from turnout.platforms.threads import using_threads
 
 
-def detect_for(rank_info: RankInfo, device: str, libraries: Iterable[str]) -> Platform:
+def detect_rank_platform(rank_info: RankInfo, device: str, libraries: Iterable[str]) -> Platform:
     """Returns the platform of a rank's device. Local rank n takes device n of its machine."""
     platform = detect(device, libraries)
     if rank_info.world_size == 1 or _is_shared(device, platform):
-        return share_of(platform, rank_info)
+        return divide_cpu(platform, rank_info)
     try:
         return detect(f"{platform.backend}:{rank_info.local_rank}", libraries)
     except ValueError:
         # Either a launcher shows this rank only its own device, or the machine has too few,
-        # which `devices_found` reports.
+        # which `count_local_devices` reports.
         return platform
 
 
-def share_of(platform: Platform, rank_info: RankInfo) -> Platform:
+def divide_cpu(platform: Platform, rank_info: RankInfo) -> Platform:
     """Returns a CPU with one local rank's threads and memory, and any other platform unchanged."""
     if platform.kind != "cpu":
         return platform
@@ -37,7 +37,7 @@ def share_of(platform: Platform, rank_info: RankInfo) -> Platform:
     return replace(platform, processors=num_threads, memory=memory)
 
 
-def devices_found(rank_info: RankInfo, device: str, platform: Platform) -> int:
+def count_local_devices(rank_info: RankInfo, device: str, platform: Platform) -> int:
     """Returns how many of this machine's ranks have a device to run on."""
     if _is_shared(device, platform):
         return rank_info.local_world_size
@@ -51,7 +51,7 @@ def devices_found(rank_info: RankInfo, device: str, platform: Platform) -> int:
     return rank_info.local_world_size
 
 
-def open_for(rank_info: RankInfo, platform: Platform) -> Device:
+def open_rank_device(rank_info: RankInfo, platform: Platform) -> Device:
     """Opens a rank's device. On a CPU, it keeps to this rank's part of the usable threads."""
     is_alone = rank_info.world_size == 1
     has_fewer_threads = platform.processors < torch.get_num_threads()

@@ -23,7 +23,7 @@ class Group:
     """
 
     def __init__(self) -> None:
-        self.rank_info = RankInfo.first(1)
+        self.rank_info = RankInfo.driver(1)
         self.capturable = True  # whether a CUDA graph can hold its collectives
 
     def connect(self, device: Device) -> int:

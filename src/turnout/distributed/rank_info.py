@@ -26,7 +26,7 @@ class RankInfo:
     port: int = 0  # of the driver's store, for the workers that the driver starts itself
 
     @classmethod
-    def first(cls, world_size: int) -> "RankInfo":
+    def driver(cls, world_size: int) -> "RankInfo":
         """Returns the driver of a group on one machine."""
         return cls(rank=0, world_size=world_size, local_rank=0, local_world_size=world_size)
 
@@ -35,7 +35,7 @@ class RankInfo:
         return self.rank == 0
 
     @property
-    def starts_others(self) -> bool:
+    def starts_workers(self) -> bool:
         """Whether this process starts the workers, because no launcher has."""
         return self.is_driver and not self.launched
 
@@ -63,10 +63,10 @@ def find_rank_info(tensor_parallel_size: int) -> RankInfo:
     """
     has_launcher = all(os.environ.get(name) for name in _LAUNCHER_VARIABLES)
     if tensor_parallel_size == 1 or not has_launcher:
-        return RankInfo.first(tensor_parallel_size)
+        return RankInfo.driver(tensor_parallel_size)
     world_size = _read_int("WORLD_SIZE")
     if world_size == 1:
-        return RankInfo.first(tensor_parallel_size)
+        return RankInfo.driver(tensor_parallel_size)
     if world_size != tensor_parallel_size:
         raise ValueError(
             f"tensor_parallel_size is {tensor_parallel_size}, "

@@ -220,7 +220,7 @@ def _start_workers(config: EngineConfig, rank_info: RankInfo) -> Iterator[dict[i
     """Starts the workers if that is this rank's job, and ends them again if the block fails."""
     workers: dict[int, WorkerProcess] = {}
     try:
-        if rank_info.starts_others:
+        if rank_info.starts_workers:
             for rank in range(1, rank_info.world_size):
                 worker_rank_info = replace(rank_info, rank=rank, local_rank=rank)
                 workers[rank] = WorkerProcess(config, worker_rank_info, usable_threads())

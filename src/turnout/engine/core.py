@@ -8,10 +8,10 @@ import random
 from typing import NamedTuple
 
 from turnout.config.sampling import SamplingParams
-from turnout.engine.admission import Admission
 from turnout.engine.inputs import prepare_inputs
 from turnout.engine.mask_workers import MaskWorkers, has_slow_masks
 from turnout.engine.model_runner import PendingOutput, Runner
+from turnout.engine.request_validator import RequestValidator
 from turnout.engine.sampling_metadata import prepare_sampling
 from turnout.engine.scheduler import ScheduledChunk, Scheduler
 from turnout.engine.sequence import Sequence
@@ -36,15 +36,15 @@ class EngineCore:
     """Takes requests as tokens, and gives events with tokens. It knows nothing of text."""
 
     def __init__(
-        self, admission: Admission, scheduler: Scheduler, runner: Runner, overlap: bool
+        self, validator: RequestValidator, scheduler: Scheduler, runner: Runner, overlap: bool
     ) -> None:
-        self.admission = admission
+        self.validator = validator
         self.scheduler = scheduler
         self.runner = runner
         self.overlap = overlap
-        self._mask_builder = TokenMaskBuilder(admission.banned, admission.vocab_size)
+        self._mask_builder = TokenMaskBuilder(validator.banned, validator.vocab_size)
         self._mask_workers = MaskWorkers()
-        self._seeds = random.Random(str(admission.seed))  # for requests that bring no seed
+        self._seeds = random.Random(str(validator.seed))  # for requests that bring no seed
         self._unfinished: dict[tuple[str, int], Sequence] = {}
         self._in_flight: InFlightStep | None = None
 
@@ -62,7 +62,7 @@ class EngineCore:
             return self._collect_events()
 
         self.runner.execute_model(prepare_inputs(chunks, self.runner.num_mrope_axes))
-        sampling = prepare_sampling(chunks, self.admission.vocab_size)
+        sampling = prepare_sampling(chunks, self.validator.vocab_size)
 
         # A token mask depends on the token before, so it needs the last step's results. The host
         # waits for those and computes the masks while the device runs the forward pass.
@@ -91,15 +91,15 @@ class EngineCore:
 
         `new_mask` makes the masks of the request's compiled grammar, if it has one.
         """
-        admission = self.admission
-        admission.check(prompt, params)
+        validator = self.validator
+        validator.check(prompt, params)
         if params.structured_outputs and not new_mask:
             raise InputError("structured_outputs needs the masks of a compiled grammar")
 
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         prompt_len = len(prompt.token_ids)
-        max_length = admission.context_length.max_sequence_length(prompt_len, params.max_tokens)
-        stop_token_ids = admission.stop_token_ids(params)
+        max_length = validator.context_length.max_sequence_length(prompt_len, params.max_tokens)
+        stop_token_ids = validator.stop_token_ids(params)
 
         for index in range(params.n):
             grammar_mask = new_mask() if new_mask else None
@@ -197,7 +197,7 @@ class EngineCore:
             event.logprobs = [_keep_top(logprobs, params.logprobs)]
 
         if token_id in seq.stop_token_ids:
-            is_eos = token_id in self.admission.eos_token_ids and not params.ignore_eos
+            is_eos = token_id in self.validator.eos_token_ids and not params.ignore_eos
             event.finish_reason = "stop"
             event.stop_token_id = None if is_eos else token_id
         elif len(seq.token_ids) == seq.max_length:

@@ -121,6 +121,6 @@ class GraphRunner:
         """Runs a step that `pad` has laid out. Returns every token's hidden state, padding too."""
         self._storage.copy_(padded)
         if self._media:
-            self._media.become(media)
+            self._media.copy_from(media)
         self._graph.replay()
         return self._outputs["hidden_states"]

@@ -45,7 +45,7 @@ def untie_if_trained(setup: ModelSetup, files: list[Path]) -> ModelSetup:
     Merging an adapter that trained the head leaves tie_word_embeddings set. transformers then keeps
     both tensors.
     """
-    if not setup.model.tied_embeddings:
+    if not setup.model.tie_word_embeddings:
         return setup
     if not loader.has_own_head(files, setup.requirements.params, setup.model.family):
         return setup
@@ -74,7 +74,7 @@ def load_model(
             model = _load_weights(setup, files, device, group, progress)
         except UnsupportedLayoutError as error:
             setup = setup.without_layout(error.layout, error.reason)
-            problem = f"the {error.layout.name} layout {error.reason}"
+            problem = str(error)
 
         problems = [reported for reported in group.all_gather_object(problem) if reported]
         if model and not problems:

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from turnout.config.allowed_media import AllowedMedia
-from turnout.config.towers import audio_tokens
-from turnout.config.towers import BlockConfig
+from turnout.config.towers import BlockConfig, audio_tokens
 
 # On an H100, Qwen3-VL-4B's tower gains only 4% by taking twice as many tokens at once.
 _FULL_BATCH_TOKENS = 4096
@@ -32,9 +31,9 @@ def plan_media_memory(
     if not allowed.vision or allowed.options.max_pixels:
         return best
     min_pixels = max(_MIN_PIXELS, allowed.vision.min_pixels)
-    pixels = allowed.largest // 2
+    pixels = allowed.max_pixels // 2
     while best.num_values > max_values and pixels >= min_pixels:
-        smaller = _memory_for(allowed.capped(pixels), hidden_size, max_length, step_tokens)
+        smaller = _memory_for(allowed.with_max_pixels(pixels), hidden_size, max_length, step_tokens)
         if smaller.num_values < best.num_values:
             best = smaller
         pixels //= 2
@@ -53,7 +52,7 @@ def _memory_for(
     num_levels = 1
     if allowed.vision:
         vision = allowed.vision
-        image_tokens = min(max(allowed.largest // vision.token_side**2, 1), max_length)
+        image_tokens = min(max(allowed.max_pixels // vision.token_side**2, 1), max_length)
         activations_per_token = vision.merge_size**2 * _activations_per_row(vision.block)
         num_levels += len(vision.deepstack_blocks)
     if allowed.audio:

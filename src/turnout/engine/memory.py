@@ -42,21 +42,6 @@ class MemoryPlan:
     summary: str  # of how the memory is divided
     warnings: tuple[str, ...]
 
-    # TEMP
-    @property
-    def layout(self) -> KVCacheSpec:
-        return self.kv_cache_spec
-
-    @property
-    def blocks(self) -> int:
-        return self.num_blocks
-
-    @property
-    def max_seqs(self) -> int:
-        return self.max_num_seqs
-
-    # END TEMP
-
 
 class _Limits(NamedTuple):
     """One choice of the settings that trade speed for memory."""
@@ -95,10 +80,11 @@ def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> M
         )
 
     estimate = _estimate(setup, limits, weight_bytes, max_length)
-    max_pixels = estimate.media.allowed.largest
-    if max_pixels < setup.media.largest:
+    max_pixels = estimate.media.allowed.max_pixels
+    if max_pixels < setup.media.max_pixels:
         warnings.append(
-            f"to fit in memory, images are scaled to {max_pixels} pixels, not {setup.media.largest}"
+            f"to fit in memory, images are scaled to {max_pixels} pixels, "
+            f"not {setup.media.max_pixels}"
         )
 
     num_blocks = _num_blocks(setup, limits, estimate, weight_bytes, max_length)

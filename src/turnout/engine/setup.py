@@ -23,7 +23,7 @@ from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.plan import Plan, make_plan
 from turnout.dispatch.plan_file import pin, plan_as_json, value_as_json
 from turnout.dispatch.trial.run import Progress, try_plan
-from turnout.distributed.devices import detect_for, devices_found
+from turnout.distributed.devices import count_local_devices, detect_rank_platform
 from turnout.distributed.group import Group
 from turnout.distributed.plan_sync import sync_plan
 from turnout.distributed.rank_info import RankInfo
@@ -97,7 +97,7 @@ class ModelSetup:
 
     def with_untied_head(self) -> "ModelSetup":
         """Returns the setup with an LM head of its own, which takes more memory."""
-        model = replace(self.model, tied_embeddings=False)
+        model = replace(self.model, tie_word_embeddings=False)
         requirements = replace(self.requirements, op_uses=[], params={}, repackable=[])
         build_model(requirements, model, self.media)
         return replace(self, model=model, requirements=requirements)
@@ -109,18 +109,18 @@ class ModelSetup:
 
 
 def make_setup(
-    config: EngineConfig, platform: Platform | None = None, place: RankInfo | None = None
+    config: EngineConfig, platform: Platform | None = None, rank_info: RankInfo | None = None
 ) -> ModelSetup:
     """Reads a model's config, and plans its kernels by their declarations or by the plan file.
 
-    `run_trial` then decides the plan by measurement. With no `place` the setup is rank 0's,
+    `run_trial` then decides the plan by measurement. With no `rank_info` the setup is rank 0's,
     whether or not there are devices for the other ranks.
     """
     catalog = installed_catalog()
     switches = read_switches(config.compilation_config)
     overrides = read_overrides(config.kernels, catalog, switches)
-    rank = place or RankInfo.first(config.tensor_parallel_size)
-    platform = platform or detect_for(rank, config.device, catalog.libraries)
+    rank = rank_info or RankInfo.driver(config.tensor_parallel_size)
+    platform = platform or detect_rank_platform(rank, config.device, catalog.libraries)
 
     files = ModelFiles.find(config.model, config.revision)
     model = read_model_config(files)
@@ -131,8 +131,8 @@ def make_setup(
     media = allowed_media(config, model)
     tp = TPInfo(rank.rank, rank.world_size)
     requirements = _list_requirements(config, model, media, platform, tp)
-    if place and place.world_size > 1:
-        _check_enough_devices(config, model, place, platform)
+    if rank_info and rank_info.world_size > 1:
+        _check_enough_devices(config, model, rank_info, platform)
 
     max_batch = _max_planned_batch(config, platform)
     plan = make_plan(requirements.op_uses, platform, catalog, overrides, max_batch)
@@ -239,7 +239,7 @@ def _list_requirements(
 def _check_enough_devices(
     config: EngineConfig, model: ModelConfig, rank_info: RankInfo, platform: Platform
 ) -> None:
-    num_devices = devices_found(rank_info, config.device, platform)
+    num_devices = count_local_devices(rank_info, config.device, platform)
     if num_devices >= rank_info.local_world_size:
         return
     sizes = listed((size for size in valid_tp_sizes(model) if size <= num_devices), "or")

@@ -4,17 +4,15 @@ import numpy as np
 
 from turnout.config.sampling import SamplingParams
 from turnout.dispatch.trial.run import Progress
-from turnout.distributed.group import Group
 from turnout.distributed.tp_group import TPGroup
-from turnout.engine.admission import Admission
 from turnout.engine.core import EngineCore
 from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.memory import MemoryPlan
 from turnout.engine.model_runner import ModelRunner
+from turnout.engine.request_validator import RequestValidator
 from turnout.engine.scheduler import Scheduler
-from turnout.engine.setup import ModelSetup
 from turnout.engine.tensor_parallel import DriverRunner
-from turnout.engine.worker import timed_phase
+from turnout.engine.worker import Worker, timed_phase
 from turnout.multimodal.items import MediaItem, Placeholder
 from turnout.prompts.prompt import Prompt
 
@@ -22,20 +20,17 @@ _WARM_UP_PROMPT_TOKENS = 2
 _WARM_UP_OUTPUT_TOKENS = 2
 
 
-def start_engine(
-    setup: ModelSetup,
-    runner: ModelRunner,
-    memory: MemoryPlan,
-    group: Group,
-    admission: Admission,
-    progress: Progress,
+def start_engine_core(
+    worker: Worker, runner: ModelRunner, validator: RequestValidator, progress: Progress
 ) -> EngineCore:
     """Returns an engine core that is ready for requests."""
-    config = setup.config
+    config = worker.setup.config
+    memory = worker.memory
+    group = worker.group
     is_gpu = runner.device.platform.asynchronous
     kv_cache = KVCacheManager(memory.kv_cache_spec, memory.num_blocks, config.enable_prefix_caching)
     core = EngineCore(
-        admission,
+        validator,
         Scheduler(kv_cache, memory.max_num_seqs),
         DriverRunner(runner, group) if isinstance(group, TPGroup) else runner,
         overlap=is_gpu if config.async_scheduling is None else config.async_scheduling,

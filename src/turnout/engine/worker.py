@@ -14,7 +14,7 @@ from turnout.config.engine import EngineConfig
 from turnout.dispatch import advice
 from turnout.dispatch.hashing import digest, source_hash
 from turnout.dispatch.trial.run import Progress
-from turnout.distributed.devices import open_for
+from turnout.distributed.devices import open_rank_device
 from turnout.distributed.group import Group
 from turnout.distributed.plan_sync import require_same
 from turnout.distributed.rank_info import RankInfo
@@ -60,12 +60,12 @@ class Worker:
         is_parallel = rank_info.world_size > 1
         # A rank that starts the others finds bad settings first. Under torchrun the others already
         # run, and must be connected to hear of them.
-        setup = make_setup(config, place=rank_info) if rank_info.starts_others else None
+        setup = make_setup(config, rank_info=rank_info) if rank_info.starts_workers else None
         self.group = TPGroup(config, rank_info, on_failure) if is_parallel else Group()
         self._weight_files: list[Path] = []
         with self.group.working():
-            self.setup = setup or make_setup(config, place=rank_info)
-            self.device = open_for(rank_info, self.setup.plan.platform)
+            self.setup = setup or make_setup(config, rank_info=rank_info)
+            self.device = open_rank_device(rank_info, self.setup.plan.platform)
             if is_parallel:
                 self._check_ranks_match()
             self._measure_memory()

@@ -41,7 +41,7 @@ class MediaFeatures(NamedTuple):
         """Returns the features of some of the tokens. A slice gives views."""
         return MediaFeatures(self.mask[index], self.levels[:, index])
 
-    def become(self, source: "MediaFeatures | None") -> None:
+    def copy_from(self, source: "MediaFeatures | None") -> None:
         """Copies `source` into the first rows, in place, and marks all other rows as text."""
         self.mask.zero_()
         self.levels.zero_()

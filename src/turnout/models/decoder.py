@@ -89,7 +89,7 @@ class Decoder:
         self.layers = [DecoderLayer(builder, config, index) for index in range(config.num_layers)]
         self.norm = _decoder_norm(builder, config, f"{family.prefix}.norm")
 
-        if config.tied_embeddings:
+        if config.tie_word_embeddings:
             self.lm_head = LMHead(builder, family.embed_tokens, vocab_size, hidden_size)
             self.embed_tokens.weight = self.lm_head.weight
         else:

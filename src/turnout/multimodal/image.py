@@ -95,7 +95,7 @@ class ImageInput:
         image = self._image.decode()
         grid = self._resizer.grid(*image.size)  # anew, since decoding may have turned the image
         item = resize_frames([image], grid, self._vision.token_side, self._vision.resample)
-        return segments.pictures([item], grid, self._vision.image_token_id)
+        return segments.vision([item], grid, self._vision.image_token_id)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class MemoryBudget:
         self._reservations: list[Reservation] = []  # waiting or granted, in order of arrival
         self._queued: set[MemoryAccount] = set()
 
-    def try_take(self, size: int) -> bool:
+    def try_acquire(self, size: int) -> bool:
         """Takes the bytes if they are free, and returns whether they were."""
         with self._condition:
             if self.held + size > self.limit:
@@ -68,7 +68,7 @@ class MemoryBudget:
             self.held += size
             return True
 
-    def give_back(self, size: int) -> None:
+    def release(self, size: int) -> None:
         """Returns bytes to the budget, and wakes the threads that wait for them."""
         with self._condition:
             self.held -= size
@@ -104,17 +104,17 @@ class MemoryBudget:
         finally:
             with self._condition:
                 self._reservations.remove(reservation)
-                self.give_back(reservation.size if reservation.granted else 0)
+                self.release(reservation.size if reservation.granted else 0)
 
     @contextmanager
     def reserve_now(self, size: int) -> Iterator[None]:
         """Holds the bytes for the block, or raises a BudgetFullError if they are not free."""
-        if not self.try_take(size):
+        if not self.try_acquire(size):
             raise self._full_error()
         try:
             yield
         finally:
-            self.give_back(size)
+            self.release(size)
 
     def _wait_for(self, reservation: Reservation) -> None:
         """Blocks until the reservation is granted. In a deadlock, the last to arrive is refused."""

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from turnout import validation
 from turnout.config.allowed_media import AllowedMedia
-from turnout.config.media import KINDS, MediaOptions
+from turnout.config.media import MEDIA_KINDS, MediaOptions
 from turnout.errors import InputError
 from turnout.multimodal import segments
 from turnout.multimodal.audio import AudioInput
@@ -50,7 +50,7 @@ def read_media(multi_modal_data: object) -> Media:
     for kind, value in validation.mapping("multi_modal_data", multi_modal_data).items():
         if value is None:
             continue
-        validation.one_of("multi_modal_data of kind", kind, KINDS)
+        validation.one_of("multi_modal_data of kind", kind, MEDIA_KINDS)
         media[kind] = [value] if _is_one_item(kind, value) else list(value)
     return media
 
@@ -105,7 +105,7 @@ class MediaPlan:
         self._allowed = allowed
         self._options = options
         self._tokenizer = tokenizer
-        self._use_audio_in_video = options.over(allowed.options).use_audio_in_video
+        self._use_audio_in_video = options.with_defaults(allowed.options).use_audio_in_video
         self._warnings: list[str] = []  # for the log, if the prompt is not refused
         # Both are keyed by the index of the placeholder token. A track has that of its video.
         self._inputs: dict[int, MediaInput] = {}

@@ -34,7 +34,7 @@ def audio(windows: Sequence[MediaItem], token_id: int) -> Segment:
     return text([token_id] * placeholders[-1].stop, placeholders)
 
 
-def pictures(
+def vision(
     steps: Sequence[MediaItem], grid: tuple[int, int], token_id: int, times: Iterable[int] = (0,)
 ) -> Segment:
     """Returns the segment of an image or a video.

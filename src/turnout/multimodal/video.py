@@ -114,7 +114,7 @@ class VideoInput:
         if self.has_timestamps:
             return self._join_with_timestamps(steps)
         times = self._time_positions(len(steps))
-        return segments.pictures(steps, self._grid, self._config.token_id, times)
+        return segments.vision(steps, self._grid, self._config.token_id, times)
 
     def _decode_steps(self) -> list[MediaItem]:
         token_side = self._vision.token_side
@@ -147,7 +147,7 @@ class VideoInput:
         parts = []
         for prefix, step in zip(self._step_prefixes, steps, strict=True):
             parts.append(segments.text(prefix))
-            parts.append(segments.pictures([step], self._grid, self._config.token_id))
+            parts.append(segments.vision([step], self._grid, self._config.token_id))
             parts.append(closing_mark)
         return segments.join(parts)
 

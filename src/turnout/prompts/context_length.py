@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from turnout.config.allowed_media import SEVERAL
+from turnout.config.allowed_media import PLURAL
 from turnout.config.sampling import SamplingParams
 from turnout.errors import InputError
 from turnout.prompts.errors import PromptTooLongError, ReplyTooLongError
@@ -42,7 +42,7 @@ def check_prompt_length(
     breakdown = ""
     hints = ""
     if media:
-        kinds = " and ".join(SEVERAL[kind] for kind in media.kinds)
+        kinds = " and ".join(PLURAL[kind] for kind in media.kinds)
         breakdown = f", {media.num_tokens} of them for {kinds}"
         for kind in media.kinds:
             hints += _MEDIA_HINTS.get(kind, "").format(frames=media.num_video_frames)

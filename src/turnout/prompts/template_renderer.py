@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
-from turnout.config.allowed_media import ONE
+from turnout.config.allowed_media import SINGULAR
 from turnout.prompts import rewrites
 from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, ChatMessage, Conversation, Json
 from turnout.prompts.dropped_items import ItemKind, TracedConversation, TracedItem
@@ -171,7 +171,7 @@ class TemplateRenderer:
                     index = next(message.index for message in owners if message.role == role)
                     raise FieldError.at(
                         f"messages[{index}].content",
-                        f"this model's chat template does not show {ONE[kind]} "
+                        f"this model's chat template does not show {SINGULAR[kind]} "
                         f"in this {role} message",
                     )
 

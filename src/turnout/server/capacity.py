@@ -78,7 +78,7 @@ class Quota(MemoryAccount):
         limit = self.budget.description
         if self.held + unpaid > self.budget.limit:
             raise ApiError(413, f"the server holds {limit}, and this request alone takes more")
-        if not self.budget.try_take(unpaid):
+        if not self.budget.try_acquire(unpaid):
             raise _queue_full(limit)
         self.held += unpaid
         self._prepaid_bytes -= prepaid
@@ -110,7 +110,7 @@ class Quota(MemoryAccount):
             with self._ref_count_lock:
                 self._ref_count -= 1
                 if self._ref_count == 0:
-                    self.budget.give_back(self.held)
+                    self.budget.release(self.held)
                     self.held = 0
 
     @contextmanager

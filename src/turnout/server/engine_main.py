@@ -99,7 +99,7 @@ class EngineServer:
         llm_engine.worker.group.on_sigterm(self._on_sigterm)
         ready = ipc.Ready(
             prompts=llm_engine.prompts,
-            admission=llm_engine.admission,
+            validator=llm_engine.validator,
             sampling_defaults=dict(llm_engine.generation.sampling_defaults),
             plan=setup_as_json(llm_engine.setup),
             host_memory=host_memory().total,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
-from turnout.engine.admission import Admission
+from turnout.engine.request_validator import RequestValidator
 from turnout.outputs.events import SchedulerStats, TokenEvent
 from turnout.outputs.parse_options import ParseOptions
 from turnout.prompts.builder import PromptBuilder
@@ -71,7 +71,7 @@ class Ready(NamedTuple):
     """The engine has started. This holds all that it takes to check a request without it."""
 
     prompts: PromptBuilder
-    admission: Admission
+    validator: RequestValidator
     sampling_defaults: dict[str, Any]
     plan: dict[str, Any]
     host_memory: int  # bytes

@@ -37,9 +37,9 @@ class ServedModel:
         self.plan = ready.plan
         self.host_memory = ready.host_memory
         self.sampling_defaults = ready.sampling_defaults
-        self.admission = ready.admission
+        self.validator = ready.validator
         # What clients are told. It is below the engine's setting if the KV cache holds less.
-        self.max_model_len = ready.admission.context_length.cache_length
+        self.max_model_len = ready.validator.context_length.cache_length
 
         self.tokenizer = ready.prompts.tokenizer
         backend = self.tokenizer.backend
@@ -55,7 +55,7 @@ class ServedModel:
         self.long_prompts = replace(self.prompts, max_length=long_length)
 
         self._grammars = StructuredOutputManager(
-            self.reply_format, self.admission.vocab_size, self.admission.eos_token_ids
+            self.reply_format, self.validator.vocab_size, self.validator.eos_token_ids
         )
         self._grammar_check = GrammarCheck(self._grammars)
 
@@ -121,7 +121,7 @@ class ServedModel:
         for unsalted in prompts:
             prompt = unsalted.salted(cache_salt) if cache_salt else unsalted
             prompt_params = self._with_max_tokens(params, prompt, default_max_tokens)
-            self.admission.check(prompt, prompt_params, on_overflow="refuse")
+            self.validator.check(prompt, prompt_params, on_overflow="refuse")
             if not requests:
                 grammar = self._grammars.describe(
                     prompt.token_ids, params, parse_options, prompt.cache_scope
@@ -143,7 +143,7 @@ class ServedModel:
             return params
         preferred = self.sampling_defaults.get("max_tokens", default_max_tokens) or None
         params = copy.copy(params)  # `replace` would check every setting again, for each prompt
-        params.max_tokens = self.admission.context_length.default_max_tokens(
+        params.max_tokens = self.validator.context_length.default_max_tokens(
             len(prompt.token_ids), preferred, params.min_tokens
         )
         return params

@@ -81,7 +81,7 @@ class Comparison:
 
     def run(self, progress: Progress) -> dict[str, Any]:
         """Tries both sides' kernels, measures every start, and returns the report."""
-        fits_in_half = [contender.prove(progress) for contender in self._contenders.values()]
+        fits_in_half = [contender.run_trial(progress) for contender in self._contenders.values()]
         interleaved = all(fits_in_half)
         if not interleaved:
             logger.warning(

@@ -6,7 +6,7 @@ from turnout.engine.core import EngineCore
 from turnout.engine.loading import find_weights
 from turnout.engine.memory import plan_memory
 from turnout.engine.setup import run_trial
-from turnout.engine.startup import start_engine
+from turnout.engine.startup import start_engine_core
 from turnout.llm_engine import LLMEngine
 
 
@@ -18,7 +18,7 @@ class Contender:
         self._files = find_weights(self.llm_engine.setup)
         self._has_started = False
 
-    def prove(self, progress: Progress) -> bool:
+    def run_trial(self, progress: Progress) -> bool:
         """Runs the trial while the device is empty.
 
         Returns whether half of the device's memory gives the same limits as all of it, so that two
@@ -43,14 +43,7 @@ class Contender:
         if self._has_started:
             worker = llm_engine.worker
             runner = worker.make_runner(_ignore_progress)
-            return start_engine(
-                worker.setup,
-                runner,
-                worker.memory,
-                worker.group,
-                llm_engine.admission,
-                _ignore_progress,
-            )
+            return start_engine_core(worker, runner, llm_engine.validator, _ignore_progress)
         llm_engine.start(_ignore_progress)
         self._has_started = True
         core = llm_engine.core

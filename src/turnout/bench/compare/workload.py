@@ -7,7 +7,7 @@ import numpy as np
 from turnout import validation
 from turnout.bench.images import image_tokens, why_no_images
 from turnout.config.engine import EngineConfig
-from turnout.config.media import KINDS
+from turnout.config.media import MEDIA_KINDS
 from turnout.config.sampling import SamplingParams
 from turnout.engine.setup import ModelSetup
 from turnout.llm_engine import LLMEngine
@@ -56,7 +56,7 @@ class RoundWorkload:
             )
         # The scheduler wants a spare block for each sequence.
         fitted_len = min(seq_len + config.block_size, max_model_len)
-        no_media = dict.fromkeys(KINDS, 0)
+        no_media = dict.fromkeys(MEDIA_KINDS, 0)
         return replace(
             config,
             max_model_len=config.max_model_len or fitted_len,
@@ -81,7 +81,7 @@ class RoundWorkload:
                 images.append(rng.integers(0, 256, (height, width, 3), np.uint8))
             tokens_prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": images}}
             prompt = llm_engine.prompts.build(tokens_prompt)
-            llm_engine.admission.check(prompt, self.sampling_params)
+            llm_engine.validator.check(prompt, self.sampling_params)
             prompts.append(prompt)
         return prompts
 

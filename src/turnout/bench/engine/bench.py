@@ -22,7 +22,7 @@ from turnout.dispatch.disturbance import Monitor
 from turnout.dispatch.plan_file import platform_as_json, value_as_json
 from turnout.dispatch.timing import Ceilings, measure_ceilings, summarise
 from turnout.dispatch.trial.run import Progress
-from turnout.distributed.devices import open_for
+from turnout.distributed.devices import open_rank_device
 from turnout.distributed.rank_info import find_rank_info
 from turnout.engine.memory import MemoryPlan, plan_memory
 from turnout.engine.setup import ModelSetup, make_setup
@@ -53,7 +53,7 @@ class EngineBench:
         rank_info = find_rank_info(config.tensor_parallel_size)
         setup = make_setup(config, None, rank_info)
         platform = setup.plan.platform
-        self._device = open_for(rank_info, platform)
+        self._device = open_rank_device(rank_info, platform)
         with self._device.current():
             free_bytes = self._device.free_memory()
 
@@ -167,7 +167,7 @@ class EngineBench:
         standard = standard_settings(vision=model.vision is not None)
         actual = dict(self.settings)
         actual["dtype"] = value_as_json(self._setup.dtype)
-        actual["max_num_seqs"] = memory.max_seqs
+        actual["max_num_seqs"] = memory.max_num_seqs
         for name, standard_value in standard.items():
             if actual.get(name) is None:
                 yield f"{name} is left to the engine ({memory.summary})"
@@ -233,11 +233,14 @@ def why_cannot_run(workload: Workload, memory: MemoryPlan) -> str | None:
         )
 
     batch_size = workload.step.num_seqs if workload.step else 1
-    max_batch_size = min(memory.max_seqs, memory.layout.max_step_tokens)
+    max_batch_size = min(memory.max_num_seqs, memory.kv_cache_spec.max_step_tokens)
     if batch_size > max_batch_size:
         return (
             f"it decodes {batch_size} sequences in one step, and the engine takes {max_batch_size}"
         )
-    if batch_size > 1 and batch_size * memory.layout.peak_blocks(seq_len) >= memory.blocks:
+    if (
+        batch_size > 1
+        and batch_size * memory.kv_cache_spec.peak_blocks(seq_len) >= memory.num_blocks
+    ):
         return f"the KV cache cannot hold {batch_size} sequences of {seq_len:,} tokens at once"
     return None

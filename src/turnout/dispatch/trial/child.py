@@ -13,13 +13,20 @@ import psutil
 
 from turnout.dispatch import failures
 from turnout.dispatch.disturbance import seconds_held_up
-from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Running, Setup, Task
+from turnout.dispatch.trial.messages import (
+    ChildReady,
+    Running,
+    Task,
+    TaskDone,
+    TaskFailed,
+    TrialSetup,
+)
 from turnout.process.channel import ChannelClosed
 from turnout.process.child import ChildProcess
 from turnout.process.timers import SilenceTimer
 
 # Seconds for a kernel to load, compile and run, while no external compiler is at work.
-PATIENCE = 60.0
+KERNEL_TIMEOUT = 60.0
 # Seconds for the trial's own work: importing PyTorch from a cold network disk takes minutes.
 _HARNESS_TIMEOUT = 600.0
 _MAX_TIMEOUT_EXTENSIONS = 60
@@ -47,7 +54,7 @@ class HangDetector:
 
     def __init__(self, pid: int, running: Running) -> None:
         self.provider = running.provider
-        base_timeout = PATIENCE if running.provider else _HARNESS_TIMEOUT
+        base_timeout = KERNEL_TIMEOUT if running.provider else _HARNESS_TIMEOUT
         self.timeout = base_timeout + running.extra_seconds
         self._pid = pid
         self._timer = SilenceTimer(self.timeout)
@@ -81,7 +88,7 @@ class HangDetector:
             )
         self._num_extensions += 1
         self._compiler_seconds = compiler_seconds
-        self._timer = SilenceTimer(PATIENCE)
+        self._timer = SilenceTimer(KERNEL_TIMEOUT)
 
     def _discount_for_starvation(self, seconds: float) -> float:
         """Returns the seconds to leave uncounted because the child has had no core to run on."""
@@ -96,7 +103,7 @@ class HangDetector:
         return _STARVED_TIME_DISCOUNT * max(self._starved_seconds - previous, 0.0)
 
 
-class Child:
+class TrialChild:
     """The pool's handle on one child process, which runs one task at a time."""
 
     # These are set anew for each task.
@@ -104,7 +111,7 @@ class Child:
     _initial_oom_count: int
     _output_offset: int  # where the task's output begins in the log
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: TrialSetup) -> None:
         self.task: Task | None = None  # None while it starts, and when it is idle
         self.started = False
         self.providers_run: set[str] = set()
@@ -124,7 +131,9 @@ class Child:
         self.task = task
         self._send(task)
 
-    def poll(self, seconds: float, compiler_seconds: float) -> ChildReady | Done | Failed | None:
+    def poll(
+        self, seconds: float, compiler_seconds: float
+    ) -> ChildReady | TaskDone | TaskFailed | None:
         """Returns the result of the child's start or task, or None while that goes on.
 
         The arguments are those of `HangDetector.tick`.
@@ -139,7 +148,7 @@ class Child:
             result = self._crash_failure()
         if result is None and self._hang_detector.tick(seconds, compiler_seconds):
             result = self._hang_failure()
-        return self._add_cause(result) if isinstance(result, Failed) else result
+        return self._add_cause(result) if isinstance(result, TaskFailed) else result
 
     def new_compiler_seconds(self) -> float:
         """Returns the CPU time that the child's subprocesses have used since the last call."""
@@ -152,17 +161,17 @@ class Child:
         self.process.close()
         self._log.close()
 
-    def _send(self, message: Setup | Task) -> None:
+    def _send(self, message: TrialSetup | Task) -> None:
         self._output_offset = os.fstat(self._log.fileno()).st_size
         self._initial_oom_count = _count_oom_kills()
         self._hang_detector = HangDetector(self.process.pid, Running(provider=None))
         self.process.channel.send(message)
 
-    def _read_messages(self) -> ChildReady | Done | Failed | None:
+    def _read_messages(self) -> ChildReady | TaskDone | TaskFailed | None:
         """Reads what the child has sent, and returns the result if that has come."""
         channel = self.process.channel
         while channel.poll():
-            message: Running | ChildReady | Done | Failed = channel.receive()
+            message: Running | ChildReady | TaskDone | TaskFailed = channel.receive()
             if not isinstance(message, Running):
                 return message
             self._hang_detector = HangDetector(self.process.pid, message)
@@ -170,15 +179,15 @@ class Child:
                 self.providers_run.add(message.provider)
         return None
 
-    def _crash_failure(self) -> Failed:
+    def _crash_failure(self) -> TaskFailed:
         """Returns the failure for a child that has died."""
         provider = self._hang_detector.provider
         status = self.process.exit_status()
         if status.signal is signal.SIGKILL and self._host_ran_out_of_memory():
-            return Failed(provider, "ran the host out of memory", transient=True, fatal=True)
+            return TaskFailed(provider, "ran the host out of memory", transient=True, fatal=True)
         last_line = self._read_output()[-_MAX_QUOTED_CHARACTERS:].rpartition("\n")[2]
         detail = f"{status}: {last_line}" if last_line else str(status)
-        return Failed(
+        return TaskFailed(
             provider,
             f"crashed the process ({detail})",
             transient=provider is None or status.signal in _STOP_SIGNALS,
@@ -186,7 +195,7 @@ class Child:
             exit_status=status,
         )
 
-    def _hang_failure(self) -> Failed:
+    def _hang_failure(self) -> TaskFailed:
         """Returns the failure for a child that hangs. A wait for something outside is transient."""
         provider = self._hang_detector.provider
         awaited = failures.awaited(self._dump_stack()) if provider else None
@@ -194,7 +203,7 @@ class Child:
         if awaited:
             reason += f", waiting for {awaited}"
         transient = provider is None or bool(awaited)
-        return Failed(provider, reason, transient=transient, fatal=True, hung=True)
+        return TaskFailed(provider, reason, transient=transient, fatal=True, hung=True)
 
     def _dump_stack(self) -> str:
         """Has the child print the stacks of its threads, and returns its output."""
@@ -206,7 +215,7 @@ class Child:
                 break
         return self._read_output()
 
-    def _add_cause(self, failure: Failed) -> Failed:
+    def _add_cause(self, failure: TaskFailed) -> TaskFailed:
         """Adds a cause from the task's output, which is often the only place a build gives one."""
         if not (failure.raised or failure.hung or failure.exit_status):
             return failure

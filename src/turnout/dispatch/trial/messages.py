@@ -12,7 +12,7 @@ from turnout.platforms.platform import Platform
 from turnout.process.child import ExitStatus
 
 
-class Setup(NamedTuple):
+class TrialSetup(NamedTuple):
     """The first message to a child, which it answers with `ChildReady`."""
 
     platform: Platform
@@ -46,7 +46,7 @@ class Running(NamedTuple):
     extra_seconds: float = 0.0  # beyond the usual timeout, for work that is slow by nature
 
 
-class Done(NamedTuple):
+class TaskDone(NamedTuple):
     """The result of a task that ran to its end."""
 
     # By provider, a check's error or a `Timing`. Empty if the timing was too disturbed to count.
@@ -54,7 +54,7 @@ class Done(NamedTuple):
     disturbance: Disturbance = Disturbance()
 
 
-class Failed(NamedTuple):
+class TaskFailed(NamedTuple):
     """The result of a task, or of a child's start, that went wrong."""
 
     provider: str | None  # None if the trial's own code is to blame

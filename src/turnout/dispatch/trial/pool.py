@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from turnout.dispatch.trial.child import Child
-from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Setup, Task
+from turnout.dispatch.trial.child import TrialChild
+from turnout.dispatch.trial.messages import ChildReady, Task, TaskDone, TaskFailed, TrialSetup
 from turnout.platforms.host import host_memory, usable_cores
 from turnout.platforms.platform import Platform
 from turnout.process.channel import wait_for_any
@@ -22,14 +22,14 @@ _HOST_BYTES_PER_CHILD = 3 << 30
 TaskFilter = Callable[[Task], Task | None]
 
 
-class NoChild(Exception):
+class ChildStartError(Exception):
     """Not one child process could start."""
 
 
 class _FinishedTask(NamedTuple):
     task: Task
-    result: Done | Failed
-    child: Child
+    result: TaskDone | TaskFailed
+    child: TrialChild
 
 
 def max_children(platform: Platform, free_memory: int) -> int:
@@ -48,21 +48,21 @@ def max_children(platform: Platform, free_memory: int) -> int:
     return max(min(by_cores, by_device_memory, by_host_memory, _MAX_CHILDREN), 1)
 
 
-class Pool:
-    """Child processes that run kernels, started as they are needed.
+class TrialPool:
+    """TrialChild processes that run kernels, started as they are needed.
 
     `free` is the device's free memory. If it is None, one child reports it before others start.
     """
 
-    def __init__(self, setup: Setup, free: int | None) -> None:
+    def __init__(self, setup: TrialSetup, free: int | None) -> None:
         self.setup = setup
         self._max_size = None if free is None else max_children(setup.platform, free)
-        self._children: list[Child] = []
+        self._children: list[TrialChild] = []
         self._known_crashers: set[str | None] = set()  # providers that crashed again on a retry
 
     def run(
         self, tasks: deque[Task], task_filter: TaskFilter, together: bool
-    ) -> Iterator[tuple[Task, Done | Failed]]:
+    ) -> Iterator[tuple[Task, TaskDone | TaskFailed]]:
         """Runs the tasks, and yields each with its result. The caller may add tasks meanwhile.
 
         Unless they may run `together`, each task has the device to itself.
@@ -71,7 +71,7 @@ class Pool:
             to_retry = []
             postponed = []
             for task, result, child in self._run_queue(tasks, task_filter, together):
-                if isinstance(result, Failed) and self._needs_retry(result, child, together):
+                if isinstance(result, TaskFailed) and self._needs_retry(result, child, together):
                     to_retry.append((task, result))
                     if result.exit_status:
                         # Until the retry has judged the kernel, each of them could cost a child.
@@ -92,7 +92,7 @@ class Pool:
         for child in surplus:
             child.close()
 
-    def _needs_retry(self, failure: Failed, child: Child, together: bool) -> bool:
+    def _needs_retry(self, failure: TaskFailed, child: TrialChild, together: bool) -> bool:
         """Returns whether something other than the kernel may have caused its failure."""
         if failure.transient:
             # Other children may have taken the memory.
@@ -103,15 +103,15 @@ class Pool:
         return len(child.providers_run) > 1 or failure.exit_status.signal is signal.SIGKILL
 
     def _retry_alone(
-        self, task: Task, failure: Failed, task_filter: TaskFilter
-    ) -> Iterator[tuple[Task, Done | Failed]]:
+        self, task: Task, failure: TaskFailed, task_filter: TaskFilter
+    ) -> Iterator[tuple[Task, TaskDone | TaskFailed]]:
         """Runs a failed task again with the device to itself, in a fresh child if it crashed."""
         if not failure.transient and failure.provider in self._known_crashers:
             yield task, failure
             return
         self.shrink(0 if failure.fatal else 1)
         for retried, result, _ in self._run_queue(deque([task]), task_filter, together=False):
-            if isinstance(result, Failed) and result.exit_status:
+            if isinstance(result, TaskFailed) and result.exit_status:
                 self._known_crashers.add(result.provider)
             yield retried, result
 
@@ -172,13 +172,13 @@ class Pool:
         """Starts children until there are `size`."""
         while len(self._children) < size:
             try:
-                self._children.append(Child(self.setup))
+                self._children.append(TrialChild(self.setup))
             except (OSError, ValueError, TypeError) as error:
                 # An embedded Python, for example, may have no `sys.executable`.
-                raise NoChild(f"{type(error).__name__}: {error}") from error
+                raise ChildStartError(f"{type(error).__name__}: {error}") from error
 
     def _handle_result(
-        self, child: Child, result: ChildReady | Done | Failed
+        self, child: TrialChild, result: ChildReady | TaskDone | TaskFailed
     ) -> Iterator[_FinishedTask]:
         """Frees or removes a child that has answered, and yields its task if it had one."""
         if isinstance(result, ChildReady):
@@ -188,17 +188,17 @@ class Pool:
             return
         task = child.task
         child.task = None
-        if isinstance(result, Failed) and result.fatal:
+        if isinstance(result, TaskFailed) and result.fatal:
             self._children.remove(child)
             child.close()
         if task is not None:
             yield _FinishedTask(task, result, child)
-        elif isinstance(result, Failed):
+        elif isinstance(result, TaskFailed):
             self._handle_failed_start(result)
 
-    def _handle_failed_start(self, failure: Failed) -> None:
+    def _handle_failed_start(self, failure: TaskFailed) -> None:
         if not self._children:
-            raise NoChild(f"its child {failure.reason}")
+            raise ChildStartError(f"its child {failure.reason}")
         self._max_size = len(self._children)  # a device may take only so many processes
 
 

@@ -15,8 +15,8 @@ from turnout.dispatch.choice import select_kernels
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.trial import toolchain
-from turnout.dispatch.trial.messages import Done, Failed, Setup, Task
-from turnout.dispatch.trial.pool import NoChild, Pool
+from turnout.dispatch.trial.messages import Task, TaskDone, TaskFailed, TrialSetup
+from turnout.dispatch.trial.pool import ChildStartError, TrialPool
 from turnout.dispatch.trial.store import Store
 from turnout.dispatch.verdict import Verdict
 from turnout.platforms.platform import Platform
@@ -43,11 +43,13 @@ def try_plan(
     Each child imports and calls `load_catalog`. `free_memory` is the device's, in bytes, if it is
     known. `retry` ignores the stored verdicts.
     """
-    pool = Pool(Setup(plan.platform, load_catalog, disturbance.MAX_LOST_FRACTION), free_memory)
+    pool = TrialPool(
+        TrialSetup(plan.platform, load_catalog, disturbance.MAX_LOST_FRACTION), free_memory
+    )
     trial = _Trial(plan, pool, progress, retry)
     try:
         trial.run()
-    except NoChild as error:
+    except ChildStartError as error:
         trial.internal_error = str(error)
     finally:
         pool.shrink(0)
@@ -74,7 +76,7 @@ def try_plan(
 class _Trial:
     """The state of one trial: the verdicts so far, and the tasks that would complete them."""
 
-    def __init__(self, plan: Plan, pool: Pool, progress: Progress, retry: bool) -> None:
+    def __init__(self, plan: Plan, pool: TrialPool, progress: Progress, retry: bool) -> None:
         self.verdicts: dict[_VerdictKey, Verdict] = {}
         self.internal_error: str | None = None  # a failure of the trial itself, not of a kernel
         self.skipped_interpreted = False
@@ -199,7 +201,7 @@ class _Trial:
         in_parallel = not tasks[0].timed  # a benchmark needs the device to itself
         outcomes = self._pool.run(queue, self._without_failed_kernels, in_parallel)
         for num_done, (task, outcome) in enumerate(outcomes, 1):
-            if isinstance(outcome, Done):
+            if isinstance(outcome, TaskDone):
                 self._record_results(task, outcome)
                 if task.timed:
                     self._handle_disturbance(task, outcome, queue)
@@ -221,7 +223,7 @@ class _Trial:
         )
         return task._replace(providers=providers) if providers else None
 
-    def _handle_disturbance(self, task: Task, done: Done, queue: deque[Task]) -> None:
+    def _handle_disturbance(self, task: Task, done: TaskDone, queue: deque[Task]) -> None:
         """Queues a disturbed benchmark once more, or empties the queue if the load is steady."""
         was_quiet = bool(done.values)
         logger.info(
@@ -246,7 +248,7 @@ class _Trial:
 
     # Recording outcomes
 
-    def _record_results(self, task: Task, done: Done) -> None:
+    def _record_results(self, task: Task, done: TaskDone) -> None:
         for provider, value in done.values.items():
             key = _verdict_key(task, provider)
             verdict = self.verdicts[key]
@@ -258,7 +260,7 @@ class _Trial:
                 verdict = replace(verdict, errors={**verdict.errors, task.tokens: value})
             self._set_verdict(key, verdict)
 
-    def _record_failure(self, task: Task, failed: Failed) -> None:
+    def _record_failure(self, task: Task, failed: TaskFailed) -> None:
         """Fails the kernel for the task's spec.
 
         A kernel that hung also fails for every spec that it has no timings for yet, because each

@@ -15,7 +15,14 @@ from turnout.dispatch.kernel import REFERENCE, Kernel
 from turnout.dispatch.op import Op
 from turnout.dispatch.trial.benchmark import DisturbedError, KernelBenchmark
 from turnout.dispatch.trial.check import Expected, KernelFault, check
-from turnout.dispatch.trial.messages import ChildReady, Done, Failed, Running, Setup, Task
+from turnout.dispatch.trial.messages import (
+    ChildReady,
+    Running,
+    Task,
+    TaskDone,
+    TaskFailed,
+    TrialSetup,
+)
 from turnout.platforms.backends import open_device
 from turnout.process.channel import Channel, ChannelClosed
 from turnout.process.parent import connect_to_parent
@@ -37,7 +44,7 @@ class _ReferenceRun(NamedTuple):
 class TaskRunner:
     """Checks and times kernels, and tells the parent whose code is running at each moment."""
 
-    def __init__(self, parent: Channel, setup: Setup) -> None:
+    def __init__(self, parent: Channel, setup: TrialSetup) -> None:
         self._parent = parent
         self._platform = setup.platform
         self._catalog = setup.load_catalog()
@@ -51,7 +58,7 @@ class TaskRunner:
         with self._device.current():
             return self._device.free_memory()
 
-    def run(self, task: Task) -> Done | Failed:
+    def run(self, task: Task) -> TaskDone | TaskFailed:
         """Runs a task, and returns any error in it as a failure."""
         try:
             with self._device.current(), torch.inference_mode():
@@ -62,13 +69,13 @@ class TaskRunner:
                 (kernel,) = kernels
                 return self._check(op, kernel, task)
         except DisturbedError as disturbed:
-            return Done({}, disturbed.disturbance)
+            return TaskDone({}, disturbed.disturbance)
         except KernelFault as fault:
             # After a stray write, nothing in this process can be trusted.
-            return Failed(self._running.provider, str(fault), fatal=fault.corrupts_memory)
+            return TaskFailed(self._running.provider, str(fault), fatal=fault.corrupts_memory)
         except BaseException as error:
             print(failures.full_text(error), file=sys.stderr, flush=True)  # for the parent's log
-            return Failed(
+            return TaskFailed(
                 self._running.provider,
                 f"raised {failures.describe(error)}",
                 transient=failures.is_transient(error),
@@ -91,21 +98,21 @@ class TaskRunner:
         by_provider = {kernel.provider: kernel for kernel in candidates}
         return op, [by_provider[provider] for provider in task.providers]
 
-    def _time(self, op: Op[Any], kernels: list[Kernel], task: Task) -> Done:
+    def _time(self, op: Op[Any], kernels: list[Kernel], task: Task) -> TaskDone:
         self._last_reference = None  # frees its memory
         min_seconds = self._benchmark.floor_us(op, task.spec, task.tokens) / 1e6
         self._announce(None, extra_seconds=_MAX_SLOWDOWN_OVER_LIMIT * min_seconds)
         timings, disturbance = self._benchmark.run(kernels, task.spec, task.tokens)
-        return Done(timings, disturbance)
+        return TaskDone(timings, disturbance)
 
-    def _check(self, op: Op[Any], kernel: Kernel, task: Task) -> Done:
+    def _check(self, op: Op[Any], kernel: Kernel, task: Task) -> TaskDone:
         reference = self._run_reference(op, task)
         if kernel.is_reference:
-            return Done({REFERENCE: reference.expected.reference_error})
+            return TaskDone({REFERENCE: reference.expected.reference_error})
         extra_seconds = _MAX_SLOWDOWN_OVER_REFERENCE * reference.seconds
         self._announce(kernel.provider, extra_seconds)
         error = check(kernel, task.spec, self._device, reference.expected, task.in_graph)
-        return Done({kernel.provider: error})
+        return TaskDone({kernel.provider: error})
 
     def _run_reference(self, op: Op[Any], task: Task) -> _ReferenceRun:
         """Returns the reference's results. The last are kept, as an op's kernels come in a row."""

@@ -82,7 +82,7 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         o_proj_bias=attention_bias,
         mlp_bias=read_flag(text, "mlp_bias"),
         experts=_read_experts(text) if family.mxfp4_experts else None,
-        tied_embeddings=is_tied,
+        tie_word_embeddings=is_tied,
         vision=read_vision(sections.composite, files, family),
         audio=read_audio(sections.composite, files, family),
     )

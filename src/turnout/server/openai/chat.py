@@ -32,7 +32,7 @@ def translate_chat(
     cache_salt: bytes = b"",
 ) -> list[EngineRequest]:
     """Returns the one engine request that answers the conversation."""
-    num_logprobs = _num_logprobs(request, model.admission.max_logprobs)
+    num_logprobs = _num_logprobs(request, model.validator.max_logprobs)
     params = to_sampling_params(
         request,
         model.sampling_defaults,

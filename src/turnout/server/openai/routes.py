@@ -83,7 +83,7 @@ class OpenAIRoutes:
         token_ids = request.tokens
         validation.integer("the number of tokens", len(token_ids), 0, model.long_prompts.max_length)
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            validation.integer("each of tokens", token_id, 0, model.admission.vocab_size - 1)
+            validation.integer("each of tokens", token_id, 0, model.validator.vocab_size - 1)
         text = await self._preprocessor.run(context, partial(model.tokenizer.decode, token_ids))
         return JSONResponse({"prompt": text})
 

@@ -11,7 +11,7 @@ from turnout.prompts.prompt import Prompt
 
 
 @dataclass(frozen=True, kw_only=True)
-class Admission:
+class RequestValidator:
     """The limits and defaults that one engine applies to every request.
 
     It holds no tensors, so the server's HTTP process checks requests with a copy of it.

@@ -1,3 +1,0 @@
-from turnout.multimodal.image import ImageSource
-
-__all__ = ["ImageSource"]
