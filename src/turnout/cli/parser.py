@@ -28,7 +28,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     free_text_flags: tuple[str, ...] = ("--kernels",)
 
     def __init__(self, *arguments: Any, add_json_tip: bool = False, **options: Any) -> None:
-        """`add_json_tip` is for vLLM's help text, and has no effect."""
+        """Makes a parser. `add_json_tip` is for vLLM's help text, and has no effect."""
         super().__init__(*arguments, **options)
         self.config_files: list[Path] = []  # those of the last command line
 

@@ -131,21 +131,16 @@ def _rejection_rows(choices: list[Json]) -> list[_ReasonRow]:
     table = []
     for (op, provider), rows in rows_by_kernel.items():
         first = rows[0]
-        loses_everywhere = len(rows) == sum(choice["op"] == op for choice in choices)
+        op_choices = [choice for choice in choices if choice["op"] == op]
+        loses_everywhere = len(rows) == len(op_choices)
         if loses_everywhere and all(row.reason == first.reason for row in rows):
             table.append(_ReasonRow(op, "all", "any", provider, first.reason))
-        elif loses_everywhere and all(_lost_on_speed(row) for row in rows):
+        elif all(provider in choice["slower"] for choice in op_choices):
             reason = f"{first.reason}, for {first.roles}"
             table.append(_ReasonRow(op, "all", "any", provider, reason))
         else:
             table += _merge_roles(rows)
     return table
-
-
-def _lost_on_speed(row: _ReasonRow) -> bool:
-    # Version 1 of the plan file gives a rejection no field but its reason. This decides only how
-    # rows are grouped.
-    return row.reason.startswith("is slower")
 
 
 def _merge_roles(rows: Iterable[_ReasonRow]) -> list[_ReasonRow]:

@@ -44,6 +44,7 @@ class Choice:
     rejected: tuple[Rejection, ...]
     error: float | None = None  # the largest that the trial saw, if it checked the kernel
     timings: Mapping[int, Timing] = field(default_factory=dict)  # by token count
+    slower: tuple[str, ...] = ()  # the rejected providers that were clearly slower
 
 
 def select_kernels(
@@ -136,12 +137,14 @@ class _Selector:
         user_choice = self._user_choice(usable, tokens)
         winner = user_choice.kernel if user_choice else self._first_unbeaten(usable, count)
         rivals = [kernel for kernel in usable if kernel is not winner]
+        slower = []
         if user_choice:
             win_reason = user_choice.win_reason
             reasons |= dict.fromkeys(rivals, user_choice.loss_reason)
         else:
             win_reason = self._win_reason(winner, rivals, count)
             reasons |= {rival: self._loss_reason(rival, winner, tokens) for rival in rivals}
+            slower = [rival.provider for rival in rivals if self._beats(winner, rival, count)]
 
         losers = [kernel for kernel in candidates.kernels if kernel is not winner]
         timing = self._timing(winner, count) if count in tokens and not candidates.pinned else None
@@ -155,6 +158,7 @@ class _Selector:
             rejected=tuple(Rejection(kernel.provider, reasons[kernel]) for kernel in losers),
             error=max(self._verdicts[winner].errors.values(), default=None),
             timings={count: timing} if timing else {},
+            slower=tuple(slower),
         )
 
     # What the user asked for

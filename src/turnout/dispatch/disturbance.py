@@ -60,7 +60,7 @@ class CpuTimes(NamedTuple):
     rounding: float  # how far off a difference of two totals may be, since each line is in ticks
 
 
-class SchedulerStats(NamedTuple):
+class ThreadTimes(NamedTuple):
     """The OS scheduler's running totals, in seconds."""
 
     wall: float
@@ -96,8 +96,8 @@ class Monitor:
             disturbances.append(self._device_disturbance())
         return result, max(disturbances)
 
-    def _read_stats(self) -> SchedulerStats:
-        return SchedulerStats(
+    def _read_stats(self) -> ThreadTimes:
+        return ThreadTimes(
             waited=_waited_by_thread("self"),
             throttled=cgroups.throttled_seconds(self._cpu_cgroups) / torch.get_num_threads(),
             cpus=_cpu_times(self._cpus),
@@ -127,7 +127,7 @@ class Monitor:
         return queue_disturbance(self._device.intervals(values.sum, count))
 
 
-def host_disturbance(before: SchedulerStats, after: SchedulerStats, cpu_count: int) -> Disturbance:
+def host_disturbance(before: ThreadTimes, after: ThreadTimes, cpu_count: int) -> Disturbance:
     """Returns what this process lost to other processes, to a hypervisor and to its quota."""
     wall = after.wall - before.wall
     waits = (total - before.waited.get(thread, 0.0) for thread, total in after.waited.items())

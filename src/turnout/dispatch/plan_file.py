@@ -82,6 +82,7 @@ def _choice_as_json(choice: Choice) -> dict[str, Any]:
         "error": choice.error,
         "timings": [{"tokens": tokens, **timing._asdict()} for tokens, timing in timings],
         "rejected": [rejection._asdict() for rejection in choice.rejected],
+        "slower": list(choice.slower),
     }
 
 

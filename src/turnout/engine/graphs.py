@@ -77,7 +77,7 @@ class GraphRunner:
     def __init__(
         self, shape: GraphShape, num_mrope_axes: int, media: MediaFeatures | None, device: Device
     ) -> None:
-        """`media` are the features' buffers, which all mixed graphs share."""
+        """Allocates the buffers. All mixed graphs share the buffers for `media`."""
         self.shape = shape
         self._media = media
         self._device = device

@@ -72,7 +72,9 @@ class ModelRunner:
         ]
 
         # The graphs must not refer to `self`, or a cycle would keep a dropped engine's memory.
-        model, kv_caches, states = self.model, self.kv_caches, self.states
+        model = self.model
+        kv_caches = self.kv_caches
+        states = self.states
 
         def forward(
             inputs: InputBuffers[torch.Tensor], media: MediaFeatures | None

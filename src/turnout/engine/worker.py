@@ -56,7 +56,10 @@ class Worker:
     def __init__(
         self, config: EngineConfig, rank_info: RankInfo, on_failure: Callable[[str], None]
     ) -> None:
-        """`on_failure` gets the reason if the ranks end while no call is there to raise it."""
+        """Connects the ranks, opens the device and plans its memory.
+
+        `on_failure` gets the reason if the ranks end while no call is there to raise it.
+        """
         is_parallel = rank_info.world_size > 1
         # A rank that starts the others finds bad settings first. Under torchrun the others already
         # run, and must be connected to hear of them.

@@ -57,7 +57,7 @@ class AudioInput:
     def __init__(
         self, source: object, name: str, config: AudioConfig, is_track: bool = False
     ) -> None:
-        """With `is_track`, the source is a video file whose audio is wanted."""
+        """Opens the audio. With `is_track`, the source is a video file."""
         self.source = source
         self.cache_key = ("audio", is_track)  # all that decides the result, apart from the source
         self._name = name

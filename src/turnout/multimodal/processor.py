@@ -100,7 +100,7 @@ class MediaPlan:
         tokenizer: TokenizerLike,
         context_length: int,
     ) -> None:
-        """`options` are the request's own. Videos shrink to fit in `context_length`."""
+        """Plans media with a request's `options`. Videos shrink to fit in `context_length`."""
         self._token_ids = token_ids
         self._allowed = allowed
         self._options = options

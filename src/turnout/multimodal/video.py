@@ -60,7 +60,7 @@ class VideoInput:
         vision: VisionConfig,
         tokenizer: TokenizerLike,
     ) -> None:
-        """The video shrinks to `token_budget` tokens, as far as its settings allow."""
+        """Chooses the frames, within `token_budget` tokens as far as the settings allow."""
         assert vision.video
         self._video = sampler.video
         self._vision = vision

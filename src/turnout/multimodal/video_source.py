@@ -27,7 +27,7 @@ class VideoFrames:
     """
 
     def __init__(self, source: object, name: str, default_fps: float) -> None:
-        """Without metadata, the frames are taken to be `1 / default_fps` seconds apart."""
+        """Wraps frames. Without metadata, they are `1 / default_fps` seconds apart."""
         self.source = source
         self.name = name
         self._headers: dict[int, ImageHeader] = {}  # by frame

@@ -48,7 +48,7 @@ class EngineBench:
     def __init__(
         self, user_settings: Mapping[str, Any], names: Collection[str], size: str | None
     ) -> None:
-        """`user_settings` are arguments of `LLM`, and `names` the workloads that the user chose."""
+        """Plans the workloads in `names`. `user_settings` are arguments of `LLM`."""
         config = EngineConfig.from_arguments(**user_settings)
         rank_info = find_rank_info(config.tensor_parallel_size)
         setup = make_setup(config, None, rank_info)

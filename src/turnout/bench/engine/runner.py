@@ -35,7 +35,7 @@ class WorkloadRunner:
     """
 
     def __init__(self, llm: Any, params_class: Callable[..., Any], model: ModelConfig) -> None:
-        """`params_class` is the engine's `SamplingParams`."""
+        """Wraps an engine, whose own `SamplingParams` is `params_class`."""
         self.llm = llm
         self.vision = model.vision
         self._params_class = params_class

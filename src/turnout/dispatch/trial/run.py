@@ -62,7 +62,7 @@ def try_plan(
         )
     if trial.disturbed_tasks:
         logger.info(
-            "%d races were disturbed: priority decides them until a later start",
+            "%d timings were disturbed: priority decides those until a later start",
             len(trial.disturbed_tasks),
         )
     return replace(
@@ -227,7 +227,7 @@ class _Trial:
         """Queues a disturbed benchmark once more, or empties the queue if the load is steady."""
         was_quiet = bool(done.values)
         logger.info(
-            "race of %s at %d tokens: %s, lost %.2f (%s)",
+            "timing of %s at %d tokens: %s, lost %.2f (%s)",
             task.op,
             task.tokens,
             "quiet" if was_quiet else "disturbed",

@@ -10,7 +10,7 @@ class BlockPool:
     """Allocates blocks, and evicts cached ones in least-recently-used order."""
 
     def __init__(self, num_blocks: int) -> None:
-        """`num_blocks` includes the null block."""
+        """Makes a pool of `num_blocks`, of which one is the null block."""
         self.num_usable_blocks = num_blocks - 1
         self.num_blocks_ever_cached = 0
         self._ref_counts = [0] * num_blocks
