@@ -199,6 +199,8 @@ def _decode(dtype: str) -> Any:
         scores = values + KEYS * pitch
         # Each head's state is its query, its sums, its highest score and its weight so far.
         states = scores + 4 * KEYS
+
+        # Load each head's query and sink.
         _clear(keys, states + num_heads * state_bytes)
         for index in range(num_heads):
             query = states + index * state_bytes
@@ -213,6 +215,8 @@ def _decode(dtype: str) -> Any:
             sink = reduce_sum(read(job.sinks, q_head, q_head + 1)) if job.sinks else -math.inf
             put(query + 2 * pitch, broadcast(max(sink, _LOWEST)))
             floats(query + 2 * pitch + _BYTES)[0] = sink > -math.inf or not length
+
+        # Take the keys into the online softmax, KEYS at a time.
         for first in range(max(length - job.window, 0), length, KEYS):
             count = gather(job, sequence, head, first, length, keys, values)
             for query in range(states, states + num_heads * state_bytes, state_bytes):
@@ -239,6 +243,8 @@ def _decode(dtype: str) -> Any:
                 for at in range(0, pitch, _BYTES):
                     put(query + pitch + at, get(query + pitch + at) * rescale)
                     _add_values(query + pitch + at, scores, values + at, pitch, count // 8)
+
+        # Normalise and write each head.
         for index in range(num_heads):
             sums = states + index * state_bytes + pitch
             out_row = sequence * job.kv_heads * job.group + first_head + index
@@ -323,6 +329,8 @@ def _prefill(dtype: str) -> Any:
         scores = values + 4 * KEYS * job.width
         strips = scores + KEYS * line
         end = strips + (rows + _STRIP - 1) // _STRIP * strip_bytes
+
+        # Transpose each row's query into its strip, and start its softmax.
         _clear(keys, end)
         for row in range(rows):
             token = (first_row + row) // job.group
@@ -338,10 +346,14 @@ def _prefill(dtype: str) -> Any:
             lane[state] = max(sink, _LOWEST)
             lane[state + _STRIP] = sink > -math.inf
             lane[state + 2 * _STRIP] = cached + token - origin
+
+        # Take the keys into the online softmax, KEYS at a time.
         for first in range(max(origin + 1 - job.window, 0), stop, KEYS):
             count = gather(job, sequence, head, first, stop, keys, values)
             for strip in range(strips, end, strip_bytes):
                 _attend(job, strip, keys, values, scores, count, first - origin)
+
+        # Normalise each row, and transpose it back.
         for row in range(rows):
             token = (first_row + row) // job.group
             q_head = head * job.group + (first_row + row) % job.group

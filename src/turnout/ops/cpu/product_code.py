@@ -65,6 +65,8 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
         tokens = group[2]
         in_strips = tokens // STRIP * STRIP if with_strips and tokens < MIN_TOKENS else 0
         in_squares = amx and schedule.max_slots >= _MIN_FOR_AMX
+
+        # Copy the group's activations, unless this thread's last task was of the same group.
         if task // row_tasks != int64s(scratch)[0]:
             int64s(scratch)[0] = task // row_tasks
             if amx and in_squares:
@@ -78,12 +80,15 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
                 )
             for token in range(0, in_strips, STRIP):
                 make_strip(x + token * schedule.pitch, schedule.pitch, job.inputs // BLOCK)
+
         # Memory is read fastest as several long streams, so with few tokens the rows of a tile are
         # far apart.
         streams = ROWS if streamed and schedule.max_slots <= _MAX_STREAMED and not in_squares else 1
         length = schedule.rows // streams
         first = task % row_tasks * length
         row_gap = row_tasks * length if streams > 1 else 1
+
+        # Sum the products, with the inner loop that suits the number of tokens.
         for at in range(sums, sums + tokens * pitch, 4 * LANES):
             put(at, broadcast(0))
         for part in range(job.parts):
@@ -114,6 +119,8 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
                     job, base + row, row_gap, last, rest, values, schedule.pitch, wide, out, pitch
                 )
                 out += 4 * ROWS
+
+        # Put each stream's sums back in the order of its rows, add the bias and write them.
         for stream in range(streams):
             rows = min(length, job.outputs - first)
             for token in range(tokens):

@@ -30,7 +30,7 @@ _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
-    pass
+    """The Numba type of a vector."""
 
 
 vector = _VectorType("vector")

@@ -79,7 +79,7 @@ def build(spec: RopeSpec, device: Device) -> Function:
         q_weight, k_weight = norm or (None, None)
         v, key_cache, value_cache, slots = write or (k, None, None, None)
         tasks, rows = by_rows(tokens, spec.heads * spec.head_dim)
-        position_strides = (0, *positions.stride())[-2:]
+        position_strides = (0, *positions.stride())[-2:]  # with no axes, their stride is 0
         tables = (
             address("frequencies", frequencies),
             address("axes", axes),
