@@ -14,7 +14,7 @@ from functools import partial
 import torch
 
 from turnout.dispatch.candidates import OpUse
-from turnout.dispatch.layout import sample_in
+from turnout.dispatch.layout import sample_arguments
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.timing import make_warm_timer, measure_ceilings, round_robin
@@ -63,7 +63,7 @@ def main():
     torch.manual_seed(0)
     layers = []
     for _ in range(NUM_LAYERS):
-        _x, _logits, *weights = sample_in(kernel.layout, MXFP4_MOE, spec, 0, device)
+        _x, _logits, *weights = sample_arguments(kernel.layout, MXFP4_MOE, spec, 0, device)
         layers.append(weights)
     ceilings = measure_ceilings(device, dtype)
 

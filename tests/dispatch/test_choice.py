@@ -29,8 +29,8 @@ def plan_for(kernels, platform=A100):
     return make_plan([op_use], platform, Catalog((OP,), kernels), Overrides())
 
 
-def select(kernels, spread=0.0, platform=A100, **times):
-    """Returns the winners by their first token count.
+def timed_plan(kernels, spread=0.0, platform=A100, **times):
+    """Returns a plan with invented timings.
 
     Each provider's time is a number, or a function of the token count.
     """
@@ -44,8 +44,18 @@ def select(kernels, spread=0.0, platform=A100, **times):
             for tokens in candidates.counts_to_time(candidate)
         }
         verdicts[candidate.name, SPEC] = Verdict(errors={1: 0.0}, timings=timings)
-    choices = replace(plan, verdicts=verdicts).choices
+    return replace(plan, verdicts=verdicts)
+
+
+def select(kernels, **settings):
+    """Returns the winners of a timed plan, by their first token count."""
+    choices = timed_plan(kernels, **settings).choices
     return {choice.tokens.start: choice.kernel.provider for choice in choices}
+
+
+def test_a_choice_lists_only_the_rivals_that_were_clearly_slower():
+    (choice,) = timed_plan(FIRST_AND_SECOND, first=100, second=101, reference=500).choices
+    assert choice.slower == ("reference",)
 
 
 def test_priority_holds_unless_a_rival_wins_by_more_than_the_noise():

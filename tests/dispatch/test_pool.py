@@ -153,7 +153,7 @@ def test_a_kernel_whose_crash_does_not_recur_gets_all_its_checks(monkeypatch):
 def seconds_until_hung(monkeypatch, starved_fraction=0.0, compiles_for=0):
     """Returns when a kernel that never ends counts as hung."""
     starved_seconds = itertools.count(0, starved_fraction)
-    monkeypatch.setattr(child, "seconds_held_up", lambda pid: next(starved_seconds))
+    monkeypatch.setattr(child, "seconds_starved", lambda pid: next(starved_seconds))
     detector = child.HangDetector(os.getpid(), Running("slow"))
     seconds = 1
     while not detector.tick(1, compiler_seconds=min(seconds, compiles_for)):

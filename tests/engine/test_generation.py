@@ -175,9 +175,13 @@ def test_only_a_step_with_a_mask_waits_for_the_last_token(tiny, masked):
 def test_a_large_batch_s_steps_start_no_garbage_collection(tiny):
     engine = small_llm(tiny("llama"), max_num_seqs=256)._engine
     request = engine.make_request(Prompt([1]), greedy(4, logprobs=None, n=256))
-    thresholds = gc.get_threshold()
     counts = []
-    engine.run([request], lambda update: counts.append(gc.get_stats()[0]["collections"]))
+    suite_thresholds = gc.get_threshold()
+    gc.set_threshold(700)  # Python's default
+    try:
+        engine.run([request], lambda update: counts.append(gc.get_stats()[0]["collections"]))
+        assert gc.get_threshold()[0] == 700
+    finally:
+        gc.set_threshold(*suite_thresholds)
     assert len(counts) == 4 * 256
     assert counts[0] == counts[-1]
-    assert gc.get_threshold() == thresholds

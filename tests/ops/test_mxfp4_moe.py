@@ -9,7 +9,7 @@ import torch
 from tests.support.cases import exhaustive, sampled
 from tests.support.described import H100, card
 from tests.support.kernels import CATALOG, DEVICE, assert_matches_reference, bind, device_for
-from turnout.dispatch.layout import sample_in
+from turnout.dispatch.layout import sample_arguments
 from turnout.ops.mxfp4_moe import hopper, hopper_layout
 from turnout.ops.mxfp4_moe import op as moe_op
 from turnout.ops.mxfp4_moe import triton as portable
@@ -286,7 +286,7 @@ def test_portable_tiles_shrink_to_the_chip_and_stay_right(shared_memory, monkeyp
 def test_a_graph_replays_on_another_routing(kernel, tokens):
     device = device_for(kernel.provider)
     outs = []
-    x, logits, *weights = sample_in(kernel.layout, MXFP4_MOE, SPEC, tokens, device)
+    x, logits, *weights = sample_arguments(kernel.layout, MXFP4_MOE, SPEC, tokens, device)
     moe = kernel.bind(SPEC, device)
     graph = device.capture(lambda: outs.append(moe(x, logits, *weights)))
     for bias in (0, 100):

@@ -212,7 +212,7 @@ def test_linear_sums_in_float32_at_every_dtype(dtype, weight_dtype, bias):
 @pytest.mark.parametrize(("outputs", "inputs"), [(2, 32), (262, 200), (3072, 576)])
 def test_linear_fuses_the_gate_and_the_residual(dtype, outputs, inputs):
     spec = replace(linear_spec(outputs, inputs, None, dtype), activation="swiglu", residual=True)
-    assert linear_numba.KERNEL.own_part(spec) == spec
+    assert linear_numba.KERNEL.implemented_spec(spec) == spec
     for tokens in (1, 6, 19, 51):
         check_kernel(LINEAR, spec, tokens)
 

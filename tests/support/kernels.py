@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from turnout.dispatch.layout import in_layout
+from turnout.dispatch.layout import apply_layout
 from turnout.ops.catalog import built_in_catalog
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.cpu_graph import find_tensors
@@ -46,7 +46,7 @@ def bind(op, spec, provider, device=None):
         for index in op.weight_arguments:
             arguments[index] = copied(arguments[index])
             assert kernel.layout.objection(arguments[index]) is None
-        return function(*in_layout(kernel.layout, op, spec, arguments))
+        return function(*apply_layout(kernel.layout, op, spec, arguments))
 
     return arranging if kernel.layout else function
 

@@ -33,7 +33,7 @@ QUICK = dict(trial=True, max_num_batched_tokens=16)
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     """Caps the trial's batches. It would go up to a GPU's usual batch, which is slow on a CPU."""
-    monkeypatch.setattr(setup, "usual_batch", lambda platform: MaxBatch(tokens=16, sequences=8))
+    monkeypatch.setattr(setup, "default_batch", lambda platform: MaxBatch(tokens=16, sequences=8))
 
 
 def tripwire(path):

@@ -43,7 +43,7 @@ def write(name: str, content: bytes) -> None:
     try:
         path = writable_folder() / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, content)
+        write_atomically(path, content)
     except OSError as error:
         warn_once(
             f"cannot write to {folder()} ({error.strerror}), "
@@ -51,7 +51,7 @@ def write(name: str, content: bytes) -> None:
         )
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Replaces a file atomically: a reader finds the old content or the new, never a part."""
     temporary = path.with_name(f".{uuid.uuid4().hex}")
     try:

@@ -182,7 +182,7 @@ def predict_disturbance(threads: int) -> Disturbance:
     return Disturbance(lost, f"{max_idle:.1f} cores are idle for {num_threads} threads")
 
 
-def seconds_held_up(pid: int) -> float:
+def seconds_starved(pid: int) -> float:
     """Returns a running total of how long a child's main thread was kept from running."""
     waited = _waited_by_thread(str(pid)).get(str(pid), 0.0)
     return max(waited, cgroups.throttled_seconds(cgroups.folders("cpu")) / len(allowed_cpus()))

@@ -106,7 +106,7 @@ class Kernel:
                 return f"does not run on {platform.kind}"
             if platform.arch not in self.archs:
                 return f"is not made for {platform.arch}"
-        unhandled = self._unhandled_fields(self.own_part(spec))
+        unhandled = self._unhandled_fields(self.implemented_spec(spec))
         if unhandled:
             values = ", ".join(f"{name}={getattr(spec, name)}" for name in unhandled)
             return f"does not handle {values}"
@@ -126,7 +126,7 @@ class Kernel:
                 return f"needs {requirement}, but {installed} is installed"
         return None
 
-    def own_part(self, spec: Any) -> Any:
+    def implemented_spec(self, spec: Any) -> Any:
         """Returns the spec that it computes by itself.
 
         That is `spec` if it handles every fusion that is set, and otherwise `spec` with no fusions.
@@ -142,7 +142,7 @@ class Kernel:
 
     def bind(self, spec: Any, device: Device) -> Function:
         """Builds the function for `spec`, and adds around it any fused steps that it lacks."""
-        implemented = self.own_part(spec)
+        implemented = self.implemented_spec(spec)
         with prints_to_stderr():
             function = self.build(implemented, device)
         return function if implemented == spec else self.op.complete(spec, function)

@@ -55,7 +55,7 @@ class Layout:
         return None
 
 
-def in_layout(
+def apply_layout(
     layout: Layout | None, op: Op[Any], spec: Any, arguments: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     """Returns an op's arguments with their weights repacked. The old weights may be overwritten."""
@@ -66,8 +66,8 @@ def in_layout(
     return tuple(repacked.get(index, argument) for index, argument in enumerate(arguments))
 
 
-def sample_in(
+def sample_arguments(
     layout: Layout | None, op: Op[Any], spec: Any, tokens: int, device: Device
 ) -> tuple[Any, ...]:
     """Returns an op's sample arguments for a number of tokens, with their weights in `layout`."""
-    return in_layout(layout, op, spec, op.sample(spec, tokens, device.torch))
+    return apply_layout(layout, op, spec, op.sample(spec, tokens, device.torch))

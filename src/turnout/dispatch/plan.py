@@ -14,7 +14,7 @@ from turnout.dispatch.catalog import Catalog
 from turnout.dispatch.choice import Choice, RefusedLayouts, select_kernels, unusable_kernels
 from turnout.dispatch.hashing import digest, kernel_hash
 from turnout.dispatch.kernel import Kernel
-from turnout.dispatch.layout import Layout, sample_in
+from turnout.dispatch.layout import Layout, sample_arguments
 from turnout.dispatch.op import Function, Op
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.verdict import Verdict, Verdicts
@@ -155,7 +155,7 @@ class Plan:
         function = kernel.bind(choice.spec, device)
         for count in sorted(counts):
             if count in choice.tokens:
-                function(*sample_in(kernel.layout, kernel.op, choice.spec, count, device))
+                function(*sample_arguments(kernel.layout, kernel.op, choice.spec, count, device))
 
 
 def make_plan(

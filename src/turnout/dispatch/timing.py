@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.dispatch.layout import Layout, sample_in
+from turnout.dispatch.layout import Layout, sample_arguments
 from turnout.dispatch.op import Cost, Op
 from turnout.dispatch.trial.guards import copy_arguments
 from turnout.dispatch.verdict import Timing
@@ -139,7 +139,7 @@ def rotating_inputs(
     Every layout gets the same values, because the experts' time depends on the routing.
     """
     torch.manual_seed(0)
-    first = sample_in(layout, op, spec, tokens, device)
+    first = sample_arguments(layout, op, spec, tokens, device)
     input_bytes = sum(tensor.nbytes for tensor in find_tensors(first))
     num_needed = total_bytes // op.cost(spec, tokens).bytes + 2
     num_others = min(num_needed, max_inputs, _MAX_INPUT_BYTES // input_bytes) - 1
@@ -148,7 +148,7 @@ def rotating_inputs(
         num_others = min(num_others, max(total_bytes // input_bytes - 1, 1))
         others = [copy_arguments(first) for _ in range(num_others)]
     else:
-        others = [sample_in(layout, op, spec, tokens, device) for _ in range(num_others)]
+        others = [sample_arguments(layout, op, spec, tokens, device) for _ in range(num_others)]
     return [first, *others]
 
 

@@ -14,7 +14,7 @@ from turnout.config.vllm_switches import LONG_CONTEXT
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.media_memory import MediaMemory, plan_media_memory
 from turnout.engine.sampler import prompt_logprobs_batch_size
-from turnout.engine.setup import GIB, ModelSetup, usual_batch
+from turnout.engine.setup import GIB, ModelSetup, default_batch
 from turnout.platforms.platform import Platform
 
 # A CPU shares its memory with everything else, so its KV cache stops here, or at one full context.
@@ -126,7 +126,7 @@ def _candidate_limits(config: EngineConfig, platform: Platform, free_bytes: int)
 
     What the user has set never changes.
     """
-    default = usual_batch(platform)
+    default = default_batch(platform)
     return [
         _Limits(
             budget_bytes,

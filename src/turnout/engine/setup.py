@@ -153,7 +153,7 @@ def build_model(builder: Builder, config: ModelConfig, media: AllowedMedia) -> M
     return Model(decoder, sampling_ops, towers)
 
 
-def usual_batch(platform: Platform) -> MaxBatch:
+def default_batch(platform: Platform) -> MaxBatch:
     """Returns max_num_batched_tokens and max_num_seqs, where memory allows and none are set."""
     if platform.kind == "cpu":
         return MaxBatch(tokens=1024, sequences=64)
@@ -255,7 +255,7 @@ def _max_planned_batch(config: EngineConfig, platform: Platform) -> MaxBatch:
 
     It is never less than the default one, so that engines with lower limits share its verdicts.
     """
-    default = usual_batch(platform)
+    default = default_batch(platform)
     num_tokens = max(config.max_num_batched_tokens or 0, default.tokens)
     num_seqs = max(config.max_num_seqs or 0, default.sequences)
     return MaxBatch(num_tokens, max(num_seqs, prompt_logprobs_batch_size(num_seqs)))

@@ -20,7 +20,7 @@ from triton import knobs
 from triton.runtime.cache import CacheManager, FileCacheManager
 from triton.runtime.jit import JITFunction
 
-from turnout.dispatch.disk_cache import writable_folder, write_whole
+from turnout.dispatch.disk_cache import writable_folder, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -122,8 +122,8 @@ def _checksum_path(path: Path) -> Path:
 
 def _store(path: Path, content: bytes) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, content)
-    write_whole(_checksum_path(path), _checksum(content))
+    write_atomically(path, content)
+    write_atomically(_checksum_path(path), _checksum(content))
     return str(path)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.dispatch.kernel import Kernel, reference_kernel
-from turnout.dispatch.layout import in_layout, sample_in
+from turnout.dispatch.layout import apply_layout, sample_arguments
 from turnout.dispatch.op import Op
 from turnout.dispatch.trial.guards import (
     Guards,
@@ -174,7 +174,7 @@ class _Checker:
         self._guards = Guards()
         # Repacking may overwrite the weights, which other kernels' checks still need.
         originals = copy_arguments(expected.arguments) if kernel.layout else expected.arguments
-        self._originals = in_layout(kernel.layout, kernel.op, spec, originals)
+        self._originals = apply_layout(kernel.layout, kernel.op, spec, originals)
         self._arguments = copy_arguments(self._originals, self._guards.copy)
 
     def call_on_other_inputs(self) -> None:
@@ -184,7 +184,7 @@ class _Checker:
         """
         kernel = self._kernel
         tokens = self._expected.tokens
-        sample = sample_in(kernel.layout, kernel.op, self._spec, tokens, self._device)
+        sample = sample_arguments(kernel.layout, kernel.op, self._spec, tokens, self._device)
         guarded_sample = copy_arguments(sample, self._guards.copy)
         with self._guards:
             self._function(*guarded_sample)

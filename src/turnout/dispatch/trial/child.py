@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from turnout.dispatch import failures
-from turnout.dispatch.disturbance import seconds_held_up
+from turnout.dispatch.disturbance import seconds_starved
 from turnout.dispatch.trial.messages import (
     ChildReady,
     Running,
@@ -97,7 +97,7 @@ class HangDetector:
             return 0.0
         self._seconds_since_reading = 0.0
         previous = self._starved_seconds
-        self._starved_seconds = seconds_held_up(self._pid)
+        self._starved_seconds = seconds_starved(self._pid)
         if previous is None:
             return 0.0
         return _STARVED_TIME_DISCOUNT * max(self._starved_seconds - previous, 0.0)
