@@ -29,7 +29,7 @@ from turnout.platforms.presets import PRESETS
 class GraphDevice(Device):
     """A device whose graphs, like a GPU's, do not keep alive the tensors that they read."""
 
-    def capture(self, run, pool_owner=None):
+    def capture(self, run, share=None):
         return SimpleNamespace(replay=lambda: None)
 
 

@@ -75,6 +75,18 @@ def test_arrays_make_the_round_trip_with_blocking_and_with_async_calls(child):
     np.testing.assert_equal(asyncio.run(echo_async()), message)
 
 
+def test_a_default_socket_timeout_does_not_reach_the_channel(module_folder, monkeypatch):
+    monkeypatch.syspath_prepend(module_folder)
+    socket.setdefaulttimeout(0.001)
+    try:
+        child = ChildProcess("sample_child")
+    finally:
+        socket.setdefaulttimeout(None)
+    with closing(child):
+        child.channel.send("start heartbeats")  # the child then waits for its next message
+        assert [child.channel.receive(), child.channel.receive()] == ["alive", "alive"]
+
+
 def test_messages_from_several_threads_arrive_whole():
     sender, receiver = map(Channel, socket.socketpair())
     arrays = [np.full(1 << 20, value, np.uint8) for value in range(4)]

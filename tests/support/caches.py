@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-VARIABLE = "TURNOUT_TEST_CACHE_DIR"
+VARIABLE = "TEST_CACHE_DIR"
 # Holds only what is keyed on all that decides it, so runs and checkouts can share it.
 PERSISTENT = Path(os.environ.get(VARIABLE) or platformdirs.user_cache_dir("turnout-tests"))
 

@@ -87,16 +87,16 @@ class Device:
         """
         return lambda: {name: tensor.numpy() for name, tensor in tensors.items()}
 
-    def capture(self, run: Callable[[], object], pool_owner: Graph | None = None, /) -> Graph:
+    def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
         """Captures the work of `run` in a graph.
 
-        With a `pool_owner`, the new graph allocates from that earlier graph's memory pool. Graphs
+        The new graph allocates from the memory pool of `share`, an earlier graph, if given. Graphs
         in one pool must not be replayed at the same time, and the tensors that their `run` makes
         may not exist until their first replay.
         """
         if self.torch.type != "cpu":
             raise ValueError(f"{self.platform.name} cannot capture graphs")
-        return CPUGraph(run, pool_owner if isinstance(pool_owner, CPUGraph) else None)
+        return CPUGraph(run, share if isinstance(share, CPUGraph) else None)
 
     def seconds(self, run: Callable[[], object]) -> float:
         """Calls `run`, and returns the seconds that its work took on the device."""
@@ -209,9 +209,9 @@ class CudaDevice(Accelerator):
         options._timeout = timeout
         return torch.distributed.ProcessGroupNCCL(store, rank, count, options)
 
-    def capture(self, run: Callable[[], object], pool_owner: Graph | None = None, /) -> Graph:
+    def capture(self, run: Callable[[], object], share: Graph | None = None) -> Graph:
         graph = torch.cuda.CUDAGraph()
-        pool = pool_owner.pool() if isinstance(pool_owner, torch.cuda.CUDAGraph) else None
+        pool = share.pool() if isinstance(share, torch.cuda.CUDAGraph) else None
         torch.cuda.synchronize()
         with torch.cuda.stream(self._capture_stream):
             # A capture can neither compile kernels nor give cuBLAS its workspace for this stream.

@@ -52,6 +52,7 @@ class ChildProcess:
         default_env: Mapping[str, str] | None = None,
     ) -> None:
         parent_end, child_end = socket.socketpair()
+        parent_end.setblocking(True)  # whatever the user has given socket.setdefaulttimeout
         with child_end:
             try:
                 self._popen = _spawn(module, child_end.fileno(), output, default_env)

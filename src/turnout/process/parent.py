@@ -23,7 +23,9 @@ def connect_to_parent() -> Channel:
     """
     parent_pid = int(os.environ[PARENT_PID_VARIABLE])
     threading.Thread(target=_die_with_parent, args=[parent_pid], daemon=True).start()
-    return Channel(socket.socket(fileno=int(sys.argv[1])))
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.setblocking(True)  # a default timeout in either process would make it non-blocking
+    return Channel(connection)
 
 
 def start_heartbeats(parent: Channel, make_heartbeat: Callable[[], object]) -> None:
