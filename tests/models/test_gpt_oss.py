@@ -24,9 +24,11 @@ from tests.support.memory import PeakBytes
 from tests.support.oracle import Oracle
 from tests.support.ranks import split_llm
 from turnout.dispatch.kernel import Kernel
+from turnout.dispatch.layout import Layout
 from turnout.distributed.group import Group
-from turnout.engine.loading import find_weights, load_model
+from turnout.engine.loading import find_weights, load_weights
 from turnout.engine.memory import plan_memory
+from turnout.engine.setup import ModelSetup
 from turnout.ops.mxfp4_moe import hopper
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 from turnout.ops.rope.frequencies import yarn_limits
@@ -295,7 +297,7 @@ def test_experts_stay_packed_while_they_load(tiny, provider):
         for part in ("experts", "")
     )
     with PeakBytes() as counted:
-        load_model(made, find_weights(made), device, Group(), lambda done: None)
+        load_weights(made, find_weights(made), device, Group(), lambda done: None)
     assert everything <= counted.peak <= everything + 0.1 * experts
 
 
@@ -322,7 +324,13 @@ def test_the_hopper_layout_gives_way_to_one_that_holds_the_scales(
         return unsupported(kernel, spec, platform, forced=kernel is hopper.KERNEL)
 
     monkeypatch.setattr(Kernel, "unsupported", as_if_forced)
+    # The next layout pads the weights, as FlashInfer's does.
+    padding = {Layout(name="padded", arrange=None): 1 << 30}
+    monkeypatch.setattr(
+        ModelSetup, "padding", property(lambda setup: padding if setup.plan.refused_layouts else {})
+    )
     llm = small_llm(folder)
+    assert llm._engine.memory.summary.startswith("1.0 GiB of weights")
     assert experts_provider(llm._engine.setup.plan) == (
         "numba" if DEVICE.platform.kind == "cpu" else "triton"
     )
@@ -365,7 +373,7 @@ def test_other_forms_of_the_checkpoint_are_refused_with_the_cause(tiny, tmp_path
 def test_dummy_experts_use_every_code_and_two_scales(tiny):
     made = setup_for(tiny("gpt_oss"), DEVICE.platform, load_format="dummy", kernels="reference")
     _, down = (
-        load_model(made, [], DEVICE, Group(), lambda done: None)[1]
+        load_weights(made, [], DEVICE, Group(), lambda done: None)
         .decoder.layers[0]
         .mlp.projections.values()
     )

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from turnout.dispatch.layout import UnsupportedLayoutError
 from turnout.dispatch.op import Function, Op
 from turnout.distributed.group import Group
 from turnout.engine.setup import Model, ModelSetup, build_model
@@ -55,44 +54,17 @@ def untie_if_trained(setup: ModelSetup, files: list[Path]) -> ModelSetup:
     return setup.with_untied_head()
 
 
-def load_model(
-    setup: ModelSetup,
-    files: list[Path],
-    device: Device,
-    group: Group,
-    progress: Callable[[float], None],
-) -> tuple[ModelSetup, Model]:
-    """Returns the loaded model, and the setup whose plan it runs.
-
-    If a layout cannot represent the weights on any rank, every rank plans without that layout and
-    loads again.
-    """
-    while True:
-        model = None
-        problem = None
-        try:
-            model = _load_weights(setup, files, device, group, progress)
-        except UnsupportedLayoutError as error:
-            setup = setup.without_layout(error.layout, error.reason)
-            problem = str(error)
-
-        problems = [reported for reported in group.all_gather_object(problem) if reported]
-        if model and not problems:
-            return setup, model
-        del model  # compiling needs the memory
-        setup = setup.synced(group, device)
-        setup.plan.compile(device)
-        logger.warning("loading again for a slower kernel: %s", problems[0])
-
-
-def _load_weights(
+def load_weights(
     setup: ModelSetup,
     files: list[Path],
     device: Device,
     group: Group,
     progress: Callable[[float], None],
 ) -> Model:
-    """Builds the model with the plan's kernels, fills its weights, and repacks them."""
+    """Builds the model with the plan's kernels, fills its weights, and repacks them.
+
+    Raises UnsupportedLayoutError if a kernel's layout cannot represent them.
+    """
     requirements = setup.requirements
 
     def bind(op: Op[Any], spec: Any) -> Function:

@@ -13,6 +13,7 @@ import torch
 from turnout.config.engine import EngineConfig
 from turnout.dispatch import advice
 from turnout.dispatch.hashing import digest, source_hash
+from turnout.dispatch.layout import UnsupportedLayoutError
 from turnout.dispatch.trial.run import Progress
 from turnout.distributed.devices import open_rank_device
 from turnout.distributed.group import Group
@@ -21,7 +22,7 @@ from turnout.distributed.rank_info import RankInfo
 from turnout.distributed.tp_group import TPGroup
 from turnout.engine.graphs import decode_graph_shapes, mixed_graph_shapes
 from turnout.engine.kv_cache.tensors import allocate_kv_caches
-from turnout.engine.loading import find_weights, load_model, untie_if_trained
+from turnout.engine.loading import find_weights, load_weights, untie_if_trained
 from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.memory import plan_memory
 from turnout.engine.model_runner import ModelRunner
@@ -122,13 +123,20 @@ class Worker:
             logger.warning(message)
 
     def load_model(self, progress: Progress) -> Model:
-        """Compiles the plan's kernels, and loads the weights."""
-        with timed_phase("Compiling kernels", progress):  # first, while its samples have memory
+        """Compiles the plan's kernels, and loads the weights.
+
+        If a layout cannot represent the weights on any rank, every rank plans without that layout,
+        and loads again.
+        """
+        # Compiling allocates example inputs, so it comes before the weights take the memory.
+        with timed_phase("Compiling kernels", progress):
             self.setup.plan.compile(self.device)
         with timed_phase("Loading weights", progress) as report:
-            self.setup, model = load_model(
-                self.setup, self._weight_files, self.device, self.group, report
-            )
+            model = self._try_loading(report)
+            while model is None:
+                self._fit_layouts()
+                self.setup.plan.compile(self.device)
+                model = self._try_loading(report)
         return model
 
     def init_kv_cache(self) -> list[KVCache]:
@@ -191,6 +199,21 @@ class Worker:
         self.group.register_graphs(runner)
         with timed_phase("Capturing graphs", progress) as report:
             runner.capture_graphs(shapes, report)
+
+    def _try_loading(self, progress: Callable[[float], None]) -> Model | None:
+        """Returns the loaded model, or None if any rank has had to drop a layout from its plan."""
+        model = None
+        problem = None
+        try:
+            model = load_weights(self.setup, self._weight_files, self.device, self.group, progress)
+        except UnsupportedLayoutError as error:
+            self.setup = self.setup.without_layout(error.layout, error.reason)
+            problem = str(error)
+        problems = [reported for reported in self.group.all_gather_object(problem) if reported]
+        if problems:
+            logger.warning("loading again for a slower kernel: %s", problems[0])
+            return None
+        return model
 
     def _check_ranks_match(self) -> None:
         """Raises an error if the ranks differ in their settings, their code or their model."""
