@@ -25,7 +25,6 @@ from turnout.engine.setup import ModelSetup
 from turnout.engine.startup import start_engine_core
 from turnout.engine.worker import Worker
 from turnout.outputs.parse_options import OFFLINE
-from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.processor import CompletionUpdate, OutputProcessor
 from turnout.outputs.request_output import RequestOutput
 from turnout.prompts.builder import PromptBuilder
@@ -65,9 +64,7 @@ class LLMEngine:
         self.worker = Worker(config, find_rank_info(config.tensor_parallel_size), on_failure)
         with self.worker.group.working():
             self.tokenizer = Tokenizer(self.setup.files)
-            self.reply_format = detect_reply_format(
-                self.tokenizer.backend, self.tokenizer.chat_template
-            )
+            self.reply_format = self.tokenizer.reply_format
             self.generation = read_generation_config(
                 self.setup.files,
                 self.tokenizer.eos_token_id,

@@ -23,7 +23,7 @@ def stream(tokenizer, prompt, tokens, parse_options, ends=(), **params):
 def assert_deltas_add_up(deltas, completion):
     calls = []
     for delta in deltas:
-        for call in delta.calls:
+        for call in delta.tool_calls:
             if call.name is not None:
                 calls.append(ToolCall(call.name, ""))
             assert call.index == len(calls) - 1

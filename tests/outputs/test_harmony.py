@@ -125,7 +125,7 @@ def test_a_header_cut_off_anywhere_adds_nothing(header):
 
 def test_a_call_streams_its_name_first_and_then_whole_characters():
     completion, deltas = stream(f"{CALL}€1")
-    call_deltas = [delta.tool_call for delta in deltas if delta.tool_call]
+    call_deltas = [call for delta in deltas for call in delta.tool_calls]
     assert call_deltas == [
         ToolCallDelta(0, "f"),
         ToolCallDelta(0, None, "€"),

@@ -121,10 +121,10 @@ def test_the_name_comes_whole_and_the_arguments_as_they_are_written():
     arguments = '{"a": "天空", "b": {"c": [1, 2]}}'
     tokens = ids(call(arguments))
     _, deltas = stream(TOKENIZER, ASK, tokens, CHAT)
-    first, *rest = (delta.tool_call for delta in deltas if delta.tool_call)
+    first, *rest = (call for delta in deltas for call in delta.tool_calls)
     assert first == ToolCallDelta(0, "f", '{"')
     assert len(rest) > 10
-    assert not any(delta.tool_call for delta in deltas[-2:])
+    assert not any(delta.tool_calls for delta in deltas[-2:])
 
 
 @pytest.mark.parametrize(

@@ -27,22 +27,18 @@ class Delta:
     index: int  # of the completion
     text: str = ""
     reasoning: str = ""
-    tool_call: ToolCallDelta | None = None
-    later_calls: tuple[ToolCallDelta, ...] = ()  # where one token releases several calls
+    tool_calls: tuple[ToolCallDelta, ...] = ()
 
-    @property
-    def calls(self) -> list[ToolCallDelta]:
-        """All the calls that this delta adds to, in order."""
-        return [self.tool_call, *self.later_calls] if self.tool_call else []
+    def add_tool_call(self, call: ToolCallDelta) -> None:
+        """Adds a new call, or more arguments of the last one."""
+        if self.tool_calls and self.tool_calls[-1].index == call.index:
+            self.tool_calls[-1].arguments += call.arguments
+        else:
+            self.tool_calls += (call,)
 
     def extend(self, other: "Delta") -> None:
         """Adds the delta that follows this one."""
         self.text += other.text
         self.reasoning += other.reasoning
-        for call in other.calls:
-            if self.tool_call is None:
-                self.tool_call = call
-            elif self.calls[-1].index == call.index:
-                self.calls[-1].arguments += call.arguments
-            else:
-                self.later_calls += (call,)
+        for call in other.tool_calls:
+            self.add_tool_call(call)

@@ -65,8 +65,7 @@ class JsonCall:
             else:
                 self._unsent.append(character)
         if arguments:
-            delta.tool_call = delta.tool_call or ToolCallDelta(self._index)
-            delta.tool_call.arguments += arguments
+            delta.add_tool_call(ToolCallDelta(self._index, arguments=arguments))
 
     def finish(self, delta: Delta) -> str:
         """Ends the call, and returns the text that is no part of it: all, if it is no call."""
@@ -77,7 +76,7 @@ class JsonCall:
         if call is None or call.name not in self._tool_names:
             return text
         self.is_announced = True
-        delta.tool_call = call
+        delta.add_tool_call(call)
         return ""
 
     def _scan(self, character: str) -> None:
@@ -106,7 +105,7 @@ class JsonCall:
             self.is_announced = True
             self._is_streaming = True
             self._unsent = []
-            delta.tool_call = ToolCallDelta(self._index, name)
+            delta.add_tool_call(ToolCallDelta(self._index, name))
 
 
 def _parse_whole_call(index: int, text: str) -> ToolCallDelta | None:

@@ -164,6 +164,7 @@ class RequestState:
         if event.prompt_logprobs is not None:
             self.output.prompt_logprobs = [None, *map(self._logprobs_dict, event.prompt_logprobs)]
 
+        # An event has any number of tokens, though a plain decode step gives one.
         delta = Delta(event.index)
         stop_string = self._add_token(completion, event, 0, delta)
         position = 1
@@ -256,9 +257,7 @@ class _DeltaBuffer:
             self._text.append(delta.text)
         if delta.reasoning:
             self._reasoning.append(delta.reasoning)
-        if delta.tool_call is None:
-            return
-        for call in delta.calls:
+        for call in delta.tool_calls:
             if call.name is not None:
                 self._call_names.append(call.name)
                 self._call_arguments.append([])

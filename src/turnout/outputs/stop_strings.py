@@ -221,5 +221,6 @@ def _remove_suffix(delta: Delta, suffix: str) -> None:
         delta.text = delta.text.removesuffix(suffix)
     elif delta.reasoning.endswith(suffix):
         delta.reasoning = delta.reasoning.removesuffix(suffix)
-    elif delta.tool_call and not delta.later_calls:
-        delta.tool_call.arguments = delta.tool_call.arguments.removesuffix(suffix)
+    elif len(delta.tool_calls) == 1:
+        (call,) = delta.tool_calls
+        call.arguments = call.arguments.removesuffix(suffix)

@@ -7,8 +7,8 @@ import tokenizers
 
 from turnout import validation
 from turnout.errors import InputError
-from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.parsers.harmony import HarmonyFormat
+from turnout.outputs.reply_format import ReplyFormat
 from turnout.prompts import harmony
 from turnout.prompts.conversation import Conversation, Json, PromptEnding
 from turnout.prompts.harmony import HarmonyRenderer
@@ -25,10 +25,15 @@ _TOO_DEEP = "the messages or tools are nested too deeply"
 class ChatFormat:
     """Renders and tokenizes conversations for one tokenizer."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        reply_format: ReplyFormat,
+    ) -> None:
         self._special_tokens = special_tokens
         self._encoder = ChatEncoder(backend)
-        self._is_harmony = isinstance(detect_reply_format(backend), HarmonyFormat)
+        self._is_harmony = isinstance(reply_format, HarmonyFormat)
         self._has_call_tags = all(backend.token_to_id(tag) is not None for tag in CALL_TAGS)
 
     def template(

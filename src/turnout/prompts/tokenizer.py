@@ -7,6 +7,7 @@ from typing import Any
 from turnout import validation
 from turnout.checkpoint.files import ModelFiles
 from turnout.errors import InputError
+from turnout.outputs.parsers import detect_reply_format
 from turnout.prompts.chat import ChatFormat, check_text
 from turnout.prompts.tokenizer_files import read_templates, read_tokenizer
 
@@ -59,7 +60,8 @@ class Tokenizer:
         self.bos_token_id = self._named_token_id("bos_token")
         self.eos_token_id = self._named_token_id("eos_token")
         self.pad_token_id = self._named_token_id("pad_token")
-        self._chat = ChatFormat(self.backend, self._named_tokens)
+        self.reply_format = detect_reply_format(self.backend, self.chat_template)
+        self._chat = ChatFormat(self.backend, self._named_tokens, self.reply_format)
 
     def __len__(self) -> int:
         return int(self.backend.get_vocab_size())

@@ -9,7 +9,6 @@ from turnout import validation
 from turnout.config.sampling import SamplingParams
 from turnout.errors import InputError
 from turnout.outputs.parse_options import ParseOptions
-from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.vocabulary import vocabulary_of
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.context_length import min_reply_tokens
@@ -45,8 +44,7 @@ class ServedModel:
         backend = self.tokenizer.backend
         self.vocabulary = vocabulary_of(backend)
         self.added_tokens = AddedTokens.of(backend)
-        chat_template = config.chat_template or self.tokenizer.chat_template
-        self.reply_format = detect_reply_format(backend, chat_template)
+        self.reply_format = self.tokenizer.reply_format
         self._warn_of_unsuitable_parsers()
 
         self.prompts = _with_server_limits(ready.prompts, config)

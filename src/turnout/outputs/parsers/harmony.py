@@ -342,12 +342,11 @@ class HarmonyParser:
 
     def _write_arguments(self, text: str, delta: Delta) -> None:
         if self._is_new_message:
-            delta.tool_call = ToolCallDelta(self._num_calls, self._tool_name)
+            delta.add_tool_call(ToolCallDelta(self._num_calls, self._tool_name))
             self._num_calls += 1
             self._is_new_message = False
         if text:
-            delta.tool_call = delta.tool_call or ToolCallDelta(self._num_calls - 1)
-            delta.tool_call.arguments += text
+            delta.add_tool_call(ToolCallDelta(self._num_calls - 1, arguments=text))
 
     def _new_detokenizer(self) -> Detokenizer:
         return Detokenizer(self._vocabulary, self._vocabulary.lead_in, skip_special_tokens=True)

@@ -333,12 +333,11 @@ class HermesParser:
     def _release_as_calls(self, delta: Delta) -> None:
         """Writes the held calls whole, as if the think block had closed before them."""
         assert self._held_calls
-        first, *later = self._held_calls.calls()
+        calls = self._held_calls.calls()
         self._held_calls = None
         self._flush_detokenizer(delta)
         self._held_newlines = ""
-        delta.tool_call = first
-        delta.later_calls = tuple(later)
+        delta.tool_calls = tuple(calls)
 
     def _add_token(self, token_id: int, delta: Delta) -> None:
         think_tags = self._think_tags
@@ -534,7 +533,8 @@ class _HeldCalls:
         delta = Delta(0)
         call.add("".join(self._bodies[index]), delta)
         leftover = call.finish(delta)
-        return delta.tool_call if call.is_whole and not leftover else None
+        is_call = delta.tool_calls and call.is_whole and not leftover
+        return delta.tool_calls[0] if is_call else None
 
 
 FORMAT = HermesFormat

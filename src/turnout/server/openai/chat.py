@@ -163,7 +163,7 @@ class ChatRenderer(OpenAIRenderer):
 
         message_delta = self._message_delta(update.delta)
         token_range = update.token_range
-        for call in update.delta.later_calls:  # a chunk holds one tool call at most
+        for call in update.delta.tool_calls[1:]:  # a chunk holds one tool call at most
             yield self._choice(completion, token_range, is_last=False) | {"delta": message_delta}
             message_delta = {"tool_calls": [_tool_call_delta(call)]}
             token_range = _NO_TOKENS
@@ -199,8 +199,8 @@ class ChatRenderer(OpenAIRenderer):
             message_delta["reasoning"] = delta.reasoning
         if delta.text:
             message_delta["content"] = delta.text
-        if delta.tool_call:
-            message_delta["tool_calls"] = [_tool_call_delta(delta.tool_call)]
+        if delta.tool_calls:
+            message_delta["tool_calls"] = [_tool_call_delta(delta.tool_calls[0])]
         return message_delta
 
 
