@@ -18,7 +18,7 @@ from turnout.dispatch.layout import sample_arguments
 from turnout.dispatch.overrides import read_overrides
 from turnout.dispatch.plan import make_plan
 from turnout.dispatch.timing import make_warm_timer, measure_ceilings, round_robin
-from turnout.engine.precision import choose_precision
+from turnout.engine.startup.precision import choose_precision
 from turnout.ops.catalog import built_in_catalog
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.platforms.backends import detect, open_device

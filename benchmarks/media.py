@@ -17,7 +17,7 @@ import torch
 from variations import GIB, fill_until, peak_gib
 
 from turnout import LLM, SamplingParams
-from turnout.engine.setup import setup_as_json
+from turnout.engine.startup.model_setup import setup_as_json
 
 RNG = np.random.default_rng(0)
 

@@ -30,7 +30,7 @@ from safetensors.torch import save_file
 
 from turnout import LLM, SamplingParams
 from turnout.config.engine import EngineConfig
-from turnout.engine.setup import make_setup
+from turnout.engine.startup.model_setup import make_setup
 from turnout.models.loader import load_dummy
 
 GIB = 1 << 30

@@ -9,7 +9,7 @@ from pathlib import Path
 from turnout.bench.kernels import standard_op_uses
 from turnout.dispatch.overrides import Overrides
 from turnout.dispatch.plan import make_plan
-from turnout.engine.precision import choose_precision
+from turnout.engine.startup.precision import choose_precision
 from turnout.ops.catalog import built_in_catalog
 from turnout.platforms.platform import Platform
 from turnout.platforms.presets import PRESETS, preset_platform

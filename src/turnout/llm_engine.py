@@ -15,18 +15,23 @@ from typing import NamedTuple
 from turnout.checkpoint.generation_config import read_generation_config
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
-from turnout.dispatch.trial.run import Progress
 from turnout.distributed.rank_info import find_rank_info
+from turnout.distributed.tp_group import TPGroup
 from turnout.distributed.worker_process import run_worker_unless_driver
 from turnout.engine.core import EngineCore
-from turnout.engine.memory import MemoryPlan
+from turnout.engine.kv_cache.manager import KVCacheManager
+from turnout.engine.model_runner import ModelRunner
 from turnout.engine.request_validator import RequestValidator
-from turnout.engine.setup import ModelSetup
-from turnout.engine.startup import start_engine_core
+from turnout.engine.scheduler import Scheduler
+from turnout.engine.startup.memory import MemoryPlan
+from turnout.engine.startup.model_setup import ModelSetup
+from turnout.engine.startup.warm_up import warm_up
+from turnout.engine.tensor_parallel import DriverRunner
 from turnout.engine.worker import Worker
 from turnout.outputs.parse_options import OFFLINE
 from turnout.outputs.processor import CompletionUpdate, OutputProcessor
 from turnout.outputs.request_output import RequestOutput
+from turnout.progress import Progress, timed_phase
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.context_length import ContextLength
 from turnout.prompts.prompt import Prompt
@@ -60,7 +65,7 @@ class LLMEngine:
         `on_failure` gets the reason if the ranks of a tensor-parallel model end while no call
         is there to raise it.
         """
-        run_worker_unless_driver(config)
+        run_worker_unless_driver(config)  # under torchrun, only rank 0 returns from this
         self.worker = Worker(config, find_rank_info(config.tensor_parallel_size), on_failure)
         with self.worker.group.working():
             self.tokenizer = Tokenizer(self.setup.files)
@@ -93,7 +98,28 @@ class LLMEngine:
         runner = self.worker.start(progress)
         if self.memory != planned_memory:
             self._apply_limits()
-        self.core = start_engine_core(self.worker, runner, self.validator, progress)
+        self.core = self.make_core(runner, progress)
+
+    def make_core(self, runner: ModelRunner, progress: Progress) -> EngineCore:
+        """Returns an engine core for a runner, warmed up and ready for requests."""
+        config = self.setup.config
+        memory = self.memory
+        group = self.worker.group
+        is_gpu = runner.device.platform.asynchronous
+        kv_cache = KVCacheManager(
+            memory.kv_cache_spec, memory.num_blocks, config.enable_prefix_caching
+        )
+        core = EngineCore(
+            self.validator,
+            Scheduler(kv_cache, memory.max_num_seqs),
+            DriverRunner(runner, group) if isinstance(group, TPGroup) else runner,
+            overlap=is_gpu if config.async_scheduling is None else config.async_scheduling,
+        )
+        if is_gpu:
+            with timed_phase("Warming up", progress):
+                warm_up(core, memory)
+        group.ready()
+        return core
 
     def make_request(self, prompt: Prompt, params: SamplingParams) -> OfflineRequest:
         """Checks a request and compiles its grammar. Raises InputError if it cannot run."""

@@ -1,29 +1,33 @@
-"""A progress bar on standard error."""
+"""Reports the progress of long work: as a bar on standard error, and in the log."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TimeElapsedColumn
+Progress = Callable[[str, float], None]  # takes a phase, and the fraction of it that is done
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def progress_bar(
-    shown: bool = True, plain: bool = False, redraws: int = 10
-) -> Iterator[Callable[[str, float], None]]:
+def progress_bar(shown: bool = True, plain: bool = False, redraws: int = 10) -> Iterator[Progress]:
     """Yields a function that takes the name of a phase and the fraction of it that is done.
 
     The bar is drawn on a terminal or in a notebook, `redraws` times a second. Elsewhere, `plain`
     gives each phase one line instead.
     """
-    console = Console(stderr=True)
+    import rich.console  # here, as the child processes that import this module draw nothing
+    import rich.progress
+
+    console = rich.console.Console(stderr=True)
     drawn = shown and (console.is_terminal or console.is_jupyter)
-    bar = Progress(
-        SpinnerColumn(),
+    bar = rich.progress.Progress(
+        rich.progress.SpinnerColumn(),
         "{task.description}",
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeElapsedColumn(),
         console=console,
         refresh_per_second=redraws,
         transient=True,
@@ -45,3 +49,13 @@ def progress_bar(
     finally:
         if drawn:
             bar.stop()
+
+
+@contextmanager
+def timed_phase(name: str, progress: Progress) -> Iterator[Callable[[float], None]]:
+    """Reports a phase of start-up and logs its time. It yields a function for the fraction done."""
+    start = time.perf_counter()
+    progress(name, 0.0)
+    yield partial(progress, name)
+    progress(name, 1.0)
+    logger.info("%s took %.1f s", name.lower(), time.perf_counter() - start)

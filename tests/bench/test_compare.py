@@ -14,7 +14,7 @@ from turnout.bench.compare.comparison import Comparison
 from turnout.bench.compare.differences import kernel_differences, output_differences
 from turnout.bench.compare.report import draw_plot
 from turnout.bench.compare.workload import RoundWorkload
-from turnout.engine.memory import plan_memory
+from turnout.engine.startup.memory import plan_memory
 from turnout.models.vision import VisionTower
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.presets import PRESETS

@@ -15,7 +15,7 @@ from turnout.bench.engine.runner import WorkloadRunner, prompt_tokens
 from turnout.bench.engine.workloads import GenerateCall, default_names, standard_settings
 from turnout.dispatch.disturbance import Disturbance
 from turnout.dispatch.timing import Ceilings
-from turnout.engine.memory import plan_memory
+from turnout.engine.startup.memory import plan_memory
 
 STANDARD = workloads.make_workloads("standard")
 CEILINGS = Ceilings(3.07e12, 795e12, 1.06)  # an H100's

@@ -16,8 +16,8 @@ from tests.support.tiny import FAMILIES
 from tests.support.weights import Weights
 from turnout.checkpoint.files import ModelFiles
 from turnout.dispatch.kernel import reference_kernel
-from turnout.engine.memory import plan_memory
-from turnout.engine.setup import build_model
+from turnout.engine.startup.memory import plan_memory
+from turnout.engine.startup.model_setup import build_model
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
 from turnout.layers.moe import FusedMoE

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.described import GIB, H100, setup_for
-from turnout.engine.memory import plan_memory
+from turnout.engine.startup.memory import plan_memory
 
 
 @pytest.fixture(scope="module")

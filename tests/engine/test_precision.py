@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from turnout.checkpoint.files import ModelFiles
-from turnout.engine.precision import choose_precision
+from turnout.engine.startup.precision import choose_precision
 from turnout.models.hf_config import read_model_config
 from turnout.platforms.presets import PRESETS
 

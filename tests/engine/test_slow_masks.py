@@ -11,8 +11,8 @@ import pytest
 
 from tests.support.engines import assert_drained, cramped, engine_of, small_llm
 from turnout import SamplingParams
-from turnout.engine import mask_workers, scheduler
-from turnout.engine.mask_workers import SlowMaskPool
+from turnout.engine import mask_threads, scheduler
+from turnout.engine.mask_threads import SlowMaskPool
 from turnout.prompts.prompt import Prompt
 from turnout.structured_output import bitmask
 
@@ -148,7 +148,7 @@ def test_a_step_with_only_late_masks_waits_a_little_and_returns(drive, monkeypat
     monkeypatch.setattr(driver.engine.runner, "execute_model", None)
     assert [driver.step() for _ in range(3)] == [[], [], []]
     assert [call.args for call in finished.wait.call_args_list] == [
-        (mask_workers.MASK_TIMEOUT_SECONDS,)
+        (mask_threads.MASK_TIMEOUT_SECONDS,)
     ] * 3
     assert driver.engine.has_work
 
@@ -185,7 +185,7 @@ def test_late_completions_give_up_their_rows_after_a_while(drive, monkeypatch):
 
 def test_no_step_waits_for_a_completion_whose_masks_keep_being_slow(drive, monkeypatch):
     clock = threading.local()
-    monkeypatch.setattr(mask_workers, "time", Mock(thread_time=lambda: getattr(clock, "now", 0)))
+    monkeypatch.setattr(mask_threads, "time", Mock(thread_time=lambda: getattr(clock, "now", 0)))
     driver = drive()
     threads = []
     inner = Masks(driver.engine.validator.vocab_size)

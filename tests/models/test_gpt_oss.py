@@ -26,9 +26,9 @@ from tests.support.ranks import split_llm
 from turnout.dispatch.kernel import Kernel
 from turnout.dispatch.layout import Layout
 from turnout.distributed.group import Group
-from turnout.engine.loading import find_weights, load_weights
-from turnout.engine.memory import plan_memory
-from turnout.engine.setup import ModelSetup
+from turnout.engine.startup.loading import find_weights, load_weights
+from turnout.engine.startup.memory import plan_memory
+from turnout.engine.startup.model_setup import ModelSetup
 from turnout.ops.mxfp4_moe import hopper
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 from turnout.ops.rope.frequencies import yarn_limits

@@ -18,8 +18,8 @@ from tests.support.tiny import VISION_FAMILIES, VOCAB, decoder_config, make_tiny
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.engine import EngineConfig
 from turnout.distributed.rank_info import RankInfo
-from turnout.engine.loading import find_weights, untie_if_trained
-from turnout.engine.setup import make_setup
+from turnout.engine.startup.loading import find_weights, untie_if_trained
+from turnout.engine.startup.model_setup import make_setup
 from turnout.layers.builder import Builder
 from turnout.models.hf_config import read_model_config
 from turnout.models.loader import load_dummy
@@ -309,7 +309,7 @@ def test_weights_that_are_wider_than_the_config_says_are_not_rounded_silently(
     folder, caplog, monkeypatch
 ):
     # A CPU with this feature would compute in bfloat16, as a GPU does.
-    monkeypatch.setattr("turnout.engine.precision.AVX512_BF16", "no CPU")
+    monkeypatch.setattr("turnout.engine.startup.precision.AVX512_BF16", "no CPU")
     small_llm(folder, dtype="auto", device="cpu")
     edit_weights(folder, **{NAME: torch.randn(64, 192)})
     small_llm(folder, dtype="float32", device="cpu")

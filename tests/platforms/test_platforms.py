@@ -16,7 +16,7 @@ from tests.support.plugins import install, pretend
 from tests.support.trials import plan_of, winners
 from turnout import SamplingParams
 from turnout.dispatch.trial.check import Expected
-from turnout.engine.precision import choose_precision
+from turnout.engine.startup.precision import choose_precision
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.cpu_graph import find_tensors

@@ -9,13 +9,13 @@ import torch
 
 from tests.support.planted import plant
 from tests.support.servers import Server, assert_gone, eventually
-from turnout.engine.work_bound import max_cpu_seconds
 from turnout.ops.attention.op import ATTENTION
 from turnout.ops.norm.op import NORM, NormSpec
 from turnout.platforms.activity import KernelActivity
 from turnout.process.parent import HEARTBEAT_INTERVAL
 from turnout.server.ipc import Heartbeat
 from turnout.server.settings import ENGINE_TIMEOUT
+from turnout.server.step_time_bound import max_cpu_seconds
 from turnout.server.watchdog import EngineWatchdog
 
 AN_HOUR = 3600

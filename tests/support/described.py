@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from turnout.config.engine import EngineConfig
-from turnout.engine.setup import make_setup
+from turnout.engine.startup.model_setup import make_setup
 from turnout.platforms.presets import PRESETS
 
 GIB = 1 << 30

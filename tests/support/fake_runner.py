@@ -10,10 +10,10 @@ from turnout.engine.inputs import InputBuffers, StateUpdates
 from turnout.engine.kv_cache.block_pool import NULL_BLOCK
 from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.kv_cache.spec import KVCacheSpec
-from turnout.engine.request_states import RequestStates
 from turnout.engine.request_validator import RequestValidator
 from turnout.engine.sampler import SamplerOutput
 from turnout.engine.scheduler import Scheduler
+from turnout.engine.sequence_states import RequestStates
 from turnout.outputs.events import TokenLogprobs
 from turnout.prompts.context_length import ContextLength
 from turnout.prompts.prompt import Prompt

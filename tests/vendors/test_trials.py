@@ -17,7 +17,7 @@ from tests.vendors.machine import (
     scores,
 )
 from turnout.dispatch.candidates import MaxBatch
-from turnout.engine import setup
+from turnout.engine.startup import model_setup
 from turnout.platforms.presets import PRESETS
 
 FAILING_GEMM = """
@@ -33,7 +33,9 @@ QUICK = dict(trial=True, max_num_batched_tokens=16)
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     """Caps the trial's batches. It would go up to a GPU's usual batch, which is slow on a CPU."""
-    monkeypatch.setattr(setup, "default_batch", lambda platform: MaxBatch(tokens=16, sequences=8))
+    monkeypatch.setattr(
+        model_setup, "default_batch", lambda platform: MaxBatch(tokens=16, sequences=8)
+    )
 
 
 def tripwire(path):

@@ -54,8 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
     from turnout.dispatch.overrides import read_overrides
     from turnout.dispatch.plan import make_plan
     from turnout.dispatch.plan_file import platform_as_json
-    from turnout.engine.precision import choose_precision
-    from turnout.engine.setup import make_setup
+    from turnout.engine.startup.model_setup import make_setup
+    from turnout.engine.startup.precision import choose_precision
     from turnout.ops.catalog import installed_catalog
     from turnout.platforms.backends import detect
     from turnout.progress import progress_bar

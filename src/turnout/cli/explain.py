@@ -52,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     is_hypothetical = arguments.platform is not None or bool(arguments.added or arguments.removed)
     _check_flags(arguments, config, is_hypothetical)
 
-    from turnout.engine.setup import make_setup, run_trial, setup_as_json
+    from turnout.engine.startup.model_setup import make_setup, setup_as_json
+    from turnout.engine.startup.trial import run_trial
     from turnout.progress import progress_bar
 
     platform = _hypothetical_platform(arguments, config) if is_hypothetical else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from turnout.config.sampling import SamplingParams
 from turnout.engine.inputs import prepare_inputs
-from turnout.engine.mask_workers import MaskWorkers, has_slow_masks
+from turnout.engine.mask_threads import MaskWorkers, has_slow_masks
 from turnout.engine.model_runner import PendingOutput, Runner
 from turnout.engine.request_validator import RequestValidator
 from turnout.engine.sampling_metadata import prepare_sampling

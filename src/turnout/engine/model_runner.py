@@ -9,9 +9,9 @@ import torch
 from turnout.engine.graphs import GraphRunner, GraphShape
 from turnout.engine.inputs import InputBuffers, Int32s, StateUpdates, StepInputs
 from turnout.engine.media_encoder import MediaEncoder
-from turnout.engine.request_states import RequestStates
 from turnout.engine.sampler import Sampler, SamplerOutput
 from turnout.engine.sampling_metadata import SamplingMetadata
+from turnout.engine.sequence_states import RequestStates
 from turnout.engine.transfer import upload_groups
 from turnout.layers.batch import Batch, KVCache, MediaFeatures
 from turnout.models.decoder import Decoder

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from turnout.dispatch.op import Function
-from turnout.engine.request_states import RequestStates
 from turnout.engine.sampling_metadata import (
     PER_OUTPUT,
     LogitBiases,
@@ -19,6 +18,7 @@ from turnout.engine.sampling_metadata import (
     TokenCounts,
     TokenMasks,
 )
+from turnout.engine.sequence_states import RequestStates
 from turnout.engine.transfer import upload_groups
 from turnout.layers.builder import Builder
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec

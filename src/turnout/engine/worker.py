@@ -1,11 +1,8 @@
 """One rank's start-up, from the settings to a model runner. Every rank takes the same steps."""
 
 import logging
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +11,6 @@ from turnout.config.engine import EngineConfig
 from turnout.dispatch import advice
 from turnout.dispatch.hashing import digest, source_hash
 from turnout.dispatch.layout import UnsupportedLayoutError
-from turnout.dispatch.trial.run import Progress
 from turnout.distributed.devices import open_rank_device
 from turnout.distributed.group import Group
 from turnout.distributed.plan_sync import require_same
@@ -22,17 +18,19 @@ from turnout.distributed.rank_info import RankInfo
 from turnout.distributed.tp_group import TPGroup
 from turnout.engine.graphs import decode_graph_shapes, mixed_graph_shapes
 from turnout.engine.kv_cache.tensors import allocate_kv_caches
-from turnout.engine.loading import find_weights, load_weights, untie_if_trained
 from turnout.engine.media_encoder import MediaEncoder
-from turnout.engine.memory import plan_memory
 from turnout.engine.model_runner import ModelRunner
-from turnout.engine.request_states import RequestStates
 from turnout.engine.sampler import Sampler
-from turnout.engine.setup import GIB, Model, make_setup, run_trial
+from turnout.engine.sequence_states import RequestStates
+from turnout.engine.startup.loading import find_weights, load_weights, untie_if_trained
+from turnout.engine.startup.memory import plan_memory
+from turnout.engine.startup.model_setup import GIB, Model, make_setup
+from turnout.engine.startup.trial import run_trial
 from turnout.layers.batch import KVCache
 from turnout.models.loader import sample_checkpoint
 from turnout.ops.attention.op import ATTENTION
 from turnout.platforms.threads import usable_threads, using_threads
+from turnout.progress import Progress, timed_phase
 
 # Settings in which ranks may differ. Paths vary between machines, only rank 0 samples, and plans
 # are compared by their choices.
@@ -271,13 +269,3 @@ class Worker:
         for message in (advice.warning(plan, self.setup.wants_graphs), plan.hint):
             if message:
                 logger.warning(message)
-
-
-@contextmanager
-def timed_phase(name: str, progress: Progress) -> Iterator[Callable[[float], None]]:
-    """Reports a phase of start-up and logs its time. It yields a function for the fraction done."""
-    start = time.perf_counter()
-    progress(name, 0.0)
-    yield partial(progress, name)
-    progress(name, 1.0)
-    logger.info("%s took %.1f s", name.lower(), time.perf_counter() - start)

@@ -86,7 +86,7 @@ class EngineServer:
         start_heartbeats(self._channel, self._heartbeat)
 
         # These import PyTorch, which takes seconds, so the heartbeats begin first.
-        from turnout.engine.setup import setup_as_json
+        from turnout.engine.startup.model_setup import setup_as_json
         from turnout.llm_engine import LLMEngine
 
         llm_engine = LLMEngine(start.config, self.fail)
@@ -203,7 +203,7 @@ class EngineServer:
     def _heartbeat(self) -> ipc.Heartbeat:
         if not self._busy:
             return ipc.Heartbeat(busy=False, cpu_seconds=time.process_time())
-        from turnout.engine.work_bound import max_cpu_seconds
+        from turnout.server.step_time_bound import max_cpu_seconds
 
         device = self.llm_engine.worker.device
         allowed_cpu_seconds = 0.0  # a host that waits for a GPU spins, so its CPU time says nothing

@@ -20,9 +20,9 @@ from turnout.bench.compare.rounds import RoundResult, run_round
 from turnout.bench.compare.workload import RoundWorkload
 from turnout.config.engine import EngineConfig
 from turnout.dispatch.plan_file import platform_as_json
-from turnout.dispatch.trial.run import Progress
 from turnout.engine.core import EngineCore
-from turnout.engine.setup import make_setup
+from turnout.engine.startup.model_setup import make_setup
+from turnout.progress import Progress
 
 REPORT_VERSION = 1
 DEFAULT_PLAN = "default"

@@ -1,13 +1,12 @@
 """One side of a comparison: a setting of the kernels, from which fresh engines are started."""
 
 from turnout.config.engine import EngineConfig
-from turnout.dispatch.trial.run import Progress
 from turnout.engine.core import EngineCore
-from turnout.engine.loading import find_weights
-from turnout.engine.memory import plan_memory
-from turnout.engine.setup import run_trial
-from turnout.engine.startup import start_engine_core
+from turnout.engine.startup.loading import find_weights
+from turnout.engine.startup.memory import plan_memory
+from turnout.engine.startup.trial import run_trial
 from turnout.llm_engine import LLMEngine
+from turnout.progress import Progress
 
 
 class Contender:
@@ -41,9 +40,8 @@ class Contender:
         """
         llm_engine = self.llm_engine
         if self._has_started:
-            worker = llm_engine.worker
-            runner = worker.make_runner(_ignore_progress)
-            return start_engine_core(worker, runner, llm_engine.validator, _ignore_progress)
+            runner = llm_engine.worker.make_runner(_ignore_progress)
+            return llm_engine.make_core(runner, _ignore_progress)
         llm_engine.start(_ignore_progress)
         self._has_started = True
         core = llm_engine.core

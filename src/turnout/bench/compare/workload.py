@@ -9,7 +9,7 @@ from turnout.bench.images import image_tokens, why_no_images
 from turnout.config.engine import EngineConfig
 from turnout.config.media import MEDIA_KINDS
 from turnout.config.sampling import SamplingParams
-from turnout.engine.setup import ModelSetup
+from turnout.engine.startup.model_setup import ModelSetup
 from turnout.llm_engine import LLMEngine
 from turnout.platforms.platform import Platform
 from turnout.prompts.prompt import Prompt

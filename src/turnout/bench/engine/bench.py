@@ -21,12 +21,12 @@ from turnout.config.sampling import SamplingParams
 from turnout.dispatch.disturbance import Monitor
 from turnout.dispatch.plan_file import platform_as_json, value_as_json
 from turnout.dispatch.timing import Ceilings, measure_ceilings, summarise
-from turnout.dispatch.trial.run import Progress
 from turnout.distributed.devices import open_rank_device
 from turnout.distributed.rank_info import find_rank_info
-from turnout.engine.memory import MemoryPlan, plan_memory
-from turnout.engine.setup import ModelSetup, make_setup
+from turnout.engine.startup.memory import MemoryPlan, plan_memory
+from turnout.engine.startup.model_setup import ModelSetup, make_setup
 from turnout.llm import LLM
+from turnout.progress import Progress
 
 REPORT_VERSION = 1
 _LONG_RUN_SECONDS = 120  # a run that will take longer is announced first

@@ -7,7 +7,7 @@ from turnout.bench.engine.workloads import GenerateCall, StepShape
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.op import Cost
 from turnout.dispatch.timing import Ceilings
-from turnout.engine.setup import ModelSetup
+from turnout.engine.startup.model_setup import ModelSetup
 from turnout.models.decoder import Decoder
 from turnout.ops.attention.op import ATTENTION, SAMPLE_CONTEXT
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE

@@ -20,8 +20,8 @@ from turnout.dispatch.trial.pool import ChildStartError, TrialPool
 from turnout.dispatch.trial.store import Store
 from turnout.dispatch.verdict import Verdict
 from turnout.platforms.platform import Platform
+from turnout.progress import Progress
 
-Progress = Callable[[str, float], None]  # takes a phase, and the fraction of it that is done
 _VerdictKey = tuple[str, Any]  # a kernel's name and a spec
 
 # Timing is given up once more benchmarks are disturbed than this, plus a part for each quiet one.

@@ -8,7 +8,7 @@ from typing import Any
 
 from turnout.dispatch.op import Function, Op
 from turnout.distributed.group import Group
-from turnout.engine.setup import Model, ModelSetup, build_model
+from turnout.engine.startup.model_setup import Model, ModelSetup, build_model
 from turnout.layers.builder import Builder
 from turnout.models import loader
 from turnout.platforms.device import Device

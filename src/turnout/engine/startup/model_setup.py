@@ -1,9 +1,6 @@
 """All that follows from a model's config alone: its dtype, its weights' shapes and its plan."""
 
-import contextlib
-import threading
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,14 +19,13 @@ from turnout.dispatch.op import Function
 from turnout.dispatch.overrides import Overrides, read_overrides
 from turnout.dispatch.plan import Plan, make_plan
 from turnout.dispatch.plan_file import pin, plan_as_json, value_as_json
-from turnout.dispatch.trial.run import Progress, try_plan
 from turnout.distributed.devices import count_local_devices, detect_rank_platform
 from turnout.distributed.group import Group
 from turnout.distributed.plan_sync import sync_plan
 from turnout.distributed.rank_info import RankInfo
 from turnout.engine.media_encoder import Towers
-from turnout.engine.precision import Precision, choose_precision
 from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
+from turnout.engine.startup.precision import Precision, choose_precision
 from turnout.layers.builder import Builder
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models.audio import AudioTower
@@ -39,12 +35,10 @@ from turnout.models.vision import VisionTower
 from turnout.multimodal.items import Tower
 from turnout.ops.catalog import installed_catalog
 from turnout.platforms.device import Device
-from turnout.platforms.host import host_memory
 from turnout.platforms.platform import Platform
 from turnout.validation import listed
 
 GIB = 1 << 30
-_READ_AHEAD_CHUNK_BYTES = 16 << 20
 
 
 class Model(NamedTuple):
@@ -163,35 +157,6 @@ def default_batch(platform: Platform) -> MaxBatch:
     )
 
 
-def run_trial(
-    setup: ModelSetup,
-    progress: Progress,
-    files: Sequence[Path] = (),
-    free: int | None = None,
-    retry: bool = False,
-) -> ModelSetup:
-    """Returns the setup with its plan decided by verdicts, unless the user wants no trial.
-
-    While kernels are tried on a GPU, the host reads `files` into its page cache. On a CPU that
-    would disturb the timings. `free` is the device memory that the trial may use, in bytes.
-    """
-    if not setup.config.trial:
-        return setup
-    trial_ended = threading.Event()
-    reader = threading.Thread(target=_read_ahead, args=(files, trial_ended), daemon=True)
-
-    def report(phase: str, done: float) -> None:
-        # Progress is reported only if some verdict is missing, so a warm start reads nothing twice.
-        if setup.plan.platform.asynchronous and reader.ident is None:
-            reader.start()
-        progress(phase, done)
-
-    try:
-        return replace(setup, plan=try_plan(setup.plan, installed_catalog, report, free, retry))
-    finally:
-        trial_ended.set()
-
-
 def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
     """Returns what `turnout explain --json` prints, and the server gives at /plan."""
     requirements = setup.requirements
@@ -259,20 +224,3 @@ def _max_planned_batch(config: EngineConfig, platform: Platform) -> MaxBatch:
     num_tokens = max(config.max_num_batched_tokens or 0, default.tokens)
     num_seqs = max(config.max_num_seqs or 0, default.sequences)
     return MaxBatch(num_tokens, max(num_seqs, prompt_logprobs_batch_size(num_seqs)))
-
-
-def _read_ahead(files: Sequence[Path], stop: threading.Event) -> None:
-    """Reads files into the page cache, up to half of the host's free memory.
-
-    posix_fadvise cannot do this, as Linux reads only the first few megabytes that it asks for.
-    """
-    buffer = bytearray(_READ_AHEAD_CHUNK_BYTES)
-    bytes_left = host_memory().available // 2
-    with contextlib.suppress(OSError):  # loading reports it
-        for path in files:
-            with path.open("rb", buffering=0) as file:
-                while bytes_left > 0 and not stop.is_set():
-                    num_read = file.readinto(buffer)
-                    if not num_read:
-                        break
-                    bytes_left -= num_read

@@ -1,18 +1,10 @@
-"""The end of start-up, on rank 0: makes the engine core for a model runner, and warms it up."""
+"""Warms up a GPU's engine, so that no user's request waits for a kernel to be loaded."""
 
 import numpy as np
 
 from turnout.config.sampling import SamplingParams
-from turnout.dispatch.trial.run import Progress
-from turnout.distributed.tp_group import TPGroup
 from turnout.engine.core import EngineCore
-from turnout.engine.kv_cache.manager import KVCacheManager
-from turnout.engine.memory import MemoryPlan
-from turnout.engine.model_runner import ModelRunner
-from turnout.engine.request_validator import RequestValidator
-from turnout.engine.scheduler import Scheduler
-from turnout.engine.tensor_parallel import DriverRunner
-from turnout.engine.worker import Worker, timed_phase
+from turnout.engine.startup.memory import MemoryPlan
 from turnout.multimodal.items import MediaItem, Placeholder
 from turnout.prompts.prompt import Prompt
 
@@ -20,30 +12,8 @@ _WARM_UP_PROMPT_TOKENS = 2
 _WARM_UP_OUTPUT_TOKENS = 2
 
 
-def start_engine_core(
-    worker: Worker, runner: ModelRunner, validator: RequestValidator, progress: Progress
-) -> EngineCore:
-    """Returns an engine core that is ready for requests."""
-    config = worker.setup.config
-    memory = worker.memory
-    group = worker.group
-    is_gpu = runner.device.platform.asynchronous
-    kv_cache = KVCacheManager(memory.kv_cache_spec, memory.num_blocks, config.enable_prefix_caching)
-    core = EngineCore(
-        validator,
-        Scheduler(kv_cache, memory.max_num_seqs),
-        DriverRunner(runner, group) if isinstance(group, TPGroup) else runner,
-        overlap=is_gpu if config.async_scheduling is None else config.async_scheduling,
-    )
-    if is_gpu:
-        with timed_phase("Warming up", progress):
-            _warm_up(core, memory)
-    group.ready()
-    return core
-
-
-def _warm_up(core: EngineCore, memory: MemoryPlan) -> None:
-    """Takes each path once, so that no user's request waits for a compiler."""
+def warm_up(core: EngineCore, memory: MemoryPlan) -> None:
+    """Runs a tiny request with and without penalties, through every tower."""
     if memory.cache_length < _WARM_UP_PROMPT_TOKENS + _WARM_UP_OUTPUT_TOKENS:
         return
     prompt = _warm_up_prompt(memory)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from turnout.config.engine import EngineConfig
 from turnout.config.vllm_switches import LONG_CONTEXT
 from turnout.engine.kv_cache.spec import KVCacheSpec
-from turnout.engine.media_memory import MediaMemory, plan_media_memory
 from turnout.engine.sampler import prompt_logprobs_batch_size
-from turnout.engine.setup import GIB, ModelSetup, default_batch
+from turnout.engine.startup.media_memory import MediaMemory, plan_media_memory
+from turnout.engine.startup.model_setup import GIB, ModelSetup, default_batch
 from turnout.platforms.platform import Platform
 
 # A CPU shares its memory with everything else, so its KV cache stops here, or at one full context.
