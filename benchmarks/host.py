@@ -54,7 +54,7 @@ def main():
     )
     engine = llm._engine
     rng = np.random.default_rng(0)
-    vocabulary = np.array(prompt_tokens(engine.setup.model))
+    vocabulary = np.array(prompt_tokens(engine.setup.model_config))
 
     def random_tokens(*shape):
         return vocabulary[rng.integers(len(vocabulary), size=shape)].tolist()

@@ -98,7 +98,7 @@ def main():
         kv_cache_memory_bytes=int(arguments.kv_cache_gib * (1 << 30)),
     )
     setup = llm._engine.setup
-    runner = WorkloadRunner(llm, SamplingParams, setup.model)
+    runner = WorkloadRunner(llm, SamplingParams, setup.model_config)
     costs = DecoderCosts(setup)
 
     def measure_queue(count):

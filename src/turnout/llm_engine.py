@@ -37,7 +37,7 @@ from turnout.prompts.context_length import ContextLength
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.structured_output.manager import StructuredOutputManager
-from turnout.structured_output.masks import MaskFactory
+from turnout.structured_output.masks import MaskFnFactory
 
 # Allocations between two collections. A step of a large batch makes thousands, and frees them.
 _GC_THRESHOLD = 100_000
@@ -49,7 +49,7 @@ class OfflineRequest(NamedTuple):
 
     prompt: Prompt
     params: SamplingParams
-    new_mask: MaskFactory | None
+    make_mask_fn: MaskFnFactory | None
 
 
 class LLMEngine:
@@ -124,14 +124,14 @@ class LLMEngine:
     def make_request(self, prompt: Prompt, params: SamplingParams) -> OfflineRequest:
         """Checks a request and compiles its grammar. Raises InputError if it cannot run."""
         self.validator.check(prompt, params, on_overflow="clamp")
-        new_mask = self.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
-        return OfflineRequest(prompt, params, new_mask)
+        make_mask_fn = self.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
+        return OfflineRequest(prompt, params, make_mask_fn)
 
     def add_request(self, request: OfflineRequest) -> RequestOutput:
         """Queues a request, and returns its output, which `step` updates in place."""
         request_id = str(next(self._request_counter))
         prompt = request.prompt
-        self.core.add_request(request_id, prompt, request.params, request.new_mask)
+        self.core.add_request(request_id, prompt, request.params, request.make_mask_fn)
         return self.output_processor.add_request(
             request_id, prompt.text, prompt.token_ids, request.params
         )
@@ -172,18 +172,18 @@ class LLMEngine:
     def _apply_limits(self) -> None:
         """Makes the prompt builder and the request checks for the current memory plan."""
         config = self.setup.config
-        vocab_size = self.setup.model.vocab_size
+        vocab_size = self.setup.model_config.vocab_size
         self.prompts = PromptBuilder(
             self.tokenizer,
             vocab_size=vocab_size,
-            max_length=self.memory.max_length,
+            max_length=self.memory.max_model_len,
             cache_length=self.memory.cache_length,
             media=self.memory.media.allowed,
             allowed_local_media_path=config.allowed_local_media_path,
         )
         eos_token_ids = self.reply_format.eos_token_ids(self.generation.eos_token_ids)
         context_length = ContextLength(
-            max_model_len=self.memory.max_length,
+            max_model_len=self.memory.max_model_len,
             cache_length=self.memory.cache_length,
             shrinks_to_cache=config.max_model_len is None,
         )

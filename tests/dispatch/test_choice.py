@@ -25,7 +25,7 @@ FIRST_AND_SECOND = (kernel("first", priority=2), kernel("second", priority=1))
 
 
 def plan_for(kernels, platform=A100):
-    op_use = OpUse(OP, SPEC, "test", captured=True)
+    op_use = OpUse(OP, SPEC, "test", in_decode_graph=True)
     return make_plan([op_use], platform, Catalog((OP,), kernels), Overrides())
 
 

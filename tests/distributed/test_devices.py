@@ -37,7 +37,9 @@ AS_TWO_MACHINES = """
 
 def test_a_rank_takes_the_device_of_its_local_rank(monkeypatch, tmp_path):
     install(monkeypatch, tmp_path, THREE_CARDS, "turnout.platforms")
-    rank_info = RankInfo(rank=5, world_size=6, local_rank=2, local_world_size=3, launched=True)
+    rank_info = RankInfo(
+        rank=5, world_size=6, local_rank=2, local_world_size=3, under_torchrun=True
+    )
     for device, index in (("auto", 2), ("cards", 2), ("cards:1", 1)):
         platform = detect_rank_platform(rank_info, device, ())
         assert platform.index == index
@@ -47,7 +49,9 @@ def test_a_rank_takes_the_device_of_its_local_rank(monkeypatch, tmp_path):
 def test_a_launcher_may_show_each_rank_only_its_own_device(monkeypatch, tmp_path):
     one_card = THREE_CARDS.replace("< 3", "< 1")
     install(monkeypatch, tmp_path, one_card, "turnout.platforms")
-    rank_info = RankInfo(rank=5, world_size=8, local_rank=5, local_world_size=8, launched=True)
+    rank_info = RankInfo(
+        rank=5, world_size=8, local_rank=5, local_world_size=8, under_torchrun=True
+    )
     platform = detect_rank_platform(rank_info, "auto", ())
     assert platform.index == 0
     assert count_local_devices(rank_info, "auto", platform) == 8

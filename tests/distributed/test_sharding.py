@@ -201,10 +201,10 @@ def bytes_read_and_held(setup, tp):
             yield CountingFile(file, counter)
 
     builder = Builder(torch.bfloat16, block_size=16, device=DEVICE.torch, tp=tp)
-    build_model(builder, setup.model, setup.media)
+    build_model(builder, setup.model_config, setup.media)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loader, "safe_open", counting_open)
-        load(builder, setup.files.weights(), setup.model.family)
+        load(builder, setup.files.weights(), setup.model_config.family)
     storages = [param.destination.untyped_storage() for param in builder.params.values()]
     sizes_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
     return counter["bytes"], sum(sizes_by_address.values())
@@ -217,7 +217,7 @@ def test_a_rank_reads_and_holds_only_its_shard(tiny, family, tp_size):
     sizes = dict(EVEN, hidden_size=512) if family == "qwen2_5_vl" else EVEN
     setup = setup_for(tiny(family, **sizes), DEVICE.platform)
     # A tiny tower has two heads, and its replicated first layer is a large part of it.
-    max_ratio = 1.25 if setup.model.vision else 1.05
+    max_ratio = 1.25 if setup.model_config.vision else 1.05
     whole_read, whole_held = bytes_read_and_held(setup, TPInfo())
     for rank in range(tp_size):
         read, held = bytes_read_and_held(setup, TPInfo(rank, tp_size))
@@ -271,7 +271,7 @@ def test_a_sample_tells_fine_tunes_apart(tiny):
     def sample(folder):
         setup = setup_for(folder, DEVICE.platform)
         params = setup.requirements.params
-        return loader.sample_checkpoint(setup.files.weights(), params, setup.model.family)
+        return loader.sample_checkpoint(setup.files.weights(), params, setup.model_config.family)
 
     original = sample(tiny("gpt_oss"))
     assert sample(tiny("gpt_oss", seed=0)) == original

@@ -60,7 +60,11 @@ def single_rank_completion(folder, kernels=UNCOMPILED_KERNELS):
 @pytest.mark.parametrize(
     ("size", "changes", "expected"),
     [
-        (4, {}, RankInfo(rank=3, world_size=4, local_rank=1, local_world_size=2, launched=True)),
+        (
+            4,
+            {},
+            RankInfo(rank=3, world_size=4, local_rank=1, local_world_size=2, under_torchrun=True),
+        ),
         (1, {}, RankInfo.driver(1)),
         (4, dict(MASTER_ADDR=""), RankInfo.driver(4)),
         (4, dict(RANK="0", WORLD_SIZE="1"), RankInfo.driver(4)),
@@ -91,7 +95,9 @@ def test_ranks_that_torchrun_restarts_ignore_the_keys_of_dead_ranks(monkeypatch)
     monkeypatch.setattr(RankProcess, "here", lambda rank: RankProcess(rank, next(pids), "h"))
 
     def join(rank, timeout=60):
-        rank_info = RankInfo(rank, world_size=3, local_rank=rank, local_world_size=3, launched=True)
+        rank_info = RankInfo(
+            rank, world_size=3, local_rank=rank, local_world_size=3, under_torchrun=True
+        )
         _, processes = rendezvous.join_group(store, rank_info, timeout=timeout)
         return processes
 

@@ -72,7 +72,7 @@ def test_an_image_leaves_nothing_behind_for_the_text_that_follows(tiny):
 
 
 def first_step(*prompts):
-    engine = FakeEngine(200, max_step_tokens=128, max_num_seqs=32)
+    engine = FakeEngine(200, max_num_batched_tokens=128, max_num_seqs=32)
     for prompt in prompts:
         engine.add(prompt)
     engine.run(max_steps=1)

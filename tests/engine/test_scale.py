@@ -44,7 +44,7 @@ def test_a_decode_step_s_inputs_do_not_grow_with_a_sequence_s_length(windows):
     """One long request runs among 255 short ones, for long enough that each needs new blocks."""
 
     def bytes_per_step(length):
-        engine = FakeEngine(20_000, windows, 16, max_step_tokens=1 << 17, max_num_seqs=256)
+        engine = FakeEngine(20_000, windows, 16, max_num_batched_tokens=1 << 17, max_num_seqs=256)
         engine.add([1] * length, max_tokens=40)
         for number in range(255):
             engine.add([2 + number] * 20, max_tokens=40)
@@ -140,6 +140,6 @@ def test_a_waiting_request_holds_no_mask():
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    mask = seq.token_mask([])
+    mask = seq.mask_fn([])
     assert held < mask.nbytes == VOCAB_SIZE // 8
     assert bitmask.unpack(mask, VOCAB_SIZE).nonzero()[0].tolist() == [5]

@@ -13,7 +13,7 @@ from turnout.multimodal.items import MediaItem, Placeholder
 from turnout.prompts.prompt import Prompt
 
 
-class ScriptedMaskWorkers:
+class ScriptedMaskThreads:
     """Allows every token, and makes each mask late by the next of `delays`, in steps."""
 
     def __init__(self, delays):
@@ -68,7 +68,7 @@ REQUESTS = st.fixed_dictionaries(
     requests=st.lists(REQUESTS, min_size=1, max_size=8),
     windows=st.sampled_from([(None,), (None, 3), (5, 5, None), (2,)]),
     block_size=st.sampled_from([1, 2, 4]),
-    max_step_tokens=st.integers(1, 24),
+    max_num_batched_tokens=st.integers(1, 24),
     spare_blocks=st.integers(0, 12),
     max_num_seqs=st.integers(1, 5),
     prefix_caching=st.booleans(),
@@ -80,17 +80,17 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
     requests, spare_blocks, mask_delays, long_pause, **options
 ):
     spec = KVCacheSpec.for_layers(
-        options["windows"], options["block_size"], options["max_step_tokens"]
+        options["windows"], options["block_size"], options["max_num_batched_tokens"]
     )
     longest = max(len(request["prompt"]) + request["max_tokens"] for request in requests)
     num_blocks = spec.peak_blocks(longest) + spare_blocks
-    with patch("turnout.engine.core.MaskWorkers", lambda: ScriptedMaskWorkers(mask_delays)):
+    with patch("turnout.engine.core.MaskThreads", lambda: ScriptedMaskThreads(mask_delays)):
         engine = FakeEngine(num_blocks, max_length=40, checked=True, **options)
     seqs = [
         engine.add(
             request["prompt"],
             request["max_tokens"],
-            new_mask=(lambda: lambda output: None) if request["has_grammar"] else None,
+            make_mask_fn=(lambda: lambda output: None) if request["has_grammar"] else None,
             prompt_logprobs=0 if request["has_prompt_logprobs"] else None,
         )
         for request in requests
@@ -127,7 +127,7 @@ def test_layers_of_one_type_share_a_group():
 
 
 def test_a_sliding_window_frees_its_old_blocks():
-    engine = FakeEngine(29, windows=(None, 8), max_step_tokens=4)
+    engine = FakeEngine(29, windows=(None, 8), max_num_batched_tokens=4)
     seq = engine.add([1] * 100)
     engine.run(max_steps=25)
     assert seq.is_fully_scheduled
@@ -155,7 +155,7 @@ def test_positions_survive_chunks_and_preemption():
     engine = FakeEngine(
         18,
         block_size=1,
-        max_step_tokens=5,
+        max_num_batched_tokens=5,
         max_length=40,
         prefix_caching=False,
         checked=True,

@@ -143,7 +143,7 @@ def test_a_step_with_only_late_masks_waits_a_little_and_returns(drive, monkeypat
     driver.add("slow", blocks_at=[0])
     driver.run_until(lambda: driver.engine.scheduler.paused)
     driver.step()
-    finished = driver.engine._mask_workers._job_finished
+    finished = driver.engine._mask_threads._job_finished
     monkeypatch.setattr(finished, "wait", Mock(wraps=finished.wait))
     monkeypatch.setattr(driver.engine.runner, "execute_model", None)
     assert [driver.step() for _ in range(3)] == [[], [], []]
@@ -239,7 +239,7 @@ def test_a_very_slow_mask_holds_up_no_request_whose_masks_are_only_slow():
 
 def test_allowed_token_ids_need_no_thread(drive, monkeypatch):
     driver = drive()
-    monkeypatch.setattr(driver.engine._mask_workers, "_fast_pool", None)
+    monkeypatch.setattr(driver.engine._mask_threads, "_fast_pool", None)
     driver.add("r", constrained=False, allowed_token_ids=[5])
     driver.drain()
     assert driver.tokens["r", 0] == [5] * 8

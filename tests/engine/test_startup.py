@@ -68,7 +68,7 @@ def test_a_dropped_engine_frees_its_memory_without_the_garbage_collector(tiny, f
 
 
 def test_an_intel_gpu_s_kv_cache_is_not_one_allocation():
-    spec = KVCacheSpec.for_layers((None,) * 3, block_size=4, max_step_tokens=8)
+    spec = KVCacheSpec.for_layers((None,) * 3, block_size=4, max_num_batched_tokens=8)
 
     def count_allocations(preset):
         caches = allocate_kv_caches(spec, 5, (2, 4, 8), torch.float16, Device(PRESETS[preset]))

@@ -36,8 +36,8 @@ def closing(llm):
 def run(llm, prompt, params, options):
     """Returns a request's completions, parsed as the server would parse them."""
     engine = llm._engine
-    new_mask = engine.grammars.compile(prompt.token_ids, params, options)
-    engine.core.add_request("r", prompt, params, new_mask)
+    make_mask_fn = engine.grammars.compile(prompt.token_ids, params, options)
+    engine.core.add_request("r", prompt, params, make_mask_fn)
     output = engine.output_processor.add_request(
         "r", prompt.text, prompt.token_ids, params, options
     )

@@ -159,7 +159,7 @@ def test_the_published_rope_settings_are_not_rounded(tiny, tmp_path):
         rope_theta=150000,
         rope_scaling=dict(yarn, original_max_position_embeddings=4096),
     )
-    frequencies = setup_for(folder).model.rope.frequencies
+    frequencies = setup_for(folder).model_config.rope.frequencies
     assert (*yarn_limits(frequencies, 64), frequencies.amplitude) == pytest.approx(
         (8.0928, 17.3980, 1.3466), abs=1e-4
     )
@@ -171,7 +171,7 @@ def test_every_card_gets_a_whole_plan_with_no_flags(published, arch):
     made = setup_for(published["20b"], platform)
     assert experts_provider(made.plan) == ("triton_hopper" if arch == "sm_90" else "triton")
     assert not made.plan.uncapturable
-    assert made.model.windows == (128, None) * 12
+    assert made.model_config.windows == (128, None) * 12
     assert (made.dtype == torch.float32) == (arch == "sm_75")  # float16 would overflow
     assert made.requirements.weight_bytes == pytest.approx(
         13.76e9, rel=0.005

@@ -655,8 +655,8 @@ def test_a_graph_is_captured_after_a_first_call_and_not_before():
     block(*inputs)
     with torch.cuda.graph(graph):
         actual = block(*inputs)
-    for captured, new in zip(inputs, block.inputs(5), strict=True):
-        captured.copy_(new)
+    for in_decode_graph, new in zip(inputs, block.inputs(5), strict=True):
+        in_decode_graph.copy_(new)
     graph.replay()
     block.check(actual, *inputs)
 

@@ -28,7 +28,7 @@ def small_llm(folder, **settings):
 
 def cramped(folder, tokens, **settings):
     """An engine whose KV cache holds this many tokens of every layer."""
-    config = small_llm(folder, enforce_eager=True)._engine.setup.model
+    config = small_llm(folder, enforce_eager=True)._engine.setup.model_config
     size = tokens * len(config.windows) * 2 * config.num_kv_heads * config.head_dim * 4
     return small_llm(folder, kv_cache_memory_bytes=size, block_size=4, **settings)
 

@@ -13,7 +13,7 @@ from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.request_validator import RequestValidator
 from turnout.engine.sampler import SamplerOutput
 from turnout.engine.scheduler import Scheduler
-from turnout.engine.sequence_states import RequestStates
+from turnout.engine.sequence_states import SequenceStates
 from turnout.outputs.events import TokenLogprobs
 from turnout.prompts.context_length import ContextLength
 from turnout.prompts.prompt import Prompt
@@ -52,16 +52,16 @@ class CheckingRunner:
     def __init__(self, spec, max_num_seqs, max_length, num_mrope_axes=0):
         self.spec = spec
         self.num_mrope_axes = num_mrope_axes
-        self.states = RequestStates(spec, max_num_seqs, max_length, torch.device("cpu"))
+        self.states = SequenceStates(spec, max_num_seqs, max_length, torch.device("cpu"))
         self.slots = {}
         self.steps = []  # the inputs, and each token's prefix and position
 
     def execute_model(self, inputs):
-        assert inputs.num_tokens <= self.spec.max_step_tokens
+        assert inputs.num_tokens <= self.spec.max_num_batched_tokens
         self.states.update(StateUpdates(*map(torch.from_numpy, inputs.updates)))
         batch = self.states.make_batch(InputBuffers(*map(torch.from_numpy, inputs.buffers)), None)
         token_ids = batch.token_ids.tolist()
-        for group, metadata in enumerate(batch.groups):
+        for group, metadata in enumerate(batch.attn_metadata):
             prefixes = self._attend(group, metadata, token_ids)
         self.steps.append((inputs, prefixes, batch.positions.t().tolist()))
         self._hidden_states = [prefixes[index] for index in inputs.logits_indices]
@@ -119,7 +119,7 @@ class FakeEngine:
         num_blocks,
         windows=(None,),
         block_size=4,
-        max_step_tokens=64,
+        max_num_batched_tokens=64,
         max_num_seqs=8,
         max_length=1 << 17,
         prefix_caching=True,
@@ -127,7 +127,7 @@ class FakeEngine:
         checked=False,
         num_mrope_axes=0,
     ):
-        spec = KVCacheSpec.for_layers(windows, block_size, max_step_tokens)
+        spec = KVCacheSpec.for_layers(windows, block_size, max_num_batched_tokens)
         self.kv_cache = KVCacheManager(spec, num_blocks + 1, prefix_caching)
         self.scheduler = Scheduler(self.kv_cache, max_num_seqs)
         self.runner = IdleRunner()
@@ -144,13 +144,13 @@ class FakeEngine:
         self.events = defaultdict(list)
         self._num_requests = 0
 
-    def add(self, prompt, max_tokens=1, new_mask=None, **params):
+    def add(self, prompt, max_tokens=1, make_mask_fn=None, **params):
         """Adds a request of one completion, and returns its sequence."""
         if not isinstance(prompt, Prompt):
             prompt = Prompt(list(prompt))
         self._num_requests += 1
         params = SamplingParams(max_tokens=max_tokens, **params)
-        self.core.add_request(str(self._num_requests), prompt, params, new_mask)
+        self.core.add_request(str(self._num_requests), prompt, params, make_mask_fn)
         return next(reversed(self.scheduler.waiting))
 
     def run(self, max_steps=100_000):

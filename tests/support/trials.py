@@ -34,7 +34,7 @@ class TrialResult(NamedTuple):
 def norm_plan(kernels="", platform=DEVICE.platform, specs=(SPEC,), tokens=1024):
     """Returns an untried plan for `norm`, in which planted kernels face only the reference."""
     catalog = installed_catalog()
-    op_uses = [OpUse(NORM, spec, "decoder", captured=True) for spec in specs]
+    op_uses = [OpUse(NORM, spec, "decoder", in_decode_graph=True) for spec in specs]
     overrides = read_overrides(f"-norm.triton,-norm.numba,{kernels}", catalog)
     return make_plan(op_uses, platform, catalog, overrides, MaxBatch(tokens))
 

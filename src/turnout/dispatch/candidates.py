@@ -30,7 +30,7 @@ class OpUse(NamedTuple):
     op: Op[Any]
     spec: Any
     role: str  # a label for people, such as "qkv"
-    captured: bool = False  # it is part of the decode step, which runs in a CUDA graph
+    in_decode_graph: bool = False  # it is part of the decode step, which runs in a CUDA graph
     per_sequence: bool = False  # it gets a row for each sequence, not for each token
 
 
@@ -69,7 +69,7 @@ class Candidates:
     spec: Any
     platform: Platform
     roles: tuple[str, ...]
-    captured: bool
+    in_decode_graph: bool
     max_tokens: int  # in one call
     kernels: tuple[Kernel, ...]  # in order of priority, with the reference last
     excluded: Mapping[Kernel, Exclusion]
@@ -159,7 +159,7 @@ def find_candidates(
             spec=spec,
             platform=platform,
             roles=tuple(dict.fromkeys(use.role for use in uses)),
-            captured=any(use.captured for use in uses),
+            in_decode_graph=any(use.in_decode_graph for use in uses),
             max_tokens=max(num_rows),
             kernels=tuple(kernels),
             excluded=_find_exclusions(kernels, spec, platform, overrides),

@@ -37,7 +37,7 @@ class Choice:
 
     spec: Any
     roles: tuple[str, ...]
-    captured: bool
+    in_decode_graph: bool
     tokens: range
     kernel: Kernel
     reason: str
@@ -151,7 +151,7 @@ class _Selector:
         return Choice(
             spec=candidates.spec,
             roles=candidates.roles,
-            captured=candidates.captured,
+            in_decode_graph=candidates.in_decode_graph,
             tokens=tokens,
             kernel=winner,
             reason=win_reason,
@@ -221,7 +221,7 @@ class _Selector:
         return rival_timing.median_us + min_gain_us < timing.median_us
 
     def _would_lose_graphs(self, kernel: Kernel, instead_of: Kernel) -> bool:
-        runs_in_graph = self._candidates.captured and self._platform.graphs
+        runs_in_graph = self._candidates.in_decode_graph and self._platform.graphs
         return runs_in_graph and instead_of.capturable and not kernel.capturable
 
     def _timing(self, kernel: Kernel, count: int) -> Timing | None:

@@ -78,7 +78,7 @@ class Plan:
     @property
     def uncapturable(self) -> list[str]:
         """The names of the kernels that keep the decode step out of a CUDA graph."""
-        kernels = [choice.kernel for choice in self.choices if choice.captured]
+        kernels = [choice.kernel for choice in self.choices if choice.in_decode_graph]
         return sorted({kernel.name for kernel in kernels if not kernel.capturable})
 
     def choices_for(self, op: Op[Any], spec: Any) -> list[Choice]:

@@ -31,7 +31,7 @@ def divide_cpu(platform: Platform, rank_info: RankInfo) -> Platform:
     if platform.kind != "cpu":
         return platform
     num_threads = platform.processors
-    if not rank_info.launched:  # torchrun sets the number of threads itself
+    if not rank_info.under_torchrun:  # torchrun sets the number of threads itself
         num_threads = max(num_threads // rank_info.local_world_size, 1)
     memory = platform.memory // rank_info.local_world_size
     return replace(platform, processors=num_threads, memory=memory)
@@ -46,7 +46,7 @@ def count_local_devices(rank_info: RankInfo, device: str, platform: Platform) ->
             detect(f"{platform.backend}:{index}")
         except ValueError:
             # A launcher may show each rank only its own device.
-            sees_only_its_own = rank_info.launched and index == 1
+            sees_only_its_own = rank_info.under_torchrun and index == 1
             return rank_info.local_world_size if sees_only_its_own else index
     return rank_info.local_world_size
 

@@ -22,7 +22,7 @@ class RankInfo:
     world_size: int
     local_rank: int  # among the ranks of its machine
     local_world_size: int
-    launched: bool = False  # by torchrun, or by anything else that sets its variables
+    under_torchrun: bool = False  # by torchrun, or by anything else that sets its variables
     port: int = 0  # of the driver's store, for the workers that the driver starts itself
 
     @classmethod
@@ -37,7 +37,7 @@ class RankInfo:
     @property
     def starts_workers(self) -> bool:
         """Whether this process starts the workers, because no launcher has."""
-        return self.is_driver and not self.launched
+        return self.is_driver and not self.under_torchrun
 
 
 class RankProcess(NamedTuple):
@@ -79,7 +79,7 @@ def find_rank_info(tensor_parallel_size: int) -> RankInfo:
         )
     local_rank = _read_int("LOCAL_RANK", default="0")
     local_world_size = max(_read_int("LOCAL_WORLD_SIZE", default="1"), local_rank + 1)
-    return RankInfo(rank, world_size, local_rank, local_world_size, launched=True)
+    return RankInfo(rank, world_size, local_rank, local_world_size, under_torchrun=True)
 
 
 def _read_int(variable: str, default: str = "") -> int:

@@ -42,7 +42,7 @@ def open_store(rank_info: RankInfo) -> tuple[Any, RankInfo]:
     Without torchrun the driver hosts the store, and listens on loopback only.
     """
     timeout = timedelta(seconds=STARTUP_TIMEOUT)
-    if rank_info.launched:
+    if rank_info.under_torchrun:
         driver = f"rank 0, at {os.environ['MASTER_ADDR']} port {os.environ['MASTER_PORT']}"
         with _waiting_for(lambda: driver):
             stores = dist.rendezvous(
@@ -157,7 +157,7 @@ def connect_gloo(store: Any, name: str, rank_info: RankInfo) -> Any:
     """
     gloo = dist.ProcessGroupGloo
     store = dist.PrefixStore(name, store)
-    if not rank_info.launched:
+    if not rank_info.under_torchrun:
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=_LOOPBACK)]
         options._timeout = _CONNECT_TIMEOUT

@@ -273,7 +273,7 @@ class RankWatchdog:
     def _detect_hang(self) -> str | None:
         """Returns an error message if a peer is silent or, on the driver, if any rank hangs."""
         is_driver = self._rank_info.is_driver
-        if not is_driver and not self._rank_info.launched:
+        if not is_driver and not self._rank_info.under_torchrun:
             return None  # the driver is this rank's parent, and may be under Ctrl-Z or a debugger
         for peer in self._peers.values():
             if peer.silence.expired:

@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 from turnout.config.sampling import SamplingParams
 from turnout.engine.inputs import prepare_inputs
-from turnout.engine.mask_threads import MaskWorkers, has_slow_masks
+from turnout.engine.mask_threads import MaskThreads, has_slow_masks
 from turnout.engine.model_runner import PendingOutput, Runner
 from turnout.engine.request_validator import RequestValidator
 from turnout.engine.sampling_metadata import prepare_sampling
 from turnout.engine.scheduler import ScheduledChunk, Scheduler
 from turnout.engine.sequence import Sequence
-from turnout.engine.token_masks import TokenMaskBuilder
+from turnout.engine.token_masks import MaskFnBuilder
 from turnout.errors import InputError
 from turnout.ops.sampling.op import NO_TOKEN
 from turnout.outputs.events import SchedulerStats, TokenEvent, TokenLogprobs
 from turnout.prompts.prompt import Prompt
 from turnout.structured_output.bitmask import Bitmask
-from turnout.structured_output.masks import MaskFactory
+from turnout.structured_output.masks import MaskFnFactory
 
 
 class InFlightStep(NamedTuple):
@@ -42,8 +42,8 @@ class EngineCore:
         self.scheduler = scheduler
         self.runner = runner
         self.overlap = overlap
-        self._mask_builder = TokenMaskBuilder(validator.banned, validator.vocab_size)
-        self._mask_workers = MaskWorkers()
+        self._mask_builder = MaskFnBuilder(validator.banned, validator.vocab_size)
+        self._mask_threads = MaskThreads()
         self._seeds = random.Random(str(validator.seed))  # for requests that bring no seed
         self._unfinished: dict[tuple[str, int], Sequence] = {}
         self._in_flight: InFlightStep | None = None
@@ -58,8 +58,8 @@ class EngineCore:
         chunks = self.scheduler.schedule()
         if not chunks:
             if self.scheduler.paused and not self._in_flight:
-                self._mask_workers.wait_briefly()
-            return self._collect_events()
+                self._mask_threads.wait_briefly()
+            return self._finish_in_flight_step()
 
         self.runner.execute_model(prepare_inputs(chunks, self.runner.num_mrope_axes))
         sampling = prepare_sampling(chunks, self.validator.vocab_size)
@@ -68,16 +68,16 @@ class EngineCore:
         # waits for those and computes the masks while the device runs the forward pass.
         events = []
         late_seqs: set[Sequence] = set()
-        if any(chunk.samples and chunk.seq.token_mask for chunk in chunks):
-            events += self._collect_events()
+        if any(chunk.do_sample and chunk.seq.mask_fn for chunk in chunks):
+            events += self._finish_in_flight_step()
             masks, late_seqs = self._collect_masks(chunks)
             sampling = sampling.with_masks(masks)
 
         launched = InFlightStep(chunks, self.runner.sample_tokens(sampling), late_seqs)
-        events += self._collect_events()
+        events += self._finish_in_flight_step()
         self._in_flight = launched
         if not self.overlap:
-            events += self._collect_events()
+            events += self._finish_in_flight_step()
         return events
 
     def add_request(
@@ -85,36 +85,38 @@ class EngineCore:
         request_id: str,
         prompt: Prompt,
         params: SamplingParams,
-        new_mask: MaskFactory | None = None,
+        make_mask_fn: MaskFnFactory | None = None,
     ) -> None:
         """Queues a sequence for each of a request's completions, or raises InputError.
 
-        `new_mask` makes the masks of the request's compiled grammar, if it has one.
+        `make_mask_fn` makes the masks of the request's compiled grammar, if it has one.
         """
         validator = self.validator
         validator.check(prompt, params)
-        if params.structured_outputs and not new_mask:
+        if params.structured_outputs and not make_mask_fn:
             raise InputError("structured_outputs needs the masks of a compiled grammar")
 
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         prompt_len = len(prompt.token_ids)
-        max_length = validator.context_length.max_sequence_length(prompt_len, params.max_tokens)
+        max_total_tokens = validator.context_length.max_sequence_length(
+            prompt_len, params.max_tokens
+        )
         stop_token_ids = validator.stop_token_ids(params)
 
         for index in range(params.n):
-            grammar_mask = new_mask() if new_mask else None
+            grammar_mask_fn = make_mask_fn() if make_mask_fn else None
             seq = Sequence(
                 request_id=request_id,
                 index=index,
                 prompt=prompt,
                 params=params,
-                max_length=max_length,
+                max_total_tokens=max_total_tokens,
                 stop_token_ids=stop_token_ids,
                 seed=f"{seed}/{index}",
-                token_mask=self._mask_builder.build(
-                    prompt.token_ids, params.allowed_token_ids, grammar_mask
+                mask_fn=self._mask_builder.build(
+                    prompt.token_ids, params.allowed_token_ids, grammar_mask_fn
                 ),
-                has_grammar=grammar_mask is not None,
+                has_grammar=grammar_mask_fn is not None,
             )
             self._unfinished[request_id, index] = seq
             self.scheduler.add(seq)
@@ -133,7 +135,7 @@ class EngineCore:
         self.scheduler.reset()
         self._unfinished.clear()
         self._in_flight = None
-        self._mask_workers.clear()
+        self._mask_threads.clear()
         self.runner.reset()
 
     @property
@@ -150,7 +152,7 @@ class EngineCore:
             num_preemptions=scheduler.num_preemptions,
         )
 
-    def _collect_events(self) -> list[TokenEvent]:
+    def _finish_in_flight_step(self) -> list[TokenEvent]:
         """Waits for the step in flight, if there is one, and records its results."""
         if self._in_flight is None:
             return []
@@ -164,16 +166,16 @@ class EngineCore:
         events = []
         for chunk in chunks:
             seq = chunk.seq
-            if chunk.prompt_logprobs:
-                for entry in itertools.islice(prompt_logprobs, len(chunk.prompt_logprobs)):
+            if chunk.prompt_logprob_positions:
+                for entry in itertools.islice(prompt_logprobs, len(chunk.prompt_logprob_positions)):
                     seq.prompt_logprobs.append(_keep_top(entry, seq.params.prompt_logprobs or 0))
-            if chunk.samples:
+            if chunk.do_sample:
                 token_id = next(token_ids)
                 token_logprobs = next(logprobs, None)
                 # With overlap, a sequence that stops early has run one step too many.
                 if not seq.is_finished and seq not in late_seqs:
                     events.append(self._record_token(seq, token_id, token_logprobs))
-            elif chunk.stop == seq.max_length and not seq.is_finished:  # max_tokens is 0
+            elif chunk.stop == seq.max_total_tokens and not seq.is_finished:  # max_tokens is 0
                 events.append(_new_event(seq, finish_reason="length"))
                 self._finish(seq)
 
@@ -200,7 +202,7 @@ class EngineCore:
             is_eos = token_id in self.validator.eos_token_ids and not params.ignore_eos
             event.finish_reason = "stop"
             event.stop_token_id = None if is_eos else token_id
-        elif len(seq.token_ids) == seq.max_length:
+        elif len(seq.token_ids) == seq.max_total_tokens:
             event.finish_reason = "length"
         if event.finish_reason:
             self._finish(seq)
@@ -209,7 +211,7 @@ class EngineCore:
     def _finish(self, seq: Sequence) -> None:
         self._unfinished.pop((seq.request_id, seq.index), None)
         self.scheduler.finish(seq)
-        self._mask_workers.cancel(seq)
+        self._mask_threads.cancel(seq)
 
     def _collect_masks(
         self, chunks: list[ScheduledChunk]
@@ -219,15 +221,13 @@ class EngineCore:
         A late sequence is sampled with the others, but its token is discarded, and it is paused
         until its mask is ready. One whose masks are known to be slow is paused before it is late.
         """
-        sampled_seqs = [chunk.seq for chunk in chunks if chunk.samples]
+        sampled_seqs = [chunk.seq for chunk in chunks if chunk.do_sample]
         rows = {
-            seq: row
-            for row, seq in enumerate(sampled_seqs)
-            if seq.token_mask and not seq.is_finished
+            seq: row for row, seq in enumerate(sampled_seqs) if seq.mask_fn and not seq.is_finished
         }
         masks = {}
         late_seqs = set()
-        for seq, mask in self._mask_workers.collect(list(rows)).items():
+        for seq, mask in self._mask_threads.collect(list(rows)).items():
             if mask is None:
                 late_seqs.add(seq)
                 seq.discard_sampled_token()
@@ -242,12 +242,12 @@ class EngineCore:
         """Starts on the next mask of each paused sequence whose tokens have all arrived."""
         for seq in self.scheduler.paused:
             if len(seq.token_ids) == seq.num_tokens:
-                self._mask_workers.start(seq)
+                self._mask_threads.start(seq)
 
     def _resume_paused(self) -> None:
         """Resumes the paused sequences whose masks are ready."""
         for seq in list(self.scheduler.paused):
-            if self._mask_workers.is_ready(seq):
+            if self._mask_threads.is_ready(seq):
                 self.scheduler.resume(seq)
 
 

@@ -50,14 +50,14 @@ def decode_graph_shapes(max_num_seqs: int, platform: Platform) -> list[GraphShap
 
 
 def mixed_graph_shapes(
-    max_step_tokens: int, max_num_seqs: int, platform: Platform
+    max_num_batched_tokens: int, max_num_seqs: int, platform: Platform
 ) -> list[GraphShape]:
     """Returns the shapes of the mixed graphs, the smallest first. A CPU has none."""
     if not platform.asynchronous:
         return []
     sizes = [16, *range(32, 128, 32), *range(128, MAX_GRAPH_TOKENS, 64)]
     # The graphs' memory lies idle during a large step, so they take an eighth of its tokens.
-    largest = min(max(max_step_tokens // 8, 16), max_step_tokens, MAX_GRAPH_TOKENS)
+    largest = min(max(max_num_batched_tokens // 8, 16), max_num_batched_tokens, MAX_GRAPH_TOKENS)
     return [
         GraphShape(size, min(size, max_num_seqs), _MIXED_GRAPH_PREFILLS)
         for size in _sizes_up_to(largest, sizes)

@@ -40,8 +40,8 @@ class _MaskJob:
     __slots__ = ("_compute", "_output_token_ids", "cancelled", "cpu_seconds", "done", "result")
 
     def __init__(self, seq: Sequence) -> None:
-        assert seq.token_mask
-        self._compute = seq.token_mask
+        assert seq.mask_fn
+        self._compute = seq.mask_fn
         self._output_token_ids = seq.output_token_ids
         self.cancelled = False
         self.done = False
@@ -60,7 +60,7 @@ class _MaskJob:
         self.done = True
 
 
-class MaskWorkers:
+class MaskThreads:
     """Runs mask jobs for the engine's thread, which alone calls it. Threads start on demand."""
 
     def __init__(self) -> None:

@@ -11,8 +11,8 @@ from turnout.engine.inputs import InputBuffers, Int32s, StateUpdates, StepInputs
 from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.sampler import Sampler, SamplerOutput
 from turnout.engine.sampling_metadata import SamplingMetadata
-from turnout.engine.sequence_states import RequestStates
-from turnout.engine.transfer import upload_groups
+from turnout.engine.sequence_states import SequenceStates
+from turnout.engine.transfer import upload_together
 from turnout.layers.batch import Batch, KVCache, MediaFeatures
 from turnout.models.decoder import Decoder
 from turnout.ops.attention.op import PagedSequences
@@ -44,7 +44,7 @@ class ModelRunner:
         device: Device,
         model: Decoder,
         kv_caches: list[KVCache],
-        states: RequestStates,
+        states: SequenceStates,
         sampler: Sampler,
         media_encoder: MediaEncoder | None,
         num_mrope_axes: int,
@@ -121,7 +121,7 @@ class ModelRunner:
     def _run_graph(
         self, graph: GraphRunner, inputs: StepInputs, media: MediaFeatures | None
     ) -> torch.Tensor:
-        padded, updates, logits_indices = upload_groups(
+        padded, updates, logits_indices = upload_together(
             self.device, graph.pad(inputs.buffers), *_optional_inputs(inputs)
         )
         if updates is not None:
@@ -132,7 +132,7 @@ class ModelRunner:
         return hidden_states.index_select(0, logits_indices)
 
     def _run_eager(self, inputs: StepInputs, media: MediaFeatures | None) -> torch.Tensor:
-        buffers, updates, logits_indices = upload_groups(
+        buffers, updates, logits_indices = upload_together(
             self.device, inputs.buffers, *_optional_inputs(inputs)
         )
         if updates is not None:
@@ -171,6 +171,6 @@ def _with_host_lengths(batch: Batch, inputs: StepInputs) -> Batch:
             decode=add(group.decode, inputs.decode_seq_lens, inputs.buffers.decode_query_lens),
             prefill=add(group.prefill, inputs.prefill_seq_lens, prefill_query_lens),
         )
-        for group in batch.groups
+        for group in batch.attn_metadata
     ]
-    return batch._replace(groups=groups)
+    return batch._replace(attn_metadata=groups)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from turnout.dispatch.op import Function
 from turnout.engine.sampling_metadata import (
-    PER_OUTPUT,
+    OUTPUT_COUNT_UNIT,
     LogitBiases,
     Penalties,
     PromptTargets,
@@ -18,8 +18,8 @@ from turnout.engine.sampling_metadata import (
     TokenCounts,
     TokenMasks,
 )
-from turnout.engine.sequence_states import RequestStates
-from turnout.engine.transfer import upload_groups
+from turnout.engine.sequence_states import SequenceStates
+from turnout.engine.transfer import upload_together
 from turnout.layers.builder import Builder
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
 from turnout.outputs.events import TokenLogprobs
@@ -84,10 +84,10 @@ class Sampler:
         self._bit_values = torch.tensor(bit_values, dtype=torch.uint8, device=device.torch)
 
     def __call__(
-        self, hidden_states: Tensor, metadata: SamplingMetadata, states: RequestStates
+        self, hidden_states: Tensor, metadata: SamplingMetadata, states: SequenceStates
     ) -> dict[str, Tensor]:
         """Returns the tensors of a SamplerOutput, and saves the sampled tokens in `states`."""
-        rows, penalties, token_counts, biases, masks, prompt_targets = upload_groups(
+        rows, penalties, token_counts, biases, masks, prompt_targets = upload_together(
             self._device,
             metadata.rows,
             metadata.penalties,
@@ -112,7 +112,9 @@ class Sampler:
             token_ids = results["token_ids"].clamp(min=0)
             states.last_token_ids[rows.req_indices] = token_ids
             if penalties:
-                self._token_counts[penalties.req_indices, token_ids[penalties.rows]] += PER_OUTPUT
+                self._token_counts[penalties.req_indices, token_ids[penalties.rows]] += (
+                    OUTPUT_COUNT_UNIT
+                )
             if metadata.num_logprobs is not None:
                 logprobs = _gather_logprobs(logits, token_ids.long(), metadata.num_logprobs)
                 results |= _name_logprobs("output", logprobs)
@@ -165,7 +167,7 @@ class Sampler:
         repetition = penalties.repetition[:, None]
         factors = torch.where(logits > 0, 1 / repetition, repetition)
         logits *= factors.masked_fill_(counts == 0, 1)
-        output_counts = counts.floor_divide_(PER_OUTPUT)
+        output_counts = counts.floor_divide_(OUTPUT_COUNT_UNIT)
         logits -= penalties.frequency[:, None] * output_counts
         logits -= penalties.presence[:, None] * (output_counts > 0)
         return logits

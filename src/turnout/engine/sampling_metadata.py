@@ -21,7 +21,7 @@ HostArray: TypeAlias = NDArray[Any]
 # A token's count is one number: its lowest bit says that the prompt has the token, and the others
 # count it in the output.
 IN_PROMPT = 1
-PER_OUTPUT = 2
+OUTPUT_COUNT_UNIT = 2
 
 # The temperatures that float32 can divide by and multiply with.
 _MIN_TEMPERATURE = 1e-5
@@ -113,7 +113,7 @@ def prepare_sampling(chunks: list[ScheduledChunk], vocab_size: int) -> SamplingM
     prompt_logprobs_counts = []
     num_hidden_states = 0
     for chunk in chunks:
-        targets = chunk.prompt_logprobs
+        targets = chunk.prompt_logprob_positions
         if targets:
             # Token i is predicted by the hidden state of token i - 1.
             first = num_hidden_states + targets.start - 1 - chunk.start
@@ -121,7 +121,7 @@ def prepare_sampling(chunks: list[ScheduledChunk], vocab_size: int) -> SamplingM
             prompt_token_ids += chunk.seq.token_ids[targets.start : targets.stop]
             prompt_logprobs_counts.append(chunk.seq.params.prompt_logprobs or 0)
         num_hidden_states += chunk.num_logits
-        if chunk.samples:
+        if chunk.do_sample:
             seqs.append(chunk.seq)
             hidden_indices.append(num_hidden_states - 1)
 
@@ -191,7 +191,7 @@ def _take_token_counts(seqs: list[Sequence]) -> TokenCounts[HostArray] | None:
     for seq in new_seqs:
         history = Counter(dict.fromkeys(seq.prompt.token_ids, IN_PROMPT))
         for token_id in seq.output_token_ids:
-            history[token_id] += PER_OUTPUT
+            history[token_id] += OUTPUT_COUNT_UNIT
         req_indices += [seq.req_index] * len(history)
         token_ids += history.keys()
         counts += history.values()

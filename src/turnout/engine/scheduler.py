@@ -19,13 +19,15 @@ class ScheduledChunk(NamedTuple):
     seq: Sequence
     start: int
     stop: int
-    samples: bool  # the last token's logits give the sequence's next token
-    prompt_logprobs: range  # the prompt tokens that get their log-probabilities from this chunk
+    do_sample: bool  # the last token's logits give the sequence's next token
+    prompt_logprob_positions: (
+        range  # the prompt tokens that get their log-probabilities from this chunk
+    )
 
     @property
     def num_logits(self) -> int:
         """How many of its last tokens' hidden states the model returns."""
-        return self.stop - self.start if self.prompt_logprobs else 1
+        return self.stop - self.start if self.prompt_logprob_positions else 1
 
 
 class WaitingQueue(OrderedDict[Sequence, None]):
@@ -76,7 +78,7 @@ class Scheduler:
         """Returns the next step's chunks: the decodes, and then the prefills."""
         self._free_finished()
         chunks = []
-        token_budget = self.kv_cache.spec.max_step_tokens
+        token_budget = self.kv_cache.spec.max_num_batched_tokens
         preempted = False
 
         # Running sequences come first.
@@ -165,7 +167,7 @@ class Scheduler:
             return False
         del self.waiting[seq]
         self.running.append(seq)
-        seq.assign_row(self._free_req_indices.pop())
+        seq.assign_req_index(self._free_req_indices.pop())
         if seq.num_cached_tokens is None:
             seq.num_cached_tokens = seq.num_computed_tokens
             seq.scheduled_at = time.monotonic()
@@ -179,18 +181,18 @@ class Scheduler:
         self.kv_cache.cache_full_blocks(seq)
 
         # A token's logits give the next token's log-probability, so the chunk reaches token `stop`.
-        prompt_logprobs = seq.pending_prompt_logprobs
-        if prompt_logprobs:
-            num_reached = max(stop + 1 - prompt_logprobs.start, 0)
-            seq.pending_prompt_logprobs = prompt_logprobs[num_reached:]
-            prompt_logprobs = prompt_logprobs[:num_reached]
+        prompt_logprob_positions = seq.pending_prompt_logprobs
+        if prompt_logprob_positions:
+            num_reached = max(stop + 1 - prompt_logprob_positions.start, 0)
+            seq.pending_prompt_logprobs = prompt_logprob_positions[num_reached:]
+            prompt_logprob_positions = prompt_logprob_positions[:num_reached]
 
         is_last_chunk = stop == seq.num_tokens
-        samples = is_last_chunk and seq.num_tokens < seq.max_length
-        if samples:
+        do_sample = is_last_chunk and seq.num_tokens < seq.max_total_tokens
+        if do_sample:
             seq.num_tokens += 1
-        seq.is_fully_scheduled = is_last_chunk and seq.num_tokens == seq.max_length
-        return ScheduledChunk(seq, start, stop, samples, prompt_logprobs)
+        seq.is_fully_scheduled = is_last_chunk and seq.num_tokens == seq.max_total_tokens
+        return ScheduledChunk(seq, start, stop, do_sample, prompt_logprob_positions)
 
     def _find_paused(self, min_seconds: float) -> Sequence | None:
         """Returns a sequence that holds blocks and has been paused for at least so long in all."""

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from turnout.config.sampling import SamplingParams
 from turnout.outputs.events import TokenLogprobs
 from turnout.prompts.prompt import Prompt
-from turnout.structured_output.masks import TokenMask
+from turnout.structured_output.masks import MaskFn
 
 BlockTable: TypeAlias = "array[int]"  # of int32 block ids
 NULL_REQ_INDEX = 0  # of a sequence that is not running, and of a graph's padding rows
@@ -26,7 +26,7 @@ class Sequence:
     index: int  # among the request's completions
     prompt: Prompt
     params: SamplingParams
-    max_length: int  # of the prompt and the output together
+    max_total_tokens: int  # of the prompt and the output together
     stop_token_ids: frozenset[int]
     seed: str
 
@@ -47,7 +47,7 @@ class Sequence:
     # The KV cache, kept by KVCacheManager.
     block_tables: list[BlockTable] = field(default_factory=list)  # one for each group of layers
     block_hashes: list[bytes] = field(default_factory=list)
-    num_cached_blocks: int = 0  # that have been entered in the prefix cache
+    num_blocks_in_prefix_cache: int = 0  # that have been entered in the prefix cache
     num_needed_at_refusal: int = 0  # the free blocks that it needed when it last did not fit
     num_cached_at_refusal: int = 0  # BlockPool.num_blocks_ever_cached at that time
 
@@ -60,7 +60,7 @@ class Sequence:
     # Sampling.
     rng: random.Random = field(init=False)  # its own, so that the batch cannot change its draws
     has_penalties: bool = field(init=False)
-    token_mask: TokenMask | None = None
+    mask_fn: MaskFn | None = None
     has_grammar: bool = False  # its masks can take any time, so other threads compute them
     excess_mask_seconds: float = 0.0  # by which its recent masks ran over their time budget
     paused_seconds: float = 0.0  # spent waiting for masks, up to when it last resumed
@@ -91,7 +91,7 @@ class Sequence:
         """Whether it holds blocks and a row of the device's state."""
         return self.req_index != NULL_REQ_INDEX
 
-    def assign_row(self, req_index: int) -> None:
+    def assign_req_index(self, req_index: int) -> None:
         """Gives it a row of the device's state, which still holds another sequence's values."""
         self.req_index = req_index
         self.num_blocks_on_device = 0

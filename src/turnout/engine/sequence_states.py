@@ -8,7 +8,7 @@ from turnout.layers.batch import AttentionMetadata, Batch
 from turnout.ops.attention.op import PagedSequences
 
 
-class RequestStates:
+class SequenceStates:
     """Tensors with a row for each running sequence, at its `req_index`.
 
     Row 0 is the null sequence, which padding refers to. Its length stays 0 and its block table
@@ -19,10 +19,10 @@ class RequestStates:
     """
 
     def __init__(
-        self, spec: KVCacheSpec, max_num_seqs: int, max_length: int, device: torch.device
+        self, spec: KVCacheSpec, max_num_seqs: int, max_seq_len: int, device: torch.device
     ) -> None:
         self.spec = spec
-        self.max_num_blocks = spec.num_blocks(max_length)
+        self.max_num_blocks = spec.num_blocks(max_seq_len)
         num_rows = 1 + max_num_seqs
         self.num_computed_tokens = torch.zeros(num_rows, dtype=torch.int32, device=device)
         # The sampler writes these, and the next step reads them before the host has seen them.

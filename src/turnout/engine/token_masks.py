@@ -8,10 +8,10 @@ import numpy as np
 from turnout.config.generation import BannedTokens
 from turnout.structured_output import bitmask
 from turnout.structured_output.bitmask import Bitmask
-from turnout.structured_output.masks import TokenMask
+from turnout.structured_output.masks import MaskFn
 
 
-class TokenMaskBuilder:
+class MaskFnBuilder:
     """Makes the masks of one model's sequences."""
 
     def __init__(self, banned: BannedTokens, vocab_size: int) -> None:
@@ -33,17 +33,17 @@ class TokenMaskBuilder:
         self,
         prompt_token_ids: list[int],
         allowed_token_ids: list[int] | None,
-        grammar_mask: TokenMask | None,
-    ) -> TokenMask | None:
+        grammar_mask_fn: MaskFn | None,
+    ) -> MaskFn | None:
         """Returns a sequence's mask, or None if it may take any token."""
-        mask = grammar_mask
+        mask = grammar_mask_fn
         if allowed_token_ids:
             mask = self._only_allowed(mask, allowed_token_ids)
         if self._has_bans:
             mask = self._without_banned(mask, prompt_token_ids)
         return mask
 
-    def _only_allowed(self, inner: TokenMask | None, token_ids: list[int]) -> TokenMask:
+    def _only_allowed(self, inner: MaskFn | None, token_ids: list[int]) -> MaskFn:
         @cache  # made at first use, so that a waiting request holds no mask
         def allowed() -> Bitmask:
             bits = np.zeros(bitmask.num_words(self._vocab_size), np.int32)
@@ -57,7 +57,7 @@ class TokenMaskBuilder:
 
         return mask
 
-    def _without_banned(self, inner: TokenMask | None, prompt_token_ids: list[int]) -> TokenMask:
+    def _without_banned(self, inner: MaskFn | None, prompt_token_ids: list[int]) -> MaskFn:
         """Adds the bans to a mask. They give way where the request allows no other token."""
 
         def mask(output_token_ids: list[int]) -> Bitmask:

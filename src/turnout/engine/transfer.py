@@ -7,28 +7,28 @@ import numpy as np
 from turnout.platforms.device import Device
 
 
-def upload_groups(device: Device, *groups: Any) -> list[Any]:
-    """Returns the groups with tensors in place of their arrays, without waiting for the device.
+def upload_together(device: Device, *parts: Any) -> list[Any]:
+    """Returns the parts with tensors in place of their arrays, without waiting for the device.
 
-    A group is an array, a named tuple of arrays, or None.
+    A part is an array, a named tuple of arrays, or None.
     """
     arrays = []
-    for group in groups:
-        if isinstance(group, np.ndarray):
-            arrays.append(group)
-        elif group is not None:
-            arrays += group
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            arrays.append(part)
+        elif part is not None:
+            arrays += part
     if not arrays:
-        return list(groups)
+        return list(parts)
 
     by_name = {str(number): array for number, array in enumerate(arrays)}
     tensors = iter(device.upload(by_name).values())
     uploaded: list[Any] = []
-    for group in groups:
-        if isinstance(group, np.ndarray):
+    for part in parts:
+        if isinstance(part, np.ndarray):
             uploaded.append(next(tensors))
-        elif group is not None:
-            uploaded.append(group._make(next(tensors) for _ in group))
+        elif part is not None:
+            uploaded.append(part._make(next(tensors) for _ in part))
         else:
             uploaded.append(None)
     return uploaded

@@ -21,7 +21,7 @@ from turnout.engine.kv_cache.tensors import allocate_kv_caches
 from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.model_runner import ModelRunner
 from turnout.engine.sampler import Sampler
-from turnout.engine.sequence_states import RequestStates
+from turnout.engine.sequence_states import SequenceStates
 from turnout.engine.startup.loading import find_weights, load_weights, untie_if_trained
 from turnout.engine.startup.memory import plan_memory
 from turnout.engine.startup.model_setup import GIB, Model, make_setup
@@ -110,9 +110,11 @@ class Worker:
             self.setup = run_trial(self.setup, progress, read_ahead, self._free_bytes)
         self._weight_files = files
 
-        if rank_info.launched:  # the ranks may be on several machines, with copies that differ
+        if (
+            rank_info.under_torchrun
+        ):  # the ranks may be on several machines, with copies that differ
             params = self.setup.requirements.params
-            sample = sample_checkpoint(files, params, self.setup.model.family)
+            sample = sample_checkpoint(files, params, self.setup.model_config.family)
             require_same(self.group, {"the hash of a sample of the weights": sample})
         self._fit_layouts()
 
@@ -140,17 +142,17 @@ class Worker:
     def init_kv_cache(self) -> list[KVCache]:
         """Allocates the KV cache, and returns each layer's part of it."""
         spec = self.memory.kv_cache_spec
-        block_shape = spec.block_shape(self.setup.num_kv_heads, self.setup.model.head_dim)
+        block_shape = spec.block_shape(self.setup.num_kv_heads, self.setup.model_config.head_dim)
         return allocate_kv_caches(
             spec, self.memory.num_blocks, block_shape, self.setup.dtype, self.device
         )
 
     def init_runner(self, model: Model, kv_caches: list[KVCache]) -> ModelRunner:
         """Returns a runner, with the state, the sampler and the media encoder that it needs."""
-        config = self.setup.model
+        config = self.setup.model_config
         memory = self.memory
         device = self.device
-        states = RequestStates(
+        states = SequenceStates(
             memory.kv_cache_spec, memory.max_num_seqs, memory.cache_length, device.torch
         )
         sampler = Sampler(
@@ -188,9 +190,9 @@ class Worker:
             if choice.kernel.op is ATTENTION and not choice.kernel.capturable
         ]
         max_num_seqs = self.memory.max_num_seqs
-        max_step_tokens = self.memory.kv_cache_spec.max_step_tokens
+        max_num_batched_tokens = self.memory.kv_cache_spec.max_num_batched_tokens
         shapes = decode_graph_shapes(max_num_seqs, plan.platform)
-        for shape in mixed_graph_shapes(max_step_tokens, max_num_seqs, plan.platform):
+        for shape in mixed_graph_shapes(max_num_batched_tokens, max_num_seqs, plan.platform):
             if not any(shape.num_tokens in counts for counts in uncapturable_counts):
                 shapes.append(shape)
 
@@ -227,7 +229,7 @@ class Worker:
             "PyTorch's version": torch.__version__.partition("+")[0],
             "the kind of device": setup.plan.platform.kind,
             "the precision": (setup.dtype, setup.requirements.weight_dtype),
-            "the hash of the model's config": digest(setup.model, specs),
+            "the hash of the model's config": digest(setup.model_config, specs),
         }
         require_same(self.group, values)
 

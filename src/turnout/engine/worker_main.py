@@ -31,7 +31,9 @@ def run_worker(parent: Channel, args: WorkerArgs) -> NoReturn:
     rank_info = args.rank_info
     _configure_logging(rank_info, args.log_level)
     heartbeat = WorkerHeartbeat(STARTUP_TIMEOUT)
-    if rank_info.launched:  # otherwise the parent is the driver, whose watchdog covers this rank
+    if (
+        rank_info.under_torchrun
+    ):  # otherwise the parent is the driver, whose watchdog covers this rank
         start_heartbeats(parent, lambda: heartbeat)
 
     watchdog = None
@@ -52,7 +54,7 @@ def run_worker(parent: Channel, args: WorkerArgs) -> NoReturn:
         shows_progress = rank_info.local_rank == 0
         with progress_bar(shows_progress, plain=shows_progress) as progress:
             runner = worker.start(progress)
-        if rank_info.launched:
+        if rank_info.under_torchrun:
             heartbeat = WorkerHeartbeat(args.config.distributed_timeout_seconds)
             parent.send(heartbeat)
         if shows_progress:
@@ -78,7 +80,7 @@ def _exit_reason(error: BaseException, rank_info: RankInfo, watchdog: "RankWatch
     if watchdog is not None and watchdog.reason is not None:
         return watchdog.reason
     message = str(error) or type(error).__name__
-    if rank_info.launched:  # the error names its rank, or this rank's own parent prints it
+    if rank_info.under_torchrun:  # the error names its rank, or this rank's own parent prints it
         return message
     return f"{RankProcess.here(rank_info.rank)} failed: {message}"
 

@@ -38,7 +38,7 @@ class Attention:
             },
             role="qkv",
             bias=config.qkv_bias,
-            captured=True,
+            in_decode_graph=True,
         )
 
         self.qk_norm = None
@@ -59,7 +59,7 @@ class Attention:
             norm_eps=config.rms_norm_eps if family.qk_norm else None,
             cache_block=builder.block_size,
         )
-        self.rope_and_cache = builder.op(ROPE, rope_spec, "decoder", captured=True)
+        self.rope_and_cache = builder.op(ROPE, rope_spec, "decoder", in_decode_graph=True)
 
         self.sinks = None
         if family.attention_sinks:
@@ -77,7 +77,7 @@ class Attention:
         role_prefix = "sliding " if sliding_window else ""
         self.prefill_attention = builder.op(ATTENTION, prefill_spec, f"{role_prefix}prefill")
         self.decode_attention = builder.op(
-            ATTENTION, decode_spec, f"{role_prefix}decode", captured=True, per_sequence=True
+            ATTENTION, decode_spec, f"{role_prefix}decode", in_decode_graph=True, per_sequence=True
         )
 
         self.o_proj = RowParallelLinear(
@@ -87,7 +87,7 @@ class Attention:
             output_size=config.hidden_size,
             role="attention output",
             bias=config.o_proj_bias,
-            captured=True,
+            in_decode_graph=True,
         )
 
     def __call__(
@@ -101,7 +101,7 @@ class Attention:
 
         `attn_output` is a scratch buffer of [num_tokens, num_heads, head_dim].
         """
-        metadata = batch.groups[kv_cache.group]
+        metadata = batch.attn_metadata[kv_cache.group]
         keys = kv_cache.keys
         values = kv_cache.values
 

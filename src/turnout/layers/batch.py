@@ -14,7 +14,7 @@ from turnout.ops.attention.op import PagedSequences
 class KVCache(NamedTuple):
     """One layer's paged KV cache."""
 
-    group: int  # The index in `Batch.groups`. The layers of a group share their block tables.
+    group: int  # An index into `Batch.attn_metadata`. A group's layers share their block tables.
     keys: torch.Tensor  # [num_blocks, num_kv_heads, block_size, head_dim]
     values: torch.Tensor  # shaped like `keys`
 
@@ -56,6 +56,6 @@ class Batch(NamedTuple):
 
     token_ids: torch.Tensor  # [num_tokens]
     positions: torch.Tensor  # [num_tokens], or [num_axes, num_tokens] with MRoPE
-    groups: list[AttentionMetadata]  # one for each KV cache group
+    attn_metadata: list[AttentionMetadata]  # one for each KV cache group
     media: MediaFeatures | None = None
     logits_indices: torch.Tensor | None = None  # the rows that need logits; None for all

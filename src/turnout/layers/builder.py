@@ -56,14 +56,19 @@ class Builder:
     _kernels: dict[tuple[Op[Any], Any], Function] = field(default_factory=dict)
 
     def op(
-        self, op: Op[Any], spec: Any, role: str, captured: bool = False, per_sequence: bool = False
+        self,
+        op: Op[Any],
+        spec: Any,
+        role: str,
+        in_decode_graph: bool = False,
+        per_sequence: bool = False,
     ) -> Function:
         """Records a use of an op, and returns the kernel that the plan has for it.
 
-        `role` names the use in plans. `captured` says that it runs in the decode step's CUDA graph,
+        `role` names the use in plans. `in_decode_graph` says that it runs in the decode step's CUDA graph,
         and `per_sequence` that it gets a row for each sequence instead of each token.
         """
-        self.op_uses.append(OpUse(op, spec, role, captured, per_sequence))
+        self.op_uses.append(OpUse(op, spec, role, in_decode_graph, per_sequence))
         if self.bind is None:
             return _unplanned_kernel
         if (op, spec) not in self._kernels:

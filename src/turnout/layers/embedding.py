@@ -26,7 +26,7 @@ class VocabParallelEmbedding:
             size=hidden_size,
             weight_dtype=builder.weight_dtype,
         )
-        self.kernel = builder.op(EMBEDDING, spec, "tokens", captured=True)
+        self.kernel = builder.op(EMBEDDING, spec, "tokens", in_decode_graph=True)
 
     def __call__(self, token_ids: torch.Tensor) -> torch.Tensor:
         if self.tp.size == 1:

@@ -17,7 +17,7 @@ class Linear:
     """The base of the linear layers: `activation(x @ weight.T + bias) + residual`, as one op.
 
     `weight` and `bias` come from the builder. `residual` says whether calls will pass one. `role`,
-    `captured` and `per_sequence` go to `Builder.op`.
+    `in_decode_graph` and `per_sequence` go to `Builder.op`.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class Linear:
         role: str,
         activation: str | None = None,
         residual: bool = False,
-        captured: bool = False,
+        in_decode_graph: bool = False,
         per_sequence: bool = False,
     ) -> None:
         self.weight = weight.flatten(1)
@@ -44,7 +44,7 @@ class Linear:
             activation=activation,
             residual=residual,
         )
-        self.kernel = builder.op(LINEAR, spec, role, captured, per_sequence)
+        self.kernel = builder.op(LINEAR, spec, role, in_decode_graph, per_sequence)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         output: torch.Tensor = self.kernel(x, self.weight, self.bias, residual)
@@ -69,7 +69,7 @@ class ReplicatedLinear(Linear):
         bias: bool = False,
         activation: str | None = None,
         residual: bool = False,
-        captured: bool = False,
+        in_decode_graph: bool = False,
     ) -> None:
         shape = (output_size, *input_shape)
         super().__init__(
@@ -79,7 +79,7 @@ class ReplicatedLinear(Linear):
             role=role,
             activation=activation,
             residual=residual,
-            captured=captured,
+            in_decode_graph=in_decode_graph,
         )
 
 
@@ -101,7 +101,7 @@ class ColumnParallelLinear(Linear):
         bias: bool = False,
         unbiased: Collection[str] = (),
         activation: str | None = None,
-        captured: bool = False,
+        in_decode_graph: bool = False,
         per_sequence: bool = False,
     ) -> None:
         weight_shapes: dict[str, Sequence[Dimension]] = {
@@ -120,7 +120,7 @@ class ColumnParallelLinear(Linear):
             stacked_bias,
             role=role,
             activation=activation,
-            captured=captured,
+            in_decode_graph=in_decode_graph,
             per_sequence=per_sequence,
         )
 
@@ -142,7 +142,7 @@ class RowParallelLinear(Linear):
         role: str,
         bias: bool = False,
         residual: bool = False,
-        captured: bool = False,
+        in_decode_graph: bool = False,
     ) -> None:
         tp = builder.tp
         self.tp_size = tp.size
@@ -153,7 +153,7 @@ class RowParallelLinear(Linear):
             builder.weight(f"{name}.bias", tp.on_first_rank(output_size)) if bias else None,
             role=role,
             residual=residual and tp.size == 1,
-            captured=captured,
+            in_decode_graph=in_decode_graph,
         )
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:

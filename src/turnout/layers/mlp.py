@@ -19,7 +19,7 @@ class GatedMLP:
             role="gate and up",
             bias=config.mlp_bias,
             activation="swiglu",
-            captured=True,
+            in_decode_graph=True,
         )
         self.down_proj = RowParallelLinear(
             builder,
@@ -28,7 +28,7 @@ class GatedMLP:
             output_size=config.hidden_size,
             role="down",
             bias=config.mlp_bias,
-            captured=True,
+            in_decode_graph=True,
         )
 
     def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:

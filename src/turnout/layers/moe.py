@@ -6,7 +6,8 @@ from turnout.config.model import ExpertsConfig, ModelConfig
 from turnout.layers.builder import Builder, Repackable
 from turnout.layers.linear import ReplicatedLinear
 from turnout.layers.sharding import Dimension
-from turnout.ops.mxfp4_moe.format import GROUP, Projection
+from turnout.ops.mxfp4_moe.format import GROUP as MXFP4_BLOCK_SIZE
+from turnout.ops.mxfp4_moe.format import Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 
 
@@ -30,30 +31,30 @@ class FusedMoE:
             output_size=experts.num_experts,
             role="router",
             bias=True,
-            captured=True,
+            in_decode_graph=True,
         )
 
         # The weights of an MXFP4 block share one scale, so a shard consists of whole blocks.
-        intermediate_blocks = builder.tp.shard(config.intermediate_size // GROUP)
+        intermediate_blocks = builder.tp.shard(config.intermediate_size // MXFP4_BLOCK_SIZE)
         spec = MoeSpec(
             dtype=builder.dtype,
             experts=experts.num_experts,
             top_k=experts.top_k,
             hidden=hidden_size,
-            inner=intermediate_blocks.padded_size * GROUP,
+            inner=intermediate_blocks.padded_size * MXFP4_BLOCK_SIZE,
             limit=experts.swiglu_limit,
             alpha=experts.swiglu_alpha,
         )
-        self.kernel = builder.op(MXFP4_MOE, spec, "experts", captured=True)
+        self.kernel = builder.op(MXFP4_MOE, spec, "experts", in_decode_graph=True)
 
         # The gate and up rows alternate, so one contiguous shard holds both.
-        gate_up_rows = intermediate_blocks.times(2 * GROUP)
+        gate_up_rows = intermediate_blocks.times(2 * MXFP4_BLOCK_SIZE)
         gate_up_name = f"{name}.experts.gate_up_proj"
         gate_up_proj = _mxfp4_projection(
             builder,
             gate_up_name,
             experts.num_experts,
-            input_blocks=hidden_size // GROUP,
+            input_blocks=hidden_size // MXFP4_BLOCK_SIZE,
             output_size=gate_up_rows,
             bias_size=gate_up_rows,
         )
@@ -88,7 +89,7 @@ def _mxfp4_projection(
 ) -> Projection:
     """Allocates one linear layer of every expert."""
     shape = (num_experts, output_size, input_blocks)
-    bytes_per_block = GROUP // 2
+    bytes_per_block = MXFP4_BLOCK_SIZE // 2
     return Projection(
         blocks=builder.weight(f"{name}_blocks", *shape, bytes_per_block, dtype=torch.uint8),
         scales=builder.weight(f"{name}_scales", *shape, dtype=torch.uint8),

@@ -18,11 +18,11 @@ class RMSNorm:
         *,
         role: str,
         residual: bool = False,
-        captured: bool = False,
+        in_decode_graph: bool = False,
     ) -> None:
         self.weight = builder.weight(f"{name}.weight", hidden_size)
         spec = NormSpec(dtype=builder.dtype, size=hidden_size, eps=eps, residual=residual)
-        self.kernel = builder.op(NORM, spec, role, captured)
+        self.kernel = builder.op(NORM, spec, role, in_decode_graph)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         """Returns `norm(x)`. With a residual, does `residual += x` in place and normalizes that."""

@@ -131,5 +131,5 @@ def _decoder_norm(
         config.rms_norm_eps,
         role="decoder" if residual else "first layer",
         residual=residual,
-        captured=True,
+        in_decode_graph=True,
     )

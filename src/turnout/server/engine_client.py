@@ -140,7 +140,7 @@ class EngineClient:
         match message:
             case ipc.StepOutput():
                 self._handle_step(message)
-            case ipc.RequestRefused():
+            case ipc.GrammarRefused():
                 self._fail_request(message.request_id, ApiError(400, message.reason))
             case ipc.RequestFailed():
                 self._fail_request(message.request_id, ApiError.internal(message.error_name))

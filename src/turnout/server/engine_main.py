@@ -19,7 +19,7 @@ from turnout.platforms.host import host_memory
 from turnout.process.channel import Channel, ChannelClosed
 from turnout.process.parent import connect_to_parent, kill_own_process_group, start_heartbeats
 from turnout.server import ipc
-from turnout.structured_output.masks import MaskFactory
+from turnout.structured_output.masks import MaskFnFactory
 
 if TYPE_CHECKING:
     from turnout.llm_engine import LLMEngine
@@ -32,16 +32,16 @@ class _CompiledRequest(NamedTuple):
     """A request whose grammar, if it has one, has been compiled."""
 
     request: ipc.AddRequest
-    new_mask: MaskFactory | None
+    make_mask_fn: MaskFnFactory | None
 
 
-class _RejectedRequest(NamedTuple):
+class _UncompiledRequest(NamedTuple):
     """A request whose grammar did not compile. It still counts as received."""
 
     num_completions: int
 
 
-_Input = _CompiledRequest | _RejectedRequest | ipc.AbortCompletion | ipc.Terminated
+_Input = _CompiledRequest | _UncompiledRequest | ipc.AbortCompletion | ipc.Terminated
 
 
 class _LogForwarder(logging.Handler):
@@ -138,7 +138,7 @@ class EngineServer:
             else:
                 self._input_queue.put(message)
         elif message.grammar is None:
-            self._input_queue.put(_CompiledRequest(message, new_mask=None))
+            self._input_queue.put(_CompiledRequest(message, make_mask_fn=None))
         else:
             compilation = self._compiler_threads.submit(self._compile_and_queue, message)
             self._compilations[request_id] = compilation
@@ -152,10 +152,10 @@ class EngineServer:
     def _apply_input(self, item: _Input) -> None:
         core = self.llm_engine.core
         match item:
-            case _CompiledRequest(request, new_mask):
-                core.add_request(request.request_id, request.prompt, request.params, new_mask)
+            case _CompiledRequest(request, make_mask_fn):
+                core.add_request(request.request_id, request.prompt, request.params, make_mask_fn)
                 self._num_received += request.params.n
-            case _RejectedRequest():
+            case _UncompiledRequest():
                 self._num_received += item.num_completions
             case ipc.AbortCompletion():
                 core.abort(item.request_id, item.completion_index)
@@ -181,16 +181,16 @@ class EngineServer:
     def _compile_and_queue(self, request: ipc.AddRequest) -> None:
         assert request.grammar is not None
         try:
-            new_mask = self.llm_engine.grammars.compile_spec(request.grammar)
+            make_mask_fn = self.llm_engine.grammars.compile_spec(request.grammar)
         except Exception as error:
             self._report_rejection(request.request_id, error)
-            self._input_queue.put(_RejectedRequest(request.params.n))
+            self._input_queue.put(_UncompiledRequest(request.params.n))
         else:
-            self._input_queue.put(_CompiledRequest(request, new_mask))
+            self._input_queue.put(_CompiledRequest(request, make_mask_fn))
 
     def _report_rejection(self, request_id: str, error: Exception) -> None:
         if isinstance(error, InputError):
-            self._channel.send(ipc.RequestRefused(request_id, str(error)))
+            self._channel.send(ipc.GrammarRefused(request_id, str(error)))
             return
         details = "".join(traceback.format_exception(error)).rstrip()
         self._channel.send(ipc.Log(logging.ERROR, f"a request failed\n{details}"))

@@ -94,7 +94,7 @@ class StepOutput(NamedTuple):
         return itertools.starmap(TokenEvent, self.packed_events)
 
 
-class RequestRefused(NamedTuple):
+class GrammarRefused(NamedTuple):
     """A request's grammar cannot be enforced."""
 
     request_id: str

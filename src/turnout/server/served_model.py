@@ -50,7 +50,7 @@ class ServedModel:
         self.prompts = _with_server_limits(ready.prompts, config)
         # This builds a prompt that is to be counted or truncated, and so may be too long to run.
         long_length = max(2 * self.prompts.max_length, _MIN_LONG_PROMPT_TOKENS)
-        self.long_prompts = replace(self.prompts, max_length=long_length)
+        self.long_prompt_builder = replace(self.prompts, max_length=long_length)
 
         self._grammars = StructuredOutputManager(
             self.reply_format, self.validator.vocab_size, self.validator.eos_token_ids

@@ -17,7 +17,7 @@ from turnout.structured_output.constraints import (
     answer_constraint,
     arguments_constraint,
 )
-from turnout.structured_output.masks import GrammarMask, MaskFactory, ReasoningCallsMask
+from turnout.structured_output.masks import GrammarMask, MaskFnFactory, ReasoningCallsMask
 from turnout.structured_output.token_index import SpecialTokens, TokenIndex
 
 
@@ -63,7 +63,7 @@ class StructuredOutputManager:
         framing = _locate_json(self._frame(turn, answer), answer, arguments)
         return GrammarSpec(framing, answer, arguments, cache_scope)
 
-    def compile_spec(self, spec: GrammarSpec) -> MaskFactory:
+    def compile_spec(self, spec: GrammarSpec) -> MaskFnFactory:
         """Returns a maker of a grammar's masks. What cannot be enforced raises InputError."""
         grammar = self._load_compiler().compile(spec)
         reasoning_calls = spec.framing.reasoning_calls
@@ -77,7 +77,7 @@ class StructuredOutputManager:
         params: SamplingParams,
         options: ParseOptions,
         cache_scope: bytes = b"",
-    ) -> MaskFactory | None:
+    ) -> MaskFnFactory | None:
         """Describes and compiles a reply's grammar. Returns None if the reply is free."""
         spec = self.describe(prompt_token_ids, params, options, cache_scope)
         return None if spec is None else self.compile_spec(spec)

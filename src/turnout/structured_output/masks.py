@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 # Takes a completion's tokens so far, and returns those that may come next. A mask that it has
 # returned is never changed, neither by it nor by its caller.
-TokenMask = Callable[[list[int]], Bitmask]
-MaskFactory = Callable[[], TokenMask]  # each completion needs its own
+MaskFn = Callable[[list[int]], Bitmask]
+MaskFnFactory = Callable[[], MaskFn]  # each completion needs its own
 
 _MAX_SECONDS_WITH_GIL = 0.0005
 _per_thread = threading.local()

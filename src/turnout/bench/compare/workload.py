@@ -47,7 +47,7 @@ class RoundWorkload:
         two leaves memory for the other engine.
         """
         config = setup.config
-        max_model_len = config.max_model_len or setup.model.max_length
+        max_model_len = config.max_model_len or setup.model_config.max_length
         seq_len = self._image_tokens(setup) + self.input_len + self.output_len
         if seq_len > max_model_len:
             raise ValueError(
@@ -70,7 +70,9 @@ class RoundWorkload:
         setup = llm_engine.setup
         rng = np.random.default_rng([abs(setup.config.seed), round_index])
         placeholder_ids = setup.media.placeholders
-        text_ids = np.delete(np.arange(setup.model.vocab_size), list(placeholder_ids.values()))
+        text_ids = np.delete(
+            np.arange(setup.model_config.vocab_size), list(placeholder_ids.values())
+        )
         prompts = []
         for _ in range(self.num_prompts):
             token_ids = rng.choice(text_ids, self.input_len).tolist()

@@ -63,7 +63,7 @@ class EngineBench:
         self._costs = DecoderCosts(self._setup)
 
         self._user_chose_workloads = bool(names)
-        names = names or default_names(vision=setup.model.vision is not None)
+        names = names or default_names(vision=setup.model_config.vision is not None)
         self._workloads = {
             name: workload for name, workload in make_workloads(self.size).items() if name in names
         }
@@ -85,7 +85,7 @@ class EngineBench:
 
     def run(self, progress: Progress) -> Iterator[dict[str, Any]]:
         """Runs the workloads, and yields the result of each as it ends."""
-        runner = WorkloadRunner(self.llm, SamplingParams, self._setup.model)
+        runner = WorkloadRunner(self.llm, SamplingParams, self._setup.model_config)
         for number, (name, workload) in enumerate(self._workloads.items(), 1):
             samples = []
             if name not in self._skip_reasons:
@@ -152,7 +152,7 @@ class EngineBench:
 
     def _departures(self) -> Iterator[str]:
         """Yields all that keeps the figures from being compared with those of a standard run."""
-        model = self._setup.model
+        model = self._setup.model_config
         memory = self.llm._engine.memory
         if self._ceilings_disturbed:
             yield (
@@ -187,8 +187,8 @@ def fit_settings(
 ) -> dict[str, Any]:
     """Returns the arguments of `LLM`: the user's, and the standard ones that suit the device."""
     platform = setup.plan.platform
-    settings = standard_settings(vision=setup.model.vision is not None)
-    settings["max_model_len"] = min(settings["max_model_len"], setup.model.max_length)
+    settings = standard_settings(vision=setup.model_config.vision is not None)
+    settings["max_model_len"] = min(settings["max_model_len"], setup.model_config.max_length)
     if platform.kind == "cpu" or not platform.bfloat16:
         del settings["dtype"]
     if size == "small" or platform.kind == "cpu" or "gpu_memory_utilization" in user_settings:
@@ -233,7 +233,7 @@ def why_cannot_run(workload: Workload, memory: MemoryPlan) -> str | None:
         )
 
     batch_size = workload.step.num_seqs if workload.step else 1
-    max_batch_size = min(memory.max_num_seqs, memory.kv_cache_spec.max_step_tokens)
+    max_batch_size = min(memory.max_num_seqs, memory.kv_cache_spec.max_num_batched_tokens)
     if batch_size > max_batch_size:
         return (
             f"it decodes {batch_size} sequences in one step, and the engine takes {max_batch_size}"

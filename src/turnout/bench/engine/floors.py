@@ -22,7 +22,7 @@ class DecoderCosts:
     def __init__(self, setup: ModelSetup) -> None:
         # Building the decoder once more lists its ops without those of the towers.
         builder = replace(setup.requirements, op_uses=[], params={}, repackable=[])
-        Decoder(builder, setup.model)
+        Decoder(builder, setup.model_config)
         self._use_counts = Counter(builder.op_uses)
 
     def step_cost(self, step: StepShape) -> Cost:

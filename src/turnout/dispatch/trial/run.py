@@ -146,7 +146,7 @@ class _Trial:
         """Returns one spec's missing checks, grouped by token count in ascending order."""
         # If a graph must hold an op, it may hold its other specs too, as with prefill attention.
         op_is_captured = self._plan.platform.graphs and any(
-            other.captured for other in self._plan.candidates if other.op is candidates.op
+            other.in_decode_graph for other in self._plan.candidates if other.op is candidates.op
         )
         groups: dict[int, list[Task]] = {}
         for kernel, verdict in self._unfailed_kernels(candidates).items():

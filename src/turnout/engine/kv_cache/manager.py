@@ -58,7 +58,7 @@ class KVCacheManager:
         for block in hits:
             pool.incref(block)
         seq.block_tables = block_tables
-        seq.num_cached_blocks = seq.num_blocks
+        seq.num_blocks_in_prefix_cache = seq.num_blocks
         seq.num_computed_tokens = seq.num_blocks * self.spec.block_size
         seq.num_needed_at_refusal = 0
         return True
@@ -83,11 +83,11 @@ class KVCacheManager:
         # A token that has not reached the host cannot be hashed yet.
         num_known_tokens = min(seq.num_computed_tokens, len(seq.token_ids))
         num_full_blocks = num_known_tokens // self.spec.block_size
-        for index in range(seq.num_cached_blocks, num_full_blocks):
+        for index in range(seq.num_blocks_in_prefix_cache, num_full_blocks):
             block_hash = self.block_hash(seq, index)
             for group, table in enumerate(seq.block_tables):
                 self.pool.cache_block(table[index], (group, block_hash))
-            seq.num_cached_blocks = index + 1
+            seq.num_blocks_in_prefix_cache = index + 1
 
     def free(self, seq: Sequence) -> None:
         """Frees all of a sequence's blocks. The full ones stay in the prefix cache."""

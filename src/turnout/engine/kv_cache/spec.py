@@ -24,13 +24,13 @@ class KVCacheSpec:
     """
 
     block_size: int
-    max_step_tokens: int
+    max_num_batched_tokens: int
     windows: tuple[int | None, ...]  # of each group; None for full attention
     layers: tuple[LayerLocation, ...]
 
     @classmethod
     def for_layers(
-        cls, layer_windows: tuple[int | None, ...], block_size: int, max_step_tokens: int
+        cls, layer_windows: tuple[int | None, ...], block_size: int, max_num_batched_tokens: int
     ) -> "KVCacheSpec":
         """Groups layers by their attention windows, with the full-attention groups first."""
         group_size = math.gcd(*Counter(layer_windows).values())
@@ -40,7 +40,7 @@ class KVCacheSpec:
         layers = tuple(
             LayerLocation(*divmod(by_window.index(layer), group_size)) for layer in layer_ids
         )
-        return cls(block_size, max_step_tokens, windows, layers)
+        return cls(block_size, max_num_batched_tokens, windows, layers)
 
     @property
     def num_groups(self) -> int:
@@ -73,7 +73,7 @@ class KVCacheSpec:
                 total += full_length
             else:
                 # One step's tokens and the window before them, which may begin inside a block.
-                total += min(full_length, self.num_blocks(window + self.max_step_tokens) + 1)
+                total += min(full_length, self.num_blocks(window + self.max_num_batched_tokens) + 1)
         return total
 
     def max_sequence_length(self, num_blocks: int, limit: int) -> int:

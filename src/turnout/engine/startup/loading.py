@@ -25,9 +25,9 @@ def find_weights(setup: ModelSetup) -> list[Path]:
         return []
     files = setup.files.weights()
     requirements = setup.requirements
-    rounded = loader.check_checkpoint(files, requirements.params, setup.model.family)
+    rounded = loader.check_checkpoint(files, requirements.params, setup.model_config.family)
     # In either case Turnout chose the weights' dtype from the config, expecting to lose nothing.
-    has_no_dtype = setup.config.dtype == "auto" and setup.model.dtype is None
+    has_no_dtype = setup.config.dtype == "auto" and setup.model_config.dtype is None
     if rounded and (requirements.weight_dtype or has_no_dtype):
         logger.warning(
             "%d tensors, such as %s, are rounded to %s; dtype float32 would keep them whole",
@@ -44,9 +44,9 @@ def untie_if_trained(setup: ModelSetup, files: list[Path]) -> ModelSetup:
     Merging an adapter that trained the head leaves tie_word_embeddings set. transformers then keeps
     both tensors.
     """
-    if not setup.model.tie_word_embeddings:
+    if not setup.model_config.tie_word_embeddings:
         return setup
-    if not loader.has_own_head(files, setup.requirements.params, setup.model.family):
+    if not loader.has_own_head(files, setup.requirements.params, setup.model_config.family):
         return setup
     logger.info(
         "tie_word_embeddings is set, but the checkpoint has a head of its own, which is used"
@@ -78,10 +78,10 @@ def load_weights(
         tp=replace(requirements.tp, all_reduce=group.all_reduce, gather=group.gather),
         weight_dtype=requirements.weight_dtype,
     )
-    model = build_model(builder, setup.model, setup.media)
+    model = build_model(builder, setup.model_config, setup.media)
 
     if files:
-        loader.load_checkpoint(files, builder.params, setup.model.family, progress)
+        loader.load_checkpoint(files, builder.params, setup.model_config.family, progress)
     else:
         loader.load_dummy(builder.params, device.torch, split=builder.tp.size > 1)
     builder.params.clear()  # or they would keep alive the weights that repacking replaces

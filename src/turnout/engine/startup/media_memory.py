@@ -21,19 +21,21 @@ class MediaMemory(NamedTuple):
 
 
 def plan_media_memory(
-    allowed: AllowedMedia, hidden_size: int, max_length: int, step_tokens: int, max_values: int
+    allowed: AllowedMedia, hidden_size: int, max_model_len: int, step_tokens: int, max_values: int
 ) -> MediaMemory:
     """Returns limits that fit in `max_values`, or else the smallest that are possible.
 
     The largest image is halved while that helps, unless the user has chosen its size.
     """
-    best = _memory_for(allowed, hidden_size, max_length, step_tokens)
+    best = _memory_for(allowed, hidden_size, max_model_len, step_tokens)
     if not allowed.vision or allowed.options.max_pixels:
         return best
     min_pixels = max(_MIN_PIXELS, allowed.vision.min_pixels)
     pixels = allowed.max_pixels // 2
     while best.num_values > max_values and pixels >= min_pixels:
-        smaller = _memory_for(allowed.with_max_pixels(pixels), hidden_size, max_length, step_tokens)
+        smaller = _memory_for(
+            allowed.with_max_pixels(pixels), hidden_size, max_model_len, step_tokens
+        )
         if smaller.num_values < best.num_values:
             best = smaller
         pixels //= 2
@@ -41,7 +43,7 @@ def plan_media_memory(
 
 
 def _memory_for(
-    allowed: AllowedMedia, hidden_size: int, max_length: int, step_tokens: int
+    allowed: AllowedMedia, hidden_size: int, max_model_len: int, step_tokens: int
 ) -> MediaMemory:
     if not allowed.vision and not allowed.audio:
         return MediaMemory(allowed, 0, 0, 0)
@@ -52,7 +54,7 @@ def _memory_for(
     num_levels = 1
     if allowed.vision:
         vision = allowed.vision
-        image_tokens = min(max(allowed.max_pixels // vision.token_side**2, 1), max_length)
+        image_tokens = min(max(allowed.max_pixels // vision.token_side**2, 1), max_model_len)
         activations_per_token = vision.merge_size**2 * _activations_per_row(vision.block)
         num_levels += len(vision.deepstack_blocks)
     if allowed.audio:

@@ -36,8 +36,8 @@ class MemoryPlan:
     kv_cache_spec: KVCacheSpec
     num_blocks: int  # the null block included
     max_num_seqs: int
-    max_length: int  # the user's max_model_len, or the model's
-    cache_length: int  # the longest sequence that the KV cache holds, up to max_length
+    max_model_len: int  # the user's max_model_len, or the model's
+    cache_length: int  # the longest sequence that the KV cache holds, up to max_model_len
     media: MediaMemory
     summary: str  # of how the memory is divided
     warnings: tuple[str, ...]
@@ -48,7 +48,7 @@ class _Limits(NamedTuple):
 
     budget_bytes: int  # for everything
     max_num_seqs: int
-    max_step_tokens: int
+    max_num_batched_tokens: int
 
 
 class _Estimate(NamedTuple):
@@ -67,19 +67,19 @@ def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> M
     """
     config = setup.config
     weight_bytes = setup.requirements.weight_bytes + padding_bytes
-    max_length = config.max_model_len or setup.model.max_length
-    warnings = _check_max_length(setup, max_length)
+    max_model_len = config.max_model_len or setup.model_config.max_length
+    warnings = _check_max_length(setup, max_model_len)
 
     candidates = _candidate_limits(config, setup.plan.platform, free_bytes)
-    limits = _choose_limits(setup, candidates, weight_bytes, max_length)
+    limits = _choose_limits(setup, candidates, weight_bytes, max_model_len)
     if limits != candidates[0]:
         warnings.append(
             f"memory is tight: taking {_format_bytes(limits.budget_bytes)}, with "
-            f"max_num_batched_tokens {limits.max_step_tokens} and "
+            f"max_num_batched_tokens {limits.max_num_batched_tokens} and "
             f"max_num_seqs {limits.max_num_seqs}"
         )
 
-    estimate = _estimate(setup, limits, weight_bytes, max_length)
+    estimate = _estimate(setup, limits, weight_bytes, max_model_len)
     max_pixels = estimate.media.allowed.max_pixels
     if max_pixels < setup.media.max_pixels:
         warnings.append(
@@ -87,17 +87,17 @@ def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> M
             f"not {setup.media.max_pixels}"
         )
 
-    num_blocks = _num_blocks(setup, limits, estimate, weight_bytes, max_length)
-    cache_length = estimate.kv_cache_spec.max_sequence_length(num_blocks, max_length)
+    num_blocks = _num_blocks(setup, limits, estimate, weight_bytes, max_model_len)
+    cache_length = estimate.kv_cache_spec.max_sequence_length(num_blocks, max_model_len)
     cache_size = _format_bytes(num_blocks * estimate.block_bytes)
-    if cache_length < max_length:
-        warnings.append(_short_context_warning(config, cache_length, max_length, cache_size))
+    if cache_length < max_model_len:
+        warnings.append(_short_context_warning(config, cache_length, max_model_len, cache_size))
 
     return MemoryPlan(
         kv_cache_spec=estimate.kv_cache_spec,
         num_blocks=num_blocks + 1,
         max_num_seqs=limits.max_num_seqs,
-        max_length=max_length,
+        max_model_len=max_model_len,
         cache_length=cache_length,
         media=estimate.media,
         summary=(
@@ -108,13 +108,13 @@ def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> M
     )
 
 
-def _check_max_length(setup: ModelSetup, max_length: int) -> list[str]:
+def _check_max_length(setup: ModelSetup, max_model_len: int) -> list[str]:
     """Refuses a context longer than the model's, or returns a warning if the user allows that."""
-    if max_length <= setup.model.max_length:
+    if max_model_len <= setup.model_config.max_length:
         return []
     message = (
-        f"max_model_len is {max_length}, but {setup.config.model} was made for "
-        f"{setup.model.max_length} tokens"
+        f"max_model_len is {max_model_len}, but {setup.config.model} was made for "
+        f"{setup.model_config.max_length} tokens"
     )
     if not any(switch.long_context for switch in setup.switches):
         raise ValueError(f"{message}; {LONG_CONTEXT}=1 allows it")
@@ -131,7 +131,7 @@ def _candidate_limits(config: EngineConfig, platform: Platform, free_bytes: int)
         _Limits(
             budget_bytes,
             max_num_seqs=config.max_num_seqs or default.sequences // divisor,
-            max_step_tokens=config.max_num_batched_tokens or default.tokens // divisor,
+            max_num_batched_tokens=config.max_num_batched_tokens or default.tokens // divisor,
         )
         for budget_bytes in _candidate_budgets(config, platform, free_bytes)
         for divisor in (1, 2, 4, 8)
@@ -161,17 +161,17 @@ def _candidate_budgets(config: EngineConfig, platform: Platform, free_bytes: int
 
 
 def _choose_limits(
-    setup: ModelSetup, candidates: list[_Limits], weight_bytes: int, max_length: int
+    setup: ModelSetup, candidates: list[_Limits], weight_bytes: int, max_model_len: int
 ) -> _Limits:
     """Returns the first limits that leave room for the user's context, or for a useful one.
 
     Failing that, it returns those that leave the most room.
     """
     config = setup.config
-    wanted_length = config.max_model_len or min(max_length, _USEFUL_CONTEXT_TOKENS)
+    wanted_length = config.max_model_len or min(max_model_len, _USEFUL_CONTEXT_TOKENS)
 
     def context_length(limits: _Limits) -> int:
-        estimate = _estimate(setup, limits, weight_bytes, max_length)
+        estimate = _estimate(setup, limits, weight_bytes, max_model_len)
         cache_bytes = limits.budget_bytes - weight_bytes - estimate.activation_bytes
         if config.kv_cache_memory_bytes:
             return wanted_length if cache_bytes >= config.kv_cache_memory_bytes else 0
@@ -183,10 +183,14 @@ def _choose_limits(
     return best if context_length(best) else candidates[-1]
 
 
-def _estimate(setup: ModelSetup, limits: _Limits, weight_bytes: int, max_length: int) -> _Estimate:
-    model = setup.model
+def _estimate(
+    setup: ModelSetup, limits: _Limits, weight_bytes: int, max_model_len: int
+) -> _Estimate:
+    model = setup.model_config
     itemsize = setup.dtype.itemsize
-    spec = KVCacheSpec.for_layers(model.windows, setup.config.block_size, limits.max_step_tokens)
+    spec = KVCacheSpec.for_layers(
+        model.windows, setup.config.block_size, limits.max_num_batched_tokens
+    )
     layer_block_values = 2 * math.prod(spec.block_shape(setup.num_kv_heads, model.head_dim))
     block_bytes = spec.layers_per_group * layer_block_values * itemsize
     decoder_bytes = _decoder_activation_bytes(setup, limits)
@@ -198,8 +202,8 @@ def _estimate(setup: ModelSetup, limits: _Limits, weight_bytes: int, max_length:
     media = plan_media_memory(
         setup.media,
         model.hidden_size,
-        max_length,
-        limits.max_step_tokens,
+        max_model_len,
+        limits.max_num_batched_tokens,
         max_values=int(media_budget / bytes_per_value),
     )
     media_bytes = int(media.num_values * bytes_per_value)
@@ -208,14 +212,14 @@ def _estimate(setup: ModelSetup, limits: _Limits, weight_bytes: int, max_length:
 
 def _decoder_activation_bytes(setup: ModelSetup, limits: _Limits) -> int:
     """Estimates the memory that the largest step takes in one layer and in the sampler."""
-    model = setup.model
+    model = setup.model_config
     attention_values = (3 * model.num_heads + 2 * model.num_kv_heads) * model.head_dim
     if model.experts:
         mlp_values = model.experts.top_k * (model.intermediate_size + 2 * model.hidden_size)
     else:
         mlp_values = 3 * model.intermediate_size
     values_per_token = 4 * model.hidden_size + attention_values + mlp_values
-    layer_bytes = limits.max_step_tokens * values_per_token * setup.dtype.itemsize
+    layer_bytes = limits.max_num_batched_tokens * values_per_token * setup.dtype.itemsize
 
     # A prompt's logits need about half the memory of sampled ones.
     num_prompt_rows = prompt_logprobs_batch_size(limits.max_num_seqs) // 2
@@ -224,7 +228,7 @@ def _decoder_activation_bytes(setup: ModelSetup, limits: _Limits) -> int:
 
 
 def _num_blocks(
-    setup: ModelSetup, limits: _Limits, estimate: _Estimate, weight_bytes: int, max_length: int
+    setup: ModelSetup, limits: _Limits, estimate: _Estimate, weight_bytes: int, max_model_len: int
 ) -> int:
     """Returns the KV cache's usable blocks, or raises ValueError if not even one fits."""
     config = setup.config
@@ -250,7 +254,7 @@ def _num_blocks(
 
     num_blocks = cache_bytes // estimate.block_bytes
     if config.kv_cache_memory_bytes is None:
-        full_context_blocks = spec.peak_blocks(max_length)
+        full_context_blocks = spec.peak_blocks(max_model_len)
         num_blocks = min(num_blocks, limits.max_num_seqs * full_context_blocks)
         if setup.plan.platform.kind == "cpu":
             cpu_blocks = max(_CPU_CACHE_BYTES // estimate.block_bytes, full_context_blocks)
@@ -259,15 +263,15 @@ def _num_blocks(
 
 
 def _short_context_warning(
-    config: EngineConfig, cache_length: int, max_length: int, cache_size: str
+    config: EngineConfig, cache_length: int, max_model_len: int, cache_size: str
 ) -> str:
     if config.max_model_len:
         return (
-            f"max_model_len is {max_length}, but the KV cache holds {cache_length} tokens: "
+            f"max_model_len is {max_model_len}, but the KV cache holds {cache_length} tokens: "
             "longer requests will be refused"
         )
     return (
-        f"the context is limited to {cache_length} of {max_length} tokens, which is what a KV "
+        f"the context is limited to {cache_length} of {max_model_len} tokens, which is what a KV "
         f"cache of {cache_size} holds"
     )
 

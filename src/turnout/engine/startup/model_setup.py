@@ -55,7 +55,7 @@ class ModelSetup:
 
     config: EngineConfig
     files: ModelFiles
-    model: ModelConfig
+    model_config: ModelConfig
     media: AllowedMedia
     requirements: Builder  # the model's ops and weights, listed on the meta device
     switches: list[Switch]
@@ -73,7 +73,7 @@ class ModelSetup:
     @property
     def num_kv_heads(self) -> int:
         """The KV heads of this rank."""
-        return self.requirements.tp.heads(self.model).kv.padded_size
+        return self.requirements.tp.heads(self.model_config).kv.padded_size
 
     @property
     def padding(self) -> dict[Layout, int]:
@@ -91,10 +91,10 @@ class ModelSetup:
 
     def with_untied_head(self) -> "ModelSetup":
         """Returns the setup with an LM head of its own, which takes more memory."""
-        model = replace(self.model, tie_word_embeddings=False)
+        model = replace(self.model_config, tie_word_embeddings=False)
         requirements = replace(self.requirements, op_uses=[], params={}, repackable=[])
         build_model(requirements, model, self.media)
-        return replace(self, model=model, requirements=requirements)
+        return replace(self, model_config=model, requirements=requirements)
 
     def synced(self, group: Group, device: Device) -> "ModelSetup":
         """Returns the setup with a plan whose kernels every rank can run, and has loaded."""
@@ -162,7 +162,7 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
     requirements = setup.requirements
     model = {
         "name": setup.config.model,
-        "architecture": setup.model.architecture,
+        "architecture": setup.model_config.architecture,
         "dtype": value_as_json(requirements.dtype),
         "weight_dtype": value_as_json(requirements.weight_dtype or requirements.dtype),
         "weight_bytes": requirements.weight_bytes + sum(setup.padding.values()),

@@ -110,7 +110,7 @@ def candidates_for(request: PlanRequest) -> Candidates:
         platform = replace(platform, processors=torch.get_num_threads())
     max_batch = MaxBatch(tokens=_max_tried_tokens(request, platform))
     overrides = read_overrides(request.kernels, catalog, read_switches())
-    op_use = OpUse(request.op, request.spec, "turnout.ops", captured=True)
+    op_use = OpUse(request.op, request.spec, "turnout.ops", in_decode_graph=True)
     (candidates,) = find_candidates([op_use], platform, catalog, overrides, max_batch)
     return candidates
 

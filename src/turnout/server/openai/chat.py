@@ -51,7 +51,7 @@ def translate_chat(
     if request.truncate_prompt_tokens is None:
         prompt = chat_prompt(model, model.prompts, request, downloads)
     else:
-        prompt = chat_prompt(model, model.long_prompts, request, downloads)
+        prompt = chat_prompt(model, model.long_prompt_builder, request, downloads)
         # The template writes the start token that the tokenizer would add to a text.
         added_tokens = AddedTokens(before=model.added_tokens.before)
         prompt = model.truncate(prompt, request.truncate_prompt_tokens, params, added_tokens)

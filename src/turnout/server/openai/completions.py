@@ -63,7 +63,7 @@ def _build_prompts(
 ) -> Iterator[Prompt]:
     """Yields the prompts one at a time, so that none is tokenized after one has been refused."""
     truncate_to = request.truncate_prompt_tokens
-    builder = model.prompts if truncate_to is None else model.long_prompts
+    builder = model.prompts if truncate_to is None else model.long_prompt_builder
     for index, source in enumerate(request.prompts):
         try:
             prompt = _build_prompt(builder, source, request.add_special_tokens)

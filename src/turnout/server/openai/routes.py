@@ -70,7 +70,7 @@ class OpenAIRoutes:
         if isinstance(content, dict) and content.get("messages") is not None:
             return await self._tokenize_chat(context, content)
         request = await self._validate(context, protocol.TokenizeCompletionRequest, content)
-        builder = self._model.long_prompts
+        builder = self._model.long_prompt_builder
         encode = partial(builder.encode, request.prompt, request.add_special_tokens)
         token_ids = await self._preprocessor.run(context, encode)
         return self._tokenize_response(token_ids, request.return_token_strs)
@@ -81,7 +81,9 @@ class OpenAIRoutes:
         request = await self._validate(context, protocol.DetokenizeRequest, content)
         model = self._model
         token_ids = request.tokens
-        validation.integer("the number of tokens", len(token_ids), 0, model.long_prompts.max_length)
+        validation.integer(
+            "the number of tokens", len(token_ids), 0, model.long_prompt_builder.max_length
+        )
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             validation.integer("each of tokens", token_id, 0, model.validator.vocab_size - 1)
         text = await self._preprocessor.run(context, partial(model.tokenizer.decode, token_ids))
@@ -118,7 +120,7 @@ class OpenAIRoutes:
 
     async def _tokenize_chat(self, context: RequestContext, content: Json) -> Response:
         request = await self._validate(context, protocol.TokenizeChatRequest, content)
-        build = partial(chat_prompt, self._model, self._model.long_prompts, request)
+        build = partial(chat_prompt, self._model, self._model.long_prompt_builder, request)
         prompt = await self._preprocessor.run_with_media(context, media_urls(request), build)
         return self._tokenize_response(prompt.token_ids, request.return_token_strs)
 
