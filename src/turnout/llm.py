@@ -149,7 +149,10 @@ class LLM:
         return sampling_params
 
     def _final_params(self, params: SamplingParams) -> SamplingParams:
-        """Returns a checked copy, with the model's stop strings unless it says how to end."""
+        """Returns a checked copy of `params`, with the model's default stop strings.
+
+        A request gets none if it has its own, has a grammar or does not detokenize.
+        """
         if params.stop or params.structured_outputs or not params.detokenize:
             return params.clone()
         return replace(params, stop=self._engine.generation.sampling_defaults.get("stop"))

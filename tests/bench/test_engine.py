@@ -98,7 +98,7 @@ def test_the_standard_prompts_and_arithmetic_stay_as_the_published_figures_had_t
 ):
     llm = Recorder()
     monkeypatch.setattr(runner, "perf_counter", lambda: llm.now)
-    calls = WorkloadRunner(llm, dict, setup_for(published("qwen3-8b")).model)
+    calls = WorkloadRunner(llm, dict, setup_for(published("qwen3-8b")).model_config)
     samples = [calls.run(STANDARD[name]) for name in default_names(vision=False)]
     [mixed] = STANDARD["mixed"].calls
     throughput = sum(mixed.output_lens) / (1 + 0.002 * (max(mixed.output_lens) - 1))
@@ -113,7 +113,7 @@ def test_the_flag_offers_every_workload(size):
 
 def test_a_reply_that_ends_early_gives_no_figure(tiny):
     with pytest.raises(RuntimeError, match="2 of 2 replies ended early"):
-        WorkloadRunner(Recorder(missing=1), dict, setup_for(tiny("qwen3")).model).time_call(
+        WorkloadRunner(Recorder(missing=1), dict, setup_for(tiny("qwen3")).model_config).time_call(
             GenerateCall.uniform(2, 4, 4)
         )
 
@@ -122,7 +122,7 @@ def test_prompts_hold_no_placeholder_and_nothing_beyond_the_vocabulary(tiny):
     omni = setup_for(tiny("qwen2_5_omni"))
     assert len(omni.media.placeholders) == 3
     text_ids = set(range(72, 288)) - set(omni.media.placeholders.values())
-    assert set(prompt_tokens(omni.model)) == text_ids
+    assert set(prompt_tokens(omni.model_config)) == text_ids
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ class CheckingRunner:
     def execute_model(self, inputs):
         assert inputs.num_tokens <= self.spec.max_num_batched_tokens
         self.states.update(StateUpdates(*map(torch.from_numpy, inputs.updates)))
-        batch = self.states.make_batch(InputBuffers(*map(torch.from_numpy, inputs.buffers)), None)
+        batch = self.states.advance_and_make_batch(
+            InputBuffers(*map(torch.from_numpy, inputs.buffers)), None
+        )
         token_ids = batch.token_ids.tolist()
         for group, metadata in enumerate(batch.attn_metadata):
             prefixes = self._attend(group, metadata, token_ids)

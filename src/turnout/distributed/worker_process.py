@@ -1,6 +1,6 @@
-"""Starts and supervises the processes of the workers, which are the ranks other than 0.
+"""Starts and supervises the worker processes, which run the ranks other than 0.
 
-A worker is always a child process, even under torchrun, so that a parent can end it if it hangs.
+Each is always a child process, even under torchrun, so that a parent can end it if it hangs.
 """
 
 import contextlib

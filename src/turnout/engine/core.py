@@ -51,8 +51,9 @@ class EngineCore:
     def step(self) -> list[TokenEvent]:
         """Runs one step, and returns the events that are ready.
 
-        With overlap, those are the events of the step before: this step is launched before the host
-        waits for that one, so the device never waits for the host.
+        With overlap (the setting `async_scheduling`), those are the events of the step before. This
+        step is launched before the host waits for that one, so the device does not wait for the
+        host, unless token masks take longer than the forward pass.
         """
         self._resume_paused()
         chunks = self.scheduler.schedule()
@@ -74,10 +75,10 @@ class EngineCore:
             sampling = sampling.with_masks(masks)
 
         launched = InFlightStep(chunks, self.runner.sample_tokens(sampling), late_seqs)
-        events += self._finish_in_flight_step()
+        events += self._finish_in_flight_step()  # the step before, unless the masks needed it
         self._in_flight = launched
         if not self.overlap:
-            events += self._finish_in_flight_step()
+            events += self._finish_in_flight_step()  # this step
         return events
 
     def add_request(
@@ -89,7 +90,7 @@ class EngineCore:
     ) -> None:
         """Queues a sequence for each of a request's completions, or raises InputError.
 
-        `make_mask_fn` makes the masks of the request's compiled grammar, if it has one.
+        `make_mask_fn` comes from the request's compiled grammar, if it has one.
         """
         validator = self.validator
         validator.check(prompt, params)

@@ -12,6 +12,7 @@ import torch
 from turnout.dispatch.candidates import MAX_GRAPH_TOKENS
 from turnout.engine.inputs import InputBuffers, Int32s, StepInputs, padding_buffers
 from turnout.layers.batch import MediaFeatures
+from turnout.ops.launch import ceil_div
 from turnout.platforms.device import Device, Graph
 from turnout.platforms.platform import Platform
 
@@ -35,6 +36,7 @@ class GraphShape(NamedTuple):
             return False
         if self.num_prefills == 0:
             return len(inputs.prefill_seq_lens) == 0 and not inputs.placeholders
+        # One prefill must stay free, to span the padding tokens at the end.
         return len(inputs.prefill_seq_lens) < self.num_prefills
 
 
@@ -56,7 +58,7 @@ def mixed_graph_shapes(
     if not platform.asynchronous:
         return []
     sizes = [16, *range(32, 128, 32), *range(128, MAX_GRAPH_TOKENS, 64)]
-    # The graphs' memory lies idle during a large step, so they take an eighth of its tokens.
+    # Eager steps cannot reuse the graphs' memory, so graphs stop at an eighth of the token budget.
     largest = min(max(max_num_batched_tokens // 8, 16), max_num_batched_tokens, MAX_GRAPH_TOKENS)
     return [
         GraphShape(size, min(size, max_num_seqs), _MIXED_GRAPH_PREFILLS)
@@ -88,9 +90,8 @@ class GraphRunner:
         end = 0
         for array in padding:
             self._regions.append((slice(end, end + array.size), array.shape))
-            end += array.size + -array.size % _ALIGNMENT
-        self._padding = np.zeros(end, np.int32)
-        self._padding = self.pad(padding)
+            end += ceil_div(array.size, _ALIGNMENT) * _ALIGNMENT
+        self._padding = self._overlay(np.zeros(end, np.int32), padding)
         self._storage = torch.tensor(self._padding, device=device.torch)
 
     def capture(self, forward: Forward, memory_of: Graph | None) -> Graph:
@@ -111,11 +112,7 @@ class GraphRunner:
 
     def pad(self, buffers: InputBuffers[Int32s]) -> Int32s:
         """Returns a step's buffers laid over the padding, as one array."""
-        padded = self._padding.copy()
-        for array, (region, shape) in zip(buffers, self._regions, strict=True):
-            if array.size:
-                padded[region].reshape(shape)[..., : array.shape[-1]] = array
-        return padded
+        return self._overlay(self._padding.copy(), buffers)
 
     def replay(self, padded: torch.Tensor, media: MediaFeatures | None) -> torch.Tensor:
         """Runs a step that `pad` has laid out. Returns every token's hidden state, padding too."""
@@ -124,3 +121,10 @@ class GraphRunner:
             self._media.copy_from(media)
         self._graph.replay()
         return self._outputs["hidden_states"]
+
+    def _overlay(self, flat: Int32s, buffers: InputBuffers[Int32s]) -> Int32s:
+        """Writes each buffer at the start of its region of `flat`, and returns `flat`."""
+        for array, (region, shape) in zip(buffers, self._regions, strict=True):
+            if array.size:
+                flat[region].reshape(shape)[..., : array.shape[-1]] = array
+        return flat

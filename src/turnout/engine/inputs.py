@@ -1,8 +1,8 @@
 """Turns scheduled chunks into the arrays that the host sends to the device for one step.
 
 Block tables, lengths and last tokens stay on the device (see `request_states.py`), so these arrays
-hold only the step's own tokens and what has changed. They refer to no sequence, and so eager steps,
-CUDA graphs and the other tensor-parallel ranks all take the same ones.
+hold only the step's own tokens and what has changed. They hold no `Sequence` objects, and so
+eager steps, CUDA graphs and the other tensor-parallel ranks all take the same ones.
 """
 
 import itertools
@@ -24,7 +24,15 @@ class InputBuffers(NamedTuple, Generic[Array]):
     """The inputs of a forward pass, all int32. `padding_buffers` gives their shapes and padding.
 
     The decodes' tokens come first, then the prefills'. Prefill attention is given all the tokens,
-    and skips the decodes' as one leading sequence of padding.
+    and skips the decodes' as one leading sequence of padding. With decodes of the sequences 4 and
+    7, and a prefill of three tokens of sequence 2:
+
+        token_req_indices    [4, 7, 2, 2, 2]
+        token_offsets        [0, 0, 0, 1, 2]
+        decode_req_indices   [4, 7]
+        prefill_req_indices  [0, 2]     the null sequence comes first,
+        prefill_cu_seqlens   [0, 2, 5]  and spans the decodes' tokens,
+        prefill_query_lens   [0, 3]     but gains no length from them
     """
 
     token_ids: Array
@@ -87,14 +95,16 @@ class StepInputs(NamedTuple):
 
 
 def prepare_inputs(chunks: list[ScheduledChunk], num_mrope_axes: int) -> StepInputs:
-    """Returns a step's inputs, and notes in each sequence what the device will then hold."""
+    """Returns a step's inputs. Call it once a step: it marks the state updates as sent."""
     query_lens = [chunk.stop - chunk.start for chunk in chunks]
     seq_lens = [chunk.stop for chunk in chunks]
     req_indices = [chunk.seq.req_index for chunk in chunks]
     cu_seqlens = [0, *itertools.accumulate(query_lens)]
     num_tokens = cu_seqlens[-1]
     num_decodes = query_lens.count(1)
-    leading_padding = [0] if num_decodes < len(chunks) else []  # the null sequence, of length 0
+    has_prefills = num_decodes < len(chunks)
+    null_req_index = [NULL_REQ_INDEX] if has_prefills else []
+    null_length = [0] if has_prefills else []
 
     token_ids: list[int] = []
     logits_indices: list[int] = []
@@ -113,9 +123,9 @@ def prepare_inputs(chunks: list[ScheduledChunk], num_mrope_axes: int) -> StepInp
         position_shifts=_position_shifts(chunks, cu_seqlens, num_mrope_axes),
         decode_req_indices=_int32s(req_indices[:num_decodes]),
         decode_query_lens=np.ones(num_decodes, np.int32),
-        prefill_req_indices=_int32s(leading_padding + req_indices[num_decodes:]),
-        prefill_query_lens=_int32s(leading_padding + query_lens[num_decodes:]),
-        prefill_cu_seqlens=_int32s([0, *cu_seqlens[num_decodes:]] if leading_padding else [0]),
+        prefill_req_indices=_int32s(null_req_index + req_indices[num_decodes:]),
+        prefill_query_lens=_int32s(null_length + query_lens[num_decodes:]),
+        prefill_cu_seqlens=_int32s([0, *cu_seqlens[num_decodes:]] if has_prefills else [0]),
     )
     return StepInputs(
         buffers=buffers,
@@ -123,7 +133,7 @@ def prepare_inputs(chunks: list[ScheduledChunk], num_mrope_axes: int) -> StepInp
         logits_indices=_int32s(logits_indices),
         placeholders=_placeholders(chunks, cu_seqlens),
         decode_seq_lens=_int32s(seq_lens[:num_decodes]),
-        prefill_seq_lens=_int32s(leading_padding + seq_lens[num_decodes:]),
+        prefill_seq_lens=_int32s(null_length + seq_lens[num_decodes:]),
     )
 
 

@@ -15,17 +15,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Literal
 from weakref import WeakValueDictionary
 
 from turnout.engine.sequence import Sequence
 from turnout.platforms.host import usable_cores
 from turnout.structured_output.bitmask import Bitmask
 
-MASK_TIMEOUT_SECONDS = 0.01  # for which a step waits for the next mask
+MASK_TIMEOUT_SECONDS = 0.01  # A step waits this long for the next mask.
 # A mask's time budget. What it takes beyond that adds to its sequence's excess, and what it saves
 # lowers the excess.
 _BUDGET_SECONDS = 0.001
-_SLOW_EXCESS_SECONDS = 0.02  # from which a sequence is slow
+_SLOW_EXCESS_SECONDS = 0.02  # A sequence with this much excess is slow.
 _MAX_EXCESS_SECONDS = 2 * _SLOW_EXCESS_SECONDS
 _VERY_SLOW_SECONDS = 0.05  # a mask cannot be interrupted, so such masks have threads of their own
 
@@ -131,8 +132,8 @@ class MaskThreads:
         num_threads = 1
         num_queued = len(jobs) - 1
         while num_threads:
-            with suppress(Empty):
-                thread_ended.get(timeout=MASK_TIMEOUT_SECONDS)
+            has_ended = _receives(thread_ended, MASK_TIMEOUT_SECONDS)
+            if has_ended:
                 num_threads -= 1
                 continue
             is_stalled = len(queue) >= num_queued
@@ -169,6 +170,15 @@ class MaskThreads:
         return job.result
 
 
+def _receives(queue: SimpleQueue[None], timeout: float) -> bool:
+    """Takes an item from a queue, and returns whether one came in time."""
+    try:
+        queue.get(timeout=timeout)
+    except Empty:
+        return False
+    return True
+
+
 @dataclass(eq=False)
 class RequestQueue:
     """The slow masks that one request's completions wait for.
@@ -179,7 +189,7 @@ class RequestQueue:
     jobs: deque[Callable[[], float]] = field(default_factory=deque)  # each returns its CPU seconds
     is_running: bool = False
     total_seconds: float = 0.0
-    is_very_slow: bool = False  # going by its latest mask
+    lane: Literal["slow", "very slow"] = "slow"  # Its latest mask decides which threads it gets.
 
 
 class SlowMaskPool:
@@ -191,7 +201,7 @@ class SlowMaskPool:
 
     def __init__(self, num_threads: int) -> None:
         self._executor = ThreadPoolExecutor(2 * num_threads, "slow-mask")
-        self._free_threads = {False: num_threads, True: num_threads}  # by `is_very_slow`
+        self._free_threads = {"slow": num_threads, "very slow": num_threads}
         self._queues: WeakValueDictionary[str, RequestQueue] = WeakValueDictionary()
         self._waiting: set[RequestQueue] = set()
         self._lock = threading.Lock()
@@ -208,9 +218,9 @@ class SlowMaskPool:
 
     def _start_jobs(self) -> None:
         for queue in sorted(self._waiting, key=lambda queue: queue.total_seconds):
-            if queue.is_running or not self._free_threads[queue.is_very_slow]:
+            if queue.is_running or not self._free_threads[queue.lane]:
                 continue
-            self._free_threads[queue.is_very_slow] -= 1
+            self._free_threads[queue.lane] -= 1
             queue.is_running = True
             self._executor.submit(self._run, queue, queue.jobs.popleft())
             if not queue.jobs:
@@ -219,8 +229,8 @@ class SlowMaskPool:
     def _run(self, queue: RequestQueue, job: Callable[[], float]) -> None:
         seconds = job()
         with self._lock:
-            self._free_threads[queue.is_very_slow] += 1
+            self._free_threads[queue.lane] += 1
             queue.is_running = False
             queue.total_seconds += seconds
-            queue.is_very_slow = seconds >= _VERY_SLOW_SECONDS
+            queue.lane = "very slow" if seconds >= _VERY_SLOW_SECONDS else "slow"
             self._start_jobs()

@@ -79,7 +79,7 @@ class ModelRunner:
         def forward(
             inputs: InputBuffers[torch.Tensor], media: MediaFeatures | None
         ) -> torch.Tensor:
-            batch = states.make_batch(inputs, max_seq_len=None)
+            batch = states.advance_and_make_batch(inputs, max_seq_len=None)
             return model(batch._replace(media=media), kv_caches)
 
         # The largest goes first, and the others fit in the memory that it took.
@@ -138,7 +138,7 @@ class ModelRunner:
         if updates is not None:
             self.states.update(updates)
         max_seq_len = max(inputs.decode_seq_lens.tolist() + inputs.prefill_seq_lens.tolist())
-        batch = _with_host_lengths(self.states.make_batch(buffers, max_seq_len), inputs)
+        batch = _with_host_lengths(self.states.advance_and_make_batch(buffers, max_seq_len), inputs)
         batch = batch._replace(media=media, logits_indices=logits_indices)
         return self.model(batch, self.kv_caches)
 

@@ -18,8 +18,8 @@ from turnout.structured_output.bitmask import Bitmask
 
 HostArray: TypeAlias = NDArray[Any]
 
-# A token's count is one number: its lowest bit says that the prompt has the token, and the others
-# count it in the output.
+# The penalties keep one number for each token of each sequence:
+#     OUTPUT_COUNT_UNIT * (its count in the output) + (IN_PROMPT if the prompt has it)
 IN_PROMPT = 1
 OUTPUT_COUNT_UNIT = 2
 
@@ -105,7 +105,7 @@ class SamplingMetadata(NamedTuple):
 
 
 def prepare_sampling(chunks: list[ScheduledChunk], vocab_size: int) -> SamplingMetadata:
-    """Returns a step's sampling metadata, and takes one draw from each sampled sequence's RNG."""
+    """Returns a step's sampling metadata. Call it once a step: it draws from the RNGs."""
     seqs = []
     hidden_indices = []
     prompt_hidden_indices: list[int] = []

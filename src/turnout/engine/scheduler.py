@@ -10,7 +10,8 @@ from typing import NamedTuple
 from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.sequence import NULL_REQ_INDEX, Sequence
 
-LONG_PAUSE_SECONDS = 1.0  # in all, after which a paused sequence is preempted for waiting ones
+# The total paused time after which a sequence gives up its blocks to waiting ones.
+LONG_PAUSE_SECONDS = 1.0
 
 
 class ScheduledChunk(NamedTuple):
@@ -20,9 +21,7 @@ class ScheduledChunk(NamedTuple):
     start: int
     stop: int
     do_sample: bool  # the last token's logits give the sequence's next token
-    prompt_logprob_positions: (
-        range  # the prompt tokens that get their log-probabilities from this chunk
-    )
+    prompt_logprob_positions: range  # the prompt tokens that this chunk's logits score
 
     @property
     def num_logits(self) -> int:
@@ -54,6 +53,7 @@ class Scheduler:
     def __init__(self, kv_cache: KVCacheManager, max_num_seqs: int) -> None:
         self.kv_cache = kv_cache
         self.max_num_seqs = max_num_seqs
+        self.max_num_batched_tokens = kv_cache.spec.max_num_batched_tokens
         self.reset()
 
     def reset(self) -> None:
@@ -78,7 +78,7 @@ class Scheduler:
         """Returns the next step's chunks: the decodes, and then the prefills."""
         self._free_finished()
         chunks = []
-        token_budget = self.kv_cache.spec.max_num_batched_tokens
+        token_budget = self.max_num_batched_tokens
         preempted = False
 
         # Running sequences come first.
@@ -95,8 +95,8 @@ class Scheduler:
             token_budget -= num_new_tokens
             index += 1
 
-        # Then waiting ones are admitted, unless memory has just run out. The preempted sequence
-        # leads the queue, and its newest token may still be on the device.
+        # Then waiting ones are admitted, but not in a step that has preempted. The victim now leads
+        # the queue, and readmitting it needs its newest token, which may still be on the device.
         while token_budget and self.waiting and not preempted:
             seq = self.waiting.peek()
             admitted = self._admit(seq)
@@ -112,7 +112,8 @@ class Scheduler:
             chunks.append(self._advance(seq, num_new_tokens))
             token_budget -= num_new_tokens
 
-        # Any chunk of one token counts as a decode. The longest lead, so attention ends evenly.
+        # Any chunk of one token counts as a decode. The longest contexts go first, so that none is
+        # left running alone at the end of the attention kernel.
         decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
         prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
         decodes.sort(key=lambda chunk: chunk.stop, reverse=True)
@@ -190,6 +191,7 @@ class Scheduler:
         is_last_chunk = stop == seq.num_tokens
         do_sample = is_last_chunk and seq.num_tokens < seq.max_total_tokens
         if do_sample:
+            # A place for the token being sampled, as with vLLM's num_output_placeholders.
             seq.num_tokens += 1
         seq.is_fully_scheduled = is_last_chunk and seq.num_tokens == seq.max_total_tokens
         return ScheduledChunk(seq, start, stop, do_sample, prompt_logprob_positions)

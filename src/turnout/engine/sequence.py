@@ -11,7 +11,7 @@ from turnout.prompts.prompt import Prompt
 from turnout.structured_output.masks import MaskFn
 
 BlockTable: TypeAlias = "array[int]"  # of int32 block ids
-NULL_REQ_INDEX = 0  # of a sequence that is not running, and of a graph's padding rows
+NULL_REQ_INDEX = 0  # It marks a sequence that is not running, and a graph's padding.
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -23,47 +23,48 @@ class Sequence:
     """
 
     request_id: str
-    index: int  # among the request's completions
+    index: int  # Which of the request's completions this is.
     prompt: Prompt
     params: SamplingParams
-    max_total_tokens: int  # of the prompt and the output together
+    max_total_tokens: int  # The limit on the prompt and the output together.
     stop_token_ids: frozenset[int]
     seed: str
 
     # Progress.
-    token_ids: list[int] = field(init=False)  # the prompt, and the output that has reached the host
+    token_ids: list[int] = field(init=False)  # The prompt, and the output that the host has.
     num_prompt_tokens: int = field(init=False)
-    num_tokens: int = field(init=False)  # `token_ids`, and a token that is being sampled
-    num_computed_tokens: int = 0  # whose keys and values are cached, or will be by the next step
-    is_fully_scheduled: bool = False  # its last step has been scheduled
+    num_tokens: int = field(init=False)  # len(token_ids), plus one if a token is being sampled.
+    num_computed_tokens: int = 0  # Tokens in the KV cache, counting those of a step in flight.
+    is_fully_scheduled: bool = False  # Its last step has been scheduled.
     is_finished: bool = False
 
     # What the request's first event reports.
-    pending_prompt_logprobs: range = range(0)  # the prompt tokens that are still to be scheduled
+    pending_prompt_logprobs: range = range(0)  # Prompt positions that have yet to be scored.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    num_cached_tokens: int | None = None  # that the prefix cache had at its first admission
-    scheduled_at: float = 0.0  # that admission, by time.monotonic
+    num_cached_tokens: int | None = None  # Prefix-cache hits at its first admission.
+    scheduled_at: float = 0.0  # The time.monotonic() of its first admission.
 
     # The KV cache, kept by KVCacheManager.
-    block_tables: list[BlockTable] = field(default_factory=list)  # one for each group of layers
+    block_tables: list[BlockTable] = field(default_factory=list)  # One for each group of layers.
     block_hashes: list[bytes] = field(default_factory=list)
-    num_blocks_in_prefix_cache: int = 0  # that have been entered in the prefix cache
-    num_needed_at_refusal: int = 0  # the free blocks that it needed when it last did not fit
-    num_cached_at_refusal: int = 0  # BlockPool.num_blocks_ever_cached at that time
+    num_blocks_in_prefix_cache: int = 0  # Its leading blocks that other sequences can find.
+    num_needed_at_refusal: int = 0  # The free blocks that it needed when it last did not fit.
+    num_cached_at_refusal: int = 0  # BlockPool.num_blocks_ever_cached at that time.
 
-    # Its row of the device's per-sequence state, and what the host has written to that row.
+    # Its index in the device's SequenceStates, and what the host has written there. The name is
+    # vLLM's, where each completion is a request of its own.
     req_index: int = NULL_REQ_INDEX
     num_blocks_on_device: int = 0
     num_computed_on_device: int | None = None
     has_token_counts_on_device: bool = False
 
     # Sampling.
-    rng: random.Random = field(init=False)  # its own, so that the batch cannot change its draws
+    rng: random.Random = field(init=False)  # Its own, so that the batch cannot change its draws.
     has_penalties: bool = field(init=False)
-    mask_fn: MaskFn | None = None
-    has_grammar: bool = False  # its masks can take any time, so other threads compute them
-    excess_mask_seconds: float = 0.0  # by which its recent masks ran over their time budget
-    paused_seconds: float = 0.0  # spent waiting for masks, up to when it last resumed
+    mask_fn: MaskFn | None = None  # Gives the tokens that may come next.
+    has_grammar: bool = False  # Its masks can take any time, so other threads compute them.
+    excess_mask_seconds: float = 0.0  # How far its recent masks ran over their time budget.
+    paused_seconds: float = 0.0  # The total length of its pauses that have ended.
 
     def __post_init__(self) -> None:
         params = self.params
@@ -88,11 +89,11 @@ class Sequence:
 
     @property
     def is_resident(self) -> bool:
-        """Whether it holds blocks and a row of the device's state."""
+        """Whether it holds KV-cache blocks and a `req_index`."""
         return self.req_index != NULL_REQ_INDEX
 
     def assign_req_index(self, req_index: int) -> None:
-        """Gives it a row of the device's state, which still holds another sequence's values."""
+        """Gives it a `req_index`, at which the device still holds another sequence's state."""
         self.req_index = req_index
         self.num_blocks_on_device = 0
         self.num_computed_on_device = None

@@ -9,9 +9,9 @@ from turnout.ops.attention.op import PagedSequences
 
 
 class SequenceStates:
-    """Tensors with a row for each running sequence, at its `req_index`.
+    """Tensors with an entry for each running sequence, at its `req_index`.
 
-    Row 0 is the null sequence, which padding refers to. Its length stays 0 and its block table
+    Index 0 is the null sequence, which padding refers to. Its length stays 0 and its block table
     holds the null block, so padding attends to nothing and writes where nothing reads.
 
     Entries of a block table beyond a sequence's length, or before its attention window, are stale.
@@ -23,28 +23,31 @@ class SequenceStates:
     ) -> None:
         self.spec = spec
         self.max_num_blocks = spec.num_blocks(max_seq_len)
-        num_rows = 1 + max_num_seqs
-        self.num_computed_tokens = torch.zeros(num_rows, dtype=torch.int32, device=device)
+        num_indices = 1 + max_num_seqs
+        self.num_computed_tokens = torch.zeros(num_indices, dtype=torch.int32, device=device)
         # The sampler writes these, and the next step reads them before the host has seen them.
-        self.last_token_ids = torch.zeros(num_rows, dtype=torch.int32, device=device)
+        self.last_token_ids = torch.zeros(num_indices, dtype=torch.int32, device=device)
         self.block_tables = torch.zeros(
-            spec.num_groups, num_rows, self.max_num_blocks, dtype=torch.int32, device=device
+            spec.num_groups, num_indices, self.max_num_blocks, dtype=torch.int32, device=device
         )
-        self._decode_cu_seqlens = torch.arange(num_rows, dtype=torch.int32, device=device)
+        self._decode_cu_seqlens = torch.arange(num_indices, dtype=torch.int32, device=device)
 
     def update(self, updates: StateUpdates[torch.Tensor]) -> None:
         """Writes the lengths and new blocks that the host has sent."""
         if len(updates.length_req_indices):
             self.num_computed_tokens[updates.length_req_indices] = updates.num_computed_tokens
         if len(updates.block_req_indices):
-            rows = updates.block_req_indices
-            self.block_tables[:, rows, updates.block_indices] = updates.block_ids
+            req_indices = updates.block_req_indices
+            self.block_tables[:, req_indices, updates.block_indices] = updates.block_ids
 
-    def make_batch(self, inputs: InputBuffers[torch.Tensor], max_seq_len: int | None) -> Batch:
-        """Returns the model's batch for a step, and advances its sequences' lengths.
+    def advance_and_make_batch(
+        self, inputs: InputBuffers[torch.Tensor], max_seq_len: int | None
+    ) -> Batch:
+        """Advances the sequences' lengths by a step, and returns the model's batch for it.
 
         It reads nothing on the host, so a graph can hold it. A graph passes None for `max_seq_len`,
-        and gets block tables of the full width.
+        and gets block tables of the full width. These must stay ordinary launches: kernels with
+        dependent launch read their results early (see ops/chain_code.py).
         """
         req_indices = inputs.token_req_indices
         last_token_ids = self.last_token_ids.index_select(0, req_indices)
@@ -79,6 +82,7 @@ class SequenceStates:
     def _slot_mappings(self, req_indices: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         """Returns the KV-cache slot [groups, tokens] of each token."""
         block_size = self.spec.block_size
+        # Each `torch.add(a, b, alpha=c)` is a + b * c in one kernel.
         entries = torch.add(indices // block_size, req_indices, alpha=self.max_num_blocks)
         block_ids = self.block_tables.flatten(1).index_select(1, entries)
         return torch.add(indices % block_size, block_ids, alpha=block_size)

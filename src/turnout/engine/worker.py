@@ -46,10 +46,10 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """Owns one device, and starts a model on it.
+    """Owns one device, and starts a model on it. Every rank has one, rank 0 included.
 
     Constructing it reads only the model's config, so a model that cannot fit is refused before its
-    weights are downloaded.
+    weights are downloaded. Steps go straight to the ModelRunner that `start` returns.
     """
 
     def __init__(
@@ -62,15 +62,17 @@ class Worker:
         is_parallel = rank_info.world_size > 1
         # A rank that starts the others finds bad settings first. Under torchrun the others already
         # run, and must be connected to hear of them.
-        setup = make_setup(config, rank_info=rank_info) if rank_info.starts_workers else None
+        if rank_info.starts_workers:
+            self.setup = make_setup(config, rank_info=rank_info)
         self.group = TPGroup(config, rank_info, on_failure) if is_parallel else Group()
         self._weight_files: list[Path] = []
         with self.group.working():
-            self.setup = setup or make_setup(config, rank_info=rank_info)
+            if not rank_info.starts_workers:
+                self.setup = make_setup(config, rank_info=rank_info)
             self.device = open_rank_device(rank_info, self.setup.plan.platform)
             if is_parallel:
                 self._check_ranks_match()
-            self._measure_memory()
+            self._free_bytes = self._measure_memory()
             self.memory = plan_memory(self.setup, self._free_bytes)
 
     def start(self, progress: Progress) -> ModelRunner:
@@ -149,7 +151,7 @@ class Worker:
 
     def init_runner(self, model: Model, kv_caches: list[KVCache]) -> ModelRunner:
         """Returns a runner, with the state, the sampler and the media encoder that it needs."""
-        config = self.setup.model_config
+        model_config = self.setup.model_config
         memory = self.memory
         device = self.device
         states = SequenceStates(
@@ -160,7 +162,7 @@ class Worker:
             model.sampling_ops,
             device,
             memory.max_num_seqs,
-            config.vocab_size,
+            model_config.vocab_size,
         )
         media_encoder = None
         if model.towers:
@@ -169,10 +171,10 @@ class Worker:
                 device,
                 memory.media.max_batch_tokens,
                 memory.media.max_cached_tokens,
-                config.hidden_size,
+                model_config.hidden_size,
                 self.setup.dtype,
             )
-        num_mrope_axes = len(config.rope.sections)
+        num_mrope_axes = len(model_config.rope.sections)
         return ModelRunner(
             device, model.decoder, kv_caches, states, sampler, media_encoder, num_mrope_axes
         )
@@ -233,8 +235,11 @@ class Worker:
         }
         require_same(self.group, values)
 
-    def _measure_memory(self) -> None:
-        """Finds the memory of the rank that has the least, so that all ranks get equal limits."""
+    def _measure_memory(self) -> int:
+        """Returns the least free memory of any rank, and gives the platform their least total.
+
+        All ranks then get the same limits.
+        """
         platform = self.setup.plan.platform
         with self.device.current():
             ranks_on_device = self.group.connect(self.device)
@@ -244,9 +249,9 @@ class Worker:
             total_bytes //= ranks_on_device
 
         all_ranks = self.group.all_gather_object((free_bytes, total_bytes))
-        self._free_bytes = min(free for free, _ in all_ranks)
         platform = replace(platform, memory=min(total for _, total in all_ranks))
         self.setup = replace(self.setup, plan=replace(self.setup.plan, platform=platform))
+        return int(min(free for free, _ in all_ranks))
 
     def _fit_layouts(self) -> None:
         """Syncs the plan across the ranks, and drops the layouts whose padding does not fit.

@@ -113,6 +113,7 @@ class Attention:
         self.rope_and_cache(q, k, batch.positions, self.qk_norm, cache_write)
 
         # Decodes and prefills have a kernel each. Both read all keys and values from the cache.
+        # Decode must run first: in a graph, its padding overlaps the prefills' output.
         if metadata.decode is not None:
             num_decodes = metadata.decode.seq_lens.shape[0]
             rows = slice(num_decodes)

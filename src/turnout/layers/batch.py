@@ -22,7 +22,8 @@ class KVCache(NamedTuple):
 class AttentionMetadata(NamedTuple):
     """Where the layers of one KV cache group write and read their keys and values in this step."""
 
-    slot_mapping: torch.Tensor  # [num_tokens]: each token's slot in the cache, or -1 for padding
+    # [num_tokens]: each token's slot in the cache. The engine points padding into the null block.
+    slot_mapping: torch.Tensor
     decode: PagedSequences | None  # the sequences with one token in this step
     # The other sequences. This spans all of the step's rows: those of the decodes come first, as
     # one padding sequence with no keys.

@@ -65,8 +65,8 @@ class Builder:
     ) -> Function:
         """Records a use of an op, and returns the kernel that the plan has for it.
 
-        `role` names the use in plans. `in_decode_graph` says that it runs in the decode step's CUDA graph,
-        and `per_sequence` that it gets a row for each sequence instead of each token.
+        `role` names the use in plans. `in_decode_graph` says that it runs in the decode step's CUDA
+        graph, and `per_sequence` that it gets a row for each sequence instead of each token.
         """
         self.op_uses.append(OpUse(op, spec, role, in_decode_graph, per_sequence))
         if self.bind is None:
@@ -103,7 +103,7 @@ class Builder:
 
         destinations = stack.split(row_counts)
         for (name, shards), destination in zip(shards_by_name.items(), destinations, strict=True):
-            checkpoint_shape = tuple(shard.repeats * shard.size for shard in shards)
+            checkpoint_shape = tuple(shard.repeats * shard.full_size for shard in shards)
             self.params[name] = Param(checkpoint_shape, destination, slice_copies(shards))
         return stack
 

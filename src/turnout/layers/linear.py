@@ -86,6 +86,7 @@ class ReplicatedLinear(Linear):
 class ColumnParallelLinear(Linear):
     """A linear layer whose outputs are split over the ranks. Each rank returns its own shard.
 
+    It is also vLLM's MergedColumnParallelLinear, and can apply the activation that follows it.
     `output_shards` has an entry for each of the checkpoint's layers that this one merges, such as
     gate_proj and up_proj. Their outputs lie side by side, in that order. `unbiased` names those of
     them that have no bias although the others do.

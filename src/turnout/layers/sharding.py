@@ -21,13 +21,13 @@ _ROW_ALIGNMENT = 8
 
 @dataclass(frozen=True)
 class Shard:
-    """The part [start, stop) that one rank holds of a dimension of `size`."""
+    """The part [start, stop) that one rank holds of a dimension of `full_size`."""
 
-    size: int
+    full_size: int
     start: int
     stop: int
     padded_size: int  # what the rank allocates, which is the same on every rank
-    # The checkpoint's dimension is this many runs of `size`, and each is sharded by itself. It is
+    # The checkpoint's dimension is this many runs of `full_size`, each sharded by itself. It is
     # 3 where one stored tensor holds q, k and v.
     repeats: int = 1
 
@@ -36,7 +36,7 @@ class Shard:
         """Returns a dimension as a shard. Every rank holds the whole of a plain size."""
         if isinstance(dimension, Shard):
             return dimension
-        return cls(size=dimension, start=0, stop=dimension, padded_size=dimension)
+        return cls(full_size=dimension, start=0, stop=dimension, padded_size=dimension)
 
     @property
     def length(self) -> int:
@@ -46,7 +46,7 @@ class Shard:
     def times(self, unit: int) -> "Shard":
         """Converts a shard of heads or blocks, each of `unit` elements, to a shard of elements."""
         return Shard(
-            size=self.size * unit,
+            full_size=self.full_size * unit,
             start=self.start * unit,
             stop=self.stop * unit,
             padded_size=self.padded_size * unit,
@@ -78,7 +78,7 @@ class TPInfo:
     def shard(self, size: int, align: int = 1) -> Shard:
         """Returns this rank's shard of a dimension, padded to a multiple of `align`."""
         return Shard(
-            size=size,
+            full_size=size,
             start=size * self.rank // self.size,
             stop=size * (self.rank + 1) // self.size,
             padded_size=math.ceil(size / (self.size * align)) * align,
@@ -93,7 +93,7 @@ class TPInfo:
 
         A bias that is sharded like this counts once in an all-reduce of partial sums.
         """
-        return Shard(size=size, start=0, stop=size if self.rank == 0 else 0, padded_size=size)
+        return Shard(full_size=size, start=0, stop=size if self.rank == 0 else 0, padded_size=size)
 
     def heads(self, config: ModelConfig) -> HeadShards:
         """Returns this rank's query and KV heads. Raises ValueError if they cannot be split."""
@@ -115,14 +115,14 @@ class TPInfo:
         kv_head, replica = divmod(self.rank, num_replicas)
         queries_per_kv_head = num_heads // num_kv_heads
         first_query_head = kv_head * queries_per_kv_head
-        within_group = TPInfo(rank=replica, size=num_replicas).shard(queries_per_kv_head)
+        within_group = TPInfo(rank=replica, full_size=num_replicas).shard(queries_per_kv_head)
         query = Shard(
-            size=num_heads,
+            full_size=num_heads,
             start=first_query_head + within_group.start,
             stop=first_query_head + within_group.stop,
             padded_size=within_group.padded_size,
         )
-        kv = Shard(size=num_kv_heads, start=kv_head, stop=kv_head + 1, padded_size=1)
+        kv = Shard(full_size=num_kv_heads, start=kv_head, stop=kv_head + 1, padded_size=1)
         return HeadShards(query, kv)
 
 
@@ -154,7 +154,7 @@ def slice_copies(shards: Sequence[Shard]) -> list[SliceCopy]:
         source = []
         destination = []
         for shard, run in zip(shards, runs, strict=True):
-            source_start = run * shard.size + shard.start
+            source_start = run * shard.full_size + shard.start
             destination_start = run * shard.padded_size
             source.append(slice(source_start, source_start + shard.length))
             destination.append(slice(destination_start, destination_start + shard.length))

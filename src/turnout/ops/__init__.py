@@ -1,6 +1,7 @@
 """The operations that models are made of.
 
-The layers are for any PyTorch program. The ops and their specs are for plugins.
+`Linear`, `Rope` and `Mxfp4Moe`, from ops/library, are `torch.nn` modules for any PyTorch program.
+Turnout's own models use `turnout.layers` instead. The ops and their specs are for plugins.
 """
 
 from turnout.ops.attention.op import ATTENTION, AttentionSpec

@@ -1,8 +1,9 @@
 """Programmatic dependent launch: a kernel starts while the last still runs, and waits for it.
 
-Before `wait`, a kernel writes nothing, and reads only what no kernel of a step writes: weights, and
-the batch's positions, slots and lengths. At least one of its programs waits, so its own end shows
-that all before it have ended.
+Before `wait`, a kernel writes nothing, and reads only what no kernel of the model writes: weights,
+and the batch's positions, slots, lengths and block tables. The engine writes those just before the
+model runs, and the model begins with ordinary launches, which wait for them. At least one of a
+kernel's programs waits, so its own end shows that all before it have ended.
 """
 
 import triton

@@ -43,4 +43,4 @@ class SchedulerStats(NamedTuple):
     num_running: int
     num_waiting: int
     kv_cache_usage: float  # from 0 to 1
-    num_preemptions: int  # since the engine started
+    num_preemptions: int  # since the engine was last reset

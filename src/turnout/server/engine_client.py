@@ -74,7 +74,7 @@ class EngineClient:
                 self._abort(self._output_processor.abort_request(request_id))
 
     async def unless_closed(self, work: Awaitable[T]) -> T:
-        """Awaits slow work that precedes `generate`, or raises a 503 if the client closes first."""
+        """Awaits slow work before `generate`, or raises a 503 if the engine is closed first."""
         task = asyncio.ensure_future(work)
         closed = asyncio.ensure_future(self._closed.wait())
         try:
@@ -87,7 +87,7 @@ class EngineClient:
         return task.result()
 
     def check_alive(self) -> None:
-        """Raises a 503 once the client has closed."""
+        """Raises a 503 once the engine is closed."""
         if self._close_reason:
             raise ApiError(503, self._close_reason)
 
@@ -115,7 +115,7 @@ class EngineClient:
 
     def _fail_request(self, request_id: str, error: ApiError) -> None:
         collector = self._collectors.get(request_id)
-        if collector:  # otherwise its client has left
+        if collector:  # otherwise its HTTP client has left
             collector.fail(error)
 
     def _close(self, reason: str) -> None:

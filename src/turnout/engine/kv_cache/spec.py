@@ -32,7 +32,11 @@ class KVCacheSpec:
     def for_layers(
         cls, layer_windows: tuple[int | None, ...], block_size: int, max_num_batched_tokens: int
     ) -> "KVCacheSpec":
-        """Groups layers by their attention windows, with the full-attention groups first."""
+        """Groups layers by their attention windows, with the full-attention groups first.
+
+        gpt-oss-20b's 12 full and 12 sliding layers make two groups of 12. One full and three
+        sliding layers would make four groups of one.
+        """
         group_size = math.gcd(*Counter(layer_windows).values())
         layer_ids = range(len(layer_windows))
         by_window = sorted(layer_ids, key=lambda layer: layer_windows[layer] or 0)
@@ -78,4 +82,5 @@ class KVCacheSpec:
 
     def max_sequence_length(self, num_blocks: int, limit: int) -> int:
         """Returns the length, up to `limit`, of the longest sequence that the blocks can hold."""
+        # `peak_blocks` grows with the length, so a binary search counts the lengths that fit.
         return bisect.bisect_right(range(1, limit + 1), num_blocks, key=self.peak_blocks)

@@ -1,6 +1,16 @@
-"""The reply formats, one in each file.
+"""The reply formats, which parse tool calls and reasoning. Each is one file.
 
-To add a format, add a file here whose `FORMAT` is a subclass of `ReplyFormat`.
+To add a format:
+
+1. Add a file here whose `FORMAT` is a subclass of `ReplyFormat` (outputs/reply_format.py). Files
+   are found by being in this folder. tests/outputs/test_reply_format.py has a minimal one.
+2. In `detect`, recognize the model by its tokens or its chat template. --tool-call-parser selects
+   nothing: it is only checked against the format that was detected.
+3. In `open_turn`, return a `Turn`. That makes the `Parser`, which turns tokens into deltas, and the
+   `Framing`, which is the grammar around a constrained answer or call.
+
+hermes.py has the lowest priority, and also takes the models that write only plain text. prompts/
+needs a change only if the model's chat template cannot render its conversations, as for harmony.
 """
 
 import importlib
