@@ -115,7 +115,7 @@ class TPInfo:
         kv_head, replica = divmod(self.rank, num_replicas)
         queries_per_kv_head = num_heads // num_kv_heads
         first_query_head = kv_head * queries_per_kv_head
-        within_group = TPInfo(rank=replica, full_size=num_replicas).shard(queries_per_kv_head)
+        within_group = TPInfo(rank=replica, size=num_replicas).shard(queries_per_kv_head)
         query = Shard(
             full_size=num_heads,
             start=first_query_head + within_group.start,
