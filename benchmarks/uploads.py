@@ -5,6 +5,7 @@
 The model needs a GPU, and gets random weights. The last line printed is RESULT and a JSON object.
 """
 
+import gc
 import json
 import random
 import statistics
@@ -55,6 +56,7 @@ def measure(core, device, long_length):
 def main():
     lengths = [int(length) for length in sys.argv[2:]] or [1000, 100_000]
     llm = LLM(sys.argv[1], load_format="dummy", max_num_seqs=NUM_SHORT + 1)
+    gc.freeze()  # as the server does, or a full collection would land in some step
     core = llm._engine.core
     device = llm._engine.worker.device
     print("RESULT", json.dumps({length: measure(core, device, length) for length in lengths}))
