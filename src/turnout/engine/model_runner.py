@@ -22,7 +22,7 @@ PendingOutput = Callable[[], SamplerOutput]  # waits for a step's results
 
 
 class Runner(Protocol):
-    """What the engine core needs of the model: a ModelRunner, or the driver of several ranks'."""
+    """The engine core's interface to a ModelRunner, or with tensor parallelism a DriverRunner."""
 
     @property
     def num_mrope_axes(self) -> int: ...

@@ -12,7 +12,7 @@ from turnout.structured_output.masks import MaskFn
 
 
 class MaskFnBuilder:
-    """Makes the masks of one model's sequences."""
+    """Makes the mask functions of one model's sequences."""
 
     def __init__(self, banned: BannedTokens, vocab_size: int) -> None:
         self._vocab_size = vocab_size
@@ -35,32 +35,32 @@ class MaskFnBuilder:
         allowed_token_ids: list[int] | None,
         grammar_mask_fn: MaskFn | None,
     ) -> MaskFn | None:
-        """Returns a sequence's mask, or None if it may take any token."""
-        mask = grammar_mask_fn
+        """Returns a sequence's mask function, or None if it may take any token."""
+        mask_fn = grammar_mask_fn
         if allowed_token_ids:
-            mask = self._only_allowed(mask, allowed_token_ids)
+            mask_fn = self._only_allowed(mask_fn, allowed_token_ids)
         if self._has_bans:
-            mask = self._without_banned(mask, prompt_token_ids)
-        return mask
+            mask_fn = self._without_banned(mask_fn, prompt_token_ids)
+        return mask_fn
 
     def _only_allowed(self, inner: MaskFn | None, token_ids: list[int]) -> MaskFn:
         @cache  # made at first use, so that a waiting request holds no mask
         def allowed() -> Bitmask:
             bits = np.zeros(bitmask.num_words(self._vocab_size), np.int32)
-            bitmask.allow(bits, token_ids)
+            bitmask.allow_array(bits, np.array(token_ids, np.intp))
             return bits
 
-        def mask(output_token_ids: list[int]) -> Bitmask:
+        def mask_fn(output_token_ids: list[int]) -> Bitmask:
             if inner is None:
                 return allowed()
             return allowed() & inner(output_token_ids)
 
-        return mask
+        return mask_fn
 
     def _without_banned(self, inner: MaskFn | None, prompt_token_ids: list[int]) -> MaskFn:
-        """Adds the bans to a mask. They give way where the request allows no other token."""
+        """Adds the bans to a mask function. They give way where it allows no other token."""
 
-        def mask(output_token_ids: list[int]) -> Bitmask:
+        def mask_fn(output_token_ids: list[int]) -> Bitmask:
             unbanned = self._unbanned(prompt_token_ids, output_token_ids)
             if inner is None:
                 return unbanned
@@ -68,7 +68,7 @@ class MaskFnBuilder:
             both = requested & unbanned
             return both if both.any() else requested
 
-        return mask
+        return mask_fn
 
     def _unbanned(self, prompt_token_ids: list[int], output_token_ids: list[int]) -> Bitmask:
         bits = self._never_banned.copy()
