@@ -4,12 +4,10 @@
 processes the outputs in its HTTP process.
 """
 
-import gc
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from turnout.checkpoint.generation_config import read_generation_config
@@ -31,6 +29,7 @@ from turnout.engine.worker import Worker
 from turnout.outputs.parse_options import OFFLINE
 from turnout.outputs.processor import CompletionUpdate, OutputProcessor
 from turnout.outputs.request_output import RequestOutput
+from turnout.platforms.garbage_collection import gc_threshold_raised
 from turnout.progress import Progress, timed_phase
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.context_length import ContextLength
@@ -39,8 +38,6 @@ from turnout.prompts.tokenizer import Tokenizer
 from turnout.structured_output.manager import StructuredOutputManager
 from turnout.structured_output.masks import MaskFnFactory
 
-# Allocations between two collections. A step of a large batch makes thousands, and frees them.
-_GC_THRESHOLD = 100_000
 logger = logging.getLogger(__name__)
 
 
@@ -151,7 +148,7 @@ class LLMEngine:
         on_update: Callable[[CompletionUpdate], None] | None = None,
     ) -> list[RequestOutput]:
         """Runs the requests until all have finished. Calls from other threads wait until then."""
-        with self._lock, _rare_garbage_collection():
+        with self._lock, gc_threshold_raised():
             try:
                 outputs = [self.add_request(request) for request in requests]
                 while self.core.has_work:
@@ -195,22 +192,3 @@ class LLMEngine:
             seed=config.seed,
             banned=self.generation.banned,
         )
-
-
-@contextmanager
-def _rare_garbage_collection() -> Iterator[None]:
-    """Raises the garbage collector's threshold within the block.
-
-    At Python's default, each step's short-lived objects start a collection, and those lead to full
-    ones, which walk all of PyTorch's objects while the device idles for 150 ms. The server's
-    processes freeze their heaps instead, which a library cannot do to its user's.
-    """
-    threshold, *older = gc.get_threshold()
-    if not 0 < threshold < _GC_THRESHOLD:  # the user's own choice, or another engine's
-        yield
-        return
-    gc.set_threshold(_GC_THRESHOLD, *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(threshold, *older)

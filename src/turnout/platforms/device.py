@@ -7,8 +7,8 @@ import gc
 import itertools
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from turnout.platforms.activity import KernelActivity
 from turnout.platforms.cpu_graph import CPUGraph
+from turnout.platforms.garbage_collection import gc_disabled
 from turnout.platforms.host import host_memory
 from turnout.platforms.platform import Platform
 
@@ -217,21 +218,10 @@ class CudaDevice(Accelerator):
             # A capture can neither compile kernels nor give cuBLAS its workspace for this stream.
             run()
             torch.cuda.synchronize()
-            with _gc_disabled():  # collecting some other graph now would void the capture
+            with gc_disabled():  # collecting some other graph now would void the capture
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     run()
                 finally:
                     graph.capture_end()
         return graph
-
-
-@contextmanager
-def _gc_disabled() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

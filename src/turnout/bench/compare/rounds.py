@@ -3,7 +3,6 @@
 The engines take turns as often as they can without disturbing one another.
 """
 
-import gc
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from time import perf_counter
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from turnout.config.sampling import SamplingParams
 from turnout.engine.core import EngineCore
 from turnout.outputs.events import NOT_FINITE, TokenEvent
+from turnout.platforms.garbage_collection import gc_disabled
 from turnout.prompts.prompt import Prompt
 
 
@@ -27,16 +27,11 @@ def run_round(
 ) -> dict[str, RoundResult]:
     """Gives every engine the same requests, and steps them in turn in the order of `engines`."""
     rounds = [_EngineRound(side, engine, prompts, params) for side, engine in engines.items()]
-    gc_was_enabled = gc.isenabled()
-    gc.disable()  # a collection would charge one side for the garbage of both
-    try:
+    with gc_disabled():  # a collection would charge one side for the garbage of both
         while any(engine.has_work for engine in engines.values()):
             for engine_round in rounds:
                 if engine_round.engine.has_work:
                     engine_round.take_turn()
-    finally:
-        if gc_was_enabled:
-            gc.enable()
     return {engine_round.side: engine_round.result() for engine_round in rounds}
 
 

@@ -7,18 +7,17 @@ it finds nowhere to write.
 
 import contextlib
 import functools
-import gc
 import hashlib
 import importlib
 import os
 import re
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from turnout.dispatch import disk_cache
 from turnout.dispatch.hashing import digest, source_hash
+from turnout.platforms.garbage_collection import gc_disabled
 
 _LOCK = threading.Lock()
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -79,22 +78,7 @@ def _target() -> list[object]:
     return target
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Pauses the garbage collector.
-
-    Numba makes so many objects that Python would walk all of PyTorch's again and again.
-    """
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
-
-@_without_collection()
+@gc_disabled()  # Numba makes so many objects that Python would walk PyTorch's again and again
 def _compile(source: str, variant: tuple[str, ...]) -> bytes:
     """Compiles a worker to an object file that needs nothing but the C library's functions."""
     import llvmlite.binding as llvm
