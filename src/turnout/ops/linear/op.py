@@ -81,12 +81,12 @@ def _reference(spec: LinearSpec, device: Device) -> Function:
     return linear
 
 
-def _complete(spec: LinearSpec, plain: Function) -> Function:
-    """Returns `plain`, followed by the spec's activation and residual in PyTorch."""
+def add_fusions(spec: Any, plain: Function) -> Function:
+    """Returns `plain`, followed by a linear spec's activation and residual in PyTorch."""
 
     def linear(
         x: torch.Tensor,
-        weight: torch.Tensor,
+        weight: Any,
         bias: torch.Tensor | None = None,
         residual: torch.Tensor | None = None,
     ) -> Any:
@@ -125,5 +125,5 @@ LINEAR = Op(
     cost=_cost,
     weight_arguments=(1,),
     fusions=("activation", "residual"),
-    complete=_complete,
+    complete=add_fusions,
 )

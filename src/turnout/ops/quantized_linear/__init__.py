@@ -1,0 +1,1 @@
+"""A linear layer whose weights are quantized, and whose activations are not."""
