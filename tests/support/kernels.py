@@ -59,7 +59,8 @@ def tensor(values, dtype=torch.int32):
 def copied(value, dtype=None):
     """Returns a deep copy of an op's arguments, with their floats in `dtype`."""
     if isinstance(value, torch.Tensor):
-        return value.to(dtype if value.is_floating_point() else None, copy=True)
+        is_float = value.is_floating_point() and value.itemsize > 1  # FP8 codes stay codes
+        return value.to(dtype if is_float else None, copy=True)
     if isinstance(value, tuple):
         items = [copied(item, dtype) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)

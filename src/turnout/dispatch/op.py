@@ -38,6 +38,9 @@ class Op(Generic[Spec]):
     # The positions of the large, read-only arguments. The reference takes them in any float dtype.
     weight_arguments: tuple[int, ...] = ()
     takes_layouts: bool = False  # a kernel may repack those arguments into its own layout
+    # For an op that quantizes: each FP8 or int8 tensor that it returns or writes is followed by its
+    # scales. This takes the spec and those scales, and returns them broadcastable to the codes.
+    expand_scales: Callable[[Spec, torch.Tensor], torch.Tensor] | None = None
     # The spec fields that ask for extra steps. A kernel that lacks one is built for the spec with
     # all of them at their defaults, and `complete` adds the steps around it. The reference is
     # always completed this way.

@@ -9,6 +9,7 @@ import torch
 from turnout.dispatch.kernel import Kernel, reference_kernel
 from turnout.dispatch.layout import apply_layout, sample_arguments
 from turnout.dispatch.op import Op
+from turnout.dispatch.trial import quantized
 from turnout.dispatch.trial.guards import (
     Guards,
     copy_arguments,
@@ -92,31 +93,58 @@ class Expected:
     def __init__(self, op: Op[Any], spec: Any, tokens: int, device: Device) -> None:
         torch.manual_seed(tokens)
         self.op = op
+        self.spec = spec
         self.tokens = tokens
         self.arguments = op.awkward(spec, tokens, device.torch)
 
-        results, arguments_after = self._run_reference(spec, device)
+        self.result, arguments_after = self._run_reference(spec, device)
         before = self._activations(self.arguments)
         after = self._activations(arguments_after)
         self._is_written = [not same_bits(*pair) for pair in zip(before, after, strict=True)]
-        self.has_result = bool(results)
-        self.plain = [*results, *self.written_arguments(arguments_after)]
+        self.plain = self.outputs(self.result, arguments_after)
 
         self.exact = self.plain
         if spec.dtype != torch.float32:
             float32_spec = dataclasses.replace(spec, dtype=torch.float32)
-            results, arguments_after = self._run_reference(float32_spec, device)
-            self.exact = [*results, *self.written_arguments(arguments_after)]
+            self.exact = self.outputs(*self._run_reference(float32_spec, device))
 
-        self.plain_errors = [
-            relative_errors(plain, exact, plain)
-            for plain, exact in zip(self.plain, self.exact, strict=True)
-        ]
+        self.plain_errors = [self.errors(self.plain, index) for index in range(len(self.plain))]
 
     @property
     def reference_error(self) -> float:
         """The reference's largest error at the spec's dtype."""
         return max(errors.worst for errors in self.plain_errors)
+
+    def outputs(self, result: object, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        """Returns the outputs of a call that gave `result`, on a copy of the arguments."""
+        return [*find_tensors(result), *self.written_arguments(arguments)]
+
+    def errors(self, outputs: list[torch.Tensor], index: int) -> Errors:
+        """Returns the errors of one of a call's outputs. Codes may be off by a step for free."""
+        if not self.holds_codes(index):
+            return relative_errors(outputs[index], self.exact[index], self.plain[index])
+        exact = self.dequantized(self.exact, index)
+        actual = quantized.without_rounding(self.dequantized(outputs, index), exact)
+        return relative_errors(actual, exact.values, self.dequantized(self.plain, index).values)
+
+    def holds_codes(self, index: int) -> bool:
+        """Returns whether an output is quantized. The next one then has its scales."""
+        return bool(self.op.expand_scales) and self.plain[index].dtype in quantized.CODE_DTYPES
+
+    def dequantized(self, outputs: list[torch.Tensor], index: int) -> quantized.Dequantized:
+        """Returns the values of one of a call's outputs that holds codes."""
+        assert self.op.expand_scales is not None
+        scales = self.op.expand_scales(self.spec, outputs[index + 1])
+        return quantized.dequantize(outputs[index], scales.float())
+
+    def precision(self, index: int) -> torch.dtype:
+        """Returns the dtype whose rounding an output may show.
+
+        Codes and their scales may be found from values that were rounded to the spec's dtype.
+        """
+        is_quantized = self.holds_codes(index) or (index > 0 and self.holds_codes(index - 1))
+        dtype: torch.dtype = self.spec.dtype if is_quantized else self.plain[index].dtype
+        return dtype
 
     def written_arguments(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
         """Returns those tensors in a copy of the arguments that the op writes to."""
@@ -131,13 +159,12 @@ class Expected:
         weight_indices = self.op.weight_arguments
         return [None if index in weight_indices else value for index, value in enumerate(arguments)]
 
-    def _run_reference(
-        self, spec: Any, device: Device
-    ) -> tuple[list[torch.Tensor], tuple[Any, ...]]:
-        """Calls the reference on a copy of the arguments, and returns its results and that copy."""
+    def _run_reference(self, spec: Any, device: Device) -> tuple[object, tuple[Any, ...]]:
+        """Calls the reference on a copy of the arguments, and returns its result and that copy."""
 
         def copy_storage(flat: torch.Tensor) -> torch.Tensor:
-            widen = flat.is_floating_point() and spec.dtype == torch.float32
+            has_16_bits = flat.is_floating_point() and flat.itemsize == 2  # FP8 codes stay codes
+            widen = has_16_bits and spec.dtype == torch.float32
             return flat.to(torch.float32 if widen else flat.dtype, copy=True)
 
         # The weights are large and only read, so they are not copied.
@@ -145,7 +172,7 @@ class Expected:
         for index in self.op.weight_arguments:
             arguments[index] = self.arguments[index]
         result = reference_kernel(self.op).bind(spec, device)(*arguments)
-        return find_tensors(result), tuple(arguments)
+        return result, tuple(arguments)
 
 
 def check(kernel: Kernel, spec: Any, device: Device, expected: Expected, in_graph: bool) -> float:
@@ -194,9 +221,9 @@ class _Checker:
         with self._guards:
             result = self._function(*self._arguments)
         error = self._verify(result)
-        if self._expected.has_result:
+        if find_tensors(self._expected.result):
             next_result = self._function(*self._arguments)
-            _require_new_tensor(result, others=[self._arguments, next_result])
+            _require_new_result(result, self._expected.result, [self._arguments, next_result])
         return error
 
     def check_graph_replay(self) -> None:
@@ -225,7 +252,7 @@ class _Checker:
         if not self._guards.intact():
             raise KernelFault("writes outside its output", corrupts_memory=True)
 
-        outputs = [*find_tensors(result), *self._expected.written_arguments(self._arguments)]
+        outputs = self._expected.outputs(result, self._arguments)
         error = _compare(outputs, self._expected, self._kernel.error_bound)
 
         self._restore_written_arguments()
@@ -244,21 +271,25 @@ class _Checker:
             tensor.copy_(original)
 
 
-def _require_new_tensor(result: object, others: object) -> None:
-    """Raises KernelFault unless the result is a contiguous tensor with memory of its own.
+def _require_new_result(result: object, expected: object, others: object) -> None:
+    """Raises KernelFault unless the result is laid out as expected, in memory of its own.
 
     Models keep results across calls, change them in place, and pass them to kernels that take no
     strides.
     """
-    if not isinstance(result, torch.Tensor):
-        raise KernelFault(f"returns a {type(result).__name__} in place of a tensor")
-    if not result.is_contiguous():
-        strides = result.stride()
-        raise KernelFault(f"returns a tensor that is not contiguous: its strides are {strides}")
-    if any(same_storage(result, other) for other in find_tensors(others)):
-        raise KernelFault(
-            "returns memory that is not new: an argument or its next result has it too"
-        )
+    if not isinstance(result, type(expected)):
+        wanted = "tensor" if isinstance(expected, torch.Tensor) else type(expected).__name__
+        raise KernelFault(f"returns a {type(result).__name__} in place of a {wanted}")
+    for tensor, model in zip(find_tensors(result), find_tensors(expected), strict=True):
+        strides = tensor.stride()
+        if model.is_contiguous() and not tensor.is_contiguous():
+            raise KernelFault(f"returns a tensor that is not contiguous: its strides are {strides}")
+        if not model.is_contiguous() and strides != model.stride():
+            raise KernelFault(f"returns strides of {strides} in place of {model.stride()}")
+        if any(same_storage(tensor, other) for other in find_tensors(others)):
+            raise KernelFault(
+                "returns memory that is not new: an argument or its next result has it too"
+            )
 
 
 def _compare(outputs: list[torch.Tensor], expected: Expected, error_bound: float | None) -> float:
@@ -268,23 +299,34 @@ def _compare(outputs: list[torch.Tensor], expected: Expected, error_bound: float
         raise KernelFault(f"gives {actual} in place of {_format_signatures(expected.plain)}")
 
     worst = 0.0
-    for index, output in enumerate(outputs):
-        errors = relative_errors(output, expected.exact[index], expected.plain[index])
-        if not output.is_floating_point() and errors.worst:
+    for index in range(len(outputs)):
+        errors = expected.errors(outputs, index)
+        precision = expected.precision(index)
+        if not precision.is_floating_point and errors.worst:
             raise KernelFault("returns wrong numbers: other integers")
         if not math.isfinite(errors.worst):
             raise KernelFault("returns wrong numbers: NaN, infinity or an output left unwritten")
         if error_bound:
             bounds = Errors(error_bound, error_bound)
         else:
-            bounds = _derived_bounds(output.dtype, expected.plain_errors[index])
+            bounds = _derived_bounds(precision, expected.plain_errors[index])
         for error, bound in zip(errors, bounds, strict=True):
             if error > bound:
                 raise KernelFault(
                     f"returns wrong numbers: an error of {error:.2g}, where {bound:.2g} is allowed"
                 )
+        if expected.holds_codes(index):
+            _require_unbiased(outputs, expected, index)
         worst = max(worst, errors.worst)
     return worst
+
+
+def _require_unbiased(outputs: list[torch.Tensor], expected: Expected, index: int) -> None:
+    """Raises KernelFault if the codes of an output are not rounded to the nearest."""
+    exact = expected.dequantized(expected.exact, index)
+    bias = quantized.rounding_bias(expected.dequantized(outputs, index), exact)
+    if bias:
+        raise KernelFault(f"returns wrong numbers: its rounding is biased by {bias:.2g} of a step")
 
 
 def _derived_bounds(dtype: torch.dtype, reference: Errors) -> Errors:

@@ -1,0 +1,54 @@
+"""Compares a quantized output with the reference's.
+
+A value near the middle of two codes may round to either, so a sound kernel's codes can differ from
+the reference's by one step. They must not differ by more, nor lean to one side.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+CODE_DTYPES = (torch.float8_e4m3fn, torch.int8)
+_ALLOWED_BIAS = 0.05  # steps. Truncation has a bias of 0.5.
+_STANDARD_ERRORS = 5  # that a bias may have by chance
+_FP8_MIN_NORMAL = 2.0**-6
+_FP8_STEPS_PER_OCTAVE = 8
+
+
+class Dequantized(NamedTuple):
+    """The float32 values of a quantized tensor, and how far each is from the next larger one."""
+
+    values: torch.Tensor
+    steps: torch.Tensor
+
+
+def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> Dequantized:
+    """Returns the values of FP8 or int8 codes, whose `scales` broadcast to their shape."""
+    numbers = codes.float()
+    steps = torch.ones_like(numbers)
+    if codes.is_floating_point():
+        exponents = numbers.abs().clamp(min=_FP8_MIN_NORMAL).log2().floor()
+        steps = exponents.exp2() / _FP8_STEPS_PER_OCTAVE
+    return Dequantized(numbers * scales, steps * scales.abs())
+
+
+def without_rounding(actual: Dequantized, exact: Dequantized) -> torch.Tensor:
+    """Returns the actual values, each moved toward the exact one by up to a step."""
+    steps = torch.maximum(actual.steps, exact.steps)
+    return actual.values - (actual.values - exact.values).clamp(-steps, steps)
+
+
+def rounding_bias(actual: Dequantized, exact: Dequantized) -> float | None:
+    """Returns the mean error in steps, if it leans to one side by more than chance explains.
+
+    Errors may lean up or down, as with `floor`, or to or from zero, as with truncation.
+    """
+    steps = torch.maximum(actual.steps, exact.steps)
+    errors = (actual.values - exact.values) / steps
+    counts = errors.isfinite() & (exact.values != 0)
+    errors = errors[counts].clamp(-1, 1)
+    allowed_sum = _ALLOWED_BIAS * len(errors) + _STANDARD_ERRORS * errors.norm().item()
+    upward_sum = errors.sum().item()
+    outward_sum = (errors * exact.values[counts].sign()).sum().item()
+    worst_sum = max(abs(upward_sum), abs(outward_sum))
+    return worst_sum / len(errors) if worst_sum > allowed_sum else None
