@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from turnout.checkpoint.files import ModelFiles
-from turnout.engine.startup.precision import choose_precision
+from turnout.engine.startup.precision import Precision, choose_precision
 from turnout.models.hf_config import read_model_config
 from turnout.platforms.presets import PRESETS
 
@@ -25,7 +25,5 @@ def test_bfloat16_is_used_only_where_it_is_the_checkpoint_s_own_and_faster(
     tiny, family, stored, vectors, wanted
 ):
     model = replace(read_model_config(ModelFiles.find(str(tiny(family)), None)), dtype=stored)
-    assert (
-        choose_precision("auto", replace(PRESETS["cpu"], details=f"some CPU, {vectors}"), model)
-        == wanted
-    )
+    platform = replace(PRESETS["cpu"], details=f"some CPU, {vectors}")
+    assert choose_precision("auto", platform, model) == Precision(*wanted)

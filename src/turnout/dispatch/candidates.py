@@ -32,6 +32,7 @@ class OpUse(NamedTuple):
     role: str  # a label for people, such as "qkv"
     in_decode_graph: bool = False  # it is part of the decode step, which runs in a CUDA graph
     per_sequence: bool = False  # it gets a row for each sequence, not for each token
+    tokens: range = ANY_COUNT  # the row counts that it gets; the layer uses another op for the rest
 
 
 class MaxBatch(NamedTuple):
@@ -76,6 +77,7 @@ class Candidates:
     forced: str | None = None  # a provider
     preferred: tuple[str, ...] = ()  # providers
     pinned: Mapping[range, Kernel] = field(default_factory=dict)  # by a plan file
+    tokens: range = ANY_COUNT  # the counts that calls may have
 
     @property
     def title(self) -> str:
@@ -83,19 +85,20 @@ class Candidates:
 
     @property
     def eligible(self) -> list[Kernel]:
-        """The kernels that are not excluded, in order of priority."""
-        return [kernel for kernel in self.kernels if kernel not in self.excluded]
+        """The kernels that are not excluded and take some of the calls, in order of priority."""
+        allowed = [kernel for kernel in self.kernels if kernel not in self.excluded]
+        return [kernel for kernel in allowed if common_counts(kernel.tokens, self.tokens)]
 
     @functools.cached_property
     def ranges(self) -> list[range]:
-        """All token counts, split into ranges wherever the winner may change."""
+        """The calls' token counts, split into ranges wherever the winner may change."""
         if self.pinned:
             return list(self.pinned)
         eligible = self.eligible
         bucket_sizes = _BUCKET_SIZES if len(eligible) > 2 else _COARSE_BUCKET_SIZES
 
         # Where speed may change matters only up to the largest call.
-        boundaries = {1, *(size + 1 for size in bucket_sizes)}
+        boundaries = {size + 1 for size in bucket_sizes}
         for kernel in eligible:
             fastest = kernel.fastest(self.spec, self.platform)
             if fastest:
@@ -103,9 +106,10 @@ class Candidates:
         boundaries = {count for count in boundaries if 1 <= count <= self.max_tokens}
 
         # Where a kernel stops working matters at any size.
-        boundaries.add(ANY_COUNT.stop)
         for kernel in eligible:
             boundaries |= {kernel.tokens.start, kernel.tokens.stop}
+        boundaries = {count for count in boundaries if count in self.tokens}
+        boundaries |= {self.tokens.start, self.tokens.stop}
         return [range(start, stop) for start, stop in itertools.pairwise(sorted(boundaries))]
 
     def timed_at(self, tokens: range) -> int:
@@ -125,7 +129,7 @@ class Candidates:
         compiled variant.
         """
         if kernel.is_reference:  # it is right by definition, so one check only measures its error
-            return {min(_RAGGED_TOKENS, self.max_tokens)}
+            return self._clamp(kernel, [_RAGGED_TOKENS])
         counts = {*_CHECKED_TOKENS, self.max_tokens, *self.counts_to_time(kernel)}
         return self._clamp(kernel, counts) | self.variant_counts(kernel)
 
@@ -134,8 +138,14 @@ class Candidates:
         return self._clamp(kernel, kernel.variants(self.spec, self.platform))
 
     def _clamp(self, kernel: Kernel, counts: Iterable[int]) -> set[int]:
+        smallest = max(self.tokens.start, kernel.tokens.start)
         largest = min(self.max_tokens, kernel.tokens[-1])
-        return {max(min(count, largest), kernel.tokens.start) for count in counts}
+        return {max(min(count, largest), smallest) for count in counts}
+
+
+def common_counts(first: range, second: range) -> range:
+    """Returns the token counts that are in both ranges."""
+    return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
 def find_candidates(
@@ -153,21 +163,28 @@ def find_candidates(
     all_candidates = []
     for (op, spec), uses in uses_by_spec.items():
         kernels = catalog.candidates(op, spec, platform)
-        num_rows = [max_batch.sequences if use.per_sequence else max_batch.tokens for use in uses]
+        fewest_rows = min(use.tokens.start for use in uses)
         candidates = Candidates(
             op=op,
             spec=spec,
             platform=platform,
             roles=tuple(dict.fromkeys(use.role for use in uses)),
             in_decode_graph=any(use.in_decode_graph for use in uses),
-            max_tokens=max(num_rows),
+            max_tokens=max(_max_rows(use, max_batch) for use in uses),
             kernels=tuple(kernels),
             excluded=_find_exclusions(kernels, spec, platform, overrides),
             forced=overrides.forced.get(op.name),
             preferred=tuple(provider for name, provider in overrides.preferred if name == op.name),
+            tokens=range(fewest_rows, max(use.tokens.stop for use in uses)),
         )
         all_candidates.append(candidates)
     return all_candidates
+
+
+def _max_rows(use: OpUse, max_batch: MaxBatch) -> int:
+    """Returns the largest of a use's row counts that a batch can reach, or else its smallest."""
+    num_rows = max_batch.sequences if use.per_sequence else max_batch.tokens
+    return max(min(num_rows, use.tokens[-1]), use.tokens.start)
 
 
 def find_exclusion(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turnout.dispatch.candidates import Candidates, Exclusion, ExclusionKind
+from turnout.dispatch.candidates import Candidates, Exclusion, ExclusionKind, common_counts
 from turnout.dispatch.choice import Choice
 from turnout.dispatch.kernel import ANY_COUNT, Kernel
 from turnout.dispatch.plan import Plan
@@ -206,9 +206,13 @@ def _changes_since_timing(saved: _SavedPlan, plan: Plan) -> list[str]:
 def _pin_candidates(candidates: Candidates, saved_choices: list[_SavedChoice]) -> Candidates:
     """Returns the candidates with the file's kernels pinned and all the others excluded."""
     matching = _matching_choices(candidates, saved_choices)
-    if not _covers_each_count_once([choice.tokens for choice in matching]):
+    if not _covers_each_count_once([choice.tokens for choice in matching], candidates.tokens):
         raise ValueError(f"its token ranges for {candidates.title} do not cover each count once")
-    pinned = {choice.tokens: _find_kernel(choice, candidates) for choice in matching}
+    pinned = {}
+    for choice in matching:
+        tokens = common_counts(choice.tokens, candidates.tokens)
+        if tokens:
+            pinned[tokens] = _find_kernel(choice, candidates)
     if len({kernel.layout for kernel in pinned.values()}) > 1:
         raise ValueError(
             f"its kernels for {candidates.title} hold the weights in different layouts"
@@ -268,13 +272,13 @@ def _spec_differences(saved: dict[str, Any], spec: Any) -> list[str]:
     return differences
 
 
-def _covers_each_count_once(sorted_ranges: list[range]) -> bool:
-    next_count = 1
+def _covers_each_count_once(sorted_ranges: list[range], needed: range) -> bool:
+    next_count = min(max(sorted_ranges[0].start, 1), needed.start)
     for tokens in sorted_ranges:
         if not tokens or tokens.start != next_count:
             return False
         next_count = tokens.stop
-    return next_count == ANY_COUNT.stop
+    return needed.stop <= next_count <= ANY_COUNT.stop
 
 
 def _find_kernel(choice: _SavedChoice, candidates: Candidates) -> Kernel:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.dispatch.candidates import OpUse
+from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.op import Function, Op
 from turnout.layers.sharding import Dimension, Shard, SliceCopy, TPInfo, slice_copies
 
@@ -62,13 +63,15 @@ class Builder:
         role: str,
         in_decode_graph: bool = False,
         per_sequence: bool = False,
+        tokens: range = ANY_COUNT,
     ) -> Function:
         """Records a use of an op, and returns the kernel that the plan has for it.
 
         `role` names the use in plans. `in_decode_graph` says that it runs in the decode step's CUDA
         graph, and `per_sequence` that it gets a row for each sequence instead of each token.
+        The kernel may only be called with a row count in `tokens`.
         """
-        self.op_uses.append(OpUse(op, spec, role, in_decode_graph, per_sequence))
+        self.op_uses.append(OpUse(op, spec, role, in_decode_graph, per_sequence, tokens))
         if self.bind is None:
             return _unplanned_kernel
         if (op, spec) not in self._kernels:

@@ -7,6 +7,9 @@ import torch
 
 from turnout.config.engine import DTYPES
 from turnout.config.model import ModelConfig
+from turnout.ops.catalog import built_in_catalog
+from turnout.ops.quantize.format import ACTIVATION_TYPES, ActivationType
+from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec
 from turnout.platforms.backends import AVX512_BF16
 from turnout.platforms.platform import Platform
 
@@ -18,12 +21,31 @@ class Precision(NamedTuple):
 
     dtype: torch.dtype
     weight_dtype: torch.dtype | None = None  # of linear layers and embeddings
+    # The 8-bit types that activations may be rounded to, where a layer's format asks for that.
+    activation_types: tuple[ActivationType, ...] = ()
 
 
 def choose_precision(
     setting: str, platform: Platform, model: ModelConfig | None = None
 ) -> Precision:
     """Returns the precision for a `dtype` setting. With no model, it assumes a bfloat16 one."""
+    precision = _choose_dtypes(setting, platform, model)
+    activation_types = tuple(
+        code_type
+        for code_type in ACTIVATION_TYPES
+        if _has_w8a8_kernel(code_type, precision.dtype, platform)
+    )
+    return precision._replace(activation_types=activation_types)
+
+
+def _has_w8a8_kernel(code_type: ActivationType, dtype: torch.dtype, platform: Platform) -> bool:
+    """Returns whether a kernel for layers of any shape can multiply this type on tensor cores."""
+    spec = W8A8LinearSpec(dtype=dtype, outputs=1, inputs=1, weight_type=code_type)
+    kernels = [kernel for kernel in built_in_catalog().kernels if kernel.op is W8A8_LINEAR]
+    return any(kernel.objection(spec, platform) is None for kernel in kernels)
+
+
+def _choose_dtypes(setting: str, platform: Platform, model: ModelConfig | None) -> Precision:
     name = DTYPES[setting]
     if name == "auto":
         return _default_precision(platform, model)

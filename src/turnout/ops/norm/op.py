@@ -3,6 +3,7 @@
 `norm(x, weight, bias=None, residual=None)` returns x [tokens, size], normalised.
 
 Where the spec has a residual, x is first added to it in place, and that sum is what is normalised.
+Where it has an output format, the result is `QuantizedActivations`.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import check_optional, check_tensor
+from turnout.ops.quantize.format import ActivationFormat, quantize_activations
 from turnout.ops.samples import with_outliers
 from turnout.platforms.device import Device
 
@@ -25,6 +27,7 @@ class NormSpec:
     eps: float
     centered: bool = False  # LayerNorm, with a bias; otherwise RMSNorm
     residual: bool = False  # fusion
+    output_format: ActivationFormat | None = None  # fusion
 
 
 def _reference(spec: NormSpec, device: Device) -> Function:
@@ -59,12 +62,16 @@ def check_arguments(
 
 
 def _complete(spec: NormSpec, plain: Function) -> Function:
-    """Returns `plain`, after the addition to the residual in PyTorch."""
+    """Returns `plain`, between the addition to the residual and the rounding in PyTorch."""
 
     def norm(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
     ) -> Any:
-        return plain(residual.add_(x), weight, bias)
+        out = plain(x if residual is None else residual.add_(x), weight, bias)
+        return quantize_activations(out, spec.output_format) if spec.output_format else out
 
     return norm
 
@@ -81,7 +88,9 @@ def _sample(spec: NormSpec, tokens: int, device: torch.device) -> tuple[Any, ...
 
 
 def _cost(spec: NormSpec, tokens: int) -> Cost:
-    return Cost((4 if spec.residual else 2) * tokens * spec.size * spec.dtype.itemsize)
+    result_bytes = 1 if spec.output_format else spec.dtype.itemsize
+    other_bytes = (3 if spec.residual else 1) * spec.dtype.itemsize
+    return Cost(tokens * spec.size * (result_bytes + other_bytes))
 
 
 NORM = Op(
@@ -91,6 +100,6 @@ NORM = Op(
     sample=_sample,
     awkward=with_outliers(_sample),
     cost=_cost,
-    fusions=("residual",),
+    fusions=("residual", "output_format"),
     complete=_complete,
 )
