@@ -55,8 +55,8 @@ class Catalog:
 
 
 def _fit(kernel: Kernel, spec: Any, platform: Platform) -> tuple[bool, bool]:
-    """Returns a sort key that is highest for a kernel that can run here."""
+    """Returns a sort key that is highest for a kernel that can run here, if only interpreted."""
     try:
-        return kernel.is_for(platform), kernel.objection(spec, platform) is None
+        return kernel.is_for(platform), kernel.objection(spec, platform, forced=True) is None
     except Exception:  # the plan reports this as a faulty declaration
         return False, False

@@ -13,7 +13,7 @@ import torch
 
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.launch import check_optional, check_tensor
-from turnout.ops.quantize.format import ActivationFormat, quantize_activations
+from turnout.ops.quantize.format import ActivationFormat, expand_scales, quantize_activations
 from turnout.ops.samples import with_outliers
 from turnout.platforms.device import Device
 
@@ -100,6 +100,7 @@ NORM = Op(
     sample=_sample,
     awkward=with_outliers(_sample),
     cost=_cost,
+    expand_scales=lambda spec, scales: expand_scales(scales, spec.output_format, spec.size),
     fusions=("residual", "output_format"),
     complete=_complete,
 )

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from turnout.ops.chain_code import wait
+from turnout.ops.quantize.triton_code import store_rounded
 
 
 @triton.jit
@@ -13,12 +14,17 @@ def norm_kernel(
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
     SIZE: tl.constexpr,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROUNDING: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Normalises one row, after adding it to the residual if there is one."""
+    """Normalises one row, after adding it to the residual if there is one.
+
+    With `out_scales`, the row is rounded to 8 bits, and `out` takes its codes.
+    """
     column = tl.arange(0, WIDTH)
     mask = column < SIZE
     offset = tl.program_id(0).to(tl.int64) * SIZE + column
@@ -33,4 +39,7 @@ def norm_kernel(
     row = row * tl.rsqrt(tl.sum(row * row) / SIZE + EPS) * scale
     if bias is not None:
         row += tl.load(bias + column, mask).to(tl.float32)
-    tl.store(out + offset, row, mask)
+    if out_scales is None:
+        tl.store(out + offset, row, mask)
+    else:
+        store_rounded(row, out, out_scales, ROUNDING)

@@ -82,9 +82,9 @@ def quantize_activations(x: torch.Tensor, form: ActivationFormat) -> QuantizedAc
     return QuantizedActivations(codes.contiguous(), scales.T.contiguous())
 
 
-def expand_scales(scales: torch.Tensor, form: ActivationFormat, size: int) -> torch.Tensor:
+def expand_scales(scales: torch.Tensor, form: ActivationFormat | None, size: int) -> torch.Tensor:
     """Returns the scales in a shape that broadcasts to their codes, [tokens, size]."""
-    if form.group_size is None:
+    if form is None or form.group_size is None:
         return scales.T
     return scales.T.repeat_interleave(form.group_size, dim=1)[:, :size]
 

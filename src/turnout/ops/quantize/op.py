@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from turnout.dispatch.op import Cost, Function, Op
-from turnout.ops.quantize.format import ActivationFormat, quantize_activations
+from turnout.ops.quantize.format import ActivationFormat, expand_scales, quantize_activations
 from turnout.ops.samples import add_outliers
 from turnout.platforms.device import Device
 
@@ -51,4 +51,5 @@ QUANTIZE = Op(
     sample=_sample,
     awkward=lambda spec, tokens, device: (awkward_activations(spec, tokens, device),),
     cost=_cost,
+    expand_scales=lambda spec, scales: expand_scales(scales, spec.output_format, spec.size),
 )

@@ -20,6 +20,7 @@ from turnout.ops.quantize.format import (
     QuantizedActivations,
     check_activations,
     dequantize_activations,
+    expand_scales,
     quantize_activations,
 )
 from turnout.ops.quantize.op import QuantizeSpec, awkward_activations
@@ -149,6 +150,7 @@ W8A8_LINEAR = Op(
     awkward=_awkward,
     cost=_cost,
     weight_arguments=(2,),
+    expand_scales=lambda spec, scales: expand_scales(scales, spec.output_format, spec.results),
     fusions=("activation", "residual", "output_format"),
     complete=_complete,
 )

@@ -1,0 +1,142 @@
+"""`w8a8_linear` in Triton. Its declarations also tell which GPUs round activations at all."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.op import Function
+from turnout.ops.launch import (
+    FLOATS,
+    Next,
+    ceil_div,
+    options,
+    pipeline_stages,
+    shrink_to_fit,
+    triton_kernel,
+)
+from turnout.ops.linear.op import ACTIVATIONS
+from turnout.ops.quantize.format import GROUP_SIZES, ActivationType
+from turnout.ops.quantized_linear.format import QuantizedWeight
+from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec, check_arguments
+from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, with_rounding
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
+
+_MAX_SMALL_TOKENS = 512
+
+
+class Tiles(NamedTuple):
+    """The tile sizes and launch settings of the kernel."""
+
+    rows: int  # outputs
+    width: int  # tokens
+    warps: int
+    stages: int
+
+
+_SMALL_TILES = Tiles(rows=64, width=64, warps=4, stages=4)
+_LARGE_TILES = Tiles(rows=128, width=128, warps=8, stages=3)
+
+
+@dataclass(frozen=True)
+class _Archs:
+    """NVIDIA's architectures from a compute capability on, and some of AMD's."""
+
+    min_capability: int
+    amd: tuple[str, ...]
+
+    def __contains__(self, arch: object) -> bool:
+        capability = str(arch).removeprefix("sm_")
+        return int(capability) >= self.min_capability if capability.isdigit() else arch in self.amd
+
+
+def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Function:
+    """Returns a function that launches the kernel with these tiles, or with fewer stages."""
+    from turnout.ops.w8a8_linear.triton_code import Shape, w8a8_kernel
+
+    step = spec.group_size or 128
+    tiles = shrink_to_fit(
+        tiles._replace(stages=pipeline_stages(tiles.stages, platform)),
+        platform,
+        shared_bytes=lambda tiles: tiles.stages * (tiles.rows + tiles.width) * (step + 4),
+        halve=lambda tiles: tiles._replace(width=64) if tiles.width > 64 else None,
+    )
+    launch_options = options(platform, Next.LATE, tiles.warps, num_stages=tiles.stages)
+    shape = Shape(
+        outputs=spec.outputs,
+        inputs=spec.inputs,
+        activation=spec.activation or "",
+        grouped=spec.group_size is not None,
+        rows=tiles.rows,
+        width=tiles.width,
+        step=step,
+    )
+
+    def run(
+        codes: torch.Tensor, scales: torch.Tensor, weight: QuantizedWeight, *others: Any
+    ) -> torch.Tensor:
+        tokens = codes.shape[0]
+        out = codes.new_empty(tokens, spec.results, dtype=spec.dtype)
+        programs = ceil_div(tokens, tiles.width) * ceil_div(spec.outputs, tiles.rows)
+        w8a8_kernel[(programs,)](
+            codes,
+            scales,
+            weight.codes,
+            weight.scales,
+            *others,
+            out,
+            tokens,
+            shape,
+            **launch_options,
+        )
+        return out
+
+    return run
+
+
+def build(spec: W8A8LinearSpec, device: Device) -> Function:
+    small = _launcher(spec, _SMALL_TILES, device.platform)
+    large = _launcher(spec, _LARGE_TILES, device.platform)
+
+    def product(
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> Any:
+        check_arguments(spec, codes, scales, weight, bias, residual)
+        run = small if codes.shape[0] <= _MAX_SMALL_TOKENS else large
+        return run(codes, scales, weight, bias, residual)
+
+    return with_rounding(product, spec, device)
+
+
+def _declare(weight_type: ActivationType, archs: _Archs) -> Kernel:
+    return triton_kernel(
+        op=W8A8_LINEAR,
+        build=build,
+        platforms=("cuda", "rocm"),
+        archs=archs,
+        variants=lambda spec, platform: (_MAX_SMALL_TOKENS, _MAX_SMALL_TOKENS + 1),
+        handles=dict(
+            dtype=FLOATS[:2],
+            outputs=ANY,
+            inputs=range(1, 1 << 17),  # the sums of int8 products then fit int32
+            weight_type=(weight_type,),
+            group_size=GROUP_SIZES,
+            scale_dtype=FLOATS,
+            block_scales=ANY,
+            bias=ANY,
+            activation=ACTIVATIONS,
+            residual=ANY,
+            output_format=OUTPUT_FORMATS,
+        ),
+    )
+
+
+# The FP8 of gfx942 is another format, with another exponent bias.
+FP8 = _declare("fp8", _Archs(min_capability=89, amd=("gfx950",)))
+INT8 = _declare("int8", _Archs(min_capability=80, amd=("gfx942", "gfx950")))
