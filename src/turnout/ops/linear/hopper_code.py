@@ -38,7 +38,7 @@ class Shape(NamedTuple):
 
 
 @gluon.jit
-def _tile(
+def locate_tile(
     wave: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descriptor, S: gl.constexpr
 ) -> gl.tuple:
     """Returns the first token of this program's tile, and its first row in each half."""
@@ -102,7 +102,7 @@ def linear_kernel(
     weights = gl.allocate_shared_memory(x.dtype, [STAGES, 2, ROWS, STEP], weight.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     waves = gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
-    first, row = _tile(waves * 0, x, weight, S)
+    first, row = locate_tile(waves * 0, x, weight, S)
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), 1)
     for stage in gl.static_range(STAGES):
@@ -114,7 +114,7 @@ def linear_kernel(
 
     turn = 0
     for wave in range(waves):
-        next_first, next_row = _tile(wave + 1, x, weight, S)
+        next_first, next_row = locate_tile(wave + 1, x, weight, S)
         acc = gl.zeros([2 * ROWS, WIDTH] if S.weights_left else [WIDTH, 2 * ROWS], gl.float32, SUMS)
         pending = warpgroup_mma_init(acc)
         for step in range(S.steps):
