@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 
 from turnout.errors import InputError
 
-_MAX_REPR_LENGTH = 60
+MAX_REPR_LENGTH = 60
 _MAX_FLOAT = 1e308
 
 
@@ -81,9 +81,9 @@ def one_line(text: object) -> str:
 def short_repr(value: object) -> str:
     """Returns a value's repr, cut to a length that suits a message."""
     text = repr(value)
-    if len(text) <= _MAX_REPR_LENGTH:
+    if len(text) <= MAX_REPR_LENGTH:
         return text
-    return text[: _MAX_REPR_LENGTH - 3] + "..."
+    return text[: MAX_REPR_LENGTH - 3] + "..."
 
 
 def _is_finite(value: Any) -> TypeGuard[float]:

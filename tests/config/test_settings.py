@@ -39,7 +39,10 @@ def read(tiny, tmp_path, **changes):
             "rope type 'dynamic' is not supported",
         ),
         (dict(rope_scaling=dict(type="linear")), "factor must be"),
-        (dict(quantization_config=dict(quant_method="awq")), "quantization awq is not supported"),
+        (
+            dict(quantization_config=dict(quant_method="mxfp4")),
+            "quantization mxfp4 is not supported",
+        ),
         (dict(hidden_act="relu2"), "hidden_act 'relu2' is not supported"),
         (
             dict(layer_types=["linear_attention"] * 4),

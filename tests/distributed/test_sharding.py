@@ -56,7 +56,7 @@ def builder_for(tp, dtype=torch.float32, moe_provider="reference"):
 
 
 def load(builder, files, family=llama.FAMILY):
-    loader.load_checkpoint(files, builder.params, family, progress=lambda fraction: None)
+    loader.load_checkpoint(files, builder.params, family, on_loaded=lambda name: None)
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_experts_of_2880_split_on_whole_blocks(wide_experts, tp_size, shard_size
         builder = builder_for(tp, dtype, provider)
         layer = FusedMoE(builder, config, config.experts, "mlp")
         load(builder, [path])
-        ((op, spec, weights),) = builder.repackable
+        ((op, spec, weights, _),) = builder.repackable
         assert spec.inner == (shard_size if tp.size > 1 else 2880)
         layout = find_kernel(op, spec, provider).layout
         if layout:

@@ -27,7 +27,7 @@ CHANGES = dict(
     architectures=[["LLaMAForCausalLM"]],
     dtype=["float16"],
     torch_dtype=["float32"],
-    quantization_config=[dict(quant_method="awq")],
+    quantization_config=[dict(quant_method="mxfp4")],
     output_hidden_states=[True],
     return_dict=[False],
     chunk_size_feed_forward=[2],

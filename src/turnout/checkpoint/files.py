@@ -1,7 +1,7 @@
 """Finds and reads a model's files, in a local folder or on the Hugging Face Hub."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,6 +11,12 @@ SINGLE_WEIGHTS = "model.safetensors"
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _DISTRIBUTED_SHARDS = "shard-?????-model-?????-of-?????.safetensors"
+# The files in which quantizers keep their config, each with the `quant_method` that it is for.
+QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quant_config.json": "awq",
+    "quantize_config.json": "gptq",
+}
 # Every file that Turnout reads, except the weights. The names are whole, because a `*` would also
 # match in folders that are not needed, such as original/.
 _METADATA_FILES = (
@@ -26,6 +32,7 @@ _METADATA_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    *QUANTIZATION_FILES,
     WEIGHTS_INDEX,
 )
 
@@ -89,6 +96,13 @@ class ModelFiles:
         if name.endswith(".index.json"):
             return self._fetch(self._shard_names(name))
         return paths
+
+    def local_weights(self) -> list[Path]:
+        """Returns what `weights` would, or no files if any is missing. It downloads nothing."""
+        try:
+            return replace(self, on_hub=False).weights()
+        except ValueError:
+            return []
 
     def refuse_adapter(self) -> None:
         """Refuses a PEFT adapter, which transformers would apply on top of the base weights."""

@@ -49,9 +49,10 @@ class EngineConfig:
     )
     quantization: str | None = setting(
         None,
-        "only checks the checkpoint, which decides",
+        "convert a 16-bit checkpoint as it loads: fp8, fp8_per_tensor, fp8_per_channel, "
+        "fp8_per_block or int8 (a quantized checkpoint needs no flag)",
         group=MODEL,
-        choices=("mxfp4",),
+        metavar="METHOD",
         aliases=("-q",),
     )
     generation_config: str = setting(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from turnout.config.family import Family
+from turnout.config.quantization import QuantizationConfig
 from turnout.config.rope import RopeConfig
 from turnout.config.towers import AudioConfig, VisionConfig
 
@@ -43,7 +44,13 @@ class ModelConfig:
     tie_word_embeddings: bool
     vision: VisionConfig | None
     audio: AudioConfig | None
+    quantization: QuantizationConfig | None
 
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def fp8_kv_cache(self) -> bool:
+        """Whether the checkpoint's config asks for an FP8 KV cache."""
+        return self.quantization is not None and self.quantization.kv_cache == "fp8"

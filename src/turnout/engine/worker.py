@@ -106,7 +106,7 @@ class Worker:
         # A machine's later ranks find the files and the verdicts that its first rank left.
         with self.group.one_rank_at_a_time():
             files = find_weights(self.setup)  # before any progress, as a download draws its own bar
-            self.setup = untie_if_trained(self.setup, files)
+            self.setup = untie_if_trained(self.setup.with_headers(files), files)
             self.memory = plan_memory(self.setup, self._free_bytes)
             read_ahead = files if rank_info.world_size == 1 else []  # a rank reads only its shards
             self.setup = run_trial(self.setup, progress, read_ahead, self._free_bytes)
@@ -114,10 +114,15 @@ class Worker:
 
         if (
             rank_info.under_torchrun
-        ):  # the ranks may be on several machines, with copies that differ
-            params = self.setup.requirements.params
-            sample = sample_checkpoint(files, params, self.setup.model_config.family)
-            require_same(self.group, {"the hash of a sample of the weights": sample})
+        ):  # The ranks may be on several machines, with copies that differ.
+            requirements = self.setup.requirements
+            sample = sample_checkpoint(files, requirements.params, self.setup.model_config.family)
+            specs = [use.spec for use in requirements.op_uses]
+            hashes = {
+                "the hash of a sample of the weights": sample,
+                "the hash of the model's ops": digest(self.setup.model_config, specs),
+            }
+            require_same(self.group, hashes)
         self._fit_layouts()
 
         logger.info("memory: %s", self.memory.summary)
@@ -225,13 +230,15 @@ class Worker:
             for field in fields(setup.config)
             if field.name not in _PER_RANK_SETTINGS
         }
-        specs = [use.spec for use in setup.requirements.op_uses]
         values |= {
             "the hash of Turnout's source": source_hash(Path(__file__).parents[1]),
             "PyTorch's version": torch.__version__.partition("+")[0],
             "the kind of device": setup.plan.platform.kind,
             "the precision": (setup.dtype, setup.requirements.weight_dtype),
-            "the hash of the model's config": digest(setup.model_config, specs),
+            # The weights can untie the head, and some ranks may not have downloaded them yet.
+            "the hash of the model's config": digest(
+                replace(setup.model_config, tie_word_embeddings=False)
+            ),
         }
         require_same(self.group, values)
 

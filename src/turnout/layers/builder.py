@@ -8,7 +8,7 @@ A model is constructed twice:
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,12 @@ import torch
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.op import Function, Op
+from turnout.layers.quantization.kv_scales import KVScalesParam
+from turnout.layers.quantization.model import ModelQuantization
+from turnout.layers.quantization.scheme import Scheme
 from turnout.layers.sharding import Dimension, Shard, SliceCopy, TPInfo, slice_copies
+from turnout.layers.stored import ConvertedParam
+from turnout.ops.quantize.format import ActivationType
 
 
 class Param(NamedTuple):
@@ -26,14 +31,24 @@ class Param(NamedTuple):
     destination: torch.Tensor  # this rank's shard, with its padding
     copies: list[SliceCopy]
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that the shard takes."""
+        return self.destination.nbytes
+
+
+# By name in the checkpoint. A quantized weight has the name that it would have in 16 bits.
+Params = dict[str, Param | ConvertedParam]
+
 
 class Repackable(NamedTuple):
-    """Weights that are converted to their kernel's layout after they are loaded."""
+    """Weights that are converted to their kernel's layout as soon as they are loaded."""
 
     op: Op[Any]
     spec: Any
     # By name. The layer reads this same dict, so replacing an entry replaces the layer's weight.
     weights: dict[str, Any]
+    param_names: tuple[str, ...]  # of the params that fill them
 
 
 @dataclass
@@ -48,13 +63,20 @@ class Builder:
     tp: TPInfo = field(default_factory=TPInfo)
     # The dtype of linear layers' weights and of embeddings, if it is not `dtype`.
     weight_dtype: torch.dtype | None = None
+    quantization: ModelQuantization | None = None
+    # The 8-bit types that activations may be rounded to, where a layer's scheme asks for that.
+    activation_types: tuple[ActivationType, ...] = ()
 
     # What the layers have asked for.
     op_uses: list[OpUse] = field(default_factory=list)
-    params: dict[str, Param] = field(default_factory=dict)  # by name in the checkpoint
+    params: Params = field(default_factory=dict)
     repackable: list[Repackable] = field(default_factory=list)
 
     _kernels: dict[tuple[Op[Any], Any], Function] = field(default_factory=dict)
+
+    def fresh(self, **changes: Any) -> "Builder":
+        """Returns a builder with these settings, from which no layer has asked for anything."""
+        return replace(self, op_uses=[], params={}, repackable=[], _kernels={}, **changes)
 
     def op(
         self,
@@ -95,7 +117,7 @@ class Builder:
         local_shapes = []
         has_padding = False
         for shards in shards_by_name.values():
-            local_shapes.append([shard.repeats * shard.padded_size for shard in shards])
+            local_shapes.append([shard.local_size for shard in shards])
             has_padding |= any(shard.length < shard.padded_size for shard in shards)
 
         row_counts = [shape[0] for shape in local_shapes]
@@ -106,18 +128,51 @@ class Builder:
 
         destinations = stack.split(row_counts)
         for (name, shards), destination in zip(shards_by_name.items(), destinations, strict=True):
-            checkpoint_shape = tuple(shard.repeats * shard.full_size for shard in shards)
+            checkpoint_shape = tuple(shard.stored_size for shard in shards)
             self.params[name] = Param(checkpoint_shape, destination, slice_copies(shards))
         return stack
 
     def fill_with_zeros(self, name: str) -> None:
         """Zeroes a part of a stacked weight that no checkpoint has, so the loader will not ask."""
-        self.params.pop(name).destination.zero_()
+        param = self.params.pop(name)
+        assert isinstance(param, Param)
+        param.destination.zero_()
+
+    def scheme_for(self, name: str, output_size: int, input_size: int) -> Scheme | None:
+        """Returns how one of the checkpoint's linear layers is quantized, or None if it is not."""
+        if self.quantization is None:
+            return None
+        return self.quantization.scheme_for(name, output_size, input_size)
+
+    def mlp_shard(
+        self, down_name: str, size: int, output_size: int, align: int | None = None
+    ) -> Shard:
+        """Returns this rank's shard of an MLP's `size` units, which the layer `down_name` reads.
+
+        The shards follow that layer's groups if it is quantized. If not, they are padded to a
+        multiple of `align`, or as fast matrix products need.
+        """
+        scheme = self.scheme_for(down_name, output_size, size)
+        if scheme and self.tp.size > 1:
+            return self.tp.shard_in_groups(size, scheme.group_size or 1)
+        return self.tp.shard(size, align) if align else self.tp.aligned_shard(size)
+
+    def kv_scales(self, name: str, kv_heads: Shard) -> torch.Tensor | None:
+        """Allocates an attention module's scales for an FP8 KV cache, if the checkpoint has any.
+
+        They are float32 [2, kv_heads]: the keys' scales, and the values'.
+        """
+        names = self.quantization.kv_scale_names(name) if self.quantization else None
+        if names is None:
+            return None
+        param = KVScalesParam(name, names, kv_heads, self.device)
+        self.params[f"{name}.{names[0]}"] = param
+        return param.destination
 
     @property
     def weight_bytes(self) -> int:
         """The memory that this rank's weights take."""
-        return sum(param.destination.nbytes for param in self.params.values())
+        return sum(param.nbytes for param in self.params.values())
 
 
 def _unplanned_kernel(*arguments: Any) -> Any:

@@ -3,6 +3,8 @@
 Both are split over the ranks by vocabulary, in the same way, so that they can share one weight.
 """
 
+from typing import Any
+
 import torch
 
 from turnout.layers.builder import Builder
@@ -52,12 +54,16 @@ class LMHead:
             role="output head",
             per_sequence=True,
         )
-        self.weight = self.linear.weight
         self.gather = tp.gather
         # The number of tokens in each rank's shard, without its padding.
         self.shard_lengths = [
             TPInfo(rank, tp.size).aligned_shard(vocab_size).length for rank in range(tp.size)
         ]
+
+    @property
+    def weight(self) -> Any:
+        """The weight, which is a plain tensor in a head that is tied."""
+        return self.linear.product.weight
 
     def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
         """Returns the logits [num_rows, vocab_size] on rank 0, and only a shard on other ranks."""

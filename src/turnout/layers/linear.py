@@ -1,7 +1,8 @@
 """Linear layers: replicated, column-parallel and row-parallel, as in Megatron-LM.
 
 A column-parallel layer feeds a row-parallel one with no communication between them. Each attention
-block and each MLP therefore needs one all-reduce, at its end.
+block and each MLP therefore needs one all-reduce, at its end. Any of them may be quantized:
+`products.py` has the weight, in whichever format the checkpoint or the user gives it.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -9,45 +10,28 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from turnout.layers.builder import Builder
-from turnout.layers.sharding import Dimension, Shard
-from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.layers.products import ProductConfig, build_product
+from turnout.layers.sharding import Shard
+from turnout.ops.quantize.format import ActivationFormat, QuantizedActivations
 
 
 class Linear:
     """The base of the linear layers: `activation(x @ weight.T + bias) + residual`, as one op.
 
-    `weight` and `bias` come from the builder. `residual` says whether calls will pass one. `role`,
-    `in_decode_graph` and `per_sequence` go to `Builder.op`.
+    If `input_format` is not None, a batch whose size is in W8A8_TOKENS is rounded to that format.
+    The op before can do so itself, and pass `QuantizedActivations`.
     """
 
-    def __init__(
-        self,
-        builder: Builder,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        *,
-        role: str,
-        activation: str | None = None,
-        residual: bool = False,
-        in_decode_graph: bool = False,
-        per_sequence: bool = False,
-    ) -> None:
-        self.weight = weight.flatten(1)
-        self.bias = bias
-        output_size, input_size = self.weight.shape
-        spec = LinearSpec(
-            dtype=builder.dtype,
-            outputs=output_size,
-            inputs=input_size,
-            weight_dtype=builder.weight_dtype,
-            bias=bias is not None,
-            activation=activation,
-            residual=residual,
-        )
-        self.kernel = builder.op(LINEAR, spec, role, in_decode_graph, per_sequence)
+    bias: torch.Tensor | None = None  # A subclass allocates it, with its own sharding.
 
-    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        output: torch.Tensor = self.kernel(x, self.weight, self.bias, residual)
+    def __init__(self, builder: Builder, config: ProductConfig) -> None:
+        self.product = build_product(builder, config)
+        self.input_format = self.product.input_format
+
+    def __call__(
+        self, x: torch.Tensor | QuantizedActivations, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        output: torch.Tensor = self.product(x, self.bias, residual)
         return output
 
 
@@ -71,16 +55,18 @@ class ReplicatedLinear(Linear):
         residual: bool = False,
         in_decode_graph: bool = False,
     ) -> None:
-        shape = (output_size, *input_shape)
-        super().__init__(
-            builder,
-            builder.weight(f"{name}.weight", *shape, dtype=builder.weight_dtype),
-            builder.weight(f"{name}.bias", output_size) if bias else None,
-            role=role,
+        config = ProductConfig(
+            output_shards={name: Shard.of(output_size)},
+            input_shape=input_shape,
+            bias=bias,
             activation=activation,
             residual=residual,
+            role=role,
             in_decode_graph=in_decode_graph,
         )
+        super().__init__(builder, config)
+        if bias:
+            self.bias = builder.weight(f"{name}.bias", output_size)
 
 
 class ColumnParallelLinear(Linear):
@@ -89,7 +75,7 @@ class ColumnParallelLinear(Linear):
     It is also vLLM's MergedColumnParallelLinear, and can apply the activation that follows it.
     `output_shards` has an entry for each of the checkpoint's layers that this one merges, such as
     gate_proj and up_proj. Their outputs lie side by side, in that order. `unbiased` names those of
-    them that have no bias although the others do.
+    them that have no bias although the others do. `ProductConfig` explains the other arguments.
     """
 
     def __init__(
@@ -102,28 +88,28 @@ class ColumnParallelLinear(Linear):
         bias: bool = False,
         unbiased: Collection[str] = (),
         activation: str | None = None,
+        quantized_input: bool = False,
+        output_format: ActivationFormat | None = None,
         in_decode_graph: bool = False,
         per_sequence: bool = False,
     ) -> None:
-        weight_shapes: dict[str, Sequence[Dimension]] = {
-            f"{name}.weight": (shard, input_size) for name, shard in output_shards.items()
-        }
-        stacked_weight = builder.stacked_weight(weight_shapes, builder.weight_dtype)
-        stacked_bias = None
-        if bias:
-            bias_shapes = {f"{name}.bias": (shard,) for name, shard in output_shards.items()}
-            stacked_bias = builder.stacked_weight(bias_shapes)
-            for name in unbiased:
-                builder.fill_with_zeros(f"{name}.bias")
-        super().__init__(
-            builder,
-            stacked_weight,
-            stacked_bias,
-            role=role,
+        config = ProductConfig(
+            output_shards=output_shards,
+            input_shape=(input_size,),
+            bias=bias,
             activation=activation,
+            quantized_input=quantized_input,
+            output_format=output_format,
+            role=role,
             in_decode_graph=in_decode_graph,
             per_sequence=per_sequence,
         )
+        super().__init__(builder, config)
+        if bias:
+            bias_shapes = {f"{name}.bias": (shard,) for name, shard in output_shards.items()}
+            self.bias = builder.stacked_weight(bias_shapes)
+            for name in unbiased:
+                builder.fill_with_zeros(f"{name}.bias")
 
 
 class RowParallelLinear(Linear):
@@ -143,25 +129,32 @@ class RowParallelLinear(Linear):
         role: str,
         bias: bool = False,
         residual: bool = False,
+        quantized_input: bool = False,
         in_decode_graph: bool = False,
     ) -> None:
         tp = builder.tp
         self.tp_size = tp.size
         self.all_reduce = tp.all_reduce
-        super().__init__(
-            builder,
-            builder.weight(f"{name}.weight", output_size, input_shard, dtype=builder.weight_dtype),
-            builder.weight(f"{name}.bias", tp.on_first_rank(output_size)) if bias else None,
-            role=role,
+        config = ProductConfig(
+            output_shards={name: Shard.of(output_size)},
+            input_shape=(input_shard,),
+            bias=bias,
             residual=residual and tp.size == 1,
+            quantized_input=quantized_input,
+            role=role,
             in_decode_graph=in_decode_graph,
         )
+        super().__init__(builder, config)
+        if bias:
+            self.bias = builder.weight(f"{name}.bias", tp.on_first_rank(output_size))
 
-    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(
+        self, x: torch.Tensor | QuantizedActivations, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if self.tp_size == 1:
-            output: torch.Tensor = self.kernel(x, self.weight, self.bias, residual)
+            output: torch.Tensor = self.product(x, self.bias, residual)
             return output
-        partial_sum = self.kernel(x, self.weight, self.bias, None)
+        partial_sum = self.product(x, self.bias, None)
         output = self.all_reduce(partial_sum)
         if residual is not None:
             output.add_(residual)

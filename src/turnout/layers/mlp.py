@@ -11,7 +11,9 @@ class GatedMLP:
     """`down_proj(silu(gate_proj(x)) * up_proj(x))`. The activation is fused into `gate_up_proj`."""
 
     def __init__(self, builder: Builder, config: ModelConfig, name: str) -> None:
-        intermediate = builder.tp.aligned_shard(config.intermediate_size)
+        intermediate = builder.mlp_shard(
+            f"{name}.down_proj", config.intermediate_size, config.hidden_size
+        )
         self.gate_up_proj = ColumnParallelLinear(
             builder,
             input_size=config.hidden_size,

@@ -69,7 +69,12 @@ class FusedMoE:
         )
         # After loading, the entries may be replaced with ones in the kernel's own layout.
         self.projections = {gate_up_name: gate_up_proj, down_name: down_proj}
-        builder.repackable.append(Repackable(MXFP4_MOE, spec, self.projections))
+        param_names = tuple(
+            f"{projection}_{tensor}"
+            for projection in self.projections
+            for tensor in Projection._fields
+        )
+        builder.repackable.append(Repackable(MXFP4_MOE, spec, self.projections, param_names))
 
     def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
         gate_up_proj, down_proj = self.projections.values()

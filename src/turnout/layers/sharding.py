@@ -7,7 +7,7 @@ shapes, so one plan serves them all.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,10 @@ from turnout.validation import listed
 
 # In elements. Fast matrix products need rows that start at multiples of 16 bytes.
 _ROW_ALIGNMENT = 8
+# Quantized kernels are fastest on multiples of the first, and fast on multiples of the second.
+_FASTEST_GROUP_SIZE = 128
+_MIN_GROUP_SIZE = 32
+_MAX_GROWTH = 1.125  # that padding to whole groups may cause
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Shard:
     # The checkpoint's dimension is this many runs of `full_size`, each sharded by itself. It is
     # 3 where one stored tensor holds q, k and v.
     repeats: int = 1
+    # Every rank's `start` is a multiple of this. It is 0 if they are all 0.
+    unit: int = 0
 
     @classmethod
     def of(cls, dimension: "int | Shard") -> "Shard":
@@ -43,6 +49,16 @@ class Shard:
         """The size without the padding."""
         return self.stop - self.start
 
+    @property
+    def stored_size(self) -> int:
+        """The size of the checkpoint's dimension."""
+        return self.repeats * self.full_size
+
+    @property
+    def local_size(self) -> int:
+        """The size of the rank's dimension, with the padding."""
+        return self.repeats * self.padded_size
+
     def times(self, unit: int) -> "Shard":
         """Converts a shard of heads or blocks, each of `unit` elements, to a shard of elements."""
         return Shard(
@@ -50,6 +66,7 @@ class Shard:
             start=self.start * unit,
             stop=self.stop * unit,
             padded_size=self.padded_size * unit,
+            unit=self.unit * unit,
         )
 
 
@@ -82,7 +99,21 @@ class TPInfo:
             start=size * self.rank // self.size,
             stop=size * (self.rank + 1) // self.size,
             padded_size=math.ceil(size / (self.size * align)) * align,
+            unit=math.gcd(*(size * rank // self.size for rank in range(self.size))),
         )
+
+    def shard_in_groups(self, size: int, group_size: int) -> Shard:
+        """Returns this rank's shard of a dimension whose quantization groups should stay whole.
+
+        Groups are halved if there are so few that the ranks' shards would be mostly uneven.
+        """
+        unit = math.lcm(group_size, _FASTEST_GROUP_SIZE)
+        while unit > _MIN_GROUP_SIZE and unit % 4 == 0:
+            if math.ceil(size / (unit * self.size)) * unit * self.size <= size * _MAX_GROWTH:
+                break
+            unit //= 2
+        shard = self.shard(math.ceil(size / unit)).times(unit)
+        return replace(shard, full_size=size, stop=min(shard.stop, size))
 
     def aligned_shard(self, size: int) -> Shard:
         """Returns this rank's shard of an MLP or a vocabulary, padded for fast matrix products."""
@@ -121,8 +152,9 @@ class TPInfo:
             start=first_query_head + within_group.start,
             stop=first_query_head + within_group.stop,
             padded_size=within_group.padded_size,
+            unit=math.gcd(queries_per_kv_head, within_group.unit),
         )
-        kv = Shard(full_size=num_kv_heads, start=kv_head, stop=kv_head + 1, padded_size=1)
+        kv = Shard(full_size=num_kv_heads, start=kv_head, stop=kv_head + 1, padded_size=1, unit=1)
         return HeadShards(query, kv)
 
 

@@ -15,17 +15,27 @@ from safetensors import SafetensorError, safe_open
 
 from turnout.config.family import Family
 from turnout.dispatch.hashing import digest
-from turnout.layers.builder import Param
-from turnout.models.tensor_names import StoredTensor, TensorMatch, match_tensors, tied_weight_names
+from turnout.layers.builder import Param, Params
+from turnout.layers.quantization.dummy import WEIGHT_DEVIATION
+from turnout.layers.stored import (
+    FLOAT_DTYPES,
+    ConvertedParam,
+    Expected,
+    Header,
+    LazyTensor,
+    StoredModule,
+    expect,
+    expect_floats,
+)
+from turnout.models.tensor_names import (
+    StoredTensor,
+    TensorMatch,
+    candidate_names,
+    match_tensors,
+    tied_weight_names,
+)
 from turnout.ops.mxfp4_moe.format import NAN_SCALE
 
-# By their names in a safetensors header.
-_FLOAT_DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-}
 _ROWS_PER_COMPARISON = 1024  # A head that differs from the embedding is then seldom read whole.
 _SAMPLED_VALUES = 64  # of each tensor
 
@@ -43,47 +53,64 @@ class _OpenCheckpoint(NamedTuple):
         return self.files[tensor.path].get_slice(tensor.name)
 
 
-def check_checkpoint(
-    files: Collection[Path], params: Mapping[str, Param], family: Family
-) -> list[str]:
+def read_headers(files: Collection[Path], family: Family) -> dict[str, Header]:
+    """Returns each tensor's header, under every name that the model may have for the tensor."""
+    headers = {}
+    for path in files:
+        with _open_file(path) as file:
+            for stored_name in file.offset_keys():
+                header = _header(file.get_slice(stored_name))
+                headers |= dict.fromkeys(candidate_names(stored_name, family), header)
+    return headers
+
+
+def _header(handle: Any) -> Header:
+    return Header(handle.get_dtype(), tuple(handle.get_shape()))
+
+
+def _expected_tensors(params: Params) -> dict[str, Expected]:
+    """Returns the tensors that fill the params, by the model's names for them."""
+    expected = {}
+    for name, param in params.items():
+        if not isinstance(param, Param):
+            expected |= {f"{param.module}.{own}": each for own, each in param.tensors.items()}
+        elif param.destination.is_floating_point():
+            expected[name] = expect_floats(param.shape)
+        else:
+            expected[name] = expect("U8", *param.shape)
+    return expected
+
+
+def check_checkpoint(files: Collection[Path], params: Params, family: Family) -> list[str]:
     """Checks the files' headers against the model, and returns the tensors that loading will round.
 
     Raises ValueError for a tensor that is missing, has the wrong shape or dtype, or would change
     the result and has no place in the model.
     """
     embedding_name, _ = tied_weight_names(family)
+    expected = _expected_tensors(params)
     rounded = []
     with _open_checkpoint(files, params, family) as checkpoint:
         for name, tensor in checkpoint.match.matched.items():
-            # The only match without a parameter is a tied model's head.
-            param = params[name] if name in params else params[embedding_name]
-            header = checkpoint.lazy(tensor)
-            _check_header(tensor, header, param)
-            stored_dtype = _FLOAT_DTYPES.get(header.get_dtype())
-            if param.destination.dtype not in (stored_dtype, torch.float32, torch.uint8):
+            header = _header(checkpoint.lazy(tensor))
+            # The only match that is not expected is a tied model's head.
+            own_name = name if name in expected else embedding_name
+            objection = expected[own_name].objection(header)
+            if objection:
+                raise ValueError(f"{tensor.subject} {objection}")
+            param = params.get(own_name)
+            exact_dtypes = (FLOAT_DTYPES.get(header.dtype), torch.float32, torch.uint8)
+            if isinstance(param, Param) and param.destination.dtype not in exact_dtypes:
                 rounded.append(name)
-        _refuse_missing_tensors(checkpoint.match, params, family)
+        _refuse_missing_tensors(checkpoint.match, expected, family)
         _check_extra_tensors(checkpoint)
     return rounded
 
 
-def _check_header(tensor: StoredTensor, header: Any, param: Param) -> None:
-    subject = f"{tensor.path}: tensor {tensor.name}"
-    allowed_dtypes = list(_FLOAT_DTYPES) if param.destination.is_floating_point() else ["U8"]
-    if header.get_dtype() not in allowed_dtypes:
-        raise ValueError(
-            f"{subject} is {header.get_dtype()}; the config implies {' or '.join(allowed_dtypes)}"
-        )
-    if header.get_shape() != list(param.shape):
-        raise ValueError(
-            f"{subject} has shape {header.get_shape()}; the config implies {list(param.shape)}"
-        )
-
-
 def _refuse_missing_tensors(
-    match: TensorMatch, params: Mapping[str, Param], family: Family
+    match: TensorMatch, expected: Mapping[str, Expected], family: Family
 ) -> None:
-    missing = [name for name in params if name not in match.matched]
+    missing = [name for name in expected if expected[name].required and name not in match.matched]
     if not missing:
         return
     _, head_name = tied_weight_names(family)
@@ -99,14 +126,17 @@ def _refuse_missing_tensors(
 
 def _check_extra_tensors(checkpoint: _OpenCheckpoint) -> None:
     """Refuses the extra tensors that would change the result, and warns of the others."""
+    matched_names = {tensor.name for tensor in checkpoint.match.matched.values()}
     refused = []
     ignored = [tensor.name for tensor in checkpoint.match.unused]
     for tensor in checkpoint.match.unexpected:
         is_zero_bias = tensor.name.endswith(".bias") and not checkpoint.lazy(tensor)[...].any()
-        if is_zero_bias:
-            ignored.append(tensor.name)
-        else:
+        if not is_zero_bias:
             refused.append(tensor.name)
+        elif f"{tensor.name.removesuffix('.bias')}.qweight" not in matched_names:
+            ignored.append(
+                tensor.name
+            )  # AutoGPTQ gives each of its layers one, so those are usual.
     if refused:
         raise ValueError(
             f"the checkpoint has the tensor {_summarize(sorted(refused))}, which the model in "
@@ -118,7 +148,7 @@ def _check_extra_tensors(checkpoint: _OpenCheckpoint) -> None:
         )
 
 
-def has_own_head(files: Collection[Path], params: Mapping[str, Param], family: Family) -> bool:
+def has_own_head(files: Collection[Path], params: Params, family: Family) -> bool:
     """Returns whether a tied model's checkpoint stores an LM head that differs from its embedding.
 
     All rows count, not only this rank's, so that every rank comes to the same answer.
@@ -141,62 +171,102 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def load_checkpoint(
-    files: Collection[Path],
-    params: Mapping[str, Param],
-    family: Family,
-    progress: Callable[[float], None],
+    files: Collection[Path], params: Params, family: Family, on_loaded: Callable[[str], None]
 ) -> None:
-    """Loads this rank's shard of every parameter. `progress` gets the fraction that is done.
+    """Loads this rank's shard of every param, in the order of the files.
 
-    Each shard is copied from the mapped file straight to its final place, and the other ranks'
-    shards are never read.
+    `on_loaded` gets each param's name when it is filled, and may remove it from `params`. A plain
+    shard is copied from the mapped file straight to its final place, and the other ranks' shards
+    are never read.
     """
     with _open_checkpoint(files, params, family) as checkpoint:
         matched = checkpoint.match.matched
-    param_names = {tensor: name for name, tensor in matched.items() if name in params}
+    param_names = {matched[_main_tensor(name, param)]: name for name, param in params.items()}
 
-    total_bytes = sum(param.destination.nbytes for param in params.values())
-    loaded_bytes = 0
-    for path in files:  # One at a time, so that only one file's pages are ever mapped.
+    for path in files:  # One at a time, so that few files' pages are ever mapped.
         with _open_file(path) as file:
             for stored_name in file.offset_keys():
-                name = param_names.get(StoredTensor(path, stored_name))
-                if name is None:
-                    continue
-                param = params[name]
-                for source, destination in param.copies:
-                    param.destination[destination].copy_(file.get_slice(stored_name)[source])
-                if name.endswith("_scales") and param.destination.max() == NAN_SCALE:
-                    raise ValueError(
-                        f"{path}: tensor {name} is damaged: "
-                        f"it holds the scale {NAN_SCALE}, which is NaN"
-                    )
-                loaded_bytes += param.destination.nbytes
-                progress(loaded_bytes / total_bytes)
+                tensor = StoredTensor(path, stored_name)
+                if tensor in param_names:
+                    _load_param(params[param_names[tensor]], tensor, file, matched)
+                    on_loaded(param_names[tensor])
 
 
-def sample_checkpoint(files: Collection[Path], params: Mapping[str, Param], family: Family) -> str:
+def _main_tensor(name: str, param: Param | ConvertedParam) -> str:
+    """Returns the name of a param's largest tensor."""
+    return name if isinstance(param, Param) else f"{param.module}.{next(iter(param.tensors))}"
+
+
+def _load_param(
+    param: Param | ConvertedParam,
+    tensor: StoredTensor,
+    file: Any,
+    matched: Mapping[str, StoredTensor],
+) -> None:
+    """Fills a param whose main tensor is in the open `file`. Its others may be in any file."""
+    if isinstance(param, Param):
+        _copy_shard(param, tensor, file)
+        return
+    with ExitStack() as stack:
+        open_files = {tensor.path: file}
+        tensors = {}
+        for name in param.tensors:
+            stored = matched.get(f"{param.module}.{name}")
+            if stored is None:
+                continue
+            if stored.path not in open_files:
+                open_files[stored.path] = stack.enter_context(_open_file(stored.path))
+            handle = open_files[stored.path].get_slice(stored.name)
+            tensors[name] = LazyTensor(stored.subject, handle)
+        param.load(StoredModule(tensors, param.device))
+
+
+def _copy_shard(param: Param, tensor: StoredTensor, file: Any) -> None:
+    for source, destination in param.copies:
+        param.destination[destination].copy_(file.get_slice(tensor.name)[source])
+    if tensor.name.endswith("_scales") and param.destination.max() == NAN_SCALE:
+        raise ValueError(
+            f"{tensor.subject} is damaged: it holds the scale {NAN_SCALE}, which is NaN"
+        )
+
+
+def sample_checkpoint(files: Collection[Path], params: Params, family: Family) -> str:
     """Returns a hash of each tensor's first values, which tells one fine-tune from another."""
     samples = []
     with _open_checkpoint(files, params, family) as checkpoint:
-        for name in sorted(params):
-            first_row = checkpoint.lazy(checkpoint.match.matched[name])[:1]
-            samples.append((name, first_row.flatten()[:_SAMPLED_VALUES].tolist()))
+        for name, tensor in sorted(checkpoint.match.matched.items()):
+            handle = checkpoint.lazy(tensor)
+            first_row = handle[:1] if handle.get_shape() else handle[...]
+            samples.append((name, first_row.flatten()[:_SAMPLED_VALUES].double().tolist()))
     return digest(samples)
 
 
-def load_dummy(params: Mapping[str, Param], device: torch.device, split: bool = False) -> None:
-    """Fills the parameters with random values, for benchmarks.
+def load_dummy(
+    params: Params,
+    device: torch.device,
+    split: bool = False,
+    on_loaded: Callable[[str], None] = lambda name: None,
+) -> None:
+    """Fills the params with random values, for benchmarks. `on_loaded` is as in `load_checkpoint`.
 
     `split` says that the model is split over several ranks. Each shard then has its own seed, so
     that replicated weights, such as a router's, are equal on all ranks and the others differ.
     """
     generator = torch.Generator(device).manual_seed(0)
-    for name, param in params.items():
+
+    def seeded(name: str, shard: object) -> torch.Generator:
+        return generator.manual_seed(int(digest(name, shard)[:8], 16)) if split else generator
+
+    def fill(name: str, param: Param | ConvertedParam) -> None:
+        if not isinstance(param, Param):
+            param.fill_randomly(lambda shard: seeded(name, shard))
+            return
         for source, destination in param.copies:
-            if split:
-                generator.manual_seed(int(digest(name, source)[:8], 16))
-            _fill_randomly(name, param.destination[destination], generator)
+            _fill_randomly(name, param.destination[destination], seeded(name, source))
+
+    for name in list(params):
+        fill(name, params[name])
+        on_loaded(name)
 
 
 def _fill_randomly(name: str, weight: torch.Tensor, generator: torch.Generator) -> None:
@@ -213,19 +283,19 @@ def _fill_randomly(name: str, weight: torch.Tensor, generator: torch.Generator) 
         # Large embeddings keep tokens apart through the layers, as trained ones do.
         weight.normal_(std=4, generator=generator)
     else:
-        weight.normal_(std=0.01, generator=generator)
+        weight.normal_(std=WEIGHT_DEVIATION, generator=generator)
 
 
 @contextmanager
 def _open_checkpoint(
-    paths: Collection[Path], params: Mapping[str, Param], family: Family
+    paths: Collection[Path], params: Params, family: Family
 ) -> Iterator[_OpenCheckpoint]:
     with ExitStack() as stack:
         files = {path: stack.enter_context(_open_file(path)) for path in paths}
         stored = []
         for path, file in files.items():
             stored += [StoredTensor(path, name) for name in file.offset_keys()]
-        yield _OpenCheckpoint(files, match_tensors(stored, params, family))
+        yield _OpenCheckpoint(files, match_tensors(stored, _expected_tensors(params), family))
 
 
 @contextmanager

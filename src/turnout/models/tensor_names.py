@@ -13,6 +13,10 @@ from turnout.config.family import Family
 
 # Buffers that older libraries saved, and that transformers computes again or drops.
 _SAVED_BUFFER = re.compile(r"\.rotary_emb\.|(inv_freq|position_ids|_extra_state)$")
+# The scales of a quantized KV cache and of attention. A 16-bit cache has no use for them.
+_ATTENTION_SCALE = re.compile(
+    r"\.self_attn\.((q|k|v|kv|prob)_(scale|zero_point)|[qkv]_proj\.([qkv]|output)_(scale|bias))$"
+)
 _NUMBERED_BLOCK = re.compile(r".*?\.\d+\.")  # such as "model.layers.3."
 _BASE_MODEL_PREFIX = "model."
 
@@ -22,6 +26,11 @@ class StoredTensor(NamedTuple):
 
     path: Path
     name: str  # in that file
+
+    @property
+    def subject(self) -> str:
+        """How messages name the tensor."""
+        return f"{self.path}: tensor {self.name}"
 
 
 @dataclass
@@ -57,13 +66,17 @@ def match_tensors(
 
     match = TensorMatch()
     for tensor in stored:
-        candidates = _candidate_names(tensor.name, family)
+        candidates = candidate_names(tensor.name, family)
         name = next((name for name in candidates if name in known_names), None)
         if name is not None:
             _refuse_second_name(tensor, match.matched.get(name))
             # If two files hold the same name, the later one wins, as in transformers.
             match.matched[name] = tensor
-        elif _SAVED_BUFFER.search(tensor.name) or _any_starts_with(candidates, skipped_prefixes):
+        elif (
+            _SAVED_BUFFER.search(tensor.name)
+            or _any_starts_with(candidates, skipped_prefixes)
+            or _ATTENTION_SCALE.search(tensor.name)
+        ):
             continue
         elif _any_starts_with(candidates, module_prefixes):
             match.unexpected.append(tensor)
@@ -76,7 +89,7 @@ def match_tensors(
     return match
 
 
-def _candidate_names(stored_name: str, family: Family) -> list[str]:
+def candidate_names(stored_name: str, family: Family) -> list[str]:
     """Returns the names that the model may have for a stored tensor.
 
     transformers also tries each name with the base model's prefix added, and with it removed.

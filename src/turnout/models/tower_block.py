@@ -110,23 +110,25 @@ class TowerMLP:
 
     def __init__(self, builder: Builder, config: BlockConfig, name: str, *, role: str) -> None:
         spec = config.spec
-        if config.activation is None:
-            intermediate = builder.tp.shard(config.intermediate_size, align=_GATED_MLP_ALIGNMENT)
-            up_role = f"{role} gate and up"
-        else:
-            intermediate = builder.tp.aligned_shard(config.intermediate_size)
-            up_role = f"{role} up"
+        is_gated = config.activation is None
+        down_name = f"{name}.{spec.down_proj}"
+        intermediate = builder.mlp_shard(
+            down_name,
+            config.intermediate_size,
+            config.hidden_size,
+            align=_GATED_MLP_ALIGNMENT if is_gated else None,
+        )
         self.up_proj = ColumnParallelLinear(
             builder,
             input_size=config.hidden_size,
             output_shards={f"{name}.{part}": intermediate for part in spec.up_proj},
-            role=up_role,
+            role=f"{role} gate and up" if is_gated else f"{role} up",
             bias=True,
             activation=config.activation or "swiglu",
         )
         self.down_proj = RowParallelLinear(
             builder,
-            f"{name}.{spec.down_proj}",
+            down_name,
             input_shard=intermediate,
             output_size=config.hidden_size,
             role=f"{role} down",

@@ -199,7 +199,8 @@ class PatchMerger:
         self.norm = tower_norm(
             builder, config.block, f"{name}.{names.norm}", role="vision", size=self.norm_size
         )
-        intermediate = builder.tp.aligned_shard(self.merged_size)
+        down_name = f"{name}.{names.down_proj}"
+        intermediate = builder.mlp_shard(down_name, self.merged_size, output_size)
         self.up_proj = ColumnParallelLinear(
             builder,
             input_size=self.merged_size,
@@ -210,7 +211,7 @@ class PatchMerger:
         )
         self.down_proj = RowParallelLinear(
             builder,
-            f"{name}.{names.down_proj}",
+            down_name,
             input_shard=intermediate,
             output_size=output_size,
             role="merger down",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from turnout.dispatch.op import Function, Op
+from turnout.dispatch.plan import Plan
 from turnout.distributed.group import Group
 from turnout.engine.startup.model_setup import Model, ModelSetup, build_model
 from turnout.layers.builder import Builder
@@ -24,7 +25,7 @@ def find_weights(setup: ModelSetup) -> list[Path]:
     if setup.config.load_format == "dummy":
         return []
     files = setup.files.weights()
-    requirements = setup.requirements
+    requirements = setup.with_headers(files).requirements
     rounded = loader.check_checkpoint(files, requirements.params, setup.model_config.family)
     # In either case Turnout chose the weights' dtype from the config, expecting to lose nothing.
     has_no_dtype = setup.config.dtype == "auto" and setup.model_config.dtype is None
@@ -61,7 +62,7 @@ def load_weights(
     group: Group,
     progress: Callable[[float], None],
 ) -> Model:
-    """Builds the model with the plan's kernels, fills its weights, and repacks them.
+    """Builds the model with the plan's kernels, and fills and repacks its weights layer by layer.
 
     Raises UnsupportedLayoutError if a kernel's layout cannot represent them.
     """
@@ -70,24 +71,35 @@ def load_weights(
     def bind(op: Op[Any], spec: Any) -> Function:
         return device.activity.recorded(op, spec, setup.plan.bind(op, spec, device))
 
-    builder = Builder(
-        dtype=requirements.dtype,
-        block_size=requirements.block_size,
-        device=device.torch,
-        bind=bind,
-        tp=replace(requirements.tp, all_reduce=group.all_reduce, gather=group.gather),
-        weight_dtype=requirements.weight_dtype,
-    )
+    tp = replace(requirements.tp, all_reduce=group.all_reduce, gather=group.gather)
+    builder = requirements.fresh(device=device.torch, bind=bind, tp=tp)
     model = build_model(builder, setup.model_config, setup.media)
 
+    on_loaded = _Repacker(builder, setup.plan, progress).on_loaded
     if files:
-        loader.load_checkpoint(files, builder.params, setup.model_config.family, progress)
+        loader.load_checkpoint(files, builder.params, setup.model_config.family, on_loaded)
     else:
-        loader.load_dummy(builder.params, device.torch, split=builder.tp.size > 1)
-    builder.params.clear()  # or they would keep alive the weights that repacking replaces
-
-    for op, spec, weights in builder.repackable:
-        layout = setup.plan.layout(op, spec)
-        if layout:
-            layout.repack(spec, weights)
+        loader.load_dummy(builder.params, device.torch, tp.size > 1, on_loaded)
     return model
+
+
+class _Repacker:
+    """Repacks a layer's weights into its kernel's layout as soon as they are all filled."""
+
+    def __init__(self, builder: Builder, plan: Plan, progress: Callable[[float], None]) -> None:
+        self._unfilled = builder.params
+        self._layers = {name: layer for layer in builder.repackable for name in layer.param_names}
+        self._plan = plan
+        self._progress = progress
+        self._total_bytes = builder.weight_bytes
+        self._filled_bytes = 0
+
+    def on_loaded(self, name: str) -> None:
+        # The param is dropped, or it would keep alive the weights that repacking replaces.
+        self._filled_bytes += self._unfilled.pop(name).nbytes
+        layer = self._layers.get(name)
+        if layer and self._unfilled.keys().isdisjoint(layer.param_names):
+            layout = self._plan.layout(layer.op, layer.spec)
+            if layout:
+                layout.repack(layer.spec, layer.weights)
+        self._progress(self._filled_bytes / self._total_bytes)

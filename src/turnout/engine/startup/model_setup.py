@@ -1,6 +1,8 @@
 """All that follows from a model's config alone: its dtype, its weights' shapes and its plan."""
 
 from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,10 +29,12 @@ from turnout.engine.media_encoder import Towers
 from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
 from turnout.engine.startup.precision import Precision, choose_precision
 from turnout.layers.builder import Builder
+from turnout.layers.quantization.model import ModelQuantization, read_quantization
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models.audio import AudioTower
 from turnout.models.decoder import Decoder
 from turnout.models.hf_config import read_model_config
+from turnout.models.loader import read_headers
 from turnout.models.vision import VisionTower
 from turnout.multimodal.items import Tower
 from turnout.ops.catalog import installed_catalog
@@ -79,10 +83,10 @@ class ModelSetup:
     def padding(self) -> dict[Layout, int]:
         """The bytes that each of the plan's layouts adds to the weights, if it adds any."""
         added: Counter[Layout] = Counter()
-        for op, spec, _ in self.requirements.repackable:
-            layout = self.plan.layout(op, spec)
+        for layer in self.requirements.repackable:
+            layout = self.plan.layout(layer.op, layer.spec)
             if layout:
-                added[layout] += layout.extra_bytes(spec)
+                added[layout] += layout.extra_bytes(layer.spec)
         return {layout: num_bytes for layout, num_bytes in added.items() if num_bytes > 0}
 
     def without_layout(self, layout: Layout, reason: str) -> "ModelSetup":
@@ -92,9 +96,26 @@ class ModelSetup:
     def with_untied_head(self) -> "ModelSetup":
         """Returns the setup with an LM head of its own, which takes more memory."""
         model = replace(self.model_config, tie_word_embeddings=False)
-        requirements = replace(self.requirements, op_uses=[], params={}, repackable=[])
+        return self._rebuilt(model, self.requirements.quantization)
+
+    def with_headers(self, weight_files: Collection[Path]) -> "ModelSetup":
+        """Returns the setup in which a quantized checkpoint's tensors decide its layers' formats.
+
+        Until then the config predicts them. The plan is made again if the prediction was wrong, so
+        this comes before the trial.
+        """
+        predicted = self.requirements.quantization
+        model, quantization = _read_headers(self.model_config, predicted, weight_files)
+        return self if quantization is predicted else self._rebuilt(model, quantization)
+
+    def _rebuilt(self, model: ModelConfig, quantization: ModelQuantization | None) -> "ModelSetup":
+        """Returns the setup for another model, which is planned again if it has other ops."""
+        requirements = self.requirements.fresh(quantization=quantization)
         build_model(requirements, model, self.media)
-        return replace(self, model_config=model, requirements=requirements)
+        plan = self.plan
+        if requirements.op_uses != self.requirements.op_uses:
+            plan = _make_plan(self.config, requirements, plan.platform, self.overrides)
+        return replace(self, model_config=model, requirements=requirements, plan=plan)
 
     def synced(self, group: Group, device: Device) -> "ModelSetup":
         """Returns the setup with a plan whose kernels every rank can run, and has loaded."""
@@ -118,20 +139,17 @@ def make_setup(
 
     files = ModelFiles.find(config.model, config.revision)
     model = read_model_config(files)
-    if config.quantization and not model.experts:
-        raise ValueError(
-            f"quantization is {config.quantization}, but {config.model} is not stored that way"
-        )
+    quantization = read_quantization(model, config.quantization, config.model)
+    if model.quantization and config.load_format != "dummy":
+        with suppress(ValueError):  # Loading reports a file that cannot be read.
+            model, quantization = _read_headers(model, quantization, files.local_weights())
     media = allowed_media(config, model)
     tp = TPInfo(rank.rank, rank.world_size)
-    requirements = _list_requirements(config, model, media, platform, tp)
+    requirements = _list_requirements(config, model, quantization, media, platform, tp)
     if rank_info and rank_info.world_size > 1:
         _check_enough_devices(config, model, rank_info, platform)
 
-    max_batch = _max_planned_batch(config, platform)
-    plan = make_plan(requirements.op_uses, platform, catalog, overrides, max_batch)
-    if config.plan is not None:
-        plan = pin(plan, Path(config.plan), rank.world_size)
+    plan = _make_plan(config, requirements, platform, overrides)
     return ModelSetup(config, files, model, media, requirements, switches, overrides, plan)
 
 
@@ -181,14 +199,49 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
     }
 
 
+def _read_headers(
+    model: ModelConfig, quantization: ModelQuantization | None, weight_files: Collection[Path]
+) -> tuple[ModelConfig, ModelQuantization | None]:
+    """Returns the model and its quantization as a quantized checkpoint's headers have them."""
+    if not weight_files or not model.quantization:
+        return model, quantization
+    if quantization is None or quantization.headers is not None:
+        return model, quantization
+    quantization = replace(quantization, headers=read_headers(weight_files, model.family))
+    if quantization.is_stored_quantized(model.family.lm_head):  # It cannot be the embedding too.
+        model = replace(model, tie_word_embeddings=False)
+    return model, quantization
+
+
+def _make_plan(
+    config: EngineConfig, requirements: Builder, platform: Platform, overrides: Overrides
+) -> Plan:
+    """Plans a model's kernels by their declarations, or by the plan file."""
+    max_batch = _max_planned_batch(config, platform)
+    plan = make_plan(requirements.op_uses, platform, installed_catalog(), overrides, max_batch)
+    if config.plan is None:
+        return plan
+    return pin(plan, Path(config.plan), requirements.tp.size)
+
+
 def _list_requirements(
-    config: EngineConfig, model: ModelConfig, media: AllowedMedia, platform: Platform, tp: TPInfo
+    config: EngineConfig,
+    model: ModelConfig,
+    quantization: ModelQuantization | None,
+    media: AllowedMedia,
+    platform: Platform,
+    tp: TPInfo,
 ) -> Builder:
     """Chooses the precision, and builds the model on the meta device to list what it needs."""
 
     def build(precision: Precision) -> Builder:
         builder = Builder(
-            precision.dtype, config.block_size, tp=tp, weight_dtype=precision.weight_dtype
+            precision.dtype,
+            config.block_size,
+            tp=tp,
+            weight_dtype=precision.weight_dtype,
+            quantization=quantization,
+            activation_types=precision.activation_types,
         )
         build_model(builder, model, media)
         return builder

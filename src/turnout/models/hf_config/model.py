@@ -9,6 +9,7 @@ from turnout.config.engine import DTYPES
 from turnout.config.family import Family
 from turnout.config.model import ExpertsConfig, ModelConfig
 from turnout.models.families import FAMILIES, find_family
+from turnout.models.hf_config.quantization import read_quantization_config
 from turnout.models.hf_config.rope import read_decoder_rope
 from turnout.models.hf_config.sections import Sections, read_flag, read_sections, read_size
 from turnout.models.hf_config.towers import read_audio, read_vision
@@ -41,7 +42,7 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
     family = _read_family(config)
     sections = read_sections(config, family)
     text = sections.text
-    _check_quantization(sections, family)
+    quantization = read_quantization_config(sections, files, family)
     if not family.mxfp4_experts:  # Experts have their own activation, whatever the config says.
         validation.one_of("hidden_act", text["hidden_act"], ["silu", "swish"])
 
@@ -85,6 +86,7 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         tie_word_embeddings=is_tied,
         vision=read_vision(sections.composite, files, family),
         audio=read_audio(sections.composite, files, family),
+        quantization=quantization,
     )
 
 
@@ -130,31 +132,6 @@ def _read_dtype(sections: Sections) -> str | None:
         name = section["dtype"] or section["torch_dtype"]
         if name:
             return DTYPES.get(str(name), str(name))
-    return None
-
-
-def _check_quantization(sections: Sections, family: Family) -> None:
-    """Refuses a checkpoint whose weights are stored otherwise than its family's layers read."""
-    method = _read_quantization_method(sections)
-    if family.mxfp4_experts and method != "mxfp4":
-        subject = f"quantization {method}" if method else "a checkpoint with expanded experts"
-        raise ValueError(
-            f"{subject} is not supported; "
-            "use the published checkpoint, whose quantization_config is for MXFP4"
-        )
-    if method and not family.mxfp4_experts:
-        raise ValueError(
-            f"quantization {method} is not supported; "
-            "use a 16-bit or 32-bit checkpoint, with no quantization_config"
-        )
-
-
-def _read_quantization_method(sections: Sections) -> Any:
-    """Returns the method of the outermost quantization_config, or None if there is none."""
-    for section in sections:
-        if section["quantization_config"]:
-            quantization = validation.mapping("quantization_config", section["quantization_config"])
-            return quantization.get("quant_method") or "of an unnamed kind"
     return None
 
 

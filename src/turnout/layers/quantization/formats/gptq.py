@@ -1,0 +1,94 @@
+"""GPTQ: 4-bit integers in groups, packed along the inputs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from turnout import validation
+from turnout.layers.quantization import nibbles
+from turnout.layers.quantization.options import compile_pattern, matches, read_group_size, supported
+from turnout.layers.quantization.scheme import CheckpointFormat, Declaration, LayerName, Scheme
+from turnout.layers.stored import Expected, StoredModule, expect, expect_floats
+from turnout.ops.quantized_linear.format import QuantizedWeight
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptqScheme(Scheme):
+    """The weight is `(qweight - qzeros - zero_offset) * scales`, all with the outputs last."""
+
+    zero_offset: int  # 1, or 0 in gptq_v2
+
+    def tensors(self, outputs: int, inputs: int) -> dict[str, Expected]:
+        groups = self.groups(inputs)
+        return {
+            "qweight": expect("I32", nibbles.num_words(inputs), outputs),
+            "qzeros": expect("I32", groups, nibbles.num_words(outputs)),
+            "scales": expect_floats((groups, outputs)),
+            "g_idx": Expected(("I32", "I64"), ((inputs,),), required=False),
+        }
+
+    def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
+        codes = nibbles.as_bytes(stored.read("qweight", (slice(None), rows)).T)
+        scales = stored.read("scales", (slice(None), rows))
+        zeros = nibbles.unpack(stored.read("qzeros", (slice(None), nibbles.words_of(rows))))
+        zero_points = (zeros[:, : len(codes)] + self.zero_offset) & 15  # 0 is stored as -1
+        if self.zero_points:
+            return QuantizedWeight(codes, scales, zero_points)
+        nibbles.require_symmetric(stored, "qzeros", zero_points)
+        return QuantizedWeight(codes, scales)
+
+    def check(self, stored: StoredModule, outputs: int, inputs: int) -> None:
+        if "g_idx" not in stored:
+            return
+        groups = stored.read("g_idx")
+        ordered = torch.arange(inputs, device=groups.device) // (self.group_size or inputs)
+        if (groups != ordered).any():
+            raise stored.error("g_idx", "reorders the groups; the config implies no desc_act")
+
+
+def _read_scheme(config: Mapping[str, Any]) -> Scheme:
+    supported(config, "bits", 4)
+    supported(config, "pack_dtype", "int32", None)
+    supported(config, "is_marlin_format", False, None)
+    supported(config, "adapter", None, {})
+    supported(config, "rotation", None)
+    versions = [
+        supported(config, key, "gptq", "gptq_v2", None) for key in ("checkpoint_format", "format")
+    ]
+    group_size = read_group_size(config)
+    # The order of the inputs changes nothing on disk with one group, or with static ones.
+    if group_size and not config.get("static_groups"):
+        supported(config, "desc_act", False, None)
+    return GptqScheme(
+        weight_type="int4",
+        group_size=group_size,
+        zero_points=supported(config, "sym", True, False, None) is False,
+        zero_offset=0 if "gptq_v2" in versions else 1,
+        scale_name="scales",
+    )
+
+
+def _read_config(config: Mapping[str, Any]) -> Declaration:
+    default = _read_scheme(config)
+    # The first pattern that matches a layer leaves it in 16 bits, or changes some of its settings.
+    rules: dict[re.Pattern[str], Scheme | None] = {}
+    for key, changes in validation.mapping("dynamic", config.get("dynamic")).items():
+        if key.startswith("-:"):
+            rules[compile_pattern(key.removeprefix("-:"))] = None
+        else:
+            changed = {**config, **validation.mapping(key, changes)}
+            rules[compile_pattern(key.removeprefix("+:"))] = _read_scheme(changed)
+    parts = ("decoder", "head") if config.get("lm_head") else ("decoder",)
+
+    def predict(layer: LayerName) -> Scheme | None:
+        if layer.part not in parts:
+            return None
+        return next((rules[pattern] for pattern in rules if matches(layer, pattern)), default)
+
+    return Declaration([default, *filter(None, rules.values())], predict)
+
+
+FORMAT = CheckpointFormat(("gptq", "gptq_marlin", "auto_gptq"), _read_config)

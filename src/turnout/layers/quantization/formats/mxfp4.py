@@ -1,0 +1,5 @@
+"""gpt-oss's MXFP4. Only its experts are quantized, and `layers/moe.py` reads them as they are."""
+
+from turnout.layers.quantization.scheme import CheckpointFormat, Declaration
+
+FORMAT = CheckpointFormat(("mxfp4", "gpt_oss_mxfp4"), lambda config: Declaration())

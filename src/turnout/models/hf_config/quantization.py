@@ -1,0 +1,63 @@
+"""Finds a checkpoint's quantization config, in config.json or in a file of the quantizer's own."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from turnout import validation
+from turnout.checkpoint.files import QUANTIZATION_FILES, ModelFiles
+from turnout.config.family import Family
+from turnout.config.quantization import QuantizationConfig
+from turnout.models.hf_config.sections import Sections
+
+_UNNAMED = "of an unnamed kind"
+
+
+def read_quantization_config(
+    sections: Sections, files: ModelFiles, family: Family
+) -> QuantizationConfig | None:
+    """Returns the checkpoint's quantization config, or None if it has none."""
+    values = _read_values(sections, files)
+    method = str(values.get("quant_method") or _UNNAMED).lower() if values else None
+    _check_experts(method, family)
+    if method is None:
+        return None
+    return QuantizationConfig(method, values, _read_kv_cache(values))
+
+
+def _read_values(sections: Sections, files: ModelFiles) -> dict[str, Any]:
+    """Returns the outermost quantization_config, and any other keys of the quantizer's file."""
+    stated = next(
+        (level["quantization_config"] for level in sections if level["quantization_config"]), None
+    )
+    values = validation.mapping("quantization_config", stated)
+    for name, method in QUANTIZATION_FILES.items():
+        if str(values.get("quant_method") or method).lower() != method:
+            continue
+        content = files.json(name)
+        if content:
+            own_values = validation.mapping(name, content.get("quantization", content))
+            return {"quant_method": method, **own_values, **values}
+    return values
+
+
+def _check_experts(method: str | None, family: Family) -> None:
+    """Refuses experts that are not quantized, and MXFP4 for any other layer."""
+    if family.mxfp4_experts and method is None:
+        raise ValueError(
+            "a checkpoint with expanded experts is not supported; "
+            "use the published checkpoint, whose quantization_config is for MXFP4"
+        )
+    if method == "mxfp4" and not family.mxfp4_experts:
+        raise ValueError("quantization mxfp4 is not supported, except for the experts of gpt-oss")
+
+
+def _read_kv_cache(values: Mapping[str, Any]) -> Literal["fp8", "other"] | None:
+    """Returns the kind of KV cache that the config names."""
+    scheme = values.get("kv_cache_quant_algo") or values.get("kv_cache_scheme")
+    if not scheme:
+        return None
+    if isinstance(scheme, Mapping):
+        is_fp8 = scheme.get("type") == "float" and scheme.get("num_bits") == 8
+    else:  # ModelOpt names the type, and AutoFP8 says only that the scales are static.
+        is_fp8 = str(scheme).lower() in ("fp8", "static")
+    return "fp8" if is_fp8 else "other"
