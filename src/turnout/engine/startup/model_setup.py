@@ -113,7 +113,7 @@ class ModelSetup:
         requirements = self.requirements.fresh(quantization=quantization)
         build_model(requirements, model, self.media)
         plan = self.plan
-        if requirements.op_uses != self.requirements.op_uses:
+        if requirements.op_uses != self.requirements.op_uses or self.config.plan is not None:
             plan = _make_plan(self.config, requirements, plan.platform, self.overrides)
         return replace(self, model_config=model, requirements=requirements, plan=plan)
 
@@ -140,7 +140,8 @@ def make_setup(
     files = ModelFiles.find(config.model, config.revision)
     model = read_model_config(files)
     quantization = read_quantization(model, config.quantization, config.model)
-    if model.quantization and config.load_format != "dummy":
+    needs_headers = model.quantization is not None and config.load_format != "dummy"
+    if needs_headers:
         with suppress(ValueError):  # Loading reports a file that cannot be read.
             model, quantization = _read_headers(model, quantization, files.local_weights())
     media = allowed_media(config, model)
@@ -149,7 +150,11 @@ def make_setup(
     if rank_info and rank_info.world_size > 1:
         _check_enough_devices(config, model, rank_info, platform)
 
-    plan = _make_plan(config, requirements, platform, overrides)
+    # A plan file is for the layers' real formats. If an engine has yet to download them, it is
+    # pinned by `with_headers`.
+    is_predicted = needs_headers and quantization is not None and quantization.headers is None
+    planned = replace(config, plan=None) if rank_info and is_predicted else config
+    plan = _make_plan(planned, requirements, platform, overrides)
     return ModelSetup(config, files, model, media, requirements, switches, overrides, plan)
 
 
@@ -183,6 +188,7 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
         "architecture": setup.model_config.architecture,
         "dtype": value_as_json(requirements.dtype),
         "weight_dtype": value_as_json(requirements.weight_dtype or requirements.dtype),
+        "quantization": requirements.quantization and requirements.quantization.name,
         "weight_bytes": requirements.weight_bytes + sum(setup.padding.values()),
         "tensor_parallel_size": requirements.tp.size,
     }

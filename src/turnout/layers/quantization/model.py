@@ -26,6 +26,7 @@ _SCALE_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}  # Any other is h
 class ModelQuantization:
     """How a model's linear layers are quantized, by its checkpoint or by the user's setting."""
 
+    name: str  # the setting if it converts layers, or else the checkpoint's method
     config: ModelConfig
     declaration: Declaration
     online: Scheme | None = None  # for the decoder's layers, if the checkpoint has them in 16 bits
@@ -156,10 +157,10 @@ def read_quantization(
             "use the published checkpoint, whose quantization_config is for MXFP4"
         )
     if setting in ONLINE_SCHEMES and not declaration.schemes:
-        return ModelQuantization(config, declaration, ONLINE_SCHEMES[setting])
+        return ModelQuantization(setting, config, declaration, ONLINE_SCHEMES[setting])
     if setting is not None and setting not in accepted:
         raise _setting_error(setting, method, model_name)
-    return ModelQuantization(config, declaration) if method else None
+    return ModelQuantization(method, config, declaration) if method else None
 
 
 def _expert_layers(config: ModelConfig) -> list[LayerName]:
