@@ -12,7 +12,7 @@ import json
 import math
 import time
 
-from turnout.bench.compare.comparison import DEFAULT_PLAN, Comparison
+from turnout.bench.compare.comparison import Comparison
 from turnout.bench.compare.intervals import NO_DIFFERENCE, SLOWER
 from turnout.bench.compare.report import describe_interval
 from turnout.cli.bench_compare import add_comparison_flags, comparison_arguments
@@ -67,16 +67,15 @@ def main(argv=None):
     )
     parser.add_argument("--planted", type=int, default=3, help="comparisons with a slowdown")
     parser.add_argument("--slowdown", type=float, default=0.1)
-    parser.add_argument("--setting", default=DEFAULT_PLAN, help="the kernels of both sides")
+    parser.add_argument("--setting", default="default", help="the settings of both sides")
     parser.add_argument(
         "--minutes", type=float, default=math.inf, help="begin no comparison after this long"
     )
     add_comparison_flags(parser)
     arguments = parser.parse_args(argv)
     start = time.perf_counter()
-    comparison = Planted(
-        a=arguments.setting, b=arguments.setting, **comparison_arguments(arguments)
-    )
+    options = comparison_arguments(arguments, arguments.setting, arguments.setting)
+    comparison = Planted(text=None, **options)
 
     # The two kinds are mixed evenly, so that both meet the same disturbances and deadline.
     counts = {"same": arguments.same, "planted": arguments.planted}

@@ -68,7 +68,7 @@ def fake_clock(monkeypatch):
 @pytest.fixture
 def compare(turnout, tiny, fake_clock):
     return lambda *flags, family="qwen3": turnout(
-        "bench", "compare", tiny(family), "--b", "default", *SMALL, *flags
+        "bench", "compare", tiny(family), "--b", "default", *SMALL, "--no-quality", *flags
     )
 
 
@@ -253,7 +253,7 @@ def test_the_seed_chooses_the_prompts(compare, monkeypatch):
     monkeypatch.setattr(
         Comparison,
         "run",
-        lambda self, progress: drawn.append(self._prompts_by_round[0][0].token_ids),
+        lambda self, progress: drawn.append(self._prompts_by_round[0]["a"][0].token_ids),
     )
     assert [compare("--json", *flags)[0] for flags in ([], ["--seed=0"], ["--seed=1"])] == [0, 0, 0]
     assert list(drawn[0]) == list(drawn[1]) != list(drawn[2])

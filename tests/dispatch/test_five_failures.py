@@ -67,7 +67,7 @@ def test_1_one_command_tells_through_the_noise_whether_a_kernel_helps(
     use_noisy_clock(monkeypatch, gain)
     sides = ["--a=attention=reference", "--b=default"]
     sizes = ["--num-prompts=1", "--input-len=8", "--output-len=3"]
-    flags = ["--no-trial", "--device=cpu", "--json"]
+    flags = ["--no-trial", "--device=cpu", "--no-quality", "--json"]
     _, out, _ = turnout("bench", "compare", tiny("qwen3_vl"), *sides, *sizes, *flags)
     report = json.loads(out)
     differences = [(entry["op"], entry["a"], entry["b"]) for entry in report["kernels"]]

@@ -78,13 +78,6 @@ def test_ranks_divide_a_cpu_s_threads_and_restore_the_program_s_number():
         torch.set_num_threads(num_threads)
 
 
-def test_bench_compare_refuses_a_split_model(tiny, turnout):
-    flags = ["-tp", 2, "--a", "default", "--b", "reference"]
-    status, _, errors = turnout("bench", "compare", tiny("qwen3"), *flags)
-    assert status == 1
-    assert "runs on one rank" in errors
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "freeze"), [("gpt_oss", False), ("qwen3_vl", True)])
 def test_nccl_all_reduces_inside_graphs_and_aborts_cleanly(

@@ -30,7 +30,11 @@ _BENCHMARKS = (
     ("kernels", bench_kernels.configure, "time every eligible kernel of each op"),
     ("engine", bench_engine.configure, "time the standard workloads on a model"),
     ("serve", bench_serve.configure, "load any OpenAI-compatible server, and time it"),
-    ("compare", bench_compare.configure, "tell whether one choice of kernels is faster"),
+    (
+        "compare",
+        bench_compare.configure,
+        "compare two settings of the engine, in speed and in quality",
+    ),
 )
 # As a shell reports SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130

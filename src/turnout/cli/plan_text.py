@@ -54,7 +54,7 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
     model = report["model"]
     platform = report["platform"]
     libraries = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
-    yield "Model", _describe_model(model)
+    yield "Model", describe_model(model)
     yield "Platform", f"{platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})"
     yield "Plan", f"{report['key']}, {_describe_trial(report)}"
     if report["disturbed"]:
@@ -70,7 +70,8 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
         yield "Hint", report["hint"]
 
 
-def _describe_model(model: Json) -> str:
+def describe_model(model: Json) -> str:
+    """Returns a model's name, architecture, precision and size."""
     precision = model["dtype"]
     if model["weight_dtype"] != model["dtype"]:
         precision += f" on {model['weight_dtype']} weights"

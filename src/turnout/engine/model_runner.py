@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from turnout.engine.graphs import GraphRunner, GraphShape
 from turnout.engine.inputs import InputBuffers, Int32s, StateUpdates, StepInputs
@@ -30,6 +31,8 @@ class Runner(Protocol):
     def execute_model(self, inputs: StepInputs) -> None: ...
 
     def sample_tokens(self, metadata: SamplingMetadata) -> PendingOutput: ...
+
+    def compute_logits(self, indices: NDArray[np.int64]) -> torch.Tensor: ...
 
     def reset(self) -> None: ...
 
@@ -112,6 +115,13 @@ class ModelRunner:
             del self.hidden_states
             wait = self.device.download(results)
         return lambda: SamplerOutput.from_arrays(wait())
+
+    @torch.inference_mode()
+    def compute_logits(self, indices: NDArray[np.int64]) -> torch.Tensor:
+        """Returns the logits of some of the last forward pass's hidden states."""
+        with self.device.current():
+            rows = self.device.upload({"indices": indices})["indices"]
+            return self.sampler.lm_head(self.hidden_states.index_select(0, rows))
 
     def reset(self) -> None:
         """Forgets the media features that are cached."""

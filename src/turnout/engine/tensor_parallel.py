@@ -59,6 +59,13 @@ class DriverRunner:
 
         return wait_for_all_ranks
 
+    def compute_logits(self, indices: NDArray[np.int64]) -> torch.Tensor:
+        with self._on_all_ranks(Command.COMPUTE_LOGITS, {"0": indices}):
+            logits = self.runner.compute_logits(indices)
+            with self.group.waiting():
+                self.runner.device.synchronize()
+        return logits
+
     def reset(self) -> None:
         if self.group.watchdog.reason is None:  # the group has not ended
             with self._on_all_ranks(Command.RESET, {}):

@@ -75,6 +75,11 @@ class Worker:
             self._free_bytes = self._measure_memory()
             self.memory = plan_memory(self.setup, self._free_bytes)
 
+    @property
+    def free_bytes(self) -> int:
+        """The memory that every rank had free on its device, before anything was loaded."""
+        return self._free_bytes
+
     def start(self, progress: Progress) -> ModelRunner:
         """Plans the kernels, loads the model, allocates the KV cache and captures the graphs."""
 

@@ -1,1 +1,1 @@
-"""Whether one setting of the kernels is faster than another, with intervals that can be trusted."""
+"""Whether one setting of the engine is faster than another, and what it changes in the output."""

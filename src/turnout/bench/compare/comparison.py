@@ -1,10 +1,9 @@
-"""Runs an A/B comparison of two settings of the kernels, and builds its report.
+"""Runs an A/B comparison of two settings of the engine, and builds its report.
 
 Each setting is a side, "a" or "b". Both sides' engines are started several times, and each start
-runs several rounds of the same requests.
+runs several rounds of the same requests. Before that, `quality.py` runs both sides on a text.
 """
 
-import gc
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,19 +12,20 @@ from typing import Any
 import numpy as np
 
 from turnout import validation
-from turnout.bench.compare.contender import Contender
-from turnout.bench.compare.differences import kernel_differences, output_differences
+from turnout.bench.compare.contender import Contender, run_trials, warnings_hidden
+from turnout.bench.compare.differences import kernel_differences, output_differences, own_kernels
 from turnout.bench.compare.intervals import CONFIDENCE, METRICS, estimate, overall_verdict
+from turnout.bench.compare.quality import QualityComparison
 from turnout.bench.compare.rounds import RoundResult, run_round
+from turnout.bench.compare.sides import Side, make_setups
+from turnout.bench.compare.text import QualityText
 from turnout.bench.compare.workload import RoundWorkload
-from turnout.config.engine import EngineConfig
 from turnout.dispatch.plan_file import platform_as_json
 from turnout.engine.core import EngineCore
-from turnout.engine.startup.model_setup import make_setup
+from turnout.engine.startup.model_setup import ModelSetup, setup_as_json
 from turnout.progress import Progress
 
 REPORT_VERSION = 1
-DEFAULT_PLAN = "default"
 
 logger = logging.getLogger(__name__)
 
@@ -49,46 +49,53 @@ class Comparison:
 
     def __init__(
         self,
-        config: EngineConfig,
-        a: str,
-        b: str,
+        sides: Mapping[str, Side],
         method: ComparisonMethod,
         sizes: Mapping[str, Any],
+        text: QualityText | None,
     ) -> None:
         """Checks all that can be checked without weights.
 
-        `a` and `b` are values of `--kernels`. `sizes` replace fields of the default workload.
+        `sizes` replace fields of the default workload. With no `text`, only speed is measured.
         """
-        if config.tensor_parallel_size > 1:
-            raise ValueError(
-                "bench compare runs on one rank; "
-                "to compare split models, serve each and use bench serve"
-            )
-        self.settings = {"a": a, "b": b}
+        self.sides = sides
         self.method = method
-        setups = {
-            side: make_setup(replace(config, kernels="" if setting == DEFAULT_PLAN else setting))
-            for side, setting in self.settings.items()
-        }
+        setups = make_setups(sides)
         self.workload = replace(RoundWorkload.default_for(setups["a"].plan.platform), **sizes)
-        self._contenders = {
-            side: Contender(self.workload.engine_config(setup)) for side, setup in setups.items()
-        }
-        llm_engine = self._contenders["a"].llm_engine
+        configs = {side: self.workload.engine_config(setup) for side, setup in setups.items()}
+        self._quality = QualityComparison(setups, text) if text else None
+        self._contenders = {side: Contender(config) for side, config in configs.items()}
+        llm_engines = {side: contender.llm_engine for side, contender in self._contenders.items()}
         self._prompts_by_round = [
-            self.workload.make_prompts(llm_engine, index) for index in range(method.rounds)
+            self.workload.make_prompts(llm_engines, index) for index in range(method.rounds)
         ]
 
     def run(self, progress: Progress) -> dict[str, Any]:
-        """Tries both sides' kernels, measures every start, and returns the report."""
-        fits_in_half = [contender.run_trial(progress) for contender in self._contenders.values()]
-        interleaved = all(fits_in_half)
-        if not interleaved:
-            logger.warning(
-                "two engines do not fit in memory, so they run one after the other; "
-                "intervals may be wider"
-            )
-        results: dict[str, list[list[RoundResult]]] = {"a": [], "b": []}  # by start, then round
+        """Tries both sides' kernels, measures quality and speed, and returns the report."""
+        try:
+            interleaved = run_trials(self._contenders.values(), progress)
+            if not interleaved:
+                logger.warning(
+                    "two engines do not fit in memory, so they run one after the other; "
+                    "intervals may be wider"
+                )
+            with warnings_hidden():
+                quality = self._quality.run(progress) if self._quality else None
+            results = self._measure_speed(interleaved, progress)
+        finally:
+            for contender in self._contenders.values():
+                contender.stop()
+        return self._report(results, interleaved) | {"quality": quality}
+
+    def start_engine(self, side: str) -> EngineCore:
+        """Returns a fresh engine for one side."""
+        return self._contenders[side].start()
+
+    def _measure_speed(
+        self, interleaved: bool, progress: Progress
+    ) -> dict[str, list[list[RoundResult]]]:
+        """Returns each side's results, by start and then by round."""
+        results: dict[str, list[list[RoundResult]]] = {"a": [], "b": []}
         for start in range(self.method.starts):
             progress("Comparing", start / self.method.starts)
             # Whatever the first engine to start gains, both sides gain as often.
@@ -96,14 +103,10 @@ class Comparison:
             groups = [order] if interleaved else [[side] for side in order]
             for sides in groups:
                 rounds = self._measure_start(sides)
-                self._release_memory()
                 for side in sides:
+                    self._contenders[side].stop()
                     results[side].append([round_results[side] for round_results in rounds])
-        return self._report(results, interleaved)
-
-    def start_engine(self, side: str) -> EngineCore:
-        """Returns a fresh engine for one side."""
-        return self._contenders[side].start()
+        return results
 
     def _measure_start(self, sides: Sequence[str]) -> list[dict[str, RoundResult]]:
         """Starts an engine for each of these sides, and returns the results of the timed rounds."""
@@ -115,12 +118,6 @@ class Comparison:
             engines = dict(reversed(engines.items()))  # the sides go first in turn
             rounds.append(run_round(engines, prompts, params))
         return rounds
-
-    def _release_memory(self) -> None:
-        gc.collect()
-        device = self._contenders["a"].llm_engine.worker.device
-        with device.current():
-            device.release_memory()
 
     def _report(
         self, results: Mapping[str, list[list[RoundResult]]], interleaved: bool
@@ -136,8 +133,8 @@ class Comparison:
                 "random_weights": setup_a.config.load_format == "dummy",
             },
             "platform": platform_as_json(setup_a.plan.platform),
-            "a": {"kernels": self.settings["a"], "plan_key": setup_a.plan.key},
-            "b": {"kernels": self.settings["b"], "plan_key": setup_b.plan.key},
+            "a": _side_as_json(self.sides["a"], setup_a, other=setup_b),
+            "b": _side_as_json(self.sides["b"], setup_b, other=setup_a),
             "workload": asdict(self.workload),
             "seed": setup_a.config.seed,
             "method": {**asdict(self.method), "confidence": CONFIDENCE, "interleaved": interleaved},
@@ -146,6 +143,19 @@ class Comparison:
             "verdict": overall_verdict([metric["verdict"] for metric in metrics.values()]),
             "outputs": output_differences(_replies(results["a"]), _replies(results["b"])),
         }
+
+
+def _side_as_json(side: Side, setup: ModelSetup, other: ModelSetup) -> dict[str, Any]:
+    return {
+        "kernels": side.config.kernels or "default",
+        "plan_key": setup.plan.key,
+        "label": side.label,
+        "settings": dict(side.settings),
+        "model": setup_as_json(setup)["model"],
+        "random_weights": setup.config.load_format == "dummy",
+        "platform": platform_as_json(setup.plan.platform),
+        "own_kernels": own_kernels(setup.plan, other.plan),
+    }
 
 
 def _compare_metrics(

@@ -1,4 +1,9 @@
-"""One side of a comparison: a setting of the kernels, from which fresh engines are started."""
+"""Starts fresh engines of one setting, as often as a comparison needs them."""
+
+import gc
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from turnout.config.engine import EngineConfig
 from turnout.engine.core import EngineCore
@@ -10,9 +15,10 @@ from turnout.progress import Progress
 
 
 class Contender:
-    """Plans once, and then starts any number of engine cores."""
+    """Plans once, and then starts any number of engine cores, one at a time."""
 
     def __init__(self, config: EngineConfig) -> None:
+        self._config = config
         self.llm_engine = LLMEngine(config)
         self._files = find_weights(self.llm_engine.setup)
         self._has_started = False
@@ -23,9 +29,7 @@ class Contender:
         Returns whether half of the device's memory gives the same limits as all of it, so that two
         engines can be loaded at once.
         """
-        device = self.llm_engine.worker.device
-        with device.current():
-            free_bytes = device.free_memory()
+        free_bytes = self.llm_engine.worker.free_bytes
         setup = run_trial(self.llm_engine.setup, progress, self._files, free_bytes)
         try:
             with_half = plan_memory(setup, free_bytes // 2, sum(setup.padding.values()))
@@ -38,15 +42,47 @@ class Contender:
 
         The first start settles the plan and logs its warnings.
         """
-        llm_engine = self.llm_engine
-        if self._has_started:
-            runner = llm_engine.worker.make_runner(_ignore_progress)
-            return llm_engine.make_core(runner, _ignore_progress)
-        llm_engine.start(_ignore_progress)
-        self._has_started = True
-        core = llm_engine.core
-        del llm_engine.core  # or it would hold its memory beside the next core's
+        if not self._has_started:
+            self._has_started = True
+            return self._start_llm_engine()
+        if self._config.tensor_parallel_size > 1:  # the other ranks load a model only once
+            with warnings_hidden():
+                self.llm_engine = LLMEngine(self._config)
+                return self._start_llm_engine()
+        runner = self.llm_engine.worker.make_runner(_ignore_progress)
+        return self.llm_engine.make_core(runner, _ignore_progress)
+
+    def stop(self) -> None:
+        """Ends the other ranks, and returns the memory of the cores that have been dropped."""
+        worker = self.llm_engine.worker
+        worker.group.close()
+        gc.collect()
+        with worker.device.current():
+            worker.device.release_memory()
+
+    def _start_llm_engine(self) -> EngineCore:
+        self.llm_engine.start(_ignore_progress)
+        core = self.llm_engine.core
+        del self.llm_engine.core  # or it would hold its memory beside the next core's
         return core
+
+
+def run_trials(contenders: Iterable[Contender], progress: Progress) -> bool:
+    """Runs each contender's trial, and returns whether two of their engines fit in memory."""
+    fits_in_half = [contender.run_trial(progress) for contender in contenders]
+    return all(fits_in_half)
+
+
+@contextmanager
+def warnings_hidden() -> Iterator[None]:
+    """Hides the warnings of engines whose setting has been warned about already."""
+    logger = logging.getLogger("turnout")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _ignore_progress(phase: str, done: float) -> None:

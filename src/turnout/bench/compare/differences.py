@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from turnout.dispatch.candidates import Candidates
 from turnout.dispatch.plan import Plan
 from turnout.dispatch.plan_file import tokens_as_json
 
@@ -25,14 +26,18 @@ class _TokenDifference(NamedTuple):
 
 
 def kernel_differences(a: Plan, b: Plan) -> list[dict[str, Any]]:
-    """Returns the ops and token counts for which two plans of one model use different kernels.
+    """Returns the ops and token counts for which two plans use different kernels.
 
     Uses of an op that differ in the same way are listed in one entry.
     """
     roles_by_difference: dict[_KernelDifference, list[str]] = {}
     for candidates in a.candidates:
         a_choices = a.choices_for(candidates.op, candidates.spec)
-        b_choices = b.choices_for(candidates.op, candidates.spec)
+        b_choices = [
+            choice
+            for counterpart in _counterparts(candidates, b)
+            for choice in b.choices_for(counterpart.op, counterpart.spec)
+        ]
         for a_choice, b_choice in itertools.product(a_choices, b_choices):
             difference = _KernelDifference(
                 op=candidates.op.name,
@@ -41,7 +46,8 @@ def kernel_differences(a: Plan, b: Plan) -> list[dict[str, Any]]:
                 b=b_choice.kernel.provider,
             )
             if difference.tokens and difference.a != difference.b:
-                roles_by_difference.setdefault(difference, []).extend(candidates.roles)
+                roles = [role for role in candidates.roles if role in b_choice.roles]
+                roles_by_difference.setdefault(difference, []).extend(roles)
     return [
         {
             "op": difference.op,
@@ -51,6 +57,30 @@ def kernel_differences(a: Plan, b: Plan) -> list[dict[str, Any]]:
             "b": difference.b,
         }
         for difference, roles in roles_by_difference.items()
+    ]
+
+
+def own_kernels(plan: Plan, other: Plan) -> list[dict[str, Any]]:
+    """Returns a plan's kernels for the roles in which the other plan does not use their op.
+
+    A quantized layer and a 16-bit one are such a pair.
+    """
+    other_uses = {(use.op, role) for use in other.candidates for role in use.roles}
+    roles_by_kernel: dict[tuple[str, range, str], list[str]] = {}
+    for choice in plan.choices:
+        kernel = choice.kernel
+        for role in choice.roles:
+            if (kernel.op, role) not in other_uses:
+                key = (kernel.op.name, choice.tokens, kernel.provider)
+                roles_by_kernel.setdefault(key, []).append(role)
+    return [
+        {
+            "op": op,
+            "roles": list(dict.fromkeys(roles)),
+            **tokens_as_json(tokens),
+            "provider": provider,
+        }
+        for (op, tokens, provider), roles in roles_by_kernel.items()
     ]
 
 
@@ -72,6 +102,19 @@ def output_differences(a: Sequence[Replies], b: Sequence[Replies]) -> dict[str, 
         "first": min(differences)._asdict() if differences else None,
         "repeatable": {"a": _is_repeatable(a), "b": _is_repeatable(b)},
     }
+
+
+def _counterparts(use: Candidates, plan: Plan) -> list[Candidates]:
+    """Returns a plan's uses of the same op in the same roles.
+
+    Their spec is the same too, unless a setting such as the dtype has changed it.
+    """
+    in_same_role = [
+        other
+        for other in plan.candidates
+        if other.op is use.op and set(other.roles) & set(use.roles)
+    ]
+    return [other for other in in_same_role if other.spec == use.spec] or in_same_role
 
 
 def _intersect(first: range, second: range) -> range:

@@ -65,9 +65,32 @@ def describe_outputs(report: Json) -> str:
     for side, is_repeatable in outputs["repeatable"].items():
         if not is_repeatable:
             parts.append(f"{side.upper()}'s own differ between starts")
-    if report["model"]["random_weights"]:
+    if has_random_weights(report):
         parts.append("with random weights, that says little")
     return "; ".join(parts)
+
+
+def describe_text(quality: Json) -> str:
+    """Returns the text on which quality was measured, and how it was cut."""
+    windows = f"{quality['windows']:,} windows of up to {quality['window_len']:,}"
+    return (
+        f"{quality['text'] or 'built in'}: {quality['tokens']:,} tokens predicted, "
+        f"in {windows if quality['windows'] > 1 else 'one window'}"
+    )
+
+
+def describe_step_sizes(phase: Json) -> str:
+    """Returns how many tokens the steps of prefill or of decode had."""
+    texts = {}
+    for side, sizes in phase["step_tokens"].items():
+        is_constant = sizes["min"] == sizes["max"]
+        texts[side] = f"{sizes['min']}" if is_constant else f"{sizes['min']} to {sizes['max']}"
+    return texts["a"] if texts["a"] == texts["b"] else f"A: {texts['a']}; B: {texts['b']}"
+
+
+def has_random_weights(report: Json) -> bool:
+    """Returns whether either side's weights are random."""
+    return any(report[side]["random_weights"] for side in ("a", "b"))
 
 
 def check_plot(output: OutputFile) -> None:
@@ -131,9 +154,9 @@ def _draw_metric(axes: "Axes", row: int, metric: Json) -> None:
 
 
 def _draw_heading(axes: "Axes", report: Json) -> None:
-    weights = ", random weights" if report["model"]["random_weights"] else ""
+    weights = ", random weights" if has_random_weights(report) else ""
     text = (
-        f"A: {report['a']['kernels']}    B: {report['b']['kernels']}\n"
+        f"A: {report['a']['label']}    B: {report['b']['label']}\n"
         f"{Path(report['model']['name']).name}{weights}, on {report['platform']['name']}\n"
         f"Requests: {describe_workload(report)}"
     )

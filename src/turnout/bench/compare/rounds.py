@@ -23,10 +23,12 @@ class RoundResult(NamedTuple):
 
 
 def run_round(
-    engines: Mapping[str, EngineCore], prompts: Sequence[Prompt], params: SamplingParams
+    engines: Mapping[str, EngineCore],
+    prompts: Mapping[str, Sequence[Prompt]],
+    params: SamplingParams,
 ) -> dict[str, RoundResult]:
-    """Gives every engine the same requests, and steps them in turn in the order of `engines`."""
-    rounds = [_EngineRound(side, engine, prompts, params) for side, engine in engines.items()]
+    """Gives each side's engine its prompts, and steps them in turn in the order of `engines`."""
+    rounds = [_EngineRound(side, engine, prompts[side], params) for side, engine in engines.items()]
     with gc_disabled():  # a collection would charge one side for the garbage of both
         while any(engine.has_work for engine in engines.values()):
             for engine_round in rounds:

@@ -1,5 +1,6 @@
 """The requests that both settings answer, and an engine that is just large enough for them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,29 +63,36 @@ class RoundWorkload:
             max_model_len=config.max_model_len or fitted_len,
             max_num_seqs=config.max_num_seqs or self.num_prompts,
             limit_mm_per_prompt=config.limit_mm_per_prompt if self.image_size else no_media,
-            enable_prefix_caching=False,
         )
 
-    def make_prompts(self, llm_engine: LLMEngine, round_index: int) -> list[Prompt]:
-        """Returns one round's prompts: random tokens, after an image of noise if there is one."""
-        setup = llm_engine.setup
+    def make_prompts(
+        self, llm_engines: Mapping[str, LLMEngine], round_index: int
+    ) -> dict[str, list[Prompt]]:
+        """Returns one round's prompts: random tokens, after an image of noise if there is one.
+
+        Both sides get the same tokens and images, which each prepares by its own settings.
+        """
+        setup = llm_engines["a"].setup
         rng = np.random.default_rng([abs(setup.config.seed), round_index])
-        placeholder_ids = setup.media.placeholders
-        text_ids = np.delete(
-            np.arange(setup.model_config.vocab_size), list(placeholder_ids.values())
-        )
-        prompts = []
+        placeholder_ids = [
+            token_id
+            for llm_engine in llm_engines.values()
+            for token_id in llm_engine.setup.media.placeholders.values()
+        ]
+        text_ids = np.delete(np.arange(setup.model_config.vocab_size), placeholder_ids)
+        prompts: dict[str, list[Prompt]] = {side: [] for side in llm_engines}
         for _ in range(self.num_prompts):
             token_ids = rng.choice(text_ids, self.input_len).tolist()
             images = []
             if self.image_size:
                 width, height = self.image_size
-                token_ids.insert(0, placeholder_ids["image"])
+                token_ids.insert(0, setup.media.placeholders["image"])
                 images.append(rng.integers(0, 256, (height, width, 3), np.uint8))
             tokens_prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": images}}
-            prompt = llm_engine.prompts.build(tokens_prompt)
-            llm_engine.validator.check(prompt, self.sampling_params)
-            prompts.append(prompt)
+            for side, llm_engine in llm_engines.items():
+                prompt = llm_engine.prompts.build(tokens_prompt)
+                llm_engine.validator.check(prompt, self.sampling_params)
+                prompts[side].append(prompt)
         return prompts
 
     def _image_tokens(self, setup: ModelSetup) -> int:

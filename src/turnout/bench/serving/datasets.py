@@ -26,6 +26,7 @@ import numpy as np
 from PIL import Image
 
 from turnout import validation
+from turnout.bench.text_files import read_text
 from turnout.multimodal.image import ImageSource
 from turnout.prompts.chat import check_text
 from turnout.prompts.tokenizer import Tokenizer
@@ -448,7 +449,7 @@ def _naming_row(row: _Row) -> Iterator[None]:
 
 def _read_json_rows(path: str) -> list[_Row]:
     """Reads a file of JSON objects, which stand in an array or one after another."""
-    text = _read_text(path)
+    text = read_text(path)
     is_array = text.lstrip().startswith("[")
     rows = []
     for position, value in _parse_array(text, path) if is_array else _parse_lines(text, path):
@@ -457,20 +458,6 @@ def _read_json_rows(path: str) -> list[_Row]:
             raise ValueError(f"{location}: expected a JSON object, not {json.dumps(value)[:40]}")
         rows.append(_Row(location, value))
     return rows
-
-
-def _read_text(path: str) -> str:
-    """Reads a file in UTF-8, UTF-16 or UTF-32, with any line endings."""
-    try:
-        content = Path(path).expanduser().read_bytes()
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{path}, line {line}: not {error.encoding.upper()} text; save the file as UTF-8"
-        ) from error
 
 
 def _parse_array(text: str, path: str) -> Iterator[tuple[str, Any]]:
