@@ -12,7 +12,15 @@ from numba.core import cgutils
 from turnout.ops.cpu.language_code import F32, I64, inlined, load, store
 from turnout.ops.cpu.product import BLOCK, Job
 from turnout.ops.cpu.program import LINE
-from turnout.ops.cpu.tiles_code import Format, at, prefetch, procedure, up_to, widened_rows
+from turnout.ops.cpu.tiles_code import (
+    Format,
+    at,
+    chunk_bounds,
+    prefetch,
+    procedure,
+    up_to,
+    widened_rows,
+)
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, broadcast, fma, transposed
 
 # The sums of so many vectors and tokens, the weights and one activation fit the registers.
@@ -30,7 +38,7 @@ def _transposer(weight_format: Format) -> Any:
     def emit(
         builder: Any, weight: Any, scales: Any, stride: Any, last: Any, blocks: Any, panel: Any
     ) -> None:
-        widened = widened_rows(builder, weight_format, weight, scales, stride, last, LANES)
+        widened = widened_rows(builder, weight_format, weight, scales, stride, last, LANES, 1)
         with cgutils.for_range(builder, blocks) as loop:
             target = at(builder, panel, loop.index, 4 * BLOCK * PANEL)
             widened_block = [widened(row, loop.index) for row in range(LANES)]
@@ -89,11 +97,15 @@ def panel_multiplier(weight_format: Format) -> Any:
     transpose = _transposer(weight_format)
     outer_product = _outer_product(weight_format)
     block_bytes = weight_format.block_bytes
+    scale_bytes = weight_format.scale_bytes
+    shared = weight_format.shared_blocks
+    tabled = weight_format.table is not None
 
     @inlined
     def multiply(
         job: Job,
         row: int,
+        scales: int,
         last: int,
         tokens: int,
         x: int,
@@ -110,15 +122,12 @@ def panel_multiplier(weight_format: Format) -> Any:
         ahead = job.weight + (row + PANEL) * row_bytes
         pace = (PANEL * block_bytes + passes - 1) // passes
         for chunk in range(chunks):
-            start = blocks * chunk // chunks
-            depth = blocks * (chunk + 1) // chunks - start
+            start, depth = chunk_bounds(blocks, chunk, chunks, shared)
             for lane in range(0, PANEL, LANES):
                 first = row + min(lane, last)
                 weight = job.weight + first * row_bytes + start * block_bytes
-                scales = job.scales + first * blocks
-                transpose(
-                    weight, scales + start, row_bytes, row + last - first, depth, panel + 4 * lane
-                )
+                scale = scales + (first - row) * (4 if tabled else blocks) + start * scale_bytes
+                transpose(weight, scale, row_bytes, row + last - first, depth, panel + 4 * lane)
             for token in range(0, tokens, _TOKENS):
                 values = x + token * x_pitch + 4 * BLOCK * start
                 sums = out + token * pitch

@@ -2,18 +2,21 @@
 
 from typing import Any
 
-from turnout.ops.cpu.amx_code import arrange_squares, square_multiplier
+from turnout.ops.cpu.amx_code import square_arranger, square_multiplier
 from turnout.ops.cpu.language_code import entry, floats, inlined, int64s, reader
 from turnout.ops.cpu.panels_code import MIN_TOKENS, PANEL, panel_multiplier
-from turnout.ops.cpu.product import BLOCK, DEPTH, MIN_ROOM, TILE, Job, Schedule
+from turnout.ops.cpu.product import BLOCK, DEPTH, MIN_ROOM, SQUARE_ROWS, TILE, Job, Schedule
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.strips_code import STRIP, make_strip, strip_multiplier
 from turnout.ops.cpu.tiles_code import (
+    LEAD,
     ROWS,
+    RUN,
     TOKENS,
     Format,
     arranger,
+    chunk_bounds,
     packed_tile,
     wide_tile,
     widener,
@@ -25,7 +28,6 @@ _schedule = reader(Schedule)
 _JOB_BYTES = 8 * len(Job._fields)
 # These were measured on Zen 4, with AVX-512 and with AVX2 alone.
 _MAX_STREAMED = 8  # tokens
-_LEAD = 1536  # the bytes by which a stream is fetched ahead
 # Up to this many tokens, 16-bit weights are widened again and again rather than stored widened.
 _MAX_PACKED = 16
 _MIN_FOR_AMX = 5  # tokens, measured on Sapphire Rapids
@@ -43,11 +45,14 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
     multiply = _multiplier(weight_format)
     streamed = weight_format.block_bytes == LINE
     multiply_panel = panel_multiplier(weight_format)
-    widened = not weight_format.paired
+    with_panels = not (weight_format.paired or weight_format.amx)
     multiply_strips = strip_multiplier(weight_format)
     with_strips = streamed and LANES == 8  # with AVX-512, tiles are faster
     multiply_squares = square_multiplier(weight_format)
+    arrange_squares = square_arranger(weight_format)
     amx = weight_format.amx
+    tabled = weight_format.table is not None
+    fill_table: Any = weight_format.table and weight_format.table.fill
 
     @entry
     def worker(job_address: int, task: int, scratch: int) -> None:
@@ -59,6 +64,9 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
         wide = x + max(schedule.max_slots, MIN_ROOM) * schedule.pitch
         pitch = job.parts * step
         sums = wide + 4 * TILE * DEPTH
+        copy = sums + schedule.max_slots * pitch
+        table = copy + SQUARE_ROWS * schedule.pitch
+        scale_pitch = 4 if tabled else job.inputs // BLOCK
         group = int64s(schedule.groups + 24 * (task // row_tasks))
         origin = group[0] * job.outputs
         slot = group[1]
@@ -83,7 +91,8 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
 
         # Memory is read fastest as several long streams, so with few tokens the rows of a tile are
         # far apart.
-        streams = ROWS if streamed and schedule.max_slots <= _MAX_STREAMED and not in_squares else 1
+        few = tokens < MIN_TOKENS if tabled else streamed and schedule.max_slots <= _MAX_STREAMED
+        streams = ROWS if few and not in_squares else 1
         length = schedule.rows // streams
         first = task % row_tasks * length
         row_gap = row_tasks * length if streams > 1 else 1
@@ -95,18 +104,27 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
             out = sums + part * step
             base = origin + part * job.outputs
             stop = min(first + length, job.outputs)
+            scales = table if tabled else job.scales + (base + first) * scale_pitch
+            if tabled:
+                for run in range(ROWS):
+                    row = first + run * (row_gap if streams > 1 else RUN)
+                    if row < job.outputs:
+                        fill_table(job, base + row, table + 4 * RUN * run)
             if amx and in_squares:
-                multiply_squares(job, base + first, stop - first, tokens, x, wide, out, pitch)
+                multiply_squares(
+                    job, base + first, scales, stop - first, tokens, x, wide, copy, out, pitch
+                )
                 continue
-            if widened and tokens >= MIN_TOKENS:
+            if with_panels and tokens >= MIN_TOKENS:
                 for row in range(first, stop, PANEL):
                     last = job.outputs - 1 - row
                     at = out + 4 * (row - first)
+                    scale = scales + (row - first) * scale_pitch
                     multiply_panel(
-                        job, base + row, last, tokens, x, schedule.pitch, wide, at, pitch
+                        job, base + row, scale, last, tokens, x, schedule.pitch, wide, at, pitch
                     )
                 continue
-            if in_strips:
+            if with_strips and in_strips:
                 multiply_strips(
                     job, base + first, stop - first, in_strips, x, schedule.pitch, wide, out, pitch
                 )
@@ -115,9 +133,11 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
             out = out + in_strips * pitch
             for row in range(first, stop if rest else 0, ROWS // streams):
                 last = min((job.outputs - 1 - row) // row_gap, ROWS - 1)
+                scale = scales + (row - first) * scale_pitch
                 multiply(
-                    job, base + row, row_gap, last, rest, values, schedule.pitch, wide, out, pitch
-                )
+                    job, base + row, scale, row_gap, last, rest, values, schedule.pitch, wide,
+                    out, pitch,
+                )  # fmt: skip
                 out += 4 * ROWS
 
         # Put each stream's sums back in the order of its rows, add the bias and write them.
@@ -144,13 +164,17 @@ def _multiplier(weight_format: Format) -> Any:
     widen = widener(weight_format)
     tile = wide_tile(weight_format)
     block_bytes = weight_format.block_bytes
-    paired = weight_format.paired
+    scale_bytes = weight_format.scale_bytes
+    shared = weight_format.shared_blocks
+    always_packed = weight_format.paired or weight_format.amx  # AMX leaves tiles few tokens
+    may_pack = block_bytes == LINE
     one, two, three, full = (packed_tile(weight_format, tokens) for tokens in (1, 2, 3, TOKENS))
 
     @inlined
     def multiply(
         job: Job,
         row: int,
+        scales: int,
         row_gap: int,
         last: int,
         tokens: int,
@@ -164,7 +188,6 @@ def _multiplier(weight_format: Format) -> Any:
         blocks = job.inputs // BLOCK
         row_bytes = job.inputs * block_bytes // BLOCK
         weight = job.weight + row * row_bytes
-        scales = job.scales + row * blocks
         stride = row_gap * row_bytes
         tiled_tokens = tokens // TOKENS * TOKENS
         passes = (tokens + TOKENS - 1) // TOKENS
@@ -172,10 +195,10 @@ def _multiplier(weight_format: Format) -> Any:
         pace = (ROWS * block_bytes + passes - 1) // passes
         gap = LINE
         if row_gap > 1:
-            ahead = weight + (_LEAD if passes == 1 else row_bytes)
+            ahead = weight + (LEAD if passes == 1 else row_bytes)
             pace = (LINE + passes - 1) // passes
             gap = stride
-        if paired or (block_bytes == LINE and tokens <= _MAX_PACKED):
+        if always_packed or (may_pack and tokens <= _MAX_PACKED):
             for token in range(0, tiled_tokens, TOKENS):
                 values = x + token * x_pitch
                 sums = out + token * pitch
@@ -187,9 +210,9 @@ def _multiplier(weight_format: Format) -> Any:
         else:
             chunks = (blocks * BLOCK + DEPTH - 1) // DEPTH if tiled_tokens else 0
             for chunk in range(chunks):
-                start = blocks * chunk // chunks
-                depth = blocks * (chunk + 1) // chunks - start
-                widen(weight + start * block_bytes, scales + start, stride, last, depth, wide)
+                start, depth = chunk_bounds(blocks, chunk, chunks, shared)
+                scale = scales + start * scale_bytes
+                widen(weight + start * block_bytes, scale, stride, last, depth, wide)
                 for token in range(0, tiled_tokens, TOKENS):
                     values = x + token * x_pitch + 4 * BLOCK * start
                     sums = out + token * pitch

@@ -26,6 +26,7 @@ from turnout.ops.cpu.language_code import store as store_at
 from turnout.ops.cpu.vectors_code import LANES, vector
 
 _HAS_FLOAT16 = has("f16c") or ARM  # elsewhere LLVM would call a library that may be absent
+FLOAT8_FACTOR = 2.0**8
 
 
 class Storage(NamedTuple):
@@ -101,25 +102,47 @@ def _to_float16(builder: Any, values: Any) -> Any:
     return builder.trunc(builder.or_(result, sign), _of(I16, bits))
 
 
-_DTYPES = {
+def _from_float8(builder: Any, bits: Any) -> Any:
+    values = reduced_float8(builder, bits)
+    return builder.fmul(values, splat(values, FLOAT8_FACTOR))
+
+
+def reduced_float8(builder: Any, bits: Any) -> Any:
+    """Returns E4M3 numbers, of which none is NaN, as float32 and divided by FLOAT8_FACTOR.
+
+    They pass through float16, because subnormal float32 numbers are slow to multiply.
+    """
+    wide = builder.sext(bits, _of(I16, bits))
+    moved = builder.and_(builder.shl(wide, splat(wide, 7)), splat(wide, 0xBF80))
+    return _from_float16(builder, moved)
+
+
+# The bytes and type of an element, and the functions that widen and narrow a vector of them.
+_DTYPES: dict[str, tuple[int, Any, Any, Any]] = {
     "bfloat16": (2, I16, _from_bfloat16, _to_bfloat16),
     "float16": (2, I16, _from_float16, _to_float16),
     "float32": (4, F32, lambda builder, values: values, lambda builder, values: values),
+    # These are only read.
+    "float8_e4m3fn": (1, I8, _from_float8, None),
+    "uint8": (1, I8, lambda builder, bits: builder.uitofp(bits, _of(F32, bits)), None),
 }
 
 
 @functools.cache
-def storage(dtype: str) -> Storage:
-    """Returns the primitives for the dtype of this name."""
+def storage(dtype: str, lanes: int = LANES) -> Storage:
+    """Returns the primitives for the dtype of this name.
+
+    With another number of `lanes` than a vector's, only other primitives can call them.
+    """
     size, element, widen, narrow = _DTYPES[dtype]
-    stored = ir.VectorType(element, LANES)
+    stored = ir.VectorType(element, lanes)
 
     def locate(builder: Any, row: Any, column: Any, length: Any) -> tuple[Any, ...]:
         """Returns the address, whether the row ends in this vector, its rest, and a buffer."""
         address = pointer(builder, builder.add(row, builder.mul(column, I64(size))))
         left = builder.sub(length, column)
         buffer = builder.bitcast(cgutils.alloca_once(builder, stored), I8.as_pointer())
-        return address, builder.icmp_signed("<", left, I64(LANES)), left, buffer
+        return address, builder.icmp_signed("<", left, I64(lanes)), left, buffer
 
     @primitive(vector(INTEGER, INTEGER, INTEGER))
     def read(builder: Any, *where: Any) -> Any:

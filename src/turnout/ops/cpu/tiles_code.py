@@ -4,7 +4,8 @@ Python loops here run while compiling, and so unroll. A sum is kept as a vector 
 along the inputs, so weights are read in the checkpoint's order and no token count needs padding.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -17,13 +18,14 @@ from turnout.ops.cpu.language_code import (
     INTEGER,
     call,
     fetch,
+    inlined,
     load,
     pointer,
     primitive,
     shuffle,
     store,
 )
-from turnout.ops.cpu.product import BLOCK
+from turnout.ops.cpu.product import BLOCK, ROW_STEP
 from turnout.ops.cpu.storage_code import Storage
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma, reduce_sums
 
@@ -32,6 +34,21 @@ from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma, reduce_sums
 ROWS, TOKENS = (6, 4) if LANES == 16 else (4, 3)
 _PARTS = BLOCK // LANES
 PAIRS = ir.VectorType(I32, LANES)  # of bfloat16
+RUN = ROW_STEP // ROWS  # consecutive rows of a task with a scale table
+LEAD = 1536  # the bytes by which a stream is fetched ahead, measured on Zen 4
+
+
+class ScaleTable(NamedTuple):
+    """A thread's float32 copy of the scales for a task's ROW_STEP rows.
+
+    It has an entry for every `span` inputs, in which the rows' scales are adjacent. The rows come
+    in runs of RUN, and a tile has one row of each run.
+    """
+
+    span: int  # divides a block, or is whole blocks that divide the inputs
+    entry_bytes: int
+    # Takes the job, a run's first row, and that row's address in the table's first entry.
+    fill: Any
 
 
 class Format(NamedTuple):
@@ -44,7 +61,20 @@ class Format(NamedTuple):
     order: Sequence[int] = range(BLOCK)
     # Whether the processor multiplies weights and activations as PAIRS, with no widening.
     paired: bool = False
-    amx: bool = False  # whether it also has a matrix unit for them
+    amx: bool = False  # whether it has a matrix unit for bfloat16
+    table: ScaleTable | None = None  # without one, each block has a byte of the job's scales
+    # How weights widen to PAIRS for the matrix unit, if they are not stored as such.
+    for_amx: "Format | None" = None
+
+    @property
+    def shared_blocks(self) -> int:
+        """The number of blocks that share a scale, and that loops therefore take together."""
+        return max(self.table.span // BLOCK, 1) if self.table else 1
+
+    @property
+    def scale_bytes(self) -> int:
+        """The distance between the scales of a row, for each block."""
+        return self.table.entry_bytes * BLOCK // self.table.span if self.table else 1
 
 
 def at(builder: Any, address: Any, index: Any, step: Any) -> Any:
@@ -79,24 +109,28 @@ def widened_rows(
     stride: Any,
     last: Any,
     count: int = ROWS,
+    table_gap: int = RUN,
 ) -> Any:
     """Returns a function from a tile's row and a block to that block's vectors.
 
-    Rows past the `last` repeat it.
+    Rows past the `last` repeat it. In a scale table, the rows are `table_gap` places apart.
     """
     rows = up_to(builder, last, count)
-    blocks_in_row = builder.udiv(stride, I64(weight_format.block_bytes))
-    starts = [
-        (at(builder, weight, row, stride), at(builder, scales, row, blocks_in_row)) for row in rows
-    ]
+    weight_starts = [at(builder, weight, row, stride) for row in rows]
+    if weight_format.table:
+        scale_starts = [at(builder, scales, row, 4 * table_gap) for row in range(count)]
+    else:
+        blocks_in_row = builder.udiv(stride, I64(weight_format.block_bytes))
+        scale_starts = [at(builder, scales, row, blocks_in_row) for row in rows]
 
-    def widened(row: int, block: Any) -> list[Any]:
-        weights, scale = starts[row]
-        return weight_format.widen(
-            builder,
-            at(builder, weights, block, weight_format.block_bytes),
-            at(builder, scale, block, 1),
-        )
+    def widened(row: int, block: Any, lead: int = 0) -> list[Any]:
+        """Also prefetches the weights that are `lead` bytes further on, unless that is 0."""
+        weights = at(builder, weight_starts[row], block, weight_format.block_bytes)
+        if lead:
+            fetch(builder, at(builder, weights, lead, 1))
+        first_block = builder.and_(block, I64(-weight_format.shared_blocks))
+        scale = at(builder, scale_starts[row], first_block, weight_format.scale_bytes)
+        return weight_format.widen(builder, weights, scale)
 
     return widened
 
@@ -114,6 +148,23 @@ def prefetch(
     start = at(builder, ahead, block, pace)
     for line in range(-(-rows * weight_format.block_bytes // 64)):
         fetch(builder, at(builder, start, line, gap))
+
+
+@contextlib.contextmanager
+def for_shared_blocks(builder: Any, weight_format: Format, blocks: Any) -> Iterator[list[Any]]:
+    """Emits a loop whose body gets the blocks that share a scale, so that it is applied once."""
+    count = weight_format.shared_blocks
+    with cgutils.for_range(builder, builder.udiv(blocks, I64(count))) as loop:
+        first = builder.mul(loop.index, I64(count))
+        yield [builder.add(first, I64(index)) for index in range(count)]
+
+
+@inlined
+def chunk_bounds(blocks: int, chunk: int, chunks: int, shared: int) -> tuple[int, int]:
+    """Returns the first block and the length of one of a row's chunks, in multiples of `shared`."""
+    start = blocks // shared * chunk // chunks * shared
+    stop = blocks // shared * (chunk + 1) // chunks * shared
+    return start, stop - start
 
 
 def forget_memory(builder: Any) -> None:
@@ -190,17 +241,24 @@ def packed_tile(weight_format: Format, tokens: int) -> Any:
         ahead, pace, gap = arguments[9:]
         widened = widened_rows(builder, weight_format, weight, scales, stride, last)
         sums = _Sums(builder, tokens)
-        with cgutils.for_range(builder, blocks) as loop:
-            prefetch(builder, weight_format, ahead, pace, gap, loop.index)
-            start = at(builder, x, loop.index, _x_bytes(weight_format))
+
+        def add_block(row: int, block: Any, parts: range, lead: int) -> None:
+            start = at(builder, x, block, _x_bytes(weight_format))
+            vectors = widened(row, block, lead)[parts.start :]
+            for weights, part in zip(vectors, parts, strict=False):
+                for token in range(tokens):
+                    source = at(builder, start, token, x_pitch)
+                    values = load(builder, source, weights.type, 4 * LANES * part)
+                    sums.add(token, row, values, weights)
+
+        with for_shared_blocks(builder, weight_format, blocks) as (first, *others):
+            if not weight_format.table:
+                prefetch(builder, weight_format, ahead, pace, gap, first)
             for parts in rounds:
                 for row in range(ROWS):
-                    vectors = widened(row, loop.index)[parts.start :]
-                    for weights, part in zip(vectors, parts, strict=False):
-                        for token in range(tokens):
-                            source = at(builder, start, token, x_pitch)
-                            values = load(builder, source, weights.type, 4 * LANES * part)
-                            sums.add(token, row, values, weights)
+                    add_block(row, first, parts, LEAD if weight_format.table else 0)
+                    for block in others:
+                        add_block(row, block, parts, 0)
                 # Otherwise LLVM would keep its loads for the next part, and spill the sums.
                 if len(rounds) > 1:
                     forget_memory(builder)
@@ -211,6 +269,7 @@ def packed_tile(weight_format: Format, tokens: int) -> Any:
 
 def widener(weight_format: Format) -> Any:
     """Returns a procedure that writes ROWS rows to `wide` as float32, in `wide_tile`'s order."""
+    lead = LEAD if weight_format.table else 0
 
     def emit(
         builder: Any, weight: Any, scales: Any, stride: Any, last: Any, blocks: Any, wide: Any
@@ -219,7 +278,7 @@ def widener(weight_format: Format) -> Any:
         with cgutils.for_range(builder, blocks) as loop:
             target = at(builder, wide, loop.index, 4 * BLOCK * ROWS)
             for row in range(ROWS):
-                for part, weights in enumerate(widened(row, loop.index)):
+                for part, weights in enumerate(widened(row, loop.index, lead)):
                     store(builder, target, weights, 4 * LANES * (part * ROWS + row))
 
     return procedure(6)(emit)
@@ -232,7 +291,8 @@ def wide_tile(weight_format: Format) -> Any:
         wide, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = arguments
         sums = _Sums(builder, TOKENS)
         with cgutils.for_range(builder, blocks) as loop:
-            prefetch(builder, weight_format, ahead, pace, gap, loop.index)
+            if not weight_format.table:
+                prefetch(builder, weight_format, ahead, pace, gap, loop.index)
             start = at(builder, x, loop.index, 4 * BLOCK)
             source = at(builder, wide, loop.index, 4 * BLOCK * ROWS)
             starts = [at(builder, start, token, x_pitch) for token in range(TOKENS)]

@@ -5,7 +5,7 @@ import torch
 from turnout.dispatch.kernel import ANY, ANY_COUNT
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, launcher, numba_kernel
-from turnout.ops.cpu.product import Job, multiply
+from turnout.ops.cpu.product import Job, choose_unit, multiply
 from turnout.ops.launch import FLOATS
 from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 from turnout.platforms.device import Device
@@ -13,7 +13,7 @@ from turnout.platforms.platform import Platform
 
 
 def build(spec: LinearSpec, device: Device) -> Function:
-    unit = "amx" if _uses_amx(spec) else "vectors"
+    unit = choose_unit(spec.dtype)
     launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype, unit)
     results = spec.results
     parts = spec.outputs // spec.results
@@ -41,15 +41,6 @@ def build(spec: LinearSpec, device: Device) -> Function:
         return out
 
     return linear
-
-
-def _uses_amx(spec: LinearSpec) -> bool:
-    """Returns whether the product may use Intel's matrix unit, after asking the system for it.
-
-    Linux kills a process that uses the unit without having asked, and it may refuse.
-    """
-    ask_for_amx = getattr(torch.cpu, "_init_amx", None)
-    return spec.dtype == torch.bfloat16 and ask_for_amx is not None and bool(ask_for_amx())
 
 
 def _fastest(spec: LinearSpec, platform: Platform) -> range:

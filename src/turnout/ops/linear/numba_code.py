@@ -1,15 +1,16 @@
-"""CPU code for `linear`: how weights widen, the inputs after the last block, and the fusions."""
+"""CPU code for `linear`: how weights widen, and the inputs after the last block."""
 
 from typing import Any
 
 from llvmlite import ir
 
+from turnout.ops.cpu.fusions_code import result_writer
 from turnout.ops.cpu.language_code import floats, has, inlined, load, splat
 from turnout.ops.cpu.product import BLOCK, Job
 from turnout.ops.cpu.product_code import make_worker
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.tiles_code import PAIRS, Format
-from turnout.ops.cpu.vectors_code import LANES, VECTOR, get, reduce_sum, silu
+from turnout.ops.cpu.vectors_code import LANES, VECTOR, reduce_sum
 
 
 def _format(dtype: str, weights: str, unit: str) -> Format:
@@ -47,7 +48,8 @@ def _format(dtype: str, weights: str, unit: str) -> Format:
 
 def worker(dtype: str, weights: str, unit: str) -> Any:
     """Compiles the worker for activations of `dtype`, on the "amx" or "vectors" unit."""
-    size, _, _, read, write = storage(dtype)
+    size, _, _, read, _ = storage(dtype)
+    write_results = result_writer(dtype)
     weight_size, _, _, read_weights, _ = storage(weights)
 
     @inlined
@@ -62,13 +64,6 @@ def worker(dtype: str, weights: str, unit: str) -> Any:
                 floats(sums + part * step)[row] += reduce_sum(
                     values * read_weights(weight, column, job.inputs)
                 )
-        start = size * (token * job.outputs + first)
-        for row in range(0, rows, LANES):
-            values = get(sums + 4 * row)
-            if job.parts == 2:
-                values = silu(values) * get(sums + step + 4 * row)
-            if job.residual:
-                values += read(job.residual + start, row, rows)
-            write(job.out + start, row, rows, values)
+        write_results(job, token, first, rows, sums, step)
 
     return make_worker(_format(dtype, weights, unit), dtype, finish)

@@ -13,21 +13,19 @@ from numba import float32
 from numba.core import cgutils
 
 from turnout.ops.cpu.language_code import (
-    ARM,
     I8,
     I32,
     I64,
-    call,
     floats,
-    has,
     inlined,
     load,
     shuffle,
     splat,
 )
+from turnout.ops.cpu.nibbles_code import BY_NIBBLE, load_nibbles, look_up_bytes, look_up_floats
 from turnout.ops.cpu.product import Job
 from turnout.ops.cpu.product_code import make_worker
-from turnout.ops.cpu.tiles_code import Format
+from turnout.ops.cpu.tiles_code import PAIRS, Format
 from turnout.ops.cpu.vectors_code import LANES, VECTOR
 from turnout.ops.mxfp4_moe.format import GROUP, POWERS, VALUES
 
@@ -36,7 +34,6 @@ _TABLES = (POWERS[:, None] * POWERS.new_tensor(VALUES)).numpy()
 # A float's two low bytes are zero for every value. These are the other two, each in a table of its
 # own.
 _BYTE_TABLES = _TABLES.view(np.uint8).reshape(256, 16, 4).transpose(0, 2, 1)[:, 2:]
-_BY_NIBBLE = np.r_[0:GROUP:2, 1:GROUP:2]  # the weights in the low nibbles, then those in the high
 # Interleaves two vectors of 32 bytes within their halves, which takes one instruction for each of
 # the two results.
 _ZIPS = [np.r_[start : start + 8, start + 16 : start + 24] for start in (0, 8)]
@@ -57,55 +54,24 @@ def _table(builder: Any, tables: Any, scale: Any) -> Any:
 
 
 def _widen_by_floats(builder: Any, block: Any, scale: Any) -> list[Any]:
-    """Widens a block by looking up floats.
-
-    AVX-512 holds a whole table in one register, and reads only the low four bits of an index.
-    """
+    """Widens a block by looking up floats, with AVX-512."""
     table = load(builder, _table(builder, _TABLES, scale), VECTOR)
     codes = builder.zext(load(builder, block, _BYTES), ir.VectorType(I32, LANES))
     nibbles = codes, builder.lshr(codes, splat(codes, 4))
-    return [
-        call(builder, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, nibble) for nibble in nibbles
-    ]
-
-
-def _look_up(builder: Any, table: Any, codes: Any) -> Any:
-    """Returns the 32 bytes that `codes` choose from a table of 16.
-
-    LLVM has no portable instruction for it.
-    """
-    if has("avx2"):
-        twice = shuffle(builder, table, table, [*range(16)] * 2)
-        return call(builder, "llvm.x86.avx2.pshuf.b", codes.type, twice, codes)
-    if ARM:
-        halves = (shuffle(builder, codes, codes, range(start, start + 16)) for start in (0, 16))
-        first, second = (
-            call(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, table, half) for half in halves
-        )
-        return shuffle(builder, first, second, range(GROUP))
-    result = codes.type(None)
-    for lane in map(I32, range(GROUP)):
-        byte = builder.extract_element(table, builder.extract_element(codes, lane))
-        result = builder.insert_element(result, byte, lane)
-    return result
+    return [look_up_floats(builder, table, nibble) for nibble in nibbles]
 
 
 def _widen_by_bytes(builder: Any, block: Any, scale: Any) -> list[Any]:
     """Looks up the two bytes of every weight, joins them into bfloat16, and widens that."""
     table = _table(builder, _BYTE_TABLES, scale)
-    packed = load(builder, block, ir.VectorType(I32, 4))
-    twice = shuffle(builder, packed, packed, [*range(4)] * 2)
-    codes = builder.bitcast(
-        builder.lshr(twice, twice.type([0] * 4 + [4] * 4)), ir.VectorType(I8, GROUP)
-    )
-    codes = builder.and_(codes, splat(codes, 15))
+    codes = load_nibbles(builder, block)
     low, high = (
-        _look_up(builder, load(builder, table, _BYTES, offset), codes) for offset in (0, 16)
+        look_up_bytes(builder, load(builder, table, _BYTES, offset), codes) for offset in (0, 16)
     )
     parts = []
     for lanes in _ZIPS:
         pairs = builder.bitcast(
-            shuffle(builder, low, high, np.c_[lanes, lanes + GROUP].ravel().tolist()), twice.type
+            shuffle(builder, low, high, np.c_[lanes, lanes + GROUP].ravel().tolist()), PAIRS
         )
         parts += [
             builder.shl(pairs, splat(pairs, 16)),
@@ -141,7 +107,7 @@ def worker() -> Any:
     """Compiles the worker for this processor's vectors."""
     if LANES == 16:
         return make_worker(
-            Format(GROUP // 2, _widen_by_floats, _BY_NIBBLE.tolist()), "float32", _finish
+            Format(GROUP // 2, _widen_by_floats, BY_NIBBLE.tolist()), "float32", _finish
         )
-    order = np.concatenate([_BY_NIBBLE[lanes[odd::2]] for lanes in _ZIPS for odd in (0, 1)])
+    order = np.concatenate([BY_NIBBLE[lanes[odd::2]] for lanes in _ZIPS for odd in (0, 1)])
     return make_worker(Format(GROUP // 2, _widen_by_bytes, order.tolist()), "float32", _finish)

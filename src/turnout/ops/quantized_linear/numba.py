@@ -1,0 +1,90 @@
+"""A product for CPUs that widens quantized weights in registers and sums in float32."""
+
+import math
+
+import torch
+
+from turnout.dispatch.kernel import ANY
+from turnout.dispatch.op import Function
+from turnout.ops.cpu.launch import address, launcher, numba_kernel
+from turnout.ops.cpu.product import BLOCK, ROW_STEP, Job, choose_unit, multiply
+from turnout.ops.launch import FLOATS, ceil_div
+from turnout.ops.quantized_linear.format import WEIGHT_TYPES, QuantizedWeight
+from turnout.ops.quantized_linear.op import (
+    QUANTIZED_LINEAR,
+    SCALE_DTYPES,
+    QuantizedLinearSpec,
+    check_arguments,
+)
+from turnout.platforms.device import Device
+
+
+def table_entry_bytes(weight_type: str) -> int:
+    """Returns the size of an entry in the scale table. For int4, offsets follow the scales."""
+    return 4 * ROW_STEP * (2 if weight_type == "int4" else 1)
+
+
+def _span(spec: QuantizedLinearSpec, group_size: int) -> int:
+    """Returns how many inputs share an entry of the scale table.
+
+    Each span is compiled separately, so two blocks share an entry only where that gains speed.
+    """
+    if spec.weight_type == "int4" and math.gcd(group_size, spec.inputs) % (2 * BLOCK) == 0:
+        return 2 * BLOCK
+    return math.gcd(group_size, BLOCK)
+
+
+def build(spec: QuantizedLinearSpec, device: Device) -> Function:
+    group_size = spec.group_size or ceil_div(spec.inputs, BLOCK) * BLOCK
+    span = _span(spec, group_size)
+    unit = choose_unit(spec.dtype)
+    launch = launcher("quantized_linear", spec.dtype, spec.weight_type, span, unit)
+    table_bytes = ceil_div(spec.inputs, span) * table_entry_bytes(spec.weight_type)
+    scale_dtype = SCALE_DTYPES.index(spec.scale_dtype)
+
+    def quantized_linear(
+        x: torch.Tensor,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        check_arguments(spec, x, weight, bias, residual)
+        out = x.new_empty((x.shape[0], spec.results))
+        job = Job(
+            x=address("x", x),
+            weight=address("codes", weight.codes),
+            scales=address("scales", weight.scales),
+            zero_points=address("zero_points", weight.zero_points),
+            global_scales=address("global_scales", weight.global_scales),
+            bias=address("bias", bias),
+            residual=address("residual", residual),
+            out=address("out", out),
+            outputs=spec.results,
+            inputs=spec.inputs,
+            parts=spec.outputs // spec.results,
+            scale_dtype=scale_dtype,
+            group_size=group_size,
+        )
+        multiply(launch, job, (x.shape[0],), table_bytes)
+        return out
+
+    return quantized_linear
+
+
+KERNEL = numba_kernel(
+    op=QUANTIZED_LINEAR,
+    build=build,
+    handles=dict(
+        dtype=FLOATS,
+        outputs=ANY,
+        inputs=ANY,
+        weight_type=WEIGHT_TYPES,
+        group_size=ANY,
+        scale_dtype=SCALE_DTYPES,
+        zero_points=ANY,
+        shared_weight=ANY,
+        bias=ANY,
+        activation=(None, "swiglu"),
+        residual=ANY,
+    ),
+)
