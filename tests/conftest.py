@@ -6,7 +6,7 @@ import math
 import os
 import signal
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -147,6 +147,20 @@ def tiny(run_folder):
     def checkpoint(family, **changes):
         folder = run_folder / f"{family}_{caches.short_hash(repr(changes))}"
         return caches.build_once(folder, partial(make_tiny, family, **changes))
+
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
+def quantized(tiny, tmp_path_factory):
+    """Returns the `QuantizedCheckpoint` of a recipe, written once. Tests must not change it."""
+    from tests.support.quantized.checkpoint import QuantizedCheckpoint
+
+    @cache
+    def checkpoint(recipe):
+        source = tiny(recipe.family, **recipe.sizes)
+        folder = tmp_path_factory.mktemp("quantized")
+        return QuantizedCheckpoint(source, recipe.quantize(source), folder)
 
     return checkpoint
 

@@ -10,6 +10,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -322,15 +323,15 @@ def chat_template(family: str) -> str:
     return turns + "{% if add_generation_prompt %}" + generation_prompt + "{% endif %}"
 
 
-def write_sharded_weights(weights: Weights, folder: Path) -> None:
+def write_sharded_weights(tensors: dict[str, torch.Tensor], folder: Path) -> None:
     """Writes two files and their index. The tensors alternate, so every layer spans both files."""
     file_names = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
-    weight_map = {name: file_names[index % 2] for index, name in enumerate(weights.tensors)}
+    weight_map = {name: file_names[index % 2] for index, name in enumerate(tensors)}
     for file_name in file_names:
-        names = [name for name in weights.tensors if weight_map[name] == file_name]
-        shard = {name: weights.tensors[name] for name in names}
+        names = [name for name in tensors if weight_map[name] == file_name]
+        shard = {name: tensors[name] for name in names}
         save_file(shard, folder / file_name, {"format": "pt"})
-    total_size = sum(tensor.nbytes for tensor in weights.tensors.values())
+    total_size = sum(tensor.nbytes for tensor in tensors.values())
     index = dict(metadata=dict(total_size=total_size), weight_map=weight_map)
     write_json(folder / "model.safetensors.index.json", index)
 
@@ -363,5 +364,5 @@ def make_tiny(
     if family == "llama":
         save_file(weights.tensors, folder / "model.safetensors", {"format": "pt"})
     else:
-        write_sharded_weights(weights, folder)
+        write_sharded_weights(weights.tensors, folder)
     return folder

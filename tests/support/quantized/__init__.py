@@ -1,0 +1,1 @@
+"""Tiny quantized checkpoints, which the formats' own libraries write, and their oracles."""
