@@ -1,5 +1,7 @@
 """PyTorch's product, and then SwiGLU in one Triton launch where PyTorch would take two."""
 
+from typing import Any
+
 import torch
 
 from turnout.dispatch.kernel import ANY
@@ -8,29 +10,34 @@ from turnout.ops.launch import FLOATS, Next, ceil_div, options, triton_kernel
 from turnout.ops.linear import torch as plain
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
 
 TILE = 1024  # with four warps, one 16-byte load of 16-bit values for each thread
 
 
-def build(spec: LinearSpec, device: Device) -> Function:
+def with_swiglu(product: Function, results: int, platform: Platform) -> Function:
+    """Returns a linear layer's product, followed by SwiGLU."""
     from turnout.ops.linear.triton_code import swiglu_kernel
 
-    product = plain.build(spec, device)
-    launch_options = options(device.platform, Next.AT_ONCE)
+    launch_options = options(platform, Next.AT_ONCE)
 
     def linear(
         x: torch.Tensor,
-        weight: torch.Tensor,
+        weight: Any,
         bias: torch.Tensor | None = None,
         residual: None = None,
     ) -> torch.Tensor:
         gate_up = product(x, weight, bias)
-        out = x.new_empty(x.shape[0], spec.results)
-        programs = x.shape[0] * ceil_div(spec.results, TILE)
-        swiglu_kernel[(programs,)](gate_up, out, spec.results, TILE, **launch_options)
+        out = x.new_empty(x.shape[0], results)
+        programs = x.shape[0] * ceil_div(results, TILE)
+        swiglu_kernel[(programs,)](gate_up, out, results, TILE, **launch_options)
         return out
 
     return linear
+
+
+def build(spec: LinearSpec, device: Device) -> Function:
+    return with_swiglu(plain.build(spec, device), spec.results, device.platform)
 
 
 KERNEL = triton_kernel(

@@ -39,7 +39,7 @@ def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rows(S: tl.constexpr) -> tl.tensor:
+def tile_rows(S: tl.constexpr) -> tl.tensor:
     """Returns this program's rows of the weight, with each gate before its up projection.
 
     Spare rows wrap round.
@@ -51,13 +51,13 @@ def _rows(S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_bias(bias: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def load_bias(bias: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Returns the bias of this program's rows, or 0 if there is none."""
-    return 0.0 if bias is None else tl.load(bias + _rows(S)[None, :]).to(tl.float32)
+    return 0.0 if bias is None else tl.load(bias + tile_rows(S)[None, :]).to(tl.float32)
 
 
 @triton.jit
-def _finish(
+def finish(
     acc: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -106,9 +106,9 @@ def vector_kernel(
     The loop is unrolled, so that all its loads are in flight together.
     """
     token = tl.program_id(1)
-    weight = weight + _rows(S)[:, None] * S.inputs
+    weight = weight + tile_rows(S)[:, None] * S.inputs
     EARLY: tl.constexpr = S.parts
-    biases = _load_bias(bias, S)
+    biases = load_bias(bias, S)
     prefetched = ()
     for step in tl.static_range(EARLY):
         prefetched += (_load_step(weight, step, "evict_first", S),)  # type: ignore[assignment]
@@ -118,7 +118,7 @@ def vector_kernel(
         weights = prefetched[step] if step < EARLY else _load_step(weight, step, "evict_first", S)
         acc += weights.to(tl.float32) * _load_step(x + token * S.inputs, step, "", S).to(tl.float32)
     nearly_done(NEXT)
-    _finish(tl.sum(acc, 1)[None, :] + biases, residual, out, token, tokens, S)
+    finish(tl.sum(acc, 1)[None, :] + biases, residual, out, token, tokens, S)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -140,11 +140,11 @@ def matrix_kernel(
     token = tl.program_id(1) * S.width + tl.arange(0, S.width)
     along = tl.arange(0, S.step)[None, :]
     down = tl.arange(0, S.step)[:, None]
-    weight = weight + _rows(S)[:, None] * S.inputs
+    weight = weight + tile_rows(S)[:, None] * S.inputs
     inputs = x + token[None, :] * S.inputs
     mask = token[None, :] < tokens
     acc = tl.full([S.rows, S.width], 0, tl.float32)
-    biases = _load_bias(bias, S)
+    biases = load_bias(bias, S)
     if S.parts > 1:
         part = tl.arange(0, S.parts)[:, None, None] * S.step
         along = part + along[None]
@@ -162,7 +162,7 @@ def matrix_kernel(
     nearly_done(NEXT)
     if S.parts > 1:
         acc = tl.sum(acc, 0)
-    _finish(tl.trans(acc) + biases, residual, out, token[:, None], tokens, S)
+    finish(tl.trans(acc) + biases, residual, out, token[:, None], tokens, S)
 
 
 @triton.jit

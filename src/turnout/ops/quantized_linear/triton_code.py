@@ -1,0 +1,319 @@
+"""Device code for `quantized_linear`, which widens the weights in registers.
+
+FP8 and int8 tensors are given as uint8. Scales multiply float32 sums where they can, so that
+weights are not rounded.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from turnout.ops.chain_code import nearly_done, prefetch, wait
+from turnout.ops.dot_code import dot
+from turnout.ops.linear.triton_code import finish, load_bias, tile_rows
+from turnout.ops.quantized_linear.triton_widen_code import for_arithmetic, widen, widen_scales
+
+_LINE = tl.constexpr(128)  # bytes of the L2 cache
+_GROUPS = tl.constexpr(16)  # at a time, in a pass over a tile's scales
+
+
+class Shape(NamedTuple):
+    """The compile-time constants of the kernels."""
+
+    outputs: int
+    inputs: int
+    activation: str
+    weight_type: str
+    codes_per_byte: int
+    groups: int
+    group_size: int
+    rows: int  # outputs in a tile
+    width: int  # tokens in a tile
+    step: int  # inputs at a time
+    span: int  # consecutive inputs of a step that are sure to be in one group
+    parts: int  # steps that a program sums side by side, so that every warp has work
+    splits: int  # programs that share a tile's inputs
+    early: int  # inputs whose weights are fetched before the wait for the last kernel
+    scale_weights: bool  # before the product, and not their sums after it
+    normalize: bool  # the scales of each row, so that scaled weights fit float16
+
+
+@triton.jit
+def group_offset(row: tl.tensor, k: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns the offset of a row's scale and zero point for input `k`, which may be too large."""
+    return tl.minimum(k // S.group_size, S.groups - 1) * S.outputs + row
+
+
+@triton.jit
+def _load_row_scales(scales: tl.tensor, global_scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns the factor that all inputs of a row share, as [1, rows]."""
+    row = tile_rows(S)[None, :]
+    factors = tl.full(row.shape, 1, tl.float32)
+    if S.groups == 1:
+        factors *= widen_scales(tl.load(scales + row))
+    if global_scales is not None:
+        factors *= tl.load(global_scales + row)
+    return factors
+
+
+@triton.jit
+def _load_spans(
+    codes: tl.tensor, scales: tl.tensor, zero_points: tl.tensor, STEP: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    """Returns the codes, scales and zero points of a step, as [rows, spans, within a span].
+
+    Each load has the shape for which Triton gives a span to one thread, so the reshapes are free.
+    """
+    SPANS: tl.constexpr = S.step // S.span
+    ROW_BYTES: tl.constexpr = S.inputs // S.codes_per_byte
+    STEP_BYTES: tl.constexpr = S.step // S.codes_per_byte
+    row = tile_rows(S)[:, None]
+    byte = STEP * STEP_BYTES + tl.arange(0, STEP_BYTES)[None, :]
+    mask = (byte < ROW_BYTES) | (S.inputs // S.step > STEP)
+    tile = tl.load(codes + row * ROW_BYTES + byte, mask, 0, eviction_policy="evict_first")
+    offset = tl.ravel(group_offset(row, STEP * S.step + tl.arange(0, SPANS)[None, :] * S.span, S))
+    span_scales = 1.0
+    span_zeros = 0
+    if S.groups > 1:
+        span_scales = tl.reshape(tl.load(scales + offset), [S.rows, SPANS, 1])
+    if zero_points is not None:
+        span_zeros = tl.reshape(tl.load(zero_points + offset), [S.rows, SPANS, 1])
+    return tl.reshape(tile, [S.rows, SPANS, STEP_BYTES // SPANS]), span_scales, span_zeros
+
+
+@triton.jit
+def _load_inputs(x: tl.tensor, STEP: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Returns a step of x as float32 [1, spans, span].
+
+    The thread that has a span's codes loads its inputs, in pieces of 16 bytes.
+    """
+    SPANS: tl.constexpr = S.step // S.span
+    PIECE: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    PIECES: tl.constexpr = S.span // PIECE
+    place = tl.arange(0, SPANS * PIECE)[None, :]
+    piece = tl.arange(0, PIECES)[:, None]
+    k = STEP * S.step + place // PIECE * S.span + piece * PIECE + place % PIECE
+    pieces = tl.load(x + k, (k < S.inputs) | (S.inputs // S.step > STEP), 0.0)
+    by_span = tl.permute(tl.reshape(pieces, [PIECES, SPANS, PIECE]), [1, 0, 2])
+    return tl.reshape(by_span, [1, SPANS, S.span]).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def quantized_vector_kernel(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scales: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    S: tl.constexpr,
+    NEXT: tl.constexpr,
+) -> None:
+    """Computes a few outputs of one token, with no tensor cores.
+
+    In each step a thread takes a span of 16 bytes from every row. The loop is unrolled, so that
+    all its loads are in flight together.
+    """
+    EARLY: tl.constexpr = S.early // S.step
+    token = tl.program_id(1)
+    prefetched = ()
+    for step in tl.static_range(EARLY):
+        prefetched += (_load_spans(codes, scales, zero_points, step, S),)  # type: ignore[assignment]
+    biases = load_bias(bias, S)
+    row_scales = _load_row_scales(scales, global_scales, S)
+    wait(NEXT)
+    acc = tl.full([S.rows, S.step // S.span, 1], 0, tl.float32)
+    for step in tl.static_range((S.inputs + S.step - 1) // S.step):
+        tile, span_scales, span_zeros = (
+            prefetched[step] if step < EARLY else _load_spans(codes, scales, zero_points, step, S)
+        )
+        values = widen(tile, None if zero_points is None else span_zeros, tl.float32, S)
+        products = values * _load_inputs(x + token * S.inputs, step, S)
+        acc += tl.sum(products, 2, keep_dims=True) * widen_scales(span_scales)
+    nearly_done(NEXT)
+    sums = tl.reshape(tl.sum(acc, 1), [1, S.rows])
+    finish(sums * row_scales + biases, residual, out, token, tokens, S)
+
+
+@triton.jit
+def _matrix_rows(S: tl.constexpr) -> tl.tensor:
+    """Returns the rows of `tile_rows`, but with all gates first, so that scales are consecutive."""
+    if S.activation == "swiglu":
+        HALF: tl.constexpr = S.rows // 2
+        place = tl.arange(0, S.rows)
+        gate = tl.program_id(0) * HALF + place % HALF
+        if S.outputs % S.rows:
+            gate %= S.outputs // 2
+        rows = (gate + place // HALF * (S.outputs // 2)).to(tl.int64)
+    else:
+        rows = tile_rows(S)
+    return rows
+
+
+@triton.jit
+def _by_token(acc: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Transposes sums that are in the order of `_matrix_rows`, into the order of `tile_rows`."""
+    if S.activation == "swiglu":
+        paired = tl.permute(tl.reshape(acc, [2, S.rows // 2, S.width]), [2, 1, 0])
+        sums = tl.reshape(paired, [S.width, S.rows])
+    else:
+        sums = tl.trans(acc)
+    return sums
+
+
+@triton.jit
+def _scale_units(scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns for each row the power of two in which its largest scale is from 64 to 128.
+
+    In those units no weight overflows float16, and only negligible ones are subnormal.
+    """
+    row = _matrix_rows(S)[:, None]
+    k = tl.arange(0, _GROUPS)[None, :] * S.group_size
+    largest = tl.full([S.rows, _GROUPS], 2.0**-100, tl.float32)
+    for first in range(0, S.inputs, _GROUPS * S.group_size):
+        some_scales = widen_scales(tl.load(scales + group_offset(row, first + k, S)))
+        largest = tl.maximum(largest, tl.abs(some_scales))
+    exponent = tl.max(largest, 1, keep_dims=True).to(tl.int32, bitcast=True) & 0x7F800000
+    return exponent.to(tl.float32, bitcast=True) / 64
+
+
+@triton.jit
+def for_each_input(by_span: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Repeats values that are given for each span of a step, to the shape of the step's weights.
+
+    Loading one for each input would send the widened weights through shared memory.
+    """
+    SPANS: tl.constexpr = S.step // S.span
+    by_span = tl.expand_dims(by_span, -1)
+    if S.parts > 1:
+        repeated = tl.broadcast_to(by_span, [S.parts, S.rows, SPANS, S.span])
+        by_input = tl.reshape(repeated, [S.parts, S.rows, S.step])
+    else:
+        repeated = tl.broadcast_to(by_span, [S.rows, SPANS, S.span])
+        by_input = tl.reshape(repeated, [S.rows, S.step])
+    return by_input
+
+
+@triton.jit
+def widen_step(
+    tile: tl.tensor, zero_points: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """Returns a step's weights before they are scaled. `offset` locates each span's zero point."""
+    if zero_points is None:
+        values = widen(tile, None, DTYPE, S)
+    else:
+        values = widen(tile, for_each_input(tl.load(zero_points + offset), S), DTYPE, S)
+    return values
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def quantized_matrix_kernel(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scales: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    S: tl.constexpr,
+    STAGES: tl.constexpr,
+    NEXT: tl.constexpr,
+) -> None:
+    """Computes a tile of outputs for a tile of tokens.
+
+    Weights are the left operand, which tensor cores take from registers. With several splits,
+    `out` is float32 [tokens, splits, outputs], for `merge_splits_kernel`.
+    """
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    # Weights are scaled in a dtype that holds their scales, so that they are rounded only once.
+    SCALES_FIT: tl.constexpr = scales.dtype.element_ty == DTYPE or scales.dtype.element_ty.is_int()
+    IN_FLOAT32: tl.constexpr = S.normalize or (S.scale_weights and not SCALES_FIT)
+    WIDENED: tl.constexpr = tl.float32 if IN_FLOAT32 else DTYPE
+    ROW_BYTES: tl.constexpr = S.inputs // S.codes_per_byte
+    STRIDE: tl.constexpr = S.step * S.parts
+    SPLIT_INPUTS: tl.constexpr = (S.inputs - 1) // (STRIDE * S.splits) * STRIDE + STRIDE
+    EVEN_K: tl.constexpr = SPLIT_INPUTS * S.splits == S.inputs
+    token = tl.program_id(1).to(tl.int64) * S.width + tl.arange(0, S.width)
+    start = tl.program_id(2) * SPLIT_INPUTS if S.splits > 1 else 0
+    row = _matrix_rows(S)[:, None]
+    codes += row * ROW_BYTES
+    if S.early:
+        line = tl.arange(0, S.early // S.codes_per_byte // _LINE)[None, :] * _LINE
+        prefetch(codes + tl.minimum(start // S.codes_per_byte + line, ROW_BYTES - 1))
+    biases = load_bias(bias, S)
+    row_scales = _load_row_scales(scales, global_scales, S)
+    if S.normalize:
+        units = _scale_units(scales, S)
+
+    byte = tl.arange(0, S.step // S.codes_per_byte)[None, :]
+    span = tl.arange(0, S.step // S.span)[None, :] * S.span
+    down = tl.arange(0, S.step)[:, None]
+    acc = tl.full([S.rows, S.width], 0, tl.float32)
+    if S.parts > 1:  # everything gets a first axis
+        part = tl.arange(0, S.parts)[:, None, None]
+        byte += part * (S.step // S.codes_per_byte)
+        span += part * S.step
+        down += part * S.step
+        acc = tl.full([S.parts, S.rows, S.width], 0, tl.float32)
+
+    wait(NEXT)
+    for step in tl.range(SPLIT_INPUTS // STRIDE, num_stages=STAGES):
+        first = start + step * STRIDE
+        k = first + down
+        mask = (token < tokens) & ((k < S.inputs) | EVEN_K)
+        inputs = tl.load(x + token * S.inputs + k, mask, 0.0)
+        column = start // S.codes_per_byte + step * (STRIDE // S.codes_per_byte) + byte
+        tile = tl.load(codes + column, (column < ROW_BYTES) | EVEN_K, 0)
+        offset = group_offset(row, first + span, S)
+        values = widen_step(tile, zero_points, offset, WIDENED, S)
+        if S.groups == 1:
+            acc = dot(values, inputs, acc)
+        elif S.scale_weights:
+            factors = widen_scales(tl.load(scales + offset))
+            if S.normalize:
+                factors *= 1 / units
+            factors = for_arithmetic(for_each_input(factors.to(WIDENED), S))
+            acc = dot((for_arithmetic(values) * factors).to(DTYPE), inputs, acc)
+        else:
+            acc += dot(values, inputs, tl.zeros_like(acc)) * widen_scales(tl.load(scales + offset))
+    nearly_done(NEXT)
+
+    if S.parts > 1:
+        acc = tl.sum(acc, 0)
+    if S.normalize:
+        acc *= units
+    sums = _by_token(acc, S) * row_scales
+    token = token[:, None]
+    if S.splits == 1:
+        finish(sums + biases, residual, out, token, tokens, S)
+    else:
+        place = tl.program_id(0) * S.rows + tl.arange(0, S.rows)[None, :]
+        address = out + (token * S.splits + tl.program_id(2)) * S.outputs + place
+        tl.store(address, sums, (token < tokens) & (place < S.outputs))
+
+
+@triton.jit
+def merge_splits_kernel(
+    partial_sums: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    S: tl.constexpr,
+    NEXT: tl.constexpr,
+) -> None:
+    """Adds up the splits' sums for some outputs of one token, and finishes them."""
+    SPLITS: tl.constexpr = S.splits
+    token = tl.program_id(1)
+    place = tl.program_id(0) * S.rows + tl.arange(0, S.rows)[None, :]
+    acc = tl.full([1, S.rows], 0, tl.float32) + load_bias(bias, S)
+    wait(NEXT)
+    for split in tl.static_range(SPLITS):
+        offset = (token * SPLITS + split) * S.outputs + place
+        acc += tl.load(partial_sums + offset, place < S.outputs, 0.0)
+    finish(acc, residual, out, token, token + 1, S)
