@@ -10,6 +10,7 @@ class QuantizationConfig:
     """A checkpoint's `quantization_config`."""
 
     method: str  # `quant_method`
+    source: str  # the files that have it, for messages
     values: Mapping[str, Any] = field(hash=False)
     # The KV cache that the checkpoint was calibrated for, if it was for a quantized one.
     kv_cache: Literal["fp8", "other"] | None = None

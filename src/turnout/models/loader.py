@@ -55,7 +55,7 @@ class _OpenCheckpoint(NamedTuple):
 
 def read_headers(files: Collection[Path], family: Family) -> dict[str, Header]:
     """Returns each tensor's header, under every name that the model may have for the tensor."""
-    headers = {}
+    headers: dict[str, Header] = {}
     for path in files:
         with _open_file(path) as file:
             for stored_name in file.offset_keys():
@@ -70,7 +70,7 @@ def _header(handle: Any) -> Header:
 
 def _expected_tensors(params: Params) -> dict[str, Expected]:
     """Returns the tensors that fill the params, by the model's names for them."""
-    expected = {}
+    expected: dict[str, Expected] = {}
     for name, param in params.items():
         if not isinstance(param, Param):
             expected |= {f"{param.module}.{own}": each for own, each in param.tensors.items()}

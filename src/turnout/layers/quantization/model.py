@@ -145,7 +145,8 @@ def read_quantization(
             declaration = checkpoint_format.read_config(config.quantization.values)
         except ValueError as error:
             raise ValueError(
-                f"{model_name}: quantization {method} is not supported with this config: {error}"
+                f"{model_name}: quantization {method} is not supported "
+                f"as it stands in {config.quantization.source}: {error}"
             ) from error
         accepted = checkpoint_format.names
         if {scheme.weight_type for scheme in declaration.schemes} == {"fp8"}:

@@ -16,16 +16,16 @@ def read_quantization_config(
     sections: Sections, files: ModelFiles, family: Family
 ) -> QuantizationConfig | None:
     """Returns the checkpoint's quantization config, or None if it has none."""
-    values = _read_values(sections, files)
+    values, source = _read_values(sections, files)
     method = str(values.get("quant_method") or _UNNAMED).lower() if values else None
     _check_experts(method, family)
     if method is None:
         return None
-    return QuantizationConfig(method, values, _read_kv_cache(values))
+    return QuantizationConfig(method, source, values, _read_kv_cache(values))
 
 
-def _read_values(sections: Sections, files: ModelFiles) -> dict[str, Any]:
-    """Returns the outermost quantization_config, and any other keys of the quantizer's file."""
+def _read_values(sections: Sections, files: ModelFiles) -> tuple[dict[str, Any], str]:
+    """Returns the outermost quantization_config over the quantizer's file, and their source."""
     stated = next(
         (level["quantization_config"] for level in sections if level["quantization_config"]), None
     )
@@ -36,8 +36,9 @@ def _read_values(sections: Sections, files: ModelFiles) -> dict[str, Any]:
         content = files.json(name)
         if content:
             own_values = validation.mapping(name, content.get("quantization", content))
-            return {"quant_method": method, **own_values, **values}
-    return values
+            source = f"config.json and {name}" if values else name
+            return {"quant_method": method, **own_values, **values}, source
+    return values, "config.json"
 
 
 def _check_experts(method: str | None, family: Family) -> None:

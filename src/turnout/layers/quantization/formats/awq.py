@@ -41,7 +41,7 @@ class AwqScheme(Scheme):
 def _read_nibbles(stored: StoredModule, name: str, outputs: slice) -> torch.Tensor:
     """Returns some outputs' values in order. A word has its four even outputs, and then the odd."""
     shuffled = nibbles.unpack(stored.read(name, (slice(None), nibbles.words_of(outputs))))
-    ordered = shuffled.unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
+    ordered: torch.Tensor = shuffled.unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
     return ordered[:, : outputs.stop - outputs.start]
 
 
