@@ -1,9 +1,10 @@
-"""Rewrites the table in hardware.md from the plans of `turnout explain --platform`.
+"""Rewrites the tables in hardware.md from the plans of `turnout explain --platform`.
 
 Run it as `python docs/hardware_table.py`.
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from turnout.bench.kernels import standard_op_uses
@@ -16,6 +17,7 @@ from turnout.platforms.presets import PRESETS, preset_platform
 
 PAGE = Path(__file__).with_name("hardware.md")
 COLUMNS = ("rope", "attention", "linear", "mxfp4_moe")
+QUANTIZED_COLUMNS = ("quantized_linear", "w8a8_linear")
 VENDORS = ("flashinfer", "aiter", "torch_npu")
 
 
@@ -40,15 +42,32 @@ def row(preset: str) -> list[str]:
     return [f"`{preset}`", platform.arch, *op_cells, graphs, "; ".join(changes)]
 
 
+def quantized_row(preset: str) -> list[str]:
+    """Returns the cells of one preset's row for quantized layers."""
+    platform = PRESETS[preset]
+    default = providers(platform)
+    activation_types = choose_precision("auto", platform).activation_types
+    op_cells = [default.get(op, "") for op in QUANTIZED_COLUMNS]
+    return [f"`{preset}`", *op_cells, ", ".join(activation_types) or "none"]
+
+
+def markdown(headers: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
 def table() -> str:
+    """Returns the table of 16-bit layers, and then that of quantized ones."""
     op_headers = [f"`{op}`" for op in COLUMNS]
     headers = ["Platform", "Chip", *op_headers, "Graphs", "With the vendor's library"]
-    rows = [headers, ["---"] * len(headers), *map(row, PRESETS)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+    quantized_headers = ["Platform", *(f"`{op}`" for op in QUANTIZED_COLUMNS), "8-bit activations"]
+    first = markdown(headers, map(row, PRESETS))
+    second = markdown(quantized_headers, map(quantized_row, PRESETS))
+    return f"{first}\n{second}"
 
 
 def page() -> str:
-    """Returns the text of hardware.md with a new table."""
+    """Returns the text of hardware.md with new tables."""
     return re.sub(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", table(), PAGE.read_text())
 
 

@@ -6,12 +6,16 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
+from tests.support.cases import sampled
 from tests.support.described import setup_for
 from tests.support.engines import PICTURES, assert_same, greedy, small_llm, turn
 from tests.support.oracle import Oracle
 from tests.support.planted import plant
 from tests.support.plugins import install, pretend
+from tests.support.quantized.checkpoint import QuantizedCheckpoint
+from tests.support.quantized.formats import FORMATS
 from tests.support.trials import (
     fill_store,
     norm_plan,
@@ -22,6 +26,11 @@ from tests.support.trials import (
     winners,
 )
 from turnout.bench.compare.comparison import Comparison
+from turnout.dispatch.candidates import MaxBatch, OpUse
+from turnout.dispatch.overrides import read_overrides
+from turnout.dispatch.plan import make_plan
+from turnout.ops.catalog import installed_catalog
+from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
 from turnout.platforms.backends import detect
 from turnout.platforms.presets import PRESETS, preset_platform
 
@@ -120,6 +129,66 @@ def test_4_every_blackwell_has_a_4_bit_path_with_no_flag(tiny, preset, with_flas
     assert winners(plan, "mxfp4_moe") == {"triton"}
     plan = setup_for(tiny("gpt_oss"), preset_platform(preset, ["flashinfer"])).plan
     assert winners(plan, "mxfp4_moe") == {with_flashinfer}
+
+
+def quantized_folder(tiny, tmp_path, name):
+    recipe = FORMATS[name]
+    source = tiny(recipe.family, **recipe.sizes)
+    return QuantizedCheckpoint(source, recipe.quantize(source), tmp_path).folder
+
+
+@pytest.mark.parametrize("name", sampled(FORMATS, "modelopt_fp8", "modelopt_nvfp4", "awq"))
+def test_4_every_device_has_a_path_for_every_weight_format_with_any_library_missing(
+    tiny, tmp_path, name
+):
+    folder = quantized_folder(tiny, tmp_path, name)
+    for preset, platform in PRESETS.items():
+        library = {"cpu": "numba", "npu": None}.get(platform.kind, "triton")
+        if library:
+            plan = setup_for(folder, platform).plan
+            assert "reference" not in winners(plan, "quantized_linear"), preset
+            assert "reference" not in winners(plan, "w8a8_linear"), preset
+            platform = preset_platform(preset, remove=[library])
+        # Without a kernel for 8-bit activations, the weight-only reference takes every batch.
+        plan = setup_for(folder, platform).plan
+        assert winners(plan, "quantized_linear") == {"reference"}, preset
+        assert winners(plan, "w8a8_linear") == set(), preset
+
+
+@pytest.mark.usefixtures("store", "in_process")
+def test_a_quantized_kernel_gets_no_format_that_it_does_not_list_and_is_checked_on_the_others(
+    monkeypatch, tmp_path
+):
+    source = """
+        from turnout.dispatch import ANY, Kernel
+        from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR
+
+        def build(spec, device):
+            reference = QUANTIZED_LINEAR.reference(spec, device)
+            flip = lambda weight: weight._replace(scales=weight.scales.flip(0))
+            return lambda x, weight, *rest: reference(x, flip(weight))
+
+        handles = dict.fromkeys(["dtype", "outputs", "inputs", "weight_type", "group_size"], ANY)
+        PLUGIN = Kernel(
+            op=QUANTIZED_LINEAR, provider="flips", build=build, handles=handles, platforms=ANY
+        )
+    """
+    install(monkeypatch, tmp_path, source)
+    catalog = installed_catalog()
+    overrides = read_overrides("-numba", catalog)
+
+    def tried_plan(**fields):
+        shape = dict(dtype=torch.float32, outputs=8, inputs=64)
+        spec = QuantizedLinearSpec(**shape, weight_type="int4", **fields)
+        uses = [OpUse(QUANTIZED_LINEAR, spec, "qkv")]
+        platform = detect("cpu", catalog.libraries)
+        return trial_of(make_plan(uses, platform, catalog, overrides, MaxBatch(16))).plan
+
+    reason = reasons(tried_plan(zero_points=True), "quantized_linear")["flips"]
+    assert reason == "does not handle zero_points=True"
+    plan = tried_plan(group_size=32)
+    assert winners(plan, "quantized_linear") == {"reference"}
+    assert "returns wrong numbers" in reasons(plan, "quantized_linear")["flips"]
 
 
 def mi355x_plan(folder, aiter_version, **settings):

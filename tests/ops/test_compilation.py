@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cases import exhaustive
 from tests.support.processes import ROOT, run_python
+from tests.support.weight_formats import FORMATS
 from turnout.ops.catalog import built_in_catalog
 
 pytest.importorskip("triton")
@@ -20,6 +21,7 @@ THREADS = 1024
 DEPENDENT_LAUNCH = ("sm_90", "sm_100", "sm_120")
 GLUON = {"attention.gluon_hopper", "linear.gluon_hopper", "linear.gluon_hopper_prefill"}
 DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic
+LEFT_OUT = {"sm_75": {"turnout.ops.w8a8_linear.triton_code.w8a8_kernel"}}
 KERNELS = {
     kernel.name: kernel for kernel in built_in_catalog().kernels if kernel.libraries == ["triton"]
 }
@@ -43,6 +45,21 @@ def launchable_functions(*languages):
     }
 
 
+def compile_and_check_fit(arch, *arguments):
+    """Returns the launches that `compile_ahead` reports, after checking that each fits the chip."""
+    done = run_python("-m", "tests.support.compile_ahead", arch, *arguments)
+    assert done.returncode == 0, done.stderr
+    launches = json.loads(done.stdout)
+    for launch in launches:
+        assert launch["shared_memory"] <= CHIPS[arch].shared_memory, launch
+        assert launch["tensor_memory"] <= TENSOR_MEMORY.get(arch, 0), launch
+        assert launch["threads"] <= THREADS, launch
+        assert launch["chained"] == (arch in DEPENDENT_LAUNCH), launch
+        if launch["chained"]:
+            assert (launch["order"][0], "store" in launch["order"]) == ("wait", True), launch
+    return launches
+
+
 @pytest.mark.parametrize(
     ("arch", "dtypes"),
     [
@@ -52,23 +69,30 @@ def launchable_functions(*languages):
     ],
 )
 def test_every_kernel_compiles_and_fits_the_chip(arch, dtypes):
-    done = run_python("-m", "tests.support.compile_ahead", arch, dtypes)
-    assert done.returncode == 0, done.stderr
-    launches = json.loads(done.stdout)
+    launches = compile_and_check_fit(arch, dtypes)
     kernels = {launch["kernel"] for launch in launches}
     assert kernels == {name for name, kernel in KERNELS.items() if arch in kernel.archs}
     assert {name for name in kernels if "gluon" in name} == (GLUON if arch == "sm_90" else set())
     languages = ("triton", "gluon") if arch == "sm_90" else ("triton",)
-    assert {launch["function"] for launch in launches} == launchable_functions(*languages)
-    for launch in launches:
-        assert launch["shared_memory"] <= CHIPS[arch].shared_memory, launch
-        assert launch["tensor_memory"] <= TENSOR_MEMORY.get(arch, 0), launch
-        assert launch["threads"] <= THREADS, launch
-        assert launch["chained"] == (arch in DEPENDENT_LAUNCH), launch
-        if launch["chained"]:
-            assert (launch["order"][0], "store" in launch["order"]) == ("wait", True), launch
+    functions = launchable_functions(*languages) - LEFT_OUT.get(arch, set())
+    assert {launch["function"] for launch in launches} == functions
     # This fails if Triton renames the field, which would make the check above say nothing.
     assert any(launch["tensor_memory"] for launch in launches) == (arch in TENSOR_MEMORY)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [
+        *((arch, "float16" if arch == "sm_75" else "bfloat16") for arch in ARCHS),
+        ("sm_86", "float16"),
+        ("sm_86", "float32"),
+    ],
+)
+def test_every_weight_format_compiles_and_fits_the_chip(arch, dtype):
+    launches = compile_and_check_fit(arch, dtype, "formats")
+    portable = [launch for launch in launches if launch["kernel"] == "quantized_linear.triton"]
+    assert len({launch["spec"] for launch in portable}) == len(FORMATS)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -7,23 +7,15 @@ import torch
 
 from tests.support.cases import exhaustive, sampled
 from tests.support.kernels import DEVICE, DTYPES, bind, device_for
-from turnout.ops.quantized_linear import torch_triton
+from tests.support.weight_formats import FORMATS
+from turnout.dispatch.trial.check import Expected
+from turnout.dispatch.trial.check import check as trial_check
+from turnout.ops.quantized_linear import torch_triton, triton
 from turnout.ops.quantized_linear.format import WEIGHT_TYPES, dequantize
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
-from turnout.ops.quantized_linear.triton import Tiles, choose_tiles, launcher
 from turnout.platforms.presets import PRESETS
 
 FLOAT32, BFLOAT16, FLOAT16 = DTYPES
-FORMATS = {
-    "fp8": dict(weight_type="fp8"),
-    "block_fp8": dict(weight_type="fp8", group_size=128),
-    "int8": dict(weight_type="int8", scale_dtype=BFLOAT16),
-    "int8_by_32": dict(weight_type="int8", group_size=32, scale_dtype=BFLOAT16),
-    "w4a16": dict(weight_type="int4", group_size=128, scale_dtype=BFLOAT16),
-    "awq": dict(weight_type="int4", group_size=64, scale_dtype=FLOAT16, zero_points=True),
-    "awq_by_row": dict(weight_type="int4", scale_dtype=FLOAT16, zero_points=True),
-    "nvfp4": dict(weight_type="fp4", group_size=16, scale_dtype=torch.float8_e4m3fn),
-}
 # Between them these reach the vector kernel, narrow and wide tiles, and PyTorch's product.
 PATHS = [("triton", 1), ("triton", 7), ("triton", 65), ("torch_triton", 65)]
 
@@ -117,15 +109,17 @@ def test_fusions(name, fusions, provider, tokens):
 def test_the_tiles_of_each_gpu_with_long_rows(name, tokens, preset):
     fields = dict(FORMATS[name], activation="swiglu", bias=True, residual=True)
     spec = QuantizedLinearSpec(dtype=FLOAT16, outputs=10, inputs=2336, **fields)
-    function = launcher(spec, choose_tiles(spec, PRESETS[preset], tokens), DEVICE.platform)
+    function = triton.launcher(
+        spec, triton.choose_tiles(spec, PRESETS[preset], tokens), DEVICE.platform
+    )
     assert_matches(function, spec, sample(spec, tokens))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_parts_and_splits(name):
     spec = QuantizedLinearSpec(dtype=FLOAT16, outputs=35, inputs=416, bias=True, **FORMATS[name])
-    tiles = Tiles(rows=32, width=16, step=64, warps=4, stages=2, parts=2, splits=3)
-    assert_matches(launcher(spec, tiles, DEVICE.platform), spec, sample(spec, 3))
+    tiles = triton.Tiles(rows=32, width=16, step=64, warps=4, stages=2, parts=2, splits=3)
+    assert_matches(triton.launcher(spec, tiles, DEVICE.platform), spec, sample(spec, 3))
 
 
 @pytest.mark.parametrize(("provider", "tokens"), PATHS)
@@ -140,6 +134,32 @@ def test_weights_outside_the_range_of_float16(name, factor, provider, tokens):
     x *= factor**-0.5
     function = bind(QUANTIZED_LINEAR, spec, provider)
     assert_matches(function, spec, (x, weight, bias, residual))
+
+
+@pytest.mark.parametrize(("provider", "tokens"), PATHS)
+@pytest.mark.parametrize("name", ["block_fp8", "w4a16"])
+def test_scales_that_are_zero_or_negative(name, provider, tokens):
+    spec = QuantizedLinearSpec(dtype=FLOAT16, outputs=7, inputs=288, **FORMATS[name])
+    arguments = sample(spec, tokens)
+    scales = arguments[1].scales
+    scales[:, 0] = 0
+    scales[:, 1] *= -1
+    scales[1, 2] = 0
+    scales[1, 3] *= -1
+    assert_matches(bind(QUANTIZED_LINEAR, spec, provider), spec, arguments)
+
+
+@pytest.mark.parametrize(
+    "kernel", [triton.KERNEL, torch_triton.KERNEL], ids=lambda kernel: kernel.name
+)
+@pytest.mark.parametrize("name", ["block_fp8", "awq"])
+def test_rounded_weights_pass_the_trial_with_its_outliers(name, kernel):
+    spec = QuantizedLinearSpec(
+        dtype=BFLOAT16, outputs=70, inputs=160, activation="swiglu", **FORMATS[name]
+    )
+    device = device_for(kernel.provider)
+    expected = Expected(QUANTIZED_LINEAR, spec, 65, device)
+    assert trial_check(kernel, spec, device, expected, in_graph=False) > 0
 
 
 def test_a_weight_of_several_chunks(monkeypatch):

@@ -13,8 +13,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from tests.support.weight_formats import FORMATS
 from turnout.bench.kernels import standard_op_uses
 from turnout.ops.catalog import built_in_catalog
+from turnout.ops.quantize.format import ACTIVATION_TYPES
+from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
 from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS
 
@@ -67,13 +70,13 @@ class AbsentGpu:
         return self.launches
 
 
-def specs(*dtypes):
+def specs(dtype, weight_dtype=None):
     """Returns (op, spec) pairs that between them reach every path of the device code."""
     # These two products take every kind of tile and both kinds of activation.
     products = {"qkv": dict(activation="gelu"), "gate and up": dict(outputs=2048)}
     standard = [
         (use.op, replace(use.spec, **products.get(use.role, {})))
-        for use in standard_op_uses(*dtypes)
+        for use in standard_op_uses(dtype, weight_dtype, ACTIVATION_TYPES)
     ]
     variations = []
     for op, spec in standard:
@@ -85,11 +88,19 @@ def specs(*dtypes):
     return standard + variations
 
 
-def eligible(platform, *dtypes):
+def format_specs(dtype):
+    """Returns (op, spec) pairs for every weight format, with ragged edges."""
+    layer = dict(dtype=dtype, outputs=2 * 1030, inputs=2336, bias=True, activation="swiglu")
+    return [
+        (QUANTIZED_LINEAR, QuantizedLinearSpec(**layer, **fields)) for fields in FORMATS.values()
+    ]
+
+
+def eligible(platform, *dtypes, cases=specs):
     """Returns each kernel that Triton compiles, with each spec that it takes."""
     return [
         (kernel, spec)
-        for op, spec in specs(*dtypes)
+        for op, spec in cases(*dtypes)
         for kernel in built_in_catalog().candidates(op, spec)
         if kernel.libraries == ["triton"] and not kernel.objection(spec, platform)
     ]
@@ -103,11 +114,12 @@ def waits_and_stores(ptx):
     ]
 
 
-def main(arch, dtype_names):
+def main(arch, dtype_names, case_name="standard"):
     gpu = AbsentGpu(arch)
     dtypes = [getattr(torch, name) for name in dtype_names.split(",")]
+    cases = {"standard": specs, "formats": format_specs}[case_name]
     launches = []
-    for kernel, spec in eligible(gpu.platform, *dtypes):
+    for kernel, spec in eligible(gpu.platform, *dtypes, cases=cases):
         for function, compiled in gpu.compile(kernel, spec):
             ptx = compiled.asm.get("ptx", "")
             launch = dict(

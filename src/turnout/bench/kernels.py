@@ -28,17 +28,27 @@ from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.quantize.format import ActivationFormat, ActivationType
+from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
+from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS, W8A8LinearSpec
 
 # Calls rotate over inputs that together exceed any cache, up to a number that keeps a graph small.
 _ROTATED_BYTES = 256 << 20
 _MAX_INPUTS = 256
+_QKV: dict[str, Any] = dict(outputs=6144, inputs=2560)
+_GATE_UP: dict[str, Any] = dict(outputs=2 * 9728, inputs=2560, activation="swiglu")
 
 
-def standard_op_uses(dtype: torch.dtype, weight_dtype: torch.dtype | None = None) -> list[OpUse]:
-    """Returns a use of each op at the sizes of Qwen3-VL-4B.
+def standard_op_uses(
+    dtype: torch.dtype,
+    weight_dtype: torch.dtype | None = None,
+    activation_types: tuple[ActivationType, ...] = (),
+) -> list[OpUse]:
+    """Returns a use of each op at the sizes of Qwen3-VL-4B, for the fields of a `Precision`.
 
     The experts have the sizes of gpt-oss-20b, and the vision windows those of Qwen2.5-VL.
     """
@@ -51,7 +61,7 @@ def standard_op_uses(dtype: torch.dtype, weight_dtype: torch.dtype | None = None
         interleaved=True,
     )
     attention = AttentionSpec(**heads, block_size=16)
-    linear = LinearSpec(dtype=dtype, outputs=6144, inputs=2560, weight_dtype=weight_dtype)
+    linear = LinearSpec(dtype=dtype, weight_dtype=weight_dtype, **_QKV)
     experts = MoeSpec(dtype=dtype, experts=32, top_k=4, hidden=2880, inner=2880)
     vision = VisionAttentionSpec(dtype=dtype, heads=16, head_dim=64)
     return [
@@ -61,12 +71,47 @@ def standard_op_uses(dtype: torch.dtype, weight_dtype: torch.dtype | None = None
         OpUse(ATTENTION, replace(attention, decode=True), "decode"),
         OpUse(NORM, NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True), "decoder"),
         OpUse(LINEAR, linear, "qkv"),
-        OpUse(LINEAR, replace(linear, outputs=2 * 9728, activation="swiglu"), "gate and up"),
+        OpUse(LINEAR, replace(linear, **_GATE_UP), "gate and up"),
         OpUse(MXFP4_MOE, experts, "experts"),
         OpUse(EMBEDDING, EmbeddingSpec(dtype=dtype, vocab_size=151936, size=2560), "tokens"),
         OpUse(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=151936), "logits"),
         OpUse(VISION_ATTENTION, vision, "vision"),
         OpUse(VISION_ATTENTION, replace(vision, head_dim=80, window=64), "vision windows"),
+        *_weight_only_uses(dtype),
+        *(use for code_type in activation_types for use in _w8a8_uses(dtype, code_type)),
+    ]
+
+
+def _weight_only_uses(dtype: torch.dtype) -> list[OpUse]:
+    fp8 = QuantizedLinearSpec(dtype=dtype, weight_type="fp8", shared_weight=True, **_QKV)
+    int4 = QuantizedLinearSpec(
+        dtype=dtype, weight_type="int4", group_size=128, scale_dtype=torch.bfloat16, **_GATE_UP
+    )
+    return [
+        OpUse(QUANTIZED_LINEAR, fp8, "qkv, fp8"),
+        OpUse(QUANTIZED_LINEAR, int4, "gate and up, int4"),
+    ]
+
+
+def _w8a8_uses(dtype: torch.dtype, code_type: ActivationType) -> list[OpUse]:
+    by_token = ActivationFormat(code_type)
+    qkv = W8A8LinearSpec(dtype=dtype, weight_type=code_type, **_QKV)
+    if code_type != "fp8":
+        return [OpUse(W8A8_LINEAR, qkv, f"qkv, {code_type}", tokens=W8A8_TOKENS)]
+    norm = NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True, output_format=by_token)
+    quantize = QuantizeSpec(dtype=dtype, size=4096, output_format=by_token)
+    gate_up = replace(
+        qkv,
+        group_size=128,
+        block_scales=True,
+        output_format=ActivationFormat(code_type, 128),
+        **_GATE_UP,
+    )
+    return [
+        OpUse(NORM, norm, "decoder, to fp8", tokens=W8A8_TOKENS),
+        OpUse(QUANTIZE, quantize, "attention output", tokens=W8A8_TOKENS),
+        OpUse(W8A8_LINEAR, qkv, "qkv, fp8", tokens=W8A8_TOKENS),
+        OpUse(W8A8_LINEAR, gate_up, "gate and up, block fp8", tokens=W8A8_TOKENS),
     ]
 
 

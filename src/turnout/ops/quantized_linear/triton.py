@@ -57,12 +57,14 @@ def choose_tiles(spec: QuantizedLinearSpec, platform: Platform, tokens: int) -> 
     if has_tensor_cores(spec, platform):
         # Without them, 4-bit weights take more instructions than there is time for.
         prefers_vector = tokens == 1 and CODES_PER_BYTE[spec.weight_type] == 1
-        tiles = _matrix_tiles(spec, platform, tokens)
+        tiles = _tensor_core_tiles(tokens)
     else:
         prefers_vector = tokens <= _MAX_VECTOR_TOKENS
         tiles = Tiles(rows=64, width=16 if tokens <= 32 else 64, step=32, warps=4, stages=2)
     if prefers_vector and _has_whole_spans(spec):
         return _vector_tiles(spec, platform)
+    if tokens <= _MAX_DECODE_TOKENS:
+        tiles = tiles._replace(splits=_splits(spec, platform, tiles))
     tiles = tiles._replace(stages=pipeline_stages(tiles.stages, platform))
     return shrink_to_fit(tiles, platform, partial(_shared_bytes, spec=spec), _halve)
 
@@ -86,13 +88,16 @@ def _vector_tiles(spec: QuantizedLinearSpec, platform: Platform) -> Tiles:
     return Tiles(rows=4, width=1, step=step, warps=warps, early=early, start_next=Next.AT_ONCE)
 
 
-def _matrix_tiles(spec: QuantizedLinearSpec, platform: Platform, tokens: int) -> Tiles:
+def _tensor_core_tiles(tokens: int) -> Tiles:
     if tokens > _MAX_DECODE_TOKENS:
         return Tiles(rows=128, width=128, step=64, warps=8, stages=3)
-    tiles = Tiles(rows=64, width=max(next_power_of_two(tokens), 16), step=128, warps=4, stages=4)
-    # Each processor should have two programs, and each program a few steps.
+    return Tiles(rows=64, width=max(next_power_of_two(tokens), 16), step=128, warps=4, stages=4)
+
+
+def _splits(spec: QuantizedLinearSpec, platform: Platform, tiles: Tiles) -> int:
+    """Returns the splits that give each processor two programs, if those have enough to read."""
     wanted = ceil_div(2 * platform.processors, ceil_div(spec.outputs, tiles.rows))
-    return tiles._replace(splits=next_power_of_two(min(wanted, spec.inputs // 1024, 8)))
+    return next_power_of_two(min(wanted, spec.inputs // 1024, 8))
 
 
 def _halve(tiles: Tiles) -> Tiles | None:
