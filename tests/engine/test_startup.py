@@ -14,6 +14,7 @@ from turnout import SamplingParams
 from turnout.dispatch.kernel import Kernel
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.kv_cache.tensors import allocate_kv_caches
+from turnout.layers.batch import PagedKV
 from turnout.ops.cpu import cache
 from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS
@@ -69,9 +70,10 @@ def test_a_dropped_engine_frees_its_memory_without_the_garbage_collector(tiny, f
 
 def test_an_intel_gpu_s_kv_cache_is_not_one_allocation():
     spec = KVCacheSpec.for_layers((None,) * 3, block_size=4, max_num_batched_tokens=8)
+    declared = [PagedKV(kv_heads=2, head_dim=8, dtype=torch.float16, window=None)] * 3
 
     def count_allocations(preset):
-        caches = allocate_kv_caches(spec, 5, (2, 4, 8), torch.float16, Device(PRESETS[preset]))
+        caches = allocate_kv_caches(spec, declared, 5, Device(PRESETS[preset]))
         return len({cache.keys.untyped_storage().data_ptr() for cache in caches})
 
     assert count_allocations("xpu") == 3

@@ -82,6 +82,8 @@ def specs(dtype, weight_dtype=None):
     for op, spec in standard:
         if op.name == "attention":
             variations.append((op, replace(spec, sinks=True, window=128, head_dim=64)))
+        if op.name == "attention" or getattr(spec, "cache_block", None):
+            variations.append((op, replace(spec, cache_dtype=torch.float8_e4m3fn)))
         if op.name == "vision_attention" and not spec.window:
             variations.append((op, replace(spec, head_dim=72)))
             variations.append((op, replace(spec, window=100)))

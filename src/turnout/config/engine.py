@@ -24,6 +24,8 @@ DTYPES = {
     "half": "float16",
     "float": "float32",
 }
+FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3", "fp8_per_token_head")
+KV_CACHE_DTYPES = ("auto", *FP8_CACHE_DTYPES, "bfloat16", "float16", "float32")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 MODEL_HELP = "a folder, or a name on the Hugging Face Hub"
 
@@ -126,6 +128,13 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = setting(
         None, "the KV cache's size, in place of a share", group=ENGINE, minimum=1
     )
+    kv_cache_dtype: str = setting(
+        "auto",
+        "fp8 halves the KV cache; auto is dtype, or fp8 if the checkpoint asks for that",
+        group=ENGINE,
+        choices=KV_CACHE_DTYPES,
+        metavar="DTYPE",
+    )
     block_size: int = setting(
         16, "tokens in a block of the KV cache", group=ENGINE, minimum=1, maximum=256
     )
@@ -208,6 +217,6 @@ def _as_plain_data(name: str, value: object) -> Any:
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
-    if name in ("dtype", "device") and value is not None:
+    if name in ("dtype", "kv_cache_dtype", "device") and value is not None:
         return str(value).removeprefix("torch.")
     return value

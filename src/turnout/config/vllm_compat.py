@@ -53,7 +53,6 @@ class NoEffectSettings:
     # Both modes give the same results.
     mm_encoder_tp_mode: str | None = _accepted("weights", "data")
     mm_processor_cache_gb: float | None = _accepted(0)
-    kv_cache_dtype: str | None = _accepted("auto")
     # Only the model's own name is accepted; `no_effect_engine_settings` fills it in.
     tokenizer: str | None = _accepted()
     tokenizer_mode: str | None = _accepted("auto")

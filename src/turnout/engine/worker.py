@@ -154,10 +154,8 @@ class Worker:
     def init_kv_cache(self) -> list[KVCache]:
         """Allocates the KV cache, and returns each layer's part of it."""
         spec = self.memory.kv_cache_spec
-        block_shape = spec.block_shape(self.setup.num_kv_heads, self.setup.model_config.head_dim)
-        return allocate_kv_caches(
-            spec, self.memory.num_blocks, block_shape, self.setup.dtype, self.device
-        )
+        declared = self.setup.requirements.caches
+        return allocate_kv_caches(spec, declared, self.memory.num_blocks, self.device)
 
     def init_runner(self, model: Model, kv_caches: list[KVCache]) -> ModelRunner:
         """Returns a runner, with the state, the sampler and the media encoder that it needs."""

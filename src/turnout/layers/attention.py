@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 
 from turnout.config.model import ModelConfig
-from turnout.layers.batch import Batch, KVCache
+from turnout.layers.batch import Batch, KVCache, PagedKV
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
+from turnout.ops.attention.cache import QuantizedCache
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
 
@@ -41,6 +42,12 @@ class Attention:
             in_decode_graph=True,
         )
 
+        cache_dtype = builder.kv_cache_dtype
+        builder.caches.append(
+            PagedKV(self.num_kv_heads, self.head_dim, cache_dtype or builder.dtype, sliding_window)
+        )
+        self.kv_scales = builder.kv_scales(name, heads.kv) if cache_dtype else None
+
         self.qk_norm = None
         if family.qk_norm:
             self.qk_norm = HeadNorm(
@@ -58,6 +65,8 @@ class Attention:
             interleaved=config.rope.interleaved,
             norm_eps=config.rms_norm_eps if family.qk_norm else None,
             cache_block=builder.block_size,
+            cache_dtype=cache_dtype,
+            static_scales=self.kv_scales is not None,
         )
         self.rope_and_cache = builder.op(ROPE, rope_spec, "decoder", in_decode_graph=True)
 
@@ -72,6 +81,7 @@ class Attention:
             block_size=builder.block_size,
             window=sliding_window,
             sinks=family.attention_sinks,
+            cache_dtype=cache_dtype,
         )
         decode_spec = replace(prefill_spec, decode=True)
         role_prefix = "sliding " if sliding_window else ""
@@ -104,6 +114,10 @@ class Attention:
         metadata = batch.attn_metadata[kv_cache.group]
         keys = kv_cache.keys
         values = kv_cache.values
+        if self.kv_scales is not None:
+            assert isinstance(keys, QuantizedCache) and isinstance(values, QuantizedCache)
+            keys = keys._replace(static_scales=self.kv_scales[0])
+            values = values._replace(static_scales=self.kv_scales[1])
 
         qkv = self.qkv_proj(hidden_states).unflatten(1, self.qkv_shape)
         q, k, v = qkv.split_with_sizes(self.qkv_heads, 1)

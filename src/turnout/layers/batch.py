@@ -8,15 +8,25 @@ from typing import NamedTuple
 
 import torch
 
+from turnout.ops.attention.cache import Cache
 from turnout.ops.attention.op import PagedSequences
+
+
+class PagedKV(NamedTuple):
+    """The cache that an attention layer asks for. The engine sizes and groups caches by this."""
+
+    kv_heads: int  # on this rank
+    head_dim: int
+    dtype: torch.dtype
+    window: int | None  # the layer reads only this many of the latest tokens
 
 
 class KVCache(NamedTuple):
     """One layer's paged KV cache."""
 
     group: int  # An index into `Batch.attn_metadata`. A group's layers share their block tables.
-    keys: torch.Tensor  # [num_blocks, num_kv_heads, block_size, head_dim]
-    values: torch.Tensor  # shaped like `keys`
+    keys: Cache  # of [num_blocks, num_kv_heads, block_size, head_dim]
+    values: Cache  # shaped like `keys`
 
 
 class AttentionMetadata(NamedTuple):

@@ -16,6 +16,7 @@ import torch
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.op import Function, Op
+from turnout.layers.batch import PagedKV
 from turnout.layers.quantization.kv_scales import KVScalesParam
 from turnout.layers.quantization.model import ModelQuantization
 from turnout.layers.quantization.scheme import Scheme
@@ -55,7 +56,7 @@ class Repackable(NamedTuple):
 class Builder:
     """Hands weights and kernels to a model's layers, and records what they asked for."""
 
-    dtype: torch.dtype  # of activations and of the KV cache
+    dtype: torch.dtype  # of activations
     block_size: int  # of the KV cache
     device: torch.device = field(default_factory=lambda: torch.device("meta"))
     # Returns the planned kernel for an op and a spec. It is None in the first pass.
@@ -63,6 +64,7 @@ class Builder:
     tp: TPInfo = field(default_factory=TPInfo)
     # The dtype of linear layers' weights and of embeddings, if it is not `dtype`.
     weight_dtype: torch.dtype | None = None
+    kv_cache_dtype: torch.dtype | None = None  # if it is not `dtype`
     quantization: ModelQuantization | None = None
     # The 8-bit types that activations may be rounded to, where a layer's scheme asks for that.
     activation_types: tuple[ActivationType, ...] = ()
@@ -71,12 +73,15 @@ class Builder:
     op_uses: list[OpUse] = field(default_factory=list)
     params: Params = field(default_factory=dict)
     repackable: list[Repackable] = field(default_factory=list)
+    caches: list[PagedKV] = field(default_factory=list)  # in the order of the layers
 
     _kernels: dict[tuple[Op[Any], Any], Function] = field(default_factory=dict)
 
     def fresh(self, **changes: Any) -> "Builder":
         """Returns a builder with these settings, from which no layer has asked for anything."""
-        return replace(self, op_uses=[], params={}, repackable=[], _kernels={}, **changes)
+        return replace(
+            self, op_uses=[], params={}, repackable=[], caches=[], _kernels={}, **changes
+        )
 
     def op(
         self,

@@ -50,14 +50,6 @@ class KVCacheSpec:
     def num_groups(self) -> int:
         return len(self.windows)
 
-    @property
-    def layers_per_group(self) -> int:
-        return len(self.layers) // self.num_groups
-
-    def block_shape(self, num_kv_heads: int, head_dim: int) -> tuple[int, int, int]:
-        """Returns the shape of one layer's keys, or of its values, in one block."""
-        return num_kv_heads, self.block_size, head_dim
-
     def num_blocks(self, num_tokens: int) -> int:
         """Returns how many blocks of one group hold this many tokens."""
         return -(-num_tokens // self.block_size)

@@ -1,32 +1,69 @@
-"""Allocates the KV cache's memory on the device."""
+"""Sizes and allocates the KV cache's memory, from what the layers declare.
+
+Layers with the same index in different groups share their tensors if those have one shape and
+dtype, and use different blocks of them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from turnout.engine.kv_cache.spec import KVCacheSpec
-from turnout.layers.batch import KVCache
+from turnout.layers.batch import KVCache, PagedKV
+from turnout.ops.attention.cache import FP8, Cache, QuantizedCache, head_bytes
 from turnout.platforms.device import Device
 
 
+class _Storage(NamedTuple):
+    """Identifies the tensors of keys and values that some layers share."""
+
+    tensor_index: int
+    form: PagedKV  # without its window
+
+
+def block_bytes(spec: KVCacheSpec, declared: Sequence[PagedKV]) -> int:
+    """Returns the memory that one more block takes."""
+    token_bytes = 0
+    for _, form in set(_storage_of_layers(spec, declared)):
+        token_bytes += 2 * form.kv_heads * head_bytes(form.head_dim, form.dtype)
+    return spec.block_size * token_bytes
+
+
 def allocate_kv_caches(
-    spec: KVCacheSpec,
-    num_blocks: int,
-    block_shape: tuple[int, int, int],
-    dtype: torch.dtype,
-    device: Device,
+    spec: KVCacheSpec, declared: Sequence[PagedKV], num_blocks: int, device: Device
 ) -> list[KVCache]:
     """Returns each layer's keys and values.
 
-    Layers with the same index in different groups share their tensors, and use different blocks of
-    them. The memory is left uninitialized: attention reads only what was written, and a CPU then
-    commits only the pages in use.
+    The memory is left uninitialized: attention reads only what was written, and a CPU then commits
+    only the pages in use.
     """
-    shape = (2, num_blocks, *block_shape)  # keys, then values
+    storage_of_layers = _storage_of_layers(spec, declared)
+    distinct = list(dict.fromkeys(storage_of_layers))
+    tensors: dict[_Storage, list[Cache]] = {}
+    for form in dict.fromkeys(storage.form for storage in distinct):
+        alike = [storage for storage in distinct if storage.form == form]
+        shape = (2, num_blocks, form.kv_heads, spec.block_size, form.head_dim)  # keys, then values
+        data = _allocate(len(alike), shape, form.dtype, device)
+        if form.dtype == FP8:
+            scales = _allocate(len(alike), shape[:-1], torch.float32, device)
+            for storage, layer_codes, layer_scales in zip(alike, data, scales, strict=True):
+                tensors[storage] = list(map(QuantizedCache, layer_codes, layer_scales))
+        else:
+            tensors.update(zip(alike, map(list, data), strict=True))
+    pairs = zip(spec.layers, storage_of_layers, strict=True)
+    return [KVCache(layer.group, *tensors[storage]) for layer, storage in pairs]
+
+
+def _storage_of_layers(spec: KVCacheSpec, declared: Sequence[PagedKV]) -> list[_Storage]:
+    pairs = zip(spec.layers, declared, strict=True)
+    return [_Storage(layer.tensor_index, cache._replace(window=None)) for layer, cache in pairs]
+
+
+def _allocate(
+    count: int, shape: tuple[int, ...], dtype: torch.dtype, device: Device
+) -> list[torch.Tensor]:
+    """Returns uninitialized tensors, in one allocation where the device allows."""
     if device.platform.kind == "xpu":  # Arc A-series cards refuse an allocation of over 4 GiB
-        tensors = [
-            torch.empty(shape, dtype=dtype, device=device.torch)
-            for _ in range(spec.layers_per_group)
-        ]
-    else:
-        whole = torch.empty(spec.layers_per_group, *shape, dtype=dtype, device=device.torch)
-        tensors = list(whole)
-    return [KVCache(layer.group, *tensors[layer.tensor_index]) for layer in spec.layers]
+        return [torch.empty(shape, dtype=dtype, device=device.torch) for _ in range(count)]
+    return list(torch.empty(count, *shape, dtype=dtype, device=device.torch))

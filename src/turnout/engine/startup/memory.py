@@ -5,13 +5,13 @@ model's sizes rather than profiled, so a model that cannot fit is refused before
 downloaded.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnout.config.engine import EngineConfig
 from turnout.config.vllm_switches import LONG_CONTEXT
 from turnout.engine.kv_cache.spec import KVCacheSpec
+from turnout.engine.kv_cache.tensors import block_bytes
 from turnout.engine.sampler import prompt_logprobs_batch_size
 from turnout.engine.startup.media_memory import MediaMemory, plan_media_memory
 from turnout.engine.startup.model_setup import GIB, ModelSetup, default_batch
@@ -188,11 +188,9 @@ def _estimate(
 ) -> _Estimate:
     model = setup.model_config
     itemsize = setup.dtype.itemsize
-    spec = KVCacheSpec.for_layers(
-        model.windows, setup.config.block_size, limits.max_num_batched_tokens
-    )
-    layer_block_values = 2 * math.prod(spec.block_shape(setup.num_kv_heads, model.head_dim))
-    block_bytes = spec.layers_per_group * layer_block_values * itemsize
+    caches = setup.requirements.caches
+    windows = tuple(cache.window for cache in caches)
+    spec = KVCacheSpec.for_layers(windows, setup.config.block_size, limits.max_num_batched_tokens)
     decoder_bytes = _decoder_activation_bytes(setup, limits)
 
     # The towers get a third of what is left, if smaller images can bring them within that.
@@ -207,7 +205,7 @@ def _estimate(
         max_values=int(media_budget / bytes_per_value),
     )
     media_bytes = int(media.num_values * bytes_per_value)
-    return _Estimate(spec, block_bytes, media, decoder_bytes + media_bytes)
+    return _Estimate(spec, block_bytes(spec, caches), media, decoder_bytes + media_bytes)
 
 
 def _decoder_activation_bytes(setup: ModelSetup, limits: _Limits) -> int:

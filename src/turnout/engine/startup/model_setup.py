@@ -11,7 +11,7 @@ import torch
 
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.allowed_media import AllowedMedia, allowed_media
-from turnout.config.engine import EngineConfig
+from turnout.config.engine import FP8_CACHE_DTYPES, EngineConfig
 from turnout.config.model import ModelConfig
 from turnout.config.vllm_switches import Switch, read_switches
 from turnout.dispatch import advice
@@ -37,6 +37,7 @@ from turnout.models.hf_config import read_model_config
 from turnout.models.loader import read_headers
 from turnout.models.vision import VisionTower
 from turnout.multimodal.items import Tower
+from turnout.ops.attention.cache import FP8
 from turnout.ops.catalog import installed_catalog
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
@@ -73,11 +74,6 @@ class ModelSetup:
     @property
     def wants_graphs(self) -> bool:
         return self.plan.platform.graphs and not self.config.enforce_eager
-
-    @property
-    def num_kv_heads(self) -> int:
-        """The KV heads of this rank."""
-        return self.requirements.tp.heads(self.model_config).kv.padded_size
 
     @property
     def padding(self) -> dict[Layout, int]:
@@ -189,6 +185,7 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
         "dtype": value_as_json(requirements.dtype),
         "weight_dtype": value_as_json(requirements.weight_dtype or requirements.dtype),
         "quantization": requirements.quantization and requirements.quantization.name,
+        "kv_cache_dtype": value_as_json(requirements.kv_cache_dtype or requirements.dtype),
         "weight_bytes": requirements.weight_bytes + sum(setup.padding.values()),
         "tensor_parallel_size": requirements.tp.size,
     }
@@ -246,6 +243,7 @@ def _list_requirements(
             config.block_size,
             tp=tp,
             weight_dtype=precision.weight_dtype,
+            kv_cache_dtype=_kv_cache_dtype(config.kv_cache_dtype, model, precision.dtype),
             quantization=quantization,
             activation_types=precision.activation_types,
         )
@@ -258,6 +256,19 @@ def _list_requirements(
     if defaults_to_float32 and builder.weight_bytes > platform.memory / 2:
         return build(Precision(torch.float32, weight_dtype=torch.bfloat16))
     return builder
+
+
+def _kv_cache_dtype(setting: str, model: ModelConfig, dtype: torch.dtype) -> torch.dtype | None:
+    """Returns the dtype of a quantized KV cache, or None for one in the activations' dtype."""
+    if setting in FP8_CACHE_DTYPES or (setting == "auto" and model.fp8_kv_cache):
+        return FP8
+    dtype_name = value_as_json(dtype)
+    if setting not in ("auto", dtype_name):
+        raise ValueError(
+            f"kv_cache_dtype is {setting}, but the model runs in {dtype_name}: "
+            f"it must be auto, fp8 or {dtype_name}"
+        )
+    return None
 
 
 def _check_enough_devices(

@@ -4,12 +4,14 @@ import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
+from turnout.ops.attention.cache import CACHE_DTYPES, Cache, unpack
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
 from turnout.ops.attention.triton import shape_for
 from turnout.ops.launch import Next, check_aligned, hopper_kernel, options
 from turnout.platforms.device import Device
 
 ROWS = 128  # 64 for each group of warps that computes
+FP8_REGISTERS = (216, 72)
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
@@ -19,23 +21,27 @@ def build(spec: AttentionSpec, device: Device) -> Function:
     short_window = bool(spec.window and spec.window <= 512)
     keys = 64 if short_window else 128
     stages = 4 if short_window else 2
+    registers = FP8_REGISTERS if spec.cache_dtype else (224, 56)
     shape = shape_for(spec, ROWS, keys)
     launch_options = options(device.platform, Next.AT_ONCE)
 
     def prefill(
         q: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
+        key_cache: Cache,
+        value_cache: Cache,
         seqs: PagedSequences,
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
         num_seqs = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
-        check_aligned(q=q, key_cache=key_cache, value_cache=value_cache, out=out)
+        key_data, key_scales = unpack(key_cache)
+        value_data, value_scales = unpack(value_cache)
+        check_aligned(q=q, key_cache=key_data, value_cache=value_data, out=out)
         tiles = (q.shape[0] * shape.group // ROWS + num_seqs) * spec.kv_heads
         prefill_kernel[(min(tiles, device.platform.processors),)](
-            q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
-            q.stride(0), seqs.block_table.stride(0), num_seqs, tiles, shape, stages,
+            q, key_data, key_scales, value_data, value_scales,
+            seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
+            q.stride(0), seqs.block_table.stride(0), num_seqs, tiles, shape, stages, registers,
             **launch_options,
         )  # fmt: skip
 
@@ -53,5 +59,6 @@ KERNEL = hopper_kernel(
         block_size=range(16, 1 << 20, 16),
         window=ANY,
         sinks=ANY,
+        cache_dtype=CACHE_DTYPES,
     ),
 )

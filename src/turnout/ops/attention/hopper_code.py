@@ -3,6 +3,8 @@
 It is in Gluon, because Triton cannot overlap the softmax with the products. A program has three
 groups of four warps. One copies queries, keys and values to shared memory, and each of the others
 computes half of a tile's rows. Tiles and their rows are numbered as in `triton_code.py`.
+
+The copying warps also dequantize an FP8 cache, so that the others do the same work for any cache.
 """
 
 import math
@@ -11,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -18,9 +21,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from turnout.ops.attention.triton_code import first_key, locate_tile
 from turnout.ops.chain_code import wait
+from turnout.ops.fp8_code import widen_fp8
 
-# The second is its name in Triton 3.6.
-_fetch = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+# The second of each is its name in Triton 3.6.
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+fetch = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _LOG2_E = gl.constexpr(math.log2(math.e))
 _THREADS = gl.constexpr(128)  # of a group
 _ALIGNED = gl.constexpr(16)  # keys. Blocks and tiles begin at its multiples.
@@ -31,6 +36,7 @@ def _channel(
     dtype: gl.constexpr,
     SLOTS: gl.constexpr,
     ROWS: gl.constexpr,
+    WRITERS: gl.constexpr,
     READERS: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tuple:
@@ -41,7 +47,7 @@ def _channel(
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), _THREADS)
+        mbarrier.init(filled.index(slot), WRITERS)
         mbarrier.init(free.index(slot), READERS)
     return tiles, filled, free
 
@@ -62,8 +68,47 @@ def _send(channel: gl.tuple, turn: gl.tensor, source: gl.tensor, mask: gl.tensor
     tiles, filled, free = channel
     slot = turn % tiles.shape[0]
     mbarrier.wait(free.index(slot), (turn // tiles.shape[0] & 1) ^ 1)
-    _fetch(tiles.index(slot), source, mask)
+    fetch(tiles.index(slot), source, mask)
     async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
+
+
+@gluon.jit
+def _staging(S: gl.constexpr) -> gl.tuple:
+    """Allocates room for one tile's codes and scales."""
+    ROWS: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    codes = gl.allocate_shared_memory(gl.uint8, [S.keys, S.head_dim], ROWS)
+    scales = gl.allocate_shared_memory(gl.float32, [S.keys], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return codes, scales
+
+
+@gluon.jit
+def _stage(staging: gl.tuple, cache: gl.tuple, keys: gl.tuple, S: gl.constexpr) -> None:
+    """Starts to copy the codes and scales of some keys. Masked ones arrive as zeros."""
+    slots, seen = keys
+    fetch(staging[0], _vectors(cache[0], slots * S.head_dim, S), seen[:, None], ".cg")
+    fetch(staging[1], cache[1] + slots, seen)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _send_staged(channel: gl.tuple, turn: gl.tensor, staging: gl.tuple, S: gl.constexpr) -> None:
+    """Dequantizes the older of two staged tiles into the ring's next tile, once it is free."""
+    ACROSS: gl.constexpr = S.head_dim // 8
+    KEYS: gl.constexpr = S.keys
+    ROWS: gl.constexpr = 4 * _THREADS // ACROSS  # at a time, as there are few registers
+    LAYOUT: gl.constexpr = gl.BlockedLayout([4, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    tiles, filled, free = channel
+    slot = turn % tiles.shape[0]
+    async_copy.wait_group(1)
+    mbarrier.wait(free.index(slot), (turn // tiles.shape[0] & 1) ^ 1)
+    for first in gl.static_range(0, KEYS, ROWS):
+        codes = staging[0].slice(first, ROWS).load(LAYOUT)
+        scales = staging[1].slice(first, ROWS).load(gl.SliceLayout(1, LAYOUT))
+        values = widen_fp8(codes, gl.float32) * scales[:, None]
+        tiles.index(slot).slice(first, ROWS).store(values.to(tiles.dtype))
+    fence_async_shared()
+    _barrier()
+    mbarrier.arrive(filled.index(slot))
 
 
 @gluon.jit
@@ -102,18 +147,38 @@ def _work(batch: gl.tuple, wave: gl.tensor, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _locate_keys(place: gl.tuple, first: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """Returns where in the cache each key of the tile at `first` is, and whether it is seen."""
+    table, kv_head, oldest, stop = place
+    VECTOR: gl.constexpr = 16 if S.quantized else 8  # values in 16 bytes
+    ACROSS: gl.constexpr = S.head_dim // VECTOR
+    RUN: gl.constexpr = S.keys * ACROSS // _THREADS  # a thread's keys, which lie in one block
+    KEYS: gl.constexpr = gl.BlockedLayout([RUN, VECTOR], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    RUNS: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    run = first + gl.arange(0, S.keys // RUN, gl.SliceLayout(1, RUNS)) * RUN
+    block = gl.load(table + run // S.block_size, run < stop, 0)
+    run_start = (block.to(gl.int64) * S.kv_heads + kv_head) * S.block_size + run % S.block_size
+    in_run = gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :]
+    slots = gl.ravel(run_start[:, None] + in_run)
+    slots = gl.convert_layout(slots, gl.SliceLayout(1, KEYS), assert_trivial=True)
+    key = first + gl.arange(0, S.keys, gl.SliceLayout(1, KEYS))
+    return slots, (key < stop) & (key >= oldest if S.window else True)
+
+
+@gluon.jit
 def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexpr) -> None:
     """Copies this program's queries, keys and values to shared memory.
 
     Like `_compute`, it counts the tiles of queries that are `done`, and each `turn` of keys and
     values.
     """
-    q, key_cache, value_cache, block_table, q_stride, table_stride = sources
+    q, caches, block_table, q_stride, table_stride = sources
+    key_cache, value_cache = caches
     ACROSS: gl.constexpr = S.head_dim // 8
-    RUN: gl.constexpr = S.keys * ACROSS // _THREADS  # a thread's keys, which lie in one block
     QUERIES: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    KEYS: gl.constexpr = gl.BlockedLayout([RUN, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    RUNS: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    if S.quantized:
+        key_staging = _staging(S)
+        value_staging = _staging(S)
     done = 0
     turn = 0
     for wave in range(gl.cdiv(batch[3], gl.num_programs(0))):
@@ -131,22 +196,29 @@ def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexp
                     (row < rows)[:, None],
                 )
             done += 1
-            for first in range(oldest // _ALIGNED * _ALIGNED, stop, S.keys):
-                run = first + gl.arange(0, S.keys // RUN, gl.SliceLayout(1, RUNS)) * RUN
-                block = gl.load(
-                    block_table + sequence * table_stride + run // S.block_size, run < stop, 0
-                )
-                head_block = block.to(gl.int64) * S.kv_heads + kv_head
-                run_start = (head_block * S.block_size + run % S.block_size) * S.head_dim
-                run_start = run_start[:, None]
-                in_run = gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :] * S.head_dim
-                offset = gl.ravel(run_start + in_run)
-                offset = gl.convert_layout(offset, gl.SliceLayout(1, KEYS), assert_trivial=True)
-                key = first + gl.arange(0, S.keys, gl.SliceLayout(1, KEYS))[:, None]
-                mask = (key < stop) & (key >= oldest if S.window else True)
-                _send(channels[2], turn, _vectors(key_cache, offset, S), mask)
-                _send(channels[3], turn, _vectors(value_cache, offset, S), mask)
-                turn += 1
+            place = (block_table + sequence * table_stride, kv_head, oldest, stop)
+            start = oldest // _ALIGNED * _ALIGNED
+            if S.quantized:
+                # Keys arrive while values are dequantized, and values while keys are.
+                keys = _locate_keys(place, start, S)
+                _stage(key_staging, key_cache, keys, S)
+                for first in range(start, stop, S.keys):
+                    _stage(value_staging, value_cache, keys, S)
+                    keys = _locate_keys(place, first + S.keys, S)
+                    _send_staged(channels[2], turn, key_staging, S)
+                    if first + S.keys < stop:
+                        _stage(key_staging, key_cache, keys, S)
+                    else:
+                        async_copy.commit_group()
+                    _send_staged(channels[3], turn, value_staging, S)
+                    turn += 1
+            else:
+                for first in range(start, stop, S.keys):
+                    slots, seen = _locate_keys(place, first, S)
+                    offsets = slots * S.head_dim
+                    _send(channels[2], turn, _vectors(key_cache[0], offsets, S), seen[:, None])
+                    _send(channels[3], turn, _vectors(value_cache[0], offsets, S), seen[:, None])
+                    turn += 1
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -271,7 +343,9 @@ def _compute(
 def prefill_kernel(
     q: gl.tensor,
     key_cache: gl.tensor,
+    key_scales: gl.tensor,
     value_cache: gl.tensor,
+    value_scales: gl.tensor,
     block_table: gl.tensor,
     seq_lens: gl.tensor,
     cu_seqlens: gl.tensor,
@@ -283,19 +357,22 @@ def prefill_kernel(
     tiles: gl.tensor,
     S: gl.constexpr,
     STAGES: gl.constexpr,
+    REGISTERS: gl.constexpr,
     NEXT: gl.constexpr,
 ) -> None:
     """Computes prefill attention, with warps that are specialized to copy or to compute."""
     dtype: gl.constexpr = q.dtype.element_ty
+    WRITERS: gl.constexpr = 1 if S.quantized else _THREADS
     channels = (  # each half of the queries, the keys, and the values
-        _channel(dtype, 1, S.rows // 2, 1, S),
-        _channel(dtype, 1, S.rows // 2, 1, S),
-        _channel(dtype, STAGES, S.keys, 2, S),
-        _channel(dtype, STAGES, S.keys, 2, S),
+        _channel(dtype, 1, S.rows // 2, _THREADS, 1, S),
+        _channel(dtype, 1, S.rows // 2, _THREADS, 1, S),
+        _channel(dtype, STAGES, S.keys, WRITERS, 2, S),
+        _channel(dtype, STAGES, S.keys, WRITERS, 2, S),
     )
     wait(NEXT)
     batch = (seq_lens, cu_seqlens, sequences, tiles)
-    sources = (q, key_cache, value_cache, block_table, q_stride, table_stride)
+    caches = ((key_cache, key_scales), (value_cache, value_scales))
+    sources = (q, caches, block_table, q_stride, table_stride)
     gl.warp_specialize(
         [
             (_compute, (channels, batch, sinks, out, gl.constexpr(0), S)),
@@ -303,5 +380,5 @@ def prefill_kernel(
             (_copy, (channels, batch, sources, S)),
         ],
         [4, 4],  # warps and registers, of all but the first
-        [224, 56],
+        [REGISTERS[0], REGISTERS[1]],
     )

@@ -9,6 +9,7 @@ import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
+from turnout.ops.attention.cache import CACHE_DTYPES, Cache, unpack
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
 from turnout.ops.cpu.launch import address, launcher, numba_kernel, padded
 from turnout.ops.launch import FLOATS
@@ -23,7 +24,9 @@ class Job(NamedTuple):
 
     q: int
     key_cache: int
+    key_scales: int  # or 0
     value_cache: int
+    value_scales: int
     block_table: int
     seq_lens: int
     cu_seqlens: int
@@ -43,7 +46,8 @@ class Job(NamedTuple):
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
-    launch = launcher("attention", spec.dtype, "decode" if spec.decode else "prefill")
+    kind = "decode" if spec.decode else "prefill"
+    launch = launcher("attention", spec.dtype, spec.cache_dtype or spec.dtype, kind)
     group = spec.heads // spec.kv_heads
     width = padded(spec.head_dim)
     window = spec.window or 1 << 31
@@ -54,8 +58,8 @@ def build(spec: AttentionSpec, device: Device) -> Function:
 
     def attention(
         q: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
+        key_cache: Cache,
+        value_cache: Cache,
         seqs: PagedSequences,
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
@@ -70,7 +74,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         else:
             tiles = q.shape[0] * group // ROWS + num_seqs  # enough, wherever the sequences end
             tasks = tiles * spec.kv_heads
-        tensors = (q, key_cache, value_cache, *seqs[:3], out, sinks)
+        tensors = (q, *unpack(key_cache), *unpack(value_cache), *seqs[:3], out, sinks)
         addresses = map(address, Job._fields, tensors)
         strides = (q.stride(0), seqs.block_table.stride(0))
         launch(
@@ -92,5 +96,6 @@ KERNEL = numba_kernel(
         decode=ANY,
         window=ANY,
         sinks=ANY,
+        cache_dtype=CACHE_DTYPES,
     ),
 )

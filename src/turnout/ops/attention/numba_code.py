@@ -134,6 +134,7 @@ def _add_values(builder: Any, out: Any, weights: Any, values: Any, pitch: Any, e
 
 def _gatherer(dtype: str) -> Any:
     size, _, _, read, _ = storage(dtype)
+    is_quantized = size == 1
 
     @inlined
     def gather(
@@ -146,7 +147,8 @@ def _gatherer(dtype: str) -> Any:
         offset = first % job.block_size
         row_bytes = size * job.head_dim
         for key in range(count):
-            row = ((table[block] * job.kv_heads + head) * job.block_size + offset) * row_bytes
+            slot = (table[block] * job.kv_heads + head) * job.block_size + offset
+            row = slot * row_bytes
             # The next block is elsewhere, so no processor would guess it.
             if first + key + job.block_size < stop:
                 jump = table[block + 1] - table[block]
@@ -154,12 +156,12 @@ def _gatherer(dtype: str) -> Any:
                 for at in range(ahead, ahead + row_bytes, 64):
                     prefetch(job.key_cache + at)
                     prefetch(job.value_cache + at)
+            key_scale = broadcast(floats(job.key_scales)[slot] if is_quantized else 1)
+            value_scale = broadcast(floats(job.value_scales)[slot] if is_quantized else 1)
             for at in range(0, job.head_dim, LANES):
-                put(keys + 4 * (key * job.width + at), read(job.key_cache + row, at, job.head_dim))
-                put(
-                    values + 4 * (key * job.width + at),
-                    read(job.value_cache + row, at, job.head_dim),
-                )
+                target = 4 * (key * job.width + at)
+                put(keys + target, read(job.key_cache + row, at, job.head_dim) * key_scale)
+                put(values + target, read(job.value_cache + row, at, job.head_dim) * value_scale)
             offset += 1
             if offset == job.block_size:
                 block = block + 1
@@ -179,10 +181,10 @@ def _clear(start: int, stop: int) -> None:
         put(at, broadcast(0))
 
 
-def _decode(dtype: str) -> Any:
+def _decode(dtype: str, cache_dtype: str) -> Any:
     """Compiles the worker whose task is some heads of one decode sequence."""
     size, _, _, read, write = storage(dtype)
-    gather = _gatherer(dtype)
+    gather = _gatherer(cache_dtype)
 
     @entry
     def decode(job_address: int, task: int, keys: int) -> None:
@@ -298,10 +300,10 @@ def _attend(
         _add_tile(sums + column * line, values + 4 * column, 4, pitch, scores, count)
 
 
-def _prefill(dtype: str) -> Any:
+def _prefill(dtype: str, cache_dtype: str) -> Any:
     """Compiles the worker whose task is ROWS rows of one prompt."""
     size, _, _, read, write = storage(dtype)
-    gather = _gatherer(dtype)
+    gather = _gatherer(cache_dtype)
 
     @entry
     def prefill(job_address: int, task: int, keys: int) -> None:
@@ -375,6 +377,6 @@ def _prefill(dtype: str) -> Any:
     return prefill
 
 
-def worker(dtype: str, kind: str) -> Any:
-    """Compiles the worker for this dtype and for "decode" or "prefill"."""
-    return _decode(dtype) if kind == "decode" else _prefill(dtype)
+def worker(dtype: str, cache_dtype: str, kind: str) -> Any:
+    """Compiles the worker for these dtypes and for "decode" or "prefill"."""
+    return _decode(dtype, cache_dtype) if kind == "decode" else _prefill(dtype, cache_dtype)

@@ -3,10 +3,10 @@
 `attention(q, key_cache, value_cache, sequences, out, sinks=None)` writes each query's attention
 into `out`.
 
-q and out are [tokens, heads, head_dim], and the caches are [blocks, kv_heads, block_size,
-head_dim]. The queries are the last tokens of their sequences, whose keys and values are all in the
-cache already. Slots that no query may see can hold anything, NaN included. A head's sink is one
-more score in each softmax, with no value.
+q and out are [tokens, heads, head_dim], and `cache.py` describes the caches. The queries are the
+last tokens of their sequences, whose keys and values are all in the cache already. Slots that no
+query may see can hold anything, NaN included, and so can their scales. A head's sink is one more
+score in each softmax, with no value.
 """
 
 import itertools
@@ -17,12 +17,23 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.attention.cache import (
+    FP8,
+    Cache,
+    QuantizedCache,
+    check_caches,
+    head_bytes,
+    read_blocks,
+    unpack,
+)
 from turnout.ops.launch import ceil_div, check_optional, check_tensor
-from turnout.ops.samples import add_outliers
+from turnout.ops.samples import add_outliers, random_weight
 from turnout.platforms.device import Device
 
 SAMPLE_CONTEXT = 1024  # tokens in each sequence of a decode sample
 _SCORES_AT_ONCE = 1 << 25
+_CODE_DEVIATION = 112  # in a sample of an FP8 cache
+_NAN_CODE = 0x7F
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +48,7 @@ class AttentionSpec:
     decode: bool = False  # every sequence has one query
     window: int | None = None  # a query sees this many tokens, itself included
     sinks: bool = False
+    cache_dtype: torch.dtype | None = None  # if it is not `dtype`
 
 
 class PagedSequences(NamedTuple):
@@ -57,8 +69,8 @@ class PagedSequences(NamedTuple):
 def check_arguments(
     spec: AttentionSpec,
     q: torch.Tensor,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
+    key_cache: Cache,
+    value_cache: Cache,
     seqs: PagedSequences,
     out: torch.Tensor,
     sinks: torch.Tensor | None,
@@ -68,9 +80,8 @@ def check_arguments(
     tokens = num_seqs if spec.decode else q.shape[0]
     check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=2)
     check_tensor("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=3)
-    cache_shape = (key_cache.shape[0], spec.kv_heads, spec.block_size, spec.head_dim)
-    check_tensor("key_cache", key_cache, spec.dtype, *cache_shape, contiguous_dims=4)
-    check_tensor("value_cache", value_cache, spec.dtype, *cache_shape, contiguous_dims=4)
+    block_shape = (spec.kv_heads, spec.block_size, spec.head_dim)
+    check_caches(key_cache, value_cache, spec.cache_dtype or spec.dtype, block_shape)
     check_tensor("block_table", seqs.block_table, torch.int32, num_seqs, max_blocks)
     check_tensor("seq_lens", seqs.seq_lens, torch.int32, num_seqs)
     check_tensor("cu_seqlens", seqs.cu_seqlens, torch.int32, num_seqs + 1)
@@ -98,8 +109,8 @@ def by_sequence(spec: AttentionSpec, dense: Dense) -> Function:
 
     def attention(
         q: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
+        key_cache: Cache,
+        value_cache: Cache,
         seqs: PagedSequences,
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
@@ -114,8 +125,8 @@ def by_sequence(spec: AttentionSpec, dense: Dense) -> Function:
             first_query = seq_len - query_len
             first_block = first_key(first_query) // spec.block_size
             blocks = table[first_block : ceil_div(seq_len, spec.block_size)]
-            k = key_cache.transpose(0, 1)[:, blocks].flatten(1, 2)
-            v = value_cache.transpose(0, 1)[:, blocks].flatten(1, 2)
+            k = read_blocks(key_cache, blocks, spec.dtype)
+            v = read_blocks(value_cache, blocks, spec.dtype)
             first_gathered = first_block * spec.block_size
 
             chunk_size = max(_SCORES_AT_ONCE // (spec.heads * k.shape[1]), 1)
@@ -178,12 +189,26 @@ def sample_batch(
         host_query_lens=query_lens,
     )
 
-    cache_shape = (1 + sum(block_counts), spec.kv_heads, spec.block_size, spec.head_dim)
-    key_cache = q.new_empty(cache_shape).normal_()
-    value_cache = q.new_empty(cache_shape).normal_()
+    key_cache = _sample_cache(spec, 1 + sum(block_counts), device)
+    value_cache = _sample_cache(spec, 1 + sum(block_counts), device)
     out = q.new_full(q.shape, torch.nan)
     sinks = [q.new_empty(spec.heads).normal_(2, 2)] if spec.sinks else []
     return q, key_cache, value_cache, seqs, out, *sinks
+
+
+def _sample_cache(spec: AttentionSpec, num_blocks: int, device: torch.device) -> Cache:
+    """Returns a cache of random values. If they are quantized, all their scales differ."""
+    shape = (num_blocks, spec.kv_heads, spec.block_size, spec.head_dim)
+    if spec.cache_dtype is None:
+        return torch.empty(shape, dtype=spec.dtype, device=device).normal_()
+
+    def draw(codes: torch.Tensor) -> None:
+        values = torch.randn(codes.shape, device=device).clamp(-4, 4) * _CODE_DEVIATION
+        codes.copy_(values.to(FP8).view(torch.uint8))
+
+    codes = random_weight(torch.empty(shape, dtype=torch.uint8, device=device), draw)
+    scales = torch.empty(shape[:3], device=device).uniform_(0.3, 1.5) / _CODE_DEVIATION
+    return QuantizedCache(codes.view(FP8), scales)
 
 
 def _sample(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
@@ -212,7 +237,10 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
     sequence, position = torch.where(unseen)
     blocks = seqs.block_table[sequence, position // spec.block_size]
     for cache in (key_cache, value_cache):
-        cache[blocks, :, position % spec.block_size] = torch.nan
+        data, scales = unpack(cache)
+        data[blocks, :, position % spec.block_size] = torch.nan if scales is None else _NAN_CODE
+        if scales is not None:
+            scales[blocks, :, position % spec.block_size] = torch.nan
     return arguments
 
 
@@ -235,8 +263,11 @@ def _cost(spec: AttentionSpec, tokens: int) -> Cost:
     lengths = [SAMPLE_CONTEXT] * tokens if spec.decode else range(1, tokens + 1)
     scores = sum(min(length, spec.window or length) for length in lengths)
     keys_read = scores if spec.decode else tokens
-    vectors = 2 * tokens * spec.heads + 2 * keys_read * spec.kv_heads
-    bytes_moved = vectors * spec.head_dim * spec.dtype.itemsize
+    query_bytes = tokens * spec.heads * head_bytes(spec.head_dim, spec.dtype)
+    key_bytes = (
+        keys_read * spec.kv_heads * head_bytes(spec.head_dim, spec.cache_dtype or spec.dtype)
+    )
+    bytes_moved = 2 * (query_bytes + key_bytes)  # with the output and the values
     flops = 4 * scores * spec.heads * spec.head_dim
     return Cost(bytes_moved, flops)
 

@@ -5,6 +5,7 @@ from torch.nn.functional import embedding, pad
 
 from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
+from turnout.ops.attention.cache import CACHE_DTYPES, Cache, dequantize, unpack
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, by_sequence
 from turnout.ops.launch import FLOATS
 from turnout.ops.sdpa import fused_attention
@@ -66,14 +67,21 @@ def _dense(
     return _attend(q, k[:, None], v[:, None], visible, sinks)
 
 
+def _read_rows(cache: Cache, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns some heads of a cache, which `rows` numbers in the order of memory."""
+    data, scales = unpack(cache)
+    heads = embedding(rows, data.flatten(0, 2))
+    return heads if scales is None else dequantize(heads, scales.flatten()[rows], dtype)
+
+
 def build(spec: AttentionSpec, device: Device) -> Function:
     one_by_one = by_sequence(spec, _dense)
     heads = torch.arange(spec.kv_heads, device=device.torch)[:, None]
 
     def decode(
         q: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
+        key_cache: Cache,
+        value_cache: Cache,
         seqs: PagedSequences,
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
@@ -93,8 +101,8 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         blocks = seqs.block_table.gather(1, positions // spec.block_size).long()[:, None]
         offsets = positions[:, None] % spec.block_size
         rows = (blocks * spec.kv_heads + heads) * spec.block_size + offsets
-        k = embedding(rows, key_cache.view(-1, spec.head_dim))
-        v = embedding(rows, value_cache.view(-1, spec.head_dim))
+        k = _read_rows(key_cache, rows, spec.dtype)
+        v = _read_rows(value_cache, rows, spec.dtype)
         grouped_q = q.unflatten(1, (spec.kv_heads, -1))
         grouped_sinks = None if sinks is None else sinks.view(spec.kv_heads, -1, 1)
         result = _attend(grouped_q, k, v, visible[:, None, None], grouped_sinks)
@@ -118,5 +126,6 @@ KERNEL = Kernel(
         decode=ANY,
         window=ANY,
         sinks=ANY,
+        cache_dtype=CACHE_DTYPES,
     ),
 )

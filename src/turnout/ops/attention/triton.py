@@ -1,6 +1,7 @@
 """Paged attention in Triton: tiled for prompts, and split along the keys for decode."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
+from turnout.ops.attention.cache import CACHE_DTYPES, Cache, unpack
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
 from turnout.ops.launch import (
     FLOATS,
@@ -91,39 +93,61 @@ def shape_for(spec: AttentionSpec, rows: int, keys: int) -> Any:
         scale=spec.head_dim**-0.5 * math.log2(math.e),
         rows=rows,
         keys=keys,
+        quantized=spec.cache_dtype is not None,
     )
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
-    from turnout.ops.attention import triton_code
+    from turnout.ops.attention.triton_code import decode_kernel, prefill_kernel
 
     tiles = choose_tiles(spec, device.platform)
-    group = spec.heads // spec.kv_heads
     shape = shape_for(spec, tiles.rows, tiles.keys)
     launch_options = options(device.platform, Next.AT_ONCE, tiles.warps, num_stages=tiles.stages)
-    merge_options = options(device.platform, Next.AT_ONCE)
-    # Splitting a short window would save less than the merge takes.
-    short_window = spec.window is not None and spec.window <= 2 * tiles.keys
+    if spec.decode:
+        splits_for = partial(choose_splits, platform=device.platform)
+        return split_decode(spec, device, decode_kernel, shape, splits_for, launch_options)
 
     def prefill(
         q: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
+        key_cache: Cache,
+        value_cache: Cache,
         seqs: PagedSequences,
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> None:
         num_seqs = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
-        programs = (q.shape[0] * group // tiles.rows + num_seqs) * spec.kv_heads
-        triton_code.prefill_kernel[(programs,)](
-            q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
+        programs = (q.shape[0] * shape.group // tiles.rows + num_seqs) * spec.kv_heads
+        prefill_kernel[(programs,)](
+            q, *unpack(key_cache), *unpack(value_cache),
+            seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
             q.stride(0), seqs.block_table.stride(0), num_seqs, shape, **launch_options,
         )  # fmt: skip
 
+    return prefill
+
+
+def split_decode(
+    spec: AttentionSpec,
+    device: Device,
+    kernel: Any,
+    shape: Any,
+    splits_for: Callable[[int], tuple[int, int]],
+    launch_options: dict[str, Any],
+) -> Function:
+    """Returns decode attention that runs `kernel` on parts of each sequence, and merges them.
+
+    `splits_for` takes the number of KV heads in the batch, and answers as `choose_splits` does.
+    """
+    from turnout.ops.attention.triton_code import merge_kernel
+
+    merge_options = options(device.platform, Next.AT_ONCE)
+    # Splitting a short window would save less than the merge takes.
+    short_window = spec.window is not None and spec.window <= 2 * shape.keys
+
     def decode(
         q: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
+        key_cache: Cache,
+        value_cache: Cache,
         seqs: PagedSequences,
         out: torch.Tensor,
         sinks: torch.Tensor | None = None,
@@ -132,27 +156,21 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         if short_window:
             splits = min_keys = 1
         else:
-            splits, min_keys = choose_splits(num_seqs * spec.kv_heads, device.platform)
+            splits, min_keys = splits_for(num_seqs * spec.kv_heads)
         parts = q.new_empty(num_seqs, spec.heads, splits, spec.head_dim, dtype=torch.float32)
         log_sums = parts.new_empty(num_seqs, spec.heads, splits)
-        triton_code.decode_kernel[(num_seqs * spec.kv_heads, splits)](
-            q, key_cache, value_cache, seqs.block_table, seqs.seq_lens, sinks, parts, log_sums, out,
+        kernel[(num_seqs * spec.kv_heads, splits)](
+            q, *unpack(key_cache), *unpack(value_cache),
+            seqs.block_table, seqs.seq_lens, sinks, parts, log_sums, out,
             q.stride(0), seqs.block_table.stride(0), splits, min_keys, shape, **launch_options,
         )  # fmt: skip
         if splits > 1:
-            triton_code.merge_kernel[(num_seqs * spec.heads,)](
-                parts,
-                log_sums,
-                seqs.seq_lens,
-                out,
-                splits,
-                min_keys,
-                shape,
-                MAX_SPLITS,
+            merge_kernel[(num_seqs * spec.heads,)](
+                parts, log_sums, seqs.seq_lens, out, splits, min_keys, shape, MAX_SPLITS,
                 **merge_options,
-            )
+            )  # fmt: skip
 
-    return decode if spec.decode else prefill
+    return decode
 
 
 KERNEL = triton_kernel(
@@ -167,6 +185,7 @@ KERNEL = triton_kernel(
         decode=ANY,
         window=ANY,
         sinks=ANY,
+        cache_dtype=CACHE_DTYPES,
     ),
     variants=lambda spec, platform: (2,),
 )

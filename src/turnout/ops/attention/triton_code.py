@@ -2,6 +2,9 @@
 
 A tile's rows are (query, head) pairs that share one KV head, so keys are read once for a whole
 group of heads, and the group may have any size. Softmax is computed online, in base 2.
+
+The codes of an FP8 cache are multiplied as they are, in float16, to which they widen in the fewest
+instructions. The keys' scales then apply to the scores, and the values' to the softmax's weights.
 """
 
 import math
@@ -10,10 +13,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from turnout.ops.attention.cache import MIN_SCALE
 from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import dot
+from turnout.ops.fp8_code import widen_fp8
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_LOG2_MIN_SCALE = tl.constexpr(math.log2(MIN_SCALE))
+_INVERSE_MIN_SCALE = tl.constexpr(1 / MIN_SCALE)
 
 
 class Shape(NamedTuple):
@@ -28,33 +35,95 @@ class Shape(NamedTuple):
     scale: float
     rows: int
     keys: int
+    quantized: bool  # the cache is
+
+
+@triton.jit
+def start_softmax(
+    sinks: tl.tensor, head: tl.tensor, has_sink: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Returns the online softmax's first row maximum and row sum.
+
+    Rows with `has_sink` start with their sink. A finite maximum keeps rows that see no key free of
+    NaN.
+    """
+    row_sum = head.to(tl.float32) * 0
+    row_max = row_sum - 1e30
+    if sinks is not None:
+        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * _LOG2_E
+        row_sum = has_sink.to(tl.float32)
+        if S.quantized:  # to `weigh_codes`, a sink is a key whose value is zero
+            sink += _LOG2_MIN_SCALE
+            row_sum *= _INVERSE_MIN_SCALE
+        row_max = tl.where(has_sink, tl.maximum(sink, row_max), row_max)
+    return row_max, row_sum
 
 
 @triton.jit
 def _initial_state(
     sinks: tl.tensor, head: tl.tensor, has_sink: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    """Returns the online softmax's first state: the accumulator, row maximum and row sum.
-
-    Rows with `has_sink` start with their sink. A finite maximum keeps rows that see no key free of
-    NaN.
-    """
-    row_max = tl.full([S.rows], -1e30, tl.float32)
-    row_sum = tl.full([S.rows], 0, tl.float32)
-    if sinks is not None:
-        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * _LOG2_E
-        row_max = tl.where(has_sink, tl.maximum(sink, row_max), row_max)
-        row_sum = has_sink.to(tl.float32)
+    """Returns the online softmax's first state: the accumulator, row maximum and row sum."""
+    row_max, row_sum = start_softmax(sinks, head, has_sink, S)
     return tl.full([S.rows, S.width], 0, tl.float32), row_max, row_sum
+
+
+@triton.jit
+def _exponent(values: tl.tensor) -> tl.tensor:
+    """Returns the base 2 logarithm of positive float32 values, rounded down, as integers."""
+    return (values.to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
+def scale_queries(q: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Returns the queries in the dtype of the products, and the factor for each row's scores.
+
+    Beside FP8 keys, bfloat16 queries become float16. Each row is first divided by a power of two,
+    so that none overflows.
+    """
+    factor = S.scale
+    if S.quantized and q.dtype == tl.bfloat16:
+        wide = q.to(tl.float32)
+        exponent = _exponent(tl.max(tl.abs(wide), 1, keep_dims=True))
+        shift = tl.maximum(exponent - 14, -64).to(tl.float32)
+        q = (wide * tl.exp2(-shift)).to(tl.float16)
+        factor = tl.exp2(shift) * S.scale
+    return q, factor
+
+
+@triton.jit
+def weigh_codes(
+    scores: tl.tensor, value_scales: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> tl.tuple:
+    """Takes a tile of scores into the online softmax, and returns the weights of the values' codes.
+
+    A weight includes its value's scale, which may be far below float16's range. So the maximum is
+    taken of score plus log2(scale), which keeps the largest weight between 1 and 2.
+    """
+    log_scales = _exponent(value_scales).to(tl.float32)
+    new_max = tl.maximum(row_max, tl.max(scores + log_scales, 1))
+    probs = tl.exp2(scores - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    return probs * value_scales, rescale, new_max, row_sum * rescale + tl.sum(probs, 1)
+
+
+@triton.jit
+def _load_tile(
+    pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """Returns a tile of keys or values, or of their codes' values, with zeros where masked."""
+    tile = tl.load(pointers, mask, 0)
+    if S.quantized:
+        tile = widen_fp8(tile, DTYPE)
+    return tile
 
 
 @triton.jit
 def _attend(
     state: tl.tuple,
-    q: tl.tensor,
+    queries: tl.tensor,
     position: tl.tensor,
-    key_cache: tl.tensor,
-    value_cache: tl.tensor,
+    cache: tl.tuple,
     table: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
@@ -66,31 +135,43 @@ def _attend(
     Unless MASKED, they are whole tiles that every row sees.
     """
     acc, row_max, row_sum = state
+    q, factor = scale_queries(queries, S)
+    key_cache, key_scales, value_cache, value_scales, kv_head = cache
+    first_slot = kv_head * S.block_size
+    keys = key_cache + first_slot * S.head_dim
+    values = value_cache + first_slot * S.head_dim
     dim = tl.arange(0, S.width)[None, :]
     for first in range(start, stop, S.keys):
         key = first + tl.arange(0, S.keys)
         if MASKED:
-            block = tl.load(table + key // S.block_size, key < stop, 0)
-            mask = (key < stop)[:, None] & (dim < S.head_dim)
+            is_key = key < stop
+            block = tl.load(table + key // S.block_size, is_key, 0)
+            mask = is_key[:, None] & (dim < S.head_dim)
         else:
+            is_key = tl.full([S.keys], True, tl.int1)
             block = tl.load(table + key // S.block_size)
             mask = dim < S.head_dim
         slot = block.to(tl.int64) * (S.kv_heads * S.block_size) + key % S.block_size
         offset = slot[:, None] * S.head_dim + dim
-        scores = dot(q, tl.trans(tl.load(key_cache + offset, mask, 0.0)), None)
+        scores = dot(q, tl.trans(_load_tile(keys + offset, mask, q.dtype, S)), None)
+        if S.quantized:
+            scores *= tl.load(key_scales + first_slot + slot, is_key, 0.0)[None, :] * factor
         if MASKED:
             distance = position[:, None] - key[None, :]
-            visible = (distance >= 0) & (key < stop)[None, :]
+            visible = (distance >= 0) & is_key[None, :]
             if S.window:
                 visible &= distance < S.window
             scores = tl.where(visible, scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1) * S.scale)
-        weights = tl.exp2(scores * S.scale - new_max[:, None])
-        rescale = tl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(weights, 1)
-        acc = dot(
-            weights.to(q.dtype), tl.load(value_cache + offset, mask, 0.0), acc * rescale[:, None]
-        )
+        if S.quantized:
+            scales = tl.load(value_scales + first_slot + slot, is_key, 0.0)[None, :]
+            weights, rescale, new_max, row_sum = weigh_codes(scores, scales, row_max, row_sum)
+        else:
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+            weights = tl.exp2(scores * factor - new_max[:, None])
+            rescale = tl.exp2(row_max - new_max)
+            row_sum = row_sum * rescale + tl.sum(weights, 1)
+        tile = _load_tile(values + offset, mask, q.dtype, S)
+        acc = dot(weights.to(q.dtype), tile, acc * rescale[:, None])
         row_max = new_max
     return acc, row_max, row_sum
 
@@ -134,7 +215,9 @@ def locate_tile(
 def prefill_kernel(
     q: tl.tensor,
     key_cache: tl.tensor,
+    key_scales: tl.tensor,
     value_cache: tl.tensor,
+    value_scales: tl.tensor,
     block_table: tl.tensor,
     seq_lens: tl.tensor,
     cu_seqlens: tl.tensor,
@@ -168,16 +251,15 @@ def prefill_kernel(
     position = length - queries + row // S.group
     earliest = length - queries + first_row // S.group
     stop = tl.minimum(length - queries + (first_row + S.rows - 1) // S.group + 1, length)
-    keys = key_cache + kv_head * S.block_size * S.head_dim
-    values = value_cache + kv_head * S.block_size * S.head_dim
+    cache = (key_cache, key_scales, value_cache, value_scales, kv_head)
     table = block_table + sequence * table_stride
     state = _initial_state(sinks, head, row < queries * S.group, S)
     if S.window:
         start = first_key(earliest, S)
     else:
         start = (earliest + 1) // S.keys * S.keys
-        state = _attend(state, tile_q, position, keys, values, table, 0, start, S, False)
-    acc, _, row_sum = _attend(state, tile_q, position, keys, values, table, start, stop, S, True)
+        state = _attend(state, tile_q, position, cache, table, 0, start, S, False)
+    acc, _, row_sum = _attend(state, tile_q, position, cache, table, start, stop, S, True)
     tl.store(
         out + token * (S.kv_heads * S.group * S.head_dim) + column,
         acc / tl.maximum(row_sum, 1e-30)[:, None],
@@ -186,11 +268,40 @@ def prefill_kernel(
 
 
 @triton.jit
-def _split(length: tl.tensor, splits: tl.tensor, min_keys: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def split_keys(
+    length: tl.tensor, splits: tl.tensor, min_keys: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
     """Returns a decode query's first visible key, the keys in a part, and the number of parts."""
     start = first_key(length - 1, S)
     size = tl.cdiv(tl.maximum(tl.cdiv(length - start, splits), min_keys), S.keys) * S.keys
     return start, size, tl.maximum(tl.cdiv(length - start, size), 1)
+
+
+@triton.jit
+def store_part(
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    outputs: tl.tuple,
+    sequence: tl.tensor,
+    kv_head: tl.tensor,
+    row: tl.tensor,
+    dim: tl.tensor,
+    part: tl.tensor,
+    count: tl.tensor,
+    splits: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Stores one of a decode's `count` parts for `merge_kernel`, or the only one as the result."""
+    out, parts, log_sums = outputs
+    acc /= tl.maximum(row_sum, 1e-30)[:, None]
+    offset = (sequence * S.kv_heads + kv_head) * S.group + row
+    mask = (row < S.group)[:, None] & (dim < S.head_dim)
+    if count == 1:
+        tl.store(out + offset[:, None] * S.head_dim + dim, acc, mask)
+    else:
+        tl.store(parts + (offset * splits + part)[:, None] * S.head_dim + dim, acc, mask)
+        tl.store(log_sums + offset * splits + part, row_max + tl.log2(row_sum), row < S.group)
 
 
 @triton.jit(
@@ -200,7 +311,9 @@ def _split(length: tl.tensor, splits: tl.tensor, min_keys: tl.tensor, S: tl.cons
 def decode_kernel(
     q: tl.tensor,
     key_cache: tl.tensor,
+    key_scales: tl.tensor,
     value_cache: tl.tensor,
+    value_scales: tl.tensor,
     block_table: tl.tensor,
     seq_lens: tl.tensor,
     sinks: tl.tensor,
@@ -227,13 +340,12 @@ def decode_kernel(
     head = kv_head * S.group + row
     mask = (row < S.group)[:, None] & (dim < S.head_dim)
     length = tl.load(seq_lens + sequence)
-    start, size, count = _split(length, splits, min_keys, S)
+    start, size, count = split_keys(length, splits, min_keys, S)
     if part >= count:
         return
 
     start += part * size
-    keys = key_cache + kv_head * S.block_size * S.head_dim
-    values = value_cache + kv_head * S.block_size * S.head_dim
+    cache = (key_cache, key_scales, value_cache, value_scales, kv_head)
     table = block_table + sequence * table_stride
     position = tl.zeros_like(row) + length - 1
     stop = tl.minimum(start + size, length)
@@ -241,16 +353,9 @@ def decode_kernel(
     state = _initial_state(sinks, head, row < tl.where(part == 0, S.group, 0), S)
     wait(NEXT)
     tile_q = tl.load(q + sequence * q_stride + head[:, None] * S.head_dim + dim, mask, 0.0)
-    acc, row_max, row_sum = _attend(
-        state, tile_q, position, keys, values, table, start, stop, S, True
-    )
-    acc /= tl.maximum(row_sum, 1e-30)[:, None]
-    offset = sequence * (S.kv_heads * S.group) + head
-    if count == 1:
-        tl.store(out + offset[:, None] * S.head_dim + dim, acc, mask)
-    else:
-        tl.store(parts + (offset * splits + part)[:, None] * S.head_dim + dim, acc, mask)
-        tl.store(log_sums + offset * splits + part, row_max + tl.log2(row_sum), row < S.group)
+    acc, row_max, row_sum = _attend(state, tile_q, position, cache, table, start, stop, S, True)
+    outputs = (out, parts, log_sums)
+    store_part(acc, row_max, row_sum, outputs, sequence, kv_head, row, dim, part, count, splits, S)
 
 
 @triton.jit(do_not_specialize=["splits", "min_keys"])
@@ -267,7 +372,9 @@ def merge_kernel(
 ) -> None:
     """Sums the parts of one head, weighted by their fractions of the softmax."""
     offset = tl.program_id(0).to(tl.int64)
-    _, _, count = _split(tl.load(seq_lens + offset // (S.kv_heads * S.group)), splits, min_keys, S)
+    _, _, count = split_keys(
+        tl.load(seq_lens + offset // (S.kv_heads * S.group)), splits, min_keys, S
+    )
     if (count > 1) | (offset == 0):
         wait(NEXT)
     if count > 1:

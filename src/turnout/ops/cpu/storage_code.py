@@ -117,13 +117,32 @@ def reduced_float8(builder: Any, bits: Any) -> Any:
     return _from_float16(builder, moved)
 
 
+def _to_float8(builder: Any, values: Any) -> Any:
+    """Returns the nearest E4M3 codes, with ties to even. Beyond 448, values saturate."""
+    bits = builder.bitcast(values, _of(I32, values))
+    size = builder.and_(bits, splat(bits, 0x7FFFFFFF))
+    # The last bit of this sum is 2 ** -9.
+    beside_large = builder.fadd(builder.bitcast(size, values.type), splat(values, 2.0**14))
+    result = builder.sub(builder.bitcast(beside_large, bits.type), splat(bits, 141 << 23))
+    normal = _rounded(builder, builder.sub(size, splat(bits, 120 << 23)), 20)
+    for threshold, value in (
+        (121 << 23, normal),
+        (0x43E00000, splat(bits, 0x7E)),
+        (0x7F800001, splat(bits, 0x7F)),
+    ):
+        is_reached = builder.icmp_unsigned(">=", size, splat(bits, threshold))
+        result = builder.select(is_reached, value, result)
+    sign = builder.and_(builder.lshr(bits, splat(bits, 24)), splat(bits, 0x80))
+    return builder.trunc(builder.or_(result, sign), _of(I8, bits))
+
+
 # The bytes and type of an element, and the functions that widen and narrow a vector of them.
 _DTYPES: dict[str, tuple[int, Any, Any, Any]] = {
     "bfloat16": (2, I16, _from_bfloat16, _to_bfloat16),
     "float16": (2, I16, _from_float16, _to_float16),
     "float32": (4, F32, lambda builder, values: values, lambda builder, values: values),
-    # These are only read.
-    "float8_e4m3fn": (1, I8, _from_float8, None),
+    "float8_e4m3fn": (1, I8, _from_float8, _to_float8),
+    # This is only read.
     "uint8": (1, I8, lambda builder, bits: builder.uitofp(bits, _of(F32, bits)), None),
 }
 

@@ -6,10 +6,11 @@ import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
+from turnout.ops.attention.cache import CACHE_DTYPES, Cache
 from turnout.ops.cpu.launch import address, by_rows, launcher, numba_kernel, padded
 from turnout.ops.launch import FLOATS
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
-from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_arguments
+from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, cache_tensors, check_arguments
 from turnout.platforms.device import Device
 
 
@@ -22,6 +23,8 @@ class Heads(NamedTuple):
     head_stride: int
     weight: int  # of the norm, or 0
     cache: int  # or 0
+    scales: int  # of a quantized cache, or 0
+    static_scales: int  # or 0
 
 
 class Job(NamedTuple):
@@ -44,7 +47,7 @@ class Job(NamedTuple):
 
 
 def _describe(
-    name: str, heads: torch.Tensor, weight: torch.Tensor | None, cache: torch.Tensor | None
+    name: str, heads: torch.Tensor, weight: torch.Tensor | None, cache: Cache | None
 ) -> Heads:
     token_stride, head_stride, _ = heads.stride()
     return Heads(
@@ -53,12 +56,12 @@ def _describe(
         token_stride,
         head_stride,
         address("a weight", weight),
-        address("cache", cache),
+        *(address("a cache", tensor) for tensor in cache_tensors(cache)),
     )
 
 
 def build(spec: RopeSpec, device: Device) -> Function:
-    launch = launcher("rope", spec.dtype)
+    launch = launcher("rope", spec.dtype, spec.cache_dtype or spec.dtype)
     pairs = spec.rotary_dim // 2
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim)
     axis_of_pair = frequency_axes(spec.sections, spec.interleaved) or [0] * pairs
@@ -120,5 +123,7 @@ KERNEL = numba_kernel(
         interleaved=ANY,
         norm_eps=ANY,
         cache_block=ANY,
+        cache_dtype=CACHE_DTYPES,
+        static_scales=ANY,
     ),
 )

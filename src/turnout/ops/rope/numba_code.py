@@ -7,6 +7,7 @@ from typing import Any
 
 from numba import float32
 
+from turnout.ops.attention.cache import MIN_SCALE
 from turnout.ops.cpu.language_code import entry, floats, inlined, int32s, int64s, reader
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.vectors_code import (
@@ -15,11 +16,14 @@ from turnout.ops.cpu.vectors_code import (
     cos,
     fma,
     get,
+    maximum,
     put,
+    reduce_max,
     reduce_sum,
     rsqrt,
     sin,
 )
+from turnout.ops.quantized_linear.format import FP8_MAX
 from turnout.ops.rope.numba import Heads, Job
 
 _job = reader(Job)
@@ -43,9 +47,11 @@ def _cos_and_sin(job: Job, token: int, cosines: int, sines: int) -> None:
         put(sines + at, sin(angles) * broadcast(job.amplitude))
 
 
-def worker(dtype: str) -> Any:
+def worker(dtype: str, cache_dtype: str) -> Any:
     """Compiles the worker, whose task is `job.rows` tokens."""
     size, _, _, read, write = storage(dtype)
+    cache_size, _, _, _, write_cache = storage(cache_dtype)
+    is_quantized = cache_size == 1
 
     @inlined
     def normalise(job: Job, head: int, weight: int) -> None:
@@ -61,6 +67,29 @@ def worker(dtype: str) -> Any:
                 job.head_dim,
                 read(head, at, job.head_dim) * scale * read(weight, at, job.head_dim),
             )
+
+    @inlined
+    def find_scale(job: Job, head: int) -> Any:
+        """Returns the scale that makes a head's largest magnitude the largest code."""
+        largest = broadcast(0)
+        for at in range(0, job.head_dim, LANES):
+            values = read(head, at, job.head_dim)
+            largest = maximum(maximum(values, broadcast(0) - values), largest)
+        return max(reduce_max(largest) / float32(FP8_MAX), float32(MIN_SCALE))
+
+    @inlined
+    def store(job: Job, heads: Heads, index: int, head: int, slot: int) -> None:
+        """Writes head number `index` of a token, which is at `head`, to the cache."""
+        head_block = slot // job.cache_block * heads.number + index
+        row = head_block * job.cache_block + slot % job.cache_block
+        scale = float32(1)
+        if is_quantized:
+            static = heads.static_scales
+            scale = floats(static)[index] if static else find_scale(job, head)
+            floats(heads.scales)[row] = scale
+        target = heads.cache + cache_size * row * job.head_dim
+        for at in range(0, job.head_dim, LANES):
+            write_cache(target, at, job.head_dim, read(head, at, job.head_dim) / broadcast(scale))
 
     @entry
     def rope(job_address: int, task: int, cosines: int) -> None:
@@ -85,10 +114,6 @@ def worker(dtype: str) -> Any:
                         write(head, at, job.pairs, x * cosine - y * sine)
                         write(head + size * job.pairs, at, job.pairs, y * cosine + x * sine)
                     if heads.cache and slot >= 0:
-                        head_block = slot // job.cache_block * heads.number + index
-                        row = head_block * job.cache_block + slot % job.cache_block
-                        for at in range(0, job.head_dim, LANES):
-                            target = heads.cache + size * row * job.head_dim
-                            write(target, at, job.head_dim, read(head, at, job.head_dim))
+                        store(job, heads, index, head, slot)
 
     return rope

@@ -13,6 +13,15 @@ import torch
 
 from turnout.config.rope import Frequencies
 from turnout.dispatch.op import Cost, Function, Op
+from turnout.ops.attention.cache import (
+    FP8,
+    Cache,
+    QuantizedCache,
+    check_caches,
+    head_bytes,
+    unpack,
+    write_slots,
+)
 from turnout.ops.launch import check_tensor
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies
 from turnout.ops.samples import add_outliers
@@ -36,6 +45,8 @@ class RopeSpec:
     adjacent: bool = False  # pairs are (2i, 2i + 1), not (i, i + rotary_dim / 2)
     norm_eps: float | None = None  # fusion: RMSNorm over each head of q and k first
     cache_block: int | None = None  # fusion: then write k and v to a cache with this block size
+    cache_dtype: torch.dtype | None = None  # fusion: quantized to this dtype
+    static_scales: bool = False  # fusion: with the caches' `static_scales`
 
     def __post_init__(self) -> None:
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
@@ -58,11 +69,18 @@ class CacheWrite(NamedTuple):
     """The values to store beside the rotated keys, and where both go in the KV cache."""
 
     v: torch.Tensor  # shaped like k
-    key_cache: torch.Tensor  # [blocks, kv_heads, cache_block, head_dim]
-    value_cache: torch.Tensor
+    key_cache: Cache  # of [blocks, kv_heads, cache_block, head_dim]
+    value_cache: Cache
     # [tokens] int32: block * cache_block + offset. A negative slot is padding, which may be written
     # to block 0.
     slot_mapping: torch.Tensor
+
+
+def cache_tensors(cache: Cache | None) -> tuple[torch.Tensor | None, ...]:
+    """Returns a cache's data, scales and static scales, with None for those that it lacks."""
+    if isinstance(cache, QuantizedCache):
+        return *unpack(cache), cache.static_scales
+    return cache, None, None
 
 
 def _reference(spec: RopeSpec, device: Device) -> Function:
@@ -129,9 +147,9 @@ def check_arguments(
     if write and spec.cache_block:
         check_tensor("v", write.v, spec.dtype, *k.shape)
         check_tensor("slot_mapping", write.slot_mapping, torch.int32, tokens)
-        shape = (write.key_cache.shape[0], spec.kv_heads, spec.cache_block, spec.head_dim)
-        check_tensor("key_cache", write.key_cache, spec.dtype, *shape, contiguous_dims=4)
-        check_tensor("value_cache", write.value_cache, spec.dtype, *shape, contiguous_dims=4)
+        dtype = spec.cache_dtype or spec.dtype
+        block_shape = (spec.kv_heads, spec.cache_block, spec.head_dim)
+        check_caches(write.key_cache, write.value_cache, dtype, block_shape, spec.static_scales)
 
 
 def _complete(spec: RopeSpec, rotate: Function) -> Function:
@@ -155,12 +173,21 @@ def _complete(spec: RopeSpec, rotate: Function) -> Function:
         if spec.cache_block is not None:
             assert write is not None
             slots = write.slot_mapping.clamp(min=0)
-            blocks = slots // spec.cache_block
-            offsets = slots % spec.cache_block
-            write.key_cache[blocks, :, offsets] = k
-            write.value_cache[blocks, :, offsets] = write.v
+            write_slots(write.key_cache, slots, k)
+            write_slots(write.value_cache, slots, write.v)
 
     return rope
+
+
+def _empty_cache(spec: RopeSpec, shape: tuple[int, ...], device: torch.device) -> Cache:
+    """Returns a cache of zeros. Its static scales, if any, are too small for outliers."""
+    if spec.cache_dtype is None:
+        return torch.zeros(shape, dtype=spec.dtype, device=device)
+    codes = torch.zeros(shape, dtype=torch.uint8, device=device).view(FP8)
+    scales = torch.zeros(shape[:3], device=device)
+    if not spec.static_scales:
+        return QuantizedCache(codes, scales)
+    return QuantizedCache(codes, scales, scales.new_empty(spec.kv_heads).uniform_(0.01, 0.03))
 
 
 def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
@@ -175,10 +202,12 @@ def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...
         norm = HeadNorm(*(1 + qkv.new_empty(spec.head_dim).normal_(std=0.2) for _ in range(2)))
     if spec.cache_block is not None:
         blocks = tokens // spec.cache_block + 1
-        key_cache = qkv.new_zeros(1 + blocks, spec.kv_heads, spec.cache_block, spec.head_dim)
+        # The last block is spare, for a kernel that takes a negative slot as an index from the end.
+        shape = (blocks + 2, spec.kv_heads, spec.cache_block, spec.head_dim)
+        caches = [_empty_cache(spec, shape, device) for _ in range(2)]
         slots = torch.randperm(blocks * spec.cache_block, dtype=torch.int32, device=device)
         slot_mapping = slots[:tokens] + spec.cache_block  # block 0 is for padding
-        write = CacheWrite(v, key_cache, torch.zeros_like(key_cache), slot_mapping)
+        write = CacheWrite(v, caches[0], caches[1], slot_mapping)
     return q, k, positions, norm, write
 
 
@@ -192,22 +221,22 @@ def _awkward(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ..
     buffer = positions.new_empty(*positions.shape[:-1], tokens + 4).random_(_LONGEST_CONTEXT)
     positions = buffer[..., :tokens]
     if write and tokens > 1:
-        # Each cache gets a spare block.
-        key_cache = torch.cat([write.key_cache, write.key_cache[:1]])
-        value_cache = torch.cat([write.value_cache, write.value_cache[:1]])
-        write = write._replace(key_cache=key_cache, value_cache=value_cache)
         write.slot_mapping[-1] = -1
-        for padding in (q[-1], k[-1], write.v[-1], key_cache[0], value_cache[0]):
+        for padding in (q[-1], k[-1], write.v[-1]):
             padding.fill_(torch.nan)
+        null_block = torch.arange(spec.cache_block or 0, device=device)
+        for cache in (write.key_cache, write.value_cache):
+            write_slots(cache, null_block, k[-1:].expand(len(null_block), -1, -1))
     return q, k, positions, norm, write
 
 
 def _cost(spec: RopeSpec, tokens: int) -> Cost:
     touched = spec.rotary_dim if spec.norm_eps is None else spec.head_dim
-    values = 2 * (spec.heads + spec.kv_heads) * touched
+    token_bytes = 2 * (spec.heads + spec.kv_heads) * touched * spec.dtype.itemsize
     if spec.cache_block is not None:
-        values += 3 * spec.kv_heads * spec.head_dim
-    return Cost(tokens * values * spec.dtype.itemsize)
+        written_bytes = 2 * head_bytes(spec.head_dim, spec.cache_dtype or spec.dtype)
+        token_bytes += spec.kv_heads * (head_bytes(spec.head_dim, spec.dtype) + written_bytes)
+    return Cost(tokens * token_bytes)
 
 
 ROPE = Op(
@@ -217,6 +246,7 @@ ROPE = Op(
     sample=_sample,
     awkward=_awkward,
     cost=_cost,
-    fusions=("norm_eps", "cache_block"),
+    fusions=("norm_eps", "cache_block", "cache_dtype", "static_scales"),
     complete=_complete,
+    expand_scales=lambda spec, scales: scales[..., None],
 )

@@ -4,9 +4,10 @@ import torch
 
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
+from turnout.ops.attention.cache import CACHE_DTYPES
 from turnout.ops.launch import FLOATS, Next, ceil_div, next_power_of_two, options, triton_kernel
 from turnout.ops.rope.frequencies import inverse_frequencies
-from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, check_arguments
+from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec, cache_tensors, check_arguments
 from turnout.platforms.device import Device
 
 # Measured on an H100.
@@ -51,7 +52,10 @@ def build(spec: RopeSpec, device: Device) -> Function:
             positions,
             frequencies,
             *(norm or (None, None)),
-            *(write or (None, None, None, None)),
+            write.v if write else None,
+            *cache_tensors(write.key_cache if write else None),
+            *cache_tensors(write.value_cache if write else None),
+            write.slot_mapping if write else None,
             *q.stride()[:2],
             *k.stride()[:2],
             *(write.v.stride()[:2] if write else (0, 0)),
@@ -80,5 +84,7 @@ KERNEL = triton_kernel(
         adjacent=ANY,
         norm_eps=ANY,
         cache_block=ANY,
+        cache_dtype=CACHE_DTYPES,
+        static_scales=ANY,
     ),
 )

@@ -5,7 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from turnout.ops.attention.cache import MIN_SCALE
 from turnout.ops.chain_code import wait
+from turnout.ops.fp8_code import round_to_fp8
+from turnout.ops.quantized_linear.format import FP8_MAX
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
+_MIN_SCALE = tl.constexpr(MIN_SCALE)
 
 
 class Shape(NamedTuple):
@@ -48,12 +54,41 @@ def _angles(
 
 
 @triton.jit
+def _store_heads(
+    cache: tl.tuple, where: tl.tuple, parts: tl.tuple, dims: tl.tuple, S: tl.constexpr
+) -> None:
+    """Writes a tile of heads to a cache, and quantizes them if it has scales.
+
+    The heads come in `parts`, each with its columns and their mask in `dims`. Masked values are 0.
+    """
+    data, scales, static_scales = cache
+    kv_head, row, mask = where
+    if static_scales is not None:
+        scale = tl.load(static_scales + kv_head, mask, 1.0)
+    elif scales is not None:
+        largest = tl.zeros(row.shape, tl.float32)
+        for index in tl.static_range(len(parts)):
+            magnitudes = tl.abs(parts[index].to(tl.float32))
+            largest = tl.maximum(largest, tl.max(magnitudes, 1, keep_dims=True))
+        scale = tl.maximum(largest / _FP8_MAX, _MIN_SCALE)
+    if scales is not None:
+        tl.store(scales + row, scale, mask)
+    for index in tl.static_range(len(parts)):
+        values = parts[index]
+        if scales is not None:
+            values = round_to_fp8(values.to(tl.float32) / scale)
+        tl.store(data + row * S.head_dim + dims[index][0], values, mask & dims[index][1])
+
+
+@triton.jit
 def _rotate(
     rows: tl.tensor,
     mask: tl.tensor,
     weight: tl.tensor,
     source: tl.tuple,
     write: tl.tuple,
+    key_cache: tl.tuple,
+    value_cache: tl.tuple,
     SECTIONS: tl.constexpr,
     S: tl.constexpr,
     NEXT: tl.constexpr,
@@ -78,9 +113,9 @@ def _rotate(
         sin = tl.sin(angle) * S.amplitude
     wait(NEXT)
     if write is not None:
-        v, key_slots, value_slots, write_mask = write
+        v, where = write
         dim = tl.arange(0, S.width)[None, :]
-        values = tl.load(v + dim, mask & (dim < S.head_dim))
+        values = tl.load(v + dim, mask & (dim < S.head_dim), 0.0)
     x = tl.load(rows + first, mask & is_pair, 0.0).to(tl.float32)
     y = tl.load(rows + second, mask & is_pair, 0.0).to(tl.float32)
     if S.rotary_dim < S.head_dim:
@@ -103,16 +138,17 @@ def _rotate(
     tl.store(rows + first, x, mask & is_pair)
     tl.store(rows + second, y, mask & is_pair)
     if write is not None:
-        tl.store(value_slots + dim, values, write_mask & (dim < S.head_dim))
-        tl.store(key_slots + first, x, write_mask & is_pair)
-        tl.store(key_slots + second, y, write_mask & is_pair)
+        _store_heads(value_cache, where, (values,), ((dim, dim < S.head_dim),), S)
         if S.rotary_dim < S.head_dim:
-            tl.store(key_slots + rest, z, write_mask & is_rest)
+            dims = ((first, is_pair), (second, is_pair), (rest, is_rest))
+            _store_heads(key_cache, where, (x, y, z), dims, S)
+        else:
+            _store_heads(key_cache, where, (x, y), ((first, is_pair), (second, is_pair)), S)
 
 
 @triton.jit(
     do_not_specialize=["axis_stride", "position_stride"],
-    do_not_specialize_on_alignment=["slot_mapping"],
+    do_not_specialize_on_alignment=["slot_mapping", "key_static_scales", "value_static_scales"],
 )
 def rope_kernel(
     q: tl.tensor,
@@ -122,8 +158,12 @@ def rope_kernel(
     q_weight: tl.tensor,
     k_weight: tl.tensor,
     v: tl.tensor,
-    key_cache: tl.tensor,
-    value_cache: tl.tensor,
+    key_data: tl.tensor,
+    key_scales: tl.tensor,
+    key_static_scales: tl.tensor,
+    value_data: tl.tensor,
+    value_scales: tl.tensor,
+    value_static_scales: tl.tensor,
     slot_mapping: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
@@ -146,18 +186,20 @@ def rope_kernel(
     head = (tile * S.tile + tl.arange(0, S.tile)[:, None]).to(tl.int64)
     if tile < Q_TILES:
         q_rows = q + token * q_stride + head * q_head_stride
-        _rotate(q_rows, head < S.heads, q_weight, source, None, SECTIONS, S, NEXT)
+        _rotate(q_rows, head < S.heads, q_weight, source, None, None, None, SECTIONS, S, NEXT)
     else:
         kv_head = head - Q_TILES * S.tile
         rows = k + token * k_stride + kv_head * k_head_stride
         mask = kv_head < S.kv_heads
         if slot_mapping is None:
-            _rotate(rows, mask, k_weight, source, None, SECTIONS, S, NEXT)
+            _rotate(rows, mask, k_weight, source, None, None, None, SECTIONS, S, NEXT)
         else:
             slot = tl.load(slot_mapping + token).to(tl.int64)
             head_block = slot // S.cache_block * S.kv_heads + kv_head
-            offset = (head_block * S.cache_block + slot % S.cache_block) * S.head_dim
+            cache_row = head_block * S.cache_block + slot % S.cache_block
             write_mask = kv_head < tl.where(slot >= 0, S.kv_heads, 0)
             v_rows = v + token * v_stride + kv_head * v_head_stride
-            write = (v_rows, key_cache + offset, value_cache + offset, write_mask)
-            _rotate(rows, mask, k_weight, source, write, SECTIONS, S, NEXT)
+            key_cache = (key_data, key_scales, key_static_scales)
+            value_cache = (value_data, value_scales, value_static_scales)
+            write = (v_rows, (kv_head, cache_row, write_mask))
+            _rotate(rows, mask, k_weight, source, write, key_cache, value_cache, SECTIONS, S, NEXT)

@@ -1,0 +1,51 @@
+"""Decode attention over an FP8 cache on Hopper, where each warp streams a part of the keys."""
+
+from functools import partial
+
+from turnout.dispatch.kernel import ANY
+from turnout.dispatch.op import Function
+from turnout.ops.attention.cache import FP8
+from turnout.ops.attention.op import ATTENTION, AttentionSpec
+from turnout.ops.attention.triton import MAX_SPLITS, shape_for, split_decode
+from turnout.ops.launch import Next, hopper_kernel, next_power_of_two, options
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
+
+KEYS = 16  # in a tile, which lies in one block
+# Measured on an H100.
+STAGES = 4
+PROGRAMS_PER_PROCESSOR = 8
+MIN_KEYS = 32
+
+
+def choose_splits(programs: int, platform: Platform) -> tuple[int, int]:
+    """Returns the most parts that a sequence is split into, and the fewest keys in a part."""
+    wanted = PROGRAMS_PER_PROCESSOR * platform.processors // programs
+    return (min(wanted, MAX_SPLITS), MIN_KEYS) if wanted > 1 else (8, 1024)
+
+
+def build(spec: AttentionSpec, device: Device) -> Function:
+    from turnout.ops.attention.hopper_decode_code import decode_kernel
+
+    rows = max(next_power_of_two(spec.heads // spec.kv_heads), 16)
+    shape = shape_for(spec, rows, KEYS)
+    launch_options = options(device.platform, Next.AT_ONCE, warps=1, STAGES=STAGES)
+    splits_for = partial(choose_splits, platform=device.platform)
+    return split_decode(spec, device, decode_kernel, shape, splits_for, launch_options)
+
+
+KERNEL = hopper_kernel(
+    op=ATTENTION,
+    build=build,
+    variants=lambda spec, platform: (2,),
+    handles=dict(
+        heads=ANY,
+        kv_heads=ANY,
+        head_dim=(64, 128),
+        block_size=range(KEYS, 1 << 20, KEYS),
+        decode=(True,),
+        window=ANY,
+        sinks=ANY,
+        cache_dtype=(FP8,),
+    ),
+)
