@@ -5,8 +5,7 @@ import torch
 
 from tests.support.cases import sampled
 from tests.support.engines import small_llm
-from tests.support.oracle import Oracle
-from tests.support.quantized.checkpoint import QuantizedCheckpoint
+from tests.support.quantized.checkpoint import QuantizedCheckpoint, save_with_compressed_tensors
 from tests.support.quantized.comparisons import assert_matches
 from tests.support.quantized.formats import (
     FAMILY_FORMATS,
@@ -17,7 +16,6 @@ from tests.support.quantized.formats import (
     preset,
     recorded,
 )
-from tests.support.quantized.layers import copy_all_but_weights
 
 O_PROJ = "model.layers.0.self_attn.o_proj"
 
@@ -147,17 +145,8 @@ def test_what_other_writers_do_differently(check, name, edit):
 
 
 @pytest.mark.parametrize("family", sampled(["qwen2_5_vl", "qwen3_vl", "llama"], "qwen2_5_vl"))
-def test_a_checkpoint_that_transformers_and_compressed_tensors_saved(tiny, tmp_path, family):
-    """They name the layers as they do in published checkpoints, and write the ignore list."""
-    library = pytest.importorskip("tests.support.quantized.compressed")
-    model = Oracle(tiny(family), torch.bfloat16).model
+def test_a_checkpoint_saved_by_transformers(tiny, tmp_path, family):
+    """Its layers and its ignore list then have the names that they do in published checkpoints."""
     ignore = ["lm_head", "re:.*visual.blocks.*mlp"]
-    compressor = library.compress_model(model, {"Linear": "W4A16"}, ignore, group_size=32)
-    copy_all_but_weights(tiny(family), tmp_path)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
-
-    oracle = Oracle(tiny(family))
-    for layer, weight in library.dequantized_weights(model).items():
-        oracle.model.get_submodule(layer).weight.data = weight
+    oracle = save_with_compressed_tensors(tiny(family), tmp_path, {"Linear": "W4A16"}, ignore)
     assert_matches(small_llm(tmp_path), oracle)

@@ -1,10 +1,19 @@
-"""A quantized checkpoint on disk, beside the same model with dequantized weights."""
+"""Writes quantized checkpoints, and gives transformers their dequantized weights."""
 
 from functools import cached_property
 from pathlib import Path
 
+import pytest
+import torch
+
 from tests.support.oracle import Oracle
-from tests.support.quantized.layers import QuantizedLayers, read_config, read_tensors, write_copy
+from tests.support.quantized.layers import (
+    QuantizedLayers,
+    copy_all_but_weights,
+    read_config,
+    read_tensors,
+    write_copy,
+)
 from tests.support.tiny import write_json
 
 
@@ -34,3 +43,18 @@ class QuantizedCheckpoint:
     def oracle(self) -> Oracle:
         """transformers in float32, on the dequantized weights."""
         return Oracle(self.dequantized)
+
+
+def save_with_compressed_tensors(source, folder, presets, ignore=("lm_head",), **options):
+    """Quantizes and saves a model in transformers, as llm-compressor does. Returns its oracle."""
+    library = pytest.importorskip("tests.support.quantized.compressed")
+    model = Oracle(source, torch.bfloat16).model
+    compressor = library.compress_model(model, presets, ignore, group_size=32, **options)
+    copy_all_but_weights(source, folder)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+    oracle = Oracle(source)
+    for layer, weight in library.dequantized_weights(model).items():
+        oracle.model.get_submodule(layer).weight.data = weight
+    return oracle

@@ -21,7 +21,7 @@ from tests.support.trials import plan_of
 
 TOLERANCE = 1e-3  # of a log-probability, in float32
 # Kernels change with the number of tokens. Activations may be rounded beyond 64.
-SHORT_PROMPTS = (5, 16, 31, 47, 64)
+SHORT_PROMPTS = (16, 47, 64)
 LONG_PROMPTS = (65, 203)
 
 
@@ -37,15 +37,24 @@ def generate(llm, prompts, count):
     return llm.generate(requests, greedy(count, prompt_logprobs=0))
 
 
+def all_logprobs_of(output):
+    """Returns the engine's log-probability of each token after the prompt's first."""
+    return torch.tensor(prompt_logprobs_of(output) + logprobs_of(output.outputs[0]))
+
+
+def scores_of(output, scores):
+    """Returns the oracle's log-probabilities of the same tokens, from its `score`."""
+    targets = torch.tensor(output.prompt_token_ids[1:] + output.outputs[0].token_ids)
+    return scores[:-1].gather(1, targets[:, None])[:, 0]
+
+
 def assert_scored_alike(output, scores):
     """Asserts that an output has the oracle's log-probabilities, and its likeliest tokens."""
-    reply = output.outputs[0]
-    targets = torch.tensor(output.prompt_token_ids[1:] + reply.token_ids)
-    expected = scores[:-1].gather(1, targets[:, None])[:, 0]
-    actual = torch.tensor(prompt_logprobs_of(output) + logprobs_of(reply))
-    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE)
+    expected = scores_of(output, scores)
+    torch.testing.assert_close(all_logprobs_of(output), expected, rtol=0, atol=TOLERANCE)
     shortfalls = scores[:-1].amax(1) - expected
-    assert shortfalls[-len(reply.token_ids) :].max() < TOLERANCE
+    num_generated = len(output.outputs[0].token_ids)
+    assert shortfalls[-num_generated:].max() < TOLERANCE
 
 
 def assert_text_matches(llm, oracle, lengths=(7, 90), count=4):

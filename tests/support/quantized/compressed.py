@@ -75,6 +75,7 @@ def compress_model(
     for layer in _quantized_layers(model).values():
         _set_weight_scales(layer)
         _set_input_scales(layer)
+    _set_kv_scales(model)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     return compressor
@@ -129,6 +130,14 @@ def _set_input_scales(layer: nn.Module) -> None:
         layer.input_scale.copy_(scale)
     if hasattr(layer, "input_global_scale"):
         layer.input_global_scale.copy_(generate_gparam(-maximum, maximum))
+
+
+def _set_kv_scales(model: nn.Module) -> None:
+    """Gives the keys, the values and each head scales that differ, and not by a power of two."""
+    rng = torch.Generator().manual_seed(0)
+    for name, scales in model.named_parameters():
+        if name.endswith((".k_scale", ".v_scale")):
+            scales.uniform_(0.02, 0.04, generator=rng)
 
 
 def _dequantize(layer: nn.Module) -> torch.Tensor:

@@ -138,6 +138,8 @@ _RECORDED_FORMATS = dict(
 )
 FORMATS = _written_formats(RAGGED, group_size=32) | _RECORDED_FORMATS
 ALIGNED_FORMATS = _written_formats(ALIGNED, group_size=128) | _RECORDED_FORMATS
+# Its config asks for an FP8 KV cache, and it has the scales.
+MODELOPT_KV_CACHE = recorded("modelopt_kv_cache", "llama", hidden_size=64, intermediate_size=32)
 
 # Between them, the layers have every preset. The second layer's merged parts differ in their
 # scales' shapes, and the third's in their codes. Its k_proj and up_proj are not quantized.

@@ -13,6 +13,11 @@ GPU_KERNELS = [
     *(kernel for kernel in CATALOG.kernels if kernel.op in OPS and "cuda" in kernel.platforms),
     *map(reference_kernel, OPS),
 ]
+_OTHER_OPS_PLAIN = ",".join(
+    f"{op.name}=reference" for op in CATALOG.ops if op not in OPS and op.name != "quantize"
+)
+# Settings under which only the ops that quantization adds are compiled, which saves time.
+QUANTIZED_OPS_ONLY = dict(kernels=_OTHER_OPS_PLAIN, enforce_eager=True)
 
 
 def forcing(provider):
@@ -20,15 +25,17 @@ def forcing(provider):
     if provider == "triton":
         pytest.importorskip("triton")
     device = device_for(provider).platform.kind
-    return dict(kernels=f"quantized_linear={provider}", device=device)
+    return dict(kernels=f"reference,quantized_linear={provider}", device=device)
 
 
-def preferring(kernel):
-    """Returns the settings that run a kernel on all the layers that it takes."""
-    return dict(kernels=f"+{kernel.name}")
+def only(kernel):
+    """Returns the settings that run a kernel wherever it can run, and the references elsewhere."""
+    others = {other.name for other in CATALOG.kernels if other.op in OPS} - {kernel.name}
+    bans = [f"-{name}" for name in sorted(others)]
+    return dict(kernels=",".join([f"+{kernel.name}", *bans, _OTHER_OPS_PLAIN]), enforce_eager=True)
 
 
 def is_planned(kernel, folder, platform, **settings):
-    """Returns whether a checkpoint runs a kernel on a platform, if the user prefers that kernel."""
-    plan = setup_for(folder, platform, **preferring(kernel), **settings).plan
+    """Returns whether any of a checkpoint's layers can run a kernel on a platform."""
+    plan = setup_for(folder, platform, **only(kernel), **settings).plan
     return any(choice.kernel.name == kernel.name for choice in plan.choices)

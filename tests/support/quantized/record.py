@@ -26,7 +26,7 @@ from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from safetensors.torch import save_file
 
-from tests.support.quantized.formats import FORMATS
+from tests.support.quantized.formats import FORMATS, MODELOPT_KV_CACHE
 from tests.support.quantized.layers import (
     Tensors,
     linear_weights,
@@ -111,7 +111,8 @@ def auto_round(export_format: str, dequantize: Any, **scheme: Any) -> Writer:
 
 
 WRITERS = dict(
-    modelopt_fp8=modelopt(with_fp8_kv_cache(mtq.FP8_DEFAULT_CFG), dequantize_fp8),
+    modelopt_fp8=modelopt(mtq.FP8_DEFAULT_CFG, dequantize_fp8),
+    modelopt_kv_cache=modelopt(with_fp8_kv_cache(mtq.FP8_DEFAULT_CFG), dequantize_fp8),
     modelopt_nvfp4=modelopt(mtq.NVFP4_DEFAULT_CFG, dequantize_nvfp4),
     awq=auto_round("auto_awq", dequantize_awq, group_size=128, sym=False),
     gptq=auto_round("auto_gptq", dequantize_gptq, group_size=128, sym=True),
@@ -122,7 +123,8 @@ WRITERS = dict(
 def record(name: str, scratch: Path) -> None:
     """Writes one format's record."""
     writer = WRITERS[name]
-    tiny = make_tiny(FORMATS[name].family, scratch / "tiny", **FORMATS[name].sizes)
+    recipe = (FORMATS | dict(modelopt_kv_cache=MODELOPT_KV_CACHE))[name]
+    tiny = make_tiny(recipe.family, scratch / "tiny", **recipe.sizes)
     weights = linear_weights(tiny)
     weights.pop("lm_head", None)
     originals = read_tensors(tiny) | {f"{layer}.weight": weights[layer] for layer in weights}
