@@ -131,6 +131,29 @@ def test_the_config_s_lists_predict_which_layers_are_quantized(configured, confi
     assert set(products_by_role(setup_for(configured(config, family)))) == roles
 
 
+@pytest.mark.parametrize(
+    ("config", "plain"),
+    [
+        (w4a16() | dict(sparsity_config=dict(format="dense", global_sparsity=0.14)), w4a16()),
+        (compressed("pack", dict(num_bits=4, group_size=32)), w4a16()),
+        (compressed("int", dict(group_size=-1), dict(dynamic=True)), CONFIGS["ct_w8a8"]),
+        (compressed("pack", INT4_WEIGHTS, targets=["re:^(?!.*embed).*proj$"]), w4a16()),
+        (GPTQ | dict(desc_act=True, static_groups=True), GPTQ),
+        (GPTQ | dict(desc_act=True, meta=dict(static_groups=True)), GPTQ),
+    ],
+)
+def test_other_ways_to_declare_the_same_layers(configured, config, plain):
+    products = products_by_role(setup_for(configured(config)))
+    assert products == products_by_role(setup_for(configured(plain)))
+
+
+def test_the_config_may_be_under_llm_compressor_s_older_key(configured):
+    setup = setup_for(configured(None, compression_config=w4a16()))
+    assert set(products_by_role(setup)) == DECODER_ROLES
+    only_pruned = dict(sparsity_config=dict(format="dense"))
+    assert not products_by_role(setup_for(configured(None, compression_config=only_pruned)))
+
+
 def test_gptq_s_patterns_change_some_layers(configured):
     config = GPTQ | dict(dynamic={"+:.*down_proj": dict(group_size=32, sym=False)})
     products = products_by_role(setup_for(configured(config)))
@@ -166,6 +189,8 @@ def test_the_config_may_be_in_the_quantizer_s_own_file(configured, file, content
         (FP8_BLOCK | dict(weight_block_size=[128]), "weight_block_size must be a list of two"),
         (FP8_BLOCK | dict(weight_block_size=[128, 0]), "weight_block_size must be an integer"),
         (FP8_BLOCK | dict(ignored_layers="lm_head"), "ignored_layers must be a list of names"),
+        (FP8_BLOCK | dict(weight_scale_semantics="inverse"), 'weight_scale_semantics is "inverse"'),
+        (FP8_BLOCK | dict(modules_to_convert=["embed_tokens"]), "modules_to_convert is"),
         (w4a16(actorder="group"), 'actorder is "group"'),
         (w4a16(num_bits=3), "num_bits is 3, but Turnout supports only 4 or 8"),
         (w4a16(num_bits=8), 'format is "pack-quantized"'),
@@ -187,6 +212,8 @@ def test_the_config_may_be_in_the_quantizer_s_own_file(configured, file, content
         (AWQ | dict(bits=3), "bits is 3, but Turnout supports only 4"),
         (AWQ | dict(version="gemv"), 'version is "gemv"'),
         (AWQ | dict(backend="llm-awq"), "backend is llm-awq"),
+        (AWQ | dict(rotation="hadamard"), 'rotation is "hadamard"'),
+        (GPTQ | dict(adapter=dict(name="lora")), "adapter is {"),
         (GPTQ | dict(bits=8), "bits is 8"),
         (GPTQ | dict(desc_act=True), "desc_act is true"),
         (GPTQ | dict(checkpoint_format="marlin"), 'checkpoint_format is "marlin"'),

@@ -11,8 +11,8 @@ from tests.support.engines import greedy, logprobs_of, small_llm
 from tests.support.quantization_configs import CONFIGS, products_by_role, weightless
 from tests.support.quantized.formats import FORMATS, RAGGED, Recipe, preset
 from tests.support.quantized.layers import read_config, read_tensors
+from tests.support.tiny import write_json
 from turnout.checkpoint.files import ModelFiles
-from turnout.layers.quantization import nibbles
 from turnout.models.loader import sample_checkpoint
 
 LAYER = "model.layers.0.self_attn.k_proj"
@@ -45,8 +45,8 @@ def start(folder, **settings):
     return small_llm(folder, kernels="reference", enforce_eager=True, **settings)
 
 
-def reply(folder):
-    (output,) = start(folder).generate("Hi", greedy(3))
+def reply(folder, **settings):
+    (output,) = start(folder, **settings).generate("Hi", greedy(3))
     return logprobs_of(output.outputs[0])
 
 
@@ -181,16 +181,31 @@ def test_tensors_that_change_nothing_are_accepted_silently(edited, caplog):
 
 
 def test_gptq_v2_stores_its_zero_points_without_the_offset(edited):
-    folder = edited("gptq_asymmetric")
-    expected = reply(folder)
-    tensors = read_tensors(folder)
-    for name in tensors:
-        if name.endswith("qzeros"):
-            zero_points = (nibbles.unpack(tensors[name]) + 1) & 15
-            tensors[name] = nibbles.pack(zero_points).view(torch.int32)
-    folder = edited("gptq_asymmetric", dict(checkpoint_format="gptq_v2"))
-    save_file(tensors, folder / "model.safetensors")
-    assert reply(folder) == expected
+    """GPTQModel subtracts it from whole words, where each zero point of 0 borrows from the next."""
+    tensors = read_tensors(edited("gptq_asymmetric"))
+
+    def reply_of(checkpoint_format, offset):
+        folder = edited("gptq_asymmetric", dict(checkpoint_format=checkpoint_format))
+        words = {name: tensors[name] for name in tensors if name.endswith("qzeros")}
+        changed = {name: (words[name] & 0x0FF00FF0) - offset for name in words}
+        save_file(tensors | changed, folder / "model.safetensors")
+        return reply(folder)
+
+    assert reply_of("gptq", 0x11111111) == reply_of("gptq_v2", 0)
+
+
+@pytest.mark.parametrize("is_downloaded", [True, False])
+def test_a_16_bit_checkpoint_that_kept_a_quantizer_s_file(
+    tiny, tmp_path, monkeypatch, is_downloaded
+):
+    source = tiny("qwen3", **RAGGED)
+    folder = weightless(source, tmp_path, None)
+    save_file(read_tensors(source), folder / "model.safetensors")
+    write_json(folder / "hf_quant_config.json", dict(quantization=dict(quant_algo="FP8")))
+    if not is_downloaded:
+        monkeypatch.setattr(ModelFiles, "local_weights", lambda files: [])
+    assert reply(folder) == reply(source)
+    assert reply(folder, quantization="fp8") == reply(source, quantization="fp8") != reply(source)
 
 
 def test_a_quantized_head_is_used_although_the_config_ties_it(quantized, tmp_path):

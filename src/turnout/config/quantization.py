@@ -14,3 +14,8 @@ class QuantizationConfig:
     values: Mapping[str, Any] = field(hash=False)
     # The KV cache that the checkpoint was calibrated for, if it was for a quantized one.
     kv_cache: Literal["fp8", "other"] | None = None
+
+    @property
+    def is_in_config_json(self) -> bool:
+        """Whether config.json has it, and not only a file of the quantizer's own."""
+        return self.source.startswith("config.json")

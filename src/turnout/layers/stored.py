@@ -123,9 +123,8 @@ class ConvertedParam(Protocol):
 
 
 def _is_finite(values: torch.Tensor) -> bool:
-    if (
-        values.dtype == torch.float8_e4m3fn
-    ):  # It has no infinity, and NaN has every bit but the sign.
+    if values.dtype == torch.float8_e4m3fn:
+        # It has no infinity, and NaN has every bit but the sign.
         return bool((values.view(torch.uint8) & 0x7F).max() < 0x7F)
     if values.is_floating_point():  # A NaN reaches both extremes.
         return bool(torch.stack(values.aminmax()).isfinite().all())

@@ -5,7 +5,7 @@ from turnout.config.schema import Schema
 # PreTrainedConfig, which every config class inherits.
 PRETRAINED = Schema(
     defaults={"dtype": None},
-    extras={"torch_dtype": None, "quantization_config": None},
+    extras={"torch_dtype": None, "quantization_config": None, "compression_config": None},
     restricted={
         "is_encoder_decoder": (False, None),
         "per_layer_config": (None, {}),

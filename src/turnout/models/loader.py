@@ -131,12 +131,12 @@ def _check_extra_tensors(checkpoint: _OpenCheckpoint) -> None:
     ignored = [tensor.name for tensor in checkpoint.match.unused]
     for tensor in checkpoint.match.unexpected:
         is_zero_bias = tensor.name.endswith(".bias") and not checkpoint.lazy(tensor)[...].any()
+        # AutoGPTQ gives each of its layers a bias, so those are usual.
+        is_in_gptq_layer = f"{tensor.name.removesuffix('.bias')}.qweight" in matched_names
         if not is_zero_bias:
             refused.append(tensor.name)
-        elif f"{tensor.name.removesuffix('.bias')}.qweight" not in matched_names:
-            ignored.append(
-                tensor.name
-            )  # AutoGPTQ gives each of its layers one, so those are usual.
+        elif not is_in_gptq_layer:
+            ignored.append(tensor.name)
     if refused:
         raise ValueError(
             f"the checkpoint has the tensor {_summarize(sorted(refused))}, which the model in "

@@ -101,7 +101,7 @@ class ModelSetup:
         this comes before the trial.
         """
         predicted = self.requirements.quantization
-        model, quantization = _read_headers(self.model_config, predicted, weight_files)
+        model, quantization = _read_headers(self.config, self.model_config, predicted, weight_files)
         return self if quantization is predicted else self._rebuilt(model, quantization)
 
     def _rebuilt(self, model: ModelConfig, quantization: ModelQuantization | None) -> "ModelSetup":
@@ -139,7 +139,7 @@ def make_setup(
     needs_headers = model.quantization is not None and config.load_format != "dummy"
     if needs_headers:
         with suppress(ValueError):  # Loading reports a file that cannot be read.
-            model, quantization = _read_headers(model, quantization, files.local_weights())
+            model, quantization = _read_headers(config, model, quantization, files.local_weights())
     media = allowed_media(config, model)
     tp = TPInfo(rank.rank, rank.world_size)
     requirements = _list_requirements(config, model, quantization, media, platform, tp)
@@ -148,7 +148,8 @@ def make_setup(
 
     # A plan file is for the layers' real formats. If an engine has yet to download them, it is
     # pinned by `with_headers`.
-    is_predicted = needs_headers and quantization is not None and quantization.headers is None
+    has_headers = quantization is not None and quantization.headers is not None
+    is_predicted = needs_headers and model.quantization is not None and not has_headers
     planned = replace(config, plan=None) if rank_info and is_predicted else config
     plan = _make_plan(planned, requirements, platform, overrides)
     return ModelSetup(config, files, model, media, requirements, switches, overrides, plan)
@@ -203,7 +204,10 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
 
 
 def _read_headers(
-    model: ModelConfig, quantization: ModelQuantization | None, weight_files: Collection[Path]
+    config: EngineConfig,
+    model: ModelConfig,
+    quantization: ModelQuantization | None,
+    weight_files: Collection[Path],
 ) -> tuple[ModelConfig, ModelQuantization | None]:
     """Returns the model and its quantization as a quantized checkpoint's headers have them."""
     if not weight_files or not model.quantization:
@@ -211,6 +215,11 @@ def _read_headers(
     if quantization is None or quantization.headers is not None:
         return model, quantization
     quantization = replace(quantization, headers=read_headers(weight_files, model.family))
+    is_contradicted = quantization.declaration.schemes and not quantization.has_quantized_tensors
+    if is_contradicted and not model.quantization.is_in_config_json:
+        # A model that was expanded again often keeps the quantizer's file.
+        model = replace(model, quantization=None)
+        return model, read_quantization(model, config.quantization, config.model)
     if quantization.is_stored_quantized(model.family.lm_head):  # It cannot be the embedding too.
         model = replace(model, tie_word_embeddings=False)
     return model, quantization

@@ -13,6 +13,7 @@ from typing import Literal
 import torch
 
 from turnout.config.model import ModelConfig
+from turnout.config.quantization import QuantizationConfig
 from turnout.layers.quantization.formats import FORMATS, find_format
 from turnout.layers.quantization.kv_scales import find_kv_scales
 from turnout.layers.quantization.online import ONLINE_SCHEMES
@@ -45,7 +46,7 @@ class ModelQuantization:
         predicted = self.declaration.predict(layer)
         # A checkpoint with no quantized tensor at all contradicts its config. The loader then
         # names the first tensor that is not as predicted.
-        if not self._has_quantized_tensors:
+        if not self.has_quantized_tensors:
             return predicted and self._with_scale_dtype(predicted, name)
         if not self.is_stored_quantized(name):
             return None
@@ -64,6 +65,12 @@ class ModelQuantization:
         weight = stored.pop("weight", None)
         return bool(stored) or (weight is not None and weight.dtype not in FLOAT_DTYPES)
 
+    @cached_property
+    def has_quantized_tensors(self) -> bool:
+        """Whether the headers show codes or scales for any layer."""
+        modules = {name.rpartition(".")[0] for name in self.headers or ()}
+        return any(map(self.is_stored_quantized, modules))
+
     def kv_scale_names(self, name: str) -> tuple[str, str] | None:
         """Returns the names of an attention module's scales for an FP8 cache, if it has any."""
         stated = self.config.quantization
@@ -75,11 +82,6 @@ class ModelQuantization:
     def _tensor_names(self) -> set[str]:
         """The names that a layer's tensors have in any of the declared schemes."""
         return {name for scheme in self.declaration.schemes for name in scheme.tensors(1, 1)}
-
-    @cached_property
-    def _has_quantized_tensors(self) -> bool:
-        modules = {name.rpartition(".")[0] for name in self.headers or ()}
-        return any(map(self.is_stored_quantized, modules))
 
     def _stored_tensors(self, name: str) -> dict[str, Header]:
         headers = self.headers or {}
@@ -160,7 +162,7 @@ def read_quantization(
     if setting in ONLINE_SCHEMES and not declaration.schemes:
         return ModelQuantization(setting, config, declaration, ONLINE_SCHEMES[setting])
     if setting is not None and setting not in accepted:
-        raise _setting_error(setting, method, model_name)
+        raise _setting_error(setting, config.quantization, model_name)
     return ModelQuantization(method, config, declaration) if method else None
 
 
@@ -170,7 +172,7 @@ def _expert_layers(config: ModelConfig) -> list[LayerName]:
     return [LayerName((f"{experts}.{name}",), "decoder") for name in ("down_proj", "0.down_proj")]
 
 
-def _setting_error(setting: str, method: str | None, model_name: str) -> ValueError:
+def _setting_error(setting: str, stated: QuantizationConfig | None, model_name: str) -> ValueError:
     conversions = ", ".join(ONLINE_SCHEMES)
     if setting not in ONLINE_SCHEMES and find_format(setting) is None:
         formats = ", ".join(known.names[0] for known in FORMATS)
@@ -178,12 +180,12 @@ def _setting_error(setting: str, method: str | None, model_name: str) -> ValueEr
             f"quantization {setting!r} is not supported; Turnout converts a 16-bit checkpoint to "
             f"{conversions}, and needs no setting to load {formats}"
         )
-    if method is None:
+    if stated is None:
         return ValueError(
             f"quantization is {setting}, but {model_name} is not stored that way; "
             f"a 16-bit checkpoint can be converted to {conversions}"
         )
     return ValueError(
-        f"quantization is {setting}, but {model_name} is already quantized, as {method}; "
-        "leave the setting out"
+        f"quantization is {setting}, but {model_name} is already quantized, as {stated.method} "
+        f"(according to {stated.source}); leave the setting out"
     )

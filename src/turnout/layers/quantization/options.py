@@ -27,6 +27,13 @@ def supported(config: Mapping[str, Any], key: str, *allowed: Any) -> Any:
     )
 
 
+def refuse_gptqmodel_extensions(config: Mapping[str, Any]) -> None:
+    """Raises ValueError for what GPTQModel can add to the GPTQ and AWQ checkpoints it writes."""
+    supported(config, "pack_dtype", "int32", None)
+    supported(config, "adapter", None, {})
+    supported(config, "rotation", None)
+
+
 def read_group_size(config: Mapping[str, Any]) -> int | None:
     """Returns `group_size`, or None for -1, which means a whole row."""
     size = config.get("group_size")

@@ -26,9 +26,7 @@ def read_quantization_config(
 
 def _read_values(sections: Sections, files: ModelFiles) -> tuple[dict[str, Any], str]:
     """Returns the outermost quantization_config over the quantizer's file, and their source."""
-    stated = next(
-        (level["quantization_config"] for level in sections if level["quantization_config"]), None
-    )
+    stated = next(filter(None, map(_stated_config, sections)), None)
     values = validation.mapping("quantization_config", stated)
     for name, method in QUANTIZATION_FILES.items():
         if str(values.get("quant_method") or method).lower() != method:
@@ -39,6 +37,13 @@ def _read_values(sections: Sections, files: ModelFiles) -> tuple[dict[str, Any],
             source = f"config.json and {name}" if values else name
             return {"quant_method": method, **own_values, **values}, source
     return values, "config.json"
+
+
+def _stated_config(level: Mapping[str, Any]) -> object:
+    """Returns one level's quantization_config, which LLM Compressor used to give another name."""
+    older = level["compression_config"]
+    describes_layers = isinstance(older, Mapping) and older.get("config_groups")
+    return level["quantization_config"] or (older if describes_layers else None)
 
 
 def _check_experts(method: str | None, family: Family) -> None:

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 
 from turnout.layers.quantization import nibbles
-from turnout.layers.quantization.options import is_listed, read_group_size, read_names, supported
+from turnout.layers.quantization.options import (
+    is_listed,
+    read_group_size,
+    read_names,
+    refuse_gptqmodel_extensions,
+    supported,
+)
 from turnout.layers.quantization.scheme import CheckpointFormat, Declaration, LayerName, Scheme
 from turnout.layers.stored import Expected, StoredModule, expect, expect_floats
 from turnout.ops.quantized_linear.format import QuantizedWeight
@@ -48,8 +54,9 @@ def _read_nibbles(stored: StoredModule, name: str, outputs: slice) -> torch.Tens
 def _read_config(stored_config: Mapping[str, Any]) -> Declaration:
     config = {_OLD_KEYS.get(key, key): value for key, value in stored_config.items()}
     supported(config, "bits", 4)
-    supported(config, "version", "gemm", None)
-    supported(config, "format", "gemm", None)
+    for key in ("version", "format", "checkpoint_format"):
+        supported(config, key, "gemm", None)
+    refuse_gptqmodel_extensions(config)
     if config.get("backend") == "llm-awq":
         raise ValueError("backend is llm-awq, which packs its weights otherwise than AutoAWQ")
     scheme = AwqScheme(

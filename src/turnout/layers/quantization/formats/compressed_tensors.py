@@ -29,6 +29,9 @@ from turnout.ops.quantized_linear.format import QuantizedWeight
 
 Config = Mapping[str, Any]
 
+# A class or a name of an embedding, unless an expression has it in order to leave it out.
+_EMBEDDING_TARGET = re.compile(r"^(?!.*\(\?!).*embed", re.IGNORECASE)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PackedScheme(Scheme):
@@ -66,7 +69,10 @@ class PackedScheme(Scheme):
 
 def _read_config(config: Config) -> Declaration:
     supported(config, "transform_config", None, {})
-    supported(config, "sparsity_config", None, {})
+    # LLM Compressor used to note the share of zeros, also where it stored every weight.
+    sparsity = validation.mapping("sparsity_config", config.get("sparsity_config"))
+    if sparsity.get("format") != "dense":
+        supported(config, "sparsity_config", None, {})
     ignored = _read_patterns(read_names(config, "ignore"))
 
     # A group that names layers comes before one that takes every Linear.
@@ -75,7 +81,7 @@ def _read_config(config: Config) -> Declaration:
     for name, value in validation.mapping("config_groups", config.get("config_groups")).items():
         group = validation.mapping(name, value)
         targets = read_names(group, "targets")
-        if any("embed" in target.lower() for target in targets):
+        if any(_EMBEDDING_TARGET.search(target) for target in targets):
             raise ValueError(
                 f"{name} has the targets {targets}, but embeddings must not be quantized"
             )
@@ -108,11 +114,11 @@ def _read_patterns(names: Sequence[str]) -> list[re.Pattern[str]]:
 
 def _read_group(group: Config) -> Scheme:
     supported(group, "output_activations", None)
-    weights = validation.mapping("weights", group.get("weights"))
-    activations = validation.mapping("input_activations", group.get("input_activations"))
+    weights = _read_arguments(group, "weights")
+    activations = _read_arguments(group, "input_activations")
     supported(weights, "dynamic", False, None)
     supported(weights, "actorder", "weight", "static", False, None)
-    is_float = supported(weights, "type", "int", "float", None) == "float"
+    is_float = supported(weights, "type", "int", "float") == "float"
     if supported(weights, "num_bits", 4, 8) == 8:
         supported(group, "format", "float-quantized", "int-quantized", "naive-quantized")
         return _read_8_bits(weights, activations, "fp8" if is_float else "int8")
@@ -130,6 +136,17 @@ def _read_group(group: Config) -> Scheme:
     )
 
 
+def _read_arguments(group: Config, key: str) -> Config:
+    """Returns how a group quantizes its weights or its activations, with the library's defaults."""
+    stated = validation.mapping(key, group.get(key))
+    if not stated:
+        return {}
+    group_size = stated.get("group_size")
+    strategy = "tensor" if group_size is None else "channel" if group_size == -1 else "group"
+    defaults = dict(num_bits=8, type="int", strategy=strategy)
+    return defaults | {name: value for name, value in stated.items() if value is not None}
+
+
 def _read_8_bits(weights: Config, activations: Config, code_type: ActivationType) -> Scheme:
     supported(weights, "symmetric", True, None)
     strategy = supported(weights, "strategy", "tensor", "channel", "group", "block")
@@ -138,7 +155,7 @@ def _read_8_bits(weights: Config, activations: Config, code_type: ActivationType
     if strategy == "block":
         block_rows, group_size = read_block(weights, "block_structure")
     if activations:
-        _require_activations(activations, 8, weights.get("type") or "int")
+        _require_activations(activations, 8, "float" if code_type == "fp8" else "int")
     return ByteScheme(
         weight_type=code_type,
         group_size=group_size,
@@ -166,8 +183,8 @@ def _read_nvfp4(weights: Config, activations: Config) -> Scheme:
 def _require_activations(activations: Config, num_bits: int, kind: str) -> None:
     """Refuses activations that are quantized to another type than the weights."""
     stated = {
-        "input_activations.num_bits": activations.get("num_bits"),
-        "input_activations.type": activations.get("type") or "int",
+        "input_activations.num_bits": activations["num_bits"],
+        "input_activations.type": activations["type"],
     }
     for key, allowed in zip(stated, (num_bits, kind), strict=True):
         supported(stated, key, allowed)

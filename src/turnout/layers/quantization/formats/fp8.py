@@ -13,6 +13,9 @@ _BLOCK_SCALE_NAME = "weight_scale_inv"
 
 
 def _read_config(config: Mapping[str, Any]) -> Declaration:
+    # GPTQModel's tensors have the same names and shapes, but its codes are divided by the scales.
+    supported(config, "weight_scale_semantics", None)
+    supported(config, "modules_to_convert", None, [])  # such as embeddings
     supported(config, "fmt", "e4m3", "float8_e4m3fn", None)
     supported(config, "scale_fmt", "float", None)
     is_static = supported(config, "activation_scheme", "dynamic", "static", None) == "static"

@@ -9,10 +9,18 @@ import torch
 
 from turnout import validation
 from turnout.layers.quantization import nibbles
-from turnout.layers.quantization.options import compile_pattern, matches, read_group_size, supported
+from turnout.layers.quantization.options import (
+    compile_pattern,
+    matches,
+    read_group_size,
+    refuse_gptqmodel_extensions,
+    supported,
+)
 from turnout.layers.quantization.scheme import CheckpointFormat, Declaration, LayerName, Scheme
 from turnout.layers.stored import Expected, StoredModule, expect, expect_floats
 from turnout.ops.quantized_linear.format import QuantizedWeight
+
+_ONE_IN_EACH_NIBBLE = 0x11111111
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +41,10 @@ class GptqScheme(Scheme):
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
         codes = nibbles.as_bytes(stored.read("qweight", (slice(None), rows)).T)
         scales = stored.read("scales", (slice(None), rows))
-        zeros = nibbles.unpack(stored.read("qzeros", (slice(None), nibbles.words_of(rows))))
-        zero_points = (zeros[:, : len(codes)] + self.zero_offset) & 15  # 0 is stored as -1
+        # The offset was subtracted from whole words, so a zero point of 0 borrowed from the next.
+        zeros = stored.read("qzeros", (slice(None), nibbles.words_of(rows)))
+        zero_points = nibbles.unpack(zeros + self.zero_offset * _ONE_IN_EACH_NIBBLE)
+        zero_points = zero_points[:, : len(codes)]
         if self.zero_points:
             return QuantizedWeight(codes, scales, zero_points)
         nibbles.require_symmetric(stored, "qzeros", zero_points)
@@ -51,16 +61,16 @@ class GptqScheme(Scheme):
 
 def _read_scheme(config: Mapping[str, Any]) -> Scheme:
     supported(config, "bits", 4)
-    supported(config, "pack_dtype", "int32", None)
     supported(config, "is_marlin_format", False, None)
-    supported(config, "adapter", None, {})
-    supported(config, "rotation", None)
+    refuse_gptqmodel_extensions(config)
     versions = [
         supported(config, key, "gptq", "gptq_v2", None) for key in ("checkpoint_format", "format")
     ]
     group_size = read_group_size(config)
     # The order of the inputs changes nothing on disk with one group, or with static ones.
-    if group_size and not config.get("static_groups"):
+    meta = validation.mapping("meta", config.get("meta"))
+    has_static_groups = config.get("static_groups") or meta.get("static_groups")
+    if group_size and not has_static_groups:
         supported(config, "desc_act", False, None)
     return GptqScheme(
         weight_type="int4",
