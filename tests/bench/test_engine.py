@@ -3,10 +3,13 @@
 import hashlib
 import json
 import logging
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import random_model
+from benchmarks import workloads as workloads_script
 from tests.support.described import GIB, H100, card, setup_for
 from turnout.bench.engine import bench, runner, workloads
 from turnout.bench.engine.bench import fit_settings, why_cannot_run
@@ -15,6 +18,7 @@ from turnout.bench.engine.runner import WorkloadRunner, prompt_tokens
 from turnout.bench.engine.workloads import GenerateCall, default_names, standard_settings
 from turnout.dispatch.disturbance import Disturbance
 from turnout.dispatch.timing import Ceilings
+from turnout.engine.model_runner import ModelRunner
 from turnout.engine.startup.memory import plan_memory
 
 STANDARD = workloads.make_workloads("standard")
@@ -68,6 +72,7 @@ def quick(monkeypatch):
         "image": workloads.image((64, 32), warm_up_requests=1),
         "image-batch": workloads.image_batch((64, 32), count=2, output_len=2),
         "mixed": workloads.mixed(count=3, min_len=2, max_len=5),
+        "decode-long": workloads.long_decode(batch_size=3, input_len=40, num_steps=4),
     }
     monkeypatch.setattr(bench, "make_workloads", lambda size: tiny_workloads)
     monkeypatch.setattr(bench, "measure_ceilings", lambda device, dtype: CEILINGS)
@@ -88,7 +93,9 @@ class Recorder:
         self.prompts.append([prompt["prompt_token_ids"] for prompt in prompts])
         self.now += 1 + 0.002 * (max(lengths) - 1)
         return [
-            SimpleNamespace(outputs=[SimpleNamespace(token_ids=[0] * (n - self.missing))])
+            SimpleNamespace(
+                outputs=[SimpleNamespace(token_ids=[0] * (n - self.missing))], num_cached_tokens=0
+            )
             for n in lengths
         ]
 
@@ -130,10 +137,84 @@ def test_prompts_hold_no_placeholder_and_nothing_beyond_the_vocabulary(tiny):
 )
 def test_floors_are_those_worked_out_from_the_models_sizes(published, name, floors):
     costs = DecoderCosts(setup_for(published(name)))
-    found = [
-        costs.floor_ms(workload.step, CEILINGS) for workload in STANDARD.values() if workload.step
-    ]
-    assert found == pytest.approx(floors, rel=0.01)
+    assert floors_of(costs) == pytest.approx(floors, rel=0.01)
+
+
+def floors_of(costs, names=("decode", "decode-batch", "prefill")):
+    return [costs.floor_ms(STANDARD[name].step, CEILINGS) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("quantize", "platform", "floors"),
+    [
+        # The layers have 6.946e9 weights, of 1 byte or of 0.5 with a scale of 2 for each 128. In
+        # FP8, their 56.9 TFLOP of prefill go at twice the rate of attention's 4.95.
+        ("fp8", H100, [2.68, 4.64, 42.0]),
+        ("fp8", card("sm_80", 80), [2.68, 4.64, 77.8]),
+        ("block-fp8", H100, [2.71, 4.68, 42.0]),
+        ("w4a16", H100, [1.58, 3.55, 77.8]),
+    ],
+)
+def test_floors_count_quantized_weights_once_and_fp8_tensor_cores_where_they_are_used(
+    published, tmp_path, quantize, platform, floors
+):
+    folder = tmp_path / "quantized"
+    random_model.main([published("qwen3-8b"), str(folder), "--quantize", quantize])
+    costs = DecoderCosts(setup_for(folder, platform, load_format="dummy"))
+    assert floors_of(costs) == pytest.approx(floors, rel=0.01)
+
+
+def test_floors_count_the_fp8_cache_with_its_scales(published):
+    def floor_ms(**settings):
+        costs = DecoderCosts(setup_for(published("qwen3-8b"), **settings))
+        return floors_of(costs, ["decode-long"])[0]
+
+    cached_heads = 64 * 4064 * 36 * 2 * 8
+    saved_ms = cached_heads * (2 * 128 - (128 + 4)) / CEILINGS.bytes_per_second * 1e3
+    assert floor_ms() - floor_ms(kv_cache_dtype="fp8") == pytest.approx(saved_ms, rel=0.001)
+
+
+def test_the_long_decode_s_requests_all_decode_in_every_timed_step(
+    turnout, tiny, quick, monkeypatch
+):
+    steps = []
+    execute_model = ModelRunner.execute_model
+
+    def watched(self, inputs):
+        steps.append((len(inputs.decode_seq_lens), inputs.num_tokens))
+        execute_model(self, inputs)
+
+    monkeypatch.setattr(ModelRunner, "execute_model", watched)
+    flags = ["--workload", "decode-long", "--max-num-batched-tokens", 32, "--json"]
+    status, out, _ = turnout("bench", "engine", tiny("qwen3"), *quick, *flags)
+    assert status == 0
+    assert not any("prefix" in departure for departure in json.loads(out)["departures"])
+    last_blocks = [(0, 3 * 8)]
+    # Three runs of five tokens, and then a warm-up and three runs of one.
+    assert steps[-19:] == (last_blocks + [(3, 3)] * 4) * 3 + last_blocks * 4
+
+
+def test_prompts_that_the_prefix_cache_has_lost_give_no_figure(tiny):
+    calls = WorkloadRunner(Recorder(), dict, setup_for(tiny("qwen3")).model_config)
+    with pytest.raises(RuntimeError, match="2 of 2 prompts were not in the prefix cache"):
+        calls.run(workloads.long_decode(batch_size=2, input_len=400, num_steps=2))
+
+
+def test_the_script_runs_the_chosen_workloads_on_a_quantized_folder(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    source = tmp_path / "config_only"
+    source.mkdir()
+    shutil.copy(tiny("qwen3") / "config.json", source)
+    random_model.main([str(source), str(tmp_path / "model"), "--quantize", "fp8"])
+    chosen = {"prefill": workloads.prefill(8), "mixed": workloads.mixed(2, 2, 4)}
+    monkeypatch.setattr(workloads_script, "make_workloads", lambda size: chosen)
+    settings = dict(kv_cache_memory_bytes=1 << 20, max_num_seqs=2, trial=False, kernels="reference")
+    flags = ["--workload", "prefill", "--settings", json.dumps(settings)]
+    workloads_script.main(["turnout", str(tmp_path / "model"), *flags])
+    result = json.loads(capsys.readouterr().out.splitlines()[-1].removeprefix("RESULT"))
+    assert (result["settings"], "mixed" in result) == (settings, False)
+    assert result["prefill"] > 0
 
 
 @pytest.mark.parametrize(
@@ -264,6 +345,7 @@ def test_long_work_is_announced_before_it_starts(tiny, monkeypatch, caplog):
             "engine has 512; --size small fits",
         ),
         ("llama", "--max-model-len 32", "the workload decode cannot run: it needs a context of"),
+        ("llama", "--workload decode-long --no-enable-prefix-caching", "without prefix caching"),
         ("llama", "--workload all", "invalid choice: 'all'"),
     ],
 )

@@ -1,7 +1,7 @@
 """Fits the standard workloads to a model and a device, runs them on Turnout, and reports."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -58,15 +58,16 @@ class EngineBench:
             free_bytes = self._device.free_memory()
 
         self.size = size or ("small" if platform.kind == "cpu" else "standard")
-        self.settings = fit_settings(setup, user_settings, self.size, free_bytes)
-        self._setup = make_setup(EngineConfig.from_arguments(**self.settings), platform, rank_info)
-        self._costs = DecoderCosts(self._setup)
-
         self._user_chose_workloads = bool(names)
         names = names or default_names(vision=setup.model_config.vision is not None)
         self._workloads = {
             name: workload for name, workload in make_workloads(self.size).items() if name in names
         }
+
+        workloads = self._workloads.values()
+        self.settings = fit_settings(setup, user_settings, self.size, free_bytes, workloads)
+        self._setup = make_setup(EngineConfig.from_arguments(**self.settings), platform, rank_info)
+        self._costs = DecoderCosts(self._setup)
         self._skip_reasons = self._find_skip_reasons(plan_memory(self._setup, free_bytes))
 
     def measure_ceilings(self) -> None:
@@ -81,6 +82,7 @@ class EngineBench:
         """Loads the model, and checks the workloads again, since the trial may change limits."""
         self.llm = LLM(**self.settings)
         self._setup = self.llm._engine.setup
+        self._costs = DecoderCosts(self._setup)  # a checkpoint's tensors may differ from its config
         self._skip_reasons = self._find_skip_reasons(self.llm._engine.memory)
 
     def run(self, progress: Progress) -> Iterator[dict[str, Any]]:
@@ -118,6 +120,8 @@ class EngineBench:
         reasons = {}
         for name, workload in self._workloads.items():
             reason = why_cannot_run(workload, memory)
+            if workload.needs_prefix_caching and not self._setup.config.enable_prefix_caching:
+                raise ValueError(f"the workload {name} cannot run without prefix caching")
             if reason:
                 reasons[name] = reason
         if reasons and (self._user_chose_workloads or len(reasons) == len(self._workloads)):
@@ -165,6 +169,8 @@ class EngineBench:
             yield f"the workloads are {self.size}"
 
         standard = standard_settings(vision=model.vision is not None)
+        if all(workload.needs_prefix_caching for workload in self._workloads.values()):
+            standard["enable_prefix_caching"] = True
         actual = dict(self.settings)
         actual["dtype"] = value_as_json(self._setup.dtype)
         actual["max_num_seqs"] = memory.max_num_seqs
@@ -183,11 +189,15 @@ class EngineBench:
 
 
 def fit_settings(
-    setup: ModelSetup, user_settings: Mapping[str, Any], size: str, free_bytes: int
+    setup: ModelSetup,
+    user_settings: Mapping[str, Any],
+    size: str,
+    free_bytes: int,
+    workloads: Iterable[Workload] = (),
 ) -> dict[str, Any]:
     """Returns the arguments of `LLM`: the user's, and the standard ones that suit the device."""
     platform = setup.plan.platform
-    settings = standard_settings(vision=setup.model_config.vision is not None)
+    settings = standard_settings(setup.model_config.vision is not None, workloads)
     settings["max_model_len"] = min(settings["max_model_len"], setup.model_config.max_length)
     if platform.kind == "cpu" or not platform.bfloat16:
         del settings["dtype"]

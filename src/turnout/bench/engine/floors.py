@@ -1,7 +1,6 @@
 """Computes the roofline floor of a step of the decoder, from the costs of its ops."""
 
 from collections import Counter
-from dataclasses import replace
 
 from turnout.bench.engine.workloads import GenerateCall, StepShape
 from turnout.dispatch.candidates import OpUse
@@ -21,12 +20,15 @@ class DecoderCosts:
 
     def __init__(self, setup: ModelSetup) -> None:
         # Building the decoder once more lists its ops without those of the towers.
-        builder = replace(setup.requirements, op_uses=[], params={}, repackable=[])
+        builder = setup.requirements.fresh()
         Decoder(builder, setup.model_config)
         self._use_counts = Counter(builder.op_uses)
 
     def step_cost(self, step: StepShape) -> Cost:
-        """Returns the bytes that a step must move and the FLOPs that it must do."""
+        """Returns the bytes that a step must move and the FLOPs that it must do.
+
+        Those of 8-bit tensor cores count half, as in the ops' own costs.
+        """
         total_bytes = 0
         total_flops = 0
         for use, count in self._use_counts.items():
@@ -58,6 +60,8 @@ def _op_cost(use: OpUse, step: StepShape) -> Cost:
     """Returns the cost of any op but attention, without the bytes of its activations."""
     rows_per_seq = 1 if step.is_decode or use.per_sequence else step.seq_len
     num_rows = step.num_seqs * rows_per_seq
+    if num_rows not in use.tokens:  # the layer has another op for steps of this size
+        return Cost(0)
     cost = use.op.cost(use.spec, num_rows)
     if use.op is MXFP4_MOE:  # it is the rows that tell which experts are read
         return cost

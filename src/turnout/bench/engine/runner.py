@@ -14,6 +14,7 @@ from turnout.config.engine import EngineConfig
 from turnout.config.model import ModelConfig
 
 STANDARD_TOKENS = range(1000, 100000)
+_MAX_BLOCK_SIZE = 256  # a prompt's last block is computed again, even if it is cached
 
 
 def prompt_tokens(model: ModelConfig) -> list[int]:
@@ -31,7 +32,8 @@ def prompt_tokens(model: ModelConfig) -> list[int]:
 class WorkloadRunner:
     """Makes calls on an `LLM`, and times them.
 
-    Prompts come from one seeded stream, so every engine gets the same, and no call repeats another.
+    Prompts come from one seeded stream, so every engine gets the same, and only a call that is
+    `cached` repeats another.
     """
 
     def __init__(self, llm: Any, params_class: Callable[..., Any], model: ModelConfig) -> None:
@@ -42,6 +44,7 @@ class WorkloadRunner:
         self._token_ids = prompt_tokens(model)
         self._text_rng = random.Random(0)
         self._pixel_rng = np.random.default_rng(0)
+        self._prompts: list[dict[str, Any]] = []  # of the last call
 
     def run(
         self, workload: Workload, progress: Callable[[float], None] = lambda done: None
@@ -55,15 +58,20 @@ class WorkloadRunner:
 
     def time_call(self, call: GenerateCall) -> float:
         """Returns the seconds that one call of `generate` takes."""
-        prompts = [self._make_prompt(length, call.image_size) for length in call.input_lens]
+        if not call.cached:
+            self._prompts = [
+                self._make_prompt(length, call.image_size) for length in call.input_lens
+            ]
         params = [
             self._params_class(temperature=0, max_tokens=length, ignore_eos=True, detokenize=False)
             for length in call.output_lens
         ]
         start = perf_counter()
-        outputs = self.llm.generate(prompts, params, use_tqdm=False)
+        outputs = self.llm.generate(self._prompts, params, use_tqdm=False)
         elapsed = perf_counter() - start
         _check_lengths([len(output.outputs[0].token_ids) for output in outputs], call.output_lens)
+        if call.cached:
+            _check_cached([output.num_cached_tokens or 0 for output in outputs], call.input_lens)
         return elapsed
 
     def _make_prompt(self, length: int, image_size: tuple[int, int] | None) -> dict[str, Any]:
@@ -86,4 +94,14 @@ def _check_lengths(actual_lens: Sequence[int], expected_lens: Sequence[int]) -> 
     if num_short:
         raise RuntimeError(
             f"{num_short} of {len(expected_lens)} replies ended early, so their time says nothing"
+        )
+
+
+def _check_cached(cached_lens: Sequence[int], input_lens: Sequence[int]) -> None:
+    pairs = zip(cached_lens, input_lens, strict=True)
+    num_missed = sum(cached < length - _MAX_BLOCK_SIZE for cached, length in pairs)
+    if num_missed:
+        raise RuntimeError(
+            f"{num_missed} of {len(input_lens)} prompts were not in the prefix cache, "
+            "so the time would include their prefill"
         )

@@ -1,12 +1,12 @@
 """The standard workloads as plain data: their calls, and how their times become a figure."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
 SIZES = ("standard", "small")
-NAMES = ("decode", "decode-batch", "prefill", "image", "image-batch", "mixed")
+NAMES = ("decode", "decode-batch", "prefill", "image", "image-batch", "mixed", "decode-long")
 KV_CACHE_BYTES = 48 << 30
 _WARM_UP_OUTPUT_LEN = 8
 _IMAGE_TEXT_LEN = 77  # tokens of text after an image
@@ -18,6 +18,7 @@ class GenerateCall(NamedTuple):
     input_lens: Sequence[int]  # of each request, beside the tokens of its image
     output_lens: Sequence[int]
     image_size: tuple[int, int] | None = None  # the width and height of one in each prompt
+    cached: bool = False  # it has the prompts of the call before, which the prefix cache holds
 
     @classmethod
     def uniform(
@@ -45,6 +46,10 @@ class Workload(NamedTuple):
     to_samples: Callable[[Sequence[float]], list[float]]
     step: StepShape | None = None  # set if the figure is the time of one step of the decoder
 
+    @property
+    def needs_prefix_caching(self) -> bool:
+        return any(call.cached for call in self.calls)
+
 
 def make_workloads(size: str) -> dict[str, Workload]:
     """Returns every workload by name, in the order in which they run.
@@ -59,6 +64,7 @@ def make_workloads(size: str) -> dict[str, Workload]:
             "image": image((256, 192), warm_up_requests=1),
             "image-batch": image_batch((256, 192), count=8, output_len=16),
             "mixed": mixed(count=16, min_len=16, max_len=64),
+            "decode-long": long_decode(batch_size=8, input_len=512, num_steps=32),
         }
     return {
         "decode": decode(batch_size=1, input_len=128, num_steps=256),
@@ -67,6 +73,7 @@ def make_workloads(size: str) -> dict[str, Workload]:
         "image": image((1024, 768), warm_up_requests=16),
         "image-batch": image_batch((1024, 768), count=200, output_len=121),
         "mixed": mixed(count=256, min_len=100, max_len=1024),
+        "decode-long": long_decode(batch_size=64, input_len=4000, num_steps=128),
     }
 
 
@@ -76,13 +83,13 @@ def default_names(vision: bool) -> list[str]:
     return [*text_names, "image", "image-batch"] if vision else [*text_names, "mixed"]
 
 
-def standard_settings(vision: bool) -> dict[str, Any]:
-    """Returns the arguments of `LLM` for a standard run. vLLM's `LLM` takes them too."""
+def standard_settings(vision: bool, workloads: Iterable[Workload] = ()) -> dict[str, Any]:
+    """Returns the arguments of `LLM` for a standard run of the workloads. vLLM's takes them too."""
     settings: dict[str, Any] = {
         "load_format": "dummy",
         "dtype": "bfloat16",
         "max_model_len": 8192,
-        "enable_prefix_caching": False,
+        "enable_prefix_caching": any(workload.needs_prefix_caching for workload in workloads),
         "max_num_seqs": 64 if vision else 256,
         "kv_cache_memory_bytes": KV_CACHE_BYTES,
     }
@@ -112,6 +119,20 @@ def decode(batch_size: int, input_len: int, num_steps: int) -> Workload:
         calls=full_calls + first_token_calls,
         to_samples=to_samples,
         step=StepShape(batch_size, seq_len=input_len + num_steps // 2, is_decode=True),
+    )
+
+
+def long_decode(batch_size: int, input_len: int, num_steps: int) -> Workload:
+    """Returns the workload that times a decode step after long prompts.
+
+    Their prefill takes many steps, during which the first requests would already be decoding. So it
+    is done once, and the timed calls find it in the prefix cache and all start in one step.
+    """
+    workload = decode(batch_size, input_len, num_steps)
+    first_call, *other_calls = workload.calls
+    return workload._replace(
+        title=f"Decode, batch {batch_size} after {input_len:,} tokens",
+        calls=[first_call, *(call._replace(cached=True) for call in other_calls)],
     )
 
 
