@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config, given_settings
-from turnout.cli.plan_text import describe_model, token_range
-from turnout.cli.tables import print_table
+from turnout.cli.model_text import describe_model, describe_quantization
+from turnout.cli.plan_text import token_range
+from turnout.cli.tables import print_labelled, print_table
 from turnout.config.flags import whole_number
 from turnout.output_files import OutputFile, model_files
 
@@ -196,15 +197,17 @@ def _print_report(report: Mapping[str, Any]) -> None:
 
 
 def _print_sides(report: Mapping[str, Any]) -> None:
-    """Prints each side's settings, and its model and device where those differ."""
+    """Prints each side's settings, what it quantizes, and its model and device if those differ."""
     descriptions = {
         side: f"{describe_model(report[side]['model'])} on {report[side]['platform']['name']}"
         for side in ("a", "b")
     }
     for side, description in descriptions.items():
         print(f"{side.upper():<9} {report[side]['label']}")
+        details = list(describe_quantization(report[side]["model"]))
         if descriptions["a"] != descriptions["b"]:
-            print(f"{'':<9} {description}")
+            details.insert(0, ("Model", description))
+        print_labelled(details, indent=10)
 
 
 def _print_kernels(report: Mapping[str, Any]) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from turnout.cli.tables import print_table
+from turnout.cli.model_text import describe_model, describe_quantization
+from turnout.cli.tables import print_labelled, print_table
 
 Json = dict[str, Any]
 
@@ -24,8 +25,7 @@ class _ReasonRow(NamedTuple):
 
 def print_plan(report: Json) -> None:
     """Prints a heading, a table of the chosen kernels, and one of those that were passed over."""
-    for label, text in _heading(report):
-        print(f"{label:<9} {text}")
+    print_labelled(list(_heading(report)))
     choices = sorted(report["ops"], key=lambda choice: choice["op"])
     print()
     if _any_checked(report):
@@ -55,6 +55,7 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
     platform = report["platform"]
     libraries = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
     yield "Model", describe_model(model)
+    yield from describe_quantization(model)
     yield "Platform", f"{platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})"
     yield "Plan", f"{report['key']}, {_describe_trial(report)}"
     if report["disturbed"]:
@@ -68,17 +69,6 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
         yield "Warning", report["warning"]
     if report["hint"]:
         yield "Hint", report["hint"]
-
-
-def describe_model(model: Json) -> str:
-    """Returns a model's name, architecture, precision and size."""
-    precision = model["dtype"]
-    if model["weight_dtype"] != model["dtype"]:
-        precision += f" on {model['weight_dtype']} weights"
-    size = f"{model['weight_bytes'] / 2**30:.1f} GiB"
-    if model["tensor_parallel_size"] > 1:
-        size += f" on each of {model['tensor_parallel_size']} ranks"
-    return f"{model['name']} ({model['architecture']}, {precision}; {size})"
 
 
 def _describe_trial(report: Json) -> str:

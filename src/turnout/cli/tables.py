@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+_MIN_LABEL_WIDTH = 9
+
 
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str] = ()
@@ -22,3 +24,10 @@ def print_table(
         table.add_row(*map(Text, row))
     width = None if sys.stdout.isatty() else 200  # a file has room for whole lines
     Console(width=width).print(table)
+
+
+def print_labelled(lines: Sequence[tuple[str, str]], indent: int = 0) -> None:
+    """Prints texts in a column beside their labels."""
+    width = max([_MIN_LABEL_WIDTH, *(len(label) for label, _ in lines)])
+    for label, text in lines:
+        print(f"{'':<{indent}}{label:<{width}} {text}")

@@ -28,6 +28,7 @@ from turnout.distributed.rank_info import RankInfo
 from turnout.engine.media_encoder import Towers
 from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
 from turnout.engine.startup.precision import Precision, choose_precision
+from turnout.engine.startup.weight_formats import formats_as_json
 from turnout.layers.builder import Builder
 from turnout.layers.quantization.model import ModelQuantization, read_quantization
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
@@ -187,6 +188,7 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
         "weight_dtype": value_as_json(requirements.weight_dtype or requirements.dtype),
         "quantization": requirements.quantization and requirements.quantization.name,
         "kv_cache_dtype": value_as_json(requirements.kv_cache_dtype or requirements.dtype),
+        "formats": formats_as_json(requirements),
         "weight_bytes": requirements.weight_bytes + sum(setup.padding.values()),
         "tensor_parallel_size": requirements.tp.size,
     }

@@ -1,0 +1,72 @@
+"""Describes a model for people, from the key `model` of `turnout explain --json`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Json = Mapping[str, Any]
+
+
+def describe_model(model: Json) -> str:
+    """Returns a model's name, architecture, precision and size."""
+    precision = model["dtype"]
+    if model["quantization"]:
+        precision += f", quantization {model['quantization']}"
+    elif model["weight_dtype"] != model["dtype"]:
+        precision += f" on {model['weight_dtype']} weights"
+    size = f"{model['weight_bytes'] / 2**30:.1f} GiB"
+    if model["tensor_parallel_size"] > 1:
+        size += f" on each of {model['tensor_parallel_size']} ranks"
+    return f"{model['name']} ({model['architecture']}, {precision}; {size})"
+
+
+def describe_quantization(model: Json) -> Iterator[tuple[str, str]]:
+    """Yields a label and a text for each thing that is quantized, and none for a 16-bit model."""
+    formats = model["formats"]
+    quantized = [layer_format for layer_format in formats if layer_format["quantized"]]
+    if quantized:
+        for layer_format in formats:
+            roles = ", ".join(layer_format["roles"])
+            yield "Weights", f"{_describe_weights(layer_format)}: {roles}"
+
+    roles_by_text: dict[str, list[str]] = {}
+    for layer_format in quantized:
+        text = _describe_activations(layer_format, model["dtype"])
+        roles_by_text.setdefault(text, []).extend(layer_format["roles"])
+    for text, roles in roles_by_text.items():
+        which = f": {', '.join(dict.fromkeys(roles))}" if len(roles_by_text) > 1 else ""
+        yield "Activations", text + which
+
+    if quantized or model["kv_cache_dtype"] != model["dtype"]:
+        yield "KV cache", model["kv_cache_dtype"]
+
+
+def _describe_weights(layer_format: Json) -> str:
+    if not layer_format["quantized"]:
+        return str(layer_format["weight_type"])
+    rows = layer_format["block_rows"]
+    group_size = layer_format["group_size"]
+    if rows is None:
+        unit = "tensor"
+    elif group_size is None:
+        unit = "output channel"
+    elif rows == 1:
+        unit = f"group of {group_size}"
+    else:
+        unit = f"block of {rows}×{group_size}"
+    factors = "a scale and a zero point" if layer_format["zero_points"] else "a scale"
+    return f"{layer_format['weight_type']}, with {factors} for each {unit}"
+
+
+def _describe_activations(layer_format: Json, dtype: str) -> str:
+    code_type = layer_format["activation_type"]
+    min_tokens = layer_format["activation_min_tokens"]
+    if code_type is None:
+        return dtype
+    if min_tokens is None:
+        return f"{dtype}, since no kernel here takes the format's {code_type} activations"
+    group_size = layer_format["activation_group_size"]
+    unit = f"group of {group_size}" if group_size else "token"
+    return (
+        f"{dtype} in steps of up to {min_tokens - 1} tokens; "
+        f"beyond that {code_type}, with a scale for each {unit}"
+    )

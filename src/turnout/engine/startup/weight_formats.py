@@ -1,0 +1,72 @@
+"""Lists the formats of a model's linear layers, as `turnout explain --json` gives them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from turnout.dispatch.plan_file import value_as_json
+from turnout.layers.builder import Builder
+from turnout.layers.quantization.param import QuantizedParam
+from turnout.layers.quantization.scheme import Scheme
+from turnout.ops.linear.op import LINEAR
+from turnout.ops.mxfp4_moe.format import GROUP
+from turnout.ops.mxfp4_moe.op import MXFP4_MOE
+from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
+from turnout.ops.w8a8_linear.op import W8A8_TOKENS
+
+
+class _Format(NamedTuple):
+    """How a layer holds its weight, and what it does to its activations."""
+
+    weight_type: str
+    quantized: bool = True
+    # The outputs and the inputs that share a scale. None stands for all of them.
+    block_rows: int | None = None
+    group_size: int | None = None
+    zero_points: bool = False
+    activation_type: str | None = None  # that the checkpoint or the setting asks for
+    # Steps of this many tokens or more round to that type. None if no step does.
+    activation_min_tokens: int | None = None
+    activation_group_size: int | None = None  # None for a scale for each token
+
+
+def formats_as_json(requirements: Builder) -> list[dict[str, Any]]:
+    """Returns each format that the model has, with the roles of the layers that have it."""
+    roles_by_format: dict[_Format, list[str]] = {}
+    for role, layer_format in _layer_formats(requirements):
+        roles = roles_by_format.setdefault(layer_format, [])
+        if role not in roles:
+            roles.append(role)
+    return [
+        {"roles": roles, **layer_format._asdict()}
+        for layer_format, roles in roles_by_format.items()
+    ]
+
+
+def _layer_formats(requirements: Builder) -> Iterator[tuple[str, _Format]]:
+    """Yields each layer's role and format. A merged layer has a format for each of its parts."""
+    # A quantized layer lists its op and its weight together, so the two lists are in one order.
+    weights = (layer for layer in requirements.repackable if layer.op is QUANTIZED_LINEAR)
+    for use in requirements.op_uses:
+        if use.op is LINEAR:
+            dtype = use.spec.weight_dtype or use.spec.dtype
+            yield use.role, _Format(value_as_json(dtype), quantized=False)
+        elif use.op is MXFP4_MOE:
+            yield use.role, _Format("mxfp4", block_rows=1, group_size=GROUP)
+        elif use.op is QUANTIZED_LINEAR:
+            for name in next(weights).param_names:
+                param = requirements.params[name]
+                assert isinstance(param, QuantizedParam)
+                yield use.role, _quantized_format(param.scheme, use.spec)
+
+
+def _quantized_format(scheme: Scheme, spec: QuantizedLinearSpec) -> _Format:
+    rounds_activations = spec.shared_weight
+    return _Format(
+        weight_type="nvfp4" if scheme.weight_type == "fp4" else scheme.weight_type,
+        block_rows=scheme.block_rows,
+        group_size=scheme.group_size,
+        zero_points=scheme.zero_points,
+        activation_type=scheme.activation_type,
+        activation_min_tokens=W8A8_TOKENS.start if rounds_activations else None,
+        activation_group_size=spec.group_size if rounds_activations else None,
+    )
