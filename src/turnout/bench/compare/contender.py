@@ -30,12 +30,14 @@ class Contender:
         engines can be loaded at once.
         """
         free_bytes = self.llm_engine.worker.free_bytes
-        setup = run_trial(self.llm_engine.setup, progress, self._files, free_bytes)
+        setup = self.llm_engine.setup.with_headers(self._files)
+        setup = run_trial(setup, progress, self._files, free_bytes)
+        padding_bytes = sum(setup.padding.values())
         try:
-            with_half = plan_memory(setup, free_bytes // 2, sum(setup.padding.values()))
+            with_half = plan_memory(setup, free_bytes // 2, padding_bytes)
         except ValueError:
             return False
-        return with_half == self.llm_engine.memory
+        return with_half == plan_memory(setup, free_bytes, padding_bytes)
 
     def start(self) -> EngineCore:
         """Returns a new core, with its own weights, KV cache and graphs.
