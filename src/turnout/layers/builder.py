@@ -65,6 +65,7 @@ class Builder:
     # The dtype of linear layers' weights and of embeddings, if it is not `dtype`.
     weight_dtype: torch.dtype | None = None
     kv_cache_dtype: torch.dtype | None = None  # if it is not `dtype`
+    use_stored_kv_scales: bool = True  # where the checkpoint has any
     quantization: ModelQuantization | None = None
     # The 8-bit types that activations may be rounded to, where a layer's scheme asks for that.
     activation_types: tuple[ActivationType, ...] = ()
@@ -168,7 +169,7 @@ class Builder:
         They are float32 [2, kv_heads]: the keys' scales, and the values'.
         """
         names = self.quantization.kv_scale_names(name) if self.quantization else None
-        if names is None:
+        if names is None or not self.use_stored_kv_scales:
             return None
         param = KVScalesParam(name, names, kv_heads, self.device)
         self.params[f"{name}.{names[0]}"] = param

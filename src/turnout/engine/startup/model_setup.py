@@ -255,6 +255,7 @@ def _list_requirements(
             tp=tp,
             weight_dtype=precision.weight_dtype,
             kv_cache_dtype=_kv_cache_dtype(config.kv_cache_dtype, model, precision.dtype),
+            use_stored_kv_scales=config.kv_cache_dtype != "fp8_per_token_head",
             quantization=quantization,
             activation_types=precision.activation_types,
         )

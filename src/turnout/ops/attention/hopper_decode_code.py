@@ -196,8 +196,9 @@ def decode_kernel(
     stage = 0
     free_stage = STAGES - 1
     for first in range(first_tile, stop, S.keys):
+        next_block = _block_of(part, first + STAGES * S.keys, S)
         _request(rings, caches, part, block, first + (STAGES - 1) * S.keys, free_stage, S)
-        block = _block_of(part, first + STAGES * S.keys, S)
+        block = next_block
         async_copy.wait_group(STAGES - 1)
         keys = widen_fp8(rings[0][0].index(stage).permute([1, 0]).load(KEYS), gl.float16)
         values = _read_values(rings[1][0].index(stage), S)
