@@ -50,7 +50,7 @@ def store_rounded(values: tl.tensor, codes: tl.tensor, scales: tl.tensor, R: tl.
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     grouped = tl.reshape(tl.where(column < R.size, values, 0.0), [GROUPS, R.group_size])
-    tile_codes, tile_scales = round_groups(grouped, R.code_type)
+    tile_codes, tile_scales = round_groups(grouped, tl.constexpr(R.code_type))
     tl.store(codes + token * R.size + column, tl.reshape(tile_codes, [WIDTH]), column < R.size)
     tl.store(
         scales + group * tl.num_programs(0) + token, tile_scales, group * R.group_size < R.size
