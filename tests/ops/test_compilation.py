@@ -19,7 +19,12 @@ QUICK_ARCH = "sm_90"  # it has the most kernels; `make test-all` compiles for th
 TENSOR_MEMORY = {"sm_100": 512}  # columns
 THREADS = 1024
 DEPENDENT_LAUNCH = ("sm_90", "sm_100", "sm_120")
-GLUON = {"attention.gluon_hopper", "linear.gluon_hopper", "linear.gluon_hopper_prefill"}
+GLUON = {
+    "attention.gluon_hopper",
+    "linear.gluon_hopper",
+    "linear.gluon_hopper_prefill",
+    "w8a8_linear.gluon_hopper",
+}
 DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic
 LEFT_OUT = {"sm_75": {"turnout.ops.w8a8_linear.triton_code.w8a8_kernel"}}
 KERNELS = {

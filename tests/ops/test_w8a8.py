@@ -102,3 +102,30 @@ def test_the_reference_multiplies_the_dequantized_operands():
 )
 def test_the_triton_product_with_ragged_edges(spec, tokens):
     assert_passes_the_trial(W8A8_LINEAR, spec, "triton", tokens)
+
+
+BLOCKS = dict(group_size=128, block_scales=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "spec",
+    [
+        linear_spec(4352, 1040, bias=True, activation="gelu", residual=True),
+        linear_spec(2880, 144, dtype=torch.float16, activation="swiglu", output_format=FP8),
+        linear_spec(4352, 1040, **BLOCKS, scale_dtype=torch.float16, bias=True),
+        linear_spec(1152, 400, **BLOCKS, activation="swiglu", output_format=FP8_GROUPS),
+        linear_spec(8448, 656, **BLOCKS, activation="swiglu", output_format=FP8_GROUPS),
+        linear_spec(1280, 256, **BLOCKS, activation="gelu_tanh", output_format=FP8_GROUPS),
+        linear_spec(4352, 1040, "int8", bias=True, activation="swiglu", residual=True),
+    ],
+)
+def test_the_hopper_product_in_every_kind_of_tile_with_ragged_edges(spec):
+    for tokens in (65, 451, 2177):
+        assert_passes_the_trial(W8A8_LINEAR, spec, "gluon_hopper", tokens)
+
+
+@pytest.mark.gpu
+def test_the_pytorch_product():
+    spec = linear_spec(2080, 1040, bias=True, activation="swiglu", output_format=FP8)
+    assert_passes_the_trial(W8A8_LINEAR, spec, "torch_triton", 131)

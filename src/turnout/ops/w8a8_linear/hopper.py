@@ -1,0 +1,164 @@
+"""`w8a8_linear` in FP8 on Hopper, with one scale for each row or for each block of 128 by 128."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.op import Function
+from turnout.ops.launch import FLOATS, Next, ceil_div, check_aligned, hopper_kernel, options
+from turnout.ops.linear.op import ACTIVATIONS
+from turnout.ops.quantize.format import ActivationFormat, empty_activations
+from turnout.ops.quantized_linear.format import QuantizedWeight
+from turnout.ops.w8a8_linear.op import BLOCK_ROWS, W8A8_LINEAR, W8A8LinearSpec, check_arguments
+from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, with_rounding
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
+
+_WIDTH = 128  # tokens in a tile
+_STEP = 128  # inputs at a time
+_RING_BYTES = 192 << 10  # which leaves room for the results
+_FUSED_FORMAT = ActivationFormat("fp8", BLOCK_ROWS)  # the tallest tile has whole groups of these
+# For the rows that a tile takes from each half of the weight, the relative time of a tile.
+_TILE_TIMES = {128: 1.0, 64: 0.6, 32: 0.42}
+_MAX_COMPARED_TOKENS = 2048  # beyond these, the tallest tile always runs
+
+
+class Tiles(NamedTuple):
+    rows: int
+    promoted: bool = True
+    stages: int = 0
+    buffers: int = 1
+
+
+def _rounds_results(spec: W8A8LinearSpec) -> bool:
+    """Tells whether the kernel rounds its results itself, which takes tiles of whole groups."""
+    return spec.output_format == _FUSED_FORMAT and spec.outputs % (2 * BLOCK_ROWS) == 0
+
+
+def choose_rows(spec: W8A8LinearSpec, platform: Platform, tokens: int) -> int:
+    """Returns the rows from each half of the weight with which the last wave ends soonest."""
+    choices = [rows for rows in _TILE_TIMES if spec.outputs % (2 * rows) == 0]
+    if _rounds_results(spec) or tokens > _MAX_COMPARED_TOKENS:
+        return max(choices)
+
+    def time(rows: int) -> float:
+        waves = ceil_div(_count_tiles(spec, tokens, rows), platform.processors)
+        return waves * _TILE_TIMES[rows]
+
+    return min(choices, key=time)
+
+
+def _count_tiles(spec: W8A8LinearSpec, tokens: int, rows: int) -> int:
+    return ceil_div(tokens, _WIDTH) * (spec.outputs // (2 * rows))
+
+
+def _variants(spec: W8A8LinearSpec, platform: Platform) -> list[int]:
+    """Returns a token count for each size of tile that is ever chosen."""
+    counts = range(_MAX_COMPARED_TOKENS + _WIDTH, 0, -_WIDTH)
+    return list({choose_rows(spec, platform, tokens): tokens for tokens in counts}.values())
+
+
+def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Function:
+    """Returns a function that launches the kernel with these tiles."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    from turnout.ops.w8a8_linear.hopper_code import Shape, w8a8_kernel
+
+    rows = tiles.rows
+    half = spec.outputs // 2
+    rounds = _rounds_results(spec) and rows == BLOCK_ROWS
+    steps = ceil_div(spec.inputs, _STEP)
+    shape = Shape(
+        half=half,
+        rows=rows,
+        steps=steps,
+        stages=min(tiles.stages or _RING_BYTES // ((_WIDTH + 2 * rows) * _STEP), steps),
+        activation=spec.activation or "",
+        grouped=spec.group_size is not None,
+        promoted=tiles.promoted and spec.weight_type == "fp8",
+        buffers=tiles.buffers,
+    )
+    x_layout = NVMMASharedLayout(128, 8, rank=2)
+    weight_layout = NVMMASharedLayout(128, 8, rank=3)
+    out_bytes = 1 if rounds else spec.dtype.itemsize
+    out_layout = NVMMASharedLayout(min(rows * out_bytes, 128), 8 * out_bytes, rank=2)
+    launch_options = options(platform, Next.AT_ONCE)
+    describe = TensorDescriptor.from_tensor
+
+    def run(
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None,
+        residual: torch.Tensor | None,
+    ) -> Any:
+        tokens = codes.shape[0]
+        result: Any
+        if rounds:
+            result = empty_activations(_FUSED_FORMAT, tokens, spec.results, codes.device)
+            out = result.codes.view(torch.uint8)
+        else:
+            result = out = codes.new_empty(tokens, spec.results, dtype=spec.dtype)
+        num_tiles = _count_tiles(spec, tokens, rows)
+        if num_tiles:
+            w8a8_kernel[(min(num_tiles, platform.processors),)](
+                describe(codes, [_WIDTH, _STEP], x_layout),
+                scales,
+                describe(weight.codes.view(2, half, -1), [2, rows, _STEP], weight_layout),
+                weight.scales,
+                bias,
+                residual,
+                describe(out, [_WIDTH // 2, rows], out_layout),
+                result.scales if rounds else None,
+                num_tiles,
+                shape,
+                **launch_options,
+            )
+        return result
+
+    return run
+
+
+def build(spec: W8A8LinearSpec, device: Device) -> Function:
+    platform = device.platform
+    by_rows = {rows: _launcher(spec, Tiles(rows), platform) for rows in _TILE_TIMES}
+
+    def product(
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> Any:
+        check_arguments(spec, codes, scales, weight, bias, residual)
+        check_aligned(codes=codes, weight=weight.codes, weight_scales=weight.scales)
+        rows = choose_rows(spec, platform, codes.shape[0])
+        return by_rows[rows](codes, scales, weight, bias, residual)
+
+    return product if _rounds_results(spec) else with_rounding(product, spec, device)
+
+
+def _declare(**scale_fields: Any) -> Kernel:
+    return hopper_kernel(
+        op=W8A8_LINEAR,
+        build=build,
+        variants=_variants,
+        handles=dict(
+            outputs=range(64, 1 << 24, 64),
+            # The copy engine takes rows that are aligned to 16 bytes, a ring needs two stages, and
+            # the sums of int8 products must fit int32.
+            inputs=range(_STEP + 16, 1 << 17, 16),
+            scale_dtype=FLOATS,
+            bias=ANY,
+            residual=ANY,
+            activation=ACTIVATIONS,
+            output_format=OUTPUT_FORMATS,
+            **scale_fields,
+        ),
+    )
+
+
+BY_BLOCK = _declare(weight_type=("fp8",), group_size=(_STEP,), block_scales=(True,))
+BY_ROW = _declare(weight_type=("fp8", "int8"), group_size=(None,), block_scales=ANY)
