@@ -201,7 +201,8 @@ def test_a_16_bit_checkpoint_that_kept_a_quantizer_s_file(
     source = tiny("qwen3", **RAGGED)
     folder = weightless(source, tmp_path, None)
     save_file(read_tensors(source), folder / "model.safetensors")
-    write_json(folder / "hf_quant_config.json", dict(quantization=dict(quant_algo="FP8")))
+    stale = dict(quant_algo="FP8", kv_cache_quant_algo="FP8")
+    write_json(folder / "hf_quant_config.json", dict(quantization=stale))
     if not is_downloaded:
         monkeypatch.setattr(ModelFiles, "local_weights", lambda files: [])
     assert reply(folder) == reply(source)

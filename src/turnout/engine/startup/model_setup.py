@@ -107,7 +107,10 @@ class ModelSetup:
 
     def _rebuilt(self, model: ModelConfig, quantization: ModelQuantization | None) -> "ModelSetup":
         """Returns the setup for another model, which is planned again if it has other ops."""
-        requirements = self.requirements.fresh(quantization=quantization)
+        cache_dtype = _kv_cache_dtype(self.config.kv_cache_dtype, model, self.dtype)
+        requirements = self.requirements.fresh(
+            quantization=quantization, kv_cache_dtype=cache_dtype
+        )
         build_model(requirements, model, self.media)
         plan = self.plan
         if requirements.op_uses != self.requirements.op_uses or self.config.plan is not None:
