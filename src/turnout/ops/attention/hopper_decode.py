@@ -1,7 +1,5 @@
 """Decode attention over an FP8 cache on Hopper, where each warp streams a part of the keys."""
 
-from functools import partial
-
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.attention.cache import FP8
@@ -30,8 +28,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
     rows = max(next_power_of_two(spec.heads // spec.kv_heads), 16)
     shape = shape_for(spec, rows, KEYS)
     launch_options = options(device.platform, Next.AT_ONCE, warps=1, STAGES=STAGES)
-    splits_for = partial(choose_splits, platform=device.platform)
-    return split_decode(spec, device, decode_kernel, shape, splits_for, launch_options)
+    return split_decode(spec, device, decode_kernel, shape, choose_splits, launch_options)
 
 
 KERNEL = hopper_kernel(

@@ -104,8 +104,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
     shape = shape_for(spec, tiles.rows, tiles.keys)
     launch_options = options(device.platform, Next.AT_ONCE, tiles.warps, num_stages=tiles.stages)
     if spec.decode:
-        splits_for = partial(choose_splits, platform=device.platform)
-        return split_decode(spec, device, decode_kernel, shape, splits_for, launch_options)
+        return split_decode(spec, device, decode_kernel, shape, choose_splits, launch_options)
 
     def prefill(
         q: torch.Tensor,
@@ -131,12 +130,12 @@ def split_decode(
     device: Device,
     kernel: Any,
     shape: Any,
-    splits_for: Callable[[int], tuple[int, int]],
+    splits_for: Callable[[int, Platform], tuple[int, int]],
     launch_options: dict[str, Any],
 ) -> Function:
     """Returns decode attention that runs `kernel` on parts of each sequence, and merges them.
 
-    `splits_for` takes the number of KV heads in the batch, and answers as `choose_splits` does.
+    `splits_for` is the kernel's `choose_splits`.
     """
     from turnout.ops.attention.triton_code import merge_kernel
 
@@ -156,7 +155,7 @@ def split_decode(
         if short_window:
             splits = min_keys = 1
         else:
-            splits, min_keys = splits_for(num_seqs * spec.kv_heads)
+            splits, min_keys = splits_for(num_seqs * spec.kv_heads, device.platform)
         parts = q.new_empty(num_seqs, spec.heads, splits, spec.head_dim, dtype=torch.float32)
         log_sums = parts.new_empty(num_seqs, spec.heads, splits)
         kernel[(num_seqs * spec.kv_heads, splits)](
