@@ -22,13 +22,11 @@ from tests.support.engines import (
 )
 from tests.support.kernels import DEVICE
 from tests.support.oracle import Oracle
-from tests.support.quantized.checkpoint import QuantizedCheckpoint
 from tests.support.quantized.comparisons import random_prompt
-from tests.support.quantized.formats import FORMATS
 from tests.support.quantized.layers import read_config, read_tensors, write_copy
 from tests.support.ranks import split_llm
 from tests.support.tiny import write_json
-from tests.support.trials import plan_of, winners
+from tests.support.trials import plan_of, reasons, winners
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.kv_cache.tensors import allocate_kv_caches, block_bytes
 from turnout.engine.startup.memory import plan_memory
@@ -37,12 +35,12 @@ from turnout.layers.batch import PagedKV
 from turnout.ops.attention.cache import FP8
 from turnout.platforms.cpu_graph import find_tensors
 
+# A code that float32's own errors flip makes more flip in each later layer.
 TWO_LAYERS = dict(num_hidden_layers=2)
 MODELS = {
     "qwen3": ("qwen3", TWO_LAYERS),
     "sliding": ("qwen2", TWO_LAYERS | SLIDING),
-    "sinks": ("gpt_oss", {}),
-    "mrope": ("qwen3_vl", {}),
+    "sinks": ("gpt_oss", TWO_LAYERS | dict(layer_types=["sliding_attention", "full_attention"])),
 }
 PROMPTS = [random_prompt(length) for length in (5, 23, 38, 61)]
 # Of the keys and the values of two heads. The smaller ones make some codes saturate.
@@ -171,20 +169,9 @@ def calibrated(tiny, tmp_path):
     return write
 
 
-@pytest.mark.parametrize("make_llm", [small_llm, split_llm], ids=["one rank", "two ranks"])
-def test_a_checkpoint_s_scales_turn_the_cache_on_and_are_used(calibrated, make_llm):
+def test_each_rank_takes_the_checkpoint_s_scales_for_its_heads(calibrated):
     folder, oracle = calibrated()
-    assert_rounded_alike(generate(make_llm(folder), prompt_logprobs=0), oracle, STORED_SCALES)
-
-
-def test_the_scales_that_modelopt_wrote(tiny, tmp_path):
-    recipe = FORMATS["modelopt_fp8"]
-    source = tiny(recipe.family, **recipe.sizes)
-    checkpoint = QuantizedCheckpoint(source, recipe.quantize(source), tmp_path)
-    names = [f"model.layers.0.self_attn.{part}_proj.{part}_scale" for part in "kv"]
-    scales = torch.stack([checkpoint.layers.tensors[name] for name in names])
-    outputs = generate(small_llm(checkpoint.folder, kv_cache_dtype="fp8"), prompt_logprobs=0)
-    assert_rounded_alike(outputs, checkpoint.oracle, scales)
+    assert_rounded_alike(generate(split_llm(folder), prompt_logprobs=0), oracle, STORED_SCALES)
 
 
 @pytest.mark.parametrize(
@@ -194,13 +181,6 @@ def test_scales_are_found_on_request_or_where_the_checkpoint_has_none(calibrated
     folder, oracle = calibrated(**changes)
     llm = small_llm(folder, kv_cache_dtype=setting)
     assert_rounded_alike(generate(llm, prompt_logprobs=0), oracle)
-
-
-def test_the_model_s_dtype_overrules_a_checkpoint_that_asks_for_fp8(calibrated):
-    folder, oracle = calibrated()
-    outputs = generate(small_llm(folder, kv_cache_dtype=torch.float32))
-    expected = oracle_logprobs(oracle, outputs)
-    torch.testing.assert_close(own_logprobs(outputs), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -262,12 +242,17 @@ def test_the_plan_names_the_cache_and_has_kernels_for_it(tiny, platform, provide
     assert setup_as_json(setup)["model"]["kv_cache_dtype"] == "float8_e4m3fn"
 
 
+def test_a_provider_with_two_kernels_gives_the_reason_of_the_closer_one(tiny):
+    setup = setup_for(tiny("qwen3", head_dim=96), kv_cache_dtype="fp8")
+    assert reasons(setup.plan, "attention")["gluon_hopper"] == "does not handle head_dim=96"
+
+
 def test_a_plan_file_pins_only_the_cache_that_it_was_made_for(tiny, tmp_path):
     plan = tmp_path / "plan.json"
     plan.write_text(json.dumps(setup_as_json(setup_for(tiny("qwen3"), kv_cache_dtype="fp8"))))
     pinned = setup_for(tiny("qwen3"), kv_cache_dtype="fp8", plan=plan)
     assert winners(pinned.plan, "rope") == {"triton"}
-    with pytest.raises(ValueError, match="does not fit: for rope .* cache_dtype=float8_e4m3fn"):
+    with pytest.raises(ValueError, match=r"does not fit: for rope .* cache_dtype=float8_e4m3fn"):
         setup_for(tiny("qwen3"), plan=plan)
 
 

@@ -110,6 +110,34 @@ def test_a_head_of_zeros_is_stored_as_zeros(provider):
     assert not dequantize(*write.value_cache[:2], torch.float32).any()
 
 
+@pytest.mark.parametrize("provider", ["triton", "numba"])
+def test_every_finite_value_gets_the_nearest_code(provider):
+    """A static scale of 1 shows ties, subnormal codes and saturation."""
+    spec = replace(WRITE, heads=8, kv_heads=8, head_dim=1024, static_scales=True)
+    q, k, positions, _, write = ROPE.sample(spec, 8, device_for(provider).torch)
+    every_value = torch.arange(-(1 << 15), 1 << 15).short().view(BF16).nan_to_num()
+    write.v.copy_(every_value.view(write.v.shape))
+    write.value_cache.static_scales.fill_(1)
+    slots = write.slot_mapping
+    bind(ROPE, spec, provider)(q, k, positions, None, write)
+
+    codes = write.value_cache.codes.view(torch.uint8)[slots // 4, :, slots % 4].view(FP8)
+    assert torch.equal(codes.float().flatten().cpu(), every_value.clamp(-448, 448).to(FP8).float())
+
+
+def test_kernels_that_know_no_fp8_cache_are_never_given_one():
+    """An outside attention kernel is refused, and an outside rope kernel only rotates."""
+    attention = reference_kernel(ATTENTION)
+    handles = {name: values for name, values in attention.handles.items() if name != "cache_dtype"}
+    objection = replace(attention, handles=handles).objection(READ, DEVICE.platform)
+    assert objection == "does not handle cache_dtype=torch.float8_e4m3fn"
+
+    rope = reference_kernel(ROPE)
+    writes_16_bits = replace(rope, handles=dict(rope.handles, cache_block=[4]))
+    only_rotation = replace(WRITE, cache_block=None, cache_dtype=None)
+    assert writes_16_bits.implemented_spec(WRITE) == only_rotation
+
+
 def test_a_found_scale_keeps_the_largest_value_and_a_static_one_saturates():
     heads = torch.tensor([[[896.0, -33.0, 0.01]]])
     assert dequantize(*quantize(heads)[:2], torch.float32).tolist() == [[[896, -32, 3 * 2**-8]]]

@@ -54,9 +54,14 @@ class Catalog:
             raise ValueError(f"{op.name} already has a provider named {kernel.provider}")
 
 
-def _fit(kernel: Kernel, spec: Any, platform: Platform) -> tuple[bool, bool]:
-    """Returns a sort key that is highest for a kernel that can run here, if only interpreted."""
+def _fit(kernel: Kernel, spec: Any, platform: Platform) -> tuple[bool, bool, int]:
+    """Returns a sort key that is highest for a kernel that can run here, if only interpreted.
+
+    If none can, the one that comes closest to the spec gives the provider's reason.
+    """
     try:
-        return kernel.is_for(platform), kernel.objection(spec, platform, forced=True) is None
+        can_run = kernel.objection(spec, platform, forced=True) is None
+        unhandled = kernel.unhandled_fields(kernel.implemented_spec(spec))
+        return kernel.is_for(platform), can_run, -len(unhandled)
     except Exception:  # the plan reports this as a faulty declaration
-        return False, False
+        return False, False, 0

@@ -106,7 +106,7 @@ class Kernel:
                 return f"does not run on {platform.kind}"
             if platform.arch not in self.archs:
                 return f"is not made for {platform.arch}"
-        unhandled = self._unhandled_fields(self.implemented_spec(spec))
+        unhandled = self.unhandled_fields(self.implemented_spec(spec))
         if unhandled:
             values = ", ".join(f"{name}={getattr(spec, name)}" for name in unhandled)
             return f"does not handle {values}"
@@ -131,7 +131,7 @@ class Kernel:
 
         That is `spec` if it handles every fusion that is set, and otherwise `spec` with no fusions.
         """
-        if set(self._unhandled_fields(spec)).isdisjoint(self.op.fusions):
+        if set(self.unhandled_fields(spec)).isdisjoint(self.op.fusions):
             return spec
         defaults = {
             field.name: field.default
@@ -147,7 +147,8 @@ class Kernel:
             function = self.build(implemented, device)
         return function if implemented == spec else self.op.complete(spec, function)
 
-    def _unhandled_fields(self, spec: Any) -> list[str]:
+    def unhandled_fields(self, spec: Any) -> list[str]:
+        """Returns the names of the spec's fields whose values it does not handle."""
         unhandled = []
         for field in dataclasses.fields(spec):
             supported = self.handles.get(field.name, (field.default,))
