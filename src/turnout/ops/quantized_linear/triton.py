@@ -55,8 +55,7 @@ class Tiles(NamedTuple):
 def choose_tiles(spec: QuantizedLinearSpec, platform: Platform, tokens: int) -> Tiles:
     """Returns the fastest tiles on an H100, shrunk to fit this device's shared memory."""
     if has_tensor_cores(spec, platform):
-        # Without them, 4-bit weights take more instructions than there is time for.
-        prefers_vector = tokens == 1 and CODES_PER_BYTE[spec.weight_type] == 1
+        prefers_vector = tokens == 1
         tiles = _tensor_core_tiles(tokens)
     else:
         prefers_vector = tokens <= _MAX_VECTOR_TOKENS
@@ -162,6 +161,7 @@ def as_bytes(weight: QuantizedWeight) -> QuantizedWeight:
 def launcher(spec: QuantizedLinearSpec, tiles: Tiles, platform: Platform) -> Function:
     """Returns a function that launches the kernels for these tiles."""
     from turnout.ops.quantized_linear import triton_code as code
+    from turnout.ops.quantized_linear.triton_vector_code import quantized_vector_kernel
 
     shape = code.Shape(
         outputs=spec.outputs,
@@ -182,7 +182,7 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, platform: Platform) -> Fun
         normalize=_scales_weights(spec, tiles) and not _scaled_weights_fit(spec),
     )
     launch_options = options(platform, tiles.start_next, tiles.warps, num_stages=tiles.stages)
-    kernel = code.quantized_vector_kernel
+    kernel = quantized_vector_kernel
     if tiles.width > 1:
         kernel = code.quantized_matrix_kernel
         launch_options["STAGES"] = tiles.stages

@@ -46,7 +46,7 @@ def group_offset(row: tl.tensor, k: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_row_scales(scales: tl.tensor, global_scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def load_row_scales(scales: tl.tensor, global_scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Returns the factor that all inputs of a row share, as [1, rows]."""
     row = tile_rows(S)[None, :]
     factors = tl.full(row.shape, 1, tl.float32)
@@ -55,88 +55,6 @@ def _load_row_scales(scales: tl.tensor, global_scales: tl.tensor, S: tl.constexp
     if global_scales is not None:
         factors *= tl.load(global_scales + row)
     return factors
-
-
-@triton.jit
-def _load_spans(
-    codes: tl.tensor, scales: tl.tensor, zero_points: tl.tensor, STEP: tl.constexpr, S: tl.constexpr
-) -> tl.tuple:
-    """Returns the codes, scales and zero points of a step, as [rows, spans, within a span].
-
-    Each load has the shape for which Triton gives a span to one thread, so the reshapes are free.
-    """
-    SPANS: tl.constexpr = S.step // S.span
-    ROW_BYTES: tl.constexpr = S.inputs // S.codes_per_byte
-    STEP_BYTES: tl.constexpr = S.step // S.codes_per_byte
-    row = tile_rows(S)[:, None]
-    byte = STEP * STEP_BYTES + tl.arange(0, STEP_BYTES)[None, :]
-    mask = (byte < ROW_BYTES) | (S.inputs // S.step > STEP)
-    tile = tl.load(codes + row * ROW_BYTES + byte, mask, 0, eviction_policy="evict_first")
-    offset = tl.ravel(group_offset(row, STEP * S.step + tl.arange(0, SPANS)[None, :] * S.span, S))
-    span_scales = 1.0
-    span_zeros = 0
-    if S.groups > 1:
-        span_scales = tl.reshape(tl.load(scales + offset), [S.rows, SPANS, 1])
-    if zero_points is not None:
-        span_zeros = tl.reshape(tl.load(zero_points + offset), [S.rows, SPANS, 1])
-    return tl.reshape(tile, [S.rows, SPANS, STEP_BYTES // SPANS]), span_scales, span_zeros
-
-
-@triton.jit
-def _load_inputs(x: tl.tensor, STEP: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Returns a step of x as float32 [1, spans, span].
-
-    The thread that has a span's codes loads its inputs, in pieces of 16 bytes.
-    """
-    SPANS: tl.constexpr = S.step // S.span
-    PIECE: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-    PIECES: tl.constexpr = S.span // PIECE
-    place = tl.arange(0, SPANS * PIECE)[None, :]
-    piece = tl.arange(0, PIECES)[:, None]
-    k = STEP * S.step + place // PIECE * S.span + piece * PIECE + place % PIECE
-    pieces = tl.load(x + k, (k < S.inputs) | (S.inputs // S.step > STEP), 0.0)
-    by_span = tl.permute(tl.reshape(pieces, [PIECES, SPANS, PIECE]), [1, 0, 2])
-    return tl.reshape(by_span, [1, SPANS, S.span]).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def quantized_vector_kernel(
-    x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zero_points: tl.tensor,
-    global_scales: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    out: tl.tensor,
-    tokens: tl.tensor,
-    S: tl.constexpr,
-    NEXT: tl.constexpr,
-) -> None:
-    """Computes a few outputs of one token, with no tensor cores.
-
-    In each step a thread takes a span of 16 bytes from every row. The loop is unrolled, so that
-    all its loads are in flight together.
-    """
-    EARLY: tl.constexpr = S.early // S.step
-    token = tl.program_id(1)
-    prefetched = ()
-    for step in tl.static_range(EARLY):
-        prefetched += (_load_spans(codes, scales, zero_points, step, S),)  # type: ignore[assignment]
-    biases = load_bias(bias, S)
-    row_scales = _load_row_scales(scales, global_scales, S)
-    wait(NEXT)
-    acc = tl.full([S.rows, S.step // S.span, 1], 0, tl.float32)
-    for step in tl.static_range((S.inputs + S.step - 1) // S.step):
-        tile, span_scales, span_zeros = (
-            prefetched[step] if step < EARLY else _load_spans(codes, scales, zero_points, step, S)
-        )
-        values = widen(tile, None if zero_points is None else span_zeros, tl.float32, S)
-        products = values * _load_inputs(x + token * S.inputs, step, S)
-        acc += tl.sum(products, 2, keep_dims=True) * widen_scales(span_scales)
-    nearly_done(NEXT)
-    sums = tl.reshape(tl.sum(acc, 1), [1, S.rows])
-    finish(sums * row_scales + biases, residual, out, token, tokens, S)
 
 
 @triton.jit
@@ -247,7 +165,7 @@ def quantized_matrix_kernel(
         line = tl.arange(0, S.early // S.codes_per_byte // _LINE)[None, :] * _LINE
         prefetch(codes + tl.minimum(start // S.codes_per_byte + line, ROW_BYTES - 1))
     biases = load_bias(bias, S)
-    row_scales = _load_row_scales(scales, global_scales, S)
+    row_scales = load_row_scales(scales, global_scales, S)
     if S.normalize:
         units = _scale_units(scales, S)
 
