@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     splits: int
     permuted: bool
     specialized: bool
+    fold: int
 
 
 @gluon.constexpr_function
@@ -126,11 +127,11 @@ def _dequantize(ring, slot, DTYPE: gl.constexpr, OPERAND: gl.constexpr, S: gl.co
 def _locate(item, sizes, S: gl.constexpr):
     tokens, half, steps, _ = sizes
     tile = item // S.splits
-    in_band = gl.cdiv(half, S.rows // 2) * (_BAND // S.width)
+    in_band = gl.cdiv(half, S.rows // 2 // S.fold) * (_BAND // S.width)
     first = tile // in_band * _BAND
     offset = tile % in_band
-    across = gl.cdiv(gl.maximum(gl.minimum(tokens - first, _BAND), 1), S.width)
-    return first + offset % across * S.width, offset // across * (S.rows // 2), item % S.splits * steps * S.step
+    across = gl.cdiv(gl.maximum(gl.minimum(tokens * S.fold - first, _BAND), 1), S.width)
+    return first + offset % across * S.width, offset // across * (S.rows // 2 // S.fold), item % S.splits * steps * S.step
 
 
 @gluon.jit
@@ -139,11 +140,11 @@ def _fetch_weights(sources, ring, filled, slot, row, k, needed, S: gl.constexpr)
     BYTES: gl.constexpr = x.block_type.nbytes + codes.block_type.nbytes + (scales[0].block_type.nbytes if len(scales) > 0 else 0) + (zero_points[0].block_type.nbytes if len(zero_points) > 0 else 0)
     barrier = filled.index(slot)
     mbarrier.expect(barrier, BYTES, needed)
-    _fetch(codes, [0, row, k // (8 if S.permuted else 2)], barrier, ring[1].index(slot), needed)
+    _fetch(codes, [0, 0, row, k // (8 if S.permuted else 2)], barrier, ring[1].index(slot), needed)
     if len(scales) > 0:
-        _fetch(scales[0], [k // S.group_size, 0, row], barrier, ring[2][0].index(slot), needed)
+        _fetch(scales[0], [k // S.group_size, 0, 0, row], barrier, ring[2][0].index(slot), needed)
     if len(zero_points) > 0:
-        _fetch(zero_points[0], [k // S.group_size, 0, row], barrier, ring[3][0].index(slot), needed)
+        _fetch(zero_points[0], [k // S.group_size, 0, 0, row], barrier, ring[3][0].index(slot), needed)
 
 
 @gluon.jit
@@ -198,8 +199,18 @@ def _store(values, targets, token, column, stop, size, tokens):
 def _finish(acc, row_scale, bias, targets, token, row, sizes, S: gl.constexpr):
     tokens, half, _, _ = sizes
     acc = acc * row_scale[:, None] + bias[:, None]
+    if S.fold > 1:
+        index = gl.arange(0, S.rows, gl.SliceLayout(1, acc.type.layout))
+        part = (index // 16 * 8 + index % 8) // (S.rows // 2 // S.fold)
+        column = gl.arange(0, S.width, gl.SliceLayout(0, acc.type.layout))
+        acc = gl.where(part[:, None] == column[None, :] % S.fold, acc, 0.0)
+        token = token // S.fold
     acc = gl.permute(gl.reshape(acc, [S.rows // 16, 2, 8, S.width]), [3, 0, 2, 1])
-    low, high = gl.split(gl.reshape(acc, [S.width, S.rows // 2, 2]))
+    if S.fold > 1:
+        acc = gl.sum(gl.reshape(acc, [S.width // S.fold, S.fold * S.fold, S.rows // 2 // S.fold, 2]), 1)
+    else:
+        acc = gl.reshape(acc, [S.width, S.rows // 2, 2])
+    low, high = gl.split(acc)
     if S.activation == "swiglu":
         _store(swiglu(low, high), targets, token, row, half, half, tokens)
     else:
@@ -222,14 +233,14 @@ def _consumer(sources, ring, filled, emptied, sizes, vectors, targets, workspace
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         token, row, k = _locate(item, sizes, S)
         index = gl.arange(0, S.rows, gl.SliceLayout(1, SUMS))
-        in_half = row + index // 16 * 8 + index % 8
+        in_half = row + (index // 16 * 8 + index % 8) % (S.rows // 2 // S.fold)
         output = index // 8 % 2 * half + in_half
         row_scale = gl.full([S.rows], 65536.0 if S.weight_type == "fp8" or S.weight_type == "fp4" else 1.0, gl.float32, gl.SliceLayout(1, SUMS))
         if len(row_scales) > 0:
             row_scale *= gl.load(row_scales[0] + output, in_half < half, 0.0).to(gl.float32)
         bias = gl.full([S.rows], 0, gl.float32, gl.SliceLayout(1, SUMS))
         if len(biases) > 0:
-            bias = gl.load(biases[0] + output, in_half < half, 0.0).to(gl.float32)
+            bias = gl.load(biases[0] + output, in_half < half, 0.0).to(gl.float32) / S.fold
         if not S.specialized:
             next_token, next_row, next_k = _locate(item + gl.num_programs(0), sizes, S)
         pending = warpgroup_mma_init(gl.full([S.rows, S.width], 0, gl.float32, SUMS))
@@ -259,7 +270,7 @@ def _consumer(sources, ring, filled, emptied, sizes, vectors, targets, workspace
             SPLITS: gl.constexpr = S.splits
             column = gl.arange(0, S.width, gl.SliceLayout(0, SUMS))[None, :]
             offset = column // 8 * (S.rows * 8) + index[:, None] * 8 + column % 8
-            mask = token + column // 2 * 2 < tokens
+            mask = token + column // 2 * 2 < tokens * S.fold
             offset = gl.max_contiguous(gl.multiple_of(offset, [1, 2]), [1, 2])
             gl.store(partials + item * SIZE + offset, acc, mask)
             _barrier()
