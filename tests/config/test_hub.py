@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from turnout import LLM
 from turnout.checkpoint.files import ModelFiles
 
 MODEL = "some/model"
@@ -135,6 +136,17 @@ def test_only_the_needed_files_are_fetched_and_they_serve_offline(mirror, load, 
     assert load() == (["one", "two"], FIRST)
     assert load(offline=True) == (["one", "two"], FIRST)
     assert {path.name for path in tmp_path.glob("*/snapshots/*/**/*")} == set(SHARDED)
+
+
+def test_a_quantizer_s_config_is_fetched_and_refused_before_the_weights(
+    mirror, hub_client, tiny, tmp_path
+):
+    files = mirror.commits[FIRST]
+    files |= {path.name: path.read_text() for path in tiny("llama").glob("*.json")}
+    files["quantize_config.json"] = json.dumps(dict(bits=3))
+    with hub_client(), pytest.raises(ValueError, match=r"in quantize_config\.json: bits is 3"):
+        LLM(MODEL)
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_branch_that_moves_during_a_download_takes_effect_on_the_next_start(mirror, load):

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from tests.support.described import setup_for
 from tests.support.engines import greedy, prompt_logprobs_of, small_llm
 from tests.support.kernels import DEVICE
 from tests.support.memory import PeakBytes
 from tests.support.quantization_configs import CONFIGS, weightless
+from tests.support.quantized.formats import Recipe, preset
+from tests.support.quantized.layers import read_tensors
 from turnout.dispatch.layout import Layout
 from turnout.dispatch.plan import Plan
 from turnout.distributed.group import Group
@@ -22,12 +24,8 @@ from turnout.ops.quantized_linear.format import dequantize
 
 # No size is a multiple of 128.
 RAGGED = dict(num_hidden_layers=1, intermediate_size=328, num_attention_heads=6, head_dim=32)
+DEEP = dict(hidden_size=512, intermediate_size=512, num_hidden_layers=8)
 DOWN = "model.layers.0.mlp.down_proj.weight"
-
-
-def read_weights(folder):
-    paths = folder.glob("*.safetensors")
-    return {name: tensor for path in paths for name, tensor in load_file(path).items()}
 
 
 def reference_setup(folder, **settings):
@@ -73,7 +71,7 @@ def small_chunks(monkeypatch):
 )
 def test_each_weight_is_rounded_to_the_nearest_code(tiny, setting, rows, columns):
     folder = tiny("qwen3", **RAGGED)
-    originals = read_weights(folder)
+    originals = read_tensors(folder)
     loaded = dequantized_shards(reference_setup(folder, quantization=setting), TPInfo())
     assert len(loaded) == 7
     for name, (param, weight) in loaded.items():
@@ -119,7 +117,7 @@ def test_an_engine_runs_the_rounded_weights(tiny, tmp_path, family, setting):
     loaded = dequantized_shards(reference_setup(source, quantization=setting), TPInfo())
     rounded = {name: weight for name, (_, weight) in loaded.items()}
     twin = weightless(source, tmp_path, dict(quant_method="mxfp4") if family == "gpt_oss" else None)
-    save_file(read_weights(source) | rounded, twin / "model.safetensors")
+    save_file(read_tensors(source) | rounded, twin / "model.safetensors")
     converted = logprobs(source, quantization=setting)
     assert converted == pytest.approx(logprobs(twin), abs=1e-4)
     assert converted != pytest.approx(logprobs(source), abs=1e-3)
@@ -128,7 +126,7 @@ def test_an_engine_runs_the_rounded_weights(tiny, tmp_path, family, setting):
 @pytest.mark.parametrize("setting", ["fp8", "int8"])
 def test_zeros_are_kept_and_an_infinite_weight_is_refused(tiny, tmp_path, setting):
     folder = weightless(tiny("qwen3"), tmp_path, None)
-    weights = read_weights(tiny("qwen3"))
+    weights = read_tensors(tiny("qwen3"))
     weights[DOWN] = torch.zeros_like(weights[DOWN])
     save_file(weights, folder / "model.safetensors")
     setup = reference_setup(folder, quantization=setting)
@@ -155,16 +153,24 @@ def copying_layout(monkeypatch):
     return specs
 
 
-@pytest.mark.usefixtures("small_chunks", "copying_layout")
-@pytest.mark.parametrize("setting", ["fp8", "int8"])
-def test_loading_takes_little_more_memory_than_the_quantized_weights(tiny, setting):
-    """The margin is less than one decoder layer's weights."""
-    folder = tiny("qwen3", hidden_size=512, intermediate_size=512, num_hidden_layers=8)
-    setup = reference_setup(folder, quantization=setting)
+def assert_loads_in_little_memory(setup):
+    """The margin is less than one of DEEP's decoder layers."""
     files = find_weights(setup)
     with PeakBytes() as counted:
         load_weights(setup, files, DEVICE, Group(), lambda done: None)
     assert 1 <= counted.peak / setup.requirements.weight_bytes < 1.1
+
+
+@pytest.mark.usefixtures("small_chunks", "copying_layout")
+@pytest.mark.parametrize("setting", ["fp8", "int8"])
+def test_converting_takes_little_more_memory_than_the_quantized_weights(tiny, setting):
+    assert_loads_in_little_memory(reference_setup(tiny("qwen3", **DEEP), quantization=setting))
+
+
+@pytest.mark.usefixtures("small_chunks", "copying_layout")
+def test_a_4_bit_checkpoint_is_never_expanded(quantized):
+    checkpoint = quantized(Recipe("qwen3", DEEP, preset("W4A16_ASYM")))
+    assert_loads_in_little_memory(reference_setup(checkpoint.folder))
 
 
 def test_each_layer_is_repacked_before_the_next_is_read(tiny, copying_layout):
