@@ -73,6 +73,20 @@ def test_every_code_is_read_exactly(weight_type, dtype):
     assert torch.equal(actual.float().T, dequantize(weight, weight_type, None))
 
 
+@pytest.mark.parametrize("size", [2.0**-40, 1.0, 2.0**40])
+def test_the_vector_kernel_reads_every_int4_code_exactly_in_every_place(size):
+    spec = QuantizedLinearSpec(dtype=BFLOAT16, outputs=4, inputs=32, weight_type="int4")
+    _, weight, _, _ = sample(spec, 0)
+    # Each of a row's four words holds one code eight times.
+    weight.codes.copy_(torch.arange(16).repeat_interleave(4).view(4, 16) * 0x11)
+    weight.scales.fill_(1)
+    tiles = triton.choose_tiles(spec, DEVICE.platform, tokens=1)
+    assert tiles.width == 1
+    x = torch.eye(spec.inputs, dtype=BFLOAT16, device=DEVICE.torch) * size
+    actual = triton.launcher(spec, tiles, DEVICE.platform)(x, weight, None, None)
+    assert torch.equal(actual.float().T, dequantize(weight, "int4", None) * size)
+
+
 @pytest.mark.parametrize(("provider", "tokens"), PATHS)
 @pytest.mark.parametrize(
     ("name", "group_size", "inputs"),

@@ -48,9 +48,9 @@ def dequantize_kernel(
     offset = group_offset(row, first + tl.arange(0, S.step // S.span)[None, :] * S.span, S)
     values = widen_step(tile, zero_points, offset, tl.float32, S)
     factors = widen_scales(tl.load(scales + offset))
+    wait(NEXT)  # in float16, the kernel before computes the rows' scales
     if row_scales is not None:
         factors *= tl.load(row_scales + row)
     values *= for_each_input(factors, S)
     k = first + tl.arange(0, S.step)[None, :]
-    wait(NEXT)
     tl.store(out + place * S.inputs + k, values, (place < num_rows) & (k < S.inputs))
