@@ -10,6 +10,7 @@ from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
 from turnout.ops.attention.cache import QuantizedCache
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
+from turnout.ops.quantize.format import Activations
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
 
 
@@ -39,6 +40,7 @@ class Attention:
             },
             role="qkv",
             bias=config.qkv_bias,
+            quantized_input=True,
             in_decode_graph=True,
         )
 
@@ -102,7 +104,7 @@ class Attention:
 
     def __call__(
         self,
-        hidden_states: torch.Tensor,
+        hidden_states: Activations,
         batch: Batch,
         kv_cache: KVCache,
         attn_output: torch.Tensor,

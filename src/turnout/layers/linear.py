@@ -12,7 +12,7 @@ import torch
 from turnout.layers.builder import Builder
 from turnout.layers.products import ProductConfig, build_product
 from turnout.layers.sharding import Shard
-from turnout.ops.quantize.format import ActivationFormat, QuantizedActivations
+from turnout.ops.quantize.format import ActivationFormat, Activations
 
 
 class Linear:
@@ -28,9 +28,7 @@ class Linear:
         self.product = build_product(builder, config)
         self.input_format = self.product.input_format
 
-    def __call__(
-        self, x: torch.Tensor | QuantizedActivations, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def __call__(self, x: Activations, residual: torch.Tensor | None = None) -> torch.Tensor:
         output: torch.Tensor = self.product(x, self.bias, residual)
         return output
 
@@ -148,9 +146,7 @@ class RowParallelLinear(Linear):
         if bias:
             self.bias = builder.weight(f"{name}.bias", tp.on_first_rank(output_size))
 
-    def __call__(
-        self, x: torch.Tensor | QuantizedActivations, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def __call__(self, x: Activations, residual: torch.Tensor | None = None) -> torch.Tensor:
         if self.tp_size == 1:
             output: torch.Tensor = self.product(x, self.bias, residual)
             return output

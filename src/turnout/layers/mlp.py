@@ -1,37 +1,91 @@
-"""The decoder's dense MLP."""
+"""The dense MLP, of the decoder and of the towers."""
+
+from collections.abc import Sequence
 
 import torch
 
 from turnout.config.model import ModelConfig
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
+from turnout.layers.products import find_input_format
+from turnout.layers.sharding import Shard
+from turnout.ops.quantize.format import Activations
 
 
-class GatedMLP:
-    """`down_proj(silu(gate_proj(x)) * up_proj(x))`. The activation is fused into `gate_up_proj`."""
+class MLP:
+    """`down_proj(activation(up_proj(x))) + residual`. The activation is fused into `up_proj`.
 
-    def __init__(self, builder: Builder, config: ModelConfig, name: str) -> None:
-        intermediate = builder.mlp_shard(
-            f"{name}.down_proj", config.intermediate_size, config.hidden_size
-        )
-        self.gate_up_proj = ColumnParallelLinear(
+    For SwiGLU, `up_names` has the gate and then the up projection, which are merged. If both
+    projections take 8-bit activations, the first rounds its result for the second.
+    `ProductConfig` explains `quantized_input`, and `Builder.mlp_shard` explains `align`.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        up_names: Sequence[str],
+        down_name: str,
+        *,
+        input_size: int,
+        intermediate_size: int,
+        output_size: int,
+        activation: str,
+        bias: bool,
+        role_prefix: str = "",
+        align: int | None = None,
+        residual: bool = False,
+        quantized_input: bool = False,
+        in_decode_graph: bool = False,
+    ) -> None:
+        intermediate = builder.mlp_shard(down_name, intermediate_size, output_size, align)
+        up_shards = dict.fromkeys(up_names, intermediate)
+        self.input_format = find_input_format(builder, up_shards, Shard.of(input_size))
+        intermediate_format = None
+        if self.input_format:
+            down_shards = {down_name: Shard.of(output_size)}
+            intermediate_format = find_input_format(builder, down_shards, intermediate)
+
+        self.up_proj = ColumnParallelLinear(
             builder,
-            input_size=config.hidden_size,
-            output_shards={f"{name}.gate_proj": intermediate, f"{name}.up_proj": intermediate},
-            role="gate and up",
-            bias=config.mlp_bias,
-            activation="swiglu",
-            in_decode_graph=True,
+            input_size=input_size,
+            output_shards=up_shards,
+            role=role_prefix + ("gate and up" if activation == "swiglu" else "up"),
+            bias=bias,
+            activation=activation,
+            quantized_input=quantized_input,
+            output_format=intermediate_format,
+            in_decode_graph=in_decode_graph,
         )
         self.down_proj = RowParallelLinear(
             builder,
-            f"{name}.down_proj",
+            down_name,
             input_shard=intermediate,
-            output_size=config.hidden_size,
-            role="down",
-            bias=config.mlp_bias,
-            in_decode_graph=True,
+            output_size=output_size,
+            role=role_prefix + "down",
+            bias=bias,
+            residual=residual,
+            quantized_input=intermediate_format is not None,
+            in_decode_graph=in_decode_graph,
         )
 
-    def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self.down_proj(self.gate_up_proj(hidden_states))
+    def __call__(self, x: Activations, residual: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns the MLP's output plus the residual, if there is one, as a new tensor."""
+        return self.down_proj(self.up_proj(x), residual)
+
+
+class GatedMLP(MLP):
+    """The decoder's MLP: `down_proj(silu(gate_proj(x)) * up_proj(x))`."""
+
+    def __init__(self, builder: Builder, config: ModelConfig, name: str) -> None:
+        super().__init__(
+            builder,
+            up_names=(f"{name}.gate_proj", f"{name}.up_proj"),
+            down_name=f"{name}.down_proj",
+            input_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
+            output_size=config.hidden_size,
+            activation="swiglu",
+            bias=config.mlp_bias,
+            quantized_input=True,
+            in_decode_graph=True,
+        )

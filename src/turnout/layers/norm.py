@@ -1,12 +1,53 @@
 """Normalization layers. Every rank holds their whole weights."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 
+from turnout.dispatch.op import Function
 from turnout.layers.builder import Builder
 from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.quantize.format import ActivationFormat
+from turnout.ops.w8a8_linear.op import W8A8_TOKENS
 
 
-class RMSNorm:
+class Norm:
+    """The base of the norms. A norm can round its result to 8 bits for the layer that follows."""
+
+    bias: torch.Tensor | None = None
+
+    def __init__(
+        self, builder: Builder, name: str, spec: NormSpec, role: str, in_decode_graph: bool = False
+    ) -> None:
+        self.spec = spec
+        self.role = role
+        self.in_decode_graph = in_decode_graph
+        self.weight = builder.weight(f"{name}.weight", spec.size)
+        self.kernel = builder.op(NORM, spec, role, in_decode_graph)
+        self.rounding_kernel: Function | None = None
+
+    def round_to(self, builder: Builder, output_format: ActivationFormat | None) -> None:
+        """Has batches whose size is in W8A8_TOKENS rounded to the next layer's `input_format`."""
+        if output_format is None:
+            return
+        spec = replace(self.spec, output_format=output_format)
+        role = f"{self.role}, to {output_format.code_type}"
+        self.rounding_kernel = builder.op(
+            NORM, spec, role, self.in_decode_graph, tokens=W8A8_TOKENS
+        )
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        """Returns `norm(x)`. With a residual, does `residual += x` in place and normalizes that.
+
+        The result is a tensor, or `QuantizedActivations` where `round_to` has asked for them.
+        """
+        if self.rounding_kernel is not None and x.shape[0] in W8A8_TOKENS:
+            return self.rounding_kernel(x, self.weight, self.bias, residual)
+        return self.kernel(x, self.weight, self.bias, residual)
+
+
+class RMSNorm(Norm):
     """RMSNorm, which with `residual` is fused with the addition to the residual stream."""
 
     def __init__(
@@ -20,27 +61,16 @@ class RMSNorm:
         residual: bool = False,
         in_decode_graph: bool = False,
     ) -> None:
-        self.weight = builder.weight(f"{name}.weight", hidden_size)
         spec = NormSpec(dtype=builder.dtype, size=hidden_size, eps=eps, residual=residual)
-        self.kernel = builder.op(NORM, spec, role, in_decode_graph)
-
-    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        """Returns `norm(x)`. With a residual, does `residual += x` in place and normalizes that."""
-        output: torch.Tensor = self.kernel(x, self.weight, None, residual)
-        return output
+        super().__init__(builder, name, spec, role, in_decode_graph)
 
 
-class LayerNorm:
+class LayerNorm(Norm):
     """LayerNorm with a bias, which the vision and audio towers use."""
 
     def __init__(
         self, builder: Builder, name: str, hidden_size: int, eps: float, *, role: str
     ) -> None:
-        self.weight = builder.weight(f"{name}.weight", hidden_size)
-        self.bias = builder.weight(f"{name}.bias", hidden_size)
         spec = NormSpec(dtype=builder.dtype, size=hidden_size, eps=eps, centered=True)
-        self.kernel = builder.op(NORM, spec, role)
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = self.kernel(x, self.weight, self.bias, None)
-        return output
+        super().__init__(builder, name, spec, role)
+        self.bias = builder.weight(f"{name}.bias", hidden_size)

@@ -14,7 +14,7 @@ from turnout.layers.quantization.param import QuantizedParam
 from turnout.layers.quantization.scheme import Scheme
 from turnout.layers.sharding import Dimension, Shard
 from turnout.ops.linear.op import LINEAR, LinearSpec, add_fusions
-from turnout.ops.quantize.format import GROUP_SIZES, ActivationFormat, QuantizedActivations
+from turnout.ops.quantize.format import GROUP_SIZES, ActivationFormat, Activations
 from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
 from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec, empty_weight
@@ -69,18 +69,46 @@ def build_product(builder: Builder, config: ProductConfig) -> Product:
     if len(config.input_shape) > 1:  # No format quantizes convolutions.
         return DenseProduct(builder, config)
     input_shard = Shard.of(config.input_shape[0])
+    schemes = _find_schemes(builder, config.output_shards, input_shard)
+    if not schemes:
+        return DenseProduct(builder, config)
+    if not _can_merge(schemes, config.output_shards):
+        return SeparateProducts(builder, config)
+    return _build_quantized(builder, config, schemes, input_shard)
+
+
+def find_input_format(
+    builder: Builder, output_shards: Mapping[str, Shard], input_shard: Shard
+) -> ActivationFormat | None:
+    """Returns the `input_format` that a linear layer will have, without building it."""
+    schemes = _find_schemes(builder, output_shards, input_shard)
+    if not _can_merge(schemes, output_shards):
+        return None
+    merged = merge_formats(schemes, output_shards, input_shard)
+    code_type = merged.activation_type
+    if code_type is None or code_type not in builder.activation_types:
+        return None
+    if merged.group_size not in GROUP_SIZES:
+        return None
+    return ActivationFormat(code_type, merged.group_size)
+
+
+def _find_schemes(
+    builder: Builder, output_shards: Mapping[str, Shard], input_shard: Shard
+) -> dict[str, Scheme]:
+    """Returns the schemes of those merged layers that are quantized, by name."""
     schemes = {}
-    for name, shard in config.output_shards.items():
+    for name, shard in output_shards.items():
         scheme = builder.scheme_for(name, shard.stored_size, input_shard.stored_size)
         if scheme:
             schemes[name] = scheme
-    if not schemes:
-        return DenseProduct(builder, config)
+    return schemes
 
+
+def _can_merge(schemes: Mapping[str, Scheme], output_shards: Mapping[str, Shard]) -> bool:
+    """Returns whether all the merged layers are quantized, with codes of one type."""
     weight_types = {scheme.weight_type for scheme in schemes.values()}
-    if len(schemes) < len(config.output_shards) or len(weight_types) > 1:
-        return SeparateProducts(builder, config)
-    return _build_quantized(builder, config, schemes, input_shard)
+    return len(schemes) == len(output_shards) and len(weight_types) == 1
 
 
 def _build_quantized(
@@ -98,12 +126,8 @@ def _build_quantized(
         activation=config.activation,
         residual=config.residual,
     )
-    rounds_activations = (
-        merged.activation_type in builder.activation_types
-        and merged.group_size in GROUP_SIZES
-        and not config.per_sequence  # The LM head has few rows, and needs its precision.
-    )
-    if rounds_activations:
+    # The LM head has few rows, and needs its precision.
+    if not config.per_sequence and find_input_format(builder, config.output_shards, input_shard):
         w8a8_spec = W8A8LinearSpec(
             **common, block_scales=merged.block_scales, output_format=config.output_format
         )
@@ -205,10 +229,7 @@ class W8A8Product:
         self.kernel = config.kernel(builder, W8A8_LINEAR, spec, W8A8_TOKENS)
 
     def __call__(
-        self,
-        x: torch.Tensor | QuantizedActivations,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None,
+        self, x: Activations, bias: torch.Tensor | None, residual: torch.Tensor | None
     ) -> Any:
         if isinstance(x, torch.Tensor):
             if x.shape[0] not in W8A8_TOKENS:

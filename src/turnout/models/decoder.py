@@ -30,6 +30,7 @@ class DecoderLayer:
         self.self_attn = Attention(
             builder, config, f"{name}.self_attn", sliding_window=config.windows[layer_index]
         )
+        self.input_layernorm.round_to(builder, self.self_attn.qkv_proj.input_format)
         self.post_attention_layernorm = _decoder_norm(
             builder, config, f"{name}.post_attention_layernorm"
         )
@@ -38,6 +39,7 @@ class DecoderLayer:
             self.mlp = FusedMoE(builder, config, config.experts, f"{name}.mlp")
         else:
             self.mlp = GatedMLP(builder, config, f"{name}.mlp")
+            self.post_attention_layernorm.round_to(builder, self.mlp.input_format)
 
     def __call__(
         self,
@@ -117,7 +119,8 @@ class Decoder:
         residual = None
         for layer, kv_cache in zip(self.layers, kv_caches, strict=True):
             hidden_states, residual = layer(hidden_states, residual, batch, kv_cache, attn_output)
-        return self.norm(hidden_states, residual)
+        output: torch.Tensor = self.norm(hidden_states, residual)
+        return output
 
 
 def _decoder_norm(

@@ -13,7 +13,9 @@ from turnout.config.rope import Frequencies
 from turnout.config.towers import BlockConfig
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
+from turnout.layers.mlp import MLP
 from turnout.layers.norm import LayerNorm, RMSNorm
+from turnout.ops.quantize.format import Activations
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 
@@ -57,6 +59,7 @@ class TowerAttention:
             role=f"{role} qkv",
             bias=True,
             unbiased=[f"{name}.{part}" for part in spec.unbiased],
+            quantized_input=True,
         )
 
         self.rope = None
@@ -91,7 +94,7 @@ class TowerAttention:
 
     def __call__(
         self,
-        hidden_states: torch.Tensor,
+        hidden_states: Activations,
         residual: torch.Tensor,
         seq_lens: Sequence[int],
         positions: torch.Tensor | None,
@@ -105,41 +108,25 @@ class TowerAttention:
         return self.o_proj(attn_output.flatten(1), residual)
 
 
-class TowerMLP:
+class TowerMLP(MLP):
     """A two-layer MLP, or a gated one where the block has no `activation` of its own."""
 
     def __init__(self, builder: Builder, config: BlockConfig, name: str, *, role: str) -> None:
-        spec = config.spec
         is_gated = config.activation is None
-        down_name = f"{name}.{spec.down_proj}"
-        intermediate = builder.mlp_shard(
-            down_name,
-            config.intermediate_size,
-            config.hidden_size,
-            align=_GATED_MLP_ALIGNMENT if is_gated else None,
-        )
-        self.up_proj = ColumnParallelLinear(
+        super().__init__(
             builder,
+            up_names=[f"{name}.{part}" for part in config.spec.up_proj],
+            down_name=f"{name}.{config.spec.down_proj}",
             input_size=config.hidden_size,
-            output_shards={f"{name}.{part}": intermediate for part in spec.up_proj},
-            role=f"{role} gate and up" if is_gated else f"{role} up",
-            bias=True,
-            activation=config.activation or "swiglu",
-        )
-        self.down_proj = RowParallelLinear(
-            builder,
-            down_name,
-            input_shard=intermediate,
+            intermediate_size=config.intermediate_size,
             output_size=config.hidden_size,
-            role=f"{role} down",
+            activation=config.activation or "swiglu",
             bias=True,
+            role_prefix=f"{role} ",
+            align=_GATED_MLP_ALIGNMENT if is_gated else None,
             residual=True,
+            quantized_input=True,
         )
-
-    def __call__(self, hidden_states: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-        """Returns `residual` plus the MLP's output, as a new tensor."""
-        hidden_states = self.up_proj(hidden_states)
-        return self.down_proj(hidden_states, residual)
 
 
 class TowerBlock:
@@ -166,6 +153,8 @@ class TowerBlock:
             builder, config, name, role=role, window=window, rope_theta=rope_theta
         )
         self.mlp = TowerMLP(builder, config, name, role=role)
+        self.norm1.round_to(builder, self.attn.qkv_proj.input_format)
+        self.norm2.round_to(builder, self.mlp.input_format)
 
     def __call__(
         self,

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from turnout.config.towers import Normalization, VisionConfig
 from turnout.layers.builder import Builder
-from turnout.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from turnout.layers.linear import ReplicatedLinear
+from turnout.layers.mlp import MLP
 from turnout.models.tower_block import TowerBlock, tower_norm
 from turnout.platforms.device import Device
 
@@ -199,29 +200,21 @@ class PatchMerger:
         self.norm = tower_norm(
             builder, config.block, f"{name}.{names.norm}", role="vision", size=self.norm_size
         )
-        down_name = f"{name}.{names.down_proj}"
-        intermediate = builder.mlp_shard(down_name, self.merged_size, output_size)
-        self.up_proj = ColumnParallelLinear(
+        self.mlp = MLP(
             builder,
+            up_names=[f"{name}.{names.up_proj}"],
+            down_name=f"{name}.{names.down_proj}",
             input_size=self.merged_size,
-            output_shards={f"{name}.{names.up_proj}": intermediate},
-            role="merger up",
-            bias=True,
-            activation="gelu",
-        )
-        self.down_proj = RowParallelLinear(
-            builder,
-            down_name,
-            input_shard=intermediate,
+            intermediate_size=self.merged_size,
             output_size=output_size,
-            role="merger down",
+            activation="gelu",
             bias=True,
+            role_prefix="merger ",
         )
 
     def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
         hidden_states = self.norm(hidden_states.view(-1, self.norm_size))
-        hidden_states = self.up_proj(hidden_states.view(-1, self.merged_size))
-        return self.down_proj(hidden_states)
+        return self.mlp(hidden_states.view(-1, self.merged_size))
 
 
 class VisionTower:

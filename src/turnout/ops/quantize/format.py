@@ -48,6 +48,10 @@ class QuantizedActivations(NamedTuple):
     scales: torch.Tensor  # float32 [groups, tokens]
 
 
+# What a linear layer takes: [tokens, size] in the model's dtype, or the same rounded to 8 bits.
+Activations = torch.Tensor | QuantizedActivations
+
+
 def empty_activations(
     form: ActivationFormat, tokens: int, size: int, device: torch.device
 ) -> QuantizedActivations:

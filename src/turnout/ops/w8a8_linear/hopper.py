@@ -1,5 +1,6 @@
 """`w8a8_linear` in FP8 on Hopper, with one scale for each row or for each block of 128 by 128."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -54,9 +55,10 @@ def _count_tiles(spec: W8A8LinearSpec, tokens: int, rows: int) -> int:
 
 
 def _variants(spec: W8A8LinearSpec, platform: Platform) -> list[int]:
-    """Returns a token count for each size of tile that is ever chosen."""
-    counts = range(_MAX_COMPARED_TOKENS + _WIDTH, 0, -_WIDTH)
-    return list({choose_rows(spec, platform, tokens): tokens for tokens in counts}.values())
+    """Returns each token count at which the tiles change, since a plan may take any range."""
+    counts = range(1, _MAX_COMPARED_TOKENS + _WIDTH, _WIDTH)
+    runs = itertools.groupby(counts, key=lambda tokens: choose_rows(spec, platform, tokens))
+    return [next(run) for _, run in runs]
 
 
 def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Function:
