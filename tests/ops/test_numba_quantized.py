@@ -20,7 +20,7 @@ from turnout.ops.quantized_linear.op import (
 )
 
 GROUP_SIZES = {"fp8": 128, "int8": 128, "int4": 32, "fp4": 16}
-# These reach each tile, the widened tiles, panels, and one or many of AMX's squares.
+# These reach each tile, unscaled or not, the widened tiles, panels, and one or many of AMX's squares.
 TOKENS = (0, 1, 2, 3, 4, 5, 17, 47, 49, 65)
 
 
@@ -39,6 +39,8 @@ def check_exactly(spec, token_counts=TOKENS):
     for scales in (weight.scales, weight.global_scales):
         if scales is not None:
             scales.copy_(2 ** torch.randint(3, scales.shape))
+    signs = torch.randint(-1, 2, weight.scales.shape)  # padding has scales of 0
+    weight.scales.copy_(weight.scales.float() * signs)
     values = dequantize(weight, spec.weight_type, spec.group_size).double()
     function = KERNEL.bind(spec, CPU)
     for tokens in token_counts:

@@ -21,6 +21,7 @@ from turnout.ops.cpu.tiles_code import (
     wide_tile,
     widener,
 )
+from turnout.ops.cpu.unscaled_code import MAX_UNSCALED, unscaled_arranger, unscaled_multiplier
 from turnout.ops.cpu.vectors_code import LANES, broadcast, get, put
 
 _job = reader(Job)
@@ -53,6 +54,10 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
     amx = weight_format.amx
     tabled = weight_format.table is not None
     fill_table: Any = weight_format.table and weight_format.table.fill
+    unscaled = weight_format.unscaled
+    with_unscaled = unscaled is not None
+    arrange_unscaled: Any = unscaled and unscaled_arranger(weight_format, unscaled, storage(dtype))
+    multiply_unscaled: Any = unscaled and unscaled_multiplier(weight_format, unscaled)
 
     @entry
     def worker(job_address: int, task: int, scratch: int) -> None:
@@ -73,6 +78,7 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
         tokens = group[2]
         in_strips = tokens // STRIP * STRIP if with_strips and tokens < MIN_TOKENS else 0
         in_squares = amx and schedule.max_slots >= _MIN_FOR_AMX
+        very_few = tokens <= MAX_UNSCALED
 
         # Copy the group's activations, unless this thread's last task was of the same group.
         if task // row_tasks != int64s(scratch)[0]:
@@ -81,11 +87,12 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
                 arrange_squares(job, slot, tokens, x)
             for token in range(0 if in_squares else tokens):
                 source = int64s(job.sources)[slot + token] if job.sources else slot + token
-                arrange(
-                    job.x + size * source * job.inputs,
-                    x + token * schedule.pitch,
-                    job.inputs // BLOCK,
-                )
+                activations = job.x + size * source * job.inputs
+                target = x + token * schedule.pitch
+                if with_unscaled and very_few:
+                    arrange_unscaled(activations, target, schedule.pitch, job.inputs // BLOCK)
+                else:
+                    arrange(activations, target, job.inputs // BLOCK)
             for token in range(0, in_strips, STRIP):
                 make_strip(x + token * schedule.pitch, schedule.pitch, job.inputs // BLOCK)
 
@@ -134,10 +141,15 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
             for row in range(first, stop if rest else 0, ROWS // streams):
                 last = min((job.outputs - 1 - row) // row_gap, ROWS - 1)
                 scale = scales + (row - first) * scale_pitch
-                multiply(
-                    job, base + row, scale, row_gap, last, rest, values, schedule.pitch, wide,
-                    out, pitch,
-                )  # fmt: skip
+                if with_unscaled and very_few:
+                    multiply_unscaled(
+                        job, base + row, scale, row_gap, last, tokens, x, schedule.pitch, out, pitch
+                    )
+                else:
+                    multiply(
+                        job, base + row, scale, row_gap, last, rest, values, schedule.pitch, wide,
+                        out, pitch,
+                    )  # fmt: skip
                 out += 4 * ROWS
 
         # Put each stream's sums back in the order of its rows, add the bias and write them.

@@ -51,6 +51,19 @@ class ScaleTable(NamedTuple):
     fill: Any
 
 
+class Unscaled(NamedTuple):
+    """How to read a format's values and scales apart, if each lane has one scale in a block."""
+
+    # Takes the builder and a pointer to a block. Yields its values as float32 vectors.
+    widen: Callable[[Any, Any], Iterator[Any]]
+    # Takes the builder and a pointer to a row's scale. Returns each lane's scale, followed by its
+    # offset if the format has them.
+    read_scales: Callable[[Any, Any], list[Any]]
+    # Takes the builder and a block's vectors of activations, and returns what the vectors of
+    # `widen` are multiplied by. That lets `widen` leave part of its work undone.
+    multipliers: Callable[[Any, list[Any]], list[Any]] = lambda builder, x: x
+
+
 class Format(NamedTuple):
     """How weights are stored."""
 
@@ -65,6 +78,7 @@ class Format(NamedTuple):
     table: ScaleTable | None = None  # without one, each block has a byte of the job's scales
     # How weights widen to PAIRS for the matrix unit, if they are not stored as such.
     for_amx: "Format | None" = None
+    unscaled: Unscaled | None = None  # it needs a table
 
     @property
     def shared_blocks(self) -> int:
@@ -172,7 +186,7 @@ def forget_memory(builder: Any) -> None:
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
-class _Sums:
+class Sums:
     """A tile's partial sums, in registers."""
 
     def __init__(self, builder: Any, tokens: int) -> None:
@@ -240,7 +254,7 @@ def packed_tile(weight_format: Format, tokens: int) -> Any:
         weight, scales, stride, last, blocks, x, x_pitch, out, out_pitch = arguments[:9]
         ahead, pace, gap = arguments[9:]
         widened = widened_rows(builder, weight_format, weight, scales, stride, last)
-        sums = _Sums(builder, tokens)
+        sums = Sums(builder, tokens)
 
         def add_block(row: int, block: Any, parts: range, lead: int) -> None:
             start = at(builder, x, block, _x_bytes(weight_format))
@@ -289,7 +303,7 @@ def wide_tile(weight_format: Format) -> Any:
 
     def emit(builder: Any, *arguments: Any) -> None:
         wide, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = arguments
-        sums = _Sums(builder, TOKENS)
+        sums = Sums(builder, TOKENS)
         with cgutils.for_range(builder, blocks) as loop:
             if not weight_format.table:
                 prefetch(builder, weight_format, ahead, pace, gap, loop.index)

@@ -25,11 +25,8 @@ def table_entry_bytes(weight_type: str) -> int:
 
 
 def _span(spec: QuantizedLinearSpec, group_size: int) -> int:
-    """Returns how many inputs share an entry of the scale table.
-
-    Each span is compiled separately, so two blocks share an entry only where that gains speed.
-    """
-    if spec.weight_type == "int4" and math.gcd(group_size, spec.inputs) % (2 * BLOCK) == 0:
+    """Returns how many inputs share an entry of the scale table. Each span is compiled anew."""
+    if math.gcd(group_size, spec.inputs) % (2 * BLOCK) == 0:
         return 2 * BLOCK
     return math.gcd(group_size, BLOCK)
 

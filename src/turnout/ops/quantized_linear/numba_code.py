@@ -24,11 +24,11 @@ from turnout.ops.cpu.language_code import (
     shuffle,
     store,
 )
-from turnout.ops.cpu.nibbles_code import BY_NIBBLE, load_nibbles, look_up_bytes, look_up_floats
+from turnout.ops.cpu.nibbles_code import look_up_floats
 from turnout.ops.cpu.product import BLOCK, Job
 from turnout.ops.cpu.product_code import make_worker
-from turnout.ops.cpu.storage_code import reduced_float8, storage
-from turnout.ops.cpu.tiles_code import PAIRS, RUN, Format, ScaleTable, at
+from turnout.ops.cpu.storage_code import storage
+from turnout.ops.cpu.tiles_code import PAIRS, RUN, Format, ScaleTable, Unscaled, at
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, broadcast, fma
 from turnout.ops.quantized_linear.format import CODES_PER_BYTE, WeightType
 from turnout.ops.quantized_linear.numba_scales_code import (
@@ -39,30 +39,21 @@ from turnout.ops.quantized_linear.numba_scales_code import (
     scale_table,
     unpack_job,
 )
+from turnout.ops.quantized_linear.numba_values_code import (
+    CONVERSIONS,
+    NIBBLE_VALUES,
+    decode,
+    int4_multipliers,
+    int4_terms,
+)
 
-_FP4_MAGNITUDES = [0, 1, 2, 3, 4, 6, 8, 12]  # doubled, so that they are integers
-_NIBBLE_VALUES = {
-    "int4": list(range(16)),
-    "fp4": _FP4_MAGNITUDES + [-magnitude for magnitude in _FP4_MAGNITUDES],
-}
 _CODES = ir.VectorType(I8, BLOCK)
 _HALVES = ir.VectorType(I16, BLOCK)
 _STARTS = range(0, BLOCK, LANES)
 
 
-def _decode(builder: Any, weight_type: WeightType, codes: Any) -> Any:
-    """Returns the values of a block's codes, each given in a byte, as one vector of float32."""
-    if weight_type == "fp8":
-        return reduced_float8(builder, codes)
-    if weight_type == "fp4":
-        codes = look_up_bytes(builder, ir.VectorType(I8, 16)(_NIBBLE_VALUES["fp4"]), codes)
-    return builder.sitofp(codes, ir.VectorType(F32, BLOCK))
-
-
-def _scaled(
-    builder: Any, table: ScaleTable, scale: Any, values: Any, columns: Sequence[int]
-) -> Any:
-    """Returns the weights for a vector of values, which are in these columns of their block."""
+def _read_scales(builder: Any, table: ScaleTable, scale: Any, columns: Sequence[int]) -> list[Any]:
+    """Returns the scales for these columns of a block, followed by their offsets if any."""
     entries = [column // table.span for column in columns]
 
     def for_lanes(offset: int) -> Any:
@@ -75,26 +66,36 @@ def _scaled(
             vector = shuffle(builder, vector, value, picks)
         return vector
 
-    if table.entry_bytes > OFFSETS:
-        return fma(builder, values, for_lanes(0), for_lanes(OFFSETS))
-    return builder.fmul(values, for_lanes(0))
+    return [for_lanes(offset) for offset in range(0, table.entry_bytes, OFFSETS)]
+
+
+def _scaled(
+    builder: Any, table: ScaleTable, scale: Any, values: Any, columns: Sequence[int]
+) -> Any:
+    """Returns the weights for a vector of values, which are in these columns of their block."""
+    scales, *offsets = _read_scales(builder, table, scale, columns)
+    return fma(builder, values, scales, *offsets) if offsets else builder.fmul(values, scales)
 
 
 def _by_conversion(weight_type: WeightType, table: ScaleTable) -> Format:
     """Returns the format that converts each code to a float, and then scales it."""
-    packed = CODES_PER_BYTE[weight_type] == 2
-    order = BY_NIBBLE.tolist() if packed else range(BLOCK)
+    read_values, order = CONVERSIONS[weight_type]
+    columns = [order[start : start + LANES] for start in _STARTS]
 
     def widen(builder: Any, block: Any, scale: Any) -> list[Any]:
-        codes = load_nibbles(builder, block) if packed else load(builder, block, _CODES)
-        values = _decode(builder, weight_type, codes)
-        vectors = []
-        for start in _STARTS:
-            part = shuffle(builder, values, values, range(start, start + LANES))
-            vectors.append(_scaled(builder, table, scale, part, order[start : start + LANES]))
-        return vectors
+        vectors = zip(read_values(builder, block), columns, strict=True)
+        return [_scaled(builder, table, scale, values, lanes) for values, lanes in vectors]
 
-    return Format(BLOCK // CODES_PER_BYTE[weight_type], widen, order, table=table)
+    def read_scales(builder: Any, scale: Any) -> list[Any]:
+        return _read_scales(builder, table, scale, columns[0])
+
+    floats = Format(BLOCK // CODES_PER_BYTE[weight_type], widen, order, table=table)
+    entries = {tuple(column // table.span for column in lanes) for lanes in columns}
+    if len(entries) > 1 or LANES == 16:  # with AVX-512, widening costs little
+        return floats
+    if weight_type == "int4":
+        return floats._replace(unscaled=Unscaled(int4_terms, read_scales, int4_multipliers))
+    return floats._replace(unscaled=Unscaled(read_values, read_scales))
 
 
 def _repeated_words(builder: Any, block: Any, first: int, count: int) -> Any:
@@ -118,7 +119,7 @@ def _by_look_up(weight_type: WeightType, table: ScaleTable) -> Format:
         vectors = []
         for start in _STARTS:
             columns = order[start : start + LANES]
-            weights = _scaled(builder, table, scale, VECTOR(_NIBBLE_VALUES[weight_type]), columns)
+            weights = _scaled(builder, table, scale, VECTOR(NIBBLE_VALUES[weight_type]), columns)
             codes = _repeated_words(builder, block, columns[0] // 8, words)
             shifts = codes.type([4 * (column % 8) for column in columns])
             vectors.append(look_up_floats(builder, weights, builder.lshr(codes, shifts)))
@@ -141,7 +142,7 @@ def _rounded_to_pairs(floats: Format) -> Format:
 def _format(weight_type: WeightType, span: int, unit: str) -> Format:
     """Returns how the product reads weights of this type on this processor."""
     table = scale_table(weight_type, span)
-    if weight_type in _NIBBLE_VALUES and LANES == 16 and span >= LANES:
+    if weight_type in NIBBLE_VALUES and LANES == 16 and span >= LANES:
         floats = _by_look_up(weight_type, table)
     else:
         floats = _by_conversion(weight_type, table)
@@ -165,25 +166,28 @@ def _column_adder(dtype: str, weight_type: WeightType) -> Any:
         cell = cgutils.alloca_once_value(builder, _CODES(None))
         with cgutils.for_range(builder, rows) as loop:
             code = builder.load(at(builder, first, builder.add(row, loop.index), row_bytes))
-            if weight_type in _NIBBLE_VALUES:
+            if weight_type in NIBBLE_VALUES:
                 code = builder.and_(builder.lshr(code, shift), I8(15))
             builder.store(builder.insert_element(builder.load(cell), code, loop.index), cell)
-        values = _decode(builder, weight_type, builder.load(cell))
+        values = decode(builder, weight_type, builder.load(cell))
         return shuffle(builder, values, values, range(RUN))
 
     def emit(builder: Any, packed_job: Any, *arguments: Any) -> None:
         token, column, row, rows, sums = arguments
         job = unpack_job(builder, packed_job)
-        group = builder.udiv(column, job.group_size)
-        scales, *offsets = RunScales(builder, weight_type, job, row).read(group)
-        weights = builder.fmul(read_values(builder, job, column, row, rows), scales)
-        if offsets:
-            weights = builder.fadd(weights, *offsets)
         index = builder.add(builder.mul(token, job.inputs), column)
         x = load(builder, at(builder, job.x, index, stored.size), ir.VectorType(stored.element, 1))
-        products = builder.fmul(weights, stored.widen(builder, shuffle(builder, x, x, [0] * RUN)))
+        x = stored.widen(builder, shuffle(builder, x, x, [0] * RUN))
+        values = read_values(builder, job, column, row, rows)
         target = pointer(builder, sums)
-        store(builder, target, builder.fadd(load(builder, target, RUN_VECTOR), products))
+        run_scales = RunScales(builder, weight_type, job, row)
+        for read_group in run_scales.for_each_variant():
+            scales, *offsets = read_group(builder.udiv(column, job.group_size))
+            weights = builder.fmul(values, scales)
+            if offsets:
+                weights = builder.fadd(weights, *offsets)
+            products = builder.fmul(weights, x)
+            store(builder, target, builder.fadd(load(builder, target, RUN_VECTOR), products))
 
     return primitive(types.void(JOB, *[INTEGER] * 5))(emit)
 

@@ -4,6 +4,8 @@ weight = value * scale + offset, where the offset is the zero point times the sc
 scales' dtype and the group size are read as the code runs, so that few variants are compiled.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -13,17 +15,17 @@ from numba.core import cgutils
 from turnout.ops.cpu.language_code import F32, I64, INTEGER, fetch, primitive, splat, store
 from turnout.ops.cpu.product import ROW_STEP, Job
 from turnout.ops.cpu.program import LINE
-from turnout.ops.cpu.storage_code import FLOAT8_FACTOR, storage
+from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.tiles_code import RUN, ScaleTable, at
 from turnout.ops.quantized_linear.format import INT4_ZERO
 from turnout.ops.quantized_linear.numba import table_entry_bytes
+from turnout.ops.quantized_linear.numba_values_code import VALUE_FACTORS
 from turnout.ops.quantized_linear.op import SCALE_DTYPES
 
 JOB = types.BaseTuple.from_types([INTEGER] * len(Job._fields), Job)
 RUN_VECTOR = ir.VectorType(F32, RUN)
 OFFSETS = 4 * ROW_STEP  # the bytes from a scale in the table to its offset
-# The code that widens weights gives their values divided by these, which the scales make up for.
-VALUE_FACTORS = {"fp8": FLOAT8_FACTOR, "int8": 1.0, "int4": 1.0, "fp4": 0.5}
+_FRACTION_BITS = 42  # which divide exactly up to 2 ** 21
 
 
 def unpack_job(builder: Any, job: Any) -> Any:
@@ -40,27 +42,38 @@ class RunScales:
         self._job = job
         self._row = row
         self._outputs = builder.mul(job.outputs, job.parts)
-        self._factors = RUN_VECTOR([VALUE_FACTORS[weight_type]] * RUN)
-        if weight_type == "fp4":
-            global_scales = self._read("float32", job.global_scales, I64(0))
-            self._factors = builder.fmul(global_scales, self._factors)
+        self._weight_type = weight_type
 
-    def read(self, group: Any) -> list[Any]:
-        """Returns a group's scales, followed by its offsets if the weight type has them."""
+    def for_each_variant(self) -> Iterator[Callable[[Any], list[Any]]]:
+        """Emits a branch for each dtype of the scales, with zero points and without.
+
+        In each it yields a function that returns a group's scales, followed by its offsets if the
+        weight type has them. LLVM would take apart a vector of RUN lanes that left its branch.
+        """
         builder = self._builder
-        cell = cgutils.alloca_once_value(builder, RUN_VECTOR(None))
         for index, dtype in enumerate(SCALE_DTYPES):
+            read = partial(self._read_group, str(dtype).removeprefix("torch."))
             with builder.if_then(builder.icmp_signed("==", self._job.scale_dtype, I64(index))):
-                name = str(dtype).removeprefix("torch.")
-                builder.store(self._read(name, self._job.scales, group), cell)
-        scales = builder.fmul(builder.load(cell), self._factors)
+                if not self._has_offsets:
+                    yield partial(read, False)
+                    continue
+                with builder.if_else(cgutils.is_null(builder, self._job.zero_points)) as branches:
+                    for branch, has_zero_points in zip(branches, (False, True), strict=True):
+                        with branch:
+                            yield partial(read, has_zero_points)
+
+    def _read_group(self, dtype: str, has_zero_points: bool, group: Any) -> list[Any]:
+        builder = self._builder
+        factors = RUN_VECTOR([VALUE_FACTORS[self._weight_type]] * RUN)
+        if self._weight_type == "fp4":
+            factors = builder.fmul(self._read("float32", self._job.global_scales, I64(0)), factors)
+        scales = builder.fmul(self._read(dtype, self._job.scales, group), factors)
         if not self._has_offsets:
             return [scales]
-
-        builder.store(splat(scales, float(INT4_ZERO)), cell)
-        with builder.if_then(cgutils.is_not_null(builder, self._job.zero_points)):
-            builder.store(self._read("uint8", self._job.zero_points, group), cell)
-        return [scales, builder.fmul(builder.fneg(builder.load(cell)), scales)]
+        zero_points = splat(scales, float(INT4_ZERO))
+        if has_zero_points:
+            zero_points = self._read("uint8", self._job.zero_points, group)
+        return [scales, builder.fmul(builder.fneg(zero_points), scales)]
 
     def _read(self, dtype: str, tensor: Any, group: Any) -> Any:
         """Reads the run's part of a [groups, outputs] tensor, and prefetches later runs' parts."""
@@ -81,13 +94,14 @@ def scale_table(weight_type: str, span: int) -> ScaleTable:
         job = unpack_job(builder, packed_job)
         run_scales = RunScales(builder, weight_type, job, row)
         entries = builder.udiv(job.inputs, I64(span))
+        # A division for each entry would be slow, so it multiplies by the reciprocal.
         group_entries = builder.udiv(job.group_size, I64(span))
-        with cgutils.for_range_slice(builder, I64(0), entries, group_entries) as (first, group):
-            vectors = run_scales.read(group)
-            end = builder.add(first, group_entries)
-            stop = builder.select(builder.icmp_signed("<", end, entries), end, entries)
-            with cgutils.for_range_slice(builder, first, stop, I64(1)) as (entry, _):
-                for index, vector in enumerate(vectors):
-                    store(builder, at(builder, table, entry, entry_bytes), vector, index * OFFSETS)
+        reciprocal = builder.add(builder.udiv(I64(1 << _FRACTION_BITS), group_entries), I64(1))
+        for read_group in run_scales.for_each_variant():
+            with cgutils.for_range(builder, entries) as loop:
+                group = builder.lshr(builder.mul(loop.index, reciprocal), I64(_FRACTION_BITS))
+                entry = at(builder, table, loop.index, entry_bytes)
+                for index, vector in enumerate(read_group(group)):
+                    store(builder, entry, vector, index * OFFSETS)
 
     return ScaleTable(span, entry_bytes, fill)
