@@ -86,6 +86,12 @@ def test_generate_works_without_triton_or_transformers(tiny):
     assert ("no graphs are captured: install triton" in done.stderr) == torch.cuda.is_available()
 
 
+def test_bench_kernels_refuses_an_op_that_the_device_never_runs(turnout):
+    status, _, err = turnout("bench", "kernels", "--op", "w8a8_linear", "--device", "cpu")
+    assert status != 0
+    assert "no model uses w8a8_linear on CPU with these settings" in err
+
+
 @pytest.mark.parametrize("compiled", [False, exhaustive(True)])
 def test_bench_kernels_reports_every_contender_and_the_floor(turnout, compiled):
     flags = [] if compiled else ["--no-compile"]

@@ -75,7 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
         op_uses = [use for use in op_uses if use.op.name in ops]
     plan = make_plan(op_uses, platform, catalog, overrides)
     if not plan.choices:
-        raise ValueError(f"{arguments.model} does not use {' or '.join(ops)}")
+        subject = f"{arguments.model} does not use" if arguments.model else "no model uses"
+        raise ValueError(f"{subject} {' or '.join(ops)} on {platform.name} with these settings")
 
     with progress_bar(plain=not arguments.json) as progress:
         bench = KernelBench(plan, catalog, overrides, compiled=not arguments.no_compile)
