@@ -64,6 +64,25 @@ def test_attention_at_the_sizes_of_qwen3(provider, decode, tokens, window):
     assert check_provider(ATTENTION, spec, provider, tokens) < 2**-5
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["triton", "gluon_hopper"])
+@pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
+def test_attention_reaches_blocks_past_two_billion_codes(provider, decode):
+    spec = replace(READ, decode=decode)
+    q, small, _, near, expected = sample_batch(spec, [1], [9], DEVICE.torch)
+    last_block = (1 << 31) // small.codes[0].numel()
+    large = QuantizedCache(*(part.new_empty(last_block + 1, *part.shape[1:]) for part in small[:2]))
+    large.codes[-1] = small.codes[1]
+    large.scales[-1] = small.scales[1]
+    far = near._replace(block_table=torch.full_like(near.block_table, last_block))
+
+    out = torch.empty_like(expected)
+    attention = bind(ATTENTION, spec, provider)
+    attention(q, small, small, near, expected)
+    attention(q, large, large, far, out)
+    assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize("provider", ["triton", HOPPER])
 @pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
 @pytest.mark.parametrize("factor", [2.0**-24, 2.0**24], ids=["tiny", "huge"])

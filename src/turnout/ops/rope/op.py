@@ -203,8 +203,8 @@ def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...
     if spec.cache_block is not None:
         blocks = tokens // spec.cache_block + 1
         # The last block is spare, for a kernel that takes a negative slot as an index from the end.
-        shape = (blocks + 2, spec.kv_heads, spec.cache_block, spec.head_dim)
-        caches = [_empty_cache(spec, shape, device) for _ in range(2)]
+        cache_shape = (blocks + 2, spec.kv_heads, spec.cache_block, spec.head_dim)
+        caches = [_empty_cache(spec, cache_shape, device) for _ in range(2)]
         slots = torch.randperm(blocks * spec.cache_block, dtype=torch.int32, device=device)
         slot_mapping = slots[:tokens] + spec.cache_block  # block 0 is for padding
         write = CacheWrite(v, caches[0], caches[1], slot_mapping)
