@@ -106,6 +106,20 @@ def test_a_plan_that_does_not_fit_is_refused_with_the_difference(
         setup_for(tiny(family), plan=save(setup_for(tiny("llama")).plan), **settings)
 
 
+@pytest.mark.parametrize(
+    ("saved", "used", "difference"),
+    [
+        ("int8", None, r"it has no linear \(qkv\), only quantized_linear \(qkv\)$"),
+        (None, "int8", r"it has no quantized_linear \(qkv\), only linear \(qkv\)$"),
+        ("fp8", "int8", "it has weight_type=fp8, where this model has int8"),
+    ],
+)
+def test_a_plan_for_another_quantization_is_refused(tiny, save, saved, used, difference):
+    path = save(setup_for(tiny("llama"), quantization=saved).plan)
+    with pytest.raises(ValueError, match=difference):
+        setup_for(tiny("llama"), plan=path, quantization=used)
+
+
 def first_linear(content):
     return next(entry for entry in content["ops"] if entry["op"] == "linear")
 

@@ -237,18 +237,20 @@ def _matching_choices(
     def differences(choice: _SavedChoice) -> list[str]:
         return _spec_differences(choice.spec, candidates.spec)
 
-    def distance(choice: _SavedChoice) -> tuple[bool, int]:
-        has_other_role = candidates.roles[0] not in choice.roles
-        return has_other_role, len(differences(choice))
-
     same_op = [choice for choice in saved_choices if choice.op == candidates.op.name]
-    if not same_op:
-        raise ValueError(f"it has no {candidates.title}")
     matching = [choice for choice in same_op if not differences(choice)]
-    if not matching:
-        nearest = min(same_op, key=distance)
-        raise ValueError(f"for {candidates.title} it has {'; '.join(differences(nearest))}")
-    return sorted(matching, key=lambda choice: choice.tokens.start)
+    if matching:
+        return sorted(matching, key=lambda choice: choice.tokens.start)
+
+    role = candidates.roles[0]
+    same_use = [choice for choice in same_op if role in choice.roles]
+    if same_use:
+        fewest_differences = min(map(differences, same_use), key=len)
+        raise ValueError(f"for {candidates.title} it has {'; '.join(fewest_differences)}")
+    # A layer has other ops when it is quantized.
+    other_ops = dict.fromkeys(choice.op for choice in saved_choices if role in choice.roles)
+    instead = f", only {' and '.join(other_ops)} ({role})" if other_ops else ""
+    raise ValueError(f"it has no {candidates.title}{instead}")
 
 
 def _spec_differences(saved: dict[str, Any], spec: Any) -> list[str]:
