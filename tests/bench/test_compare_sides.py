@@ -45,6 +45,8 @@ def test_a_side_s_settings_replace_the_shared_ones(text, settings):
         ("quantisation=fp8", "quantisation is neither a setting .* did you mean quantization"),
         ("roep=triton", "roep is neither a setting of the engine nor an op; did you mean rope"),
         ("float16", "'float16' is neither SETTING=VALUE nor .* did you mean dtype=float16"),
+        ("fp8", "did you mean quantization=fp8 or kv_cache_dtype=fp8"),
+        ("Qwen/Qwen3-8B-AWQ", "did you mean model=Qwen/Qwen3-8B-AWQ"),
         ("--blok-size 8", "--blok-size is not a flag of the engine; did you mean --block-size"),
         ("dtype=float8", "--dtype: invalid choice: 'float8'"),
         ("dtype", "dtype needs a value"),
@@ -64,6 +66,11 @@ def test_a_bad_side_is_refused_by_name(text, message):
 def sides_of(folder_a, folder_b):
     shared = {"model": str(folder_a)}
     return {"a": read_side("--a", "", shared), "b": read_side("--b", f"model={folder_b}", shared)}
+
+
+def test_a_setting_that_does_not_suit_the_model_is_blamed_on_its_side(tiny, turnout):
+    status, _, err = turnout("bench", "compare", tiny("qwen3"), "--b", "quantization=awq")
+    assert (status, "error: with --b, quantization is awq, but" in err) == (1, True)
 
 
 def test_different_vocabularies_are_refused(tiny):

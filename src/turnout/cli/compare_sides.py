@@ -11,6 +11,7 @@ A list is turned into flags, so that values are read and checked as they are in 
 import re
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from turnout.bench.compare.sides import Side
@@ -20,6 +21,7 @@ from turnout.config.flags import add_flags, given_flags
 from turnout.config.settings import SettingField
 from turnout.config.vllm_compat import did_you_mean
 from turnout.engine.arg_utils import engine_settings
+from turnout.layers.quantization.online import ONLINE_SCHEMES
 from turnout.ops.catalog import installed_catalog
 
 _DEFAULT = "default"
@@ -135,12 +137,22 @@ def _check_override(item: str, fields: Mapping[str, SettingField]) -> None:
     if has_value:
         hint = did_you_mean(name, [*fields, *op_names])
         raise ValueError(f"{name} is neither a setting of the engine nor an op{hint}")
-    meant = [f"{field.name}={item}" for field in fields.values() if item in field.setting.choices]
+    meant = [f"{name}={item}" for name in _settings_that_take(item, fields)]
     hint = f"; did you mean {' or '.join(meant)}?" if meant else ""
     raise ValueError(
         f"{item!r} is neither SETTING=VALUE nor a known provider of kernels "
         f"({', '.join(catalog.providers())}){hint}"
     )
+
+
+def _settings_that_take(value: str, fields: Mapping[str, SettingField]) -> list[str]:
+    """Returns the names of the settings whose value this could be."""
+    names = [field.name for field in fields.values() if value in field.setting.choices]
+    if value in ONLINE_SCHEMES:
+        names.insert(0, "quantization")
+    if "/" in value or Path(value).is_dir():
+        names.append("model")
+    return names
 
 
 def _switch(name: str, value: str) -> str:

@@ -26,7 +26,12 @@ def make_setups(sides: Mapping[str, Side]) -> dict[str, ModelSetup]:
                 "bench compare starts its own ranks again and again, so it cannot run under "
                 "torchrun; on several machines, serve each setting and use bench serve"
             )
-        setups[name] = make_setup(side.config)
+        try:
+            setups[name] = make_setup(side.config)
+        except ValueError as error:
+            if not side.settings:  # the cause is in the flags for both sides
+                raise
+            raise ValueError(f"with --{name}, {error}") from error
     _check_same_vocabulary(setups["a"], setups["b"])
     return setups
 
