@@ -10,6 +10,7 @@ from tests.support.engines import PICTURES
 from tests.support.oracle import Oracle
 from tests.support.processes import run_python
 from turnout.cli import generate
+from turnout.dispatch.timing import Ceilings
 
 GREEDY = ["--temperature=0", "--max-tokens=12", "--dtype=float32", "--max-model-len=256"]
 
@@ -120,6 +121,21 @@ def test_bench_kernels_can_run_every_op_of_a_model(turnout, tiny):
     assert {line.split()[0] for line in out.splitlines()[4:] if line[0] != " "} == {
         *("attention", "embedding", "linear", "norm", "rope", "sampling", "vision_attention")
     }
+
+
+def test_bench_kernels_takes_a_model_s_quantization(turnout, tiny, monkeypatch):
+    ceilings = Ceilings(1e9, 1e9, 1)
+    monkeypatch.setattr("turnout.bench.kernels.measure_ceilings", lambda device, dtype: ceilings)
+    flags = ["-q", "int8", "--kv-cache-dtype", "fp8", "--kernels=-numba,-triton", "--no-compile"]
+    flags += ["--op", "quantized_linear", "--op", "rope", "--tokens", "1", "--json"]
+    status, out, _ = turnout("bench", "kernels", tiny("qwen3"), *flags)
+    specs = {result["op"]: result["spec"] for result in json.loads(out)["results"]}
+    assert status == 0
+    assert specs["quantized_linear"]["weight_type"] == "int8"
+    assert specs["rope"]["cache_dtype"] == "float8_e4m3fn"
+
+    status, _, err = turnout("bench", "kernels", *flags)
+    assert (status, "need a MODEL" in err) == (1, True)
 
 
 def test_an_overflow_is_an_error_and_not_a_reply(turnout, tiny, tmp_path):

@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="leave out torch.compile, which takes seconds for each row",
     )
     add("--json", action="store_true", help="print the results as one object")
-    add_device_flags(parser)
+    add_device_flags(parser, also=("quantization", "kv_cache_dtype"))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -65,6 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
     ops = [validation.one_of("op", name, known_ops) for name in arguments.op]
     platform = detect(arguments.device or "auto", catalog.libraries)
     if arguments.model is None:
+        if arguments.quantization is not None or arguments.kv_cache_dtype is not None:
+            raise ValueError("--quantization and --kv-cache-dtype need a MODEL to apply to")
         op_uses = standard_op_uses(*choose_precision(arguments.dtype or "auto", platform))
         overrides = read_overrides(arguments.kernels, catalog, read_switches())
     else:

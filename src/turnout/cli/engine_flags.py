@@ -13,9 +13,13 @@ from turnout.engine.arg_utils import engine_settings
 _FOR_SERVING = ("seed", "allowed_local_media_path")
 
 
-def add_device_flags(parser: argparse.ArgumentParser) -> None:
-    """Adds the flags of a command that runs kernels, but no engine."""
-    settings = [declared for declared in engine_settings() if declared.setting.group == DEVICE]
+def add_device_flags(parser: argparse.ArgumentParser, also: Collection[str] = ()) -> None:
+    """Adds the flags of a command that runs kernels but no engine, and those named in `also`."""
+    settings = [
+        declared
+        for declared in engine_settings()
+        if declared.setting.group == DEVICE or declared.name in also
+    ]
     add_flags(parser, settings)
     _add_verbose(parser)
 
