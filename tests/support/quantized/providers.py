@@ -9,10 +9,13 @@ from turnout.dispatch.kernel import reference_kernel
 OPS = [op for op in CATALOG.ops if op.name in ("quantized_linear", "w8a8_linear")]
 # These take every format, size and dtype.
 PORTABLE_PROVIDERS = ("reference", "numba", "triton")
-GPU_KERNELS = [
-    *(kernel for kernel in CATALOG.kernels if kernel.op in OPS and "cuda" in kernel.platforms),
-    *map(reference_kernel, OPS),
-]
+# By name, because a provider may declare a kernel for each type of code.
+_CUDA_KERNELS = {
+    kernel.name: kernel
+    for kernel in CATALOG.kernels
+    if kernel.op in OPS and "cuda" in kernel.platforms
+}
+GPU_KERNELS = [*_CUDA_KERNELS.values(), *map(reference_kernel, OPS)]
 _OTHER_OPS_PLAIN = ",".join(
     f"{op.name}=reference" for op in CATALOG.ops if op not in OPS and op.name != "quantize"
 )
