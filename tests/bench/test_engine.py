@@ -174,6 +174,13 @@ def test_floors_count_the_fp8_cache_with_its_scales(published):
     assert floor_ms() - floor_ms(kv_cache_dtype="fp8") == pytest.approx(saved_ms, rel=0.001)
 
 
+def test_the_estimate_of_a_run_s_time_counts_cached_prompts_once(published):
+    costs = DecoderCosts(setup_for(published("qwen3-8b")))
+    seconds = [costs.min_seconds(call, CEILINGS) for call in STANDARD["decode-long"].calls]
+    prefill_seconds = 64 * floors_of(costs, ["prefill"])[0] / 1e3
+    assert prefill_seconds < sum(seconds) < 2 * prefill_seconds
+
+
 def test_the_long_decode_s_requests_all_decode_in_every_timed_step(
     turnout, tiny, quick, monkeypatch
 ):

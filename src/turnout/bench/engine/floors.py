@@ -47,11 +47,12 @@ class DecoderCosts:
     def min_seconds(self, call: GenerateCall, ceilings: Ceilings) -> float:
         """Returns a rough lower bound on the time of a call, for a warning.
 
-        It counts the FLOPs of the prompts, and the longest reply as if it ran alone.
+        It counts the FLOPs of prompts that are not cached, and the longest reply as if alone.
         """
         num_seqs = len(call.input_lens)
         prefill = StepShape(num_seqs, sum(call.input_lens) // num_seqs, is_decode=False)
-        prefill_seconds = self.step_cost(prefill).flops / ceilings.flops_per_second
+        prefill_flops = 0 if call.cached else self.step_cost(prefill).flops
+        prefill_seconds = prefill_flops / ceilings.flops_per_second
         step_ms = self.floor_ms(StepShape(1, min(call.input_lens), is_decode=True), ceilings)
         return prefill_seconds + (max(call.output_lens) - 1) * step_ms / 1e3
 
