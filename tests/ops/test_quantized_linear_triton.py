@@ -199,3 +199,9 @@ def test_no_tokens():
 @pytest.mark.parametrize("name", ["block_fp8", "awq", "nvfp4"])
 def test_at_the_size_of_a_real_layer(name, provider, tokens):
     check(provider, tokens, outputs=4096, inputs=12288, **FORMATS[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8", "block_fp8", "w4a16"])
+def test_widened_weights_outlast_their_product_when_tensor_cores_are_busy(name):
+    check("triton", 4096, outputs=6144, inputs=4096, **FORMATS[name])

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from turnout.ops.chain_code import nearly_done, prefetch, wait
-from turnout.ops.dot_code import dot
+from turnout.ops.dot_code import dot, dot_from_registers
 from turnout.ops.linear.triton_code import finish, load_bias, tile_rows
 from turnout.ops.quantized_linear.triton_widen_code import for_arithmetic, widen, widen_scales
 
@@ -191,13 +191,13 @@ def quantized_matrix_kernel(
         offset = group_offset(row, first + span, S)
         values = widen_step(tile, zero_points, offset, WIDENED, S)
         if S.groups == 1:
-            acc = dot(values, inputs, acc)
+            acc = dot_from_registers(values, inputs, acc)
         elif S.scale_weights:
             factors = widen_scales(tl.load(scales + offset))
             if S.normalize:
                 factors *= 1 / units
             factors = for_arithmetic(for_each_input(factors.to(WIDENED), S))
-            acc = dot((for_arithmetic(values) * factors).to(DTYPE), inputs, acc)
+            acc = dot_from_registers((for_arithmetic(values) * factors).to(DTYPE), inputs, acc)
         else:
             acc += dot(values, inputs, tl.zeros_like(acc)) * widen_scales(tl.load(scales + offset))
     nearly_done(NEXT)
