@@ -11,7 +11,6 @@ from turnout.ops.launch import Next, check_aligned, hopper_kernel, options
 from turnout.platforms.device import Device
 
 ROWS = 128  # 64 for each group of warps that computes
-FP8_REGISTERS = (216, 72)
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
@@ -21,7 +20,6 @@ def build(spec: AttentionSpec, device: Device) -> Function:
     short_window = bool(spec.window and spec.window <= 512)
     keys = 64 if short_window else 128
     stages = 4 if short_window else 2
-    registers = FP8_REGISTERS if spec.cache_dtype else (224, 56)
     shape = shape_for(spec, ROWS, keys)
     launch_options = options(device.platform, Next.AT_ONCE)
 
@@ -41,7 +39,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         prefill_kernel[(min(tiles, device.platform.processors),)](
             q, key_data, key_scales, value_data, value_scales,
             seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
-            q.stride(0), seqs.block_table.stride(0), num_seqs, tiles, shape, stages, registers,
+            q.stride(0), seqs.block_table.stride(0), num_seqs, tiles, shape, stages,
             **launch_options,
         )  # fmt: skip
 

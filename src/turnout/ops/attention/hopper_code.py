@@ -4,7 +4,8 @@ It is in Gluon, because Triton cannot overlap the softmax with the products. A p
 groups of four warps. One copies queries, keys and values to shared memory, and each of the others
 computes half of a tile's rows. Tiles and their rows are numbered as in `triton_code.py`.
 
-The copying warps also dequantize an FP8 cache, so that the others do the same work for any cache.
+An FP8 cache is dequantized as it is copied, so that the computing warps do the same work for any
+cache. One group cannot keep up with that, so a fourth takes the values.
 """
 
 import math
@@ -73,45 +74,6 @@ def _send(channel: gl.tuple, turn: gl.tensor, source: gl.tensor, mask: gl.tensor
 
 
 @gluon.jit
-def _staging(S: gl.constexpr) -> gl.tuple:
-    """Allocates room for one tile's codes and scales."""
-    ROWS: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    codes = gl.allocate_shared_memory(gl.uint8, [S.keys, S.head_dim], ROWS)
-    scales = gl.allocate_shared_memory(gl.float32, [S.keys], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return codes, scales
-
-
-@gluon.jit
-def _stage(staging: gl.tuple, cache: gl.tuple, keys: gl.tuple, S: gl.constexpr) -> None:
-    """Starts to copy the codes and scales of some keys. Masked ones arrive as zeros."""
-    slots, seen = keys
-    fetch(staging[0], _vectors(cache[0], slots * S.head_dim, S), seen[:, None], ".cg")
-    fetch(staging[1], cache[1] + slots, seen)
-    async_copy.commit_group()
-
-
-@gluon.jit
-def _send_staged(channel: gl.tuple, turn: gl.tensor, staging: gl.tuple, S: gl.constexpr) -> None:
-    """Dequantizes the older of two staged tiles into the ring's next tile, once it is free."""
-    ACROSS: gl.constexpr = S.head_dim // 8
-    KEYS: gl.constexpr = S.keys
-    ROWS: gl.constexpr = 4 * _THREADS // ACROSS  # at a time, as there are few registers
-    LAYOUT: gl.constexpr = gl.BlockedLayout([4, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    tiles, filled, free = channel
-    slot = turn % tiles.shape[0]
-    async_copy.wait_group(1)
-    mbarrier.wait(free.index(slot), (turn // tiles.shape[0] & 1) ^ 1)
-    for first in gl.static_range(0, KEYS, ROWS):
-        codes = staging[0].slice(first, ROWS).load(LAYOUT)
-        scales = staging[1].slice(first, ROWS).load(gl.SliceLayout(1, LAYOUT))
-        values = widen_fp8(codes, gl.float32) * scales[:, None]
-        tiles.index(slot).slice(first, ROWS).store(values.to(tiles.dtype))
-    fence_async_shared()
-    _barrier()
-    mbarrier.arrive(filled.index(slot))
-
-
-@gluon.jit
 def _receive(channel: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
     """Waits until this turn's tile is filled, and returns it."""
     tiles, filled, _ = channel
@@ -147,44 +109,119 @@ def _work(batch: gl.tuple, wave: gl.tensor, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _locate_keys(place: gl.tuple, first: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    """Returns where in the cache each key of the tile at `first` is, and whether it is seen."""
+def _locate_keys(
+    place: gl.tuple, first: gl.tensor, COUNT: gl.constexpr, S: gl.constexpr
+) -> gl.tuple:
+    """Returns the slots in the cache of COUNT keys from `first`, and whether each is seen."""
     table, kv_head, oldest, stop = place
     VECTOR: gl.constexpr = 16 if S.quantized else 8  # values in 16 bytes
     ACROSS: gl.constexpr = S.head_dim // VECTOR
-    RUN: gl.constexpr = S.keys * ACROSS // _THREADS  # a thread's keys, which lie in one block
+    RUN: gl.constexpr = COUNT * ACROSS // _THREADS  # a thread's keys, which lie in one block
     KEYS: gl.constexpr = gl.BlockedLayout([RUN, VECTOR], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
     RUNS: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    run = first + gl.arange(0, S.keys // RUN, gl.SliceLayout(1, RUNS)) * RUN
+    run = first + gl.arange(0, COUNT // RUN, gl.SliceLayout(1, RUNS)) * RUN
     block = gl.load(table + run // S.block_size, run < stop, 0)
     run_start = (block.to(gl.int64) * S.kv_heads + kv_head) * S.block_size + run % S.block_size
     in_run = gl.arange(0, RUN, gl.SliceLayout(0, RUNS))[None, :]
     slots = gl.ravel(run_start[:, None] + in_run)
     slots = gl.convert_layout(slots, gl.SliceLayout(1, KEYS), assert_trivial=True)
-    key = first + gl.arange(0, S.keys, gl.SliceLayout(1, KEYS))
+    key = first + gl.arange(0, COUNT, gl.SliceLayout(1, KEYS))
     return slots, (key < stop) & (key >= oldest if S.window else True)
 
 
 @gluon.jit
-def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexpr) -> None:
+def _staging(S: gl.constexpr) -> gl.tuple:
+    """Allocates room for the codes and scales of half a tile."""
+    KEYS: gl.constexpr = S.keys // 2
+    ROWS: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    codes = gl.allocate_shared_memory(gl.uint8, [KEYS, S.head_dim], ROWS)
+    scales = gl.allocate_shared_memory(gl.float32, [KEYS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return codes, scales
+
+
+@gluon.jit
+def _stage(staging: gl.tuple, cache: gl.tuple, keys: gl.tuple, S: gl.constexpr) -> None:
+    """Starts to copy the codes and scales of some keys. Masked ones arrive as zeros."""
+    staged_codes, staged_scales = staging
+    codes, scales = cache
+    slots, seen = keys
+    fetch(staged_codes, _vectors(codes, slots * S.head_dim, S), seen[:, None], ".cg")
+    fetch(staged_scales, scales + slots, seen)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _dequantize(staging: gl.tuple, target: gl.shared_memory_descriptor, S: gl.constexpr) -> None:
+    """Writes the values of staged codes to half a tile."""
+    KEYS: gl.constexpr = S.keys // 2
+    ROWS: gl.constexpr = 32  # at a time, as there are few registers
+    ACROSS: gl.constexpr = S.head_dim // 8
+    RUN: gl.constexpr = ROWS * ACROSS // _THREADS
+    LAYOUT: gl.constexpr = gl.BlockedLayout([RUN, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    staged_codes, staged_scales = staging
+    for first in gl.static_range(0, KEYS, ROWS):
+        codes = staged_codes.slice(first, ROWS).load(LAYOUT)
+        scales = staged_scales.slice(first, ROWS).load(gl.SliceLayout(1, LAYOUT))
+        values = widen_fp8(codes, gl.float32) * scales[:, None]
+        target.slice(first, ROWS).store(values.to(target.dtype))
+
+
+@gluon.jit
+def _send_dequantized(
+    channel: gl.tuple,
+    turn: gl.tensor,
+    stagings: gl.tuple,
+    cache: gl.tuple,
+    place: gl.tuple,
+    S: gl.constexpr,
+) -> gl.tensor:
+    """Fills the ring with all the keys, or all the values, that a tile of queries sees.
+
+    Half a tile of codes is on its way while the other is dequantized. Returns the next turn.
+    """
+    HALF: gl.constexpr = S.keys // 2
+    tiles, filled, free = channel
+    _, _, oldest, stop = place
+    start = oldest // _ALIGNED * _ALIGNED
+    for half in gl.static_range(2):
+        _stage(stagings[half], cache, _locate_keys(place, start + half * HALF, HALF, S), S)
+    for first in range(start, stop, S.keys):
+        slot = turn % tiles.shape[0]
+        mbarrier.wait(free.index(slot), (turn // tiles.shape[0] & 1) ^ 1)
+        for half in gl.static_range(2):
+            next_keys = _locate_keys(place, first + S.keys + half * HALF, HALF, S)
+            async_copy.wait_group(1)
+            _dequantize(stagings[half], tiles.index(slot).slice(half * HALF, HALF), S)
+            if half == 1:
+                fence_async_shared()
+                _barrier()
+                mbarrier.arrive(filled.index(slot))
+            _stage(stagings[half], cache, next_keys, S)
+        turn += 1
+    async_copy.wait_group(0)
+    return turn
+
+
+@gluon.jit
+def _copy(
+    channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, COPIER: gl.constexpr, S: gl.constexpr
+) -> None:
     """Copies this program's queries, keys and values to shared memory.
 
-    Like `_compute`, it counts the tiles of queries that are `done`, and each `turn` of keys and
-    values.
+    With an FP8 cache, copier 0 leaves the values to copier 1. Like `_compute`, each counts the
+    tiles of queries that are `done`, and each `turn` of keys and values.
     """
     q, caches, block_table, q_stride, table_stride = sources
-    key_cache, value_cache = caches
     ACROSS: gl.constexpr = S.head_dim // 8
     QUERIES: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
     if S.quantized:
-        key_staging = _staging(S)
-        value_staging = _staging(S)
+        stagings = (_staging(S), _staging(S))
     done = 0
     turn = 0
     for wave in range(gl.cdiv(batch[3], gl.num_programs(0))):
         sequence, kv_head, first_token, first_row, rows, _, oldest, stop = _work(batch, wave, S)
         if first_row < rows:
-            for half in gl.static_range(2):
+            for half in gl.static_range(2 if COPIER == 0 else 0):
                 half_start = first_row + half * (S.rows // 2)
                 row = half_start + gl.arange(0, S.rows // 2, gl.SliceLayout(1, QUERIES))
                 token = (first_token + row // S.group).to(gl.int64)
@@ -197,27 +234,15 @@ def _copy(channels: gl.tuple, batch: gl.tuple, sources: gl.tuple, S: gl.constexp
                 )
             done += 1
             place = (block_table + sequence * table_stride, kv_head, oldest, stop)
-            start = oldest // _ALIGNED * _ALIGNED
             if S.quantized:
-                # Keys arrive while values are dequantized, and values while keys are.
-                keys = _locate_keys(place, start, S)
-                _stage(key_staging, key_cache, keys, S)
-                for first in range(start, stop, S.keys):
-                    _stage(value_staging, value_cache, keys, S)
-                    keys = _locate_keys(place, first + S.keys, S)
-                    _send_staged(channels[2], turn, key_staging, S)
-                    if first + S.keys < stop:
-                        _stage(key_staging, key_cache, keys, S)
-                    else:
-                        async_copy.commit_group()
-                    _send_staged(channels[3], turn, value_staging, S)
-                    turn += 1
+                channel = channels[2 + COPIER]
+                turn = _send_dequantized(channel, turn, stagings, caches[COPIER], place, S)
             else:
-                for first in range(start, stop, S.keys):
-                    slots, seen = _locate_keys(place, first, S)
+                for first in range(oldest // _ALIGNED * _ALIGNED, stop, S.keys):
+                    slots, seen = _locate_keys(place, first, S.keys, S)
                     offsets = slots * S.head_dim
-                    _send(channels[2], turn, _vectors(key_cache[0], offsets, S), seen[:, None])
-                    _send(channels[3], turn, _vectors(value_cache[0], offsets, S), seen[:, None])
+                    _send(channels[2], turn, _vectors(caches[0][0], offsets, S), seen[:, None])
+                    _send(channels[3], turn, _vectors(caches[1][0], offsets, S), seen[:, None])
                     turn += 1
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -357,7 +382,6 @@ def prefill_kernel(
     tiles: gl.tensor,
     S: gl.constexpr,
     STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
     NEXT: gl.constexpr,
 ) -> None:
     """Computes prefill attention, with warps that are specialized to copy or to compute."""
@@ -373,12 +397,24 @@ def prefill_kernel(
     batch = (seq_lens, cu_seqlens, sequences, tiles)
     caches = ((key_cache, key_scales), (value_cache, value_scales))
     sources = (q, caches, block_table, q_stride, table_stride)
-    gl.warp_specialize(
-        [
-            (_compute, (channels, batch, sinks, out, gl.constexpr(0), S)),
-            (_compute, (channels, batch, sinks, out, gl.constexpr(1), S)),
-            (_copy, (channels, batch, sources, S)),
-        ],
-        [4, 4],  # warps and registers, of all but the first
-        [REGISTERS[0], REGISTERS[1]],
-    )
+    if S.quantized:
+        gl.warp_specialize(
+            [
+                (_compute, (channels, batch, sinks, out, gl.constexpr(0), S)),
+                (_compute, (channels, batch, sinks, out, gl.constexpr(1), S)),
+                (_copy, (channels, batch, sources, gl.constexpr(0), S)),
+                (_copy, (channels, batch, sources, gl.constexpr(1), S)),
+            ],
+            [4, 4, 4],  # warps and registers, of all but the first
+            [208, 48, 48],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (channels, batch, sinks, out, gl.constexpr(0), S)),
+                (_compute, (channels, batch, sinks, out, gl.constexpr(1), S)),
+                (_copy, (channels, batch, sources, gl.constexpr(0), S)),
+            ],
+            [4, 4],
+            [224, 56],
+        )
