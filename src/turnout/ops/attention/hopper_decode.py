@@ -12,14 +12,18 @@ from turnout.platforms.platform import Platform
 KEYS = 16  # in a tile, which lies in one block
 # Measured on an H100.
 STAGES = 4
-PROGRAMS_PER_PROCESSOR = 8
-MIN_KEYS = 32
+PROGRAMS_PER_PROCESSOR = 12
 
 
 def choose_splits(programs: int, platform: Platform) -> tuple[int, int]:
-    """Returns the most parts that a sequence is split into, and the fewest keys in a part."""
+    """Returns the most parts that a sequence is split into, and the fewest keys in a part.
+
+    The larger the batch, the more its merge costs, so the longer a part must be to pay for it.
+    """
     wanted = PROGRAMS_PER_PROCESSOR * platform.processors // programs
-    return (min(wanted, MAX_SPLITS), MIN_KEYS) if wanted > 1 else (8, 1024)
+    if wanted <= 1:
+        return 8, 1024
+    return min(wanted, MAX_SPLITS), max(programs, 2 * KEYS)
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:

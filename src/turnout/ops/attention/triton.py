@@ -24,6 +24,7 @@ from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
+FEW_SPLITS = 8  # for which the merge has a shorter path
 
 
 class Tiles(NamedTuple):
@@ -39,7 +40,7 @@ def choose_tiles(spec: AttentionSpec, platform: Platform) -> Tiles:
     """Returns the fastest tiles on an H100, shrunk to fit this device's shared memory."""
     if spec.decode:
         rows = max(next_power_of_two(spec.heads // spec.kv_heads), 16)
-        tiles = Tiles(rows=rows, keys=64, warps=4, stages=3)
+        tiles = Tiles(rows=rows, keys=64, warps=2 if spec.cache_dtype else 4, stages=3)
     else:
         tiles = Tiles(rows=128, keys=64, warps=8, stages=5)
     if spec.dtype == torch.float32:
@@ -139,7 +140,7 @@ def split_decode(
     """
     from turnout.ops.attention.triton_code import merge_kernel
 
-    merge_options = options(device.platform, Next.AT_ONCE)
+    merge_options = options(device.platform, Next.AT_ONCE, FEW_PARTS=FEW_SPLITS)
     # Splitting a short window would save less than the merge takes.
     short_window = spec.window is not None and spec.window <= 2 * shape.keys
 

@@ -358,6 +358,28 @@ def decode_kernel(
     store_part(acc, row_max, row_sum, outputs, sequence, kv_head, row, dim, part, count, splits, S)
 
 
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    offset: tl.tensor,
+    splits: tl.tensor,
+    count: tl.tensor,
+    S: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """Sums up to PARTS parts of the head at `offset`, weighted by their shares of the softmax."""
+    part = tl.arange(0, PARTS)
+    dim = tl.arange(0, S.width)
+    log_sum = tl.load(log_sums + offset * splits + part, part < count, -float("inf"))
+    mask = (part < count)[:, None] & (dim < S.head_dim)[None, :]
+    acc = tl.load(parts + (offset * splits + part)[:, None] * S.head_dim + dim[None, :], mask, 0.0)
+    weights = tl.exp2(log_sum - tl.max(log_sum))
+    result = tl.sum(acc * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + offset * S.head_dim + dim, result, dim < S.head_dim)
+
+
 @triton.jit(do_not_specialize=["splits", "min_keys"])
 def merge_kernel(
     parts: tl.tensor,
@@ -368,26 +390,17 @@ def merge_kernel(
     min_keys: tl.tensor,
     S: tl.constexpr,
     PARTS: tl.constexpr,
+    FEW_PARTS: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Sums the parts of one head, weighted by their fractions of the softmax."""
+    """Merges the parts of one head, if it has several."""
     offset = tl.program_id(0).to(tl.int64)
     _, _, count = split_keys(
         tl.load(seq_lens + offset // (S.kv_heads * S.group)), splits, min_keys, S
     )
     if (count > 1) | (offset == 0):
         wait(NEXT)
-    if count > 1:
-        part = tl.arange(0, PARTS)
-        dim = tl.arange(0, S.width)
-        log_sum = tl.load(log_sums + offset * splits + part, part < count, -float("inf"))
-        mask = (part < count)[:, None] & (dim < S.head_dim)[None, :]
-        acc = tl.load(
-            parts + (offset * splits + part)[:, None] * S.head_dim + dim[None, :], mask, 0.0
-        )
-        weights = tl.exp2(log_sum - tl.max(log_sum))
-        tl.store(
-            out + offset * S.head_dim + dim,
-            tl.sum(acc * weights[:, None], 0) / tl.sum(weights),
-            dim < S.head_dim,
-        )
+    if count > FEW_PARTS:
+        _merge(parts, log_sums, out, offset, splits, count, S, PARTS)
+    elif count > 1:  # A large batch has few parts, and many programs.
+        _merge(parts, log_sums, out, offset, splits, count, S, FEW_PARTS)
