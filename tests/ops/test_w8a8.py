@@ -121,8 +121,15 @@ BLOCKS = dict(group_size=128, block_scales=True)
     ],
 )
 def test_the_hopper_product_in_every_kind_of_tile_with_ragged_edges(spec):
-    for tokens in (65, 451, 2177):
+    for tokens in (65, 453, 900, 2177):
         assert_passes_the_trial(W8A8_LINEAR, spec, "gluon_hopper", tokens)
+
+
+@pytest.mark.gpu
+def test_the_hopper_product_refuses_too_few_tokens():
+    spec = linear_spec(256, 256)
+    with pytest.raises(ValueError, match="codes must have at least 65 rows, not 9"):
+        bind(W8A8_LINEAR, spec, "gluon_hopper")(*W8A8_LINEAR.sample(spec, 9, DEVICE.torch))
 
 
 @pytest.mark.gpu

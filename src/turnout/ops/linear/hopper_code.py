@@ -39,16 +39,14 @@ class Shape(NamedTuple):
 
 @gluon.jit
 def locate_tile(
-    wave: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descriptor, S: gl.constexpr
+    wave: gl.tensor, tokens: gl.tensor, WIDTH: gl.constexpr, ROWS: gl.constexpr, S: gl.constexpr
 ) -> gl.tuple:
     """Returns the first token of this program's tile, and its first row in each half."""
-    WIDTH: gl.constexpr = x.block_shape[0]
-    ROWS: gl.constexpr = weight.block_shape[1]
     IN_BAND: gl.constexpr = (S.half + ROWS - 1) // ROWS * (_BAND // WIDTH)
     number = wave * gl.num_programs(0) + gl.program_id(0)
     first = number // IN_BAND * _BAND
     offset = number % IN_BAND
-    across = gl.cdiv(gl.maximum(gl.minimum(x.shape[0] - first, _BAND), 1), WIDTH)
+    across = gl.cdiv(gl.maximum(gl.minimum(tokens - first, _BAND), 1), WIDTH)
     return first + offset % across * WIDTH, offset // across * ROWS
 
 
@@ -102,7 +100,7 @@ def linear_kernel(
     weights = gl.allocate_shared_memory(x.dtype, [STAGES, 2, ROWS, STEP], weight.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     waves = gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
-    first, row = locate_tile(waves * 0, x, weight, S)
+    first, row = locate_tile(waves * 0, x.shape[0], WIDTH, ROWS, S)
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), 1)
     for stage in gl.static_range(STAGES):
@@ -114,7 +112,7 @@ def linear_kernel(
 
     turn = 0
     for wave in range(waves):
-        next_first, next_row = locate_tile(wave + 1, x, weight, S)
+        next_first, next_row = locate_tile(wave + 1, x.shape[0], WIDTH, ROWS, S)
         acc = gl.zeros([2 * ROWS, WIDTH] if S.weights_left else [WIDTH, 2 * ROWS], gl.float32, SUMS)
         pending = warpgroup_mma_init(acc)
         for step in range(S.steps):

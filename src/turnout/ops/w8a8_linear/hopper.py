@@ -11,7 +11,13 @@ from turnout.ops.launch import FLOATS, Next, ceil_div, check_aligned, hopper_ker
 from turnout.ops.linear.op import ACTIVATIONS
 from turnout.ops.quantize.format import ActivationFormat, empty_activations
 from turnout.ops.quantized_linear.format import QuantizedWeight
-from turnout.ops.w8a8_linear.op import BLOCK_ROWS, W8A8_LINEAR, W8A8LinearSpec, check_arguments
+from turnout.ops.w8a8_linear.op import (
+    BLOCK_ROWS,
+    W8A8_LINEAR,
+    W8A8_TOKENS,
+    W8A8LinearSpec,
+    check_arguments,
+)
 from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, with_rounding
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
@@ -21,15 +27,13 @@ _STEP = 128  # inputs at a time
 _RING_BYTES = 192 << 10  # which leaves room for the results
 _FUSED_FORMAT = ActivationFormat("fp8", BLOCK_ROWS)  # the tallest tile has whole groups of these
 # For the rows that a tile takes from each half of the weight, the relative time of a tile.
-_TILE_TIMES = {128: 1.0, 64: 0.6, 32: 0.42}
+_TILE_TIMES = {128: 1.0, 64: 0.56, 32: 0.4}
 _MAX_COMPARED_TOKENS = 2048  # beyond these, the tallest tile always runs
 
 
 class Tiles(NamedTuple):
     rows: int
-    promoted: bool = True
-    stages: int = 0
-    buffers: int = 1
+    paired: bool = False
 
 
 def _rounds_results(spec: W8A8LinearSpec) -> bool:
@@ -56,7 +60,7 @@ def _count_tiles(spec: W8A8LinearSpec, tokens: int, rows: int) -> int:
 
 def _variants(spec: W8A8LinearSpec, platform: Platform) -> list[int]:
     """Returns each token count at which the tiles change, since a plan may take any range."""
-    counts = range(1, _MAX_COMPARED_TOKENS + _WIDTH, _WIDTH)
+    counts = [W8A8_TOKENS.start, *range(_WIDTH + 1, _MAX_COMPARED_TOKENS + _WIDTH, _WIDTH)]
     runs = itertools.groupby(counts, key=lambda tokens: choose_rows(spec, platform, tokens))
     return [next(run) for _, run in runs]
 
@@ -76,11 +80,10 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Functio
         half=half,
         rows=rows,
         steps=steps,
-        stages=min(tiles.stages or _RING_BYTES // ((_WIDTH + 2 * rows) * _STEP), steps),
+        stages=min(_RING_BYTES // ((_WIDTH + 2 * rows) * _STEP), steps),
         activation=spec.activation or "",
         grouped=spec.group_size is not None,
-        promoted=tiles.promoted and spec.weight_type == "fp8",
-        buffers=tiles.buffers,
+        paired=tiles.paired,
     )
     x_layout = NVMMASharedLayout(128, 8, rank=2)
     weight_layout = NVMMASharedLayout(128, 8, rank=3)
@@ -104,20 +107,19 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Functio
         else:
             result = out = codes.new_empty(tokens, spec.results, dtype=spec.dtype)
         num_tiles = _count_tiles(spec, tokens, rows)
-        if num_tiles:
-            w8a8_kernel[(min(num_tiles, platform.processors),)](
-                describe(codes, [_WIDTH, _STEP], x_layout),
-                scales,
-                describe(weight.codes.view(2, half, -1), [2, rows, _STEP], weight_layout),
-                weight.scales,
-                bias,
-                residual,
-                describe(out, [_WIDTH // 2, rows], out_layout),
-                result.scales if rounds else None,
-                num_tiles,
-                shape,
-                **launch_options,
-            )
+        w8a8_kernel[(min(num_tiles, platform.processors),)](
+            describe(codes, [_WIDTH // 2, _STEP], x_layout),
+            scales,
+            describe(weight.codes.view(2, half, -1), [2, rows, _STEP], weight_layout),
+            weight.scales,
+            bias,
+            residual,
+            describe(out, [_WIDTH // 2, rows], out_layout),
+            result.scales if rounds else None,
+            num_tiles,
+            shape,
+            **launch_options,
+        )
         return result
 
     return run
@@ -125,7 +127,7 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Functio
 
 def build(spec: W8A8LinearSpec, device: Device) -> Function:
     platform = device.platform
-    by_rows = {rows: _launcher(spec, Tiles(rows), platform) for rows in _TILE_TIMES}
+    by_rows = {rows: _launcher(spec, Tiles(rows, rows < 128), platform) for rows in _TILE_TIMES}
 
     def product(
         codes: torch.Tensor,
@@ -136,7 +138,10 @@ def build(spec: W8A8LinearSpec, device: Device) -> Function:
     ) -> Any:
         check_arguments(spec, codes, scales, weight, bias, residual)
         check_aligned(codes=codes, weight=weight.codes, weight_scales=weight.scales)
-        rows = choose_rows(spec, platform, codes.shape[0])
+        tokens = codes.shape[0]
+        if tokens not in W8A8_TOKENS:  # the kernel reads and writes half a tile of them at once
+            raise ValueError(f"codes must have at least {W8A8_TOKENS.start} rows, not {tokens}")
+        rows = choose_rows(spec, platform, tokens)
         return by_rows[rows](codes, scales, weight, bias, residual)
 
     return product if _rounds_results(spec) else with_rounding(product, spec, device)
@@ -146,6 +151,7 @@ def _declare(**scale_fields: Any) -> Kernel:
     return hopper_kernel(
         op=W8A8_LINEAR,
         build=build,
+        tokens=W8A8_TOKENS,
         variants=_variants,
         handles=dict(
             outputs=range(64, 1 << 24, 64),

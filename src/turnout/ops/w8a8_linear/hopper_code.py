@@ -29,6 +29,7 @@ _load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _load_values = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _TOKENS = gl.constexpr(64)  # of a group of warps
+_STEP = gl.constexpr(128)  # inputs at a time
 _WARP = gl.constexpr(32)  # threads
 _SIGMOID = gl.constexpr("""{
 .reg .f32 power;
@@ -48,86 +49,51 @@ class Shape(NamedTuple):
     stages: int
     activation: str
     grouped: bool  # each step has its own scales, and a tile's rows in one half share theirs
-    promoted: bool  # each step's sums are added in float32, and not by the tensor cores
-    buffers: int
+    paired: bool
+
+
+class Ring(NamedTuple):
+    """The stages in shared memory. Each turn of the ring is one step of one tile."""
+
+    inputs: gl.shared_memory_descriptor  # these three have two entries for each stage
+    token_scales: gl.shared_memory_descriptor
+    row_scales: gl.shared_memory_descriptor
+    weights: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor  # barriers
+    free: gl.shared_memory_descriptor
+
+
+class Arguments(NamedTuple):
+    """The kernel's arguments, which every warp gets."""
+
+    x: tma.tensor_descriptor
+    x_scales: gl.tensor
+    weight: tma.tensor_descriptor
+    weight_scales: gl.tensor
+    bias: gl.tensor
+    residual: gl.tensor
+    out: tma.tensor_descriptor
+    out_scales: gl.tensor
+    tiles: gl.tensor
 
 
 @gluon.jit
-def _waves(tiles: gl.tensor) -> gl.tensor:
+def _waves(args: Arguments) -> gl.tensor:
     """Returns the number of tiles that this program takes."""
-    return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
+    return gl.cdiv(args.tiles - gl.program_id(0), gl.num_programs(0))
 
 
 @gluon.jit
-def _copy_scales(
-    ring: gl.tuple,
-    slot: gl.tensor,
-    token_scales: gl.tensor,
-    tokens_left: gl.tensor,
-    row_scales: gl.tensor,
-    S: gl.constexpr,
-) -> None:
-    """Starts copying a step's scales. A weight's come in pairs, since a copy takes four bytes."""
-    _, _, token_ring, row_ring, filled, _ = ring
-    token = gl.arange(0, _TOKENS, gl.BlockedLayout([1], [_WARP], [1], [0]))
-    pair = gl.arange(0, 2, gl.BlockedLayout([2], [_WARP], [1], [0]))
-    for half in gl.static_range(2):
-        in_tile = half * _TOKENS + token
-        _load_values(
-            token_ring.index(2 * slot + half), token_scales + in_tile, in_tile < tokens_left
-        )
-        aligned = gl.multiple_of(row_scales + half * S.half + pair, 16)
-        _load_values(row_ring.index(2 * slot + half), aligned)
-    async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
+def _locate(wave: gl.tensor, args: Arguments, S: gl.constexpr) -> gl.tuple:
+    """Returns the first token of each group in this program's tile, and its first row in a half.
 
-
-@gluon.jit
-def _copy_weights(
-    ring: gl.tuple,
-    operands: gl.tuple,
-    slot: gl.tensor,
-    row: gl.tensor,
-    step: gl.tensor,
-    needed: gl.tensor,
-) -> None:
-    """Starts copying a step's weights. The stage is filled once its inputs have come too."""
-    x, _, weight, _ = operands
-    _, weights, _, _, filled, _ = ring
-    BYTES: gl.constexpr = x.block_type.nbytes + weight.block_type.nbytes
-    mbarrier.expect(filled.index(slot), BYTES, needed)
-    corner = [0, row, step * x.block_shape[1]]
-    _load_tile(weight, corner, filled.index(slot), weights.index(slot), needed)
-
-
-@gluon.jit
-def _copy(ring: gl.tuple, operands: gl.tuple, tiles: gl.tensor, S: gl.constexpr) -> None:
-    """Copies each step of this program's tiles into the ring, as its stages become free."""
-    x, x_scales, weight, weight_scales = operands
-    inputs, _, _, _, filled, free = ring
-    STEP: gl.constexpr = x.block_shape[1]
-    tokens = x.shape[0]
-    for wave in range(_waves(tiles)):
-        first, row = locate_tile(wave, x, weight, S)
-        for step in range(S.steps):
-            turn = wave * S.steps + step
-            slot = turn % S.stages
-            mbarrier.wait(free.index(slot), (turn // S.stages & 1) ^ 1)
-            _copy_weights(ring, operands, slot, row, step, turn >= S.stages)
-            _load_tile(x, [first, step * STEP], filled.index(slot), inputs.index(slot))
-            if S.grouped:
-                token_scales = x_scales + step * tokens + first
-                row_scales = weight_scales + step * 2 * S.half + row
-                _copy_scales(ring, slot, token_scales, tokens - first, row_scales, S)
-    if S.grouped:
-        async_copy.commit_group()
-        async_copy.wait_group(0)
-
-
-@gluon.jit
-def _await(ring: gl.tuple, turn: gl.tensor, needed: gl.tensor, S: gl.constexpr) -> None:
-    """Waits until this turn's stage is filled."""
-    turn = turn.to(gl.uint32)
-    mbarrier.wait(ring[4].index(_slot(turn, S)), (turn // S.stages & 1).to(gl.int32), needed)
+    The last groups move back to end at the last token, and so compute some tokens again. That is
+    faster than to have the copy engine fill in rows.
+    """
+    tokens = args.x.shape[0]
+    first, row = locate_tile(wave, tokens, 2 * _TOKENS, S.rows, S)
+    latest = tokens - _TOKENS
+    return (gl.minimum(first, latest), gl.minimum(first + _TOKENS, latest)), row
 
 
 @gluon.jit
@@ -137,16 +103,83 @@ def _slot(turn: gl.tensor, S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _operands(ring: gl.tuple, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """Returns this group's inputs and the weights, in this turn's stage."""
-    x = ring[0].index(_slot(turn, S)).slice(GROUP * _TOKENS, _TOKENS)
-    return x, ring[1].index(_slot(turn, S)).reshape([2 * S.rows, x.shape[1]])
+def _phase(turn: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Returns the phase of a stage's barriers in a turn."""
+    return (turn.to(gl.uint32) // S.stages & 1).to(gl.int32)
+
+
+# The warps that copy
 
 
 @gluon.jit
-def _release(ring: gl.tuple, turn: gl.tensor, needed: gl.tensor, S: gl.constexpr) -> None:
-    """Tells the copying warp that this group has read this turn's stage."""
-    mbarrier.arrive(ring[5].index(_slot(turn, S)), pred=needed)
+def _copy_weights(
+    ring: Ring, args: Arguments, slot: gl.tensor, row: gl.tensor, step: gl.tensor, needed: gl.tensor
+) -> None:
+    """Starts copying a step's weights. The stage is filled once its inputs have come too."""
+    BYTES: gl.constexpr = 2 * args.x.block_type.nbytes + args.weight.block_type.nbytes
+    filled = ring.filled.index(slot)
+    mbarrier.expect(filled, BYTES, needed)
+    _load_tile(args.weight, [0, row, step * _STEP], filled, ring.weights.index(slot), needed)
+
+
+@gluon.jit
+def _copy_codes(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
+    """Copies each step of this program's tiles into the ring, as its stages become free."""
+    for wave in range(_waves(args)):
+        firsts, row = _locate(wave, args, S)
+        for step in range(S.steps):
+            turn = wave * S.steps + step
+            slot = _slot(turn, S)
+            mbarrier.wait(ring.free.index(slot), _phase(turn, S) ^ 1)
+            _copy_weights(ring, args, slot, row, step, turn >= S.stages)
+            for group in gl.static_range(2):
+                inputs = ring.inputs.index(2 * slot + group)
+                _load_tile(args.x, [firsts[group], step * _STEP], ring.filled.index(slot), inputs)
+
+
+@gluon.jit
+def _copy_scales(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
+    """Copies each step's scales. A weight's come in pairs, since a copy takes four bytes."""
+    if S.grouped:
+        token = gl.arange(0, _TOKENS, gl.BlockedLayout([1], [_WARP], [1], [0]))
+        pair = gl.arange(0, 2, gl.BlockedLayout([2], [_WARP], [1], [0]))
+        for wave in range(_waves(args)):
+            firsts, row = _locate(wave, args, S)
+            for step in range(S.steps):
+                turn = wave * S.steps + step
+                slot = _slot(turn, S)
+                mbarrier.wait(ring.free.index(slot), _phase(turn, S) ^ 1)
+                for half in gl.static_range(2):  # of the tokens, and of the weight
+                    by_token = args.x_scales + step * args.x.shape[0] + firsts[half] + token
+                    _load_values(ring.token_scales.index(2 * slot + half), by_token)
+                    by_row = args.weight_scales + (2 * step + half) * S.half + row + pair
+                    _load_values(ring.row_scales.index(2 * slot + half), gl.multiple_of(by_row, 16))
+                async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
+        async_copy.commit_group()
+        async_copy.wait_group(0)
+
+
+# The warps that multiply
+
+
+@gluon.jit
+def _await(ring: Ring, turn: gl.tensor, needed: gl.tensor, S: gl.constexpr) -> None:
+    """Waits until this turn's stage is filled."""
+    mbarrier.wait(ring.filled.index(_slot(turn, S)), _phase(turn, S), needed)
+
+
+@gluon.jit
+def _release(ring: Ring, turn: gl.tensor, needed: gl.tensor, S: gl.constexpr) -> None:
+    """Tells the copying warps that this group has read this turn's stage."""
+    mbarrier.arrive(ring.free.index(_slot(turn, S)), pred=needed)
+
+
+@gluon.jit
+def _operands(ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """Returns this group's inputs and the weights, in this turn's stage."""
+    slot = _slot(turn, S)
+    weights = ring.weights.index(slot).reshape([2 * S.rows, _STEP])
+    return ring.inputs.index(2 * slot + GROUP), weights
 
 
 @gluon.jit
@@ -178,12 +211,11 @@ def _start_product(
 
 
 @gluon.jit
-def _running_sums(
-    ring: gl.tuple, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
+def _integer_sums(
+    ring: Ring, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
 ) -> gl.tuple:
-    """Returns a tile's sums for each half, which the tensor cores carry from step to step."""
-    SUM_DTYPE: gl.constexpr = gl.int32 if ring[0].dtype.is_int8() else gl.float32
-    pending = warpgroup_mma_init(_zeros(2 * S.rows, SUM_DTYPE))
+    """Returns a tile's sums for each half. The tensor cores carry int32 sums exactly."""
+    pending = warpgroup_mma_init(_zeros(2 * S.rows, gl.int32))
     for turn in range(first_turn, first_turn + S.steps):
         _await(ring, turn, True, S)
         x, weights = _operands(ring, turn, GROUP, S)
@@ -196,20 +228,62 @@ def _running_sums(
 
 
 @gluon.jit
-def _step_scales(ring: gl.tuple, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """Returns the product of both operands' scales for each token, for each half."""
-    _, _, token_ring, row_ring, _, _ = ring
-    BY_TOKEN: gl.constexpr = gl.SliceLayout(1, _zeros(S.rows).type.layout)
-    slot = _slot(turn, S)
-    by_token = token_ring.index(2 * slot + GROUP).load(BY_TOKEN)
-    low = row_ring.index(2 * slot).slice(0, 1).load(BY_TOKEN).to(gl.float32)
-    high = row_ring.index(2 * slot + 1).slice(0, 1).load(BY_TOKEN).to(gl.float32)
-    return (by_token * low)[:, None], (by_token * high)[:, None]
+def _step_scales(ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """Returns what each token's sums of one step are multiplied by, for each half."""
+    if S.grouped:
+        BY_TOKEN: gl.constexpr = gl.SliceLayout(1, _zeros(S.rows).type.layout)
+        slot = _slot(turn, S)
+        by_token = ring.token_scales.index(2 * slot + GROUP).load(BY_TOKEN)
+        low = ring.row_scales.index(2 * slot).slice(0, 1).load(BY_TOKEN).to(gl.float32)
+        high = ring.row_scales.index(2 * slot + 1).slice(0, 1).load(BY_TOKEN).to(gl.float32)
+        scales = (by_token * low)[:, None], (by_token * high)[:, None]
+    else:
+        scales = gl.to_tensor(1.0), gl.to_tensor(1.0)
+    return scales
+
+
+@gluon.jit
+def _start_step(ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """Starts the product of a turn's stage, once that is filled."""
+    _await(ring, turn, True, S)
+    x, weights = _operands(ring, turn, GROUP, S)
+    return _start_product(x, weights, _zeros(2 * S.rows), False)
+
+
+@gluon.jit
+def _add_step(totals: gl.tuple, sums: gl.tensor, scales: gl.tuple) -> gl.tuple:
+    """Returns each half's totals, plus its scaled sums of one step."""
+    low, high = _halves(sums)
+    return totals[0] + low * scales[0], totals[1] + high * scales[1]
+
+
+@gluon.jit
+def _paired_sums(
+    ring: Ring, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
+) -> gl.tuple:
+    """Returns a short FP8 tile's sums for each half. A step is added while the next one runs."""
+    totals = _zeros(S.rows), _zeros(S.rows)
+    last_turn = first_turn + S.steps - 1
+    for turn in range(first_turn, last_turn, 2):
+        even = _start_step(ring, turn, GROUP, S)
+        even_scales = _step_scales(ring, turn, GROUP, S)
+        odd = _start_step(ring, turn + 1, GROUP, S)
+        odd_scales = _step_scales(ring, turn + 1, GROUP, S)
+        totals = _add_step(totals, warpgroup_mma_wait(1, [even]), even_scales)
+        _release(ring, turn, True, S)
+        totals = _add_step(totals, warpgroup_mma_wait(0, [odd]), odd_scales)
+        _release(ring, turn + 1, True, S)
+    if S.steps % 2:
+        last = _start_step(ring, last_turn, GROUP, S)
+        last_scales = _step_scales(ring, last_turn, GROUP, S)
+        totals = _add_step(totals, warpgroup_mma_wait(0, [last]), last_scales)
+        _release(ring, last_turn, True, S)
+    return totals
 
 
 @gluon.jit
 def _promoted_sums(
-    ring: gl.tuple, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
+    ring: Ring, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
 ) -> gl.tuple:
     """Returns a tile's sums for each half, to which every step is added in float32.
 
@@ -225,7 +299,7 @@ def _promoted_sums(
         first_rows = weights.slice(0, S.rows) if SPLIT else weights
         pending = _start_product(x, first_rows, _zeros(first_rows.shape[0]), False)
         _release(ring, turn - 1, turn > first_turn, S)
-        low_scales, high_scales = _step_scales(ring, turn, GROUP, S) if S.grouped else (1.0, 1.0)
+        low_scales, high_scales = _step_scales(ring, turn, GROUP, S)
         if SPLIT:
             sums = warpgroup_mma_wait(0, [pending])
             low += sums * low_scales
@@ -268,74 +342,69 @@ def _sigmoid(values: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _store(
     result: gl.tensor,
-    targets: gl.tuple,
+    args: Arguments,
+    buffer: gl.shared_memory_descriptor,
     first: gl.tensor,
     column: gl.tensor,
-    PART: gl.constexpr,
-    GROUP: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
     """Starts storing a group's results from one half. With `out_scales`, they become FP8."""
-    residual, out, out_scales, buffers = targets
-    buffer = buffers.index(GROUP * S.buffers + PART % S.buffers)
-    tokens = out.shape[0]
     token = first + gl.arange(0, _TOKENS, gl.SliceLayout(1, result.type.layout))
-    if residual is not None:
+    if args.residual is not None:
         RESULTS: gl.constexpr = S.half if S.activation == "swiglu" else 2 * S.half
         in_tile = gl.arange(0, S.rows, gl.SliceLayout(0, result.type.layout))
         offset = token[:, None].to(gl.int64) * RESULTS + column + in_tile[None, :]
-        result += gl.load(residual + offset, token[:, None] < tokens, 0.0).to(gl.float32)
-    if out_scales is None:
-        values = result.to(out.dtype)
+        result += gl.load(args.residual + offset).to(gl.float32)
+    if args.out_scales is None:
+        values = result.to(args.out.dtype)
     else:
         values, scales = round_groups(result, "fp8")
-    tma.store_wait(S.buffers - 1)
+    tma.store_wait(0)
     buffer.store(values)
     fence_async_shared()
-    _store_tile(out, [first, column], buffer)
-    if out_scales is not None:  # after the fence, which would wait for this store
-        gl.store(out_scales + column // S.rows * tokens + token, scales, token < tokens)
+    _store_tile(args.out, [first, column], buffer)
+    if args.out_scales is not None:  # after the fence, which would wait for this store
+        gl.store(args.out_scales + column // S.rows * args.x.shape[0] + token, scales)
 
 
 @gluon.jit
 def _compute(
-    ring: gl.tuple,
-    operands: gl.tuple,
-    bias: gl.tensor,
-    targets: gl.tuple,
-    tiles: gl.tensor,
+    ring: Ring,
+    args: Arguments,
+    buffer: gl.shared_memory_descriptor,
     GROUP: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
     """Computes and stores one group's tokens of each of this program's tiles."""
-    x, x_scales, weight, weight_scales = operands
-    for wave in range(_waves(tiles)):
-        first, row = locate_tile(wave, x, weight, S)
-        first += GROUP * _TOKENS
+    for wave in range(_waves(args)):
+        firsts, row = _locate(wave, args, S)
+        first = firsts[GROUP]
         # What is needed after the products is fetched before them.
         if not S.grouped:
             token = first + gl.arange(0, _TOKENS, gl.SliceLayout(1, _zeros(S.rows).type.layout))
-            token_scales = gl.load(x_scales + token, token < x.shape[0], 0.0)[:, None]
-            low_scales, high_scales = _load_by_row(weight_scales, row, S)
-        if bias is not None:
-            low_bias, high_bias = _load_by_row(bias, row, S)
+            token_scales = gl.load(args.x_scales + token)[:, None]
+            low_scales, high_scales = _load_by_row(args.weight_scales, row, S)
+        if args.bias is not None:
+            low_bias, high_bias = _load_by_row(args.bias, row, S)
 
-        if S.promoted:
-            low, high = _promoted_sums(ring, wave * S.steps, GROUP, S)
+        if args.x.dtype.is_int8():
+            low, high = _integer_sums(ring, wave * S.steps, GROUP, S)
+        elif S.paired:
+            low, high = _paired_sums(ring, wave * S.steps, GROUP, S)
         else:
-            low, high = _running_sums(ring, wave * S.steps, GROUP, S)
+            low, high = _promoted_sums(ring, wave * S.steps, GROUP, S)
 
         if not S.grouped:
             low = low * token_scales * _for_each_token(low_scales)
             high = high * token_scales * _for_each_token(high_scales)
-        if bias is not None:
+        if args.bias is not None:
             low += _for_each_token(low_bias)
             high += _for_each_token(high_bias)
         if S.activation == "swiglu":
-            _store(low * _sigmoid(low) * high, targets, first, row, 0, GROUP, S)
+            _store(low * _sigmoid(low) * high, args, buffer, first, row, S)
         else:
-            _store(activate(low, S), targets, first, row, 0, GROUP, S)
-            _store(activate(high, S), targets, first, S.half + row, 1, GROUP, S)
+            _store(activate(low, S), args, buffer, first, row, S)
+            _store(activate(high, S), args, buffer, first, S.half + row, S)
     tma.store_wait(0)
 
 
@@ -355,34 +424,35 @@ def w8a8_kernel(
 ) -> None:
     """Computes the product, with warps that are specialized to copy or to compute."""
     STAGES: gl.constexpr = S.stages
-    STEP: gl.constexpr = x.block_shape[1]
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    inputs = gl.allocate_shared_memory(x.dtype, [STAGES, 2 * _TOKENS, STEP], x.layout)
-    weights = gl.allocate_shared_memory(x.dtype, [STAGES, 2, S.rows, STEP], weight.layout)
-    buffers = gl.allocate_shared_memory(out.dtype, [2 * S.buffers, _TOKENS, S.rows], out.layout)
-    token_ring = gl.allocate_shared_memory(gl.float32, [2 * STAGES, _TOKENS], PLAIN)
-    row_ring = gl.allocate_shared_memory(weight_scales.dtype.element_ty, [2 * STAGES, 2], PLAIN)
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    ring = Ring(
+        gl.allocate_shared_memory(x.dtype, [2 * STAGES, _TOKENS, _STEP], x.layout),
+        gl.allocate_shared_memory(gl.float32, [2 * STAGES, _TOKENS], PLAIN),
+        gl.allocate_shared_memory(weight_scales.dtype.element_ty, [2 * STAGES, 2], PLAIN),
+        gl.allocate_shared_memory(x.dtype, [STAGES, 2, S.rows, _STEP], weight.layout),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+    )
+    buffers = gl.allocate_shared_memory(out.dtype, [2, _TOKENS, S.rows], out.layout)
+    args = Arguments(x, x_scales, weight, weight_scales, bias, residual, out, out_scales, tiles)
     for slot in gl.static_range(STAGES):
         # The copy engine arrives once, and each thread that copies scales does too.
-        mbarrier.init(filled.index(slot), 1 + _WARP if S.grouped else 1)
-        mbarrier.init(free.index(slot), 2)
+        mbarrier.init(ring.filled.index(slot), 1 + _WARP if S.grouped else 1)
+        mbarrier.init(ring.free.index(slot), 2)
     fence_async_shared()
-    ring = (inputs, weights, token_ring, row_ring, filled, free)
-    operands = (x, x_scales, weight, weight_scales)
-    targets = (residual, out, out_scales, buffers)
+
     # The first weights are on their way while the kernel before still runs.
-    _, row = locate_tile(0, x, weight, S)
+    _, row = _locate(0, args, S)
     for slot in gl.static_range(STAGES):
-        _copy_weights(ring, operands, slot, row, slot, True)
+        _copy_weights(ring, args, slot, row, slot, True)
     wait(NEXT)
     gl.warp_specialize(
         [
-            (_compute, (ring, operands, bias, targets, tiles, gl.constexpr(0), S)),
-            (_compute, (ring, operands, bias, targets, tiles, gl.constexpr(1), S)),
-            (_copy, (ring, operands, tiles, S)),
+            (_compute, (ring, args, buffers.index(0), gl.constexpr(0), S)),
+            (_compute, (ring, args, buffers.index(1), gl.constexpr(1), S)),
+            (_copy_codes, (ring, args, S)),
+            (_copy_scales, (ring, args, S)),
         ],
-        [4, 1],  # warps and registers, of all but the first
-        [232, 40],
+        [4, 1, 1],  # warps and registers, of all but the first
+        [232, 40, 40],
     )
