@@ -69,8 +69,11 @@ def main(argv=None):
     if out.exists() and any(out.iterdir()):
         parser.error(f"{out} is not empty")
 
-    files = ModelFiles.find(arguments.model, None)
-    model = read_model_config(files)
+    try:
+        files = ModelFiles.find(arguments.model, None)
+        model = read_model_config(files)
+    except ValueError as error:
+        parser.error(str(error))
     if arguments.quantize and (model.quantization or model.vision or model.audio):
         parser.error("--quantize takes a 16-bit model for text alone")
 
