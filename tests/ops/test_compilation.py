@@ -23,6 +23,7 @@ GLUON = {
     "attention.gluon_hopper",
     "linear.gluon_hopper",
     "linear.gluon_hopper_prefill",
+    "quantized_linear.gluon_hopper",
     "w8a8_linear.gluon_hopper",
 }
 DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic

@@ -64,7 +64,7 @@ def hopper_kernel(*, handles: dict[str, Any], **declared: Any) -> Kernel:
     defaults: dict[str, Any] = dict(
         provider="gluon_hopper", platforms=("cuda",), archs=("sm_90",), priority=20
     )
-    return triton_kernel(handles=dict(dtype=FLOATS[:2], **handles), **(defaults | declared))
+    return triton_kernel(handles=dict(dtype=FLOATS[:2]) | handles, **(defaults | declared))
 
 
 def options(platform: Platform, start_next: Next, warps: int = 4, **others: int) -> dict[str, Any]:

@@ -20,9 +20,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from turnout.ops.chain_code import wait
 from turnout.ops.linear.triton_code import activate, swiglu
+from turnout.ops.ring_code import load_tile
 
-# The second is its name in Triton 3.6.
-_fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _BAND = gl.constexpr(2048)  # tokens whose tiles run together, and share weights through the cache
 
 
@@ -38,12 +37,26 @@ class Shape(NamedTuple):
 
 
 @gluon.jit
+def count_waves(tiles: gl.tensor) -> gl.tensor:
+    """Returns the number of tiles that this program takes."""
+    return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
+
+
+@gluon.jit
 def locate_tile(
-    wave: gl.tensor, tokens: gl.tensor, WIDTH: gl.constexpr, ROWS: gl.constexpr, S: gl.constexpr
+    wave: gl.tensor,
+    tokens: gl.tensor,
+    WIDTH: gl.constexpr,
+    ROWS: gl.constexpr,
+    S: gl.constexpr,
+    SPLITS: gl.constexpr = 1,
 ) -> gl.tuple:
-    """Returns the first token of this program's tile, and its first row in each half."""
+    """Returns the first token of this program's tile, and its first row in each half.
+
+    SPLITS programs in a row have the same tile.
+    """
     IN_BAND: gl.constexpr = (S.half + ROWS - 1) // ROWS * (_BAND // WIDTH)
-    number = wave * gl.num_programs(0) + gl.program_id(0)
+    number = (wave * gl.num_programs(0) + gl.program_id(0)) // SPLITS
     first = number // IN_BAND * _BAND
     offset = number % IN_BAND
     across = gl.cdiv(gl.maximum(gl.minimum(tokens - first, _BAND), 1), WIDTH)
@@ -51,7 +64,7 @@ def locate_tile(
 
 
 @gluon.jit
-def _finish(
+def _store_half(
     acc: gl.tensor,
     targets: gl.tuple,
     first: gl.tensor,
@@ -73,6 +86,23 @@ def _finish(
     if residual is not None:
         result += gl.load(residual + offset, mask)
     gl.store(out + offset, result, mask)
+
+
+@gluon.jit
+def store_tile(
+    low: gl.tensor,
+    high: gl.tensor,
+    targets: gl.tuple,
+    first: gl.tensor,
+    row: gl.tensor,
+    S: gl.constexpr,
+) -> None:
+    """Applies the activation to the sums from each half of the weight, and stores the results."""
+    if S.activation == "swiglu":
+        _store_half(swiglu(low, high), targets, first, row, S.half, S)
+    else:
+        _store_half(activate(low, S), targets, first, row, S.half, S)
+        _store_half(activate(high, S), targets, first, S.half + row, 2 * S.half, S)
 
 
 @gluon.jit(do_not_specialize=["tiles"])
@@ -99,16 +129,16 @@ def linear_kernel(
     inputs = gl.allocate_shared_memory(x.dtype, [STAGES, WIDTH, STEP], x.layout)
     weights = gl.allocate_shared_memory(x.dtype, [STAGES, 2, ROWS, STEP], weight.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    waves = gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
+    waves = count_waves(tiles)
     first, row = locate_tile(waves * 0, x.shape[0], WIDTH, ROWS, S)
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), 1)
     for stage in gl.static_range(STAGES):
         mbarrier.expect(filled.index(stage), BYTES)
-        _fetch(weight, [0, row, stage * STEP], filled.index(stage), weights.index(stage))
+        load_tile(weight, [0, row, stage * STEP], filled.index(stage), weights.index(stage))
     wait(NEXT)
     for stage in gl.static_range(STAGES):
-        _fetch(x, [first, stage * STEP], filled.index(stage), inputs.index(stage))
+        load_tile(x, [first, stage * STEP], filled.index(stage), inputs.index(stage))
 
     turn = 0
     for wave in range(waves):
@@ -135,14 +165,14 @@ def linear_kernel(
             needed = (turn > 0) & (same_tile | (wave + 1 < waves))
             k = (ahead if same_tile else ahead - S.steps) * STEP
             mbarrier.expect(filled.index(free), BYTES, needed)
-            _fetch(
+            load_tile(
                 weight,
                 [0, row if same_tile else next_row, k],
                 filled.index(free),
                 weights.index(free),
                 needed,
             )
-            _fetch(
+            load_tile(
                 x,
                 [first if same_tile else next_first, k],
                 filled.index(free),
@@ -159,11 +189,6 @@ def linear_kernel(
                 bias + offset // ROWS * S.half + row + offset % ROWS, row + offset % ROWS < S.half
             )[None, :]
         low, high = gl.split(gl.permute(gl.reshape(acc, [WIDTH, 2, ROWS]), [0, 2, 1]))
-        targets = (residual, out, x.shape[0])
-        if S.activation == "swiglu":
-            _finish(swiglu(low, high), targets, first, row, S.half, S)
-        else:
-            _finish(activate(low, S), targets, first, row, S.half, S)
-            _finish(activate(high, S), targets, first, S.half + row, 2 * S.half, S)
+        store_tile(low, high, (residual, out, x.shape[0]), first, row, S)
         first = next_first
         row = next_row

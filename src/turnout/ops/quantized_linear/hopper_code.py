@@ -1,10 +1,23 @@
-"""Device code for `quantized_linear` on Hopper."""
+"""Device code for `quantized_linear` on Hopper.
+
+One warp keeps a ring of stages filled with inputs, codes and scales. The others dequantize a stage
+in their registers while the tensor cores multiply the stage before. As in `linear`, a tile takes
+its rows from both halves of the weight, and a program takes tiles in turn.
+
+A product has at least 64 rows, so a small layer would have too few tiles for the processors. Its
+inputs are then divided, in one of two ways:
+
+- Into `parts`, within a tile. Each part of an output becomes a row, each part of a token becomes a
+  column, and only the sums of matching parts are kept. With few tokens, the others cost nothing.
+- Into `splits`, among programs. The last of a tile's programs to finish adds up their sums.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mbarrier,
     tma,
     warpgroup_mma,
@@ -12,300 +25,267 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from turnout.ops.chain_code import nearly_done, wait
-from turnout.ops.linear.triton_code import activate, swiglu
+from turnout.ops.chain_code import wait
+from turnout.ops.linear.hopper_code import count_waves, locate_tile, store_tile
+from turnout.ops.quantized_linear.hopper_widen_code import dequantize, missing_factor
+from turnout.ops.ring_code import (
+    allocate_barriers,
+    load_tile,
+    release,
+    slot_of,
+    wait_filled,
+    wait_free,
+)
 
-_fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_BAND = gl.constexpr(2048)
-_HEADROOM = 16
+# The second is its name in Triton 3.6.
+_sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 class Shape(NamedTuple):
+    """The compile-time constants of the kernel."""
+
+    half: int  # of the weight's rows
+    activation: str
     weight_type: str
     group_size: int
-    activation: str
-    rows: int
-    width: int
-    step: int
+    rows: int  # of a tile: its outputs times `parts`
+    width: int  # of a tile: its tokens times `parts`
+    step: int  # inputs at a time
+    steps: int  # of one part or split; an even number
     stages: int
+    stage_bytes: int
+    parts: int
     splits: int
-    permuted: bool
-    specialized: bool
-    fold: int
 
 
-@gluon.constexpr_function
-def _pair_layout(rows, columns, warps):
-    half = rows // 2
-    doublings = lambda start, stop: [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
-    return gl.DistributedLinearLayout(
-        reg_bases=[[half, 0]] + [[0, c] for c in doublings(4, columns)] + [[r, 0] for r in doublings(8 * warps, half)],
-        lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[r, 0] for r in doublings(8, 8 * warps)],
-        block_bases=[],
-        shape=[rows, columns],
-    )
+class Arguments(NamedTuple):
+    """The kernel's arguments, which every warp gets. Those that a layer lacks are None."""
+
+    x: tma.tensor_descriptor
+    codes: tma.tensor_descriptor
+    scales: tma.tensor_descriptor  # which multiply the weights
+    zero_points: tma.tensor_descriptor
+    row_scales: gl.tensor  # which multiply the sums
+    bias: gl.tensor
+    residual: gl.tensor
+    out: gl.tensor
+    split_sums: gl.tensor
+    counters: gl.tensor  # of each tile's finished splits; zero between launches
+    tiles: gl.tensor  # with each split counted as one
 
 
-@gluon.constexpr_function
-def _instruction(name, dtype):
-    return f"{name}.rn.{'bf16x2' if dtype == gl.bfloat16 else 'f16x2'} $0, $1, $2;"
+class Ring(NamedTuple):
+    """The stages in shared memory, and their barriers."""
 
-
-@gluon.jit
-def _packed(NAME: gl.constexpr, a, b, DTYPE: gl.constexpr):
-    return gl.inline_asm_elementwise(_instruction(NAME, DTYPE), "=r,r,r", [a, b], gl.int32, True, 1)
-
-
-@gluon.jit
-def _twice(values, DTYPE: gl.constexpr):
-    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [values.to(DTYPE)], gl.int32, True, 1)
+    inputs: gl.shared_memory_descriptor
+    codes: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
+    zero_points: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def _and_or(bits, mask, offset):
-    return gl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", [bits, mask, offset], gl.int32, True, 1)
+def _locate(wave: gl.tensor, args: Arguments, S: gl.constexpr) -> gl.tuple:
+    """Returns the first column of this program's tile, and its first row in each half."""
+    return locate_tile(wave, args.x.shape[0], S.width, S.rows // 2 // S.parts, S, S.splits)
+
+
+# The warp that copies
 
 
 @gluon.jit
-def _by_group(buffer, like, S: gl.constexpr):
-    GROUPS: gl.constexpr = like.shape[1]
-    values = buffer.reshape([GROUPS, S.rows]).permute([1, 0]).load(gl.SliceLayout(2, like.type.layout))
-    return values
+def _copy_weights(
+    ring: Ring,
+    args: Arguments,
+    slot: gl.tensor,
+    row: gl.tensor,
+    step: gl.tensor,
+    needed: gl.tensor,
+    S: gl.constexpr,
+) -> None:
+    """Starts copying a step's weights. The stage is filled once its inputs have come too."""
+    filled = ring.filled.index(slot)
+    mbarrier.expect(filled, S.stage_bytes, needed)
+    column = step * args.codes.block_shape[3]
+    load_tile(args.codes, [0, 0, row, column], filled, ring.codes.index(slot), needed)
+    corner = [step * S.step // S.group_size, 0, 0, row]
+    if args.scales is not None:
+        load_tile(args.scales, corner, filled, ring.scales.index(slot), needed)
+    if args.zero_points is not None:
+        load_tile(args.zero_points, corner, filled, ring.zero_points.index(slot), needed)
 
 
 @gluon.jit
-def _dequantize(ring, slot, DTYPE: gl.constexpr, OPERAND: gl.constexpr, S: gl.constexpr):
-    _, codes, scales, zero_points = ring
-    PAIRS: gl.constexpr = S.step // 2
-    if S.permuted:
-        words = codes.index(slot).reshape([S.rows, PAIRS // 4]).load(_pair_layout(S.rows, PAIRS // 4, gl.num_warps()))
-        pairs = gl.join(gl.join(words, words >> 8), gl.join(words >> 4, words >> 12))
-        pairs = gl.reshape(pairs, [S.rows, PAIRS // 16, 4, 4])
-        pairs = gl.reshape(gl.permute(pairs, [0, 1, 3, 2]), [S.rows, PAIRS])
-        pairs = gl.convert_layout(pairs, _pair_layout(S.rows, PAIRS, gl.num_warps()), assert_trivial=True)
-    else:
-        pairs = codes.index(slot).reshape([S.rows, PAIRS]).load(_pair_layout(S.rows, PAIRS, gl.num_warps())).to(gl.int32)
-        if S.weight_type == "int4" or S.weight_type == "fp4":
-            pairs *= 0x1001
-        else:
-            pairs = gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x9180;", "=r,r", [pairs], gl.int32, True, 1)
-    GROUPS: gl.constexpr = max(S.step // S.group_size, 1) if S.group_size else 1
-    pairs = gl.reshape(pairs, [S.rows, GROUPS, PAIRS // GROUPS])
-    OFFSET: gl.constexpr = 0x43004300 if DTYPE == gl.bfloat16 else 0x64006400
-    if S.weight_type == "int4":
-        if S.weight_type == "int4" and len(zero_points) > 0:
-            zero = _by_group(zero_points[0].index(slot), pairs, S).to(gl.int32)[:, :, None]
-        else:
-            zero = gl.full(pairs.shape, 8, gl.int32, pairs.type.layout)
-        pairs = _packed("sub", _and_or(pairs, 0x000F000F, OFFSET), zero * 0x10001 + OFFSET, DTYPE)
-        FACTOR: gl.constexpr = 1.0
-    elif S.weight_type == "int8":
-        pairs = _packed("sub", _and_or(pairs, 0x007F007F, OFFSET), _and_or(pairs, 0x00800080, OFFSET), DTYPE)
-        FACTOR: gl.constexpr = 1.0
-    elif S.weight_type == "fp8":
-        pairs = (pairs << 4) & (0x87F087F0 - (1 << 32))
-        FACTOR: gl.constexpr = 2.0 ** (120 - 16)
-    else:
-        pairs = ((pairs & 0x000F000F) * 0x1040) & (0x81C081C0 - (1 << 32))
-        FACTOR: gl.constexpr = 2.0 ** (126 - 16)
-    if S.group_size:
-        scale = _by_group(scales[0].index(slot), pairs, S)
-        if FACTOR != 1.0:
-            scale = scale.to(gl.float32) * FACTOR
-        pairs = _packed("mul", pairs, _twice(scale, DTYPE)[:, :, None], DTYPE)
-    elif FACTOR != 1.0:
-        pairs = _packed("mul", pairs, _twice(gl.full(pairs.shape, FACTOR, gl.float32, pairs.type.layout), DTYPE), DTYPE)
-    even, odd = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16, gl.int16), True, 1)
-    weights = gl.reshape(gl.join(even, odd).to(DTYPE, bitcast=True), [2, S.rows // 16, 8, S.step])
-    weights = gl.reshape(gl.permute(weights, [1, 0, 2, 3]), [S.rows, S.step])
-    return gl.convert_layout(weights, OPERAND, assert_trivial=True)
-
-
-@gluon.jit
-def _locate(item, sizes, S: gl.constexpr):
-    tokens, half, steps, _ = sizes
-    tile = item // S.splits
-    in_band = gl.cdiv(half, S.rows // 2 // S.fold) * (_BAND // S.width)
-    first = tile // in_band * _BAND
-    offset = tile % in_band
-    across = gl.cdiv(gl.maximum(gl.minimum(tokens * S.fold - first, _BAND), 1), S.width)
-    return first + offset % across * S.width, offset // across * (S.rows // 2 // S.fold), item % S.splits * steps * S.step
-
-
-@gluon.jit
-def _fetch_weights(sources, ring, filled, slot, row, k, needed, S: gl.constexpr):
-    x, codes, scales, zero_points = sources
-    BYTES: gl.constexpr = x.block_type.nbytes + codes.block_type.nbytes + (scales[0].block_type.nbytes if len(scales) > 0 else 0) + (zero_points[0].block_type.nbytes if len(zero_points) > 0 else 0)
-    barrier = filled.index(slot)
-    mbarrier.expect(barrier, BYTES, needed)
-    _fetch(codes, [0, 0, row, k // (8 if S.permuted else 2)], barrier, ring[1].index(slot), needed)
-    if len(scales) > 0:
-        _fetch(scales[0], [k // S.group_size, 0, 0, row], barrier, ring[2][0].index(slot), needed)
-    if len(zero_points) > 0:
-        _fetch(zero_points[0], [k // S.group_size, 0, 0, row], barrier, ring[3][0].index(slot), needed)
-
-
-@gluon.jit
-def _prologue(sources, ring, filled, sizes, S: gl.constexpr, NEXT: gl.constexpr):
-    token, row, k = _locate(gl.program_id(0), sizes, S)
-    for stage in range(S.stages):
-        _fetch_weights(sources, ring, filled, stage, row, k + stage * S.step, True, S)
+def _copy(ring: Ring, args: Arguments, S: gl.constexpr, NEXT: gl.constexpr) -> None:
+    """Copies each step of this program's tiles into the ring, as its stages become free."""
+    first_step = gl.program_id(0) % S.splits * S.steps
+    # The first weights are on their way while the kernel before still runs.
+    _, first_row = _locate(0, args, S)
+    for early in range(S.stages):
+        _copy_weights(ring, args, early, first_row, first_step + early, True, S)
     wait(NEXT)
-    for stage in range(S.stages):
-        _fetch(sources[0], [token, k + stage * S.step], filled.index(stage), ring[0].index(stage))
+    for wave in range(count_waves(args.tiles)):
+        first, row = _locate(wave, args, S)
+        for index in range(S.steps):
+            turn = wave * S.steps + index
+            step = first_step + index
+            slot = slot_of(turn, S.stages)
+            wait_free(ring.free, turn)
+            _copy_weights(ring, args, slot, row, step, turn >= S.stages, S)
+            corner = [first, step * S.step]
+            load_tile(args.x, corner, ring.filled.index(slot), ring.inputs.index(slot))
+
+
+# The warps that compute
 
 
 @gluon.jit
-def _producer(sources, ring, filled, emptied, sizes, S: gl.constexpr, NEXT: gl.constexpr):
-    _, _, steps, items = sizes
-    _prologue(sources, ring, filled, sizes, S, NEXT)
-    slot = gl.to_tensor(0)
-    phase = gl.to_tensor(0)
-    start = gl.to_tensor(S.stages)
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        token, row, k = _locate(item, sizes, S)
-        for step in range(start, steps):
-            mbarrier.wait(emptied.index(slot), phase)
-            _fetch_weights(sources, ring, filled, slot, row, k + step * S.step, True, S)
-            _fetch(sources[0], [token, k + step * S.step], filled.index(slot), ring[0].index(slot))
-            slot, phase = _advance(slot, phase, S)
-        start = gl.to_tensor(0)
-
-
-@gluon.jit
-def _advance(slot, phase, S: gl.constexpr):
-    wraps = slot == S.stages - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def _store(values, targets, token, column, stop, size, tokens):
-    residual, out = targets
-    ACROSS: gl.constexpr = min(values.shape[1] // 8, 8)
-    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
-    result = gl.convert_layout(values.to(out.dtype.element_ty), STORED)
-    token += gl.arange(0, values.shape[0], gl.SliceLayout(1, STORED))[:, None]
-    column += gl.arange(0, values.shape[1], gl.SliceLayout(0, STORED))[None, :]
-    offset = token.to(gl.int64) * size + column
-    mask = (token < tokens) & (column < stop)
-    if len(residual) > 0:
-        result += gl.load(residual[0] + offset, mask)
-    gl.store(out + offset, result, mask)
-
-
-@gluon.jit
-def _finish(acc, row_scale, bias, targets, token, row, sizes, S: gl.constexpr):
-    tokens, half, _, _ = sizes
-    acc = acc * row_scale[:, None] + bias[:, None]
-    if S.fold > 1:
-        index = gl.arange(0, S.rows, gl.SliceLayout(1, acc.type.layout))
-        part = (index // 16 * 8 + index % 8) // (S.rows // 2 // S.fold)
-        column = gl.arange(0, S.width, gl.SliceLayout(0, acc.type.layout))
-        acc = gl.where(part[:, None] == column[None, :] % S.fold, acc, 0.0)
-        token = token // S.fold
-    acc = gl.permute(gl.reshape(acc, [S.rows // 16, 2, 8, S.width]), [3, 0, 2, 1])
-    if S.fold > 1:
-        acc = gl.sum(gl.reshape(acc, [S.width // S.fold, S.fold * S.fold, S.rows // 2 // S.fold, 2]), 1)
-    else:
-        acc = gl.reshape(acc, [S.width, S.rows // 2, 2])
-    low, high = gl.split(acc)
-    if S.activation == "swiglu":
-        _store(swiglu(low, high), targets, token, row, half, half, tokens)
-    else:
-        _store(activate(low, S), targets, token, row, half, 2 * half, tokens)
-        _store(activate(high, S), targets, token, half + row, 2 * half, 2 * half, tokens)
-
-
-@gluon.jit
-def _consumer(sources, ring, filled, emptied, sizes, vectors, targets, workspace, S: gl.constexpr, NEXT: gl.constexpr):
-    tokens, half, steps, items = sizes
-    row_scales, biases = vectors
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, S.width, 16])
+def _multiply(ring: Ring, first_turn: gl.tensor, SUMS: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """Returns a tile's sums over this program's steps, as float32 [rows, width]."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
-    DTYPE: gl.constexpr = ring[0].dtype
-    if S.specialized:
-        wait(NEXT)
-    slot = gl.to_tensor(0)
-    phase = gl.to_tensor(0)
-    previous = gl.to_tensor(-1)
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        token, row, k = _locate(item, sizes, S)
-        index = gl.arange(0, S.rows, gl.SliceLayout(1, SUMS))
-        in_half = row + (index // 16 * 8 + index % 8) % (S.rows // 2 // S.fold)
-        output = index // 8 % 2 * half + in_half
-        row_scale = gl.full([S.rows], 65536.0 if S.weight_type == "fp8" or S.weight_type == "fp4" else 1.0, gl.float32, gl.SliceLayout(1, SUMS))
-        if len(row_scales) > 0:
-            row_scale *= gl.load(row_scales[0] + output, in_half < half, 0.0).to(gl.float32)
-        bias = gl.full([S.rows], 0, gl.float32, gl.SliceLayout(1, SUMS))
-        if len(biases) > 0:
-            bias = gl.load(biases[0] + output, in_half < half, 0.0).to(gl.float32) / S.fold
-        if not S.specialized:
-            next_token, next_row, next_k = _locate(item + gl.num_programs(0), sizes, S)
-        pending = warpgroup_mma_init(gl.full([S.rows, S.width], 0, gl.float32, SUMS))
-        for even_step in range(0, steps, 2):
-            for odd in gl.static_range(2):
-                mbarrier.wait(filled.index(slot), phase)
-                weights = _dequantize(ring, slot, DTYPE, OPERAND, S)
-                pending = warpgroup_mma(weights, ring[0].index(slot).permute([1, 0]), pending, is_async=True)
-                pending = warpgroup_mma_init(warpgroup_mma_wait(1, [pending]))
-                if S.specialized:
-                    mbarrier.arrive(emptied.index(previous), pred=previous >= 0)
-                else:
-                    ahead = even_step + odd + S.stages - 1
-                    same = ahead < steps
-                    needed = (previous >= 0) & (same | (item + gl.num_programs(0) < items))
-                    ahead_k = k + ahead * S.step if same else next_k + (ahead - steps) * S.step
-                    _fetch_weights(sources, ring, filled, previous, row if same else next_row, ahead_k, needed, S)
-                    _fetch(sources[0], [token if same else next_token, ahead_k], filled.index(previous), ring[0].index(previous), needed)
-                previous = slot
-                slot, phase = _advance(slot, phase, S)
-        acc = warpgroup_mma_wait(0, [pending])
-        if S.splits == 1:
-            _finish(acc, row_scale, bias, targets, token, row, sizes, S)
-        else:
-            partials, counters = workspace
-            SIZE: gl.constexpr = S.rows * S.width
-            SPLITS: gl.constexpr = S.splits
-            column = gl.arange(0, S.width, gl.SliceLayout(0, SUMS))[None, :]
-            offset = column // 8 * (S.rows * 8) + index[:, None] * 8 + column % 8
-            mask = token + column // 2 * 2 < tokens * S.fold
-            offset = gl.max_contiguous(gl.multiple_of(offset, [1, 2]), [1, 2])
-            gl.store(partials + item * SIZE + offset, acc, mask)
-            _barrier()
-            tile = item // S.splits
-            if gl.atomic_add(counters + tile, 1, sem="acq_rel") == S.splits - 1:
-                gl.store(counters + tile, 0)
-                total = gl.full([S.rows, S.width], 0, gl.float32, SUMS)
-                for split in gl.static_range(SPLITS):
-                    total += gl.load(partials + (tile * S.splits + split) * SIZE + offset, mask, 0.0, cache_modifier=".cg")
-                _finish(total, row_scale, bias, targets, token, row, sizes, S)
+    pending = warpgroup_mma_init(gl.full([S.rows, S.width], 0, gl.float32, SUMS))
+    # A running product still reads its weights' registers, so steps take two sets in turn.
+    for even_step in range(0, S.steps, 2):
+        for odd in gl.static_range(2):
+            turn = first_turn + even_step + odd
+            slot = slot_of(turn, S.stages)
+            wait_filled(ring.filled, turn)
+            weights = dequantize(ring, slot, OPERAND, S)
+            inputs = ring.inputs.index(slot).permute([1, 0])
+            pending = warpgroup_mma(weights, inputs, pending, is_async=True)
+            pending = warpgroup_mma_init(warpgroup_mma_wait(1, [pending]))
+            release(ring.free, turn - 1, turn > 0)
+    return warpgroup_mma_wait(0, [pending])
 
 
 @gluon.jit
-def _stages(source, S: gl.constexpr):
-    return gl.allocate_shared_memory(source.dtype, [S.stages] + source.block_shape, source.layout)
+def _locate_rows(SUMS: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """Returns for each row of the sums its half of the weight, its part, and its row in that."""
+    ROWS: gl.constexpr = S.rows // 2 // S.parts
+    index = gl.arange(0, S.rows, gl.SliceLayout(1, SUMS))
+    in_half = index // 16 * 8 + index % 8
+    return index // 8 % 2, in_half // ROWS, in_half % ROWS
 
 
-@gluon.jit(do_not_specialize=["tokens", "steps", "items"])
-def kernel(x, codes, scales, zero_points, row_scales, bias, residual, out, partials, counters, tokens, half, steps, items, S: gl.constexpr, NEXT: gl.constexpr):
-    sources = (x, codes, () if scales is None else (scales,), () if zero_points is None else (zero_points,))
-    ring = (_stages(x, S), _stages(codes, S), () if scales is None else (_stages(scales, S),), () if zero_points is None else (_stages(zero_points, S),))
-    filled = gl.allocate_shared_memory(gl.int64, [S.stages, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [S.stages, 1], mbarrier.MBarrierLayout())
-    for stage in range(S.stages):
-        mbarrier.init(filled.index(stage), 1)
-        if S.specialized:
-            mbarrier.init(emptied.index(stage), 1)
-    sizes = (tokens, half, steps, items)
-    vectors = (() if row_scales is None else (row_scales,), () if bias is None else (bias,))
-    targets = (() if residual is None else (residual,), out)
-    workspace = () if partials is None else (partials, counters)
-    if S.specialized:
-        gl.warp_specialize(
-            [(_consumer, (sources, ring, filled, emptied, sizes, vectors, targets, workspace, S, NEXT)),
-             (_producer, (sources, ring, filled, emptied, sizes, S, NEXT))], [1], [24])
-    else:
-        _prologue(sources, ring, filled, sizes, S, NEXT)
-        _consumer(sources, ring, filled, emptied, sizes, vectors, targets, workspace, S, NEXT)
+@gluon.jit
+def _load_by_row(args: Arguments, row: gl.tensor, SUMS: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """Returns the scale and the bias for each row of a tile's sums."""
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, SUMS)
+    half_index, part, in_tile = _locate_rows(SUMS, S)
+    output = half_index * S.half + row + in_tile
+    exists = row + in_tile < S.half
+    scale = gl.full([S.rows], missing_factor(S.weight_type), gl.float32, BY_ROW)
+    if args.row_scales is not None:
+        scale *= gl.load(args.row_scales + output, exists, 0.0).to(gl.float32)
+    bias = gl.full([S.rows], 0, gl.float32, BY_ROW)
+    if args.bias is not None:
+        bias = gl.load(args.bias + output, exists & (part == 0), 0.0).to(gl.float32)
+    return scale, bias
+
+
+@gluon.jit
+def _finish(
+    sums: gl.tensor, by_row: gl.tuple, args: Arguments, wave: gl.tensor, S: gl.constexpr
+) -> None:
+    """Scales a tile's sums, adds up their parts, and stores the results."""
+    SUMS: gl.constexpr = sums.type.layout
+    scale, bias = by_row
+    sums = sums * scale[:, None] + bias[:, None]
+    if S.parts > 1:
+        _, row_part, _ = _locate_rows(SUMS, S)
+        column_part = gl.arange(0, S.width, gl.SliceLayout(0, SUMS)) % S.parts
+        sums = gl.where(row_part[:, None] == column_part[None, :], sums, 0.0)
+    sums = gl.permute(gl.reshape(sums, [S.rows // 16, 2, 8, S.width]), [3, 0, 2, 1])
+    sums = gl.reshape(sums, [S.width // S.parts, S.parts * S.parts, S.rows // 2 // S.parts, 2])
+    low, high = gl.split(gl.sum(sums, 1))
+    first, row = _locate(wave, args, S)
+    targets = (args.residual, args.out, args.x.shape[0] // S.parts)
+    store_tile(low, high, targets, first // S.parts, row, S)
+
+
+@gluon.jit
+def _finish_if_last(
+    sums: gl.tensor, by_row: gl.tuple, args: Arguments, wave: gl.tensor, S: gl.constexpr
+) -> None:
+    """Saves a split's sums, and finishes the tile if its other splits have saved theirs.
+
+    The sums are added in the order of the splits, so results repeat exactly.
+    """
+    SIZE: gl.constexpr = S.rows * S.width
+    SPLITS: gl.constexpr = S.splits
+    tile = (wave * gl.num_programs(0) + gl.program_id(0)) // SPLITS
+    index = gl.arange(0, S.rows, gl.SliceLayout(1, sums.type.layout))[:, None]
+    column = gl.arange(0, S.width, gl.SliceLayout(0, sums.type.layout))[None, :]
+    offset = (column // 8 * S.rows + index) * 8 + column % 8  # which keeps a warp's values together
+    offset = gl.max_contiguous(gl.multiple_of(offset, [1, 2]), [1, 2])
+    saved = args.split_sums + tile * SPLITS * SIZE + offset
+    gl.store(saved + gl.program_id(0) % SPLITS * SIZE, sums)
+    _sync_threads()
+    finished_before = gl.atomic_add(args.counters + tile, 1, sem="acq_rel")
+    if finished_before == SPLITS - 1:
+        gl.store(args.counters + tile, 0)
+        total = gl.zeros_like(sums)
+        for split in gl.static_range(SPLITS):
+            total += gl.load(saved + split * SIZE, cache_modifier=".cg")
+        _finish(total, by_row, args, wave, S)
+
+
+@gluon.jit
+def _compute(ring: Ring, args: Arguments, S: gl.constexpr, NEXT: gl.constexpr) -> None:
+    """Computes and stores each of this program's tiles."""
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, S.width, 16])
+    wait(NEXT)
+    for wave in range(count_waves(args.tiles)):
+        _, row = _locate(wave, args, S)
+        by_row = _load_by_row(args, row, SUMS, S)  # which arrive while the products run
+        sums = _multiply(ring, wave * S.steps, SUMS, S)
+        if S.splits == 1:
+            _finish(sums, by_row, args, wave, S)
+        else:
+            _finish_if_last(sums, by_row, args, wave, S)
+
+
+@gluon.jit
+def _allocate_stages(source: tma.tensor_descriptor, S: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Returns shared memory for a tile of `source` in each stage."""
+    return gl.allocate_shared_memory(source.dtype, [S.stages] + source.block_shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit(do_not_specialize=["tiles"])
+def quantized_linear_kernel(
+    x: tma.tensor_descriptor,
+    codes: tma.tensor_descriptor,
+    scales: tma.tensor_descriptor,
+    zero_points: tma.tensor_descriptor,
+    row_scales: gl.tensor,
+    bias: gl.tensor,
+    residual: gl.tensor,
+    out: gl.tensor,
+    split_sums: gl.tensor,
+    counters: gl.tensor,
+    tiles: gl.tensor,
+    S: gl.constexpr,
+    NEXT: gl.constexpr,
+) -> None:
+    """Computes the product, with warps that are specialized to copy or to compute.
+
+    The number of programs must be a multiple of the splits.
+    """
+    args = Arguments(
+        x, codes, scales, zero_points, row_scales, bias, residual, out, split_sums, counters, tiles
+    )
+    ring = Ring(
+        _allocate_stages(x, S),
+        _allocate_stages(codes, S),
+        None if scales is None else _allocate_stages(scales, S),
+        None if zero_points is None else _allocate_stages(zero_points, S),
+        allocate_barriers(S.stages, 1),
+        allocate_barriers(S.stages, 1),
+    )
+    fence_async_shared()
+    gl.warp_specialize(
+        [(_compute, (ring, args, S, NEXT)), (_copy, (ring, args, S, NEXT))],
+        [1],  # warps and registers, of all but the first
+        [24],
+    )
