@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks import random_model
+from tests.support.quantized.formats import MIXED
 
 LAYERS = "qkv, attention output, gate and up, down"
 
@@ -60,6 +61,13 @@ def test_experts_keep_their_format_beside_converted_attention(heading, tiny):
         "Weights bfloat16: router, output head",
         "Weights mxfp4, with a scale for each group of 32: experts",
     ]
+
+
+def test_each_part_of_a_merged_layer_shows_its_own_format(heading, quantized):
+    lines = heading(quantized(MIXED).folder, "--platform=h100")
+    assert "Weights fp8, with a scale for each tensor: qkv, gate and up, down" in lines
+    assert "Weights int8, with a scale for each output channel: qkv, attention output" in lines
+    assert "Weights bfloat16: qkv, gate and up" in lines
 
 
 def test_a_checkpoint_s_formats_are_in_the_json(turnout, tiny, tmp_path):

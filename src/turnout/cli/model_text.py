@@ -1,6 +1,7 @@
 """Describes a model for people, from the key `model` of `turnout explain --json`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 Json = Mapping[str, Any]
@@ -24,20 +25,23 @@ def describe_quantization(model: Json) -> Iterator[tuple[str, str]]:
     formats = model["formats"]
     quantized = [layer_format for layer_format in formats if layer_format["quantized"]]
     if quantized:
-        for layer_format in formats:
-            roles = ", ".join(layer_format["roles"])
-            yield "Weights", f"{_describe_weights(layer_format)}: {roles}"
+        for text, roles in _roles_by_text(formats, _describe_weights).items():
+            yield "Weights", f"{text}: {roles}"
 
-    roles_by_text: dict[str, list[str]] = {}
-    for layer_format in quantized:
-        text = _describe_activations(layer_format, model["dtype"])
-        roles_by_text.setdefault(text, []).extend(layer_format["roles"])
-    for text, roles in roles_by_text.items():
-        which = f": {', '.join(dict.fromkeys(roles))}" if len(roles_by_text) > 1 else ""
-        yield "Activations", text + which
+    activations = _roles_by_text(quantized, partial(_describe_activations, dtype=model["dtype"]))
+    for text, roles in activations.items():
+        yield "Activations", f"{text}: {roles}" if len(activations) > 1 else text
 
     if quantized or model["kv_cache_dtype"] != model["dtype"]:
         yield "KV cache", model["kv_cache_dtype"]
+
+
+def _roles_by_text(formats: Iterable[Json], describe: Callable[[Json], str]) -> dict[str, str]:
+    """Returns each description that the formats get, with a comma list of the roles it fits."""
+    roles_by_text: dict[str, list[str]] = {}
+    for layer_format in formats:
+        roles_by_text.setdefault(describe(layer_format), []).extend(layer_format["roles"])
+    return {text: ", ".join(dict.fromkeys(roles)) for text, roles in roles_by_text.items()}
 
 
 def _describe_weights(layer_format: Json) -> str:
