@@ -174,7 +174,11 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
 def _multiplier(weight_format: Format) -> Any:
     """Returns the product's inner loop for tiles."""
     widen = widener(weight_format)
-    tile = wide_tile(weight_format)
+    tile = wide_tile(weight_format, TOKENS)
+    # Where widening is so slow that few tokens go unscaled, it is not repeated for the last ones.
+    widens_once = weight_format.unscaled is not None
+    assert not widens_once or TOKENS == MAX_UNSCALED + 1  # so there is always a whole tile
+    wide_one, wide_two = (wide_tile(weight_format, tokens) for tokens in (1, 2))
     block_bytes = weight_format.block_bytes
     scale_bytes = weight_format.scale_bytes
     shared = weight_format.shared_blocks
@@ -230,6 +234,15 @@ def _multiplier(weight_format: Format) -> Any:
                     sums = out + token * pitch
                     tile(wide, depth, values, x_pitch, sums, pitch, ahead, pace, gap)
                     ahead += depth * pace
+                if widens_once:
+                    values = x + tiled_tokens * x_pitch + 4 * BLOCK * start
+                    sums = out + tiled_tokens * pitch
+                    if tokens - tiled_tokens == 1:
+                        wide_one(wide, depth, values, x_pitch, sums, pitch, ahead, pace, gap)
+                    elif tokens - tiled_tokens == 2:
+                        wide_two(wide, depth, values, x_pitch, sums, pitch, ahead, pace, gap)
+        if widens_once:
+            return
         x = x + tiled_tokens * x_pitch
         out = out + tiled_tokens * pitch
         if tokens - tiled_tokens == 1:

@@ -298,25 +298,25 @@ def widener(weight_format: Format) -> Any:
     return procedure(6)(emit)
 
 
-def wide_tile(weight_format: Format) -> Any:
-    """Returns a procedure that adds TOKENS tokens times ROWS widened rows to `out`."""
+def wide_tile(weight_format: Format, tokens: int) -> Any:
+    """Returns a procedure that adds `tokens` tokens times ROWS widened rows to `out`."""
 
     def emit(builder: Any, *arguments: Any) -> None:
         wide, blocks, x, x_pitch, out, out_pitch, ahead, pace, gap = arguments
-        sums = Sums(builder, TOKENS)
+        sums = Sums(builder, tokens)
         with cgutils.for_range(builder, blocks) as loop:
             if not weight_format.table:
                 prefetch(builder, weight_format, ahead, pace, gap, loop.index)
             start = at(builder, x, loop.index, 4 * BLOCK)
             source = at(builder, wide, loop.index, 4 * BLOCK * ROWS)
-            starts = [at(builder, start, token, x_pitch) for token in range(TOKENS)]
+            starts = [at(builder, start, token, x_pitch) for token in range(tokens)]
             for part in range(_PARTS):
                 values = [
                     load(builder, row_start, VECTOR, 4 * LANES * part) for row_start in starts
                 ]
                 for row in range(ROWS):
                     weights = load(builder, source, VECTOR, 4 * LANES * (part * ROWS + row))
-                    for token in range(TOKENS):
+                    for token in range(tokens):
                         sums.add(token, row, values[token], weights)
         sums.add_to(out, out_pitch)
 
