@@ -20,8 +20,8 @@ from turnout.ops.quantized_linear.op import (
 )
 
 GROUP_SIZES = {"fp8": 128, "int8": 128, "int4": 32, "fp4": 16}
-# These reach each tile, unscaled or not, the widened tiles, panels, and one or many of AMX's squares.
-TOKENS = (0, 1, 2, 3, 4, 5, 17, 47, 49, 65)
+# These reach each tile, each remainder of widened tiles, panels, and one or many of AMX's squares.
+TOKENS = (0, 1, 2, 3, 4, 5, 6, 7, 17, 47, 49, 65)
 
 
 def make_spec(weight_type, outputs=131, inputs=300, **changes):
@@ -60,8 +60,10 @@ def check_every_code(weight_type):
     weight.scales.fill_(1)
     if weight.global_scales is not None:
         weight.global_scales.fill_(1)
-    actual = KERNEL.bind(spec, CPU)(torch.eye(34), weight)
-    assert torch.equal(actual.T, dequantize(weight, weight_type, spec.group_size))
+    function = KERNEL.bind(spec, CPU)
+    for tokens in (1, 34):  # which widen the codes in different ways
+        actual = torch.cat([function(x, weight) for x in torch.eye(34).split(tokens)])
+        assert torch.equal(actual.T, dequantize(weight, weight_type, spec.group_size))
 
 
 def check_bounds():
@@ -85,7 +87,8 @@ def check_instruction_set():
         check_every_code(weight_type)
         for scale_dtype in SCALE_DTYPES:
             check_exactly(make_spec(weight_type, inputs=1110, scale_dtype=scale_dtype))
-    check_exactly(make_spec("int4", inputs=1216, group_size=128, zero_points=True))
+    for zero_points in (False, True):
+        check_exactly(make_spec("int4", inputs=1216, group_size=128, zero_points=zero_points))
 
 
 @pytest.mark.parametrize("weight_type", WEIGHT_TYPES)
@@ -126,6 +129,10 @@ def test_it_reads_scales_of_every_dtype(weight_type, scale_dtype):
 def test_it_takes_any_group_size(weight_type, group_size, inputs):
     spec = make_spec(weight_type, inputs=inputs, group_size=group_size)
     check_exactly(replace(spec, zero_points=weight_type == "int4"))
+
+
+def test_symmetric_int4_shares_a_scale_between_blocks():
+    check_exactly(make_spec("int4", inputs=1216, group_size=64))
 
 
 @pytest.mark.parametrize(

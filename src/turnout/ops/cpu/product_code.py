@@ -143,7 +143,17 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
                 scale = scales + (row - first) * scale_pitch
                 if with_unscaled and very_few:
                     multiply_unscaled(
-                        job, base + row, scale, row_gap, last, tokens, x, schedule.pitch, out, pitch
+                        job,
+                        base + row,
+                        scale,
+                        row_gap,
+                        last,
+                        tokens,
+                        x,
+                        schedule.pitch,
+                        wide,
+                        out,
+                        pitch,
                     )
                 else:
                     multiply(
@@ -177,7 +187,7 @@ def _multiplier(weight_format: Format) -> Any:
     tile = wide_tile(weight_format, TOKENS)
     # Where widening is so slow that few tokens go unscaled, it is not repeated for the last ones.
     widens_once = weight_format.unscaled is not None
-    assert not widens_once or TOKENS == MAX_UNSCALED + 1  # so there is always a whole tile
+    assert not widens_once or TOKENS == 3  # so one or two are left, after a whole tile
     wide_one, wide_two = (wide_tile(weight_format, tokens) for tokens in (1, 2))
     block_bytes = weight_format.block_bytes
     scale_bytes = weight_format.scale_bytes

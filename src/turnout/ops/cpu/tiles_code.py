@@ -62,6 +62,7 @@ class Unscaled(NamedTuple):
     # Takes the builder and a block's vectors of activations, and returns what the vectors of
     # `widen` are multiplied by. That lets `widen` leave part of its work undone.
     multipliers: Callable[[Any, list[Any]], list[Any]] = lambda builder, x: x
+    zero_point: int = 0  # of every value, in a format that has no offsets
 
 
 class Format(NamedTuple):
@@ -187,14 +188,18 @@ def forget_memory(builder: Any) -> None:
 
 
 class Sums:
-    """A tile's partial sums, in registers."""
+    """A tile's partial sums, in registers or else at the address `memory`."""
 
-    def __init__(self, builder: Any, tokens: int) -> None:
+    def __init__(self, builder: Any, tokens: int, memory: Any = None) -> None:
         self.builder = builder
         self.tokens = tokens
-        self.cells = [
-            cgutils.alloca_once_value(builder, VECTOR(None)) for _ in range(tokens * ROWS)
-        ]
+        if memory is None:
+            self.cells = [cgutils.alloca_once(builder, VECTOR) for _ in range(tokens * ROWS)]
+        else:
+            first = pointer(builder, memory, VECTOR)
+            self.cells = [builder.gep(first, [I64(index)]) for index in range(tokens * ROWS)]
+        for cell in self.cells:
+            builder.store(VECTOR(None), cell)
 
     def add(self, token: int, row: int, x: Any, weights: Any) -> None:
         """Adds a vector of products to the sum of one token and row."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from turnout.ops.cpu.language_code import fetch, inlined, load, shuffle, store
+from turnout.ops.cpu.language_code import fetch, inlined, load, shuffle, splat, store
 from turnout.ops.cpu.product import BLOCK, MIN_ROOM, Job
 from turnout.ops.cpu.storage_code import Storage
 from turnout.ops.cpu.tiles_code import (
@@ -28,18 +28,23 @@ from turnout.ops.cpu.tiles_code import (
 )
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, fma
 
-MAX_UNSCALED = 2  # tokens, measured on Zen 3
+# Tokens, measured on Zen 3. The sums of a token's activations are so many slots after it.
+MAX_UNSCALED = 4
+assert 2 * MAX_UNSCALED <= MIN_ROOM
 _VECTOR_BYTES = 4 * LANES
 _X_BYTES = 4 * BLOCK
-_SUMS_SLOT = MIN_ROOM // 2  # the sums of a token's activations are so many slots after it
+_NOTHING = VECTOR([-0.0] * LANES)  # which LLVM does not bother to add
 
 
 def unscaled_arranger(weight_format: Format, unscaled: Unscaled, x_storage: Storage) -> Any:
-    """Returns a procedure that writes a token's multipliers, and each span's sums of x by lane."""
+    """Returns a procedure that writes a token's multipliers, and each span's sums of x by lane.
+
+    With a fixed zero point, the sums are multiplied by its negative.
+    """
     columns = [weight_format.order[start : start + LANES] for start in range(0, BLOCK, LANES)]
 
     def emit(builder: Any, source: Any, target: Any, pitch: Any, blocks: Any) -> None:
-        x_sums = at(builder, target, pitch, _SUMS_SLOT)
+        x_sums = at(builder, target, pitch, MAX_UNSCALED)
         with for_shared_blocks(builder, weight_format, blocks) as shared:
             span = []
             for block in shared:
@@ -52,6 +57,8 @@ def unscaled_arranger(weight_format: Format, unscaled: Unscaled, x_storage: Stor
                 for part, vector in enumerate(unscaled.multipliers(builder, vectors)):
                     store(builder, multipliers, vector, part * _VECTOR_BYTES)
             x_sum = functools.reduce(builder.fadd, span)
+            if unscaled.zero_point:
+                x_sum = builder.fmul(x_sum, splat(x_sum, -float(unscaled.zero_point)))
             store(builder, at(builder, x_sums, shared[0], _VECTOR_BYTES), x_sum)
 
     return procedure(4)(emit)
@@ -64,16 +71,17 @@ def _sum_span(
     weight_starts: list[Any],
     x_starts: list[Any],
     shared: list[Any],
+    initial_sums: list[Any],
 ) -> list[list[Any]]:
     """Returns a span's sums of activations times values, for each row and each token.
 
     The rows take turns, so that no addition waits for the one before it.
     """
-    # LLVM knows that adding -0 changes nothing.
-    sums = [[VECTOR([-0.0] * LANES) for _ in x_starts] for _ in weight_starts]
+    sums = [list(initial_sums) for _ in weight_starts]
     for block in shared:
         codes = [at(builder, start, block, weight_format.block_bytes) for start in weight_starts]
-        if block is shared[0]:
+        # The processor fetches 4-bit codes fast enough by itself.
+        if block is shared[0] and weight_format.block_bytes >= BLOCK:
             for row_codes in codes:
                 fetch(builder, at(builder, row_codes, LEAD, 1))
         rows = [unscaled.widen(builder, row_codes) for row_codes in codes]
@@ -88,41 +96,51 @@ def _sum_span(
 
 def _tile(weight_format: Format, unscaled: Unscaled, tokens: int) -> Any:
     """Returns a procedure that adds the products of `tokens` tokens and ROWS rows to `out`."""
-    rows_together = ROWS if tokens == 1 else 1  # more would not fit the registers
+    # Few of the sums fit the registers. With several tokens, the scaled ones are kept in `buffer`.
+    rows_together = ROWS if tokens <= 2 else ROWS // 2
 
     def emit(builder: Any, *arguments: Any) -> None:
-        weight, scales, stride, last, blocks, x, x_pitch, out, out_pitch = arguments
+        weight, scales, stride, last, blocks, x, x_pitch, buffer, out, out_pitch = arguments
         weight_starts = [at(builder, weight, row, stride) for row in up_to(builder, last, ROWS)]
         x_starts = [at(builder, x, token, x_pitch) for token in range(tokens)]
-        x_sums = [at(builder, start, x_pitch, _SUMS_SLOT) for start in x_starts]
-        sums = Sums(builder, tokens)
+        x_sums = [at(builder, start, x_pitch, MAX_UNSCALED) for start in x_starts]
+        sums = Sums(builder, tokens, buffer if tokens > 1 else None)
 
-        def add_scaled(row: int, block: Any, span_sums: list[Any]) -> None:
-            entry = at(builder, scales, block, weight_format.scale_bytes)
-            scale, *offsets = unscaled.read_scales(builder, at(builder, entry, row, 4 * RUN))
-            for token, span_sum in enumerate(span_sums):
-                if offsets:
-                    x_sum = load(builder, at(builder, x_sums[token], block, _VECTOR_BYTES), VECTOR)
-                    sums.add(token, row, x_sum, *offsets)
-                sums.add(token, row, span_sum, scale)
+        def read_x_sum(token: int, block: Any) -> Any:
+            return load(builder, at(builder, x_sums[token], block, _VECTOR_BYTES), VECTOR)
+
+        def add_span(rows: range, shared: list[Any]) -> None:
+            first = shared[0]
+            initial_sums = [
+                read_x_sum(token, first) if unscaled.zero_point else _NOTHING
+                for token in range(tokens)
+            ]
+            starts = [weight_starts[row] for row in rows]
+            by_row = _sum_span(
+                builder, weight_format, unscaled, starts, x_starts, shared, initial_sums
+            )
+            entry = at(builder, scales, first, weight_format.scale_bytes)
+            for row, span_sums in zip(rows, by_row, strict=True):
+                scale, *offsets = unscaled.read_scales(builder, at(builder, entry, row, 4 * RUN))
+                for token, span_sum in enumerate(span_sums):
+                    if offsets:
+                        sums.add(token, row, read_x_sum(token, first), *offsets)
+                    sums.add(token, row, span_sum, scale)
 
         with for_shared_blocks(builder, weight_format, blocks) as shared:
-            for first in range(0, ROWS, rows_together):
-                starts = weight_starts[first : first + rows_together]
-                by_row = _sum_span(builder, weight_format, unscaled, starts, x_starts, shared)
-                for row, span_sums in enumerate(by_row, first):
-                    add_scaled(row, shared[0], span_sums)
-                # Otherwise LLVM would keep the activations for the next row, and spill the sums.
-                forget_memory(builder)
+            for row in range(0, ROWS, rows_together):
+                add_span(range(row, row + rows_together), shared)
+                # Otherwise LLVM would keep those sums and the activations, and spill the rest.
+                if tokens > 1:
+                    forget_memory(builder)
         sums.add_to(out, out_pitch)
 
-    return procedure(9)(emit)
+    return procedure(10)(emit)
 
 
 def unscaled_multiplier(weight_format: Format, unscaled: Unscaled) -> Any:
-    """Returns the product's inner loop for up to MAX_UNSCALED tokens."""
-    one = _tile(weight_format, unscaled, 1)
-    two = _tile(weight_format, unscaled, 2)
+    """Returns the product's inner loop for one to four tokens."""
+    one, two, three, four = (_tile(weight_format, unscaled, tokens) for tokens in (1, 2, 3, 4))
     block_bytes = weight_format.block_bytes
 
     @inlined
@@ -135,6 +153,7 @@ def unscaled_multiplier(weight_format: Format, unscaled: Unscaled) -> Any:
         tokens: int,
         x: int,
         x_pitch: int,
+        buffer: int,
         out: int,
         pitch: int,
     ) -> None:
@@ -144,8 +163,12 @@ def unscaled_multiplier(weight_format: Format, unscaled: Unscaled) -> Any:
         weight = job.weight + row * row_bytes
         stride = row_gap * row_bytes
         if tokens == 1:
-            one(weight, scales, stride, last, blocks, x, x_pitch, out, pitch)
+            one(weight, scales, stride, last, blocks, x, x_pitch, buffer, out, pitch)
+        elif tokens == 2:
+            two(weight, scales, stride, last, blocks, x, x_pitch, buffer, out, pitch)
+        elif tokens == 3:
+            three(weight, scales, stride, last, blocks, x, x_pitch, buffer, out, pitch)
         else:
-            two(weight, scales, stride, last, blocks, x, x_pitch, out, pitch)
+            four(weight, scales, stride, last, blocks, x, x_pitch, buffer, out, pitch)
 
     return multiply

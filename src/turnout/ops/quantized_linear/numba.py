@@ -1,6 +1,7 @@
 """A product for CPUs that widens quantized weights in registers and sums in float32."""
 
 import math
+from typing import Literal
 
 import torch
 
@@ -18,10 +19,13 @@ from turnout.ops.quantized_linear.op import (
 )
 from turnout.platforms.device import Device
 
+# The weight types, with "uint4" for int4 that has zero points.
+CodeType = Literal["fp8", "int8", "int4", "uint4", "fp4"]
 
-def table_entry_bytes(weight_type: str) -> int:
-    """Returns the size of an entry in the scale table. For int4, offsets follow the scales."""
-    return 4 * ROW_STEP * (2 if weight_type == "int4" else 1)
+
+def table_entry_bytes(code_type: CodeType) -> int:
+    """Returns the size of an entry in the scale table. For uint4, offsets follow the scales."""
+    return 4 * ROW_STEP * (2 if code_type == "uint4" else 1)
 
 
 def _span(spec: QuantizedLinearSpec, group_size: int) -> int:
@@ -34,9 +38,10 @@ def _span(spec: QuantizedLinearSpec, group_size: int) -> int:
 def build(spec: QuantizedLinearSpec, device: Device) -> Function:
     group_size = spec.group_size or ceil_div(spec.inputs, BLOCK) * BLOCK
     span = _span(spec, group_size)
+    code_type: CodeType = "uint4" if spec.zero_points else spec.weight_type
     unit = choose_unit(spec.dtype)
-    launch = launcher("quantized_linear", spec.dtype, spec.weight_type, span, unit)
-    table_bytes = ceil_div(spec.inputs, span) * table_entry_bytes(spec.weight_type)
+    launch = launcher("quantized_linear", spec.dtype, code_type, span, unit)
+    table_bytes = ceil_div(spec.inputs, span) * table_entry_bytes(code_type)
     scale_dtype = SCALE_DTYPES.index(spec.scale_dtype)
 
     def quantized_linear(

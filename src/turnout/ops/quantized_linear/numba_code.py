@@ -30,7 +30,8 @@ from turnout.ops.cpu.product_code import make_worker
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.tiles_code import PAIRS, RUN, Format, ScaleTable, Unscaled, at
 from turnout.ops.cpu.vectors_code import LANES, VECTOR, broadcast, fma
-from turnout.ops.quantized_linear.format import CODES_PER_BYTE, WeightType
+from turnout.ops.quantized_linear.format import INT4_ZERO
+from turnout.ops.quantized_linear.numba import CodeType
 from turnout.ops.quantized_linear.numba_scales_code import (
     JOB,
     OFFSETS,
@@ -43,13 +44,17 @@ from turnout.ops.quantized_linear.numba_values_code import (
     CONVERSIONS,
     NIBBLE_VALUES,
     decode,
-    int4_multipliers,
-    int4_terms,
+    uint4_multipliers,
+    uint4_terms,
 )
 
 _CODES = ir.VectorType(I8, BLOCK)
 _HALVES = ir.VectorType(I16, BLOCK)
 _STARTS = range(0, BLOCK, LANES)
+
+
+def _codes_per_byte(code_type: CodeType) -> int:
+    return 2 if code_type in NIBBLE_VALUES else 1
 
 
 def _read_scales(builder: Any, table: ScaleTable, scale: Any, columns: Sequence[int]) -> list[Any]:
@@ -77,9 +82,9 @@ def _scaled(
     return fma(builder, values, scales, *offsets) if offsets else builder.fmul(values, scales)
 
 
-def _by_conversion(weight_type: WeightType, table: ScaleTable) -> Format:
+def _by_conversion(code_type: CodeType, table: ScaleTable) -> Format:
     """Returns the format that converts each code to a float, and then scales it."""
-    read_values, order = CONVERSIONS[weight_type]
+    read_values, order = CONVERSIONS[code_type]
     columns = [order[start : start + LANES] for start in _STARTS]
 
     def widen(builder: Any, block: Any, scale: Any) -> list[Any]:
@@ -89,13 +94,15 @@ def _by_conversion(weight_type: WeightType, table: ScaleTable) -> Format:
     def read_scales(builder: Any, scale: Any) -> list[Any]:
         return _read_scales(builder, table, scale, columns[0])
 
-    floats = Format(BLOCK // CODES_PER_BYTE[weight_type], widen, order, table=table)
+    floats = Format(BLOCK // _codes_per_byte(code_type), widen, order, table=table)
     entries = {tuple(column // table.span for column in lanes) for lanes in columns}
     if len(entries) > 1 or LANES == 16:  # with AVX-512, widening costs little
         return floats
-    if weight_type == "int4":
-        return floats._replace(unscaled=Unscaled(int4_terms, read_scales, int4_multipliers))
-    return floats._replace(unscaled=Unscaled(read_values, read_scales))
+    unscaled = Unscaled(read_values, read_scales)
+    if code_type in ("int4", "uint4"):
+        zero_point = INT4_ZERO if code_type == "int4" else 0
+        unscaled = Unscaled(uint4_terms, read_scales, uint4_multipliers, zero_point)
+    return floats._replace(unscaled=unscaled)
 
 
 def _repeated_words(builder: Any, block: Any, first: int, count: int) -> Any:
@@ -104,7 +111,7 @@ def _repeated_words(builder: Any, block: Any, first: int, count: int) -> Any:
     return shuffle(builder, words, words, [lane % count for lane in range(LANES)])
 
 
-def _by_look_up(weight_type: WeightType, table: ScaleTable) -> Format:
+def _by_look_up(code_type: CodeType, table: ScaleTable) -> Format:
     """Returns the format that scales the 16 values of a nibble, and then looks each code up.
 
     It needs AVX-512, and a span of whole vectors.
@@ -119,7 +126,7 @@ def _by_look_up(weight_type: WeightType, table: ScaleTable) -> Format:
         vectors = []
         for start in _STARTS:
             columns = order[start : start + LANES]
-            weights = _scaled(builder, table, scale, VECTOR(NIBBLE_VALUES[weight_type]), columns)
+            weights = _scaled(builder, table, scale, VECTOR(NIBBLE_VALUES[code_type]), columns)
             codes = _repeated_words(builder, block, columns[0] // 8, words)
             shifts = codes.type([4 * (column % 8) for column in columns])
             vectors.append(look_up_floats(builder, weights, builder.lshr(codes, shifts)))
@@ -139,24 +146,24 @@ def _rounded_to_pairs(floats: Format) -> Format:
     return floats._replace(widen=widen, paired=True)
 
 
-def _format(weight_type: WeightType, span: int, unit: str) -> Format:
+def _format(code_type: CodeType, span: int, unit: str) -> Format:
     """Returns how the product reads weights of this type on this processor."""
-    table = scale_table(weight_type, span)
-    if weight_type in NIBBLE_VALUES and LANES == 16 and span >= LANES:
-        floats = _by_look_up(weight_type, table)
+    table = scale_table(code_type, span)
+    if code_type in NIBBLE_VALUES and LANES == 16 and span >= LANES:
+        floats = _by_look_up(code_type, table)
     else:
-        floats = _by_conversion(weight_type, table)
+        floats = _by_conversion(code_type, table)
     if unit == "amx" and has("avx512f") and has("avx512bf16") and has("amx-bf16"):
         return floats._replace(amx=True, for_amx=_rounded_to_pairs(floats))
     return floats
 
 
-def _column_adder(dtype: str, weight_type: WeightType) -> Any:
+def _column_adder(dtype: str, code_type: CodeType) -> Any:
     """Returns a primitive that adds one input's products with a run of rows to their sums.
 
     It takes the job, the token, the input, the first row, the number of rows, and the sums.
     """
-    codes_per_byte = I64(CODES_PER_BYTE[weight_type])
+    codes_per_byte = I64(_codes_per_byte(code_type))
     stored = storage(dtype)
 
     def read_values(builder: Any, job: Any, column: Any, row: Any, rows: Any) -> Any:
@@ -166,10 +173,10 @@ def _column_adder(dtype: str, weight_type: WeightType) -> Any:
         cell = cgutils.alloca_once_value(builder, _CODES(None))
         with cgutils.for_range(builder, rows) as loop:
             code = builder.load(at(builder, first, builder.add(row, loop.index), row_bytes))
-            if weight_type in NIBBLE_VALUES:
+            if code_type in NIBBLE_VALUES:
                 code = builder.and_(builder.lshr(code, shift), I8(15))
             builder.store(builder.insert_element(builder.load(cell), code, loop.index), cell)
-        values = decode(builder, weight_type, builder.load(cell))
+        values = decode(builder, code_type, builder.load(cell))
         return shuffle(builder, values, values, range(RUN))
 
     def emit(builder: Any, packed_job: Any, *arguments: Any) -> None:
@@ -180,9 +187,9 @@ def _column_adder(dtype: str, weight_type: WeightType) -> Any:
         x = stored.widen(builder, shuffle(builder, x, x, [0] * RUN))
         values = read_values(builder, job, column, row, rows)
         target = pointer(builder, sums)
-        run_scales = RunScales(builder, weight_type, job, row)
-        for read_group in run_scales.for_each_variant():
-            scales, *offsets = read_group(builder.udiv(column, job.group_size))
+        run_scales = RunScales(builder, code_type, job, row)
+        for scale_dtype in run_scales.for_each_dtype():
+            scales, *offsets = run_scales.read(scale_dtype, builder.udiv(column, job.group_size))
             weights = builder.fmul(values, scales)
             if offsets:
                 weights = builder.fadd(weights, *offsets)
@@ -192,9 +199,9 @@ def _column_adder(dtype: str, weight_type: WeightType) -> Any:
     return primitive(types.void(JOB, *[INTEGER] * 5))(emit)
 
 
-def worker(dtype: str, weight_type: WeightType, span: str, unit: str) -> Any:
+def worker(dtype: str, code_type: CodeType, span: str, unit: str) -> Any:
     """Compiles the worker for activations of `dtype`, on the "amx" or "vectors" unit."""
-    add_column = _column_adder(dtype, weight_type)
+    add_column = _column_adder(dtype, code_type)
     write_results = result_writer(dtype)
 
     @inlined
@@ -208,4 +215,4 @@ def worker(dtype: str, weight_type: WeightType, span: str, unit: str) -> Any:
                     add_column(job, token, column, row, min(rows - run, RUN), run_sums)
         write_results(job, token, first, rows, sums, step)
 
-    return make_worker(_format(weight_type, int(span), unit), dtype, finish)
+    return make_worker(_format(code_type, int(span), unit), dtype, finish)

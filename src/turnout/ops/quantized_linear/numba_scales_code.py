@@ -4,21 +4,19 @@ weight = value * scale + offset, where the offset is the zero point times the sc
 scales' dtype and the group size are read as the code runs, so that few variants are compiled.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from turnout.ops.cpu.language_code import F32, I64, INTEGER, fetch, primitive, splat, store
+from turnout.ops.cpu.language_code import F32, I64, INTEGER, fetch, primitive, store
 from turnout.ops.cpu.product import ROW_STEP, Job
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.tiles_code import RUN, ScaleTable, at
-from turnout.ops.quantized_linear.format import INT4_ZERO
-from turnout.ops.quantized_linear.numba import table_entry_bytes
+from turnout.ops.quantized_linear.numba import CodeType, table_entry_bytes
 from turnout.ops.quantized_linear.numba_values_code import VALUE_FACTORS
 from turnout.ops.quantized_linear.op import SCALE_DTYPES
 
@@ -36,43 +34,30 @@ def unpack_job(builder: Any, job: Any) -> Any:
 class RunScales:
     """Emits the reads of the scales of RUN rows from `row` on. Rows that do not exist get 0."""
 
-    def __init__(self, builder: Any, weight_type: str, job: Any, row: Any) -> None:
+    def __init__(self, builder: Any, code_type: CodeType, job: Any, row: Any) -> None:
         self._builder = builder
-        self._has_offsets = weight_type == "int4"
         self._job = job
         self._row = row
         self._outputs = builder.mul(job.outputs, job.parts)
-        self._weight_type = weight_type
+        self._code_type = code_type
 
-    def for_each_variant(self) -> Iterator[Callable[[Any], list[Any]]]:
-        """Emits a branch for each dtype of the scales, with zero points and without.
-
-        In each it yields a function that returns a group's scales, followed by its offsets if the
-        weight type has them. LLVM would take apart a vector of RUN lanes that left its branch.
-        """
+    def for_each_dtype(self) -> Iterator[str]:
+        """Emits a branch for each dtype that the scales may have, and yields its name."""
         builder = self._builder
         for index, dtype in enumerate(SCALE_DTYPES):
-            read = partial(self._read_group, str(dtype).removeprefix("torch."))
             with builder.if_then(builder.icmp_signed("==", self._job.scale_dtype, I64(index))):
-                if not self._has_offsets:
-                    yield partial(read, False)
-                    continue
-                with builder.if_else(cgutils.is_null(builder, self._job.zero_points)) as branches:
-                    for branch, has_zero_points in zip(branches, (False, True), strict=True):
-                        with branch:
-                            yield partial(read, has_zero_points)
+                yield str(dtype).removeprefix("torch.")
 
-    def _read_group(self, dtype: str, has_zero_points: bool, group: Any) -> list[Any]:
+    def read(self, dtype: str, group: Any) -> list[Any]:
+        """Returns a group's scales, followed by its offsets if it has zero points."""
         builder = self._builder
-        factors = RUN_VECTOR([VALUE_FACTORS[self._weight_type]] * RUN)
-        if self._weight_type == "fp4":
+        factors = RUN_VECTOR([VALUE_FACTORS.get(self._code_type, 1.0)] * RUN)
+        if self._code_type == "fp4":
             factors = builder.fmul(self._read("float32", self._job.global_scales, I64(0)), factors)
         scales = builder.fmul(self._read(dtype, self._job.scales, group), factors)
-        if not self._has_offsets:
+        if self._code_type != "uint4":
             return [scales]
-        zero_points = splat(scales, float(INT4_ZERO))
-        if has_zero_points:
-            zero_points = self._read("uint8", self._job.zero_points, group)
+        zero_points = self._read("uint8", self._job.zero_points, group)
         return [scales, builder.fmul(builder.fneg(zero_points), scales)]
 
     def _read(self, dtype: str, tensor: Any, group: Any) -> Any:
@@ -85,23 +70,23 @@ class RunScales:
         return stored.read(builder, start, self._row, self._outputs)
 
 
-def scale_table(weight_type: str, span: int) -> ScaleTable:
+def scale_table(code_type: CodeType, span: int) -> ScaleTable:
     """Returns the product's table for a weight whose groups are multiples of `span` inputs."""
-    entry_bytes = table_entry_bytes(weight_type)
+    entry_bytes = table_entry_bytes(code_type)
 
     @primitive(types.void(JOB, INTEGER, INTEGER))
     def fill(builder: Any, packed_job: Any, row: Any, table: Any) -> None:
         job = unpack_job(builder, packed_job)
-        run_scales = RunScales(builder, weight_type, job, row)
+        run_scales = RunScales(builder, code_type, job, row)
         entries = builder.udiv(job.inputs, I64(span))
         # A division for each entry would be slow, so it multiplies by the reciprocal.
         group_entries = builder.udiv(job.group_size, I64(span))
         reciprocal = builder.add(builder.udiv(I64(1 << _FRACTION_BITS), group_entries), I64(1))
-        for read_group in run_scales.for_each_variant():
+        for dtype in run_scales.for_each_dtype():
             with cgutils.for_range(builder, entries) as loop:
                 group = builder.lshr(builder.mul(loop.index, reciprocal), I64(_FRACTION_BITS))
                 entry = at(builder, table, loop.index, entry_bytes)
-                for index, vector in enumerate(read_group(group)):
+                for index, vector in enumerate(run_scales.read(dtype, group)):
                     store(builder, entry, vector, index * OFFSETS)
 
     return ScaleTable(span, entry_bytes, fill)
