@@ -114,7 +114,7 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, device: Device) -> Functio
     describe = TensorDescriptor.from_tensor
     counters = None
     if tiles.splits > 1:
-        counters = torch.zeros(max_programs, dtype=torch.int32, device=device.torch)
+        counters = torch.zeros(_count_tiles(spec, tiles, _BUCKETS[-1]), dtype=torch.int32, device=device.torch)
 
     def describe_groups(values: torch.Tensor | None) -> Any:
         if values is None or not scales_weights:
