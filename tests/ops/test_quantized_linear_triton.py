@@ -97,7 +97,8 @@ def test_the_vector_kernel_reads_every_int4_code_exactly_in_every_place(size):
 )  # fmt: skip
 def test_groups_and_rows_of_any_size(name, group_size, inputs, provider, tokens):
     fields = dict(FORMATS[name], group_size=group_size)
-    check(provider, tokens, outputs=7, inputs=inputs, **fields)
+    # The bound comes from the reference's largest error, which a few results would understate.
+    check(provider, tokens, outputs=43, inputs=inputs, **fields)
 
 
 @pytest.mark.parametrize(("provider", "tokens"), PATHS)
