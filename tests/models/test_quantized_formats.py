@@ -20,11 +20,18 @@ from tests.support.quantized.providers import (
     only,
 )
 from tests.support.trials import plan_of
+from turnout.dispatch.plan import Plan
 
 GPU = torch.cuda.is_available()
 # One format for each type of code.
 QUICK_FORMATS = ("fp8_block", "ct_w8a8", "awq", "modelopt_nvfp4")
 W8A8_FORMATS = [name for name, recipe in FORMATS.items() if recipe.rounding]
+
+
+@pytest.fixture
+def compiled_on_demand(monkeypatch):
+    """Spares an engine without CUDA graphs from compiling tiles that the test never reaches."""
+    monkeypatch.setattr(Plan, "_warm_up", lambda *arguments: None)
 
 
 def planned_kernels(llm):
@@ -41,6 +48,7 @@ def test_float32(quantized, name, provider):
 
 
 @pytest.mark.parametrize("name", sampled(FORMATS, *QUICK_FORMATS))
+@pytest.mark.usefixtures("compiled_on_demand")
 def test_float32_through_triton(quantized, name):
     """Without a GPU it runs in Triton's interpreter, which has time for a prefill and a decode."""
     checkpoint = quantized(FORMATS[name])
@@ -49,7 +57,8 @@ def test_float32_through_triton(quantized, name):
 
 
 @pytest.mark.parametrize("name", sampled(FORMATS, *QUICK_FORMATS))
-def test_bfloat16_with_the_default_products(quantized, name, record_property):
+@pytest.mark.usefixtures("compiled_on_demand")
+def test_bfloat16_at_ragged_sizes(quantized, name, record_property):
     checkpoint = quantized(FORMATS[name])
     llm = small_llm(checkpoint.folder, dtype="bfloat16", **QUANTIZED_OPS_ONLY)
     assert_16_bit_error_is_bounded(llm, checkpoint, FORMATS[name].rounding, record_property)
@@ -66,6 +75,15 @@ def test_8_bit_activations_as_on_a_gpu(quantized, name, monkeypatch, record_prop
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ALIGNED_FORMATS)
+@pytest.mark.usefixtures("compiled_on_demand")
+def test_bfloat16_with_the_default_products(quantized, name, record_property):
+    recipe = ALIGNED_FORMATS[name]
+    llm = small_llm(quantized(recipe).folder, dtype="bfloat16", **QUANTIZED_OPS_ONLY)
+    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.rounding, record_property)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "name", sampled(ALIGNED_FORMATS, "fp8_block", "ct_fp8_dynamic", "ct_w4a16")
 )
@@ -77,6 +95,7 @@ def test_bfloat16_with_every_default_kernel_and_cuda_graphs(quantized, name, rec
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["awq", "gptq", exhaustive("fp8_block"), exhaustive("ct_nvfp4")])
+@pytest.mark.usefixtures("compiled_on_demand")
 def test_float16_with_the_default_products(quantized, name, record_property):
     recipe = ALIGNED_FORMATS[name]
     llm = small_llm(quantized(recipe).folder, dtype="float16", **QUANTIZED_OPS_ONLY)
@@ -86,6 +105,7 @@ def test_float16_with_the_default_products(quantized, name, record_property):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", GPU_KERNELS, ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize("name", ALIGNED_FORMATS)
+@pytest.mark.usefixtures("compiled_on_demand")
 def test_bfloat16_through_each_gpu_kernel(quantized, name, kernel, record_property):
     recipe = ALIGNED_FORMATS[name]
     checkpoint = quantized(recipe)

@@ -20,8 +20,8 @@ from tests.support.tiny import VISION_FAMILIES
 from tests.support.trials import plan_of
 
 TOLERANCE = 1e-3  # of a log-probability, in float32
-# Kernels change with the number of tokens. Activations may be rounded beyond 64.
-SHORT_PROMPTS = (16, 47, 64)
+# Activations may be rounded beyond 64 tokens. The short prompts share their compiled kernels.
+SHORT_PROMPTS = (33, 47, 64)
 LONG_PROMPTS = (65, 203)
 
 

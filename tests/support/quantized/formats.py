@@ -25,10 +25,11 @@ RAGGED = dict(
     head_dim=32,
 )
 # Every size is a multiple of 128, as in published models. Some kernels take no others.
+# o_proj and down_proj have one shape, so they are compiled once.
 ALIGNED = dict(
     num_hidden_layers=2,
     hidden_size=256,
-    intermediate_size=512,
+    intermediate_size=256,
     num_attention_heads=4,
     num_key_value_heads=2,
     head_dim=64,
