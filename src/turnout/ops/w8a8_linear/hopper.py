@@ -1,7 +1,7 @@
-"""`w8a8_linear` in FP8 on Hopper, with one scale for each row or for each block of 128 by 128."""
+"""`w8a8_linear` on Hopper: FP8 or int8 with a scale for each row, or FP8 blocks of 128 by 128."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -31,17 +31,12 @@ _TILE_TIMES = {128: 1.0, 64: 0.56, 32: 0.4}
 _MAX_COMPARED_TOKENS = 2048  # beyond these, the tallest tile always runs
 
 
-class Tiles(NamedTuple):
-    rows: int
-    paired: bool = False
-
-
 def _rounds_results(spec: W8A8LinearSpec) -> bool:
     """Tells whether the kernel rounds its results itself, which takes tiles of whole groups."""
     return spec.output_format == _FUSED_FORMAT and spec.outputs % (2 * BLOCK_ROWS) == 0
 
 
-def choose_rows(spec: W8A8LinearSpec, platform: Platform, tokens: int) -> int:
+def _choose_rows(spec: W8A8LinearSpec, platform: Platform, tokens: int) -> int:
     """Returns the rows from each half of the weight with which the last wave ends soonest."""
     choices = [rows for rows in _TILE_TIMES if spec.outputs % (2 * rows) == 0]
     if _rounds_results(spec) or tokens > _MAX_COMPARED_TOKENS:
@@ -61,20 +56,19 @@ def _count_tiles(spec: W8A8LinearSpec, tokens: int, rows: int) -> int:
 def _variants(spec: W8A8LinearSpec, platform: Platform) -> list[int]:
     """Returns each token count at which the tiles change, since a plan may take any range."""
     counts = [W8A8_TOKENS.start, *range(_WIDTH + 1, _MAX_COMPARED_TOKENS + _WIDTH, _WIDTH)]
-    runs = itertools.groupby(counts, key=lambda tokens: choose_rows(spec, platform, tokens))
+    runs = itertools.groupby(counts, key=lambda tokens: _choose_rows(spec, platform, tokens))
     return [next(run) for _, run in runs]
 
 
-def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Function:
-    """Returns a function that launches the kernel with these tiles."""
+def _launcher(spec: W8A8LinearSpec, rows: int, platform: Platform) -> Function:
+    """Returns a function that launches the kernel with these rows from each half of the weight."""
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     from turnout.ops.w8a8_linear.hopper_code import Shape, w8a8_kernel
 
-    rows = tiles.rows
     half = spec.outputs // 2
-    rounds = _rounds_results(spec) and rows == BLOCK_ROWS
+    rounds = _rounds_results(spec)
     steps = ceil_div(spec.inputs, _STEP)
     shape = Shape(
         half=half,
@@ -83,7 +77,6 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Functio
         stages=min(_RING_BYTES // ((_WIDTH + 2 * rows) * _STEP), steps),
         activation=spec.activation or "",
         grouped=spec.group_size is not None,
-        paired=tiles.paired,
     )
     x_layout = NVMMASharedLayout(128, 8, rank=2)
     weight_layout = NVMMASharedLayout(128, 8, rank=3)
@@ -127,7 +120,7 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Functio
 
 def build(spec: W8A8LinearSpec, device: Device) -> Function:
     platform = device.platform
-    by_rows = {rows: _launcher(spec, Tiles(rows, rows < 128), platform) for rows in _TILE_TIMES}
+    by_rows = {rows: _launcher(spec, rows, platform) for rows in _TILE_TIMES}
 
     def product(
         codes: torch.Tensor,
@@ -141,7 +134,7 @@ def build(spec: W8A8LinearSpec, device: Device) -> Function:
         tokens = codes.shape[0]
         if tokens not in W8A8_TOKENS:  # the kernel reads and writes half a tile of them at once
             raise ValueError(f"codes must have at least {W8A8_TOKENS.start} rows, not {tokens}")
-        rows = choose_rows(spec, platform, tokens)
+        rows = _choose_rows(spec, platform, tokens)
         return by_rows[rows](codes, scales, weight, bias, residual)
 
     return product if _rounds_results(spec) else with_rounding(product, spec, device)

@@ -1,8 +1,11 @@
 """Device code for `w8a8_linear` on Hopper.
 
-One warp keeps a ring of stages filled, and two groups of four warps each multiply half of a tile's
-tokens. While one group scales its partial sums, the other has the tensor cores. As in `linear`, a
-tile takes its rows from both halves of the weight, and a program takes tiles in turn.
+Two warps keep a ring of stages filled, and two groups of four warps each multiply half of a tile's
+tokens. As in `linear`, a tile takes its rows from both halves of the weight, and a program takes
+tiles in turn.
+
+FP8 tensor cores keep about 14 bits of a sum, so each step's sums are added in float32. While one
+group adds, the other has the tensor cores.
 """
 
 from typing import NamedTuple
@@ -20,12 +23,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from turnout.ops.chain_code import wait
-from turnout.ops.linear.hopper_code import locate_tile
+from turnout.ops.linear.hopper_code import count_waves, locate_tile
 from turnout.ops.linear.triton_code import activate
 from turnout.ops.quantize.triton_code import round_groups
+from turnout.ops.ring_code import (
+    allocate_barriers,
+    load_tile,
+    release,
+    slot_of,
+    wait_filled,
+    wait_free,
+)
 
 # The second of each is its name in Triton 3.6.
-_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _load_values = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _TOKENS = gl.constexpr(64)  # of a group of warps
@@ -49,17 +59,16 @@ class Shape(NamedTuple):
     stages: int
     activation: str
     grouped: bool  # each step has its own scales, and a tile's rows in one half share theirs
-    paired: bool
 
 
 class Ring(NamedTuple):
-    """The stages in shared memory. Each turn of the ring is one step of one tile."""
+    """The stages in shared memory. The first three have two entries for each stage."""
 
-    inputs: gl.shared_memory_descriptor  # these three have two entries for each stage
-    token_scales: gl.shared_memory_descriptor
-    row_scales: gl.shared_memory_descriptor
+    inputs: gl.shared_memory_descriptor  # for each group
+    token_scales: gl.shared_memory_descriptor  # for each group
+    row_scales: gl.shared_memory_descriptor  # for each half of the weight
     weights: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor  # barriers
+    filled: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
 
 
@@ -78,12 +87,6 @@ class Arguments(NamedTuple):
 
 
 @gluon.jit
-def _waves(args: Arguments) -> gl.tensor:
-    """Returns the number of tiles that this program takes."""
-    return gl.cdiv(args.tiles - gl.program_id(0), gl.num_programs(0))
-
-
-@gluon.jit
 def _locate(wave: gl.tensor, args: Arguments, S: gl.constexpr) -> gl.tuple:
     """Returns the first token of each group in this program's tile, and its first row in a half.
 
@@ -94,18 +97,6 @@ def _locate(wave: gl.tensor, args: Arguments, S: gl.constexpr) -> gl.tuple:
     first, row = locate_tile(wave, tokens, 2 * _TOKENS, S.rows, S)
     latest = tokens - _TOKENS
     return (gl.minimum(first, latest), gl.minimum(first + _TOKENS, latest)), row
-
-
-@gluon.jit
-def _slot(turn: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    """Returns the stage of a turn. Unsigned division takes fewer instructions."""
-    return (turn.to(gl.uint32) % S.stages).to(gl.int32)
-
-
-@gluon.jit
-def _phase(turn: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    """Returns the phase of a stage's barriers in a turn."""
-    return (turn.to(gl.uint32) // S.stages & 1).to(gl.int32)
 
 
 # The warps that copy
@@ -119,22 +110,22 @@ def _copy_weights(
     BYTES: gl.constexpr = 2 * args.x.block_type.nbytes + args.weight.block_type.nbytes
     filled = ring.filled.index(slot)
     mbarrier.expect(filled, BYTES, needed)
-    _load_tile(args.weight, [0, row, step * _STEP], filled, ring.weights.index(slot), needed)
+    load_tile(args.weight, [0, row, step * _STEP], filled, ring.weights.index(slot), needed)
 
 
 @gluon.jit
 def _copy_codes(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
     """Copies each step of this program's tiles into the ring, as its stages become free."""
-    for wave in range(_waves(args)):
+    for wave in range(count_waves(args.tiles)):
         firsts, row = _locate(wave, args, S)
         for step in range(S.steps):
             turn = wave * S.steps + step
-            slot = _slot(turn, S)
-            mbarrier.wait(ring.free.index(slot), _phase(turn, S) ^ 1)
+            slot = slot_of(turn, S.stages)
+            wait_free(ring.free, turn)
             _copy_weights(ring, args, slot, row, step, turn >= S.stages)
             for group in gl.static_range(2):
                 inputs = ring.inputs.index(2 * slot + group)
-                _load_tile(args.x, [firsts[group], step * _STEP], ring.filled.index(slot), inputs)
+                load_tile(args.x, [firsts[group], step * _STEP], ring.filled.index(slot), inputs)
 
 
 @gluon.jit
@@ -143,12 +134,12 @@ def _copy_scales(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
     if S.grouped:
         token = gl.arange(0, _TOKENS, gl.BlockedLayout([1], [_WARP], [1], [0]))
         pair = gl.arange(0, 2, gl.BlockedLayout([2], [_WARP], [1], [0]))
-        for wave in range(_waves(args)):
+        for wave in range(count_waves(args.tiles)):
             firsts, row = _locate(wave, args, S)
             for step in range(S.steps):
                 turn = wave * S.steps + step
-                slot = _slot(turn, S)
-                mbarrier.wait(ring.free.index(slot), _phase(turn, S) ^ 1)
+                slot = slot_of(turn, S.stages)
+                wait_free(ring.free, turn)
                 for half in gl.static_range(2):  # of the tokens, and of the weight
                     by_token = args.x_scales + step * args.x.shape[0] + firsts[half] + token
                     _load_values(ring.token_scales.index(2 * slot + half), by_token)
@@ -163,21 +154,9 @@ def _copy_scales(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _await(ring: Ring, turn: gl.tensor, needed: gl.tensor, S: gl.constexpr) -> None:
-    """Waits until this turn's stage is filled."""
-    mbarrier.wait(ring.filled.index(_slot(turn, S)), _phase(turn, S), needed)
-
-
-@gluon.jit
-def _release(ring: Ring, turn: gl.tensor, needed: gl.tensor, S: gl.constexpr) -> None:
-    """Tells the copying warps that this group has read this turn's stage."""
-    mbarrier.arrive(ring.free.index(_slot(turn, S)), pred=needed)
-
-
-@gluon.jit
 def _operands(ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
     """Returns this group's inputs and the weights, in this turn's stage."""
-    slot = _slot(turn, S)
+    slot = slot_of(turn, S.stages)
     weights = ring.weights.index(slot).reshape([2 * S.rows, _STEP])
     return ring.inputs.index(2 * slot + GROUP), weights
 
@@ -217,13 +196,13 @@ def _integer_sums(
     """Returns a tile's sums for each half. The tensor cores carry int32 sums exactly."""
     pending = warpgroup_mma_init(_zeros(2 * S.rows, gl.int32))
     for turn in range(first_turn, first_turn + S.steps):
-        _await(ring, turn, True, S)
+        wait_filled(ring.filled, turn)
         x, weights = _operands(ring, turn, GROUP, S)
         pending = _start_product(x, weights, pending, True)
         pending = warpgroup_mma_init(warpgroup_mma_wait(1, [pending]))
-        _release(ring, turn - 1, turn > first_turn, S)
+        release(ring.free, turn - 1, turn > first_turn)
     sums = warpgroup_mma_wait(0, [pending])
-    _release(ring, first_turn + S.steps - 1, True, S)
+    release(ring.free, first_turn + S.steps - 1)
     return _halves(sums.to(gl.float32))
 
 
@@ -232,7 +211,7 @@ def _step_scales(ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constex
     """Returns what each token's sums of one step are multiplied by, for each half."""
     if S.grouped:
         BY_TOKEN: gl.constexpr = gl.SliceLayout(1, _zeros(S.rows).type.layout)
-        slot = _slot(turn, S)
+        slot = slot_of(turn, S.stages)
         by_token = ring.token_scales.index(2 * slot + GROUP).load(BY_TOKEN)
         low = ring.row_scales.index(2 * slot).slice(0, 1).load(BY_TOKEN).to(gl.float32)
         high = ring.row_scales.index(2 * slot + 1).slice(0, 1).load(BY_TOKEN).to(gl.float32)
@@ -245,7 +224,7 @@ def _step_scales(ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constex
 @gluon.jit
 def _start_step(ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """Starts the product of a turn's stage, once that is filled."""
-    _await(ring, turn, True, S)
+    wait_filled(ring.filled, turn)
     x, weights = _operands(ring, turn, GROUP, S)
     return _start_product(x, weights, _zeros(2 * S.rows), False)
 
@@ -258,7 +237,7 @@ def _add_step(totals: gl.tuple, sums: gl.tensor, scales: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _paired_sums(
+def _short_sums(
     ring: Ring, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
 ) -> gl.tuple:
     """Returns a short FP8 tile's sums for each half. A step is added while the next one runs."""
@@ -270,52 +249,41 @@ def _paired_sums(
         odd = _start_step(ring, turn + 1, GROUP, S)
         odd_scales = _step_scales(ring, turn + 1, GROUP, S)
         totals = _add_step(totals, warpgroup_mma_wait(1, [even]), even_scales)
-        _release(ring, turn, True, S)
+        release(ring.free, turn)
         totals = _add_step(totals, warpgroup_mma_wait(0, [odd]), odd_scales)
-        _release(ring, turn + 1, True, S)
+        release(ring.free, turn + 1)
     if S.steps % 2:
         last = _start_step(ring, last_turn, GROUP, S)
         last_scales = _step_scales(ring, last_turn, GROUP, S)
         totals = _add_step(totals, warpgroup_mma_wait(0, [last]), last_scales)
-        _release(ring, last_turn, True, S)
+        release(ring.free, last_turn)
     return totals
 
 
 @gluon.jit
-def _promoted_sums(
-    ring: Ring, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
-) -> gl.tuple:
-    """Returns a tile's sums for each half, to which every step is added in float32.
+def _tall_sums(ring: Ring, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """Returns a tall FP8 tile's sums for each half. The registers hold a step of only one half.
 
     All else is done while a product runs, so that only the additions come between two products.
     """
-    SPLIT: gl.constexpr = S.rows == 128  # the registers then hold a step of only one half
     low = _zeros(S.rows)
     high = _zeros(S.rows)
     last_turn = first_turn + S.steps - 1
-    _await(ring, first_turn, True, S)
+    wait_filled(ring.filled, first_turn)
     for turn in range(first_turn, last_turn + 1):
         x, weights = _operands(ring, turn, GROUP, S)
-        first_rows = weights.slice(0, S.rows) if SPLIT else weights
-        pending = _start_product(x, first_rows, _zeros(first_rows.shape[0]), False)
-        _release(ring, turn - 1, turn > first_turn, S)
+        pending = _start_product(x, weights.slice(0, S.rows), _zeros(S.rows), False)
+        release(ring.free, turn - 1, turn > first_turn)
         low_scales, high_scales = _step_scales(ring, turn, GROUP, S)
-        if SPLIT:
-            sums = warpgroup_mma_wait(0, [pending])
-            low += sums * low_scales
-            # The next product must reuse the registers of `sums`, or some would spill. So this wait
-            # keeps the additions before it, and ptxas is not told that no turn is negative.
-            low = warpgroup_mma_wait(0, [low])
-            pending = _start_product(x, weights.slice(S.rows, S.rows), sums, turn < 0)
-        _await(ring, turn + 1, turn < last_turn, S)
         sums = warpgroup_mma_wait(0, [pending])
-        if SPLIT:
-            high += sums * high_scales
-        else:
-            low_sums, high_sums = _halves(sums)
-            low += low_sums * low_scales
-            high += high_sums * high_scales
-    _release(ring, last_turn, True, S)
+        low += sums * low_scales
+        # The next product must reuse the registers of `sums`, or some would spill. So this wait
+        # keeps the additions before it, and ptxas is not told that no turn is negative.
+        low = warpgroup_mma_wait(0, [low])
+        pending = _start_product(x, weights.slice(S.rows, S.rows), sums, turn < 0)
+        wait_filled(ring.filled, turn + 1, turn < last_turn)
+        high += warpgroup_mma_wait(0, [pending]) * high_scales
+    release(ring.free, last_turn)
     return low, high
 
 
@@ -376,7 +344,7 @@ def _compute(
     S: gl.constexpr,
 ) -> None:
     """Computes and stores one group's tokens of each of this program's tiles."""
-    for wave in range(_waves(args)):
+    for wave in range(count_waves(args.tiles)):
         firsts, row = _locate(wave, args, S)
         first = firsts[GROUP]
         # What is needed after the products is fetched before them.
@@ -389,10 +357,10 @@ def _compute(
 
         if args.x.dtype.is_int8():
             low, high = _integer_sums(ring, wave * S.steps, GROUP, S)
-        elif S.paired:
-            low, high = _paired_sums(ring, wave * S.steps, GROUP, S)
+        elif S.rows < 128:
+            low, high = _short_sums(ring, wave * S.steps, GROUP, S)
         else:
-            low, high = _promoted_sums(ring, wave * S.steps, GROUP, S)
+            low, high = _tall_sums(ring, wave * S.steps, GROUP, S)
 
         if not S.grouped:
             low = low * token_scales * _for_each_token(low_scales)
@@ -430,15 +398,12 @@ def w8a8_kernel(
         gl.allocate_shared_memory(gl.float32, [2 * STAGES, _TOKENS], PLAIN),
         gl.allocate_shared_memory(weight_scales.dtype.element_ty, [2 * STAGES, 2], PLAIN),
         gl.allocate_shared_memory(x.dtype, [STAGES, 2, S.rows, _STEP], weight.layout),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        # The copy engine arrives once, and each thread that copies scales does too.
+        allocate_barriers(STAGES, 1 + _WARP if S.grouped else 1),
+        allocate_barriers(STAGES, 2),
     )
     buffers = gl.allocate_shared_memory(out.dtype, [2, _TOKENS, S.rows], out.layout)
     args = Arguments(x, x_scales, weight, weight_scales, bias, residual, out, out_scales, tiles)
-    for slot in gl.static_range(STAGES):
-        # The copy engine arrives once, and each thread that copies scales does too.
-        mbarrier.init(ring.filled.index(slot), 1 + _WARP if S.grouped else 1)
-        mbarrier.init(ring.free.index(slot), 2)
     fence_async_shared()
 
     # The first weights are on their way while the kernel before still runs.
