@@ -23,6 +23,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from turnout.ops.attention.triton_code import first_key, locate_tile
 from turnout.ops.chain_code import wait
 from turnout.ops.fp8_code import widen_fp8
+from turnout.ops.ring_code import allocate_barriers, release, slot_of, wait_filled, wait_free
 
 # The second of each is its name in Triton 3.6.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -45,12 +46,7 @@ def _channel(
     tiles = gl.allocate_shared_memory(
         dtype, [SLOTS, ROWS, S.head_dim], gl.NVMMASharedLayout(128, 16)
     )
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), WRITERS)
-        mbarrier.init(free.index(slot), READERS)
-    return tiles, filled, free
+    return tiles, allocate_barriers(SLOTS, WRITERS), allocate_barriers(SLOTS, READERS)
 
 
 @gluon.jit
@@ -67,8 +63,8 @@ def _vectors(base: gl.tensor, starts: gl.tensor, S: gl.constexpr) -> gl.tensor:
 def _send(channel: gl.tuple, turn: gl.tensor, source: gl.tensor, mask: gl.tensor) -> None:
     """Starts a copy into the ring's next tile, once it is free. Masked values arrive as zeros."""
     tiles, filled, free = channel
-    slot = turn % tiles.shape[0]
-    mbarrier.wait(free.index(slot), (turn // tiles.shape[0] & 1) ^ 1)
+    slot = slot_of(turn, tiles.shape[0])
+    wait_free(free, turn)
     fetch(tiles.index(slot), source, mask)
     async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
 
@@ -77,15 +73,15 @@ def _send(channel: gl.tuple, turn: gl.tensor, source: gl.tensor, mask: gl.tensor
 def _receive(channel: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
     """Waits until this turn's tile is filled, and returns it."""
     tiles, filled, _ = channel
-    mbarrier.wait(filled.index(turn % tiles.shape[0]), turn // tiles.shape[0] & 1)
-    return tiles.index(turn % tiles.shape[0])
+    wait_filled(filled, turn)
+    return tiles.index(slot_of(turn, tiles.shape[0]))
 
 
 @gluon.jit
 def _release(channel: gl.tuple, turn: gl.tensor) -> None:
     """Tells the copying warps that this turn's tile has been read."""
-    tiles, _, free = channel
-    mbarrier.arrive(free.index(turn % tiles.shape[0]))
+    _, _, free = channel
+    release(free, turn)
 
 
 @gluon.jit
@@ -186,8 +182,8 @@ def _send_dequantized(
     for half in gl.static_range(2):
         _stage(stagings[half], cache, _locate_keys(place, start + half * HALF, HALF, S), S)
     for first in range(start, stop, S.keys):
-        slot = turn % tiles.shape[0]
-        mbarrier.wait(free.index(slot), (turn // tiles.shape[0] & 1) ^ 1)
+        slot = slot_of(turn, tiles.shape[0])
+        wait_free(free, turn)
         for half in gl.static_range(2):
             next_keys = _locate_keys(place, first + S.keys + half * HALF, HALF, S)
             async_copy.wait_group(1)
