@@ -34,7 +34,10 @@ WRITE_SHAPES = {
 
 @torch.inference_mode()
 def check_provider(op, spec, provider, tokens):
-    """Runs the trial's check, whose caches hold NaN codes and scales where nothing may read."""
+    """Runs the trial's check, whose caches hold NaN codes and scales where nothing may read.
+
+    Returns the kernel's error, and the reference's own at the spec's dtype.
+    """
     device = device_for(provider)
     candidates = CATALOG.candidates(op, spec, device.platform)
     (kernel,) = (kernel for kernel in candidates if kernel.provider == provider)
@@ -43,7 +46,8 @@ def check_provider(op, spec, provider, tokens):
     assert kernel.objection(spec, device.platform, forced=True) is None
     assert kernel.implemented_spec(spec) == spec
     in_graph = device.platform.graphs and kernel.capturable
-    return check(kernel, spec, device, Expected(op, spec, tokens, device), in_graph)
+    expected = Expected(op, spec, tokens, device)
+    return check(kernel, spec, device, expected, in_graph), expected.reference_error
 
 
 @pytest.mark.parametrize("provider", ["torch", "triton", "numba", HOPPER])
@@ -51,7 +55,7 @@ def check_provider(op, spec, provider, tokens):
 @pytest.mark.parametrize("shape", READ_SHAPES)
 def test_attention_reads_the_cache(provider, decode, shape):
     spec = replace(READ, decode=decode, **READ_SHAPES[shape])
-    error = check_provider(ATTENTION, spec, provider, tokens=5 if decode else 23)
+    error, _ = check_provider(ATTENTION, spec, provider, tokens=5 if decode else 23)
     assert error < 4 * max(torch.finfo(spec.dtype).eps, 1e-5)
 
 
@@ -61,7 +65,8 @@ def test_attention_reads_the_cache(provider, decode, shape):
 @pytest.mark.parametrize("window", [None, 700])
 def test_attention_at_the_sizes_of_qwen3(provider, decode, tokens, window):
     spec = replace(READ, heads=32, kv_heads=8, head_dim=128, decode=decode, window=window)
-    assert check_provider(ATTENTION, spec, provider, tokens) < 2**-5
+    error, reference_error = check_provider(ATTENTION, spec, provider, tokens)
+    assert error < 3 * reference_error
 
 
 @pytest.mark.gpu
@@ -118,7 +123,8 @@ def test_the_reference_is_attention_on_the_dequantized_cache(decode):
 @pytest.mark.parametrize("shape", WRITE_SHAPES)
 @pytest.mark.parametrize("tokens", sampled([1, 7], 7))
 def test_rope_writes_the_cache(provider, shape, tokens):
-    assert check_provider(ROPE, replace(WRITE, **WRITE_SHAPES[shape]), provider, tokens) < 2**-6
+    error, _ = check_provider(ROPE, replace(WRITE, **WRITE_SHAPES[shape]), provider, tokens)
+    assert error < 2**-6
 
 
 @pytest.mark.parametrize("provider", ["reference", "triton", "numba"])
