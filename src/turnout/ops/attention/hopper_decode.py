@@ -12,6 +12,7 @@ from turnout.platforms.platform import Platform
 KEYS = 16  # in a tile, which lies in one block
 # Measured on an H100.
 STAGES = 4
+ASCENDING = 1
 PROGRAMS_PER_PROCESSOR = 12
 
 
@@ -23,7 +24,7 @@ def choose_splits(programs: int, platform: Platform) -> tuple[int, int]:
     wanted = PROGRAMS_PER_PROCESSOR * platform.processors // programs
     if wanted <= 1:
         return 8, 1024
-    return min(wanted, MAX_SPLITS), max(programs, 2 * KEYS)
+    return min(wanted, MAX_SPLITS), 2 * max(programs, KEYS)
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
@@ -31,7 +32,9 @@ def build(spec: AttentionSpec, device: Device) -> Function:
 
     rows = max(next_power_of_two(spec.heads // spec.kv_heads), 16)
     shape = shape_for(spec, rows, KEYS)
-    launch_options = options(device.platform, Next.AT_ONCE, warps=1, STAGES=STAGES)
+    launch_options = options(
+        device.platform, Next.AT_ONCE, warps=1, STAGES=STAGES, ASCENDING=ASCENDING
+    )
     return split_decode(spec, device, decode_kernel, shape, choose_splits, launch_options)
 
 

@@ -14,6 +14,7 @@ from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, c
 from turnout.ops.launch import (
     FLOATS,
     Next,
+    ceil_div,
     next_power_of_two,
     options,
     pipeline_stages,
@@ -24,7 +25,7 @@ from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
-FEW_SPLITS = 8  # for which the merge has a shorter path
+FEW_SPLITS = 8  # up to which one program merges several heads
 
 
 class Tiles(NamedTuple):
@@ -140,7 +141,7 @@ def split_decode(
     """
     from turnout.ops.attention.triton_code import merge_kernel
 
-    merge_options = options(device.platform, Next.AT_ONCE, FEW_PARTS=FEW_SPLITS)
+    merge_options = options(device.platform, Next.AT_ONCE)
     # Splitting a short window would save less than the merge takes.
     short_window = spec.window is not None and spec.window <= 2 * shape.keys
 
@@ -165,9 +166,10 @@ def split_decode(
             q.stride(0), seqs.block_table.stride(0), splits, min_keys, shape, **launch_options,
         )  # fmt: skip
         if splits > 1:
-            merge_kernel[(num_seqs * spec.heads,)](
-                parts, log_sums, seqs.seq_lens, out, splits, min_keys, shape, MAX_SPLITS,
-                **merge_options,
+            heads_per_program = 1 if splits > FEW_SPLITS else MAX_SPLITS // FEW_SPLITS
+            merge_kernel[(ceil_div(num_seqs * spec.heads, heads_per_program),)](
+                parts, log_sums, seqs.seq_lens, out, num_seqs, splits, min_keys,
+                shape, MAX_SPLITS, FEW_SPLITS, **merge_options,
             )  # fmt: skip
 
     return decode

@@ -360,32 +360,45 @@ def decode_kernel(
 
 @triton.jit
 def _merge(
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    out: tl.tensor,
-    offset: tl.tensor,
-    splits: tl.tensor,
-    count: tl.tensor,
+    tensors: tl.tuple,
+    sizes: tl.tuple,
     S: tl.constexpr,
+    HEADS: tl.constexpr,
     PARTS: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> None:
-    """Sums up to PARTS parts of the head at `offset`, weighted by their shares of the softmax."""
-    part = tl.arange(0, PARTS)
-    dim = tl.arange(0, S.width)
-    log_sum = tl.load(log_sums + offset * splits + part, part < count, -float("inf"))
-    mask = (part < count)[:, None] & (dim < S.head_dim)[None, :]
-    acc = tl.load(parts + (offset * splits + part)[:, None] * S.head_dim + dim[None, :], mask, 0.0)
-    weights = tl.exp2(log_sum - tl.max(log_sum))
-    result = tl.sum(acc * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + offset * S.head_dim + dim, result, dim < S.head_dim)
+    """Merges HEADS heads of up to PARTS parts each. A head of one part is finished already."""
+    parts, log_sums, seq_lens, out = tensors
+    sequences, splits, min_keys = sizes
+    head = tl.program_id(0).to(tl.int64) * HEADS + tl.arange(0, HEADS)  # among the batch's
+    sequence = head // (S.kv_heads * S.group)
+    length = tl.load(seq_lens + sequence, sequence < sequences, 0)
+    _, _, count = split_keys(length, splits, min_keys, S)
+    has_work = tl.max(count) > 1
+    if has_work | (tl.program_id(0) == 0):
+        wait(NEXT)
+    if has_work:
+        part = tl.arange(0, PARTS)[None, :]
+        dim = tl.arange(0, S.width)
+        is_split = (count > 1)[:, None]
+        is_part = is_split & (part < count[:, None])
+        index = head[:, None] * splits + part
+        log_sum = tl.load(log_sums + index, is_part, -1e30)
+        offset = index[:, :, None] * S.head_dim + dim[None, None, :]
+        acc = tl.load(parts + offset, is_part[:, :, None] & (dim < S.head_dim)[None, None, :], 0.0)
+        weights = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
+        result = tl.sum(acc * weights[:, :, None], 1) / tl.sum(weights, 1, keep_dims=True)
+        mask = is_split & (dim < S.head_dim)[None, :]
+        tl.store(out + head[:, None] * S.head_dim + dim[None, :], result, mask)
 
 
-@triton.jit(do_not_specialize=["splits", "min_keys"])
+@triton.jit(do_not_specialize=["sequences", "splits", "min_keys"])
 def merge_kernel(
     parts: tl.tensor,
     log_sums: tl.tensor,
     seq_lens: tl.tensor,
     out: tl.tensor,
+    sequences: tl.tensor,
     splits: tl.tensor,
     min_keys: tl.tensor,
     S: tl.constexpr,
@@ -393,14 +406,13 @@ def merge_kernel(
     FEW_PARTS: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Merges the parts of one head, if it has several."""
-    offset = tl.program_id(0).to(tl.int64)
-    _, _, count = split_keys(
-        tl.load(seq_lens + offset // (S.kv_heads * S.group)), splits, min_keys, S
-    )
-    if (count > 1) | (offset == 0):
-        wait(NEXT)
-    if count > FEW_PARTS:
-        _merge(parts, log_sums, out, offset, splits, count, S, PARTS)
-    elif count > 1:  # A large batch has few parts, and many programs.
-        _merge(parts, log_sums, out, offset, splits, count, S, FEW_PARTS)
+    """Sums the parts of each head, weighted by their fractions of the softmax.
+
+    A program has room for PARTS parts. They are one head's, or several heads' if each has few.
+    """
+    tensors = (parts, log_sums, seq_lens, out)
+    sizes = (sequences, splits, min_keys)
+    if splits > FEW_PARTS:
+        _merge(tensors, sizes, S, 1, PARTS, NEXT)
+    else:
+        _merge(tensors, sizes, S, PARTS // FEW_PARTS, FEW_PARTS, NEXT)
