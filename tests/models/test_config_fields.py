@@ -28,6 +28,7 @@ CHANGES = dict(
     dtype=["float16"],
     torch_dtype=["float32"],
     quantization_config=[dict(quant_method="mxfp4")],
+    compression_config=[dict(sparsity_config=dict(format="dense"))],
     output_hidden_states=[True],
     return_dict=[False],
     chunk_size_feed_forward=[2],

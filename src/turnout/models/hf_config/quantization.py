@@ -54,7 +54,10 @@ def _check_experts(method: str | None, family: Family) -> None:
             "use the published checkpoint, whose quantization_config is for MXFP4"
         )
     if method == "mxfp4" and not family.mxfp4_experts:
-        raise ValueError("quantization mxfp4 is not supported, except for the experts of gpt-oss")
+        raise ValueError(
+            "quantization_config: quantization mxfp4 is not supported, "
+            "except for the experts of gpt-oss"
+        )
 
 
 def _read_kv_cache(values: Mapping[str, Any]) -> Literal["fp8", "other"] | None:
