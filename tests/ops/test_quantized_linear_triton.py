@@ -131,9 +131,9 @@ def test_the_tiles_of_each_gpu_with_long_rows(name, tokens, preset):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_parts_and_splits(name):
+def test_splits_of_uneven_length(name):
     spec = QuantizedLinearSpec(dtype=FLOAT16, outputs=35, inputs=416, bias=True, **FORMATS[name])
-    tiles = triton.Tiles(rows=32, width=16, step=64, warps=4, stages=2, parts=2, splits=3)
+    tiles = triton.Tiles(rows=32, width=16, step=64, warps=4, stages=2, splits=3)
     assert_matches(triton.launcher(spec, tiles, DEVICE.platform), spec, sample(spec, 3))
 
 

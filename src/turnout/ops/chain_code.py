@@ -30,9 +30,3 @@ def nearly_done(NEXT: tl.constexpr) -> None:
     """Lets the next kernel start, if NEXT is `Next.LATE`."""
     if NEXT == _LATE:
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(address: tl.tensor) -> None:
-    """Has the L2 cache fetch the lines at these addresses. It needs an NVIDIA GPU."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)

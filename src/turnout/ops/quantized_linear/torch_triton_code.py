@@ -22,7 +22,6 @@ class Shape(NamedTuple):
     rows: int
     step: int
     span: int
-    parts: int = 1
 
 
 @triton.jit(do_not_specialize=["first_row", "num_rows"])

@@ -32,6 +32,7 @@ from turnout.platforms.platform import Platform
 _MAX_DECODE_TOKENS = 64
 _MAX_VECTOR_TOKENS = 4  # without tensor cores
 _LOAD_BYTES = 16  # that a thread loads with one instruction
+_EARLY_STEPS = 3  # whose weights wait in registers for the last kernel to end
 _MERGED_ROWS = 512  # by one program
 
 
@@ -46,14 +47,16 @@ class Tiles(NamedTuple):
     step: int
     warps: int
     stages: int = 1
-    parts: int = 1
     splits: int = 1
     early: int = 0
     start_next: Next = Next.LATE
 
 
 def choose_tiles(spec: QuantizedLinearSpec, platform: Platform, tokens: int) -> Tiles:
-    """Returns the fastest tiles on an H100, shrunk to fit this device's shared memory."""
+    """Returns the tiles for a token count, shrunk to fit this device's shared memory.
+
+    Those for one token were tuned on an H200. The others are conventional sizes.
+    """
     if has_tensor_cores(spec, platform):
         prefers_vector = tokens == 1
         tiles = _tensor_core_tiles(tokens)
@@ -76,15 +79,23 @@ def has_tensor_cores(spec: QuantizedLinearSpec, platform: Platform) -> bool:
 def _has_whole_spans(spec: QuantizedLinearSpec) -> bool:
     """Returns whether every 16 bytes of the codes are in one row and one group."""
     span = _LOAD_BYTES * CODES_PER_BYTE[spec.weight_type]
-    return math.gcd(spec.inputs, spec.group_size if spec.groups > 1 else 0) % span == 0
+    return spec.inputs % span == 0 and _within_group(spec, span) == span
+
+
+def _within_group(spec: QuantizedLinearSpec, span: int) -> int:
+    """Returns the largest divisor of `span` such that no run of that size crosses a group's end."""
+    return math.gcd(span, spec.group_size) if spec.group_size and spec.groups > 1 else span
 
 
 def _vector_tiles(spec: QuantizedLinearSpec, platform: Platform) -> Tiles:
+    """Returns tiles for one token. Narrower codes get more rows, to share each input's cost."""
+    codes_per_byte = CODES_PER_BYTE[spec.weight_type]
     warp_bytes = _LOAD_BYTES * (64 if platform.kind == "rocm" else 32)
-    warps = min(next_power_of_two(spec.row_bytes // (4 * warp_bytes)), 8)
-    step = warps * warp_bytes * CODES_PER_BYTE[spec.weight_type]
-    early = min(ceil_div(spec.inputs, step), 4) * step
-    return Tiles(rows=4, width=1, step=step, warps=warps, early=early, start_next=Next.AT_ONCE)
+    warps = min(next_power_of_two(ceil_div(spec.row_bytes, warp_bytes)), 4)
+    rows = 4 * codes_per_byte
+    step = warps * warp_bytes * codes_per_byte
+    early = min(ceil_div(spec.inputs, step), _EARLY_STEPS) * step
+    return Tiles(rows=rows, width=1, step=step, warps=warps, early=early, start_next=Next.AT_ONCE)
 
 
 def _tensor_core_tiles(tokens: int) -> Tiles:
@@ -108,12 +119,11 @@ def _halve(tiles: Tiles) -> Tiles | None:
 
 def _shared_bytes(tiles: Tiles, spec: QuantizedLinearSpec) -> int:
     """Returns an upper bound of the shared memory that matrix tiles take."""
-    inputs = tiles.step * tiles.parts
-    codes = tiles.rows * inputs // CODES_PER_BYTE[spec.weight_type]
-    groups = tiles.rows * inputs // _span(spec, tiles) * (spec.scale_dtype.itemsize + 1)
-    stage = codes + groups + tiles.width * inputs * spec.dtype.itemsize
-    widened = tiles.rows * inputs * spec.dtype.itemsize  # where they do not stay in registers
-    sums = tiles.parts * tiles.rows * tiles.width * 4  # needed only after the others
+    codes = tiles.rows * tiles.step // CODES_PER_BYTE[spec.weight_type]
+    groups = tiles.rows * tiles.step // _span(spec, tiles) * (spec.scale_dtype.itemsize + 1)
+    stage = codes + groups + tiles.width * tiles.step * spec.dtype.itemsize
+    widened = tiles.rows * tiles.step * spec.dtype.itemsize  # where they do not stay in registers
+    sums = tiles.rows * tiles.width * 4  # needed only after the others
     return max(tiles.stages * stage + widened, sums)
 
 
@@ -136,8 +146,8 @@ def _span(spec: QuantizedLinearSpec, tiles: Tiles) -> int:
         return tiles.step
     # A large group's values are loaded several times over, so that each thread has four bytes.
     itemsize = 1 if spec.zero_points else spec.scale_dtype.itemsize
-    spans = max(4 * 32 * tiles.warps // (tiles.parts * tiles.rows * itemsize), 2)
-    return math.gcd(max(tiles.step // spans, 16), spec.group_size if spec.groups > 1 else 0)
+    spans = max(4 * 32 * tiles.warps // (tiles.rows * itemsize), 2)
+    return _within_group(spec, max(tiles.step // spans, 16))
 
 
 def _scaled_weights_fit(spec: QuantizedLinearSpec) -> bool:
@@ -175,7 +185,6 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, platform: Platform) -> Fun
         width=tiles.width,
         step=tiles.step,
         span=_span(spec, tiles),
-        parts=tiles.parts,
         splits=tiles.splits,
         early=tiles.early if platform.dependent_launch else 0,
         scale_weights=_scales_weights(spec, tiles),

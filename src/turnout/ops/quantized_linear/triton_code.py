@@ -1,4 +1,4 @@
-"""Device code for `quantized_linear`, which widens the weights in registers.
+"""Device code for `quantized_linear` on tensor cores, which widens the weights in registers.
 
 FP8 and int8 tensors are given as uint8. Scales multiply float32 sums where they can, so that
 weights are not rounded.
@@ -9,12 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from turnout.ops.chain_code import nearly_done, prefetch, wait
+from turnout.ops.chain_code import nearly_done, wait
 from turnout.ops.dot_code import dot, dot_from_registers
 from turnout.ops.linear.triton_code import finish, load_bias, tile_rows
 from turnout.ops.quantized_linear.triton_widen_code import for_arithmetic, widen, widen_scales
 
-_LINE = tl.constexpr(128)  # bytes of the L2 cache
 _GROUPS = tl.constexpr(16)  # at a time, in a pass over a tile's scales
 
 
@@ -32,9 +31,8 @@ class Shape(NamedTuple):
     width: int  # tokens in a tile
     step: int  # inputs at a time
     span: int  # consecutive inputs of a step that are sure to be in one group
-    parts: int  # steps that a program sums side by side, so that every warp has work
     splits: int  # programs that share a tile's inputs
-    early: int  # inputs whose weights are fetched before the wait for the last kernel
+    early: int  # inputs whose weights the vector kernel loads before it waits for the last kernel
     scale_weights: bool  # before the product, and not their sums after it
     normalize: bool  # the scales of each row, so that scaled weights fit float16
 
@@ -106,14 +104,8 @@ def for_each_input(by_span: tl.tensor, S: tl.constexpr) -> tl.tensor:
     Loading one for each input would send the widened weights through shared memory.
     """
     SPANS: tl.constexpr = S.step // S.span
-    by_span = tl.expand_dims(by_span, -1)
-    if S.parts > 1:
-        repeated = tl.broadcast_to(by_span, [S.parts, S.rows, SPANS, S.span])
-        by_input = tl.reshape(repeated, [S.parts, S.rows, S.step])
-    else:
-        repeated = tl.broadcast_to(by_span, [S.rows, SPANS, S.span])
-        by_input = tl.reshape(repeated, [S.rows, S.step])
-    return by_input
+    repeated = tl.broadcast_to(by_span[:, :, None], [S.rows, SPANS, S.span])
+    return tl.reshape(repeated, [S.rows, S.step])
 
 
 @triton.jit
@@ -154,39 +146,30 @@ def quantized_matrix_kernel(
     IN_FLOAT32: tl.constexpr = S.normalize or (S.scale_weights and not SCALES_FIT)
     WIDENED: tl.constexpr = tl.float32 if IN_FLOAT32 else DTYPE
     ROW_BYTES: tl.constexpr = S.inputs // S.codes_per_byte
-    STRIDE: tl.constexpr = S.step * S.parts
-    SPLIT_INPUTS: tl.constexpr = (S.inputs - 1) // (STRIDE * S.splits) * STRIDE + STRIDE
-    EVEN_K: tl.constexpr = SPLIT_INPUTS * S.splits == S.inputs
+    STEP_BYTES: tl.constexpr = S.step // S.codes_per_byte
+    STEPS: tl.constexpr = (S.inputs - 1) // (S.step * S.splits) + 1  # in a split
+    EVEN_K: tl.constexpr = STEPS * S.step * S.splits == S.inputs
     token = tl.program_id(1).to(tl.int64) * S.width + tl.arange(0, S.width)
-    start = tl.program_id(2) * SPLIT_INPUTS if S.splits > 1 else 0
+    first_step = tl.program_id(2) * STEPS if S.splits > 1 else 0
     row = _matrix_rows(S)[:, None]
     codes += row * ROW_BYTES
-    if S.early:
-        line = tl.arange(0, S.early // S.codes_per_byte // _LINE)[None, :] * _LINE
-        prefetch(codes + tl.minimum(start // S.codes_per_byte + line, ROW_BYTES - 1))
     biases = load_bias(bias, S)
     row_scales = load_row_scales(scales, global_scales, S)
     if S.normalize:
         units = _scale_units(scales, S)
 
-    byte = tl.arange(0, S.step // S.codes_per_byte)[None, :]
+    byte = tl.arange(0, STEP_BYTES)[None, :]
     span = tl.arange(0, S.step // S.span)[None, :] * S.span
     down = tl.arange(0, S.step)[:, None]
     acc = tl.full([S.rows, S.width], 0, tl.float32)
-    if S.parts > 1:  # everything gets a first axis
-        part = tl.arange(0, S.parts)[:, None, None]
-        byte += part * (S.step // S.codes_per_byte)
-        span += part * S.step
-        down += part * S.step
-        acc = tl.full([S.parts, S.rows, S.width], 0, tl.float32)
 
     wait(NEXT)
-    for step in tl.range(SPLIT_INPUTS // STRIDE, num_stages=STAGES):
-        first = start + step * STRIDE
+    for step in tl.range(STEPS, num_stages=STAGES):
+        first = (first_step + step) * S.step
         k = first + down
         mask = (token < tokens) & ((k < S.inputs) | EVEN_K)
         inputs = tl.load(x + token * S.inputs + k, mask, 0.0)
-        column = start // S.codes_per_byte + step * (STRIDE // S.codes_per_byte) + byte
+        column = (first_step + step) * STEP_BYTES + byte
         tile = tl.load(codes + column, (column < ROW_BYTES) | EVEN_K, 0)
         offset = group_offset(row, first + span, S)
         values = widen_step(tile, zero_points, offset, WIDENED, S)
@@ -202,8 +185,6 @@ def quantized_matrix_kernel(
             acc += dot(values, inputs, tl.zeros_like(acc)) * widen_scales(tl.load(scales + offset))
     nearly_done(NEXT)
 
-    if S.parts > 1:
-        acc = tl.sum(acc, 0)
     if S.normalize:
         acc *= units
     sums = _by_token(acc, S) * row_scales
