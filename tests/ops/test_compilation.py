@@ -13,6 +13,7 @@ from turnout.ops.catalog import built_in_catalog
 pytest.importorskip("triton")
 
 from tests.support.compile_ahead import CHIPS
+from tests.support.sass import overwritten_operands
 
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950")
 QUICK_ARCH = "sm_90"  # it has the most kernels; `make test-all` compiles for the others too
@@ -60,6 +61,7 @@ def compile_and_check_fit(arch, *arguments):
         assert launch["shared_memory"] <= CHIPS[arch].shared_memory, launch
         assert launch["tensor_memory"] <= TENSOR_MEMORY.get(arch, 0), launch
         assert launch["threads"] <= THREADS, launch
+        assert not launch["races"], launch
         assert launch["chained"] == (arch in DEPENDENT_LAUNCH), launch
         if launch["chained"]:
             assert (launch["order"][0], "store" in launch["order"]) == ("wait", True), launch
@@ -104,3 +106,14 @@ def test_every_weight_format_compiles_and_fits_the_chip(arch, dtype):
 @pytest.mark.parametrize("name", KERNELS)
 def test_no_kernel_is_made_only_for_chips_that_are_left_out(name):
     assert any(arch in KERNELS[name].archs for arch in ARCHS)
+
+
+@pytest.mark.parametrize(("num_pending", "races"), [(0, []), (1, ["LDS.64 R102, [R3]"])])
+def test_an_operand_that_the_next_step_overwrites_is_a_race(num_pending, races):
+    sass = f"""
+        /*0000*/ LDS.64 R102, [R3] ;
+        /*0010*/ HGMMA.64x128x16.F32.BF16 R24, R100, gdesc[UR20], R24, gsb0 ;
+        /*0020*/ WARPGROUP.DEPBAR.LE gsb0, {num_pending:#x} ;
+        /*0030*/ @P4 BRA 0x0 ;
+    """
+    assert overwritten_operands(sass) == races

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from tests.support.sass import disassemble, overwritten_operands
 from tests.support.weight_formats import FORMATS
 from turnout.bench.kernels import standard_op_uses
 from turnout.ops.catalog import built_in_catalog
@@ -29,6 +30,7 @@ WAIT = r"griddepcontrol\.wait"
 STORE = (
     r"\b(?:st|atom|red)(?:\.[\w:]+)*\.global|cp(?:\.reduce)?\.async\.bulk(?:\.\w+)*\.global\.shared"
 )
+REGISTER_WGMMA = r"wgmma\.mma_async\S* \{[^}]*\}, \{"  # whose left operand is in registers
 
 
 class AbsentGpu:
@@ -116,6 +118,13 @@ def waits_and_stores(ptx):
     ]
 
 
+def races(compiled):
+    """Returns the instructions that overwrite an operand of a running wgmma."""
+    if not re.search(REGISTER_WGMMA, compiled.asm.get("ptx", "")):
+        return []
+    return overwritten_operands(disassemble(compiled.asm["cubin"]))
+
+
 def main(arch, dtype_names, case_name="standard"):
     gpu = AbsentGpu(arch)
     dtypes = [getattr(torch, name) for name in dtype_names.split(",")]
@@ -133,6 +142,7 @@ def main(arch, dtype_names, case_name="standard"):
                 threads=compiled.metadata.num_warps * gpu.target.warp_size,
                 chained="griddepcontrol" in ptx,
                 order=waits_and_stores(ptx),
+                races=races(compiled),
             )
             launches.append(launch)
     print(json.dumps(launches))
