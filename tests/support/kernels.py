@@ -68,8 +68,9 @@ def copied(value, dtype=None):
 
 
 def floats(value):
-    """Returns the floating-point tensors in a nested value."""
-    return [tensor for tensor in find_tensors(value) if tensor.is_floating_point()]
+    """Returns the floating-point tensors in a nested value, with FP8 as float32."""
+    tensors = [tensor for tensor in find_tensors(value) if tensor.is_floating_point()]
+    return [tensor.float() if tensor.itemsize == 1 else tensor for tensor in tensors]
 
 
 def assert_matches_reference(op, spec, provider, arguments):

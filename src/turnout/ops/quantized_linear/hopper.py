@@ -1,78 +1,30 @@
-"""`quantized_linear` on Hopper, for any number of tokens."""
+"""`quantized_linear` on Hopper's tensor cores, with the weights dequantized in registers."""
 
-from typing import Any, NamedTuple
+import functools
+import itertools
+from typing import Any
 
 import torch
 
-from turnout.dispatch.kernel import ANY, Kernel
+from turnout.dispatch.kernel import ANY, ANY_COUNT, Kernel
 from turnout.dispatch.op import Function
-from turnout.ops.launch import Next, ceil_div, check_aligned, hopper_kernel, options
+from turnout.ops.launch import FLOATS, Next, ceil_div, check_aligned, hopper_kernel, options
 from turnout.ops.linear.op import ACTIVATIONS
+from turnout.ops.quantized_linear import triton as portable
 from turnout.ops.quantized_linear.format import CODES_PER_BYTE, QuantizedWeight
 from turnout.ops.quantized_linear.hopper_layout import BLOCK_INPUTS, INTERLEAVED
-from turnout.ops.quantized_linear.op import (
-    QUANTIZED_LINEAR,
-    SCALE_DTYPES,
-    QuantizedLinearSpec,
-    check_arguments,
-)
+from turnout.ops.quantized_linear.hopper_tiles import BOUNDARIES, Tiles, choose_tiles, count_tiles
+from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec, check_arguments
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
-# Tiles are chosen for each of these token counts, and serve the counts since the one before.
-# The last serves all larger ones too.
-_BUCKETS = (2, 16, 32, 64, 128, 256, 512, 1024)
+# What a program gets, by the number of programs on a processor.
+_RING_BYTES = {1: 208 << 10, 2: 104 << 10, 3: 70 << 10}
+_REGISTERS = {1: 168, 2: 128, 3: 80}  # for a thread, on average over the warps
+_GROUP_SIZES = (None, 16, 32, 64, 128, 256)
 
 
-class Tiles(NamedTuple):
-    """The tile sizes and launch settings of a kernel.
-
-    `hopper_code.Shape` explains the fields that it shares.
-    """
-
-    rows: int
-    width: int
-    step: int
-    ring_kib: int
-    registers: int  # for each thread, on average over those that compute and those that copy
-    parts: int = 1
-    splits: int = 1
-    programs: int = 1  # on each processor
-
-
-def choose_tiles(spec: QuantizedLinearSpec, platform: Platform, tokens: int) -> Tiles:
-    """Returns the tiles for up to this many tokens that were fastest in a model on an H100."""
-    if tokens > 128:
-        return Tiles(128, 256, 64, 176, 168)
-    if tokens > 64:
-        return Tiles(128, 128, 64, 176, 168)
-    few = 2 * ceil_div(spec.outputs, 128) <= platform.processors
-    if tokens > 2:
-        return Tiles(128, tokens, 128, 200, 168, splits=(4 if spec.outputs <= 4224 else 2) if few else 1)
-    parts = 4 if few and _can_divide(spec, 4) else 1
-    return Tiles(128, 8, 128, 104, 80, parts=parts, programs=2)
-
-
-def _scales_weights(spec: QuantizedLinearSpec) -> bool:
-    """Returns whether scales are applied to the weights. Otherwise they are, to the sums."""
-    return spec.group_size is not None or spec.zero_points or spec.weight_type == "fp4"
-
-
-def _can_divide(spec: QuantizedLinearSpec, parts: int) -> bool:
-    """Returns whether each part of a row would have whole groups and whole blocks of codes."""
-    if _scales_weights(spec) and spec.group_size is None:
-        return False
-    return spec.inputs % (parts * max(spec.group_size or 0, BLOCK_INPUTS)) == 0
-
-
-def _count_tiles(spec: QuantizedLinearSpec, tiles: Tiles, tokens: int) -> int:
-    """Returns the tiles of a product, with each split counted as one."""
-    across = ceil_div(tokens * tiles.parts, tiles.width)
-    down = ceil_div(spec.outputs * tiles.parts, tiles.rows)
-    return across * down * tiles.splits
-
-
-def launcher(spec: QuantizedLinearSpec, tiles: Tiles, device: Device) -> Function:
+def _launcher(spec: QuantizedLinearSpec, tiles: Tiles, device: Device) -> Function:
     """Returns a function that launches the kernel with these tiles."""
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -82,7 +34,7 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, device: Device) -> Functio
     half = spec.outputs // 2
     parts = tiles.parts
     rows = tiles.rows // 2 // parts  # from each half
-    scales_weights = _scales_weights(spec)
+    scales_weights = spec.group_size is not None or spec.zero_points  # or else the sums
     groups = ceil_div(tiles.step, spec.group_size or tiles.step)  # in a step
     code_bytes = tiles.step // CODES_PER_BYTE[spec.weight_type]  # of a row, in a step
     group_bytes = groups * (spec.scale_dtype.itemsize + spec.zero_points) if scales_weights else 0
@@ -98,7 +50,7 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, device: Device) -> Functio
         width=tiles.width,
         step=tiles.step,
         steps=steps,
-        stages=min((tiles.ring_kib << 10) // stage_bytes, steps),
+        stages=min(_RING_BYTES[tiles.programs] // stage_bytes, steps),
         stage_bytes=stage_bytes,
         parts=parts,
         splits=tiles.splits,
@@ -108,13 +60,14 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, device: Device) -> Functio
     x_layout = NVMMASharedLayout(128, 16, rank=2)
     code_layout = NVMMASharedLayout(min(code_bytes, 128), 8 * load_dtype.itemsize, rank=4)
     code_block = [2, parts, rows, code_bytes // load_dtype.itemsize]
-    max_programs = device.platform.processors * tiles.programs // tiles.splits * tiles.splits
+    max_programs = device.platform.processors * tiles.programs
     warps = tiles.rows // 16
-    launch_options = options(device.platform, Next.AT_ONCE, warps, maxnreg=tiles.registers)
+    registers = _REGISTERS[tiles.programs]
+    launch_options = options(device.platform, Next.AT_ONCE, warps, maxnreg=registers)
     describe = TensorDescriptor.from_tensor
     counters = None
     if tiles.splits > 1:
-        counters = torch.zeros(_count_tiles(spec, tiles, _BUCKETS[-1]), dtype=torch.int32, device=device.torch)
+        counters = torch.zeros(max_programs, dtype=torch.int32, device=device.torch)
 
     def describe_groups(values: torch.Tensor | None) -> Any:
         if values is None or not scales_weights:
@@ -131,9 +84,7 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, device: Device) -> Functio
     ) -> torch.Tensor:
         tokens = x.shape[0]
         out = x.new_empty(tokens, spec.results)
-        if not tokens:
-            return out
-        num_tiles = _count_tiles(spec, tiles, tokens)
+        num_tiles = count_tiles(spec, tiles, tokens)
         split_sums = None
         if tiles.splits > 1:
             split_sums = x.new_empty(num_tiles, tiles.rows, tiles.width, dtype=torch.float32)
@@ -159,10 +110,16 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, device: Device) -> Functio
 
 
 def build(spec: QuantizedLinearSpec, device: Device) -> Function:
-    by_bucket = {
-        bucket: launcher(spec, choose_tiles(spec, device.platform, bucket), device)
-        for bucket in _BUCKETS
-    }
+    platform = device.platform
+    kinds = {choose_tiles(spec, platform, tokens) for tokens in _first_counts()}
+    by_tiles = {tiles: _launcher(spec, tiles, device) for tiles in kinds}
+    vector = _vector_launcher(spec, platform)
+
+    @functools.cache
+    def launcher_for(tokens: int) -> Function:
+        if tokens == 1 and vector:
+            return vector
+        return by_tiles[choose_tiles(spec, platform, tokens)]
 
     def quantized_linear(
         x: torch.Tensor,
@@ -172,43 +129,63 @@ def build(spec: QuantizedLinearSpec, device: Device) -> Function:
     ) -> Any:
         check_arguments(spec, x, weight, bias, residual)
         check_aligned(x=x, codes=weight.codes, scales=weight.scales)
-        bucket = next((bucket for bucket in _BUCKETS if x.shape[0] <= bucket), _BUCKETS[-1])
-        return by_bucket[bucket](x, weight, bias, residual)
+        if x.shape[0] == 0:
+            return x.new_empty(0, spec.results)
+        return launcher_for(x.shape[0])(x, weight, bias, residual)
 
     return quantized_linear
 
 
+def _vector_launcher(spec: QuantizedLinearSpec, platform: Platform) -> Function | None:
+    """Returns the portable kernel for one token of int4, which is faster than tensor cores.
+
+    A plan cannot choose it by itself, as it does for 8 bits, because the layout is not its own.
+    """
+    tiles = portable.choose_tiles(spec, platform, tokens=1)
+    if spec.weight_type != "int4" or tiles.width > 1:
+        return None
+    return portable.launcher(spec, tiles, platform, interleaved=True)
+
+
+def _first_counts() -> list[int]:
+    """Returns each token count at which the tiles may change."""
+    return [2, *(boundary + 1 for boundary in BOUNDARIES)]
+
+
 def _variants(spec: QuantizedLinearSpec, platform: Platform) -> list[int]:
-    """Returns a token count for each kind of tile."""
-    by_tiles = {choose_tiles(spec, platform, bucket): bucket for bucket in reversed(_BUCKETS)}
-    return sorted(by_tiles.values())
+    """Returns one token, and each count at which the tiles change."""
+    runs = itertools.groupby(_first_counts(), lambda tokens: choose_tiles(spec, platform, tokens))
+    return [1, *(next(run) for _, run in runs)]
 
 
-def _declare(dtype: torch.dtype, weight_types: tuple[str, ...], **fields: Any) -> Kernel:
-    is_packed = CODES_PER_BYTE[weight_types[0]] == 2
+def _declare(formats: dict[str, Any], **declared: Any) -> Kernel:
+    shapes: dict[str, Any] = dict(
+        # The copy engine takes rows of codes and of zero points that are aligned to 16 bytes.
+        outputs=range(32, 1 << 24, 32),
+        inputs=range(BLOCK_INPUTS, 1 << 24, BLOCK_INPUTS),
+        bias=ANY,
+        residual=ANY,
+        activation=ACTIVATIONS,
+    )
     return hopper_kernel(
-        op=QUANTIZED_LINEAR,
-        build=build,
-        variants=_variants,
-        layout=INTERLEAVED if is_packed else None,
-        handles=dict(
-            dtype=(dtype,),
-            weight_type=weight_types,
-            # The copy engine takes rows of codes and of zero points that are aligned to 16 bytes.
-            outputs=range(32, 1 << 24, 32),
-            inputs=range(BLOCK_INPUTS, 1 << 24, BLOCK_INPUTS),
-            group_size=(None, 16, 32, 64, 128, 256),
-            zero_points=ANY,
-            shared_weight=(False,) if is_packed else ANY,
-            bias=ANY,
-            residual=ANY,
-            activation=ACTIVATIONS,
-            **fields,
-        ),
+        op=QUANTIZED_LINEAR, build=build, variants=_variants, handles=shapes | formats, **declared
     )
 
 
-EIGHT_BITS = _declare(torch.bfloat16, ("fp8", "int8"), scale_dtype=SCALE_DTYPES)
-FOUR_BITS = _declare(torch.bfloat16, ("int4", "fp4"), scale_dtype=SCALE_DTYPES)
-# Only these weights are sure to be within float16's range, because they were rounded from it.
-FOUR_BITS_FLOAT16 = _declare(torch.float16, ("int4",), scale_dtype=(torch.float16,))
+_BFLOAT16: dict[str, Any] = dict(
+    dtype=(torch.bfloat16,), scale_dtype=FLOATS, group_size=_GROUP_SIZES
+)
+_INT4: dict[str, Any] = dict(_BFLOAT16, weight_type=("int4",), zero_points=ANY)
+EIGHT_BITS = _declare(
+    dict(_BFLOAT16, weight_type=("fp8", "int8"), shared_weight=ANY),
+    fastest=lambda spec, platform: ANY_COUNT[1:],  # One token needs no tensor cores.
+)
+INT4 = _declare(_INT4, layout=INTERLEAVED)
+# These weights are sure to be within float16's range, because they were rounded from it.
+INT4_FLOAT16 = _declare(
+    dict(_INT4, dtype=(torch.float16,), scale_dtype=(torch.float16,)), layout=INTERLEAVED
+)
+NVFP4 = _declare(
+    dict(_BFLOAT16, weight_type=("fp4",), scale_dtype=(torch.float8_e4m3fn,), group_size=(16,)),
+    layout=INTERLEAVED,
+)

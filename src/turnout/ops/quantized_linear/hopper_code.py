@@ -80,6 +80,7 @@ class Ring(NamedTuple):
     inputs: gl.shared_memory_descriptor
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
+    # These take every second entry, because a copy's target must be aligned to 128 bytes.
     zero_points: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
@@ -113,7 +114,7 @@ def _copy_weights(
     if args.scales is not None:
         load_tile(args.scales, corner, filled, ring.scales.index(slot), needed)
     if args.zero_points is not None:
-        load_tile(args.zero_points, corner, filled, ring.zero_points.index(slot), needed)
+        load_tile(args.zero_points, corner, filled, ring.zero_points.index(2 * slot), needed)
 
 
 @gluon.jit
@@ -214,7 +215,7 @@ def _finish_if_last(
     """
     SIZE: gl.constexpr = S.rows * S.width
     SPLITS: gl.constexpr = S.splits
-    tile = (wave * gl.num_programs(0) + gl.program_id(0)) // SPLITS
+    tile = gl.program_id(0) // SPLITS
     index = gl.arange(0, S.rows, gl.SliceLayout(1, sums.type.layout))[:, None]
     column = gl.arange(0, S.width, gl.SliceLayout(0, sums.type.layout))[None, :]
     offset = (column // 8 * S.rows + index) * 8 + column % 8  # which keeps a warp's values together
@@ -247,9 +248,11 @@ def _compute(ring: Ring, args: Arguments, S: gl.constexpr, NEXT: gl.constexpr) -
 
 
 @gluon.jit
-def _allocate_stages(source: tma.tensor_descriptor, S: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Returns shared memory for a tile of `source` in each stage."""
-    return gl.allocate_shared_memory(source.dtype, [S.stages] + source.block_shape, source.layout)  # noqa: RUF005
+def _allocate_stages(
+    source: tma.tensor_descriptor, COUNT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Returns shared memory for this many tiles of `source`."""
+    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
 
 
 @gluon.jit(do_not_specialize=["tiles"])
@@ -270,16 +273,16 @@ def quantized_linear_kernel(
 ) -> None:
     """Computes the product, with warps that are specialized to copy or to compute.
 
-    The number of programs must be a multiple of the splits.
+    With splits, there must be a program for each of the `tiles`.
     """
     args = Arguments(
         x, codes, scales, zero_points, row_scales, bias, residual, out, split_sums, counters, tiles
     )
     ring = Ring(
-        _allocate_stages(x, S),
-        _allocate_stages(codes, S),
-        None if scales is None else _allocate_stages(scales, S),
-        None if zero_points is None else _allocate_stages(zero_points, S),
+        _allocate_stages(x, S.stages),
+        _allocate_stages(codes, S.stages),
+        None if scales is None else _allocate_stages(scales, S.stages),
+        None if zero_points is None else _allocate_stages(zero_points, 2 * S.stages),
         allocate_barriers(S.stages, 1),
         allocate_barriers(S.stages, 1),
     )

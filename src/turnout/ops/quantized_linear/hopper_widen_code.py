@@ -87,11 +87,9 @@ def _load_pairs(codes: gl.shared_memory_descriptor, S: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def _load_by_group(
-    stages: gl.shared_memory_descriptor, slot: gl.tensor, pairs: gl.tensor
-) -> gl.tensor:
+def _load_by_group(stage: gl.shared_memory_descriptor, pairs: gl.tensor) -> gl.tensor:
     """Returns a stage's scales or zero points, to go with `pairs` of [rows, groups, pairs]."""
-    by_row = stages.index(slot).reshape([pairs.shape[1], pairs.shape[0]]).permute([1, 0])
+    by_row = stage.reshape([pairs.shape[1], pairs.shape[0]]).permute([1, 0])
     return by_row.load(gl.SliceLayout(2, pairs.type.layout))[:, :, None]
 
 
@@ -121,7 +119,7 @@ def dequantize(ring: gl.tuple, slot: gl.tensor, LAYOUT: gl.constexpr, S: gl.cons
     if S.weight_type == "int4":
         zero = _INT4_ZERO
         if ring.zero_points is not None:
-            zero = _load_by_group(ring.zero_points, slot, pairs).to(gl.int32)
+            zero = _load_by_group(ring.zero_points.index(2 * slot), pairs).to(gl.int32)
         shifted = _and_or(pairs, 0xF * _BOTH, OFFSET)
         pairs = _on_pairs("sub", shifted, zero * _BOTH + OFFSET, DTYPE)
         FACTOR: gl.constexpr = 1.0
@@ -138,7 +136,7 @@ def dequantize(ring: gl.tuple, slot: gl.tensor, LAYOUT: gl.constexpr, S: gl.cons
         FACTOR: gl.constexpr = 2.0 ** (127 - 1) / _HEADROOM  # type: ignore[no-redef]
 
     if ring.scales is not None:
-        scale = _load_by_group(ring.scales, slot, pairs)
+        scale = _load_by_group(ring.scales.index(slot), pairs)
         if FACTOR != 1.0:
             scale = scale.to(gl.float32) * FACTOR
         pairs = _on_pairs("mul", pairs, _as_pairs(scale, DTYPE), DTYPE)
