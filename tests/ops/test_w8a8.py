@@ -1,5 +1,6 @@
 """The ops with 8-bit activations: the references against plain formulas, and the kernels."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,8 @@ FP8 = ActivationFormat("fp8")
 FP8_GROUPS = ActivationFormat("fp8", 128)
 INT8 = ActivationFormat("int8")
 FORMATS = [FP8, FP8_GROUPS, INT8, ActivationFormat("int8", 32)]
+# Under compute-sanitizer nothing is cached, and a CUDA graph cannot capture an allocation.
+CAPTURES = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
 
 
 def assert_passes_the_trial(op, spec, provider, tokens):
@@ -27,7 +30,7 @@ def assert_passes_the_trial(op, spec, provider, tokens):
     assert kernel.objection(spec, device.platform, forced=True) is None
     expected = Expected(op, spec, tokens, device)
     assert all(tensor.float().isfinite().all() for tensor in expected.exact)
-    check(kernel, spec, device, expected, in_graph=device.platform.asynchronous)
+    check(kernel, spec, device, expected, in_graph=device.platform.asynchronous and CAPTURES)
 
 
 def linear_spec(outputs, inputs, weight_type="fp8", dtype=torch.bfloat16, **others):
@@ -123,6 +126,26 @@ BLOCKS = dict(group_size=128, block_scales=True)
 def test_the_hopper_product_in_every_kind_of_tile_with_ragged_edges(spec):
     for tokens in (65, 453, 900, 2177):
         assert_passes_the_trial(W8A8_LINEAR, spec, "gluon_hopper", tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "spec",
+    [
+        linear_spec(256, 400, bias=True, output_format=FP8),
+        linear_spec(256, 400, **BLOCKS, scale_dtype=torch.bfloat16, output_format=INT8),
+        linear_spec(256, 400, **BLOCKS, activation="swiglu", output_format=FP8_GROUPS),
+        linear_spec(256, 400, "int8", output_format=INT8),
+    ],
+)
+def test_on_hopper_a_tokens_result_does_not_depend_on_its_place_in_a_tile(spec):
+    """The last tile overlaps the one before, so two programs write some tokens' results."""
+    product = bind(W8A8_LINEAR, spec, "gluon_hopper")
+    codes, scales, *others = W8A8_LINEAR.sample(spec, 131, DEVICE.torch)
+    whole = product(codes, scales, *others)
+    part = product(codes[66:].clone(), scales[:, 66:].clone(), *others)
+    assert torch.equal(whole.codes[66:].float(), part.codes.float())
+    assert torch.equal(whole.scales[:, 66:], part.scales)
 
 
 @pytest.mark.gpu
