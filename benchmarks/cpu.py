@@ -1,10 +1,13 @@
 """Times SmolLM2-135M on the CPU in turns with transformers in both dtypes, and llama.cpp if given.
 
-    python benchmarks/cpu.py [--llama-cpp PATH/llama-batched-bench MODEL.gguf ...]
+    python benchmarks/cpu.py [--quantized] [--llama-cpp PATH/llama-batched-bench MODEL.gguf ...]
 
-That program of llama.cpp's is the one that can decode several requests. The last line printed is
-RESULT and a JSON object. Rates are in tokens per second, and every figure is the median of the
-rounds.
+That program of llama.cpp's is the one that can decode several requests. With --quantized, the model
+is SmolLM2-360M with weights of 16, 8 and 4 bits. Each is set against the GGUF file whose name ends
+in F16, Q8_0 or Q4_0.
+
+The last line printed is RESULT and a JSON object. Rates are in tokens per second, and every figure
+is the median of the rounds.
 """
 
 import argparse
@@ -12,16 +15,21 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from turnout import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUANTIZED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+INT4_GROUP_SIZE = 64  # the model is 960 wide
+# llama.cpp's format of the same width as each of Turnout's.
+GGUF_FORMATS = {"16 bits": "F16", "int8": "Q8_0", "fp8": "Q8_0", "W4A16": "Q4_0"}
 DECODE_INPUT_LEN = 16
 DECODE_STEPS = 32
 BATCH_SIZES = (1, 16)
@@ -124,13 +132,74 @@ def median_of_rounds(measures, num_rounds):
     }
 
 
-def ratios_to_best(rates, peer):
-    """Returns Turnout's rates over the best of the peer's dtypes."""
-    peer_rates = [figures for name, figures in rates.items() if name.startswith(peer)]
+def ratios_to_best(rates, peer_rates):
+    """Returns the rates over the best of a peer's."""
     return {
         key: round(rate / max(figures[key] for figures in peer_rates), 2)
-        for key, rate in rates["turnout"].items()
+        for key, rate in rates.items()
     }
+
+
+def turnout_measure(model, **settings):
+    """Starts Turnout, and returns a function that measures its rates."""
+    return partial(measure_rates, partial(run_turnout, LLM(model, device="cpu", **settings)))
+
+
+def write_w4a16(folder):
+    """Writes the model in 4 bits with the compressed-tensors library, with no calibration."""
+    sys.path.append(str(Path(__file__).resolve().parents[1]))  # the repository, for its tests
+    from tests.support.quantized.compressed import compress_model
+
+    model = AutoModelForCausalLM.from_pretrained(QUANTIZED_MODEL, dtype="bfloat16")
+    compressor = compress_model(model, {"Linear": "W4A16"}, ["lm_head"], INT4_GROUP_SIZE)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    AutoTokenizer.from_pretrained(QUANTIZED_MODEL).save_pretrained(folder)
+
+
+def compare_widths(llama_cpp, num_rounds):
+    """Returns the rates of each weight format, and their ratios to llama.cpp's of that width."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_w4a16(folder)
+        engines = {
+            "turnout 16 bits": turnout_measure(QUANTIZED_MODEL),
+            "turnout int8": turnout_measure(QUANTIZED_MODEL, quantization="int8"),
+            "turnout fp8": turnout_measure(QUANTIZED_MODEL, quantization="fp8"),
+            "turnout W4A16": turnout_measure(folder),
+        }
+        rates = median_of_rounds(engines | llama_cpp, num_rounds)
+    ratios = {}
+    for name, gguf_format in GGUF_FORMATS.items():
+        peer_rates = [rates[peer] for peer in llama_cpp if peer.upper().endswith(gguf_format)]
+        if peer_rates:
+            ratios[name] = ratios_to_best(rates[f"turnout {name}"], peer_rates)
+    return {"rates": rates, "ratios": ratios}
+
+
+def compare_engines(llama_cpp, num_rounds):
+    """Returns each engine's rates with 16-bit weights, their ratios, and the times to start."""
+    turnout = turnout_measure(MODEL)
+    engines = {
+        "turnout": turnout,
+        "turnout beside a busy core": partial(beside_a_busy_core, turnout),
+    }
+    transformers = {}
+    for dtype in ("float32", "bfloat16"):
+        generate = partial(
+            run_transformers, AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+        )
+        transformers[f"transformers {dtype}"] = partial(measure_rates, generate)
+    rates = median_of_rounds(engines | transformers | llama_cpp, num_rounds)
+    ratios = {
+        peer: ratios_to_best(rates["turnout"], [rates[name] for name in names])
+        for peer, names in {"transformers": transformers, "llama.cpp": llama_cpp}.items()
+        if names
+    }
+
+    launches = {name: partial(time_first_output, command) for name, command in COMMANDS.items()}
+    starts = median_of_rounds(launches, num_rounds)
+    seconds = {name: start["seconds"] for name, start in starts.items()}
+    return {"rates": rates, "ratios": ratios, "seconds_to_first_token": seconds}
 
 
 def main():
@@ -140,6 +209,7 @@ def main():
     parser.add_argument(
         "--llama-cpp", nargs="+", default=[], metavar="PATH", help="the program, then GGUF files"
     )
+    parser.add_argument("--quantized", action="store_true", help="compare widths of weights")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if len(options.llama_cpp) == 1 or options.rounds < 1:
@@ -147,30 +217,12 @@ def main():
             "--llama-cpp takes a program and at least one GGUF file, and --rounds is at least 1"
         )
 
-    turnout = partial(measure_rates, partial(run_turnout, LLM(MODEL, device="cpu")))
-    engines = {
-        "turnout": turnout,
-        "turnout beside a busy core": partial(beside_a_busy_core, turnout),
+    llama_cpp = {
+        f"llama.cpp {Path(path).stem}": partial(measure_llama_cpp, options.llama_cpp[0], path)
+        for path in options.llama_cpp[1:]
     }
-    peers = ["transformers"]
-    for dtype in ("float32", "bfloat16"):
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-        engines[f"transformers {dtype}"] = partial(measure_rates, partial(run_transformers, model))
-    if options.llama_cpp:
-        peers.append("llama.cpp")
-        program, *gguf_files = options.llama_cpp
-        for path in gguf_files:
-            engines[f"llama.cpp {Path(path).stem}"] = partial(measure_llama_cpp, program, path)
-    rates = median_of_rounds(engines, options.rounds)
-
-    launches = {name: partial(time_first_output, command) for name, command in COMMANDS.items()}
-    starts = median_of_rounds(launches, options.rounds)
-    result = {
-        "rates": rates,
-        "ratios": {peer: ratios_to_best(rates, peer) for peer in peers},
-        "seconds_to_first_token": {name: start["seconds"] for name, start in starts.items()},
-    }
-    print("RESULT", json.dumps(result))
+    compare = compare_widths if options.quantized else compare_engines
+    print("RESULT", json.dumps(compare(llama_cpp, options.rounds)))
 
 
 if __name__ == "__main__":
