@@ -10,10 +10,8 @@ from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 KEYS = 16  # in a tile, which lies in one block
-# Measured on an H100.
-STAGES = 4
-ASCENDING = 1
-PROGRAMS_PER_PROCESSOR = 12
+STAGES = 4  # measured on an H200, like the splits
+PROGRAMS_PER_PROCESSOR = 12  # as many as fit, so that all processors get the same number
 
 
 def choose_splits(programs: int, platform: Platform) -> tuple[int, int]:
@@ -32,9 +30,7 @@ def build(spec: AttentionSpec, device: Device) -> Function:
 
     rows = max(next_power_of_two(spec.heads // spec.kv_heads), 16)
     shape = shape_for(spec, rows, KEYS)
-    launch_options = options(
-        device.platform, Next.AT_ONCE, warps=1, STAGES=STAGES, ASCENDING=ASCENDING
-    )
+    launch_options = options(device.platform, Next.AT_ONCE, warps=1, STAGES=STAGES)
     return split_decode(spec, device, decode_kernel, shape, choose_splits, launch_options)
 
 

@@ -148,7 +148,6 @@ def decode_kernel(
     min_keys: gl.tensor,
     S: gl.constexpr,
     STAGES: gl.constexpr,
-    ASCENDING: gl.constexpr,
     NEXT: gl.constexpr,
 ) -> None:
     """Computes one part of one sequence, for one KV head."""
@@ -162,7 +161,7 @@ def decode_kernel(
     COLUMNS: gl.constexpr = gl.SliceLayout(0, _SUMS)
     sequence = (gl.program_id(0) // S.kv_heads).to(gl.int64)
     kv_head = gl.program_id(0) % S.kv_heads
-    number = gl.program_id(1) if ASCENDING else splits - 1 - gl.program_id(1)
+    number = gl.program_id(1)
     length = gl.load(seq_lens + sequence)
     start, size, count = split_keys(length, splits, min_keys, S)
     if number >= count:
