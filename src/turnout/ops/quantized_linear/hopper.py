@@ -178,7 +178,7 @@ _BFLOAT16: dict[str, Any] = dict(
 _INT4: dict[str, Any] = dict(_BFLOAT16, weight_type=("int4",), zero_points=ANY)
 EIGHT_BITS = _declare(
     dict(_BFLOAT16, weight_type=("fp8", "int8"), shared_weight=ANY),
-    fastest=lambda spec, platform: ANY_COUNT[1:],  # One token needs no tensor cores.
+    tokens=ANY_COUNT[1:],  # For one token, the portable kernel is faster without tensor cores.
 )
 INT4 = _declare(_INT4, layout=INTERLEAVED)
 # These weights are sure to be within float16's range, because they were rounded from it.

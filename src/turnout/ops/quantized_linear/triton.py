@@ -168,8 +168,13 @@ def as_bytes(weight: QuantizedWeight) -> QuantizedWeight:
     return QuantizedWeight(codes.view(torch.uint8), scales, zero_points, global_scales)
 
 
-def launcher(spec: QuantizedLinearSpec, tiles: Tiles, platform: Platform) -> Function:
-    """Returns a function that launches the kernels for these tiles."""
+def launcher(
+    spec: QuantizedLinearSpec, tiles: Tiles, platform: Platform, interleaved: bool = False
+) -> Function:
+    """Returns a function that launches the kernels for these tiles.
+
+    With `interleaved`, the vector kernel reads codes in the order of `hopper_layout`.
+    """
     from turnout.ops.quantized_linear import triton_code as code
     from turnout.ops.quantized_linear.triton_vector_code import quantized_vector_kernel
 
@@ -179,6 +184,7 @@ def launcher(spec: QuantizedLinearSpec, tiles: Tiles, platform: Platform) -> Fun
         activation=spec.activation or "",
         weight_type=spec.weight_type,
         codes_per_byte=CODES_PER_BYTE[spec.weight_type],
+        interleaved=interleaved,
         groups=spec.groups,
         group_size=spec.group_size or spec.inputs,
         rows=tiles.rows,

@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     activation: str
     weight_type: str
     codes_per_byte: int
+    interleaved: bool  # the codes are in the order of `hopper_layout`
     groups: int
     group_size: int
     rows: int  # outputs in a tile

@@ -49,7 +49,9 @@ def _load_inputs(x: tl.tensor, STEP: tl.constexpr, S: tl.constexpr) -> tl.tensor
     piece = tl.arange(0, PIECES)[:, None]
     k = STEP * S.step + place // PIECE * S.span + piece * PIECE + place % PIECE
     pieces = tl.load(x + k, (k < S.inputs) | (S.inputs // S.step > STEP), 0.0)
-    by_span = tl.permute(tl.reshape(pieces, [PIECES, SPANS, PIECE]), [1, 0, 2])
+    by_piece = tl.reshape(pieces, [PIECES, SPANS, PIECE])
+    # Interleaved codes are a span's four pieces of eight, transposed.
+    by_span = tl.permute(by_piece, [1, 2, 0] if S.interleaved else [1, 0, 2])
     return tl.reshape(by_span, [1, SPANS, S.span]).to(tl.float32)
 
 
