@@ -115,7 +115,7 @@ def dequantize(ring: gl.tuple, slot: gl.tensor, LAYOUT: gl.constexpr, S: gl.cons
     pairs = gl.reshape(pairs, [S.rows, GROUPS, S.step // 2 // GROUPS])
 
     # An integer in the mantissa of this float, 128 or 1,024, is added to it exactly.
-    OFFSET: gl.constexpr = (0x4300 if DTYPE == gl.bfloat16 else 0x6400) * _BOTH
+    OFFSET: gl.constexpr = (0x4300 if DTYPE.is_bf16() else 0x6400) * _BOTH
     if S.weight_type == "int4":
         zero = _INT4_ZERO
         if ring.zero_points is not None:
