@@ -209,6 +209,24 @@ def test_a_16_bit_checkpoint_that_kept_a_quantizer_s_file(
     assert reply(folder, quantization="fp8") == reply(source, quantization="fp8") != reply(source)
 
 
+@pytest.mark.parametrize(
+    ("changes", "setting", "refusal"),
+    [(dict(desc_act=True), None, "desc_act is true"), ({}, "int8", "is already quantized")],
+)
+def test_a_quantizer_s_file_is_grounds_for_refusal_only_beside_codes(
+    tiny, quantized, tmp_path, changes, setting, refusal
+):
+    source = tiny("qwen3", **RAGGED)
+    folder = weightless(source, tmp_path, None)
+    write_json(folder / "quantize_config.json", dict(bits=4, group_size=128) | changes)
+    save_file(read_tensors(source), folder / "model.safetensors")
+    assert reply(folder, quantization=setting) == reply(source, quantization=setting)
+
+    save_file(read_tensors(quantized(FORMATS["gptq"]).folder), folder / "model.safetensors")
+    with pytest.raises(ValueError, match=refusal):
+        setup_for(folder, quantization=setting)
+
+
 def test_a_quantized_head_is_used_although_the_config_ties_it(quantized, tmp_path):
     source = quantized(Recipe("qwen3", RAGGED, preset("W4A16", ignore=()))).folder
     config = read_config(source)["quantization_config"]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,14 +27,14 @@ from turnout.distributed.rank_info import RankInfo
 from turnout.engine.media_encoder import Towers
 from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
 from turnout.engine.startup.precision import Precision, choose_precision
+from turnout.engine.startup.quantization import confirm_quantization, find_quantization
 from turnout.engine.startup.weight_formats import formats_as_json
 from turnout.layers.builder import Builder
-from turnout.layers.quantization.model import ModelQuantization, read_quantization
+from turnout.layers.quantization.model import ModelQuantization
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models.audio import AudioTower
 from turnout.models.decoder import Decoder
 from turnout.models.hf_config import read_model_config
-from turnout.models.loader import read_headers
 from turnout.models.vision import VisionTower
 from turnout.multimodal.items import Tower
 from turnout.ops.attention.cache import FP8
@@ -102,7 +101,9 @@ class ModelSetup:
         this comes before the trial.
         """
         predicted = self.requirements.quantization
-        model, quantization = _read_headers(self.config, self.model_config, predicted, weight_files)
+        model, quantization = confirm_quantization(
+            self.config, self.model_config, predicted, weight_files
+        )
         return self if quantization is predicted else self._rebuilt(model, quantization)
 
     def _rebuilt(self, model: ModelConfig, quantization: ModelQuantization | None) -> "ModelSetup":
@@ -138,12 +139,7 @@ def make_setup(
     platform = platform or detect_rank_platform(rank, config.device, catalog.libraries)
 
     files = ModelFiles.find(config.model, config.revision)
-    model = read_model_config(files)
-    quantization = read_quantization(model, config.quantization, config.model)
-    needs_headers = model.quantization is not None and config.load_format != "dummy"
-    if needs_headers:
-        with suppress(ValueError):  # Loading reports a file that cannot be read.
-            model, quantization = _read_headers(config, model, quantization, files.local_weights())
+    model, quantization = find_quantization(config, read_model_config(files), files)
     media = allowed_media(config, model)
     tp = TPInfo(rank.rank, rank.world_size)
     requirements = _list_requirements(config, model, quantization, media, platform, tp)
@@ -153,9 +149,10 @@ def make_setup(
     # A plan file is for the layers' real formats. If an engine has yet to download them, it is
     # pinned by `with_headers`.
     has_headers = quantization is not None and quantization.headers is not None
-    is_predicted = needs_headers and model.quantization is not None and not has_headers
-    planned = replace(config, plan=None) if rank_info and is_predicted else config
-    plan = _make_plan(planned, requirements, platform, overrides)
+    needs_headers = model.quantization is not None and config.load_format != "dummy"
+    defers_plan_file = rank_info is not None and needs_headers and not has_headers
+    plan_config = replace(config, plan=None) if defers_plan_file else config
+    plan = _make_plan(plan_config, requirements, platform, overrides)
     return ModelSetup(config, files, model, media, requirements, switches, overrides, plan)
 
 
@@ -206,28 +203,6 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
         "warning": advice.warning(setup.plan, setup.wants_graphs),
         "hint": setup.plan.hint,
     }
-
-
-def _read_headers(
-    config: EngineConfig,
-    model: ModelConfig,
-    quantization: ModelQuantization | None,
-    weight_files: Collection[Path],
-) -> tuple[ModelConfig, ModelQuantization | None]:
-    """Returns the model and its quantization as a quantized checkpoint's headers have them."""
-    if not weight_files or not model.quantization:
-        return model, quantization
-    if quantization is None or quantization.headers is not None:
-        return model, quantization
-    quantization = replace(quantization, headers=read_headers(weight_files, model.family))
-    is_contradicted = quantization.declaration.schemes and not quantization.has_quantized_tensors
-    if is_contradicted and not model.quantization.is_in_config_json:
-        # A model that was expanded again often keeps the quantizer's file.
-        model = replace(model, quantization=None)
-        return model, read_quantization(model, config.quantization, config.model)
-    if quantization.is_stored_quantized(model.family.lm_head):  # It cannot be the embedding too.
-        model = replace(model, tie_word_embeddings=False)
-    return model, quantization
 
 
 def _make_plan(
