@@ -117,9 +117,8 @@ class Worker:
             self.setup = run_trial(self.setup, progress, read_ahead, self._free_bytes)
         self._weight_files = files
 
-        if (
-            rank_info.under_torchrun
-        ):  # The ranks may be on several machines, with copies that differ.
+        # The ranks may be on several machines, with copies that differ.
+        if rank_info.under_torchrun:
             requirements = self.setup.requirements
             sample = sample_checkpoint(files, requirements.params, self.setup.model_config.family)
             specs = [use.spec for use in requirements.op_uses]
