@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLORS = {"Turnout": "#0072b2", "vLLM": "#999999", "vLLM in FP8": "#e69f00", "Floor": "#222222"}
+COLORS = {"Turnout": "#0072b2", "vLLM": "#999999", "Floor": "#222222"}
 SLOWER = "#d55e00"  # distinct from Turnout's blue to colour-blind readers too
-BAR_PITCH = 0.22  # of a row's height
+BAR_PITCH = 0.28  # of a row's height
 TIE = 1.05  # cards of one kind differ by this much
 
 
@@ -59,11 +59,11 @@ def describe_ratio(ratio):
     return f"{factor:.2f}× {word}", SLOWER if ratio > 1 else COLORS["Turnout"]
 
 
-def label_speedup(axes, y, ratio, suffix=""):
+def label_speedup(axes, y, ratio):
     """Writes in the right margin how much faster or slower than a peer Turnout is."""
     text, color = describe_ratio(ratio)
     margin = axes.get_yaxis_transform()
-    axes.text(1.01, y, text + suffix, color=color, weight="bold", va="center", transform=margin)
+    axes.text(1.01, y, text, color=color, weight="bold", va="center", transform=margin)
 
 
 def draw_model(axes, model, rows):
@@ -74,11 +74,7 @@ def draw_model(axes, model, rows):
             bar = axes.barh(y + offset, time, height=0.9 * BAR_PITCH, color=COLORS[name])
             axes.bar_label(bar, [row[name]], padding=3, fontsize=8.5)
         if "vLLM" in times:
-            label_speedup(axes, y - BAR_PITCH / 2, times["Turnout"])
-        if "vLLM in FP8" in times:
-            label_speedup(
-                axes, y + BAR_PITCH / 2, times["Turnout"] / times["vLLM in FP8"], " than FP8"
-            )
+            label_speedup(axes, y, times["Turnout"])
     axes.set_yticks(range(len(rows)), [row["Workload"] for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_title(model, loc="left", fontweight="bold")
@@ -91,7 +87,7 @@ def draw(rows):
         model: list(model_rows)
         for model, model_rows in itertools.groupby(rows, key=lambda row: row["Model"])
     }
-    figure = Figure(figsize=(10.5, 1.6 + 0.8 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10.5, 1.6 + 0.62 * len(rows)), layout="constrained")
     figure.get_layout_engine().set(w_pad=0.12, h_pad=0.08)
     panels = figure.subplots(
         len(models), sharex=True, squeeze=False, height_ratios=list(map(len, models.values()))
@@ -104,7 +100,7 @@ def draw(rows):
         "Labels are in each row's unit."
     )
     figure.suptitle(
-        "Turnout beside vLLM and the floor: H100, bfloat16, random weights", fontweight="bold"
+        "Turnout beside vLLM and the floor: H100, random weights", fontweight="bold"
     )
     handles = [Patch(color=color, label=name) for name, color in COLORS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(COLORS), frameon=False)
