@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.cases import sampled
-from tests.support.kernels import CATALOG, DEVICE, bind, device_for
+from tests.support.kernels import CAPTURES, DEVICE, bind, device_for, find_kernel
 from turnout.config.rope import Frequencies
 from turnout.dispatch.kernel import reference_kernel
 from turnout.dispatch.trial.check import Expected, KernelFault, check, relative_errors
@@ -39,13 +39,11 @@ def check_provider(op, spec, provider, tokens):
     Returns the kernel's error, and the reference's own at the spec's dtype.
     """
     device = device_for(provider)
-    candidates = CATALOG.candidates(op, spec, device.platform)
-    (kernel,) = (kernel for kernel in candidates if kernel.provider == provider)
     if provider == "gluon_hopper" and spec.dtype == torch.float32:
         pytest.skip("Hopper's kernels take 16 bits")
-    assert kernel.objection(spec, device.platform, forced=True) is None
+    kernel = find_kernel(op, spec, provider, device)
     assert kernel.implemented_spec(spec) == spec
-    in_graph = device.platform.graphs and kernel.capturable
+    in_graph = device.platform.graphs and kernel.capturable and CAPTURES
     expected = Expected(op, spec, tokens, device)
     return check(kernel, spec, device, expected, in_graph), expected.reference_error
 

@@ -1,12 +1,11 @@
 """The ops with 8-bit activations: the references against plain formulas, and the kernels."""
 
-import os
 from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.support.kernels import CATALOG, DEVICE, bind, device_for
+from tests.support.kernels import CAPTURES, DEVICE, bind, device_for, find_kernel
 from turnout.dispatch.trial.check import Expected, check
 from turnout.ops.norm.op import NORM, NormSpec
 from turnout.ops.quantize.format import ActivationFormat, dequantize_activations
@@ -18,16 +17,12 @@ FP8 = ActivationFormat("fp8")
 FP8_GROUPS = ActivationFormat("fp8", 128)
 INT8 = ActivationFormat("int8")
 FORMATS = [FP8, FP8_GROUPS, INT8, ActivationFormat("int8", 32)]
-# Under compute-sanitizer nothing is cached, and a CUDA graph cannot capture an allocation.
-CAPTURES = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
 
 
 def assert_passes_the_trial(op, spec, provider, tokens):
     """Runs the trial's check, which compares codes by the values that they stand for."""
     device = device_for(provider)
-    candidates = CATALOG.candidates(op, spec, device.platform)
-    (kernel,) = (kernel for kernel in candidates if kernel.provider == provider)
-    assert kernel.objection(spec, device.platform, forced=True) is None
+    kernel = find_kernel(op, spec, provider, device)
     expected = Expected(op, spec, tokens, device)
     assert all(tensor.float().isfinite().all() for tensor in expected.exact)
     check(kernel, spec, device, expected, in_graph=device.platform.asynchronous and CAPTURES)

@@ -1,6 +1,7 @@
 """Runs a kernel beside its reference: on the GPU, or else in Triton's interpreter."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ CATALOG = built_in_catalog()
 DEVICE = open_device(detect("auto", CATALOG.libraries))
 CPU = open_device(detect("cpu", CATALOG.libraries))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# Under compute-sanitizer nothing is cached, and a CUDA graph cannot capture an allocation.
+CAPTURES = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
 
 
 def device_for(provider):
@@ -30,15 +33,21 @@ def device_for(provider):
     return device
 
 
+def find_kernel(op, spec, provider, device):
+    """Returns the provider's kernel for the op, which must take the spec."""
+    candidates = CATALOG.candidates(op, spec, device.platform)
+    (kernel,) = (kernel for kernel in candidates if kernel.provider == provider)
+    assert kernel.objection(spec, device.platform, forced=True) is None
+    return kernel
+
+
 def bind(op, spec, provider, device=None):
     """Returns the provider's function for the op.
 
     It takes weights as the checkpoint stores them, whatever the kernel's layout.
     """
     device = device or device_for(provider)
-    candidates = CATALOG.candidates(op, spec, device.platform)
-    (kernel,) = (kernel for kernel in candidates if kernel.provider == provider)
-    assert kernel.objection(spec, device.platform, forced=True) is None
+    kernel = find_kernel(op, spec, provider, device)
     function = kernel.bind(spec, device)
 
     def arranging(*arguments):
