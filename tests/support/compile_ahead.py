@@ -17,7 +17,7 @@ from tests.support.sass import disassemble, overwritten_operands
 from tests.support.weight_formats import FORMATS
 from turnout.bench.kernels import standard_op_uses
 from turnout.ops.catalog import built_in_catalog
-from turnout.ops.quantize.format import ACTIVATION_TYPES
+from turnout.ops.quantize.format import ACTIVATION_TYPES, ActivationFormat
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
 from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS
@@ -76,6 +76,7 @@ def specs(dtype, weight_dtype=None):
     """Returns (op, spec) pairs that between them reach every path of the device code."""
     # These two products take every kind of tile and both kinds of activation.
     products = {"qkv": dict(activation="gelu"), "gate and up": dict(outputs=2048)}
+    products["qkv, fp8"] = dict(outputs=2048)  # so few that even a T4 splits the inputs
     standard = [
         (use.op, replace(use.spec, **products.get(use.role, {})))
         for use in standard_op_uses(dtype, weight_dtype, ACTIVATION_TYPES)
@@ -89,6 +90,9 @@ def specs(dtype, weight_dtype=None):
         if op.name == "vision_attention" and not spec.window:
             variations.append((op, replace(spec, head_dim=72)))
             variations.append((op, replace(spec, window=100)))
+        if op.name == "w8a8_linear" and (spec.weight_type, spec.group_size) == ("fp8", None):
+            by_token = ActivationFormat("fp8")
+            variations.append((op, replace(spec, activation="swiglu", output_format=by_token)))
     return standard + variations
 
 
