@@ -41,9 +41,9 @@ def with_presets(**presets):
 def test_only_the_inputs_of_o_proj_and_the_merger_are_rounded_apart(quantized, world_size):
     folder = quantized(FAMILY_FORMATS["qwen2_5_vl-ct_fp8_dynamic"]).folder
     rounded = [
-        ("norm", "first layer, to fp8"),
-        ("norm", "decoder, to fp8"),
-        ("norm", "vision, to fp8"),
+        ("norm", "first layer to fp8"),
+        ("norm", "decoder to fp8"),
+        ("norm", "vision to fp8"),
         ("w8a8_linear", "gate and up"),
         ("w8a8_linear", "vision gate and up"),
         ("w8a8_linear", "merger up"),
@@ -59,13 +59,13 @@ def test_only_the_inputs_of_o_proj_and_the_merger_are_rounded_apart(quantized, w
     [
         (
             with_presets(gate="W8A8", up="W8A8", down="FP8_BLOCK"),
-            {("norm", "decoder, to int8"): INT8, ("w8a8_linear", "gate and up"): FP8_GROUPS},
+            {("norm", "decoder to int8"): INT8, ("w8a8_linear", "gate and up"): FP8_GROUPS},
         ),
         (
             with_presets(gate="W8A8", up="FP8", down="FP8_BLOCK"),
             {("quantize", "gate and up"): FP8, ("quantize", "down"): FP8_GROUPS},
         ),
-        (with_presets(gate="FP8", up="FP8", down="W4A16"), {("norm", "decoder, to fp8"): FP8}),
+        (with_presets(gate="FP8", up="FP8", down="W4A16"), {("norm", "decoder to fp8"): FP8}),
     ],
     ids=["another format", "parts that differ", "weights only"],
 )

@@ -108,7 +108,7 @@ def _w8a8_uses(dtype: torch.dtype, code_type: ActivationType) -> list[OpUse]:
         **_GATE_UP,
     )
     return [
-        OpUse(NORM, norm, "decoder, to fp8", tokens=W8A8_TOKENS),
+        OpUse(NORM, norm, "decoder to fp8", tokens=W8A8_TOKENS),
         OpUse(QUANTIZE, quantize, "attention output", tokens=W8A8_TOKENS),
         OpUse(W8A8_LINEAR, qkv, "qkv, fp8", tokens=W8A8_TOKENS),
         OpUse(W8A8_LINEAR, gate_up, "gate and up, block fp8", tokens=W8A8_TOKENS),

@@ -32,7 +32,7 @@ class Norm:
         if output_format is None:
             return
         spec = replace(self.spec, output_format=output_format)
-        role = f"{self.role}, to {output_format.code_type}"
+        role = f"{self.role} to {output_format.code_type}"
         self.rounding_kernel = builder.op(
             NORM, spec, role, self.in_decode_graph, tokens=W8A8_TOKENS
         )
