@@ -21,13 +21,13 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot_from_registers(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """Returns acc + a @ b, for a loop that computes `a` and does not just load it.
+def wait_for_last_dot(b: tl.tensor) -> None:
+    """Waits for the `dot(a, b, acc)` of a loop's last step, before `a` is computed again.
 
-    On Hopper, Triton 3.6 lets such a product run on into the loop's next step, which overwrites
-    the registers of `a`. Reading the result, with no instruction, makes it wait.
+    On Hopper, Triton 3.6 lets a 16-bit product run on into the next step, which overwrites the
+    registers of `a`. Call this after loading `b`, and before loading what `a` is made from.
     """
-    acc = dot(a, b, acc)
-    if _OVERWRITES_OPERANDS and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
-        acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
-    return acc
+    IS_HOPPER: tl.constexpr = cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0)
+    IS_WGMMA: tl.constexpr = b.dtype.primitive_bitwidth == 16 and b.shape[1] >= 16
+    if _OVERWRITES_OPERANDS and IS_HOPPER and IS_WGMMA:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from turnout.ops.dot_code import INTERPRETED, dot
+from turnout.ops.dot_code import INTERPRETED, dot, wait_for_last_dot
 from turnout.ops.mxfp4_moe.grouped_code import first_group, within
 from turnout.ops.mxfp4_moe.hopper_layout import HEADROOM, panel_slabs
 
@@ -102,6 +102,7 @@ def product(
     for step in range(S.steps):
         first = first_group(S) + step * S.step
         x = tl.load(inputs + k + first * 32, mask & within(first, k // 32, S), 0.0)
+        wait_for_last_dot(x)
         packed = tl.load(words + first * (PANEL * 128), within(first, word // 128, S), 0)
         scale = tl.load(pairs + first * (PANEL * 8), within(first, pair // 8, S), 0).to(tl.int32)
         a, b, c, d = _unpack(tl.reshape(packed, [SLABS, S.step * 8, 16]), scale[:, :, None])

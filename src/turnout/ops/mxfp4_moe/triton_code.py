@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from turnout.ops.dot_code import dot
+from turnout.ops.dot_code import dot, wait_for_last_dot
 from turnout.ops.mxfp4_moe.grouped_code import first_group, within
 
 
@@ -39,6 +39,7 @@ def product(
         x = tl.load(inputs + k + first * 32, mask & within(first, k // 32, S), 0.0)
         if x.dtype != tl.bfloat16:  # float16 cannot hold every weight
             x = x.to(tl.float32)
+        wait_for_last_dot(x)
         packed_at = blocks + (row * S.groups + first) * 16 + byte
         packed = tl.load(packed_at, within(first, byte // 16, S), 0).to(tl.uint32)
         exponent_at = scales + row * S.groups + first + group

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from turnout.ops.chain_code import nearly_done, wait
-from turnout.ops.dot_code import dot, dot_from_registers
+from turnout.ops.dot_code import dot, wait_for_last_dot
 from turnout.ops.linear.triton_code import finish, load_bias, tile_rows
 from turnout.ops.quantized_linear.triton_widen_code import for_arithmetic, widen, widen_scales
 
@@ -170,18 +170,19 @@ def quantized_matrix_kernel(
         k = first + down
         mask = (token < tokens) & ((k < S.inputs) | EVEN_K)
         inputs = tl.load(x + token * S.inputs + k, mask, 0.0)
+        wait_for_last_dot(inputs)
         column = (first_step + step) * STEP_BYTES + byte
         tile = tl.load(codes + column, (column < ROW_BYTES) | EVEN_K, 0)
         offset = group_offset(row, first + span, S)
         values = widen_step(tile, zero_points, offset, WIDENED, S)
         if S.groups == 1:
-            acc = dot_from_registers(values, inputs, acc)
+            acc = dot(values, inputs, acc)
         elif S.scale_weights:
             factors = widen_scales(tl.load(scales + offset))
             if S.normalize:
                 factors *= 1 / units
             factors = for_arithmetic(for_each_input(factors.to(WIDENED), S))
-            acc = dot_from_registers((for_arithmetic(values) * factors).to(DTYPE), inputs, acc)
+            acc = dot((for_arithmetic(values) * factors).to(DTYPE), inputs, acc)
         else:
             acc += dot(values, inputs, tl.zeros_like(acc)) * widen_scales(tl.load(scales + offset))
     nearly_done(NEXT)
