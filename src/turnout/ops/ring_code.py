@@ -6,10 +6,7 @@ completes when its copies have arrived, and `free` when its readers have release
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-
-# The second is its name in Triton 3.6.
-load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 
 @gluon.jit

@@ -23,11 +23,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from turnout.ops.attention.triton_code import first_key, locate_tile
 from turnout.ops.chain_code import wait
 from turnout.ops.fp8_code import widen_fp8
+from turnout.ops.gluon_names_code import load_values, sync_threads
 from turnout.ops.ring_code import allocate_barriers, release, slot_of, wait_filled, wait_free
 
-# The second of each is its name in Triton 3.6.
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-fetch = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _LOG2_E = gl.constexpr(math.log2(math.e))
 _THREADS = gl.constexpr(128)  # of a group
 _ALIGNED = gl.constexpr(16)  # keys. Blocks and tiles begin at its multiples.
@@ -65,7 +63,7 @@ def _send(channel: gl.tuple, turn: gl.tensor, source: gl.tensor, mask: gl.tensor
     tiles, filled, free = channel
     slot = slot_of(turn, tiles.shape[0])
     wait_free(free, turn)
-    fetch(tiles.index(slot), source, mask)
+    load_values(tiles.index(slot), source, mask)
     async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
 
 
@@ -141,8 +139,8 @@ def _stage(staging: gl.tuple, cache: gl.tuple, keys: gl.tuple, S: gl.constexpr) 
     staged_codes, staged_scales = staging
     codes, scales = cache
     slots, seen = keys
-    fetch(staged_codes, _vectors(codes, slots * S.head_dim, S), seen[:, None], ".cg")
-    fetch(staged_scales, scales + slots, seen)
+    load_values(staged_codes, _vectors(codes, slots * S.head_dim, S), seen[:, None], ".cg")
+    load_values(staged_scales, scales + slots, seen)
     async_copy.commit_group()
 
 
@@ -190,7 +188,7 @@ def _send_dequantized(
             _dequantize(stagings[half], tiles.index(slot).slice(half * HALF, HALF), S)
             if half == 1:
                 fence_async_shared()
-                _barrier()
+                sync_threads()
                 mbarrier.arrive(filled.index(slot))
             _stage(stagings[half], cache, next_keys, S)
         turn += 1

@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from turnout.ops.attention.hopper_code import fetch
 from turnout.ops.attention.triton_code import (
     scale_queries,
     split_keys,
@@ -19,6 +18,7 @@ from turnout.ops.attention.triton_code import (
 )
 from turnout.ops.chain_code import wait
 from turnout.ops.fp8_code import widen_fp8
+from turnout.ops.gluon_names_code import load_values
 
 # Takes four codes of each of two keys, and gives four pairs of float16, with one value of each key.
 _WIDEN_PAIRS = gl.constexpr("""{
@@ -92,8 +92,10 @@ def _request(
         codes, scales = caches[index]
         code_ring, scale_ring = rings[index]
         is_row = _in_part(row, first, start, stop, S)
-        fetch(code_ring.index(stage), codes + slot * S.head_dim + offset, is_row, ".cg")
-        fetch(scale_ring.index(stage), scales + slot + key, _in_part(key, first, start, stop, S))
+        load_values(code_ring.index(stage), codes + slot * S.head_dim + offset, is_row, ".cg")
+        load_values(
+            scale_ring.index(stage), scales + slot + key, _in_part(key, first, start, stop, S)
+        )
     async_copy.commit_group()
 
 

@@ -19,8 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from turnout.ops.chain_code import wait
+from turnout.ops.gluon_names_code import load_tile
 from turnout.ops.linear.triton_code import activate, swiglu
-from turnout.ops.ring_code import load_tile
 
 _BAND = gl.constexpr(2048)  # tokens whose tiles run together, and share weights through the cache
 
@@ -89,7 +89,7 @@ def _store_half(
 
 
 @gluon.jit
-def store_tile(
+def finish_tile(
     low: gl.tensor,
     high: gl.tensor,
     targets: gl.tuple,
@@ -189,6 +189,6 @@ def linear_kernel(
                 bias + offset // ROWS * S.half + row + offset % ROWS, row + offset % ROWS < S.half
             )[None, :]
         low, high = gl.split(gl.permute(gl.reshape(acc, [WIDTH, 2, ROWS]), [0, 2, 1]))
-        store_tile(low, high, (residual, out, x.shape[0]), first, row, S)
+        finish_tile(low, high, (residual, out, x.shape[0]), first, row, S)
         first = next_first
         row = next_row

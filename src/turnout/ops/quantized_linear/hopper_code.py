@@ -26,19 +26,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from turnout.ops.chain_code import wait
-from turnout.ops.linear.hopper_code import count_waves, locate_tile, store_tile
+from turnout.ops.gluon_names_code import load_tile, sync_threads
+from turnout.ops.linear.hopper_code import count_waves, finish_tile, locate_tile
 from turnout.ops.quantized_linear.hopper_widen_code import dequantize, missing_factor
 from turnout.ops.ring_code import (
     allocate_barriers,
-    load_tile,
     release,
     slot_of,
     wait_filled,
     wait_free,
 )
-
-# The second is its name in Triton 3.6.
-_sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 class Shape(NamedTuple):
@@ -202,7 +199,7 @@ def _finish(
     low, high = gl.split(gl.sum(sums, 1))
     first, row = _locate(wave, args, S)
     targets = (args.residual, args.out, args.x.shape[0] // S.parts)
-    store_tile(low, high, targets, first // S.parts, row, S)
+    finish_tile(low, high, targets, first // S.parts, row, S)
 
 
 @gluon.jit
@@ -222,7 +219,7 @@ def _finish_if_last(
     offset = gl.max_contiguous(gl.multiple_of(offset, [1, 2]), [1, 2])
     saved = args.split_sums + tile * SPLITS * SIZE + offset
     gl.store(saved + gl.program_id(0) % SPLITS * SIZE, sums)
-    _sync_threads()
+    sync_threads()
     finished_before = gl.atomic_add(args.counters + tile, 1, sem="acq_rel")
     if finished_before == SPLITS - 1:
         gl.store(args.counters + tile, 0)

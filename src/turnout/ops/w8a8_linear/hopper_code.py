@@ -23,21 +23,18 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from turnout.ops.chain_code import wait
+from turnout.ops.gluon_names_code import load_tile, load_values, store_tile
 from turnout.ops.linear.hopper_code import count_waves, locate_tile
 from turnout.ops.linear.triton_code import activate
 from turnout.ops.quantize.triton_code import round_groups
 from turnout.ops.ring_code import (
     allocate_barriers,
-    load_tile,
     release,
     slot_of,
     wait_filled,
     wait_free,
 )
 
-# The second of each is its name in Triton 3.6.
-_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_load_values = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _TOKENS = gl.constexpr(64)  # of a group of warps
 _STEP = gl.constexpr(128)  # inputs at a time
 _WARP = gl.constexpr(32)  # threads
@@ -142,9 +139,9 @@ def _copy_scales(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
                 wait_free(ring.free, turn)
                 for half in gl.static_range(2):  # of the tokens, and of the weight
                     by_token = args.x_scales + step * args.x.shape[0] + firsts[half] + token
-                    _load_values(ring.token_scales.index(2 * slot + half), by_token)
+                    load_values(ring.token_scales.index(2 * slot + half), by_token)
                     by_row = args.weight_scales + (2 * step + half) * S.half + row + pair
-                    _load_values(ring.row_scales.index(2 * slot + half), gl.multiple_of(by_row, 16))
+                    load_values(ring.row_scales.index(2 * slot + half), gl.multiple_of(by_row, 16))
                 async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
         async_copy.commit_group()
         async_copy.wait_group(0)
@@ -330,7 +327,7 @@ def _store(
     tma.store_wait(0)
     buffer.store(values)
     fence_async_shared()
-    _store_tile(args.out, [first, column], buffer)
+    store_tile(args.out, [first, column], buffer)
     if args.out_scales is not None:  # after the fence, which would wait for this store
         gl.store(args.out_scales + column // S.rows * args.x.shape[0] + token, scales)
 
