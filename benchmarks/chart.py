@@ -99,9 +99,7 @@ def draw(rows):
         "Time for the same work, as a share of vLLM's: shorter is faster.\n"
         "Labels are in each row's unit."
     )
-    figure.suptitle(
-        "Turnout beside vLLM and the floor: H100, random weights", fontweight="bold"
-    )
+    figure.suptitle("Turnout beside vLLM and the floor: H100, random weights", fontweight="bold")
     handles = [Patch(color=color, label=name) for name, color in COLORS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(COLORS), frameon=False)
     return figure
