@@ -47,7 +47,7 @@ def test_the_scales_of_weights_and_activations_are_named(
 @pytest.mark.parametrize(("platform", "dtype"), [("t4", "float16"), ("a100", "bfloat16")])
 def test_a_gpu_without_fp8_tensor_cores_quantizes_only_weights(heading, tiny, platform, dtype):
     lines = heading(tiny("qwen3"), "--platform", platform, "-q", "fp8")
-    assert f"Activations {dtype}, since no kernel here takes the format's fp8 activations" in lines
+    assert f"Activations {dtype}; the format's fp8 activations are not used here" in lines
 
 
 def test_an_fp8_cache_is_shown_by_itself(heading, tiny):

@@ -19,7 +19,7 @@ from turnout.platforms.presets import PRESETS
 
 triton = pytest.importorskip("triton")
 
-from tests.support.compile_ahead import eligible  # noqa: E402
+from tests.support.compile_ahead import eligible, format_specs  # noqa: E402
 from turnout.ops.cache_code import CheckedCache, install  # noqa: E402
 
 builds_stubs = pytest.mark.skipif(
@@ -189,6 +189,9 @@ def test_the_users_own_manager_is_kept(monkeypatch):
 def test_building_any_triton_kernel_installs_the_manager(kernel):
     assert triton.knobs.cache.manager_class is None
     platform = PRESETS["h100"]
-    kernel.bind(dict(eligible(platform, torch.bfloat16))[kernel], Device(platform))
+    specs = dict(eligible(platform, torch.bfloat16))
+    for dtype in (torch.bfloat16, torch.float16):
+        specs.update(eligible(platform, dtype, cases=format_specs))
+    kernel.bind(specs[kernel], Device(platform))
     assert triton.knobs.cache.manager_class is CheckedCache
     assert kernel.build.__module__.startswith(f"turnout.ops.{kernel.op.name}.")

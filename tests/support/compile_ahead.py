@@ -98,7 +98,7 @@ def specs(dtype, weight_dtype=None):
 
 def format_specs(dtype):
     """Returns (op, spec) pairs for every weight format, with ragged edges."""
-    layer = dict(dtype=dtype, outputs=2 * 1030, inputs=2336, bias=True, activation="swiglu")
+    layer = dict(dtype=dtype, outputs=32 * 65, inputs=2336, bias=True, activation="swiglu")
     return [
         (QUANTIZED_LINEAR, QuantizedLinearSpec(**layer, **fields)) for fields in FORMATS.values()
     ]

@@ -67,7 +67,7 @@ def _describe_activations(layer_format: Json, dtype: str) -> str:
     if code_type is None:
         return dtype
     if min_tokens is None:
-        return f"{dtype}, since no kernel here takes the format's {code_type} activations"
+        return f"{dtype}; the format's {code_type} activations are not used here"
     group_size = layer_format["activation_group_size"]
     unit = f"group of {group_size}" if group_size else "token"
     return (

@@ -12,9 +12,12 @@ from turnout.ops.library.rope import Rope
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
+from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
 from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
+from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec
 
 __all__ = [
     "ATTENTION",
@@ -22,9 +25,12 @@ __all__ = [
     "LINEAR",
     "MXFP4_MOE",
     "NORM",
+    "QUANTIZE",
+    "QUANTIZED_LINEAR",
     "ROPE",
     "SAMPLING",
     "VISION_ATTENTION",
+    "W8A8_LINEAR",
     "AttentionSpec",
     "EmbeddingSpec",
     "Linear",
@@ -32,8 +38,11 @@ __all__ = [
     "MoeSpec",
     "Mxfp4Moe",
     "NormSpec",
+    "QuantizeSpec",
+    "QuantizedLinearSpec",
     "Rope",
     "RopeSpec",
     "SamplingSpec",
     "VisionAttentionSpec",
+    "W8A8LinearSpec",
 ]
