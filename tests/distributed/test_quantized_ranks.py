@@ -42,6 +42,7 @@ def partial_sums(folder, rank, world_size, provider):
     """
     device = device_for(provider)
     settings = dict(dtype="float32", tensor_parallel_size=world_size, **forcing(provider))
+    settings["device"] = str(device.torch)  # Ranks share a device that is named by its index.
     group = Group()  # whose all-reduce does nothing
     group.rank_info = replace(RankInfo.driver(world_size), rank=rank)
     config = EngineConfig.from_arguments(folder, **settings)
