@@ -130,6 +130,12 @@ def isolated_cache(run_folder):
     os.environ["TURNOUT_CACHE_DIR"] = str(caches.with_compiled_kernels(run_folder / "cache"))
 
 
+@pytest.fixture
+def compiled_on_demand(monkeypatch):
+    """Spares an engine without CUDA graphs from compiling tiles that the test never reaches."""
+    monkeypatch.setattr("turnout.dispatch.plan.Plan._warm_up", lambda *arguments: None)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def patched_interpreter():
     """Corrects and speeds up Triton's interpreter, where the kernels run in it."""

@@ -24,6 +24,16 @@ def test_a_16_bit_model_has_no_lines_on_quantization(heading, tiny):
     assert heading(tiny("qwen3"), "--platform=h100") == []
 
 
+def test_layers_whose_activations_differ_are_named(heading, tiny):
+    """Attention rounds in groups here. The MLP's units are not whole groups."""
+    lines = heading(tiny("qwen3"), "--platform=h100", "-q", "fp8")
+    rounded = "Activations bfloat16 in steps of up to 64 tokens; beyond that fp8, with a scale for"
+    assert lines[2:4] == [
+        f"{rounded} each token: qkv, gate and up, down",
+        f"{rounded} each group of 128: attention output",
+    ]
+
+
 @pytest.mark.parametrize(
     ("method", "weights", "activations"),
     [
@@ -35,7 +45,7 @@ def test_a_16_bit_model_has_no_lines_on_quantization(heading, tiny):
 def test_the_scales_of_weights_and_activations_are_named(
     heading, tiny, method, weights, activations
 ):
-    assert heading(tiny("qwen3"), "--platform=h100", "-q", method) == [
+    assert heading(tiny("qwen3"), "--platform=b200", "-q", method) == [
         f"Weights fp8, with a scale for each {weights}: {LAYERS}",
         "Weights bfloat16: output head",
         "Activations bfloat16 in steps of up to 64 tokens; "

@@ -6,22 +6,31 @@ import pytest
 
 from tests.support.cases import sampled
 from tests.support.described import setup_for
-from tests.support.engines import PICTURES, TEXTS, greedy, prompt_logprobs_of, small_llm, turn
-from tests.support.quantized.comparisons import random_prompt
-from tests.support.quantized.formats import ALIGNED, FAMILY_FORMATS, Recipe, compressed_tensors
+from tests.support.engines import PICTURES, TEXTS, greedy, small_llm, turn
+from tests.support.quantized.comparisons import all_logprobs_of, generate, random_prompt
+from tests.support.quantized.formats import (
+    ALIGNED,
+    ALIGNED_FORMATS,
+    FAMILY_FORMATS,
+    FORMATS,
+    Recipe,
+    compressed_tensors,
+)
 from tests.support.tiny import VISION_FAMILIES
+from turnout.layers.attention import Attention
 from turnout.layers.norm import Norm
 from turnout.layers.products import build_product
-from turnout.ops.quantize.format import ActivationFormat
+from turnout.ops.attention.op import filled_output
+from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat
+from turnout.platforms.presets import PRESETS
 
 FP8 = ActivationFormat("fp8")
-FP8_GROUPS = ActivationFormat("fp8", 128)
 INT8 = ActivationFormat("int8")
 W8A8_RECIPES = {name: recipe for name, recipe in FAMILY_FORMATS.items() if "8" in name}
 
 
 def roundings(folder, **settings):
-    """Returns what each op rounds its result to on an H100, by the op's name and role."""
+    """Returns what each op rounds its result to, by the op's name and role."""
     return {
         (choice.kernel.op.name, role): choice.spec.output_format
         for choice in setup_for(folder, dtype="bfloat16", **settings).plan.choices
@@ -37,21 +46,47 @@ def with_presets(**presets):
     return Recipe("qwen3", sizes, lambda source: compressed_tensors(source, targets))
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_only_the_inputs_of_o_proj_and_the_merger_are_rounded_apart(quantized, world_size):
-    folder = quantized(FAMILY_FORMATS["qwen2_5_vl-ct_fp8_dynamic"]).folder
-    rounded = [
-        ("norm", "first layer to fp8"),
-        ("norm", "decoder to fp8"),
-        ("norm", "vision to fp8"),
-        ("w8a8_linear", "gate and up"),
-        ("w8a8_linear", "vision gate and up"),
-        ("w8a8_linear", "merger up"),
-        ("quantize", "attention output"),
-        ("quantize", "vision attention output"),
-        ("quantize", "merger up"),
-    ]
-    assert roundings(folder, tensor_parallel_size=world_size) == dict.fromkeys(rounded, FP8)
+@pytest.mark.parametrize(
+    ("name", "preset", "world_size", "after_norms"),
+    [
+        ("ct_fp8_dynamic", "h100", 1, FP8),
+        ("ct_fp8_dynamic", "h100", 2, FP8),
+        ("ct_fp8_dynamic", "mi355x", 1, FP8),
+        ("fp8_block", "h100", 2, FP8_GROUPS),
+        ("fp8_block", "b200", 1, FP8_GROUPS),
+    ],
+)
+def test_every_input_of_the_decoder_is_rounded_by_the_op_before(
+    quantized, name, preset, after_norms, world_size
+):
+    folder = quantized(ALIGNED_FORMATS[name]).folder
+    assert roundings(folder, platform=PRESETS[preset], tensor_parallel_size=world_size) == {
+        ("norm", "first layer to fp8"): after_norms,
+        ("norm", "decoder to fp8"): after_norms,
+        ("attention", "prefill to fp8"): FP8_GROUPS,
+        ("attention", "decode to fp8"): FP8_GROUPS,
+        ("w8a8_linear", "gate and up"): FP8_GROUPS,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "by_token"), [("ct_fp8_dynamic", "b200", FP8), ("ct_w8a8", "h100", INT8)]
+)
+def test_groups_never_rule_out_the_fastest_product(quantized, name, preset, by_token):
+    formats = roundings(quantized(ALIGNED_FORMATS[name]).folder, platform=PRESETS[preset])
+    assert set(formats.values()) == {by_token}
+    assert ("quantize", "attention output") in formats
+
+
+def test_heads_that_fill_no_group_are_rounded_apart(quantized):
+    formats = roundings(quantized(FORMATS["ct_fp8_dynamic"]).folder)
+    assert formats["quantize", "attention output"] == FP8
+
+
+def test_a_tower_rounds_apart_only_after_attention_and_before_the_merger(quantized):
+    formats = roundings(quantized(FAMILY_FORMATS["qwen2_5_vl-ct_fp8_dynamic"]).folder)
+    apart = {role for op_name, role in formats if op_name == "quantize"}
+    assert apart == {"vision attention output", "merger up"}
 
 
 @pytest.mark.parametrize(
@@ -82,19 +117,24 @@ def test_rounding_in_the_op_before_changes_no_result(quantized, name, monkeypatc
 
     def logprobs():
         settings = dict(device="cpu", kernels="reference", enforce_eager=True)
-        llm = small_llm(quantized(recipe).folder, **settings)
-        params = greedy(1, prompt_logprobs=0)
-        outputs = llm.generate(dict(prompt_token_ids=random_prompt(65)), params)
+        llm = small_llm(quantized(recipe).folder, max_num_batched_tokens=128, **settings)
+        # The second step has a decode beside the rest of the long prompt.
+        outputs = generate(llm, map(random_prompt, (5, 190)), 2)
         if recipe.family in VISION_FAMILIES:
-            outputs += llm.chat(turn(TEXTS[0], PICTURES), params)
-        return [prompt_logprobs_of(output) for output in outputs]
+            outputs += llm.chat(turn(TEXTS[0], PICTURES), greedy(1, prompt_logprobs=0))
+        return [all_logprobs_of(output).tolist() for output in outputs]
 
     def build_unfused(builder, config):
         return build_product(builder, replace(config, quantized_input=False, output_format=None))
 
+    def unrounded_output(attention, num_tokens, device):
+        return filled_output(attention.spec, num_tokens, 0, device)
+
     weights_only = logprobs()
+    monkeypatch.setattr("turnout.engine.startup.model_setup.takes_fp8_groups", lambda *_: True)
     monkeypatch.setattr("turnout.engine.startup.precision._has_w8a8_kernel", lambda *_: True)
     fused = logprobs()
+    monkeypatch.setattr(Attention, "new_output", unrounded_output)
     monkeypatch.setattr(Norm, "round_to", lambda *_: None)
     monkeypatch.setattr("turnout.layers.linear.build_product", build_unfused)
     assert fused == logprobs()

@@ -9,7 +9,10 @@ from tests.support.engines import small_llm
 from tests.support.kernels import DEVICE
 from tests.support.quantized.comparisons import (
     assert_16_bit_error_is_bounded,
+    assert_error_is_within_twice_the_peers,
     assert_text_matches,
+    generate,
+    random_prompt,
 )
 from tests.support.quantized.formats import ALIGNED_FORMATS, FORMATS
 from tests.support.quantized.providers import (
@@ -20,18 +23,11 @@ from tests.support.quantized.providers import (
     only,
 )
 from tests.support.trials import plan_of
-from turnout.dispatch.plan import Plan
 
 GPU = torch.cuda.is_available()
 # One format for each type of code.
 QUICK_FORMATS = ("fp8_block", "ct_w8a8", "awq", "modelopt_nvfp4")
 W8A8_FORMATS = [name for name, recipe in FORMATS.items() if recipe.rounding]
-
-
-@pytest.fixture
-def compiled_on_demand(monkeypatch):
-    """Spares an engine without CUDA graphs from compiling tiles that the test never reaches."""
-    monkeypatch.setattr(Plan, "_warm_up", lambda *arguments: None)
 
 
 def planned_kernels(llm):
@@ -91,6 +87,20 @@ def test_bfloat16_with_every_default_kernel_and_cuda_graphs(quantized, name, rec
     recipe = ALIGNED_FORMATS[name]
     llm = small_llm(quantized(recipe).folder, dtype="bfloat16")
     assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.rounding, record_property)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8_block", "ct_fp8_dynamic"])
+def test_8_bit_activations_in_mixed_steps_and_large_decodes(quantized, name, record_property):
+    """Prompts join the decodes in chunks, until 100 requests decode in a padded CUDA graph."""
+    recipe = ALIGNED_FORMATS[name]
+    settings = dict(dtype="bfloat16", max_num_seqs=128, max_num_batched_tokens=256)
+    llm = small_llm(quantized(recipe).folder, **settings)
+    prompts = [random_prompt(5 + index % 23) for index in range(100)]
+    outputs = generate(llm, prompts, 16)[::7]
+    assert_error_is_within_twice_the_peers(
+        outputs, quantized(recipe), torch.bfloat16, recipe.rounding, record_property, replies=True
+    )
 
 
 @pytest.mark.gpu

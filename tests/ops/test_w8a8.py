@@ -8,13 +8,12 @@ import torch
 from tests.support.kernels import CAPTURES, DEVICE, bind, device_for, find_kernel
 from turnout.dispatch.trial.check import Expected, check
 from turnout.ops.norm.op import NORM, NormSpec
-from turnout.ops.quantize.format import ActivationFormat, dequantize_activations
+from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat, dequantize_activations
 from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
 from turnout.ops.quantized_linear.format import dequantize
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec
 
 FP8 = ActivationFormat("fp8")
-FP8_GROUPS = ActivationFormat("fp8", 128)
 INT8 = ActivationFormat("int8")
 FORMATS = [FP8, FP8_GROUPS, INT8, ActivationFormat("int8", 32)]
 
@@ -78,11 +77,12 @@ def test_a_norm_rounds_its_result(form, size, centered):
     assert_passes_the_trial(NORM, spec, "triton", 7)
 
 
-def test_the_reference_multiplies_the_dequantized_operands():
-    spec = linear_spec(48, 80, dtype=torch.float32, group_size=32, bias=True, residual=True)
+@pytest.mark.parametrize("groups", [dict(group_size=32), dict(input_group_size=32)])
+def test_the_reference_multiplies_the_dequantized_operands(groups):
+    spec = linear_spec(48, 80, dtype=torch.float32, bias=True, residual=True, **groups)
     codes, scales, weight, bias, residual = W8A8_LINEAR.sample(spec, 5, DEVICE.torch)
     x = codes.float() * scales[torch.arange(80) // 32].T
-    expected = x @ dequantize(weight, "fp8", 32).T + bias + residual
+    expected = x @ dequantize(weight, "fp8", spec.group_size).T + bias + residual
     actual = bind(W8A8_LINEAR, spec, "reference")(codes, scales, weight, bias, residual)
     torch.testing.assert_close(actual, expected)
 
@@ -96,6 +96,9 @@ def test_the_reference_multiplies_the_dequantized_operands():
         (linear_spec(130, 72, group_size=32, scale_dtype=torch.bfloat16, bias=True), 1100),
         (linear_spec(140, 200, "int8", bias=True, activation="swiglu", output_format=INT8), 67),
         (linear_spec(72, 100, "int8", group_size=64, residual=True), 513),
+        (linear_spec(72, 300, input_group_size=128, bias=True, residual=True), 67),
+        (linear_spec(280, 40, activation="swiglu", output_format=FP8_GROUPS), 513),
+        (linear_spec(140, 40, activation="gelu", bias=True, output_format=FP8_GROUPS), 513),
     ],
 )
 def test_the_triton_product_with_ragged_edges(spec, tokens):
@@ -116,6 +119,8 @@ BLOCKS = dict(group_size=128, block_scales=True)
         linear_spec(8448, 656, **BLOCKS, activation="swiglu", output_format=FP8_GROUPS),
         linear_spec(1280, 256, **BLOCKS, activation="gelu_tanh", output_format=FP8_GROUPS),
         linear_spec(4352, 1040, "int8", bias=True, activation="swiglu", residual=True),
+        linear_spec(4352, 1040, input_group_size=128, bias=True, residual=True),
+        linear_spec(8448, 656, bias=True, activation="swiglu", output_format=FP8_GROUPS),
     ],
 )
 def test_the_hopper_product_in_every_kind_of_tile_with_ragged_edges(spec):
@@ -129,7 +134,9 @@ def test_the_hopper_product_in_every_kind_of_tile_with_ragged_edges(spec):
     [
         linear_spec(256, 400, bias=True, output_format=FP8),
         linear_spec(256, 400, **BLOCKS, scale_dtype=torch.bfloat16, output_format=INT8),
-        linear_spec(256, 400, **BLOCKS, activation="swiglu", output_format=FP8_GROUPS),
+        linear_spec(17152, 400, **BLOCKS, activation="swiglu", output_format=FP8_GROUPS),
+        linear_spec(17152, 400, activation="swiglu", output_format=FP8_GROUPS),
+        linear_spec(256, 400, input_group_size=128, output_format=FP8_GROUPS),
         linear_spec(256, 400, "int8", output_format=INT8),
     ],
 )

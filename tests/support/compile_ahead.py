@@ -17,7 +17,7 @@ from tests.support.sass import disassemble, overwritten_operands
 from tests.support.weight_formats import FORMATS
 from turnout.bench.kernels import standard_op_uses
 from turnout.ops.catalog import built_in_catalog
-from turnout.ops.quantize.format import ACTIVATION_TYPES, ActivationFormat
+from turnout.ops.quantize.format import ACTIVATION_TYPES, FP8_GROUPS, ActivationFormat
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
 from turnout.platforms.device import Device
 from turnout.platforms.presets import PRESETS
@@ -85,6 +85,10 @@ def specs(dtype, weight_dtype=None):
     for op, spec in standard:
         if op.name == "attention":
             variations.append((op, replace(spec, sinks=True, window=128, head_dim=64)))
+        if op.name == "attention" and dtype != torch.float32:
+            rounding = replace(spec, head_dim=64, output_format=FP8_GROUPS)
+            cache_dtype = torch.float8_e4m3fn if spec.decode else None
+            variations.append((op, replace(rounding, cache_dtype=cache_dtype)))
         if op.name == "attention" or getattr(spec, "cache_block", None):
             variations.append((op, replace(spec, cache_dtype=torch.float8_e4m3fn)))
         if op.name == "vision_attention" and not spec.window:
@@ -93,6 +97,7 @@ def specs(dtype, weight_dtype=None):
         if op.name == "w8a8_linear" and (spec.weight_type, spec.group_size) == ("fp8", None):
             by_token = ActivationFormat("fp8")
             variations.append((op, replace(spec, activation="swiglu", output_format=by_token)))
+            variations.append((op, replace(spec, outputs=2560, input_group_size=128)))
     return standard + variations
 
 

@@ -28,7 +28,7 @@ from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.ops.norm.op import NORM, NormSpec
-from turnout.ops.quantize.format import ActivationFormat, ActivationType
+from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat, ActivationType
 from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
 from turnout.ops.rope.op import ROPE, RopeSpec
@@ -100,13 +100,7 @@ def _w8a8_uses(dtype: torch.dtype, code_type: ActivationType) -> list[OpUse]:
         return [OpUse(W8A8_LINEAR, qkv, f"qkv, {code_type}", tokens=W8A8_TOKENS)]
     norm = NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True, output_format=by_token)
     quantize = QuantizeSpec(dtype=dtype, size=4096, output_format=by_token)
-    gate_up = replace(
-        qkv,
-        group_size=128,
-        block_scales=True,
-        output_format=ActivationFormat(code_type, 128),
-        **_GATE_UP,
-    )
+    gate_up = replace(qkv, group_size=128, block_scales=True, output_format=FP8_GROUPS, **_GATE_UP)
     return [
         OpUse(NORM, norm, "decoder to fp8", tokens=W8A8_TOKENS),
         OpUse(QUANTIZE, quantize, "attention output", tokens=W8A8_TOKENS),

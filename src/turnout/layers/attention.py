@@ -1,21 +1,53 @@
 """The decoder's self-attention, over a paged KV cache."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from turnout.config.model import ModelConfig
+from turnout.dispatch.kernel import ANY_COUNT
+from turnout.dispatch.op import Function
 from turnout.layers.batch import Batch, KVCache, PagedKV
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
+from turnout.layers.products import find_tiled_input_format
 from turnout.ops.attention.cache import QuantizedCache
-from turnout.ops.attention.op import ATTENTION, AttentionSpec
-from turnout.ops.quantize.format import Activations
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, filled_output, first_tokens
+from turnout.ops.quantize.format import Activations, QuantizedActivations
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
+from turnout.ops.w8a8_linear.op import W8A8_TOKENS
+
+
+class _Kernels(NamedTuple):
+    """The attention kernels of both phases, for one form of the output."""
+
+    prefill: Function
+    decode: Function
+
+
+def _bind_kernels(builder: Builder, spec: AttentionSpec) -> _Kernels:
+    """Records the use of attention in both phases, given the spec for prefill."""
+    prefix = "sliding " if spec.window else ""
+    suffix = f" to {spec.output_format.code_type}" if spec.output_format else ""
+    # A large step may have few decodes, so only the prefill's row count is known.
+    tokens = W8A8_TOKENS if spec.output_format else ANY_COUNT
+    prefill = builder.op(ATTENTION, spec, f"{prefix}prefill{suffix}", tokens=tokens)
+    decode = builder.op(
+        ATTENTION,
+        replace(spec, decode=True),
+        f"{prefix}decode{suffix}",
+        in_decode_graph=True,
+        per_sequence=True,
+    )
+    return _Kernels(prefill, decode)
 
 
 class Attention:
-    """Causal grouped-query attention. Tensor parallelism splits it by heads."""
+    """Causal grouped-query attention. Tensor parallelism splits it by heads.
+
+    Where `o_proj` takes 8-bit activations, attention rounds its output for it if the heads allow.
+    """
 
     def __init__(
         self, builder: Builder, config: ModelConfig, name: str, sliding_window: int | None
@@ -75,7 +107,7 @@ class Attention:
         self.sinks = None
         if family.attention_sinks:
             self.sinks = builder.weight(f"{name}.sinks", heads.query)
-        prefill_spec = AttentionSpec(
+        self.spec = AttentionSpec(
             dtype=builder.dtype,
             heads=self.num_heads,
             kv_heads=self.num_kv_heads,
@@ -85,33 +117,44 @@ class Attention:
             sinks=family.attention_sinks,
             cache_dtype=cache_dtype,
         )
-        decode_spec = replace(prefill_spec, decode=True)
-        role_prefix = "sliding " if sliding_window else ""
-        self.prefill_attention = builder.op(ATTENTION, prefill_spec, f"{role_prefix}prefill")
-        self.decode_attention = builder.op(
-            ATTENTION, decode_spec, f"{role_prefix}decode", in_decode_graph=True, per_sequence=True
-        )
+        self.kernels = _bind_kernels(builder, self.spec)
+
+        o_name = f"{name}.o_proj"
+        o_format = find_tiled_input_format(builder, o_name, q_shard, config.hidden_size)
+        self.output_format = o_format if self.spec.can_round_to(o_format) else None
+        self.rounding_spec = replace(self.spec, output_format=self.output_format)
+        if self.output_format:
+            self.rounding_kernels = _bind_kernels(builder, self.rounding_spec)
 
         self.o_proj = RowParallelLinear(
             builder,
-            f"{name}.o_proj",
+            o_name,
             input_shard=q_shard,
             output_size=config.hidden_size,
             role="attention output",
             bias=config.o_proj_bias,
+            input_format=self.output_format,
             in_decode_graph=True,
         )
+
+    def new_output(self, num_tokens: int, device: torch.device) -> Activations:
+        """Returns an `attn_output` for one step, which layers of one `output_format` can share.
+
+        It starts as zeros, because the kernels may leave a CUDA graph's padding rows unwritten.
+        """
+        spec = self.rounding_spec if num_tokens in W8A8_TOKENS else self.spec
+        return filled_output(spec, num_tokens, 0, device)
 
     def __call__(
         self,
         hidden_states: Activations,
         batch: Batch,
         kv_cache: KVCache,
-        attn_output: torch.Tensor,
+        attn_output: Activations,
     ) -> torch.Tensor:
         """Returns [num_tokens, hidden_size], and writes the tokens' keys and values to the cache.
 
-        `attn_output` is a scratch buffer of [num_tokens, num_heads, head_dim].
+        `attn_output` is a scratch buffer from `new_output`.
         """
         metadata = batch.attn_metadata[kv_cache.group]
         keys = kv_cache.keys
@@ -130,12 +173,14 @@ class Attention:
 
         # Decodes and prefills have a kernel each. Both read all keys and values from the cache.
         # Decode must run first: in a graph, its padding overlaps the prefills' output.
+        is_rounded = isinstance(attn_output, QuantizedActivations)
+        kernels = self.rounding_kernels if is_rounded else self.kernels
         if metadata.decode is not None:
             num_decodes = metadata.decode.seq_lens.shape[0]
-            rows = slice(num_decodes)
-            self.decode_attention(
-                q[rows], keys, values, metadata.decode, attn_output[rows], self.sinks
-            )
+            output = first_tokens(attn_output, num_decodes)
+            kernels.decode(q[:num_decodes], keys, values, metadata.decode, output, self.sinks)
         if metadata.prefill is not None:
-            self.prefill_attention(q, keys, values, metadata.prefill, attn_output, self.sinks)
-        return self.o_proj(attn_output.flatten(1))
+            kernels.prefill(q, keys, values, metadata.prefill, attn_output, self.sinks)
+        if isinstance(attn_output, torch.Tensor):
+            attn_output = attn_output.flatten(1)
+        return self.o_proj(attn_output)

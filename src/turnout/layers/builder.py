@@ -69,6 +69,8 @@ class Builder:
     quantization: ModelQuantization | None = None
     # The 8-bit types that activations may be rounded to, where a layer's scheme asks for that.
     activation_types: tuple[ActivationType, ...] = ()
+    # The device's fastest FP8 product takes activations in groups, even if the weight has none.
+    takes_fp8_groups: bool = False
 
     # What the layers have asked for.
     op_uses: list[OpUse] = field(default_factory=list)

@@ -115,6 +115,8 @@ class RowParallelLinear(Linear):
 
     Each rank computes a partial sum, and an all-reduce adds them up. The bias and the residual must
     count once, so only rank 0 holds the bias, and the residual is added after the all-reduce.
+
+    `input_format` is what the op before rounds to, from `find_tiled_input_format`, if it does.
     """
 
     def __init__(
@@ -127,7 +129,7 @@ class RowParallelLinear(Linear):
         role: str,
         bias: bool = False,
         residual: bool = False,
-        quantized_input: bool = False,
+        input_format: ActivationFormat | None = None,
         in_decode_graph: bool = False,
     ) -> None:
         tp = builder.tp
@@ -138,7 +140,8 @@ class RowParallelLinear(Linear):
             input_shape=(input_shard,),
             bias=bias,
             residual=residual and tp.size == 1,
-            quantized_input=quantized_input,
+            quantized_input=input_format is not None,
+            input_group_size=input_format.group_size if input_format else None,
             role=role,
             in_decode_graph=in_decode_graph,
         )

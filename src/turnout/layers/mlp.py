@@ -7,7 +7,7 @@ import torch
 from turnout.config.model import ModelConfig
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
-from turnout.layers.products import find_input_format
+from turnout.layers.products import find_input_format, find_tiled_input_format
 from turnout.layers.sharding import Shard
 from turnout.ops.quantize.format import Activations
 
@@ -42,8 +42,9 @@ class MLP:
         self.input_format = find_input_format(builder, up_shards, Shard.of(input_size))
         intermediate_format = None
         if self.input_format:
-            down_shards = {down_name: Shard.of(output_size)}
-            intermediate_format = find_input_format(builder, down_shards, intermediate)
+            intermediate_format = find_tiled_input_format(
+                builder, down_name, intermediate, output_size
+            )
 
         self.up_proj = ColumnParallelLinear(
             builder,
@@ -64,7 +65,7 @@ class MLP:
             role=role_prefix + "down",
             bias=bias,
             residual=residual,
-            quantized_input=intermediate_format is not None,
+            input_format=intermediate_format,
             in_decode_graph=in_decode_graph,
         )
 

@@ -14,7 +14,13 @@ from turnout.layers.quantization.param import QuantizedParam
 from turnout.layers.quantization.scheme import Scheme
 from turnout.layers.sharding import Dimension, Shard
 from turnout.ops.linear.op import LINEAR, LinearSpec, add_fusions
-from turnout.ops.quantize.format import GROUP_SIZES, ActivationFormat, Activations
+from turnout.ops.quantize.format import (
+    FP8_GROUP_SIZE,
+    FP8_GROUPS,
+    GROUP_SIZES,
+    ActivationFormat,
+    Activations,
+)
 from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
 from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec, empty_weight
@@ -32,8 +38,9 @@ class ProductConfig:
     bias: bool = False
     activation: str | None = None
     residual: bool = False  # Calls will pass one.
-    # These two apply only to a product that has an `input_format`, at the counts in W8A8_TOKENS.
+    # These three apply only to a product that has an `input_format`, at the counts in W8A8_TOKENS.
     quantized_input: bool = False  # The op before rounds the activations.
+    input_group_size: int | None = None  # It does so in these groups, even if the weight has none.
     output_format: ActivationFormat | None = None  # The result is rounded for the next layer.
     # These go to `Builder.op`.
     role: str
@@ -80,7 +87,7 @@ def build_product(builder: Builder, config: ProductConfig) -> Product:
 def find_input_format(
     builder: Builder, output_shards: Mapping[str, Shard], input_shard: Shard
 ) -> ActivationFormat | None:
-    """Returns the `input_format` that a linear layer will have, without building it."""
+    """Returns the `input_format` that a linear layer's weight implies, without building it."""
     schemes = _find_schemes(builder, output_shards, input_shard)
     if not _can_merge(schemes, output_shards):
         return None
@@ -91,6 +98,20 @@ def find_input_format(
     if merged.group_size not in GROUP_SIZES:
         return None
     return ActivationFormat(code_type, merged.group_size)
+
+
+def find_tiled_input_format(
+    builder: Builder, name: str, input_shard: Shard, output_size: int
+) -> ActivationFormat | None:
+    """Returns what an op that works in tiles should round to, for the linear layer `name`.
+
+    A tile cannot find the scale of a whole token, so FP8 gets groups where the product takes them.
+    """
+    input_format = find_input_format(builder, {name: Shard.of(output_size)}, input_shard)
+    has_whole_groups = input_shard.padded_size % FP8_GROUP_SIZE == 0
+    if input_format == ActivationFormat("fp8") and builder.takes_fp8_groups and has_whole_groups:
+        return FP8_GROUPS
+    return input_format
 
 
 def _find_schemes(
@@ -129,7 +150,10 @@ def _build_quantized(
     # The LM head has few rows, and needs its precision.
     if not config.per_sequence and find_input_format(builder, config.output_shards, input_shard):
         w8a8_spec = W8A8LinearSpec(
-            **common, block_scales=merged.block_scales, output_format=config.output_format
+            **common,
+            input_group_size=None if merged.group_size else config.input_group_size,
+            block_scales=merged.block_scales,
+            output_format=config.output_format,
         )
         few_tokens = WeightOnlyProduct(builder, config, schemes, w8a8_spec.weight_only)
         return W8A8Product(builder, config, w8a8_spec, few_tokens)

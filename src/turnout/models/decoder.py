@@ -14,6 +14,7 @@ from turnout.layers.embedding import LMHead, VocabParallelEmbedding
 from turnout.layers.mlp import GatedMLP
 from turnout.layers.moe import FusedMoE
 from turnout.layers.norm import RMSNorm
+from turnout.ops.quantize.format import Activations
 
 
 class DecoderLayer:
@@ -47,7 +48,7 @@ class DecoderLayer:
         residual: torch.Tensor | None,
         batch: Batch,
         kv_cache: KVCache,
-        attn_output: torch.Tensor,
+        attn_output: Activations,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the MLP's output and the residual stream, to which the next norm will add it.
 
@@ -103,8 +104,9 @@ class Decoder:
                 dtype=builder.weight_dtype,
             )
 
-        self.num_heads = self.layers[0].self_attn.num_heads  # on this rank
-        self.head_dim = config.head_dim
+        self._attention_by_format = {
+            layer.self_attn.output_format: layer.self_attn for layer in self.layers
+        }
 
     def __call__(self, batch: Batch, kv_caches: list[KVCache]) -> torch.Tensor:
         """Returns the final hidden states of the rows in `batch.logits_indices`, or of all rows."""
@@ -112,12 +114,15 @@ class Decoder:
         if batch.media is not None:
             hidden_states = torch.where(batch.media.mask, batch.media.levels[0], hidden_states)
 
-        # All layers share this buffer. It starts as zeros, because the attention kernels may leave
-        # a CUDA graph's padding rows unwritten.
-        attn_output = hidden_states.new_zeros(len(hidden_states), self.num_heads, self.head_dim)
+        # The layers share one buffer for attention's output, unless they differ in its format.
+        attn_outputs = {
+            output_format: attention.new_output(len(hidden_states), hidden_states.device)
+            for output_format, attention in self._attention_by_format.items()
+        }
 
         residual = None
         for layer, kv_cache in zip(self.layers, kv_caches, strict=True):
+            attn_output = attn_outputs[layer.self_attn.output_format]
             hidden_states, residual = layer(hidden_states, residual, batch, kv_cache, attn_output)
         output: torch.Tensor = self.norm(hidden_states, residual)
         return output

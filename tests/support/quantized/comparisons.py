@@ -88,27 +88,38 @@ def assert_16_bit_error_is_bounded(llm, checkpoint, rounding, record_property):
     """
     is_rounded = any(choice.kernel.op.name == "w8a8_linear" for choice in plan_of(llm).choices)
     assert rounding or not is_rounded
-    peer = Oracle(checkpoint.dequantized, llm._engine.setup.dtype, DEVICE.torch)
+    dtype = llm._engine.setup.dtype
 
     def compare(outputs, peer_rounding, label):
-        exact_scores = []
-        peer_scores = []
-        for output in outputs:
-            prompt = output.prompt_token_ids
-            reply = output.outputs[0].token_ids
-            exact_scores.append(checkpoint.oracle.score(prompt, [], reply))
-            with _rounded_inputs(peer.model.get_decoder(), peer_rounding, len(prompt)):
-                peer_scores.append(peer.score(prompt, [], reply))
-
         def record(name, value):
             record_property(f"{label} {name}", value)
 
-        assert_error_within_twice(outputs, exact_scores, peer_scores, record)
+        assert_error_is_within_twice_the_peers(outputs, checkpoint, dtype, peer_rounding, record)
 
     short_outputs = [generate(llm, [random_prompt(length)], 24)[0] for length in SHORT_PROMPTS]
     compare(short_outputs, None, "short")
     long_outputs = generate(llm, map(random_prompt, LONG_PROMPTS), 48)
     compare(long_outputs, rounding if is_rounded else None, "long")
+
+
+def assert_error_is_within_twice_the_peers(
+    outputs, checkpoint, dtype, rounding, record_property, replies=False
+):
+    """Asserts that outputs' error is at most twice that of transformers in `dtype`.
+
+    transformers applies any `rounding` to the prompts' activations, and with `replies` to all.
+    """
+    peer = Oracle(checkpoint.dequantized, dtype, DEVICE.torch)
+    exact_scores = []
+    peer_scores = []
+    for output in outputs:
+        prompt = output.prompt_token_ids
+        reply = output.outputs[0].token_ids
+        exact_scores.append(checkpoint.oracle.score(prompt, [], reply))
+        num_rounded = len(prompt) + len(reply) * replies
+        with _rounded_inputs(peer.model.get_decoder(), rounding, num_rounded):
+            peer_scores.append(peer.score(prompt, [], reply))
+    assert_error_within_twice(outputs, exact_scores, peer_scores, record_property)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from turnout.distributed.plan_sync import sync_plan
 from turnout.distributed.rank_info import RankInfo
 from turnout.engine.media_encoder import Towers
 from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
-from turnout.engine.startup.precision import Precision, choose_precision
+from turnout.engine.startup.precision import Precision, choose_precision, takes_fp8_groups
 from turnout.engine.startup.quantization import confirm_quantization, find_quantization
 from turnout.engine.startup.weight_formats import formats_as_json
 from turnout.layers.builder import Builder
@@ -236,6 +236,7 @@ def _list_requirements(
             use_stored_kv_scales=config.kv_cache_dtype != "fp8_per_token_head",
             quantization=quantization,
             activation_types=precision.activation_types,
+            takes_fp8_groups=takes_fp8_groups(precision.dtype, platform),
         )
         build_model(builder, model, media)
         return builder

@@ -10,8 +10,9 @@ from turnout.layers.quantization.scheme import Scheme
 from turnout.ops.linear.op import LINEAR
 from turnout.ops.mxfp4_moe.format import GROUP
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
-from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
-from turnout.ops.w8a8_linear.op import W8A8_TOKENS
+from turnout.ops.quantize.format import ActivationFormat
+from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR
+from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS
 
 
 class _Format(NamedTuple):
@@ -44,8 +45,9 @@ def formats_as_json(requirements: Builder) -> list[dict[str, Any]]:
 
 def _layer_formats(requirements: Builder) -> Iterator[tuple[str, _Format]]:
     """Yields each layer's role and format. A merged layer has a format for each of its parts."""
-    # A quantized layer lists its op and its weight together, so the two lists are in one order.
+    # A quantized layer lists its ops and its weight together, so these lists are in one order.
     weights = (layer for layer in requirements.repackable if layer.op is QUANTIZED_LINEAR)
+    w8a8_specs = (use.spec for use in requirements.op_uses if use.op is W8A8_LINEAR)
     for use in requirements.op_uses:
         if use.op is LINEAR:
             dtype = use.spec.weight_dtype or use.spec.dtype
@@ -53,20 +55,20 @@ def _layer_formats(requirements: Builder) -> Iterator[tuple[str, _Format]]:
         elif use.op is MXFP4_MOE:
             yield use.role, _Format("mxfp4", block_rows=1, group_size=GROUP)
         elif use.op is QUANTIZED_LINEAR:
+            input_format = next(w8a8_specs).input_format if use.spec.shared_weight else None
             for name in next(weights).param_names:
                 param = requirements.params[name]
                 assert isinstance(param, QuantizedParam)
-                yield use.role, _quantized_format(param.scheme, use.spec)
+                yield use.role, _quantized_format(param.scheme, input_format)
 
 
-def _quantized_format(scheme: Scheme, spec: QuantizedLinearSpec) -> _Format:
-    rounds_activations = spec.shared_weight
+def _quantized_format(scheme: Scheme, input_format: ActivationFormat | None) -> _Format:
     return _Format(
         weight_type="nvfp4" if scheme.weight_type == "fp4" else scheme.weight_type,
         block_rows=scheme.block_rows,
         group_size=scheme.group_size,
         zero_points=scheme.zero_points,
         activation_type=scheme.activation_type,
-        activation_min_tokens=W8A8_TOKENS.start if rounds_activations else None,
-        activation_group_size=spec.group_size if rounds_activations else None,
+        activation_min_tokens=W8A8_TOKENS.start if input_format else None,
+        activation_group_size=input_format.group_size if input_format else None,
     )

@@ -6,8 +6,9 @@ from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.attention.cache import CACHE_DTYPES, Cache, unpack
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
-from turnout.ops.attention.triton import shape_for
+from turnout.ops.attention.triton import OUTPUT_FORMATS, shape_for, unpack_output
 from turnout.ops.launch import Next, check_aligned, hopper_kernel, options
+from turnout.ops.quantize.format import Activations
 from turnout.platforms.device import Device
 
 ROWS = 128  # 64 for each group of warps that computes
@@ -28,17 +29,19 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         key_cache: Cache,
         value_cache: Cache,
         seqs: PagedSequences,
-        out: torch.Tensor,
+        out: Activations,
         sinks: torch.Tensor | None = None,
     ) -> None:
         num_seqs = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
         key_data, key_scales = unpack(key_cache)
         value_data, value_scales = unpack(value_cache)
-        check_aligned(q=q, key_cache=key_data, value_cache=value_data, out=out)
+        out_data, out_scales, scale_stride = unpack_output(out)
+        check_aligned(q=q, key_cache=key_data, value_cache=value_data, out=out_data)
         tiles = (q.shape[0] * shape.group // ROWS + num_seqs) * spec.kv_heads
         prefill_kernel[(min(tiles, device.platform.processors),)](
             q, key_data, key_scales, value_data, value_scales,
-            seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
+            seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks,
+            out_data, out_scales, scale_stride,
             q.stride(0), seqs.block_table.stride(0), num_seqs, tiles, shape, stages,
             **launch_options,
         )  # fmt: skip
@@ -58,5 +61,6 @@ KERNEL = hopper_kernel(
         window=ANY,
         sinks=ANY,
         cache_dtype=CACHE_DTYPES,
+        output_format=OUTPUT_FORMATS,
     ),
 )

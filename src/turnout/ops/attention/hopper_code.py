@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from turnout.ops.attention.triton_code import first_key, locate_tile
+from turnout.ops.attention.triton_code import first_key, locate_tile, round_heads
 from turnout.ops.chain_code import wait
 from turnout.ops.fp8_code import widen_fp8
 from turnout.ops.gluon_names_code import load_values, sync_threads
@@ -272,7 +272,7 @@ def _compute(
     channels: gl.tuple,
     batch: gl.tuple,
     sinks: gl.tensor,
-    out: gl.tensor,
+    outputs: gl.tuple,
     HALF: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
@@ -287,6 +287,7 @@ def _compute(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    out, out_scales, scale_stride = outputs
     queries = channels[HALF]
     keys = channels[2]
     values = channels[3]
@@ -348,15 +349,17 @@ def _compute(
             acc *= gl.convert_layout(1 / gl.maximum(row_sum, 1e-30), gl.SliceLayout(1, SUMS))[
                 :, None
             ]
-            stored = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, STORED))
+            in_tile = gl.arange(0, ROWS, gl.SliceLayout(1, STORED))
+            stored = first_row + in_tile
             token = (first_token + stored // S.group).to(gl.int64)
             head = (token * S.kv_heads + kv_head) * S.group + stored % S.group
             result = gl.convert_layout(acc.to(q.dtype), STORED)
+            result = round_heads(result, in_tile, head, stored < rows, out_scales, scale_stride, S)
             gl.store(_vectors(out, head * S.head_dim, S), result, (stored < rows)[:, None])
 
 
 @gluon.jit(
-    do_not_specialize=["table_stride", "sequences", "tiles"],
+    do_not_specialize=["scale_stride", "table_stride", "sequences", "tiles"],
     do_not_specialize_on_alignment=["block_table"],
 )
 def prefill_kernel(
@@ -370,6 +373,8 @@ def prefill_kernel(
     cu_seqlens: gl.tensor,
     sinks: gl.tensor,
     out: gl.tensor,
+    out_scales: gl.tensor,
+    scale_stride: gl.tensor,
     q_stride: gl.tensor,
     table_stride: gl.tensor,
     sequences: gl.tensor,
@@ -391,11 +396,12 @@ def prefill_kernel(
     batch = (seq_lens, cu_seqlens, sequences, tiles)
     caches = ((key_cache, key_scales), (value_cache, value_scales))
     sources = (q, caches, block_table, q_stride, table_stride)
+    outputs = (out, out_scales, scale_stride)
     if S.quantized:
         gl.warp_specialize(
             [
-                (_compute, (channels, batch, sinks, out, gl.constexpr(0), S)),
-                (_compute, (channels, batch, sinks, out, gl.constexpr(1), S)),
+                (_compute, (channels, batch, sinks, outputs, gl.constexpr(0), S)),
+                (_compute, (channels, batch, sinks, outputs, gl.constexpr(1), S)),
                 (_copy, (channels, batch, sources, gl.constexpr(0), S)),
                 (_copy, (channels, batch, sources, gl.constexpr(1), S)),
             ],
@@ -405,8 +411,8 @@ def prefill_kernel(
     else:
         gl.warp_specialize(
             [
-                (_compute, (channels, batch, sinks, out, gl.constexpr(0), S)),
-                (_compute, (channels, batch, sinks, out, gl.constexpr(1), S)),
+                (_compute, (channels, batch, sinks, outputs, gl.constexpr(0), S)),
+                (_compute, (channels, batch, sinks, outputs, gl.constexpr(1), S)),
                 (_copy, (channels, batch, sources, gl.constexpr(0), S)),
             ],
             [4, 4],

@@ -4,7 +4,7 @@ from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.attention.cache import FP8
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
-from turnout.ops.attention.triton import MAX_SPLITS, shape_for, split_decode
+from turnout.ops.attention.triton import MAX_SPLITS, OUTPUT_FORMATS, shape_for, split_decode
 from turnout.ops.launch import Next, hopper_kernel, next_power_of_two, options
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
@@ -47,5 +47,6 @@ KERNEL = hopper_kernel(
         window=ANY,
         sinks=ANY,
         cache_dtype=(FP8,),
+        output_format=OUTPUT_FORMATS,
     ),
 )

@@ -129,7 +129,7 @@ def _read_values(tile: gl.shared_memory_descriptor, S: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit(
-    do_not_specialize=["table_stride", "splits", "min_keys"],
+    do_not_specialize=["scale_stride", "table_stride", "splits", "min_keys"],
     do_not_specialize_on_alignment=["block_table"],
 )
 def decode_kernel(
@@ -144,6 +144,8 @@ def decode_kernel(
     parts: gl.tensor,
     log_sums: gl.tensor,
     out: gl.tensor,
+    out_scales: gl.tensor,
+    scale_stride: gl.tensor,
     q_stride: gl.tensor,
     table_stride: gl.tensor,
     splits: gl.tensor,
@@ -219,7 +221,7 @@ def decode_kernel(
 
     column = gl.arange(0, S.head_dim, COLUMNS)[None, :]
     dim = column % 8 * (S.head_dim // 8) + column // 8
-    outputs = (out, parts, log_sums)
+    outputs = (out, out_scales, scale_stride, parts, log_sums)
     store_part(
         acc, row_max, row_sum, outputs, sequence, kv_head, row, dim, number, count, splits, S
     )

@@ -7,6 +7,9 @@ q and out are [tokens, heads, head_dim], and `cache.py` describes the caches. Th
 last tokens of their sequences, whose keys and values are all in the cache already. Slots that no
 query may see can hold anything, NaN included, and so can their scales. A head's sink is one more
 score in each softmax, with no value.
+
+With an `output_format`, `out` is `QuantizedActivations` of [tokens, heads * head_dim]. They may be
+the first tokens of a larger batch, so the groups of their scales may have any stride.
 """
 
 import itertools
@@ -15,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.attention.cache import (
@@ -27,7 +31,18 @@ from turnout.ops.attention.cache import (
     unpack,
 )
 from turnout.ops.launch import ceil_div, check_optional, check_tensor
+from turnout.ops.quantize.format import (
+    FP8_GROUP_SIZE,
+    FP8_GROUPS,
+    ActivationFormat,
+    Activations,
+    QuantizedActivations,
+    empty_activations,
+    expand_scales,
+    quantize_activations,
+)
 from turnout.ops.samples import add_outliers, random_weight
+from turnout.platforms.cpu_graph import find_tensors
 from turnout.platforms.device import Device
 
 SAMPLE_CONTEXT = 1024  # tokens in each sequence of a decode sample
@@ -49,6 +64,28 @@ class AttentionSpec:
     window: int | None = None  # a query sees this many tokens, itself included
     sinks: bool = False
     cache_dtype: torch.dtype | None = None  # if it is not `dtype`
+    output_format: ActivationFormat | None = None  # fusion: `out` is rounded to it
+
+    def __post_init__(self) -> None:
+        if self.output_format and not self.can_round_to(self.output_format):
+            raise ValueError(
+                f"attention with {self.heads} heads of {self.head_dim} over {self.kv_heads} KV "
+                f"heads cannot round its output to {self.output_format}"
+            )
+
+    @property
+    def output_size(self) -> int:
+        """The number of values that attention gives for each token."""
+        return self.heads * self.head_dim
+
+    def can_round_to(self, output_format: ActivationFormat | None) -> bool:
+        """Returns whether each of a format's groups is one head, or two that share a KV head.
+
+        No tile of a kernel has more of a token than the heads of one KV head.
+        """
+        has_pairs = self.heads // self.kv_heads % 2 == 0
+        head_dims = (FP8_GROUP_SIZE, FP8_GROUP_SIZE // 2) if has_pairs else (FP8_GROUP_SIZE,)
+        return output_format == FP8_GROUPS and self.head_dim in head_dims
 
 
 class PagedSequences(NamedTuple):
@@ -72,14 +109,14 @@ def check_arguments(
     key_cache: Cache,
     value_cache: Cache,
     seqs: PagedSequences,
-    out: torch.Tensor,
+    out: Activations,
     sinks: torch.Tensor | None,
 ) -> int:
     """Checks the tensors for a kernel that reads by address. Returns the number of sequences."""
     num_seqs, max_blocks = seqs.block_table.shape
     tokens = num_seqs if spec.decode else q.shape[0]
     check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=2)
-    check_tensor("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=3)
+    _check_output(spec, out, tokens)
     block_shape = (spec.kv_heads, spec.block_size, spec.head_dim)
     check_caches(key_cache, value_cache, spec.cache_dtype or spec.dtype, block_shape)
     check_tensor("block_table", seqs.block_table, torch.int32, num_seqs, max_blocks)
@@ -87,6 +124,37 @@ def check_arguments(
     check_tensor("cu_seqlens", seqs.cu_seqlens, torch.int32, num_seqs + 1)
     check_optional(spec.sinks, "sinks", sinks, spec.dtype, spec.heads)
     return num_seqs
+
+
+def _check_output(spec: AttentionSpec, out: Activations, tokens: int) -> None:
+    if isinstance(out, QuantizedActivations) != (spec.output_format is not None):
+        raise ValueError("out must be quantized exactly where the spec asks for it")
+    if isinstance(out, QuantizedActivations):
+        check_tensor("out.codes", out.codes, FP8, tokens, spec.output_size, contiguous_dims=2)
+        groups = FP8_GROUPS.groups(spec.output_size)
+        check_tensor("out.scales", out.scales, torch.float32, groups, tokens)
+    else:
+        check_tensor("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=3)
+
+
+def filled_output(
+    spec: AttentionSpec, tokens: int, value: float, device: torch.device
+) -> Activations:
+    """Returns an `out` in which every value, or every code and scale, is `value`."""
+    if spec.output_format is None:
+        shape = (tokens, spec.heads, spec.head_dim)
+        return torch.full(shape, value, dtype=spec.dtype, device=device)
+    out = empty_activations(spec.output_format, tokens, spec.output_size, device)
+    out.codes.fill_(value)
+    out.scales.fill_(value)
+    return out
+
+
+def first_tokens(out: Activations, count: int) -> Activations:
+    """Returns a view of the first tokens of an `out`."""
+    if isinstance(out, QuantizedActivations):
+        return QuantizedActivations(out.codes[:count], out.scales[:, :count])
+    return out[:count]
 
 
 # Attention over one sequence's gathered keys. It takes q [kv_heads, group, queries, head_dim];
@@ -171,6 +239,31 @@ def _reference(spec: AttentionSpec, device: Device) -> Function:
     return by_sequence(spec, dense)
 
 
+def _complete(spec: AttentionSpec, plain: Function) -> Function:
+    """Returns `plain`, followed by the rounding in PyTorch. Rows of padding stay as they are."""
+
+    def attention(
+        q: torch.Tensor,
+        key_cache: Cache,
+        value_cache: Cache,
+        seqs: PagedSequences,
+        out: QuantizedActivations,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        values = q.new_empty(q.shape)
+        plain(q, key_cache, value_cache, seqs, values, sinks)
+        rounded = quantize_activations(values.flatten(1), FP8_GROUPS)
+
+        rows = torch.arange(len(q), dtype=torch.int32, device=q.device)
+        sequence = torch.searchsorted(seqs.cu_seqlens[1:], rows, right=True)
+        is_query = pad(seqs.seq_lens, (0, 1))[sequence] > 0  # rows may follow the last sequence
+        codes = out.codes.view(torch.uint8)
+        codes.copy_(rounded.codes.view(torch.uint8).where(is_query[:, None], codes))
+        out.scales.copy_(rounded.scales.where(is_query, out.scales))
+
+    return attention
+
+
 def sample_batch(
     spec: AttentionSpec, query_lens: list[int], seq_lens: list[int], device: torch.device
 ) -> tuple[Any, ...]:
@@ -191,7 +284,7 @@ def sample_batch(
 
     key_cache = _sample_cache(spec, 1 + sum(block_counts), device)
     value_cache = _sample_cache(spec, 1 + sum(block_counts), device)
-    out = q.new_full(q.shape, torch.nan)
+    out = filled_output(spec, len(q), torch.nan, device)
     sinks = [q.new_empty(spec.heads).normal_(2, 2)] if spec.sinks else []
     return q, key_cache, value_cache, seqs, out, *sinks
 
@@ -228,7 +321,8 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
     arguments = sample_batch(spec, query_lens, seq_lens, device)
     q, key_cache, value_cache, seqs, out = arguments[:5]
     if not spec.decode:
-        out[: query_lens[0]] = 1  # the rows of padding, which must stay as they are
+        for tensor in find_tensors(first_tokens(out, query_lens[0])):
+            tensor.fill_(1)  # the rows of padding, which must stay as they are
     add_outliers(q)
 
     positions = torch.arange(seqs.block_table.shape[1] * spec.block_size, device=device)
@@ -267,7 +361,8 @@ def _cost(spec: AttentionSpec, tokens: int) -> Cost:
     key_bytes = (
         keys_read * spec.kv_heads * head_bytes(spec.head_dim, spec.cache_dtype or spec.dtype)
     )
-    bytes_moved = 2 * (query_bytes + key_bytes)  # with the output and the values
+    output_bytes = tokens * spec.output_size if spec.output_format else query_bytes
+    bytes_moved = query_bytes + 2 * key_bytes + output_bytes  # the values are as large as the keys
     flops = 4 * scores * spec.heads * spec.head_dim
     return Cost(bytes_moved, flops)
 
@@ -280,4 +375,7 @@ ATTENTION = Op(
     sample=_sample,
     awkward=_awkward,
     cost=_cost,
+    expand_scales=lambda spec, scales: expand_scales(scales, spec.output_format, spec.output_size),
+    fusions=("output_format",),
+    complete=_complete,
 )

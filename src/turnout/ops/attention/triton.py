@@ -21,11 +21,18 @@ from turnout.ops.launch import (
     shrink_to_fit,
     triton_kernel,
 )
+from turnout.ops.quantize.format import (
+    FP8_GROUP_SIZE,
+    FP8_GROUPS,
+    Activations,
+    QuantizedActivations,
+)
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 FEW_SPLITS = 8  # up to which one program merges several heads
+OUTPUT_FORMATS = (None, FP8_GROUPS)
 
 
 class Tiles(NamedTuple):
@@ -96,7 +103,15 @@ def shape_for(spec: AttentionSpec, rows: int, keys: int) -> Any:
         rows=rows,
         keys=keys,
         quantized=spec.cache_dtype is not None,
+        heads_per_scale=FP8_GROUP_SIZE // spec.head_dim if spec.output_format else 1,
     )
+
+
+def unpack_output(out: Activations) -> tuple[torch.Tensor, torch.Tensor | None, int | None]:
+    """Returns `out` as kernels take it: its values or codes, its scales and their stride."""
+    if isinstance(out, QuantizedActivations):
+        return out.codes.view(torch.uint8), out.scales, out.scales.stride(0)
+    return out, None, None
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
@@ -113,14 +128,14 @@ def build(spec: AttentionSpec, device: Device) -> Function:
         key_cache: Cache,
         value_cache: Cache,
         seqs: PagedSequences,
-        out: torch.Tensor,
+        out: Activations,
         sinks: torch.Tensor | None = None,
     ) -> None:
         num_seqs = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
         programs = (q.shape[0] * shape.group // tiles.rows + num_seqs) * spec.kv_heads
         prefill_kernel[(programs,)](
             q, *unpack(key_cache), *unpack(value_cache),
-            seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, out,
+            seqs.block_table, seqs.seq_lens, seqs.cu_seqlens, sinks, *unpack_output(out),
             q.stride(0), seqs.block_table.stride(0), num_seqs, shape, **launch_options,
         )  # fmt: skip
 
@@ -150,7 +165,7 @@ def split_decode(
         key_cache: Cache,
         value_cache: Cache,
         seqs: PagedSequences,
-        out: torch.Tensor,
+        out: Activations,
         sinks: torch.Tensor | None = None,
     ) -> None:
         num_seqs = check_arguments(spec, q, key_cache, value_cache, seqs, out, sinks)
@@ -160,15 +175,17 @@ def split_decode(
             splits, min_keys = splits_for(num_seqs * spec.kv_heads, device.platform)
         parts = q.new_empty(num_seqs, spec.heads, splits, spec.head_dim, dtype=torch.float32)
         log_sums = parts.new_empty(num_seqs, spec.heads, splits)
+        outputs = unpack_output(out)
         kernel[(num_seqs * spec.kv_heads, splits)](
             q, *unpack(key_cache), *unpack(value_cache),
-            seqs.block_table, seqs.seq_lens, sinks, parts, log_sums, out,
+            seqs.block_table, seqs.seq_lens, sinks, parts, log_sums, *outputs,
             q.stride(0), seqs.block_table.stride(0), splits, min_keys, shape, **launch_options,
         )  # fmt: skip
         if splits > 1:
-            heads_per_program = 1 if splits > FEW_SPLITS else MAX_SPLITS // FEW_SPLITS
+            is_few = splits <= FEW_SPLITS
+            heads_per_program = MAX_SPLITS // FEW_SPLITS if is_few else shape.heads_per_scale
             merge_kernel[(ceil_div(num_seqs * spec.heads, heads_per_program),)](
-                parts, log_sums, seqs.seq_lens, out, num_seqs, splits, min_keys,
+                parts, log_sums, seqs.seq_lens, *outputs, num_seqs, splits, min_keys,
                 shape, MAX_SPLITS, FEW_SPLITS, **merge_options,
             )  # fmt: skip
 
@@ -188,6 +205,7 @@ KERNEL = triton_kernel(
         window=ANY,
         sinks=ANY,
         cache_dtype=CACHE_DTYPES,
+        output_format=OUTPUT_FORMATS,
     ),
     variants=lambda spec, platform: (2,),
 )

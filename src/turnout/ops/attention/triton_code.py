@@ -17,6 +17,7 @@ from turnout.ops.attention.cache import MIN_SCALE
 from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import dot
 from turnout.ops.fp8_code import widen_fp8
+from turnout.ops.quantize.triton_code import largest_bits, round_rows
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOG2_MIN_SCALE = tl.constexpr(math.log2(MIN_SCALE))
@@ -36,6 +37,7 @@ class Shape(NamedTuple):
     rows: int
     keys: int
     quantized: bool  # the cache is
+    heads_per_scale: int  # of an output that is rounded, 1 or 2; otherwise 1
 
 
 @triton.jit
@@ -177,6 +179,32 @@ def _attend(
 
 
 @triton.jit
+def round_heads(
+    result: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    is_head: tl.tensor,
+    out_scales: tl.tensor,
+    scale_stride: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Returns a tile's results as they are stored: unchanged, or with `out_scales` as FP8 codes.
+
+    It stores the scales. `row` numbers the tile's rows, and `head` numbers them in the batch.
+    """
+    if out_scales is not None:
+        HEADS: tl.constexpr = S.kv_heads * S.group
+        values = result.to(tl.float32)
+        bits = largest_bits(values)
+        if S.heads_per_scale == 2:
+            bits = tl.maximum(bits, tl.gather(bits, row ^ 1, 0))
+        result, scales = round_rows(values, bits, "fp8")
+        offset = head % HEADS // S.heads_per_scale * scale_stride + head // HEADS
+        tl.store(out_scales + offset, scales, is_head & (row % S.heads_per_scale == 0))
+    return result
+
+
+@triton.jit
 def first_key(position: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Returns the position of the oldest key that a query at `position` sees."""
     return tl.maximum(position + 1 - S.window, 0) if S.window else position * 0
@@ -210,7 +238,8 @@ def locate_tile(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "sequences"], do_not_specialize_on_alignment=["block_table"]
+    do_not_specialize=["scale_stride", "table_stride", "sequences"],
+    do_not_specialize_on_alignment=["block_table"],
 )
 def prefill_kernel(
     q: tl.tensor,
@@ -223,6 +252,8 @@ def prefill_kernel(
     cu_seqlens: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
+    scale_stride: tl.tensor,
     q_stride: tl.tensor,
     table_stride: tl.tensor,
     sequences: tl.tensor,
@@ -242,29 +273,29 @@ def prefill_kernel(
 
     row = first_row + tl.arange(0, S.rows)
     dim = tl.arange(0, S.width)[None, :]
-    token = (first_token + row // S.group).to(tl.int64)[:, None]
+    token = (first_token + row // S.group).to(tl.int64)
     head = kv_head * S.group + row % S.group
     column = head[:, None] * S.head_dim + dim
-    mask = (row < queries * S.group)[:, None] & (dim < S.head_dim)
-    tile_q = tl.load(q + token * q_stride + column, mask, 0.0)
+    is_head = row < queries * S.group
+    mask = is_head[:, None] & (dim < S.head_dim)
+    tile_q = tl.load(q + token[:, None] * q_stride + column, mask, 0.0)
 
     position = length - queries + row // S.group
     earliest = length - queries + first_row // S.group
     stop = tl.minimum(length - queries + (first_row + S.rows - 1) // S.group + 1, length)
     cache = (key_cache, key_scales, value_cache, value_scales, kv_head)
     table = block_table + sequence * table_stride
-    state = _initial_state(sinks, head, row < queries * S.group, S)
+    state = _initial_state(sinks, head, is_head, S)
     if S.window:
         start = first_key(earliest, S)
     else:
         start = (earliest + 1) // S.keys * S.keys
         state = _attend(state, tile_q, position, cache, table, 0, start, S, False)
     acc, _, row_sum = _attend(state, tile_q, position, cache, table, start, stop, S, True)
-    tl.store(
-        out + token * (S.kv_heads * S.group * S.head_dim) + column,
-        acc / tl.maximum(row_sum, 1e-30)[:, None],
-        mask,
-    )
+    acc /= tl.maximum(row_sum, 1e-30)[:, None]
+    out_head = token * (S.kv_heads * S.group) + head
+    result = round_heads(acc, row - first_row, out_head, is_head, out_scales, scale_stride, S)
+    tl.store(out + out_head[:, None] * S.head_dim + dim, result, mask)
 
 
 @triton.jit
@@ -293,19 +324,20 @@ def store_part(
     S: tl.constexpr,
 ) -> None:
     """Stores one of a decode's `count` parts for `merge_kernel`, or the only one as the result."""
-    out, parts, log_sums = outputs
+    out, out_scales, scale_stride, parts, log_sums = outputs
     acc /= tl.maximum(row_sum, 1e-30)[:, None]
     offset = (sequence * S.kv_heads + kv_head) * S.group + row
     mask = (row < S.group)[:, None] & (dim < S.head_dim)
     if count == 1:
-        tl.store(out + offset[:, None] * S.head_dim + dim, acc, mask)
+        result = round_heads(acc, row, offset, row < S.group, out_scales, scale_stride, S)
+        tl.store(out + offset[:, None] * S.head_dim + dim, result, mask)
     else:
         tl.store(parts + (offset * splits + part)[:, None] * S.head_dim + dim, acc, mask)
         tl.store(log_sums + offset * splits + part, row_max + tl.log2(row_sum), row < S.group)
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "splits", "min_keys"],
+    do_not_specialize=["scale_stride", "table_stride", "splits", "min_keys"],
     do_not_specialize_on_alignment=["block_table"],
 )
 def decode_kernel(
@@ -320,6 +352,8 @@ def decode_kernel(
     parts: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
+    scale_stride: tl.tensor,
     q_stride: tl.tensor,
     table_stride: tl.tensor,
     splits: tl.tensor,
@@ -354,7 +388,7 @@ def decode_kernel(
     wait(NEXT)
     tile_q = tl.load(q + sequence * q_stride + head[:, None] * S.head_dim + dim, mask, 0.0)
     acc, row_max, row_sum = _attend(state, tile_q, position, cache, table, start, stop, S, True)
-    outputs = (out, parts, log_sums)
+    outputs = (out, out_scales, scale_stride, parts, log_sums)
     store_part(acc, row_max, row_sum, outputs, sequence, kv_head, row, dim, part, count, splits, S)
 
 
@@ -368,9 +402,10 @@ def _merge(
     NEXT: tl.constexpr,
 ) -> None:
     """Merges HEADS heads of up to PARTS parts each. A head of one part is finished already."""
-    parts, log_sums, seq_lens, out = tensors
-    sequences, splits, min_keys = sizes
-    head = tl.program_id(0).to(tl.int64) * HEADS + tl.arange(0, HEADS)  # among the batch's
+    parts, log_sums, seq_lens, out, out_scales = tensors
+    scale_stride, sequences, splits, min_keys = sizes
+    row = tl.arange(0, HEADS)
+    head = tl.program_id(0).to(tl.int64) * HEADS + row  # among the batch's
     sequence = head // (S.kv_heads * S.group)
     length = tl.load(seq_lens + sequence, sequence < sequences, 0)
     _, _, count = split_keys(length, splits, min_keys, S)
@@ -388,16 +423,19 @@ def _merge(
         acc = tl.load(parts + offset, is_part[:, :, None] & (dim < S.head_dim)[None, None, :], 0.0)
         weights = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
         result = tl.sum(acc * weights[:, :, None], 1) / tl.sum(weights, 1, keep_dims=True)
+        result = round_heads(result, row, head, count > 1, out_scales, scale_stride, S)
         mask = is_split & (dim < S.head_dim)[None, :]
         tl.store(out + head[:, None] * S.head_dim + dim[None, :], result, mask)
 
 
-@triton.jit(do_not_specialize=["sequences", "splits", "min_keys"])
+@triton.jit(do_not_specialize=["scale_stride", "sequences", "splits", "min_keys"])
 def merge_kernel(
     parts: tl.tensor,
     log_sums: tl.tensor,
     seq_lens: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
+    scale_stride: tl.tensor,
     sequences: tl.tensor,
     splits: tl.tensor,
     min_keys: tl.tensor,
@@ -408,11 +446,11 @@ def merge_kernel(
 ) -> None:
     """Sums the parts of each head, weighted by their fractions of the softmax.
 
-    A program has room for PARTS parts. They are one head's, or several heads' if each has few.
+    A program takes PARTS parts of the heads that share a scale, or more heads if each has few.
     """
-    tensors = (parts, log_sums, seq_lens, out)
-    sizes = (sequences, splits, min_keys)
+    tensors = (parts, log_sums, seq_lens, out, out_scales)
+    sizes = (scale_stride, sequences, splits, min_keys)
     if splits > FEW_PARTS:
-        _merge(tensors, sizes, S, 1, PARTS, NEXT)
+        _merge(tensors, sizes, S, S.heads_per_scale, PARTS, NEXT)
     else:
         _merge(tensors, sizes, S, PARTS // FEW_PARTS, FEW_PARTS, NEXT)

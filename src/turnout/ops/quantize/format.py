@@ -34,6 +34,9 @@ class ActivationFormat:
         return ceil_div(size, self.group_size) if self.group_size else 1
 
 
+# A tile of a product or of attention holds whole groups of these, but never a whole token.
+FP8_GROUP_SIZE = 128
+FP8_GROUPS = ActivationFormat("fp8", FP8_GROUP_SIZE)
 ACTIVATION_FORMATS = tuple(
     ActivationFormat(code_type, group_size)
     for code_type in ACTIVATION_TYPES

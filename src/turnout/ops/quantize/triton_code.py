@@ -26,10 +26,23 @@ class Rounding(NamedTuple):
 
 
 @triton.jit
+def largest_bits(values: tl.tensor) -> tl.tensor:
+    """Returns the bits of the largest magnitude in each row of float32 values.
+
+    Magnitudes are compared by their bits, so that NaN is the largest and reaches the scale.
+    """
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+
+
+@triton.jit
 def round_groups(values: tl.tensor, CODE_TYPE: tl.constexpr) -> tl.tuple:
     """Returns the codes of float32 values [groups, group size], and each group's scale."""
-    # Magnitudes are compared by their bits, so that NaN is the largest and reaches the scale.
-    bits = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    return round_rows(values, largest_bits(values), CODE_TYPE)
+
+
+@triton.jit
+def round_rows(values: tl.tensor, bits: tl.tensor, CODE_TYPE: tl.constexpr) -> tl.tuple:
+    """Returns the codes and each row's scale, given the `largest_bits` of each row's group."""
     largest = bits.to(tl.float32, bitcast=True)
     largest = tl.where(largest < _MIN_MAGNITUDE, _MIN_MAGNITUDE, largest)
     scales = largest / (_MAX_FP8 if CODE_TYPE == "fp8" else _MAX_INT8)

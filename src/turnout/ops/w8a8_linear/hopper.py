@@ -9,15 +9,9 @@ from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, Next, ceil_div, check_aligned, hopper_kernel, options
 from turnout.ops.linear.op import ACTIVATIONS
-from turnout.ops.quantize.format import ActivationFormat, empty_activations
+from turnout.ops.quantize.format import FP8_GROUP_SIZE, FP8_GROUPS, empty_activations
 from turnout.ops.quantized_linear.format import QuantizedWeight
-from turnout.ops.w8a8_linear.op import (
-    BLOCK_ROWS,
-    W8A8_LINEAR,
-    W8A8_TOKENS,
-    W8A8LinearSpec,
-    check_arguments,
-)
+from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS, W8A8LinearSpec, check_arguments
 from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, with_rounding
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
@@ -25,22 +19,26 @@ from turnout.platforms.platform import Platform
 _WIDTH = 128  # tokens in a tile
 _STEP = 128  # inputs at a time
 _RING_BYTES = 192 << 10  # which leaves room for the results
-_FUSED_FORMAT = ActivationFormat("fp8", BLOCK_ROWS)  # the tallest tile has whole groups of these
 # For the rows that a tile takes from each half of the weight, the relative time of a tile.
 _TILE_TIMES = {128: 1.0, 64: 0.56, 32: 0.4}
 _MAX_COMPARED_TOKENS = 2048  # beyond these, the tallest tile always runs
 
 
-def _rounds_results(spec: W8A8LinearSpec) -> bool:
-    """Tells whether the kernel rounds its results itself, which takes tiles of whole groups."""
-    return spec.output_format == _FUSED_FORMAT and spec.outputs % (2 * BLOCK_ROWS) == 0
+def _rounds_results(spec: W8A8LinearSpec, rows: int) -> bool:
+    """Tells whether a tile rounds its results itself, for which it must hold whole groups."""
+    return spec.output_format == FP8_GROUPS and rows == FP8_GROUP_SIZE
 
 
 def _choose_rows(spec: W8A8LinearSpec, platform: Platform, tokens: int) -> int:
     """Returns the rows from each half of the weight with which the last wave ends soonest."""
     choices = [rows for rows in _TILE_TIMES if spec.outputs % (2 * rows) == 0]
-    if _rounds_results(spec) or tokens > _MAX_COMPARED_TOKENS:
-        return max(choices)
+    tallest = max(choices)
+    if tokens > _MAX_COMPARED_TOKENS:
+        return tallest
+    # Shorter tiles need a launch to round, which pays only if half of the processors would idle.
+    fills_device = 2 * _count_tiles(spec, tokens, tallest) > platform.processors
+    if _rounds_results(spec, tallest) and fills_device:
+        return tallest
 
     def time(rows: int) -> float:
         waves = ceil_div(_count_tiles(spec, tokens, rows), platform.processors)
@@ -60,15 +58,16 @@ def _variants(spec: W8A8LinearSpec, platform: Platform) -> list[int]:
     return [next(run) for _, run in runs]
 
 
-def _launcher(spec: W8A8LinearSpec, rows: int, platform: Platform) -> Function:
+def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
     """Returns a function that launches the kernel with these rows from each half of the weight."""
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     from turnout.ops.w8a8_linear.hopper_code import Shape, w8a8_kernel
 
+    platform = device.platform
     half = spec.outputs // 2
-    rounds = _rounds_results(spec)
+    rounds = _rounds_results(spec, rows)
     steps = ceil_div(spec.inputs, _STEP)
     shape = Shape(
         half=half,
@@ -76,7 +75,8 @@ def _launcher(spec: W8A8LinearSpec, rows: int, platform: Platform) -> Function:
         steps=steps,
         stages=min(_RING_BYTES // ((_WIDTH + 2 * rows) * _STEP), steps),
         activation=spec.activation or "",
-        grouped=spec.group_size is not None,
+        grouped_inputs=spec.input_format.group_size is not None,
+        grouped_weights=spec.group_size is not None,
     )
     x_layout = NVMMASharedLayout(128, 8, rank=2)
     weight_layout = NVMMASharedLayout(128, 8, rank=3)
@@ -95,7 +95,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, platform: Platform) -> Function:
         tokens = codes.shape[0]
         result: Any
         if rounds:
-            result = empty_activations(_FUSED_FORMAT, tokens, spec.results, codes.device)
+            result = empty_activations(FP8_GROUPS, tokens, spec.results, codes.device)
             out = result.codes.view(torch.uint8)
         else:
             result = out = codes.new_empty(tokens, spec.results, dtype=spec.dtype)
@@ -115,12 +115,12 @@ def _launcher(spec: W8A8LinearSpec, rows: int, platform: Platform) -> Function:
         )
         return result
 
-    return run
+    return run if rounds else with_rounding(run, spec, device)
 
 
 def build(spec: W8A8LinearSpec, device: Device) -> Function:
     platform = device.platform
-    by_rows = {rows: _launcher(spec, rows, platform) for rows in _TILE_TIMES}
+    by_rows = {rows: _launcher(spec, rows, device) for rows in _TILE_TIMES}
 
     def product(
         codes: torch.Tensor,
@@ -137,7 +137,7 @@ def build(spec: W8A8LinearSpec, device: Device) -> Function:
         rows = _choose_rows(spec, platform, tokens)
         return by_rows[rows](codes, scales, weight, bias, residual)
 
-    return product if _rounds_results(spec) else with_rounding(product, spec, device)
+    return product
 
 
 def _declare(**scale_fields: Any) -> Kernel:
@@ -162,4 +162,5 @@ def _declare(**scale_fields: Any) -> Kernel:
 
 
 BY_BLOCK = _declare(weight_type=("fp8",), group_size=(_STEP,), block_scales=(True,))
-BY_ROW = _declare(weight_type=("fp8", "int8"), group_size=(None,), block_scales=ANY)
+FP8_BY_ROW = _declare(weight_type=("fp8",), input_group_size=(None, _STEP), block_scales=ANY)
+INT8_BY_ROW = _declare(weight_type=("int8",), block_scales=ANY)

@@ -55,7 +55,8 @@ class Shape(NamedTuple):
     steps: int
     stages: int
     activation: str
-    grouped: bool  # each step has its own scales, and a tile's rows in one half share theirs
+    grouped_inputs: bool  # a token has a scale for each step
+    grouped_weights: bool  # so has the weight, and a tile's rows in one half share theirs
 
 
 class Ring(NamedTuple):
@@ -128,7 +129,7 @@ def _copy_codes(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
 @gluon.jit
 def _copy_scales(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
     """Copies each step's scales. A weight's come in pairs, since a copy takes four bytes."""
-    if S.grouped:
+    if S.grouped_inputs:
         token = gl.arange(0, _TOKENS, gl.BlockedLayout([1], [_WARP], [1], [0]))
         pair = gl.arange(0, 2, gl.BlockedLayout([2], [_WARP], [1], [0]))
         for wave in range(count_waves(args.tiles)):
@@ -140,8 +141,10 @@ def _copy_scales(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
                 for half in gl.static_range(2):  # of the tokens, and of the weight
                     by_token = args.x_scales + step * args.x.shape[0] + firsts[half] + token
                     load_values(ring.token_scales.index(2 * slot + half), by_token)
-                    by_row = args.weight_scales + (2 * step + half) * S.half + row + pair
-                    load_values(ring.row_scales.index(2 * slot + half), gl.multiple_of(by_row, 16))
+                    if S.grouped_weights:
+                        by_row = args.weight_scales + (2 * step + half) * S.half + row + pair
+                        by_row = gl.multiple_of(by_row, 16)
+                        load_values(ring.row_scales.index(2 * slot + half), by_row)
                 async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
         async_copy.commit_group()
         async_copy.wait_group(0)
@@ -206,13 +209,16 @@ def _integer_sums(
 @gluon.jit
 def _step_scales(ring: Ring, turn: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
     """Returns what each token's sums of one step are multiplied by, for each half."""
-    if S.grouped:
-        BY_TOKEN: gl.constexpr = gl.SliceLayout(1, _zeros(S.rows).type.layout)
-        slot = slot_of(turn, S.stages)
+    BY_TOKEN: gl.constexpr = gl.SliceLayout(1, _zeros(S.rows).type.layout)
+    slot = slot_of(turn, S.stages)
+    if S.grouped_inputs:
         by_token = ring.token_scales.index(2 * slot + GROUP).load(BY_TOKEN)
+    if S.grouped_weights:
         low = ring.row_scales.index(2 * slot).slice(0, 1).load(BY_TOKEN).to(gl.float32)
         high = ring.row_scales.index(2 * slot + 1).slice(0, 1).load(BY_TOKEN).to(gl.float32)
         scales = (by_token * low)[:, None], (by_token * high)[:, None]
+    elif S.grouped_inputs:
+        scales = by_token[:, None], by_token[:, None]
     else:
         scales = gl.to_tensor(1.0), gl.to_tensor(1.0)
     return scales
@@ -285,9 +291,11 @@ def _tall_sums(ring: Ring, first_turn: gl.tensor, GROUP: gl.constexpr, S: gl.con
 
 
 @gluon.jit
-def _load_by_row(values: gl.tensor, row: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    """Loads a value for each of a tile's rows in each half, spread thinly over the threads."""
-    row += gl.arange(0, S.rows, gl.BlockedLayout([1], [_WARP], [4], [0]))
+def _load_by_row(
+    values: gl.tensor, row: gl.tensor, LAYOUT: gl.constexpr, S: gl.constexpr
+) -> gl.tuple:
+    """Loads a value for each of a tile's rows in each half."""
+    row += gl.arange(0, S.rows, LAYOUT)
     return gl.load(values + row), gl.load(values + S.half + row)
 
 
@@ -341,16 +349,21 @@ def _compute(
     S: gl.constexpr,
 ) -> None:
     """Computes and stores one group's tokens of each of this program's tiles."""
+    SUMS: gl.constexpr = _zeros(S.rows).type.layout
+    SPREAD: gl.constexpr = gl.BlockedLayout([1], [_WARP], [4], [0])  # in the fewest registers
+    # Beside groups' scales, a tall tile has no shared memory left to redistribute its rows' scales.
+    EARLY_SCALES: gl.constexpr = not S.grouped_inputs or S.rows < 128
     for wave in range(count_waves(args.tiles)):
         firsts, row = _locate(wave, args, S)
         first = firsts[GROUP]
         # What is needed after the products is fetched before them.
-        if not S.grouped:
-            token = first + gl.arange(0, _TOKENS, gl.SliceLayout(1, _zeros(S.rows).type.layout))
+        if not S.grouped_inputs:
+            token = first + gl.arange(0, _TOKENS, gl.SliceLayout(1, SUMS))
             token_scales = gl.load(args.x_scales + token)[:, None]
-            low_scales, high_scales = _load_by_row(args.weight_scales, row, S)
+        if not S.grouped_weights and EARLY_SCALES:
+            row_scales = _load_by_row(args.weight_scales, row, SPREAD, S)
         if args.bias is not None:
-            low_bias, high_bias = _load_by_row(args.bias, row, S)
+            low_bias, high_bias = _load_by_row(args.bias, row, SPREAD, S)
 
         if args.x.dtype.is_int8():
             low, high = _integer_sums(ring, wave * S.steps, GROUP, S)
@@ -359,9 +372,14 @@ def _compute(
         else:
             low, high = _tall_sums(ring, wave * S.steps, GROUP, S)
 
-        if not S.grouped:
-            low = low * token_scales * _for_each_token(low_scales)
-            high = high * token_scales * _for_each_token(high_scales)
+        if not S.grouped_inputs:
+            low *= token_scales
+            high *= token_scales
+        if not S.grouped_weights:
+            if not EARLY_SCALES:
+                row_scales = _load_by_row(args.weight_scales, row, gl.SliceLayout(0, SUMS), S)
+            low *= _for_each_token(row_scales[0])
+            high *= _for_each_token(row_scales[1])
         if args.bias is not None:
             low += _for_each_token(low_bias)
             high += _for_each_token(high_bias)
@@ -396,7 +414,7 @@ def w8a8_kernel(
         gl.allocate_shared_memory(weight_scales.dtype.element_ty, [2 * STAGES, 2], PLAIN),
         gl.allocate_shared_memory(x.dtype, [STAGES, 2, S.rows, _STEP], weight.layout),
         # The copy engine arrives once, and each thread that copies scales does too.
-        allocate_barriers(STAGES, 1 + _WARP if S.grouped else 1),
+        allocate_barriers(STAGES, 1 + _WARP if S.grouped_inputs else 1),
         allocate_barriers(STAGES, 2),
     )
     buffers = gl.allocate_shared_memory(out.dtype, [2, _TOKENS, S.rows], out.layout)

@@ -1,7 +1,7 @@
 """The op of a linear layer with 8-bit weights and activations: its spec, reference and samples.
 
 `w8a8_linear(codes, scales, weight, bias=None, residual=None)` is `linear` on the dequantized
-operands. `codes` and `scales` are `QuantizedActivations`, with the weight's type and group size.
+operands. `codes` and `scales` are `QuantizedActivations`, in the spec's `input_format`.
 """
 
 import functools
@@ -43,6 +43,8 @@ class W8A8LinearSpec:
     inputs: int
     weight_type: ActivationType
     group_size: int | None = None  # the inputs that share a scale; None for all of them
+    # The activations have the weight's groups. If it has none, they may have these.
+    input_group_size: int | None = None
     scale_dtype: torch.dtype = torch.float32  # of the weight's scales
     # Each run of BLOCK_ROWS outputs, counted from the first, has the same scales.
     block_scales: bool = False
@@ -53,7 +55,7 @@ class W8A8LinearSpec:
 
     @functools.cached_property
     def input_format(self) -> ActivationFormat:
-        return ActivationFormat(self.weight_type, self.group_size)
+        return ActivationFormat(self.weight_type, self.group_size or self.input_group_size)
 
     @functools.cached_property
     def weight_only(self) -> QuantizedLinearSpec:

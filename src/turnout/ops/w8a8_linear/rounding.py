@@ -1,6 +1,7 @@
 """Adds the rounding of its result to a product that cannot do that itself.
 
-A token's scale depends on all of its results, which no tile of a product has.
+A scale depends on all the results that share it. No tile has all of a token's, and only the tallest
+tiles have a whole group.
 """
 
 from typing import Any

@@ -17,12 +17,17 @@ from turnout.ops.launch import (
     triton_kernel,
 )
 from turnout.ops.linear.op import ACTIVATIONS
-from turnout.ops.quantize.format import GROUP_SIZES, ActivationType
+from turnout.ops.quantize.format import (
+    FP8_GROUP_SIZE,
+    FP8_GROUPS,
+    GROUP_SIZES,
+    ActivationType,
+    empty_activations,
+)
 from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec, check_arguments
 from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, with_rounding
 from turnout.platforms.device import Device
-from turnout.platforms.platform import Platform
 
 _MAX_SMALL_TOKENS = 512
 
@@ -38,6 +43,7 @@ class Tiles(NamedTuple):
 
 _SMALL_TILES = Tiles(rows=64, width=64, warps=4, stages=4)
 _LARGE_TILES = Tiles(rows=128, width=128, warps=8, stages=3)
+_SWIGLU_GROUP_TILES = Tiles(rows=2 * FP8_GROUP_SIZE, width=64, warps=8, stages=3)
 
 
 @dataclass(frozen=True)
@@ -52,11 +58,12 @@ class _Archs:
         return int(capability) >= self.min_capability if capability.isdigit() else arch in self.amd
 
 
-def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Function:
+def _launcher(spec: W8A8LinearSpec, tiles: Tiles, device: Device) -> Function:
     """Returns a function that launches the kernel with these tiles, or with fewer stages."""
     from turnout.ops.w8a8_linear.triton_code import Shape, w8a8_kernel
 
-    step = spec.group_size or 128
+    platform = device.platform
+    step = spec.input_format.group_size or 128
     tiles = shrink_to_fit(
         tiles._replace(stages=pipeline_stages(tiles.stages, platform)),
         platform,
@@ -68,17 +75,25 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Functio
         outputs=spec.outputs,
         inputs=spec.inputs,
         activation=spec.activation or "",
-        grouped=spec.group_size is not None,
+        grouped_inputs=spec.input_format.group_size is not None,
+        grouped_weights=spec.group_size is not None,
         rows=tiles.rows,
         width=tiles.width,
         step=step,
     )
+    tile_results = tiles.rows // 2 if spec.activation == "swiglu" else tiles.rows
+    rounds = spec.output_format == FP8_GROUPS and tile_results == FP8_GROUP_SIZE
 
     def run(
         codes: torch.Tensor, scales: torch.Tensor, weight: QuantizedWeight, *others: Any
-    ) -> torch.Tensor:
+    ) -> Any:
         tokens = codes.shape[0]
-        out = codes.new_empty(tokens, spec.results, dtype=spec.dtype)
+        result: Any
+        if rounds:
+            result = empty_activations(FP8_GROUPS, tokens, spec.results, codes.device)
+            out = result.codes.view(torch.uint8)
+        else:
+            result = out = codes.new_empty(tokens, spec.results, dtype=spec.dtype)
         programs = ceil_div(tokens, tiles.width) * ceil_div(spec.outputs, tiles.rows)
         w8a8_kernel[(programs,)](
             codes,
@@ -87,18 +102,20 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, platform: Platform) -> Functio
             weight.scales,
             *others,
             out,
+            result.scales if rounds else None,
             tokens,
             shape,
             **launch_options,
         )
-        return out
+        return result
 
-    return run
+    return run if rounds else with_rounding(run, spec, device)
 
 
 def build(spec: W8A8LinearSpec, device: Device) -> Function:
-    small = _launcher(spec, _SMALL_TILES, device.platform)
-    large = _launcher(spec, _LARGE_TILES, device.platform)
+    rounds_swiglu = spec.output_format == FP8_GROUPS and spec.activation == "swiglu"
+    small = _launcher(spec, _SMALL_TILES, device)
+    large = _launcher(spec, _SWIGLU_GROUP_TILES if rounds_swiglu else _LARGE_TILES, device)
 
     def product(
         codes: torch.Tensor,
@@ -111,7 +128,7 @@ def build(spec: W8A8LinearSpec, device: Device) -> Function:
         run = small if codes.shape[0] <= _MAX_SMALL_TOKENS else large
         return run(codes, scales, weight, bias, residual)
 
-    return with_rounding(product, spec, device)
+    return product
 
 
 def _declare(weight_type: ActivationType, archs: _Archs) -> Kernel:
@@ -127,6 +144,7 @@ def _declare(weight_type: ActivationType, archs: _Archs) -> Kernel:
             inputs=range(1, 1 << 17),  # the sums of int8 products then fit int32
             weight_type=(weight_type,),
             group_size=GROUP_SIZES,
+            input_group_size=GROUP_SIZES,
             scale_dtype=FLOATS,
             block_scales=ANY,
             bias=ANY,

@@ -9,6 +9,7 @@ from turnout.ops.chain_code import nearly_done, wait
 from turnout.ops.dot_code import INTERPRETED
 from turnout.ops.fp8_code import widen_fp8
 from turnout.ops.linear.triton_code import activate, swiglu
+from turnout.ops.quantize.triton_code import round_groups
 
 _BAND = tl.constexpr(1024)  # tokens whose tiles run together, and share weights through the cache
 
@@ -19,7 +20,8 @@ class Shape(NamedTuple):
     outputs: int
     inputs: int
     activation: str
-    grouped: bool  # each step has its own scales
+    grouped_inputs: bool  # a token has a scale for each step
+    grouped_weights: bool  # so has each output
     rows: int  # outputs in a tile
     width: int  # tokens in a tile
     step: int  # inputs at a time
@@ -60,11 +62,15 @@ def w8a8_kernel(
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
     tokens: tl.tensor,
     S: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Computes a tile of outputs for a tile of tokens. Spare tokens and rows repeat the last."""
+    """Computes a tile of outputs for a tile of tokens. Spare tokens and rows repeat the last.
+
+    With `out_scales`, a token's results in the tile are one group, and are rounded to FP8.
+    """
     PAIRED: tl.constexpr = 2 if S.activation == "swiglu" else 1
     RESULTS: tl.constexpr = S.outputs // PAIRED
     first_token, output_tile = _tile(tokens, S)
@@ -76,7 +82,7 @@ def w8a8_kernel(
     x += read_token[:, None].to(tl.int64) * S.inputs + k[None, :]
     weight += row[None, :].to(tl.int64) * S.inputs + k[:, None]
 
-    EXACT: tl.constexpr = x.dtype.element_ty.is_int8() and not S.grouped
+    EXACT: tl.constexpr = x.dtype.element_ty.is_int8() and not S.grouped_inputs
     acc = tl.full([S.width, S.rows], 0, tl.int32 if EXACT else tl.float32)
     wait(NEXT)
     for step in range((S.inputs + S.step - 1) // S.step):
@@ -84,15 +90,17 @@ def w8a8_kernel(
         inside = (start + k < S.inputs) | (S.inputs % S.step == 0)
         codes = tl.load(x + start, inside[None, :], 0.0)
         sums = _product(codes, tl.load(weight + start, inside[:, None], 0.0))
-        if S.grouped:
+        if S.grouped_inputs:
             sums *= tl.load(x_scales + step * tokens + read_token)[:, None]
+        if S.grouped_weights:
             sums *= tl.load(weight_scales + step * S.outputs + row).to(tl.float32)[None, :]
         acc += sums
     nearly_done(NEXT)
 
     result = acc.to(tl.float32)
-    if not S.grouped:
+    if not S.grouped_inputs:
         result *= tl.load(x_scales + read_token)[:, None]
+    if not S.grouped_weights:
         result *= tl.load(weight_scales + row).to(tl.float32)[None, :]
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[None, :]
@@ -105,4 +113,7 @@ def w8a8_kernel(
     mask = (token[:, None] < tokens) & (column < RESULTS)
     if residual is not None:
         result += tl.load(residual + offset, mask).to(tl.float32)
+    if out_scales is not None:
+        result, scales = round_groups(tl.where(mask, result, 0.0), "fp8")
+        tl.store(out_scales + output_tile * tokens + token, scales, token < tokens)
     tl.store(out + offset, result, mask)

@@ -1,0 +1,105 @@
+"""Attention that rounds its output to FP8, for the product that follows."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.kernels import CAPTURES, bind, device_for, find_kernel
+from turnout.dispatch.trial.check import Expected, check
+from turnout.ops.attention.cache import FP8
+from turnout.ops.attention.op import (
+    ATTENTION,
+    AttentionSpec,
+    filled_output,
+    first_tokens,
+    sample_batch,
+)
+from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat, dequantize_activations
+
+HOPPER = pytest.param("gluon_hopper", marks=pytest.mark.gpu)
+SPEC = AttentionSpec(
+    dtype=torch.bfloat16, heads=4, kv_heads=2, head_dim=64, block_size=16, output_format=FP8_GROUPS
+)
+SHAPES = {
+    "qwen2.5": dict(dtype=torch.float16, heads=7, kv_heads=1, head_dim=128),
+    "gpt-oss": dict(heads=12, sinks=True, window=37, cache_dtype=FP8),
+}
+
+
+def spec_for(provider, decode, **fields):
+    """Returns a spec that the provider takes. Hopper's decode reads only an FP8 cache."""
+    if provider == "gluon_hopper" and decode:
+        fields["cache_dtype"] = FP8
+    return replace(SPEC, decode=decode, **fields)
+
+
+@torch.inference_mode()
+def assert_passes_the_trial(spec, provider, tokens):
+    device = device_for(provider)
+    kernel = find_kernel(ATTENTION, spec, provider, device)
+    assert (kernel.implemented_spec(spec) == spec) == (provider != "torch")
+    in_graph = device.platform.graphs and kernel.capturable and CAPTURES
+    check(kernel, spec, device, Expected(ATTENTION, spec, tokens, device), in_graph)
+
+
+@pytest.mark.parametrize("provider", ["torch", "triton", HOPPER])
+@pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention_rounds_its_output(provider, decode, shape):
+    spec = spec_for(provider, decode, **SHAPES[shape])
+    assert_passes_the_trial(spec, provider, tokens=5 if decode else 23)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["triton", "gluon_hopper"])
+@pytest.mark.parametrize(("decode", "tokens"), [(True, 1), (True, 70), (False, 1500)])
+@pytest.mark.parametrize("cache_dtype", [None, FP8], ids=["16 bits", "fp8"])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_at_the_sizes_of_llama(provider, decode, tokens, cache_dtype, head_dim):
+    sizes = dict(heads=32, kv_heads=8, head_dim=head_dim, cache_dtype=cache_dtype)
+    assert_passes_the_trial(spec_for(provider, decode, **sizes), provider, tokens)
+
+
+@pytest.mark.parametrize("provider", ["reference", "triton", HOPPER])
+@pytest.mark.parametrize("max_splits", [1, 4, 64])
+def test_decodes_and_a_prompt_share_one_output(provider, max_splits, monkeypatch):
+    """As in a mixed step: decodes take the first rows, and the last row is a graph's padding."""
+    for module in ("triton", "hopper_decode"):
+        name = f"turnout.ops.attention.{module}.choose_splits"
+        monkeypatch.setattr(name, lambda *_: (max_splits, 16))
+    decode = spec_for(provider, decode=True)
+    prefill = replace(decode, decode=False)
+    device = device_for(provider).torch
+    torch.manual_seed(0)
+    decodes = sample_batch(decode, [1, 1], [200, 9], device)
+    prompt = sample_batch(prefill, [2, 20, 1], [0, 30, 0], device)
+    for q in (decodes[0], prompt[0]):
+        q[:, 1] *= 8  # so that the two heads of a group differ in size
+
+    def run(provider, output_format):
+        out = filled_output(replace(prefill, output_format=output_format), 23, 0, device)
+        for spec, arguments in ((decode, decodes), (prefill, prompt)):
+            attention = bind(ATTENTION, replace(spec, output_format=output_format), provider)
+            attention(*arguments[:4], first_tokens(out, len(arguments[0])))
+        return out
+
+    rounded = run(provider, FP8_GROUPS)
+    expected = run(provider, None).flatten(1).float()
+    largest = expected.unflatten(1, (-1, 128)).abs().amax(2)
+    torch.testing.assert_close(rounded.scales.T * 448, largest, rtol=2**-7, atol=0)
+    values = dequantize_activations(rounded, FP8_GROUPS)
+    # FP8 has three bits of mantissa, and the expected values were rounded to bfloat16.
+    torch.testing.assert_close(values, expected, rtol=2**-4 + 2**-7, atol=1e-5)
+    assert largest[:-1].all()
+    assert not values[-1].any()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [dict(heads=6), dict(head_dim=96), dict(output_format=ActivationFormat("fp8"))],
+    ids=["an odd group of heads", "heads that straddle groups", "a scale for each token"],
+)
+def test_a_format_that_no_tile_could_round_to_is_refused(fields):
+    with pytest.raises(ValueError, match="cannot round its output to"):
+        replace(SPEC, **fields)
