@@ -6,11 +6,18 @@ import pytest
 import torch
 
 from tests.support.cases import sampled
-from tests.support.kernels import device_for
+from tests.support.kernels import DEVICE, device_for
 from tests.support.quantized.comparisons import assert_16_bit_error_is_bounded, assert_matches
 from tests.support.quantized.formats import ALIGNED_FORMATS, FAMILY_FORMATS, FORMATS, MIXED
-from tests.support.quantized.providers import PORTABLE_PROVIDERS, QUANTIZED_OPS_ONLY, forcing
+from tests.support.quantized.providers import (
+    GPU_KERNELS,
+    PORTABLE_PROVIDERS,
+    forcing,
+    is_planned,
+    only,
+)
 from tests.support.ranks import split_llm
+from tests.support.trials import plan_of
 from turnout.config.engine import EngineConfig
 from turnout.distributed.group import Group
 from turnout.distributed.rank_info import RankInfo
@@ -26,12 +33,40 @@ def test_two_ranks_match_transformers(quantized, name):
     assert_matches(split_llm(checkpoint.folder), checkpoint.oracle)
 
 
+# A worker process lacks the tests' corrections to Triton's interpreter, so Triton needs a GPU.
+@pytest.mark.parametrize(
+    "provider", ["reference", "numba", pytest.param("triton", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("name", sampled(FORMATS, "gptq"))
+@pytest.mark.usefixtures("compiled_on_demand")
+def test_two_ranks_through_each_provider(quantized, name, provider):
+    checkpoint = quantized(FORMATS[name])
+    llm = split_llm(checkpoint.folder, enforce_eager=True, **forcing(provider))
+    assert_matches(llm, checkpoint.oracle)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", sampled(ALIGNED_FORMATS, "fp8_block", "awq"))
-def test_two_ranks_in_bfloat16(quantized, name, record_property):
+@pytest.mark.parametrize("name", sampled(ALIGNED_FORMATS, "fp8_block", "ct_fp8_dynamic", "awq"))
+def test_two_ranks_in_bfloat16_with_every_default_kernel(quantized, name, record_property):
     recipe = ALIGNED_FORMATS[name]
-    llm = split_llm(quantized(recipe).folder, dtype="bfloat16", **QUANTIZED_OPS_ONLY)
+    llm = split_llm(quantized(recipe).folder, dtype="bfloat16")
     assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.rounding, record_property)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kernel", GPU_KERNELS, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("name", ALIGNED_FORMATS)
+@pytest.mark.usefixtures("compiled_on_demand")
+def test_two_ranks_in_bfloat16_through_each_gpu_kernel(quantized, name, kernel, record_property):
+    recipe = ALIGNED_FORMATS[name]
+    checkpoint = quantized(recipe)
+    settings = dict(dtype="bfloat16", tensor_parallel_size=2)
+    if not is_planned(kernel, checkpoint.folder, DEVICE.platform, **settings):
+        pytest.skip(f"{kernel.name} takes no layer of this format here")
+    llm = split_llm(checkpoint.folder, dtype="bfloat16", **only(kernel))
+    assert kernel.name in {choice.kernel.name for choice in plan_of(llm).choices}
+    assert_16_bit_error_is_bounded(llm, checkpoint, recipe.rounding, record_property)
 
 
 @torch.inference_mode()
@@ -42,7 +77,6 @@ def partial_sums(folder, rank, world_size, provider):
     """
     device = device_for(provider)
     settings = dict(dtype="float32", tensor_parallel_size=world_size, **forcing(provider))
-    settings["device"] = str(device.torch)  # Ranks share a device that is named by its index.
     group = Group()  # whose all-reduce does nothing
     group.rank_info = replace(RankInfo.driver(world_size), rank=rank)
     config = EngineConfig.from_arguments(folder, **settings)

@@ -27,7 +27,7 @@ def forcing(provider):
     """Returns the settings that force a portable provider on every quantized layer."""
     if provider == "triton":
         pytest.importorskip("triton")
-    device = device_for(provider).platform.kind
+    device = str(device_for(provider).torch)  # Ranks share a device that is named by its index.
     return dict(kernels=f"reference,quantized_linear={provider}", device=device)
 
 
