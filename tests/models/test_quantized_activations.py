@@ -1,5 +1,6 @@
 """Where a model rounds its activations to 8 bits: in the op before, wherever that op can."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -17,10 +18,10 @@ from tests.support.quantized.formats import (
     compressed_tensors,
 )
 from tests.support.tiny import VISION_FAMILIES
+from turnout.dispatch.plan_file import plan_as_json
 from turnout.layers.attention import Attention
 from turnout.layers.norm import Norm
 from turnout.layers.products import build_product
-from turnout.ops.attention.op import filled_output
 from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat
 from turnout.platforms.presets import PRESETS
 
@@ -78,6 +79,25 @@ def test_groups_never_rule_out_the_fastest_product(quantized, name, preset, by_t
     assert ("quantize", "attention output") in formats
 
 
+@pytest.mark.parametrize("kernels", ["w8a8_linear=torch_triton", "+torch_triton", "-gluon_hopper"])
+def test_groups_never_rule_out_the_product_of_a_setting_or_a_plan(quantized, kernels, tmp_path):
+    folder = quantized(ALIGNED_FORMATS["ct_fp8_dynamic"]).folder
+    plan = setup_for(folder, dtype="bfloat16", kernels=kernels).plan
+    products = [choice.kernel for choice in plan.choices if choice.kernel.op.name == "w8a8_linear"]
+    assert {kernel.provider for kernel in products} == {"torch_triton"}
+
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(plan_as_json(plan)))
+    assert setup_for(folder, dtype="bfloat16", plan=str(path)).plan.key == plan.key
+
+
+def test_a_plan_keeps_its_groups(quantized, tmp_path):
+    folder = quantized(ALIGNED_FORMATS["ct_fp8_dynamic"]).folder
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(plan_as_json(setup_for(folder, dtype="bfloat16").plan)))
+    assert roundings(folder, plan=str(path))["attention", "prefill to fp8"] == FP8_GROUPS
+
+
 def test_heads_that_fill_no_group_are_rounded_apart(quantized):
     formats = roundings(quantized(FORMATS["ct_fp8_dynamic"]).folder)
     assert formats["quantize", "attention output"] == FP8
@@ -127,14 +147,10 @@ def test_rounding_in_the_op_before_changes_no_result(quantized, name, monkeypatc
     def build_unfused(builder, config):
         return build_product(builder, replace(config, quantized_input=False, output_format=None))
 
-    def unrounded_output(attention, num_tokens, device):
-        return filled_output(attention.spec, num_tokens, 0, device)
-
     weights_only = logprobs()
-    monkeypatch.setattr("turnout.engine.startup.model_setup.takes_fp8_groups", lambda *_: True)
     monkeypatch.setattr("turnout.engine.startup.precision._has_w8a8_kernel", lambda *_: True)
     fused = logprobs()
-    monkeypatch.setattr(Attention, "new_output", unrounded_output)
+    monkeypatch.setattr(Attention, "_kernels_for", lambda attention, _: attention.kernels)
     monkeypatch.setattr(Norm, "round_to", lambda *_: None)
     monkeypatch.setattr("turnout.layers.linear.build_product", build_unfused)
     assert fused == logprobs()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.kernels import CAPTURES, bind, device_for, find_kernel
-from turnout.dispatch.trial.check import Expected, check
+from turnout.dispatch.trial.check import Expected, KernelFault, check
 from turnout.ops.attention.cache import FP8
 from turnout.ops.attention.op import (
     ATTENTION,
@@ -93,6 +93,21 @@ def test_decodes_and_a_prompt_share_one_output(provider, max_splits, monkeypatch
     torch.testing.assert_close(values, expected, rtol=2**-4 + 2**-7, atol=1e-5)
     assert largest[:-1].all()
     assert not values[-1].any()
+
+
+def test_the_trial_rejects_a_decode_that_takes_the_scales_as_contiguous():
+    spec = replace(SPEC, decode=True)
+    device = device_for("reference")
+    reference = bind(ATTENTION, spec, "reference")
+
+    def attention(q, key_cache, value_cache, seqs, out):
+        scales = out.scales.as_strided(out.scales.shape, (len(q), 1))
+        reference(q, key_cache, value_cache, seqs, out._replace(scales=scales))
+
+    kernel = replace(find_kernel(ATTENTION, spec, "torch", device), build=lambda *_: attention)
+    kernel = replace(kernel, handles={**kernel.handles, "output_format": (FP8_GROUPS,)})
+    with pytest.raises(KernelFault, match="wrong numbers"):
+        check(kernel, spec, device, Expected(ATTENTION, spec, 5, device), in_graph=False)
 
 
 @pytest.mark.parametrize(

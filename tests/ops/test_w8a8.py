@@ -105,6 +105,11 @@ def test_the_triton_product_with_ragged_edges(spec, tokens):
     assert_passes_the_trial(W8A8_LINEAR, spec, "triton", tokens)
 
 
+def test_activations_cannot_have_other_groups_than_their_weight():
+    with pytest.raises(ValueError, match="only for a weight that has no groups"):
+        linear_spec(256, 256, group_size=64, input_group_size=128)
+
+
 BLOCKS = dict(group_size=128, block_scales=True)
 
 

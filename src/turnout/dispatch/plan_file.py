@@ -106,6 +106,11 @@ class _SavedPlan(NamedTuple):
     choices: list[_SavedChoice]
 
 
+def read_specs(path: Path, op_name: str) -> list[dict[str, Any]]:
+    """Returns the specs that a plan file has for one op, as JSON values."""
+    return [choice.spec for choice in _read_plan(path).choices if choice.op == op_name]
+
+
 def _read_plan(path: Path) -> _SavedPlan:
     try:
         with path.expanduser().open("rb") as file:

@@ -14,7 +14,7 @@ from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
 from turnout.layers.products import find_tiled_input_format
 from turnout.ops.attention.cache import QuantizedCache
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, filled_output, first_tokens
-from turnout.ops.quantize.format import Activations, QuantizedActivations
+from turnout.ops.quantize.format import Activations
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
 from turnout.ops.w8a8_linear.op import W8A8_TOKENS
 
@@ -22,6 +22,7 @@ from turnout.ops.w8a8_linear.op import W8A8_TOKENS
 class _Kernels(NamedTuple):
     """The attention kernels of both phases, for one form of the output."""
 
+    spec: AttentionSpec  # of the prefill
     prefill: Function
     decode: Function
 
@@ -40,7 +41,7 @@ def _bind_kernels(builder: Builder, spec: AttentionSpec) -> _Kernels:
         in_decode_graph=True,
         per_sequence=True,
     )
-    return _Kernels(prefill, decode)
+    return _Kernels(spec, prefill, decode)
 
 
 class Attention:
@@ -107,7 +108,7 @@ class Attention:
         self.sinks = None
         if family.attention_sinks:
             self.sinks = builder.weight(f"{name}.sinks", heads.query)
-        self.spec = AttentionSpec(
+        spec = AttentionSpec(
             dtype=builder.dtype,
             heads=self.num_heads,
             kv_heads=self.num_kv_heads,
@@ -117,14 +118,15 @@ class Attention:
             sinks=family.attention_sinks,
             cache_dtype=cache_dtype,
         )
-        self.kernels = _bind_kernels(builder, self.spec)
+        self.kernels = _bind_kernels(builder, spec)
 
         o_name = f"{name}.o_proj"
         o_format = find_tiled_input_format(builder, o_name, q_shard, config.hidden_size)
-        self.output_format = o_format if self.spec.can_round_to(o_format) else None
-        self.rounding_spec = replace(self.spec, output_format=self.output_format)
+        self.output_format = o_format if spec.can_round_to(o_format) else None
+        self.rounding_kernels: _Kernels | None = None
         if self.output_format:
-            self.rounding_kernels = _bind_kernels(builder, self.rounding_spec)
+            rounding_spec = replace(spec, output_format=self.output_format)
+            self.rounding_kernels = _bind_kernels(builder, rounding_spec)
 
         self.o_proj = RowParallelLinear(
             builder,
@@ -142,8 +144,12 @@ class Attention:
 
         It starts as zeros, because the kernels may leave a CUDA graph's padding rows unwritten.
         """
-        spec = self.rounding_spec if num_tokens in W8A8_TOKENS else self.spec
-        return filled_output(spec, num_tokens, 0, device)
+        return filled_output(self._kernels_for(num_tokens).spec, num_tokens, 0, device)
+
+    def _kernels_for(self, num_tokens: int) -> _Kernels:
+        if self.rounding_kernels is not None and num_tokens in W8A8_TOKENS:
+            return self.rounding_kernels
+        return self.kernels
 
     def __call__(
         self,
@@ -173,8 +179,7 @@ class Attention:
 
         # Decodes and prefills have a kernel each. Both read all keys and values from the cache.
         # Decode must run first: in a graph, its padding overlaps the prefills' output.
-        is_rounded = isinstance(attn_output, QuantizedActivations)
-        kernels = self.rounding_kernels if is_rounded else self.kernels
+        kernels = self._kernels_for(q.shape[0])
         if metadata.decode is not None:
             num_decodes = metadata.decode.seq_lens.shape[0]
             output = first_tokens(attn_output, num_decodes)

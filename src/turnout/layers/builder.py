@@ -69,7 +69,7 @@ class Builder:
     quantization: ModelQuantization | None = None
     # The 8-bit types that activations may be rounded to, where a layer's scheme asks for that.
     activation_types: tuple[ActivationType, ...] = ()
-    # The device's fastest FP8 product takes activations in groups, even if the weight has none.
+    # FP8 activations may have groups even if the weight has none, as the product takes them.
     takes_fp8_groups: bool = False
 
     # What the layers have asked for.

@@ -12,6 +12,7 @@ from turnout.ops.library.rope import Rope
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.ops.norm.op import NORM, NormSpec
+from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat, QuantizedActivations
 from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec
 from turnout.ops.rope.op import ROPE, RopeSpec
@@ -22,6 +23,7 @@ from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec
 __all__ = [
     "ATTENTION",
     "EMBEDDING",
+    "FP8_GROUPS",
     "LINEAR",
     "MXFP4_MOE",
     "NORM",
@@ -31,6 +33,7 @@ __all__ = [
     "SAMPLING",
     "VISION_ATTENTION",
     "W8A8_LINEAR",
+    "ActivationFormat",
     "AttentionSpec",
     "EmbeddingSpec",
     "Linear",
@@ -39,6 +42,7 @@ __all__ = [
     "Mxfp4Moe",
     "NormSpec",
     "QuantizeSpec",
+    "QuantizedActivations",
     "QuantizedLinearSpec",
     "Rope",
     "RopeSpec",

@@ -26,7 +26,8 @@ from turnout.distributed.plan_sync import sync_plan
 from turnout.distributed.rank_info import RankInfo
 from turnout.engine.media_encoder import Towers
 from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
-from turnout.engine.startup.precision import Precision, choose_precision, takes_fp8_groups
+from turnout.engine.startup.activation_groups import takes_fp8_groups
+from turnout.engine.startup.precision import Precision, choose_precision
 from turnout.engine.startup.quantization import confirm_quantization, find_quantization
 from turnout.engine.startup.weight_formats import formats_as_json
 from turnout.layers.builder import Builder
@@ -142,7 +143,7 @@ def make_setup(
     model, quantization = find_quantization(config, read_model_config(files), files)
     media = allowed_media(config, model)
     tp = TPInfo(rank.rank, rank.world_size)
-    requirements = _list_requirements(config, model, quantization, media, platform, tp)
+    requirements = _list_requirements(config, model, quantization, media, platform, tp, overrides)
     if rank_info and rank_info.world_size > 1:
         _check_enough_devices(config, model, rank_info, platform)
 
@@ -223,10 +224,13 @@ def _list_requirements(
     media: AllowedMedia,
     platform: Platform,
     tp: TPInfo,
+    overrides: Overrides,
 ) -> Builder:
     """Chooses the precision, and builds the model on the meta device to list what it needs."""
 
     def build(precision: Precision) -> Builder:
+        may_round = quantization is not None and "fp8" in precision.activation_types
+        groups = may_round and takes_fp8_groups(precision.dtype, platform, overrides, config.plan)
         builder = Builder(
             precision.dtype,
             config.block_size,
@@ -236,7 +240,7 @@ def _list_requirements(
             use_stored_kv_scales=config.kv_cache_dtype != "fp8_per_token_head",
             quantization=quantization,
             activation_types=precision.activation_types,
-            takes_fp8_groups=takes_fp8_groups(precision.dtype, platform),
+            takes_fp8_groups=groups,
         )
         build_model(builder, model, media)
         return builder

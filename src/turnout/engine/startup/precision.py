@@ -1,16 +1,14 @@
 """Chooses the dtypes that a model computes in and holds its weights in."""
 
 import logging
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from turnout.config.engine import DTYPES
 from turnout.config.model import ModelConfig
-from turnout.dispatch.kernel import Kernel
 from turnout.ops.catalog import built_in_catalog
-from turnout.ops.quantize.format import ACTIVATION_TYPES, FP8_GROUP_SIZE, ActivationType
+from turnout.ops.quantize.format import ACTIVATION_TYPES, ActivationType
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec
 from turnout.platforms.backends import AVX512_BF16
 from turnout.platforms.platform import Platform
@@ -40,28 +38,11 @@ def choose_precision(
     return precision._replace(activation_types=activation_types)
 
 
-def takes_fp8_groups(dtype: torch.dtype, platform: Platform) -> bool:
-    """Returns whether FP8 activations may have groups beside a weight that has none.
-
-    They may if that does not rule out the kernel of the highest priority.
-    """
-    by_token = W8A8LinearSpec(dtype=dtype, outputs=4096, inputs=4096, weight_type="fp8")
-    by_group = replace(by_token, input_group_size=FP8_GROUP_SIZE)
-    kernels = _w8a8_kernels(by_token, platform)
-    best = max(kernels, key=lambda kernel: kernel.priority, default=None)
-    return best in _w8a8_kernels(by_group, platform)
-
-
 def _has_w8a8_kernel(code_type: ActivationType, dtype: torch.dtype, platform: Platform) -> bool:
     """Returns whether a kernel for layers of any shape can multiply this type on tensor cores."""
     spec = W8A8LinearSpec(dtype=dtype, outputs=1, inputs=1, weight_type=code_type)
-    return bool(_w8a8_kernels(spec, platform))
-
-
-def _w8a8_kernels(spec: W8A8LinearSpec, platform: Platform) -> list[Kernel]:
-    """Returns the built-in kernels that can compute a spec, apart from the reference."""
     kernels = [kernel for kernel in built_in_catalog().kernels if kernel.op is W8A8_LINEAR]
-    return [kernel for kernel in kernels if kernel.objection(spec, platform) is None]
+    return any(kernel.objection(spec, platform) is None for kernel in kernels)
 
 
 def _choose_dtypes(setting: str, platform: Platform, model: ModelConfig | None) -> Precision:

@@ -55,7 +55,9 @@ def _layer_formats(requirements: Builder) -> Iterator[tuple[str, _Format]]:
         elif use.op is MXFP4_MOE:
             yield use.role, _Format("mxfp4", block_rows=1, group_size=GROUP)
         elif use.op is QUANTIZED_LINEAR:
-            input_format = next(w8a8_specs).input_format if use.spec.shared_weight else None
+            input_format = None
+            if use.spec.shared_weight:  # with `w8a8_linear`
+                input_format = next(w8a8_specs).input_format
             for name in next(weights).param_names:
                 param = requirements.params[name]
                 assert isinstance(param, QuantizedParam)

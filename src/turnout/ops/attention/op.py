@@ -319,8 +319,10 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
     else:
         query_lens, seq_lens = _awkward_prefill_lengths(tokens)
     arguments = sample_batch(spec, query_lens, seq_lens, device)
-    q, key_cache, value_cache, seqs, out = arguments[:5]
-    if not spec.decode:
+    q, key_cache, value_cache, seqs, out, *sinks = arguments
+    if spec.decode:  # A mixed step gives its decodes the first tokens of its output.
+        out = first_tokens(filled_output(spec, tokens + 3, torch.nan, device), tokens)
+    else:
         for tensor in find_tensors(first_tokens(out, query_lens[0])):
             tensor.fill_(1)  # the rows of padding, which must stay as they are
     add_outliers(q)
@@ -335,7 +337,7 @@ def _awkward(spec: AttentionSpec, tokens: int, device: torch.device) -> tuple[An
         data[blocks, :, position % spec.block_size] = torch.nan if scales is None else _NAN_CODE
         if scales is not None:
             scales[blocks, :, position % spec.block_size] = torch.nan
-    return arguments
+    return q, key_cache, value_cache, seqs, out, *sinks
 
 
 def _awkward_prefill_lengths(tokens: int) -> tuple[list[int], list[int]]:

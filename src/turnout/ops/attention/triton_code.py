@@ -188,16 +188,18 @@ def round_heads(
     scale_stride: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Returns a tile's results as they are stored: unchanged, or with `out_scales` as FP8 codes.
+    """Rounds a tile's results to FP8 and stores their scales, if there are `out_scales`.
 
-    It stores the scales. `row` numbers the tile's rows, and `head` numbers them in the batch.
+    It returns the codes, or else the results as they are. `row` numbers the tile's rows, and `head`
+    numbers them in the batch.
     """
     if out_scales is not None:
         HEADS: tl.constexpr = S.kv_heads * S.group
         values = result.to(tl.float32)
         bits = largest_bits(values)
         if S.heads_per_scale == 2:
-            bits = tl.maximum(bits, tl.gather(bits, row ^ 1, 0))
+            other_head = row ^ 1  # of the pair
+            bits = tl.maximum(bits, tl.gather(bits, other_head, 0))
         result, scales = round_rows(values, bits, "fp8")
         offset = head % HEADS // S.heads_per_scale * scale_stride + head // HEADS
         tl.store(out_scales + offset, scales, is_head & (row % S.heads_per_scale == 0))
@@ -446,7 +448,8 @@ def merge_kernel(
 ) -> None:
     """Sums the parts of each head, weighted by their fractions of the softmax.
 
-    A program takes PARTS parts of the heads that share a scale, or more heads if each has few.
+    A program takes the heads that share a scale, with up to PARTS parts each. If each has few
+    parts, it takes more heads.
     """
     tensors = (parts, log_sums, seq_lens, out, out_scales)
     sizes = (scale_stride, sequences, splits, min_keys)

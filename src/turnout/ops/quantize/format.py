@@ -45,7 +45,7 @@ ACTIVATION_FORMATS = tuple(
 
 
 class QuantizedActivations(NamedTuple):
-    """The tensors of a batch of 8-bit activations. Each is contiguous."""
+    """The tensors of a batch of 8-bit activations. They are contiguous unless an op says not."""
 
     codes: torch.Tensor  # [tokens, size], in E4M3 or int8
     scales: torch.Tensor  # float32 [groups, tokens]

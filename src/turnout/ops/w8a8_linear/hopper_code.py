@@ -37,6 +37,7 @@ from turnout.ops.ring_code import (
 
 _TOKENS = gl.constexpr(64)  # of a group of warps
 _STEP = gl.constexpr(128)  # inputs at a time
+_TALL = gl.constexpr(128)  # the rows from each half, in the tallest tile
 _WARP = gl.constexpr(32)  # threads
 _SIGMOID = gl.constexpr("""{
 .reg .f32 power;
@@ -351,8 +352,9 @@ def _compute(
     """Computes and stores one group's tokens of each of this program's tiles."""
     SUMS: gl.constexpr = _zeros(S.rows).type.layout
     SPREAD: gl.constexpr = gl.BlockedLayout([1], [_WARP], [4], [0])  # in the fewest registers
-    # Beside groups' scales, a tall tile has no shared memory left to redistribute its rows' scales.
-    EARLY_SCALES: gl.constexpr = not S.grouped_inputs or S.rows < 128
+    # Spread values pass through shared memory. Beside the groups' scales, a tall tile has room for
+    # a 16-bit bias, but not for float32 scales.
+    EARLY_SCALES: gl.constexpr = not S.grouped_inputs or S.rows < _TALL
     for wave in range(count_waves(args.tiles)):
         firsts, row = _locate(wave, args, S)
         first = firsts[GROUP]
@@ -367,7 +369,7 @@ def _compute(
 
         if args.x.dtype.is_int8():
             low, high = _integer_sums(ring, wave * S.steps, GROUP, S)
-        elif S.rows < 128:
+        elif S.rows < _TALL:
             low, high = _short_sums(ring, wave * S.steps, GROUP, S)
         else:
             low, high = _tall_sums(ring, wave * S.steps, GROUP, S)

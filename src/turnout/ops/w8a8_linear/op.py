@@ -53,6 +53,10 @@ class W8A8LinearSpec:
     residual: bool = False  # fusion
     output_format: ActivationFormat | None = None  # fusion: the result is `QuantizedActivations`
 
+    def __post_init__(self) -> None:
+        if self.group_size and self.input_group_size:
+            raise ValueError("input_group_size is only for a weight that has no groups")
+
     @functools.cached_property
     def input_format(self) -> ActivationFormat:
         return ActivationFormat(self.weight_type, self.group_size or self.input_group_size)
