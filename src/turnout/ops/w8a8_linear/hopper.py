@@ -9,10 +9,10 @@ from turnout.dispatch.kernel import ANY, Kernel
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, Next, ceil_div, check_aligned, hopper_kernel, options
 from turnout.ops.linear.op import ACTIVATIONS
-from turnout.ops.quantize.format import FP8_GROUP_SIZE, FP8_GROUPS, empty_activations
+from turnout.ops.quantize.format import FP8_GROUP_SIZE, FP8_GROUPS
 from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS, W8A8LinearSpec, check_arguments
-from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, with_rounding
+from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, empty_result, with_rounding
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
@@ -93,12 +93,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
         residual: torch.Tensor | None,
     ) -> Any:
         tokens = codes.shape[0]
-        result: Any
-        if rounds:
-            result = empty_activations(FP8_GROUPS, tokens, spec.results, codes.device)
-            out = result.codes.view(torch.uint8)
-        else:
-            result = out = codes.new_empty(tokens, spec.results, dtype=spec.dtype)
+        result, out, out_scales = empty_result(spec, tokens, rounds, codes.device)
         num_tiles = _count_tiles(spec, tokens, rows)
         w8a8_kernel[(min(num_tiles, platform.processors),)](
             describe(codes, [_WIDTH // 2, _STEP], x_layout),
@@ -108,7 +103,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
             bias,
             residual,
             describe(out, [_WIDTH // 2, rows], out_layout),
-            result.scales if rounds else None,
+            out_scales,
             num_tiles,
             shape,
             **launch_options,

@@ -1,4 +1,4 @@
-"""Adds the rounding of its result to a product that cannot do that itself.
+"""The rounding of a product's result: by its own tiles, or else by a second launch.
 
 A scale depends on all the results that share it. No tile has all of a token's, and only the tallest
 tiles have a whole group.
@@ -6,14 +6,35 @@ tiles have a whole group.
 
 from typing import Any
 
+import torch
+
 from turnout.dispatch.op import Function
 from turnout.ops.quantize import triton as triton_quantize
-from turnout.ops.quantize.format import ACTIVATION_FORMATS
+from turnout.ops.quantize.format import (
+    ACTIVATION_FORMATS,
+    FP8_GROUPS,
+    Activations,
+    empty_activations,
+)
 from turnout.ops.quantize.op import QuantizeSpec
 from turnout.ops.w8a8_linear.op import W8A8LinearSpec
 from turnout.platforms.device import Device
 
 OUTPUT_FORMATS = (None, *ACTIVATION_FORMATS)
+
+
+def empty_result(
+    spec: W8A8LinearSpec, tokens: int, rounds: bool, device: torch.device
+) -> tuple[Activations, torch.Tensor, torch.Tensor | None]:
+    """Allocates a kernel's result, in FP8 groups if it `rounds`.
+
+    Returns the result, and then the values or codes and the scales that the kernel writes.
+    """
+    if rounds:
+        result = empty_activations(FP8_GROUPS, tokens, spec.results, device)
+        return result, result.codes.view(torch.uint8), result.scales
+    values = torch.empty(tokens, spec.results, dtype=spec.dtype, device=device)
+    return values, values, None
 
 
 def with_rounding(

@@ -22,11 +22,10 @@ from turnout.ops.quantize.format import (
     FP8_GROUPS,
     GROUP_SIZES,
     ActivationType,
-    empty_activations,
 )
 from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec, check_arguments
-from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, with_rounding
+from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, empty_result, with_rounding
 from turnout.platforms.device import Device
 
 _MAX_SMALL_TOKENS = 512
@@ -89,12 +88,7 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, device: Device) -> Function:
         codes: torch.Tensor, scales: torch.Tensor, weight: QuantizedWeight, *others: Any
     ) -> Any:
         tokens = codes.shape[0]
-        result: Any
-        if rounds:
-            result = empty_activations(FP8_GROUPS, tokens, spec.results, codes.device)
-            out = result.codes.view(torch.uint8)
-        else:
-            result = out = codes.new_empty(tokens, spec.results, dtype=spec.dtype)
+        result, out, out_scales = empty_result(spec, tokens, rounds, codes.device)
         programs = ceil_div(tokens, tiles.width) * ceil_div(spec.outputs, tiles.rows)
         w8a8_kernel[(programs,)](
             codes,
@@ -103,7 +97,7 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, device: Device) -> Function:
             weight.scales,
             *others,
             out,
-            result.scales if rounds else None,
+            out_scales,
             tokens,
             shape,
             **launch_options,
