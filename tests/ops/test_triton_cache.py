@@ -63,6 +63,15 @@ for kernel, spec in eligible(gpu.platform, torch.bfloat16)[:: int(sys.argv[1])]:
     gpu.compile(kernel, spec)
 print(json.dumps(keys))
 """
+CONSTANTS = """
+import json, sys, triton.language as tl
+from turnout.ops import cache_code, fp8_code
+from turnout.ops.norm.triton_code import norm_kernel
+
+fp8_code._FROM_FLOAT32 = tl.constexpr(sys.argv[1])  # which only a helper's helper uses
+cache_code.settle_keys()
+print(json.dumps([norm_kernel.cache_key, len(norm_kernel.used_global_vals)]))
+"""
 KEY = "ab" * 32
 
 
@@ -142,6 +151,14 @@ def test_a_kernel_s_key_does_not_depend_on_the_kernels_that_ran_before():
     forwards, backwards = (json.loads(done.stdout) for done in runs)
     assert list(forwards) != list(backwards)
     assert forwards == backwards
+
+
+def test_a_helpers_constant_is_in_the_key_but_no_launch_compares_it():
+    runs = [run_python("-c", CONSTANTS, value) for value in ("old", "new")]
+    assert [done.returncode for done in runs] == [0, 0], [done.stderr for done in runs]
+    (old_key, num_compared), (new_key, _) = (json.loads(done.stdout) for done in runs)
+    assert old_key != new_key
+    assert num_compared == 0
 
 
 def test_turnouts_folder_takes_what_tritons_cannot(home, monkeypatch, caplog):

@@ -55,6 +55,10 @@ def _settle(function: Any) -> None:
         # This must fail no other kernel. With Triton's placeholder cleared, the function's own
         # launch raises the error again.
         function.hash = None
+        return
+    # Each launch would compare every constant that the function and its helpers use, for a
+    # microsecond each. None ever changes, and the key has their values by now.
+    function.used_global_vals = {}
 
 
 class CheckedCache(CacheManager):  # type: ignore[misc]
