@@ -2,20 +2,16 @@
 
 It is in Gluon, because Triton reads transposed bytes from shared memory one at a time. A program is
 one warp, which waits for no other. It copies tiles of codes to a ring in shared memory, and widens
-them in the registers that the tensor cores read. Parts and scales are as in `triton_code.py`.
+them in the registers that the tensor cores read. Scales are as in `triton_code.py`, and parts as in
+`triton_decode_code.py`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from turnout.ops.attention.triton_code import (
-    scale_queries,
-    split_keys,
-    start_softmax,
-    store_part,
-    weigh_codes,
-)
+from turnout.ops.attention.triton_code import scale_queries, start_softmax, weigh_codes
+from turnout.ops.attention.triton_decode_code import split_keys, store_part
 from turnout.ops.chain_code import wait
 from turnout.ops.fp8_code import widen_fp8
 from turnout.ops.gluon_names_code import load_values

@@ -115,7 +115,8 @@ def unpack_output(out: Activations) -> tuple[torch.Tensor, torch.Tensor | None, 
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
-    from turnout.ops.attention.triton_code import decode_kernel, prefill_kernel
+    from turnout.ops.attention.triton_code import prefill_kernel
+    from turnout.ops.attention.triton_decode_code import decode_kernel
 
     tiles = choose_tiles(spec, device.platform)
     shape = shape_for(spec, tiles.rows, tiles.keys)
@@ -154,7 +155,7 @@ def split_decode(
 
     `splits_for` is the kernel's `choose_splits`.
     """
-    from turnout.ops.attention.triton_code import merge_kernel
+    from turnout.ops.attention.triton_decode_code import merge_kernel
 
     merge_options = options(device.platform, Next.AT_ONCE)
     # Splitting a short window would save less than the merge takes.
@@ -182,8 +183,9 @@ def split_decode(
             q.stride(0), seqs.block_table.stride(0), splits, min_keys, shape, **launch_options,
         )  # fmt: skip
         if splits > 1:
-            is_few = splits <= FEW_SPLITS
-            heads_per_program = MAX_SPLITS // FEW_SPLITS if is_few else shape.heads_per_scale
+            heads_per_program = shape.heads_per_scale
+            if splits <= FEW_SPLITS:
+                heads_per_program = MAX_SPLITS // FEW_SPLITS
             merge_kernel[(ceil_div(num_seqs * spec.heads, heads_per_program),)](
                 parts, log_sums, seqs.seq_lens, *outputs, num_seqs, splits, min_keys,
                 shape, MAX_SPLITS, FEW_SPLITS, **merge_options,
