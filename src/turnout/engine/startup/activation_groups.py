@@ -23,7 +23,10 @@ _TYPICAL_SIZE = 4096
 def takes_fp8_groups(
     dtype: torch.dtype, platform: Platform, overrides: Overrides, plan_file: str | None
 ) -> bool:
-    """Returns whether the FP8 product of the plan file, the user or the priorities takes groups."""
+    """Returns whether the FP8 product that will run takes activations with a scale for each group.
+
+    A plan file decides which product that is, or else the kernels setting, or else priority.
+    """
     if plan_file is not None:
         saved_specs = read_specs(Path(plan_file), W8A8_LINEAR.name)
         return any(spec.get("input_group_size") for spec in saved_specs)

@@ -229,8 +229,9 @@ def _list_requirements(
     """Chooses the precision, and builds the model on the meta device to list what it needs."""
 
     def build(precision: Precision) -> Builder:
-        may_round = quantization is not None and "fp8" in precision.activation_types
-        groups = may_round and takes_fp8_groups(precision.dtype, platform, overrides, config.plan)
+        fp8_groups = False
+        if quantization is not None and "fp8" in precision.activation_types:
+            fp8_groups = takes_fp8_groups(precision.dtype, platform, overrides, config.plan)
         builder = Builder(
             precision.dtype,
             config.block_size,
@@ -240,7 +241,7 @@ def _list_requirements(
             use_stored_kv_scales=config.kv_cache_dtype != "fp8_per_token_head",
             quantization=quantization,
             activation_types=precision.activation_types,
-            takes_fp8_groups=groups,
+            takes_fp8_groups=fp8_groups,
         )
         build_model(builder, model, media)
         return builder

@@ -79,9 +79,10 @@ class AttentionSpec:
         return self.heads * self.head_dim
 
     def can_round_to(self, output_format: ActivationFormat | None) -> bool:
-        """Returns whether each of a format's groups is one head, or two that share a KV head.
+        """Returns whether attention with these heads can round its output to a format.
 
-        No tile of a kernel has more of a token than the heads of one KV head.
+        Each group must be one head, or two that share a KV head, because no tile of a kernel has
+        more of a token than the heads of one KV head.
         """
         has_pairs = self.heads // self.kv_heads % 2 == 0
         head_dims = (FP8_GROUP_SIZE, FP8_GROUP_SIZE // 2) if has_pairs else (FP8_GROUP_SIZE,)
@@ -127,6 +128,7 @@ def check_arguments(
 
 
 def _check_output(spec: AttentionSpec, out: Activations, tokens: int) -> None:
+    """Raises ValueError for an `out` that a kernel would write wrongly."""
     if isinstance(out, QuantizedActivations) != (spec.output_format is not None):
         raise ValueError("out must be quantized exactly where the spec asks for it")
     if isinstance(out, QuantizedActivations):
@@ -256,10 +258,12 @@ def _complete(spec: AttentionSpec, plain: Function) -> Function:
 
         rows = torch.arange(len(q), dtype=torch.int32, device=q.device)
         sequence = torch.searchsorted(seqs.cu_seqlens[1:], rows, right=True)
-        is_query = pad(seqs.seq_lens, (0, 1))[sequence] > 0  # rows may follow the last sequence
-        codes = out.codes.view(torch.uint8)
-        codes.copy_(rounded.codes.view(torch.uint8).where(is_query[:, None], codes))
-        out.scales.copy_(rounded.scales.where(is_query, out.scales))
+        seq_lens = pad(seqs.seq_lens, (0, 1))  # rows may follow the last sequence
+        is_query = seq_lens[sequence] > 0
+        out_codes = out.codes.view(torch.uint8)
+        new_codes = rounded.codes.view(torch.uint8)
+        out_codes.copy_(torch.where(is_query[:, None], new_codes, out_codes))
+        out.scales.copy_(torch.where(is_query, rounded.scales, out.scales))
 
     return attention
 

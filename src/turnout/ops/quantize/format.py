@@ -34,7 +34,8 @@ class ActivationFormat:
         return ceil_div(size, self.group_size) if self.group_size else 1
 
 
-# A tile of a product or of attention holds whole groups of these, but never a whole token.
+# Per-token-group FP8, which a product or attention can round to. A tile holds whole groups of
+# these, but never a whole token.
 FP8_GROUP_SIZE = 128
 FP8_GROUPS = ActivationFormat("fp8", FP8_GROUP_SIZE)
 ACTIVATION_FORMATS = tuple(
@@ -45,7 +46,7 @@ ACTIVATION_FORMATS = tuple(
 
 
 class QuantizedActivations(NamedTuple):
-    """The tensors of a batch of 8-bit activations. They are contiguous unless an op says not."""
+    """The tensors of a batch of 8-bit activations. Only attention's scales may be strided."""
 
     codes: torch.Tensor  # [tokens, size], in E4M3 or int8
     scales: torch.Tensor  # float32 [groups, tokens]

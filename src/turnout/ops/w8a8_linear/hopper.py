@@ -25,7 +25,7 @@ _MAX_COMPARED_TOKENS = 2048  # beyond these, the tallest tile always runs
 
 
 def _rounds_results(spec: W8A8LinearSpec, rows: int) -> bool:
-    """Tells whether a tile rounds its results itself, for which it must hold whole groups."""
+    """Returns whether a tile rounds its results itself, for which it must hold whole groups."""
     return spec.output_format == FP8_GROUPS and rows == FP8_GROUP_SIZE
 
 
