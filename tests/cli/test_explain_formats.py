@@ -35,17 +35,18 @@ def test_layers_whose_activations_differ_are_named(heading, tiny):
 
 
 @pytest.mark.parametrize(
-    ("method", "weights", "activations"),
+    ("platform", "method", "weights", "activations"),
     [
-        ("fp8", "tensor", "token"),
-        ("fp8_per_channel", "output channel", "token"),
-        ("fp8_per_block", "block of 128×128", "group of 128"),
+        ("b200", "fp8", "tensor", "token"),
+        ("b200", "fp8_per_channel", "output channel", "token"),
+        ("b200", "fp8_per_block", "block of 128×128", "group of 128"),
+        ("h100", "fp8_per_block", "block of 128×128", "group of 128"),
     ],
 )
 def test_the_scales_of_weights_and_activations_are_named(
-    heading, tiny, method, weights, activations
+    heading, tiny, platform, method, weights, activations
 ):
-    assert heading(tiny("qwen3"), "--platform=b200", "-q", method) == [
+    assert heading(tiny("qwen3"), "--platform", platform, "-q", method) == [
         f"Weights fp8, with a scale for each {weights}: {LAYERS}",
         "Weights bfloat16: output head",
         "Activations bfloat16 in steps of up to 64 tokens; "

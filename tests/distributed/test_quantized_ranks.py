@@ -6,18 +6,16 @@ import pytest
 import torch
 
 from tests.support.cases import sampled
-from tests.support.kernels import DEVICE, device_for
+from tests.support.kernels import device_for
 from tests.support.quantized.comparisons import assert_16_bit_error_is_bounded, assert_matches
 from tests.support.quantized.formats import ALIGNED_FORMATS, FAMILY_FORMATS, FORMATS, MIXED
 from tests.support.quantized.providers import (
     GPU_KERNELS,
     PORTABLE_PROVIDERS,
     forcing,
-    is_planned,
-    only,
+    llm_through,
 )
 from tests.support.ranks import split_llm
-from tests.support.trials import plan_of
 from turnout.config.engine import EngineConfig
 from turnout.distributed.group import Group
 from turnout.distributed.rank_info import RankInfo
@@ -37,7 +35,7 @@ def test_two_ranks_match_transformers(quantized, name):
 @pytest.mark.parametrize(
     "provider", ["reference", "numba", pytest.param("triton", marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize("name", sampled(FORMATS, "gptq"))
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.usefixtures("compiled_on_demand")
 def test_two_ranks_through_each_provider(quantized, name, provider):
     checkpoint = quantized(FORMATS[name])
@@ -54,18 +52,13 @@ def test_two_ranks_in_bfloat16_with_every_default_kernel(quantized, name, record
 
 
 @pytest.mark.gpu
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("kernel", GPU_KERNELS, ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize("name", ALIGNED_FORMATS)
 @pytest.mark.usefixtures("compiled_on_demand")
 def test_two_ranks_in_bfloat16_through_each_gpu_kernel(quantized, name, kernel, record_property):
     recipe = ALIGNED_FORMATS[name]
     checkpoint = quantized(recipe)
-    settings = dict(dtype="bfloat16", tensor_parallel_size=2)
-    if not is_planned(kernel, checkpoint.folder, DEVICE.platform, **settings):
-        pytest.skip(f"{kernel.name} takes no layer of this format here")
-    llm = split_llm(checkpoint.folder, dtype="bfloat16", **only(kernel))
-    assert kernel.name in {choice.kernel.name for choice in plan_of(llm).choices}
+    llm = llm_through(kernel, checkpoint.folder, world_size=2)
     assert_16_bit_error_is_bounded(llm, checkpoint, recipe.rounding, record_property)
 
 

@@ -6,7 +6,6 @@ import torch
 from tests.support.cases import exhaustive, sampled
 from tests.support.described import H100
 from tests.support.engines import small_llm
-from tests.support.kernels import DEVICE
 from tests.support.quantized.comparisons import (
     assert_16_bit_error_is_bounded,
     assert_error_is_within_twice_the_peers,
@@ -20,7 +19,7 @@ from tests.support.quantized.providers import (
     QUANTIZED_OPS_ONLY,
     forcing,
     is_planned,
-    only,
+    llm_through,
 )
 from tests.support.trials import plan_of
 
@@ -119,10 +118,7 @@ def test_float16_with_the_default_products(quantized, name, record_property):
 def test_bfloat16_through_each_gpu_kernel(quantized, name, kernel, record_property):
     recipe = ALIGNED_FORMATS[name]
     checkpoint = quantized(recipe)
-    if not is_planned(kernel, checkpoint.folder, DEVICE.platform, dtype="bfloat16"):
-        pytest.skip(f"{kernel.name} takes no layer of this format here")
-    llm = small_llm(checkpoint.folder, dtype="bfloat16", **only(kernel))
-    assert kernel.name in planned_kernels(llm)
+    llm = llm_through(kernel, checkpoint.folder)
     assert_16_bit_error_is_bounded(llm, checkpoint, recipe.rounding, record_property)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.kernels import CAPTURES, bind, device_for, find_kernel
+from tests.support.kernels import bind, device_for, find_kernel, run_trial_check
 from turnout.dispatch.trial.check import Expected, KernelFault, check
 from turnout.ops.attention.cache import FP8
 from turnout.ops.attention.op import (
@@ -34,13 +34,9 @@ def spec_for(provider, decode, **fields):
     return replace(SPEC, decode=decode, **fields)
 
 
-@torch.inference_mode()
 def assert_passes_the_trial(spec, provider, tokens):
-    device = device_for(provider)
-    kernel = find_kernel(ATTENTION, spec, provider, device)
+    kernel, _, _ = run_trial_check(ATTENTION, spec, provider, tokens)
     assert (kernel.implemented_spec(spec) == spec) == (provider != "torch")
-    in_graph = device.platform.graphs and kernel.capturable and CAPTURES
-    check(kernel, spec, device, Expected(ATTENTION, spec, tokens, device), in_graph)
 
 
 @pytest.mark.parametrize("provider", ["torch", "triton", HOPPER])

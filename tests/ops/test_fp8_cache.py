@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.cases import sampled
-from tests.support.kernels import CAPTURES, DEVICE, bind, device_for, find_kernel
+from tests.support.kernels import DEVICE, bind, device_for, run_trial_check
 from turnout.config.rope import Frequencies
 from turnout.dispatch.kernel import reference_kernel
 from turnout.dispatch.trial.check import Expected, KernelFault, check, relative_errors
@@ -32,20 +32,16 @@ WRITE_SHAPES = {
 }
 
 
-@torch.inference_mode()
 def check_provider(op, spec, provider, tokens):
     """Runs the trial's check, whose caches hold NaN codes and scales where nothing may read.
 
     Returns the kernel's error, and the reference's own at the spec's dtype.
     """
-    device = device_for(provider)
     if provider == "gluon_hopper" and spec.dtype == torch.float32:
         pytest.skip("Hopper's kernels take 16 bits")
-    kernel = find_kernel(op, spec, provider, device)
+    kernel, expected, error = run_trial_check(op, spec, provider, tokens)
     assert kernel.implemented_spec(spec) == spec
-    in_graph = device.platform.graphs and kernel.capturable and CAPTURES
-    expected = Expected(op, spec, tokens, device)
-    return check(kernel, spec, device, expected, in_graph), expected.reference_error
+    return error, expected.reference_error
 
 
 @pytest.mark.parametrize("provider", ["torch", "triton", "numba", HOPPER])

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.kernels import CAPTURES, DEVICE, bind, device_for, find_kernel
-from turnout.dispatch.trial.check import Expected, check
+from tests.support.kernels import DEVICE, bind, run_trial_check
 from turnout.ops.norm.op import NORM, NormSpec
 from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat, dequantize_activations
 from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
@@ -20,11 +19,8 @@ FORMATS = [FP8, FP8_GROUPS, INT8, ActivationFormat("int8", 32)]
 
 def assert_passes_the_trial(op, spec, provider, tokens):
     """Runs the trial's check, which compares codes by the values that they stand for."""
-    device = device_for(provider)
-    kernel = find_kernel(op, spec, provider, device)
-    expected = Expected(op, spec, tokens, device)
+    _, expected, _ = run_trial_check(op, spec, provider, tokens)
     assert all(tensor.float().isfinite().all() for tensor in expected.exact)
-    check(kernel, spec, device, expected, in_graph=device.platform.asynchronous and CAPTURES)
 
 
 def linear_spec(outputs, inputs, weight_type="fp8", dtype=torch.bfloat16, **others):

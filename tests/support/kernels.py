@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from turnout.dispatch.layout import apply_layout
+from turnout.dispatch.trial.check import Expected, check
 from turnout.ops.catalog import built_in_catalog
 from turnout.platforms.backends import detect, open_device
 from turnout.platforms.cpu_graph import find_tensors
@@ -58,6 +59,19 @@ def bind(op, spec, provider, device=None):
         return function(*apply_layout(kernel.layout, op, spec, arguments))
 
     return arranging if kernel.layout else function
+
+
+@torch.inference_mode()
+def run_trial_check(op, spec, provider, tokens):
+    """Runs the trial's check of the provider's kernel, which raises KernelFault if it fails.
+
+    Returns the kernel, the reference's `Expected` outputs and the kernel's error.
+    """
+    device = device_for(provider)
+    kernel = find_kernel(op, spec, provider, device)
+    expected = Expected(op, spec, tokens, device)
+    in_graph = device.platform.graphs and kernel.capturable and CAPTURES
+    return kernel, expected, check(kernel, spec, device, expected, in_graph)
 
 
 def tensor(values, dtype=torch.int32):

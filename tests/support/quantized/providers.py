@@ -3,7 +3,10 @@
 import pytest
 
 from tests.support.described import setup_for
-from tests.support.kernels import CATALOG, device_for
+from tests.support.engines import small_llm
+from tests.support.kernels import CATALOG, DEVICE, device_for
+from tests.support.ranks import SHARED_DEVICE
+from tests.support.trials import plan_of
 from turnout.dispatch.kernel import reference_kernel
 
 OPS = [op for op in CATALOG.ops if op.name in ("quantized_linear", "w8a8_linear")]
@@ -36,6 +39,16 @@ def only(kernel):
     others = {other.name for other in CATALOG.kernels if other.op in OPS} - {kernel.name}
     bans = [f"-{name}" for name in sorted(others)]
     return dict(kernels=",".join([f"+{kernel.name}", *bans, _OTHER_OPS_PLAIN]), enforce_eager=True)
+
+
+def llm_through(kernel, folder, world_size=1):
+    """Returns a bfloat16 engine that runs a GPU kernel, or skips the test if no layer can."""
+    settings = dict(dtype="bfloat16", tensor_parallel_size=world_size)
+    if not is_planned(kernel, folder, DEVICE.platform, **settings):
+        pytest.skip(f"{kernel.name} takes no layer of this format here")
+    llm = small_llm(folder, device=SHARED_DEVICE, **settings, **only(kernel))
+    assert kernel.name in {choice.kernel.name for choice in plan_of(llm).choices}
+    return llm
 
 
 def is_planned(kernel, folder, platform, **settings):
