@@ -125,9 +125,17 @@ def run_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def isolated_cache(run_folder):
-    """Gives the run a cache folder that is not the user's, and that starts with no verdicts."""
-    os.environ["TURNOUT_CACHE_DIR"] = str(caches.with_compiled_kernels(run_folder / "cache"))
+def isolated_cache(run_folder, tmp_path_factory):
+    """Gives each worker a cache folder that is not the user's, and that starts with no verdicts.
+
+    Workers share only compiled code. A trial replaces stored timings, so with shared verdicts
+    another worker could change a test's plan between two starts.
+    """
+    cache_dir = caches.with_compiled_kernels(tmp_path_factory.mktemp("cache"))
+    triton_code = run_folder / "triton"
+    triton_code.mkdir(exist_ok=True)
+    (cache_dir / "triton").symlink_to(triton_code)
+    os.environ["TURNOUT_CACHE_DIR"] = str(cache_dir)
 
 
 @pytest.fixture
