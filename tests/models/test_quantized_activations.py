@@ -79,7 +79,15 @@ def test_groups_never_rule_out_the_fastest_product(quantized, name, preset, by_t
     assert ("quantize", "attention output") in formats
 
 
-@pytest.mark.parametrize("kernels", ["w8a8_linear=torch_triton", "+torch_triton", "-gluon_hopper"])
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        "w8a8_linear=torch_triton",
+        "w8a8_linear=torch_triton,+gluon_hopper",
+        "+torch_triton",
+        "-gluon_hopper",
+    ],
+)
 def test_groups_never_rule_out_the_product_of_a_setting_or_a_plan(quantized, kernels, tmp_path):
     folder = quantized(ALIGNED_FORMATS["ct_fp8_dynamic"]).folder
     plan = setup_for(folder, dtype="bfloat16", kernels=kernels).plan

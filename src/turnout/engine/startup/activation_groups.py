@@ -36,11 +36,9 @@ def takes_fp8_groups(
     )
     use = OpUse(W8A8_LINEAR, by_token, role="", tokens=W8A8_TOKENS)
     (candidates,) = find_candidates([use], platform, installed_catalog(), overrides, MaxBatch())
-    requested = [
-        kernel
-        for kernel in candidates.eligible
-        if kernel.provider in (candidates.forced, *candidates.preferred)
-    ]
-    first_choice = (requested or candidates.eligible)[0]
+    eligible = candidates.eligible
+    forced = [kernel for kernel in eligible if kernel.provider == candidates.forced]
+    preferred = [kernel for kernel in eligible if kernel.provider in candidates.preferred]
+    first_choice = (forced or preferred or eligible)[0]
     by_group = replace(by_token, input_group_size=FP8_GROUP_SIZE)
     return find_exclusion(first_choice, by_group, platform, overrides) is None
