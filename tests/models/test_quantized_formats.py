@@ -21,16 +21,12 @@ from tests.support.quantized.providers import (
     is_planned,
     llm_through,
 )
-from tests.support.trials import plan_of
+from tests.support.trials import planned_kernels
 
 GPU = torch.cuda.is_available()
 # One format for each type of code.
 QUICK_FORMATS = ("fp8_block", "ct_w8a8", "awq", "modelopt_nvfp4")
 W8A8_FORMATS = [name for name, recipe in FORMATS.items() if recipe.rounding]
-
-
-def planned_kernels(llm):
-    return {choice.kernel.name for choice in plan_of(llm).choices}
 
 
 @pytest.mark.parametrize("provider", ["reference", "numba"])

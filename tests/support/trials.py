@@ -123,5 +123,10 @@ def plan_of(llm):
     return llm._engine.setup.plan
 
 
+def planned_kernels(llm):
+    """Returns the names of the kernels in an engine's plan."""
+    return {choice.kernel.name for choice in plan_of(llm).choices}
+
+
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]

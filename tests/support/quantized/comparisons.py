@@ -116,7 +116,7 @@ def assert_error_is_within_twice_the_peers(
         prompt = output.prompt_token_ids
         reply = output.outputs[0].token_ids
         exact_scores.append(checkpoint.oracle.score(prompt, [], reply))
-        num_rounded = len(prompt) + len(reply) * replies
+        num_rounded = len(prompt) + len(reply) if replies else len(prompt)
         with _rounded_inputs(peer.model.get_decoder(), rounding, num_rounded):
             peer_scores.append(peer.score(prompt, [], reply))
     assert_error_within_twice(outputs, exact_scores, peer_scores, record_property)

@@ -6,7 +6,7 @@ from tests.support.described import setup_for
 from tests.support.engines import small_llm
 from tests.support.kernels import CATALOG, DEVICE, device_for
 from tests.support.ranks import SHARED_DEVICE
-from tests.support.trials import plan_of
+from tests.support.trials import planned_kernels
 from turnout.dispatch.kernel import reference_kernel
 
 OPS = [op for op in CATALOG.ops if op.name in ("quantized_linear", "w8a8_linear")]
@@ -47,7 +47,7 @@ def llm_through(kernel, folder, world_size=1):
     if not is_planned(kernel, folder, DEVICE.platform, **settings):
         pytest.skip(f"{kernel.name} takes no layer of this format here")
     llm = small_llm(folder, device=SHARED_DEVICE, **settings, **only(kernel))
-    assert kernel.name in {choice.kernel.name for choice in plan_of(llm).choices}
+    assert kernel.name in planned_kernels(llm)
     return llm
 
 
