@@ -25,12 +25,12 @@ def test_a_16_bit_model_has_no_lines_on_quantization(heading, tiny):
 
 
 def test_layers_whose_activations_differ_are_named(heading, tiny):
-    """Attention rounds in groups here. The MLP's units are not whole groups."""
+    """Attention quantizes in groups here. The MLP's units are not whole groups."""
     lines = heading(tiny("qwen3"), "--platform=h100", "-q", "fp8")
-    rounded = "Activations bfloat16 in steps of up to 64 tokens; beyond that fp8, with a scale for"
+    prefix = "Activations bfloat16 in steps of up to 64 tokens; beyond that fp8, with a scale for"
     assert lines[2:4] == [
-        f"{rounded} each token: qkv, gate and up, down",
-        f"{rounded} each group of 128: attention output",
+        f"{prefix} each token: qkv, gate and up, down",
+        f"{prefix} each group of 128: attention output",
     ]
 
 

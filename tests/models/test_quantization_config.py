@@ -57,7 +57,7 @@ def uses_of(setup, op_name):
 
 
 @pytest.mark.parametrize(
-    ("name", "weight_type", "group_size", "scale_dtype", "zero_points", "rounds_activations"),
+    ("name", "weight_type", "group_size", "scale_dtype", "zero_points", "quantizes_activations"),
     [
         ("fp8_block", "fp8", 128, torch.bfloat16, False, True),
         ("fp8_tensor", "fp8", None, torch.float32, False, True),
@@ -73,7 +73,7 @@ def uses_of(setup, op_name):
     ],
 )
 def test_each_format_s_layers(
-    configured, name, weight_type, group_size, scale_dtype, zero_points, rounds_activations
+    configured, name, weight_type, group_size, scale_dtype, zero_points, quantizes_activations
 ):
     setup = setup_for(configured(CONFIGS[name]))
     products = products_by_role(setup)
@@ -81,8 +81,8 @@ def test_each_format_s_layers(
     for spec in products.values():
         assert (spec.weight_type, spec.group_size) == (weight_type, group_size)
         assert (spec.scale_dtype, spec.zero_points) == (scale_dtype, zero_points)
-        assert spec.shared_weight == rounds_activations
-    assert bool(uses_of(setup, "w8a8_linear")) == rounds_activations
+        assert spec.shared_weight == quantizes_activations
+    assert bool(uses_of(setup, "w8a8_linear")) == quantizes_activations
     assert setup_as_json(setup)["model"]["quantization"] == CONFIGS[name]["quant_method"]
 
 
@@ -95,7 +95,7 @@ def test_each_format_s_layers(
         (compressed("float", FP8_WEIGHTS), H100, "auto"),
     ],
 )
-def test_activations_are_rounded_only_if_declared_and_the_device_gains(
+def test_activations_are_quantized_only_if_declared_and_the_device_gains(
     configured, config, platform, dtype
 ):
     setup = setup_for(configured(config), platform, dtype=dtype)

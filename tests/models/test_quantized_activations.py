@@ -1,4 +1,4 @@
-"""Where a model rounds its activations to 8 bits: in the op before, wherever that op can."""
+"""Where a model quantizes its activations to 8 bits: in the op before, wherever that op can."""
 
 import json
 from dataclasses import replace
@@ -30,8 +30,8 @@ INT8 = ActivationFormat("int8")
 W8A8_RECIPES = {name: recipe for name, recipe in FAMILY_FORMATS.items() if "8" in name}
 
 
-def roundings(folder, **settings):
-    """Returns what each op rounds its result to, by the op's name and role."""
+def output_formats(folder, **settings):
+    """Returns what each op quantizes its result to, by the op's name and role."""
     return {
         (choice.kernel.op.name, role): choice.spec.output_format
         for choice in setup_for(folder, dtype="bfloat16", **settings).plan.choices
@@ -57,11 +57,11 @@ def with_presets(**presets):
         ("fp8_block", "b200", 1, FP8_GROUPS),
     ],
 )
-def test_every_input_of_the_decoder_is_rounded_by_the_op_before(
+def test_every_input_of_the_decoder_is_quantized_by_the_op_before(
     quantized, name, preset, after_norms, world_size
 ):
     folder = quantized(ALIGNED_FORMATS[name]).folder
-    assert roundings(folder, platform=PRESETS[preset], tensor_parallel_size=world_size) == {
+    assert output_formats(folder, platform=PRESETS[preset], tensor_parallel_size=world_size) == {
         ("norm", "first layer to fp8"): after_norms,
         ("norm", "decoder to fp8"): after_norms,
         ("attention", "prefill to fp8"): FP8_GROUPS,
@@ -74,7 +74,7 @@ def test_every_input_of_the_decoder_is_rounded_by_the_op_before(
     ("name", "preset", "by_token"), [("ct_fp8_dynamic", "b200", FP8), ("ct_w8a8", "h100", INT8)]
 )
 def test_groups_never_rule_out_the_fastest_product(quantized, name, preset, by_token):
-    formats = roundings(quantized(ALIGNED_FORMATS[name]).folder, platform=PRESETS[preset])
+    formats = output_formats(quantized(ALIGNED_FORMATS[name]).folder, platform=PRESETS[preset])
     assert set(formats.values()) == {by_token}
     assert ("quantize", "attention output") in formats
 
@@ -103,16 +103,16 @@ def test_a_plan_keeps_its_groups(quantized, tmp_path):
     folder = quantized(ALIGNED_FORMATS["ct_fp8_dynamic"]).folder
     path = tmp_path / "plan.json"
     path.write_text(json.dumps(plan_as_json(setup_for(folder, dtype="bfloat16").plan)))
-    assert roundings(folder, plan=str(path))["attention", "prefill to fp8"] == FP8_GROUPS
+    assert output_formats(folder, plan=str(path))["attention", "prefill to fp8"] == FP8_GROUPS
 
 
-def test_heads_that_fill_no_group_are_rounded_apart(quantized):
-    formats = roundings(quantized(FORMATS["ct_fp8_dynamic"]).folder)
+def test_heads_that_fill_no_group_are_quantized_apart(quantized):
+    formats = output_formats(quantized(FORMATS["ct_fp8_dynamic"]).folder)
     assert formats["quantize", "attention output"] == FP8
 
 
-def test_a_tower_rounds_apart_only_after_attention_and_before_the_merger(quantized):
-    formats = roundings(quantized(FAMILY_FORMATS["qwen2_5_vl-ct_fp8_dynamic"]).folder)
+def test_a_tower_quantizes_apart_only_after_attention_and_before_the_merger(quantized):
+    formats = output_formats(quantized(FAMILY_FORMATS["qwen2_5_vl-ct_fp8_dynamic"]).folder)
     apart = {role for op_name, role in formats if op_name == "quantize"}
     assert apart == {"vision attention output", "merger up"}
 
@@ -132,15 +132,15 @@ def test_a_tower_rounds_apart_only_after_attention_and_before_the_merger(quantiz
     ],
     ids=["another format", "parts that differ", "weights only"],
 )
-def test_an_op_rounds_to_the_format_of_the_layer_that_follows(quantized, recipe, expected):
-    assert roundings(quantized(recipe).folder) == expected
+def test_an_op_quantizes_to_the_format_of_the_layer_that_follows(quantized, recipe, expected):
+    assert output_formats(quantized(recipe).folder) == expected
 
 
 @pytest.mark.parametrize(
     "name",
     sampled(W8A8_RECIPES, "gpt_oss-ct_fp8_dynamic", "qwen2_5_vl-fp8_block", "qwen3_vl-ct_w8a8"),
 )
-def test_rounding_in_the_op_before_changes_no_result(quantized, name, monkeypatch):
+def test_quantization_in_the_op_before_changes_no_result(quantized, name, monkeypatch):
     recipe = W8A8_RECIPES[name]
 
     def logprobs():
@@ -159,7 +159,7 @@ def test_rounding_in_the_op_before_changes_no_result(quantized, name, monkeypatc
     monkeypatch.setattr("turnout.engine.startup.precision._has_w8a8_kernel", lambda *_: True)
     fused = logprobs()
     monkeypatch.setattr(Attention, "_kernels_for", lambda attention, _: attention.kernels)
-    monkeypatch.setattr(Norm, "round_to", lambda *_: None)
+    monkeypatch.setattr(Norm, "fuse_output_quant", lambda *_: None)
     monkeypatch.setattr("turnout.layers.linear.build_product", build_unfused)
     assert fused == logprobs()
-    assert all(rounded != plain for rounded, plain in zip(fused, weights_only, strict=True))
+    assert all(w8a8 != plain for w8a8, plain in zip(fused, weights_only, strict=True))

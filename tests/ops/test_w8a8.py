@@ -40,9 +40,9 @@ def linear_spec(outputs, inputs, weight_type="fp8", dtype=torch.bfloat16, **othe
 def test_values_round_to_the_nearest_code(provider, code_type, values, codes):
     spec = QuantizeSpec(dtype=torch.float16, size=6, output_format=ActivationFormat(code_type))
     x = torch.tensor([values], dtype=spec.dtype, device=DEVICE.torch)
-    rounded = bind(QUANTIZE, spec, provider)(x)
-    assert rounded.codes.float().tolist() == [codes]
-    assert rounded.scales.item() == pytest.approx(2.0)
+    quantized = bind(QUANTIZE, spec, provider)(x)
+    assert quantized.codes.float().tolist() == [codes]
+    assert quantized.scales.item() == pytest.approx(2.0)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
@@ -67,7 +67,7 @@ def test_quantize(form):
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 @pytest.mark.parametrize(("size", "centered"), [(576, False), (40, True)])
-def test_a_norm_rounds_its_result(form, size, centered):
+def test_a_norm_quantizes_its_result(form, size, centered):
     spec = NormSpec(dtype=torch.float16, size=size, eps=1e-6, centered=centered)
     spec = replace(spec, residual=not centered, output_format=form)
     assert_passes_the_trial(NORM, spec, "triton", 7)

@@ -86,9 +86,9 @@ def specs(dtype, weight_dtype=None):
         if op.name == "attention":
             variations.append((op, replace(spec, sinks=True, window=128, head_dim=64)))
         if op.name == "attention" and dtype != torch.float32:
-            rounding = replace(spec, head_dim=64, output_format=FP8_GROUPS)
+            fused = replace(spec, head_dim=64, output_format=FP8_GROUPS)
             cache_dtype = torch.float8_e4m3fn if spec.decode else None
-            variations.append((op, replace(rounding, cache_dtype=cache_dtype)))
+            variations.append((op, replace(fused, cache_dtype=cache_dtype)))
         if op.name == "attention" or getattr(spec, "cache_block", None):
             variations.append((op, replace(spec, cache_dtype=torch.float8_e4m3fn)))
         if op.name == "vision_attention" and not spec.window:

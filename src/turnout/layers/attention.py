@@ -47,7 +47,7 @@ def _bind_kernels(builder: Builder, spec: AttentionSpec) -> _Kernels:
 class Attention:
     """Causal grouped-query attention. Tensor parallelism splits it by heads.
 
-    Where `o_proj` takes 8-bit activations, attention rounds its output for it if the heads allow.
+    Where `o_proj` takes 8-bit activations, attention quantizes its output if the heads allow.
     """
 
     def __init__(
@@ -122,11 +122,11 @@ class Attention:
 
         o_name = f"{name}.o_proj"
         o_format = find_tiled_input_format(builder, o_name, q_shard, config.hidden_size)
-        self.output_format = o_format if spec.can_round_to(o_format) else None
-        self.rounding_kernels: _Kernels | None = None
+        self.output_format = o_format if spec.can_quantize_to(o_format) else None
+        self.quant_kernels: _Kernels | None = None
         if self.output_format:
-            rounding_spec = replace(spec, output_format=self.output_format)
-            self.rounding_kernels = _bind_kernels(builder, rounding_spec)
+            quant_spec = replace(spec, output_format=self.output_format)
+            self.quant_kernels = _bind_kernels(builder, quant_spec)
 
         self.o_proj = RowParallelLinear(
             builder,
@@ -147,8 +147,8 @@ class Attention:
         return filled_output(self._kernels_for(num_tokens).spec, num_tokens, 0, device)
 
     def _kernels_for(self, num_tokens: int) -> _Kernels:
-        if self.rounding_kernels is not None and num_tokens in W8A8_TOKENS:
-            return self.rounding_kernels
+        if self.quant_kernels is not None and num_tokens in W8A8_TOKENS:
+            return self.quant_kernels
         return self.kernels
 
     def __call__(

@@ -67,7 +67,7 @@ class Builder:
     kv_cache_dtype: torch.dtype | None = None  # if it is not `dtype`
     use_stored_kv_scales: bool = True  # where the checkpoint has any
     quantization: ModelQuantization | None = None
-    # The 8-bit types that activations may be rounded to, where a layer's scheme asks for that.
+    # The 8-bit types that activations may be quantized to, where a layer's scheme asks for that.
     activation_types: tuple[ActivationType, ...] = ()
     # FP8 activations may have groups even if the weight has none, as the product takes them.
     takes_fp8_groups: bool = False

@@ -18,7 +18,7 @@ from turnout.ops.quantize.format import ActivationFormat, Activations
 class Linear:
     """The base of the linear layers: `activation(x @ weight.T + bias) + residual`, as one op.
 
-    If `input_format` is not None, a batch whose size is in W8A8_TOKENS is rounded to that format.
+    If `input_format` is not None, a batch whose size is in W8A8_TOKENS is quantized to that format.
     The op before can do so itself, and pass `QuantizedActivations`.
     """
 
@@ -116,7 +116,7 @@ class RowParallelLinear(Linear):
     Each rank computes a partial sum, and an all-reduce adds them up. The bias and the residual must
     count once, so only rank 0 holds the bias, and the residual is added after the all-reduce.
 
-    `input_format` is what the op before rounds to, from `find_tiled_input_format`, if it does.
+    `input_format` is what the op before quantizes to, from `find_tiled_input_format`, if it does.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ class MLP:
     """`down_proj(activation(up_proj(x))) + residual`. The activation is fused into `up_proj`.
 
     For SwiGLU, `up_names` has the gate and then the up projection, which are merged. If both
-    projections take 8-bit activations, the first rounds its result for the second.
+    projections take 8-bit activations, the first quantizes its result for the second.
     `ProductConfig` explains `quantized_input`, and `Builder.mlp_shard` explains `align`.
     """
 

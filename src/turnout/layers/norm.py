@@ -13,7 +13,7 @@ from turnout.ops.w8a8_linear.op import W8A8_TOKENS
 
 
 class Norm:
-    """The base of the norms. A norm can round its result to 8 bits for the layer that follows."""
+    """The base of the norms. A norm can quantize its result to 8 bits for the next layer."""
 
     bias: torch.Tensor | None = None
 
@@ -25,25 +25,23 @@ class Norm:
         self.in_decode_graph = in_decode_graph
         self.weight = builder.weight(f"{name}.weight", spec.size)
         self.kernel = builder.op(NORM, spec, role, in_decode_graph)
-        self.rounding_kernel: Function | None = None
+        self.quant_kernel: Function | None = None
 
-    def round_to(self, builder: Builder, output_format: ActivationFormat | None) -> None:
-        """Has batches whose size is in W8A8_TOKENS rounded to the next layer's `input_format`."""
+    def fuse_output_quant(self, builder: Builder, output_format: ActivationFormat | None) -> None:
+        """Fuses quantization to `output_format` into the norm, for batch sizes in W8A8_TOKENS."""
         if output_format is None:
             return
         spec = replace(self.spec, output_format=output_format)
         role = f"{self.role} to {output_format.code_type}"
-        self.rounding_kernel = builder.op(
-            NORM, spec, role, self.in_decode_graph, tokens=W8A8_TOKENS
-        )
+        self.quant_kernel = builder.op(NORM, spec, role, self.in_decode_graph, tokens=W8A8_TOKENS)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
         """Returns `norm(x)`. With a residual, does `residual += x` in place and normalizes that.
 
-        The result is a tensor, or `QuantizedActivations` where `round_to` has asked for them.
+        The result is a tensor, or `QuantizedActivations` after `fuse_output_quant`, at W8A8_TOKENS.
         """
-        if self.rounding_kernel is not None and x.shape[0] in W8A8_TOKENS:
-            return self.rounding_kernel(x, self.weight, self.bias, residual)
+        if self.quant_kernel is not None and x.shape[0] in W8A8_TOKENS:
+            return self.quant_kernel(x, self.weight, self.bias, residual)
         return self.kernel(x, self.weight, self.bias, residual)
 
 

@@ -39,9 +39,9 @@ class ProductConfig:
     activation: str | None = None
     residual: bool = False  # Calls will pass one.
     # These three apply only to a product that has an `input_format`, at the counts in W8A8_TOKENS.
-    quantized_input: bool = False  # The op before rounds the activations.
+    quantized_input: bool = False  # The op before quantizes the activations.
     input_group_size: int | None = None  # It does so in these groups, even if the weight has none.
-    output_format: ActivationFormat | None = None  # The result is rounded for the next layer.
+    output_format: ActivationFormat | None = None  # The result is quantized for the next layer.
     # These go to `Builder.op`.
     role: str
     in_decode_graph: bool = False
@@ -62,7 +62,7 @@ class ProductConfig:
 class Product(Protocol):
     """Computes `activation(x @ weight.T + bias) + residual`."""
 
-    # What x is rounded to at the counts in W8A8_TOKENS, or None if it is never rounded.
+    # What x is quantized to at the counts in W8A8_TOKENS, or None if it is never quantized.
     input_format: ActivationFormat | None
 
     @property
@@ -103,7 +103,7 @@ def find_input_format(
 def find_tiled_input_format(
     builder: Builder, name: str, input_shard: Shard, output_size: int
 ) -> ActivationFormat | None:
-    """Returns what an op that works in tiles should round to, for the linear layer `name`.
+    """Returns what an op that works in tiles should quantize to, for the linear layer `name`.
 
     A tile cannot find the scale of a whole token, so FP8 gets groups where the product takes them.
     """

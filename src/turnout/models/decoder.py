@@ -31,7 +31,7 @@ class DecoderLayer:
         self.self_attn = Attention(
             builder, config, f"{name}.self_attn", sliding_window=config.windows[layer_index]
         )
-        self.input_layernorm.round_to(builder, self.self_attn.qkv_proj.input_format)
+        self.input_layernorm.fuse_output_quant(builder, self.self_attn.qkv_proj.input_format)
         self.post_attention_layernorm = _decoder_norm(
             builder, config, f"{name}.post_attention_layernorm"
         )
@@ -40,7 +40,7 @@ class DecoderLayer:
             self.mlp = FusedMoE(builder, config, config.experts, f"{name}.mlp")
         else:
             self.mlp = GatedMLP(builder, config, f"{name}.mlp")
-            self.post_attention_layernorm.round_to(builder, self.mlp.input_format)
+            self.post_attention_layernorm.fuse_output_quant(builder, self.mlp.input_format)
 
     def __call__(
         self,

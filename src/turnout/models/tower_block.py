@@ -153,8 +153,8 @@ class TowerBlock:
             builder, config, name, role=role, window=window, rope_theta=rope_theta
         )
         self.mlp = TowerMLP(builder, config, name, role=role)
-        self.norm1.round_to(builder, self.attn.qkv_proj.input_format)
-        self.norm2.round_to(builder, self.mlp.input_format)
+        self.norm1.fuse_output_quant(builder, self.attn.qkv_proj.input_format)
+        self.norm2.fuse_output_quant(builder, self.mlp.input_format)
 
     def __call__(
         self,

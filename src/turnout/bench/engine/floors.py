@@ -72,7 +72,7 @@ def _op_cost(use: OpUse, step: StepShape) -> Cost:
 
 def _attention_cost(use: OpUse, step: StepShape) -> Cost:
     spec = use.spec
-    if spec.decode != step.is_decode or spec.output_format:  # a layer that rounds has both specs
+    if spec.decode != step.is_decode or spec.output_format:  # a layer that quantizes has both specs
         return Cost(0)
     if not step.is_decode:
         cost = use.op.cost(spec, step.seq_len)

@@ -1,6 +1,6 @@
 """Decides whether FP8 activations may have groups beside a weight that has none.
 
-Groups let attention and the MLP's first product round their own results, but not every product
+Groups let attention and the MLP's first product quantize their own results, but not every product
 takes them. They are used where they do not rule out the product that would run otherwise.
 """
 

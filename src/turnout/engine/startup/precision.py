@@ -21,7 +21,7 @@ class Precision(NamedTuple):
 
     dtype: torch.dtype
     weight_dtype: torch.dtype | None = None  # of linear layers and embeddings
-    # The 8-bit types that activations may be rounded to, where a layer's format asks for that.
+    # The 8-bit types that activations may be quantized to, where a layer's format asks for that.
     activation_types: tuple[ActivationType, ...] = ()
 
 

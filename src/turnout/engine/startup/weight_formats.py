@@ -25,7 +25,7 @@ class _Format(NamedTuple):
     group_size: int | None = None
     zero_points: bool = False
     activation_type: str | None = None  # that the checkpoint or the setting asks for
-    # Steps of this many tokens or more round to that type. None if no step does.
+    # Steps of this many tokens or more quantize to that type. None if no step does.
     activation_min_tokens: int | None = None
     activation_group_size: int | None = None  # None for a scale for each token
 

@@ -1,4 +1,4 @@
-"""The schemes of the `quantization` setting, which round a 16-bit weight as it is loaded.
+"""The schemes of the `quantization` setting, which quantize a 16-bit weight as it is loaded.
 
 Scales are found over the checkpoint's own tensor, before it is sharded, so the result is the same
 for any number of ranks.

@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from turnout.ops.attention.triton_code import first_key, locate_tile, round_heads
+from turnout.ops.attention.triton_code import first_key, locate_tile, quantize_heads
 from turnout.ops.chain_code import wait
 from turnout.ops.fp8_code import widen_fp8
 from turnout.ops.gluon_names_code import load_values, sync_threads
@@ -354,7 +354,9 @@ def _compute(
             token = (first_token + stored // S.group).to(gl.int64)
             head = (token * S.kv_heads + kv_head) * S.group + stored % S.group
             result = gl.convert_layout(acc.to(q.dtype), STORED)
-            result = round_heads(result, in_tile, head, stored < rows, out_scales, scale_stride, S)
+            result = quantize_heads(
+                result, in_tile, head, stored < rows, out_scales, scale_stride, S
+            )
             gl.store(_vectors(out, head * S.head_dim, S), result, (stored < rows)[:, None])
 
 

@@ -64,13 +64,13 @@ class AttentionSpec:
     window: int | None = None  # a query sees this many tokens, itself included
     sinks: bool = False
     cache_dtype: torch.dtype | None = None  # if it is not `dtype`
-    output_format: ActivationFormat | None = None  # fusion: `out` is rounded to it
+    output_format: ActivationFormat | None = None  # fusion: `out` is quantized to it
 
     def __post_init__(self) -> None:
-        if self.output_format and not self.can_round_to(self.output_format):
+        if self.output_format and not self.can_quantize_to(self.output_format):
             raise ValueError(
                 f"attention with {self.heads} heads of {self.head_dim} over {self.kv_heads} KV "
-                f"heads cannot round its output to {self.output_format}"
+                f"heads cannot quantize its output to {self.output_format}"
             )
 
     @property
@@ -78,8 +78,8 @@ class AttentionSpec:
         """The number of values that attention gives for each token."""
         return self.heads * self.head_dim
 
-    def can_round_to(self, output_format: ActivationFormat | None) -> bool:
-        """Returns whether attention with these heads can round its output to a format.
+    def can_quantize_to(self, output_format: ActivationFormat | None) -> bool:
+        """Returns whether attention with these heads can quantize its output to a format.
 
         Each group must be one head, or two that share a KV head, because no tile of a kernel has
         more of a token than the heads of one KV head.
@@ -242,7 +242,7 @@ def _reference(spec: AttentionSpec, device: Device) -> Function:
 
 
 def _complete(spec: AttentionSpec, plain: Function) -> Function:
-    """Returns `plain`, followed by the rounding in PyTorch. Rows of padding stay as they are."""
+    """Returns `plain`, followed by quantization in PyTorch. Rows of padding stay as they are."""
 
     def attention(
         q: torch.Tensor,
@@ -254,16 +254,16 @@ def _complete(spec: AttentionSpec, plain: Function) -> Function:
     ) -> None:
         values = q.new_empty(q.shape)
         plain(q, key_cache, value_cache, seqs, values, sinks)
-        rounded = quantize_activations(values.flatten(1), FP8_GROUPS)
+        quantized = quantize_activations(values.flatten(1), FP8_GROUPS)
 
         rows = torch.arange(len(q), dtype=torch.int32, device=q.device)
         sequence = torch.searchsorted(seqs.cu_seqlens[1:], rows, right=True)
         seq_lens = pad(seqs.seq_lens, (0, 1))  # rows may follow the last sequence
         is_query = seq_lens[sequence] > 0
         out_codes = out.codes.view(torch.uint8)
-        new_codes = rounded.codes.view(torch.uint8)
+        new_codes = quantized.codes.view(torch.uint8)
         out_codes.copy_(torch.where(is_query[:, None], new_codes, out_codes))
-        out.scales.copy_(torch.where(is_query, rounded.scales, out.scales))
+        out.scales.copy_(torch.where(is_query, quantized.scales, out.scales))
 
     return attention
 

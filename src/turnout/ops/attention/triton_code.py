@@ -17,7 +17,7 @@ from turnout.ops.attention.cache import MIN_SCALE
 from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import dot
 from turnout.ops.fp8_code import widen_fp8
-from turnout.ops.quantize.triton_code import largest_bits, round_rows
+from turnout.ops.quantize.triton_code import largest_bits, quantize_rows
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOG2_MIN_SCALE = tl.constexpr(math.log2(MIN_SCALE))
@@ -37,7 +37,7 @@ class Shape(NamedTuple):
     rows: int
     keys: int
     quantized: bool  # the cache is
-    heads_per_scale: int  # of an output that is rounded, 1 or 2; otherwise 1
+    heads_per_scale: int  # of an output that is quantized, 1 or 2; otherwise 1
 
 
 @triton.jit
@@ -179,7 +179,7 @@ def attend(
 
 
 @triton.jit
-def round_heads(
+def quantize_heads(
     result: tl.tensor,
     row: tl.tensor,
     head: tl.tensor,
@@ -188,7 +188,7 @@ def round_heads(
     scale_stride: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Rounds a tile's results to FP8 and stores their scales, if there are `out_scales`.
+    """Quantizes a tile's results to FP8 and stores their scales, if there are `out_scales`.
 
     It returns the codes, or else the results as they are. `row` numbers the tile's rows, and `head`
     numbers them in the batch.
@@ -200,7 +200,7 @@ def round_heads(
         if S.heads_per_scale == 2:
             other_head = row ^ 1  # of the pair
             bits = tl.maximum(bits, tl.gather(bits, other_head, 0))
-        result, scales = round_rows(values, bits, "fp8")
+        result, scales = quantize_rows(values, bits, "fp8")
         offset = head % HEADS // S.heads_per_scale * scale_stride + head // HEADS
         tl.store(out_scales + offset, scales, is_head & (row % S.heads_per_scale == 0))
     return result
@@ -296,5 +296,5 @@ def prefill_kernel(
     acc, _, row_sum = attend(state, tile_q, position, cache, table, start, stop, S, True)
     acc /= tl.maximum(row_sum, 1e-30)[:, None]
     out_head = token * (S.kv_heads * S.group) + head
-    result = round_heads(acc, row - first_row, out_head, is_head, out_scales, scale_stride, S)
+    result = quantize_heads(acc, row - first_row, out_head, is_head, out_scales, scale_stride, S)
     tl.store(out + out_head[:, None] * S.head_dim + dim, result, mask)

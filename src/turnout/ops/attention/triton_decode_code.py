@@ -7,7 +7,7 @@ softmax of `triton_code.py`. A second kernel merges the parts.
 import triton
 import triton.language as tl
 
-from turnout.ops.attention.triton_code import attend, first_key, initial_state, round_heads
+from turnout.ops.attention.triton_code import attend, first_key, initial_state, quantize_heads
 from turnout.ops.chain_code import wait
 
 
@@ -42,7 +42,7 @@ def store_part(
     offset = (sequence * S.kv_heads + kv_head) * S.group + row
     mask = (row < S.group)[:, None] & (dim < S.head_dim)
     if count == 1:
-        result = round_heads(acc, row, offset, row < S.group, out_scales, scale_stride, S)
+        result = quantize_heads(acc, row, offset, row < S.group, out_scales, scale_stride, S)
         tl.store(out + offset[:, None] * S.head_dim + dim, result, mask)
     else:
         tl.store(parts + (offset * splits + part)[:, None] * S.head_dim + dim, acc, mask)
@@ -136,7 +136,7 @@ def _merge(
         acc = tl.load(parts + offset, is_part[:, :, None] & (dim < S.head_dim)[None, None, :], 0.0)
         weights = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
         result = tl.sum(acc * weights[:, :, None], 1) / tl.sum(weights, 1, keep_dims=True)
-        result = round_heads(result, row, head, count > 1, out_scales, scale_stride, S)
+        result = quantize_heads(result, row, head, count > 1, out_scales, scale_stride, S)
         mask = is_split & (dim < S.head_dim)[None, :]
         tl.store(out + head[:, None] * S.head_dim + dim[None, :], result, mask)
 

@@ -62,7 +62,7 @@ def check_arguments(
 
 
 def _complete(spec: NormSpec, plain: Function) -> Function:
-    """Returns `plain`, between the addition to the residual and the rounding in PyTorch."""
+    """Returns `plain`, between the addition to the residual and the quantization in PyTorch."""
 
     def norm(
         x: torch.Tensor,

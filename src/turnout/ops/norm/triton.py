@@ -1,4 +1,4 @@
-"""The residual addition, the norm and the rounding to 8 bits in one Triton launch."""
+"""The residual addition, the norm and the quantization to 8 bits in one Triton launch."""
 
 import torch
 
@@ -12,12 +12,12 @@ from turnout.platforms.device import Device
 
 def build(spec: NormSpec, device: Device) -> Function:
     from turnout.ops.norm.triton_code import norm_kernel
-    from turnout.ops.quantize.triton_code import Rounding
+    from turnout.ops.quantize.triton_code import QuantConfig
 
     width = next_power_of_two(spec.size)
     form = spec.output_format
-    rounding = form and Rounding(form.code_type, spec.size, min(form.group_size or width, width))
-    constants = (spec.size, spec.eps, width, rounding)
+    quant = form and QuantConfig(form.code_type, spec.size, min(form.group_size or width, width))
+    constants = (spec.size, spec.eps, width, quant)
     launch_options = options(device.platform, Next.AT_ONCE, warps=min(max(width // 512, 1), 16))
 
     def norm(
@@ -33,10 +33,10 @@ def build(spec: NormSpec, device: Device) -> Function:
             out = torch.empty_like(x)
             launch(x, weight, bias, residual, out, None, *constants, **launch_options)
             return out
-        rounded = empty_activations(form, tokens, spec.size, x.device)
-        codes = rounded.codes.view(torch.uint8)
-        launch(x, weight, bias, residual, codes, rounded.scales, *constants, **launch_options)
-        return rounded
+        quantized = empty_activations(form, tokens, spec.size, x.device)
+        codes = quantized.codes.view(torch.uint8)
+        launch(x, weight, bias, residual, codes, quantized.scales, *constants, **launch_options)
+        return quantized
 
     return norm
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from turnout.ops.chain_code import wait
-from turnout.ops.quantize.triton_code import store_rounded
+from turnout.ops.quantize.triton_code import store_quantized
 
 
 @triton.jit
@@ -18,12 +18,12 @@ def norm_kernel(
     SIZE: tl.constexpr,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROUNDING: tl.constexpr,
+    QUANT: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
     """Normalises one row, after adding it to the residual if there is one.
 
-    With `out_scales`, the row is rounded to 8 bits, and `out` takes its codes.
+    With `out_scales`, the row is quantized to 8 bits, and `out` takes its codes.
     """
     column = tl.arange(0, WIDTH)
     mask = column < SIZE
@@ -42,4 +42,4 @@ def norm_kernel(
     if out_scales is None:
         tl.store(out + offset, row, mask)
     else:
-        store_rounded(row, out, out_scales, ROUNDING)
+        store_quantized(row, out, out_scales, QUANT)

@@ -1,1 +1,1 @@
-"""Rounds activations to 8 bits, with scales that are found from the values."""
+"""Quantizes activations to 8 bits, with scales that are found from the values."""

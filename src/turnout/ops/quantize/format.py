@@ -34,7 +34,7 @@ class ActivationFormat:
         return ceil_div(size, self.group_size) if self.group_size else 1
 
 
-# Per-token-group FP8, which a product or attention can round to. A tile holds whole groups of
+# Per-token-group FP8, which a product or attention can quantize to. A tile holds whole groups of
 # these, but never a whole token.
 FP8_GROUP_SIZE = 128
 FP8_GROUPS = ActivationFormat("fp8", FP8_GROUP_SIZE)
@@ -52,7 +52,7 @@ class QuantizedActivations(NamedTuple):
     scales: torch.Tensor  # float32 [groups, tokens]
 
 
-# What a linear layer takes: [tokens, size] in the model's dtype, or the same rounded to 8 bits.
+# What a linear layer takes: [tokens, size] in the model's dtype, or the same quantized to 8 bits.
 Activations = torch.Tensor | QuantizedActivations
 
 

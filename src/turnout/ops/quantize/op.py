@@ -1,7 +1,7 @@
-"""The op that rounds activations to 8 bits: its spec, reference and samples.
+"""The op that quantizes activations to 8 bits: its spec, reference and samples.
 
 `quantize(x)` returns x [tokens, size] as `QuantizedActivations`. It is for activations that come
-from an op which cannot round them itself.
+from an op which cannot quantize them itself.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from turnout.platforms.device import Device
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeSpec:
-    """The size of a token's activations, and the format that they are rounded to."""
+    """The size of a token's activations, and the format that they are quantized to."""
 
     dtype: torch.dtype
     size: int

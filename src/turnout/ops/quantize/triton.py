@@ -26,11 +26,11 @@ _TILE = 2048  # values of a row with many scales
 
 def build(spec: QuantizeSpec, device: Device, swiglu: bool = False) -> Function:
     """Returns `quantize`. With `swiglu`, it takes gates and up projections, side by side."""
-    from turnout.ops.quantize.triton_code import Rounding, quantize_kernel
+    from turnout.ops.quantize.triton_code import QuantConfig, quantize_kernel
 
     form = spec.output_format
     width = _TILE if form.group_size else next_power_of_two(spec.size)
-    rounding = Rounding(form.code_type, spec.size, form.group_size or width)
+    quant = QuantConfig(form.code_type, spec.size, form.group_size or width)
     num_inputs = 2 * spec.size if swiglu else spec.size
     launch_options = options(device.platform, Next.AT_ONCE, warps=min(max(width // 1024, 4), 16))
 
@@ -39,7 +39,7 @@ def build(spec: QuantizeSpec, device: Device, swiglu: bool = False) -> Function:
         check_tensor("x", x, spec.dtype, tokens, num_inputs, contiguous_dims=2)
         out = empty_activations(form, tokens, spec.size, x.device)
         quantize_kernel[tokens, ceil_div(spec.size, width)](
-            x, out.codes.view(torch.uint8), out.scales, rounding, width, swiglu, **launch_options
+            x, out.codes.view(torch.uint8), out.scales, quant, width, swiglu, **launch_options
         )
         return out
 

@@ -1,4 +1,4 @@
-"""Device code that rounds activations to 8 bits. Codes of either type are stored as uint8."""
+"""Device code that quantizes activations to 8 bits. Codes of either type are stored as uint8."""
 
 from typing import NamedTuple
 
@@ -17,8 +17,8 @@ _MIN_MAGNITUDE = tl.constexpr(MIN_MAGNITUDE)
 _INTEGER_OFFSET = tl.constexpr(1.5 * 2**23)
 
 
-class Rounding(NamedTuple):
-    """The compile-time constants of `store_rounded`."""
+class QuantConfig(NamedTuple):
+    """The compile-time constants of `store_quantized`."""
 
     code_type: str
     size: int  # of a token's row
@@ -35,13 +35,13 @@ def largest_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_groups(values: tl.tensor, CODE_TYPE: tl.constexpr) -> tl.tuple:
+def quantize_groups(values: tl.tensor, CODE_TYPE: tl.constexpr) -> tl.tuple:
     """Returns the codes of float32 values [groups, group size], and each group's scale."""
-    return round_rows(values, largest_bits(values), CODE_TYPE)
+    return quantize_rows(values, largest_bits(values), CODE_TYPE)
 
 
 @triton.jit
-def round_rows(values: tl.tensor, bits: tl.tensor, CODE_TYPE: tl.constexpr) -> tl.tuple:
+def quantize_rows(values: tl.tensor, bits: tl.tensor, CODE_TYPE: tl.constexpr) -> tl.tuple:
     """Returns the codes and each row's scale, given the `largest_bits` of each row's group."""
     largest = bits.to(tl.float32, bitcast=True)
     largest = tl.where(largest < _MIN_MAGNITUDE, _MIN_MAGNITUDE, largest)
@@ -55,18 +55,20 @@ def round_rows(values: tl.tensor, bits: tl.tensor, CODE_TYPE: tl.constexpr) -> t
 
 
 @triton.jit
-def store_rounded(values: tl.tensor, codes: tl.tensor, scales: tl.tensor, R: tl.constexpr) -> None:
-    """Rounds and stores this program's values. The grid is [tokens, tiles of a token's row]."""
+def store_quantized(
+    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, Q: tl.constexpr
+) -> None:
+    """Quantizes and stores this program's values. The grid is [tokens, tiles of a token's row]."""
     WIDTH: tl.constexpr = values.shape[0]
-    GROUPS: tl.constexpr = WIDTH // R.group_size
+    GROUPS: tl.constexpr = WIDTH // Q.group_size
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
-    grouped = tl.reshape(tl.where(column < R.size, values, 0.0), [GROUPS, R.group_size])
-    tile_codes, tile_scales = round_groups(grouped, tl.constexpr(R.code_type))
-    tl.store(codes + token * R.size + column, tl.reshape(tile_codes, [WIDTH]), column < R.size)
+    grouped = tl.reshape(tl.where(column < Q.size, values, 0.0), [GROUPS, Q.group_size])
+    tile_codes, tile_scales = quantize_groups(grouped, tl.constexpr(Q.code_type))
+    tl.store(codes + token * Q.size + column, tl.reshape(tile_codes, [WIDTH]), column < Q.size)
     tl.store(
-        scales + group * tl.num_programs(0) + token, tile_scales, group * R.group_size < R.size
+        scales + group * tl.num_programs(0) + token, tile_scales, group * Q.group_size < Q.size
     )
 
 
@@ -75,16 +77,16 @@ def quantize_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    R: tl.constexpr,
+    Q: tl.constexpr,
     WIDTH: tl.constexpr,
     SWIGLU: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Rounds one tile of one token. With SWIGLU, x has the gates and then their up projections."""
+    """Quantizes one tile of one token. With SWIGLU, x has the gates, then the up projections."""
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    x += tl.program_id(0).to(tl.int64) * (2 * R.size if SWIGLU else R.size)
+    x += tl.program_id(0).to(tl.int64) * (2 * Q.size if SWIGLU else Q.size)
     wait(NEXT)
-    values = tl.load(x + column, column < R.size, 0.0).to(tl.float32)
+    values = tl.load(x + column, column < Q.size, 0.0).to(tl.float32)
     if SWIGLU:
-        values = swiglu(values, tl.load(x + R.size + column, column < R.size, 0.0).to(tl.float32))
-    store_rounded(values, codes, scales, R)
+        values = swiglu(values, tl.load(x + Q.size + column, column < Q.size, 0.0).to(tl.float32))
+    store_quantized(values, codes, scales, Q)

@@ -12,7 +12,7 @@ from turnout.ops.linear.op import ACTIVATIONS
 from turnout.ops.quantize.format import FP8_GROUP_SIZE, FP8_GROUPS
 from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS, W8A8LinearSpec, check_arguments
-from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, empty_result, with_rounding
+from turnout.ops.w8a8_linear.output_quant import OUTPUT_FORMATS, empty_result, with_output_quant
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
@@ -24,8 +24,8 @@ _TILE_TIMES = {128: 1.0, 64: 0.56, 32: 0.4}
 _MAX_COMPARED_TOKENS = 2048  # beyond these, the tallest tile always runs
 
 
-def _rounds_results(spec: W8A8LinearSpec, rows: int) -> bool:
-    """Returns whether a tile rounds its results itself, for which it must hold whole groups."""
+def _fuses_quant(spec: W8A8LinearSpec, rows: int) -> bool:
+    """Returns whether a tile quantizes its results itself, for which it must hold whole groups."""
     return spec.output_format == FP8_GROUPS and rows == FP8_GROUP_SIZE
 
 
@@ -35,9 +35,9 @@ def _choose_rows(spec: W8A8LinearSpec, platform: Platform, tokens: int) -> int:
     tallest = max(choices)
     if tokens > _MAX_COMPARED_TOKENS:
         return tallest
-    # Shorter tiles need a launch to round, which pays only if half of the processors would idle.
+    # Shorter tiles need a launch to quantize, which pays only if half of the processors would idle.
     fills_device = 2 * _count_tiles(spec, tokens, tallest) > platform.processors
-    if _rounds_results(spec, tallest) and fills_device:
+    if _fuses_quant(spec, tallest) and fills_device:
         return tallest
 
     def time(rows: int) -> float:
@@ -67,7 +67,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
 
     platform = device.platform
     half = spec.outputs // 2
-    rounds = _rounds_results(spec, rows)
+    fuses_quant = _fuses_quant(spec, rows)
     steps = ceil_div(spec.inputs, _STEP)
     shape = Shape(
         half=half,
@@ -80,7 +80,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
     )
     x_layout = NVMMASharedLayout(128, 8, rank=2)
     weight_layout = NVMMASharedLayout(128, 8, rank=3)
-    out_bytes = 1 if rounds else spec.dtype.itemsize
+    out_bytes = 1 if fuses_quant else spec.dtype.itemsize
     out_layout = NVMMASharedLayout(min(rows * out_bytes, 128), 8 * out_bytes, rank=2)
     launch_options = options(platform, Next.AT_ONCE)
     describe = TensorDescriptor.from_tensor
@@ -93,7 +93,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
         residual: torch.Tensor | None,
     ) -> Any:
         tokens = codes.shape[0]
-        result, out, out_scales = empty_result(spec, tokens, rounds, codes.device)
+        result, out, out_scales = empty_result(spec, tokens, fuses_quant, codes.device)
         num_tiles = _count_tiles(spec, tokens, rows)
         w8a8_kernel[(min(num_tiles, platform.processors),)](
             describe(codes, [_WIDTH // 2, _STEP], x_layout),
@@ -110,7 +110,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
         )
         return result
 
-    return run if rounds else with_rounding(run, spec, device)
+    return run if fuses_quant else with_output_quant(run, spec, device)
 
 
 def build(spec: W8A8LinearSpec, device: Device) -> Function:

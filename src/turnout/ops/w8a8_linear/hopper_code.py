@@ -26,7 +26,7 @@ from turnout.ops.chain_code import wait
 from turnout.ops.gluon_names_code import load_tile, load_values, store_tile
 from turnout.ops.linear.hopper_code import count_waves, locate_tile
 from turnout.ops.linear.triton_code import activate
-from turnout.ops.quantize.triton_code import round_groups
+from turnout.ops.quantize.triton_code import quantize_groups
 from turnout.ops.ring_code import (
     allocate_barriers,
     release,
@@ -332,7 +332,7 @@ def _store(
     if args.out_scales is None:
         values = result.to(args.out.dtype)
     else:
-        values, scales = round_groups(result, "fp8")
+        values, scales = quantize_groups(result, "fp8")
     tma.store_wait(0)
     buffer.store(values)
     fence_async_shared()

@@ -28,7 +28,7 @@ from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR, QuantizedLinearSpec, check_weight
 from turnout.platforms.device import Device
 
-# With few tokens a product only waits for its weights, so rounding activations would gain nothing.
+# With few tokens a product only waits for its weights, so 8-bit activations would gain nothing.
 WEIGHT_ONLY_TOKENS = range(1, 65)
 W8A8_TOKENS = range(WEIGHT_ONLY_TOKENS.stop, ANY_COUNT.stop)
 BLOCK_ROWS = 128
@@ -115,7 +115,7 @@ def _reference(spec: W8A8LinearSpec, device: Device) -> Function:
 
 
 def _complete(spec: W8A8LinearSpec, plain: Function) -> Function:
-    """Returns `plain`, followed by the activation, the residual and the rounding in PyTorch."""
+    """Returns `plain`, followed by the activation, the residual and the quantization in PyTorch."""
     fused = add_fusions(spec, lambda x, weight, bias: plain(*x, weight, bias))
 
     def w8a8_linear(codes: torch.Tensor, scales: torch.Tensor, *others: Any) -> Any:

@@ -1,4 +1,4 @@
-"""PyTorch's FP8 product, and then SwiGLU and the rounding of its result in one Triton launch."""
+"""PyTorch's FP8 product, followed by SwiGLU and output quantization in one Triton launch."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, triton_kernel
 from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS, W8A8LinearSpec
-from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, with_rounding
+from turnout.ops.w8a8_linear.output_quant import OUTPUT_FORMATS, with_output_quant
 from turnout.platforms.device import Device
 
 
@@ -27,7 +27,7 @@ def build(spec: W8A8LinearSpec, device: Device) -> Function:
         )
 
     if spec.output_format:
-        return with_rounding(product, spec, device, swiglu=spec.activation == "swiglu")
+        return with_output_quant(product, spec, device, swiglu=spec.activation == "swiglu")
     return W8A8_LINEAR.complete(spec, product)
 
 

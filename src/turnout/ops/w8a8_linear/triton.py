@@ -1,4 +1,4 @@
-"""`w8a8_linear` in Triton. Its declarations also tell which GPUs round activations at all."""
+"""`w8a8_linear` in Triton. Its declarations also tell which GPUs quantize activations at all."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from turnout.ops.quantize.format import (
 )
 from turnout.ops.quantized_linear.format import QuantizedWeight
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec, check_arguments
-from turnout.ops.w8a8_linear.rounding import OUTPUT_FORMATS, empty_result, with_rounding
+from turnout.ops.w8a8_linear.output_quant import OUTPUT_FORMATS, empty_result, with_output_quant
 from turnout.platforms.device import Device
 
 _MAX_SMALL_TOKENS = 512
@@ -82,13 +82,13 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, device: Device) -> Function:
         step=step,
     )
     tile_results = tiles.rows // 2 if spec.activation == "swiglu" else tiles.rows
-    rounds = spec.output_format == FP8_GROUPS and tile_results == FP8_GROUP_SIZE
+    fuses_quant = spec.output_format == FP8_GROUPS and tile_results == FP8_GROUP_SIZE
 
     def run(
         codes: torch.Tensor, scales: torch.Tensor, weight: QuantizedWeight, *others: Any
     ) -> Any:
         tokens = codes.shape[0]
-        result, out, out_scales = empty_result(spec, tokens, rounds, codes.device)
+        result, out, out_scales = empty_result(spec, tokens, fuses_quant, codes.device)
         programs = ceil_div(tokens, tiles.width) * ceil_div(spec.outputs, tiles.rows)
         w8a8_kernel[(programs,)](
             codes,
@@ -104,13 +104,13 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, device: Device) -> Function:
         )
         return result
 
-    return run if rounds else with_rounding(run, spec, device)
+    return run if fuses_quant else with_output_quant(run, spec, device)
 
 
 def build(spec: W8A8LinearSpec, device: Device) -> Function:
-    rounds_swiglu = spec.output_format == FP8_GROUPS and spec.activation == "swiglu"
+    quantizes_swiglu = spec.output_format == FP8_GROUPS and spec.activation == "swiglu"
     small = _launcher(spec, _SMALL_TILES, device)
-    large = _launcher(spec, _SWIGLU_GROUP_TILES if rounds_swiglu else _LARGE_TILES, device)
+    large = _launcher(spec, _SWIGLU_GROUP_TILES if quantizes_swiglu else _LARGE_TILES, device)
 
     def product(
         codes: torch.Tensor,

@@ -9,7 +9,7 @@ from turnout.ops.chain_code import nearly_done, wait
 from turnout.ops.dot_code import INTERPRETED
 from turnout.ops.fp8_code import widen_fp8
 from turnout.ops.linear.triton_code import activate, swiglu
-from turnout.ops.quantize.triton_code import round_groups
+from turnout.ops.quantize.triton_code import quantize_groups
 
 _BAND = tl.constexpr(1024)  # tokens whose tiles run together, and share weights through the cache
 
@@ -69,7 +69,7 @@ def w8a8_kernel(
 ) -> None:
     """Computes a tile of outputs for a tile of tokens. Spare tokens and rows repeat the last.
 
-    With `out_scales`, a token's results in the tile are one group, and are rounded to FP8.
+    With `out_scales`, a token's results in the tile are one group, and are quantized to FP8.
     """
     PAIRED: tl.constexpr = 2 if S.activation == "swiglu" else 1
     RESULTS: tl.constexpr = S.outputs // PAIRED
@@ -114,6 +114,6 @@ def w8a8_kernel(
     if residual is not None:
         result += tl.load(residual + offset, mask).to(tl.float32)
     if out_scales is not None:
-        result, scales = round_groups(tl.where(mask, result, 0.0), "fp8")
+        result, scales = quantize_groups(tl.where(mask, result, 0.0), "fp8")
         tl.store(out_scales + output_tile * tokens + token, scales, token < tokens)
     tl.store(out + offset, result, mask)

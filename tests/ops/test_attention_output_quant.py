@@ -1,4 +1,4 @@
-"""Attention that rounds its output to FP8, for the product that follows."""
+"""Attention that quantizes its output to FP8, for the product that follows."""
 
 from dataclasses import replace
 
@@ -42,7 +42,7 @@ def assert_passes_the_trial(spec, provider, tokens):
 @pytest.mark.parametrize("provider", ["torch", "triton", HOPPER])
 @pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_attention_rounds_its_output(provider, decode, shape):
+def test_attention_quantizes_its_output(provider, decode, shape):
     spec = spec_for(provider, decode, **SHAPES[shape])
     assert_passes_the_trial(spec, provider, tokens=5 if decode else 23)
 
@@ -80,11 +80,11 @@ def test_decodes_and_a_prompt_share_one_output(provider, max_splits, monkeypatch
             attention(*arguments[:4], first_tokens(out, len(arguments[0])))
         return out
 
-    rounded = run(provider, FP8_GROUPS)
+    quantized = run(provider, FP8_GROUPS)
     expected = run(provider, None).flatten(1).float()
     largest = expected.unflatten(1, (-1, 128)).abs().amax(2)
-    torch.testing.assert_close(rounded.scales.T * 448, largest, rtol=2**-7, atol=0)
-    values = dequantize_activations(rounded, FP8_GROUPS)
+    torch.testing.assert_close(quantized.scales.T * 448, largest, rtol=2**-7, atol=0)
+    values = dequantize_activations(quantized, FP8_GROUPS)
     # FP8 has three bits of mantissa, and the expected values were rounded to bfloat16.
     torch.testing.assert_close(values, expected, rtol=2**-4 + 2**-7, atol=1e-5)
     assert largest[:-1].all()
@@ -111,6 +111,6 @@ def test_the_trial_rejects_a_decode_that_takes_the_scales_as_contiguous():
     [dict(heads=6), dict(head_dim=96), dict(output_format=ActivationFormat("fp8"))],
     ids=["an odd group of heads", "heads that straddle groups", "a scale for each token"],
 )
-def test_a_format_that_no_tile_could_round_to_is_refused(fields):
-    with pytest.raises(ValueError, match="cannot round its output to"):
+def test_a_format_that_no_tile_could_quantize_to_is_refused(fields):
+    with pytest.raises(ValueError, match="cannot quantize its output to"):
         replace(SPEC, **fields)

@@ -1,4 +1,4 @@
-"""The rounding of a product's result: by its own tiles, or else by a second launch.
+"""Quantizes a product's result: in the kernel's epilogue, or else in a second launch.
 
 A scale depends on all the results that share it. No tile has all of a token's, and only the tallest
 tiles have a whole group.
@@ -24,20 +24,20 @@ OUTPUT_FORMATS = (None, *ACTIVATION_FORMATS)
 
 
 def empty_result(
-    spec: W8A8LinearSpec, tokens: int, rounds: bool, device: torch.device
+    spec: W8A8LinearSpec, tokens: int, fuses_quant: bool, device: torch.device
 ) -> tuple[Activations, torch.Tensor, torch.Tensor | None]:
-    """Allocates a kernel's result, in FP8 groups if it `rounds`.
+    """Allocates a kernel's result, in FP8 groups if `fuses_quant` is set.
 
     Returns the result, and then the values or codes and the scales that the kernel writes.
     """
-    if rounds:
+    if fuses_quant:
         result = empty_activations(FP8_GROUPS, tokens, spec.results, device)
         return result, result.codes.view(torch.uint8), result.scales
     values = torch.empty(tokens, spec.results, dtype=spec.dtype, device=device)
     return values, values, None
 
 
-def with_rounding(
+def with_output_quant(
     product: Function, spec: W8A8LinearSpec, device: Device, swiglu: bool = False
 ) -> Function:
     """Returns `product`, followed by a Triton launch if the spec has an output format.
