@@ -48,7 +48,7 @@ def test_two_ranks_through_each_provider(quantized, name, provider):
 def test_two_ranks_in_bfloat16_with_every_default_kernel(quantized, name, record_property):
     recipe = ALIGNED_FORMATS[name]
     llm = split_llm(quantized(recipe).folder, dtype="bfloat16")
-    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.rounding, record_property)
+    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.activation_quant, record_property)
 
 
 @pytest.mark.gpu
@@ -59,7 +59,7 @@ def test_two_ranks_in_bfloat16_through_each_gpu_kernel(quantized, name, kernel, 
     recipe = ALIGNED_FORMATS[name]
     checkpoint = quantized(recipe)
     llm = llm_through(kernel, checkpoint.folder, world_size=2)
-    assert_16_bit_error_is_bounded(llm, checkpoint, recipe.rounding, record_property)
+    assert_16_bit_error_is_bounded(llm, checkpoint, recipe.activation_quant, record_property)
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""Whole models with an FP8 KV cache, beside transformers with its keys and values rounded alike."""
+"""Whole models with an FP8 KV cache, beside transformers with its cache quantized alike."""
 
 import contextlib
 import functools
@@ -56,12 +56,12 @@ def model(request, tiny):
 
 
 @contextlib.contextmanager
-def rounded_cache(oracle, stored_scales):
-    """Has transformers round keys and values to FP8, with scales of [2, kv_heads] or their own."""
+def quantized_cache(oracle, stored_scales):
+    """Has transformers quantize keys and values, with scales of [2, kv_heads] or their own."""
     code = sys.modules[type(oracle.model.get_decoder().layers[0].self_attn).__module__]
     attend = code.eager_attention_forward
 
-    def rounded(heads, index):
+    def fake_quantize(heads, index):
         if stored_scales is None:
             scales = heads.float().abs().amax(-1, keepdim=True) / 448
         else:
@@ -69,10 +69,10 @@ def rounded_cache(oracle, stored_scales):
         codes = (heads.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
         return (codes.float() * scales).to(heads.dtype)
 
-    def attend_to_rounded(layer, q, k, v, *arguments, **options):
-        return attend(layer, q, rounded(k, 0), rounded(v, 1), *arguments, **options)
+    def attend_to_quantized(layer, q, k, v, *arguments, **options):
+        return attend(layer, q, fake_quantize(k, 0), fake_quantize(v, 1), *arguments, **options)
 
-    with mock.patch.object(code, "eager_attention_forward", attend_to_rounded):
+    with mock.patch.object(code, "eager_attention_forward", attend_to_quantized):
         yield
 
 
@@ -105,22 +105,22 @@ def oracle_logprobs(oracle, outputs):
     return torch.cat(values)
 
 
-def assert_rounded_alike(outputs, oracle, stored_scales=None):
-    """Asserts that the outputs are far closer to the oracle with rounding than that is to without.
+def assert_quantized_alike(outputs, oracle, stored_scales=None):
+    """Asserts that an oracle with an FP8 cache is far closer to the outputs than to one without.
 
     No bound on a single token would hold: float32's own errors flip a code now and then.
     """
-    with rounded_cache(oracle, stored_scales):
+    with quantized_cache(oracle, stored_scales):
         expected = oracle_logprobs(oracle, outputs)
-    effect_of_rounding = (oracle_logprobs(oracle, outputs) - expected).abs().mean()
+    quantization_error = (oracle_logprobs(oracle, outputs) - expected).abs().mean()
     error = (own_logprobs(outputs) - expected).abs().mean()
-    assert error < effect_of_rounding / 10
+    assert error < quantization_error / 10
 
 
 @pytest.mark.parametrize("model", MODELS, indirect=True)
 def test_prompts_in_chunks_and_their_replies(model):
     llm = small_llm(model, kv_cache_dtype="fp8", max_num_batched_tokens=37)
-    assert_rounded_alike(generate(llm, prompt_logprobs=0), oracle_for(model))
+    assert_quantized_alike(generate(llm, prompt_logprobs=0), oracle_for(model))
 
 
 @pytest.mark.parametrize("provider", ["reference", "torch", exhaustive("triton")])
@@ -129,7 +129,7 @@ def test_other_providers(model, provider):
     rope = "reference" if provider == "torch" else provider
     llm = small_llm(model, kv_cache_dtype="fp8", kernels=f"attention={provider},rope={rope}")
     assert winners(plan_of(llm), "attention") == {provider}
-    assert_rounded_alike(generate(llm, PROMPTS[:2], 4, prompt_logprobs=0), oracle_for(model))
+    assert_quantized_alike(generate(llm, PROMPTS[:2], 4, prompt_logprobs=0), oracle_for(model))
 
 
 @pytest.mark.parametrize("model", sampled(["qwen3", "sliding"], "sliding"), indirect=True)
@@ -144,7 +144,7 @@ def test_blocks_that_are_shared_preempted_and_reused(model):
     assert engine_of(llm).stats().num_preemptions
     outputs += generate(llm, [PROMPTS[1]]) + generate(llm, [PROMPTS[1]])
     assert outputs[-1].num_cached_tokens == 20
-    assert_rounded_alike(outputs, oracle_for(model))
+    assert_quantized_alike(outputs, oracle_for(model))
     assert_drained(llm)
 
 
@@ -171,7 +171,7 @@ def calibrated(tiny, tmp_path):
 
 def test_each_rank_takes_the_checkpoint_s_scales_for_its_heads(calibrated):
     folder, oracle = calibrated()
-    assert_rounded_alike(generate(split_llm(folder), prompt_logprobs=0), oracle, STORED_SCALES)
+    assert_quantized_alike(generate(split_llm(folder), prompt_logprobs=0), oracle, STORED_SCALES)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_each_rank_takes_the_checkpoint_s_scales_for_its_heads(calibrated):
 def test_scales_are_found_on_request_or_where_the_checkpoint_has_none(calibrated, setting, changes):
     folder, oracle = calibrated(**changes)
     llm = small_llm(folder, kv_cache_dtype=setting)
-    assert_rounded_alike(generate(llm, prompt_logprobs=0), oracle)
+    assert_quantized_alike(generate(llm, prompt_logprobs=0), oracle)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_in_bfloat16_the_error_is_within_twice_that_of_transformers(tiny, provid
 
     exact = oracle_logprobs(oracle_for(folder), outputs)
     peer = Oracle(folder, torch.bfloat16, DEVICE.torch)
-    with rounded_cache(peer, None):
+    with quantized_cache(peer, None):
         peer_errors = oracle_logprobs(peer, outputs) - exact
     errors = own_logprobs(outputs) - exact
     assert errors.norm() < 2 * peer_errors.norm()

@@ -26,7 +26,7 @@ from tests.support.trials import planned_kernels
 GPU = torch.cuda.is_available()
 # One format for each type of code.
 QUICK_FORMATS = ("fp8_block", "ct_w8a8", "awq", "modelopt_nvfp4")
-W8A8_FORMATS = [name for name, recipe in FORMATS.items() if recipe.rounding]
+W8A8_FORMATS = [name for name, recipe in FORMATS.items() if recipe.activation_quant]
 
 
 @pytest.mark.parametrize("provider", ["reference", "numba"])
@@ -52,7 +52,7 @@ def test_float32_through_triton(quantized, name):
 def test_bfloat16_at_ragged_sizes(quantized, name, record_property):
     checkpoint = quantized(FORMATS[name])
     llm = small_llm(checkpoint.folder, dtype="bfloat16", **QUANTIZED_OPS_ONLY)
-    assert_16_bit_error_is_bounded(llm, checkpoint, FORMATS[name].rounding, record_property)
+    assert_16_bit_error_is_bounded(llm, checkpoint, FORMATS[name].activation_quant, record_property)
 
 
 @pytest.mark.skipif(GPU, reason="the tests of each GPU kernel cover this")
@@ -62,7 +62,7 @@ def test_8_bit_activations_as_on_a_gpu(quantized, name, monkeypatch, record_prop
     checkpoint = quantized(FORMATS[name])
     llm = small_llm(checkpoint.folder, dtype="bfloat16", kernels="reference")
     assert "w8a8_linear.reference" in planned_kernels(llm)
-    assert_16_bit_error_is_bounded(llm, checkpoint, FORMATS[name].rounding, record_property)
+    assert_16_bit_error_is_bounded(llm, checkpoint, FORMATS[name].activation_quant, record_property)
 
 
 @pytest.mark.gpu
@@ -71,7 +71,7 @@ def test_8_bit_activations_as_on_a_gpu(quantized, name, monkeypatch, record_prop
 def test_bfloat16_with_the_default_products(quantized, name, record_property):
     recipe = ALIGNED_FORMATS[name]
     llm = small_llm(quantized(recipe).folder, dtype="bfloat16", **QUANTIZED_OPS_ONLY)
-    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.rounding, record_property)
+    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.activation_quant, record_property)
 
 
 @pytest.mark.gpu
@@ -81,7 +81,7 @@ def test_bfloat16_with_the_default_products(quantized, name, record_property):
 def test_bfloat16_with_every_default_kernel_and_cuda_graphs(quantized, name, record_property):
     recipe = ALIGNED_FORMATS[name]
     llm = small_llm(quantized(recipe).folder, dtype="bfloat16")
-    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.rounding, record_property)
+    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.activation_quant, record_property)
 
 
 @pytest.mark.gpu
@@ -94,7 +94,12 @@ def test_8_bit_activations_in_mixed_steps_and_large_decodes(quantized, name, rec
     prompts = [random_prompt(5 + index % 23) for index in range(100)]
     outputs = generate(llm, prompts, 16)[::7]
     assert_error_is_within_twice_the_peers(
-        outputs, quantized(recipe), torch.bfloat16, recipe.rounding, record_property, replies=True
+        outputs,
+        quantized(recipe),
+        torch.bfloat16,
+        recipe.activation_quant,
+        record_property,
+        replies=True,
     )
 
 
@@ -104,7 +109,7 @@ def test_8_bit_activations_in_mixed_steps_and_large_decodes(quantized, name, rec
 def test_float16_with_the_default_products(quantized, name, record_property):
     recipe = ALIGNED_FORMATS[name]
     llm = small_llm(quantized(recipe).folder, dtype="float16", **QUANTIZED_OPS_ONLY)
-    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.rounding, record_property)
+    assert_16_bit_error_is_bounded(llm, quantized(recipe), recipe.activation_quant, record_property)
 
 
 @pytest.mark.gpu
@@ -115,7 +120,7 @@ def test_bfloat16_through_each_gpu_kernel(quantized, name, kernel, record_proper
     recipe = ALIGNED_FORMATS[name]
     checkpoint = quantized(recipe)
     llm = llm_through(kernel, checkpoint.folder)
-    assert_16_bit_error_is_bounded(llm, checkpoint, recipe.rounding, record_property)
+    assert_16_bit_error_is_bounded(llm, checkpoint, recipe.activation_quant, record_property)
 
 
 @pytest.mark.parametrize("kernel", GPU_KERNELS, ids=lambda kernel: kernel.name)

@@ -1,4 +1,4 @@
-"""Checkpoints with scales for an FP8 KV cache, beside transformers with a cache that rounds."""
+"""Checkpoints with scales for an FP8 KV cache, beside transformers with a quantized cache."""
 
 import pytest
 import torch
@@ -21,32 +21,30 @@ ATTENTION = "model.layers.0.self_attn"
 
 
 def assert_uses_kv_scales(folder, oracle, key_scale, value_scale):
-    """Asserts that a model of one layer rounds its keys and values with these scales.
+    """Asserts that a model of one layer quantizes its keys and values with these scales.
 
     If the user asks for a float32 cache, the model must ignore them.
     """
     from transformers import DynamicCache
 
-    def rounded(states, scale):
+    def fake_quantize(states, scale):
         return (states / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
-    class RoundingCache(DynamicCache):
+    class Fp8Cache(DynamicCache):
         def update(self, keys, values, *rest, **options):
-            keys = rounded(keys, key_scale.float())
-            values = rounded(values, value_scale.float())
+            keys = fake_quantize(keys, key_scale.float())
+            values = fake_quantize(values, value_scale.float())
             return super().update(keys, values, *rest, **options)
 
     prompt = random_prompt(90)
     (output,) = generate(small_llm(folder), [prompt], 8)
     reply = output.outputs[0].token_ids
     with torch.no_grad():
-        logits = oracle.model(
-            torch.tensor([prompt + reply]), past_key_values=RoundingCache()
-        ).logits
+        logits = oracle.model(torch.tensor([prompt + reply]), past_key_values=Fp8Cache()).logits
     expected = scores_of(output, logits[0].log_softmax(-1))
-    unrounded = scores_of(output, oracle.score(prompt, [], reply))
+    unquantized = scores_of(output, oracle.score(prompt, [], reply))
     # A key on the edge between two codes may get either, so there is no bound for each token.
-    assert (all_logprobs_of(output) - expected).norm() < 0.1 * (unrounded - expected).norm()
+    assert (all_logprobs_of(output) - expected).norm() < 0.1 * (unquantized - expected).norm()
 
     assert_matches(small_llm(folder, kv_cache_dtype="float32"), oracle)
 

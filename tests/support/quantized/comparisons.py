@@ -20,7 +20,7 @@ from tests.support.tiny import VISION_FAMILIES
 from tests.support.trials import plan_of
 
 TOLERANCE = 1e-3  # of a log-probability, in float32
-# Activations may be rounded beyond 64 tokens. The short prompts share their compiled kernels.
+# Activations may be quantized past 64 tokens. The short prompts share their compiled kernels.
 SHORT_PROMPTS = (33, 47, 64)
 LONG_PROMPTS = (65, 203)
 
@@ -80,34 +80,34 @@ def assert_matches(llm, oracle):
         assert_scored_alike(output, oracle.score_at(prompt, token_ids, positions))
 
 
-def assert_16_bit_error_is_bounded(llm, checkpoint, rounding, record_property):
+def assert_16_bit_error_is_bounded(llm, checkpoint, activation_quant, record_property):
     """Asserts that the engine's error is at most twice that of transformers in the same dtype.
 
     Steps of up to 64 tokens get no allowance for 8-bit activations. In longer ones, transformers
-    rounds the activations too, if the engine does. It may only if the checkpoint declares that.
+    quantizes activations if the engine does, which it may only if the checkpoint declares that.
     """
-    is_rounded = any(choice.kernel.op.name == "w8a8_linear" for choice in plan_of(llm).choices)
-    assert rounding or not is_rounded
+    uses_w8a8 = any(choice.kernel.op.name == "w8a8_linear" for choice in plan_of(llm).choices)
+    assert activation_quant or not uses_w8a8
     dtype = llm._engine.setup.dtype
 
-    def compare(outputs, peer_rounding, label):
+    def compare(outputs, peer_quant, label):
         def record(name, value):
             record_property(f"{label} {name}", value)
 
-        assert_error_is_within_twice_the_peers(outputs, checkpoint, dtype, peer_rounding, record)
+        assert_error_is_within_twice_the_peers(outputs, checkpoint, dtype, peer_quant, record)
 
     short_outputs = [generate(llm, [random_prompt(length)], 24)[0] for length in SHORT_PROMPTS]
     compare(short_outputs, None, "short")
     long_outputs = generate(llm, map(random_prompt, LONG_PROMPTS), 48)
-    compare(long_outputs, rounding if is_rounded else None, "long")
+    compare(long_outputs, activation_quant if uses_w8a8 else None, "long")
 
 
 def assert_error_is_within_twice_the_peers(
-    outputs, checkpoint, dtype, rounding, record_property, replies=False
+    outputs, checkpoint, dtype, activation_quant, record_property, replies=False
 ):
     """Asserts that outputs' error is at most twice that of transformers in `dtype`.
 
-    transformers applies any `rounding` to the prompts' activations, and with `replies` to all.
+    transformers applies any `activation_quant` to the prompts, and with `replies` to all tokens.
     """
     peer = Oracle(checkpoint.dequantized, dtype, DEVICE.torch)
     exact_scores = []
@@ -116,31 +116,32 @@ def assert_error_is_within_twice_the_peers(
         prompt = output.prompt_token_ids
         reply = output.outputs[0].token_ids
         exact_scores.append(checkpoint.oracle.score(prompt, [], reply))
-        num_rounded = len(prompt) + len(reply) if replies else len(prompt)
-        with _rounded_inputs(peer.model.get_decoder(), rounding, num_rounded):
+        num_quantized = len(prompt) + len(reply) if replies else len(prompt)
+        with _quantized_inputs(peer.model.get_decoder(), activation_quant, num_quantized):
             peer_scores.append(peer.score(prompt, [], reply))
     assert_error_within_twice(outputs, exact_scores, peer_scores, record_property)
 
 
 @contextlib.contextmanager
-def _rounded_inputs(model, rounding, num_tokens):
-    """Has a model's linear layers round the first tokens of their inputs, given a rounding."""
+def _quantized_inputs(model, activation_quant, num_tokens):
+    """Fake-quantizes the first tokens of each linear layer's input, given an `activation_quant`."""
 
-    def round_inputs(layer, arguments):
+    def quantize_inputs(layer, arguments):
         x = arguments[0].clone()
-        groups = x[:, :num_tokens].split(rounding.group_size or x.shape[-1], dim=-1)
-        x[:, :num_tokens] = torch.cat([_round(group, rounding.dtype) for group in groups], dim=-1)
+        groups = x[:, :num_tokens].split(activation_quant.group_size or x.shape[-1], dim=-1)
+        quantized = [_fake_quantize(group, activation_quant.dtype) for group in groups]
+        x[:, :num_tokens] = torch.cat(quantized, dim=-1)
         return x
 
     with contextlib.ExitStack() as hooks:
         for layer in model.modules():
-            if rounding and isinstance(layer, torch.nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(round_inputs))
+            if activation_quant and isinstance(layer, torch.nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(quantize_inputs))
         yield
 
 
-def _round(x, dtype):
-    """Rounds each row to 8 bits, with its largest magnitude mapped to the largest code."""
+def _fake_quantize(x, dtype):
+    """Quantizes each row to 8 bits, with its absolute maximum at the largest code, and back."""
     x = x.float()
     largest_code = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scales = x.abs().amax(-1, keepdim=True) / largest_code

@@ -45,7 +45,7 @@ RECORDED = dict(
 UNQUANTIZED = ("re:.*lm_head", "re:.*router", "re:talker", "re:token2wav")
 
 
-class Rounding(NamedTuple):
+class ActivationQuant(NamedTuple):
     """The 8-bit activations that a checkpoint declares."""
 
     dtype: torch.dtype
@@ -59,12 +59,12 @@ class Recipe:
     family: str
     sizes: Json  # changes to the family's tiny config
     quantize: Callable[[Path], QuantizedLayers]  # given the tiny checkpoint
-    rounding: Rounding | None = None
+    activation_quant: ActivationQuant | None = None
 
 
-FP8_BY_TOKEN = Rounding(torch.float8_e4m3fn)
-FP8_BY_GROUP = Rounding(torch.float8_e4m3fn, 128)
-INT8_BY_TOKEN = Rounding(torch.int8)
+FP8_BY_TOKEN = ActivationQuant(torch.float8_e4m3fn)
+FP8_BY_GROUP = ActivationQuant(torch.float8_e4m3fn, 128)
+INT8_BY_TOKEN = ActivationQuant(torch.int8)
 
 
 def compressed_tensors(
@@ -110,9 +110,11 @@ def fp8_tensor(source: Path) -> QuantizedLayers:
     return replace(layers, tensors=tensors, config=dict(quantization_config=config))
 
 
-def recorded(name: str, family: str, rounding: Rounding | None = None, **sizes: int) -> Recipe:
+def recorded(
+    name: str, family: str, activation_quant: ActivationQuant | None = None, **sizes: int
+) -> Recipe:
     """Returns the recipe of a record. Its layers fit any family that has the same sizes."""
-    return Recipe(family, RECORDED | sizes, lambda source: read_record(name), rounding)
+    return Recipe(family, RECORDED | sizes, lambda source: read_record(name), activation_quant)
 
 
 def _written_formats(sizes: Json, group_size: int) -> dict[str, Recipe]:
