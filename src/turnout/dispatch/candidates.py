@@ -4,7 +4,7 @@ import enum
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -111,6 +111,13 @@ class Candidates:
         boundaries = {count for count in boundaries if count in self.tokens}
         boundaries |= {self.tokens.start, self.tokens.stop}
         return [range(start, stop) for start, stop in itertools.pairwise(sorted(boundaries))]
+
+    def requested_kernel(self, usable: Container[Kernel]) -> Kernel | None:
+        """Returns the usable kernel that is forced, or else the first that is preferred, if any."""
+        by_priority = [kernel for kernel in self.kernels if kernel in usable]
+        forced = [kernel for kernel in by_priority if kernel.provider == self.forced]
+        preferred = [kernel for kernel in by_priority if kernel.provider in self.preferred]
+        return next(iter(forced + preferred), None)
 
     def timed_at(self, tokens: range) -> int:
         """Returns the token count whose timings decide a range."""

@@ -184,16 +184,14 @@ class _Selector:
         if pinned:
             loss_reason = f"the plan file pins {pinned.provider}"
             return _UserChoice(pinned, "pinned by the plan file", loss_reason)
-        by_priority = [kernel for kernel in candidates.kernels if kernel in usable]
-        for kernel in by_priority:
-            if kernel.provider == candidates.forced:
-                loss_reason = f"the kernels setting forces {kernel.provider}"
-                return _UserChoice(kernel, "forced by the kernels setting", loss_reason)
-        for kernel in by_priority:
-            if kernel.provider in candidates.preferred:
-                loss_reason = f"the kernels setting prefers {kernel.provider}"
-                return _UserChoice(kernel, "preferred by the kernels setting", loss_reason)
-        return None
+        kernel = candidates.requested_kernel(usable)
+        if kernel is None:
+            return None
+        if kernel.provider == candidates.forced:
+            loss_reason = f"the kernels setting forces {kernel.provider}"
+            return _UserChoice(kernel, "forced by the kernels setting", loss_reason)
+        loss_reason = f"the kernels setting prefers {kernel.provider}"
+        return _UserChoice(kernel, "preferred by the kernels setting", loss_reason)
 
     # Comparing timings
 

@@ -37,8 +37,6 @@ def takes_fp8_groups(
     use = OpUse(W8A8_LINEAR, by_token, role="", tokens=W8A8_TOKENS)
     (candidates,) = find_candidates([use], platform, installed_catalog(), overrides, MaxBatch())
     eligible = candidates.eligible
-    forced = [kernel for kernel in eligible if kernel.provider == candidates.forced]
-    preferred = [kernel for kernel in eligible if kernel.provider in candidates.preferred]
-    first_choice = (forced or preferred or eligible)[0]
+    first_choice = candidates.requested_kernel(eligible) or eligible[0]
     by_group = replace(by_token, input_group_size=FP8_GROUP_SIZE)
     return find_exclusion(first_choice, by_group, platform, overrides) is None
