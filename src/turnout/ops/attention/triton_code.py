@@ -17,7 +17,7 @@ from turnout.ops.attention.cache import MIN_SCALE
 from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import dot
 from turnout.ops.fp8_code import widen_fp8
-from turnout.ops.quantize.triton_code import largest_bits, quantize_rows
+from turnout.ops.quantize.triton_code import absmax_bits, quantize_rows
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOG2_MIN_SCALE = tl.constexpr(math.log2(MIN_SCALE))
@@ -196,7 +196,7 @@ def quantize_heads(
     if out_scales is not None:
         HEADS: tl.constexpr = S.kv_heads * S.group
         values = result.to(tl.float32)
-        bits = largest_bits(values)
+        bits = absmax_bits(values)
         if S.heads_per_scale == 2:
             other_head = row ^ 1  # of the pair
             bits = tl.maximum(bits, tl.gather(bits, other_head, 0))

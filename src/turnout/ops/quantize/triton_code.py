@@ -26,7 +26,7 @@ class QuantConfig(NamedTuple):
 
 
 @triton.jit
-def largest_bits(values: tl.tensor) -> tl.tensor:
+def absmax_bits(values: tl.tensor) -> tl.tensor:
     """Returns the bits of the largest magnitude in each row of float32 values.
 
     Magnitudes are compared by their bits, so that NaN is the largest and reaches the scale.
@@ -37,12 +37,12 @@ def largest_bits(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def quantize_groups(values: tl.tensor, CODE_TYPE: tl.constexpr) -> tl.tuple:
     """Returns the codes of float32 values [groups, group size], and each group's scale."""
-    return quantize_rows(values, largest_bits(values), CODE_TYPE)
+    return quantize_rows(values, absmax_bits(values), CODE_TYPE)
 
 
 @triton.jit
 def quantize_rows(values: tl.tensor, bits: tl.tensor, CODE_TYPE: tl.constexpr) -> tl.tuple:
-    """Returns the codes and each row's scale, given the `largest_bits` of each row's group."""
+    """Returns the codes and each row's scale, given the `absmax_bits` of each row's group."""
     largest = bits.to(tl.float32, bitcast=True)
     largest = tl.where(largest < _MIN_MAGNITUDE, _MIN_MAGNITUDE, largest)
     scales = largest / (_MAX_FP8 if CODE_TYPE == "fp8" else _MAX_INT8)
