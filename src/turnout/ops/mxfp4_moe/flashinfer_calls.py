@@ -9,9 +9,10 @@ from torch.nn.functional import pad
 
 from turnout.dispatch.op import Function
 from turnout.ops.launch import check_tensor
+from turnout.ops.moe.op import route
 from turnout.ops.mxfp4_moe.flashinfer_layout import CUTLASS_ALIGNMENT, TRTLLM_ALIGNMENT, padded
 from turnout.ops.mxfp4_moe.format import Projection
-from turnout.ops.mxfp4_moe.op import MoeSpec, route
+from turnout.ops.mxfp4_moe.op import MoeSpec
 from turnout.platforms.device import Device
 
 _TOP_K_THEN_SOFTMAX = 1  # RoutingMethodType.Renormalize, in which the lower expert wins a tie

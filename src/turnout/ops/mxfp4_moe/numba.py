@@ -12,8 +12,9 @@ from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, launcher, numba_kernel
 from turnout.ops.cpu.product import Job, multiply
 from turnout.ops.launch import FLOATS
+from turnout.ops.moe.op import route
 from turnout.ops.mxfp4_moe.format import Projection
-from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec, check_arguments, route
+from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec, check_arguments
 from turnout.platforms.device import Device
 
 _MAX_TOKENS = 1024  # at one time: gpt-oss's slots then take 94 MB

@@ -1,26 +1,24 @@
-"""The op of a mixture of MXFP4 experts: its spec, reference and samples.
+"""The op of gpt-oss's MXFP4 experts, which is `moe` with gpt-oss's settings and its tensors.
 
-`mxfp4_moe(x, logits, gate_up, down)` returns, for each token, the weighted sum of its chosen
-experts' outputs.
-
-x is [tokens, hidden] and the router's logits are [tokens, experts]. A token chooses its `top_k`
-highest logits, the lower index winning a tie, and weights them by their softmax. An expert computes
-down(swiglu(gate_up(x))), where the even outputs of gate_up are the gates. There may be no tokens.
+`mxfp4_moe(x, logits, gate_up, down)` takes each projection as the checkpoint stores it. It is an op
+of its own because vendors' kernels are made for just this case. Turnout's own kernels are `moe`'s.
 """
 
-import math
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from turnout.dispatch.op import Cost, Function, Op
+from turnout.dispatch.op import Function, Op
 from turnout.ops.launch import check_tensor
-from turnout.ops.mxfp4_moe.format import GROUP, Projection, unpack
-from turnout.ops.samples import add_outliers, random_weight
+from turnout.ops.moe.format import ExpertWeights
+from turnout.ops.moe.op import MOE
+from turnout.ops.moe.spec import ExpertsSpec
+from turnout.ops.mxfp4_moe.format import GROUP, Projection
+from turnout.ops.samples import Sample
 from turnout.platforms.device import Device
-
-_UNPACKED_VALUES = 1 << 21  # of a weight, at one time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +45,23 @@ class MoeSpec:
         """Returns each projection's outputs and inputs, by its name."""
         return {"gate_up": (2 * self.inner, self.hidden), "down": (self.hidden, self.inner)}
 
+    @functools.cached_property
+    def general(self) -> ExpertsSpec:
+        """The same layer's spec for the `moe` op."""
+        return ExpertsSpec(
+            dtype=self.dtype,
+            experts=self.experts,
+            top_k=self.top_k,
+            hidden=self.hidden,
+            inner=self.inner,
+            weight_type="mxfp4",
+            bias=True,
+            interleaved=True,
+            activation="swiglu_oai",
+            limit=self.limit,
+            alpha=self.alpha,
+        )
+
 
 def check_arguments(
     spec: MoeSpec, x: torch.Tensor, logits: torch.Tensor, *projections: Projection
@@ -63,76 +78,53 @@ def check_arguments(
         check_tensor(f"{name}.bias", bias, spec.dtype, spec.experts, outputs, contiguous_dims=2)
 
 
-def route(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns each token's experts and their float32 weights, both [tokens, top_k]."""
-    best, experts = logits.float().sort(dim=1, descending=True, stable=True)
-    return experts[:, :top_k], best[:, :top_k].softmax(1)
+def from_general(
+    build: Callable[[ExpertsSpec, Device], Function],
+) -> Callable[[MoeSpec, Device], Function]:
+    """Returns the `build` of an `mxfp4_moe` kernel, given that of a `moe` kernel."""
+
+    def build_mxfp4(spec: MoeSpec, device: Device) -> Function:
+        moe = build(spec.general, device)
+
+        def mxfp4_moe(
+            x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
+        ) -> Any:
+            check_arguments(spec, x, logits, gate_up, down)
+            return moe(x, logits, _as_expert_weights(gate_up), _as_expert_weights(down))
+
+        return mxfp4_moe
+
+    return build_mxfp4
 
 
-def _project(x: torch.Tensor, projection: Projection, expert: int) -> torch.Tensor:
-    """Returns one expert's projection of x in float32, unpacking a chunk of rows at a time."""
-    chunk_rows = max(_UNPACKED_VALUES // x.shape[1], 1)
-    blocks = projection.blocks[expert].split(chunk_rows)
-    scales = projection.scales[expert].split(chunk_rows)
-    x = x.float()
-    products = [x @ unpack(*chunk).T for chunk in zip(blocks, scales, strict=True)]
-    return torch.cat(products, dim=1).add_(projection.bias[expert])
+def _as_expert_weights(projection: Projection) -> ExpertWeights:
+    return ExpertWeights(projection.blocks.flatten(2), projection.scales, bias=projection.bias)
+
+
+def _as_projection(weights: ExpertWeights) -> Projection:
+    assert weights.scales is not None and weights.bias is not None
+    return Projection(weights.weight.unflatten(2, (-1, GROUP // 2)), weights.scales, weights.bias)
+
+
+def _with_projections(sample: Sample[ExpertsSpec]) -> Sample[MoeSpec]:
+    """Returns a sample function for this op, given one of `moe`'s."""
+
+    def sample_mxfp4(spec: MoeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
+        x, logits, gate_up, down, _ = sample(spec.general, tokens, device)
+        return x, logits, _as_projection(gate_up), _as_projection(down)
+
+    return sample_mxfp4
 
 
 def _reference(spec: MoeSpec, device: Device) -> Function:
-    def moe(
+    moe = MOE.reference(spec.general, device)
+
+    def mxfp4_moe(
         x: torch.Tensor, logits: torch.Tensor, gate_up: Projection, down: Projection
-    ) -> torch.Tensor:
-        experts, weights = route(logits, spec.top_k)
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in experts.unique().tolist():
-            tokens, choices = torch.where(experts == expert)
-            projected = _project(x[tokens], gate_up, expert)
-            gate = projected[:, 0::2].clamp(max=spec.limit)
-            up = projected[:, 1::2].clamp(-spec.limit, spec.limit)
-            inner = (gate * torch.sigmoid(spec.alpha * gate) * (up + 1)).to(x.dtype)
-            out[tokens] += _project(inner, down, expert) * weights[tokens, choices, None]
-        return out.to(x.dtype)
+    ) -> Any:
+        return moe(x, logits, _as_expert_weights(gate_up), _as_expert_weights(down))
 
-    return moe
-
-
-def _sample(spec: MoeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=spec.dtype, device=device)
-
-    def projection(outputs: int, inputs: int, gain: float) -> Projection:
-        shape = (spec.experts, outputs, inputs // GROUP)
-        blocks = torch.empty(*shape, GROUP // 2, dtype=torch.uint8, device=device)
-        random_weight(blocks, torch.Tensor.random_)
-        scale = 127 + round(math.log2(gain / 4 / math.sqrt(inputs)))
-        scales = blocks.new_empty(shape)
-        random_weight(scales, lambda values: values.random_(scale - 1, scale + 2))
-        return Projection(blocks, scales, normal(spec.experts, outputs))
-
-    x = normal(tokens, spec.hidden)
-    logits = normal(tokens, spec.experts)
-    gate_up = projection(*spec.shapes["gate_up"], gain=4)  # so that some values reach the limit
-    down = projection(*spec.shapes["down"], gain=0.2)
-    return x, logits, gate_up, down
-
-
-def _awkward(spec: MoeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    """Returns arguments in which one expert gets most of the tokens, and some logits tie."""
-    x, logits, *projections = _sample(spec, tokens, device)
-    add_outliers(x)
-    logits[:, -1] += 2
-    logits[1::4].round_().add_(0)  # which turns -0 into 0
-    return x, logits, *projections
-
-
-def _cost(spec: MoeSpec, tokens: int) -> Cost:
-    """Returns the cost with as many experts in use as random routing gives on average."""
-    weights = 3 * spec.hidden * spec.inner
-    experts_used = spec.experts * (1 - (1 - spec.top_k / spec.experts) ** tokens)
-    weight_bytes = experts_used * weights * (1 / 2 + 1 / GROUP)
-    activation_bytes = 2 * tokens * spec.hidden * spec.dtype.itemsize
-    return Cost(round(weight_bytes + activation_bytes), 2 * tokens * spec.top_k * weights)
+    return mxfp4_moe
 
 
 MXFP4_MOE = Op(
@@ -140,9 +132,9 @@ MXFP4_MOE = Op(
     spec=MoeSpec,
     reference=_reference,
     reference_capturable=False,
-    sample=_sample,
-    awkward=_awkward,
-    cost=_cost,
+    sample=_with_projections(MOE.sample),
+    awkward=_with_projections(MOE.awkward),
+    cost=lambda spec, tokens: MOE.cost(spec.general, tokens),
     weight_arguments=(2, 3),
     takes_layouts=True,
 )

@@ -129,18 +129,27 @@ def _reference(spec: QuantizedLinearSpec, device: Device) -> Function:
 def sample_weight(spec: QuantizedLinearSpec, device: torch.device) -> QuantizedWeight:
     """Returns a random weight that keeps its input's variance, and whose scales all differ."""
     weight = empty_weight(spec, device)
-    deviation = _CODE_DEVIATIONS[spec.weight_type]
+    draw_codes(weight, spec.weight_type)
+    draw_scales(weight, spec.weight_type, deviation=spec.inputs**-0.5)
+    return weight
+
+
+def draw_codes(weight: QuantizedWeight, weight_type: WeightType) -> None:
+    """Fills a weight's codes with random ones."""
 
     def draw_fp8(codes: torch.Tensor) -> None:
-        values = torch.randn(codes.shape, device=device) * deviation
+        values = torch.randn(codes.shape, device=codes.device) * _CODE_DEVIATIONS["fp8"]
         values[::7] /= 4096  # into the subnormal range
         codes.copy_(values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
 
-    draw = draw_fp8 if spec.weight_type == "fp8" else lambda codes: codes.random_(256)
+    draw = draw_fp8 if weight_type == "fp8" else lambda codes: codes.random_(256)
     random_weight(weight.codes.view(torch.uint8), draw)
 
-    scale = spec.inputs**-0.5 / deviation
-    factors = torch.empty(weight.scales.shape, device=device)
+
+def draw_scales(weight: QuantizedWeight, weight_type: WeightType, deviation: float) -> None:
+    """Fills a weight's scales and zero points, so that random codes get about this deviation."""
+    scale = deviation / _CODE_DEVIATIONS[weight_type]
+    factors = torch.empty(weight.scales.shape, device=weight.scales.device)
     random_weight(factors, lambda values: values.uniform_(0.4, 1.6))
     if weight.global_scales is None:
         weight.scales.copy_(factors * scale)
@@ -149,7 +158,6 @@ def sample_weight(spec: QuantizedLinearSpec, device: torch.device) -> QuantizedW
         weight.global_scales.uniform_(0.5, 1.5).mul_(scale / 256)
     if weight.zero_points is not None:
         random_weight(weight.zero_points, lambda values: values.random_(16))
-    return weight
 
 
 def _sample(spec: QuantizedLinearSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
