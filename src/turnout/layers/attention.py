@@ -50,6 +50,9 @@ class Attention:
     Where `o_proj` takes 8-bit activations, attention quantizes its output if the heads allow.
     """
 
+    output_gate = False
+    qk_norm_unit_offset = False
+
     def __init__(
         self, builder: Builder, config: ModelConfig, name: str, sliding_window: int | None
     ) -> None:
@@ -58,9 +61,10 @@ class Attention:
         self.num_heads = heads.query.padded_size  # on this rank
         self.num_kv_heads = heads.kv.padded_size
         self.head_dim = config.head_dim
-        self.qkv_heads = [self.num_heads, self.num_kv_heads, self.num_kv_heads]
+        parts_per_head = 2 if self.output_gate else 1  # in q_proj: a query, and perhaps a gate
+        self.qkv_heads = [parts_per_head * self.num_heads, self.num_kv_heads, self.num_kv_heads]
         self.qkv_shape = (sum(self.qkv_heads), self.head_dim)
-        q_shard = heads.query.times(self.head_dim)
+        q_shard = heads.query.times(parts_per_head * self.head_dim)
         kv_shard = heads.kv.times(self.head_dim)
 
         self.qkv_proj = ColumnParallelLinear(
@@ -99,9 +103,11 @@ class Attention:
             sections=config.rope.sections,
             interleaved=config.rope.interleaved,
             norm_eps=config.rms_norm_eps if family.qk_norm else None,
+            norm_unit_offset=self.qk_norm_unit_offset,
             cache_block=builder.block_size,
             cache_dtype=cache_dtype,
             static_scales=self.kv_scales is not None,
+            gated_q=self.output_gate,
         )
         self.rope_and_cache = builder.op(ROPE, rope_spec, "decoder", in_decode_graph=True)
 
@@ -117,11 +123,13 @@ class Attention:
             window=sliding_window,
             sinks=family.attention_sinks,
             cache_dtype=cache_dtype,
+            output_gate=self.output_gate,
         )
         self.kernels = _bind_kernels(builder, spec)
 
         o_name = f"{name}.o_proj"
-        o_format = find_tiled_input_format(builder, o_name, q_shard, config.hidden_size)
+        o_shard = heads.query.times(self.head_dim)
+        o_format = find_tiled_input_format(builder, o_name, o_shard, config.hidden_size)
         self.output_format = o_format if spec.can_quantize_to(o_format) else None
         self.quant_kernels: _Kernels | None = None
         if self.output_format:
@@ -131,7 +139,7 @@ class Attention:
         self.o_proj = RowParallelLinear(
             builder,
             o_name,
-            input_shard=q_shard,
+            input_shard=o_shard,
             output_size=config.hidden_size,
             role="attention output",
             bias=config.o_proj_bias,
@@ -172,6 +180,8 @@ class Attention:
 
         qkv = self.qkv_proj(hidden_states).unflatten(1, self.qkv_shape)
         q, k, v = qkv.split_with_sizes(self.qkv_heads, 1)
+        if self.output_gate:
+            q = q.view(-1, self.num_heads, 2 * self.head_dim)
 
         # One op normalizes and rotates q and k in place, and then stores k and v in the cache.
         cache_write = CacheWrite(v, keys, values, metadata.slot_mapping)
@@ -189,3 +199,14 @@ class Attention:
         if isinstance(attn_output, torch.Tensor):
             attn_output = attn_output.flatten(1)
         return self.o_proj(attn_output)
+
+
+class GatedAttention(Attention):
+    """Qwen3.5's attention, whose result is multiplied by the sigmoid of a gate before `o_proj`.
+
+    q_proj has each head's query rows and then its gate rows, and the ops read both where they lie.
+    The norms of q and k multiply by 1 + weight.
+    """
+
+    output_gate = True
+    qk_norm_unit_offset = True

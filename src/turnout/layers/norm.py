@@ -48,6 +48,8 @@ class Norm:
 class RMSNorm(Norm):
     """RMSNorm, which with `residual` is fused with the addition to the residual stream."""
 
+    unit_offset = False
+
     def __init__(
         self,
         builder: Builder,
@@ -59,8 +61,23 @@ class RMSNorm(Norm):
         residual: bool = False,
         in_decode_graph: bool = False,
     ) -> None:
-        spec = NormSpec(dtype=builder.dtype, size=hidden_size, eps=eps, residual=residual)
+        spec = NormSpec(
+            dtype=builder.dtype,
+            size=hidden_size,
+            eps=eps,
+            unit_offset=self.unit_offset,
+            residual=residual,
+        )
         super().__init__(builder, name, spec, role, in_decode_graph)
+
+
+class UnitOffsetRMSNorm(RMSNorm):
+    """RMSNorm that multiplies by 1 + weight, like vLLM's GemmaRMSNorm.
+
+    The kernels add the 1 in float32, because a 16-bit sum would lose the weight's low bits.
+    """
+
+    unit_offset = True
 
 
 class LayerNorm(Norm):

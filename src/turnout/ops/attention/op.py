@@ -8,6 +8,9 @@ last tokens of their sequences, whose keys and values are all in the cache alrea
 query may see can hold anything, NaN included, and so can their scales. A head's sink is one more
 score in each softmax, with no value.
 
+With an `output_gate`, q is [tokens, heads, 2 * head_dim]. The second half of each head is its gate,
+whose sigmoid multiplies the head's result.
+
 With an `output_format`, `out` is `QuantizedActivations` of [tokens, heads * head_dim]. They may be
 the first tokens of a larger batch, so the groups of their scales may have any stride.
 """
@@ -65,6 +68,7 @@ class AttentionSpec:
     sinks: bool = False
     cache_dtype: torch.dtype | None = None  # if it is not `dtype`
     output_format: ActivationFormat | None = None  # fusion: `out` is quantized to it
+    output_gate: bool = False  # fusion: a gate follows each head of q
 
     def __post_init__(self) -> None:
         if self.output_format and not self.can_quantize_to(self.output_format):
@@ -72,6 +76,11 @@ class AttentionSpec:
                 f"attention with {self.heads} heads of {self.head_dim} over {self.kv_heads} KV "
                 f"heads cannot quantize its output to {self.output_format}"
             )
+
+    @property
+    def q_width(self) -> int:
+        """The size of a head of q, with its gate if it has one."""
+        return 2 * self.head_dim if self.output_gate else self.head_dim
 
     @property
     def output_size(self) -> int:
@@ -116,7 +125,7 @@ def check_arguments(
     """Checks the tensors for a kernel that reads by address. Returns the number of sequences."""
     num_seqs, max_blocks = seqs.block_table.shape
     tokens = num_seqs if spec.decode else q.shape[0]
-    check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=2)
+    check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.q_width, contiguous_dims=2)
     _check_output(spec, out, tokens)
     block_shape = (spec.kv_heads, spec.block_size, spec.head_dim)
     check_caches(key_cache, value_cache, spec.cache_dtype or spec.dtype, block_shape)
@@ -242,24 +251,33 @@ def _reference(spec: AttentionSpec, device: Device) -> Function:
 
 
 def _complete(spec: AttentionSpec, plain: Function) -> Function:
-    """Returns `plain`, followed by quantization in PyTorch. Rows of padding stay as they are."""
+    """Returns `plain`, followed by the gate and the quantization in PyTorch.
+
+    Rows of padding stay as they are.
+    """
 
     def attention(
         q: torch.Tensor,
         key_cache: Cache,
         value_cache: Cache,
         seqs: PagedSequences,
-        out: QuantizedActivations,
+        out: Activations,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        values = q.new_empty(q.shape)
-        plain(q, key_cache, value_cache, seqs, values, sinks)
-        quantized = quantize_activations(values.flatten(1), FP8_GROUPS)
+        queries = q[..., : spec.head_dim].contiguous() if spec.output_gate else q
+        values = q.new_empty(queries.shape)
+        plain(queries, key_cache, value_cache, seqs, values, sinks)
+        if spec.output_gate:
+            values *= q[..., spec.head_dim :].float().sigmoid()
 
         rows = torch.arange(len(q), dtype=torch.int32, device=q.device)
         sequence = torch.searchsorted(seqs.cu_seqlens[1:], rows, right=True)
         seq_lens = pad(seqs.seq_lens, (0, 1))  # rows may follow the last sequence
         is_query = seq_lens[sequence] > 0
+        if not isinstance(out, QuantizedActivations):
+            out.copy_(torch.where(is_query[:, None, None], values, out))
+            return
+        quantized = quantize_activations(values.flatten(1), FP8_GROUPS)
         out_codes = out.codes.view(torch.uint8)
         new_codes = quantized.codes.view(torch.uint8)
         out_codes.copy_(torch.where(is_query[:, None], new_codes, out_codes))
@@ -272,8 +290,10 @@ def sample_batch(
     spec: AttentionSpec, query_lens: list[int], seq_lens: list[int], device: torch.device
 ) -> tuple[Any, ...]:
     """Returns random arguments for sequences of these lengths, in scattered blocks of the cache."""
-    qkv_shape = (sum(query_lens), spec.heads + 2 * spec.kv_heads, spec.head_dim)
-    q = torch.randn(qkv_shape, dtype=spec.dtype, device=device)[:, : spec.heads]
+    q_size = spec.heads * spec.q_width
+    qkv_shape = (sum(query_lens), q_size + 2 * spec.kv_heads * spec.head_dim)
+    qkv = torch.randn(qkv_shape, dtype=spec.dtype, device=device)
+    q = qkv[:, :q_size].unflatten(1, (spec.heads, spec.q_width))
 
     block_counts = [ceil_div(seq_len, spec.block_size) for seq_len in seq_lens]
     blocks = 1 + torch.randperm(sum(block_counts), dtype=torch.int32, device=device)
@@ -363,11 +383,11 @@ def _cost(spec: AttentionSpec, tokens: int) -> Cost:
     lengths = [SAMPLE_CONTEXT] * tokens if spec.decode else range(1, tokens + 1)
     scores = sum(min(length, spec.window or length) for length in lengths)
     keys_read = scores if spec.decode else tokens
-    query_bytes = tokens * spec.heads * head_bytes(spec.head_dim, spec.dtype)
+    query_bytes = tokens * spec.heads * spec.q_width * spec.dtype.itemsize
     key_bytes = (
         keys_read * spec.kv_heads * head_bytes(spec.head_dim, spec.cache_dtype or spec.dtype)
     )
-    output_bytes = tokens * spec.output_size if spec.output_format else query_bytes
+    output_bytes = tokens * spec.output_size * (1 if spec.output_format else spec.dtype.itemsize)
     bytes_moved = query_bytes + 2 * key_bytes + output_bytes  # the values are as large as the keys
     flops = 4 * scores * spec.heads * spec.head_dim
     return Cost(bytes_moved, flops)
@@ -382,6 +402,6 @@ ATTENTION = Op(
     awkward=_awkward,
     cost=_cost,
     expand_scales=lambda spec, scales: expand_scales(scales, spec.output_format, spec.output_size),
-    fusions=("output_format",),
+    fusions=("output_format", "output_gate"),
     complete=_complete,
 )

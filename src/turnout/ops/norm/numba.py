@@ -24,10 +24,12 @@ class Job(NamedTuple):
     rows: int  # in a task
     size: int
     eps: float
+    weight_offset: float
 
 
 def build(spec: NormSpec, device: Device) -> Function:
     launch = launcher("norm", spec.dtype)
+    constants = (spec.size, spec.eps, float(spec.unit_offset))
 
     def norm(
         x: torch.Tensor,
@@ -40,12 +42,14 @@ def build(spec: NormSpec, device: Device) -> Function:
         out = x.new_empty((tokens, spec.size))
         tasks, rows = by_rows(tokens, spec.size)
         addresses = map(address, Job._fields, (x, weight, bias, residual, out))
-        launch(tasks, Job._make((*addresses, tokens, rows, spec.size, spec.eps)))
+        launch(tasks, Job._make((*addresses, tokens, rows, *constants)))
         return out
 
     return norm
 
 
 KERNEL = numba_kernel(
-    op=NORM, build=build, handles=dict(dtype=FLOATS, size=ANY, eps=ANY, centered=ANY, residual=ANY)
+    op=NORM,
+    build=build,
+    handles=dict(dtype=FLOATS, size=ANY, eps=ANY, centered=ANY, unit_offset=ANY, residual=ANY),
 )

@@ -40,7 +40,8 @@ def worker(dtype: str) -> Any:
                 squares = fma(values, values, squares)
             scale = rsqrt(broadcast(reduce_sum(squares) / job.size + job.eps))
             for at in range(0, job.size, LANES):
-                values = (read(x, at, job.size) - mean) * scale * read(job.weight, at, job.size)
+                factors = read(job.weight, at, job.size) + broadcast(job.weight_offset)
+                values = (read(x, at, job.size) - mean) * scale * factors
                 if job.bias:
                     values += read(job.bias, at, job.size)
                 write(job.out + start, at, job.size, values)

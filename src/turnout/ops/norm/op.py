@@ -26,6 +26,7 @@ class NormSpec:
     size: int
     eps: float
     centered: bool = False  # LayerNorm, with a bias; otherwise RMSNorm
+    unit_offset: bool = False  # the factor is 1 + weight, added in float32
     residual: bool = False  # fusion
     output_format: ActivationFormat | None = None  # fusion
 
@@ -40,7 +41,8 @@ def _reference(spec: NormSpec, device: Device) -> Function:
         values = x.float()
         if spec.centered:
             values = values - values.mean(-1, keepdim=True)
-        scaled = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + spec.eps) * weight
+        factor = 1 + weight.float() if spec.unit_offset else weight
+        scaled = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + spec.eps) * factor
         return (scaled if bias is None else scaled + bias).to(x.dtype)
 
     return norm
@@ -83,7 +85,7 @@ def _sample(spec: NormSpec, tokens: int, device: torch.device) -> tuple[Any, ...
     bias = normal(spec.size) if spec.centered else None
     residual = normal(tokens, spec.size) if spec.residual else None
     x = normal(tokens, spec.size) + 0.5
-    weight = 1 + 0.2 * normal(spec.size)
+    weight = (0 if spec.unit_offset else 1) + 0.2 * normal(spec.size)
     return x, weight, bias, residual
 
 

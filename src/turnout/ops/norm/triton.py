@@ -17,7 +17,7 @@ def build(spec: NormSpec, device: Device) -> Function:
     width = next_power_of_two(spec.size)
     form = spec.output_format
     quant = form and QuantConfig(form.code_type, spec.size, min(form.group_size or width, width))
-    constants = (spec.size, spec.eps, width, quant)
+    constants = (spec.size, spec.eps, spec.unit_offset, width, quant)
     launch_options = options(device.platform, Next.AT_ONCE, warps=min(max(width // 512, 1), 16))
 
     def norm(
@@ -50,6 +50,7 @@ KERNEL = triton_kernel(
         size=range(1, 32769),
         eps=ANY,
         centered=ANY,
+        unit_offset=ANY,
         residual=ANY,
         output_format=(None, *ACTIVATION_FORMATS),
     ),

@@ -17,6 +17,7 @@ def norm_kernel(
     out_scales: tl.tensor,
     SIZE: tl.constexpr,
     EPS: tl.constexpr,
+    UNIT_OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     QUANT: tl.constexpr,
     NEXT: tl.constexpr,
@@ -29,6 +30,8 @@ def norm_kernel(
     mask = column < SIZE
     offset = tl.program_id(0).to(tl.int64) * SIZE + column
     scale = tl.load(weight + column, mask).to(tl.float32)
+    if UNIT_OFFSET:
+        scale += 1.0
     wait(NEXT)
     row = tl.load(x + offset, mask, 0.0).to(tl.float32)
     if residual is not None:

@@ -44,6 +44,7 @@ class Job(NamedTuple):
     cache_block: int
     amplitude: float
     eps: float
+    weight_offset: float  # of the norm
 
 
 def _describe(
@@ -67,7 +68,8 @@ def build(spec: RopeSpec, device: Device) -> Function:
     axis_of_pair = frequency_axes(spec.sections, spec.interleaved) or [0] * pairs
     axes = torch.tensor(axis_of_pair, device="cpu")
     amplitude = spec.frequencies.amplitude
-    constants = (spec.head_dim, pairs, spec.cache_block or 0, amplitude, spec.norm_eps or 0.0)
+    norm_constants = (spec.norm_eps or 0.0, float(spec.norm_unit_offset))
+    constants = (spec.head_dim, pairs, spec.cache_block or 0, amplitude, *norm_constants)
     scratch = 2 * 4 * padded(pairs)  # a token's cosines and sines
 
     def rope(
@@ -122,8 +124,10 @@ KERNEL = numba_kernel(
         sections=ANY,
         interleaved=ANY,
         norm_eps=ANY,
+        norm_unit_offset=ANY,
         cache_block=ANY,
         cache_dtype=CACHE_DTYPES,
         static_scales=ANY,
+        gated_q=ANY,
     ),
 )

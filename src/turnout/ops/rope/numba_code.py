@@ -61,12 +61,8 @@ def worker(dtype: str, cache_dtype: str) -> Any:
             squares = fma(values, values, squares)
         scale = rsqrt(broadcast(reduce_sum(squares) / job.head_dim + job.eps))
         for at in range(0, job.head_dim, LANES):
-            write(
-                head,
-                at,
-                job.head_dim,
-                read(head, at, job.head_dim) * scale * read(weight, at, job.head_dim),
-            )
+            factors = read(weight, at, job.head_dim) + broadcast(job.weight_offset)
+            write(head, at, job.head_dim, read(head, at, job.head_dim) * scale * factors)
 
     @inlined
     def find_scale(job: Job, head: int) -> Any:

@@ -4,6 +4,9 @@
 
 q is [tokens, heads, head_dim] and k is [tokens, kv_heads, head_dim]; both may be views of one qkv
 buffer. positions is [tokens], or [axes, tokens] where the spec has sections.
+
+With `gated_q`, q is [tokens, heads, 2 * head_dim]. The second half of each head is its gate for
+attention's output, which stays as it is.
 """
 
 from dataclasses import dataclass
@@ -44,9 +47,11 @@ class RopeSpec:
     interleaved: bool = False  # how sections are laid out
     adjacent: bool = False  # pairs are (2i, 2i + 1), not (i, i + rotary_dim / 2)
     norm_eps: float | None = None  # fusion: RMSNorm over each head of q and k first
+    norm_unit_offset: bool = False  # fusion: whose factor is 1 + weight, added in float32
     cache_block: int | None = None  # fusion: then write k and v to a cache with this block size
     cache_dtype: torch.dtype | None = None  # fusion: quantized to this dtype
     static_scales: bool = False  # fusion: with the caches' `static_scales`
+    gated_q: bool = False  # fusion: a gate follows each head of q
 
     def __post_init__(self) -> None:
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
@@ -56,6 +61,11 @@ class RopeSpec:
             )
         if self.sections and sum(self.sections) != self.rotary_dim // 2:
             raise ValueError(f"sections {self.sections} must add up to {self.rotary_dim // 2}")
+
+    @property
+    def q_width(self) -> int:
+        """The size of a head of q, with its gate if it has one."""
+        return 2 * self.head_dim if self.gated_q else self.head_dim
 
 
 class HeadNorm(NamedTuple):
@@ -137,7 +147,7 @@ def check_arguments(
 ) -> None:
     """Checks the arguments for a kernel that reads by address."""
     tokens = q.shape[0]
-    check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.head_dim)
+    check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.q_width)
     check_tensor("k", k, spec.dtype, tokens, spec.kv_heads, spec.head_dim)
     check_positions(spec, positions, tokens)
     if (norm is None) != (spec.norm_eps is None) or (write is None) != (spec.cache_block is None):
@@ -162,14 +172,16 @@ def _complete(spec: RopeSpec, rotate: Function) -> Function:
         norm: HeadNorm | None = None,
         write: CacheWrite | None = None,
     ) -> None:
+        # A kernel that knows no gates may assume that a token's heads are adjacent.
+        queries = q[..., : spec.head_dim].contiguous() if spec.gated_q else q
         if spec.norm_eps is not None:
             assert norm is not None
-            for heads, weight in zip((q, k), norm, strict=True):
-                normed = torch.rms_norm(
-                    heads.float(), [spec.head_dim], weight.float(), spec.norm_eps
-                )
-                heads.copy_(normed)
-        rotate(q, k, positions)
+            for heads, weight in zip((queries, k), norm, strict=True):
+                factor = 1 + weight.float() if spec.norm_unit_offset else weight.float()
+                heads.copy_(torch.rms_norm(heads.float(), [spec.head_dim], factor, spec.norm_eps))
+        rotate(queries, k, positions)
+        if spec.gated_q:
+            q[..., : spec.head_dim] = queries
         if spec.cache_block is not None:
             assert write is not None
             slots = write.slot_mapping.clamp(min=0)
@@ -191,15 +203,19 @@ def _empty_cache(spec: RopeSpec, shape: tuple[int, ...], device: torch.device) -
 
 
 def _sample(spec: RopeSpec, tokens: int, device: torch.device) -> tuple[Any, ...]:
-    qkv = torch.randn(
-        tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=spec.dtype, device=device
-    )
-    q, k, v = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+    kv_size = spec.kv_heads * spec.head_dim
+    sizes = [spec.heads * spec.q_width, kv_size, kv_size]
+    qkv = torch.randn(tokens, sum(sizes), dtype=spec.dtype, device=device)
+    q, k, v = qkv.split(sizes, dim=1)
+    q = q.unflatten(1, (spec.heads, spec.q_width))
+    k = k.unflatten(1, (spec.kv_heads, spec.head_dim))
+    v = v.unflatten(1, (spec.kv_heads, spec.head_dim))
     shape = (len(spec.sections), tokens) if spec.sections else (tokens,)
     positions = torch.randint(8192, shape, dtype=torch.int32, device=device)
     norm = write = None
     if spec.norm_eps is not None:
-        norm = HeadNorm(*(1 + qkv.new_empty(spec.head_dim).normal_(std=0.2) for _ in range(2)))
+        mean = 0 if spec.norm_unit_offset else 1
+        norm = HeadNorm(*(mean + qkv.new_empty(spec.head_dim).normal_(std=0.2) for _ in range(2)))
     if spec.cache_block is not None:
         blocks = tokens // spec.cache_block + 1
         # The last block is spare, for a kernel that takes a negative slot as an index from the end.
@@ -246,7 +262,14 @@ ROPE = Op(
     sample=_sample,
     awkward=_awkward,
     cost=_cost,
-    fusions=("norm_eps", "cache_block", "cache_dtype", "static_scales"),
+    fusions=(
+        "norm_eps",
+        "norm_unit_offset",
+        "cache_block",
+        "cache_dtype",
+        "static_scales",
+        "gated_q",
+    ),
     complete=_complete,
     expand_scales=lambda spec, scales: scales[..., None],
 )

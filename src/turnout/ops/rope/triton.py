@@ -28,6 +28,7 @@ def build(spec: RopeSpec, device: Device) -> Function:
         interleaved=spec.interleaved,
         adjacent=spec.adjacent,
         norm_eps=spec.norm_eps or 0.0,
+        norm_unit_offset=spec.norm_unit_offset,
         cache_block=spec.cache_block or 0,
         tile=HEADS_PER_PROGRAM,
         pairs=next_power_of_two(spec.rotary_dim // 2),
@@ -83,8 +84,10 @@ KERNEL = triton_kernel(
         interleaved=ANY,
         adjacent=ANY,
         norm_eps=ANY,
+        norm_unit_offset=ANY,
         cache_block=ANY,
         cache_dtype=CACHE_DTYPES,
         static_scales=ANY,
+        gated_q=ANY,
     ),
 )

@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     interleaved: bool
     adjacent: bool
     norm_eps: float
+    norm_unit_offset: bool
     cache_block: int
     tile: int  # heads
     pairs: int  # this and the next two are padded to powers of two
@@ -51,6 +52,15 @@ def _angles(
             on_axis = pair >= start
         position = tl.where(on_axis, tl.load(positions + axis * axis_stride), position)
     return position.to(tl.float32) * tl.load(frequencies + pair, pair < S.rotary_dim // 2, 0.0)
+
+
+@triton.jit
+def _norm_factors(weights: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns the factors for some of a norm's weights, in float32."""
+    factors = tl.load(weights, mask, 0.0).to(tl.float32)
+    if S.norm_unit_offset:
+        factors += 1.0
+    return factors
 
 
 @triton.jit
@@ -106,8 +116,10 @@ def _rotate(
         second = pair + S.rotary_dim // 2
     angle = _angles(source, pair, SECTIONS, S)
     if weight is not None:
-        x_weight = tl.load(weight + first, is_pair, 0.0).to(tl.float32)
-        y_weight = tl.load(weight + second, is_pair, 0.0).to(tl.float32)
+        x_weight = _norm_factors(weight + first, is_pair, S)
+        y_weight = _norm_factors(weight + second, is_pair, S)
+        if S.rotary_dim < S.head_dim:
+            z_weight = _norm_factors(weight + rest, is_rest, S)
     if NEXT:
         cos = tl.cos(angle) * S.amplitude
         sin = tl.sin(angle) * S.amplitude
@@ -132,7 +144,7 @@ def _rotate(
         x = x * scale * x_weight
         y = y * scale * y_weight
         if S.rotary_dim < S.head_dim:
-            z *= scale * tl.load(weight + rest, is_rest, 0.0).to(tl.float32)
+            z *= scale * z_weight
             tl.store(rows + rest, z, mask & is_rest)
     x, y = x * cos - y * sin, y * cos + x * sin
     tl.store(rows + first, x, mask & is_pair)
