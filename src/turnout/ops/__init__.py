@@ -6,6 +6,7 @@ Turnout's own models use `turnout.layers` instead. The ops and their specs are f
 
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
+from turnout.ops.gated_delta.op import GATED_DELTA, GatedDeltaSpec
 from turnout.ops.library.linear import Linear
 from turnout.ops.library.mxfp4_moe import Mxfp4Moe
 from turnout.ops.library.rope import Rope
@@ -24,6 +25,7 @@ __all__ = [
     "ATTENTION",
     "EMBEDDING",
     "FP8_GROUPS",
+    "GATED_DELTA",
     "LINEAR",
     "MXFP4_MOE",
     "NORM",
@@ -36,6 +38,7 @@ __all__ = [
     "ActivationFormat",
     "AttentionSpec",
     "EmbeddingSpec",
+    "GatedDeltaSpec",
     "Linear",
     "LinearSpec",
     "MoeSpec",
