@@ -81,7 +81,7 @@ def partial_sums(folder, rank, world_size, provider):
     x = torch.randn(3, setup.model_config.hidden_size, generator=rng).to(device.torch)
     sums = []
     for layer in model.decoder.layers:
-        attention = layer.self_attn
+        attention = layer.mixer
         qkv = attention.qkv_proj(x).unflatten(1, attention.qkv_shape)
         query, key, value = qkv.split(attention.qkv_heads, dim=1)
         group_size = attention.num_heads // attention.num_kv_heads

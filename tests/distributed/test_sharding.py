@@ -156,7 +156,7 @@ def test_experts_of_2880_split_on_whole_blocks(wide_experts, tp_size, shard_size
 
     def partial_sum(tp, provider):
         builder = builder_for(tp, dtype, provider)
-        layer = FusedMoE(builder, config, config.experts, "mlp")
+        layer = FusedMoE(builder, config, "mlp")
         load(builder, [path])
         ((op, spec, weights, _),) = builder.repackable
         assert spec.inner == (shard_size if tp.size > 1 else 2880)

@@ -171,7 +171,7 @@ def test_every_card_gets_a_whole_plan_with_no_flags(published, arch):
     made = setup_for(published["20b"], platform)
     assert experts_provider(made.plan) == ("triton_hopper" if arch == "sm_90" else "triton")
     assert not made.plan.uncapturable
-    assert made.model_config.windows == (128, None) * 12
+    assert [layer.window for layer in made.model_config.layers] == [128, None] * 12
     assert (made.dtype == torch.float32) == (arch == "sm_75")  # float16 would overflow
     assert made.requirements.weight_bytes == pytest.approx(
         13.76e9, rel=0.005

@@ -29,7 +29,8 @@ def small_llm(folder, **settings):
 def cramped(folder, tokens, **settings):
     """An engine whose KV cache holds this many tokens of every layer."""
     config = small_llm(folder, enforce_eager=True)._engine.setup.model_config
-    size = tokens * len(config.windows) * 2 * config.num_kv_heads * config.head_dim * 4
+    num_caches = sum(layer.mixer == "attention" for layer in config.layers)
+    size = tokens * num_caches * 2 * config.num_kv_heads * config.head_dim * 4
     return small_llm(folder, kv_cache_memory_bytes=size, block_size=4, **settings)
 
 

@@ -25,6 +25,20 @@ class BlockSpec:
     eps: float = 1e-6
 
 
+class LayerClasses(NamedTuple):
+    """The classes that the decoder is built from, each as "module.Class" in `turnout.layers`.
+
+    They are given by name because a config is read without importing PyTorch.
+    `models/decoder.py` has the interfaces that they implement.
+    """
+
+    norm: str = "norm.RMSNorm"
+    attention: str = "attention.Attention"
+    linear_attention: str | None = None  # in place of attention, in most layers of a hybrid model
+    mlp: str = "mlp.GatedMLP"
+    experts: str | None = None  # in place of the MLP, in sparse layers
+
+
 class MergerNames(NamedTuple):
     """What the checkpoint calls the modules of a vision tower's patch merger."""
 
@@ -125,6 +139,7 @@ class Family:
 
     # The decoder's variations
 
+    layers: LayerClasses = field(default_factory=LayerClasses)
     qk_norm: bool = False  # RMSNorm over each head of q and k
     qkv_bias: bool = False  # q, k and v have a bias, whatever `attention_bias` says.
     # MRoPE's sections are interleaved. The architecture decides this, because transformers ignores
@@ -134,7 +149,6 @@ class Family:
     attention_sinks: bool = False
     # The layers that have a sliding window, where the config lists no layer types.
     sliding_layers: Literal["none", "even", "from max_window_layers"] = "none"
-    mxfp4_experts: bool = False  # A mixture of experts with MXFP4 weights replaces the MLP.
     overflows_float16: bool = False  # The activations are too large for float16.
 
     # The towers

@@ -80,6 +80,7 @@ class Attention:
             quantized_input=True,
             in_decode_graph=True,
         )
+        self.input_format = self.qkv_proj.input_format
 
         cache_dtype = builder.kv_cache_dtype
         builder.caches.append(

@@ -31,6 +31,7 @@ class Param(NamedTuple):
     shape: tuple[int, ...]  # in the checkpoint
     destination: torch.Tensor  # this rank's shard, with its padding
     copies: list[SliceCopy]
+    dummy_value: float | None = None  # fills dummy weights, whatever the name suggests
 
     @property
     def nbytes(self) -> int:
@@ -109,13 +110,20 @@ class Builder:
         return self._kernels[op, spec]
 
     def weight(
-        self, name: str, *shape: Dimension, dtype: torch.dtype | None = None
+        self,
+        name: str,
+        *shape: Dimension,
+        dtype: torch.dtype | None = None,
+        dummy_value: float | None = None,
     ) -> torch.Tensor:
         """Allocates this rank's shard of one tensor of the checkpoint, for the loader to fill."""
-        return self.stacked_weight({name: shape}, dtype)
+        return self.stacked_weight({name: shape}, dtype, dummy_value)
 
     def stacked_weight(
-        self, shapes: Mapping[str, Sequence[Dimension]], dtype: torch.dtype | None = None
+        self,
+        shapes: Mapping[str, Sequence[Dimension]],
+        dtype: torch.dtype | None = None,
+        dummy_value: float | None = None,
     ) -> torch.Tensor:
         """Allocates one tensor for this rank's shards of several, stacked along dimension 0.
 
@@ -137,7 +145,9 @@ class Builder:
         destinations = stack.split(row_counts)
         for (name, shards), destination in zip(shards_by_name.items(), destinations, strict=True):
             checkpoint_shape = tuple(shard.stored_size for shard in shards)
-            self.params[name] = Param(checkpoint_shape, destination, slice_copies(shards))
+            self.params[name] = Param(
+                checkpoint_shape, destination, slice_copies(shards), dummy_value
+            )
         return stack
 
     def fill_with_zeros(self, name: str) -> None:

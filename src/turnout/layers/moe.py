@@ -2,7 +2,7 @@
 
 import torch
 
-from turnout.config.model import ExpertsConfig, ModelConfig
+from turnout.config.model import ModelConfig
 from turnout.layers.builder import Builder, Repackable
 from turnout.layers.linear import ReplicatedLinear
 from turnout.layers.sharding import Dimension
@@ -19,9 +19,11 @@ class FusedMoE:
     routing.
     """
 
-    def __init__(
-        self, builder: Builder, config: ModelConfig, experts: ExpertsConfig, name: str
-    ) -> None:
+    input_format = None
+
+    def __init__(self, builder: Builder, config: ModelConfig, name: str) -> None:
+        experts = config.experts
+        assert experts is not None
         hidden_size = config.hidden_size
         self.all_reduce = builder.tp.all_reduce
         self.router = ReplicatedLinear(

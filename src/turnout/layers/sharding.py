@@ -6,7 +6,7 @@ shapes, so one plan serves them all.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -31,9 +31,9 @@ class Shard:
     start: int
     stop: int
     padded_size: int  # what the rank allocates, which is the same on every rank
-    # The checkpoint's dimension is this many runs of `full_size`, each sharded by itself. It is
-    # 3 where one stored tensor holds q, k and v.
-    repeats: int = 1
+    # The checkpoint's dimension is a run of `width * full_size` elements for each of these widths,
+    # and each run is sharded by itself. There are three where one stored tensor holds q, k and v.
+    run_widths: tuple[int, ...] = (1,)
     # Every rank's `start` is a multiple of this. It is 0 if they are all 0.
     unit: int = 0
 
@@ -52,12 +52,12 @@ class Shard:
     @property
     def stored_size(self) -> int:
         """The size of the checkpoint's dimension."""
-        return self.repeats * self.full_size
+        return sum(self.run_widths) * self.full_size
 
     @property
     def local_size(self) -> int:
         """The size of the rank's dimension, with the padding."""
-        return self.repeats * self.padded_size
+        return sum(self.run_widths) * self.padded_size
 
     def times(self, unit: int) -> "Shard":
         """Converts a shard of heads or blocks, each of `unit` elements, to a shard of elements."""
@@ -68,6 +68,15 @@ class Shard:
             padded_size=self.padded_size * unit,
             unit=self.unit * unit,
         )
+
+    def in_runs(self, *widths: int) -> "Shard":
+        """Converts a shard of heads to one of several runs, in which a head has these widths."""
+        return replace(self, run_widths=widths)
+
+    @property
+    def runs(self) -> list["Shard"]:
+        """This rank's shard of each run, in elements."""
+        return [self.times(width) for width in self.run_widths]
 
 
 # One dimension of a weight: a plain size is replicated on every rank, and a Shard is split.
@@ -182,13 +191,19 @@ def slice_copies(shards: Sequence[Shard]) -> list[SliceCopy]:
     if any(shard.length == 0 for shard in shards):
         return []
     copies = []
-    for runs in itertools.product(*(range(shard.repeats) for shard in shards)):
-        source = []
-        destination = []
-        for shard, run in zip(shards, runs, strict=True):
-            source_start = run * shard.full_size + shard.start
-            destination_start = run * shard.padded_size
-            source.append(slice(source_start, source_start + shard.length))
-            destination.append(slice(destination_start, destination_start + shard.length))
-        copies.append(SliceCopy(tuple(source), tuple(destination)))
+    for runs in itertools.product(*map(_run_slices, shards)):
+        source = tuple(source for source, _ in runs)
+        destination = tuple(destination for _, destination in runs)
+        copies.append(SliceCopy(source, destination))
     return copies
+
+
+def _run_slices(shard: Shard) -> Iterator[tuple[slice, slice]]:
+    """Yields where this rank's part of each run lies in the checkpoint, and on the rank."""
+    stored_start = 0
+    local_start = 0
+    for run in shard.runs:
+        source = slice(stored_start + run.start, stored_start + run.stop)
+        yield source, slice(local_start, local_start + run.length)
+        stored_start += run.full_size
+        local_start += run.padded_size

@@ -262,7 +262,10 @@ def load_dummy(
             param.fill_randomly(lambda shard: seeded(name, shard))
             return
         for source, destination in param.copies:
-            _fill_randomly(name, param.destination[destination], seeded(name, source))
+            if param.dummy_value is None:
+                _fill_randomly(name, param.destination[destination], seeded(name, source))
+            else:
+                param.destination[destination].fill_(param.dummy_value)
 
     for name in list(params):
         fill(name, params[name])

@@ -5,7 +5,6 @@ tensors in the checkpoint.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -51,7 +50,7 @@ class TowerAttention:
         hidden_shard = head_shard.times(self.head_dim)
 
         # The checkpoint has either three tensors, or one that holds q, k and v in turn.
-        stored_shard = replace(hidden_shard, repeats=3 // len(spec.qkv_proj))
+        stored_shard = hidden_shard.in_runs(1, 1, 1) if len(spec.qkv_proj) == 1 else hidden_shard
         self.qkv_proj = ColumnParallelLinear(
             builder,
             input_size=config.hidden_size,

@@ -55,5 +55,7 @@ def merge_formats(
 
 def _has_whole_blocks(scheme: Scheme, shard: Shard) -> bool:
     """Returns whether every rank's shard consists of runs of BLOCK_ROWS with the same scales."""
-    sizes = (scheme.block_rows or 0, shard.full_size, shard.unit, shard.padded_size)
+    sizes = [scheme.block_rows or 0]
+    for run in shard.runs:
+        sizes += [run.full_size, run.unit, run.padded_size]
     return all(size % BLOCK_ROWS == 0 for size in sizes)

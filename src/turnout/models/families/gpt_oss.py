@@ -1,6 +1,6 @@
 """gpt-oss: MXFP4 experts, attention sinks, and a sliding window in every other layer."""
 
-from turnout.config.family import Family
+from turnout.config.family import Family, LayerClasses
 from turnout.models.base_schemas import DECODER
 
 FAMILY = Family(
@@ -34,8 +34,8 @@ FAMILY = Family(
         rope_type="yarn", factor=32, truncate=False, original_max_position_embeddings=4096
     ),
     default_dtype="bfloat16",
+    layers=LayerClasses(experts="moe.FusedMoE"),
     attention_sinks=True,
     sliding_layers="even",
-    mxfp4_experts=True,
     overflows_float16=True,
 )

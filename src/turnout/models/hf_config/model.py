@@ -9,6 +9,7 @@ from turnout.config.engine import DTYPES
 from turnout.config.family import Family
 from turnout.config.model import ExpertsConfig, ModelConfig
 from turnout.models.families import FAMILIES, find_family
+from turnout.models.hf_config.layer_types import read_layers, read_linear_attention
 from turnout.models.hf_config.quantization import read_quantization_config
 from turnout.models.hf_config.rope import read_decoder_rope
 from turnout.models.hf_config.sections import Sections, read_flag, read_sections, read_size
@@ -16,8 +17,6 @@ from turnout.models.hf_config.towers import read_audio, read_vision
 
 # The endings of architectures that have another head than a language model's.
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "RewardModel", "ForScore")
-_FULL = "full_attention"
-_SLIDING = "sliding_attention"
 _MXFP4_BLOCK_SIZE = 32
 
 
@@ -43,7 +42,7 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
     sections = read_sections(config, family)
     text = sections.text
     quantization = read_quantization_config(sections, files, family)
-    if not family.mxfp4_experts:  # Experts have their own activation, whatever the config says.
+    if "swiglu_limit" not in text:  # gpt-oss has its own activation, whatever the config says.
         validation.one_of("hidden_act", text["hidden_act"], ["silu", "swish"])
 
     hidden_size = read_size(text, "hidden_size")
@@ -63,6 +62,9 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         scaled_length = int(rope.frequencies.original_length * rope.frequencies.factor)
         max_length = max(max_length, scaled_length)
 
+    experts = _read_experts(text) if family.layers.experts else None
+    sparse_layers = range(read_size(text, "num_hidden_layers")) if experts else ()
+    has_dense_mlp = "intermediate_size" in text
     attention_bias = read_flag(text, "attention_bias")
     is_tied = any(read_flag(level, "tie_word_embeddings") for level in (sections.composite, text))
     return ModelConfig(
@@ -71,18 +73,19 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         dtype=_read_dtype(sections) or family.default_dtype,
         vocab_size=read_size(text, "vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=read_size(text, "intermediate_size"),
+        intermediate_size=read_size(text, "intermediate_size") if has_dense_mlp else 0,
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        windows=_read_windows(text, family, max_length),
+        layers=read_layers(text, family, max_length, sparse_layers),
         max_length=max_length,
         rms_norm_eps=validation.positive("rms_norm_eps", text["rms_norm_eps"]),
         rope=rope,
         qkv_bias=family.qkv_bias or attention_bias,
         o_proj_bias=attention_bias,
         mlp_bias=read_flag(text, "mlp_bias"),
-        experts=_read_experts(text) if family.mxfp4_experts else None,
+        linear_attention=read_linear_attention(text) if family.layers.linear_attention else None,
+        experts=experts,
         tie_word_embeddings=is_tied,
         vision=read_vision(sections.composite, files, family),
         audio=read_audio(sections.composite, files, family),
@@ -149,65 +152,3 @@ def _read_experts(text: Mapping[str, Any]) -> ExpertsConfig:
         swiglu_limit=validation.positive("swiglu_limit", text["swiglu_limit"]),
         swiglu_alpha=validation.positive("swiglu_alpha", text["swiglu_alpha"]),
     )
-
-
-def _read_windows(
-    text: Mapping[str, Any], family: Family, max_length: int
-) -> tuple[int | None, ...]:
-    """Returns each layer's sliding window, or None for a layer with full attention."""
-    num_layers = read_size(text, "num_hidden_layers")
-    if family.sliding_layers == "none":
-        _refuse_cache_windows(text, num_layers, max_length)
-        return (None,) * num_layers
-
-    window = text["sliding_window"]
-    if family.sliding_layers == "even":
-        is_sliding = [index % 2 == 0 for index in range(num_layers)]
-    elif read_flag(text, "use_sliding_window") and window is not None:
-        first_sliding = validation.integer("max_window_layers", text["max_window_layers"])
-        is_sliding = [index >= first_sliding for index in range(num_layers)]
-    else:
-        is_sliding = [False] * num_layers
-        window = None
-    if text["layer_types"] is not None:
-        is_sliding = _read_layer_types(text["layer_types"], num_layers)
-
-    if not any(is_sliding):
-        return (None,) * num_layers
-    if window is None:
-        raise ValueError(
-            f"layer_types has {_SLIDING}, but sliding_window is null or use_sliding_window is off"
-        )
-    window = validation.integer("sliding_window", window, low=1)
-    return tuple(window if layer_slides else None for layer_slides in is_sliding)
-
-
-def _read_layer_types(layer_types: Any, num_layers: int) -> list[bool]:
-    """Returns whether each layer has a sliding window."""
-    if not isinstance(layer_types, list) or len(layer_types) != num_layers:
-        raise ValueError(
-            f"layer_types must list one type for each of num_hidden_layers ({num_layers})"
-        )
-    for layer_type in layer_types:
-        validation.one_of("layer_types: layer type", layer_type, (_FULL, _SLIDING, "attention"))
-    return [layer_type == _SLIDING for layer_type in layer_types]
-
-
-def _refuse_cache_windows(text: Mapping[str, Any], num_layers: int, max_length: int) -> None:
-    """Refuses a window for a family whose attention has none.
-
-    transformers would attend to the whole prompt and then decode from a cache that has dropped
-    all but the window, which is neither of the two models that the config could mean.
-    """
-    if text["layer_types"] is not None:
-        if any(_read_layer_types(text["layer_types"], num_layers)):
-            raise ValueError(
-                f"layer_types has {_SLIDING}, but this architecture has no sliding_window"
-            )
-        return
-    for key in ("sliding_window", "attention_chunk_size"):
-        if text[key] is not None and validation.integer(key, text[key]) < max_length:
-            raise ValueError(
-                f"{key} is {text[key]}, but this architecture has only full attention; "
-                "remove the key"
-            )

@@ -48,12 +48,12 @@ def _stated_config(level: Mapping[str, Any]) -> object:
 
 def _check_experts(method: str | None, family: Family) -> None:
     """Refuses experts that are not quantized, and MXFP4 for any other layer."""
-    if family.mxfp4_experts and method is None:
+    if family.layers.experts and method is None:
         raise ValueError(
             "a checkpoint with expanded experts is not supported; "
             "use the published checkpoint, whose quantization_config is for MXFP4"
         )
-    if method == "mxfp4" and not family.mxfp4_experts:
+    if method == "mxfp4" and not family.layers.experts:
         raise ValueError(
             "quantization_config: quantization mxfp4 is not supported, "
             "except for the experts of gpt-oss"
