@@ -4,12 +4,13 @@ The tokens of all sequences are packed into one dimension: first those of the se
 then those of the sequences that prefill.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from turnout.ops.attention.cache import Cache
 from turnout.ops.attention.op import PagedSequences
+from turnout.ops.gated_delta.op import GatedDeltaState, StateSequences
 
 
 class PagedKV(NamedTuple):
@@ -21,12 +22,24 @@ class PagedKV(NamedTuple):
     window: int | None  # the layer reads only this many of the latest tokens
 
 
+class RecurrentState(NamedTuple):
+    """The state that a recurrent layer asks for: that of one sequence, on this rank."""
+
+    conv_shape: tuple[int, ...]
+    conv_dtype: torch.dtype
+    recurrent_shape: tuple[int, ...]  # in float32
+
+
 class KVCache(NamedTuple):
     """One layer's paged KV cache."""
 
     group: int  # An index into `Batch.attn_metadata`. A group's layers share their block tables.
     keys: Cache  # of [num_blocks, num_kv_heads, block_size, head_dim]
     values: Cache  # shaped like `keys`
+
+
+DeclaredCache: TypeAlias = PagedKV | RecurrentState
+LayerCache: TypeAlias = KVCache | GatedDeltaState  # what the engine allocates for each of those
 
 
 class AttentionMetadata(NamedTuple):
@@ -38,6 +51,13 @@ class AttentionMetadata(NamedTuple):
     # The other sequences. This spans all of the step's rows: those of the decodes come first, as
     # one padding sequence with no keys.
     prefill: PagedSequences | None
+
+
+class StateMetadata(NamedTuple):
+    """The sequences whose recurrent state this step advances, split as in `AttentionMetadata`."""
+
+    decode: StateSequences | None
+    prefill: StateSequences | None
 
 
 class MediaFeatures(NamedTuple):
@@ -70,3 +90,4 @@ class Batch(NamedTuple):
     attn_metadata: list[AttentionMetadata]  # one for each KV cache group
     media: MediaFeatures | None = None
     logits_indices: torch.Tensor | None = None  # the rows that need logits; None for all
+    state_metadata: StateMetadata | None = None  # None for a model with no recurrent state

@@ -16,7 +16,7 @@ import torch
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.op import Function, Op
-from turnout.layers.batch import PagedKV
+from turnout.layers.batch import DeclaredCache
 from turnout.layers.quantization.kv_scales import KVScalesParam
 from turnout.layers.quantization.model import ModelQuantization
 from turnout.layers.quantization.scheme import Scheme
@@ -77,7 +77,7 @@ class Builder:
     op_uses: list[OpUse] = field(default_factory=list)
     params: Params = field(default_factory=dict)
     repackable: list[Repackable] = field(default_factory=list)
-    caches: list[PagedKV] = field(default_factory=list)  # in the order of the layers
+    caches: list[DeclaredCache] = field(default_factory=list)  # in the order of the layers
 
     _kernels: dict[tuple[Op[Any], Any], Function] = field(default_factory=dict)
 
