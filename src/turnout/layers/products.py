@@ -114,6 +114,15 @@ def find_tiled_input_format(
     return input_format
 
 
+def have_one_format(
+    builder: Builder, output_shards: Mapping[str, Shard], input_shard: Shard
+) -> bool:
+    """Returns whether some layers are all quantized in the same way, or none of them is."""
+    schemes = _find_schemes(builder, output_shards, input_shard)
+    first, *others = [schemes.get(name) for name in output_shards]
+    return all(other == first for other in others)
+
+
 def _find_schemes(
     builder: Builder, output_shards: Mapping[str, Shard], input_shard: Shard
 ) -> dict[str, Scheme]:

@@ -69,6 +69,11 @@ class Shard:
             unit=self.unit * unit,
         )
 
+    def aligned(self) -> "Shard":
+        """Returns the shard with the padding that fast matrix products need."""
+        padded_size = math.ceil(self.padded_size / _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        return replace(self, padded_size=padded_size)
+
     def in_runs(self, *widths: int) -> "Shard":
         """Converts a shard of heads to one of several runs, in which a head has these widths."""
         return replace(self, run_widths=widths)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from turnout.config.model import LayerConfig, ModelConfig
-from turnout.layers.batch import Batch, KVCache
+from turnout.layers.batch import Batch, LayerCache
 from turnout.layers.builder import Builder
 from turnout.layers.embedding import LMHead, VocabParallelEmbedding
 from turnout.layers.norm import Norm
@@ -72,7 +72,7 @@ class DecoderLayer:
         hidden_states: torch.Tensor,
         residual: torch.Tensor | None,
         batch: Batch,
-        cache: KVCache,
+        cache: LayerCache,
         mixer_output: Activations,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the MLP's output and the residual stream, to which the next norm will add it.
@@ -131,7 +131,7 @@ class Decoder:
 
         self._mixers_by_output = {layer.output_key: layer.mixer for layer in self.layers}
 
-    def __call__(self, batch: Batch, caches: list[KVCache]) -> torch.Tensor:
+    def __call__(self, batch: Batch, caches: list[LayerCache]) -> torch.Tensor:
         """Returns the final hidden states of the rows in `batch.logits_indices`, or of all rows."""
         hidden_states = self.embed_tokens(batch.token_ids)
         if batch.media is not None:

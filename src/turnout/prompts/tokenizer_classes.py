@@ -5,6 +5,7 @@ post-processor from that file. It supplies the normalizer, the pre-tokenizer and
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -14,6 +15,11 @@ from turnout.config.family import Family
 _QWEN2_SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# The same, but a combining mark stays in its word.
+_QWEN3_5_SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _END_OF_TEXT = "<|endoftext|>"
 
@@ -71,9 +77,9 @@ def _set_gpt2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
     backend.decoder = decoders.ByteLevel()
 
 
-def _set_qwen2_pipeline(backend: Tokenizer, config: Mapping[str, Any]) -> None:
+def _set_qwen_pipeline(split_pattern: str, backend: Tokenizer, config: Mapping[str, Any]) -> None:
     _reset_bpe_options(backend, byte_fallback=False)
-    words = pre_tokenizers.Split(Regex(_QWEN2_SPLIT_PATTERN), "isolated")
+    words = pre_tokenizers.Split(Regex(split_pattern), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(
         add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False
     )
@@ -109,7 +115,12 @@ _QWEN2_TOKENS = {"eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT, "pad_toke
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _CLASSES = {
     "GPT2Tokenizer": TokenizerClass(_set_gpt2_pipeline, _GPT2_TOKENS),
-    "Qwen2Tokenizer": TokenizerClass(_set_qwen2_pipeline, _QWEN2_TOKENS, forces_special=True),
+    "Qwen2Tokenizer": TokenizerClass(
+        partial(_set_qwen_pipeline, _QWEN2_SPLIT_PATTERN), _QWEN2_TOKENS, forces_special=True
+    ),
+    "Qwen3_5Tokenizer": TokenizerClass(
+        partial(_set_qwen_pipeline, _QWEN3_5_SPLIT_PATTERN), _QWEN2_TOKENS
+    ),
     "LlamaTokenizer": TokenizerClass(_set_llama_pipeline, _LLAMA_TOKENS),
     "CodeLlamaTokenizer": TokenizerClass(_set_code_llama_pipeline, _LLAMA_TOKENS),
 }

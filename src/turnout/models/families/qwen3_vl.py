@@ -21,16 +21,16 @@ TEXT_CONFIG = DECODER.extend(
     defaults=dict(SIZES, head_dim=128, max_position_embeddings=128000, attention_bias=False),
     extras=dict(CACHE_WINDOW_EXTRAS, rope_theta=500000.0),
 )
+VISION_SIZES = dict(
+    depth=27,
+    hidden_size=1152,
+    intermediate_size=4304,
+    hidden_act="gelu_pytorch_tanh",
+    patch_size=16,
+    num_position_embeddings=2304,
+)
 VISION_CONFIG = VISION_TOWER.extend(
-    defaults=dict(
-        depth=27,
-        hidden_size=1152,
-        intermediate_size=4304,
-        hidden_act="gelu_pytorch_tanh",
-        patch_size=16,
-        num_position_embeddings=2304,
-        deepstack_visual_indexes=[8, 16, 24],
-    ),
+    defaults=dict(VISION_SIZES, deepstack_visual_indexes=[8, 16, 24]),
 )
 
 NORMALIZATION = dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)
@@ -57,6 +57,22 @@ BLOCK = BlockSpec(
     up_proj=("mlp.linear_fc1",),
     down_proj="mlp.linear_fc2",
 )
+VISION = VisionSpec(
+    prefix="model.visual",
+    schema=VISION_CONFIG,
+    processor=ProcessorSpec(schema=IMAGE_PROCESSOR, published=PUBLISHED_IMAGE),
+    block=BLOCK,
+    merger=MergerNames(norm="norm", up_proj="linear_fc1", down_proj="linear_fc2"),
+    patch_bias=True,
+    learned_positions=True,
+)
+VIDEO = VideoSpec(
+    processor=ProcessorSpec(schema=VIDEO_PROCESSOR, published=PUBLISHED_VIDEO),
+    pixels=(4096, 24576 * 32**2),
+    total_pixels=True,
+    timestamps=True,
+    keeps_last_frame=True,
+)
 FAMILY = Family(
     architectures=("Qwen3VLForConditionalGeneration",),
     model_types=("qwen3_vl",),
@@ -68,20 +84,6 @@ FAMILY = Family(
     prefix="model.language_model",
     qk_norm=True,
     mrope_interleaved=True,
-    vision=VisionSpec(
-        prefix="model.visual",
-        schema=VISION_CONFIG,
-        processor=ProcessorSpec(schema=IMAGE_PROCESSOR, published=PUBLISHED_IMAGE),
-        block=BLOCK,
-        merger=MergerNames(norm="norm", up_proj="linear_fc1", down_proj="linear_fc2"),
-        patch_bias=True,
-        learned_positions=True,
-    ),
-    video=VideoSpec(
-        processor=ProcessorSpec(schema=VIDEO_PROCESSOR, published=PUBLISHED_VIDEO),
-        pixels=(4096, 24576 * 32**2),
-        total_pixels=True,
-        timestamps=True,
-        keeps_last_frame=True,
-    ),
+    vision=VISION,
+    video=VIDEO,
 )

@@ -67,8 +67,10 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
     has_dense_mlp = "intermediate_size" in text
     attention_bias = read_flag(text, "attention_bias")
     is_tied = any(read_flag(level, "tie_word_embeddings") for level in (sections.composite, text))
+    architecture = _read_architecture(config, family)
+    is_text_only = architecture.endswith("ForCausalLM")
     return ModelConfig(
-        architecture=_read_architecture(config, family),
+        architecture=architecture,
         family=family,
         dtype=_read_dtype(sections) or family.default_dtype,
         vocab_size=read_size(text, "vocab_size"),
@@ -87,7 +89,7 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         linear_attention=read_linear_attention(text) if family.layers.linear_attention else None,
         experts=experts,
         tie_word_embeddings=is_tied,
-        vision=read_vision(sections.composite, files, family),
+        vision=None if is_text_only else read_vision(sections.composite, files, family),
         audio=read_audio(sections.composite, files, family),
         quantization=quantization,
     )

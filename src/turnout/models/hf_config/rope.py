@@ -29,17 +29,20 @@ def read_decoder_rope(
     elif not parameters.get("mrope_section"):
         parameters["mrope_section"] = family.default_mrope_section
 
-    # These families rotate the whole head. transformers ignores a partial factor with the
-    # default type, and fails on it with any other.
+    # A family with no default factor rotates the whole head. transformers then ignores a partial
+    # factor with the default type, and fails on it with any other.
     partial_factor = parameters.pop("partial_rotary_factor", text["partial_rotary_factor"])
+    rotates_whole_head = family.schema.extras["partial_rotary_factor"] is None
+    rotated = f"a head_dim of {head_dim}"
+    if not rotates_whole_head:
+        parameters["partial_rotary_factor"] = partial_factor
+        rotated += f" and a partial_rotary_factor of {partial_factor}"
     try:
         rope = RopeConfig.from_parameters(parameters, head_dim, max_length)
     except ValueError as error:
-        raise ValueError(
-            f"in rope_parameters or rope_scaling, for a head_dim of {head_dim}: {error}"
-        ) from error
+        raise ValueError(f"in rope_parameters or rope_scaling, for {rotated}: {error}") from error
     kind = rope.frequencies.type
-    if kind != "default" and partial_factor not in (None, 1):
+    if rotates_whole_head and kind != "default" and partial_factor not in (None, 1):
         raise ValueError(
             f"partial_rotary_factor {partial_factor!r} is not supported with rope type {kind}"
         )
