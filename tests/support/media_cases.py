@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from tests.support.oracle import picture
-from tests.support.tiny import PLACEHOLDERS
+from tests.support.tiny import PLACEHOLDERS, QWEN3_VISION
 
 RATE = 16000
 MEL = 160  # samples a mel frame; the audio tower's window is 200 frames
@@ -89,7 +89,7 @@ class Case:
 @functools.cache
 def media_cases(family: str) -> dict[str, Case]:
     """Returns a family's cases, by name."""
-    cell = 32 if family == "qwen3_vl" else 28
+    cell = 32 if family in QWEN3_VISION else 28
     limits = dict(min_pixels=4 * cell**2, max_pixels=12 * cell**2)
     # Left alone, Omni enlarges a frame to 128 tokens.
     small = limits if family == "qwen2_5_omni" else {}

@@ -26,6 +26,8 @@ Prompt = str | Sequence[int] | dict[str, Any]
 MULTIMODAL_CLASSES = dict(
     qwen2_5_omni="Qwen2_5OmniThinkerForConditionalGeneration",
     qwen2_5_vl="Qwen2_5_VLForConditionalGeneration",
+    qwen3_5="Qwen3_5ForConditionalGeneration",
+    qwen3_5_moe="Qwen3_5MoeForConditionalGeneration",
     qwen3_vl="Qwen3VLForConditionalGeneration",
 )
 _SPEECH_PREFIXES = ("talker.", "token2wav.")

@@ -21,6 +21,8 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoP
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
+from tests.support.tiny import QWEN3_VISION
+
 
 def _import_without_torchvision(module: str) -> Any:
     """Imports a module that needs torchvision only for its annotations."""
@@ -69,7 +71,9 @@ class _Qwen3Videos(Qwen3VLVideoProcessor, _WithPillow):
 # A processor is saved with the name of its class.
 _Qwen2Videos.__name__ = "Qwen2VLVideoProcessor"
 _Qwen3Videos.__name__ = "Qwen3VLVideoProcessor"
-VIDEO_PROCESSORS = dict(qwen2_5_omni=_Qwen2Videos, qwen2_5_vl=_Qwen2Videos, qwen3_vl=_Qwen3Videos)
+VIDEO_PROCESSORS = dict(
+    dict.fromkeys(QWEN3_VISION, _Qwen3Videos), qwen2_5_omni=_Qwen2Videos, qwen2_5_vl=_Qwen2Videos
+)
 
 
 class _AnyParts:
@@ -95,7 +99,7 @@ class _Omni(_AnyParts, hf.Qwen2_5OmniProcessor):
         return super().replace_video_token(video_inputs, video_idx, **kwargs)
 
 
-_PROCESSORS = dict(qwen2_5_omni=_Omni, qwen2_5_vl=_Qwen2_5VL, qwen3_vl=_Qwen3VL)
+_PROCESSORS = dict(dict.fromkeys(QWEN3_VISION, _Qwen3VL), qwen2_5_omni=_Omni, qwen2_5_vl=_Qwen2_5VL)
 
 
 class Processor:
@@ -146,7 +150,7 @@ class Processor:
         all_frames = [frames for frames, _ in samples]
         all_metadata = [metadata for _, metadata in samples]
         self.processor.rates = [metadata.sampled_fps for metadata in all_metadata]
-        if size and self.family == "qwen3_vl":  # Its limits are on the whole video.
+        if size and self.family in QWEN3_VISION:  # Its limits are on the whole video.
             (padded_length,) = {len(frames) + len(frames) % 2 for frames in all_frames}
             size = {edge: pixels * padded_length for edge, pixels in size.items()}
         settings = dict(

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from tests.support.tiny_hybrid import add_gated_delta, as_published, finish_decoder, hybrid_config
 from tests.support.tiny_towers import (
     Json,
     add_audio,
@@ -30,9 +31,17 @@ ARCHITECTURES = dict(
     qwen2_5_omni="Qwen2_5OmniModel",
     qwen2_5_vl="Qwen2_5_VLForConditionalGeneration",
     qwen3="Qwen3ForCausalLM",
+    qwen3_5="Qwen3_5ForConditionalGeneration",
+    qwen3_5_moe="Qwen3_5MoeForConditionalGeneration",
+    qwen3_5_moe_text="Qwen3_5MoeForCausalLM",
+    qwen3_5_text="Qwen3_5ForCausalLM",
     qwen3_vl="Qwen3VLForConditionalGeneration",
 )
-FAMILIES = tuple(ARCHITECTURES)
+# These only combine the parts of other families, so they have fewer tests, of their own.
+DERIVED_FAMILIES = ("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text")
+FAMILIES = tuple(family for family in ARCHITECTURES if family not in DERIVED_FAMILIES)
+# The families with Qwen3-VL's tower, processors and tensor names.
+QWEN3_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl")
 VL_PLACEHOLDERS = {
     kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")
 }
@@ -42,9 +51,9 @@ OMNI_PLACEHOLDERS = dict(
     audio="<|audio_bos|><|AUDIO|><|audio_eos|>",
 )
 PLACEHOLDERS = dict(
-    qwen2_5_omni=OMNI_PLACEHOLDERS, qwen2_5_vl=VL_PLACEHOLDERS, qwen3_vl=VL_PLACEHOLDERS
+    dict.fromkeys(["qwen2_5_vl", *QWEN3_VISION], VL_PLACEHOLDERS), qwen2_5_omni=OMNI_PLACEHOLDERS
 )
-VISION_FAMILIES = tuple(PLACEHOLDERS)
+VISION_FAMILIES = tuple(family for family in FAMILIES if family in PLACEHOLDERS)
 VOCAB = 288  # larger than the tokenizer, as in the published Qwen checkpoints
 
 # The names of the special tokens, in the order of their ids.
@@ -138,6 +147,8 @@ def decoder_config(family: str) -> Json:
             rope_scaling=dict(yarn, original_max_position_embeddings=256),
             quantization_config=dict(quant_method="mxfp4", modules_to_not_convert=unquantized),
         )
+    elif family.startswith("qwen3_5"):
+        config.update(hybrid_config(family))
     else:
         mrope = dict(mrope_interleaved=True, mrope_section=[12, 10, 10], rope_type="default")
         config.update(
@@ -148,10 +159,11 @@ def decoder_config(family: str) -> Json:
 
 def add_decoder(weights: Weights, family: str, config: Json) -> None:
     root = "thinker." if family == "qwen2_5_omni" else ""
-    prefix = "model.language_model" if family == "qwen3_vl" else f"{root}model"
+    prefix = "model.language_model" if family in QWEN3_VISION else f"{root}model"
     vocab_size = config["vocab_size"]
     hidden_size = config["hidden_size"]
     is_tied = config["tie_word_embeddings"]
+    is_hybrid = family.startswith("qwen3_5")
 
     embedding_std = 0.25 if is_tied else 0.5
     weights.vocabulary(f"{prefix}.embed_tokens", vocab_size, hidden_size, std=embedding_std)
@@ -159,7 +171,10 @@ def add_decoder(weights: Weights, family: str, config: Json) -> None:
         layer = f"{prefix}.layers.{index}"
         weights.norm(f"{layer}.input_layernorm", hidden_size)
         weights.norm(f"{layer}.post_attention_layernorm", hidden_size)
-        add_attention(weights, family, config, f"{layer}.self_attn")
+        if is_hybrid and config["layer_types"][index] == "linear_attention":
+            add_gated_delta(weights, config, f"{layer}.linear_attn")
+        else:
+            add_attention(weights, family, config, f"{layer}.self_attn")
         add_mlp(weights, config, f"{layer}.mlp")
     if is_tied:
         # The signs are mixed, or the LM head would favour repeating the input token.
@@ -168,6 +183,8 @@ def add_decoder(weights: Weights, family: str, config: Json) -> None:
         weights.norm(f"{prefix}.norm", hidden_size)
         head_std = 2 / math.sqrt(hidden_size)
         weights.vocabulary(f"{root}lm_head", vocab_size, hidden_size, std=head_std)
+    if is_hybrid:
+        finish_decoder(weights, config, prefix)
 
 
 def add_attention(weights: Weights, family: str, config: Json, name: str) -> None:
@@ -180,11 +197,12 @@ def add_attention(weights: Weights, family: str, config: Json, name: str) -> Non
     qkv_bias = family.startswith("qwen2") or o_proj_bias
     sharpness = 1.1 if family == "gpt_oss" else 1.5  # gpt-oss's YaRN sharpens attention as well.
 
-    weights.linear(f"{name}.q_proj", q_size, hidden_size, bias=qkv_bias, gain=sharpness)
+    q_outputs = 2 * q_size if family.startswith("qwen3_5") else q_size  # Each head has a gate.
+    weights.linear(f"{name}.q_proj", q_outputs, hidden_size, bias=qkv_bias, gain=sharpness)
     weights.linear(f"{name}.k_proj", kv_size, hidden_size, bias=qkv_bias, gain=sharpness)
     weights.linear(f"{name}.v_proj", kv_size, hidden_size, bias=qkv_bias)
     weights.linear(f"{name}.o_proj", hidden_size, q_size, bias=o_proj_bias)
-    if family in ("qwen3", "qwen3_vl"):
+    if family.startswith("qwen3"):
         weights.norm(f"{name}.q_norm", head_dim, gain=sharpness)
         weights.norm(f"{name}.k_norm", head_dim, gain=sharpness)
     if family == "gpt_oss":
@@ -192,6 +210,9 @@ def add_attention(weights: Weights, family: str, config: Json, name: str) -> Non
 
 
 def add_mlp(weights: Weights, config: Json, name: str) -> None:
+    if "moe_intermediate_size" in config:
+        add_qwen_experts(weights, config, name)
+        return
     hidden_size = config["hidden_size"]
     inner_size = config["intermediate_size"]
     num_experts = config.get("num_local_experts")
@@ -205,9 +226,26 @@ def add_mlp(weights: Weights, config: Json, name: str) -> None:
     weights.mxfp4(f"{name}.experts.down_proj", num_experts, hidden_size, inner_size, gain=0.07)
 
 
+def add_qwen_experts(weights: Weights, config: Json, name: str) -> None:
+    """Adds a router, experts that are stacked as in Qwen3.5, and a shared expert."""
+    hidden_size = config["hidden_size"]
+    inner_size = config["moe_intermediate_size"]
+    num_experts = config["num_experts"]
+    weights.linear(f"{name}.gate", num_experts, hidden_size)
+    gate_up_shape = (num_experts, 2 * inner_size, hidden_size)
+    down_shape = (num_experts, hidden_size, inner_size)
+    weights.add(f"{name}.experts.gate_up_proj", *gate_up_shape, std=hidden_size**-0.5)
+    weights.add(f"{name}.experts.down_proj", *down_shape, std=inner_size**-0.5)
+    shared_size = config["shared_expert_intermediate_size"]
+    weights.gated_mlp(f"{name}.shared_expert", hidden_size, shared_size)
+    weights.linear(f"{name}.shared_expert_gate", 1, hidden_size)
+
+
 def add_model(weights: Weights, family: str, config_changes: Json, vision_sizes: Json) -> Json:
     """Adds a whole model's weights, and returns its config.json."""
     text = decoder_config(family) | config_changes
+    if family.startswith("qwen3_5"):
+        text = as_published(text)
     add_decoder(weights, family, text)
     hidden_size = text["hidden_size"]
     config: Json = dict(architectures=[ARCHITECTURES[family]], model_type=family)
@@ -220,11 +258,14 @@ def add_model(weights: Weights, family: str, config_changes: Json, vision_sizes:
 
     if family == "gpt_oss":  # Its published config names no dtype.
         return config | text
-    if family == "qwen3_vl":
+    if family in QWEN3_VISION:
+        if family.startswith("qwen3_5"):
+            vision_sizes = dict(depth=2) | vision_sizes | dict(deepstack_blocks=())
+        vision = add_qwen3_vision(weights, "model.visual", hidden_size, **vision_sizes)
         return dict(
             config | vision_token_ids,
-            text_config=dict(model_type="qwen3_vl_text", dtype="bfloat16") | text,
-            vision_config=add_qwen3_vision(weights, "model.visual", hidden_size, **vision_sizes),
+            text_config=dict(model_type=f"{family}_text", dtype="bfloat16") | text,
+            vision_config=dict(vision, model_type=family),
             tie_word_embeddings=text["tie_word_embeddings"],
         )
     config["torch_dtype"] = "bfloat16"
@@ -357,7 +398,7 @@ def make_tiny(
     config = add_model(weights, family, config_changes, vision_sizes or {})
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", dict(eos_token_id=[EOS, PAD], pad_token_id=PAD))
-    if family in VISION_FAMILIES:
+    if family in PLACEHOLDERS:
         for name, content in processor_files(family).items():
             write_json(folder / f"{name}.json", content)
     write_tokenizer(family, folder)

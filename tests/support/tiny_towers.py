@@ -70,7 +70,6 @@ def add_qwen3_vision(
         weights.linear(f"{prefix}.{name}.linear_fc1", 4 * size, 4 * size, bias=True)
         weights.linear(f"{prefix}.{name}.linear_fc2", output_size, 4 * size, bias=True)
     return dict(
-        model_type="qwen3_vl",
         depth=depth,
         hidden_size=size,
         intermediate_size=inner,
@@ -121,7 +120,7 @@ def add_audio(weights: Weights, prefix: str, output_size: int) -> Json:
 def processor_files(family: str) -> dict[str, Json]:
     """Returns the content of a family's processor files, by their names without ".json"."""
     common: Json = dict(temporal_patch_size=2, merge_size=2)
-    if family == "qwen3_vl":
+    if family.startswith("qwen3"):
         common.update(
             patch_size=16,
             image_mean=[0.5] * 3,
