@@ -379,6 +379,19 @@ def test_a_tower_that_no_allowed_kind_needs_is_not_loaded(tiny, caplog, family, 
     assert len(llm.chat(turn("Hi"), greedy(2))[0].outputs[0].token_ids) == 2
 
 
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_language_model_only_leaves_every_tower_out(tiny, caplog, family):
+    """As in vLLM, it overrules limit_mm_per_prompt."""
+    llm = plain_llm(tiny(family), language_model_only=True, limit_mm_per_prompt=dict(image=2))
+    loaded = {part for name in llm._engine.setup.requirements.params for part in name.split(".")}
+    assert not loaded & {"visual", "audio_tower"}
+    assert not caplog.records
+    with pytest.raises(ValueError, match="an image, but language_model_only switches images off"):
+        llm.chat(turn("Hi", PICTURES[:1]))
+    (output,) = llm.chat(turn("Hi"), greedy(4))
+    assert_same(output, Oracle(tiny(family)).greedy("Hi", count=4))
+
+
 def test_dummy_weights_have_their_stated_spread():
     builder = Builder(torch.float32, 16, torch.device("cpu"))
     names = ["embed_tokens.weight", "q_proj.weight", "q_norm.weight", "norm1.bias"]

@@ -9,7 +9,7 @@ def why_no_images(media: AllowedMedia) -> str | None:
     if "image" not in media.placeholders:
         return "the model takes only text"
     if media.counts.get("image") == 0:
-        return "limit_mm_per_prompt switches images off"
+        return f"{media.counts_setting} switches images off"
     return None
 
 

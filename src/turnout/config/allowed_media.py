@@ -21,7 +21,8 @@ class AllowedMedia:
 
     # The placeholder token's id for each kind that the model knows, whether or not it is allowed.
     placeholders: Mapping[str, int]
-    counts: Mapping[str, int]  # `limit_mm_per_prompt`. A kind that is left out has no limit.
+    counts: Mapping[str, int]  # in one prompt. A kind that is left out has no limit.
+    counts_setting: str  # the name of the setting that `counts` comes from
     options: MediaOptions  # the engine's `mm_processor_kwargs`, for what a request leaves out
     file_options: MediaOptions  # `media_io_kwargs`, for what both leave out about a video file
     vision: VisionConfig | None  # None if no allowed kind needs the tower
@@ -60,7 +61,7 @@ class AllowedMedia:
         limit = self.counts.get(kind)
         if limit == 0:
             raise InputError(
-                f"the prompt has {SINGULAR[kind]}, but limit_mm_per_prompt switches "
+                f"the prompt has {SINGULAR[kind]}, but {self.counts_setting} switches "
                 f"{PLURAL[kind]} off"
             )
         if limit is not None and count > limit:
@@ -126,12 +127,13 @@ def allowed_media(config: EngineConfig, model: ModelConfig) -> AllowedMedia:
         placeholders["audio"] = model.audio.token_id
 
     counts = config.media_counts
+    counts_setting = "language_model_only" if config.language_model_only else "limit_mm_per_prompt"
     allowed_kinds = {kind for kind in placeholders if counts.get(kind) != 0}
     options = config.media_options
     file_options = config.file_options
     if options.use_audio_in_video and "audio" not in allowed_kinds:
         if model.audio:
-            cause = "limit_mm_per_prompt switches audio off"
+            cause = f"{counts_setting} switches audio off"
         else:
             cause = f"{config.model} takes no audio"
         raise InputError(f"mm_processor_kwargs has use_audio_in_video, but {cause}")
@@ -142,6 +144,7 @@ def allowed_media(config: EngineConfig, model: ModelConfig) -> AllowedMedia:
     return AllowedMedia(
         placeholders=placeholders,
         counts=counts,
+        counts_setting=counts_setting,
         options=options,
         file_options=file_options,
         vision=vision,

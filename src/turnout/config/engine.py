@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from turnout.config.generation import check_generation_overrides
-from turnout.config.media import MediaOptions, read_counts, read_io_options
+from turnout.config.media import MEDIA_KINDS, MediaOptions, read_counts, read_io_options
 from turnout.config.settings import check_settings, setting
 from turnout.config.vllm_compat import check_arguments, no_effect_engine_settings
 
@@ -146,6 +146,9 @@ class EngineConfig:
         None, "prepare each step while the last one runs (default: on a GPU)", group=ENGINE
     )
 
+    language_model_only: bool = setting(
+        False, "take only text, and leave out the vision and audio encoders", group=MEDIA
+    )
     limit_mm_per_prompt: Mapping[str, Any] = setting(
         {}, 'such as {"image": 4, "video": 1, "audio": 0}', group=MEDIA
     )
@@ -197,7 +200,9 @@ class EngineConfig:
 
     @property
     def media_counts(self) -> dict[str, int]:
-        """`limit_mm_per_prompt`, as a count for each kind of media that has a limit."""
+        """The most items in a prompt, for each kind of media that has a limit."""
+        if self.language_model_only:
+            return dict.fromkeys(MEDIA_KINDS, 0)
         return read_counts(self.limit_mm_per_prompt)
 
     @property
