@@ -47,6 +47,7 @@ def test_flags_for_what_needs_no_flag_are_accepted(serve):
         ("--max-model-len=25.6k", "max_model_len", 25600),
         ("--max-model-len -1", "max_model_len", None),
         ("--no-enable-prefix-caching", "enable_prefix_caching", False),
+        ("--language-model-only", "language_model_only", True),
         (
             '--limit-mm-per-prompt.video=0 --limit-mm-per-prompt {"image":1}',
             "limit_mm_per_prompt",

@@ -10,7 +10,7 @@ import pytest
 from tests.support.engines import assert_same
 from tests.support.record import TOO_OLD
 from tests.support.sweep import ABSENT, Sweep, check_each, declared_keys, edit_json
-from tests.support.tiny import FAMILIES, decoder_config
+from tests.support.tiny import ARCHITECTURES, FAMILIES, decoder_config
 from turnout.config.schema import Schema
 from turnout.models import families
 
@@ -64,17 +64,30 @@ CHANGES = dict(
     use_sliding_window=[True, False],
     sliding_window=[5, 100_000],
     max_window_layers=[0],
-    layer_types=[["full_attention", "sliding_attention"], ["full_attention"] * 2],
+    layer_types=[
+        ["full_attention", "sliding_attention"],
+        ["full_attention"] * 2,
+        ["linear_attention"] * 2,
+    ],
     attention_chunk_size=[4],
     rope_theta=[50.0],
     rope_scaling=[dict(rope_type="dynamic", factor=2.0)],
     rope_parameters=[dict(rope_type="default", rope_theta=70.0)],
     partial_rotary_factor=[0.5],
     original_max_position_embeddings=[32],
+    # Linear attention
+    full_attention_interval=[1, 3],
+    linear_num_key_heads=[2, 4],
+    linear_num_value_heads=[3],
+    linear_key_head_dim=[32],
+    linear_value_head_dim=[16],
+    linear_conv_kernel_dim=[3],
     # The experts
     num_local_experts=[4],
     num_experts=[4],
     num_experts_per_tok=[2],
+    moe_intermediate_size=[64],
+    shared_expert_intermediate_size=[64],
     swiglu_alpha=[1.0],
     swiglu_limit=[2.0],
     router_aux_loss_coef=[0.5],
@@ -175,7 +188,7 @@ def sweeps(tiny, tmp_path_factory):
         if family == "gpt_oss":
             changes |= dict(layer_types=None, num_local_experts=6)
         changes["rope_scaling"] = (decoder_config(family)["rope_scaling"] or {}) | YARN
-        if family not in ("llama", "gpt_oss", "qwen3_vl"):
+        if family not in ("llama", "gpt_oss", "qwen3_5", "qwen3_vl"):
             changes |= dict(use_sliding_window=True, sliding_window=8, max_window_layers=1)
         folder = shutil.copytree(tiny(family, **changes), tmp_path_factory.mktemp("sweep") / family)
         if family != "qwen2_5_omni":
@@ -229,10 +242,10 @@ def decoder_level(sweep):
 
 
 def test_every_family_has_a_tiny_checkpoint():
-    assert sorted(family.model_types[0] for family in families.FAMILIES) == sorted(FAMILIES)
+    assert sorted(family.model_types[0] for family in families.FAMILIES) == sorted(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ARCHITECTURES)
 def test_every_field_of_transformers_is_declared_with_its_default(family):
     from transformers.modeling_rope_utils import RopeParameters
 

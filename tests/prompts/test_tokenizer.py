@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from tokenizers import normalizers, pre_tokenizers
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from tests.outputs.sample_tokenizers import byte_level, sentence_piece
 from tests.support.record import TOO_OLD
@@ -157,6 +158,22 @@ def test_the_tokenizer_class_is_chosen_as_in_transformers(tmp_path, model_type):
     if model_type:
         cases.append((None, None))
     check_each(check, cases)
+
+
+@pytest.mark.parametrize("declared", ["Qwen2Tokenizer", "Qwen3_5Tokenizer", None])
+def test_qwen3_5_keeps_a_combining_mark_in_its_word(tmp_path, declared):
+    """The published files declare Qwen2's class, which would split the word at the mark."""
+    word = "q\u0301"  # which has no composed form
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator([word], trainers.BpeTrainer(initial_alphabet=alphabet))
+    files = save(tmp_path, backend, tokenizer_class=declared)
+    (tmp_path / "config.json").write_text(json.dumps(dict(model_type="qwen3_5", text_config={})))
+    assert len(Tokenizer(files).encode(word)) == 1
+    if not TOO_OLD:  # transformers 5.17 may obey the declared class.
+        assert transformers_tokenizer(tmp_path).encode(word) == Tokenizer(files).encode(word)
+        assert_same_as_transformers(files)
 
 
 def token_entry(content, **flags):

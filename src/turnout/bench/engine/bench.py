@@ -59,7 +59,7 @@ class EngineBench:
 
         self.size = size or ("small" if platform.kind == "cpu" else "standard")
         self._user_chose_workloads = bool(names)
-        names = names or default_names(vision=setup.model_config.vision is not None)
+        names = names or default_names(vision=_is_vision_model(setup))
         self._workloads = {
             name: workload for name, workload in make_workloads(self.size).items() if name in names
         }
@@ -168,7 +168,7 @@ class EngineBench:
         if self.size != "standard":
             yield f"the workloads are {self.size}"
 
-        standard = standard_settings(vision=model.vision is not None)
+        standard = standard_settings(vision=_is_vision_model(self._setup))
         if all(workload.needs_prefix_caching for workload in self._workloads.values()):
             standard["enable_prefix_caching"] = True
         actual = dict(self.settings)
@@ -197,7 +197,7 @@ def fit_settings(
 ) -> dict[str, Any]:
     """Returns the arguments of `LLM`: the user's, and the standard ones that suit the device."""
     platform = setup.plan.platform
-    settings = standard_settings(setup.model_config.vision is not None, workloads)
+    settings = standard_settings(_is_vision_model(setup), workloads)
     settings["max_model_len"] = min(settings["max_model_len"], setup.model_config.max_length)
     if platform.kind == "cpu" or not platform.bfloat16:
         del settings["dtype"]
@@ -210,6 +210,11 @@ def fit_settings(
         if not _fits_in_memory(setup, {**settings, **user_settings}, free_bytes):
             settings.pop(name, None)
     return {**settings, **user_settings}
+
+
+def _is_vision_model(setup: ModelSetup) -> bool:
+    """Returns whether the model has a vision model's workloads and settings, or a text model's."""
+    return setup.model_config.vision is not None and not setup.config.language_model_only
 
 
 def _fits_in_memory(setup: ModelSetup, settings: Mapping[str, Any], free_bytes: int) -> bool:

@@ -7,11 +7,12 @@ To add a model:
 2. In its `schema`, declare every field of transformers' config class: as honoured, with its
    default; as restricted; or as inert. `config/schema.py` explains these, and
    `models/base_schemas.py` has the fields that all classes share.
-3. Say what config.json does not: the names of the tensors, and which of the decoder's variations
-   apply. `Family`, in `config/family.py`, lists them. `qwen2_5_vl.py` shows how to add a vision
-   tower, and `qwen2_5_omni.py` an audio tower.
-4. If the model needs a new variation, give `Family` a field for it, and implement it in `layers/`
-   or `models/decoder.py`. One decoder serves all families, so a family has no forward pass.
+3. Say what config.json does not: the names of the tensors, and the classes of the layers.
+   `Family`, in `config/family.py`, lists them. `qwen2_5_vl.py` shows how to add a vision tower,
+   and `qwen2_5_omni.py` an audio tower.
+4. If the model has a new kind of layer, write its class in `layers/`, and name it in the family's
+   `LayerClasses`, as `qwen3_5_text.py` does. One decoder serves all families, so a family has no
+   forward pass.
 5. Add a tiny checkpoint to `tests/support/tiny.py`. The comparisons with transformers in
    `tests/models/` then cover the family.
 """
