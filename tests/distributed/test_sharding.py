@@ -20,7 +20,7 @@ from turnout.engine.startup.memory import plan_memory
 from turnout.engine.startup.model_setup import build_model
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
-from turnout.layers.moe import FusedMoE
+from turnout.layers.moe import GptOssMoE
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.models import loader
 from turnout.models.decoder import Decoder
@@ -126,7 +126,8 @@ def test_parallel_linear_layers_add_bias_and_residual_once(tmp_path, tp_size):
 @pytest.fixture(scope="module")
 def wide_experts(tiny, tmp_path_factory):
     """The config and the weights file of a MoE layer with gpt-oss's intermediate size."""
-    config = replace(config_of(tiny("gpt_oss")), intermediate_size=2880)
+    config = config_of(tiny("gpt_oss"))
+    config = replace(config, experts=replace(config.experts, intermediate_size=2880))
     weights = Weights(seed=0)
     weights.linear("mlp.router", 8, config.hidden_size, bias=True)
     weights.mxfp4("mlp.experts.gate_up_proj", 8, 2 * 2880, config.hidden_size, gain=5.0)
@@ -156,7 +157,7 @@ def test_experts_of_2880_split_on_whole_blocks(wide_experts, tp_size, shard_size
 
     def partial_sum(tp, provider):
         builder = builder_for(tp, dtype, provider)
-        layer = FusedMoE(builder, config, "mlp")
+        layer = GptOssMoE(builder, config, "mlp")
         load(builder, [path])
         ((op, spec, weights, _),) = builder.repackable
         assert spec.inner == (shard_size if tp.size > 1 else 2880)

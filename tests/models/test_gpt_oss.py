@@ -353,10 +353,6 @@ def test_a_scale_that_one_rank_holds_takes_the_layout_from_both(tiny, tmp_path, 
     ("config", "message"),
     [
         (
-            dict(quantization_config=None),
-            "expanded experts is not supported; use the published checkpoint",
-        ),
-        (
             dict(quantization_config={"quant_method": "bitsandbytes"}),
             "quantization bitsandbytes is not supported",
         ),
@@ -375,7 +371,7 @@ def test_dummy_experts_use_every_code_and_two_scales(tiny):
     _, down = (
         load_weights(made, [], DEVICE, Group(), lambda done: None)
         .decoder.layers[0]
-        .mlp.projections.values()
+        .mlp.experts.projections.values()
     )
     assert down.scales.unique().tolist() == [118, 119]
     assert all(len(each.unique()) == 256 for each in down.blocks.view(-1, 8).T)

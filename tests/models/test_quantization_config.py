@@ -226,12 +226,6 @@ def test_other_variants_are_refused_by_name_without_the_weights(configured, conf
     assert "\n" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("name", ["fp8_block", "ct_w4a16", "modelopt_nvfp4", "awq"])
-def test_gpt_oss_s_experts_must_be_in_mxfp4(configured, name):
-    with pytest.raises(ValueError, match="is not supported for the experts"):
-        setup_for(configured(CONFIGS[name], "gpt_oss"))
-
-
 def test_4_bit_weights_need_an_even_number_of_inputs(configured):
     with pytest.raises(
         ValueError, match=r"layers\.0\.mlp\.down_proj has 4-bit weights, which need"

@@ -29,6 +29,7 @@ MULTIMODAL_CLASSES = dict(
     qwen3_5="Qwen3_5ForConditionalGeneration",
     qwen3_5_moe="Qwen3_5MoeForConditionalGeneration",
     qwen3_vl="Qwen3VLForConditionalGeneration",
+    qwen3_vl_moe="Qwen3VLMoeForConditionalGeneration",
 )
 _SPEECH_PREFIXES = ("talker.", "token2wav.")
 
@@ -58,7 +59,7 @@ def load_model(
 
     model_class = getattr(hf, MULTIMODAL_CLASSES.get(config.model_type, "AutoModelForCausalLM"))
     options = {}
-    if config.model_type == "gpt_oss":
+    if config.model_type == "gpt_oss" and getattr(config, "quantization_config", None):
         options["quantization_config"] = hf.Mxfp4Config(dequantize=True)
     model, report = model_class.from_pretrained(
         path,

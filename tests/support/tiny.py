@@ -14,6 +14,14 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from tests.support.tiny_experts import (
+    PUBLISHED_LAYOUTS,
+    QWEN3_EXPERTS,
+    add_gpt_oss_experts,
+    add_qwen_experts,
+    in_layout,
+    is_sparse,
+)
 from tests.support.tiny_hybrid import add_gated_delta, as_published, finish_decoder, hybrid_config
 from tests.support.tiny_towers import (
     Json,
@@ -35,13 +43,15 @@ ARCHITECTURES = dict(
     qwen3_5_moe="Qwen3_5MoeForConditionalGeneration",
     qwen3_5_moe_text="Qwen3_5MoeForCausalLM",
     qwen3_5_text="Qwen3_5ForCausalLM",
+    qwen3_moe="Qwen3MoeForCausalLM",
     qwen3_vl="Qwen3VLForConditionalGeneration",
+    qwen3_vl_moe="Qwen3VLMoeForConditionalGeneration",
 )
 # These only combine the parts of other families, so they have fewer tests, of their own.
-DERIVED_FAMILIES = ("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text")
+DERIVED_FAMILIES = ("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_vl_moe")
 FAMILIES = tuple(family for family in ARCHITECTURES if family not in DERIVED_FAMILIES)
 # The families with Qwen3-VL's tower, processors and tensor names.
-QWEN3_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl")
+QWEN3_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 VL_PLACEHOLDERS = {
     kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")
 }
@@ -151,9 +161,9 @@ def decoder_config(family: str) -> Json:
         config.update(hybrid_config(family))
     else:
         mrope = dict(mrope_interleaved=True, mrope_section=[12, 10, 10], rope_type="default")
-        config.update(
-            hidden_size=160, head_dim=64, rope_scaling=mrope if family == "qwen3_vl" else None
-        )
+        config.update(hidden_size=160, head_dim=64, rope_scaling=mrope if "_vl" in family else None)
+        if "moe" in family:
+            config.update(QWEN3_EXPERTS, num_attention_heads=6)
     return config
 
 
@@ -175,7 +185,7 @@ def add_decoder(weights: Weights, family: str, config: Json) -> None:
             add_gated_delta(weights, config, f"{layer}.linear_attn")
         else:
             add_attention(weights, family, config, f"{layer}.self_attn")
-        add_mlp(weights, config, f"{layer}.mlp")
+        add_mlp(weights, config, f"{layer}.mlp", index)
     if is_tied:
         # The signs are mixed, or the LM head would favour repeating the input token.
         weights.add(f"{prefix}.norm.weight", hidden_size, std=0.6)
@@ -209,36 +219,14 @@ def add_attention(weights: Weights, family: str, config: Json, name: str) -> Non
         weights.add(f"{name}.sinks", num_heads, std=1.0, mean=3.0)
 
 
-def add_mlp(weights: Weights, config: Json, name: str) -> None:
-    if "moe_intermediate_size" in config:
+def add_mlp(weights: Weights, config: Json, name: str, index: int) -> None:
+    if is_sparse(config, index):
         add_qwen_experts(weights, config, name)
-        return
-    hidden_size = config["hidden_size"]
-    inner_size = config["intermediate_size"]
-    num_experts = config.get("num_local_experts")
-    if not num_experts:
-        weights.gated_mlp(name, hidden_size, inner_size, bias=config.get("mlp_bias", False))
-        return
-    weights.linear(f"{name}.router", num_experts, hidden_size, bias=True)
-    # With this gain, the activation reaches its clamp.
-    gate_up_proj = f"{name}.experts.gate_up_proj"
-    weights.mxfp4(gate_up_proj, num_experts, 2 * inner_size, hidden_size, gain=5.0)
-    weights.mxfp4(f"{name}.experts.down_proj", num_experts, hidden_size, inner_size, gain=0.07)
-
-
-def add_qwen_experts(weights: Weights, config: Json, name: str) -> None:
-    """Adds a router, experts that are stacked as in Qwen3.5, and a shared expert."""
-    hidden_size = config["hidden_size"]
-    inner_size = config["moe_intermediate_size"]
-    num_experts = config["num_experts"]
-    weights.linear(f"{name}.gate", num_experts, hidden_size)
-    gate_up_shape = (num_experts, 2 * inner_size, hidden_size)
-    down_shape = (num_experts, hidden_size, inner_size)
-    weights.add(f"{name}.experts.gate_up_proj", *gate_up_shape, std=hidden_size**-0.5)
-    weights.add(f"{name}.experts.down_proj", *down_shape, std=inner_size**-0.5)
-    shared_size = config["shared_expert_intermediate_size"]
-    weights.gated_mlp(f"{name}.shared_expert", hidden_size, shared_size)
-    weights.linear(f"{name}.shared_expert_gate", 1, hidden_size)
+    elif "num_local_experts" in config:
+        add_gpt_oss_experts(weights, config, name)
+    else:
+        sizes = (config["hidden_size"], config["intermediate_size"])
+        weights.gated_mlp(name, *sizes, bias=config.get("mlp_bias", False))
 
 
 def add_model(weights: Weights, family: str, config_changes: Json, vision_sizes: Json) -> Json:
@@ -386,16 +374,20 @@ def make_tiny(
     folder: Path,
     seed: int = 0,
     vision_sizes: Json | None = None,
+    experts_layout: str | None = None,
     **config_changes: Any,
 ) -> Path:
     """Writes a checkpoint into `folder`, and returns the folder.
 
     `config_changes` update the decoder's config before its weights are made. For Qwen3-VL,
-    `vision_sizes` are arguments of `add_qwen3_vision`.
+    `vision_sizes` are arguments of `add_qwen3_vision`. Qwen's experts have their family's
+    published layout, or the `experts_layout`.
     """
     folder.mkdir(parents=True, exist_ok=True)
     weights = Weights(seed)
     config = add_model(weights, family, config_changes, vision_sizes or {})
+    layout = experts_layout or PUBLISHED_LAYOUTS.get(family, "stacked")
+    weights.tensors = in_layout(weights.tensors, layout)
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", dict(eos_token_id=[EOS, PAD], pad_token_id=PAD))
     if family in PLACEHOLDERS:

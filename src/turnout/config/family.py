@@ -148,7 +148,7 @@ class Family:
     # Each head has a learned score that takes part in the softmax and adds no value.
     attention_sinks: bool = False
     # The layers that have a sliding window, where the config lists no layer types.
-    sliding_layers: Literal["none", "even", "from max_window_layers"] = "none"
+    sliding_layers: Literal["none", "all", "even", "from max_window_layers"] = "none"
     overflows_float16: bool = False  # The activations are too large for float16.
 
     # The towers

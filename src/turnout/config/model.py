@@ -3,20 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from turnout.config.experts import ExpertsConfig
 from turnout.config.family import Family
 from turnout.config.quantization import QuantizationConfig
 from turnout.config.rope import RopeConfig
 from turnout.config.towers import AudioConfig, VisionConfig
-
-
-@dataclass(frozen=True)
-class ExpertsConfig:
-    """The mixture of experts in each layer."""
-
-    num_experts: int
-    top_k: int  # experts for each token
-    swiglu_limit: float  # caps the gate, and clamps the up projection on both sides
-    swiglu_alpha: float  # the slope of the gate's sigmoid
 
 
 @dataclass(frozen=True)
@@ -49,7 +40,7 @@ class ModelConfig:
     dtype: str | None  # the checkpoint's, if its config names one
     vocab_size: int
     hidden_size: int
-    intermediate_size: int  # of the MLP, or of one expert
+    intermediate_size: int  # of a dense layer's MLP; 0 if the family has none
     num_heads: int
     num_kv_heads: int
     head_dim: int

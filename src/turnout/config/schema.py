@@ -23,7 +23,8 @@ class Schema:
     restricted: Mapping[str, tuple[Any, ...]] = field(default_factory=dict, hash=False)
     # Fields that cannot change the logits, or that only repeat a tensor's shape.
     inert: tuple[str, ...] = ()
-    # Second names of fields (the class's `attribute_map`). If both are set, the second name wins.
+    # The class's `attribute_map`, which pairs fields with second names, in either order. If both
+    # are set, the second name wins.
     aliases: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def extend(self, **additions: Any) -> "Schema":

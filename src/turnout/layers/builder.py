@@ -21,7 +21,7 @@ from turnout.layers.quantization.kv_scales import KVScalesParam
 from turnout.layers.quantization.model import ModelQuantization
 from turnout.layers.quantization.scheme import Scheme
 from turnout.layers.sharding import Dimension, Shard, SliceCopy, TPInfo, slice_copies
-from turnout.layers.stored import ConvertedParam
+from turnout.layers.stored import ConvertedParam, Headers
 from turnout.ops.quantize.format import ActivationType
 
 
@@ -68,6 +68,8 @@ class Builder:
     kv_cache_dtype: torch.dtype | None = None  # if it is not `dtype`
     use_stored_kv_scales: bool = True  # where the checkpoint has any
     quantization: ModelQuantization | None = None
+    # The checkpoint's, once they are read. Only quantized layers and experts depend on them.
+    headers: Headers | None = None
     # The 8-bit types that activations may be quantized to, where a layer's scheme asks for that.
     activation_types: tuple[ActivationType, ...] = ()
     # FP8 activations may have groups even if the weight has none, as the product takes them.

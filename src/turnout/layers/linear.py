@@ -117,6 +117,7 @@ class RowParallelLinear(Linear):
     count once, so only rank 0 holds the bias, and the residual is added after the all-reduce.
 
     `input_format` is what the op before quantizes to, from `find_tiled_input_format`, if it does.
+    Without `reduce_results`, a call returns the rank's partial sum, for the caller to reduce.
     """
 
     def __init__(
@@ -130,16 +131,17 @@ class RowParallelLinear(Linear):
         bias: bool = False,
         residual: bool = False,
         input_format: ActivationFormat | None = None,
+        reduce_results: bool = True,
         in_decode_graph: bool = False,
     ) -> None:
         tp = builder.tp
-        self.tp_size = tp.size
+        self.reduces = reduce_results and tp.size > 1
         self.all_reduce = tp.all_reduce
         config = ProductConfig(
             output_shards={name: Shard.of(output_size)},
             input_shape=(input_shard,),
             bias=bias,
-            residual=residual and tp.size == 1,
+            residual=residual and not self.reduces,
             quantized_input=input_format is not None,
             input_group_size=input_format.group_size if input_format else None,
             role=role,
@@ -150,7 +152,7 @@ class RowParallelLinear(Linear):
             self.bias = builder.weight(f"{name}.bias", tp.on_first_rank(output_size))
 
     def __call__(self, x: Activations, residual: torch.Tensor | None = None) -> torch.Tensor:
-        if self.tp_size == 1:
+        if not self.reduces:
             output: torch.Tensor = self.product(x, self.bias, residual)
             return output
         partial_sum = self.product(x, self.bias, None)

@@ -17,7 +17,8 @@ class MLP:
 
     For SwiGLU, `up_names` has the gate and then the up projection, which are merged. If both
     projections take 8-bit activations, the first quantizes its result for the second.
-    `ProductConfig` explains `quantized_input`, and `Builder.mlp_shard` explains `align`.
+    `ProductConfig` explains `quantized_input`, `Builder.mlp_shard` explains `align`, and
+    `RowParallelLinear` explains `reduce_results`.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class MLP:
         align: int | None = None,
         residual: bool = False,
         quantized_input: bool = False,
+        reduce_results: bool = True,
         in_decode_graph: bool = False,
     ) -> None:
         intermediate = builder.mlp_shard(down_name, intermediate_size, output_size, align)
@@ -66,6 +68,7 @@ class MLP:
             bias=bias,
             residual=residual,
             input_format=intermediate_format,
+            reduce_results=reduce_results,
             in_decode_graph=in_decode_graph,
         )
 

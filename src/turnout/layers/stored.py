@@ -17,6 +17,7 @@ FLOAT_DTYPES = {
 CHUNK_VALUES = 1 << 23  # of a weight, that are converted at one time
 
 Shape = tuple[int, ...]
+Index = slice | tuple[slice, ...] | EllipsisType
 
 
 class Header(NamedTuple):
@@ -24,6 +25,12 @@ class Header(NamedTuple):
 
     dtype: str
     shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+Headers = Mapping[str, Header]  # by the model's names for the tensors
 
 
 class Expected(NamedTuple):
@@ -65,20 +72,22 @@ class LazyTensor(NamedTuple):
 
 
 class StoredModule:
-    """Reads one module's tensors to a device. Their names follow the module's, as `weight` does."""
+    """Reads one module's tensors to a device. Their names follow the module's, as `weight` does.
+
+    It may stand for a stack of experts. What it reads then has the experts as a first dimension,
+    which an index does not count.
+    """
 
     def __init__(self, tensors: Mapping[str, LazyTensor], device: torch.device) -> None:
-        self._tensors = tensors
-        self._device = device
+        self.tensors = tensors
+        self.device = device
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
-    def read(
-        self, name: str, index: slice | tuple[slice, ...] | EllipsisType = ...
-    ) -> torch.Tensor:
+    def read(self, name: str, index: Index = ...) -> torch.Tensor:
         """Returns a part of a tensor. Raises ValueError if any of its values is not finite."""
-        values: torch.Tensor = self._tensors[name].handle[index].to(self._device).contiguous()
+        values: torch.Tensor = self.tensors[name].handle[index].to(self.device).contiguous()
         if not _is_finite(values):
             raise self.error(name, "is damaged: it holds a value that is not finite")
         return values
@@ -90,22 +99,26 @@ class StoredModule:
 
     def error(self, name: str, problem: str) -> ValueError:
         """Returns the error for a tensor. `problem` follows the tensor's name."""
-        return ValueError(f"{self._tensors[name].subject} {problem}")
+        return ValueError(f"{self.tensors[name].subject} {problem}")
 
     @cached_property
     def largest_weight(self) -> torch.Tensor:
-        """The largest magnitude in the whole of `weight`, in float32."""
-        outputs, inputs = self._tensors["weight"].handle.get_shape()
+        """The largest magnitude in the whole of `weight`, or in each expert's, in float32."""
+        *_, outputs, inputs = self.tensors["weight"].handle.get_shape()
         step = max(CHUNK_VALUES // inputs, 1)
         chunks = [slice(start, min(start + step, outputs)) for start in range(0, outputs, step)]
-        return torch.stack([self.read("weight", rows).abs().max() for rows in chunks]).max().float()
+        maxima = [self.read("weight", rows).abs().amax((-2, -1)) for rows in chunks]
+        return torch.stack(maxima).amax(0).float()
 
 
 class ConvertedParam(Protocol):
     """Weights that are computed from some of a module's stored tensors, rather than copied."""
 
     module: str
-    tensors: Mapping[str, Expected]  # by their names after the module's; the largest comes first
+
+    @property
+    def tensors(self) -> Mapping[str, Expected]:
+        """The stored tensors, by their names after the module's. The largest comes first."""
 
     @property
     def nbytes(self) -> int:

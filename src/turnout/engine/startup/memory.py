@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnout.config.engine import EngineConfig
+from turnout.config.model import ModelConfig
 from turnout.config.vllm_switches import LONG_CONTEXT
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.kv_cache.tensors import block_bytes
@@ -212,17 +213,28 @@ def _decoder_activation_bytes(setup: ModelSetup, limits: _Limits) -> int:
     """Estimates the memory that the largest step takes in one layer and in the sampler."""
     model = setup.model_config
     attention_values = (3 * model.num_heads + 2 * model.num_kv_heads) * model.head_dim
-    if model.experts:
-        mlp_values = model.experts.top_k * (model.intermediate_size + 2 * model.hidden_size)
-    else:
-        mlp_values = 3 * model.intermediate_size
-    values_per_token = 4 * model.hidden_size + attention_values + mlp_values
+    values_per_token = 4 * model.hidden_size + attention_values + _mlp_values(model)
     layer_bytes = limits.max_num_batched_tokens * values_per_token * setup.dtype.itemsize
 
     # A prompt's logits need about half the memory of sampled ones.
     num_prompt_rows = prompt_logprobs_batch_size(limits.max_num_seqs) // 2
     num_logits = max(limits.max_num_seqs, num_prompt_rows) * model.vocab_size
     return int(_FRAGMENTATION * (layer_bytes + num_logits * _BYTES_PER_LOGIT)) + _FIXED_BYTES
+
+
+def _mlp_values(model: ModelConfig) -> int:
+    """Returns the values that one token takes in a dense MLP or in experts, whichever is more."""
+    has_dense_layer = any(layer.mlp == "dense" for layer in model.layers)
+    dense_values = 3 * model.intermediate_size if has_dense_layer else 0
+    experts = model.experts
+    if experts is None:
+        return dense_values
+    # The routed experts' outputs may be held in float32 until they are summed.
+    sparse_values = experts.top_k * (experts.intermediate_size + 2 * model.hidden_size)
+    sparse_values += 3 * experts.num_experts  # the logits, and the routing's counts
+    if experts.shared_intermediate_size:
+        sparse_values += 3 * experts.shared_intermediate_size + model.hidden_size
+    return max(dense_values, sparse_values)
 
 
 def _num_blocks(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,14 +29,16 @@ from turnout.engine.media_encoder import Towers
 from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
 from turnout.engine.startup.activation_groups import takes_fp8_groups
 from turnout.engine.startup.precision import Precision, choose_precision
-from turnout.engine.startup.quantization import confirm_quantization, find_quantization
+from turnout.engine.startup.quantization import find_quantization
 from turnout.engine.startup.weight_formats import formats_as_json
 from turnout.layers.builder import Builder
 from turnout.layers.quantization.model import ModelQuantization
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
+from turnout.layers.stored import Headers
 from turnout.models.audio import AudioTower
 from turnout.models.decoder import Decoder
 from turnout.models.hf_config import read_model_config
+from turnout.models.loader import read_headers
 from turnout.models.vision import VisionTower
 from turnout.multimodal.items import Tower
 from turnout.ops.attention.cache import FP8
@@ -93,25 +96,28 @@ class ModelSetup:
     def with_untied_head(self) -> "ModelSetup":
         """Returns the setup with an LM head of its own, which takes more memory."""
         model = replace(self.model_config, tie_word_embeddings=False)
-        return self._rebuilt(model, self.requirements.quantization)
+        return self._rebuilt(model, self.requirements.quantization, self.requirements.headers)
 
     def with_headers(self, weight_files: Collection[Path]) -> "ModelSetup":
-        """Returns the setup in which a quantized checkpoint's tensors decide its layers' formats.
+        """Returns the setup in which the tensors decide the layers' formats and experts' layout.
 
         Until then the config predicts them. The plan is made again if the prediction was wrong, so
         this comes before the trial.
         """
-        predicted = self.requirements.quantization
-        model, quantization = confirm_quantization(
-            self.config, self.model_config, predicted, weight_files
-        )
-        return self if quantization is predicted else self._rebuilt(model, quantization)
+        is_settled = self.requirements.headers is not None or not _needs_headers(self.model_config)
+        if is_settled or not weight_files:
+            return self
+        headers = read_headers(weight_files, self.model_config.family)
+        model, quantization = find_quantization(self.config, self.model_config, headers)
+        return self._rebuilt(model, quantization, headers)
 
-    def _rebuilt(self, model: ModelConfig, quantization: ModelQuantization | None) -> "ModelSetup":
+    def _rebuilt(
+        self, model: ModelConfig, quantization: ModelQuantization | None, headers: Headers | None
+    ) -> "ModelSetup":
         """Returns the setup for another model, which is planned again if it has other ops."""
         cache_dtype = _kv_cache_dtype(self.config.kv_cache_dtype, model, self.dtype)
         requirements = self.requirements.fresh(
-            quantization=quantization, kv_cache_dtype=cache_dtype
+            quantization=quantization, headers=headers, kv_cache_dtype=cache_dtype
         )
         build_model(requirements, model, self.media)
         plan = self.plan
@@ -140,18 +146,21 @@ def make_setup(
     platform = platform or detect_rank_platform(rank, config.device, catalog.libraries)
 
     files = ModelFiles.find(config.model, config.revision)
-    model, quantization = find_quantization(config, read_model_config(files), files)
+    model = read_model_config(files)
+    headers = _read_local_headers(config, model, files)
+    model, quantization = find_quantization(config, model, headers)
     media = allowed_media(config, model)
     tp = TPInfo(rank.rank, rank.world_size)
-    requirements = _list_requirements(config, model, quantization, media, platform, tp, overrides)
+    requirements = _list_requirements(
+        config, model, quantization, headers, media, platform, tp, overrides
+    )
     if rank_info and rank_info.world_size > 1:
         _check_enough_devices(config, model, rank_info, platform)
 
     # A plan file is for the layers' real formats. If an engine has yet to download them, it is
     # pinned by `with_headers`.
-    has_headers = quantization is not None and quantization.headers is not None
     needs_headers = model.quantization is not None and config.load_format != "dummy"
-    defers_plan_file = rank_info is not None and needs_headers and not has_headers
+    defers_plan_file = rank_info is not None and needs_headers and headers is None
     plan_config = replace(config, plan=None) if defers_plan_file else config
     plan = _make_plan(plan_config, requirements, platform, overrides)
     return ModelSetup(config, files, model, media, requirements, switches, overrides, plan)
@@ -206,6 +215,21 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
     }
 
 
+def _needs_headers(model: ModelConfig) -> bool:
+    """Returns whether the config leaves open which tensors the checkpoint has."""
+    return model.quantization is not None or model.experts is not None
+
+
+def _read_local_headers(
+    config: EngineConfig, model: ModelConfig, files: ModelFiles
+) -> Headers | None:
+    """Returns the tensors' headers, if they are needed and on disk. It downloads nothing."""
+    if _needs_headers(model) and config.load_format != "dummy":
+        with suppress(ValueError):  # Loading reports a file that cannot be read.
+            return read_headers(files.local_weights(), model.family) or None
+    return None
+
+
 def _make_plan(
     config: EngineConfig, requirements: Builder, platform: Platform, overrides: Overrides
 ) -> Plan:
@@ -221,6 +245,7 @@ def _list_requirements(
     config: EngineConfig,
     model: ModelConfig,
     quantization: ModelQuantization | None,
+    headers: Headers | None,
     media: AllowedMedia,
     platform: Platform,
     tp: TPInfo,
@@ -240,6 +265,7 @@ def _list_requirements(
             kv_cache_dtype=_kv_cache_dtype(config.kv_cache_dtype, model, precision.dtype),
             use_stored_kv_scales=config.kv_cache_dtype != "fp8_per_token_head",
             quantization=quantization,
+            headers=headers,
             activation_types=precision.activation_types,
             takes_fp8_groups=fp8_groups,
         )

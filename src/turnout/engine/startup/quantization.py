@@ -4,60 +4,33 @@ A model that was expanded to 16 bits again often keeps the quantizer's own confi
 is ignored if the headers show no quantized tensor.
 """
 
-from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from turnout.checkpoint.files import ModelFiles
 from turnout.config.engine import EngineConfig
 from turnout.config.model import ModelConfig
 from turnout.layers.quantization.model import ModelQuantization, read_quantization
-from turnout.layers.stored import Header
-from turnout.models.loader import read_headers
+from turnout.layers.stored import Headers
 
 # Every format's codes have such a dtype in a safetensors header, and no 16-bit model's tensor has.
 _CODE_DTYPE_PREFIXES = ("I8", "I16", "I32", "U", "F8", "F4")
 
 
 def find_quantization(
-    config: EngineConfig, model: ModelConfig, files: ModelFiles
+    config: EngineConfig, model: ModelConfig, headers: Headers | None
 ) -> tuple[ModelConfig, ModelQuantization | None]:
-    """Returns the model and its quantization, by the headers too if the weights are on disk.
+    """Returns the model and its quantization, by the headers too if they have been read.
 
-    It downloads nothing. Raises ValueError as `read_quantization` does.
+    Raises ValueError as `read_quantization` does.
     """
-    headers = None
-    if model.quantization and config.load_format != "dummy":
-        with suppress(ValueError):  # Loading reports a file that cannot be read.
-            headers = read_headers(files.local_weights(), model.family)
     try:
         quantization = read_quantization(model, config.quantization, config.model)
     except ValueError:
         if headers and _has_only_a_config_file(model) and not _has_codes(headers):
             return _without_quantization_config(config, model)
         raise
-    if headers and quantization:
+    if headers and quantization and model.quantization:
         return _follow_headers(config, model, replace(quantization, headers=headers))
     return model, quantization
-
-
-def confirm_quantization(
-    config: EngineConfig,
-    model: ModelConfig,
-    predicted: ModelQuantization | None,
-    weight_files: Collection[Path],
-) -> tuple[ModelConfig, ModelQuantization | None]:
-    """Returns the model and its quantization as the downloaded files' headers have them.
-
-    It returns `predicted` itself if the headers have been read already, or cannot change it.
-    """
-    if not weight_files or not model.quantization:
-        return model, predicted
-    if predicted is None or predicted.headers is not None:
-        return model, predicted
-    headers = read_headers(weight_files, model.family)
-    return _follow_headers(config, model, replace(predicted, headers=headers))
 
 
 def _follow_headers(
@@ -77,7 +50,7 @@ def _has_only_a_config_file(model: ModelConfig) -> bool:
     return model.quantization is not None and not model.quantization.is_in_config_json
 
 
-def _has_codes(headers: Mapping[str, Header]) -> bool:
+def _has_codes(headers: Headers) -> bool:
     """Returns whether any tensor could hold quantized weights, in any format."""
     return any(header.dtype.startswith(_CODE_DTYPE_PREFIXES) for header in headers.values())
 

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 from turnout.dispatch.plan_file import value_as_json
 from turnout.layers.builder import Builder
+from turnout.layers.moe.param import ExpertsParam
 from turnout.layers.quantization.param import QuantizedParam
 from turnout.layers.quantization.scheme import Scheme
-from turnout.ops.linear.op import LINEAR
+from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.ops.moe.op import MOE
+from turnout.ops.moe.spec import ExpertsSpec
 from turnout.ops.mxfp4_moe.format import GROUP
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 from turnout.ops.quantize.format import ActivationFormat
@@ -47,11 +50,17 @@ def _layer_formats(requirements: Builder) -> Iterator[tuple[str, _Format]]:
     """Yields each layer's role and format. A merged layer has a format for each of its parts."""
     # A quantized layer lists its ops and its weight together, so these lists are in one order.
     weights = (layer for layer in requirements.repackable if layer.op is QUANTIZED_LINEAR)
+    experts = (layer for layer in requirements.repackable if layer.op is MOE)
     w8a8_specs = (use.spec for use in requirements.op_uses if use.op is W8A8_LINEAR)
     for use in requirements.op_uses:
         if use.op is LINEAR:
-            dtype = use.spec.weight_dtype or use.spec.dtype
-            yield use.role, _Format(value_as_json(dtype), quantized=False)
+            yield use.role, _dense_format(use.spec)
+        elif use.op is MOE:
+            for name in next(experts).param_names:
+                param = requirements.params[name]
+                if isinstance(param, ExpertsParam):  # and not a bias
+                    scheme = param.scheme
+                    yield use.role, _quantized_format(scheme) if scheme else _dense_format(use.spec)
         elif use.op is MXFP4_MOE:
             yield use.role, _Format("mxfp4", block_rows=1, group_size=GROUP)
         elif use.op is QUANTIZED_LINEAR:
@@ -64,7 +73,11 @@ def _layer_formats(requirements: Builder) -> Iterator[tuple[str, _Format]]:
                 yield use.role, _quantized_format(param.scheme, input_format)
 
 
-def _quantized_format(scheme: Scheme, input_format: ActivationFormat | None) -> _Format:
+def _dense_format(spec: LinearSpec | ExpertsSpec) -> _Format:
+    return _Format(value_as_json(spec.weight_dtype or spec.dtype), quantized=False)
+
+
+def _quantized_format(scheme: Scheme, input_format: ActivationFormat | None = None) -> _Format:
     return _Format(
         weight_type="nvfp4" if scheme.weight_type == "fp4" else scheme.weight_type,
         block_rows=scheme.block_rows,

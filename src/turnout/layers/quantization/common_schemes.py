@@ -54,14 +54,16 @@ class ByteScheme(Scheme):
 
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
         codes = stored.read("weight", rows)
+        *stack, num_rows, _ = codes.shape
         if self.block_rows is None:
-            scale = stored.read(self.scale_name).reshape(1, 1)
-            return QuantizedWeight(codes, scale.expand(1, len(codes)))
+            scale = stored.read(self.scale_name).reshape(*stack, 1, 1)
+            return QuantizedWeight(codes, scale.expand(*stack, 1, num_rows))
 
         blocks = slice(rows.start // self.block_rows, ceil_div(rows.stop, self.block_rows))
-        by_block = stored.read(self.scale_name, blocks).reshape(blocks.stop - blocks.start, -1)
+        num_blocks = blocks.stop - blocks.start
+        by_block = stored.read(self.scale_name, blocks).reshape(*stack, num_blocks, -1)
         row_blocks = torch.arange(rows.start, rows.stop, device=codes.device) // self.block_rows
-        return QuantizedWeight(codes, by_block[row_blocks - blocks.start].T)
+        return QuantizedWeight(codes, by_block[..., row_blocks - blocks.start, :].mT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,10 +92,11 @@ class Nvfp4Scheme(Scheme):
 
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
         codes = stored.read(self.codes_name, rows)
-        global_scale = stored.read(self.global_scale_name).float().reshape(1)
+        *stack, num_rows, _ = codes.shape
+        global_scale = stored.read(self.global_scale_name).float().reshape(*stack, 1)
         if self.divides:
             global_scale = 1 / global_scale
-            if not global_scale.isfinite():
+            if not global_scale.isfinite().all():
                 raise stored.error(self.global_scale_name, "is damaged: its inverse is not finite")
-        scales = stored.read(self.scale_name, rows).T
-        return QuantizedWeight(codes, scales, global_scales=global_scale.expand(len(codes)))
+        scales = stored.read(self.scale_name, rows).mT
+        return QuantizedWeight(codes, scales, global_scales=global_scale.expand(*stack, num_rows))

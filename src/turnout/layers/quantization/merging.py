@@ -25,18 +25,23 @@ class MergedFormat(NamedTuple):
 
 
 def merge_formats(
-    schemes: Mapping[str, Scheme], output_shards: Mapping[str, Shard], input_shard: Shard
+    schemes: Mapping[str, Scheme], output_shards: Mapping[str, Shard], *input_shards: Shard
 ) -> MergedFormat:
-    """Returns the format for layers whose codes are of one type. Both mappings are by layer."""
+    """Returns the format for layers whose codes are of one type. Both mappings are by layer.
+
+    Merged layers have one input. The projections of experts have one format, but two inputs.
+    """
     name, first = next(iter(schemes.items()))
     codes_per_byte = CODES_PER_BYTE[first.weight_type]
-    if input_shard.full_size % codes_per_byte or input_shard.unit % codes_per_byte:
+    input_unit = math.gcd(*(shard.unit for shard in input_shards))
+    if math.gcd(input_unit, *(shard.full_size for shard in input_shards)) % codes_per_byte:
         raise ValueError(f"{name} has 4-bit weights, which need an even number of inputs on a rank")
 
     # Where groups differ, or a shard starts inside one, scales are repeated for smaller groups.
     group_sizes = [scheme.group_size for scheme in schemes.values() if scheme.group_size]
-    group_size = math.gcd(*group_sizes, input_shard.unit) if group_sizes else None
-    if group_size and group_size >= input_shard.padded_size and first.weight_type != "fp4":
+    group_size = math.gcd(*group_sizes, input_unit) if group_sizes else None
+    most_inputs = max(shard.padded_size for shard in input_shards)
+    if group_size and group_size >= most_inputs and first.weight_type != "fp4":
         group_size = None
 
     scale_dtypes = {scheme.scale_dtype for scheme in schemes.values()}

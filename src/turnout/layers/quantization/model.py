@@ -21,6 +21,7 @@ from turnout.layers.quantization.scheme import Declaration, LayerName, Scheme
 from turnout.layers.stored import FLOAT_DTYPES, Header
 
 _SCALE_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}  # Any other is held in float32.
+_ROUTER_NAMES = (".mlp.router", ".mlp.gate", ".mlp.shared_expert_gate")
 
 
 @dataclass(frozen=True)
@@ -33,43 +34,53 @@ class ModelQuantization:
     online: Scheme | None = None  # for the decoder's layers, if the checkpoint has them in 16 bits
     headers: Mapping[str, Header] | None = None  # by the model's names; None until they are read
 
-    def scheme_for(self, name: str, outputs: int, inputs: int) -> Scheme | None:
-        """Returns a layer's scheme, or None if the layer is not quantized."""
+    def scheme_for(
+        self, name: str, outputs: int, inputs: int, stored: Mapping[str, Header] | None = None
+    ) -> Scheme | None:
+        """Returns a layer's scheme, or None if the layer is not quantized.
+
+        `stored` has the layer's headers by `tensor_names`, if they are not under its own name.
+        """
         if name == self.config.family.embed_tokens:  # a tied LM head
             return None
         layer = LayerName(self._spellings(name), self._part(name))
+        # A router is small, and a small error in it picks another expert. So quantizers leave it
+        # alone, although their configs often do not say so.
+        is_router = name.endswith(_ROUTER_NAMES)
         if self.online:
-            # A router is small, and a small error in it picks another expert.
-            is_router = name.endswith(".router")
             return self.online if layer.part == "decoder" and not is_router else None
 
+        if stored is None:
+            stored = self._stored_tensors(name)
         predicted = self.declaration.predict(layer)
         # A checkpoint with no quantized tensor at all contradicts its config. The loader then
         # names the first tensor that is not as predicted.
         if not self.has_quantized_tensors:
-            return predicted and self._with_scale_dtype(predicted, name)
-        if not self.is_stored_quantized(name):
+            return None if is_router else predicted and self._with_scale_dtype(predicted, stored)
+        if not self._shows_quantized(stored):
             return None
         candidates = [predicted] if predicted else []
         candidates += self.declaration.schemes
-        closest = min(
-            candidates, key=lambda scheme: self._mismatches(scheme, name, outputs, inputs)
-        )
-        return self._with_scale_dtype(closest, name)
+        closest = min(candidates, key=lambda scheme: _mismatches(scheme, stored, outputs, inputs))
+        return self._with_scale_dtype(closest, stored)
 
     def is_stored_quantized(self, name: str) -> bool:
         """Returns whether the headers show codes or scales for a layer."""
-        if not self.declaration.schemes:
-            return False
-        stored = self._stored_tensors(name)
-        weight = stored.pop("weight", None)
-        return bool(stored) or (weight is not None and weight.dtype not in FLOAT_DTYPES)
+        return self._shows_quantized(self._stored_tensors(name))
 
     @cached_property
     def has_quantized_tensors(self) -> bool:
         """Whether the headers show codes or scales for any layer."""
-        modules = {name.rpartition(".")[0] for name in self.headers or ()}
-        return any(map(self.is_stored_quantized, modules))
+        if not self.declaration.schemes:
+            return False
+        for name, header in (self.headers or {}).items():
+            tensor = name.rpartition(".")[2]
+            if tensor in ("weight", "gate_up_proj"):  # Stacked experts' weights have no module.
+                if header.dtype not in FLOAT_DTYPES:
+                    return True
+            elif tensor in self.tensor_names:
+                return True
+        return False
 
     def kv_scale_names(self, name: str) -> tuple[str, str] | None:
         """Returns the names of an attention module's scales for an FP8 cache, if it has any."""
@@ -79,29 +90,28 @@ class ModelQuantization:
         return find_kv_scales(name, self.headers or ())
 
     @cached_property
-    def _tensor_names(self) -> set[str]:
-        """The names that a layer's tensors have in any of the declared schemes."""
-        return {name for scheme in self.declaration.schemes for name in scheme.tensors(1, 1)}
+    def tensor_names(self) -> set[str]:
+        """The names that a layer's tensors have in 16 bits, or in any of the declared schemes."""
+        schemes = self.declaration.schemes
+        return {"weight", *(name for scheme in schemes for name in scheme.tensors(1, 1))}
 
     def _stored_tensors(self, name: str) -> dict[str, Header]:
         headers = self.headers or {}
-        full_names = {tensor: f"{name}.{tensor}" for tensor in ("weight", *self._tensor_names)}
+        full_names = {tensor: f"{name}.{tensor}" for tensor in self.tensor_names}
         return {tensor: headers[full] for tensor, full in full_names.items() if full in headers}
 
-    def _mismatches(self, scheme: Scheme, name: str, outputs: int, inputs: int) -> int:
-        """Counts a layer's tensors that a scheme would find missing, misshapen or left over."""
-        stored = self._stored_tensors(name)
-        count = 0
-        for tensor, expected in scheme.tensors(outputs, inputs).items():
-            header = stored.pop(tensor, None)
-            count += expected.required if header is None else bool(expected.objection(header))
-        return count + len(stored)
+    def _shows_quantized(self, stored: Mapping[str, Header]) -> bool:
+        """Returns whether a layer's headers have anything but a 16-bit weight."""
+        return bool(self.declaration.schemes) and any(
+            tensor != "weight" or header.dtype not in FLOAT_DTYPES
+            for tensor, header in stored.items()
+        )
 
-    def _with_scale_dtype(self, scheme: Scheme, name: str) -> Scheme:
+    def _with_scale_dtype(self, scheme: Scheme, stored: Mapping[str, Header]) -> Scheme:
         """Returns the scheme with the dtype of a layer's scales, which is usually the model's."""
         if scheme.weight_type == "fp4":
             return scheme
-        header = (self.headers or {}).get(f"{name}.{scheme.scale_name}")
+        header = stored.get(scheme.scale_name)
         if header:
             return replace(scheme, scale_dtype=_SCALE_DTYPES.get(header.dtype, torch.float32))
         by_name = {"float16": torch.float16, "float32": torch.float32}
@@ -121,6 +131,16 @@ class ModelQuantization:
             if dotted.startswith(own_prefix):
                 spellings.append((other_prefix + dotted.removeprefix(own_prefix))[:-1])
         return tuple(dict.fromkeys(spellings))
+
+
+def _mismatches(scheme: Scheme, stored: Mapping[str, Header], outputs: int, inputs: int) -> int:
+    """Counts a layer's tensors that a scheme would find missing, misshapen or left over."""
+    left_over = dict(stored)
+    count = 0
+    for tensor, expected in scheme.tensors(outputs, inputs).items():
+        header = left_over.pop(tensor, None)
+        count += expected.required if header is None else bool(expected.objection(header))
+    return count + len(left_over)
 
 
 def read_quantization(
@@ -154,22 +174,11 @@ def read_quantization(
         if {scheme.weight_type for scheme in declaration.schemes} == {"fp8"}:
             accepted += ("fp8",)
 
-    if config.experts and any(map(declaration.predict, _expert_layers(config))):
-        raise ValueError(
-            f"{model_name}: quantization {method} is not supported for the experts; "
-            "use the published checkpoint, whose quantization_config is for MXFP4"
-        )
     if setting in ONLINE_SCHEMES and not declaration.schemes:
         return ModelQuantization(setting, config, declaration, ONLINE_SCHEMES[setting])
     if setting is not None and setting not in accepted:
         raise _setting_error(setting, config.quantization, model_name)
     return ModelQuantization(method, config, declaration) if method else None
-
-
-def _expert_layers(config: ModelConfig) -> list[LayerName]:
-    """Returns the names that a config may have for the experts, stacked or one by one."""
-    experts = f"{config.family.prefix}.layers.0.mlp.experts"
-    return [LayerName((f"{experts}.{name}",), "decoder") for name in ("down_proj", "0.down_proj")]
 
 
 def _setting_error(setting: str, stated: QuantizationConfig | None, model_name: str) -> ValueError:

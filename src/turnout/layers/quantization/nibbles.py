@@ -20,19 +20,19 @@ def words_of(rows: slice) -> slice:
 
 
 def as_bytes(words: torch.Tensor) -> torch.Tensor:
-    """Returns int32 [rows, n] as uint8 [rows, 4 * n]."""
-    return words.reshape(-1).view(torch.uint8).view(len(words), -1)
+    """Returns int32 [..., n] as uint8 [..., 4 * n]."""
+    return words.reshape(-1).view(torch.uint8).view(*words.shape[:-1], -1)
 
 
 def unpack(words: torch.Tensor) -> torch.Tensor:
-    """Returns the nibbles of int32 [rows, n], as uint8 [rows, 8 * n]."""
+    """Returns the nibbles of int32 [..., n], as uint8 [..., 8 * n]."""
     pairs = as_bytes(words)
-    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
 
 
 def pack(nibbles: torch.Tensor) -> torch.Tensor:
-    """Returns uint8 [rows, 2 * n] with two values in each byte, as [rows, n]."""
-    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    """Returns uint8 [..., 2 * n] with two values in each byte, as [..., n]."""
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
 
 
 def require_symmetric(stored: StoredModule, name: str, zero_points: torch.Tensor) -> None:

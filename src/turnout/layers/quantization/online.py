@@ -24,26 +24,27 @@ class OnlineScheme(Scheme):
 
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
         weight = stored.read("weight", rows)
-        num_rows, inputs = weight.shape
+        *stack, num_rows, inputs = weight.shape
         block_rows = self.block_rows or num_rows
         group_size = self.group_size or inputs
         padded = pad(weight, (0, -inputs % group_size, 0, -num_rows % block_rows))
-        # [block, row in the block, group, input in the group]
-        tiles = padded.view(-1, block_rows, self.groups(inputs), group_size)
+        # [..., block, row in the block, group, input in the group]
+        tiles = padded.view(*stack, -1, block_rows, self.groups(inputs), group_size)
 
         if self.block_rows is None:
-            magnitudes = stored.largest_weight.view(1, 1, 1, 1)
+            magnitudes = stored.largest_weight.view(*stack, 1, 1, 1, 1)
         else:
-            magnitudes = tiles.abs().amax((1, 3), keepdim=True).float()
+            magnitudes = tiles.abs().amax((-3, -1), keepdim=True).float()
         scales = self._scales(magnitudes)
 
         max_code = MAX_CODES[self.weight_type]
         values = tiles.to(torch.float32, copy=True).div_(scales).clamp_(-max_code, max_code)
         if self.weight_type == "int8":
             values.round_()
-        codes = values.view(padded.shape)[:num_rows, :inputs].to(CODE_DTYPES[self.weight_type])
-        by_row = scales.expand(-1, block_rows, -1, 1).reshape(len(padded), -1)
-        return QuantizedWeight(codes, by_row[:num_rows].T)
+        values = values.view(padded.shape)[..., :num_rows, :inputs]
+        codes = values.to(CODE_DTYPES[self.weight_type])
+        by_row = scales.expand(*stack, -1, block_rows, -1, 1).reshape(*padded.shape[:-1], -1)
+        return QuantizedWeight(codes, by_row[..., :num_rows, :].mT)
 
     def _scales(self, magnitudes: torch.Tensor) -> torch.Tensor:
         """Returns float32 scales that `scale_dtype` holds exactly, and that clip no weight."""

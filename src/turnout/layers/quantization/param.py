@@ -15,7 +15,8 @@ from turnout.ops.quantized_linear.format import CODES_PER_BYTE, INT4_ZERO, Quant
 class QuantizedParam:
     """Tells the loader which tensors one of the checkpoint's layers has, and converts them.
 
-    `destination` is the layer's rows of a merged weight, whose groups have `group_size` inputs.
+    `destination` is the layer's rows of a merged weight, whose groups have `group_size` inputs. It
+    may be a stack of experts, which are then read and converted together.
     """
 
     def __init__(
@@ -50,10 +51,13 @@ class QuantizedParam:
         self._fill(lambda rows: self.scheme.read(stored, rows))
 
     def fill_randomly(self, generator_for: Callable[[slice], torch.Generator]) -> None:
-        inputs = self.input_shard.full_size
-        self._fill(
-            lambda rows: random_weight(self.scheme, _length(rows), inputs, generator_for(rows))
-        )
+        stack = self.destination.codes.shape[:-2]
+
+        def draw(rows: slice) -> QuantizedWeight:
+            shape = (*stack, _length(rows), self.input_shard.full_size)
+            return random_weight(self.scheme, shape, generator_for(rows))
+
+        self._fill(draw)
 
     def _fill(self, read: Callable[[slice], QuantizedWeight]) -> None:
         """Fills the destination from a function that converts a run of the checkpoint's rows."""
@@ -88,12 +92,13 @@ class QuantizedParam:
         step = self.group_size or shard.length
         first_inputs = torch.arange(shard.start, shard.stop, step, device=self.device)
         stored_groups = first_inputs // (self.scheme.group_size or shard.full_size)
-        groups = slice(len(stored_groups))
+        groups = (..., slice(len(stored_groups)), slice(None))
 
-        _as_bits(destination.scales)[groups] = _as_bits(source.scales)[stored_groups]
+        _as_bits(destination.scales)[groups] = _as_bits(source.scales)[..., stored_groups, :]
         if destination.zero_points is not None:
             stored = source.zero_points
-            destination.zero_points[groups] = INT4_ZERO if stored is None else stored[stored_groups]
+            zero_points = INT4_ZERO if stored is None else stored[..., stored_groups, :]
+            destination.zero_points[groups] = zero_points
         if destination.global_scales is not None and source.global_scales is not None:
             destination.global_scales.copy_(source.global_scales)
 
@@ -103,7 +108,7 @@ class QuantizedParam:
         per_byte = CODES_PER_BYTE[self.scheme.weight_type]
         columns = slice(shard.start // per_byte, shard.stop // per_byte)
         codes = _as_bits(destination.codes)
-        codes[:, : _length(columns)] = _as_bits(source.codes)[:, columns]
+        codes[..., : _length(columns)] = _as_bits(source.codes)[..., columns]
 
         if self.scheme.weight_type != "int4" or shard.length == shard.padded_size:
             return
@@ -111,8 +116,8 @@ class QuantizedParam:
         zero: torch.Tensor | int = INT4_ZERO
         if destination.zero_points is not None:
             last_group = (shard.length - 1) // (self.group_size or shard.length)
-            zero = destination.zero_points[last_group, :, None]
-        codes[:, _length(columns) :] = zero | zero << 4
+            zero = destination.zero_points[..., last_group, :, None]
+        codes[..., _length(columns) :] = zero | zero << 4
 
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,8 @@ class Scheme(ABC):
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
         """Returns some outputs' part of the weight, with all of its inputs.
 
-        The tensors need not be contiguous, and the codes may go on past the last input.
+        The tensors need not be contiguous, and the codes may go on past the last input. For a stack
+        of experts, what is read and what is returned both have one more dimension in front.
         """
 
 

@@ -1,4 +1,4 @@
-"""gpt-oss: MXFP4 experts, attention sinks, and a sliding window in every other layer."""
+"""gpt-oss: MXFP4 or 16-bit experts, attention sinks, and a sliding window in every other layer."""
 
 from turnout.config.family import Family, LayerClasses
 from turnout.models.base_schemas import DECODER
@@ -34,7 +34,7 @@ FAMILY = Family(
         rope_type="yarn", factor=32, truncate=False, original_max_position_embeddings=4096
     ),
     default_dtype="bfloat16",
-    layers=LayerClasses(experts="moe.FusedMoE"),
+    layers=LayerClasses(experts="moe.GptOssMoE"),
     attention_sinks=True,
     sliding_layers="even",
     overflows_float16=True,

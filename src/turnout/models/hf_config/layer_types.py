@@ -78,6 +78,8 @@ def _read_windows(
     if family.sliding_layers == "none":
         _refuse_cache_windows(text, num_layers, max_length)
         return (None,) * num_layers
+    if family.sliding_layers == "all":
+        return (_read_common_window(text, num_layers, max_length),) * num_layers
 
     window = text["sliding_window"]
     if family.sliding_layers == "even":
@@ -99,6 +101,19 @@ def _read_windows(
         )
     window = validation.integer("sliding_window", window, low=1)
     return tuple(window if layer_slides else None for layer_slides in is_sliding)
+
+
+def _read_common_window(text: Mapping[str, Any], num_layers: int, max_length: int) -> int | None:
+    """Returns the window of a family in which `use_sliding_window` applies to every layer."""
+    if not read_flag(text, "use_sliding_window") or text["sliding_window"] is None:
+        _refuse_cache_windows({**text, "sliding_window": None}, num_layers, max_length)
+        return None
+    if text["layer_types"] is not None and not all(_read_sliding_layers(text, num_layers)):
+        raise ValueError(
+            f"layer_types has {_FULL}, but use_sliding_window applies to every layer of this "
+            "architecture"
+        )
+    return validation.integer("sliding_window", text["sliding_window"], low=1)
 
 
 def _read_sliding_layers(text: Mapping[str, Any], num_layers: int) -> list[bool]:

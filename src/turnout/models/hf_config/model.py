@@ -7,8 +7,9 @@ from turnout import validation
 from turnout.checkpoint.files import ModelFiles
 from turnout.config.engine import DTYPES
 from turnout.config.family import Family
-from turnout.config.model import ExpertsConfig, ModelConfig
+from turnout.config.model import ModelConfig
 from turnout.models.families import FAMILIES, find_family
+from turnout.models.hf_config.experts import read_experts
 from turnout.models.hf_config.layer_types import read_layers, read_linear_attention
 from turnout.models.hf_config.quantization import read_quantization_config
 from turnout.models.hf_config.rope import read_decoder_rope
@@ -17,7 +18,6 @@ from turnout.models.hf_config.towers import read_audio, read_vision
 
 # The endings of architectures that have another head than a language model's.
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "RewardModel", "ForScore")
-_MXFP4_BLOCK_SIZE = 32
 
 
 def read_model_config(files: ModelFiles) -> ModelConfig:
@@ -62,8 +62,8 @@ def _read_model(config: Mapping[str, Any], files: ModelFiles) -> ModelConfig:
         scaled_length = int(rope.frequencies.original_length * rope.frequencies.factor)
         max_length = max(max_length, scaled_length)
 
-    experts = _read_experts(text) if family.layers.experts else None
-    sparse_layers = range(read_size(text, "num_hidden_layers")) if experts else ()
+    experts = read_experts(text) if family.layers.experts else None
+    sparse_layers = experts.sparse_layers if experts else ()
     has_dense_mlp = "intermediate_size" in text
     attention_bias = read_flag(text, "attention_bias")
     is_tied = any(read_flag(level, "tie_word_embeddings") for level in (sections.composite, text))
@@ -138,19 +138,3 @@ def _read_dtype(sections: Sections) -> str | None:
         if name:
             return DTYPES.get(str(name), str(name))
     return None
-
-
-def _read_experts(text: Mapping[str, Any]) -> ExpertsConfig:
-    for key in ("hidden_size", "intermediate_size"):
-        if read_size(text, key) % _MXFP4_BLOCK_SIZE:
-            raise ValueError(
-                f"MXFP4 comes in blocks of {_MXFP4_BLOCK_SIZE} weights, but {key} is {text[key]}"
-            )
-    num_experts = read_size(text, "num_local_experts")
-    top_k = text.get("num_experts_per_tok")
-    return ExpertsConfig(
-        num_experts=num_experts,
-        top_k=validation.integer("num_experts_per_tok", top_k, low=1, high=num_experts),
-        swiglu_limit=validation.positive("swiglu_limit", text["swiglu_limit"]),
-        swiglu_alpha=validation.positive("swiglu_alpha", text["swiglu_alpha"]),
-    )

@@ -18,7 +18,7 @@ def read_quantization_config(
     """Returns the checkpoint's quantization config, or None if it has none."""
     values, source = _read_values(sections, files)
     method = str(values.get("quant_method") or _UNNAMED).lower() if values else None
-    _check_experts(method, family)
+    _check_mxfp4(method, family)
     if method is None:
         return None
     return QuantizationConfig(method, source, values, _read_kv_cache(values))
@@ -46,14 +46,9 @@ def _stated_config(level: Mapping[str, Any]) -> object:
     return level["quantization_config"] or (older if describes_layers else None)
 
 
-def _check_experts(method: str | None, family: Family) -> None:
-    """Refuses experts that are not quantized, and MXFP4 for any other layer."""
-    if family.layers.experts and method is None:
-        raise ValueError(
-            "a checkpoint with expanded experts is not supported; "
-            "use the published checkpoint, whose quantization_config is for MXFP4"
-        )
-    if method == "mxfp4" and not family.layers.experts:
+def _check_mxfp4(method: str | None, family: Family) -> None:
+    """Refuses MXFP4 for any other model than gpt-oss."""
+    if method == "mxfp4" and "gpt_oss" not in family.model_types:
         raise ValueError(
             "quantization_config: quantization mxfp4 is not supported, "
             "except for the experts of gpt-oss"

@@ -57,7 +57,8 @@ def read_section(section: object, schema: Schema, where: str) -> dict[str, Any]:
 
     defaults = {**schema.defaults, **schema.extras}
     values = {key: stored.get(key, default) for key, default in defaults.items()}
-    for alias, key in schema.aliases.items():
+    for names in schema.aliases.items():
+        key, alias = names if names[0] in schema.defaults else names[::-1]
         if stored.get(alias) is not None:
             values[key] = stored[alias]
     return values

@@ -36,12 +36,12 @@ class QuantizedWeight(NamedTuple):
     global_scales: torch.Tensor | None = None  # float32 [outputs], for fp4
 
     def rows(self, rows: slice) -> "QuantizedWeight":
-        """Returns views of some outputs' part of the tensors."""
+        """Returns views of some outputs' part of the tensors, which may be stacks of experts."""
         return QuantizedWeight(
-            codes=self.codes[rows],
-            scales=self.scales[:, rows],
-            zero_points=None if self.zero_points is None else self.zero_points[:, rows],
-            global_scales=None if self.global_scales is None else self.global_scales[rows],
+            codes=self.codes[..., rows, :],
+            scales=self.scales[..., rows],
+            zero_points=None if self.zero_points is None else self.zero_points[..., rows],
+            global_scales=None if self.global_scales is None else self.global_scales[..., rows],
         )
 
 

@@ -35,7 +35,7 @@ class AwqScheme(Scheme):
         }
 
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
-        codes = nibbles.pack(_read_nibbles(stored, "qweight", rows).T)
+        codes = nibbles.pack(_read_nibbles(stored, "qweight", rows).mT)
         scales = stored.read("scales", (slice(None), rows))
         zero_points = _read_nibbles(stored, "qzeros", rows)
         if self.zero_points:
@@ -47,8 +47,8 @@ class AwqScheme(Scheme):
 def _read_nibbles(stored: StoredModule, name: str, outputs: slice) -> torch.Tensor:
     """Returns some outputs' values in order. A word has its four even outputs, and then the odd."""
     shuffled = nibbles.unpack(stored.read(name, (slice(None), nibbles.words_of(outputs))))
-    ordered: torch.Tensor = shuffled.unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
-    return ordered[:, : outputs.stop - outputs.start]
+    ordered: torch.Tensor = shuffled.unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+    return ordered[..., : outputs.stop - outputs.start]
 
 
 def _read_config(stored_config: Mapping[str, Any]) -> Declaration:

@@ -52,19 +52,20 @@ class PackedScheme(Scheme):
 
     def check(self, stored: StoredModule, outputs: int, inputs: int) -> None:
         shape = [outputs, inputs]
-        stored_shape = stored.read("weight_shape").tolist() if "weight_shape" in stored else shape
-        if stored_shape != shape:
-            raise stored.error("weight_shape", f"is {stored_shape}; the config implies {shape}")
+        if "weight_shape" in stored:
+            for stated in stored.read("weight_shape").view(-1, 2).tolist():
+                if stated != shape:
+                    raise stored.error("weight_shape", f"is {stated}; the config implies {shape}")
         if not self.zero_points:
             require_no_zero_points(stored)
 
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
         codes = nibbles.as_bytes(stored.read("weight_packed", rows))
-        scales = stored.read("weight_scale", rows).T
+        scales = stored.read("weight_scale", rows).mT
         if not self.zero_points:
             return QuantizedWeight(codes, scales)
-        zero_points = nibbles.unpack(stored.read("weight_zero_point", nibbles.words_of(rows)).T)
-        return QuantizedWeight(codes, scales, zero_points[:, : len(codes)])
+        zero_points = nibbles.unpack(stored.read("weight_zero_point", nibbles.words_of(rows)).mT)
+        return QuantizedWeight(codes, scales, zero_points[..., : codes.shape[-2]])
 
 
 def _read_config(config: Config) -> Declaration:

@@ -39,12 +39,12 @@ class GptqScheme(Scheme):
         }
 
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
-        codes = nibbles.as_bytes(stored.read("qweight", (slice(None), rows)).T)
+        codes = nibbles.as_bytes(stored.read("qweight", (slice(None), rows)).mT)
         scales = stored.read("scales", (slice(None), rows))
         # The offset was subtracted from whole words, so a zero point of 0 borrowed from the next.
         zeros = stored.read("qzeros", (slice(None), nibbles.words_of(rows)))
         zero_points = nibbles.unpack(zeros + self.zero_offset * _ONE_IN_EACH_NIBBLE)
-        zero_points = zero_points[:, : len(codes)]
+        zero_points = zero_points[..., : codes.shape[-2]]
         if self.zero_points:
             return QuantizedWeight(codes, scales, zero_points)
         nibbles.require_symmetric(stored, "qzeros", zero_points)

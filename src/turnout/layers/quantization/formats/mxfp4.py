@@ -1,4 +1,4 @@
-"""gpt-oss's MXFP4. Only its experts are quantized, and `layers/moe.py` reads them as they are."""
+"""gpt-oss's MXFP4. Only its experts are quantized, and `layers/moe/mxfp4.py` reads those."""
 
 from turnout.layers.quantization.scheme import CheckpointFormat, Declaration
 

@@ -1,43 +1,44 @@
-"""The mixture of experts of gpt-oss, with MXFP4 weights."""
+"""The routed experts of gpt-oss as published, whose MXFP4 weights are used as they are stored."""
 
 import torch
 
+from turnout.config.experts import ExpertsConfig
 from turnout.config.model import ModelConfig
 from turnout.layers.builder import Builder, Repackable
-from turnout.layers.linear import ReplicatedLinear
 from turnout.layers.sharding import Dimension
+from turnout.layers.stored import Headers
 from turnout.ops.mxfp4_moe.format import GROUP as MXFP4_BLOCK_SIZE
 from turnout.ops.mxfp4_moe.format import Projection
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 
 
-class FusedMoE:
-    """A router, and one op that picks each token's top-k experts and runs them.
+def has_mxfp4_experts(headers: Headers | None, config: ModelConfig, module: str) -> bool:
+    """Returns whether a layer's experts are in MXFP4: by its tensors, or else by the config.
 
-    The experts are tensor-parallel, not expert-parallel: in each of them, gate_up_proj is
-    column-parallel and down_proj is row-parallel. All ranks then have the same work, whatever the
-    routing.
+    A merged fine-tune has 16-bit experts, but may keep the `quantization_config` of its base.
     """
+    names = [name for name in headers or () if name.startswith(f"{module}.")]
+    if not names:
+        return config.quantization is not None
+    return any(name.endswith("_blocks") for name in names)
 
-    input_format = None
 
-    def __init__(self, builder: Builder, config: ModelConfig, name: str) -> None:
-        experts = config.experts
-        assert experts is not None
-        hidden_size = config.hidden_size
-        self.all_reduce = builder.tp.all_reduce
-        self.router = ReplicatedLinear(
-            builder,
-            f"{name}.router",
-            input_shape=(hidden_size,),
-            output_size=experts.num_experts,
-            role="router",
-            bias=True,
-            in_decode_graph=True,
-        )
+class Mxfp4Experts:
+    """One op that picks each token's top-k experts and runs them. It returns a partial sum."""
+
+    def __init__(
+        self, builder: Builder, experts: ExpertsConfig, hidden_size: int, module: str
+    ) -> None:
+        assert experts.swiglu_limit is not None and experts.swiglu_alpha is not None
+        sizes = {"hidden_size": hidden_size, "intermediate_size": experts.intermediate_size}
+        for key, size in sizes.items():
+            if size % MXFP4_BLOCK_SIZE:
+                raise ValueError(
+                    f"MXFP4 comes in blocks of {MXFP4_BLOCK_SIZE} weights, but {key} is {size}"
+                )
 
         # The weights of an MXFP4 block share one scale, so a shard consists of whole blocks.
-        intermediate_blocks = builder.tp.shard(config.intermediate_size // MXFP4_BLOCK_SIZE)
+        intermediate_blocks = builder.tp.shard(experts.intermediate_size // MXFP4_BLOCK_SIZE)
         spec = MoeSpec(
             dtype=builder.dtype,
             experts=experts.num_experts,
@@ -51,7 +52,7 @@ class FusedMoE:
 
         # The gate and up rows alternate, so one contiguous shard holds both.
         gate_up_rows = intermediate_blocks.times(2 * MXFP4_BLOCK_SIZE)
-        gate_up_name = f"{name}.experts.gate_up_proj"
+        gate_up_name = f"{module}.gate_up_proj"
         gate_up_proj = _mxfp4_projection(
             builder,
             gate_up_name,
@@ -60,7 +61,7 @@ class FusedMoE:
             output_size=gate_up_rows,
             bias_size=gate_up_rows,
         )
-        down_name = f"{name}.experts.down_proj"
+        down_name = f"{module}.down_proj"
         down_proj = _mxfp4_projection(
             builder,
             down_name,
@@ -78,11 +79,10 @@ class FusedMoE:
         )
         builder.repackable.append(Repackable(MXFP4_MOE, spec, self.projections, param_names))
 
-    def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    def __call__(self, hidden_states: torch.Tensor, router_logits: torch.Tensor) -> torch.Tensor:
         gate_up_proj, down_proj = self.projections.values()
-        router_logits = self.router(hidden_states)
-        partial_sum = self.kernel(hidden_states, router_logits, gate_up_proj, down_proj)
-        return self.all_reduce(partial_sum)
+        output: torch.Tensor = self.kernel(hidden_states, router_logits, gate_up_proj, down_proj)
+        return output
 
 
 def _mxfp4_projection(
