@@ -17,7 +17,9 @@ from turnout.distributed.rank_info import find_rank_info
 from turnout.distributed.tp_group import TPGroup
 from turnout.distributed.worker_process import run_worker_unless_driver
 from turnout.engine.core import EngineCore
+from turnout.engine.kv_cache.hybrid_manager import HybridCacheManager
 from turnout.engine.kv_cache.manager import KVCacheManager
+from turnout.engine.kv_cache.snapshots import SnapshotPolicy
 from turnout.engine.model_runner import ModelRunner
 from turnout.engine.request_validator import RequestValidator
 from turnout.engine.scheduler import Scheduler
@@ -103,12 +105,9 @@ class LLMEngine:
         memory = self.memory
         group = self.worker.group
         is_gpu = runner.device.platform.asynchronous
-        kv_cache = KVCacheManager(
-            memory.kv_cache_spec, memory.num_blocks, config.enable_prefix_caching
-        )
         core = EngineCore(
             self.validator,
-            Scheduler(kv_cache, memory.max_num_seqs),
+            Scheduler(self._make_cache_manager(), memory.max_num_seqs),
             DriverRunner(runner, group) if isinstance(group, TPGroup) else runner,
             overlap=is_gpu if config.async_scheduling is None else config.async_scheduling,
         )
@@ -165,6 +164,20 @@ class LLMEngine:
         """Empties the caches, once no call is running."""
         with self._lock:
             self.core.reset()
+
+    def _make_cache_manager(self) -> KVCacheManager:
+        memory = self.memory
+        spec = memory.kv_cache_spec
+        is_caching = self.setup.config.enable_prefix_caching
+        if not memory.num_state_slots:
+            return KVCacheManager(spec, memory.num_blocks, is_caching)
+        policy = SnapshotPolicy(
+            end_of_message_ids=self.validator.eos_token_ids,
+            reasoning_start_id=self.reply_format.reasoning_start_id,
+        )
+        return HybridCacheManager(
+            spec, memory.num_blocks, is_caching, memory.num_state_slots, policy
+        )
 
     def _apply_limits(self) -> None:
         """Makes the prompt builder and the request checks for the current memory plan."""

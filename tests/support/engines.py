@@ -1,10 +1,13 @@
 """Small engines, on the GPU if there is one, and what tests ask of their outputs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.support.oracle import picture
 from turnout import LLM, SamplingParams
+from turnout.engine.kv_cache.recurrent_states import state_slot_bytes
 
 SLIDING = dict(
     use_sliding_window=True, sliding_window=10, max_window_layers=1
@@ -27,11 +30,26 @@ def small_llm(folder, **settings):
 
 
 def cramped(folder, tokens, **settings):
-    """An engine whose KV cache holds this many tokens of every layer."""
-    config = small_llm(folder, enforce_eager=True)._engine.setup.model_config
+    """An engine whose KV cache holds this many tokens of every layer.
+
+    A hybrid model also gets as many slots of state as its split of the memory allows.
+    """
+    setup = small_llm(folder, enforce_eager=True)._engine.setup
+    config = setup.model_config
     num_caches = sum(layer.mixer == "attention" for layer in config.layers)
     size = tokens * num_caches * 2 * config.num_kv_heads * config.head_dim * 4
+    slot_bytes = state_slot_bytes(setup.requirements.recurrent_states)
+    if slot_bytes:
+        size += min(2 * size // slot_bytes, 9) * slot_bytes
     return small_llm(folder, kv_cache_memory_bytes=size, block_size=4, **settings)
+
+
+def with_dense_snapshots(llm):
+    """Makes a hybrid model save snapshots of short prompts too, at their last block boundary."""
+    manager = engine_of(llm).scheduler.kv_cache
+    if hasattr(manager, "policy"):
+        manager.policy = replace(manager.policy, min_saved_tokens=1, tail_tokens=1)
+    return llm
 
 
 def greedy(count=12, **settings):
@@ -97,6 +115,7 @@ def engine_of(llm):
 
 def assert_drained(llm):
     engine = engine_of(llm)
-    pool = engine.scheduler.kv_cache.pool
+    manager = engine.scheduler.kv_cache
     assert not engine.has_work
-    assert pool.num_free_blocks == pool.num_usable_blocks
+    for pool in (manager.pool, getattr(manager, "state_pool", manager.pool)):
+        assert pool.num_free_blocks == pool.num_usable_blocks

@@ -36,6 +36,14 @@ def describe_quantization(model: Json) -> Iterator[tuple[str, str]]:
         yield "KV cache", model["kv_cache_dtype"]
 
 
+def describe_state(model: Json) -> Iterator[tuple[str, str]]:
+    """Yields a label and a text for a hybrid model's recurrent state, and none for other models."""
+    if model["recurrent_state_bytes"]:
+        size = f"{model['recurrent_state_bytes'] / 2**20:.1f} MiB"
+        where = ", on each rank" if model["tensor_parallel_size"] > 1 else ""
+        yield "State", f"{size} of recurrent state for each sequence and each snapshot{where}"
+
+
 def _roles_by_text(formats: Iterable[Json], describe: Callable[[Json], str]) -> dict[str, str]:
     """Returns each description that the formats get, with a comma list of the roles it fits."""
     roles_by_text: dict[str, list[str]] = {}

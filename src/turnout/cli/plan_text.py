@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from turnout.cli.model_text import describe_model, describe_quantization
+from turnout.cli.model_text import describe_model, describe_quantization, describe_state
 from turnout.cli.tables import print_labelled, print_table
 
 Json = dict[str, Any]
@@ -56,6 +56,7 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
     libraries = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
     yield "Model", describe_model(model)
     yield from describe_quantization(model)
+    yield from describe_state(model)
     yield "Platform", f"{platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})"
     yield "Plan", f"{report['key']}, {_describe_trial(report)}"
     if report["disturbed"]:

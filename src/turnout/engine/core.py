@@ -62,7 +62,7 @@ class EngineCore:
                 self._mask_threads.wait_briefly()
             return self._finish_in_flight_step()
 
-        self.runner.execute_model(prepare_inputs(chunks, self.runner.num_mrope_axes))
+        self.execute_model(chunks)
         sampling = prepare_sampling(chunks, self.validator.vocab_size)
 
         # A token mask depends on the token before, so it needs the last step's results. The host
@@ -80,6 +80,11 @@ class EngineCore:
         if not self.overlap:
             events += self._finish_in_flight_step()  # this step
         return events
+
+    def execute_model(self, chunks: list[ScheduledChunk]) -> None:
+        """Launches the forward pass of the step that has just been scheduled."""
+        state_copies = self.scheduler.kv_cache.take_state_copies()
+        self.runner.execute_model(prepare_inputs(chunks, self.runner.num_mrope_axes, state_copies))
 
     def add_request(
         self,
@@ -131,7 +136,7 @@ class EngineCore:
     def reset(self) -> None:
         """Drops every request, and empties the caches.
 
-        After an interrupted step, nothing in the KV cache can be trusted.
+        After an interrupted step, nothing in the KV cache or the recurrent state can be trusted.
         """
         self.scheduler.reset()
         self._unfinished.clear()

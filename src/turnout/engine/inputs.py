@@ -1,6 +1,6 @@
 """Turns scheduled chunks into the arrays that the host sends to the device for one step.
 
-Block tables, lengths and last tokens stay on the device (see `request_states.py`), so these arrays
+Block tables, lengths and last tokens stay on the device (see `sequence_states.py`), so these arrays
 hold only the step's own tokens and what has changed. They hold no `Sequence` objects, and so
 eager steps, CUDA graphs and the other tensor-parallel ranks all take the same ones.
 """
@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.engine.kv_cache.manager import StateCopy
 from turnout.engine.scheduler import ScheduledChunk
 from turnout.engine.sequence import NULL_REQ_INDEX
 from turnout.multimodal.items import Placeholder
@@ -78,6 +79,25 @@ class StateUpdates(NamedTuple, Generic[Array]):
     block_ids: Array  # [groups, entries]
 
 
+class RecurrentUpdates(NamedTuple, Generic[Array]):
+    """What a step of a hybrid model needs beyond `StateUpdates`. All but `state_slots` are int64.
+
+    A grammar's mask may be late, and its sequence's token is then sampled again in a later step.
+    The state has passed that token, so the model cannot run it again. Each such sequence therefore
+    keeps its last hidden state. Its row of the later step is padding, and gets that as its result.
+    """
+
+    # Sequences that were just admitted.
+    slot_req_indices: Array
+    state_slots: Array
+    slot_copies: Array  # [copies, 2]: sources and destinations, which are copied in this order
+    # Rows of the hidden states that the step returns, and the sequences whose they are.
+    saved_rows: Array
+    saved_req_indices: Array
+    restored_rows: Array
+    restored_req_indices: Array
+
+
 class StepInputs(NamedTuple):
     """All that a rank needs for a step's forward pass."""
 
@@ -88,14 +108,21 @@ class StepInputs(NamedTuple):
     # The lengths after this step, for attention kernels that read them on the host.
     decode_seq_lens: Int32s
     prefill_seq_lens: Int32s
+    recurrent: RecurrentUpdates[NDArray[Any]] | None = None  # None if it would be empty
 
     @property
     def num_tokens(self) -> int:
         return len(self.buffers.token_ids)
 
 
-def prepare_inputs(chunks: list[ScheduledChunk], num_mrope_axes: int) -> StepInputs:
-    """Returns a step's inputs. Call it once a step: it marks the state updates as sent."""
+def prepare_inputs(
+    chunks: list[ScheduledChunk], num_mrope_axes: int, state_copies: list[StateCopy] | None
+) -> StepInputs:
+    """Returns a step's inputs. Call it once a step: it marks the state updates as sent.
+
+    `state_copies` is None for a model with no recurrent state.
+    """
+    recurrent = None if state_copies is None else _recurrent_updates(chunks, state_copies)
     query_lens = [chunk.stop - chunk.start for chunk in chunks]
     seq_lens = [chunk.stop for chunk in chunks]
     req_indices = [chunk.seq.req_index for chunk in chunks]
@@ -105,6 +132,15 @@ def prepare_inputs(chunks: list[ScheduledChunk], num_mrope_axes: int) -> StepInp
     has_prefills = num_decodes < len(chunks)
     null_req_index = [NULL_REQ_INDEX] if has_prefills else []
     null_length = [0] if has_prefills else []
+
+    decode_query_lens = np.ones(num_decodes, np.int32)
+    if recurrent is not None:
+        for row in recurrent.restored_rows:  # each is a decode, and becomes padding
+            req_indices[row] = NULL_REQ_INDEX
+            seq_lens[row] = 0
+            decode_query_lens[row] = 0
+            # The device's count has passed this token already, and must not be set back.
+            chunks[row].seq.num_computed_on_device = chunks[row].start
 
     token_ids: list[int] = []
     logits_indices: list[int] = []
@@ -122,7 +158,7 @@ def prepare_inputs(chunks: list[ScheduledChunk], num_mrope_axes: int) -> StepInp
         token_offsets=np.arange(num_tokens, dtype=np.int32) - chunk_starts,
         position_shifts=_position_shifts(chunks, cu_seqlens, num_mrope_axes),
         decode_req_indices=_int32s(req_indices[:num_decodes]),
-        decode_query_lens=np.ones(num_decodes, np.int32),
+        decode_query_lens=decode_query_lens,
         prefill_req_indices=_int32s(null_req_index + req_indices[num_decodes:]),
         prefill_query_lens=_int32s(null_length + query_lens[num_decodes:]),
         prefill_cu_seqlens=_int32s([0, *cu_seqlens[num_decodes:]] if has_prefills else [0]),
@@ -134,6 +170,38 @@ def prepare_inputs(chunks: list[ScheduledChunk], num_mrope_axes: int) -> StepInp
         placeholders=_placeholders(chunks, cu_seqlens),
         decode_seq_lens=_int32s(seq_lens[:num_decodes]),
         prefill_seq_lens=_int32s(null_length + seq_lens[num_decodes:]),
+        recurrent=recurrent,
+    )
+
+
+def _recurrent_updates(
+    chunks: list[ScheduledChunk], state_copies: list[StateCopy]
+) -> RecurrentUpdates[NDArray[Any]] | None:
+    """Returns what a hybrid model's step needs, or None if that is nothing, as in most decodes."""
+    admitted = []
+    saved: dict[int, int] = {}  # the req_index of each row
+    restored: dict[int, int] = {}
+    last_row = -1
+    for chunk in chunks:
+        seq = chunk.seq
+        last_row += chunk.num_logits
+        if seq.num_computed_on_device is None:
+            admitted.append(seq)
+        if seq.num_computed_on_device == chunk.stop:
+            restored[last_row] = seq.req_index
+        elif seq.has_grammar and chunk.do_sample:
+            saved[last_row] = seq.req_index
+    if not (admitted or state_copies or saved or restored):
+        return None
+
+    return RecurrentUpdates(
+        slot_req_indices=np.array([seq.req_index for seq in admitted], np.int64),
+        state_slots=_int32s([seq.state_slot for seq in admitted]),
+        slot_copies=np.array(state_copies, np.int64).reshape(-1, 2),
+        saved_rows=np.array(list(saved), np.int64),
+        saved_req_indices=np.array(list(saved.values()), np.int64),
+        restored_rows=np.array(list(restored), np.int64),
+        restored_req_indices=np.array(list(restored.values()), np.int64),
     )
 
 

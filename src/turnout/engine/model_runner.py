@@ -1,25 +1,28 @@
 """Runs steps on the device. The runner sees arrays, never sequences, and never waits."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from turnout.engine.graphs import GraphRunner, GraphShape
-from turnout.engine.inputs import InputBuffers, Int32s, StateUpdates, StepInputs
+from turnout.engine.inputs import InputBuffers, Int32s, RecurrentUpdates, StateUpdates, StepInputs
+from turnout.engine.kv_cache.recurrent_states import RecurrentStates
 from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.sampler import Sampler, SamplerOutput
 from turnout.engine.sampling_metadata import SamplingMetadata
 from turnout.engine.sequence_states import SequenceStates
 from turnout.engine.transfer import upload_together
-from turnout.layers.batch import Batch, KVCache, MediaFeatures
+from turnout.layers.batch import Batch, LayerCache, MediaFeatures, StateMetadata
 from turnout.models.decoder import Decoder
 from turnout.ops.attention.op import PagedSequences
+from turnout.ops.gated_delta.op import StateSequences
 from turnout.platforms.device import Device
 
 PendingOutput = Callable[[], SamplerOutput]  # waits for a step's results
+_Sequences = TypeVar("_Sequences", PagedSequences, StateSequences)
 
 
 class Runner(Protocol):
@@ -46,7 +49,8 @@ class ModelRunner:
         self,
         device: Device,
         model: Decoder,
-        kv_caches: list[KVCache],
+        kv_caches: list[LayerCache],
+        recurrent_states: RecurrentStates | None,
         states: SequenceStates,
         sampler: Sampler,
         media_encoder: MediaEncoder | None,
@@ -55,6 +59,7 @@ class ModelRunner:
         self.device = device
         self.model = model
         self.kv_caches = kv_caches
+        self.recurrent_states = recurrent_states
         self.states = states
         self.sampler = sampler
         self.media_encoder = media_encoder
@@ -101,11 +106,17 @@ class ModelRunner:
             media = None
             if self.media_encoder and inputs.placeholders:
                 media = self.media_encoder(inputs.placeholders, inputs.num_tokens)
+            recurrent = None
+            if inputs.recurrent is not None:
+                recurrent = self._prepare_recurrent_states(inputs.recurrent)
+
             graph = next((graph for graph in self.graphs if graph.shape.fits(inputs)), None)
             if graph:
                 self.hidden_states = self._run_graph(graph, inputs, media)
             else:
                 self.hidden_states = self._run_eager(inputs, media)
+            if self.recurrent_states and recurrent is not None:
+                self.recurrent_states.exchange_hidden_states(self.hidden_states, recurrent)
 
     @torch.inference_mode()
     def sample_tokens(self, metadata: SamplingMetadata) -> PendingOutput:
@@ -128,6 +139,17 @@ class ModelRunner:
         if self.media_encoder:
             self.media_encoder.clear()
 
+    def _prepare_recurrent_states(
+        self, updates: RecurrentUpdates[NDArray[Any]]
+    ) -> RecurrentUpdates[torch.Tensor]:
+        """Assigns the slots, and saves and restores the snapshots. Returns the uploaded updates."""
+        assert self.recurrent_states
+        uploaded: RecurrentUpdates[torch.Tensor] = upload_together(self.device, updates)[0]
+        self.states.update_state_slots(uploaded)
+        for source, destination in updates.slot_copies.tolist():
+            self.recurrent_states.copy_slot(source, destination)
+        return uploaded
+
     def _run_graph(
         self, graph: GraphRunner, inputs: StepInputs, media: MediaFeatures | None
     ) -> torch.Tensor:
@@ -147,7 +169,7 @@ class ModelRunner:
         )
         if updates is not None:
             self.states.update(updates)
-        max_seq_len = max(inputs.decode_seq_lens.tolist() + inputs.prefill_seq_lens.tolist())
+        max_seq_len = max([1, *inputs.decode_seq_lens.tolist(), *inputs.prefill_seq_lens.tolist()])
         batch = _with_host_lengths(self.states.advance_and_make_batch(buffers, max_seq_len), inputs)
         batch = batch._replace(media=media, logits_indices=logits_indices)
         return self.model(batch, self.kv_caches)
@@ -165,22 +187,27 @@ def _optional_inputs(inputs: StepInputs) -> tuple[StateUpdates[Any] | None, Int3
 
 
 def _with_host_lengths(batch: Batch, inputs: StepInputs) -> Batch:
-    """Adds the lengths as lists, for attention kernels that cannot read them on the device."""
+    """Adds the lengths as lists, for kernels that cannot read them on the device."""
 
-    def add(
-        seqs: PagedSequences | None, seq_lens: Int32s, query_lens: Int32s
-    ) -> PagedSequences | None:
+    def add(seqs: _Sequences | None, seq_lens: Int32s, query_lens: Int32s) -> _Sequences | None:
         if seqs is None:
             return None
         return seqs._replace(host_seq_lens=seq_lens.tolist(), host_query_lens=query_lens.tolist())
 
-    # These count the leading padding's tokens, which `prefill_query_lens` does not.
+    # These count the rows of padding, which the buffers' query lengths do not.
+    decode_query_lens = np.ones_like(inputs.decode_seq_lens)
     prefill_query_lens = np.diff(inputs.buffers.prefill_cu_seqlens)
     groups = [
         group._replace(
-            decode=add(group.decode, inputs.decode_seq_lens, inputs.buffers.decode_query_lens),
+            decode=add(group.decode, inputs.decode_seq_lens, decode_query_lens),
             prefill=add(group.prefill, inputs.prefill_seq_lens, prefill_query_lens),
         )
         for group in batch.attn_metadata
     ]
-    return batch._replace(attn_metadata=groups)
+    state = batch.state_metadata
+    if state is not None:
+        state = StateMetadata(
+            decode=add(state.decode, inputs.decode_seq_lens, decode_query_lens),
+            prefill=add(state.prefill, inputs.prefill_seq_lens, prefill_query_lens),
+        )
+    return batch._replace(attn_metadata=groups, state_metadata=state)

@@ -76,6 +76,7 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledChunk]:
         """Returns the next step's chunks: the decodes, and then the prefills."""
+        self.kv_cache.save_snapshots()
         self._free_finished()
         chunks = []
         token_budget = self.max_num_batched_tokens
@@ -86,6 +87,8 @@ class Scheduler:
         while token_budget and index < len(self.running):
             seq = self.running[index]
             num_new_tokens = min(seq.num_tokens - seq.num_computed_tokens, token_budget)
+            if seq.snapshot_positions:
+                num_new_tokens = self.kv_cache.limit_chunk(seq, num_new_tokens)
             has_room = self.kv_cache.allocate_slots(seq, num_new_tokens)
             if not has_room:
                 self._preempt(self._find_paused(min_seconds=0) or self.running[-1])
@@ -97,20 +100,8 @@ class Scheduler:
 
         # Then waiting ones are admitted, but not in a step that has preempted. The victim now leads
         # the queue, and readmitting it needs its newest token, which may still be on the device.
-        while token_budget and self.waiting and not preempted:
-            seq = self.waiting.peek()
-            admitted = self._admit(seq)
-            if not admitted:
-                victim = self._find_paused(min_seconds=LONG_PAUSE_SECONDS)
-                if victim is None:
-                    break
-                self._preempt(victim)
-                continue
-            num_new_tokens = min(seq.num_tokens - seq.num_computed_tokens, token_budget)
-            has_room = self.kv_cache.allocate_slots(seq, num_new_tokens)
-            assert has_room, "admission leaves room for all of a sequence's tokens"
-            chunks.append(self._advance(seq, num_new_tokens))
-            token_budget -= num_new_tokens
+        if self.waiting and not preempted:
+            chunks += self._schedule_waiting(token_budget)
 
         # Any chunk of one token counts as a decode. The longest contexts go first, so that none is
         # left running alone at the end of the attention kernel.
@@ -144,6 +135,40 @@ class Scheduler:
         else:
             self.waiting.append(seq)
 
+    def _schedule_waiting(self, token_budget: int) -> list[ScheduledChunk]:
+        """Admits waiting sequences while there is room, and returns their first chunks.
+
+        One that awaits a snapshot lets those behind it pass, but keeps its place in the queue and a
+        claim on a `req_index`.
+        """
+        chunks = []
+        skipped: list[Sequence] = []
+        while token_budget and self.waiting:
+            seq = self.waiting.peek()
+            has_req_index = len(self._free_req_indices) > len(skipped)
+            if has_req_index and self.kv_cache.awaits_snapshot(seq):
+                del self.waiting[seq]
+                skipped.append(seq)
+                continue
+            admitted = has_req_index and self._admit(seq)
+            if not admitted:
+                victim = self._find_paused(min_seconds=LONG_PAUSE_SECONDS)
+                if victim is None:
+                    break
+                self._preempt(victim)
+                continue
+            num_new_tokens = min(seq.num_tokens - seq.num_computed_tokens, token_budget)
+            if seq.snapshot_positions:
+                num_new_tokens = self.kv_cache.limit_chunk(seq, num_new_tokens)
+            has_room = self.kv_cache.allocate_slots(seq, num_new_tokens)
+            assert has_room, "admission leaves room for all of a sequence's tokens"
+            chunks.append(self._advance(seq, num_new_tokens))
+            token_budget -= num_new_tokens
+
+        for seq in reversed(skipped):
+            self.waiting.prepend(seq)
+        return chunks
+
     def _free_finished(self) -> None:
         """Frees the running sequences that need no more steps.
 
@@ -160,8 +185,6 @@ class Scheduler:
 
     def _admit(self, seq: Sequence) -> bool:
         """Moves a waiting sequence to the running ones, and returns whether there was room."""
-        if not self._free_req_indices:
-            return False
         # A spare block for each running sequence keeps the new one from being preempted at once.
         fits = self.kv_cache.admit(seq, num_spare_blocks=len(self.running))
         if not fits:

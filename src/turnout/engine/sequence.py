@@ -12,6 +12,7 @@ from turnout.structured_output.masks import MaskFn
 
 BlockTable: TypeAlias = "array[int]"  # of int32 block ids
 NULL_REQ_INDEX = 0  # It marks a sequence that is not running, and a graph's padding.
+NULL_STATE_SLOT = 0  # It is never allocated, and padding refers to it.
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -50,6 +51,11 @@ class Sequence:
     num_blocks_in_prefix_cache: int = 0  # Its leading blocks that other sequences can find.
     num_needed_at_refusal: int = 0  # The free blocks that it needed when it last did not fit.
     num_cached_at_refusal: int = 0  # BlockPool.num_blocks_ever_cached at that time.
+
+    # Recurrent state, kept by HybridCacheManager.
+    state_slot: int = NULL_STATE_SLOT
+    snapshot_positions: list[int] = field(default_factory=list)  # Those still ahead, in order.
+    last_snapshot_position: int = 0  # Of the one that it started from, or has saved since.
 
     # Its index in the device's SequenceStates, and what the host has written there. The name is
     # vLLM's, where each completion is a request of its own.
@@ -102,7 +108,8 @@ class Sequence:
     def discard_sampled_token(self) -> None:
         """Undoes the scheduling of its next token, whose step must then run again.
 
-        The tokens before that one must have reached the host.
+        The tokens before that one must have reached the host. Recurrent state cannot be rewound, so
+        a hybrid model samples again from a hidden state that it has kept (see `RecurrentUpdates`).
         """
         self.num_tokens -= 1
         self.num_computed_tokens -= 1

@@ -2,10 +2,11 @@
 
 import torch
 
-from turnout.engine.inputs import PENDING_TOKEN, InputBuffers, StateUpdates
+from turnout.engine.inputs import PENDING_TOKEN, InputBuffers, RecurrentUpdates, StateUpdates
 from turnout.engine.kv_cache.spec import KVCacheSpec
-from turnout.layers.batch import AttentionMetadata, Batch
+from turnout.layers.batch import AttentionMetadata, Batch, StateMetadata
 from turnout.ops.attention.op import PagedSequences
+from turnout.ops.gated_delta.op import StateSequences
 
 
 class SequenceStates:
@@ -19,7 +20,12 @@ class SequenceStates:
     """
 
     def __init__(
-        self, spec: KVCacheSpec, max_num_seqs: int, max_seq_len: int, device: torch.device
+        self,
+        spec: KVCacheSpec,
+        max_num_seqs: int,
+        max_seq_len: int,
+        device: torch.device,
+        has_recurrent_state: bool = False,
     ) -> None:
         self.spec = spec
         self.max_num_blocks = spec.num_blocks(max_seq_len)
@@ -31,6 +37,9 @@ class SequenceStates:
             spec.num_groups, num_indices, self.max_num_blocks, dtype=torch.int32, device=device
         )
         self._decode_cu_seqlens = torch.arange(num_indices, dtype=torch.int32, device=device)
+        self.state_slots = None
+        if has_recurrent_state:
+            self.state_slots = torch.zeros(num_indices, dtype=torch.int32, device=device)
 
     def update(self, updates: StateUpdates[torch.Tensor]) -> None:
         """Writes the lengths and new blocks that the host has sent."""
@@ -39,6 +48,12 @@ class SequenceStates:
         if len(updates.block_req_indices):
             req_indices = updates.block_req_indices
             self.block_tables[:, req_indices, updates.block_indices] = updates.block_ids
+
+    def update_state_slots(self, updates: RecurrentUpdates[torch.Tensor]) -> None:
+        """Writes the slots of recurrent state that newly admitted sequences have."""
+        assert self.state_slots is not None
+        if len(updates.slot_req_indices):
+            self.state_slots[updates.slot_req_indices] = updates.state_slots
 
     def advance_and_make_batch(
         self, inputs: InputBuffers[torch.Tensor], max_seq_len: int | None
@@ -77,7 +92,13 @@ class SequenceStates:
             AttentionMetadata(slot_mappings[group], decodes[group], prefills[group])
             for group in range(self.spec.num_groups)
         ]
-        return Batch(token_ids, positions, groups)
+        if self.state_slots is None:
+            return Batch(token_ids, positions, groups)
+        state_metadata = StateMetadata(
+            _state_sequences(self.state_slots, inputs.decode_req_indices, decodes[0]),
+            _state_sequences(self.state_slots, inputs.prefill_req_indices, prefills[0]),
+        )
+        return Batch(token_ids, positions, groups, state_metadata=state_metadata)
 
     def _slot_mappings(self, req_indices: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         """Returns the KV-cache slot [groups, tokens] of each token."""
@@ -104,3 +125,13 @@ class SequenceStates:
             PagedSequences(tables[group], seq_lens, cu_seqlens)
             for group in range(self.spec.num_groups)
         ]
+
+
+def _state_sequences(
+    state_slots: torch.Tensor, req_indices: torch.Tensor, paged: PagedSequences | None
+) -> StateSequences | None:
+    """Returns attention's sequences with their slots of recurrent state in place of blocks."""
+    if paged is None:
+        return None
+    slots = state_slots.index_select(0, req_indices)
+    return StateSequences(slots, paged.seq_lens, paged.cu_seqlens)

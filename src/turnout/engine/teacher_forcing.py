@@ -12,7 +12,6 @@ import torch
 
 from turnout.config.sampling import SamplingParams
 from turnout.engine.core import EngineCore
-from turnout.engine.inputs import prepare_inputs
 from turnout.engine.sampler import prompt_logprobs_batch_size
 from turnout.engine.scheduler import ScheduledChunk
 from turnout.engine.sequence import Sequence
@@ -65,13 +64,13 @@ def _run_steps(core: EngineCore, token_lists: list[list[int]]) -> Iterator[Predi
         chunks = core.scheduler.schedule()
         if not chunks:  # it has freed the last sequences
             continue
-        inputs = prepare_inputs(chunks, runner.num_mrope_axes)
-        runner.execute_model(inputs)
+        core.execute_model(chunks)
+        step_tokens = sum(chunk.stop - chunk.start for chunk in chunks)
         targets = list(_targets(chunks))
         for start in range(0, len(targets), _ROWS_AT_ONCE):
             rows, sequences, positions = zip(*targets[start : start + _ROWS_AT_ONCE], strict=True)
             logits = runner.compute_logits(np.array(rows, np.int64))
-            yield Predictions(logits, list(sequences), list(positions), inputs.num_tokens)
+            yield Predictions(logits, list(sequences), list(positions), step_tokens)
 
         for chunk in chunks:
             if chunk.do_sample:  # the known token takes the place of a sampled one

@@ -16,7 +16,13 @@ import torch
 from numpy.typing import NDArray
 
 from turnout.distributed.tp_group import TPGroup
-from turnout.engine.inputs import PENDING_TOKEN, InputBuffers, StateUpdates, StepInputs
+from turnout.engine.inputs import (
+    PENDING_TOKEN,
+    InputBuffers,
+    RecurrentUpdates,
+    StateUpdates,
+    StepInputs,
+)
 from turnout.engine.model_runner import ModelRunner, PendingOutput
 from turnout.engine.sampler import SamplerOutput
 from turnout.engine.sampling_metadata import SamplingMetadata
@@ -123,6 +129,8 @@ def serialize_inputs(inputs: StepInputs, cached_items: Container[MediaItem]) -> 
         "decode_seq_lens": inputs.decode_seq_lens,
         "prefill_seq_lens": inputs.prefill_seq_lens,
     }
+    if inputs.recurrent is not None:
+        arrays |= inputs.recurrent._asdict()
     if not inputs.placeholders:
         return arrays
 
@@ -148,6 +156,9 @@ def deserialize_inputs(arrays: Arrays) -> StepInputs:
             data = arrays.get(digest.hex(), np.empty(0))
             item = MediaItem(_TOWERS[tower], data, num_tokens, digest)
             placeholders.append(Placeholder(item, *offsets))
+    recurrent = None
+    if "slot_copies" in arrays:
+        recurrent = RecurrentUpdates(*(arrays[name] for name in RecurrentUpdates._fields))
     return StepInputs(
         buffers=InputBuffers(*(arrays[name] for name in InputBuffers._fields)),
         updates=StateUpdates(*(arrays[name] for name in StateUpdates._fields)),
@@ -155,6 +166,7 @@ def deserialize_inputs(arrays: Arrays) -> StepInputs:
         placeholders=placeholders,
         decode_seq_lens=arrays["decode_seq_lens"],
         prefill_seq_lens=arrays["prefill_seq_lens"],
+        recurrent=recurrent,
     )
 
 

@@ -17,6 +17,7 @@ from turnout.distributed.plan_sync import require_same
 from turnout.distributed.rank_info import RankInfo
 from turnout.distributed.tp_group import TPGroup
 from turnout.engine.graphs import decode_graph_shapes, mixed_graph_shapes
+from turnout.engine.kv_cache.recurrent_states import RecurrentStates
 from turnout.engine.kv_cache.tensors import allocate_kv_caches
 from turnout.engine.media_encoder import MediaEncoder
 from turnout.engine.model_runner import ModelRunner
@@ -26,9 +27,10 @@ from turnout.engine.startup.loading import find_weights, load_weights, untie_if_
 from turnout.engine.startup.memory import plan_memory
 from turnout.engine.startup.model_setup import GIB, Model, make_setup
 from turnout.engine.startup.trial import run_trial
-from turnout.layers.batch import KVCache
+from turnout.layers.batch import LayerCache, PagedKV
 from turnout.models.loader import sample_checkpoint
 from turnout.ops.attention.op import ATTENTION
+from turnout.ops.gated_delta.op import GATED_DELTA
 from turnout.platforms.threads import usable_threads, using_threads
 from turnout.progress import Progress, timed_phase
 
@@ -100,8 +102,9 @@ class Worker:
         # Loading for a GPU uses the host's threads too.
         with self.device.current(), using_threads(usable_threads()):
             model = self.load_model(progress)
-            kv_caches = self.init_kv_cache()
-            runner = self.init_runner(model, kv_caches)
+            recurrent_states = self.init_recurrent_states()
+            kv_caches = self.init_kv_cache(recurrent_states)
+            runner = self.init_runner(model, kv_caches, recurrent_states)
             self.capture_graphs(runner, progress)
         return runner
 
@@ -150,19 +153,42 @@ class Worker:
                 model = self._try_loading(report)
         return model
 
-    def init_kv_cache(self) -> list[KVCache]:
-        """Allocates the KV cache, and returns each layer's part of it."""
-        spec = self.memory.kv_cache_spec
-        declared = self.setup.requirements.caches
-        return allocate_kv_caches(spec, declared, self.memory.num_blocks, self.device)
+    def init_recurrent_states(self) -> RecurrentStates | None:
+        """Allocates the recurrent state, if the model has any."""
+        setup = self.setup
+        declared = setup.requirements.recurrent_states
+        if not declared:
+            return None
+        shape = (1 + self.memory.max_num_seqs, setup.model_config.hidden_size)
+        hidden_states = torch.empty(shape, dtype=setup.dtype, device=self.device.torch)
+        return RecurrentStates(declared, self.memory.num_state_slots, hidden_states, self.device)
 
-    def init_runner(self, model: Model, kv_caches: list[KVCache]) -> ModelRunner:
+    def init_kv_cache(self, recurrent_states: RecurrentStates | None) -> list[LayerCache]:
+        """Allocates the KV cache, and returns each layer's part of it or of the recurrent state."""
+        requirements = self.setup.requirements
+        memory = self.memory
+        paged = allocate_kv_caches(
+            memory.kv_cache_spec, requirements.paged_caches, memory.num_blocks, self.device
+        )
+        recurrent = list(recurrent_states.layers) if recurrent_states else []
+        return [
+            paged.pop(0) if isinstance(declared, PagedKV) else recurrent.pop(0)
+            for declared in requirements.caches
+        ]
+
+    def init_runner(
+        self, model: Model, kv_caches: list[LayerCache], recurrent_states: RecurrentStates | None
+    ) -> ModelRunner:
         """Returns a runner, with the state, the sampler and the media encoder that it needs."""
         model_config = self.setup.model_config
         memory = self.memory
         device = self.device
         states = SequenceStates(
-            memory.kv_cache_spec, memory.max_num_seqs, memory.cache_length, device.torch
+            memory.kv_cache_spec,
+            memory.max_num_seqs,
+            memory.cache_length,
+            device.torch,
+            has_recurrent_state=recurrent_states is not None,
         )
         sampler = Sampler(
             model.decoder.lm_head,
@@ -183,7 +209,14 @@ class Worker:
             )
         num_mrope_axes = len(model_config.rope.sections)
         return ModelRunner(
-            device, model.decoder, kv_caches, states, sampler, media_encoder, num_mrope_axes
+            device,
+            model.decoder,
+            kv_caches,
+            recurrent_states,
+            states,
+            sampler,
+            media_encoder,
+            num_mrope_axes,
         )
 
     def capture_graphs(self, runner: ModelRunner, progress: Progress) -> None:
@@ -192,11 +225,11 @@ class Worker:
         if not self.setup.wants_graphs or plan.uncapturable or not self.group.capturable:
             return
 
-        # Prefill attention may be a kernel that cannot be captured, at some token counts.
+        # The prefill of attention or Gated DeltaNet may not be capturable, at some token counts.
         uncapturable_counts = [
             choice.tokens
             for choice in plan.choices
-            if choice.kernel.op is ATTENTION and not choice.kernel.capturable
+            if choice.kernel.op in (ATTENTION, GATED_DELTA) and not choice.kernel.capturable
         ]
         max_num_seqs = self.memory.max_num_seqs
         max_num_batched_tokens = self.memory.kv_cache_spec.max_num_batched_tokens

@@ -16,7 +16,7 @@ import torch
 from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.kernel import ANY_COUNT
 from turnout.dispatch.op import Function, Op
-from turnout.layers.batch import DeclaredCache
+from turnout.layers.batch import DeclaredCache, PagedKV, RecurrentState
 from turnout.layers.quantization.kv_scales import KVScalesParam
 from turnout.layers.quantization.model import ModelQuantization
 from turnout.layers.quantization.scheme import Scheme
@@ -188,6 +188,16 @@ class Builder:
         param = KVScalesParam(name, names, kv_heads, self.device)
         self.params[f"{name}.{names[0]}"] = param
         return param.destination
+
+    @property
+    def paged_caches(self) -> list[PagedKV]:
+        """The caches of the attention layers."""
+        return [cache for cache in self.caches if isinstance(cache, PagedKV)]
+
+    @property
+    def recurrent_states(self) -> list[RecurrentState]:
+        """The states of the recurrent layers."""
+        return [cache for cache in self.caches if isinstance(cache, RecurrentState)]
 
     @property
     def weight_bytes(self) -> int:

@@ -71,6 +71,8 @@ class ReplyFormat(ABC):
     parses_tool_calls: bool = False
     # Tokens that never stand for their letters, even if the tokenizer does not call them special.
     reserved_ids: Collection[int] = ()
+    # The token that opens reasoning, which chat templates drop from earlier turns.
+    reasoning_start_id: int | None = None
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         self.tokenizer = tokenizer

@@ -1,1 +1,1 @@
-"""The paged KV cache: its shape, its blocks and the prefix cache."""
+"""The paged KV cache, a hybrid model's recurrent state, and the prefix cache of both."""

@@ -7,7 +7,10 @@ NULL_BLOCK = 0  # never allocated: it stands for padding, and for blocks that a 
 
 
 class BlockPool:
-    """Allocates blocks, and evicts cached ones in least-recently-used order."""
+    """Allocates blocks, and evicts cached ones in least-recently-used order.
+
+    A hybrid model has a second pool, whose blocks are its slots of recurrent state.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         """Makes a pool of `num_blocks`, of which one is the null block."""
@@ -49,6 +52,11 @@ class BlockPool:
             self._evictable_blocks[block] = None
         else:
             self._empty_blocks.append(block)
+
+    def touch(self, block: int) -> None:
+        """Makes a block the last to be evicted, if it is cached and no sequence uses it."""
+        if block in self._evictable_blocks:
+            self._evictable_blocks.move_to_end(block)
 
     def cache_block(self, block: int, key: Hashable) -> None:
         """Enters a full block in the prefix cache, unless another block has the same contents."""

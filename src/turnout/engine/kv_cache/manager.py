@@ -2,10 +2,18 @@
 
 import hashlib
 from array import array
+from typing import NamedTuple
 
 from turnout.engine.kv_cache.block_pool import NULL_BLOCK, BlockPool
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.sequence import BlockTable, Sequence
+
+
+class StateCopy(NamedTuple):
+    """A copy between two slots of recurrent state, which saves or restores a snapshot."""
+
+    source: int
+    destination: int
 
 
 class KVCacheManager:
@@ -46,7 +54,7 @@ class KVCacheManager:
         if seq.num_needed_at_refusal - num_newly_cached > num_available:
             return False
 
-        block_tables = self._find_cached_prefix(seq)
+        block_tables = self._find_cached_prefix(seq, self._max_cached_tokens(seq))
         hits = [block for table in block_tables for block in table if block != NULL_BLOCK]
         num_shared = sum(map(pool.is_in_use, hits))
         num_needed = self.spec.peak_blocks(seq.num_tokens) - num_shared
@@ -103,6 +111,23 @@ class KVCacheManager:
             seq.block_hashes.append(_hash_next_block(seq, self.spec.block_size))
         return seq.block_hashes[index]
 
+    # The next four are for recurrent state, which only a HybridCacheManager has.
+
+    def awaits_snapshot(self, seq: Sequence) -> bool:
+        """Returns whether a running sequence will save a snapshot that this one can start from."""
+        return False
+
+    def limit_chunk(self, seq: Sequence, num_new_tokens: int) -> int:
+        """Shortens the chunk of a sequence with `snapshot_positions`, so that it passes none."""
+        return num_new_tokens
+
+    def save_snapshots(self) -> None:
+        """Saves the state of each sequence that the steps so far have brought to a snapshot."""
+
+    def take_state_copies(self) -> list[StateCopy] | None:
+        """Returns the copies that must precede the next step, or None if there is no state."""
+        return None
+
     def _free_blocks_outside_windows(self, seq: Sequence) -> None:
         """Frees the blocks of sliding-window layers that no later token attends to."""
         for window, table in zip(self.spec.windows, seq.block_tables, strict=True):
@@ -121,7 +146,7 @@ class KVCacheManager:
             self.pool.free(table[index])
             table[index] = NULL_BLOCK
 
-    def _find_cached_prefix(self, seq: Sequence) -> list[BlockTable]:
+    def _find_cached_prefix(self, seq: Sequence, max_tokens: int) -> list[BlockTable]:
         """Returns the block tables of the longest prefix that the sequence can start from.
 
         A prefix is usable if each group has every block that the next token attends to. So a miss
@@ -131,7 +156,7 @@ class KVCacheManager:
         tables = [array("i") for _ in spec.windows]
         last_misses = [-1] * spec.num_groups
         num_hit_blocks = 0
-        for index in range(self._max_cached_tokens(seq) // spec.block_size):
+        for index in range(max_tokens // spec.block_size):
             block_hash = self.block_hash(seq, index)
             next_position = (index + 1) * spec.block_size
             is_usable = True

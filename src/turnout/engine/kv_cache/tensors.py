@@ -55,6 +55,15 @@ def allocate_kv_caches(
     return [KVCache(layer.group, *tensors[storage]) for layer, storage in pairs]
 
 
+def allocate_stacks(
+    count: int, shape: tuple[int, ...], dtype: torch.dtype, device: Device
+) -> list[torch.Tensor]:
+    """Returns `count` uninitialized tensors in stacks, and in one if the device allows."""
+    # Arc A-series cards refuse an allocation of over 4 GiB.
+    heights = [1] * count if device.platform.kind == "xpu" else [count]
+    return [torch.empty(height, *shape, dtype=dtype, device=device.torch) for height in heights]
+
+
 def _storage_of_layers(spec: KVCacheSpec, declared: Sequence[PagedKV]) -> list[_Storage]:
     pairs = zip(spec.layers, declared, strict=True)
     return [_Storage(layer.tensor_index, cache._replace(window=None)) for layer, cache in pairs]
@@ -63,7 +72,4 @@ def _storage_of_layers(spec: KVCacheSpec, declared: Sequence[PagedKV]) -> list[_
 def _allocate(
     count: int, shape: tuple[int, ...], dtype: torch.dtype, device: Device
 ) -> list[torch.Tensor]:
-    """Returns uninitialized tensors, in one allocation where the device allows."""
-    if device.platform.kind == "xpu":  # Arc A-series cards refuse an allocation of over 4 GiB
-        return [torch.empty(shape, dtype=dtype, device=device.torch) for _ in range(count)]
-    return list(torch.empty(count, *shape, dtype=dtype, device=device.torch))
+    return [tensor for stack in allocate_stacks(count, shape, dtype, device) for tensor in stack]

@@ -1,4 +1,4 @@
-"""Divides the device's memory among the weights, the activations and the KV cache.
+"""Divides the device's memory among the weights, the activations, the KV cache and any state.
 
 Limits that the user left open shrink until the model fits. Activation memory is estimated from the
 model's sizes rather than profiled, so a model that cannot fit is refused before its weights are
@@ -9,24 +9,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnout.config.engine import EngineConfig
-from turnout.config.model import ModelConfig
 from turnout.config.vllm_switches import LONG_CONTEXT
+from turnout.engine.kv_cache.recurrent_states import state_slot_bytes
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.engine.kv_cache.tensors import block_bytes
-from turnout.engine.sampler import prompt_logprobs_batch_size
+from turnout.engine.startup.activation_memory import step_bytes
 from turnout.engine.startup.media_memory import MediaMemory, plan_media_memory
 from turnout.engine.startup.model_setup import GIB, ModelSetup, default_batch
+from turnout.engine.startup.state_memory import CacheSizes, StateMemory, plan_state_memory
 from turnout.platforms.platform import Platform
 
+MIB = 1 << 20
 # A CPU shares its memory with everything else, so its KV cache stops here, or at one full context.
 _CPU_CACHE_BYTES = 4 * GIB
 # Graphs, block tables, compiled kernels, library workspaces and the reference kernels' buffers.
 _FIXED_BYTES = GIB // 2
-_BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's candidates
 _FRAGMENTATION = 1.25  # a factor for the gaps that the allocator leaves
 _DEFAULT_UTILIZATION = 0.9
 _TIGHT_UTILIZATION = 0.98  # of a GPU on which the default leaves too little
 _USEFUL_CONTEXT_TOKENS = 4096
+_USEFUL_STATE_SEQS = 4  # with recurrent state
 _MAX_SLOTS = 1 << 31  # slot mappings are int32
 
 
@@ -36,6 +38,7 @@ class MemoryPlan:
 
     kv_cache_spec: KVCacheSpec
     num_blocks: int  # the null block included
+    num_state_slots: int  # the null slot included; 0 for a model with no recurrent state
     max_num_seqs: int
     max_model_len: int  # the user's max_model_len, or the model's
     cache_length: int  # the longest sequence that the KV cache holds, up to max_model_len
@@ -57,8 +60,17 @@ class _Estimate(NamedTuple):
 
     kv_cache_spec: KVCacheSpec
     block_bytes: int
+    slot_bytes: int  # of recurrent state; 0 if the model has none
     media: MediaMemory
     activation_bytes: int  # the towers' included
+
+    def kv_bytes(self, num_tokens: int) -> int:
+        """Returns the KV cache that one sequence needs to reach a length."""
+        return self.kv_cache_spec.peak_blocks(num_tokens) * self.block_bytes
+
+    def state_bytes(self, num_seqs: int) -> int:
+        """Returns the recurrent state of some sequences, and of the null slot."""
+        return (num_seqs + 1) * self.slot_bytes
 
 
 def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> MemoryPlan:
@@ -88,23 +100,35 @@ def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> M
             f"not {setup.media.max_pixels}"
         )
 
-    num_blocks = _num_blocks(setup, limits, estimate, weight_bytes, max_model_len)
+    cache_bytes = _cache_bytes(setup, limits, estimate, weight_bytes)
+    state = _plan_state(setup, limits, estimate, cache_bytes, max_model_len)
+    if state.max_num_seqs < limits.max_num_seqs:
+        warnings.append(_few_sequences_warning(state, limits.max_num_seqs))
+
+    kv_bytes = cache_bytes - state.total_bytes
+    num_blocks = _num_blocks(setup, estimate, kv_bytes, state.max_num_seqs, max_model_len)
     cache_length = estimate.kv_cache_spec.max_sequence_length(num_blocks, max_model_len)
     cache_size = _format_bytes(num_blocks * estimate.block_bytes)
     if cache_length < max_model_len:
         warnings.append(_short_context_warning(config, cache_length, max_model_len, cache_size))
 
+    summary = (
+        f"{_format_bytes(weight_bytes)} of weights, "
+        f"{_format_bytes(estimate.activation_bytes)} to work in, {cache_size} of KV cache"
+    )
+    if state.num_slots:
+        state_size = _format_bytes(state.total_bytes)
+        summary += f", {state_size} of recurrent state in {state.num_slots - 1} slots"
+
     return MemoryPlan(
         kv_cache_spec=estimate.kv_cache_spec,
         num_blocks=num_blocks + 1,
-        max_num_seqs=limits.max_num_seqs,
+        num_state_slots=state.num_slots,
+        max_num_seqs=state.max_num_seqs,
         max_model_len=max_model_len,
         cache_length=cache_length,
         media=estimate.media,
-        summary=(
-            f"{_format_bytes(weight_bytes)} of weights, "
-            f"{_format_bytes(estimate.activation_bytes)} to work in, {cache_size} of KV cache"
-        ),
+        summary=summary,
         warnings=tuple(warnings),
     )
 
@@ -169,14 +193,15 @@ def _choose_limits(
     Failing that, it returns those that leave the most room.
     """
     config = setup.config
-    wanted_length = config.max_model_len or min(max_model_len, _USEFUL_CONTEXT_TOKENS)
+    wanted_length = _wanted_length(config, max_model_len)
 
     def context_length(limits: _Limits) -> int:
         estimate = _estimate(setup, limits, weight_bytes, max_model_len)
         cache_bytes = limits.budget_bytes - weight_bytes - estimate.activation_bytes
         if config.kv_cache_memory_bytes:
             return wanted_length if cache_bytes >= config.kv_cache_memory_bytes else 0
-        num_blocks = cache_bytes // estimate.block_bytes
+        state_bytes = estimate.state_bytes(min(limits.max_num_seqs, _USEFUL_STATE_SEQS))
+        num_blocks = (cache_bytes - state_bytes) // estimate.block_bytes
         return estimate.kv_cache_spec.max_sequence_length(num_blocks, wanted_length)
 
     best = max(candidates, key=context_length)
@@ -189,10 +214,11 @@ def _estimate(
 ) -> _Estimate:
     model = setup.model_config
     itemsize = setup.dtype.itemsize
-    caches = setup.requirements.caches
+    caches = setup.requirements.paged_caches
     windows = tuple(cache.window for cache in caches)
     spec = KVCacheSpec.for_layers(windows, setup.config.block_size, limits.max_num_batched_tokens)
-    decoder_bytes = _decoder_activation_bytes(setup, limits)
+    exact_bytes = step_bytes(model, itemsize, limits.max_num_batched_tokens, limits.max_num_seqs)
+    decoder_bytes = int(_FRAGMENTATION * exact_bytes) + _FIXED_BYTES
 
     # The towers get a third of what is left, if smaller images can bring them within that.
     bytes_left = limits.budget_bytes - weight_bytes - decoder_bytes
@@ -206,46 +232,22 @@ def _estimate(
         max_values=int(media_budget / bytes_per_value),
     )
     media_bytes = int(media.num_values * bytes_per_value)
-    return _Estimate(spec, block_bytes(spec, caches), media, decoder_bytes + media_bytes)
+    return _Estimate(
+        kv_cache_spec=spec,
+        block_bytes=block_bytes(spec, caches),
+        slot_bytes=state_slot_bytes(setup.requirements.recurrent_states),
+        media=media,
+        activation_bytes=decoder_bytes + media_bytes,
+    )
 
 
-def _decoder_activation_bytes(setup: ModelSetup, limits: _Limits) -> int:
-    """Estimates the memory that the largest step takes in one layer and in the sampler."""
-    model = setup.model_config
-    attention_values = (3 * model.num_heads + 2 * model.num_kv_heads) * model.head_dim
-    values_per_token = 4 * model.hidden_size + attention_values + _mlp_values(model)
-    layer_bytes = limits.max_num_batched_tokens * values_per_token * setup.dtype.itemsize
-
-    # A prompt's logits need about half the memory of sampled ones.
-    num_prompt_rows = prompt_logprobs_batch_size(limits.max_num_seqs) // 2
-    num_logits = max(limits.max_num_seqs, num_prompt_rows) * model.vocab_size
-    return int(_FRAGMENTATION * (layer_bytes + num_logits * _BYTES_PER_LOGIT)) + _FIXED_BYTES
-
-
-def _mlp_values(model: ModelConfig) -> int:
-    """Returns the values that one token takes in a dense MLP or in experts, whichever is more."""
-    has_dense_layer = any(layer.mlp == "dense" for layer in model.layers)
-    dense_values = 3 * model.intermediate_size if has_dense_layer else 0
-    experts = model.experts
-    if experts is None:
-        return dense_values
-    # The routed experts' outputs may be held in float32 until they are summed.
-    sparse_values = experts.top_k * (experts.intermediate_size + 2 * model.hidden_size)
-    sparse_values += 3 * experts.num_experts  # the logits, and the routing's counts
-    if experts.shared_intermediate_size:
-        sparse_values += 3 * experts.shared_intermediate_size + model.hidden_size
-    return max(dense_values, sparse_values)
-
-
-def _num_blocks(
-    setup: ModelSetup, limits: _Limits, estimate: _Estimate, weight_bytes: int, max_model_len: int
-) -> int:
-    """Returns the KV cache's usable blocks, or raises ValueError if not even one fits."""
+def _cache_bytes(setup: ModelSetup, limits: _Limits, estimate: _Estimate, weight_bytes: int) -> int:
+    """Returns the memory for the KV cache and the state, or raises ValueError if too little."""
     config = setup.config
-    spec = estimate.kv_cache_spec
-    min_bytes = spec.peak_blocks(config.block_size) * estimate.block_bytes
+    min_bytes = estimate.kv_bytes(config.block_size) + estimate.state_bytes(num_seqs=1)
     bytes_left = limits.budget_bytes - weight_bytes - estimate.activation_bytes
     cache_bytes = config.kv_cache_memory_bytes or max(bytes_left, min_bytes)
+    cache_name = "KV cache with recurrent state" if estimate.slot_bytes else "KV cache"
     if cache_bytes > bytes_left:
         subject = "it" if config.tensor_parallel_size == 1 else "each rank"
         at_least = "" if config.kv_cache_memory_bytes else "more than "
@@ -253,23 +255,67 @@ def _num_blocks(
             f"{config.model} does not fit on {setup.plan.platform.name}: {subject} needs "
             f"{_format_bytes(weight_bytes)} for weights, "
             f"{_format_bytes(estimate.activation_bytes)} to work in and "
-            f"{at_least}{_format_bytes(cache_bytes)} for the KV cache, "
+            f"{at_least}{_format_bytes(cache_bytes)} for the {cache_name}, "
             f"but {_format_bytes(limits.budget_bytes)} is available"
         )
     if cache_bytes < min_bytes:
         raise ValueError(
-            f"kv_cache_memory_bytes is {cache_bytes}, but the smallest KV cache for this model "
+            f"kv_cache_memory_bytes is {cache_bytes}, but the smallest {cache_name} for this model "
             f"takes {min_bytes}"
         )
+    return cache_bytes
 
-    num_blocks = cache_bytes // estimate.block_bytes
+
+def _plan_state(
+    setup: ModelSetup, limits: _Limits, estimate: _Estimate, cache_bytes: int, max_model_len: int
+) -> StateMemory:
+    """Returns the recurrent state's part of `cache_bytes`."""
+    config = setup.config
+    preferred_bytes = cache_bytes
+    has_user_size = config.kv_cache_memory_bytes or config.max_num_seqs
+    if setup.plan.platform.kind == "cpu" and not has_user_size:
+        preferred_bytes = min(cache_bytes, _CPU_CACHE_BYTES)
+
+    # The context comes before concurrency, unless it is out of reach even for one sequence.
+    min_kv_bytes = estimate.kv_bytes(_wanted_length(config, max_model_len))
+    if min_kv_bytes + estimate.state_bytes(num_seqs=1) > cache_bytes:
+        min_kv_bytes = estimate.kv_bytes(config.block_size)
+
+    sizes = CacheSizes(
+        available=cache_bytes,
+        preferred=preferred_bytes,
+        slot=estimate.slot_bytes,
+        min_kv_cache=min_kv_bytes,
+        full_context=estimate.kv_bytes(max_model_len),
+    )
+    return plan_state_memory(config, limits.max_num_seqs, sizes)
+
+
+def _num_blocks(
+    setup: ModelSetup, estimate: _Estimate, kv_bytes: int, max_num_seqs: int, max_model_len: int
+) -> int:
+    """Returns the KV cache's usable blocks, given the memory that it may take."""
+    config = setup.config
+    num_blocks = kv_bytes // estimate.block_bytes
     if config.kv_cache_memory_bytes is None:
-        full_context_blocks = spec.peak_blocks(max_model_len)
-        num_blocks = min(num_blocks, limits.max_num_seqs * full_context_blocks)
+        full_context_blocks = estimate.kv_cache_spec.peak_blocks(max_model_len)
+        num_blocks = min(num_blocks, max_num_seqs * full_context_blocks)
         if setup.plan.platform.kind == "cpu":
             cpu_blocks = max(_CPU_CACHE_BYTES // estimate.block_bytes, full_context_blocks)
             num_blocks = min(num_blocks, cpu_blocks)
     return min(num_blocks, _MAX_SLOTS // config.block_size - 2)
+
+
+def _wanted_length(config: EngineConfig, max_model_len: int) -> int:
+    """Returns the user's context length, or a useful one."""
+    return config.max_model_len or min(max_model_len, _USEFUL_CONTEXT_TOKENS)
+
+
+def _few_sequences_warning(state: StateMemory, wanted_num_seqs: int) -> str:
+    return (
+        f"max_num_seqs is limited to {state.max_num_seqs} of {wanted_num_seqs}, because each "
+        f"sequence takes {state.slot_bytes / MIB:.3g} MiB of recurrent state: further requests wait"
+    )
 
 
 def _short_context_warning(
@@ -289,4 +335,4 @@ def _short_context_warning(
 def _format_bytes(num_bytes: int) -> str:
     if num_bytes >= GIB // 10:
         return f"{num_bytes / GIB:.1f} GiB"
-    return f"{num_bytes / (1 << 20):.2f} MiB"
+    return f"{num_bytes / MIB:.2f} MiB"

@@ -25,6 +25,7 @@ from turnout.distributed.devices import count_local_devices, detect_rank_platfor
 from turnout.distributed.group import Group
 from turnout.distributed.plan_sync import sync_plan
 from turnout.distributed.rank_info import RankInfo
+from turnout.engine.kv_cache.recurrent_states import state_slot_bytes
 from turnout.engine.media_encoder import Towers
 from turnout.engine.sampler import build_sampling_ops, prompt_logprobs_batch_size
 from turnout.engine.startup.activation_groups import takes_fp8_groups
@@ -200,6 +201,7 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
         "kv_cache_dtype": value_as_json(requirements.kv_cache_dtype or requirements.dtype),
         "formats": formats_as_json(requirements),
         "weight_bytes": requirements.weight_bytes + sum(setup.padding.values()),
+        "recurrent_state_bytes": state_slot_bytes(requirements.recurrent_states),
         "tensor_parallel_size": requirements.tp.size,
     }
     switches = [

@@ -63,6 +63,7 @@ class HermesFormat(ReplyFormat):
         self.turn_end_id: int | None = tokenizer.token_to_id("<|im_end|>")
         self.parses_reasoning = self.think_tags is not None
         self.parses_tool_calls = self.call_tags is not None
+        self.reasoning_start_id = self.think_tags.open_id if self.think_tags else None
 
     @classmethod
     def detect(cls, tokenizer: tokenizers.Tokenizer, chat_template: str) -> Self:

@@ -1,0 +1,46 @@
+"""Chooses the positions in a prompt at which a hybrid model's recurrent state is saved.
+
+Recurrent state cannot be rewound, so a later prompt can only start where a snapshot was taken. Each
+takes as much memory as thousands of tokens of KV cache, and a prefill chunk must end there. So they
+go only where another prompt is likely to diverge from this one.
+"""
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotPolicy:
+    """The tokens and the distances that decide where snapshots go."""
+
+    end_of_message_ids: Collection[int] = ()
+    reasoning_start_id: int | None = None
+    # A chat's next turn lacks the last few tokens of this prompt, such as an empty think block.
+    tail_tokens: int = 8
+    # A snapshot that would save less than this is not worth the extra step.
+    min_saved_tokens: int = 128
+    # A prompt that takes several steps anyway gets a snapshot between them, at most this often.
+    interval_tokens: int = 4096
+
+    def likely_branch_points(self, token_ids: list[int]) -> list[int]:
+        """Returns how many of a prompt's tokens later prompts are likely to share.
+
+        Other chats share the first message, if it is a system prompt. After the user's next
+        message, the template drops all the reasoning that this prompt has. Any other continuation
+        shares all but the tail.
+        """
+        points = [max(len(token_ids) - self.tail_tokens, 0)]
+        points += _first_index(token_ids, self.end_of_message_ids)
+        if self.reasoning_start_id is not None:
+            points += _first_index(token_ids, [self.reasoning_start_id])
+        return points
+
+
+def _first_index(token_ids: list[int], wanted_ids: Collection[int]) -> list[int]:
+    """Returns a list of the index of the first wanted token, which is empty if there is none."""
+    indices = []
+    for wanted_id in wanted_ids:
+        with contextlib.suppress(ValueError):
+            indices.append(token_ids.index(wanted_id))
+    return sorted(indices)[:1]

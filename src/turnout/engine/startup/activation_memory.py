@@ -1,0 +1,47 @@
+"""Estimates the memory that the decoder's largest step takes, from the model's sizes."""
+
+from turnout.config.model import LayerConfig, LinearAttentionConfig, ModelConfig
+from turnout.engine.sampler import prompt_logprobs_batch_size
+
+_BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's candidates
+_DELTA_CHUNK_TOKENS = 64  # Gated DeltaNet's prefill rounds each sequence up to a multiple of this
+
+
+def step_bytes(model: ModelConfig, itemsize: int, num_tokens: int, num_seqs: int) -> int:
+    """Returns the memory that a step takes in its largest layer and in the sampler."""
+    attention_size = model.num_heads * model.head_dim
+    mixer_values = num_tokens * (3 * attention_size + 2 * model.num_kv_heads * model.head_dim)
+    if model.linear_attention:
+        delta_values = _gated_delta_values(model.linear_attention, num_tokens, num_seqs)
+        # A hybrid's attention has a gate, and keeps its output buffer during the other layers.
+        mixer_values = max(mixer_values, delta_values) + num_tokens * attention_size
+    mlp_values = num_tokens * max(_mlp_values_per_token(model, layer) for layer in model.layers)
+    hidden_values = num_tokens * 4 * model.hidden_size
+    layer_bytes = (hidden_values + mixer_values + mlp_values) * itemsize
+
+    # A prompt's logits need about half the memory of sampled ones.
+    num_prompt_rows = prompt_logprobs_batch_size(num_seqs) // 2
+    num_logits = max(num_seqs, num_prompt_rows) * model.vocab_size
+    return layer_bytes + num_logits * _BYTES_PER_LOGIT
+
+
+def _gated_delta_values(sizes: LinearAttentionConfig, num_tokens: int, num_seqs: int) -> int:
+    """Returns the values of a Gated DeltaNet layer's projections, output and prefill scratch."""
+    key_size = sizes.num_key_heads * sizes.key_head_dim
+    output_size = sizes.num_value_heads * sizes.value_head_dim
+    projected_size = 2 * key_size + 2 * output_size + 2 * sizes.num_value_heads
+    scratch_size = 2 * key_size + 3 * output_size + 2 * _DELTA_CHUNK_TOKENS * sizes.num_value_heads
+    num_scratch_rows = num_tokens + num_seqs * _DELTA_CHUNK_TOKENS
+    return num_tokens * (projected_size + output_size) + num_scratch_rows * scratch_size
+
+
+def _mlp_values_per_token(model: ModelConfig, layer: LayerConfig) -> int:
+    experts = model.experts
+    if experts is None or layer.mlp == "dense":
+        return 3 * model.intermediate_size
+    # The routed experts' outputs may be held in float32 until they are summed.
+    values = experts.top_k * (experts.intermediate_size + 2 * model.hidden_size)
+    values += 3 * experts.num_experts  # the logits, and the routing's counts
+    if experts.shared_intermediate_size:
+        values += 3 * experts.shared_intermediate_size + model.hidden_size
+    return values
