@@ -6,51 +6,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_runner import FakeEngine, next_token
+from tests.support.fake_runner import FakeEngine, ScriptedMaskThreads, alone
 from turnout.engine.kv_cache.block_pool import NULL_BLOCK, BlockPool
 from turnout.engine.kv_cache.spec import KVCacheSpec
 from turnout.multimodal.items import MediaItem, Placeholder
 from turnout.prompts.prompt import Prompt
-
-
-class ScriptedMaskThreads:
-    """Allows every token, and makes each mask late by the next of `delays`, in steps."""
-
-    def __init__(self, delays):
-        self._delays = iter(delays)
-        self._steps_left = {}
-
-    def collect(self, seqs):
-        masks = {}
-        for seq in seqs:
-            was_late = self._steps_left.pop(seq, None) is not None
-            delay = 0 if was_late else next(self._delays, 0)
-            masks[seq] = None if delay else np.full(1, -1, np.int32)
-            if delay:
-                self._steps_left[seq] = delay
-        return masks
-
-    def is_ready(self, seq):
-        self._steps_left[seq] -= 1
-        return self._steps_left[seq] < 0
-
-    def start(self, seq):
-        pass
-
-    def cancel(self, seq):
-        pass
-
-    def wait_briefly(self):
-        pass
-
-
-def alone(prompt, count):
-    """Returns what the fake model generates with no engine."""
-    token_ids = list(prompt)
-    for _ in range(count):
-        token_ids.append(next_token(token_ids))
-    return token_ids[len(prompt) :]
-
 
 REQUESTS = st.fixed_dictionaries(
     dict(

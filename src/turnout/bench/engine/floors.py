@@ -9,6 +9,7 @@ from turnout.dispatch.timing import Ceilings
 from turnout.engine.startup.model_setup import ModelSetup
 from turnout.models.decoder import Decoder
 from turnout.ops.attention.op import ATTENTION, SAMPLE_CONTEXT
+from turnout.ops.gated_delta.op import GATED_DELTA
 from turnout.ops.moe.op import MOE
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
 
@@ -33,7 +34,8 @@ class DecoderCosts:
         total_bytes = 0
         total_flops = 0
         for use, count in self._use_counts.items():
-            cost = _attention_cost(use, step) if use.op is ATTENTION else _op_cost(use, step)
+            is_mixer = use.op in (ATTENTION, GATED_DELTA)
+            cost = _mixer_cost(use, step) if is_mixer else _op_cost(use, step)
             total_bytes += cost.bytes * count
             total_flops += cost.flops * count
         return Cost(total_bytes, total_flops)
@@ -41,7 +43,7 @@ class DecoderCosts:
     def floor_ms(self, step: StepShape, ceilings: Ceilings) -> float:
         """Returns the time of a step if it were one kernel.
 
-        That kernel reads the weights and the KV cache once, and keeps activations on the chip.
+        That kernel reads the weights and the caches once, and keeps activations on the chip.
         """
         return ceilings.floor_us(self.step_cost(step)) / 1e3
 
@@ -59,7 +61,7 @@ class DecoderCosts:
 
 
 def _op_cost(use: OpUse, step: StepShape) -> Cost:
-    """Returns the cost of any op but attention, without the bytes of its activations."""
+    """Returns the cost of any op but a mixer, without the bytes of its activations."""
     rows_per_seq = 1 if step.is_decode or use.per_sequence else step.seq_len
     num_rows = step.num_seqs * rows_per_seq
     if num_rows not in use.tokens:  # the layer has another op for steps of this size
@@ -71,15 +73,19 @@ def _op_cost(use: OpUse, step: StepShape) -> Cost:
     return Cost(weight_bytes, cost.flops)
 
 
-def _attention_cost(use: OpUse, step: StepShape) -> Cost:
+def _mixer_cost(use: OpUse, step: StepShape) -> Cost:
+    """Returns the cost of attention or Gated DeltaNet, which have a spec for each phase."""
     spec = use.spec
-    if spec.decode != step.is_decode or spec.output_format:  # a layer that quantizes has both specs
+    is_second_form = use.op is ATTENTION and spec.output_format  # a layer that quantizes has both
+    if spec.decode != step.is_decode or is_second_form:
         return Cost(0)
     if not step.is_decode:
         cost = use.op.cost(spec, step.seq_len)
         return Cost(cost.bytes * step.num_seqs, cost.flops * step.num_seqs)
-    # The op's cost is that of its sample inputs, whose sequences have another length.
     cost = use.op.cost(spec, step.num_seqs)
+    if use.op is GATED_DELTA:
+        return cost
+    # Attention's cost is that of its sample inputs, whose sequences have another length.
     context = min(step.seq_len, spec.window or step.seq_len)
     sample_context = min(SAMPLE_CONTEXT, spec.window or SAMPLE_CONTEXT)
     return Cost(cost.bytes * context // sample_context, cost.flops * context // sample_context)
