@@ -106,13 +106,18 @@ def _array_of(kind: Any, element: Any) -> Any:
     )
 
 
-def reader(record: Any) -> Any:
-    """Returns a primitive that reads, from an address, the NamedTuple that `launch.py` packed."""
+def record_type(record: Any) -> Any:
+    """Returns the Numba type of a NamedTuple that `launch.py` packs."""
     fields = [
         types.float64 if annotation is float else INTEGER
         for annotation in record.__annotations__.values()
     ]
-    kind = types.BaseTuple.from_types(fields, record)
+    return types.BaseTuple.from_types(fields, record)
+
+
+def reader(record: Any) -> Any:
+    """Returns a primitive that reads, from an address, the NamedTuple that `launch.py` packed."""
+    kind = record_type(record)
     stored = cpu_target.target_context.get_value_type(kind)
     return primitive(kind(INTEGER))(
         lambda builder, address: load(builder, pointer(builder, address), stored)

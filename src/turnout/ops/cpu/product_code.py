@@ -3,9 +3,31 @@
 from typing import Any
 
 from turnout.ops.cpu.amx_code import square_arranger, square_multiplier
-from turnout.ops.cpu.language_code import entry, floats, inlined, int64s, reader
+from turnout.ops.cpu.language_code import (
+    I64,
+    INTEGER,
+    entry,
+    floats,
+    inlined,
+    int64s,
+    load,
+    pointer,
+    primitive,
+    reader,
+    record_type,
+)
 from turnout.ops.cpu.panels_code import MIN_TOKENS, PANEL, panel_multiplier
-from turnout.ops.cpu.product import BLOCK, DEPTH, MIN_ROOM, SQUARE_ROWS, TILE, Job, Schedule
+from turnout.ops.cpu.product import (
+    BLOCK,
+    DEPTH,
+    GROUP_FIELDS,
+    MIN_ROOM,
+    SQUARE_ROWS,
+    TILE,
+    ExpertStrides,
+    Job,
+    Schedule,
+)
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.strips_code import STRIP, make_strip, strip_multiplier
@@ -27,6 +49,7 @@ from turnout.ops.cpu.vectors_code import LANES, broadcast, get, put
 _job = reader(Job)
 _schedule = reader(Schedule)
 _JOB_BYTES = 8 * len(Job._fields)
+_SCHEDULE_BYTES = 8 * len(Schedule._fields)
 # These were measured on Zen 4, with AVX-512 and with AVX2 alone.
 _MAX_STREAMED = 8  # tokens
 # Up to this many tokens, 16-bit weights are widened again and again rather than stored widened.
@@ -34,14 +57,27 @@ _MAX_PACKED = 16
 _MIN_FOR_AMX = 5  # tokens, measured on Sapphire Rapids
 
 
-def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
-    """Compiles a worker for weights of this format. `dtype` is that of x and the bias.
+@primitive(record_type(Job)(record_type(Job), INTEGER, INTEGER))
+def _for_expert(builder: Any, job: Any, strides: Any, expert: Any) -> Any:
+    """Returns the job with one expert's tensors, given the address of their `ExpertStrides`."""
+    for index, name in enumerate(ExpertStrides._fields):
+        field = Job._fields.index(name)
+        stride = load(builder, pointer(builder, strides), I64, 8 * index)
+        address = builder.add(builder.extract_value(job, field), builder.mul(expert, stride))
+        job = builder.insert_value(job, address, field)
+    return job
+
+
+def make_worker(
+    weight_format: Format, dtype: str, finish: Any, bias_dtype: str | None = None
+) -> Any:
+    """Compiles a worker for weights of this format. `dtype` is that of x, and by default the bias.
 
     `finish(job, slot, first, rows, sums, step)` is given a slot's sums over the whole blocks of
     some rows, with their bias. Each part's are `step` bytes after the last's.
     """
     size = storage(dtype).size
-    read = storage(dtype).read
+    bias_size, _, _, read_bias, _ = storage(bias_dtype or dtype)
     arrange = arranger(weight_format, storage(dtype))
     multiply = _multiplier(weight_format)
     streamed = weight_format.block_bytes == LINE
@@ -61,10 +97,16 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
 
     @entry
     def worker(job_address: int, task: int, scratch: int) -> None:
-        job = _job(job_address)
         schedule = _schedule(job_address + _JOB_BYTES)
+        row_tasks = (_job(job_address).outputs + schedule.rows - 1) // schedule.rows
+        group = int64s(schedule.groups + 8 * GROUP_FIELDS * (task // row_tasks))
+        slot = group[1]
+        tokens = group[2]
+        if not tokens:
+            return
+        job = _for_expert(_job(job_address), job_address + _JOB_BYTES + _SCHEDULE_BYTES, group[0])
+
         x = scratch + LINE
-        row_tasks = (job.outputs + schedule.rows - 1) // schedule.rows
         step = 4 * schedule.rows
         wide = x + max(schedule.max_slots, MIN_ROOM) * schedule.pitch
         pitch = job.parts * step
@@ -72,12 +114,8 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
         copy = sums + schedule.max_slots * pitch
         table = copy + SQUARE_ROWS * schedule.pitch
         scale_pitch = 4 if tabled else job.inputs // BLOCK
-        group = int64s(schedule.groups + 24 * (task // row_tasks))
-        origin = group[0] * job.outputs
-        slot = group[1]
-        tokens = group[2]
         in_strips = tokens // STRIP * STRIP if with_strips and tokens < MIN_TOKENS else 0
-        in_squares = amx and schedule.max_slots >= _MIN_FOR_AMX
+        in_squares = amx and tokens >= _MIN_FOR_AMX
         very_few = tokens <= MAX_UNSCALED
 
         # Copy the group's activations, unless this thread's last task was of the same group.
@@ -86,8 +124,7 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
             if amx and in_squares:
                 arrange_squares(job, slot, tokens, x)
             for token in range(0 if in_squares else tokens):
-                source = int64s(job.sources)[slot + token] if job.sources else slot + token
-                activations = job.x + size * source * job.inputs
+                activations = job.x + size * (slot + token) * job.inputs
                 target = x + token * schedule.pitch
                 if with_unscaled and very_few:
                     arrange_unscaled(activations, target, schedule.pitch, job.inputs // BLOCK)
@@ -98,7 +135,7 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
 
         # Memory is read fastest as several long streams, so with few tokens the rows of a tile are
         # far apart.
-        few = tokens < MIN_TOKENS if tabled else streamed and schedule.max_slots <= _MAX_STREAMED
+        few = tokens < MIN_TOKENS if tabled else streamed and tokens <= _MAX_STREAMED
         streams = ROWS if few and not in_squares else 1
         length = schedule.rows // streams
         first = task % row_tasks * length
@@ -109,7 +146,7 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
             put(at, broadcast(0))
         for part in range(job.parts):
             out = sums + part * step
-            base = origin + part * job.outputs
+            base = part * job.outputs
             stop = min(first + length, job.outputs)
             scales = table if tabled else job.scales + (base + first) * scale_pitch
             if tabled:
@@ -173,8 +210,8 @@ def make_worker(weight_format: Format, dtype: str, finish: Any) -> Any:
                         floats(token_sums + part * step)[index] = interleaved[index * ROWS + stream]
                     for index in range(0, rows if job.bias else 0, LANES):
                         at = token_sums + part * step + 4 * index
-                        bias = job.bias + size * (origin + part * job.outputs + first)
-                        put(at, get(at) + read(bias, index, rows))
+                        bias = job.bias + bias_size * (part * job.outputs + first)
+                        put(at, get(at) + read_bias(bias, index, rows))
                 finish(job, slot + token, first, rows, token_sums, step)
             first += row_gap
 

@@ -80,6 +80,12 @@ def maximum(builder: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
 
+@primitive(vector(vector, vector))
+def minimum(builder: Any, first: Any, second: Any) -> Any:
+    """Returns the smaller of each pair of lanes, and the second where either is NaN."""
+    return builder.select(builder.fcmp_ordered("<", first, second), first, second)
+
+
 @primitive(vector(vector, vector, vector, vector))
 def select_ge(builder: Any, values: Any, threshold: Any, then: Any, otherwise: Any) -> Any:
     """Returns `then` in the lanes where values >= threshold, and `otherwise` in the rest."""
@@ -162,7 +168,7 @@ def exp(builder: Any, x: Any) -> Any:
     It is 0 below -87.7, where results are subnormal, and infinite above 88.4.
     """
     x = maximum(builder, splat(x, -88.0), x)
-    x = builder.select(builder.fcmp_ordered(">", x, splat(x, 89.0)), splat(x, 89.0), x)
+    x = minimum(builder, splat(x, 89.0), x)
     shifted, whole = _split(builder, builder.fmul(x, splat(x, math.log2(math.e))), 23)
     for part in (355 / 512, math.log(2) - 355 / 512):  # the first product is exact
         x = fma(builder, whole, splat(x, -part), x)
@@ -172,6 +178,12 @@ def exp(builder: Any, x: Any) -> Any:
         _series(builder, x, [1 / math.factorial(n) for n in range(8)]),
         builder.bitcast(power, VECTOR),
     )
+
+
+@primitive(vector(vector))
+def sigmoid(builder: Any, x: Any) -> Any:
+    one = splat(x, 1.0)
+    return builder.fdiv(one, builder.fadd(one, exp(builder, builder.fneg(x))))
 
 
 @primitive(vector(vector))

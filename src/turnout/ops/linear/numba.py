@@ -5,16 +5,20 @@ import torch
 from turnout.dispatch.kernel import ANY, ANY_COUNT
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, launcher, numba_kernel
-from turnout.ops.cpu.product import Job, choose_unit, multiply
+from turnout.ops.cpu.product import Job, Product, choose_unit, multiply
 from turnout.ops.launch import FLOATS
 from turnout.ops.linear.op import LINEAR, LinearSpec, check_arguments
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 
+def load_product(dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Product:
+    """Returns the product for these dtypes, which is compiled if it is not cached."""
+    return Product(launcher("linear", dtype, weight_dtype or dtype, choose_unit(dtype)))
+
+
 def build(spec: LinearSpec, device: Device) -> Function:
-    unit = choose_unit(spec.dtype)
-    launch = launcher("linear", spec.dtype, spec.weight_dtype or spec.dtype, unit)
+    product = load_product(spec.dtype, spec.weight_dtype)
     results = spec.results
     parts = spec.outputs // spec.results
 
@@ -37,7 +41,7 @@ def build(spec: LinearSpec, device: Device) -> Function:
             residual=address("residual", residual),
             parts=parts,
         )
-        multiply(launch, job, (tokens,))
+        multiply(product, job, tokens)
         return out
 
     return linear

@@ -8,7 +8,7 @@ import torch
 from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, launcher, numba_kernel
-from turnout.ops.cpu.product import BLOCK, ROW_STEP, Job, choose_unit, multiply
+from turnout.ops.cpu.product import BLOCK, ROW_STEP, Job, Product, choose_unit, multiply
 from turnout.ops.launch import FLOATS, ceil_div
 from turnout.ops.quantized_linear.format import WEIGHT_TYPES, QuantizedWeight
 from turnout.ops.quantized_linear.op import (
@@ -35,14 +35,19 @@ def _span(spec: QuantizedLinearSpec, group_size: int) -> int:
     return math.gcd(group_size, BLOCK)
 
 
-def build(spec: QuantizedLinearSpec, device: Device) -> Function:
+def load_product(spec: QuantizedLinearSpec) -> Product:
+    """Returns the product for this format, which is compiled if it is not cached."""
     group_size = spec.group_size or ceil_div(spec.inputs, BLOCK) * BLOCK
     span = _span(spec, group_size)
     code_type: CodeType = "uint4" if spec.zero_points else spec.weight_type
     unit = choose_unit(spec.dtype)
     launch = launcher("quantized_linear", spec.dtype, code_type, span, unit)
     table_bytes = ceil_div(spec.inputs, span) * table_entry_bytes(code_type)
-    scale_dtype = SCALE_DTYPES.index(spec.scale_dtype)
+    return Product(launch, table_bytes, SCALE_DTYPES.index(spec.scale_dtype), group_size)
+
+
+def build(spec: QuantizedLinearSpec, device: Device) -> Function:
+    product = load_product(spec)
 
     def quantized_linear(
         x: torch.Tensor,
@@ -64,10 +69,10 @@ def build(spec: QuantizedLinearSpec, device: Device) -> Function:
             outputs=spec.results,
             inputs=spec.inputs,
             parts=spec.outputs // spec.results,
-            scale_dtype=scale_dtype,
-            group_size=group_size,
+            scale_dtype=product.scale_dtype,
+            group_size=product.group_size,
         )
-        multiply(launch, job, (x.shape[0],), table_bytes)
+        multiply(product, job, x.shape[0])
         return out
 
     return quantized_linear

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from turnout.ops.cpu.language_code import F32, I64, INTEGER, fetch, primitive, store
+from turnout.ops.cpu.language_code import F32, I64, INTEGER, fetch, primitive, record_type, store
 from turnout.ops.cpu.product import ROW_STEP, Job
 from turnout.ops.cpu.program import LINE
 from turnout.ops.cpu.storage_code import storage
@@ -20,7 +20,7 @@ from turnout.ops.quantized_linear.numba import CodeType, table_entry_bytes
 from turnout.ops.quantized_linear.numba_values_code import VALUE_FACTORS
 from turnout.ops.quantized_linear.op import SCALE_DTYPES
 
-JOB = types.BaseTuple.from_types([INTEGER] * len(Job._fields), Job)
+JOB = record_type(Job)
 RUN_VECTOR = ir.VectorType(F32, RUN)
 OFFSETS = 4 * ROW_STEP  # the bytes from a scale in the table to its offset
 _FRACTION_BITS = 42  # which divide exactly up to 2 ** 21

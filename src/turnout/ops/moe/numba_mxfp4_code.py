@@ -1,29 +1,18 @@
-"""CPU code for `mxfp4_moe`: how a block widens, and the activation.
+"""CPU code for experts in MXFP4: how a block widens.
 
 A block's scale chooses one of 256 tables of the 16 values, and its codes index that table in a
 register. So weights are exact at every scale, subnormal ones included, and cost no multiplication.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import float32
 from numba.core import cgutils
 
-from turnout.ops.cpu.language_code import (
-    I8,
-    I32,
-    I64,
-    floats,
-    inlined,
-    load,
-    shuffle,
-    splat,
-)
+from turnout.ops.cpu.fusions_code import result_writer
+from turnout.ops.cpu.language_code import I8, I32, I64, load, shuffle, splat
 from turnout.ops.cpu.nibbles_code import BY_NIBBLE, load_nibbles, look_up_bytes, look_up_floats
-from turnout.ops.cpu.product import Job
 from turnout.ops.cpu.product_code import make_worker
 from turnout.ops.cpu.tiles_code import PAIRS, Format
 from turnout.ops.cpu.vectors_code import LANES, VECTOR
@@ -80,34 +69,14 @@ def _widen_by_bytes(builder: Any, block: Any, scale: Any) -> list[Any]:
     return [builder.bitcast(part, VECTOR) for part in parts]
 
 
-@inlined
-def _finish(job: Job, slot: int, first: int, rows: int, sums_address: int, step: int) -> None:
-    """Writes a slot's sums, through SwiGLU if the job has it.
-
-    With SwiGLU, two rows give one output. A task's rows are even in number, so it holds whole
-    pairs.
-    """
-    sums = floats(sums_address)
-    if not job.swiglu:
-        for row in range(rows):
-            floats(job.out)[slot * job.outputs + first + row] = sums[row]
-        return
-    limit = floats(job.swiglu)[0]
-    alpha = floats(job.swiglu)[1]
-    out = floats(job.out + 4 * ((slot * job.outputs + first) // 2))
-    for pair in range(rows // 2):
-        gate = sums[2 * pair]
-        up = sums[2 * pair + 1]
-        gate = limit if gate > limit else gate  # comparisons keep a NaN
-        up = limit if up > limit else -limit if up < -limit else up
-        out[pair] = gate / (float32(1) + math.exp(-alpha * gate)) * (up + float32(1))
-
-
-def worker() -> Any:
-    """Compiles the worker for this processor's vectors."""
+def _format() -> Format:
+    """Returns how the product reads the weights on this processor."""
     if LANES == 16:
-        return make_worker(
-            Format(GROUP // 2, _widen_by_floats, BY_NIBBLE.tolist()), "float32", _finish
-        )
+        return Format(GROUP // 2, _widen_by_floats, BY_NIBBLE.tolist())
     order = np.concatenate([BY_NIBBLE[lanes[odd::2]] for lanes in _ZIPS for odd in (0, 1)])
-    return make_worker(Format(GROUP // 2, _widen_by_bytes, order.tolist()), "float32", _finish)
+    return Format(GROUP // 2, _widen_by_bytes, order.tolist())
+
+
+def mxfp4_product(bias_dtype: str, dtype: str) -> Any:
+    """Compiles the product, whose activations and results have `dtype`."""
+    return make_worker(_format(), dtype, result_writer(dtype), bias_dtype)
