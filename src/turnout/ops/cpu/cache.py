@@ -22,7 +22,7 @@ from turnout.platforms.garbage_collection import gc_disabled
 _LOCK = threading.Lock()
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _engines: dict[tuple[str, ...], Any] = {}  # each keeps its code in memory
-_C_LIBRARY = {"clock_gettime", "expf", "usleep"}
+_C_LIBRARY = {"clock_gettime", "expf", "log1pf", "usleep"}
 # Numba's calling convention puts places for the result and for an exception before the arguments.
 _ENTRY = """
 declare i32 @"{name}"(i8**, i8**, {arguments})
