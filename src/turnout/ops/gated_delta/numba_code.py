@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import float32
 
-from turnout.ops.cpu.language_code import compiled, entry, floats, inlined, int32s, reader
+from turnout.ops.cpu.language_code import compiled, entry, floats, inlined, int32s, prefetch, reader
 from turnout.ops.cpu.storage_code import storage
 from turnout.ops.cpu.vectors_code import LANES, broadcast, fma, get, put, reduce_sum, rsqrt, silu
 from turnout.ops.gated_delta.arguments import L2_NORM_EPS
@@ -14,6 +14,7 @@ from turnout.ops.gated_delta.numba_recurrence_code import advance
 
 _job = reader(Job)
 _read_floats = storage("float32").read
+_PREFETCH_ROWS = 8  # A head's parts of the rows are too far apart for the processor to guess.
 
 
 @inlined
@@ -51,6 +52,7 @@ def _convolver(dtype: str) -> Any:
         # Transpose the weights, so that each tap has a row. `out` holds them meanwhile.
         stored_weights = job.conv_weight + size * first_channel * job.taps
         for at in range(0, width * job.taps, LANES):
+            prefetch(stored_weights + size * (width * job.taps + at))  # the next head's
             put(out + 4 * at, read(stored_weights, at, width * job.taps))
         for tap in range(job.taps):
             tap_weights = weights + tap * job.pitch
@@ -64,7 +66,10 @@ def _convolver(dtype: str) -> Any:
             qkv_row = job.qkv + (first_row + token) * job.qkv_stride + size * first_channel
             source = ring_row if token < 0 else qkv_row
             widened = out + (token + job.taps - 1) * job.pitch
+            # This is a later token's input, or in a decode the next head's.
+            ahead = source + (size * width if tokens == 1 else _PREFETCH_ROWS * job.qkv_stride)
             for at in range(0, width, LANES):
+                prefetch(ahead + size * at)
                 inputs = read(source, at, width) if position + token >= 0 else broadcast(0)
                 put(widened + 4 * at, inputs)
                 if token >= max(tokens - job.taps, 0):
@@ -124,6 +129,7 @@ def _output_writer(dtype: str) -> Any:
             out = job.out + size * ((first_row + token) * job.value_heads + head) * width
             scale = rsqrt(broadcast(_sum_of_squares(row, width) / width + job.norm_eps))
             for at in range(0, width, LANES):
+                prefetch(z + _PREFETCH_ROWS * job.z_stride + size * at)
                 normalized = get(row + 4 * at) * scale * _read_floats(job.norm_weight, at, width)
                 write(out, at, width, normalized * silu(read(z, at, width)))
 
