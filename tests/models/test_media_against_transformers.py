@@ -12,7 +12,9 @@ from tests.support.engines import (
     assert_same,
     engine_of,
     greedy,
+    preempt_each_once,
     small_llm,
+    with_dense_snapshots,
 )
 from tests.support.media_cases import media_cases, width_first
 from tests.support.oracle import Oracle
@@ -70,7 +72,7 @@ def test_tokens_and_positions(tiny, family):
 
 def test_in_one_batch_and_again_from_the_prefix_cache(tiny, family):
     llm = small_llm(tiny(family), max_num_seqs=32, max_num_batched_tokens=4096, block_size=4)
-    check(llm, family)
+    check(with_dense_snapshots(llm), family)
     for output in check(llm, family):
         assert output.num_cached_tokens == (len(output.prompt_token_ids) - 1) // 4 * 4
 
@@ -89,29 +91,16 @@ def test_in_chunks(tiny, family):
 
 @pytest.mark.parametrize("caching", [False, True], ids=["recomputed", "cached"])
 def test_preempted(tiny, family, caching, monkeypatch):
-    """Blocks run out for each request once it has begun its reply."""
     llm = small_llm(
         tiny(family), enable_prefix_caching=caching, max_num_batched_tokens=101, block_size=4
     )
-    scheduler = engine_of(llm).scheduler
-    allocate_slots = scheduler.kv_cache.allocate_slots
-    victims = set()
-
-    def allocate_or_run_out(seq, num_new_tokens):
-        is_decoding = (seq.num_computed_on_device or 0) > seq.num_prompt_tokens
-        if seq in victims or not is_decoding:
-            return allocate_slots(seq, num_new_tokens)
-        if seq is scheduler.running[-1]:  # the newest is preempted first
-            victims.add(seq)
-        return False
-
-    monkeypatch.setattr(scheduler.kv_cache, "allocate_slots", allocate_or_run_out)
+    victims = preempt_each_once(with_dense_snapshots(llm), monkeypatch)
     check(llm, family)
-    assert scheduler.num_preemptions >= len(victims) == len(media_cases(family))
+    assert engine_of(llm).scheduler.num_preemptions >= len(victims) == len(media_cases(family))
 
 
 def test_the_prefix_cache_tells_frame_rates_apart(tiny, family):
-    llm = small_llm(tiny(family), block_size=4)
+    llm = with_dense_snapshots(small_llm(tiny(family), block_size=4))
     for name in RATES:
         check(llm, family, [name])
 

@@ -113,6 +113,24 @@ def engine_of(llm):
     return llm._engine.core
 
 
+def preempt_each_once(llm, monkeypatch):
+    """Makes blocks run out for each request once it has begun its reply. Returns those so far."""
+    scheduler = engine_of(llm).scheduler
+    allocate_slots = scheduler.kv_cache.allocate_slots
+    victims = set()
+
+    def allocate_or_run_out(seq, num_new_tokens):
+        is_decoding = (seq.num_computed_on_device or 0) > seq.num_prompt_tokens
+        if seq in victims or not is_decoding:
+            return allocate_slots(seq, num_new_tokens)
+        if seq is scheduler.running[-1]:  # the newest is preempted first
+            victims.add(seq)
+        return False
+
+    monkeypatch.setattr(scheduler.kv_cache, "allocate_slots", allocate_or_run_out)
+    return victims
+
+
 def assert_drained(llm):
     engine = engine_of(llm)
     manager = engine.scheduler.kv_cache
