@@ -24,14 +24,8 @@ SPEC = AttentionSpec(
 SHAPES = {
     "qwen2.5": dict(dtype=torch.float16, heads=7, kv_heads=1, head_dim=128),
     "gpt-oss": dict(heads=12, sinks=True, window=37, cache_dtype=FP8),
+    "qwen3.5": dict(heads=3, kv_heads=1, head_dim=256, output_gate=True),
 }
-
-
-def spec_for(provider, decode, **fields):
-    """Returns a spec that the provider takes. Hopper's decode reads only an FP8 cache."""
-    if provider == "gluon_hopper" and decode:
-        fields["cache_dtype"] = FP8
-    return replace(SPEC, decode=decode, **fields)
 
 
 def assert_passes_the_trial(spec, provider, tokens):
@@ -43,7 +37,7 @@ def assert_passes_the_trial(spec, provider, tokens):
 @pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_attention_quantizes_its_output(provider, decode, shape):
-    spec = spec_for(provider, decode, **SHAPES[shape])
+    spec = replace(SPEC, decode=decode, **SHAPES[shape])
     assert_passes_the_trial(spec, provider, tokens=5 if decode else 23)
 
 
@@ -51,10 +45,10 @@ def test_attention_quantizes_its_output(provider, decode, shape):
 @pytest.mark.parametrize("provider", ["triton", "gluon_hopper"])
 @pytest.mark.parametrize(("decode", "tokens"), [(True, 1), (True, 70), (False, 1500)])
 @pytest.mark.parametrize("cache_dtype", [None, FP8], ids=["16 bits", "fp8"])
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_at_the_sizes_of_llama(provider, decode, tokens, cache_dtype, head_dim):
     sizes = dict(heads=32, kv_heads=8, head_dim=head_dim, cache_dtype=cache_dtype)
-    assert_passes_the_trial(spec_for(provider, decode, **sizes), provider, tokens)
+    assert_passes_the_trial(replace(SPEC, decode=decode, **sizes), provider, tokens)
 
 
 @pytest.mark.parametrize("provider", ["reference", "triton", HOPPER])
@@ -63,8 +57,8 @@ def test_decodes_and_a_prompt_share_one_output(provider, max_splits, monkeypatch
     """As in a mixed step: decodes take the first rows, and the last row is a graph's padding."""
     for module in ("triton", "hopper_decode"):
         name = f"turnout.ops.attention.{module}.choose_splits"
-        monkeypatch.setattr(name, lambda *_: (max_splits, 16))
-    decode = spec_for(provider, decode=True)
+        monkeypatch.setattr(name, lambda *_, **__: (max_splits, 16))
+    decode = replace(SPEC, decode=True)
     prefill = replace(decode, decode=False)
     device = device_for(provider).torch
     torch.manual_seed(0)

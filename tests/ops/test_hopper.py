@@ -19,6 +19,8 @@ HEADS = {
     "long window": dict(head_dim=128, window=600),
     "gpt-oss": dict(heads=16, kv_heads=2, head_dim=64, sinks=True),
     "gpt-oss sliding": dict(heads=16, kv_heads=2, head_dim=64, sinks=True, window=20),
+    "qwen3.5": dict(heads=12, kv_heads=2, head_dim=256, output_gate=True),
+    "one kv head": dict(heads=20, kv_heads=1, head_dim=256, window=300, block_size=32),
 }
 BATCHES = {
     "ragged": ([67, 1, 9, 2, 16], [67, 40, 150, 2, 64]),
@@ -37,9 +39,18 @@ def test_attention(heads, batch):
     check(attention_spec(heads), PROVIDER, *BATCHES[batch])
 
 
-def test_attention_reaches_blocks_past_two_billion_values():
-    spec = attention_spec("qwen3")
-    q, small, _, near, expected = sample_batch(spec, [9], [9], DEVICE.torch)
+@pytest.mark.parametrize(
+    "seq_lens", [[9001], [*range(1, 141), 5000]], ids=["many parts", "every last tile"]
+)
+@pytest.mark.parametrize("heads", HEADS)
+def test_decode_attention(heads, seq_lens):
+    check(replace(attention_spec(heads), decode=True), PROVIDER, [1] * len(seq_lens), seq_lens)
+
+
+@pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
+def test_attention_reaches_blocks_past_two_billion_values(decode):
+    spec = replace(attention_spec("qwen3"), decode=decode)
+    q, small, _, near, expected = sample_batch(spec, [1 if decode else 9], [9], DEVICE.torch)
     large = q.new_empty((1 << 19) + 1, *small.shape[1:])
     out = torch.empty_like(expected)
     large[-1] = small[1]

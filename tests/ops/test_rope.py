@@ -6,10 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.kernels import DEVICE, DTYPES, assert_matches_reference, bind, copied, tensor
+from tests.support.kernels import (
+    DEVICE,
+    DTYPES,
+    assert_matches_reference,
+    bind,
+    copied,
+    device_for,
+    run_trial_check,
+    tensor,
+)
 from turnout.config.rope import Frequencies
 from turnout.ops.rope.frequencies import frequency_axes, inverse_frequencies, yarn_limits
-from turnout.ops.rope.op import ROPE, CacheWrite, RopeSpec
+from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
 
 BOTH = pytest.mark.parametrize("provider", ["reference", "triton"])
 YARN = Frequencies(150000, "yarn", 32, 4096, 1, 32, amplitude=1.3466)
@@ -199,3 +208,37 @@ def test_yarn_limits_are_rounded_only_if_the_config_says_so():
     slowdown = inverse_frequencies(Frequencies(150000), 64) / inverse_frequencies(YARN, 64)
     assert slowdown[:9].tolist() == [1] * 9
     assert slowdown[18:].tolist() == [32] * 14
+
+
+QWEN3_5 = replace(
+    SPECS["interleaved and partial"],
+    heads=9,
+    kv_heads=2,
+    norm_eps=1e-6,
+    norm_unit_offset=True,
+    cache_block=4,
+    gated_q=True,
+)
+
+
+@pytest.mark.parametrize("provider", ["triton", "numba"])
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_one_launch_does_all_that_qwen3_5_needs(provider, dtype):
+    spec = replace(QWEN3_5, dtype=dtype)
+    kernel, expected, error = run_trial_check(ROPE, spec, provider, tokens=5)
+    assert kernel.implemented_spec(spec) == spec
+    assert error < max(3 * expected.reference_error, 1e-5)
+
+
+@pytest.mark.parametrize("provider", ["reference", "triton", "numba"])
+def test_gates_keep_their_bits_and_the_norm_adds_one_to_its_weight(provider):
+    q, k, positions, norm, write = ROPE.sample(QWEN3_5, 3, device_for(provider).torch)
+    queries, gates = (half.contiguous() for half in q.chunk(2, dim=2))
+    keys = k.clone()
+    bind(ROPE, QWEN3_5, provider)(q, k, positions, norm, write)
+
+    plain = replace(QWEN3_5, norm_unit_offset=False, cache_block=None, gated_q=False)
+    folded = HeadNorm(1 + norm.q_weight, 1 + norm.k_weight)
+    bind(ROPE, plain, provider)(queries, keys, positions, folded)
+    torch.testing.assert_close((q[..., :256], k), (queries, keys))
+    assert torch.equal(q[..., 256:], gates)

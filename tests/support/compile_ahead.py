@@ -89,6 +89,12 @@ def specs(dtype, weight_dtype=None):
             fused = replace(spec, head_dim=64, output_format=FP8_GROUPS)
             cache_dtype = torch.float8_e4m3fn if spec.decode else None
             variations.append((op, replace(fused, cache_dtype=cache_dtype)))
+        if op.name == "attention":  # Qwen3.5's, which takes the most shared memory
+            gated = replace(spec, heads=24, kv_heads=4, head_dim=256, output_gate=True)
+            variations.append((op, gated))
+            if dtype != torch.float32:
+                quantized = dict(cache_dtype=torch.float8_e4m3fn, output_format=FP8_GROUPS)
+                variations.append((op, replace(gated, **quantized)))
         if op.name == "attention" or getattr(spec, "cache_block", None):
             variations.append((op, replace(spec, cache_dtype=torch.float8_e4m3fn)))
         if op.name == "vision_attention" and not spec.window:

@@ -21,6 +21,9 @@ def build(spec: AttentionSpec, device: Device) -> Function:
     short_window = bool(spec.window and spec.window <= 512)
     keys = 64 if short_window else 128
     stages = 4 if short_window else 2
+    if spec.head_dim == 256:  # no more fits in the registers, or in shared memory
+        keys = 64
+        stages = 2
     shape = shape_for(spec, ROWS, keys)
     launch_options = options(device.platform, Next.AT_ONCE)
 
@@ -56,11 +59,12 @@ KERNEL = hopper_kernel(
     handles=dict(
         heads=ANY,
         kv_heads=ANY,
-        head_dim=(64, 128),
+        head_dim=(64, 128, 256),
         block_size=range(16, 1 << 20, 16),
         window=ANY,
         sinks=ANY,
         cache_dtype=CACHE_DTYPES,
         output_format=OUTPUT_FORMATS,
+        output_gate=ANY,
     ),
 )

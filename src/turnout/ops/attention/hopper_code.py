@@ -5,7 +5,8 @@ groups of four warps. One copies queries, keys and values to shared memory, and 
 computes half of a tile's rows. Tiles and their rows are numbered as in `triton_code.py`.
 
 An FP8 cache is dequantized as it is copied, so that the computing warps do the same work for any
-cache. One group cannot keep up with that, so a fourth takes the values.
+cache. One group cannot keep up with that, so a fourth takes the values. Heads of 256 leave no
+registers for a fourth.
 """
 
 import math
@@ -20,7 +21,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from turnout.ops.attention.triton_code import first_key, locate_tile, quantize_heads
+from turnout.ops.attention.triton_code import (
+    Shape,
+    first_key,
+    load_gates,
+    locate_tile,
+    quantize_heads,
+    weigh_values,
+)
 from turnout.ops.chain_code import wait
 from turnout.ops.fp8_code import widen_fp8
 from turnout.ops.gluon_names_code import load_values, sync_threads
@@ -29,6 +37,12 @@ from turnout.ops.ring_code import allocate_barriers, release, slot_of, wait_fill
 _LOG2_E = gl.constexpr(math.log2(math.e))
 _THREADS = gl.constexpr(128)  # of a group
 _ALIGNED = gl.constexpr(16)  # keys. Blocks and tiles begin at its multiples.
+
+
+@gluon.constexpr_function
+def _copiers(shape: Shape) -> int:
+    """Returns the number of groups of warps that copy."""
+    return 2 if shape.quantized and shape.head_dim < 256 else 1
 
 
 @gluon.jit
@@ -148,7 +162,7 @@ def _stage(staging: gl.tuple, cache: gl.tuple, keys: gl.tuple, S: gl.constexpr) 
 def _dequantize(staging: gl.tuple, target: gl.shared_memory_descriptor, S: gl.constexpr) -> None:
     """Writes the values of staged codes to half a tile."""
     KEYS: gl.constexpr = S.keys // 2
-    ROWS: gl.constexpr = 32  # at a time, as there are few registers
+    ROWS: gl.constexpr = 16 if S.head_dim == 256 else 32  # at a time, as there are few registers
     ACROSS: gl.constexpr = S.head_dim // 8
     RUN: gl.constexpr = ROWS * ACROSS // _THREADS
     LAYOUT: gl.constexpr = gl.BlockedLayout([RUN, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
@@ -162,35 +176,34 @@ def _dequantize(staging: gl.tuple, target: gl.shared_memory_descriptor, S: gl.co
 
 @gluon.jit
 def _send_dequantized(
-    channel: gl.tuple,
-    turn: gl.tensor,
-    stagings: gl.tuple,
-    cache: gl.tuple,
-    place: gl.tuple,
-    S: gl.constexpr,
+    streams: gl.tuple, turn: gl.tensor, stagings: gl.tuple, place: gl.tuple, S: gl.constexpr
 ) -> gl.tensor:
-    """Fills the ring with all the keys, or all the values, that a tile of queries sees.
+    """Sends all the keys, or all the values, or both in turn, that a tile of queries sees.
 
-    Half a tile of codes is on its way while the other is dequantized. Returns the next turn.
+    A stream is a channel and its cache. Half a tile of codes is on its way while the other is
+    dequantized. Returns the next turn.
     """
     HALF: gl.constexpr = S.keys // 2
-    tiles, filled, free = channel
     _, _, oldest, stop = place
     start = oldest // _ALIGNED * _ALIGNED
     for half in gl.static_range(2):
-        _stage(stagings[half], cache, _locate_keys(place, start + half * HALF, HALF, S), S)
+        _stage(stagings[half], streams[0][1], _locate_keys(place, start + half * HALF, HALF, S), S)
     for first in range(start, stop, S.keys):
-        slot = slot_of(turn, tiles.shape[0])
-        wait_free(free, turn)
-        for half in gl.static_range(2):
-            next_keys = _locate_keys(place, first + S.keys + half * HALF, HALF, S)
-            async_copy.wait_group(1)
-            _dequantize(stagings[half], tiles.index(slot).slice(half * HALF, HALF), S)
-            if half == 1:
-                fence_async_shared()
-                sync_threads()
-                mbarrier.arrive(filled.index(slot))
-            _stage(stagings[half], cache, next_keys, S)
+        for index in gl.static_range(len(streams)):
+            tiles, filled, free = streams[index][0]
+            next_cache = streams[(index + 1) % len(streams)][1]
+            next_first = first + S.keys if index == len(streams) - 1 else first
+            slot = slot_of(turn, tiles.shape[0])
+            wait_free(free, turn)
+            for half in gl.static_range(2):
+                next_keys = _locate_keys(place, next_first + half * HALF, HALF, S)
+                async_copy.wait_group(1)
+                _dequantize(stagings[half], tiles.index(slot).slice(half * HALF, HALF), S)
+                if half == 1:
+                    fence_async_shared()
+                    sync_threads()
+                    mbarrier.arrive(filled.index(slot))
+                _stage(stagings[half], next_cache, next_keys, S)
         turn += 1
     async_copy.wait_group(0)
     return turn
@@ -202,7 +215,7 @@ def _copy(
 ) -> None:
     """Copies this program's queries, keys and values to shared memory.
 
-    With an FP8 cache, copier 0 leaves the values to copier 1. Like `_compute`, each counts the
+    Where there are two, copier 0 leaves the values to copier 1. Like `_compute`, each counts the
     tiles of queries that are `done`, and each `turn` of keys and values.
     """
     q, caches, block_table, q_stride, table_stride = sources
@@ -223,14 +236,16 @@ def _copy(
                 _send(
                     channels[half],
                     done,
-                    _vectors(q, token * q_stride + head * S.head_dim, S),
+                    _vectors(q, token * q_stride + head * S.q_width, S),
                     (row < rows)[:, None],
                 )
             done += 1
             place = (block_table + sequence * table_stride, kv_head, oldest, stop)
             if S.quantized:
-                channel = channels[2 + COPIER]
-                turn = _send_dequantized(channel, turn, stagings, caches[COPIER], place, S)
+                streams = ((channels[2], caches[0]), (channels[3], caches[1]))
+                if _copiers(S) == 2:
+                    streams = (streams[COPIER],)
+                turn = _send_dequantized(streams, turn, stagings, place, S)
             else:
                 for first in range(oldest // _ALIGNED * _ALIGNED, stop, S.keys):
                     slots, seen = _locate_keys(place, first, S.keys, S)
@@ -261,10 +276,7 @@ def _softmax_step(
         if S.window:
             visible &= key > distances[:, None] - S.window
         scores = gl.where(visible, scores, -float("inf"))
-    new_max = gl.maximum(row_max, gl.max(scores, 1) * S.scale)
-    weights = gl.exp2(scores * S.scale - new_max[:, None])
-    rescale = gl.exp2(row_max - new_max)
-    return weights, rescale, new_max, row_sum * rescale + gl.sum(weights, 1)
+    return weigh_values(scores, S.scale, row_max, row_sum)
 
 
 @gluon.jit
@@ -287,7 +299,7 @@ def _compute(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    out, out_scales, scale_stride = outputs
+    q_base, q_stride, out, out_scales, scale_stride = outputs
     queries = channels[HALF]
     keys = channels[2]
     values = channels[3]
@@ -350,12 +362,18 @@ def _compute(
                 :, None
             ]
             in_tile = gl.arange(0, ROWS, gl.SliceLayout(1, STORED))
+            dim = gl.arange(0, WIDTH, gl.SliceLayout(0, STORED))[None, :]
             stored = first_row + in_tile
             token = (first_token + stored // S.group).to(gl.int64)
             head = (token * S.kv_heads + kv_head) * S.group + stored % S.group
             result = gl.convert_layout(acc.to(q.dtype), STORED)
+            if S.gated:
+                q_head = kv_head * S.group + stored % S.group
+                q_pointers = _vectors(q_base, token * q_stride + q_head * S.q_width, S)
+                gates = load_gates(q_pointers, (stored < rows)[:, None], S)
+                result = (result * gates).to(q.dtype)
             result = quantize_heads(
-                result, in_tile, head, stored < rows, out_scales, scale_stride, S
+                result, in_tile, dim, head, stored < rows, out_scales, scale_stride, S
             )
             gl.store(_vectors(out, head * S.head_dim, S), result, (stored < rows)[:, None])
 
@@ -398,8 +416,8 @@ def prefill_kernel(
     batch = (seq_lens, cu_seqlens, sequences, tiles)
     caches = ((key_cache, key_scales), (value_cache, value_scales))
     sources = (q, caches, block_table, q_stride, table_stride)
-    outputs = (out, out_scales, scale_stride)
-    if S.quantized:
+    outputs = (q, q_stride, out, out_scales, scale_stride)
+    if _copiers(S) == 2:
         gl.warp_specialize(
             [
                 (_compute, (channels, batch, sinks, outputs, gl.constexpr(0), S)),

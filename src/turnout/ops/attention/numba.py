@@ -40,6 +40,7 @@ class Job(NamedTuple):
     group: int
     head_dim: int
     width: int  # head_dim, in whole vectors
+    q_width: int  # head_dim, or twice that where a gate follows each head of q
     block_size: int
     window: int
     scale: float
@@ -52,7 +53,8 @@ def build(spec: AttentionSpec, device: Device) -> Function:
     width = padded(spec.head_dim)
     window = spec.window or 1 << 31
     scale = spec.head_dim**-0.5
-    constants = (spec.kv_heads, group, spec.head_dim, width, spec.block_size, window, scale)
+    head_sizes = (spec.head_dim, width, spec.q_width)
+    constants = (spec.kv_heads, group, *head_sizes, spec.block_size, window, scale)
     rows = group if spec.decode else ROWS
     scratch = 4 * (2 * KEYS * width + rows * (2 * width + KEYS + 2 * padded(1)))
 
@@ -97,5 +99,6 @@ KERNEL = numba_kernel(
         window=ANY,
         sinks=ANY,
         cache_dtype=CACHE_DTYPES,
+        output_gate=ANY,
     ),
 )

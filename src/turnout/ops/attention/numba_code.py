@@ -174,6 +174,23 @@ def _gatherer(dtype: str) -> Any:
     return gather
 
 
+def _result_writer(dtype: str) -> Any:
+    size, _, _, read, write = storage(dtype)
+
+    @inlined
+    def write_result(job: Job, token: int, q_head: int, sums: int, weight: Any) -> None:
+        """Writes a head's `sums` over the softmax's `weight`, times the sigmoid of any gate."""
+        out = job.out + size * (token * job.kv_heads * job.group + q_head) * job.head_dim
+        gates = job.q + size * (token * job.q_stride + q_head * job.q_width + job.head_dim)
+        for at in range(0, job.head_dim, LANES):
+            result = get(sums + 4 * at) / weight
+            if job.q_width > job.head_dim:
+                result = result / (broadcast(1) + exp(broadcast(0) - read(gates, at, job.head_dim)))
+            write(out, at, job.head_dim, result)
+
+    return write_result
+
+
 @inlined
 def _clear(start: int, stop: int) -> None:
     """Zeroes the memory from `start` to `stop`."""
@@ -183,8 +200,9 @@ def _clear(start: int, stop: int) -> None:
 
 def _decode(dtype: str, cache_dtype: str) -> Any:
     """Compiles the worker whose task is some heads of one decode sequence."""
-    size, _, _, read, write = storage(dtype)
+    size, _, _, read, _ = storage(dtype)
     gather = _gatherer(cache_dtype)
+    write_result = _result_writer(dtype)
 
     @entry
     def decode(job_address: int, task: int, keys: int) -> None:
@@ -209,7 +227,7 @@ def _decode(dtype: str, cache_dtype: str) -> Any:
             q_head = first_head + index
             for at in range(0, job.head_dim, LANES):
                 values_in = read(
-                    job.q + size * (sequence * job.q_stride + q_head * job.head_dim),
+                    job.q + size * (sequence * job.q_stride + q_head * job.q_width),
                     at,
                     job.head_dim,
                 )
@@ -249,11 +267,8 @@ def _decode(dtype: str, cache_dtype: str) -> Any:
         # Normalise and write each head.
         for index in range(num_heads):
             sums = states + index * state_bytes + pitch
-            out_row = sequence * job.kv_heads * job.group + first_head + index
-            out = job.out + size * out_row * job.head_dim
             weight = broadcast(reduce_sum(get(sums + pitch + _BYTES)))
-            for at in range(0, job.head_dim, LANES):
-                write(out, at, job.head_dim, get(sums + 4 * at) / weight)
+            write_result(job, sequence, first_head + index, sums, weight)
 
     return decode
 
@@ -302,8 +317,9 @@ def _attend(
 
 def _prefill(dtype: str, cache_dtype: str) -> Any:
     """Compiles the worker whose task is ROWS rows of one prompt."""
-    size, _, _, read, write = storage(dtype)
+    size, _, _, read, _ = storage(dtype)
     gather = _gatherer(cache_dtype)
+    write_result = _result_writer(dtype)
 
     @entry
     def prefill(job_address: int, task: int, keys: int) -> None:
@@ -337,7 +353,7 @@ def _prefill(dtype: str, cache_dtype: str) -> Any:
         for row in range(rows):
             token = (first_row + row) // job.group
             q_head = head * job.group + (first_row + row) % job.group
-            query = job.q + size * ((start + token) * job.q_stride + q_head * job.head_dim)
+            query = job.q + size * ((start + token) * job.q_stride + q_head * job.q_width)
             lane = floats(strips + row // _STRIP * strip_bytes + 4 * (row % _STRIP))
             for at in range(0, job.head_dim, LANES):
                 put(scores, read(query, at, job.head_dim) * broadcast(job.scale))
@@ -359,20 +375,13 @@ def _prefill(dtype: str, cache_dtype: str) -> Any:
         for row in range(rows):
             token = (first_row + row) // job.group
             q_head = head * job.group + (first_row + row) % job.group
-            out_row = (start + token) * job.kv_heads * job.group + q_head
-            out = job.out + size * out_row * job.head_dim
             lane = floats(
                 strips + row // _STRIP * strip_bytes + job.width * line + 4 * (row % _STRIP)
             )
             for at in range(job.width):
                 floats(scores)[at] = lane[at * _STRIP]
-            for at in range(0, job.head_dim, LANES):
-                write(
-                    out,
-                    at,
-                    job.head_dim,
-                    get(scores + 4 * at) / broadcast(lane[(job.width + 1) * _STRIP]),
-                )
+            weight = broadcast(lane[(job.width + 1) * _STRIP])
+            write_result(job, start + token, q_head, scores, weight)
 
     return prefill
 

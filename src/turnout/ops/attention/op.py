@@ -90,11 +90,12 @@ class AttentionSpec:
     def can_quantize_to(self, output_format: ActivationFormat | None) -> bool:
         """Returns whether attention with these heads can quantize its output to a format.
 
-        Each group must be one head, or two that share a KV head, because no tile of a kernel has
-        more of a token than the heads of one KV head.
+        Each group must be half a head, one head, or two that share a KV head, because no tile of a
+        kernel has more of a token than the heads of one KV head.
         """
-        has_pairs = self.heads // self.kv_heads % 2 == 0
-        head_dims = (FP8_GROUP_SIZE, FP8_GROUP_SIZE // 2) if has_pairs else (FP8_GROUP_SIZE,)
+        head_dims = [FP8_GROUP_SIZE, 2 * FP8_GROUP_SIZE]
+        if self.heads // self.kv_heads % 2 == 0:
+            head_dims.append(FP8_GROUP_SIZE // 2)
         return output_format == FP8_GROUPS and self.head_dim in head_dims
 
 

@@ -32,6 +32,7 @@ from turnout.platforms.platform import Platform
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 FEW_SPLITS = 8  # up to which one program merges several heads
+MERGE = dict(warps=4, SHORT=0)
 OUTPUT_FORMATS = (None, FP8_GROUPS)
 
 
@@ -51,6 +52,8 @@ def choose_tiles(spec: AttentionSpec, platform: Platform) -> Tiles:
         tiles = Tiles(rows=rows, keys=64, warps=2 if spec.cache_dtype else 4, stages=3)
     else:
         tiles = Tiles(rows=128, keys=64, warps=8, stages=5)
+    if spec.head_dim > 128:  # the sums take twice the registers
+        tiles = tiles._replace(keys=32, warps=max(tiles.warps, 4))
     if spec.dtype == torch.float32:
         # float32 uses no tensor cores, and large tiles of it take long to compile.
         tiles = Tiles(rows=tiles.rows if spec.decode else 32, keys=32, warps=4, stages=2)
@@ -97,13 +100,15 @@ def shape_for(spec: AttentionSpec, rows: int, keys: int) -> Any:
         group=spec.heads // spec.kv_heads,
         head_dim=spec.head_dim,
         width=max(next_power_of_two(spec.head_dim), 16),
+        q_width=spec.q_width,
         block_size=spec.block_size,
         window=spec.window or 0,
         scale=spec.head_dim**-0.5 * math.log2(math.e),
         rows=rows,
         keys=keys,
+        gated=spec.output_gate,
         quantized=spec.cache_dtype is not None,
-        heads_per_scale=FP8_GROUP_SIZE // spec.head_dim if spec.output_format else 1,
+        heads_per_scale=ceil_div(FP8_GROUP_SIZE, spec.head_dim) if spec.output_format else 1,
     )
 
 
@@ -157,7 +162,7 @@ def split_decode(
     """
     from turnout.ops.attention.triton_decode_code import merge_kernel
 
-    merge_options = options(device.platform, Next.AT_ONCE)
+    merge_options = options(device.platform, Next.AT_ONCE, **MERGE)
     # Splitting a short window would save less than the merge takes.
     short_window = spec.window is not None and spec.window <= 2 * shape.keys
 
@@ -208,6 +213,7 @@ KERNEL = triton_kernel(
         sinks=ANY,
         cache_dtype=CACHE_DTYPES,
         output_format=OUTPUT_FORMATS,
+        output_gate=ANY,
     ),
     variants=lambda spec, platform: (2,),
 )

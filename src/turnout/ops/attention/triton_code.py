@@ -17,8 +17,10 @@ from turnout.ops.attention.cache import MIN_SCALE
 from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import dot
 from turnout.ops.fp8_code import widen_fp8
+from turnout.ops.quantize.format import FP8_GROUP_SIZE
 from turnout.ops.quantize.triton_code import absmax_bits, quantize_rows
 
+_GROUP_SIZE = tl.constexpr(FP8_GROUP_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOG2_MIN_SCALE = tl.constexpr(math.log2(MIN_SCALE))
 _INVERSE_MIN_SCALE = tl.constexpr(1 / MIN_SCALE)
@@ -31,13 +33,15 @@ class Shape(NamedTuple):
     group: int  # heads for each KV head
     head_dim: int
     width: int  # head_dim, padded to a power of two
+    q_width: int  # head_dim, or twice that where a gate follows each head of q
     block_size: int
     window: int  # 0 for none
     scale: float
     rows: int
     keys: int
+    gated: bool  # the output is
     quantized: bool  # the cache is
-    heads_per_scale: int  # of an output that is quantized, 1 or 2; otherwise 1
+    heads_per_scale: int  # 2 where a quantized output has one scale for two heads; otherwise 1
 
 
 @triton.jit
@@ -91,6 +95,20 @@ def scale_queries(q: tl.tensor, S: tl.constexpr) -> tl.tuple:
         q = (wide * tl.exp2(-shift)).to(tl.float16)
         factor = tl.exp2(shift) * S.scale
     return q, factor
+
+
+@triton.jit
+def weigh_values(
+    scores: tl.tensor, factor: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> tl.tuple:
+    """Takes a tile of scores into the online softmax, and returns the weights of the values.
+
+    After them come the factor for the sums so far, and the new row maximum and row sum.
+    """
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+    weights = tl.exp2(scores * factor - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -168,10 +186,7 @@ def attend(
             scales = tl.load(value_scales + first_slot + slot, is_key, 0.0)[None, :]
             weights, rescale, new_max, row_sum = weigh_codes(scores, scales, row_max, row_sum)
         else:
-            new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
-            weights = tl.exp2(scores * factor - new_max[:, None])
-            rescale = tl.exp2(row_max - new_max)
-            row_sum = row_sum * rescale + tl.sum(weights, 1)
+            weights, rescale, new_max, row_sum = weigh_values(scores, factor, row_max, row_sum)
         tile = _load_tile(values + offset, mask, q.dtype, S)
         acc = dot(weights.to(q.dtype), tile, acc * rescale[:, None])
         row_max = new_max
@@ -179,9 +194,29 @@ def attend(
 
 
 @triton.jit
+def load_gates(queries: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns the sigmoid of the gates behind these pointers to queries, in float32."""
+    gates = tl.load(queries + S.head_dim, mask, 0.0).to(tl.float32)
+    root = tl.rsqrt(1 + tl.exp2(gates * -_LOG2_E))  # a division takes many more instructions
+    return root * root
+
+
+@triton.jit
+def _quantize_halves(values: tl.tensor, dim: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Returns the codes of heads whose halves are a group each, and the scales of either half."""
+    is_low = dim < S.head_dim // 2
+    low_bits = absmax_bits(tl.where(is_low, values, 0.0))
+    high_bits = absmax_bits(tl.where(is_low, 0.0, values))
+    low_codes, low_scales = quantize_rows(values, low_bits, "fp8")
+    high_codes, high_scales = quantize_rows(values, high_bits, "fp8")
+    return tl.where(is_low, low_codes, high_codes), low_scales, high_scales
+
+
+@triton.jit
 def quantize_heads(
     result: tl.tensor,
     row: tl.tensor,
+    dim: tl.tensor,
     head: tl.tensor,
     is_head: tl.tensor,
     out_scales: tl.tensor,
@@ -190,19 +225,25 @@ def quantize_heads(
 ) -> tl.tensor:
     """Quantizes a tile's results to FP8 and stores their scales, if there are `out_scales`.
 
-    It returns the codes, or else the results as they are. `row` numbers the tile's rows, and `head`
-    numbers them in the batch.
+    It returns the codes, or else the results as they are. `row` numbers the tile's rows, `dim` its
+    columns, and `head` its rows in the batch.
     """
     if out_scales is not None:
         HEADS: tl.constexpr = S.kv_heads * S.group
         values = result.to(tl.float32)
-        bits = absmax_bits(values)
-        if S.heads_per_scale == 2:
-            other_head = row ^ 1  # of the pair
-            bits = tl.maximum(bits, tl.gather(bits, other_head, 0))
-        result, scales = quantize_rows(values, bits, "fp8")
-        offset = head % HEADS // S.heads_per_scale * scale_stride + head // HEADS
-        tl.store(out_scales + offset, scales, is_head & (row % S.heads_per_scale == 0))
+        if S.head_dim > _GROUP_SIZE:
+            result, low_scales, high_scales = _quantize_halves(values, dim, S)
+            offset = head % HEADS * 2 * scale_stride + head // HEADS
+            tl.store(out_scales + offset, low_scales, is_head)
+            tl.store(out_scales + offset + scale_stride, high_scales, is_head)
+        else:
+            bits = absmax_bits(values)
+            if S.heads_per_scale == 2:
+                other_head = row ^ 1  # of the pair
+                bits = tl.maximum(bits, tl.gather(bits, other_head, 0))
+            result, scales = quantize_rows(values, bits, "fp8")
+            offset = head % HEADS // S.heads_per_scale * scale_stride + head // HEADS
+            tl.store(out_scales + offset, scales, is_head & (row % S.heads_per_scale == 0))
     return result
 
 
@@ -277,10 +318,11 @@ def prefill_kernel(
     dim = tl.arange(0, S.width)[None, :]
     token = (first_token + row // S.group).to(tl.int64)
     head = kv_head * S.group + row % S.group
-    column = head[:, None] * S.head_dim + dim
+    column = head[:, None] * S.q_width + dim
     is_head = row < queries * S.group
     mask = is_head[:, None] & (dim < S.head_dim)
-    tile_q = tl.load(q + token[:, None] * q_stride + column, mask, 0.0)
+    q_pointers = q + token[:, None] * q_stride + column
+    tile_q = tl.load(q_pointers, mask, 0.0)
 
     position = length - queries + row // S.group
     earliest = length - queries + first_row // S.group
@@ -295,6 +337,10 @@ def prefill_kernel(
         state = attend(state, tile_q, position, cache, table, 0, start, S, False)
     acc, _, row_sum = attend(state, tile_q, position, cache, table, start, stop, S, True)
     acc /= tl.maximum(row_sum, 1e-30)[:, None]
+    if S.gated:
+        acc *= load_gates(q_pointers, mask, S)
     out_head = token * (S.kv_heads * S.group) + head
-    result = quantize_heads(acc, row - first_row, out_head, is_head, out_scales, scale_stride, S)
+    result = quantize_heads(
+        acc, row - first_row, dim, out_head, is_head, out_scales, scale_stride, S
+    )
     tl.store(out + out_head[:, None] * S.head_dim + dim, result, mask)
