@@ -3,16 +3,15 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from tests.support.engines import (
     PICTURES,
-    engine_of,
     greedy,
     logprobs_of,
     prompt_logprobs_of,
     small_llm,
     turn,
+    use_gpu_graph_shapes,
 )
 from tests.support.fake_runner import FakeEngine
 from turnout.engine.graphs import GraphShape, decode_graph_shapes, mixed_graph_shapes
@@ -25,25 +24,12 @@ H100 = PRESETS["h100"]
 
 
 def eager_and_graphed(folder, run):
-    """Returns what `run` gives eagerly, and with the graphs of a GPU, which a CPU can run too.
-
-    Every step of the second run must fit a graph.
-    """
+    """Returns what `run` gives eagerly, and with the graphs of a GPU."""
     llm = small_llm(folder, enforce_eager=True, max_num_seqs=20, max_num_batched_tokens=48)
     expected = run(llm)
     llm.reset_prefix_cache()
 
-    runner = engine_of(llm).runner
-    shapes = decode_graph_shapes(4, H100)[1:] + mixed_graph_shapes(8 * 48, 20, H100)
-    with torch.inference_mode():
-        runner.capture_graphs(shapes, lambda done: None)
-    execute_model = runner.execute_model
-
-    def execute_in_a_graph(inputs):
-        assert any(shape.fits(inputs) for shape in shapes)
-        execute_model(inputs)
-
-    runner.execute_model = execute_in_a_graph
+    use_gpu_graph_shapes(llm)
     return expected, run(llm)
 
 

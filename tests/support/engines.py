@@ -7,7 +7,9 @@ import torch
 
 from tests.support.oracle import picture
 from turnout import LLM, SamplingParams
+from turnout.engine.graphs import decode_graph_shapes, mixed_graph_shapes
 from turnout.engine.kv_cache.recurrent_states import state_slot_bytes
+from turnout.platforms.presets import PRESETS
 
 SLIDING = dict(
     use_sliding_window=True, sliding_window=10, max_window_layers=1
@@ -50,6 +52,26 @@ def with_dense_snapshots(llm):
     if hasattr(manager, "policy"):
         manager.policy = replace(manager.policy, min_saved_tokens=1, tail_tokens=1)
     return llm
+
+
+def use_gpu_graph_shapes(llm):
+    """Captures a GPU's graphs, which a CPU can run too. Every later step must fit one of them.
+
+    They are for an eager engine with 20 sequences and 48 tokens in a step.
+    """
+    runner = engine_of(llm).runner
+    shapes = decode_graph_shapes(4, PRESETS["h100"])[1:] + mixed_graph_shapes(
+        8 * 48, 20, PRESETS["h100"]
+    )
+    with torch.inference_mode():
+        runner.capture_graphs(shapes, lambda done: None)
+    execute_model = runner.execute_model
+
+    def execute_in_a_graph(inputs):
+        assert any(shape.fits(inputs) for shape in shapes)
+        execute_model(inputs)
+
+    runner.execute_model = execute_in_a_graph
 
 
 def greedy(count=12, **settings):

@@ -31,9 +31,10 @@ def next_token(token_ids):
 
 
 class ScriptedMaskThreads:
-    """Allows every token, and makes each mask late by the next of `delays`, in steps."""
+    """Makes each mask late by the next of `delays`, in steps. By default it allows every token."""
 
-    def __init__(self, delays):
+    def __init__(self, delays, mask_of=lambda seq: np.full(1, -1, np.int32)):
+        self._mask_of = mask_of
         self._delays = iter(delays)
         self._steps_left = {}
 
@@ -42,7 +43,7 @@ class ScriptedMaskThreads:
         for seq in seqs:
             was_late = self._steps_left.pop(seq, None) is not None
             delay = 0 if was_late else next(self._delays, 0)
-            masks[seq] = None if delay else np.full(1, -1, np.int32)
+            masks[seq] = None if delay else self._mask_of(seq)
             if delay:
                 self._steps_left[seq] = delay
         return masks

@@ -132,6 +132,10 @@ class Oracle:
         """
         return self._logprobs(self.inputs(prompt, images, raw, continuation_ids))
 
+    def score_ids(self, token_ids: list[int]) -> torch.Tensor:
+        """Returns what `score` does, for a prompt of token ids."""
+        return self._logprobs(dict(input_ids=torch.tensor([token_ids], device=self.model.device)))
+
     def score_at(
         self, prompt: dict[str, Any], token_ids: list[int], positions: list[list[int]]
     ) -> torch.Tensor:

@@ -126,7 +126,10 @@ class EngineConfig:
         metavar="SHARE",
     )
     kv_cache_memory_bytes: int | None = setting(
-        None, "the KV cache's size, in place of a share", group=ENGINE, minimum=1
+        None,
+        "the KV cache's size with any recurrent state, in place of a share",
+        group=ENGINE,
+        minimum=1,
     )
     kv_cache_dtype: str = setting(
         "auto",
