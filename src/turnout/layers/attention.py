@@ -90,9 +90,14 @@ class Attention:
 
         self.qk_norm = None
         if family.qk_norm:
+            identity = 0.0 if self.qk_norm_unit_offset else None
             self.qk_norm = HeadNorm(
-                q_weight=builder.weight(f"{name}.q_norm.weight", self.head_dim),
-                k_weight=builder.weight(f"{name}.k_norm.weight", self.head_dim),
+                q_weight=builder.weight(
+                    f"{name}.q_norm.weight", self.head_dim, dummy_value=identity
+                ),
+                k_weight=builder.weight(
+                    f"{name}.k_norm.weight", self.head_dim, dummy_value=identity
+                ),
             )
         rope_spec = RopeSpec(
             dtype=builder.dtype,

@@ -23,7 +23,8 @@ class Norm:
         self.spec = spec
         self.role = role
         self.in_decode_graph = in_decode_graph
-        self.weight = builder.weight(f"{name}.weight", spec.size)
+        identity = 0.0 if spec.unit_offset else None
+        self.weight = builder.weight(f"{name}.weight", spec.size, dummy_value=identity)
         self.kernel = builder.op(NORM, spec, role, in_decode_graph)
         self.quant_kernel: Function | None = None
 
