@@ -10,8 +10,10 @@ from tests.support.cases import exhaustive, sampled
 from tests.support.described import H100, card
 from tests.support.kernels import CATALOG, DEVICE, assert_matches_reference, bind, device_for
 from turnout.dispatch.layout import sample_arguments
+from turnout.ops.moe import op as moe_op
+from turnout.ops.moe import triton as moe_triton
+from turnout.ops.mxfp4_moe import format as mxfp4
 from turnout.ops.mxfp4_moe import hopper, hopper_layout
-from turnout.ops.mxfp4_moe import op as moe_op
 from turnout.ops.mxfp4_moe import triton as portable
 from turnout.ops.mxfp4_moe.format import Projection, unpack
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
@@ -21,6 +23,7 @@ E2M1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 
 SPEC = MoeSpec(dtype=torch.bfloat16, experts=4, top_k=2, hidden=96, inner=96)
 PROVIDERS = ["triton", "triton_hopper", "numba"]
 KERNELS = pytest.mark.parametrize("provider", PROVIDERS)
+pytestmark = pytest.mark.usefixtures("new_buffers_hold_nan")
 EVERY_PROVIDER = pytest.mark.parametrize("provider", ["reference", *PROVIDERS])
 
 
@@ -32,22 +35,6 @@ def with_dtypes(*providers):
     ]
     pairs = [pair for pair in pairs if pair != ("triton_hopper", torch.float16)]
     return pytest.mark.parametrize(("provider", "dtype"), pairs, ids=str)
-
-
-@pytest.fixture(autouse=True)
-def new_buffers_hold_nan(monkeypatch):
-    """Fills new tensors with bytes of 0xFF, which are NaN as floats and -1 as integers."""
-
-    def poisoning(make):
-        def poisoned(*arguments, **options):
-            tensor = make(*arguments, **options)
-            tensor.view(-1).view(torch.uint8).fill_(255)
-            return tensor
-
-        return poisoned
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
-    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
 
 
 def sample(spec, provider, tokens):
@@ -234,13 +221,13 @@ def test_the_reference_unpacks_only_the_experts_in_use_a_piece_at_a_time(monkeyp
     moe = bind(MXFP4_MOE, SPEC, "reference")
     sizes = []
     whole = moe(x, logits, *weights)
-    monkeypatch.setattr(moe_op, "_UNPACKED_VALUES", 1000)
+    monkeypatch.setattr(moe_op, "_DEQUANTIZED_VALUES", 1000)
 
     def counting_unpack(blocks, scales):
         sizes.append(2 * blocks.numel())
         return unpack(blocks, scales)
 
-    monkeypatch.setattr(moe_op, "unpack", counting_unpack)
+    monkeypatch.setattr(mxfp4, "unpack", counting_unpack)
     torch.testing.assert_close(moe(x, logits, *weights), whole)
     assert (max(sizes), sum(sizes)) == (960, SPEC.top_k * 3 * 96 * 96)
 
@@ -266,14 +253,16 @@ def test_a_tensor_that_a_kernel_would_misread_is_refused(provider):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("shared_memory", [16384, 49152, 65536, 101376])
 def test_portable_tiles_shrink_to_the_chip_and_stay_right(shared_memory, monkeypatch):
-    strategies = portable.choose_strategies(SPEC, card("sm_86", 24, shared_memory))
+    strategies = moe_triton.choose_strategies(SPEC.general, card("sm_86", 24, shared_memory))
     assert all(
-        portable._shared_bytes(tiles, SPEC) <= shared_memory
+        moe_triton.shared_bytes(tiles, SPEC.general, "down") <= shared_memory
         for strategy in strategies
         for tiles in strategy[:2]
     )
-    assert (strategies == portable.choose_strategies(SPEC, H100)) == (shared_memory == 101376)
-    monkeypatch.setattr(portable, "choose_strategies", lambda *_: strategies)
+    assert (strategies == moe_triton.choose_strategies(SPEC.general, H100)) == (
+        shared_memory == 101376
+    )
+    monkeypatch.setattr(moe_triton, "choose_strategies", lambda *_: strategies)
     for tokens in (1, 512):
         check(SPEC, "triton", tokens)
 

@@ -7,8 +7,8 @@ x is [tokens, hidden] and the router's logits are [tokens, experts]. A token cho
 highest logits, the lower index winning a tie, and weights them by their softmax. An expert computes
 down(activation(gate_up(x))), whose projections are `ExpertWeights`. There may be no tokens.
 
-With a shared expert, `shared` [tokens, hidden] is that expert's output and the logits have one more
-column. The sigmoid of that column times `shared` is added to the sum.
+With a shared expert, `shared` [tokens, hidden] is that expert's output and the logits have
+`num_logits` columns. `shared` is added to the sum, times the sigmoid of column `experts`.
 """
 
 import math
@@ -77,7 +77,7 @@ def _reference(spec: ExpertsSpec, device: Device) -> Function:
         experts, weights = route(logits[:, : spec.experts], spec.top_k, spec.renormalize)
         out = torch.zeros_like(x, dtype=torch.float32)
         if shared is not None:
-            out += logits[:, spec.experts :].float().sigmoid() * shared.float()
+            out += logits[:, spec.experts, None].float().sigmoid() * shared.float()
 
         sorted_pairs = experts.flatten().argsort(stable=True)
         counts = experts.flatten().bincount(minlength=spec.experts).tolist()

@@ -10,7 +10,10 @@ from turnout.ops.launch import ceil_div, check_optional, check_tensor
 from turnout.ops.moe.format import ExpertWeights, ExpertWeightType
 from turnout.ops.mxfp4_moe import format as mxfp4
 from turnout.ops.quantized_linear.format import CODE_DTYPES, CODES_PER_BYTE
+from turnout.ops.quantized_linear.op import QuantizedLinearSpec
 
+MAX_EXPERTS = 8192  # that the GPU kernels take
+_LOGITS_ALIGNMENT = 16
 ProjectionName = Literal["gate_up", "down"]
 PROJECTIONS: tuple[ProjectionName, ...] = ("gate_up", "down")
 
@@ -64,8 +67,13 @@ class ExpertsSpec:
 
     @property
     def num_logits(self) -> int:
-        """The number of values that the router gives for each token."""
-        return self.experts + self.shared_expert
+        """The number of values that the router gives for each token.
+
+        The shared expert's gate is followed by padding, which keeps the router's rows aligned.
+        """
+        if not self.shared_expert:
+            return self.experts
+        return ceil_div(self.experts + 1, _LOGITS_ALIGNMENT) * _LOGITS_ALIGNMENT
 
     @functools.cached_property
     def shapes(self) -> dict[ProjectionName, tuple[int, int]]:
@@ -76,6 +84,20 @@ class ExpertsSpec:
     def tensors(self) -> dict[ProjectionName, dict[str, TensorForm]]:
         """The tensors that each projection has, by their fields in `ExpertWeights`."""
         return {name: self._tensors(*shape) for name, shape in self.shapes.items()}
+
+    def linear_spec(self, name: ProjectionName) -> QuantizedLinearSpec:
+        """Returns the spec that one expert's quantized projection would have as a linear layer."""
+        assert self.weight_type is not None and self.weight_type != "mxfp4"
+        outputs, inputs = self.shapes[name]
+        return QuantizedLinearSpec(
+            dtype=self.dtype,
+            outputs=outputs,
+            inputs=inputs,
+            weight_type=self.weight_type,
+            group_size=self.group_size,
+            scale_dtype=self.scale_dtype,
+            zero_points=self.zero_points,
+        )
 
     def _tensors(self, outputs: int, inputs: int) -> dict[str, TensorForm]:
         by_row = (self.experts, outputs)

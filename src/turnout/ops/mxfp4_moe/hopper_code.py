@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import INTERPRETED, dot, wait_for_last_dot
-from turnout.ops.mxfp4_moe.grouped_code import first_group, within
+from turnout.ops.moe.grouped_code import Weights
+from turnout.ops.moe.mxfp4_code import first_group, has_group
 from turnout.ops.mxfp4_moe.hopper_layout import HEADROOM, panel_slabs
 
 _REBIAS = tl.constexpr(126 - HEADROOM)  # added to a scale's exponent
@@ -74,41 +76,46 @@ def _unpack(words: tl.tensor, scales: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def product(
-    blocks: tl.tensor,
-    scales: tl.tensor,
+    weights: Weights,
     first_row: tl.tensor,
-    inputs: tl.tensor,
-    mask: tl.tensor,
+    x: tl.tensor,
+    is_pair: tl.tensor,
     S: tl.constexpr,
+    P: tl.constexpr,
+    NEXT: tl.constexpr,
 ) -> tl.tensor:
-    """Returns a tile of the weights times the inputs, as float32 [rows, pairs].
+    """Multiplies the weights by a tile of pairs, as a `product` of `moe/grouped_code.py`.
 
     The reshapes in the loop only rename what a thread already holds. Scales are fetched ahead only
-    if each thread has four bytes of them: rows * step must be at least 128 * warps.
+    if each thread has four bytes of them: rows * step must be at least 4,096 * warps.
     """
+    GROUPS: tl.constexpr = S.step // 32  # in a step
     SLABS: tl.constexpr = S.rows // 16
     PANEL: tl.constexpr = _panel_slabs(S.outputs)
     # Spare rows wrap round.
     slab = ((first_row // 16 + tl.arange(0, SLABS)) % (S.outputs // 16))[:, None]
-    word = tl.arange(0, S.step * 128)[None, :]
-    pair = tl.arange(0, S.step * 8)[None, :]
+    word = tl.arange(0, GROUPS * 128)[None, :]
+    pair = tl.arange(0, GROUPS * 8)[None, :]
     # A slab's group has 128 words, and 8 pairs of scales.
     start = slab // PANEL * (S.groups * PANEL) + slab % PANEL
-    words = blocks.to(tl.pointer_type(tl.int16)) + (start + word // 128 * PANEL) * 128 + word % 128
-    pairs = scales.to(tl.pointer_type(tl.uint16)) + (start + pair // 8 * PANEL) * 8 + pair % 8
-    k = tl.arange(0, S.step * 32)[:, None]
+    words = weights.weight.to(tl.pointer_type(tl.int16))
+    words += (start + word // 128 * PANEL) * 128 + word % 128
+    pairs = weights.scales.to(tl.pointer_type(tl.uint16))
+    pairs += (start + pair // 8 * PANEL) * 8 + pair % 8
+    k = tl.arange(0, S.step)[:, None]
 
-    acc = tl.full([S.rows, inputs.shape[1]], 0, tl.float32)
+    acc = tl.full([S.rows, x.shape[1]], 0, tl.float32)
+    wait(NEXT)
     for step in range(S.steps):
-        first = first_group(S) + step * S.step
-        x = tl.load(inputs + k + first * 32, mask & within(first, k // 32, S), 0.0)
-        wait_for_last_dot(x)
-        packed = tl.load(words + first * (PANEL * 128), within(first, word // 128, S), 0)
-        scale = tl.load(pairs + first * (PANEL * 8), within(first, pair // 8, S), 0).to(tl.int32)
-        a, b, c, d = _unpack(tl.reshape(packed, [SLABS, S.step * 8, 16]), scale[:, :, None])
+        first = first_group(S) + step * GROUPS
+        inputs = tl.load(x + k + first * 32, is_pair & has_group(first, k // 32, S), 0.0)
+        wait_for_last_dot(inputs)
+        packed = tl.load(words + first * (PANEL * 128), has_group(first, word // 128, S), 0)
+        scale = tl.load(pairs + first * (PANEL * 8), has_group(first, pair // 8, S), 0).to(tl.int32)
+        a, b, c, d = _unpack(tl.reshape(packed, [SLABS, GROUPS * 8, 16]), scale[:, :, None])
         # From [slab, group, pair of rows, word, which row, half of the block] to [rows, inputs].
-        weights = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), [SLABS, S.step, 8, 16, 2, 2])
-        weights = tl.reshape(tl.permute(weights, [0, 4, 2, 1, 5, 3]), [S.rows, S.step * 32])
-        acc = dot(weights.to(x.dtype), x, acc)
+        values = tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), [SLABS, GROUPS, 8, 16, 2, 2])
+        values = tl.reshape(tl.permute(values, [0, 4, 2, 1, 5, 3]), [S.rows, S.step])
+        acc = dot(values.to(inputs.dtype), inputs, acc)
     in_order = tl.permute(tl.reshape(acc, [SLABS, 2, 8, acc.shape[1]]), [0, 2, 1, 3])
     return tl.reshape(in_order, acc.shape) * _RESTORE

@@ -63,12 +63,12 @@ def choose_tiles(spec: QuantizedLinearSpec, platform: Platform, tokens: int) -> 
     else:
         prefers_vector = tokens <= _MAX_VECTOR_TOKENS
         tiles = Tiles(rows=64, width=16 if tokens <= 32 else 64, step=32, warps=4, stages=2)
-    if prefers_vector and _has_whole_spans(spec):
-        return _vector_tiles(spec, platform)
+    if prefers_vector and has_whole_spans(spec):
+        return vector_tiles(spec, platform)
     if tokens <= _MAX_DECODE_TOKENS:
         tiles = tiles._replace(splits=_splits(spec, platform, tiles))
     tiles = tiles._replace(stages=pipeline_stages(tiles.stages, platform))
-    return shrink_to_fit(tiles, platform, partial(_shared_bytes, spec=spec), _halve)
+    return shrink_to_fit(tiles, platform, partial(shared_bytes, spec=spec), _halve)
 
 
 def has_tensor_cores(spec: QuantizedLinearSpec, platform: Platform) -> bool:
@@ -76,7 +76,7 @@ def has_tensor_cores(spec: QuantizedLinearSpec, platform: Platform) -> bool:
     return spec.dtype != torch.float32 and platform.arch != "sm_75"
 
 
-def _has_whole_spans(spec: QuantizedLinearSpec) -> bool:
+def has_whole_spans(spec: QuantizedLinearSpec) -> bool:
     """Returns whether every 16 bytes of the codes are in one row and one group."""
     span = _LOAD_BYTES * CODES_PER_BYTE[spec.weight_type]
     return spec.inputs % span == 0 and _within_group(spec, span) == span
@@ -87,15 +87,20 @@ def _within_group(spec: QuantizedLinearSpec, span: int) -> int:
     return math.gcd(span, spec.group_size) if spec.group_size and spec.groups > 1 else span
 
 
-def _vector_tiles(spec: QuantizedLinearSpec, platform: Platform) -> Tiles:
+def vector_tiles(spec: QuantizedLinearSpec, platform: Platform) -> Tiles:
     """Returns tiles for one token. Narrower codes get more rows, to share each input's cost."""
     codes_per_byte = CODES_PER_BYTE[spec.weight_type]
     warp_bytes = _LOAD_BYTES * (64 if platform.kind == "rocm" else 32)
     warps = min(next_power_of_two(ceil_div(spec.row_bytes, warp_bytes)), 4)
     rows = 4 * codes_per_byte
     step = warps * warp_bytes * codes_per_byte
-    early = min(ceil_div(spec.inputs, step), _EARLY_STEPS) * step
+    early = early_inputs(spec.inputs, step)
     return Tiles(rows=rows, width=1, step=step, warps=warps, early=early, start_next=Next.AT_ONCE)
+
+
+def early_inputs(inputs: int, step: int) -> int:
+    """Returns the inputs whose weights the vector kernel loads before it waits."""
+    return min(ceil_div(inputs, step), _EARLY_STEPS) * step
 
 
 def _tensor_core_tiles(tokens: int) -> Tiles:
@@ -117,7 +122,7 @@ def _halve(tiles: Tiles) -> Tiles | None:
     return tiles._replace(rows=tiles.rows // 2) if tiles.rows > 32 else None
 
 
-def _shared_bytes(tiles: Tiles, spec: QuantizedLinearSpec) -> int:
+def shared_bytes(tiles: Tiles, spec: QuantizedLinearSpec) -> int:
     """Returns an upper bound of the shared memory that matrix tiles take."""
     codes = tiles.rows * tiles.step // CODES_PER_BYTE[spec.weight_type]
     groups = tiles.rows * tiles.step // _span(spec, tiles) * (spec.scale_dtype.itemsize + 1)
@@ -168,17 +173,13 @@ def as_bytes(weight: QuantizedWeight) -> QuantizedWeight:
     return QuantizedWeight(codes.view(torch.uint8), scales, zero_points, global_scales)
 
 
-def launcher(
+def make_shape(
     spec: QuantizedLinearSpec, tiles: Tiles, platform: Platform, interleaved: bool = False
-) -> Function:
-    """Returns a function that launches the kernels for these tiles.
+) -> Any:
+    """Returns the kernels' compile-time constants for these tiles."""
+    from turnout.ops.quantized_linear.triton_code import Shape
 
-    With `interleaved`, the vector kernel reads codes in the order of `hopper_layout`.
-    """
-    from turnout.ops.quantized_linear import triton_code as code
-    from turnout.ops.quantized_linear.triton_vector_code import quantized_vector_kernel
-
-    shape = code.Shape(
+    return Shape(
         outputs=spec.outputs,
         inputs=spec.inputs,
         activation=spec.activation or "",
@@ -192,15 +193,26 @@ def launcher(
         step=tiles.step,
         span=_span(spec, tiles),
         splits=tiles.splits,
+        stages=tiles.stages,
         early=tiles.early if platform.dependent_launch else 0,
         scale_weights=_scales_weights(spec, tiles),
         normalize=_scales_weights(spec, tiles) and not _scaled_weights_fit(spec),
     )
+
+
+def launcher(
+    spec: QuantizedLinearSpec, tiles: Tiles, platform: Platform, interleaved: bool = False
+) -> Function:
+    """Returns a function that launches the kernels for these tiles.
+
+    With `interleaved`, the vector kernel reads codes in the order of `hopper_layout`.
+    """
+    from turnout.ops.quantized_linear import triton_code as code
+    from turnout.ops.quantized_linear.triton_vector_code import quantized_vector_kernel
+
+    shape = make_shape(spec, tiles, platform, interleaved)
     launch_options = options(platform, tiles.start_next, tiles.warps, num_stages=tiles.stages)
-    kernel = quantized_vector_kernel
-    if tiles.width > 1:
-        kernel = code.quantized_matrix_kernel
-        launch_options["STAGES"] = tiles.stages
+    kernel = code.quantized_matrix_kernel if tiles.width > 1 else quantized_vector_kernel
     merge_shape = shape._replace(rows=_MERGED_ROWS, width=1)
     merge_options = options(platform, Next.AT_ONCE)
 

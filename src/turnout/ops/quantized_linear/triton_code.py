@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     step: int  # inputs at a time
     span: int  # consecutive inputs of a step that are sure to be in one group
     splits: int  # programs that share a tile's inputs
+    stages: int
     early: int  # inputs whose weights the vector kernel loads before it waits for the last kernel
     scale_weights: bool  # before the product, and not their sums after it
     normalize: bool  # the scales of each row, so that scaled weights fit float16
@@ -45,9 +46,10 @@ def group_offset(row: tl.tensor, k: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_row_scales(scales: tl.tensor, global_scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Returns the factor that all inputs of a row share, as [1, rows]."""
-    row = tile_rows(S)[None, :]
+def load_row_scales(
+    scales: tl.tensor, global_scales: tl.tensor, row: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Returns the factor that all inputs of each of these rows share."""
     factors = tl.full(row.shape, 1, tl.float32)
     if S.groups == 1:
         factors *= widen_scales(tl.load(scales + row))
@@ -83,12 +85,11 @@ def _by_token(acc: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _scale_units(scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _scale_units(scales: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Returns for each row the power of two in which its largest scale is from 64 to 128.
 
     In those units no weight overflows float16, and only negligible ones are subnormal.
     """
-    row = _matrix_rows(S)[:, None]
     k = tl.arange(0, _GROUPS)[None, :] * S.group_size
     largest = tl.full([S.rows, _GROUPS], 2.0**-100, tl.float32)
     for first in range(0, S.inputs, _GROUPS * S.group_size):
@@ -121,25 +122,22 @@ def widen_step(
     return values
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def quantized_matrix_kernel(
-    x: tl.tensor,
+@triton.jit
+def sum_products(
     codes: tl.tensor,
     scales: tl.tensor,
     zero_points: tl.tensor,
-    global_scales: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    out: tl.tensor,
-    tokens: tl.tensor,
+    row: tl.tensor,
+    x: tl.tensor,
+    is_token: tl.tensor,
+    split: tl.tensor,
     S: tl.constexpr,
-    STAGES: tl.constexpr,
     NEXT: tl.constexpr,
-) -> None:
-    """Computes a tile of outputs for a tile of tokens.
+) -> tl.tensor:
+    """Returns some rows of the weight times some tokens, over one split of the inputs.
 
-    Weights are the left operand, which tensor cores take from registers. With several splits,
-    `out` is float32 [tokens, splits, outputs], for `merge_splits_kernel`.
+    `row` is [rows, 1], and `x` [1, tokens] points to each token's inputs. The sums lack the factors
+    of `load_row_scales`. It waits for the kernel before.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     # Weights are scaled in a dtype that holds their scales, so that they are rounded only once.
@@ -150,28 +148,22 @@ def quantized_matrix_kernel(
     STEP_BYTES: tl.constexpr = S.step // S.codes_per_byte
     STEPS: tl.constexpr = (S.inputs - 1) // (S.step * S.splits) + 1  # in a split
     EVEN_K: tl.constexpr = STEPS * S.step * S.splits == S.inputs
-    token = tl.program_id(1).to(tl.int64) * S.width + tl.arange(0, S.width)
-    first_step = tl.program_id(2) * STEPS if S.splits > 1 else 0
-    row = _matrix_rows(S)[:, None]
     codes += row * ROW_BYTES
-    biases = load_bias(bias, S)
-    row_scales = load_row_scales(scales, global_scales, S)
     if S.normalize:
-        units = _scale_units(scales, S)
+        units = _scale_units(scales, row, S)
 
     byte = tl.arange(0, STEP_BYTES)[None, :]
     span = tl.arange(0, S.step // S.span)[None, :] * S.span
     down = tl.arange(0, S.step)[:, None]
-    acc = tl.full([S.rows, S.width], 0, tl.float32)
+    acc = tl.full([S.rows, x.shape[1]], 0, tl.float32)
 
     wait(NEXT)
-    for step in tl.range(STEPS, num_stages=STAGES):
-        first = (first_step + step) * S.step
+    for step in tl.range(STEPS, num_stages=S.stages):
+        first = (split * STEPS + step) * S.step
         k = first + down
-        mask = (token < tokens) & ((k < S.inputs) | EVEN_K)
-        inputs = tl.load(x + token * S.inputs + k, mask, 0.0)
+        inputs = tl.load(x + k, is_token & ((k < S.inputs) | EVEN_K), 0.0)
         wait_for_last_dot(inputs)
-        column = (first_step + step) * STEP_BYTES + byte
+        column = (split * STEPS + step) * STEP_BYTES + byte
         tile = tl.load(codes + column, (column < ROW_BYTES) | EVEN_K, 0)
         offset = group_offset(row, first + span, S)
         values = widen_step(tile, zero_points, offset, WIDENED, S)
@@ -185,10 +177,40 @@ def quantized_matrix_kernel(
             acc = dot((for_arithmetic(values) * factors).to(DTYPE), inputs, acc)
         else:
             acc += dot(values, inputs, tl.zeros_like(acc)) * widen_scales(tl.load(scales + offset))
-    nearly_done(NEXT)
-
     if S.normalize:
         acc *= units
+    return acc
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def quantized_matrix_kernel(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scales: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    S: tl.constexpr,
+    NEXT: tl.constexpr,
+) -> None:
+    """Computes a tile of outputs for a tile of tokens.
+
+    Weights are the left operand, which tensor cores take from registers. With several splits,
+    `out` is float32 [tokens, splits, outputs], for `merge_splits_kernel`.
+    """
+    token = tl.program_id(1).to(tl.int64) * S.width + tl.arange(0, S.width)
+    split = tl.program_id(2) if S.splits > 1 else 0
+    biases = load_bias(bias, S)
+    row_scales = load_row_scales(scales, global_scales, tile_rows(S)[None, :], S)
+    acc = sum_products(
+        codes, scales, zero_points, _matrix_rows(S)[:, None],
+        x + token[None, :] * S.inputs, token[None, :] < tokens, split, S, NEXT,
+    )  # fmt: skip
+    nearly_done(NEXT)
+
     sums = _by_token(acc, S) * row_scales
     token = token[:, None]
     if S.splits == 1:

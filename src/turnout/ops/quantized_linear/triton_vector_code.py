@@ -18,14 +18,20 @@ _INT4_ZERO = tl.constexpr(INT4_ZERO)
 
 @triton.jit
 def _load_spans(
-    codes: tl.tensor, scales: tl.tensor, zero_points: tl.tensor, STEP: tl.constexpr, S: tl.constexpr
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    row: tl.tensor,
+    STEP: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tuple:
     """Returns the codes, scales and zero points of a step, as [rows, spans, within a span]."""
+    if S.weight_type == "int4":
+        codes = codes.to(tl.pointer_type(tl.uint32))
     SPANS: tl.constexpr = S.step // S.span
     PACKED: tl.constexpr = S.codes_per_byte * codes.dtype.element_ty.primitive_bitwidth // 8
     ROW_SIZE: tl.constexpr = S.inputs // PACKED
     STEP_SIZE: tl.constexpr = S.step // PACKED
-    row = tile_rows(S)[:, None]
     column = STEP * STEP_SIZE + tl.arange(0, STEP_SIZE)[None, :]
     mask = (column < ROW_SIZE) | (S.inputs // S.step > STEP)
     tile = tl.load(codes + row * ROW_SIZE + column, mask, 0, eviction_policy="evict_first")
@@ -74,6 +80,50 @@ def _int4_sums(words: tl.tensor, zero_points: tl.tensor, inputs: tl.tensor) -> t
     return sums * 2.0 ** (149 - 64) - zero_points * tl.sum(inputs, 2, keep_dims=True)
 
 
+@triton.jit
+def prefetch_spans(
+    codes: tl.tensor, scales: tl.tensor, zero_points: tl.tensor, row: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Loads the weights of the first `S.early` inputs, for `sum_spans`."""
+    EARLY: tl.constexpr = S.early // S.step
+    prefetched = ()
+    for step in tl.static_range(EARLY):
+        spans = _load_spans(codes, scales, zero_points, row, step, S)
+        prefetched += (spans,)  # type: ignore[assignment]
+    return prefetched
+
+
+@triton.jit
+def sum_spans(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    row: tl.tensor,
+    prefetched: tl.tuple,
+    x: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Returns each thread's sums for some rows of the weight and one token, as [rows, spans, 1].
+
+    They lack the factors of `load_row_scales`. The loop is unrolled, so that all its loads are in
+    flight together.
+    """
+    acc = tl.full([S.rows, S.step // S.span, 1], 0, tl.float32)
+    for step in tl.static_range((S.inputs + S.step - 1) // S.step):
+        tile, span_scales, span_zeros = (
+            prefetched[step]
+            if step < S.early // S.step
+            else _load_spans(codes, scales, zero_points, row, step, S)
+        )
+        inputs = _load_inputs(x, step, S)
+        if S.weight_type == "int4":
+            span_sums = _int4_sums(tile, span_zeros, inputs)
+        else:
+            span_sums = tl.sum(widen(tile, None, tl.float32, S) * inputs, 2, keep_dims=True)
+        acc += span_sums * widen_scales(span_scales)
+    return acc
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def quantized_vector_kernel(
     x: tl.tensor,
@@ -88,31 +138,14 @@ def quantized_vector_kernel(
     S: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Computes a few outputs of one token.
-
-    The loop is unrolled, so that all its loads are in flight together.
-    """
-    EARLY: tl.constexpr = S.early // S.step
+    """Computes a few outputs of one token."""
     token = tl.program_id(1)
-    if S.weight_type == "int4":
-        codes = codes.to(tl.pointer_type(tl.uint32))
-    prefetched = ()
-    for step in tl.static_range(EARLY):
-        prefetched += (_load_spans(codes, scales, zero_points, step, S),)  # type: ignore[assignment]
+    row = tile_rows(S)
+    prefetched = prefetch_spans(codes, scales, zero_points, row[:, None], S)
     biases = load_bias(bias, S)
-    row_scales = load_row_scales(scales, global_scales, S)
+    row_scales = load_row_scales(scales, global_scales, row[None, :], S)
     wait(NEXT)
-    acc = tl.full([S.rows, S.step // S.span, 1], 0, tl.float32)
-    for step in tl.static_range((S.inputs + S.step - 1) // S.step):
-        tile, span_scales, span_zeros = (
-            prefetched[step] if step < EARLY else _load_spans(codes, scales, zero_points, step, S)
-        )
-        inputs = _load_inputs(x + token * S.inputs, step, S)
-        if S.weight_type == "int4":
-            span_sums = _int4_sums(tile, span_zeros, inputs)
-        else:
-            span_sums = tl.sum(widen(tile, None, tl.float32, S) * inputs, 2, keep_dims=True)
-        acc += span_sums * widen_scales(span_scales)
+    acc = sum_spans(codes, scales, zero_points, row[:, None], prefetched, x + token * S.inputs, S)
     nearly_done(NEXT)
     sums = tl.reshape(tl.sum(acc, 1), [1, S.rows])
     finish(sums * row_scales + biases, residual, out, token, tokens, S)
