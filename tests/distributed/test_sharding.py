@@ -216,6 +216,8 @@ def bytes_read_and_held(setup, tp):
 def test_a_rank_reads_and_holds_only_its_shard(tiny, family, tp_size):
     # Qwen2.5-VL's config has no head_dim, so its hidden size must give it.
     sizes = dict(EVEN, hidden_size=512) if family == "qwen2_5_vl" else EVEN
+    if family == "qwen3_5":
+        sizes = dict(EVEN, linear_num_key_heads=4, linear_num_value_heads=32)
     setup = setup_for(tiny(family, **sizes), DEVICE.platform)
     # A tiny tower has two heads, and its replicated first layer is a large part of it.
     max_ratio = 1.25 if setup.model_config.vision else 1.05

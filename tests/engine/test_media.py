@@ -7,7 +7,7 @@ from tests.support.containers import audio_bytes, numbered_frames, tone, video_b
 from tests.support.engines import assert_drained, assert_same, engine_of, greedy, small_llm, turn
 from tests.support.media_cases import RATE, Case, frames, sound
 from tests.support.oracle import Oracle, picture
-from tests.support.tiny import VIDEO, VISION_FAMILIES
+from tests.support.tiny import QWEN3_VISION, VIDEO, VISION_FAMILIES
 from turnout.models.audio import AudioTower
 from turnout.models.vision import VisionTower
 from turnout.platforms.host import HostMemory
@@ -112,7 +112,7 @@ def test_real_video_files_of_each_kind(tiny, family):
     ]
     outputs = dict(zip(files, llm.chat(chats, greedy(2)), strict=True))
     tokens = {name: output.prompt_token_ids.count(VIDEO) for name, output in outputs.items()}
-    step = 8 if family == "qwen3_vl" else 10  # 2 by 4 tokens of 32 pixels, or 2 by 5 of 28
+    step = 8 if family in QWEN3_VISION else 10  # 2 by 4 tokens of 32 pixels, or 2 by 5 of 28
     assert tokens == dict.fromkeys(files, 2 * step) | {"one frame": step}
     assert (
         llm._engine.prompts.chat(chats[3]).placeholders[0].item.data.shape[1] > 100

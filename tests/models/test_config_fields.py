@@ -162,6 +162,7 @@ HARMLESS_READS = {
     "head_dim",  # sizes only the rotary table there, so that any other value fails
     "max_position_embeddings",  # a warning about the length
     "tie_word_embeddings",  # of a part that has no head
+    "number_of_conv_states",  # of its cache, whose further states no layer would use
     # For training
     "gradient_checkpointing",
     "init_std",
