@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from tests.support.cases import exhaustive
 from tests.support.engines import assert_same
 from tests.support.record import TOO_OLD
 from tests.support.sweep import ABSENT, Sweep, check_each, declared_keys, edit_json
@@ -88,6 +89,9 @@ CHANGES = dict(
     num_experts_per_tok=[2],
     moe_intermediate_size=[64],
     shared_expert_intermediate_size=[64],
+    norm_topk_prob=[False],
+    decoder_sparse_step=[2, 0],
+    mlp_only_layers=[[], [0], [1, 7], 1],
     swiglu_alpha=[1.0],
     swiglu_limit=[2.0],
     router_aux_loss_coef=[0.5],
@@ -153,6 +157,7 @@ ROPE_CHANGES = dict(
     mrope_section=[[16, 8, 8], [1, 2, 3]],
     mrope_interleaved=[True, False],
 )
+SWEPT_FAMILIES = [*FAMILIES, "qwen3_moe", exhaustive("qwen3_vl_moe")]
 SUB_CONFIGS = {"text_config", "vision_config", "audio_config"}
 # Attributes that transformers looks for in configs whose schema need not declare them.
 HARMLESS_READS = {
@@ -166,6 +171,7 @@ HARMLESS_READS = {
     # For training
     "gradient_checkpointing",
     "init_std",
+    "output_router_logits",
     "initializer_factor",
     # Places to look for the decoder's config
     "decoder",
@@ -189,7 +195,7 @@ def sweeps(tiny, tmp_path_factory):
         if family == "gpt_oss":
             changes |= dict(layer_types=None, num_local_experts=6)
         changes["rope_scaling"] = (decoder_config(family)["rope_scaling"] or {}) | YARN
-        if family not in ("llama", "gpt_oss", "qwen3_5", "qwen3_vl"):
+        if family not in ("llama", "gpt_oss", "qwen3_5", "qwen3_vl", "qwen3_vl_moe"):
             changes |= dict(use_sliding_window=True, sliding_window=8, max_window_layers=1)
         folder = shutil.copytree(tiny(family, **changes), tmp_path_factory.mktemp("sweep") / family)
         if family != "qwen2_5_omni":
@@ -264,7 +270,7 @@ def test_every_field_of_transformers_is_declared_with_its_default(family):
 
 
 @pytest.mark.skipif(TOO_OLD, reason="the schemas follow transformers 5.27")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SWEPT_FAMILIES)
 def test_every_key_that_transformers_reads_is_declared(sweeps, family):
     """Its code also reads keys that are no fields, such as is_causal."""
     from transformers import GenerationConfig
@@ -306,7 +312,7 @@ def field_cases(sweep, family, declared):
     return cases
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SWEPT_FAMILIES)
 def test_each_field_changed_left_out_or_null(sweeps, family):
     sweep = sweeps(family)
     assert_same(sweep.output(), sweep.baseline)

@@ -22,7 +22,7 @@ from tests.support.engines import assert_same, greedy, small_llm
 from tests.support.media_cases import Case, frames, sound
 from tests.support.oracle import Oracle, load_model, picture
 from tests.support.record import TOO_OLD
-from tests.support.tiny import VISION_FAMILIES
+from tests.support.tiny import PLACEHOLDERS
 from turnout.checkpoint.files import ModelFiles
 from turnout.models.hf_config import read_model_config
 
@@ -42,7 +42,14 @@ OTHER_NAMES = dict(
 
 
 def declared_keys(schema):
-    return {*schema.defaults, *schema.extras, *schema.restricted, *schema.inert, *schema.aliases}
+    return {
+        *schema.defaults,
+        *schema.extras,
+        *schema.restricted,
+        *schema.inert,
+        *schema.aliases,
+        *schema.aliases.values(),
+    }
 
 
 def names_a_key(refusal, keys):
@@ -65,7 +72,7 @@ def edit_json(path, changes, level=()):
 
 def prompt_for(family, **options):
     """Returns a short prompt with every kind of media that the family takes."""
-    if family not in VISION_FAMILIES:
+    if family not in PLACEHOLDERS:
         return TEXT
     parts = [picture(150, 130, 1)]
     if not TOO_OLD:  # An older transformers gives video other positions.

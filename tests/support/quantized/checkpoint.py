@@ -27,8 +27,12 @@ class QuantizedCheckpoint:
         self.layers = layers
         self.folder = parent / "quantized"
         self.dequantized = parent / "dequantized"
-        weights = {f"{layer}.weight": weight for layer, weight in layers.dequantized.items()}
         originals = read_tensors(source)
+        # A stack of experts is a tensor by itself, and no module.
+        weights = {
+            layer if layer in originals else f"{layer}.weight": weight
+            for layer, weight in layers.dequantized.items()
+        }
         others = {name: tensor for name, tensor in originals.items() if name not in weights}
 
         write_copy(source, others | layers.tensors, self.folder)

@@ -42,7 +42,13 @@ RECORDED = dict(
     num_attention_heads=2,
     num_key_value_heads=1,
 )
-UNQUANTIZED = ("re:.*lm_head", "re:.*router", "re:talker", "re:token2wav")
+UNQUANTIZED = (
+    "re:.*lm_head",
+    "re:.*router",
+    r"re:.*\.(shared_expert_)?gate$",
+    "re:talker",
+    "re:token2wav",
+)
 
 
 class ActivationQuant(NamedTuple):

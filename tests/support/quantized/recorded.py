@@ -25,7 +25,7 @@ def read_record(name: str) -> QuantizedLayers:
     tensors = load_file(RECORDS / f"{name}.safetensors")
     dequantized = {}
     for layer, expected_hash in record["dequantized_sha256"].items():
-        dequantized[layer] = _dequantize(tensors_of(layer, tensors))
+        dequantized[layer] = dequantize(tensors_of(layer, tensors))
         assert weight_hash(dequantized[layer]) == expected_hash, f"{name}: {layer}"
     return QuantizedLayers(tensors, dequantized, record["config"], record["files"])
 
@@ -42,7 +42,8 @@ def weight_hash(weight: torch.Tensor) -> str:
     return hashlib.sha256(values.numpy().tobytes()).hexdigest()
 
 
-def _dequantize(tensors: Tensors) -> torch.Tensor:
+def dequantize(tensors: Tensors) -> torch.Tensor:
+    """Returns the float32 weight of one layer's tensors, in any of the recorded formats."""
     if "g_idx" in tensors:
         return _dequantize_gptq(tensors)
     if "qweight" in tensors:

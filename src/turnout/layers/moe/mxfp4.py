@@ -20,7 +20,10 @@ def has_mxfp4_experts(headers: Headers | None, config: ModelConfig, module: str)
     names = [name for name in headers or () if name.startswith(f"{module}.")]
     if not names:
         return config.quantization is not None
-    return any(name.endswith("_blocks") for name in names)
+    has_blocks = any(name.endswith("_blocks") for name in names)
+    if has_blocks and config.quantization is None:
+        raise ValueError(f"{module} is in MXFP4, but config.json has no quantization_config")
+    return has_blocks
 
 
 class Mxfp4Experts:
