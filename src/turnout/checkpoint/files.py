@@ -142,7 +142,9 @@ class ModelFiles:
         """Returns the names of the files that an index lists."""
         weight_map = self.json(index_name).get("weight_map")
         names = list(weight_map.values()) if isinstance(weight_map, dict) else []
-        if not names or not all(map(_is_inside_folder, names)):
+        # A few files hold tens of thousands of experts' tensors, so each name is checked once.
+        are_strings = all(isinstance(name, str) for name in names)
+        if not names or not are_strings or not all(map(_is_inside_folder, set(names))):
             raise ValueError(
                 f"{self.folder / index_name}: weight_map must give each tensor's file, "
                 "in the model's folder"

@@ -46,6 +46,7 @@ class _OpenCheckpoint(NamedTuple):
     """A checkpoint's open files, with their tensors matched to a model's parameters."""
 
     files: dict[Path, Any]
+    expected: dict[str, Expected]
     match: TensorMatch
 
     def lazy(self, tensor: StoredTensor) -> Any:
@@ -73,7 +74,8 @@ def _expected_tensors(params: Params) -> dict[str, Expected]:
     expected: dict[str, Expected] = {}
     for name, param in params.items():
         if not isinstance(param, Param):
-            expected |= {f"{param.module}.{own}": each for own, each in param.tensors.items()}
+            module = param.module
+            expected |= {f"{module}.{own}": each for own, each in param.tensors.items()}
         elif param.destination.is_floating_point():
             expected[name] = expect_floats(param.shape)
         else:
@@ -88,9 +90,9 @@ def check_checkpoint(files: Collection[Path], params: Params, family: Family) ->
     the result and has no place in the model.
     """
     embedding_name, _ = tied_weight_names(family)
-    expected = _expected_tensors(params)
     rounded = []
     with _open_checkpoint(files, params, family) as checkpoint:
+        expected = checkpoint.expected
         for name, tensor in checkpoint.match.matched.items():
             header = _header(checkpoint.lazy(tensor))
             # The only match that is not expected is a tied model's head.
@@ -210,8 +212,9 @@ def _load_param(
     with ExitStack() as stack:
         open_files = {tensor.path: file}
         tensors = {}
+        module = param.module
         for name in param.tensors:
-            stored = matched.get(f"{param.module}.{name}")
+            stored = matched.get(f"{module}.{name}")
             if stored is None:
                 continue
             if stored.path not in open_files:
@@ -298,7 +301,8 @@ def _open_checkpoint(
         stored = []
         for path, file in files.items():
             stored += [StoredTensor(path, name) for name in file.offset_keys()]
-        yield _OpenCheckpoint(files, match_tensors(stored, _expected_tensors(params), family))
+        expected = _expected_tensors(params)
+        yield _OpenCheckpoint(files, expected, match_tensors(stored, expected, family))
 
 
 @contextmanager

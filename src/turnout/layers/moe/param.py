@@ -35,7 +35,7 @@ class ExpertsParam:
     def module(self) -> str:
         return self.projection.module
 
-    @property
+    @property  # not cached, as there may be thousands
     def tensors(self) -> Mapping[str, Expected]:
         return self.projection.tensors(self._one_expert)
 
