@@ -67,7 +67,7 @@ class LLMEngine:
         run_worker_unless_driver(config)  # under torchrun, only rank 0 returns from this
         self.worker = Worker(config, find_rank_info(config.tensor_parallel_size), on_failure)
         with self.worker.group.working():
-            self.tokenizer = Tokenizer(self.setup.files)
+            self.tokenizer = Tokenizer(self.setup.files, for_media=_reads_media(self.setup))
             self.reply_format = self.tokenizer.reply_format
             self.generation = read_generation_config(
                 self.setup.files,
@@ -205,3 +205,9 @@ class LLMEngine:
             seed=config.seed,
             banned=self.generation.banned,
         )
+
+
+def _reads_media(setup: ModelSetup) -> bool:
+    """Returns whether replies can depend on media. With dummy weights, they mean nothing."""
+    has_tower = setup.media.vision is not None or setup.media.audio is not None
+    return has_tower and setup.config.load_format != "dummy"

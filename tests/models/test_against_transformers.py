@@ -82,6 +82,8 @@ def test_greedy_tokens_and_logprobs(tiny, oracle_for, name):
         expected_ops = {"rope", "attention", "norm", "sampling"}
         if family == "gpt_oss":
             expected_ops.add("mxfp4_moe")
+        if family == "qwen3_5":
+            expected_ops.add("gated_delta")
         if family in VISION_FAMILIES:
             expected_ops.add("vision_attention")
         assert ops_on_triton(llm) == expected_ops

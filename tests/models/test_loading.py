@@ -392,6 +392,16 @@ def test_language_model_only_leaves_every_tower_out(tiny, caplog, family):
     assert_same(output, Oracle(tiny(family)).greedy("Hi", count=4))
 
 
+@pytest.mark.parametrize("settings", [dict(language_model_only=True), dict(load_format="dummy")])
+def test_media_token_ids_must_be_the_tokenizers_only_if_a_tower_is_read(tiny, tmp_path, settings):
+    folder = shutil.copytree(tiny("qwen3_5"), tmp_path / "model")
+    edit_json(folder / "config.json", dict(image_token_id=270))
+    with pytest.raises(ValueError, match=r"image_token_id is 270 .* <\|image_pad\|> is 261"):
+        plain_llm(folder)
+    (output,) = plain_llm(folder, **settings).chat(turn("Hi"), greedy(2))
+    assert len(output.outputs[0].token_ids) == 2
+
+
 def test_dummy_weights_have_their_stated_spread():
     builder = Builder(torch.float32, 16, torch.device("cpu"))
     names = ["embed_tokens.weight", "q_proj.weight", "q_norm.weight", "norm1.bias"]

@@ -40,9 +40,9 @@ class Tokenizer:
     Token ids are plain lists: there are no tensors, padding or truncation.
     """
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, for_media: bool = False) -> None:
         try:
-            self.backend, self._named_tokens = read_tokenizer(files)
+            self.backend, self._named_tokens = read_tokenizer(files, for_media)
             templates = read_templates(files)
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(

@@ -38,8 +38,11 @@ _UNSUPPORTED = Schema(
 logger = logging.getLogger(__name__)
 
 
-def read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, str]]:
-    """Returns the tokenizer that transformers would build, and its special tokens by name."""
+def read_tokenizer(files: ModelFiles, for_media: bool) -> tuple[Tokenizer, dict[str, str]]:
+    """Returns the tokenizer that transformers would build, and its special tokens by name.
+
+    With `for_media`, it must agree with config.json about the ids of the media tokens.
+    """
     backend = _read_backend(files)
     config = _read_tokenizer_config(files)
     _refuse_unsupported(config, backend)
@@ -61,7 +64,7 @@ def read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, str]]:
         backend.add_tokens([AddedToken(token.content, special=True) for token in special_tokens])
 
     texts_by_name = {name: token.content for name, token in named.items()}
-    if family and family.media_tokens:
+    if for_media and family and family.media_tokens:
         _check_media_token_ids(backend, texts_by_name, model_config, family)
     return backend, texts_by_name
 
