@@ -191,10 +191,10 @@ def _send_dequantized(
     for first in range(start, stop, S.keys):
         for index in gl.static_range(len(streams)):
             tiles, filled, free = streams[index][0]
-            next_cache = streams[(index + 1) % len(streams)][1]
-            next_first = first + S.keys if index == len(streams) - 1 else first
             slot = slot_of(turn, tiles.shape[0])
             wait_free(free, turn)
+            next_cache = streams[(index + 1) % len(streams)][1]
+            next_first = first + S.keys if index == len(streams) - 1 else first
             for half in gl.static_range(2):
                 next_keys = _locate_keys(place, next_first + half * HALF, HALF, S)
                 async_copy.wait_group(1)
