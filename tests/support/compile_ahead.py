@@ -97,6 +97,8 @@ def specs(dtype, weight_dtype=None):
                 variations.append((op, replace(gated, **quantized)))
         if op.name == "attention" or getattr(spec, "cache_block", None):
             variations.append((op, replace(spec, cache_dtype=torch.float8_e4m3fn)))
+        if op.name == "gated_delta" and dtype != torch.float32:
+            variations.append((op, replace(spec, output_format=FP8_GROUPS)))
         if op.name == "vision_attention" and not spec.window:
             variations.append((op, replace(spec, head_dim=72)))
             variations.append((op, replace(spec, window=100)))

@@ -25,6 +25,7 @@ from turnout.distributed.devices import open_rank_device
 from turnout.distributed.rank_info import RankInfo
 from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
+from turnout.ops.gated_delta.op import GATED_DELTA, GatedDeltaSpec
 from turnout.ops.linear.op import LINEAR, LinearSpec
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.ops.norm.op import NORM, NormSpec
@@ -51,6 +52,7 @@ def standard_op_uses(
     """Returns a use of each op at the sizes of Qwen3-VL-4B, for the fields of a `Precision`.
 
     The experts have the sizes of gpt-oss-20b, and the vision windows those of Qwen2.5-VL.
+    Gated DeltaNet has the heads of Qwen3.5-35B-A3B.
     """
     heads: dict[str, Any] = dict(dtype=dtype, heads=32, kv_heads=8, head_dim=128)
     rope = RopeSpec(
@@ -63,12 +65,15 @@ def standard_op_uses(
     attention = AttentionSpec(**heads, block_size=16)
     linear = LinearSpec(dtype=dtype, weight_dtype=weight_dtype, **_QKV)
     experts = MoeSpec(dtype=dtype, experts=32, top_k=4, hidden=2880, inner=2880)
+    delta = GatedDeltaSpec(dtype=dtype, key_heads=16, value_heads=32, key_dim=128, value_dim=128)
     vision = VisionAttentionSpec(dtype=dtype, heads=16, head_dim=64)
     return [
         OpUse(ROPE, rope, "MRoPE"),
         OpUse(ROPE, replace(rope, norm_eps=1e-6, cache_block=16), "MRoPE, norm, cache write"),
         OpUse(ATTENTION, attention, "prefill"),
         OpUse(ATTENTION, replace(attention, decode=True), "decode"),
+        OpUse(GATED_DELTA, delta, "prefill"),
+        OpUse(GATED_DELTA, replace(delta, decode=True), "decode", per_sequence=True),
         OpUse(NORM, NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True), "decoder"),
         OpUse(LINEAR, linear, "qkv"),
         OpUse(LINEAR, replace(linear, **_GATE_UP), "gate and up"),
@@ -159,7 +164,7 @@ class KernelBench:
         on_cpu = self._plan.platform.kind == "cpu"
         if op is SAMPLING or getattr(choice.spec, "decode", False):  # one token for each sequence
             return [1, 16] if on_cpu else [1, 64]
-        if op in (ATTENTION, VISION_ATTENTION):
+        if op in (ATTENTION, GATED_DELTA, VISION_ATTENTION):
             return [256] if on_cpu else [512, 4096]
         if op is MXFP4_MOE:
             return [1, 16] if on_cpu else [1, 8, 64, 512, 4096]

@@ -4,6 +4,9 @@ Before `wait`, a kernel writes nothing, and reads only what no kernel of the mod
 and the batch's positions, slots, lengths and block tables. The engine writes those just before the
 model runs, and the model begins with ordinary launches, which wait for them. At least one of a
 kernel's programs waits, so its own end shows that all before it have ended.
+
+The first kernel of a step that uses a layer's recurrent state may read that early too. It was last
+written before the step began.
 """
 
 import triton

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from turnout.ops.launch import check_tensor
+from turnout.ops.quantize.format import FP8_GROUP_SIZE, FP8_GROUPS, ActivationFormat, Activations
+from turnout.ops.quantize.output import check_output
 
 L2_NORM_EPS = 1e-6  # added to the sum of squares of a query or a key
 
@@ -23,6 +25,7 @@ class GatedDeltaSpec:
     conv_kernel_size: int = 4
     norm_eps: float = 1e-6  # of the gated RMSNorm
     decode: bool = False  # every sequence has one token
+    output_format: ActivationFormat | None = None  # fusion: `out` is quantized to it
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
@@ -30,6 +33,15 @@ class GatedDeltaSpec:
                 f"Gated DeltaNet's {self.value_heads} value heads are not a multiple of its "
                 f"{self.key_heads} key heads"
             )
+        if self.output_format and not self.can_quantize_to(self.output_format):
+            raise ValueError(
+                f"Gated DeltaNet with value heads of {self.value_dim} cannot quantize its output "
+                f"to {self.output_format}"
+            )
+
+    def can_quantize_to(self, output_format: ActivationFormat | None) -> bool:
+        """Returns whether the op can quantize its output to a format: each group is one head."""
+        return output_format == FP8_GROUPS and self.value_dim == FP8_GROUP_SIZE
 
     @property
     def key_size(self) -> int:
@@ -100,7 +112,7 @@ def check_arguments(
     weights: GatedDeltaWeights,
     state: GatedDeltaState,
     seqs: StateSequences,
-    out: torch.Tensor,
+    out: Activations,
 ) -> int:
     """Checks the tensors for a kernel that reads by address. Returns the number of sequences."""
     num_seqs = seqs.slots.shape[0]
@@ -109,7 +121,7 @@ def check_arguments(
     check_tensor("z", z, spec.dtype, tokens, spec.output_size)
     check_tensor("b", b, spec.dtype, tokens, spec.value_heads)
     check_tensor("a", a, spec.dtype, tokens, spec.value_heads)
-    check_tensor("out", out, spec.dtype, tokens, spec.output_size, contiguous_dims=2)
+    check_output(out, spec.output_format, spec.dtype, tokens, spec.output_size)
 
     conv_shape = (spec.channels, spec.conv_kernel_size)
     check_tensor("weights.conv", weights.conv, spec.dtype, *conv_shape, contiguous_dims=2)

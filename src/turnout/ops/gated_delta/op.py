@@ -14,6 +14,8 @@ qkv is [tokens, channels], z and out are [tokens, value_heads * value_dim], and 
 
 A sequence that starts at position 0 ignores what its slot holds, NaN included. So does every
 sequence for the ring's rows that stand for positions before 0.
+
+With an `output_format`, `out` is `QuantizedActivations`, as `quantize/output.py` describes.
 """
 
 import itertools
@@ -22,7 +24,7 @@ from typing import Any
 
 import torch
 
-from turnout.dispatch.op import Cost, Op
+from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.gated_delta.arguments import (
     GatedDeltaSpec,
     GatedDeltaState,
@@ -31,7 +33,10 @@ from turnout.ops.gated_delta.arguments import (
     check_arguments,
 )
 from turnout.ops.gated_delta.reference import build_reference
+from turnout.ops.quantize.format import Activations, expand_scales
+from turnout.ops.quantize.output import first_tokens, full_output, write_output
 from turnout.ops.samples import add_outliers, random_weight
+from turnout.platforms.cpu_graph import find_tensors
 
 __all__ = [
     "GATED_DELTA",
@@ -40,6 +45,7 @@ __all__ = [
     "GatedDeltaWeights",
     "StateSequences",
     "check_arguments",
+    "filled_output",
     "sample_batch",
 ]
 
@@ -48,6 +54,25 @@ _SAMPLE_CONTEXT = 1024  # tokens in each sequence of a decode sample
 # many sequences of an awkward decode are padding.
 _MAX_AWKWARD_DECODES = 20
 _SPARE_SLOTS = 2  # that no sequence has. Padding names the first.
+
+
+def filled_output(
+    spec: GatedDeltaSpec, tokens: int, value: float, device: torch.device
+) -> Activations:
+    """Returns an `out` in which every value, or every code and scale, is `value`."""
+    return full_output((tokens, spec.output_size), value, spec.output_format, spec.dtype, device)
+
+
+def _complete(spec: GatedDeltaSpec, plain: Function) -> Function:
+    """Returns `plain`, followed by quantization in PyTorch."""
+
+    def gated_delta(qkv: torch.Tensor, *arguments: Any) -> None:
+        *others, seqs, out = arguments
+        values = qkv.new_empty(len(qkv), spec.output_size)
+        plain(qkv, *others, seqs, values)
+        write_output(out, values, spec.output_format, seqs.seq_lens, seqs.cu_seqlens)
+
+    return gated_delta
 
 
 def sample_batch(
@@ -77,7 +102,7 @@ def sample_batch(
     )
 
     state = _sample_state(spec, num_live + _SPARE_SLOTS, device)
-    out = qkv.new_full((tokens, spec.output_size), torch.nan)
+    out = filled_output(spec, tokens, torch.nan, device)
     return qkv, z, b, a, _sample_weights(spec, device), state, seqs, out
 
 
@@ -116,8 +141,11 @@ def _awkward(spec: GatedDeltaSpec, tokens: int, device: torch.device) -> tuple[A
         query_lens, seq_lens = _awkward_prefill_lengths(tokens)
     qkv, z, b, a, weights, state, seqs, out = sample_batch(spec, query_lens, seq_lens, device)
     add_outliers(qkv[:, 2 * spec.key_size :])
-    if not spec.decode:
-        out[: query_lens[0]] = 1  # the rows of padding, which must stay as they are
+    if spec.decode:  # A mixed step gives its decodes the first tokens of its output.
+        out = first_tokens(filled_output(spec, tokens + 3, torch.nan, device), tokens)
+    else:
+        for tensor in find_tensors(first_tokens(out, query_lens[0])):
+            tensor.fill_(1)  # the rows of padding, which must stay as they are
         # Equal keys with beta near 1 make the powers of a chunk's triangular system huge.
         repeated = slice(tokens - min(tokens // 3, 100), tokens)
         qkv[repeated, : 2 * spec.key_size] = qkv[-1, : 2 * spec.key_size].clone()
@@ -163,9 +191,10 @@ def _cost(spec: GatedDeltaSpec, tokens: int) -> Cost:
     matrix_bytes = matrix_size * torch.float32.itemsize
     # A decode reads and writes each sequence's matrices. The prefill sample only writes its own.
     state_bytes = tokens * (2 * matrix_bytes + ring_bytes) if spec.decode else matrix_bytes
-    token_values = spec.channels + 2 * spec.output_size + 2 * spec.value_heads
+    input_bytes = (spec.channels + spec.output_size + 2 * spec.value_heads) * spec.dtype.itemsize
+    output_bytes = spec.output_size * (1 if spec.output_format else spec.dtype.itemsize)
     flops = 6 * tokens * matrix_size  # a product each with the key, the delta and the query
-    return Cost(state_bytes + tokens * token_values * spec.dtype.itemsize, flops)
+    return Cost(state_bytes + tokens * (input_bytes + output_bytes), flops)
 
 
 GATED_DELTA = Op(
@@ -176,4 +205,7 @@ GATED_DELTA = Op(
     sample=_sample,
     awkward=_awkward,
     cost=_cost,
+    expand_scales=lambda spec, scales: expand_scales(scales, spec.output_format, spec.output_size),
+    fusions=("output_format",),
+    complete=_complete,
 )

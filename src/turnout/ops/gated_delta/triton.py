@@ -1,0 +1,193 @@
+"""Gated DeltaNet in Triton: one fused kernel for decode, and four for a chunked prefill."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from turnout.dispatch.kernel import ANY
+from turnout.dispatch.op import Function
+from turnout.ops.gated_delta.op import (
+    GATED_DELTA,
+    GatedDeltaSpec,
+    GatedDeltaState,
+    GatedDeltaWeights,
+    StateSequences,
+    check_arguments,
+)
+from turnout.ops.launch import (
+    FLOATS,
+    Next,
+    next_power_of_two,
+    options,
+    shrink_to_fit,
+    triton_kernel,
+)
+from turnout.ops.quantize.format import FP8_GROUPS, Activations
+from turnout.ops.quantize.output import unpack_output
+from turnout.platforms.device import Device
+from turnout.platforms.platform import Platform
+
+_MIN_WIDTH = 16  # of a matrix product
+_CONV_CHUNK = 64  # tokens in a program of the convolution
+_CONV_RUN = 8  # and in each of its threads
+_NORM_CHUNK = 32
+
+
+class Tiles(NamedTuple):
+    """The tile sizes of a prefill's scan."""
+
+    chunk: int  # tokens
+    columns: int  # of a head's state, in one program
+    stages: int
+
+
+def _width(size: int) -> int:
+    return max(next_power_of_two(size), _MIN_WIDTH)
+
+
+def choose_tiles(spec: GatedDeltaSpec, platform: Platform) -> Tiles:
+    """Returns the fastest tiles on an H100, shrunk to fit this device's shared memory."""
+    tiles = Tiles(chunk=64, columns=64, stages=3)
+    if spec.dtype == torch.float32:
+        # float32 uses no tensor cores, and large tiles of it take long to compile.
+        tiles = Tiles(chunk=16, columns=16, stages=2)
+    tiles = tiles._replace(columns=min(tiles.columns, _width(spec.value_dim)))
+    return shrink_to_fit(tiles, platform, partial(_shared_bytes, spec), _halve_chunk)
+
+
+def _halve_chunk(tiles: Tiles) -> Tiles | None:
+    return tiles._replace(chunk=tiles.chunk // 2) if tiles.chunk > _MIN_WIDTH else None
+
+
+def _shared_bytes(spec: GatedDeltaSpec, tiles: Tiles) -> int:
+    """Returns an upper bound of the scan's shared memory: its stages, and room for the state."""
+    key_width = _width(spec.key_dim)
+    stage = tiles.chunk * (2 * key_width + 2 * tiles.chunk + tiles.columns)
+    return (tiles.stages * stage + key_width * tiles.columns) * spec.dtype.itemsize
+
+
+def _count_chunks(tokens: int, num_seqs: int, chunk: int) -> int:
+    """Returns a number of chunks that is enough for any lengths, so that a graph can hold it."""
+    return tokens // chunk + num_seqs
+
+
+def _shape_for(spec: GatedDeltaSpec) -> Any:
+    """Returns the compile-time constants of the kernels, as a `triton_code.Shape`."""
+    from turnout.ops.gated_delta.triton_code import Shape
+
+    return Shape(
+        key_heads=spec.key_heads,
+        value_heads=spec.value_heads,
+        key_dim=spec.key_dim,
+        value_dim=spec.value_dim,
+        key_width=_width(spec.key_dim),
+        value_width=_width(spec.value_dim),
+        channels=spec.channels,
+        taps=spec.conv_kernel_size,
+        taps_width=next_power_of_two(spec.conv_kernel_size),
+        norm_eps=spec.norm_eps,
+        query_scale=spec.key_dim**-0.5,
+    )
+
+
+def _build_decode(spec: GatedDeltaSpec, device: Device) -> Function:
+    from turnout.ops.gated_delta.triton_decode_code import decode_kernel
+
+    shape = _shape_for(spec)
+    # With more threads than a head has values, Triton repeats the convolution in every thread.
+    warps = 2 if device.platform.kind == "rocm" else 4
+    launch_options = options(device.platform, Next.AT_ONCE, warps)
+
+    def decode(
+        qkv: torch.Tensor,
+        z: torch.Tensor,
+        b: torch.Tensor,
+        a: torch.Tensor,
+        weights: GatedDeltaWeights,
+        state: GatedDeltaState,
+        seqs: StateSequences,
+        out: Activations,
+    ) -> None:
+        num_seqs = check_arguments(spec, qkv, z, b, a, weights, state, seqs, out)
+        decode_kernel[(num_seqs * spec.value_heads,)](
+            qkv, z, b, a, *weights, *state, seqs.slots, seqs.seq_lens, *unpack_output(out),
+            qkv.stride(0), z.stride(0), b.stride(0), a.stride(0),
+            state.conv.stride(0), state.recurrent.stride(0), shape, **launch_options,
+        )  # fmt: skip
+
+    return decode
+
+
+def _build_prefill(spec: GatedDeltaSpec, device: Device) -> Function:
+    from turnout.ops.gated_delta import triton_prefill_code as code
+
+    platform = device.platform
+    shape = _shape_for(spec)
+    tiles = choose_tiles(spec, platform)
+    scratch_dtype = torch.float32 if spec.dtype == torch.float32 else torch.float16
+    launch_options = options(platform, Next.AT_ONCE)
+    scan_options = options(platform, Next.LATE)
+    scan_programs = spec.value_heads * shape.value_width // tiles.columns
+
+    def prefill(
+        qkv: torch.Tensor,
+        z: torch.Tensor,
+        b: torch.Tensor,
+        a: torch.Tensor,
+        weights: GatedDeltaWeights,
+        state: GatedDeltaState,
+        seqs: StateSequences,
+        out: Activations,
+    ) -> None:
+        num_seqs = check_arguments(spec, qkv, z, b, a, weights, state, seqs, out)
+        tokens = qkv.shape[0]
+        lengths = (seqs.seq_lens, seqs.cu_seqlens)
+        chunks = _count_chunks(tokens, num_seqs, tiles.chunk)
+        scratch = partial(qkv.new_empty, dtype=scratch_dtype)
+        queries_and_keys = scratch(2 * spec.key_heads, tokens, shape.key_width)
+        values = scratch(spec.value_heads, tokens, shape.value_width)
+        inverses = scratch(spec.value_heads, tokens, tiles.chunk)
+        scores = torch.empty_like(inverses)
+        decays = scratch(spec.value_heads, chunks, 2, tiles.chunk, dtype=torch.float32)
+
+        conv_heads = 2 * spec.key_heads + spec.value_heads
+        code.conv_kernel[(conv_heads, _count_chunks(tokens, num_seqs, _CONV_CHUNK))](
+            qkv, weights.conv, state.conv, seqs.slots, *lengths, queries_and_keys, values,
+            qkv.stride(0), state.conv.stride(0), tokens, num_seqs,
+            shape, _CONV_CHUNK, _CONV_RUN, **launch_options,
+        )  # fmt: skip
+        code.solve_kernel[(spec.value_heads, chunks)](
+            queries_and_keys, b, a, weights.a_log, weights.dt_bias, *lengths,
+            inverses, scores, decays, b.stride(0), a.stride(0), tokens, num_seqs,
+            shape, tiles.chunk, **launch_options,
+        )  # fmt: skip
+        code.scan_kernel[(scan_programs, num_seqs)](
+            queries_and_keys, values, inverses, scores, decays, state.recurrent,
+            seqs.slots, *lengths, state.recurrent.stride(0), tokens, chunks,
+            shape, tiles.chunk, tiles.columns, tiles.stages, **scan_options,
+        )  # fmt: skip
+        code.gated_norm_kernel[(spec.value_heads, _count_chunks(tokens, num_seqs, _NORM_CHUNK))](
+            values, z, weights.norm, *lengths, *unpack_output(out), z.stride(0), tokens, num_seqs,
+            shape, _NORM_CHUNK, **launch_options,
+        )  # fmt: skip
+
+    return prefill
+
+
+KERNEL = triton_kernel(
+    op=GATED_DELTA,
+    build=lambda spec, device: (_build_decode if spec.decode else _build_prefill)(spec, device),
+    handles=dict(
+        dtype=FLOATS,
+        key_heads=ANY,
+        value_heads=ANY,
+        key_dim=range(1, 257),
+        value_dim=range(1, 257),
+        conv_kernel_size=range(1, 9),
+        norm_eps=ANY,
+        decode=ANY,
+        output_format=(None, FP8_GROUPS),
+    ),
+    variants=lambda spec, platform: (2,),
+)
