@@ -114,7 +114,9 @@ class StoredModule:
 class ConvertedParam(Protocol):
     """Weights that are computed from some of a module's stored tensors, rather than copied."""
 
-    module: str
+    @property
+    def module(self) -> str:
+        """The module's name in the checkpoint."""
 
     @property
     def tensors(self) -> Mapping[str, Expected]:
