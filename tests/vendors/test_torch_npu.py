@@ -49,8 +49,18 @@ def calls():
         (INTERLEAVED, "interleave"),
         (replace(CHUNKED, interleaved=True), "interleave"),
         (replace(INTERLEAVED, norm_eps=1e-6, cache_block=16), "interleave"),
+        (replace(INTERLEAVED, norm_eps=1e-6, norm_unit_offset=True, gated_q=True), "interleave"),
     ],
-    ids=["plain", "partial", "chunked", "adjacent", "interleaved", "overlong-sections", "fusions"],
+    ids=[
+        "plain",
+        "partial",
+        "chunked",
+        "adjacent",
+        "interleaved",
+        "overlong-sections",
+        "fusions",
+        "gates",
+    ],
 )
 def test_rotation_matches_the_reference(machine, version, spec, mode):
     ascend = machine("ascend-910b").with_torch_npu(version)

@@ -242,7 +242,7 @@ def _copy(
             done += 1
             place = (block_table + sequence * table_stride, kv_head, oldest, stop)
             if S.quantized:
-                streams = ((channels[2], caches[0]), (channels[3], caches[1]))
+                streams: gl.tuple = ((channels[2], caches[0]), (channels[3], caches[1]))
                 if _copiers(S) == 2:
                     streams = (streams[COPIER],)
                 turn = _send_dequantized(streams, turn, stagings, place, S)

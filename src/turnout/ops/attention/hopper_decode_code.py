@@ -117,7 +117,7 @@ def _ring(dtype: gl.constexpr, STAGES: gl.constexpr, S: gl.constexpr) -> gl.tupl
     WARPS: gl.constexpr = gl.num_warps()
     TILE: gl.constexpr = _tile_layout(S.head_dim, S.quantized)
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    ring = (gl.allocate_shared_memory(dtype, [STAGES, WARPS, _KEYS, S.head_dim], TILE),)
+    ring: gl.tuple = (gl.allocate_shared_memory(dtype, [STAGES, WARPS, _KEYS, S.head_dim], TILE),)
     if S.quantized:
         ring += (gl.allocate_shared_memory(gl.float32, [STAGES, WARPS, _KEYS], PLAIN),)
     return ring
@@ -326,7 +326,7 @@ def decode_kernel(
     caches = ((key_cache, key_scales), (value_cache, value_scales))
     dtype: gl.constexpr = key_cache.dtype.element_ty
     rings = (_ring(dtype, STAGES, S), _ring(dtype, STAGES, S))
-    first_blocks = ()
+    first_blocks: gl.tuple = ()
     for early in gl.static_range(STAGES):
         first_blocks += (_blocks_of(part, first_tile + early * S.keys, S),)
     for early in gl.static_range(PREFETCH):
