@@ -176,7 +176,8 @@ def test_a_checkpoint_saved_by_transformers(comparison, tmp_path, name):
 def test_bfloat16_error_with_the_published_heads(tiny, family, record_property):
     folder = tiny(family, **PUBLISHED_HEADS)
     llm = small_llm(folder, dtype="bfloat16")
-    outputs = generate(llm, map(random_prompt, (33, 203)), 48)
+    # Rounding sends a few tokens to other experts, so the error needs many tokens to be steady.
+    outputs = generate(llm, map(random_prompt, (1, 9, 33, 64, 65, 100, 130, 203)), 32)
     assert_runs_gpu_kernels(llm)
     checkpoint = SimpleNamespace(dequantized=folder, oracle=Oracle(folder))
     assert_error_is_within_twice_the_peers(

@@ -13,6 +13,7 @@ transformers takes seconds to import, so it is imported only where it is used.
 import contextlib
 import functools
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,9 @@ MULTIMODAL_CLASSES = dict(
     qwen3_vl_moe="Qwen3VLMoeForConditionalGeneration",
 )
 _SPEECH_PREFIXES = ("talker.", "token2wav.")
+
+# Where these are installed, transformers runs their GPU kernels in place of its own PyTorch code.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 
 @dataclass(frozen=True)
