@@ -49,8 +49,8 @@ def _width(size: int) -> int:
 def choose_tiles(spec: GatedDeltaSpec, platform: Platform) -> Tiles:
     """Returns the fastest tiles on an H100, shrunk to fit this device's shared memory."""
     tiles = Tiles(chunk=64, columns=64, stages=3)
-    if spec.dtype == torch.float32:
-        # float32 uses no tensor cores, and large tiles of it take long to compile.
+    if spec.dtype == torch.float32 or platform.arch == "sm_75":
+        # Triton uses no tensor cores there, and large tiles then take long to compile.
         tiles = Tiles(chunk=16, columns=16, stages=2)
     tiles = tiles._replace(columns=min(tiles.columns, _width(spec.value_dim)))
     return shrink_to_fit(tiles, platform, partial(_shared_bytes, spec), _halve_chunk)
