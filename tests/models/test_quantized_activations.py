@@ -17,9 +17,10 @@ from tests.support.quantized.formats import (
     Recipe,
     compressed_tensors,
 )
+from tests.support.quantized.published import published_fp8
 from tests.support.tiny import VISION_FAMILIES
 from turnout.dispatch.plan_file import plan_as_json
-from turnout.layers.attention import Attention
+from turnout.layers.mixer_kernels import MixerKernels
 from turnout.layers.norm import Norm
 from turnout.layers.products import build_product
 from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat
@@ -28,6 +29,10 @@ from turnout.platforms.presets import PRESETS
 FP8 = ActivationFormat("fp8")
 INT8 = ActivationFormat("int8")
 W8A8_RECIPES = {name: recipe for name, recipe in FAMILY_FORMATS.items() if "8" in name}
+# Gated DeltaNet quantizes its output only with value heads of 128.
+W8A8_RECIPES["hybrid"] = Recipe(
+    "qwen3_5_text", ALIGNED | dict(linear_value_head_dim=128), published_fp8
+)
 
 
 def output_formats(folder, **settings):
@@ -136,9 +141,18 @@ def test_an_op_quantizes_to_the_format_of_the_layer_that_follows(quantized, reci
     assert output_formats(quantized(recipe).folder) == expected
 
 
+def test_gated_delta_quantizes_its_output_for_out_proj(quantized):
+    formats = output_formats(quantized(W8A8_RECIPES["hybrid"]).folder)
+    assert formats["gated_delta", "prefill to fp8"] == FP8_GROUPS
+    assert formats["gated_delta", "decode to fp8"] == FP8_GROUPS
+    assert ("quantize", "linear attention output") not in formats
+
+
 @pytest.mark.parametrize(
     "name",
-    sampled(W8A8_RECIPES, "gpt_oss-ct_fp8_dynamic", "qwen2_5_vl-fp8_block", "qwen3_vl-ct_w8a8"),
+    sampled(
+        W8A8_RECIPES, "gpt_oss-ct_fp8_dynamic", "qwen2_5_vl-fp8_block", "qwen3_vl-ct_w8a8", "hybrid"
+    ),
 )
 def test_quantization_in_the_op_before_changes_no_result(quantized, name, monkeypatch):
     recipe = W8A8_RECIPES[name]
@@ -158,7 +172,7 @@ def test_quantization_in_the_op_before_changes_no_result(quantized, name, monkey
     weights_only = logprobs()
     monkeypatch.setattr("turnout.engine.startup.precision._has_w8a8_kernel", lambda *_: True)
     fused = logprobs()
-    monkeypatch.setattr(Attention, "_kernels_for", lambda attention, _: attention.kernels)
+    monkeypatch.setattr(MixerKernels, "for_step", lambda kernels, _: kernels.plain)
     monkeypatch.setattr(Norm, "fuse_output_quant", lambda *_: None)
     monkeypatch.setattr("turnout.layers.linear.build_product", build_unfused)
     assert fused == logprobs()

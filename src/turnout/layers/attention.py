@@ -1,47 +1,17 @@
 """The decoder's self-attention, over a paged KV cache."""
 
-from dataclasses import replace
-from typing import NamedTuple
-
 import torch
 
 from turnout.config.model import ModelConfig
-from turnout.dispatch.kernel import ANY_COUNT
-from turnout.dispatch.op import Function
 from turnout.layers.batch import Batch, KVCache, PagedKV
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
+from turnout.layers.mixer_kernels import MixerKernels
 from turnout.layers.products import find_tiled_input_format
 from turnout.ops.attention.cache import QuantizedCache
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, filled_output, first_tokens
 from turnout.ops.quantize.format import Activations
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
-from turnout.ops.w8a8_linear.op import W8A8_TOKENS
-
-
-class _Kernels(NamedTuple):
-    """The attention kernels of both phases, for one form of the output."""
-
-    spec: AttentionSpec  # of the prefill
-    prefill: Function
-    decode: Function
-
-
-def _bind_kernels(builder: Builder, spec: AttentionSpec) -> _Kernels:
-    """Records the use of attention in both phases, given the spec for prefill."""
-    prefix = "sliding " if spec.window else ""
-    suffix = f" to {spec.output_format.code_type}" if spec.output_format else ""
-    # A large step may have few decodes, so only the prefill's row count is known.
-    tokens = W8A8_TOKENS if spec.output_format else ANY_COUNT
-    prefill = builder.op(ATTENTION, spec, f"{prefix}prefill{suffix}", tokens=tokens)
-    decode = builder.op(
-        ATTENTION,
-        replace(spec, decode=True),
-        f"{prefix}decode{suffix}",
-        in_decode_graph=True,
-        per_sequence=True,
-    )
-    return _Kernels(spec, prefill, decode)
 
 
 class Attention:
@@ -131,16 +101,12 @@ class Attention:
             cache_dtype=cache_dtype,
             output_gate=self.output_gate,
         )
-        self.kernels = _bind_kernels(builder, spec)
-
         o_name = f"{name}.o_proj"
         o_shard = heads.query.times(self.head_dim)
         o_format = find_tiled_input_format(builder, o_name, o_shard, config.hidden_size)
-        self.output_format = o_format if spec.can_quantize_to(o_format) else None
-        self.quant_kernels: _Kernels | None = None
-        if self.output_format:
-            quant_spec = replace(spec, output_format=self.output_format)
-            self.quant_kernels = _bind_kernels(builder, quant_spec)
+        role_prefix = "sliding " if sliding_window else ""
+        self.kernels = MixerKernels(builder, ATTENTION, spec, o_format, role_prefix)
+        self.output_format = self.kernels.output_format
 
         self.o_proj = RowParallelLinear(
             builder,
@@ -158,12 +124,7 @@ class Attention:
 
         It starts as zeros, because the kernels may leave a CUDA graph's padding rows unwritten.
         """
-        return filled_output(self._kernels_for(num_tokens).spec, num_tokens, 0, device)
-
-    def _kernels_for(self, num_tokens: int) -> _Kernels:
-        if self.quant_kernels is not None and num_tokens in W8A8_TOKENS:
-            return self.quant_kernels
-        return self.kernels
+        return filled_output(self.kernels.for_step(num_tokens).spec, num_tokens, 0, device)
 
     def __call__(
         self,
@@ -195,7 +156,7 @@ class Attention:
 
         # Decodes and prefills have a kernel each. Both read all keys and values from the cache.
         # Decode must run first: in a graph, its padding overlaps the prefills' output.
-        kernels = self._kernels_for(q.shape[0])
+        kernels = self.kernels.for_step(q.shape[0])
         if metadata.decode is not None:
             num_decodes = metadata.decode.seq_lens.shape[0]
             output = first_tokens(attn_output, num_decodes)

@@ -1,7 +1,6 @@
 """Gated DeltaNet, the linear attention of hybrid models, over a recurrent state."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 
@@ -9,15 +8,18 @@ from turnout.config.model import ModelConfig
 from turnout.layers.batch import Batch, RecurrentState
 from turnout.layers.builder import Builder
 from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
-from turnout.layers.products import have_one_format
+from turnout.layers.mixer_kernels import MixerKernels
+from turnout.layers.products import find_tiled_input_format, have_one_format
 from turnout.layers.sharding import Shard
 from turnout.ops.gated_delta.op import (
     GATED_DELTA,
     GatedDeltaSpec,
     GatedDeltaState,
     GatedDeltaWeights,
+    filled_output,
 )
 from turnout.ops.quantize.format import ActivationFormat, Activations
+from turnout.ops.quantize.output import first_tokens
 
 
 class InputProjections:
@@ -80,9 +82,9 @@ class GatedDeltaNet:
 
     Tensor parallelism splits it by key heads, each with the value heads that share it. A head
     that only pads a shard has weights of zero, and so an output of zero.
-    """
 
-    output_format: ActivationFormat | None = None  # `out_proj` quantizes its own input.
+    Where `out_proj` takes 8-bit activations, the op quantizes its output if the heads allow.
+    """
 
     def __init__(self, builder: Builder, config: ModelConfig, name: str) -> None:
         sizes = config.linear_attention
@@ -131,33 +133,30 @@ class GatedDeltaNet:
                 recurrent_shape=self.spec.recurrent_state_shape,
             )
         )
-        self.prefill = builder.op(GATED_DELTA, self.spec, "prefill")
-        self.decode = builder.op(
-            GATED_DELTA,
-            replace(self.spec, decode=True),
-            "decode",
-            in_decode_graph=True,
-            per_sequence=True,
-        )
 
+        out_name = f"{name}.out_proj"
+        out_format = find_tiled_input_format(builder, out_name, outputs, config.hidden_size)
+        self.kernels = MixerKernels(builder, GATED_DELTA, self.spec, out_format)
+        self.output_format = self.kernels.output_format
         self.out_proj = RowParallelLinear(
             builder,
-            f"{name}.out_proj",
+            out_name,
             input_shard=outputs,
             output_size=config.hidden_size,
             role="linear attention output",
+            input_format=self.output_format,
             in_decode_graph=True,
         )
 
-    def new_output(self, num_tokens: int, device: torch.device) -> torch.Tensor:
-        """Returns an `output` for one step, which all of these layers can share.
+    def new_output(self, num_tokens: int, device: torch.device) -> Activations:
+        """Returns an `output` for one step, which layers of one `output_format` can share.
 
         It starts as zeros, because the kernels may leave a CUDA graph's padding rows unwritten.
         """
-        return torch.zeros(num_tokens, self.spec.output_size, dtype=self.spec.dtype, device=device)
+        return filled_output(self.kernels.for_step(num_tokens).spec, num_tokens, 0, device)
 
     def __call__(
-        self, hidden_states: Activations, batch: Batch, state: GatedDeltaState, output: torch.Tensor
+        self, hidden_states: Activations, batch: Batch, state: GatedDeltaState, output: Activations
     ) -> torch.Tensor:
         """Returns [num_tokens, hidden_size], and advances each sequence's state by its tokens.
 
@@ -166,12 +165,14 @@ class GatedDeltaNet:
         metadata = batch.state_metadata
         assert metadata is not None
         inputs = self.in_projections(hidden_states)
+        kernels = self.kernels.for_step(inputs[0].shape[0])
 
         # Decode must run first: in a graph, its padding overlaps the prefills' output.
         if metadata.decode is not None:
             num_decodes = metadata.decode.seq_lens.shape[0]
             decode_inputs = [tensor[:num_decodes] for tensor in inputs]
-            self.decode(*decode_inputs, self.weights, state, metadata.decode, output[:num_decodes])
+            decode_output = first_tokens(output, num_decodes)
+            kernels.decode(*decode_inputs, self.weights, state, metadata.decode, decode_output)
         if metadata.prefill is not None:
-            self.prefill(*inputs, self.weights, state, metadata.prefill, output)
+            kernels.prefill(*inputs, self.weights, state, metadata.prefill, output)
         return self.out_proj(output)

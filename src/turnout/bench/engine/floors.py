@@ -76,8 +76,7 @@ def _op_cost(use: OpUse, step: StepShape) -> Cost:
 def _mixer_cost(use: OpUse, step: StepShape) -> Cost:
     """Returns the cost of attention or Gated DeltaNet, which have a spec for each phase."""
     spec = use.spec
-    is_second_form = use.op is ATTENTION and spec.output_format  # a layer that quantizes has both
-    if spec.decode != step.is_decode or is_second_form:
+    if spec.decode != step.is_decode or spec.output_format:  # a layer that quantizes has both specs
         return Cost(0)
     if not step.is_decode:
         cost = use.op.cost(spec, step.seq_len)
