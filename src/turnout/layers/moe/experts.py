@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from turnout.config.experts import ExpertsConfig
+from turnout.dispatch.kernel import ANY_COUNT
 from turnout.layers.builder import Builder, Repackable
 from turnout.layers.moe.param import ExpertsParam
 from turnout.layers.moe.stored import ExpertsLayout, StackedProjection, StoredProjection
@@ -15,7 +16,10 @@ from turnout.layers.sharding import Shard, TPInfo
 from turnout.ops.moe.format import ExpertWeights
 from turnout.ops.moe.op import MOE
 from turnout.ops.moe.spec import ExpertsSpec, ProjectionName, empty_weights
+from turnout.ops.quantize.format import FP8_GROUPS, ActivationType
+from turnout.ops.quantize.op import QUANTIZE, QuantizeSpec
 from turnout.ops.quantized_linear.format import CODES_PER_BYTE
+from turnout.ops.w8a8_moe.op import W8A8_MOE, find_w8a8_spec
 
 _SHARD_ALIGNMENT = 32  # of a 16-bit expert's units on a rank, for the kernels' tiles
 
@@ -30,7 +34,10 @@ class _Part(NamedTuple):
 
 
 class RoutedExperts:
-    """One op that picks each token's top-k experts and runs them. It returns a partial sum."""
+    """One op that picks each token's top-k experts and runs them. It returns a partial sum.
+
+    Where FP8 experts ask for it, a large batch takes FP8 activations and another op.
+    """
 
     def __init__(
         self, builder: Builder, config: ExpertsConfig, hidden_size: int, layout: ExpertsLayout
@@ -51,8 +58,26 @@ class RoutedExperts:
             renormalize=config.renormalize,
             shared_expert=config.shared_intermediate_size is not None,
         )
-        self.spec = _with_format(spec, [*parts["gate_up"], down], builder.weight_dtype)
-        self.kernel = builder.op(MOE, self.spec, "experts", in_decode_graph=True)
+        self.spec, activation_type = _with_format(
+            spec, [*parts["gate_up"], down], builder.weight_dtype
+        )
+
+        quantizes = activation_type == "fp8" and activation_type in builder.activation_types
+        w8a8_spec = find_w8a8_spec(self.spec) if quantizes else None
+        self.weight_only_tokens = ANY_COUNT
+        if w8a8_spec:
+            self.spec = w8a8_spec.weight_only
+            self.weight_only_tokens = range(1, w8a8_spec.tokens.start)
+            quantize_spec = QuantizeSpec(
+                dtype=builder.dtype, size=hidden_size, output_format=FP8_GROUPS
+            )
+            self.quantize = builder.op(QUANTIZE, quantize_spec, "experts", tokens=w8a8_spec.tokens)
+            self.w8a8_kernel = builder.op(
+                W8A8_MOE, w8a8_spec, "experts", in_decode_graph=True, tokens=w8a8_spec.tokens
+            )
+        self.kernel = builder.op(
+            MOE, self.spec, "experts", in_decode_graph=True, tokens=self.weight_only_tokens
+        )
 
         # After loading, the entries may be replaced with ones in the kernel's own layout.
         self.projections: dict[str, ExpertWeights] = {}
@@ -69,8 +94,12 @@ class RoutedExperts:
         router_logits: torch.Tensor,
         shared_output: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        gate_up, down = self.projections.values()
-        out: torch.Tensor = self.kernel(hidden_states, router_logits, gate_up, down, shared_output)
+        operands = (router_logits, *self.projections.values(), shared_output)
+        out: torch.Tensor
+        if hidden_states.shape[0] < self.weight_only_tokens.stop:
+            out = self.kernel(hidden_states, *operands)
+        else:
+            out = self.w8a8_kernel(*self.quantize(hidden_states), *operands)
         return out
 
 
@@ -128,8 +157,11 @@ def _shard_intermediate(tp: TPInfo, size: int, down_scheme: Scheme | None) -> Sh
 
 def _with_format(
     spec: ExpertsSpec, parts: list[_Part], weight_dtype: torch.dtype | None
-) -> ExpertsSpec:
-    """Returns the spec with the one format that holds all the projections exactly."""
+) -> tuple[ExpertsSpec, ActivationType | None]:
+    """Returns the spec with the one format that holds all the projections exactly.
+
+    With it comes the type that the checkpoint wants their activations quantized to, if any.
+    """
     types = {part.stored.layer_name: part.scheme and part.scheme.weight_type for part in parts}
     if len(set(types.values())) > 1:
         described = [f"{name} is {kind or 'not quantized'}" for name, kind in types.items()]
@@ -139,10 +171,10 @@ def _with_format(
 
     schemes = {part.stored.layer_name: part.scheme for part in parts if part.scheme}
     if not schemes:
-        return replace(spec, weight_dtype=weight_dtype)
+        return replace(spec, weight_dtype=weight_dtype), None
     output_shards = {part.stored.layer_name: part.output_shard for part in parts}
     merged = merge_formats(schemes, output_shards, *(part.input_shard for part in parts))
-    return replace(
+    quantized_spec = replace(
         spec,
         weight_type=merged.weight_type,
         group_size=merged.group_size,
@@ -150,6 +182,7 @@ def _with_format(
         zero_points=merged.zero_points,
         block_scales=merged.block_scales,
     )
+    return quantized_spec, merged.activation_type
 
 
 def _allocate(

@@ -43,6 +43,7 @@ class Strategy(NamedTuple):
     load: float = 0  # the most pairs for the average expert that it serves; at least one token's
     # A tile takes pairs of one expert. Otherwise it takes one pair, which needs no routing kernel.
     grouped: bool = True
+    topk: bool = False
 
 
 class Product(NamedTuple):
@@ -120,7 +121,13 @@ def launcher(
         shared: torch.Tensor | None,
     ) -> torch.Tensor:
         tokens = x.shape[0]
-        routed = route(logits) if strategy.grouped else RoutedPairs()
+        routed = (
+            route(logits)
+            if strategy.grouped
+            else route(logits, True)
+            if strategy.topk
+            else RoutedPairs()
+        )
         inner = x.new_empty(tokens * spec.top_k, spec.inner)
         parts = x.new_empty(tokens * spec.top_k, splits, spec.hidden, dtype=parts_dtype)
         project_up(x, gate_up, inner, logits, routed)

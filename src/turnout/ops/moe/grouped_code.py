@@ -85,7 +85,10 @@ def experts_kernel(
     ROW_TILES: tl.constexpr = (S.outputs + S.rows - 1) // S.rows
     first_row = tl.program_id(0) % ROW_TILES * S.rows
     tile = tl.program_id(0) // ROW_TILES
-    if lists is None:
+    if lists is None and counts is not None:
+        expert = tl.load(counts + tile)
+        pair_weight = tl.load(topk_weights + tile)
+    elif lists is None:
         expert, pair_weight = route_pair(logits, tile, R)
     else:
         expert, start, count = find_tile(counts, tile, R.experts, S.width)
@@ -145,9 +148,7 @@ def _project(
     if weights.bias is not None:
         biases = tl.load(weights.bias + tile_rows(first_row, S), split == 0, 0.0)
     x += (pair // R.top_k if S.gated else pair) * S.inputs
-    acc = product(
-        weights, first_row, x[None, :], is_pair[None, :], S, P, 0 if S.gated else NEXT
-    )
+    acc = product(weights, first_row, x[None, :], is_pair[None, :], S, P, 0 if S.gated else NEXT)
     if weights.bias is not None:
         acc += biases[:, None].to(tl.float32)
     acc = tl.trans(acc)

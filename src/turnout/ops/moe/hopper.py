@@ -1,6 +1,5 @@
 """The experts on Hopper, with tiles that were tuned on an H100 for each width of weight."""
 
-
 from turnout.dispatch.op import Function
 from turnout.ops.launch import FLOATS, triton_kernel
 from turnout.ops.moe import triton as portable

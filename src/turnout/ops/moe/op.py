@@ -12,6 +12,7 @@ With a shared expert, `shared` [tokens, hidden] is that expert's output and the 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,6 +67,32 @@ def _activate(spec: ExpertsSpec, projected: torch.Tensor) -> torch.Tensor:
     return gate * torch.sigmoid(spec.alpha * gate) * (up + 1)
 
 
+def run_experts(
+    spec: ExpertsSpec,
+    x: torch.Tensor,
+    logits: torch.Tensor,
+    gate_up: ExpertWeights,
+    down: ExpertWeights,
+    shared: torch.Tensor | None,
+    round_inner: Callable[[torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """Computes the op in float32, except that `round_inner` rounds the down projection's input."""
+    experts, weights = route(logits[:, : spec.experts], spec.top_k, spec.renormalize)
+    sorted_pairs = experts.flatten().argsort(stable=True)
+    counts = experts.flatten().bincount(minlength=spec.experts).tolist()
+    tokens_by_expert = (sorted_pairs // spec.top_k).split(counts)
+    weights_by_expert = weights.take(sorted_pairs)[:, None].split(counts)
+
+    out = torch.zeros_like(x, dtype=torch.float32)
+    if shared is not None:
+        out += logits[:, spec.experts, None].float().sigmoid() * shared.float()
+    for expert, tokens in enumerate(tokens_by_expert):
+        if counts[expert]:
+            inner = round_inner(_activate(spec, _project(spec, x[tokens], gate_up, expert)))
+            out[tokens] += _project(spec, inner, down, expert) * weights_by_expert[expert]
+    return out.to(spec.dtype)
+
+
 def _reference(spec: ExpertsSpec, device: Device) -> Function:
     def moe(
         x: torch.Tensor,
@@ -74,20 +101,7 @@ def _reference(spec: ExpertsSpec, device: Device) -> Function:
         down: ExpertWeights,
         shared: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        experts, weights = route(logits[:, : spec.experts], spec.top_k, spec.renormalize)
-        out = torch.zeros_like(x, dtype=torch.float32)
-        if shared is not None:
-            out += logits[:, spec.experts, None].float().sigmoid() * shared.float()
-
-        sorted_pairs = experts.flatten().argsort(stable=True)
-        counts = experts.flatten().bincount(minlength=spec.experts).tolist()
-        for expert, pairs in enumerate(sorted_pairs.split(counts)):
-            if not len(pairs):
-                continue
-            tokens = pairs // spec.top_k
-            inner = _activate(spec, _project(spec, x[tokens], gate_up, expert)).to(x.dtype)
-            out[tokens] += _project(spec, inner, down, expert) * weights.take(pairs)[:, None]
-        return out.to(x.dtype)
+        return run_experts(spec, x, logits, gate_up, down, shared, lambda inner: inner.to(x.dtype))
 
     return moe
 

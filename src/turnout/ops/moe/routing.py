@@ -49,17 +49,19 @@ def make_router(
     values = span * (padded_experts if is_fused else padded_top_k)
     route_options = options(platform, Next.AT_ONCE, warps=min(max(values // 512, 1), 8))
 
-    def route(logits: torch.Tensor) -> RoutedPairs:
+    def route(logits: torch.Tensor, only=False) -> RoutedPairs:
         tokens = logits.shape[0]
         weights = logits.new_empty(tokens * spec.top_k, dtype=torch.float32)
         lists = logits.new_empty(spec.experts, tokens, dtype=torch.int32)
         counts = logits.new_empty(spec.experts, dtype=torch.int32)
         ids = None
-        if not is_fused:
+        if only or not is_fused:
             ids = logits.new_empty(tokens * spec.top_k, dtype=torch.int32)
             top_k_kernel[(ceil_div(tokens, top_k_span),)](
                 logits, ids, weights, tokens, routing, top_k_span, **top_k_options
             )
+        if only:
+            return RoutedPairs(weights, None, ids)
         route_kernel[(spec.experts,)](
             logits, ids, weights, lists, counts, tokens, routing, span, **route_options
         )
@@ -69,9 +71,9 @@ def make_router(
 
 
 def make_combiner(
-    spec: ExpertsSpec, platform: Platform, limit: int, splits: int
+    spec: ExpertsSpec, platform: Platform, limit: int, splits: int = 1
 ) -> Callable[..., torch.Tensor]:
-    """Returns a function that sums the parts [pairs, splits, hidden] of about `limit` tokens."""
+    """Returns a function that sums the experts' outputs for about `limit` tokens."""
     from turnout.ops.moe.routing_code import combine_kernel
 
     tile = 256 if limit <= 16 else 1024
@@ -79,12 +81,18 @@ def make_combiner(
     launch_options = options(platform, Next.AT_ONCE, warps=1 if tile == 256 else 2)
 
     def combine(
-        parts: torch.Tensor, logits: torch.Tensor, shared: torch.Tensor | None
+        parts: torch.Tensor,
+        logits: torch.Tensor,
+        shared: torch.Tensor | None,
+        pair_rows: torch.Tensor | None = None,
+        weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         tokens = logits.shape[0]
         out = logits.new_empty(tokens, spec.hidden)
         grid = (tokens * ceil_div(spec.hidden, tile),)
-        combine_kernel[grid](parts, logits, shared, out, *constants, **launch_options)
+        combine_kernel[grid](
+            parts, pair_rows, weights, logits, shared, out, *constants, **launch_options
+        )
         return out
 
     return combine

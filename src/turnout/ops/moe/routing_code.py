@@ -163,8 +163,17 @@ def find_tile(
 
 
 @triton.jit
+def count_tiles(counts: tl.tensor, EXPERTS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Returns the number of tiles that have pairs."""
+    expert_ids = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    return tl.sum(tl.cdiv(tl.load(counts + expert_ids, expert_ids < EXPERTS, 0), WIDTH))
+
+
+@triton.jit
 def combine_kernel(
     parts: tl.tensor,
+    pair_rows: tl.tensor,
+    topk_weights: tl.tensor,
     logits: tl.tensor,
     shared: tl.tensor,
     out: tl.tensor,
@@ -174,16 +183,22 @@ def combine_kernel(
     TILE: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Sums the weighted parts [tokens, PARTS, SIZE], and the shared expert's gated output."""
+    """Sums each token's PARTS rows of `parts`, and the shared expert's gated output.
+
+    The rows are consecutive and weighted, unless `pair_rows` and `topk_weights` are given.
+    """
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
     token = (tl.program_id(0) // TILES).to(tl.int64)
     column = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
     inside = column < SIZE
     total = tl.zeros([TILE], tl.float32)
-    if shared is not None:  # which gate_up has waited for
+    wait(NEXT)
+    if shared is not None:
         gate = tl.sigmoid(tl.load(logits + token * R.num_logits + R.experts).to(tl.float32))
         total += gate * tl.load(shared + token * SIZE + column, inside, 0.0).to(tl.float32)
-    wait(NEXT)
     for part in tl.static_range(PARTS):
-        total += tl.load(parts + (token * PARTS + part) * SIZE + column, inside, 0.0).to(tl.float32)
+        pair = token * PARTS + part
+        row = pair if pair_rows is None else tl.load(pair_rows + pair).to(tl.int64)
+        weight = 1.0 if topk_weights is None else tl.load(topk_weights + pair)
+        total += weight * tl.load(parts + row * SIZE + column, inside, 0.0).to(tl.float32)
     tl.store(out + token * SIZE + column, total, inside)

@@ -42,6 +42,8 @@ class ExpertsSpec:
     scale_dtype: torch.dtype = torch.float32
     zero_points: bool = False
     block_scales: bool = False  # Each run of 128 outputs, from the first, has the same scales.
+    # `w8a8_moe` reads the same weights for larger batches, so they cannot be repacked.
+    shared_weight: bool = False
     bias: bool = False
     # The gate and up rows alternate. Otherwise the gates are the first half.
     interleaved: bool = False
@@ -139,8 +141,19 @@ def check_arguments(
     shared: torch.Tensor | None,
 ) -> None:
     """Checks the arguments for a kernel that takes every tensor as contiguous."""
-    tokens = x.shape[0]
-    check_tensor("x", x, spec.dtype, tokens, spec.hidden, contiguous_dims=2)
+    check_tensor("x", x, spec.dtype, x.shape[0], spec.hidden, contiguous_dims=2)
+    check_operands(spec, x.shape[0], logits, gate_up, down, shared)
+
+
+def check_operands(
+    spec: ExpertsSpec,
+    tokens: int,
+    logits: torch.Tensor,
+    gate_up: ExpertWeights,
+    down: ExpertWeights,
+    shared: torch.Tensor | None,
+) -> None:
+    """Checks all the arguments but the activations."""
     check_tensor("logits", logits, spec.dtype, tokens, spec.num_logits, contiguous_dims=2)
     check_optional(spec.shared_expert, "shared", shared, spec.dtype, tokens, spec.hidden)
     for name, weights in zip(PROJECTIONS, (gate_up, down), strict=True):

@@ -169,6 +169,7 @@ HANDLES: dict[str, Any] = dict(
     scale_dtype=SCALE_DTYPES,
     zero_points=ANY,
     block_scales=ANY,
+    shared_weight=ANY,
     bias=ANY,
     interleaved=ANY,
     activation=("swiglu", "swiglu_oai"),

@@ -11,12 +11,20 @@ from turnout.ops.launch import FLOATS, Next, ceil_div, check_aligned, hopper_ker
 from turnout.ops.linear.op import ACTIVATIONS
 from turnout.ops.quantize.format import FP8_GROUP_SIZE, FP8_GROUPS
 from turnout.ops.quantized_linear.format import QuantizedWeight
-from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS, W8A8LinearSpec, check_arguments
+from turnout.ops.w8a8_linear.op import (
+    EXPERT_TILE,
+    ONE_WEIGHT,
+    W8A8_LINEAR,
+    W8A8_TOKENS,
+    ExpertTiles,
+    W8A8LinearSpec,
+    check_arguments,
+)
 from turnout.ops.w8a8_linear.output_quant import OUTPUT_FORMATS, empty_result, with_output_quant
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
-_WIDTH = 128  # tokens in a tile
+_WIDTH = EXPERT_TILE  # tokens in a tile
 _STEP = 128  # inputs at a time
 _RING_BYTES = 192 << 10  # which leaves room for the results
 # For the rows that a tile takes from each half of the weight, the relative time of a tile.
@@ -58,7 +66,7 @@ def _variants(spec: W8A8LinearSpec, platform: Platform) -> list[int]:
     return [next(run) for _, run in runs]
 
 
-def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
+def launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
     """Returns a function that launches the kernel with these rows from each half of the weight."""
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -91,6 +99,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
         weight: QuantizedWeight,
         bias: torch.Tensor | None,
         residual: torch.Tensor | None,
+        expert_tiles: ExpertTiles = ONE_WEIGHT,
     ) -> Any:
         tokens = codes.shape[0]
         result, out, out_scales = empty_result(spec, tokens, fuses_quant, codes.device)
@@ -98,12 +107,13 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
         w8a8_kernel[(min(num_tiles, platform.processors),)](
             describe(codes, [_WIDTH // 2, _STEP], x_layout),
             scales,
-            describe(weight.codes.view(2, half, -1), [2, rows, _STEP], weight_layout),
+            describe(weight.codes.view(-1, half, spec.inputs), [2, rows, _STEP], weight_layout),
             weight.scales,
             bias,
             residual,
             describe(out, [_WIDTH // 2, rows], out_layout),
             out_scales,
+            *expert_tiles,
             num_tiles,
             shape,
             **launch_options,
@@ -115,7 +125,7 @@ def _launcher(spec: W8A8LinearSpec, rows: int, device: Device) -> Function:
 
 def build(spec: W8A8LinearSpec, device: Device) -> Function:
     platform = device.platform
-    by_rows = {rows: _launcher(spec, rows, device) for rows in _TILE_TIMES}
+    by_rows = {rows: launcher(spec, rows, device) for rows in _TILE_TIMES}
 
     def product(
         codes: torch.Tensor,

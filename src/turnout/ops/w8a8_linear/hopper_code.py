@@ -82,20 +82,31 @@ class Arguments(NamedTuple):
     residual: gl.tensor
     out: tma.tensor_descriptor
     out_scales: gl.tensor
+    tile_experts: gl.tensor  # None unless `weight` is a stack of experts' weights
     tiles: gl.tensor
 
 
 @gluon.jit
 def _locate(wave: gl.tensor, args: Arguments, S: gl.constexpr) -> gl.tuple:
-    """Returns the first token of each group in this program's tile, and its first row in a half.
+    """Returns each group's first token in this program's tile, its row in a half, and its expert.
 
     The last groups move back to end at the last token, and so compute some tokens again. That is
     faster than to have the copy engine fill in rows.
     """
-    tokens = args.x.shape[0]
-    first, row = locate_tile(wave, tokens, 2 * _TOKENS, S.rows, S)
-    latest = tokens - _TOKENS
-    return (gl.minimum(first, latest), gl.minimum(first + _TOKENS, latest)), row
+    if args.tile_experts is None:
+        tokens = args.x.shape[0]
+        first, row = locate_tile(wave, tokens, 2 * _TOKENS, S.rows, S)
+        latest = tokens - _TOKENS
+        firsts = gl.minimum(first, latest), gl.minimum(first + _TOKENS, latest)
+        expert = 0
+    else:
+        ROW_TILES: gl.constexpr = S.half // S.rows
+        number = wave * gl.num_programs(0) + gl.program_id(0)
+        first = number // ROW_TILES * (2 * _TOKENS)
+        firsts = first, first + _TOKENS
+        row = number % ROW_TILES * S.rows
+        expert = gl.load(args.tile_experts + number // ROW_TILES)
+    return firsts, row, expert
 
 
 # The warps that copy
@@ -103,25 +114,28 @@ def _locate(wave: gl.tensor, args: Arguments, S: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _copy_weights(
-    ring: Ring, args: Arguments, slot: gl.tensor, row: gl.tensor, step: gl.tensor, needed: gl.tensor
+    ring: Ring, args: Arguments, slot: gl.tensor, corner: gl.tuple, needed: gl.tensor
 ) -> None:
     """Starts copying a step's weights. The stage is filled once its inputs have come too."""
     BYTES: gl.constexpr = 2 * args.x.block_type.nbytes + args.weight.block_type.nbytes
     filled = ring.filled.index(slot)
     mbarrier.expect(filled, BYTES, needed)
-    load_tile(args.weight, [0, row, step * _STEP], filled, ring.weights.index(slot), needed)
+    expert, row, step = corner
+    stage = ring.weights.index(slot)
+    load_tile(args.weight, [2 * expert, row, step * _STEP], filled, stage, needed)
 
 
 @gluon.jit
 def _copy_codes(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
     """Copies each step of this program's tiles into the ring, as its stages become free."""
+    PREFETCHED: gl.constexpr = S.stages if args.tile_experts is None else 0
     for wave in range(count_waves(args.tiles)):
-        firsts, row = _locate(wave, args, S)
+        firsts, row, expert = _locate(wave, args, S)
         for step in range(S.steps):
             turn = wave * S.steps + step
             slot = slot_of(turn, S.stages)
             wait_free(ring.free, turn)
-            _copy_weights(ring, args, slot, row, step, turn >= S.stages)
+            _copy_weights(ring, args, slot, (expert, row, step), turn >= PREFETCHED)
             for group in gl.static_range(2):
                 inputs = ring.inputs.index(2 * slot + group)
                 load_tile(args.x, [firsts[group], step * _STEP], ring.filled.index(slot), inputs)
@@ -134,7 +148,7 @@ def _copy_scales(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
         token = gl.arange(0, _TOKENS, gl.BlockedLayout([1], [_WARP], [1], [0]))
         pair = gl.arange(0, 2, gl.BlockedLayout([2], [_WARP], [1], [0]))
         for wave in range(count_waves(args.tiles)):
-            firsts, row = _locate(wave, args, S)
+            firsts, row, expert = _locate(wave, args, S)
             for step in range(S.steps):
                 turn = wave * S.steps + step
                 slot = slot_of(turn, S.stages)
@@ -143,7 +157,8 @@ def _copy_scales(ring: Ring, args: Arguments, S: gl.constexpr) -> None:
                     by_token = args.x_scales + step * args.x.shape[0] + firsts[half] + token
                     load_values(ring.token_scales.index(2 * slot + half), by_token)
                     if S.grouped_weights:
-                        by_row = args.weight_scales + (2 * step + half) * S.half + row + pair
+                        group = expert * S.steps + step
+                        by_row = args.weight_scales + (2 * group + half) * S.half + row + pair
                         by_row = gl.multiple_of(by_row, 16)
                         load_values(ring.row_scales.index(2 * slot + half), by_row)
                 async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
@@ -356,14 +371,15 @@ def _compute(
     # a 16-bit bias, but not for float32 scales.
     EARLY_SCALES: gl.constexpr = not S.grouped_inputs or S.rows < _TALL
     for wave in range(count_waves(args.tiles)):
-        firsts, row = _locate(wave, args, S)
+        firsts, row, expert = _locate(wave, args, S)
         first = firsts[GROUP]
+        scale_row = expert * (2 * S.half) + row
         # What is needed after the products is fetched before them.
         if not S.grouped_inputs:
             token = first + gl.arange(0, _TOKENS, gl.SliceLayout(1, SUMS))
             token_scales = gl.load(args.x_scales + token)[:, None]
         if not S.grouped_weights and EARLY_SCALES:
-            row_scales = _load_by_row(args.weight_scales, row, SPREAD, S)
+            row_scales = _load_by_row(args.weight_scales, scale_row, SPREAD, S)
         if args.bias is not None:
             low_bias, high_bias = _load_by_row(args.bias, row, SPREAD, S)
 
@@ -379,7 +395,7 @@ def _compute(
             high *= token_scales
         if not S.grouped_weights:
             if not EARLY_SCALES:
-                row_scales = _load_by_row(args.weight_scales, row, gl.SliceLayout(0, SUMS), S)
+                row_scales = _load_by_row(args.weight_scales, scale_row, gl.SliceLayout(0, SUMS), S)
             low *= _for_each_token(row_scales[0])
             high *= _for_each_token(row_scales[1])
         if args.bias is not None:
@@ -403,6 +419,8 @@ def w8a8_kernel(
     residual: gl.tensor,
     out: tma.tensor_descriptor,
     out_scales: gl.tensor,
+    tile_experts: gl.tensor,
+    num_expert_tiles: gl.tensor,
     tiles: gl.tensor,
     S: gl.constexpr,
     NEXT: gl.constexpr,
@@ -420,14 +438,19 @@ def w8a8_kernel(
         allocate_barriers(STAGES, 2),
     )
     buffers = gl.allocate_shared_memory(out.dtype, [2, _TOKENS, S.rows], out.layout)
-    args = Arguments(x, x_scales, weight, weight_scales, bias, residual, out, out_scales, tiles)
     fence_async_shared()
 
-    # The first weights are on their way while the kernel before still runs.
-    _, row = _locate(0, args, S)
-    for slot in gl.static_range(STAGES):
-        _copy_weights(ring, args, slot, row, slot, True)
-    wait(NEXT)
+    if tile_experts is not None:  # The kernel before finds the experts, and so the weights.
+        wait(NEXT)
+        tiles = gl.load(num_expert_tiles) * (S.half // S.rows)
+    args = Arguments(
+        x, x_scales, weight, weight_scales, bias, residual, out, out_scales, tile_experts, tiles
+    )
+    if tile_experts is None:  # The first weights are on their way while the kernel before runs.
+        _, row, expert = _locate(0, args, S)
+        for slot in gl.static_range(STAGES):
+            _copy_weights(ring, args, slot, (expert, row, slot), True)
+        wait(NEXT)
     gl.warp_specialize(
         [
             (_compute, (ring, args, buffers.index(0), gl.constexpr(0), S)),

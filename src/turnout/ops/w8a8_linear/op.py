@@ -6,7 +6,7 @@ operands. `codes` and `scales` are `QuantizedActivations`, in the spec's `input_
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,6 +32,17 @@ from turnout.platforms.device import Device
 WEIGHT_ONLY_TOKENS = range(1, 65)
 W8A8_TOKENS = range(WEIGHT_ONLY_TOKENS.stop, ANY_COUNT.stop)
 BLOCK_ROWS = 128
+EXPERT_TILE = 128  # rows
+
+
+class ExpertTiles(NamedTuple):
+    """Which weight of a stack each tile of EXPERT_TILE rows takes, for `w8a8_moe`."""
+
+    experts: torch.Tensor | None = None  # int32 [tiles]
+    num_tiles: torch.Tensor | None = None  # int32 [1]: the tiles that are in use, from the first
+
+
+ONE_WEIGHT = ExpertTiles()
 
 
 @dataclass(frozen=True, kw_only=True)

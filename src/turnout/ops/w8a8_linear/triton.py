@@ -24,7 +24,13 @@ from turnout.ops.quantize.format import (
     ActivationType,
 )
 from turnout.ops.quantized_linear.format import QuantizedWeight
-from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec, check_arguments
+from turnout.ops.w8a8_linear.op import (
+    ONE_WEIGHT,
+    W8A8_LINEAR,
+    ExpertTiles,
+    W8A8LinearSpec,
+    check_arguments,
+)
 from turnout.ops.w8a8_linear.output_quant import OUTPUT_FORMATS, empty_result, with_output_quant
 from turnout.platforms.device import Device
 
@@ -85,7 +91,12 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, device: Device) -> Function:
     fuses_quant = spec.output_format == FP8_GROUPS and tile_results == FP8_GROUP_SIZE
 
     def run(
-        codes: torch.Tensor, scales: torch.Tensor, weight: QuantizedWeight, *others: Any
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None,
+        residual: torch.Tensor | None,
+        expert_tiles: ExpertTiles = ONE_WEIGHT,
     ) -> Any:
         tokens = codes.shape[0]
         result, out, out_scales = empty_result(spec, tokens, fuses_quant, codes.device)
@@ -95,9 +106,11 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, device: Device) -> Function:
             scales,
             weight.codes,
             weight.scales,
-            *others,
+            bias,
+            residual,
             out,
             out_scales,
+            *expert_tiles,
             tokens,
             shape,
             **launch_options,
@@ -107,10 +120,15 @@ def _launcher(spec: W8A8LinearSpec, tiles: Tiles, device: Device) -> Function:
     return run if fuses_quant else with_output_quant(run, spec, device)
 
 
-def build(spec: W8A8LinearSpec, device: Device) -> Function:
+def large_launcher(spec: W8A8LinearSpec, device: Device) -> Function:
+    """Returns a function that launches the kernel with the tiles for many tokens."""
     quantizes_swiglu = spec.output_format == FP8_GROUPS and spec.activation == "swiglu"
+    return _launcher(spec, _SWIGLU_GROUP_TILES if quantizes_swiglu else _LARGE_TILES, device)
+
+
+def build(spec: W8A8LinearSpec, device: Device) -> Function:
     small = _launcher(spec, _SMALL_TILES, device)
-    large = _launcher(spec, _SWIGLU_GROUP_TILES if quantizes_swiglu else _LARGE_TILES, device)
+    large = large_launcher(spec, device)
 
     def product(
         codes: torch.Tensor,

@@ -10,7 +10,9 @@ from turnout.ops.dot_code import INTERPRETED
 from turnout.ops.fp8_code import widen_fp8
 from turnout.ops.linear.triton_code import activate, swiglu
 from turnout.ops.quantize.triton_code import quantize_groups
+from turnout.ops.w8a8_linear.op import EXPERT_TILE
 
+_EXPERT_TILE = tl.constexpr(EXPERT_TILE)
 _BAND = tl.constexpr(1024)  # tokens whose tiles run together, and share weights through the cache
 
 
@@ -63,6 +65,8 @@ def w8a8_kernel(
     residual: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
+    tile_experts: tl.tensor,
+    num_expert_tiles: tl.tensor,
     tokens: tl.tensor,
     S: tl.constexpr,
     NEXT: tl.constexpr,
@@ -70,6 +74,7 @@ def w8a8_kernel(
     """Computes a tile of outputs for a tile of tokens. Spare tokens and rows repeat the last.
 
     With `out_scales`, a token's results in the tile are one group, and are quantized to FP8.
+    `tile_experts` and `num_expert_tiles` are `ExpertTiles`.
     """
     PAIRED: tl.constexpr = 2 if S.activation == "swiglu" else 1
     RESULTS: tl.constexpr = S.outputs // PAIRED
@@ -85,6 +90,13 @@ def w8a8_kernel(
     EXACT: tl.constexpr = x.dtype.element_ty.is_int8() and not S.grouped_inputs
     acc = tl.full([S.width, S.rows], 0, tl.int32 if EXACT else tl.float32)
     wait(NEXT)
+    if tile_experts is not None:
+        if first_token // _EXPERT_TILE >= tl.load(num_expert_tiles):
+            return
+        GROUPS: tl.constexpr = S.inputs // S.step if S.grouped_weights else 1
+        rows_before = tl.load(tile_experts + first_token // _EXPERT_TILE).to(tl.int64) * S.outputs
+        weight += rows_before * S.inputs
+        weight_scales += rows_before * GROUPS
     for step in range((S.inputs + S.step - 1) // S.step):
         start = step * S.step
         inside = (start + k < S.inputs) | (S.inputs % S.step == 0)
