@@ -23,7 +23,9 @@ def test_the_reference_differs_from_16_bit_activations_only_by_their_rounding():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # rows of padding hold anything
-@pytest.mark.parametrize("provider", ["triton", pytest.param("gluon_hopper", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "provider", ["triton", pytest.param("gluon_hopper", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize(
     "fields", [dict(block_scales=True, shared_expert=True), dict(renormalize=False)], ids=str
 )

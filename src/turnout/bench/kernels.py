@@ -27,6 +27,8 @@ from turnout.ops.attention.op import ATTENTION, AttentionSpec
 from turnout.ops.embedding.op import EMBEDDING, EmbeddingSpec
 from turnout.ops.gated_delta.op import GATED_DELTA, GatedDeltaSpec
 from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.ops.moe.op import MOE
+from turnout.ops.moe.spec import ExpertsSpec
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.ops.norm.op import NORM, NormSpec
 from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat, ActivationType
@@ -36,11 +38,13 @@ from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS, W8A8LinearSpec
+from turnout.ops.w8a8_moe.op import W8A8_MOE, W8A8ExpertsSpec, find_w8a8_spec
 
 # Calls rotate over inputs that together exceed any cache, up to a number that keeps a graph small.
 _ROTATED_BYTES = 256 << 20
 _MAX_INPUTS = 256
 _QKV: dict[str, Any] = dict(outputs=6144, inputs=2560)
+_EXPERTS: dict[str, Any] = dict(experts=128, top_k=8, hidden=2048, inner=768)
 _GATE_UP: dict[str, Any] = dict(outputs=2 * 9728, inputs=2560, activation="swiglu")
 
 
@@ -51,8 +55,8 @@ def standard_op_uses(
 ) -> list[OpUse]:
     """Returns a use of each op at the sizes of Qwen3-VL-4B, for the fields of a `Precision`.
 
-    The experts have the sizes of gpt-oss-20b, and the vision windows those of Qwen2.5-VL.
-    Gated DeltaNet has the heads of Qwen3.5-35B-A3B.
+    MXFP4 experts have the sizes of gpt-oss-20b, other experts those of Qwen3-30B-A3B, the vision
+    windows those of Qwen2.5-VL, and Gated DeltaNet the heads of Qwen3.5-35B-A3B.
     """
     heads: dict[str, Any] = dict(dtype=dtype, heads=32, kv_heads=8, head_dim=128)
     rope = RopeSpec(
@@ -78,6 +82,7 @@ def standard_op_uses(
         OpUse(LINEAR, linear, "qkv"),
         OpUse(LINEAR, replace(linear, **_GATE_UP), "gate and up"),
         OpUse(MXFP4_MOE, experts, "experts"),
+        OpUse(MOE, ExpertsSpec(dtype=dtype, weight_dtype=weight_dtype, **_EXPERTS), "experts"),
         OpUse(EMBEDDING, EmbeddingSpec(dtype=dtype, vocab_size=151936, size=2560), "tokens"),
         OpUse(SAMPLING, SamplingSpec(dtype=dtype, vocab_size=151936), "logits"),
         OpUse(VISION_ATTENTION, vision, "vision"),
@@ -95,7 +100,12 @@ def _weight_only_uses(dtype: torch.dtype) -> list[OpUse]:
     return [
         OpUse(QUANTIZED_LINEAR, fp8, "qkv, fp8"),
         OpUse(QUANTIZED_LINEAR, int4, "gate and up, int4"),
+        OpUse(MOE, _fp8_experts(dtype).weight_only, "experts, block fp8"),
     ]
+
+
+def _fp8_experts(dtype: torch.dtype) -> W8A8ExpertsSpec:
+    return W8A8ExpertsSpec(dtype=dtype, block_scales=True, **_EXPERTS)
 
 
 def _w8a8_uses(dtype: torch.dtype, code_type: ActivationType) -> list[OpUse]:
@@ -106,12 +116,16 @@ def _w8a8_uses(dtype: torch.dtype, code_type: ActivationType) -> list[OpUse]:
     norm = NormSpec(dtype=dtype, size=2560, eps=1e-6, residual=True, output_format=by_token)
     quantize = QuantizeSpec(dtype=dtype, size=4096, output_format=by_token)
     gate_up = replace(qkv, group_size=128, block_scales=True, output_format=FP8_GROUPS, **_GATE_UP)
-    return [
+    uses = [
         OpUse(NORM, norm, "decoder to fp8", tokens=W8A8_TOKENS),
         OpUse(QUANTIZE, quantize, "attention output", tokens=W8A8_TOKENS),
         OpUse(W8A8_LINEAR, qkv, "qkv, fp8", tokens=W8A8_TOKENS),
         OpUse(W8A8_LINEAR, gate_up, "gate and up, block fp8", tokens=W8A8_TOKENS),
     ]
+    experts = find_w8a8_spec(_fp8_experts(dtype).weight_only)
+    if experts:
+        uses.append(OpUse(W8A8_MOE, experts, "experts, block fp8", tokens=experts.tokens))
+    return uses
 
 
 class _Implementation(NamedTuple):

@@ -12,6 +12,7 @@ from turnout.ops.attention.op import ATTENTION, SAMPLE_CONTEXT
 from turnout.ops.gated_delta.op import GATED_DELTA
 from turnout.ops.moe.op import MOE
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
+from turnout.ops.w8a8_moe.op import W8A8_MOE
 
 
 class DecoderCosts:
@@ -67,7 +68,7 @@ def _op_cost(use: OpUse, step: StepShape) -> Cost:
     if num_rows not in use.tokens:  # the layer has another op for steps of this size
         return Cost(0)
     cost = use.op.cost(use.spec, num_rows)
-    if use.op in (MOE, MXFP4_MOE):  # it is the rows that tell which experts are read
+    if use.op in (MOE, W8A8_MOE, MXFP4_MOE):  # it is the rows that tell which experts are read
         return cost
     weight_bytes = use.op.cost(use.spec, 0).bytes  # with no rows, an op moves only its weights
     return Cost(weight_bytes, cost.flops)

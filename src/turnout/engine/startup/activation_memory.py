@@ -2,6 +2,8 @@
 
 from turnout.config.model import LayerConfig, LinearAttentionConfig, ModelConfig
 from turnout.engine.sampler import prompt_logprobs_batch_size
+from turnout.ops.w8a8_linear.op import EXPERT_TILE
+from turnout.ops.w8a8_moe.op import MAX_WEIGHT_ONLY_LOAD
 
 _BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's candidates
 _DELTA_CHUNK_TOKENS = 64  # Gated DeltaNet's prefill rounds each sequence up to a multiple of this
@@ -15,7 +17,7 @@ def step_bytes(model: ModelConfig, itemsize: int, num_tokens: int, num_seqs: int
         delta_values = _gated_delta_values(model.linear_attention, num_tokens, num_seqs)
         # A hybrid's attention has a gate, and keeps its output buffer during the other layers.
         mixer_values = max(mixer_values, delta_values) + num_tokens * attention_size
-    mlp_values = num_tokens * max(_mlp_values_per_token(model, layer) for layer in model.layers)
+    mlp_values = max(_mlp_values(model, layer, num_tokens) for layer in model.layers)
     hidden_values = num_tokens * 4 * model.hidden_size
     layer_bytes = (hidden_values + mixer_values + mlp_values) * itemsize
 
@@ -35,13 +37,17 @@ def _gated_delta_values(sizes: LinearAttentionConfig, num_tokens: int, num_seqs:
     return num_tokens * (projected_size + output_size) + num_scratch_rows * scratch_size
 
 
-def _mlp_values_per_token(model: ModelConfig, layer: LayerConfig) -> int:
+def _mlp_values(model: ModelConfig, layer: LayerConfig, num_tokens: int) -> int:
+    """Returns the values that a layer's MLP or experts hold at one time."""
     experts = model.experts
     if experts is None or layer.mlp == "dense":
-        return 3 * model.intermediate_size
+        return num_tokens * 3 * model.intermediate_size
     # The routed experts' outputs may be held in float32 until they are summed.
-    values = experts.top_k * (experts.intermediate_size + 2 * model.hidden_size)
-    values += 3 * experts.num_experts  # the logits, and the routing's counts
+    pair_values = experts.intermediate_size + 2 * model.hidden_size
+    num_pairs = num_tokens * experts.top_k
+    if num_pairs > MAX_WEIGHT_ONLY_LOAD * experts.num_experts:  # `w8a8_moe` pads them to tiles
+        num_pairs += experts.num_experts * EXPERT_TILE
+    token_values = 3 * experts.num_experts  # the logits, and the routing's counts
     if experts.shared_intermediate_size:
-        values += 3 * experts.shared_intermediate_size + model.hidden_size
-    return values
+        token_values += 3 * experts.shared_intermediate_size + model.hidden_size
+    return num_pairs * pair_values + num_tokens * token_values

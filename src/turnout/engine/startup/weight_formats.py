@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from turnout.dispatch.candidates import OpUse
 from turnout.dispatch.plan_file import value_as_json
 from turnout.layers.builder import Builder
 from turnout.layers.moe.param import ExpertsParam
@@ -13,9 +14,9 @@ from turnout.ops.moe.op import MOE
 from turnout.ops.moe.spec import ExpertsSpec
 from turnout.ops.mxfp4_moe.format import GROUP
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE
-from turnout.ops.quantize.format import ActivationFormat
+from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat
 from turnout.ops.quantized_linear.op import QUANTIZED_LINEAR
-from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8_TOKENS
+from turnout.ops.w8a8_linear.op import W8A8_LINEAR
 
 
 class _Format(NamedTuple):
@@ -59,8 +60,7 @@ def _layer_formats(requirements: Builder) -> Iterator[tuple[str, _Format]]:
             for name in next(experts).param_names:
                 param = requirements.params[name]
                 if isinstance(param, ExpertsParam):  # and not a bias
-                    scheme = param.scheme
-                    yield use.role, _quantized_format(scheme) if scheme else _dense_format(use.spec)
+                    yield use.role, _experts_format(use, param.scheme)
         elif use.op is MXFP4_MOE:
             yield use.role, _Format("mxfp4", block_rows=1, group_size=GROUP)
         elif use.op is QUANTIZED_LINEAR:
@@ -70,20 +70,29 @@ def _layer_formats(requirements: Builder) -> Iterator[tuple[str, _Format]]:
             for name in next(weights).param_names:
                 param = requirements.params[name]
                 assert isinstance(param, QuantizedParam)
-                yield use.role, _quantized_format(param.scheme, input_format)
+                yield use.role, _quantized_format(param.scheme, input_format, use.tokens)
 
 
 def _dense_format(spec: LinearSpec | ExpertsSpec) -> _Format:
     return _Format(value_as_json(spec.weight_dtype or spec.dtype), quantized=False)
 
 
-def _quantized_format(scheme: Scheme, input_format: ActivationFormat | None = None) -> _Format:
+def _experts_format(use: OpUse, scheme: Scheme | None) -> _Format:
+    if scheme is None:
+        return _dense_format(use.spec)
+    input_format = FP8_GROUPS if use.spec.shared_weight else None  # with `w8a8_moe`
+    return _quantized_format(scheme, input_format, use.tokens)
+
+
+def _quantized_format(
+    scheme: Scheme, input_format: ActivationFormat | None, weight_only_tokens: range
+) -> _Format:
     return _Format(
         weight_type="nvfp4" if scheme.weight_type == "fp4" else scheme.weight_type,
         block_rows=scheme.block_rows,
         group_size=scheme.group_size,
         zero_points=scheme.zero_points,
         activation_type=scheme.activation_type,
-        activation_min_tokens=W8A8_TOKENS.start if input_format else None,
+        activation_min_tokens=weight_only_tokens.stop if input_format else None,
         activation_group_size=input_format.group_size if input_format else None,
     )

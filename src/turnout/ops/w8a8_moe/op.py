@@ -28,7 +28,7 @@ from turnout.ops.w8a8_linear.op import W8A8_TOKENS
 from turnout.platforms.device import Device
 
 # Until the average expert has this many tokens, the experts only wait for their weights.
-_MAX_WEIGHT_ONLY_LOAD = 64
+MAX_WEIGHT_ONLY_LOAD = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class W8A8ExpertsSpec:
     @property
     def tokens(self) -> range:
         """The token counts at which a layer uses this op."""
-        max_weight_only = _MAX_WEIGHT_ONLY_LOAD * self.experts // self.top_k
+        max_weight_only = MAX_WEIGHT_ONLY_LOAD * self.experts // self.top_k
         return range(max(max_weight_only + 1, W8A8_TOKENS.start), ANY_COUNT.stop)
 
 
