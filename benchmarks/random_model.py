@@ -8,6 +8,7 @@ are fetched. A folder that has no tokenizer gets a placeholder, since the worklo
 
 import argparse
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from turnout.models.hf_config import read_model_config
 
 
 def compressed_tensors(storage, weights, activations=None):
-    """Returns the config with which llm-compressor quantizes every linear layer but the head."""
+    """Returns the config with which llm-compressor quantizes linear layers."""
     return {
         "quant_method": "compressed-tensors",
         "format": storage,
@@ -27,7 +28,6 @@ def compressed_tensors(storage, weights, activations=None):
         "config_groups": {
             "group_0": {"targets": ["Linear"], "weights": weights, "input_activations": activations}
         },
-        "ignore": ["lm_head"],
     }
 
 
@@ -44,12 +44,30 @@ QUANTIZATION_CONFIGS = {
         "fmt": "e4m3",
         "weight_block_size": [128, 128],
         "activation_scheme": "dynamic",
-        "modules_to_not_convert": ["lm_head"],
     },
     "w4a16": compressed_tensors(
         "pack-quantized", weights=INT4 | {"strategy": "group", "group_size": 128, "dynamic": False}
     ),
 }
+
+
+def quantization_config(name, model):
+    """Returns a format's config, which leaves in 16 bits what published checkpoints do."""
+    kept = ["lm_head"]
+    for index, layer in enumerate(model.layers):
+        prefix = f"{model.family.prefix}.layers.{index}"
+        if layer.mlp != "dense":
+            kept += [f"{prefix}.mlp.{part}" for part in ("gate", "shared_expert_gate")]
+        if layer.mixer == "linear_attention":
+            parts = ("conv1d", "in_proj_a", "in_proj_b")
+            kept += [f"{prefix}.linear_attn.{part}" for part in parts]
+    if model.vision:
+        kept.append(model.family.vision.prefix)
+    config = QUANTIZATION_CONFIGS[name]
+    if config["quant_method"] == "fp8":
+        return config | {"modules_to_not_convert": kept}
+    patterns = [f"re:{re.escape(module)}(\\..*)?$" if "." in module else module for module in kept]
+    return config | {"ignore": patterns}
 
 
 def write_placeholder_tokenizer(folder, vocab_size):
@@ -74,8 +92,8 @@ def main(argv=None):
         model = read_model_config(files)
     except ValueError as error:
         parser.error(str(error))
-    if arguments.quantize and (model.quantization or model.vision or model.audio):
-        parser.error("--quantize takes a 16-bit model for text alone")
+    if arguments.quantize and (model.quantization or model.audio):
+        parser.error("--quantize takes a 16-bit model with no audio tower")
 
     out.mkdir(parents=True, exist_ok=True)
     for source in files.folder.iterdir():
@@ -85,7 +103,7 @@ def main(argv=None):
         write_placeholder_tokenizer(out, model.vocab_size)
     if arguments.quantize:
         config = json.loads((out / "config.json").read_bytes())
-        config["quantization_config"] = QUANTIZATION_CONFIGS[arguments.quantize]
+        config["quantization_config"] = quantization_config(arguments.quantize, model)
         (out / "config.json").write_text(json.dumps(config, indent=2))
 
 
