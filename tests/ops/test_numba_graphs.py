@@ -94,7 +94,7 @@ def test_a_recording_that_fails_leaves_launches_working():
     assert torch.equal(norm(x), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl", "gpt_oss", "qwen3_5_moe_text"])
 def test_the_layers_of_a_decode_step_are_one_program(tiny, family, monkeypatch):
     replay = CPUGraph.replay
     seen = []
