@@ -35,7 +35,8 @@ TILE_PITCH = 4 * TILE_COLUMNS
 _OFFSETS = range(0, TILE_PITCH, 4 * LANES)  # of a row's vectors
 _MIN_FACTOR = 2.0**-32  # Deltas are divided by the factor, and must not overflow.
 _NEGLIGIBLE_FACTOR = 2.0**-80  # It counts as 0, because subnormal products are slow.
-_, _, _, _read, _write = storage("float32")
+_read = storage("float32").read
+_write = storage("float32").write
 
 
 class _Products:

@@ -28,7 +28,7 @@ from turnout.ops.moe.format import EXPERT_WEIGHT_TYPES, ExpertWeights
 from turnout.ops.moe.op import MOE
 from turnout.ops.moe.spec import ExpertsSpec, ProjectionName, check_arguments
 from turnout.ops.quantized_linear import numba as quantized_linear
-from turnout.ops.quantized_linear.op import SCALE_DTYPES, QuantizedLinearSpec
+from turnout.ops.quantized_linear.op import SCALE_DTYPES
 from turnout.platforms.device import Device
 
 _MAX_TOKENS = 1024  # at one time: gpt-oss's slots then take 94 MB
@@ -68,17 +68,7 @@ def _load_product(spec: ExpertsSpec, name: ProjectionName) -> Product:
         return linear.load_product(spec.dtype, spec.weight_dtype)
     if spec.weight_type == "mxfp4":
         return Product(launcher("moe", "mxfp4_product", spec.dtype, _slot_dtype(spec)))
-    outputs, inputs = spec.shapes[name]
-    one_expert = QuantizedLinearSpec(
-        dtype=spec.dtype,
-        outputs=outputs,
-        inputs=inputs,
-        weight_type=spec.weight_type,
-        group_size=spec.group_size,
-        scale_dtype=spec.scale_dtype,
-        zero_points=spec.zero_points,
-    )
-    return quantized_linear.load_product(one_expert)
+    return quantized_linear.load_product(spec.linear_spec(name))
 
 
 class _Projection:

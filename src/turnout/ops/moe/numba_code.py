@@ -129,7 +129,7 @@ def _combine(dtype: str, slot_dtype: str) -> Any:
             shared_gate = broadcast(0)
             if job.shared:
                 logits = job.logits + size * token * job.num_logits
-                gate_logit = reduce_sum(read(logits, job.experts, job.num_logits))
+                gate_logit = reduce_sum(read(logits, job.experts, job.experts + 1))
                 shared_gate = sigmoid(broadcast(gate_logit))
             for at in range(0, job.hidden, LANES):
                 total = broadcast(0)
