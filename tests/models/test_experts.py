@@ -239,6 +239,8 @@ def test_bfloat16_error_is_within_twice_that_of_transformers(folder, record_prop
 def test_quantized_in_bfloat16(quantized, recipe, record_property):
     checkpoint = quantized(recipe)
     llm = small_llm(checkpoint.folder, dtype="bfloat16")
+    ops = {choice.kernel.op.name for choice in plan_of(llm).choices}
+    assert ("w8a8_moe" in ops) == (recipe is ALIGNED_FP8 and "w8a8_linear" in ops)
     outputs = generate(llm, MANY_PROMPTS, 32)
     assert_error_is_within_twice_the_peers(
         outputs, checkpoint, torch.bfloat16, recipe.activation_quant, record_property

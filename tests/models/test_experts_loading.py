@@ -68,7 +68,7 @@ def load_block(folder, rank=0, world_size=1, **settings):
     """Loads one rank in this process, and returns its first layer's mixture of experts."""
     group = Group()  # whose all-reduce does nothing
     group.rank_info = replace(RankInfo.driver(world_size), rank=rank)
-    settings |= dict(dtype="float32", kernels="reference", device=str(DEVICE.torch))
+    settings = dict(dtype="float32", kernels="reference", device=str(DEVICE.torch)) | settings
     config = EngineConfig.from_arguments(folder, tensor_parallel_size=world_size, **settings)
     setup = make_setup(config, DEVICE.platform, group.rank_info)
     files = find_weights(setup)
@@ -155,6 +155,24 @@ def test_the_setting_quantizes_each_expert_as_it_does_a_linear_layer(tiny, setti
         assert torch.equal(down[expert], quantize(stacked[f"{EXPERTS}.down_proj"][expert]))
 
 
+@torch.inference_mode()
+def test_fp8_experts_quantize_the_activations_of_large_steps_only(quantized, monkeypatch):
+    sizes = ONE_LAYER | dict(hidden_size=128, moe_intermediate_size=256)
+    folder = quantized(block_fp8_recipe("qwen3_moe", **sizes)).folder
+
+    def block(has_fp8_tensor_cores):
+        has_kernel = "turnout.engine.startup.precision._has_w8a8_kernel"
+        monkeypatch.setattr(has_kernel, lambda *arguments: has_fp8_tensor_cores)
+        return load_block(folder, dtype="bfloat16")
+
+    w8a8 = block(True)
+    weight_only = block(False)
+    x = torch.randn(150, 128, dtype=torch.bfloat16, device=DEVICE.torch)  # 64.3 tokens an expert
+    assert torch.equal(w8a8(x[:149]), weight_only(x[:149]))
+    expected = weight_only(x).float()
+    assert 0.01 < (w8a8(x) - expected).norm() / expected.norm() < 0.08
+
+
 @pytest.mark.parametrize("setting", [None, "fp8_per_block", "int8"])
 def test_gpt_oss_s_16_bit_experts_on_four_ranks(tiny, setting):
     folder = tiny("gpt_oss", quantization_config=None, num_hidden_layers=2, layer_types=None)
@@ -222,7 +240,7 @@ def test_a_published_size_is_counted_and_fits_one_card(published):
 def test_block_fp8_needs_no_padding_on_any_number_of_ranks(published, world_size, inner_size):
     """Where a rank's units are no whole blocks, the scales are repeated for smaller groups."""
     setup = published(CONFIGS["fp8_block"], tensor_parallel_size=world_size)
-    (spec,) = {use.spec for use in setup.requirements.op_uses if use.role == "experts"}
+    (spec,) = {use.spec for use in setup.requirements.op_uses if use.op.name == "moe"}
     assert (spec.inner, spec.block_scales) == (inner_size, world_size <= 2)
     formats = {
         role: each for each in setup_as_json(setup)["model"]["formats"] for role in each["roles"]
@@ -234,7 +252,7 @@ def test_block_fp8_needs_no_padding_on_any_number_of_ranks(published, world_size
 def test_an_ignore_list_decides_before_the_download(published):
     ignored = ["model.layers.0.mlp.experts", "model.layers.1.mlp"]
     setup = published(CONFIGS["fp8_block"] | dict(modules_to_not_convert=ignored))
-    uses = [use for use in setup.requirements.op_uses if use.role == "experts"]
+    uses = [use for use in setup.requirements.op_uses if use.op.name == "moe"]
     assert [use.spec.weight_type for use in uses[:3]] == [None, None, "fp8"]
 
 
