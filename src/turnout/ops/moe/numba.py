@@ -215,6 +215,7 @@ KERNEL = numba_kernel(
         scale_dtype=SCALE_DTYPES,
         zero_points=ANY,
         block_scales=ANY,
+        shared_weight=ANY,
         bias=ANY,
         interleaved=ANY,
         activation=("swiglu", "swiglu_oai"),
