@@ -157,7 +157,11 @@ ROPE_CHANGES = dict(
     mrope_section=[[16, 8, 8], [1, 2, 3]],
     mrope_interleaved=[True, False],
 )
-SWEPT_FAMILIES = [*FAMILIES, "qwen3_moe", exhaustive("qwen3_vl_moe")]
+SWEPT_FAMILIES = [
+    *FAMILIES,
+    "qwen3_moe",
+    *map(exhaustive, ["qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_text"]),
+]
 SUB_CONFIGS = {"text_config", "vision_config", "audio_config"}
 # Attributes that transformers looks for in configs whose schema need not declare them.
 HARMLESS_READS = {
@@ -340,6 +344,22 @@ def test_each_rope_parameter_changed_left_out_or_null(sweeps, family, base):
             for value in (*ROPE_CHANGES[key], None, ABSENT)
         ]
         check_each(sweep.check_config, cases)
+
+
+def test_a_partial_rotation_has_transformers_precedence(sweeps):
+    """The factor in rope_parameters wins, then the one beside them, then the family's quarter."""
+    sweep = sweeps("qwen3_5")
+    path, _ = decoder_level(sweep)
+    half = dict(YARN, rope_theta=10.0, mrope_section=[6, 5, 5])
+    quarter = dict(half, mrope_section=[3, 3, 2])
+    for changes in [
+        dict(rope_parameters=dict(half, partial_rotary_factor=0.5), partial_rotary_factor=1.0),
+        dict(rope_parameters=half, partial_rotary_factor=0.5),
+        dict(rope_parameters=quarter),
+        dict(rope_scaling=quarter),
+    ]:
+        with sweep.edited("config.json", changes, path):
+            assert_same(sweep.output(), sweep.expected())
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen2_5_vl", "qwen3_vl"])
