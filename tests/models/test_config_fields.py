@@ -83,6 +83,7 @@ CHANGES = dict(
     linear_key_head_dim=[32],
     linear_value_head_dim=[16],
     linear_conv_kernel_dim=[3],
+    output_gate_type=["swish", "sigmoid"],
     # The experts
     num_local_experts=[4],
     num_experts=[4],

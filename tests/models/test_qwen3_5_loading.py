@@ -100,6 +100,7 @@ def test_without_layer_types_the_interval_places_attention(
         (dict(layer_types=None, full_attention_interval=5), "full_attention_interval gives"),
         (dict(layer_types=None, full_attention_interval=0), "full_attention_interval must"),
         (dict(layer_types=["sliding_attention"] * 4), "layer_types: .*sliding_attention"),
+        (dict(output_gate_type="sigmoid"), 'output_gate_type is "sigmoid"'),
         (dict(linear_num_value_heads=7), r"linear_num_value_heads \(7\) is no multiple"),
     ],
 )

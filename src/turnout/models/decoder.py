@@ -159,12 +159,13 @@ def _layer_class(name: str | None) -> Any:
 def _build_mixer(builder: Builder, config: ModelConfig, layer: LayerConfig, name: str) -> Mixer:
     """Builds the mixer of the layer `name`."""
     classes = config.family.layers
-    mixer: Mixer
     if layer.mixer == "linear_attention":
-        mixer = _layer_class(classes.linear_attention)(builder, config, f"{name}.linear_attn")
-    else:
-        mixer = _layer_class(classes.attention)(builder, config, f"{name}.self_attn", layer.window)
-    return mixer
+        linear_class = _layer_class(classes.linear_attention)
+        linear_attention: Mixer = linear_class(builder, config, f"{name}.linear_attn")
+        return linear_attention
+    attention_class = _layer_class(classes.attention)
+    attention: Mixer = attention_class(builder, config, f"{name}.self_attn", layer.window)
+    return attention
 
 
 def _build_mlp(builder: Builder, config: ModelConfig, layer: LayerConfig, name: str) -> FeedForward:

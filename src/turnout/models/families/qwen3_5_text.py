@@ -23,6 +23,8 @@ HYBRID_DECODER = DECODER.extend(
         linear_conv_kernel_dim=4,
     ),
     extras=dict(full_attention_interval=4, partial_rotary_factor=0.25),
+    # transformers ignores this key, which names the activation of Gated DeltaNet's output gate.
+    restricted=dict(output_gate_type=("swish", "silu", None)),
 )
 LAYERS = LayerClasses(
     norm="norm.UnitOffsetRMSNorm",
