@@ -6,7 +6,8 @@ from turnout.ops.w8a8_linear.op import EXPERT_TILE
 from turnout.ops.w8a8_moe.op import MAX_WEIGHT_ONLY_LOAD
 
 _BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's candidates
-_DELTA_CHUNK_TOKENS = 64  # Gated DeltaNet's prefill rounds each sequence up to a multiple of this
+# The gates and the two chunk matrices that Gated DeltaNet's prefill keeps for a token of one head.
+_DELTA_HEAD_VALUES = 4 + 2 * 64
 
 
 def step_bytes(model: ModelConfig, itemsize: int, num_tokens: int, num_seqs: int) -> int:
@@ -14,7 +15,7 @@ def step_bytes(model: ModelConfig, itemsize: int, num_tokens: int, num_seqs: int
     attention_size = model.num_heads * model.head_dim
     mixer_values = num_tokens * (3 * attention_size + 2 * model.num_kv_heads * model.head_dim)
     if model.linear_attention:
-        delta_values = _gated_delta_values(model.linear_attention, num_tokens, num_seqs)
+        delta_values = num_tokens * _gated_delta_values(model.linear_attention)
         # A hybrid's attention has a gate, and keeps its output buffer during the other layers.
         mixer_values = max(mixer_values, delta_values) + num_tokens * attention_size
     mlp_values = max(_mlp_values(model, layer, num_tokens) for layer in model.layers)
@@ -27,14 +28,13 @@ def step_bytes(model: ModelConfig, itemsize: int, num_tokens: int, num_seqs: int
     return layer_bytes + num_logits * _BYTES_PER_LOGIT
 
 
-def _gated_delta_values(sizes: LinearAttentionConfig, num_tokens: int, num_seqs: int) -> int:
-    """Returns the values of a Gated DeltaNet layer's projections, output and prefill scratch."""
+def _gated_delta_values(sizes: LinearAttentionConfig) -> int:
+    """Returns one token's values in Gated DeltaNet's projections, output and prefill scratch."""
     key_size = sizes.num_key_heads * sizes.key_head_dim
     output_size = sizes.num_value_heads * sizes.value_head_dim
     projected_size = 2 * key_size + 2 * output_size + 2 * sizes.num_value_heads
-    scratch_size = 2 * key_size + 3 * output_size + 2 * _DELTA_CHUNK_TOKENS * sizes.num_value_heads
-    num_scratch_rows = num_tokens + num_seqs * _DELTA_CHUNK_TOKENS
-    return num_tokens * (projected_size + output_size) + num_scratch_rows * scratch_size
+    scratch_size = 2 * key_size + output_size + _DELTA_HEAD_VALUES * sizes.num_value_heads
+    return projected_size + output_size + scratch_size
 
 
 def _mlp_values(model: ModelConfig, layer: LayerConfig, num_tokens: int) -> int:
