@@ -128,7 +128,8 @@ def assert_experts_have_a_kernel(llm):
     assert providers
     if plan_of(llm).platform.kind != "cpu":
         assert all(provider.startswith("triton") for provider in providers)
-        assert engine_of(llm).runner.graphs
+        if llm._engine.setup.config.tensor_parallel_size == 1:  # Ranks that share a GPU have none.
+            assert engine_of(llm).runner.graphs
 
 
 @pytest.fixture(params=MODELS)
