@@ -43,12 +43,12 @@ def harmony() -> Tokenizer:
     return tokenizer
 
 
-def qwen() -> Tokenizer:
+def qwen(*more_texts: str) -> Tokenizer:
     """Returns a tokenizer with Qwen's tags, which are added tokens but not special ones.
 
     Some merges cross the edges of a call's parts.
     """
-    texts = [CORPUS, '{"name": "f", "arguments": {"a": "b"}} {}}\n']
+    texts = [CORPUS, '{"name": "f", "arguments": {"a": "b"}} {}}\n', *more_texts]
     tokenizer = _train_byte_level(texts, ["<|im_start|>", "<|im_end|>"], normalizers.NFC())
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "<think>", "</think>"])
     return tokenizer

@@ -6,11 +6,11 @@ from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.processor import RequestState
 
 
-def stream(tokenizer, prompt, tokens, parse_options, ends=(), **params):
+def stream(tokenizer, prompt, tokens, parse_options, ends=(), chat_template=None, **params):
     """Returns a completion and its deltas, one for each token, which must add up to it."""
     params = SamplingParams(max_tokens=None, **params)
     prompt_token_ids = tokenizer.encode(prompt).ids
-    reply_format = detect_reply_format(tokenizer)
+    reply_format = detect_reply_format(tokenizer, chat_template)
     state = RequestState("r", prompt, prompt_token_ids, params, reply_format, parse_options)
     events = [TokenEvent("r", 0, [token]) for token in tokens] or [TokenEvent("r", 0, [])]
     events[-1].finish_reason = "stop" if tokens and tokens[-1] in ends else "length"

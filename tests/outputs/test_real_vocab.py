@@ -1,4 +1,4 @@
-"""The parsers and grammars of both reply formats, on the real vocabularies of Qwen3 and gpt-oss."""
+"""The parsers and grammars of the reply formats, on the real vocabularies of Qwen3 and gpt-oss."""
 
 import json
 import random
@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from tests.outputs.streams import fields, stream
 from tests.structured_output.masked_models import MaskedModel
 from tests.structured_output.spellings import spell
+from tests.support.xml_calls import XML_TEMPLATE, xml_call
 from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.outputs.vocabulary import vocabulary_of
 from turnout.structured_output.token_index import TokenIndex
@@ -45,8 +46,9 @@ NEXT = "<|end|><|start|>assistant"
 THOUGHT = r'He said "5\" or \underline{é}, \ud83d, a\/b' + "\\"
 
 
-def load(folder, prompt, *eos_tokens):
-    return MaskedModel(Tokenizer.from_file(str(folder / "tokenizer.json")), prompt, *eos_tokens)
+def load(folder, prompt, *eos_tokens, **settings):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return MaskedModel(tokenizer, prompt, *eos_tokens, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +67,7 @@ def recite(model, reply, options, structured=None, **params):
     """Returns the fields of a reply, every token of which the masks must allow."""
     tokens = model.tokenizer.encode(reply).ids
     assert model.allows(tokens, options, structured), reply
-    completion, _ = stream(
-        model.tokenizer, model.prompt, tokens, options, model.eos_token_ids, **params
-    )
-    return fields(completion)
+    return fields(model.parse(tokens, options, **params))
 
 
 def documents(count):
@@ -219,3 +218,17 @@ def test_the_grammar_sees_each_token_as_llguidance_would_read_it(request, family
     for token_id in range(theirs.vocab_size):
         assert ours.decode_bytes([token_id]) == theirs.decode_bytes([token_id])
         assert ours.is_special_token(token_id) == theirs.is_special_token(token_id)
+
+
+def test_xml_calls_are_enforced_and_read_although_tokens_cross_their_tags(real_vocab, qwen):
+    prompt = qwen.prompt + "<think>\n"
+    model = load(real_vocab("qwen3"), prompt, END, chat_template=XML_TEMPLATE)
+    page = {"type": ["string", "null"], "maxLength": 100_000, "pattern": r"\S"}
+    schema = SCHEMA | {"properties": SCHEMA["properties"] | {"page": page}}
+    options = ParseOptions("chat", (Tool("trip", schema, strict=True),))
+    for note in NOTES:
+        values = dict(city="東京 大阪", code="Z1", résumé=note, cost=1e-05)
+        values["page"] = "<a>\n  <parameter>1</parameter>\n</a>"
+        reply = f"{THOUGHT}\n</think>\n\nSo:\n\n{xml_call('trip', **values)}{END}"
+        arguments = json.dumps(values, ensure_ascii=False)
+        assert recite(model, reply, options) == (THOUGHT, "So:", ("trip", arguments))

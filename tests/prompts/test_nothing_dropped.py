@@ -64,6 +64,12 @@ def message(role, content, **fields):
             id="second system",
         ),
         pytest.param(
+            NO_LATE_SYSTEM,
+            [USER, SYSTEM, message("developer", "A")],
+            "[system:Be brief.\n\nA][user:When?]",
+            id="later system",
+        ),
+        pytest.param(
             template(),
             [message("observation", "A")],
             "[observation:A]",
@@ -164,8 +170,7 @@ def test_what_a_template_would_drop_is_shown_another_way(builder, source, messag
 @pytest.mark.parametrize(
     ("source", "messages", "param"),
     [
-        (NO_LATE_SYSTEM, [USER, SYSTEM], "messages[1].role"),
-        (NO_LATE_SYSTEM, [USER, message("developer", "When?")], "messages[1].role"),
+        (NO_LATE_SYSTEM, [USER, message("developer", ["A", IMAGE])], "messages[1].role"),
         (NO_LATE_SYSTEM, [USER, message("function", "A")], "messages[1].role"),
         (template(where="m.role == 'user'"), [SYSTEM, USER], "messages[0].role"),
         (

@@ -4,7 +4,6 @@ import itertools
 import json
 import re
 
-import openai
 import pydantic
 import pytest
 import torch
@@ -190,12 +189,10 @@ def test_a_parser_flag_that_does_not_suit_the_model_warns(gpt_oss):
     assert "--reasoning-parser" not in gpt_oss.log
 
 
-def test_instructions_that_the_template_would_drop_are_refused(qwen):
-    with pytest.raises(
-        openai.BadRequestError, match=r"messages\[1\].role: .* no system message after the first"
-    ) as caught:
-        qwen.chat([dict(role="user", content="hi"), dict(role="system", content="Be brief.")])
-    assert caught.value.param == "messages[1].role"
+def test_instructions_that_the_template_would_drop_are_moved_to_the_start(qwen):
+    messages = [dict(role="user", content="hi"), dict(role="system", content="Be brief.")]
+    _, body = qwen.ask("/tokenize", dict(messages=messages))
+    assert detokenize(qwen, body["tokens"]).startswith("<|im_start|>system\nBe brief.")
 
 
 def test_a_forced_call_shows_tools_and_earlier_calls_whatever_the_template(server):

@@ -12,12 +12,13 @@ from turnout.structured_output.manager import StructuredOutputManager
 class MaskedModel:
     """A tokenizer and a prompt. As in a real model, `padding` logits have no token."""
 
-    def __init__(self, tokenizer, prompt, *eos_tokens, padding=5):
+    def __init__(self, tokenizer, prompt, *eos_tokens, padding=5, chat_template=None):
+        self.chat_template = chat_template
         self.tokenizer = tokenizer
         self.prompt = prompt
         self.eos_token_ids = frozenset(map(tokenizer.token_to_id, eos_tokens))
         self.vocab_size = tokenizer.get_vocab_size() + padding
-        reply_format = detect_reply_format(tokenizer)
+        reply_format = detect_reply_format(tokenizer, chat_template)
         self.manager = StructuredOutputManager(reply_format, self.vocab_size, self.eos_token_ids)
 
     def compile(self, options, structured=None, after="", **params):
@@ -46,10 +47,16 @@ class MaskedModel:
         weights[self.tokenizer.encode(" ").ids] = 10  # which begins harmony's recipient
         for _ in range(count):
             tokens = self.sample(make_mask(), weights, rng)
-            completion, _ = stream(
-                self.tokenizer, self.prompt + after, tokens, options, self.eos_token_ids
-            )
-            yield completion
+            yield self.parse(tokens, options, after)
+
+    def parse(self, tokens, options, after="", **params):
+        """Returns the completion that a reply's tokens make."""
+        prompt = self.prompt + after
+        ends = self.eos_token_ids
+        completion, _ = stream(
+            self.tokenizer, prompt, tokens, options, ends, self.chat_template, **params
+        )
+        return completion
 
     def sample(self, mask, weights, rng):
         """Returns the tokens of one reply, drawn with these weights. It must meet no dead end."""

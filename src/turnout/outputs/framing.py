@@ -13,6 +13,8 @@ from turnout.outputs.vocabulary import Vocabulary
 
 # A constrained answer is JSON that may be spelled in any way, or text that must match exactly.
 AnswerKind = Literal["json", "exact"]
+# A call's arguments are one JSON object, or a <parameter=KEY> element for each.
+ArgumentsSyntax = Literal["json", "xml"]
 
 CANNOT_CONTINUE = (
     "structured outputs and forced calls cannot continue an answer, as continue_final_message asks"
@@ -74,6 +76,8 @@ class Framing(NamedTuple):
     think_tag: int | None = None
     # These tags are never text, except in a string of a call.
     call_tags: TagPair | None = None
+    # A call's strings have no quotes or escapes, whatever the fields above say of the answer.
+    has_raw_calls: bool = False
     reasoning_calls: ReasoningCalls | None = None
 
 

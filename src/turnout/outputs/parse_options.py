@@ -25,6 +25,7 @@ class ParseOptions:
     parallel_calls: bool = True
     forbid_calls: bool = False  # the prompt shows tools, but the reply must call none
     may_think: bool = True  # a constrained reply may open a think block
+    constrains_answer: bool = False  # set from the sampling parameters, when the reply is read
 
 
 OFFLINE = ParseOptions()

@@ -11,7 +11,7 @@ from typing import ClassVar, Protocol, Self
 import tokenizers
 
 from turnout.outputs.delta import Delta
-from turnout.outputs.framing import AnswerKind, Framing
+from turnout.outputs.framing import AnswerKind, ArgumentsSyntax, Framing
 from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.vocabulary import Vocabulary
 
@@ -35,6 +35,8 @@ class Turn(ABC):
 
     # A tool call that is not forced can be told from the answer.
     parses_tool_calls: bool = True
+    # How the grammars `@arguments0` and on spell a call's arguments.
+    arguments_syntax: ArgumentsSyntax = "json"
     # The end of a tool call is an end-of-sequence token, so a reply holds one call at most.
     ends_at_tool_call: bool = False
     # With skip_special_tokens=False the reply is not parsed, so tools and grammars are refused.

@@ -1,7 +1,9 @@
 """Rewrites a conversation so that a chat template shows all of it.
 
-`fit_to_template` is always applied, and gives messages the forms that the template is known to
-take. The other rewrites say the same thing in another way, and are tried when the template drops an
+`move_instructions_first` and `fit_to_template` are always applied, and give messages the places and
+forms that the template is known to take.
+
+The other rewrites say the same thing in another way, and are tried when the template drops an
 item. Each takes the indices of the affected messages (or tools), and changes only those.
 
 All texts are already escaped, so the tags that a rewrite adds become tokens where the tokenizer
@@ -47,7 +49,7 @@ def fit_to_template(
 def _fit_instructions(
     messages: Sequence[ChatMessage], template: ChatTemplate
 ) -> Sequence[ChatMessage]:
-    """Makes `developer` a system message, and merges the leading ones if only one is shown."""
+    """Makes `developer` a system message, and merges instructions if only the first is shown."""
     leading = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
     if len(leading) > 1 and not template.shows_role("system", first=False):
         messages = [_merge_instructions(leading), *messages[len(leading) :]]
@@ -61,6 +63,35 @@ def _fit_instructions(
                 message = replace(message, role="system")
         fitted.append(message)
     return fitted
+
+
+def move_instructions_first(conversation: Conversation, template: ChatTemplate) -> Conversation:
+    """Moves the later instructions that the template has no place for up to the leading ones.
+
+    A message with media, or one that the model is to continue, has to stay where it is.
+    """
+    messages = conversation.messages
+    continued = messages[-1] if conversation.ending == "continued" else None
+    leading = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
+    moved = []
+    others = []
+    for message in messages[len(leading) :]:
+        is_movable = not message.has_media and message is not continued
+        if is_movable and _is_shown_only_first(message, template):
+            moved.append(message)
+        else:
+            others.append(message)
+    return replace(conversation, messages=[*leading, *moved, *others])
+
+
+def _is_shown_only_first(message: ChatMessage, template: ChatTemplate) -> bool:
+    """Returns whether a message is an instruction that the template shows only at the start."""
+    if message.role not in INSTRUCTION_ROLES:
+        return False
+    is_shown_later = any(
+        template.shows_role(role, first=False) for role in ("system", message.role)
+    )
+    return not is_shown_later and template.shows_role("system", first=True)
 
 
 def _merge_instructions(instructions: Sequence[ChatMessage]) -> ChatMessage:

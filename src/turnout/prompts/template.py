@@ -101,9 +101,9 @@ class ChatTemplate:
         """Returns whether the source looks up `key`, as an attribute or in quotes."""
         return re.search(rf"""[.'"]{re.escape(key)}\b""", self.source) is not None
 
-    def opens_reasoning(self) -> bool:
+    def opens_reasoning(self, **switches: bool) -> bool:
         """Returns whether the generation prompt ends in <think>, which replies then lack."""
-        variables = (*self._defaults.items(), ("add_generation_prompt", True))
+        variables = (*self._defaults.items(), *switches.items(), ("add_generation_prompt", True))
         output = _render_probe(self.source, variables, "user", as_parts=False, first=True)
         return output.rstrip().endswith("<think>")
 

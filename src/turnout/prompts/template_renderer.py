@@ -54,6 +54,9 @@ class TemplateRenderer:
         messages = [self._escape_message(message) for message in conversation.messages]
         tools = self._escapers.text(conversation.tools)
         conversation = replace(conversation, messages=messages, tools=tools)
+        if not self._template.writes_harmony:
+            conversation = rewrites.move_instructions_first(conversation, self._template)
+        conversation = self._fit_malformed_calls(conversation, has_call_tags)
         try:
             rewritten = self._apply_rewrites(conversation, candidates)
         except TemplateFailedError:
@@ -62,6 +65,20 @@ class TemplateRenderer:
         text = self._run_template(rewritten)
         self._check_media(rewritten, text, placeholders)
         return text
+
+    def _fit_malformed_calls(self, conversation: Conversation, has_call_tags: bool) -> Conversation:
+        """Writes calls as text if their arguments are no object, and the template fails on that."""
+        affected = {
+            message.index
+            for message in conversation.messages
+            if any(isinstance(call.arguments, str) for call in message.calls)
+        }
+        if affected:
+            try:
+                self._run_template(conversation)
+            except TemplateFailedError:
+                return rewrites.write_calls_as_text(conversation, affected, has_call_tags)
+        return conversation
 
     def _apply_rewrites(
         self, conversation: Conversation, candidates: list[tuple[ItemKind, Rewrite]]
@@ -132,9 +149,16 @@ class TemplateRenderer:
         """
         opening, closing = THINK_TAGS
         reasoning, tag, answer = text.partition(closing)
-        if tag and (reasoning.lstrip().startswith(opening) or self._template.opens_reasoning()):
+        if tag and (reasoning.lstrip().startswith(opening) or self._may_open_reasoning()):
             return reasoning + tag + shield(answer, closing)
         return shield(text, closing)
+
+    def _may_open_reasoning(self) -> bool:
+        """Returns whether earlier prompts may have ended in <think>, by default or on request."""
+        if self._template.opens_reasoning():
+            return True
+        asks_to_think = self._variables.get("enable_thinking") is True
+        return asks_to_think and self._template.opens_reasoning(enable_thinking=True)
 
     def _check_instruction_roles(self, conversation: Conversation) -> None:
         """Names the system message that made the template fail, if one did."""

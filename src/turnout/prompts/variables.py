@@ -11,6 +11,7 @@ from turnout.prompts.harmony import HarmonyRenderer
 from turnout.prompts.template import ChatTemplate
 
 _REQUEST_FIELDS = ("messages", "tools", "add_generation_prompt")
+_SWITCHES = ("enable_thinking", "preserve_thinking")  # templates test them with `is true`
 
 
 def read_variables(
@@ -49,7 +50,7 @@ def _check_variable(name: str, value: object) -> None:
     """Refuses a variable that is invalid for every template."""
     if name in _REQUEST_FIELDS:
         raise FieldError.at(_param(name), "this is a field of the request itself")
-    if name == "enable_thinking" and not isinstance(value, bool | None):
+    if name in _SWITCHES and not isinstance(value, bool | None):
         raise FieldError.at(_param(name), "it must be true or false")
 
 
@@ -61,10 +62,10 @@ def _effort_variables(template: ChatTemplate | HarmonyRenderer, effort: str | No
     """Returns the variables that give a request's `reasoning_effort` its effect."""
     if effort is None:
         return {}
-    if template.reads("reasoning_effort"):
-        return {"reasoning_effort": effort}
     can_switch_off = template.reads("enable_thinking")
     if effort == "none" and can_switch_off:
         return {"enable_thinking": False}
+    if template.reads("reasoning_effort"):
+        return {"reasoning_effort": effort}
     hint = "; only 'none' is, which switches reasoning off" if can_switch_off else ""
     raise FieldError(f"reasoning_effort is not supported by this model{hint}", "reasoning_effort")

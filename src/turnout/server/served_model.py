@@ -9,6 +9,7 @@ from turnout import validation
 from turnout.config.sampling import SamplingParams
 from turnout.errors import InputError
 from turnout.outputs.parse_options import ParseOptions
+from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.vocabulary import vocabulary_of
 from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.context_length import min_reply_tokens
@@ -44,7 +45,9 @@ class ServedModel:
         backend = self.tokenizer.backend
         self.vocabulary = vocabulary_of(backend)
         self.added_tokens = AddedTokens.of(backend)
-        self.reply_format = self.tokenizer.reply_format
+        # The template that is served tells the model how to write its calls.
+        chat_template = config.chat_template or self.tokenizer.chat_template
+        self.reply_format = detect_reply_format(backend, chat_template)
         self._warn_of_unsuitable_parsers()
 
         self.prompts = _with_server_limits(ready.prompts, config)
@@ -148,7 +151,7 @@ class ServedModel:
 
     def _warn_of_unsuitable_parsers(self) -> None:
         """Warns if --reasoning-parser or --tool-call-parser names a format that the model lacks."""
-        message = "%s %s has no effect: the model's tokenizer lacks that format's tokens"
+        message = "%s %s has no effect: the model's tokens and chat template are of another format"
         reasoning_parser = self.config.reasoning_parser
         if reasoning_parser and not self.reply_format.has_reasoning_parser(reasoning_parser):
             logger.warning(message, "--reasoning-parser", reasoning_parser)

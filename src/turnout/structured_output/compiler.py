@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,6 +26,9 @@ _LLGUIDANCE_OPTIONS = '%llguidance {"no_forcing": true}\n'
 # stack of 8 MiB.
 _STACK_BYTES = 512 << 20
 _stack_size_lock = threading.Lock()
+# A raw string's terminal also watches for closing tags, which multiplies the lexer's states. This
+# is ten times llguidance's default for one mask.
+_RAW_STRING_FUEL = 2_000_000
 
 
 class GrammarSpec(NamedTuple):
@@ -84,6 +87,7 @@ class Compiler:
         constraints = {f"arguments{index}": part for index, part in enumerate(spec.arguments)}
         if answer:
             constraints["answer"] = answer
+        self._validate_xml_schemas(spec.arguments)
         larks = _convert_to_lark(constraints)
 
         if answer and not answer.is_json:
@@ -117,6 +121,12 @@ class Compiler:
             raise _matcher_error(answer.label, matcher, answer.is_schema)
         return matcher
 
+    def _validate_xml_schemas(self, arguments: Sequence[Constraint]) -> None:
+        """Validates the whole schemas of XML calls, whose grammars hold only parts of them."""
+        distinct = {part.source: part for part in arguments if part.syntax == "xml"}
+        for constraint in distinct.values():
+            self._validate(constraint, to_lark(constraint._replace(syntax="json")))
+
     def _validate(self, constraint: Constraint, lark: str) -> None:
         """Compiles one constraint by itself, and raises InputError if it cannot be enforced.
 
@@ -130,12 +140,14 @@ class Compiler:
 
     def _make_matcher(self, framing: Framing, larks: Mapping[str, str]) -> "LLMatcher":
         """Returns a matcher for a frame and its named parts. It may be in an error state."""
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
+        limits = LLParserLimits(step_lexer_fuel=_RAW_STRING_FUEL) if framing.has_raw_calls else None
         grammars = [{"lark_grammar": _LLGUIDANCE_OPTIONS + framing.lark}]
         for name, lark in larks.items():
             grammars.append({"name": name, "lark_grammar": _LLGUIDANCE_OPTIONS + lark})
-        matcher = LLMatcher(self._index.tokenizer, json.dumps({"grammars": grammars}), log_level=0)
+        source = json.dumps({"grammars": grammars})
+        matcher = LLMatcher(self._index.tokenizer, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # this fails if no text fits
         return matcher
 

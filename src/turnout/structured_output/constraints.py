@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from turnout.config.structured import StructuredOutputsParams, read_schema
 from turnout.errors import InputError
-from turnout.outputs.framing import JSON_WHITESPACE, AnswerKind
+from turnout.outputs.framing import JSON_WHITESPACE, AnswerKind, ArgumentsSyntax
 from turnout.outputs.parse_options import Tool
 from turnout.structured_output.schema_keywords import allows_type
-from turnout.structured_output.schemas import rewrite_schema
+from turnout.structured_output.schemas import compact_json, rewrite_schema
+from turnout.structured_output.xml_arguments import xml_arguments_lark
 
 _ALL_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _ESCAPE_OPTIONS = ("json_allowed_escapes", *_ALL_ESCAPES)
@@ -36,6 +37,7 @@ class Constraint(NamedTuple):
     kind: Literal["json", "arguments", "regex", "choice", "grammar"]
     source: str  # JSON, for a schema or a list of choices
     limits_escapes: bool = False  # the schema's x-guidance says which escapes it allows
+    syntax: ArgumentsSyntax = "json"  # of a tool's arguments
 
     @property
     def is_schema(self) -> bool:
@@ -45,7 +47,7 @@ class Constraint(NamedTuple):
     @property
     def is_json(self) -> bool:
         """Whether it describes JSON that may be spelled in any way."""
-        return self.is_schema and not self.limits_escapes
+        return self.is_schema and self.syntax == "json" and not self.limits_escapes
 
     @property
     def answer_kind(self) -> AnswerKind:
@@ -73,7 +75,7 @@ def answer_constraint(params: StructuredOutputsParams) -> Constraint:
     return _schema_constraint(label, "json", schema)
 
 
-def arguments_constraint(tool: Tool, forced: bool) -> Constraint:
+def arguments_constraint(tool: Tool, forced: bool, syntax: ArgumentsSyntax) -> Constraint:
     """Returns the constraint on a tool's arguments.
 
     They may be any object, unless the call is forced or the tool is strict.
@@ -84,7 +86,7 @@ def arguments_constraint(tool: Tool, forced: bool) -> Constraint:
         schema = _NO_ARGUMENTS if tool.parameters is None else read_schema(label, tool.parameters)
     if not allows_type(schema, "object"):
         raise InputError(f"{label} must have the type object")
-    return _schema_constraint(label, "arguments", schema)
+    return _schema_constraint(label, "arguments", schema)._replace(syntax=syntax)
 
 
 def to_lark(constraint: Constraint) -> str:
@@ -135,7 +137,7 @@ def _schema_constraint(
 ) -> Constraint:
     options = schema.get("x-guidance")
     limits_escapes = isinstance(options, dict) and not options.keys().isdisjoint(_ESCAPE_OPTIONS)
-    return Constraint(label, kind, _compact_json(schema), limits_escapes)
+    return Constraint(label, kind, compact_json(schema), limits_escapes)
 
 
 def _schema_to_lark(constraint: Constraint) -> str:
@@ -143,16 +145,19 @@ def _schema_to_lark(constraint: Constraint) -> str:
     user_options = schema.get("x-guidance") or {}
     if not isinstance(user_options, dict):
         raise InputError(f"the x-guidance of {constraint.label} must be an object")
-    try:
-        rewritten = rewrite_schema(schema)
-    except InputError as error:
-        raise InputError(f"{constraint.label} cannot be enforced: {error}") from None
-    if constraint.kind == "arguments":
-        rewritten |= _ANY_OBJECT
     options: dict[str, Any] = _ALL_ESCAPES.copy()
     if user_options.get("whitespace_flexible") is not False:
         options["whitespace_pattern"] = JSON_WHITESPACE
-    return "start: %json " + _compact_json(rewritten | {"x-guidance": options | user_options})
+    try:
+        rewritten = rewrite_schema(schema)
+        if constraint.kind == "arguments":
+            rewritten |= _ANY_OBJECT
+        rewritten["x-guidance"] = options | user_options
+        if constraint.syntax == "xml":
+            return xml_arguments_lark(schema, rewritten)
+    except InputError as error:
+        raise InputError(f"{constraint.label} cannot be enforced: {error}") from None
+    return "start: %json " + compact_json(rewritten)
 
 
 def _regex_to_lark(regex: str) -> str:
@@ -218,7 +223,3 @@ def _adjust_lark(lark: str) -> str:
     if has_temperature:
         logger.warning("a grammar's temperature= has no effect: the request's temperature applies")
     return "".join(chunks) + lark[position:]
-
-
-def _compact_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

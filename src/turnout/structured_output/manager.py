@@ -175,7 +175,11 @@ def _tool_constraints(turn: Turn | None, options: ParseOptions) -> tuple[Constra
     may_call = turn is not None and turn.parses_tool_calls and not options.forbid_calls
     if not options.must_call and not may_call:
         return ()
-    return tuple(arguments_constraint(tool, forced=options.must_call) for tool in options.tools)
+    assert turn
+    return tuple(
+        arguments_constraint(tool, options.must_call, turn.arguments_syntax)
+        for tool in options.tools
+    )
 
 
 def _check_total_size(arguments: Sequence[Constraint], answer: Constraint | None) -> None:
@@ -192,6 +196,8 @@ def _locate_json(
     framing: Framing, answer: Constraint | None, arguments: Sequence[Constraint]
 ) -> Framing:
     """Returns the framing with a note of where the masks may respell JSON's escapes."""
+    if framing.has_raw_calls:
+        arguments = ()
     if not all(constraint.is_json for constraint in arguments):
         return framing._replace(only_json=False)
     if not framing.only_json and answer and not answer.limits_escapes:

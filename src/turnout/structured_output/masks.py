@@ -113,7 +113,9 @@ class GrammarMask:
     def _add_text(self, token_id: int) -> None:
         written = self._index.token_bytes[token_id]
         self._is_blank = self._is_blank and not written.strip(b"\n")
-        if self._framing.has_json_parts and not self._unfinished_escape:
+        if self._is_in_raw_call():
+            self._consume([token_id])
+        elif self._framing.has_json_parts and not self._unfinished_escape:
             self._add_text_among_json_parts(token_id, written)
         elif self._framing.only_json or self._unfinished_escape:
             # In free text the quotes mean nothing. That does no harm, as it takes any spelling.
@@ -133,6 +135,14 @@ class GrammarMask:
             self._add_json(backslash + rest, self._index.spell(backslash + rest))
         else:
             self._consume([token_id])
+
+    def _is_in_call(self) -> bool:
+        call_tags = self._framing.call_tags
+        return call_tags is not None and self._last_special_id == call_tags.open_id
+
+    def _is_in_raw_call(self) -> bool:
+        """Returns whether the reply is in a call whose backslashes and quotes are plain text."""
+        return self._framing.has_raw_calls and self._is_in_call()
 
     def _is_in_constrained_string(self, after: bytes) -> bool:
         """Returns whether this text leaves the matcher in a key, an enum or a pattern of JSON.
@@ -167,9 +177,10 @@ class GrammarMask:
         return not text or self._matcher.validate_tokens(self._index.spell(text)) == len(text)
 
     def _mask_between_characters(self) -> Bitmask:
-        if self._framing.has_json_parts:
+        is_raw = self._is_in_raw_call()
+        if self._framing.has_json_parts and not is_raw:
             self._in_string = self._is_in_constrained_string(after=b"")
-        is_json = self._framing.only_json or self._in_string
+        is_json = (self._framing.only_json or self._in_string) and not is_raw
         mask, undecided_ids = self._index.expand(
             self._matcher.compute_bitmask(),
             self._in_string if is_json else None,
@@ -200,11 +211,10 @@ class GrammarMask:
         tags: tuple[int, ...] = ()
         if self._is_blank and self._framing.think_tag is not None:
             tags += (self._framing.think_tag,)
-        call_tags = self._framing.call_tags
-        if call_tags:
-            in_string_of_call = self._in_string and self._last_special_id == call_tags.open_id
-            if not in_string_of_call:
-                tags += call_tags
+        # In a raw call, the grammar takes a tag's letters only where the parser does.
+        in_string_of_call = self._is_in_raw_call() or (self._in_string and self._is_in_call())
+        if self._framing.call_tags and not in_string_of_call:
+            tags += self._framing.call_tags
         return tags
 
 

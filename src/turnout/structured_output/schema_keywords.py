@@ -5,7 +5,8 @@ import sys
 from typing import Any
 
 from turnout.errors import InputError
-from turnout.structured_output.schema_refs import COMPOSITIONS, ITEM_KEYWORDS, References, Schema
+from turnout.outputs.schema_refs import COMPOSITIONS, ITEM_KEYWORDS, References, Schema, constants
+from turnout.structured_output.string_patterns import FORMAT_PATTERNS, literal_pattern
 
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
@@ -16,18 +17,6 @@ _ENFORCED_KEYWORDS = {
     *("minLength", "maxLength", "pattern", "format"),
     *("multipleOf", *_LOWER_BOUNDS, *_UPPER_BOUNDS),
 }
-_FORMATS = (
-    "date-time",
-    "date",
-    "time",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uri",
-    "uuid",
-)
 _LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a double, which must then fit an int64
 
 # Schema generators write these patterns with look-ahead, which llguidance lacks. Each replacement
@@ -42,17 +31,6 @@ _WITHOUT_LOOKAHEAD = {
     ),
 }
 
-# llguidance has no formats for keys, so these stand in for the ones that generators put there.
-_DAYS = r"(0[13578]|1[02])-(0[1-9]|[12]\d|3[01])|(0[469]|11)-(0[1-9]|[12]\d|30)|02-(0[1-9]|[12]\d)"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_KEY_FORMATS = {
-    "uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
-    "ipv4": rf"^{_OCTET}(\.{_OCTET}){{3}}$",
-    "time": rf"^{_TIME}$",
-    "date": rf"^\d{{4}}-({_DAYS})$",
-    "date-time": rf"^\d{{4}}-({_DAYS})[tT]{_TIME}$",
-}
 _UNSUPPORTED_NAMES = "propertyNames is supported only as an enum, a pattern or bounds on length"
 
 
@@ -73,7 +51,7 @@ def enforced_keywords(schema: Schema) -> Schema:
     kept = {name: value for name, value in present.items() if name in _ENFORCED_KEYWORDS}
     if "unevaluatedProperties" in present and not _is_composed(present):
         kept.setdefault("additionalProperties", present["unevaluatedProperties"])
-    if kept.get("format") not in _FORMATS:
+    if str(kept.get("format")) not in FORMAT_PATTERNS:
         kept.pop("format", None)
     if isinstance(kept.get("pattern"), str):
         kept["pattern"] = _WITHOUT_LOOKAHEAD.get(kept["pattern"], kept["pattern"])
@@ -91,15 +69,6 @@ def allows_type(schema: Schema, type_name: str) -> bool:
     """Returns whether the schema's `type` lets a value of this type pass."""
     types = schema.get("type") or type_name
     return type_name in (types if isinstance(types, list) else [types])
-
-
-def constants(schema: Any) -> list[Any] | None:
-    """Returns the values of a schema's `const` or `enum`, if it has either."""
-    if not isinstance(schema, dict):
-        return None
-    if "const" in schema:
-        return [schema["const"]]
-    return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
 def property_names_schema(schema: Schema, references: References) -> Schema | None:
@@ -135,7 +104,7 @@ def _name_pattern(names: Any) -> str | None:
     if values and keywords.keys() <= {"type", "const", "enum"}:
         # pydantic gives the keys of an IntEnum as numbers.
         keys = [value if isinstance(value, str) else json.dumps(value) for value in values]
-        return f"^({'|'.join(map(_literal_pattern, keys))})$"
+        return f"^({'|'.join(map(literal_pattern, keys))})$"
 
     if not allows_type(keywords, "string"):
         raise InputError(_UNSUPPORTED_NAMES)
@@ -150,8 +119,8 @@ def _name_pattern(names: Any) -> str | None:
         return rf"^[\s\S]{{{min_length},{max_length}}}$"
     if "pattern" in keywords and keywords.keys() <= {"pattern", "format"}:
         return str(keywords["pattern"])  # Zod spells out the format in it
-    if keywords.keys() == {"format"} and keywords["format"] in _KEY_FORMATS:
-        return _KEY_FORMATS[keywords["format"]]
+    if keywords.keys() == {"format"} and keywords["format"] in FORMAT_PATTERNS:
+        return FORMAT_PATTERNS[keywords["format"]]
     raise InputError(_UNSUPPORTED_NAMES)
 
 
@@ -173,11 +142,6 @@ def _composed_name_pattern(keywords: Schema) -> str | None:
     if len(patterns) > 1:
         raise InputError(_UNSUPPORTED_NAMES)
     return patterns[0] if patterns else None
-
-
-def _literal_pattern(text: str) -> str:
-    """Returns the pattern that matches exactly this text."""
-    return "".join(letter if letter.isalnum() else rf"\x{{{ord(letter):x}}}" for letter in text)
 
 
 def _is_composed(schema: Schema) -> bool:

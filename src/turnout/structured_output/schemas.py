@@ -11,18 +11,20 @@ from itertools import chain
 from typing import Any
 
 from turnout.errors import InputError
-from turnout.structured_output.schema_keywords import (
-    allows_anything,
-    constants,
-    enforced_keywords,
-    property_names_schema,
-)
-from turnout.structured_output.schema_refs import (
+from turnout.outputs.schema_refs import (
     COMPOSITIONS,
     ITEM_KEYWORDS,
     References,
     Schema,
+    constants,
+    mapping_under,
+    required_names,
     subschemas,
+)
+from turnout.structured_output.schema_keywords import (
+    allows_anything,
+    enforced_keywords,
+    property_names_schema,
 )
 
 Siblings = tuple[Schema, ...]
@@ -44,6 +46,11 @@ def rewrite_schema(schema: Schema) -> Schema:
     Raises InputError, with the keyword's name, for a restriction that cannot be enforced.
     """
     return _Rewriter(schema).run()
+
+
+def compact_json(value: Any) -> str:
+    """Returns a schema, or a part of one, as JSON with no blanks."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 class _Rewriter:
@@ -151,7 +158,7 @@ class _Rewriter:
             for_any_key = siblings_under("patternProperties", "additionalProperties")
             properties = {}
             for name, child in result["properties"].items():
-                namesakes = [_mapping(other, "properties").get(name) for other in others]
+                namesakes = [mapping_under(other, "properties").get(name) for other in others]
                 for_this_key = self._shaping_schemas(namesakes)
                 properties[name] = self._rewrite(child, (*for_this_key, *for_any_key))
             result["properties"] = properties
@@ -204,7 +211,7 @@ class _Rewriter:
         pydantic writes such unions. Its validator needs the tag even where that has a default, so
         each branch returned requires it.
         """
-        tag = _mapping(schema, "discriminator").get("propertyName")
+        tag = mapping_under(schema, "discriminator").get("propertyName")
         if not isinstance(tag, str):
             return None
         branches = []
@@ -212,12 +219,12 @@ class _Rewriter:
         for branch in map(self._references.follow, schema["oneOf"]):
             if not isinstance(branch, dict) or branch.get("type") != "object" or "$ref" in branch:
                 return None
-            tag_schema = self._references.follow(_mapping(branch, "properties").get(tag))
+            tag_schema = self._references.follow(mapping_under(branch, "properties").get(tag))
             spellings = {json.dumps(value) for value in constants(tag_schema) or ()}
             if not spellings or spellings & seen_spellings:
                 return None
             seen_spellings |= spellings
-            required = list(dict.fromkeys([*_required(branch), tag]))
+            required = list(dict.fromkeys([*required_names(branch), tag]))
             # Definitions are found by id(), so a branch must give the same object each time.
             with_tag = branch | {"required": required}
             branches.append(self._branches_with_tag.setdefault((id(branch), tag), with_tag))
@@ -234,19 +241,19 @@ def _close_object(result: Schema, schemas: list[Schema]) -> None:
     lists_keys = isinstance(result.get("properties", result.get("patternProperties")), dict)
     if not lists_keys or "additionalProperties" in result:
         return
-    names = [name for schema in schemas for name in _mapping(schema, "properties")]
-    names += [name for schema in schemas for name in _required(schema)]
-    patterns = _mapping(result, "patternProperties")
+    names = [name for schema in schemas for name in mapping_under(schema, "properties")]
+    names += [name for schema in schemas for name in required_names(schema)]
+    patterns = mapping_under(result, "patternProperties")
     for schema in schemas:
         if _allows_other_keys(schema) or _has_constant_container(schema):
             return
-        if _mapping(schema, "patternProperties").keys() - patterns.keys():
+        if mapping_under(schema, "patternProperties").keys() - patterns.keys():
             return
         min_properties = schema.get("minProperties")
         if isinstance(min_properties, int) and min_properties > len(set(names)) and not patterns:
             return
 
-    properties = _mapping(result, "properties")
+    properties = mapping_under(result, "properties")
     result["properties"] = properties | {name: True for name in names if name not in properties}
     if patterns:  # llguidance relates the two keywords only if no composition comes between them
         result["patternProperties"] = result.pop("patternProperties")
@@ -267,14 +274,3 @@ def _shapes_value(schema: Schema) -> bool:
 def _has_constant_container(schema: Schema) -> bool:
     """Returns whether a schema's const or enum holds an object or an array."""
     return any(isinstance(value, dict | list) for value in constants(schema) or ())
-
-
-def _mapping(schema: Schema, keyword: str) -> dict[str, Any]:
-    """Returns a keyword's value if that is an object, and else an empty one."""
-    value = schema.get(keyword)
-    return value if isinstance(value, dict) else {}
-
-
-def _required(schema: Schema) -> list[str]:
-    names = schema.get("required")
-    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []

@@ -9,6 +9,8 @@ To add a format:
 3. In `open_turn`, return a `Turn`. That makes the `Parser`, which turns tokens into deltas, and the
    `Framing`, which is the grammar around a constrained answer or call.
 
+A format with Qwen's <think> and <tool_call> tags needs only a `CallSyntax` (outputs/tagged/).
+
 hermes.py has the lowest priority, and also takes the models that write only plain text. prompts/
 needs a change only if the model's chat template cannot render its conversations, as for harmony.
 """

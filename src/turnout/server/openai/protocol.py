@@ -168,9 +168,16 @@ class ContentPart(OpenAIBaseModel):
         return self
 
 
+def _validate_arguments(arguments: Any) -> Any:
+    """Takes OpenAI's JSON text, or the object that transformers' users write."""
+    if not isinstance(arguments, str | dict):
+        raise ValueError("arguments must be a string or an object")
+    return arguments
+
+
 class FunctionCall(OpenAIBaseModel):
     name: str
-    arguments: str = ""
+    arguments: Annotated[str | Json, PlainValidator(_validate_arguments)] = ""
     parsed_arguments: Any = Field(None, exclude=True)  # the OpenAI client's copy of `arguments`
 
 

@@ -1,4 +1,4 @@
-"""Finds the subschemas of a JSON schema, and the targets of its $refs."""
+"""Reads a JSON schema: its keywords, its subschemas and the targets of its $refs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +28,27 @@ def subschemas(schema: Schema, *keywords: str) -> Iterator[Schema]:
         for child in children:
             if isinstance(child, dict):
                 yield child
+
+
+def constants(schema: Any) -> list[Any] | None:
+    """Returns the values of a schema's `const` or `enum`, if it has either."""
+    if not isinstance(schema, dict):
+        return None
+    if "const" in schema:
+        return [schema["const"]]
+    return schema["enum"] if isinstance(schema.get("enum"), list) else None
+
+
+def mapping_under(schema: Schema, keyword: str) -> dict[str, Any]:
+    """Returns a keyword's value if that is an object, and else an empty one."""
+    value = schema.get(keyword)
+    return value if isinstance(value, dict) else {}
+
+
+def required_names(schema: Schema) -> list[str]:
+    """Returns the names of the properties that a schema requires."""
+    names = schema.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 class References:

@@ -51,8 +51,8 @@ class JsonCall:
         """Whether the call has no text yet."""
         return not self.is_announced and not self._unsent
 
-    def add(self, text: str, delta: Delta) -> None:
-        """Reads more of the call, and writes to `delta` what can be streamed."""
+    def add(self, text: str, delta: Delta) -> str:
+        """Reads more of the call, and writes to `delta` what can be streamed. It reads all."""
         arguments = ""
         for character in text:
             num_objects_before = self._num_objects
@@ -66,6 +66,7 @@ class JsonCall:
                 self._unsent.append(character)
         if arguments:
             delta.add_tool_call(ToolCallDelta(self._index, arguments=arguments))
+        return ""
 
     def finish(self, delta: Delta) -> str:
         """Ends the call, and returns the text that is no part of it: all, if it is no call."""
