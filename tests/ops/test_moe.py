@@ -70,6 +70,12 @@ def test_every_quantized_format(name, dtype):
         check(spec, tokens)
 
 
+@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, exhaustive(torch.float32)], ids=str)
+def test_hoppers_product_for_fp8_blocks(scale_dtype):
+    sizes = dict(experts=2, top_k=1, hidden=256, inner=128)
+    check(replace(SPEC, **sizes, **BLOCK_FP8, scale_dtype=scale_dtype), 5, "triton_hopper")
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -29,7 +29,8 @@ class Tiles(NamedTuple):
     stages: int
     splits: int = 1
     halvings: int = 0
-    early_next: bool = False
+    starts_next: bool = False
+    prefetch: bool = False
 
 
 class Strategy(NamedTuple):
@@ -43,7 +44,6 @@ class Strategy(NamedTuple):
     load: float = 0  # the most pairs for the average expert that it serves; at least one token's
     # A tile takes pairs of one expert. Otherwise it takes one pair, which needs no routing kernel.
     grouped: bool = True
-    topk: bool = False
 
 
 class Product(NamedTuple):
@@ -121,18 +121,12 @@ def launcher(
         shared: torch.Tensor | None,
     ) -> torch.Tensor:
         tokens = x.shape[0]
-        routed = (
-            route(logits)
-            if strategy.grouped
-            else route(logits, True)
-            if strategy.topk
-            else RoutedPairs()
-        )
+        routed = route(logits) if strategy.grouped else RoutedPairs()
         inner = x.new_empty(tokens * spec.top_k, spec.inner)
         parts = x.new_empty(tokens * spec.top_k, splits, spec.hidden, dtype=parts_dtype)
         project_up(x, gate_up, inner, logits, routed)
         project_down(inner, down, parts, logits, routed)
-        return combine(parts, logits, shared)
+        return combine(parts, logits, shared, routed.weights)
 
     return run
 
@@ -187,7 +181,7 @@ def _projector(
         tokens = logits.shape[0]
         num_tiles = max_tiles(spec, tokens, 1 if routed.lists is None else tiles.width)
         grid = (num_tiles * ceil_div(outputs, tiles.rows), tiles.splits)
-        tensors = (x, *map(_as_bytes, weights), out, logits, *routed)
+        tensors = (x, *map(_as_bytes, weights), out, logits, routed.lists, routed.counts)
         experts_kernel[grid](*tensors, tokens, *constants, **launch_options)
 
     return project

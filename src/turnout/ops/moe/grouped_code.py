@@ -41,7 +41,8 @@ class Shape(NamedTuple):
     step: int  # inputs at a time
     steps: int  # of a split
     splits: int  # programs that share the inputs, each writing a partial sum
-    early_next: bool
+    starts_next: bool  # gate_up lets down start at once, which then fetches its first weights
+    prefetch: bool
 
 
 class Weights(NamedTuple):
@@ -64,7 +65,6 @@ def experts_kernel(
     bias: tl.tensor,
     out: tl.tensor,
     logits: tl.tensor,
-    topk_weights: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
@@ -74,21 +74,19 @@ def experts_kernel(
     P: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Computes one tile of a projection. down multiplies each pair's result by its weight.
+    """Computes one tile of a projection.
 
     Without `lists` a tile is one pair, and each program routes it for itself, which saves a launch.
+    down then applies the pair's weight too.
     """
     if S.gated:  # otherwise the kernel before has waited for the routing
         wait(NEXT)
-        if S.early_next:
+        if S.starts_next:
             nearly_done(NEXT)
     ROW_TILES: tl.constexpr = (S.outputs + S.rows - 1) // S.rows
     first_row = tl.program_id(0) % ROW_TILES * S.rows
     tile = tl.program_id(0) // ROW_TILES
-    if lists is None and counts is not None:
-        expert = tl.load(counts + tile)
-        pair_weight = tl.load(topk_weights + tile)
-    elif lists is None:
+    if lists is None:
         expert, pair_weight = route_pair(logits, tile, R)
     else:
         expert, start, count = find_tile(counts, tile, R.experts, S.width)
@@ -113,10 +111,9 @@ def experts_kernel(
             if _fits(count, halvings, S):
                 column = tl.arange(0, S.width >> halvings)
                 pair = tl.load(lists + column, column < count, 0)
-                pair_weights = tl.load(topk_weights + pair)[:, None]
                 _project(
                     x, weights, out, first_row, pair, column < count,
-                    pair_weights, product, R, S, P, NEXT,
+                    1.0, product, R, S, P, NEXT,
                 )  # fmt: skip
 
 
@@ -135,7 +132,7 @@ def _project(
     first_row: tl.tensor,
     pair: tl.tensor,
     is_pair: tl.tensor,
-    pair_weights: tl.tensor,
+    pair_weight: tl.tensor,
     product: tl.constexpr,
     R: tl.constexpr,
     S: tl.constexpr,
@@ -146,7 +143,9 @@ def _project(
     pair = pair.to(tl.int64)
     split = tl.program_id(1)
     if weights.bias is not None:
-        biases = tl.load(weights.bias + tile_rows(first_row, S), split == 0, 0.0)
+        place = first_row + tl.arange(0, S.rows)
+        has_bias = place < tl.where(split == 0, S.outputs, 0)
+        biases = tl.load(weights.bias + _weight_row(place, S), has_bias, 0.0)
     x += (pair // R.top_k if S.gated else pair) * S.inputs
     acc = product(weights, first_row, x[None, :], is_pair[None, :], S, P, 0 if S.gated else NEXT)
     if weights.bias is not None:
@@ -161,7 +160,7 @@ def _project(
     else:
         row = first_row + tl.arange(0, S.rows)[None, :]
         address = out + (pair * S.splits + split)[:, None] * S.outputs + row
-        tl.store(address, acc * pair_weights, is_pair[:, None] & (row < S.outputs))
+        tl.store(address, acc * pair_weight, is_pair[:, None] & (row < S.outputs))
 
 
 @triton.jit
@@ -173,6 +172,12 @@ def _activate(gate: tl.tensor, up: tl.tensor, S: tl.constexpr) -> tl.tensor:
     else:
         inner = swiglu(gate, up)
     return inner
+
+
+@triton.jit
+def _weight_row(place: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Returns the weight's row for a place in the order in which gate and up rows alternate."""
+    return place // 2 + place % 2 * (S.outputs // 2) if S.halves else place
 
 
 # For the products
@@ -187,7 +192,7 @@ def tile_rows(first_row: tl.tensor, S: tl.constexpr) -> tl.tensor:
     row = first_row + tl.arange(0, S.rows)
     if S.outputs % S.rows:
         row %= S.outputs
-    return row // 2 + row % 2 * (S.outputs // 2) if S.halves else row
+    return _weight_row(row, S)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from turnout.platforms.platform import Platform
 
 # Up to this many logits, every expert's program finds the top k itself, which saves a launch.
 _MAX_FUSED_LOGITS = 4096
+_MAX_NARROW_TOKENS = 16  # that `combine_kernel` takes in narrow tiles
 _TOP_K_LOGITS = 1024  # of one program of `top_k_kernel`
 _ROUTED_PAIRS = 8192  # that `route_kernel` takes at a time
 
@@ -49,19 +50,17 @@ def make_router(
     values = span * (padded_experts if is_fused else padded_top_k)
     route_options = options(platform, Next.AT_ONCE, warps=min(max(values // 512, 1), 8))
 
-    def route(logits: torch.Tensor, only=False) -> RoutedPairs:
+    def route(logits: torch.Tensor) -> RoutedPairs:
         tokens = logits.shape[0]
         weights = logits.new_empty(tokens * spec.top_k, dtype=torch.float32)
         lists = logits.new_empty(spec.experts, tokens, dtype=torch.int32)
         counts = logits.new_empty(spec.experts, dtype=torch.int32)
         ids = None
-        if only or not is_fused:
+        if not is_fused:
             ids = logits.new_empty(tokens * spec.top_k, dtype=torch.int32)
             top_k_kernel[(ceil_div(tokens, top_k_span),)](
                 logits, ids, weights, tokens, routing, top_k_span, **top_k_options
             )
-        if only:
-            return RoutedPairs(weights, None, ids)
         route_kernel[(spec.experts,)](
             logits, ids, weights, lists, counts, tokens, routing, span, **route_options
         )
@@ -76,16 +75,16 @@ def make_combiner(
     """Returns a function that sums the experts' outputs for about `limit` tokens."""
     from turnout.ops.moe.routing_code import combine_kernel
 
-    tile = 256 if limit <= 16 else 1024
-    constants = (routing_constants(spec), spec.hidden, spec.top_k * splits, tile)
+    tile = 256 if limit <= _MAX_NARROW_TOKENS else 1024
+    constants = (routing_constants(spec), spec.hidden, splits, tile)
     launch_options = options(platform, Next.AT_ONCE, warps=1 if tile == 256 else 2)
 
     def combine(
         parts: torch.Tensor,
         logits: torch.Tensor,
         shared: torch.Tensor | None,
+        weights: torch.Tensor | None,
         pair_rows: torch.Tensor | None = None,
-        weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         tokens = logits.shape[0]
         out = logits.new_empty(tokens, spec.hidden)

@@ -179,14 +179,15 @@ def combine_kernel(
     out: tl.tensor,
     R: tl.constexpr,
     SIZE: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     TILE: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
-    """Sums each token's PARTS rows of `parts`, and the shared expert's gated output.
+    """Sums each token's rows of `parts` [pairs, SPLITS, SIZE], and the shared expert's output.
 
-    The rows are consecutive and weighted, unless `pair_rows` and `topk_weights` are given.
+    Without `topk_weights` the rows are weighted already. Without `pair_rows` they are in order.
     """
+    TOP_K: tl.constexpr = R.top_k
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
     token = (tl.program_id(0) // TILES).to(tl.int64)
     column = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
@@ -196,9 +197,11 @@ def combine_kernel(
     if shared is not None:
         gate = tl.sigmoid(tl.load(logits + token * R.num_logits + R.experts).to(tl.float32))
         total += gate * tl.load(shared + token * SIZE + column, inside, 0.0).to(tl.float32)
-    for part in tl.static_range(PARTS):
-        pair = token * PARTS + part
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
         row = pair if pair_rows is None else tl.load(pair_rows + pair).to(tl.int64)
         weight = 1.0 if topk_weights is None else tl.load(topk_weights + pair)
-        total += weight * tl.load(parts + row * SIZE + column, inside, 0.0).to(tl.float32)
+        for split in tl.static_range(SPLITS):
+            part = tl.load(parts + (row * SPLITS + split) * SIZE + column, inside, 0.0)
+            total += weight * part.to(tl.float32)
     tl.store(out + token * SIZE + column, total, inside)

@@ -9,7 +9,6 @@ from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import (
     FLOATS,
-    next_power_of_two,
     pipeline_stages,
     shrink_to_fit,
     triton_kernel,
@@ -20,12 +19,14 @@ from turnout.ops.moe.op import MOE
 from turnout.ops.moe.spec import MAX_EXPERTS, PROJECTIONS, ExpertsSpec, ProjectionName
 from turnout.ops.mxfp4_moe.format import GROUP as MXFP4_GROUP
 from turnout.ops.quantized_linear import triton as quantized_linear
+from turnout.ops.quantized_linear.format import CODES_PER_BYTE
 from turnout.ops.quantized_linear.op import SCALE_DTYPES
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 # Below this load, few pairs share an expert, so each may as well read its weights for itself.
 _MAX_UNGROUPED_LOAD = 0.25
+_VECTOR_SPAN = 16  # bytes of codes that a thread takes from a row in one step
 
 # The fastest on an H100. Tiles are at least 16 wide, which AMD's matrix cores need.
 _MXFP4_STRATEGIES = (
@@ -79,17 +80,14 @@ def vector_strategies(spec: ExpertsSpec, platform: Platform) -> list[Strategy]:
         layers = map(spec.linear_spec, PROJECTIONS)
         if not all(map(quantized_linear.has_whole_spans, layers)):
             return []
-    gate_up, down = (_vector_tiles(spec, name, platform) for name in PROJECTIONS)
-    return [Strategy(gate_up, down, load=_MAX_UNGROUPED_LOAD, grouped=False)]
-
-
-def _vector_tiles(spec: ExpertsSpec, name: ProjectionName, platform: Platform) -> Tiles:
+    # A program is one warp, which finds its expert with no barriers.
+    codes_per_byte = CODES_PER_BYTE[spec.weight_type] if spec.weight_type else 1
+    step = _VECTOR_SPAN * codes_per_byte * (64 if platform.kind == "rocm" else 32)
+    down = Tiles(rows=4 * codes_per_byte, width=1, step=step, warps=1, stages=1)
+    gate_up = down._replace(starts_next=True)
     if spec.weight_type is None:
-        _, inputs = spec.shapes[name]
-        step = min(next_power_of_two(inputs), 1024)
-        return Tiles(rows=4, width=1, step=step, warps=max(step // 256, 1), stages=1)
-    tiles = quantized_linear.vector_tiles(spec.linear_spec(name), platform)
-    return Tiles(rows=tiles.rows, width=1, step=tiles.step, warps=tiles.warps, stages=1)
+        down = down._replace(step=step // 2)
+    return [Strategy(gate_up, down, load=_MAX_UNGROUPED_LOAD, grouped=False)]
 
 
 def _halve(tiles: Tiles) -> Tiles | None:

@@ -64,7 +64,7 @@ def choose_tiles(spec: QuantizedLinearSpec, platform: Platform, tokens: int) -> 
         prefers_vector = tokens <= _MAX_VECTOR_TOKENS
         tiles = Tiles(rows=64, width=16 if tokens <= 32 else 64, step=32, warps=4, stages=2)
     if prefers_vector and has_whole_spans(spec):
-        return vector_tiles(spec, platform)
+        return _vector_tiles(spec, platform)
     if tokens <= _MAX_DECODE_TOKENS:
         tiles = tiles._replace(splits=_splits(spec, platform, tiles))
     tiles = tiles._replace(stages=pipeline_stages(tiles.stages, platform))
@@ -87,7 +87,7 @@ def _within_group(spec: QuantizedLinearSpec, span: int) -> int:
     return math.gcd(span, spec.group_size) if spec.group_size and spec.groups > 1 else span
 
 
-def vector_tiles(spec: QuantizedLinearSpec, platform: Platform) -> Tiles:
+def _vector_tiles(spec: QuantizedLinearSpec, platform: Platform) -> Tiles:
     """Returns tiles for one token. Narrower codes get more rows, to share each input's cost."""
     codes_per_byte = CODES_PER_BYTE[spec.weight_type]
     warp_bytes = _LOAD_BYTES * (64 if platform.kind == "rocm" else 32)

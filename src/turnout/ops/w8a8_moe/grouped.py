@@ -90,7 +90,7 @@ def grouped_w8a8_moe(spec: W8A8ExpertsSpec, device: Device, build: BuildProduct)
 
         inner = project_up(*gathered, gate_up.quantized(slice(None)), None, None, tiles)
         parts = project_down(*inner, down.quantized(slice(None)), None, None, tiles)
-        return combine(parts, logits, shared, pair_rows, routed.weights)
+        return combine(parts, logits, shared, routed.weights, pair_rows)
 
     return w8a8_moe
 

@@ -27,8 +27,8 @@ from turnout.ops.samples import Sample
 from turnout.ops.w8a8_linear.op import W8A8_TOKENS
 from turnout.platforms.device import Device
 
-# Until the average expert has this many tokens, the experts only wait for their weights.
-MAX_WEIGHT_ONLY_LOAD = 64
+# Up to this many tokens for the average expert, FP8 activations gain nothing on an H100.
+MAX_WEIGHT_ONLY_LOAD = 32
 
 
 @dataclass(frozen=True, kw_only=True)
