@@ -19,6 +19,8 @@ def build(spec: RopeSpec, device: Device) -> Function:
     from turnout.ops.rope.triton_code import Shape, rope_kernel
 
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim).to(device.torch)
+    pairs = next_power_of_two(spec.rotary_dim // 2)
+    width = next_power_of_two(spec.head_dim)
     shape = Shape(
         heads=spec.heads,
         kv_heads=spec.kv_heads,
@@ -31,9 +33,9 @@ def build(spec: RopeSpec, device: Device) -> Function:
         norm_unit_offset=spec.norm_unit_offset,
         cache_block=spec.cache_block or 0,
         tile=HEADS_PER_PROGRAM,
-        pairs=next_power_of_two(spec.rotary_dim // 2),
-        rest=next_power_of_two(spec.head_dim - spec.rotary_dim),
-        width=next_power_of_two(spec.head_dim),
+        pairs=pairs,
+        strip=max(pairs, width // 8),
+        width=width,
     )
     tiles = ceil_div(spec.heads, shape.tile) + ceil_div(spec.kv_heads, shape.tile)
     launch_options = options(device.platform, Next.AT_ONCE, WARPS)

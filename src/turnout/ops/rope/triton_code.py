@@ -29,7 +29,7 @@ class Shape(NamedTuple):
     cache_block: int
     tile: int  # heads
     pairs: int  # this and the next two are padded to powers of two
-    rest: int  # of a head, past its rotary part
+    strip: int  # columns of a head that are read together, past its rotary part
     width: int  # of a head
 
 
@@ -52,6 +52,17 @@ def _angles(
             on_axis = pair >= start
         position = tl.where(on_axis, tl.load(positions + axis * axis_stride), position)
     return position.to(tl.float32) * tl.load(frequencies + pair, pair < S.rotary_dim // 2, 0.0)
+
+
+@triton.jit
+def _strips(S: tl.constexpr) -> tl.tuple:
+    """Returns the columns of a head that are not rotated, in strips, each with its mask."""
+    COUNT: tl.constexpr = (S.head_dim - S.rotary_dim + S.strip - 1) // S.strip
+    strips: tl.tuple = ()
+    for index in tl.static_range(COUNT):
+        columns = S.rotary_dim + index * S.strip + tl.arange(0, S.strip)[None, :]
+        strips += ((columns, columns < S.head_dim),)
+    return strips
 
 
 @triton.jit
@@ -105,21 +116,19 @@ def _rotate(
 ) -> None:
     """Rotates the heads at `rows`, after a norm if there is a `weight`. `write` caches them."""
     pair = tl.arange(0, S.pairs)[None, :]
-    rest = S.rotary_dim + tl.arange(0, S.rest)[None, :]
     is_pair = pair < S.rotary_dim // 2
-    is_rest = rest < S.head_dim
     if S.adjacent:
         first = 2 * pair
         second = 2 * pair + 1
     else:
         first = pair
         second = pair + S.rotary_dim // 2
+    strips = _strips(S)
     angle = _angles(source, pair, SECTIONS, S)
     if weight is not None:
         x_weight = _norm_factors(weight + first, is_pair, S)
         y_weight = _norm_factors(weight + second, is_pair, S)
-        if S.rotary_dim < S.head_dim:
-            z_weight = _norm_factors(weight + rest, is_rest, S)
+        rest_weights = [_norm_factors(weight + strip[0], strip[1], S) for strip in strips]
     if NEXT:
         cos = tl.cos(angle) * S.amplitude
         sin = tl.sin(angle) * S.amplitude
@@ -130,32 +139,37 @@ def _rotate(
         values = tl.load(v + dim, mask & (dim < S.head_dim), 0.0)
     x = tl.load(rows + first, mask & is_pair, 0.0).to(tl.float32)
     y = tl.load(rows + second, mask & is_pair, 0.0).to(tl.float32)
-    if S.rotary_dim < S.head_dim:
-        z = tl.load(rows + rest, mask & is_rest, 0.0).to(tl.float32)
+    rest: tl.tuple = ()
+    for index in tl.static_range(len(strips)):
+        columns, is_column = strips[index]
+        rest += (tl.load(rows + columns, mask & is_column, 0.0).to(tl.float32),)
     if not NEXT:  # with nothing to wait for, all the loads should be in flight first
         cos = tl.cos(angle) * S.amplitude
         sin = tl.sin(angle) * S.amplitude
 
     if weight is not None:
         squares = tl.sum(x * x + y * y, 1, keep_dims=True)
-        if S.rotary_dim < S.head_dim:
-            squares += tl.sum(z * z, 1, keep_dims=True)
+        if len(rest) > 0:
+            rest_squares = rest[0] * rest[0]
+            for index in tl.static_range(1, len(rest)):
+                rest_squares += rest[index] * rest[index]
+            squares += tl.sum(rest_squares, 1, keep_dims=True)
         scale = tl.rsqrt(squares / S.head_dim + S.norm_eps)
         x = x * scale * x_weight
         y = y * scale * y_weight
-        if S.rotary_dim < S.head_dim:
-            z *= scale * z_weight
-            tl.store(rows + rest, z, mask & is_rest)
+        normed: tl.tuple = ()
+        for index in tl.static_range(len(rest)):
+            columns, is_column = strips[index]
+            normed += (rest[index] * scale * rest_weights[index],)
+            tl.store(rows + columns, normed[index], mask & is_column)
+        rest = normed
     x, y = x * cos - y * sin, y * cos + x * sin
     tl.store(rows + first, x, mask & is_pair)
     tl.store(rows + second, y, mask & is_pair)
     if write is not None:
         _store_heads(value_cache, where, (values,), ((dim, dim < S.head_dim),), S)
-        if S.rotary_dim < S.head_dim:
-            dims = ((first, is_pair), (second, is_pair), (rest, is_rest))
-            _store_heads(key_cache, where, (x, y, z), dims, S)
-        else:
-            _store_heads(key_cache, where, (x, y), ((first, is_pair), (second, is_pair)), S)
+        dims = ((first, is_pair), (second, is_pair)) + strips
+        _store_heads(key_cache, where, (x, y) + rest, dims, S)
 
 
 @triton.jit(
