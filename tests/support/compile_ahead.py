@@ -93,12 +93,14 @@ def specs(dtype, weight_dtype=None):
             gated = replace(spec, heads=24, kv_heads=4, head_dim=256, output_gate=True)
             variations.append((op, gated))
             if dtype != torch.float32:
-                quantized = dict(cache_dtype=torch.float8_e4m3fn, output_format=FP8_GROUPS)
-                variations.append((op, replace(gated, **quantized)))
+                variations.append((op, replace(gated, cache_dtype=torch.float8_e4m3fn)))
         if op.name == "attention" or getattr(spec, "cache_block", None):
             variations.append((op, replace(spec, cache_dtype=torch.float8_e4m3fn)))
         if op.name == "gated_delta" and dtype != torch.float32:
             variations.append((op, replace(spec, output_format=FP8_GROUPS)))
+        if getattr(spec, "cache_block", None):  # Qwen3.5's rope
+            partial = replace(spec, head_dim=256, rotary_dim=64, sections=(11, 11, 10))
+            variations.append((op, replace(partial, norm_unit_offset=True, gated_q=True)))
         if op.name == "vision_attention" and not spec.window:
             variations.append((op, replace(spec, head_dim=72)))
             variations.append((op, replace(spec, window=100)))

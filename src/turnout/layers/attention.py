@@ -9,8 +9,9 @@ from turnout.layers.linear import ColumnParallelLinear, RowParallelLinear
 from turnout.layers.mixer_kernels import MixerKernels
 from turnout.layers.products import find_tiled_input_format
 from turnout.ops.attention.cache import QuantizedCache
-from turnout.ops.attention.op import ATTENTION, AttentionSpec, filled_output, first_tokens
+from turnout.ops.attention.op import ATTENTION, AttentionSpec, filled_output
 from turnout.ops.quantize.format import Activations
+from turnout.ops.quantize.output import first_tokens
 from turnout.ops.rope.op import ROPE, CacheWrite, HeadNorm, RopeSpec
 
 

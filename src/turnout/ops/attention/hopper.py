@@ -6,9 +6,10 @@ from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.attention.cache import CACHE_DTYPES, Cache, unpack
 from turnout.ops.attention.op import ATTENTION, AttentionSpec, PagedSequences, check_arguments
-from turnout.ops.attention.triton import OUTPUT_FORMATS, shape_for, unpack_output
+from turnout.ops.attention.triton import OUTPUT_FORMATS, shape_for
 from turnout.ops.launch import Next, check_aligned, hopper_kernel, options
 from turnout.ops.quantize.format import Activations
+from turnout.ops.quantize.output import unpack_output
 from turnout.platforms.device import Device
 
 ROWS = 128  # 64 for each group of warps that computes

@@ -362,7 +362,6 @@ def _compute(
                 :, None
             ]
             in_tile = gl.arange(0, ROWS, gl.SliceLayout(1, STORED))
-            dim = gl.arange(0, WIDTH, gl.SliceLayout(0, STORED))[None, :]
             stored = first_row + in_tile
             token = (first_token + stored // S.group).to(gl.int64)
             head = (token * S.kv_heads + kv_head) * S.group + stored % S.group
@@ -373,7 +372,7 @@ def _compute(
                 gates = load_gates(q_pointers, (stored < rows)[:, None], S)
                 result = (result * gates).to(q.dtype)
             result = quantize_heads(
-                result, in_tile, dim, head, stored < rows, out_scales, scale_stride, S
+                result, in_tile, head, stored < rows, out_scales, scale_stride, S
             )
             gl.store(_vectors(out, head * S.head_dim, S), result, (stored < rows)[:, None])
 

@@ -155,7 +155,10 @@ def _in_part(part: gl.tuple, first: gl.tensor, LAYOUT: gl.constexpr, S: gl.const
 def _prefetch(
     caches: gl.tuple, part: gl.tuple, blocks: gl.tensor, first: gl.tensor, S: gl.constexpr
 ) -> None:
-    """Starts to bring the tile at key `first` into L2, which a kernel before may still write to."""
+    """Starts to bring the tile at key `first` into L2.
+
+    That is safe before `wait`, because L2 sees whatever the kernel before still writes.
+    """
     _, _, _, stop = part
     if first < stop:
         slots = _slots_of(part, blocks, first, S)
@@ -301,7 +304,6 @@ def decode_kernel(
     min_keys: gl.tensor,
     S: gl.constexpr,
     STAGES: gl.constexpr,
-    PREFETCH: gl.constexpr,
     NEXT: gl.constexpr,
 ) -> None:
     """Computes one part of one sequence, for one KV head."""
@@ -329,7 +331,7 @@ def decode_kernel(
     first_blocks: gl.tuple = ()
     for early in gl.static_range(STAGES):
         first_blocks += (_blocks_of(part, first_tile + early * S.keys, S),)
-    for early in gl.static_range(PREFETCH):
+    for early in gl.static_range(STAGES):
         _prefetch(caches, part, first_blocks[early], first_tile + early * S.keys, S)
 
     # A sink counts once, in the first warp of the first part.

@@ -21,7 +21,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import pad
 
 from turnout.dispatch.op import Cost, Function, Op
 from turnout.ops.attention.cache import (
@@ -39,11 +38,9 @@ from turnout.ops.quantize.format import (
     FP8_GROUPS,
     ActivationFormat,
     Activations,
-    QuantizedActivations,
-    empty_activations,
     expand_scales,
-    quantize_activations,
 )
+from turnout.ops.quantize.output import check_output, first_tokens, full_output, write_output
 from turnout.ops.samples import add_outliers, random_weight
 from turnout.platforms.cpu_graph import find_tensors
 from turnout.platforms.device import Device
@@ -90,12 +87,11 @@ class AttentionSpec:
     def can_quantize_to(self, output_format: ActivationFormat | None) -> bool:
         """Returns whether attention with these heads can quantize its output to a format.
 
-        Each group must be half a head, one head, or two that share a KV head, because no tile of a
-        kernel has more of a token than the heads of one KV head.
+        Each group must be one head, or two that share a KV head, because no tile of a kernel has
+        more of a token than the heads of one KV head.
         """
-        head_dims = [FP8_GROUP_SIZE, 2 * FP8_GROUP_SIZE]
-        if self.heads // self.kv_heads % 2 == 0:
-            head_dims.append(FP8_GROUP_SIZE // 2)
+        has_pairs = self.heads // self.kv_heads % 2 == 0
+        head_dims = (FP8_GROUP_SIZE, FP8_GROUP_SIZE // 2) if has_pairs else (FP8_GROUP_SIZE,)
         return output_format == FP8_GROUPS and self.head_dim in head_dims
 
 
@@ -127,7 +123,7 @@ def check_arguments(
     num_seqs, max_blocks = seqs.block_table.shape
     tokens = num_seqs if spec.decode else q.shape[0]
     check_tensor("q", q, spec.dtype, tokens, spec.heads, spec.q_width, contiguous_dims=2)
-    _check_output(spec, out, tokens)
+    check_output(out, spec.output_format, spec.dtype, tokens, spec.heads, spec.head_dim)
     block_shape = (spec.kv_heads, spec.block_size, spec.head_dim)
     check_caches(key_cache, value_cache, spec.cache_dtype or spec.dtype, block_shape)
     check_tensor("block_table", seqs.block_table, torch.int32, num_seqs, max_blocks)
@@ -137,36 +133,12 @@ def check_arguments(
     return num_seqs
 
 
-def _check_output(spec: AttentionSpec, out: Activations, tokens: int) -> None:
-    """Raises ValueError for an `out` that a kernel would write wrongly."""
-    if isinstance(out, QuantizedActivations) != (spec.output_format is not None):
-        raise ValueError("out must be quantized exactly where the spec asks for it")
-    if isinstance(out, QuantizedActivations):
-        check_tensor("out.codes", out.codes, FP8, tokens, spec.output_size, contiguous_dims=2)
-        groups = FP8_GROUPS.groups(spec.output_size)
-        check_tensor("out.scales", out.scales, torch.float32, groups, tokens)
-    else:
-        check_tensor("out", out, spec.dtype, tokens, spec.heads, spec.head_dim, contiguous_dims=3)
-
-
 def filled_output(
     spec: AttentionSpec, tokens: int, value: float, device: torch.device
 ) -> Activations:
     """Returns an `out` in which every value, or every code and scale, is `value`."""
-    if spec.output_format is None:
-        shape = (tokens, spec.heads, spec.head_dim)
-        return torch.full(shape, value, dtype=spec.dtype, device=device)
-    out = empty_activations(spec.output_format, tokens, spec.output_size, device)
-    out.codes.fill_(value)
-    out.scales.fill_(value)
-    return out
-
-
-def first_tokens(out: Activations, count: int) -> Activations:
-    """Returns a view of the first tokens of an `out`."""
-    if isinstance(out, QuantizedActivations):
-        return QuantizedActivations(out.codes[:count], out.scales[:, :count])
-    return out[:count]
+    shape = (tokens, spec.heads, spec.head_dim)
+    return full_output(shape, value, spec.output_format, spec.dtype, device)
 
 
 # Attention over one sequence's gathered keys. It takes q [kv_heads, group, queries, head_dim];
@@ -270,19 +242,7 @@ def _complete(spec: AttentionSpec, plain: Function) -> Function:
         plain(queries, key_cache, value_cache, seqs, values, sinks)
         if spec.output_gate:
             values *= q[..., spec.head_dim :].float().sigmoid()
-
-        rows = torch.arange(len(q), dtype=torch.int32, device=q.device)
-        sequence = torch.searchsorted(seqs.cu_seqlens[1:], rows, right=True)
-        seq_lens = pad(seqs.seq_lens, (0, 1))  # rows may follow the last sequence
-        is_query = seq_lens[sequence] > 0
-        if not isinstance(out, QuantizedActivations):
-            out.copy_(torch.where(is_query[:, None, None], values, out))
-            return
-        quantized = quantize_activations(values.flatten(1), FP8_GROUPS)
-        out_codes = out.codes.view(torch.uint8)
-        new_codes = quantized.codes.view(torch.uint8)
-        out_codes.copy_(torch.where(is_query[:, None], new_codes, out_codes))
-        out.scales.copy_(torch.where(is_query, quantized.scales, out.scales))
+        write_output(out, values, spec.output_format, seqs.seq_lens, seqs.cu_seqlens)
 
     return attention
 

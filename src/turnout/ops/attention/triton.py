@@ -25,14 +25,13 @@ from turnout.ops.quantize.format import (
     FP8_GROUP_SIZE,
     FP8_GROUPS,
     Activations,
-    QuantizedActivations,
 )
+from turnout.ops.quantize.output import unpack_output
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 MAX_SPLITS = 64  # the merge always has room for this many, so that no batch size compiles it again
 FEW_SPLITS = 8  # up to which one program merges several heads
-MERGE = dict(warps=4, SHORT=0)
 OUTPUT_FORMATS = (None, FP8_GROUPS)
 
 
@@ -108,15 +107,8 @@ def shape_for(spec: AttentionSpec, rows: int, keys: int) -> Any:
         keys=keys,
         gated=spec.output_gate,
         quantized=spec.cache_dtype is not None,
-        heads_per_scale=ceil_div(FP8_GROUP_SIZE, spec.head_dim) if spec.output_format else 1,
+        heads_per_scale=FP8_GROUP_SIZE // spec.head_dim if spec.output_format else 1,
     )
-
-
-def unpack_output(out: Activations) -> tuple[torch.Tensor, torch.Tensor | None, int | None]:
-    """Returns `out` as kernels take it: its values or codes, its scales and their stride."""
-    if isinstance(out, QuantizedActivations):
-        return out.codes.view(torch.uint8), out.scales, out.scales.stride(0)
-    return out, None, None
 
 
 def build(spec: AttentionSpec, device: Device) -> Function:
@@ -162,7 +154,7 @@ def split_decode(
     """
     from turnout.ops.attention.triton_decode_code import merge_kernel
 
-    merge_options = options(device.platform, Next.AT_ONCE, **MERGE)
+    merge_options = options(device.platform, Next.AT_ONCE)
     # Splitting a short window would save less than the merge takes.
     short_window = spec.window is not None and spec.window <= 2 * shape.keys
 

@@ -17,10 +17,8 @@ from turnout.ops.attention.cache import MIN_SCALE
 from turnout.ops.chain_code import wait
 from turnout.ops.dot_code import dot
 from turnout.ops.fp8_code import widen_fp8
-from turnout.ops.quantize.format import FP8_GROUP_SIZE
 from turnout.ops.quantize.triton_code import absmax_bits, quantize_rows
 
-_GROUP_SIZE = tl.constexpr(FP8_GROUP_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOG2_MIN_SCALE = tl.constexpr(math.log2(MIN_SCALE))
 _INVERSE_MIN_SCALE = tl.constexpr(1 / MIN_SCALE)
@@ -41,7 +39,7 @@ class Shape(NamedTuple):
     keys: int
     gated: bool  # the output is
     quantized: bool  # the cache is
-    heads_per_scale: int  # 2 where a quantized output has one scale for two heads; otherwise 1
+    heads_per_scale: int  # of an output that is quantized, 1 or 2; otherwise 1
 
 
 @triton.jit
@@ -202,21 +200,9 @@ def load_gates(queries: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _quantize_halves(values: tl.tensor, dim: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """Returns the codes of heads whose halves are a group each, and the scales of either half."""
-    is_low = dim < S.head_dim // 2
-    low_bits = absmax_bits(tl.where(is_low, values, 0.0))
-    high_bits = absmax_bits(tl.where(is_low, 0.0, values))
-    low_codes, low_scales = quantize_rows(values, low_bits, "fp8")
-    high_codes, high_scales = quantize_rows(values, high_bits, "fp8")
-    return tl.where(is_low, low_codes, high_codes), low_scales, high_scales
-
-
-@triton.jit
 def quantize_heads(
     result: tl.tensor,
     row: tl.tensor,
-    dim: tl.tensor,
     head: tl.tensor,
     is_head: tl.tensor,
     out_scales: tl.tensor,
@@ -225,25 +211,19 @@ def quantize_heads(
 ) -> tl.tensor:
     """Quantizes a tile's results to FP8 and stores their scales, if there are `out_scales`.
 
-    It returns the codes, or else the results as they are. `row` numbers the tile's rows, `dim` its
-    columns, and `head` its rows in the batch.
+    It returns the codes, or else the results as they are. `row` numbers the tile's rows, and `head`
+    numbers them in the batch.
     """
     if out_scales is not None:
         HEADS: tl.constexpr = S.kv_heads * S.group
         values = result.to(tl.float32)
-        if S.head_dim > _GROUP_SIZE:
-            result, low_scales, high_scales = _quantize_halves(values, dim, S)
-            offset = head % HEADS * 2 * scale_stride + head // HEADS
-            tl.store(out_scales + offset, low_scales, is_head)
-            tl.store(out_scales + offset + scale_stride, high_scales, is_head)
-        else:
-            bits = absmax_bits(values)
-            if S.heads_per_scale == 2:
-                other_head = row ^ 1  # of the pair
-                bits = tl.maximum(bits, tl.gather(bits, other_head, 0))
-            result, scales = quantize_rows(values, bits, "fp8")
-            offset = head % HEADS // S.heads_per_scale * scale_stride + head // HEADS
-            tl.store(out_scales + offset, scales, is_head & (row % S.heads_per_scale == 0))
+        bits = absmax_bits(values)
+        if S.heads_per_scale == 2:
+            other_head = row ^ 1  # of the pair
+            bits = tl.maximum(bits, tl.gather(bits, other_head, 0))
+        result, scales = quantize_rows(values, bits, "fp8")
+        offset = head % HEADS // S.heads_per_scale * scale_stride + head // HEADS
+        tl.store(out_scales + offset, scales, is_head & (row % S.heads_per_scale == 0))
     return result
 
 
@@ -340,7 +320,5 @@ def prefill_kernel(
     if S.gated:
         acc *= load_gates(q_pointers, mask, S)
     out_head = token * (S.kv_heads * S.group) + head
-    result = quantize_heads(
-        acc, row - first_row, dim, out_head, is_head, out_scales, scale_stride, S
-    )
+    result = quantize_heads(acc, row - first_row, out_head, is_head, out_scales, scale_stride, S)
     tl.store(out + out_head[:, None] * S.head_dim + dim, result, mask)

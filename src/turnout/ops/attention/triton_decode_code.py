@@ -1,8 +1,8 @@
 """Device code for split-KV decode attention.
 
 A sequence's keys are split into parts, which programs attend to side by side with the online
-softmax of `triton_code.py`. A second kernel merges the parts. An output gate
-multiplies each part, so the merge knows nothing of it.
+softmax of `triton_code.py`. A second kernel merges the parts. An output gate multiplies each part,
+so the merge knows nothing of it.
 """
 
 import triton
@@ -49,7 +49,7 @@ def store_part(
     offset = (sequence * S.kv_heads + kv_head) * S.group + row
     mask = (row < S.group)[:, None] & (dim < S.head_dim)
     if count == 1:
-        result = quantize_heads(acc, row, dim, offset, row < S.group, out_scales, scale_stride, S)
+        result = quantize_heads(acc, row, offset, row < S.group, out_scales, scale_stride, S)
         tl.store(out + offset[:, None] * S.head_dim + dim, result, mask)
     else:
         tl.store(parts + (offset * splits + part)[:, None] * S.head_dim + dim, acc, mask)
@@ -146,9 +146,7 @@ def _merge(
         acc = tl.load(parts + offset, is_part[:, :, None] & (dim < S.head_dim)[None, None, :], 0.0)
         weights = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
         result = tl.sum(acc * weights[:, :, None], 1) / tl.sum(weights, 1, keep_dims=True)
-        result = quantize_heads(
-            result, row, dim[None, :], head, count > 1, out_scales, scale_stride, S
-        )
+        result = quantize_heads(result, row, head, count > 1, out_scales, scale_stride, S)
         mask = is_split & (dim < S.head_dim)[None, :]
         tl.store(out + head[:, None] * S.head_dim + dim[None, :], result, mask)
 
@@ -167,7 +165,6 @@ def merge_kernel(
     S: tl.constexpr,
     PARTS: tl.constexpr,
     FEW_PARTS: tl.constexpr,
-    SHORT: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
     """Sums the parts of each head, weighted by their fractions of the softmax.
@@ -178,12 +175,6 @@ def merge_kernel(
     tensors = (parts, log_sums, seq_lens, out, out_scales)
     sizes = (scale_stride, sequences, splits, min_keys)
     if splits > FEW_PARTS:
-        if SHORT:
-            sequence = tl.program_id(0) * S.heads_per_scale // (S.kv_heads * S.group)
-            _, _, count = split_keys(tl.load(seq_lens + sequence), splits, min_keys, S)
-            if count <= SHORT:
-                _merge(tensors, sizes, S, S.heads_per_scale, SHORT, NEXT)
-                return
         _merge(tensors, sizes, S, S.heads_per_scale, PARTS, NEXT)
     else:
         _merge(tensors, sizes, S, PARTS // FEW_PARTS, FEW_PARTS, NEXT)

@@ -168,8 +168,9 @@ def _rotate(
     tl.store(rows + second, y, mask & is_pair)
     if write is not None:
         _store_heads(value_cache, where, (values,), ((dim, dim < S.head_dim),), S)
-        dims = ((first, is_pair), (second, is_pair)) + strips
-        _store_heads(key_cache, where, (x, y) + rest, dims, S)
+        rotated = (x, y)
+        rotated_dims = ((first, is_pair), (second, is_pair))
+        _store_heads(key_cache, where, rotated + rest, rotated_dims + strips, S)
 
 
 @triton.jit(
