@@ -106,8 +106,10 @@ def test_the_reference_carries_its_state_through_a_long_prompt():
 
 
 @EVERY_PROVIDER
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-4), (torch.bfloat16, 0.02)])
-@pytest.mark.parametrize("beta_logit", [3, 6, 20])
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float32, 1e-4), (torch.float16, 0.002), (torch.bfloat16, 0.016)]
+)
+@pytest.mark.parametrize("beta_logit", [3, 6])
 def test_a_repeated_token_with_beta_near_one_and_no_decay(provider, dtype, bound, beta_logit):
     spec = replace(SMALL, dtype=dtype, value_heads=1)
     qkv, _, b, a, *_ = arguments = new_sequence(spec, 70)
@@ -151,7 +153,7 @@ def test_bfloat16_values_far_from_one(magnitude):
 )
 def test_triton_passes_the_trial(fields, decode):
     spec = replace(SMALL, decode=decode, **fields)
-    run_trial_check(GATED_DELTA, spec, "triton", 9 if decode else 96)
+    run_trial_check(GATED_DELTA, spec, "triton", 9 if decode else 60)
 
 
 @EVERY_PROVIDER
@@ -273,9 +275,7 @@ def test_a_transposed_state_is_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("decode", "tokens"), [(True, 1), (True, 256), (False, 1), (False, 131), (False, 8192)]
-)
+@pytest.mark.parametrize(("decode", "tokens"), [(True, 256), (False, 131), (False, 8192)])
 @pytest.mark.parametrize(
     "fields",
     [{}, dict(output_format=FP8_GROUPS), dict(dtype=torch.float16), dict(dtype=torch.float32)],

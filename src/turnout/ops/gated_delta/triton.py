@@ -20,6 +20,7 @@ from turnout.ops.launch import (
     Next,
     next_power_of_two,
     options,
+    pipeline_stages,
     shrink_to_fit,
     triton_kernel,
 )
@@ -29,16 +30,13 @@ from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 _MIN_WIDTH = 16  # of a matrix product
-_CONV_CHUNK = 64  # tokens in a program of the convolution
-_CONV_RUN = 8  # and in each of its threads
-_NORM_CHUNK = 32
 
 
 class Tiles(NamedTuple):
-    """The tile sizes of a prefill's scan."""
+    """The tile sizes of a prefill."""
 
     chunk: int  # tokens
-    columns: int  # of a head's state, in one program
+    columns: int  # of a head's state, in one program of the scan
     stages: int
 
 
@@ -46,13 +44,22 @@ def _width(size: int) -> int:
     return max(next_power_of_two(size), _MIN_WIDTH)
 
 
+def _operand_dtype(spec: GatedDeltaSpec) -> torch.dtype:
+    """Returns the dtype of a prefill's products, which is more precise than a 16-bit model's.
+
+    Where keys repeat, rounding errors add up over a chunk to several times a single one.
+    """
+    return torch.float16 if spec.dtype == torch.bfloat16 else torch.float32
+
+
 def choose_tiles(spec: GatedDeltaSpec, platform: Platform) -> Tiles:
     """Returns the fastest tiles on an H100, shrunk to fit this device's shared memory."""
-    tiles = Tiles(chunk=64, columns=64, stages=3)
-    if spec.dtype == torch.float32 or platform.arch == "sm_75":
+    tiles = Tiles(chunk=32, columns=64, stages=4)
+    if _operand_dtype(spec) == torch.float32 or platform.arch == "sm_75":
         # Triton uses no tensor cores there, and large tiles then take long to compile.
         tiles = Tiles(chunk=16, columns=16, stages=2)
-    tiles = tiles._replace(columns=min(tiles.columns, _width(spec.value_dim)))
+    columns = min(tiles.columns, _width(spec.value_dim))
+    tiles = tiles._replace(columns=columns, stages=pipeline_stages(tiles.stages, platform))
     return shrink_to_fit(tiles, platform, partial(_shared_bytes, spec), _halve_chunk)
 
 
@@ -64,12 +71,7 @@ def _shared_bytes(spec: GatedDeltaSpec, tiles: Tiles) -> int:
     """Returns an upper bound of the scan's shared memory: its stages, and room for the state."""
     key_width = _width(spec.key_dim)
     stage = tiles.chunk * (2 * key_width + 2 * tiles.chunk + tiles.columns)
-    return (tiles.stages * stage + key_width * tiles.columns) * spec.dtype.itemsize
-
-
-def _count_chunks(tokens: int, num_seqs: int, chunk: int) -> int:
-    """Returns a number of chunks that is enough for any lengths, so that a graph can hold it."""
-    return tokens // chunk + num_seqs
+    return (tiles.stages * stage + key_width * tiles.columns) * _operand_dtype(spec).itemsize
 
 
 def _shape_for(spec: GatedDeltaSpec) -> Any:
@@ -95,8 +97,8 @@ def _build_decode(spec: GatedDeltaSpec, device: Device) -> Function:
     from turnout.ops.gated_delta.triton_decode_code import decode_kernel
 
     shape = _shape_for(spec)
-    # With more threads than a head has values, Triton repeats the convolution in every thread.
-    warps = 2 if device.platform.kind == "rocm" else 4
+    # With more than 256 threads, Triton repeats the keys' convolution in each of them.
+    warps = 4 if device.platform.kind == "rocm" else 8
     launch_options = options(device.platform, Next.AT_ONCE, warps)
 
     def decode(
@@ -125,9 +127,11 @@ def _build_prefill(spec: GatedDeltaSpec, device: Device) -> Function:
     platform = device.platform
     shape = _shape_for(spec)
     tiles = choose_tiles(spec, platform)
-    scratch_dtype = torch.float32 if spec.dtype == torch.float32 else torch.float16
-    launch_options = options(platform, Next.AT_ONCE)
+    dtype = _operand_dtype(spec)
+    chunk_options = options(platform, Next.AT_ONCE, warps=2)
     scan_options = options(platform, Next.LATE)
+    norm_options = options(platform, Next.AT_ONCE)
+    conv_heads = 2 * spec.key_heads + spec.value_heads
     scan_programs = spec.value_heads * shape.value_width // tiles.columns
 
     def prefill(
@@ -143,33 +147,29 @@ def _build_prefill(spec: GatedDeltaSpec, device: Device) -> Function:
         num_seqs = check_arguments(spec, qkv, z, b, a, weights, state, seqs, out)
         tokens = qkv.shape[0]
         lengths = (seqs.seq_lens, seqs.cu_seqlens)
-        chunks = _count_chunks(tokens, num_seqs, tiles.chunk)
-        scratch = partial(qkv.new_empty, dtype=scratch_dtype)
-        queries_and_keys = scratch(2 * spec.key_heads, tokens, shape.key_width)
-        values = scratch(spec.value_heads, tokens, shape.value_width)
-        inverses = scratch(spec.value_heads, tokens, tiles.chunk)
-        scores = torch.empty_like(inverses)
-        decays = scratch(spec.value_heads, chunks, 2, tiles.chunk, dtype=torch.float32)
+        chunks = tokens // tiles.chunk + num_seqs  # enough for any lengths, so a graph can hold it
+        queries_and_keys = qkv.new_empty((2 * spec.key_heads, tokens, shape.key_width), dtype=dtype)
+        values = qkv.new_empty((spec.value_heads, tokens, shape.value_width), dtype=dtype)
+        triangles = qkv.new_empty((spec.value_heads, tokens, 2 * tiles.chunk), dtype=dtype)
+        decays = qkv.new_empty((spec.value_heads, chunks, 2 * tiles.chunk), dtype=torch.float32)
 
-        conv_heads = 2 * spec.key_heads + spec.value_heads
-        code.conv_kernel[(conv_heads, _count_chunks(tokens, num_seqs, _CONV_CHUNK))](
+        code.conv_kernel[(conv_heads, chunks)](
             qkv, weights.conv, state.conv, seqs.slots, *lengths, queries_and_keys, values,
             qkv.stride(0), state.conv.stride(0), tokens, num_seqs,
-            shape, _CONV_CHUNK, _CONV_RUN, **launch_options,
+            shape, tiles.chunk, **chunk_options,
         )  # fmt: skip
         code.solve_kernel[(spec.value_heads, chunks)](
-            queries_and_keys, b, a, weights.a_log, weights.dt_bias, *lengths,
-            inverses, scores, decays, b.stride(0), a.stride(0), tokens, num_seqs,
-            shape, tiles.chunk, **launch_options,
+            queries_and_keys, b, a, weights.a_log, weights.dt_bias, *lengths, triangles, decays,
+            b.stride(0), a.stride(0), tokens, num_seqs, shape, tiles.chunk, **chunk_options,
         )  # fmt: skip
         code.scan_kernel[(scan_programs, num_seqs)](
-            queries_and_keys, values, inverses, scores, decays, state.recurrent,
-            seqs.slots, *lengths, state.recurrent.stride(0), tokens, chunks,
+            queries_and_keys, values, triangles, decays, state.recurrent, seqs.slots, *lengths,
+            state.recurrent.stride(0), tokens, chunks,
             shape, tiles.chunk, tiles.columns, tiles.stages, **scan_options,
         )  # fmt: skip
-        code.gated_norm_kernel[(spec.value_heads, _count_chunks(tokens, num_seqs, _NORM_CHUNK))](
+        code.gated_norm_kernel[(spec.value_heads, chunks)](
             values, z, weights.norm, *lengths, *unpack_output(out), z.stride(0), tokens, num_seqs,
-            shape, _NORM_CHUNK, **launch_options,
+            shape, tiles.chunk, **norm_options,
         )  # fmt: skip
 
     return prefill

@@ -12,9 +12,9 @@ With G the log decay since a chunk's start, and S the state there, the chunk's t
 Four kernels compute the convolution, then T and P, then the last three lines, and then the norm.
 Only the third goes through a sequence's chunks in order.
 
-The scratch tensors are [heads, tokens, width]. They and the products' operands are float16 for
-bfloat16 too, because rounding errors in T add up over a chunk whose keys repeat. No element of Q,
-K, T or P exceeds 1, and V and S are scaled down, so that they can reach a million.
+The scratch tensors are [heads, tokens, width], and a row of `triangles` has T and then P. They and
+the products' operands may be float16: no element of Q, K, T or P exceeds 1, and V and S are scaled
+down, so that they can reach a million.
 """
 
 import triton
@@ -25,6 +25,7 @@ from turnout.ops.dot_code import dot
 from turnout.ops.gated_delta.triton_code import L2_NORM_EPS, gates, silu, store_gated_norm
 
 _VALUE_SCALE = tl.constexpr(1 / 16)
+_RUNS = tl.constexpr(4)  # in a chunk of the convolution
 _SEQUENCES_AT_ONCE = tl.constexpr(32)
 _SIZES = ["tokens", "sequences"]
 _LENGTHS = ["slots", "seq_lens", "cu_seqlens"]
@@ -61,16 +62,16 @@ def _convolve_head(
     WIDTH: tl.constexpr,
     NORMALIZE: tl.constexpr,
     CHUNK: tl.constexpr,
-    RUN: tl.constexpr,
     S: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
     """Stores the convolution and SiLU of one head's channels in a chunk.
 
-    A thread takes a RUN of consecutive tokens, so that it loads and widens most inputs only once.
+    A thread takes a run of consecutive tokens, so that it loads and widens most inputs only once.
     """
     x, x_stride, conv_weight, ring, position, offset, remaining = source
     TAPS: tl.constexpr = S.taps
+    RUN: tl.constexpr = CHUNK // _RUNS
     index = tl.arange(0, WIDTH)
     is_channel = (index < DIM)[None, :]
     tap_index = tl.arange(0, S.taps_width)[None, :]
@@ -78,7 +79,7 @@ def _convolve_head(
     all_weights = tl.load(conv_weight, (index < DIM)[:, None] & (tap_index < TAPS), 0.0)
     x += first_channel + index[None, :]
     ring += first_channel + index[None, :]
-    run_start = tl.arange(0, CHUNK // RUN)[:, None] * RUN
+    run_start = tl.arange(0, _RUNS)[:, None] * RUN
     wait(NEXT)
 
     inputs = ()
@@ -133,7 +134,6 @@ def conv_kernel(
     sequences: tl.tensor,
     S: tl.constexpr,
     CHUNK: tl.constexpr,
-    RUN: tl.constexpr,
     NEXT: tl.constexpr,
 ) -> None:
     """Computes one head of Q, K or V for one chunk, and updates the ring."""
@@ -150,14 +150,14 @@ def conv_kernel(
     if head < 2 * S.key_heads:
         target = queries_and_keys + (head.to(tl.int64) * tokens + first_token) * S.key_width
         _convolve_head(
-            source, head * S.key_dim, target, S.key_dim, S.key_width, True, CHUNK, RUN, S, NEXT
+            source, head * S.key_dim, target, S.key_dim, S.key_width, True, CHUNK, S, NEXT
         )
     else:
         head -= 2 * S.key_heads
         first_channel = 2 * S.key_heads * S.key_dim + head * S.value_dim
         target = values + (head.to(tl.int64) * tokens + first_token) * S.value_width
         _convolve_head(
-            source, first_channel, target, S.value_dim, S.value_width, False, CHUNK, RUN, S, NEXT
+            source, first_channel, target, S.value_dim, S.value_width, False, CHUNK, S, NEXT
         )
 
 
@@ -199,8 +199,7 @@ def solve_kernel(
     dt_bias: tl.tensor,
     seq_lens: tl.tensor,
     cu_seqlens: tl.tensor,
-    inverses: tl.tensor,
-    scores: tl.tensor,
+    triangles: tl.tensor,
     decays: tl.tensor,
     b_stride: tl.tensor,
     a_stride: tl.tensor,
@@ -211,7 +210,7 @@ def solve_kernel(
     NEXT: tl.constexpr,
 ) -> None:
     """Computes T, P, exp(G) and exp(G[-1] - G) for one value head in one chunk."""
-    DTYPE: tl.constexpr = inverses.dtype.element_ty
+    DTYPE: tl.constexpr = triangles.dtype.element_ty
     _, first_token, _, remaining = _locate_chunk(seq_lens, cu_seqlens, sequences, CHUNK)
     head = tl.program_id(0).to(tl.int64)
     head_a_log = tl.load(a_log + head)
@@ -233,7 +232,6 @@ def solve_kernel(
 
     beta, step_decay = gates(chunk_b, chunk_a, head_a_log, head_dt_bias)
     log_decay = tl.cumsum(tl.where(is_token, step_decay, 0.0))
-    first_row = head * tokens + first_token
     decays += (head * tl.num_programs(1) + tl.program_id(1)) * (2 * CHUNK)
     tl.store(decays + row, tl.exp(log_decay))
     tl.store(decays + CHUNK + row, tl.exp(tl.min(log_decay) - log_decay))
@@ -242,22 +240,21 @@ def solve_kernel(
     difference = log_decay[:, None] - log_decay[None, :]
     pair_decay = tl.exp(tl.where(row[:, None] >= row[None, :], difference, -float("inf")))
     zeros = tl.zeros([CHUNK, CHUNK], tl.float32)
-    in_square = row[:, None] * CHUNK + row[None, :]
-    chunk_scores = dot(q, tl.trans(k), zeros) * pair_decay
-    tl.store(scores + first_row * CHUNK + in_square, chunk_scores, is_token[:, None])
+    triangles += (head * tokens + first_token) * (2 * CHUNK)
+    triangles += row[:, None] * (2 * CHUNK) + row[None, :]
+    scores = dot(q, tl.trans(k), zeros) * pair_decay
+    tl.store(triangles + CHUNK, scores, is_token[:, None])
 
     system = dot(k, tl.trans(k), zeros) * pair_decay * beta[:, None]
     inverse = _invert_unit_triangular(tl.where(row[:, None] > row[None, :], system, 0.0), DTYPE)
-    nearly_done(NEXT)
-    tl.store(inverses + first_row * CHUNK + in_square, inverse * beta[None, :], is_token[:, None])
+    tl.store(triangles, inverse * beta[None, :], is_token[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens", "chunks"], do_not_specialize_on_alignment=_LENGTHS)
 def scan_kernel(
     queries_and_keys: tl.tensor,
     values: tl.tensor,
-    inverses: tl.tensor,
-    scores: tl.tensor,
+    triangles: tl.tensor,
     decays: tl.tensor,
     matrices: tl.tensor,
     slots: tl.tensor,
@@ -302,12 +299,11 @@ def scan_kernel(
     keys = queries + tokens.to(tl.int64) * (S.key_heads * S.key_width)
     first_row = head * tokens + first_token
     values += first_row * S.value_width
-    inverses += first_row * CHUNK
-    scores += first_row * CHUNK
+    triangles += first_row * (2 * CHUNK)
     decays += (head * chunks + first_token // CHUNK + sequence) * (2 * CHUNK)
     in_keys = row[:, None] * S.key_width + key_index[None, :]
     in_values = row[:, None] * S.value_width + column[None, :]
-    in_square = row[:, None] * CHUNK + row[None, :]
+    in_triangle = row[:, None] * (2 * CHUNK) + row[None, :]
     zeros = tl.zeros([COLUMNS, CHUNK], tl.float32)
 
     for first in tl.range(0, count, CHUNK, num_stages=STAGES):
@@ -315,8 +311,8 @@ def scan_kernel(
         k = tl.load(keys + first * S.key_width + in_keys, is_token, 0.0)
         q = tl.load(queries + first * S.key_width + in_keys, is_token, 0.0)
         v = tl.load(values + first * S.value_width + in_values, is_token, 0.0)
-        inverse = tl.load(inverses + first * CHUNK + in_square, is_token, 0.0)
-        chunk_scores = tl.load(scores + first * CHUNK + in_square, is_token, 0.0)
+        inverse = tl.load(triangles + first * (2 * CHUNK) + in_triangle, is_token, 0.0)
+        scores = tl.load(triangles + first * (2 * CHUNK) + CHUNK + in_triangle, is_token, 0.0)
         decay = tl.load(decays + 2 * first + row)[None, :]
         decay_to_end = tl.load(decays + 2 * first + CHUNK + row)[None, :]
         chunk_decay = tl.load(decays + 2 * first + CHUNK - 1)
@@ -326,7 +322,7 @@ def scan_kernel(
         result = dot(rounded, tl.trans(q), zeros) * decay
         delta = dot(tl.trans(v), tl.trans(inverse), zeros)
         delta = dot(recalled.to(DTYPE), tl.trans(inverse), delta)
-        result = dot(delta.to(DTYPE), tl.trans(chunk_scores), result)
+        result = dot(delta.to(DTYPE), tl.trans(scores), result)
         matrix = dot((delta * decay_to_end).to(DTYPE), k, matrix * chunk_decay)
         tl.store(values + first * S.value_width + in_values, tl.trans(result.to(DTYPE)), is_token)
 
