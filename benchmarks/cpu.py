@@ -1,10 +1,12 @@
 """Times SmolLM2-135M on the CPU in turns with transformers in both dtypes, and llama.cpp if given.
 
     python benchmarks/cpu.py [--quantized] [--llama-cpp PATH/llama-batched-bench MODEL.gguf ...]
+    python benchmarks/cpu.py --dummy MODEL [--transformers-dtypes float32]
 
 That program of llama.cpp's is the one that can decode several requests. With --quantized, the model
 is SmolLM2-360M with weights of 16, 8 and 4 bits. Each is set against the GGUF file whose name ends
-in F16, Q8_0 or Q4_0.
+in F16, Q8_0 or Q4_0. With --dummy, any model's text decoder runs with random weights in Turnout
+and in transformers, for fewer decode steps.
 
 The last line printed is RESULT and a JSON object. Rates are in tokens per second, and every figure
 is the median of the rounds.
@@ -21,7 +23,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.initialization import no_init_weights
 
 from turnout import LLM, SamplingParams
 
@@ -32,6 +35,7 @@ INT4_GROUP_SIZE = 64  # the model is 960 wide
 GGUF_FORMATS = {"16 bits": "F16", "int8": "Q8_0", "fp8": "Q8_0", "W4A16": "Q4_0"}
 DECODE_INPUT_LEN = 16
 DECODE_STEPS = 32
+DUMMY_DECODE_STEPS = 8
 BATCH_SIZES = (1, 16)
 PREFILL_LEN = 256
 TRANSFORMERS_SCRIPT = f"""
@@ -60,7 +64,7 @@ def run_transformers(model, token_ids, output_len):
     model.generate(token_ids, attention_mask=torch.ones_like(token_ids), do_sample=False, **lengths)
 
 
-def measure_rates(generate):
+def measure_rates(generate, decode_steps=DECODE_STEPS):
     """Returns the decode and prefill rates of an engine in this process."""
 
     def seconds(batch_size, input_len, output_len):
@@ -71,9 +75,9 @@ def measure_rates(generate):
 
     rates = {}
     for batch_size in BATCH_SIZES:
-        total = seconds(batch_size, DECODE_INPUT_LEN, DECODE_STEPS + 1)
+        total = seconds(batch_size, DECODE_INPUT_LEN, decode_steps + 1)
         first_token = seconds(batch_size, DECODE_INPUT_LEN, 1)
-        rates[f"decode_{batch_size}"] = batch_size * DECODE_STEPS / (total - first_token)
+        rates[f"decode_{batch_size}"] = batch_size * decode_steps / (total - first_token)
     rates[f"prefill_{PREFILL_LEN}"] = PREFILL_LEN / seconds(1, PREFILL_LEN, 1)
     return rates
 
@@ -118,9 +122,9 @@ def time_first_output(arguments):
     return {"seconds": seconds}
 
 
-def median_of_rounds(measures, num_rounds):
+def median_of_rounds(measures, num_rounds, warm_up=True):
     """Calls each function in turn, and returns the median of each of its figures."""
-    for measure in measures.values():  # to warm up
+    for measure in measures.values() if warm_up else ():
         measure()
     samples = {name: [] for name in measures}
     for _ in range(num_rounds):
@@ -202,6 +206,35 @@ def compare_engines(llama_cpp, num_rounds):
     return {"rates": rates, "ratios": ratios, "seconds_to_first_token": seconds}
 
 
+def dummy_transformers(model, dtype):
+    """Returns transformers' text decoder for a model's config, with random weights."""
+    config = AutoConfig.from_pretrained(model).get_text_config()
+    with no_init_weights():  # which would take longer than the rounds
+        decoder = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    decoder.tie_weights()
+    values = torch.randn(1 << 20) * 0.01
+    for parameter in decoder.parameters():
+        for part in parameter.data.view(-1).split(len(values)):
+            part.copy_(values[: len(part)])
+    return decoder.eval()
+
+
+def compare_dummy(model, transformers_dtypes, num_rounds):
+    """Returns each engine's rates with random weights, and Turnout's over transformers' best."""
+    llm = LLM(
+        model, device="cpu", load_format="dummy", max_model_len=4096, language_model_only=True
+    )
+    runs = {"turnout": partial(run_turnout, llm)}
+    for dtype in transformers_dtypes:
+        runs[f"transformers {dtype}"] = partial(run_transformers, dummy_transformers(model, dtype))
+    for generate in runs.values():  # A whole round would take long to warm up.
+        generate(torch.randint(1000, (1, 2)), 2)
+    engines = {name: partial(measure_rates, run, DUMMY_DECODE_STEPS) for name, run in runs.items()}
+    rates = median_of_rounds(engines, num_rounds, warm_up=False)
+    turnout, *transformers = rates.values()
+    return {"rates": rates, "ratios": {"transformers": ratios_to_best(turnout, transformers)}}
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -210,6 +243,10 @@ def main():
         "--llama-cpp", nargs="+", default=[], metavar="PATH", help="the program, then GGUF files"
     )
     parser.add_argument("--quantized", action="store_true", help="compare widths of weights")
+    parser.add_argument("--dummy", metavar="MODEL", help="time this model with random weights")
+    parser.add_argument(
+        "--transformers-dtypes", nargs="+", default=["float32", "bfloat16"], help="for --dummy"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if len(options.llama_cpp) == 1 or options.rounds < 1:
@@ -221,8 +258,12 @@ def main():
         f"llama.cpp {Path(path).stem}": partial(measure_llama_cpp, options.llama_cpp[0], path)
         for path in options.llama_cpp[1:]
     }
-    compare = compare_widths if options.quantized else compare_engines
-    print("RESULT", json.dumps(compare(llama_cpp, options.rounds)))
+    if options.dummy:
+        result = compare_dummy(options.dummy, options.transformers_dtypes, options.rounds)
+    else:
+        compare = compare_widths if options.quantized else compare_engines
+        result = compare(llama_cpp, options.rounds)
+    print("RESULT", json.dumps(result))
 
 
 if __name__ == "__main__":
