@@ -44,6 +44,7 @@ from turnout.ops.w8a8_moe.op import W8A8_MOE, W8A8ExpertsSpec, find_w8a8_spec
 _ROTATED_BYTES = 256 << 20
 _MAX_INPUTS = 256
 _QKV: dict[str, Any] = dict(outputs=6144, inputs=2560)
+_EXPERT_OPS = (MOE, W8A8_MOE, MXFP4_MOE)
 _EXPERTS: dict[str, Any] = dict(experts=128, top_k=8, hidden=2048, inner=768)
 _GATE_UP: dict[str, Any] = dict(outputs=2 * 9728, inputs=2560, activation="swiglu")
 
@@ -180,7 +181,7 @@ class KernelBench:
             return [1, 16] if on_cpu else [1, 64]
         if op in (ATTENTION, GATED_DELTA, VISION_ATTENTION):
             return [256] if on_cpu else [512, 4096]
-        if op is MXFP4_MOE:
+        if op in _EXPERT_OPS:
             return [1, 16] if on_cpu else [1, 8, 64, 512, 4096]
         return [1, 256] if on_cpu else [1, 64, 2048, 16384]
 
@@ -242,7 +243,7 @@ class KernelBench:
             implementations.append(
                 _Implementation(kernel.provider, build, kernel.capturable, kernel.layout)
             )
-        if self._compiled and op is not MXFP4_MOE:  # which would compile again for every routing
+        if self._compiled and op not in _EXPERT_OPS:  # which would compile again for every routing
             build = partial(self._compile_reference, op, spec)
             implementations.append(_Implementation("torch.compile", build, op.reference_capturable))
         return implementations
