@@ -69,8 +69,11 @@ class Device:
         """Returns the bytes that can still be allocated."""
         return host_memory().available
 
-    def release_memory(self) -> None:
-        """Frees the memory that PyTorch's allocator has cached, for other processes to use."""
+    def release_memory(self, if_over: int = 0) -> None:
+        """Frees the memory that PyTorch's allocator has cached, for other processes to use.
+
+        It does nothing while the allocator holds less than `if_over` bytes in all.
+        """
 
     def synchronize(self) -> None:
         """Waits for all queued work, and raises any error that it caused."""
@@ -138,8 +141,9 @@ class Accelerator(Device):
         reserved = int(self._runtime.memory_reserved(self.platform.index))
         return min(self.platform.memory - reserved, host_memory().available)
 
-    def release_memory(self) -> None:
-        self._runtime.empty_cache()
+    def release_memory(self, if_over: int = 0) -> None:
+        if not if_over or self._runtime.memory_reserved(self.platform.index) >= if_over:
+            self._runtime.empty_cache()
 
     def synchronize(self) -> None:
         self._runtime.synchronize(self.platform.index)

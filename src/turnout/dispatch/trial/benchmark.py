@@ -1,6 +1,7 @@
 """Benchmarks rival kernels as they will run: in CUDA graphs, on inputs that are not cached."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +36,11 @@ _MIN_ROUNDS = 3
 _MAX_ROUNDS = 11
 _MAX_SECONDS = 0.25  # after which no more rounds than the minimum are run
 _CLEAR_LEAD = 1.5  # a ratio of times that more rounds would not overturn
+# On a GPU, a reference that is this many times slower than a rival gets shorter rounds.
+_LARGE_LEAD = 4
+_SHORT_ROUND_SECONDS = 0.001
+# One that is this many times slower, and would be timed outside a graph anyway, is timed only once.
+_HOPELESS_LEAD = 20
 
 _InputsByLayout = dict[Layout | None, list[tuple[Any, ...]]]
 
@@ -67,6 +73,7 @@ class KernelBenchmark:
         self._max_lost_fraction = max_lost_fraction
         self._monitor = Monitor(device)
         self._ceilings: dict[torch.dtype, Ceilings] = {}
+        self._loaded_references: set[tuple[Op[Any], Any]] = set()  # each as its op and a spec
 
     def floor_us(self, op: Op[Any], spec: Any, tokens: int) -> float:
         """Returns the shortest time that the roofline allows, or raises DisturbedError."""
@@ -86,15 +93,27 @@ class KernelBenchmark:
         timers: dict[str, Timer] = {}
         timings: dict[str, Timing] = {}
         disturbances = []
+        best_seconds = math.inf
         for kernel in kernels:
             calls = self._make_calls(kernel, spec, tokens, inputs)
-            warm_call = self._time_warm_call(calls)
+            # A GPU's references come last, and would otherwise take most of the time.
+            is_gpu_reference = kernel.is_reference and self._device.platform.asynchronous
+            rival_seconds = best_seconds if is_gpu_reference else math.inf
+            if is_gpu_reference and not kernel.capturable:
+                warm_call = self._time_eager_reference(kernel.op, spec, calls, rival_seconds)
+            else:
+                warm_call = self._time_warm_call(calls, _SLOW_CALL_SECONDS)
+            best_seconds = min(best_seconds, warm_call.seconds)
+
             if warm_call.is_only_timing:
                 self._require_quiet(warm_call.disturbance)
                 disturbances.append(warm_call.disturbance)
                 timings[kernel.provider] = Timing(1e6 * warm_call.seconds, spread=0.0)
             else:
-                timers[kernel.provider] = self._make_timer(kernel, calls, warm_call.seconds)
+                is_far_behind = warm_call.seconds > _LARGE_LEAD * rival_seconds
+                round_seconds = _SHORT_ROUND_SECONDS if is_far_behind else _ROUND_SECONDS
+                num_calls = calls_within(round_seconds, warm_call.seconds)
+                timers[kernel.provider] = self._make_timer(kernel, calls, num_calls)
 
         if timers:
             run_rounds = functools.partial(self._run_rounds, timers, dict(timings))
@@ -128,16 +147,30 @@ class KernelBenchmark:
         function = kernel.bind(spec, self._device)
         return [functools.partial(function, *arguments) for arguments in inputs[kernel.layout]]
 
-    def _time_warm_call(self, calls: list[Call]) -> _WarmCall:
+    def _time_warm_call(self, calls: list[Call], slow_seconds: float) -> _WarmCall:
         """Makes one call to load the kernel's code, and times the next."""
         cold_seconds = self._device.seconds(calls[0])
-        if cold_seconds <= _SLOW_CALL_SECONDS:
+        if cold_seconds <= slow_seconds:
             return _WarmCall(unpreempted_seconds(self._device, calls[-1]))
-        seconds, disturbance = self._monitor.watch(lambda: self._device.seconds(calls[-1]))
-        return _WarmCall(seconds, disturbance, is_only_timing=seconds > _SLOW_CALL_SECONDS)
+        return self._time_watched_call(calls[-1], slow_seconds)
 
-    def _make_timer(self, kernel: Kernel, calls: list[Call], seconds_per_call: float) -> Timer:
-        num_calls = min(calls_within(_ROUND_SECONDS, seconds_per_call), _MAX_CALLS_PER_ROUND)
+    def _time_eager_reference(
+        self, op: Op[Any], spec: Any, calls: list[Call], rival_seconds: float
+    ) -> _WarmCall:
+        """Times a call of a reference that no graph can hold. Its code is loaded once a spec."""
+        slow_seconds = min(_HOPELESS_LEAD * rival_seconds, _SLOW_CALL_SECONDS)
+        if (op, spec) in self._loaded_references:
+            return self._time_watched_call(calls[-1], slow_seconds)
+        self._loaded_references.add((op, spec))
+        return self._time_warm_call(calls, slow_seconds)
+
+    def _time_watched_call(self, call: Call, slow_seconds: float) -> _WarmCall:
+        """Times a call, which is the kernel's only timing if it takes over `slow_seconds`."""
+        seconds, disturbance = self._monitor.watch(lambda: self._device.seconds(call))
+        return _WarmCall(seconds, disturbance, is_only_timing=seconds > slow_seconds)
+
+    def _make_timer(self, kernel: Kernel, calls: list[Call], num_calls: int) -> Timer:
+        num_calls = min(num_calls, _MAX_CALLS_PER_ROUND)
         timer = make_timer(self._device, calls, num_calls, kernel.capturable)
 
         def time_with_cold_cache() -> float:

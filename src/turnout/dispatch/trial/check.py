@@ -13,8 +13,8 @@ from turnout.dispatch.trial import quantized
 from turnout.dispatch.trial.guards import (
     Guards,
     copy_arguments,
+    find_changed,
     flat_storage,
-    same_bits,
     same_storage,
 )
 from turnout.platforms.cpu_graph import find_tensors
@@ -100,7 +100,7 @@ class Expected:
         self.result, arguments_after = self._run_reference(spec, device)
         before = self._activations(self.arguments)
         after = self._activations(arguments_after)
-        self._is_written = [not same_bits(*pair) for pair in zip(before, after, strict=True)]
+        self._is_written = find_changed(after, before)
         self.plain = self.outputs(self.result, arguments_after)
 
         self.exact = self.plain
@@ -256,12 +256,8 @@ class _Checker:
         error = _compare(outputs, self._expected, self._kernel.error_bound)
 
         self._restore_written_arguments()
-        pairs = zip(find_tensors(self._arguments), find_tensors(self._originals), strict=True)
-        for tensor, original in pairs:
-            storage = flat_storage(tensor, torch.uint8)
-            if not same_bits(storage, flat_storage(original, torch.uint8)):
-                message = "writes outside its output, into its inputs"
-                raise KernelFault(message, corrupts_memory=True)
+        if any(find_changed(_storages(self._arguments), _storages(self._originals))):
+            raise KernelFault("writes outside its output, into its inputs", corrupts_memory=True)
         return error
 
     def _restore_written_arguments(self) -> None:
@@ -269,6 +265,11 @@ class _Checker:
         originals = self._expected.written_arguments(self._originals)
         for tensor, original in zip(written, originals, strict=True):
             tensor.copy_(original)
+
+
+def _storages(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+    """Returns the bytes of all the memory that each tensor is a view of."""
+    return [flat_storage(tensor, torch.uint8) for tensor in find_tensors(arguments)]
 
 
 def _require_new_result(result: object, expected: object, others: object) -> None:

@@ -7,6 +7,7 @@ import re
 import signal
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -110,11 +111,17 @@ class TrialChild:
     _hang_detector: HangDetector
     _initial_oom_count: int
     _output_offset: int  # where the task's output begins in the log
+    _sent_at: float
+    _announced_at: float  # when the child last said whose code runs
+    _seconds_by_provider: defaultdict[str | None, float]
 
-    def __init__(self, setup: TrialSetup) -> None:
+    def __init__(self, setup: TrialSetup, trial_start: float) -> None:
+        """Starts the child. The log counts from `trial_start`, a value of `time.perf_counter`."""
         self.task: Task | None = None  # None while it starts, and when it is idle
+        self.last_task: Task | None = None
         self.started = False
         self.providers_run: set[str] = set()
+        self._trial_start = trial_start
         self._compiler_seconds = 0.0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = ChildProcess(
@@ -128,7 +135,7 @@ class TrialChild:
 
     def submit(self, task: Task) -> None:
         """Starts a task on an idle child."""
-        self.task = task
+        self.task = self.last_task = task
         self._send(task)
 
     def poll(
@@ -148,6 +155,8 @@ class TrialChild:
             result = self._crash_failure()
         if result is None and self._hang_detector.tick(seconds, compiler_seconds):
             result = self._hang_failure()
+        if result is not None:
+            self._log_times()
         return self._add_cause(result) if isinstance(result, TaskFailed) else result
 
     def new_compiler_seconds(self) -> float:
@@ -165,6 +174,8 @@ class TrialChild:
         self._output_offset = os.fstat(self._log.fileno()).st_size
         self._initial_oom_count = _count_oom_kills()
         self._hang_detector = HangDetector(self.process.pid, Running(provider=None))
+        self._sent_at = self._announced_at = time.perf_counter()
+        self._seconds_by_provider = defaultdict(float)
         self.process.channel.send(message)
 
     def _read_messages(self) -> ChildReady | TaskDone | TaskFailed | None:
@@ -174,10 +185,37 @@ class TrialChild:
             message: Running | ChildReady | TaskDone | TaskFailed = channel.receive()
             if not isinstance(message, Running):
                 return message
+            self._count_seconds()
             self._hang_detector = HangDetector(self.process.pid, message)
             if message.provider:
                 self.providers_run.add(message.provider)
         return None
+
+    def _count_seconds(self) -> None:
+        """Adds the time since the child's last announcement to the provider that it named."""
+        now = time.perf_counter()
+        self._seconds_by_provider[self._hang_detector.provider] += now - self._announced_at
+        self._announced_at = now
+
+    def _log_times(self) -> None:
+        """Logs when the child's task or start began, and whose code took its time."""
+        self._count_seconds()
+        work = "start"
+        if self.task:
+            kind = "timing" if self.task.timed else "first check" if self.task.compiles else "check"
+            work = f"{kind} of {self.task.op} at {self.task.tokens} tokens"
+        shares = [
+            f"{provider or 'trial'} {seconds:.3f}"
+            for provider, seconds in self._seconds_by_provider.items()
+        ]
+        logger.debug(
+            "child %d: %s from %.2f s took %.3f s (%s)",
+            self.process.pid,
+            work,
+            self._sent_at - self._trial_start,
+            self._announced_at - self._sent_at,
+            ", ".join(shares),
+        )
 
     def _crash_failure(self) -> TaskFailed:
         """Returns the failure for a child that has died."""

@@ -1,6 +1,6 @@
 """Puts guard bytes around tensors, so that a stray write shows and a stray read gives NaN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,11 +51,18 @@ def copy_arguments(
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Returns whether two tensors are equal bit for bit, NaNs included."""
-    first = _flat_bytes(first)
-    second = _flat_bytes(second)
-    if _fits_int64(first) and _fits_int64(second):  # there are then fewer values to compare
-        return torch.equal(first.view(torch.int64), second.view(torch.int64))
-    return torch.equal(first, second)
+    return torch.equal(*_as_integers(first, second))
+
+
+def find_changed(tensors: Sequence[torch.Tensor], originals: Sequence[torch.Tensor]) -> list[bool]:
+    """Returns whether each tensor differs in any bit from its original, which has its size."""
+    flags = []
+    for pair in zip(tensors, originals, strict=True):
+        if pair[0].is_cpu:  # this way takes no memory
+            flags.append(torch.tensor(not same_bits(*pair)))
+        else:
+            flags.append(torch.ne(*_as_integers(*pair)).any())
+    return _read_flags(flags)
 
 
 def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -86,12 +93,11 @@ class Guards(TorchFunctionMode):
 
     def intact(self) -> bool:
         """Returns whether nothing has written to any guard."""
-        # Every comparison is queued on the device before the first is waited for.
         overwritten = []
         for values, poison in self._buffers:
             guards = torch.cat([values[:_GUARD_VALUES], values[-_GUARD_VALUES:]])
             overwritten.append((guards != poison).any())
-        return not any(overwritten)
+        return not any(_read_flags(overwritten))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -123,6 +129,25 @@ class Guards(TorchFunctionMode):
         self._buffers.append(_GuardedBuffer(values, poison))
         between_guards = values.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + like.nbytes]
         return like.new_empty(0).set_(between_guards)
+
+
+def _read_flags(flags: list[torch.Tensor]) -> list[bool]:
+    """Returns the values of boolean scalars, with one wait for their device.
+
+    Each wait can take a time slice of every other child that shares the GPU.
+    """
+    if len({flag.device for flag in flags}) != 1:
+        return [bool(flag) for flag in flags]
+    return torch.stack(flags).tolist()
+
+
+def _as_integers(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the bits of two tensors as flat integers."""
+    first = _flat_bytes(first)
+    second = _flat_bytes(second)
+    if _fits_int64(first) and _fits_int64(second):  # there are then fewer values to compare
+        return first.view(torch.int64), second.view(torch.int64)
+    return first, second
 
 
 def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Runs the trial's tasks on a pool of child processes, and replaces the children that die."""
 
 import signal
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -14,8 +15,8 @@ from turnout.process.timers import LoopClock, SilenceTimer
 
 _POLL_INTERVAL = 0.5  # seconds
 _COMPILER_POLL_INTERVAL = 2.0  # seconds between readings of the compilers' CPU time
-_MAX_CHILDREN = 12
-_DEVICE_BYTES_PER_CHILD = 6 << 30
+_MAX_CHILDREN = 16
+_DEVICE_BYTES_PER_CHILD = 5 << 30
 _HOST_BYTES_PER_CHILD = 3 << 30
 
 # Called just before a task starts. Returns what is left to do of it, or None if nothing is.
@@ -56,6 +57,7 @@ class TrialPool:
 
     def __init__(self, setup: TrialSetup, free: int | None) -> None:
         self.setup = setup
+        self._start_time = time.perf_counter()
         self._max_size = None if free is None else max_children(setup.platform, free)
         self._children: list[TrialChild] = []
         self._known_crashers: set[str | None] = set()  # providers that crashed again on a retry
@@ -148,10 +150,12 @@ class TrialPool:
         """Gives tasks from the front of the queue to the idle children.
 
         A kernel's other tasks wait for those that compile it, or they would compile it again.
+        Checks on the same arguments go to one child in turn, which runs the reference only once.
         """
         idle = [child for child in self._children if child.is_idle]
         running = [child.task for child in self._children if child.task]
         being_compiled = {_kernel_key(task) for task in running if task.compiles}
+        being_checked = {_reference_key(task) for task in running}
         deferred = []
         while tasks:
             task = task_filter(tasks[0])
@@ -162,17 +166,20 @@ class TrialPool:
                 continue
             if task.compiles:
                 being_compiled.add(_kernel_key(task))
-            elif _kernel_key(task) in being_compiled:
+            elif _kernel_key(task) in being_compiled or _reference_key(task) in being_checked:
                 deferred.append(task)
                 continue
-            idle.pop().submit(task)
+            being_checked.add(_reference_key(task))
+            child = _best_child(idle, task)
+            idle.remove(child)
+            child.submit(task)
         tasks.extendleft(reversed(deferred))
 
     def _grow(self, size: int) -> None:
         """Starts children until there are `size`."""
         while len(self._children) < size:
             try:
-                self._children.append(TrialChild(self.setup))
+                self._children.append(TrialChild(self.setup, self._start_time))
             except (OSError, ValueError, TypeError) as error:
                 # An embedded Python, for example, may have no `sys.executable`.
                 raise ChildStartError(f"{type(error).__name__}: {error}") from error
@@ -208,6 +215,19 @@ def _remove_tasks_of(tasks: deque[Task], op: str, provider: str | None) -> list[
     for task in removed:
         tasks.remove(task)
     return removed
+
+
+def _best_child(idle: list[TrialChild], task: Task) -> TrialChild:
+    """Returns the idle child that holds the reference's results for a task, or else any."""
+    for child in idle:
+        if child.last_task and _reference_key(child.last_task) == _reference_key(task):
+            return child
+    return idle[-1]
+
+
+def _reference_key(task: Task) -> object:
+    """Returns what the checks that compare with the same results have in common."""
+    return task.op, task.spec, task.tokens
 
 
 def _kernel_key(task: Task) -> object:

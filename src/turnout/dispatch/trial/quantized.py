@@ -46,9 +46,10 @@ def rounding_bias(actual: Dequantized, exact: Dequantized) -> float | None:
     steps = torch.maximum(actual.steps, exact.steps)
     errors = (actual.values - exact.values) / steps
     counts = errors.isfinite() & (exact.values != 0)
-    errors = errors[counts].clamp(-1, 1)
-    allowed_sum = _ALLOWED_BIAS * len(errors) + _STANDARD_ERRORS * errors.norm().item()
-    upward_sum = errors.sum().item()
-    outward_sum = (errors * exact.values[counts].sign()).sum().item()
+    errors = errors.clamp(-1, 1).where(counts, 0)
+    outward_errors = errors.where(exact.values > 0, -errors)
+    totals = [counts.sum().float(), errors.norm(), errors.sum(), outward_errors.sum()]
+    num_errors, norm, upward_sum, outward_sum = torch.stack(totals).tolist()
+    allowed_sum = _ALLOWED_BIAS * num_errors + _STANDARD_ERRORS * norm
     worst_sum = max(abs(upward_sum), abs(outward_sum))
-    return worst_sum / len(errors) if worst_sum > allowed_sum else None
+    return worst_sum / num_errors if worst_sum > allowed_sum else None

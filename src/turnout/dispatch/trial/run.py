@@ -130,8 +130,7 @@ class _Trial:
         """Returns the checks that have no stored result, in the order to run them.
 
         The specs are interleaved from their smallest token counts up, so that children that work
-        side by side compile different code. On a GPU compiling is most of the work, so all the
-        checks that compile come first.
+        side by side compile different code.
         """
         groups_by_spec = [self._check_groups(candidates) for candidates in self._plan.candidates]
         tasks: list[Task] = []
@@ -139,7 +138,7 @@ class _Trial:
             for group in one_group_of_each_spec:
                 tasks.extend(group)
         if self._plan.platform.asynchronous:
-            tasks.sort(key=lambda task: not task.compiles)
+            return order_for_gpu(tasks)
         return tasks
 
     def _check_groups(self, candidates: Candidates) -> list[list[Task]]:
@@ -159,7 +158,7 @@ class _Trial:
                     tokens=tokens,
                     providers=(kernel.provider,),
                     in_graph=op_is_captured and kernel.capturable and tokens <= MAX_GRAPH_TOKENS,
-                    compiles=tokens in compiling_counts,
+                    compiles=tokens in compiling_counts and not kernel.is_reference,
                 )
                 groups.setdefault(tokens, []).append(task)
         return [groups[tokens] for tokens in sorted(groups)]
@@ -301,6 +300,22 @@ class _Trial:
         self.verdicts[key] = verdict
         if not verdict.transient:
             self._unsaved[key] = verdict
+
+
+def order_for_gpu(checks: list[Task]) -> list[Task]:
+    """Returns the checks that compile in their order, each spec's others after the last of them.
+
+    Compiling takes a core, and the other checks mostly wait for their turn on the device. Mixing
+    the two keeps both busy.
+    """
+    last_compiling = {
+        (task.op, task.spec): index for index, task in enumerate(checks) if task.compiles
+    }
+    positions = {}
+    for index, task in enumerate(checks):
+        position = index if task.compiles else last_compiling.get((task.op, task.spec), 0)
+        positions[task] = (position, not task.compiles)
+    return sorted(checks, key=positions.__getitem__)
 
 
 def _verdict_key(task: Task, provider: str | None) -> _VerdictKey:

@@ -31,6 +31,8 @@ from turnout.process.parent import connect_to_parent
 # or than the device's limit in a timing.
 _MAX_SLOWDOWN_OVER_REFERENCE = 20
 _MAX_SLOWDOWN_OVER_LIMIT = 200
+# Other children share the device, but asking its driver for memory anew would slow every check.
+_MAX_CACHED_BYTES = 1 << 30
 
 
 class _ReferenceRun(NamedTuple):
@@ -120,7 +122,7 @@ class TaskRunner:
         if self._last_reference is None or self._last_reference.key != key:
             start = time.perf_counter()
             self._last_reference = None
-            self._device.release_memory()  # other children share the device
+            self._device.release_memory(_MAX_CACHED_BYTES)
             expected = Expected(op, task.spec, task.tokens, self._device)
             self._last_reference = _ReferenceRun(key, expected, time.perf_counter() - start)
         return self._last_reference

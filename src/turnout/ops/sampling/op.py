@@ -58,8 +58,9 @@ def _reference(spec: SamplingSpec, device: Device) -> Function:
         tokens = torch.where(best.isfinite(), argmax, NO_TOKEN).int()
         draws = settings.draw if has_float64 else settings.draw.cpu()
         filters = zip(*(column.tolist() for column in settings[:-1]), strict=True)
+        has_token = (tokens != NO_TOKEN).tolist()
         for row, (temperature, top_k, top_p, min_p) in enumerate(filters):
-            if temperature > 0 and tokens[row] != NO_TOKEN:
+            if temperature > 0 and has_token[row]:
                 row_logits = logits[row] if has_float64 else logits[row].cpu()
                 tokens[row] = _draw(
                     row_logits.double(), temperature, top_k, top_p, min_p, draws[row]
