@@ -1,5 +1,6 @@
 """The trial's comparison with the reference, in this process."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from tests.support.planted import past_the_end
 from turnout.config.rope import Frequencies
 from turnout.dispatch.kernel import reference_kernel
 from turnout.dispatch.trial.check import Expected, KernelFault, check
-from turnout.dispatch.trial.guards import Guards, flat_storage
+from turnout.dispatch.trial.guards import Guards, copy_arguments, flat_storage
 from turnout.ops import (
     ATTENTION,
     EMBEDDING,
@@ -32,6 +33,7 @@ from turnout.ops import (
     SamplingSpec,
     VisionAttentionSpec,
 )
+from turnout.platforms.garbage_collection import gc_disabled
 
 BF16 = torch.bfloat16
 HEADS = dict(dtype=BF16, heads=2, kv_heads=1, head_dim=16)
@@ -326,3 +328,11 @@ def test_prefill_passes_at_the_sizes_of_qwen3(provider, tokens):
     with torch.inference_mode():
         expected = Expected(ATTENTION, spec, tokens, DEVICE)
         assert check(kernel, spec, DEVICE, expected, in_graph=False) < 2**-6
+
+
+def test_copies_of_arguments_are_freed_without_a_collection():
+    with gc_disabled():
+        (copy,) = copy_arguments((torch.zeros(3),))
+        storage = weakref.ref(copy.untyped_storage())
+        del copy
+        assert storage() is None

@@ -245,6 +245,47 @@ def test_a_call_that_is_too_slow_to_repeat_is_timed_once_and_only_if_it_is_quiet
     assert seconds.call_count == 2, "a cold call and a warm one"
 
 
+@pytest.mark.parametrize(
+    ("capturable", "seconds", "calls"),
+    [
+        (False, 0.004, [2, 1]),  # a cold call is needed only once
+        (False, 0.0008, [2 + 3, 1 + 3]),  # three short rounds
+        (True, 0.004, [2 + 3, 2 + 3]),
+        (False, 0.0003, [2 + 3 * 16, 1 + 3 * 16]),  # it is close enough for whole rounds
+    ],
+)
+def test_a_gpu_spends_few_calls_on_a_reference_that_is_far_behind(
+    monkeypatch, capturable, seconds, calls
+):
+    work = []  # the seconds of each call so far
+
+    def device_seconds(device, run):
+        start = len(work)
+        run()
+        return sum(work[start:])
+
+    def taking(seconds, **changes):
+        def build(spec, device):
+            return lambda *arguments: work.append(seconds)
+
+        return replace(norm_plan().choices[0].kernel, build=build, **changes)
+
+    ceilings = Ceilings(bytes_per_second=1e12, flops_per_second=1e12, launch_us=1)
+    monkeypatch.setattr(Monitor, "watch", lambda _, timing: (timing(), Disturbance()))
+    monkeypatch.setattr(benchmark, "measure_ceilings", Mock(return_value=ceilings))
+    monkeypatch.setattr(benchmark, "_FLUSH_BYTES", 4)
+    monkeypatch.setattr(Device, "seconds", device_seconds)
+    gpu = Device(replace(H100, graphs=False))
+    bench = benchmark.KernelBenchmark(gpu, lambda provider: None, MAX_LOST_FRACTION)
+    kernels = [taking(0.0001, provider="fast"), taking(seconds, capturable=capturable)]
+    for tokens, num_calls in enumerate(calls, start=1):
+        work.clear()
+        timings, _ = bench.run(kernels, SPEC, tokens)
+        assert work.count(seconds) == num_calls
+        assert timings["reference"].median_us == pytest.approx(seconds * 1e6)
+        assert timings["fast"].median_us == pytest.approx(100)
+
+
 def test_cpu_kernels_are_timed_on_every_thread_whatever_load_came_before(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.setattr("turnout.ops.cpu.threads.time", SimpleNamespace(monotonic=lambda: 0.0))

@@ -1,7 +1,9 @@
 """How the trial's pool schedules tasks and detects hangs. Threads stand in for its processes."""
 
 import itertools
+import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -20,6 +22,7 @@ from turnout.dispatch.trial.messages import (
     TaskFailed,
     TrialSetup,
 )
+from turnout.dispatch.trial.run import order_for_gpu
 from turnout.process.channel import Channel, ChannelClosed
 from turnout.process.child import ExitStatus
 
@@ -112,6 +115,37 @@ def test_a_kernel_s_later_checks_wait_for_those_that_compile_it_and_then_run_sid
     assert not first_barrier.broken
     assert not later_barrier.broken
     assert sorted(task for task, _ in results) == sorted(tasks)
+
+
+def test_checks_on_the_same_arguments_go_to_one_child_in_turn(monkeypatch):
+    tasks = checks_of("triton", "torch", "reference")
+    children_by_arguments = {}
+
+    def work(task):
+        children = children_by_arguments.setdefault((task.spec, task.tokens), set())
+        children.add(threading.get_ident())
+
+    results = run_tasks(monkeypatch, tasks, work, num_children=4)
+    assert sorted(task for task, _ in results) == sorted(tasks)
+    assert [len(children) for children in children_by_arguments.values()] == [1] * 8
+
+
+def test_on_a_gpu_each_kernel_compiles_once_and_then_the_checks_go_spec_by_spec():
+    checks = [task._replace(compiles=task.tokens in (5, 64)) for task in checks_of("triton")]
+    order = [(task.spec, task.tokens) for task in order_for_gpu(checks)]
+    narrow = [("narrow", 64), ("narrow", 1), ("narrow", 16)]
+    wide = [("wide", 64), ("wide", 1), ("wide", 16)]
+    assert order == [("narrow", 5), ("wide", 5), *narrow, *wide]
+
+
+def test_the_debug_log_has_the_times_of_each_start_and_task(monkeypatch, caplog):
+    task = Task("norm", "narrow", 5, ("triton",))
+    with caplog.at_level(logging.DEBUG, "turnout.dispatch.trial"):
+        run_tasks(monkeypatch, [task], lambda task: None, num_children=1)
+    assert [re.sub(r"\d+\.\d+", "T", message) for message in caplog.messages] == [
+        f"child {os.getpid()}: start from T s took T s (trial T)",
+        f"child {os.getpid()}: check of norm at 5 tokens from T s took T s (trial T, triton T)",
+    ]
 
 
 def checks_of(*providers):

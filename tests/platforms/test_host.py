@@ -192,7 +192,7 @@ def test_memory_is_the_minimum_that_any_limit_leaves(
     [
         ({"cpu.max": "400000 100000"}, False, 3),
         ({"memory.max": 7 * GIB, "memory.current": GIB}, False, 2),
-        ({}, False, 6),
+        ({}, False, 7),
         ({}, True, 4),
     ],
 )

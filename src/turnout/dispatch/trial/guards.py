@@ -32,21 +32,31 @@ def copy_arguments(
     """
     storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            key = (item.untyped_storage().data_ptr(), item.dtype)
-            if key not in storages:
-                storages[key] = copy_storage(flat_storage(item))
-            return storages[key].as_strided(item.shape, item.stride(), item.storage_offset())
-        if not isinstance(item, tuple | list):
-            return item
-        if drop_host_lists and isinstance(item, list) and not find_tensors(item):
-            return ()
-        copies = map(visit, item)
-        is_named_tuple = hasattr(item, "_fields")
-        return type(item)(*copies) if is_named_tuple else type(item)(copies)
+    def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        key = (tensor.untyped_storage().data_ptr(), tensor.dtype)
+        if key not in storages:
+            storages[key] = copy_storage(flat_storage(tensor))
+        return storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    return visit(value)
+    return _map_tensors(copy_tensor, value, drop_host_lists)
+
+
+def _map_tensors(
+    function: Callable[[torch.Tensor], torch.Tensor], value: Any, drop_host_lists: bool
+) -> Any:
+    """Returns nested tuples and lists with `function` applied to each tensor in them.
+
+    A nested function that called itself would be a cycle, and keep gigabytes until a collection.
+    """
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if not isinstance(value, tuple | list):
+        return value
+    if drop_host_lists and isinstance(value, list) and not find_tensors(value):
+        return ()
+    items = [_map_tensors(function, item, drop_host_lists) for item in value]
+    is_named_tuple = hasattr(value, "_fields")
+    return type(value)(*items) if is_named_tuple else type(value)(items)
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ _ALLOWED_BIAS = 0.05  # steps. Truncation has a bias of 0.5.
 _STANDARD_ERRORS = 5  # that a bias may have by chance
 _FP8_MIN_NORMAL = 2.0**-6
 _FP8_STEPS_PER_OCTAVE = 8
+_FLOAT32_EXPONENT_BITS = 0x7F800000
 
 
 class Dequantized(NamedTuple):
@@ -27,8 +28,10 @@ def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> Dequantized:
     numbers = codes.float()
     steps = torch.ones_like(numbers)
     if codes.is_floating_point():
-        exponents = numbers.abs().clamp(min=_FP8_MIN_NORMAL).log2().floor()
-        steps = exponents.exp2() / _FP8_STEPS_PER_OCTAVE
+        # The bits are masked because on a GPU, each child would first have to compile `exp2`.
+        bits = numbers.abs().clamp(min=_FP8_MIN_NORMAL).view(torch.int32)
+        octaves = (bits & _FLOAT32_EXPONENT_BITS).view(torch.float32)
+        steps = octaves / _FP8_STEPS_PER_OCTAVE
     return Dequantized(numbers * scales, steps * scales.abs())
 
 

@@ -303,19 +303,25 @@ class _Trial:
 
 
 def order_for_gpu(checks: list[Task]) -> list[Task]:
-    """Returns the checks that compile in their order, each spec's others after the last of them.
+    """Returns the checks in an order that keeps both the cores and the device busy.
 
-    Compiling takes a core, and the other checks mostly wait for their turn on the device. Mixing
-    the two keeps both busy.
+    One check that compiles each kernel comes first, because the kernel's variants share code. The
+    rest go spec by spec, so that some children compile while others take turns on the device.
     """
-    last_compiling = {
-        (task.op, task.spec): index for index, task in enumerate(checks) if task.compiles
-    }
-    positions = {}
-    for index, task in enumerate(checks):
-        position = index if task.compiles else last_compiling.get((task.op, task.spec), 0)
-        positions[task] = (position, not task.compiles)
-    return sorted(checks, key=positions.__getitem__)
+    first_by_kernel: dict[object, Task] = {}
+    others_by_spec: dict[object, list[Task]] = {}
+    for task in checks:
+        others = others_by_spec.setdefault((task.op, task.spec), [])
+        kernel = (task.op, task.spec, task.providers)
+        if task.compiles and kernel not in first_by_kernel:
+            first_by_kernel[kernel] = task
+        else:
+            others.append(task)
+
+    ordered = list(first_by_kernel.values())
+    for others in others_by_spec.values():
+        ordered += sorted(others, key=lambda task: not task.compiles)
+    return ordered
 
 
 def _verdict_key(task: Task, provider: str | None) -> _VerdictKey:

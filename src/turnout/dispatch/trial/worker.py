@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import resource
 import signal
 import sys
@@ -147,6 +148,7 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1)  # the parent asks where a child that hangs is
     with contextlib.suppress(ChannelClosed):
         runner = TaskRunner(parent, parent.receive())
+        gc.freeze()  # or each full collection would walk all of PyTorch's objects
         parent.send(ChildReady(runner.free_memory()))
         while True:
             parent.send(runner.run(parent.receive()))
