@@ -38,6 +38,8 @@ _STARVED_TIME_POLL_INTERVAL = 1.0  # seconds
 
 # Idle OpenMP threads spin for milliseconds, which slows a CPU's trial badly while a core is busy.
 _DEFAULT_ENV = {"GOMP_SPINCOUNT": "3000"}
+# A GPU's children have a core each, on which NumPy would start a spinning thread for every core.
+_DEFAULT_GPU_ENV = _DEFAULT_ENV | {"OPENBLAS_NUM_THREADS": "1"}
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # sent by a user, not by a kernel
 _MAX_OUTPUT_BYTES = 1 << 20  # at the end of a task's output, searched for a failure's cause
 _MAX_LOGGED_CHARACTERS = 4000
@@ -124,8 +126,9 @@ class TrialChild:
         self._trial_start = trial_start
         self._compiler_seconds = 0.0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        default_env = _DEFAULT_GPU_ENV if setup.platform.asynchronous else _DEFAULT_ENV
         self.process = ChildProcess(
-            "turnout.dispatch.trial.worker", output=self._log, default_env=_DEFAULT_ENV
+            "turnout.dispatch.trial.worker", output=self._log, default_env=default_env
         )
         self._send(setup)
 

@@ -65,13 +65,13 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def find_changed(tensors: Sequence[torch.Tensor], originals: Sequence[torch.Tensor]) -> list[bool]:
-    """Returns whether each tensor differs in any bit from its original, which has its size."""
+    """Returns whether each tensor differs in any bit from its original."""
     flags = []
-    for pair in zip(tensors, originals, strict=True):
-        if pair[0].is_cpu:  # this way takes no memory
-            flags.append(torch.tensor(not same_bits(*pair)))
+    for tensor, original in zip(tensors, originals, strict=True):
+        if tensor.is_cpu or tensor.nbytes != original.nbytes:  # there is nothing to wait for
+            flags.append(torch.tensor(not same_bits(tensor, original), device="cpu"))
         else:
-            flags.append(torch.ne(*_as_integers(*pair)).any())
+            flags.append(torch.ne(*_as_integers(tensor, original)).any())
     return _read_flags(flags)
 
 
