@@ -56,7 +56,8 @@ def _project(
 
 def _activate(spec: ExpertsSpec, projected: torch.Tensor) -> torch.Tensor:
     if spec.interleaved:
-        gate, up = projected.unflatten(1, (-1, 2)).unbind(2)
+        gate = projected[:, 0::2]
+        up = projected[:, 1::2]
     else:
         gate, up = projected.chunk(2, dim=1)
     if spec.activation == "swiglu":

@@ -72,7 +72,8 @@ def find_w8a8_spec(spec: ExpertsSpec) -> W8A8ExpertsSpec | None:
     if not (is_plain_swiglu and has_whole_groups and has_fp8 and spec.dtype == torch.bfloat16):
         return None
     values = {field.name: getattr(spec, field.name) for field in fields(W8A8ExpertsSpec)}
-    return W8A8ExpertsSpec(**values | {"block_scales": has_blocks})
+    values["block_scales"] = has_blocks
+    return W8A8ExpertsSpec(**values)
 
 
 def _reference(spec: W8A8ExpertsSpec, device: Device) -> Function:
