@@ -171,7 +171,7 @@ def _awkward_decode_lengths(tokens: int) -> list[int]:
 
 def _awkward_prefill_lengths(tokens: int) -> tuple[list[int], list[int]]:
     """Returns query and sequence lengths for some prompts, between two sequences of padding."""
-    query_lens = []
+    query_lens: list[int] = []
     cached_lens = []
     for query_len, cached_len in ((2, 0), (1, 302), (19, 1), (65, 0)):
         if sum(query_lens) + query_len < tokens:

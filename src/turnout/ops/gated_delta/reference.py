@@ -129,7 +129,7 @@ def _split_heads(
     def normalized_heads(x: torch.Tensor) -> torch.Tensor:
         heads = x.unflatten(1, (spec.key_heads, spec.key_dim))
         heads = heads * (heads.square().sum(2, keepdim=True) + L2_NORM_EPS).rsqrt()
-        return heads.repeat_interleave(spec.value_heads // spec.key_heads, dim=1)
+        return torch.repeat_interleave(heads, spec.value_heads // spec.key_heads, dim=1)
 
     q, k, v = convolved.float().split([spec.key_size, spec.key_size, spec.output_size], dim=1)
     log_decay = -weights.a_log.exp() * softplus(a.float() + weights.dt_bias)
@@ -163,7 +163,7 @@ def _chunked_scan(tokens: _Tokens, matrices: torch.Tensor) -> tuple[torch.Tensor
     def in_chunks(x: torch.Tensor) -> torch.Tensor:
         """Returns [chunks, heads, chunk_size, size]. Tokens of zeros leave the matrix as it is."""
         padded = pad(x, (0, 0, 0, 0, 0, -count % chunk_size))
-        return padded.unflatten(0, (-1, chunk_size)).transpose(1, 2)
+        return torch.unflatten(padded, 0, (-1, chunk_size)).transpose(1, 2)
 
     q, k, v, beta, log_decay = map(in_chunks, tokens)
     log_decay = log_decay.cumsum(2)  # since the chunk's start

@@ -82,7 +82,7 @@ def _convolve_head(
     run_start = tl.arange(0, _RUNS)[:, None] * RUN
     wait(NEXT)
 
-    inputs = ()
+    inputs: tl.tuple = ()
     for step in tl.static_range(1 - TAPS, RUN):
         row = run_start + step
         mask = is_channel & (row < remaining) & (offset + row >= 0)
@@ -93,7 +93,7 @@ def _convolve_head(
             values += tl.load(ring + ring_row * S.channels, is_channel & in_ring, 0.0)
         inputs += (values,)
 
-    weights = ()
+    weights: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         weights += (tl.sum(tl.where(tap_index == tap, all_weights.to(tl.float32), 0.0), 1),)
 
