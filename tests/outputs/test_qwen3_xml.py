@@ -107,6 +107,8 @@ def test_a_reply_comes_apart_wherever_its_prompt_ends(prompt, start, reasoning):
         ({"enum": ["True", 1]}, "True", '"True"'),
         ({"oneOf": [{"const": "None"}, {"const": "1"}]}, "None", '"None"'),
         ({"allOf": [{"type": ["string", "number"]}, STRING]}, "1", '"1"'),
+        ({"anyOf": [{"not": {}}, STRING]}, "123", '"123"'),
+        ({"type": "STRING"}, "123", '"123"'),
         ({"$ref": "#/$defs/text"}, "true", '"true"'),
         ({"$ref": "#/$defs/loop"}, "1", "1"),
         ({"$ref": "#/$defs/missing"}, "1", "1"),

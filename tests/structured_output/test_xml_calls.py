@@ -82,6 +82,7 @@ VALUES = [
         ['{"other": 1}', '{"child": 1}', "{'name': 'a'}"],
     ),
     ({"maxLength": 100_000, "minLength": 2}, ["a\n<b", "[1]"], ["a", "a\n<parameter=", " [a"]),
+    ({"anyOf": [{"not": {}}, STRING]}, ["123", "[a"], []),
     ({"maxLength": 1}, ["a", "12", '{"a": []}', "True"], ["ab"]),
     ({}, ["[a", "1", "a"], []),
 ]

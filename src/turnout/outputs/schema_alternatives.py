@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from turnout.errors import InputError
-from turnout.outputs.schema_refs import References, Schema, constants
+from turnout.outputs.schema_refs import References, Schema, allows_anything, constants
 
 JSON_TYPES = frozenset(["string", "integer", "number", "boolean", "null", "array", "object"])
 # Tools that are written by hand often name Python's types.
@@ -110,8 +110,11 @@ def _intersect(schemas: tuple[Schema, ...]) -> Alternative:
 
 def _declared_types(schema: Schema) -> frozenset[str]:
     """Returns the types that a schema's `type` allows: all, unless it names only known ones."""
+    if allows_anything(schema.get("not")):
+        return frozenset()  # Zod writes this branch for a value that may be left out
     declared = schema.get("type")
-    names = map(str, declared if isinstance(declared, list) else [declared])
+    listed = declared if isinstance(declared, list) else [declared]
+    names = [str(name).lower() for name in listed]  # Gemini's schemas have them in capitals
     types = frozenset(_TYPE_ALIASES.get(name, name) for name in names)
     if not types <= JSON_TYPES:
         return JSON_TYPES

@@ -30,6 +30,11 @@ def subschemas(schema: Schema, *keywords: str) -> Iterator[Schema]:
                 yield child
 
 
+def allows_anything(schema: Any) -> bool:
+    """Returns whether a schema is `true`, or plainly equal to it."""
+    return schema is True or schema == {}
+
+
 def constants(schema: Any) -> list[Any] | None:
     """Returns the values of a schema's `const` or `enum`, if it has either."""
     if not isinstance(schema, dict):

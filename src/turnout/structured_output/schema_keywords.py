@@ -5,7 +5,14 @@ import sys
 from typing import Any
 
 from turnout.errors import InputError
-from turnout.outputs.schema_refs import COMPOSITIONS, ITEM_KEYWORDS, References, Schema, constants
+from turnout.outputs.schema_refs import (
+    COMPOSITIONS,
+    ITEM_KEYWORDS,
+    References,
+    Schema,
+    allows_anything,
+    constants,
+)
 from turnout.structured_output.string_patterns import FORMAT_PATTERNS, literal_pattern
 
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
@@ -58,11 +65,6 @@ def enforced_keywords(schema: Schema) -> Schema:
     _check_constants(kept)
     _clamp_bounds(kept)
     return kept
-
-
-def allows_anything(schema: Any) -> bool:
-    """Returns whether a schema is `true`, or plainly equal to it."""
-    return schema is True or schema == {}
 
 
 def allows_type(schema: Schema, type_name: str) -> bool:

@@ -16,13 +16,13 @@ from turnout.outputs.schema_refs import (
     ITEM_KEYWORDS,
     References,
     Schema,
+    allows_anything,
     constants,
     mapping_under,
     required_names,
     subschemas,
 )
 from turnout.structured_output.schema_keywords import (
-    allows_anything,
     enforced_keywords,
     property_names_schema,
 )
