@@ -220,11 +220,14 @@ def test_text_between_the_tags_of_a_call_is_kept():
     assert parse(reply) == (None, "Hm.", CALLED)
 
 
-def test_a_call_that_is_cut_off_anywhere_has_valid_arguments():
+def test_a_call_that_is_cut_off_anywhere_has_valid_arguments_and_shows_no_tag():
     reply = xml_call(s='a"\\b', n=12, o="None")
-    for end in range(reply.index("\n<parameter"), len(reply)):
-        _, _, (_, arguments) = parse(reply[:end])
+    for end in range(reply.index("\n<parameter"), reply.index("</tool_call>")):
+        _, text, (_, arguments) = parse(reply[:end])
         assert isinstance(json.loads(arguments), dict)
+        assert "<" not in text + arguments
+        if "12" in reply[:end]:
+            assert json.loads(arguments)["n"] == 12
     assert parse(reply[: reply.index("b\n")]) == (None, "", ("f", '{"s": "a\\"\\\\"}'))
 
 

@@ -17,6 +17,13 @@ PARAMETER_START = "<parameter="
 PARAMETER_END = "</parameter>"
 KEY = r"[^<>\n]{1,128}"
 
+
+def _start_of(*tags: str) -> str:
+    """Returns the pattern for the first characters, or all, of any of these tags."""
+    starts = [re.escape(tag[:end]) for tag in tags for end in range(1, len(tag) + 1)]
+    return f"(?:{'|'.join(starts)})"
+
+
 # The patterns that end a value match fewer characters than this, so no more are held back.
 _MAX_HELD = 256
 _MAX_BLANKS = 16
@@ -36,7 +43,12 @@ _INLINE_VALUE_END = re.compile(rf"\n?</parameter>{_NEXT}|\n(?=<parameter=(?P<key
 # After these, <tool_call> and </tool_call> end the call.
 _BEFORE_CALL_TAG = re.compile(rf"\n(?:</parameter>|{_INDENT}</function>){_BLANKS}\Z")
 _LAST_TAGS = re.compile(
-    rf"\n?(?:</parameter>{_BLANKS})?(?P<end></function>{_BLANKS})?(?:</tool_call>{_BLANKS})?\Z"
+    rf"\n?(?:</parameter>{_BLANKS})?(?:</function>{_BLANKS})?(?:</tool_call>{_BLANKS})?\Z"
+)
+# The tags after a value, in a reply that breaks off inside one of them.
+_CUT_TAGS = re.compile(
+    rf"\n{_start_of(PARAMETER_END)}\Z"
+    rf"|\n</parameter>{_BLANKS}{_start_of(PARAMETER_START, FUNCTION_END)}\Z"
 )
 # This matches the start of whatever the patterns above match.
 _UNDECIDED = re.compile(
@@ -94,15 +106,22 @@ class XmlCall:
         if not self.is_announced:
             return self._pending
         if self._value:
-            last_tags = _LAST_TAGS.search(self._pending)
+            last_tags = _CUT_TAGS.search(self._pending) or _LAST_TAGS.search(self._pending)
             assert last_tags  # it also matches no text
             self._end_value(last_tags, delta)
-            self.is_whole = bool(last_tags["end"])
+            self.is_whole = FUNCTION_END in last_tags[0]
             self._write("}", delta)
         elif not self.is_whole:
-            self._stray.append(self._pending)
+            if not self._ends_inside_tag():
+                self._stray.append(self._pending)
             self._write("}", delta)
         return "".join(self._stray).strip()
+
+    def _ends_inside_tag(self) -> bool:
+        """Returns whether the pending text is only the start of a tag that could come next."""
+        openings = [f"{PARAMETER_START}{name}>" for name in self._types.names]
+        tags = [FUNCTION_END, PARAMETER_START, *openings]
+        return any(tag.startswith(self._pending.lstrip()) for tag in tags)
 
     def _read_name(self, delta: Delta) -> bool:
         """Announces the call if its name is complete. Returns False if it can be no call."""
