@@ -17,6 +17,7 @@ from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.parsers.hermes import HermesFormat
 from turnout.outputs.parsers.qwen3_xml import Qwen3XmlFormat
+from turnout.outputs.tagged.parameter_types import ParameterType
 from turnout.outputs.vocabulary import vocabulary_of
 
 TOKENIZER = qwen(xml_call(s="x", n=1))
@@ -237,6 +238,20 @@ def test_a_string_streams_as_it_comes(key):
     streamed = [call for delta in deltas[:-1] for call in delta.tool_calls]
     assert streamed[0].name == "f"
     assert "".join(call.arguments for call in streamed) == f'{{"{key}": "Not a < b\\nc'
+
+
+def test_a_value_whose_type_stays_open_is_not_read_again_at_every_token(monkeypatch):
+    lengths = []
+    is_surely_string = ParameterType.is_surely_string
+
+    def record(self, start):
+        lengths.append(len(start))
+        return is_surely_string(self, start)
+
+    monkeypatch.setattr(ParameterType, "is_surely_string", record)
+    value = "1" * 2000 + "x"
+    assert json.loads(arguments_of(xml_call(unlisted=value))) == {"unlisted": value}
+    assert max(lengths) < 300
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "\n</think>\n\n"])

@@ -26,6 +26,8 @@ def _start_of(*tags: str) -> str:
 
 # The patterns that end a value match fewer characters than this, so no more are held back.
 _MAX_HELD = 256
+# A value whose type is still open after this many characters is sent whole, to keep work linear.
+_MAX_UNDECIDED = 256
 _MAX_BLANKS = 16
 _BLANKS = rf"[ \t\r\n]{{0,{_MAX_BLANKS}}}"
 _INDENT = rf"[ \t]{{0,{_MAX_BLANKS}}}"
@@ -205,7 +207,8 @@ class _ValueWriter:
         self._type = parameter_type
         self._has_begun = False
         self._is_streaming = False
-        self._unsent = ""
+        self._unsent: list[str] = []
+        self._num_unsent = 0  # characters
 
     def add(self, text: str) -> str:
         """Reads more of the value, and returns the JSON that can be streamed."""
@@ -214,13 +217,18 @@ class _ValueWriter:
             text = text.removeprefix("\n")
         if self._is_streaming:
             return _escape(text)
-        self._unsent += text
-        self._is_streaming = self._type.is_surely_string(self._unsent)
-        return '"' + _escape(self._unsent) if self._is_streaming else ""
+        is_near_start = self._num_unsent <= _MAX_UNDECIDED
+        self._unsent.append(text)
+        self._num_unsent += len(text)
+        if not text or not is_near_start:
+            return ""
+        start = "".join(self._unsent)
+        self._is_streaming = self._type.is_surely_string(start)
+        return '"' + _escape(start) if self._is_streaming else ""
 
     def finish(self) -> str:
         """Returns the rest of the JSON."""
-        return '"' if self._is_streaming else self._type.to_json(self._unsent)
+        return '"' if self._is_streaming else self._type.to_json("".join(self._unsent))
 
 
 def _escape(text: str) -> str:
