@@ -138,6 +138,22 @@ def test_the_parameters_are_held_to_the_schema(schema, allowed, refused):
         assert not MODEL.allows(xml_call(**values) + END, forced(schema)), values
 
 
+@pytest.mark.parametrize(
+    "no_string",
+    [
+        {"enum": ["a", "b"], "pattern": r"^\d+$"},
+        STRING | {"format": "date", "maxLength": 9},
+        STRING | {"pattern": "^<parameter="},
+    ],
+)
+def test_a_parameter_that_no_string_fits_is_never_opened(no_string):
+    options = forced(parameters([], a=no_string, n=DIGIT))
+    assert MODEL.allows(xml_call(n=1) + END, options)
+    assert not MODEL.allows("<tool_call>\n<function=f>\n<parameter=a", options)
+    with pytest.raises(ValueError, match="cannot be enforced"):
+        MODEL.compile(forced(parameters(a=no_string)))
+
+
 FRAGMENTS = [
     *["\n</parameter>", "\n</function>", "\n</tool_call>", END, "\n</think>\n\n"] * 4,
     *["<tool_call>", "\n<function=f>", "<function=", "\n<parameter=a>\n", "\n<parameter=n>\n"],

@@ -13,6 +13,7 @@ from turnout.outputs.framing import Framing, plain_framing
 from turnout.structured_output.constraints import Constraint, enforcement_error, to_lark
 from turnout.structured_output.masks import CompiledGrammar
 from turnout.structured_output.token_index import TokenIndex
+from turnout.structured_output.xml_arguments import NO_TEXT_FITS
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -160,5 +161,5 @@ def _convert_to_lark(constraints: Mapping[str, Constraint]) -> dict[str, str]:
 
 
 def _matcher_error(label: str, matcher: "LLMatcher", is_schema: bool) -> InputError:
-    message = matcher.get_error().replace("NoExtensionBias", "no text fits it")
+    message = matcher.get_error().replace(NO_TEXT_FITS, "no text fits it")
     return enforcement_error(label, message, is_schema)

@@ -39,6 +39,7 @@ from turnout.outputs.tagged.xml_call import (
 from turnout.structured_output.schemas import compact_json
 from turnout.structured_output.string_patterns import FORMAT_PATTERNS, whole_match_pattern
 
+NO_TEXT_FITS = "NoExtensionBias"  # llguidance's only sign of it is this word in its error
 _BLANKS = r"[ \t\r\n]*"
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?"
@@ -74,7 +75,8 @@ class _GrammarWriter:
             raise InputError("no arguments that fit it can be written in XML")
         end = _literal(f"\n{FUNCTION_END}")
         start = " | ".join(f"{rule} {end}" for rule in rules)
-        lines = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
+        lines = [f"start: {start}", _unambiguous_definition()]
+        lines += [f"{name}: {body}" for body, name in self._names.items()]
         return "\n".join(lines) + "\n"
 
     def _object_rule(self, alternative: Alternative) -> str | None:
@@ -118,7 +120,7 @@ class _GrammarWriter:
         alternatives = find_alternatives(schemas, self._references)
         closing = _literal(f"\n{PARAMETER_END}")
         if any(map(_allows_any_value, alternatives)):
-            return self._define("TEXT", f"{self._unambiguous_text()} {closing}")
+            return self._define("TEXT", f"UNAMBIGUOUS {closing}")
 
         parameter_type = self._parameter_types.of(name)
         texts: list[str] = []
@@ -146,7 +148,7 @@ class _GrammarWriter:
         if "string" not in alternative.types or not lengths:
             return None
         if alternative.constants is None:
-            conditions = [self._unambiguous_text()]
+            conditions = ["UNAMBIGUOUS"]
             if max_length is not None:
                 conditions.append(f"/(?s:.{{{min_length},{max_length}}})/")
             elif min_length:
@@ -162,15 +164,11 @@ class _GrammarWriter:
             if not strings:
                 return None
             conditions = [_any_literal(strings)]
-        for schema in schemas:
-            patterns = [schema.get("pattern"), FORMAT_PATTERNS.get(schema.get("format", ""))]
-            conditions += [_regex(whole_match_pattern(pattern)) for pattern in patterns if pattern]
-        return f"({' & '.join(conditions)})"
-
-    def _unambiguous_text(self) -> str:
-        """Returns the terminal for any text in which the parser finds no end of a value."""
-        ambiguous = rf'({_ANY_BYTES} "\n")? {_regex(AMBIGUOUS_LINE)} {_ANY_BYTES}'
-        return self._define("TEXT", f"/(?s:.*)/ & ~({ambiguous})")
+        patterns = _patterns_in(schemas)
+        conditions += [_regex(whole_match_pattern(pattern)) for pattern in patterns]
+        terminal = f"({' & '.join(conditions)})"
+        # A pattern may exclude all that the other conditions allow, which would be a dead end.
+        return None if patterns and _matches_nothing(terminal) else terminal
 
     def _json_rule(self, schemas: list[Any], types: Collection[str]) -> str:
         """Returns the rule for the JSON that fits these schemas and has one of these types."""
@@ -219,6 +217,30 @@ def _bounds(schemas: Sequence[Schema], lower: str, upper: str) -> tuple[int, int
     lowest = max((int(schema.get(lower, 0)) for schema in schemas), default=0)
     highest = min((int(schema[upper]) for schema in schemas if upper in schema), default=None)
     return lowest, highest
+
+
+def _unambiguous_definition() -> str:
+    """Returns the line that defines UNAMBIGUOUS: any text in which the parser finds no end."""
+    ambiguous = rf'({_ANY_BYTES} "\n")? {_regex(AMBIGUOUS_LINE)} {_ANY_BYTES}'
+    return f"UNAMBIGUOUS: /(?s:.*)/ & ~({ambiguous})"
+
+
+def _patterns_in(schemas: Sequence[Schema]) -> list[str]:
+    """Returns the patterns that a string must match, those of its formats included."""
+    patterns = []
+    for schema in schemas:
+        patterns += [schema.get("pattern"), FORMAT_PATTERNS.get(schema.get("format", ""))]
+    return [pattern for pattern in patterns if pattern]
+
+
+def _matches_nothing(terminal: str) -> bool:
+    """Returns whether llguidance finds that no text matches a terminal."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    lark = f'start: TEXT\nTEXT: {terminal} "."\n{_unambiguous_definition()}\n'
+    matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
+    matcher.compute_bitmask()
+    return NO_TEXT_FITS in matcher.get_error()
 
 
 def _allows_any_value(alternative: Alternative) -> bool:
