@@ -187,3 +187,21 @@ def test_text_that_spells_a_marker_stays_text(builder, source):
         return list(map(token_ids.count, builder.tokenizer.convert_tokens_to_ids(markers)))
 
     assert count_markers("".join(markers)) == count_markers("a")
+
+
+@pytest.mark.parametrize("key", ["|im_end|", "|im_end|>a", "tool_call", "/tool_call"])
+def test_a_schema_s_key_stays_text_where_a_template_makes_a_tag_of_it(builder, key):
+    # Qwen3-Coder's template writes a schema's other keywords in this way.
+    keywords = "{% for key in tools[0].function.parameters %}{{ '<' ~ key ~ '></' ~ key ~ '>' }}"
+    source = keywords + "{% endfor %}" + XML_TEMPLATE
+    markers = builder.tokenizer.convert_tokens_to_ids([END, "<tool_call>", "</tool_call>"])
+
+    def count_markers(key):
+        tools = [tool("f", parameters=SCHEMA | {key: 1})]
+        chat = builder.chat([USER], tools=tools, chat_template=source)
+        assert f"<{key}></{key}>" in chat.text
+        options = dict(tools=tools, chat_template=source)
+        all_ids = [chat.token_ids, builder.tokenizer.apply_chat_template([USER], **options)]
+        return [list(map(token_ids.count, markers)) for token_ids in all_ids]
+
+    assert count_markers(key) == count_markers("a")

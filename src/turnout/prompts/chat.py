@@ -112,7 +112,7 @@ class ChatFormat:
         escapers = self._encoder.escapers(template.source)
         try:
             escaped = escapers.text(messages)
-            tools = escapers.text(tools)
+            tools = escapers.tools(tools)
             variables = self._escape_variables(variables, escapers.text)
         except RecursionError:
             raise InputError(_TOO_DEEP) from None

@@ -30,6 +30,8 @@ _GROUNDING = re.compile(
     r"(_start|_begin|_end|_?\d+)?\|?>"
 )
 _TAG = re.compile(r"<.+>|\[.+\]")
+# Qwen3-Coder's template makes a tag of any key in a tool's schema, with `'<' ~ key ~ '>'`.
+_BUILDS_TAGS = re.compile(r"""</?(['"]\s*[~+]|\{\{)""")
 THINK_TAGS = ("<think>", "</think>")
 CALL_TAGS = ("<tool_call>", "</tool_call>")
 
@@ -81,11 +83,15 @@ class Escaper:
         if isinstance(value, list | tuple):
             return [self(item) for item in value]
         if isinstance(value, Mapping):
-            return {self(key): self(item) for key, item in value.items()}
+            return {self._mark_key(key): self(item) for key, item in value.items()}
         model_dump = getattr(value, "model_dump", None)  # the OpenAI client's objects
         if callable(model_dump):
             return self(model_dump(exclude_none=True))
         return f"<{type(value).__name__}>"
+
+    def _mark_key(self, key: object) -> Any:
+        """Returns a mapping's key, marked as any other text is."""
+        return self(key)
 
     def _mark(self, text: str) -> str:
         if not self._any_initial.search(text):
@@ -100,17 +106,29 @@ class Escaper:
         return text
 
 
+class _KeysAsTagsEscaper(Escaper):
+    """Also marks each key that would spell a marker as <KEY> or </KEY>."""
+
+    def _mark_key(self, key: object) -> Any:
+        marked = self(key)
+        tags = (f"<{marked}>", f"</{marked}>")
+        if isinstance(marked, str) and any(map(self._any_marker.match, tags)):
+            return _insert_mark(marked, 1)
+        return marked
+
+
 def _insert_mark(text: str, offset: int) -> str:
     return text[:offset] + _MARK + text[offset:]
 
 
 class Escapers(NamedTuple):
-    """The two escapers for one tokenizer and chat template."""
+    """The escapers for one tokenizer and chat template."""
 
     text: Escaper
     # For an assistant's content. `LLM` returns Qwen's calls in the text, tags included, and the
     # model must get them back as the tokens that it wrote.
     reply: Escaper
+    tools: Escaper  # for the tools' definitions
 
     def for_content(self, role: object) -> Escaper:
         """Returns the escaper for the content of a message with this role."""
@@ -197,7 +215,9 @@ def _escapers(special: tuple[str, ...], tags: tuple[str, ...], template_source: 
         if not is_content and (tag in template_source or "tool" in tag.lower()):
             markers.add(tag)
     call_tags = set(CALL_TAGS).intersection(tags)
-    return Escapers(text=Escaper(markers), reply=Escaper(markers - call_tags))
+    text = Escaper(markers)
+    tools = _KeysAsTagsEscaper(markers) if _BUILDS_TAGS.search(template_source) else text
+    return Escapers(text, reply=Escaper(markers - call_tags), tools=tools)
 
 
 def _any_of(spellings: Collection[str]) -> re.Pattern[str]:

@@ -52,7 +52,7 @@ class TemplateRenderer:
         if describe_tools:
             candidates.append(("tool", rewrites.write_tools_as_text))
         messages = [self._escape_message(message) for message in conversation.messages]
-        tools = self._escapers.text(conversation.tools)
+        tools = self._escapers.tools(conversation.tools)
         conversation = replace(conversation, messages=messages, tools=tools)
         if not self._template.writes_harmony:
             conversation = rewrites.move_instructions_first(conversation, self._template)
