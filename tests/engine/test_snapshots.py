@@ -163,6 +163,29 @@ def test_a_snapshot_is_no_hit_without_its_blocks():
     assert [hit(engine, prompt), hit(engine, prompt)] == [0, 320]
 
 
+def test_a_shared_prefix_hits_although_it_fills_most_of_the_cache():
+    engine = hybrid(num_blocks=300, max_num_batched_tokens=1024)
+    document = text(3000, 0)
+    hits = [hit(engine, document + text(100, seed)) for seed in (1, 2, 3)]
+    assert hits == [0, 0, 2992]
+
+
+@pytest.mark.parametrize("overlapping", [False, True])
+def test_blocks_that_a_turn_computed_again_outlast_its_reply(overlapping):
+    engine = hybrid(num_blocks=400, num_state_slots=200)
+    first = text(1010, 0)  # has a full block beyond its snapshot
+    engine.add(first, max_tokens=5)
+    engine.run(max_steps=2 if overlapping else 100)
+
+    second = first[:-2] + text(1000, 1)
+    engine.add(second, max_tokens=100)
+    for seed in range(20):  # meanwhile, other requests evict every unused block
+        engine.add(text(500, 2 + seed))
+        engine.run(max_steps=3)
+    engine.run()
+    assert hit(engine, second) == 2000
+
+
 @pytest.mark.parametrize("length", range(318, 330))
 @pytest.mark.parametrize("dropped", [2, 4, 8])
 def test_the_next_turn_hits_wherever_the_prompt_ends(length, dropped):

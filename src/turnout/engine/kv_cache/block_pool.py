@@ -66,6 +66,16 @@ class BlockPool:
         self._block_to_key[block] = key
         self.num_blocks_ever_cached += 1
 
+    def replace_cached_block(self, block: int, key: Hashable) -> None:
+        """Enters a block that is in use in the prefix cache, in place of any unused duplicate."""
+        duplicate = self.get_cached_block(key)
+        if duplicate in self._evictable_blocks:
+            del self._evictable_blocks[duplicate]
+            del self._block_to_key[duplicate]
+            del self._key_to_block[key]
+            self._empty_blocks.append(duplicate)
+        self.cache_block(block, key)
+
     def get_cached_block(self, key: Hashable) -> int:
         """Returns the block with these contents, or the null block."""
         return self._key_to_block.get(key, NULL_BLOCK)

@@ -109,11 +109,24 @@ class HybridCacheManager(KVCacheManager):
         return copies
 
     def cache_full_blocks(self, seq: Sequence) -> None:
-        # Snapshots lie within prompts, so the blocks of a reply would be of no use.
-        if seq.num_blocks_in_prefix_cache < seq.num_prompt_tokens // self.spec.block_size:
-            super().cache_full_blocks(seq)
+        """Enters a prompt's blocks in the prefix cache. No snapshot lies in a reply.
+
+        A sequence computes again any cached blocks beyond its snapshot. Its own replace those, or
+        else its later snapshots would depend on blocks that can be evicted while it runs.
+        """
+        if not self.enable_prefix_caching:
+            return
+        num_tokens = min(seq.num_computed_tokens, seq.num_prompt_tokens)
+        for index in range(seq.num_blocks_in_prefix_cache, num_tokens // self.spec.block_size):
+            block_hash = self.block_hash(seq, index)
+            for group, table in enumerate(seq.block_tables):
+                if table[index] != NULL_BLOCK:
+                    self.pool.replace_cached_block(table[index], (group, block_hash))
+            seq.num_blocks_in_prefix_cache = index + 1
 
     def free(self, seq: Sequence) -> None:
+        # Its blocks are entered again, since their duplicates may have been in use the first time.
+        seq.num_blocks_in_prefix_cache = 0
         super().free(seq)
         self.state_pool.free(seq.state_slot)
         seq.state_slot = NULL_STATE_SLOT
@@ -135,7 +148,7 @@ class HybridCacheManager(KVCacheManager):
         policy = self.policy
         start = seq.num_computed_tokens
         points = policy.likely_branch_points(seq.prompt.token_ids)
-        points.append(self._touch_matching_blocks(seq))  # an earlier prompt did diverge here
+        points.append(self._find_divergence(seq))
         last_point = seq.num_prompt_tokens - policy.tail_tokens
         positions = {self._round_down(min(point, last_point)) for point in points}
 
@@ -152,22 +165,13 @@ class HybridCacheManager(KVCacheManager):
                 seq.snapshot_positions.append(position)
                 previous = position
 
-    def _touch_matching_blocks(self, seq: Sequence) -> int:
-        """Returns how far the cached blocks match a prompt, and marks them as recently used.
-
-        The sequence computes its own copies of those beyond its snapshot. But it is the cached ones
-        that the prefix cache finds, so its later snapshots depend on them.
-        """
+    def _find_divergence(self, seq: Sequence) -> int:
+        """Returns how many of a newly admitted prompt's tokens the cached blocks match."""
         block_size = self.spec.block_size
         index = seq.num_blocks
         while index < seq.num_prompt_tokens // block_size:
-            block_hash = self.block_hash(seq, index)
-            groups = range(self.spec.num_groups)
-            blocks = [self.pool.get_cached_block((group, block_hash)) for group in groups]
-            if blocks[0] == NULL_BLOCK:
+            if self.pool.get_cached_block((0, self.block_hash(seq, index))) == NULL_BLOCK:
                 break
-            for block in blocks:
-                self.pool.touch(block)
             index += 1
         return index * block_size
 
