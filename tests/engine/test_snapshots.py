@@ -208,6 +208,33 @@ def test_a_burst_of_requests_does_not_evict_the_snapshot_that_they_share():
     assert hits == [0] + [496] * 23
 
 
+def test_chats_that_take_turns_need_one_snapshot_each():
+    engine = hybrid(max_num_seqs=1, num_state_slots=9)
+    system = [*text(200, 0), END_OF_MESSAGE]
+    chats = [system + text(300, seed) for seed in range(1, 7)]
+    for turn in range(4):
+        for number, chat in enumerate(chats):
+            num_cached_tokens = hit(engine, chat)
+            assert turn == 0 or num_cached_tokens > len(chat) - 300 - 24
+            chat += text(300, f"{number}/{turn}")
+
+
+def test_a_chat_lets_the_snapshot_of_its_first_message_be_evicted():
+    engine = hybrid(max_num_seqs=1, num_state_slots=4)
+    first_message = [*text(300, 0), END_OF_MESSAGE]
+    hits = [hit(engine, first_message + text(320 * turn, 1)) for turn in range(1, 6)]
+    assert hits == [0, 608, 928, 1248, 1568]
+    assert hit(engine, first_message) == 0
+
+
+def test_an_edited_message_hits_the_turn_before_in_a_full_pool():
+    engine = hybrid(max_num_seqs=1, num_state_slots=6)
+    run(engine, *(text(300, seed) for seed in range(1, 9)))
+    history = text(1000, 0)
+    hit(engine, history)
+    assert [hit(engine, history + text(300, seed)) for seed in range(10, 20)] == [992] * 10
+
+
 def test_the_turn_after_a_long_tool_loop_hits_where_the_reasoning_began():
     engine = hybrid(max_num_seqs=1, num_state_slots=5)
     history = [*text(200, 0), END_OF_MESSAGE, *text(800, 1)]

@@ -56,6 +56,7 @@ class Sequence:
     state_slot: int = NULL_STATE_SLOT
     snapshot_positions: list[int] = field(default_factory=list)  # Those still ahead, in order.
     last_snapshot_position: int = 0  # Of the one that it started from, or has saved since.
+    supersedes_snapshot: bool = False  # That one will be of no use once it has saved its next.
 
     # Its index in the device's SequenceStates, and what the host has written there. The name is
     # vLLM's, where each completion is a request of its own.

@@ -37,6 +37,8 @@ class HybridCacheManager(KVCacheManager):
         self._copies: list[StateCopy] = []
         # The snapshots that running sequences have yet to save, by hash.
         self._planned: dict[bytes, Sequence] = {}
+        # The slots of snapshots that are at a prompt's end, and that no sequence has started from.
+        self._unused_prompt_ends: set[int] = set()
 
     def admit(self, seq: Sequence, num_spare_blocks: int) -> bool:
         # A prefill that has stopped for a snapshot still needs the blocks for the rest.
@@ -47,12 +49,17 @@ class HybridCacheManager(KVCacheManager):
             return False
 
         start = seq.num_computed_tokens
-        if self.enable_prefix_caching:
-            self._plan_snapshots(seq)
-        snapshot = self._touch_snapshot(seq, start)
+        snapshot = self._get_snapshot(seq, start)
         seq.last_snapshot_position = start
+        if self.enable_prefix_caching:
+            branch_positions = self._branch_positions(seq)
+            self._plan_snapshots(seq, branch_positions)
+            seq.supersedes_snapshot = self._supersedes(seq, snapshot, branch_positions)
+            self._unused_prompt_ends.discard(snapshot)
+            self._touch_last_snapshot(seq)
+
         seq.state_slot = self.state_pool.allocate()
-        # If the snapshot was in the only free slot, the sequence has taken it over.
+        # If the snapshot was the next to be evicted, the sequence has taken over its slot.
         if snapshot not in (NULL_STATE_SLOT, seq.state_slot):
             self._copies.append(StateCopy(snapshot, seq.state_slot))
         return True
@@ -89,19 +96,10 @@ class HybridCacheManager(KVCacheManager):
             position = seq.snapshot_positions[0]
             if seq.num_computed_tokens < position:
                 continue
-            block_hash = self._hash_at(seq, position)
-            del self._planned[block_hash]
+            del self._planned[self._hash_at(seq, position)]
             del seq.snapshot_positions[0]
-            if not self.state_pool.num_free_blocks:
-                continue
-
-            # Many requests' own snapshots must not evict the one that they all started from.
-            self._touch_snapshot(seq, seq.last_snapshot_position)
-            seq.last_snapshot_position = position
-            snapshot = self.state_pool.allocate()
-            self._copies.append(StateCopy(seq.state_slot, snapshot))
-            self.state_pool.cache_block(snapshot, block_hash)
-            self.state_pool.free(snapshot)
+            if self.state_pool.num_free_blocks:
+                self._save_snapshot(seq, position)
 
     def take_state_copies(self) -> list[StateCopy]:
         copies = self._copies
@@ -143,16 +141,21 @@ class HybridCacheManager(KVCacheManager):
             if max_tokens == position:
                 return tables
 
-    def _plan_snapshots(self, seq: Sequence) -> None:
-        """Plans a newly admitted sequence's snapshots, and keeps fresh those that it has passed."""
-        policy = self.policy
-        start = seq.num_computed_tokens
-        points = policy.likely_branch_points(seq.prompt.token_ids)
-        points.append(self._find_divergence(seq))
-        last_point = seq.num_prompt_tokens - policy.tail_tokens
-        positions = {self._round_down(min(point, last_point)) for point in points}
+    def _branch_positions(self, seq: Sequence) -> set[int]:
+        """Returns the block boundaries from which later prompts are likely to start."""
+        end = self._prompt_end(seq)
+        points = self.policy.likely_branch_points(seq.prompt.token_ids, seq.num_computed_tokens)
+        return {min(self._round_down(point), end) for point in points}
 
-        num_users = max(seq.params.n - 1, 1)
+    def _plan_snapshots(self, seq: Sequence, branch_positions: set[int]) -> None:
+        """Plans a newly admitted sequence's snapshots, and keeps fresh those that it has passed."""
+        start = seq.num_computed_tokens
+        positions = set(branch_positions)
+        divergence = min(self._find_divergence(seq), self._prompt_end(seq))
+        if divergence > start:
+            positions.add(divergence)
+
+        num_users = max(seq.params.n - 1, 1)  # the other completions each start from a snapshot
         previous = start
         for position in sorted(positions):
             if position <= start:
@@ -160,10 +163,44 @@ class HybridCacheManager(KVCacheManager):
             elif not self._lacks_snapshot(seq, position):
                 self._touch_snapshot(seq, position)
                 previous = position
-            elif (position - previous) * num_users >= policy.min_saved_tokens:
+            elif (position - previous) * num_users >= self.policy.min_saved_tokens:
                 self._planned[self._hash_at(seq, position)] = seq
                 seq.snapshot_positions.append(position)
                 previous = position
+
+    def _supersedes(self, seq: Sequence, snapshot: int, branch_positions: set[int]) -> bool:
+        """Returns whether a sequence's own snapshots will do all that its starting one does.
+
+        That is so for a chat's next turn, unless a likely branch is too near to get its own.
+        """
+        start = seq.num_computed_tokens
+        nearby = range(start, start + self.policy.min_saved_tokens)
+        serves_a_branch = any(position in nearby for position in branch_positions)
+        return snapshot in self._unused_prompt_ends and not serves_a_branch
+
+    def _touch_last_snapshot(self, seq: Sequence) -> None:
+        """Marks a sequence's last snapshot as recently used, unless it is being superseded.
+
+        Many requests' own snapshots must not evict the one that they all started from. But a chat's
+        previous one is left to age, or else each chat would keep two.
+        """
+        if not seq.supersedes_snapshot:
+            self._touch_snapshot(seq, seq.last_snapshot_position)
+
+    def _save_snapshot(self, seq: Sequence, position: int) -> None:
+        """Copies a sequence's state, which is at this position, to a free slot."""
+        self._touch_last_snapshot(seq)
+        seq.last_snapshot_position = position
+        seq.supersedes_snapshot = False
+
+        snapshot = self.state_pool.allocate()
+        self._copies.append(StateCopy(seq.state_slot, snapshot))
+        self.state_pool.cache_block(snapshot, self._hash_at(seq, position))
+        self.state_pool.free(snapshot)
+        if position == self._prompt_end(seq):
+            self._unused_prompt_ends.add(snapshot)
+        else:
+            self._unused_prompt_ends.discard(snapshot)
 
     def _find_divergence(self, seq: Sequence) -> int:
         """Returns how many of a newly admitted prompt's tokens the cached blocks match."""
@@ -178,23 +215,28 @@ class HybridCacheManager(KVCacheManager):
     def _find_snapshot(self, seq: Sequence, max_tokens: int) -> int:
         """Returns the last position up to `max_tokens` at which there is a snapshot, or 0."""
         for position in range(self._round_down(max_tokens), 0, -self.spec.block_size):
-            if self.state_pool.get_cached_block(self._hash_at(seq, position)) != NULL_STATE_SLOT:
+            if self._get_snapshot(seq, position) != NULL_STATE_SLOT:
                 return position
         return 0
 
-    def _touch_snapshot(self, seq: Sequence, position: int) -> int:
-        """Marks the snapshot at a position as recently used. Returns its slot, or the null slot."""
+    def _get_snapshot(self, seq: Sequence, position: int) -> int:
+        """Returns the slot of the snapshot at a position, or the null slot."""
         if position == 0:
             return NULL_STATE_SLOT
-        slot = self.state_pool.get_cached_block(self._hash_at(seq, position))
-        self.state_pool.touch(slot)
-        return slot
+        return self.state_pool.get_cached_block(self._hash_at(seq, position))
+
+    def _touch_snapshot(self, seq: Sequence, position: int) -> None:
+        """Marks the snapshot at a position, if there is one, as recently used."""
+        self.state_pool.touch(self._get_snapshot(seq, position))
 
     def _lacks_snapshot(self, seq: Sequence, position: int) -> bool:
         """Returns whether a snapshot at this position is neither saved nor planned."""
-        block_hash = self._hash_at(seq, position)
-        is_saved = self.state_pool.get_cached_block(block_hash) != NULL_STATE_SLOT
-        return not is_saved and block_hash not in self._planned
+        is_saved = self._get_snapshot(seq, position) != NULL_STATE_SLOT
+        return not is_saved and self._hash_at(seq, position) not in self._planned
+
+    def _prompt_end(self, seq: Sequence) -> int:
+        """Returns the last block boundary before a prompt's tail."""
+        return self._round_down(max(seq.num_prompt_tokens - self.policy.tail_tokens, 0))
 
     def _hash_at(self, seq: Sequence, position: int) -> bytes:
         """Returns the hash of a sequence's tokens before a block boundary."""

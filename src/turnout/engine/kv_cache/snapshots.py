@@ -23,24 +23,28 @@ class SnapshotPolicy:
     # A prompt that takes several steps anyway gets a snapshot between them, at most this often.
     interval_tokens: int = 4096
 
-    def likely_branch_points(self, token_ids: list[int]) -> list[int]:
+    def likely_branch_points(self, token_ids: list[int], num_cached_tokens: int) -> list[int]:
         """Returns how many of a prompt's tokens later prompts are likely to share.
 
-        Other chats share the first message, if it is a system prompt. After the user's next
-        message, the template drops all the reasoning that this prompt has. Any other continuation
-        shares all but the tail.
+        Other chats share the first message, if it is a system prompt. Once that has been cached, it
+        is for them to keep it there. After the user's next message, the template drops all the
+        reasoning that this prompt has. Any other continuation shares all but the tail.
         """
         points = [max(len(token_ids) - self.tail_tokens, 0)]
-        points += _first_index(token_ids, self.end_of_message_ids)
+        first_message_end = _first_index(token_ids, self.end_of_message_ids)
+        if first_message_end is not None and first_message_end >= num_cached_tokens:
+            points.append(first_message_end)
         if self.reasoning_start_id is not None:
-            points += _first_index(token_ids, [self.reasoning_start_id])
+            reasoning_start = _first_index(token_ids, [self.reasoning_start_id])
+            if reasoning_start is not None:
+                points.append(reasoning_start)
         return points
 
 
-def _first_index(token_ids: list[int], wanted_ids: Collection[int]) -> list[int]:
-    """Returns a list of the index of the first wanted token, which is empty if there is none."""
+def _first_index(token_ids: list[int], wanted_ids: Collection[int]) -> int | None:
+    """Returns the index of the first wanted token, or None if there is none."""
     indices = []
     for wanted_id in wanted_ids:
         with contextlib.suppress(ValueError):
             indices.append(token_ids.index(wanted_id))
-    return sorted(indices)[:1]
+    return min(indices, default=None)
