@@ -106,6 +106,31 @@ def test_the_user_s_context_comes_before_concurrency(sized):
     assert memory.max_num_seqs < default.max_num_seqs
 
 
+def test_no_memory_is_kept_for_the_logits_of_sequences_that_cannot_run(sized):
+    default = plan(sized(LARGE))
+    explicit = plan(sized(LARGE), max_num_seqs=default.max_num_seqs)
+    assert default.summary == explicit.summary
+
+
+def test_a_tight_plan_names_the_sequences_that_it_ends_up_with(sized):
+    memory = plan(sized(LARGE), gpu_memory_utilization=0.69)
+    assert memory.warnings[0].startswith("memory is tight")
+    assert memory.warnings[0].endswith(f"max_num_seqs {memory.max_num_seqs}")
+
+
+@pytest.mark.parametrize(("gib", "num_snapshots"), [(4, 32), (2, 8)])  # a full context takes 3 GiB
+def test_one_sequence_gives_up_context_for_only_a_few_snapshots(sized, gib, num_snapshots):
+    memory = plan(sized(SMALL), kv_cache_memory_bytes=gib * GIB, max_num_seqs=1)
+    assert memory.num_state_slots == 2 + num_snapshots
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_the_user_is_told_if_no_snapshot_fits(sized, caching):
+    memory = plan(sized(SMALL), kv_cache_memory_bytes=64 << 20, enable_prefix_caching=caching)
+    assert memory.summary.endswith("in 1 slot")
+    assert any("prefix caching has no effect" in line for line in memory.warnings) == caching
+
+
 def test_a_cache_with_no_room_for_one_state_is_refused(sized):
     with pytest.raises(ValueError, match="smallest KV cache with recurrent state for this model"):
         plan(sized(LARGE), kv_cache_memory_bytes=200 << 20)

@@ -5,6 +5,7 @@ model's sizes rather than profiled, so a model that cannot fit is refused before
 downloaded.
 """
 
+import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,15 +85,15 @@ def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> M
     warnings = _check_max_length(setup, max_model_len)
 
     candidates = _candidate_limits(config, setup.plan.platform, free_bytes)
-    limits = _choose_limits(setup, candidates, weight_bytes, max_model_len)
-    if limits != candidates[0]:
+    chosen = _choose_limits(setup, candidates, weight_bytes, max_model_len)
+    limits, estimate = _limit_to_state_slots(setup, chosen, weight_bytes, max_model_len)
+    if chosen != candidates[0]:
         warnings.append(
             f"memory is tight: taking {_format_bytes(limits.budget_bytes)}, with "
             f"max_num_batched_tokens {limits.max_num_batched_tokens} and "
             f"max_num_seqs {limits.max_num_seqs}"
         )
 
-    estimate = _estimate(setup, limits, weight_bytes, max_model_len)
     max_pixels = estimate.media.allowed.max_pixels
     if max_pixels < setup.media.max_pixels:
         warnings.append(
@@ -102,8 +103,7 @@ def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> M
 
     cache_bytes = _cache_bytes(setup, limits, estimate, weight_bytes)
     state = _plan_state(setup, limits, estimate, cache_bytes, max_model_len)
-    if state.max_num_seqs < limits.max_num_seqs:
-        warnings.append(_few_sequences_warning(state, limits.max_num_seqs))
+    warnings += _state_warnings(config, state, chosen.max_num_seqs)
 
     kv_bytes = cache_bytes - state.total_bytes
     num_blocks = _num_blocks(setup, estimate, kv_bytes, state.max_num_seqs, max_model_len)
@@ -118,7 +118,8 @@ def plan_memory(setup: ModelSetup, free_bytes: int, padding_bytes: int = 0) -> M
     )
     if state.num_slots:
         state_size = _format_bytes(state.total_bytes)
-        summary += f", {state_size} of recurrent state in {state.num_slots - 1} slots"
+        slots = "1 slot" if state.num_usable_slots == 1 else f"{state.num_usable_slots} slots"
+        summary += f", {state_size} of recurrent state in {slots}"
 
     return MemoryPlan(
         kv_cache_spec=estimate.kv_cache_spec,
@@ -209,6 +210,42 @@ def _choose_limits(
     return best if context_length(best) else candidates[-1]
 
 
+def _limit_to_state_slots(
+    setup: ModelSetup, limits: _Limits, weight_bytes: int, max_model_len: int
+) -> tuple[_Limits, _Estimate]:
+    """Returns the limits and their estimate for as many sequences as the state has slots for.
+
+    Fewer sequences need less memory for logits. All of that goes to the state and the KV cache.
+    """
+    estimate = _estimate(setup, limits, weight_bytes, max_model_len)
+    media_bytes = estimate.activation_bytes - _decoder_bytes(setup, limits)
+
+    def with_num_seqs(num_seqs: int) -> tuple[_Limits, _Estimate]:
+        fewer = limits._replace(max_num_seqs=num_seqs)
+        activation_bytes = _decoder_bytes(setup, fewer) + media_bytes
+        return fewer, estimate._replace(activation_bytes=activation_bytes)
+
+    def lacks_slots(num_seqs: int) -> bool:
+        fewer, smaller = with_num_seqs(num_seqs)
+        cache_bytes = _cache_bytes(setup, fewer, smaller, weight_bytes)
+        state = _plan_state(setup, fewer, smaller, cache_bytes, max_model_len)
+        return state.max_num_seqs < num_seqs
+
+    if not lacks_slots(limits.max_num_seqs):
+        return limits, estimate
+    # The index of the first count that lacks slots is the last count that has them.
+    num_seqs = bisect.bisect_left(range(1, limits.max_num_seqs), True, key=lacks_slots)
+    return with_num_seqs(num_seqs)
+
+
+def _decoder_bytes(setup: ModelSetup, limits: _Limits) -> int:
+    """Returns the memory that the decoder and the sampler work in."""
+    exact_bytes = step_bytes(
+        setup.model_config, setup.dtype.itemsize, limits.max_num_batched_tokens, limits.max_num_seqs
+    )
+    return int(_FRAGMENTATION * exact_bytes) + _FIXED_BYTES
+
+
 def _estimate(
     setup: ModelSetup, limits: _Limits, weight_bytes: int, max_model_len: int
 ) -> _Estimate:
@@ -217,8 +254,7 @@ def _estimate(
     caches = setup.requirements.paged_caches
     windows = tuple(cache.window for cache in caches)
     spec = KVCacheSpec.for_layers(windows, setup.config.block_size, limits.max_num_batched_tokens)
-    exact_bytes = step_bytes(model, itemsize, limits.max_num_batched_tokens, limits.max_num_seqs)
-    decoder_bytes = int(_FRAGMENTATION * exact_bytes) + _FIXED_BYTES
+    decoder_bytes = _decoder_bytes(setup, limits)
 
     # The towers get a third of what is left, if smaller images can bring them within that.
     bytes_left = limits.budget_bytes - weight_bytes - decoder_bytes
@@ -311,11 +347,18 @@ def _wanted_length(config: EngineConfig, max_model_len: int) -> int:
     return config.max_model_len or min(max_model_len, _USEFUL_CONTEXT_TOKENS)
 
 
-def _few_sequences_warning(state: StateMemory, wanted_num_seqs: int) -> str:
-    return (
-        f"max_num_seqs is limited to {state.max_num_seqs} of {wanted_num_seqs}, because each "
-        f"sequence takes {state.slot_bytes / MIB:.3g} MiB of recurrent state: further requests wait"
-    )
+def _state_warnings(config: EngineConfig, state: StateMemory, wanted_num_seqs: int) -> list[str]:
+    """Returns a warning for each thing that the recurrent state has too few slots for."""
+    slot_size = f"{state.slot_bytes / MIB:.3g} MiB of recurrent state"
+    warnings = []
+    if state.max_num_seqs < wanted_num_seqs:
+        warnings.append(
+            f"max_num_seqs is limited to {state.max_num_seqs} of {wanted_num_seqs}, because each "
+            f"sequence takes {slot_size}: further requests wait"
+        )
+    if config.enable_prefix_caching and state.num_usable_slots == 1:
+        warnings.append(f"prefix caching has no effect: there is no room for another {slot_size}")
+    return warnings
 
 
 def _short_context_warning(

@@ -13,7 +13,9 @@ from turnout.config.engine import EngineConfig
 _DEFAULT_SHARE = Fraction(1, 2)  # of the cache memory, at most, for the state
 _MAX_SHARE = Fraction(2, 3)  # if the user's max_num_seqs needs it
 _SNAPSHOT_SHARE = Fraction(1, 8)  # of the slots, at least, which running sequences leave free
-_MIN_WANTED_SNAPSHOTS = 32
+# A snapshot is wanted for each sequence, but at least this many in all.
+_MIN_SNAPSHOTS = 8
+_SPARE_SNAPSHOTS = 32  # the same, if they leave room for a full context
 
 
 class StateMemory(NamedTuple):
@@ -22,6 +24,10 @@ class StateMemory(NamedTuple):
     slot_bytes: int
     num_slots: int  # the null slot included; 0 for a model with no state
     max_num_seqs: int
+
+    @property
+    def num_usable_slots(self) -> int:
+        return max(self.num_slots - 1, 0)
 
     @property
     def total_bytes(self) -> int:
@@ -50,7 +56,8 @@ def plan_state_memory(config: EngineConfig, max_num_seqs: int, sizes: CacheSizes
     num_wanted = max_num_seqs
     if config.enable_prefix_caching:
         running_share -= _SNAPSHOT_SHARE
-        num_wanted += max(max_num_seqs, _MIN_WANTED_SNAPSHOTS)
+        num_spare = slots_in(sizes.available - sizes.full_context) - max_num_seqs
+        num_wanted += max(max_num_seqs, _MIN_SNAPSHOTS, min(num_spare, _SPARE_SNAPSHOTS))
     num_slots = min(num_wanted, slots_in(_DEFAULT_SHARE * sizes.preferred))
 
     # To reach max_num_seqs, the state also takes what the KV cache could never use.
