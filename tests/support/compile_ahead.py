@@ -101,6 +101,8 @@ def specs(dtype, weight_dtype=None):
         if getattr(spec, "cache_block", None):  # Qwen3.5's rope
             partial = replace(spec, head_dim=256, rotary_dim=64, sections=(11, 11, 10))
             variations.append((op, replace(partial, norm_unit_offset=True, gated_q=True)))
+        if op.name == "moe" and spec.weight_type is None and dtype == torch.bfloat16:
+            variations.append((op, replace(spec, weight_dtype=torch.float16)))
         if op.name == "vision_attention" and not spec.window:
             variations.append((op, replace(spec, head_dim=72)))
             variations.append((op, replace(spec, window=100)))

@@ -5,6 +5,9 @@ and the batch's positions, slots, lengths and block tables. The engine writes th
 model runs, and the model begins with ordinary launches, which wait for them. At least one of a
 kernel's programs waits, so its own end shows that all before it have ended.
 
+There is one exception: the experts' down projection reads the routing before it waits. It may,
+because gate_up lets it start only after gate_up itself has waited for the routing.
+
 The first kernel of a step that uses a layer's recurrent state may read that early too. It was last
 written before the step began.
 """

@@ -76,8 +76,8 @@ def experts_kernel(
 ) -> None:
     """Computes one tile of a projection.
 
-    Without `lists` a tile is one pair, and each program routes it for itself, which saves a launch.
-    down then applies the pair's weight too.
+    Without `lists` a tile is one pair, and each of its programs finds the token's top k again. For
+    a few tokens, that is faster than a launch. down then applies the pair's weight too.
     """
     if S.gated:  # otherwise the kernel before has waited for the routing
         wait(NEXT)
@@ -120,8 +120,10 @@ def experts_kernel(
 @triton.jit
 def _fits(count: tl.tensor, HALVINGS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Returns whether this is the smallest width that takes the tile's pairs."""
-    needs_width = count > (S.width >> (HALVINGS + 1) if S.halvings > HALVINGS else 0)
-    return needs_width & (tl.minimum(count, S.width) <= S.width >> HALVINGS)
+    WIDTH: tl.constexpr = S.width >> HALVINGS
+    NARROWER: tl.constexpr = WIDTH // 2 if S.halvings > HALVINGS else 0
+    num_pairs = tl.minimum(count, S.width)
+    return (count > NARROWER) & (num_pairs <= WIDTH)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from turnout.ops.chain_code import wait
-from turnout.ops.dot_code import dot
+from turnout.ops.dot_code import dot, wait_for_last_dot
 from turnout.ops.moe.grouped_code import (
     Weights,
     consecutive_rows,
@@ -40,6 +40,8 @@ def dense_product(
     for step in range(S.steps):
         first = first_input(S) + step * S.step
         inputs = tl.load(x + down + first, is_pair & within(first, down, S), 0.0)
+        if weight.dtype.element_ty != inputs.dtype:  # the weights then pass through registers
+            wait_for_last_dot(inputs)
         tile = tl.load(weight + first, within(first, across, S), 0.0)
         acc = dot(tile.to(inputs.dtype), inputs, acc)
     return in_tile_order(acc, S)
