@@ -41,6 +41,7 @@ class HybridCacheManager(KVCacheManager):
         self._unused_prompt_ends: set[int] = set()
 
     def admit(self, seq: Sequence, num_spare_blocks: int) -> bool:
+        """Also gives the sequence a slot of state, restores its snapshot and plans its own."""
         # A prefill that has stopped for a snapshot still needs the blocks for the rest.
         for other in set(self._planned.values()):
             num_missing = self.spec.num_blocks(other.num_tokens) - other.num_blocks

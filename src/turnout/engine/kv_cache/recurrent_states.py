@@ -40,12 +40,13 @@ class RecurrentStates:
         # Layers of one shape share a tensor [layers, slots, ...], so one copy serves them all.
         self._stacks: list[torch.Tensor] = []
         unassigned: dict[RecurrentState, list[GatedDeltaState]] = {}
-        for form, count in Counter(declared).items():
-            conv = self._allocate(count, (num_slots, *form.conv_shape), form.conv_dtype, device)
-            matrix_shape = (num_slots, *form.recurrent_shape)
-            recurrent = self._allocate(count, matrix_shape, torch.float32, device)
-            unassigned[form] = list(map(GatedDeltaState, conv, recurrent))
-        self.layers = [unassigned[form].pop(0) for form in declared]
+        for state, num_layers in Counter(declared).items():
+            conv_shape = (num_slots, *state.conv_shape)
+            recurrent_shape = (num_slots, *state.recurrent_shape)
+            conv = self._allocate(num_layers, conv_shape, state.conv_dtype, device)
+            recurrent = self._allocate(num_layers, recurrent_shape, torch.float32, device)
+            unassigned[state] = list(map(GatedDeltaState, conv, recurrent))
+        self.layers = [unassigned[state].pop(0) for state in declared]
 
     def copy_slot(self, source: int, destination: int) -> None:
         """Copies one slot of every layer to another.

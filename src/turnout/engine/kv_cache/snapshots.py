@@ -26,9 +26,10 @@ class SnapshotPolicy:
     def likely_branch_points(self, token_ids: list[int], num_cached_tokens: int) -> list[int]:
         """Returns how many of a prompt's tokens later prompts are likely to share.
 
-        Other chats share the first message, if it is a system prompt. Once that has been cached, it
-        is for them to keep it there. After the user's next message, the template drops all the
-        reasoning that this prompt has. Any other continuation shares all but the tail.
+        Other chats share the first message, if it is a system prompt. A prompt that starts beyond
+        that point leaves it out, so that only new chats keep its snapshot from being evicted. After
+        the user's next message, the template drops all the reasoning that this prompt has. Any
+        other continuation shares all but the tail.
         """
         points = [max(len(token_ids) - self.tail_tokens, 0)]
         first_message_end = _first_index(token_ids, self.end_of_message_ids)
