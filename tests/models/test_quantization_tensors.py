@@ -194,6 +194,12 @@ def test_gptq_v2_stores_its_zero_points_without_the_offset(edited):
     assert reply_of("gptq", 0x11111111) == reply_of("gptq_v2", 0)
 
 
+def test_symmetric_gptq_may_leave_out_the_offset_without_saying_so(edited):
+    """Qwen3.5's GPTQ checkpoints do."""
+    expected = reply(edited("gptq"))
+    assert reply(edited("gptq", qzeros=lambda old: old + 0x11111111)) == expected
+
+
 @pytest.mark.parametrize("is_downloaded", [True, False])
 def test_a_16_bit_checkpoint_that_kept_a_quantizer_s_file(
     tiny, tmp_path, monkeypatch, is_downloaded

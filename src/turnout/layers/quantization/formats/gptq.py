@@ -18,7 +18,7 @@ from turnout.layers.quantization.options import (
 )
 from turnout.layers.quantization.scheme import CheckpointFormat, Declaration, LayerName, Scheme
 from turnout.layers.stored import Expected, StoredModule, expect, expect_floats
-from turnout.ops.quantized_linear.format import QuantizedWeight
+from turnout.ops.quantized_linear.format import INT4_ZERO, QuantizedWeight
 
 _ONE_IN_EACH_NIBBLE = 0x11111111
 
@@ -41,10 +41,14 @@ class GptqScheme(Scheme):
     def read(self, stored: StoredModule, rows: slice) -> QuantizedWeight:
         codes = nibbles.as_bytes(stored.read("qweight", (slice(None), rows)).mT)
         scales = stored.read("scales", (slice(None), rows))
+        words = stored.read("qzeros", (slice(None), nibbles.words_of(rows)))
+        num_rows = codes.shape[-2]
+        # Qwen3.5's symmetric checkpoints have no offset, although their configs do not say so.
+        if not self.zero_points and (nibbles.unpack(words)[..., :num_rows] == INT4_ZERO).all():
+            return QuantizedWeight(codes, scales)
+
         # The offset was subtracted from whole words, so a zero point of 0 borrowed from the next.
-        zeros = stored.read("qzeros", (slice(None), nibbles.words_of(rows)))
-        zero_points = nibbles.unpack(zeros + self.zero_offset * _ONE_IN_EACH_NIBBLE)
-        zero_points = zero_points[..., : codes.shape[-2]]
+        zero_points = nibbles.unpack(words + self.zero_offset * _ONE_IN_EACH_NIBBLE)[..., :num_rows]
         if self.zero_points:
             return QuantizedWeight(codes, scales, zero_points)
         nibbles.require_symmetric(stored, "qzeros", zero_points)
