@@ -40,6 +40,11 @@ DECODER_ROLES = {"qkv", "attention output", "gate and up", "down"}
 AWQ = CONFIGS["awq"]
 GPTQ = CONFIGS["gptq"]
 FP8_BLOCK = CONFIGS["fp8_block"]
+MIXED = dict(quant_method="modelopt", quant_algo="MIXED_PRECISION")
+MIXED_LAYERS = {
+    "model.layers.0.self_attn.o_proj": dict(quant_algo="FP8"),
+    "model.layers.1.mlp": dict(quant_algo="W4A16_NVFP4", group_size=16),
+}
 
 
 @pytest.fixture
@@ -113,6 +118,8 @@ def test_activations_are_quantized_only_if_declared_and_the_device_gains(
         (w4a16() | dict(ignore=[]), "qwen3", {*DECODER_ROLES, "output head"}),
         (compressed("pack", INT4_WEIGHTS, targets=["re:.*down_proj"]), "qwen3", {"down"}),
         (AWQ, "qwen2_5_omni", DECODER_ROLES),
+        (AWQ | dict(modules_to_not_convert=[".mlp."]), "qwen3", {"qkv", "attention output"}),
+        (MIXED | dict(quantized_layers=MIXED_LAYERS), "qwen3", DECODER_ROLES - {"qkv"}),
         (GPTQ | dict(lm_head=True), "qwen3", {*DECODER_ROLES, "output head"}),
         (GPTQ | dict(dynamic={"-:.*attn.*": {}}), "qwen3", {"gate and up", "down"}),
         (
@@ -209,6 +216,8 @@ def test_the_config_may_be_in_the_quantizer_s_own_file(configured, file, content
         (compressed("mxfp4-pack", NVFP4_WEIGHTS), 'format is "mxfp4-pack-quantized"'),
         (compressed("nvfp4-pack", NVFP4_WEIGHTS | dict(group_size=32)), "group_size is 32"),
         (CONFIGS["modelopt_fp8"] | dict(quant_algo="W4A8_AWQ"), 'quant_algo is "W4A8_AWQ"'),
+        (MIXED, "quantized_layers is empty"),
+        (MIXED | dict(quantized_layers=dict(lm_head=dict(quant_algo="MXFP8"))), 'is "MXFP8"'),
         (AWQ | dict(bits=3), "bits is 3, but Turnout supports only 4"),
         (AWQ | dict(version="gemv"), 'version is "gemv"'),
         (AWQ | dict(backend="llm-awq"), "backend is llm-awq"),

@@ -1,4 +1,4 @@
-"""Compares Qwen3.5's sparse, text-only and block-FP8 checkpoints with transformers.
+"""Compares Qwen3.5's sparse, text-only and quantized checkpoints with transformers.
 
 The dense model in 16 bits is one of the `FAMILIES`, which the other files compare.
 """
@@ -29,7 +29,7 @@ from tests.support.quantized.comparisons import (
     random_prompt,
 )
 from tests.support.quantized.formats import FP8_BY_GROUP, Recipe
-from tests.support.quantized.published import published_fp8
+from tests.support.quantized.published import published_fp8, published_mixed_nvfp4
 from tests.support.ranks import split_llm
 from tests.support.record import recorded
 from tests.support.tiny import PLACEHOLDERS
@@ -41,6 +41,9 @@ SEPARATE_EXPERTS = dict(experts_layout="separate")
 FP8_RECIPES = dict(
     dense_fp8=Recipe("qwen3_5", {}, published_fp8),
     sparse_fp8=Recipe("qwen3_5_moe", SEPARATE_EXPERTS, published_fp8),
+)
+RECIPES = FP8_RECIPES | dict(
+    sparse_nvfp4=Recipe("qwen3_5_moe", SEPARATE_EXPERTS, published_mixed_nvfp4)
 )
 CHECKPOINTS = ["qwen3_5_moe", *FP8_RECIPES]
 # The published models' heads, which some kernels require. Every size is a multiple of 128.
@@ -102,12 +105,12 @@ class Comparison:
 
 @pytest.fixture(scope="module")
 def comparison(tiny, quantized):
-    """Returns the `Comparison` of a family's tiny checkpoint, or of one of `FP8_RECIPES`."""
+    """Returns the `Comparison` of a family's tiny checkpoint, or of one of `RECIPES`."""
 
     @functools.cache
     def make(name):
-        if name in FP8_RECIPES:
-            checkpoint = quantized(FP8_RECIPES[name])
+        if name in RECIPES:
+            checkpoint = quantized(RECIPES[name])
             return Comparison(checkpoint.folder, checkpoint.oracle)
         return Comparison(tiny(name), Oracle(tiny(name)))
 
@@ -160,6 +163,10 @@ def test_on_two_ranks(comparison, name):
     llm = split_llm(comparison(name).folder, max_num_batched_tokens=101)
     comparison(name).check(llm)
     assert any(output.num_cached_tokens for output in comparison(name).check(llm))
+
+
+def test_modelopt_s_mixed_precision(comparison):
+    comparison("sparse_nvfp4").check(small_llm(comparison("sparse_nvfp4").folder))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"])

@@ -15,7 +15,7 @@ from tests.support.quantized.layers import QuantizedLayers, Tensors
 
 RECORDS = Path(__file__).with_name("records")
 
-_E2M1_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+E2M1_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
@@ -68,7 +68,7 @@ def _dequantize_awq(tensors: Tensors) -> torch.Tensor:
 
 
 def _dequantize_nvfp4(tensors: Tensors) -> torch.Tensor:
-    magnitudes = torch.tensor(_E2M1_MAGNITUDES)
+    magnitudes = torch.tensor(E2M1_MAGNITUDES)
     values = torch.cat([magnitudes, -magnitudes])[_nibbles(tensors["weight"]).flatten(1)]
     scales = tensors["weight_scale"].float() * tensors["weight_scale_2"]
     return values * scales.repeat_interleave(16, dim=1)

@@ -77,7 +77,7 @@ def is_listed(layer: LayerName, names: Sequence[str]) -> bool:
     dotted = [f".{spelling}." for spelling in layer.spellings]
     joined = " ".join(dotted)
     for name in names:
-        if f".{name}." in joined:
+        if f".{name.strip('.')}." in joined:
             return True
         if "*" in name and any(fnmatchcase(spelling, f"*.{name}.*") for spelling in dotted):
             return True
