@@ -7,6 +7,7 @@ import torch
 
 from tests.support.described import setup_for
 from tests.support.engines import PICTURES, greedy, logprobs_of, small_llm, turn
+from tests.support.quantization_configs import CONFIGS, weightless
 from tests.support.quantized.formats import Recipe
 from tests.support.quantized.layers import read_tensors, write_copy
 from tests.support.quantized.published import published_fp8
@@ -14,6 +15,7 @@ from tests.support.sweep import ABSENT, edit_json
 from turnout.checkpoint.files import ModelFiles
 from turnout.layers.builder import Builder
 from turnout.layers.gated_delta import GatedDeltaNet
+from turnout.layers.quantization.online import ONLINE_SCHEMES
 from turnout.layers.sharding import TPInfo
 from turnout.models.decoder import Decoder
 from turnout.models.hf_config import read_model_config
@@ -37,8 +39,8 @@ def plain_llm(folder, **settings):
     return small_llm(folder, kernels="reference", enforce_eager=True, **settings)
 
 
-def reply(llm):
-    (output,) = llm.chat(turn("Hi"), greedy(3))
+def reply(llm, pictures=()):
+    (output,) = llm.chat(turn("Hi", pictures), greedy(3))
     return output.outputs[0].token_ids, logprobs_of(output.outputs[0])
 
 
@@ -79,6 +81,19 @@ def test_a_text_only_export_has_either_prefix_and_either_config(
     assert not caplog.records  # The tower and mtp.* are skipped without a warning.
     with pytest.raises(ValueError, match="this model takes only text"):
         llm.chat(turn("Hi", PICTURES[:1]))
+
+
+@pytest.mark.parametrize("repeats", [1, 2, 3])
+def test_a_fine_tune_whose_prefixes_transformers_nested(tiny, tmp_path, caplog, repeats):
+    def nested(name):
+        name = name.replace("language_model.", "language_model." * repeats)
+        return name.replace("model.visual.", "model.language_model.visual.")
+
+    source = tiny("qwen3_5")
+    tensors = {nested(name): tensor for name, tensor in read_tensors(source).items()}
+    write_copy(source, tensors, tmp_path)
+    assert reply(plain_llm(tmp_path), PICTURES[:1]) == reply(plain_llm(source), PICTURES[:1])
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -148,13 +163,21 @@ def input_products(folder, **settings):
     return ops_by_role
 
 
-def test_b_and_a_join_the_other_projections_if_they_have_their_format(tiny, quantized):
+def test_b_and_a_join_the_other_projections_if_they_have_their_format(tiny, quantized, tmp_path):
     folder = tiny("qwen3_5_text", hidden_size=256)
     fp8_ops = {"quantized_linear", "w8a8_linear"}
     assert input_products(folder) == {"qkvz and ba": {"linear"}}
-    assert input_products(folder, quantization="fp8") == {"qkvz and ba": fp8_ops}
+    all_in_fp8 = weightless(folder, tmp_path, CONFIGS["ct_fp8"])
+    assert input_products(all_in_fp8) == {"qkvz and ba": fp8_ops}
     published = quantized(Recipe("qwen3_5_text", dict(hidden_size=256), published_fp8))
     assert input_products(published.folder) == {"qkvz": fp8_ops | {"quantize"}, "ba": {"linear"}}
+
+
+@pytest.mark.parametrize("setting", ONLINE_SCHEMES)
+def test_the_quantization_setting_leaves_b_and_a_in_16_bits(tiny, setting):
+    products = input_products(tiny("qwen3_5_text", hidden_size=256), quantization=setting)
+    assert "quantized_linear" in products["qkvz"]
+    assert products["ba"] == {"linear"}
 
 
 def test_dummy_norms_multiply_by_one(tiny):

@@ -25,8 +25,8 @@ from turnout.ops.quantize.output import first_tokens
 class InputProjections:
     """Computes `qkv`, `z`, `b` and `a`, in one matrix product if their weights have one format.
 
-    Otherwise `b` and `a` have a product of their own. Published FP8 checkpoints are like that,
-    because they keep these two small weights in 16 bits.
+    Otherwise `b` and `a` have a product of their own. Published FP8 checkpoints and the
+    `quantization` setting lead to that, because they keep these two small weights in 16 bits.
     """
 
     def __init__(

@@ -22,6 +22,8 @@ from turnout.layers.stored import FLOAT_DTYPES, Header
 
 _SCALE_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}  # Any other is held in float32.
 _ROUTER_NAMES = (".mlp.router", ".mlp.gate", ".mlp.shared_expert_gate")
+# Gated DeltaNet's two gates. They are small, and an error in them builds up in the recurrent state.
+_STATE_GATE_NAMES = (".linear_attn.in_proj_a", ".linear_attn.in_proj_b")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class ModelQuantization:
         # alone, although their configs often do not say so.
         is_router = name.endswith(_ROUTER_NAMES)
         if self.online:
-            return self.online if layer.part == "decoder" and not is_router else None
+            is_sensitive = is_router or name.endswith(_STATE_GATE_NAMES)
+            return self.online if layer.part == "decoder" and not is_sensitive else None
 
         if stored is None:
             stored = self._stored_tensors(name)

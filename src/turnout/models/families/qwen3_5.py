@@ -26,6 +26,10 @@ FAMILY = replace(
         "model.embed_tokens.": "model.language_model.embed_tokens.",
         "model.layers.": "model.language_model.layers.",
         "model.norm.": "model.language_model.norm.",
+        # Some releases of transformers 5 nested the prefixes in the fine-tunes that they saved.
+        "model.language_model.language_model.language_model.": "model.language_model.",
+        "model.language_model.language_model.": "model.language_model.",
+        "model.language_model.visual.": "model.visual.",
     },
     vision=replace(qwen3_vl.VISION, schema=VISION_TOWER.extend(defaults=qwen3_vl.VISION_SIZES)),
     video=qwen3_vl.VIDEO,
