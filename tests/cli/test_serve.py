@@ -36,6 +36,7 @@ def test_flags_for_what_needs_no_flag_are_accepted(serve):
     flags = "-tp 1 --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
     flags += " --trust-remote-code --mm-encoder-tp-mode data --mm-processor-cache-gb 0"
     flags += " --disable-log-requests --tokenizer m/"
+    flags += " --mamba-cache-mode align --mamba-ssm-cache-dtype float32"
     engine, _, errors = serve(f"--model m {flags}")
     assert (engine, errors) == (serve("m")[0], "")
 

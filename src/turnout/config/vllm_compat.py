@@ -57,6 +57,9 @@ class NoEffectSettings:
     tokenizer: str | None = _accepted()
     tokenizer_mode: str | None = _accepted("auto")
     enable_chunked_prefill: bool | None = _accepted(True)
+    # The recurrent state is always in float32, and its snapshots need no mode.
+    mamba_ssm_cache_dtype: str | None = _accepted("auto", "float32")
+    mamba_cache_mode: str | None = _accepted("align")
     runner: str | None = _accepted("auto", "generate")
     cpu_offload_gb: float | None = _accepted(0)
     hf_overrides: Mapping[str, Any] | None = _accepted({})
