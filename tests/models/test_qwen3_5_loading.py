@@ -83,6 +83,19 @@ def test_a_text_only_export_has_either_prefix_and_either_config(
         llm.chat(turn("Hi", PICTURES[:1]))
 
 
+def test_an_export_that_dropped_the_tower_but_kept_its_architecture(tiny, tmp_path):
+    source = tiny("qwen3_5")
+    tensors = {name: each for name, each in read_tensors(source).items() if ".visual." not in name}
+    write_copy(source, tensors, tmp_path)
+    edit_json(tmp_path / "config.json", dict(vision_config=ABSENT))
+    for processor_file in tmp_path.glob("*processor_config.json"):
+        processor_file.unlink()
+
+    with pytest.raises(ValueError, match=r"lacks the tensor model\.visual\..*language_model_only"):
+        plain_llm(tmp_path)
+    assert reply(plain_llm(tmp_path, language_model_only=True)) == reply(plain_llm(source))
+
+
 @pytest.mark.parametrize("repeats", [1, 2, 3])
 def test_a_fine_tune_whose_prefixes_transformers_nested(tiny, tmp_path, caplog, repeats):
     def nested(name):

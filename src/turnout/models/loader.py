@@ -123,6 +123,9 @@ def _refuse_missing_tensors(
     message = f"the checkpoint lacks the tensor {_summarize(missing)}"
     if match.unused:  # The tensors may be there under a prefix that Turnout does not know.
         message += f"; it has {_summarize([tensor.name for tensor in match.unused])}"
+    tower_prefixes = tuple(f"{tower.prefix}." for tower in (family.vision, family.audio) if tower)
+    if all(name.startswith(tower_prefixes) for name in missing):
+        message += "; language_model_only runs the model without its encoders"
     raise ValueError(message)
 
 

@@ -57,8 +57,10 @@ def read_section(section: object, schema: Schema, where: str) -> dict[str, Any]:
 
     defaults = {**schema.defaults, **schema.extras}
     values = {key: stored.get(key, default) for key, default in defaults.items()}
-    for names in schema.aliases.items():
-        key, alias = names if names[0] in schema.defaults else names[::-1]
+    for first, second in schema.aliases.items():
+        # transformers' classes differ in which of the two names is the field.
+        key = first if first in schema.defaults else second
+        alias = second if key == first else first
         if stored.get(alias) is not None:
             values[key] = stored[alias]
     return values
