@@ -167,8 +167,8 @@ def test_fp8_experts_quantize_the_activations_of_large_steps_only(quantized, mon
 
     w8a8 = block(True)
     weight_only = block(False)
-    x = torch.randn(150, 128, dtype=torch.bfloat16, device=DEVICE.torch)  # 64.3 tokens an expert
-    assert torch.equal(w8a8(x[:149]), weight_only(x[:149]))
+    x = torch.randn(75, 128, dtype=torch.bfloat16, device=DEVICE.torch)  # 32.1 tokens an expert
+    assert torch.equal(w8a8(x[:74]), weight_only(x[:74]))
     expected = weight_only(x).float()
     assert 0.01 < (w8a8(x) - expected).norm() / expected.norm() < 0.08
 

@@ -95,12 +95,11 @@ class RoutedExperts:
         shared_output: torch.Tensor | None = None,
     ) -> torch.Tensor:
         operands = (router_logits, *self.projections.values(), shared_output)
-        out: torch.Tensor
         if hidden_states.shape[0] < self.weight_only_tokens.stop:
-            out = self.kernel(hidden_states, *operands)
-        else:
-            out = self.w8a8_kernel(*self.quantize(hidden_states), *operands)
-        return out
+            output: torch.Tensor = self.kernel(hidden_states, *operands)
+            return output
+        w8a8_output: torch.Tensor = self.w8a8_kernel(*self.quantize(hidden_states), *operands)
+        return w8a8_output
 
 
 def _find_parts(
