@@ -131,13 +131,24 @@ def test_a_decay_whose_inverse_overflows(provider):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("magnitude", [1e-3, 1e5])
+@EVERY_PROVIDER
+def test_a_huge_decay_does_not_round_away_the_small_ones_after_it(provider):
+    _, _, _, a, weights, *_ = arguments = new_sequence(SMALL, 30)
+    weights.a_log.fill_(4.6)
+    a -= 7
+    a[1::16] = 100
+    expected = by_transformers(SMALL, *arguments[:5])
+    actual = run_in_steps(SMALL, provider, arguments, [30])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("magnitude", [1e-7, 1e9])
 def test_bfloat16_values_far_from_one(magnitude):
     spec = replace(SMALL, dtype=torch.bfloat16)
     arguments = new_sequence(spec, 70)
     arguments[0][:, 2 * spec.key_size :] *= magnitude
     expected = by_transformers(spec, *arguments[:5])
-    actual = run_in_steps(spec, "triton", arguments, [70])
+    actual = run_in_steps(spec, "triton", arguments, [40, 30])
     assert max(map(relative_error, actual, expected)) < 0.01
 
 

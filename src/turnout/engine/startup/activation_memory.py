@@ -2,12 +2,11 @@
 
 from turnout.config.model import LayerConfig, LinearAttentionConfig, ModelConfig
 from turnout.engine.sampler import prompt_logprobs_batch_size
+from turnout.ops.gated_delta.triton import scratch_bytes_per_token
 from turnout.ops.w8a8_linear.op import EXPERT_TILE
 from turnout.ops.w8a8_moe.op import MAX_WEIGHT_ONLY_LOAD
 
 _BYTES_PER_LOGIT = 32  # copies in float32, penalty counts and the sampler's candidates
-# The gates and the two chunk matrices that Gated DeltaNet's prefill keeps for a token of one head.
-_DELTA_HEAD_VALUES = 4 + 2 * 64
 
 
 def step_bytes(model: ModelConfig, itemsize: int, num_tokens: int, num_seqs: int) -> int:
@@ -15,7 +14,7 @@ def step_bytes(model: ModelConfig, itemsize: int, num_tokens: int, num_seqs: int
     attention_size = model.num_heads * model.head_dim
     mixer_values = num_tokens * (3 * attention_size + 2 * model.num_kv_heads * model.head_dim)
     if model.linear_attention:
-        delta_values = num_tokens * _gated_delta_values(model.linear_attention)
+        delta_values = num_tokens * _gated_delta_values(model.linear_attention, itemsize)
         # A hybrid's attention has a gate, and keeps its output buffer during the other layers.
         mixer_values = max(mixer_values, delta_values) + num_tokens * attention_size
     mlp_values = max(_mlp_values(model, layer, num_tokens) for layer in model.layers)
@@ -28,13 +27,15 @@ def step_bytes(model: ModelConfig, itemsize: int, num_tokens: int, num_seqs: int
     return layer_bytes + num_logits * _BYTES_PER_LOGIT
 
 
-def _gated_delta_values(sizes: LinearAttentionConfig) -> int:
+def _gated_delta_values(sizes: LinearAttentionConfig, itemsize: int) -> int:
     """Returns one token's values in Gated DeltaNet's projections, output and prefill scratch."""
     key_size = sizes.num_key_heads * sizes.key_head_dim
     output_size = sizes.num_value_heads * sizes.value_head_dim
     projected_size = 2 * key_size + 2 * output_size + 2 * sizes.num_value_heads
-    scratch_size = 2 * key_size + output_size + _DELTA_HEAD_VALUES * sizes.num_value_heads
-    return projected_size + output_size + scratch_size
+    scratch_bytes = scratch_bytes_per_token(
+        sizes.num_key_heads, sizes.num_value_heads, sizes.key_head_dim, sizes.value_head_dim
+    )
+    return projected_size + output_size + scratch_bytes // itemsize
 
 
 def _mlp_values(model: ModelConfig, layer: LayerConfig, num_tokens: int) -> int:

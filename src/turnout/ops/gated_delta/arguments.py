@@ -11,6 +11,9 @@ from turnout.ops.quantize.format import FP8_GROUP_SIZE, FP8_GROUPS, ActivationFo
 from turnout.ops.quantize.output import check_output
 
 L2_NORM_EPS = 1e-6  # added to the sum of squares of a query or a key
+# In a chunk, a token's log decay counts as at least this. Next to nothing survives it, and a larger
+# magnitude in the running sum would round away the decays of later tokens.
+MIN_LOG_DECAY = -30.0
 
 
 @dataclass(frozen=True, kw_only=True)

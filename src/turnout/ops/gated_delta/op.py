@@ -33,6 +33,7 @@ from turnout.ops.gated_delta.arguments import (
     check_arguments,
 )
 from turnout.ops.gated_delta.reference import build_reference
+from turnout.ops.launch import ceil_div
 from turnout.ops.quantize.format import Activations, expand_scales
 from turnout.ops.quantize.output import first_tokens, full_output, write_output
 from turnout.ops.samples import add_outliers, random_weight
@@ -53,6 +54,7 @@ _SAMPLE_CONTEXT = 1024  # tokens in each sequence of a decode sample
 # A check keeps several copies of the state, which has megabytes for each sequence. So all but this
 # many sequences of an awkward decode are padding.
 _MAX_AWKWARD_DECODES = 20
+_GATE_ALIGNMENT = 8  # a layer pads `b` and `a` to a multiple of this many heads
 _SPARE_SLOTS = 2  # that no sequence has. Padding names the first.
 
 
@@ -84,9 +86,11 @@ def sample_batch(
     so that no output is nearly zero, which the norm would turn into noise.
     """
     tokens = sum(query_lens)
-    sizes = [spec.channels, spec.output_size, spec.value_heads, spec.value_heads]
+    gate_size = ceil_div(spec.value_heads, _GATE_ALIGNMENT) * _GATE_ALIGNMENT
+    sizes = [spec.channels, spec.output_size, gate_size, gate_size]
     projected = torch.randn(tokens, sum(sizes), dtype=spec.dtype, device=device)
-    qkv, z, b, a = projected.split(sizes, dim=1)
+    qkv, z, *gates = projected.split(sizes, dim=1)
+    b, a = (gate[:, : spec.value_heads] for gate in gates)
     qkv[:, : 2 * spec.key_size] += 1
 
     num_live = sum(seq_len > 0 for seq_len in seq_lens)
@@ -141,6 +145,10 @@ def _awkward(spec: GatedDeltaSpec, tokens: int, device: torch.device) -> tuple[A
         query_lens, seq_lens = _awkward_prefill_lengths(tokens)
     qkv, z, b, a, weights, state, seqs, out = sample_batch(spec, query_lens, seq_lens, device)
     add_outliers(qkv[:, 2 * spec.key_size :])
+    if spec.dtype != torch.float16 and spec.value_heads > 1:  # a head whose values are tiny
+        weights.conv[-spec.value_dim :] *= 1e-4
+        state.recurrent[:, -1] *= 1e-4
+        z[:, -spec.value_dim :] *= 128  # so that its errors show beside the other heads
     if spec.decode:  # A mixed step gives its decodes the first tokens of its output.
         out = first_tokens(filled_output(spec, tokens + 3, torch.nan, device), tokens)
     else:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad, silu, softplus
 from turnout.dispatch.op import Function
 from turnout.ops.gated_delta.arguments import (
     L2_NORM_EPS,
+    MIN_LOG_DECAY,
     GatedDeltaSpec,
     GatedDeltaState,
     GatedDeltaWeights,
@@ -166,7 +167,7 @@ def _chunked_scan(tokens: _Tokens, matrices: torch.Tensor) -> tuple[torch.Tensor
         return torch.unflatten(padded, 0, (-1, chunk_size)).transpose(1, 2)
 
     q, k, v, beta, log_decay = map(in_chunks, tokens)
-    log_decay = log_decay.cumsum(2)  # since the chunk's start
+    log_decay = log_decay.clamp(min=MIN_LOG_DECAY).cumsum(2)  # since the chunk's start
     is_later = torch.ones(chunk_size, chunk_size, dtype=torch.bool, device=q.device).triu(1)
     pair_decay = (log_decay - log_decay.mT).masked_fill_(is_later, -torch.inf).exp_()
     decay = log_decay.exp()

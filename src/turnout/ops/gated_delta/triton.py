@@ -30,6 +30,7 @@ from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
 _MIN_WIDTH = 16  # of a matrix product
+_MAX_CHUNK = 32
 
 
 class Tiles(NamedTuple):
@@ -52,10 +53,17 @@ def _operand_dtype(spec: GatedDeltaSpec) -> torch.dtype:
     return torch.float16 if spec.dtype == torch.bfloat16 else torch.float32
 
 
+def _splits_operands(spec: GatedDeltaSpec, platform: Platform) -> bool:
+    """Returns whether float32 operands go to tensor cores as two bfloat16 parts each."""
+    return spec.dtype == torch.float16 and platform.kind in ("cuda", "rocm") and platform.bfloat16
+
+
 def choose_tiles(spec: GatedDeltaSpec, platform: Platform) -> Tiles:
     """Returns the fastest tiles on an H100, shrunk to fit this device's shared memory."""
-    tiles = Tiles(chunk=32, columns=64, stages=4)
-    if _operand_dtype(spec) == torch.float32 or platform.arch == "sm_75":
+    tiles = Tiles(chunk=_MAX_CHUNK, columns=64, stages=4)
+    if _splits_operands(spec, platform):
+        tiles = Tiles(chunk=16, columns=64, stages=3)
+    elif _operand_dtype(spec) == torch.float32 or platform.arch == "sm_75":
         # Triton uses no tensor cores there, and large tiles then take long to compile.
         tiles = Tiles(chunk=16, columns=16, stages=2)
     columns = min(tiles.columns, _width(spec.value_dim))
@@ -74,7 +82,14 @@ def _shared_bytes(spec: GatedDeltaSpec, tiles: Tiles) -> int:
     return (tiles.stages * stage + key_width * tiles.columns) * _operand_dtype(spec).itemsize
 
 
-def _shape_for(spec: GatedDeltaSpec) -> Any:
+def scratch_bytes_per_token(key_heads: int, value_heads: int, key_dim: int, value_dim: int) -> int:
+    """Returns the most memory that a prefill allocates for each token, in any dtype."""
+    value_head_size = _width(value_dim) + 2 * _MAX_CHUNK + 3  # V, then T and P, and the factors
+    size = 2 * key_heads * _width(key_dim) + value_heads * value_head_size
+    return size * torch.float32.itemsize
+
+
+def _shape_for(spec: GatedDeltaSpec, platform: Platform) -> Any:
     """Returns the compile-time constants of the kernels, as a `triton_code.Shape`."""
     from turnout.ops.gated_delta.triton_code import Shape
 
@@ -90,13 +105,14 @@ def _shape_for(spec: GatedDeltaSpec) -> Any:
         taps_width=next_power_of_two(spec.conv_kernel_size),
         norm_eps=spec.norm_eps,
         query_scale=spec.key_dim**-0.5,
+        split_operands=_splits_operands(spec, platform),
     )
 
 
 def _build_decode(spec: GatedDeltaSpec, device: Device) -> Function:
     from turnout.ops.gated_delta.triton_decode_code import decode_kernel
 
-    shape = _shape_for(spec)
+    shape = _shape_for(spec, device.platform)
     # With more than 256 threads, Triton repeats the keys' convolution in each of them.
     warps = 4 if device.platform.kind == "rocm" else 8
     launch_options = options(device.platform, Next.AT_ONCE, warps)
@@ -125,9 +141,10 @@ def _build_prefill(spec: GatedDeltaSpec, device: Device) -> Function:
     from turnout.ops.gated_delta import triton_prefill_code as code
 
     platform = device.platform
-    shape = _shape_for(spec)
+    shape = _shape_for(spec, device.platform)
     tiles = choose_tiles(spec, platform)
     dtype = _operand_dtype(spec)
+    result_dtype = torch.bfloat16 if dtype == torch.float16 else dtype  # it needs no scale
     chunk_options = options(platform, Next.AT_ONCE, warps=2)
     scan_options = options(platform, Next.LATE)
     norm_options = options(platform, Next.AT_ONCE)
@@ -151,24 +168,25 @@ def _build_prefill(spec: GatedDeltaSpec, device: Device) -> Function:
         queries_and_keys = qkv.new_empty((2 * spec.key_heads, tokens, shape.key_width), dtype=dtype)
         values = qkv.new_empty((spec.value_heads, tokens, shape.value_width), dtype=dtype)
         triangles = qkv.new_empty((spec.value_heads, tokens, 2 * tiles.chunk), dtype=dtype)
-        decays = qkv.new_empty((spec.value_heads, chunks, 2 * tiles.chunk), dtype=torch.float32)
+        factors = qkv.new_empty((spec.value_heads, chunks, 3 * tiles.chunk), dtype=torch.float32)
+        results = values.view(result_dtype)
 
         code.conv_kernel[(conv_heads, chunks)](
             qkv, weights.conv, state.conv, seqs.slots, *lengths, queries_and_keys, values,
-            qkv.stride(0), state.conv.stride(0), tokens, num_seqs,
+            factors, qkv.stride(0), state.conv.stride(0), tokens, num_seqs,
             shape, tiles.chunk, **chunk_options,
         )  # fmt: skip
         code.solve_kernel[(spec.value_heads, chunks)](
-            queries_and_keys, b, a, weights.a_log, weights.dt_bias, *lengths, triangles, decays,
+            queries_and_keys, b, a, weights.a_log, weights.dt_bias, *lengths, triangles, factors,
             b.stride(0), a.stride(0), tokens, num_seqs, shape, tiles.chunk, **chunk_options,
         )  # fmt: skip
         code.scan_kernel[(scan_programs, num_seqs)](
-            queries_and_keys, values, triangles, decays, state.recurrent, seqs.slots, *lengths,
-            state.recurrent.stride(0), tokens, chunks,
+            queries_and_keys, values, triangles, factors, results,
+            state.recurrent, seqs.slots, *lengths, state.recurrent.stride(0), tokens, chunks,
             shape, tiles.chunk, tiles.columns, tiles.stages, **scan_options,
         )  # fmt: skip
         code.gated_norm_kernel[(spec.value_heads, chunks)](
-            values, z, weights.norm, *lengths, *unpack_output(out), z.stride(0), tokens, num_seqs,
+            results, z, weights.norm, *lengths, *unpack_output(out), z.stride(0), tokens, num_seqs,
             shape, tiles.chunk, **norm_options,
         )  # fmt: skip
 

@@ -27,6 +27,7 @@ class Shape(NamedTuple):
     taps_width: int
     norm_eps: float
     query_scale: float
+    split_operands: bool  # a prefill multiplies float32 as two bfloat16 parts, on tensor cores
 
 
 @triton.jit
