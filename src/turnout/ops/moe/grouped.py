@@ -30,7 +30,6 @@ class Tiles(NamedTuple):
     splits: int = 1
     halvings: int = 0
     starts_next: bool = False
-    prefetch: bool = False
 
 
 class Strategy(NamedTuple):

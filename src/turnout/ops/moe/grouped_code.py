@@ -42,7 +42,6 @@ class Shape(NamedTuple):
     steps: int  # of a split
     splits: int  # programs that share the inputs, each writing a partial sum
     starts_next: bool  # gate_up lets down start at once, which then fetches its first weights
-    prefetch: bool
 
 
 class Weights(NamedTuple):

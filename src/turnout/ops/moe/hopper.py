@@ -25,17 +25,26 @@ _DENSE_STRATEGIES = (
 # half the instructions that it takes for wgmma.
 _QUANTIZED_STRATEGIES = (
     Strategy(Tiles(16, 8, 512, 1, 3), Tiles(64, 8, 256, 4, 3), load=5),
-    Strategy(Tiles(64, 16, 256, 2, 3), Tiles(64, 16, 256, 2, 3), load=12),
+    Strategy(Tiles(32, 16, 256, 1, 3), Tiles(64, 16, 256, 2, 3), load=12),
     Strategy(Tiles(64, 32, 128, 2, 4), Tiles(64, 32, 128, 2, 4), load=40),
     Strategy(
         Tiles(128, 128, 64, 4, 3, halvings=1), Tiles(128, 128, 64, 4, 3, halvings=1), load=128
     ),
 )
+_FOUR_BIT_STRATEGIES = (
+    Strategy(Tiles(64, 8, 256, 4, 3), Tiles(64, 8, 256, 4, 3), load=5),
+    Strategy(Tiles(64, 16, 256, 2, 3), Tiles(64, 16, 256, 2, 3), load=12),
+    *_QUANTIZED_STRATEGIES[2:],
+)
 
 
 def choose_strategies(spec: ExpertsSpec, platform: Platform) -> list[Strategy]:
     """Returns the strategies for the spec's weights, with steps that divide their inputs."""
-    strategies = _QUANTIZED_STRATEGIES if spec.weight_type else _DENSE_STRATEGIES
+    strategies: tuple[Strategy, ...] = _QUANTIZED_STRATEGIES
+    if spec.weight_type is None:
+        strategies = _DENSE_STRATEGIES
+    elif spec.weight_type in ("int4", "fp4"):
+        strategies = _FOUR_BIT_STRATEGIES
     fitting = [
         strategy._replace(
             gate_up=_with_even_steps(strategy.gate_up, spec.hidden),

@@ -28,14 +28,6 @@ def _load_block_scales(scales: tl.tensor, offset: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch(start: tl.tensor, SIZE: tl.constexpr) -> None:
-    """Starts fetching some bytes into the L2 cache."""
-    line = tl.arange(0, triton.next_power_of_2(SIZE // 128)) * 128
-    address = start + tl.minimum(line, SIZE - 128)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
-
-
-@triton.jit
 def block_product(
     weights: Weights,
     first_row: tl.tensor,
@@ -55,8 +47,6 @@ def block_product(
     x += tl.arange(0, _BLOCK)[:, None]
     block_row = row // _BLOCK * _BLOCK
     acc = tl.full([S.rows, x.shape[1]], 0, tl.float32)
-    if S.prefetch:
-        _prefetch(weights.weight + first_row * S.inputs, S.rows * S.inputs)
     wait(NEXT)
     for step in tl.range(S.steps, num_stages=P):
         for in_step in tl.static_range(0, STEP, _BLOCK):

@@ -11,7 +11,7 @@ from turnout.platforms.platform import Platform
 
 # Up to this many logits, every expert's program finds the top k itself, which saves a launch.
 _MAX_FUSED_LOGITS = 4096
-_MAX_NARROW_TOKENS = 16  # that `combine_kernel` takes in narrow tiles
+_MAX_NARROW_TOKENS = 160  # that `combine_kernel` takes in narrow tiles
 _TOP_K_LOGITS = 1024  # of one program of `top_k_kernel`
 _ROUTED_PAIRS = 8192  # that `route_kernel` takes at a time
 
