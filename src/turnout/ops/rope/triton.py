@@ -13,6 +13,7 @@ from turnout.platforms.device import Device
 # Measured on an H100.
 HEADS_PER_PROGRAM = 8
 WARPS = 2
+WIDE_HEAD = 256  # from which a program has half the heads and half the warps
 
 
 def build(spec: RopeSpec, device: Device) -> Function:
@@ -21,6 +22,7 @@ def build(spec: RopeSpec, device: Device) -> Function:
     frequencies = inverse_frequencies(spec.frequencies, spec.rotary_dim).to(device.torch)
     pairs = next_power_of_two(spec.rotary_dim // 2)
     width = next_power_of_two(spec.head_dim)
+    divisor = 2 if spec.head_dim >= WIDE_HEAD else 1
     shape = Shape(
         heads=spec.heads,
         kv_heads=spec.kv_heads,
@@ -32,13 +34,13 @@ def build(spec: RopeSpec, device: Device) -> Function:
         norm_eps=spec.norm_eps or 0.0,
         norm_unit_offset=spec.norm_unit_offset,
         cache_block=spec.cache_block or 0,
-        tile=HEADS_PER_PROGRAM,
+        tile=HEADS_PER_PROGRAM // divisor,
         pairs=pairs,
         strip=max(pairs, width // 8),
         width=width,
     )
     tiles = ceil_div(spec.heads, shape.tile) + ceil_div(spec.kv_heads, shape.tile)
-    launch_options = options(device.platform, Next.AT_ONCE, WARPS)
+    launch_options = options(device.platform, Next.AT_ONCE, WARPS // divisor)
 
     def rope(
         q: torch.Tensor,
