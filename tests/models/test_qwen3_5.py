@@ -127,7 +127,7 @@ def assert_runs_gpu_kernels(llm):
     if not torch.cuda.is_available():
         return
     providers = [providers_of(llm, name) for name in ("gated_delta", "attention", "moe")]
-    assert all(provider.startswith("triton") for provider in set().union(*providers)), providers
+    assert set().union(*providers) <= {"triton", "triton_hopper", "gluon_hopper"}
     assert engine_of(llm).runner.graphs
 
 
