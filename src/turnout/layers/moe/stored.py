@@ -201,7 +201,11 @@ class _SeparateHandle:
         return [len(self.handles), *self.handles[0].get_shape()]
 
     def __getitem__(self, index: Index) -> torch.Tensor:
-        return _stack_on_device([handle[index] for handle in self.handles], self.device)
+        parts: list[torch.Tensor] = [handle[index] for handle in self.handles]
+        stack = parts[0].new_empty((len(parts), *parts[0].shape), device=self.device)
+        for destination, part in zip(stack.unbind(), parts, strict=True):
+            destination.copy_(part)
+        return stack
 
 
 @dataclass(frozen=True)
@@ -225,19 +229,6 @@ class _StackedHandle:
         if is_swapped:
             slices.reverse()
         experts = slice(self.experts.start, self.experts.stop)
-        values = _stack_on_device(self.handle[(experts, *slices)].unbind(), self.device)
-        return values.mT if is_swapped else values  # A GPU transposes much faster than the host.
-
-
-def _stack_on_device(parts: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """Returns views of a mapped file as one stack on a device.
-
-    The host's threads gather them into pinned memory, from which a GPU takes them in one copy.
-    """
-    first = parts[0]
-    stack = torch.empty(
-        len(parts), *first.shape, dtype=first.dtype, pin_memory=device.type == "cuda"
-    )
-    for destination, part in zip(stack.unbind(), parts, strict=True):
-        destination.copy_(part)
-    return stack.to(device)
+        # A GPU transposes much faster than the host.
+        values: torch.Tensor = self.handle[(experts, *slices)].to(self.device)
+        return values.mT if is_swapped else values
