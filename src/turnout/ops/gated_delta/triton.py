@@ -60,7 +60,8 @@ def _splits_operands(spec: GatedDeltaSpec, platform: Platform) -> bool:
 
 def choose_tiles(spec: GatedDeltaSpec, platform: Platform) -> Tiles:
     """Returns the fastest tiles on an H100, shrunk to fit this device's shared memory."""
-    tiles = Tiles(chunk=_MAX_CHUNK, columns=64, stages=4)
+    # With fewer stages, two programs of a long scan can share a processor while others are idle.
+    tiles = Tiles(chunk=_MAX_CHUNK, columns=64, stages=6)
     if _splits_operands(spec, platform):
         tiles = Tiles(chunk=16, columns=64, stages=3)
     elif _operand_dtype(spec) == torch.float32 or platform.arch == "sm_75":
@@ -113,8 +114,8 @@ def _build_decode(spec: GatedDeltaSpec, device: Device) -> Function:
     from turnout.ops.gated_delta.triton_decode_code import decode_kernel
 
     shape = _shape_for(spec, device.platform)
-    # With more than 256 threads, Triton repeats the keys' convolution in each of them.
-    warps = 4 if device.platform.kind == "rocm" else 8
+    # With more threads than a head has values, Triton repeats the convolution in every thread.
+    warps = 2 if device.platform.kind == "rocm" else 4
     launch_options = options(device.platform, Next.AT_ONCE, warps)
 
     def decode(

@@ -68,27 +68,24 @@ def decode_kernel(
     sequence = (tl.program_id(0) // S.value_heads).to(tl.int64)
     position = tl.load(seq_lens + sequence) - 1
     slot = tl.load(slots + sequence).to(tl.int64)
-    if position < 0:
-        wait(NEXT)
-        return
+    is_live = position >= 0
 
-    # The query and the key are one vector, which gives every thread an element to convolve.
-    in_pair = tl.arange(0, 2 * S.key_width)
-    is_qk = in_pair % S.key_width < S.key_dim
-    qk_channel = in_pair // S.key_width * KEY_SIZE + head // GROUP * S.key_dim
-    qk_channel += in_pair % S.key_width
+    key_index = tl.arange(0, S.key_width)
     value_index = tl.arange(0, S.value_width)
-    is_value = value_index < S.value_dim
+    is_key = (key_index < S.key_dim) & is_live
+    is_value = (value_index < S.value_dim) & is_live
+    q_channel = head // GROUP * S.key_dim + key_index
+    k_channel = KEY_SIZE + q_channel
     column = head * S.value_dim + value_index
     v_channel = 2 * KEY_SIZE + column
 
-    key_index = tl.arange(0, S.key_width)[:, None]
     matrices += slot * matrix_stride + head * (S.key_dim * S.value_dim)
-    matrices += key_index * S.value_dim + value_index[None, :]
-    in_matrix = (key_index < S.key_dim) & is_value[None, :]
+    matrices += key_index[:, None] * S.value_dim + value_index[None, :]
+    in_matrix = is_key[:, None] & is_value[None, :]
     matrix = tl.load(matrices, in_matrix & (position > 0), 0.0)
     ring = rings + slot * ring_stride
-    qk_sum, qk_weight = _convolve_history(conv_weight, ring, qk_channel, is_qk, position, S)
+    q_sum, q_weight = _convolve_history(conv_weight, ring, q_channel, is_key, position, S)
+    k_sum, k_weight = _convolve_history(conv_weight, ring, k_channel, is_key, position, S)
     v_sum, v_weight = _convolve_history(conv_weight, ring, v_channel, is_value, position, S)
     head_a_log = tl.load(a_log + head)
     head_dt_bias = tl.load(dt_bias + head)
@@ -96,31 +93,32 @@ def decode_kernel(
     wait(NEXT)
 
     qkv += sequence * qkv_stride
-    head_b = tl.load(b + sequence * b_stride + head)
-    head_a = tl.load(a + sequence * a_stride + head)
-    qk_input = tl.load(qkv + qk_channel, is_qk, 0.0)
+    q_input = tl.load(qkv + q_channel, is_key, 0.0)
+    k_input = tl.load(qkv + k_channel, is_key, 0.0)
     v_input = tl.load(qkv + v_channel, is_value, 0.0)
     head_z = tl.load(z + sequence * z_stride + column, is_value, 0.0)
+    head_b = tl.load(b + sequence * b_stride + head)
+    head_a = tl.load(a + sequence * a_stride + head)
 
     ring += position % S.taps * S.channels
-    tl.store(ring + qk_channel, qk_input, is_qk & (head % GROUP == 0))
+    stores_key = is_key & (head % GROUP == 0)
+    tl.store(ring + q_channel, q_input, stores_key)
+    tl.store(ring + k_channel, k_input, stores_key)
     tl.store(ring + v_channel, v_input, is_value)
 
-    beta, log_decay = gates(head_b, head_a, head_a_log, head_dt_bias)
-    decay = tl.exp(log_decay)
+    q = silu(q_sum + q_weight * q_input.to(tl.float32))
+    k = silu(k_sum + k_weight * k_input.to(tl.float32))
     v = silu(v_sum + v_weight * v_input.to(tl.float32))
-    qk = silu(qk_sum + qk_weight * qk_input.to(tl.float32)).reshape([2, S.key_width])
-    qk *= tl.rsqrt(tl.sum(qk * qk, 1, keep_dims=True) + L2_NORM_EPS)
-    q, k = qk.trans().split()
+    q *= tl.rsqrt(tl.sum(q * q) + L2_NORM_EPS) * S.query_scale
+    k *= tl.rsqrt(tl.sum(k * k) + L2_NORM_EPS)
+    beta, log_decay = gates(head_b, head_a, head_a_log, head_dt_bias)
 
-    # The query reads the old matrix beside the key, so that they share one reduction.
-    products = tl.join(matrix * q[:, None], matrix * k[:, None])
-    q_recalled, k_recalled = (tl.sum(products, 0) * decay).split()
-    delta = beta * (v - k_recalled)
-    result = ((q_recalled + tl.sum(q * k) * delta) * S.query_scale)[None, :]
-    tl.store(matrices, matrix * decay + k[:, None] * delta[None, :], in_matrix)
-
+    matrix *= tl.exp(log_decay)
+    delta = beta * (v - tl.sum(matrix * k[:, None], 0))
+    matrix += k[:, None] * delta[None, :]
+    tl.store(matrices, matrix, in_matrix)
+    result = tl.sum(matrix * q[:, None], 0, keep_dims=True)
     token = tl.full([1], sequence, tl.int64)
-    is_token = tl.full([1], True, tl.int1)
+    is_token = tl.full([1], is_live, tl.int1)
     outputs = (out, out_scales, scale_stride)
     store_gated_norm(result, head_z[None, :], weight[None, :], outputs, token, is_token, head, S)
