@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from turnout.config.experts import ExpertsConfig
+from turnout.layers.moe.stacking import stack_on_device
 from turnout.layers.stored import (
     FLOAT_DTYPES,
     Expected,
@@ -201,11 +202,7 @@ class _SeparateHandle:
         return [len(self.handles), *self.handles[0].get_shape()]
 
     def __getitem__(self, index: Index) -> torch.Tensor:
-        parts: list[torch.Tensor] = [handle[index] for handle in self.handles]
-        stack = parts[0].new_empty((len(parts), *parts[0].shape), device=self.device)
-        for destination, part in zip(stack.unbind(), parts, strict=True):
-            destination.copy_(part)
-        return stack
+        return stack_on_device([handle[index] for handle in self.handles], self.device)
 
 
 @dataclass(frozen=True)
