@@ -26,16 +26,21 @@ GLUON = {
     "linear.gluon_hopper_prefill",
     "quantized_linear.gluon_hopper",
     "w8a8_linear.gluon_hopper",
+    "w8a8_moe.gluon_hopper",
 }
 DTYPES = {"sm_75": ["float16", "float32,bfloat16"]}  # it has no bfloat16 arithmetic
-LEFT_OUT = {"sm_75": {"turnout.ops.w8a8_linear.triton_code.w8a8_kernel"}}
+GATHER = "turnout.ops.w8a8_moe.triton_code.gather_kernel"  # It needs FP8 tensor cores.
+LEFT_OUT = {
+    "sm_75": {"turnout.ops.w8a8_linear.triton_code.w8a8_kernel", GATHER},
+    **{arch: {GATHER} for arch in ("sm_80", "sm_86", "gfx942")},
+}
 KERNELS = {
     kernel.name: kernel for kernel in built_in_catalog().kernels if kernel.libraries == ["triton"]
 }
 
 
 def launchable_functions(*languages):
-    """Returns the device functions in `ops` that no other one calls."""
+    """Returns the device functions in `ops` that no other one calls, by name or as a `product`."""
     defined = []
     called = set()
     for path in (ROOT / "src/turnout/ops").rglob("*.py"):
@@ -48,7 +53,7 @@ def launchable_functions(*languages):
     return {
         f"{module}.{name}"
         for module, name, language in defined
-        if language in languages and name not in called
+        if language in languages and name not in called and not name.endswith("_product")
     }
 
 

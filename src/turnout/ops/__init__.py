@@ -11,6 +11,8 @@ from turnout.ops.library.linear import Linear
 from turnout.ops.library.mxfp4_moe import Mxfp4Moe
 from turnout.ops.library.rope import Rope
 from turnout.ops.linear.op import LINEAR, LinearSpec
+from turnout.ops.moe.op import MOE
+from turnout.ops.moe.spec import ExpertsSpec
 from turnout.ops.mxfp4_moe.op import MXFP4_MOE, MoeSpec
 from turnout.ops.norm.op import NORM, NormSpec
 from turnout.ops.quantize.format import FP8_GROUPS, ActivationFormat, QuantizedActivations
@@ -20,6 +22,7 @@ from turnout.ops.rope.op import ROPE, RopeSpec
 from turnout.ops.sampling.op import SAMPLING, SamplingSpec
 from turnout.ops.vision_attention.op import VISION_ATTENTION, VisionAttentionSpec
 from turnout.ops.w8a8_linear.op import W8A8_LINEAR, W8A8LinearSpec
+from turnout.ops.w8a8_moe.op import W8A8_MOE, W8A8ExpertsSpec
 
 __all__ = [
     "ATTENTION",
@@ -27,6 +30,7 @@ __all__ = [
     "FP8_GROUPS",
     "GATED_DELTA",
     "LINEAR",
+    "MOE",
     "MXFP4_MOE",
     "NORM",
     "QUANTIZE",
@@ -35,9 +39,11 @@ __all__ = [
     "SAMPLING",
     "VISION_ATTENTION",
     "W8A8_LINEAR",
+    "W8A8_MOE",
     "ActivationFormat",
     "AttentionSpec",
     "EmbeddingSpec",
+    "ExpertsSpec",
     "GatedDeltaSpec",
     "Linear",
     "LinearSpec",
@@ -51,5 +57,6 @@ __all__ = [
     "RopeSpec",
     "SamplingSpec",
     "VisionAttentionSpec",
+    "W8A8ExpertsSpec",
     "W8A8LinearSpec",
 ]

@@ -91,7 +91,7 @@ def run_experts(
         if counts[expert]:
             inner = round_inner(_activate(spec, _project(spec, x[tokens], gate_up, expert)))
             out[tokens] += _project(spec, inner, down, expert) * weights_by_expert[expert]
-    return out.to(spec.dtype)
+    return out
 
 
 def _reference(spec: ExpertsSpec, device: Device) -> Function:
@@ -102,7 +102,8 @@ def _reference(spec: ExpertsSpec, device: Device) -> Function:
         down: ExpertWeights,
         shared: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return run_experts(spec, x, logits, gate_up, down, shared, lambda inner: inner.to(x.dtype))
+        out = run_experts(spec, x, logits, gate_up, down, shared, lambda inner: inner.to(x.dtype))
+        return out.to(x.dtype)
 
     return moe
 

@@ -90,7 +90,8 @@ def _reference(spec: W8A8ExpertsSpec, device: Device) -> Function:
         shared: torch.Tensor | None = None,
     ) -> torch.Tensor:
         x = dequantize_activations(QuantizedActivations(codes, scales), FP8_GROUPS)
-        return run_experts(spec.weight_only, x, logits, gate_up, down, shared, round_inner)
+        out = run_experts(spec.weight_only, x, logits, gate_up, down, shared, round_inner)
+        return out.to(spec.dtype)
 
     return w8a8_moe
 
