@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.cpu.launch import address, by_rows, launcher, numba_kernel, padded
 from turnout.ops.cpu.product import (
@@ -22,13 +21,11 @@ from turnout.ops.cpu.product import (
     max_group_slots,
     multiply_groups,
 )
-from turnout.ops.launch import FLOATS
 from turnout.ops.linear import numba as linear
-from turnout.ops.moe.format import EXPERT_WEIGHT_TYPES, ExpertWeights
+from turnout.ops.moe.format import ExpertWeights
 from turnout.ops.moe.op import MOE
-from turnout.ops.moe.spec import ExpertsSpec, ProjectionName, check_arguments
+from turnout.ops.moe.spec import EVERY_LAYER, ExpertsSpec, ProjectionName, check_arguments
 from turnout.ops.quantized_linear import numba as quantized_linear
-from turnout.ops.quantized_linear.op import SCALE_DTYPES
 from turnout.platforms.device import Device
 
 _MAX_TOKENS = 1024  # at one time: gpt-oss's slots then take 94 MB
@@ -200,28 +197,4 @@ def build(spec: ExpertsSpec, device: Device) -> Function:
     return moe
 
 
-KERNEL = numba_kernel(
-    op=MOE,
-    build=build,
-    handles=dict(
-        dtype=FLOATS,
-        experts=ANY,
-        top_k=ANY,
-        hidden=ANY,
-        inner=ANY,
-        weight_type=EXPERT_WEIGHT_TYPES,
-        weight_dtype=(None, torch.bfloat16, torch.float16),
-        group_size=ANY,
-        scale_dtype=SCALE_DTYPES,
-        zero_points=ANY,
-        block_scales=ANY,
-        shared_weight=ANY,
-        bias=ANY,
-        interleaved=ANY,
-        activation=("swiglu", "swiglu_oai"),
-        limit=ANY,
-        alpha=ANY,
-        renormalize=ANY,
-        shared_expert=ANY,
-    ),
-)
+KERNEL = numba_kernel(op=MOE, build=build, handles=EVERY_LAYER)

@@ -2,15 +2,16 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from turnout.ops.launch import ceil_div, check_optional, check_tensor
-from turnout.ops.moe.format import ExpertWeights, ExpertWeightType
+from turnout.dispatch.kernel import ANY
+from turnout.ops.launch import FLOATS, ceil_div, check_optional, check_tensor
+from turnout.ops.moe.format import EXPERT_WEIGHT_TYPES, ExpertWeights, ExpertWeightType
 from turnout.ops.mxfp4_moe import format as mxfp4
 from turnout.ops.quantized_linear.format import CODE_DTYPES, CODES_PER_BYTE
-from turnout.ops.quantized_linear.op import QuantizedLinearSpec
+from turnout.ops.quantized_linear.op import SCALE_DTYPES, QuantizedLinearSpec
 
 MAX_EXPERTS = 8192  # that the GPU kernels take
 _LOGITS_ALIGNMENT = 16
@@ -121,6 +122,30 @@ class ExpertsSpec:
         if self.bias:
             tensors["bias"] = TensorForm(self.dtype, by_row)
         return tensors
+
+
+# The `handles` of a kernel that takes any sizes, format, activation and routing.
+EVERY_LAYER: dict[str, Any] = dict(
+    dtype=FLOATS,
+    experts=ANY,
+    top_k=ANY,
+    hidden=ANY,
+    inner=ANY,
+    weight_type=EXPERT_WEIGHT_TYPES,
+    weight_dtype=(None, torch.bfloat16, torch.float16),
+    group_size=ANY,
+    scale_dtype=SCALE_DTYPES,
+    zero_points=ANY,
+    block_scales=ANY,
+    shared_weight=ANY,
+    bias=ANY,
+    interleaved=ANY,
+    activation=("swiglu", "swiglu_oai"),
+    limit=ANY,
+    alpha=ANY,
+    renormalize=ANY,
+    shared_expert=ANY,
+)
 
 
 def empty_weights(spec: ExpertsSpec, name: ProjectionName, device: torch.device) -> ExpertWeights:

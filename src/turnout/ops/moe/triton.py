@@ -1,11 +1,9 @@
 """The experts in plain Triton, for any GPU, on weights in their canonical form."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
-from turnout.dispatch.kernel import ANY
 from turnout.dispatch.op import Function
 from turnout.ops.launch import (
     FLOATS,
@@ -13,14 +11,12 @@ from turnout.ops.launch import (
     shrink_to_fit,
     triton_kernel,
 )
-from turnout.ops.moe.format import EXPERT_WEIGHT_TYPES
 from turnout.ops.moe.grouped import Product, Strategy, Tiles, grouped_moe, max_token_counts
 from turnout.ops.moe.op import MOE
-from turnout.ops.moe.spec import MAX_EXPERTS, PROJECTIONS, ExpertsSpec, ProjectionName
+from turnout.ops.moe.spec import EVERY_LAYER, MAX_EXPERTS, PROJECTIONS, ExpertsSpec, ProjectionName
 from turnout.ops.mxfp4_moe.format import GROUP as MXFP4_GROUP
 from turnout.ops.quantized_linear import triton as quantized_linear
 from turnout.ops.quantized_linear.format import CODES_PER_BYTE
-from turnout.ops.quantized_linear.op import SCALE_DTYPES
 from turnout.platforms.device import Device
 from turnout.platforms.platform import Platform
 
@@ -155,25 +151,5 @@ def variants(spec: ExpertsSpec, platform: Platform) -> list[int]:
     return max_token_counts(spec, choose_strategies(spec, platform))
 
 
-HANDLES: dict[str, Any] = dict(
-    dtype=FLOATS,
-    experts=range(1, MAX_EXPERTS + 1),
-    top_k=ANY,
-    hidden=ANY,
-    inner=ANY,
-    weight_type=EXPERT_WEIGHT_TYPES,
-    weight_dtype=(None, *FLOATS),
-    group_size=ANY,
-    scale_dtype=SCALE_DTYPES,
-    zero_points=ANY,
-    block_scales=ANY,
-    shared_weight=ANY,
-    bias=ANY,
-    interleaved=ANY,
-    activation=("swiglu", "swiglu_oai"),
-    limit=ANY,
-    alpha=ANY,
-    renormalize=ANY,
-    shared_expert=ANY,
-)
+HANDLES = dict(EVERY_LAYER, experts=range(1, MAX_EXPERTS + 1), weight_dtype=(None, *FLOATS))
 KERNEL = triton_kernel(op=MOE, build=build, variants=variants, handles=HANDLES)
