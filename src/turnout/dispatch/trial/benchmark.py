@@ -37,10 +37,10 @@ _MAX_ROUNDS = 11
 _MAX_SECONDS = 0.25  # after which no more rounds than the minimum are run
 _CLEAR_LEAD = 1.5  # a ratio of times that more rounds would not overturn
 # On a GPU, a reference that is this many times slower than a rival gets shorter rounds.
-_LARGE_LEAD = 4
+_SHORT_ROUND_LEAD = 4
 _SHORT_ROUND_SECONDS = 0.001
 # One that is this many times slower, and would be timed outside a graph anyway, is timed only once.
-_HOPELESS_LEAD = 20
+_SINGLE_TIMING_LEAD = 20
 
 _InputsByLayout = dict[Layout | None, list[tuple[Any, ...]]]
 
@@ -110,7 +110,7 @@ class KernelBenchmark:
                 disturbances.append(warm_call.disturbance)
                 timings[kernel.provider] = Timing(1e6 * warm_call.seconds, spread=0.0)
             else:
-                is_far_behind = warm_call.seconds > _LARGE_LEAD * rival_seconds
+                is_far_behind = warm_call.seconds > _SHORT_ROUND_LEAD * rival_seconds
                 round_seconds = _SHORT_ROUND_SECONDS if is_far_behind else _ROUND_SECONDS
                 num_calls = calls_within(round_seconds, warm_call.seconds)
                 timers[kernel.provider] = self._make_timer(kernel, calls, num_calls)
@@ -158,7 +158,7 @@ class KernelBenchmark:
         self, op: Op[Any], spec: Any, calls: list[Call], rival_seconds: float
     ) -> _WarmCall:
         """Times a call of a reference that no graph can hold. Its code is loaded once a spec."""
-        slow_seconds = min(_HOPELESS_LEAD * rival_seconds, _SLOW_CALL_SECONDS)
+        slow_seconds = min(_SINGLE_TIMING_LEAD * rival_seconds, _SLOW_CALL_SECONDS)
         if (op, spec) in self._loaded_references:
             return self._time_watched_call(calls[-1], slow_seconds)
         self._loaded_references.add((op, spec))

@@ -38,6 +38,11 @@ class Task(NamedTuple):
     in_graph: bool = False  # also check the kernel's replay from a graph
     compiles: bool = False  # the task is the first to run some of the kernel's code
 
+    @property
+    def kernel_key(self) -> object:
+        """What the tasks that run the same compiled code have in common."""
+        return self.op, self.spec, self.providers
+
 
 class Running(NamedTuple):
     """Says whose code the child is about to run, and so who is to blame if it dies or hangs."""

@@ -154,7 +154,7 @@ class TrialPool:
         """
         idle = [child for child in self._children if child.is_idle]
         running = [child.task for child in self._children if child.task]
-        being_compiled = {_kernel_key(task) for task in running if task.compiles}
+        being_compiled = {task.kernel_key for task in running if task.compiles}
         being_checked = {_reference_key(task) for task in running}
         deferred = []
         while tasks:
@@ -165,8 +165,8 @@ class TrialPool:
             if task is None:
                 continue
             if task.compiles:
-                being_compiled.add(_kernel_key(task))
-            elif _kernel_key(task) in being_compiled or _reference_key(task) in being_checked:
+                being_compiled.add(task.kernel_key)
+            elif task.kernel_key in being_compiled or _reference_key(task) in being_checked:
                 deferred.append(task)
                 continue
             being_checked.add(_reference_key(task))
@@ -228,8 +228,3 @@ def _best_child(idle: list[TrialChild], task: Task) -> TrialChild:
 def _reference_key(task: Task) -> object:
     """Returns what the checks that compare with the same results have in common."""
     return task.op, task.spec, task.tokens
-
-
-def _kernel_key(task: Task) -> object:
-    """Returns what the tasks that run the same compiled code have in common."""
-    return task.op, task.spec, task.providers

@@ -312,9 +312,8 @@ def order_for_gpu(checks: list[Task]) -> list[Task]:
     others_by_spec: dict[object, list[Task]] = {}
     for task in checks:
         others = others_by_spec.setdefault((task.op, task.spec), [])
-        kernel = (task.op, task.spec, task.providers)
-        if task.compiles and kernel not in first_by_kernel:
-            first_by_kernel[kernel] = task
+        if task.compiles and task.kernel_key not in first_by_kernel:
+            first_by_kernel[task.kernel_key] = task
         else:
             others.append(task)
 
