@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.cases import exhaustive
 from tests.support.kernels import (
     DEVICE,
+    assert_matches_reference,
     bind,
     device_for,
     find_kernel,
@@ -28,7 +28,11 @@ pytestmark = pytest.mark.usefixtures("new_buffers_hold_nan")
 
 
 def check(spec, tokens, provider="triton"):
+    """Runs the trial's check, and then the comparison with the tests' tighter bound."""
     run_trial_check(MOE, spec, provider, tokens)
+    torch.manual_seed(tokens)
+    arguments = MOE.awkward(spec, tokens, device_for(provider).torch)
+    assert_matches_reference(MOE, spec, provider, arguments)
 
 
 def variant_counts(spec, provider="triton"):
@@ -53,9 +57,7 @@ def test_the_reference_is_a_weighted_sum_of_mlps_and_a_gated_shared_expert(renor
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.bfloat16, torch.float32, exhaustive(torch.float16)], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16], ids=str)
 def test_every_strategy(dtype):
     spec = replace(SPEC, dtype=dtype, shared_expert=True)
     for tokens in variant_counts(spec):
@@ -63,14 +65,14 @@ def test_every_strategy(dtype):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, exhaustive(torch.float16)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_quantized_format(name, dtype):
     spec = replace(SPEC, dtype=dtype, experts=2, top_k=1, hidden=160, inner=32, **FORMATS[name])
     for tokens in (1, 5):
         check(spec, tokens)
 
 
-@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, exhaustive(torch.float32)], ids=str)
+@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_hoppers_product_for_fp8_blocks(scale_dtype):
     sizes = dict(experts=2, top_k=1, hidden=256, inner=128)
     check(replace(SPEC, **sizes, **BLOCK_FP8, scale_dtype=scale_dtype), 5, "triton_hopper")
@@ -155,4 +157,4 @@ def test_a_spec_that_means_nothing_is_refused(fields, message):
 )
 def test_at_the_sizes_of_published_models(provider, spec):
     for tokens in [*variant_counts(spec, provider), 4096]:
-        check(spec, tokens, provider)
+        run_trial_check(MOE, spec, provider, tokens)

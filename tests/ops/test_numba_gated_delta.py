@@ -99,7 +99,6 @@ def test_it_reads_nothing_past_its_tensors():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.exhaustive
 def test_plain_x86_64_gives_the_same_results():
     code = f"from {__name__} import check_bounds; check_bounds()"
     done = run_python("-c", code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
