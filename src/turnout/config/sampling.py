@@ -38,11 +38,14 @@ class SamplingParams:
     detokenize: bool = setting(True)
     skip_special_tokens: bool = setting(True)
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = setting(None, minimum=-1)  # -1 is None, as in vLLM.
 
     def __post_init__(self) -> None:
         check_settings(self)
         if self.seed == -1:
             self.seed = None
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(
                 f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})"

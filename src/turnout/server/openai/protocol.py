@@ -304,6 +304,7 @@ class SamplingFields(OpenAIBaseModel):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: int | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1)
 
 
 class GenerationRequest(ModelRequest, SamplingFields):
