@@ -1,7 +1,6 @@
 """The server's life cycle: start the engine, serve, drain, and leave no process behind."""
 
 import asyncio
-import gc
 import ipaddress
 import logging
 import signal
@@ -9,8 +8,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -20,21 +18,13 @@ from fastapi import FastAPI
 
 from turnout.config.engine import EngineConfig
 from turnout.distributed.worker_process import run_worker_unless_driver
-from turnout.outputs.processor import OutputProcessor
 from turnout.process.limits import allow_connections
-from turnout.progress import progress_bar
-from turnout.server.app import make_app
 from turnout.server.browsers import BrowserCheck
 from turnout.server.connection import TimeoutH11Protocol
-from turnout.server.downloader import Downloader
-from turnout.server.engine_client import EngineClient
-from turnout.server.engine_process import EngineProcess
-from turnout.server.metrics import Metrics
 from turnout.server.served_model import ServedModel
-from turnout.server.settings import ENGINE_TIMEOUT, ServerConfig
-from turnout.server.watchdog import EngineWatchdog
+from turnout.server.settings import ServerConfig
+from turnout.server.startup import Service, start_service
 
-_PREPROCESSING_THREADS = 8
 _MAX_HEADER_BYTES = 1 << 16
 # This is longer than clients keep an idle connection, so that it is they who close it.
 _KEEP_ALIVE_SECONDS = 75
@@ -71,25 +61,14 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Serves until a signal drains the server. Raises RuntimeError if the engine ends first."""
     run_worker_unless_driver(engine_config)
     # Bad settings are refused here, before the model loads.
-    downloader = Downloader(config)
     BrowserCheck(config)
     _check_certificate(config)
     # Connections beyond the queue's length must still get their 429.
     allow_connections(2 * config.max_num_queued_reqs)
-    # Until there is something to drain, SIGTERM just exits.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
-    with _bind(config) as listener, closing(EngineProcess(engine_config)) as engine_process:
-        with progress_bar(plain=True) as progress:
-            model = ServedModel(config, engine_process.wait_until_ready(progress))
-        metrics = Metrics(model.name)
-        watchdog = EngineWatchdog(_engine_timeout(engine_config, config))
-        output_processor = OutputProcessor(model.reply_format)
-        engine = EngineClient(engine_process, output_processor, metrics, watchdog)
-        http_server = _make_http_server(make_app(model, engine, metrics, downloader), config)
-        gc.freeze()
-        with closing(model):
-            uvloop.run(_serve_until_shutdown(http_server, listener, engine, model))
+    with _bind(config) as listener, start_service(engine_config, config) as service:
+        http_server = _make_http_server(service.app, config)
+        uvloop.run(_serve_until_shutdown(http_server, listener, service))
 
 
 def _check_certificate(config: ServerConfig) -> None:
@@ -120,14 +99,6 @@ def _bind(config: ServerConfig) -> socket.socket:
     return listener
 
 
-def _engine_timeout(engine_config: EngineConfig, config: ServerConfig) -> float:
-    if config.engine_timeout is not None:
-        return config.engine_timeout
-    if engine_config.tensor_parallel_size > 1:
-        return engine_config.distributed_timeout_seconds
-    return ENGINE_TIMEOUT
-
-
 def _make_http_server(app: FastAPI, config: ServerConfig) -> uvicorn.Server:
     protocol = partial(TimeoutH11Protocol, client_timeout=config.client_timeout)
     uvicorn_config = uvicorn.Config(
@@ -146,11 +117,12 @@ def _make_http_server(app: FastAPI, config: ServerConfig) -> uvicorn.Server:
 
 
 async def _serve_until_shutdown(
-    http_server: uvicorn.Server, listener: socket.socket, engine: EngineClient, model: ServedModel
+    http_server: uvicorn.Server, listener: socket.socket, service: Service
 ) -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPROCESSING_THREADS))
+    engine = service.engine
+    model = service.model
     signals = _ShutdownSignals()
-    await engine.connect()
+    await service.connect()
     engine_ended = engine.output_handler
     # Connections inherit this option, so that a restarted server can bind the port.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
