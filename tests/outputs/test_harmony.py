@@ -59,6 +59,13 @@ def test_channels_become_reasoning_text_and_tool_calls():
     assert parse(reply) == ("Hm.", "Let me see.", ("f", "{}"))
 
 
+def test_the_text_of_analysis_messages_is_counted_as_reasoning():
+    completion, _ = stream(f"{THINK}Hm.<|end|>{NEXT}{THINK}So 天<|end|>{NEXT}{CALL}{{}}<|call|>")
+    assert completion.num_reasoning_tokens == len(ids("Hm.") + ids("So 天"))
+    completion, _ = stream(f" more<|end|>{NEXT}{FINAL}4", prompt=f"{QUESTION}{NEXT}{THINK}Some")
+    assert completion.num_reasoning_tokens == len(ids(" more"))
+
+
 @pytest.mark.parametrize(
     ("header", "name"),
     [

@@ -53,6 +53,23 @@ def test_tags_sort_the_reply_and_take_their_newlines_with_them(reply, expected):
     assert parse(reply + END) == parse(reply) == expected
 
 
+@pytest.mark.parametrize("params", [{}, dict(stop="<|im_start|>")])
+@pytest.mark.parametrize(
+    ("prompt", "before", "reasoning", "after"),
+    [
+        (ASK, "<think>", "\nSo 天\n", f"</think>\n\nC{END}"),
+        (ASK + "<think>\n", "", "Cut off", ""),
+        (ASK, "<think>", f"Use {call()} or", f"</think>{call()}{END}"),
+        (ASK, "<think>", "A\n", call() + END),
+        (ASK, "A <think>B</think>", "", END),
+    ],
+)
+def test_the_tokens_inside_the_think_block_are_counted(prompt, before, reasoning, after, params):
+    tokens = ids(before) + ids(reasoning) + ids(after)
+    completion, _ = stream(TOKENIZER, prompt, tokens, CHAT, ends=ids(END), **params)
+    assert completion.num_reasoning_tokens == len(ids(reasoning))
+
+
 @pytest.mark.parametrize(
     ("prompt", "expected"),
     [

@@ -22,6 +22,7 @@ from turnout.outputs.reply_format import ReplyFormat, Turn
 
 class ShoutingParser:
     in_text = True
+    num_reasoning_tokens = 0
 
     def __init__(self, vocabulary):
         self.vocabulary = vocabulary

@@ -228,6 +228,8 @@ class RequestState:
         completion.finish_reason = finish_reason
         completion.stop_reason = stop_reason
         self._buffers[completion.index].write_to(completion)
+        if self._readers is not None:
+            completion.num_reasoning_tokens = self._readers[completion.index].num_reasoning_tokens
         self._num_unfinished -= 1
         self.output.finished = self._num_unfinished == 0
 

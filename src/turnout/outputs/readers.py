@@ -45,6 +45,7 @@ class PlainReader:
     """Passes tokens through the detokenizer, and searches the text for stop strings."""
 
     in_text = True
+    num_reasoning_tokens = 0
 
     def __init__(
         self, vocabulary: Vocabulary, prompt_token_ids: Sequence[int], params: SamplingParams
@@ -93,6 +94,11 @@ class ParsingReader:
     def in_text(self) -> bool:
         """Whether the next token would be a part of the answer."""
         return self._parser.in_text
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """How many of the tokens so far are reasoning, without the markers around it."""
+        return self._parser.num_reasoning_tokens
 
     def add(self, token: OutputToken, num_tokens: int, delta: Delta) -> str | None:
         """Writes to `delta` what is safe to show, and returns the stop string that it completes."""

@@ -23,6 +23,10 @@ class Parser(Protocol):
     def in_text(self) -> bool:
         """Whether the next token would be a part of the answer."""
 
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """How many of the tokens so far are reasoning, without the markers around it."""
+
     def add(self, token_id: int, delta: Delta) -> None:
         """Writes to `delta` what this token makes safe to show."""
 

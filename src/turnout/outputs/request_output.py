@@ -35,6 +35,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None  # the stop token or stop string; None at end-of-sequence
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    num_reasoning_tokens: int = 0  # of `token_ids`, without the markers around the reasoning
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -89,6 +89,10 @@ class Reader(Protocol):
     def in_text(self) -> bool:
         """Whether the next token would be a part of the answer."""
 
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """How many of the tokens so far are reasoning, without the markers around it."""
+
     def add(self, token: OutputToken, num_tokens: int, delta: Delta) -> str | None:
         """Writes to `delta` what is safe to show, and returns the stop string that it completes.
 
@@ -128,6 +132,11 @@ class SpecialStopReader:
     def in_text(self) -> bool:
         """Whether the next token that the reader gets would be a part of the answer."""
         return self._reader.in_text
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """How many of the tokens so far are reasoning, without the markers around it."""
+        return self._reader.num_reasoning_tokens
 
     def add(self, token: OutputToken, num_tokens: int, delta: Delta) -> str | None:
         """Writes to `delta` what is safe to show, and returns the stop string that it completes."""

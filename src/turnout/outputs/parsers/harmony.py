@@ -235,6 +235,8 @@ class HarmonyParser:
         """Writes to `delta` what this token makes safe to show."""
         marker = self._markers.get(token_id)
         if marker is None:
+            if self._target == "reasoning" and not self._header:
+                self.num_reasoning_tokens += 1
             self._add_text(self._detokenizer.add(token_id), delta)
         else:
             self._add_marker(marker, delta)
@@ -259,6 +261,7 @@ class HarmonyParser:
         self._begin_reply()
 
     def _begin_reply(self) -> None:
+        self.num_reasoning_tokens = 0
         self._num_calls = 0
         self._written_targets: set[str] = set()
         self._is_new_message = True  # nothing of the current message has been written

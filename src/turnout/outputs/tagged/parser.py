@@ -56,6 +56,7 @@ class TaggedParser:
         self._skip_special_tokens = skip_special_tokens
         self._detokenizer = self._new_detokenizer()
 
+        self.num_reasoning_tokens = 0
         position = config.position
         self._section = position.section
         self._has_text = False  # some of the answer has been written
@@ -137,6 +138,8 @@ class TaggedParser:
         elif call_tags and token_id in call_tags and self._section != "reasoning":
             self._add_call_tag(delta, opens=token_id == call_tags.open_id)
         else:
+            if self._section == "reasoning":
+                self.num_reasoning_tokens += 1
             self._add_text(self._detokenizer.add(token_id), delta)
 
     def _is_at_start(self) -> bool:

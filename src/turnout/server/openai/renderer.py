@@ -109,13 +109,16 @@ def _usage(completions: Sequence[CompletionState]) -> Json:
     num_prompt_tokens = 0
     num_cached_tokens = 0
     num_completion_tokens = 0
+    num_reasoning_tokens = 0
     for completion in completions:
         num_completion_tokens += len(completion.output.token_ids)
+        num_reasoning_tokens += completion.output.num_reasoning_tokens
         if completion.output.index == 0:
             num_prompt_tokens += len(completion.request_output.prompt_token_ids)
             num_cached_tokens += completion.request_output.num_cached_tokens or 0
     usage = _token_counts(num_prompt_tokens, num_completion_tokens)
     usage["prompt_tokens_details"] = {"cached_tokens": num_cached_tokens}
+    usage["completion_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
     return usage
 
 
