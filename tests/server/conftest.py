@@ -3,6 +3,7 @@ import pytest
 pytest.importorskip("openai")
 
 from tests.support.engines import small_llm
+from tests.support.scripted_model import TEMPLATE, write_scripted_model
 from tests.support.servers import Server
 
 # As vLLM's users write them: with dotted keys, underscores and a repeated flag.
@@ -32,3 +33,22 @@ def server(tiny, media_folder):
 def llm(tiny):
     """The same model, offline."""
     return small_llm(tiny("qwen3_vl"), enforce_eager=True)
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """A server whose model recites `scripted_model.SCRIPT`."""
+    folder = tmp_path_factory.mktemp("scripted")
+    write_scripted_model(folder)
+    template = folder / "other.jinja"
+    template.write_text(TEMPLATE)
+    flags = ["--chat-template", template, "--served-model-name", "qwen", folder]
+    with Server(folder, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gpt_oss(tiny):
+    flags = ["--tool-call-parser", "hermes", "--reasoning-parser", "openai_gptoss"]
+    with Server(tiny("gpt_oss"), *flags) as server:
+        yield server

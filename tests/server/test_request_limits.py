@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from turnout.server import schema
 from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
 
@@ -69,9 +70,9 @@ def test_a_request_past_a_limit_is_not_validated(monkeypatch, body_type, content
 
 def test_a_body_of_a_million_arrays_is_not_parsed(monkeypatch):
     parse = Mock()
-    monkeypatch.setattr(protocol, "from_json", parse)
+    monkeypatch.setattr(schema, "from_json", parse)
     with pytest.raises(ApiError, match="at most 1,048,576 of the characters"):
-        protocol.parse_json(bytearray(b'{"metadata": [' + b"[]," * 1_100_000 + b"[]]}"))
+        schema.parse_json(bytearray(b'{"metadata": [' + b"[]," * 1_100_000 + b"[]]}"))
     parse.assert_not_called()
 
 
@@ -79,11 +80,11 @@ def test_an_evaluations_batch_is_within_the_limits():
     for prompts in (["word " * 800] * 1024, [[7] * 2000] * 512):
         body = json.dumps(dict(prompt=prompts, stop=["Question:", "\n\n"])).encode()
         assert (
-            protocol.CompletionRequest.from_json(protocol.parse_json(bytearray(body))).prompt
+            protocol.CompletionRequest.from_json(schema.parse_json(bytearray(body))).prompt
             == prompts
         )
 
 
 def test_a_flat_array_of_millions_is_refused_before_it_is_parsed():
     with pytest.raises(ApiError, match="at most 2,097,152 commas"):
-        protocol.parse_json(bytearray(b'{"prompt": [' + b"1," * 3_000_000))
+        schema.parse_json(bytearray(b'{"prompt": [' + b"1," * 3_000_000))

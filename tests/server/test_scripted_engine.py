@@ -1,25 +1,13 @@
 """The HTTP side with a scripted engine, for steps that a real engine cannot be made to send."""
 
 import asyncio
-import json
 import random
 from functools import partial
 
 import pytest
 
-from tests.outputs.streams import grouped_events
-from turnout.config.engine import EngineConfig
-from turnout.llm_engine import LLMEngine
-from turnout.outputs.events import SchedulerStats, TokenEvent
-from turnout.outputs.processor import OutputProcessor
-from turnout.server import ipc
-from turnout.server.app import make_app
-from turnout.server.downloader import Downloader
-from turnout.server.engine_client import EngineClient
-from turnout.server.metrics import Metrics
-from turnout.server.served_model import ServedModel
-from turnout.server.settings import ServerConfig
-from turnout.server.watchdog import EngineWatchdog
+from tests.support.scripted_engine import ScriptedServer, recite, served_model
+from turnout.outputs.events import TokenEvent
 
 CHAT = "/v1/chat/completions"
 COMPLETE = "/v1/completions"
@@ -37,89 +25,9 @@ BODIES = {
 }
 
 
-class ScriptedEngine:
-    """Stands in for the engine's process and its channel, and sends the events of `script`."""
-
-    def __init__(self):
-        self.script = None  # takes an `AddRequest`, and returns the events of each step
-        self._messages = asyncio.Queue()
-
-    async def connect(self):
-        return self
-
-    async def receive(self):
-        await asyncio.sleep(0)
-        return await self._messages.get()
-
-    def send(self, message):
-        if isinstance(message, ipc.AddRequest):
-            stats = SchedulerStats(0, 0, 0.0, 0)
-            for events in self.script(message):
-                self._messages.put_nowait(ipc.StepOutput.pack(events, stats, num_received=0))
-
-
-class ScriptedServer:
-    """The real app and engine client on a `ScriptedEngine`, called without a socket."""
-
-    def __init__(self, model):
-        self.engine = ScriptedEngine()
-        self._metrics = Metrics("m")
-        processor = OutputProcessor(model.reply_format)
-        self._client = EngineClient(self.engine, processor, self._metrics, EngineWatchdog(600))
-        self._app = make_app(model, self._client, self._metrics, Downloader(model.config))
-
-    async def __aenter__(self):
-        await self._client.connect()
-        return self
-
-    async def __aexit__(self, *_):
-        pass
-
-    async def whole(self, path, **fields):
-        return json.loads(await self._post(path, fields))
-
-    async def chunks(self, path, **fields):
-        body = await self._post(path, fields | dict(stream=True))
-        *events, done = body.strip().split(b"\n\n")
-        assert done == b"data: [DONE]"
-        return [json.loads(event.removeprefix(b"data: ")) for event in events]
-
-    async def _post(self, path, fields):
-        body = json.dumps(BODIES[path] | fields).encode()
-        received = asyncio.Queue()
-        received.put_nowait(dict(type="http.request", body=body))
-        sent = []
-
-        async def send(message):
-            sent.append(message.get("body", b""))
-
-        scope = dict(type="http", method="POST", path=path, headers=[], query_string=b"")
-        await self._app(scope, received.get, send)
-        return b"".join(sent)
-
-    def metric(self, name):
-        labels = dict(model_name="m", engine="0")
-        return self._metrics.registry.get_sample_value(f"vllm:{name}", labels)
-
-
 @pytest.fixture(scope="module")
 def model(tiny):
-    config = EngineConfig.from_arguments(tiny("qwen3"), trial=False, kv_cache_memory_bytes=8 << 20)
-    llm_engine = LLMEngine(config)
-    ready = ipc.Ready(
-        llm_engine.prompts, llm_engine.validator, sampling_defaults={}, plan={}, host_memory=1 << 30
-    )
-    return ServedModel(ServerConfig(served_model_name=["m"], chat_template=TEMPLATE), ready)
-
-
-def recite(tokens, group_size):
-    """Returns a script that sends these tokens, `group_size()` of them in each step."""
-
-    def script(request):
-        events = grouped_events(request.request_id, tokens, "stop", group_size)
-        return [[event] for event in events]
-
-    return script
+    return served_model(tiny("qwen3"), chat_template=TEMPLATE)
 
 
 def summarize(choices):
@@ -169,7 +77,7 @@ def test_any_grouping_of_tokens_into_steps_gives_the_same_response(model, path):
         assert chunks[-1]["usage"]["completion_tokens"] == num_tokens
 
     async def run():
-        async with ScriptedServer(model) as server:
+        async with ScriptedServer(model, BODIES) as server:
             for _ in range(30):
                 await check_one_reply(server)
 
@@ -180,7 +88,7 @@ def test_calls_that_one_token_settles_are_streamed_one_by_one(model):
     tokens = model.tokenizer.encode(CALL * 3 + "<|im_end|>")  # all inside the think block
 
     async def run():
-        async with ScriptedServer(model) as server:
+        async with ScriptedServer(model, BODIES) as server:
             server.engine.script = recite(tokens, lambda: 1)
             return await server.chunks(CHAT, return_token_ids=True)
 
@@ -204,7 +112,7 @@ def test_a_fault_in_one_request_s_output_fails_no_other_request_of_that_step(mod
         return [events] if len(events) == 2 else []
 
     async def run():
-        async with ScriptedServer(model) as server:
+        async with ScriptedServer(model, BODIES) as server:
             server.engine.script = script
             return await asyncio.gather(*(server.whole(COMPLETE, logprobs=None) for _ in range(2)))
 

@@ -8,8 +8,9 @@ import openai
 import pytest
 
 from tests.prompts.chats import USER, tool
-from tests.server.test_tools import detokenize, read, token_id
+from tests.server.test_tools import detokenize, read
 from tests.support.oracle import picture
+from tests.support.scripted_model import token_id
 from tests.support.servers import Server
 from tests.support.tiny import EOS, PAD, make_tiny
 from tests.support.xml_calls import XML_TEMPLATE, xml_call

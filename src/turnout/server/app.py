@@ -15,6 +15,7 @@ from turnout.server.middleware import RequestMiddleware
 from turnout.server.openai.routes import OpenAIRoutes
 from turnout.server.preprocessor import Preprocessor
 from turnout.server.served_model import ServedModel
+from turnout.server.serving import Serving
 
 
 def make_app(
@@ -23,8 +24,8 @@ def make_app(
     """Returns the app that serves one model."""
     config = model.config
     app = FastAPI(openapi_url=None)
-    preprocessor = Preprocessor(model, engine, downloader)
-    OpenAIRoutes(model, engine, preprocessor).add_to(app.router)
+    serving = Serving(model, engine, Preprocessor(model, engine, downloader))
+    OpenAIRoutes(serving).add_to(app.router)
     _add_monitoring_routes(app.router, model, engine, metrics)
     app.exception_handler(HTTPException)(_routing_error)
 
@@ -60,7 +61,7 @@ def _add_monitoring_routes(
 
 async def _routing_error(http_request: Request, error: HTTPException) -> Response:
     """Returns the router's 404 or 405 in the format of every other error."""
-    path = http_request.scope["path"][:200]
-    message = f"{http_request.method} {path}: {error.detail.lower()}"
-    body = ApiError(error.status_code, message).as_json()
+    path = http_request.scope["path"]
+    message = f"{http_request.method} {path[:200]}: {error.detail.lower()}"
+    body = ApiError(error.status_code, message).as_json_for(path)
     return JSONResponse(body, error.status_code, error.headers)

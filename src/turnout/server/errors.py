@@ -7,7 +7,8 @@ from typing import Any
 from turnout.errors import InputError
 from turnout.prompts.errors import FieldError, PromptTooLongError, ReplyTooLongError
 
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_large"}
 logger = logging.getLogger(__name__)
 
 
@@ -54,16 +55,31 @@ class ApiError(Exception):
         """Returns the same error, attributed to a field of the request."""
         return ApiError(self.status, f"{param}: {self}", param, self.code)
 
+    def as_json_for(self, path: str) -> dict[str, Any]:
+        """Returns the response's body, in the format of the API that has this route."""
+        if f"{path}/".startswith("/v1/messages/"):
+            return self.as_anthropic_json()
+        return self.as_json()
+
     def as_json(self) -> dict[str, Any]:
-        """Returns the response's body. Every route reports errors in OpenAI's format."""
+        """Returns the error in OpenAI's format."""
         default_type = "invalid_request_error" if self.status < 500 else "server_error"
-        # The message may quote a lone surrogate from the request, which UTF-8 cannot encode.
-        message = str(self).encode(errors="backslashreplace").decode()
         return {
             "error": {
-                "message": message,
-                "type": _ERROR_TYPES.get(self.status, default_type),
+                "message": self.message,
+                "type": _OPENAI_TYPES.get(self.status, default_type),
                 "param": self.param,
                 "code": self.code,
             }
         }
+
+    def as_anthropic_json(self) -> dict[str, Any]:
+        """Returns the error in Anthropic's format."""
+        default_type = "invalid_request_error" if self.status < 500 else "api_error"
+        error_type = _ANTHROPIC_TYPES.get(self.status, default_type)
+        return {"type": "error", "error": {"type": error_type, "message": self.message}}
+
+    @property
+    def message(self) -> str:
+        """The error's text, without a lone surrogate that it may quote, which UTF-8 lacks."""
+        return str(self).encode(errors="backslashreplace").decode()

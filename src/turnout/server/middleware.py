@@ -3,9 +3,11 @@
 import asyncio
 import hashlib
 import hmac
+import secrets
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -27,6 +29,7 @@ class RequestContext:
     quota: Quota
     arrival_time: float  # by time.monotonic
     tenant: bytes  # the digest of the API key, or empty if the server has no keys
+    request_id: str = field(default_factory=lambda: secrets.token_hex(16))
 
     def cache_salt(self, requested_salt: str | None) -> bytes:
         """Returns the salt that keeps this request's cached prefixes from other tenants and salts.
@@ -68,7 +71,8 @@ class RequestMiddleware:
             # The traceback is a cycle, which would hold decoded media until a full collection.
             cause.__traceback__ = None
             if not response_started:
-                response = JSONResponse(error.as_json(), error.status, error.headers)
+                body = error.as_json_for(scope["path"])
+                response = JSONResponse(body, error.status, error.headers)
                 await response(scope, receive, send)
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -96,14 +100,14 @@ class RequestMiddleware:
         """Returns the digest of the request's API key, or raises a 401."""
         if not self._key_digests:
             return b""
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        is_known = any(hmac.compare_digest(digest, known) for known in self._key_digests)
-        if scheme.lower() == "bearer" and is_known:
-            return digest
+        for key in _offered_keys(headers):
+            digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+            if any(hmac.compare_digest(digest, known) for known in self._key_digests):
+                return digest
         raise ApiError(
             401,
-            "the API key is missing or wrong; send it in the header 'Authorization: Bearer KEY'",
+            "the API key is missing or wrong; "
+            "send it in the header 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'",
             code="invalid_api_key",
             headers={"www-authenticate": "Bearer"},
         )
@@ -156,3 +160,12 @@ class RequestMiddleware:
             route.cancel()
             with suppress(asyncio.CancelledError):
                 await route
+
+
+def _offered_keys(headers: Headers) -> Iterator[str]:
+    """Yields the keys in OpenAI's header and in Anthropic's. A client may fill in both."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        yield token
+    if "x-api-key" in headers:
+        yield headers["x-api-key"]

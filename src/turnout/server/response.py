@@ -28,7 +28,8 @@ class Renderer(Protocol):
     """Writes the response to one request in an API's format.
 
     A stream is `start`, a `delta` for each update, and then `finish` or `error`. Any of them may
-    return no bytes. A response that is not streamed is `whole`.
+    return no bytes. A response that is not streamed is a `collect` for each update, and then
+    `whole`.
     """
 
     def start(self, completions: Sequence[CompletionState]) -> bytes:
@@ -42,6 +43,9 @@ class Renderer(Protocol):
 
     def error(self, error: ApiError) -> bytes:
         """Returns the events that close the stream after a failure."""
+
+    def collect(self, completion: CompletionState, update: CompletionUpdate) -> None:
+        """Notes what `whole` needs to know of one update."""
 
     def whole(self, completions: Sequence[CompletionState]) -> bytes:
         """Returns the JSON body for completions that have all finished."""
@@ -89,6 +93,8 @@ class GenerationResponse(Response):
     async def _whole_body(self, collector: OutputCollector) -> bytes:
         async for batch in collector.batches():
             self._charge_for_logprobs(batch)
+            for completion, update in batch:
+                self._renderer.collect(completion, update)
         if self._has_logprobs:  # there can be enough of them to hold up the event loop
             return await asyncio.to_thread(self._renderer.whole, collector.completions)
         return self._renderer.whole(collector.completions)

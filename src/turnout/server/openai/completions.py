@@ -13,10 +13,10 @@ from turnout.server.errors import ApiError
 from turnout.server.ipc import EngineRequest
 from turnout.server.openai import protocol
 from turnout.server.openai.logprobs import LogprobWriter, output_logprobs, prompt_logprobs_json
-from turnout.server.openai.protocol import Json
 from turnout.server.openai.renderer import OpenAIRenderer
 from turnout.server.openai.sampling import to_sampling_params
 from turnout.server.output_collector import CompletionState
+from turnout.server.schema import Json
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import MAX_ALLOWED_TOKENS
 

@@ -4,8 +4,8 @@ from turnout.prompts.builder import PromptBuilder
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.variables import check_all_read
 from turnout.server.openai import protocol
-from turnout.server.openai.protocol import Json
 from turnout.server.preprocessor import Downloads, MediaUrls
+from turnout.server.schema import Json
 from turnout.server.served_model import ServedModel
 
 

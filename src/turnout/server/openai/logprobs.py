@@ -6,7 +6,7 @@ from typing import Any
 
 from turnout.outputs.request_output import CompletionOutput, Logprob, RequestOutput
 from turnout.outputs.vocabulary import Vocabulary
-from turnout.server.openai.protocol import Json
+from turnout.server.schema import Json
 
 PositionLogprobs = dict[int, Logprob]  # the entries at one position, by token id
 Columns = dict[str, list[Any]]  # the completion format: parallel lists with an item for each token

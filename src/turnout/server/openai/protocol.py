@@ -1,28 +1,19 @@
-"""The request bodies, as pydantic models.
+"""The bodies of chat, completion and tokenization requests, as pydantic models."""
 
-A field that is not declared here is refused by name, and null is the same as leaving a field out.
-"""
-
-import codecs
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PlainValidator,
     TypeAdapter,
-    ValidationError,
     model_validator,
 )
-from pydantic_core import PydanticCustomError, from_json
 
-from turnout.config.vllm_compat import NoEffect, did_you_mean, find_unsupported
-from turnout.prompts.errors import FieldError
+from turnout.config.vllm_compat import NoEffect
 from turnout.prompts.limits import check_chat_limits
-from turnout.server.errors import ApiError
-from turnout.server.request_limits import check_batch, check_body, check_other_fields, is_batch
+from turnout.server.request_limits import check_batch, is_batch
+from turnout.server.schema import ApiModel, FailFastList, Json, ModelRequest, field_error
 from turnout.server.settings import (
     MAX_ALLOWED_TOKENS,
     MAX_LISTED_TOKENS,
@@ -31,10 +22,6 @@ from turnout.server.settings import (
     MAX_STOPS,
 )
 
-T = TypeVar("T")
-Json = dict[str, Any]
-# A list whose validation ends at the first wrong item: a million must not make a million errors.
-FailFastList = Annotated[list[T], Field(fail_fast=True)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 # Shorthands: a string may stand for a list of one, or for an object with this one field.
@@ -42,82 +29,11 @@ StringAsList = BeforeValidator(lambda value: [value] if isinstance(value, str) e
 StringAsUrl = BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)
 StringAsType = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
 
-_FIELD_ERROR_TYPE = "field"
-
-
-def parse_json(body: bytearray) -> Any:
-    """Returns the JSON value in a request's body, or raises a 400."""
-    check_body(body)
-    try:
-        return from_json(bytes(body).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-
-
-def _field_error(name: str, problem: str) -> PydanticCustomError:
-    """Returns the error by which a validator of a whole object blames one of its fields."""
-    return PydanticCustomError(_FIELD_ERROR_TYPE, "{problem}", {"field": name, "problem": problem})
-
-
-def _to_api_error(validation_error: ValidationError) -> ApiError:
-    """Returns a 400 that names the first wrong field by its path, such as `messages[1].role`."""
-    error = validation_error.errors(include_input=False)[0]
-    path = list(error["loc"])
-    if error["type"] == _FIELD_ERROR_TYPE:
-        path.append(error["ctx"]["field"])
-    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in path)
-    param = param.removeprefix(".")
-    problem = "it must be a JSON object" if error["type"] == "model_type" else error["msg"]
-    problem = problem[0].lower() + problem[1:]
-    return ApiError(400, f"{param or 'the body'}: {problem}", param or None)
-
-
-class OpenAIBaseModel(BaseModel):
-    """An object of the API, which is validated strictly."""
-
-    model_config = ConfigDict(strict=True)
-    # Fields of OpenAI's or vLLM's that are accepted at the values that ask for no change.
-    no_effect: ClassVar[NoEffect] = {}
-
-    @classmethod
-    def from_json(cls, content: Any) -> Self:
-        """Returns the validated request, or raises a 400."""
-        try:
-            if isinstance(content, dict):
-                cls.check_limits(content)
-            return cls.model_validate(content)
-        except FieldError as error:
-            raise ApiError.from_exception(error) from None
-        except ValidationError as error:
-            raise _to_api_error(error) from None
-
-    @classmethod
-    def check_limits(cls, content: Json) -> None:
-        """Raises FieldError for a body that would take long to validate or to turn into prompts."""
-        check_other_fields(content)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_declared_fields(cls, content: Any) -> Any:
-        """Drops null and no-effect fields, and refuses any other that is not declared."""
-        if not isinstance(content, dict):
-            return content
-        declared = {field.alias or name for name, field in cls.model_fields.items()}
-        present = {name: value for name, value in content.items() if value is not None}
-        unsupported = find_unsupported(present, declared, cls.no_effect)
-        if unsupported is None:
-            return {name: value for name, value in present.items() if name in declared}
-        if unsupported in cls.no_effect:
-            hint = f", except as {cls.no_effect[unsupported][0]!r}"
-        else:
-            hint = did_you_mean(unsupported, declared, cutoff=0.8)
-        raise _field_error(unsupported, f"this field is not supported{hint}")
-
 
 # Messages.
 
 
-class MediaUrl(OpenAIBaseModel):
+class MediaUrl(ApiModel):
     url: str
 
 
@@ -125,12 +41,12 @@ class ImageUrl(MediaUrl):
     no_effect: ClassVar[NoEffect] = {"detail": ("auto", "high")}
 
 
-class InputAudio(OpenAIBaseModel):
+class InputAudio(ApiModel):
     data: str  # base64
     format: str | None = None  # unused, since the data shows its format
 
 
-class ContentPart(OpenAIBaseModel):
+class ContentPart(ApiModel):
     """One part of a message's content. It has the one field that its `type` names."""
 
     type: Literal["text", "image_url", "video_url", "audio_url", "input_audio", "refusal"]
@@ -160,11 +76,11 @@ class ContentPart(OpenAIBaseModel):
     @model_validator(mode="after")
     def _check_fields_match_type(self) -> Self:
         if self.type not in self.model_fields_set:
-            raise _field_error(self.type, f"a part of type {self.type} needs this field")
+            raise field_error(self.type, f"a part of type {self.type} needs this field")
         extra_fields = self.model_fields_set - {"type", self.type, "uuid"}
         if extra_fields:
             problem = f"a part of type {self.type} cannot have this field"
-            raise _field_error(min(extra_fields), problem)
+            raise field_error(min(extra_fields), problem)
         return self
 
 
@@ -175,13 +91,13 @@ def _validate_arguments(arguments: Any) -> Any:
     return arguments
 
 
-class FunctionCall(OpenAIBaseModel):
+class FunctionCall(ApiModel):
     name: str
     arguments: Annotated[str | Json, PlainValidator(_validate_arguments)] = ""
     parsed_arguments: Any = Field(None, exclude=True)  # the OpenAI client's copy of `arguments`
 
 
-class MessageToolCall(OpenAIBaseModel):
+class MessageToolCall(ApiModel):
     id: str | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
@@ -203,7 +119,7 @@ def _validate_content(content: Any) -> str | list[ContentPart]:
     return content if isinstance(content, str) else _CONTENT_PARTS.validate_python(content)
 
 
-class ChatMessage(OpenAIBaseModel):
+class ChatMessage(ApiModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | list[ContentPart] | None, PlainValidator(_validate_content)] = None
     name: str | None = None
@@ -219,49 +135,49 @@ class ChatMessage(OpenAIBaseModel):
     def _check_fields_match_role(self) -> Self:
         for name, role in _ROLE_OF_FIELD.items():
             if getattr(self, name) and self.role != role:
-                raise _field_error(name, f"only a message of the role {role} has this field")
+                raise field_error(name, f"only a message of the role {role} has this field")
         if self.refusal and self.content:
-            raise _field_error("refusal", "a message has this or content, not both")
+            raise field_error("refusal", "a message has this or content, not both")
         return self
 
 
 # Tools and structured outputs.
 
 
-class FunctionDefinition(OpenAIBaseModel):
+class FunctionDefinition(ApiModel):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
 
 
-class ToolDefinition(OpenAIBaseModel):
+class ToolDefinition(ApiModel):
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
 
-class NamedFunction(OpenAIBaseModel):
+class NamedFunction(ApiModel):
     name: str
 
 
-class ToolChoice(OpenAIBaseModel):
+class ToolChoice(ApiModel):
     type: Literal["function", "none", "auto", "required"] = "function"
     function: NamedFunction | None = None
 
 
-class JsonSchemaFormat(OpenAIBaseModel):
+class JsonSchemaFormat(ApiModel):
     name: str | None = None
     description: str | None = None
     schema_: Json = Field(alias="schema")
     strict: bool = False  # the schema is enforced either way
 
 
-class ResponseFormat(OpenAIBaseModel):
+class ResponseFormat(ApiModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
 
-class StructuredOutputs(OpenAIBaseModel):
+class StructuredOutputs(ApiModel):
     schema_: Any = Field(None, alias="json")
     regex: str | None = None
     choice: FailFastList[str] | None = None
@@ -272,19 +188,13 @@ class StructuredOutputs(OpenAIBaseModel):
 # Requests.
 
 
-class StreamOptions(OpenAIBaseModel):
+class StreamOptions(ApiModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     no_effect: ClassVar[NoEffect] = {"include_obfuscation": (False,)}
 
 
-class ModelRequest(OpenAIBaseModel):
-    """A request that may name the model."""
-
-    model: str | None = None
-
-
-class SamplingFields(OpenAIBaseModel):
+class SamplingFields(ApiModel):
     """The fields that `SamplingParams` takes as they are, and checks."""
 
     n: int = Field(1, ge=1, le=MAX_N)

@@ -6,13 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from pydantic_core import to_json
-
 from turnout.outputs.processor import CompletionUpdate
+from turnout.server.encoding import encode_json, sse_event
 from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
-from turnout.server.openai.protocol import Json
 from turnout.server.output_collector import CompletionState
+from turnout.server.schema import Json
 from turnout.server.served_model import ServedModel
 
 _DONE = b"data: [DONE]\n\n"
@@ -54,17 +53,20 @@ class OpenAIRenderer(ABC):
             if self._first_chunk_fields:
                 chunk |= self._first_chunk_fields
                 self._first_chunk_fields = {}
-            events += _sse_event(chunk)
+            events += sse_event(chunk)
         return events
 
     def finish(self, completions: Sequence[CompletionState]) -> bytes:
         if not self._stream_options.include_usage:
             return _DONE
         chunk = {**self._envelope, "choices": [], "usage": _usage(completions)}
-        return _sse_event(chunk) + _DONE
+        return sse_event(chunk) + _DONE
 
     def error(self, error: ApiError) -> bytes:
-        return _sse_event(error.as_json()) + _DONE
+        return sse_event(error.as_json()) + _DONE
+
+    def collect(self, completion: CompletionState, update: CompletionUpdate) -> None:  # noqa: B027
+        """Notes nothing, because the finished output has all that a choice needs."""
 
     def whole(self, completions: Sequence[CompletionState]) -> bytes:
         body = {
@@ -73,7 +75,7 @@ class OpenAIRenderer(ABC):
             "usage": _usage(completions),
             **self.prompt_fields(completions[0]),
         }
-        return _encode_json(body)
+        return encode_json(body)
 
     @abstractmethod
     def whole_choice(self, completion: CompletionState) -> Json:
@@ -128,15 +130,3 @@ def _token_counts(num_prompt_tokens: int, num_completion_tokens: int) -> Json:
         "completion_tokens": num_completion_tokens,
         "total_tokens": num_prompt_tokens + num_completion_tokens,
     }
-
-
-def _sse_event(content: Json) -> bytes:
-    return b"data: %b\n\n" % _encode_json(content)
-
-
-def _encode_json(content: Json) -> bytes:
-    """Returns JSON in ASCII.
-
-    Some clients split a stream at Unicode's line separators, or read it as Latin-1.
-    """
-    return to_json(content, ensure_ascii=True, inf_nan_mode="null")

@@ -2,36 +2,26 @@
 
 import time
 from functools import partial
-from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
 from turnout import validation
-from turnout.server.engine_client import EngineClient
-from turnout.server.ipc import EngineRequest
 from turnout.server.middleware import RequestContext
 from turnout.server.openai import protocol
-from turnout.server.openai.chat import ChatRenderer, translate_chat
+from turnout.server.openai.chat import ChatRenderer
 from turnout.server.openai.completions import CompletionRenderer, translate_completion
-from turnout.server.openai.conversation import chat_prompt, media_urls
-from turnout.server.openai.protocol import Json
-from turnout.server.preprocessor import Preprocessor
-from turnout.server.response import GenerationResponse, Renderer
-from turnout.server.served_model import ServedModel
-
-Body = TypeVar("Body", bound=protocol.ModelRequest)
+from turnout.server.schema import Json
+from turnout.server.serving import Serving
 
 
 class OpenAIRoutes:
     """The handlers of those routes for one model."""
 
-    def __init__(
-        self, model: ServedModel, engine: EngineClient, preprocessor: Preprocessor
-    ) -> None:
-        self._model = model
-        self._engine = engine
-        self._preprocessor = preprocessor
+    def __init__(self, serving: Serving) -> None:
+        self._serving = serving
+        self._model = serving.model
+        self._preprocessor = serving.preprocessor
         self._created = int(time.time())
 
     def add_to(self, router: APIRouter) -> None:
@@ -44,32 +34,27 @@ class OpenAIRoutes:
 
     async def create_chat_completion(self, http_request: Request) -> Response:
         context: RequestContext = http_request.state.context
-        content = await self._parse_json(context)
-        request = await self._validate(context, protocol.ChatCompletionRequest, content)
-        context.quota.charge_completions(request.n - 1)  # the middleware has charged the first
-        cache_salt = context.cache_salt(request.cache_salt)
-        translate = partial(translate_chat, self._model, request, cache_salt=cache_salt)
-        requests = await self._preprocessor.run_with_media(context, media_urls(request), translate)
-        renderer = ChatRenderer(self._model, request)
-        return await self._generate(context, requests, renderer, stream=request.stream)
+        request = await self._serving.parse(context, protocol.ChatCompletionRequest)
+        return await self._serving.chat(context, request, ChatRenderer(self._model, request))
 
     async def create_completion(self, http_request: Request) -> Response:
         context: RequestContext = http_request.state.context
-        content = await self._parse_json(context)
-        request = await self._validate(context, protocol.CompletionRequest, content)
+        request = await self._serving.parse(context, protocol.CompletionRequest)
         context.quota.charge_completions(len(request.prompts) * request.n - 1)
         cache_salt = context.cache_salt(request.cache_salt)
         translate = partial(translate_completion, self._model, request, cache_salt=cache_salt)
         requests = await self._preprocessor.run(context, translate)
         renderer = CompletionRenderer(self._model, request)
-        return await self._generate(context, requests, renderer, stream=request.stream)
+        return await self._serving.generate(context, requests, renderer, stream=request.stream)
 
     async def tokenize(self, http_request: Request) -> Response:
         context: RequestContext = http_request.state.context
-        content = await self._parse_json(context)
+        content = await self._serving.parse_json(context)
         if isinstance(content, dict) and content.get("messages") is not None:
-            return await self._tokenize_chat(context, content)
-        request = await self._validate(context, protocol.TokenizeCompletionRequest, content)
+            chat = await self._serving.validate(context, protocol.TokenizeChatRequest, content)
+            prompt = await self._serving.tokenize_chat(context, chat)
+            return self._tokenize_response(prompt.token_ids, chat.return_token_strs)
+        request = await self._serving.validate(context, protocol.TokenizeCompletionRequest, content)
         builder = self._model.long_prompt_builder
         encode = partial(builder.encode, request.prompt, request.add_special_tokens)
         token_ids = await self._preprocessor.run(context, encode)
@@ -77,8 +62,7 @@ class OpenAIRoutes:
 
     async def detokenize(self, http_request: Request) -> Response:
         context: RequestContext = http_request.state.context
-        content = await self._parse_json(context)
-        request = await self._validate(context, protocol.DetokenizeRequest, content)
+        request = await self._serving.parse(context, protocol.DetokenizeRequest)
         model = self._model
         token_ids = request.tokens
         validation.integer(
@@ -98,31 +82,6 @@ class OpenAIRoutes:
             return await self.list_models()
         self._model.check_name(name)
         return JSONResponse(self._model_card(name))
-
-    async def _parse_json(self, context: RequestContext) -> Any:
-        return await self._preprocessor.run(context, partial(protocol.parse_json, context.body))
-
-    async def _validate(self, context: RequestContext, body_type: type[Body], content: Any) -> Body:
-        request = await self._preprocessor.run(context, partial(body_type.from_json, content))
-        self._model.check_name(request.model)
-        return request
-
-    async def _generate(
-        self,
-        context: RequestContext,
-        requests: list[EngineRequest],
-        renderer: Renderer,
-        *,
-        stream: bool,
-    ) -> Response:
-        await self._model.check_grammar(requests)
-        return GenerationResponse(self._engine, context, requests, renderer, stream=stream)
-
-    async def _tokenize_chat(self, context: RequestContext, content: Json) -> Response:
-        request = await self._validate(context, protocol.TokenizeChatRequest, content)
-        build = partial(chat_prompt, self._model, self._model.long_prompt_builder, request)
-        prompt = await self._preprocessor.run_with_media(context, media_urls(request), build)
-        return self._tokenize_response(prompt.token_ids, request.return_token_strs)
 
     def _tokenize_response(self, token_ids: list[int], return_token_strs: bool) -> Response:
         token_strs = None

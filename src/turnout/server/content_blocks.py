@@ -1,0 +1,119 @@
+"""Splits a completion into content blocks: runs of reasoning or of text, and tool calls.
+
+Anthropic's content blocks and the output items of OpenAI's Responses API are both such a list. They
+keep the order in which the model wrote them, and a stream closes each before it opens the next.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from turnout.outputs.delta import Delta
+from turnout.outputs.processor import CompletionUpdate
+from turnout.server.output_collector import CompletionState
+
+BlockKind = Literal["reasoning", "text", "tool_call"]
+
+
+@dataclass(slots=True)
+class ContentBlock:
+    """Reasoning, text, or one tool call, whose text is its arguments."""
+
+    index: int
+    kind: BlockKind
+    tool_name: str = ""
+    is_cut_off: bool = False  # the token limit ended the completion in this block
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockEvent(NamedTuple):
+    """The start of a block, more of its text, or its end."""
+
+    type: Literal["start", "delta", "stop"]
+    block: ContentBlock
+    text: str = ""
+
+
+class BlockSplitter:
+    """Builds one completion's `blocks` from its updates."""
+
+    def __init__(self, include_reasoning: bool = True) -> None:
+        self.blocks: list[ContentBlock] = []
+        self._include_reasoning = include_reasoning
+        # Reasoning and text wait here while a tool call is open, since it may get more arguments.
+        self._pending = Delta(0)
+
+    def add(self, update: CompletionUpdate) -> Iterator[BlockEvent]:
+        """Adds an update to the blocks, and yields each change just after it is made."""
+        delta = update.delta
+        self._pending.text += delta.text
+        if self._include_reasoning:
+            self._pending.reasoning += delta.reasoning
+        for call in delta.tool_calls:
+            if call.name:
+                yield from self._flush_pending()
+                yield from self._start("tool_call", call.name)
+            if call.arguments:
+                yield self._append(call.arguments)
+
+        is_last = update.finish_reason is not None
+        if is_last or self._open_kind != "tool_call":
+            yield from self._flush_pending()
+        if is_last and self.blocks:
+            self.blocks[-1].is_cut_off = update.finish_reason == "length"
+            yield BlockEvent("stop", self.blocks[-1])
+
+    @property
+    def _open_kind(self) -> BlockKind | None:
+        return self.blocks[-1].kind if self.blocks else None
+
+    def _flush_pending(self) -> Iterator[BlockEvent]:
+        pending = self._pending
+        self._pending = Delta(0)
+        yield from self._write("reasoning", pending.reasoning)
+        yield from self._write("text", pending.text)
+
+    def _write(self, kind: BlockKind, text: str) -> Iterator[BlockEvent]:
+        if not text:
+            return
+        if self._open_kind != kind:
+            yield from self._start(kind)
+        yield self._append(text)
+
+    def _start(self, kind: BlockKind, tool_name: str = "") -> Iterator[BlockEvent]:
+        if self.blocks:
+            yield BlockEvent("stop", self.blocks[-1])
+        self.blocks.append(ContentBlock(len(self.blocks), kind, tool_name))
+        yield BlockEvent("start", self.blocks[-1])
+
+    def _append(self, text: str) -> BlockEvent:
+        self.blocks[-1].pieces.append(text)
+        return BlockEvent("delta", self.blocks[-1], text)
+
+
+class BlockRenderer(ABC):
+    """The part of a `Renderer` that turns the updates of one completion into blocks' events."""
+
+    def __init__(self, include_reasoning: bool = True) -> None:
+        self._splitter = BlockSplitter(include_reasoning)
+
+    @property
+    def blocks(self) -> Sequence[ContentBlock]:
+        """The blocks so far, whether the response is streamed or not."""
+        return self._splitter.blocks
+
+    def delta(self, completion: CompletionState, update: CompletionUpdate) -> bytes:
+        return b"".join([self.block_event(event) for event in self._splitter.add(update)])
+
+    def collect(self, completion: CompletionState, update: CompletionUpdate) -> None:
+        for _ in self._splitter.add(update):
+            pass
+
+    @abstractmethod
+    def block_event(self, event: BlockEvent) -> bytes:
+        """Returns the stream's events for one change to a block."""
