@@ -13,6 +13,7 @@ from turnout.server.errors import ApiError
 
 MAX_BODY_PUNCTUATION = 1 << 20  # brackets and colons, which bound a body's arrays, objects and keys
 MAX_BODY_COMMAS = 1 << 21  # which bound the items of its arrays
+MAX_FIELDS = 1024  # at the top level, where each unknown one is compared with the real ones
 MAX_BATCH_TEXT_BYTES = 1 << 22
 MAX_BATCH_SETTINGS_BYTES = 1 << 23  # counted again for each prompt
 
@@ -46,7 +47,9 @@ def check_body(body: bytearray) -> None:
 
 
 def check_other_fields(content: dict[str, Any]) -> None:
-    """Raises FieldError if the fields that have no separate limit are too large together."""
+    """Refuses too many fields, or those with no separate limit if they are too large together."""
+    if len(content) > MAX_FIELDS:
+        raise ApiError(400, f"the body may have at most {MAX_FIELDS:,} fields")
     # A schema's separate limit on depth is lower, and counts from the schema's root.
     budget = JsonBudget("a request's settings", max_characters=MAX_CHAT_CHARACTERS, max_depth=128)
     for name, value in content.items():

@@ -1,18 +1,24 @@
 """The base of every API's request bodies: strict validation, with errors that name the field.
 
-A field that is not declared is refused by name, and null is the same as leaving a field out.
+A field that would change the reply is either declared and honoured, or listed in `no_effect` or
+`unsupported` and refused by name. Any other key is ignored and logged, unless it is a near miss of
+a top-level field. Null is the same as leaving a field out.
 """
 
 import codecs
+import json
+from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
-from turnout.config.vllm_compat import NoEffect, did_you_mean, find_unsupported
+from turnout.config.vllm_compat import NoEffect
 from turnout.prompts.errors import FieldError
 from turnout.server.errors import ApiError
 from turnout.server.request_limits import check_body, check_other_fields
+from turnout.server.unknown_fields import NearMisses, ignored_fields
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -20,6 +26,8 @@ Json = dict[str, Any]
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
 
 _FIELD_ERROR_TYPE = "field"
+_NOT_SUPPORTED = "this field is not supported"
+_MAX_EXACT_FLOAT = 2**53
 
 
 def parse_json(body: bytearray) -> Any:
@@ -53,8 +61,10 @@ class ApiModel(BaseModel):
     """An object of the API, which is validated strictly."""
 
     model_config = ConfigDict(strict=True)
-    # Fields of OpenAI's or vLLM's that are accepted at the values that ask for no change.
+    # Known fields that are accepted only at these values, which ask for no change.
     no_effect: ClassVar[NoEffect] = {}
+    # Known fields that are refused at any other value, each with the reason or the alternative.
+    unsupported: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
     def from_json(cls, content: Any) -> Self:
@@ -76,22 +86,54 @@ class ApiModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _keep_declared_fields(cls, content: Any) -> Any:
-        """Drops null and no-effect fields, and refuses any other that is not declared."""
+        """Returns the declared fields that are not null, once the other keys have been checked."""
         if not isinstance(content, dict):
             return content
-        declared = {field.alias or name for name, field in cls.model_fields.items()}
-        present = {name: value for name, value in content.items() if value is not None}
-        unsupported = find_unsupported(present, declared, cls.no_effect)
-        if unsupported is None:
-            return {name: value for name, value in present.items() if name in declared}
-        if unsupported in cls.no_effect:
-            hint = f", except as {cls.no_effect[unsupported][0]!r}"
-        else:
-            hint = did_you_mean(unsupported, declared, cutoff=0.8)
-        raise field_error(unsupported, f"this field is not supported{hint}")
+        declared = _declared_names(cls)
+        kept = {}
+        for name, value in content.items():
+            if value is None:
+                continue
+            if name in declared:
+                kept[name] = whole_as_int(value)
+            else:
+                cls._check_undeclared(name, value)
+        return kept
+
+    @classmethod
+    def _check_undeclared(cls, name: str, value: object) -> None:
+        """Refuses a field that asks for what Turnout does not do, and logs an unknown key."""
+        accepted_values = cls.no_effect.get(name, ())
+        if value in accepted_values:
+            return
+        if name in cls.unsupported:
+            raise field_error(name, f"{_NOT_SUPPORTED}; {cls.unsupported[name]}")
+        if name in cls.no_effect:
+            exception = f", except as {json.dumps(accepted_values[0])}" if accepted_values else ""
+            raise field_error(name, _NOT_SUPPORTED + exception)
+        intended = _near_misses(cls).find(name) if issubclass(cls, ModelRequest) else None
+        if intended:
+            raise field_error(name, f"{_NOT_SUPPORTED}; did you mean {intended}?")
+        ignored_fields.add(name, cls.__name__)
 
 
 class ModelRequest(ApiModel):
-    """A request that may name the model."""
+    """A request's body, which may name the model. Only at this level are near misses refused."""
 
     model: str | None = None
+
+
+def whole_as_int(value: Any) -> Any:
+    """Returns a whole float as an int, and any other value as it is. To JSON, 3.0 is 3."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT_FLOAT
+    return int(value) if is_whole else value
+
+
+@cache
+def _declared_names(model: type[ApiModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
+@cache
+def _near_misses(model: type[ApiModel]) -> NearMisses:
+    return NearMisses([*_declared_names(model), *model.no_effect, *model.unsupported])
