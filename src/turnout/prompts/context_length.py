@@ -48,7 +48,8 @@ def check_prompt_length(
             hints += _MEDIA_HINTS.get(kind, "").format(frames=media.num_video_frames)
     raise PromptTooLongError(
         f"the prompt has {prompt_len} tokens{breakdown}, "
-        f"but max_model_len is {max_model_len}{hints}"
+        f"but max_model_len is {max_model_len}{hints}",
+        prompt_len,
     )
 
 
@@ -90,11 +91,13 @@ class ContextLength:
         needed = prompt_len + reply_len
         if needed <= self.cache_length:
             return
-        error_type = ReplyTooLongError if prompt_len < self.cache_length else PromptTooLongError
-        raise error_type(
+        message = (
             f"this model's maximum context length is {self.cache_length} tokens, but the request "
             f"needs {needed}: {prompt_len} of prompt and {reply_len} of reply"
         )
+        if prompt_len < self.cache_length:
+            raise ReplyTooLongError(message)
+        raise PromptTooLongError(message, prompt_len)
 
     def _check_clamped_reply(self, prompt_len: int, max_tokens: int | None) -> None:
         shortest_reply = 0 if max_tokens == 0 else 1

@@ -4,7 +4,11 @@ from turnout.errors import InputError
 
 
 class PromptTooLongError(InputError):
-    """The prompt cannot fit in the context."""
+    """The prompt cannot fit in the context. `num_tokens` is its length, if that was counted."""
+
+    def __init__(self, message: str, num_tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.num_tokens = num_tokens
 
 
 class ReplyTooLongError(InputError):

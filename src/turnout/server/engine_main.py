@@ -97,12 +97,14 @@ class EngineServer:
         # A service manager signals every process at once, and the server must still drain.
         signal.signal(signal.SIGTERM, lambda *_: self._on_sigterm("the engine's process"))
         llm_engine.worker.group.on_sigterm(self._on_sigterm)
+        config = llm_engine.setup.config
         ready = ipc.Ready(
             prompts=llm_engine.prompts,
             validator=llm_engine.validator,
             sampling_defaults=dict(llm_engine.generation.sampling_defaults),
             plan=setup_as_json(llm_engine.setup),
             host_memory=host_memory().total,
+            prefix_block_size=config.block_size if config.enable_prefix_caching else None,
         )
         self._channel.send(ready)
         # This holds the GIL, so it must precede the first step. The HTTP process loads its

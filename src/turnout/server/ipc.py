@@ -75,6 +75,7 @@ class Ready(NamedTuple):
     sampling_defaults: dict[str, Any]
     plan: dict[str, Any]
     host_memory: int  # bytes
+    prefix_block_size: int | None = None  # in tokens, or None if prefixes are not cached
 
 
 class StepOutput(NamedTuple):

@@ -36,6 +36,7 @@ class ServedModel:
         self.name = config.served_model_name[0]
         self.plan = ready.plan
         self.host_memory = ready.host_memory
+        self.prefix_block_size = ready.prefix_block_size
         self.sampling_defaults = ready.sampling_defaults
         self.validator = ready.validator
         # What clients are told. It is below the engine's setting if the KV cache holds less.
@@ -109,6 +110,7 @@ class ServedModel:
         *,
         cache_salt: bytes = b"",
         default_max_tokens: int | None = None,
+        clamp_max_tokens: bool = False,
     ) -> list[EngineRequest]:
         """Returns a checked engine request for each prompt, or raises InputError.
 
@@ -116,12 +118,18 @@ class ServedModel:
         in batches, and their grammar does not depend on the prompt.
 
         `default_max_tokens` applies if neither the request nor the generation config sets a limit.
+        With `clamp_max_tokens`, a limit that does not fit after the prompt is lowered, not refused.
         """
         requests: list[EngineRequest] = []
         grammar = None
         for unsalted in prompts:
             prompt = unsalted.salted(cache_salt) if cache_salt else unsalted
-            prompt_params = self._with_max_tokens(params, prompt, default_max_tokens)
+            prompt_params = params
+            if params.max_tokens is None:
+                preferred = self.sampling_defaults.get("max_tokens", default_max_tokens) or None
+                prompt_params = self._with_max_tokens(params, prompt, preferred)
+            elif clamp_max_tokens and params.max_tokens > 0:
+                prompt_params = self._with_max_tokens(params, prompt, params.max_tokens)
             self.validator.check(prompt, prompt_params, on_overflow="refuse")
             if not requests:
                 grammar = self._grammars.describe(
@@ -137,12 +145,9 @@ class ServedModel:
             await self._grammar_check.check(grammar)
 
     def _with_max_tokens(
-        self, params: SamplingParams, prompt: Prompt, default_max_tokens: int | None
+        self, params: SamplingParams, prompt: Prompt, preferred: int | None
     ) -> SamplingParams:
-        """Returns `params` with a `max_tokens` that fits after this prompt, if they have none."""
-        if params.max_tokens is not None:
-            return params
-        preferred = self.sampling_defaults.get("max_tokens", default_max_tokens) or None
+        """Returns `params` with the `max_tokens` nearest to `preferred` that fits the prompt."""
         params = copy.copy(params)  # `replace` would check every setting again, for each prompt
         params.max_tokens = self.validator.context_length.default_max_tokens(
             len(prompt.token_ids), preferred, params.min_tokens

@@ -55,7 +55,13 @@ def translate_chat(
         # The template writes the start token that the tokenizer would add to a text.
         added_tokens = AddedTokens(before=model.added_tokens.before)
         prompt = model.truncate(prompt, request.truncate_prompt_tokens, params, added_tokens)
-    return model.make_requests([prompt], params, parse_options, cache_salt=cache_salt)
+    return model.make_requests(
+        [prompt],
+        params,
+        parse_options,
+        cache_salt=cache_salt,
+        clamp_max_tokens=request.clamps_max_tokens,
+    )
 
 
 def _num_logprobs(request: protocol.ChatCompletionRequest, max_logprobs: int) -> int | None:

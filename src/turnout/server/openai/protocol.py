@@ -285,6 +285,9 @@ class ConversationRequest(ModelRequest):
 class ChatCompletionRequest(GenerationRequest, ConversationRequest):
     """The body of /v1/chat/completions."""
 
+    # Whether a `max_tokens` that does not fit is lowered. Another API's translation may set it.
+    clamps_max_tokens: ClassVar[bool] = False
+
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
