@@ -11,11 +11,16 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def progress_bar(shown: bool = True, plain: bool = False, redraws: int = 10) -> Iterator[Progress]:
+def progress_bar(
+    shown: bool = True,
+    plain: bool = False,
+    redraws: int = 10,
+    log_phase: Callable[[str], None] | None = None,
+) -> Iterator[Progress]:
     """Yields a function that takes the name of a phase and the fraction of it that is done.
 
     The bar is drawn on a terminal or in a notebook, `redraws` times a second. Elsewhere, `plain`
-    gives each phase one line instead.
+    gives each phase one line instead, which `log_phase` writes if it is given.
     """
     import rich.console  # here, as the child processes that import this module draw nothing
     import rich.progress
@@ -40,6 +45,8 @@ def progress_bar(shown: bool = True, plain: bool = False, redraws: int = 10) -> 
             bar.reset(task, description=phase)
             if drawn:
                 bar.start()
+            elif plain and log_phase:
+                log_phase(phase)
             elif plain:
                 console.out(f"{phase}...", highlight=False)
         bar.update(task, completed=done)

@@ -107,7 +107,7 @@ def test_the_engine_does_not_outlive_a_server_that_is_killed_as_it_starts(
 def test_a_model_that_cannot_start_is_one_line_of_error(start_server):
     with start_server("--max-model-len", "9k", wait=False) as server:
         assert server.process.wait(200) == 1
-        assert server.log.startswith("turnout: error: max_model_len is 9000")
+        assert " turnout: error: max_model_len is 9000" in server.log
         assert server.log.count("\n") == 1
 
 

@@ -9,7 +9,8 @@ import pytest
 from tests.support.engines import turn
 from tests.support.processes import environment
 
-GUARDED = ["/v1/models", "/metrics", "/plan", "/nowhere", "/health/", "/health/../plan", "//health"]
+GUARDED = ["/v1/models", "/metrics", "/plan", "/version", "/nowhere"]
+GUARDED += ["/health/", "/health/../plan", "//health"]
 POSTED = ["/health", "/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
 
 
@@ -45,7 +46,8 @@ def test_it_listens_on_this_machine_alone_and_its_engine_is_another_process(serv
 )
 def test_the_key_guards_everything_but_health(server, header):
     headers = {} if header is None else {"Authorization": header}
-    assert server.ask("/health", headers=headers)[0] == 200
+    for path in ("/health", "/ping", "/health_generate"):
+        assert server.ask(path, headers=headers)[0] == 200
     for path in GUARDED + POSTED:
         status, body = server.ask(path, {} if path in POSTED else None, headers)
         assert (status, body["error"]["code"]) == (401, "invalid_api_key")
@@ -101,6 +103,9 @@ def test_metrics_count_what_was_served(server):
         "inter_token_latency_seconds_count": 8,
         "request_prompt_tokens_sum": 80,
         "request_generation_tokens_sum": 10,
+        "request_max_num_generation_tokens_sum": 10,
+        "iteration_tokens_total_count": 10,
+        "iteration_tokens_total_sum": 80 - 32 + 10,
     }
     assert {name: added[name] for name in expected} == expected
     _, text = server.ask("/metrics")

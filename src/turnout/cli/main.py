@@ -20,6 +20,7 @@ from turnout.cli import (
     serve,
 )
 from turnout.cli.parser import FlexibleArgumentParser
+from turnout.logs import StderrHandler
 
 _COMMANDS = (
     ("generate", generate.configure, "answer one prompt"),
@@ -49,17 +50,10 @@ class CommandParser(FlexibleArgumentParser):
     def __init__(self, **options: object) -> None:
         # An abbreviation that works today would break when a later flag shares its start.
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
-        self.set_defaults(parser=self)  # the innermost command's wins
+        self.set_defaults(parser=self, log_handler=StderrHandler)  # the innermost command's wins
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"turnout: error: {message} (see {self.prog} --help)\n")
-
-
-class _StderrHandler(logging.Handler):
-    """Prints log records to whatever `sys.stderr` is at the time, since a progress bar swaps it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"turnout: {record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
 
 
 def make_parser() -> CommandParser:
@@ -94,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     logger = logging.getLogger("turnout")
     logger.setLevel(logging.INFO if arguments.verbose else logging.WARNING)
-    handler = _StderrHandler()
+    handler: StderrHandler = arguments.log_handler()
     logger.addHandler(handler)
     try:
         arguments.run(arguments)
@@ -110,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.verbose:
             raise
         message = " ".join(str(error).splitlines()) or type(error).__name__
-        print(f"turnout: error: {message}", file=sys.stderr)
+        handler.write("error", message)
         return 1
     finally:
         logger.removeHandler(handler)

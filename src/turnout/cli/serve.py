@@ -1,13 +1,12 @@
 """`turnout serve`: the OpenAI-compatible server."""
 
 import argparse
-import logging
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 from turnout.cli.engine_flags import add_settings, engine_config
+from turnout.cli.serve_logging import add_logging_flags, logging_settings, server_logging
 from turnout.config.engine import MODEL_HELP
 from turnout.config.flags import add_flags, given_flags, json_value
 from turnout.config.settings import settings_of
@@ -17,8 +16,6 @@ from turnout.server.settings import KEY_VARIABLE, ServerConfig
 _NO_EFFECT_SWITCHES = (
     "--enable-auto-tool-choice",
     "--enable-prompt-tokens-details",
-    "--disable-log-requests",
-    "--no-enable-log-requests",
     "--disable-fastapi-docs",
 )
 
@@ -31,16 +28,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, settings_of(ServerConfig))
     for flag in _NO_EFFECT_SWITCHES:
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument(
-        "--disable-uvicorn-access-log",
-        action=argparse.BooleanOptionalAction,
-        help=argparse.SUPPRESS,
-    )
+    add_logging_flags(parser)
     add_settings(parser, without=["model"])
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Checks the flags, and serves until the server is shut down."""
+    with server_logging(arguments):
+        _serve(arguments)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
     model = arguments.model_tag or arguments.model
     if not model:
         arguments.parser.error("the following arguments are required: MODEL")
@@ -53,10 +51,6 @@ def run(arguments: argparse.Namespace) -> None:
     # This is slow to import, so `--help` and the checks above do without it.
     from turnout.server.run import serve
 
-    if server_config.access_log:
-        access_logger = logging.getLogger("uvicorn.access")
-        access_logger.setLevel(logging.INFO)
-        access_logger.addHandler(logging.StreamHandler(sys.stderr))
     serve(config, server_config)
 
 
@@ -76,8 +70,7 @@ def _server_config(arguments: argparse.Namespace, model: str) -> ServerConfig:
         settings["allowed_origins"] = [str(origin).removesuffix("/") for origin in origins]
     if "chat_template" in settings:
         settings["chat_template"] = _load_chat_template(settings["chat_template"])
-    access_log = arguments.verbose and not arguments.disable_uvicorn_access_log
-    return ServerConfig(**settings, access_log=access_log)
+    return ServerConfig(**settings, **logging_settings(arguments))
 
 
 def _key_from_environment() -> str:

@@ -4,12 +4,11 @@ import contextlib
 import logging
 import os
 import signal
-import sys
-import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankInfo, RankProcess
 from turnout.distributed.worker_process import WorkerArgs, WorkerExit, WorkerHeartbeat
+from turnout.logs import TimestampHandler
 from turnout.process.channel import Channel, ChannelClosed
 from turnout.process.parent import connect_to_parent, start_heartbeats
 from turnout.progress import progress_bar
@@ -29,7 +28,7 @@ def main() -> None:
 def run_worker(parent: Channel, args: WorkerArgs) -> NoReturn:
     """Joins the group, loads the model and serves the driver. Tells the parent why it exits."""
     rank_info = args.rank_info
-    _configure_logging(rank_info, args.log_level)
+    log = _configure_logging(rank_info, args.log_level)
     heartbeat = WorkerHeartbeat(STARTUP_TIMEOUT)
     if (
         rank_info.under_torchrun
@@ -52,27 +51,32 @@ def run_worker(parent: Channel, args: WorkerArgs) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: watchdog.record_sigterm())
 
         shows_progress = rank_info.local_rank == 0
-        with progress_bar(shows_progress, plain=shows_progress) as progress:
+        with progress_bar(
+            shows_progress,
+            plain=shows_progress,
+            log_phase=lambda phase: log.write("info", f"{phase}..."),
+        ) as progress:
             runner = worker.start(progress)
         if rank_info.under_torchrun:
             heartbeat = WorkerHeartbeat(args.config.distributed_timeout_seconds)
             parent.send(heartbeat)
         if shows_progress:
-            message = f"turnout: rank {rank_info.rank} of {rank_info.world_size} is ready"
-            print(message, file=sys.stderr, flush=True)
+            log.write("info", f"rank {rank_info.rank} of {rank_info.world_size} is ready")
         worker_loop(runner, worker.group)
     except BaseException as error:
         reason = _exit_reason(error, rank_info, watchdog)
         if reason and logger.isEnabledFor(logging.INFO):
-            traceback.print_exc()
+            logger.exception("the worker failed")
         _exit(parent, reason)
 
 
-def _configure_logging(rank_info: RankInfo, level: int) -> None:
-    """Lets only a machine's first rank log warnings, since the others would repeat them."""
-    logging.basicConfig(format=f"turnout: rank {rank_info.rank}: %(message)s")
+def _configure_logging(rank_info: RankInfo, level: int) -> TimestampHandler:
+    """Returns the log's handler. Only a machine's first rank warns, since the others would too."""
+    handler = TimestampHandler(f"turnout: rank {rank_info.rank}")
+    logging.basicConfig(format="%(message)s", handlers=[handler])
     is_verbose = level < logging.WARNING
     logger.setLevel(level if rank_info.local_rank == 0 or is_verbose else logging.ERROR)
+    return handler
 
 
 def _exit_reason(error: BaseException, rank_info: RankInfo, watchdog: "RankWatchdog | None") -> str:

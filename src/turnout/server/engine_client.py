@@ -2,23 +2,31 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from turnout.logs import logging_for_request
+from turnout.outputs.events import NOT_FINITE
 from turnout.outputs.processor import CompletionId, OutputProcessor
 from turnout.process.channel import AsyncChannel, ChannelClosed
 from turnout.server import ipc
-from turnout.server.engine_process import EngineProcess
+from turnout.server.engine_process import EngineProcess, relay_log
 from turnout.server.errors import ApiError
 from turnout.server.metrics import Metrics
 from turnout.server.output_collector import OutputCollector
 from turnout.server.watchdog import EngineWatchdog
 
 T = TypeVar("T")
-logger = logging.getLogger(__name__)
+_BUSY_WAIT_SECONDS = 1.0  # for an open request's token, before a health probe asks for its own
+
+
+class _TokenWait(NamedTuple):
+    """A health probe's wait for the engine's next token."""
+
+    request_id: str  # of the probe's own request, if it sends one
+    has_token: "asyncio.Future[bool]"  # False if that request ends without one
 
 
 class EngineClient:
@@ -42,6 +50,7 @@ class EngineClient:
         self._watchdog = watchdog
         self._request_counter = itertools.count()
         self._collectors: dict[str, OutputCollector] = {}  # by the id of each open request
+        self._token_wait: _TokenWait | None = None
         self._close_reason: str | None = None
         self._closed = asyncio.Event()
 
@@ -72,6 +81,29 @@ class EngineClient:
             for request_id in request_ids:
                 self._collectors.pop(request_id, None)
                 self._abort(self._output_processor.abort_request(request_id))
+
+    async def wait_for_token(self, probe: ipc.EngineRequest) -> None:
+        """Returns once the engine produces a token, or raises a 503. One call may run at a time.
+
+        Any request's token will do, so a long queue does not hold this up. If none comes soon,
+        `probe` is submitted, and is left out of the metrics' counters and histograms.
+        """
+        request_id = str(next(self._request_counter))
+        has_token: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._token_wait = _TokenWait(request_id, has_token)
+        try:
+            if self._collectors:
+                await asyncio.wait([has_token], timeout=_BUSY_WAIT_SECONDS)
+            if not has_token.done():
+                self.check_alive()
+                self._channel.send(ipc.AddRequest(request_id, probe.prompt, probe.params, None))
+                self._metrics.record_probe_submitted()
+                await self.unless_closed(has_token)
+                self._abort([CompletionId(request_id, 0)])  # it may still be in the queue
+        finally:
+            self._token_wait = None
+        if not has_token.result():
+            raise ApiError(503, NOT_FINITE)
 
     async def unless_closed(self, work: Awaitable[T]) -> T:
         """Awaits slow work before `generate`, or raises a 503 if the engine is closed first."""
@@ -106,7 +138,10 @@ class EngineClient:
         )
         collector.add_request(request, request_output)
         self._collectors[request_id] = collector
-        self._channel.send(ipc.AddRequest(request_id, prompt, request.params, request.grammar))
+        message = ipc.AddRequest(
+            request_id, prompt, request.params, request.grammar, collector.http_request_id
+        )
+        self._channel.send(message)
         self._metrics.record_submitted(request.params.n)
 
     def _abort(self, completions: Iterable[CompletionId]) -> None:
@@ -145,7 +180,7 @@ class EngineClient:
             case ipc.RequestFailed():
                 self._fail_request(message.request_id, ApiError.internal(message.error_name))
             case ipc.Log():
-                logger.log(message.level, "%s", message.message)
+                relay_log(message)
             case ipc.Terminated() if not self.terminated.done():
                 self.terminated.set_result(message.process_name)
             case ipc.EngineFailed():
@@ -155,16 +190,29 @@ class EngineClient:
         now = time.monotonic()
         self._metrics.record_step(step.stats, step.num_received)
         processed = self._output_processor.process_outputs(step.events())
-        self._metrics.record_generated(processed.updates)
         for update in processed.updates:
             collector = self._collectors[update.request_output.request_id]
             try:
                 collector.put(update, now)
             except Exception as error:  # it must not take the other requests with it
-                collector.fail(ApiError.from_exception(error))
+                self._fail_with_exception(collector, error)
+        self._metrics.record_generated(processed.updates)
         for request_id, failure in processed.failures.items():
-            self._fail_request(request_id, ApiError.from_exception(failure))
+            self._fail_with_exception(self._collectors[request_id], failure)
         self._abort(processed.to_abort)
+        if self._token_wait:
+            self._end_token_wait(self._token_wait, step)
+
+    def _fail_with_exception(self, collector: OutputCollector, error: Exception) -> None:
+        with logging_for_request(collector.http_request_id):
+            collector.fail(ApiError.from_exception(error))
+
+    def _end_token_wait(self, wait: _TokenWait, step: ipc.StepOutput) -> None:
+        """Ends the wait if the step has a token, or has ended the probe's request without one."""
+        has_token = any(event.token_ids for event in step.events())
+        ends_probe = any(event.request_id == wait.request_id for event in step.events())
+        if (has_token or ends_probe) and not wait.has_token.done():
+            wait.has_token.set_result(has_token)
 
     async def _run_watchdog(self) -> None:
         """Fails every request and closes the channel if the engine hangs, which ends the server."""

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from turnout.errors import InputError
+from turnout.logs import current_request_id, logging_for_request
 from turnout.platforms.host import host_memory
 from turnout.process.channel import Channel, ChannelClosed
 from turnout.process.parent import connect_to_parent, kill_own_process_group, start_heartbeats
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _COMPILER_THREADS = 32  # started on demand, and mostly waiting for a grammar that they share
 _EXPECTED_ERRORS = (ValueError, OSError, RuntimeError, MemoryError)  # whose messages say enough
+logger = logging.getLogger("turnout")
 
 
 class _CompiledRequest(NamedTuple):
@@ -52,7 +54,7 @@ class _LogForwarder(logging.Handler):
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._channel.send(ipc.Log(record.levelno, record.getMessage()))
+        self._channel.send(ipc.Log(record.levelno, self.format(record), current_request_id.get()))
 
 
 class EngineServer:
@@ -80,9 +82,11 @@ class EngineServer:
         """Loads the model that the first message names, and reports that the engine is ready."""
         start: ipc.Start = self._channel.receive()
         threading.Thread(target=self._run_input_thread, daemon=True).start()
-        logger = logging.getLogger("turnout")
         logger.setLevel(start.log_level)
-        logger.addHandler(_LogForwarder(self._channel))
+        forwarder = _LogForwarder(self._channel)
+        logger.addHandler(forwarder)
+        logging.captureWarnings(True)
+        logging.getLogger("py.warnings").addHandler(forwarder)
         start_heartbeats(self._channel, self._heartbeat)
 
         # These import PyTorch, which takes seconds, so the heartbeats begin first.
@@ -155,7 +159,10 @@ class EngineServer:
         core = self.llm_engine.core
         match item:
             case _CompiledRequest(request, make_mask_fn):
-                core.add_request(request.request_id, request.prompt, request.params, make_mask_fn)
+                with logging_for_request(request.http_request_id):
+                    core.add_request(
+                        request.request_id, request.prompt, request.params, make_mask_fn
+                    )
                 self._num_received += request.params.n
             case _UncompiledRequest():
                 self._num_received += item.num_completions
@@ -177,26 +184,28 @@ class EngineServer:
         except (ChannelClosed, OSError):
             pass
         except BaseException:
-            traceback.print_exc()
+            logger.exception("the engine's input thread failed")
         kill_own_process_group()
 
     def _compile_and_queue(self, request: ipc.AddRequest) -> None:
         assert request.grammar is not None
         try:
-            make_mask_fn = self.llm_engine.grammars.compile_spec(request.grammar)
+            with logging_for_request(request.http_request_id):
+                make_mask_fn = self.llm_engine.grammars.compile_spec(request.grammar)
         except Exception as error:
-            self._report_rejection(request.request_id, error)
+            self._report_rejection(request, error)
             self._input_queue.put(_UncompiledRequest(request.params.n))
         else:
             self._input_queue.put(_CompiledRequest(request, make_mask_fn))
 
-    def _report_rejection(self, request_id: str, error: Exception) -> None:
+    def _report_rejection(self, request: ipc.AddRequest, error: Exception) -> None:
         if isinstance(error, InputError):
-            self._channel.send(ipc.GrammarRefused(request_id, str(error)))
+            self._channel.send(ipc.GrammarRefused(request.request_id, str(error)))
             return
         details = "".join(traceback.format_exception(error)).rstrip()
-        self._channel.send(ipc.Log(logging.ERROR, f"a request failed\n{details}"))
-        self._channel.send(ipc.RequestFailed(request_id, type(error).__name__))
+        message = f"a request failed\n{details}"
+        self._channel.send(ipc.Log(logging.ERROR, message, request.http_request_id))
+        self._channel.send(ipc.RequestFailed(request.request_id, type(error).__name__))
 
     def _on_sigterm(self, process: object) -> None:
         """Queues the report. A signal handler must not send: it may have interrupted a send."""
@@ -226,9 +235,9 @@ def main() -> None:
         server.start()
         server.run_busy_loop()
     except Exception as error:
-        is_verbose = logging.getLogger("turnout").isEnabledFor(logging.INFO)
+        is_verbose = logger.isEnabledFor(logging.INFO)
         if is_verbose or not isinstance(error, _EXPECTED_ERRORS):
-            traceback.print_exc()
+            logger.exception("the engine failed")
         server.fail(str(error) or type(error).__name__)
 
 

@@ -5,12 +5,19 @@ from collections.abc import Callable
 
 from turnout.config.engine import EngineConfig
 from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankProcess
+from turnout.logs import logging_for_request
 from turnout.process.channel import AsyncChannel, ChannelClosed
 from turnout.process.child import ChildProcess
 from turnout.server import ipc
 
 _QUIT_TIMEOUT = 5.0  # seconds for the engine to end its tensor-parallel workers
 logger = logging.getLogger(__name__)
+
+
+def relay_log(record: ipc.Log) -> None:
+    """Writes a record from the engine's process to this process's log."""
+    with logging_for_request(record.http_request_id):
+        logger.log(record.level, "%s", record.message)
 
 
 class EngineProcess:
@@ -22,7 +29,8 @@ class EngineProcess:
         self._has_workers = config.tensor_parallel_size > 1
         self._quit_requested = False
         self._child = ChildProcess("turnout.server.engine_main")
-        self._child.channel.send(ipc.Start(config, logger.getEffectiveLevel()))
+        log_level = logging.getLogger("turnout").getEffectiveLevel()
+        self._child.channel.send(ipc.Start(config, log_level))
 
     @property
     def name(self) -> str:
@@ -49,7 +57,7 @@ class EngineProcess:
                 case ipc.StartupProgress():
                     progress(*message)
                 case ipc.Log():
-                    logger.log(message.level, "%s", message.message)
+                    relay_log(message)
                 case ipc.EngineFailed():
                     raise RuntimeError(message.reason)
 

@@ -44,6 +44,7 @@ class AddRequest(NamedTuple):
     prompt: Prompt
     params: SamplingParams
     grammar: GrammarSpec | None
+    http_request_id: str = ""  # for the log
 
 
 class AbortCompletion(NamedTuple):
@@ -114,6 +115,7 @@ class Log(NamedTuple):
 
     level: int
     message: str
+    http_request_id: str
 
 
 class Heartbeat(NamedTuple):

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
@@ -35,7 +36,9 @@ class MediaPool:
         cancelled = threading.Event()
         # The process would wait for an executor's threads as it exits, and a video takes minutes.
         thread = threading.Thread(
-            target=_run_thread, args=(build, future, release, cancelled), daemon=True
+            target=copy_context().run,  # so that its log lines have the request's id
+            args=(_run_thread, build, future, release, cancelled),
+            daemon=True,
         )
         thread.start()
         try:

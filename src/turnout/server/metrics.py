@@ -4,6 +4,7 @@ Each completion counts as a request.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -17,6 +18,21 @@ _PER_TOKEN_BUCKETS = (
 _SECONDS_BUCKETS = tuple(base * 10**power / 1000 for power in range(7) for base in (1, 2.5, 5, 7.5))
 _TOKENS_BUCKETS = tuple(base * 10**power for power in range(6) for base in (1, 2, 5))
 _FINISH_REASONS = ("stop", "length", "abort", "error")
+# These series exist from the start, since an alert on a rate would miss a new one's first increase.
+_EXPECTED_ERRORS = ((400, ""), (401, "invalid_api_key"), (429, "queue_full"), (500, ""), (503, ""))
+
+
+class Totals(NamedTuple):
+    """The values of the counters and gauges that the log reports."""
+
+    prompt_tokens: float
+    cached_tokens: float
+    generation_tokens: float
+    preemptions: float
+    num_unfinished: float  # completions, without the health probe's
+    num_running: float
+    num_waiting: float
+    kv_cache_usage: float
 
 
 class Metrics:
@@ -27,7 +43,9 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self._labels = {"model_name": model_name, "engine": "0"}
         self._num_submitted = 0  # completions that have been sent to the engine
+        self._num_probes = 0  # those among them that a health probe has sent
         self._num_preemptions = 0
+        self._num_step_prompt_tokens = 0  # computed for the prompts that this step has finished
 
         gauge = self._gauge
         self.num_running = gauge("num_requests_running", "Requests in the engine's batch.")
@@ -49,6 +67,10 @@ class Metrics:
             "prefix_cache_hits", "Prompt tokens found in the prefix cache."
         )
         self.finished_requests = self._counter_by_reason("request_success", "Requests ended.")
+        self._refused_requests = self._error_counter("requests_refused", "Responses with a 4xx.")
+        self._failed_requests = self._error_counter("requests_failed", "Responses with a 5xx.")
+        for status, code in _EXPECTED_ERRORS:
+            self._error_series(status, code)
 
         histogram = self._histogram
         self.time_to_first_token = histogram(
@@ -80,11 +102,24 @@ class Metrics:
         self.request_generation_tokens = histogram(
             "request_generation_tokens", "A request's generated tokens.", _TOKENS_BUCKETS
         )
+        self.max_generation_tokens = histogram(
+            "request_max_num_generation_tokens",
+            "The generated tokens of a prompt's longest completion.",
+            _TOKENS_BUCKETS,
+        )
+        self.iteration_tokens = histogram(
+            "iteration_tokens_total", "Tokens computed for a step that has output.", _TOKENS_BUCKETS
+        )
 
     def record_submitted(self, num_completions: int) -> None:
         """Counts completions as waiting once they are sent, since the engine may report late."""
         self._num_submitted += num_completions
         self.num_waiting.inc(num_completions)
+
+    def record_probe_submitted(self) -> None:
+        """Notes a health probe's request, which the engine will count among those it receives."""
+        self._num_submitted += 1
+        self._num_probes += 1
 
     def record_step(self, stats: SchedulerStats, num_received: int) -> None:
         """Records the engine's load. `num_received` counts the completions that have reached it."""
@@ -95,9 +130,48 @@ class Metrics:
         self.preemptions.inc(stats.num_preemptions - self._num_preemptions)
         self._num_preemptions = stats.num_preemptions
 
+    def record_prompt(self, num_tokens: int, num_cached_tokens: int) -> None:
+        """Counts a prompt's tokens, in the step that gives its first output."""
+        self.prompt_tokens.inc(num_tokens)
+        self.prefix_cache_queries.inc(num_tokens)
+        self.prefix_cache_hits.inc(num_cached_tokens)
+        self._num_step_prompt_tokens += num_tokens - num_cached_tokens
+
     def record_generated(self, updates: Sequence[CompletionUpdate]) -> None:
-        """Counts a step's tokens in one call, since each call takes a lock."""
-        self.generation_tokens.inc(sum([len(update.token_range) for update in updates]))
+        """Counts a step's tokens, after its prompts. It is one call, since each takes a lock."""
+        if not updates:
+            return
+        num_generated = sum([len(update.token_range) for update in updates])
+        self.generation_tokens.inc(num_generated)
+        self.iteration_tokens.observe(self._num_step_prompt_tokens + num_generated)
+        self._num_step_prompt_tokens = 0
+
+    def record_error(self, status: int, code: str) -> None:
+        """Counts an HTTP request that has ended in an error. `code` is never a client's text."""
+        self._error_series(status, code).inc()
+
+    def totals(self) -> Totals:
+        """Returns the values that the log reports."""
+        num_finished = sum(map(_value, self.finished_requests.values()))
+        return Totals(
+            prompt_tokens=_value(self.prompt_tokens),
+            cached_tokens=_value(self.prefix_cache_hits),
+            generation_tokens=_value(self.generation_tokens),
+            preemptions=_value(self.preemptions),
+            num_unfinished=self._num_submitted - self._num_probes - num_finished,
+            num_running=_value(self.num_running),
+            num_waiting=_value(self.num_waiting),
+            kv_cache_usage=_value(self.kv_cache_usage),
+        )
+
+    def _error_series(self, status: int, code: str) -> Counter:
+        family = self._refused_requests if status < 500 else self._failed_requests
+        return family.labels(**self._labels, status=status, code=code)
+
+    def _error_counter(self, name: str, description: str) -> Counter:
+        """Returns a family of counters by status and code. vLLM has no such name."""
+        label_names = [*self._labels, "status", "code"]
+        return Counter(f"turnout:{name}", description, label_names, registry=self.registry)
 
     def _gauge(self, name: str, description: str) -> Gauge:
         family = Gauge(f"vllm:{name}", description, list(self._labels), registry=self.registry)
@@ -122,6 +196,11 @@ class Metrics:
             f"vllm:{name}", description, list(self._labels), registry=self.registry, buckets=buckets
         )
         return family.labels(**self._labels)
+
+
+def _value(metric: Counter | Gauge) -> float:
+    (family,) = metric.collect()
+    return family.samples[0].value
 
 
 class RequestMetrics:
@@ -159,9 +238,8 @@ class RequestMetrics:
         if update.scheduled_at is not None:  # once for each prompt
             metrics.queue_time.observe(update.scheduled_at - self._queued_time)
             metrics.prefill_time.observe(now - update.scheduled_at)
-            metrics.prompt_tokens.inc(self._num_prompt_tokens)
-            metrics.prefix_cache_queries.inc(self._num_prompt_tokens)
-            metrics.prefix_cache_hits.inc(update.request_output.num_cached_tokens or 0)
+            num_cached_tokens = update.request_output.num_cached_tokens or 0
+            metrics.record_prompt(self._num_prompt_tokens, num_cached_tokens)
 
     def record_finish(self, reason: str) -> None:
         """Counts the completion as finished, and records its totals unless it was aborted."""

@@ -3,11 +3,10 @@
 import asyncio
 import hashlib
 import hmac
-import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from turnout.server.browsers import BrowserCheck
 from turnout.server.capacity import Capacity, Quota
 from turnout.server.errors import ApiError
+from turnout.server.request_log import RequestRecord
 from turnout.server.settings import ServerConfig
 
 _MIN_UPLOAD_RATE = 4096  # bytes a second; a body that comes more slowly counts as stalled
@@ -29,7 +29,18 @@ class RequestContext:
     quota: Quota
     arrival_time: float  # by time.monotonic
     tenant: bytes  # the digest of the API key, or empty if the server has no keys
-    request_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    record: RequestRecord
+
+    @property
+    def request_id(self) -> str:
+        """The id in the response's X-Request-Id header and in the log."""
+        return self.record.request_id
+
+    def response_id(self, id_in_body: str | None) -> str:
+        """Returns the id for the response's body. As in vLLM, the client's header comes first."""
+        if id_in_body and not self.record.id_is_from_client:
+            return id_in_body
+        return self.request_id
 
     def cache_salt(self, requested_salt: str | None) -> bytes:
         """Returns the salt that keeps this request's cached prefixes from other tenants and salts.
@@ -46,10 +57,17 @@ class RequestMiddleware:
     It is plain ASGI, because Starlette's middleware class hides a disconnect from the route.
     """
 
-    def __init__(self, app: ASGIApp, config: ServerConfig, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        config: ServerConfig,
+        capacity: Capacity,
+        public_routes: Collection[tuple[str, str]],
+    ) -> None:
         self._app = app
         self._config = config
         self._capacity = capacity
+        self._public_routes = public_routes
         self._browser_check = BrowserCheck(config)
         self._key_digests = [
             hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
@@ -57,26 +75,22 @@ class RequestMiddleware:
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response_started = False
-
-        async def tracked_send(message: Message) -> None:
-            nonlocal response_started
-            response_started = True
-            await send(message)
-
+        record = RequestRecord.of(scope)
         try:
-            await self._dispatch(scope, receive, tracked_send)
+            await self._dispatch(scope, receive, send)
         except Exception as cause:
             error = ApiError.from_exception(cause)
             # The traceback is a cycle, which would hold decoded media until a full collection.
             cause.__traceback__ = None
+            response_started = record.status is not None
+            record.set_error(error)
             if not response_started:
                 body = error.as_json_for(scope["path"])
                 response = JSONResponse(body, error.status, error.headers)
                 await response(scope, receive, send)
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
+        if (scope["method"], scope["path"]) in self._public_routes:
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
@@ -92,8 +106,8 @@ class RequestMiddleware:
             body = await self._read_body(headers, receive, quota)
             if body is None:
                 return
-            state = scope.setdefault("state", {})
-            state["context"] = RequestContext(body, quota, arrival_time, tenant)
+            record = RequestRecord.of(scope)
+            scope["state"]["context"] = RequestContext(body, quota, arrival_time, tenant, record)
             await self._run_until_disconnect(scope, receive, send)
 
     def _authenticate(self, headers: Headers) -> bytes:

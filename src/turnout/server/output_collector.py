@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from turnout.logs import current_request_id
 from turnout.outputs.events import NOT_FINITE
 from turnout.outputs.processor import CompletionUpdate
 from turnout.outputs.request_output import CompletionOutput, RequestOutput
@@ -36,6 +37,7 @@ class OutputCollector:
 
     def __init__(self, metrics: Metrics, arrival_time: float) -> None:
         self.completions: list[CompletionState] = []
+        self.http_request_id = current_request_id.get()
         self._metrics = metrics
         self._arrival_time = arrival_time
         self._completions_by_request: dict[str, list[CompletionState]] = {}
@@ -108,6 +110,10 @@ class OutputCollector:
         completion.finished = True
         completion.metrics.record_finish(reason)
         self._num_unfinished -= 1
+        siblings = self._completions_by_request[completion.request_output.request_id]
+        if reason != "abort" and all(sibling.finished for sibling in siblings):
+            num_tokens = max(len(sibling.output.token_ids) for sibling in siblings)
+            self._metrics.max_generation_tokens.observe(num_tokens)
 
 
 def _no_token_error(request: EngineRequest) -> ApiError:

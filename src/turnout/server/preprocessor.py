@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
@@ -37,7 +38,8 @@ class Preprocessor:
         """Runs `work` on a thread. Large bodies have separate threads, to hold up no small one."""
         is_large = len(context.body) > _LARGE_BODY_BYTES
         executor = self._large_body_executor if is_large else None
-        return await asyncio.get_running_loop().run_in_executor(executor, work)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(executor, copy_context().run, work)  # for its log lines
 
     async def run_with_media(
         self, context: RequestContext, media: MediaUrls, build: Callable[[Downloads], T]

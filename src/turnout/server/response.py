@@ -114,8 +114,11 @@ class GenerationResponse(Response):
                 if events:
                     yield events
             closing = self._renderer.finish(collector.completions)
-        except Exception as error:  # it is too late for an error status
-            closing = self._renderer.error(ApiError.from_exception(error))
+        except Exception as cause:  # it is too late for an error status
+            error = ApiError.from_exception(cause)
+            self._context.record.set_error(error)
+            closing = self._renderer.error(error)
+            del error  # or its traceback and this frame would keep each other alive
         yield closing
 
     def _render_batch(self, batch: UpdateBatch) -> bytes:

@@ -6,7 +6,6 @@ import logging
 import signal
 import socket
 import ssl
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,6 +23,7 @@ from turnout.server.connection import TimeoutH11Protocol
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import ServerConfig
 from turnout.server.startup import Service, start_service
+from turnout.server.stats_log import StatsLog
 
 _MAX_HEADER_BYTES = 1 << 16
 # This is longer than clients keep an idle connection, so that it is they who close it.
@@ -66,9 +66,13 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     # Connections beyond the queue's length must still get their 429.
     allow_connections(2 * config.max_num_queued_reqs)
 
-    with _bind(config) as listener, start_service(engine_config, config) as service:
+    with _bind(config) as listener, start_service(engine_config, config, _log_phase) as service:
         http_server = _make_http_server(service.app, config)
         uvloop.run(_serve_until_shutdown(http_server, listener, service))
+
+
+def _log_phase(phase: str) -> None:
+    logger.info("%s...", phase)
 
 
 def _check_certificate(config: ServerConfig) -> None:
@@ -108,7 +112,7 @@ def _make_http_server(app: FastAPI, config: ServerConfig) -> uvicorn.Server:
         h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
         lifespan="off",
         log_config=None,
-        access_log=config.access_log,
+        access_log=False,  # `RequestLogMiddleware` writes it, with the request's id
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         ssl_certfile=config.ssl_certfile,
         ssl_keyfile=config.ssl_keyfile,
@@ -129,12 +133,16 @@ async def _serve_until_shutdown(
     listener.listen(http_server.config.backlog)
     serving = asyncio.create_task(http_server.serve([listener]))
     _announce(listener, model)
+    stats_interval = model.config.log_stats_interval
+    if stats_interval:
+        stats_log = asyncio.create_task(StatsLog(service.metrics).run(stats_interval))
+        serving.add_done_callback(lambda _: stats_log.cancel())
     await _wait_for_any(signals.first, engine.terminated, engine_ended, serving)
 
     # Accept no more connections, and let the open requests finish.
     http_server.should_exit = True
     if not engine_ended.done():
-        _print_status("finishing the open requests; a second signal ends them now")
+        logger.info("finishing the open requests; a second signal ends them now")
     timeout = model.config.shutdown_timeout
     await _wait_for_any(signals.second, engine_ended, serving, timeout=timeout)
 
@@ -157,14 +165,10 @@ async def _wait_for_any(*futures: "asyncio.Future[Any]", timeout: float | None =
 
 
 def _announce(listener: socket.socket, model: ServedModel) -> None:
-    """Prints the server's URL, with a warning if other machines can use it without a key."""
+    """Logs the server's URL, with a warning if other machines can use it without a key."""
     host, port = listener.getsockname()[:2]
     scheme = "https" if model.config.ssl_certfile else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     if not model.config.api_key and not ipaddress.ip_address(host).is_loopback:
         logger.warning("anyone who can reach %s can use this server: it has no --api-key", url)
-    _print_status(f"serving {model.name} at {url}")
-
-
-def _print_status(message: str) -> None:
-    print(f"turnout: {message}", file=sys.stderr, flush=True)
+    logger.info("serving %s at %s", model.name, url)

@@ -1,5 +1,6 @@
 """The server's settings and limits, as plain data."""
 
+import re
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ MAX_PROMPT_LOGPROBS = 1 << 20  # for all of a request's prompts
 MAX_ALLOWED_TOKENS = 1 << 20  # counted again for each prompt
 ENGINE_TIMEOUT = 45.0  # seconds
 KEY_VARIABLE = "VLLM_API_KEY"
+_PATH_PREFIX = re.compile(r"(/[^/\\?#%\s]+)*")
 
 # Headings in --help.
 ACCESS = "access"
@@ -34,14 +36,18 @@ class ServerConfig:
     )
     host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every interface")
     port: int = setting(8000, "0 takes a free one", minimum=0, maximum=65535)
+    root_path: str | None = setting(
+        None, "the prefix under which a proxy publishes the server, such as /llm", metavar="PATH"
+    )
 
     api_key: Sequence[str] = setting(
         (),
-        f"needed for every route but /health (default: ${KEY_VARIABLE})",
+        f"needed for all but the health checks (default: ${KEY_VARIABLE})",
         group=ACCESS,
         metavar="KEY",
         secret=True,
     )
+    public_metrics: bool = setting(False, "serve /metrics without the key", group=ACCESS)
     ssl_certfile: str | None = setting(
         None, "serve HTTPS with this certificate", group=ACCESS, metavar="FILE"
     )
@@ -109,7 +115,11 @@ class ServerConfig:
     # Turnout recognises a reply's format by itself, so these two are only checked.
     reasoning_parser: str | None = setting(None, choices=reasoning_parser_names())
     tool_call_parser: str | None = setting(None, choices=tool_call_parser_names())
+
+    # `cli/serve_logging.py` sets these.
     access_log: bool = False
+    unlogged_paths: Sequence[str] = ()  # which the access log leaves out
+    log_stats_interval: float | None = None  # seconds
 
     def __post_init__(self) -> None:
         check_settings(self)  # which refuses the empty key that `--api-key "$UNSET"` gives
@@ -119,6 +129,15 @@ class ServerConfig:
             raise ValueError("ssl_certfile is empty; leave it out to serve plain HTTP")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile needs ssl_certfile")
+        if not _PATH_PREFIX.fullmatch(self.path_prefix):
+            raise ValueError(
+                f"root_path must be a URL's path, such as /llm, not {self.root_path!r}"
+            )
+
+    @property
+    def path_prefix(self) -> str:
+        """`root_path` with a slash before it and none after it, or "" if there is none."""
+        return f"/{(self.root_path or '').strip('/')}".removesuffix("/")
 
     @property
     def address_family(self) -> socket.AddressFamily:

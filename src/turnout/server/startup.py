@@ -4,7 +4,7 @@ import asyncio
 import gc
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -42,14 +42,21 @@ class Service:
 
 
 @contextmanager
-def start_service(engine_config: EngineConfig, config: ServerConfig) -> Iterator[Service]:
-    """Loads the model in the engine's process. Leaving the block ends every child process."""
+def start_service(
+    engine_config: EngineConfig,
+    config: ServerConfig,
+    log_phase: Callable[[str], None] | None = None,
+) -> Iterator[Service]:
+    """Loads the model in the engine's process. Leaving the block ends every child process.
+
+    Where there is no progress bar, `log_phase` writes the line for each phase of the start.
+    """
     downloader = Downloader(config)  # which refuses bad settings before the model loads
     # Until there is something to drain, SIGTERM just exits.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     with closing(EngineProcess(engine_config)) as engine_process:
-        with progress_bar(plain=True) as progress:
+        with progress_bar(plain=True, log_phase=log_phase) as progress:
             model = ServedModel(config, engine_process.wait_until_ready(progress))
         metrics = Metrics(model.name)
         watchdog = EngineWatchdog(_engine_timeout(engine_config, config))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from turnout.logs import current_request_id, logging_for_request
 from turnout.outputs.delta import Delta
 from turnout.outputs.framing import Framing, ReasoningCalls
 from turnout.outputs.vocabulary import Vocabulary
@@ -56,6 +57,7 @@ class GrammarMask:
         self._grammar = grammar
         self._index = grammar.index
         self._framing = grammar.framing
+        self._request_id = current_request_id.get()
         self._num_consumed: int | None = None  # None before the first use
         self._last_mask_seconds = 0.0
         self._is_blank = True  # the reply has nothing but newlines
@@ -76,7 +78,8 @@ class GrammarMask:
             # A failed matcher allows the end of the sequence, which would pass for success.
             if self._matcher.is_error():
                 reason = summarize_error(self._matcher.get_error())
-                logger.error("a completion's grammar failed: %s", reason)
+                with logging_for_request(self._request_id):
+                    logger.error("a completion's grammar failed: %s", reason)
                 return np.zeros_like(mask)
         return mask
 

@@ -1,6 +1,5 @@
 """The envelope that OpenAI's chat and completion responses share: choices, usage and SSE lines."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -30,7 +29,7 @@ class OpenAIRenderer(ABC):
         self._stream_options = request.stream_options or protocol.StreamOptions()
         self._first_chunk_fields: Json = {}
         self._envelope: Json = {
-            "id": f"{self.id_prefix}-{request.request_id or secrets.token_hex(16)}",
+            "id": f"{self.id_prefix}-{request.request_id}",
             "object": self.chunk_object if request.stream else self.response_object,
             "created": int(time.time()),
             "model": model.name,

@@ -35,11 +35,13 @@ class OpenAIRoutes:
     async def create_chat_completion(self, http_request: Request) -> Response:
         context: RequestContext = http_request.state.context
         request = await self._serving.parse(context, protocol.ChatCompletionRequest)
+        request.request_id = context.response_id(request.request_id)
         return await self._serving.chat(context, request, ChatRenderer(self._model, request))
 
     async def create_completion(self, http_request: Request) -> Response:
         context: RequestContext = http_request.state.context
         request = await self._serving.parse(context, protocol.CompletionRequest)
+        request.request_id = context.response_id(request.request_id)
         context.quota.charge_completions(len(request.prompts) * request.n - 1)
         cache_salt = context.cache_salt(request.cache_salt)
         translate = partial(translate_completion, self._model, request, cache_salt=cache_salt)
