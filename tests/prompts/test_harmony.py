@@ -107,12 +107,18 @@ def test_only_the_checkpoints_unchanged_template_is_replaced(with_template, monk
         (dict(chat_template_kwargs={"model_identity": 5}), "model_identity: it must be a string"),
         (dict(chat_template_kwargs={"builtin_tools": ["shell"]}), "a list of browser or python"),
         (dict(chat_template_kwargs={"builtin_tools": ["python"]}), "needs gpt-oss's chat template"),
-        (dict(reasoning_effort="none"), "reasoning_effort 'none' is not supported"),
+        (dict(reasoning_effort="most"), "reasoning_effort 'most' is not supported"),
     ],
 )
 def test_what_harmony_cannot_show_is_refused(with_template, fields, problem):
     with pytest.raises(ValueError, match=problem):
         with_template(None)(**({"messages": [USER]} | fields))
+
+
+def test_an_effort_becomes_the_nearest_of_harmony_s_three(with_template):
+    levels = dict(none="low", minimal="low", medium="medium", xhigh="high", max="high")
+    for effort, level in levels.items():
+        assert f"Reasoning: {level}\n" in with_template(None)([USER], reasoning_effort=effort).text
 
 
 @pytest.fixture

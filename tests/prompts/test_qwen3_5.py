@@ -10,6 +10,7 @@ from tests.outputs.streams import fields, stream
 from tests.prompts.chats import USER, call, calling, published_models, result, template_in, tool
 from tests.support.oracle import picture
 from tests.support.xml_calls import XML_TEMPLATE
+from turnout.config.reasoning import REASONING_EFFORTS
 from turnout.errors import InputError
 from turnout.outputs.parse_options import ParseOptions, Tool
 
@@ -156,10 +157,28 @@ def test_thinking_can_be_switched_off_in_either_way(builder, source):
         assert text.endswith("<think>\n\n</think>\n\n")
 
 
-def test_an_effort_goes_to_a_template_that_reads_it(builder):
-    assert builder.chat([USER], chat_template=XML_TEMPLATE, reasoning_effort="xhigh").text
+@templates("<think>")
+def test_any_other_effort_switches_thinking_on_unless_the_variable_is_given(builder, source):
+    def thinks(**settings):
+        text = builder.chat([USER], chat_template=source, **settings).text
+        return text.endswith(GENERATION_PROMPT + "<think>\n")
+
+    off = {"enable_thinking": False}
+    for effort in REASONING_EFFORTS[1:]:
+        assert thinks(reasoning_effort=effort, default_chat_template_kwargs=off)
+    assert not thinks(reasoning_effort="high", chat_template_kwargs=off)
+    assert thinks(reasoning_effort="none", chat_template_kwargs={"enable_thinking": True})
+
+
+def test_an_effort_becomes_the_nearest_level_that_the_template_takes(builder):
+    source = "{{ reasoning_effort }} " + XML_TEMPLATE.replace("'low', ", "'low', 'medium', ")
+    shown = [
+        builder.chat([USER], chat_template=source, reasoning_effort=effort).text.partition("<")[0]
+        for effort in REASONING_EFFORTS
+    ]
+    assert shown == ["low", "low", "low", "medium", "xhigh", "xhigh", "xhigh"]
     with pytest.raises(InputError, match="must be low or xhigh"):
-        builder.chat([USER], chat_template=XML_TEMPLATE, reasoning_effort="high")
+        builder.chat([USER], chat_template=source, chat_template_kwargs={"reasoning_effort": "max"})
 
 
 @templates("<|vision_start|>")

@@ -3,8 +3,6 @@ import json
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from openai.types import completion_create_params as completion_params
-from openai.types.chat import completion_create_params as chat_params
 
 from turnout.server.openai import protocol
 
@@ -43,25 +41,33 @@ BAD_IN_BOTH = [
     (dict(best_of=3), "best_of: this field is not supported, except as 1"),
     (dict(cache_salt=""), "cache_salt"),
     (dict(structured_outputs=dict(json='{"const": ' + "9" * 5000 + "}")), "not valid JSON"),
-    (dict(guided_json={}), "guided_json"),
+    (dict(guided_json={}), "guided_json: this field is not supported; use structured_outputs.json"),
+    (dict(use_beam_search=True), "use_beam_search: this field is not supported, except as false"),
+    (dict(watermarking=True), "watermarking"),
+    (dict(repetition_detection=dict(max_pattern_size=2)), "repetition_detection"),
+    (dict(kv_transfer_params=dict(do_remote_decode=True)), "kv_transfer_params"),
+    (dict(vllm_xargs=dict(a=1)), "vllm_xargs"),
+    (dict(structured_outputs=dict(structural_tag="{}")), "structured_outputs.structural_tag"),
+    (dict(structured_outputs=dict(json={}, disable_any_whitespace=True)), "disable_any_whitespace"),
+    (dict.fromkeys(map(str, range(1024)), 1), "at most 1,024 fields"),
     (dict(temperature="0.5"), "temperature"),
     (dict(temperature=-1), "temperature"),
-    (dict(top_p=0), "top_p"),
+    (dict(top_p=-0.1), "top_p"),
     (dict(n=129), "n: input should be less than or equal to 128"),
     (dict(n=True), "n:"),
     (dict(seed=2**70), "seed"),
     (dict(max_tokens=-1), "max_tokens"),
     (dict(min_tokens=3), "min_tokens"),
-    (dict(stop=""), "stop"),
+    (dict(max_tokens=2.5), "max_tokens: input should be a valid integer"),
     (dict(stop=["a"] * 65), "at most 64"),
     (dict(stop=["a", 1]), "stop[1]"),
-    (dict(logit_bias={"x": 1}), "logit_bias"),
+    (dict(logit_bias={"x": 1, "y": 1}), "logit_bias must be token ids, not 'x' or 'y'"),
     (dict(logit_bias={"999": 1}), "logit_bias has the token id 999"),
     (dict(logit_bias={"9": "1"}), "logit_bias"),
     (dict(prompt_logprobs=21), "max_logprobs of 20"),
     (dict(prompt_logprobs=1, stream=True), "prompt_logprobs"),
     (dict(stream_options=dict(include_usage=True)), "stream_options needs stream"),
-    (dict(stream=True, stream_options=dict(usage=True)), "stream_options.usage"),
+    (dict(stream=True, stream_options=dict(include_usage=1)), "stream_options.include_usage"),
     (dict(truncate_prompt_tokens=0), "truncate_prompt_tokens"),
     (dict(response_format=dict(type="xml")), "response_format.type"),
     (dict(response_format=dict(type="json_schema")), "json_schema"),
@@ -87,6 +93,7 @@ BAD_IN_COMPLETIONS = [
     (dict(prompt=["a"] * 151, n=2), "300 completions"),
     (dict(logprobs=21), "logprobs is 21"),
     (dict(suffix="end"), "suffix"),
+    (dict(prompt_embeds="AAAA"), "prompt_embeds"),
     (dict(prompt="a" * 2000, n=128, echo=True, logprobs=20), "5,376,000 log-probabilities"),
     (dict(prompt=["a"] * 200, allowed_token_ids=[1] * 6000), "allowed_token_ids"),
 ]
@@ -95,12 +102,18 @@ BAD_IN_CHATS = [
     (with_message(role="robot", content="a"), "messages[0].role"),
     (with_message(), "no content"),
     (with_message(content=5), "messages[0].content"),
-    (with_message(content="a", mood="b"), "messages[0].mood"),
+    (with_message(content="a", images=["AAAA"]), "messages[0].images"),
+    (with_message(role="assistant", function_call=dict(name="f")), "messages[0].function_call"),
+    (with_message(role="assistant", audio=dict(id="a")), "messages[0].audio"),
+    (with_message(content=[dict(type="text", text="a", image="b")]), "content[0].image"),
+    (with_message(content=[dict(image_url="data:,", max_pixels=9)]), "content[0].max_pixels"),
+    (with_message(content=[dict(video_url=dict(url="data:,", fps=1))]), "video_url.fps"),
+    (with_message(content=[{}]), "messages[0].content[0].type"),
     (with_message(content=[dict(type="file")]), "messages[0].content[0].type"),
     (with_message(content=[dict(type="text")]), "messages[0].content[0].text"),
     (with_message(content=[dict(type="text", text="a", image_url="b")]), "content[0].image_url"),
     (
-        with_message(content=[dict(type="image_url", image_url=dict(url="data:,", detail="low"))]),
+        with_message(content=[dict(type="image_url", image_url=dict(url="data:,", detail="no"))]),
         "image_url.detail",
     ),
     (
@@ -113,24 +126,18 @@ BAD_IN_CHATS = [
     ),
     (dict(top_logprobs=2), "top_logprobs needs logprobs"),
     (dict(logprobs=True, top_logprobs=21), "top_logprobs is 21"),
-    (dict(max_completion_tokens=3), "differ"),
     (dict(chat_template="{{ 1 }}"), "chat_template"),
     (dict(chat_template_kwargs=dict(tools=[])), "chat_template_kwargs"),
-    (
-        dict(chat_template_kwargs=dict(enable_thinkng=False)),
-        "enable_thinkng: the chat template does not read it",
-    ),
-    (
-        dict(chat_template_kwargs=dict(enable_thinking=True)),
-        "enable_thinking: the chat template does not read it",
-    ),
+    (dict(chat_template_kwargs=dict(chat_template="{{ 1 }}")), "not a template's variable"),
+    (dict(documents=[dict(text="a")]), "does not show documents"),
+    (dict(media_io_kwargs=dict(video=dict(fps=1))), "media_io_kwargs"),
     (dict(chat_template_kwargs=dict(enable_thinking="false")), "true or false"),
     (
         with_message(content="a", reasoning="b"),
         "messages[0].reasoning: only a message of the role assistant",
     ),
     (dict(mm_processor_kwargs=dict(size=1)), "mm_processor_kwargs"),
-    (dict(reasoning_effort="high"), "reasoning_effort"),
+    (dict(reasoning_effort="most"), "reasoning_effort 'most'"),
     (dict(tools=[TOOL]), "does not show tools"),
     (dict(tools=[TOOL, TOOL], tool_choice="none"), "two tools are named f"),
     (dict(tools=[dict(type="function", function=dict(name="a b"))]), "tools[0].function.name"),
@@ -144,7 +151,9 @@ BAD_IN_CHATS = [
         dict(tools=[TOOL], tool_choice=dict(type="function", function=dict(name="g"))),
         "'g', which is not in tools",
     ),
-    (dict(store=True), "store"),
+    (dict(tool_choice=dict(type="allowed_tools")), "tool_choice.allowed_tools"),
+    (dict(tools=[dict(type="custom", custom=dict(name="f"))]), "tools[0].type"),
+    (dict(tools=[dict(function=dict(name="f", input_schema={}))]), "use parameters"),
     (
         dict(continue_final_message=True, response_format=dict(type="json_object")),
         "continue_final_message",
@@ -162,23 +171,6 @@ def test_a_bad_field_is_refused_by_name(server, path, fields, message):
     error = refusal(server, path, VALID[path] | fields)
     assert message in error["message"]
     assert error["type"] == "invalid_request_error"
-
-
-@pytest.mark.parametrize(
-    ("path", "openai_type", "body_type"),
-    [
-        (CHAT, chat_params.CompletionCreateParamsBase, protocol.ChatCompletionRequest),
-        (COMPLETE, completion_params.CompletionCreateParamsBase, protocol.CompletionRequest),
-    ],
-)
-def test_every_other_field_of_openais_is_refused_unless_it_is_null(
-    server, path, openai_type, body_type
-):
-    others = openai_type.__annotations__.keys() - body_type.model_fields.keys()
-    assert others
-    for name in others:
-        assert refusal(server, path, VALID[path] | {name: "something"})["param"] == name
-    assert server.ask(path, dict.fromkeys(openai_type.__annotations__) | VALID[path])[0] == 200
 
 
 @pytest.mark.parametrize(
@@ -212,11 +204,6 @@ def test_a_grammar_with_a_dead_end_fails_its_request_alone(server):
         server, COMPLETE, dict(prompt="a", structured_outputs=dict(grammar=grammar)), 422
     )
     assert "dead end" in error["message"]
-
-
-def test_a_model_that_never_thinks_can_be_told_not_to(server):
-    body = VALID[CHAT] | dict(chat_template_kwargs=dict(enable_thinking=False))
-    assert server.ask(CHAT, body)[0] == 200
 
 
 def test_a_body_may_start_with_a_byte_order_mark(server):

@@ -57,6 +57,27 @@ def test_reasoning_can_be_hidden_or_switched_off(qwen):
         assert read(qwen, tools=[WEATHER], **fields) == (None, "On it. END", *CALLED)
 
 
+def test_usage_counts_the_reasoning_even_where_it_is_hidden(qwen):
+    def count(**fields):
+        return qwen.chat(**fields).usage.completion_tokens_details.reasoning_tokens
+
+    assert count(n=2, reasoning_effort="high", extra_body=dict(include_reasoning=False)) == 2
+    assert count(reasoning_effort="none") == 0
+
+
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(qwen):
+    def allowing(mode, *tools):
+        choice = dict(type="allowed_tools", allowed_tools=dict(mode=mode, tools=tools))
+        return dict(tools=[CLOCK, WEATHER], tool_choice=choice)
+
+    assert read(qwen, **allowing("auto", WEATHER))[2:] == CALLED
+    assert read(qwen, **allowing("auto", CLOCK))[2:] == ([], "stop")
+    forced = allowing("required", CLOCK) | dict(parallel_tool_calls=False, max_tokens=200)
+    assert read(qwen, **forced)[2] == [("clock", {})]
+    with_all = qwen.chat(tools=[CLOCK, WEATHER]).usage.prompt_tokens
+    assert qwen.chat(**allowing("auto", CLOCK)).usage.prompt_tokens == with_all
+
+
 def test_in_a_chat_a_stop_string_ends_the_answer_and_not_the_reasoning(qwen):
     assert read(qwen, stop="END") == ("The END is 東京?", "On it. ", [], "stop")
 

@@ -11,6 +11,13 @@ MEDIA_KINDS = ("image", "video", "audio")  # of media; vLLM calls them modalitie
 MAX_FPS = 1000
 # Keys of `limit_mm_per_prompt` that are ignored. In vLLM they size the memory and limit no input.
 _SIZE_HINTS = ("width", "height", "num_frames", "length")
+# Keys of `size` in `mm_processor_kwargs`. To Qwen's processors the "edges" are areas.
+_SIZE_KEYS = {
+    "shortest_edge": "min_pixels",
+    "longest_edge": "max_pixels",
+    "min_pixels": "min_pixels",
+    "max_pixels": "max_pixels",
+}
 _NO_LIMIT = -1  # in `media_io_kwargs`, as in vLLM
 
 
@@ -30,9 +37,10 @@ class MediaOptions:
     def read(cls, mm_processor_kwargs: object) -> "MediaOptions":
         """Checks and converts the user's dict, which may be None."""
         names = [field.name for field in fields(cls)]
-        values = {}
-        for key, value in validation.mapping("mm_processor_kwargs", mm_processor_kwargs).items():
-            validation.one_of("the mm_processor_kwargs key", key, names)
+        given = validation.mapping("mm_processor_kwargs", mm_processor_kwargs)
+        values = _read_size(given.pop("size", None))
+        for key, value in given.items():
+            validation.one_of("the mm_processor_kwargs key", key, [*names, "size"])
             if value is not None:
                 values[key] = _check_option(key, value)
         options = cls(**values)
@@ -59,6 +67,17 @@ class MediaOptions:
             defaults = replace(defaults, do_sample_frames=None)
         explicit = {name: value for name, value in vars(self).items() if value is not None}
         return replace(defaults, **explicit)
+
+
+def _read_size(size: object) -> dict[str, Any]:
+    """Returns the options that `size` stands for. min_pixels and max_pixels overrule them."""
+    name = "mm_processor_kwargs['size']"
+    bounds = {}
+    for key, pixels in validation.mapping(name, size).items():
+        validation.one_of(f"the {name} key", key, _SIZE_KEYS)
+        if pixels is not None:
+            bounds[_SIZE_KEYS[key]] = validation.integer(f"{name}[{key!r}]", pixels, low=1)
+    return bounds
 
 
 def _check_option(key: str, value: object) -> Any:

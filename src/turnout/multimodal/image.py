@@ -38,6 +38,7 @@ MAX_PIXELS = 178_956_970  # where Pillow itself refuses
 # For 200-megapixel phones: past MAX_PIXELS, a JPEG is decoded at half its size.
 MAX_JPEG_PIXELS = 256_000_000
 MAX_ASPECT_RATIO = 200  # as in Qwen's own preprocessing
+_LOW_DETAIL_PIXELS = 512 * 512  # as in OpenAI's API
 # Pillow knows more formats, but few of them hold photos, and it hands some to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 _DELEGATED_FORMATS = ("EPS", "WMF", "IPTC")
@@ -64,20 +65,28 @@ _READ_LOCKS = [threading.Lock() for _ in range(61)]
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
+@dataclass(frozen=True)
+class LowDetailImage:
+    """An image whose message asks for OpenAI's `detail: "low"`."""
+
+    source: object
+
+
 class ImageInput:
     """One image of a prompt. It is planned from its header, and only `expand` decodes it."""
 
     def __init__(
         self, source: object, name: str, vision: VisionConfig, options: MediaOptions
     ) -> None:
+        min_pixels = options.min_pixels or vision.min_pixels
+        max_pixels = options.max_pixels or vision.max_pixels
+        if isinstance(source, LowDetailImage):
+            source = source.source
+            max_pixels = min(max_pixels, _LOW_DETAIL_PIXELS)
         self.source = source
         self._vision = vision
         self._image = ImageSource(source, name)
-        self._resizer = Resizer(
-            token_side=vision.token_side,
-            min_pixels=options.min_pixels or vision.min_pixels,
-            max_pixels=options.max_pixels or vision.max_pixels,
-        )
+        self._resizer = Resizer(vision.token_side, min_pixels, max_pixels)
         self.cache_key = self._resizer  # all that decides the result, apart from the source
         self.header = self._image.header()
         self._grid = self._resizer.grid(*self.header.size)

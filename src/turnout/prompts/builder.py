@@ -25,6 +25,7 @@ from turnout.prompts.messages import MessageReader, read_tools
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.special_tokens import ChatText
 from turnout.prompts.template import ChatTemplate
+from turnout.prompts.token_truncation import AddedTokens
 from turnout.prompts.tokenizer import Tokenizer
 from turnout.prompts.variables import read_variables
 
@@ -111,12 +112,15 @@ class PromptBuilder:
         *,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_cache: MediaCache | None = None,
+        add_special_tokens: bool = False,
         **options: Any,
     ) -> Prompt:
         """Returns the prompt of one conversation. `options` are those of `render_chat`."""
         chat, media = self.render_chat(messages, **options)
         self._check_text_length(chat.text)
         token_ids = self.tokenizer._chat.encode(chat)  # the tokenizer's public names are for users
+        if add_special_tokens:
+            token_ids = AddedTokens.of(self.tokenizer.backend).around(token_ids)
         return self._assemble(token_ids, chat.text, media, mm_processor_kwargs, media_cache)
 
     def render_chat(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from turnout import validation
 from turnout.errors import InputError
+from turnout.multimodal.image import LowDetailImage
 from turnout.multimodal.io import read_base64, read_url
 from turnout.outputs.request_output import ToolCall
 from turnout.prompts.conversation import (
@@ -43,7 +44,7 @@ _CONTENT_KEYS = {
     **{key: key for key in _MEDIA_KINDS},
 }
 # Qwen's examples put these options in a part.
-_QWEN_OPTIONS = (
+QWEN_PART_OPTIONS = (
     "min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width", "fps",
     "sample_fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "audio_start",
     "audio_end", "num_frames", "raw_fps", "use_audio_in_video",
@@ -103,6 +104,8 @@ class MessageReader:
         param = f"messages[{index}]"
         fields = _read_fields("a message", raw_message)
         role = _read_role(fields.pop("role", None))
+        if role == "tool":
+            fields.setdefault("content", "")  # a function may return nothing
         if role != "assistant":
             _check_input_message(fields, param)
         content = self._read_content(fields.pop("content", ""), fields.pop("refusal", ""))
@@ -152,13 +155,15 @@ class MessageReader:
         if key not in _MEDIA_KINDS:
             return text_part(self._read_text("text", part[key]))
         kind = _MEDIA_KINDS[key]
-        for option in _QWEN_OPTIONS:
+        for option in QWEN_PART_OPTIONS:
             if option in part:
                 raise InputError(
                     f"{option} in a part is not supported; use mm_processor_kwargs, "
                     f"or change the {kind}"
                 )
         source = _read_media_source(key, part[key], self._allowed_local_media_path)
+        if kind == "image" and _asks_for_low_detail(part, key):
+            source = LowDetailImage(source)
         self._media[-1].append(_MediaSource(kind, source))
         return {"type": kind}
 
@@ -256,6 +261,13 @@ def _find_content_key(part: Json) -> str:
                 "make that a part of its own"
             )
     return content_key
+
+
+def _asks_for_low_detail(part: Json, content_key: str) -> bool:
+    """Returns whether an image's `detail`, which is beside its URL, is "low"."""
+    content = part[content_key]
+    holder = content if isinstance(content, Mapping) else part
+    return holder.get("detail") == "low"
 
 
 def _read_role(role: object) -> str:

@@ -107,6 +107,11 @@ class ChatTemplate:
         output = _render_probe(self.source, variables, "user", as_parts=False, first=True)
         return output.rstrip().endswith("<think>")
 
+    def accepts(self, **variables: bool | str) -> bool:
+        """Returns whether a user's message can be rendered with these variables."""
+        context = (*self._defaults.items(), *variables.items(), ("add_generation_prompt", True))
+        return bool(_render_probe(self.source, context, "user", as_parts=False, first=True))
+
     def _probe(self, role: str, as_parts: bool, first: bool) -> str:
         return _render_probe(self.source, tuple(self._defaults.items()), role, as_parts, first)
 

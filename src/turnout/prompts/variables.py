@@ -1,10 +1,11 @@
-"""Checks a request's variables for the chat template."""
+"""Reads a request's `chat_template_kwargs` and `reasoning_effort` as template variables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from turnout import validation
-from turnout.outputs.parsers.harmony import REASONING_EFFORTS
+from turnout.config.reasoning import REASONING_EFFORTS, nearest_effort
+from turnout.outputs.parsers.harmony import REASONING_EFFORTS as HARMONY_EFFORTS
 from turnout.prompts.conversation import Json
 from turnout.prompts.errors import FieldError
 from turnout.prompts.harmony import HarmonyRenderer
@@ -20,30 +21,20 @@ def read_variables(
     reasoning_effort: str | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> Json:
-    """Returns the variables from `chat_template_kwargs` and `reasoning_effort`, over `defaults`."""
+    """Returns the variables: `chat_template_kwargs`, over `reasoning_effort`, over `defaults`."""
     variables = validation.mapping("chat_template_kwargs", chat_template_kwargs)
     implied = _effort_variables(template, reasoning_effort)
-    if any(variables.get(name) not in (None, value) for name, value in implied.items()):
-        raise FieldError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
-    merged = {**(defaults or {}), **variables, **implied}
+    merged = {**(defaults or {}), **variables}
+    merged |= {name: value for name, value in implied.items() if variables.get(name) is None}
     if template.writes_harmony:  # it would pass any word to the model as its effort
         effort = merged.pop("reasoning_effort", None)
         if effort is not None:
             merged["reasoning_effort"] = validation.one_of(
-                "reasoning_effort", effort, REASONING_EFFORTS
+                "reasoning_effort", effort, HARMONY_EFFORTS
             )
     for name, value in variables.items():
         _check_variable(str(name), value)
     return merged
-
-
-def check_all_read(template: ChatTemplate | HarmonyRenderer, variables: Mapping[str, Any]) -> None:
-    """Refuses a variable that would have no effect, as the server refuses any such field."""
-    for name, value in variables.items():
-        _check_variable(name, value)
-        holds_anyway = name == "enable_thinking" and value is False and not template.thinks
-        if value is not None and not holds_anyway and not template.reads(name):
-            raise FieldError.at(_param(name), "the chat template does not read it")
 
 
 def _check_variable(name: str, value: object) -> None:
@@ -59,13 +50,28 @@ def _param(name: str) -> str:
 
 
 def _effort_variables(template: ChatTemplate | HarmonyRenderer, effort: str | None) -> Json:
-    """Returns the variables that give a request's `reasoning_effort` its effect."""
+    """Returns the variables that bring a model nearest to a request's `reasoning_effort`.
+
+    Agents send an effort whatever the model is, so it is never refused for want of a control.
+    """
     if effort is None:
         return {}
-    can_switch_off = template.reads("enable_thinking")
-    if effort == "none" and can_switch_off:
-        return {"enable_thinking": False}
+    validation.one_of("reasoning_effort", effort, REASONING_EFFORTS)
+    variables: Json = {}
+    if template.reads("enable_thinking"):
+        variables["enable_thinking"] = effort != "none"
     if template.reads("reasoning_effort"):
-        return {"reasoning_effort": effort}
-    hint = "; only 'none' is, which switches reasoning off" if can_switch_off else ""
-    raise FieldError(f"reasoning_effort is not supported by this model{hint}", "reasoning_effort")
+        variables["reasoning_effort"] = nearest_effort(effort, _effort_levels(template))
+    return variables
+
+
+def _effort_levels(template: ChatTemplate | HarmonyRenderer) -> Sequence[str]:
+    """Returns the efforts that a template takes. It raises an error for the others."""
+    if isinstance(template, HarmonyRenderer) or template.writes_harmony:
+        return HARMONY_EFFORTS
+    levels = [
+        level
+        for level in REASONING_EFFORTS
+        if template.accepts(enable_thinking=True, reasoning_effort=level)
+    ]
+    return levels or REASONING_EFFORTS  # it fails on the probe for some other reason

@@ -64,6 +64,9 @@ class ServerConfig:
     allowed_media_domains: Sequence[str] = setting(
         (), "hosts to download media from (default: none)", group=ACCESS, metavar="HOST"
     )
+    enable_tokenizer_info_endpoint: bool = setting(
+        False, "serve /tokenizer_info, which shows the chat template", group=ACCESS
+    )
 
     # The flag takes a file too. The field holds the Jinja source.
     chat_template: str | None = setting(
@@ -71,6 +74,15 @@ class ServerConfig:
     )
     default_chat_template_kwargs: Mapping[str, Any] = setting(
         {}, 'such as {"enable_thinking": false}', group=DEFAULTS
+    )
+    return_tokens_as_token_ids: bool = setting(
+        False, "write tokens as token_id:N in log-probabilities", group=DEFAULTS
+    )
+    enable_force_include_usage: bool = setting(
+        False, "put the usage in every chunk of a chat or completion stream", group=DEFAULTS
+    )
+    exclude_tools_when_tool_choice_none: bool = setting(
+        False, "leave the tools out of a prompt whose tool_choice is none", group=DEFAULTS
     )
 
     max_body_bytes: int = setting(

@@ -13,8 +13,8 @@ from turnout.server.errors import ApiError
 from turnout.server.ipc import EngineRequest
 from turnout.server.openai import protocol
 from turnout.server.openai.conversation import chat_prompt
-from turnout.server.openai.logprobs import LogprobWriter, output_logprobs, prompt_logprobs_json
-from turnout.server.openai.renderer import OpenAIRenderer
+from turnout.server.openai.logprobs import output_logprobs, prompt_logprobs_json
+from turnout.server.openai.renderer import PROMPT_KEYS, OpenAIRenderer
 from turnout.server.openai.sampling import to_sampling_params
 from turnout.server.output_collector import CompletionState
 from turnout.server.preprocessor import Downloads
@@ -36,7 +36,6 @@ def translate_chat(
     params = to_sampling_params(
         request,
         model.sampling_defaults,
-        max_tokens=_max_tokens(request),
         logprobs=num_logprobs,
         prompt_logprobs=request.prompt_logprobs,
     )
@@ -74,41 +73,38 @@ def _num_logprobs(request: protocol.ChatCompletionRequest, max_logprobs: int) ->
     return request.top_logprobs if request.logprobs else None
 
 
-def _max_tokens(request: protocol.ChatCompletionRequest) -> int | None:
-    """Returns the limit on the reply, which the API has under an old and a new name."""
-    if request.max_completion_tokens is None:
-        return request.max_tokens
-    if request.max_tokens not in (None, request.max_completion_tokens):
-        message = "max_tokens and max_completion_tokens differ; give one of them"
-        raise ApiError(400, message, "max_tokens")
-    return request.max_completion_tokens
-
-
 def _tool_options(model: ServedModel, request: protocol.ChatCompletionRequest) -> ParseOptions:
     """Returns which tools the reply may or must call, from `tools` and `tool_choice`."""
-    tools = _tools_by_name(request)
     tool_choice = request.tool_choice or protocol.ToolChoice(type="auto")
-    if (tool_choice.type == "function") != (tool_choice.function is not None):
-        message = "tool_choice must be none, auto, required, or name a function"
-        raise ApiError(400, message, "tool_choice")
+    tools = _chosen_tools(_tools_by_name(request), tool_choice)
+    mode = tool_choice.mode
+    if mode == "required" and not tools:
+        raise ApiError(400, "tool_choice is required, but there are no tools", "tool_choice")
+    if mode == "auto" and request.tools:
+        _check_auto_tool_choice(model, request)
+    if mode == "none" or not tools:
+        return ParseOptions("chat", forbid_calls=bool(request.tools))
+    return ParseOptions(
+        "chat",
+        tools=tools,
+        must_call=mode != "auto",
+        parallel_calls=request.parallel_tool_calls and mode != "function",
+    )
+
+
+def _chosen_tools(tools: dict[str, Tool], tool_choice: protocol.ToolChoice) -> tuple[Tool, ...]:
+    """Returns the tools that `tool_choice` names, or all of them if it is only a mode."""
     if tool_choice.function:
-        name = tool_choice.function.name
+        names = [tool_choice.function.name]
+    elif tool_choice.allowed_tools:
+        names = [tool.function.name for tool in tool_choice.allowed_tools.tools]
+    else:
+        names = list(tools)
+    for name in names:
         if name not in tools:
             message = f"tool_choice names {name[:128]!r}, which is not in tools"
             raise ApiError(400, message, "tool_choice")
-        return ParseOptions("chat", tools=(tools[name],), must_call=True, parallel_calls=False)
-    if tool_choice.type == "required" and not tools:
-        raise ApiError(400, "tool_choice is required, but there are no tools", "tool_choice")
-    if tool_choice.type == "none" or not tools:
-        return ParseOptions("chat", forbid_calls=bool(tools))
-    if tool_choice.type == "auto":
-        _check_auto_tool_choice(model, request)
-    return ParseOptions(
-        "chat",
-        tools=tuple(tools.values()),
-        must_call=tool_choice.type == "required",
-        parallel_calls=request.parallel_tool_calls,
-    )
+    return tuple(tools[name] for name in dict.fromkeys(names))
 
 
 def _tools_by_name(request: protocol.ChatCompletionRequest) -> dict[str, Tool]:
@@ -145,28 +141,30 @@ class ChatRenderer(OpenAIRenderer):
 
     def whole_choice(self, completion: CompletionState) -> Json:
         output = completion.output
+        content = self._echo() + output.text
         message: Json = {
             "role": "assistant",
-            "content": output.text,
+            "content": content,
             "refusal": None,
             "reasoning": output.reasoning if self.request.include_reasoning else None,
         }
         if output.tool_calls:
-            message["content"] = output.text or None
+            message["content"] = content or None
             message["tool_calls"] = [
                 _new_tool_call(call.name, call.arguments) for call in output.tool_calls
             ]
         choice = self._choice(completion, range(len(output.token_ids)), is_last=True)
         choice["message"] = message
+        choice.setdefault("token_ids", None)
         return choice
+
+    def opening_choice(self, completion: CompletionState) -> Json:
+        choice = self.base_choice(completion, _NO_TOKENS, is_last=False)
+        return choice | {"delta": {"role": "assistant", "content": self._echo()}}
 
     def chunk_choices(
         self, completion: CompletionState, update: CompletionUpdate
     ) -> Iterator[Json]:
-        if update.is_first:
-            choice = self.base_choice(completion, _NO_TOKENS, is_last=False)
-            yield choice | {"delta": {"role": "assistant", "content": ""}}
-
         message_delta = self._message_delta(update.delta)
         token_range = update.token_range
         for call in update.delta.tool_calls[1:]:  # a chunk holds one tool call at most
@@ -181,19 +179,29 @@ class ChatRenderer(OpenAIRenderer):
             yield choice
 
     def prompt_fields(self, completion: CompletionState) -> Json:
-        fields: Json = {}
+        prompt = completion.request.prompt
+        fields: Json = {} if self.request.stream else dict.fromkeys(PROMPT_KEYS)
         if self.request.return_token_ids:
-            fields["prompt_token_ids"] = completion.request.prompt.token_ids
+            fields["prompt_token_ids"] = prompt.token_ids
+        if self.request.return_prompt_text:
+            fields["prompt_text"] = self.prompt_text(prompt)
         if self.request.prompt_logprobs is not None:
             fields["prompt_logprobs"] = prompt_logprobs_json(completion.request_output)
         return fields
 
+    def _echo(self) -> str:
+        """Returns the text that `echo` puts before the answer: an assistant's last message."""
+        message = self.request.messages[-1]
+        if not self.request.echo or message.role != "assistant":
+            return ""
+        if isinstance(message.content, list):
+            return "\n".join(part.text for part in message.content if part.text is not None)
+        return message.content or ""
+
     def _choice(self, completion: CompletionState, token_range: range, *, is_last: bool) -> Json:
         choice = self.base_choice(completion, token_range, is_last=is_last)
         if self.request.logprobs:
-            writer = LogprobWriter(
-                self.model.vocabulary, as_token_ids=self.request.return_tokens_as_token_ids
-            )
+            writer = self.make_logprob_writer()
             tokens = output_logprobs(completion.output, token_range)
             choice["logprobs"] = writer.for_chat(tokens, self.request.top_logprobs)
         return choice

@@ -13,7 +13,7 @@ from turnout.server.errors import ApiError
 from turnout.server.ipc import EngineRequest
 from turnout.server.openai import protocol
 from turnout.server.openai.logprobs import LogprobWriter, output_logprobs, prompt_logprobs_json
-from turnout.server.openai.renderer import OpenAIRenderer
+from turnout.server.openai.renderer import PROMPT_KEYS, OpenAIRenderer
 from turnout.server.openai.sampling import to_sampling_params
 from turnout.server.output_collector import CompletionState
 from turnout.server.schema import Json
@@ -36,7 +36,6 @@ def translate_completion(
     params = to_sampling_params(
         request,
         model.sampling_defaults,
-        max_tokens=request.max_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=_num_prompt_logprobs(request),
     )
@@ -51,7 +50,8 @@ def translate_completion(
 
 def _num_prompt_logprobs(request: protocol.CompletionRequest) -> int | None:
     """Returns `prompt_logprobs`, which `echo` with `logprobs` implies."""
-    if not request.echo or request.logprobs is None:
+    has_no_place_for_them = request.return_token_ids and request.stream
+    if not request.echo or request.logprobs is None or has_no_place_for_them:
         return request.prompt_logprobs
     if request.prompt_logprobs not in (None, request.logprobs):
         raise ApiError(400, "with echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
@@ -97,12 +97,17 @@ class CompletionRenderer(OpenAIRenderer):
     def __init__(self, model: ServedModel, request: protocol.CompletionRequest) -> None:
         super().__init__(model, request)
         self._logprob_writers: dict[int, LogprobWriter] = {}  # by the completion's index
+        # With token ids the prompt has fields of its own, so that the text lines up with the ids.
+        self._echoes_text = request.echo and not request.return_token_ids
 
     def whole_choice(self, completion: CompletionState) -> Json:
         output = completion.output
         choice = self._choice(completion, output.text, range(len(output.token_ids)), is_last=True)
-        if self.request.prompt_logprobs is not None:
+        is_scored = completion.request.params.prompt_logprobs is not None
+        if self.request.prompt_logprobs is not None or (is_scored and not self._echoes_text):
             choice["prompt_logprobs"] = prompt_logprobs_json(completion.request_output)
+        for key in ("token_ids", *PROMPT_KEYS):
+            choice.setdefault(key, None)
         return choice
 
     def chunk_choices(
@@ -119,7 +124,7 @@ class CompletionRenderer(OpenAIRenderer):
         request = self.request
         prompt = completion.request.prompt
         is_first = token_range.start == 0
-        echo = self._prompt_text(prompt) if is_first and request.echo else None
+        echo = self.prompt_text(prompt) if is_first and self._echoes_text else None
         choice = self.base_choice(completion, token_range, is_last=is_last)
         if is_first and request.return_token_ids:
             choice["prompt_token_ids"] = prompt.token_ids
@@ -128,18 +133,11 @@ class CompletionRenderer(OpenAIRenderer):
         choice["text"] = echo + text if echo else text
         return choice
 
-    def _prompt_text(self, prompt: Prompt) -> str:
-        if prompt.text is None:
-            return self.model.tokenizer.decode(prompt.token_ids)
-        return prompt.text
-
     def _logprobs(self, completion: CompletionState, token_range: range, echo: str | None) -> Json:
         """Returns the log-probabilities of some tokens, after the prompt's if that is echoed."""
         request = self.request
         if token_range.start == 0:
-            self._logprob_writers[completion.index] = LogprobWriter(
-                self.model.vocabulary, as_token_ids=request.return_tokens_as_token_ids
-            )
+            self._logprob_writers[completion.index] = self.make_logprob_writer()
         writer = self._logprob_writers[completion.index]
         tokens = output_logprobs(completion.output, token_range)
         if echo is None:

@@ -63,7 +63,7 @@ class LogprobWriter:
         for token_id, logprobs in tokens:
             columns["tokens"].append(self._token_name(token_id))
             columns["token_logprobs"].append(_finite(logprobs[token_id]) if logprobs else None)
-            columns["top_logprobs"].append(self._by_name(logprobs) if logprobs else None)
+            columns["top_logprobs"].append(self._by_name(token_id, logprobs) if logprobs else None)
             columns["text_offset"].append(self._text_offset)
             if not (skip_special and token_id in self._vocabulary.special_ids):
                 text = self._utf8_decoder.decode(self._vocabulary.bytes(token_id))
@@ -91,12 +91,16 @@ class LogprobWriter:
             "bytes": list(self._vocabulary.bytes(token_id)),
         }
 
-    def _by_name(self, logprobs: PositionLogprobs) -> dict[str, float]:
-        """Returns log-probabilities by token name. If two share a name, the likelier wins."""
+    def _by_name(self, chosen_id: int, logprobs: PositionLogprobs) -> dict[str, float]:
+        """Returns log-probabilities by token name. If two share a name, the likelier wins.
+
+        The chosen token is first, as in vLLM, and the others follow from the likeliest down.
+        """
         by_name: dict[str, float] = {}
         for token_id, logprob in _likeliest_first(logprobs):
             by_name.setdefault(self._token_name(token_id), _finite(logprob))
-        return by_name
+        chosen_name = self._token_name(chosen_id)
+        return {chosen_name: by_name[chosen_name], **by_name}
 
     def _token_name(self, token_id: int) -> str:
         if self._as_token_ids:

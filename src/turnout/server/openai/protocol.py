@@ -1,6 +1,7 @@
 """The bodies of chat, completion and tokenization requests, as pydantic models."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -12,8 +13,16 @@ from pydantic import (
 
 from turnout.config.vllm_compat import NoEffect
 from turnout.prompts.limits import check_chat_limits
+from turnout.prompts.messages import QWEN_PART_OPTIONS
 from turnout.server.request_limits import check_batch, is_batch
-from turnout.server.schema import ApiModel, FailFastList, Json, ModelRequest, field_error
+from turnout.server.schema import (
+    ApiModel,
+    FailFastList,
+    Json,
+    ModelRequest,
+    field_error,
+    whole_as_int,
+)
 from turnout.server.settings import (
     MAX_ALLOWED_TOKENS,
     MAX_LISTED_TOKENS,
@@ -28,6 +37,13 @@ StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 StringAsList = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 StringAsUrl = BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)
 StringAsType = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
+WholeNumbers = BeforeValidator(
+    lambda value: list(map(whole_as_int, value)) if isinstance(value, list) else value
+)
+TokenIds = Annotated[FailFastList[int], WholeNumbers]
+
+_USE_TOOLS = "use tools, tool_choice and tool_calls"
+_MEDIA_OPTIONS = dict.fromkeys(QWEN_PART_OPTIONS, "use mm_processor_kwargs, or change the media")
 
 
 # Messages.
@@ -35,10 +51,11 @@ StringAsType = BeforeValidator(lambda value: {"type": value} if isinstance(value
 
 class MediaUrl(ApiModel):
     url: str
+    unsupported: ClassVar[Mapping[str, str]] = _MEDIA_OPTIONS
 
 
 class ImageUrl(MediaUrl):
-    no_effect: ClassVar[NoEffect] = {"detail": ("auto", "high")}
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class InputAudio(ApiModel):
@@ -46,18 +63,28 @@ class InputAudio(ApiModel):
     format: str | None = None  # unused, since the data shows its format
 
 
+_PartType = Literal["text", "image_url", "video_url", "audio_url", "input_audio", "refusal"]
+# Keys under which other APIs, vLLM's embeddings and transformers' messages put a part's content.
+_OTHER_CONTENT_KEYS = (
+    "file", "image", "video", "audio", "image_pil", "image_embeds", "audio_embeds", "video_embeds",
+    "prompt_embeds",
+)  # fmt: skip
+
+
 class ContentPart(ApiModel):
     """One part of a message's content. It has the one field that its `type` names."""
 
-    type: Literal["text", "image_url", "video_url", "audio_url", "input_audio", "refusal"]
+    type: _PartType
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[ImageUrl | None, StringAsUrl] = None
     video_url: Annotated[MediaUrl | None, StringAsUrl] = None
     audio_url: Annotated[MediaUrl | None, StringAsUrl] = None
     input_audio: InputAudio | None = None
-    # vLLM's key for its media cache. Turnout's cache goes by the content.
-    uuid: str | None = Field(None, exclude=True)
+    unsupported: ClassVar[Mapping[str, str]] = {
+        **_MEDIA_OPTIONS,
+        **dict.fromkeys(_OTHER_CONTENT_KEYS, "send text, or media by URL or as a data URL"),
+    }
 
     @property
     def url(self) -> str | None:
@@ -73,11 +100,26 @@ class ContentPart(ApiModel):
             return None
         return self.type.removesuffix("_url")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_shorthands(cls, part: Any) -> Any:
+        """Takes vLLM's forms too: a string, a part with no `type`, and Responses' text parts."""
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        if not isinstance(part, dict):
+            return part
+        if part.get("type") in ("input_text", "output_text"):
+            return part | {"type": "text"}
+        if part.get("type") is None:
+            keys = (key for key in get_args(_PartType) if part.get(key) is not None)
+            return part | {"type": next(keys, None)}
+        return part
+
     @model_validator(mode="after")
     def _check_fields_match_type(self) -> Self:
         if self.type not in self.model_fields_set:
             raise field_error(self.type, f"a part of type {self.type} needs this field")
-        extra_fields = self.model_fields_set - {"type", self.type, "uuid"}
+        extra_fields = self.model_fields_set - {"type", self.type}
         if extra_fields:
             problem = f"a part of type {self.type} cannot have this field"
             raise field_error(min(extra_fields), problem)
@@ -94,14 +136,12 @@ def _validate_arguments(arguments: Any) -> Any:
 class FunctionCall(ApiModel):
     name: str
     arguments: Annotated[str | Json, PlainValidator(_validate_arguments)] = ""
-    parsed_arguments: Any = Field(None, exclude=True)  # the OpenAI client's copy of `arguments`
 
 
 class MessageToolCall(ApiModel):
     id: str | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
-    index: int | None = Field(None, exclude=True)  # left over from a stream
 
 
 _CONTENT_PARTS: TypeAdapter[list[ContentPart]] = TypeAdapter(FailFastList[ContentPart])
@@ -109,8 +149,8 @@ _ROLE_OF_FIELD = {
     "refusal": "assistant",
     "reasoning": "assistant",
     "reasoning_content": "assistant",
+    "thinking": "assistant",
     "tool_calls": "assistant",
-    "tool_call_id": "tool",
 }
 
 
@@ -126,10 +166,15 @@ class ChatMessage(ApiModel):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    thinking: str | None = None
     tool_calls: FailFastList[MessageToolCall] = []
     tool_call_id: str | None = None
-    parsed: Any = Field(None, exclude=True)  # the OpenAI client's copy of `content`
-    no_effect: ClassVar[NoEffect] = {"annotations": ([],)}
+    no_effect: ClassVar[NoEffect] = {"function_call": ({},), "audio": ({},), "images": ([],)}
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "function_call": _USE_TOOLS,
+        "audio": "Turnout stores no audio, so send it as an input_audio part",
+        "images": "send each image as an image_url part",
+    }
 
     @model_validator(mode="after")
     def _check_fields_match_role(self) -> Self:
@@ -149,6 +194,7 @@ class FunctionDefinition(ApiModel):
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
+    unsupported: ClassVar[Mapping[str, str]] = {"input_schema": "use parameters"}
 
 
 class ToolDefinition(ApiModel):
@@ -160,9 +206,34 @@ class NamedFunction(ApiModel):
     name: str
 
 
+class NamedTool(ApiModel):
+    type: Literal["function"] = "function"
+    function: NamedFunction
+
+
+class AllowedTools(ApiModel):
+    """The tools that a reply may call, of all those that the prompt shows."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: FailFastList[NamedTool]
+
+
 class ToolChoice(ApiModel):
-    type: Literal["function", "none", "auto", "required"] = "function"
+    type: Literal["function", "none", "auto", "required", "allowed_tools"] = "function"
     function: NamedFunction | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @property
+    def mode(self) -> str:
+        """Returns "function", "none", "auto" or "required"."""
+        return self.allowed_tools.mode if self.allowed_tools else self.type
+
+    @model_validator(mode="after")
+    def _check_fields_match_type(self) -> Self:
+        for name in ("function", "allowed_tools"):
+            if (self.type == name) != (getattr(self, name) is not None):
+                raise field_error(name, f"it is needed if, and only if, the type is {name}")
+        return self
 
 
 class JsonSchemaFormat(ApiModel):
@@ -183,6 +254,14 @@ class StructuredOutputs(ApiModel):
     choice: FailFastList[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
+    no_effect: ClassVar[NoEffect] = {
+        "disable_additional_properties": (True, False),  # objects are closed either way
+        "disable_any_whitespace": (False,),
+    }
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "whitespace_pattern": "a schema can have one in its x-guidance",
+        "structural_tag": "use strict tools, or a grammar",
+    }
 
 
 # Requests.
@@ -191,7 +270,6 @@ class StructuredOutputs(ApiModel):
 class StreamOptions(ApiModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    no_effect: ClassVar[NoEffect] = {"include_obfuscation": (False,)}
 
 
 class SamplingFields(ApiModel):
@@ -206,10 +284,10 @@ class SamplingFields(ApiModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    allowed_token_ids: FailFastList[int] | None = Field(None, max_length=MAX_ALLOWED_TOKENS)
+    allowed_token_ids: TokenIds | None = Field(None, max_length=MAX_ALLOWED_TOKENS)
     min_tokens: int | None = None
     stop: Annotated[FailFastList[StopString], Field(max_length=MAX_STOPS), StringAsList] = []
-    stop_token_ids: FailFastList[int] = Field([], max_length=MAX_LISTED_TOKENS)
+    stop_token_ids: TokenIds = Field([], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -221,6 +299,7 @@ class GenerationRequest(ModelRequest, SamplingFields):
     """The fields that chat and completion requests share."""
 
     max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
     logit_bias: Json = Field({}, max_length=MAX_LISTED_TOKENS)
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -228,19 +307,39 @@ class GenerationRequest(ModelRequest, SamplingFields):
     structured_outputs: StructuredOutputs | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     request_id: str | None = Field(None, max_length=256)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
-    user: str | None = None  # a label, which by definition does not change the reply
     no_effect: ClassVar[NoEffect] = {
         "best_of": (1,),
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "priority": (0,),
         "bad_words": ([],),
-        "spaces_between_special_tokens": (True,),
+        "spaces_between_special_tokens": (True, False),  # decoding never adds a space of its own
         "truncation_side": ("left",),
+        "watermarking": (False,),
+        "return_weight_versions": (False,),
+        "routed_experts_prompt_start": (0,),
+        "repetition_detection": ({},),
+        "logits_processors": ([],),
+        "vllm_xargs": ({},),
+        "kv_transfer_params": ({},),
+        "ec_transfer_params": ({},),
     }
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "guided_json": "use structured_outputs.json",
+        "guided_regex": "use structured_outputs.regex",
+        "guided_choice": "use structured_outputs.choice",
+        "guided_grammar": "use structured_outputs.grammar",
+        "guided_whitespace_pattern": StructuredOutputs.unsupported["whitespace_pattern"],
+        "structural_tag": StructuredOutputs.unsupported["structural_tag"],
+    }
+
+    @property
+    def max_reply_tokens(self) -> int | None:
+        """The limit on the reply. Its newer name wins, as in vLLM."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
 class CompletionRequest(GenerationRequest):
@@ -250,7 +349,11 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-    no_effect: ClassVar[NoEffect] = {**GenerationRequest.no_effect, "suffix": ("",)}
+    no_effect: ClassVar[NoEffect] = {
+        **GenerationRequest.no_effect,
+        "suffix": ("",),
+        "prompt_embeds": ([],),
+    }
 
     @property
     def prompts(self) -> list[Any]:
@@ -273,6 +376,19 @@ class ConversationRequest(ModelRequest):
     chat_template_kwargs: Json = {}
     mm_processor_kwargs: Json = {}
     reasoning_effort: str | None = None
+    documents: FailFastList[Json] = []
+    add_special_tokens: bool = False
+    no_effect: ClassVar[NoEffect] = {
+        "functions": ([],),
+        "function_call": ("none",),
+        "media_io_kwargs": ({},),
+    }
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "functions": _USE_TOOLS,
+        "function_call": _USE_TOOLS,
+        "chat_template": "only the server's --chat-template sets one",
+        "media_io_kwargs": "use mm_processor_kwargs",
+    }
 
     @classmethod
     def check_limits(cls, content: Json) -> None:
@@ -288,22 +404,23 @@ class ChatCompletionRequest(GenerationRequest, ConversationRequest):
     # Whether a `max_tokens` that does not fit is lowered. Another API's translation may set it.
     clamps_max_tokens: ClassVar[bool] = False
 
-    max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
-    # These three are labels, as `user` is.
-    metadata: Json = {}
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
+    echo: bool = False
+    return_prompt_text: bool = False
     no_effect: ClassVar[NoEffect] = {
         **GenerationRequest.no_effect,
-        "store": (False,),
+        **ConversationRequest.no_effect,
         "modalities": (["text"],),
-        "service_tier": ("auto", "default"),
-        "echo": (False,),
-        "add_special_tokens": (False,),
+    }
+    unsupported: ClassVar[Mapping[str, str]] = {
+        **GenerationRequest.unsupported,
+        **ConversationRequest.unsupported,
+        "audio": "replies are text",
+        "moderation": "Turnout runs no moderation model",
+        "web_search_options": "Turnout hosts no tools",
     }
 
 
@@ -319,7 +436,6 @@ class TokenizeChatRequest(ConversationRequest):
     """The body of /tokenize for a conversation."""
 
     return_token_strs: bool = False
-    no_effect: ClassVar[NoEffect] = {"add_special_tokens": (False,)}
 
 
 class DetokenizeRequest(ModelRequest):

@@ -6,13 +6,17 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from turnout.outputs.processor import CompletionUpdate
+from turnout.prompts.prompt import Prompt
 from turnout.server.encoding import encode_json, sse_event
 from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
+from turnout.server.openai.logprobs import LogprobWriter
 from turnout.server.output_collector import CompletionState
 from turnout.server.schema import Json
 from turnout.server.served_model import ServedModel
 
+# vLLM's clients read these from any whole response, so they are null unless they were asked for.
+PROMPT_KEYS = ("prompt_logprobs", "prompt_token_ids")
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -26,7 +30,12 @@ class OpenAIRenderer(ABC):
     def __init__(self, model: ServedModel, request: protocol.GenerationRequest) -> None:
         self.model = model
         self.request = request
-        self._stream_options = request.stream_options or protocol.StreamOptions()
+        options = request.stream_options or protocol.StreamOptions()
+        forces_usage = model.config.enable_force_include_usage
+        self._has_usage_chunk = forces_usage or options.include_usage
+        self._has_continuous_usage = forces_usage or (
+            options.include_usage and options.continuous_usage_stats
+        )
         self._first_chunk_fields: Json = {}
         self._envelope: Json = {
             "id": f"{self.id_prefix}-{request.request_id}",
@@ -34,7 +43,7 @@ class OpenAIRenderer(ABC):
             "created": int(time.time()),
             "model": model.name,
         }
-        if self._stream_options.include_usage:
+        if self._has_usage_chunk:
             self._envelope["usage"] = None
 
     def start(self, completions: Sequence[CompletionState]) -> bytes:
@@ -44,19 +53,15 @@ class OpenAIRenderer(ABC):
 
     def delta(self, completion: CompletionState, update: CompletionUpdate) -> bytes:
         events = b""
+        opening = self.opening_choice(completion) if update.is_first else None
+        if opening:
+            events += self._chunk(completion, opening, num_tokens=0)
         for choice in self.chunk_choices(completion, update):
-            chunk = {**self._envelope, "choices": [choice]}
-            if self._stream_options.continuous_usage_stats:
-                num_prompt_tokens = len(completion.request.prompt.token_ids)
-                chunk["usage"] = _token_counts(num_prompt_tokens, update.token_range.stop)
-            if self._first_chunk_fields:
-                chunk |= self._first_chunk_fields
-                self._first_chunk_fields = {}
-            events += sse_event(chunk)
+            events += self._chunk(completion, choice, update.token_range.stop)
         return events
 
     def finish(self, completions: Sequence[CompletionState]) -> bytes:
-        if not self._stream_options.include_usage:
+        if not self._has_usage_chunk:
             return _DONE
         chunk = {**self._envelope, "choices": [], "usage": _usage(completions)}
         return sse_event(chunk) + _DONE
@@ -86,6 +91,10 @@ class OpenAIRenderer(ABC):
     ) -> Iterator[Json]:
         """Yields a choice for each chunk of an update, and none if it has nothing to show."""
 
+    def opening_choice(self, completion: CompletionState) -> Json | None:
+        """Returns the choice of a chunk that precedes a completion's tokens, if the API has one."""
+        return None
+
     def prompt_fields(self, completion: CompletionState) -> Json:
         """Returns the response's fields about the prompt. A stream has them in its first chunk."""
         return {}
@@ -103,6 +112,29 @@ class OpenAIRenderer(ABC):
         if self.request.return_token_ids:
             choice["token_ids"] = output.token_ids[token_range.start : token_range.stop]
         return choice
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        """Returns a prompt's text, which is decoded if the prompt came as token ids or was cut."""
+        if prompt.text is None:
+            return self.model.tokenizer.decode(prompt.token_ids)
+        return prompt.text
+
+    def make_logprob_writer(self) -> LogprobWriter:
+        """Returns a writer that names tokens as the request asks, or else as the server does."""
+        as_token_ids = self.request.return_tokens_as_token_ids
+        if as_token_ids is None:
+            as_token_ids = self.model.config.return_tokens_as_token_ids
+        return LogprobWriter(self.model.vocabulary, as_token_ids=as_token_ids)
+
+    def _chunk(self, completion: CompletionState, choice: Json, num_tokens: int) -> bytes:
+        """Returns the event for a choice that brings its completion to `num_tokens`."""
+        chunk = {**self._envelope, "choices": [choice]}
+        if self._has_continuous_usage:
+            chunk["usage"] = _token_counts(len(completion.request.prompt.token_ids), num_tokens)
+        if self._first_chunk_fields:
+            chunk |= self._first_chunk_fields
+            self._first_chunk_fields = {}
+        return sse_event(chunk)
 
 
 def _usage(completions: Sequence[CompletionState]) -> Json:

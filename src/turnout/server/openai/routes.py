@@ -29,6 +29,8 @@ class OpenAIRoutes:
         router.post("/v1/completions")(self.create_completion)
         router.post("/tokenize")(self.tokenize)
         router.post("/detokenize")(self.detokenize)
+        if self._model.config.enable_tokenizer_info_endpoint:
+            router.get("/tokenizer_info")(self.tokenizer_info)
         router.get("/v1/models")(self.list_models)
         router.get("/v1/models/{name:path}")(self.retrieve_model)
 
@@ -74,6 +76,17 @@ class OpenAIRoutes:
             validation.integer("each of tokens", token_id, 0, model.validator.vocab_size - 1)
         text = await self._preprocessor.run(context, partial(model.tokenizer.decode, token_ids))
         return JSONResponse({"prompt": text})
+
+    async def tokenizer_info(self) -> Response:
+        tokenizer = self._model.tokenizer
+        body = {
+            "tokenizer_class": type(tokenizer).__name__,
+            "bos_token": tokenizer.bos_token,
+            "eos_token": tokenizer.eos_token,
+            "pad_token": tokenizer.pad_token,
+            "chat_template": self._model.config.chat_template or tokenizer.chat_template,
+        }
+        return JSONResponse(body)
 
     async def list_models(self) -> Response:
         cards = [self._model_card(name) for name in self._model.config.served_model_name]

@@ -3,19 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+from turnout import validation
 from turnout.config.sampling import SamplingParams
 from turnout.config.structured import StructuredOutputsParams
 from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
 
 _MAX_TOKEN_ID_DIGITS = 11
+_MAX_BIAS = 100  # which already bans a token, or forces it
+_MAX_QUOTED_KEYS = 5
 
 
 def to_sampling_params(
     request: protocol.GenerationRequest,
     defaults: Mapping[str, Any],
     *,
-    max_tokens: int | None,
     logprobs: int | None,
     prompt_logprobs: int | None,
 ) -> SamplingParams:
@@ -35,8 +37,12 @@ def to_sampling_params(
         settings.pop("stop", None)  # the model's stop strings could cut a valid answer short
     for name in request.model_fields_set & protocol.SamplingFields.model_fields.keys():
         settings[name] = getattr(request, name)
+    if "" in request.stop:  # clients write that for no stop string
+        settings["stop"] = [stop for stop in request.stop if stop]
+    if request.top_p == 0:  # OpenAI's range includes it, and it keeps the likeliest token alone
+        settings.update(top_p=1.0, top_k=1)
     settings.update(
-        max_tokens=max_tokens,
+        max_tokens=request.max_reply_tokens,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         logit_bias=logit_bias,
@@ -45,13 +51,21 @@ def to_sampling_params(
     return SamplingParams(**settings)
 
 
-def _logit_bias(request: protocol.GenerationRequest) -> dict[int, Any] | None:
+def _logit_bias(request: protocol.GenerationRequest) -> dict[int, float] | None:
+    """Returns the biases by token id. Those beyond OpenAI's range are clamped, as in vLLM."""
+    bad_keys = [key for key in request.logit_bias if not _is_token_id(key)]
+    if bad_keys:
+        quoted = validation.listed(map(validation.short_repr, bad_keys[:_MAX_QUOTED_KEYS]), "or")
+        raise ApiError(400, f"the keys of logit_bias must be token ids, not {quoted}", "logit_bias")
     biases = {}
-    for key, bias in request.logit_bias.items():
-        if not (key.isascii() and key.isdigit() and len(key) <= _MAX_TOKEN_ID_DIGITS):
-            raise ApiError(400, "the keys of logit_bias must be token ids", "logit_bias")
-        biases[int(key)] = bias
+    for key, value in request.logit_bias.items():
+        bias = validation.number(f"logit_bias[{key}]", value)
+        biases[int(key)] = max(-_MAX_BIAS, min(bias, _MAX_BIAS))
     return biases or None
+
+
+def _is_token_id(key: str) -> bool:
+    return key.isascii() and key.isdigit() and len(key) <= _MAX_TOKEN_ID_DIGITS
 
 
 def _structured_outputs(request: protocol.GenerationRequest) -> StructuredOutputsParams | None:
