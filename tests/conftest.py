@@ -181,7 +181,7 @@ def quantized(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_vocab():
-    """Returns the folder of a weightless "qwen3" or "gpt_oss" with its real tokenizer.
+    """Returns the folder of a weightless "qwen3", "gpt_oss" or "llama" with its real tokenizer.
 
     Tests that use it are marked `pypi`.
     """

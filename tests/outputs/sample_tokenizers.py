@@ -54,6 +54,13 @@ def qwen(*more_texts: str) -> Tokenizer:
     return tokenizer
 
 
+def llama3() -> Tokenizer:
+    """Returns a tokenizer with the special tokens of Llama 3.1."""
+    names = ["start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag"]
+    texts = [CORPUS, '{"name": "f", "parameters": {"a": "b"}}; {}}\n\n[f(a=1)] ><function=']
+    return _train_byte_level(texts, [f"<|{name}|>" for name in names])
+
+
 def sentence_piece() -> Tokenizer:
     """Returns a tokenizer that is laid out like Llama 2's tokenizer.json."""
     special = ["<unk>", "<s>", "</s>"]

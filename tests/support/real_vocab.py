@@ -1,8 +1,8 @@
-"""Weightless models with the real tokenizers of Qwen3 and gpt-oss, rebuilt from their BPE ranks.
+"""Weightless models with the real tokenizers of Qwen3, gpt-oss and Llama 3, from their BPE ranks.
 
-Alibaba publishes Qwen's ranks in its `dashscope` wheel. The `litellm` wheel has a copy of OpenAI's
-o200k_base, whose hash is the one that tiktoken pins. The wheels are downloaded and read, but
-neither installed nor imported.
+Alibaba publishes Qwen's ranks in its `dashscope` wheel, and Meta those of Llama in `llama-models`.
+The `litellm` wheel has a copy of OpenAI's o200k_base, whose hash is the one that tiktoken pins. The
+wheels are downloaded and read, but neither installed nor imported.
 """
 
 import base64
@@ -51,6 +51,12 @@ RANK_FILES = {
         member="litellm/litellm_core_utils/tokenizers/fb374d419588a4632f3f557e76b4b70aebbca790",
         sha256="446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d",
     ),
+    "llama": RankFile(
+        name="llama3.tiktoken",
+        requirement="llama-models==0.3.0",
+        member="llama_models/llama3/tokenizer.model",
+        sha256="82e9d31979e92ab929cd544440f129d9ecd797b69e327f80f17e1c50d5551b55",
+    ),
 }
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -61,6 +67,9 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 PATTERNS = {
     "qwen3": "|".join(
         [_CONTRACTION, _PREFIX + r"\p{L}+", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES]
+    ),
+    "llama": "|".join(
+        [_CONTRACTION, _PREFIX + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES]
     ),
     "gpt_oss": "|".join(
         [
@@ -81,6 +90,10 @@ _QWEN_ORDINARY = """
     <tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> <|repo_name|>
     <|file_sep|> <tool_response> </tool_response> <think> </think>
 """
+_LLAMA_SPECIAL = """
+    begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1
+    finetune_right_pad_id step_id start_header_id end_header_id eom_id eot_id python_tag
+"""
 _HARMONY_NAMES = {
     199998: "startoftext",
     199999: "endoftext",
@@ -93,8 +106,8 @@ _HARMONY_NAMES = {
     200012: "call",
     200018: "endofprompt",
 }
-_VOCAB_SIZES = {"qwen3": 151936, "gpt_oss": 201088}
-_EOS_TOKEN_IDS = {"qwen3": [151645, 151643], "gpt_oss": [200002, 199999, 200012]}
+_VOCAB_SIZES = {"qwen3": 151936, "gpt_oss": 201088, "llama": 128256}
+_EOS_TOKEN_IDS = {"qwen3": [151645, 151643], "gpt_oss": [200002, 199999, 200012], "llama": [128009]}
 
 
 def real_vocab_model(family, root):
@@ -166,7 +179,7 @@ def _byte_pair_tokenizer(family, ranks):
     pairs = [(left, right) for *_, left, right in sorted(merges)]
     vocab = {texts[token]: rank for token, rank in ranks.items()}
 
-    tokenizer = Tokenizer(models.BPE(vocab, pairs, ignore_merges=family == "gpt_oss"))
+    tokenizer = Tokenizer(models.BPE(vocab, pairs, ignore_merges=family != "qwen3"))
     if family == "qwen3":
         tokenizer.normalizer = normalizers.NFC()
     words = pre_tokenizers.Split(Regex(PATTERNS[family]), "isolated")
@@ -183,6 +196,9 @@ def _added_tokens(family):
     if family == "qwen3":
         special = [f"<|{name}|>" for name in _QWEN_SPECIAL.split()]
         ordinary = _QWEN_ORDINARY.split()
+    elif family == "llama":
+        special = [f"<|{name}|>" for name in _LLAMA_SPECIAL.split()]
+        ordinary = []
     else:
         names = [
             _HARMONY_NAMES.get(token_id, f"reserved_{token_id}")

@@ -72,6 +72,8 @@ class Framing(NamedTuple):
     only_json: bool
     # JSON stands among other constrained text, so the masks must ask the matcher where it is.
     has_json_parts: bool = False
+    # The reply begins as free text, which may turn into JSON with no token to mark the place.
+    begins_as_prose: bool = False
     # This tag opens the reasoning if the reply begins with it.
     think_tag: int | None = None
     # These tags are never text, except in a string of a call.

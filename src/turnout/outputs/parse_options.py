@@ -1,7 +1,9 @@
 """How a request's reply is to be parsed, and which tools it may call."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from turnout.config.structured import StructuredOutputsParams
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,17 @@ class ParseOptions:
     parallel_calls: bool = True
     forbid_calls: bool = False  # the prompt shows tools, but the reply must call none
     may_think: bool = True  # a constrained reply may open a think block
-    constrains_answer: bool = False  # set from the sampling parameters, when the reply is read
+    # `with_answer` sets these two.
+    constrains_answer: bool = False
+    answer_is_pattern: bool = False  # its constraint is a regex, a choice or a grammar
+
+    def with_answer(self, constraint: StructuredOutputsParams | None) -> Self:
+        """Returns the options of a reply whose answer has this constraint, if it has one."""
+        if not constraint:
+            return self
+        patterns = (constraint.regex, constraint.choice, constraint.grammar)
+        is_pattern = any(pattern is not None for pattern in patterns)
+        return replace(self, constrains_answer=True, answer_is_pattern=is_pattern)
 
 
 OFFLINE = ParseOptions()

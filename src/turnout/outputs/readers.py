@@ -1,7 +1,6 @@
 """Turns a completion's tokens into deltas: as plain text, or through its reply format's parser."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from turnout.config.sampling import SamplingParams
 from turnout.outputs.delta import Delta, OutputToken
@@ -23,8 +22,7 @@ def make_readers(
 ) -> Sequence[Reader]:
     """Returns a reader for each of a request's completions."""
     vocabulary = vocabulary_of(reply_format.tokenizer)
-    if params.structured_outputs:
-        options = replace(options, constrains_answer=True)
+    options = options.with_answer(params.structured_outputs)
     turn = reply_format.open_turn(prompt_token_ids, options)
 
     def make_reader() -> Reader:

@@ -49,6 +49,7 @@ class StructuredOutputManager:
 
         Settings that contradict a grammar raise InputError.
         """
+        options = options.with_answer(params.structured_outputs)
         turn = self._format.open_turn(prompt_token_ids, options)
         if not _needs_grammar(turn, params, options):
             return None

@@ -27,6 +27,7 @@ MaskFn = Callable[[list[int]], Bitmask]
 MaskFnFactory = Callable[[], MaskFn]  # each completion needs its own
 
 _MAX_SECONDS_WITH_GIL = 0.0005
+_ONLY_IN_PROSE = b"\x00"  # JSON never has this byte
 _per_thread = threading.local()
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class GrammarMask:
         self._last_mask_seconds = 0.0
         self._is_blank = True  # the reply has nothing but newlines
         self._last_special_id: int | None = None
+        self._in_prose = grammar.framing.begins_as_prose and grammar.framing.only_json
         self._in_string = False
         self._unfinished_escape = b""  # the matcher has not seen it
 
@@ -111,6 +113,7 @@ class GrammarMask:
         self._consume([token_id])
         self._is_blank = False
         self._last_special_id = token_id
+        self._in_prose = False
         self._in_string = False
 
     def _add_text(self, token_id: int) -> None:
@@ -118,6 +121,8 @@ class GrammarMask:
         self._is_blank = self._is_blank and not written.strip(b"\n")
         if self._is_in_raw_call():
             self._consume([token_id])
+        elif self._in_prose:
+            self._add_prose(token_id, written)
         elif self._framing.has_json_parts and not self._unfinished_escape:
             self._add_text_among_json_parts(token_id, written)
         elif self._framing.only_json or self._unfinished_escape:
@@ -125,6 +130,17 @@ class GrammarMask:
             self._add_json(written, [token_id])
         else:
             self._consume([token_id])
+
+    def _add_prose(self, token_id: int, written: bytes) -> None:
+        """Adds a token of free text, whose quotes count only from where it turns into JSON."""
+        for end, byte in enumerate(written, start=1):
+            is_whole_character = byte < 0x80
+            if is_whole_character and not self._accepts(written[:end] + _ONLY_IN_PROSE):
+                self._in_prose = False
+                self._consume(self._index.spell(written[:end]))
+                self._add_json(written[end:], self._index.spell(written[end:]))
+                return
+        self._consume([token_id])
 
     def _add_text_among_json_parts(self, token_id: int, written: bytes) -> None:
         """Adds a token, respelled only from where it is in a constrained JSON string."""

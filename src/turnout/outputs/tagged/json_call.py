@@ -1,10 +1,10 @@
 """Parses one tool call that is written as `{"name": NAME, "arguments": {...}}`, as it arrives."""
 
-import json
 import re
 from collections.abc import Collection
 
 from turnout.outputs.delta import Delta, ToolCallDelta
+from turnout.outputs.literals import escape_surrogates, load_json
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _NAME_FIRST = re.compile(rf"\s*\{{\s*({_STRING})\s*:\s*({_STRING})\s*,\s*({_STRING})\s*:\s*")
@@ -99,7 +99,7 @@ class JsonCall:
         match = _NAME_FIRST.fullmatch("".join(self._unsent))
         if match is None:
             return
-        first_key, name, second_key = map(_load_json, match.groups())
+        first_key, name, second_key = map(load_json, match.groups())
         if (first_key, second_key) != ("name", "arguments"):
             return
         if isinstance(name, str) and name in self._tool_names:
@@ -114,7 +114,7 @@ def _parse_whole_call(index: int, text: str) -> ToolCallDelta | None:
 
     The arguments keep the model's spelling, which parsing and writing them again would not.
     """
-    fields = _load_json(text)
+    fields = load_json(text)
     if not isinstance(fields, dict):
         return None
     name = fields.pop("name", None)
@@ -126,14 +126,6 @@ def _parse_whole_call(index: int, text: str) -> ToolCallDelta | None:
         return None
     arguments = fields["arguments"]
     if isinstance(arguments, str):
-        # An escape may have been half of a surrogate pair.
-        return ToolCallDelta(index, name, arguments.encode(errors="backslashreplace").decode())
+        return ToolCallDelta(index, name, escape_surrogates(arguments))
     match = _NAME_LAST.fullmatch(text)
     return ToolCallDelta(index, name, match[1]) if match else None
-
-
-def _load_json(text: str) -> object:
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return None
