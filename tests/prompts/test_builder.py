@@ -29,6 +29,15 @@ def test_every_form_of_a_prompt_gives_the_same_tokens(builder):
         assert prompt.token_ids is not form
 
 
+def test_low_detail_scales_down_only_the_image_that_asks_for_it(make_builder):
+    builder = make_builder(mm_processor_kwargs={"max_pixels": 1 << 20})
+    large = {"type": "image", "image": picture(1024, 1024)}
+    content = [large | {"detail": "low"}, large, {"image": SMALL, "detail": "low"}]
+    prompt = builder.chat([{"role": "user", "content": content}])
+    sizes = [placeholder.item.data.shape[1:3] for placeholder in prompt.placeholders]
+    assert sizes == [(512, 512), (1024, 1024), (64, 64)]
+
+
 def test_positions_around_an_image_are_those_worked_out_by_hand(builder):
     prompt = builder.build(with_images([1, 2, 3, IMAGE, 4, 5], picture(64, 96)))
     assert prompt.token_ids == [1, 2, 3, *[IMAGE] * 6, 4, 5]

@@ -187,9 +187,11 @@ def test_size_gives_the_pixel_bounds(server):
     assert count(size=size, max_pixels=16384) == count(max_pixels=16384) > count(size=size)
 
 
-def test_any_detail_leaves_a_small_image_as_it_is(server):
-    details = ("auto", "low", "high", "original")
-    assert len({count_tokens(server, [image_part(128, detail=detail)]) for detail in details}) == 1
+def test_an_image_s_detail_reaches_the_prompt_builder(server):
+    def count(detail):
+        return count_tokens(server, [image_part(1024, detail=detail)])
+
+    assert count("low") < count("auto") == count("high") == count("original")
 
 
 def test_a_model_that_cannot_reason_takes_any_effort(server):

@@ -13,6 +13,7 @@ from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
 from turnout.server.openai.chat import translate_chat
 from turnout.server.openai.completions import translate_completion
+from turnout.server.openai.conversation import chat_prompt
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import ServerConfig
 
@@ -74,3 +75,12 @@ def test_a_chat_keeps_the_start_token_that_its_template_wrote(model):
     )
     (translated,) = translate_chat(model, request, downloads={})
     assert translated.prompt.token_ids == [START, *b"nt\n"]
+
+
+def test_a_chat_can_ask_for_the_tokens_that_the_tokenizer_adds(model):
+    def tokens(**fields):
+        body = dict(messages=[dict(role="user", content="Hi")]) | fields
+        request = protocol.TokenizeChatRequest.from_json(body)
+        return chat_prompt(model, model.long_prompt_builder, request, downloads={}).token_ids
+
+    assert tokens(add_special_tokens=True) == [START, *tokens(), EOS]

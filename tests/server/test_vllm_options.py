@@ -23,13 +23,13 @@ def model(tiny):
     )
 
 
-def ask(model, kind="whole", path=CHAT, **fields):
+def ask(model, kind="whole", **fields):
     """Returns the `whole` response or the `chunks` for a reply of the tokens 70 and 71."""
 
     async def run():
-        async with ScriptedServer(model, {path: BODY}) as server:
+        async with ScriptedServer(model, {CHAT: BODY}) as server:
             server.engine.script = recite([70, 71], lambda: 1)
-            return await getattr(server, kind)(path, **fields)
+            return await getattr(server, kind)(CHAT, **fields)
 
     return asyncio.run(run())
 
@@ -57,9 +57,3 @@ def test_tools_that_may_not_be_called_can_be_left_out(model):
 def test_documents_go_to_a_template_that_shows_them(model):
     reply = ask(model, documents=[dict(text="A"), dict(text="B")], return_prompt_text=True)
     assert reply["prompt_text"] == "[A][B]Hi"
-
-
-def test_a_chat_can_ask_for_the_tokenizer_s_start_token(model):
-    plain = ask(model, path="/tokenize")["tokens"]
-    with_start = ask(model, path="/tokenize", add_special_tokens=True)["tokens"]
-    assert with_start == [model.tokenizer.bos_token_id, *plain]

@@ -17,7 +17,7 @@ from turnout.config.allowed_media import SINGULAR
 from turnout.config.media import MEDIA_KINDS
 from turnout.config.sampling import SamplingParams
 from turnout.outputs.events import NOT_FINITE
-from turnout.outputs.parsers.harmony import REASONING_EFFORTS
+from turnout.config.reasoning import REASONING_EFFORTS
 from turnout.outputs.request_output import CompletionOutput, RequestOutput
 
 if TYPE_CHECKING:
@@ -184,19 +184,19 @@ def _build_prompt(llm_engine: "LLMEngine", arguments: argparse.Namespace) -> "Pr
     builder = llm_engine.prompts
     if arguments.raw:
         return builder.raw(arguments.prompt, arguments.media)
-    variables = {}
     if arguments.reasoning_effort:
-        if not builder.template().reads("reasoning_effort"):
+        template = builder.template()
+        if not template.reads("reasoning_effort") and not template.reads("enable_thinking"):
             raise ValueError(
                 "--reasoning-effort would have no effect: "
                 "this model's chat template does not read it"
             )
-        variables["reasoning_effort"] = arguments.reasoning_effort
     content = arguments.prompt
     if arguments.media:
         media_parts = [{"type": kind, kind: path} for kind, path in arguments.media]
         content = [*media_parts, {"type": "text", "text": arguments.prompt}]
-    return builder.chat([{"role": "user", "content": content}], chat_template_kwargs=variables)
+    messages = [{"role": "user", "content": content}]
+    return builder.chat(messages, reasoning_effort=arguments.reasoning_effort)
 
 
 def _exit_on_rank_failure(reason: str) -> None:
