@@ -2,6 +2,7 @@
 
 import base64
 import logging
+from dataclasses import replace
 
 import pytest
 from openai.types import completion_create_params as completion_params
@@ -10,7 +11,10 @@ from PIL import Image
 
 from tests.server.test_media import png
 from tests.server.test_refusals import CHAT, COMPLETE, VALID, refusal
+from tests.support.scripted_engine import served_model
 from turnout.server.errors import ApiError
+from turnout.server.openai.chat import translate_chat
+from turnout.server.openai.conversation import chat_prompt
 from turnout.server.openai.protocol import ChatCompletionRequest, CompletionRequest
 from turnout.server.unknown_fields import MAX_LOGGED_NAMES, IgnoredFieldLog
 
@@ -187,11 +191,32 @@ def test_size_gives_the_pixel_bounds(server):
     assert count(size=size, max_pixels=16384) == count(max_pixels=16384) > count(size=size)
 
 
-def test_an_image_s_detail_reaches_the_prompt_builder(server):
-    def count(detail):
-        return count_tokens(server, [image_part(1024, detail=detail)])
+def test_low_detail_scales_an_image_down(tiny):
+    model = served_model(tiny("qwen3_vl"))
+    media = model.prompts.media
+    vision = replace(media.vision, max_pixels=1024 * 1024)
+    builder = replace(model.prompts, media=replace(media, vision=vision))
 
-    assert count("low") < count("auto") == count("high") == count("original")
+    def side(detail):
+        messages = [dict(role="user", content=[image_part(1024, detail=detail)])]
+        request = ChatCompletionRequest.from_json(dict(messages=messages))
+        (placeholder,) = chat_prompt(model, builder, request, downloads={}).placeholders
+        return placeholder.item.data.shape[1]
+
+    assert [side(detail) for detail in ("low", "auto", "high", "original")] == [512, *[1024] * 3]
+
+
+def test_no_effort_is_no_budget_for_a_model_that_always_thinks(tiny):
+    model = served_model(tiny("qwen3"), chat_template="{{ messages[0].content }}<think>\n")
+
+    def budget(**fields):
+        request = ChatCompletionRequest.from_json(VALID[CHAT] | fields)
+        (translated,) = translate_chat(model, request, downloads={})
+        return translated.params.thinking_token_budget
+
+    assert budget(reasoning_effort="none") == 0
+    assert budget(reasoning_effort="none", thinking_token_budget=1) == 1
+    assert budget(reasoning_effort="low") is None
 
 
 def test_a_model_that_cannot_reason_takes_any_effort(server):

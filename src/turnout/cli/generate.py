@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from turnout.cli.engine_flags import add_engine_flags, engine_config
 from turnout.config.allowed_media import SINGULAR
 from turnout.config.media import MEDIA_KINDS
+from turnout.config.reasoning import REASONING_EFFORTS
 from turnout.config.sampling import SamplingParams
 from turnout.outputs.events import NOT_FINITE
-from turnout.config.reasoning import REASONING_EFFORTS
 from turnout.outputs.request_output import CompletionOutput, RequestOutput
 
 if TYPE_CHECKING:

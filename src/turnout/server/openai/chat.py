@@ -8,6 +8,7 @@ from turnout.config.structured import read_schema
 from turnout.outputs.delta import Delta, ToolCallDelta
 from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.outputs.processor import CompletionUpdate
+from turnout.prompts.template import ChatTemplate
 from turnout.prompts.token_truncation import AddedTokens
 from turnout.server.errors import ApiError
 from turnout.server.ipc import EngineRequest
@@ -39,6 +40,8 @@ def translate_chat(
         logprobs=num_logprobs,
         prompt_logprobs=request.prompt_logprobs,
     )
+    if _needs_budget_to_skip_reasoning(model, request):
+        params = replace(params, thinking_token_budget=0)
     parse_options = _tool_options(model, request)
     # Qwen's Instruct models have the think tokens, but might never close a block that a mask leads
     # them into.
@@ -61,6 +64,18 @@ def translate_chat(
         cache_salt=cache_salt,
         clamp_max_tokens=request.clamps_max_tokens,
     )
+
+
+def _needs_budget_to_skip_reasoning(
+    model: ServedModel, request: protocol.ChatCompletionRequest
+) -> bool:
+    """Returns whether the effort is "none", but the template always opens a think block."""
+    if request.reasoning_effort != "none" or request.thinking_token_budget is not None:
+        return False
+    template = model.chat_template(request.tools)
+    if not isinstance(template, ChatTemplate) or not model.reply_format.parses_reasoning:
+        return False
+    return template.opens_reasoning(enable_thinking=False)
 
 
 def _num_logprobs(request: protocol.ChatCompletionRequest, max_logprobs: int) -> int | None:
