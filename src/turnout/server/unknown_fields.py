@@ -53,6 +53,8 @@ class IgnoredFieldLog:
 
     def add(self, key: str, owner: str) -> None:
         """Logs a key of `owner`, which says what holds it, unless it has been logged before."""
+        if len(self._names) == MAX_LOGGED_NAMES:  # a body may hold a million keys
+            return
         name = key[:_MAX_NAME_LENGTH]
         with self._lock:
             if name in self._names or len(self._names) == MAX_LOGGED_NAMES:
