@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 logger = logging.getLogger(__name__)
 
@@ -12,6 +14,38 @@ class InputError(ValueError):
     The server answers it with a 400. Any other ValueError is a fault of Turnout's, which the server
     logs and answers with a 500.
     """
+
+
+class InputErrors(InputError):
+    """Several things that the user gave are wrong. The message has a line for each."""
+
+    def __init__(self, messages: Sequence[str]) -> None:
+        super().__init__(messages)
+        self.messages = list(messages)
+
+    def __str__(self) -> str:
+        return "\n".join(self.messages)
+
+
+class Problems:
+    """Collects the errors of independent checks, so that the user hears of all of them at once."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Records a ValueError that ends the block, instead of raising it."""
+        try:
+            yield
+        except InputErrors as error:
+            self.messages += error.messages
+        except ValueError as error:
+            self.messages.append(str(error))
+
+    def raise_if_any(self) -> None:
+        if self.messages:
+            raise InputErrors(self.messages)
 
 
 @functools.cache

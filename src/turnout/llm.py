@@ -12,6 +12,7 @@ from typing import Any
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
 from turnout.config.vllm_compat import NO_EFFECT_CALL_ARGUMENTS, check_arguments
+from turnout.config.vllm_tuning import find_tuning, log_tuning
 from turnout.engine.arg_utils import EngineArgs
 from turnout.errors import InputError
 from turnout.llm_engine import LLMEngine, OfflineRequest
@@ -38,7 +39,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._engine = LLMEngine(EngineConfig.from_arguments(model, **settings))
+        config = EngineConfig.from_arguments(model, **settings)
+        log_tuning(find_tuning(settings))
+        self._engine = LLMEngine(config)
         with progress_bar() as progress:
             self._engine.start(progress)
 

@@ -34,8 +34,7 @@ def test_vllms_command_works_as_it_is(serve):
 
 def test_flags_for_what_needs_no_flag_are_accepted(serve):
     flags = "-tp 1 --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
-    flags += " --trust-remote-code --mm-encoder-tp-mode data --mm-processor-cache-gb 0"
-    flags += " --disable-log-requests --tokenizer m/"
+    flags += " --trust-remote-code --disable-log-requests --tokenizer m/ --nnodes 1"
     flags += " --mamba-cache-mode align --mamba-ssm-cache-dtype float32"
     engine, _, errors = serve(f"--model m {flags}")
     assert (engine, errors) == (serve("m")[0], "")
@@ -59,6 +58,14 @@ def test_flags_for_what_needs_no_flag_are_accepted(serve):
             "-cc.custom_ops+ none,+rms_norm",
             "compilation_config",
             dict(custom_ops=["none", "+rms_norm"]),
+        ),
+        ("-O.custom_ops+ none -O2", "compilation_config", dict(custom_ops=["none"])),
+        ('-O {"custom_ops":["none"]}', "compilation_config", dict(custom_ops=["none"])),
+        ("--device-memory-utilization 0.5", "gpu_memory_utilization", 0.5),
+        (
+            "--hf-overrides.text_config.rope_parameters.factor 4",
+            "hf_overrides",
+            dict(text_config=dict(rope_parameters=dict(factor=4))),
         ),
         ('-cc {"a":{"b":1,"c":2}} -cc.a.c 3', "compilation_config", dict(a=dict(b=1, c=3))),
         ("--kernels -triton_hopper", "kernels", "-triton_hopper"),
@@ -131,6 +138,22 @@ def test_sampling_defaults_can_be_overridden_or_set_aside(serve):
         ("m --pipeline-parallel-size 2", "pipeline_parallel_size=2 is not supported"),
         ("m --tensor-parallel-size 0", "tensor_parallel_size must be an integer of at least 1"),
         ("m --enable-lora", "--enable-lora (see turnout serve --help)"),
+        ("m -O7", "optimization_level must be an integer from 0 to 3"),
+        ("m --max-model-length 5", "did you mean --max-model-len?"),
+        ("m --rope-scaling {}", "give it as a key of hf_overrides"),
+        ("m --max-cudagraph-capture-size many", "not a whole number"),
+        ("m --attention-config.use_non_causal true", "use_non_causal is not supported"),
+        ("m --structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
+        ("m --quantization-config.linear.weight fp8", "quantization_config is not supported"),
+        ("m --logprobs-mode processed_logprobs", "only 'raw_logprobs' is"),
+        ("m --trust-request-chat-template", "trust_request_chat_template=True is not supported"),
+        ("m --no-trust-request-mm-kwargs", "trust_request_mm_kwargs=False is not supported"),
+        ("m --ssl-cert-reqs 2", "--ssl-cert-reqs"),
+        ("m --api-server-count 0", "api_server_count must be"),
+        ("m --headless", "headless needs a node_rank above 0"),
+        ("m -tp 2 --nnodes 2 --node-rank 2", "must be below nnodes"),
+        ("m -tp 3 --nnodes 2", "must be a multiple of nnodes (2)"),
+        ("m extra", "unrecognized arguments: extra"),
         ("m --tool-call-parser mistral", "mistral"),
         ("m --port 70000", "port must be"),
         ("m --api-key=", "api_key"),
@@ -150,6 +173,73 @@ def test_a_bad_command_is_one_line_that_names_the_cause(serve, command, cause):
     engine, _, errors = serve(command)
     assert (engine, errors.count("\n")) == (None, 1)
     assert cause in errors
+
+
+@pytest.mark.parametrize("level", ["-O2", "-O=2", "-O 2", "--optimization-level 2"])
+def test_flags_that_tune_vllm_are_named_in_one_line(serve, level):
+    flags = f"{level} --attention-backend FLASHINFER --cudagraph-capture-sizes 1 2 4 -asc 2"
+    flags += " -cc.pass_config.fuse_attn_quant true --no-enable-chunked-prefill"
+    flags += " --load-format fastsafetensors"
+    _, server, errors = serve(f"m {flags}")
+    assert server == serve("m")[1]
+    (line,) = errors.splitlines()
+    assert set(line.partition("have no effect here: ")[2].split(", ")) == {
+        "--optimization-level",
+        "--attention-backend",
+        "--cudagraph-capture-sizes",
+        "--api-server-count",
+        "--compilation-config.pass_config",
+        "--enable-chunked-prefill",
+        "--load-format",
+    }
+
+
+def test_a_config_file_may_tune_vllm_and_override_the_model_s_config(serve_from_file):
+    engine, _, errors = serve_from_file(
+        "optimization_level: 3\ncudagraph-capture-sizes: [1, 2]\ndownload-dir: /data\n"
+        "hf-overrides:\n  rope_scaling: {rope_type: yarn, factor: 4.0}\n"
+    )
+    assert engine.hf_overrides == dict(rope_scaling=dict(rope_type="yarn", factor=4.0))
+    assert engine.download_dir == "/data"
+    assert errors.endswith("here: --optimization-level, --cudagraph-capture-sizes\n")
+
+
+BAD_VALUES = {
+    "-pp 2": "pipeline_parallel_size=2",
+    "--block-size 24": "power of two",
+    "--limit-mm-per-prompt.vidoe 0": "'vidoe'",
+    "-cc.custom_ops+ all,none": "not both",
+    "--port 70000": "port must be",
+    "--ssl-certfile ./nowhere": "cannot use the certificate",
+    "--chat-template ./nowhere": "cannot read the chat template",
+    "--response-role bot": "response_role='bot'",
+    "--quantization gguf": "'gguf' is not supported",
+    "--kernels rope=nothing": "nothing",
+    "--device tpu": "'tpu' is not supported",
+}
+MALFORMED = {
+    "--hf-token s3cret": "set the variable HF_TOKEN",
+    "--enable-lora": "flag --enable-lora",
+    "--max-num-seqs": "--max-num-seqs: expected one argument",
+    "--max-model-len lots": "'lots' is not a whole number",
+    "--media-io-kwargs.video": "needs a value",
+    "--dtype int3": "invalid choice: 'int3'",
+    "--enforce-eager=1": "takes no value",
+    "--config {file}": "there is no flag --prot",
+    "": "--seed: 'x' is not a whole number",  # also in the file
+}
+
+
+@pytest.mark.parametrize("causes", [BAD_VALUES, BAD_VALUES | MALFORMED])
+def test_a_start_reports_all_its_bad_flags_at_once(serve, tmp_path, causes):
+    path = tmp_path / "serve.yaml"
+    path.write_text("prot: 1\nseed: x\n")
+    errors = serve("m " + " ".join(causes).format(file=path))[2]
+    lines = errors.splitlines()
+    assert len(lines) == len(causes)
+    for cause in causes.values():
+        assert sum(cause in line for line in lines) == 1, cause
+    assert "s3cret" not in errors
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,18 @@ def test_only_the_needed_files_are_fetched_and_they_serve_offline(mirror, load, 
     assert {path.name for path in tmp_path.glob("*/snapshots/*/**/*")} == set(SHARDED)
 
 
+def test_download_dir_holds_every_file_and_serves_offline(hub_client, tmp_path):
+    download_dir = tmp_path / "models"
+    for offline in (False, True):
+        with hub_client(offline=offline):
+            weights = ModelFiles.find(MODEL, download_dir=str(download_dir)).weights()
+        assert [path.read_text() for path in weights] == ["one", "two"]
+        assert all(path.is_relative_to(download_dir) for path in weights)
+    assert list(tmp_path.iterdir()) == [download_dir]
+    with pytest.raises(ValueError, match=r"download_dir is .* not a folder"):
+        LLM(MODEL, download_dir=weights[0])
+
+
 def test_a_quantizer_s_config_is_fetched_and_refused_before_the_weights(
     mirror, hub_client, tiny, tmp_path
 ):

@@ -114,6 +114,21 @@ def test_a_bad_setting_is_refused_by_name(tmp_path, settings, message):
         LLM(tmp_path, **settings)
 
 
+def test_every_bad_setting_is_named_at_once(tmp_path):
+    with pytest.raises(ValueError, match="enable_lora") as caught:
+        LLM(tmp_path, enable_lora=True, data_parallel_size=2, dtype="int8", hf_overrides=len)
+    names = [line.replace("=", " ").split()[0] for line in str(caught.value).splitlines()]
+    assert names == ["enable_lora", "data_parallel_size", "hf_overrides", "dtype"]
+
+
+def test_settings_that_tune_vllm_are_named_in_one_line(tmp_path, caplog):
+    compilation_config = dict(cudagraph_mode="FULL", custom_ops=["all"])
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        LLM(tmp_path, moe_backend="marlin", swap_space=None, compilation_config=compilation_config)
+    (message,) = caplog.messages
+    assert message.endswith("no effect here: moe_backend, compilation_config.cudagraph_mode")
+
+
 @pytest.mark.parametrize(
     ("name", "values"),
     dict(

@@ -90,8 +90,19 @@ def test_the_kernels_setting_overrules_custom_ops_and_unknown_names_only_warn(ti
     config = {"custom_ops": ["none", "+quant_fp8"], "level": 3}
     plan = setup_for(tiny("llama"), H100, compilation_config=config, kernels="rope=triton").plan
     assert (winners(plan, "rope"), winners(plan, "norm")) == ({"triton"}, {"reference"})
-    assert "not level" in warnings(caplog)[0]
-    assert "+quant_fp8 has no effect" in warnings(caplog)[1]
+    assert "+quant_fp8 has no effect" in warnings(caplog)[0]
+
+
+def test_mxfp8_activations_for_the_experts_prefer_that_kernel(tiny):
+    setup = setup_for(tiny("gpt_oss"), quantization_config={"moe": {"activation": "mxfp8"}})
+    assert [switch.kernels for switch in setup.switches] == ["+mxfp4_moe.flashinfer_mxfp8"]
+
+
+def test_a_sliding_window_can_be_disabled_only_where_there_is_none(tiny):
+    unchanged = setup_for(tiny("qwen2"), disable_sliding_window=True)
+    assert unchanged.model_config == setup_for(tiny("qwen2")).model_config
+    with pytest.raises(ValueError, match="disable_sliding_window is not supported"):
+        setup_for(tiny("gpt_oss"), disable_sliding_window=True)
 
 
 @pytest.mark.parametrize(

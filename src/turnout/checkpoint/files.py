@@ -1,7 +1,8 @@
 """Finds and reads a model's files, in a local folder or on the Hugging Face Hub."""
 
+import copy
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -49,9 +50,14 @@ class ModelFiles:
     folder: Path
     on_hub: bool = False
     remote_files: frozenset[str] = frozenset()  # all that the Hub lists, if it answered
+    cache_dir: Path | None = None  # in place of the Hub client's own cache
+    # What readers get in place of config.json, after `hf_overrides`.
+    overridden_config: dict[str, Any] | None = field(default=None, hash=False)
 
     @classmethod
-    def find(cls, model: str, revision: str | None = None) -> "ModelFiles":
+    def find(
+        cls, model: str, revision: str | None = None, download_dir: str | None = None
+    ) -> "ModelFiles":
         """Returns the files in the folder `model`, or else those of that name on the Hub."""
         path = Path(model).expanduser()
         if path.is_dir():
@@ -63,8 +69,14 @@ class ModelFiles:
 
         from turnout.checkpoint import hub  # It is slow to import.
 
-        snapshot = hub.find_snapshot(model, revision, _METADATA_FILES, _completeness)
-        return cls(model, snapshot.folder, on_hub=True, remote_files=snapshot.remote_files)
+        cache_dir = Path(download_dir).expanduser().absolute() if download_dir else None
+        if cache_dir and cache_dir.exists() and not cache_dir.is_dir():
+            raise ValueError(f"download_dir is {download_dir}, which is not a folder")
+        repository = hub.Repository(model, cache_dir)
+        folder, remote_files = hub.find_snapshot(
+            repository, revision, _METADATA_FILES, _completeness
+        )
+        return cls(model, folder, on_hub=True, remote_files=remote_files, cache_dir=cache_dir)
 
     def text(self, name: str) -> str:
         """Returns a file's text, without a byte-order mark and with plain line feeds."""
@@ -76,6 +88,8 @@ class ModelFiles:
 
     def json(self, name: str) -> dict[str, Any]:
         """Returns the object in a JSON file, or an empty one if the model has no such file."""
+        if name == "config.json" and self.overridden_config is not None:
+            return copy.deepcopy(self.overridden_config)
         path = self.folder / name
         if not path.is_file():
             return {}
@@ -157,7 +171,7 @@ class ModelFiles:
         if self.on_hub and not all(path.is_file() for path in paths):
             from turnout.checkpoint import hub
 
-            hub.download_into(self.name, self.folder, names)
+            hub.download_into(hub.Repository(self.name, self.cache_dir), self.folder, names)
         for path in paths:
             if not path.is_file():
                 raise ValueError(

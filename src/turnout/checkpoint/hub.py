@@ -28,6 +28,13 @@ _DEFAULT_BRANCH = "main"
 logger = logging.getLogger(__name__)
 
 
+class Repository(NamedTuple):
+    """A repository on the Hub, and the cache that its files go into."""
+
+    repo_id: str
+    cache_dir: Path | None = None  # None is the client's own.
+
+
 class Snapshot(NamedTuple):
     """One commit of a repository in the cache."""
 
@@ -36,15 +43,20 @@ class Snapshot(NamedTuple):
 
 
 def find_snapshot(
-    repo_id: str, revision: str | None, patterns: Sequence[str], completeness: Callable[[Path], int]
+    repository: Repository,
+    revision: str | None,
+    patterns: Sequence[str],
+    completeness: Callable[[Path], int],
 ) -> Snapshot:
     """Returns a revision's snapshot, after downloading the files that match `patterns`.
 
     If the Hub cannot be reached, a cached snapshot serves. `completeness` scores those, as
     `_best_cached` describes.
     """
-    cached = _cached_snapshot(repo_id, revision, patterns)
-    earlier = _earlier_snapshots(repo_id, patterns) if revision in (None, _DEFAULT_BRANCH) else []
+    repo_id = repository.repo_id
+    cached = _cached_snapshot(repository, revision, patterns)
+    is_default_branch = revision in (None, _DEFAULT_BRANCH)
+    earlier = _earlier_snapshots(repository, patterns) if is_default_branch else []
     timeout = CACHED_TIMEOUT if cached or earlier else _UNCACHED_TIMEOUT
     try:
         info = HfApi().model_info(repo_id, revision=revision, timeout=timeout)
@@ -65,28 +77,29 @@ def find_snapshot(
         return Snapshot(cached, remote_files)
 
     # The first file is requested by the revision's name, so that the cache knows it offline.
-    config_path = _download_file(repo_id, revision, "config.json")
+    config_path = _download_file(repository, revision, "config.json")
     if config_path is None:
         message = f"{repo_id} has no config.json"
         if "adapter_config.json" in remote_files:
             message += "; merge its PEFT adapter into the base model"
         raise ValueError(message)
-    download_into(repo_id, config_path.parent, needed)
+    download_into(repository, config_path.parent, needed)
     return Snapshot(config_path.parent, remote_files)
 
 
-def download_into(repo_id: str, snapshot_folder: Path, names: Sequence[str]) -> None:
+def download_into(repository: Repository, snapshot_folder: Path, names: Sequence[str]) -> None:
     """Adds files to a snapshot. Those that its commit does not have are skipped."""
     commit = snapshot_folder.name
     with ThreadPoolExecutor(_MAX_PARALLEL_DOWNLOADS) as pool:
         # Reading the results raises the first error, and cancels the downloads not yet begun.
-        list(pool.map(lambda name: _download_file(repo_id, commit, name), names))
+        list(pool.map(lambda name: _download_file(repository, commit, name), names))
 
 
-def _download_file(repo_id: str, revision: str | None, name: str) -> Path | None:
+def _download_file(repository: Repository, revision: str | None, name: str) -> Path | None:
     """Returns a file's path in the cache, or None if the revision has no such file."""
+    repo_id, cache_dir = repository
     try:
-        return Path(hf_hub_download(repo_id, name, revision=revision))
+        return Path(hf_hub_download(repo_id, name, revision=revision, cache_dir=cache_dir))
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:
@@ -97,33 +110,39 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def _cached_snapshot(repo_id: str, revision: str | None, patterns: Sequence[str]) -> Path | None:
+def _cached_snapshot(
+    repository: Repository, revision: str | None, patterns: Sequence[str]
+) -> Path | None:
     """Returns a revision's folder, unless it is absent or known to lack a file that matches."""
     try:
         folder = snapshot_download(
-            repo_id, revision=revision, allow_patterns=list(patterns), local_files_only=True
+            repository.repo_id,
+            revision=revision,
+            cache_dir=repository.cache_dir,
+            allow_patterns=list(patterns),
+            local_files_only=True,
         )
     except (OSError, ValueError):
         return None
     return Path(folder)
 
 
-def _earlier_snapshots(repo_id: str, patterns: Sequence[str]) -> list[Path]:
+def _earlier_snapshots(repository: Repository, patterns: Sequence[str]) -> list[Path]:
     """Returns the snapshots that the default branch may have left behind, the newest first.
 
     They are those that no cached branch or tag points to.
     """
-    cache = Path(constants.HF_HUB_CACHE).expanduser()
-    repository = cache / f"models--{repo_id.replace('/', '--')}"
+    cache = repository.cache_dir or Path(constants.HF_HUB_CACHE).expanduser()
+    root = cache / f"models--{repository.repo_id.replace('/', '--')}"
     try:
-        referenced = {ref.read_text() for ref in repository.glob("refs/**/*") if ref.is_file()}
-        folders = sorted(repository.glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
+        referenced = {ref.read_text() for ref in root.glob("refs/**/*") if ref.is_file()}
+        folders = sorted(root.glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
     except OSError:
         return []
-    if not (repository / "refs" / _DEFAULT_BRANCH).is_file():
+    if not (root / "refs" / _DEFAULT_BRANCH).is_file():
         return []
     commits = [folder.name for folder in folders if folder.name not in referenced]
-    snapshots = [_cached_snapshot(repo_id, commit, patterns) for commit in commits]
+    snapshots = [_cached_snapshot(repository, commit, patterns) for commit in commits]
     return [folder for folder in snapshots if folder is not None]
 
 

@@ -17,9 +17,10 @@ from typing import Any, NoReturn
 from turnout.bench.compare.sides import Side
 from turnout.cli.parser import FlexibleArgumentParser
 from turnout.config.engine import EngineConfig
-from turnout.config.flags import add_flags, given_flags
+from turnout.config.flags import add_flags, flag_of, given_flags
 from turnout.config.settings import SettingField
 from turnout.config.vllm_compat import did_you_mean
+from turnout.config.vllm_tuning import find_tuning, log_tuning
 from turnout.engine.arg_utils import engine_settings
 from turnout.layers.quantization.online import ONLINE_SCHEMES
 from turnout.ops.catalog import installed_catalog
@@ -51,6 +52,7 @@ def read_side(flag: str, text: str, shared_settings: Mapping[str, Any]) -> Side:
         config = EngineConfig.from_arguments(**{**shared_settings, **fixed, **settings})
     except ValueError as error:
         raise ValueError(f"{flag}: {error}") from error
+    log_tuning(f"{flag_of(name)} in {flag}" for name in find_tuning(settings))
     return Side(text.strip() or _DEFAULT, settings, config)
 
 
@@ -65,7 +67,7 @@ def _read_flags(words: list[str]) -> dict[str, Any]:
     arguments, unknown = _SettingsParser().parse_known_args(words)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        flags = [_flag_of(field.name) for field in engine_settings()]
+        flags = [flag_of(field.name) for field in engine_settings()]
         raise ValueError(f"{flag} is not a flag of the engine{did_you_mean(flag, flags)}")
     return given_flags(arguments, engine_settings())
 
@@ -82,7 +84,7 @@ def _read_list(text: str) -> dict[str, Any]:
         if _has_second_setting(value, fields):
             raise ValueError(f"in {item!r}, separate settings with commas")
         if field is None and _is_switched_off(item, fields):
-            words.append(_flag_of(item))
+            words.append(flag_of(item))
         elif field is None:
             _check_override(item, fields)
             overrides.append(item)
@@ -95,7 +97,7 @@ def _read_list(text: str) -> dict[str, Any]:
         elif value.lower() in _UNSET and not dot and field.name != "model":
             unset[field.name] = None
         else:
-            words.append(f"{_flag_of(field.name)}{dot}{subkeys}={value}")
+            words.append(f"{flag_of(field.name)}{dot}{subkeys}={value}")
 
     overrides = [override for override in overrides if override != _DEFAULT]
     if overrides:
@@ -159,8 +161,4 @@ def _switch(name: str, value: str) -> str:
     """Returns the flag that turns a boolean setting on or off."""
     if value.lower() not in (*_TRUE, *_FALSE):
         raise ValueError(f"{name} must be true or false, not {value!r}")
-    return _flag_of(name if value.lower() in _TRUE else f"no_{name}")
-
-
-def _flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return flag_of(name if value.lower() in _TRUE else f"no_{name}")

@@ -12,6 +12,8 @@ from pathlib import Path
 import yaml
 
 from turnout.config.flags import json_value
+from turnout.config.vllm_compat import alternative_to
+from turnout.errors import Problems
 
 # Any other flag that is left blank keeps its default. For these, that would leave a server open.
 _NEVER_BLANK = ("--api-key", "--ssl-certfile")
@@ -21,23 +23,31 @@ _QUOTE_HINT = "put quotes around a value that starts with #, !, &, * or {"
 FlagUse = tuple[str, list[str]]  # a flag, and the words that would follow it on the command line
 
 
-def read_config_file(path: Path, actions: Mapping[str, argparse.Action]) -> list[FlagUse]:
-    """Returns the flags that the file gives. `actions` are the parser's, by flag."""
+def read_config_file(
+    path: Path, actions: Mapping[str, argparse.Action], problems: Problems
+) -> list[FlagUse]:
+    """Returns the flags that the file gives, and records its bad entries in `problems`.
+
+    `actions` are the parser's, by flag. Raises ValueError if the file cannot be read at all.
+    """
+    bad_entries = Problems()
     try:
         # Given a file rather than text, YAML's errors quote no line, which could hold an API key.
         with path.open("rb") as file:
             loader = yaml.SafeLoader(file)
-            return list(_read_flags(loader, actions))
+            uses = list(_read_flags(loader, actions, bad_entries))
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     except yaml.YAMLError as error:
         raise ValueError(f"cannot read {path}: {' '.join(str(error).split())}") from error
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from error
+    problems.messages += [f"{path}: {message}" for message in bad_entries.messages]
+    return uses
 
 
 def _read_flags(
-    loader: yaml.SafeLoader, actions: Mapping[str, argparse.Action]
+    loader: yaml.SafeLoader, actions: Mapping[str, argparse.Action], problems: Problems
 ) -> Iterator[FlagUse]:
     root = loader.get_single_node()
     if root is None or _is_null(root):
@@ -46,7 +56,8 @@ def _read_flags(
         raise ValueError("it must map flags to their values, as in `port: 8000`")
     loader.flatten_mapping(root)
     for key, node in root.value:
-        yield from _read_entry(loader, str(key.value), node, actions)
+        with problems.collecting():
+            yield from _read_entry(loader, str(key.value), node, actions)
 
 
 def _read_entry(
@@ -57,7 +68,8 @@ def _read_entry(
     flag = f"--{name}" if f"--{name}" in actions else f"--{name.replace('_', '-')}"
     action = actions.get(flag) or _switch_action(_negated(flag), actions)
     if action is None or flag in ("--config", "--help") or (dot and action.type is not json_value):
-        raise ValueError(f"there is no flag {flag}{dot}{subkeys}")
+        hint = alternative_to(name.replace("-", "_"))
+        raise ValueError(f"there is no flag {flag}{dot}{subkeys}{hint}")
 
     if _is_blank(node):
         if flag in _NEVER_BLANK:

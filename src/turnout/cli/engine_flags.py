@@ -2,11 +2,15 @@
 
 import argparse
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
+from turnout.cli.flag_checks import add_check
 from turnout.config.engine import DEVICE, MODEL_HELP, EngineConfig
 from turnout.config.flags import add_flags, given_flags
+from turnout.config.settings import SettingField
 from turnout.engine.arg_utils import engine_settings
+from turnout.errors import Problems
 
 # Only `serve` has these flags. Other commands take no chat from a stranger, and some have a --seed
 # of their own.
@@ -32,7 +36,9 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_settings(parser: argparse.ArgumentParser, without: Collection[str]) -> None:
     """Adds a flag for each of the engine's settings, apart from those named in `without`."""
-    add_flags(parser, (declared for declared in engine_settings() if declared.name not in without))
+    settings = [declared for declared in engine_settings() if declared.name not in without]
+    add_flags(parser, settings)
+    add_check(parser, partial(_check_settings, settings))
     _add_verbose(parser)
 
 
@@ -44,6 +50,15 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 def engine_config(arguments: argparse.Namespace, **settings: Any) -> EngineConfig:
     """Returns the config that the flags give, with `settings` in place of their flags."""
     return EngineConfig.from_arguments(**(given_settings(arguments) | settings))
+
+
+def _check_settings(
+    settings: list[SettingField], arguments: argparse.Namespace, problems: Problems
+) -> None:
+    # A command that lacks its model says so by itself.
+    model = getattr(arguments, "model_tag", None) or arguments.model or "MODEL"
+    with problems.collecting():
+        EngineConfig.from_arguments(model, **given_flags(arguments, settings))
 
 
 def _add_verbose(parser: argparse.ArgumentParser) -> None:

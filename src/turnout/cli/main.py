@@ -19,8 +19,11 @@ from turnout.cli import (
     generate,
     serve,
 )
+from turnout.cli.flag_checks import check_flags, describe_unknown, find_problems
 from turnout.cli.parser import FlexibleArgumentParser
+from turnout.errors import InputErrors
 from turnout.logs import StderrHandler
+from turnout.validation import one_line
 
 _COMMANDS = (
     ("generate", generate.configure, "answer one prompt"),
@@ -43,7 +46,7 @@ _EXIT_BROKEN_PIPE = 141
 
 
 class CommandParser(FlexibleArgumentParser):
-    """The parser of `turnout` and of each of its subcommands. An error is one line."""
+    """The parser of `turnout` and of each of its subcommands. Each error is one line."""
 
     free_text_flags = ("--kernels", "--prompt", "--stop", "--a", "--b")
 
@@ -52,8 +55,15 @@ class CommandParser(FlexibleArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
         self.set_defaults(parser=self, log_handler=StderrHandler)  # the innermost command's wins
 
+    def report_problems(self) -> None:
+        """Leaves the malformed flags to `_parse`, which reports them with all other bad flags."""
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"turnout: error: {message} (see {self.prog} --help)\n")
+        self.exit_with_errors([*self.problems.messages, message])
+
+    def exit_with_errors(self, messages: Sequence[str]) -> NoReturn:
+        lines = "\n".join(f"turnout: error: {one_line(message)}" for message in messages)
+        self.exit(2, f"{lines} (see {self.prog} --help)\n")
 
 
 def make_parser() -> CommandParser:
@@ -91,6 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler: StderrHandler = arguments.log_handler()
     logger.addHandler(handler)
     try:
+        check_flags(arguments)
         arguments.run(arguments)
         print(end="", flush=True)  # so that a closed pipe is noticed here
     except KeyboardInterrupt:
@@ -103,8 +114,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
         if arguments.verbose:
             raise
-        message = " ".join(str(error).splitlines()) or type(error).__name__
-        handler.write("error", message)
+        messages = error.messages if isinstance(error, InputErrors) else [str(error)]
+        for message in messages:
+            handler.write("error", " ".join(message.splitlines()) or type(error).__name__)
         return 1
     finally:
         logger.removeHandler(handler)
@@ -116,6 +128,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if argv[:1] == ["eval"]:  # the rest is lm_eval's to read
         return parser.parse_args(argv[:1], argparse.Namespace(rest=argv[1:]))
     arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
-        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    command = arguments.parser
+    malformed = [*command.problems.messages, *describe_unknown(unknown, command)]
+    if malformed:
+        command.exit_with_errors(find_problems(arguments, malformed).messages)
     return arguments

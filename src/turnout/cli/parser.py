@@ -2,16 +2,19 @@
 
 import argparse
 import json
+import re
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from turnout.config.flags import whole_number
+from turnout.config.flags import deep_merge, whole_number
+from turnout.errors import Problems
 
 CONFIG_FLAG = "--config"
+_LEVEL_FLAG = "--optimization-level"
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):
@@ -19,8 +22,11 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 
     - `--max_model_len` for `--max-model-len`;
     - `--limit-mm-per-prompt.video 0` for `--limit-mm-per-prompt '{"video": 0}'`;
+    - `-O2`, `-O=2` or `-O 2` for `--optimization-level 2`;
     - `--config FILE`, a YAML file of flags that the command line overrules, unless the parser has
       a `--config` of its own.
+
+    It reads on after a bad value, so that its error has a line for each.
     """
 
     # Flags whose value may start with a dash, as in `--kernels -triton`. argparse would take that
@@ -31,6 +37,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         """Makes a parser. `add_json_tip` is for vLLM's help text, and has no effect."""
         super().__init__(*arguments, **options)
         self.config_files: list[Path] = []  # those of the last command line
+        self.problems = Problems()  # likewise
 
     def add_config_flag(self) -> None:
         """Shows `--config` in the help."""
@@ -43,18 +50,46 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         """Applies the config files, and parses the command line in argparse's own spelling."""
         namespace = argparse.Namespace() if namespace is None else namespace
         from_files: set[argparse.Action] = set()
-        try:
-            words = self._normalize(sys.argv[1:] if args is None else args)
-            if self._reads_config_files():
+        self.problems = Problems()
+        words = self._normalize(sys.argv[1:] if args is None else args)
+        self.config_files = []
+        if self._reads_config_files():
+            with self.problems.collecting():
                 paths = _pop_flag(words, CONFIG_FLAG)
                 self.config_files = [Path(path).expanduser() for path in paths]
-            for path in self.config_files:
+        for path in self.config_files:
+            with self.problems.collecting():
                 from_files |= self._apply_config(path, words, namespace)
-        except ValueError as error:
-            self.error(str(error))
         self._warn_of_repeats(words)
         with _made_optional(from_files):
-            return super().parse_known_args(words, namespace)
+            parsed = super().parse_known_args(words, namespace)
+        self.report_problems()
+        return parsed
+
+    def report_problems(self) -> None:
+        """Exits with an error if any flag of the last command line was malformed."""
+        if self.problems.messages:
+            self.error("\n".join(self.problems.messages))
+
+    def _match_argument(self, action: argparse.Action, arg_strings_pattern: str) -> int:
+        """Returns how many words a flag takes, and records a missing value."""
+        try:
+            return super()._match_argument(action, arg_strings_pattern)
+        except argparse.ArgumentError as error:
+            self.problems.messages.append(str(error))
+            return 0
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        """Converts a flag's words. For a bad or a missing value, argparse then skips the flag."""
+        if not action.option_strings:
+            return super()._get_values(action, arg_strings)
+        if not arg_strings and action.nargs in (None, "+"):
+            return argparse.SUPPRESS
+        try:
+            return super()._get_values(action, arg_strings)
+        except argparse.ArgumentError as error:
+            self.problems.messages.append(str(error))
+            return argparse.SUPPRESS
 
     def _reads_config_files(self) -> bool:
         own_flag = self._option_string_actions.get(CONFIG_FLAG)
@@ -71,7 +106,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         actions = self._option_string_actions
         on_command_line = {actions.get(word.partition("=")[0]) for word in words}
         applied = set()
-        for flag, texts in self._join_dotted(read_config_file(path, actions)):
+        for flag, texts in self._join_dotted(read_config_file(path, actions, self.problems)):
             action = actions[flag]
             if action in on_command_line:
                 continue
@@ -80,7 +115,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 for value in values:
                     self._check_value(action, value)
             except argparse.ArgumentError as error:
-                raise ValueError(f"{path}: {error}") from None
+                self.problems.messages.append(f"{path}: {error}")
+                continue
             takes_one_value = action.nargs in (None, "?")
             action(self, namespace, values[0] if takes_one_value else values, flag)
             applied.add(action)
@@ -106,8 +142,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         actions = self._option_string_actions
         normalized: list[str] = []
         dotted_values: dict[str, dict[str, Any]] = {}  # the JSON object that each flag builds
-        words = iter(argv)
-        for word in words:
+        words = self._spell_out_levels(list(argv))
+        while words:
+            word = words.popleft()
             name, equals, value = word.partition("=")
             spelling, dot, keys = name.partition(".")
             action = actions.get(spelling) or actions.get(spelling.replace("_", "-"))
@@ -116,18 +153,38 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 continue
             flag = self._canonical_flag(action, spelling)
             if dot:
-                if not equals:
-                    value = _next_value(words, name)
-                self._set_dotted(dotted_values.setdefault(flag, {}), name, keys, value)
+                with self.problems.collecting():
+                    if not equals:
+                        value = _next_value(words, name)
+                    self._set_dotted(dotted_values.setdefault(flag, {}), name, keys, value)
+            elif equals and action.nargs == 0:
+                self.problems.messages.append(f"{flag} takes no value")
             elif flag in self.free_text_flags and action.nargs is None and not equals:
-                following = next(words, None)
+                following = words.popleft() if words else None
                 normalized.append(flag if following is None else f"{flag}={following}")
             else:
                 normalized.append(flag + equals + value)
 
         for flag, tree in dotted_values.items():
-            self._add_json_flag(normalized, flag, tree)
+            with self.problems.collecting():
+                self._add_json_flag(normalized, flag, tree)
         return normalized
+
+    def _spell_out_levels(self, words: list[str]) -> deque[str]:
+        """Rewrites `-O` with a number. With JSON or a dotted key, it is --compilation-config."""
+        if _LEVEL_FLAG not in self._option_string_actions:
+            return deque(words)
+        rewritten: deque[str] = deque()
+        for word in words:
+            previous = rewritten[-1] if rewritten else None
+            level = re.fullmatch(r"-O=?(\d+)", word)
+            if previous == "-O" and word.isdecimal():
+                rewritten[-1] = f"{_LEVEL_FLAG}={word}"
+            elif level and previous not in self.free_text_flags:
+                rewritten.append(f"{_LEVEL_FLAG}={level[1]}")
+            else:
+                rewritten.append(word)
+        return rewritten
 
     def _add_json_flag(self, words: list[str], flag: str, tree: dict[str, Any]) -> None:
         """Adds a flag with the JSON value `tree`, merged into any that the words already give."""
@@ -137,7 +194,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         base = _json_or_text(json_texts[-1]) if json_texts else {}
         if not isinstance(base, dict):
             raise ValueError(f"{flag} must be a JSON object to go with {flag}.{next(iter(tree))}")
-        words.append(f"{flag}={json.dumps(_deep_merge(base, tree))}")
+        words.append(f"{flag}={json.dumps(deep_merge(base, tree))}")
 
     @staticmethod
     def _canonical_flag(action: argparse.Action, spelling: str) -> str:
@@ -191,33 +248,28 @@ def _made_optional(actions: set[argparse.Action]) -> Iterator[None]:
             action.required = True
 
 
-def _next_value(words: Iterator[str], flag: str) -> str:
-    value = next(words, None)
-    if value is None or value.startswith("--"):
+def _next_value(words: deque[str], flag: str) -> str:
+    if not words or words[0].startswith("--"):
         raise ValueError(f"{flag} needs a value")
-    return value
+    return words.popleft()
 
 
 def _pop_flag(words: list[str], flag: str) -> list[str]:
     """Removes every use of a flag from the words, and returns its values in order."""
     values = []
     kept = []
-    remaining = iter(words)
-    for word in remaining:
-        name, equals, value = word.partition("=")
-        if name == flag:
-            values.append(value if equals else _next_value(remaining, flag))
-        else:
-            kept.append(word)
-    words[:] = kept
+    remaining = deque(words)
+    try:
+        while remaining:
+            word = remaining.popleft()
+            name, equals, value = word.partition("=")
+            if name == flag:
+                values.append(value if equals else _next_value(remaining, flag))
+            else:
+                kept.append(word)
+    finally:  # A use without a value goes too, or argparse would report it again.
+        words[:] = [*kept, *remaining]
     return values
-
-
-def _deep_merge(base: Any, changes: Any) -> Any:
-    """Returns `base` with the changes applied, key by key in nested objects."""
-    if not (isinstance(base, dict) and isinstance(changes, dict)):
-        return changes
-    return base | {key: _deep_merge(base.get(key), value) for key, value in changes.items()}
 
 
 def _json_or_text(text: str) -> Any:

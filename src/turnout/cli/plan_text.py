@@ -1,5 +1,6 @@
 """Prints a plan for people, from the object that `turnout explain --json` prints."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ def _heading(report: Json) -> Iterator[tuple[str, str]]:
     platform = report["platform"]
     libraries = ", ".join(f"{name} {version}" for name, version in platform["libraries"].items())
     yield "Model", describe_model(model)
+    if model["hf_overrides"]:
+        yield "Overrides", json.dumps(model["hf_overrides"])
     yield from describe_quantization(model)
     yield from describe_state(model)
     yield "Platform", f"{platform['name']} ({platform['kind']}, {platform['arch']}; {libraries})"

@@ -4,20 +4,19 @@ import argparse
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from turnout.cli.engine_flags import add_settings, engine_config
+from turnout.cli.flag_checks import add_check
 from turnout.cli.serve_logging import add_logging_flags, logging_settings, server_logging
 from turnout.config.engine import MODEL_HELP
 from turnout.config.flags import add_flags, given_flags, json_value
-from turnout.config.settings import settings_of
+from turnout.config.nodes import NodeConfig
+from turnout.config.settings import build_with_valid, settings_of
+from turnout.config.vllm_compat import NoEffectServerSettings, accepted_values, check_arguments
+from turnout.config.vllm_tuning import SERVER_TUNING, check_tuning
+from turnout.errors import Problems
 from turnout.server.settings import KEY_VARIABLE, ServerConfig
-
-# vLLM's switches for what Turnout does with no flag.
-_NO_EFFECT_SWITCHES = (
-    "--enable-auto-tool-choice",
-    "--enable-prompt-tokens-details",
-    "--disable-fastapi-docs",
-)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +25,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--model", help=argparse.SUPPRESS)
     add_flags(parser, settings_of(ServerConfig))
-    for flag in _NO_EFFECT_SWITCHES:
-        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    add_no_effect_switches(parser)
     add_logging_flags(parser)
     add_settings(parser, without=["model"])
+    add_flags(parser, settings_of(NodeConfig))
+    add_check(parser, _check_server)
+    add_check(parser, _read_node_config)
+
+
+def add_no_effect_switches(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of vLLM's server that Turnout accepts and does not need."""
+    add_flags(parser, [*settings_of(NoEffectServerSettings), *SERVER_TUNING])
+    add_check(parser, _check_no_effect)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Checks the flags, and serves until the server is shut down."""
+    """Serves until the server is shut down."""
     with server_logging(arguments):
         _serve(arguments)
 
@@ -42,25 +49,30 @@ def _serve(arguments: argparse.Namespace) -> None:
     model = arguments.model_tag or arguments.model
     if not model:
         arguments.parser.error("the following arguments are required: MODEL")
+    problems = Problems()
     config = engine_config(arguments, model=model)
-    server_config = _server_config(arguments, model)
-    media_path = config.allowed_local_media_path
-    if media_path and not Path(media_path).expanduser().is_dir():
-        raise ValueError(f"allowed_local_media_path is {media_path}, which is not a folder")
+    server_config = read_server_config(arguments, problems, **logging_settings(arguments))
+    node_config = _read_node_config(arguments, problems)
+    problems.raise_if_any()
 
-    # This is slow to import, so `--help` and the checks above do without it.
+    # These are slow to import, so `--help` does without them.
+    from turnout.distributed.nodes import running_node
     from turnout.server.run import serve
 
-    serve(config, server_config)
+    with running_node(config, node_config):
+        serve(config, server_config)
 
 
-def _server_config(arguments: argparse.Namespace, model: str) -> ServerConfig:
+def read_server_config(
+    arguments: argparse.Namespace, problems: Problems, **fixed: Any
+) -> ServerConfig:
+    """Returns the config that the valid flags and `fixed` give, and records the bad flags."""
     settings = given_flags(arguments, settings_of(ServerConfig))
-    settings.setdefault("served_model_name", [model])
-    if settings.get("api_key") == []:  # which argparse makes of --api-key=--
-        raise ValueError("--api-key has no key")
-    if "api_key" not in settings and KEY_VARIABLE in os.environ:
-        settings["api_key"] = [_key_from_environment()]
+    with problems.collecting():
+        if settings.get("api_key") == []:  # which argparse makes of --api-key=--
+            raise ValueError("--api-key has no key")
+        if "api_key" not in settings and KEY_VARIABLE in os.environ:
+            settings["api_key"] = [_key_from_environment()]
     for name in ("allowed_origins", "allowed_hosts", "allowed_media_domains"):
         if name in settings:
             settings[name] = _parse_list_flag(settings[name])
@@ -69,8 +81,43 @@ def _server_config(arguments: argparse.Namespace, model: str) -> ServerConfig:
         # A browser's address bar ends an origin with a slash.
         settings["allowed_origins"] = [str(origin).removesuffix("/") for origin in origins]
     if "chat_template" in settings:
-        settings["chat_template"] = _load_chat_template(settings["chat_template"])
-    return ServerConfig(**settings, **logging_settings(arguments))
+        with problems.collecting():
+            settings["chat_template"] = _load_chat_template(settings["chat_template"])
+    media_path = arguments.allowed_local_media_path
+    if media_path and not Path(media_path).expanduser().is_dir():
+        problems.messages.append(f"allowed_local_media_path is {media_path}, which is not a folder")
+
+    model = arguments.model_tag or arguments.model or "MODEL"
+    return build_with_valid(ServerConfig(served_model_name=[model]), settings | fixed, problems)
+
+
+def _check_server(arguments: argparse.Namespace, problems: Problems) -> None:
+    from turnout.server.browsers import BrowserCheck
+    from turnout.server.downloader import Downloader
+    from turnout.server.run import check_certificate
+
+    config = read_server_config(arguments, problems)
+    for check in (BrowserCheck, Downloader, check_certificate):
+        with problems.collecting():
+            check(config)
+
+
+def _check_no_effect(arguments: argparse.Namespace, problems: Problems) -> None:
+    accepted = accepted_values(NoEffectServerSettings)
+    for name, value in given_flags(arguments, settings_of(NoEffectServerSettings)).items():
+        with problems.collecting():
+            check_arguments({name: value}, no_effect=accepted)
+    for name, value in given_flags(arguments, SERVER_TUNING).items():
+        with problems.collecting():
+            check_tuning(name, value)
+
+
+def _read_node_config(arguments: argparse.Namespace, problems: Problems) -> NodeConfig:
+    settings = given_flags(arguments, settings_of(NodeConfig))
+    config = build_with_valid(NodeConfig(), settings, problems)
+    with problems.collecting():
+        config.check_divides(arguments.tensor_parallel_size or 1)
+    return config
 
 
 def _key_from_environment() -> str:

@@ -4,7 +4,7 @@ Each field of `EngineConfig` is an argument of `LLM`, a field of `EngineArgs` an
 flag. To add a setting, add a field here.
 """
 
-import logging
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -12,8 +12,11 @@ from typing import Any
 
 from turnout.config.generation import check_generation_overrides
 from turnout.config.media import MEDIA_KINDS, MediaOptions, read_counts, read_io_options
-from turnout.config.settings import check_settings, setting
+from turnout.config.settings import build_with_valid, check_settings, setting
 from turnout.config.vllm_compat import check_arguments, no_effect_engine_settings
+from turnout.config.vllm_switches import read_config_switches
+from turnout.config.vllm_tuning import ENGINE_TUNING, OTHER_LOADERS, check_tuning
+from turnout.errors import InputError, Problems
 
 # The names that a user or a config.json may give, each with the one that Turnout uses.
 DTYPES = {
@@ -26,18 +29,16 @@ DTYPES = {
 }
 FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3", "fp8_per_token_head")
 KV_CACHE_DTYPES = ("auto", *FP8_CACHE_DTYPES, "bfloat16", "float16", "float32")
-LOAD_FORMATS = ("auto", "safetensors", "dummy")
+LOAD_FORMATS = ("auto", "safetensors", "dummy", *OTHER_LOADERS)
 MODEL_HELP = "a folder, or a name on the Hugging Face Hub"
 
 # Headings in --help.
 MODEL = "model"
 DEVICE = "device"
-PARALLEL = "tensor parallelism (on several machines, run the command under torchrun)"
+PARALLEL = "tensor parallelism"
 KERNELS = "kernels"
 ENGINE = "engine (limits that are not set fit the model and the memory)"
 MEDIA = "images, video and audio"
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +47,21 @@ class EngineConfig:
 
     model: str = setting(help=MODEL_HELP, group=MODEL)
     revision: str | None = setting(None, "a branch, tag or commit on the Hub", group=MODEL)
-    load_format: str = setting(
-        "auto", "dummy makes random weights, for benchmarks", group=MODEL, choices=LOAD_FORMATS
+    download_dir: str | None = setting(
+        None, "the cache of downloads (default: the Hub client's)", group=MODEL, metavar="FOLDER"
     )
+    load_format: str = setting(
+        "auto",
+        "dummy makes random weights, for benchmarks",
+        group=MODEL,
+        choices=LOAD_FORMATS,
+        metavar="FORMAT",
+    )
+    hf_overrides: Mapping[str, Any] = setting(
+        {}, "keys that replace those of config.json, such as rope_parameters for YaRN", group=MODEL
+    )
+    # It is accepted for a model that has no window to disable.
+    disable_sliding_window: bool = setting(False)
     quantization: str | None = setting(
         None,
         "convert a 16-bit checkpoint as it loads: fp8, fp8_per_tensor, fp8_per_channel, "
@@ -57,6 +70,8 @@ class EngineConfig:
         metavar="METHOD",
         aliases=("-q",),
     )
+    # Only one value is supported, which `config/vllm_switches.py` translates.
+    quantization_config: Mapping[str, Any] = setting({})
     generation_config: str = setting(
         "auto",
         "vllm sets aside the sampling that the model recommends",
@@ -124,6 +139,7 @@ class EngineConfig:
         positive=True,
         maximum=1,
         metavar="SHARE",
+        aliases=("--device-memory-utilization",),
     )
     kv_cache_memory_bytes: int | None = setting(
         None,
@@ -172,19 +188,23 @@ class EngineConfig:
     def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> "EngineConfig":
         """Builds a config from the arguments of `LLM`, where None means the default.
 
-        Each argument is either honoured or refused by name.
+        Each argument is either honoured or refused by name, and the error names all that are.
         """
         arguments = {name: _as_plain_data(name, value) for name, value in arguments.items()}
         supported = [field.name for field in fields(cls)]
         no_effect = no_effect_engine_settings(str(model))
-        check_arguments(arguments, supported=supported, no_effect=no_effect)
+        tuning = {field.name for field in ENGINE_TUNING}
+        problems = Problems()
+        for name, value in arguments.items():
+            with problems.collecting():
+                if name not in tuning:
+                    check_arguments({name: value}, supported=supported, no_effect=no_effect)
+                elif value is not None:
+                    check_tuning(name, value)
 
-        settings = {name: arguments[name] for name in supported if arguments.get(name) is not None}
-        config = cls(model=_as_plain_data("model", model), **settings)
-        if config.tensor_parallel_size > 1 and arguments.get("mm_encoder_tp_mode") == "data":
-            logger.warning(
-                "mm_encoder_tp_mode has no effect: the towers are split by their weights"
-            )
+        settings = {name: value for name, value in arguments.items() if value is not None}
+        config = build_with_valid(cls(model=_as_plain_data("model", model)), settings, problems)
+        problems.raise_if_any()
         return config
 
     def __post_init__(self) -> None:
@@ -194,6 +214,8 @@ class EngineConfig:
         if int(self.block_size).bit_count() != 1:
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
         check_generation_overrides(self.override_generation_config)
+        _check_is_json("hf_overrides", self.hf_overrides)
+        read_config_switches(self.compilation_config, self.quantization_config)
         # Reading the media settings checks them.
         read_counts(self.limit_mm_per_prompt)
         read_io_options(self.media_io_kwargs)
@@ -217,6 +239,15 @@ class EngineConfig:
     def file_options(self) -> MediaOptions:
         """`media_io_kwargs`, as the default options for video files."""
         return read_io_options(self.media_io_kwargs)
+
+
+def _check_is_json(name: str, value: object) -> None:
+    try:
+        is_json = json.loads(json.dumps(value)) == value
+    except (TypeError, ValueError):
+        is_json = False
+    if not is_json:
+        raise InputError(f"{name} must hold only what JSON can: text keys, lists and plain values")
 
 
 def _as_plain_data(name: str, value: object) -> Any:

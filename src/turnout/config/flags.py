@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: Iterable[SettingField])
         heading = field.setting.group
         if heading not in groups:
             groups[heading] = parser.add_argument_group(heading)
-        flag = "--" + field.name.replace("_", "-")
+        flag = flag_of(field.name)
         groups[heading].add_argument(
             flag, *field.setting.aliases, help=_help(field), **_parsing_options(field)
         )
@@ -36,6 +36,19 @@ def json_value(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+
+
+def deep_merge(base: Any, changes: Any) -> Any:
+    """Returns `base` with the changes applied, key by key in nested objects."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: deep_merge(base.get(key), value) for key, value in changes.items()}
+
+
+def flag_of(name: str) -> str:
+    """Returns the flag of a setting. The keys after a dot keep their underscores."""
+    setting_name, dot, keys = name.partition(".")
+    return "--" + setting_name.replace("_", "-") + dot + keys
 
 
 def whole_number(text: str) -> int:

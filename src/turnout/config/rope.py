@@ -12,6 +12,27 @@ from typing import Any
 from turnout import validation
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# The keys of `rope_parameters`. The type has a new key and an old one.
+TYPE_KEYS = ("rope_type", "type")
+BASE_KEYS = (
+    *TYPE_KEYS,
+    "rope_theta",
+    "partial_rotary_factor",
+    "mrope_section",
+    "mrope_interleaved",
+)
+SCALING_KEYS = (
+    "factor",
+    "original_max_position_embeddings",
+    "low_freq_factor",
+    "high_freq_factor",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    "attention_factor",
+    "mscale",
+    "mscale_all_dim",
+)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,12 @@ class Schema:
     # are set, the second name wins.
     aliases: Mapping[str, str] = field(default_factory=dict, hash=False)
 
+    @property
+    def read_keys(self) -> set[str]:
+        """The keys whose values are honoured or checked."""
+        aliases = (*self.aliases, *self.aliases.values())
+        return {*self.defaults, *self.extras, *self.restricted, *aliases}
+
     def extend(self, **additions: Any) -> "Schema":
         """Returns the schema of a subclass, which adds these keys or gives them other values."""
         added = Schema(**additions)

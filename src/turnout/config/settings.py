@@ -11,11 +11,13 @@ import math
 import types
 import typing
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import MISSING, Field, dataclass, field, fields
-from typing import Any
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from typing import Any, TypeVar
 
 from turnout import validation
-from turnout.errors import InputError
+from turnout.errors import InputError, Problems
+
+Config = TypeVar("Config")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +97,21 @@ def check_settings(config: Any) -> None:
         value = getattr(config, setting_field.name)
         if value is not None or not setting_field.optional:
             _check_value(setting_field, value)
+
+
+def build_with_valid(base: Config, settings: Mapping[str, Any], problems: Problems) -> Config:
+    """Returns `base` with those settings that its class takes, and records why it refuses the rest.
+
+    The settings are added one by one in the order of the fields, so a field that needs another
+    must be declared after it.
+    """
+    config: Any = base
+    for dataclass_field in fields(config):
+        name = dataclass_field.name
+        if name in settings:
+            with problems.collecting():
+                config = replace(config, **{name: settings[name]})
+    return typing.cast(Config, config)
 
 
 def _check_value(setting_field: SettingField, value: object) -> None:

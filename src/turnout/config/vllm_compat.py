@@ -32,11 +32,21 @@ NO_EFFECT_GEN_KWARGS: NoEffect = {
     "spaces_between_special_tokens": (False,),
 }
 
+# What takes the place of some of vLLM's settings that are refused.
+_ALTERNATIVES = {
+    "hf_token": "set the variable HF_TOKEN",
+    "rope_scaling": "give it as a key of hf_overrides",
+    "rope_theta": "give it as a key of hf_overrides",
+    "num_gpu_blocks_override": "kv_cache_memory_bytes sets the KV cache's size",
+    "device_ids": "set the variable CUDA_VISIBLE_DEVICES",
+    "kv_transfer_config": "each server runs both prefill and decode",
+}
+
 _MAX_COMPARED_LENGTH = 100  # A name may come from a request, and difflib takes quadratic time.
 
 
 def _accepted(*values: object, aliases: tuple[str, ...] = ()) -> Any:
-    """Returns the field of an engine setting that is accepted at these values."""
+    """Returns the field of a setting that is accepted at these values."""
     return field(default=None, metadata={"setting": Setting(aliases=aliases), "accepted": values})
 
 
@@ -46,31 +56,51 @@ class NoEffectSettings:
 
     pipeline_parallel_size: int | None = _accepted(1, aliases=("-pp",))
     data_parallel_size: int | None = _accepted(1, aliases=("-dp",))
+    decode_context_parallel_size: int | None = _accepted(1, aliases=("-dcp",))
+    prefill_context_parallel_size: int | None = _accepted(1, aliases=("-pcp",))
     distributed_executor_backend: str | None = _accepted("mp", "uni")
-    # torch.distributed always does the all-reduce.
-    disable_custom_all_reduce: bool | None = _accepted(True, False)
-    enable_expert_parallel: bool | None = _accepted(False)
-    # Both modes give the same results.
-    mm_encoder_tp_mode: str | None = _accepted("weights", "data")
-    mm_processor_cache_gb: float | None = _accepted(0)
+    enable_expert_parallel: bool | None = _accepted(False, aliases=("-ep",))
     # Only the model's own name is accepted; `no_effect_engine_settings` fills it in.
     tokenizer: str | None = _accepted()
-    tokenizer_mode: str | None = _accepted("auto")
-    enable_chunked_prefill: bool | None = _accepted(True)
+    tokenizer_mode: str | None = _accepted("auto", "hf")
+    skip_tokenizer_init: bool | None = _accepted(False)
+    config_format: str | None = _accepted("auto", "hf")
+    model_impl: str | None = _accepted("auto", "vllm")
     # The recurrent state is always in float32, and its snapshots need no mode.
     mamba_ssm_cache_dtype: str | None = _accepted("auto", "float32")
+    mamba_cache_dtype: str | None = _accepted("auto")
     mamba_cache_mode: str | None = _accepted("align")
     runner: str | None = _accepted("auto", "generate")
+    convert: str | None = _accepted("auto", "none")
+    logprobs_mode: str | None = _accepted("raw_logprobs")
     cpu_offload_gb: float | None = _accepted(0)
-    hf_overrides: Mapping[str, Any] | None = _accepted({})
     # A checkpoint's code is never run.
     trust_remote_code: bool | None = _accepted(True, False)
     disable_log_stats: bool | None = _accepted(True, False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class NoEffectServerSettings:
+    """The no-effect flags of `turnout serve`."""
+
+    enable_auto_tool_choice: bool | None = _accepted(True, False)
+    enable_prompt_tokens_details: bool | None = _accepted(True, False)
+    disable_fastapi_docs: bool | None = _accepted(True, False)
+    chat_template_content_format: str | None = _accepted("auto")
+    response_role: str | None = _accepted("assistant")
+    trust_request_chat_template: bool | None = _accepted(False)
+    trust_request_mm_kwargs: bool | None = _accepted(True)
+    sse_keep_alive_interval: int | None = _accepted(0)
+
+
+def accepted_values(settings_class: type[Any]) -> dict[str, tuple[object, ...]]:
+    """Returns the values at which each of a class's no-effect settings is accepted."""
+    return {setting.name: setting.metadata["accepted"] for setting in fields(settings_class)}
+
+
 def no_effect_engine_settings(model: str) -> NoEffect:
     """Returns the values at which each of `NoEffectSettings` is accepted for a model."""
-    accepted = {setting.name: setting.metadata["accepted"] for setting in fields(NoEffectSettings)}
+    accepted = accepted_values(NoEffectSettings)
     name = model.rstrip("/")
     accepted["tokenizer"] = (name, f"{name}/")
     return accepted
@@ -99,6 +129,11 @@ def did_you_mean(name: str, supported: Collection[str], cutoff: float = 0.6) -> 
     return f"; did you mean {matches[0]}?" if matches else ""
 
 
+def alternative_to(name: str) -> str:
+    """Returns "; " and what to do in place of a refused setting, or "" if there is no advice."""
+    return f"; {_ALTERNATIVES[name]}" if name in _ALTERNATIVES else ""
+
+
 def check_arguments(
     arguments: Mapping[str, object],
     *,
@@ -113,4 +148,5 @@ def check_arguments(
     if name in no_effect:
         value = validation.short_repr(arguments[name])
         raise InputError(f"{name}={value} is not supported; only {no_effect[name][0]!r} is")
-    raise InputError(f"{name} is not a setting of Turnout{did_you_mean(name, supported)}")
+    hint = alternative_to(name) or did_you_mean(name, supported)
+    raise InputError(f"{name} is not a setting of Turnout{hint}")

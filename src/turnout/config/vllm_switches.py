@@ -1,4 +1,4 @@
-"""Translates vLLM's environment variables and `custom_ops` into Turnout's settings.
+"""Translates vLLM's environment variables and kernel switches into Turnout's settings.
 
 A VLLM_ variable that is not named here has no effect.
 """
@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 LONG_CONTEXT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
+_PREFER_MXFP8 = "+mxfp4_moe.flashinfer_mxfp8"
+_MXFP8_EXPERTS = {"moe": {"activation": "mxfp8"}}  # a quantization_config for gpt-oss
 
 
 class _KernelOverrides(NamedTuple):
@@ -27,7 +29,7 @@ _KERNEL_VARIABLES = {
         off="-mxfp4_moe.flashinfer", on="+mxfp4_moe.flashinfer"
     ),
     "VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8": _KernelOverrides(
-        off="-mxfp4_moe.flashinfer_mxfp8", on="+mxfp4_moe.flashinfer_mxfp8"
+        off="-mxfp4_moe.flashinfer_mxfp8", on=_PREFER_MXFP8
     ),
 }
 _CUSTOM_OPS = {"rotary_embedding": "rope", "rms_norm": "norm"}  # vLLM's names, with Turnout's
@@ -52,18 +54,38 @@ class Switch(NamedTuple):
         return f"--kernels {self.kernels}" if self.kernels else "as by default"
 
 
-def read_switches(compilation_config: object = None) -> list[Switch]:
-    """Returns the switches that are set, in the environment or in vLLM's compilation config."""
+def read_switches(
+    compilation_config: object = None, quantization_config: Mapping[str, object] | None = None
+) -> list[Switch]:
+    """Returns the switches that are set, in the environment or in vLLM's configs."""
     switches = []
     for name in (*_KERNEL_VARIABLES, LONG_CONTEXT):
         value = os.environ.get(name, "").strip()
         if value:
             switches.append(_read_variable(name, value))
+    switches += read_config_switches(compilation_config, quantization_config)
+    for entry in _read_custom_ops(compilation_config):
+        _warn_if_no_effect(entry)
+    return switches
 
+
+def read_config_switches(
+    compilation_config: object, quantization_config: Mapping[str, object] | None
+) -> list[Switch]:
+    """Returns the switches in vLLM's configs. Raises ValueError for a config that is refused."""
+    switches = []
     custom_ops = _read_custom_ops(compilation_config)
     if custom_ops:
         kernels = ",".join(f"{op}=reference" for op in _disabled_ops(custom_ops))
         switches.append(Switch("custom_ops", value=",".join(custom_ops), kernels=kernels))
+
+    if quantization_config == _MXFP8_EXPERTS:
+        name = "quantization_config.moe.activation"
+        switches.append(Switch(name, value="mxfp8", kernels=_PREFER_MXFP8))
+    elif quantization_config:
+        raise ValueError(
+            f"quantization_config is not supported, except {json.dumps(_MXFP8_EXPERTS)}"
+        )
     return switches
 
 
@@ -90,11 +112,6 @@ def _read_custom_ops(config: object) -> list[str]:
     if not isinstance(config, Mapping):
         raise ValueError(
             f'compilation_config must be a dict such as {{"custom_ops": ["none"]}}, not {config!r}'
-        )
-    other_keys = ", ".join(str(key) for key in config if key != "custom_ops")
-    if other_keys:
-        logger.warning(
-            "compilation_config: only custom_ops has an effect here, and not %s", other_keys
         )
 
     items = config.get("custom_ops") or []
@@ -124,13 +141,15 @@ def _disabled_ops(custom_ops: list[str]) -> list[str]:
         if op in is_enabled and is_enabled[op] != enable:
             raise ValueError(f"custom_ops: {name} is both enabled and disabled")
         is_enabled[op] = enable
-        _warn_if_no_effect(entry, op)
 
     enabled_by_default = "none" not in custom_ops
     return [op for op in _CUSTOM_OPS.values() if not is_enabled.get(op, enabled_by_default)]
 
 
-def _warn_if_no_effect(entry: str, op: str) -> None:
+def _warn_if_no_effect(entry: str) -> None:
+    if entry in ("all", "none"):
+        return
+    op = _CUSTOM_OPS.get(entry[1:], entry[1:])
     if op == "silu_and_mul":
         logger.warning(
             "custom_ops: %s has no effect; it is part of linear, which --kernels reaches", entry

@@ -11,13 +11,14 @@ from turnout.config.engine import EngineConfig
 from turnout.config.flags import add_flags, given_flags
 from turnout.config.settings import SettingField, settings_of
 from turnout.config.vllm_compat import NoEffectSettings
+from turnout.config.vllm_tuning import ENGINE_TUNING
 
 Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
 
 
 def engine_settings() -> list[SettingField]:
     """Returns every setting that `LLM` accepts."""
-    return [*settings_of(EngineConfig), *settings_of(NoEffectSettings)]
+    return [*settings_of(EngineConfig), *settings_of(NoEffectSettings), *ENGINE_TUNING]
 
 
 def _make_base_class() -> Any:

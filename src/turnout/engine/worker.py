@@ -38,6 +38,8 @@ from turnout.progress import Progress, timed_phase
 # are compared by their choices.
 _PER_RANK_SETTINGS = (
     "model",
+    "download_dir",
+    "hf_overrides",  # The model's config is compared, in which the keys' order does not count.
     "device",
     "allowed_local_media_path",
     "seed",

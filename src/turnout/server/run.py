@@ -18,7 +18,6 @@ from fastapi import FastAPI
 from turnout.config.engine import EngineConfig
 from turnout.distributed.worker_process import run_worker_unless_driver
 from turnout.process.limits import allow_connections
-from turnout.server.browsers import BrowserCheck
 from turnout.server.connection import TimeoutH11Protocol
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import ServerConfig
@@ -60,9 +59,6 @@ class _ShutdownSignals:
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Serves until a signal drains the server. Raises RuntimeError if the engine ends first."""
     run_worker_unless_driver(engine_config)
-    # Bad settings are refused here, before the model loads.
-    BrowserCheck(config)
-    _check_certificate(config)
     # Connections beyond the queue's length must still get their 429.
     allow_connections(2 * config.max_num_queued_reqs)
 
@@ -75,7 +71,8 @@ def _log_phase(phase: str) -> None:
     logger.info("%s...", phase)
 
 
-def _check_certificate(config: ServerConfig) -> None:
+def check_certificate(config: ServerConfig) -> None:
+    """Raises ValueError if the certificate or its key cannot be used."""
     if not config.ssl_certfile:
         return
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -38,7 +38,7 @@ from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.layers.stored import Headers
 from turnout.models.audio import AudioTower
 from turnout.models.decoder import Decoder
-from turnout.models.hf_config import read_model_config
+from turnout.models.hf_config import apply_hf_overrides, read_model_config
 from turnout.models.loader import read_headers
 from turnout.models.vision import VisionTower
 from turnout.multimodal.items import Tower
@@ -141,13 +141,16 @@ def make_setup(
     whether or not there are devices for the other ranks.
     """
     catalog = installed_catalog()
-    switches = read_switches(config.compilation_config)
+    switches = read_switches(config.compilation_config, config.quantization_config)
     overrides = read_overrides(config.kernels, catalog, switches)
     rank = rank_info or RankInfo.driver(config.tensor_parallel_size)
     platform = platform or detect_rank_platform(rank, config.device, catalog.libraries)
 
-    files = ModelFiles.find(config.model, config.revision)
+    files = ModelFiles.find(config.model, config.revision, config.download_dir)
+    files = apply_hf_overrides(files, config.hf_overrides)
     model = read_model_config(files)
+    if config.disable_sliding_window and any(layer.window for layer in model.layers):
+        raise ValueError(f"disable_sliding_window is not supported: {config.model} uses its window")
     headers = _read_local_headers(config, model, files)
     model, quantization = find_quantization(config, model, headers)
     media = allowed_media(config, model)
@@ -195,6 +198,7 @@ def setup_as_json(setup: ModelSetup) -> dict[str, Any]:
     model = {
         "name": setup.config.model,
         "architecture": setup.model_config.architecture,
+        "hf_overrides": setup.config.hf_overrides,
         "dtype": value_as_json(requirements.dtype),
         "weight_dtype": value_as_json(requirements.weight_dtype or requirements.dtype),
         "quantization": requirements.quantization and requirements.quantization.name,

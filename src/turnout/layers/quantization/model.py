@@ -180,18 +180,24 @@ def read_quantization(
     if setting in ONLINE_SCHEMES and not declaration.schemes:
         return ModelQuantization(setting, config, declaration, ONLINE_SCHEMES[setting])
     if setting is not None and setting not in accepted:
+        check_quantization_name(setting)
         raise _setting_error(setting, config.quantization, model_name)
     return ModelQuantization(method, config, declaration) if method else None
 
 
-def _setting_error(setting: str, stated: QuantizationConfig | None, model_name: str) -> ValueError:
-    conversions = ", ".join(ONLINE_SCHEMES)
+def check_quantization_name(setting: str) -> None:
+    """Raises ValueError for a `quantization` setting that suits no checkpoint."""
     if setting not in ONLINE_SCHEMES and find_format(setting) is None:
+        conversions = ", ".join(ONLINE_SCHEMES)
         formats = ", ".join(known.names[0] for known in FORMATS)
-        return ValueError(
+        raise ValueError(
             f"quantization {setting!r} is not supported; Turnout converts a 16-bit checkpoint to "
             f"{conversions}, and needs no setting to load {formats}"
         )
+
+
+def _setting_error(setting: str, stated: QuantizationConfig | None, model_name: str) -> ValueError:
+    conversions = ", ".join(ONLINE_SCHEMES)
     if stated is None:
         return ValueError(
             f"quantization is {setting}, but {model_name} is not stored that way; "

@@ -5,5 +5,6 @@ imports neither torch nor transformers.
 """
 
 from turnout.models.hf_config.model import read_model_config
+from turnout.models.hf_config.overrides import apply_hf_overrides
 
-__all__ = ["read_model_config"]
+__all__ = ["apply_hf_overrides", "read_model_config"]

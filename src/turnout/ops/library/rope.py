@@ -10,24 +10,13 @@ from torch import Tensor
 
 from turnout import validation
 from turnout.config import vllm_compat
-from turnout.config.rope import Frequencies, RopeConfig
+from turnout.config.rope import BASE_KEYS, SCALING_KEYS, Frequencies, RopeConfig
 from turnout.dispatch.plan_file import plan_as_json
 from turnout.ops.library.arguments import check_tensor, dense, is_aligned
 from turnout.ops.library.layer import OpLayer, as_parameter, read_settings
 from turnout.ops.library.planning import BoundOp, PlanRequest, plan_for
 from turnout.ops.rope.op import ROPE, HeadNorm, RopeSpec
 
-_BASE_KEYS = (
-    "rope_theta",
-    "partial_rotary_factor",
-    "mrope_section",
-    "mrope_interleaved",
-    "rope_type",
-    "type",
-)
-_LLAMA3_KEYS = ("low_freq_factor", "high_freq_factor")
-_YARN_KEYS = ("beta_slow", "beta_fast", "truncate", "attention_factor", "mscale", "mscale_all_dim")
-_SCALING_KEYS = ("factor", "original_max_position_embeddings", *_LLAMA3_KEYS, *_YARN_KEYS)
 _TOKEN_AXES = {0: 0, 1: 0, 2: -1}  # of q, k and the positions
 
 
@@ -100,11 +89,11 @@ class Rope(OpLayer):
 def _read_rope_parameters(rope_parameters: object, head_dim: int) -> dict[str, Any]:
     """Validates `rope_parameters`, and returns the spec's fields that follow from them."""
     parameters = validation.mapping("rope_parameters", rope_parameters)
-    vllm_compat.check_arguments(parameters, supported=_BASE_KEYS + _SCALING_KEYS)
+    vllm_compat.check_arguments(parameters, supported=BASE_KEYS + SCALING_KEYS)
     # With a length of 0, a scaling type must state its original length.
     rope = RopeConfig.from_parameters(parameters, head_dim, max_length=0)
     if rope.frequencies.type == "default":
-        for key in _SCALING_KEYS:
+        for key in SCALING_KEYS:
             if parameters.get(key) is not None:
                 raise ValueError(
                     f"{key} has no effect without a rope_type that scales, such as yarn"
