@@ -109,6 +109,13 @@ class Server:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
+    @cached_property
+    def anthropic(self):
+        """Anthropic's client, which sends the key as `x-api-key`."""
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key or "none", max_retries=0)
+
     @property
     def log(self):
         return Path(self._log.name).read_text()

@@ -79,11 +79,11 @@ def max_prompt_characters(max_tokens: int) -> int:
 def check_chat_limits(messages: object, tools: object, variables: object) -> None:
     """Raises FieldError if a request's messages, tools or template variables are past a limit."""
     if isinstance(messages, _LIST_TYPES):
-        _check_count("messages", "messages", len(messages), MAX_MESSAGES)
-        _check_count("messages", "content parts", _count_items(messages, "content"), MAX_PARTS)
-        _check_count("messages", "tool calls", _count_items(messages, "tool_calls"), MAX_TOOL_CALLS)
+        check_count("messages", "messages", len(messages), MAX_MESSAGES)
+        check_count("messages", "content parts", _count_items(messages, "content"), MAX_PARTS)
+        check_count("messages", "tool calls", _count_items(messages, "tool_calls"), MAX_TOOL_CALLS)
     if isinstance(tools, _LIST_TYPES):
-        _check_count("tools", "tools", len(tools), MAX_TOOLS)
+        check_count("tools", "tools", len(tools), MAX_TOOLS)
         _check_tool_sizes(tools)
     JsonBudget("the template's variables").spend(variables, "chat_template_kwargs")
 
@@ -94,7 +94,8 @@ def _count_items(messages: Sequence[object], key: str) -> int:
     return sum(len(field) for field in fields if isinstance(field, _LIST_TYPES))
 
 
-def _check_count(param: str, items: str, count: int, limit: int) -> None:
+def check_count(param: str, items: str, count: int, limit: int) -> None:
+    """Raises FieldError if the field `param` has more than `limit` of these items."""
     if count > limit:
         raise FieldError.at(param, f"a request may have at most {limit:,} {items}, not {count:,}")
 

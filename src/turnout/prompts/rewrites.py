@@ -162,7 +162,7 @@ def join_text_parts(conversation: Conversation, affected: Collection[int]) -> Co
     messages = []
     for message in conversation.messages:
         if message.index in affected and isinstance(message.content, list):
-            message = replace(message, content=_join_text_runs(message.content, "\n"))
+            message = replace(message, content=join_text_runs(message.content, "\n"))
         messages.append(message)
     return replace(conversation, messages=messages)
 
@@ -277,10 +277,11 @@ def _concatenate(contents: Sequence[Content], separator: str) -> Content:
     parts: list[Json] = []
     for content in contents:
         parts += [text_part(content)] if isinstance(content, str) else content
-    return _join_text_runs(parts, separator)
+    return join_text_runs(parts, separator)
 
 
-def _join_text_runs(parts: Sequence[Json], separator: str) -> list[Json]:
+def join_text_runs(parts: Sequence[Json], separator: str) -> list[Json]:
+    """Returns the parts with each run of texts joined into one."""
     joined: list[Json] = []
     for is_text, group in groupby(parts, lambda part: part["type"] == "text"):
         if is_text:

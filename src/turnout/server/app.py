@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
+from turnout.server.anthropic.routes import AnthropicRoutes
 from turnout.server.capacity import Capacity
 from turnout.server.downloader import Downloader
 from turnout.server.engine_client import EngineClient
@@ -29,6 +30,7 @@ def make_app(
     app = FastAPI(openapi_url=None)
     serving = Serving(model, engine, Preprocessor(model, engine, downloader))
     OpenAIRoutes(serving).add_to(app.router)
+    AnthropicRoutes(serving).add_to(app.router)
     MonitoringRoutes(model, engine, metrics).add_to(app.router)
     app.exception_handler(HTTPException)(_raise_routing_error)
 

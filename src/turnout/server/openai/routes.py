@@ -1,6 +1,7 @@
 """The routes of OpenAI's API, and vLLM's two for tokens."""
 
 import time
+from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import APIRouter, Request
@@ -118,4 +119,10 @@ class OpenAIRoutes:
             "owned_by": "turnout",
             "root": self._model.plan["model"]["name"],
             "max_model_len": self._model.max_model_len,
+            # Anthropic's clients list models at the same path, and read these fields.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._created, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": self._model.max_model_len,
         }

@@ -1,0 +1,145 @@
+"""Translates a Messages request into a chat request, and the chat path's errors back."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import ClassVar
+
+from turnout.errors import InputError
+from turnout.prompts.errors import FieldError, PromptTooLongError
+from turnout.server.anthropic import protocol
+from turnout.server.anthropic.conversation import ChatMessages, clear_old_thinking
+from turnout.server.anthropic.tools import offered_tools, tool_fields
+from turnout.server.errors import ApiError
+from turnout.server.field_names import FieldNames
+from turnout.server.openai.conversation import media_urls
+from turnout.server.openai.protocol import ChatCompletionRequest
+from turnout.server.schema import Json
+from turnout.server.served_model import ServedModel
+
+_PATHS = {
+    "stop": "stop_sequences",
+    "response_format": "output_config.format",
+    "reasoning_effort": "output_config.effort",
+    "thinking_token_budget": "thinking.budget_tokens",
+}
+_PHRASES = {
+    "continue_final_message": "a prefill (a last message of the role assistant)",
+    "parallel_tool_calls=false": "disable_parallel_tool_use",
+    "a required or named tool_choice": "a tool_choice of any or tool",
+    "tool_choice is required": "tool_choice is any",
+    "be required, or name a function": "be any, or name a tool",
+}
+
+
+class _TranslatedRequest(ChatCompletionRequest):
+    # Anthropic's API requires `max_tokens`, so clients send a large constant.
+    clamps_max_tokens: ClassVar[bool] = True
+
+
+class Translation:
+    """The translation of one request. Its errors belong inside `reworded_errors`."""
+
+    def __init__(self, model: ServedModel, request: protocol.CountTokensRequest) -> None:
+        self._model = model
+        self._request = request
+        self._names = FieldNames(_PATHS, _PHRASES)
+        # The tools whose input is streamed as the model writes it. `to_chat` finds them.
+        self.eager_tools: set[str] = set()
+
+    def to_chat(self) -> ChatCompletionRequest:
+        """Returns the validated chat request."""
+        request = self._request
+        tools = offered_tools(request)
+        self.eager_tools = {tool.name for _, tool in tools if tool.eager_input_streaming}
+        fields: Json = {
+            **self._message_fields(),
+            **tool_fields(tools, request.tool_choice, self._names),
+            **self._thinking_fields(tools),
+            "parallel_tool_calls": not request.tool_choice.disable_parallel_tool_use,
+            "mm_processor_kwargs": request.mm_processor_kwargs,
+        }
+        if request.answer_format:
+            json_schema = {"schema": request.answer_format.schema_}
+            fields["response_format"] = {"type": "json_schema", "json_schema": json_schema}
+        if isinstance(request, protocol.MessagesRequest):
+            fields |= request.model_dump(include=set(protocol.SharedFields.model_fields))
+            fields["stop"] = request.stop_sequences or None
+        chat = _TranslatedRequest.from_json(fields)
+        self._check_images(chat)
+        return chat
+
+    @contextmanager
+    def reworded_errors(self) -> Iterator[None]:
+        """Puts the refusals that are raised in the block into the words of the Messages API."""
+        try:
+            yield
+        except PromptTooLongError as error:
+            raise self._too_long_error(error) from None
+        except (ApiError, InputError) as error:
+            raise self._names.reword(ApiError.from_exception(error)) from None
+
+    def _message_fields(self) -> Json:
+        """Returns the chat's `messages`, and whether the last is a prefill to be continued."""
+        messages = ChatMessages(self._request, self._names).messages
+        for edit in self._request.context_management.edits:
+            if edit.keep.type == "thinking_turns":
+                clear_old_thinking(messages, edit.keep.value)
+        is_prefill = False
+        if messages and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
+            is_prefill = bool(messages[-1]["content"])
+            if not is_prefill and not messages[-1]["reasoning"]:
+                messages.pop()
+        return {"messages": messages, "continue_final_message": is_prefill}
+
+    def _thinking_fields(self, tools: Sequence[object]) -> Json:
+        """Returns the chat fields for `thinking` and the effort, in the form that the model has."""
+        request = self._request
+        thinking = request.thinking
+        template = self._model.chat_template(tools)
+        has_switch = template.reads("enable_thinking")
+        variables: Json = {}
+        if thinking and has_switch:
+            variables["enable_thinking"] = thinking.is_on
+        if request.context_management.edits and template.reads("preserve_thinking"):
+            variables["preserve_thinking"] = True  # the edits have removed what is not to be kept
+        variables |= request.chat_template_kwargs
+
+        effort = self._effort()
+        budget = thinking.budget_tokens if thinking else None
+        if thinking and not thinking.is_on and template.thinks and not has_switch:
+            effort = "low"  # and the budget ends the reasoning as soon as it begins
+            budget = 0
+        # A chat's effort would also switch thinking on, which this API's does not.
+        defaults = self._model.config.default_chat_template_kwargs or {}
+        is_switched_off = has_switch and {**defaults, **variables}.get("enable_thinking") is False
+        takes_effort = template.reads("reasoning_effort") and not is_switched_off
+        return {
+            "chat_template_kwargs": variables,
+            "reasoning_effort": effort if takes_effort else None,
+            "thinking_token_budget": budget,
+        }
+
+    def _effort(self) -> protocol.Effort | None:
+        """Returns the effort that the last system message with one sets, or else the request's."""
+        for message in reversed(self._request.messages):
+            if message.role == "system" and message.output_config.effort:
+                return message.output_config.effort
+        return self._request.output_config.effort
+
+    def _check_images(self, chat: ChatCompletionRequest) -> None:
+        """Refuses images that the model cannot take, in the words at which Claude Code drops them.
+
+        After any other refusal it sends them again in every later turn.
+        """
+        try:
+            self._model.prompts.check_counts(media_urls(chat))
+        except InputError as error:
+            raise FieldError.at("messages", f"Could not process image: {error}") from None
+
+    def _too_long_error(self, error: PromptTooLongError) -> ApiError:
+        """Returns the error in Anthropic's words, at which Claude Code compacts a conversation."""
+        detail = str(error)
+        if error.num_tokens is not None:
+            longest_prompt = self._model.max_model_len - 1  # a reply has a token at least
+            detail = f"{error.num_tokens} tokens > {longest_prompt} maximum"
+        return ApiError(400, f"prompt is too long: {detail}", code="context_length_exceeded")
