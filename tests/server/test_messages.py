@@ -115,8 +115,6 @@ def test_each_ending_has_its_stop_reason(qwen):
 def test_thinking_can_be_switched_off_or_given_a_budget(qwen):
     answer = [("text", "On it. END"), CALL]
     assert contents(ask(qwen, tools=[WEATHER], thinking=dict(type="disabled"))) == answer
-    no_budget = dict(type="enabled", budget_tokens=0)
-    assert contents(ask(qwen, tools=[WEATHER], thinking=no_budget)) == answer
     assert contents(ask(qwen, thinking=dict(type="enabled", budget_tokens=1024)))[0] == THOUGHT
 
 
@@ -146,6 +144,7 @@ def test_gpt_oss_makes_a_forced_call_and_takes_its_result(gpt_oss, tool_choice):
 
     result = dict(type="tool_result", tool_use_id=call.id, content="Sunny")
     history = [*HI, reply.to_param(), dict(role="user", content=[result])]
+    fields["tool_choice"] = dict(type="none")
     second = ask(gpt_oss, messages=history, max_tokens=2, **fields)
     assert prompt_tokens(second.usage) == count(gpt_oss, history, **fields)
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.server.test_messages import image_block
 from tests.support.scripted_engine import ScriptedServer, recite, served_model
+from tests.support.tiny import make_tiny
 from tests.support.xml_calls import XML_TEMPLATE
 from turnout.outputs.events import TokenEvent
 from turnout.prompts import limits
@@ -105,8 +106,11 @@ def hermes(tiny):
 
 
 @pytest.fixture(scope="module")
-def harmony(tiny):
-    return Client(served_model(tiny("gpt_oss")))
+def harmony(tmp_path_factory):
+    """A gpt-oss whose prompts Turnout renders itself, as it does the published model's."""
+    folder = make_tiny("gpt_oss", tmp_path_factory.mktemp("harmony"))
+    (folder / "chat_template.jinja").unlink()
+    return Client(served_model(folder))
 
 
 def test_claude_code_s_request_gives_the_prompt_of_the_same_chat(xml):
@@ -390,7 +394,7 @@ REFUSALS = [
     (dict(messages=[dict(role="tool")]), "messages[0].role: 'tool' is not supported here"),
     (dict(messages=[user(dict(type=[]))]), "messages[0].content[0].type: it must be text, image"),
     (dict(messages=[user(tool_use())]), "messages[0].content[0].type: 'tool_use' is not supported"),
-    (dict(messages=[user(result([PDF]))]), "messages[0].content[0].content[0].source: Could not "),
+    (dict(messages=[user(result([PDF]))]), "messages[0].content[0].content[0].source: could not "),
     (dict(messages=[user(CITED)]), "messages[0].content[0].citations: this field is not supported"),
     (dict(messages=[user(image_block())]), "messages: Could not process image: this model takes"),
     (dict(messages=[user(dict(type="image", source=dict(type="file")))]), "messages[0].content[0]"),

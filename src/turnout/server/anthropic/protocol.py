@@ -147,7 +147,7 @@ class DocumentBlock(CitableBlock):
         """Refuses a PDF in the words at which Claude Code takes it out and goes on."""
         source = content.get("source") if isinstance(content, dict) else None
         if isinstance(source, dict) and source.get("type") in ("base64", "url"):
-            problem = "Could not process PDF: this is not supported; send its text or page images"
+            problem = "could not process PDF: this is not supported; send its text or page images"
             raise field_error("source", problem)
         return content
 
