@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
+from turnout import validation
 from turnout.config.engine import EngineConfig
-from turnout.config.sampling import SamplingParams
+from turnout.config.sampling import MAX_PRIORITY, MIN_PRIORITY, SamplingParams
 from turnout.config.vllm_compat import NO_EFFECT_CALL_ARGUMENTS, check_arguments
 from turnout.config.vllm_tuning import find_tuning, log_tuning
 from turnout.engine.arg_utils import EngineArgs
@@ -22,13 +23,24 @@ from turnout.outputs.processor import CompletionUpdate
 from turnout.outputs.request_output import RequestOutput
 from turnout.platforms.host import host_memory
 from turnout.progress import progress_bar
+from turnout.prompts.builder import PromptBuilder, is_text_prompt
 from turnout.prompts.inputs import PromptType
 from turnout.prompts.prompt import Prompt
+from turnout.prompts.token_truncation import AddedTokens, Truncation
+from turnout.prompts.tokenization_kwargs import read_tokenization_kwargs
 from turnout.prompts.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 BuildPrompt = Callable[[Any], Prompt]
 logger = logging.getLogger(__name__)
+
+
+class _PromptSource(NamedTuple):
+    """How one call's inputs become prompts."""
+
+    build: BuildPrompt
+    truncation: Truncation | None
+    added_tokens_of: Callable[[Any], AddedTokens]  # the tokens that an input's truncation keeps
 
 
 class LLM:
@@ -44,6 +56,7 @@ class LLM:
         self._engine = LLMEngine(config)
         with progress_bar() as progress:
             self._engine.start(progress)
+        self._added_tokens = AddedTokens.of(self._engine.tokenizer.backend)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
@@ -55,16 +68,32 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **vllm_arguments: object,
     ) -> list[RequestOutput]:
         """Continues one prompt or several, and returns the outputs in the prompts' order.
 
-        `sampling_params` is one `SamplingParams` for all prompts, or a list with one for each.
+        `sampling_params` is one `SamplingParams` for all prompts, or a list with one for each. So
+        is `priority`, where a lower value is served first.
         """
         check_arguments(vllm_arguments, no_effect=NO_EFFECT_CALL_ARGUMENTS)
-        build = partial(self._engine.prompts.build, media_cache=MediaCache())
+        add_special_tokens, truncation = read_tokenization_kwargs(
+            tokenization_kwargs, add_special_tokens=True
+        )
+        build = partial(
+            self._prompt_builder(truncation).build,
+            media_cache=MediaCache(),
+            add_special_tokens=add_special_tokens,
+        )
+
+        def added_tokens_of(prompt: object) -> AddedTokens:
+            has_added_tokens = add_special_tokens and is_text_prompt(prompt)
+            return self._added_tokens if has_added_tokens else AddedTokens()
+
         inputs = _as_batch(prompts, item_type=Number)
-        return self._run(self._make_requests(inputs, build, sampling_params), use_tqdm)
+        source = _PromptSource(build, truncation, added_tokens_of)
+        return self._run(self._make_requests(inputs, source, sampling_params, priority), use_tqdm)
 
     def chat(
         self,
@@ -78,12 +107,19 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **vllm_arguments: object,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, through the model's chat template."""
         check_arguments(vllm_arguments, no_effect=NO_EFFECT_CALL_ARGUMENTS)
+        add_special_tokens, truncation = read_tokenization_kwargs(
+            tokenization_kwargs, add_special_tokens=False
+        )
+        if add_special_tokens:
+            raise InputError("add_special_tokens must be False in a chat: its template adds them")
         build = partial(
-            self._engine.prompts.chat,
+            self._prompt_builder(truncation).chat,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -94,7 +130,9 @@ class LLM:
         )
         # An empty list is one conversation with no messages, which the prompt builder refuses.
         conversations = _as_batch(messages, item_type=Mapping) or [[]]
-        return self._run(self._make_requests(conversations, build, sampling_params), use_tqdm)
+        source = _PromptSource(build, truncation, lambda _: self._added_tokens.in_chat)
+        requests = self._make_requests(conversations, source, sampling_params, priority)
+        return self._run(requests, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.tokenizer
@@ -108,22 +146,44 @@ class LLM:
         self._engine.reset_prefix_cache()
         return True
 
+    def _prompt_builder(self, truncation: Truncation | None) -> PromptBuilder:
+        prompts = self._engine.prompts
+        return prompts.for_long_prompts() if truncation else prompts
+
     def _make_requests(
-        self, inputs: list[Any], build: BuildPrompt, sampling_params: object
+        self, inputs: list[Any], source: _PromptSource, sampling_params: object, priority: object
     ) -> list[OfflineRequest]:
         """Returns a checked request for each input. An error in a batch names the input's index."""
         params_list = self._params_per_prompt(sampling_params, len(inputs))
+        priorities = _priority_per_prompt(priority, len(inputs))
         requests = []
-        with self._build_prompts(inputs, build) as prompts:
+        with self._build_prompts(inputs, source.build) as prompts:
             for index, params in enumerate(params_list):
                 try:
-                    request = self._engine.make_request(next(prompts), self._final_params(params))
+                    prompt = next(prompts)
+                    params = self._final_params(params)
+                    if source.truncation:
+                        added_tokens = source.added_tokens_of(inputs[index])
+                        prompt = self._truncate(prompt, source.truncation, params, added_tokens)
+                    request = self._engine.make_request(prompt, params, priorities[index])
                 except InputError as error:
                     if len(inputs) == 1:
                         raise
                     raise InputError(f"prompt at index {index}: {error}") from error
                 requests.append(request)
         return requests
+
+    def _truncate(
+        self,
+        prompt: Prompt,
+        truncation: Truncation,
+        params: SamplingParams,
+        added_tokens: AddedTokens,
+    ) -> Prompt:
+        """Returns a truncated prompt with its whole text, which the output shows as in vLLM."""
+        context_length = self._engine.validator.context_length
+        num_fitting = context_length.max_prompt_length(params, on_overflow="clamp")
+        return replace(truncation.apply(prompt, added_tokens, num_fitting), text=prompt.text)
 
     def _build_prompts(
         self, inputs: list[Any], build: BuildPrompt
@@ -186,6 +246,15 @@ def _as_batch(inputs: object, item_type: type) -> list[Any]:
     if items and isinstance(items[0], item_type):
         return [items]
     return items
+
+
+def _priority_per_prompt(priority: object, num_prompts: int) -> list[int]:
+    if priority is None:
+        return [0] * num_prompts
+    values = list(priority) if isinstance(priority, Iterable) else [priority] * num_prompts
+    if len(values) != num_prompts:
+        raise InputError(f"there are {num_prompts} prompts but {len(values)} priorities")
+    return [validation.integer("priority", value, MIN_PRIORITY, MAX_PRIORITY) for value in values]
 
 
 def _log_failed_completions(requests: list[OfflineRequest], outputs: list[RequestOutput]) -> None:

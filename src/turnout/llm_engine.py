@@ -7,7 +7,9 @@ processes the outputs in its HTTP process.
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from turnout.checkpoint.generation_config import read_generation_config
@@ -21,16 +23,25 @@ from turnout.engine.kv_cache.hybrid_manager import HybridCacheManager
 from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.kv_cache.snapshots import SnapshotPolicy
 from turnout.engine.model_runner import ModelRunner
+from turnout.engine.reply_rules import (
+    ReplyRules,
+    describe_rules,
+    encode_bad_words,
+    encode_end_phrase,
+)
 from turnout.engine.request_validator import RequestValidator
 from turnout.engine.scheduler import Scheduler
 from turnout.engine.startup.memory import MemoryPlan
 from turnout.engine.startup.model_setup import ModelSetup
 from turnout.engine.startup.warm_up import warm_up
 from turnout.engine.tensor_parallel import DriverRunner
+from turnout.engine.token_masks import ForcedFnFactory
 from turnout.engine.worker import Worker
 from turnout.outputs.parse_options import OFFLINE
 from turnout.outputs.processor import CompletionUpdate, OutputProcessor
 from turnout.outputs.request_output import RequestOutput
+from turnout.outputs.thinking_budget import ThinkingBudget
+from turnout.outputs.vocabulary import vocabulary_of
 from turnout.platforms.garbage_collection import gc_threshold_raised
 from turnout.progress import Progress, timed_phase
 from turnout.prompts.builder import PromptBuilder
@@ -49,6 +60,9 @@ class OfflineRequest(NamedTuple):
     prompt: Prompt
     params: SamplingParams
     make_mask_fn: MaskFnFactory | None
+    rules: ReplyRules
+    priority: int
+    arrival_time: float  # by `time.time`
 
 
 class LLMEngine:
@@ -69,6 +83,7 @@ class LLMEngine:
         with self.worker.group.working():
             self.tokenizer = Tokenizer(self.setup.files, for_media=_reads_media(self.setup))
             self.reply_format = self.tokenizer.reply_format
+            self._end_phrase = encode_end_phrase(self.reply_format, config.reasoning_config)
             self.generation = read_generation_config(
                 self.setup.files,
                 self.tokenizer.eos_token_id,
@@ -107,7 +122,7 @@ class LLMEngine:
         is_gpu = runner.device.platform.asynchronous
         core = EngineCore(
             self.validator,
-            Scheduler(self._make_cache_manager(), memory.max_num_seqs),
+            Scheduler(self._make_cache_manager(), memory.max_num_seqs, config.scheduling_policy),
             DriverRunner(runner, group) if isinstance(group, TPGroup) else runner,
             overlap=is_gpu if config.async_scheduling is None else config.async_scheduling,
         )
@@ -117,20 +132,45 @@ class LLMEngine:
         group.ready()
         return core
 
-    def make_request(self, prompt: Prompt, params: SamplingParams) -> OfflineRequest:
+    def make_request(
+        self, prompt: Prompt, params: SamplingParams, priority: int = 0
+    ) -> OfflineRequest:
         """Checks a request and compiles its grammar. Raises InputError if it cannot run."""
+        arrival_time = time.time()
         self.validator.check(prompt, params, on_overflow="clamp")
         make_mask_fn = self.grammars.compile(prompt.token_ids, params, OFFLINE, prompt.cache_scope)
-        return OfflineRequest(prompt, params, make_mask_fn)
+        bad_words = encode_bad_words(self.reply_format, params)
+        rules = describe_rules(self.reply_format, prompt.token_ids, params, OFFLINE, bad_words)
+        return OfflineRequest(prompt, params, make_mask_fn, rules, priority, arrival_time)
+
+    def forced_tokens(self, rules: ReplyRules, params: SamplingParams) -> ForcedFnFactory | None:
+        """Returns what holds each completion's reasoning to its budget, if it has one."""
+        budget = params.thinking_token_budget
+        if rules.reasoning is None or budget is None:
+            return None
+        vocabulary = vocabulary_of(self.reply_format.tokenizer)
+        return partial(ThinkingBudget, rules.reasoning, budget, self._end_phrase, vocabulary)
 
     def add_request(self, request: OfflineRequest) -> RequestOutput:
         """Queues a request, and returns its output, which `step` updates in place."""
         request_id = str(next(self._request_counter))
         prompt = request.prompt
-        self.core.add_request(request_id, prompt, request.params, request.make_mask_fn)
-        return self.output_processor.add_request(
-            request_id, prompt.text, prompt.token_ids, request.params
+        params = request.params
+        stats = self.core.add_request(
+            request_id,
+            prompt,
+            params,
+            request.make_mask_fn,
+            bad_words=request.rules.bad_words,
+            make_forced_fn=self.forced_tokens(request.rules, params),
+            priority=request.priority,
         )
+        stats.arrival_time = request.arrival_time
+        output = self.output_processor.add_request(
+            request_id, prompt.text, prompt.token_ids, params
+        )
+        output.metrics = stats
+        return output
 
     def step(self) -> list[CompletionUpdate]:
         """Runs one step of the engine core, and returns what it has added to the completions."""

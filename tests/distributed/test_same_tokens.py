@@ -121,6 +121,22 @@ def test_sampling_penalties_masks_and_preemption(engines):
     assert engine_of(engines.split).stats().num_preemptions
 
 
+def test_bad_words_budgets_priorities_and_chosen_logprobs(engines):
+    prompts = ["<|im_start|>assistant\n<think>", *TEXTS[:2]]
+    params = [
+        greedy(thinking_token_budget=3),
+        greedy(allowed_token_ids=list(b"abc"), bad_words=["aa", "bb", "cc"]),
+        greedy(logprob_token_ids=[0, 145, 146, 290]),
+    ]
+    expected = engines.single.generate(prompts, params)
+    outputs = engines.split.generate(prompts, params, priority=[2, 1, 0])
+    assert_alike(outputs, expected)
+    assert "</think>" in outputs[0].outputs[0].text
+    for token_id, entry in expected[2].outputs[0].logprobs[0].items():
+        logprob = outputs[2].outputs[0].logprobs[0][token_id].logprob
+        assert logprob == pytest.approx(entry.logprob, abs=1e-4)
+
+
 def test_the_tokens_at_the_edges_of_the_vocabulary_shards(engines):
     prompt = dict(prompt_token_ids=[0, 144, 145, 146, 151, 152, 290])
     engines.assert_generate_alike(prompt, greedy(prompt_logprobs=0))

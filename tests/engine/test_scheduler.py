@@ -18,6 +18,7 @@ REQUESTS = st.fixed_dictionaries(
         max_tokens=st.integers(0, 12),
         has_prompt_logprobs=st.booleans(),
         has_grammar=st.booleans(),
+        priority=st.sampled_from([0, 0, -1, 1]),
         abort_at_step=st.integers(0, 40),
     )
 )
@@ -51,6 +52,7 @@ def test_every_token_sees_its_own_past_and_every_block_comes_back(
             request["prompt"],
             request["max_tokens"],
             make_mask_fn=(lambda: lambda output: None) if request["has_grammar"] else None,
+            priority=request["priority"],
             prompt_logprobs=0 if request["has_prompt_logprobs"] else None,
         )
         for request in requests

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, processors
 from tests.support.tiny import EOS, START
 from turnout.config.engine import EngineConfig
 from turnout.llm_engine import LLMEngine
+from turnout.prompts.errors import FieldError
 from turnout.server import ipc
-from turnout.server.errors import ApiError
 from turnout.server.openai import protocol
 from turnout.server.openai.chat import translate_chat
 from turnout.server.openai.completions import translate_completion
@@ -59,7 +59,7 @@ def test_what_fits_leaves_room_for_min_tokens(model):
 
 
 def test_a_count_that_the_added_tokens_exceed_is_refused(model):
-    with pytest.raises(ApiError, match="the tokenizer adds 2") as caught:
+    with pytest.raises(FieldError, match="the tokenizer adds 2") as caught:
         prompts(model, "abc", 1)
     assert caught.value.param == "truncate_prompt_tokens"
 
@@ -84,3 +84,7 @@ def test_a_chat_can_ask_for_the_tokens_that_the_tokenizer_adds(model):
         return chat_prompt(model, model.long_prompt_builder, request, downloads={}).token_ids
 
     assert tokens(add_special_tokens=True) == [START, *tokens(), EOS]
+
+
+def test_the_right_side_drops_the_end_of_the_text(model):
+    assert prompts(model, "abcdefghij", 4, truncation_side="right") == [[START, *b"ab", EOS]]

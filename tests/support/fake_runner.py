@@ -211,6 +211,7 @@ class FakeEngine:
         num_mrope_axes=0,
         num_state_slots=0,
         policy=None,
+        scheduling_policy="priority",
     ):
         """With `num_state_slots`, the model is a hybrid."""
         spec = KVCacheSpec.for_layers(windows, block_size, max_num_batched_tokens)
@@ -224,7 +225,7 @@ class FakeEngine:
             )
         else:
             self.kv_cache = KVCacheManager(spec, num_blocks + 1, prefix_caching)
-        self.scheduler = Scheduler(self.kv_cache, max_num_seqs)
+        self.scheduler = Scheduler(self.kv_cache, max_num_seqs, scheduling_policy)
         self.runner = IdleRunner()
         if checked:
             self.runner = CheckingRunner(
@@ -241,14 +242,15 @@ class FakeEngine:
         self.events = defaultdict(list)
         self._num_requests = 0
 
-    def add(self, prompt, max_tokens=1, make_mask_fn=None, **params):
+    def add(self, prompt, max_tokens=1, make_mask_fn=None, priority=0, **params):
         """Adds a request, and returns the sequence of its last completion."""
         if not isinstance(prompt, Prompt):
             prompt = Prompt(list(prompt))
         self._num_requests += 1
         params = SamplingParams(max_tokens=max_tokens, **params)
-        self.core.add_request(str(self._num_requests), prompt, params, make_mask_fn)
-        return next(reversed(self.scheduler.waiting))
+        request_id = str(self._num_requests)
+        self.core.add_request(request_id, prompt, params, make_mask_fn, priority=priority)
+        return self.core._unfinished[request_id, params.n - 1]
 
     def run(self, max_steps=100_000):
         for _ in range(max_steps):

@@ -12,6 +12,7 @@ from typing import Any
 
 from turnout.config.generation import check_generation_overrides
 from turnout.config.media import MEDIA_KINDS, MediaOptions, read_counts, read_io_options
+from turnout.config.reasoning import check_reasoning_config
 from turnout.config.settings import build_with_valid, check_settings, setting
 from turnout.config.vllm_compat import check_arguments, no_effect_engine_settings
 from turnout.config.vllm_switches import read_config_switches
@@ -80,6 +81,11 @@ class EngineConfig:
     )
     override_generation_config: Mapping[str, Any] = setting(
         {}, 'such as {"temperature": 0.5}', group=MODEL
+    )
+    reasoning_config: Mapping[str, Any] = setting(
+        {},
+        'how a thinking_token_budget ends the reasoning: {"reasoning_end_str": "Enough.</think>"}',
+        group=MODEL,
     )
 
     device: str = setting("auto", "cpu, cuda, xpu, npu, or one such as cuda:1", group=DEVICE)
@@ -160,6 +166,12 @@ class EngineConfig:
     enable_prefix_caching: bool = setting(
         True, "reuse the KV cache of a prompt's start", group=ENGINE
     )
+    scheduling_policy: str = setting(
+        "priority",
+        "fcfs ignores the priority of requests",
+        group=ENGINE,
+        choices=("priority", "fcfs"),
+    )
     enforce_eager: bool = setting(False, "do not capture graphs", group=ENGINE)
     async_scheduling: bool | None = setting(
         None, "prepare each step while the last one runs (default: on a GPU)", group=ENGINE
@@ -216,6 +228,7 @@ class EngineConfig:
         check_generation_overrides(self.override_generation_config)
         _check_is_json("hf_overrides", self.hf_overrides)
         read_config_switches(self.compilation_config, self.quantization_config)
+        check_reasoning_config(self.reasoning_config)
         # Reading the media settings checks them.
         read_counts(self.limit_mm_per_prompt)
         read_io_options(self.media_io_kwargs)

@@ -10,6 +10,12 @@ from turnout.config.structured import StructuredOutputsParams
 from turnout.errors import InputError
 
 MAX_N = 1024
+MAX_BAD_WORDS = 128
+MAX_BAD_WORD_LENGTH = 256  # in characters
+MAX_LOGPROB_TOKEN_IDS = 256
+# A request's priority is a 32-bit integer, as in vLLM.
+MIN_PRIORITY = -(2**31)
+MAX_PRIORITY = 2**31 - 1
 
 
 @dataclass(kw_only=True)
@@ -27,6 +33,7 @@ class SamplingParams:
     repetition_penalty: float = setting(1.0, minimum=0.001, maximum=1000)
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     max_tokens: int | None = setting(16, minimum=0)  # None runs until the context is full.
     min_tokens: int = setting(0, minimum=0)
     stop: str | list[str] | None = None
@@ -34,6 +41,7 @@ class SamplingParams:
     ignore_eos: bool = setting(False)
     include_stop_str_in_output: bool = setting(False)
     logprobs: int | None = setting(None, minimum=0)
+    logprob_token_ids: list[int] | None = None  # are reported in place of the likeliest tokens
     prompt_logprobs: int | None = setting(None, minimum=0)
     detokenize: bool = setting(True)
     skip_special_tokens: bool = setting(True)
@@ -58,6 +66,10 @@ class SamplingParams:
             self.allowed_token_ids = _check_token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 raise InputError("allowed_token_ids must not be empty")
+        self.bad_words = _check_bad_words(self.bad_words)
+        self.logprob_token_ids = _check_logprob_token_ids(self.logprob_token_ids, self.logprobs)
+        if self.logprob_token_ids:
+            self.logprobs = 0
         self.stop_token_ids = _check_token_ids("stop_token_ids", self.stop_token_ids)
         self.stop = _check_stop_strings(self.stop)
         if self.stop and not self.detokenize:
@@ -80,6 +92,33 @@ def _check_logit_bias(logit_bias: object) -> dict[int, float]:
         token_id = validation.integer("a key of logit_bias", key, low=0)
         checked[token_id] = validation.number("logit_bias", bias, low=-100, high=100)
     return checked
+
+
+def _check_bad_words(bad_words: object) -> list[str]:
+    """Returns the distinct words."""
+    words = _as_list("bad_words", bad_words)
+    if isinstance(bad_words, str) or not all(isinstance(word, str) and word for word in words):
+        raise InputError("bad_words must be a list of non-empty strings")
+    words = list(dict.fromkeys(words))
+    if len(words) > MAX_BAD_WORDS:
+        raise InputError(f"bad_words has {len(words)} words, but the most is {MAX_BAD_WORDS}")
+    if any(len(word) > MAX_BAD_WORD_LENGTH for word in words):
+        raise InputError(f"each of bad_words may have at most {MAX_BAD_WORD_LENGTH} characters")
+    return words
+
+
+def _check_logprob_token_ids(values: object, logprobs: int | None) -> list[int] | None:
+    """Returns the token ids, or None if there are none. vLLM lets `logprobs` be their count."""
+    token_ids = _check_token_ids("logprob_token_ids", values)
+    if len(token_ids) > MAX_LOGPROB_TOKEN_IDS:
+        raise InputError(
+            f"logprob_token_ids has {len(token_ids)} ids, but the most is {MAX_LOGPROB_TOKEN_IDS}"
+        )
+    if token_ids and logprobs not in (None, 0, len(token_ids)):
+        raise InputError(
+            f"logprob_token_ids replaces the likeliest tokens, so logprobs cannot be {logprobs}"
+        )
+    return token_ids or None
 
 
 def _check_stop_strings(stop: object) -> list[str]:

@@ -20,7 +20,6 @@ NoEffect = Mapping[str, tuple[object, ...]]
 # Keyword arguments of `LLM.generate` and `LLM.chat`.
 NO_EFFECT_CALL_ARGUMENTS: NoEffect = {
     "lora_request": (None,),
-    "tokenization_kwargs": (None,),
     "chat_template_content_format": ("auto",),
 }
 

@@ -5,6 +5,8 @@
 
 import itertools
 import random
+import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 from turnout.config.sampling import SamplingParams
@@ -15,10 +17,11 @@ from turnout.engine.request_validator import RequestValidator
 from turnout.engine.sampling_metadata import prepare_sampling
 from turnout.engine.scheduler import ScheduledChunk, Scheduler
 from turnout.engine.sequence import Sequence
-from turnout.engine.token_masks import MaskFnBuilder
+from turnout.engine.token_masks import ForcedFnFactory, MaskFnBuilder
 from turnout.errors import InputError
 from turnout.ops.sampling.op import NO_TOKEN
 from turnout.outputs.events import SchedulerStats, TokenEvent, TokenLogprobs
+from turnout.outputs.request_output import RequestStateStats
 from turnout.prompts.prompt import Prompt
 from turnout.structured_output.bitmask import Bitmask
 from turnout.structured_output.masks import MaskFnFactory
@@ -92,15 +95,22 @@ class EngineCore:
         prompt: Prompt,
         params: SamplingParams,
         make_mask_fn: MaskFnFactory | None = None,
-    ) -> None:
+        *,
+        bad_words: Collection[tuple[int, ...]] = (),
+        make_forced_fn: ForcedFnFactory | None = None,
+        priority: int = 0,
+    ) -> RequestStateStats:
         """Queues a sequence for each of a request's completions, or raises InputError.
 
-        `make_mask_fn` comes from the request's compiled grammar, if it has one.
+        `make_mask_fn` comes from the request's compiled grammar, if it has one. Returns the
+        request's stats, which later steps update in place.
         """
         validator = self.validator
         validator.check(prompt, params)
         if params.structured_outputs and not make_mask_fn:
             raise InputError("structured_outputs needs the masks of a compiled grammar")
+        if params.bad_words and not bad_words:
+            raise InputError("bad_words needs the tokens of its words")
 
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         prompt_len = len(prompt.token_ids)
@@ -108,9 +118,12 @@ class EngineCore:
             prompt_len, params.max_tokens
         )
         stop_token_ids = validator.stop_token_ids(params)
+        mask_fns = self._mask_builder.build(
+            prompt.token_ids, params, stop_token_ids, make_mask_fn, bad_words, make_forced_fn
+        )
+        stats = RequestStateStats(arrival_time=time.time(), queued_ts=time.monotonic())
 
-        for index in range(params.n):
-            grammar_mask_fn = make_mask_fn() if make_mask_fn else None
+        for index, mask_fn in enumerate(mask_fns):
             seq = Sequence(
                 request_id=request_id,
                 index=index,
@@ -119,13 +132,14 @@ class EngineCore:
                 max_total_tokens=max_total_tokens,
                 stop_token_ids=stop_token_ids,
                 seed=f"{seed}/{index}",
-                mask_fn=self._mask_builder.build(
-                    prompt.token_ids, params.allowed_token_ids, grammar_mask_fn
-                ),
-                has_grammar=grammar_mask_fn is not None,
+                priority=priority,
+                stats=stats,
+                mask_fn=mask_fn,
+                has_grammar=make_mask_fn is not None,
             )
             self._unfinished[request_id, index] = seq
             self.scheduler.add(seq)
+        return stats
 
     def abort(self, request_id: str, index: int) -> None:
         """Ends one completion, unless it has ended. Its blocks are free from the next step on."""
@@ -196,6 +210,7 @@ class EngineCore:
         event = _new_event(seq)
         if token_id == NO_TOKEN:
             event.finish_reason = "error"
+            seq.stats.is_corrupted = not seq.has_grammar
             self._finish(seq)
             return event
 
@@ -215,6 +230,8 @@ class EngineCore:
         return event
 
     def _finish(self, seq: Sequence) -> None:
+        seq.stats.num_generation_tokens += len(seq.token_ids) - seq.num_prompt_tokens
+        seq.stats.last_token_ts = time.monotonic()
         self._unfinished.pop((seq.request_id, seq.index), None)
         self.scheduler.finish(seq)
         self._mask_threads.cancel(seq)
@@ -239,7 +256,8 @@ class EngineCore:
                 seq.discard_sampled_token()
                 self.scheduler.pause(seq)
                 continue
-            masks[rows[seq]] = mask
+            if mask is not self._mask_builder.all_tokens:
+                masks[rows[seq]] = mask
             if has_slow_masks(seq) and not seq.is_fully_scheduled:
                 self.scheduler.pause(seq)
         return masks, late_seqs
@@ -261,8 +279,11 @@ def _new_event(seq: Sequence, finish_reason: str | None = None) -> TokenEvent:
     """Returns an event with no tokens yet. A request's first one reports on its prompt."""
     event = TokenEvent(seq.request_id, seq.index, token_ids=[], finish_reason=finish_reason)
     if seq.index == 0 and len(seq.token_ids) == seq.num_prompt_tokens:
+        stats = seq.stats
+        stats.first_token_ts = time.monotonic()
+        stats.first_token_latency = time.time() - stats.arrival_time
         event.num_cached_tokens = seq.num_cached_tokens
-        event.scheduled_at = seq.scheduled_at
+        event.scheduled_at = stats.scheduled_ts
         if seq.params.prompt_logprobs is not None:
             event.prompt_logprobs = seq.prompt_logprobs
     return event

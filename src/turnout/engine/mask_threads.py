@@ -43,7 +43,9 @@ class _MaskJob:
     def __init__(self, seq: Sequence) -> None:
         assert seq.mask_fn
         self._compute = seq.mask_fn
-        self._output_token_ids = seq.output_token_ids
+        # A sequence has one job at a time, so its list can grow. A copy would take ever longer.
+        seq.mask_input += seq.token_ids[seq.num_prompt_tokens + len(seq.mask_input) :]
+        self._output_token_ids = seq.mask_input
         self.cancelled = False
         self.done = False
         self.result: Bitmask | BaseException | None = None

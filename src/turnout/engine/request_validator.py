@@ -36,6 +36,7 @@ class RequestValidator:
         self._check_logprobs("prompt_logprobs", params.prompt_logprobs)
         self._check_token_ids("stop_token_ids", params.stop_token_ids)
         self._check_token_ids("allowed_token_ids", params.allowed_token_ids)
+        self._check_token_ids("logprob_token_ids", params.logprob_token_ids)
         self._check_token_ids("logit_bias", params.logit_bias)
         if params.min_tokens:
             self._check_min_tokens(params)

@@ -1,5 +1,6 @@
 """Turns hidden states into tokens and log-probabilities, without waiting for the device."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from turnout.engine.sampling_metadata import (
     LogitBiases,
     Penalties,
     PromptTargets,
+    RequestedTokens,
     SamplingMetadata,
     TokenCounts,
     TokenMasks,
@@ -24,6 +26,8 @@ from turnout.layers.builder import Builder
 from turnout.ops.sampling.op import SAMPLING, RowSettings, SamplingSpec
 from turnout.outputs.events import TokenLogprobs
 from turnout.platforms.device import Arrays, Device
+
+_LOGPROBS_TENSORS = ("token_id", "logprob", "rank", "top_token_ids", "top_logprobs")
 
 
 class SamplerOutput(NamedTuple):
@@ -37,7 +41,10 @@ class SamplerOutput(NamedTuple):
     def from_arrays(cls, arrays: Arrays) -> "SamplerOutput":
         """Reads the downloaded tensors that `Sampler` returned."""
         token_ids = arrays["token_ids"].tolist() if "token_ids" in arrays else []
-        return cls(token_ids, _read_logprobs(arrays, "output"), _read_logprobs(arrays, "prompt"))
+        logprobs = _read_logprobs(arrays, "output")
+        if "requested.rows" in arrays:
+            _add_requested_logprobs(logprobs, arrays)
+        return cls(token_ids, logprobs, _read_logprobs(arrays, "prompt"))
 
 
 def prompt_logprobs_batch_size(max_num_seqs: int) -> int:
@@ -87,13 +94,14 @@ class Sampler:
         self, hidden_states: Tensor, metadata: SamplingMetadata, states: SequenceStates
     ) -> dict[str, Tensor]:
         """Returns the tensors of a SamplerOutput, and saves the sampled tokens in `states`."""
-        rows, penalties, token_counts, biases, masks, prompt_targets = upload_together(
+        rows, penalties, token_counts, biases, masks, requested, prompt_targets = upload_together(
             self._device,
             metadata.rows,
             metadata.penalties,
             metadata.token_counts,
             metadata.biases,
             metadata.masks,
+            metadata.requested_tokens,
             metadata.prompt_targets,
         )
         results = {}
@@ -116,8 +124,7 @@ class Sampler:
                     OUTPUT_COUNT_UNIT
                 )
             if metadata.num_logprobs is not None:
-                logprobs = _gather_logprobs(logits, token_ids.long(), metadata.num_logprobs)
-                results |= _name_logprobs("output", logprobs)
+                results |= _output_logprobs(logits, token_ids, metadata.num_logprobs, requested)
         if prompt_targets:
             num_top = metadata.num_prompt_logprobs or 0
             logprobs = self._prompt_logprobs(hidden_states, prompt_targets, num_top)
@@ -190,31 +197,55 @@ class Sampler:
         all_token_ids = targets.token_ids.split(self._prompt_batch_size)
         batches = []
         for indices, token_ids in zip(all_indices, all_token_ids, strict=True):
-            batches.append(
-                _gather_logprobs(self.lm_head(hidden_states[indices]), token_ids, num_top)
-            )
+            logprobs = _log_softmax(self.lm_head(hidden_states[indices]))
+            batches.append(_gather_logprobs(logprobs, token_ids, num_top))
+            del logprobs  # or two batches would be in memory at once
         return [torch.cat(field) for field in zip(*batches, strict=True)]
 
 
-def _gather_logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> list[Tensor]:
-    """Returns a tensor for each field of TokenLogprobs.
+def _log_softmax(logits: Tensor) -> Tensor:
+    """Returns the model's own log-probabilities, before temperature, penalties and filters."""
+    return logits.log_softmax(-1, dtype=torch.float32)
 
-    These are the model's own log-probabilities, before temperature, penalties and filters.
-    """
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+
+def _output_logprobs(
+    logits: Tensor, token_ids: Tensor, num_top: int, requested: RequestedTokens[Tensor] | None
+) -> dict[str, Tensor]:
+    """Returns the named tensors for the sampled tokens, the likeliest and the requested ones."""
+    logprobs = _log_softmax(logits)
+    tensors = _name_logprobs("output", _gather_logprobs(logprobs, token_ids.long(), num_top))
+    if requested:
+        tensors["requested.rows"] = requested.rows
+        tensors["requested.token_ids"] = requested.token_ids
+        tensors["requested.logprobs"] = logprobs[requested.rows, requested.token_ids]
+    return tensors
+
+
+def _gather_logprobs(logprobs: Tensor, token_ids: Tensor, num_top: int) -> list[Tensor]:
+    """Returns the `_LOGPROBS_TENSORS`, which are the leading fields of TokenLogprobs."""
     chosen = logprobs.gather(1, token_ids[:, None])
     ranks = (logprobs > chosen).sum(-1, dtype=torch.int32) + 1
-    top = logprobs.topk(min(num_top, logits.shape[1]))
+    top = logprobs.topk(min(num_top, logprobs.shape[1]))
     return [token_ids, chosen[:, 0], ranks, top.indices, top.values]
 
 
 def _name_logprobs(kind: str, tensors: list[Tensor]) -> dict[str, Tensor]:
-    names = [f"{kind}.{field}" for field in TokenLogprobs._fields]
+    names = [f"{kind}.{field}" for field in _LOGPROBS_TENSORS]
     return dict(zip(names, tensors, strict=True))
 
 
 def _read_logprobs(arrays: Arrays, kind: str) -> list[TokenLogprobs]:
     if f"{kind}.token_id" not in arrays:
         return []
-    fields = [arrays[f"{kind}.{field}"].tolist() for field in TokenLogprobs._fields]
+    fields = [arrays[f"{kind}.{field}"].tolist() for field in _LOGPROBS_TENSORS]
     return list(map(TokenLogprobs, *fields))
+
+
+def _add_requested_logprobs(logprobs: list[TokenLogprobs], arrays: Arrays) -> None:
+    """Gives each row that has `logprob_token_ids` their log-probabilities, in place."""
+    columns = [arrays[f"requested.{name}"].tolist() for name in ("rows", "token_ids", "logprobs")]
+    by_row: dict[int, dict[int, float]] = defaultdict(dict)
+    for row, token_id, logprob in zip(*columns, strict=True):
+        by_row[row][token_id] = logprob
+    for row, requested in by_row.items():
+        logprobs[row] = logprobs[row]._replace(requested=requested)

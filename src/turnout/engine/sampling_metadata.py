@@ -83,6 +83,13 @@ class PromptTargets(NamedTuple, Generic[Array]):
     token_ids: Array
 
 
+class RequestedTokens(NamedTuple, Generic[Array]):
+    """The `logprob_token_ids` of the rows, with an entry for each token."""
+
+    rows: Array
+    token_ids: Array
+
+
 class SamplingMetadata(NamedTuple):
     """What to sample and score in a step. A part is None if no sequence needs it."""
 
@@ -94,6 +101,7 @@ class SamplingMetadata(NamedTuple):
     # How many of the likeliest tokens to report, or None for no log-probabilities.
     num_logprobs: int | None
     num_prompt_logprobs: int | None
+    requested_tokens: RequestedTokens[HostArray] | None = None
     masks: TokenMasks[HostArray] | None = None
 
     def with_masks(self, bitmasks: Mapping[int, Bitmask]) -> "SamplingMetadata":
@@ -137,6 +145,7 @@ def prepare_sampling(chunks: list[ScheduledChunk], vocab_size: int) -> SamplingM
         prompt_targets=prompt_targets,
         num_logprobs=max(logprobs_counts, default=None),
         num_prompt_logprobs=max(prompt_logprobs_counts, default=None),
+        requested_tokens=_requested_tokens(seqs) if logprobs_counts else None,
     )
 
 
@@ -221,6 +230,18 @@ def _logit_biases(seqs: list[Sequence]) -> LogitBiases[HostArray] | None:
     if not rows:
         return None
     return LogitBiases(_indices(rows), _indices(token_ids), _floats(values))
+
+
+def _requested_tokens(seqs: list[Sequence]) -> RequestedTokens[HostArray] | None:
+    rows: list[int] = []
+    token_ids: list[int] = []
+    for row, seq in enumerate(seqs):
+        if seq.params.logprob_token_ids:
+            rows += [row] * len(seq.params.logprob_token_ids)
+            token_ids += seq.params.logprob_token_ids
+    if not rows:
+        return None
+    return RequestedTokens(_indices(rows), _indices(token_ids))
 
 
 def _indices(values: list[int]) -> HostArray:

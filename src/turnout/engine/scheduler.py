@@ -1,17 +1,21 @@
-"""Continuous batching with chunked prefill: chooses each step's tokens, first come, first served.
+"""Continuous batching with chunked prefill: chooses each step's tokens.
 
-The scheduler is plain Python, with no tensors.
+Sequences are served by priority, where a lower value is more urgent, and then first come, first
+served. The scheduler is plain Python, with no tensors.
 """
 
+import bisect
 import time
-from collections import OrderedDict
+from operator import attrgetter
 from typing import NamedTuple
 
 from turnout.engine.kv_cache.manager import KVCacheManager
 from turnout.engine.sequence import NULL_REQ_INDEX, Sequence
+from turnout.engine.waiting_queue import WaitingQueue
 
 # The total paused time after which a sequence gives up its blocks to waiting ones.
 LONG_PAUSE_SECONDS = 1.0
+_priority_of = attrgetter("priority")
 
 
 class ScheduledChunk(NamedTuple):
@@ -29,20 +33,6 @@ class ScheduledChunk(NamedTuple):
         return self.stop - self.start if self.prompt_logprob_positions else 1
 
 
-class WaitingQueue(OrderedDict[Sequence, None]):
-    """A queue from which any sequence is removed in constant time, as thousands may be aborted."""
-
-    def append(self, seq: Sequence) -> None:
-        self[seq] = None
-
-    def prepend(self, seq: Sequence) -> None:
-        self.append(seq)
-        self.move_to_end(seq, last=False)
-
-    def peek(self) -> Sequence:
-        return next(iter(self))
-
-
 class Scheduler:
     """Keeps the waiting, running and paused sequences.
 
@@ -50,7 +40,11 @@ class Scheduler:
     while the device still runs the one before.
     """
 
-    def __init__(self, kv_cache: KVCacheManager, max_num_seqs: int) -> None:
+    def __init__(
+        self, kv_cache: KVCacheManager, max_num_seqs: int, policy: str = "priority"
+    ) -> None:
+        """The `policy` "fcfs" gives every sequence the same priority."""
+        self._policy = policy
         self.kv_cache = kv_cache
         self.max_num_seqs = max_num_seqs
         self.max_num_batched_tokens = kv_cache.spec.max_num_batched_tokens
@@ -60,7 +54,7 @@ class Scheduler:
         """Drops every sequence, and empties the KV cache."""
         self.kv_cache.reset()
         self.waiting = WaitingQueue()
-        self.running: list[Sequence] = []  # the oldest first
+        self.running: list[Sequence] = []  # by priority, and then the oldest first
         # Sequences that wait for a slow grammar's mask, with the time at which each was paused.
         # They keep their blocks until others need them.
         self.paused: dict[Sequence, float] = {}
@@ -72,6 +66,8 @@ class Scheduler:
         return bool(self.running or self.waiting or self.paused)
 
     def add(self, seq: Sequence) -> None:
+        if self._policy == "fcfs":
+            seq.priority = 0
         self.waiting.append(seq)
 
     def schedule(self) -> list[ScheduledChunk]:
@@ -86,20 +82,20 @@ class Scheduler:
         index = 0
         while token_budget and index < len(self.running):
             seq = self.running[index]
-            num_new_tokens = min(seq.num_tokens - seq.num_computed_tokens, token_budget)
-            if seq.snapshot_positions:
-                num_new_tokens = self.kv_cache.limit_chunk(seq, num_new_tokens)
+            num_new_tokens = seq.num_tokens - seq.num_computed_tokens
+            if num_new_tokens > 1:
+                num_new_tokens = self._chunk_length(seq, token_budget - self._num_less_urgent(seq))
             has_room = self.kv_cache.allocate_slots(seq, num_new_tokens)
             if not has_room:
-                self._preempt(self._find_paused(min_seconds=0) or self.running[-1])
+                self._preempt(self._find_victim())
                 preempted = True
                 continue
             chunks.append(self._advance(seq, num_new_tokens))
             token_budget -= num_new_tokens
             index += 1
 
-        # Then waiting ones are admitted, but not in a step that has preempted. The victim now leads
-        # the queue, and readmitting it needs its newest token, which may still be on the device.
+        # Then waiting ones are admitted, but not in a step that has preempted. The victim may now
+        # lead the queue, and its newest token, which it needs, may still be on the device.
         if self.waiting and not preempted:
             chunks += self._schedule_waiting(token_budget)
 
@@ -113,7 +109,7 @@ class Scheduler:
     def finish(self, seq: Sequence) -> None:
         """Ends a sequence. A running one is freed when the next step is scheduled."""
         seq.is_finished = True
-        self.waiting.pop(seq, None)
+        self.waiting.discard(seq)
         if seq in self.paused:
             del self.paused[seq]
             if seq.is_resident:
@@ -129,7 +125,7 @@ class Scheduler:
         paused_at = self.paused.pop(seq)
         seq.paused_seconds += time.monotonic() - paused_at
         if seq.is_resident:
-            self.running.append(seq)
+            bisect.insort(self.running, seq, key=_priority_of)
         elif seq.paused_seconds < LONG_PAUSE_SECONDS:
             self.waiting.prepend(seq)
         else:
@@ -147,19 +143,17 @@ class Scheduler:
             seq = self.waiting.peek()
             has_req_index = len(self._free_req_indices) > len(skipped)
             if has_req_index and self.kv_cache.awaits_snapshot(seq):
-                del self.waiting[seq]
+                self.waiting.discard(seq)
                 skipped.append(seq)
                 continue
             admitted = has_req_index and self._admit(seq)
             if not admitted:
-                victim = self._find_paused(min_seconds=LONG_PAUSE_SECONDS)
+                victim = self._find_long_paused()
                 if victim is None:
                     break
                 self._preempt(victim)
                 continue
-            num_new_tokens = min(seq.num_tokens - seq.num_computed_tokens, token_budget)
-            if seq.snapshot_positions:
-                num_new_tokens = self.kv_cache.limit_chunk(seq, num_new_tokens)
+            num_new_tokens = self._chunk_length(seq, token_budget)
             has_room = self.kv_cache.allocate_slots(seq, num_new_tokens)
             assert has_room, "admission leaves room for all of a sequence's tokens"
             chunks.append(self._advance(seq, num_new_tokens))
@@ -168,6 +162,20 @@ class Scheduler:
         for seq in reversed(skipped):
             self.waiting.prepend(seq)
         return chunks
+
+    def _chunk_length(self, seq: Sequence, token_budget: int) -> int:
+        """Returns how many of a sequence's tokens this step computes, which is at least one."""
+        num_new_tokens = min(seq.num_tokens - seq.num_computed_tokens, max(token_budget, 1))
+        if seq.snapshot_positions:
+            return self.kv_cache.limit_chunk(seq, num_new_tokens)
+        return num_new_tokens
+
+    def _num_less_urgent(self, seq: Sequence) -> int:
+        """Returns how many running sequences come after a sequence's priority.
+
+        Its prefill leaves a token for each of them, so that their streams do not stall.
+        """
+        return len(self.running) - bisect.bisect_right(self.running, seq.priority, key=_priority_of)
 
     def _free_finished(self) -> None:
         """Frees the running sequences that need no more steps.
@@ -189,12 +197,12 @@ class Scheduler:
         fits = self.kv_cache.admit(seq, num_spare_blocks=len(self.running))
         if not fits:
             return False
-        del self.waiting[seq]
-        self.running.append(seq)
+        self.waiting.discard(seq)
+        bisect.insort(self.running, seq, key=_priority_of)
         seq.assign_req_index(self._free_req_indices.pop())
         if seq.num_cached_tokens is None:
             seq.num_cached_tokens = seq.num_computed_tokens
-            seq.scheduled_at = time.monotonic()
+            seq.stats.scheduled_ts = seq.stats.scheduled_ts or time.monotonic()
         return True
 
     def _advance(self, seq: Sequence, num_new_tokens: int) -> ScheduledChunk:
@@ -219,11 +227,16 @@ class Scheduler:
         seq.is_fully_scheduled = is_last_chunk and seq.num_tokens == seq.max_total_tokens
         return ScheduledChunk(seq, start, stop, do_sample, prompt_logprob_positions)
 
-    def _find_paused(self, min_seconds: float) -> Sequence | None:
-        """Returns a sequence that holds blocks and has been paused for at least so long in all."""
+    def _find_victim(self) -> Sequence:
+        """Returns the least urgent sequence with blocks: a paused one, or else the newest."""
+        paused = [seq for seq in self.paused if seq.is_resident]
+        return max([*paused, self.running[-1]], key=_priority_of)
+
+    def _find_long_paused(self) -> Sequence | None:
+        """Returns a sequence that holds blocks and has been paused for a long time in all."""
         for seq, paused_at in self.paused.items():
             seconds = seq.paused_seconds + time.monotonic() - paused_at
-            if seq.is_resident and seconds >= min_seconds:
+            if seq.is_resident and seconds >= LONG_PAUSE_SECONDS:
                 return seq
         return None
 
@@ -234,6 +247,7 @@ class Scheduler:
         """
         self._free(seq)
         self.num_preemptions += 1
+        seq.stats.num_preemptions += 1
         if seq not in self.paused:
             self.running.remove(seq)
             self.waiting.prepend(seq)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from turnout.config.sampling import SamplingParams
 from turnout.outputs.events import TokenLogprobs
+from turnout.outputs.request_output import RequestStateStats
 from turnout.prompts.prompt import Prompt
 from turnout.structured_output.masks import MaskFn
 
@@ -30,6 +31,8 @@ class Sequence:
     max_total_tokens: int  # The limit on the prompt and the output together.
     stop_token_ids: frozenset[int]
     seed: str
+    priority: int = 0  # A lower value is more urgent.
+    stats: RequestStateStats = field(default_factory=RequestStateStats)  # The whole request's.
 
     # Progress.
     token_ids: list[int] = field(init=False)  # The prompt, and the output that the host has.
@@ -43,7 +46,6 @@ class Sequence:
     pending_prompt_logprobs: range = range(0)  # Prompt positions that have yet to be scored.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     num_cached_tokens: int | None = None  # Prefix-cache hits at its first admission.
-    scheduled_at: float = 0.0  # The time.monotonic() of its first admission.
 
     # The KV cache, kept by KVCacheManager.
     block_tables: list[BlockTable] = field(default_factory=list)  # One for each group of layers.
@@ -69,6 +71,7 @@ class Sequence:
     rng: random.Random = field(init=False)  # Its own, so that the batch cannot change its draws.
     has_penalties: bool = field(init=False)
     mask_fn: MaskFn | None = None  # Gives the tokens that may come next.
+    mask_input: list[int] = field(default_factory=list)  # The output that `mask_fn` last got.
     has_grammar: bool = False  # Its masks can take any time, so other threads compute them.
     excess_mask_seconds: float = 0.0  # How far its recent masks ran over their time budget.
     paused_seconds: float = 0.0  # The total length of its pauses that have ended.

@@ -1,26 +1,29 @@
-"""Combines a grammar, `allowed_token_ids` and a model's banned tokens into one token mask."""
+"""Combines a grammar, `allowed_token_ids`, banned words and forced tokens into one token mask."""
 
 from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 
 import numpy as np
 
 from turnout.config.generation import BannedTokens
+from turnout.config.sampling import SamplingParams
 from turnout.structured_output import bitmask
 from turnout.structured_output.bitmask import Bitmask
-from turnout.structured_output.masks import MaskFn
+from turnout.structured_output.masks import MaskFn, MaskFnFactory
+
+# Takes a completion's tokens so far, and returns those of which one must come next, if any must.
+ForcedFn = Callable[[list[int]], Collection[int]]
+ForcedFnFactory = Callable[[], ForcedFn]  # each completion needs its own
 
 
-class MaskFnBuilder:
-    """Makes the mask functions of one model's sequences."""
+class BannedWords:
+    """Runs of tokens that are never completed: the last token of each is banned after the rest."""
 
-    def __init__(self, banned: BannedTokens, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-        self._has_bans = bool(banned)
-        self._banned_at_start = [token_id for token_id in banned.at_start if token_id < vocab_size]
+    def __init__(self, words: Iterable[tuple[int, ...]], vocab_size: int) -> None:
         self._never_banned = bitmask.pack(np.ones(vocab_size, np.bool_))
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for *prefix, last in banned.words:
+        for *prefix, last in words:
             if last >= vocab_size:
                 continue
             if prefix:
@@ -28,54 +31,93 @@ class MaskFnBuilder:
             else:
                 bitmask.forbid(self._never_banned, [last])
         self._prefix_lengths = {len(prefix) for prefix in self._banned_after}
+        self.max_prefix_length = max(self._prefix_lengths, default=0)
+
+    def mask_after(self, token_ids: list[int]) -> Bitmask:
+        """Returns a new mask of the tokens that complete no word after these."""
+        bits = self._never_banned.copy()
+        for length in self._prefix_lengths:
+            bitmask.forbid(bits, self._banned_after.get(tuple(token_ids[-length:]), []))
+        return bits
+
+
+class MaskFnBuilder:
+    """Makes the mask functions of one model's sequences.
+
+    A grammar and `min_tokens` always hold. Forced tokens and bans give way to them, so that they
+    never leave a sequence with no token to choose.
+    """
+
+    def __init__(self, banned: BannedTokens, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._has_bans = bool(banned)
+        self._banned_at_start = [token_id for token_id in banned.at_start if token_id < vocab_size]
+        self._banned_words = BannedWords(banned.words, vocab_size)
+        # A mask function that restricts nothing returns this very array, which a step skips.
+        self.all_tokens = bitmask.pack(np.ones(vocab_size, np.bool_))
 
     def build(
         self,
         prompt_token_ids: list[int],
-        allowed_token_ids: list[int] | None,
-        grammar_mask_fn: MaskFn | None,
-    ) -> MaskFn | None:
-        """Returns a sequence's mask function, or None if it may take any token."""
-        mask_fn = grammar_mask_fn
-        if allowed_token_ids:
-            mask_fn = self._only_allowed(mask_fn, allowed_token_ids)
-        if self._has_bans:
-            mask_fn = self._without_banned(mask_fn, prompt_token_ids)
-        return mask_fn
+        params: SamplingParams,
+        stop_token_ids: Collection[int],
+        make_grammar_fn: MaskFnFactory | None,
+        bad_words: Collection[tuple[int, ...]],
+        make_forced_fn: ForcedFnFactory | None,
+    ) -> list[MaskFn | None]:
+        """Returns a mask function for each completion, or None where it may take any token."""
+        allowed_token_ids = params.allowed_token_ids
+        if not (
+            make_grammar_fn or allowed_token_ids or self._has_bans or bad_words or make_forced_fn
+        ):
+            return [None] * params.n
 
-    def _only_allowed(self, inner: MaskFn | None, token_ids: list[int]) -> MaskFn:
-        @cache  # made at first use, so that a waiting request holds no mask
-        def allowed() -> Bitmask:
-            bits = np.zeros(bitmask.num_words(self._vocab_size), np.int32)
-            bitmask.allow_array(bits, np.array(token_ids, np.intp))
-            return bits
+        # These are made at first use, so that a waiting request holds no mask.
+        allowed = cache(lambda: self._mask_of(allowed_token_ids or ()))
+        banned_words = cache(lambda: BannedWords(bad_words, self._vocab_size))
 
-        def mask_fn(output_token_ids: list[int]) -> Bitmask:
-            if inner is None:
-                return allowed()
-            return allowed() & inner(output_token_ids)
+        def make_mask_fn() -> MaskFn:
+            grammar_fn = make_grammar_fn() if make_grammar_fn else None
+            forced_fn = make_forced_fn() if make_forced_fn else None
 
-        return mask_fn
+            def mask_fn(output_token_ids: list[int]) -> Bitmask:
+                mask = grammar_fn(output_token_ids) if grammar_fn else self.all_tokens
+                if len(output_token_ids) < params.min_tokens:
+                    mask = mask.copy()
+                    bitmask.forbid(mask, stop_token_ids)
+                forced_token_ids = forced_fn(output_token_ids) if forced_fn else ()
+                if forced_token_ids:
+                    forced = mask & self._mask_of(forced_token_ids)
+                    if forced.any():
+                        return forced
+                if allowed_token_ids:
+                    mask = mask & allowed()
+                if bad_words:
+                    mask = _narrow(mask, banned_words().mask_after(output_token_ids))
+                if self._has_bans:
+                    mask = _narrow(mask, self._unbanned(prompt_token_ids, output_token_ids))
+                return mask
 
-    def _without_banned(self, inner: MaskFn | None, prompt_token_ids: list[int]) -> MaskFn:
-        """Adds the bans to a mask function. They give way where it allows no other token."""
+            return mask_fn
 
-        def mask_fn(output_token_ids: list[int]) -> Bitmask:
-            unbanned = self._unbanned(prompt_token_ids, output_token_ids)
-            if inner is None:
-                return unbanned
-            requested = inner(output_token_ids)
-            both = requested & unbanned
-            return both if both.any() else requested
+        return [make_mask_fn() for _ in range(params.n)]
 
-        return mask_fn
+    def _mask_of(self, token_ids: Iterable[int]) -> Bitmask:
+        bits = np.zeros(bitmask.num_words(self._vocab_size), np.int32)
+        bitmask.allow_array(bits, np.fromiter(token_ids, np.intp))
+        return bits
 
     def _unbanned(self, prompt_token_ids: list[int], output_token_ids: list[int]) -> Bitmask:
-        bits = self._never_banned.copy()
+        """Returns the tokens that the model's own bans leave. Its words may begin in the prompt."""
+        length = self._banned_words.max_prefix_length
+        recent = prompt_token_ids[-length:] + output_token_ids[-length:] if length else []
+        bits = self._banned_words.mask_after(recent)
         if not output_token_ids:
             bitmask.forbid(bits, self._banned_at_start)
-        for length in self._prefix_lengths:
-            # A banned word may begin in the prompt.
-            recent = prompt_token_ids[-length:] + output_token_ids[-length:]
-            bitmask.forbid(bits, self._banned_after.get(tuple(recent[-length:]), []))
         return bits
+
+
+def _narrow(mask: Bitmask, unbanned: Bitmask) -> Bitmask:
+    """Returns a mask without its banned tokens, unless it allows no others."""
+    both = mask & unbanned
+    return both if both.any() else mask

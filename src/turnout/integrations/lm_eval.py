@@ -342,7 +342,7 @@ class TurnoutLM(TemplateLM):  # type: ignore[misc]
         requests = []
         for context, continuation in pairs:
             context = context or [self.prefix_token_id]
-            context = self._added_tokens.keep_last(context, max_tokens - len(continuation))
+            context = self._added_tokens.truncate(context, max_tokens - len(continuation))
             requests.append(_scoring_request(context, continuation))
         outputs = self._run(requests, "Scoring", disable_tqdm)
         for pair, output in zip(pairs, outputs, strict=True):

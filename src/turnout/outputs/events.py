@@ -17,6 +17,7 @@ class TokenLogprobs(NamedTuple):
     rank: int
     top_token_ids: list[int]
     top_logprobs: list[float]
+    requested: dict[int, float] | None = None  # those of the request's `logprob_token_ids`
 
 
 @dataclass(slots=True)

@@ -210,13 +210,16 @@ class RequestState:
         """Returns the entries of the chosen token and of the likeliest tokens, in that order.
 
         A chosen token that is among the likeliest stays first, and takes its rank from that list,
-        so that tied tokens do not share a rank.
+        so that tied tokens do not share a rank. Tokens that were requested by id have no rank.
         """
         chosen = logprobs.token_id
         entries = {chosen: Logprob(logprobs.logprob, logprobs.rank, self._token_text(chosen))}
         likeliest = zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True)
         for rank, (token_id, logprob) in enumerate(likeliest, start=1):
             entries[token_id] = Logprob(logprob, rank, self._token_text(token_id))
+        if logprobs.requested:
+            for token_id, logprob in logprobs.requested.items():
+                entries.setdefault(token_id, Logprob(logprob, None, self._token_text(token_id)))
         return entries
 
     def _token_text(self, token_id: int) -> str | None:

@@ -13,6 +13,7 @@ import tokenizers
 from turnout.outputs.delta import Delta
 from turnout.outputs.framing import AnswerKind, ArgumentsSyntax, Framing
 from turnout.outputs.parse_options import ParseOptions
+from turnout.outputs.thinking_budget import Reasoning
 from turnout.outputs.vocabulary import Vocabulary
 
 
@@ -79,6 +80,8 @@ class ReplyFormat(ABC):
     reserved_ids: Collection[int] = ()
     # The token that opens reasoning, which chat templates drop from earlier turns.
     reasoning_start_id: int | None = None
+    # The texts that open and close reasoning, as vLLM's `reasoning_config` names them.
+    reasoning_markers: tuple[str, str] | None = None
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -91,6 +94,12 @@ class ReplyFormat(ABC):
     @abstractmethod
     def open_turn(self, prompt_token_ids: Sequence[int], options: ParseOptions) -> Turn | None:
         """Returns the turn that a reply to this prompt is, or None if the reply is plain text."""
+
+    def find_reasoning(
+        self, prompt_token_ids: Sequence[int], options: ParseOptions
+    ) -> Reasoning | None:
+        """Returns the reasoning that a reply to this prompt may have, even if it is not parsed."""
+        return None
 
     def eos_token_ids(self, configured: frozenset[int]) -> frozenset[int]:
         """Returns the tokens that end a reply, given those of the generation config."""

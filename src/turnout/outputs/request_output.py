@@ -42,6 +42,21 @@ class CompletionOutput:
 
 
 @dataclass
+class RequestStateStats:
+    """When a request passed each stage. The fields that end in `_ts` are by `time.monotonic`."""
+
+    num_generation_tokens: int = 0  # of all its completions
+    num_preemptions: int = 0
+    arrival_time: float = 0.0  # by `time.time`
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0  # when it first left the queue
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0  # the seconds from its arrival to its first token
+    is_corrupted: bool = False  # the logits were not finite
+
+
+@dataclass
 class RequestOutput:
     """A prompt and its completions."""
 
@@ -53,3 +68,4 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int | None = None
+    metrics: RequestStateStats | None = field(default=None, compare=False)  # set by `LLM`

@@ -4,7 +4,7 @@ Cheap checks come first, so that a huge request is refused quickly.
 """
 
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ _PROMPT_KEYS = (
 _CHUNK_CHARACTERS = 1 << 16
 _CHUNK_SLACK_TOKENS = 64  # far more than cutting a text in two adds to its token count
 _MAX_USUAL_BYTES_PER_TOKEN = 6  # prose has about four
+_MIN_LONG_PROMPT_TOKENS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,18 @@ class PromptBuilder:
     max_image_pixels: int | None = None  # of all of a prompt's images, before they are scaled
     max_video_pixels: int | None = None  # of all the frames that are decoded for a prompt
 
+    def for_long_prompts(self) -> "PromptBuilder":
+        """Returns a builder of prompts that are to be counted or truncated, and may be too long."""
+        return replace(self, max_length=max(2 * self.max_length, _MIN_LONG_PROMPT_TOKENS))
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Returns the token ids of a text, unless it is plainly too long."""
         self._check_text_length(text)
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def build(self, prompt: object, media_cache: MediaCache | None = None) -> Prompt:
+    def build(
+        self, prompt: object, media_cache: MediaCache | None = None, add_special_tokens: bool = True
+    ) -> Prompt:
         """Returns the prompt for a text, token ids, a `TextPrompt` or a `TokensPrompt`.
 
         Special tokens in the text are recognised. Prompts that share a `media_cache` decode an
@@ -79,7 +86,7 @@ class PromptBuilder:
         if token_ids is None:
             if not text:  # this is checked here, because a start token could hide it
                 raise InputError("the prompt is empty")
-            token_ids = self.encode(text)
+            token_ids = self.encode(text, add_special_tokens)
         mm_processor_kwargs = fields.get("mm_processor_kwargs")
         built = self._assemble(token_ids, text, media, mm_processor_kwargs, media_cache)
         cache_salt = fields.get("cache_salt")
@@ -262,6 +269,11 @@ class PromptBuilder:
                     f"the prompt has {len(text):,} characters, "
                     f"but the most for a max_model_len of {self.max_length} is {max_characters:,}"
                 )
+
+
+def is_text_prompt(prompt: object) -> bool:
+    """Returns whether `PromptBuilder.build` tokenizes a prompt, which has no token ids."""
+    return _read_prompt_fields(prompt).get("prompt_token_ids") is None
 
 
 def _read_prompt_fields(prompt: object) -> Mapping[str, Any]:

@@ -76,6 +76,13 @@ class ContextLength:
         else:
             self._check_clamped_reply(prompt_len, params.max_tokens)
 
+    def max_prompt_length(self, params: SamplingParams, on_overflow: OnOverflow) -> int:
+        """Returns the length of the longest prompt that a reply can follow."""
+        reply_len = min_reply_tokens(params)
+        if on_overflow == "clamp" and self.cache_length == self.max_model_len:
+            reply_len = min(reply_len, max(params.min_tokens, 1))
+        return self.cache_length - reply_len
+
     def max_sequence_length(self, prompt_len: int, max_tokens: int | None) -> int:
         """Returns the length at which a sequence ends. This is what clamps `max_tokens`."""
         if max_tokens is None:

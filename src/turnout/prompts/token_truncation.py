@@ -1,10 +1,15 @@
 """Cuts a prompt's tokens to a length, and keeps those that the tokenizer adds around a text."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import tokenizers
 
 from turnout.errors import InputError
+from turnout.prompts.errors import FieldError
+from turnout.prompts.prompt import Prompt
+
+TruncationSide = Literal["left", "right"]  # where tokens are dropped
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,15 @@ class AddedTokens:
         """Returns a text's token ids with the added tokens around them."""
         return self.before + text + self.after
 
-    def keep_last(self, token_ids: list[int], count: int) -> list[int]:
-        """Returns at most `count` tokens: the added ones, and the last of the text between them."""
+    @property
+    def in_chat(self) -> "AddedTokens":
+        """What a chat keeps. Its template writes the start token that is added to a text."""
+        return replace(self, after=[])
+
+    def truncate(
+        self, token_ids: list[int], count: int, side: TruncationSide = "left"
+    ) -> list[int]:
+        """Returns at most `count` tokens: the added ones, and as much of the text as fits."""
         added, text = self.split(token_ids)
         room = count - len(added)
         if room < 0:
@@ -53,4 +65,36 @@ class AddedTokens:
                 f"the prompt cannot be cut to {count} token(s), "
                 f"as the tokenizer adds {len(added)} to it"
             )
-        return added.around(text[max(0, len(text) - room) :])
+        kept = text[max(0, len(text) - room) :] if side == "left" else text[:room]
+        return added.around(kept)
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """A request's `truncate_prompt_tokens` and `truncation_side`."""
+
+    num_tokens: int  # -1 keeps as many as fit
+    side: TruncationSide = "left"
+
+    def __post_init__(self) -> None:
+        if self.num_tokens == 0:
+            raise FieldError.at("truncate_prompt_tokens", "it must be at least 1, or -1")
+
+    def apply(self, prompt: Prompt, added_tokens: AddedTokens, num_fitting: int) -> Prompt:
+        """Returns the prompt, which has no text if it had to be cut.
+
+        The `added_tokens` are kept, and count among its tokens. `num_fitting` is the length for -1.
+        """
+        num_tokens = self.num_tokens
+        if num_tokens == -1:
+            num_tokens = max(num_fitting, len(added_tokens) + 1)
+        if len(prompt.token_ids) <= num_tokens:
+            return prompt
+        if prompt.placeholders:
+            message = "truncate_prompt_tokens cannot cut a prompt that has images, video or audio"
+            raise FieldError(message, "truncate_prompt_tokens")
+        try:
+            token_ids = added_tokens.truncate(prompt.token_ids, num_tokens, self.side)
+        except InputError as error:
+            raise FieldError.at("truncate_prompt_tokens", str(error)) from error
+        return Prompt(token_ids, cache_scope=prompt.cache_scope)

@@ -139,7 +139,13 @@ class EngineClient:
         collector.add_request(request, request_output)
         self._collectors[request_id] = collector
         message = ipc.AddRequest(
-            request_id, prompt, request.params, request.grammar, collector.http_request_id
+            request_id,
+            prompt,
+            request.params,
+            request.grammar,
+            request.rules,
+            request.priority,
+            collector.http_request_id,
         )
         self._channel.send(message)
         self._metrics.record_submitted(request.params.n)

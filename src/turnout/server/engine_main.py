@@ -161,7 +161,13 @@ class EngineServer:
             case _CompiledRequest(request, make_mask_fn):
                 with logging_for_request(request.http_request_id):
                     core.add_request(
-                        request.request_id, request.prompt, request.params, make_mask_fn
+                        request.request_id,
+                        request.prompt,
+                        request.params,
+                        make_mask_fn,
+                        bad_words=request.rules.bad_words,
+                        make_forced_fn=self.llm_engine.forced_tokens(request.rules, request.params),
+                        priority=request.priority,
                     )
                 self._num_received += request.params.n
             case _UncompiledRequest():

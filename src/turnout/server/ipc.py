@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from turnout.config.engine import EngineConfig
 from turnout.config.sampling import SamplingParams
+from turnout.engine.reply_rules import NO_RULES, ReplyRules
 from turnout.engine.request_validator import RequestValidator
 from turnout.outputs.events import SchedulerStats, TokenEvent
 from turnout.outputs.parse_options import ParseOptions
@@ -25,6 +26,8 @@ class EngineRequest(NamedTuple):
     params: SamplingParams
     parse_options: ParseOptions
     grammar: GrammarSpec | None = None
+    rules: ReplyRules = NO_RULES
+    priority: int = 0
 
 
 # From the HTTP process to the engine.
@@ -44,6 +47,8 @@ class AddRequest(NamedTuple):
     prompt: Prompt
     params: SamplingParams
     grammar: GrammarSpec | None
+    rules: ReplyRules = NO_RULES
+    priority: int = 0
     http_request_id: str = ""  # for the log
 
 

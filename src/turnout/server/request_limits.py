@@ -29,6 +29,7 @@ _FIELDS_COPIED_TO_EACH_PROMPT = (
     "response_format",
     "structured_outputs",
     "logit_bias",
+    "bad_words",
     "stop",
     "stop_token_ids",
 )

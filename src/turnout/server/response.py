@@ -17,7 +17,7 @@ from turnout.server.errors import ApiError
 from turnout.server.ipc import EngineRequest
 from turnout.server.middleware import RequestContext
 from turnout.server.output_collector import CompletionState, OutputCollector, UpdateBatch
-from turnout.server.settings import MAX_PROMPT_LOGPROBS
+from turnout.server.settings import MAX_PROMPT_LOGPROBS, MAX_REQUESTED_LOGPROBS
 
 _BYTES_PER_TOKEN = 16  # in each completion's lists, in the two processes
 _BYTES_PER_LOGPROB = 512
@@ -74,6 +74,9 @@ class GenerationResponse(Response):
         self._stream = stream
         params = requests[0].params  # the requests of a batch differ only in prompt and max_tokens
         self._logprobs_per_token = _entries_per_token(params.logprobs)
+        if params.logprob_token_ids:
+            self._logprobs_per_token += len(params.logprob_token_ids)
+            _check_requested_logprobs(len(params.logprob_token_ids) * params.n * len(requests))
         self._logprobs_per_prompt_token = _entries_per_token(params.prompt_logprobs)
         self._has_logprobs = bool(self._logprobs_per_token or self._logprobs_per_prompt_token)
         self._charge_for_prompts()
@@ -147,6 +150,16 @@ class GenerationResponse(Response):
             num_tokens = sum(len(update.token_range) for _, update in batch)
             num_logprobs = num_tokens * self._logprobs_per_token
             self._context.quota.charge_bytes(_BYTES_PER_LOGPROB * num_logprobs)
+
+
+def _check_requested_logprobs(num_per_step: int) -> None:
+    """Refuses `logprob_token_ids` whose results at every step would hold up other responses."""
+    if num_per_step > MAX_REQUESTED_LOGPROBS:
+        message = (
+            f"logprob_token_ids, counted again for each completion, has {num_per_step:,} ids; "
+            f"the most is {MAX_REQUESTED_LOGPROBS:,}"
+        )
+        raise ApiError(400, message, param="logprob_token_ids")
 
 
 def _entries_per_token(num_top_logprobs: int | None) -> int:

@@ -5,18 +5,16 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from turnout import validation
 from turnout.config.sampling import SamplingParams
-from turnout.errors import InputError
+from turnout.engine.reply_rules import describe_rules, encode_bad_words
 from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers import detect_reply_format
 from turnout.outputs.vocabulary import vocabulary_of
 from turnout.prompts.builder import PromptBuilder
-from turnout.prompts.context_length import min_reply_tokens
 from turnout.prompts.harmony import HarmonyRenderer
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.template import ChatTemplate
-from turnout.prompts.token_truncation import AddedTokens
+from turnout.prompts.token_truncation import AddedTokens, Truncation
 from turnout.server import ipc
 from turnout.server.errors import ApiError
 from turnout.server.grammar_check import GrammarCheck
@@ -24,7 +22,6 @@ from turnout.server.ipc import EngineRequest
 from turnout.server.settings import MAX_MEDIA, ServerConfig
 from turnout.structured_output.manager import StructuredOutputManager
 
-_MIN_LONG_PROMPT_TOKENS = 1 << 18
 logger = logging.getLogger(__name__)
 
 
@@ -52,9 +49,7 @@ class ServedModel:
         self._warn_of_unsuitable_parsers()
 
         self.prompts = _with_server_limits(ready.prompts, config)
-        # This builds a prompt that is to be counted or truncated, and so may be too long to run.
-        long_length = max(2 * self.prompts.max_length, _MIN_LONG_PROMPT_TOKENS)
-        self.long_prompt_builder = replace(self.prompts, max_length=long_length)
+        self.long_prompt_builder = self.prompts.for_long_prompts()
 
         self._grammars = StructuredOutputManager(
             self.reply_format, self.validator.vocab_size, self.validator.eos_token_ids
@@ -83,24 +78,15 @@ class ServedModel:
         return self.prompts.template(self.config.chat_template, tools or None)
 
     def truncate(
-        self, prompt: Prompt, num_tokens: int, params: SamplingParams, added_tokens: AddedTokens
+        self,
+        prompt: Prompt,
+        truncation: Truncation,
+        params: SamplingParams,
+        added_tokens: AddedTokens,
     ) -> Prompt:
-        """Returns the prompt's last `num_tokens` tokens, or for -1 those that fit before the reply.
-
-        The `added_tokens` are kept, and count towards that number.
-        """
-        if num_tokens == -1:
-            num_tokens = max(self.max_model_len - min_reply_tokens(params), len(added_tokens) + 1)
-        validation.integer("truncate_prompt_tokens", num_tokens, 1)
-        if len(prompt.token_ids) <= num_tokens:
-            return prompt
-        if prompt.placeholders:
-            message = "truncate_prompt_tokens cannot cut a prompt that has images, video or audio"
-            raise ApiError(400, message, param="truncate_prompt_tokens")
-        try:
-            return Prompt(added_tokens.keep_last(prompt.token_ids, num_tokens))
-        except InputError as error:
-            raise ApiError.from_exception(error).for_param("truncate_prompt_tokens") from error
+        """Returns a truncated prompt. For a length of -1, it leaves room for the whole reply."""
+        num_fitting = self.validator.context_length.max_prompt_length(params, on_overflow="refuse")
+        return truncation.apply(prompt, added_tokens, num_fitting)
 
     def make_requests(
         self,
@@ -109,6 +95,7 @@ class ServedModel:
         parse_options: ParseOptions,
         *,
         cache_salt: bytes = b"",
+        priority: int = 0,
         default_max_tokens: int | None = None,
         clamp_max_tokens: bool = False,
     ) -> list[EngineRequest]:
@@ -122,6 +109,7 @@ class ServedModel:
         """
         requests: list[EngineRequest] = []
         grammar = None
+        bad_words = encode_bad_words(self.reply_format, params)
         for unsalted in prompts:
             prompt = unsalted.salted(cache_salt) if cache_salt else unsalted
             prompt_params = params
@@ -135,7 +123,12 @@ class ServedModel:
                 grammar = self._grammars.describe(
                     prompt.token_ids, params, parse_options, prompt.cache_scope
                 )
-            requests.append(EngineRequest(prompt, prompt_params, parse_options, grammar))
+            rules = describe_rules(
+                self.reply_format, prompt.token_ids, params, parse_options, bad_words
+            )
+            requests.append(
+                EngineRequest(prompt, prompt_params, parse_options, grammar, rules, priority)
+            )
         return requests
 
     async def check_grammar(self, requests: Sequence[EngineRequest]) -> None:

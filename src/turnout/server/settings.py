@@ -16,6 +16,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias and stop_token_ids, which the engine reads at every step
 MAX_PROMPT_LOGPROBS = 1 << 20  # for all of a request's prompts
+MAX_REQUESTED_LOGPROBS = 1 << 13  # logprob_token_ids, counted again for each completion
 MAX_ALLOWED_TOKENS = 1 << 20  # counted again for each prompt
 ENGINE_TIMEOUT = 45.0  # seconds
 KEY_VARIABLE = "VLLM_API_KEY"

@@ -13,6 +13,7 @@ Every sequence of tokens can be parsed, and text that breaks the format is kept.
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, Self
 
 import tokenizers
@@ -32,7 +33,8 @@ from turnout.outputs.framing import (
 from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers.hermes import HermesFormat
 from turnout.outputs.reply_format import ReplyFormat, Turn
-from turnout.outputs.vocabulary import Vocabulary
+from turnout.outputs.thinking_budget import Reasoning, count_after_last
+from turnout.outputs.vocabulary import Vocabulary, vocabulary_of
 
 REASONING_EFFORTS = ("low", "medium", "high")
 # This leaves room for a tool name of 128 characters, even at one token for each character.
@@ -65,6 +67,7 @@ class HarmonyFormat(ReplyFormat):
     parses_offline = True
     parses_reasoning = True
     parses_tool_calls = True
+    reasoning_markers = ("<|channel|>analysis<|message|>", "<|end|>")
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, marker_ids: Mapping[str, int]) -> None:
         super().__init__(tokenizer)
@@ -99,6 +102,27 @@ class HarmonyFormat(ReplyFormat):
             return HermesFormat(self.tokenizer).open_turn(prompt_token_ids, options)
         ends_in_start = prompt_token_ids[-1] == self.marker_ids["start"]
         return _HarmonyTurn(self, options, open_message, ends_in_start)
+
+    def find_reasoning(
+        self, prompt_token_ids: Sequence[int], options: ParseOptions
+    ) -> Reasoning | None:
+        open_message = self._find_open_message(prompt_token_ids)
+        if open_message is None:
+            return HermesFormat(self.tokenizer).find_reasoning(prompt_token_ids, options)
+        make_parser = partial(_make_parser, list(open_message), _tool_names(options))
+        num_prompt_tokens = 0
+        if make_parser(vocabulary_of(self.tokenizer)).in_reasoning:
+            num_prompt_tokens = count_after_last(open_message, self.marker_ids["message"])
+
+        # An ending runs into the next header, or else the model would only begin more analysis.
+        headers = [] if options.must_call else ["final<|message|>"]
+        may_call = options.style != "chat" or (options.tools and not options.forbid_calls)
+        if may_call:
+            headers.append("commentary")
+        texts = [f"<|end|><|start|>{_ROLE}<|channel|>{header}" for header in headers]
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        endings = tuple(tuple(encoding.ids) for encoding in encodings)
+        return Reasoning(make_parser, endings, num_prompt_tokens)
 
     def _find_open_message(self, prompt: Sequence[int]) -> Sequence[int] | None:
         """Returns the tokens of the assistant's message that a prompt ends in.
@@ -139,9 +163,7 @@ class _HarmonyTurn(Turn):
     ) -> "HarmonyParser | None":
         if not skip_special_tokens:
             return None  # whoever asks to see special tokens gets harmony as the model wrote it
-        tool_names = None
-        if self._options.style == "chat":
-            tool_names = {tool.name for tool in self._options.tools}
+        tool_names = _tool_names(self._options)
         return HarmonyParser(self._harmony, vocabulary, self._open_message, tool_names)
 
     def frame(self, answer: AnswerKind | None, special_ids: Collection[int]) -> Framing:
@@ -195,6 +217,20 @@ class _HarmonyTurn(Turn):
         raise InputError(CANNOT_CONTINUE)
 
 
+def _tool_names(options: ParseOptions) -> set[str] | None:
+    """Returns the tools that a reply may call, or None if it may call any."""
+    return {tool.name for tool in options.tools} if options.style == "chat" else None
+
+
+def _make_parser(
+    open_message: Sequence[int], tool_names: Collection[str] | None, vocabulary: Vocabulary
+) -> "HarmonyParser":
+    """Returns a parser, from arguments that can be pickled without the tokenizer."""
+    harmony = HarmonyFormat.detect(vocabulary.tokenizer, chat_template="")
+    assert harmony
+    return HarmonyParser(harmony, vocabulary, open_message, tool_names)
+
+
 def _call_rule(name: str, index: int) -> str:
     """Returns the rule for a call of a tool, whose name may stand before or after the channel."""
     if not _TOOL_NAME.fullmatch(name):
@@ -208,6 +244,8 @@ def _call_rule(name: str, index: int) -> str:
 
 class HarmonyParser:
     """Sorts one completion's tokens into reasoning, text and tool calls."""
+
+    is_past_reasoning = False  # more analysis may follow any message
 
     def __init__(
         self,
@@ -230,6 +268,11 @@ class HarmonyParser:
     def in_text(self) -> bool:
         """Whether the next token would be a part of the answer."""
         return not self._header and self._target == "text"
+
+    @property
+    def in_reasoning(self) -> bool:
+        """Whether the next token would be a part of the reasoning."""
+        return not self._header and self._target == "reasoning"
 
     def add(self, token_id: int, delta: Delta) -> None:
         """Writes to `delta` what this token makes safe to show."""

@@ -12,7 +12,6 @@ a call streams, and a grammar can enforce it. Any other call is read when it is 
 """
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -23,6 +23,7 @@ from turnout.outputs.reply_format import ReplyFormat, Turn
 from turnout.outputs.tagged.call_syntax import CallSyntax
 from turnout.outputs.tagged.parser import ParserConfig, TaggedParser
 from turnout.outputs.tagged.position import NEWLINES_AFTER_THINK, TURN_START, find_position
+from turnout.outputs.thinking_budget import Reasoning, count_after_last
 from turnout.outputs.vocabulary import Vocabulary
 
 
@@ -37,6 +38,7 @@ class TaggedFormat(ReplyFormat):
         self.think_tags = find_tags(tokenizer, "think")
         self.call_tags = find_tags(tokenizer, "tool_call")
         self.reasoning_start_id = self.think_tags.open_id if self.think_tags else None
+        self.reasoning_markers = ("<think>", "</think>") if self.think_tags else None
         self.parses_reasoning = self.think_tags is not None
         self.parses_tool_calls = self.call_tags is not None
 
@@ -44,6 +46,11 @@ class TaggedFormat(ReplyFormat):
         if options.style != "chat":
             return None
         return _TaggedTurn(self, prompt_token_ids, options)
+
+    def find_reasoning(
+        self, prompt_token_ids: Sequence[int], options: ParseOptions
+    ) -> Reasoning | None:
+        return _TaggedTurn(self, prompt_token_ids, options).find_reasoning()
 
 
 def find_tags(tokenizer: tokenizers.Tokenizer, name: str) -> TagPair | None:
@@ -94,6 +101,16 @@ class _TaggedTurn(Turn):
         if not self._format.think_tags and not has_calls:
             return None
         return self._config.make_parser(vocabulary, skip_special_tokens)
+
+    def find_reasoning(self) -> Reasoning | None:
+        """Returns the think block that the reply may open, or that the prompt has left open."""
+        think_tags = self._format.think_tags
+        if think_tags is None or self._config.position.section == "answer":
+            return None
+        num_prompt_tokens = 0
+        if self._config.position.section == "reasoning":
+            num_prompt_tokens = count_after_last(self._prompt_token_ids, think_tags.open_id)
+        return Reasoning(self._config.make_parser, ((think_tags.close_id,),), num_prompt_tokens)
 
     def frame(self, answer: AnswerKind | None, special_ids: Collection[int]) -> Framing:
         options = self._options

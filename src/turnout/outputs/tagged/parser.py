@@ -76,6 +76,11 @@ class TaggedParser:
         return self._section != "reasoning" and self._call is None
 
     @property
+    def in_reasoning(self) -> bool:
+        """Whether the reply is in its reasoning, and not in the middle of a call there."""
+        return self._section == "reasoning" and self._held_calls is None
+
+    @property
     def is_past_reasoning(self) -> bool:
         """Whether the answer has begun."""
         return self._section == "answer"

@@ -9,7 +9,6 @@ from turnout.outputs.delta import Delta, ToolCallDelta
 from turnout.outputs.parse_options import ParseOptions, Tool
 from turnout.outputs.processor import CompletionUpdate
 from turnout.prompts.template import ChatTemplate
-from turnout.prompts.token_truncation import AddedTokens
 from turnout.server.errors import ApiError
 from turnout.server.ipc import EngineRequest
 from turnout.server.openai import protocol
@@ -50,18 +49,18 @@ def translate_chat(
         message = "continue_final_message cannot be used with a constrained answer or a forced call"
         raise ApiError(400, message, "continue_final_message")
 
-    if request.truncate_prompt_tokens is None:
+    truncation = request.truncation
+    if truncation is None:
         prompt = chat_prompt(model, model.prompts, request, downloads)
     else:
         prompt = chat_prompt(model, model.long_prompt_builder, request, downloads)
-        # The template writes the start token that the tokenizer would add to a text.
-        added_tokens = AddedTokens(before=model.added_tokens.before)
-        prompt = model.truncate(prompt, request.truncate_prompt_tokens, params, added_tokens)
+        prompt = model.truncate(prompt, truncation, params, model.added_tokens.in_chat)
     return model.make_requests(
         [prompt],
         params,
         parse_options,
         cache_salt=cache_salt,
+        priority=request.priority,
         clamp_max_tokens=request.clamps_max_tokens,
     )
 
@@ -218,7 +217,8 @@ class ChatRenderer(OpenAIRenderer):
         if self.request.logprobs:
             writer = self.make_logprob_writer()
             tokens = output_logprobs(completion.output, token_range)
-            choice["logprobs"] = writer.for_chat(tokens, self.request.top_logprobs)
+            num_top = None if self.request.logprob_token_ids else self.request.top_logprobs
+            choice["logprobs"] = writer.for_chat(tokens, num_top)
         return choice
 
     def _message_delta(self, delta: Delta) -> Json:

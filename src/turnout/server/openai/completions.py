@@ -44,6 +44,7 @@ def translate_completion(
         params,
         ParseOptions("plain"),
         cache_salt=cache_salt,
+        priority=request.priority,
         default_max_tokens=DEFAULT_MAX_TOKENS,
     )
 
@@ -62,18 +63,18 @@ def _build_prompts(
     model: ServedModel, request: protocol.CompletionRequest, params: SamplingParams
 ) -> Iterator[Prompt]:
     """Yields the prompts one at a time, so that none is tokenized after one has been refused."""
-    truncate_to = request.truncate_prompt_tokens
-    builder = model.prompts if truncate_to is None else model.long_prompt_builder
+    truncation = request.truncation
+    builder = model.prompts if truncation is None else model.long_prompt_builder
     for index, source in enumerate(request.prompts):
         try:
             prompt = _build_prompt(builder, source, request.add_special_tokens)
         except InputError as error:
             param = f"prompt[{index}]" if len(request.prompts) > 1 else "prompt"
             raise ApiError.from_exception(error).for_param(param) from error
-        if truncate_to is not None:
+        if truncation is not None:
             has_added_tokens = isinstance(source, str) and request.add_special_tokens
             added_tokens = model.added_tokens if has_added_tokens else AddedTokens()
-            prompt = model.truncate(prompt, truncate_to, params, added_tokens)
+            prompt = model.truncate(prompt, truncation, params, added_tokens)
         yield prompt
 
 

@@ -38,8 +38,8 @@ class LogprobWriter:
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text_offset = 0  # in characters of the choice's text
 
-    def for_chat(self, tokens: Iterable[tuple[int, PositionLogprobs]], num_top: int) -> Json:
-        """Returns the chat format, with the `num_top` likeliest tokens at each position."""
+    def for_chat(self, tokens: Iterable[tuple[int, PositionLogprobs]], num_top: int | None) -> Json:
+        """Returns the chat format, with the `num_top` likeliest tokens at each position, or all."""
         content = []
         for token_id, logprobs in tokens:
             entry = self._chat_entry(token_id, logprobs[token_id])

@@ -11,9 +11,11 @@ from pydantic import (
     model_validator,
 )
 
+from turnout.config.sampling import MAX_PRIORITY, MIN_PRIORITY
 from turnout.config.vllm_compat import NoEffect
 from turnout.prompts.limits import check_chat_limits
 from turnout.prompts.messages import QWEN_PART_OPTIONS
+from turnout.prompts.token_truncation import Truncation, TruncationSide
 from turnout.server.request_limits import check_batch, is_batch
 from turnout.server.schema import (
     ApiModel,
@@ -285,6 +287,8 @@ class SamplingFields(ApiModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     allowed_token_ids: TokenIds | None = Field(None, max_length=MAX_ALLOWED_TOKENS)
+    bad_words: FailFastList[str] = []
+    logprob_token_ids: TokenIds = []
     min_tokens: int | None = None
     stop: Annotated[FailFastList[StopString], Field(max_length=MAX_STOPS), StringAsList] = []
     stop_token_ids: TokenIds = Field([], max_length=MAX_LISTED_TOKENS)
@@ -306,6 +310,8 @@ class GenerationRequest(ModelRequest, SamplingFields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: TruncationSide = "left"
+    priority: int = Field(0, ge=MIN_PRIORITY, le=MAX_PRIORITY)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     request_id: str | None = Field(None, max_length=256)
@@ -314,10 +320,7 @@ class GenerationRequest(ModelRequest, SamplingFields):
         "best_of": (1,),
         "use_beam_search": (False,),
         "length_penalty": (1,),
-        "priority": (0,),
-        "bad_words": ([],),
         "spaces_between_special_tokens": (True, False),  # decoding never adds a space of its own
-        "truncation_side": ("left",),
         "watermarking": (False,),
         "return_weight_versions": (False,),
         "routed_experts_prompt_start": (0,),
@@ -340,6 +343,12 @@ class GenerationRequest(ModelRequest, SamplingFields):
     def max_reply_tokens(self) -> int | None:
         """The limit on the reply. Its newer name wins, as in vLLM."""
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def truncation(self) -> Truncation | None:
+        if self.truncate_prompt_tokens is None:
+            return None
+        return Truncation(self.truncate_prompt_tokens, self.truncation_side)
 
 
 class CompletionRequest(GenerationRequest):

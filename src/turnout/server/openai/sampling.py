@@ -29,6 +29,13 @@ def to_sampling_params(
         raise ApiError(400, "stream_options needs stream: true", "stream_options")
     if request.stream and request.prompt_logprobs is not None:
         raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
+    if request.logprob_token_ids:
+        if logprobs is None:
+            raise ApiError(400, "logprob_token_ids needs logprobs", "logprob_token_ids")
+        if request.max_reply_tokens == 0:
+            message = "logprob_token_ids reports on the reply, so max_tokens cannot be 0"
+            raise ApiError(400, message, "logprob_token_ids")
+        logprobs = 0  # the ids take the place of the likeliest tokens
     logit_bias = _logit_bias(request)
     structured_outputs = _structured_outputs(request)
 

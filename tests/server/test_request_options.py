@@ -1,0 +1,84 @@
+"""`bad_words`, `thinking_token_budget`, `logprob_token_ids` and `priority` over HTTP."""
+
+import json
+
+import pytest
+
+from tests.support.engines import greedy
+from tests.support.scripted_model import WEATHER
+from tests.support.servers import eventually
+
+LETTERS = list(b"abcdefgh")
+
+
+def test_bad_words_give_the_offline_reply(server, llm):
+    fields = dict(allowed_token_ids=LETTERS)
+    free = server.complete(extra_body=fields).choices[0].text
+    fields["bad_words"] = [free[0], free[4:6]]
+    (expected,) = llm.generate("Hi", greedy(**fields))
+    choices = server.complete(["Hi", "Hi"], extra_body=fields).choices
+    assert [choice.text for choice in choices] == [expected.outputs[0].text] * 2
+    assert not any(word in choices[0].text for word in fields["bad_words"])
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+@pytest.mark.parametrize(("budget", "reasoning"), [(0, None), (-1, "The END is 東京?")])
+def test_a_budget_ends_the_reasoning_before_a_call(qwen, tool_choice, budget, reasoning):
+    fields = dict(tools=[WEATHER], tool_choice=tool_choice, max_tokens=200)
+    reply = qwen.chat(**fields, extra_body=dict(thinking_token_budget=budget))
+    message = reply.choices[0].message
+    assert message.reasoning == reasoning
+    assert json.loads(message.tool_calls[0].function.arguments)["city"] in ("Zürich", "東京")
+
+
+def test_a_budget_ends_the_analysis_of_gpt_oss(gpt_oss):
+    prompt = "<|start|>user<|message|>Hi<|end|><|start|>assistant<|channel|>analysis<|message|>"
+    fields = dict(thinking_token_budget=4, allowed_token_ids=LETTERS, skip_special_tokens=False)
+    text = gpt_oss.complete(prompt, max_tokens=30, extra_body=fields).choices[0].text
+    assert text[4:].startswith("<|end|><|start|>assistant<|channel|>")
+
+
+def test_logprob_token_ids_replace_the_likeliest_tokens(server, llm):
+    fields = dict(logprob_token_ids=[100, 7, 42], allowed_token_ids=[42])
+    (expected,) = llm.generate("Hi", greedy(1, **fields))
+    entries = expected.outputs[0].logprobs[0]
+    by_name = {f"token_id:{token_id}": entry.logprob for token_id, entry in entries.items()}
+    fields["return_tokens_as_token_ids"] = True
+
+    logprobs = server.complete(max_tokens=1, logprobs=5, extra_body=fields).choices[0].logprobs
+    assert logprobs.top_logprobs == [pytest.approx(by_name, abs=1e-4)]
+    chunks = server.chat(max_tokens=2, logprobs=True, stream=True, extra_body=fields)
+    choices = [chunk.choices[0] for chunk in chunks if chunk.choices[0].logprobs]
+    content = [entry for choice in choices for entry in choice.logprobs.content]
+    assert [{top.token for top in entry.top_logprobs} for entry in content] == [set(by_name)] * 2
+
+
+def test_an_urgent_request_passes_those_that_wait(server):
+    """The first request has ten times as many completions as can run at once."""
+    body = dict(prompt="Hi", n=80, max_tokens=2000, ignore_eos=True)
+    with server.open(body):
+        eventually(lambda: server.load()[0])
+        before = server.metrics()["request_success_total[length]"]
+        server.complete(max_tokens=1, extra_body=dict(priority=-1))
+        assert server.metrics()["request_success_total[length]"] - before < 40
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (dict(bad_words=[""]), "bad_words"),
+        (dict(bad_words=["a" * 33]), "bad_words"),
+        (dict(priority=2**31), "priority"),
+        (dict(thinking_token_budget=-2), "thinking_token_budget"),
+        (dict(logprob_token_ids=[1]), "logprob_token_ids needs logprobs"),
+        (dict(logprob_token_ids=[999], logprobs=0), "outside the vocabulary"),
+        (dict(logprob_token_ids=[1], logprobs=0, echo=True, max_tokens=0), "cannot be 0"),
+        (dict(logprob_token_ids=list(range(256)), logprobs=0, n=33), "the most is 8,192"),
+        (dict(truncate_prompt_tokens=1, truncation_side="middle"), "truncation_side"),
+    ],
+)
+def test_bad_input_is_refused_by_name(server, fields, cause):
+    status, body = server.ask("/v1/completions", dict(prompt="Hi") | fields)
+    assert status == 400
+    assert cause in body["error"]["message"]
