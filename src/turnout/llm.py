@@ -116,8 +116,6 @@ class LLM:
         add_special_tokens, truncation = read_tokenization_kwargs(
             tokenization_kwargs, add_special_tokens=False
         )
-        if add_special_tokens:
-            raise InputError("add_special_tokens must be False in a chat: its template adds them")
         build = partial(
             self._prompt_builder(truncation).chat,
             chat_template=chat_template,
@@ -126,6 +124,7 @@ class LLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             mm_processor_kwargs=mm_processor_kwargs,
+            add_special_tokens=add_special_tokens,
             media_cache=MediaCache(),
         )
         # An empty list is one conversation with no messages, which the prompt builder refuses.

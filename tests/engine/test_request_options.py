@@ -206,6 +206,20 @@ def test_a_budget_leads_into_a_constrained_answer_or_a_forced_call(model, forces
     assert len({completion.reasoning for completion in completions}) > 1
 
 
+def test_under_a_grammar_the_reasoning_finishes_its_character(model):
+    """The bias makes every character one of three bytes, and the budget runs out in the second."""
+    params = SamplingParams(
+        max_tokens=300,
+        seed=0,
+        logit_bias={0xE6: 100},
+        structured_outputs=StructuredOutputsParams(choice=["yes"]),
+        thinking_token_budget=5,
+    )
+    (completion,) = model.reply(model.thinking, params, ParseOptions("chat"))
+    assert (len(completion.reasoning), completion.num_reasoning_tokens) == (2, 6)
+    assert completion.text == "yes"
+
+
 def test_a_budget_that_is_not_reached_changes_nothing_and_sends_no_mask(model, monkeypatch):
     expected = first(model.llm.generate(model.thinking, greedy())).token_ids
     runner = engine_of(model.llm).runner

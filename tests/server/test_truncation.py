@@ -1,10 +1,11 @@
-"""`truncate_prompt_tokens` with a tokenizer that adds tokens around a text. No engine runs."""
+"""`truncate_prompt_tokens` with a tokenizer that adds tokens around a text."""
 
 import shutil
 
 import pytest
 from tokenizers import Tokenizer, processors
 
+from tests.support.engines import greedy, small_llm, turn
 from tests.support.tiny import EOS, START
 from turnout.config.engine import EngineConfig
 from turnout.llm_engine import LLMEngine
@@ -19,7 +20,7 @@ from turnout.server.settings import ServerConfig
 
 
 @pytest.fixture(scope="module")
-def model(tiny, tmp_path_factory):
+def folder(tiny, tmp_path_factory):
     folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("truncation") / "model")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -27,6 +28,11 @@ def model(tiny, tmp_path_factory):
         special_tokens=[("<|im_start|>", START), ("<|im_end|>", EOS)],
     )
     tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
     llm_engine = LLMEngine(
         EngineConfig.from_arguments(
             folder, trial=False, max_model_len=8, kv_cache_memory_bytes=1 << 20
@@ -88,3 +94,16 @@ def test_a_chat_can_ask_for_the_tokens_that_the_tokenizer_adds(model):
 
 def test_the_right_side_drops_the_end_of_the_text(model):
     assert prompts(model, "abcdefghij", 4, truncation_side="right") == [[START, *b"ab", EOS]]
+
+
+def test_llm_keeps_the_same_tokens(folder):
+    llm = small_llm(folder, enforce_eager=True)
+
+    def kept(method, inputs, **kwargs):
+        kwargs["truncate_prompt_tokens"] = 4
+        outputs = method(inputs, greedy(1), tokenization_kwargs=kwargs)
+        return [output.prompt_token_ids for output in outputs]
+
+    assert kept(llm.generate, ["abcde", [START, *b"abcd"]]) == [[START, *b"de", EOS], [*b"abcd"]]
+    assert kept(llm.generate, "abcde", add_special_tokens=False) == [[*b"bcde"]]
+    assert kept(llm.chat, turn("Hi")) == [[START, *b"nt\n"]]
