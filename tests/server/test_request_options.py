@@ -54,13 +54,13 @@ def test_logprob_token_ids_replace_the_likeliest_tokens(server, llm):
 
 
 def test_an_urgent_request_passes_those_that_wait(server):
-    """The first request has ten times as many completions as can run at once."""
-    body = dict(prompt="Hi", n=80, max_tokens=2000, ignore_eos=True)
+    """The first request has sixteen times as many completions as can run at once."""
+    body = dict(prompt="Hi", n=128, max_tokens=150, ignore_eos=True)
     with server.open(body):
         eventually(lambda: server.load()[0])
-        before = server.metrics()["request_success_total[length]"]
         server.complete(max_tokens=1, extra_body=dict(priority=-1))
-        assert server.metrics()["request_success_total[length]"] - before < 40
+        _, num_waiting = server.load()
+        assert num_waiting > 0
     server.wait_until_idle()
 
 
