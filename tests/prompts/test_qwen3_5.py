@@ -104,9 +104,10 @@ def test_an_instruction_that_cannot_move_is_refused_by_name(builder, source):
 
 
 @templates("<think>")
-def test_a_template_s_own_refusal_is_passed_on(builder, source):
-    with pytest.raises(InputError, match=r"^the chat template failed: No user query found"):
-        builder.chat([message("system", "A")], chat_template=source)
+def test_a_conversation_without_a_question_gets_an_empty_one(builder, source):
+    for history in ([], [calling(call(1, "f")), result(1, "B")]):
+        text = builder.chat([message("system", "A"), *history], chat_template=source).text
+        assert text.startswith(f"<|im_start|>system\nA{END}\n<|im_start|>user\n{END}\n")
 
 
 @templates()

@@ -1,4 +1,4 @@
-"""Compares Turnout's tokenizer with tiktoken, on the real vocabularies of Qwen3 and gpt-oss."""
+"""Compares Turnout's tokenizer with tiktoken, on the real vocabularies of three families."""
 
 import pytest
 
@@ -16,7 +16,11 @@ TEXTS = [
 
 @pytest.mark.parametrize(
     ("family", "marker", "marker_id"),
-    [("qwen3", "</think>", 151668), ("gpt_oss", "<|call|>", 200012)],
+    [
+        ("qwen3", "</think>", 151668),
+        ("gpt_oss", "<|call|>", 200012),
+        ("llama", "<|eom_id|>", 128008),
+    ],
 )
 def test_text_has_the_tokens_that_tiktoken_gives(real_vocab, family, marker, marker_id):
     tiktoken = pytest.importorskip("tiktoken")

@@ -1,10 +1,10 @@
 """Rewrites a conversation so that a chat template shows all of it.
 
-`move_instructions_first` and `fit_to_template` are always applied, and give messages the places and
-forms that the template is known to take.
+`place_messages` and `fit_to_template` are always applied, and give messages the places and forms
+that the template is known to take.
 
-The other rewrites say the same thing in another way, and are tried when the template drops an
-item. Each takes the indices of the affected messages (or tools), and changes only those.
+The other rewrites say the same thing in another way, and are tried when the template fails or drops
+an item. Most take the indices of the affected messages (or tools), and change only those.
 
 All texts are already escaped, so the tags that a rewrite adds become tokens where the tokenizer
 has them. No rewrite changes the order of media.
@@ -30,6 +30,7 @@ from turnout.prompts.conversation import (
 from turnout.prompts.special_tokens import CALL_TAGS
 from turnout.prompts.template import ChatTemplate
 
+_NOT_IN_REQUEST = -1  # the index of a message that a rewrite adds
 _TOOLS_HEADING = "You can call these functions, which are given as JSON schemas:"
 
 
@@ -50,9 +51,8 @@ def _fit_instructions(
     messages: Sequence[ChatMessage], template: ChatTemplate
 ) -> Sequence[ChatMessage]:
     """Makes `developer` a system message, and merges instructions if only the first is shown."""
-    leading = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
-    if len(leading) > 1 and not template.shows_role("system", first=False):
-        messages = [_merge_instructions(leading), *messages[len(leading) :]]
+    if len(_leading_instructions(messages)) > 1 and not template.shows_role("system", first=False):
+        messages = _merge_leading_instructions(messages)
     fitted = []
     for position, message in enumerate(messages):
         if message.role == "developer":
@@ -65,14 +65,25 @@ def _fit_instructions(
     return fitted
 
 
-def move_instructions_first(conversation: Conversation, template: ChatTemplate) -> Conversation:
+def place_messages(conversation: Conversation, template: ChatTemplate) -> Conversation:
+    """Puts the instructions, and the user's first message, where the template expects them."""
+    conversation = _move_instructions_first(conversation, template)
+    if not conversation.tools or not template.puts_tools_in_first_message():
+        return conversation
+    messages = _merge_leading_instructions(conversation.messages)
+    conversation = replace(conversation, messages=messages)
+    others = messages[len(_leading_instructions(messages)) :]
+    return conversation if others and others[0].role == "user" else open_with_user(conversation)
+
+
+def _move_instructions_first(conversation: Conversation, template: ChatTemplate) -> Conversation:
     """Moves the later instructions that the template has no place for up to the leading ones.
 
     A message with media, or one that the model is to continue, has to stay where it is.
     """
     messages = conversation.messages
     continued = messages[-1] if conversation.ending == "continued" else None
-    leading = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
+    leading = _leading_instructions(messages)
     moved = []
     others = []
     for message in messages[len(leading) :]:
@@ -94,14 +105,33 @@ def _is_shown_only_first(message: ChatMessage, template: ChatTemplate) -> bool:
     return not is_shown_later and template.shows_role("system", first=True)
 
 
+def _leading_instructions(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    return list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
+
+
+def _merge_leading_instructions(messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
+    leading = _leading_instructions(messages)
+    if len(leading) < 2:
+        return messages
+    return [_merge_instructions(leading), *messages[len(leading) :]]
+
+
 def _merge_instructions(instructions: Sequence[ChatMessage]) -> ChatMessage:
     content = _concatenate([message.content for message in instructions], "\n\n")
     return replace(instructions[0], content=content)
 
 
+def _merge_all_instructions(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    instructions = [message for message in messages if message.role in INSTRUCTION_ROLES]
+    others = [message for message in messages if message.role not in INSTRUCTION_ROLES]
+    return [_merge_instructions(instructions), *others] if instructions else others
+
+
 def _fit_content(message: ChatMessage, template: ChatTemplate) -> ChatMessage:
     """Returns a message with its content as a string or as parts, as the template takes it."""
     takes_parts = template.shows_content(message.role, as_parts=True)
+    if not message.content:  # templates read the first part of a list without looking
+        message = replace(message, content="")
     if isinstance(message.content, str):
         needs_parts = takes_parts and not template.shows_content(message.role, as_parts=False)
         return replace(message, content=message.parts) if needs_parts else message
@@ -117,10 +147,8 @@ def _fit_to_harmony_template(conversation: Conversation, template: ChatTemplate)
     and credits each result to the call before it.
     """
     messages = [_merge_preamble(message) for message in conversation.messages]
-    instructions = [message for message in messages if message.role in INSTRUCTION_ROLES]
-    if instructions and not template.shows_role("developer", first=False):
-        others = [message for message in messages if message.role not in INSTRUCTION_ROLES]
-        messages = [_merge_instructions(instructions), *others]
+    if not template.shows_role("developer", first=False):
+        messages = _merge_all_instructions(messages)
     tools = [_fit_harmony_tool(tool) for tool in conversation.tools]
     conversation = replace(conversation, messages=messages, tools=tools)
     return split_calls(conversation, affected={message.index for message in messages})
@@ -155,6 +183,43 @@ def _stringify_default(schema: Any) -> Any:
     if is_choice and not isinstance(schema.get("default", ""), str):
         return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
     return schema
+
+
+def open_with_user(conversation: Conversation) -> Conversation:
+    """Puts an empty message of the user's after the leading instructions.
+
+    An agent may have its task in those, or have cut the user's message from a long history.
+    """
+    leading = _leading_instructions(conversation.messages)
+    others = conversation.messages[len(leading) :]
+    if not others and conversation.ending == "continued":
+        return conversation
+    empty = ChatMessage(_NOT_IN_REQUEST, "user", content="")
+    return replace(conversation, messages=[*leading, empty, *others])
+
+
+def complete_tools(conversation: Conversation) -> Conversation:
+    """Gives each tool the description, parameters and properties that it lacks, as empty ones."""
+    tools = []
+    for tool in conversation.tools:
+        function = dict(function_of(tool))
+        function["description"] = function.get("description") or ""
+        parameters = function.get("parameters") or {"type": "object"}
+        if isinstance(parameters, dict):
+            function["parameters"] = parameters | {"properties": parameters.get("properties", {})}
+        tools.append(with_function(tool, function))
+    return replace(conversation, tools=tools)
+
+
+def merge_instructions(conversation: Conversation, affected: Collection[int]) -> Conversation:
+    """Makes one first message of all the instructions, for a template that shows only one."""
+    messages = conversation.messages
+    instructions = [message for message in messages if message.role in INSTRUCTION_ROLES]
+    is_affected = any(message.index in affected for message in instructions)
+    is_continued = conversation.ending == "continued" and messages[-1].role in INSTRUCTION_ROLES
+    if not is_affected or is_continued or any(message.has_media for message in instructions):
+        return conversation
+    return replace(conversation, messages=_merge_all_instructions(messages))
 
 
 def join_text_parts(conversation: Conversation, affected: Collection[int]) -> Conversation:

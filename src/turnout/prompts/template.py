@@ -93,6 +93,13 @@ class ChatTemplate:
         first_line, _ = _PROBE_TEXT.split()
         return any(first_line in self._probe(role, as_parts, first) for as_parts in (False, True))
 
+    def puts_tools_in_first_message(self) -> bool:
+        """Returns whether, given tools, it shows the first message as the user's, whoever wrote it.
+
+        Llama 3's templates do, to the first message after the system's.
+        """
+        return _puts_tools_in_first_message(self.source, tuple(self._defaults.items()))
+
     def reads(self, variable: str) -> bool:
         """Returns whether the source uses a variable."""
         return variable in _find_variables(self.source)
@@ -155,6 +162,23 @@ def _render_probe(
         return ChatTemplate(source, {}).render(messages, dict(variables))
     except InputError:
         return ""
+
+
+@lru_cache(maxsize=16)
+def _puts_tools_in_first_message(source: str, variables: tuple[tuple[str, Any], ...]) -> bool:
+    template = ChatTemplate(source, {})
+    function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+
+    def ignores_first_role(tools: list[Json] | None) -> bool:
+        context = dict(variables) | {"tools": tools}
+        as_user = template.render([{"role": "user", "content": "?"}], context)
+        return template.render([{"role": "assistant", "content": "?"}], context) == as_user
+
+    try:
+        tools = [{"type": "function", "function": function}]
+        return ignores_first_role(tools) and not ignores_first_role(None)
+    except InputError:
+        return False
 
 
 class _GenerationTag(Extension):

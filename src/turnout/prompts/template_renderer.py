@@ -3,8 +3,10 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 
 from turnout.config.allowed_media import SINGULAR
 from turnout.prompts import rewrites
@@ -16,6 +18,7 @@ from turnout.prompts.special_tokens import THINK_TAGS, Escapers, shield
 from turnout.prompts.template import ChatTemplate, TemplateFailedError
 
 Rewrite = Callable[[Conversation, Collection[int]], Conversation]
+Repair = Callable[[Conversation], Conversation]  # a rewrite for a template that fails
 
 
 class TemplateRenderer:
@@ -43,6 +46,7 @@ class TemplateRenderer:
         """
         candidates: list[tuple[ItemKind, Rewrite]] = [
             ("text", rewrites.join_text_parts),
+            ("text", rewrites.merge_instructions),
             ("call", rewrites.split_calls),
             ("call", partial(rewrites.write_calls_as_text, tagged=has_call_tags)),
             ("text", rewrites.separate_text_from_calls),
@@ -55,30 +59,47 @@ class TemplateRenderer:
         tools = self._escapers.tools(conversation.tools)
         conversation = replace(conversation, messages=messages, tools=tools)
         if not self._template.writes_harmony:
-            conversation = rewrites.move_instructions_first(conversation, self._template)
-        conversation = self._fit_malformed_calls(conversation, has_call_tags)
+            conversation = rewrites.place_messages(conversation, self._template)
         try:
             rewritten = self._apply_rewrites(conversation, candidates)
+            text = self._run_template(rewritten)
         except TemplateFailedError:
-            self._check_instruction_roles(conversation)
-            raise
-        text = self._run_template(rewritten)
+            repaired = self._repair(conversation, has_call_tags)
+            if repaired is None:
+                self._check_instruction_roles(conversation)
+                raise
+            rewritten = self._apply_rewrites(repaired, candidates)
+            text = self._run_template(rewritten)
         self._check_media(rewritten, text, placeholders)
         return text
 
-    def _fit_malformed_calls(self, conversation: Conversation, has_call_tags: bool) -> Conversation:
-        """Writes calls as text if their arguments are no object, and the template fails on that."""
-        affected = {
+    def _repair(self, conversation: Conversation, has_call_tags: bool) -> Conversation | None:
+        """Returns the conversation with the fewest repairs after which the template runs."""
+        callers = [message for message in conversation.messages if message.calls]
+        with_several_calls = {message.index for message in callers if len(message.calls) > 1}
+        with_malformed_calls = {
             message.index
-            for message in conversation.messages
+            for message in callers
             if any(isinstance(call.arguments, str) for call in message.calls)
         }
-        if affected:
-            try:
-                self._run_template(conversation)
-            except TemplateFailedError:
-                return rewrites.write_calls_as_text(conversation, affected, has_call_tags)
-        return conversation
+        known_repairs: list[Repair] = [
+            partial(rewrites.split_calls, affected=with_several_calls),
+            partial(
+                rewrites.write_calls_as_text, affected=with_malformed_calls, tagged=has_call_tags
+            ),
+            rewrites.complete_tools,
+            rewrites.open_with_user,
+        ]
+        repairs = [repair for repair in known_repairs if repair(conversation) != conversation]
+        for count in range(1, len(repairs) + 1):
+            for chosen in combinations(repairs, count):
+                attempt = conversation
+                for repair in chosen:
+                    attempt = repair(attempt)
+                with suppress(TemplateFailedError):
+                    self._run_template(attempt)
+                    return attempt
+        return None
 
     def _apply_rewrites(
         self, conversation: Conversation, candidates: list[tuple[ItemKind, Rewrite]]
