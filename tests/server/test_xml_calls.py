@@ -92,5 +92,6 @@ def test_an_agent_s_history_reaches_the_model(qwen3_5, arguments):
 
 
 def test_a_template_s_exception_is_a_400_with_its_text(qwen3_5):
+    continued = dict(continue_final_message=True)
     with pytest.raises(openai.BadRequestError, match="No user query found"):
-        qwen3_5.chat([dict(role="system", content="Be brief")], continue_final_message=True)
+        qwen3_5.chat([dict(role="system", content="Be brief")], extra_body=continued)

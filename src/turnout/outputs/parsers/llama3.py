@@ -35,7 +35,6 @@ from turnout.outputs.tagged.format import find_tags
 from turnout.outputs.vocabulary import Vocabulary
 
 _PYTHON_TAG = "<|python_tag|>"
-_END_TOKENS = ("<|eom_id|>", "<|eot_id|>")
 _NAME_KEYS = ("name", "function")
 _ARGUMENTS_KEYS = ("parameters", "arguments")
 _FUNCTION_END = "</function>"
@@ -52,23 +51,33 @@ class Llama3Format(ReplyFormat):
 
     tool_call_parser_names = ("llama3_json", "llama4_json", "pythonic", "llama4_pythonic")
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, parses_tool_calls: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        python_tag_id: int,
+        end_ids: Collection[int],
+        parses_tool_calls: bool,
+    ) -> None:
         super().__init__(tokenizer)
         self.parses_tool_calls = parses_tool_calls
-        self.python_tag_id: int = tokenizer.token_to_id(_PYTHON_TAG)
-        self.reserved_ids = (self.python_tag_id,)
+        self.reserved_ids = (python_tag_id,)
+        self._python_tag_id = python_tag_id
+        self._end_ids = end_ids
 
     @classmethod
     def detect(cls, tokenizer: tokenizers.Tokenizer, chat_template: str) -> Self | None:
-        tokens = (_PYTHON_TAG, *_END_TOKENS)
-        has_tokens = all(tokenizer.token_to_id(token) is not None for token in tokens)
-        if not has_tokens or "<|start_header_id|>" not in chat_template:
+        tag_id, eom_id, eot_id = map(
+            tokenizer.token_to_id, (_PYTHON_TAG, "<|eom_id|>", "<|eot_id|>")
+        )
+        if tag_id is None or eom_id is None or eot_id is None:
+            return None
+        if "<|start_header_id|>" not in chat_template:
             return None
         if find_tags(tokenizer, "tool_call") or find_tags(tokenizer, "think"):
             return None  # a fine-tune that was taught Qwen's format
         # Other fine-tunes keep Llama's turns, and have a way of their own to call tools.
         asks_for_calls = "Environment: ipython" in chat_template or _PYTHON_TAG in chat_template
-        return cls(tokenizer, parses_tool_calls=asks_for_calls)
+        return cls(tokenizer, tag_id, (eom_id, eot_id), parses_tool_calls=asks_for_calls)
 
     def open_turn(self, prompt_token_ids: Sequence[int], options: ParseOptions) -> Turn | None:
         is_shown_tools = bool(options.tools) or options.forbid_calls
@@ -76,11 +85,11 @@ class Llama3Format(ReplyFormat):
             return None
         if not self.parses_tool_calls and not options.must_call:
             return None
-        return _Llama3Turn(self.python_tag_id, options)
+        return _Llama3Turn(self._python_tag_id, options)
 
     def eos_token_ids(self, configured: frozenset[int]) -> frozenset[int]:
         """Adds <|eom_id|>, which ends a call, and <|eot_id|>. Some generation configs lack one."""
-        return configured.union(map(self.tokenizer.token_to_id, _END_TOKENS))
+        return configured.union(self._end_ids)
 
 
 class _Llama3Turn(Turn):
