@@ -51,5 +51,5 @@ def qwen(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpt_oss(tiny):
     flags = ["--tool-call-parser", "hermes", "--reasoning-parser", "openai_gptoss"]
-    with Server(tiny("gpt_oss"), *flags) as server:
+    with Server(tiny("gpt_oss"), *flags, "--enable-per-request-metrics") as server:
         yield server

@@ -1,4 +1,4 @@
-"""`bad_words`, `thinking_token_budget`, `logprob_token_ids` and `priority` over HTTP."""
+"""`bad_words`, `thinking_token_budget`, `logprob_token_ids`, `priority` and `metrics` over HTTP."""
 
 import json
 
@@ -62,6 +62,24 @@ def test_an_urgent_request_passes_those_that_wait(server):
         _, num_waiting = server.load()
         assert num_waiting > 0
     server.wait_until_idle()
+
+
+def test_a_response_of_one_completion_has_its_timings(gpt_oss):
+    fields = dict(max_tokens=5, extra_body=dict(allowed_token_ids=LETTERS))
+    whole = gpt_oss.complete(**fields).metrics
+    *_, last_chunk = gpt_oss.complete(
+        stream=True, stream_options=dict(include_usage=True), **fields
+    )
+    streamed = last_chunk.metrics
+    for metrics in (whole, streamed):
+        total_ms = metrics["time_to_first_token_ms"] + metrics["generation_time_ms"]
+        assert metrics["queue_time_ms"] > 0
+        assert metrics["mean_itl_ms"] == pytest.approx(metrics["generation_time_ms"] / 4)
+        assert metrics["tokens_per_second"] == pytest.approx(5000 / total_ms)
+    assert whole["time_to_first_content_token_ms"] is None
+    assert streamed["time_to_first_content_token_ms"] == streamed["time_to_first_token_ms"]
+    assert gpt_oss.complete(n=2).metrics is None
+    assert gpt_oss.complete(echo=True, max_tokens=0).metrics["tokens_per_second"] == 0
 
 
 @pytest.mark.parametrize(

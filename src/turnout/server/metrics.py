@@ -215,7 +215,9 @@ class RequestMetrics:
         self._metrics = metrics
         self._arrival_time = arrival_time
         self._queued_time = queued_time
+        self._scheduled_time = queued_time
         self._first_token_time: float | None = None
+        self._first_text_time: float | None = None
         self._last_token_time = arrival_time
         self._num_prompt_tokens = num_prompt_tokens
         self._num_generation_tokens = 0
@@ -234,12 +236,33 @@ class RequestMetrics:
             metrics.inter_token_latency.observe((now - self._last_token_time) / num_intervals)
         self._last_token_time = now
         self._num_generation_tokens += num_tokens
+        if self._first_text_time is None and update.delta.text:
+            self._first_text_time = now
 
         if update.scheduled_at is not None:  # once for each prompt
+            self._scheduled_time = update.scheduled_at
             metrics.queue_time.observe(update.scheduled_at - self._queued_time)
             metrics.prefill_time.observe(now - update.scheduled_at)
             num_cached_tokens = update.request_output.num_cached_tokens or 0
             metrics.record_prompt(self._num_prompt_tokens, num_cached_tokens)
+
+    def timings(self, *, is_stream: bool) -> dict[str, float | None]:
+        """Returns vLLM's `metrics` field, for the finished and only completion of a request."""
+        assert self._first_token_time is not None
+        scheduled_time = self._scheduled_time
+        num_tokens = self._num_generation_tokens
+        decode_ms = 1000 * (self._last_token_time - self._first_token_time)
+        first_text_ms = None
+        if is_stream and self._first_text_time is not None:
+            first_text_ms = 1000 * (self._first_text_time - scheduled_time)
+        return {
+            "queue_time_ms": 1000 * (scheduled_time - self._queued_time),
+            "time_to_first_token_ms": 1000 * (self._first_token_time - scheduled_time),
+            "time_to_first_content_token_ms": first_text_ms,
+            "generation_time_ms": decode_ms,
+            "mean_itl_ms": decode_ms / (num_tokens - 1) if num_tokens > 1 else None,
+            "tokens_per_second": num_tokens / (self._last_token_time - scheduled_time),
+        }
 
     def record_finish(self, reason: str) -> None:
         """Counts the completion as finished, and records its totals unless it was aborted."""

@@ -82,6 +82,9 @@ class ServerConfig:
     enable_force_include_usage: bool = setting(
         False, "put the usage in every chunk of a chat or completion stream", group=DEFAULTS
     )
+    enable_per_request_metrics: bool = setting(
+        False, "put the timings of a chat or completion in its response", group=DEFAULTS
+    )
     exclude_tools_when_tool_choice_none: bool = setting(
         False, "leave the tools out of a prompt whose tool_choice is none", group=DEFAULTS
     )

@@ -64,7 +64,7 @@ class OpenAIRenderer(ABC):
         if not self._has_usage_chunk:
             return _DONE
         chunk = {**self._envelope, "choices": [], "usage": _usage(completions)}
-        return sse_event(chunk) + _DONE
+        return sse_event(chunk | self._metrics_field(completions)) + _DONE
 
     def error(self, error: ApiError) -> bytes:
         return sse_event(error.as_json()) + _DONE
@@ -78,6 +78,7 @@ class OpenAIRenderer(ABC):
             "choices": [self.whole_choice(completion) for completion in completions],
             "usage": _usage(completions),
             **self.prompt_fields(completions[0]),
+            **self._metrics_field(completions),
         }
         return encode_json(body)
 
@@ -125,6 +126,17 @@ class OpenAIRenderer(ABC):
         if as_token_ids is None:
             as_token_ids = self.model.config.return_tokens_as_token_ids
         return LogprobWriter(self.model.vocabulary, as_token_ids=as_token_ids)
+
+    def _metrics_field(self, completions: Sequence[CompletionState]) -> Json:
+        """Returns the field of --enable-per-request-metrics, which describes one completion."""
+        if not self.model.config.enable_per_request_metrics:
+            return {}
+        if len(completions) > 1:
+            return {"metrics": None}
+        timings = completions[0].metrics.timings(is_stream=self.request.stream)
+        if self.request.stream:  # vLLM's chunks have no nulls
+            timings = {name: value for name, value in timings.items() if value is not None}
+        return {"metrics": timings}
 
     def _chunk(self, completion: CompletionState, choice: Json, num_tokens: int) -> bytes:
         """Returns the event for a choice that brings its completion to `num_tokens`."""
