@@ -7,11 +7,11 @@ from turnout.engine.arg_utils import EngineArgs
 from turnout.inputs import PromptType, TextPrompt, TokensPrompt
 from turnout.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from turnout.sampling_params import SamplingParams, StructuredOutputsParams
+from turnout.version import __version__
 
 if TYPE_CHECKING:
     from turnout.llm import LLM
 
-__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "CompletionOutput",

@@ -201,6 +201,15 @@ def test_the_argument_wins_over_the_variable_and_a_misspelt_variable_is_reported
     assert "TURNOUT_KERNEL has no effect" in caplog.text
 
 
+def test_the_variables_of_a_kubernetes_service_are_not_taken_for_misspelt_ones(monkeypatch, caplog):
+    for service in ("TURNOUT", "TURNOUT_QWEN"):
+        for kind in ("SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT", "PORT_8000_TCP_ADDR"):
+            monkeypatch.setenv(f"{service}_{kind}", "set by Kubernetes")
+    monkeypatch.setenv("TURNOUT_HTTP_PORT", "8000")
+    read_overrides(None, CATALOG)
+    assert [message.split()[0] for message in caplog.messages] == ["TURNOUT_HTTP_PORT"]
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

@@ -212,3 +212,13 @@ def test_building_any_triton_kernel_installs_the_manager(kernel):
     kernel.bind(specs[kernel], Device(platform))
     assert triton.knobs.cache.manager_class is CheckedCache
     assert kernel.build.__module__.startswith(f"turnout.ops.{kernel.op.name}.")
+
+
+def test_a_file_that_another_engine_has_just_stored_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    path = Path(CheckedCache("key").put(b"code", "stub.so"))
+    with path.open("rb") as loaded:
+        CheckedCache("key").put(b"code", "stub.so")
+        assert os.fstat(loaded.fileno()).st_nlink == 1
+    CheckedCache("key").put(b"other code", "stub.so")
+    assert Path(CheckedCache("key").get_file("stub.so")).read_bytes() == b"other code"

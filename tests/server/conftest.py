@@ -25,7 +25,9 @@ def media_folder(tmp_path_factory):
 def server(tiny, media_folder):
     """The server that most tests share. Its model's name ends in a slash, as a shell writes it."""
     flags = [*FLAGS.split(), "--allowed-local-media-path", media_folder]
-    with Server(f"{tiny('qwen3_vl')}/", *flags, key="sesame") as server:
+    with Server(
+        f"{tiny('qwen3_vl')}/", *flags, key="sesame", VLLM_LOG_STATS_INTERVAL="0.2"
+    ) as server:
         yield server
         assert "Traceback" not in server.log
 

@@ -42,9 +42,9 @@ def broken_server(tiny, tmp_path_factory):
 
 @pytest.mark.parametrize("stage", REQUESTS)
 def test_an_internal_value_error_is_a_logged_500(broken_server, stage):
-    status, body = broken_server.ask(*REQUESTS[stage])
+    status, body = broken_server.ask(*REQUESTS[stage], {"X-Request-Id": stage[:4]})
     assert (status, body["error"]["type"]) == (500, "server_error")
     assert "a fault" not in body["error"]["message"]
-    assert f"ValueError: a fault in {stage}" in broken_server.log
+    assert f"error: [{stage[:4]}] ValueError: a fault in {stage}" in broken_server.log
     assert broken_server.ask("/v1/completions", dict(prompt=[1], max_tokens=1))[0] == 200
     assert broken_server.ask("/v1/completions", dict(prompt=[1], top_p=7))[0] == 400

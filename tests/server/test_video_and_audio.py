@@ -25,7 +25,9 @@ from turnout.errors import InputError
 from turnout.multimodal.video_decode import VideoFile
 from turnout.server.capacity import Capacity
 from turnout.server.media_pool import MAX_THREADS, MediaPool
+from turnout.server.metrics import Metrics
 from turnout.server.middleware import RequestMiddleware
+from turnout.server.request_log import RequestLogMiddleware
 from turnout.server.settings import ServerConfig
 
 QUESTION = dict(type="text", text="What is it?")
@@ -415,8 +417,9 @@ def test_a_refused_requests_frames_are_freed_without_a_collection():
 
     config = ServerConfig(served_model_name=["m"])
     middleware = RequestMiddleware(
-        lambda *_: MediaPool().run(["video"], build), config, Capacity(1, 1)
+        lambda *_: MediaPool().run(["video"], build), config, Capacity(1, 1), public_routes=()
     )
+    middleware = RequestLogMiddleware(middleware, Metrics("m"), access_log=False, unlogged_paths=())
     gc.disable()
     try:
         asyncio.run(

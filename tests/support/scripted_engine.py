@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+from typing import NamedTuple
+
+from starlette.datastructures import Headers
 
 from tests.outputs.streams import grouped_events
 from turnout.config.engine import EngineConfig
@@ -16,6 +19,12 @@ from turnout.server.metrics import Metrics
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import ServerConfig
 from turnout.server.watchdog import EngineWatchdog
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
 
 
 class ScriptedEngine:
@@ -48,10 +57,10 @@ class ScriptedServer:
     def __init__(self, model, bodies=None):
         self._bodies = bodies or {}
         self.engine = ScriptedEngine()
-        self._metrics = Metrics("m")
+        self.metrics = Metrics("m")
         processor = OutputProcessor(model.reply_format)
-        self._client = EngineClient(self.engine, processor, self._metrics, EngineWatchdog(600))
-        self._app = make_app(model, self._client, self._metrics, Downloader(model.config))
+        self._client = EngineClient(self.engine, processor, self.metrics, EngineWatchdog(600))
+        self._app = make_app(model, self._client, self.metrics, Downloader(model.config))
 
     async def __aenter__(self):
         await self._client.connect()
@@ -71,22 +80,33 @@ class ScriptedServer:
             assert events.pop() == b"data: [DONE]"
         return [json.loads(event.partition(b"data: ")[2]) for event in events]
 
-    async def _post(self, path, fields):
-        body = json.dumps(self._bodies.get(path, {}) | fields).encode()
+    async def request(self, method, target, fields=None, headers=None):
+        """Returns the `Reply` to a request for a path, which may have a query."""
+        body = b"" if fields is None else json.dumps(fields).encode()
         received = asyncio.Queue()
         received.put_nowait(dict(type="http.request", body=body))
         sent = []
 
         async def send(message):
-            sent.append(message.get("body", b""))
+            sent.append(message)
 
-        scope = dict(type="http", method="POST", path=path, headers=[], query_string=b"")
+        path, _, query = target.partition("?")
+        raw_headers = Headers(headers or {}).raw
+        scope = dict(
+            type="http", method=method, path=path, headers=raw_headers, query_string=query.encode()
+        )
         await self._app(scope, received.get, send)
-        return b"".join(sent)
+        start, *parts = sent
+        content = b"".join(part["body"] for part in parts)
+        return Reply(start["status"], Headers(raw=start["headers"]), content)
+
+    async def _post(self, path, fields):
+        reply = await self.request("POST", path, self._bodies.get(path, {}) | fields)
+        return reply.body
 
     def metric(self, name):
         labels = dict(model_name="m", engine="0")
-        return self._metrics.registry.get_sample_value(f"vllm:{name}", labels)
+        return self.metrics.registry.get_sample_value(f"vllm:{name}", labels)
 
 
 def served_model(folder, **settings):

@@ -58,6 +58,10 @@ class CommandParser(FlexibleArgumentParser):
     def report_problems(self) -> None:
         """Leaves the malformed flags to `_parse`, which reports them with all other bad flags."""
 
+    def warn(self, message: str) -> None:
+        handler: StderrHandler = self.get_default("log_handler")()
+        handler.write("warning", message)
+
     def error(self, message: str) -> NoReturn:
         self.exit_with_errors([*self.problems.messages, message])
 

@@ -230,8 +230,11 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 self._warn_of_repeat(flag)
 
     def _warn_of_repeat(self, flag: str) -> None:
+        self.warn(f"{flag} is given more than once; the last one holds")
+
+    def warn(self, message: str) -> None:
+        """Prints a warning about the command line."""
         program = self.prog.split()[0]
-        message = f"{flag} is given more than once; the last one holds"
         print(f"{program}: warning: {message}", file=sys.stderr)
 
 

@@ -73,8 +73,14 @@ def read_overrides(
 
 
 def _warn_of_unknown_variables() -> None:
+    # Kubernetes sets NAME_SERVICE_HOST, NAME_PORT and more for each Service, such as "turnout".
+    services = [
+        name.removesuffix("_SERVICE_HOST") for name in os.environ if name.endswith("_SERVICE_HOST")
+    ]
+    injected = tuple(f"{service}_{kind}" for service in services for kind in ("SERVICE_", "PORT"))
     for name in os.environ:
-        if name.startswith("TURNOUT_") and name not in (VARIABLE, disk_cache.VARIABLE):
+        is_known = name in (VARIABLE, disk_cache.VARIABLE) or name.startswith(injected)
+        if name.startswith("TURNOUT_") and not is_known:
             warn_once(
                 f"{name} has no effect: "
                 f"Turnout's only variables are {VARIABLE} and {disk_cache.VARIABLE}"

@@ -126,9 +126,20 @@ def _checksum_path(path: Path) -> Path:
 
 def _store(path: Path, content: bytes) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, content)
-    write_atomically(_checksum_path(path), _checksum(content))
+    _write_if_different(path, content)
+    _write_if_different(_checksum_path(path), _checksum(content))
     return str(path)
+
+
+def _write_if_different(path: Path, content: bytes) -> None:
+    """Writes a file, unless an engine that started at the same time has just done so.
+
+    On NFS, replacing a file takes it away from other machines, which may have loaded it as code.
+    """
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == content:
+            return
+    write_atomically(path, content)
 
 
 @functools.cache

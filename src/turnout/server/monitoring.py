@@ -6,13 +6,13 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from turnout import __version__
 from turnout.server.engine_client import EngineClient
 from turnout.server.errors import ApiError
 from turnout.server.health_probe import HealthProbe
 from turnout.server.metrics import Metrics
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import ServerConfig
+from turnout.version import __version__
 
 _HEALTH_METHODS = {
     "/health": ["GET", "HEAD"],
