@@ -23,6 +23,7 @@ _MODEL_FILES = (
 )
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _MAX_STEM_BYTES = 200  # which leaves a file's name room for a number
+_KEPT = "%s existed, and is kept as %s"
 logger = logging.getLogger(__name__)
 
 
@@ -43,7 +44,7 @@ class OutputFile:
         """Saves `content`. Unless it is appended, an earlier file is kept under a numbered name."""
         self._refuse_inputs()  # a link may have changed during the run
         try:
-            if _is_stream(self.path):
+            if is_stream(self.path):
                 with self.path.open("ab") as stream:
                     stream.write(content)
             elif self.append or _is_empty(self.path):
@@ -51,7 +52,7 @@ class OutputFile:
             else:
                 _replace(self.path, content)
         except OSError as error:
-            raise _write_error(self.path, error) from error
+            raise write_error(self.path, error) from error
 
     def _write_in_place(self, content: bytes) -> None:
         """Adds all of `content` to the file, or none of it. Other runs wait their turn."""
@@ -104,7 +105,7 @@ def check_writable(path: Path, make_folder: bool = False, in_place: bool = False
         if make_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
         # Opening a pipe would wait for its reader, and closing it would end it.
-        if _is_stream(path):
+        if is_stream(path):
             return
         try:
             os.close(os.open(path, os.O_WRONLY))
@@ -114,10 +115,26 @@ def check_writable(path: Path, make_folder: bool = False, in_place: bool = False
         if needs_folder:
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
-        raise _write_error(path, error) from error
+        raise write_error(path, error) from error
 
 
-def _write_error(path: Path, error: OSError) -> ValueError:
+def keep_copy(path: Path) -> None:
+    """Copies a file to a numbered name, before a command changes it."""
+    kept = _reserve_name(_numbered_names(path))
+    try:
+        with suppress(OSError):
+            shutil.copymode(path, kept)
+        shutil.copyfile(path, kept)
+        with kept.open("rb") as file:
+            os.fsync(file.fileno())
+    except BaseException:
+        kept.unlink()
+        raise
+    logger.warning(_KEPT, path.name, kept)
+
+
+def write_error(path: Path, error: OSError) -> ValueError:
+    """Returns the error for a file that cannot be written."""
     if isinstance(error, FileExistsError):
         return ValueError(f"cannot write {path}: {error.filename} is not a folder")
     return ValueError(f"cannot write {path}: {error.strerror or error}")
@@ -183,7 +200,7 @@ def _move_aside(target: Path, temporary: Path) -> None:
         temporary.replace(kept)
         raise OSError(error.errno, f"{error.strerror}, so the result is in {kept}") from error
     else:
-        logger.warning("%s existed, and is kept as %s", target.name, kept)
+        logger.warning(_KEPT, target.name, kept)
 
 
 def _numbered_names(path: Path) -> Iterator[Path]:
@@ -210,7 +227,7 @@ def _lock(descriptor: int) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Returns whether the path is a pipe, a device or an open descriptor.
 
     None of those can be renamed.

@@ -6,6 +6,7 @@ would more than triple the time of `import turnout`.
 """
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeGuard
@@ -14,6 +15,8 @@ from turnout.errors import InputError
 
 MAX_REPR_LENGTH = 60
 _MAX_FLOAT = 1e308
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
@@ -76,6 +79,14 @@ def listed(items: Iterable[object], conjunction: str = "and") -> str:
 def one_line(text: object) -> str:
     """Returns another library's message on one line, so that Turnout's can quote it."""
     return " ".join(str(text).split())
+
+
+def escape_controls(text: str) -> str:
+    """Returns text that cannot drive a terminal: its control characters become visible escapes.
+
+    Tabs and line ends stay.
+    """
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
 
 
 def short_repr(value: object) -> str:

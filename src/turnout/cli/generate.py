@@ -7,12 +7,14 @@ import os
 import secrets
 import sys
 import time
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from turnout.cli.engine_flags import add_engine_flags, engine_config
+from turnout.cli.reply_printer import ReplyPrinter, warn_of_tool_calls
+from turnout.cli.sampling_flags import add_sampling_flags, read_sampling_flags
 from turnout.config.allowed_media import SINGULAR
 from turnout.config.media import MEDIA_KINDS
 from turnout.config.reasoning import REASONING_EFFORTS
@@ -29,39 +31,6 @@ DEFAULT_MAX_TOKENS = 1024
 DEFAULT_MAX_TOKENS_WITH_REASONING = 16384
 _RANDOM_SAMPLING_SETTINGS = {"temperature", "top_k", "top_p", "min_p", "seed"}
 logger = logging.getLogger(__name__)
-
-
-class _NumberFlag(NamedTuple):
-    name: str
-    type: type
-    metavar: str
-    help: str
-
-
-_SAMPLING_FLAGS = (
-    _NumberFlag(
-        "--max-tokens",
-        int,
-        "N",
-        f"the longest reply (default {DEFAULT_MAX_TOKENS}; "
-        f"{DEFAULT_MAX_TOKENS_WITH_REASONING} for gpt-oss)",
-    ),
-    _NumberFlag("--min-tokens", int, "N", "do not stop before this many tokens"),
-    _NumberFlag("--temperature", float, "T", "0 always takes the likeliest token"),
-    _NumberFlag("--top-k", int, "K", "draw from the K likeliest tokens"),
-    _NumberFlag("--top-p", float, "P", "draw from the likeliest tokens that add up to P"),
-    _NumberFlag(
-        "--min-p", float, "P", "draw from tokens at least P times as likely as the likeliest"
-    ),
-    _NumberFlag(
-        "--repetition-penalty", float, "X", "above 1 discourages tokens of the prompt and the reply"
-    ),
-    _NumberFlag(
-        "--presence-penalty", float, "X", "taken from the logit of each token already in the reply"
-    ),
-    _NumberFlag("--frequency-penalty", float, "X", "the same, for each time that it is there"),
-    _NumberFlag("--seed", int, "N", "makes the reply repeatable"),
-)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -91,13 +60,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print one object with the text, token ids and log-probabilities",
     )
-    _add_sampling_flags(parser)
+    default_max_tokens = f"{DEFAULT_MAX_TOKENS}; {DEFAULT_MAX_TOKENS_WITH_REASONING} for gpt-oss"
+    add_sampling_flags(parser, default_max_tokens)
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Checks the flags and the prompt, loads the model, and prints its reply."""
-    sampling_flags = _read_sampling_flags(arguments)
+    sampling_flags = read_sampling_flags(arguments)
     max_num_seqs = arguments.max_num_seqs or 1
     config = engine_config(arguments, max_num_seqs=max_num_seqs, seed=secrets.randbits(64))
     if not arguments.prompt and not arguments.media:
@@ -118,13 +88,14 @@ def run(arguments: argparse.Namespace) -> None:
         llm_engine.start(progress)
 
     start_time = time.perf_counter()
-    (output,) = llm_engine.run([request], None if arguments.json else _StreamPrinter())
+    printer = _StreamPrinter(exact=not sys.stdout.isatty())
+    (output,) = llm_engine.run([request], None if arguments.json else printer)
     completion = output.outputs[0]
     if arguments.json:
         print(json.dumps(_as_json(output, is_parsed=llm_engine.reply_format.parses_offline)))
     else:
-        print(flush=True)
-        _warn_of_tool_calls(completion)
+        printer.finish()
+        warn_of_tool_calls(completion.tool_calls)
     if completion.finish_reason == "error":
         raise ValueError(NOT_FINITE)
     logger.info("%d tokens in %.2f s", len(completion.token_ids), time.perf_counter() - start_time)
@@ -132,34 +103,10 @@ def run(arguments: argparse.Namespace) -> None:
         _warn_of_cut_off(completion, num_free_tokens, has_flag=arguments.max_tokens is not None)
 
 
-def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling (defaults come from the model's generation config)")
-    for flag in _SAMPLING_FLAGS:
-        group.add_argument(flag.name, type=flag.type, metavar=flag.metavar, help=flag.help)
-    group.add_argument(
-        "--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable"
-    )
-    group.add_argument(
-        "--ignore-eos", action="store_true", help="go on past the model's end-of-sequence token"
-    )
-
-
 def _parse_media_file(kind: str, text: str) -> tuple[str, Path]:
     if text.startswith(("http://", "https://")):
         raise argparse.ArgumentTypeError("Turnout does not download media; give a file")
     return kind, Path(text)
-
-
-def _read_sampling_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Returns the sampling settings that flags set. It refuses bad ones before the model loads."""
-    settings: dict[str, Any] = {}
-    for field in fields(SamplingParams):
-        value = getattr(arguments, field.name, None)
-        if value is not None:
-            settings[field.name] = value
-    unlimited: dict[str, Any] = {"max_tokens": None}
-    SamplingParams(**(unlimited | settings))
-    return settings
 
 
 def _sampling_params(
@@ -205,25 +152,11 @@ def _exit_on_rank_failure(reason: str) -> None:
     os._exit(1)
 
 
-class _StreamPrinter:
-    """Prints the answer to standard output as it comes, and the reasoning to standard error."""
-
-    def __init__(self) -> None:
-        is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self._dims_reasoning = is_terminal and not os.environ.get("NO_COLOR")
-        self._in_reasoning = False
+class _StreamPrinter(ReplyPrinter):
+    """Prints the engine's updates."""
 
     def __call__(self, update: "CompletionUpdate") -> None:
-        delta = update.delta
-        if delta.reasoning:
-            self._in_reasoning = True
-            # Each delta resets the style, so that Ctrl-C cannot leave the terminal dim.
-            text = f"\x1b[2m{delta.reasoning}\x1b[0m" if self._dims_reasoning else delta.reasoning
-            print(text, end="", file=sys.stderr, flush=True)
-        if self._in_reasoning and (delta.text or update.finish_reason):
-            self._in_reasoning = False
-            print("\n" if delta.text else "", file=sys.stderr, flush=True)
-        print(delta.text, end="", flush=True)
+        self.write(update.delta.reasoning, update.delta.text)
 
 
 def _as_json(output: RequestOutput, *, is_parsed: bool) -> dict[str, Any]:
@@ -241,12 +174,6 @@ def _as_json(output: RequestOutput, *, is_parsed: bool) -> dict[str, Any]:
         result["reasoning"] = completion.reasoning
         result["tool_calls"] = [asdict(call) for call in completion.tool_calls]
     return result
-
-
-def _warn_of_tool_calls(completion: CompletionOutput) -> None:
-    for call in completion.tool_calls:
-        call_arguments = call.arguments or "no arguments"
-        logger.warning("the model called the tool %s with %s", call.name, call_arguments)
 
 
 def _warn_of_cut_off(completion: CompletionOutput, num_free_tokens: int, *, has_flag: bool) -> None:

@@ -14,9 +14,11 @@ from turnout.cli import (
     bench_engine,
     bench_kernels,
     bench_serve,
+    chat,
     evaluate,
     explain,
     generate,
+    run_batch,
     serve,
 )
 from turnout.cli.flag_checks import check_flags, describe_unknown, find_problems
@@ -27,7 +29,9 @@ from turnout.validation import one_line
 
 _COMMANDS = (
     ("generate", generate.configure, "answer one prompt"),
+    ("chat", chat.configure, "chat in the terminal, with a model or a running server"),
     ("serve", serve.configure, "serve the OpenAI API"),
+    ("run-batch", run_batch.configure, "answer a file of requests in OpenAI's batch format"),
     ("explain", explain.configure, "show which kernels a model would run, and why"),
 )
 _BENCHMARKS = (
@@ -48,7 +52,15 @@ _EXIT_BROKEN_PIPE = 141
 class CommandParser(FlexibleArgumentParser):
     """The parser of `turnout` and of each of its subcommands. Each error is one line."""
 
-    free_text_flags = ("--kernels", "--prompt", "--stop", "--a", "--b")
+    free_text_flags = (
+        "--kernels",
+        "--prompt",
+        "--quick",
+        "--system-prompt",
+        "--stop",
+        "--a",
+        "--b",
+    )
 
     def __init__(self, **options: object) -> None:
         # An abbreviation that works today would break when a later flag shares its start.

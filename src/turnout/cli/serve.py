@@ -71,7 +71,7 @@ def read_server_config(
     with problems.collecting():
         if settings.get("api_key") == []:  # which argparse makes of --api-key=--
             raise ValueError("--api-key has no key")
-        if "api_key" not in settings and KEY_VARIABLE in os.environ:
+        if "api_key" not in settings | fixed and KEY_VARIABLE in os.environ:
             settings["api_key"] = [_key_from_environment()]
     for name in ("allowed_origins", "allowed_hosts", "allowed_media_domains"):
         if name in settings:

@@ -61,12 +61,9 @@ class ServedModel:
         self._grammar_check.close()
 
     def check_name(self, name: str | None) -> None:
-        """Raises a 404 if a request names another model.
-
-        A shell completes a folder's name with a slash, which a client need not repeat.
-        """
+        """Raises a 404 if a request names another model."""
         served_names = self.config.served_model_name
-        if name and name.rstrip("/") not in [served.rstrip("/") for served in served_names]:
+        if name and not self.config.serves(name):
             message = (
                 f"the model {name[:200]!r} is not served here; "
                 f"this server has {', '.join(served_names)}"

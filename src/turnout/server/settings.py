@@ -159,6 +159,13 @@ class ServerConfig:
     def address_family(self) -> socket.AddressFamily:
         return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
+    def serves(self, name: str) -> bool:
+        """Returns whether a request may call the model by this name.
+
+        A shell completes a folder's name with a slash, which a client need not repeat.
+        """
+        return name.rstrip("/") in [served.rstrip("/") for served in self.served_model_name]
+
     def listen_error(self, cause: OSError) -> ValueError:
         """Returns the error for a host that cannot be resolved, or a port that cannot be bound."""
         return ValueError(f"cannot listen on {self.host} port {self.port}: {cause.strerror}")
