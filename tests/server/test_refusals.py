@@ -129,6 +129,7 @@ BAD_IN_CHATS = [
     (dict(chat_template="{{ 1 }}"), "chat_template"),
     (dict(chat_template_kwargs=dict(tools=[])), "chat_template_kwargs"),
     (dict(chat_template_kwargs=dict(chat_template="{{ 1 }}")), "not a template's variable"),
+    (dict(chat_template_kwargs=dict(max_length=4)), "max_length is not a template's variable"),
     (dict(documents=[dict(text="a")]), "does not show documents"),
     (dict(media_io_kwargs=dict(video=dict(fps=1))), "media_io_kwargs"),
     (dict(chat_template_kwargs=dict(enable_thinking="false")), "true or false"),

@@ -56,6 +56,12 @@ def test_a_text_keeps_the_tokens_around_it(model, count, kept):
     assert prompts(model, "abcdefghij", count) == [[START, *kept, EOS]]
 
 
+def test_the_echo_of_a_cut_text_lacks_the_tokens_around_it(model):
+    body = dict(prompt="abcdef", truncate_prompt_tokens=4, max_tokens=1, echo=True)
+    (translated,) = translate_completion(model, protocol.CompletionRequest.from_json(body))
+    assert translated.prompt.text == "ef"
+
+
 def test_each_text_of_a_batch_is_cut_only_if_it_must_be(model):
     assert prompts(model, ["ab", "abc"], 4) == [[START, *b"ab", EOS], [START, *b"bc", EOS]]
 

@@ -1,6 +1,7 @@
 """/v1/completions: the translation of its request, and the renderer of its response."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from turnout.config.sampling import SamplingParams
 from turnout.errors import InputError
@@ -75,6 +76,9 @@ def _build_prompts(
             has_added_tokens = isinstance(source, str) and request.add_special_tokens
             added_tokens = model.added_tokens if has_added_tokens else AddedTokens()
             prompt = model.truncate(prompt, truncation, params, added_tokens)
+            if request.echo and prompt.text is None:  # a whole text's echo lacks those tokens too
+                _, text_ids = added_tokens.split(prompt.token_ids)
+                prompt = replace(prompt, text=model.tokenizer.decode(text_ids))
         yield prompt
 
 

@@ -11,8 +11,15 @@ from turnout.server.schema import Json
 from turnout.server.served_model import ServedModel
 from turnout.server.unknown_fields import ignored_fields
 
-# vLLM takes these in `chat_template_kwargs` too, where they change the prompt of any template.
-_RENDERING_OPTIONS = ("chat_template", "continue_final_message")
+# To transformers these keys of `chat_template_kwargs` are options, which change any prompt.
+_RENDERING_OPTIONS = (
+    "chat_template",
+    "continue_final_message",
+    "padding",
+    "truncation",
+    "max_length",
+    "tokenizer_kwargs",
+)
 
 
 def media_urls(request: protocol.ConversationRequest) -> MediaUrls:
@@ -73,8 +80,8 @@ def _template_variables(
             continue
         if name == "documents" and value:
             raise FieldError.at(name, "this model's chat template does not show documents to it")
-        if name in _RENDERING_OPTIONS and value:
-            raise FieldError.at(f"chat_template_kwargs.{name}", "this is not a template's variable")
+        if name in _RENDERING_OPTIONS:
+            raise FieldError.at("chat_template_kwargs", f"{name} is not a template's variable")
         ignored_fields.add(name, "chat_template_kwargs")
     return variables
 
