@@ -18,6 +18,7 @@ from turnout.server.openai.routes import OpenAIRoutes
 from turnout.server.preprocessor import Preprocessor
 from turnout.server.request_log import ID_HEADERS, RequestLogMiddleware
 from turnout.server.root_path import RootPathMiddleware
+from turnout.server.responses.routes import ResponsesRoutes
 from turnout.server.served_model import ServedModel
 from turnout.server.serving import Serving
 
@@ -31,6 +32,7 @@ def make_app(
     serving = Serving(model, engine, Preprocessor(model, engine, downloader))
     OpenAIRoutes(serving).add_to(app.router)
     AnthropicRoutes(serving).add_to(app.router)
+    ResponsesRoutes(serving).add_to(app.router)
     MonitoringRoutes(model, engine, metrics).add_to(app.router)
     app.exception_handler(HTTPException)(_raise_routing_error)
 

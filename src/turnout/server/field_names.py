@@ -1,8 +1,10 @@
 """Rewords the chat path's errors for a request that was translated from another API."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
+from turnout.errors import InputError
 from turnout.server.errors import ApiError
 
 # An error begins with its field: a path such as `messages[1].content`, or "message 2:".
@@ -21,6 +23,14 @@ class FieldNames:
     def add(self, chat_path: str, client_path: str) -> None:
         """Records where a chat field came from. It also stands for the fields inside that one."""
         self._paths[chat_path] = client_path
+
+    @contextmanager
+    def rewording_errors(self) -> Iterator[None]:
+        """Rewords a refusal that is raised within the `with` block."""
+        try:
+            yield
+        except (ApiError, InputError) as error:
+            raise self.reword(ApiError.from_exception(error)) from None
 
     def reword(self, error: ApiError) -> ApiError:
         """Returns the same error, with the client's names in its message and its `param`."""
