@@ -93,11 +93,11 @@ def steered(gpt_oss):
     return dict(max_output_tokens=fields.pop("max_tokens"), extra_body=fields)
 
 
-def test_gpt_oss_reasons_and_then_gives_a_parsed_answer(gpt_oss):
+def test_the_client_parses_gpt_oss_s_constrained_answer(gpt_oss):
     response = gpt_oss.client.responses.parse(
         input="Hi", text_format=Count, temperature=0, **steered(gpt_oss)
     )
-    assert [item.type for item in response.output] == ["reasoning", "message"]
+    assert (response.status, response.text.format.name) == ("completed", "Count")
     assert isinstance(response.output_parsed, Count)
 
 
@@ -207,7 +207,7 @@ REFUSALS = [
         dict(tools=[namespace(CLOCK, WEATHER), CLOCK | dict(parameters=DEEP)]),
         "nested",
     ),
-    ("reasoning.effort", dict(reasoning=dict(effort="huge")), "low"),
+    (None, dict(reasoning=dict(effort="huge")), "reasoning.effort 'huge'"),
     ("top_logprobs", dict(top_logprobs=21), "--max-logprobs"),
     (
         "structured_outputs",

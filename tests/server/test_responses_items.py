@@ -10,6 +10,7 @@ import pytest
 from tests.outputs.streams import grouped_events
 from tests.support.responses_events import check_stream, outline
 from tests.support.scripted_engine import ScriptedServer, served_model
+from tests.support.tiny import make_tiny
 from tests.support.xml_calls import XML_TEMPLATE, xml_call
 from turnout.server.errors import ApiError
 from turnout.server.openai.conversation import chat_prompt
@@ -52,8 +53,11 @@ def qwen(tiny):
 
 
 @pytest.fixture(scope="module")
-def gpt_oss(tiny):
-    return served_model(tiny("gpt_oss"))
+def gpt_oss(tmp_path_factory):
+    """A gpt-oss with no template, so that Turnout renders its prompts as the published model's."""
+    folder = make_tiny("gpt_oss", tmp_path_factory.mktemp("harmony"))
+    (folder / "chat_template.jinja").unlink()
+    return served_model(folder)
 
 
 def to_chat(**body):

@@ -34,7 +34,6 @@ _UNSUPPORTED_FIELDS = {
     "context_management": "Turnout does not compact conversations",
     "moderation": "Turnout has no moderation model",
     "enable_response_messages": "the chat API's return_token_ids gives the tokens",
-    "logprob_token_ids": "only the chat API has it",
     "continue_final_message": "give the last message the status incomplete",
     "messages": "this API calls it input",
     "max_tokens": "this API calls it max_output_tokens",
@@ -270,6 +269,7 @@ class CustomToolCall(Item):
 
 class ToolSearchCall(Item):
     call_id: str | None = None
+    execution: Literal["client"] = "client"
     arguments: Any = ""
 
 
@@ -284,6 +284,7 @@ class ToolOutput(Item):
 
 class ToolSearchOutput(Item):
     call_id: str | None = None
+    execution: Literal["client"] = "client"
     tools: FailFastList[Tool]
 
 
@@ -371,10 +372,11 @@ class ChatFields(SamplingFields):
     priority: Any = None
     documents: Any = None
     truncate_prompt_tokens: Any = None
+    truncation_side: Any = None
 
-    @field_validator("n", "prompt_logprobs")
+    @field_validator("n", "prompt_logprobs", "logprob_token_ids")
     @classmethod
-    def _check_default(cls, value: int, info: ValidationInfo) -> int:
+    def _check_default(cls, value: Any, info: ValidationInfo) -> Any:
         if value != cls.model_fields[str(info.field_name)].default:
             raise PydanticCustomError("unsupported", "this API has no place for its result")
         return value
