@@ -1,4 +1,4 @@
-"""Loads a running server with requests of which a fifth are malformed and a fifth are abandoned.
+"""Loads every API of a running server, with a fifth malformed and a fifth abandoned requests.
 
     turnout serve MODEL &
     python soak.py http://127.0.0.1:8000 $! [--images]
@@ -14,7 +14,8 @@ import random
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import aiohttp
 import psutil
@@ -24,58 +25,130 @@ from turnout.bench.serving.datasets import jpeg_url
 
 CONCURRENCY = 256
 WAVES = [1000, 2000, 2000, 2000]  # requests in each
-CHAT = "/v1/chat/completions"
-COMPLETE = "/v1/completions"
-MEDIA_KINDS = ("good", "malformed", "good", "abandoned", "good")  # which the requests take in turn
-FAULTS = [
+KINDS = ("good", "malformed", "good", "abandoned", "good")  # which the requests take in turn
+PARAMETERS = dict(type="object", properties=dict(x=dict(type="boolean")), required=["x"])
+BROKEN_SCHEMA = {"$ref": "#/nowhere"}
+CHAT_FAULTS = [
     dict(temperature=-1),
     dict(n=10**6),
     dict(max_tokens=10**9),
     dict(stop=[1]),
-    dict(misspelt=True),
+    dict(max_token=5),
     dict(prompt=[-1], messages=[{}]),
     dict(logit_bias={"99999999": 1}),
-    dict(response_format=dict(type="json_schema", json_schema=dict(schema={"$ref": "#/nowhere"}))),
+    dict(response_format=dict(type="json_schema", json_schema=dict(schema=BROKEN_SCHEMA))),
 ]
+RESPONSES_FAULTS = [
+    dict(temperature=-1),
+    dict(max_output_token=5),
+    dict(input=[{}]),
+    dict(previous_response_id="resp_1"),
+    dict(tools=[dict(type="file_search")]),
+    dict(text=dict(format=dict(type="json_schema", name="s", schema=BROKEN_SCHEMA))),
+]
+MESSAGES_FAULTS = [
+    dict(temperature=-1),
+    dict(max_token=5),
+    dict(messages=[{}]),
+    dict(stop_sequences=[1]),
+    dict(tools=[dict(type="web_search_20250305", name="web_search")]),
+    dict(output_config=dict(format=dict(type="json_schema", schema=BROKEN_SCHEMA))),
+]
+STREAM_ERROR = re.compile(r'^data: {"error"|^event: (error|response.failed)', re.MULTILINE)
 LOAD_GAUGE = re.compile(r"^vllm:(num_requests_\w+|kv_cache_usage_perc)\S* (\S+)$", re.MULTILINE)
 
 
-def random_request(rng: random.Random, images: bool) -> tuple[str, dict]:
-    """Returns the path and the body of a valid request."""
-    text = " ".join(f"t{rng.randrange(999)}" for _ in range(rng.randint(1, 12)))
-    body = dict(
-        max_tokens=rng.randint(1, 12), stream=rng.random() < 0.5, n=rng.choice([1, 1, 1, 2])
-    )
-    if rng.random() < 0.5:
-        options = rng.choice([{}, dict(echo=True, logprobs=1), dict(stop="e")])
-        return COMPLETE, body | dict(prompt=text, **options)
+class Api(NamedTuple):
+    """A route that generates, and how to use and misuse it."""
+
+    path: str
+    make_body: Callable[[random.Random, str, str | None], dict]
+    faults: list[dict]  # each makes a valid body invalid
+    finished_pattern: str  # found in a response that has run to its end
+    limit_field: str = "max_tokens"
+
+
+def completion_body(rng: random.Random, text: str, image_url: str | None) -> dict:
+    options = rng.choice([{}, dict(echo=True, logprobs=1), dict(stop="e")])
+    return dict(prompt=text, n=rng.choice([1, 1, 1, 2]), **options)
+
+
+def chat_body(rng: random.Random, text: str, image_url: str | None) -> dict:
     content = [dict(type="text", text=text)]
+    if image_url:
+        content.append(dict(type="image_url", image_url=dict(url=image_url)))
+    return dict(messages=[dict(role="user", content=content)], n=rng.choice([1, 1, 1, 2]))
+
+
+def responses_body(rng: random.Random, text: str, image_url: str | None) -> dict:
+    content = [dict(type="input_text", text=text)]
+    if image_url:
+        content.append(dict(type="input_image", image_url=image_url))
+    body = dict(input=[dict(role="user", content=content)])
+    if rng.random() < 0.2:
+        body["tools"] = [dict(type="function", name="f", parameters=PARAMETERS)]
+        body["tool_choice"] = "required"
+    return body
+
+
+def messages_body(rng: random.Random, text: str, image_url: str | None) -> dict:
+    content = [dict(type="text", text=text)]
+    if image_url:
+        source = dict(type="base64", media_type="image/jpeg", data=image_url.partition(",")[2])
+        content.append(dict(type="image", source=source))
+    body = dict(messages=[dict(role="user", content=content)])
+    if rng.random() < 0.2:
+        body["tools"] = [dict(name="f", input_schema=PARAMETERS)]
+        body["tool_choice"] = dict(type="any")
+    return body
+
+
+APIS = [
+    Api("/v1/completions", completion_body, CHAT_FAULTS, r'"finish_reason":"'),
+    Api("/v1/chat/completions", chat_body, CHAT_FAULTS, r'"finish_reason":"'),
+    Api("/v1/messages", messages_body, MESSAGES_FAULTS, r'"stop_reason":"'),
+    Api(
+        "/v1/responses",
+        responses_body,
+        RESPONSES_FAULTS,
+        r'"status":"(completed|incomplete)"',
+        limit_field="max_output_tokens",
+    ),
+]
+
+
+def random_body(rng: random.Random, api: Api, images: bool) -> dict:
+    """Returns the body of a valid request."""
+    text = " ".join(f"t{rng.randrange(999)}" for _ in range(rng.randint(1, 12)))
+    image_url = None
     if images and rng.random() < 0.2:
-        image = Image.frombytes("RGB", (96, 64), rng.randbytes(96 * 64 * 3))
-        content.append(dict(type="image_url", image_url=dict(url=jpeg_url(image))))
-    return CHAT, body | dict(messages=[dict(role="user", content=content)])
+        image_url = jpeg_url(Image.frombytes("RGB", (96, 64), rng.randbytes(96 * 64 * 3)))
+    body = api.make_body(rng, text, image_url)
+    return body | {api.limit_field: rng.randint(1, 12), "stream": rng.random() < 0.5}
 
 
 async def send(session: aiohttp.ClientSession, number: int, images: bool) -> str:
     """Sends request number `number`, and returns its kind and its outcome."""
     rng = random.Random(number)
-    kind = MEDIA_KINDS[number % len(MEDIA_KINDS)]
-    path, body = random_request(rng, images)
+    kind = KINDS[number % len(KINDS)]
+    api = rng.choice(APIS)
+    body = random_body(rng, api, images)
     timeout = None
     if kind == "malformed":
-        body |= rng.choice(FAULTS)
+        body |= rng.choice(api.faults)
     elif kind == "abandoned":  # as it is sent, as it waits or as it runs
-        body |= dict(max_tokens=4000, ignore_eos=True, stop=None)
+        body |= {api.limit_field: 4000, "ignore_eos": True, "stop": None}
+        body |= dict(tools=None, tool_choice=None)  # a call would end the reply
         timeout = 3 * rng.random() ** 3
     data = json.dumps(body)
     if kind == "malformed" and rng.random() < 0.2:
         data = data[:-1]
     try:
-        async with asyncio.timeout(timeout), session.post(path, data=data) as response:
+        async with asyncio.timeout(timeout), session.post(api.path, data=data) as response:
             text = await response.text()
     except TimeoutError:
         return f"{kind}: left"
-    has_finished = '"finish_reason":"' in text and '{"error"' not in text
+    has_finished = re.search(api.finished_pattern, text) and not STREAM_ERROR.search(text)
     if response.status == 200 and not has_finished:
         return f"{kind}: cut short"
     return f"{kind}: {response.status}"
