@@ -6,6 +6,14 @@ from benchmarks.soak import soak
 from tests.support.servers import Server
 
 
+def test_every_api_under_malformed_and_abandoned_requests_has_no_5xx_and_no_leak(tiny):
+    with Server(tiny("qwen3_vl", num_hidden_layers=1), "--max-num-seqs", 64) as server:
+        (wave,) = asyncio.run(soak(server.url, server.process.pid, images=True, waves=[300]))
+        assert wave["outcomes"] == {"good: 200": 180, "malformed: 400": 60, "abandoned: left": 60}
+        assert not any(wave["load"].values())
+        assert "Traceback" not in server.log
+
+
 @pytest.mark.exhaustive
 def test_2000_requests_with_some_malformed_and_some_abandoned_leave_nothing_behind(tiny):
     flags = ["--max-num-seqs", 64, "--kv-cache-memory-bytes", "13M", "--async-scheduling"]

@@ -159,13 +159,13 @@ class Server:
         lines += [f"{name}: {value}" for name, value in (headers or self.headers).items()]
         return "".join(f"{line}\r\n" for line in lines).encode()
 
-    def open(self, body, then=b""):
-        """Returns a socket that has sent a completion request, and buffers little of the reply."""
+    def open(self, body, then=b"", path="/v1/completions"):
+        """Returns a socket that has sent a request, and buffers little of the reply."""
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", self.port))
         data = json.dumps(body).encode()
-        head = self.post_head("/v1/completions") + b"Content-Length: %d\r\n\r\n" % len(data)
+        head = self.post_head(path) + b"Content-Length: %d\r\n\r\n" % len(data)
         connection.sendall(head + data + then)
         return connection
 
