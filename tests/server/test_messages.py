@@ -115,6 +115,8 @@ def test_each_ending_has_its_stop_reason(qwen):
 def test_thinking_can_be_switched_off_or_given_a_budget(qwen):
     answer = [("text", "On it. END"), CALL]
     assert contents(ask(qwen, tools=[WEATHER], thinking=dict(type="disabled"))) == answer
+    no_budget = dict(type="enabled", budget_tokens=0)
+    assert contents(ask(qwen, tools=[WEATHER], thinking=no_budget)) == answer
     assert contents(ask(qwen, thinking=dict(type="enabled", budget_tokens=1024)))[0] == THOUGHT
 
 
@@ -123,10 +125,11 @@ def test_a_prefill_is_continued(qwen):
     assert contents(reply) == [("text", "Yes")]
 
 
-@pytest.mark.parametrize("name", ["qwen", "gpt_oss"])
-def test_parse_returns_the_model_of_a_schema_in_the_first_block(name, request):
+@pytest.mark.parametrize(
+    ("name", "thinking"), [("qwen", {}), ("gpt_oss", dict(thinking=dict(type="disabled")))]
+)
+def test_parse_returns_the_model_of_a_schema_in_the_first_block(name, thinking, request):
     server = request.getfixturevalue(name)
-    thinking = dict(thinking=dict(type="disabled")) if name == "gpt_oss" else {}
     fields = arguments(server, output_format=Verdict, max_tokens=300, **thinking)
     reply = server.anthropic.messages.parse(**fields)
     assert reply.parsed_output == Verdict(answer="yes")

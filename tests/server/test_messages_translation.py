@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -57,6 +58,11 @@ class Client:
     def __init__(self, model):
         self.model = model
         self.sent = None  # the last request that the engine got
+        self._runner = asyncio.Runner()  # the model's grammar check stays with one event loop
+
+    def close(self):
+        self.model.close()
+        self._runner.close()
 
     def post(self, reply="<|im_end|>", group_size=lambda: 1, path=PATH, script=None, **fields):
         """Returns the response's body, or with `stream` its events."""
@@ -70,11 +76,10 @@ class Client:
             bodies = {path: dict(messages=[HI], max_tokens=1000)}
             async with ScriptedServer(self.model, bodies) as server:
                 server.engine.script = record
-                return await (server.chunks if fields.get("stream") else server.whole)(
-                    path, **fields
-                )
+                send = server.chunks if fields.get("stream") else server.whole
+                return await send(path, **fields)
 
-        return asyncio.run(run())
+        return self._runner.run(run())
 
     def prompt(self, *messages, **fields):
         """Returns the text of the prompt that the engine gets."""
@@ -96,13 +101,15 @@ class Client:
 @pytest.fixture(scope="module")
 def xml(tiny):
     """A vision model with a template like Qwen3.5's."""
-    return Client(served_model(tiny("qwen3_vl"), chat_template=XML_TEMPLATE))
+    with closing(Client(served_model(tiny("qwen3_vl"), chat_template=XML_TEMPLATE))) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
 def hermes(tiny):
     """A text model whose prompt is the JSON of its messages, and that always thinks."""
-    return Client(served_model(tiny("qwen3"), chat_template=HERMES_TEMPLATE))
+    with closing(Client(served_model(tiny("qwen3"), chat_template=HERMES_TEMPLATE))) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +117,8 @@ def harmony(tmp_path_factory):
     """A gpt-oss whose prompts Turnout renders itself, as it does the published model's."""
     folder = make_tiny("gpt_oss", tmp_path_factory.mktemp("harmony"))
     (folder / "chat_template.jinja").unlink()
-    return Client(served_model(folder))
+    with closing(Client(served_model(folder))) as client:
+        yield client
 
 
 def test_claude_code_s_request_gives_the_prompt_of_the_same_chat(xml):
@@ -243,6 +251,7 @@ def test_thinking_overrides_the_server_s_default_and_an_effort_does_not(tiny):
     assert client.prompt(thinking=dict(type="adaptive")).endswith("<think>\n")
     assert client.prompt(thinking=dict(type="enabled", budget_tokens=2000)).endswith("<think>\n")
     assert client.sent.params.thinking_token_budget == 2000
+    client.close()
 
 
 def test_omitted_thinking_comes_back_in_its_signature(xml):
@@ -355,8 +364,18 @@ def test_a_failure_in_mid_stream_is_an_error_event(hermes):
     assert (last["type"], last["error"]["type"]) == ("error", "api_error")
 
 
-def test_a_silent_stream_is_pinged_until_it_ends(monkeypatch):
+def test_only_a_request_for_nothing_but_json_gets_no_thinking(hermes):
+    def types(**fields):
+        reply = hermes.post("So.</think>{}<|im_end|>", output_config=FORMAT, **fields)
+        return [block["type"] for block in reply["content"]]
+
+    assert types() == ["text"]
+    assert types(thinking=dict(type="adaptive")) == types(tools=[READ]) == ["thinking", "text"]
+
+
+def test_a_silent_stream_is_pinged_until_it_ends(hermes, monkeypatch):
     monkeypatch.setattr(pings, "PING_SECONDS", 0)
+    assert dict(type="ping") in hermes.post("So.</think>Yes.<|im_end|>", stream=True)
     sent = []
 
     async def send(message):
@@ -411,6 +430,7 @@ REFUSALS = [
     (dict(temperature=-1), "temperature must be"),
     (dict(messages=PREFILL, output_config=FORMAT), "a prefill (a last message of the role"),
     (dict(output_config=FORMAT, output_format=FORMAT["format"]), "output_format: give this or"),
+    (dict(safeguards=[{}]), "safeguards: this field is not supported"),
     (dict(mcp_servers=[{}]), "mcp_servers: this field is not supported; Turnout runs no tools"),
     (
         dict(context_management=dict(edits=[dict(type="compact_20260112")])),

@@ -302,10 +302,11 @@ class CountTokensRequest(ModelRequest):
     # These two are vLLM's.
     chat_template_kwargs: Json = {}
     mm_processor_kwargs: Json = {}
-    no_effect: ClassVar[NoEffect] = {"mcp_servers": ([],)}
+    no_effect: ClassVar[NoEffect] = {"mcp_servers": ([],), "safeguards": ([],)}
     unsupported: ClassVar[Mapping[str, str]] = {
         "mcp_servers": _NO_SERVER_TOOLS,
         "container": _NO_SERVER_TOOLS,
+        "safeguards": "Turnout has no classifier to check tool calls with",
         "compaction": "ask the model for a summary in a message",
         "thread": _STATELESS,
         "resumption": _STATELESS,

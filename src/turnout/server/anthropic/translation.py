@@ -81,9 +81,10 @@ class Translation:
     def _message_fields(self) -> Json:
         """Returns the chat's `messages`, and whether the last is a prefill to be continued."""
         messages = ChatMessages(self._request, self._names).messages
-        for edit in self._request.context_management.edits:
-            if edit.keep.type == "thinking_turns":
-                clear_old_thinking(messages, edit.keep.value)
+        edits = self._request.context_management.edits
+        turn_limits = [edit.keep.value for edit in edits if edit.keep.type == "thinking_turns"]
+        if turn_limits:
+            clear_old_thinking(messages, min(turn_limits))
         is_prefill = False
         if messages and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
             is_prefill = bool(messages[-1]["content"])
