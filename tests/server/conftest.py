@@ -12,7 +12,7 @@ FLAGS = """
     --max-model-len 64 --max-model-len 8K
     --max-body-bytes 1M --max-request-pixels 4m --max-num-queued-reqs 300 --client-timeout 2
     --allowed-media-domains 127.0.0.1 --allowed-origins http://app.example
-    --enable-tokenizer-info-endpoint
+    --enable-tokenizer-info-endpoint --enable-prompt-tokens-details
 """
 
 

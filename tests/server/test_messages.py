@@ -85,6 +85,12 @@ def test_a_tool_round_trip_has_thinking_text_and_a_call(qwen):
     assert prompt_tokens(second.usage) > prompt_tokens(reply.usage)
 
 
+def test_by_default_a_new_prompt_is_all_input_tokens(qwen):
+    messages = [dict(role="user", content="No other test sends this. " * 4)]
+    reply = qwen.anthropic.messages.create(**arguments(qwen, messages=messages))
+    assert reply.usage.input_tokens == count(qwen, messages)
+
+
 def test_a_stream_opens_and_closes_each_block_in_turn(qwen):
     stream = qwen.anthropic.messages.create(**arguments(qwen, tools=[WEATHER], stream=True))
     events = list(stream)

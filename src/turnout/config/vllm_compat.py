@@ -83,7 +83,6 @@ class NoEffectServerSettings:
     """The no-effect flags of `turnout serve`."""
 
     enable_auto_tool_choice: bool | None = _accepted(True, False)
-    enable_prompt_tokens_details: bool | None = _accepted(True, False)
     disable_fastapi_docs: bool | None = _accepted(True, False)
     chat_template_content_format: str | None = _accepted("auto")
     response_role: str | None = _accepted("assistant")

@@ -82,6 +82,9 @@ class ServerConfig:
     enable_force_include_usage: bool = setting(
         False, "put the usage in every chunk of a chat or completion stream", group=DEFAULTS
     )
+    enable_prompt_tokens_details: bool = setting(
+        False, "count cache writes apart from input_tokens in /v1/messages", group=DEFAULTS
+    )
     enable_per_request_metrics: bool = setting(
         False, "put the timings of a chat or completion in its response", group=DEFAULTS
     )

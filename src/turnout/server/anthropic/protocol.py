@@ -270,7 +270,7 @@ class OutputConfig(EffortConfig):
 
 class ThinkingTurns(ApiModel):
     type: Literal["all", "thinking_turns"]
-    value: int = Field(1, ge=1)
+    value: int = Field(default=1, ge=1)
 
 
 class ClearThinking(ApiModel):

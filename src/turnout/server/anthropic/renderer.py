@@ -149,7 +149,7 @@ class MessagesRenderer(BlockRenderer):
         num_read = completion.request_output.num_cached_tokens or 0
         num_written = 0
         block_size = self._model.prefix_block_size
-        if block_size:
+        if block_size and self._model.config.enable_prompt_tokens_details:
             # The cache holds only full blocks, and a prompt's last token is always computed.
             num_cacheable = (num_tokens - 1) // block_size * block_size
             num_written = max(num_cacheable - num_read, 0)

@@ -71,12 +71,11 @@ class Translation:
     @contextmanager
     def reworded_errors(self) -> Iterator[None]:
         """Puts the refusals that are raised in the block into the words of the Messages API."""
-        try:
-            yield
-        except PromptTooLongError as error:
-            raise self._too_long_error(error) from None
-        except (ApiError, InputError) as error:
-            raise self._names.reword(ApiError.from_exception(error)) from None
+        with self._names.rewording_errors():
+            try:
+                yield
+            except PromptTooLongError as error:
+                raise self._too_long_error(error) from None
 
     def _message_fields(self) -> Json:
         """Returns the chat's `messages`, and whether the last is a prefill to be continued."""
