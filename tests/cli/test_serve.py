@@ -35,6 +35,7 @@ def test_vllms_command_works_as_it_is(serve):
 def test_flags_for_what_needs_no_flag_are_accepted(serve):
     flags = "-tp 1 --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
     flags += " --trust-remote-code --disable-log-requests --tokenizer m/ --nnodes 1"
+    flags += " --tokenizer-revision main"
     flags += " --mamba-cache-mode align --mamba-ssm-cache-dtype float32"
     engine, _, errors = serve(f"--model m {flags}")
     assert (engine, errors) == (serve("m")[0], "")
@@ -150,6 +151,7 @@ def test_sampling_defaults_can_be_overridden_or_set_aside(serve):
         ("m --no-trust-request-mm-kwargs", "trust_request_mm_kwargs=False is not supported"),
         ("m --ssl-cert-reqs 2", "--ssl-cert-reqs"),
         ("m --api-server-count 0", "api_server_count must be"),
+        ("m --revision v1 --tokenizer-revision v2", "only 'v1' is"),
         ("m --headless", "headless needs a node_rank above 0"),
         ("m -tp 2 --nnodes 2 --node-rank 2", "must be below nnodes"),
         ("m -tp 3 --nnodes 2", "must be a multiple of nnodes (2)"),

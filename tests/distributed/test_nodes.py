@@ -37,4 +37,4 @@ def test_two_nodes_serve_an_overridden_model_and_end_together(tiny):
         head.process.terminate()
         assert (head.process.wait(60), other.process.wait(60)) == (0, 0)
         assert_gone(workers)
-        assert "error" not in head.log + other.log
+        assert "error" not in (head.log + other.log).lower()

@@ -204,7 +204,7 @@ class EngineConfig:
         """
         arguments = {name: _as_plain_data(name, value) for name, value in arguments.items()}
         supported = [field.name for field in fields(cls)]
-        no_effect = no_effect_engine_settings(str(model))
+        no_effect = no_effect_engine_settings(str(model), arguments.get("revision"))
         tuning = {field.name for field in ENGINE_TUNING}
         problems = Problems()
         for name, value in arguments.items():

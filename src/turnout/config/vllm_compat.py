@@ -59,8 +59,9 @@ class NoEffectSettings:
     prefill_context_parallel_size: int | None = _accepted(1, aliases=("-pcp",))
     distributed_executor_backend: str | None = _accepted("mp", "uni")
     enable_expert_parallel: bool | None = _accepted(False, aliases=("-ep",))
-    # Only the model's own name is accepted; `no_effect_engine_settings` fills it in.
+    # These accept only the model's own; `no_effect_engine_settings` fills that in.
     tokenizer: str | None = _accepted()
+    tokenizer_revision: str | None = _accepted()
     tokenizer_mode: str | None = _accepted("auto", "hf")
     skip_tokenizer_init: bool | None = _accepted(False)
     config_format: str | None = _accepted("auto", "hf")
@@ -96,11 +97,12 @@ def accepted_values(settings_class: type[Any]) -> dict[str, tuple[object, ...]]:
     return {setting.name: setting.metadata["accepted"] for setting in fields(settings_class)}
 
 
-def no_effect_engine_settings(model: str) -> NoEffect:
+def no_effect_engine_settings(model: str, revision: object) -> NoEffect:
     """Returns the values at which each of `NoEffectSettings` is accepted for a model."""
     accepted = accepted_values(NoEffectSettings)
     name = model.rstrip("/")
     accepted["tokenizer"] = (name, f"{name}/")
+    accepted["tokenizer_revision"] = (revision or "main",)
     return accepted
 
 

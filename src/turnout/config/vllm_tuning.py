@@ -22,6 +22,7 @@ _KERNELS = dict(
     attention_backend=str,
     attention_config=Mapping,
     enable_flashinfer_autotune=bool,
+    enable_hc_sp=bool,
     gdn_prefill_backend=str,
     guided_decoding_backend=str,
     ir_op_priority=Mapping,
@@ -77,6 +78,7 @@ _CACHES = dict(
     prefix_cache_retention_interval=int,
     prefix_caching_hash_algo=str,  # Turnout's is SHA-256, the strongest of vLLM's.
     prefix_match_unit=int,
+    swa_bounded_replay=bool,
     swap_space=float,
 )
 _MEDIA = dict(
@@ -105,6 +107,7 @@ _LOADING = dict(
 )
 _PROCESSES = dict(
     all2all_backend=str,
+    dcp_comm_backend=str,
     disable_custom_all_reduce=bool,
     disable_nccl_for_dp_synchronization=bool,
     enable_batch_sharded_sampling=bool,

@@ -18,6 +18,7 @@ from turnout.distributed.worker_process import WorkerProcess
 from turnout.platforms.host import usable_cores
 from turnout.process.child import close_all
 
+_EXIT_TIMEOUT = 2.0  # seconds
 logger = logging.getLogger(__name__)
 
 
@@ -44,16 +45,23 @@ def running_node(config: EngineConfig, node: NodeConfig) -> Iterator[None]:
 
     first = find_rank_info(world_size)
     workers = []
+    supervisors = []
     is_closing = threading.Event()
     try:
         for local_rank in range(1, local_world_size):
             rank_info = replace(first, rank=first.rank + local_rank, local_rank=local_rank)
             worker = WorkerProcess(config, rank_info)
             workers.append(worker)
-            threading.Thread(target=_supervise, args=[worker, is_closing], daemon=True).start()
+            supervisor = threading.Thread(target=_supervise, args=[worker, is_closing], daemon=True)
+            supervisor.start()
+            supervisors.append(supervisor)
         yield
     finally:
         is_closing.set()
+        for worker in workers:
+            worker.kill()
+        for supervisor in supervisors:  # They read the channels that are about to be closed.
+            supervisor.join(_EXIT_TIMEOUT)
         close_all(workers)
 
 

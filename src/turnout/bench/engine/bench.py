@@ -179,7 +179,8 @@ class EngineBench:
                 yield f"{name} is left to the engine ({memory.summary})"
             elif actual[name] != standard_value:
                 yield f"{name} is {actual[name]}, not {standard_value}"
-        other_names = self.settings.keys() - standard.keys() - {"model", "revision", "device"}
+        neutral_names = {"model", "revision", "download_dir", "device"}
+        other_names = self.settings.keys() - standard.keys() - neutral_names
         for name in sorted(other_names):
             yield f"{name} is {self.settings[name]}"
 
