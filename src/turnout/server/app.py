@@ -17,8 +17,8 @@ from turnout.server.monitoring import MonitoringRoutes, public_routes
 from turnout.server.openai.routes import OpenAIRoutes
 from turnout.server.preprocessor import Preprocessor
 from turnout.server.request_log import ID_HEADERS, RequestLogMiddleware
-from turnout.server.root_path import RootPathMiddleware
 from turnout.server.responses.routes import ResponsesRoutes
+from turnout.server.root_path import RootPathMiddleware
 from turnout.server.served_model import ServedModel
 from turnout.server.serving import Serving
 
