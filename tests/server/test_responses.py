@@ -77,6 +77,8 @@ def test_the_client_s_stream_helper_and_a_second_turn(qwen):
 def test_reasoning_can_be_switched_off_or_hidden(qwen):
     hidden = respond(qwen, tools=[WEATHER], extra_body=dict(include_reasoning=False))
     assert outline(hidden) == [("message", "On it. END"), CALL]
+    no_budget = respond(qwen, tools=[WEATHER], extra_body=dict(thinking_token_budget=0))
+    assert outline(no_budget) == outline(hidden)
     assert outline(respond(qwen, tools=[WEATHER], reasoning=dict(effort="none"))) == outline(hidden)
 
 

@@ -49,7 +49,7 @@ FIND_JIRA = [
 
 @pytest.fixture(scope="module")
 def qwen(tiny):
-    return served_model(tiny("qwen3"), chat_template=XML_TEMPLATE)
+    return served_model(tiny("qwen3"), chat_template=XML_TEMPLATE, enable_per_request_metrics=True)
 
 
 @pytest.fixture(scope="module")
@@ -212,6 +212,11 @@ def test_each_kind_of_tool_is_called_by_its_own_kind_of_item(qwen):
     [_, sent_back] = to_chat(input=[USER, *response["output"]]).messages
     names = [call.function.name for call in sent_back.tool_calls]
     assert names == ["run", "apply_patch", "tool_search", "jira__issues"]
+
+
+def test_the_finished_response_has_timings_if_the_server_gives_them(qwen, gpt_oss):
+    assert respond(qwen, "Hm</think>Yes<|im_end|>")[0]["metrics"]["generation_time_ms"] >= 0
+    assert "metrics" not in respond(gpt_oss, "<|channel|>final<|message|>Yes<|return|>")[0]
 
 
 def test_reasoning_comes_back_from_its_encrypted_content_alone(qwen):

@@ -142,7 +142,7 @@ class ToolChoice(ApiModel):
     name: str | None = None
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: FailFastList[ToolReference] | None = Field(None, max_length=MAX_TOOLS)
+    tools: FailFastList[ToolReference] | None = Field(default=None, max_length=MAX_TOOLS)
 
     @model_validator(mode="after")
     def _check_fields_match_type(self) -> Self:
@@ -336,7 +336,7 @@ class TextFormat(ApiModel):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
-    schema_: Json | None = Field(None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
     @model_validator(mode="after")

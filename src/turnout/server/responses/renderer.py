@@ -33,6 +33,7 @@ class ResponsesRenderer(BlockRenderer):
         super().__init__(request.include_reasoning)
         self._request = request
         self._tools = tools
+        self._has_metrics = model.config.enable_per_request_metrics
         self._items: list[OutputItem] = []
         self._sequence_numbers = itertools.count()
         self._has_encrypted_content = "reasoning.encrypted_content" in request.include
@@ -123,6 +124,8 @@ class ResponsesRenderer(BlockRenderer):
             response = self._response("completed")
             response["completed_at"] = int(time.time())
         response["usage"] = _usage(completion)
+        if self._has_metrics:
+            response["metrics"] = completion.metrics.timings(is_stream=self._request.stream)
         return response
 
     def _response(self, status: str) -> Json:
