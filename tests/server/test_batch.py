@@ -24,8 +24,10 @@ from turnout.server import ipc
 from turnout.server.app import make_app
 from turnout.server.batch import job, output_file, runner
 from turnout.server.batch.fingerprint import model_digest
+from turnout.server.capacity import Quota
 from turnout.server.downloader import Downloader
 from turnout.server.engine_client import EngineClient
+from turnout.server.errors import ApiError
 from turnout.server.metrics import Metrics
 from turnout.server.settings import ServerConfig
 from turnout.server.startup import Service
@@ -369,6 +371,20 @@ def test_a_full_queue_fails_no_row(batch, monkeypatch):
     batch.assert_complete(40)
     assert set(refusals) == {429}
     assert len(refusals) < 40
+
+
+def test_a_row_that_fills_the_queue_even_alone_is_not_sent_for_ever(batch, monkeypatch):
+    charge_bytes = Quota.charge_bytes
+
+    def charge_or_refuse(quota, count):
+        if count > 100:
+            raise ApiError(429, "the queue is full", code="queue_full")
+        charge_bytes(quota, count)
+
+    monkeypatch.setattr(Quota, "charge_bytes", charge_or_refuse)
+    assert batch.run([row("long", "x" * 100), *rows(3)]) == 3
+    assert sorted(batch.texts()) == ["r0", "r1", "r2"]
+    assert "line 1: the queue is full" in batch.stderr
 
 
 @pytest.mark.parametrize(("flags", "max_bytes"), [(["--max-inflight", 5], 1 << 20), ([], 200)])

@@ -121,12 +121,14 @@ def _load_model(arguments: argparse.Namespace, runner: asyncio.Runner) -> Iterat
     """Starts the server's engine and app with no socket, so that replies are the server's."""
     from turnout.cli.chat_client import LocalClient
     from turnout.distributed.worker_process import run_worker_unless_driver
+    from turnout.server.asgi_client import quiet_request_log
     from turnout.server.startup import start_service
 
     max_num_seqs = arguments.max_num_seqs or 1
     config = engine_config(arguments, max_num_seqs=max_num_seqs, seed=secrets.randbits(64))
     run_worker_unless_driver(config)
-    with start_service(config, ServerConfig(served_model_name=[arguments.model])) as service:
+    server_config = ServerConfig(served_model_name=[arguments.model])
+    with start_service(config, server_config) as service, quiet_request_log():
         runner.run(service.connect())
         output_handler = service.engine.output_handler
 

@@ -1,7 +1,6 @@
 """`turnout run-batch`: answers a file of requests in OpenAI's batch format."""
 
 import argparse
-import logging
 import os
 from pathlib import Path
 
@@ -94,8 +93,6 @@ def run(arguments: argparse.Namespace) -> None:
     # This is slow to import, so `--help` and the checks above do without it.
     from turnout.server.batch.job import BatchConfig, run_batch
 
-    # The job names each row that fails by its line, which says more than the request's id.
-    logging.getLogger("turnout.server.request_log").setLevel(logging.ERROR)
     batch = BatchConfig(
         input_path=_path(arguments.input_file, dash="/dev/stdin"),
         output_path=_path(arguments.output_file, dash="/dev/stdout"),

@@ -1,11 +1,14 @@
 """Sends requests to the server's app from within its own process, with no socket."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
 from starlette.types import ASGIApp, Message
+
+from turnout.server import request_log
 
 
 class AppResponse(NamedTuple):
@@ -17,6 +20,17 @@ class AppResponse(NamedTuple):
     async def read(self) -> bytes:
         """Returns the whole body."""
         return b"".join([block async for block in self.blocks])
+
+
+@contextmanager
+def quiet_request_log() -> Iterator[None]:
+    """Leaves it to the caller to report failed requests, as it can say more than their ids."""
+    earlier_level = request_log.logger.level
+    request_log.logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        request_log.logger.setLevel(earlier_level)
 
 
 @asynccontextmanager

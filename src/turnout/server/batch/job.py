@@ -13,6 +13,7 @@ from turnout.config.engine import EngineConfig
 from turnout.distributed.worker_process import run_worker_unless_driver
 from turnout.output_files import OutputFile, model_files
 from turnout.process.limits import allow_connections
+from turnout.server.asgi_client import quiet_request_log
 from turnout.server.batch.fingerprint import model_digest
 from turnout.server.batch.input_file import InputFile, open_input
 from turnout.server.batch.output_file import ResultFile, ResultStream, open_output
@@ -79,7 +80,7 @@ class _Job:
 
     def run(self, service: Service | None) -> int:
         """Returns the exit status. There is no `service` if no row is left that can be sent."""
-        with self._summary_at_end():
+        with self._summary_at_end(), quiet_request_log():
             for line, problem in self._input_file.invalid_rows():
                 self._record(Result.of_invalid_row(line, problem))
             stop_signal = uvloop.run(self._run_rows(service)) if service else None
@@ -132,7 +133,7 @@ def _check_some_row_can_run(input_file: InputFile, config: ServerConfig) -> None
     """Refuses an input whose every row would fail, as far as that is known without the model."""
     if not input_file.num_rows:
         raise ValueError(f"{input_file.name} has no rows")
-    problems = []
+    problems: list[tuple[int, str]] = []  # the first of each kind, with its line
     for line, row in input_file.pending_rows():
         problem = _find_problem(row, config)
         if problem is None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from turnout.server.anthropic.protocol import MessagesRequest
 from turnout.server.batch.splitter import json_problem
 from turnout.server.openai.protocol import ChatCompletionRequest, CompletionRequest
+from turnout.server.responses.protocol import ResponsesRequest
 from turnout.server.schema import Json, ModelRequest
 from turnout.validation import listed, short_repr
 
@@ -14,6 +15,7 @@ from turnout.validation import listed, short_repr
 ROUTES: dict[str, type[ModelRequest]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
 }
 _STREAM_FIELDS = ("stream", "stream_options")
