@@ -54,12 +54,12 @@ def say(folder, monkeypatch):
     def script(text):
         tokens = tokenizer.encode(text).ids
 
-        def add_scripted(core, request_id, prompt, params, *grammar):
+        def add_scripted(core, request_id, prompt, params, *grammar, **options):
             def mask(output):
                 next_token = tokens[len(output)] if len(output) < len(tokens) else ord("x")
                 return bitmask.pack(np.arange(core.validator.vocab_size) == next_token)
 
-            add_request(core, request_id, prompt, params, lambda: mask)
+            return add_request(core, request_id, prompt, params, lambda: mask, **options)
 
         monkeypatch.setattr(EngineCore, "add_request", add_scripted)
         return tokens
@@ -157,6 +157,13 @@ def test_reasoning_is_dim_on_a_terminal(generate, say, monkeypatch, no_color, sh
     _, out, err = generate()
     assert out == "Sun.\n"
     assert shown in err
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "\\x1b[2J\n"), (False, "\x1b[2J\n")])
+def test_a_reply_cannot_drive_a_terminal(generate, say, monkeypatch, is_terminal, shown):
+    say(THOUGHT + ANSWER.replace("Sun.", "\x1b[2J"))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    assert generate()[1] == shown
 
 
 def test_the_command_reports_a_tool_call(generate, say):
