@@ -1,6 +1,6 @@
 """The interface of a reply format: how a model marks its reasoning, its answer and its tool calls.
 
-Each format is one file in `parsers/`, and `parsers.detect_reply_format` chooses one for a model.
+Each format is one module in `parsers/`, and `parsers.detect_reply_format` chooses one for a model.
 A `ReplyFormat` serves a model, a `Turn` one request, and a `Parser` one completion.
 """
 

@@ -96,6 +96,28 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def concatenate(contents: Sequence[Content], separator: str) -> Content:
+    """Joins the contents that are not empty. The result is a string if they all are."""
+    contents = [content for content in contents if content]
+    if all(isinstance(content, str) for content in contents):
+        return separator.join(map(str, contents))
+    parts: list[Json] = []
+    for content in contents:
+        parts += [text_part(content)] if isinstance(content, str) else content
+    return join_text_runs(parts, separator)
+
+
+def join_text_runs(parts: Sequence[Json], separator: str) -> list[Json]:
+    """Returns the parts with each run of texts joined into one."""
+    joined: list[Json] = []
+    for is_text, group in groupby(parts, lambda part: part["type"] == "text"):
+        if is_text:
+            joined.append(text_part(separator.join(part["text"] for part in group)))
+        else:
+            joined += group
+    return joined
+
+
 def function_of(tool: Json) -> Json:
     """Returns a tool's name, description and parameters, which may be nested under "function"."""
     function = tool.get("function")

@@ -13,6 +13,7 @@ from turnout.prompts import rewrites
 from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, ChatMessage, Conversation, Json
 from turnout.prompts.dropped_items import ItemKind, TracedConversation, TracedItem
 from turnout.prompts.errors import FieldError
+from turnout.prompts.fitting import fit_to_template, place_messages
 from turnout.prompts.limits import MAX_RENDER_SECONDS
 from turnout.prompts.special_tokens import THINK_TAGS, Escapers, shield
 from turnout.prompts.template import ChatTemplate, TemplateFailedError
@@ -59,7 +60,7 @@ class TemplateRenderer:
         tools = self._escapers.tools(conversation.tools)
         conversation = replace(conversation, messages=messages, tools=tools)
         if not self._template.writes_harmony:
-            conversation = rewrites.place_messages(conversation, self._template)
+            conversation = place_messages(conversation, self._template)
         try:
             rewritten = self._apply_rewrites(conversation, candidates)
             text = self._run_template(rewritten)
@@ -127,7 +128,7 @@ class TemplateRenderer:
         return conversation
 
     def _run_template(self, conversation: Conversation) -> str:
-        messages, tools = rewrites.fit_to_template(conversation, self._template)
+        messages, tools = fit_to_template(conversation, self._template)
         variables = {
             "tools": tools or None,
             "add_generation_prompt": conversation.ending == "generation_prompt",

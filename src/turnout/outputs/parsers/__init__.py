@@ -1,4 +1,4 @@
-"""The reply formats, which parse tool calls and reasoning. Each is one file.
+"""The reply formats, which parse tool calls and reasoning. Each is one module or package.
 
 To add a format:
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from turnout.prompts.conversation import text_part
-from turnout.prompts.rewrites import join_text_runs
+from turnout.prompts.conversation import join_text_runs, text_part
 from turnout.server.anthropic import protocol
 from turnout.server.anthropic.signature import read_signature
 from turnout.server.field_names import FieldNames
