@@ -1,6 +1,7 @@
 """`truncate_prompt_tokens` with a tokenizer that adds tokens around a text."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, processors
@@ -15,6 +16,7 @@ from turnout.server.openai import protocol
 from turnout.server.openai.chat import translate_chat
 from turnout.server.openai.completions import translate_completion
 from turnout.server.openai.conversation import chat_prompt
+from turnout.server.openai.logprobs import LogprobWriter
 from turnout.server.served_model import ServedModel
 from turnout.server.settings import ServerConfig
 
@@ -60,6 +62,14 @@ def test_the_echo_of_a_cut_text_lacks_the_tokens_around_it(model):
     body = dict(prompt="abcdef", truncate_prompt_tokens=4, max_tokens=1, echo=True)
     (translated,) = translate_completion(model, protocol.CompletionRequest.from_json(body))
     assert translated.prompt.text == "ef"
+
+
+def test_the_tokens_of_an_echo_spell_its_text_without_the_start_token(model):
+    output = SimpleNamespace(prompt_token_ids=[START, START, *b"ab"], prompt_logprobs=[None] * 4)
+    writer = LogprobWriter(model.vocabulary, as_token_ids=False)
+    columns = writer.for_echo(output, "<|im_start|>ab")
+    assert columns["tokens"] == ["", "<|im_start|>", "a", "b"]
+    assert columns["text_offset"] == [0, 0, 12, 13]
 
 
 def test_each_text_of_a_batch_is_cut_only_if_it_must_be(model):

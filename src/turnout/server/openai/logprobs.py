@@ -74,12 +74,18 @@ class LogprobWriter:
         """Returns the completion format for an echoed prompt.
 
         Offsets are aligned with the text's end, since a tokenizer may put a start token or a space
-        before the text.
+        before the text. Such a start token is written as "", so that the tokens spell the text.
         """
         prompt_logprobs = request_output.prompt_logprobs or ()
         tokens = zip(request_output.prompt_token_ids, prompt_logprobs, strict=True)
         columns = self.for_completion(tokens, skip_special=False)
         shift = len(prompt_text) - self._text_offset
+        for index, token_id in enumerate(request_output.prompt_token_ids):
+            is_before_text = columns["text_offset"][index] + shift < 0
+            if self._as_token_ids or not is_before_text:
+                break
+            if token_id in self._vocabulary.special_ids:
+                columns["tokens"][index] = ""
         columns["text_offset"] = [max(offset + shift, 0) for offset in columns["text_offset"]]
         self._text_offset = len(prompt_text)
         return columns
