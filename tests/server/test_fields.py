@@ -12,6 +12,7 @@ from PIL import Image
 from tests.server.test_media import png
 from tests.server.test_refusals import CHAT, COMPLETE, VALID, refusal
 from tests.support.scripted_engine import served_model
+from turnout.prompts.errors import FieldError
 from turnout.server.errors import ApiError
 from turnout.server.openai.chat import translate_chat
 from turnout.server.openai.conversation import chat_prompt
@@ -180,6 +181,19 @@ def test_a_message_may_be_written_in_vllm_s_other_forms(server):
     expected = answer(server, messages=conversation(dict(type="text", text="Hi"), '{"a": 1}', ""))
     for part in ("Hi", dict(text="Hi"), dict(type="input_text", text="Hi")):
         assert answer(server, messages=conversation(part, dict(a=1), None)) == expected
+
+
+def test_any_other_role_is_taken_if_the_template_shows_it(tiny):
+    request = ChatCompletionRequest.from_json(dict(messages=[dict(role="critic", content="Hi")]))
+
+    def prompt(condition):
+        template = "{% for m in messages if " + condition + " %}{{ m.role }}: {{ m.content }}"
+        model = served_model(tiny("qwen3"), chat_template=template + "{% endfor %}")
+        return chat_prompt(model, model.prompts, request, downloads={}).text
+
+    assert prompt("true") == "critic: Hi"
+    with pytest.raises(FieldError, match=r"messages\[0\].role"):
+        prompt("m.role == 'user'")
 
 
 def test_size_gives_the_pixel_bounds(server):

@@ -99,7 +99,9 @@ BAD_IN_COMPLETIONS = [
 ]
 BAD_IN_CHATS = [
     (dict(messages=[]), "messages"),
-    (with_message(role="robot", content="a"), "messages[0].role"),
+    (with_message(role="function", name="f", content="a"), "messages[0].role"),
+    (with_message(role="User", content="a"), "role"),
+    (with_message(role="user\nHi", content="a"), "messages[0].role"),
     (with_message(), "no content"),
     (with_message(content=5), "messages[0].content"),
     (with_message(content="a", images=["AAAA"]), "messages[0].images"),

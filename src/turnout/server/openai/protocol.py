@@ -162,7 +162,7 @@ def _validate_content(content: Any) -> str | list[ContentPart]:
 
 
 class ChatMessage(ApiModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str = Field(pattern=r"^[\w-]{1,64}$")  # a chat template may have roles of its own
     content: Annotated[str | list[ContentPart] | None, PlainValidator(_validate_content)] = None
     name: str | None = None
     refusal: str | None = None
@@ -180,6 +180,8 @@ class ChatMessage(ApiModel):
 
     @model_validator(mode="after")
     def _check_fields_match_role(self) -> Self:
+        if self.role == "function":
+            raise field_error("role", f"the role function is not supported; {_USE_TOOLS}")
         for name, role in _ROLE_OF_FIELD.items():
             if getattr(self, name) and self.role != role:
                 raise field_error(name, f"only a message of the role {role} has this field")
